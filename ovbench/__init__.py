@@ -1,0 +1,1 @@
+"""Benchmark LLMs on OpenVINO GenAI."""

@@ -1,0 +1,1 @@
+"""Everything that generates text, behind the Backend protocol."""

@@ -1,0 +1,1 @@
+"""This machine: its hardware, library versions, child processes, and what must not leave it."""

@@ -1,0 +1,1 @@
+"""What happens around one generation inside the worker."""

@@ -1,0 +1,1 @@
+"""Tables, plots and the page, derived from a result folder."""

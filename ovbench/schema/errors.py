@@ -1,0 +1,29 @@
+"""Errors that a user is meant to read. Each says the cause, then the fix."""
+
+
+class OvbenchError(Exception):
+    """The work was started and could not be finished."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, fix: str = "") -> None:
+        super().__init__(cause, fix)
+        self.cause = cause
+        self.fix = fix
+
+    def __str__(self) -> str:
+        return f"{self.cause}\n{self.fix}" if self.fix else self.cause
+
+
+class InputError(OvbenchError):
+    """Bad usage or input, refused before anything is measured."""
+
+    exit_code = 2
+
+
+class BrokenModelError(InputError):
+    """A model folder that cannot run. `code` is the finding that names the fault."""
+
+    def __init__(self, cause: str, fix: str = "", code: str = "incomplete-export") -> None:
+        super().__init__(cause, fix)
+        self.code = code

@@ -1,0 +1,48 @@
+"""What a model is, and how it was or should be exported."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from ovbench.schema.base import Frozen
+
+Weights = Literal["fp32", "fp16", "int8", "int4", "int4-npu"]
+
+
+class Recipe(Frozen):
+    """How to store a model's weights. None leaves a choice to the exporter."""
+
+    weights: Weights = "int8"
+    group_size: int | None = None
+    """Weights that share one int4 scale; -1 is one scale per output channel."""
+    ratio: float | None = None
+    """The share of weights that become int4; the rest stay int8."""
+    symmetric: bool | None = None
+
+
+class ModelInfo(Frozen):
+    """A model's identity, read from its files. It holds no path but the one that the user typed."""
+
+    source: str
+    name: str
+    format: Literal["ir", "gguf", "server"] = "ir"
+    content_hash: str | None = None
+    revision: str | None = None
+    """The Hub commit, where the model came from the Hub."""
+    architecture: str | None = None
+    weights: str | None = None
+    """The format that holds most of the weights: fp32, fp16, bf16, int8, int4, nf4 and so on."""
+    recipe: Recipe | None = None
+    """The recipe as it was applied, with every choice filled in, where ovbench made the export."""
+    size_bytes: int | None = None
+    context_length: int | None = None
+    vocab_size: int | None = None
+    exporter_versions: dict[str, str] = {}
+
+
+@dataclass(frozen=True)
+class LocalModel:
+    """A model that is ready to load on this machine."""
+
+    path: Path
+    info: ModelInfo

@@ -1,0 +1,1 @@
+"""Prompt files: the built-in suites and the user's own."""

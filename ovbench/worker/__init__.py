@@ -1,0 +1,1 @@
+"""The isolated process that measures, and the supervisor that owns it."""
