@@ -1,0 +1,148 @@
+"""One record of a prompt file, in any of its shapes, as a Prompt."""
+
+import json
+import re
+from typing import Literal, NamedTuple
+
+from ovbench.schema.errors import InputError
+from ovbench.schema.prompt import Message, Prompt
+
+MAX_ID_CHARS = 200
+
+_TEXT_FIELDS = ("prompt", "turns", "messages")
+# These change what the model would be asked, so they cannot be ignored as other fields are.
+_UNSUPPORTED_FIELDS = ("history", "tools", "tool_calls", "media", "image", "images", "video", "audio")
+KNOWN_FIELDS = frozenset({"id", "system", "role", "content", *_TEXT_FIELDS, *_UNSUPPORTED_FIELDS})
+_ALIASES = {"system_prompt": "system", "system prompt": "system"}
+_ROLES: dict[str, Literal["system", "user", "assistant"]] = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+}
+
+
+class Record(NamedTuple):
+    place: str
+    """Where a user finds it, such as "line 3"."""
+    value: object
+
+
+def field_name(written: str) -> str:
+    name = written.strip().lower()
+    return _ALIASES.get(name, name)
+
+
+def is_message_list(value: object) -> bool:
+    return isinstance(value, list) and any(
+        isinstance(item, dict) and "role" in item and item.keys().isdisjoint(_TEXT_FIELDS) for item in value
+    )
+
+
+def to_prompt(value: object, default_id: str) -> Prompt:
+    """Errors give the cause alone; the caller knows the file and the line."""
+    fields = value if isinstance(value, dict) else {"prompt": value}
+    _refuse_unsupported(fields)
+    body = _body(fields)
+    if is_message_list(body) or fields.get("messages") is not None:
+        history, turns = _conversation(body)
+    elif isinstance(body, list) and body:
+        history, turns = [], [checked_text(turn, f"turn {number}") for number, turn in enumerate(body, 1)]
+    else:
+        history, turns = [], [checked_text(body, "the prompt")]
+    if fields.get("system") not in (None, ""):
+        history.insert(0, Message(role="system", content=checked_text(fields["system"], '"system"')))
+    return Prompt(id=_id(fields.get("id")) or default_id, turns=tuple(turns), history=tuple(history))
+
+
+def checked_text(value: object, what: str) -> str:
+    if not isinstance(value, str):
+        raise InputError(f"{what} is {excerpt(value)}, not text.", "Write it as a string in double quotes.")
+    if not value.strip():
+        raise InputError(f"{what} is empty.", "Give it some text, or remove it.")
+    if surrogate := re.search(r"[\ud800-\udfff]", value):
+        raise InputError(
+            f"{what} holds U+{ord(surrogate[0]):04X}, which is half a character or a byte that is not UTF-8.",
+            "Retype the character, and use UTF-8.",
+        )
+    return value
+
+
+def excerpt(value: object) -> str:
+    shown = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return shown if len(shown) <= 60 else f"{shown[:57]}..."
+
+
+def _refuse_unsupported(fields: dict[str, object]) -> None:
+    for name in _UNSUPPORTED_FIELDS:
+        if fields.get(name):
+            raise InputError(
+                f'"{name}" cannot be sent to the model.',
+                'Remove it. Prompts are text only, and earlier turns go in "messages".',
+            )
+
+
+def _body(fields: dict[str, object]) -> object:
+    present = [name for name in _TEXT_FIELDS if name in fields]
+    if not present:
+        raise InputError(
+            f'there is no "prompt" or "messages" among the fields {excerpt(list(fields))}.',
+            'Name the field that holds the text "prompt".',
+        )
+    filled = [name for name in present if fields[name] is not None] or present[:1]
+    if len(filled) > 1:
+        raise InputError(f'the record has both "{filled[0]}" and "{filled[1]}".', "Keep one of them.")
+    return fields[filled[0]]
+
+
+def _id(value: object) -> str:
+    if value is None:
+        return ""
+    name = str(value).strip()
+    if type(value) not in (str, int) or not name.isprintable() or len(name) > MAX_ID_CHARS:
+        raise InputError(
+            f"{excerpt(value)} cannot be an id.",
+            f"Use a whole number, or one line of at most {MAX_ID_CHARS} printable characters.",
+        )
+    return name
+
+
+def _conversation(items: object) -> tuple[list[Message], list[str]]:
+    if not isinstance(items, list) or not items:
+        raise InputError(
+            f'"messages" is {excerpt(items)}, not a list of messages.',
+            'Write it as [{"role": "user", "content": "..."}].',
+        )
+    *history, last = (_message(item, f"message {number}") for number, item in enumerate(items, 1))
+    if last.role != "user":
+        raise InputError(
+            f"the last message is from the {last.role}, so the model has nothing to answer.",
+            "Remove that message, or add a user message after it.",
+        )
+    return history, [last.content]
+
+
+def _message(item: object, what: str) -> Message:
+    if not isinstance(item, dict) or "role" not in item:
+        raise InputError(f'{what} has no "role".', 'Write it as {"role": "user", "content": "..."}.')
+    _refuse_unsupported(item)
+    role = _ROLES.get(str(item["role"]).strip().lower())
+    if role is None:
+        raise InputError(f"{what} has the role {excerpt(item['role'])}.", f"Use one of: {', '.join(_ROLES)}.")
+    content = item.get("content")
+    if isinstance(content, list):
+        content = "\n".join(_part_text(part, what) for part in content)
+    if role == "system" and content == "":
+        # An empty system message is how a template's default one is switched off.
+        return Message(role=role, content="")
+    return Message(role=role, content=checked_text(content, f"the content of {what}"))
+
+
+def _part_text(part: object, what: str) -> str:
+    match part:
+        case {"type": "text" | "input_text" | "output_text", "text": str(text)} | str(text):
+            return text
+    raise InputError(
+        f"{what} has a part that is not text: {excerpt(part)}.",
+        'Keep only parts like {"type": "text", "text": "..."}.',
+    )
