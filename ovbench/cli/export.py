@@ -1,0 +1,68 @@
+"""ovbench export."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from cyclopts import Parameter
+
+_Flag = Annotated[bool, Parameter(negative="", show_default=False)]
+
+
+def export(
+    model: str,
+    /,
+    *,
+    weights: Literal["fp32", "fp16", "int8", "int4", "int4-npu"] | None = None,
+    group_size: Annotated[int | None, Parameter(allow_leading_hyphen=True)] = None,
+    ratio: float | None = None,
+    symmetric: _Flag = False,
+    trust_remote_code: _Flag = False,
+    out: Path | None = None,
+    json: _Flag = False,
+) -> int:
+    """Make stateful OpenVINO IR of a model, and print its folder.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face id or folder. An IR folder, or a Hub repository of one, is checked and used as it is.
+    weights
+        How to store the weights; int8 unless told. int4-npu is the symmetric int4 that NPUs need.
+    group_size
+        For int4: weights that share one scale, or -1 for a whole output channel. Chosen to fit unless told.
+    ratio
+        For int4: the share of weights that become int4, the rest being int8; 1 unless told.
+    symmetric
+        For int8 and int4: quantize without zero points.
+    trust_remote_code
+        Let the export run Python code that comes with the model.
+    out
+        Write exactly this folder, which must be new or empty. Otherwise the export stays in the cache.
+    json
+        Print one JSON object with the folder and what is in it.
+    """
+    import math
+
+    from ovbench.cli.console import print_json, print_text, progress_display
+    from ovbench.models.deliver import deliver
+    from ovbench.models.recipe import check_recipe
+    from ovbench.models.resolve import locate, materialize
+    from ovbench.schema.errors import InputError
+    from ovbench.schema.model import Recipe
+
+    if ratio is not None and not math.isfinite(ratio):
+        raise InputError(f"--ratio {ratio} is not a number.", "Give one above 0 and at most 1, such as 0.8.")
+    recipe = None
+    if weights or symmetric or group_size is not None or ratio is not None:
+        recipe = Recipe(
+            weights=weights or "int8", group_size=group_size, ratio=ratio, symmetric=symmetric or None
+        )
+        check_recipe(recipe)
+    with progress_display() as progress:
+        source = locate(model, trust_remote_code=trust_remote_code)
+        ready = deliver(source, recipe, out, progress) if out else materialize(source, recipe, progress)
+    if json:
+        print_json({"path": str(ready.path), **ready.info.model_dump(mode="json")})
+    else:
+        print_text(str(ready.path))
+    return 0

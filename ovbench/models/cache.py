@@ -1,0 +1,156 @@
+"""The folders of finished exports, shared by every command of this user.
+
+exports/NAME   whole and verified: a folder gets here by one rename
+staging/NAME   work in progress, or what a killed command left
+locks/NAME     held by whoever may touch those two
+logs/NAME.log  the exporter's output
+"""
+
+import contextlib
+import re
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ovbench.models.disk import cache_root, folder_bytes
+from ovbench.models.manifest import Manifest, read_manifest
+from ovbench.models.source import HUB_PREFIX, origin_id
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.progress import Progress
+
+# OVBENCH_CACHE may point at a folder that holds other things too. Only these names are ever removed.
+_ENTRY_NAME = re.compile(r".+-[0-9a-f]{12}-[0-9a-f]{6}")
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    manifest: Manifest | None
+    """None where the folder is damaged."""
+    size_bytes: int
+    created: datetime
+
+    @property
+    def model(self) -> str:
+        return (self.manifest.hub_id or self.manifest.name) if self.manifest else self.folder.name
+
+
+def entry_folder(model_name: str, weights: str, request: str, exporter: str) -> Path:
+    # Short and ASCII, for Windows' path limit and for native libraries.
+    slug = re.sub(r"[^A-Za-z0-9.]+", "-", model_name)[:40].strip("-.") or "model"
+    return cache_root() / "exports" / f"{slug}-{weights}-{request}-{exporter}"
+
+
+def find(request: str, exporter: str | None) -> list[Path]:
+    """The exports of this request by this exporter, or by any for None. Newest first."""
+    found = (cache_root() / "exports").glob(f"*-{request}-{exporter or '*'}")
+    try:
+        return sorted(found, key=lambda folder: folder.stat().st_mtime, reverse=True)
+    except OSError:
+        return []
+
+
+def log_path(folder: Path) -> Path:
+    return cache_root() / "logs" / f"{folder.name}.log"
+
+
+@contextlib.contextmanager
+def reserve(folder: Path, progress: Progress) -> Iterator[Path]:
+    """Wait for the sole right to make this entry, and give an empty folder to make it in."""
+    staging = cache_root() / "staging" / folder.name
+    with contextlib.ExitStack() as stack:
+        try:
+            for part in ("exports", "staging", "locks", "logs"):
+                (cache_root() / part).mkdir(parents=True, exist_ok=True)
+            _remove_abandoned()
+            try:
+                stack.enter_context(_lock(folder.name).acquire(blocking=False))
+            except Timeout:
+                progress.status("waiting for another ovbench that is making the same export")
+                stack.enter_context(_lock(folder.name).acquire())
+            shutil.rmtree(staging, ignore_errors=True)
+            stack.callback(shutil.rmtree, staging, ignore_errors=True)
+            staging.mkdir()
+        except OSError as error:
+            raise InputError(
+                f"cannot write to the cache, {cache_root()}: {error.strerror}.",
+                "Set OVBENCH_CACHE to a folder that you can write to.",
+            ) from error
+        yield staging
+
+
+def publish(made: Path, folder: Path) -> None:
+    """Only inside `reserve`. A damaged predecessor goes to the staging folder and is removed with it."""
+    if folder.exists():
+        folder.rename(made.with_name("replaced"))
+    made.rename(folder)
+
+
+def entries() -> list[Entry]:
+    """Newest first."""
+    found = []
+    for folder in _ours("exports"):
+        # Another command may be clearing it.
+        with contextlib.suppress(OSError):
+            if folder.is_dir():
+                created = datetime.fromtimestamp(folder.stat().st_mtime, UTC)
+                found.append(Entry(folder, read_manifest(folder), folder_bytes(folder), created))
+    return sorted(found, key=lambda entry: entry.created, reverse=True)
+
+
+def clear(model: str | None, progress: Progress) -> list[Entry]:
+    """Remove the exports of one model, or all of them, and return what was removed."""
+    chosen = [entry for entry in entries() if model is None or _is_of(entry, model)]
+    if model is not None and not chosen:
+        raise InputError(f"the cache holds no export of {model}.", "`ovbench cache` lists what it holds.")
+    for entry in chosen:
+        with reserve(entry.folder, progress) as staging:
+            try:
+                # Renamed first, so that no command ever sees half of it.
+                entry.folder.rename(staging / "cleared")
+            except FileNotFoundError:
+                continue
+            except OSError as error:
+                cause = f"cannot remove {entry.folder}: {error.strerror}."
+                raise OvbenchError(cause, "End any program that is using it, and try again.") from error
+            log_path(entry.folder).unlink(missing_ok=True)
+    if model is None:
+        _remove_leftovers()
+    return chosen
+
+
+def _is_of(entry: Entry, model: str) -> bool:
+    origins = (origin_id(model.removeprefix(HUB_PREFIX)), origin_id(Path(model).expanduser()))
+    if entry.manifest and (entry.manifest.origin in origins or entry.manifest.name.lower() == model.lower()):
+        return True
+    return model == entry.folder.name or Path(model).resolve() == entry.folder.resolve()
+
+
+def _ours(part: str) -> list[Path]:
+    return [path for path in (cache_root() / part).glob("*") if _ENTRY_NAME.fullmatch(path.name)]
+
+
+def _lock(name: str) -> FileLock:
+    return FileLock(cache_root() / "locks" / name)
+
+
+def _remove_abandoned() -> None:
+    # The system frees a lock when its holder dies, however it dies.
+    for staging in _ours("staging"):
+        with contextlib.suppress(Timeout), _lock(staging.name).acquire(blocking=False):
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _remove_leftovers() -> None:
+    with contextlib.suppress(OSError):
+        _remove_abandoned()
+        for log in (cache_root() / "logs").glob("*.log"):
+            if _ENTRY_NAME.fullmatch(log.stem) and not (cache_root() / "staging" / log.stem).exists():
+                log.unlink()
+        for part in ("hashes", "listings"):
+            for memo in (cache_root() / part).glob("[0-9a-f]" * 12 + "*"):
+                memo.unlink()

@@ -1,0 +1,105 @@
+"""Where the cache is, whether there is room, and small files that are written whole or not at all."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import platformdirs
+
+from ovbench.schema.base import content_id
+from ovbench.schema.errors import InputError
+
+MOVE_CACHE = "Free some space (`ovbench cache` lists old exports), or set OVBENCH_CACHE to a larger disk."
+_WORTH_REMEMBERING_BYTES = 1 << 20
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("OVBENCH_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    return platformdirs.user_cache_path("ovbench", appauthor=False)
+
+
+def size_text(size_bytes: float) -> str:
+    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:,.0f} MB"
+
+
+def folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+
+
+def nearest_existing(path: Path) -> Path:
+    path = path.absolute()
+    return next((folder for folder in (path, *path.parents) if os.path.exists(folder)), path)  # noqa: PTH110
+
+
+def free_bytes(path: Path) -> int:
+    return shutil.disk_usage(nearest_existing(path)).free
+
+
+@dataclass(frozen=True)
+class Need:
+    """Room that some work is about to take."""
+
+    what: str
+    folder: Path
+    size_bytes: int
+    fix: str
+
+
+def require_space(*needs: Need) -> None:
+    """Needs that fall on one volume add up."""
+    volumes: dict[int, list[Need]] = {}
+    for need in needs:
+        if need.size_bytes:
+            volumes.setdefault(nearest_existing(need.folder).stat().st_dev, []).append(need)
+    for shared in volumes.values():
+        free = free_bytes(shared[0].folder)
+        if sum(need.size_bytes for need in shared) > free:
+            parts = " and ".join(f"{n.what} needs {size_text(n.size_bytes)} in {n.folder}" for n in shared)
+            raise InputError(
+                f"too little disk space: {parts}, but {size_text(free)} is free.",
+                "\n".join(need.fix for need in shared),
+            )
+
+
+def remember(path: Path, text: str) -> None:
+    """Store something that can be worked out again, so a read-only or full cache is no error."""
+    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft.write_text(text, encoding="utf-8")
+        draft.replace(path)
+    except OSError:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+
+
+def hash_files(folder: Path, names: Iterable[str]) -> str:
+    """One id for the names and bytes of these files, wherever the folder is."""
+    return content_id({name: _hash_file(folder / name) for name in names})
+
+
+def _hash_file(path: Path) -> str:
+    stat = path.stat()
+    if stat.st_size < _WORTH_REMEMBERING_BYTES:
+        return _sha256(path)
+    # ctime catches a copy that preserved the size and the modification time.
+    version = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
+    memo = cache_root() / "hashes" / content_id(str(path.resolve()))
+    with contextlib.suppress(OSError, ValueError):
+        seen, digest = memo.read_text(encoding="utf-8").split("\n")
+        if seen == version:
+            return digest
+    digest = _sha256(path)
+    remember(memo, f"{version}\n{digest}")
+    return digest
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,235 @@
+"""Ask the Hugging Face Hub what a repository holds, and download from it. Slow to import."""
+
+import contextlib
+import errno
+import logging
+import os
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from ovbench.host.children import NO_TELEMETRY
+
+# huggingface_hub reads this when it is imported.
+os.environ.update(NO_TELEMETRY)
+
+import httpx
+from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
+from huggingface_hub.file_download import repo_folder_name
+
+from ovbench.models.config import Config
+from ovbench.models.disk import Need, cache_root, remember, size_text
+from ovbench.models.source import Source, origin_id
+from ovbench.schema.base import Frozen
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.progress import Progress
+
+# With a cached copy at hand, a silent Hub is not worth a long wait.
+PATIENCE_CACHED_S = 5.0
+PATIENCE_S = 30.0
+_MOVE_HUB_CACHE = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk."
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+class Listing(Frozen):
+    """One commit of a repository. Kept after a model was used, so that it can be used offline."""
+
+    revision: str
+    files: dict[str, int]
+    config: Config | None = None
+
+
+def list_repository(hub_id: str) -> tuple[Listing, str | None]:
+    """The newest commit; or else the cached one, with the reason why the Hub was of no use."""
+    cached = _remembered(hub_id) or _downloaded(hub_id)
+    if constants.HF_HUB_OFFLINE:
+        if cached is None:
+            raise not_cached(hub_id, "HF_HUB_OFFLINE is set")
+        return cached, "HF_HUB_OFFLINE is set"
+    try:
+        with _quiet():
+            listing = _ask(hub_id, PATIENCE_CACHED_S if cached else PATIENCE_S)
+    except (httpx.HTTPError, ValueError) as error:
+        if refusal := _refusal(hub_id, error):
+            raise refusal from error
+        reason = f"the Hub did not answer ({_brief(error)})"
+        if cached is None:
+            raise not_cached(hub_id, reason) from error
+        return cached, reason
+    if cached and cached.revision == listing.revision:
+        listing = listing.model_copy(update={"config": cached.config})
+    return listing, None
+
+
+def keep_for_offline(source: Source) -> None:
+    """Called once a model is ready, so that a newer commit that failed to export never hides it."""
+    assert source.hub_id is not None
+    assert source.revision is not None
+    listing = Listing(revision=source.revision, files=source.files, config=source.config)
+    remember(_listing_path(source.hub_id), listing.model_dump_json())
+
+
+def snapshot(hub_id: str, revision: str) -> Path:
+    """Where huggingface_hub keeps that commit's files. A file appears there only once it is whole."""
+    return _snapshots(hub_id) / revision
+
+
+def download_need(source: Source) -> Need:
+    size = sum(source.files[name] for name in _absent(source, source.files))
+    return Need("the download", Path(constants.HF_HUB_CACHE), size, _MOVE_HUB_CACHE)
+
+
+def download(source: Source, names: Iterable[str], progress: Progress) -> Path:
+    """Fetch those of the files that are not cached, and return the folder that holds them."""
+    assert source.hub_id is not None
+    assert source.revision is not None
+    absent = _absent(source, names)
+    if absent and source.offline_reason:
+        raise not_cached(f"{absent[-1]} of {source.hub_id}", source.offline_reason)
+    meter = _Meter(progress, f"downloading {source.name}", sum(source.files[name] for name in absent))
+    # One by one in this thread: Ctrl-C would wait for snapshot_download's pool to finish its files.
+    for name in absent:
+        try:
+            with _quiet():
+                hf_hub_download(source.hub_id, name, revision=source.revision, tqdm_class=meter.bar)  # type: ignore[call-overload]
+        except (httpx.HTTPError, OSError, RuntimeError) as error:
+            raise _download_failure(source.hub_id, name, error) from error
+    return snapshot(source.hub_id, source.revision)
+
+
+def not_cached(what: str, reason: str) -> InputError:
+    fix = "Unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "Check the network and HF_ENDPOINT"
+    return InputError(
+        f"{what} is not cached, and {reason}.", f"{fix}, or give a folder that holds the model."
+    )
+
+
+def _ask(hub_id: str, patience_s: float) -> Listing:
+    api = HfApi()
+    info = api.model_info(hub_id, files_metadata=True, timeout=patience_s)
+    if info.sha is None:
+        raise ValueError("its reply names no commit")
+    sizes = {file.rfilename: file.size for file in info.siblings or ()}
+    if None in sizes.values():
+        # Some mirrors give sizes only in the tree.
+        tree = api.list_repo_tree(hub_id, revision=info.sha)
+        sizes |= {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
+    return Listing(revision=info.sha, files={name: size or 0 for name, size in sizes.items()})
+
+
+def _snapshots(hub_id: str) -> Path:
+    return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=hub_id, repo_type="model"), "snapshots")
+
+
+def _listing_path(hub_id: str) -> Path:
+    return cache_root() / "listings" / f"{origin_id(hub_id)}.json"
+
+
+def _remembered(hub_id: str) -> Listing | None:
+    try:
+        return Listing.model_validate_json(_listing_path(hub_id).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def _downloaded(hub_id: str) -> Listing | None:
+    """The latest snapshot with weights in it, whichever program downloaded it."""
+    patterns = ("*/*.safetensors", "*/*.bin")
+    with contextlib.suppress(OSError):
+        folders = {path.parent for pattern in patterns for path in _snapshots(hub_id).glob(pattern)}
+        if folders:
+            latest = max(folders, key=lambda folder: folder.stat().st_mtime)
+            sizes = {path.name: path.stat().st_size for path in latest.iterdir() if path.is_file()}
+            return Listing(revision=latest.name, files=sizes)
+    return None
+
+
+def _absent(source: Source, names: Iterable[str]) -> list[str]:
+    assert source.hub_id is not None
+    assert source.revision is not None
+    folder = snapshot(source.hub_id, source.revision)
+    return [name for name in names if not (folder / name).is_file()]
+
+
+def _refusal(hub_id: str, error: BaseException | None) -> InputError | None:
+    """The error for a Hub that answered and said no. None where it is down or busy."""
+    # hf_hub_download wraps some refusals in an error that blames the connection.
+    while error is not None and not isinstance(error, errors.HfHubHTTPError):
+        error = error.__cause__
+    if error is None:
+        return None
+    if isinstance(error, errors.GatedRepoError):
+        return InputError(
+            f"{hub_id} is gated: its publisher decides who may download it.",
+            f"Ask for access at https://huggingface.co/{hub_id}, then {_LOG_IN}.",
+        )
+    status = error.response.status_code
+    if isinstance(error, errors.RepositoryNotFoundError) or status == 404:
+        return InputError(
+            f"{hub_id} was not found: it is neither a folder here nor a model on the Hugging Face Hub.",
+            f"Check the spelling. If the model is private, {_LOG_IN}.",
+        )
+    if status in (401, 403):
+        return InputError(
+            f"the Hub refused access to {hub_id} (HTTP {status}).",
+            f"Check the spelling, and that any mirror or proxy allows it. If it is private, {_LOG_IN}.",
+        )
+    return None
+
+
+def _download_failure(hub_id: str, name: str, error: Exception) -> OvbenchError:
+    if refusal := _refusal(hub_id, error):
+        return refusal
+    code = getattr(error, "errno", None)
+    if code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+        cause = f"the disk of {constants.HF_HUB_CACHE} filled up while {name} of {hub_id} was downloading."
+        return InputError(cause, _MOVE_HUB_CACHE)
+    if code in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+        cause = f"cannot write to the Hugging Face cache, {constants.HF_HUB_CACHE}."
+        return InputError(cause, "Set HF_HUB_CACHE to a folder that you can write to.")
+    return OvbenchError(
+        f"the download of {name} from {hub_id} broke off ({_brief(error)}).",
+        "Check the network and run the command again; the files that arrived whole are kept.",
+    )
+
+
+def _brief(error: Exception) -> str:
+    # The library's own messages quote addresses, which can hold a mirror's password or a signature.
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"HTTP {error.response.status_code}"
+    return type(error).__name__
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The library logs each retry to stderr, across the progress display. We report the outcome."""
+    logger = logging.getLogger("huggingface_hub")
+    level = logger.level
+    if "HF_HUB_VERBOSITY" not in os.environ:
+        logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+class _Meter:
+    """Stands in for huggingface_hub's progress bars, and adds them up."""
+
+    def __init__(self, progress: Progress, text: str, total_bytes: int) -> None:
+        self._progress = progress
+        self._text = f"{text} ({size_text(total_bytes)})"
+        self._total = total_bytes
+        self._done = 0.0
+        self._shown_at = float("-inf")
+
+    def bar(self, **_options: Any) -> contextlib.AbstractContextManager["_Meter"]:
+        self.update(0)
+        return contextlib.nullcontext(self)
+
+    def update(self, size_bytes: float) -> None:
+        self._done += size_bytes
+        if time.monotonic() - self._shown_at >= 1:
+            self._shown_at = time.monotonic()
+            self._progress.status(self._text, min(self._done, self._total), self._total or None)

@@ -1,0 +1,182 @@
+"""Check that an IR folder is a whole, stateful language model, and say what it is."""
+
+import contextlib
+import re
+from collections import Counter
+from collections.abc import Collection
+from pathlib import Path
+
+from ovbench.models import config as configs
+from ovbench.models.config import Config
+from ovbench.models.disk import hash_files
+from ovbench.models.ir import Constant, Ir, UnreadableIrError, read_ir
+from ovbench.models.manifest import read_manifest
+from ovbench.models.recipe import as_options
+from ovbench.models.source import MODEL_XML, display_name, is_hub_id
+from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.model import ModelInfo
+
+IR_FILES = tuple(
+    f"openvino_{part}.{suffix}" for part in ("model", "tokenizer", "detokenizer") for suffix in ("xml", "bin")
+)
+# The runtime does without these, but reads them where they exist.
+_JSON_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+_OPTIONAL_FILES = (*_JSON_FILES, "chat_template.jinja", "chat_template.json")
+_OTHER_PIPELINES = {
+    "openvino_language_model.xml": "a vision-language model",
+    "openvino_encoder_model.xml": "an encoder-decoder model",
+}
+_FORMATS = {"f32": "fp32", "f16": "fp16", "f8e4m3": "fp8", "f8e5m2": "fp8", "f4e2m1": "fp4"}
+_FORMATS |= {"bf16": "bf16", "nf4": "nf4", "u2": "int2", "u3": "int3", "u6": "int6"}
+_FORMATS |= {"u8": "int8", "i8": "int8", "u4": "int4", "i4": "int4"}
+
+
+def inspect_ir(folder: Path, source: str) -> ModelInfo:
+    """Identify the model in `folder`, which the user knows as `source`. Raises BrokenModelError."""
+    model, config = check_ir(folder, source)
+    manifest = read_manifest(folder)
+    present = [*IR_FILES, *(name for name in _OPTIONAL_FILES if (folder / name).is_file())]
+    try:
+        content_hash = hash_files(folder, present)
+    except OSError as error:
+        raise _unreadable(error) from error
+    return ModelInfo(
+        source=source,
+        name=display_name(source),
+        content_hash=content_hash,
+        revision=manifest.revision if manifest else None,
+        architecture=configs.model_type(config),
+        weights=weight_format(model),
+        recipe=manifest.recipe if manifest else None,
+        size_bytes=(folder / "openvino_model.bin").stat().st_size,
+        context_length=configs.context_length(config),
+        vocab_size=_logits_width(model) or configs.vocab_size(config),
+        exporter_versions=_exporter_versions(model, read_ir(folder / "openvino_tokenizer.xml")),
+    )
+
+
+def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
+    """The checks of `inspect_ir` alone, which read no weights."""
+    try:
+        sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+        model, config = check_graph(folder, source, sizes)
+        for xml in IR_FILES[::2]:
+            name = xml.removesuffix("xml") + "bin"
+            needed = _read(folder, source, xml).bin_bytes
+            if sizes[name] < needed:
+                raise _incomplete(folder, source, name, f"is cut short: {sizes[name]:,} of {needed:,} bytes")
+        for name in _JSON_FILES[1:]:
+            _read_config(folder, source, name)
+    except OSError as error:
+        raise _unreadable(error) from error
+    return model, config
+
+
+def check_graph(folder: Path, source: str, names: Collection[str]) -> tuple[Ir, Config]:
+    """The checks that need only the model's XML, its config and the names of the other files."""
+    if MODEL_XML not in names:
+        for name, kind in _OTHER_PIPELINES.items():
+            if name in names:
+                raise _not_a_language_model(source, f"it is {kind}, which LLMPipeline cannot run")
+        raise _incomplete(folder, source, MODEL_XML, "is missing")
+    config = _read_config(folder, source, "config.json")
+    model = _read(folder, source, MODEL_XML)
+    if "input_ids" not in model.inputs or "logits" not in model.outputs:
+        raise _not_a_language_model(source, f"{MODEL_XML} does not turn input_ids into logits")
+    if not model.stateful:
+        if reason := configs.why_not_a_decoder(config):
+            raise _not_a_language_model(source, f"it is {reason}")
+        raise BrokenModelError(
+            f"{MODEL_XML} in {source} is stateless: it keeps no KV cache inside, as OpenVINO GenAI needs. "
+            "optimum-cli makes such a model with --disable-stateful or --task text-generation.",
+            _export_again(folder, source),
+            code="stateless-model",
+        )
+    for name in IR_FILES:
+        if name not in names:
+            raise _incomplete(folder, source, name, "is missing")
+    return model, config
+
+
+def layer_weights(model: Ir) -> list[Constant]:
+    """The matrices of the model's layers.
+
+    The embedding and the output head are left out: int4 keeps them as int8, and in a small model with a
+    large vocabulary they outnumber all the rest.
+    """
+    stored_once = {(constant.offset, constant.size): constant for constant in model.constants}.values()
+    matrices = [c for c in stored_once if len(c.shape) >= 2 and c.element_type in _FORMATS]
+    vocabulary = _logits_width(model)
+    return [matrix for matrix in matrices if vocabulary not in matrix.shape] or matrices
+
+
+def weight_format(model: Ir) -> str | None:
+    elements: Counter[str] = Counter()
+    for matrix in layer_weights(model):
+        elements[_FORMATS[matrix.element_type]] += matrix.elements
+    return elements.most_common(1)[0][0] if elements else None
+
+
+def _logits_width(model: Ir) -> int | None:
+    shape = model.outputs.get("logits")
+    return shape[-1] if shape and shape[-1] > 0 else None
+
+
+def _exporter_versions(model: Ir, tokenizer: Ir) -> dict[str, str]:
+    optimum = model.rt_info.get("optimum")
+    found = dict(optimum) if isinstance(optimum, dict) else {}
+    found["openvino_version"] = model.rt_info.get("Runtime_version")
+    found["openvino_tokenizers_version"] = tokenizer.rt_info.get("openvino_tokenizers_version")
+    return {
+        key.removesuffix("_version").replace("_", "-"): value
+        for key, value in sorted(found.items())
+        if key.endswith("_version") and isinstance(value, str)
+    }
+
+
+def _read(folder: Path, source: str, name: str) -> Ir:
+    try:
+        return read_ir(folder / name)
+    except UnreadableIrError as error:
+        empty = (folder / name).stat().st_size == 0
+        fault = "is empty" if empty else f"is cut short or damaged ({error})"
+        raise _incomplete(folder, source, name, fault) from error
+
+
+def _read_config(folder: Path, source: str, name: str) -> Config:
+    try:
+        return configs.read_json_object(folder / name)
+    except FileNotFoundError:
+        return {}
+    except ValueError as error:
+        raise _incomplete(folder, source, name, str(error)) from error
+
+
+def _incomplete(folder: Path, source: str, name: str, fault: str) -> BrokenModelError:
+    fix = _export_again(folder, source)
+    with contextlib.suppress(OSError), (folder / name).open("rb") as file:
+        if re.match(rb"version https://git-lfs", file.read(32)):
+            fault, fix = "is a Git LFS pointer, not the file itself", "Run `git lfs pull` in that folder."
+    return BrokenModelError(f"{source} is an incomplete export: {name} {fault}.", fix)
+
+
+def _not_a_language_model(source: str, reason: str) -> BrokenModelError:
+    return BrokenModelError(f"{source} is not a text-generation model: {reason}.", configs.USE_A_DECODER)
+
+
+def _unreadable(error: OSError) -> InputError:
+    return InputError(f"cannot read {error.filename}: {error.strerror}.", "Check its path and permissions.")
+
+
+def _export_again(folder: Path, source: str) -> str:
+    manifest = read_manifest(folder)
+    original = manifest.hub_id if manifest else None
+    with contextlib.suppress(OSError, ValueError):
+        # transformers 4 wrote the id that a model was loaded from into its config.
+        named = configs.read_json_object(folder / "config.json").get("_name_or_path")
+        if original is None and isinstance(named, str) and "/" in named and is_hub_id(named):
+            original = named
+    options = as_options(manifest.recipe) if manifest else "--weights int8"
+    if original and original != source:
+        return f"Export it again: ovbench export {original} {options}"
+    return f"Export it again, with the original's Hub id or folder as MODEL: ovbench export MODEL {options}"

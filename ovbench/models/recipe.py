@@ -1,0 +1,86 @@
+"""Which recipes make sense, and what their blanks mean."""
+
+from ovbench.schema.errors import InputError
+from ovbench.schema.model import Recipe
+
+PER_CHANNEL = -1
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """Refuse options that contradict each other or that the exporter would ignore."""
+    if stored_as(recipe) != "int4":
+        for flag, value in (("--group-size", recipe.group_size), ("--ratio", recipe.ratio)):
+            if value is not None:
+                raise InputError(
+                    f"{flag} applies to int4 weights, not to {recipe.weights}.",
+                    f"Add --weights int4, or drop {flag}.",
+                )
+    if recipe.symmetric is not None and not is_compressed(recipe):
+        raise InputError(
+            f"--symmetric applies to int8 and int4 weights, not to {recipe.weights}.", "Drop --symmetric."
+        )
+    if recipe.group_size is not None and recipe.group_size < 1 and recipe.group_size != PER_CHANNEL:
+        raise InputError(
+            f"--group-size {recipe.group_size} is not a size.",
+            "Give one such as 128 or 64, or -1 for one scale per output channel.",
+        )
+    if recipe.ratio is not None and not 0 < recipe.ratio <= 1:
+        raise InputError(
+            f"--ratio {recipe.ratio:g} is not a share of the weights.",
+            "Give a number above 0 and at most 1, such as 0.8.",
+        )
+    if recipe.weights == "int4-npu" and (recipe.symmetric is False or recipe.ratio not in (None, 1)):
+        raise InputError(
+            "int4-npu is always symmetric, with a ratio of 1.", "Use --weights int4 to choose those yourself."
+        )
+
+
+def stored_as(recipe: Recipe) -> str:
+    """The format that the IR's constants have."""
+    return recipe.weights.removesuffix("-npu")
+
+
+def is_compressed(recipe: Recipe) -> bool:
+    return recipe.weights.startswith("int")
+
+
+def with_defaults(recipe: Recipe) -> Recipe:
+    """Fill in all but the group size, which depends on the model, so that equal requests look equal."""
+    if not is_compressed(recipe):
+        return recipe
+    return Recipe(
+        weights=recipe.weights,
+        group_size=recipe.group_size,
+        ratio=(recipe.ratio or 1.0) if stored_as(recipe) == "int4" else None,
+        symmetric=recipe.weights == "int4-npu" or bool(recipe.symmetric),
+    )
+
+
+def group_sizes(recipe: Recipe) -> tuple[int, ...]:
+    """The sizes to try, best first. One works only if it divides the input width of every layer."""
+    if recipe.group_size is not None:
+        return (recipe.group_size,)
+    if recipe.weights == "int4-npu":
+        # OpenVINO's NPU guide gives these two.
+        return (128, PER_CHANNEL)
+    return (128, 64, 32, PER_CHANNEL) if recipe.weights == "int4" else (PER_CHANNEL,)
+
+
+def group_does_not_divide(source: str, group_size: int, width: int | None = None) -> InputError:
+    layers = f"a layer that is {width:,} wide" if width else "every layer"
+    return InputError(
+        f"--group-size {group_size} does not divide {layers} in {source}.",
+        "Drop --group-size to have one chosen that does, or give -1 for one scale per output channel.",
+    )
+
+
+def as_options(recipe: Recipe) -> str:
+    """The recipe as it is typed, without what is the default."""
+    options = [f"--weights {recipe.weights}"]
+    if recipe.group_size is not None:
+        options.append(f"--group-size={recipe.group_size}")
+    if recipe.ratio not in (None, 1):
+        options.append(f"--ratio {recipe.ratio:g}")
+    if recipe.symmetric and recipe.weights != "int4-npu":
+        options.append("--symmetric")
+    return " ".join(options)

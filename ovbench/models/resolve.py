@@ -1,0 +1,215 @@
+"""Find out what MODEL is, cheaply; then make it ready to load, at whatever cost."""
+
+import dataclasses
+import os
+import re
+from pathlib import Path
+
+from ovbench.models import config as configs
+from ovbench.models.disk import require_space
+from ovbench.models.export import exported
+from ovbench.models.inspect import check_graph, check_ir, inspect_ir, layer_weights, weight_format
+from ovbench.models.ir import Ir, read_ir
+from ovbench.models.paths import models_inside, refuse_mistyped_path
+from ovbench.models.recipe import as_options, check_recipe, stored_as
+from ovbench.models.source import (
+    HUB_PREFIX,
+    MODEL_MAY_BE,
+    MODEL_XML,
+    Source,
+    holds_ir,
+    is_hub_id,
+    needed_files,
+    weight_files,
+)
+from ovbench.schema.errors import InputError
+from ovbench.schema.model import LocalModel, Recipe
+from ovbench.schema.progress import Progress
+
+__all__ = ["Source", "check_request", "locate", "materialize"]
+
+_TOKENIZER_FILES = re.compile(r"tokenizer.*|vocab\..*|.*\.model|.*\.tiktoken")
+
+
+def locate(source: str, *, trust_remote_code: bool = False) -> Source:
+    """Refuse all that can be refused without weights. A path on disk wins over a Hub id."""
+    if not source.strip():
+        raise InputError("MODEL is empty.", MODEL_MAY_BE)
+    if re.match(r"https?://", source, re.IGNORECASE):
+        # The address is not repeated, since it can hold a password.
+        page = re.match(r"https?://(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", source)
+        raise InputError("MODEL is a web address.", f"Give the id alone: {page[1]}" if page else MODEL_MAY_BE)
+    if source.startswith(HUB_PREFIX):
+        return _locate_on_hub(source, trust_remote_code)
+    path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    if source.lower().endswith(".gguf") and not os.path.isdir(path):  # noqa: PTH112
+        raise InputError(f"{source} names a GGUF file.", MODEL_MAY_BE)
+    if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
+        refuse_mistyped_path(source)
+        return _locate_on_hub(source, trust_remote_code)
+    try:
+        return _locate_folder(source, path.absolute(), trust_remote_code)
+    except OSError as error:
+        raise InputError(
+            f"cannot read {error.filename}: {error.strerror}.", "Check its permissions."
+        ) from error
+
+
+def check_request(source: Source, recipe: Recipe | None) -> None:
+    """Refuse a recipe that is nonsense, or that an existing IR does not match. Reads no weights."""
+    if recipe is None:
+        return
+    check_recipe(recipe)
+    if source.needs_export:
+        return
+    folder = source.folder or _hub_files(source, [MODEL_XML])
+    if differs := _difference(read_ir(folder / MODEL_XML), recipe):
+        raise InputError(
+            f"{source.typed} is already exported, {differs}, so it cannot run as {as_options(recipe)}.",
+            "Drop those options to use it as it is, or give the original Hugging Face model.",
+        )
+
+
+def materialize(source: Source, recipe: Recipe | None, progress: Progress) -> LocalModel:
+    """Download and export as needed. Without a recipe an IR is used as it is, and the rest become int8."""
+    check_request(source, recipe)
+    if source.offline_reason:
+        revision = str(source.revision)[:7]
+        progress.note(f"{source.offline_reason}; using the cached revision {revision} of {source.hub_id}")
+    if source.needs_export:
+        model = exported(source, recipe or Recipe(), progress)
+    else:
+        model = _existing_ir(source, progress)
+    if source.hub_id:
+        from ovbench.models import hub
+
+        hub.keep_for_offline(source)
+    return model
+
+
+def _existing_ir(source: Source, progress: Progress) -> LocalModel:
+    folder = source.folder
+    if folder is None:
+        from ovbench.models import hub
+
+        require_space(hub.download_need(source))
+        folder = hub.download(source, source.files, progress)
+    progress.status(f"checking {source.name}")
+    info = inspect_ir(folder, source.typed)
+    return LocalModel(folder, info.model_copy(update={"revision": source.revision or info.revision}))
+
+
+def _difference(model: Ir, recipe: Recipe) -> str | None:
+    """How an IR differs from the parts of a recipe that were given."""
+    nncf = model.rt_info.get("nncf")
+    applied = nncf.get("weight_compression", {}) if isinstance(nncf, dict) else {}
+    found = weight_format(model)
+    types = {matrix.element_type for matrix in layer_weights(model)}
+    partly_int4 = found == "int8" and bool(types & {"u4", "i4"})
+    if found != stored_as(recipe) and not (partly_int4 and stored_as(recipe) == "int4"):
+        return f"with {found or 'unknown'} weights"
+    # NNCF stores symmetric weights signed, and asymmetric ones unsigned with a zero point.
+    symmetric = ("i4" if stored_as(recipe) == "int4" else "i8") in types
+    npu = recipe.weights == "int4-npu"
+    if (npu or recipe.symmetric) not in (None, symmetric):
+        return f"with {'symmetric' if symmetric else 'asymmetric'} {found} weights"
+    for key, wanted in (("group_size", recipe.group_size), ("ratio", 1.0 if npu else recipe.ratio)):
+        if wanted is not None and applied.get(key) not in (str(wanted), f"{wanted:g}"):
+            return f"with {key.replace('_', ' ')} {applied.get(key, 'unknown')}"
+    return None
+
+
+def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
+    if not path.is_dir():
+        if path.name != MODEL_XML:
+            beside = (path.parent / "config.json").is_file() or (path.parent / MODEL_XML).is_file()
+            fix = f"Give its folder: {Path(typed).parent}" if beside else MODEL_MAY_BE
+            raise InputError(f"{typed} is a file, not a model folder.", fix)
+        path = path.parent
+    sizes = {file.name: file.stat().st_size for file in path.iterdir() if file.is_file()}
+    files = needed_files(sizes, trust_remote_code=trust_remote_code)
+    if holds_ir(sizes):
+        return Source(typed, needs_export=False, config=check_ir(path, typed)[1], files=files, folder=path)
+    if "config.json" not in sizes:
+        inside = [str(Path(typed, model.relative_to(path))) for model in models_inside(path)[:3]]
+        raise InputError(
+            f"{typed} holds no model: it has neither {MODEL_XML} nor config.json.",
+            f"Did you mean {' or '.join(inside)}?" if inside else MODEL_MAY_BE,
+        )
+    config = _read_json(path / "config.json", typed)
+    source = Source(typed, True, config, files, folder=path, trust_remote_code=trust_remote_code)
+    _check_exportable(source)
+    _check_shards(source, path)
+    return source
+
+
+def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
+    hub_id = typed.removeprefix(HUB_PREFIX)
+    if not is_hub_id(hub_id):
+        raise InputError(f"{hub_id} is not a Hugging Face id.", MODEL_MAY_BE)
+    from ovbench.models import hub
+
+    listing, offline_reason = hub.list_repository(hub_id)
+    source = Source(
+        typed,
+        needs_export=not holds_ir(listing.files),
+        config={},
+        files=needed_files(listing.files, trust_remote_code=trust_remote_code),
+        hub_id=hub_id,
+        revision=listing.revision,
+        offline_reason=offline_reason,
+        trust_remote_code=trust_remote_code,
+    )
+    if not source.needs_export:
+        folder = _hub_files(source, [name for name in ("config.json", MODEL_XML) if name in source.files])
+        return dataclasses.replace(source, config=check_graph(folder, typed, listing.files)[1])
+    if "config.json" not in source.files:
+        only_gguf = any(name.endswith(".gguf") for name in listing.files)
+        held = "GGUF files" if only_gguf else f"neither {MODEL_XML} nor config.json"
+        raise InputError(f"the repository {hub_id} holds {held}.", MODEL_MAY_BE)
+    config = listing.config or _read_json(_hub_files(source, ["config.json"]) / "config.json", typed)
+    source = dataclasses.replace(source, config=config)
+    _check_exportable(source)
+    return source
+
+
+def _hub_files(source: Source, names: list[str]) -> Path:
+    from ovbench.models import hub
+
+    return hub.download(source, names, Progress())
+
+
+def _read_json(path: Path, typed: str) -> configs.Config:
+    try:
+        return configs.read_json_object(path)
+    except ValueError as error:
+        raise InputError(
+            f"{path.name} of {typed} {error}.", "Repair it, or fetch the model again."
+        ) from error
+
+
+def _check_exportable(source: Source) -> None:
+    configs.check_exportable(source.config, source.typed, trust_remote_code=source.trust_remote_code)
+    if not weight_files(source.files):
+        raise InputError(
+            f"{source.typed} holds no weights: model.safetensors, pytorch_model.bin or their shards.",
+            "Give the whole model, as save_pretrained writes it.",
+        )
+    # Given no vocabulary, transformers builds an empty tokenizer without complaint.
+    if not any(_TOKENIZER_FILES.fullmatch(name) for name in source.files.keys() - {"tokenizer_config.json"}):
+        raise InputError(
+            f"{source.typed} holds no tokenizer, such as tokenizer.json.",
+            "Save the model's tokenizer into the same folder, with tokenizer.save_pretrained.",
+        )
+
+
+def _check_shards(source: Source, folder: Path) -> None:
+    first = weight_files(source.files)[0]
+    single = "model.safetensors" if first.endswith(".safetensors") else "pytorch_model.bin"
+    if first == single:
+        return
+    shards = _read_json(folder / f"{single}.index.json", source.typed).get("weight_map")
+    if isinstance(shards, dict) and (missing := set(map(str, shards.values())) - source.files.keys()):
+        raise InputError(
+            f"{source.typed} is incomplete: {min(missing)} is missing.", "Fetch the model again."
+        )

@@ -1,0 +1,97 @@
+"""What the user's MODEL turned out to be, and which of its files matter."""
+
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovbench.models import config as configs
+from ovbench.schema.base import content_id
+
+MODEL_XML = "openvino_model.xml"
+HUB_PREFIX = "hf://"
+MODEL_MAY_BE = (
+    "MODEL may be a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct, a Hugging Face folder, "
+    "or an OpenVINO IR folder or a Hub repository of one."
+)
+
+_HUB_ID = re.compile(r"(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
+_SMALL_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A model that was found and passed every check that needs no weights."""
+
+    typed: str
+    needs_export: bool
+    config: configs.Config
+    files: dict[str, int]
+    """The sizes of the files that are needed, by name."""
+    folder: Path | None = None
+    """None for a model on the Hub."""
+    hub_id: str | None = None
+    revision: str | None = None
+    offline_reason: str | None = None
+    """Why `revision` is the cached one rather than the Hub's newest."""
+    trust_remote_code: bool = False
+
+    @property
+    def name(self) -> str:
+        return display_name(self.typed)
+
+    @property
+    def context_length(self) -> int | None:
+        return configs.context_length(self.config)
+
+    @property
+    def origin(self) -> str:
+        return origin_id(self.folder or self.hub_id or self.typed)
+
+
+def origin_id(place: Path | str) -> str:
+    """Identifies a folder or a Hub id without giving the path away. Hub ids ignore letter case."""
+    return content_id(os.path.normcase(place.resolve()) if isinstance(place, Path) else place.lower())
+
+
+def display_name(typed: str) -> str:
+    path = Path(os.path.abspath(typed.removeprefix(HUB_PREFIX)))  # noqa: PTH100 - keep a symlink's own name
+    folder = path.parent if path.name == MODEL_XML else path
+    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
+        return folder.parent.parent.name.rpartition("--")[2]
+    return folder.name or typed
+
+
+def is_hub_id(text: str) -> bool:
+    return bool(_HUB_ID.fullmatch(text)) and "--" not in text and ".." not in text
+
+
+def holds_ir(names: Collection[str]) -> bool:
+    """True also for what is left of an IR, so that the error can name the missing file."""
+    remains = any(name.startswith("openvino_") and name.endswith((".xml", ".bin")) for name in names)
+    return MODEL_XML in names or (remains and not weight_files(names))
+
+
+def weight_files(names: Collection[str]) -> list[str]:
+    """The one set of weights that transformers would load. Repositories often hold several."""
+    for single, shard in (
+        ("model.safetensors", r"(?!consolidated|adapter)[^/]+\.safetensors"),
+        ("pytorch_model.bin", r"pytorch_model[^/]+\.bin"),
+    ):
+        if single in names:
+            return [single]
+        if f"{single}.index.json" in names:
+            return [name for name in names if re.fullmatch(shard, name)]
+    return []
+
+
+def needed_files(sizes: dict[str, int], *, trust_remote_code: bool) -> dict[str, int]:
+    if holds_ir(sizes):
+        large = [name for name in sizes if re.fullmatch(r"openvino_(model|(de)?tokenizer)\.(xml|bin)", name)]
+        suffixes: tuple[str, ...] = _SMALL_FILES
+    else:
+        large = weight_files(sizes)
+        suffixes = (*_SMALL_FILES, ".py") if trust_remote_code else _SMALL_FILES
+    small = [name for name in sizes if name.endswith(suffixes) and "/" not in name]
+    return {name: sizes[name] for name in (*sorted(small), *sorted(large))}

@@ -1,0 +1,42 @@
+"""Real models, made once for the whole test run."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from ovbench.host.children import NO_TELEMETRY
+from ovbench.models.resolve import locate, materialize
+from ovbench.schema.progress import Progress
+from tests.tiny_models import SMOL, tiny_llama
+
+os.environ.update(NO_TELEMETRY)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
+    """Keeps tests out of the user's cache. Set OVBENCH_TEST_CACHE to keep exports between runs."""
+    folder = Path(os.environ.get("OVBENCH_TEST_CACHE") or tmp_path_factory.mktemp("cache")).absolute()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OVBENCH_CACHE", str(folder))
+        yield folder
+
+
+@pytest.fixture(scope="session")
+def tiny_hf(session_cache: Path) -> Path:
+    """A Hugging Face folder. It lies in the cache because a folder's path is part of its export's key."""
+    folder = session_cache / "sources" / "tiny-llama"
+    return folder if (folder / "tokenizer.json").exists() else tiny_llama(folder)
+
+
+@pytest.fixture(scope="session")
+def tiny_ir(tiny_hf: Path) -> Path:
+    """The int8 export of `tiny_hf`. Copy it before changing it."""
+    return materialize(locate(str(tiny_hf)), None, Progress()).path
+
+
+@pytest.fixture(scope="session")
+def smol_ir(session_cache: Path) -> Path:
+    """The int8 export of SmolLM2-135M-Instruct. Copy it before changing it."""
+    return materialize(locate(SMOL), None, Progress()).path
