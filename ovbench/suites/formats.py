@@ -24,13 +24,14 @@ _TABLE_SUFFIXES = (".csv", ".tsv")
 _FOREIGN_SUFFIXES = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm")
 
 # Brackets and then a key, a string or nothing: "[INST] Hello" and "{name} is here" are prose.
-_JSON_START = re.compile(r"""\s*[\[{][\s\[\]{}]*+(?:["'“]|\w+\s*:\s*["']|\Z)""")
-_JSON_RECORD = re.compile(r'\{.*"(?:prompt|messages|turns)"\s*:', re.IGNORECASE)
+_JSON_START = re.compile(r"""\s*+[\[{][\s\[\]{}]*+(?:["'“]|\w+\s*:\s*["']|\Z)""")
+_JSON_RECORD = re.compile(r'(?:\{.*)?"(?:prompt|messages|turns)"\s*:', re.IGNORECASE)
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.|"")*+",?')
 _COLUMN_NAMES = re.compile(rf'"?\w+"?(?:[{DELIMITERS}]"?\w+"?)++', re.ASCII)
 
 
 def read_records(text: str, path: Path) -> Iterator[Record]:
+    text = _without_fence(text)
     suffix = path.suffix.lower()
     top = [line for _, line in islice(filled_lines(text), MAX_TITLE_LINES + 1)]
     if not top:
@@ -40,9 +41,9 @@ def read_records(text: str, path: Path) -> Iterator[Record]:
     if suffix in _FOREIGN_SUFFIXES:
         raise InputError(f"{path}: {suffix} is not a prompt format.", "Save it as JSONL, JSON, CSV or text.")
     header = find_header(text)
-    if suffix in _JSON_SUFFIXES and not (header and (header.line == 1 or len(header.names) > 1)):
-        if any(line.startswith(('"', "{", "[")) for line in top):
-            return json_records(text, path)
+    plainly_table = header and (header.line == 1 or len(header.names) > 1)
+    if suffix in _JSON_SUFFIXES and not plainly_table and any(line[0] in '"{[' for line in top):
+        return json_records(text, path)
     if header:
         if suffix not in _TABLE_SUFFIXES:
             _refuse_doubtful_header(text, header, path)
@@ -50,6 +51,14 @@ def read_records(text: str, path: Path) -> Iterator[Record]:
     if any(_JSON_RECORD.match(line) for line in top):
         return json_records(text, path)
     return _headerless_records(text, top, path)
+
+
+def _without_fence(text: str) -> str:
+    """Drops the Markdown code fence around a file pasted from a chat. Line numbers stay as they were."""
+    opening = re.match(r"(\s*+)```\w*+ *+(?=\n)", text)
+    if opening and text.rstrip().endswith("\n```"):
+        return opening[1] + text[opening.end() :].rstrip().removesuffix("```")
+    return text
 
 
 def _refuse_doubtful_header(text: str, header: Header, path: Path) -> None:

@@ -23,7 +23,7 @@ def json_records(text: str, path: Path) -> Iterator[Record]:
     first, end = _value_at(text, start, path)
     alone = _skip_gap(text, end) == len(text)
     match first:
-        case {"prompts": list(items)} if alone and first.keys().isdisjoint(KNOWN_FIELDS - {"id"}):
+        case {"prompts": list(items), **rest} if alone and KNOWN_FIELDS.isdisjoint(rest):
             yield from (Record(f"item {number}", item) for number, item in enumerate(items, 1))
         case list() if alone and not _is_conversation(first, text, start, end, path):
             for number, record in enumerate(_sequence(text, start + 1, end - 1, path), 1):
@@ -92,6 +92,13 @@ def _value_at(text: str, start: int, path: Path) -> tuple[object, int]:
 
 
 def _syntax_error(error: json.JSONDecodeError, start: int, path: Path) -> InputError:
+    # Python points at the bracket before 3.13, and at the comma since.
+    before = error.doc[: error.pos].rstrip().removesuffix(",")
+    if re.match(r",\s*[\]}]", error.doc[len(before) :].lstrip()):
+        return InputError(
+            f"{path}, line {line_at(before, len(before))}: JSON allows no comma before a closing bracket.",
+            "Remove the comma.",
+        )
     # An unclosed record is noticed only on a later line, so name where it began too.
     first_line = line_at(error.doc, start)
     began = f", in the value that starts on line {first_line}" if first_line != error.lineno else ""

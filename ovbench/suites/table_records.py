@@ -41,9 +41,9 @@ def find_header(text: str) -> Header | None:
     for number, line in islice(filled_lines(text), MAX_TITLE_LINES + 1):
         if declared := re.fullmatch(r'"?sep=([^\w"])"?[,;]*', line, re.IGNORECASE):
             delimiters = declared[1] + DELIMITERS
-        elif len(line) <= _MAX_HEADER_CHARS:
-            # Unstripped, as a leading tab is a column.
-            found += _headers(number, text.split("\n", number)[number - 1], delimiters)[:1]
+        elif len(written := text.split("\n", number)[number - 1]) <= _MAX_HEADER_CHARS:
+            # The line as written, not stripped: a leading tab is a column.
+            found += _headers(number, written, delimiters)[:1]
     if found and len(_named(found[0].names)) == 1:
         return next((header for header in found if "id" in header.names), found[0])
     return found[0] if found else None
@@ -55,8 +55,15 @@ def table_records(text: str, header: Header, path: Path) -> Iterator[Record]:
             raise InputError(f'{path}, line {header.line}: two columns are named "{name}".', "Rename one.")
     needed = max(index for index, name in enumerate(header.names) if name) + 1
     for line, cells in _rows(text, header, path):
-        if not any(cells) or _named(_column_names(cells)) == _named(header.names):
-            continue  # An empty row, or the header again where two files were joined.
+        # The header comes again where two files were joined.
+        repeats_header = _named(_column_names(cells)) == _named(header.names)
+        if repeats_header and len(_named(cells)) == 1:
+            raise InputError(
+                f"{path}, line {line}: this line could be the header again or a prompt.",
+                "Remove it if it is a header. Otherwise add an id column.",
+            )
+        if repeats_header or not any(cells):
+            continue
         if len(cells) < needed or any(cells[needed:]):
             raise InputError(
                 f"{path}, line {line}: the row has {len(cells)} cell{'s' * (len(cells) != 1)}, "

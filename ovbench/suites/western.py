@@ -12,9 +12,9 @@ _LOWER = "".join(sorted(set("".join(_ALPHABETS))))
 _UPPER = _LOWER.replace("ß", "").upper()
 _ACCENTED = _LOWER + _UPPER
 _LETTER = f"A-Za-z{_ACCENTED}"
-_JOINERS = "’‘´“”–—…·×®™\xa0\xad"
+_JOINERS = "’‘´–—…·×®™\xa0\xad"
 _SIGNS = "€£¥¢§¶©°±²³¹¼½¾µªº÷¡¿•"
-_QUOTES = "„«»‹›"
+_QUOTES = "„“”«»‹›"
 
 _MISSPELLING = re.compile(
     "|".join(
@@ -22,8 +22,11 @@ _MISSPELLING = re.compile(
             rf"[^\x00-\x7f{_ACCENTED}{_JOINERS}{_SIGNS}{_QUOTES}]",
             rf"[{_SIGNS}{_QUOTES}](?<=[{_LETTER}].)[{_LETTER}]",  # a sign inside a word
             rf"[{_SIGNS}]{{2}}",
+            rf"“[{_ACCENTED}](?![ {_LETTER}”])",  # how many Shift-JIS pairs read
             rf"[{_UPPER}](?<=[a-z{_LOWER}].)",  # a capital inside a word
             rf"[{_ACCENTED}](?<![{_LETTER}].)[{_JOINERS}{_SIGNS}](?<!\xa0)",  # a lone letter, then a sign
+            rf"[{_ACCENTED}](?<![{_LETTER}].)[{_ACCENTED}]++(?![A-Za-z])",  # a word of accents alone
+            "ì[a-z]",  # Czech ě; in Italian the letter only ends a word
             "[ÃÂ](?![A-Z])(?<![A-ZÇ].)(?![gmn])",  # all that is left of a cut UTF-8 character
         )
     )
