@@ -1,1 +1,29 @@
-"""Benchmark LLMs on OpenVINO GenAI."""
+"""Benchmark LLMs on OpenVINO GenAI. The names in `__all__` are the API; all else is private."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ovbench.report.results import Results, read_results
+    from ovbench.schema.errors import InputError, OvbenchError
+    from ovbench.schema.plan import Plan
+    from ovbench.workflows.run import run
+
+__version__ = "0.1.0"
+__all__ = ["InputError", "OvbenchError", "Plan", "Results", "read_results", "run"]
+
+# Imported on first use, so that `--help` and the worker pay for none of it.
+_HOMES = {
+    "InputError": "schema.errors",
+    "OvbenchError": "schema.errors",
+    "Plan": "schema.plan",
+    "Results": "report.results",
+    "read_results": "report.results",
+    "run": "workflows.run",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'ovbench' has no attribute {name!r}")
+    return getattr(import_module(f"ovbench.{_HOMES[name]}"), name)

@@ -27,3 +27,7 @@ class BrokenModelError(InputError):
     def __init__(self, cause: str, fix: str = "", code: str = "incomplete-export") -> None:
         super().__init__(cause, fix)
         self.code = code
+
+
+class TooLongError(InputError):
+    """More tokens than the model or the device holds."""

@@ -1,0 +1,1 @@
+"""OpenVINO GenAI's LLMPipeline. Only the worker imports this package."""

@@ -1,0 +1,238 @@
+"""A Backend on LLMPipeline: token ids in, token ids and the runtime's own step times out."""
+
+import sys
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+
+from ovbench.backends.device_rules import kind_of
+from ovbench.backends.genai.compiled_settings import recording_settings
+from ovbench.backends.genai.load_settings import (
+    PagedCache,
+    attention_candidates,
+    paged_cache,
+    pipeline_properties,
+)
+from ovbench.backends.genai.prompting import Prompter
+from ovbench.backends.genai.reuse import NoReuse, PrefixReuse, Reuse, StateReuse
+from ovbench.backends.genai.scoring import EchoScorer
+from ovbench.backends.length_limits import check_context, check_length
+from ovbench.backends.library_errors import gist
+from ovbench.schema.backend import Demand, Description, LogProbs, Prepared, TextSink
+from ovbench.schema.case import Case, Workload
+from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.prompt import Message
+from ovbench.schema.trial import Generation, Output
+
+_TIME_DIGITS = 4
+
+
+class GenAIBackend:
+    def __init__(self, case: Case, path: Path) -> None:
+        self._case = case
+        self._path = path
+        try:
+            self.prompter = Prompter(genai.Tokenizer(path))
+        except RuntimeError as error:
+            raise BrokenModelError(
+                f"the tokenizer of {case.model.source} does not load: {gist(error)}",
+                "Export the model again with `ovbench export`.",
+            ) from None
+        self._pipeline: Any = None
+        self._reuse: Reuse = NoReuse()
+        self._scorer: EchoScorer | None = None
+        self._description = _describe_files(path, self.prompter.tokenizer)
+        self.render, self.encode, self.decode = (
+            self.prompter.render,
+            self.prompter.encode,
+            self.prompter.decode,
+        )
+
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+        if workload.input_tokens:
+            check_context(workload, workload.input_tokens, self._case.model.context_length)
+        prepared = self.prompter.prepare(workload, messages)
+        check_length(self._case, workload, len(prepared.token_ids))
+        self._extra_stop_ids(workload)
+        return prepared
+
+    def load(self, demand: Demand) -> None:
+        *preferred, last = attention_candidates(self._case)
+        reason = None
+        for attention in preferred:
+            try:
+                return self._load(demand, attention, reason)
+            except RuntimeError as error:
+                reason = gist(error)
+        return self._load(demand, last, reason)
+
+    def describe(self) -> Description:
+        return self._description
+
+    def score(self, sequences: Sequence[Sequence[int]]) -> list[LogProbs]:
+        self._scorer = self._scorer or EchoScorer(self._case, self._path, self.prompter.tokenizer)
+        return self._scorer.score(sequences)
+
+    def forget(self) -> None:
+        self._reuse.forget()
+
+    def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
+        stop_ids = set(self._description.stop_token_ids) | self._extra_stop_ids(workload)
+        config = _generation_config(workload, stop_ids)
+        to_send, warm = self._reuse.begin(prepared.token_ids, workload.batch)
+        inputs = _as_inputs([to_send] * workload.batch)
+        stream = _Stream(sink) if sink else None
+
+        started = time.perf_counter()
+        result = self._pipeline.generate(inputs, config, stream.write if stream else None)
+        e2e_ms = 1000 * (time.perf_counter() - started)
+
+        self._reuse.end(prepared.token_ids, result.tokens[0])
+        cancelled = bool(stream and stream.cancelled)
+        return Generation(
+            input_tokens=len(prepared.token_ids),
+            outputs=tuple(self._output(ids, workload, stop_ids, cancelled) for ids in result.tokens),
+            step_times_ms=_step_times_ms(result.perf_metrics),
+            step_tokens=tuple(result.perf_metrics.raw_metrics.m_batch_sizes),
+            e2e_ms=round(e2e_ms, _TIME_DIGITS),
+            tokenize_ms=prepared.tokenize_ms and round(prepared.tokenize_ms, _TIME_DIGITS),
+            templated=prepared.templated,
+            stop_token_ids=tuple(sorted(stop_ids)),
+            cache="warm" if warm else "cold",
+            streamed=sink is not None,
+        )
+
+    def _load(self, demand: Demand, attention: str, fallback_reason: str | None) -> None:
+        properties = pipeline_properties(self._case, demand, attention)
+        cache = paged_cache(self._case, demand) if attention == "PA" else None
+        scheduler = {"scheduler_config": _scheduler_config(cache)} if cache else {}
+        with recording_settings() as effective:
+            self._pipeline = genai.LLMPipeline(
+                self._path, self.prompter.tokenizer, self._case.device, **properties, **scheduler
+            )
+        if cache and cache.prefix_caching:
+            self._reuse = PrefixReuse(cache.blocks, self._occupy_blocks)
+        elif demand.keep_history and kind_of(self._case.device) != "NPU":
+            self._reuse = StateReuse(self._pipeline)
+        self._description = self._description.model_copy(
+            update={
+                "execution_devices": tuple(effective.get("EXECUTION_DEVICES", "").split()),
+                "attention": attention,
+                "stop_token_ids": tuple(sorted(self._pipeline.get_generation_config().stop_token_ids)),
+                "fallback_reason": fallback_reason,
+                "threads": int(effective.get("INFERENCE_NUM_THREADS", 0)) or None,
+                "prefix_cache": bool(cache and cache.prefix_caching),
+                "requested": properties | ({"num_kv_blocks": cache.blocks} if cache else {}),
+                "effective": effective,
+            }
+        )
+
+    def _occupy_blocks(self, prompts: Sequence[Sequence[int]]) -> None:
+        self._pipeline.generate(_as_inputs(prompts), genai.GenerationConfig(max_new_tokens=1))
+
+    def _extra_stop_ids(self, workload: Workload) -> set[int]:
+        ids = {self.prompter.token_id(token) for token in workload.stop_tokens}
+        vocab_size = self._case.model.vocab_size
+        if vocab_size and ids and max(ids) >= vocab_size:
+            raise InputError(
+                f"--stop-token {max(ids)} is outside this model's {vocab_size:,} tokens.",
+                "Give a lower id, or the token's text.",
+            )
+        return ids
+
+    def _output(self, ids: list[int], workload: Workload, stop_ids: set[int], cancelled: bool) -> Output:
+        end = self.prompter.answer_length(ids, stop_ids, workload.stop_strings)
+        forced = end is not None and end < len(ids)
+        text = self.prompter.decode(ids)
+        # Not the runtime's own reason: an NPU that runs out of room does not say "length".
+        reason: Literal["stop", "length", "cancelled"] = "length"
+        if workload.mode == "eos" and end is not None:
+            reason = "stop"
+        elif cancelled:
+            reason = "cancelled"
+        return Output(
+            token_ids=tuple(ids),
+            token_count=len(ids),
+            finish_reason=reason,
+            end_token_at=end,
+            text=text,
+            answer=self.prompter.decode(ids[:end]) if forced else text,
+            tail=self.prompter.decode(ids[end:], special_tokens=True) if forced else None,
+        )
+
+
+class _Stream:
+    def __init__(self, sink: TextSink) -> None:
+        self._sink = sink
+        self.cancelled = False
+
+    def write(self, text: str) -> Any:
+        self.cancelled = self.cancelled or not self._sink(text)
+        return genai.StreamingStatus.STOP if self.cancelled else genai.StreamingStatus.RUNNING
+
+
+def _describe_files(path: Path, tokenizer: Any) -> Description:
+    bos, eos = (
+        token if token >= 0 else None
+        for token in (tokenizer.get_bos_token_id(), tokenizer.get_eos_token_id())
+    )
+    # As the pipeline will decide it: generation_config.json, or else the tokenizer. config.json is not read.
+    file = path / "generation_config.json"
+    stated = genai.GenerationConfig(file).stop_token_ids if file.is_file() else ()
+    return Description(
+        backend="genai",
+        chat_template=tokenizer.chat_template or None,
+        bos_token_id=bos,
+        eos_token_id=eos,
+        stop_token_ids=tuple(sorted(stated or ([] if eos is None else [eos]))),
+    )
+
+
+def _scheduler_config(cache: PagedCache) -> Any:
+    scheduler = genai.SchedulerConfig()
+    # LLMPipeline's own default caches prefixes, and a repeated prompt's TTFT falls a hundredfold.
+    scheduler.enable_prefix_caching = cache.prefix_caching
+    # A bare SchedulerConfig would cut prefill into steps of 256 tokens, which LLMPipeline does not.
+    scheduler.max_num_batched_tokens = sys.maxsize
+    scheduler.max_num_seqs = max(scheduler.max_num_seqs, cache.blocks)
+    scheduler.num_kv_blocks = cache.blocks
+    return scheduler
+
+
+def _generation_config(workload: Workload, stop_ids: set[int]) -> Any:
+    # A fresh config: keyword arguments to generate() would inherit the model's sampling defaults.
+    config = genai.GenerationConfig()
+    config.max_new_tokens = workload.max_new_tokens
+    config.stop_token_ids = stop_ids
+    # Not min_new_tokens, which masks the end token and so changes the text.
+    config.ignore_eos = workload.mode == "fixed"
+    if workload.mode == "eos" and workload.stop_strings:
+        config.stop_strings = set(workload.stop_strings)
+        config.include_stop_str_in_output = True
+    sampling = workload.sampling
+    config.repetition_penalty = sampling.repetition_penalty
+    if sampling.temperature > 0:
+        config.do_sample = True
+        config.temperature = sampling.temperature
+        config.top_p = sampling.top_p
+        config.top_k = sampling.top_k or config.top_k
+        config.rng_seed = sampling.seed
+    return config
+
+
+def _as_inputs(prompts: Sequence[Sequence[int]]) -> Any:
+    # PagedAttention takes a batch only with a mask.
+    ids = np.array(prompts, dtype=np.int64)
+    return genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(np.ones_like(ids)))
+
+
+def _step_times_ms(metrics: Any) -> tuple[float, ...]:
+    """The runtime stamps each step on its own clock, and its TTFT ties that clock to the start."""
+    stamps = metrics.raw_metrics.m_new_token_times
+    ttft_ms = metrics.get_ttft().mean
+    return tuple(round(ttft_ms + (stamp - stamps[0]), _TIME_DIGITS) for stamp in stamps)

@@ -1,0 +1,142 @@
+"""From messages to exactly the token ids that are sent, and from generated ids back to text."""
+
+import bisect
+import math
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from ovbench.backends.library_errors import gist
+from ovbench.schema.backend import Prepared
+from ovbench.schema.case import Formatting, Workload
+from ovbench.schema.errors import InputError
+from ovbench.schema.prompt import Message
+from ovbench.schema.text import excerpt
+
+_PLACEHOLDER = "0"
+
+
+class Prompter:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        ids: list[int] = (
+            self.tokenizer.encode(text, add_special_tokens=add_special_tokens).input_ids.data[0].tolist()
+        )
+        return ids
+
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special_tokens)) if ids else ""
+
+    def has_template(self, formatting: Formatting) -> bool:
+        return not formatting.raw and bool(formatting.chat_template or self.tokenizer.chat_template)
+
+    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
+        if not self.has_template(formatting):
+            return "\n".join(message.content for message in messages)
+        try:
+            return str(
+                self.tokenizer.apply_chat_template(
+                    [message.model_dump() for message in messages],
+                    add_generation_prompt=reply,
+                    chat_template=formatting.chat_template or "",
+                    extra_context=formatting.variables or None,
+                )
+            )
+        except (RuntimeError, ValueError) as error:
+            has_system = messages[0].role == "system"
+            raise InputError(
+                f"the chat template failed: {gist(error)}",
+                ("Some templates take no system prompt; try without it. " if has_system else "")
+                + "--chat-template FILE gives another template, and --raw uses none.",
+            ) from None
+
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+        templated = self.has_template(workload.formatting)
+        self._check_system_prompt(workload.formatting, messages)
+        if workload.input_tokens:
+            ids = self._exactly(workload.input_tokens, workload.formatting, messages)
+            return Prepared(token_ids=tuple(ids), templated=templated)
+        started = time.perf_counter()
+        ids = self._ids(workload.formatting, messages)
+        tokenize_ms = 1000 * (time.perf_counter() - started)
+        if not ids:
+            raise InputError(
+                f'prompt "{workload.prompt.id}" has no tokens.', "Check its text and the template."
+            )
+        return Prepared(token_ids=tuple(ids), templated=templated, tokenize_ms=tokenize_ms)
+
+    def token_id(self, token: str) -> int:
+        """A token given as its id or as its text."""
+        if token.isascii() and token.isdigit():
+            return int(token)
+        ids = self.encode(token)
+        # SentencePiece may put a space token in front.
+        if len(ids) == 1 or (ids and self.decode(ids[-1:], special_tokens=True) == token):
+            return ids[-1]
+        raise InputError(
+            f'--stop-token "{excerpt(token)}" is {len(ids)} tokens for this model, not one.',
+            "Check its spelling, or use --stop-string.",
+        )
+
+    def answer_length(
+        self, ids: Sequence[int], stop_ids: set[int], stop_strings: Sequence[str]
+    ) -> int | None:
+        """Tokens up to and including the first at which generation would stop."""
+
+        def has_stop_string(length: int) -> bool:
+            text = self.decode(ids[:length], special_tokens=True)
+            return any(stop in text for stop in stop_strings)
+
+        end = next((position for position, token in enumerate(ids, start=1) if token in stop_ids), None)
+        if stop_strings and has_stop_string(end or len(ids)):
+            return bisect.bisect_left(range(end or len(ids)), True, key=has_stop_string)
+        return end
+
+    def _ids(self, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
+        # A template writes its own BOS; letting the tokenizer add one too would double it.
+        return self.encode(
+            self.render(formatting, messages), add_special_tokens=not self.has_template(formatting)
+        )
+
+    def _check_system_prompt(self, formatting: Formatting, messages: Sequence[Message]) -> None:
+        if formatting.system and not self.has_template(formatting):
+            raise InputError(
+                "this model has no chat template, so it has no place for --system.",
+                "Put that text into the prompt, or give --chat-template FILE.",
+            )
+        if messages[0].role == "system" and messages[0].content.strip() not in self.render(
+            formatting, messages
+        ):
+            raise InputError(
+                "this model's chat template drops the system prompt.",
+                "Put that text into the prompt instead.",
+            )
+
+    def _exactly(self, count: int, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
+        """The last message repeated or cut, between whole template tokens."""
+
+        def with_text(text: str) -> list[int]:
+            return self._ids(formatting, [*messages[:-1], Message(role="user", content=text)])
+
+        text = messages[-1].content
+        copies = math.ceil(count / len(self.encode(text))) + 1
+        full, frame = with_text("\n\n".join([text] * copies)), with_text(_PLACEHOLDER)
+        head, foot = _shared_start(full, frame), _shared_start(full[::-1], frame[::-1])
+        if count <= head + foot:
+            raise InputError(
+                f"--input-tokens {count} leaves no room for text: the template is {head + foot} tokens.",
+                f"Ask for {head + foot + 1} or more, or use --raw.",
+            )
+        if len(full) < count:
+            raise InputError(
+                f"the tokenizer gave only {len(full):,} of the {count:,} tokens of --input-tokens.",
+                "It cuts long texts; ask for fewer.",
+            )
+        return full[: count - foot] + full[len(full) - foot :]
+
+
+def _shared_start(one: list[int], other: list[int]) -> int:
+    pairs = list(zip(one, other, strict=False))
+    return next((index for index, (left, right) in enumerate(pairs) if left != right), len(pairs))

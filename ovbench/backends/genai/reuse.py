@@ -1,0 +1,71 @@
+"""How a request profits from the ones before it, and how to make it not."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+Ids = tuple[int, ...]
+
+
+class Reuse(Protocol):
+    def begin(self, ids: Ids, batch: int) -> tuple[Ids, bool]:
+        """The ids to send, and whether some of the prompt is cached."""
+
+    def end(self, ids: Ids, generated: Sequence[int]) -> None: ...
+
+    def forget(self) -> None: ...
+
+
+class NoReuse:
+    def begin(self, ids: Ids, batch: int) -> tuple[Ids, bool]:
+        return ids, False
+
+    def end(self, ids: Ids, generated: Sequence[int]) -> None:
+        pass
+
+    def forget(self) -> None:
+        pass
+
+
+class PrefixReuse:
+    """PagedAttention's prefix cache. The runtime reports no hits, so a shared first token counts as one."""
+
+    def __init__(self, blocks: int, run_prompts: Callable[[Sequence[Ids]], None]) -> None:
+        self._blocks = blocks
+        self._run_prompts = run_prompts
+        self._first_tokens: set[int] = set()
+
+    def begin(self, ids: Ids, batch: int) -> tuple[Ids, bool]:
+        return ids, ids[0] in self._first_tokens
+
+    def end(self, ids: Ids, generated: Sequence[int]) -> None:
+        self._first_tokens.add(ids[0])
+
+    def forget(self) -> None:
+        # There is no call that clears this cache. But every sequence takes a block of its own, so as many
+        # distinct tiny prompts as there are blocks overwrite it all, in one cheap step.
+        if self._first_tokens and self._blocks:
+            self._run_prompts([divmod(block, 100) for block in range(self._blocks)])
+            self._first_tokens.clear()
+
+
+class StateReuse:
+    """SDPA's chat mode, which keeps the state of one sequence and takes only the ids that follow it."""
+
+    def __init__(self, pipeline: Any) -> None:
+        self._pipeline = pipeline
+        self._held: Ids = ()
+
+    def begin(self, ids: Ids, batch: int) -> tuple[Ids, bool]:
+        held, self._held = self._held, ()
+        if batch == 1 and held and len(ids) > len(held) and ids[: len(held)] == held:
+            return ids[len(held) :], True
+        self._pipeline.finish_chat()
+        if batch == 1:
+            self._pipeline.start_chat()
+        return ids, False
+
+    def end(self, ids: Ids, generated: Sequence[int]) -> None:
+        self._held = (*ids, *generated)
+
+    def forget(self) -> None:
+        self._held = ()

@@ -1,0 +1,90 @@
+"""The entry point: commands, exit codes, and errors without tracebacks."""
+
+import io
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import Annotated
+
+from cyclopts import App, CycloptsError, Parameter
+
+from ovbench import __version__
+from ovbench.cli import cache, devices, export, report, run
+from ovbench.cli.invocation import command_line
+from ovbench.schema.errors import InputError, OvbenchError
+
+EXIT_INTERRUPTED = 130
+
+app = App(
+    name="ovbench",
+    help="Benchmark LLMs on OpenVINO GenAI: how fast a model is, and whether its output is sane.",
+    version=__version__,
+    help_format="plaintext",
+    default_parameter=Parameter(negative=(), show_default=False),
+    exit_on_error=False,
+    print_error=False,
+    suppress_keyboard_interrupt=False,
+    result_action="return_value",
+)
+for command in (run.run, export.export, report.report, devices.devices, cache.app):
+    app.command(command)
+
+
+@app.meta.default
+def _launch(
+    *words: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)], debug: bool = False
+) -> int:
+    """
+    Parameters
+    ----------
+    debug
+        Show the traceback of an error.
+    """
+    command_line.set(("ovbench", *words))
+    try:
+        return int(app(words) or 0)
+    except CycloptsError as error:
+        return _fail(InputError(str(error), _help_hint(words)))
+    except Exception as error:
+        if debug:
+            raise
+        return _fail(error)
+
+
+def main(words: Sequence[str] | None = None) -> int:
+    _prepare_process()
+    try:
+        return int(app.meta(words) or 0)
+    except CycloptsError as error:
+        return _fail(InputError(str(error), _help_hint(())))
+    except KeyboardInterrupt as interrupt:
+        print("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]), file=sys.stderr)
+        return EXIT_INTERRUPTED
+
+
+def _prepare_process() -> None:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # A job scheduler's stop request is handled like Ctrl-C: finished trials stay, children end.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+
+
+def _help_hint(words: Sequence[str]) -> str:
+    named = [word for word in words[:1] if word in app and not word.startswith("-")]
+    return f"See `{' '.join(['ovbench', *named, '--help'])}`."
+
+
+def _fail(error: Exception) -> int:
+    from ovbench.cli.console import print_text
+
+    if isinstance(error, BrokenPipeError):
+        # The reader has left, as `| head` does. Keep Python from complaining again at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    if not isinstance(error, OvbenchError):
+        error = OvbenchError(f"{type(error).__name__}: {error}", "Run again with --debug for the traceback.")
+    print_text(f"error: {error}", stderr=True)
+    return error.exit_code

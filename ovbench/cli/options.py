@@ -1,0 +1,169 @@
+"""Options that several commands share. Values stay text here; the Plan is what checks them."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from ovbench.schema.errors import InputError
+
+_LISTS = {"weights", "threads", "input_tokens", "max_new_tokens", "batch"}
+_FREE_TEXT = Parameter(allow_leading_hyphen=True)
+
+Number = Annotated[str | None, Parameter(metavar="N")]
+Numbers = Annotated[str | None, Parameter(metavar="N,...")]
+
+
+def _flattened(title: str, order: int) -> Parameter:
+    return Parameter(name="*", group=Group(title, sort_key=order))
+
+
+@_flattened("Prompts", 1)
+@dataclass(frozen=True, kw_only=True)
+class PromptOptions:
+    prompt: Annotated[list[str], Parameter(name=("--prompt", "-p"), metavar="TEXT"), _FREE_TEXT] = field(
+        default_factory=list
+    )
+    "A prompt. Repeat it for several."
+    prompts: Annotated[list[str], Parameter(metavar="FILE|SUITE")] = field(default_factory=list)
+    "A JSONL, JSON, CSV or text file, or a suite: default, chat, code, summarize, multilingual."
+    input_tokens: Numbers = None
+    "A synthetic prompt of exactly N tokens, template included."
+
+
+@_flattened("Template", 2)
+@dataclass(frozen=True, kw_only=True)
+class TemplateOptions:
+    raw: bool = False
+    "Send the prompt without the chat template."
+    system: Annotated[str | None, Parameter(metavar="TEXT"), _FREE_TEXT] = None
+    "A system prompt."
+    chat_template: Annotated[str | None, Parameter(metavar="FILE")] = None
+    "A Jinja template to use instead of the model's."
+    template_var: Annotated[list[str], Parameter(metavar="KEY=VALUE")] = field(default_factory=list)
+    "A variable for the template, such as enable_thinking=false."
+
+
+@_flattened("Generation", 3)
+@dataclass(frozen=True, kw_only=True)
+class DecodingOptions:
+    temperature: Number = None
+    "Sample at this temperature. Without it, decoding is greedy."
+    top_p: Number = None
+    "Sample from the likeliest tokens that add up to this probability."
+    top_k: Number = None
+    "Sample from this many of the likeliest tokens."
+    seed: Number = None
+    "For sampling (default 0)."
+    repetition_penalty: Number = None
+    "Above 1 discourages tokens that came before (default 1)."
+    stop_token: Annotated[list[str], Parameter(metavar="TOKEN"), _FREE_TEXT] = field(default_factory=list)
+    "One more end token, as its text or id."
+    stop_string: Annotated[list[str], Parameter(metavar="TEXT"), _FREE_TEXT] = field(default_factory=list)
+    "Text that ends the answer."
+
+
+@_flattened("Length", 4)
+@dataclass(frozen=True, kw_only=True)
+class LengthOptions:
+    mode: Annotated[str | None, Parameter(metavar="fixed|eos|both")] = None
+    "fixed: exactly --max-new-tokens, running past end tokens. eos: stop at one. Default: both."
+    max_new_tokens: Numbers = None
+    "Default: 128."
+    batch: Numbers = None
+    "Copies of the prompt that are generated together (default 1)."
+
+
+@_flattened("Model and device", 5)
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    device: Annotated[str | None, Parameter(metavar="D,...")] = None
+    "CPU (default), GPU, GPU.1, NPU, AUTO: see `ovbench devices`."
+    weights: Annotated[str | None, Parameter(metavar="W,...")] = None
+    "What to export to: fp32, fp16, int8 (default), int4, int4-npu."
+    group_size: Number = None
+    "For int4: weights that share a scale; -1 for a whole channel."
+    ratio: Number = None
+    "For int4: the share of weights in int4; the rest are int8."
+    symmetric: bool = False
+    "Quantize without a zero point."
+    trust_remote_code: bool = False
+    "Let the export run Python code that comes with the model."
+    threads: Numbers = None
+    "CPU threads for inference."
+    set: Annotated[list[str], Parameter(metavar="KEY=VALUE,...")] = field(default_factory=list)
+    "An OpenVINO property, such as KV_CACHE_PRECISION=f16."
+
+
+@_flattened("Measuring", 6)
+@dataclass(frozen=True, kw_only=True)
+class MeasureOptions:
+    repeats: Number = None
+    "Measured trials in one process (default 3)."
+    rounds: Number = None
+    "Fresh processes for each case, interleaved (default 1 for one case, 3 for several)."
+    timeout: Annotated[str | None, Parameter(metavar="SECONDS")] = None
+    "For one trial (default 600)."
+    prefix_cache: bool = False
+    "Measure prefix-cache hits on purpose."
+
+
+@_flattened("Output", 9)
+@dataclass(frozen=True, kw_only=True)
+class OutputOptions:
+    out: Annotated[Path | None, Parameter(metavar="DIR")] = None
+    "Write exactly this folder (default results/<time>-<name>)."
+    json: bool = False
+    "Print one JSON object, and nothing else, on stdout."
+
+
+def plan_values(*groups: Any) -> dict[str, object]:
+    """The options that were given, as a Plan's fields."""
+    values: dict[str, object] = {}
+    for group in filter(None, groups):
+        for key, value in asdict(group).items():
+            if value is not None and value is not False and value != []:
+                values[key] = _parse(key, value)
+    return values
+
+
+def _parse(key: str, value: Any) -> object:
+    if key in _LISTS:
+        return _items(value)
+    if key == "device":
+        # In AUTO:GPU,CPU the commas belong to the device.
+        plain, colon, candidates = value.partition(":")
+        *others, last = _items(plain)
+        return [*others, last + colon + candidates]
+    if key == "set":
+        properties: dict[str, list[object]] = {}
+        for name, text in _assignments("--set", value):
+            properties.setdefault(name, []).extend(map(_scalar, _items(text)))
+        return properties
+    if key == "template_var":
+        return {name: _scalar(text) for name, text in _assignments("--template-var", value)}
+    return value
+
+
+def _items(text: str) -> list[str]:
+    return [item.strip() for item in text.split(",")]
+
+
+def _assignments(option: str, texts: list[str]) -> list[tuple[str, str]]:
+    pairs = [text.partition("=") for text in texts]
+    for name, _, text in pairs:
+        if not name.strip() or not text:
+            raise InputError(f'{option} "{name}" lacks a key or a value.', f"Write {option} KEY=VALUE.")
+    return [(name.strip(), text) for name, _, text in pairs]
+
+
+def _scalar(text: str) -> object:
+    """Numbers and switches get their type: an NPU, for one, refuses "1024" as text."""
+    try:
+        value = json.loads(text.lower())
+    except (ValueError, RecursionError):
+        return text
+    return value if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)) else text

@@ -1,0 +1,82 @@
+"""Results and findings on the terminal."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from rich.text import Text
+
+from ovbench.analysis.rows import Row, group_rows, varies
+from ovbench.cli.console import console, print_json, print_table, print_text
+from ovbench.report.results import Results, analysis_of
+from ovbench.report.summary import Table, case_table, legend, timing_table
+from ovbench.schema.finding import Finding
+from ovbench.schema.text import excerpt, printable
+
+_SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
+_MOST_ANSWERS = 12
+
+
+def report_and_show(results: Results, *, out: Path | None = None, as_json: bool) -> None:
+    # First the files: they must not depend on anyone still reading stdout.
+    results.write_report(out)
+    folder = out or results.folder
+    if as_json:
+        print_json({"results": str(folder), "rows": results.rows, "findings": results.findings})
+        return
+    analysed = analysis_of(results)
+    if analysed.rows:
+        show_table(case_table(analysed.rows))
+        show_table(timing_table(analysed.rows))
+    show_paragraph(legend(analysed.rows), style="dim")
+    _show_answers(analysed.rows)
+    show_findings(analysed.findings)
+    print_text(f"\nResults: {folder}\nReport:  {folder / 'report.html'}")
+
+
+def show_table(table: Table) -> None:
+    numeric = [heading for heading, number in zip(table.headings, table.numeric, strict=True) if number]
+    # A heading of two words takes two lines, which is what makes a wide table fit.
+    stacked = {heading: "\n".join(heading.rsplit(" ", 1)) for heading in table.headings}
+    print_text("")
+    print_table(
+        list(stacked.values()),
+        table.cells,
+        right=[stacked[heading] for heading in numeric],
+        dense=len(stacked) > 10,
+    )
+
+
+def show_paragraph(text: str, *, style: str = "", indent: int = 0) -> None:
+    terminal = console()
+    for line in Text(printable(text)).wrap(terminal, terminal.width - indent):
+        print_text(" " * indent + line.plain.rstrip(), style=style)
+
+
+def show_findings(findings: Sequence[Finding]) -> None:
+    for finding in findings:
+        print_text(f"\n{finding.severity}: {finding.code}", style=_SEVERITY_STYLES[finding.severity])
+        show_paragraph(finding.message, indent=2)
+        for line in finding.remedy.splitlines():
+            # A command is not wrapped, so that it can be pasted.
+            if line.startswith("ovbench "):
+                print_text(f"    {line}")
+            else:
+                show_paragraph(line, indent=2)
+
+
+def _show_answers(rows: Sequence[Row]) -> None:
+    answers = [
+        own[0] for own in group_rows([row for row in rows if row.samples], "case", "prompt_id", "turn")
+    ]
+    if not answers or len(answers) > _MOST_ANSWERS:
+        return
+    several_cases = varies(rows, "case")
+    names = [
+        excerpt(f"{row['case']}, {row['workload']}" if several_cases else row["workload"], 44)
+        for row in answers
+    ]
+    width = max(map(len, names))
+    print_text("")
+    for name, row in zip(names, answers, strict=True):
+        answer = excerpt(row["answer"], 200) or "(no text)"
+        console().print(Text(f"{name:<{width}}  {answer}"), no_wrap=True, overflow="ellipsis")

@@ -1,0 +1,58 @@
+"""Describe this machine and this Python installation."""
+
+import contextlib
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+
+from ovbench import __version__
+from ovbench.schema.machine import Device, Environment, Host
+
+_LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers", "numpy")
+_SPEED_VARIABLES = ("OMP_", "KMP_", "MKL_", "TBB_", "ONEDNN_", "DNNL_", "MALLOC_", "OV_", "LD_PRELOAD")
+
+
+def describe_host() -> Host:
+    process = psutil.Process()
+    return Host(
+        name=platform.node(),
+        os=f"{platform.system()} {platform.release()}",
+        architecture=platform.machine(),
+        cpu=_cpu_name(),
+        physical_cores=psutil.cpu_count(logical=False),
+        logical_cores=psutil.cpu_count(),
+        usable_cores=len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else None,
+        memory_mb=psutil.virtual_memory().total >> 20,
+    )
+
+
+def describe_environment(devices: Sequence[Device]) -> Environment:
+    versions = {"ovbench": __version__, "python": platform.python_version()}
+    for library in _LIBRARIES:
+        with contextlib.suppress(metadata.PackageNotFoundError):
+            versions[library] = metadata.version(library)
+    variables = {name: value for name, value in os.environ.items() if name.startswith(_SPEED_VARIABLES)}
+    return Environment(versions=versions, devices=tuple(devices), variables=variables)
+
+
+def _cpu_name() -> str | None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "win32":
+            import winreg
+
+            path = r"HARDWARE\DESCRIPTION\System\CentralProcessor\0"
+            with winreg.OpenKey(winreg.HKEY_LOCAL_MACHINE, path) as key:
+                return str(winreg.QueryValueEx(key, "ProcessorNameString")[0]).strip()
+        elif sys.platform == "darwin":
+            return subprocess.check_output(["sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+        else:
+            for line in Path("/proc/cpuinfo").read_text(encoding="utf-8").splitlines():
+                if line.startswith("model name"):
+                    return line.partition(":")[2].strip()
+    return platform.processor() or None

@@ -1,0 +1,75 @@
+"""One backend under measurement. Each public method is a request that the worker answers."""
+
+import time
+
+from ovbench.host.machine import describe_environment
+from ovbench.measure.memory import MemoryWatch
+from ovbench.schema.backend import Backend, Demand, Description, LogProbs, Prepared, Runtime, TextSink
+from ovbench.schema.base import Frozen
+from ovbench.schema.case import Case, Formatting, Workload
+from ovbench.schema.machine import Environment
+from ovbench.schema.prompt import Message
+from ovbench.schema.record import Process
+from ovbench.schema.trial import Generation, Memory
+
+
+class Measured(Frozen):
+    generation: Generation
+    memory: Memory
+
+
+class Bench:
+    _backend: Backend
+    _case: Case
+
+    def __init__(self, runtime: Runtime, sink: TextSink) -> None:
+        self._runtime = runtime
+        self._sink = sink
+        self._open_s = 0.0
+
+    def environment(self) -> Environment:
+        return describe_environment(self._runtime.list_devices())
+
+    def check(self, case: Case) -> None:
+        self._runtime.check_case(case)
+
+    def open(self, case: Case, location: str) -> None:
+        started = time.perf_counter()
+        self._backend = self._runtime.open_backend(case, location)
+        self._open_s = time.perf_counter() - started
+        self._case = case
+
+    def prepare(self, workload: Workload, messages: list[Message]) -> Prepared:
+        return self._backend.prepare(workload, messages)
+
+    def load(self, demand: Demand) -> Process:
+        memory, started = MemoryWatch(), time.perf_counter()
+        self._backend.load(demand)
+        # The tokenizer was loaded by `open`, and an application waits for both.
+        load_s = round(self._open_s + time.perf_counter() - started, 4)
+        return Process(
+            case_id=self._case.id, load_s=load_s, memory=memory.read(), description=self._backend.describe()
+        )
+
+    def generate(self, workload: Workload, prepared: Prepared, stream: bool) -> Measured:
+        memory = MemoryWatch()
+        generation = self._backend.generate(workload, prepared, self._sink if stream else None)
+        return Measured(generation=generation, memory=memory.read())
+
+    def forget(self) -> None:
+        self._backend.forget()
+
+    def describe(self) -> Description:
+        return self._backend.describe()
+
+    def render(self, formatting: Formatting, messages: list[Message], reply: bool) -> str:
+        return self._backend.render(formatting, messages, reply=reply)
+
+    def encode(self, text: str, add_special_tokens: bool) -> list[int]:
+        return list(self._backend.encode(text, add_special_tokens=add_special_tokens))
+
+    def decode(self, ids: list[int], special_tokens: bool) -> str:
+        return self._backend.decode(ids, special_tokens=special_tokens)
+
+    def score(self, sequences: list[list[int]]) -> list[LogProbs]:
+        return list(self._backend.score(sequences))

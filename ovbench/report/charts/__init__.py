@@ -1,0 +1,1 @@
+"""Plots. Each module draws one kind from rows."""

@@ -1,0 +1,95 @@
+"""The one seam: everything that generates is a Backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from ovbench.schema.base import Frozen
+from ovbench.schema.case import Case, Formatting, Scalar, Workload
+from ovbench.schema.machine import Device
+from ovbench.schema.prompt import Message
+from ovbench.schema.trial import Generation
+
+TextSink = Callable[[str], bool]
+"""Takes each piece of a streamed answer, and returns False to cancel the rest."""
+
+LogProbs = tuple[float | None, ...]
+"""Of each token of a sequence but the first. None stands for a value that was not finite."""
+
+
+class Prepared(Frozen):
+    """A turn's input, exactly as it will be sent."""
+
+    token_ids: tuple[int, ...]
+    templated: bool
+    tokenize_ms: float | None = None
+
+
+class Shape(Frozen):
+    batch: int = 1
+    input_tokens: int
+    new_tokens: int
+
+
+class Demand(Frozen):
+    """What a loaded model will be asked, so that its cache is sized once and never regrown in a trial."""
+
+    shapes: tuple[Shape, ...]
+    keep_history: bool = False
+    """Let one turn reuse the work of the turn before, as a chat application does."""
+
+
+class Description(Frozen):
+    """What really runs, as the runtime reports it."""
+
+    backend: str
+    execution_devices: tuple[str, ...] = ()
+    attention: str | None = None
+    fallback_reason: str | None = None
+    """Why the attention backend is not the preferred one."""
+    threads: int | None = None
+    prefix_cache: bool = False
+    chat_template: str | None = None
+    bos_token_id: int | None = None
+    eos_token_id: int | None = None
+    """The tokenizer's. What ends a generation is `stop_token_ids`."""
+    stop_token_ids: tuple[int, ...] = ()
+    requested: dict[str, Scalar] = {}
+    effective: dict[str, str] = {}
+
+
+class Backend(Protocol):
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+        """Apply the template, tokenize and check the length. Works before `load`."""
+
+    def load(self, demand: Demand) -> None: ...
+
+    def describe(self) -> Description:
+        """Before `load`, only what the tokenizer and the model's files tell."""
+
+    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
+        """The text that `prepare` tokenizes; with `reply`, it ends where the model's answer starts."""
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> Sequence[int]: ...
+
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str: ...
+
+    def score(self, sequences: Sequence[Sequence[int]]) -> Sequence[LogProbs]:
+        """Loads what it needs by itself, and is never part of a timing."""
+
+    def generate(
+        self, workload: Workload, prepared: Prepared, sink: TextSink | None = None
+    ) -> Generation: ...
+
+    def forget(self) -> None:
+        """Drop all that is cached, so that the next request starts cold."""
+
+
+class Runtime(Protocol):
+    """A module that offers backends. The worker imports it by name."""
+
+    def list_devices(self) -> Sequence[Device]: ...
+
+    def check_case(self, case: Case) -> None:
+        """Raise InputError for settings that are sure to be refused."""
+
+    def open_backend(self, case: Case, location: str) -> Backend: ...

@@ -1,0 +1,43 @@
+"""Where a measurement was made."""
+
+from ovbench.schema.base import Frozen, content_id
+
+
+class Host(Frozen):
+    name: str
+    os: str
+    architecture: str
+    cpu: str | None = None
+    physical_cores: int | None = None
+    logical_cores: int | None = None
+    usable_cores: int | None = None
+    """Logical cores that this process may run on."""
+    memory_mb: int
+
+    @property
+    def id(self) -> str:
+        # The memory that a kernel reports can move by a few megabytes between boots.
+        return content_id(self.model_dump(exclude={"memory_mb"}), round(self.memory_mb / 1024))
+
+
+class Device(Frozen):
+    name: str
+    """As OpenVINO spells it: CPU, GPU.1, NPU."""
+    full_name: str | None = None
+    plugin_version: str | None = None
+    driver: str | None = None
+    memory_mb: int | None = None
+    capabilities: tuple[str, ...] = ()
+
+
+class Environment(Frozen):
+    """The Python installation that a worker runs in, and the devices that it sees."""
+
+    versions: dict[str, str]
+    devices: tuple[Device, ...] = ()
+    variables: dict[str, str] = {}
+    """Environment variables that are known to change speed."""
+
+    @property
+    def id(self) -> str:
+        return content_id(self)

@@ -1,0 +1,21 @@
+"""Keeping foreign text harmless and short where it is shown."""
+
+import re
+
+# C0 and C1 controls but tab and newline, the marks that reorder text, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """The text with every character that a terminal would obey spelled out, as in \\x1b."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def excerpt(text: str, length: int = 60) -> str:
+    """The start of a text, on one line."""
+    line = printable(text).replace("\n", "\\n").replace("\t", " ")
+    return line if len(line) <= length else line[: length - 3] + "..."
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")

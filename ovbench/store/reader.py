@@ -1,0 +1,86 @@
+"""Open a result folder."""
+
+import json
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from ovbench.schema.errors import InputError
+from ovbench.schema.finding import Finding
+from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
+from ovbench.schema.trial import Trial
+
+RUN_FILE = "run.json"
+TRIALS_FILE = "trials.jsonl"
+
+
+def read_store(folder: Path) -> Stored:
+    record = _read_record(folder / RUN_FILE)
+    path = folder / TRIALS_FILE
+    trials = []
+    try:
+        with path.open("rb") as lines:
+            for number, line in enumerate(lines, start=1):
+                if not line.strip():
+                    continue
+                try:
+                    trials.append(_checked(Trial.model_validate_json(line), record))
+                except ValueError as error:
+                    if line.endswith(b"\n"):
+                        raise InputError(
+                            f"{path}, line {number} is damaged: {_reason(error)}.",
+                            "Restore the file, or delete that line to read the other trials.",
+                        ) from None
+                    record = record.model_copy(update={"findings": (*record.findings, _torn(number))})
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.", "Copy the whole result folder.") from None
+    return Stored(record, tuple(trials))
+
+
+def _read_record(path: Path) -> RunRecord:
+    try:
+        data = json.loads(path.read_bytes())
+        version = data.get("format_version") if isinstance(data, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise InputError(
+                f"{path} has format version {version}, and this ovbench reads up to {FORMAT_VERSION}.",
+                "Upgrade ovbench to open it.",
+            )
+        return RunRecord.model_validate(data)
+    except (FileNotFoundError, NotADirectoryError):
+        raise InputError(
+            f"{path.parent} is not a result folder: it has no {RUN_FILE}.",
+            "Give the folder that `ovbench run` named when it finished.",
+        ) from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}.", "Check its permissions.") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is damaged: {_reason(error)}.", "Restore it from a copy.") from None
+
+
+def _checked(trial: Trial, record: RunRecord) -> Trial:
+    known = (
+        trial.case_id in record.cases
+        and trial.workload_id in record.workloads
+        and trial.host_id in record.hosts
+    )
+    if not known:
+        raise ValueError(f"it belongs to another run than the one in {RUN_FILE}")
+    return trial
+
+
+def _reason(error: Exception) -> str:
+    if not isinstance(error, ValidationError):
+        return str(error)
+    first = error.errors()[0]
+    return " ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+
+
+def _torn(number: int) -> Finding:
+    return Finding(
+        code="half-written-trial",
+        severity="warning",
+        message=f"The last line of {TRIALS_FILE} was cut off while it was being written, and is left out.",
+        evidence={"line": number},
+        remedy="Every trial before it is whole.",
+    )

@@ -1,0 +1,128 @@
+"""Write a result folder, so that whatever ends the run, every finished trial is in it."""
+
+import contextlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from itertools import count
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from ovbench.host.privacy import Scrubber
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.record import RunRecord
+from ovbench.schema.trial import Trial
+from ovbench.store.reader import RUN_FILE, TRIALS_FILE
+
+_LOCK_FILE = ".lock"
+_OUR_NAMES = (RUN_FILE, TRIALS_FILE, "summary.csv", "trials.csv", "summary.md", "report.html", "plots")
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+
+def write_atomically(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+class ResultWriter:
+    """The only writer of a folder. Get one from `claim_folder`."""
+
+    record: RunRecord
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._scrubber = Scrubber()
+
+    def start(self, record: RunRecord) -> None:
+        self.record = record
+        with self._disk_errors():
+            (self.folder / TRIALS_FILE).touch()
+        self.update()
+
+    def update(self, **changes: object) -> None:
+        self.record = self.record.model_copy(update=changes)
+        data = self._scrubber.data(self.record.model_dump(mode="json"))
+        with self._disk_errors():
+            write_atomically(self.folder / RUN_FILE, json.dumps(data, indent=1, ensure_ascii=False) + "\n")
+
+    def append(self, trial: Trial) -> None:
+        data = self._scrubber.data(trial.model_dump(mode="json"))
+        # ASCII only: some readers of JSON lines also split at U+2028.
+        line = json.dumps(data, separators=(",", ":")) + "\n"
+        with self._disk_errors(), (self.folder / TRIALS_FILE).open("ab") as file:
+            file.write(line.encode())
+            file.flush()
+            os.fsync(file.fileno())
+
+    @contextlib.contextmanager
+    def _disk_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise OvbenchError(
+                f"cannot write to {self.folder}: {error.strerror}.",
+                "The trials before this one are stored. Make room, or choose another --out.",
+            ) from error
+
+
+@contextlib.contextmanager
+def claim_folder(out: Path | None, name: str) -> Iterator[ResultWriter]:
+    """Take `out`, or a new folder under results/. If nothing gets written, nothing is left behind."""
+    wanted = out or Path("results", f"{datetime.now():%Y%m%d-%H%M%S}-{_file_name(name)}")
+    try:
+        created = [parent for parent in (wanted, *wanted.parents) if not parent.exists()]
+        folder = wanted if out else _new_folder(wanted)
+        folder.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(folder / _LOCK_FILE)
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"another ovbench command is writing to {wanted}.", "Wait for it, or choose another --out."
+        ) from None
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(
+            f"cannot write results to {wanted}: {reason}.", "Give --out a folder that you can write to."
+        ) from None
+    try:
+        if taken := [name for name in _OUR_NAMES if (folder / name).exists()]:
+            raise InputError(
+                f"{folder} already holds results ({taken[0]}).",
+                "Choose another --out, or delete that folder.",
+            )
+        yield ResultWriter(folder)
+    finally:
+        lock.release()
+        with contextlib.suppress(OSError):
+            (folder / _LOCK_FILE).unlink(missing_ok=True)
+            for made in created if folder == wanted else [folder]:
+                made.rmdir()  # Fails, as it should, on a folder with anything in it.
+
+
+def _new_folder(wanted: Path) -> Path:
+    wanted.parent.mkdir(parents=True, exist_ok=True)
+    candidates = (
+        wanted.with_name(f"{wanted.name}-{number}") if number > 1 else wanted for number in count(1)
+    )
+    while True:
+        folder = next(candidates)
+        with contextlib.suppress(FileExistsError):
+            folder.mkdir()
+            return folder
+
+
+def _file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:60] or "run"

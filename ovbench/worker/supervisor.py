@@ -1,0 +1,163 @@
+"""The parent's side of a worker: it sleeps on the pipe, owns the deadlines, and leaves no process behind."""
+
+import contextlib
+import json
+import queue
+import secrets
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, Self
+
+from ovbench.host.children import end_child, start_child
+from ovbench.measure.bench import Measured
+from ovbench.schema.backend import Demand, Description, LogProbs, Prepared
+from ovbench.schema.case import Case, Formatting, Workload
+from ovbench.schema.errors import OvbenchError
+from ovbench.schema.machine import Environment
+from ovbench.schema.prompt import Message
+from ovbench.schema.record import Process
+from ovbench.worker.messages import send, unpack_error
+
+GENAI_RUNTIME = "ovbench.backends.genai.runtime"
+# For all but generation. Compiling a large model for an NPU can take many minutes.
+SETUP_TIMEOUT_S = 3600.0
+# Windows does not deliver Ctrl-C to a thread that is waiting, so no wait is longer than this.
+_WAKE_INTERVAL_S = 0.5
+_LOG_TAIL_BYTES = 2000
+
+
+class WorkerLostError(OvbenchError):
+    """The worker died or was killed for being late. It answers no more requests."""
+
+    def __init__(self, cause: str, fix: str = "", how: Literal["crash", "timeout"] = "crash") -> None:
+        super().__init__(cause, fix)
+        self.how = how
+
+
+class Worker:
+    def __init__(self, runtime: str = GENAI_RUNTIME) -> None:
+        # Not the system's pid, which can come again and would merge two samples.
+        self.process_id = secrets.token_hex(6)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._child = start_child("ovbench.worker.child", [runtime], stdout=subprocess.PIPE, stderr=self._log)
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        end_child(self._child)
+        self._log.close()
+
+    @property
+    def pid(self) -> int:
+        return self._child.pid
+
+    def environment(self) -> Environment:
+        return Environment.model_validate(self._call("environment"))
+
+    def check(self, case: Case) -> None:
+        self._call("check", case=case)
+
+    def open(self, case: Case, location: str) -> None:
+        self._call("open", case=case, location=location)
+
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+        return Prepared.model_validate(self._call("prepare", workload=workload, messages=list(messages)))
+
+    def load(self, demand: Demand) -> Process:
+        return Process.model_validate(self._call("load", demand=demand))
+
+    def generate(
+        self,
+        workload: Workload,
+        prepared: Prepared,
+        timeout_s: float,
+        on_text: Callable[[str], None] | None = None,
+    ) -> Measured:
+        reply = self._call(
+            "generate", timeout_s, on_text, workload=workload, prepared=prepared, stream=bool(on_text)
+        )
+        return Measured.model_validate(reply)
+
+    def forget(self) -> None:
+        self._call("forget")
+
+    def describe(self) -> Description:
+        return Description.model_validate(self._call("describe"))
+
+    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
+        return str(self._call("render", formatting=formatting, messages=list(messages), reply=reply))
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return list(self._call("encode", text=text, add_special_tokens=add_special_tokens))
+
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
+        return str(self._call("decode", ids=list(ids), special_tokens=special_tokens))
+
+    def score(self, sequences: Sequence[Sequence[int]]) -> list[LogProbs]:
+        return [tuple(values) for values in self._call("score", sequences=[list(ids) for ids in sequences])]
+
+    def cancel(self) -> None:
+        """End the streamed answer that is under way; `generate` then returns what there is."""
+        self._send(cancel=True)
+
+    def _send(self, **message: Any) -> None:
+        assert self._child.stdin
+        # A broken pipe means that the child is dead, which reading its reply will show.
+        with contextlib.suppress(OSError, ValueError):
+            send(self._child.stdin, **message)
+
+    def _listen(self) -> None:
+        assert self._child.stdout
+        with self._child.stdout as pipe:
+            for line in pipe:
+                self._replies.put(line)
+        self._replies.put(b"")
+
+    def _call(
+        self,
+        name: str,
+        timeout_s: float = SETUP_TIMEOUT_S,
+        on_text: Callable[[str], None] | None = None,
+        **arguments: Any,
+    ) -> Any:
+        self._send(call=name, arguments=arguments)
+        deadline = time.monotonic() + timeout_s
+        while "text" in (reply := self._next_reply(deadline, timeout_s)):
+            assert on_text
+            on_text(reply["text"])
+        if "error" in reply:
+            raise unpack_error(reply["error"])
+        return reply["result"]
+
+    def _next_reply(self, deadline: float, timeout_s: float) -> dict[str, Any]:
+        while (left_s := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                line = self._replies.get(timeout=min(left_s, _WAKE_INTERVAL_S))
+                if not line.endswith(b"\n"):
+                    self._replies.put(b"")
+                    raise WorkerLostError(self._how_it_died())
+                return dict(json.loads(line))
+        end_child(self._child)
+        raise WorkerLostError(f"no answer within {timeout_s:g} s, so the worker was ended.", how="timeout")
+
+    def _how_it_died(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._child.wait(timeout=2)
+        end_child(self._child)
+        code = self._child.returncode
+        how = f"exited with code {code}"
+        if code < 0:
+            how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        self._log.seek(max(0, self._log.seek(0, 2) - _LOG_TAIL_BYTES))
+        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
+        return " Its last words: ".join([f"the worker {how}.", *last_words])
