@@ -5,13 +5,19 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from hypothesis import settings
 
 from ovbench.host.children import NO_TELEMETRY
 from ovbench.models.resolve import locate, materialize
+from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
+from ovbench.workflows.run import execute
+from tests.scripted import RUNTIME
 from tests.tiny_models import SMOL, tiny_llama
 
 os.environ.update(NO_TELEMETRY)
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -40,3 +46,26 @@ def tiny_ir(tiny_hf: Path) -> Path:
 def smol_ir(session_cache: Path) -> Path:
     """The int8 export of SmolLM2-135M-Instruct. Copy it before changing it."""
     return materialize(locate(SMOL), None, Progress()).path
+
+
+@pytest.fixture
+def scripted_runtime(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> str:
+    """Lets a worker process import tests/scripted.py."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
+    monkeypatch.setenv("SCRIPTED_FOLDER", str(tmp_path))
+    return RUNTIME
+
+
+@pytest.fixture
+def run_scripted(scripted_runtime, tiny_ir, tmp_path):
+    """Executes a plan for real, but for the backend. The model folder only lends its identity."""
+
+    def run(out="out", resume=False, **values):
+        plan = parse_plan(
+            {"models": [str(tiny_ir)], "prompt": ["one two three"], "max_new_tokens": 16, **values}
+        )
+        return execute(
+            plan, out=tmp_path / out, runtime=scripted_runtime, **({"resume": True} if resume else {})
+        )
+
+    return run

@@ -1,0 +1,81 @@
+"""Stored results written by hand, so that every figure is known."""
+
+from ovbench.schema.case import Case, Workload
+from ovbench.schema.machine import Environment, Host
+from ovbench.schema.model import ModelInfo
+from ovbench.schema.prompt import Prompt
+from ovbench.schema.record import RunRecord, Stored
+from ovbench.schema.trial import Generation, Output, Trial
+from ovbench.store.writer import claim_folder
+
+HOST = Host(
+    name="bench-1", os="Linux", architecture="x86_64", cpu="Some CPU", logical_cores=4, memory_mb=8192
+)
+ENVIRONMENT = Environment(versions={"openvino": "2026.4.1"})
+
+
+def case(label="m", context_length=None, **settings):
+    model = ModelInfo(
+        source="org/m", name="m", weights="int8", content_hash="abc", context_length=context_length
+    )
+    return Case(label=label, model=model, **settings)
+
+
+def workload(prompt_id="p1", text="Hello", **settings):
+    return Workload(prompt=Prompt(id=prompt_id, turns=(text,)), **settings)
+
+
+def output(ids, end=None, text="text"):
+    return Output(
+        token_ids=ids,
+        token_count=len(ids),
+        finish_reason="stop" if end == len(ids) else "length",
+        end_token_at=end,
+        text=text,
+        answer=text,
+        tail=text if end and end < len(ids) else None,
+    )
+
+
+def generation(ttft_ms=100.0, step_ms=10.0, ids=tuple(range(20, 28)), end=None, text="text", **fields):
+    times = [ttft_ms + step_ms * step for step in range(len(ids))]
+    defaults = {
+        "input_tokens": 50,
+        "outputs": [output(ids, end, text)],
+        "step_times_ms": times,
+        "step_tokens": [1] * len(ids),
+        "e2e_ms": times[-1] + 1,
+    }
+    return Generation(**defaults | fields)
+
+
+def stored(entries, host=HOST, environment=ENVIRONMENT, **record):
+    """Each entry is a case, a workload, a payload and optionally more fields of the trial."""
+    trials = [
+        Trial(
+            case_id=one.id,
+            workload_id=asked.id,
+            host_id=host.id,
+            environment_id=environment.id,
+            payload=payload,
+            **{"process_id": one.id, "started_at": "2026-01-01T00:00:00.000+00:00", **dict(*more)},
+        )
+        for one, asked, payload, *more in entries
+    ]
+    record = RunRecord(
+        started_at="2026-01-01T00:00:00.000+00:00",
+        hosts={host.id: host},
+        environments={environment.id: environment},
+        cases={entry[0].id: entry[0] for entry in entries},
+        workloads={entry[1].id: entry[1] for entry in entries},
+        **{"status": "complete", **record},
+    )
+    return Stored(record, tuple(trials))
+
+
+def save(result, folder):
+    with claim_folder(folder, "test") as writer:
+        writer.start(result.record)
+        for trial in result.trials:
+            writer.append(trial)
+    return folder

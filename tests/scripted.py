@@ -1,0 +1,148 @@
+"""A Runtime whose every token and millisecond is known. It runs in the real worker process.
+
+A word is a token. The answer is 11, 12, 13 and the end token; after that 7, 8, 9 go round for ever.
+The first token takes 2 ms for each input token, and each later one 10 ms. Words in the prompt misbehave.
+"""
+
+import itertools
+import json
+import os
+import random
+import time
+from pathlib import Path
+
+from ovbench.backends.length_limits import check_length
+from ovbench.schema.backend import Description, Prepared
+from ovbench.schema.errors import InputError
+from ovbench.schema.machine import Device
+from ovbench.schema.trial import Generation, Output
+
+RUNTIME = __name__
+END = 2
+FIRST_CALL_EXTRA_MS = 500.0
+
+
+def list_devices():
+    names = json.loads(os.environ.get("SCRIPTED_DEVICES", '["CPU", "GPU.0", "GPU.1", "NPU"]'))
+    return [Device(name=name, full_name=f"Scripted {name}", driver="1.2.3") for name in names]
+
+
+def check_case(case):
+    if "NONSENSE" in case.properties:
+        raise InputError(f"{case.device} has no property NONSENSE.")
+
+
+def open_backend(case, location):
+    return ScriptedBackend(case)
+
+
+def _only_once(name):
+    marker = Path(os.environ["SCRIPTED_FOLDER"], name)
+    first = not marker.exists()
+    marker.touch()
+    return first
+
+
+class ScriptedBackend:
+    def __init__(self, case):
+        self.case = case
+        self.calls = 0
+        self.caching = self.cached = False
+        self.words = []
+
+    def describe(self):
+        return Description(
+            backend="scripted",
+            execution_devices=(self.case.device,),
+            attention="PA",
+            threads=min(self.case.threads or 4, 4),
+            eos_token_id=END,
+            stop_token_ids=(END,),
+        )
+
+    def render(self, formatting, messages, *, reply=True):
+        return " ".join(message.content for message in messages)
+
+    def encode(self, text, *, add_special_tokens=False):
+        return [100 + len(word) for word in text.split()]
+
+    def decode(self, ids, *, special_tokens=False):
+        return " ".join(f"t{token}" for token in ids if special_tokens or token != END)
+
+    def prepare(self, workload, messages):
+        self.words = messages[-1].content.split()
+        ids = (
+            [100] * workload.input_tokens
+            if workload.input_tokens
+            else self.encode(self.render(None, messages))
+        )
+        check_length(self.case, workload, len(ids))
+        return Prepared(token_ids=ids, templated=False, tokenize_ms=0.5)
+
+    def load(self, demand):
+        if self.case.properties.get("LOAD") == "refuse":
+            raise RuntimeError("Exception from src/plugin.cpp:12:\nno room on the device")
+        if self.case.properties.get("LOAD") == "crash":
+            os._exit(9)
+        self.caching = self.case.prefix_cache or demand.keep_history
+
+    def forget(self):
+        self.cached = False
+
+    def generate(self, workload, prepared, sink=None):
+        self._misbehave(warming_up=workload.max_new_tokens <= 4)
+        ids = self._tokens(workload)
+        if sink:
+            ids = list(itertools.takewhile(lambda token: sink(f"t{token} "), ids))
+        end = ids.index(END) + 1 if END in ids else None
+        ttft_ms = 1.0 if self.cached else 2.0 * len(prepared.token_ids)
+        ttft_ms += FIRST_CALL_EXTRA_MS if self.calls == 0 else 0
+        noise = self.case.properties.get("NOISE", 0)
+        step_ms = self.case.properties.get("STEP_MS", 10) * random.lognormvariate(0, noise)
+        times = [ttft_ms + step_ms * step for step in range(len(ids))]
+        output = Output(
+            token_ids=ids,
+            token_count=len(ids),
+            finish_reason="stop" if workload.mode == "eos" and end else "length",
+            end_token_at=end,
+            text=self.decode(ids),
+            answer=self.decode(ids[:end]),
+            tail=self.decode(ids[end:], special_tokens=True) if end and end < len(ids) else None,
+        )
+        warm, self.cached = self.cached, self.caching
+        self.calls += 1
+        return Generation(
+            input_tokens=len(prepared.token_ids),
+            outputs=[output] * workload.batch,
+            step_times_ms=times,
+            step_tokens=[workload.batch] * len(ids),
+            e2e_ms=times[-1] + 1,
+            tokenize_ms=prepared.tokenize_ms,
+            cache="warm" if warm else "cold",
+            streamed=bool(sink),
+        )
+
+    def _tokens(self, workload):
+        answer = [11, 12, 13, END]
+        if "loop" in self.words:
+            answer = [11]
+        if "vary" in self.words:
+            answer = [20 + self.calls, END]
+        limit = workload.max_new_tokens - ("short" in self.words)
+        ids = list(itertools.islice(itertools.chain(answer, itertools.cycle([7, 8, 9])), limit))
+        return ids[: ids.index(END) + 1] if workload.mode == "eos" and END in ids else ids
+
+    def _misbehave(self, warming_up):
+        if "crash-in-warm-up" in self.words:
+            os._exit(3)
+        if warming_up:
+            return
+        if "crash-once" in self.words and _only_once("crashed"):
+            os.write(2, b"out of luck\n")
+            os._exit(3)
+        if "hang-once" in self.words and _only_once("hung"):
+            time.sleep(600)
+        if "raise" in self.words:
+            raise RuntimeError(f"cannot read {Path.home() / 'model.bin'}")
+        if "noisy" in self.words:
+            os.write(1, b'{"result": "a library prints to stdout"}\n')

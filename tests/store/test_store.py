@@ -1,0 +1,104 @@
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import settings as hypothesis_settings
+from hypothesis import strategies as st
+
+import ovbench
+from ovbench.host.privacy import Scrubber
+from ovbench.schema.errors import InputError
+from ovbench.store.reader import read_store
+from ovbench.store.writer import claim_folder
+from tests.builders import case, generation, save, stored, workload
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return save(stored([(case(), workload(), generation(ttft)) for ttft in (100, 110, 120)]), tmp_path / "r")
+
+
+@hypothesis_settings(max_examples=40)
+@given(st.text(min_size=1), st.floats(0, 1e9), st.lists(st.integers(0, 2**31), min_size=1, max_size=9))
+def test_what_is_written_is_read_back(tmp_path_factory, text, ttft_ms, ids):
+    written = stored([(case(), workload(text=text), generation(ttft_ms, ids=ids, text=text))])
+    assert read_store(save(written, tmp_path_factory.mktemp("store"))) == written
+
+
+def test_a_half_written_last_line_is_left_out_with_a_warning(folder):
+    path = folder / "trials.jsonl"
+    path.write_bytes(path.read_bytes()[:-40])
+    results = ovbench.read_results(folder)
+    assert results.rows[0]["trials"] == 2
+    assert [finding["code"] for finding in results.findings] == ["half-written-trial"]
+
+
+def test_a_damaged_line_elsewhere_is_named(folder):
+    path = folder / "trials.jsonl"
+    path.write_bytes(path.read_bytes().replace(b"110.0", b'"soon"', 1))
+    with pytest.raises(InputError, match=r"trials\.jsonl, line 1 is damaged"):
+        read_store(folder)
+
+
+def test_a_newer_format_is_refused_by_name(folder):
+    (folder / "run.json").write_text(json.dumps({"format_version": 2, "novel": True}))
+    with pytest.raises(InputError, match="format version 2"):
+        read_store(folder)
+
+
+@pytest.mark.parametrize("content", ["", "[]", "{", '{"format_version": 1}', "[" * 100_000])
+def test_a_damaged_record_is_an_input_error(folder, content):
+    (folder / "run.json").write_text(content)
+    with pytest.raises(InputError, match=r"run\.json is damaged"):
+        read_store(folder)
+
+
+def test_other_results_are_never_overwritten(folder):
+    before = {path.name: path.read_bytes() for path in folder.iterdir()}
+    with pytest.raises(InputError, match="already holds results"), claim_folder(folder, "x"):
+        pass
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_two_commands_cannot_write_one_folder(tmp_path):
+    with claim_folder(tmp_path / "r", "x"):
+        for _ in range(2):
+            with (
+                pytest.raises(InputError, match="another ovbench command"),
+                claim_folder(tmp_path / "r", "x"),
+            ):
+                pass
+
+
+def test_default_folders_are_distinct_and_vanish_if_unused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with claim_folder(None, "a/b: c") as one, claim_folder(None, "a/b: c") as other:
+        assert one.folder != other.folder
+        assert one.folder.parent == Path("results")
+        assert one.folder.name.endswith("-a-b-c")
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("{home}/models/a", "~/models/a"),
+        ("a={home}", "a=~"),
+        ("{home}ward/a and /srv{home}/a", "{home}ward/a and /srv{home}/a"),
+        ("https://ann:pw@example.com/v1?api_key=abc&x=1", "https://***@example.com/v1?api_key=***&x=1"),
+        ("with hf_" + "a" * 34, "with ***"),
+        ("said open-sesame-1", "said ***"),
+        ("PASSWORD=abc", "PASSWORD=***"),
+        ("--stop-token=<|end|> --max-new-tokens=5", "--stop-token=<|end|> --max-new-tokens=5"),
+    ],
+)
+def test_secrets_and_the_home_directory_are_scrubbed(monkeypatch, text, expected):
+    monkeypatch.setenv("SOME_API_KEY", "open-sesame-1")
+    home = Path.home().as_posix()
+    assert Scrubber().text(text.format(home=home)) == expected.format(home=home)
+
+
+def test_code_in_a_prompt_or_answer_is_not_taken_for_a_secret():
+    data = {"text": "password=input()", "properties": {"AUTH_TOKEN": "abc"}, "stop_token": ["<|end|>"]}
+    assert Scrubber().data(data) == data | {"properties": {"AUTH_TOKEN": "***"}}
