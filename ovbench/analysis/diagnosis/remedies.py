@@ -1,0 +1,46 @@
+"""Commands that can be pasted."""
+
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Commands:
+    model: str
+    """As the user typed it."""
+    name: str
+    folder: Path
+    options: tuple[str, ...] = ()
+    """Those that pick the model out, such as --weights."""
+    reference: str | None = None
+    origin: str | None = None
+
+    def run(self, *options: str) -> str:
+        return shlex.join(["ovbench", "run", self.model, *self.options, *options])
+
+    def doctor(self, *options: str) -> str:
+        return shlex.join(["ovbench", "doctor", self.model, *self.options, *options])
+
+    def fix(self) -> str:
+        reference = ("--reference", self.reference) if self.reference else ()
+        return "Write a repaired copy:\n" + self.doctor(*reference, "--fix", "--out", f"{self.name}-fixed")
+
+    def with_original(self, lead: str, *words: str) -> str:
+        """A command in which ORIGINAL is filled in, or else explained."""
+        if self.origin is None:
+            return f"{lead}, with the original's Hub id or folder as ORIGINAL:\n{shlex.join(words)}"
+        return f"{lead}:\n" + shlex.join(self.origin if word == "ORIGINAL" else word for word in words)
+
+    def compare(self, lead: str = "Compare it with its source", *options: str) -> str:
+        words = ("ovbench", "doctor", self.model, *self.options, "--reference", "ORIGINAL", *options)
+        return self.with_original(lead, *words)
+
+    def fix_from_original(self) -> str:
+        return self.compare(
+            "Write a copy that is repaired from the source", "--fix", "--out", f"{self.name}-fixed"
+        )
+
+    def export(self, lead: str, weights: str) -> str:
+        words = ("ovbench", "export", "ORIGINAL", "--weights", weights, "--out", f"{self.name}-new")
+        return self.with_original(lead, *words)

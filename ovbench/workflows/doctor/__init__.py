@@ -1,0 +1,1 @@
+"""Why is the output wrong: gather facts, run experiments, repair a copy."""

@@ -1,0 +1,59 @@
+"""The checks that cost only milliseconds, so that `run` can afford them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from ovbench.analysis.diagnosis.bos import bos_findings
+from ovbench.analysis.diagnosis.facts import Declared
+from ovbench.analysis.diagnosis.order import has_error, root_cause_first
+from ovbench.analysis.diagnosis.remedies import Commands
+from ovbench.analysis.diagnosis.settings import sampling_findings
+from ovbench.analysis.diagnosis.stops import ordinary_stop_findings, stop_findings
+from ovbench.analysis.diagnosis.templates import Contest, raw_prompt_finding, template_findings
+from ovbench.analysis.diagnosis.tokenizer import tokenizer_findings
+from ovbench.schema.case import Workload
+from ovbench.schema.errors import OvbenchError
+from ovbench.schema.finding import Finding
+from ovbench.schema.model import LocalModel
+from ovbench.worker.supervisor import Worker, WorkerLostError
+from ovbench.workflows.doctor.folder import read_declared
+from ovbench.workflows.doctor.reading import read_model
+
+
+def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Workload]) -> list[Finding]:
+    """What would spoil these workloads' output. `worker` is open on `model`, and needs no weights."""
+    declared = read_declared(model.path)
+    commands = Commands(model.info.source, model.info.name, model.path, origin=declared.origin)
+    found = list(sampling_findings(declared.generation, commands))
+    setups = {(w.formatting.model_dump_json(), w.stop_tokens, w.stop_strings): w for w in workloads}
+    for workload in setups.values():
+        try:
+            found += [one for one in _check(worker, model, declared, commands, workload) if one not in found]
+        except WorkerLostError:
+            raise
+        except OvbenchError:
+            # A tokenizer that refuses a probe may still take the user's prompts, and `prepare` tells.
+            continue
+    return root_cause_first(found)
+
+
+def _check(
+    worker: Worker, model: LocalModel, declared: Declared, commands: Commands, workload: Workload
+) -> Iterator[Finding]:
+    formatting = workload.formatting
+    reading = read_model(
+        worker, declared, model.info.vocab_size, formatting, stop_tokens=workload.stop_tokens
+    )
+    has_source = (model.path / "tokenizer.json").is_file()
+    causes = list(tokenizer_findings(reading, commands, has_source=has_source))
+    if not formatting.raw:
+        causes += [one for one in template_findings(reading, commands, Contest()) if one.severity != "info"]
+    elif worker.describe().chat_template:
+        yield raw_prompt_finding()
+        # With a chat model, a raw prompt may bring its own BOS.
+        reading = replace(reading, bos_id=None)
+    yield from causes
+    if not has_error(causes):
+        yield from stop_findings(reading, commands, stop_strings=workload.stop_strings)
+        yield from ordinary_stop_findings(reading, commands)
+        yield from bos_findings(reading, commands)
