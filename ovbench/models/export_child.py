@@ -16,6 +16,7 @@ from ovbench.host.children import exit_with_parent
 from ovbench.models import config as configs
 from ovbench.models.export_job import Event, Job
 from ovbench.models.recipe import PER_CHANNEL, group_does_not_divide, group_sizes, is_compressed, stored_as
+from ovbench.models.source import HUB_PREFIX
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Recipe
 
@@ -68,12 +69,20 @@ def _check_architecture(job: Job, config: configs.Config) -> None:
     for operator, limit in ((">=", "MIN_TRANSFORMERS_VERSION"), ("<=", "MAX_TRANSFORMERS_VERSION")):
         version = getattr(exporter, limit, None)
         if version is not None and not is_transformers_version(operator, str(version)):
-            raise InputError(
-                f'optimum-intel exports the architecture of {job.typed}, "{kind}", only with '
-                f"transformers{operator}{version}.",
-                f'Export it with --out in an environment that has `pip install "transformers{operator}'
-                f'{version}"`; the folder then runs anywhere.',
-            )
+            raise _other_transformers(job, kind, f"transformers{operator}{version}")
+
+
+def _other_transformers(job: Job, kind: str | None, requirement: str) -> InputError:
+    # transformers 4 needs a huggingface_hub older than ours, so it cannot go into this environment.
+    options = " --sym" if job.recipe.symmetric else ""
+    options += " --trust-remote-code" if job.trust_remote_code else ""
+    return InputError(
+        f'optimum-intel exports the architecture of {job.typed}, "{kind}", only with {requirement}.',
+        "Export it in a virtual environment of its own, then give ovbench the folder exported-ir:\n"
+        f'  pip install optimum-intel "{requirement}"\n'
+        f'  optimum-cli export openvino -m "{job.typed.removeprefix(HUB_PREFIX)}" --task {_TASK} '
+        f"--weight-format {stored_as(job.recipe)}{options} exported-ir",
+    )
 
 
 def _load_tokenizer(job: Job) -> Any:
@@ -221,7 +230,7 @@ def main() -> None:
         # On a full disk the log cannot be written either.
         with contextlib.suppress(OSError):
             traceback.print_exc()
-    # The parent ends this process as soon as it hears the outcome, so the log must be complete by then.
+    # Last, because the parent ends this process as soon as it hears the outcome.
     tell(outcome)
 
 

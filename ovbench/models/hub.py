@@ -51,11 +51,11 @@ def list_repository(hub_id: str) -> tuple[Listing, str | None]:
         with _quiet():
             listing = _ask(hub_id, PATIENCE_CACHED_S if cached else PATIENCE_S)
     except (httpx.HTTPError, ValueError) as error:
-        if refusal := _refusal(hub_id, error):
-            raise refusal from error
-        reason = f"the Hub did not answer ({_brief(error)})"
+        # A refusal falls back too: a firewall says 403, and a repository can be withdrawn.
+        refusal = _refusal(hub_id, error)
+        reason = f"the Hub {'refused access' if refusal else 'did not answer'} ({_brief(error)})"
         if cached is None:
-            raise not_cached(hub_id, reason) from error
+            raise refusal or not_cached(hub_id, reason) from error
         return cached, reason
     if cached and cached.revision == listing.revision:
         listing = listing.model_copy(update={"config": cached.config})

@@ -105,7 +105,8 @@ def layer_weights(model: Ir) -> list[Constant]:
     large vocabulary they outnumber all the rest.
     """
     stored_once = {(constant.offset, constant.size): constant for constant in model.constants}.values()
-    matrices = [c for c in stored_once if len(c.shape) >= 2 and c.element_type in _FORMATS]
+    # Norms and rotary frequencies are vectors, stored with extra axes of length 1.
+    matrices = [c for c in stored_once if c.element_type in _FORMATS and sum(n > 1 for n in c.shape) >= 2]
     vocabulary = _logits_width(model)
     return [matrix for matrix in matrices if vocabulary not in matrix.shape] or matrices
 

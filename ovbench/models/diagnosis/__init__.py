@@ -1,0 +1,1 @@
+"""Look inside an IR's weights, and edit its files."""

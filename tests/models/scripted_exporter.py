@@ -1,0 +1,39 @@
+"""Stands in for the exporting process, to fail in ways that the real one cannot be made to.
+
+It copies the IR in SCRIPTED_IR and then does what SCRIPTED_FAULT says.
+"""
+
+import errno
+import os
+import shutil
+import sys
+
+from ovbench.models import export_child
+from ovbench.models.export_job import Event, Job
+from ovbench.schema.errors import InputError
+from ovbench.schema.model import Recipe
+
+
+def export(job: Job, tell: export_child.Tell) -> Recipe:
+    fault = os.environ.get("SCRIPTED_FAULT")
+    tell(Event(kind="stage", text="converting"))
+    print("library noise")
+    if fault == "unsupported":
+        raise InputError("unsupported architecture")
+    if job.check_only:
+        return job.recipe
+    shutil.copytree(os.environ["SCRIPTED_IR"], job.output)
+    if fault == "crash":
+        os._exit(3)
+    if fault == "exception":
+        raise RuntimeError("Exception from src/core.cpp:1:\nno such operation")
+    if fault == "disk-full":
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    if fault == "cut":
+        os.truncate(job.output / "openvino_model.bin", 1000)
+    return job.recipe
+
+
+if __name__ == "__main__":
+    export_child.export = export
+    sys.exit(export_child.main())

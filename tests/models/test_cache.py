@@ -1,0 +1,142 @@
+"""The cache, --out and failures, with a scripted exporter."""
+
+import json
+import os
+from importlib import metadata
+
+import pytest
+
+from ovbench.cli.main import main
+from ovbench.models import cache, exporter
+from ovbench.models.deliver import deliver
+from ovbench.models.resolve import locate
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.model import Recipe
+from tests.models.common import Heard, get, left_in
+
+pytestmark = pytest.mark.usefixtures("scripted")
+
+
+def pretend_version(monkeypatch, version):
+    real = metadata.version
+
+    def pretended(package):
+        if package != "optimum-intel":
+            return real(package)
+        if version is None:
+            raise metadata.PackageNotFoundError(package)
+        return version
+
+    monkeypatch.setattr(exporter.metadata, "version", pretended)
+
+
+def test_key_holds_recipe_and_exporter(tiny_hf, monkeypatch):
+    first, _ = get(tiny_hf)
+    assert get(tiny_hf, Recipe(weights="int8", symmetric=False))[0] == first
+    assert get(tiny_hf, Recipe(symmetric=True))[1].exported
+    pretend_version(monkeypatch, "99.0")
+    assert get(tiny_hf)[1].exported
+    assert len(cache.entries()) == 3
+
+
+def test_warm_cache_needs_no_exporter(tiny_hf, monkeypatch):
+    first, _ = get(tiny_hf)
+    pretend_version(monkeypatch, None)
+    assert get(tiny_hf)[0] == first
+    with pytest.raises(InputError, match=r'pip install "\.\[export\]"'):
+        get(tiny_hf, Recipe(weights="fp16"))
+
+
+def test_damaged_entry_is_made_again(tiny_hf):
+    first, _ = get(tiny_hf)
+    os.truncate(first.path / "openvino_model.bin", 10)
+    again, heard = get(tiny_hf)
+    assert again == first
+    assert "damaged" in heard.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("fault", "weights", "message"),
+    [
+        ("crash", "int8", "while converting: the exporter ended with status 3"),
+        ("exception", "int8", "while converting: RuntimeError: no such operation"),
+        ("cut", "int8", r"openvino_model\.bin is cut short"),
+        ("none", "fp32", "came out as int8, not fp32"),
+    ],
+)
+def test_failure_names_the_log_and_leaves_nothing(own_cache, tiny_hf, monkeypatch, fault, weights, message):
+    monkeypatch.setenv("SCRIPTED_FAULT", fault)
+    with pytest.raises(OvbenchError, match=message) as caught:
+        get(tiny_hf, Recipe(weights=weights))
+    (log,) = own_cache.glob("logs/*")
+    assert (caught.value.exit_code, left_in(own_cache)) == (1, [])
+    assert caught.value.fix.endswith(str(log))
+    assert "library noise" in log.read_text(encoding="utf-8")
+
+
+def test_disk_fills_up(own_cache, tiny_hf, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_FAULT", "disk-full")
+    with pytest.raises(InputError, match=r"(?s)filled up.*OVBENCH_CACHE"):
+        get(tiny_hf)
+    assert left_in(own_cache) == []
+
+
+def test_unwritable_cache(own_cache, tiny_hf):
+    own_cache.touch()
+    with pytest.raises(InputError, match="cannot write to the cache"):
+        get(tiny_hf)
+
+
+def test_group_size_that_cannot_fit_is_refused_at_once(own_cache, tiny_hf):
+    with pytest.raises(InputError, match="128 does not divide a layer that is 64 wide"):
+        get(tiny_hf, Recipe(weights="int4", group_size=128))
+    assert not (own_cache / "logs").exists()
+
+
+def test_list_and_clear(own_cache, tiny_hf, hf_copy, capsys):
+    def run(*words):
+        return main(["cache", *words]), capsys.readouterr().out
+
+    assert run() == (0, f"no exports in {own_cache}\n")
+    get(tiny_hf)
+    get(hf_copy)
+    (own_cache / "exports" / "not ours").mkdir()
+    assert "my 模型" in run("list")[1]
+    assert run("clear", "other")[0] == 2
+    assert "removed 1 export " in run("clear", str(hf_copy))[1]
+    assert [entry["model"] for entry in json.loads(run("--json")[1])["exports"]] == ["tiny-llama"]
+    assert "removed 1 export " in run("clear")[1]
+    assert [path.name for path in left_in(own_cache)] == ["not ours"]
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_out_twice_is_a_success(tiny_hf, tmp_path, exists):
+    out = tmp_path / "a" / "导出 here"
+    if exists:
+        out.mkdir(parents=True)
+    first = deliver(locate(str(tiny_hf)), None, out, Heard())
+    assert sorted(os.listdir(out)) == sorted(os.listdir(get(tiny_hf)[0].path))  # noqa: PTH208
+    assert list(out.parent.iterdir()) == [out]
+    cache.clear(None, Heard())
+    heard = Heard()
+    assert deliver(locate(str(tiny_hf)), None, out, heard) == first
+    assert (first.path, heard.exported) == (out, False)
+    with pytest.raises(InputError, match=r"already holds another export \(tiny-llama, int8\)"):
+        deliver(locate(str(tiny_hf)), Recipe(weights="fp16"), out, heard)
+
+
+def test_out_copies_an_ir(tiny_ir, tmp_path):
+    first = deliver(locate(str(tiny_ir)), None, tmp_path / "out", Heard())
+    assert get(tmp_path / "out")[0].info.content_hash == first.info.content_hash
+    assert deliver(locate(str(tiny_ir)), None, tmp_path / "out", Heard()) == first
+
+
+@pytest.mark.parametrize(
+    ("out", "message"), [(".", "holds other files"), ("notes", "is a file"), ("notes/ir", "cannot write")]
+)
+def test_bad_out_is_refused_before_exporting(tiny_hf, tmp_path, out, message):
+    (tmp_path / "notes").write_text("mine")
+    heard = Heard()
+    with pytest.raises(InputError, match=message):
+        deliver(locate(str(tiny_hf)), None, tmp_path / out, heard)
+    assert (heard.exported, (tmp_path / "notes").read_text()) == (False, "mine")
