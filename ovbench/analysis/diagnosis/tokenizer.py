@@ -64,3 +64,13 @@ def _beyond_vocabulary(reading: Reading) -> str | None:
     if reading.vocab_size and highest >= reading.vocab_size:
         return f"a prompt holds id {highest:,}, but the model has only {reading.vocab_size:,} tokens"
     return None
+
+
+def wrong_source_finding(commands: Commands) -> Finding:
+    return Finding(
+        code="tokenizer-mismatch",
+        severity="warning",
+        message="tokenizer.json disagrees with the converted tokenizer, and the converted one suits "
+        "the model. OpenVINO GenAI is not affected; a program that reads tokenizer.json is.",
+        remedy="Replace tokenizer.json with the model's own.",
+    )

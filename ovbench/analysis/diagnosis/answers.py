@@ -1,0 +1,140 @@
+"""What a model answered, what is wrong with that, and what a change did to it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ovbench.analysis.diagnosis.facts import Ids
+from ovbench.analysis.diagnosis.output import broken_output
+from ovbench.analysis.diagnosis.remedies import Commands
+from ovbench.analysis.repetition import find_loop
+from ovbench.schema.base import Frozen
+from ovbench.schema.finding import Finding
+from ovbench.schema.text import counted, excerpt
+from ovbench.schema.trial import Output
+
+# In nats, for the log-probability of one right answer. A system prompt moves it by less.
+CLEAR_LEAD = 3.0
+
+
+@dataclass(frozen=True)
+class Probe:
+    text: str
+    ids: Ids
+    new_tokens: int
+    expected: str | None = None
+    """A word that a right answer holds."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    probe: Probe
+    output: Output
+    shown: str
+    """With special tokens spelled out."""
+
+    @property
+    def ids(self) -> Ids:
+        return self.output.token_ids or ()
+
+    @property
+    def ended(self) -> bool:
+        return self.output.end_token_at is not None
+
+    @property
+    def loop_period(self) -> int | None:
+        loop = None if self.ended else find_loop(self.ids)
+        return loop.period if loop else None
+
+    @property
+    def misses(self) -> bool:
+        # A thinking model may not have come to its answer yet.
+        thinking = not self.ended and "think" in self.shown.lower()
+        return bool(self.probe.expected and self.probe.expected not in self.shown.lower() and not thinking)
+
+    @property
+    def symptom(self) -> str | None:
+        if broken := broken_output(self.output):
+            return broken
+        return f"a loop of {counted(self.loop_period, 'token')}" if self.loop_period else None
+
+    @property
+    def good(self) -> bool:
+        return self.ended and not self.symptom and not self.misses
+
+
+class Experiment(Frozen):
+    """One thing changed, all else as before."""
+
+    name: str
+    change: str
+    prompt: str
+    before: str
+    after: str
+    cured: bool | None
+    """None where there was nothing to cure."""
+
+
+def experiment(name: str, change: str, before: Answer, after: Answer, cured: bool | None) -> Experiment:
+    return Experiment(
+        name=name,
+        change=change,
+        prompt=excerpt(before.probe.text, 200),
+        before=before.shown,
+        after=after.shown,
+        cured=cured,
+    )
+
+
+def symptoms(answers: Sequence[Answer]) -> Iterator[tuple[Answer, str]]:
+    """A small model may get one question wrong. Getting all of them wrong is a symptom."""
+    questions = [answer for answer in answers if answer.probe.expected]
+    lost = all(answer.misses for answer in questions)
+    for answer in answers:
+        if symptom := answer.symptom or ("a wrong answer" if lost and answer.misses else None):
+            yield answer, symptom
+
+
+def does_better(theirs: Sequence[Answer], ours: Sequence[Answer], lead: float | None) -> bool:
+    """`lead` is how much likelier the model finds a right answer after the rival's prompt."""
+    if not all(answer.good for answer in theirs):
+        return False
+    return any(symptoms(ours)) or (lead is not None and lead > CLEAR_LEAD)
+
+
+def forced_length_finding(answer: Answer, forced: Answer, commands: Commands) -> Finding:
+    return Finding(
+        code="forced-length",
+        severity="info",
+        message=f'The answer to "{excerpt(answer.probe.text)}" ends at token {answer.output.end_token_at}. '
+        "A benchmark that forces a fixed length runs on from there, and the rest is made up and may repeat. "
+        "That is no fault of the model.",
+        evidence={"end_token_at": answer.output.end_token_at, "tail": forced.output.tail},
+        remedy="Judge the text with end tokens heeded:\n"
+        + commands.run("-p", answer.probe.text, "--mode", "eos"),
+    )
+
+
+def greedy_loop_finding(answer: Answer, option: Sequence[str], commands: Commands) -> Finding:
+    return Finding(
+        code="greedy-loop",
+        severity="info",
+        message=f'Greedy decoding of "{excerpt(answer.probe.text)}" falls into {answer.symptom}, and '
+        f"{' '.join(option)} ends it. Small and base models do this by themselves.",
+        evidence={"text": answer.shown, "loop_period": answer.loop_period},
+        remedy=commands.run("-p", answer.probe.text, *option),
+    )
+
+
+def unexplained_finding(
+    answer: Answer, symptom: str, ruled_out: Sequence[str], commands: Commands
+) -> Finding:
+    return Finding(
+        code="unexplained",
+        severity="warning",
+        message=f'"{excerpt(answer.probe.text)}" gives {symptom}, and no check or experiment explains it. '
+        f"Ruled out: {', '.join(ruled_out)}.",
+        evidence={"text": answer.shown, "ruled_out": list(ruled_out)},
+        remedy="Try the prompt on the original model; this may be how it behaves."
+        if commands.reference
+        else commands.compare(),
+    )

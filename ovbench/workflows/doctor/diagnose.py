@@ -1,0 +1,137 @@
+"""`doctor` from end to end: find the model, examine it, and say what was found."""
+
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ovbench.analysis.diagnosis.answers import Answer, Experiment
+from ovbench.analysis.diagnosis.checks import Check, settle
+from ovbench.analysis.diagnosis.order import has_error, root_cause_first
+from ovbench.analysis.diagnosis.remedies import Commands
+from ovbench.backends.device_rules import kind_of, resolve_device
+from ovbench.models.resolve import locate, materialize
+from ovbench.models.source import display_name
+from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.finding import Finding
+from ovbench.schema.model import LocalModel, Recipe, Weights
+from ovbench.schema.progress import Progress
+from ovbench.suites.prompts import prompts_from_texts
+from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
+from ovbench.workflows.doctor.examination import Examination
+from ovbench.workflows.doctor.folder import read_declared
+from ovbench.workflows.doctor.patient import admit
+from ovbench.workflows.doctor.repairs import Repair, plan_repairs, tokenizer_rebuild
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    prompts: tuple[str, ...] = ()
+    reference: str | None = None
+    device: str = "CPU"
+    weights: Weights | None = None
+    trust_remote_code: bool = False
+    runtime: str = GENAI_RUNTIME
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    model: str
+    folder: Path
+    findings: list[Finding]
+    """The root cause first."""
+    checks: list[Check]
+    answers: list[Answer] = field(default_factory=list)
+    experiments: list[Experiment] = field(default_factory=list)
+    repairs: list[Repair] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not has_error(self.findings)
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "model": self.model,
+            "findings": [finding.model_dump(mode="json") for finding in self.findings],
+            "checks": [check.model_dump() for check in self.checks],
+            "answers": [
+                {
+                    "prompt": answer.probe.text,
+                    "text": answer.shown,
+                    "finish_reason": answer.output.finish_reason,
+                    "symptom": answer.symptom,
+                }
+                for answer in self.answers
+            ],
+            "experiments": [experiment.model_dump() for experiment in self.experiments],
+        }
+
+
+def diagnose(request: Request, progress: Progress) -> Diagnosis:
+    prompts = [prompt.turns[0] for prompt in prompts_from_texts(request.prompts)]
+    commands = _commands(request)
+    with Worker(request.runtime) as worker:
+        try:
+            source = locate(request.model, trust_remote_code=request.trust_remote_code)
+            device = resolve_device(request.device, worker.environment().devices)
+            weights = request.weights or (
+                "int4-npu" if source.needs_export and kind_of(device) == "NPU" else None
+            )
+            model = materialize(source, Recipe(weights=weights) if weights else None, progress)
+        except BrokenModelError as error:
+            return _cannot_run(error, commands)
+        reference = _reference(request, model, progress)
+        commands = replace(commands, folder=model.path, origin=request.reference or source.hub_id)
+        progress.status("comparing the tokenizer and the template with their source")
+        try:
+            patient = admit(worker, model, reference, commands)
+        except BrokenModelError as error:
+            return _cannot_run(error, commands)
+        examination = Examination(patient, device, request.runtime, progress)
+        examination.run(prompts)
+    findings = root_cause_first(examination.findings)
+    return Diagnosis(
+        request.model,
+        model.path,
+        findings,
+        settle(examination.checks, findings, "the model did not run"),
+        list(examination.answers),
+        examination.experiments,
+        plan_repairs(patient, examination.contest, examination.scores, findings),
+    )
+
+
+def _commands(request: Request) -> Commands:
+    options = ["--weights", request.weights] if request.weights else []
+    options += ["--trust-remote-code"] if request.trust_remote_code else []
+    folder = Path(request.model).expanduser() if request.model.startswith("~/") else Path(request.model)
+    return Commands(request.model, display_name(request.model), folder, tuple(options), request.reference)
+
+
+def _reference(request: Request, model: LocalModel, progress: Progress) -> LocalModel | None:
+    if request.reference is None:
+        return None
+    source = locate(request.reference, trust_remote_code=request.trust_remote_code)
+    ours, theirs = model.info.architecture, source.config.get("model_type")
+    if ours and theirs and ours != theirs:
+        raise InputError(
+            f"--reference {request.reference} is a {theirs} model, but {request.model} is a {ours} model.",
+            "Give the model that this one was exported from, or a sound export of it.",
+        )
+    return materialize(source, Recipe(weights="fp16") if source.needs_export else None, progress)
+
+
+def _cannot_run(error: BrokenModelError, commands: Commands) -> Diagnosis:
+    folder, remedy = commands.folder, error.fix
+    repairs = tokenizer_rebuild(folder, error)
+    if repairs:
+        remedy = commands.fix()
+    elif "ovbench export" in remedy:
+        known = replace(commands, origin=commands.reference or read_declared(folder).origin)
+        remedy = (
+            known.export("Export it again", "int8")
+            if "export MODEL" in remedy
+            else remedy.replace(": ovbench", ":\novbench")
+        )
+    findings = [Finding(code=error.code, severity="error", message=error.cause, remedy=remedy)]
+    checks = settle({}, findings, "the model cannot be loaded")
+    return Diagnosis(commands.model, folder, findings, checks, repairs=repairs)

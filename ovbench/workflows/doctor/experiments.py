@@ -1,0 +1,132 @@
+"""Change one thing at a time, and see which change cures the output."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from ovbench.analysis.diagnosis.answers import (
+    Answer,
+    Experiment,
+    does_better,
+    experiment,
+    forced_length_finding,
+    greedy_loop_finding,
+    symptoms,
+)
+from ovbench.analysis.diagnosis.facts import Chat
+from ovbench.analysis.diagnosis.settings import harmful_defaults
+from ovbench.analysis.diagnosis.stops import (
+    end_markers,
+    only_opens_a_turn,
+    stop_findings,
+    text_marker_finding,
+    unheeded_marker,
+)
+from ovbench.analysis.diagnosis.templates import Contest
+from ovbench.schema.case import Sampling
+from ovbench.schema.finding import Finding
+from ovbench.workflows.doctor.lab import Lab
+from ovbench.workflows.doctor.patient import Patient
+from ovbench.workflows.doctor.scores import rivals
+
+_LOOP_BREAKERS = (("repetition_penalty", 1.2), ("temperature", 0.7))
+
+
+@dataclass
+class Experiments:
+    lab: Lab
+    patient: Patient
+    answers: Sequence[Answer]
+    """With nothing changed."""
+    done: list[Experiment] = field(default_factory=list)
+
+    def source_ids(self) -> None:
+        for answer in self.answers:
+            probe = self.patient.probe(answer.probe.text, self.patient.chat, by_source=True)
+            if probe.ids != answer.probe.ids:
+                after = self.lab.ask(probe)
+                cured = None if answer.good else after.good
+                return self._note("tokenizer", "the source's token ids", answer, after, cured)
+        return None
+
+    def templates(self, leads: dict[str, float]) -> Contest:
+        others, chat = rivals(self.patient), self.patient.chat
+        ours = [answer for answer in self.answers if answer.probe.expected]
+        if others and not chat:
+            ours = list(map(self.lab.ask, self.patient.questions(None)))
+        for rival in others:
+            theirs, closes = self._answers_with(rival)
+            # Without a template to beat, the sign of a chat model is that it ends its turn in this one.
+            better = does_better(theirs, ours, leads.get(rival.name)) if chat else closes
+            worst = next((index for index, answer in enumerate(ours) if not answer.good), 0)
+            cured = None if all(answer.good for answer in ours) else theirs[worst].good
+            self._note("template", rival.name, ours[worst], theirs[worst], cured)
+            if better:
+                return Contest(better=rival)
+        # A model that was tuned on its template finds its answer likeliest there.
+        return Contest(own_works=not any(symptoms(ours)) and all(lead <= 0 for lead in leads.values()))
+
+    def stop_set(self) -> list[Finding]:
+        reading, commands, chat = self.patient.reading, self.patient.commands, self.patient.chat
+        marker = unheeded_marker(reading)
+        if chat is None or marker is None:
+            return self._stop_string(chat) if chat and not end_markers(chat, reading) else []
+        token = reading.true_id(marker)
+        if overrun := next((answer for answer in self.answers if token in answer.ids[:-1]), None):
+            after = self.lab.ask(overrun.probe, stop_tokens=(str(token),))
+            self._note("stop set", f"stop at {marker}", overrun, after, after.ended)
+        elif only_opens_a_turn(marker, chat) and any(answer.ended for answer in self.answers):
+            return []
+        return list(stop_findings(reading, commands, seen=marker if overrun else None))
+
+    def sampling_defaults(self) -> None:
+        generation = self.patient.reading.declared.generation
+        harmful = harmful_defaults(generation)
+        settings = {
+            key: value for key, value in harmful.items() if key in Sampling.model_fields and value > 0
+        }
+        if settings and all(value < float("inf") for value in settings.values()):
+            greedy = self.answers[0]
+            before = self.lab.ask(greedy.probe, sampling=Sampling.model_validate(settings))
+            cured = None if before.ids == greedy.ids else not greedy.symptom
+            self._note("sampler", "greedy instead of the model's defaults", before, greedy, cured)
+
+    def loop(self, answer: Answer) -> Finding | None:
+        for key, value in _LOOP_BREAKERS:
+            after = self.lab.ask(answer.probe, sampling=Sampling.model_validate({key: value}))
+            option = (f"--{key.replace('_', '-')}", str(value))
+            self._note("sampler", " ".join(option), answer, after, not after.symptom)
+            if not after.symptom:
+                return greedy_loop_finding(answer, option, self.patient.commands)
+        return None
+
+    def stop_mode(self, prompts: Sequence[str]) -> list[Finding]:
+        """Only for the user's own prompts: every sound chat model does this."""
+        for answer in self.answers:
+            if answer.probe.text in prompts and answer.good and len(answer.ids) < answer.probe.new_tokens:
+                forced = self.lab.ask(answer.probe, mode="fixed")
+                self._note(
+                    "stop mode", "stop at the end token instead of a fixed length", forced, answer, True
+                )
+                return [forced_length_finding(answer, forced, self.patient.commands)]
+        return []
+
+    def _answers_with(self, rival: Chat) -> tuple[list[Answer], bool]:
+        """With whether each is right and closes with that template's own end token."""
+        reading = self.patient.reading
+        ends = [reading.true_id(marker) for marker in end_markers(rival, reading)]
+        ends = [token for token in ends if token < (reading.vocab_size or token + 1)]
+        stops = tuple(map(str, ends))
+        answers = [self.lab.ask(probe, stop_tokens=stops) for probe in self.patient.questions(rival)]
+        return answers, all(answer.good and answer.ids[-1] in ends for answer in answers)
+
+    def _stop_string(self, chat: Chat) -> list[Finding]:
+        marker = chat.between_turns.strip().partition("\n")[0].strip()
+        for answer in self.answers:
+            if marker and answer.output.answer.partition(marker)[2].strip():
+                after = self.lab.ask(answer.probe, stop_strings=(marker,))
+                self._note("stop set", f"stop at the text {marker}", answer, after, after.ended)
+                return [text_marker_finding(marker, self.patient.commands)]
+        return []
+
+    def _note(self, name: str, change: str, before: Answer, after: Answer, cured: bool | None) -> None:
+        self.done.append(experiment(name, change, before, after, cured))

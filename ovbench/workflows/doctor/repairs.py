@@ -1,0 +1,95 @@
+"""The repairs that a diagnosis makes certain."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from ovbench.analysis.diagnosis.bos import with_one_bos
+from ovbench.analysis.diagnosis.settings import harmful_defaults
+from ovbench.analysis.diagnosis.stops import unheeded_marker
+from ovbench.analysis.diagnosis.templates import Contest, replacement
+from ovbench.models.diagnosis import edits
+from ovbench.schema.errors import BrokenModelError
+from ovbench.schema.finding import Finding
+from ovbench.workflows.doctor.folder import read_declared
+from ovbench.workflows.doctor.patient import Patient
+from ovbench.workflows.doctor.scores import Scores
+
+_Step = tuple[str, Callable[[Path], None]]
+_CONVERTED = "converted the tokenizer again from tokenizer.json"
+
+
+@dataclass(frozen=True)
+class Repair:
+    code: str
+    description: str
+    apply: Callable[[Path], None]
+
+
+def plan_repairs(
+    patient: Patient, contest: Contest, scores: Scores, findings: Sequence[Finding]
+) -> list[Repair]:
+    faults = (finding for finding in findings if finding.severity != "info")
+    return [
+        Repair(finding.code, description, apply)
+        for finding in faults
+        for description, apply in _repair(finding, patient, contest)
+        if not (scores.source_is_wrong and finding.code == "tokenizer-mismatch")
+    ]
+
+
+def tokenizer_rebuild(folder: Path, error: BrokenModelError) -> list[Repair]:
+    """For a folder in which it is the tokenizer IR that is missing or does not load."""
+    about_it = any(name in error.cause for name in edits.TOKENIZER_IR) or error.cause.startswith(
+        "the tokenizer"
+    )
+    if about_it and (folder / "tokenizer.json").is_file():
+        return [Repair(error.code, _CONVERTED, edits.convert_tokenizer)]
+    return []
+
+
+def _repair(finding: Finding, patient: Patient, contest: Contest) -> Iterator[_Step]:
+    reading = patient.reading
+    match finding.code:
+        case "wrong-chat-template" | "no-chat-template":
+            other = replacement(reading, contest)
+            # A known format is only a guess until the model has been seen to work with it.
+            if other and (other.kind != "format" or other == contest.better):
+                yield f"put in {other.name}", partial(edits.set_template, template=other.source)
+        case "double-bos" | "missing-bos" if reading.chat:
+            if other := with_one_bos(reading):
+                yield "made the template write one BOS", partial(edits.set_template, template=other.source)
+        case "tokenizer-mismatch" | "double-bos" | "missing-bos":
+            yield from _tokenizer_repair(patient)
+        case "end-token-not-stop" | "stop-set-conflict" if "stop_string" not in finding.evidence:
+            if ids := _stop_ids(patient):
+                yield f"made {ids} the end tokens", partial(edits.set_stop_ids, ids=ids)
+        case "sampling-defaults":
+            keys = list(harmful_defaults(reading.declared.generation))
+            yield f"removed {' and '.join(keys)} from the defaults", partial(edits.drop_defaults, keys=keys)
+
+
+def _tokenizer_repair(patient: Patient) -> Iterator[_Step]:
+    reading = patient.reading
+    if patient.reference:
+        yield (
+            "took the reference's tokenizer",
+            partial(edits.copy_tokenizer, source=patient.reference.path),
+        )
+    elif patient.source and (reading.differences or reading.declared.adds_bos):
+        yield _CONVERTED, partial(_convert, template=reading.chat.source if reading.chat else None)
+
+
+def _convert(folder: Path, template: str | None) -> None:
+    edits.convert_tokenizer(folder)
+    # The old IR may have held the only copy.
+    if template and not read_declared(folder).templates:
+        edits.set_template(folder, template)
+
+
+def _stop_ids(patient: Patient) -> list[int]:
+    reading = patient.reading
+    kept = [token for token in reading.stops if token not in reading.ordinary_stops and reading.stops[token]]
+    marker = unheeded_marker(reading) or (None if kept else reading.eos_text)
+    return [*([reading.true_id(marker)] if marker and marker in reading.tokens else []), *kept]

@@ -1,0 +1,129 @@
+"""The source's tokenizer and template, run without transformers, beside the converted ones."""
+
+import json
+from collections.abc import Iterator, Sequence
+from datetime import datetime
+from pathlib import Path
+from typing import NoReturn
+
+from jinja2 import TemplateError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from tokenizers import Tokenizer
+
+from ovbench.analysis.diagnosis.facts import Difference, Ids, Reading
+from ovbench.worker.supervisor import Worker
+from ovbench.workflows.doctor.reading import CONVERSATION
+from ovbench.workflows.doctor.texts import EVERYDAY, SENTENCES, UNUSUAL
+
+# Few enough that no tokenizer cuts the text.
+_ENTRIES_AT_ONCE = 160
+_ENOUGH = 8
+
+
+class SourceTokenizer:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+
+    @classmethod
+    def read(cls, folder: Path) -> "SourceTokenizer | None":
+        try:
+            return cls(Tokenizer.from_file(str(folder / "tokenizer.json")))
+        except Exception:  # The library raises nothing narrower.
+            return None
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
+
+    def differences(self, worker: Worker, reading: Reading) -> Iterator[Difference]:
+        chat = reading.chat
+        for text in (*([chat.prompt, chat.continued] if chat else []), *EVERYDAY, *SENTENCES):
+            yield from self._encoding(worker, text, everyday=True)
+        added = [token for token in reading.declared.added_tokens if token.strip()]
+        for start in range(0, len(added), _ENTRIES_AT_ONCE):
+            yield from self._encoding(
+                worker, "".join(added[start : start + _ENTRIES_AT_ONCE]), everyday=False
+            )
+        for text in (*UNUSUAL, *(f"{marker}next {marker} next" for marker in reading.tokens)):
+            yield from self._encoding(worker, text, everyday=False)
+        for text in (*EVERYDAY, *UNUSUAL):
+            yield from self._decoding(worker, self.encode(text), everyday=text in EVERYDAY)
+        yield from self._vocabulary(worker)
+
+    def _vocabulary(self, worker: Worker) -> Iterator[Difference]:
+        """Two swapped words would slip through any few sentences."""
+        added = self._tokenizer.get_added_tokens_decoder()
+        ids = [token for token in range(self._tokenizer.get_vocab_size()) if token not in added]
+        texts = self._tokenizer.decode_batch([[token] for token in ids])
+        # Rarer characters are left to the probes: regular expression engines class some of them differently.
+        plain = {
+            token: text
+            for token, text in zip(ids, texts, strict=True)
+            if text.isascii() and text.isprintable() and text.strip()
+        }
+        entries = list(plain)
+        found: list[Difference] = []
+        for start in range(0, len(entries), _ENTRIES_AT_ONCE):
+            some = entries[start : start + _ENTRIES_AT_ONCE]
+            found += self._encoding(worker, "\n".join(plain[token] for token in some), everyday=True)
+            found += self._decoding(worker, some, everyday=True)
+            if len(found) >= _ENOUGH:
+                break
+        yield from found
+
+    def _encoding(self, worker: Worker, text: str, *, everyday: bool) -> Iterator[Difference]:
+        expected, found = self.encode(text), worker.encode(text) if text else []
+        if expected != found:
+            expected_part, found_part = _differing_part(expected, found)
+            part = self._tokenizer.decode(list(expected_part), skip_special_tokens=False)
+            yield Difference("tokenizer", part or text[:80], expected_part, found_part, everyday)
+
+    def _decoding(self, worker: Worker, ids: Sequence[int], *, everyday: bool) -> Iterator[Difference]:
+        def both(some: Sequence[int]) -> tuple[str, str]:
+            ours = worker.decode(some, special_tokens=True)
+            return self._tokenizer.decode(list(some), skip_special_tokens=False), ours
+
+        def differ(pair: tuple[str, str]) -> bool:
+            # Whether spaces around punctuation are tidied is a setting, not a fault.
+            return "".join(pair[0].split()) != "".join(pair[1].split())
+
+        if differ(whole := both(ids)):
+            expected, found = next(filter(differ, (both([token]) for token in ids)), whole)
+            yield Difference("detokenizer", expected, expected, found, everyday)
+
+
+def rendered_by_jinja(reading: Reading) -> str | None:
+    """The conversation as transformers would write it; None where plain Jinja cannot."""
+
+    def refuse(message: str) -> NoReturn:
+        raise TemplateError(message)
+
+    if reading.chat is None or not reading.chat.continued:
+        return None
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(
+        value, **{"ensure_ascii": False, **options}
+    )
+    try:
+        return sandbox.from_string(reading.chat.source).render(
+            messages=[message.model_dump() for message in CONVERSATION],
+            add_generation_prompt=True,
+            tools=None,
+            bos_token=reading.bos_text,
+            eos_token=reading.eos_text,
+            raise_exception=refuse,
+            strftime_now=datetime.now().strftime,
+        )
+    except Exception:  # A template can raise anything.
+        return None
+
+
+def _differing_part(expected: list[int], found: list[int]) -> tuple[Ids, Ids]:
+    """From the first id that differs to where they agree again, and at most a few."""
+    pairs = list(zip(expected, found, strict=False))
+    start = next((index for index, (one, other) in enumerate(pairs) if one != other), len(pairs))
+    length = next((index for index, (one, other) in enumerate(pairs[start : start + 4]) if one == other), 4)
+    return tuple(expected[start : start + length]), tuple(found[start : start + length])
