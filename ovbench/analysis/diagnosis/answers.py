@@ -12,8 +12,9 @@ from ovbench.schema.finding import Finding
 from ovbench.schema.text import counted, excerpt
 from ovbench.schema.trial import Output
 
-# In nats, for the log-probability of one right answer. A system prompt moves it by less.
-CLEAR_LEAD = 3.0
+# In nats, for the log-probability of one right answer. On SmolLM2, [INST] costs 11 and a wrong role 2.4.
+_CLEAR_LEAD = 3.0
+_SOME_LEAD = 1.0
 
 
 @dataclass(frozen=True)
@@ -58,8 +59,13 @@ class Answer:
         return f"a loop of {counted(self.loop_period, 'token')}" if self.loop_period else None
 
     @property
+    def sound(self) -> bool:
+        """It may be too wordy to have ended."""
+        return not self.symptom and not self.misses
+
+    @property
     def good(self) -> bool:
-        return self.ended and not self.symptom and not self.misses
+        return self.ended and self.sound
 
 
 class Experiment(Frozen):
@@ -94,11 +100,17 @@ def symptoms(answers: Sequence[Answer]) -> Iterator[tuple[Answer, str]]:
             yield answer, symptom
 
 
+def answers_well(answers: Sequence[Answer]) -> bool:
+    return all(answer.sound for answer in answers) and any(answer.ended for answer in answers)
+
+
 def does_better(theirs: Sequence[Answer], ours: Sequence[Answer], lead: float | None) -> bool:
     """`lead` is how much likelier the model finds a right answer after the rival's prompt."""
-    if not all(answer.good for answer in theirs):
+    if not answers_well(theirs):
         return False
-    return any(symptoms(ours)) or (lead is not None and lead > CLEAR_LEAD)
+    if any(symptoms(ours)):
+        return True
+    return lead is not None and lead > (_CLEAR_LEAD if answers_well(ours) else _SOME_LEAD)
 
 
 def forced_length_finding(answer: Answer, forced: Answer, commands: Commands) -> Finding:

@@ -83,7 +83,7 @@ def _expects_bos(reading: Reading) -> str | None:
     for known in FORMATS:
         if adds and known.starts_with_bos and known.user.strip() in chat.prompt:
             return f"the {known.name} format has one"
-    if reading.bos_text and reading.bos_text in chat.prompt:
+    if reading.bos_text not in ("", reading.eos_text) and reading.bos_text in chat.prompt:
         return "it writes one before later turns"
     return None
 

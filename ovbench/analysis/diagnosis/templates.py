@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ovbench.analysis.diagnosis.facts import ANSWER, QUESTION, Chat, Reading
 from ovbench.analysis.diagnosis.formats import MARKER, Format
@@ -19,7 +19,11 @@ class Contest:
     """What running the templates showed. The default is for when nothing was run."""
 
     better: Chat | None = None
+    works: dict[str, bool] = field(default_factory=dict)
+    """By the name of each other template that was run."""
     own_works: bool = False
+    own_is_likeliest: bool = False
+    """A model finds a right answer likeliest after the template that it was tuned on."""
 
 
 def template_findings(reading: Reading, commands: Commands, contest: Contest) -> Iterator[Finding]:
@@ -27,10 +31,12 @@ def template_findings(reading: Reading, commands: Commands, contest: Contest) ->
     if chat is None:
         yield _no_template(reading, commands, contest)
     elif reason := _why_wrong(chat, reading, contest):
+        mild = contest.own_works and not _fault(chat) and not any(map(_is_reference, reading.alternatives))
+        effect = "Easy questions still work." if mild else "Expect empty answers, loops or ignored questions."
         yield Finding(
             code="wrong-chat-template",
-            severity="error",
-            message=f"The chat template {reason}. Expect empty answers, loops or ignored questions.",
+            severity="warning" if mild else "error",
+            message=f"The chat template {reason}. {effect}",
             evidence={"prompt": chat.prompt, **replacement_evidence(reading, contest)},
             remedy=template_remedy(reading, commands, contest),
         )
@@ -100,7 +106,9 @@ def template_remedy(reading: Reading, commands: Commands, contest: Contest) -> s
     if reading.chat and reading.chat.kind == "option":
         return "Correct that file, or use the model's own template."
     other = replacement(reading, contest)
-    if other is None or (other.kind == "format" and commands.origin):
+    if other is None or (
+        other.kind == "format" and (commands.origin or contest.works.get(other.name) is False)
+    ):
         return commands.fix_from_original()
     if other.kind == "file" and other.name.endswith(".jinja"):
         trial = commands.run("--chat-template", str(commands.folder / other.name))
@@ -126,7 +134,7 @@ def _why_wrong(chat: Chat, reading: Reading, contest: Contest) -> str | None:
             ours, theirs = (_without_bos(one.continued, reading) for one in (chat, other))
             return f"is not the reference's: {_first_difference(ours, theirs)}" if ours != theirs else None
     foreign = _foreign_markers(chat, reading)
-    if foreign and (contest.better or not contest.own_works):
+    if foreign and not contest.own_is_likeliest:
         return (
             f"writes {' and '.join(foreign[:2])}, which this vocabulary lacks, though the model's own tokens "
             f"are those of the {native_formats(reading)[0].name} format"
@@ -134,6 +142,10 @@ def _why_wrong(chat: Chat, reading: Reading, contest: Contest) -> str | None:
     if contest.better:
         return f"does not suit the model, which does clearly better with {contest.better.name}"
     return None
+
+
+def _is_reference(chat: Chat) -> bool:
+    return chat.kind == "reference"
 
 
 def _fault(chat: Chat) -> str | None:
@@ -175,7 +187,7 @@ def _no_template(reading: Reading, commands: Commands, contest: Contest) -> Find
 
 
 def _sign_of_chat_tuning(reading: Reading, commands: Commands, contest: Contest) -> str | None:
-    if any(other.kind == "reference" for other in reading.alternatives):
+    if any(map(_is_reference, reading.alternatives)):
         return "the reference has a template"
     if contest.better:
         return f"it answers and ends its turn in {contest.better.name}"

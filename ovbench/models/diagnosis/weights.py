@@ -46,7 +46,7 @@ def damaged_tensors(folder: Path) -> dict[str, str]:
         stored = _stored(constant, data)
         if count := _not_finite(constant, stored):
             faults[constant.name] = f"holds {count:,} NaN or infinite {'value' if count == 1 else 'values'}"
-        elif constant.offset in matrices and _is_weight(constant) and _is_blank(constant, stored):
+        elif _is_blank(constant, stored, in_a_layer=constant.offset in matrices):
             faults[constant.name] = "is blank"
     return faults
 
@@ -75,15 +75,13 @@ def _not_finite(constant: Constant, stored: Bytes) -> int:
     return 0 if count and bits.min() == 0 and np.isin(bits, (0, minus_infinity)).all() else count
 
 
-def _is_weight(constant: Constant) -> bool:
-    """Biases, norms and zero points may be all alike."""
-    matrix = sum(axis >= _LEAST_ELEMENTS for axis in constant.shape) >= 2
-    return constant.name.endswith("/scale") or (matrix and not constant.name.endswith("/zero_point"))
-
-
-def _is_blank(constant: Constant, stored: Bytes) -> bool:
+def _is_blank(constant: Constant, stored: Bytes, *, in_a_layer: bool) -> bool:
     if constant.name.endswith("/scale"):
         return not stored.any()
+    # Biases, norms and zero points may be all alike.
+    matrix = sum(axis >= _LEAST_ELEMENTS for axis in constant.shape) >= 2
+    if not in_a_layer or not matrix or constant.name.endswith("/zero_point"):
+        return False
     return bool((stored[:64] == stored[0]).all() and stored.min() == stored.max())
 
 

@@ -8,6 +8,7 @@ from ovbench.analysis.diagnosis.answers import (
     Answer,
     Experiment,
     Probe,
+    answers_well,
     experiment,
     symptoms,
     unexplained_finding,
@@ -31,7 +32,14 @@ from ovbench.workflows.doctor.scores import Scores, sentence_ids
 from ovbench.workflows.doctor.source import rendered_by_jinja
 
 # Faults that explain any bad answer, even at the level of a warning.
-_SPOILERS = ("broken-weights", "quantization-damage", "end-token-not-stop", "missing-bos", "double-bos")
+_SPOILERS = (
+    "wrong-chat-template",
+    "broken-weights",
+    "quantization-damage",
+    "end-token-not-stop",
+    "missing-bos",
+    "double-bos",
+)
 
 
 class Examination:
@@ -139,8 +147,8 @@ class Examination:
             found = list(weights.against_reference(ours, theirs, stored, commands))
             self._record(passed("quantization", f"the reference's perplexity is {theirs}"))
         else:
-            questions = [answer.good for answer in self.answers if answer.probe.expected]
-            size, fine = layer_parameters(patient.model.path), bool(questions) and all(questions)
+            fine = answers_well([answer for answer in self.answers if answer.probe.expected])
+            size = layer_parameters(patient.model.path)
             found = list(weights.on_its_own(ours, size, stored, commands, answers_well=fine))
         self._record((failed if found else passed)("perplexity", f"{ours} on plain sentences"))
         # A wrong tokenizer, or a tensor that was already named, says more than its perplexity does.
@@ -215,7 +223,8 @@ class Examination:
         self.findings += found.values()
 
     def _faults(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.severity != "info"]
+        # A prompt that was too long was not run, so it explains no answer.
+        return [one for one in self.findings if one.severity != "info" and one.code != "context-overflow"]
 
 
 def _failure(cause: str, patient: Patient) -> Finding:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from ovbench.analysis.diagnosis.answers import (
     Answer,
     Experiment,
+    answers_well,
     does_better,
     experiment,
     forced_length_finding,
@@ -53,17 +54,19 @@ class Experiments:
         ours = [answer for answer in self.answers if answer.probe.expected]
         if others and not chat:
             ours = list(map(self.lab.ask, self.patient.questions(None)))
+        works: dict[str, bool] = {}
         for rival in others:
             theirs, closes = self._answers_with(rival)
+            works[rival.name] = answers_well(theirs)
             # Without a template to beat, the sign of a chat model is that it ends its turn in this one.
             better = does_better(theirs, ours, leads.get(rival.name)) if chat else closes
-            worst = next((index for index, answer in enumerate(ours) if not answer.good), 0)
-            cured = None if all(answer.good for answer in ours) else theirs[worst].good
+            worst = next((index for index, answer in enumerate(ours) if not answer.sound), 0)
+            cured = None if answers_well(ours) and not better else works[rival.name]
             self._note("template", rival.name, ours[worst], theirs[worst], cured)
             if better:
-                return Contest(better=rival)
-        # A model that was tuned on its template finds its answer likeliest there.
-        return Contest(own_works=not any(symptoms(ours)) and all(lead <= 0 for lead in leads.values()))
+                return Contest(rival, works)
+        own_works = chat is not None and not any(symptoms(ours))
+        return Contest(None, works, own_works, own_works and all(lead <= 0 for lead in leads.values()))
 
     def stop_set(self) -> list[Finding]:
         reading, commands, chat = self.patient.reading, self.patient.commands, self.patient.chat
@@ -111,13 +114,13 @@ class Experiments:
         return []
 
     def _answers_with(self, rival: Chat) -> tuple[list[Answer], bool]:
-        """With whether each is right and closes with that template's own end token."""
+        """With whether they are right, and one closes with that template's own end token."""
         reading = self.patient.reading
         ends = [reading.true_id(marker) for marker in end_markers(rival, reading)]
         ends = [token for token in ends if token < (reading.vocab_size or token + 1)]
         stops = tuple(map(str, ends))
         answers = [self.lab.ask(probe, stop_tokens=stops) for probe in self.patient.questions(rival)]
-        return answers, all(answer.good and answer.ids[-1] in ends for answer in answers)
+        return answers, answers_well(answers) and any(answer.ids[-1] in ends for answer in answers)
 
     def _stop_string(self, chat: Chat) -> list[Finding]:
         marker = chat.between_turns.strip().partition("\n")[0].strip()

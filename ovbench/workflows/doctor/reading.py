@@ -79,7 +79,7 @@ def _rendered(worker: Worker, chat: Chat, formatting: Formatting) -> Chat:
     try:
         prompt = worker.render(using, CONVERSATION[:1])
     except InputError as error:
-        return replace(chat, error=error.cause.rpartition("error: ")[2])
+        return replace(chat, error=error.cause.rpartition("error: ")[2].partition(" at row ")[0])
 
     def attempt(length: int, *, reply: bool) -> str:
         # A template for single questions may refuse a conversation.

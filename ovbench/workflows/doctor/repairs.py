@@ -55,7 +55,7 @@ def _repair(finding: Finding, patient: Patient, contest: Contest) -> Iterator[_S
         case "wrong-chat-template" | "no-chat-template":
             other = replacement(reading, contest)
             # A known format is only a guess until the model has been seen to work with it.
-            if other and (other.kind != "format" or other == contest.better):
+            if other and (other.kind != "format" or contest.works.get(other.name)):
                 yield f"put in {other.name}", partial(edits.set_template, template=other.source)
         case "double-bos" | "missing-bos" if reading.chat:
             if other := with_one_bos(reading):

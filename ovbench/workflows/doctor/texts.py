@@ -18,7 +18,7 @@ SENTENCES = (
 
 QUESTIONS = {
     "What is the capital of France?": "paris",
-    "What is the capital of Japan?": "tokyo",
+    "What is the capital of Japan? Answer in one word.": "tokyo",
 }
 """With a word that a right answer holds."""
 

@@ -1,0 +1,136 @@
+"""The pure rules, at their edges."""
+
+import math
+import re
+from pathlib import Path
+
+import pytest
+
+from ovbench.analysis.diagnosis.order import CODES
+from ovbench.analysis.diagnosis.output import broken_output
+from ovbench.analysis.diagnosis.remedies import Commands
+from ovbench.analysis.diagnosis.settings import harmful_defaults, version_findings
+from ovbench.analysis.diagnosis.weights import Fluency, against_reference, fluency, on_its_own
+from ovbench.schema.trial import Output
+
+COMMANDS = Commands("model", "model", Path("model"))
+
+
+def output(ids: list[int], answer: str, end: int | None = None) -> Output:
+    reason = "stop" if end == len(ids) else "length"
+    return Output(
+        token_ids=tuple(ids),
+        token_count=len(ids),
+        finish_reason=reason,
+        end_token_at=end,
+        text=answer,
+        answer=answer,
+    )
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        (output([0] * 32, ""), "one token (id 0) 32 times"),
+        (output([7] * 32, "!" * 32), "one token (id 7)"),
+        (output([5, 6, 7] + [0] * 29, "Fine so far" + "!" * 29), "after token 3"),
+        (output([2], "", 1), "empty"),
+        (output([9, 2, 4, 5], "\n", 2), "empty"),
+        (output(list(range(20)), "\ufffd" * 20), "not valid text"),
+    ],
+)
+def test_broken_output(given: Output, expected: str) -> None:
+    assert expected in broken_output(given)
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        output([4, 5, 6] * 20, "so it is " * 20),
+        output([9] * 32, "\n" * 32),
+        output([4, 5] + [6] * 30, "He said" + " no" * 30),
+        output([4, 2] + [0] * 30, "Yes", 2),
+        output([9], " "),
+        output([4, 5], "好\ufffd"),
+    ],
+    ids=["loop", "line breaks", "late run", "forced tail", "one token", "cut character"],
+)
+def test_ordinary_output_is_not_broken(given: Output) -> None:
+    assert broken_output(given) is None
+
+
+@pytest.mark.parametrize(
+    ("generation", "expected"),
+    [
+        ({"do_sample": True, "temperature": 0.7, "repetition_penalty": 1.1, "presence_penalty": 1.5}, []),
+        ({"temperature": 2.0}, []),
+        ({"do_sample": True, "temperature": 2.0, "top_k": 1}, []),
+        ({"do_sample": True, "temperature": "hot", "repetition_penalty": None}, []),
+        ({"do_sample": True, "temperature": 2}, ["temperature"]),
+        ({"repetition_penalty": 1.8, "ignore_eos": True}, ["repetition_penalty", "ignore_eos"]),
+        ({"repetition_penalty": 0.5}, ["repetition_penalty"]),
+    ],
+)
+def test_harmful_defaults(generation: dict[str, object], expected: list[str]) -> None:
+    assert list(harmful_defaults(generation)) == expected
+
+
+@pytest.mark.parametrize(
+    ("tokenizers", "made_by", "count"),
+    [
+        ("2026.4.1.0", "2025.1.0", 0),
+        ("2026.4.1.0", "2027.0.0", 1),
+        ("2026.4.1.0", "2024.3.0", 1),
+        ("2026.3.0", "", 1),
+    ],
+)
+def test_versions(tokenizers: str, made_by: str, count: int) -> None:
+    installed = {"openvino": "2026.4.1", "openvino-genai": "2026.4.1.0", "openvino-tokenizers": tokenizers}
+    assert len(list(version_findings(installed, {"openvino-tokenizers": made_by}, COMMANDS))) == count
+
+
+def test_fluency_is_per_token_and_per_byte() -> None:
+    measured = fluency([(-math.log(4),) * 3, (-math.log(4),)], 16)
+    assert (measured.perplexity, measured.bits_per_byte) == pytest.approx((4, 0.5))
+    lost = fluency([(-1.0, None)], 8)
+    assert lost.absurd
+    assert lost.as_evidence() == {"perplexity": None, "bits_per_byte": None}
+
+
+@pytest.mark.parametrize(
+    ("weights", "perplexity", "expected"),
+    [
+        ("int8", 5.1, []),
+        ("int4", 5.2, []),
+        ("int4", 6.4, ["quantization-damage"]),
+        ("int4", 500, ["broken-weights"]),
+        ("fp16", 6.4, ["broken-weights"]),
+        ("int4", math.inf, ["broken-weights"]),
+    ],
+)
+def test_against_a_reference(weights: str, perplexity: float, expected: list[str]) -> None:
+    found = against_reference(Fluency(perplexity, 1), Fluency(5, 0.5), weights, COMMANDS)
+    assert [finding.code for finding in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("bits", "parameters", "answers_well", "expected"),
+    [
+        (0.9, 40e6, False, []),
+        (0.9, 100e6, True, ["warning"]),
+        (2, 1e9, True, ["warning"]),
+        (2, 1e6, False, ["error"]),
+    ],
+)
+def test_without_a_reference(bits: float, parameters: int, answers_well: bool, expected: list[str]) -> None:
+    found = on_its_own(Fluency(20, bits), parameters, "fp16", COMMANDS, answers_well=answers_well)
+    assert [finding.severity for finding in found] == expected
+
+
+def test_the_troubleshooting_page_has_every_code() -> None:
+    root = Path(__file__).parents[2]
+    sources = "".join(path.read_text(encoding="utf-8") for path in (root / "ovbench").rglob("*.py"))
+    used = re.findall(r'code="([a-z-]+)"|"([a-z-]+)",\s*"(?:info|warning|error)"(?!\])', sources)
+    named = {*CODES, *(code for pair in used for code in pair if "-" in code)}
+    page = (root / "docs/troubleshooting.md").read_text(encoding="utf-8")
+    assert {code for code in named if f"| `{code}` |" not in page} == set()
