@@ -64,8 +64,6 @@ def run_scripted(scripted_runtime, tiny_ir, tmp_path):
         plan = parse_plan(
             {"models": [str(tiny_ir)], "prompt": ["one two three"], "max_new_tokens": 16, **values}
         )
-        return execute(
-            plan, out=tmp_path / out, runtime=scripted_runtime, **({"resume": True} if resume else {})
-        )
+        return execute(plan, out=tmp_path / out, runtime=scripted_runtime, resume=resume)
 
     return run

@@ -92,6 +92,8 @@ class ScriptedBackend:
     def generate(self, workload, prepared, sink=None):
         self._misbehave(warming_up=workload.max_new_tokens <= 4)
         ids = self._tokens(workload)
+        if sink and "escape" in self.words:
+            sink("\x1b]0;title\x07\r\x9b2J")
         if sink:
             ids = list(itertools.takewhile(lambda token: sink(f"t{token} "), ids))
         end = ids.index(END) + 1 if END in ids else None

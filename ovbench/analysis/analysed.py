@@ -19,4 +19,10 @@ class Analysed:
 
 def analyse(stored: Stored) -> Analysed:
     rows = build_rows(stored)
-    return Analysed(stored.record, stored.trials, rows, all_findings(stored.record, rows))
+    findings, by_id = all_findings(stored.record, rows), {row["id"]: row for row in rows}
+    # A row that is copied out of its report still says that something is wrong with it.
+    for finding in findings:
+        for row_id in finding.rows if finding.severity != "info" else ():
+            if finding.code not in by_id[row_id]["warnings"]:
+                by_id[row_id]["warnings"].append(finding.code)
+    return Analysed(stored.record, stored.trials, rows, findings)

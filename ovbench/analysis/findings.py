@@ -1,39 +1,41 @@
 """What the rows themselves show that a reader of their figures has to know."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
+from ovbench.analysis.about import about, naming
+from ovbench.analysis.diagnosis.output import broken_output
+from ovbench.analysis.noise import missed_precision, noisy_machine, unstable_timing
 from ovbench.analysis.rows import Row, group_rows, varies
-from ovbench.schema.finding import Finding, Severity, most_important_first
+from ovbench.schema.finding import Finding, most_important_first
 from ovbench.schema.record import RunRecord
-from ovbench.schema.text import counted, excerpt
+from ovbench.schema.text import counted, excerpt, shell_line
 
-_NAMED_ROWS = 4
+_MOST_EVIDENCE = 50
 
 
 def all_findings(record: RunRecord, rows: Sequence[Row]) -> list[Finding]:
-    found = [*record.findings, *_unfinished(record)]
+    found = [*record.findings, *_unfinished(record), *missed_precision(record, rows)]
     several_cases = varies(rows, "case")
+    for each in record.model_findings:
+        hit = [row for row in rows if row.case_id in each.case_ids]
+        found.append(each.finding.model_copy(update={"rows": tuple(row["id"] for row in hit)}))
+        if several_cases and len({row.case_id for row in hit}) > 1:
+            found[-1] = _saying_whose(found[-1], {", ".join(dict.fromkeys(row.case.label for row in hit))})
     for own in group_rows(rows, "host", "case"):
         measured = [row for row in own if row.samples]
-        for finding in (*_failures(own), *(one for rule in _RULES for one in rule(measured))):
-            prefix = f"{own[0]['case']}: " if several_cases else ""
-            found.append(finding.model_copy(update={"message": prefix + finding.message}))
+        found += [*_failures(own), *_broken_output(measured), *_changed_settings(measured)]
+    found += [finding for rule in _RULES for finding in rule([row for row in rows if row.samples])]
+    if several_cases:
+        case_of = {row["id"]: row["case"] for row in rows}
+        found = [_saying_whose(finding, {case_of[row_id] for row_id in finding.rows}) for finding in found]
     return most_important_first(found)
 
 
-def about(
-    rows: Sequence[Row], code: str, severity: Severity, message: str, remedy: str, **evidence: Any
-) -> Finding:
-    ids = tuple(row["id"] for row in rows)
-    return Finding(code=code, severity=severity, message=message, remedy=remedy, evidence=evidence, rows=ids)
-
-
-def naming(rows: Sequence[Row], detail: Callable[[Row], str] | None = None) -> str:
-    names = [f'"{row["workload"]}"' + (f" ({detail(row)})" if detail else "") for row in rows]
-    names = list(dict.fromkeys(names))
-    more = f" and {len(names) - _NAMED_ROWS} more" if len(names) > _NAMED_ROWS else ""
-    return ", ".join(names[:_NAMED_ROWS]) + more
+def _saying_whose(finding: Finding, cases: set[str]) -> Finding:
+    """One that spans several cases names them itself."""
+    if len(cases) != 1:
+        return finding
+    return finding.model_copy(update={"message": f"{min(cases)}: {finding.message}"})
 
 
 def _unfinished(record: RunRecord) -> Iterator[Finding]:
@@ -43,7 +45,7 @@ def _unfinished(record: RunRecord) -> Iterator[Finding]:
             severity="warning",
             message="This run did not finish, so rows may be missing or rest on fewer trials than planned.",
             evidence={"status": record.status},
-            remedy="Run the command again.",
+            remedy="Give the same command with --resume and this folder as --out.",
         )
 
 
@@ -70,7 +72,10 @@ def _forced_length(rows: Sequence[Row]) -> Iterator[Finding]:
         "forced-length",
         "info",
         "Fixed mode ran on after the model had ended its answer: "
-        + naming(forced, lambda row: f"ended at token {row['end_token_at']} of {row['output_tokens']}")
+        + naming(
+            [own[0] for own in group_rows(forced, "prompt_id", "end_token_at")],
+            lambda row: f"ended at token {row['end_token_at']} of {row['output_tokens']}",
+        )
         + ". What follows an end token is made up and may repeat. That is no fault of the model, "
         "and the timings hold.",
         "Judge the text by the eos rows, or run with --mode eos.",
@@ -82,7 +87,7 @@ def _forced_length(rows: Sequence[Row]) -> Iterator[Finding]:
                 },
                 "tail": excerpt(row.samples[0].generation.outputs[0].tail or "", 120),
             }
-            for row in forced
+            for row in forced[:_MOST_EVIDENCE]
         ],
     )
 
@@ -106,8 +111,26 @@ def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
             "Fixed mode came back short: "
             + naming(short, lambda row: f"{shortest(row)} of {row['max_new_tokens']} tokens")
             + ". These timings cover fewer tokens than were asked for.",
-            "The device has probably reached its length limit. Raise that, or lower --max-new-tokens.",
+            "Beam search always stops at an end token, so use --mode eos with it."
+            if all(row["beams"] > 1 for row in short)
+            else "The device has probably reached its length limit. Raise that, or lower --max-new-tokens.",
             output_tokens=[shortest(row) for row in short],
+        )
+
+
+def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
+    faults = {row["id"]: broken_output(row.samples[0].generation.outputs[0]) for row in rows}
+    if broken := [row for row in rows if faults[row["id"]]]:
+        case = broken[0].case
+        weights = ["--weights", case.model.recipe.weights] if case.model.recipe else []
+        yield about(
+            broken,
+            "broken-output",
+            "error",
+            f"These timings are of broken output: {naming(broken, lambda row: str(faults[row['id']]))}.",
+            "To find the cause:\n"
+            + shell_line(["ovbench", "doctor", case.model.source, "--device", case.device, *weights]),
+            text=excerpt(broken[0]["answer"], 200),
         )
 
 
@@ -150,12 +173,14 @@ def _nondeterministic(rows: Sequence[Row]) -> Iterator[Finding]:
 
 
 def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
-    warm = [row for row in rows if row["cache"] == "warm" and row["turn"] == 1]
+    warm = [
+        row for row in rows if row["cache"] == "warm" and row["turn"] == 1 and not row.workload.interactive
+    ]
     if warm:
         yield about(
             warm,
             "prefix-cache-hit",
-            "info" if warm[0].case.prefix_cache else "warning",
+            "info" if all(row.case.prefix_cache for row in warm) else "warning",
             f"The prompt of {naming(warm)} came from the prefix cache, so TTFT does not include reading it.",
             "Compare this TTFT only with other warm ones. Without --prefix-cache it is the cold figure.",
         )
@@ -173,18 +198,41 @@ def _changed_settings(rows: Sequence[Row]) -> Iterator[Finding]:
             f"Compare only with other {ran.attention} rows. To ask for it: --attention SDPA.",
             reason=ran.fallback_reason,
         )
-    asked = rows[0].case.threads
-    if asked and ran.threads and ran.threads != asked:
+    case = rows[0].case
+    for key, asked in {"INFERENCE_NUM_THREADS": case.threads, **case.properties}.items():
+        used = ran.threads if key == "INFERENCE_NUM_THREADS" else ran.effective.get(key)
+        if asked is not None and used is not None and _spelling(asked) != _spelling(used):
+            message = f"{key}={asked} was asked for, but the runtime used {used}."
+            remedy = f"Read these rows as {key}={used}. The device or the machine does not offer the other."
+            yield about(rows, "setting-changed", "warning", message, remedy, key=key, asked=asked, used=used)
+    if case.compile_cache == "warm" and ran.compile_cache_hit is False:
+        message = (
+            "The compile cache was full, but the runtime compiled the model again, so the load time is cold."
+        )
+        remedy = "--attention SDPA can use the cache."
         yield about(
             rows,
             "setting-changed",
             "warning",
-            f"{counted(asked, 'thread')} were asked for, but the runtime used {ran.threads}.",
-            f"Read these rows as {counted(ran.threads, 'thread')}. Where cores have two hardware threads, "
-            "--set ENABLE_HYPER_THREADING=YES allows more.",
-            asked=asked,
-            used=ran.threads,
+            message,
+            remedy,
+            key="compile_cache",
+            asked="warm",
+            used="cold",
         )
 
 
-_RULES = (_short_output, _nondeterministic, _changed_settings, _cache_hits, _forced_length, _looping_answer)
+def _spelling(value: object) -> str:
+    text = str(value).lower()
+    return {"true": "yes", "false": "no"}.get(text, text)
+
+
+_RULES = (
+    noisy_machine,
+    unstable_timing,
+    _short_output,
+    _nondeterministic,
+    _cache_hits,
+    _forced_length,
+    _looping_answer,
+)

@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Literal
 
 from ovbench.analysis import repetition
-from ovbench.schema.trial import Generation, Output
+from ovbench.schema.trial import Generation, Output, Trial
 
 Figures = dict[str, float | None]
 
@@ -68,25 +68,46 @@ GENERATION_METRICS = (
     Metric("itl_p50_ms", "Median gap between steps", "ms", "lower", digits=2),
     Metric("itl_p99_ms", "99th percentile gap between steps", "ms", "lower", digits=2),
     Metric("tokenize_ms", "Templating and tokenizing", "ms", "lower", digits=2),
+    Metric("acceptance_rate", "Guessed tokens that were accepted", "share", "higher"),
     *_repetition_metrics("", ""),
     *_repetition_metrics("answer_", " in the answer"),
     *_repetition_metrics("tail_", " in the forced tail"),
 )
+RESOURCE_METRICS = (
+    Metric("generation_peak_rss_mb", "Peak memory while generating", "MiB", "lower", digits=0),
+    Metric("gpu_memory_mb", "GPU or NPU memory", "MiB", "lower", digits=0),
+    Metric("joules_per_token", "Processor energy per output token", "J", "lower", digits=3),
+)
+TRIAL_METRICS = (*GENERATION_METRICS, *RESOURCE_METRICS)
 PROCESS_METRICS = (
     Metric("load_s", "Load time", "s", "lower", digits=2),
     Metric("first_request_ttft_ms", "First token of the first request after loading", "ms", "lower"),
     Metric("peak_rss_mb", "Peak memory", "MiB", "lower", digits=0),
+    Metric("load_peak_rss_mb", "Peak memory while loading", "MiB", "lower", digits=0),
+    Metric("load_rss_increase_mb", "Memory that loading added", "MiB", "lower", digits=0),
+    Metric("generation_rss_increase_mb", "Memory that generating added", "MiB", "lower", digits=0),
 )
-METRICS = {metric.key: metric for metric in (*GENERATION_METRICS, *PROCESS_METRICS)}
+METRICS = {metric.key: metric for metric in (*TRIAL_METRICS, *PROCESS_METRICS)}
+
+
+def trial_figures(trial: Trial, generation: Generation) -> Figures:
+    tokens = sum(output.token_count for output in generation.outputs)
+    return {
+        **generation_figures(generation),
+        "generation_peak_rss_mb": trial.memory.peak_rss_mb if trial.memory else None,
+        "gpu_memory_mb": generation.device_memory_mb,
+        "joules_per_token": trial.energy_j / tokens if trial.energy_j and tokens else None,
+    }
 
 
 def generation_figures(generation: Generation) -> Figures:
-    first = generation.outputs[0]
+    first, drafted = generation.outputs[0], generation.drafted_tokens
     return {
         "input_tokens": generation.input_tokens,
         "output_tokens": first.token_count,
         "end_token_at": first.end_token_at,
         **_timing(generation),
+        "acceptance_rate": (generation.accepted_tokens or 0) / drafted if drafted else None,
         **_repetition_by_part(first),
     }
 
@@ -112,7 +133,7 @@ def _timing(generation: Generation) -> Figures:
         "ttft_ms": ttft_ms,
         "tpot_ms": tpot_ms,
         "decode_tok_s": _per_second(1, tpot_ms),
-        "total_tok_s": _per_second(sum(generation.step_tokens[1:]), times[-1] - times[0] if times else None),
+        "total_tok_s": _per_second(_gained(generation), times[-1] - times[0] if times else None),
         # Tokens that came from the cache were not processed, so a warm request has no prefill speed.
         "prefill_tok_s": None if cached else _per_second(generation.input_tokens, ttft_ms),
         "e2e_ms": generation.e2e_ms,
@@ -122,18 +143,20 @@ def _timing(generation: Generation) -> Figures:
     }
 
 
+def _gained(generation: Generation) -> int:
+    """Tokens after the first step, over the whole batch. Of beams, only the returned sequence counts."""
+    return sum(output.token_count for output in generation.outputs) - sum(generation.step_tokens[:1])
+
+
 def _tpot_ms(generation: Generation) -> float | None:
-    times = generation.step_times_ms
+    times, lengths = generation.step_times_ms, [output.token_count for output in generation.outputs]
     if len(times) < 2:
         return None
-    if len(generation.outputs) == 1:
-        span_ms, gained = times[-1] - times[0], sum(generation.step_tokens[1:])
-    else:
-        # A batch starts together and gains a token a step, so a sequence's span ends at its own last token.
-        lengths = [min(output.token_count, len(times)) for output in generation.outputs]
-        span_ms = sum(times[length - 1] - times[0] for length in lengths)
-        gained = sum(length - 1 for length in lengths)
-    return span_ms / gained if gained and span_ms > 0 else None
+    # Where every step gives a token to each running sequence, a sequence's span ends at its own last token.
+    in_step = generation.beams == 1 and max(lengths) == len(times)
+    span_ms = sum(times[length - 1 if in_step else -1] - times[0] for length in lengths)
+    gained = _gained(generation)
+    return span_ms / gained if gained > 0 and span_ms > 0 else None
 
 
 def _per_second(tokens: int, duration_ms: float | None) -> float | None:

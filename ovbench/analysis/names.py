@@ -3,12 +3,31 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from ovbench.schema.case import Case, Workload
+from ovbench.analysis.traits import Traits, case_traits, workload_traits
+from ovbench.schema.case import Case, Scalar, Workload
 from ovbench.schema.text import counted
+
+_WORDING = {
+    **dict.fromkeys(("weights", "device", "attention", "python"), "{}"),
+    "core_type": "cores {}",
+    "kv_precision": "KV {}",
+    "compile_cache": "compile cache {}",
+    "draft_model": "draft {}",
+    "assistant_tokens": "guess {}",
+    "lora": "LoRA {}",
+    "depth": "depth {}",
+    "max_new_tokens": "{} out",
+    "batch": "batch {}",
+}
+_SWITCHES = {
+    "pinning": ("unpinned", "pinned"),
+    "prefix_cache": ("", "prefix cache"),
+    "prompt_lookup": ("", "lookup"),
+}
 
 
 def case_names(cases: Mapping[str, Case]) -> dict[str, str]:
-    return _tell_apart({key: (case.label, _case_traits(case)) for key, case in cases.items()})
+    return _tell_apart({key: (case.label, case_traits(case)) for key, case in cases.items()})
 
 
 def workload_names(workloads: Mapping[str, Workload]) -> dict[str, str]:
@@ -17,38 +36,32 @@ def workload_names(workloads: Mapping[str, Workload]) -> dict[str, str]:
         key: workload.model_copy(update={"mode": "eos"}).id for key, workload in workloads.items()
     }
     names = _tell_apart(
-        {without_mode[key]: (each.prompt.id, _workload_traits(each)) for key, each in workloads.items()}
+        {without_mode[key]: (each.prompt.id, workload_traits(each)) for key, each in workloads.items()}
     )
     return {key: names[without_mode[key]] for key in workloads}
 
 
-def _case_traits(case: Case) -> dict[str, str]:
-    recipe = case.model.recipe
-    return {
-        "weights": (recipe.weights if recipe else case.model.weights) or "",
-        "device": case.device,
-        "threads": counted(case.threads, "thread") if case.threads else "",
-        **{key: f"{key}={value}" for key, value in case.properties.items()},
-        "prefix_cache": "prefix cache" if case.prefix_cache else "",
-    }
-
-
-def _workload_traits(workload: Workload) -> dict[str, str]:
-    return {"max_new_tokens": f"{workload.max_new_tokens} out", "batch": f"batch {workload.batch}"}
-
-
-def _tell_apart(items: Mapping[str, tuple[str, dict[str, str]]]) -> dict[str, str]:
+def _tell_apart(items: Mapping[str, tuple[str, Traits]]) -> dict[str, str]:
     """Each item is a stem and its traits. A trait is named if it differs among the items of one stem."""
-    traits_by_stem: dict[str, list[dict[str, str]]] = defaultdict(list)
+    seen: dict[tuple[str, str], set[Scalar | None]] = defaultdict(set)
     for stem, traits in items.values():
-        traits_by_stem[stem].append(traits)
-    varying = {
-        stem: {key for key in set().union(*group) if len({traits.get(key) for traits in group}) > 1}
-        for stem, group in traits_by_stem.items()
-    }
-    names = {
-        key: " ".join([stem, *(text for trait, text in traits.items() if text and trait in varying[stem])])
-        for key, (stem, traits) in items.items()
-    }
+        for trait, value in traits.items():
+            # Guessing or not is told by the draft model or the lookup.
+            if value is not None or trait != "assistant_tokens":
+                seen[stem, trait].add(value)
+    names = {}
+    for key, (stem, traits) in items.items():
+        words = [_word(trait, value) for trait, value in traits.items() if len(seen[stem, trait]) > 1]
+        names[key] = " ".join(filter(None, [stem, *words]))
     uses = Counter(names.values())
     return {key: name if uses[name] == 1 else f"{name} #{key[:4]}" for key, name in names.items()}
+
+
+def _word(trait: str, value: Scalar | None) -> str:
+    if value is None:
+        return ""
+    if trait in _SWITCHES and isinstance(value, bool):
+        return _SWITCHES[trait][value]
+    if trait in ("threads", "beams"):
+        return counted(int(value), trait.removesuffix("s"))
+    return _WORDING[trait].format(value) if trait in _WORDING else f"{trait}={value}"

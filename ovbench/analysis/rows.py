@@ -6,13 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ovbench.analysis.metrics import GENERATION_METRICS, PROCESS_METRICS, Figures, Metric, generation_figures
+from ovbench.analysis.intervals import interval, values_by_process
+from ovbench.analysis.metrics import PROCESS_METRICS, TRIAL_METRICS, Figures, Metric, trial_figures
 from ovbench.analysis.names import case_names, workload_names
-from ovbench.schema.backend import Description
+from ovbench.analysis.traits import case_traits, workload_traits
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Workload
+from ovbench.schema.description import Description
+from ovbench.schema.machine import Host
 from ovbench.schema.record import RunRecord, Stored
-from ovbench.schema.trial import Failure, Generation, Trial
+from ovbench.schema.trial import Failure, Generation, Process, Trial
+
+INTERVAL_KEYS = ("ttft_ms", "tpot_ms", "decode_tok_s", "total_tok_s")
 
 
 @dataclass(frozen=True)
@@ -28,13 +33,20 @@ class Sample:
 class Row:
     """`values` is what tables and JSON show; the rest is what it was made from."""
 
+    host: Host
     case_id: str
     case: Case
+    workload_id: str
     workload: Workload
     samples: list[Sample] = field(default_factory=list)
     failures: list[Failure] = field(default_factory=list)
-    description: Description | None = None
+    process: Process | None = None
+    """The first one that it was measured in."""
     values: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def description(self) -> Description | None:
+        return self.process.description if self.process else None
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
@@ -49,7 +61,7 @@ def build_rows(stored: Stored) -> list[Row]:
     case_order = {case_id: index for index, case_id in enumerate(record.cases)}
     workload_order = {workload_id: index for index, workload_id in enumerate(record.workloads)}
     names = case_names(record.cases) | workload_names(record.workloads)
-    processes = _process_figures(stored)
+    processes = _processes(stored)
     keys = sorted(grouped, key=lambda key: (key[0], case_order[key[1]], workload_order[key[2]], key[3]))
     return [_build_row(record, grouped[key], names, processes) for key in keys]
 
@@ -66,51 +78,83 @@ def varies(rows: Iterable[Row], key: str) -> bool:
     return len({row[key] for row in rows}) > 1
 
 
+@dataclass
+class _Process:
+    loading: Process | None = None
+    figures: Figures = field(default_factory=dict)
+
+
 def _build_row(
-    record: RunRecord, trials: Sequence[Trial], names: Mapping[str, str], processes: Mapping[str, Figures]
+    record: RunRecord, trials: Sequence[Trial], names: Mapping[str, str], processes: Mapping[str, _Process]
 ) -> Row:
     first = trials[0]
-    row = Row(first.case_id, record.cases[first.case_id], record.workloads[first.workload_id])
+    case, workload = record.cases[first.case_id], record.workloads[first.workload_id]
+    row = Row(record.hosts[first.host_id], first.case_id, case, first.workload_id, workload)
     for trial in trials:
         if isinstance(trial.payload, Failure):
             row.failures.append(trial.payload)
         else:
-            row.samples.append(Sample(trial, trial.payload, generation_figures(trial.payload)))
-    process_ids = list(dict.fromkeys(sample.trial.process_id for sample in row.samples))
-    if process_ids and process_ids[0] in record.processes:
-        row.description = record.processes[process_ids[0]].description
+            row.samples.append(Sample(trial, trial.payload, trial_figures(trial, trial.payload)))
+    own = [processes[key] for key in dict.fromkeys(sample.trial.process_id for sample in row.samples)]
+    row.process = own[0].loading if own else None
     row.values = {
-        "id": content_id(first.host_id, first.case_id, first.workload_id, first.turn),
-        "host": record.hosts[first.host_id].name,
+        "id": content_id(record.started_at, first.host_id, first.case_id, first.workload_id, first.turn),
+        "host": row.host.name,
         "case": names[first.case_id],
-        "workload": names[first.workload_id]
-        + (f" turn {first.turn}" if row.workload.is_conversation else ""),
+        "workload": names[first.workload_id] + (f" turn {first.turn}" if workload.is_conversation else ""),
         **_settings(row, first.turn),
         "trials": len(row.samples),
         "failed_trials": len(row.failures),
-        "processes": len(process_ids),
-        **_middles(GENERATION_METRICS, [sample.figures for sample in row.samples]),
-        **_middles(PROCESS_METRICS, [processes[process_id] for process_id in process_ids]),
-        **_outcome(row),
+        "processes": len(own),
+        **_middles(TRIAL_METRICS, [sample.figures for sample in row.samples]),
+        **_middles(PROCESS_METRICS, [process.figures for process in own]),
     }
+    row.values |= {**_intervals(row), "null_reasons": _null_reasons(row), "warnings": [], **_outcome(row)}
     return row
 
 
 def _settings(row: Row, turn: int) -> dict[str, Any]:
-    case, workload, ran = row.case, row.workload, row.description
+    """As asked for; what was left to the runtime, as it chose."""
+    case, ran = row.case, row.description or Description(backend="")
+    asked = {
+        key: value for key, value in case_traits(case).items() if key.islower() and key not in case.properties
+    }
     return {
         "label": case.label,
         "model": case.model.source,
-        "device": case.device,
-        "execution_device": ",".join(ran.execution_devices) or None if ran else None,
+        **asked,
         "weights": case.model.weights,
-        "threads": case.threads or (ran.threads if ran else None),
-        "attention": ran.attention if ran else None,
-        "batch": workload.batch,
-        "prompt_id": workload.prompt.id,
+        "execution_device": ",".join(ran.execution_devices) or None,
+        "threads": case.threads or ran.threads,
+        "attention": ran.attention or asked["attention"],
+        "kv_precision": asked["kv_precision"] or ran.effective.get("KV_CACHE_PRECISION"),
+        "properties": case.properties,
+        "prompt_id": row.workload.prompt.id,
         "turn": turn,
-        "mode": workload.mode,
-        "max_new_tokens": workload.max_new_tokens,
+        "mode": row.workload.mode,
+        **workload_traits(row.workload),
+    }
+
+
+def _intervals(row: Row) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for key in INTERVAL_KEYS:
+        values[f"{key}_low"], values[f"{key}_high"] = interval(values_by_process(row, key), row[key])
+    basis = "processes" if row["processes"] > 1 else "single-process"
+    return values | {"interval_basis": basis if row["trials"] > 1 else None}
+
+
+def _null_reasons(row: Row) -> dict[str, str]:
+    on_cpu = (row["execution_device"] or row["device"]) == "CPU"
+    reasons = {
+        "gpu_memory_mb": "it ran on the CPU" if on_cpu else "the device's plugin does not report it",
+        "joules_per_token": (row.process and row.process.energy_unavailable)
+        or "the energy counter did not move",
+    }
+    return {
+        key: reason if row.samples else "no trial finished"
+        for key, reason in reasons.items()
+        if row[key] is None
     }
 
 
@@ -140,14 +184,24 @@ def _middles(metrics: Iterable[Metric], figures: Sequence[Figures]) -> Figures:
     return middles
 
 
-def _process_figures(stored: Stored) -> dict[str, Figures]:
-    figures: dict[str, Figures] = defaultdict(dict)
-    for process_id, process in stored.record.processes.items():
-        figures[process_id]["load_s"] = process.load_s
+def _processes(stored: Stored) -> dict[str, _Process]:
+    processes: dict[str, _Process] = defaultdict(_Process)
     for trial in stored.trials:
-        own = figures[trial.process_id]
+        own = processes[trial.process_id]
+        if loading := trial.process:
+            own.loading = loading
+            own.figures["load_s"] = loading.load_s
+            if loading.memory:
+                own.figures["load_peak_rss_mb"] = loading.memory.peak_rss_mb
+                own.figures["load_rss_increase_mb"] = (
+                    loading.memory.rss_after_mb - loading.memory.rss_before_mb
+                )
         if isinstance(trial.payload, Generation):
-            own.setdefault("first_request_ttft_ms", next(iter(trial.payload.step_times_ms), None))
+            own.figures.setdefault("first_request_ttft_ms", next(iter(trial.payload.step_times_ms), None))
         if trial.memory:
-            own["peak_rss_mb"] = trial.memory.process_peak_rss_mb
-    return figures
+            own.figures["peak_rss_mb"] = trial.memory.process_peak_rss_mb
+            if own.loading and own.loading.memory:
+                added_mb = trial.memory.peak_rss_mb - own.loading.memory.rss_after_mb
+                earlier_mb = own.figures.get("generation_rss_increase_mb") or 0
+                own.figures["generation_rss_increase_mb"] = max(added_mb, earlier_mb)
+    return processes

@@ -3,12 +3,12 @@
 import re
 from collections.abc import Sequence
 
-from ovbench.schema.case import Case, Workload
+from ovbench.schema.case import NAMED_PROPERTIES, Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Device
 from ovbench.schema.text import excerpt
 
-ATTENTION = "ATTENTION_BACKEND"
+ATTENTION = NAMED_PROPERTIES["attention"]
 _VIRTUAL = ("AUTO", "HETERO", "MULTI")
 
 
@@ -42,21 +42,40 @@ def _physical(name: str, available: Sequence[Device]) -> str:
     )
 
 
+def runs_on_cpu_threads(device: str) -> bool:
+    return kind_of(device) not in ("GPU", "NPU")
+
+
 def why_case_is_impossible(case: Case) -> InputError | None:
-    kind, attention = kind_of(case.device), case.properties.get(ATTENTION)
-    if case.threads and kind in ("GPU", "NPU"):
-        return InputError(f"--threads sets CPU threads, and means nothing on {case.device}.", "Leave it out.")
-    if kind == "NPU" and attention == "PA":
-        return InputError("an NPU has no PagedAttention.", "Leave the attention backend unset.")
-    if case.prefix_cache and (kind == "NPU" or attention == "SDPA"):
-        return InputError(
-            "--prefix-cache needs PagedAttention, and this case would run on SDPA.",
-            "Leave it out, or use a CPU or GPU with the default attention backend.",
-        )
-    return None
+    on_npu, attention = kind_of(case.device) == "NPU", case.properties.get(ATTENTION)
+    guessing = case.speculation
+    rules = (
+        (case.threads and not runs_on_cpu_threads(case.device), f"--threads means nothing on {case.device}."),
+        (on_npu and attention == "PA", "an NPU has no PagedAttention."),
+        (
+            case.prefix_cache and (on_npu or attention == "SDPA"),
+            "--prefix-cache needs PagedAttention, not SDPA.",
+        ),
+        (
+            guessing and guessing.draft and guessing.lookup_ngram,
+            "a draft model and prompt lookup exclude each other.",
+        ),
+        (
+            guessing and attention == "SDPA" and not on_npu,
+            "speculative decoding needs PagedAttention, not SDPA.",
+        ),
+        (guessing and guessing.lookup_ngram and on_npu, "an NPU has no prompt lookup."),
+    )
+    return next(
+        (InputError(cause, "Change one of these settings.") for broken, cause in rules if broken), None
+    )
 
 
 def why_workload_is_impossible(case: Case, workload: Workload) -> InputError | None:
-    if kind_of(case.device) == "NPU" and workload.batch > 1:
-        return InputError("an NPU runs one sequence at a time.", "Use --batch 1.")
+    if kind_of(case.device) == "NPU" and workload.batch * workload.beams > 1:
+        return InputError("an NPU runs one sequence at a time.", "Use --batch 1 and --beams 1.")
+    if workload.beams > 1 and case.speculation:
+        return InputError("beam search does not work with speculative decoding.", "Use --beams 1.")
+    if workload.beams > 1 and workload.sampling.temperature:
+        return InputError("beam search does not sample.", "Use --beams 1, or leave out --temperature.")
     return None

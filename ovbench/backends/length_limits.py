@@ -8,6 +8,7 @@ from ovbench.schema.errors import InputError, TooLongError
 def check_context(workload: Workload, input_tokens: int, context_length: int | None) -> None:
     if context_length and input_tokens + workload.max_new_tokens > context_length:
         shorter = "Lower --input-tokens or" if workload.input_tokens else "Shorten the prompt or lower"
+        shorter = "Lower --depth or" if workload.depth else shorter
         raise TooLongError(
             f'prompt "{workload.prompt.id}" is {input_tokens:,} tokens and {workload.max_new_tokens:,} more '
             f"were asked for, but this model holds {context_length:,}.",

@@ -39,7 +39,12 @@ def print_text(text: str, *, style: str = "", stderr: bool = False) -> None:
 
 
 def print_table(
-    headers: Sequence[str], rows: Sequence[Sequence[str]], *, right: Collection[str] = (), dense: bool = False
+    headers: Sequence[str],
+    rows: Sequence[Sequence[str]],
+    *,
+    right: Collection[str] = (),
+    dense: bool = False,
+    stderr: bool = False,
 ) -> None:
     """`right` names the columns of numbers. Those are never wrapped or cut."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0 if dense else 1, 0, 0))
@@ -50,7 +55,7 @@ def print_table(
         )
     for row in rows:
         table.add_row(*(Text(printable(cell)) for cell in row))
-    console().print(table)
+    console(stderr=stderr).print(table)
 
 
 @contextmanager
@@ -116,4 +121,4 @@ class _LiveProgress(Progress):
             line.add_row(ProgressBar(total, done, width=20), self._eta.describe(done, total), label)
         else:
             line.add_row(self._spinner, label)
-        self._live.update(line, refresh=True)
+        self._live.update(line, refresh=self._live.is_started)

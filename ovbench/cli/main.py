@@ -4,14 +4,15 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated
 
 from cyclopts import App, CycloptsError, Parameter
 
 from ovbench import __version__
-from ovbench.cli import cache, devices, export, report, run
+from ovbench.cli import cache, chat, compare, devices, doctor, export, report, run, sweep
 from ovbench.cli.invocation import command_line
+from ovbench.cli.options import spell_out_switches
 from ovbench.schema.errors import InputError, OvbenchError
 
 EXIT_INTERRUPTED = 130
@@ -27,8 +28,22 @@ app = App(
     suppress_keyboard_interrupt=False,
     result_action="return_value",
 )
-for command in (run.run, export.export, report.report, devices.devices, cache.app):
-    app.command(command)
+_COMMANDS: tuple[Callable[..., int], ...] = (
+    run.run,
+    sweep.sweep,
+    compare.compare,
+    doctor.doctor,
+    chat.chat,
+    export.export,
+    report.report,
+    devices.devices,
+)
+for order, command in enumerate(_COMMANDS):
+    app.command(command, sort_key=order)
+app.command(cache.app)
+
+
+app.meta.suppress_keyboard_interrupt = False
 
 
 @app.meta.default
@@ -43,7 +58,7 @@ def _launch(
     """
     command_line.set(("ovbench", *words))
     try:
-        return int(app(words) or 0)
+        return int(app(spell_out_switches(words)) or 0)
     except CycloptsError as error:
         return _fail(InputError(str(error), _help_hint(words)))
     except Exception as error:
@@ -66,7 +81,9 @@ def main(words: Sequence[str] | None = None) -> int:
 def _prepare_process() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # A job scheduler's stop request is handled like Ctrl-C: finished trials stay, children end.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # SIGINT too, since a shell starts its background jobs with that ignored.
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")

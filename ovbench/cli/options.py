@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,11 +11,16 @@ from cyclopts import Group, Parameter
 
 from ovbench.schema.errors import InputError
 
-_LISTS = {"weights", "threads", "input_tokens", "max_new_tokens", "batch"}
+_LISTS = {
+    *("weights", "threads", "core_type", "pinning", "attention", "kv_precision", "compile_cache", "python"),
+    *("input_tokens", "depth", "max_new_tokens", "batch", "beams", "draft_model", "assistant_tokens", "lora"),
+}
+_SWITCH_LISTS = {"prefix_cache", "prompt_lookup"}
 _FREE_TEXT = Parameter(allow_leading_hyphen=True)
 
 Number = Annotated[str | None, Parameter(metavar="N")]
 Numbers = Annotated[str | None, Parameter(metavar="N,...")]
+SwitchList = Annotated[str | None, Parameter(metavar="[off,on]")]
 
 
 def _flattened(title: str, order: int) -> Parameter:
@@ -32,6 +38,8 @@ class PromptOptions:
     "A JSONL, JSON, CSV or text file, or a suite: default, chat, code, summarize, multilingual."
     input_tokens: Numbers = None
     "A synthetic prompt of exactly N tokens, template included."
+    depth: Numbers = None
+    "Put N more tokens of text before each prompt, to see decode speed deep in the context."
 
 
 @_flattened("Template", 2)
@@ -75,6 +83,8 @@ class LengthOptions:
     "Default: 128."
     batch: Numbers = None
     "Copies of the prompt that are generated together (default 1)."
+    beams: Numbers = None
+    "Beam search with this many beams (default 1)."
 
 
 @_flattened("Model and device", 5)
@@ -94,11 +104,42 @@ class ModelOptions:
     "Let the export run Python code that comes with the model."
     threads: Numbers = None
     "CPU threads for inference."
+    core_type: Annotated[str | None, Parameter(metavar="any|pcore|ecore,...")] = None
+    "Which cores of a hybrid CPU to use."
+    pinning: Annotated[str | None, Parameter(metavar="on|off,...")] = None
+    "Pin threads to cores."
+    attention: Annotated[str | None, Parameter(metavar="PA|SDPA,...")] = None
+    "The attention backend (default PA, where it loads)."
+    kv_precision: Annotated[str | None, Parameter(metavar="TYPE,...")] = None
+    "Of the KV cache, such as u8, f16 or f32."
     set: Annotated[list[str], Parameter(metavar="KEY=VALUE,...")] = field(default_factory=list)
-    "An OpenVINO property, such as KV_CACHE_PRECISION=f16."
+    "An OpenVINO property, such as DYNAMIC_QUANTIZATION_GROUP_SIZE=0,32."
 
 
-@_flattened("Measuring", 6)
+@_flattened("Runtime features", 6)
+@dataclass(frozen=True, kw_only=True)
+class FeatureOptions:
+    prefix_cache: SwitchList = None
+    "Measure prefix-cache hits on purpose. --prefix-cache=off,on measures both."
+    prompt_lookup: SwitchList = None
+    "Guess tokens from the prompt. --prompt-lookup=off,on measures both."
+    lookup_ngram: Number = None
+    "The longest n-gram that prompt lookup searches for (default 3)."
+    draft_model: Annotated[str | None, Parameter(metavar="MODEL|none,...")] = None
+    "Guess tokens with this smaller model."
+    assistant_tokens: Numbers = None
+    "Tokens guessed for each step (default 5)."
+    lora: Annotated[str | None, Parameter(metavar="PATH|none,...")] = None
+    "A LoRA adapter: a .safetensors file or a PEFT folder."
+    lora_alpha: Number = None
+    "The adapter's scale (default: as it was trained, or 1)."
+    compile_cache: Annotated[str | None, Parameter(metavar="off|cold|warm,...")] = None
+    "Load with no compile cache (default), an empty one or a full one."
+    python: Annotated[str | None, Parameter(metavar="PATH|current,...")] = None
+    "The Python environment that the worker runs in, to compare OpenVINO releases."
+
+
+@_flattened("Measuring", 7)
 @dataclass(frozen=True, kw_only=True)
 class MeasureOptions:
     repeats: Number = None
@@ -107,8 +148,10 @@ class MeasureOptions:
     "Fresh processes for each case, interleaved (default 1 for one case, 3 for several)."
     timeout: Annotated[str | None, Parameter(metavar="SECONDS")] = None
     "For one trial (default 600)."
-    prefix_cache: bool = False
-    "Measure prefix-cache hits on purpose."
+    precision: Annotated[str | None, Parameter(metavar="P%")] = None
+    "Choose the rounds, from a pilot, so that intervals are about this narrow."
+    budget: Annotated[str | None, Parameter(metavar="TIME")] = None
+    "Measure for at most this long, such as 90s or 10m."
 
 
 @_flattened("Output", 9)
@@ -118,6 +161,24 @@ class OutputOptions:
     "Write exactly this folder (default results/<time>-<name>)."
     json: bool = False
     "Print one JSON object, and nothing else, on stdout."
+
+
+@_flattened("Planning", 8)
+@dataclass(frozen=True, kw_only=True)
+class PlanningOptions:
+    dry_run: bool = False
+    "List the cases with a time estimate, and run nothing."
+    resume: bool = False
+    "Finish the run in --out: measure only what it lacks."
+
+
+def spell_out_switches(words: Sequence[str]) -> list[str]:
+    """These options stand alone or take a list, and cyclopts knows only one or the other."""
+    flags = {"--" + key.replace("_", "-") for key in _SWITCH_LISTS}
+    return [
+        f"{word}=on" if word in flags and not set(following.lower().split(",")) <= {"on", "off"} else word
+        for word, following in zip(words, [*words[1:], ""], strict=False)
+    ]
 
 
 def plan_values(*groups: Any) -> dict[str, object]:
@@ -131,7 +192,7 @@ def plan_values(*groups: Any) -> dict[str, object]:
 
 
 def _parse(key: str, value: Any) -> object:
-    if key in _LISTS:
+    if key in _LISTS | _SWITCH_LISTS:
         return _items(value)
     if key == "device":
         # In AUTO:GPU,CPU the commas belong to the device.

@@ -6,10 +6,12 @@ from cyclopts import Parameter
 
 from ovbench.cli.options import (
     DecodingOptions,
+    FeatureOptions,
     LengthOptions,
     MeasureOptions,
     ModelOptions,
     OutputOptions,
+    PlanningOptions,
     PromptOptions,
     TemplateOptions,
     plan_values,
@@ -23,7 +25,9 @@ def run(
     decoding: DecodingOptions | None = None,
     length: LengthOptions | None = None,
     model: ModelOptions | None = None,
+    features: FeatureOptions | None = None,
     measure: MeasureOptions | None = None,
+    planning: PlanningOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Benchmark models: first-token latency, tokens/s and repetition for each prompt.
@@ -35,15 +39,8 @@ def run(
     models
         A Hugging Face id or folder, or an OpenVINO IR folder. LABEL=MODEL names it in reports.
     """
-    from ovbench.cli.console import progress_display
-    from ovbench.cli.invocation import command_line
-    from ovbench.cli.show import report_and_show
+    from ovbench.cli.execute import execute_and_show
     from ovbench.schema.plan import parse_plan
-    from ovbench.workflows.run import execute
 
-    output = output or OutputOptions()
-    plan = parse_plan({"models": models, **plan_values(prompts, template, decoding, length, model, measure)})
-    with progress_display() as progress:
-        results = execute(plan, out=output.out, command=command_line.get(), progress=progress)
-    report_and_show(results, as_json=output.json)
-    return 0 if results.ok else 1
+    values = plan_values(prompts, template, decoding, length, model, features, measure)
+    return execute_and_show(parse_plan({"models": models, **values}), planning, output)

@@ -33,35 +33,38 @@ def report_and_show(results: Results, *, out: Path | None = None, as_json: bool)
     print_text(f"\nResults: {folder}\nReport:  {folder / 'report.html'}")
 
 
-def show_table(table: Table) -> None:
+def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = False) -> None:
     numeric = [heading for heading, number in zip(table.headings, table.numeric, strict=True) if number]
     # A heading of two words takes two lines, which is what makes a wide table fit.
-    stacked = {heading: "\n".join(heading.rsplit(" ", 1)) for heading in table.headings}
-    print_text("")
+    stacked = {heading: "\n".join(heading.rsplit(" ", int(stack_headings))) for heading in table.headings}
+    print_text("", stderr=stderr)
     print_table(
-        list(stacked.values()),
+        [stacked[heading] for heading in table.headings],
         table.cells,
         right=[stacked[heading] for heading in numeric],
         dense=len(stacked) > 10,
+        stderr=stderr,
     )
 
 
-def show_paragraph(text: str, *, style: str = "", indent: int = 0) -> None:
-    terminal = console()
+def show_paragraph(text: str, *, style: str = "", indent: int = 0, stderr: bool = False) -> None:
+    terminal = console(stderr=stderr)
     for line in Text(printable(text)).wrap(terminal, terminal.width - indent):
-        print_text(" " * indent + line.plain.rstrip(), style=style)
+        print_text(" " * indent + line.plain.rstrip(), style=style, stderr=stderr)
 
 
-def show_findings(findings: Sequence[Finding]) -> None:
+def show_findings(findings: Sequence[Finding], *, stderr: bool = False) -> None:
     for finding in findings:
-        print_text(f"\n{finding.severity}: {finding.code}", style=_SEVERITY_STYLES[finding.severity])
-        show_paragraph(finding.message, indent=2)
+        print_text(
+            f"\n{finding.severity}: {finding.code}", style=_SEVERITY_STYLES[finding.severity], stderr=stderr
+        )
+        show_paragraph(finding.message, indent=2, stderr=stderr)
         for line in finding.remedy.splitlines():
             # A command is not wrapped, so that it can be pasted.
             if line.startswith("ovbench "):
-                print_text(f"    {line}")
+                print_text(f"    {line}", stderr=stderr)
             else:
-                show_paragraph(line, indent=2)
+                show_paragraph(line, indent=2, stderr=stderr)
 
 
 def _show_answers(rows: Sequence[Row]) -> None:

@@ -15,7 +15,7 @@ _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,80})=([^\s&]+)")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _SHORTEST_SECRET = 8
-_PROSE_KEYS = {"prompt", "turns", "content", "system", "chat_template", "text", "answer", "tail"}
+_PROSE_KEYS = {"prompt", "filler", "turns", "content", "system", "chat_template", "text", "answer", "tail"}
 
 
 class Scrubber:

@@ -3,29 +3,32 @@
 import time
 
 from ovbench.host.machine import describe_environment
+from ovbench.measure.contention import ContentionWatch
+from ovbench.measure.energy import EnergyMeter
 from ovbench.measure.memory import MemoryWatch
 from ovbench.schema.backend import Backend, Demand, Description, LogProbs, Prepared, Runtime, TextSink
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.machine import Environment
 from ovbench.schema.prompt import Message
-from ovbench.schema.record import Process
-from ovbench.schema.trial import Generation, Memory
+from ovbench.schema.trial import Contention, Generation, Memory, Process
 
 
 class Measured(Frozen):
     generation: Generation
     memory: Memory
+    contention: Contention
+    energy_j: float | None
 
 
 class Bench:
     _backend: Backend
-    _case: Case
 
     def __init__(self, runtime: Runtime, sink: TextSink) -> None:
         self._runtime = runtime
         self._sink = sink
         self._open_s = 0.0
+        self._energy = EnergyMeter()
 
     def environment(self) -> Environment:
         return describe_environment(self._runtime.list_devices())
@@ -37,24 +40,29 @@ class Bench:
         started = time.perf_counter()
         self._backend = self._runtime.open_backend(case, location)
         self._open_s = time.perf_counter() - started
-        self._case = case
 
     def prepare(self, workload: Workload, messages: list[Message]) -> Prepared:
         return self._backend.prepare(workload, messages)
 
     def load(self, demand: Demand) -> Process:
-        memory, started = MemoryWatch(), time.perf_counter()
-        self._backend.load(demand)
-        # The tokenizer was loaded by `open`, and an application waits for both.
-        load_s = round(self._open_s + time.perf_counter() - started, 4)
+        with MemoryWatch() as memory:
+            started = time.perf_counter()
+            self._backend.load(demand)
+            # The tokenizer was loaded by `open`, and an application waits for both.
+            load_s = round(self._open_s + time.perf_counter() - started, 4)
         return Process(
-            case_id=self._case.id, load_s=load_s, memory=memory.read(), description=self._backend.describe()
+            load_s=load_s,
+            memory=memory.reading,
+            description=self._backend.describe(),
+            energy_unavailable=self._energy.unavailable,
         )
 
     def generate(self, workload: Workload, prepared: Prepared, stream: bool) -> Measured:
-        memory = MemoryWatch()
-        generation = self._backend.generate(workload, prepared, self._sink if stream else None)
-        return Measured(generation=generation, memory=memory.read())
+        with MemoryWatch() as memory:
+            contention, energy = ContentionWatch(), self._energy.start()
+            generation = self._backend.generate(workload, prepared, self._sink if stream else None)
+            energy_j, meanwhile = self._energy.joules_since(energy), contention.read()
+        return Measured(generation=generation, memory=memory.reading, contention=meanwhile, energy_j=energy_j)
 
     def forget(self) -> None:
         self._backend.forget()

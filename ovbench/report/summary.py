@@ -1,14 +1,14 @@
 """The summary that people read, the same on the terminal, in Markdown and on the page."""
 
-import shlex
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.intervals import relative_reach
 from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.rows import Row, group_rows, varies
-from ovbench.schema.text import counted
+from ovbench.schema.text import counted, shell_line
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,19 @@ def timing_table(rows: Sequence[Row]) -> Table:
         metric_column("out", "output_tokens"),
         Column("answer ends", _ending),
         Column("TTFT ms", _ttft),
+        *_reach_column(rows, "ttft_ms"),
         *([] if several_cases else [metric_column("TPOT ms", "tpot_ms")]),
         metric_column("tok/s", "decode_tok_s"),
+        *_reach_column(rows, "decode_tok_s"),
+        *_column_if_known(rows, "guesses taken", "acceptance_rate"),
+        *_column_if_known(rows, "joules /token", "joules_per_token"),
         *([metric_column("batch tok/s", "total_tok_s")] if any(row["batch"] > 1 for row in rows) else []),
         Column("answer repeats", lambda row: _repetition(row, "answer_")),
     ]
     if any(row["tail_longest_run"] for row in rows):
         columns.append(Column("tail repeats", lambda row: _repetition(row, "tail_")))
+    if any(row["warnings"] for row in rows):
+        columns.append(Column("!", lambda row: "!" if row["warnings"] else "", numeric=False))
     # The cases of one prompt and mode stand together, since those are what a reader compares.
     return make_table(columns, [row for alike in group_rows(rows, "workload", "mode") for row in alike])
 
@@ -75,6 +81,7 @@ def case_table(rows: Sequence[Row]) -> Table:
         metric_column("load s", "load_s"),
         metric_column("cold TTFT ms", "first_request_ttft_ms"),
         metric_column("peak MiB", "peak_rss_mb"),
+        *_column_if_known(firsts, "device MiB", "gpu_memory_mb"),
     ]
     return make_table(columns, firsts)
 
@@ -83,10 +90,16 @@ def legend(rows: Sequence[Row]) -> str:
     if not rows:
         return "No trial was finished."
     trials = statistics.mode(row["trials"] for row in rows)
+    bases = {row["interval_basis"] for row in rows}
     parts = [
         f"Medians of {counted(trials, 'trial')}." if trials > 1 else "",
+        "±: the 95% interval over processes." if "processes" in bases else "",
+        "±*: the 95% interval within a single process, which is too narrow; --rounds 3 gives a true one."
+        if "single-process" in bases
+        else "",
         "Answer ends: at which token the model stopped; what fixed mode forces after it is the tail.",
         "Repeats: share of token 4-grams seen before. Cold TTFT: the first request after loading.",
+        "!: a warning or error below concerns this row." if any(row["warnings"] for row in rows) else "",
         "Warm: part of the prompt was cached." if any(row["cache"] == "warm" for row in rows) else "",
     ]
     return " ".join(filter(None, parts))
@@ -114,13 +127,21 @@ def provenance(analysed: Analysed) -> dict[str, str]:
     )
     facts["Models"] = "; ".join(models)
     if record.command:
-        facts["Command"] = " ".join(map(_quote, record.command))
+        facts["Command"] = shell_line(record.command)
     return facts
 
 
-def _quote(word: str) -> str:
-    # The stored home directory is ~, which only works outside quotes.
-    return "~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word)
+def _column_if_known(rows: Sequence[Row], heading: str, key: str) -> list[Column]:
+    return [metric_column(heading, key)] if any(row[key] is not None for row in rows) else []
+
+
+def _reach_column(rows: Sequence[Row], key: str) -> list[Column]:
+    def cell(row: Row) -> str:
+        reach = relative_reach(row, key)
+        mark = "*" if row["interval_basis"] == "single-process" else ""
+        return "-" if reach is None else (f"{reach:.0%}" if reach < 1 else ">99%") + mark
+
+    return [Column("±", cell)] if any(row["interval_basis"] for row in rows) else []
 
 
 def _device(row: Row) -> str:

@@ -1,13 +1,15 @@
 """Rows and trials as pandas frames and CSV."""
 
+import json
 import re
 from typing import Any
 
 import pandas as pd
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import GENERATION_METRICS, generation_figures
+from ovbench.analysis.metrics import TRIAL_METRICS, trial_figures
 from ovbench.analysis.names import case_names
+from ovbench.analysis.traits import workload_traits
 from ovbench.schema.trial import Failure, Trial
 
 # What a spreadsheet would take for the start of a formula.
@@ -36,16 +38,13 @@ def trial_frame(analysed: Analysed) -> pd.DataFrame:
             "device": case.device,
             "prompt_id": workload.prompt.id,
             "mode": workload.mode,
-            "batch": workload.batch,
-            "max_new_tokens": workload.max_new_tokens,
+            **workload_traits(workload),
             **trial.model_dump(include={"turn", "process_id", "round", "repeat", "phase", "started_at"}),
-            **dict.fromkeys(
-                ("error", "finish_reason", "cache", *(metric.key for metric in GENERATION_METRICS))
-            ),
+            **dict.fromkeys(("error", "finish_reason", "cache", *(metric.key for metric in TRIAL_METRICS))),
         }
         if isinstance(payload, Failure):
             return values | {"error": payload.message}
-        figures = known.get(id(trial)) or generation_figures(payload)
+        figures = known.get(id(trial)) or trial_figures(trial, payload)
         return values | figures | {"finish_reason": payload.outputs[0].finish_reason, "cache": payload.cache}
 
     return pd.DataFrame([line(trial) for trial in analysed.trials])
@@ -61,6 +60,8 @@ def to_csv(frame: pd.DataFrame) -> str:
 
 
 def _as_text(value: Any) -> Any:
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False)
     if not isinstance(value, str):
         return value
     text = value.replace("\x00", "\\x00")

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from ovbench.schema.base import Frozen
-from ovbench.schema.case import Case, Formatting, Scalar, Workload
+from ovbench.schema.case import Case, Formatting, Workload
+from ovbench.schema.description import Description as Description
 from ovbench.schema.machine import Device
 from ovbench.schema.prompt import Message
 from ovbench.schema.trial import Generation
@@ -26,6 +27,7 @@ class Prepared(Frozen):
 
 class Shape(Frozen):
     batch: int = 1
+    """Sequences that are held at once, beams included."""
     input_tokens: int
     new_tokens: int
 
@@ -36,25 +38,11 @@ class Demand(Frozen):
     shapes: tuple[Shape, ...]
     keep_history: bool = False
     """Let one turn reuse the work of the turn before, as a chat application does."""
-
-
-class Description(Frozen):
-    """What really runs, as the runtime reports it."""
-
-    backend: str
-    execution_devices: tuple[str, ...] = ()
-    attention: str | None = None
-    fallback_reason: str | None = None
-    """Why the attention backend is not the preferred one."""
-    threads: int | None = None
-    prefix_cache: bool = False
-    chat_template: str | None = None
-    bos_token_id: int | None = None
-    eos_token_id: int | None = None
-    """The tokenizer's. What ends a generation is `stop_token_ids`."""
-    stop_token_ids: tuple[int, ...] = ()
-    requested: dict[str, Scalar] = {}
-    effective: dict[str, str] = {}
+    open_ended: bool = False
+    """Longer inputs than `shapes` may come, so the cache has to be free to grow."""
+    draft_location: str | None = None
+    lora_location: str | None = None
+    compile_cache_location: str | None = None
 
 
 class Backend(Protocol):

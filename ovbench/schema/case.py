@@ -1,6 +1,6 @@
 """What needs a process of its own (Case), and what is asked of it once loaded (Workload)."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.model import ModelInfo
@@ -8,6 +8,30 @@ from ovbench.schema.prompt import Prompt
 
 Mode = Literal["fixed", "eos"]
 Scalar = bool | int | float | str
+
+# The OpenVINO properties that have an option of their own.
+NAMED_PROPERTIES = {
+    "core_type": "SCHEDULING_CORE_TYPE",
+    "pinning": "ENABLE_CPU_PINNING",
+    "attention": "ATTENTION_BACKEND",
+    "kv_precision": "KV_CACHE_PRECISION",
+}
+_NOT_IDENTITY: dict[str, Any] = {"model": True, "speculation": {"draft"}, "lora": {"source", "name"}}
+
+
+class Speculation(Frozen):
+    """Guess several tokens and check them in one step: from a draft model, or else from the prompt."""
+
+    tokens: int
+    draft: ModelInfo | None = None
+    lookup_ngram: int | None = None
+
+
+class Adapter(Frozen):
+    source: str
+    name: str
+    content_hash: str
+    alpha: float
 
 
 class Case(Frozen):
@@ -18,12 +42,20 @@ class Case(Frozen):
     properties: dict[str, Scalar] = {}
     """OpenVINO properties, as given to the pipeline."""
     prefix_cache: bool = False
+    speculation: Speculation | None = None
+    lora: Adapter | None = None
+    compile_cache: Literal["off", "cold", "warm"] = "off"
+    python: str | None = None
+    """The name of the Python environment that the worker runs in, where the plan chose one."""
 
     @property
     def id(self) -> str:
         """The same for the same label, settings and model content, wherever the files lie."""
-        settings = self.model_dump(mode="json", exclude={"model"}, exclude_defaults=True)
-        return content_id(settings, self.model.content_hash or self.model.source)
+        settings = self.model_dump(mode="json", exclude=_NOT_IDENTITY, exclude_defaults=True)
+        models = (self.model, self.speculation.draft if self.speculation else None)
+        return content_id(
+            settings, [model.content_hash or (model.source, model.recipe) for model in models if model]
+        )
 
 
 class Formatting(Frozen):
@@ -51,14 +83,20 @@ class Workload(Frozen):
     prompt: Prompt
     input_tokens: int | None = None
     """Repeat or cut the prompt's text to exactly this many tokens, template included."""
+    depth: int = 0
+    """Put this many tokens of `filler` before the prompt's text."""
+    filler: str | None = None
     mode: Mode = "eos"
     max_new_tokens: int = 128
     batch: int = 1
+    beams: int = 1
     formatting: Formatting = Formatting()
     sampling: Sampling = Sampling()
     stop_tokens: tuple[str, ...] = ()
     """End tokens beside the model's own, each as its text or its id."""
     stop_strings: tuple[str, ...] = ()
+    interactive: bool = False
+    """The turns were typed one by one, and the cache was kept throughout."""
 
     @property
     def id(self) -> str:
@@ -66,4 +104,4 @@ class Workload(Frozen):
 
     @property
     def is_conversation(self) -> bool:
-        return len(self.prompt.turns) > 1
+        return self.interactive or len(self.prompt.turns) > 1

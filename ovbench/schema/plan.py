@@ -2,19 +2,21 @@
 
 import difflib
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from ovbench.schema.base import Frozen
-from ovbench.schema.case import Scalar
+from ovbench.schema.case import NAMED_PROPERTIES, Scalar
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Weights
+from ovbench.schema.quantities import Seconds, Share
 from ovbench.schema.text import excerpt
 
 T = TypeVar("T")
+Settings = TypeVar("Settings", bound=Frozen)
 
 
 def _as_text(value: object) -> object:
@@ -31,6 +33,14 @@ def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
 
 def _lower(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
+
+
+def _upper(value: object) -> object:
+    return value.upper() if isinstance(value, str) else value
+
+
+def _digits(value: object) -> object:
+    return str(value) if isinstance(value, int) else value
 
 
 def _not_a_switch(value: object) -> object:
@@ -58,12 +68,27 @@ class Plan(Frozen):
 
     device: Annotated[Axis[Name], Field(min_length=1)] = ("CPU",)
     threads: Axis[Count] = ()
+    core_type: Axis[Annotated[Literal["any", "pcore", "ecore"], BeforeValidator(_lower)]] = ()
+    pinning: Axis[bool] = ()
+    attention: Axis[Annotated[Literal["PA", "SDPA"], BeforeValidator(_upper)]] = ()
+    kv_precision: Axis[Annotated[Name, BeforeValidator(_lower)]] = ()
     set: dict[Name, Annotated[Axis[Scalar], Field(min_length=1)]] = {}
     prefix_cache: Annotated[Axis[bool], Field(min_length=1)] = (False,)
+    compile_cache: Axis[Literal["off", "cold", "warm"]] = ()
+    draft_model: Axis[Name] = ()
+    """The name "none" stands for running without."""
+    prompt_lookup: Axis[bool] = ()
+    assistant_tokens: Annotated[Axis[Count], Field(min_length=1)] = (5,)
+    lookup_ngram: Count = 3
+    lora: Axis[Name] = ()
+    lora_alpha: float | None = None
+    python: Axis[Name] = ()
+    """Each is an interpreter or a virtual environment, with or without LABEL=; "current" is this one."""
 
     prompt: Several[str] = ()
     prompts: Axis[Name] = ()
     input_tokens: Axis[Count] = ()
+    depth: Axis[Annotated[int, Field(ge=0, lt=2**31)]] = ()
     raw: bool = False
     system: Name | None = None
     chat_template: Name | None = None
@@ -72,7 +97,8 @@ class Plan(Frozen):
     mode: Annotated[Literal["fixed", "eos", "both"], BeforeValidator(_lower)] = "both"
     max_new_tokens: Annotated[Axis[Count], Field(min_length=1)] = (128,)
     batch: Annotated[Axis[Count], Field(min_length=1)] = (1,)
-    stop_token: Axis[Name] = ()
+    beams: Annotated[Axis[Count], Field(min_length=1)] = (1,)
+    stop_token: Axis[Annotated[Name, BeforeValidator(_digits)]] = ()
     stop_string: Axis[Name] = ()
     temperature: Annotated[float, Field(ge=0)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -80,9 +106,14 @@ class Plan(Frozen):
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
-    repeats: Count = 3
-    rounds: Count | None = None
-    timeout: Annotated[float, Field(gt=0, le=7 * 86400)] = 600.0
+    exclude: Several[Annotated[dict[Name, Several[Scalar]], Field(min_length=1)]] = ()
+    """Combinations to leave out: those that have one of the given values for every given key."""
+
+    repeats: Annotated[Count, Field(le=100_000)] | None = None
+    rounds: Annotated[Count, Field(le=100_000)] | None = None
+    precision: Share | None = None
+    budget: Seconds | None = None
+    timeout: Seconds = 600.0
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
@@ -95,7 +126,28 @@ class Plan(Frozen):
             raise ValueError(
                 "--top-k and --top-p do nothing in greedy decoding.\nAdd --temperature, or leave them out."
             )
+        if self.precision and self.rounds:
+            raise ValueError("--precision chooses the number of rounds.\nLeave out --rounds, or --precision.")
+        for key, name in {
+            **NAMED_PROPERTIES,
+            "threads": "INFERENCE_NUM_THREADS",
+            "compile_cache": "CACHE_DIR",
+        }.items():
+            if getattr(self, key) and name in self.set:
+                raise ValueError(
+                    f"{option_name(key)} and --set {name} set the same thing.\nKeep one of them."
+                )
         return self
+
+
+def split_label(argument: str) -> tuple[str | None, str]:
+    """LABEL=MODEL as its two parts. A path or address may hold an = of its own."""
+    label, equals, model = argument.partition("=")
+    if not equals or "/" in label or "\\" in label or os.path.exists(argument):  # noqa: PTH110
+        return None, argument
+    if not label.strip() or not model:
+        raise InputError(f'"{argument}" lacks a label or a model.', "Write LABEL=MODEL, or the model alone.")
+    return label, model
 
 
 def option_name(key: str) -> str:
@@ -103,24 +155,39 @@ def option_name(key: str) -> str:
 
 
 def parse_plan(values: Mapping[str, object], name: Callable[[str], str] = option_name) -> Plan:
-    """A Plan, or an InputError that calls each key what the user called it."""
+    return parse_settings(Plan, values, name)
+
+
+def parse_settings(
+    kind: type[Settings], values: Mapping[str, object], name: Callable[[str], str] = option_name
+) -> Settings:
+    """The settings, or an InputError that calls each key what the user called it."""
     try:
-        return Plan.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as invalid:
         # A mistyped key explains a missing one, so it comes first.
         first = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
-        raise _explain(first, name) from None
+        raise _explain(first, name, kind.model_fields) from None
 
 
-def _explain(error: ErrorDetails, name: Callable[[str], str]) -> InputError:
+def nearest_key(key: str, known: Iterable[str]) -> str:
+    return difflib.get_close_matches(key.lower().replace("-", "_"), list(known), 1, cutoff=0)[0]
+
+
+def _explain(error: ErrorDetails, name: Callable[[str], str], known: Iterable[str]) -> InputError:
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not error["loc"]:
         return InputError(*problem.split("\n", 1))
     key = str(error["loc"][0])
     if error["type"] == "extra_forbidden":
-        nearest = difflib.get_close_matches(key.lower().replace("-", "_"), Plan.model_fields, 1, cutoff=0)
-        return InputError(f"{name(key)} is not a setting.", f"The nearest one is {nearest[0]}.")
-    if error["type"] in ("missing", "too_short", "string_too_short"):
+        return InputError(
+            f"{name(key)} is not a setting.", f"The nearest one is {name(nearest_key(key, known))}."
+        )
+    if error["type"] == "missing":
+        return InputError(f"{name(key)} is missing.", "Give it a value.")
+    if error["type"] in ("too_short", "string_too_short") or error["input"] == "":
         return InputError(f"{name(key)} is empty.", "Give it a value.")
-    problem = problem.split(", unable to parse")[0]
+    problem = problem.split(", unable to")[0].replace("a valid boolean", "on or off")
+    if "," in str(error["input"]) and isinstance(error["input"], str):
+        problem += '. In a plan, write a list as [1, 2] or ["a", "b"]'
     return InputError(f"{name(key)} cannot be {excerpt(str(error['input']))}.", f"It {problem}.")

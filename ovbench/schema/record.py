@@ -3,25 +3,35 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from ovbench.schema.backend import Description
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.finding import Finding
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.plan import Plan
-from ovbench.schema.trial import Memory, Trial
+from ovbench.schema.trial import Trial
 
 FORMAT_VERSION = 1
 Status = Literal["running", "complete", "failed", "interrupted"]
 
 
-class Process(Frozen):
-    """One loading of one Case."""
+class Schedule(Frozen):
+    """How much is measured. It is stored, so that a resumed run goes on as it began."""
 
-    case_id: str
-    load_s: float
-    memory: Memory | None = None
-    description: Description
+    rounds: int | None = None
+    """None while a pilot or the budget has yet to decide."""
+    repeats: int | None = None
+    """None while the first round, of one repeat, has yet to decide."""
+    alternated: bool = False
+    """The cases of a round were loaded together, and took turns trial by trial."""
+    rounds_needed: int | None = None
+    """What the pilot found that the asked precision takes."""
+
+
+class CaseFinding(Frozen):
+    """A finding that was made before there were rows. It concerns every row of its cases."""
+
+    finding: Finding
+    case_ids: tuple[str, ...]
 
 
 class RunRecord(Frozen):
@@ -31,13 +41,14 @@ class RunRecord(Frozen):
     finished_at: str | None = None
     command: tuple[str, ...] | None = None
     plan: Plan | None = None
+    schedule: Schedule = Schedule()
     hosts: dict[str, Host] = {}
     environments: dict[str, Environment] = {}
     cases: dict[str, Case] = {}
     workloads: dict[str, Workload] = {}
-    processes: dict[str, Process] = {}
     findings: tuple[Finding, ...] = ()
     """Those that cannot be derived from the trials, such as a combination that was skipped."""
+    model_findings: tuple[CaseFinding, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,8 @@
 """Keeping foreign text harmless and short where it is shown."""
 
 import re
+import shlex
+from collections.abc import Iterable
 
 # C0 and C1 controls but tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -19,3 +21,10 @@ def excerpt(text: str, length: int = 60) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+
+
+def shell_line(words: Iterable[str]) -> str:
+    """A command to paste. A stored home directory is ~, which only works outside quotes."""
+    return " ".join(
+        "~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word) for word in words
+    )

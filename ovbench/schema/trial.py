@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ovbench.schema.base import Frozen
+from ovbench.schema.description import Description
 
 Phase = Literal["warm-up", "measured"]
 
@@ -40,6 +41,10 @@ class Generation(Frozen):
     clock: Literal["runtime", "client"] = "runtime"
     cache: Literal["cold", "warm"] = "cold"
     streamed: bool = False
+    beams: int = 1
+    drafted_tokens: int | None = None
+    accepted_tokens: int | None = None
+    device_memory_mb: float | None = None
 
 
 class Failure(Frozen):
@@ -54,8 +59,30 @@ class Memory(Frozen):
 
     rss_before_mb: float
     rss_after_mb: float
+    peak_rss_mb: float
     process_peak_rss_mb: float | None = None
     """The most that the process has held since it started."""
+
+
+class Contention(Frozen):
+    """What the whole machine did meanwhile. CPU times are summed over all cores."""
+
+    wall_s: float
+    own_cpu_s: float
+    other_cpu_s: float
+    steal_s: float | None = None
+    swapped_mb: float | None = None
+    cpu_mhz: float | None = None
+    on_battery: bool | None = None
+
+
+class Process(Frozen):
+    """One loading of one Case."""
+
+    load_s: float
+    memory: Memory | None = None
+    description: Description
+    energy_unavailable: str | None = None
 
 
 class Trial(Frozen):
@@ -69,5 +96,9 @@ class Trial(Frozen):
     repeat: int = 1
     phase: Phase = "measured"
     started_at: str
+    process: Process | None = None
+    """On the first trial of each process, so that the file only ever grows."""
     memory: Memory | None = None
+    contention: Contention | None = None
+    energy_j: float | None = None
     payload: Annotated[Generation | Failure, Field(discriminator="kind")]

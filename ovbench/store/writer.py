@@ -13,9 +13,9 @@ from filelock import FileLock, Timeout
 
 from ovbench.host.privacy import Scrubber
 from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.record import RunRecord
+from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.trial import Trial
-from ovbench.store.reader import RUN_FILE, TRIALS_FILE
+from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_store
 
 _LOCK_FILE = ".lock"
 _OUR_NAMES = (RUN_FILE, TRIALS_FILE, "summary.csv", "trials.csv", "summary.md", "report.html", "plots")
@@ -52,6 +52,22 @@ class ResultWriter:
             (self.folder / TRIALS_FILE).touch()
         self.update()
 
+    def reopen(self) -> Stored | None:
+        """What an earlier run left here, made ready to be added to."""
+        if not (self.folder / RUN_FILE).exists():
+            return None
+        with self._disk_errors(), (self.folder / TRIALS_FILE).open("r+b") as file:
+            content = file.read()
+            whole = content.rfind(b"\n") + 1
+            try:
+                Trial.model_validate_json(content[whole:])
+                file.write(b"\n")
+            except ValueError:
+                file.truncate(whole)
+        stored = read_store(self.folder)
+        self.record = stored.record
+        return stored
+
     def update(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)
         data = self._scrubber.data(self.record.model_dump(mode="json"))
@@ -74,12 +90,12 @@ class ResultWriter:
         except OSError as error:
             raise OvbenchError(
                 f"cannot write to {self.folder}: {error.strerror}.",
-                "The trials before this one are stored. Make room, or choose another --out.",
+                "The trials before this one are stored. Make room, then add --resume with this --out.",
             ) from error
 
 
 @contextlib.contextmanager
-def claim_folder(out: Path | None, name: str) -> Iterator[ResultWriter]:
+def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterator[ResultWriter]:
     """Take `out`, or a new folder under results/. If nothing gets written, nothing is left behind."""
     wanted = out or Path("results", f"{datetime.now():%Y%m%d-%H%M%S}-{_file_name(name)}")
     try:
@@ -98,10 +114,11 @@ def claim_folder(out: Path | None, name: str) -> Iterator[ResultWriter]:
             f"cannot write results to {wanted}: {reason}.", "Give --out a folder that you can write to."
         ) from None
     try:
-        if taken := [name for name in _OUR_NAMES if (folder / name).exists()]:
+        taken = [name for name in _OUR_NAMES if _has_content(folder / name)]
+        if taken and not (resume and RUN_FILE in taken):
             raise InputError(
                 f"{folder} already holds results ({taken[0]}).",
-                "Choose another --out, or delete that folder.",
+                "Choose another --out, or add --resume to finish that run.",
             )
         yield ResultWriter(folder)
     finally:
@@ -110,6 +127,10 @@ def claim_folder(out: Path | None, name: str) -> Iterator[ResultWriter]:
             (folder / _LOCK_FILE).unlink(missing_ok=True)
             for made in created if folder == wanted else [folder]:
                 made.rmdir()  # Fails, as it should, on a folder with anything in it.
+
+
+def _has_content(path: Path) -> bool:
+    return path.is_dir() or (path.exists() and path.stat().st_size > 0)
 
 
 def _new_folder(wanted: Path) -> Path:

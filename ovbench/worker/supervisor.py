@@ -19,7 +19,7 @@ from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.machine import Environment
 from ovbench.schema.prompt import Message
-from ovbench.schema.record import Process
+from ovbench.schema.trial import Process
 from ovbench.worker.messages import send, unpack_error
 
 GENAI_RUNTIME = "ovbench.backends.genai.runtime"
@@ -39,11 +39,13 @@ class WorkerLostError(OvbenchError):
 
 
 class Worker:
-    def __init__(self, runtime: str = GENAI_RUNTIME) -> None:
+    def __init__(self, runtime: str = GENAI_RUNTIME, python: str | None = None) -> None:
         # Not the system's pid, which can come again and would merge two samples.
         self.process_id = secrets.token_hex(6)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._child = start_child("ovbench.worker.child", [runtime], stdout=subprocess.PIPE, stderr=self._log)
+        self._child = start_child(
+            "ovbench.worker.child", [runtime], stdout=subprocess.PIPE, stderr=self._log, python=python
+        )
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -56,10 +58,6 @@ class Worker:
     def close(self) -> None:
         end_child(self._child)
         self._log.close()
-
-    @property
-    def pid(self) -> int:
-        return self._child.pid
 
     def environment(self) -> Environment:
         return Environment.model_validate(self._call("environment"))

@@ -1,30 +1,19 @@
-"""A Plan's axes, multiplied out into Cases and Workloads."""
+"""A Plan's prompt axes, multiplied out into Workloads."""
 
+import functools
 import itertools
-import os
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Sequence
 from pathlib import Path
 
-from ovbench.backends.device_rules import kind_of
-from ovbench.schema.case import Case, Formatting, Mode, Sampling, Workload
+from ovbench.schema.case import Formatting, Mode, Sampling, Workload
 from ovbench.schema.errors import InputError
-from ovbench.schema.model import ModelInfo
 from ovbench.schema.plan import Plan
 from ovbench.schema.prompt import Message, Prompt
 from ovbench.suites.prompts import load_prompts, prompts_from_texts
 from ovbench.suites.text import read_user_text
 
-_THREADS_PROPERTY = "INFERENCE_NUM_THREADS"
-
-
-def split_label(argument: str) -> tuple[str | None, str]:
-    """LABEL=MODEL as its two parts. A path or address may hold an = of its own."""
-    label, equals, model = argument.partition("=")
-    if not equals or "/" in label or "\\" in label or os.path.exists(argument):  # noqa: PTH110
-        return None, argument
-    if not label.strip() or not model:
-        raise InputError(f'"{argument}" lacks a label or a model.', "Write LABEL=MODEL, or the model alone.")
-    return label, model
+MAX_WORKLOADS = 200_000
 
 
 def expand_workloads(plan: Plan) -> list[Workload]:
@@ -38,48 +27,30 @@ def expand_workloads(plan: Plan) -> list[Workload]:
     )
     sampling = Sampling(**plan.model_dump(include=set(Sampling.model_fields)))
     modes: tuple[Mode, ...] = ("fixed", "eos") if plan.mode == "both" else (plan.mode,)
+    prompts = [*((prompt, None) for prompt in _written_prompts(plan)), *_synthetic_prompts(plan.input_tokens)]
+    axes = (prompts, plan.depth or (0,), plan.max_new_tokens, plan.batch, plan.beams, modes)
+    if (count := math.prod(map(len, axes))) > MAX_WORKLOADS:
+        raise InputError(
+            f"prompts, lengths and modes make {count:,} workloads, and the limit is {MAX_WORKLOADS:,}.",
+            "Shorten a list, or split the plan.",
+        )
     return [
         Workload(
             prompt=prompt,
             input_tokens=input_tokens,
+            depth=depth,
+            filler=_prose() if depth else None,
             mode=mode,
             max_new_tokens=max_new_tokens,
             batch=batch,
+            beams=beams,
             formatting=formatting,
             sampling=sampling,
             stop_tokens=plan.stop_token,
             stop_strings=plan.stop_string,
         )
-        for (prompt, input_tokens), max_new_tokens, batch, mode in itertools.product(
-            [*((prompt, None) for prompt in _written_prompts(plan)), *_synthetic_prompts(plan.input_tokens)],
-            plan.max_new_tokens,
-            plan.batch,
-            modes,
-        )
+        for (prompt, input_tokens), depth, max_new_tokens, batch, beams, mode in itertools.product(*axes)
     ]
-
-
-def expand_cases(
-    plan: Plan, label: str, model: ModelInfo, device: str, devices: Sequence[str]
-) -> Iterator[Case]:
-    """The Cases of one model on one device."""
-    if plan.threads and _THREADS_PROPERTY in plan.set:
-        raise InputError(f"--threads and --set {_THREADS_PROPERTY} set the same thing.", "Keep --threads.")
-    # In a sweep over CPU and GPU, the thread counts are meant for the CPU.
-    for_others = not _has_cpu_threads(device) and any(map(_has_cpu_threads, devices))
-    thread_counts = (None,) if for_others else plan.threads or (None,)
-    for threads, prefix_cache, *values in itertools.product(
-        thread_counts, plan.prefix_cache, *plan.set.values()
-    ):
-        properties = dict(zip(plan.set, values, strict=True))
-        yield Case(
-            label=label,
-            model=model,
-            device=device,
-            threads=threads,
-            properties=properties,
-            prefix_cache=prefix_cache,
-        )
 
 
 def opening_messages(workload: Workload) -> list[Message]:
@@ -91,10 +62,6 @@ def opening_messages(workload: Workload) -> list[Message]:
             "Leave out --system, or remove that one.",
         )
     return [*([Message(role="system", content=system)] if system else []), *history]
-
-
-def _has_cpu_threads(device: str) -> bool:
-    return kind_of(device) not in ("GPU", "NPU")
 
 
 def _written_prompts(plan: Plan) -> list[Prompt]:
@@ -109,9 +76,11 @@ def _written_prompts(plan: Plan) -> list[Prompt]:
 
 
 def _synthetic_prompts(lengths: Sequence[int]) -> list[tuple[Prompt, int]]:
-    """Real prose, not random ids, so that the output is worth looking at."""
-    if not lengths:
-        return []
+    return [(Prompt(id=f"in{length}", turns=(_prose(),)), length) for length in lengths]
+
+
+@functools.cache
+def _prose() -> str:
+    """Real text, not random ids, so that the output is worth looking at."""
     longest = max((prompt.turns[0] for prompt in load_prompts("summarize")), key=len)
-    prose = longest.partition("\n\n")[2]
-    return [(Prompt(id=f"in{length}", turns=(prose,)), length) for length in lengths]
+    return longest.partition("\n\n")[2]

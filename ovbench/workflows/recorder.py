@@ -1,28 +1,50 @@
-"""Stamps trials with where they ran, and hands them to the store."""
+"""Stamps trials with where they ran, hands them to the store, and knows which ones it has."""
 
-from ovbench.host.machine import describe_host
-from ovbench.schema.machine import Environment
-from ovbench.schema.record import Process
-from ovbench.schema.trial import Trial
+from collections.abc import Iterable
+
+from ovbench.measure.bench import Measured
+from ovbench.schema.record import Stored
+from ovbench.schema.trial import Failure, Trial
 from ovbench.store.writer import ResultWriter
 
 
 class Recorder:
-    def __init__(self, writer: ResultWriter, environment: Environment) -> None:
-        host = describe_host()
-        self._writer = writer
-        self._where = {"host_id": host.id, "environment_id": environment.id}
-        self.failed = False
-        record = writer.record
-        writer.update(
-            hosts=record.hosts | {host.id: host},
-            environments=record.environments | {environment.id: environment},
-        )
+    def __init__(self, writer: ResultWriter, host_id: str, earlier: Iterable[Trial] = ()) -> None:
+        self.writer = writer
+        self._host_id = host_id
+        self._trials: list[Trial] = []
+        self._kinds: dict[tuple[str, str, int, int, int], str] = {}
+        for trial in earlier:
+            self._remember(trial)
 
-    def process(self, process_id: str, process: Process) -> None:
-        self._writer.update(processes=self._writer.record.processes | {process_id: process})
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.writer.record, tuple(self._trials))
 
-    def trial(self, **fields: object) -> None:
-        trial = Trial.model_validate(self._where | fields)
-        self.failed = self.failed or trial.payload.kind == "failure"
-        self._writer.append(trial)
+    @property
+    def any_failed(self) -> bool:
+        return "failure" in self._kinds.values()
+
+    def add(self, outcome: Measured | Failure, **fields: object) -> Trial:
+        if isinstance(outcome, Measured):
+            fields |= {
+                "memory": outcome.memory,
+                "contention": outcome.contention,
+                "energy_j": outcome.energy_j,
+            }
+        payload = outcome.generation if isinstance(outcome, Measured) else outcome
+        trial = Trial.model_validate({"host_id": self._host_id, "payload": payload, **fields})
+        self.writer.append(trial)
+        self._remember(trial)
+        return trial
+
+    def kind(self, case_id: str, workload_id: str, round_number: int, repeat: int, turn: int) -> str | None:
+        """What is stored for one measured trial, or None."""
+        return self._kinds.get((case_id, workload_id, round_number, repeat, turn))
+
+    def _remember(self, trial: Trial) -> None:
+        self._trials.append(trial)
+        if trial.phase == "measured":
+            self._kinds[trial.case_id, trial.workload_id, trial.round, trial.repeat, trial.turn] = (
+                trial.payload.kind
+            )

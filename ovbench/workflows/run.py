@@ -2,32 +2,33 @@
 
 import contextlib
 import os
-import random
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePath
 
+from ovbench.host.machine import describe_host
 from ovbench.report.results import Results, read_results
-from ovbench.schema.errors import OvbenchError
-from ovbench.schema.plan import Plan
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord
 from ovbench.store.writer import ResultWriter, claim_folder, timestamp
-from ovbench.worker.supervisor import GENAI_RUNTIME
-from ovbench.workflows.expand import expand_workloads, split_label
-from ovbench.workflows.preflight import Task, preflight
+from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
+from ovbench.workflows.expand import expand_workloads
+from ovbench.workflows.outline import Outline, outline_plan
+from ovbench.workflows.preflight import Checked, preflight
 from ovbench.workflows.recorder import Recorder
-from ovbench.workflows.session import Session, slots_of
+from ovbench.workflows.resume import check_same_setup, resumed
+from ovbench.workflows.rounds import Rounds, first_schedule, fit_in_memory_together
 
-ROUNDS_FOR_SEVERAL_CASES = 3
 
-
-def run(plan: Plan, *, out: str | os.PathLike[str] | None = None) -> Results:
+def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool = False) -> Results:
     """Measure a plan, and write its result folder with tables and plots.
 
     Bad input raises InputError before anything is measured. A failed trial raises nothing: see `Results.ok`.
+    With `resume`, only what `out` lacks is measured.
     """
-    results = execute(plan, out=None if out is None else Path(out))
+    results = execute(plan, out=None if out is None else Path(out), resume=resume)
     results.write_report()
     return results
 
@@ -36,57 +37,77 @@ def execute(
     plan: Plan,
     *,
     out: Path | None = None,
+    resume: bool = False,
+    paired: bool = False,
+    check: Callable[[Outline], None] | None = None,
     command: Sequence[str] | None = None,
     progress: Progress | None = None,
     runtime: str = GENAI_RUNTIME,
 ) -> Results:
+    """`paired` lets the cases take turns trial by trial, where they fit in memory together."""
+    if resume and out is None:
+        raise InputError("--resume does not know which run to finish.", "Add --out with that run's folder.")
     progress = progress or Progress()
     workloads = expand_workloads(plan)
-    label, model = split_label(plan.models[0])
-    with claim_folder(out, label or PurePath(model).name) as writer:
-        checked = preflight(plan, workloads, runtime, progress)
-        cases = {task.case.id: task.case for task in checked.tasks}
-        record = RunRecord(
-            started_at=timestamp(),
-            command=None if command is None else tuple(command),
-            plan=plan,
-            cases=cases,
-            workloads={workload.id: workload for workload in workloads},
-            findings=tuple(checked.findings),
-        )
-        writer.start(record)
-        with _marking_interruption(writer):
-            recorder = Recorder(writer, checked.environment)
-            rounds = plan.rounds or (ROUNDS_FOR_SEVERAL_CASES if len(cases) > 1 else 1)
-            _measure(plan, checked.tasks, rounds, recorder, runtime, progress)
-        writer.update(status="failed" if recorder.failed else "complete", finished_at=timestamp())
+    with claim_folder(out, folder_name(plan), resume=resume) as writer:
+        earlier = writer.reopen() if resume else None
+        with Worker(runtime) as worker:
+            outline = outline_plan(plan, workloads, worker, runtime)
+            record = new_record(plan, outline, command)
+            if earlier:
+                check_same_setup(earlier.record, record)
+            if check:
+                check(outline)
+            checked = preflight(outline, worker, progress)
+        record = _with_tasks(record, plan, checked, paired)
+        writer.start(resumed(earlier.record, record) if earlier else record)
+        recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
+        with marking_interruption(writer, resumable=True):
+            Rounds(plan, checked.tasks, recorder, runtime, progress, paired=paired).run()
+        finish(recorder)
     return read_results(writer.folder)
 
 
-def _measure(
-    plan: Plan, tasks: Sequence[Task], rounds: int, recorder: Recorder, runtime: str, progress: Progress
-) -> None:
-    done, total = 0, rounds * plan.repeats * sum(len(task.workloads) for task in tasks)
-    for round_number in range(1, rounds + 1):
-        # Shuffled, so that no case always follows the same neighbour.
-        for task in random.Random(round_number).sample(tasks, len(tasks)):
-            with Session(task, round_number, recorder, plan.timeout, runtime) as session:
-                for slot in slots_of(task, plan.repeats):
-                    workload = slot.workload
-                    what = f"{task.case.label} on {task.case.device}, {workload.prompt.id}, {workload.mode}"
-                    progress.status(f"trial {done + 1} of {total}: {what}", done, total)
-                    session.measure(slot)
-                    done += 1
+def folder_name(plan: Plan) -> str:
+    label, model = split_label(plan.models[0])
+    return label or PurePath(model).name
+
+
+def new_record(plan: Plan, outline: Outline, command: Sequence[str] | None) -> RunRecord:
+    host = describe_host()
+    return RunRecord(
+        started_at=timestamp(),
+        command=None if command is None else tuple(command),
+        plan=plan,
+        hosts={host.id: host},
+        environments={each.environment.id: each.environment for each in outline.interpreters.values()},
+        workloads=outline.workloads,
+    )
+
+
+def finish(recorder: Recorder) -> None:
+    not_run = any(finding.code == "case-failed" for finding in recorder.writer.record.findings)
+    recorder.writer.update(
+        status="failed" if recorder.any_failed or not_run else "complete", finished_at=timestamp()
+    )
 
 
 @contextlib.contextmanager
-def _marking_interruption(writer: ResultWriter) -> Iterator[None]:
+def marking_interruption(writer: ResultWriter, *, resumable: bool) -> Iterator[None]:
     try:
         yield
     except BaseException as stop:
         with contextlib.suppress(OvbenchError):
             writer.update(status="interrupted", finished_at=timestamp())
-        stop.add_note(
-            f"Every finished trial is stored. To see them: ovbench report {shlex.quote(str(writer.folder))}"
-        )
+        folder = shlex.quote(str(writer.folder))
+        stop.add_note(f"Every finished trial is stored. To see them: ovbench report {folder}")
+        if resumable:
+            stop.add_note(f"To finish, give the same command with: --resume --out {folder}")
         raise
+
+
+def _with_tasks(record: RunRecord, plan: Plan, checked: Checked, paired: bool) -> RunRecord:
+    record = checked.written_into(record)
+    alternated = paired and fit_in_memory_together(checked.tasks)
+    schedule = first_schedule(plan, len(record.cases), paired=paired)
+    return record.model_copy(update={"schedule": schedule.model_copy(update={"alternated": alternated})})

@@ -6,7 +6,7 @@ import openvino_genai
 import pytest
 
 from ovbench.backends.device_rules import resolve_device
-from ovbench.backends.genai import runtime
+from ovbench.backends.genai import devices as openvino_devices
 from ovbench.backends.genai.backend import GenAIBackend
 from ovbench.backends.length_limits import check_length
 from ovbench.schema.backend import Demand, Shape
@@ -113,6 +113,9 @@ def test_driver_and_memory_are_read_where_the_plugin_gives_them(monkeypatch):
         def get_versions(self, device):
             return {device: SimpleNamespace(build_number="b1")}
 
-    monkeypatch.setattr(runtime.ov, "Core", Core)
+    monkeypatch.setattr(openvino_devices, "core", Core)
     expected = Device(name="NPU", full_name="An NPU", plugin_version="b1", driver="1234", memory_mb=2048)
-    assert runtime.list_devices.__wrapped__() == [expected]
+    assert openvino_devices.list_devices() == [expected]
+    assert openvino_devices.memory_in_use_mb("GPU.1") is None
+    known["GPU_MEMORY_STATISTICS"] = {"usm_device": 3 * 2**20, "cl_mem": 2**20}
+    assert (openvino_devices.memory_in_use_mb("GPU.1"), openvino_devices.memory_in_use_mb("CPU")) == (4, None)

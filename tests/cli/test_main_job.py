@@ -157,7 +157,8 @@ def test_a_terminal_gets_a_progress_bar_with_an_eta(tiny_ir, tmp_path):
         OVBENCH[0], words, env=os.environ | {"TERM": "xterm"}, encoding="utf-8", timeout=120
     )
     shown = terminal.read()
-    assert terminal.wait() == 0
+    terminal.close()
+    assert terminal.exitstatus == 0
     assert "━" in shown
     assert "ETA 0:" in shown
 

@@ -12,6 +12,8 @@ import openvino_genai as genai
 
 from ovbench.backends.device_rules import kind_of
 from ovbench.backends.genai.compiled_settings import recording_settings
+from ovbench.backends.genai.decoding import base_config, drafting_counts, generation_config
+from ovbench.backends.genai.devices import memory_in_use_mb
 from ovbench.backends.genai.load_settings import (
     PagedCache,
     attention_candidates,
@@ -54,8 +56,10 @@ class GenAIBackend:
         )
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
-        if workload.input_tokens:
-            check_context(workload, workload.input_tokens, self._case.model.context_length)
+        if workload.input_tokens or workload.depth:
+            check_context(
+                workload, (workload.input_tokens or 1) + workload.depth, self._case.model.context_length
+            )
         prepared = self.prompter.prepare(workload, messages)
         check_length(self._case, workload, len(prepared.token_ids))
         self._extra_stop_ids(workload)
@@ -83,8 +87,8 @@ class GenAIBackend:
 
     def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
         stop_ids = set(self._description.stop_token_ids) | self._extra_stop_ids(workload)
-        config = _generation_config(workload, stop_ids)
-        to_send, warm = self._reuse.begin(prepared.token_ids, workload.batch)
+        config = generation_config(self._case, workload, stop_ids)
+        to_send, warm = self._reuse.begin(prepared.token_ids, workload.batch * workload.beams)
         inputs = _as_inputs([to_send] * workload.batch)
         stream = _Stream(sink) if sink else None
 
@@ -105,19 +109,28 @@ class GenAIBackend:
             stop_token_ids=tuple(sorted(stop_ids)),
             cache="warm" if warm else "cold",
             streamed=sink is not None,
+            beams=workload.beams,
+            device_memory_mb=memory_in_use_mb(
+                (self._description.execution_devices or (self._case.device,))[0]
+            ),
+            **drafting_counts(self._case, result),
         )
 
     def _load(self, demand: Demand, attention: str, fallback_reason: str | None) -> None:
         properties = pipeline_properties(self._case, demand, attention)
         cache = paged_cache(self._case, demand) if attention == "PA" else None
-        scheduler = {"scheduler_config": _scheduler_config(cache)} if cache else {}
+        objects = _pipeline_objects(self._case, demand, cache)
+        blobs_before = _blobs(demand.compile_cache_location)
         with recording_settings() as effective:
             self._pipeline = genai.LLMPipeline(
-                self._path, self.prompter.tokenizer, self._case.device, **properties, **scheduler
+                self._path, self.prompter.tokenizer, self._case.device, **properties, **objects
             )
         if cache and cache.prefix_caching:
-            self._reuse = PrefixReuse(cache.blocks, self._occupy_blocks)
-        elif demand.keep_history and kind_of(self._case.device) != "NPU":
+            self._reuse = PrefixReuse(cache.blocks, cache.block_tokens, self._occupy_blocks)
+        elif kind_of(self._case.device) == "NPU":
+            # The lengths that it was compiled for now bind every later prompt.
+            self._case = self._case.model_copy(update={"properties": properties})
+        elif demand.keep_history and hasattr(self._pipeline, "start_chat"):
             self._reuse = StateReuse(self._pipeline)
         self._description = self._description.model_copy(
             update={
@@ -129,11 +142,16 @@ class GenAIBackend:
                 "prefix_cache": bool(cache and cache.prefix_caching),
                 "requested": properties | ({"num_kv_blocks": cache.blocks} if cache else {}),
                 "effective": effective,
+                # A cache that is not used is written again.
+                "compile_cache_hit": bool(blobs_before)
+                and blobs_before == _blobs(demand.compile_cache_location)
+                if demand.compile_cache_location
+                else None,
             }
         )
 
     def _occupy_blocks(self, prompts: Sequence[Sequence[int]]) -> None:
-        self._pipeline.generate(_as_inputs(prompts), genai.GenerationConfig(max_new_tokens=1))
+        self._pipeline.generate(_as_inputs(prompts), base_config(self._case, 1))
 
     def _extra_stop_ids(self, workload: Workload) -> set[int]:
         ids = {self.prompter.token_id(token) for token in workload.stop_tokens}
@@ -193,6 +211,25 @@ def _describe_files(path: Path, tokenizer: Any) -> Description:
     )
 
 
+def _pipeline_objects(case: Case, demand: Demand, cache: PagedCache | None) -> dict[str, Any]:
+    """The properties that are no plain values, or that name a place on this machine."""
+    objects: dict[str, Any] = {}
+    if cache:
+        objects["scheduler_config"] = _scheduler_config(cache)
+    if demand.compile_cache_location:
+        objects["CACHE_DIR"] = demand.compile_cache_location
+    if demand.draft_location:
+        threads = {"INFERENCE_NUM_THREADS": case.threads} if case.threads else {}
+        objects["draft_model"] = genai.draft_model(demand.draft_location, case.device, **threads)
+    if case.lora and demand.lora_location:
+        objects["adapters"] = genai.AdapterConfig(genai.Adapter(demand.lora_location), case.lora.alpha)
+    return objects
+
+
+def _blobs(folder: str | None) -> dict[Path, int]:
+    return {file: file.stat().st_mtime_ns for file in Path(folder).iterdir()} if folder else {}
+
+
 def _scheduler_config(cache: PagedCache) -> Any:
     scheduler = genai.SchedulerConfig()
     # LLMPipeline's own default caches prefixes, and a repeated prompt's TTFT falls a hundredfold.
@@ -202,27 +239,6 @@ def _scheduler_config(cache: PagedCache) -> Any:
     scheduler.max_num_seqs = max(scheduler.max_num_seqs, cache.blocks)
     scheduler.num_kv_blocks = cache.blocks
     return scheduler
-
-
-def _generation_config(workload: Workload, stop_ids: set[int]) -> Any:
-    # A fresh config: keyword arguments to generate() would inherit the model's sampling defaults.
-    config = genai.GenerationConfig()
-    config.max_new_tokens = workload.max_new_tokens
-    config.stop_token_ids = stop_ids
-    # Not min_new_tokens, which masks the end token and so changes the text.
-    config.ignore_eos = workload.mode == "fixed"
-    if workload.mode == "eos" and workload.stop_strings:
-        config.stop_strings = set(workload.stop_strings)
-        config.include_stop_str_in_output = True
-    sampling = workload.sampling
-    config.repetition_penalty = sampling.repetition_penalty
-    if sampling.temperature > 0:
-        config.do_sample = True
-        config.temperature = sampling.temperature
-        config.top_p = sampling.top_p
-        config.top_k = sampling.top_k or config.top_k
-        config.rng_seed = sampling.seed
-    return config
 
 
 def _as_inputs(prompts: Sequence[Sequence[int]]) -> Any:

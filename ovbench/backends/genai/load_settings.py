@@ -17,6 +17,7 @@ _GPU_BLOCK_TOKENS = 16
 @dataclass(frozen=True)
 class PagedCache:
     prefix_caching: bool
+    block_tokens: int
     blocks: int
     """0 lets the runtime grow it."""
 
@@ -27,7 +28,7 @@ def attention_candidates(case: Case) -> tuple[str, ...]:
         return ("SDPA",)
     if ATTENTION in case.properties:
         return (str(case.properties[ATTENTION]),)
-    return ("PA",) if case.prefix_cache else ("PA", "SDPA")
+    return ("PA",) if case.prefix_cache or case.speculation else ("PA", "SDPA")
 
 
 def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str, Scalar]:
@@ -45,6 +46,8 @@ def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str,
     if kind == "AUTO":
         # Otherwise the first trials run on the CPU while the GPU compiles, and a failing device is swapped.
         ours |= {"ENABLE_STARTUP_FALLBACK": False, "ENABLE_RUNTIME_FALLBACK": False}
+    if case.speculation and not case.speculation.draft:
+        ours["prompt_lookup"] = True
     if case.threads:
         ours["INFERENCE_NUM_THREADS"] = case.threads
     return ours | case.properties
@@ -53,16 +56,19 @@ def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str,
 def paged_cache(case: Case, demand: Demand) -> PagedCache:
     """Without a fixed size, the runtime frees the cache after each call and regrows it inside the next."""
     block = _CPU_BLOCK_TOKENS if kind_of(case.device) == "CPU" else _GPU_BLOCK_TOKENS
+    caching = case.prefix_cache or demand.keep_history
+    if demand.open_ended:
+        return PagedCache(caching, block, blocks=0)
+    guessed = case.speculation.tokens if case.speculation else 0
     blocks = max(
         (
-            shape.batch * (math.ceil((shape.input_tokens + shape.new_tokens) / block) + 1)
+            shape.batch * (math.ceil((shape.input_tokens + shape.new_tokens + guessed) / block) + 1)
             for shape in demand.shapes
         ),
         default=0,
     )
-    caching = case.prefix_cache or demand.keep_history
     # With caching, the last request's blocks must survive while the next one is written.
-    return PagedCache(caching, 2 * blocks if caching else blocks)
+    return PagedCache(caching, block, 2 * blocks if caching else blocks)
 
 
 def _npu_length(tokens: int, default: int) -> int:

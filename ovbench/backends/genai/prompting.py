@@ -1,7 +1,7 @@
 """From messages to exactly the token ids that are sent, and from generated ids back to text."""
 
 import bisect
-import math
+import itertools
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.prompt import Message
 from ovbench.schema.text import excerpt
 
-_PLACEHOLDER = "0"
+_UNLIKE_TEXTS = ("The", "A")
 
 
 class Prompter:
@@ -55,12 +55,15 @@ class Prompter:
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
         templated = self.has_template(workload.formatting)
         self._check_system_prompt(workload.formatting, messages)
+        started, tokenize_ms = time.perf_counter(), None
         if workload.input_tokens:
             ids = self._exactly(workload.input_tokens, workload.formatting, messages)
-            return Prepared(token_ids=tuple(ids), templated=templated)
-        started = time.perf_counter()
-        ids = self._ids(workload.formatting, messages)
-        tokenize_ms = 1000 * (time.perf_counter() - started)
+        else:
+            ids = self._ids(workload.formatting, messages)
+            tokenize_ms = 1000 * (time.perf_counter() - started)
+        if workload.depth and workload.filler:
+            start = self._frame(workload.formatting, messages)[0]
+            ids[start:start] = self._filler(workload.depth, workload.filler)
         if not ids:
             raise InputError(
                 f'prompt "{workload.prompt.id}" has no tokens.', "Check its text and the template."
@@ -115,26 +118,28 @@ class Prompter:
             )
 
     def _exactly(self, count: int, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
-        """The last message repeated or cut, between whole template tokens."""
-
-        def with_text(text: str) -> list[int]:
-            return self._ids(formatting, [*messages[:-1], Message(role="user", content=text)])
-
-        text = messages[-1].content
-        copies = math.ceil(count / len(self.encode(text))) + 1
-        full, frame = with_text("\n\n".join([text] * copies)), with_text(_PLACEHOLDER)
-        head, foot = _shared_start(full, frame), _shared_start(full[::-1], frame[::-1])
+        """The text of the only turn, repeated or cut, between whole template tokens."""
+        head, foot, ids = self._frame(formatting, messages)
         if count <= head + foot:
             raise InputError(
                 f"--input-tokens {count} leaves no room for text: the template is {head + foot} tokens.",
                 f"Ask for {head + foot + 1} or more, or use --raw.",
             )
-        if len(full) < count:
-            raise InputError(
-                f"the tokenizer gave only {len(full):,} of the {count:,} tokens of --input-tokens.",
-                "It cuts long texts; ask for fewer.",
+        return ids[:head] + self._filler(count - head - foot, messages[-1].content) + ids[len(ids) - foot :]
+
+    def _frame(self, formatting: Formatting, messages: Sequence[Message]) -> tuple[int, int, list[int]]:
+        """How many tokens stand before and after the first question, and all ids with a stand-in for it."""
+        first = next(index for index, message in enumerate(messages) if message.role == "user")
+        one, other = (
+            self._ids(
+                formatting, [*messages[:first], Message(role="user", content=text), *messages[first + 1 :]]
             )
-        return full[: count - foot] + full[len(full) - foot :]
+            for text in _UNLIKE_TEXTS
+        )
+        return _shared_start(one, other), _shared_start(one[::-1], other[::-1]), one
+
+    def _filler(self, count: int, text: str) -> list[int]:
+        return list(itertools.islice(itertools.cycle(self.encode(text + "\n\n")), count))
 
 
 def _shared_start(one: list[int], other: list[int]) -> int:

@@ -7,7 +7,7 @@ Ids = tuple[int, ...]
 
 
 class Reuse(Protocol):
-    def begin(self, ids: Ids, batch: int) -> tuple[Ids, bool]:
+    def begin(self, ids: Ids, sequences: int) -> tuple[Ids, bool]:
         """The ids to send, and whether some of the prompt is cached."""
 
     def end(self, ids: Ids, generated: Sequence[int]) -> None: ...
@@ -16,7 +16,7 @@ class Reuse(Protocol):
 
 
 class NoReuse:
-    def begin(self, ids: Ids, batch: int) -> tuple[Ids, bool]:
+    def begin(self, ids: Ids, sequences: int) -> tuple[Ids, bool]:
         return ids, False
 
     def end(self, ids: Ids, generated: Sequence[int]) -> None:
@@ -27,25 +27,27 @@ class NoReuse:
 
 
 class PrefixReuse:
-    """PagedAttention's prefix cache. The runtime reports no hits, so a shared first token counts as one."""
+    """PagedAttention's prefix cache. The runtime reports no hits, so they are worked out from the ids."""
 
-    def __init__(self, blocks: int, run_prompts: Callable[[Sequence[Ids]], None]) -> None:
+    def __init__(self, blocks: int, block_tokens: int, run_prompts: Callable[[Sequence[Ids]], None]) -> None:
         self._blocks = blocks
+        self._block_tokens = block_tokens
         self._run_prompts = run_prompts
-        self._first_tokens: set[int] = set()
+        self._beginnings: set[Ids] = set()
 
-    def begin(self, ids: Ids, batch: int) -> tuple[Ids, bool]:
-        return ids, ids[0] in self._first_tokens
+    def begin(self, ids: Ids, sequences: int) -> tuple[Ids, bool]:
+        return ids, any(ids[: len(beginning)] == beginning for beginning in self._beginnings)
 
     def end(self, ids: Ids, generated: Sequence[int]) -> None:
-        self._first_tokens.add(ids[0])
+        # A hit takes a whole first block, or all of a prompt that was shorter than one.
+        self._beginnings.add(ids[: self._block_tokens])
 
     def forget(self) -> None:
         # There is no call that clears this cache. But every sequence takes a block of its own, so as many
         # distinct tiny prompts as there are blocks overwrite it all, in one cheap step.
-        if self._first_tokens and self._blocks:
+        if self._beginnings and self._blocks:
             self._run_prompts([divmod(block, 100) for block in range(self._blocks)])
-            self._first_tokens.clear()
+            self._beginnings.clear()
 
 
 class StateReuse:
@@ -55,12 +57,12 @@ class StateReuse:
         self._pipeline = pipeline
         self._held: Ids = ()
 
-    def begin(self, ids: Ids, batch: int) -> tuple[Ids, bool]:
+    def begin(self, ids: Ids, sequences: int) -> tuple[Ids, bool]:
         held, self._held = self._held, ()
-        if batch == 1 and held and len(ids) > len(held) and ids[: len(held)] == held:
+        if sequences == 1 and held and len(ids) > len(held) and ids[: len(held)] == held:
             return ids[len(held) :], True
         self._pipeline.finish_chat()
-        if batch == 1:
+        if sequences == 1:
             self._pipeline.start_chat()
         return ids, False
 

@@ -1,0 +1,29 @@
+"""Findings about rows."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ovbench.analysis.rows import Row, varies
+from ovbench.schema.finding import Finding, Severity
+
+_NAMED_ROWS = 4
+
+
+def about(
+    rows: Sequence[Row], code: str, severity: Severity, message: str, remedy: str, **evidence: Any
+) -> Finding:
+    ids = tuple(row["id"] for row in rows)
+    return Finding(code=code, severity=severity, message=message, remedy=remedy, evidence=evidence, rows=ids)
+
+
+def naming(rows: Sequence[Row], detail: Callable[[Row], str] | None = None) -> str:
+    several_cases = varies(rows, "case")
+    names = [
+        f'"{row["workload"]}"'
+        + (f" on {row['case']}" if several_cases else "")
+        + (f" ({detail(row)})" if detail else "")
+        for row in rows
+    ]
+    names = list(dict.fromkeys(names))
+    more = f" and {len(names) - _NAMED_ROWS} more" if len(names) > _NAMED_ROWS else ""
+    return ", ".join(names[:_NAMED_ROWS]) + more

@@ -1,0 +1,202 @@
+"""Verdicts on matched cases, and all that a reader must know to trust them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ovbench.analysis.about import about, naming
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.differences import Differences, differing, setup_facts
+from ovbench.analysis.intervals import CONFIDENCE
+from ovbench.analysis.matching import Match, Side
+from ovbench.analysis.metrics import METRICS
+from ovbench.analysis.ratios import ratio_of, verdict_on
+from ovbench.analysis.rows import Row
+from ovbench.analysis.traits import case_traits
+from ovbench.schema.comparison import Comparison, Criteria, Gate
+from ovbench.schema.errors import InputError
+from ovbench.schema.finding import Finding, most_important_first
+from ovbench.schema.text import counted, excerpt
+
+COMPARED_KEYS = ("decode_tok_s", "ttft_ms")
+_MACHINE_FACTS = {"host", "cpu", "memory", "logical cores", "usable cores"}
+_ABOUT_TEXT_ONLY = {"forced-length", "greedy-loop"}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Of one pair of cases."""
+
+    a: str
+    b: str
+    comparisons: list[Comparison]
+    differences: Differences
+    output_changed: bool | None
+
+
+@dataclass(frozen=True)
+class Compared:
+    criteria: Criteria
+    rows: list[Row]
+    outcomes: list[Outcome]
+    findings: list[Finding]
+    gate: Gate | None
+
+
+def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criteria) -> Compared:
+    rows = [row for run in runs for row in run.rows]
+    if not any(match.row_pairs for match in matches) and all(row.samples for row in rows):
+        raise InputError(
+            "the two sides ran nothing alike: their prompts, lengths, modes or decoding options differ.",
+            "Run both with the same options, or give two models to have them run side by side.",
+        )
+    found = [finding for run in runs for finding in run.findings if finding.code not in _ABOUT_TEXT_ONLY]
+    outcomes = []
+    for match in matches:
+        pairs, differences = match.row_pairs, differing(_facts(match.a), _facts(match.b))
+        comparisons = list(_comparisons(match, pairs, len(matches), criteria.margin))
+        changed = [(a, b) for a, b in pairs if _output(a) != _output(b)]
+        outcomes.append(
+            Outcome(match.a.name, match.b.name, comparisons, differences, bool(changed) if pairs else None)
+        )
+        found += [*_caveats(match, pairs, differences, comparisons), *_changed_output(match, changed)]
+    pooled = [one for outcome in outcomes for one in outcome.comparisons if one.prompt_id is None]
+    gate = _gate(pooled, criteria.fail_slower) if criteria.fail_slower else None
+    return Compared(criteria, rows, outcomes, most_important_first(found), gate)
+
+
+def slowdown(key: str, ratio: float) -> float:
+    """The share of speed that was lost, or of waiting that was added."""
+    return 1 - ratio if METRICS[key].better == "higher" else ratio - 1
+
+
+def _comparisons(
+    match: Match, pairs: Sequence[tuple[Row, Row]], matches: int, margin: float
+) -> Iterator[Comparison]:
+    known = {key: [(a, b) for a, b in pairs if a[key] and b[key]] for key in COMPARED_KEYS}
+    details = [(key, [pair]) for key, own in known.items() for pair in own]
+    wholes = [(key, own) for key, own in known.items() if own]
+    for group, pooled in ((wholes, True), (details, False)):
+        # Bonferroni: the more comparisons, the wider each interval, so that chance alone finds no more.
+        confidence = 1 - (1 - CONFIDENCE) / (matches * (1 if pooled else len(details) or 1))
+        for key, own in group:
+            ratio, row = ratio_of(own, key, confidence, paired=match.paired), own[0][1]
+            yield Comparison(
+                a=match.a.name,
+                b=match.b.name,
+                a_rows=tuple(a["id"] for a, _ in own),
+                b_rows=tuple(b["id"] for _, b in own),
+                metric=key,
+                **({} if pooled else {name: row[name] for name in ("prompt_id", "workload", "mode")}),
+                a_value=ratio.a,
+                b_value=ratio.b,
+                ratio=ratio.value,
+                low=ratio.low,
+                high=ratio.high,
+                confidence=confidence,
+                verdict=verdict_on(ratio, key, margin),
+                paired=ratio.paired,
+                a_rounds=ratio.rounds[0],
+                b_rounds=ratio.rounds[1],
+            )
+
+
+def _gate(pooled: Sequence[Comparison], limit: float) -> Gate:
+    """It fails on a slowdown that is certain, and estimated above the limit. Noise alone must not fail it."""
+
+    def bounds(one: Comparison) -> list[float]:
+        return sorted(slowdown(one.metric, end) for end in (one.low, one.high) if end is not None)
+
+    failed = any(
+        bounds(one) and bounds(one)[0] > 0 and slowdown(one.metric, one.ratio) > limit for one in pooled
+    )
+    cleared = bool(pooled) and all(bounds(one) and bounds(one)[1] <= limit for one in pooled)
+    return Gate(fail_slower=limit, passed=not failed, decided=failed or cleared)
+
+
+def _facts(side: Side) -> dict[str, str]:
+    row = next((row for row in side.rows if row.samples), side.rows[0])
+    used = dict.fromkeys(sample.trial.environment_id for one in side.rows for sample in one.samples)
+    environments = [side.source.record.environments[key] for key in used]
+    # What the runtime chose where the row knows it, so that a changed default shows too.
+    settings = {key: row.values.get(key, value) for key, value in case_traits(row.case).items()}
+    settings = {"model": row.case.model.name, "model files": row.case.model.content_hash, **settings}
+    return setup_facts([row.host], environments) | {
+        key: str(value) for key, value in settings.items() if value is not None
+    }
+
+
+def _output(row: Row) -> str:
+    # Text, since two models need not share token ids.
+    return str(row["text"])
+
+
+def _caveats(
+    match: Match,
+    pairs: Sequence[tuple[Row, Row]],
+    differences: Differences,
+    comparisons: Sequence[Comparison],
+) -> Iterator[Finding]:
+    sides, rows = f"{match.a.name} and {match.b.name}", [*match.a.rows, *match.b.rows]
+
+    def not_comparable(hit: Sequence[Row], what: str, remedy: str) -> Finding:
+        return about(hit, "not-comparable", "warning", f"{sides} {what}", remedy)
+
+    if _MACHINE_FACTS & differences.keys():
+        yield not_comparable(
+            rows,
+            "ran on different machines, which the ratio includes.",
+            "Use one machine, unless that is the question.",
+        )
+    for key, what in (
+        ("cache", "cache state"),
+        ("streamed", "streaming"),
+        ("clock", "clock"),
+        ("input_tokens", "input length"),
+    ):
+        if unlike := [b for a, b in pairs if a[key] != b[key]]:
+            yield not_comparable(
+                unlike, f"differ in {what} on {naming(unlike)}.", "Read TTFT there with that in mind."
+            )
+    matched = {id(row) for pair in pairs for row in pair}
+    if alone := [row for row in rows if id(row) not in matched]:
+        yield not_comparable(
+            alone, f"did not both finish {naming(alone)}, which is left out.", "Run both alike."
+        )
+    rounds = min((min(one.a_rounds, one.b_rounds) for one in comparisons), default=2)
+    if rounds < 2:
+        message = f"{sides} share {counted(rounds, 'complete round')}. One process cannot show a difference."
+        remedy = (
+            "Measure with --rounds 5 or more, or give `ovbench compare` two models and a larger --budget."
+        )
+        yield about(rows, "too-few-rounds", "warning", message, remedy, rounds=rounds)
+    elif not match.paired:
+        message = f"{sides} did not run side by side, so the machine's drift between them is in the ratio."
+        yield about(
+            rows,
+            "unpaired-comparison",
+            "info",
+            message,
+            "For a close call, give `ovbench compare` the two models.",
+        )
+
+
+def _changed_output(match: Match, changed: Sequence[tuple[Row, Row]]) -> Iterator[Finding]:
+    if not changed:
+        return
+    one, other = map(_output, changed[0])
+    parting = next(
+        (index for index, (x, y) in enumerate(zip(one, other, strict=False)) if x != y),
+        min(len(one), len(other)),
+    )
+    before, after = (excerpt(text[max(0, parting - 15) :], 50) for text in (one, other))
+    yield about(
+        [row for pair in changed for row in pair],
+        "output-changed",
+        "info",
+        f"{match.b.name} wrote other text than {match.a.name} for {naming([b for _, b in changed])}. "
+        f'It first parts at character {parting + 1}: "{before}" became "{after}".',
+        "Other weights or kernels do that. `ovbench doctor B --reference A` checks whether it is damage.",
+        character=parting + 1,
+        a=before,
+        b=after,
+    )

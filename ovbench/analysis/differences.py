@@ -1,0 +1,36 @@
+"""What differed between the machines and installations of two measurements."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from ovbench.schema.machine import Environment, Host
+from ovbench.schema.record import RunRecord
+
+Differences = dict[str, tuple[str, str]]
+
+
+def setup_facts(hosts: Iterable[Host], environments: Iterable[Environment]) -> dict[str, str]:
+    facts: dict[str, dict[str, None]] = defaultdict(dict)
+    for host in hosts:
+        described = host.model_dump(exclude={"name", "memory_mb"})
+        for key, value in {
+            "host": host.name,
+            "memory": f"{host.memory_mb / 1024:.0f} GiB",
+            **described,
+        }.items():
+            facts[key.replace("_", " ")][str(value)] = None
+    for environment in environments:
+        drivers = {f"{each.name} driver": each.driver for each in environment.devices if each.driver}
+        names = {f"device {each.name}": each.full_name for each in environment.devices}
+        for key, value in (environment.versions | environment.variables | drivers | names).items():
+            facts[key][str(value)] = None
+    return {key: ", ".join(values) for key, values in facts.items()}
+
+
+def differing(one: dict[str, str], other: dict[str, str]) -> Differences:
+    pairs = {key: (one.get(key, "none"), other.get(key, "none")) for key in one | other}
+    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def setup_differences(one: RunRecord, other: RunRecord) -> Differences:
+    return differing(*(setup_facts(each.hosts.values(), each.environments.values()) for each in (one, other)))

@@ -1,0 +1,143 @@
+"""Findings that say when timings should not be believed."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from ovbench.analysis.about import about, naming
+from ovbench.analysis.intervals import PRECISION_KEYS, log_median, relative_reach
+from ovbench.analysis.rows import Row, group_rows
+from ovbench.schema.finding import Finding
+from ovbench.schema.record import RunRecord
+from ovbench.schema.text import counted
+
+OTHER_CORES = 0.2
+# CPU time is counted in ticks of 10 ms, so less than this proves nothing.
+LEAST_CPU_S = 0.08
+STEAL_SHARE = 0.05
+SWAPPED_MB = 1.0
+FREQUENCY_DROP = 0.2
+SPREAD = 0.1
+DRIFT = 0.05
+_DRIFT_P_VALUE = 0.01
+_FEWEST_ROUNDS_FOR_DRIFT = 4
+_FEWEST_TOKENS_FOR_SPREAD = 16
+
+
+def noisy_machine(rows: Sequence[Row]) -> Iterator[Finding]:
+    causes = {row["id"]: found for row in rows if (found := _disturbances(row))}
+    if not causes:
+        return
+    worst = {
+        kind: max(found.get(kind, 0) for found in causes.values()) for kind in set().union(*causes.values())
+    }
+    wording = {
+        "other_cores": "other processes kept {:.1f} cores busy",
+        "steal_share": "the hypervisor took {:.0%} of the CPU time",
+        "swapped_mb": "{:.0f} MiB were swapped",
+        "on_battery": "the machine ran on battery",
+    }
+    hit = [row for row in rows if row["id"] in causes]
+    told = "; ".join(text.format(worst[kind]) for kind, text in wording.items() if kind in worst)
+    message = f"While {naming(hit)} ran, {told}. These timings may be far too slow, even if they agree."
+    yield about(hit, "noisy-machine", "warning", message, "Stop other work, plug in, and run again.", **worst)
+
+
+def unstable_timing(rows: Sequence[Row]) -> Iterator[Finding]:
+    remedy = "Let the machine idle and cool, and add --rounds. Trust the interval, not the median."
+    spreads = {row["id"]: spread for row in rows if (spread := _spread(row)) > SPREAD}
+    if scattered := [row for row in rows if row["id"] in spreads]:
+        listed = naming(scattered, lambda row: f"{spreads[row['id']]:.0%}")
+        message = f"Decode speed scattered widely between trials: {listed}."
+        yield about(scattered, "unstable-timing", "warning", message, remedy, spread=max(spreads.values()))
+    for own in group_rows(rows, "host", "case"):
+        if drift := _drift(own):
+            message = f"Decode speed drifted by {drift:+.0%} over the rounds."
+            yield about(own, "unstable-timing", "warning", message, remedy, drift=drift)
+    mhz = {row["id"]: clocks for row in rows if (clocks := _clocks_mhz(row))}
+    top = max(map(max, mhz.values()), default=0)
+    if slowed := [row for row in rows if min(mhz.get(row["id"], [top])) < (1 - FREQUENCY_DROP) * top]:
+        bottom = min(map(min, mhz.values()))
+        message = f"The CPU's clock fell from {top:,.0f} to {bottom:,.0f} MHz on {naming(slowed)}."
+        yield about(slowed, "unstable-timing", "warning", message, remedy, cpu_mhz=[bottom, top])
+
+
+def missed_precision(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
+    precision, schedule = record.plan and record.plan.precision, record.schedule
+    if not precision or not schedule.rounds or not schedule.rounds_needed:
+        return
+    reaches = {row["id"]: max(relative_reach(row, key) or 0 for key in PRECISION_KEYS) for row in rows}
+    wide = [row for row in rows if reaches[row["id"]] > precision]
+    reached = f" Intervals reach {max(reaches.values()):.1%}." if wide else ""
+    evidence = {"rounds": schedule.rounds, "rounds_needed": schedule.rounds_needed}
+    if schedule.rounds < schedule.rounds_needed:
+        message = (
+            f"The budget allowed {counted(schedule.rounds, 'round')}, and a precision of {100 * precision:g}% "
+            f"takes {'about' if schedule.rounds > 1 else 'at least'} {schedule.rounds_needed}.{reached}"
+        )
+        remedy = "Give the command again with --resume and a larger --budget, or ask for less precision."
+        yield about(wide or rows, "budget-too-small", "warning", message, remedy, **evidence)
+    elif wide:
+        message = f"A precision of {100 * precision:g}% was missed on {naming(wide)}.{reached}"
+        yield about(
+            wide, "unstable-timing", "warning", message, "Add rounds with --resume and --rounds.", **evidence
+        )
+
+
+def _disturbances(row: Row) -> dict[str, float]:
+    """By round, so that one disturbed process is not averaged away by quiet ones."""
+    found: dict[str, float] = {}
+    by_process = defaultdict(list)
+    for sample in row.samples:
+        if sample.trial.contention:
+            by_process[sample.trial.process_id].append(sample.trial.contention)
+    for readings in by_process.values():
+        wall_s = sum(each.wall_s for each in readings) or math.inf
+        own_s, other_s = sum(each.own_cpu_s for each in readings), sum(each.other_cpu_s for each in readings)
+        steal_s, cores = sum(each.steal_s or 0 for each in readings), row.host.logical_cores or 1
+        # On a large machine with cores to spare, a little other work does no harm.
+        crowded = other_s >= 0.05 * cores * wall_s or own_s + other_s >= 0.9 * cores * wall_s
+        measured = {
+            "other_cores": other_s / wall_s
+            if crowded and other_s >= max(LEAST_CPU_S, OTHER_CORES * wall_s)
+            else 0,
+            "steal_share": steal_s / (own_s + steal_s)
+            if steal_s >= max(LEAST_CPU_S, STEAL_SHARE * own_s)
+            else 0,
+            "swapped_mb": swapped
+            if (swapped := sum(each.swapped_mb or 0 for each in readings)) >= SWAPPED_MB
+            else 0,
+            "on_battery": any(each.on_battery for each in readings),
+        }
+        found |= {kind: max(value, found.get(kind, 0)) for kind, value in measured.items() if value}
+    return found
+
+
+def _clocks_mhz(row: Row) -> list[float]:
+    """On a GPU the CPU mostly waits, and its clock says nothing."""
+    readings = [sample.trial.contention for sample in row.samples]
+    on_cpu = (row["execution_device"] or row["device"]) == "CPU"
+    return [reading.cpu_mhz for reading in readings if on_cpu and reading and reading.cpu_mhz]
+
+
+def _spread(row: Row) -> float:
+    logs = [math.log(speed) for sample in row.samples if (speed := sample.figures["decode_tok_s"])]
+    return (
+        statistics.stdev(logs) if len(logs) > 2 and row["output_tokens"] >= _FEWEST_TOKENS_FOR_SPREAD else 0
+    )
+
+
+def _drift(rows: Sequence[Row]) -> float | None:
+    relative: dict[int, list[float]] = defaultdict(list)
+    for row in rows:
+        for sample in row.samples:
+            if (speed := sample.figures["decode_tok_s"]) and row["decode_tok_s"]:
+                relative[sample.trial.round].append(speed / row["decode_tok_s"])
+    if len(relative) < _FEWEST_ROUNDS_FOR_DRIFT:
+        return None
+    from scipy.stats import linregress
+
+    trend = linregress(list(relative), [log_median(values) for values in relative.values()])
+    change = math.expm1(trend.slope * (max(relative) - min(relative)))
+    return change if abs(change) > DRIFT and trend.pvalue < _DRIFT_P_VALUE else None

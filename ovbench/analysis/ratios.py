@@ -1,0 +1,108 @@
+"""The ratio of two sides, with its interval and verdict. A round of fresh processes is one sample."""
+
+import math
+import statistics
+import warnings
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from scipy import stats
+
+from ovbench.analysis.metrics import METRICS
+from ovbench.analysis.rows import Row
+from ovbench.schema.comparison import Verdict
+
+Logs = dict[int, dict[int, float]]
+"""The logarithm of a figure, by round and repeat."""
+
+_WIDEST_LOG = 50.0
+
+
+@dataclass(frozen=True)
+class Ratio:
+    a: float
+    b: float
+    low: float | None
+    high: float | None
+    paired: bool
+    rounds: tuple[int, int]
+
+    @property
+    def value(self) -> float:
+        return self.b / self.a
+
+
+def ratio_of(pairs: Sequence[tuple[Row, Row]], key: str, confidence: float, *, paired: bool) -> Ratio:
+    """B over A, as the geometric mean over the pairs of rows."""
+    logs = [(_logs(a, key), _logs(b, key)) for a, b in pairs]
+    for is_paired in (True, False) if paired else (False,):
+        used = [_middle_pairs(a, b) for a, b in logs] if is_paired else logs
+        a_logs, b_logs = _per_round([a for a, _ in used]), _per_round([b for _, b in used])
+        if a_logs and b_logs:
+            return ratio_from_logs(a_logs, b_logs, confidence, paired=is_paired)
+    # No round holds every prompt, so there is only a point estimate.
+    a, b = (statistics.geometric_mean(pair[side][key] for pair in pairs) for side in (0, 1))
+    return Ratio(a, b, None, None, False, (len(a_logs), len(b_logs)))
+
+
+def ratio_from_logs(
+    a_logs: Sequence[float], b_logs: Sequence[float], confidence: float, *, paired: bool
+) -> Ratio:
+    """By Student's paired test, or by Welch's for independent rounds."""
+    a, b = statistics.fmean(a_logs), statistics.fmean(b_logs)
+    low = high = None
+    if min(len(a_logs), len(b_logs)) > 1:
+        with warnings.catch_warnings(action="ignore"):
+            test = (
+                stats.ttest_rel(b_logs, a_logs)
+                if paired
+                else stats.ttest_ind(b_logs, a_logs, equal_var=False)
+            )
+            bounds = test.confidence_interval(confidence)
+        # Without any spread the test divides zero by zero, and the interval is the estimate itself.
+        low, high = (
+            math.exp(b - a if math.isnan(bound) else max(-_WIDEST_LOG, min(bound, _WIDEST_LOG)))
+            for bound in (float(bounds.low), float(bounds.high))
+        )
+    return Ratio(math.exp(a), math.exp(b), low, high, paired, (len(a_logs), len(b_logs)))
+
+
+def verdict_on(ratio: Ratio, key: str, margin: float) -> Verdict:
+    if ratio.low is None or ratio.high is None:
+        return "inconclusive"
+    if 1 / (1 + margin) <= ratio.low and ratio.high <= 1 + margin:
+        return "same"
+    if ratio.low <= 1 <= ratio.high:
+        return "inconclusive"
+    return "faster" if (ratio.value > 1) == (METRICS[key].better == "higher") else "slower"
+
+
+def _logs(row: Row, key: str) -> Logs:
+    logs: Logs = defaultdict(dict)
+    for sample in row.samples:
+        if value := sample.figures[key]:
+            logs[sample.trial.round][sample.trial.repeat] = math.log(value)
+    return dict(logs)
+
+
+def _middle_pairs(a: Logs, b: Logs) -> tuple[Logs, Logs]:
+    """Of each round, the repeats with the median ratio. Trials that took turns met the same machine."""
+    kept: tuple[Logs, Logs] = ({}, {})
+    for number in a.keys() & b.keys():
+        ranked = sorted(
+            (b[number][repeat] - a[number][repeat], repeat) for repeat in a[number].keys() & b[number].keys()
+        )
+        for _, repeat in ranked[(len(ranked) - 1) // 2 : len(ranked) // 2 + 1]:
+            for side, logs in zip(kept, (a, b), strict=True):
+                side.setdefault(number, {})[repeat] = logs[number][repeat]
+    return kept
+
+
+def _per_round(by_row: Sequence[Logs]) -> list[float]:
+    """One value for each round that has every row: the mean of the rows' medians."""
+    complete = set.intersection(*(set(logs) for logs in by_row))
+    return [
+        statistics.fmean(statistics.median(logs[number].values()) for logs in by_row)
+        for number in sorted(complete)
+    ]

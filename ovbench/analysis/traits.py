@@ -1,0 +1,37 @@
+"""A Case or Workload as the values of the plan's axes, which is how users think of them."""
+
+from ovbench.schema.case import NAMED_PROPERTIES, Case, Scalar, Workload
+
+Traits = dict[str, Scalar | None]
+
+CORE_TYPES = {"any": "ANY_CORE", "pcore": "PCORE_ONLY", "ecore": "ECORE_ONLY"}
+
+
+def case_traits(case: Case) -> Traits:
+    recipe, guessing = case.model.recipe, case.speculation
+    named = {key: case.properties.get(name) for key, name in NAMED_PROPERTIES.items()}
+    short_core_type = {full: short for short, full in CORE_TYPES.items()}.get(str(named["core_type"]))
+    return {
+        "weights": recipe.weights if recipe else case.model.weights,
+        "device": case.device,
+        "threads": case.threads,
+        **named,
+        "core_type": short_core_type or named["core_type"],
+        **{name: value for name, value in case.properties.items() if name not in NAMED_PROPERTIES.values()},
+        "prefix_cache": case.prefix_cache,
+        "compile_cache": case.compile_cache,
+        "draft_model": guessing.draft.name if guessing and guessing.draft else None,
+        "prompt_lookup": bool(guessing and guessing.lookup_ngram),
+        "assistant_tokens": guessing.tokens if guessing else None,
+        "lora": case.lora.name if case.lora else None,
+        "python": case.python,
+    }
+
+
+def workload_traits(workload: Workload) -> Traits:
+    return {
+        "depth": workload.depth,
+        "max_new_tokens": workload.max_new_tokens,
+        "batch": workload.batch,
+        "beams": workload.beams,
+    }

@@ -1,0 +1,57 @@
+"""A Workload as a GenerationConfig, and what the runtime says about drafted tokens."""
+
+from typing import Any
+
+import openvino_genai as genai
+
+from ovbench.schema.case import Case, Workload
+
+
+def base_config(case: Case, max_new_tokens: int) -> Any:
+    # A fresh config: keyword arguments to generate() would inherit the model's sampling defaults.
+    config = genai.GenerationConfig()
+    config.max_new_tokens = max_new_tokens
+    if case.speculation:
+        config.num_assistant_tokens = case.speculation.tokens
+        config.max_ngram_size = case.speculation.lookup_ngram or 0
+    return config
+
+
+def generation_config(case: Case, workload: Workload, stop_ids: set[int]) -> Any:
+    config = base_config(case, workload.max_new_tokens)
+    config.stop_token_ids = stop_ids
+    config.num_beams = workload.beams
+    # Not min_new_tokens, which masks the end token and so changes the text.
+    config.ignore_eos = workload.mode == "fixed"
+    if workload.mode == "eos" and workload.stop_strings:
+        config.stop_strings = set(workload.stop_strings)
+        config.include_stop_str_in_output = True
+    sampling = workload.sampling
+    config.repetition_penalty = sampling.repetition_penalty
+    if sampling.temperature > 0:
+        config.do_sample = True
+        config.temperature = sampling.temperature
+        config.top_p = sampling.top_p
+        config.top_k = sampling.top_k or config.top_k
+        config.rng_seed = sampling.seed
+    return config
+
+
+def drafting_counts(case: Case, result: Any) -> dict[str, int]:
+    if not case.speculation:
+        return {}
+    counts = result.extended_perf_metrics
+    if hasattr(counts, "get_num_draft_tokens"):
+        return {
+            "drafted_tokens": counts.get_num_draft_tokens(),
+            "accepted_tokens": counts.get_num_accepted_tokens(),
+        }
+    if case.speculation.draft:
+        return {}
+    # Prompt lookup reports nothing. Each step after the first checks a full row of candidates, padded
+    # where it found too few, and gives one token more than it accepted.
+    later_steps, batch = result.perf_metrics.raw_metrics.m_batch_sizes[1:], len(result.tokens)
+    return {
+        "drafted_tokens": len(later_steps) * batch * case.speculation.tokens,
+        "accepted_tokens": sum(max(0, tokens - batch) for tokens in later_steps),
+    }

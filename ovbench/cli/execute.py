@@ -1,0 +1,49 @@
+"""What `run` and `sweep` do once they have a Plan."""
+
+from ovbench.cli.console import print_json, print_table, print_text, progress_display
+from ovbench.cli.invocation import command_line
+from ovbench.cli.options import OutputOptions, PlanningOptions
+from ovbench.cli.show import report_and_show, show_findings, show_paragraph
+from ovbench.schema.plan import Plan
+from ovbench.schema.text import counted
+from ovbench.workflows.dry_run import ESTIMATE_BASIS, Forecast, forecast
+from ovbench.workflows.run import execute
+
+_MOST_CASES_SHOWN = 200
+
+
+def execute_and_show(plan: Plan, planning: PlanningOptions | None, output: OutputOptions | None) -> int:
+    planning, output = planning or PlanningOptions(), output or OutputOptions()
+    if planning.dry_run:
+        _show_forecast(forecast(plan), as_json=output.json)
+        return 0
+    with progress_display() as progress:
+        results = execute(
+            plan, out=output.out, resume=planning.resume, command=command_line.get(), progress=progress
+        )
+    report_and_show(results, as_json=output.json)
+    return 0 if results.ok else 1
+
+
+def _show_forecast(ahead: Forecast, *, as_json: bool) -> None:
+    if as_json:
+        findings = [finding.model_dump(mode="json") for finding in ahead.findings]
+        print_json(vars(ahead) | {"findings": findings, "estimate_basis": ESTIMATE_BASIS})
+        return
+    shown = ahead.cases[:_MOST_CASES_SHOWN]
+    keys = ["case", "weights", "device", "workloads"]
+    print_table(keys, [[str(case[key] or "as it is") for key in keys] for case in shown], right=["workloads"])
+    if len(ahead.cases) > len(shown):
+        print_text(f"... and {len(ahead.cases) - len(shown):,} more; --json lists all.")
+    rounds = counted(ahead.rounds, "round") if ahead.rounds else f"rounds of {_duration(ahead.round_s)}"
+    print_text(
+        f"\n{counted(len(ahead.cases), 'case')}, {rounds}, {counted(ahead.repeats, 'repeat')} in each."
+    )
+    show_paragraph(f"Estimated time: {_duration(ahead.estimated_s)} ({ESTIMATE_BASIS}).")
+    show_findings(ahead.findings)
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"

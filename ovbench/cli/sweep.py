@@ -1,0 +1,29 @@
+"""ovbench sweep"""
+
+from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from ovbench.cli.options import MeasureOptions, OutputOptions, PlanningOptions, plan_values
+
+
+def sweep(
+    plan: Annotated[Path, Parameter(name="PLAN.toml")],
+    /,
+    *,
+    measure: MeasureOptions | None = None,
+    planning: PlanningOptions | None = None,
+    output: OutputOptions | None = None,
+) -> int:
+    """Run the cases of a plan file.
+
+    Parameters
+    ----------
+    plan
+        A TOML file whose keys are the options of `ovbench run`. An option given here wins over it.
+    """
+    from ovbench.cli.execute import execute_and_show
+    from ovbench.suites.plan_file import read_plan
+
+    return execute_and_show(read_plan(plan, plan_values(measure)), planning, output)

@@ -1,0 +1,114 @@
+"""A comparison as people read it, and as JSON."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from ovbench.analysis.compare import Compared, Outcome
+from ovbench.analysis.metrics import METRICS
+from ovbench.report.markdown import escape, markdown_findings, markdown_table
+from ovbench.report.summary import Table
+from ovbench.schema.comparison import Comparison
+from ovbench.schema.text import counted
+
+_SHORT_NAMES = {"decode_tok_s": "decode tok/s", "ttft_ms": "TTFT ms"}
+
+
+def heading(outcome: Outcome) -> str:
+    return f"B = {outcome.b}  against  A = {outcome.a}"
+
+
+def pooled_table(outcome: Outcome) -> Table:
+    return _table([one for one in outcome.comparisons if one.prompt_id is None], with_prompts=False)
+
+
+def detail_table(outcome: Outcome) -> Table | None:
+    details = [one for one in outcome.comparisons if one.prompt_id is not None]
+    return _table(details, with_prompts=True) if 2 * len(details) > len(outcome.comparisons) else None
+
+
+def notes(outcome: Outcome) -> list[str]:
+    changes = "; ".join(f"{what}: {a} -> {b}" for what, (a, b) in outcome.differences.items())
+    output = {True: "changed", False: "identical", None: "not compared"}[outcome.output_changed]
+    return [f"Differences: {changes or 'none in model, settings, host or versions'}.", f"Output: {output}."]
+
+
+def method(compared: Compared) -> str:
+    first = next((one for outcome in compared.outcomes for one in outcome.comparisons), None)
+    if not first:
+        return "Nothing was finished on both sides."
+    rounds = (
+        counted(first.a_rounds, "paired round")
+        if first.paired
+        else f"{first.a_rounds} and {counted(first.b_rounds, 'round')}"
+    )
+    return (
+        f"From {rounds} of fresh processes. The verdict is on B; same means surely within "
+        f"{100 * compared.criteria.margin:g}%. Pooled intervals are {100 * first.confidence:.3g}%; "
+        "those of single prompts are widened for their number."
+    )
+
+
+def gate_line(compared: Compared) -> str | None:
+    if not (gate := compared.gate):
+        return None
+    limit = f"{100 * gate.fail_slower:g}%"
+    if not gate.passed:
+        return f"Gate FAILED: more than {limit} slower."
+    if gate.decided:
+        return f"Gate passed: not more than {limit} slower."
+    return f"Gate passed, but undecided: the data can neither show nor rule out a slowdown of {limit}."
+
+
+def comparison_markdown(compared: Compared) -> str:
+    blocks = [f"**{line}**" for line in [gate_line(compared)] if line]
+    for outcome in compared.outcomes:
+        blocks += [
+            f"### {escape(heading(outcome))}",
+            markdown_table(pooled_table(outcome)),
+            *map(escape, notes(outcome)),
+        ]
+        if details := detail_table(outcome):
+            blocks += ["<details><summary>By prompt</summary>", markdown_table(details), "</details>"]
+    return "\n\n".join(filter(None, [*blocks, method(compared), markdown_findings(compared.findings)])) + "\n"
+
+
+def comparison_json(compared: Compared) -> dict[str, Any]:
+    return {
+        "rows": [row.values for row in compared.rows],
+        "findings": [finding.model_dump(mode="json") for finding in compared.findings],
+        "comparisons": [
+            one.model_dump(mode="json") for outcome in compared.outcomes for one in outcome.comparisons
+        ],
+        "pairs": [
+            {"a": each.a, "b": each.b, "differences": each.differences, "output_changed": each.output_changed}
+            for each in compared.outcomes
+        ],
+        "margin": compared.criteria.margin,
+        "gate": compared.gate and compared.gate.model_dump(),
+    }
+
+
+def _table(comparisons: Sequence[Comparison], *, with_prompts: bool) -> Table:
+    leading = ["prompt", "mode", "metric"] if with_prompts else ["all prompts"]
+    cells = [
+        [
+            *([str(one.workload), str(one.mode)] if with_prompts else []),
+            _SHORT_NAMES[one.metric],
+            *(METRICS[one.metric].show(value) for value in (one.a_value, one.b_value)),
+            f"{one.ratio:.3f}",
+            _interval(one),
+            one.verdict,
+        ]
+        for one in comparisons
+    ]
+    return Table(
+        [*leading, "A", "B", "B/A", "interval", "verdict"],
+        [*[False] * len(leading), True, True, True, True, False],
+        cells,
+    )
+
+
+def _interval(one: Comparison) -> str:
+    if one.low is None or one.high is None:
+        return "-"
+    return f"{one.low:.3f} to {one.high:.3f}" if one.high < 1000 else "very wide"

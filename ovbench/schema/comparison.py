@@ -1,0 +1,45 @@
+"""How two sides are compared, and what comes of it."""
+
+from typing import Literal
+
+from ovbench.schema.base import Frozen
+from ovbench.schema.quantities import Share
+
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+
+
+class Criteria(Frozen):
+    baseline: str | None = None
+    margin: Share = 0.05
+    """A difference that is surely smaller than this is `same`."""
+    fail_slower: Share | None = None
+
+
+class Comparison(Frozen):
+    a: str
+    b: str
+    a_rows: tuple[str, ...]
+    b_rows: tuple[str, ...]
+    metric: str
+    prompt_id: str | None = None
+    """None where it is pooled over the prompts."""
+    workload: str | None = None
+    mode: str | None = None
+    a_value: float
+    b_value: float
+    ratio: float
+    """B over A."""
+    low: float | None
+    high: float | None
+    confidence: float
+    verdict: Verdict
+    paired: bool
+    a_rounds: int
+    b_rounds: int
+
+
+class Gate(Frozen):
+    fail_slower: float
+    passed: bool
+    decided: bool
+    """False where it passed only for lack of evidence."""

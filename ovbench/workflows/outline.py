@@ -1,0 +1,245 @@
+"""A Plan's Cases, worked out and checked as far as can be without downloading or exporting a model."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ovbench.analysis.traits import CORE_TYPES
+from ovbench.backends.device_rules import kind_of, resolve_device, runs_on_cpu_threads, why_case_is_impossible
+from ovbench.models.adapter import locate_adapter
+from ovbench.models.recipe import check_recipe
+from ovbench.models.resolve import Source, check_request, locate
+from ovbench.schema.case import NAMED_PROPERTIES, Adapter, Case, Scalar, Speculation, Workload
+from ovbench.schema.errors import InputError, OvbenchError, TooLongError
+from ovbench.schema.model import ModelInfo, Recipe
+from ovbench.schema.plan import Plan, split_label
+from ovbench.worker.supervisor import Worker
+from ovbench.workflows.environments import Interpreter, survey
+from ovbench.workflows.exclusions import kept_workloads
+
+MAX_CASES = 20_000
+MAX_COMBINATIONS = 1_000_000
+NONE = "none"
+
+
+@dataclass(frozen=True)
+class Skip:
+    case: Case
+    workload: Workload | None
+    reason: OvbenchError
+    failed: bool = False
+    """It is possible, but its model could not be made."""
+
+
+@dataclass
+class Outline:
+    """The cases' models are stand-ins: each has its name, and the recipe that was asked for."""
+
+    workloads: dict[str, Workload]
+    interpreters: dict[str | None, Interpreter] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
+    adapter_files: dict[str, Path] = field(default_factory=dict)
+    cases: list[tuple[Case, tuple[str, ...]]] = field(default_factory=list)
+    """Each with the ids of its workloads."""
+    skips: list[Skip] = field(default_factory=list)
+
+
+def outline_plan(plan: Plan, workloads: Sequence[Workload], worker: Worker, runtime: str) -> Outline:
+    _refuse_too_many(plan, len(workloads))
+    outline = Outline({workload.id: workload for workload in workloads})
+    models = _locate_models(plan, outline)
+    speculations, adapters = _speculations(plan, outline), _adapters(plan, outline)
+    outline.interpreters = {each.name: each for each in survey(plan.python, runtime, worker)}
+    cases: dict[str, Case] = {}
+    for python, interpreter in outline.interpreters.items():
+        devices = list(
+            dict.fromkeys(resolve_device(name, interpreter.environment.devices) for name in plan.device)
+        )
+        settings = {device: list(_device_settings(plan, device, devices)) for device in devices}
+        if interpreter.executable is None:
+            _check_properties(settings, worker)
+        for (label, source), weights, device in itertools.product(models, plan.weights or (None,), devices):
+            model = _stand_in(source, _recipe(plan, source, weights, device, outline))
+            axes = (
+                settings[device],
+                plan.prefix_cache,
+                plan.compile_cache or ("off",),
+                speculations,
+                adapters,
+            )
+            for (threads, properties), prefix_cache, compile_cache, speculation, lora in itertools.product(
+                *axes
+            ):
+                case = Case(
+                    label=label,
+                    model=model,
+                    device=device,
+                    threads=threads,
+                    properties=properties,
+                    prefix_cache=prefix_cache,
+                    compile_cache=compile_cache,
+                    speculation=speculation,
+                    lora=lora,
+                    python=python,
+                )
+                cases[case.id] = case
+    _keep_the_possible(plan, list(cases.values()), outline)
+    return outline
+
+
+def _keep_the_possible(plan: Plan, cases: Sequence[Case], outline: Outline) -> None:
+    for case, kept in zip(cases, kept_workloads(plan.exclude, cases, outline.workloads), strict=True):
+        if kept and (reason := why_case_is_impossible(case)):
+            outline.skips.append(Skip(case, None, reason))
+        elif kept:
+            outline.cases.append((case, kept))
+    if outline.skips and not outline.cases:
+        raise outline.skips[0].reason
+    if not outline.cases:
+        raise InputError("the plan excludes every case.", "Remove an exclude rule.")
+
+
+def _refuse_too_many(plan: Plan, workloads: int) -> None:
+    axes = (
+        *(
+            plan.models,
+            plan.weights,
+            plan.device,
+            plan.threads,
+            plan.prefix_cache,
+            plan.compile_cache,
+            plan.python,
+        ),
+        *(
+            plan.draft_model,
+            plan.prompt_lookup,
+            plan.assistant_tokens,
+            plan.lora,
+            *_property_axes(plan).values(),
+        ),
+    )
+    cases = math.prod(len(axis) or 1 for axis in axes)
+    if cases > MAX_CASES:
+        raise InputError(
+            f"the plan has {cases:,} cases, and the limit is {MAX_CASES:,}.",
+            "Shorten a list, or split the plan.",
+        )
+    if cases * workloads > MAX_COMBINATIONS:
+        raise InputError(
+            f"the plan has {cases:,} cases with {workloads:,} workloads each, and the limit is "
+            f"{MAX_COMBINATIONS:,} rows.",
+            "Shorten a list, or split the plan.",
+        )
+
+
+def _locate(plan: Plan, typed: str, outline: Outline) -> Source:
+    if typed not in outline.sources:
+        outline.sources[typed] = locate(typed, trust_remote_code=plan.trust_remote_code)
+    return outline.sources[typed]
+
+
+def _locate_models(plan: Plan, outline: Outline) -> list[tuple[str, Source]]:
+    located = [(label, _locate(plan, typed, outline)) for label, typed in map(split_label, plan.models)]
+    longest = max(source.context_length or math.inf for _, source in located)
+    if min(plan.max_new_tokens) >= longest:
+        raise TooLongError(
+            f"{min(plan.max_new_tokens):,} new tokens were asked for, but this model holds {longest:,} "
+            "with the prompt.",
+            "Lower --max-new-tokens.",
+        )
+    uses = Counter(source.name for label, source in located if not label)
+    return [
+        (label or (source.name if uses[source.name] == 1 else source.typed), source)
+        for label, source in located
+    ]
+
+
+def _stand_in(source: Source, recipe: Recipe | None) -> ModelInfo:
+    return ModelInfo(
+        source=source.typed, name=source.name, recipe=recipe, context_length=source.context_length
+    )
+
+
+def _recipe(plan: Plan, source: Source, weights: str | None, device: str, outline: Outline) -> Recipe | None:
+    """None uses an IR as it is."""
+    options = plan.model_dump(include={"group_size", "ratio", "symmetric"}, exclude_none=True)
+    # Beside a model that can be exported, the export options are meant for that one.
+    meant_for_another = any(outline.sources[split_label(model)[1]].needs_export for model in plan.models)
+    if not source.needs_export and (meant_for_another or not (weights or options)):
+        return None
+    weights = weights or ("int4-npu" if kind_of(device) == "NPU" else "int8")
+    # In a sweep over formats, the int4 options are meant for the int4 ones.
+    if not weights.startswith("int4") and any(other.startswith("int4") for other in plan.weights):
+        options = {}
+    recipe = Recipe.model_validate({"weights": weights, **options})
+    check_recipe(recipe)
+    check_request(source, recipe)
+    return recipe
+
+
+def _property_axes(plan: Plan) -> dict[str, Sequence[Scalar]]:
+    named = {key: getattr(plan, key) for key in NAMED_PROPERTIES}
+    named["core_type"] = [CORE_TYPES[kind] for kind in plan.core_type]
+    return {**{NAMED_PROPERTIES[key]: values for key, values in named.items() if values}, **plan.set}
+
+
+def _device_settings(
+    plan: Plan, device: str, devices: Sequence[str]
+) -> Iterator[tuple[int | None, dict[str, Scalar]]]:
+    axes, thread_counts = _property_axes(plan), plan.threads or (None,)
+    # In a sweep over CPU and GPU, the settings for cores are meant for the CPU.
+    if not runs_on_cpu_threads(device) and any(map(runs_on_cpu_threads, devices)):
+        thread_counts = (None,)
+        for key in ("core_type", "pinning"):
+            axes.pop(NAMED_PROPERTIES[key], None)
+    for threads, values in itertools.product(thread_counts, itertools.product(*axes.values())):
+        yield threads, dict(zip(axes, values, strict=True))
+
+
+def _check_properties(
+    settings: dict[str, list[tuple[int | None, dict[str, Scalar]]]], worker: Worker
+) -> None:
+    """A value that no device takes is a mistake. One that only some take fails just those cases."""
+    devices_by_setting: dict[tuple[str, Scalar], dict[str, None]] = {}
+    for device, combinations in settings.items():
+        for setting in (setting for _, properties in combinations for setting in properties.items()):
+            devices_by_setting.setdefault(setting, {})[device] = None
+    anything = ModelInfo(source="", name="")
+    for (key, value), devices in devices_by_setting.items():
+        refusals = []
+        for device in devices:
+            try:
+                worker.check(Case(label="", model=anything, device=device, properties={key: value}))
+            except InputError as refusal:
+                refusals.append(refusal)
+        if len(refusals) == len(devices):
+            raise refusals[0]
+
+
+def _speculations(plan: Plan, outline: Outline) -> list[Speculation | None]:
+    drafts = [
+        None if typed.lower() == NONE else _stand_in(_locate(plan, typed, outline), None)
+        for typed in plan.draft_model or (NONE,)
+    ]
+    return [
+        Speculation(tokens=tokens, draft=draft, lookup_ngram=plan.lookup_ngram if lookup else None)
+        if draft or lookup
+        else None
+        for draft, lookup, tokens in itertools.product(
+            drafts, plan.prompt_lookup or (False,), plan.assistant_tokens
+        )
+    ]
+
+
+def _adapters(plan: Plan, outline: Outline) -> list[Adapter | None]:
+    adapters: list[Adapter | None] = []
+    for typed in plan.lora or (NONE,):
+        if typed.lower() == NONE:
+            adapters.append(None)
+        else:
+            adapter, outline.adapter_files[typed] = locate_adapter(typed, plan.lora_alpha)
+            adapters.append(adapter)
+    return adapters

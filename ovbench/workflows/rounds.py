@@ -1,0 +1,175 @@
+"""Which trial comes when: interleaved, shuffled rounds, as many as the plan, a pilot or the budget say."""
+
+import contextlib
+import itertools
+import math
+import random
+import time
+from collections.abc import Sequence
+
+import psutil
+
+from ovbench.analysis.intervals import rounds_for_precision
+from ovbench.analysis.rows import build_rows
+from ovbench.backends.device_rules import kind_of
+from ovbench.schema.plan import Plan
+from ovbench.schema.progress import Progress
+from ovbench.schema.record import Schedule, Stored
+from ovbench.schema.trial import Generation
+from ovbench.workflows.preflight import Task
+from ovbench.workflows.recorder import Recorder
+from ovbench.workflows.session import Session, Slot
+
+DEFAULT_REPEATS = 3
+ROUNDS_FOR_SEVERAL_CASES = 3
+PILOT_ROUNDS = 3
+PRECISION_BUDGET_S = 600.0
+COMPARE_BUDGET_S = 120.0
+# Measured: a worker holds about three times its weights, once they are repacked, on top of the runtime.
+_MEMORY_PER_WEIGHT_BYTE, _RUNTIME_BYTES = 3, 300 * 2**20
+_ROUNDS_THAT_A_COMPARISON_WANTS = 8
+
+
+def budget_s(plan: Plan, *, paired: bool = False) -> float | None:
+    if plan.precision:
+        return plan.budget or PRECISION_BUDGET_S
+    return plan.budget or (COMPARE_BUDGET_S if paired and not plan.rounds else None)
+
+
+def first_schedule(plan: Plan, cases: int, *, paired: bool = False) -> Schedule:
+    by_time = budget_s(plan, paired=paired) is not None
+    return Schedule(
+        rounds=None if by_time else plan.rounds or (ROUNDS_FOR_SEVERAL_CASES if cases > 1 else 1),
+        repeats=plan.repeats or (None if paired and by_time else DEFAULT_REPEATS),
+    )
+
+
+def fit_in_memory_together(tasks: Sequence[Task]) -> bool:
+    needs: dict[str, dict[str, int]] = {}
+    for task in tasks:
+        needs.setdefault(task.case.device, {})[task.case_id] = task.case.model.size_bytes or 0
+    for device in (device for task in tasks for device in task.interpreter.environment.devices):
+        on_device = sum(needs.get(device.name, {}).values())
+        if kind_of(device.name) != "CPU" and device.memory_mb and 1.5 * on_device > device.memory_mb * 2**20:
+            return False
+    sizes = [size for on_device in needs.values() for size in on_device.values()]
+    return (
+        sum(_MEMORY_PER_WEIGHT_BYTE * size + _RUNTIME_BYTES for size in sizes)
+        < psutil.virtual_memory().available
+    )
+
+
+class Rounds:
+    def __init__(
+        self,
+        plan: Plan,
+        tasks: Sequence[Task],
+        recorder: Recorder,
+        runtime: str,
+        progress: Progress,
+        *,
+        paired: bool,
+    ) -> None:
+        self._plan = plan
+        self._tasks = tasks
+        self._recorder = recorder
+        self._runtime = runtime
+        self._progress = progress
+        self._budget_s = budget_s(plan, paired=paired)
+        self._began = time.monotonic() - sum(_loading_and_generating_s(recorder.stored))
+        self._slots_done = 0
+        self._slots_per_repeat = sum(len(task.workloads) for task in tasks)
+
+    @property
+    def _schedule(self) -> Schedule:
+        return self._recorder.writer.record.schedule
+
+    def run(self) -> None:
+        resumed_in = max((trial.round for trial in self._recorder.stored.trials), default=0)
+        for number in itertools.count(1):
+            shuffler = random.Random(f"{self._recorder.writer.record.started_at} {number}")
+            for group in self._groups(shuffler):
+                self._run_group(group, number, shuffler)
+            if self._schedule.rounds is None and number >= resumed_in:
+                self._decide(number)
+            if self._schedule.rounds and number >= self._schedule.rounds:
+                return
+
+    def _groups(self, shuffler: random.Random) -> list[list[Task]]:
+        """Tasks that are loaded together. Shuffled, so that no case always follows the same neighbour."""
+        tasks = shuffler.sample(self._tasks, len(self._tasks))
+        if not self._schedule.alternated:
+            return [[task] for task in tasks]
+        return [[task for task in tasks if task.demand.keep_history == kind] for kind in (False, True)]
+
+    def _run_group(self, tasks: Sequence[Task], number: int, shuffler: random.Random) -> None:
+        slots = _slots(tasks, self._schedule.repeats or 1)
+        with contextlib.ExitStack() as stack:
+            sessions = [
+                stack.enter_context(Session(task, number, self._recorder, self._plan.timeout, self._runtime))
+                for task in tasks
+            ]
+            for session in sessions:
+                if any(map(session.is_missing, slots)):
+                    self._show(session.task, number, "loading")
+                    session.start()
+            for slot in slots:
+                for session in shuffler.sample(sessions, len(sessions)):
+                    if session.is_missing(slot):
+                        workload = session.task.workloads[slot.workload_id]
+                        self._show(session.task, number, f"{workload.prompt.id}, {workload.mode}")
+                        session.measure(slot)
+                    self._slots_done += slot.workload_id in session.task.workloads
+
+    def _decide(self, finished: int) -> None:
+        """Only time and the pilot decide. Stopping once an interval looks narrow would understate it."""
+        assert self._budget_s
+        schedule, spent_s = self._schedule, time.monotonic() - self._began
+        round_s = spent_s / finished
+        if schedule.repeats is None:
+            # Loading is dead time, so repeat for about as long, while the budget still gives enough rounds.
+            generating_s = max(_loading_and_generating_s(self._recorder.stored)[1], 1e-3)
+            loading_s = max(spent_s - generating_s, 0)
+            room_s = min(loading_s, self._budget_s / _ROUNDS_THAT_A_COMPARISON_WANTS - loading_s)
+            repeats = max(1, min(int(room_s / generating_s), 20))
+            schedule = schedule.model_copy(update={"repeats": repeats})
+            round_s = loading_s + repeats * generating_s
+        affordable = finished + max(0, math.floor((self._budget_s - spent_s) / round_s))
+        if self._plan.precision and (finished >= PILOT_ROUNDS or affordable == finished):
+            needed = rounds_for_precision(build_rows(self._recorder.stored), self._plan.precision)
+            needed = max(needed, PILOT_ROUNDS)
+            rounds = max(finished, min(needed, affordable))
+            schedule = schedule.model_copy(update={"rounds": rounds, "rounds_needed": needed})
+        elif affordable == finished or finished == self._plan.rounds:
+            schedule = schedule.model_copy(update={"rounds": finished})
+        if schedule != self._schedule:
+            self._recorder.writer.update(schedule=schedule)
+
+    def _show(self, task: Task, number: int, what: str) -> None:
+        schedule, what = self._schedule, f"{task.case.label} on {task.case.device}, {what}"
+        if schedule.rounds and schedule.repeats:
+            total = schedule.rounds * schedule.repeats * self._slots_per_repeat
+            self._progress.status(f"trial {self._slots_done + 1} of {total}: {what}", self._slots_done, total)
+        elif self._budget_s:
+            spent_s = min(time.monotonic() - self._began, self._budget_s)
+            self._progress.status(f"round {number}: {what}", spent_s, self._budget_s)
+
+
+def _slots(tasks: Sequence[Task], repeats: int) -> list[Slot]:
+    workload_ids = dict.fromkeys(key for task in tasks for key in task.workloads)
+    numbers = range(1, repeats + 1)
+    if any(task.case.prefix_cache for task in tasks):
+        # In a row, or another prompt would push this one out of the cache.
+        return [Slot(key, repeat) for key in workload_ids for repeat in numbers]
+    # Interleaved, so that a slow spell of the machine does not fall on one prompt.
+    return [Slot(key, repeat) for repeat in numbers for key in workload_ids]
+
+
+def _loading_and_generating_s(stored: Stored) -> tuple[float, float]:
+    """Warm-ups count as loading."""
+    seconds = {"warm-up": 0.0, "measured": 0.0}
+    for trial in stored.trials:
+        seconds["warm-up"] += trial.process.load_s if trial.process else 0
+        if isinstance(trial.payload, Generation):
+            seconds[trial.phase] += trial.payload.e2e_ms / 1000
+    return seconds["warm-up"], seconds["measured"]

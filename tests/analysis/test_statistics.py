@@ -1,0 +1,195 @@
+"""Coverage and false alarms on seeded data with the noise of a shared machine: 9% between processes, 5% within."""
+
+import math
+import random
+
+import pytest
+from scipy import stats
+
+from ovbench.analysis.analysed import analyse
+from ovbench.analysis.compare import compare
+from ovbench.analysis.intervals import interval, rounds_for_precision
+from ovbench.analysis.matching import matches_between, matches_within
+from ovbench.analysis.ratios import Ratio, verdict_on
+from ovbench.analysis.rows import build_rows
+from ovbench.schema.comparison import Criteria
+from ovbench.schema.errors import InputError
+from tests.builders import ENVIRONMENT, HOST, case, generation, stored, workload
+
+BETWEEN, WITHIN = 0.09, 0.05
+
+
+def simulate(rng, slowness, rounds, prompts=2, between=BETWEEN, machine=0.0, repeats=3):
+    """`slowness` is each label's factor on 10 ms a token. `machine` is noise that a round's cases share."""
+    entries = []
+    for number in range(1, rounds + 1):
+        shared = rng.lognormvariate(0, machine)
+        for label, factor in slowness.items():
+            level = factor * shared * rng.lognormvariate(0, between)
+            for prompt in range(prompts):
+                for repeat in range(1, repeats + 1):
+                    times = (
+                        100 * level * rng.lognormvariate(0, WITHIN),
+                        10 * level * rng.lognormvariate(0, WITHIN),
+                    )
+                    where = {"round": number, "repeat": repeat, "process_id": f"{label}{number}"}
+                    entries.append(
+                        (case(label), workload(f"p{prompt}"), generation(*times, ids=(5, 6)), where)
+                    )
+    return stored(entries)
+
+
+def compared_within(result, **criteria):
+    run = analyse(result)
+    return compare([run], matches_within(run, criteria.get("baseline")), Criteria(**criteria))
+
+
+def pooled(compared, key="decode_tok_s"):
+    comparisons = [one for outcome in compared.outcomes for one in outcome.comparisons]
+    return next(one for one in comparisons if one.metric == key and one.prompt_id is None)
+
+
+def is_consistent(count, tries, rate):
+    return stats.binomtest(count, tries, rate).pvalue > 0.005
+
+
+def test_a_rows_interval_is_students_on_the_processes_medians():
+    logs = [math.log(value) for value in (10, 12, 15)]
+    expected = stats.t.interval(0.95, 2, sum(logs) / 3, stats.sem(logs))
+    assert interval([[9, 10, 99], [12], [15, 15]], 12) == pytest.approx([math.exp(end) for end in expected])
+    assert interval([[10]], 10) == (None, None)
+
+
+@pytest.mark.parametrize("processes", [2, 3, 8])
+def test_intervals_cover_the_truth_19_times_in_20(processes):
+    rng, covered = random.Random(processes), 0
+    for _ in range(2000):
+        levels = [rng.lognormvariate(0, BETWEEN) for _ in range(processes)]
+        values = [[level * rng.lognormvariate(0, WITHIN) for _ in range(3)] for level in levels]
+        low, high = interval(values, sorted(value for own in values for value in own)[3 * processes // 2])
+        covered += low <= 1 <= high
+    assert is_consistent(covered, 2000, 0.95)
+
+
+def test_an_interval_from_one_process_is_labelled():
+    one, three = (build_rows(simulate(random.Random(0), {"a": 1}, rounds))[0] for rounds in (1, 3))
+    assert (one["interval_basis"], three["interval_basis"]) == ("single-process", "processes")
+    assert three["decode_tok_s_low"] < three["decode_tok_s"] < three["decode_tok_s_high"]
+    assert three["decode_tok_s_low"] == pytest.approx(1000 / three["tpot_ms_high"])
+
+
+def test_the_pilot_asks_for_the_rounds_that_the_precision_takes():
+    pilot = build_rows(simulate(random.Random(1), {"a": 1}, rounds=60))
+    spread = math.hypot(BETWEEN, 0.67 * WITHIN)
+    assert rounds_for_precision(pilot, 0.03) == pytest.approx((2.02 * spread / 0.03) ** 2, rel=0.3)
+    assert rounds_for_precision(pilot, 0.01) > 8 * rounds_for_precision(pilot, 0.03) * 0.95
+
+
+@pytest.mark.parametrize("paired", [True, False])
+def test_identical_cases_are_called_different_once_in_20(paired):
+    rng, tries = random.Random(paired), 300
+    alarms = detail_alarms = 0
+    for _ in range(tries):
+        if paired:
+            compared = compared_within(simulate(rng, {"a": 1, "b": 1}, rounds=4, machine=0.2), margin=0.001)
+        else:
+            a, b = (analyse(simulate(rng, {"a": 1}, rounds=rounds)) for rounds in (4, 5))
+            compared = compare([a, b], matches_between(a, b, ("a", "b")), Criteria(margin=0.001))
+        assert pooled(compared).paired == paired
+        alarms += pooled(compared).verdict in ("faster", "slower")
+        details = [one for one in compared.outcomes[0].comparisons if one.prompt_id]
+        detail_alarms += any(one.verdict in ("faster", "slower") for one in details)
+    assert is_consistent(alarms, tries, 0.05)
+    assert stats.binomtest(detail_alarms, tries, 0.05, alternative="greater").pvalue > 0.005
+
+
+def test_pairing_finds_10_percent_under_noise_that_both_sides_share():
+    rng = random.Random(3)
+    runs = [simulate(rng, {"a": 1, "b": 1.1}, rounds=8, between=0.03, machine=0.2) for _ in range(40)]
+    results = [pooled(compared_within(run)) for run in runs]
+    assert sum(one.verdict == "slower" for one in results) >= 36
+    assert sum(one.low <= 1 / 1.1 <= one.high for one in results) >= 35
+    assert all(one.ratio == pytest.approx(one.b_value / one.a_value) for one in results)
+
+
+def test_one_round_is_inconclusive_however_many_repeats_agree():
+    compared = compared_within(
+        simulate(random.Random(0), {"a": 1, "b": 2}, rounds=1, repeats=50), fail_slower="5%"
+    )
+    assert (pooled(compared).verdict, pooled(compared).low) == ("inconclusive", None)
+    assert "too-few-rounds" in [finding.code for finding in compared.findings]
+    assert (compared.gate.passed, compared.gate.decided) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "on_speed", "on_time"),
+    [
+        (1.01, 1.04, "same", "same"),
+        (0.96, 1.05, "same", "same"),
+        (0.99, 1.06, "inconclusive", "inconclusive"),
+        (1.01, 1.20, "faster", "slower"),
+        (0.50, 0.99, "slower", "faster"),
+    ],
+)
+def test_verdicts(low, high, on_speed, on_time):
+    ratio = Ratio(1, math.sqrt(low * high), low, high, True, (5, 5))
+    assert (verdict_on(ratio, "decode_tok_s", 0.05), verdict_on(ratio, "ttft_ms", 0.05)) == (
+        on_speed,
+        on_time,
+    )
+
+
+@pytest.mark.parametrize(("slowness", "passed"), [(0.8, True), (1.0, True), (1.02, True), (1.1, False)])
+def test_the_gate(slowness, passed):
+    result = simulate(random.Random(0), {"a": 1, "b": slowness}, rounds=40, between=0.005)
+    gate = compared_within(result, fail_slower="5%").gate
+    assert (gate.passed, gate.decided) == (passed, True)
+
+
+@pytest.mark.parametrize(
+    ("baseline", "expected"),
+    [
+        ("old", [("old 1 thread", "new 1 thread"), ("old 2 threads", "new 2 threads")]),
+        ("2 threads", [("old 2 threads", "old 1 thread"), ("new 2 threads", "new 1 thread")]),
+        (
+            "new 1 thread",
+            [("new 1 thread", other) for other in ("old 1 thread", "old 2 threads", "new 2 threads")],
+        ),
+    ],
+)
+def test_each_case_meets_the_baseline_that_is_most_like_it(baseline, expected):
+    cases = [case(label, threads=threads) for label in ("old", "new") for threads in (1, 2)]
+    run = analyse(stored([(one, workload(), generation()) for one in cases]))
+    assert [(match.a.name, match.b.name) for match in matches_within(run, baseline)] == expected
+    with pytest.raises(InputError, match='"old 1 thread", "old 2 threads"'):
+        matches_within(run, "older")
+
+
+def test_what_differed_between_two_folders_is_shown():
+    a = analyse(stored([(case(), workload(), generation(text="It is Paris."))]))
+    entries = [
+        (case(), workload(), generation(text="It is Rome.", cache="warm")),
+        (case(), workload("p2"), generation()),
+    ]
+    host = HOST.model_copy(update={"name": "bench-2"})
+    b = analyse(stored(entries, host, ENVIRONMENT.model_copy(update={"versions": {"openvino": "2027.0"}})))
+    compared = compare([a, b], matches_between(a, b, ("A", "B")), Criteria())
+    (outcome,) = compared.outcomes
+    assert outcome.differences == {"host": ("bench-1", "bench-2"), "openvino": ("2026.4.1", "2027.0")}
+    assert outcome.output_changed
+    messages = " ".join(
+        f.message for f in compared.findings if f.code in ("not-comparable", "output-changed")
+    )
+    for expected in (
+        "different machines",
+        "differ in cache state",
+        'did not both finish "p2"',
+        "character 7",
+    ):
+        assert expected in messages
+
+
+def test_folders_with_no_work_in_common_are_refused():
+    a, b = (analyse(stored([(case(), workload(text=text), generation())])) for text in ("one", "other"))
+    with pytest.raises(InputError, match="nothing alike"):
+        compare([a, b], matches_between(a, b, ("A", "B")), Criteria())
