@@ -1,6 +1,7 @@
 """Real models, made once for the whole test run."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -56,13 +57,20 @@ def scripted_runtime(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> str:
     return RUNTIME
 
 
+@pytest.fixture(scope="session")
+def scripted_ir(tiny_ir: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """Lends the scripted backend an identity. It has no source tokenizer for that backend's to differ from."""
+    sources = shutil.ignore_patterns("tokenizer*.json", "*.jinja", "ovbench_export.json")
+    return shutil.copytree(tiny_ir, tmp_path_factory.mktemp("scripted") / "model", ignore=sources)
+
+
 @pytest.fixture
-def run_scripted(scripted_runtime, tiny_ir, tmp_path):
-    """Executes a plan for real, but for the backend. The model folder only lends its identity."""
+def run_scripted(scripted_runtime, scripted_ir, tmp_path):
+    """Executes a plan for real, but for the backend."""
 
     def run(out="out", resume=False, **values):
         plan = parse_plan(
-            {"models": [str(tiny_ir)], "prompt": ["one two three"], "max_new_tokens": 16, **values}
+            {"models": [str(scripted_ir)], "prompt": ["one two three"], "max_new_tokens": 16, **values}
         )
         return execute(plan, out=tmp_path / out, runtime=scripted_runtime, resume=resume)
 

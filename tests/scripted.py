@@ -128,6 +128,8 @@ class ScriptedBackend:
         answer = [11, 12, 13, END]
         if "loop" in self.words:
             answer = [11]
+        if "stuck" in self.words:
+            answer = [0] * 99
         if "vary" in self.words:
             answer = [20 + self.calls, END]
         limit = workload.max_new_tokens - ("short" in self.words)

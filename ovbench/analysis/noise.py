@@ -73,7 +73,7 @@ def missed_precision(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding
     evidence = {"rounds": schedule.rounds, "rounds_needed": schedule.rounds_needed}
     if schedule.rounds < schedule.rounds_needed:
         message = (
-            f"The budget allowed {counted(schedule.rounds, 'round')}, and a precision of {100 * precision:g}% "
+            f"The budget allowed {counted(schedule.rounds, 'round')}. A precision of {100 * precision:g}% "
             f"takes {'about' if schedule.rounds > 1 else 'at least'} {schedule.rounds_needed}.{reached}"
         )
         remedy = "Give the command again with --resume and a larger --budget, or ask for less precision."

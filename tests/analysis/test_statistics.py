@@ -1,4 +1,4 @@
-"""Coverage and false alarms on seeded data with the noise of a shared machine: 9% between processes, 5% within."""
+"""Coverage and false alarms on seeded data with the noise of a shared machine."""
 
 import math
 import random

@@ -12,7 +12,10 @@ from ovbench.schema.progress import Progress
 from ovbench.workflows.chat import open_chat
 from tests.commands import OVBENCH, ovbench_json
 
-TURN_LINE = r"\[(\d+) in, (\d+) out \| first token [\d,.]+ ms \((\w+)\) \| [\d,.-]+ tok/s \| (\w+) \| context (\d+) of"
+TURN_LINE = (
+    r"\[(\d+) in, (\d+) out \| first token [\d,.]+ ms \((\w+)\) "
+    r"\| [\d,.-]+ tok/s \| (\w+) \| context (\d+) of"
+)
 
 
 def test_piped_turns_give_a_row_each_and_an_ordinary_result(smol_ir, tmp_path):
@@ -73,12 +76,12 @@ def test_on_a_terminal(smol_ir, tmp_path):
 
 
 @pytest.fixture
-def scripted_chat(scripted_runtime, tiny_ir, tmp_path, monkeypatch, capsys):
+def scripted_chat(scripted_runtime, scripted_ir, tmp_path, monkeypatch, capsys):
     def talk(*lines):
         monkeypatch.setattr(
             "sys.stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO("\n".join(lines).encode())))
         )
-        plan = parse_plan({"models": tiny_ir, "prompt": "Hello", "mode": "eos", "max_new_tokens": 16})
+        plan = parse_plan({"models": scripted_ir, "prompt": "Hello", "mode": "eos", "max_new_tokens": 16})
         with open_chat(
             plan, out=tmp_path / "c", command=None, progress=Progress(), runtime=scripted_runtime
         ) as chat:

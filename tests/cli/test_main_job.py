@@ -195,3 +195,29 @@ def test_on_a_real_device(kind, tmp_path):
     assert "Paris" in eos["text"]
     assert (fixed["output_tokens"], fixed["cache"]) == (200, "cold")
     assert fixed["execution_device"].startswith(kind)
+
+
+def test_a_broken_model_is_marked_in_run_and_a_remedy_can_be_tried(smol_ir, tmp_path):
+    broken = shutil.copytree(smol_ir, tmp_path / "broken")
+    (broken / "generation_config.json").write_text('{"eos_token_id": 0}')
+    options = [
+        "-p",
+        "What is the capital of France?",
+        "--mode",
+        "eos",
+        "--max-new-tokens",
+        12,
+        "--repeats",
+        1,
+    ]
+    printed = ovbench_json("run", broken, *options, "--out", tmp_path / "a")
+    (row,) = printed["rows"]
+    assert (printed["findings"][0]["code"], printed["findings"][0]["rows"]) == (
+        "end-token-not-stop",
+        [row["id"]],
+    )
+    assert (row["output_tokens"], "end-token-not-stop" in row["warnings"]) == (12, True)
+    (row,) = ovbench_json("run", broken, *options, "--stop-token", "<|im_end|>", "--out", tmp_path / "b")[
+        "rows"
+    ]
+    assert (row["output_tokens"], "end-token-not-stop" in row["warnings"]) == (8, False)

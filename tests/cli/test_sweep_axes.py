@@ -109,7 +109,8 @@ def test_prefix_cache_alone_and_as_a_list(rows_of, tiny_ir, tmp_path):
 def test_a_sweep_is_killed_resumed_and_compared(tiny_ir, tmp_path):
     plan, out = tmp_path / "plan.toml", tmp_path / "r"
     plan.write_text(
-        f"prompt = 'Hi'\nmode = 'fixed'\nmax_new_tokens = [8, 400]\nrounds = 2\n[models]\na = '{tiny_ir}'\nb = '{tiny_ir}'"
+        f"prompt = 'Hi'\nmode = 'fixed'\nmax_new_tokens = [8, 400]\nrounds = 2\n"
+        f"[models]\na = '{tiny_ir}'\nb = '{tiny_ir}'"
     )
     ahead = ovbench_json("sweep", plan, "--dry-run", cwd=tmp_path)
     assert ([case["label"] for case in ahead["cases"]], ahead["rounds"], list(tmp_path.iterdir())) == (

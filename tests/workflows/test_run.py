@@ -100,6 +100,7 @@ def test_a_case_that_does_not_load_spares_the_others(run_scripted):
         ({"prompt": ["short"]}, "short-output"),
         ({"prompt": ["vary"]}, "nondeterministic-output"),
         ({"prompt": ["loop"]}, "greedy-loop"),
+        ({"prompt": ["stuck"]}, "broken-output"),
         ({"threads": 9}, "setting-changed"),
         ({"prefix_cache": True}, "prefix-cache-hit"),
     ],
@@ -149,8 +150,10 @@ def test_refusals_leave_nothing_behind(run_scripted, tmp_path, values, message):
     assert not psutil.Process().children()
 
 
-def test_the_record_says_where_it_ran_and_keeps_the_home_directory_out(run_scripted, tiny_ir):
-    folder = run_scripted(models=[f"one={tiny_ir}", f"two={tiny_ir}"], prompt=["raise", "a"], rounds=1).folder
+def test_the_record_says_where_it_ran_and_keeps_the_home_directory_out(run_scripted, scripted_ir):
+    folder = run_scripted(
+        models=[f"one={scripted_ir}", f"two={scripted_ir}"], prompt=["raise", "a"], rounds=1
+    ).folder
     record = json.loads((folder / "run.json").read_text())
     assert (record["format_version"], record["status"]) == (1, "failed")
     assert [case["label"] for case in record["cases"].values()] == ["one", "two"]

@@ -48,7 +48,7 @@ def test_rounds_are_interleaved_and_shuffled_with_a_fresh_process_each(run_scrip
     assert (results.rows[0]["processes"], results.rows[0]["properties"], len(made)) == (3, {"STEP_MS": 1}, 1)
 
 
-def test_a_model_that_cannot_be_made_costs_only_its_cases(run_scripted, tiny_ir, tiny_hf, monkeypatch):
+def test_a_model_that_cannot_be_made_costs_only_its_cases(run_scripted, scripted_ir, tiny_hf, monkeypatch):
     real = preflight.materialize
 
     def materialize(source, *rest):
@@ -57,7 +57,7 @@ def test_a_model_that_cannot_be_made_costs_only_its_cases(run_scripted, tiny_ir,
         return real(source, *rest)
 
     monkeypatch.setattr(preflight, "materialize", materialize)
-    results = run_scripted(models=[f"bad={tiny_hf}", f"good={tiny_ir}"], mode="eos")
+    results = run_scripted(models=[f"bad={tiny_hf}", f"good={scripted_ir}"], mode="eos")
     assert [row["label"] for row in results.rows] == ["good"]
     assert (results.findings[0]["code"], results.ok) == ("case-failed", False)
     with pytest.raises(OvbenchError, match="the export failed"):
@@ -187,7 +187,7 @@ def test_a_worker_runs_in_the_python_that_the_case_names(run_scripted, tmp_path)
 
 @pytest.mark.parametrize("fits", [True, False])
 def test_compare_alternates_single_trials_where_memory_allows(
-    scripted_runtime, tiny_ir, tmp_path, monkeypatch, fits
+    scripted_runtime, scripted_ir, tmp_path, monkeypatch, fits
 ):
     if not fits:
         monkeypatch.setattr(
@@ -195,7 +195,7 @@ def test_compare_alternates_single_trials_where_memory_allows(
         )
     values = {"prompt": "a", "mode": "fixed", "set": {"STEP_MS": [10, 12.5]}, "rounds": 3, "repeats": 4}
     compared, folder = compare_sides(
-        [str(tiny_ir)], values, Criteria(fail_slower="5%"), tmp_path / "c", runtime=scripted_runtime
+        [str(scripted_ir)], values, Criteria(fail_slower="5%"), tmp_path / "c", runtime=scripted_runtime
     )
     decode, ttft = compared.outcomes[0].comparisons[:2]
     assert (decode.ratio, decode.verdict, ttft.ratio, ttft.verdict) == (
@@ -210,29 +210,30 @@ def test_compare_alternates_single_trials_where_memory_allows(
     assert "Gate FAILED" in (folder / "comparison.md").read_text()
 
 
-def test_compare_fills_its_budget(scripted_runtime, tiny_ir, tmp_path, clock):
+def test_compare_fills_its_budget(scripted_runtime, scripted_ir, tmp_path, clock):
     values = {"prompt": "a", "mode": "fixed", "repeats": 1}
     compared, _ = compare_sides(
-        [str(tiny_ir)] * 2, values, Criteria(), tmp_path / "c", runtime=scripted_runtime
+        [str(scripted_ir)] * 2, values, Criteria(), tmp_path / "c", runtime=scripted_runtime
     )
     decode = compared.outcomes[0].comparisons[0]
     assert (decode.a, decode.b, decode.verdict, decode.a_rounds) == ("A", "B", "same", 120 // 20)
 
 
 @pytest.fixture
-def plan_of(tmp_path, tiny_ir):
+def plan_of(tmp_path, scripted_ir):
     def read(text):
-        (tmp_path / "plan.toml").write_text(text.replace("MODEL", tiny_ir.as_posix()), encoding="utf-8")
+        (tmp_path / "plan.toml").write_text(text.replace("MODEL", scripted_ir.as_posix()), encoding="utf-8")
         return read_plan(tmp_path / "plan.toml")
 
     return read
 
 
-def test_a_plan_file_is_the_options_with_paths_beside_it(plan_of, tmp_path, tiny_ir):
+def test_a_plan_file_is_the_options_with_paths_beside_it(plan_of, tmp_path, scripted_ir):
     (tmp_path / "mine.txt").write_text("Hi")
-    text = 'max-new-tokens = [8, 16]\nprompts = "mine.txt"\nbudget = "1h30m"\nprecision = "2.5%"\n[models]\nsmall = "MODEL"'
+    text = 'max-new-tokens = [8, 16]\nprompts = "mine.txt"\nbudget = "1h30m"\nprecision = "2.5%"\n'
+    text += '[models]\nsmall = "MODEL"'
     plan = plan_of("\ufeff" + text.replace("\n", "\r\n"))
-    assert (plan.models, plan.prompts) == ((f"small={tiny_ir}",), (str(tmp_path / "mine.txt"),))
+    assert (plan.models, plan.prompts) == ((f"small={scripted_ir}",), (str(tmp_path / "mine.txt"),))
     assert (plan.max_new_tokens, plan.budget, plan.precision) == ((8, 16), 5400, 0.025)
 
 
@@ -270,7 +271,11 @@ def test_exclusions_and_impossible_combinations_in_a_dry_run(plan_of, scripted_r
         batch = [1, 4]
         attention = ["PA", "SDPA"]
         prompt_lookup = [false, true]
-        exclude = [{ threads = 1, batch = 4 }, { device = "GPU", prompt_lookup = true }, { threads = 2, attention = "sdpa" }]
+        exclude = [
+            { threads = 1, batch = 4 },
+            { device = "GPU", prompt_lookup = true },
+            { threads = 2, attention = "sdpa" },
+        ]
     """
     ahead = forecast(plan_of(text), scripted_runtime)
     assert {case["case"]: case["workloads"] for case in ahead.cases} == {

@@ -1,0 +1,1 @@
+"""Speed and memory targets. Run each alone on an idle machine: python -m benchmarks.NAME"""

@@ -1,0 +1,34 @@
+"""What the benchmarks share."""
+
+import math
+from collections.abc import Sequence
+
+from ovbench.analysis.ratios import Ratio, ratio_from_logs
+from ovbench.models.resolve import locate, materialize
+from ovbench.schema.model import LocalModel
+from ovbench.schema.progress import Progress
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = "What is the capital of France?"
+
+
+def exported(model: str) -> LocalModel:
+    return materialize(locate(model), None, Progress())
+
+
+def paired_ratio(a_values: Sequence[float], b_values: Sequence[float]) -> Ratio:
+    """B over A with its 95% interval. Each pair of values must come from fresh processes."""
+    return ratio_from_logs(list(map(math.log, a_values)), list(map(math.log, b_values)), 0.95, paired=True)
+
+
+def holds_one(ratio: Ratio) -> bool:
+    return ratio.low is not None and ratio.high is not None and ratio.low <= 1 <= ratio.high
+
+
+def shown(ratio: Ratio) -> str:
+    return f"{ratio.b:.4g} / {ratio.a:.4g} = {ratio.value:.3f} ({ratio.low:.3f} to {ratio.high:.3f})"
+
+
+def judged(what: str, figure: str, met: bool) -> bool:
+    print(f"{'met   ' if met else 'MISSED'}  {what}: {figure}", flush=True)
+    return met
