@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
@@ -96,8 +97,6 @@ def swap_ids(
 
 def edit_weights(folder: Path, pattern: str, change: Callable[[np.ndarray], object]) -> None:
     """Change in place every tensor whose name ends with the pattern, in which * stands for anything."""
-    from fnmatch import fnmatchcase
-
     constants = read_ir(folder / "openvino_model.xml").constants
     chosen = [constant for constant in constants if fnmatchcase(constant.name, "*" + pattern)]
     assert chosen, pattern
@@ -110,7 +109,6 @@ def edit_weights(folder: Path, pattern: str, change: Callable[[np.ndarray], obje
             constant.shape,
         )
         change(values)
-        values.flush()
 
 
 def shuffle(values: np.ndarray) -> None:

@@ -12,9 +12,14 @@ import numpy as np
 import pytest
 
 from ovbench.models.disk import hash_files
+from ovbench.models.resolve import locate, materialize
+from ovbench.schema.progress import Progress
+from ovbench.worker.supervisor import Worker
 from tests.doctor import damage
+from tests.doctor.test_families import quick
 from tests.tiny_models import SMOL
 
+DISTILGPT2 = "distilbert/distilgpt2"
 FRANCE = "What is the capital of France?"
 # As in an install without the export extra.
 _CORE_ONLY = "import sys; sys.modules.update(torch=None, transformers=None, openvino=None); "
@@ -65,11 +70,6 @@ def one_nan(folder: Path) -> None:
     damage.edit_weights(folder, "layers.9.mlp.up_proj*/scale", lambda values: values.put(5, np.nan))
 
 
-def shuffled_layer(folder: Path) -> None:
-    """Leaves no sign in the file, so only perplexity shows it."""
-    damage.edit_weights(folder, "layers.2.mlp.down_proj*weight", damage.shuffle_columns)
-
-
 @pytest.mark.parametrize(
     ("spoil", "expected", "cure"),
     [
@@ -79,9 +79,8 @@ def shuffled_layer(folder: Path) -> None:
         (doubled_bos, "warning double-bos", None),
         (hot_sampling, "warning sampling-defaults", "sampler"),
         (one_nan, "error broken-weights", None),
-        (shuffled_layer, "error broken-weights", None),
     ],
-    ids=["eos", "no template", "foreign template", "bos", "sampling", "nan", "shuffled"],
+    ids=["eos", "no template", "foreign template", "bos", "sampling", "nan"],
 )
 def test_a_fault_is_the_only_finding(
     copy: Path, spoil: Callable[[Path], None], expected: str, cure: str | None
@@ -110,8 +109,16 @@ def test_int4_against_its_source() -> None:
     assert (status, codes(report)) == (0, ["warning quantization-damage"])
 
 
+def test_damage_that_only_perplexity_shows(tmp_path: Path) -> None:
+    folder = damage.copy_of(materialize(locate(DISTILGPT2), None, Progress()).path, tmp_path / "model")
+    damage.edit_weights(folder, "wte.weight", damage.shuffle_columns)
+    status, report = doctor(folder)
+    assert (status, codes(report)[0]) == (1, "error broken-weights")
+    assert report["findings"][0]["message"].startswith("Perplexity")
+
+
 def test_a_base_model_loops_by_itself_and_a_long_prompt_overflows() -> None:
-    status, report = doctor("distilbert/distilgpt2", "-p", "The meaning of life is", "-p", "word " * 1100)
+    status, report = doctor(DISTILGPT2, "-p", "The meaning of life is", "-p", "word " * 1100)
     assert (status, codes(report)) == (
         1,
         ["error context-overflow", "info greedy-loop", "info no-chat-template"],
@@ -122,23 +129,10 @@ def test_the_pasted_remedy_repairs_faults_that_hide_one_another(copy: Path, tmp_
     for spoil in (doubled_bos, hot_sampling, wrong_eos, swapped_markers):
         spoil(copy)
     before = contents(copy)
-    # `run` finds the first of them, and its remedy is what is run next.
-    ran = ovbench(
-        "run",
-        copy,
-        "-p",
-        FRANCE,
-        "--max-new-tokens",
-        2,
-        "--repeats",
-        1,
-        "--mode",
-        "eos",
-        "--json",
-        cwd=tmp_path,
-    )
-    first = json.loads(ran.stdout)["findings"][0]
-    status, report = doctor(*shlex.split(first["remedy"].splitlines()[-1])[2:], cwd=tmp_path)
+    # The checks of `run` find the first of them.
+    with Worker() as worker:
+        first = quick(worker, copy)[0]
+    status, report = doctor(*shlex.split(first.remedy.splitlines()[-1])[2:], cwd=tmp_path)
 
     assert codes(report) == ["error tokenizer-mismatch", "warning sampling-defaults"]
     fix = report["fix"]

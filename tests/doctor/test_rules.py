@@ -114,16 +114,19 @@ def test_against_a_reference(weights: str, perplexity: float, expected: list[str
 
 
 @pytest.mark.parametrize(
-    ("bits", "parameters", "answers_well", "expected"),
+    ("bits", "parameters", "answers_right", "expected"),
     [
         (0.9, 40e6, False, []),
         (0.9, 100e6, True, ["warning"]),
         (2, 1e9, True, ["warning"]),
-        (2, 1e6, False, ["error"]),
+        (2, 1e6, None, ["error"]),
+        (0.9, 100e6, False, ["error"]),
     ],
 )
-def test_without_a_reference(bits: float, parameters: int, answers_well: bool, expected: list[str]) -> None:
-    found = on_its_own(Fluency(20, bits), parameters, "fp16", COMMANDS, answers_well=answers_well)
+def test_without_a_reference(
+    bits: float, parameters: int, answers_right: bool | None, expected: list[str]
+) -> None:
+    found = on_its_own(Fluency(20, bits), parameters, "fp16", COMMANDS, answers_right=answers_right)
     assert [finding.severity for finding in found] == expected
 
 

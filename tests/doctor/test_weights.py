@@ -6,7 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from ovbench.models.diagnosis.weights import damaged_tensors
+from ovbench.models.resolve import locate, materialize
+from ovbench.schema.model import Recipe
+from ovbench.schema.progress import Progress
 from tests.doctor import damage
+from tests.tiny_models import SMOL
 
 
 def test_a_sound_export_has_none(smol_ir: Path, tiny_ir: Path) -> None:
@@ -31,3 +35,12 @@ def test_each_kind_of_damage_is_named(smol_ir: Path, tmp_path: Path) -> None:
     for pattern, (_, fault) in cases.items():
         (name,) = (name for name in found if pattern.partition("*")[0] in name)
         assert fault in found[name]
+
+
+def test_a_shuffled_float_matrix_is_noise(tmp_path: Path) -> None:
+    model = materialize(locate(SMOL), Recipe(weights="fp16"), Progress())
+    folder = damage.copy_of(model.path, tmp_path / "model")
+    damage.edit_weights(folder, "layers.15.mlp.down_proj*weight", damage.shuffle)
+    ((name, fault),) = damaged_tensors(folder).items()
+    assert "layers.15.mlp.down_proj" in name
+    assert "noise" in fault

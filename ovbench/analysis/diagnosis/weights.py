@@ -80,14 +80,19 @@ def against_reference(
 
 
 def on_its_own(
-    ours: Fluency, parameters: int, weights: str | None, commands: Commands, *, answers_well: bool
+    ours: Fluency, parameters: int, weights: str | None, commands: Commands, *, answers_right: bool | None
 ) -> Iterator[Finding]:
+    """`answers_right` is about easy questions, and None where that is unknown or mixed."""
     measured = f"Perplexity on plain English sentences is {ours}"
     evidence = {"model": ours.as_evidence()}
-    if ours.absurd and not answers_well:
+    poor = ours.bits_per_byte > (_POOR_BITS_WHEN_TINY if parameters < _TINY_PARAMETERS else POOR_BITS)
+    if ours.absurd and not answers_right:
         message = f"{measured}, where a sound model has under 20. The weights are damaged or untrained"
         yield _broken(f"{message}, or the tokenizer is another model's.", evidence, weights, commands)
-    elif ours.bits_per_byte > (_POOR_BITS_WHEN_TINY if parameters < _TINY_PARAMETERS else POOR_BITS):
+    elif poor and answers_right is False and weights in _MANY_BITS:
+        message = f"{measured}, which is poor for a model of this size, and it gets easy questions wrong."
+        yield _broken(f"{message} The weights are damaged.", evidence, weights, commands)
+    elif poor:
         yield Finding(
             code="broken-weights" if weights in _MANY_BITS else "quantization-damage",
             severity="warning",

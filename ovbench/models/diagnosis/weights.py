@@ -1,5 +1,6 @@
-"""Find tensors that no exporter writes: not finite, blank, or at odds with their own quantization."""
+"""Find tensors that no exporter writes: not finite, blank, mere noise, or at odds with their scales."""
 
+import math
 import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ _LEAST_ELEMENTS = 32
 _LEAST_ROWS = 128
 # NNCF gives a row of near-zero weights a floor for a scale, and such a row spans nothing.
 _LIVE_SCALE = 1e-6
+_SAMPLE_SIDE = 2048
 
 Bytes = NDArray[np.uint8]
 
@@ -38,7 +40,7 @@ def damaged_tensors(folder: Path) -> dict[str, str]:
     """What is wrong, by tensor name."""
     model = read_ir(folder / MODEL_XML)
     data: Bytes = np.memmap(folder / "openvino_model.bin", np.uint8, "r")
-    faults = dict(_misfits(model, data))
+    faults = dict([*_misfits(model, data), *_noise(model, data)])
     matrices = {constant.offset for constant in layer_weights(model)}
     for constant in {constant.offset: constant for constant in model.constants}.values():
         if constant.elements < _LEAST_ELEMENTS:
@@ -119,3 +121,29 @@ def _fit(matrix: Constant, named: dict[str, Constant], data: Bytes) -> _Fit | No
         return _Fit(spanning, None)
     sums, zeros = rows.sum(axis, np.uint32)[live], _stored(zero, data)[live]
     return _Fit(spanning, float(np.corrcoef(sums, zeros)[0, 1]) if sums.std() and zeros.std() else None)
+
+
+def _noise(model: Ir, data: Bytes) -> Iterator[tuple[str, str]]:
+    """Training makes some rows and columns larger than others. Shuffling or overwriting evens them out."""
+    structure = {
+        one.name: _structure(one, data)
+        for one in layer_weights(model)
+        if one.element_type in _EXPONENTS and len(one.shape) == 2 and min(one.shape) >= _LEAST_ROWS
+    }
+    # The least in any matrix of SmolLM2 or gpt2 is 66, and a shuffled one has about 0.
+    if structure and statistics.median(structure.values()) > 40:
+        for name in (name for name, value in structure.items() if value < 4):
+            yield name, "is mere noise, unlike the model's other matrices"
+
+
+def _structure(matrix: Constant, data: Bytes) -> float:
+    """How much the sizes of rows, or of columns, differ beyond chance, in standard deviations."""
+    bits = _stored(matrix, data).view(_EXPONENTS[matrix.element_type][0]).reshape(matrix.shape)
+    # Without its sign, a float's bits grow with the logarithm of its size.
+    sizes = (bits[:_SAMPLE_SIDE, :_SAMPLE_SIDE] << 1).astype(np.float32)
+    chance = float(sizes.var()) or 1.0
+    return max(
+        (float(sizes.mean(axis).var()) * int(sizes.shape[axis]) / chance - 1)
+        * math.sqrt(sizes.shape[1 - axis] / 2)
+        for axis in (0, 1)
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ovbench.analysis.diagnosis.answers import Answer, Experiment, Probe, experiment
+from ovbench.analysis.diagnosis.answers import Answer, Experiment, Probe, experiment, symptoms
 from ovbench.analysis.diagnosis.device import Observation, departure, device_finding, parting
 from ovbench.analysis.diagnosis.weights import total
 from ovbench.backends.device_rules import ATTENTION, kind_of
@@ -52,7 +52,8 @@ def compare_device(
         answer = right.answers[index]
         return experiment(name, change, answer, answer, cured).model_copy(update=texts)
 
-    tried = [record("device", f"the CPU at f32 instead of {device}", right, True if found else None)]
+    outcome = bool(found) if found or any(symptoms(seen.answers)) else None
+    tried = [record("device", f"the CPU at f32 instead of {device} at its defaults", right, outcome)]
     if found is None:
         return [], tried
     probes, cure = [answer.probe for answer in right.answers], None

@@ -8,7 +8,6 @@ from ovbench.analysis.diagnosis.answers import (
     Answer,
     Experiment,
     Probe,
-    answers_well,
     experiment,
     symptoms,
     unexplained_finding,
@@ -147,9 +146,10 @@ class Examination:
             found = list(weights.against_reference(ours, theirs, stored, commands))
             self._record(passed("quantization", f"the reference's perplexity is {theirs}"))
         else:
-            fine = answers_well([answer for answer in self.answers if answer.probe.expected])
+            verdicts = {answer.sound for answer in self.answers if answer.probe.expected}
+            right = verdicts.pop() if len(verdicts) == 1 else None
             size = layer_parameters(patient.model.path)
-            found = list(weights.on_its_own(ours, size, stored, commands, answers_well=fine))
+            found = list(weights.on_its_own(ours, size, stored, commands, answers_right=right))
         self._record((failed if found else passed)("perplexity", f"{ours} on plain sentences"))
         # A wrong tokenizer, or a tensor that was already named, says more than its perplexity does.
         named = {one.code for one in self.findings if one.severity == "error"}
