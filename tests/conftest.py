@@ -59,7 +59,7 @@ def scripted_runtime(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> str:
 
 @pytest.fixture(scope="session")
 def scripted_ir(tiny_ir: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """Lends the scripted backend an identity. It has no source tokenizer for that backend's to differ from."""
+    """Lends the scripted backend an identity, but no source tokenizer to differ from."""
     sources = shutil.ignore_patterns("tokenizer*.json", "*.jinja", "ovbench_export.json")
     return shutil.copytree(tiny_ir, tmp_path_factory.mktemp("scripted") / "model", ignore=sources)
 

@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import random
+import re
 import time
 from pathlib import Path
 
@@ -49,6 +50,7 @@ class ScriptedBackend:
         self.calls = 0
         self.caching = self.cached = False
         self.words = []
+        self.vocabulary = {}
 
     def describe(self):
         return Description(
@@ -64,10 +66,16 @@ class ScriptedBackend:
         return " ".join(message.content for message in messages)
 
     def encode(self, text, *, add_special_tokens=False):
-        return [100 + len(word) for word in text.split()]
+        # The spaces belong to the words, so that a text comes back as it was.
+        words = re.findall(r"\s*\S+(?:\s+$)?", text)
+        return [self.vocabulary.setdefault(word, 100 + len(self.vocabulary)) for word in words]
 
     def decode(self, ids, *, special_tokens=False):
-        return " ".join(f"t{token}" for token in ids if special_tokens or token != END)
+        words = {token: word for word, token in self.vocabulary.items()}
+        shown = [token for token in ids if special_tokens or token != END]
+        return "".join(
+            words.get(token, f" t{token}" if index else f"t{token}") for index, token in enumerate(shown)
+        )
 
     def prepare(self, workload, messages):
         self.words = messages[-1].content.split()

@@ -52,7 +52,9 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
     found = [finding for run in runs for finding in run.findings if finding.code not in _ABOUT_TEXT_ONLY]
     outcomes = []
     for match in matches:
-        pairs, differences = match.row_pairs, differing(_facts(match.a), _facts(match.b))
+        pairs, differences = match.row_pairs, {}
+        if pairs:
+            differences = differing(_facts(match.a), _facts(match.b))
         comparisons = list(_comparisons(match, pairs, len(matches), criteria.margin))
         changed = [(a, b) for a, b in pairs if _output(a) != _output(b)]
         outcomes.append(
@@ -158,7 +160,7 @@ def _caveats(
                 unlike, f"differ in {what} on {naming(unlike)}.", "Read TTFT there with that in mind."
             )
     matched = {id(row) for pair in pairs for row in pair}
-    if alone := [row for row in rows if id(row) not in matched]:
+    if alone := [row for row in rows if id(row) not in matched and row.samples]:
         yield not_comparable(
             alone, f"did not both finish {naming(alone)}, which is left out.", "Run both alike."
         )

@@ -205,6 +205,12 @@ def _changed_settings(rows: Sequence[Row]) -> Iterator[Finding]:
             message = f"{key}={asked} was asked for, but the runtime used {used}."
             remedy = f"Read these rows as {key}={used}. The device or the machine does not offer the other."
             yield about(rows, "setting-changed", "warning", message, remedy, key=key, asked=asked, used=used)
+    if case.borrows_tokenizer:
+        message = (
+            "This OpenVINO is older than the model's tokenizer, which ours ran for it. Speeds are its own."
+        )
+        remedy = "Its load time and memory lack the tokenizer, unless the older release exports the model."
+        yield about(rows, "setting-changed", "info", message, remedy, key="tokenizer")
     if case.compile_cache == "warm" and ran.compile_cache_hit is False:
         message = (
             "The compile cache was full, but the runtime compiled the model again, so the load time is cold."

@@ -89,7 +89,9 @@ def _show(compared: "Compared", folder: Path | None) -> None:
 
     for outcome in compared.outcomes:
         print_text(f"\n{heading(outcome)}", style="bold")
-        for table in filter(None, (pooled_table(outcome), detail_table(outcome))):
+        for table in filter(
+            None, (pooled_table(outcome), detail_table(outcome)) if outcome.comparisons else ()
+        ):
             show_table(table, stack_headings=False)
         show_paragraph("\n".join(["", *notes(outcome)]))
     show_paragraph(method(compared), style="dim")

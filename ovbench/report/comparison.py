@@ -27,15 +27,17 @@ def detail_table(outcome: Outcome) -> Table | None:
 
 
 def notes(outcome: Outcome) -> list[str]:
+    if outcome.output_changed is None:
+        return ["Nothing was finished on both sides."]
     changes = "; ".join(f"{what}: {a} -> {b}" for what, (a, b) in outcome.differences.items())
-    output = {True: "changed", False: "identical", None: "not compared"}[outcome.output_changed]
+    output = "changed" if outcome.output_changed else "identical"
     return [f"Differences: {changes or 'none in model, settings, host or versions'}.", f"Output: {output}."]
 
 
 def method(compared: Compared) -> str:
     first = next((one for outcome in compared.outcomes for one in outcome.comparisons), None)
     if not first:
-        return "Nothing was finished on both sides."
+        return ""
     rounds = (
         counted(first.a_rounds, "paired round")
         if first.paired

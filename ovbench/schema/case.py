@@ -47,6 +47,8 @@ class Case(Frozen):
     compile_cache: Literal["off", "cold", "warm"] = "off"
     python: str | None = None
     """The name of the Python environment that the worker runs in, where the plan chose one."""
+    borrows_tokenizer: bool = False
+    """That environment is too old for the model's tokenizer, and gets its token ids from ours."""
 
     @property
     def id(self) -> str:

@@ -24,14 +24,14 @@ class Interpreter:
     environment: Environment
 
 
-def survey(arguments: Sequence[str], runtime: str, own: Worker) -> list[Interpreter]:
+def survey(arguments: Sequence[str], runtime: str, own: Environment) -> list[Interpreter]:
     """Ask each environment for its versions and devices. Unlabelled ones are named by their OpenVINO."""
     if not arguments:
-        return [Interpreter(None, None, own.environment())]
+        return [Interpreter(None, None, own)]
     found = []
     for label, typed in map(split_label, arguments):
         executable = None if typed == CURRENT else _executable(typed)
-        environment = own.environment() if executable is None else _ask(typed, executable, runtime)
+        environment = own if executable is None else _ask(typed, executable, runtime)
         found.append(
             (label or f"OpenVINO {environment.versions.get('openvino')}", typed, executable, environment)
         )

@@ -14,6 +14,7 @@ from ovbench.models.recipe import check_recipe
 from ovbench.models.resolve import Source, check_request, locate
 from ovbench.schema.case import NAMED_PROPERTIES, Adapter, Case, Scalar, Speculation, Workload
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError
+from ovbench.schema.machine import Environment
 from ovbench.schema.model import ModelInfo, Recipe
 from ovbench.schema.plan import Plan, split_label
 from ovbench.worker.supervisor import Worker
@@ -39,6 +40,7 @@ class Outline:
     """The cases' models are stand-ins: each has its name, and the recipe that was asked for."""
 
     workloads: dict[str, Workload]
+    own_environment: Environment
     interpreters: dict[str | None, Interpreter] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
     adapter_files: dict[str, Path] = field(default_factory=dict)
@@ -49,10 +51,10 @@ class Outline:
 
 def outline_plan(plan: Plan, workloads: Sequence[Workload], worker: Worker, runtime: str) -> Outline:
     _refuse_too_many(plan, len(workloads))
-    outline = Outline({workload.id: workload for workload in workloads})
+    outline = Outline({workload.id: workload for workload in workloads}, worker.environment())
     models = _locate_models(plan, outline)
     speculations, adapters = _speculations(plan, outline), _adapters(plan, outline)
-    outline.interpreters = {each.name: each for each in survey(plan.python, runtime, worker)}
+    outline.interpreters = {each.name: each for each in survey(plan.python, runtime, outline.own_environment)}
     cases: dict[str, Case] = {}
     for python, interpreter in outline.interpreters.items():
         devices = list(

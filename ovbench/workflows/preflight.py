@@ -5,16 +5,18 @@ from dataclasses import dataclass, field
 
 from ovbench.backends.device_rules import why_workload_is_impossible
 from ovbench.backends.length_limits import check_length
+from ovbench.backends.releases import tokenizer_is_newer
 from ovbench.models.resolve import materialize
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Finding
+from ovbench.schema.machine import Environment
 from ovbench.schema.model import LocalModel, ModelInfo, Recipe
 from ovbench.schema.progress import Progress
 from ovbench.schema.prompt import Message
 from ovbench.schema.record import CaseFinding, RunRecord
-from ovbench.worker.supervisor import Worker
+from ovbench.worker.supervisor import Worker, WorkerLostError
 from ovbench.workflows.doctor.quick import quick_findings
 from ovbench.workflows.environments import Interpreter
 from ovbench.workflows.expand import opening_messages
@@ -55,6 +57,10 @@ def preflight(outline: Outline, worker: Worker, progress: Progress) -> Checked:
         try:
             made = _tasks(stand_in, workload_ids, outline, models, skips)
             tasks |= {(task.case_id, task.demand.keep_history): task for task in made}
+        except WorkerLostError as lost:
+            raise _tokenizer_crashed(
+                models.make(stand_in.model).info, outline.own_environment, lost
+            ) from None
         except OvbenchError as error:
             # A model that cannot be made costs its own cases, unless that leaves none.
             skips.append(Skip(stand_in, None, error, failed=True))
@@ -145,7 +151,11 @@ def _tasks(
     draft = models.make(guessing.draft) if guessing and guessing.draft else None
     if guessing and draft:
         guessing = guessing.model_copy(update={"draft": draft.info})
-    case = stand_in.model_copy(update={"model": model.info, "speculation": guessing})
+    interpreter = outline.interpreters[stand_in.python]
+    borrows = bool(interpreter.executable and tokenizer_is_newer(model.info, interpreter.environment))
+    case = stand_in.model_copy(
+        update={"model": model.info, "speculation": guessing, "borrows_tokenizer": borrows}
+    )
     shapes, possible = models.shapes(case.label, model), {}
     for key in workload_ids:
         shape = _fit(case, outline.workloads[key], shapes[key])
@@ -167,7 +177,16 @@ def _tasks(
                 draft_location=str(draft.path) if draft else None,
                 lora_location=str(outline.adapter_files[case.lora.source]) if case.lora else None,
             )
-            yield Task(case.id, case, str(model.path), outline.interpreters[case.python], own, demand)
+            yield Task(case.id, case, str(model.path), interpreter, own, demand)
+
+
+def _tokenizer_crashed(model: ModelInfo, environment: Environment, lost: WorkerLostError) -> InputError:
+    cause = f"the tokenizer of {model.source} does not load: {lost.cause}"
+    if release := tokenizer_is_newer(model, environment):
+        return InputError(
+            cause, f"OpenVINO {release} converted it. Upgrade openvino-genai, or export it again here."
+        )
+    return InputError(cause, "Export the model again with `ovbench export`.")
 
 
 def _fit(case: Case, workload: Workload, shape: Shape | InputError) -> Shape | InputError:

@@ -2,12 +2,13 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Self
 
 from ovbench.measure.bench import Measured
-from ovbench.schema.backend import Demand
+from ovbench.schema.backend import Demand, Prepared
+from ovbench.schema.case import Workload
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.prompt import Message
 from ovbench.schema.trial import Failure, Phase, Process
@@ -43,6 +44,8 @@ def as_failure(error: OvbenchError, stage: Stage) -> Failure:
 
 
 class Session:
+    _prepare: Callable[[Workload, Sequence[Message]], Prepared]
+
     def __init__(
         self, task: Task, round_number: int, recorder: Recorder, timeout_s: float, runtime: str
     ) -> None:
@@ -91,7 +94,7 @@ class Session:
                     if turn == 1 and not self.task.case.prefix_cache:
                         worker.forget()
                     started_at = timestamp()
-                    measured = worker.generate(workload, worker.prepare(workload, messages), self._timeout_s)
+                    measured = worker.generate(workload, self._prepare(workload, messages), self._timeout_s)
                 # A resumed conversation has to run its stored turns again, but only to get past them.
                 if not self._stored_kind(slot, turn):
                     self._record(slot, turn, "measured", started_at, measured)
@@ -111,12 +114,20 @@ class Session:
                 demand = self._with_compile_cache(self.task.demand)
                 worker = self._worker = self._belongings.enter_context(self._new_worker())
                 self._unrecorded_process = self._load_into(worker, demand)
+                self._prepare = (
+                    self._lent_tokenizer() if self.task.case.borrows_tokenizer else worker
+                ).prepare
         except _TrialFailedError as failed:
             self._drop_worker()
             failures.append(failed.failure)
             raise
         failures.clear()
         return worker
+
+    def _lent_tokenizer(self) -> Worker:
+        lender = self._belongings.enter_context(Worker(self._runtime))
+        lender.open(self.task.case.model_copy(update={"borrows_tokenizer": False}), self.task.location)
+        return lender
 
     def _new_worker(self) -> Worker:
         worker = Worker(self._runtime, self.task.interpreter.executable)
@@ -150,7 +161,7 @@ class Session:
         messages = [*opening, Message(role="user", content=workload.prompt.turns[0])]
         started_at = timestamp()
         with self._stage("warm-up"):
-            measured = worker.generate(brief, worker.prepare(brief, messages), self._timeout_s)
+            measured = worker.generate(brief, self._prepare(brief, messages), self._timeout_s)
         self._warmed.add(key)
         self._record(slot, 1, "warm-up", started_at, measured)
 

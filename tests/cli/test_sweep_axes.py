@@ -1,8 +1,11 @@
 """Each axis, through the real command and the real runtime."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -166,3 +169,15 @@ def test_refusals(tiny_ir, tmp_path, monkeypatch, capsys, words, message):
     assert main([str(tiny_ir) if word == "MODEL" else word for word in words]) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.skipif(os.name == "nt", reason="the stand-in interpreter is a shell script")
+def test_an_older_release_gets_its_ids_from_our_tokenizer(rows_of, tiny_ir, tmp_path):
+    model = shutil.copytree(tiny_ir, tmp_path / "model")
+    xml = model / "openvino_tokenizer.xml"
+    text = re.sub(r'(openvino_tokenizers_version value=")\d+', r"\g<1>2999", xml.read_text(encoding="utf-8"))
+    xml.write_text(text, encoding="utf-8")
+    ours, theirs = rows_of(model, "-p", "Hi", "--python", f"ours=current,theirs={sys.executable}")
+    cases = json.loads((tmp_path / "r" / "run.json").read_text())["cases"].values()
+    assert [case["borrows_tokenizer"] for case in cases] == [False, True]
+    assert (theirs["input_tokens"], theirs["text"]) == (ours["input_tokens"], ours["text"])

@@ -1,6 +1,8 @@
 """A Backend on LLMPipeline: token ids in, token ids and the runtime's own step times out."""
 
+import shutil
 import sys
+import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,7 +41,7 @@ class GenAIBackend:
         self._case = case
         self._path = path
         try:
-            self.prompter = Prompter(genai.Tokenizer(path))
+            self.prompter = Prompter(_detokenizer(path) if case.borrows_tokenizer else genai.Tokenizer(path))
         except RuntimeError as error:
             raise BrokenModelError(
                 f"the tokenizer of {case.model.source} does not load: {gist(error)}",
@@ -192,6 +194,13 @@ class _Stream:
     def write(self, text: str) -> Any:
         self.cancelled = self.cancelled or not self._sink(text)
         return genai.StreamingStatus.STOP if self.cancelled else genai.StreamingStatus.RUNNING
+
+
+def _detokenizer(path: Path) -> Any:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        for file in (*path.glob("openvino_detokenizer.*"), *path.glob("tokenizer_config.json")):
+            shutil.copy(file, folder)
+        return genai.Tokenizer(folder)
 
 
 def _describe_files(path: Path, tokenizer: Any) -> Description:
