@@ -5,12 +5,13 @@ from ovbench.schema.case import NAMED_PROPERTIES, Case, Scalar, Workload
 Traits = dict[str, Scalar | None]
 
 CORE_TYPES = {"any": "ANY_CORE", "pcore": "PCORE_ONLY", "ecore": "ECORE_ONLY"}
+_SHORT_CORE_TYPES = {full: short for short, full in CORE_TYPES.items()}
 
 
 def case_traits(case: Case) -> Traits:
     recipe, guessing = case.model.recipe, case.speculation
     named = {key: case.properties.get(name) for key, name in NAMED_PROPERTIES.items()}
-    short_core_type = {full: short for short, full in CORE_TYPES.items()}.get(str(named["core_type"]))
+    short_core_type = _SHORT_CORE_TYPES.get(str(named["core_type"]))
     return {
         "weights": recipe.weights if recipe else case.model.weights,
         "device": case.device,

@@ -1,6 +1,5 @@
 """What each kind of device accepts. Free of OpenVINO, so that a plan can be checked anywhere."""
 
-import re
 from collections.abc import Sequence
 
 from ovbench.schema.case import NAMED_PROPERTIES, Case, Workload
@@ -14,7 +13,7 @@ _VIRTUAL = ("AUTO", "HETERO", "MULTI")
 
 def kind_of(device: str) -> str:
     """CPU, GPU, NPU, AUTO and so on, without an index or a list of candidates."""
-    return re.split(r"[.:]", device)[0]
+    return device.partition(":")[0].partition(".")[0]
 
 
 def resolve_device(typed: str, available: Sequence[Device]) -> str:

@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
-from typing import Annotated
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -21,6 +20,7 @@ app = App(
     name="ovbench",
     help="Benchmark LLMs on OpenVINO GenAI: how fast a model is, and whether its output is sane.",
     version=__version__,
+    help_epilogue="With --debug, an error shows its traceback.",
     help_format="plaintext",
     default_parameter=Parameter(negative=(), show_default=False),
     exit_on_error=False,
@@ -28,54 +28,38 @@ app = App(
     suppress_keyboard_interrupt=False,
     result_action="return_value",
 )
-_COMMANDS: tuple[Callable[..., int], ...] = (
-    run.run,
-    sweep.sweep,
-    compare.compare,
-    doctor.doctor,
-    chat.chat,
-    export.export,
-    report.report,
-    devices.devices,
-)
-for order, command in enumerate(_COMMANDS):
-    app.command(command, sort_key=order)
+_COMMANDS: dict[Callable[..., int], str] = {
+    run.run: "MODEL...",
+    sweep.sweep: "PLAN.toml",
+    compare.compare: "A [B]",
+    doctor.doctor: "MODEL",
+    chat.chat: "MODEL",
+    export.export: "MODEL",
+    report.report: "DIR",
+    devices.devices: "",
+}
+for order, (command, arguments) in enumerate(_COMMANDS.items()):
+    usage = " ".join(filter(None, ["Usage: ovbench", command.__name__, arguments, "[OPTIONS]"]))
+    app.command(command, sort_key=order, usage=usage)
 app.command(cache.app)
 
 
-app.meta.suppress_keyboard_interrupt = False
-
-
-@app.meta.default
-def _launch(
-    *words: Annotated[str, Parameter(show=False, allow_leading_hyphen=True)], debug: bool = False
-) -> int:
-    """
-    Parameters
-    ----------
-    debug
-        Show the traceback of an error.
-    """
-    command_line.set(("ovbench", *words))
+def main(argv: Sequence[str] | None = None) -> int:
+    _prepare_process()
+    typed = list(sys.argv[1:] if argv is None else argv)
+    command_line.set(("ovbench", *typed))
+    words = [word for word in typed if word != "--debug"]
     try:
         return int(app(spell_out_switches(words)) or 0)
     except CycloptsError as error:
         return _fail(InputError(str(error), _help_hint(words)))
-    except Exception as error:
-        if debug:
-            raise
-        return _fail(error)
-
-
-def main(words: Sequence[str] | None = None) -> int:
-    _prepare_process()
-    try:
-        return int(app.meta(words) or 0)
-    except CycloptsError as error:
-        return _fail(InputError(str(error), _help_hint(())))
     except KeyboardInterrupt as interrupt:
         print("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]), file=sys.stderr)
         return EXIT_INTERRUPTED
+    except Exception as error:
+        if "--debug" in typed:
+            raise
+        return _fail(error)
 
 
 def _prepare_process() -> None:

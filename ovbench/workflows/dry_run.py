@@ -71,6 +71,8 @@ def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
 
 def _too_long(case: Case, workload: Workload) -> InputError | None:
     """Without a tokenizer, only exact lengths are known."""
+    if not workload.input_tokens and not workload.depth:
+        return None
     try:
         check_length(case, workload, (workload.input_tokens or 1) + workload.depth)
     except InputError as error:
