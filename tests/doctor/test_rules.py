@@ -1,5 +1,6 @@
 """The pure rules, at their edges."""
 
+import json
 import math
 import re
 from pathlib import Path
@@ -12,6 +13,7 @@ from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.analysis.diagnosis.settings import harmful_defaults, version_findings
 from ovbench.analysis.diagnosis.weights import Fluency, against_reference, fluency, on_its_own
 from ovbench.schema.trial import Output
+from ovbench.workflows.doctor.folder import read_declared
 
 COMMANDS = Commands("model", "model", Path("model"))
 
@@ -137,3 +139,10 @@ def test_the_troubleshooting_page_has_every_code() -> None:
     named = {*CODES, *(code for pair in used for code in pair if "-" in code)}
     page = (root / "docs/troubleshooting.md").read_text(encoding="utf-8")
     assert {code for code in named if f"| `{code}` |" not in page} == set()
+
+
+def test_a_word_is_not_mistaken_for_the_entry_that_quotes_it(tmp_path: Path) -> None:
+    (tmp_path / "tokenizer.json").write_text(
+        json.dumps({"model": {"vocab": {'"the': 1, "the": 2, '"and': 3}}})
+    )
+    assert read_declared(tmp_path).words == {"the": 2}

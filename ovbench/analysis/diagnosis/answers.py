@@ -122,7 +122,7 @@ def forced_length_finding(answer: Answer, forced: Answer, commands: Commands) ->
         "That is no fault of the model.",
         evidence={"end_token_at": answer.output.end_token_at, "tail": forced.output.tail},
         remedy="Judge the text with end tokens heeded:\n"
-        + commands.run("-p", answer.probe.text, "--mode", "eos"),
+        + commands.run_prompt(answer.probe.text, "--mode", "eos"),
     )
 
 
@@ -133,7 +133,7 @@ def greedy_loop_finding(answer: Answer, option: Sequence[str], commands: Command
         message=f'Greedy decoding of "{excerpt(answer.probe.text)}" falls into {answer.symptom}, and '
         f"{' '.join(option)} ends it. Small and base models do this by themselves.",
         evidence={"text": answer.shown, "loop_period": answer.loop_period},
-        remedy=commands.run("-p", answer.probe.text, *option),
+        remedy=commands.run_prompt(answer.probe.text, *option),
     )
 
 

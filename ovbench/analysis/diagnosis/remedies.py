@@ -4,6 +4,8 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+_LONGEST_PROMPT = 200
+
 
 @dataclass(frozen=True)
 class Commands:
@@ -18,6 +20,11 @@ class Commands:
 
     def run(self, *options: str) -> str:
         return shlex.join(["ovbench", "run", self.model, *self.options, *options])
+
+    def run_prompt(self, prompt: str, *options: str) -> str:
+        """A long prompt, or one of several lines, would not survive being shown and pasted."""
+        fits = prompt.isprintable() and len(prompt) <= _LONGEST_PROMPT
+        return self.run(*(("-p", prompt) if fits else ()), *options)
 
     def doctor(self, *options: str) -> str:
         return shlex.join(["ovbench", "doctor", self.model, *self.options, *options])

@@ -54,7 +54,10 @@ class Examination:
     def run(self, prompts: Sequence[str]) -> None:
         self._files()
         probes, too_long = self.patient.probes(prompts)
-        self._record(passed("context"), too_long)
+        longest = max((len(probe.ids) for probe in probes), default=0)
+        holds = self.patient.model.info.context_length
+        unknown = not_checked("context", "config.json states no length")
+        self._record(passed("context", f"{longest:,} of {holds:,} tokens") if holds else unknown, too_long)
         with ExitStack() as labs:
             lab = self._observe(labs, probes)
             trials = Experiments(lab, self.patient, self.answers, self.experiments) if lab else None
@@ -208,7 +211,9 @@ class Examination:
         check = passed("answers", f"{counted(len(self.answers), 'prompt')} tried")
         explained = any(one.severity == "error" or one.code in _SPOILERS for one in self._faults())
         if explained:
-            self._record(failed("answers", bad[0][1]) if bad else check)
+            cured = ["cured by " + excerpt(one.change) for one in self.experiments if one.cured]
+            wrong = [*(symptom for _, symptom in bad), *cured]
+            self._record(failed("answers", wrong[0]) if wrong else check)
             return
         trials.sampling_defaults()
         self._record(check, () if bad else trials.stop_mode(prompts))

@@ -83,7 +83,8 @@ def _added_tokens(source: str, settings: Config) -> dict[str, int]:
 
 
 def _words(source: str) -> dict[str, int]:
-    matches = {word: re.search(rf'"{word}": ?(\d+)', source) for word in _WORDS}
+    # Not the entry for a quotation mark and the word. Looking behind last keeps the search fast.
+    matches = {word: re.search(rf'"{word}"(?<!\\"{word}"): ?(\d+)', source) for word in _WORDS}
     return {word: int(found[1]) for word, found in matches.items() if found}
 
 

@@ -49,6 +49,10 @@ class SourceTokenizer:
             yield from self._encoding(worker, text, everyday=False)
         for text in (*EVERYDAY, *UNUSUAL):
             yield from self._decoding(worker, self.encode(text), everyday=text in EVERYDAY)
+        # What is put before a raw prompt is a matter for the BOS rules.
+        ours, theirs = (one.encode(EVERYDAY[0], add_special_tokens=True)[-2:] for one in (worker, self))
+        if ours != theirs:
+            yield Difference("tokenizer", "the end of a raw prompt", tuple(theirs), tuple(ours), chat is None)
         yield from self._vocabulary(worker)
 
     def _vocabulary(self, worker: Worker) -> Iterator[Difference]:
