@@ -18,12 +18,9 @@ def about(
 
 def naming(rows: Sequence[Row], detail: Callable[[Row], str] | None = None) -> str:
     several_cases = varies(rows, "case")
-    names = [
-        f'"{row["workload"]}"'
-        + (f" on {row['case']}" if several_cases else "")
-        + (f" ({detail(row)})" if detail else "")
-        for row in rows
-    ]
-    names = list(dict.fromkeys(names))
+    by_name: dict[str, Row] = {}
+    for row in rows:
+        by_name.setdefault(f'"{row["workload"]}"' + (f" on {row['case']}" if several_cases else ""), row)
+    names = [name + (f" ({detail(row)})" if detail else "") for name, row in by_name.items()]
     more = f" and {len(names) - _NAMED_ROWS} more" if len(names) > _NAMED_ROWS else ""
     return ", ".join(names[:_NAMED_ROWS]) + more

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from ovbench.analysis.about import about, naming
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.differences import Differences, differing, setup_facts
+from ovbench.analysis.differences import Differences, differing, setup_facts, workload_differences
 from ovbench.analysis.intervals import CONFIDENCE
 from ovbench.analysis.matching import Match, Side
 from ovbench.analysis.metrics import METRICS
@@ -45,11 +45,24 @@ class Compared:
 def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criteria) -> Compared:
     rows = [row for run in runs for row in run.rows]
     if not any(match.row_pairs for match in matches) and all(row.samples for row in rows):
+        what = workload_differences(
+            *([row.workload for row in side.rows] for side in (matches[0].a, matches[0].b))
+        )
         raise InputError(
-            "the two sides ran nothing alike: their prompts, lengths, modes or decoding options differ.",
+            f"the two sides ran nothing alike: they differ in {what}.",
             "Run both with the same options, or give two models to have them run side by side.",
         )
-    found = [finding for run in runs for finding in run.findings if finding.code not in _ABOUT_TEXT_ONLY]
+    found = [
+        finding.model_copy(update={"message": f"In {side}: {finding.message}"}) if len(runs) > 1 else finding
+        for side, run in zip("AB", runs, strict=False)
+        for finding in run.findings
+        if finding.code not in _ABOUT_TEXT_ONLY
+    ]
+    compared = {id(row) for match in matches for side in (match.a, match.b) for row in side.rows}
+    if unmatched := [row for row in rows if id(row) not in compared]:
+        cases = ", ".join(dict.fromkeys(row["case"] for row in unmatched))
+        message = f"Left out, since the other side has no such case: {cases}."
+        found.append(about(unmatched, "not-comparable", "warning", message, "Run the same plan for both."))
     outcomes = []
     for match in matches:
         pairs, differences = match.row_pairs, {}
@@ -62,7 +75,7 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
         )
         found += [*_caveats(match, pairs, differences, comparisons), *_changed_output(match, changed)]
     pooled = [one for outcome in outcomes for one in outcome.comparisons if one.prompt_id is None]
-    gate = _gate(pooled, criteria.fail_slower) if criteria.fail_slower else None
+    gate = _gate(pooled, criteria.fail_slower, found, whole=not unmatched) if criteria.fail_slower else None
     return Compared(criteria, rows, outcomes, most_important_first(found), gate)
 
 
@@ -81,7 +94,10 @@ def _comparisons(
         # Bonferroni: the more comparisons, the wider each interval, so that chance alone finds no more.
         confidence = 1 - (1 - CONFIDENCE) / (matches * (1 if pooled else len(details) or 1))
         for key, own in group:
-            ratio, row = ratio_of(own, key, confidence, paired=match.paired), own[0][1]
+            ratio, row = (
+                ratio_of(own, key, confidence, paired=match.paired, alternated=match.alternated),
+                own[0][1],
+            )
             yield Comparison(
                 a=match.a.name,
                 b=match.b.name,
@@ -102,7 +118,7 @@ def _comparisons(
             )
 
 
-def _gate(pooled: Sequence[Comparison], limit: float) -> Gate:
+def _gate(pooled: Sequence[Comparison], limit: float, findings: Sequence[Finding], *, whole: bool) -> Gate:
     """It fails on a slowdown that is certain, and estimated above the limit. Noise alone must not fail it."""
 
     def bounds(one: Comparison) -> list[float]:
@@ -111,8 +127,10 @@ def _gate(pooled: Sequence[Comparison], limit: float) -> Gate:
     failed = any(
         bounds(one) and bounds(one)[0] > 0 and slowdown(one.metric, one.ratio) > limit for one in pooled
     )
-    cleared = bool(pooled) and all(bounds(one) and bounds(one)[1] <= limit for one in pooled)
-    return Gate(fail_slower=limit, passed=not failed, decided=failed or cleared)
+    cleared = whole and bool(pooled) and all(bounds(one) and bounds(one)[1] <= limit for one in pooled)
+    broken = any(finding.code == "case-failed" for finding in findings)
+    passed = not (failed or broken)
+    return Gate(fail_slower=limit, passed=passed, decided=cleared or not passed, trials_failed=broken)
 
 
 def _facts(side: Side) -> dict[str, str]:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable
 
+from ovbench.schema.case import Workload
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.record import RunRecord
 
@@ -34,3 +35,21 @@ def differing(one: dict[str, str], other: dict[str, str]) -> Differences:
 
 def setup_differences(one: RunRecord, other: RunRecord) -> Differences:
     return differing(*(setup_facts(each.hosts.values(), each.environments.values()) for each in (one, other)))
+
+
+def workload_differences(ones: Iterable[Workload], others: Iterable[Workload]) -> str:
+    """The names of the settings in which two sets of workloads differ."""
+
+    def values(workloads: Iterable[Workload]) -> dict[str, set[str]]:
+        seen: dict[str, set[str]] = defaultdict(set)
+        for workload in workloads:
+            settings = workload.model_dump(exclude={"filler"})
+            for key, value in (settings.pop("formatting") | settings.pop("sampling") | settings).items():
+                seen[key].add(repr(value))
+        return seen
+
+    one, other = values(ones), values(others)
+    return (
+        ", ".join(key.replace("_", " ") for key in one | other if one[key] != other[key])
+        or "their combinations"
+    )

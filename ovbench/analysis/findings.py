@@ -50,10 +50,11 @@ def _unfinished(record: RunRecord) -> Iterator[Finding]:
 
 
 def _failures(rows: Sequence[Row]) -> Iterator[Finding]:
+    elsewhere = "" if rows[0].case.device == "CPU" else " Check the device's driver, and try --device CPU."
     remedies = {
         "timeout": "Raise --timeout, or ask for fewer tokens.",
-        "crash": "Check free memory and the device's driver, and try --device CPU.",
-        "error": "Change the setting that the message names, or try --device CPU.",
+        "crash": f"Check that memory did not run out.{elsewhere}",
+        "error": f"Change what the message names.{elsewhere}",
     }
     for failure in dict.fromkeys(failure for row in rows for failure in row.failures):
         hit = [row for row in rows if failure in row.failures]

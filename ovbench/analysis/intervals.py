@@ -57,9 +57,9 @@ def rounds_for_precision(rows: Sequence["Row"], precision: float) -> int:
 
 
 def relative_reach(row: "Row", key: str) -> float | None:
-    """Half the interval, as a share of its middle."""
+    """From the row's figure to the farther end of its interval, as a share of the figure."""
     low, high = row[f"{key}_low"], row[f"{key}_high"]
-    return math.sqrt(high / low) - 1 if low and high else None
+    return max(high / row[key] - 1, 1 - low / row[key]) if low and high else None
 
 
 def _half_width(spread: float, count: int) -> float:

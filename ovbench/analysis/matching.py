@@ -1,5 +1,6 @@
 """Which case is compared with which, and which of their rows."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -32,6 +33,10 @@ class Match:
         return self.a.source is self.b.source and self.a.rows[0].host == self.b.rows[0].host
 
     @property
+    def alternated(self) -> bool:
+        return self.paired and self.a.source.record.schedule.alternated
+
+    @property
     def row_pairs(self) -> list[tuple[Row, Row]]:
         """The same work on both sides, where both finished it."""
         of_a = {_work(row): row for row in self.a.rows if row.samples}
@@ -54,10 +59,9 @@ def matches_within(run: Analysed, baseline: str | None) -> list[Match]:
 
 def matches_between(a: Analysed, b: Analysed, names: tuple[str, str]) -> list[Match]:
     of_a, of_b = _sides(a), _sides(b)
-    if len(of_a) == 1:
-        found = [(of_a[0], side) for side in of_b]
-    else:
-        found = [(alike, side) for side in of_b if of_a and _is_twin(alike := _most_alike(side, of_a), side)]
+    found = [(alike, side) for side in of_b if of_a and _is_twin(alike := _most_alike(side, of_a), side)]
+    if not found and 1 in (len(of_a), len(of_b)):
+        found = list(itertools.product(of_a, of_b))
     if not found:
         raise InputError(
             f"{names[0]} and {names[1]} have no case in common: {_listing(of_a)} against {_listing(of_b)}.",

@@ -15,9 +15,7 @@ _WORDING = {
     "draft_model": "draft {}",
     "assistant_tokens": "guess {}",
     "lora": "LoRA {}",
-    "depth": "depth {}",
-    "max_new_tokens": "{} out",
-    "batch": "batch {}",
+    "max_new_tokens": "out={}",
 }
 _SWITCHES = {
     "pinning": ("unpinned", "pinned"),
@@ -62,6 +60,6 @@ def _word(trait: str, value: Scalar | None) -> str:
         return ""
     if trait in _SWITCHES and isinstance(value, bool):
         return _SWITCHES[trait][value]
-    if trait in ("threads", "beams"):
-        return counted(int(value), trait.removesuffix("s"))
+    if trait == "threads":
+        return counted(int(value), "thread")
     return _WORDING[trait].format(value) if trait in _WORDING else f"{trait}={value}"

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.about import about, naming
-from ovbench.analysis.intervals import PRECISION_KEYS, log_median, relative_reach
+from ovbench.analysis.intervals import PRECISION_KEYS, log_median, relative_reach, rounds_for_precision
 from ovbench.analysis.rows import Row, group_rows
 from ovbench.schema.finding import Finding
 from ovbench.schema.record import RunRecord
@@ -70,11 +70,12 @@ def missed_precision(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding
     reaches = {row["id"]: max(relative_reach(row, key) or 0 for key in PRECISION_KEYS) for row in rows}
     wide = [row for row in rows if reaches[row["id"]] > precision]
     reached = f" Intervals reach {max(reaches.values()):.1%}." if wide else ""
-    evidence = {"rounds": schedule.rounds, "rounds_needed": schedule.rounds_needed}
+    needed = max(rounds_for_precision(rows, precision), schedule.rounds_needed)
+    evidence = {"rounds": schedule.rounds, "rounds_needed": needed}
     if schedule.rounds < schedule.rounds_needed:
         message = (
             f"The budget allowed {counted(schedule.rounds, 'round')}. A precision of {100 * precision:g}% "
-            f"takes {'about' if schedule.rounds > 1 else 'at least'} {schedule.rounds_needed}.{reached}"
+            f"takes {'about' if schedule.rounds > 1 else 'at least'} {needed:,}.{reached}"
         )
         remedy = "Give the command again with --resume and a larger --budget, or ask for less precision."
         yield about(wide or rows, "budget-too-small", "warning", message, remedy, **evidence)

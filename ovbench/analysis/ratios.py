@@ -33,11 +33,15 @@ class Ratio:
         return self.b / self.a
 
 
-def ratio_of(pairs: Sequence[tuple[Row, Row]], key: str, confidence: float, *, paired: bool) -> Ratio:
+def ratio_of(
+    pairs: Sequence[tuple[Row, Row]], key: str, confidence: float, *, paired: bool, alternated: bool
+) -> Ratio:
     """B over A, as the geometric mean over the pairs of rows."""
     logs = [(_logs(a, key), _logs(b, key)) for a, b in pairs]
     for is_paired in (True, False) if paired else (False,):
-        used = [_middle_pairs(a, b) for a, b in logs] if is_paired else logs
+        used = (
+            [(_middle_pairs if alternated else _shared_rounds)(a, b) for a, b in logs] if is_paired else logs
+        )
         a_logs, b_logs = _per_round([a for a, _ in used]), _per_round([b for _, b in used])
         if a_logs and b_logs:
             return ratio_from_logs(a_logs, b_logs, confidence, paired=is_paired)
@@ -84,6 +88,11 @@ def _logs(row: Row, key: str) -> Logs:
         if value := sample.figures[key]:
             logs[sample.trial.round][sample.trial.repeat] = math.log(value)
     return dict(logs)
+
+
+def _shared_rounds(a: Logs, b: Logs) -> tuple[Logs, Logs]:
+    both = a.keys() & b.keys()
+    return {number: a[number] for number in both}, {number: b[number] for number in both}
 
 
 def _middle_pairs(a: Logs, b: Logs) -> tuple[Logs, Logs]:

@@ -82,8 +82,10 @@ class ChatLoop:
                 # No one is there to choose, and a script must see that the turn went unanswered.
                 self._chat.record_failure(question, error)
             if isinstance(error, TooLongError):
-                cause = error.cause.replace('prompt "p1"', "with this message the conversation", 1)
-                error = InputError(f"the context is full: {cause}", _FULL_CONTEXT_CHOICES)
+                error = InputError(error.cause, _FULL_CONTEXT_CHOICES)
+            elif not isinstance(error, InputError):
+                self._say("")
+                error = OvbenchError(error.cause, "The conversation is kept, without this turn.")
             print_text(f"error: {error}", stderr=True)
         else:
             self._say(f"\n{turn_line(row)}\n", style="dim")

@@ -210,6 +210,8 @@ def _parse(key: str, value: Any) -> object:
 
 
 def _items(text: str) -> list[str]:
+    if text.endswith(","):
+        raise InputError(f'the list "{text}" ends with a comma.', "Write a list without spaces, such as 1,2.")
     return [item.strip() for item in text.split(",")]
 
 

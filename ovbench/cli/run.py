@@ -1,5 +1,6 @@
 """ovbench run"""
 
+from pathlib import Path
 from typing import Annotated
 
 from cyclopts import Parameter
@@ -16,6 +17,8 @@ from ovbench.cli.options import (
     TemplateOptions,
     plan_values,
 )
+from ovbench.schema.errors import InputError
+from ovbench.schema.text import excerpt
 
 
 def run(
@@ -42,5 +45,12 @@ def run(
     from ovbench.cli.execute import execute_and_show
     from ovbench.schema.plan import parse_plan
 
+    if not models:
+        raise InputError(
+            "there is no MODEL to run.", "Give one. To resume, repeat the whole command with --resume."
+        )
+    for word in models[1:]:
+        if " " in word and not {"/", "\\", "="} & set(word) and not Path(word[:200]).exists():
+            raise InputError(f'"{excerpt(word)}" is no model.', "To give a prompt, put -p before it.")
     values = plan_values(prompts, template, decoding, length, model, features, measure)
     return execute_and_show(parse_plan({"models": models, **values}), planning, output)

@@ -14,6 +14,7 @@ from ovbench.schema.text import excerpt, printable
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 _MOST_ANSWERS = 12
+_LONGEST_NAME = 50
 
 
 def report_and_show(results: Results, *, out: Path | None = None, as_json: bool) -> None:
@@ -75,9 +76,12 @@ def _show_answers(rows: Sequence[Row]) -> None:
         return
     several_cases = varies(rows, "case")
     names = [
-        excerpt(f"{row['case']}, {row['workload']}" if several_cases else row["workload"], 44)
+        printable(f"{row['case']}, {row['workload']}" if several_cases else row["workload"])
         for row in answers
     ]
+    if max(map(len, names)) > _LONGEST_NAME:
+        # No room is left for the text, which the report has.
+        return
     width = max(map(len, names))
     print_text("")
     for name, row in zip(names, answers, strict=True):

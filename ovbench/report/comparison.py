@@ -36,7 +36,7 @@ def notes(outcome: Outcome) -> list[str]:
 
 def method(compared: Compared) -> str:
     first = next((one for outcome in compared.outcomes for one in outcome.comparisons), None)
-    if not first:
+    if not first or first.low is None:
         return ""
     rounds = (
         counted(first.a_rounds, "paired round")
@@ -54,6 +54,8 @@ def gate_line(compared: Compared) -> str | None:
     if not (gate := compared.gate):
         return None
     limit = f"{100 * gate.fail_slower:g}%"
+    if gate.trials_failed:
+        return "Gate FAILED: a trial failed."
     if not gate.passed:
         return f"Gate FAILED: more than {limit} slower."
     if gate.decided:
@@ -113,4 +115,4 @@ def _table(comparisons: Sequence[Comparison], *, with_prompts: bool) -> Table:
 def _interval(one: Comparison) -> str:
     if one.low is None or one.high is None:
         return "-"
-    return f"{one.low:.3f} to {one.high:.3f}" if one.high < 1000 else "very wide"
+    return f"{one.low:.3f} to {one.high:.3f}" if one.high < 20 * one.low else "very wide"

@@ -1,6 +1,5 @@
 """The summary that people read, the same on the terminal, in Markdown and on the page."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -41,11 +40,18 @@ def metric_column(heading: str, key: str) -> Column:
     return Column(heading, lambda row: METRICS[key].show(row[key]))
 
 
+def case_labeller(rows: Sequence[Row]) -> Callable[[Row], str]:
+    """Names a row's case, without the label where all have the same one."""
+    if varies(rows, "label"):
+        return lambda row: str(row["case"])
+    return lambda row: str(row["case"]).removeprefix(row["label"]).strip() or "plain"
+
+
 def timing_table(rows: Sequence[Row]) -> Table:
     several_cases = varies(rows, "case")
     columns = [
         *([text_column("host", "host")] if varies(rows, "host") else []),
-        *([text_column("case", "case")] if several_cases else []),
+        *([Column("case", case_labeller(rows), numeric=False)] if several_cases else []),
         text_column("prompt", "workload"),
         text_column("mode", "mode"),
         metric_column("in", "input_tokens"),
@@ -79,7 +85,7 @@ def case_table(rows: Sequence[Row]) -> Table:
         Column("threads", lambda row: str(row["threads"] or "-")),
         text_column("attention", "attention"),
         metric_column("load s", "load_s"),
-        metric_column("cold TTFT ms", "first_request_ttft_ms"),
+        metric_column("first request ms", "first_request_ttft_ms"),
         metric_column("peak MiB", "peak_rss_mb"),
         *_column_if_known(firsts, "device MiB", "gpu_memory_mb"),
     ]
@@ -89,16 +95,19 @@ def case_table(rows: Sequence[Row]) -> Table:
 def legend(rows: Sequence[Row]) -> str:
     if not rows:
         return "No trial was finished."
-    trials = statistics.mode(row["trials"] for row in rows)
+    fewest, most = (pick(row["trials"] for row in rows) for pick in (min, max))
+    trials = f"{fewest} to {most}" if fewest < most else most
     bases = {row["interval_basis"] for row in rows}
     parts = [
-        f"Medians of {counted(trials, 'trial')}." if trials > 1 else "",
-        "±: the 95% interval over processes." if "processes" in bases else "",
+        f"Medians of {trials} trials." if most > 1 else "",
+        "No chat template was applied." if not any(row["templated"] is not False for row in rows) else "",
+        "±: holds the 95% interval over processes." if "processes" in bases else "",
         "±*: the 95% interval within a single process, which is too narrow; --rounds 3 gives a true one."
         if "single-process" in bases
         else "",
         "Answer ends: at which token the model stopped; what fixed mode forces after it is the tail.",
-        "Repeats: share of token 4-grams seen before. Cold TTFT: the first request after loading.",
+        "Repeats: share of token 4-grams seen before.",
+        "First request: TTFT right after loading, before any warm-up.",
         "!: a warning or error below concerns this row." if any(row["warnings"] for row in rows) else "",
         "Warm: part of the prompt was cached." if any(row["cache"] == "warm" for row in rows) else "",
     ]
@@ -152,6 +161,8 @@ def _device(row: Row) -> str:
 def _ending(row: Row) -> str:
     if not row.samples:
         return "FAILED"
+    if row["finish_reason"] == "cancelled":
+        return "stopped"
     return f"at {row['end_token_at']:,}" if row["end_token_at"] else "not yet"
 
 

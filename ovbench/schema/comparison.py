@@ -43,3 +43,4 @@ class Gate(Frozen):
     passed: bool
     decided: bool
     """False where it passed only for lack of evidence."""
+    trials_failed: bool = False

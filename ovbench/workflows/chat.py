@@ -1,6 +1,7 @@
 """A conversation that is typed turn by turn, and stored as an ordinary result."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -78,6 +79,9 @@ class Chat:
             worker = self._worker or self.load()
             prepared = self._prepare(worker, self._settings, question)
             measured = worker.generate(self._settings, prepared, self._timeout_s, on_text)
+        except TooLongError as error:
+            cause = re.sub(r'^prompt "p1"', "with this message the conversation", error.cause)
+            raise TooLongError(f"the context is full: {cause}") from None
         except InputError:
             raise
         except OvbenchError as error:
@@ -107,6 +111,8 @@ class Chat:
         return turns
 
     def set_limit(self, max_new_tokens: int) -> None:
+        if (room := self.task.case.model.context_length) and max_new_tokens >= room:
+            raise InputError(f"this model holds {room:,} tokens with the prompt.", "Give a lower limit.")
         self._settings, self._workload_id = (
             self._settings.model_copy(update={"max_new_tokens": max_new_tokens}),
             None,

@@ -91,5 +91,6 @@ def _need_two_cases(outline: Outline) -> None:
     if len(outline.cases) < 2:
         raise InputError(
             "one model with one setting leaves nothing to compare.",
-            "Give a second model, or a list such as --threads 1,2 or --weights int8,int4.",
+            "Give a second model, or a list in a load-time setting such as --threads 1,2. "
+            "Lengths and batches are different work, which `ovbench run` shows side by side.",
         )

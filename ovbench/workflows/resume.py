@@ -1,6 +1,7 @@
 """Whether a stored run may be added to."""
 
-from ovbench.analysis.differences import setup_differences
+from ovbench.analysis.differences import setup_differences, workload_differences
+from ovbench.analysis.names import case_names
 from ovbench.schema.errors import InputError
 from ovbench.schema.record import RunRecord
 
@@ -23,11 +24,11 @@ def check_same_setup(stored: RunRecord, now: RunRecord) -> None:
 def resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
     """The record to go on with. Rounds may be added; what each round holds may not change."""
     if stored.cases.keys() != now.cases.keys():
-        raise InputError("that run has other cases: a model's files, a label or a setting differs.", _FIX)
+        had = ", ".join(list(case_names(stored.cases).values())[:8])
+        raise InputError(f"that run has other cases, or a model's files have changed. It has: {had}.", _FIX)
     if stored.workloads.keys() != now.workloads.keys():
-        raise InputError(
-            "that run has other workloads: a prompt, a length or a decoding option differs.", _FIX
-        )
+        what = workload_differences(stored.workloads.values(), now.workloads.values())
+        raise InputError(f"that run has other workloads: they differ in {what}.", _FIX)
     before, wanted = stored.schedule, now.schedule
     if wanted.repeats not in (None, before.repeats):
         raise InputError(

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import psutil
 
 from ovbench.analysis.intervals import rounds_for_precision
+from ovbench.analysis.names import case_names
 from ovbench.analysis.rows import build_rows
 from ovbench.backends.device_rules import kind_of
 from ovbench.schema.plan import Plan
@@ -77,6 +78,7 @@ class Rounds:
         self._progress = progress
         self._budget_s = budget_s(plan, paired=paired)
         self._began = time.monotonic() - sum(_loading_and_generating_s(recorder.stored))
+        self._names = case_names(recorder.writer.record.cases)
         self._slots_done = 0
         self._slots_per_repeat = sum(len(task.workloads) for task in tasks)
 
@@ -146,7 +148,7 @@ class Rounds:
             self._recorder.writer.update(schedule=schedule)
 
     def _show(self, task: Task, number: int, what: str) -> None:
-        schedule, what = self._schedule, f"{task.case.label} on {task.case.device}, {what}"
+        schedule, what = self._schedule, f"{self._names[task.case_id]}, {what}"
         if schedule.rounds and schedule.repeats:
             total = schedule.rounds * schedule.repeats * self._slots_per_repeat
             self._progress.status(f"trial {self._slots_done + 1} of {total}: {what}", self._slots_done, total)

@@ -14,6 +14,7 @@ from ovbench.analysis.ratios import Ratio, verdict_on
 from ovbench.analysis.rows import build_rows
 from ovbench.schema.comparison import Criteria
 from ovbench.schema.errors import InputError
+from ovbench.schema.trial import Failure
 from tests.builders import ENVIRONMENT, HOST, case, generation, stored, workload
 
 BETWEEN, WITHIN = 0.09, 0.05
@@ -191,5 +192,47 @@ def test_what_differed_between_two_folders_is_shown():
 
 def test_folders_with_no_work_in_common_are_refused():
     a, b = (analyse(stored([(case(), workload(text=text), generation())])) for text in ("one", "other"))
-    with pytest.raises(InputError, match="nothing alike"):
+    with pytest.raises(InputError, match="nothing alike: they differ in prompt"):
         compare([a, b], matches_between(a, b, ("A", "B")), Criteria())
+
+
+def test_trials_that_did_not_take_turns_are_not_paired_one_by_one():
+    steps_ms = {"a": [10, 5, 20], "b": [30, 8, 12], "c": [3, 50, 11]}
+    entries = [
+        (
+            case(label),
+            workload(),
+            generation(100, step),
+            {"round": number, "repeat": repeat, "process_id": f"{label}{number}"},
+        )
+        for number in (1, 2)
+        for label, steps in steps_ms.items()
+        for repeat, step in enumerate(steps, start=1)
+    ]
+    decode = [outcome.comparisons[0] for outcome in compared_within(stored(entries)).outcomes]
+    assert [(one.a_value, one.b_value) for one in decode] == [
+        pytest.approx((100, 1000 / 12)),
+        pytest.approx((100, 1000 / 11)),
+    ]
+
+
+def test_a_case_without_a_partner_is_named_and_leaves_the_gate_undecided():
+    both, one = (
+        analyse(simulate(random.Random(0), labels, 20, between=0.001))
+        for labels in ({"a": 1, "b": 1}, {"a": 1})
+    )
+    for a, b in ((both, one), (one, both)):
+        compared = compare([a, b], matches_between(a, b, ("A", "B")), Criteria(fail_slower="5%"))
+        assert "no such case: b." in compared.findings[0].message
+        assert (len(compared.outcomes), compared.gate.passed, compared.gate.decided) == (1, True, False)
+
+
+def test_a_failed_trial_fails_the_gate():
+    failure = Failure(cause="crash", stage="generate", message="gone")
+    entries = [
+        (case("a"), workload(), generation()),
+        (case("b"), workload(), generation()),
+        (case("b"), workload(), failure),
+    ]
+    gate = compared_within(stored(entries), fail_slower="5%").gate
+    assert (gate.passed, gate.trials_failed) == (False, True)

@@ -51,7 +51,7 @@ def test_the_plots_show_the_rows_figures_and_mark_the_end_token():
     fixed, eos, end = charts["token_latency"].axes[0].lines
     assert (set(fixed.get_ydata()), list(eos.get_xdata()), end.get_xdata()[0]) == ({10}, [2, 3, 4], 4)
     repeated = charts["repetition"].axes[0].lines[0].get_ydata()
-    assert (repeated[9], repeated[10], repeated[-1]) == (0, 100 / 16, 100)
+    assert (repeated[9], repeated[10], repeated[-1]) == (0, 100 / 8, 100)
 
 
 def test_foreign_text_stays_text_everywhere(tmp_path, capsys):
@@ -99,3 +99,14 @@ def test_a_wide_sweep_fits_100_columns_with_every_number_whole(tmp_path, capsys)
     lines = [line for line in capsys.readouterr().out.splitlines() if str(tmp_path) not in line]
     assert max(map(len, lines)) <= 100
     assert sum("12,345.6" in line and "16,000" in line for line in lines) == 4
+
+
+def test_long_names_stay_apart_in_plots():
+    cases = [
+        case("m" * 60, threads=2, properties={"DYNAMIC_QUANTIZATION_GROUP_SIZE": size}) for size in (0, 32)
+    ]
+    result = stored([(one, workload(), generation()) for one in (*cases, case("other"))])
+    with house_style():
+        speed, latency, _ = (chart.figure for chart in charts_for(analyse(result)))
+    assert len({text.get_text() for text in speed.axes[0].get_yticklabels()}) == 3
+    assert len({text.get_text() for text in latency.legends[0].get_texts()}) == 3

@@ -106,7 +106,7 @@ class Prompter:
     def _check_system_prompt(self, formatting: Formatting, messages: Sequence[Message]) -> None:
         if formatting.system and not self.has_template(formatting):
             raise InputError(
-                "this model has no chat template, so it has no place for --system.",
+                "this model has no chat template, so it has no place for a system prompt.",
                 "Put that text into the prompt, or give --chat-template FILE.",
             )
         if messages[0].role == "system" and messages[0].content.strip() not in self.render(

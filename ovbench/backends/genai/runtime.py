@@ -41,5 +41,6 @@ def _check_property(device: str, key: str, value: object) -> None:
                 f"{device} refuses {key}={value}: {gist(error)}", "Give it another value."
             ) from None
         writable = [name for name, access in supported.items() if "W" in access]
-        nearest = difflib.get_close_matches(key.upper(), writable, 1, cutoff=0)
-        raise InputError(f"{device} has no property {key}.", f"The nearest one is {nearest[0]}.") from None
+        nearest = difflib.get_close_matches(key.upper(), writable, 1)
+        fix = f"The nearest one is {nearest[0]}." if nearest else f"It has {', '.join(writable)}."
+        raise InputError(f"{device} has no property {key}.", fix) from None

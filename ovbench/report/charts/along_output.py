@@ -23,6 +23,7 @@ from ovbench.report.charts.style import (
     label,
     new_figure,
 )
+from ovbench.report.summary import case_labeller
 
 MOST_PANELS = 12
 REPETITION_WINDOW = 16
@@ -42,7 +43,7 @@ def token_latency_chart(rows: Sequence[Row], subtitle: str) -> Chart:
 
 
 def repetition_chart(rows: Sequence[Row], subtitle: str) -> Chart:
-    unit = f"% of the last {REPETITION_WINDOW} tokens\nthat repeat a 4-gram"
+    unit = f"% of the last {REPETITION_WINDOW} 4-grams\nthat stood earlier"
     return _panels("repetition", "Repetition along the output", subtitle, rows, _repetition, unit, top=104)
 
 
@@ -58,8 +59,10 @@ def _latency(row: Row) -> Curve:
 
 def _repetition(row: Row) -> Curve:
     flags = repeat_flags(row.samples[0].generation.outputs[0].token_ids or ())
-    shares = np.convolve(flags or [False], np.ones(REPETITION_WINDOW))[: len(flags)] / REPETITION_WINDOW
-    return np.arange(1, len(flags) + 1), 100 * shares
+    ends = np.arange(1, len(flags) + 1)
+    repeated = np.convolve(flags or [False], np.ones(REPETITION_WINDOW))[: len(flags)]
+    # The first three tokens end no 4-gram.
+    return ends, 100 * repeated / np.clip(ends - 3, 1, REPETITION_WINDOW)
 
 
 def _panels(
@@ -75,8 +78,9 @@ def _panels(
     if by == "case":
         # One line a case. Fixed mode holds the other mode's tokens too.
         mode = "fixed" if any(row["mode"] == "fixed" for row in rows) else "eos"
-        cases = list(dict.fromkeys(row["case"] for row in rows))
-        series = {case: (case, colour) for case, colour in zip(cases, COLOURS, strict=False)}
+        name_case = case_labeller(rows)
+        cases = {own[0]["case"]: name_case(own[0]) for own in group_rows(rows, "case")}
+        series = {case: (cases[case], colour) for case, colour in zip(cases, COLOURS, strict=False)}
         rows = [row for row in rows if row["mode"] == mode and row["case"] in series]
         if len(cases) > len(series):
             subtitle = f"The first {len(series)} of {len(cases):,} cases. {subtitle}"
@@ -88,7 +92,7 @@ def _panels(
         groups = groups[:MOST_PANELS]
     columns = 2 if len(groups) == 4 else min(3, len(groups))
     lines = math.ceil(len(groups) / columns)
-    figure = new_figure(title, subtitle, 1.6 + 2.4 * lines)
+    figure = new_figure(title, subtitle, 1.6 + 2.6 * lines)
     grid = figure.subplots(lines, columns, sharey=True, squeeze=False)
     for axes, own in zip(grid.flat, groups, strict=False):
         _draw_panel(axes, own, [series[row[by]][1] for row in own], curve, shade_tail=by == "mode")
@@ -100,7 +104,7 @@ def _panels(
     if math.isfinite(ceiling) and ceiling > 0:
         grid[0, 0].set_ylim(-0.02 * ceiling, ceiling)
     handles: list[Any] = [
-        Line2D([], [], color=colour, label=label(text, 40, 1)) for text, colour in series.values()
+        Line2D([], [], color=colour, label=label(text, 40)) for text, colour in series.values()
     ]
     if any(row["end_token_at"] for row in rows):
         handles.append(Line2D([], [], color=INK, linestyle="--", linewidth=1, label="end token"))
@@ -130,7 +134,7 @@ def _draw_panel(
     if shade_tail and ends and ends[0] < longest:
         axes.axvspan(ends[0], longest, color=SHADE, zorder=0)
     ending = f"ends at token {'/'.join(map(str, ends[:3]))}" if ends else "no end token"
-    axes.set_title(f"{label(rows[0]['workload'], 22, 1)}: {ending}")
+    axes.set_title(f"{label(rows[0]['workload'], 36)}\n{ending}")
     axes.set_xlim(0, longest * 1.02 + 0.5)
     axes.set_xlabel("output token")
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))

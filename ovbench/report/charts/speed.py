@@ -9,6 +9,7 @@ from matplotlib.patches import Patch
 from ovbench.analysis.metrics import METRICS, Metric
 from ovbench.analysis.rows import Row, group_rows, varies
 from ovbench.report.charts.style import INK, MODE_COLOURS, MODE_NAMES, Chart, label, new_figure
+from ovbench.report.summary import case_labeller
 
 MOST_GROUPS = 60
 
@@ -20,12 +21,17 @@ def speed_chart(rows: Sequence[Row], subtitle: str) -> Chart:
         groups = groups[:MOST_GROUPS]
     modes = [mode for mode in MODE_COLOURS if any(row["mode"] == mode for row in rows)]
     title = "Speed by prompt and mode"
-    figure = new_figure(title, subtitle, 1.9 + len(groups) * (0.2 + 0.22 * len(modes)))
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, key in zip(panels, ("ttft_ms", "decode_tok_s"), strict=True):
+    several_cases, name_case = varies(rows, "case"), case_labeller(rows)
+    names = [_group_name(own[0], name_case(own[0]) if several_cases else "") for own in groups]
+    name_lines = 1 + max(name.count("\n") for name in names)
+    figure = new_figure(
+        title, subtitle, 1.9 + len(groups) * (0.2 + max(0.22 * len(modes), 0.17 * name_lines))
+    )
+    keys = ["ttft_ms", "decode_tok_s", *(["total_tok_s"] if any(row["batch"] > 1 for row in rows) else [])]
+    panels = figure.subplots(1, len(keys), sharey=True)
+    for axes, key in zip(panels, keys, strict=True):
         _draw_bars(axes, groups, modes, METRICS[key])
-    several_cases = varies(rows, "case")
-    panels[0].set_yticks(range(len(groups)), [_group_name(own[0], several_cases) for own in groups])
+    panels[0].set_yticks(range(len(groups)), names)
     panels[0].set_ylim(len(groups) - 0.5, -0.5)
     handles = [Patch(color=MODE_COLOURS[mode], label=MODE_NAMES[mode]) for mode in modes]
     trial = Line2D(
@@ -35,10 +41,10 @@ def speed_chart(rows: Sequence[Row], subtitle: str) -> Chart:
     return Chart("speed", title, figure)
 
 
-def _group_name(row: Row, several_cases: bool) -> str:
+def _group_name(row: Row, case: str) -> str:
     warm = ", warm" if row["cache"] == "warm" else ""
-    prompt = f"{label(row['workload'], 30, 1)} ({row['input_tokens']:,} tokens{warm})"
-    return f"{label(row['case'], 44, 1)}\n{prompt}" if several_cases else prompt
+    prompt = f"{row['workload']} ({row['input_tokens']:,} tokens{warm})"
+    return "\n".join(label(text, 40) for text in (case, prompt) if text)
 
 
 def _draw_bars(axes: Axes, groups: Sequence[Sequence[Row]], modes: Sequence[str], metric: Metric) -> None:
@@ -59,10 +65,10 @@ def _draw_bars(axes: Axes, groups: Sequence[Sequence[Row]], modes: Sequence[str]
                 ha="right",
                 va="center",
             )
-    axes.set_title(f"{metric.title}, {metric.better} is better")
-    axes.set_xlabel(metric.unit)
+    axes.set_title(metric.title)
+    axes.set_xlabel(f"{metric.unit}, {metric.better} is better")
     widest = axes.get_xlim()[1]
     axes.set_xticks([tick for tick in axes.get_xticks() if 0 <= tick <= widest])
-    axes.set_xlim(0, widest * 1.15)
+    axes.set_xlim(0, widest * 1.2)
     axes.grid(axis="x")
     axes.tick_params(axis="y", length=0)

@@ -80,7 +80,13 @@ def new_figure(title: str, subtitle: str, height_in: float) -> Figure:
 
 
 def label(text: str, width: int = 28, lines: int = 2) -> str:
-    return textwrap.fill(printable(text), width, max_lines=lines, placeholder="...")
+    """Wrapped. What is still too long loses its middle, since names differ at their ends."""
+    wrapped = textwrap.wrap(printable(text), width)
+    if len(wrapped) > lines:
+        whole, half = " ".join(wrapped), (width * lines - 3) // 2
+        cut = f"{whole[:half]}...{whole[-half:]}"
+        wrapped = [cut[start : start + width] for start in range(0, len(cut), width)]
+    return "\n".join(wrapped)
 
 
 @functools.cache
