@@ -101,12 +101,11 @@ def test_compile_cache_cold_and_warm(rows_of, tiny_ir, tmp_path):
 
 
 def test_prefix_cache_alone_and_as_a_list(rows_of, tiny_ir, tmp_path):
-    assert [row["cache"] for row in rows_of(tiny_ir, "--prefix-cache", "-p", "Hi")] == ["warm"]
+    rows = rows_of(tiny_ir, "--prefix-cache", "--input-tokens", "31,64")
+    assert [row["cache"] for row in rows] == ["cold", "warm"], "less than a block of 32 tokens is never found"
     shutil.rmtree(tmp_path / "r")
-    assert [row["cache"] for row in rows_of(tiny_ir, "--prefix-cache", "off,on", "-p", "Hi")] == [
-        "cold",
-        "warm",
-    ]
+    rows = rows_of(tiny_ir, "--prefix-cache", "off,on", "--input-tokens", 64)
+    assert [row["cache"] for row in rows] == ["cold", "warm"]
 
 
 def test_a_sweep_is_killed_resumed_and_compared(tiny_ir, tmp_path):

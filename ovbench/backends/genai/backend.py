@@ -19,6 +19,7 @@ from ovbench.backends.genai.devices import memory_in_use_mb
 from ovbench.backends.genai.load_settings import (
     PagedCache,
     attention_candidates,
+    block_tokens,
     paged_cache,
     pipeline_properties,
 )
@@ -128,7 +129,8 @@ class GenAIBackend:
                 self._path, self.prompter.tokenizer, self._case.device, **properties, **objects
             )
         if cache and cache.prefix_caching:
-            self._reuse = PrefixReuse(cache.blocks, cache.block_tokens, self._occupy_blocks)
+            block = block_tokens(effective.get("EXECUTION_DEVICES", self._case.device))
+            self._reuse = PrefixReuse(cache.blocks, block, self._occupy_blocks)
         elif kind_of(self._case.device) == "NPU":
             # The lengths that it was compiled for now bind every later prompt.
             self._case = self._case.model_copy(update={"properties": properties})

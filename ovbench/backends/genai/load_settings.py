@@ -17,7 +17,6 @@ _GPU_BLOCK_TOKENS = 16
 @dataclass(frozen=True)
 class PagedCache:
     prefix_caching: bool
-    block_tokens: int
     blocks: int
     """0 lets the runtime grow it."""
 
@@ -53,12 +52,16 @@ def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str,
     return ours | case.properties
 
 
+def block_tokens(device: str) -> int:
+    return _CPU_BLOCK_TOKENS if kind_of(device) == "CPU" else _GPU_BLOCK_TOKENS
+
+
 def paged_cache(case: Case, demand: Demand) -> PagedCache:
     """Without a fixed size, the runtime frees the cache after each call and regrows it inside the next."""
-    block = _CPU_BLOCK_TOKENS if kind_of(case.device) == "CPU" else _GPU_BLOCK_TOKENS
+    block = block_tokens(case.device)
     caching = case.prefix_cache or demand.keep_history
     if demand.open_ended:
-        return PagedCache(caching, block, blocks=0)
+        return PagedCache(caching, blocks=0)
     guessed = case.speculation.tokens if case.speculation else 0
     blocks = max(
         (
@@ -68,7 +71,7 @@ def paged_cache(case: Case, demand: Demand) -> PagedCache:
         default=0,
     )
     # With caching, the last request's blocks must survive while the next one is written.
-    return PagedCache(caching, block, 2 * blocks if caching else blocks)
+    return PagedCache(caching, 2 * blocks if caching else blocks)
 
 
 def _npu_length(tokens: int, default: int) -> int:

@@ -39,8 +39,8 @@ class PrefixReuse:
         return ids, any(ids[: len(beginning)] == beginning for beginning in self._beginnings)
 
     def end(self, ids: Ids, generated: Sequence[int]) -> None:
-        # A hit takes a whole first block, or all of a prompt that was shorter than one.
-        self._beginnings.add(ids[: self._block_tokens])
+        # A block is found only by all that it holds, and the last token generated was never read.
+        self._beginnings.add((*ids, *generated[:-1])[: self._block_tokens])
 
     def forget(self) -> None:
         # There is no call that clears this cache. But every sequence takes a block of its own, so as many
