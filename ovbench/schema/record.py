@@ -20,7 +20,7 @@ class Schedule(Frozen):
     rounds: int | None = None
     """None while a pilot or the budget has yet to decide."""
     repeats: int | None = None
-    """None while the first round, of one repeat, has yet to decide."""
+    """None until the length of the first repeat has decided."""
     alternated: bool = False
     """The cases of a round were loaded together, and took turns trial by trial."""
     rounds_needed: int | None = None

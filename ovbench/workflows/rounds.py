@@ -28,7 +28,8 @@ PRECISION_BUDGET_S = 600.0
 COMPARE_BUDGET_S = 120.0
 # Measured: a worker holds about three times its weights, once they are repacked, on top of the runtime.
 _MEMORY_PER_WEIGHT_BYTE, _RUNTIME_BYTES = 3, 300 * 2**20
-_ROUNDS_THAT_A_COMPARISON_WANTS = 8
+_ROUNDS_THAT_A_COMPARISON_WANTS = 6
+_MOST_CHOSEN_REPEATS = 30
 
 
 def budget_s(plan: Plan, *, paired: bool = False) -> float | None:
@@ -102,10 +103,11 @@ class Rounds:
         tasks = shuffler.sample(self._tasks, len(self._tasks))
         if not self._schedule.alternated:
             return [[task] for task in tasks]
-        return [[task for task in tasks if task.demand.keep_history == kind] for kind in (False, True)]
+        groups = ([task for task in tasks if task.demand.keep_history == kind] for kind in (False, True))
+        return list(filter(None, groups))
 
     def _run_group(self, tasks: Sequence[Task], number: int, shuffler: random.Random) -> None:
-        slots = _slots(tasks, self._schedule.repeats or 1)
+        began, slots = time.monotonic(), _slots(tasks, self._schedule.repeats or 1)
         with contextlib.ExitStack() as stack:
             sessions = [
                 stack.enter_context(Session(task, number, self._recorder, self._plan.timeout, self._runtime))
@@ -115,27 +117,42 @@ class Rounds:
                 if any(map(session.is_missing, slots)):
                     self._show(session.task, number, "loading")
                     session.start()
-            for slot in slots:
-                for session in shuffler.sample(sessions, len(sessions)):
-                    if session.is_missing(slot):
-                        workload = session.task.workloads[slot.workload_id]
-                        self._show(session.task, number, f"{workload.prompt.id}, {workload.mode}")
-                        session.measure(slot)
-                    self._slots_done += slot.workload_id in session.task.workloads
+            self._measure(sessions, slots, number, shuffler)
+            if self._schedule.repeats is None:
+                repeats = self._choose_repeats(time.monotonic() - began, len(slots) * len(tasks))
+                self._measure(
+                    sessions, [slot for slot in _slots(tasks, repeats) if slot.repeat > 1], number, shuffler
+                )
+
+    def _measure(
+        self, sessions: Sequence[Session], slots: Sequence[Slot], number: int, shuffler: random.Random
+    ) -> None:
+        for slot in slots:
+            for session in shuffler.sample(sessions, len(sessions)):
+                if session.is_missing(slot):
+                    workload = session.task.workloads[slot.workload_id]
+                    self._show(session.task, number, f"{workload.prompt.id}, {workload.mode}")
+                    session.measure(slot)
+                self._slots_done += slot.workload_id in session.task.workloads
+
+    def _choose_repeats(self, spent_s: float, slots_done: int) -> int:
+        """Single trials are noisy and loading is dead time, so a few long rounds do best."""
+        assert self._budget_s
+        generating_s = max(_loading_and_generating_s(self._recorder.stored)[1], 1e-3)
+        loading_s = max(spent_s - generating_s, 0)
+        share_of_round = slots_done / self._slots_per_repeat
+        room_s = min(
+            2 * loading_s, share_of_round * self._budget_s / _ROUNDS_THAT_A_COMPARISON_WANTS - loading_s
+        )
+        repeats = max(1, min(int(room_s / generating_s), _MOST_CHOSEN_REPEATS))
+        self._recorder.writer.update(schedule=self._schedule.model_copy(update={"repeats": repeats}))
+        return repeats
 
     def _decide(self, finished: int) -> None:
         """Only time and the pilot decide. Stopping once an interval looks narrow would understate it."""
         assert self._budget_s
         schedule, spent_s = self._schedule, time.monotonic() - self._began
         round_s = spent_s / finished
-        if schedule.repeats is None:
-            # Loading is dead time, so repeat for about as long, while the budget still gives enough rounds.
-            generating_s = max(_loading_and_generating_s(self._recorder.stored)[1], 1e-3)
-            loading_s = max(spent_s - generating_s, 0)
-            room_s = min(loading_s, self._budget_s / _ROUNDS_THAT_A_COMPARISON_WANTS - loading_s)
-            repeats = max(1, min(int(room_s / generating_s), 20))
-            schedule = schedule.model_copy(update={"repeats": repeats})
-            round_s = loading_s + repeats * generating_s
         affordable = finished + max(0, math.floor((self._budget_s - spent_s) / round_s))
         if self._plan.precision and (finished >= PILOT_ROUNDS or affordable == finished):
             needed = rounds_for_precision(build_rows(self._recorder.stored), self._plan.precision)

@@ -162,6 +162,9 @@ class Session:
         started_at = timestamp()
         with self._stage("warm-up"):
             measured = worker.generate(brief, self._prepare(brief, messages), self._timeout_s)
+        if self.task.case.prefix_cache:
+            # Only the latest prompt is sure to be cached.
+            self._warmed.clear()
         self._warmed.add(key)
         self._record(slot, 1, "warm-up", started_at, measured)
 

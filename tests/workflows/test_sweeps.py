@@ -301,3 +301,14 @@ def test_a_plan_with_too_many_cases_is_refused_before_anything_is_looked_up(scri
     plan = parse_plan({"models": "./no-such-model", "set": {key: range(1000) for key in "ABCD"}})
     with pytest.raises(InputError, match="1,000,000,000,000 cases, and the limit is 20,000"):
         forecast(plan, scripted_runtime)
+
+
+def test_compare_gives_every_round_the_repeats_that_the_first_one_chose(
+    scripted_runtime, scripted_ir, tmp_path, clock
+):
+    values = {"prompt": "a", "mode": "fixed", "budget": "5m", "set": {"STEP_MS": 20}}
+    _, folder = compare_sides(
+        [str(scripted_ir)] * 2, values, Criteria(), tmp_path / "c", runtime=scripted_runtime
+    )
+    # The first repeat takes 20 s, 5.1 s of them generating. Twice the other 14.9 s holds five repeats.
+    assert Counter(trial["round"] for trial in measured(folder)) == {1: 10, 2: 10, 3: 10}
