@@ -13,7 +13,8 @@ import time
 from pathlib import Path
 
 from ovbench.backends.length_limits import check_length
-from ovbench.schema.backend import Description, Prepared
+from ovbench.schema.backend import Prepared
+from ovbench.schema.description import Description
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Device
 from ovbench.schema.trial import Generation, Output

@@ -15,7 +15,7 @@ _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,80})=([^\s&]+)")
 _URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 _SHORTEST_SECRET = 8
-_PROSE_KEYS = {"prompt", "filler", "turns", "content", "system", "chat_template", "text", "answer", "tail"}
+_PROSE_KEYS = {"prompt", "filler", "system", "chat_template", "outputs", "evidence"}
 
 
 class Scrubber:
@@ -40,15 +40,16 @@ class Scrubber:
             text = _ASSIGNMENT.sub(_hide_secret_value, _URL_LOGIN.sub(HIDDEN, text))
         return self._home.sub("~", text) if self._home else text
 
-    def data(self, value: Any, key: str = "") -> Any:
+    def data(self, value: Any, key: str = "", *, prose: bool = False) -> Any:
         """The same JSON structure with every string scrubbed."""
+        prose = prose or key in _PROSE_KEYS
         if isinstance(value, dict):
-            return {name: self.data(item, name) for name, item in value.items()}
+            return {name: self.data(item, name, prose=prose) for name, item in value.items()}
         if isinstance(value, list):
-            return [self.data(item, key) for item in value]
+            return [self.data(item, key, prose=prose) for item in value]
         if not isinstance(value, str):
             return value
-        return HIDDEN if _is_secret(key) else self.text(value, prose=key in _PROSE_KEYS)
+        return HIDDEN if _is_secret(key) and not prose else self.text(value, prose=prose)
 
 
 def _hide_secret_value(assignment: re.Match[str]) -> str:

@@ -6,9 +6,10 @@ from ovbench.host.machine import describe_environment
 from ovbench.measure.contention import ContentionWatch
 from ovbench.measure.energy import EnergyMeter
 from ovbench.measure.memory import MemoryWatch
-from ovbench.schema.backend import Backend, Demand, Description, LogProbs, Prepared, Runtime, TextSink
+from ovbench.schema.backend import Backend, Demand, LogProbs, Prepared, Runtime, TextSink
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Formatting, Workload
+from ovbench.schema.description import Description
 from ovbench.schema.machine import Environment
 from ovbench.schema.prompt import Message
 from ovbench.schema.trial import Contention, Generation, Memory, Process

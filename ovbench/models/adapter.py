@@ -28,7 +28,9 @@ def locate_adapter(typed: str, alpha: float | None) -> tuple[Adapter, Path]:
     else:
         if has_lora_tensors:
             name = file.parent.name if file.name == _PEFT_WEIGHTS else file.stem
-            return Adapter(source=typed, name=name, content_hash=hash_files(file.parent, [file.name]), alpha=alpha), file
+            return Adapter(
+                source=typed, name=name, content_hash=hash_files(file.parent, [file.name]), alpha=alpha
+            ), file
         problem = "it holds no LoRA tensors"
     raise InputError(
         f"cannot use the LoRA adapter {typed}: {problem}.",

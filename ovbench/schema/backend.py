@@ -5,7 +5,7 @@ from typing import Protocol
 
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Formatting, Workload
-from ovbench.schema.description import Description as Description
+from ovbench.schema.description import Description
 from ovbench.schema.machine import Device
 from ovbench.schema.prompt import Message
 from ovbench.schema.trial import Generation

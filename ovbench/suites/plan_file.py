@@ -22,7 +22,9 @@ def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan
             "Text needs straight quotes, and a Windows path single ones: models = ['C:\\models\\a'].",
         ) from None
     except RecursionError:
-        raise InputError(f"{path} is nested too deeply.", "A plan holds only values and lists of them.") from None
+        raise InputError(
+            f"{path} is nested too deeply.", "A plan holds only values and lists of them."
+        ) from None
     values: dict[str, object] = {}
     for written, value in table.items():
         key = written.replace("-", "_")
@@ -37,17 +39,23 @@ def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan
 
 
 def _refuse_keys_under_a_table(path: Path, table: Mapping[str, object]) -> None:
-    """In TOML a table takes every key below its heading, which would turn a setting into a model or property."""
+    """A TOML table takes every key below it, which would turn a setting into a model or property."""
     for heading in ("models", "python", "set", "template_var"):
         inner = table.get(heading)
         for key in inner if isinstance(inner, dict) else ():
             if key.replace("-", "_") in Plan.model_fields:
-                raise InputError(f'{path}: "{key}" stands under [{heading}].', "Move it above the first [table].")
+                raise InputError(
+                    f'{path}: "{key}" stands under [{heading}].', "Move it above the first [table]."
+                )
 
 
 def _with_paths(key: str, value: object, folder: Path) -> object:
     """Paths are relative to the plan, so that it runs from any working directory."""
-    if isinstance(value, dict) and key in _LABELLED_KEYS and all(isinstance(one, str) for one in value.values()):
+    if (
+        isinstance(value, dict)
+        and key in _LABELLED_KEYS
+        and all(isinstance(one, str) for one in value.values())
+    ):
         value = [f"{label}={one}" for label, one in value.items()]
     if isinstance(value, list):
         return [_with_paths(key, one, folder) if isinstance(one, str) else one for one in value]

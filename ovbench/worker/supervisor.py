@@ -14,8 +14,9 @@ from typing import Any, Literal, Self
 
 from ovbench.host.children import end_child, start_child
 from ovbench.measure.bench import Measured
-from ovbench.schema.backend import Demand, Description, LogProbs, Prepared
+from ovbench.schema.backend import Demand, LogProbs, Prepared
 from ovbench.schema.case import Case, Formatting, Workload
+from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.machine import Environment
 from ovbench.schema.prompt import Message

@@ -1,7 +1,7 @@
 """What a Plan would run, and roughly for how long. Nothing is downloaded, exported or loaded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ovbench.analysis.names import case_names
 from ovbench.analysis.traits import Traits, case_traits
@@ -44,6 +44,17 @@ class Forecast:
     findings: list[Finding]
 
 
+@dataclass
+class _Work:
+    """What one process of a case does."""
+
+    workloads: int = 0
+    steps: float = 0
+    tokens_read: float = 0
+    """Those of prompts, and those that share a step with another sequence's."""
+    impossible: list[tuple[Workload, InputError]] = field(default_factory=list)
+
+
 def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
     workloads = expand_workloads(plan)
     with Worker(runtime) as worker:
@@ -52,17 +63,19 @@ def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
     repeats, cores = schedule.repeats or DEFAULT_REPEATS, describe_host().physical_cores or 1
     names = case_names({str(number): case for number, (case, _) in enumerate(outline.cases)})
     skips, cases, round_s = list(outline.skips), [], 0.0
+    work_by_kind: dict[object, _Work] = {}
     for name, (case, workload_ids) in zip(names.values(), outline.cases, strict=True):
-        possible = []
-        for workload in map(outline.workloads.__getitem__, workload_ids):
-            if reason := why_workload_is_impossible(case, workload) or _too_long(case, workload):
-                skips.append(Skip(case, workload, reason))
-            else:
-                possible.append(workload)
-        if possible:
-            round_s += _process_s(case, outline.sources[case.model.source], possible, repeats, cores)
+        # All that decides what a case can run. Most cases share it, and a plan may have thousands.
+        limits = (case.properties.get("MAX_PROMPT_LEN"), case.properties.get("MIN_RESPONSE_LEN"))
+        kind = (case.model.source, case.device, bool(case.speculation), limits, workload_ids)
+        if kind not in work_by_kind:
+            work_by_kind[kind] = _work(case, [outline.workloads[key] for key in workload_ids], repeats)
+        work = work_by_kind[kind]
+        skips += [Skip(case, workload, reason) for workload, reason in work.impossible]
+        if work.workloads:
+            round_s += _process_s(case, outline.sources[case.model.source], work, cores)
             identity = {"case": name, "label": case.label, "model": case.model.source}
-            cases.append({**identity, **case_traits(case), "workloads": len(possible)})
+            cases.append({**identity, **case_traits(case), "workloads": work.workloads})
     total_s = round_s * schedule.rounds if schedule.rounds else max(budget_s(plan) or 0, round_s)
     return Forecast(
         cases, len(workloads), schedule.rounds, repeats, round_s, total_s, list(skip_findings(skips))
@@ -71,8 +84,6 @@ def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
 
 def _too_long(case: Case, workload: Workload) -> InputError | None:
     """Without a tokenizer, only exact lengths are known."""
-    if not workload.input_tokens and not workload.depth:
-        return None
     try:
         check_length(case, workload, (workload.input_tokens or 1) + workload.depth)
     except InputError as error:
@@ -80,18 +91,27 @@ def _too_long(case: Case, workload: Workload) -> InputError | None:
     return None
 
 
-def _process_s(case: Case, source: Source, workloads: Sequence[Workload], repeats: int, cores: int) -> float:
-    size = sum(source.files.values())
+def _work(case: Case, workloads: Sequence[Workload], repeats: int) -> _Work:
+    work = _Work()
+    for workload in workloads:
+        if reason := why_workload_is_impossible(case, workload) or _too_long(case, workload):
+            work.impossible.append((workload, reason))
+            continue
+        turns = workload.prompt.turns
+        written = _TEMPLATE_TOKENS + sum(map(len, turns)) / _CHARACTERS_PER_TOKEN
+        prompt_tokens = ((workload.input_tokens or written) + workload.depth) * workload.batch
+        steps = repeats * len(turns) * workload.max_new_tokens
+        work.workloads += 1
+        work.steps += steps
+        work.tokens_read += (1 + repeats) * prompt_tokens + steps * (workload.batch * workload.beams - 1)
+    return work
+
+
+def _process_s(case: Case, source: Source, work: _Work, cores: int) -> float:
+    size = float(sum(source.files.values()))
     if source.needs_export and case.model.recipe:
-        size = round(size * _SIZE_SHARE[case.model.recipe.weights])
+        size *= _SIZE_SHARE[case.model.recipe.weights]
     cores = min(case.threads or cores, cores)
     step_s = size / (_WEIGHT_BYTES_PER_S * min(cores, _CORES_THAT_SATURATE_MEMORY))
     read_token_s = size / (_PREFILL_WEIGHT_BYTES_PER_S * cores)
-    total_s = _START_S + size / _LOAD_BYTES_PER_S
-    for workload in workloads:
-        turns, sequences = workload.prompt.turns, workload.batch * workload.beams
-        written = _TEMPLATE_TOKENS + sum(map(len, turns)) / _CHARACTERS_PER_TOKEN
-        prefill_s = ((workload.input_tokens or written) + workload.depth) * workload.batch * read_token_s
-        decode_s = len(turns) * workload.max_new_tokens * (step_s + (sequences - 1) * read_token_s)
-        total_s += prefill_s + repeats * (prefill_s + decode_s)
-    return total_s
+    return _START_S + size / _LOAD_BYTES_PER_S + work.steps * step_s + work.tokens_read * read_token_s

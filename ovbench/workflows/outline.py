@@ -40,7 +40,7 @@ class Outline:
     """The cases' models are stand-ins: each has its name, and the recipe that was asked for."""
 
     workloads: dict[str, Workload]
-    own_environment: Environment
+    own_environment: Environment = field(init=False)
     interpreters: dict[str | None, Interpreter] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
     adapter_files: dict[str, Path] = field(default_factory=dict)
@@ -51,11 +51,13 @@ class Outline:
 
 def outline_plan(plan: Plan, workloads: Sequence[Workload], worker: Worker, runtime: str) -> Outline:
     _refuse_too_many(plan, len(workloads))
-    outline = Outline({workload.id: workload for workload in workloads}, worker.environment())
+    outline = Outline({workload.id: workload for workload in workloads})
     models = _locate_models(plan, outline)
     speculations, adapters = _speculations(plan, outline), _adapters(plan, outline)
+    # Last, since the worker has been starting meanwhile.
+    outline.own_environment = worker.environment()
     outline.interpreters = {each.name: each for each in survey(plan.python, runtime, outline.own_environment)}
-    cases: dict[str, Case] = {}
+    cases: list[Case] = []
     for python, interpreter in outline.interpreters.items():
         devices = list(
             dict.fromkeys(resolve_device(name, interpreter.environment.devices) for name in plan.device)
@@ -63,8 +65,15 @@ def outline_plan(plan: Plan, workloads: Sequence[Workload], worker: Worker, runt
         settings = {device: list(_device_settings(plan, device, devices)) for device in devices}
         if interpreter.executable is None:
             _check_properties(settings, worker)
-        for (label, source), weights, device in itertools.product(models, plan.weights or (None,), devices):
-            model = _stand_in(source, _recipe(plan, source, weights, device, outline))
+        # An IR is the same under every --weights, so the recipes are told apart first.
+        variants = dict.fromkeys(
+            (label, source.typed, _recipe(plan, source, weights, device, outline), device)
+            for (label, source), weights, device in itertools.product(
+                models, plan.weights or (None,), devices
+            )
+        )
+        for label, typed, recipe, device in variants:
+            model = _stand_in(outline.sources[typed], recipe)
             axes = (
                 settings[device],
                 plan.prefix_cache,
@@ -87,8 +96,8 @@ def outline_plan(plan: Plan, workloads: Sequence[Workload], worker: Worker, runt
                     lora=lora,
                     python=python,
                 )
-                cases[case.id] = case
-    _keep_the_possible(plan, list(cases.values()), outline)
+                cases.append(case)
+    _keep_the_possible(plan, cases, outline)
     return outline
 
 
@@ -226,14 +235,14 @@ def _speculations(plan: Plan, outline: Outline) -> list[Speculation | None]:
         None if typed.lower() == NONE else _stand_in(_locate(plan, typed, outline), None)
         for typed in plan.draft_model or (NONE,)
     ]
-    return [
-        Speculation(tokens=tokens, draft=draft, lookup_ngram=plan.lookup_ngram if lookup else None)
-        if draft or lookup
-        else None
-        for draft, lookup, tokens in itertools.product(
-            drafts, plan.prompt_lookup or (False,), plan.assistant_tokens
-        )
-    ]
+    speculations: list[Speculation | None] = []
+    for draft, lookup in itertools.product(drafts, plan.prompt_lookup or (False,)):
+        ngram = plan.lookup_ngram if lookup else None
+        guessing = [
+            Speculation(tokens=count, draft=draft, lookup_ngram=ngram) for count in plan.assistant_tokens
+        ]
+        speculations += guessing if draft or lookup else [None]
+    return speculations
 
 
 def _adapters(plan: Plan, outline: Outline) -> list[Adapter | None]:

@@ -221,3 +221,11 @@ def test_a_broken_model_is_marked_in_run_and_a_remedy_can_be_tried(smol_ir, tmp_
         "rows"
     ]
     assert (row["output_tokens"], "end-token-not-stop" in row["warnings"]) == (8, False)
+
+
+def test_a_template_file_that_the_runtime_ignores_is_marked_in_run(tiny_ir, tmp_path):
+    edited = shutil.copytree(tiny_ir, tmp_path / "edited")
+    (edited / "chat_template.jinja").write_text("Q: {{ messages[-1].content }} A:")
+    options = ["-p", "Hi", "--mode", "fixed", "--max-new-tokens", 2, "--repeats", 1]
+    (row,) = ovbench_json("run", edited, *options, "--out", tmp_path / "r")["rows"]
+    assert "template-conflict" in row["warnings"]

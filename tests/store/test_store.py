@@ -100,5 +100,10 @@ def test_secrets_and_the_home_directory_are_scrubbed(monkeypatch, text, expected
 
 
 def test_code_in_a_prompt_or_answer_is_not_taken_for_a_secret():
-    data = {"text": "password=input()", "properties": {"AUTH_TOKEN": "abc"}, "stop_token": ["<|end|>"]}
+    data = {
+        "outputs": [{"text": "password=input()"}],
+        "evidence": {"token": "<|end|>"},
+        "properties": {"AUTH_TOKEN": "abc"},
+        "stop_token": ["<|end|>"],
+    }
     assert Scrubber().data(data) == data | {"properties": {"AUTH_TOKEN": "***"}}

@@ -28,8 +28,9 @@ from ovbench.backends.genai.reuse import NoReuse, PrefixReuse, Reuse, StateReuse
 from ovbench.backends.genai.scoring import EchoScorer
 from ovbench.backends.length_limits import check_context, check_length
 from ovbench.backends.library_errors import gist
-from ovbench.schema.backend import Demand, Description, LogProbs, Prepared, TextSink
+from ovbench.schema.backend import Demand, LogProbs, Prepared, TextSink
 from ovbench.schema.case import Case, Workload
+from ovbench.schema.description import Description
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.prompt import Message
 from ovbench.schema.trial import Generation, Output

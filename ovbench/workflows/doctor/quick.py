@@ -9,7 +9,12 @@ from ovbench.analysis.diagnosis.order import has_error, root_cause_first
 from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.analysis.diagnosis.settings import sampling_findings
 from ovbench.analysis.diagnosis.stops import ordinary_stop_findings, stop_findings
-from ovbench.analysis.diagnosis.templates import Contest, raw_prompt_finding, template_findings
+from ovbench.analysis.diagnosis.templates import (
+    Contest,
+    overridden_file_findings,
+    raw_prompt_finding,
+    template_findings,
+)
 from ovbench.analysis.diagnosis.tokenizer import tokenizer_findings
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import OvbenchError
@@ -55,5 +60,7 @@ def _check(
     yield from causes
     if not has_error(causes):
         yield from stop_findings(reading, commands, stop_strings=workload.stop_strings)
+        if not formatting.raw and not formatting.chat_template:
+            yield from overridden_file_findings(reading, commands)
         yield from ordinary_stop_findings(reading, commands)
         yield from bos_findings(reading, commands)
