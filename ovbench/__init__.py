@@ -3,13 +3,14 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from ovbench.schema.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from ovbench.report.results import Results, read_results
     from ovbench.schema.errors import InputError, OvbenchError
     from ovbench.schema.plan import Plan
     from ovbench.workflows.run import run
 
-__version__ = "0.1.0"
 __all__ = ["InputError", "OvbenchError", "Plan", "Results", "read_results", "run"]
 
 # Imported on first use, so that `--help` and the worker pay for none of it.

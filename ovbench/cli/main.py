@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from ovbench import __version__
 from ovbench.cli import cache, chat, compare, devices, doctor, export, report, run, sweep
 from ovbench.cli.invocation import command_line
 from ovbench.cli.options import spell_out_switches
 from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.version import __version__
 
 EXIT_INTERRUPTED = 130
 

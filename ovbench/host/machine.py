@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
-from ovbench import __version__
 from ovbench.schema.machine import Device, Environment, Host
+from ovbench.schema.version import __version__
 
 _LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers", "numpy")
 _SPEED_VARIABLES = ("OMP_", "KMP_", "MKL_", "TBB_", "ONEDNN_", "DNNL_", "MALLOC_", "OV_", "LD_PRELOAD")
