@@ -50,10 +50,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     command_line.set(("ovbench", *typed))
     words = [word for word in typed if word != "--debug"]
     try:
-        if {"--help", "-h"} & set(words):
-            # Straight there: parsing first would work out every option twice.
-            app.help_print(words)
-            return 0
         return int(app(spell_out_switches(words)) or 0)
     except CycloptsError as error:
         return _fail(InputError(str(error), _help_hint(words)))
