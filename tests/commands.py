@@ -1,6 +1,8 @@
 """The ovbench command, run as a user runs it."""
 
+import contextlib
 import json
+import os
 import subprocess
 import sys
 import time
@@ -19,6 +21,30 @@ def ovbench_json(*words, **options):
     done = ovbench(*words, "--json", **options)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout)
+
+
+@contextlib.contextmanager
+def on_a_terminal(*words):
+    """Yields the screen and the process.
+
+    Not pexpect.spawn: it runs Python between fork and exec, which dies once OpenVINO has run in this process.
+    """
+    import termios
+
+    from pexpect.fdpexpect import fdspawn
+
+    ours, theirs = os.openpty()
+    termios.tcsetwinsize(theirs, (40, 120))
+    take_over = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
+    command = [sys.executable, "-c", take_over, *OVBENCH, *map(str, words)]
+    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    with subprocess.Popen(command, stdin=theirs, env=environment) as process:
+        os.close(theirs)
+        try:
+            yield fdspawn(ours, encoding="utf-8", timeout=120), process
+        finally:
+            process.kill()
+            os.close(ours)
 
 
 def stored_trials(folder):

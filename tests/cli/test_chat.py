@@ -1,8 +1,8 @@
 import io
 import os
 import re
+import time
 
-import pexpect
 import pytest
 
 import ovbench as api
@@ -10,7 +10,7 @@ from ovbench.cli.chat_loop import ChatLoop
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
 from ovbench.workflows.chat import open_chat
-from tests.commands import OVBENCH, ovbench_json
+from tests.commands import on_a_terminal, ovbench_json
 
 TURN_LINE = (
     r"\[(\d+) in, (\d+) out \| first token [\d,.]+ ms \((\w+)\) "
@@ -38,24 +38,28 @@ def test_piped_turns_give_a_row_each_and_an_ordinary_result(smol_ir, tmp_path):
     assert (tmp_path / "c" / "plots" / "speed.png").exists()
 
 
+@pytest.fixture
+def chatting(smol_ir, tmp_path):
+    with on_a_terminal("chat", smol_ir, "--out", tmp_path / "c") as started:
+        yield started
+
+
 @pytest.mark.skipif(os.name == "nt", reason="needs a pseudo-terminal")
-def test_on_a_terminal(smol_ir, tmp_path):
-    words = [*OVBENCH[1:], "chat", str(smol_ir), "--out", str(tmp_path / "c")]
-    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
-    terminal = pexpect.spawn(
-        OVBENCH[0], words, env=environment, encoding="utf-8", timeout=120, dimensions=(40, 120)
-    )
+def test_on_a_terminal(chatting, tmp_path):
+    terminal, process = chatting
 
     def say(keys, expected=TURN_LINE):
         terminal.expect_exact("\x1b[?2004h")  # The line editor has taken the keyboard.
+        terminal.expect_exact(">")
+        time.sleep(0.3)  # It loads its history after the first drawing.
         terminal.send(keys + "\r")
         terminal.expect(expected)
         return terminal.match.groups()
 
     assert say("hat is the capital of France?\x01W") == ("37", "8", "cold", "stop", "45")
-    say("Write a long story about a lighthouse keeper who finds a map.", r"\r\n.*(\w+ ){8}")
-    terminal.expect(r"\w+")
-    terminal.sendintr()
+    say("Write a long story about a lighthouse keeper who finds a map.", r"\x1b\[\?2004l")
+    terminal.expect(r"(\w+,? ){4}")
+    terminal.send("\x03")
     terminal.expect(TURN_LINE)
     _, _, cache, reason, context = terminal.match.groups()
     assert (cache, reason) == ("warm", "cancelled")
@@ -67,8 +71,7 @@ def test_on_a_terminal(smol_ir, tmp_path):
     say("/help", "/quit")
     say("/quit", "Results:")
     terminal.read()
-    terminal.close()
-    assert terminal.exitstatus == 0
+    assert process.wait() == 0
     assert [row["finish_reason"] for row in api.read_results(tmp_path / "c").rows][:2] == [
         "stop",
         "cancelled",

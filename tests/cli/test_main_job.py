@@ -7,13 +7,12 @@ import signal
 import subprocess
 import sys
 
-import pexpect
 import psutil
 import pytest
 
 import ovbench as api
 from ovbench.cli.main import main
-from tests.commands import OVBENCH, is_gone, ovbench, ovbench_json, stored_trials, wait_until
+from tests.commands import OVBENCH, is_gone, on_a_terminal, ovbench, ovbench_json, stored_trials, wait_until
 from tests.tiny_models import SMOL
 
 ROW_KEYS = """id label model device weights threads batch prompt_id mode trials input_tokens output_tokens
@@ -152,13 +151,9 @@ def test_the_worker_is_light_and_ends_when_the_parent_is_killed(long_run):
 
 @posix_only
 def test_a_terminal_gets_a_progress_bar_with_an_eta(tiny_ir, tmp_path):
-    words = [*OVBENCH[1:], "run", str(tiny_ir), "--max-new-tokens", "8", "--out", str(tmp_path / "r")]
-    terminal = pexpect.spawn(
-        OVBENCH[0], words, env=os.environ | {"TERM": "xterm"}, encoding="utf-8", timeout=120
-    )
-    shown = terminal.read()
-    terminal.close()
-    assert terminal.exitstatus == 0
+    with on_a_terminal("run", tiny_ir, "--max-new-tokens", 8, "--out", tmp_path / "r") as (terminal, process):
+        shown = terminal.read()
+        assert process.wait() == 0
     assert "━" in shown
     assert "ETA 0:" in shown
 
