@@ -159,7 +159,7 @@ def test_the_template_in_the_ir_wins_over_the_file(worker: Worker, copy: Copy) -
 
     damage.set_template(folder, FAMILIES["gemma"].template)
     (folder / "chat_template.jinja").write_text(damage.INST)
-    assert quick(worker, folder) == []
+    assert [finding.code for finding in quick(worker, folder)] == ["template-conflict"]
     patient = admitted(worker, folder)
     assert codes(list(overridden_file_findings(patient.reading, patient.commands))) == [
         "warning template-conflict"
