@@ -97,7 +97,7 @@ def identical(model: str = SMOL, tries: int = 40, budget: str = "32s") -> int:
 
 
 @app.command
-def slower(tries: int = 10, budget: str = "90s", extra_layers: int = 4) -> int:
+def slower(tries: int = 10, budget: str = "80s", extra_layers: int = 4) -> int:
     """SmolLM2 against itself with idle layers added: the same text for about a tenth more work."""
     a, b = exported(SMOL).path, exported(str(with_idle_layers(extra_layers))).path
     results = [compare(a, b, budget, 16) for _ in range(tries)]
