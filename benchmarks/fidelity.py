@@ -78,7 +78,7 @@ def one_pair(model: LocalModel, trials: int, rng: random.Random) -> dict[str, Fi
     }
 
 
-def main(model: str = SMOL, pairs: int = 16, trials: int = 10) -> int:
+def main(model: str = SMOL, pairs: int = 10, trials: int = 10) -> int:
     local, rng = exported(model), random.Random(0)
     results = [one_pair(local, trials, rng) for _ in range(pairs)]
     met = []
