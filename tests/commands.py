@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
 
 import psutil
+import pytest
 
 OVBENCH = [sys.executable, "-m", "ovbench"]
 
@@ -66,3 +68,11 @@ def is_gone(process):
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def program(name):
+    """The path of a program that pip does not install. Without it a test is left out, but never in CI."""
+    if path := shutil.which(name):
+        return path
+    assert not os.environ.get("OVBENCH_TEST_EVERYTHING"), f"{name} is not on PATH"
+    return pytest.skip(f"{name} is not on PATH; .ci/run shows how to install it")

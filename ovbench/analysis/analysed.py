@@ -1,10 +1,13 @@
 """A store with its rows and findings worked out."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from ovbench.analysis.findings import all_findings
+from ovbench.analysis.load import load_findings, load_rows
+from ovbench.analysis.quality import put_beside_speed, quality_findings, quality_rows
 from ovbench.analysis.rows import Row, build_rows
-from ovbench.schema.finding import Finding
+from ovbench.schema.finding import Finding, most_important_first
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.trial import Trial
 
@@ -14,15 +17,33 @@ class Analysed:
     record: RunRecord
     trials: tuple[Trial, ...]
     rows: list[Row]
+    """Of speed. Where a case was scored, they hold its quality too."""
     findings: list[Finding]
+    quality: list[dict[str, Any]]
+    """One for each host and case that was scored."""
+    loads: list[dict[str, Any]]
+
+    @property
+    def all_rows(self) -> list[dict[str, Any]]:
+        """As in --json. A case's quality has a row of its own only where it has no speed."""
+        timed = {(row["host"], row["case"]) for row in self.rows}
+        alone = [row for row in self.quality if (row["host"], row["case"]) not in timed]
+        return [*(row.values for row in self.rows), *alone, *self.loads]
 
 
 def analyse(stored: Stored) -> Analysed:
-    rows = build_rows(stored)
-    findings, by_id = all_findings(stored.record, rows), {row["id"]: row for row in rows}
+    rows, quality, loads = build_rows(stored), quality_rows(stored), load_rows(stored)
+    findings = most_important_first(
+        [
+            *all_findings(stored.record, rows),
+            *put_beside_speed(quality, quality_findings(stored, quality), rows),
+            *load_findings(stored, loads),
+        ]
+    )
+    by_id = {row["id"]: row for row in (*(row.values for row in rows), *quality, *loads)}
     # A row that is copied out of its report still says that something is wrong with it.
     for finding in findings:
         for row_id in finding.rows if finding.severity != "info" else ():
             if finding.code not in by_id[row_id]["warnings"]:
                 by_id[row_id]["warnings"].append(finding.code)
-    return Analysed(stored.record, stored.trials, rows, findings)
+    return Analysed(stored.record, stored.trials, rows, findings, quality, loads)

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.about import about, naming
 from ovbench.analysis.diagnosis.output import broken_output
+from ovbench.analysis.imported import imported_findings
 from ovbench.analysis.noise import missed_precision, noisy_machine, unstable_timing
 from ovbench.analysis.rows import Row, group_rows, varies
 from ovbench.schema.finding import Finding, most_important_first
@@ -14,7 +15,12 @@ _MOST_EVIDENCE = 50
 
 
 def all_findings(record: RunRecord, rows: Sequence[Row]) -> list[Finding]:
-    found = [*record.findings, *_unfinished(record), *missed_precision(record, rows)]
+    found = [
+        *record.findings,
+        *_unfinished(record),
+        *missed_precision(record, rows),
+        *imported_findings(rows),
+    ]
     several_cases = varies(rows, "case")
     for each in record.model_findings:
         hit = [row for row in rows if row.case_id in each.case_ids]

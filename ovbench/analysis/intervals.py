@@ -16,9 +16,9 @@ MOST_ROUNDS = 10_000
 
 def values_by_process(row: "Row", key: str) -> list[list[float]]:
     grouped: dict[str, list[float]] = defaultdict(list)
-    for sample in row.samples:
-        if value := sample.figures[key]:
-            grouped[sample.trial.process_id].append(value)
+    for reading in row.readings:
+        if value := reading.figures[key]:
+            grouped[reading.trial.process_id].append(value)
     return list(grouped.values())
 
 

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ovbench.analysis.intervals import interval, values_by_process
-from ovbench.analysis.metrics import PROCESS_METRICS, TRIAL_METRICS, Figures, Metric, trial_figures
+from ovbench.analysis.metrics import METRICS, PROCESS_METRICS, TRIAL_METRICS, Figures, Metric, trial_figures
 from ovbench.analysis.names import case_names, workload_names
 from ovbench.analysis.traits import case_traits, workload_traits
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
+from ovbench.schema.imported import Imported
 from ovbench.schema.machine import Host
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.trial import Failure, Generation, Process, Trial
@@ -21,12 +22,16 @@ INTERVAL_KEYS = ("ttft_ms", "tpot_ms", "decode_tok_s", "total_tok_s")
 
 
 @dataclass(frozen=True)
-class Sample:
-    """A trial that gave a generation, with its figures."""
+class Reading:
+    """A trial that gave figures. One that another tool measured has nothing else."""
 
     trial: Trial
-    generation: Generation
     figures: Figures
+
+
+@dataclass(frozen=True)
+class Sample(Reading):
+    generation: Generation
 
 
 @dataclass
@@ -38,7 +43,9 @@ class Row:
     case: Case
     workload_id: str
     workload: Workload
+    readings: list[Reading] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
+    """The readings that we made ourselves."""
     failures: list[Failure] = field(default_factory=list)
     process: Process | None = None
     """The first one that it was measured in."""
@@ -56,7 +63,7 @@ def build_rows(stored: Stored) -> list[Row]:
     record = stored.record
     grouped: dict[tuple[str, str, str, int], list[Trial]] = defaultdict(list)
     for trial in stored.trials:
-        if trial.phase == "measured":
+        if trial.phase == "measured" and trial.workload_id in record.workloads:
             grouped[trial.host_id, trial.case_id, trial.workload_id, trial.turn].append(trial)
     case_order = {case_id: index for index, case_id in enumerate(record.cases)}
     workload_order = {workload_id: index for index, workload_id in enumerate(record.workloads)}
@@ -90,23 +97,30 @@ def _build_row(
     first = trials[0]
     case, workload = record.cases[first.case_id], record.workloads[first.workload_id]
     row = Row(record.hosts[first.host_id], first.case_id, case, first.workload_id, workload)
+    source = "ovbench"
     for trial in trials:
         if isinstance(trial.payload, Failure):
             row.failures.append(trial.payload)
-        else:
-            row.samples.append(Sample(trial, trial.payload, trial_figures(trial, trial.payload)))
-    own = [processes[key] for key in dict.fromkeys(sample.trial.process_id for sample in row.samples)]
+        elif isinstance(trial.payload, Imported):
+            source = trial.payload.source
+            row.readings.append(Reading(trial, dict.fromkeys(METRICS) | trial.payload.figures))
+        elif isinstance(trial.payload, Generation):
+            row.samples.append(Sample(trial, trial_figures(trial, trial.payload), trial.payload))
+            row.readings.append(row.samples[-1])
+    own = [processes[key] for key in dict.fromkeys(reading.trial.process_id for reading in row.readings)]
     row.process = own[0].loading if own else None
     row.values = {
         "id": content_id(record.started_at, first.host_id, first.case_id, first.workload_id, first.turn),
+        "kind": "speed",
+        "source": source,
         "host": row.host.name,
         "case": names[first.case_id],
         "workload": names[first.workload_id] + (f" turn {first.turn}" if workload.is_conversation else ""),
         **_settings(row, first.turn),
-        "trials": len(row.samples),
+        "trials": len(row.readings),
         "failed_trials": len(row.failures),
         "processes": len(own),
-        **_middles(TRIAL_METRICS, [sample.figures for sample in row.samples]),
+        **_middles(TRIAL_METRICS, [reading.figures for reading in row.readings]),
         **_middles(PROCESS_METRICS, [process.figures for process in own]),
     }
     row.values |= {**_intervals(row), "null_reasons": _null_reasons(row), "warnings": [], **_outcome(row)}
@@ -145,6 +159,8 @@ def _intervals(row: Row) -> dict[str, Any]:
 
 
 def _null_reasons(row: Row) -> dict[str, str]:
+    if row["source"] != "ovbench":
+        return {key: f"{row['source']} does not report it" for key in METRICS if row[key] is None}
     on_cpu = (row["execution_device"] or row["device"]) == "CPU"
     reasons = {
         "gpu_memory_mb": "it ran on the CPU" if on_cpu else "the device's plugin does not report it",
@@ -196,6 +212,8 @@ def _processes(stored: Stored) -> dict[str, _Process]:
                 own.figures["load_rss_increase_mb"] = (
                     loading.memory.rss_after_mb - loading.memory.rss_before_mb
                 )
+        if isinstance(trial.payload, Imported):
+            own.figures |= trial.payload.figures
         if isinstance(trial.payload, Generation):
             own.figures.setdefault("first_request_ttft_ms", next(iter(trial.payload.step_times_ms), None))
         if trial.memory:

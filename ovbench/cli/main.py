@@ -8,7 +8,20 @@ from collections.abc import Callable, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from ovbench.cli import cache, chat, compare, devices, doctor, export, report, run, sweep
+from ovbench.cli import (
+    cache,
+    chat,
+    compare,
+    devices,
+    doctor,
+    export,
+    llm_bench,
+    load,
+    quality,
+    report,
+    run,
+    sweep,
+)
 from ovbench.cli.invocation import command_line
 from ovbench.cli.options import spell_out_switches
 from ovbench.schema.errors import InputError, OvbenchError
@@ -34,12 +47,17 @@ _COMMANDS: dict[Callable[..., int], str] = {
     compare.compare: "A [B]",
     doctor.doctor: "MODEL",
     chat.chat: "MODEL",
+    quality.quality: "MODEL...",
+    load.load: "MODEL...",
     export.export: "MODEL",
-    report.report: "DIR",
+    report.report: "DIR...",
     devices.devices: "",
+    llm_bench.llm_bench: "-m MODEL",
 }
 for order, (command, arguments) in enumerate(_COMMANDS.items()):
-    usage = " ".join(filter(None, ["Usage: ovbench", command.__name__, arguments, "[OPTIONS]"]))
+    usage = " ".join(
+        filter(None, ["Usage: ovbench", command.__name__.replace("_", "-"), arguments, "[OPTIONS]"])
+    )
     app.command(command, sort_key=order, usage=usage)
 app.command(cache.app)
 

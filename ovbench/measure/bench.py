@@ -6,12 +6,14 @@ from ovbench.host.machine import describe_environment
 from ovbench.measure.contention import ContentionWatch
 from ovbench.measure.energy import EnergyMeter
 from ovbench.measure.memory import MemoryWatch
-from ovbench.schema.backend import Backend, Demand, LogProbs, Prepared, Runtime, TextSink
+from ovbench.measure.scoring import Diverged, Examiner, Scored, Spooled
+from ovbench.schema.backend import Backend, Demand, Prepared, Runtime, TextSink
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.machine import Environment
 from ovbench.schema.prompt import Message
+from ovbench.schema.scoring import Span
 from ovbench.schema.trial import Contention, Generation, Memory, Process
 
 
@@ -24,6 +26,7 @@ class Measured(Frozen):
 
 class Bench:
     _backend: Backend
+    _examiner: Examiner
 
     def __init__(self, runtime: Runtime, sink: TextSink) -> None:
         self._runtime = runtime
@@ -41,6 +44,7 @@ class Bench:
         started = time.perf_counter()
         self._backend = self._runtime.open_backend(case, location)
         self._open_s = time.perf_counter() - started
+        self._examiner = Examiner(self._backend)
 
     def prepare(self, workload: Workload, messages: list[Message]) -> Prepared:
         return self._backend.prepare(workload, messages)
@@ -80,5 +84,11 @@ class Bench:
     def decode(self, ids: list[int], special_tokens: bool) -> str:
         return self._backend.decode(ids, special_tokens=special_tokens)
 
-    def score(self, sequences: list[list[int]]) -> list[LogProbs]:
-        return list(self._backend.score(sequences))
+    def score(self, spans: list[Span]) -> Scored:
+        return self._examiner.score(spans)
+
+    def spool(self, span: Span, file: str) -> Spooled:
+        return self._examiner.spool(span, file)
+
+    def diverge(self, span: Span, file: str) -> Diverged:
+        return self._examiner.diverge(span, file)

@@ -21,7 +21,7 @@ class Results:
     @property
     def rows(self) -> list[dict[str, Any]]:
         """One for each host, case, workload and turn, as in --json."""
-        return [dict(row.values) for row in self._analysed.rows]
+        return [dict(row) for row in self._analysed.all_rows]
 
     @property
     def findings(self) -> list[dict[str, Any]]:

@@ -10,14 +10,14 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import TRIAL_METRICS, trial_figures
 from ovbench.analysis.names import case_names
 from ovbench.analysis.traits import workload_traits
-from ovbench.schema.trial import Failure, Trial
+from ovbench.schema.trial import Failure, Generation, Trial
 
 # What a spreadsheet would take for the start of a formula.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
 def summary_frame(analysed: Analysed) -> pd.DataFrame:
-    return pd.DataFrame([row.values for row in analysed.rows])
+    return pd.DataFrame(analysed.all_rows)
 
 
 def trial_frame(analysed: Analysed) -> pd.DataFrame:
@@ -44,10 +44,12 @@ def trial_frame(analysed: Analysed) -> pd.DataFrame:
         }
         if isinstance(payload, Failure):
             return values | {"error": payload.message}
+        if not isinstance(payload, Generation):
+            return values | getattr(payload, "figures", {})
         figures = known.get(id(trial)) or trial_figures(trial, payload)
         return values | figures | {"finish_reason": payload.outputs[0].finish_reason, "cache": payload.cache}
 
-    return pd.DataFrame([line(trial) for trial in analysed.trials])
+    return pd.DataFrame([line(trial) for trial in analysed.trials if trial.workload_id in record.workloads])
 
 
 def to_csv(frame: pd.DataFrame) -> str:

@@ -6,15 +6,14 @@ from typing import Protocol
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.description import Description
+from ovbench.schema.load import Submitter
 from ovbench.schema.machine import Device
 from ovbench.schema.prompt import Message
+from ovbench.schema.scoring import LogitSource, Scorer
 from ovbench.schema.trial import Generation
 
 TextSink = Callable[[str], bool]
 """Takes each piece of a streamed answer, and returns False to cancel the rest."""
-
-LogProbs = tuple[float | None, ...]
-"""Of each token of a sequence but the first. None stands for a value that was not finite."""
 
 
 class Prepared(Frozen):
@@ -61,8 +60,14 @@ class Backend(Protocol):
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str: ...
 
-    def score(self, sequences: Sequence[Sequence[int]]) -> Sequence[LogProbs]:
-        """Loads what it needs by itself, and is never part of a timing."""
+    def scorer(self) -> Scorer:
+        """Loads what it needs by itself, and is never part of a timing. Raises UnavailableError."""
+
+    def logit_source(self) -> LogitSource:
+        """Like `scorer`, for the figures that need the whole vocabulary."""
+
+    def submitter(self, demand: Demand) -> Submitter:
+        """Stands in for `load`, where many requests are to be served at once."""
 
     def generate(
         self, workload: Workload, prepared: Prepared, sink: TextSink | None = None

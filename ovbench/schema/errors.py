@@ -29,5 +29,9 @@ class BrokenModelError(InputError):
         self.code = code
 
 
+class UnavailableError(OvbenchError):
+    """This backend, device or setting cannot give what was asked. The figure is null, for this reason."""
+
+
 class TooLongError(InputError):
     """More tokens than the model or the device holds."""

@@ -25,7 +25,7 @@ class ModelInfo(Frozen):
 
     source: str
     name: str
-    format: Literal["ir", "gguf", "server"] = "ir"
+    format: Literal["ir", "gguf", "server", "transformers"] = "ir"
     content_hash: str | None = None
     revision: str | None = None
     """The Hub commit, where the model came from the Hub."""
@@ -45,4 +45,5 @@ class LocalModel:
     """A model that is ready to load on this machine."""
 
     path: Path
+    """An IR or Hugging Face folder, or a GGUF file."""
     info: ModelInfo

@@ -106,6 +106,17 @@ class Plan(Frozen):
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
+    quality: bool = False
+    """Score the cases too. Any of the next fields implies it."""
+    text: Name | None = None
+    choices: Name | None = None
+    tasks: Axis[Name] = ()
+    include_path: Name | None = None
+    reference: Name | None = None
+    limit: Count | None = None
+    window: Count | None = None
+    stride: Count | None = None
+
     exclude: Several[Annotated[dict[Name, Several[Scalar]], Field(min_length=1)]] = ()
     """Combinations to leave out: those that have one of the given values for every given key."""
 

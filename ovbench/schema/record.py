@@ -6,8 +6,10 @@ from typing import Literal
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.finding import Finding
+from ovbench.schema.load import Load
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.plan import Plan
+from ovbench.schema.quality import Exam
 from ovbench.schema.trial import Trial
 
 FORMAT_VERSION = 1
@@ -46,6 +48,8 @@ class RunRecord(Frozen):
     environments: dict[str, Environment] = {}
     cases: dict[str, Case] = {}
     workloads: dict[str, Workload] = {}
+    exams: dict[str, Exam] = {}
+    loads: dict[str, Load] = {}
     findings: tuple[Finding, ...] = ()
     """Those that cannot be derived from the trials, such as a combination that was skipped."""
     model_findings: tuple[CaseFinding, ...] = ()

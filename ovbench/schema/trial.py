@@ -6,6 +6,9 @@ from pydantic import Field
 
 from ovbench.schema.base import Frozen
 from ovbench.schema.description import Description
+from ovbench.schema.imported import Imported
+from ovbench.schema.load import LoadTest
+from ovbench.schema.quality import Score
 
 Phase = Literal["warm-up", "measured"]
 
@@ -18,6 +21,8 @@ class Output(Frozen):
     finish_reason: Literal["stop", "length", "cancelled"]
     end_token_at: int | None = None
     """Tokens up to and including the first end token, or the one that completed a stop string."""
+    end_token: str | None = None
+    """The text of the token at `end_token_at`."""
     text: str
     """The whole output as an application would show it, without special tokens."""
     answer: str
@@ -50,7 +55,7 @@ class Generation(Frozen):
 class Failure(Frozen):
     kind: Literal["failure"] = "failure"
     cause: Literal["error", "crash", "timeout"]
-    stage: Literal["load", "warm-up", "generate"]
+    stage: Literal["load", "warm-up", "generate", "score"]
     message: str
 
 
@@ -88,6 +93,7 @@ class Process(Frozen):
 class Trial(Frozen):
     case_id: str
     workload_id: str
+    """Of one of the record's `workloads`, `exams` or `loads`."""
     turn: int = 1
     host_id: str
     environment_id: str
@@ -101,4 +107,4 @@ class Trial(Frozen):
     memory: Memory | None = None
     contention: Contention | None = None
     energy_j: float | None = None
-    payload: Annotated[Generation | Failure, Field(discriminator="kind")]
+    payload: Annotated[Generation | Failure | Score | LoadTest | Imported, Field(discriminator="kind")]

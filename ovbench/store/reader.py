@@ -61,7 +61,7 @@ def _read_record(path: Path) -> RunRecord:
 def _checked(trial: Trial, record: RunRecord) -> Trial:
     known = (
         trial.case_id in record.cases
-        and trial.workload_id in record.workloads
+        and any(trial.workload_id in asked for asked in (record.workloads, record.exams, record.loads))
         and trial.host_id in record.hosts
     )
     if not known:

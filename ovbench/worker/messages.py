@@ -10,9 +10,12 @@ from typing import IO, Any
 from pydantic_core import to_jsonable_python
 
 from ovbench.backends.library_errors import gist
-from ovbench.schema.errors import BrokenModelError, InputError, OvbenchError, TooLongError
+from ovbench.schema.errors import BrokenModelError, InputError, OvbenchError, TooLongError, UnavailableError
 
-_KINDS = {kind.__name__: kind for kind in (OvbenchError, InputError, BrokenModelError, TooLongError)}
+_KINDS = {
+    kind.__name__: kind
+    for kind in (OvbenchError, InputError, BrokenModelError, TooLongError, UnavailableError)
+}
 
 
 def send(pipe: IO[bytes], **message: Any) -> None:

@@ -14,12 +14,14 @@ from typing import Any, Literal, Self
 
 from ovbench.host.children import end_child, start_child
 from ovbench.measure.bench import Measured
-from ovbench.schema.backend import Demand, LogProbs, Prepared
+from ovbench.measure.scoring import Diverged, Scored, Spooled
+from ovbench.schema.backend import Demand, Prepared
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.machine import Environment
 from ovbench.schema.prompt import Message
+from ovbench.schema.scoring import Span
 from ovbench.schema.trial import Process
 from ovbench.worker.messages import send, unpack_error
 
@@ -102,8 +104,14 @@ class Worker:
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
         return str(self._call("decode", ids=list(ids), special_tokens=special_tokens))
 
-    def score(self, sequences: Sequence[Sequence[int]]) -> list[LogProbs]:
-        return [tuple(values) for values in self._call("score", sequences=[list(ids) for ids in sequences])]
+    def score(self, spans: Sequence[Span], timeout_s: float = SETUP_TIMEOUT_S) -> Scored:
+        return Scored.model_validate(self._call("score", timeout_s, spans=list(spans)))
+
+    def spool(self, span: Span, file: str, timeout_s: float) -> Spooled:
+        return Spooled.model_validate(self._call("spool", timeout_s, span=span, file=file))
+
+    def diverge(self, span: Span, file: str, timeout_s: float) -> Diverged:
+        return Diverged.model_validate(self._call("diverge", timeout_s, span=span, file=file))
 
     def cancel(self) -> None:
         """End the streamed answer that is under way; `generate` then returns what there is."""

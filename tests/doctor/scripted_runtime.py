@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ovbench.backends.genai.backend import GenAIBackend
-from ovbench.schema.backend import Demand, LogProbs, Prepared, TextSink
+from ovbench.schema.backend import Demand, Prepared, TextSink
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.machine import Device
+from ovbench.schema.scoring import LogProbs, Span
 from ovbench.schema.trial import Generation, Output
 
 SCRIPT = os.environ.get("DOCTOR_SCRIPT", "")
@@ -32,6 +33,8 @@ def open_backend(case: Case, location: str) -> GenAIBackend:
 
 
 class Scripted(GenAIBackend):
+    path = "scripted"
+
     def __init__(self, case: Case, path: Path) -> None:
         super().__init__(case, path)
         self.device = case.device
@@ -69,10 +72,13 @@ class Scripted(GenAIBackend):
             e2e_ms=1,
         )
 
-    def score(self, sequences: Sequence[Sequence[int]]) -> list[LogProbs]:
+    def scorer(self):
+        return self
+
+    def score(self, spans: Sequence[Span]) -> list[LogProbs]:
         if self.device == "NPU":
             raise OvbenchError("scoring needs PagedAttention.")
         if SCRIPT == "overflow" and self.faulty:
-            return [(None,) * (len(ids) - 1) for ids in sequences]
+            return [(None,) * span.scored for span in spans]
         unlikely = self.encode(" Lyon")[0]
-        return [tuple(-9.0 if token == unlikely else -1.0 for token in ids[1:]) for ids in sequences]
+        return [tuple(-9.0 if token == unlikely else -1.0 for token in span.targets) for span in spans]

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.diagnosis.remedies import Commands
-from ovbench.schema.backend import LogProbs
 from ovbench.schema.finding import Finding
+from ovbench.schema.scoring import LogProbs
 from ovbench.schema.text import counted
 
 # Bits per byte of doctor's sentences, which unlike perplexity does not depend on the tokenizer. Measured:

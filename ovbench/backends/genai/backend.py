@@ -13,6 +13,7 @@ import openvino as ov
 import openvino_genai as genai
 
 from ovbench.backends.device_rules import kind_of
+from ovbench.backends.genai.batching import BatchingSubmitter
 from ovbench.backends.genai.compiled_settings import recording_settings
 from ovbench.backends.genai.decoding import base_config, drafting_counts, generation_config
 from ovbench.backends.genai.devices import memory_in_use_mb
@@ -25,14 +26,16 @@ from ovbench.backends.genai.load_settings import (
 )
 from ovbench.backends.genai.prompting import Prompter
 from ovbench.backends.genai.reuse import NoReuse, PrefixReuse, Reuse, StateReuse
-from ovbench.backends.genai.scoring import EchoScorer
+from ovbench.backends.genai.scoring import open_logit_source, open_scorer
 from ovbench.backends.length_limits import check_context, check_length
 from ovbench.backends.library_errors import gist
-from ovbench.schema.backend import Demand, LogProbs, Prepared, TextSink
+from ovbench.schema.backend import Demand, Prepared, TextSink
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.load import Submitter
 from ovbench.schema.prompt import Message
+from ovbench.schema.scoring import LogitSource, Scorer
 from ovbench.schema.trial import Generation, Output
 
 _TIME_DIGITS = 4
@@ -51,7 +54,6 @@ class GenAIBackend:
             ) from None
         self._pipeline: Any = None
         self._reuse: Reuse = NoReuse()
-        self._scorer: EchoScorer | None = None
         self._description = _describe_files(path, self.prompter.tokenizer)
         self.render, self.encode, self.decode = (
             self.prompter.render,
@@ -82,9 +84,14 @@ class GenAIBackend:
     def describe(self) -> Description:
         return self._description
 
-    def score(self, sequences: Sequence[Sequence[int]]) -> list[LogProbs]:
-        self._scorer = self._scorer or EchoScorer(self._case, self._path, self.prompter.tokenizer)
-        return self._scorer.score(sequences)
+    def scorer(self) -> Scorer:
+        return open_scorer(self._case, self._path, self.prompter.tokenizer)
+
+    def logit_source(self) -> LogitSource:
+        return open_logit_source(self._case, self._path, self.prompter.tokenizer)
+
+    def submitter(self, demand: Demand) -> Submitter:
+        return BatchingSubmitter(self._case, self._path, self.prompter, demand)
 
     def forget(self) -> None:
         self._reuse.forget()
@@ -183,6 +190,7 @@ class GenAIBackend:
             token_count=len(ids),
             finish_reason=reason,
             end_token_at=end,
+            end_token=self.prompter.decode(ids[end - 1 : end], special_tokens=True) if end else None,
             text=text,
             answer=self.prompter.decode(ids[:end]) if forced else text,
             tail=self.prompter.decode(ids[end:], special_tokens=True) if forced else None,

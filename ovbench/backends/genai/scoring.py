@@ -11,15 +11,26 @@ import openvino_genai as genai
 
 from ovbench.backends.device_rules import ATTENTION, kind_of
 from ovbench.backends.genai.load_settings import pipeline_properties
-from ovbench.schema.backend import Demand, LogProbs
+from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case
-from ovbench.schema.errors import OvbenchError
+from ovbench.schema.errors import UnavailableError
+from ovbench.schema.scoring import LogitSource, LogProbs, Scorer, Span
+
+
+def open_scorer(case: Case, path: Path, tokenizer: Any) -> Scorer:
+    return EchoScorer(case, path, tokenizer)
+
+
+def open_logit_source(case: Case, path: Path, tokenizer: Any) -> LogitSource:
+    raise NotImplementedError
 
 
 class EchoScorer:
+    path = "echo"
+
     def __init__(self, case: Case, path: Path, tokenizer: Any) -> None:
         if kind_of(case.device) == "NPU" or case.properties.get(ATTENTION) == "SDPA":
-            raise OvbenchError("scoring needs PagedAttention, which this case does not use.")
+            raise UnavailableError("scoring needs PagedAttention, which this case does not use.")
         properties = pipeline_properties(case, Demand(shapes=()), "PA")
         del properties[ATTENTION]
         scheduler = genai.SchedulerConfig()
@@ -29,11 +40,11 @@ class EchoScorer:
             path, tokenizer, scheduler, case.device, **properties
         )
 
-    def score(self, sequences: Sequence[Sequence[int]]) -> list[LogProbs]:
+    def score(self, spans: Sequence[Span]) -> list[LogProbs]:
         config = genai.GenerationConfig(echo=True, max_new_tokens=0)
         handles = [
-            self._pipeline.add_request(number, ov.Tensor(np.array([ids], dtype=np.int64)), config)
-            for number, ids in enumerate(sequences)
+            self._pipeline.add_request(number, ov.Tensor(np.array([span.ids], dtype=np.int64)), config)
+            for number, span in enumerate(spans)
         ]
         while self._pipeline.has_non_finished_requests():
             self._pipeline.step()
@@ -41,7 +52,7 @@ class EchoScorer:
         return [
             tuple(
                 value if math.isfinite(value) else None
-                for value in handle.read_all()[0].generated_log_probs[1:]
+                for value in handle.read_all()[0].generated_log_probs[-span.scored :]
             )
-            for handle in handles
+            for span, handle in zip(spans, handles, strict=True)
         ]

@@ -6,11 +6,12 @@ from typing import Any, Literal, Self
 from ovbench.analysis.diagnosis.answers import Answer, Probe
 from ovbench.analysis.diagnosis.facts import Ids
 from ovbench.analysis.diagnosis.weights import Fluency, fluency
-from ovbench.schema.backend import Demand, LogProbs, Prepared, Shape
+from ovbench.schema.backend import Demand, Prepared, Shape
 from ovbench.schema.case import Case, Scalar, Workload
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.model import LocalModel
 from ovbench.schema.prompt import Prompt
+from ovbench.schema.scoring import LogProbs, Span
 from ovbench.worker.supervisor import Worker, WorkerLostError
 from ovbench.workflows.doctor.texts import SENTENCES
 
@@ -63,7 +64,8 @@ class Lab:
         if new and not self.why_no_scores:
             self._prepare_to("score")
             try:
-                self._scores.update(zip(new, self._worker.score(new), strict=True))
+                scored = self._worker.score([Span(ids=ids, scored=len(ids) - 1) for ids in new])
+                self._scores.update(zip(new, scored.log_probs, strict=True))
             except WorkerLostError:
                 raise
             except OvbenchError as error:

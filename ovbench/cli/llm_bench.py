@@ -1,0 +1,6 @@
+"""ovbench llm-bench"""
+
+
+def llm_bench() -> int:
+    """Not built."""
+    raise NotImplementedError

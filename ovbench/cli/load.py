@@ -1,0 +1,6 @@
+"""ovbench load"""
+
+
+def load() -> int:
+    """Not built."""
+    raise NotImplementedError

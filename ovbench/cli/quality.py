@@ -1,0 +1,6 @@
+"""ovbench quality"""
+
+
+def quality() -> int:
+    """Not built."""
+    raise NotImplementedError
