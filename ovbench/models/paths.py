@@ -12,7 +12,7 @@ def refuse_mistyped_path(typed: str) -> None:
     """For a MODEL that is not on disk: return only if the Hub should be asked about it."""
     path = Path(os.path.expanduser(typed))  # noqa: PTH111 - Path.expanduser raises for an unknown user
     near = _nearest(path)
-    could_be_id = is_hub_id(typed) and not typed.endswith(".xml")
+    could_be_id = is_hub_id(typed) and not typed.endswith((".xml", ".gguf"))
     in_local_folder = len(path.parts) > 1 and os.path.isdir(path.parts[0])  # noqa: PTH112
     if could_be_id and not in_local_folder and not (near and _looks_like_model(near)):
         return

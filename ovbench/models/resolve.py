@@ -6,8 +6,11 @@ import re
 from pathlib import Path
 
 from ovbench.models import config as configs
+from ovbench.models.address import locate_server, served_model
 from ovbench.models.disk import require_space
 from ovbench.models.export import exported
+from ovbench.models.gguf.header import is_gguf
+from ovbench.models.gguf.model import inspect_gguf, read_gguf
 from ovbench.models.inspect import check_graph, check_ir, inspect_ir, layer_weights, weight_format
 from ovbench.models.ir import Ir, read_ir
 from ovbench.models.paths import models_inside, refuse_mistyped_path
@@ -18,6 +21,7 @@ from ovbench.models.source import (
     MODEL_XML,
     Source,
     holds_ir,
+    is_address,
     is_hub_id,
     needed_files,
     weight_files,
@@ -35,19 +39,17 @@ def locate(source: str, *, trust_remote_code: bool = False) -> Source:
     """Refuse all that can be refused without weights. A path on disk wins over a Hub id."""
     if not source.strip():
         raise InputError("MODEL is empty.", MODEL_MAY_BE)
-    if re.match(r"https?://", source, re.IGNORECASE):
-        # The address is not repeated, since it can hold a password.
-        page = re.match(r"https?://(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)", source)
-        raise InputError("MODEL is a web address.", f"Give the id alone: {page[1]}" if page else MODEL_MAY_BE)
+    if is_address(source):
+        return locate_server(source)
     if source.startswith(HUB_PREFIX):
         return _locate_on_hub(source, trust_remote_code)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises for an unknown user
-    if source.lower().endswith(".gguf") and not os.path.isdir(path):  # noqa: PTH112
-        raise InputError(f"{source} names a GGUF file.", MODEL_MAY_BE)
     if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
         refuse_mistyped_path(source)
         return _locate_on_hub(source, trust_remote_code)
     try:
+        if path.is_file() and (path.suffix == ".gguf" or is_gguf(path)):
+            return _locate_gguf(source, path.absolute())
         return _locate_folder(source, path.absolute(), trust_remote_code)
     except OSError as error:
         raise InputError(
@@ -62,6 +64,12 @@ def check_request(source: Source, recipe: Recipe | None) -> None:
     check_recipe(recipe)
     if source.needs_export:
         return
+    if source.format != "ir":
+        kind = "a GGUF file" if source.format == "gguf" else "a server"
+        raise InputError(
+            f"{source.name} is {kind}, whose weights are fixed, so it cannot run as {as_options(recipe)}.",
+            "Drop those options, or give the original Hugging Face model.",
+        )
     folder = source.folder or _hub_files(source, [MODEL_XML])
     if differs := _difference(read_ir(folder / MODEL_XML), recipe):
         raise InputError(
@@ -78,8 +86,10 @@ def materialize(source: Source, recipe: Recipe | None, progress: Progress) -> Lo
         progress.note(f"{source.offline_reason}; using the cached revision {revision} of {source.hub_id}")
     if source.needs_export:
         model = exported(source, recipe or Recipe(), progress)
+    elif source.format == "server":
+        model = served_model(source)
     else:
-        model = _existing_ir(source, progress)
+        model = _existing(source, progress)
     if source.hub_id:
         from ovbench.models import hub
 
@@ -87,7 +97,7 @@ def materialize(source: Source, recipe: Recipe | None, progress: Progress) -> Lo
     return model
 
 
-def _existing_ir(source: Source, progress: Progress) -> LocalModel:
+def _existing(source: Source, progress: Progress) -> LocalModel:
     folder = source.folder
     if folder is None:
         from ovbench.models import hub
@@ -95,6 +105,9 @@ def _existing_ir(source: Source, progress: Progress) -> LocalModel:
         require_space(hub.download_need(source))
         folder = hub.download(source, source.files, progress)
     progress.status(f"checking {source.name}")
+    if source.format == "gguf":
+        model = read_gguf(folder / next(iter(source.files)), source.typed)
+        return LocalModel(model.path, inspect_gguf(model, source.typed, source.revision))
     info = inspect_ir(folder, source.typed)
     return LocalModel(folder, info.model_copy(update={"revision": source.revision or info.revision}))
 
@@ -117,6 +130,12 @@ def _difference(model: Ir, recipe: Recipe) -> str | None:
         if wanted is not None and applied.get(key) not in (str(wanted), f"{wanted:g}"):
             return f"with {key.replace('_', ' ')} {applied.get(key, 'unknown')}"
     return None
+
+
+def _locate_gguf(typed: str, path: Path) -> Source:
+    model = read_gguf(path, typed)
+    files = {file.name: file.stat().st_size for file in model.parts}
+    return Source(typed, False, model.config(), files, folder=path.parent, format="gguf")
 
 
 def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:

@@ -5,18 +5,21 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from ovbench.models import config as configs
 from ovbench.schema.base import content_id
+from ovbench.schema.model import Format
 
 MODEL_XML = "openvino_model.xml"
 HUB_PREFIX = "hf://"
 MODEL_MAY_BE = (
     "MODEL may be a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct, a Hugging Face folder, "
-    "or an OpenVINO IR folder or a Hub repository of one."
+    "an OpenVINO IR folder or a Hub repository of one, a .gguf file, or the http(s):// address of a server."
 )
 
 _HUB_ID = re.compile(r"(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
+_GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _SMALL_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja")
 
 
@@ -30,12 +33,14 @@ class Source:
     files: dict[str, int]
     """The sizes of the files that are needed, by name."""
     folder: Path | None = None
-    """None for a model on the Hub."""
+    """None for a model on the Hub or on a server."""
     hub_id: str | None = None
     revision: str | None = None
     offline_reason: str | None = None
     """Why `revision` is the cached one rather than the Hub's newest."""
     trust_remote_code: bool = False
+    format: Format = "ir"
+    """Once it is ready. The `files` of a GGUF model are its parts, in order."""
 
     @property
     def name(self) -> str:
@@ -55,8 +60,23 @@ def origin_id(place: Path | str) -> str:
     return content_id(os.path.normcase(place.resolve()) if isinstance(place, Path) else place.lower())
 
 
+def is_address(typed: str) -> bool:
+    return bool(re.match(r"https?://", typed, re.IGNORECASE))
+
+
+def part_names(name: str) -> list[str]:
+    """All files of the GGUF model that this one belongs to."""
+    part = _GGUF_PART.fullmatch(name)
+    count = int(part[2]) if part else 0
+    return [f"{part[1]}-{number + 1:05}-of-{part[2]}.gguf" for number in range(count) if part] or [name]
+
+
 def display_name(typed: str) -> str:
+    if is_address(typed):
+        return urlsplit(typed).netloc.rpartition("@")[2]
     path = Path(os.path.abspath(typed.removeprefix(HUB_PREFIX)))  # noqa: PTH100 - keep a symlink's own name
+    if path.suffix == ".gguf":
+        return part[1] if (part := _GGUF_PART.fullmatch(path.name)) else path.stem
     folder = path.parent if path.name == MODEL_XML else path
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         return folder.parent.parent.name.rpartition("--")[2]

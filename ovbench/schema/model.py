@@ -7,6 +7,7 @@ from typing import Literal
 from ovbench.schema.base import Frozen
 
 Weights = Literal["fp32", "fp16", "int8", "int4", "int4-npu"]
+Format = Literal["ir", "gguf", "server", "transformers"]
 
 
 class Recipe(Frozen):
@@ -25,13 +26,13 @@ class ModelInfo(Frozen):
 
     source: str
     name: str
-    format: Literal["ir", "gguf", "server", "transformers"] = "ir"
+    format: Format = "ir"
     content_hash: str | None = None
     revision: str | None = None
     """The Hub commit, where the model came from the Hub."""
     architecture: str | None = None
     weights: str | None = None
-    """The format that holds most of the weights: fp32, fp16, bf16, int8, int4, nf4 and so on."""
+    """The format that holds most weights: fp16, int8, int4 and so on; of a GGUF file f16, q8_0, q4_k_m."""
     recipe: Recipe | None = None
     """The recipe as it was applied, with every choice filled in, where ovbench made the export."""
     size_bytes: int | None = None
@@ -42,8 +43,18 @@ class ModelInfo(Frozen):
 
 @dataclass(frozen=True)
 class LocalModel:
-    """A model that is ready to load on this machine."""
+    """A model that is ready to load, or to be asked, from this machine."""
 
-    path: Path
-    """An IR or Hugging Face folder, or a GGUF file."""
+    place: Path | str
+    """An IR or Hugging Face folder, or a GGUF file; or the address of a server."""
     info: ModelInfo
+
+    @property
+    def location(self) -> str:
+        """What a worker opens."""
+        return str(self.place)
+
+    @property
+    def path(self) -> Path:
+        assert isinstance(self.place, Path), "a server has no files here"
+        return self.place

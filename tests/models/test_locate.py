@@ -40,7 +40,7 @@ def test_local_folders(hf_copy, ir_copy, monkeypatch):
         ("", "MODEL is empty"),
         ("hf://a b", "not a Hugging Face id"),
         ("model.gguf", "MODEL may be"),
-        ("http://127.0.0.1:8000/v1", "MODEL may be"),
+        ("http://127.0.0.1:eighty/v1", "no valid host and port"),
         ("https://huggingface.co/acme/chat/tree/main", "Give the id alone: acme/chat"),
     ],
     ids=lambda value: value[:30],

@@ -27,6 +27,8 @@ from ovbench.workflows.doctor.reading import read_model
 
 def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Workload]) -> list[Finding]:
     """What would spoil these workloads' output. `worker` is open on `model`, and needs no weights."""
+    if model.info.format != "ir":
+        return []
     declared = read_declared(model.path)
     commands = Commands(model.info.source, model.info.name, model.path, origin=declared.origin)
     found = list(sampling_findings(declared.generation, commands))

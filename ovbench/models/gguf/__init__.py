@@ -1,0 +1,1 @@
+"""GGUF files: what they hold, and whether OpenVINO GenAI can run them."""

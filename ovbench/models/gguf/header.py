@@ -1,0 +1,142 @@
+"""Read the metadata and the list of tensors at the start of a GGUF file.
+
+The gguf package's own reader makes two numpy arrays for each string, and takes 5 s for 49,000 tokens.
+"""
+
+import functools
+import math
+import mmap
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+_MAGIC = b"GGUF"
+_VERSIONS = (2, 3)
+_STRING, _ARRAY = 8, 9
+_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+_MAX_AXES = 4
+
+
+class UnreadableGgufError(ValueError):
+    """Its text fits after the file's name."""
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    shape: tuple[int, ...]
+    """The slowest axis first, as in numpy."""
+    type: str
+    """As llama.cpp names it: F16, Q8_0, Q4_K."""
+    offset: int
+    """From the start of the file."""
+    size_bytes: int | None
+    """None for a type that the gguf package does not know."""
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass(frozen=True)
+class Header:
+    metadata: dict[str, Any]
+    tensors: tuple[Tensor, ...]
+
+
+def read_header(path: Path) -> Header:
+    """Raises UnreadableGgufError, also where the weights are cut short, or OSError."""
+    stat = path.stat()
+    return _read(path, stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+def is_gguf(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
+
+
+@functools.lru_cache(maxsize=8)
+def _read(path: Path, size_bytes: int, _version: tuple[int, int]) -> Header:
+    if not size_bytes:
+        raise UnreadableGgufError("is empty")
+    if not is_gguf(path):
+        raise UnreadableGgufError("is not a GGUF file: it does not begin with those four letters")
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        header = _Parser(data).header()
+    needed = max((tensor.offset + (tensor.size_bytes or 0) for tensor in header.tensors), default=0)
+    if size_bytes < needed:
+        raise UnreadableGgufError(f"is cut short: {size_bytes:,} of {needed:,} bytes")
+    return header
+
+
+class _Parser:
+    def __init__(self, data: mmap.mmap) -> None:
+        self._data = data
+        self._at = len(_MAGIC)
+
+    def header(self) -> Header:
+        (version,) = self._numbers("I")
+        if version not in _VERSIONS:
+            kind = "is big-endian" if version and not version & 0xFFFF else f"has format version {version}"
+            raise UnreadableGgufError(f"{kind}, and only little-endian versions 2 and 3 can be read")
+        tensor_count, key_count = self._numbers("Q", 2)
+        self._require(8 * (tensor_count + key_count))
+        metadata = {self._string(): self._value(*self._numbers("I")) for _ in range(key_count)}
+        entries = [self._tensor_entry() for _ in range(tensor_count)]
+        alignment = metadata.get("general.alignment", 32)
+        if not isinstance(alignment, int) or alignment <= 0:
+            raise self._damaged("its alignment is no positive number")
+        start = self._at + -self._at % alignment
+        return Header(metadata, tuple(_tensor(*entry, start) for entry in entries))
+
+    def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
+        name, (axes,) = self._string(), self._numbers("I")
+        if axes > _MAX_AXES:
+            raise self._damaged(f"a tensor has {axes:,} axes")
+        return name, self._numbers("Q", axes)[::-1], self._numbers("I")[0], self._numbers("Q")[0]
+
+    def _value(self, kind: int) -> Any:
+        if kind == _STRING:
+            return self._string()
+        if kind != _ARRAY:
+            return self._numbers(self._code(kind))[0]
+        (kind,), (count,) = self._numbers("I"), self._numbers("Q")
+        if kind != _STRING:
+            return self._numbers(self._code(kind), count)
+        self._require(8 * count)
+        return tuple(self._string() for _ in range(count))
+
+    def _code(self, kind: int) -> str:
+        if kind not in _NUMBERS:
+            raise self._damaged(f"a value has the unknown type {kind}")
+        return _NUMBERS[kind]
+
+    def _numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        return struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(f"<{code}")))
+
+    def _string(self) -> str:
+        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+
+    def _take(self, size_bytes: int) -> bytes:
+        self._require(size_bytes)
+        self._at += size_bytes
+        return self._data[self._at - size_bytes : self._at]
+
+    def _require(self, size_bytes: int) -> None:
+        if self._at + size_bytes > len(self._data):
+            raise UnreadableGgufError("is cut short or damaged: its metadata runs past the end of the file")
+
+    def _damaged(self, reason: str) -> UnreadableGgufError:
+        return UnreadableGgufError(f"is damaged near byte {self._at:,}: {reason}")
+
+
+def _tensor(name: str, shape: tuple[int, ...], type_number: int, offset: int, start: int) -> Tensor:
+    from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
+    try:
+        kind = GGMLQuantizationType(type_number)
+    except ValueError:
+        return Tensor(name, shape, f"type {type_number}", start + offset, None)
+    block, block_bytes = GGML_QUANT_SIZES[kind]
+    return Tensor(name, shape, kind.name, start + offset, math.prod(shape) // block * block_bytes)

@@ -1,0 +1,132 @@
+"""A GGUF model, in one file or split into several, and what its metadata says."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from ovbench.models.config import Config
+from ovbench.models.disk import hash_contents
+from ovbench.models.gguf.header import Header, Tensor, UnreadableGgufError, read_header
+from ovbench.models.source import display_name, part_names
+from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.model import ModelInfo
+
+T = TypeVar("T")
+
+FETCH_AGAIN = "Download or convert it again."
+
+
+@dataclass(frozen=True)
+class Gguf:
+    parts: dict[Path, Header]
+    """In order. The first holds the metadata."""
+
+    @property
+    def path(self) -> Path:
+        return next(iter(self.parts))
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        return self.parts[self.path].metadata
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [tensor for header in self.parts.values() for tensor in header.tensors]
+
+    @property
+    def architecture(self) -> str | None:
+        return self.get("general.architecture", str)
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        return self.get("tokenizer.ggml.tokens", tuple) or ()
+
+    def get(self, key: str, kind: type[T]) -> T | None:
+        """A key that starts with a dot is the architecture's. A value of another type counts as absent."""
+        value = self.metadata.get(f"{self.architecture}{key}" if key.startswith(".") else key)
+        return value if type(value) is kind else None
+
+    def config(self) -> Config:
+        """Under the names that config.json uses."""
+        return {
+            "model_type": self.architecture,
+            "max_position_embeddings": self.get(".context_length", int),
+            "hidden_size": self.get(".embedding_length", int),
+            "vocab_size": self.vocab_size(),
+        }
+
+    def vocab_size(self) -> int | None:
+        rows = (
+            tensor.shape[0] for tensor in self.tensors if tensor.name == "token_embd.weight" and tensor.shape
+        )
+        return next(rows, len(self.tokens) or None)
+
+    def layer_weights(self) -> list[Tensor]:
+        return [tensor for tensor in self.tensors if tensor.name.startswith("blk.") and len(tensor.shape) > 1]
+
+    def weights(self) -> str | None:
+        """The type that holds most weights; for a mixture such as Q4_K_M, the name that the file gives it."""
+        from gguf.constants import LlamaFileType
+
+        elements: Counter[str] = Counter()
+        for tensor in self.layer_weights():
+            elements[tensor.type] += tensor.elements
+        stated = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}.get(
+            self.metadata.get("general.file_type", -1), ""
+        )
+        # Converters copy the key, so it counts only where tensors of its type are there.
+        if any(stated.startswith(f"{kind}_") for kind in elements):
+            return stated.lower()
+        return elements.most_common(1)[0][0].lower() if elements else None
+
+
+def read_gguf(path: Path, source: str) -> Gguf:
+    """The model that `path`, which the user knows as `source`, is the whole or a part of."""
+    files = [path.with_name(name) for name in part_names(path.name)]
+    model = Gguf({file: _header(file, source if len(files) == 1 else file.name) for file in files})
+    count = model.get("split.count", int) or 1
+    if count != len(files):
+        raise BrokenModelError(
+            f"{source} says that the model has {count} parts, but its name does not.",
+            f"Give the parts their names again, ending in -00001-of-{count:05}.gguf and so on.",
+        )
+    if (stated := model.get("split.tensors.count", int)) not in (None, len(model.tensors)):
+        raise BrokenModelError(
+            f"the parts of {source} hold {len(model.tensors):,} tensors, not {stated:,}.", FETCH_AGAIN
+        )
+    return model
+
+
+def inspect_gguf(model: Gguf, source: str, revision: str | None) -> ModelInfo:
+    return ModelInfo(
+        source=source,
+        name=display_name(source),
+        format="gguf",
+        content_hash=hash_contents(model.parts),
+        revision=revision,
+        architecture=model.architecture,
+        weights=model.weights(),
+        size_bytes=sum(file.stat().st_size for file in model.parts),
+        context_length=model.get(".context_length", int) or None,
+        vocab_size=model.vocab_size(),
+    )
+
+
+def _header(file: Path, name: str) -> Header:
+    try:
+        return read_header(file)
+    except FileNotFoundError:
+        raise BrokenModelError(
+            f"the model is split into parts, and {name} is missing.", "Put all parts into one folder."
+        ) from None
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}.", "Check its permissions.") from error
+    except UnreadableGgufError as error:
+        with file.open("rb") as opened:
+            if re.match(rb"version https://git-lfs", opened.read(32)):
+                raise BrokenModelError(
+                    f"{name} is a Git LFS pointer, not the file itself.", "Run `git lfs pull` in its folder."
+                ) from None
+        raise BrokenModelError(f"{name} {error}.", FETCH_AGAIN) from None
