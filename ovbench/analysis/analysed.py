@@ -1,12 +1,16 @@
 """A store with its rows and findings worked out."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ovbench.analysis.findings import all_findings
 from ovbench.analysis.load import load_findings, load_rows
+from ovbench.analysis.names import case_names
 from ovbench.analysis.quality import put_beside_speed, quality_findings, quality_rows
 from ovbench.analysis.rows import Row, build_rows
+from ovbench.schema.case import Case
 from ovbench.schema.finding import Finding, most_important_first
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.trial import Trial
@@ -22,12 +26,33 @@ class Analysed:
     quality: list[dict[str, Any]]
     """One for each host and case that was scored."""
     loads: list[dict[str, Any]]
+    case_names: dict[str, str]
+    """What the rows call each of the record's cases."""
+    merged: dict[str, "Analysed"] = field(default_factory=dict)
+    """The results that this one was merged from, by the name that its rows have as `result`."""
+    selection: tuple[str, ...] = ()
+    """The conditions by which rows were left out."""
+
+    @property
+    def parts(self) -> dict[str, "Analysed"]:
+        return self.merged or {"": self}
+
+    def part_of(self, row: Mapping[str, Any]) -> "Analysed":
+        """The one result that a row was measured in."""
+        return self.merged[row["result"]] if self.merged else self
+
+    def case_of(self, row: Mapping[str, Any]) -> Case:
+        return self.part_of(row)._cases_by_name[row["case"]]
+
+    @cached_property
+    def _cases_by_name(self) -> dict[str, Case]:
+        return {name: self.record.cases[key] for key, name in self.case_names.items()}
 
     @property
     def all_rows(self) -> list[dict[str, Any]]:
         """As in --json. A case's quality has a row of its own only where it has no speed."""
-        timed = {(row["host"], row["case"]) for row in self.rows}
-        alone = [row for row in self.quality if (row["host"], row["case"]) not in timed]
+        timed = {_place(row.values) for row in self.rows}
+        alone = [row for row in self.quality if _place(row) not in timed]
         return [*(row.values for row in self.rows), *alone, *self.loads]
 
 
@@ -46,4 +71,10 @@ def analyse(stored: Stored) -> Analysed:
         for row_id in finding.rows if finding.severity != "info" else ():
             if finding.code not in by_id[row_id]["warnings"]:
                 by_id[row_id]["warnings"].append(finding.code)
-    return Analysed(stored.record, stored.trials, rows, findings, quality, loads)
+    return Analysed(
+        stored.record, stored.trials, rows, findings, quality, loads, case_names(stored.record.cases)
+    )
+
+
+def _place(row: Mapping[str, Any]) -> tuple[str | None, str, str]:
+    return row.get("result"), row["host"], row["case"]

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 
 from ovbench.analysis.traits import Traits, case_traits, workload_traits
 from ovbench.schema.case import Case, Scalar, Workload
+from ovbench.schema.machine import Host
 from ovbench.schema.text import counted
 
 _WORDING = {
-    **dict.fromkeys(("weights", "device", "attention", "python"), "{}"),
+    **dict.fromkeys(("weights", "device", "attention", "python", "cpu"), "{}"),
     "core_type": "cores {}",
     "kv_precision": "KV {}",
     "compile_cache": "compile cache {}",
@@ -39,6 +40,13 @@ def workload_names(workloads: Mapping[str, Workload]) -> dict[str, str]:
     return {key: names[without_mode[key]] for key in workloads}
 
 
+def host_names(hosts: Mapping[str, Host]) -> dict[str, str]:
+    """Two machines can have one name, as "localhost" or a cloud image's."""
+    return _tell_apart(
+        {key: (host.name, {"cpu": host.cpu, "cores": host.usable_cores}) for key, host in hosts.items()}
+    )
+
+
 def _tell_apart(items: Mapping[str, tuple[str, Traits]]) -> dict[str, str]:
     """Each item is a stem and its traits. A trait is named if it differs among the items of one stem."""
     seen: dict[tuple[str, str], set[Scalar | None]] = defaultdict(set)
@@ -49,13 +57,13 @@ def _tell_apart(items: Mapping[str, tuple[str, Traits]]) -> dict[str, str]:
                 seen[stem, trait].add(value)
     names = {}
     for key, (stem, traits) in items.items():
-        words = [_word(trait, value) for trait, value in traits.items() if len(seen[stem, trait]) > 1]
+        words = [trait_word(trait, value) for trait, value in traits.items() if len(seen[stem, trait]) > 1]
         names[key] = " ".join(filter(None, [stem, *words]))
     uses = Counter(names.values())
     return {key: name if uses[name] == 1 else f"{name} #{key[:4]}" for key, name in names.items()}
 
 
-def _word(trait: str, value: Scalar | None) -> str:
+def trait_word(trait: str, value: Scalar | None) -> str:
     if value is None:
         return ""
     if trait in _SWITCHES and isinstance(value, bool):
