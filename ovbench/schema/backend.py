@@ -20,8 +20,13 @@ class Prepared(Frozen):
     """A turn's input, exactly as it will be sent."""
 
     token_ids: tuple[int, ...]
+    """Empty where a server has no tokenizer to ask."""
     templated: bool
     tokenize_ms: float | None = None
+    messages: tuple[Message, ...] | None = None
+    """For a server's chat endpoint, which gets these in place of the ids."""
+    text: str | None = None
+    """For a server's completions endpoint, which gets this in place of the ids and may add a BOS."""
 
 
 class Shape(Frozen):

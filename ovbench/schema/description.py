@@ -1,7 +1,23 @@
 """What a backend says about itself."""
 
+from typing import Literal
+
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Scalar
+from ovbench.schema.model import ModelInfo
+
+ServerKind = Literal["llama-server", "vllm", "model-server", "plain"]
+
+
+class Served(Frozen):
+    """What a server tells of itself."""
+
+    kind: ServerKind
+    version: str | None = None
+    model: ModelInfo
+    """Its `name` is the one that the server knows it by."""
+    has_tokenizer: bool = False
+    """It renders, encodes and decodes on request, and takes token ids as a prompt."""
 
 
 class Description(Frozen):
@@ -22,3 +38,4 @@ class Description(Frozen):
     requested: dict[str, Scalar] = {}
     effective: dict[str, str] = {}
     compile_cache_hit: bool | None = None
+    server: Served | None = None

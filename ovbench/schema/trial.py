@@ -11,6 +11,8 @@ from ovbench.schema.load import LoadTest
 from ovbench.schema.quality import Score
 
 Phase = Literal["warm-up", "measured"]
+Forcing = Literal["ignore_eos", "masked_eos", "none"]
+"""How fixed mode gets its length: by running past end tokens, by forbidding them, or not at all."""
 
 
 class Output(Frozen):
@@ -26,9 +28,23 @@ class Output(Frozen):
     text: str
     """The whole output as an application would show it, without special tokens."""
     answer: str
-    """The text up to `end_token_at`."""
+    """The text up to `end_token_at`, without the reasoning that a server sent apart."""
     tail: str | None = None
     """What was forced after the end token, with special tokens spelled out."""
+
+
+class Exchange(Frozen):
+    """What only a request to a server has."""
+
+    endpoint: Literal["chat", "completions"]
+    length_forced_by: Forcing | None = None
+    cached_tokens: int | None = None
+    counts_estimated: bool = False
+    """The server sent no usage."""
+    steps_estimated: bool = False
+    """Its chunks were not one token each. Where it did not say, `step_tokens` go by their text's length."""
+    server_cpu_s: float | None = None
+    """Of a server on this machine whose processes could be seen."""
 
 
 class Generation(Frozen):
@@ -44,12 +60,15 @@ class Generation(Frozen):
     templated: bool = False
     stop_token_ids: tuple[int, ...] | None = None
     clock: Literal["runtime", "client"] = "runtime"
-    cache: Literal["cold", "warm"] = "cold"
+    cache: Literal["cold", "warm"] | None = "cold"
+    """None where a server neither lets us decide nor tells."""
     streamed: bool = False
     beams: int = 1
     drafted_tokens: int | None = None
     accepted_tokens: int | None = None
     device_memory_mb: float | None = None
+    exchange: Exchange | None = None
+    """Where a server generated."""
 
 
 class Failure(Frozen):
