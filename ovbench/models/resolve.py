@@ -21,11 +21,11 @@ from ovbench.models.source import (
     MODEL_XML,
     Source,
     holds_ir,
-    is_address,
     is_hub_id,
     needed_files,
     weight_files,
 )
+from ovbench.schema.address import is_address
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress

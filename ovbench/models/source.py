@@ -5,9 +5,9 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from ovbench.models import config as configs
+from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.base import content_id
 from ovbench.schema.model import Format
 
@@ -60,10 +60,6 @@ def origin_id(place: Path | str) -> str:
     return content_id(os.path.normcase(place.resolve()) if isinstance(place, Path) else place.lower())
 
 
-def is_address(typed: str) -> bool:
-    return bool(re.match(r"https?://", typed, re.IGNORECASE))
-
-
 def part_names(name: str) -> list[str]:
     """All files of the GGUF model that this one belongs to."""
     part = _GGUF_PART.fullmatch(name)
@@ -73,7 +69,7 @@ def part_names(name: str) -> list[str]:
 
 def display_name(typed: str) -> str:
     if is_address(typed):
-        return urlsplit(typed).netloc.rpartition("@")[2]
+        return parse_address(typed).name
     path = Path(os.path.abspath(typed.removeprefix(HUB_PREFIX)))  # noqa: PTH100 - keep a symlink's own name
     if path.suffix == ".gguf":
         return part[1] if (part := _GGUF_PART.fullmatch(path.name)) else path.stem

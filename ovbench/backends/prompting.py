@@ -1,0 +1,124 @@
+"""From messages to exactly the token ids that are sent, and from generated ids back to text."""
+
+import bisect
+import itertools
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from ovbench.schema.backend import Prepared
+from ovbench.schema.case import Formatting, Workload
+from ovbench.schema.errors import InputError
+from ovbench.schema.prompt import Message
+from ovbench.schema.text import excerpt
+
+_UNLIKE_TEXTS = ("The", "A")
+
+
+class Prompting(ABC):
+    @abstractmethod
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """All ids of a text of any length, or else an error."""
+
+    @abstractmethod
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str: ...
+
+    @abstractmethod
+    def has_template(self, formatting: Formatting) -> bool: ...
+
+    @abstractmethod
+    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str: ...
+
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+        templated = self.has_template(workload.formatting)
+        self._check_system_prompt(workload.formatting, messages)
+        started, tokenize_ms = time.perf_counter(), None
+        if workload.input_tokens:
+            ids = self._exactly(workload.input_tokens, workload.formatting, messages)
+        else:
+            ids = self._ids(workload.formatting, messages)
+            tokenize_ms = 1000 * (time.perf_counter() - started)
+        if workload.depth and workload.filler:
+            start = self._frame(workload.formatting, messages)[0]
+            ids[start:start] = self._filler(workload.depth, workload.filler)
+        if not ids:
+            raise InputError(
+                f'prompt "{workload.prompt.id}" has no tokens.', "Check its text and the template."
+            )
+        return Prepared(token_ids=tuple(ids), templated=templated, tokenize_ms=tokenize_ms)
+
+    def token_id(self, token: str) -> int:
+        """A token given as its id or as its text."""
+        if token.isascii() and token.isdigit():
+            return int(token)
+        ids = self.encode(token)
+        # SentencePiece may put a space token in front.
+        if len(ids) == 1 or (ids and self.decode(ids[-1:], special_tokens=True) == token):
+            return ids[-1]
+        raise InputError(
+            f'--stop-token "{excerpt(token)}" is {len(ids)} tokens for this model, not one.',
+            "Check its spelling, or use --stop-string.",
+        )
+
+    def answer_length(
+        self, ids: Sequence[int], stop_ids: set[int], stop_strings: Sequence[str]
+    ) -> int | None:
+        """Tokens up to and including the first at which generation would stop."""
+
+        def has_stop_string(length: int) -> bool:
+            text = self.decode(ids[:length], special_tokens=True)
+            return any(stop in text for stop in stop_strings)
+
+        end = next((position for position, token in enumerate(ids, start=1) if token in stop_ids), None)
+        if stop_strings and has_stop_string(end or len(ids)):
+            return bisect.bisect_left(range(end or len(ids)), True, key=has_stop_string)
+        return end
+
+    def _ids(self, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
+        # A template writes its own BOS; letting the tokenizer add one too would double it.
+        return self.encode(
+            self.render(formatting, messages), add_special_tokens=not self.has_template(formatting)
+        )
+
+    def _check_system_prompt(self, formatting: Formatting, messages: Sequence[Message]) -> None:
+        if formatting.system and not self.has_template(formatting):
+            raise InputError(
+                "this model has no chat template, so it has no place for a system prompt.",
+                "Put that text into the prompt, or give --chat-template FILE.",
+            )
+        if messages[0].role == "system" and messages[0].content.strip() not in self.render(
+            formatting, messages
+        ):
+            raise InputError(
+                "this model's chat template drops the system prompt.",
+                "Put that text into the prompt instead.",
+            )
+
+    def _exactly(self, count: int, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
+        """The text of the only turn, repeated or cut, between whole template tokens."""
+        head, foot, ids = self._frame(formatting, messages)
+        if count <= head + foot:
+            raise InputError(
+                f"--input-tokens {count} leaves no room for text: the template is {head + foot} tokens.",
+                f"Ask for {head + foot + 1} or more, or use --raw.",
+            )
+        return ids[:head] + self._filler(count - head - foot, messages[-1].content) + ids[len(ids) - foot :]
+
+    def _frame(self, formatting: Formatting, messages: Sequence[Message]) -> tuple[int, int, list[int]]:
+        """How many tokens stand before and after the first question, and all ids with a stand-in for it."""
+        first = next(index for index, message in enumerate(messages) if message.role == "user")
+        one, other = (
+            self._ids(
+                formatting, [*messages[:first], Message(role="user", content=text), *messages[first + 1 :]]
+            )
+            for text in _UNLIKE_TEXTS
+        )
+        return _shared_start(one, other), _shared_start(one[::-1], other[::-1]), one
+
+    def _filler(self, count: int, text: str) -> list[int]:
+        return list(itertools.islice(itertools.cycle(self.encode(text + "\n\n")), count))
+
+
+def _shared_start(one: list[int], other: list[int]) -> int:
+    pairs = list(zip(one, other, strict=False))
+    return next((index for index, (left, right) in enumerate(pairs) if left != right), len(pairs))
