@@ -6,7 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from ovbench.analysis.findings import all_findings
-from ovbench.analysis.load import load_findings, load_rows
+from ovbench.analysis.load import load_rows
+from ovbench.analysis.load_findings import load_findings
 from ovbench.analysis.names import case_names
 from ovbench.analysis.quality import put_beside_speed, quality_findings, quality_rows
 from ovbench.analysis.rows import Row, build_rows

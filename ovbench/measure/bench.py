@@ -1,32 +1,45 @@
 """One backend under measurement. Each public method is a request that the worker answers."""
 
 import time
+from collections.abc import Callable
 
 from ovbench.host.machine import describe_environment
 from ovbench.measure.contention import ContentionWatch
 from ovbench.measure.energy import EnergyMeter
+from ovbench.measure.load import LoadGenerator
 from ovbench.measure.memory import MemoryWatch
 from ovbench.measure.scoring import Diverged, Examiner, Scored, Spooled
 from ovbench.schema.backend import Backend, Demand, Prepared, Runtime, TextSink
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.description import Description
+from ovbench.schema.load import Load, LoadTest, Submitter
 from ovbench.schema.machine import Environment
 from ovbench.schema.prompt import Message
 from ovbench.schema.scoring import Span
 from ovbench.schema.trial import Contention, Generation, Memory, Process
 
 
-class Measured(Frozen):
-    generation: Generation
+class Watched(Frozen):
+    """What was seen of the process and the machine meanwhile."""
+
     memory: Memory
     contention: Contention
     energy_j: float | None
 
 
+class Measured(Watched):
+    generation: Generation
+
+
+class LoadTested(Watched):
+    test: LoadTest
+
+
 class Bench:
     _backend: Backend
     _examiner: Examiner
+    _submitter: Submitter
 
     def __init__(self, runtime: Runtime, sink: TextSink) -> None:
         self._runtime = runtime
@@ -50,16 +63,27 @@ class Bench:
         return self._backend.prepare(workload, messages)
 
     def load(self, demand: Demand) -> Process:
-        with MemoryWatch() as memory:
-            started = time.perf_counter()
+        def start() -> Description:
             self._backend.load(demand)
-            # The tokenizer was loaded by `open`, and an application waits for both.
-            load_s = round(self._open_s + time.perf_counter() - started, 4)
-        return Process(
-            load_s=load_s,
-            memory=memory.reading,
-            description=self._backend.describe(),
-            energy_unavailable=self._energy.unavailable,
+            return self._backend.describe()
+
+        return self._loaded(start)
+
+    def load_for_many(self, demand: Demand) -> Process:
+        def start() -> Description:
+            self._submitter = self._backend.submitter(demand)
+            return self._submitter.describe()
+
+        return self._loaded(start)
+
+    def apply_load(self, load: Load, mix: list[tuple[Workload, Prepared]]) -> LoadTested:
+        generator = LoadGenerator(self._submitter, load, mix, lambda share: self._sink(str(share)))
+        with MemoryWatch() as memory:
+            contention, energy = ContentionWatch(), self._energy.start()
+            generator.run()
+            energy_j, meanwhile = self._energy.joules_since(energy), contention.read()
+        return LoadTested(
+            test=generator.result(), memory=memory.reading, contention=meanwhile, energy_j=energy_j
         )
 
     def generate(self, workload: Workload, prepared: Prepared, stream: bool) -> Measured:
@@ -92,3 +116,16 @@ class Bench:
 
     def diverge(self, span: Span, file: str) -> Diverged:
         return self._examiner.diverge(span, file)
+
+    def _loaded(self, start: Callable[[], Description]) -> Process:
+        with MemoryWatch() as memory:
+            started = time.perf_counter()
+            description = start()
+            # The tokenizer was loaded by `open`, and an application waits for both.
+            load_s = round(self._open_s + time.perf_counter() - started, 4)
+        return Process(
+            load_s=load_s,
+            memory=memory.reading,
+            description=description,
+            energy_unavailable=self._energy.unavailable,
+        )

@@ -1,17 +1,145 @@
 """Many requests at once: what is asked, and what became of each."""
 
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
 
-from ovbench.schema.base import Frozen
+from ovbench.schema.base import Frozen, content_id
+from ovbench.schema.case import Workload
+from ovbench.schema.description import Description
+
+if TYPE_CHECKING:
+    from ovbench.schema.backend import Prepared
+
+Outcome = Literal["completed", "dropped", "failed", "timeout"]
+"""Dropped: turned away for lack of room, which is no fault. A timeout counts as failed."""
+Cache = Literal["cold", "warm"] | None
+"""Whether the prompt could come from a prefix cache. None where a server neither lets us decide nor tells."""
+
+# Among a Case's properties, these are for GenAI's scheduler and not for the device.
+KV_CACHE_TOKENS = "kv_cache_tokens"
+MAX_BATCHED_TOKENS = "max_batched_tokens"
+
+
+class Slo(Frozen):
+    """A request is good if it completes within every limit."""
+
+    ttft_ms: float | None = None
+    tpot_ms: float | None = None
+    e2e_ms: float | None = None
+    attainment: float = 0.99
+    """The share of a level's requests that must be good."""
+
+    @property
+    def limits_ms(self) -> dict[str, float]:
+        return self.model_dump(exclude={"attainment"}, exclude_none=True)
 
 
 class Load(Frozen):
-    """One level of load."""
+    """One level of load: a closed loop of `concurrency` users, or an open one of `rate` requests a second."""
+
+    workload_ids: tuple[str, ...]
+    """Of the record's `workloads`. The requests take them in turn."""
+    concurrency: int | None = None
+    rate: float | None = None
+    requests: int | None = None
+    duration_s: float | None = None
+    """Sending ends at `requests` or here, whichever comes first. What was sent is waited for."""
+    max_in_flight: int | None = None
+    """In an open loop, an arrival that finds this many requests unanswered is dropped."""
+    timeout_s: float = 600.0
+    seed: int = 0
+    slo: Slo | None = None
+
+    @property
+    def id(self) -> str:
+        return content_id(self)
+
+
+class Request(Frozen):
+    """Times are counted from the start of the level."""
+
+    workload: int = 0
+    """Its place in the Load's `workload_ids`."""
+    outcome: Outcome
+    error: str | None = None
+    due_ms: float
+    """The scheduled arrival. In a closed loop, when its user was free to ask."""
+    sent_ms: float | None
+    ended_ms: float
+    step_times_ms: tuple[float, ...] = ()
+    """When each of the runtime's steps, or each of a server's chunks, brought tokens."""
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    first_step_tokens: int | None = None
+    counts_estimated: bool = False
+    """The server sent no usage."""
+    steps_estimated: bool = False
+    """Its chunks were not one token each."""
+    cache: Cache = None
+    token_ids: tuple[int, ...] | None = None
+    end_token_at: int | None = None
+    answer: str = ""
+    """The text, up to `end_token_at` where that is known."""
 
 
 class LoadTest(Frozen):
     kind: Literal["load-test"] = "load-test"
+    requests: tuple[Request, ...]
+    wall_ms: float
+    """Until the last request ended, and in an open loop at least the span of the schedule."""
+    clock: Literal["runtime", "client"] = "runtime"
+    kv_cache_use: tuple[tuple[float, float], ...] = ()
+    """Pairs of a time and the share of the cache that was in use up to it."""
+    client_lags_ms: tuple[float, ...] = ()
+    """Samples of how long the load generator itself kept a token or a request waiting."""
+
+
+@dataclass(eq=False)
+class Flight:
+    """A request under way, which its Submitter fills in. Times are of time.perf_counter."""
+
+    workload: Workload
+    prepared: "Prepared"
+    sent_s: float | None = None
+    ended_s: float | None = None
+    outcome: Outcome = "completed"
+    error: str | None = None
+    step_times_s: list[float] = field(default_factory=list)
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    first_step_tokens: int | None = None
+    counts_estimated: bool = False
+    steps_estimated: bool = False
+    cache: Cache = None
+    token_ids: list[int] | None = None
+    end_token_at: int | None = None
+    answer: str = ""
+
+    def end(self, at_s: float, outcome: Outcome = "completed", error: str | None = None) -> None:
+        self.ended_s, self.outcome, self.error = at_s, outcome, error
+
+
+@dataclass
+class Gauges:
+    """What a Submitter saw of itself. See LoadTest."""
+
+    clock: Literal["runtime", "client"]
+    kv_cache_use: list[tuple[float, float]] = field(default_factory=list)
+    client_lags_s: list[float] = field(default_factory=list)
 
 
 class Submitter(Protocol):
-    """Serves many requests at once."""
+    """Serves many requests at once. It has no thread: work is done only inside `advance`."""
+
+    def describe(self) -> Description: ...
+
+    def submit(self, flight: Flight) -> None: ...
+
+    def advance(self, wait_s: float) -> list[Flight]:
+        """Work for about `wait_s` at most, and return as soon as flights have ended, with those."""
+
+    def cancel(self, flight: Flight) -> None:
+        """Give up one that has not ended. `advance` will not return it."""
+
+    def settle(self, flights: list[Flight]) -> Gauges:
+        """After a level: do what was put off so as not to be timed, and start new gauges."""

@@ -13,12 +13,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 from ovbench.host.children import end_child, start_child
-from ovbench.measure.bench import Measured
+from ovbench.measure.bench import LoadTested, Measured
 from ovbench.measure.scoring import Diverged, Scored, Spooled
 from ovbench.schema.backend import Demand, Prepared
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
+from ovbench.schema.load import Load
 from ovbench.schema.machine import Environment
 from ovbench.schema.prompt import Message
 from ovbench.schema.scoring import Span
@@ -28,6 +29,8 @@ from ovbench.worker.messages import send, unpack_error
 GENAI_RUNTIME = "ovbench.backends.genai.runtime"
 # For all but generation. Compiling a large model for an NPU can take many minutes.
 SETUP_TIMEOUT_S = 3600.0
+# Beyond a request's timeout, for working out the result of a level of load.
+SILENCE_GRACE_S = 60.0
 # Windows does not deliver Ctrl-C to a thread that is waiting, so no wait is longer than this.
 _WAKE_INTERVAL_S = 0.5
 _LOG_TAIL_BYTES = 2000
@@ -89,6 +92,23 @@ class Worker:
         )
         return Measured.model_validate(reply)
 
+    def load_for_many(self, demand: Demand) -> Process:
+        return Process.model_validate(self._call("load_for_many", demand=demand))
+
+    def apply_load(
+        self, load: Load, mix: Sequence[tuple[Workload, Prepared]], on_progress: Callable[[float], None]
+    ) -> LoadTested:
+        """The worker gives up late requests by itself. It is ended only if it falls silent."""
+        reply = self._call(
+            "apply_load",
+            load.timeout_s + SILENCE_GRACE_S,
+            lambda share: on_progress(float(share)),
+            renewed=True,
+            load=load,
+            mix=list(mix),
+        )
+        return LoadTested.model_validate(reply)
+
     def forget(self) -> None:
         self._call("forget")
 
@@ -135,13 +155,18 @@ class Worker:
         name: str,
         timeout_s: float = SETUP_TIMEOUT_S,
         on_text: Callable[[str], None] | None = None,
+        *,
+        renewed: bool = False,
         **arguments: Any,
     ) -> Any:
+        """With `renewed`, the time starts again at each piece of text."""
         self._send(call=name, arguments=arguments)
         deadline = time.monotonic() + timeout_s
         while "text" in (reply := self._next_reply(deadline, timeout_s)):
             assert on_text
             on_text(reply["text"])
+            if renewed:
+                deadline = time.monotonic() + timeout_s
         if "error" in reply:
             raise unpack_error(reply["error"])
         return reply["result"]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from ovbench.measure.bench import Measured
+from ovbench.measure.bench import LoadTested, Measured, Watched
 from ovbench.schema.record import Stored
 from ovbench.schema.trial import Failure, Trial
 from ovbench.store.writer import ResultWriter
@@ -25,14 +25,15 @@ class Recorder:
     def any_failed(self) -> bool:
         return "failure" in self._kinds.values()
 
-    def add(self, outcome: Measured | Failure, **fields: object) -> Trial:
-        if isinstance(outcome, Measured):
+    def add(self, outcome: Measured | LoadTested | Failure, **fields: object) -> Trial:
+        if isinstance(outcome, Watched):
             fields |= {
                 "memory": outcome.memory,
                 "contention": outcome.contention,
                 "energy_j": outcome.energy_j,
             }
-        payload = outcome.generation if isinstance(outcome, Measured) else outcome
+        payload: object = outcome.generation if isinstance(outcome, Measured) else outcome
+        payload = outcome.test if isinstance(outcome, LoadTested) else payload
         trial = Trial.model_validate({"host_id": self._host_id, "payload": payload, **fields})
         self.writer.append(trial)
         self._remember(trial)

@@ -1,12 +1,143 @@
-"""Many requests at once, on ContinuousBatchingPipeline."""
+"""Many requests at once, on ContinuousBatchingPipeline.
 
+Its step() holds the GIL and its reads block, so one thread admits, steps and drains. That delays nothing:
+the pipeline takes in new requests only between steps.
+"""
+
+import itertools
+import math
+import time
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+
+from ovbench.backends.device_rules import ATTENTION
+from ovbench.backends.genai.compiled_settings import recording_settings
+from ovbench.backends.genai.decoding import generation_config
+from ovbench.backends.genai.load_settings import block_tokens, paged_cache, pipeline_properties
 from ovbench.backends.genai.prompting import Prompter
 from ovbench.schema.backend import Demand
-from ovbench.schema.case import Case
+from ovbench.schema.case import Case, Workload
+from ovbench.schema.description import Description
+from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Flight, Gauges
+
+_NO_ROOM = "GenAI's scheduler found no room for it in the KV cache."
 
 
 class BatchingSubmitter:
     def __init__(self, case: Case, path: Path, prompter: Prompter, demand: Demand) -> None:
-        raise NotImplementedError
+        self._case = case
+        self._prompter = prompter
+        properties = pipeline_properties(case, demand, "PA")
+        del properties[ATTENTION]
+        scheduler, block = genai.SchedulerConfig(), block_tokens(case.device)
+        scheduler.enable_prefix_caching = case.prefix_cache
+        scheduler.max_num_batched_tokens = properties.pop(
+            MAX_BATCHED_TOKENS, scheduler.max_num_batched_tokens
+        )
+        # A fixed size: a cache that is left to grow is copied in the middle of somebody's answer.
+        asked_blocks = math.ceil(int(properties.pop(KV_CACHE_TOKENS, 0)) / block)
+        scheduler.num_kv_blocks = asked_blocks or paged_cache(case, demand).blocks
+        with recording_settings() as effective:
+            self._pipeline = genai.ContinuousBatchingPipeline(
+                path, prompter.tokenizer, scheduler, case.device, **properties, **_draft(case, demand)
+            )
+        self._description = Description(
+            backend="genai",
+            execution_devices=tuple(effective.get("EXECUTION_DEVICES", "").split()),
+            attention="PA",
+            threads=int(effective.get("INFERENCE_NUM_THREADS", 0)) or None,
+            prefix_cache=case.prefix_cache,
+            stop_token_ids=tuple(sorted(self._pipeline.get_config().stop_token_ids)),
+            requested=properties
+            | {
+                KV_CACHE_TOKENS: scheduler.num_kv_blocks * block,
+                MAX_BATCHED_TOKENS: scheduler.max_num_batched_tokens,
+            },
+            effective=effective,
+        )
+        self._numbers = itertools.count()
+        self._handles: dict[Flight, Any] = {}
+        self._stop_ids: dict[tuple[str, ...], set[int]] = {}
+        self._gauges = Gauges("runtime")
+        self._stepped_s: float | None = None
+
+    def describe(self) -> Description:
+        return self._description
+
+    def submit(self, flight: Flight) -> None:
+        ids = flight.prepared.token_ids
+        flight.sent_s, flight.input_tokens, flight.token_ids = time.perf_counter(), len(ids), []
+        flight.cache = "warm" if self._case.prefix_cache else "cold"
+        config = generation_config(self._case, flight.workload, self._stop_set(flight.workload))
+        tensor = ov.Tensor(np.array([ids], dtype=np.int64))
+        self._handles[flight] = self._pipeline.add_request(next(self._numbers), tensor, config)
+
+    def advance(self, wait_s: float) -> list[Flight]:
+        if not self._handles:
+            self._stepped_s = None
+            time.sleep(wait_s)
+            return []
+        if self._stepped_s:
+            self._gauges.client_lags_s.append(time.perf_counter() - self._stepped_s)
+        self._pipeline.step()
+        now_s = self._stepped_s = time.perf_counter()
+        self._gauges.kv_cache_use.append((now_s, self._pipeline.get_metrics().cache_usage / 100))
+        ended = [flight for flight, handle in self._handles.items() if _drain(flight, handle, now_s)]
+        for flight in ended:
+            del self._handles[flight]
+        return ended
+
+    def cancel(self, flight: Flight) -> None:
+        self._handles.pop(flight).cancel()
+        # A step that finds only cancelled requests drops all that are there, so they must not meet new ones
+        # in a full cache.
+        while not self._handles and self._pipeline.has_non_finished_requests():
+            self._pipeline.step()
+
+    def settle(self, flights: list[Flight]) -> Gauges:
+        for flight in flights:
+            if ids := flight.token_ids:
+                stop_ids, stop_strings = self._stop_set(flight.workload), flight.workload.stop_strings
+                flight.output_tokens = len(ids)
+                flight.end_token_at = self._prompter.answer_length(ids, stop_ids, stop_strings)
+                flight.answer = self._prompter.decode(ids[: flight.end_token_at])
+        gauges, self._gauges, self._stepped_s = self._gauges, Gauges("runtime"), None
+        return gauges
+
+    def _stop_set(self, workload: Workload) -> set[int]:
+        if workload.stop_tokens not in self._stop_ids:
+            extra = map(self._prompter.token_id, workload.stop_tokens)
+            self._stop_ids[workload.stop_tokens] = {*self._description.stop_token_ids, *extra}
+        return self._stop_ids[workload.stop_tokens]
+
+
+def _draft(case: Case, demand: Demand) -> dict[str, Any]:
+    if not demand.draft_location:
+        return {}
+    threads = {"INFERENCE_NUM_THREADS": case.threads} if case.threads else {}
+    return {"draft_model": genai.draft_model(demand.draft_location, case.device, **threads)}
+
+
+def _drain(flight: Flight, handle: Any, now_s: float) -> bool:
+    """Takes what the step gave this request, and says whether it has ended."""
+    assert flight.token_ids is not None
+    before = len(flight.token_ids)
+    while handle.can_read():
+        for output in handle.read().values():
+            flight.token_ids += output.generated_ids
+    if len(flight.token_ids) > before:
+        flight.step_times_s.append(now_s)
+        flight.first_step_tokens = flight.first_step_tokens or len(flight.token_ids)
+    status = handle.get_status()
+    if status == genai.GenerationStatus.RUNNING:
+        return False
+    # No exception tells of a request that did not fit, and it may have had tokens already.
+    if status == genai.GenerationStatus.IGNORED:
+        flight.end(now_s, "dropped", _NO_ROOM)
+    else:
+        flight.end(now_s)
+    return True

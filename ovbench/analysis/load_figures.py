@@ -1,0 +1,141 @@
+"""The figures of one level of load, as pure functions of its stored requests."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from ovbench.analysis.metrics import percentile
+from ovbench.schema.load import Load, LoadTest, Request, Slo
+
+PERCENTS = (50, 90, 99)
+_FEWEST_FOR_A_MEDIAN = 5
+_FEWEST_FOR_A_TREND = 12
+
+
+def latencies_ms(load: Load, request: Request) -> dict[str, float | None]:
+    """An open loop counts from the scheduled arrival, so that a request that had to wait shows it."""
+    start_ms = request.due_ms if load.rate or request.sent_ms is None else request.sent_ms
+    times = request.step_times_ms
+    gained = (request.output_tokens or 0) - (request.first_step_tokens or 1)
+    return {
+        "ttft_ms": times[0] - start_ms if times else None,
+        "tpot_ms": (times[-1] - times[0]) / gained if len(times) > 1 and gained > 0 else None,
+        "e2e_ms": request.ended_ms - start_ms,
+    }
+
+
+def is_good(load: Load, slo: Slo, request: Request) -> bool:
+    """An answer that came all at once has no TPOT to miss. One without a token has missed its TTFT."""
+    seen = latencies_ms(load, request)
+    if request.outcome != "completed" or seen["ttft_ms"] is None:
+        return False
+    return all((seen[key] or 0) <= limit for key, limit in slo.limits_ms.items())
+
+
+def samples_needed(percent: int) -> int:
+    """With fewer, not one sample is expected beyond the percentile."""
+    return max(_FEWEST_FOR_A_MEDIAN, math.ceil(100 / (100 - percent)))
+
+
+def level_figures(load: Load, tests: Sequence[LoadTest]) -> dict[str, Any]:
+    """Rounds are pooled. Latencies and tokens are those of the completed requests."""
+    requests = [request for test in tests for request in test.requests]
+    completed = [request for request in requests if request.outcome == "completed"]
+    dropped = sum(request.outcome == "dropped" for request in requests)
+    wall_s = sum(test.wall_ms for test in tests) / 1000
+    inputs = [request.input_tokens for request in completed if request.input_tokens is not None]
+    outputs = [request.output_tokens or 0 for request in completed]
+    busy_s = sum(each.ended_ms - each.sent_ms for each in requests if each.sent_ms is not None) / 1000
+
+    def per_second(count: float) -> float | None:
+        return count / wall_s if wall_s else None
+
+    good = sum(is_good(load, load.slo, request) for request in requests) if load.slo and requests else None
+    return {
+        "requests": len(requests),
+        "completed": len(completed),
+        "failed": len(requests) - len(completed) - dropped,
+        "dropped": dropped,
+        "wall_s": wall_s or None,
+        "mean_in_flight": per_second(busy_s),
+        "input_tokens": statistics.fmean(inputs) if inputs else None,
+        "output_tokens": statistics.fmean(outputs) if outputs else None,
+        "completed_rps": per_second(len(completed)),
+        "total_tok_s": per_second(sum(outputs)),
+        **_percentiles(load, completed),
+        "goodput_rps": None if good is None else per_second(good),
+        "slo_attainment": None if good is None else good / len(requests),
+        "meets_slo": good / len(requests) >= load.slo.attainment if load.slo and good is not None else None,
+        **_kv_cache(tests),
+        **_client(tests),
+    }
+
+
+def latency_growth(load: Load, test: LoadTest) -> float | None:
+    """How many times longer the last third of the arrivals took than the first."""
+    waits = [latencies_ms(load, each)["e2e_ms"] or 0 for each in test.requests if each.outcome == "completed"]
+    if len(waits) < _FEWEST_FOR_A_TREND:
+        return None
+    third = len(waits) // 3
+    first = statistics.median(waits[:third])
+    return statistics.median(waits[-third:]) / first if first else None
+
+
+def _percentiles(load: Load, completed: Sequence[Request]) -> dict[str, Any]:
+    each = [latencies_ms(load, request) for request in completed]
+    samples = {
+        name: sorted(value for one in each if (value := one[f"{name}_ms"]) is not None)
+        for name in ("ttft", "tpot", "e2e")
+    }
+    samples["itl"] = sorted(
+        later - earlier
+        for request in completed
+        if not request.steps_estimated
+        for earlier, later in pairwise(request.step_times_ms)
+    )
+    figures: dict[str, Any] = {}
+    too_few = []
+    for name, values in samples.items():
+        for percent in PERCENTS:
+            figures[key := f"{name}_p{percent}_ms"] = percentile(values, percent)
+            if 0 < len(values) < samples_needed(percent):
+                too_few.append(key)
+        figures[f"{name}_mean_ms"] = statistics.fmean(values) if values else None
+        figures[f"{name}_max_ms"] = max(values, default=None)
+    return figures | {"too_few_samples": too_few}
+
+
+def _kv_cache(tests: Sequence[LoadTest]) -> dict[str, float | None]:
+    """The mean is over time. Between requests the cache is empty, which no reading shows."""
+    peak = max((use for test in tests for _, use in test.kv_cache_use), default=None)
+    area = 0.0
+    for test in tests:
+        # A step cannot have begun before the oldest request that was still there at its end.
+        spans = iter(
+            sorted((each.sent_ms, each.ended_ms) for each in test.requests if each.sent_ms is not None)
+        )
+        before_ms, span = 0.0, next(spans, None)
+        for at_ms, use in test.kv_cache_use:
+            while span and span[1] < at_ms:
+                span = next(spans, None)
+            area += use * max(0.0, at_ms - max(before_ms, span[0] if span else at_ms))
+            before_ms = at_ms
+    wall_ms = sum(test.wall_ms for test in tests)
+    return {"kv_cache_peak": peak, "kv_cache_mean": area / wall_ms if peak is not None and wall_ms else None}
+
+
+def _client(tests: Sequence[LoadTest]) -> dict[str, float | None]:
+    # In the worker a request waits for the step in progress, which is the runtime's queueing and not our lag.
+    late_ms = [
+        request.sent_ms - request.due_ms
+        for test in tests
+        if test.clock == "client"
+        for request in test.requests
+        if request.sent_ms is not None
+    ]
+    return {
+        "client_lag_p99_ms": percentile([lag for test in tests for lag in test.client_lags_ms], 99),
+        "send_delay_p99_ms": percentile(late_ms, 99),
+    }

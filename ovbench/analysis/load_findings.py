@@ -1,0 +1,295 @@
+"""What a reader of load rows has to know."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from ovbench.analysis.diagnosis.output import broken_output
+from ovbench.analysis.load import Level, LoadRow, curve_name, curves, levels_of
+from ovbench.analysis.load_figures import latency_growth, samples_needed
+from ovbench.schema.finding import Finding, Severity
+from ovbench.schema.load import Request
+from ovbench.schema.record import Stored
+from ovbench.schema.text import counted, excerpt, shell_line
+from ovbench.schema.trial import Failure, Output
+
+FULL_CACHE = 0.99
+BUSY_CLIENT = 0.9
+# A lag matters if it is both more than a timer's error and a visible part of what is measured.
+LEAST_LAG_MS = 5.0
+LAG_SHARE = 0.1
+GROWTH = 1.5
+SERVED_SHARE = 0.9
+_NAMED = 4
+
+
+def load_findings(stored: Stored, rows: list[LoadRow]) -> list[Finding]:
+    if not rows:
+        return []
+    levels = {level.id: level for level in levels_of(stored)}
+    found = []
+    for own in curves(rows):
+        curve = _Curve(own, levels, curve_name(own[0], rows))
+        found += [finding for rule in _RULES for finding in rule(curve)]
+    return [*found, *_too_few(rows)]
+
+
+def slo_text(slo: Mapping[str, float]) -> str:
+    limits = [f"{key[:-3].upper()} within {value:,g} ms" for key, value in slo.items() if key != "attainment"]
+    return f"{' and '.join(limits)} for {100 * slo['attainment']:g}% of the requests"
+
+
+class _Curve:
+    def __init__(self, rows: Sequence[LoadRow], levels: Mapping[str, Level], name: str) -> None:
+        self.rows = rows
+        self.case = levels[rows[0]["id"]].case
+        self._levels = levels
+        self._prefix = f"{name}: " if name else ""
+
+    def level(self, row: LoadRow) -> Level:
+        return self._levels[row["id"]]
+
+    def about(
+        self,
+        rows: Sequence[LoadRow],
+        code: str,
+        severity: Severity,
+        message: str,
+        remedy: str,
+        **evidence: Any,
+    ) -> Finding:
+        return Finding(
+            code=code,
+            severity=severity,
+            message=self._prefix + message,
+            remedy=remedy,
+            evidence=evidence,
+            rows=tuple(row["id"] for row in rows),
+        )
+
+
+def _naming(rows: Sequence[LoadRow], detail: Callable[[LoadRow], str] | None = None) -> str:
+    names = [row["level"] + (f" ({detail(row)})" if detail else "") for row in rows[:_NAMED]]
+    return ", ".join(names) + (f" and {len(rows) - _NAMED} more" if len(rows) > _NAMED else "")
+
+
+def _lost_levels(curve: _Curve) -> Iterator[Finding]:
+    remedies = {
+        "timeout": "Raise --timeout, or lower the load.",
+        "crash": "Check that memory did not run out; --kv-cache-tokens makes the cache smaller.",
+        "error": "Change what the message names.",
+    }
+    hit: dict[Failure, dict[str, LoadRow]] = {}
+    for row in curve.rows:
+        for trial in curve.level(row).trials:
+            if isinstance(trial.payload, Failure):
+                hit.setdefault(trial.payload, {})[row["id"]] = row
+    for failure, by_id in hit.items():
+        rows = list(by_id.values())
+        message = f"The level of {_naming(rows)} failed at {failure.stage}: {failure.message}"
+        evidence: dict[str, Any] = {"cause": failure.cause, "stage": failure.stage}
+        yield curve.about(rows, "case-failed", "error", message, remedies[failure.cause], **evidence)
+
+
+def _unanswered(curve: _Curve) -> Iterator[Finding]:
+    kinds: list[tuple[str, tuple[str, ...], str]] = [
+        ("failed", ("failed", "timeout"), "Change what the message names; for a timeout, raise --timeout."),
+        (
+            "dropped",
+            ("dropped",),
+            "Lower the load, or make room: --kv-cache-tokens, --max-in-flight or the server's own limit.",
+        ),
+    ]
+    for key, outcomes, remedy in kinds:
+        if not (hit := [row for row in curve.rows if row[key]]):
+            continue
+        reasons = Counter(each.error or "" for row in hit for each in curve.level(row).requests(*outcomes))
+        counts = ", ".join(f"{row[key]:,} of {row['requests']:,} at {row['level']}" for row in hit)
+        message = (
+            f"Requests {'failed' if key == 'failed' else 'were dropped'}: {counts}. The latencies leave them "
+            f"out. {'Most often' if len(reasons) > 1 else 'Why'}: "
+            f"{excerpt(reasons.most_common(1)[0][0], 300)}"
+        )
+        severe = key == "failed" or not all(row["completed"] for row in hit)
+        evidence = dict(reasons.most_common(_NAMED))
+        yield curve.about(
+            hit, f"requests-{key}", "error" if severe else "warning", message, remedy, reasons=evidence
+        )
+
+
+def _broken_answers(curve: _Curve) -> Iterator[Finding]:
+    def fault(request: Request) -> str | None:
+        output = Output(
+            token_ids=request.token_ids,
+            token_count=request.output_tokens or 0,
+            finish_reason="length",
+            end_token_at=request.end_token_at,
+            text=request.answer,
+            answer=request.answer,
+        )
+        return broken_output(output)
+
+    faults = {
+        row["id"]: list(filter(None, map(fault, curve.level(row).requests("completed"))))
+        for row in curve.rows
+    }
+    if hit := [row for row in curve.rows if faults[row["id"]]]:
+        named = _naming(hit, lambda row: f"{len(faults[row['id']]):,} of {row['completed']:,} answers")
+        message = f"These timings are of broken output at {named}, such as {faults[hit[0]['id']][0]}."
+        remedy = "To find the cause:\n" + shell_line(["ovbench", "doctor", curve.case.model.source])
+        yield curve.about(hit, "broken-output", "error", message, remedy)
+
+
+def _short_answers(curve: _Curve) -> Iterator[Finding]:
+    if hit := [
+        row
+        for row in curve.rows
+        if row["mode"] == "fixed"
+        and row["completed"]
+        and not row["counts_estimated"]
+        and row["output_tokens"] < row["max_new_tokens"]
+    ]:
+        named = _naming(hit, lambda row: f"{row['output_tokens']:.1f} of {row['max_new_tokens']} tokens")
+        message = f"Fixed mode came back short on average at {named}, so the load was lighter than asked."
+        remedy = (
+            "Lower --max-new-tokens, or give the server a larger context. Some servers cannot force a length."
+        )
+        yield curve.about(hit, "short-output", "warning", message, remedy)
+
+
+def _cache_hits(curve: _Curve) -> Iterator[Finding]:
+    if hit := [row for row in curve.rows if row["cache"] == "warm"]:
+        message = (
+            f"At {_naming(hit)}, prompts came from the prefix cache, so TTFT does not include reading them."
+        )
+        remedy = "Compare this TTFT only with other warm ones."
+        yield curve.about(
+            hit, "prefix-cache-hit", "info" if curve.case.prefix_cache else "warning", message, remedy
+        )
+
+
+def _client_behind(curve: _Curve) -> Iterator[Finding]:
+    def causes(row: LoadRow) -> list[str]:
+        lag_ms, late_ms, cpu = (
+            row[key] or 0 for key in ("client_lag_p99_ms", "send_delay_p99_ms", "client_cpu_share")
+        )
+        token_ms, first_ms = row["tpot_p50_ms"] or row["ttft_p50_ms"] or 0, row["ttft_p50_ms"] or 0
+        told = [
+            (lag_ms > max(LEAST_LAG_MS, LAG_SHARE * token_ms), f"tokens waited up to {lag_ms:,.0f} ms"),
+            (
+                late_ms > max(LEAST_LAG_MS, LAG_SHARE * first_ms),
+                f"requests left up to {late_ms:,.0f} ms late",
+            ),
+            (cpu > BUSY_CLIENT, f"it used {cpu:.0%} of a core"),
+        ]
+        return [text for true, text in told if true]
+
+    if hit := [row for row in curve.rows if row["completed"] and causes(row)]:
+        message = (
+            f"The load generator itself fell behind at {_naming(hit, lambda row: '; '.join(causes(row)))}. "
+            "Its delays are part of these figures, so the tails and the throughput may look worse than "
+            "they are."
+        )
+        remedy = (
+            "Give ovbench a core that nothing else uses, or another machine than the server's, or lower "
+            "the load."
+        )
+        evidence: dict[str, Any] = {
+            key: [row[key] for row in hit]
+            for key in ("client_lag_p99_ms", "send_delay_p99_ms", "client_cpu_share")
+        }
+        yield curve.about(hit, "client-behind", "warning", message, remedy, **evidence)
+
+
+def _overloaded(curve: _Curve) -> Iterator[Finding]:
+    def growth(row: LoadRow) -> float:
+        level = curve.level(row)
+        return max((latency_growth(level.load, test) or 0 for test in level.tests), default=0)
+
+    def is_overloaded(row: LoadRow) -> bool:
+        if not row["rate"] or not row["completed"]:
+            return False
+        # The last request takes its time after the schedule has ended, however light the load.
+        span_s = row["requests"] / row["rate"]
+        piled_up = row["e2e_p50_ms"] / 1000 > span_s / row["trials"]
+        return bool(span_s < SERVED_SHARE * row["wall_s"] and (growth(row) > GROWTH or piled_up))
+
+    if hit := [row for row in curve.rows if is_overloaded(row)]:
+        named = _naming(hit, lambda row: f"{row['completed_rps']:.3g} a second were served")
+        message = (
+            f"No steady state was reached at {named}. Requests piled up, so the latencies depend on how "
+            "long the level ran."
+        )
+        remedy = "Try a longer --duration. If the latencies grow with it, this rate is beyond capacity."
+        yield curve.about(
+            hit, "overloaded", "warning", message, remedy, completed_rps=[row["completed_rps"] for row in hit]
+        )
+
+
+def _full_cache(curve: _Curve) -> Iterator[Finding]:
+    if hit := [row for row in curve.rows if (row["kv_cache_peak"] or 0) >= FULL_CACHE]:
+        message = (
+            f"The KV cache filled up at {_naming(hit)}. Requests then wait, or are put back and computed "
+            "again."
+        )
+        remedy = "To measure without that limit, raise --kv-cache-tokens."
+        yield curve.about(
+            hit, "kv-cache-full", "warning", message, remedy, kv_cache_tokens=hit[0]["kv_cache_tokens"]
+        )
+
+
+def _capacity(curve: _Curve) -> Iterator[Finding]:
+    rows = [row for row in curve.rows if row["meets_slo"] is not None]
+    if not rows:
+        return
+    slo, best = slo_text(rows[0]["slo"]), next((row for row in rows if row["highest_within_slo"]), None)
+    evidence = {key: best and best[key] for key in ("concurrency", "rate", "goodput_rps", "total_tok_s")}
+    if not best:
+        message = (
+            f"No load that was tried meets the SLO of {slo}: "
+            f"{_naming(rows, lambda row: format(row['slo_attainment'], '.1%'))}."
+        )
+        yield curve.about(
+            rows, "slo-capacity", "info", message, "Try a lighter load, or a wider --slo.", **evidence
+        )
+        return
+    place = rows.index(best)
+    message = (
+        f"The highest load that meets the SLO of {slo} is {best['level']}, at {best['total_tok_s']:,.1f} "
+        "tokens/s."
+    )
+    if missed := [row for row in rows[:place] if not row["meets_slo"]]:
+        message += f" But a lighter one missed it: {_naming(missed)}."
+        remedy = "The levels disagree, so run them again with more --requests."
+    elif best is rows[-1]:
+        remedy = "It is the highest that was measured, so the limit may lie above it."
+    else:
+        remedy = f"The limit lies between that and {rows[place + 1]['level']}."
+    yield curve.about([best], "slo-capacity", "info", message, remedy, **evidence)
+
+
+def _too_few(rows: Sequence[LoadRow]) -> Iterator[Finding]:
+    if hit := [row for row in rows if row["too_few_samples"]]:
+        yield Finding(
+            code="few-requests",
+            severity="info",
+            message=f"With as few as {counted(min(row['completed'] for row in hit), 'completed request')}, the "
+            "percentiles marked * are little more than the slowest one. A p90 takes "
+            f"{samples_needed(90)} at least, and a p99 {samples_needed(99)}.",
+            evidence={"completed": [row["completed"] for row in hit]},
+            remedy="Raise --requests or --duration.",
+            rows=tuple(row["id"] for row in hit),
+        )
+
+
+_RULES = (
+    _lost_levels,
+    _unanswered,
+    _broken_answers,
+    _client_behind,
+    _overloaded,
+    _full_cache,
+    _short_answers,
+    _cache_hits,
+    _capacity,
+)

@@ -1,0 +1,102 @@
+"""Load rows as people read them, the same on the terminal, in Markdown and on the page."""
+
+from collections.abc import Callable, Sequence
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.load import LoadRow, curve_name, curves
+from ovbench.analysis.load_findings import slo_text
+from ovbench.report.summary import Table
+
+_Column = tuple[str, bool, Callable[[LoadRow], str]]
+"""A heading, whether it holds numbers, and its cell."""
+
+
+def load_tables(analysed: Analysed) -> list[Table]:
+    """What was served, then how long it took. One table for both would not fit a terminal."""
+    rows = [row for curve in curves(analysed.loads) for row in curve]
+    if not rows:
+        return []
+    lead: list[_Column] = [("load", False, lambda row: row["level"])]
+    if any(curve_name(row, rows) for row in rows):
+        lead.insert(0, ("case", False, lambda row: curve_name(row, rows)))
+    served: list[_Column] = [
+        ("done", True, lambda row: f"{row['completed']:,}" if row["trials"] else "FAILED"),
+        _number("failed", "failed"),
+        _number("dropped", "dropped"),
+        _number("in", "input_tokens"),
+        _number("out", "output_tokens"),
+        _number("req/s", "completed_rps", ",.2f"),
+        _number("total tok/s", "total_tok_s", ",.1f"),
+        *_if_known(rows, "KV peak", "kv_cache_peak", ".0%"),
+        *_if_known(rows, "good req/s", "goodput_rps", ",.2f"),
+        *([("within SLO", True, _verdict)] if any(row["slo"] for row in rows) else []),
+    ]
+    if any(row["warnings"] for row in rows):
+        served.append(("!", False, lambda row: "!" if row["warnings"] else ""))
+    waits = [
+        _number(f"{title} p{percent}", f"{name}_p{percent}_ms", spec)
+        for title, name, spec in (
+            ("TTFT ms", "ttft", ",.1f"),
+            ("TPOT ms", "tpot", ",.2f"),
+            ("gap ms", "itl", ",.1f"),
+            ("whole ms", "e2e", ",.0f"),
+        )
+        for percent in (50, 99)
+    ]
+    return [_table([*lead, *served], rows), _table([*lead, *waits], rows)]
+
+
+def load_legend(analysed: Analysed) -> str:
+    rows = analysed.loads
+    if not rows:
+        return ""
+
+    def where(key: str, text: str) -> str:
+        return text if any(row[key] for row in rows) else ""
+
+    slos = dict.fromkeys(slo_text(row["slo"]) for row in rows if row["slo"])
+    parts = [
+        where("concurrency", "Users: each asks again as soon as it has its answer."),
+        where("rate", "Requests/s: Poisson arrivals, timed from when they were due, so waiting counts."),
+        "In, out: mean tokens of a request. Total tok/s: output tokens of completed requests over the whole "
+        "level, prefill included. Gap: between one request's tokens.",
+        f"SLO: {'; '.join(slos)}. Good: completed within it." if slos else "",
+        where("too_few_samples", "*: too few samples for this percentile."),
+        "~: estimated, since the server sent no counts or several tokens in a chunk."
+        if any(row["counts_estimated"] or row["steps_estimated"] for row in rows)
+        else "",
+        where("warnings", "!: a warning or error below concerns this row."),
+    ]
+    return " ".join(filter(None, parts))
+
+
+def _table(columns: Sequence[_Column], rows: Sequence[LoadRow]) -> Table:
+    return Table(
+        [heading for heading, _, _ in columns],
+        [numeric for _, numeric, _ in columns],
+        [[cell(row) for _, _, cell in columns] for row in rows],
+    )
+
+
+def _number(heading: str, key: str, spec: str = ",.0f") -> _Column:
+    def cell(row: LoadRow) -> str:
+        if row[key] is None or not row["trials"]:
+            return "-"
+        from_counts = key in ("output_tokens", "total_tok_s") and row["counts_estimated"]
+        from_steps = key.startswith("tpot") and (row["counts_estimated"] or row["steps_estimated"])
+        before = "~" if from_counts or from_steps else ""
+        warm = "warm " if key == "ttft_p50_ms" and row["cache"] == "warm" else ""
+        return f"{warm}{before}{row[key]:{spec}}" + ("*" if key in row["too_few_samples"] else "")
+
+    return heading, True, cell
+
+
+def _if_known(rows: Sequence[LoadRow], heading: str, key: str, spec: str) -> list[_Column]:
+    return [_number(heading, key, spec)] if any(row[key] is not None for row in rows) else []
+
+
+def _verdict(row: LoadRow) -> str:
+    if row["meets_slo"] is None:
+        return "-"
+    # Rounded down, so that a level that just missed does not show the share that it needed.
+    return f"{int(100 * row['slo_attainment'] + 1e-9)}% " + ("met" if row["meets_slo"] else "missed")
