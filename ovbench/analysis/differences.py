@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ovbench.schema.case import Workload
+from ovbench.schema.imported import UNKNOWN
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.record import RunRecord
 
@@ -13,13 +14,14 @@ Differences = dict[str, tuple[str, str]]
 def setup_facts(hosts: Iterable[Host], environments: Iterable[Environment]) -> dict[str, str]:
     facts: dict[str, dict[str, None]] = defaultdict(dict)
     for host in hosts:
-        described = host.model_dump(exclude={"name", "memory_mb"})
-        for key, value in {
-            "host": host.name,
-            "memory": f"{host.memory_mb / 1024:.0f} GiB",
-            **described,
-        }.items():
-            facts[key.replace("_", " ")][str(value)] = None
+        described = {
+            "host": None if host.name == UNKNOWN else host.name,
+            "memory": host.memory_mb and f"{host.memory_mb / 1024:.0f} GiB",
+            **host.model_dump(exclude={"name", "memory_mb"}),
+        }
+        for key, value in described.items():
+            if value is not None:
+                facts[key.replace("_", " ")][str(value)] = None
     for environment in environments:
         drivers = {f"{each.name} driver": each.driver for each in environment.devices if each.driver}
         names = {f"device {each.name}": each.full_name for each in environment.devices}

@@ -1,6 +1,6 @@
 """ovbench llm-bench"""
 
 
-def llm_bench() -> int:
+def llm_bench(*words: str) -> int:
     """Not built."""
     raise NotImplementedError

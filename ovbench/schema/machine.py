@@ -4,20 +4,22 @@ from ovbench.schema.base import Frozen, content_id
 
 
 class Host(Frozen):
+    """Of another tool's result, little or nothing may be known."""
+
     name: str
-    os: str
-    architecture: str
+    os: str | None = None
+    architecture: str | None = None
     cpu: str | None = None
     physical_cores: int | None = None
     logical_cores: int | None = None
     usable_cores: int | None = None
     """Logical cores that this process may run on."""
-    memory_mb: int
+    memory_mb: int | None = None
 
     @property
     def id(self) -> str:
         # The memory that a kernel reports can move by a few megabytes between boots.
-        return content_id(self.model_dump(exclude={"memory_mb"}), round(self.memory_mb / 1024))
+        return content_id(self.model_dump(exclude={"memory_mb"}), round((self.memory_mb or 0) / 1024))
 
 
 class Device(Frozen):

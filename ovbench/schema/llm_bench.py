@@ -1,0 +1,70 @@
+"""One line of an llm_bench report, for reading such reports and for writing them."""
+
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from ovbench.schema.base import Frozen
+
+CSV_COLUMNS = {
+    "generation_time": "generation_time(s)",
+    "latency": "latency(ms)",
+    "first_latency": "1st_latency(ms)",
+    "second_avg_latency": "2nd_avg_latency(ms)",
+    "first_infer_latency": "1st_infer_latency(ms)",
+    "second_infer_avg_latency": "2nd_infer_avg_latency(ms)",
+    "compile_time": "pretrain_time(s)",
+    "max_rss_mem": "max_rss_mem(MiB)",
+    "max_increase_rss_mem": "max_increase_rss_mem(MiB)",
+    "initial_rss_mem": "initial_rss_mem(MiB)",
+    "compile_max_rss_mem": "compile_max_rss_mem(MiB)",
+    "compile_max_increase_rss_mem": "compile_max_increase_rss_mem(MiB)",
+}
+"""The fields of an Iteration whose column has another name."""
+
+Size = Annotated[int, Field(ge=0, lt=2**40)]
+Time = Annotated[float, Field(ge=0, lt=1e12)]
+
+
+class Iteration(Frozen):
+    """A field has the name of its key in the JSON report. Times are in ms unless they say otherwise."""
+
+    iteration: NonNegativeInt
+    """0 is the warm-up."""
+    model: str
+    framework: str = ""
+    device: str
+    precision: str = ""
+    """The name of a folder on the model's path."""
+    num_beams: PositiveInt = 1
+    batch_size: PositiveInt
+    prompt_idx: NonNegativeInt
+    """In a chat, the turn."""
+    chat_idx: NonNegativeInt | None = None
+
+    input_size: Size
+    """Over the whole batch. In a chat, only what this turn added."""
+    output_size: Size
+    """Over the whole batch."""
+    infer_count: Size | None = None
+    generation_time: Time
+    """In seconds."""
+    latency: Time | None = None
+    first_latency: Time | None = None
+    """In a chat, divided by `input_size`, as is `first_infer_latency`."""
+    second_avg_latency: Time | None = None
+    first_infer_latency: Time | None = None
+    second_infer_avg_latency: Time | None = None
+    tokenization_time: Time | None = None
+    detokenization_time: Time | None = None
+    result_md5: tuple[str, ...] = ()
+    start: str = ""
+    end: str = ""
+    max_rss_mem: NonNegativeFloat | None = None
+    max_increase_rss_mem: NonNegativeFloat | None = None
+
+    compile_time: Time | None = None
+    """In seconds. It and the rest stand only in the first line of a process."""
+    initial_rss_mem: NonNegativeFloat | None = None
+    compile_max_rss_mem: NonNegativeFloat | None = None
+    compile_max_increase_rss_mem: NonNegativeFloat | None = None

@@ -1,0 +1,118 @@
+"""llama-bench's tests, in our terms."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path, PureWindowsPath
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+
+from ovbench.schema.base import content_id
+from ovbench.schema.case import Case, Scalar, Workload
+from ovbench.schema.errors import InputError
+from ovbench.schema.imported import UNKNOWN, Imported
+from ovbench.schema.machine import Environment, Host
+from ovbench.schema.model import ModelInfo
+from ovbench.schema.prompt import Prompt
+from ovbench.store.importers.assemble import AS_WRITTEN, UNSTATED, Entry, validated
+
+_NO_SETTINGS = {"model_n_params", "gpu_info", "avg_ns", "stddev_ns", "avg_ts", "stddev_ts"}
+_CPU_BACKENDS = {"CPU", "BLAS", "RPC", ""}
+
+
+class _Test(BaseModel):
+    """All other fields are settings, which change from build to build."""
+
+    model_config = ConfigDict(extra="allow", coerce_numbers_to_str=True, protected_namespaces=())
+
+    model_filename: str
+    model_type: str = ""
+    model_size: NonNegativeInt | None = None
+    build_commit: str = ""
+    build_number: str = ""
+    cpu_info: str = ""
+    backends: str = ""
+    n_threads: NonNegativeInt | None = None
+    n_prompt: NonNegativeInt
+    n_gen: NonNegativeInt
+    n_depth: NonNegativeInt = 0
+    test_time: str = ""
+    samples_ns: list[Annotated[int, Field(gt=0, lt=2**63)]]
+
+
+def llama_bench_entries(values: Sequence[Mapping[str, Any]], path: Path) -> list[Entry]:
+    entries: list[Entry] = []
+    # A test that stands in the file twice was still measured once.
+    for number, value in enumerate({content_id(value): value for value in values}.values(), start=1):
+        test = validated(_Test, value, f"{path}, test {number}")
+        if not test.n_prompt + test.n_gen:
+            raise InputError(f"{path}, test {number}: n_prompt and n_gen are both 0.", AS_WRITTEN)
+        entries += _entries(test)
+    return entries
+
+
+def _entries(test: _Test) -> Iterator[Entry]:
+    lengths = [f"{kind}{count}" for kind, count in (("pp", test.n_prompt), ("tg", test.n_gen)) if count]
+    workload = Workload(
+        prompt=Prompt(id="+".join(lengths), turns=("",)),
+        depth=test.n_depth,
+        mode="fixed",
+        max_new_tokens=test.n_gen,
+    )
+    case, build = _case(test), " ".join(filter(None, [test.build_number, test.build_commit]))
+    row_values = UNSTATED | {"cache": "warm" if test.n_depth else "cold"}
+    for nanoseconds in test.samples_ns:
+        yield Entry(
+            case=case,
+            workload=workload,
+            payload=Imported(
+                source="llama-bench", figures=_figures(test, nanoseconds / 1e6), row_values=row_values
+            ),
+            started_at=test.test_time,
+            host=Host(name=UNKNOWN, cpu=test.cpu_info or None),
+            environment=Environment(versions={"llama.cpp": build} if build else {}),
+        )
+
+
+def _figures(test: _Test, time_ms: float) -> dict[str, float]:
+    figures: dict[str, float] = {"input_tokens": test.n_depth + test.n_prompt, "output_tokens": test.n_gen}
+    if test.n_prompt and test.n_gen:
+        # One time covers both phases, and cannot be split.
+        return figures | {"e2e_ms": time_ms}
+    if test.n_gen:
+        # Every one of its tokens is a decode step: none comes out of a prefill.
+        rate = 1000 * test.n_gen / time_ms
+        return figures | {"tpot_ms": time_ms / test.n_gen, "decode_tok_s": rate, "total_tok_s": rate}
+    # The depth is in the cache before the clock starts, and a warm request has no prefill speed.
+    prefill = {} if test.n_depth else {"prefill_tok_s": 1000 * test.n_prompt / time_ms}
+    return figures | {"ttft_ms": time_ms, **prefill}
+
+
+def _case(test: _Test) -> Case:
+    settings: dict[str, Scalar] = {
+        key: value
+        for key, value in (test.model_extra or {}).items()
+        if key not in _NO_SETTINGS and isinstance(value, bool | int | str)
+    }
+    # Such as "llama 256M Q4_K - Medium": the architecture, the size, the weights.
+    architecture, _, weights = [*test.model_type.split(maxsplit=2), None, None, None][:3]
+    name = PureWindowsPath(test.model_filename).stem
+    accelerators = [each for each in test.backends.split(",") if each not in _CPU_BACKENDS]
+    if accelerators and settings.get("n_gpu_layers") != 0:
+        device = ",".join(accelerators)
+    else:
+        device = "CPU" if test.backends else UNKNOWN
+    return Case(
+        label=f"{name} (llama-bench)",
+        model=ModelInfo(
+            source=test.model_filename,
+            name=name,
+            format="gguf",
+            architecture=architecture,
+            weights=weights,
+            size_bytes=test.model_size,
+        ),
+        device=device,
+        threads=test.n_threads,
+        # Two builds in one file are two cases.
+        properties=settings | ({"build_commit": test.build_commit} if test.build_commit else {}),
+    )
