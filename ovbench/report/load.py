@@ -1,11 +1,15 @@
 """Load rows as people read them, the same on the terminal, in Markdown and on the page."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.load import LoadRow, curve_name, curves
+from ovbench.analysis.load import LoadRow, curve_name, curves, levels_of
+from ovbench.analysis.load_figures import latencies_ms
 from ovbench.analysis.load_findings import slo_text
 from ovbench.report.summary import Table
+from ovbench.schema.load import LoadTest
+from ovbench.schema.record import Stored
 
 _Column = tuple[str, bool, Callable[[LoadRow], str]]
 """A heading, whether it holds numbers, and its cell."""
@@ -68,6 +72,26 @@ def load_legend(analysed: Analysed) -> str:
         where("warnings", "!: a warning or error below concerns this row."),
     ]
     return " ".join(filter(None, parts))
+
+
+def request_lines(analysed: Analysed) -> list[dict[str, Any]]:
+    """For trials.csv: one for each measured request."""
+    rows = {row["id"]: row for row in analysed.loads}
+    shared = ("host", "case", "label", "device", "mode", "max_new_tokens", "concurrency", "rate")
+    own = {"outcome", "error", "due_ms", "sent_ms", "input_tokens", "output_tokens", "cache"}
+    return [
+        {
+            **{key: rows[level.id][key] for key in shared},
+            "prompt_id": level.workloads[request.workload].prompt.id,
+            **trial.model_dump(include={"process_id", "round", "phase", "started_at"}),
+            **request.model_dump(include=own),
+            **(latencies_ms(level.load, request) if request.outcome == "completed" else {}),
+        }
+        for level in levels_of(Stored(analysed.record, analysed.trials))
+        for trial in level.trials
+        if isinstance(trial.payload, LoadTest)
+        for request in trial.payload.requests
+    ]
 
 
 def _table(columns: Sequence[_Column], rows: Sequence[LoadRow]) -> Table:
