@@ -12,6 +12,11 @@ def case_traits(case: Case) -> Traits:
     recipe, guessing = case.model.recipe, case.speculation
     named = {key: case.properties.get(name) for key, name in NAMED_PROPERTIES.items()}
     short_core_type = _SHORT_CORE_TYPES.get(str(named["core_type"]))
+    seldom_set = {
+        "draft_device": guessing.draft_device if guessing else None,
+        "assistant_confidence": guessing.confidence if guessing else None,
+        "lora_mode": case.lora.mode if case.lora and case.lora.mode != "auto" else None,
+    }
     return {
         "weights": recipe.weights if recipe else case.model.weights,
         "device": case.device,
@@ -20,12 +25,14 @@ def case_traits(case: Case) -> Traits:
         "core_type": short_core_type or named["core_type"],
         **{name: value for name, value in case.properties.items() if name not in NAMED_PROPERTIES.values()},
         "prefix_cache": case.prefix_cache,
+        **(case.scheduler.model_dump(exclude_none=True) if case.scheduler else {}),
         "compile_cache": case.compile_cache,
         "draft_model": guessing.draft.name if guessing and guessing.draft else None,
         "prompt_lookup": bool(guessing and guessing.lookup_ngram),
-        "assistant_tokens": guessing.tokens if guessing else None,
+        "assistant_tokens": guessing.tokens if guessing and not guessing.confidence else None,
         "lora": case.lora.name if case.lora else None,
         "python": case.python,
+        **{key: value for key, value in seldom_set.items() if value is not None},
     }
 
 

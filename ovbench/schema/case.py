@@ -2,11 +2,14 @@
 
 from typing import Any, Literal
 
+from pydantic import NonNegativeInt, PositiveInt
+
 from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.prompt import Prompt
 
 Mode = Literal["fixed", "eos"]
+LoraMode = Literal["auto", "fuse", "static", "static_rank", "dynamic"]
 Scalar = bool | int | float | str
 
 # The OpenVINO properties that have an option of their own.
@@ -25,6 +28,10 @@ class Speculation(Frozen):
     tokens: int
     draft: ModelInfo | None = None
     lookup_ngram: int | None = None
+    draft_device: str | None = None
+    """None is the device of the main model."""
+    confidence: float | None = None
+    """The draft model goes on guessing while it is this sure, instead of for `tokens` tokens."""
 
 
 class Adapter(Frozen):
@@ -32,6 +39,18 @@ class Adapter(Frozen):
     name: str
     content_hash: str
     alpha: float
+    mode: LoraMode = "auto"
+
+
+class Scheduler(Frozen):
+    """Settings of GenAI's SchedulerConfig. What is None keeps that class's default."""
+
+    max_num_batched_tokens: PositiveInt | None = None
+    max_num_seqs: PositiveInt | None = None
+    dynamic_split_fuse: bool | None = None
+    num_kv_blocks: NonNegativeInt | None = None
+    cache_size: NonNegativeInt | None = None
+    """In GB."""
 
 
 class Case(Frozen):
@@ -42,6 +61,7 @@ class Case(Frozen):
     properties: dict[str, Scalar] = {}
     """OpenVINO properties, as given to the pipeline."""
     prefix_cache: bool = False
+    scheduler: Scheduler | None = None
     speculation: Speculation | None = None
     lora: Adapter | None = None
     compile_cache: Literal["off", "cold", "warm"] = "off"
@@ -85,6 +105,8 @@ class Workload(Frozen):
     prompt: Prompt
     input_tokens: int | None = None
     """Repeat or cut the prompt's text to exactly this many tokens, template included."""
+    max_input_tokens: int | None = None
+    """Send only the first so many tokens, even if that cuts the template."""
     depth: int = 0
     """Put this many tokens of `filler` before the prompt's text."""
     filler: str | None = None

@@ -14,7 +14,7 @@ Source = Literal["llm_bench", "llama-bench"]
 class Imported(Frozen):
     kind: Literal["imported"] = "imported"
     source: Source
-    figures: dict[str, float]
+    figures: dict[str, int | float]
     """By the keys and definitions of our metrics. What the tool does not report is absent."""
     row_values: dict[str, Scalar | None] = {}
     """What the file says, or leaves unknown, where a row would otherwise show one of our defaults."""

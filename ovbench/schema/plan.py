@@ -9,9 +9,10 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, mo
 from pydantic_core import ErrorDetails
 
 from ovbench.schema.base import Frozen
-from ovbench.schema.case import NAMED_PROPERTIES, Scalar
+from ovbench.schema.case import NAMED_PROPERTIES, LoraMode, Scalar, Scheduler
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Weights
+from ovbench.schema.prompt import Prompt
 from ovbench.schema.quantities import Seconds, Share
 from ovbench.schema.text import excerpt
 
@@ -74,20 +75,25 @@ class Plan(Frozen):
     kv_precision: Axis[Annotated[Name, BeforeValidator(_lower)]] = ()
     set: dict[Name, Annotated[Axis[Scalar], Field(min_length=1)]] = {}
     prefix_cache: Annotated[Axis[bool], Field(min_length=1)] = (False,)
+    scheduler: Scheduler | None = None
     compile_cache: Axis[Literal["off", "cold", "warm"]] = ()
     draft_model: Axis[Name] = ()
     """The name "none" stands for running without."""
+    draft_device: Name | None = None
+    assistant_confidence: Annotated[float, Field(gt=0, le=1)] | None = None
     prompt_lookup: Axis[bool] = ()
     assistant_tokens: Annotated[Axis[Count], Field(min_length=1)] = (5,)
     lookup_ngram: Count = 3
     lora: Axis[Name] = ()
     lora_alpha: float | None = None
+    lora_mode: LoraMode = "auto"
     python: Axis[Name] = ()
     """Each is an interpreter or a virtual environment, with or without LABEL=; "current" is this one."""
 
-    prompt: Several[str] = ()
+    prompt: Several[str | Prompt] = ()
     prompts: Axis[Name] = ()
     input_tokens: Axis[Count] = ()
+    max_input_tokens: Count | None = None
     depth: Axis[Annotated[int, Field(ge=0, lt=2**31)]] = ()
     raw: bool = False
     system: Name | None = None
@@ -120,7 +126,10 @@ class Plan(Frozen):
     exclude: Several[Annotated[dict[Name, Several[Scalar]], Field(min_length=1)]] = ()
     """Combinations to leave out: those that have one of the given values for every given key."""
 
-    repeats: Annotated[Count, Field(le=100_000)] | None = None
+    warm_up: Literal["brief", "full"] = "brief"
+    """A full one is a whole trial of each workload, and with 0 repeats it is all that runs."""
+    order: Literal["interleaved", "by-prompt"] = "interleaved"
+    repeats: Annotated[int, Field(ge=0, le=100_000), BeforeValidator(_not_a_switch)] | None = None
     rounds: Annotated[Count, Field(le=100_000)] | None = None
     precision: Share | None = None
     budget: Seconds | None = None
@@ -136,6 +145,13 @@ class Plan(Frozen):
         if self.temperature == 0 and (self.top_k or self.top_p < 1):
             raise ValueError(
                 "--top-k and --top-p do nothing in greedy decoding.\nAdd --temperature, or leave them out."
+            )
+        if self.repeats == 0 and self.warm_up == "brief":
+            raise ValueError("--repeats cannot be 0.\nIt should be greater than 0.")
+        if (self.draft_device or self.assistant_confidence) and not self.draft_model:
+            raise ValueError(
+                "draft_device and assistant_confidence are settings of a draft model.\n"
+                "Name one, or leave them out."
             )
         if self.precision and self.rounds:
             raise ValueError("--precision chooses the number of rounds.\nLeave out --rounds, or --precision.")

@@ -38,6 +38,7 @@ def expand_workloads(plan: Plan) -> list[Workload]:
         Workload(
             prompt=prompt,
             input_tokens=input_tokens,
+            max_input_tokens=plan.max_input_tokens,
             depth=depth,
             filler=_prose() if depth else None,
             mode=mode,
@@ -66,7 +67,11 @@ def opening_messages(workload: Workload) -> list[Message]:
 
 def _written_prompts(plan: Plan) -> list[Prompt]:
     files = plan.prompts or (() if plan.prompt or plan.input_tokens else ("default",))
-    prompts = {prompt.id: prompt for prompt in prompts_from_texts(plan.prompt)}
+    texts = prompts_from_texts([each for each in plan.prompt if isinstance(each, str)])
+    given = [*texts, *(each for each in plan.prompt if isinstance(each, Prompt))]
+    prompts = {prompt.id: prompt for prompt in given}
+    if len(prompts) < len(given):
+        raise InputError("two prompts of the plan have the same id.", "Give each an id of its own.")
     for file in files:
         for prompt in load_prompts(file):
             unique_id = prompt.id if prompt.id not in prompts else f"{Path(file).stem}/{prompt.id}"

@@ -40,9 +40,10 @@ def budget_s(plan: Plan, *, paired: bool = False) -> float | None:
 
 def first_schedule(plan: Plan, cases: int, *, paired: bool = False) -> Schedule:
     by_time = budget_s(plan, paired=paired) is not None
+    default_repeats = None if paired and by_time else DEFAULT_REPEATS
     return Schedule(
         rounds=None if by_time else plan.rounds or (ROUNDS_FOR_SEVERAL_CASES if cases > 1 else 1),
-        repeats=plan.repeats or (None if paired and by_time else DEFAULT_REPEATS),
+        repeats=default_repeats if plan.repeats is None else plan.repeats,
     )
 
 
@@ -107,22 +108,34 @@ class Rounds:
         return list(filter(None, groups))
 
     def _run_group(self, tasks: Sequence[Task], number: int, shuffler: random.Random) -> None:
-        began, slots = time.monotonic(), _slots(tasks, self._schedule.repeats or 1)
+        began, repeats = time.monotonic(), self._schedule.repeats
+        slots = self._slots(tasks, 1 if repeats is None else repeats)
         with contextlib.ExitStack() as stack:
             sessions = [
                 stack.enter_context(Session(task, number, self._recorder, self._plan.timeout, self._runtime))
                 for task in tasks
             ]
             for session in sessions:
-                if any(map(session.is_missing, slots)):
+                if repeats == 0 or any(map(session.is_missing, slots)):
                     self._show(session.task, number, "loading")
                     session.start()
             self._measure(sessions, slots, number, shuffler)
-            if self._schedule.repeats is None:
+            if repeats is None:
                 repeats = self._choose_repeats(time.monotonic() - began, len(slots) * len(tasks))
-                self._measure(
-                    sessions, [slot for slot in _slots(tasks, repeats) if slot.repeat > 1], number, shuffler
-                )
+                rest = [slot for slot in self._slots(tasks, repeats) if slot.repeat > 1]
+                self._measure(sessions, rest, number, shuffler)
+
+    def _slots(self, tasks: Sequence[Task], repeats: int) -> list[Slot]:
+        workload_ids = dict.fromkeys(key for task in tasks for key in task.workloads)
+        numbers = self._repeat_numbers(repeats)
+        # With a prefix cache, another prompt in between would push this one out of it.
+        if self._plan.order == "by-prompt" or any(task.case.prefix_cache for task in tasks):
+            return [Slot(key, repeat) for key in workload_ids for repeat in numbers]
+        # Interleaved, so that a slow spell of the machine does not fall on one prompt.
+        return [Slot(key, repeat) for repeat in numbers for key in workload_ids]
+
+    def _repeat_numbers(self, repeats: int) -> range:
+        return range(0 if self._plan.warm_up == "full" else 1, repeats + 1)
 
     def _measure(
         self, sessions: Sequence[Session], slots: Sequence[Slot], number: int, shuffler: random.Random
@@ -166,22 +179,12 @@ class Rounds:
 
     def _show(self, task: Task, number: int, what: str) -> None:
         schedule, what = self._schedule, f"{self._names[task.case_id]}, {what}"
-        if schedule.rounds and schedule.repeats:
-            total = schedule.rounds * schedule.repeats * self._slots_per_repeat
+        if schedule.rounds and schedule.repeats is not None:
+            total = schedule.rounds * len(self._repeat_numbers(schedule.repeats)) * self._slots_per_repeat
             self._progress.status(f"trial {self._slots_done + 1} of {total}: {what}", self._slots_done, total)
         elif self._budget_s:
             spent_s = min(time.monotonic() - self._began, self._budget_s)
             self._progress.status(f"round {number}: {what}", spent_s, self._budget_s)
-
-
-def _slots(tasks: Sequence[Task], repeats: int) -> list[Slot]:
-    workload_ids = dict.fromkeys(key for task in tasks for key in task.workloads)
-    numbers = range(1, repeats + 1)
-    if any(task.case.prefix_cache for task in tasks):
-        # In a row, or another prompt would push this one out of the cache.
-        return [Slot(key, repeat) for key in workload_ids for repeat in numbers]
-    # Interleaved, so that a slow spell of the machine does not fall on one prompt.
-    return [Slot(key, repeat) for repeat in numbers for key in workload_ids]
 
 
 def _loading_and_generating_s(stored: Stored) -> tuple[float, float]:

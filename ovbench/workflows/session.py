@@ -31,6 +31,7 @@ class Slot:
 
     workload_id: str
     repeat: int
+    """0 is a warm-up of full length."""
 
 
 class _TrialFailedError(Exception):
@@ -57,6 +58,7 @@ class Session:
         self._worker: Worker | None = None
         self._belongings = contextlib.ExitStack()
         self._process_id = ""
+        self._started = False
         self._unrecorded_process: Process | None = None
         self._warmed: set[object] = set()
         self._load_failures: list[Failure] = []
@@ -70,6 +72,9 @@ class Session:
     def is_missing(self, slot: Slot) -> bool:
         """Whether this task has the slot, and the store lacks some of it. A failure ends a slot."""
         workload = self.task.workloads.get(slot.workload_id)
+        if slot.repeat == 0:
+            # A warm-up belongs to its process, so a stored one does not count.
+            return self._started and workload is not None
         kinds = (
             [self._stored_kind(slot, turn) for turn in range(1, len(workload.prompt.turns) + 1)]
             if workload
@@ -79,6 +84,7 @@ class Session:
 
     def start(self) -> None:
         """Load ahead of the first trial. If that fails, `measure` will say so."""
+        self._started = True
         with contextlib.suppress(_TrialFailedError):
             self._load()
 
@@ -97,7 +103,7 @@ class Session:
                     measured = worker.generate(workload, self._prepare(workload, messages), self._timeout_s)
                 # A resumed conversation has to run its stored turns again, but only to get past them.
                 if not self._stored_kind(slot, turn):
-                    self._record(slot, turn, "measured", started_at, measured)
+                    self._record(slot, turn, "measured" if slot.repeat else "warm-up", started_at, measured)
                 messages.append(Message(role="assistant", content=measured.generation.outputs[0].answer))
         except _TrialFailedError as failed:
             while self._stored_kind(slot, turn):
@@ -156,17 +162,18 @@ class Session:
         key = slot.workload_id if self.task.case.prefix_cache else shape
         if key in self._warmed:
             return
-        length = min(WARM_UP_TOKENS, workload.max_new_tokens)
-        brief = workload.model_copy(update={"mode": "fixed", "max_new_tokens": length})
-        messages = [*opening, Message(role="user", content=workload.prompt.turns[0])]
-        started_at = timestamp()
-        with self._stage("warm-up"):
-            measured = worker.generate(brief, self._prepare(brief, messages), self._timeout_s)
+        if slot.repeat:
+            length = min(WARM_UP_TOKENS, workload.max_new_tokens)
+            brief = workload.model_copy(update={"mode": "fixed", "max_new_tokens": length})
+            messages = [*opening, Message(role="user", content=workload.prompt.turns[0])]
+            started_at = timestamp()
+            with self._stage("warm-up"):
+                measured = worker.generate(brief, self._prepare(brief, messages), self._timeout_s)
+            self._record(slot, 1, "warm-up", started_at, measured)
         if self.task.case.prefix_cache:
             # Only the latest prompt is sure to be cached.
             self._warmed.clear()
         self._warmed.add(key)
-        self._record(slot, 1, "warm-up", started_at, measured)
 
     @contextlib.contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:

@@ -1,5 +1,6 @@
-"""A Workload as a GenerationConfig, and what the runtime says about drafted tokens."""
+"""A Workload as a GenerationConfig, and what the runtime says about its steps."""
 
+import statistics
 from typing import Any
 
 import openvino_genai as genai
@@ -11,7 +12,9 @@ def base_config(case: Case, max_new_tokens: int) -> Any:
     # A fresh config: keyword arguments to generate() would inherit the model's sampling defaults.
     config = genai.GenerationConfig()
     config.max_new_tokens = max_new_tokens
-    if case.speculation:
+    if case.speculation and case.speculation.confidence:
+        config.assistant_confidence_threshold = case.speculation.confidence
+    elif case.speculation:
         config.num_assistant_tokens = case.speculation.tokens
         config.max_ngram_size = case.speculation.lookup_ngram or 0
     return config
@@ -35,6 +38,13 @@ def generation_config(case: Case, workload: Workload, stop_ids: set[int]) -> Any
         config.top_k = sampling.top_k or config.top_k
         config.rng_seed = sampling.seed
     return config
+
+
+def inference_times(result: Any) -> dict[str, float]:
+    """The runtime keeps one time for each step, in microseconds."""
+    first, *later = list(result.perf_metrics.raw_metrics.token_infer_durations) or [0]
+    times = {"first_inference_ms": first, "later_inference_ms": statistics.fmean(later or [0])}
+    return {key: round(microseconds / 1000, 4) for key, microseconds in times.items() if microseconds > 0}
 
 
 def drafting_counts(case: Case, result: Any) -> dict[str, int]:

@@ -1,0 +1,44 @@
+"""The pipeline's properties that are no plain values, or that name a place on this machine."""
+
+import sys
+from typing import Any
+
+import openvino_genai as genai
+
+from ovbench.backends.device_rules import runs_on_cpu_threads
+from ovbench.backends.genai.load_settings import PagedCache
+from ovbench.schema.backend import Demand
+from ovbench.schema.case import Case, Scheduler
+
+
+def pipeline_objects(case: Case, demand: Demand, cache: PagedCache | None) -> dict[str, Any]:
+    objects: dict[str, Any] = {}
+    if cache:
+        objects["scheduler_config"] = _scheduler_config(cache, case.scheduler)
+    if demand.compile_cache_location:
+        objects["CACHE_DIR"] = demand.compile_cache_location
+    if case.speculation and demand.draft_location:
+        device = case.speculation.draft_device or case.device
+        threads = (
+            {"INFERENCE_NUM_THREADS": case.threads} if case.threads and runs_on_cpu_threads(device) else {}
+        )
+        objects["draft_model"] = genai.draft_model(demand.draft_location, device, **threads)
+    if case.lora and demand.lora_location:
+        mode = getattr(genai.AdapterConfig.Mode, f"MODE_{case.lora.mode.upper()}")
+        objects["adapters"] = genai.AdapterConfig(genai.Adapter(demand.lora_location), case.lora.alpha, mode)
+    return objects
+
+
+def _scheduler_config(cache: PagedCache, asked: Scheduler | None) -> Any:
+    scheduler = genai.SchedulerConfig()
+    # LLMPipeline's own default caches prefixes, and a repeated prompt's TTFT falls a hundredfold.
+    scheduler.enable_prefix_caching = cache.prefix_caching
+    scheduler.max_num_seqs = max(scheduler.max_num_seqs, cache.blocks)
+    if asked is None:
+        # A bare SchedulerConfig would cut prefill into steps of 256 tokens, which LLMPipeline does not.
+        scheduler.max_num_batched_tokens = sys.maxsize
+    else:
+        for key, value in asked.model_dump(exclude_none=True).items():
+            setattr(scheduler, key, value)
+    scheduler.num_kv_blocks = cache.blocks
+    return scheduler
