@@ -46,12 +46,23 @@ def convert(folder: Path, out: Path, weights: str = "F16") -> Path:
 
 def edited(path: Path, out: Path, metadata=None, tensors=None, **splitting) -> Path:
     """A copy with these keys and tensors put in. None as a value takes one out."""
-    header, data = read_header(path), np.memmap(path, np.uint8, "r")
-    held = {
-        one.name: (data[one.offset : one.offset + one.size_bytes].reshape(*one.shape[:-1], -1), one.type)
-        for one in header.tensors
-    }
-    return write(out, header.metadata | (metadata or {}), held | (tensors or {}), **splitting)
+    return write(
+        out, read_header(path).metadata | (metadata or {}), _tensors(path) | (tensors or {}), **splitting
+    )
+
+
+def with_few_tokens(path: Path, out: Path, count: int = 512) -> Path:
+    """A copy whose tokenizer is built in a blink. The whole vocabulary takes the runtime three seconds."""
+    metadata = read_header(path).metadata
+    lists = {key: metadata[key][:count] for key in (TOKENS, "tokenizer.ggml.token_type")}
+    merges = [
+        merge
+        for merge in metadata["tokenizer.ggml.merges"][:count]
+        if merge.replace(" ", "") in lists[TOKENS]
+    ]
+    rows, kind = _tensors(path)["token_embd.weight"]
+    changes = lists | {"tokenizer.ggml.merges": merges, "llama.vocab_size": count}
+    return edited(path, out, changes, {"token_embd.weight": (rows[:count], kind)})
 
 
 def stored(values, kind: str):
@@ -81,6 +92,14 @@ def write(out: Path, metadata, tensors, **splitting) -> Path:
     writer.write_tensors_to_file()
     writer.close()
     return first
+
+
+def _tensors(path):
+    data = np.memmap(path, np.uint8, "r")
+    return {
+        one.name: (data[one.offset : one.offset + one.size_bytes].reshape(*one.shape[:-1], -1), one.type)
+        for one in read_header(path).tensors
+    }
 
 
 def _shape(config):

@@ -33,7 +33,7 @@ def doctor(
     Parameters
     ----------
     model
-        A Hugging Face id or folder, or an OpenVINO IR folder.
+        A Hugging Face id or folder, an OpenVINO IR folder, a GGUF file, or a server's address.
     prompt
         A prompt that gives bad output. Repeat it for several.
     reference

@@ -42,6 +42,7 @@ def export(
         Print one JSON object with the folder and what is in it.
     """
     import math
+    import shlex
 
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.models.deliver import deliver
@@ -59,7 +60,14 @@ def export(
         )
         check_recipe(recipe)
     with progress_display() as progress:
-        source = locate(model, trust_remote_code=trust_remote_code)
+        source = locate(model, trust_remote_code=trust_remote_code, to_run=False)
+        if source.format != "ir":
+            kind = "a GGUF file" if source.format == "gguf" else "a server"
+            raise InputError(
+                f"{source.name} is {kind}, which the other commands take as it is, with no export.",
+                f"Run it: {shlex.join(['ovbench', 'run', model])}\n"
+                "For OpenVINO IR, export the original Hugging Face model.",
+            )
         ready = deliver(source, recipe, out, progress) if out else materialize(source, recipe, progress)
     if json:
         print_json({"path": str(ready.path), **ready.info.model_dump(mode="json")})

@@ -66,7 +66,11 @@ def keep_for_offline(source: Source) -> None:
     """Called once a model is ready, so that a newer commit that failed to export never hides it."""
     assert source.hub_id is not None
     assert source.revision is not None
-    listing = Listing(revision=source.revision, files=source.files, config=source.config)
+    files, config = source.files, source.config or None
+    # One repository can hold several GGUF models, and they are used one at a time.
+    if (earlier := _remembered(source.hub_id)) and earlier.revision == source.revision:
+        files, config = earlier.files | files, config or earlier.config
+    listing = Listing(revision=source.revision, files=files, config=config)
     remember(_listing_path(source.hub_id), listing.model_dump_json())
 
 
@@ -135,7 +139,7 @@ def _remembered(hub_id: str) -> Listing | None:
 
 def _downloaded(hub_id: str) -> Listing | None:
     """The latest snapshot with weights in it, whichever program downloaded it."""
-    patterns = ("*/*.safetensors", "*/*.bin")
+    patterns = ("*/*.safetensors", "*/*.bin", "*/*.gguf")
     with contextlib.suppress(OSError):
         folders = {path.parent for pattern in patterns for path in _snapshots(hub_id).glob(pattern)}
         if folders:

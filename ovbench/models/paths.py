@@ -4,6 +4,7 @@ import difflib
 import os
 from pathlib import Path
 
+from ovbench.models.gguf.on_hub import split_file
 from ovbench.models.source import HUB_PREFIX, MODEL_MAY_BE, is_hub_id
 from ovbench.schema.errors import InputError
 
@@ -13,11 +14,12 @@ def refuse_mistyped_path(typed: str) -> None:
     path = Path(os.path.expanduser(typed))  # noqa: PTH111 - Path.expanduser raises for an unknown user
     near = _nearest(path)
     could_be_id = is_hub_id(typed) and not typed.endswith((".xml", ".gguf"))
+    hub_id, file = split_file(typed)
     in_local_folder = len(path.parts) > 1 and os.path.isdir(path.parts[0])  # noqa: PTH112
     if could_be_id and not in_local_folder and not (near and _looks_like_model(near)):
         return
     fix = f"Did you mean {near}?" if near else MODEL_MAY_BE
-    if could_be_id:
+    if could_be_id or (file and is_hub_id(hub_id)):
         fix += f" For the Hub model of that name, write {HUB_PREFIX}{typed}."
     raise InputError(f"{typed} does not exist.", fix)
 

@@ -11,6 +11,8 @@ from ovbench.models.disk import require_space
 from ovbench.models.export import exported
 from ovbench.models.gguf.header import is_gguf
 from ovbench.models.gguf.model import inspect_gguf, read_gguf
+from ovbench.models.gguf.on_hub import choose_files, gguf_models, split_file
+from ovbench.models.gguf.support import require_loadable
 from ovbench.models.inspect import check_graph, check_ir, inspect_ir, layer_weights, weight_format
 from ovbench.models.ir import Ir, read_ir
 from ovbench.models.paths import models_inside, refuse_mistyped_path
@@ -30,13 +32,16 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress
 
-__all__ = ["Source", "check_request", "locate", "materialize"]
+__all__ = ["Source", "check_request", "locate", "materialize", "tokenizer_files"]
 
 _TOKENIZER_FILES = re.compile(r"tokenizer.*|vocab\..*|.*\.model|.*\.tiktoken")
 
 
-def locate(source: str, *, trust_remote_code: bool = False) -> Source:
-    """Refuse all that can be refused without weights. A path on disk wins over a Hub id."""
+def locate(source: str, *, trust_remote_code: bool = False, to_run: bool = True) -> Source:
+    """Refuse all that can be refused without weights. A path on disk wins over a Hub id.
+
+    Without `to_run`, a GGUF file is taken even if OpenVINO GenAI cannot load it.
+    """
     if not source.strip():
         raise InputError("MODEL is empty.", MODEL_MAY_BE)
     if is_address(source):
@@ -49,7 +54,7 @@ def locate(source: str, *, trust_remote_code: bool = False) -> Source:
         return _locate_on_hub(source, trust_remote_code)
     try:
         if path.is_file() and (path.suffix == ".gguf" or is_gguf(path)):
-            return _locate_gguf(source, path.absolute())
+            return _locate_gguf(source, path.absolute(), to_run)
         return _locate_folder(source, path.absolute(), trust_remote_code)
     except OSError as error:
         raise InputError(
@@ -97,6 +102,13 @@ def materialize(source: Source, recipe: Recipe | None, progress: Progress) -> Lo
     return model
 
 
+def tokenizer_files(source: Source, progress: Progress) -> Path:
+    """The folder, or the GGUF file, with a model's tokenizer and template. Nothing is exported."""
+    names = [name for name in source.files if not name.endswith((".safetensors", ".bin"))]
+    folder = source.folder or _hub_files(source, names, progress)
+    return folder / names[0] if source.format == "gguf" else folder
+
+
 def _existing(source: Source, progress: Progress) -> LocalModel:
     folder = source.folder
     if folder is None:
@@ -107,6 +119,7 @@ def _existing(source: Source, progress: Progress) -> LocalModel:
     progress.status(f"checking {source.name}")
     if source.format == "gguf":
         model = read_gguf(folder / next(iter(source.files)), source.typed)
+        require_loadable(model, source.typed)
         return LocalModel(model.path, inspect_gguf(model, source.typed, source.revision))
     info = inspect_ir(folder, source.typed)
     return LocalModel(folder, info.model_copy(update={"revision": source.revision or info.revision}))
@@ -132,8 +145,10 @@ def _difference(model: Ir, recipe: Recipe) -> str | None:
     return None
 
 
-def _locate_gguf(typed: str, path: Path) -> Source:
+def _locate_gguf(typed: str, path: Path, to_run: bool) -> Source:
     model = read_gguf(path, typed)
+    if to_run:
+        require_loadable(model, typed)
     files = {file.name: file.stat().st_size for file in model.parts}
     return Source(typed, False, model.config(), files, folder=path.parent, format="gguf")
 
@@ -149,6 +164,9 @@ def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
     files = needed_files(sizes, trust_remote_code=trust_remote_code)
     if holds_ir(sizes):
         return Source(typed, needs_export=False, config=check_ir(path, typed)[1], files=files, folder=path)
+    if not weight_files(sizes) and (ggufs := gguf_models(sizes)):
+        named = " or ".join(str(Path(typed, name)) for name in ggufs[:3])
+        raise InputError(f"{typed} is a folder of GGUF files.", f"Give the file: {named}")
     if "config.json" not in sizes:
         inside = [str(Path(typed, model.relative_to(path))) for model in models_inside(path)[:3]]
         raise InputError(
@@ -163,7 +181,7 @@ def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
 
 
 def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
-    hub_id = typed.removeprefix(HUB_PREFIX)
+    hub_id, file = split_file(typed.removeprefix(HUB_PREFIX))
     if not is_hub_id(hub_id):
         raise InputError(f"{hub_id} is not a Hugging Face id.", MODEL_MAY_BE)
     from ovbench.models import hub
@@ -179,23 +197,24 @@ def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
         offline_reason=offline_reason,
         trust_remote_code=trust_remote_code,
     )
+    if file or (source.needs_export and not weight_files(listing.files) and gguf_models(listing.files)):
+        files = choose_files(hub_id, file, listing.files)
+        return dataclasses.replace(source, needs_export=False, files=files, format="gguf")
     if not source.needs_export:
         folder = _hub_files(source, [name for name in ("config.json", MODEL_XML) if name in source.files])
         return dataclasses.replace(source, config=check_graph(folder, typed, listing.files)[1])
     if "config.json" not in source.files:
-        only_gguf = any(name.endswith(".gguf") for name in listing.files)
-        held = "GGUF files" if only_gguf else f"neither {MODEL_XML} nor config.json"
-        raise InputError(f"the repository {hub_id} holds {held}.", MODEL_MAY_BE)
+        raise InputError(f"the repository {hub_id} holds neither {MODEL_XML} nor config.json.", MODEL_MAY_BE)
     config = listing.config or _read_json(_hub_files(source, ["config.json"]) / "config.json", typed)
     source = dataclasses.replace(source, config=config)
     _check_exportable(source)
     return source
 
 
-def _hub_files(source: Source, names: list[str]) -> Path:
+def _hub_files(source: Source, names: list[str], progress: Progress | None = None) -> Path:
     from ovbench.models import hub
 
-    return hub.download(source, names, Progress())
+    return hub.download(source, names, progress or Progress())
 
 
 def _read_json(path: Path, typed: str) -> configs.Config:

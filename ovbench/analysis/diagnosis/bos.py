@@ -93,4 +93,4 @@ def _remedy(reading: Reading, commands: Commands) -> str:
         return "Make that file write the BOS exactly once."
     if reading.chat:
         return commands.fix() if with_one_bos(reading) else commands.fix_from_original()
-    return commands.fix() if reading.declared.adds_bos else commands.fix_from_original()
+    return commands.fix_tokenizer(has_source=reading.declared.adds_bos)

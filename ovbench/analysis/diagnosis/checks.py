@@ -7,7 +7,7 @@ from ovbench.schema.base import Frozen
 from ovbench.schema.finding import Finding
 
 _CODES = {
-    "files": ("incomplete-export", "stateless-model"),
+    "files": ("incomplete-export", "stateless-model", "gguf-unsupported", "gguf-misread"),
     "versions": ("version-mismatch",),
     "tokenizer": ("tokenizer-mismatch",),
     "template": ("wrong-chat-template", "no-chat-template", "template-conflict"),

@@ -7,6 +7,7 @@ from ovbench.schema.finding import Finding, most_important_first
 CODES = (
     "incomplete-export",
     "stateless-model",
+    "gguf-unsupported",
     "tokenizer-mismatch",
     "broken-weights",
     "device-mismatch",
@@ -17,6 +18,7 @@ CODES = (
     "greedy-loop",
     "forced-length",
     "no-chat-template",
+    "gguf-misread",
     "missing-bos",
     "double-bos",
     "sampling-defaults",

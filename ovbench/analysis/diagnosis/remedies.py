@@ -4,6 +4,8 @@ import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
+from ovbench.schema.model import Format
+
 _LONGEST_PROMPT = 200
 
 
@@ -17,6 +19,7 @@ class Commands:
     """Those that pick the model out, such as --weights."""
     reference: str | None = None
     origin: str | None = None
+    format: Format = "ir"
 
     def run(self, *options: str) -> str:
         return shlex.join(["ovbench", "run", self.model, *self.options, *options])
@@ -48,6 +51,15 @@ class Commands:
             "Write a copy that is repaired from the source", "--fix", "--out", f"{self.name}-fixed"
         )
 
+    def fix_tokenizer(self, *, has_source: bool) -> str:
+        if self.format == "gguf":
+            return self.export(
+                "A GGUF file's tokenizer cannot be repaired. Export the original to IR", "int8"
+            )
+        return self.fix() if has_source else self.fix_from_original()
+
     def export(self, lead: str, weights: str) -> str:
+        if self.format == "gguf":
+            lead = lead.replace("xport it again", "xport the original to IR")
         words = ("ovbench", "export", "ORIGINAL", "--weights", weights, "--out", f"{self.name}-new")
         return self.with_original(lead, *words)

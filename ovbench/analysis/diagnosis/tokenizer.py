@@ -20,7 +20,7 @@ def tokenizer_findings(reading: Reading, commands: Commands, *, has_source: bool
             severity="error",
             message=f"The tokenizer does not fit the model: {reason}.",
             evidence={"tokens": reading.tokens, "vocab_size": reading.vocab_size},
-            remedy=commands.fix() if commands.reference else commands.fix_from_original(),
+            remedy=commands.fix_tokenizer(has_source=bool(commands.reference)),
         )
 
 
@@ -42,7 +42,7 @@ def _differing(differences: Sequence[Difference], commands: Commands, has_source
         message=f"The converted {first.part} is wrong: {what}{more}. "
         + (effect if first.everyday else "Plain English and the template's markers are not affected."),
         evidence={"differences": [asdict(difference) for difference in ranked[:_SHOWN]]},
-        remedy=commands.fix() if has_source else commands.fix_from_original(),
+        remedy=commands.fix_tokenizer(has_source=has_source),
     )
 
 

@@ -18,7 +18,7 @@ _TINY_PARAMETERS = 80e6
 # Perplexity over the reference's. Measured on SmolLM2-135M: int8 1.01, int4 1.21.
 _NOTICEABLE_RATIO = 1.08
 _MOST_FROM_FEW_BITS = 10.0
-_MANY_BITS = ("fp32", "fp16", "bf16", "fp8", "int8")
+_MANY_BITS = ("fp32", "fp16", "bf16", "fp8", "int8", "f16", "q8_0")
 
 
 @dataclass(frozen=True)

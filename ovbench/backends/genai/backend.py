@@ -1,5 +1,6 @@
 """A Backend on LLMPipeline: token ids in, token ids and the runtime's own step times out."""
 
+import functools
 import shutil
 import sys
 import tempfile
@@ -29,6 +30,7 @@ from ovbench.backends.genai.reuse import NoReuse, PrefixReuse, Reuse, StateReuse
 from ovbench.backends.genai.scoring import open_logit_source, open_scorer
 from ovbench.backends.length_limits import check_context, check_length
 from ovbench.backends.library_errors import gist
+from ovbench.models.gguf.header import read_settings, wanted_bos
 from ovbench.schema.backend import Demand, Prepared, TextSink
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
@@ -46,11 +48,13 @@ class GenAIBackend:
         self._case = case
         self._path = path
         try:
-            self.prompter = Prompter(_detokenizer(path) if case.borrows_tokenizer else genai.Tokenizer(path))
+            self.prompter = _prompter(case, path)
         except RuntimeError as error:
             raise BrokenModelError(
                 f"the tokenizer of {case.model.source} does not load: {gist(error)}",
-                "Export the model again with `ovbench export`.",
+                "Serve it with llama-server, and give its address as MODEL."
+                if case.model.format == "gguf"
+                else "Export the model again with `ovbench export`.",
             ) from None
         self._pipeline: Any = None
         self._reuse: Reuse = NoReuse()
@@ -205,6 +209,18 @@ class _Stream:
     def write(self, text: str) -> Any:
         self.cancelled = self.cancelled or not self._sink(text)
         return genai.StreamingStatus.STOP if self.cancelled else genai.StreamingStatus.RUNNING
+
+
+def _prompter(case: Case, path: Path) -> Prompter:
+    if case.model.format == "gguf":
+        return _gguf_prompter(path, case.model.content_hash)
+    return Prompter(_detokenizer(path) if case.borrows_tokenizer else genai.Tokenizer(path))
+
+
+@functools.lru_cache(maxsize=1)
+def _gguf_prompter(path: Path, _content_hash: str | None) -> Prompter:
+    """Kept, since it takes seconds to build. GenAI's own never adds a BOS, whatever the file says."""
+    return Prompter(genai.Tokenizer(path), wanted_bos(read_settings(path)))
 
 
 def _detokenizer(path: Path) -> Any:

@@ -3,18 +3,44 @@
 from collections.abc import Sequence
 from typing import Any
 
+from ovbench.backends.genai.whole_text import WholeText
 from ovbench.backends.library_errors import gist
 from ovbench.backends.prompting import Prompting
-from ovbench.schema.case import Formatting
+from ovbench.schema.backend import Prepared
+from ovbench.schema.case import Formatting, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.prompt import Message
 
 
 class Prompter(Prompting):
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, bos_id: int | None = None) -> None:
+        """`bos_id` goes before a raw text, for a tokenizer that should put it there and does not."""
         self.tokenizer = tokenizer
+        self._bos_id = bos_id
+        self._whole_text = WholeText(self._encode)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        ids = self._encode(text, add_special_tokens)
+        if self._whole_text.is_cut(ids):
+            ids = self._whole_text.in_pieces(text)
+            if add_special_tokens:
+                plain, dressed = self._encode("a"), self._encode("a", True)
+                start = dressed.index(plain[0])
+                ids = [*dressed[:start], *ids, *dressed[start + len(plain) :]]
+        if add_special_tokens and self._bos_id is not None and ids[:1] != [self._bos_id]:
+            ids.insert(0, self._bos_id)
+        return ids
+
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+        probed_s = self._whole_text.probing_s
+        prepared = super().prepare(workload, messages)
+        # Finding the tokenizer's limit is our work, and no part of its time.
+        probing_ms = 1000 * (self._whole_text.probing_s - probed_s)
+        return prepared.model_copy(
+            update={"tokenize_ms": prepared.tokenize_ms and prepared.tokenize_ms - probing_ms}
+        )
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         ids: list[int] = (
             self.tokenizer.encode(text, add_special_tokens=add_special_tokens).input_ids.data[0].tolist()
         )

@@ -9,12 +9,16 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from ovbench.models.gguf.model import Gguf, read_gguf
 from ovbench.models.inspect import layer_weights
 from ovbench.models.ir import Constant, Ir, read_ir
 from ovbench.models.source import MODEL_XML
 
 # A float is not finite when all its exponent bits are set. numpy has no bf16, and is slow on f16.
 _EXPONENTS = {"f32": (np.uint32, 0x7F800000), "f16": (np.uint16, 0x7C00), "bf16": (np.uint16, 0x7F80)}
+# By GGUF type: the bytes of a block, and those of them that are f16 scales and offsets.
+_BLOCK_SCALES = {"Q8_0": (34, slice(2)), "Q4_0": (18, slice(2)), "Q4_1": (20, slice(4))}
+_BLOCK_SCALES |= {"Q2_K": (84, slice(80, 84)), "Q4_K": (144, slice(4)), "Q6_K": (210, slice(208, 210))}
 _CHUNK = 1 << 22
 # Smaller constants are arithmetic, in which infinity has its uses.
 _LEAST_ELEMENTS = 32
@@ -37,7 +41,9 @@ class _Fit:
 
 
 def damaged_tensors(folder: Path) -> dict[str, str]:
-    """What is wrong, by tensor name."""
+    """What is wrong, by tensor name. Takes a GGUF file too."""
+    if folder.is_file():
+        return dict(_damaged_in_gguf(read_gguf(folder, folder.name)))
     model = read_ir(folder / MODEL_XML)
     data: Bytes = np.memmap(folder / "openvino_model.bin", np.uint8, "r")
     faults = dict([*_misfits(model, data), *_noise(model, data)])
@@ -46,8 +52,8 @@ def damaged_tensors(folder: Path) -> dict[str, str]:
         if constant.elements < _LEAST_ELEMENTS:
             continue
         stored = _stored(constant, data)
-        if count := _not_finite(constant, stored):
-            faults[constant.name] = f"holds {count:,} NaN or infinite {'value' if count == 1 else 'values'}"
+        if count := _not_finite(constant.element_type, stored):
+            faults[constant.name] = _holds_nan(count)
         elif _is_blank(constant, stored, in_a_layer=constant.offset in matrices):
             faults[constant.name] = "is blank"
     return faults
@@ -55,6 +61,8 @@ def damaged_tensors(folder: Path) -> dict[str, str]:
 
 def layer_parameters(folder: Path) -> int:
     """Without the embedding, and the same for any weight format."""
+    if folder.is_file():
+        return sum(tensor.elements for tensor in read_gguf(folder, folder.name).layer_weights())
     matrices = layer_weights(read_ir(folder / MODEL_XML))
     return sum(one.elements for one in matrices if not one.name.endswith(("/scale", "/zero_point")))
 
@@ -63,10 +71,29 @@ def _stored(constant: Constant, data: Bytes) -> Bytes:
     return np.asarray(data[constant.offset : constant.offset + constant.size])
 
 
-def _not_finite(constant: Constant, stored: Bytes) -> int:
-    if constant.element_type not in _EXPONENTS:
+def _damaged_in_gguf(model: Gguf) -> Iterator[tuple[str, str]]:
+    for path, header in model.parts.items():
+        data: Bytes = np.memmap(path, np.uint8, "r")
+        for tensor in header.tensors:
+            stored = np.asarray(data[tensor.offset : tensor.offset + (tensor.size_bytes or 0)])
+            kind, floats = tensor.type.lower(), stored
+            if tensor.type in _BLOCK_SCALES:
+                block_bytes, scales = _BLOCK_SCALES[tensor.type]
+                kind, floats = "f16", stored.reshape(-1, block_bytes)[:, scales].ravel()
+            if count := _not_finite(kind, floats):
+                yield tensor.name, _holds_nan(count)
+            elif len(tensor.shape) > 1 and not floats.any():
+                yield tensor.name, "is blank"
+
+
+def _holds_nan(count: int) -> str:
+    return f"holds {count:,} NaN or infinite {'value' if count == 1 else 'values'}"
+
+
+def _not_finite(element_type: str, stored: Bytes) -> int:
+    if element_type not in _EXPONENTS:
         return 0
-    kind, exponent = _EXPONENTS[constant.element_type]
+    kind, exponent = _EXPONENTS[element_type]
     bits = stored.view(kind)
     count = sum(
         int(np.count_nonzero(bits[start : start + _CHUNK] & exponent == exponent))

@@ -13,9 +13,10 @@ from typing import Any
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
-_STRING, _ARRAY = 8, 9
+UINT32, STRING, _ARRAY = 4, 8, 9
 _NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _MAX_AXES = 4
+_BOS_BY_DEFAULT = ("llama-bpe", "llama3", "tekken")
 
 
 class UnreadableGgufError(ValueError):
@@ -43,12 +44,29 @@ class Tensor:
 class Header:
     metadata: dict[str, Any]
     tensors: tuple[Tensor, ...]
+    entries: dict[str, slice]
+    """Where each key lies in the file, with its value."""
+    tensor_list: slice
+    alignment: int
 
 
 def read_header(path: Path) -> Header:
     """Raises UnreadableGgufError, also where the weights are cut short, or OSError."""
     stat = path.stat()
     return _read(path, stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns))
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The metadata without its lists of strings, which a measuring process should not hold in memory."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        return _Parser(data, keep_lists=False).metadata()
+
+
+def wanted_bos(metadata: dict[str, Any]) -> int | None:
+    """The token that the model expects before a raw text. Older files of Llama 3 leave it to be known."""
+    adds = metadata.get("tokenizer.ggml.add_bos_token", metadata.get("tokenizer.ggml.pre") in _BOS_BY_DEFAULT)
+    token = metadata.get("tokenizer.ggml.bos_token_id")
+    return token if adds and isinstance(token, int) else None
 
 
 def is_gguf(path: Path) -> bool:
@@ -71,24 +89,37 @@ def _read(path: Path, size_bytes: int, _version: tuple[int, int]) -> Header:
 
 
 class _Parser:
-    def __init__(self, data: mmap.mmap) -> None:
+    def __init__(self, data: mmap.mmap, *, keep_lists: bool = True) -> None:
         self._data = data
+        self._keep_lists = keep_lists
         self._at = len(_MAGIC)
+        self._tensor_count = 0
+        self._entries: dict[str, slice] = {}
 
-    def header(self) -> Header:
+    def metadata(self) -> dict[str, Any]:
         (version,) = self._numbers("I")
         if version not in _VERSIONS:
             kind = "is big-endian" if version and not version & 0xFFFF else f"has format version {version}"
             raise UnreadableGgufError(f"{kind}, and only little-endian versions 2 and 3 can be read")
-        tensor_count, key_count = self._numbers("Q", 2)
-        self._require(8 * (tensor_count + key_count))
-        metadata = {self._string(): self._value(*self._numbers("I")) for _ in range(key_count)}
-        entries = [self._tensor_entry() for _ in range(tensor_count)]
+        self._tensor_count, key_count = self._numbers("Q", 2)
+        self._require(8 * (self._tensor_count + key_count))
+        metadata = {}
+        for _ in range(key_count):
+            start, key = self._at, self._string()
+            metadata[key] = self._value(*self._numbers("I"))
+            self._entries[key] = slice(start, self._at)
+        return metadata
+
+    def header(self) -> Header:
+        metadata = self.metadata()
+        listed_at = self._at
+        entries = [self._tensor_entry() for _ in range(self._tensor_count)]
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment <= 0:
             raise self._damaged("its alignment is no positive number")
         start = self._at + -self._at % alignment
-        return Header(metadata, tuple(_tensor(*entry, start) for entry in entries))
+        tensors = tuple(_tensor(*entry, start) for entry in entries)
+        return Header(metadata, tensors, self._entries, slice(listed_at, self._at), alignment)
 
     def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
         name, (axes,) = self._string(), self._numbers("I")
@@ -97,15 +128,15 @@ class _Parser:
         return name, self._numbers("Q", axes)[::-1], self._numbers("I")[0], self._numbers("Q")[0]
 
     def _value(self, kind: int) -> Any:
-        if kind == _STRING:
+        if kind == STRING:
             return self._string()
         if kind != _ARRAY:
             return self._numbers(self._code(kind))[0]
         (kind,), (count,) = self._numbers("I"), self._numbers("Q")
-        if kind != _STRING:
+        if kind != STRING:
             return self._numbers(self._code(kind), count)
         self._require(8 * count)
-        return tuple(self._string() for _ in range(count))
+        return tuple(text for text in (self._string() for _ in range(count)) if self._keep_lists)
 
     def _code(self, kind: int) -> str:
         if kind not in _NUMBERS:

@@ -41,7 +41,8 @@ class Gguf:
 
     @property
     def tokens(self) -> tuple[str, ...]:
-        return self.get("tokenizer.ggml.tokens", tuple) or ()
+        tokens = self.get("tokenizer.ggml.tokens", tuple)
+        return tokens if tokens and isinstance(tokens[0], str) else ()
 
     def get(self, key: str, kind: type[T]) -> T | None:
         """A key that starts with a dot is the architecture's. A value of another type counts as absent."""
@@ -73,9 +74,8 @@ class Gguf:
         elements: Counter[str] = Counter()
         for tensor in self.layer_weights():
             elements[tensor.type] += tensor.elements
-        stated = {kind.value: kind.name.partition("_")[2] for kind in LlamaFileType}.get(
-            self.metadata.get("general.file_type", -1), ""
-        )
+        number = self.get("general.file_type", int)
+        stated = next((kind.name.partition("_")[2] for kind in LlamaFileType if kind == number), "")
         # Converters copy the key, so it counts only where tensors of its type are there.
         if any(stated.startswith(f"{kind}_") for kind in elements):
             return stated.lower()

@@ -10,6 +10,7 @@ from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.backends.device_rules import kind_of, resolve_device
 from ovbench.models.resolve import locate, materialize
 from ovbench.models.source import display_name
+from ovbench.schema.address import is_address
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel, Recipe, Weights
@@ -37,6 +38,7 @@ class Request:
 class Diagnosis:
     model: str
     folder: Path
+    """Or the GGUF file."""
     findings: list[Finding]
     """The root cause first."""
     checks: list[Check]
@@ -67,6 +69,10 @@ class Diagnosis:
 
 
 def diagnose(request: Request, progress: Progress) -> Diagnosis:
+    if is_address(request.reference or ""):
+        raise InputError(
+            "--reference cannot be a server.", "Give the original's Hub id, folder or GGUF file."
+        )
     prompts = [prompt.turns[0] for prompt in prompts_from_texts(request.prompts)]
     commands = _commands(request)
     with Worker(request.runtime) as worker:
@@ -80,7 +86,10 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
         except BrokenModelError as error:
             return _cannot_run(error, commands)
         reference = _reference(request, model, progress)
-        commands = replace(commands, folder=model.path, origin=request.reference or source.hub_id)
+        origin = request.reference if reference and reference.info.format == "ir" else None
+        commands = replace(commands, folder=model.path, format=model.info.format)
+        # The repository of a GGUF file does not hold its original.
+        commands = replace(commands, origin=origin or (source.hub_id if source.format == "ir" else None))
         progress.status("comparing the tokenizer and the template with their source")
         try:
             patient = admit(worker, model, reference, commands)
@@ -112,7 +121,9 @@ def _reference(request: Request, model: LocalModel, progress: Progress) -> Local
         return None
     source = locate(request.reference, trust_remote_code=request.trust_remote_code)
     ours, theirs = model.info.architecture, source.config.get("model_type")
-    if ours and theirs and ours != theirs:
+    # GGUF files call Mistral's architecture llama.
+    renamed = "gguf" in (model.info.format, source.format) and {ours, theirs} == {"llama", "mistral"}
+    if ours and theirs and ours != theirs and not renamed:
         raise InputError(
             f"--reference {request.reference} is a {theirs} model, but {request.model} is a {ours} model.",
             "Give the model that this one was exported from, or a sound export of it.",

@@ -25,6 +25,7 @@ from ovbench.schema.progress import Progress
 from ovbench.schema.text import counted, excerpt
 from ovbench.workflows.doctor.devices import EXACT, compare_device, observe
 from ovbench.workflows.doctor.experiments import Experiments
+from ovbench.workflows.doctor.gguf_file import PRE_TOKENIZER_KEY, misreading_findings
 from ovbench.workflows.doctor.lab import Lab
 from ovbench.workflows.doctor.patient import Patient
 from ovbench.workflows.doctor.scores import Scores, sentence_ids
@@ -36,6 +37,7 @@ _SPOILERS = (
     "broken-weights",
     "quantization-damage",
     "end-token-not-stop",
+    "gguf-misread",
     "missing-bos",
     "double-bos",
 )
@@ -56,7 +58,7 @@ class Examination:
         probes, too_long = self.patient.probes(prompts)
         longest = max((len(probe.ids) for probe in probes), default=0)
         holds = self.patient.model.info.context_length
-        unknown = not_checked("context", "config.json states no length")
+        unknown = not_checked("context", "the model states no length")
         self._record(passed("context", f"{longest:,} of {holds:,} tokens") if holds else unknown, too_long)
         with ExitStack() as labs:
             lab = self._observe(labs, probes)
@@ -77,13 +79,16 @@ class Examination:
 
     def _files(self) -> None:
         model, commands = self.patient.model, self.patient.commands
-        self._record(passed("files", f"complete and stateful, {model.info.weights}"))
+        state = "complete" if model.info.format == "gguf" else "complete and stateful"
+        self._record(passed("files", f"{state}, {model.info.weights}"), misreading_findings(model))
         installed = self.patient.tokenizer.environment().versions
         self._record(
             passed("versions"), settings.version_findings(installed, model.info.exporter_versions, commands)
         )
         generation = self.patient.reading.declared.generation
         self._record(passed("sampling defaults"), settings.sampling_findings(generation, commands))
+        if model.info.format == "gguf":
+            self._record(not_checked("sampling defaults", "OpenVINO GenAI takes none from a GGUF file"))
         self._progress.status("reading the weights")
         damaged = damaged_tensors(model.path)
         self._record(
@@ -135,8 +140,10 @@ class Examination:
             found = [wrong_source_finding(patient.commands)]
         elif found and trials:
             trials.source_ids()
-        check = not_checked("tokenizer", "there is no tokenizer.json to compare with; give --reference")
-        self._record(passed("tokenizer", "agrees with tokenizer.json") if patient.source else check, found)
+        check = not_checked("tokenizer", "there is no source to compare with; give --reference")
+        self._record(
+            passed("tokenizer", f"agrees with {patient.source.name}") if patient.source else check, found
+        )
 
     def _perplexity(self, probes: Sequence[Probe], why_not: str | None) -> None:
         patient, ours = self.patient, self.scores.fluency
@@ -181,7 +188,11 @@ class Examination:
 
     def _prompt_format(self, trials: Experiments | None) -> None:
         reading, commands = self.patient.reading, self.patient.commands
-        if any(one.code == "tokenizer-mismatch" and one.severity == "error" for one in self.findings):
+        mismatch = any(one.code == "tokenizer-mismatch" and one.severity == "error" for one in self.findings)
+        # Splitting words by the wrong rule leaves the template's markers whole.
+        if mismatch and not any(
+            PRE_TOKENIZER_KEY in one.evidence.get("misread", ()) for one in self.findings
+        ):
             for name in ("template", "BOS", "stop set"):
                 self._record(not_checked(name, "the tokenizer has to be right first"))
             return

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovbench.models.disk import Need, require_space
+from ovbench.models.source import part_names
 from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
 from ovbench.workflows.doctor.diagnose import Diagnosis, Request, diagnose
@@ -50,7 +51,7 @@ def fix(request: Request, diagnosis: Diagnosis, out: Path, progress: Progress) -
     existed = out.exists()
     done: list[Repair] = []
     try:
-        _copy(diagnosis.folder, out, progress)
+        copy = _copy(diagnosis.folder, out, progress)
         for _ in range(_ROUNDS):
             # The same repair again would do no more than the first time.
             new = {one.description: one for one in diagnosis.repairs}
@@ -62,17 +63,21 @@ def fix(request: Request, diagnosis: Diagnosis, out: Path, progress: Progress) -
                 progress.status(f"repairing {repair.code}")
                 repair.apply(out)
                 done.append(repair)
-            diagnosis = diagnose(replace(request, model=str(out), weights=None), progress)
+            diagnosis = diagnose(replace(request, model=str(copy), weights=None), progress)
     except BaseException as error:
         _remove(out, keep_folder=existed)
         if isinstance(error, OSError):
             raise _unwritable(out, error) from error
         raise
-    return Fixed(out, done, diagnosis)
+    return Fixed(copy, done, diagnosis)
 
 
-def _copy(folder: Path, out: Path, progress: Progress) -> None:
-    files = [path for path in folder.iterdir() if path.is_file()]
+def _copy(model: Path, out: Path, progress: Progress) -> Path:
+    """Returns the copy as a MODEL: the folder, or the GGUF file in it."""
+    if model.is_file():
+        files = [model.with_name(name) for name in part_names(model.name)]
+    else:
+        files = [path for path in model.iterdir() if path.is_file()]
     size = sum(path.stat().st_size for path in files)
     require_space(Need("the copy", out, size, "Free some space, or give --out a folder on a larger disk."))
     progress.status(f"copying the model to {out}")
@@ -80,6 +85,7 @@ def _copy(folder: Path, out: Path, progress: Progress) -> None:
     for path in files:
         # Copied, not linked: no edit may reach the original.
         shutil.copyfile(path, out / path.name)
+    return out / model.name if model.is_file() else out
 
 
 def _remove(out: Path, *, keep_folder: bool) -> None:

@@ -8,14 +8,19 @@ from typing import Any
 
 from ovbench.analysis.diagnosis.facts import Declared, Ids
 from ovbench.models.config import Config, read_json_object
+from ovbench.models.gguf.model import read_gguf
 from ovbench.models.ir import read_ir
 from ovbench.models.manifest import read_manifest
 from ovbench.models.source import is_hub_id
+from ovbench.workflows.doctor.gguf_file import TEMPLATE_KEY, declared_in
 
 _WORDS = ("the", "and", "ing", "The", "water", "world")
 
 
 def read_declared(folder: Path) -> Declared:
+    """Of a folder, or of a GGUF file that can be read."""
+    if folder.is_file():
+        return declared_in(read_gguf(folder, folder.name))
     config, generation, settings, special = (
         _json(folder / f"{name}.json")
         for name in ("config", "generation_config", "tokenizer_config", "special_tokens_map")
@@ -42,6 +47,16 @@ def read_declared(folder: Path) -> Declared:
         generation=generation,
         origin=_origin(folder, config),
     )
+
+
+def stated_template(place: Path, declared: Declared) -> str | None:
+    """The one that a model's makers meant, which need not be the one in effect."""
+    if place.is_file():
+        return read_gguf(place, place.name).get(TEMPLATE_KEY, str)
+    converted = None
+    with contextlib.suppress(OSError, ValueError):
+        converted = read_ir(place / "openvino_tokenizer.xml").rt_info.get("chat_template")
+    return next(iter(declared.templates.values()), converted if isinstance(converted, str) else None)
 
 
 def _text(path: Path) -> str:

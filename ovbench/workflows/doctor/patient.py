@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ovbench.analysis.diagnosis.answers import Probe
-from ovbench.analysis.diagnosis.facts import Chat, Declared, Ids, Reading
+from ovbench.analysis.diagnosis.facts import Chat, Ids, Reading
 from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.analysis.diagnosis.settings import overflow_finding
-from ovbench.models.ir import read_ir
 from ovbench.schema.case import Case, Formatting
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel
 from ovbench.schema.prompt import Message
 from ovbench.worker.supervisor import Worker
-from ovbench.workflows.doctor.folder import read_declared
+from ovbench.workflows.doctor.folder import read_declared, stated_template
 from ovbench.workflows.doctor.reading import read_model
 from ovbench.workflows.doctor.source import SourceTokenizer
 from ovbench.workflows.doctor.texts import OPENINGS, QUESTIONS
@@ -75,7 +74,7 @@ def admit(worker: Worker, model: LocalModel, reference: LocalModel | None, comma
     source = SourceTokenizer.read(reference.path) if reference else None
     if reference:
         theirs = read_declared(reference.path)
-        template = _template_of(reference, theirs)
+        template = stated_template(reference.path, theirs)
         if source:
             declared = replace(
                 declared, added_tokens=theirs.added_tokens, words=theirs.words, adds_bos=theirs.adds_bos
@@ -87,8 +86,3 @@ def admit(worker: Worker, model: LocalModel, reference: LocalModel | None, comma
         reading = replace(reading, differences=tuple(differences))
     commands = replace(commands, origin=commands.origin or declared.origin)
     return Patient(model, reference, reading, source, commands, worker)
-
-
-def _template_of(model: LocalModel, declared: Declared) -> str | None:
-    converted = read_ir(model.path / "openvino_tokenizer.xml").rt_info.get("chat_template")
-    return next(iter(declared.templates.values()), converted if isinstance(converted, str) else None)

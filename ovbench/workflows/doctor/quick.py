@@ -22,16 +22,19 @@ from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel
 from ovbench.worker.supervisor import Worker, WorkerLostError
 from ovbench.workflows.doctor.folder import read_declared
+from ovbench.workflows.doctor.gguf_file import misreading_findings
 from ovbench.workflows.doctor.reading import read_model
 
 
 def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Workload]) -> list[Finding]:
     """What would spoil these workloads' output. `worker` is open on `model`, and needs no weights."""
-    if model.info.format != "ir":
+    if model.info.format == "server":
         return []
     declared = read_declared(model.path)
-    commands = Commands(model.info.source, model.info.name, model.path, origin=declared.origin)
-    found = list(sampling_findings(declared.generation, commands))
+    commands = Commands(
+        model.info.source, model.info.name, model.path, origin=declared.origin, format=model.info.format
+    )
+    found = [*sampling_findings(declared.generation, commands), *misreading_findings(model)]
     setups = {(w.formatting.model_dump_json(), w.stop_tokens, w.stop_strings): w for w in workloads}
     for workload in setups.values():
         try:

@@ -10,9 +10,11 @@ from ovbench.analysis.diagnosis.settings import harmful_defaults
 from ovbench.analysis.diagnosis.stops import unheeded_marker
 from ovbench.analysis.diagnosis.templates import Contest, replacement
 from ovbench.models.diagnosis import edits
+from ovbench.models.gguf.edit import set_key
 from ovbench.schema.errors import BrokenModelError
 from ovbench.schema.finding import Finding
 from ovbench.workflows.doctor.folder import read_declared
+from ovbench.workflows.doctor.gguf_file import EOS_KEY, TEMPLATE_KEY
 from ovbench.workflows.doctor.patient import Patient
 from ovbench.workflows.doctor.scores import Scores
 
@@ -31,10 +33,11 @@ def plan_repairs(
     patient: Patient, contest: Contest, scores: Scores, findings: Sequence[Finding]
 ) -> list[Repair]:
     faults = (finding for finding in findings if finding.severity != "info")
+    repair = _repair_gguf if patient.model.info.format == "gguf" else _repair
     return [
         Repair(finding.code, description, apply)
         for finding in faults
-        for description, apply in _repair(finding, patient, contest)
+        for description, apply in repair(finding, patient, contest)
         if not (scores.source_is_wrong and finding.code == "tokenizer-mismatch")
     ]
 
@@ -51,16 +54,12 @@ def tokenizer_rebuild(folder: Path, error: BrokenModelError) -> list[Repair]:
 
 def _repair(finding: Finding, patient: Patient, contest: Contest) -> Iterator[_Step]:
     reading = patient.reading
+    for description, template in _templates(finding, patient, contest):
+        yield description, partial(edits.set_template, template=template)
     match finding.code:
-        case "wrong-chat-template" | "no-chat-template":
-            other = replacement(reading, contest)
-            # A known format is only a guess until the model has been seen to work with it.
-            if other and (other.kind != "format" or contest.works.get(other.name)):
-                yield f"put in {other.name}", partial(edits.set_template, template=other.source)
-        case "double-bos" | "missing-bos" if reading.chat:
-            if other := with_one_bos(reading):
-                yield "made the template write one BOS", partial(edits.set_template, template=other.source)
-        case "tokenizer-mismatch" | "double-bos" | "missing-bos":
+        case "tokenizer-mismatch":
+            yield from _tokenizer_repair(patient)
+        case "double-bos" | "missing-bos" if not reading.chat:
             yield from _tokenizer_repair(patient)
         case "end-token-not-stop" | "stop-set-conflict" if "stop_string" not in finding.evidence:
             if ids := _stop_ids(patient):
@@ -70,9 +69,31 @@ def _repair(finding: Finding, patient: Patient, contest: Contest) -> Iterator[_S
             yield f"removed {' and '.join(keys)} from the defaults", partial(edits.drop_defaults, keys=keys)
 
 
+def _repair_gguf(finding: Finding, patient: Patient, contest: Contest) -> Iterator[_Step]:
+    def setting(key: str, value: str | int) -> Callable[[Path], None]:
+        return lambda folder: set_key(folder / patient.model.path.name, key, value)
+
+    for description, template in _templates(finding, patient, contest):
+        yield description, setting(TEMPLATE_KEY, template)
+    if finding.code in ("end-token-not-stop", "stop-set-conflict") and "stop_string" not in finding.evidence:
+        # The runtime reads one end token from a GGUF file.
+        for token in _stop_ids(patient)[:1]:
+            yield f"made {token} the end token", setting(EOS_KEY, token)
+
+
+def _templates(finding: Finding, patient: Patient, contest: Contest) -> Iterator[tuple[str, str]]:
+    if finding.code in ("wrong-chat-template", "no-chat-template"):
+        other = replacement(patient.reading, contest)
+        # A known format is only a guess until the model has been seen to work with it.
+        if other and (other.kind != "format" or contest.works.get(other.name)):
+            yield f"put in {other.name}", other.source
+    elif finding.code in ("double-bos", "missing-bos") and (other := with_one_bos(patient.reading)):
+        yield "made the template write one BOS", other.source
+
+
 def _tokenizer_repair(patient: Patient) -> Iterator[_Step]:
     reading = patient.reading
-    if patient.reference:
+    if patient.reference and patient.reference.info.format == "ir":
         yield (
             "took the reference's tokenizer",
             partial(edits.copy_tokenizer, source=patient.reference.path),

@@ -11,6 +11,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from ovbench.analysis.diagnosis.facts import Difference, Ids, Reading
+from ovbench.models.gguf.model import read_gguf
+from ovbench.models.gguf.vocabulary import described_tokenizer
 from ovbench.worker.supervisor import Worker
 from ovbench.workflows.doctor.reading import CONVERSATION
 from ovbench.workflows.doctor.texts import EVERYDAY, SENTENCES, UNUSUAL
@@ -21,13 +23,18 @@ _ENOUGH = 8
 
 
 class SourceTokenizer:
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, name: str = "tokenizer.json") -> None:
+        self.name = name
         self._tokenizer = tokenizer
         tokenizer.no_padding()
         tokenizer.no_truncation()
 
     @classmethod
     def read(cls, folder: Path) -> "SourceTokenizer | None":
+        """From a folder's tokenizer.json, or from the metadata of a GGUF file."""
+        if folder.is_file():
+            described = described_tokenizer(read_gguf(folder, folder.name))
+            return cls(described, "the GGUF metadata") if described else None
         try:
             return cls(Tokenizer.from_file(str(folder / "tokenizer.json")))
         except Exception:  # The library raises nothing narrower.
