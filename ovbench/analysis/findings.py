@@ -7,6 +7,7 @@ from ovbench.analysis.diagnosis.output import broken_output
 from ovbench.analysis.imported import imported_findings
 from ovbench.analysis.noise import missed_precision, noisy_machine, unstable_timing
 from ovbench.analysis.rows import Row, group_rows, varies
+from ovbench.analysis.servers import SERVER_REMEDIES, server_findings
 from ovbench.schema.finding import Finding, most_important_first
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted, excerpt, shell_line
@@ -62,6 +63,7 @@ def _failures(rows: Sequence[Row]) -> Iterator[Finding]:
         "crash": f"Check that memory did not run out.{elsewhere}",
         "error": f"Change what the message names.{elsewhere}",
     }
+    remedies |= SERVER_REMEDIES if rows[0].is_served else {}
     for failure in dict.fromkeys(failure for row in rows for failure in row.failures):
         hit = [row for row in rows if failure in row.failures]
         count = sum(row.failures.count(failure) for row in hit)
@@ -107,6 +109,7 @@ def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
         row
         for row in rows
         if row["mode"] == "fixed"
+        and not row.is_served
         and row["finish_reason"] != "cancelled"
         and shortest(row) < row["max_new_tokens"]
     ]
@@ -129,14 +132,14 @@ def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
     faults = {row["id"]: broken_output(row.samples[0].generation.outputs[0]) for row in rows}
     if broken := [row for row in rows if faults[row["id"]]]:
         case = broken[0].case
-        weights = ["--weights", case.model.recipe.weights] if case.model.recipe else []
+        options = [] if broken[0].is_served else ["--device", case.device]
+        options += ["--weights", case.model.recipe.weights] if case.model.recipe else []
         yield about(
             broken,
             "broken-output",
             "error",
             f"These timings are of broken output: {naming(broken, lambda row: str(faults[row['id']]))}.",
-            "To find the cause:\n"
-            + shell_line(["ovbench", "doctor", case.model.source, "--device", case.device, *weights]),
+            "To find the cause:\n" + shell_line(["ovbench", "doctor", case.model.source, *options]),
             text=excerpt(broken[0]["answer"], 200),
         )
 
@@ -149,7 +152,7 @@ def _looping_answer(rows: Sequence[Row]) -> Iterator[Finding]:
             "greedy-loop",
             "info",
             "The answer itself loops, before any end token: "
-            + naming(looping, lambda row: f"every {counted(row['answer_loop_period'], 'token')}")
+            + naming(looping, lambda row: f"every {counted(row['answer_loop_period'], row.repetition_unit)}")
             + ". Small and base models do this under greedy decoding, and so do damaged ones.",
             "Try --repetition-penalty 1.2 or --temperature 0.7.",
             text=excerpt(looping[0]["answer"], 200),
@@ -174,14 +177,21 @@ def _nondeterministic(rows: Sequence[Row]) -> Iterator[Finding]:
             "Greedy decoding gave different outputs for the same input: "
             + naming(changing, lambda row: f"{variants(row)} in {row['trials']} trials")
             + ". The text shown is the first trial's.",
-            "Compare with --device CPU --set INFERENCE_PRECISION_HINT=f32; trials.jsonl has every output.",
+            "A server's answers vary with its cache and its other requests. trials.jsonl has each."
+            if all(row.is_served for row in changing)
+            else "Compare with --device CPU --set INFERENCE_PRECISION_HINT=f32; trials.jsonl has each.",
             distinct_outputs=[variants(row) for row in changing],
         )
 
 
 def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
     warm = [
-        row for row in rows if row["cache"] == "warm" and row["turn"] == 1 and not row.workload.interactive
+        row
+        for row in rows
+        if row["cache"] == "warm"
+        and row["turn"] == 1
+        and not row.workload.interactive
+        and (row.case.prefix_cache or not row.is_served)
     ]
     if warm:
         yield about(
@@ -246,6 +256,7 @@ _RULES = (
     _short_output,
     _nondeterministic,
     _cache_hits,
+    server_findings,
     _forced_length,
     _looping_answer,
 )

@@ -1,5 +1,6 @@
 """Every figure, declared once, as a pure function of one stored generation."""
 
+import re
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,12 @@ from ovbench.analysis import repetition
 from ovbench.schema.trial import Generation, Output, Trial
 
 Figures = dict[str, float | None]
+
+# Words and single marks. Scripts that put no space between words go by the character.
+_UNSPACED = "\\u0e00-\\u0eff\\u1000-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff"
+_TEXT_UNIT = re.compile(rf"[^\W_{_UNSPACED}]{{1,32}}|\S|\n")
+# No model takes a step in this time, but a client reads a buffered chunk in it.
+_BURST_GAP_MS, _FEWEST_STEPS_OF_A_BURST = 0.25, 8
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,9 @@ METRICS = {metric.key: metric for metric in (*TRIAL_METRICS, *PROCESS_METRICS)}
 
 
 def trial_figures(trial: Trial, generation: Generation) -> Figures:
+    if generation.exchange:
+        # The worker's memory and this machine's energy are not the server's.
+        return generation_figures(generation) | {metric.key: None for metric in RESOURCE_METRICS}
     tokens = sum(output.token_count for output in generation.outputs)
     return {
         **generation_figures(generation),
@@ -108,11 +118,48 @@ def generation_figures(generation: Generation) -> Figures:
         "end_token_at": first.end_token_at,
         **_timing(generation),
         "acceptance_rate": (generation.accepted_tokens or 0) / drafted if drafted else None,
-        **_repetition_by_part(first),
+        **_repetition_by_part(first, hides_its_end(generation)),
     }
 
 
 def gaps_ms(generation: Generation) -> list[float]:
+    """None are known where a server's chunks were not its steps."""
+    return [] if _chunks_are_not_steps(generation) else _intervals_ms(generation)
+
+
+def estimated_keys(generation: Generation) -> set[str]:
+    if not generation.exchange:
+        return set()
+    keys = set()
+    if generation.exchange.counts_estimated:
+        keys |= {"input_tokens", "output_tokens", "end_token_at", "prefill_tok_s"}
+    if generation.exchange.counts_estimated or _chunks_are_not_steps(generation):
+        keys |= {"tpot_ms", "decode_tok_s", "total_tok_s"}
+    return keys | ({"prefill_tok_s"} if generation.cache is None else set())
+
+
+def came_in_bursts(generation: Generation) -> bool:
+    """Something between the model and us held chunks back, and passed them on together."""
+    intervals = _intervals_ms(generation) if generation.exchange else []
+    return len(intervals) >= _FEWEST_STEPS_OF_A_BURST and statistics.median(intervals) < _BURST_GAP_MS
+
+
+def hides_its_end(generation: Generation) -> bool:
+    """A server that is made to go on does not tell where the answer would have ended."""
+    forced = generation.exchange and generation.exchange.length_forced_by not in (None, "none")
+    return bool(forced) and generation.outputs[0].end_token_at is None
+
+
+def repetition_units(output: Output) -> repetition.Tokens:
+    """The token ids, or where a server sent none, the words of the text."""
+    return _TEXT_UNIT.findall(output.text) if output.token_ids is None else output.token_ids
+
+
+def _chunks_are_not_steps(generation: Generation) -> bool:
+    return bool(generation.exchange and generation.exchange.steps_estimated) or came_in_bursts(generation)
+
+
+def _intervals_ms(generation: Generation) -> list[float]:
     return [later - earlier for earlier, later in pairwise(generation.step_times_ms)]
 
 
@@ -163,12 +210,17 @@ def _per_second(tokens: int, duration_ms: float | None) -> float | None:
     return 1000 * tokens / duration_ms if duration_ms and tokens else None
 
 
-def _repetition_by_part(output: Output) -> Figures:
-    tokens = output.token_ids or ()
-    end = len(tokens) if output.end_token_at is None else output.end_token_at
+def _repetition_by_part(output: Output, end_is_unknown: bool) -> Figures:
+    tokens = repetition_units(output)
+    end = len(tokens) if output.end_token_at is None or output.token_ids is None else output.end_token_at
+    # A server's text may stop within a word, which would hide a loop that runs to the end.
+    if output.token_ids is None and output.finish_reason != "stop" and output.text[-1:].isalnum():
+        tokens = (
+            tokens[:-1] if not repetition.find_loop(tokens) and repetition.find_loop(tokens[:-1]) else tokens
+        )
     return {
         **_repetition("", tokens, 0),
-        **_repetition("answer_", tokens[:end], 0),
+        **_repetition("answer_", () if end_is_unknown else tokens[:end], 0),
         **_repetition("tail_", tokens[end:], end),
     }
 

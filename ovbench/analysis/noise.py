@@ -3,14 +3,16 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from ovbench.analysis.about import about, naming
 from ovbench.analysis.intervals import PRECISION_KEYS, log_median, relative_reach, rounds_for_precision
 from ovbench.analysis.rows import Row, group_rows
+from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Finding
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted
+from ovbench.schema.trial import Contention
 
 OTHER_CORES = 0.2
 # CPU time is counted in ticks of 10 ms, so less than this proves nothing.
@@ -23,6 +25,12 @@ DRIFT = 0.05
 _DRIFT_P_VALUE = 0.01
 _FEWEST_ROUNDS_FOR_DRIFT = 4
 _FEWEST_TOKENS_FOR_SPREAD = 16
+_WORDING = {
+    "other_cores": "other processes kept {:.1f} cores busy",
+    "steal_share": "the hypervisor took {:.0%} of the CPU time",
+    "swapped_mb": "{:.0f} MiB were swapped",
+    "on_battery": "the machine ran on battery",
+}
 
 
 def noisy_machine(rows: Sequence[Row]) -> Iterator[Finding]:
@@ -32,15 +40,10 @@ def noisy_machine(rows: Sequence[Row]) -> Iterator[Finding]:
     worst = {
         kind: max(found.get(kind, 0) for found in causes.values()) for kind in set().union(*causes.values())
     }
-    wording = {
-        "other_cores": "other processes kept {:.1f} cores busy",
-        "steal_share": "the hypervisor took {:.0%} of the CPU time",
-        "swapped_mb": "{:.0f} MiB were swapped",
-        "on_battery": "the machine ran on battery",
-    }
     hit = [row for row in rows if row["id"] in causes]
-    told = "; ".join(text.format(worst[kind]) for kind, text in wording.items() if kind in worst)
-    message = f"While {naming(hit)} ran, {told}. These timings may be far too slow, even if they agree."
+    message = (
+        f"While {naming(hit)} ran, {told(worst)}. These timings may be far too slow, even if they agree."
+    )
     yield about(hit, "noisy-machine", "warning", message, "Stop other work, plug in, and run again.", **worst)
 
 
@@ -86,32 +89,56 @@ def missed_precision(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding
         )
 
 
+def told(worst: Mapping[str, float]) -> str:
+    return "; ".join(text.format(worst[kind]) for kind, text in _WORDING.items() if kind in worst)
+
+
+def disturbances(readings: Sequence[Contention], cores: int) -> dict[str, float]:
+    wall_s = sum(each.wall_s for each in readings) or math.inf
+    own_s, other_s = sum(each.own_cpu_s for each in readings), sum(each.other_cpu_s for each in readings)
+    steal_s, swapped_mb = (
+        sum(getattr(each, key) or 0 for each in readings) for key in ("steal_s", "swapped_mb")
+    )
+    # On a large machine with cores to spare, a little other work does no harm.
+    crowded = other_s >= 0.05 * cores * wall_s or own_s + other_s >= 0.9 * cores * wall_s
+    measured = {
+        "other_cores": other_s / wall_s
+        if crowded and other_s >= max(LEAST_CPU_S, OTHER_CORES * wall_s)
+        else 0,
+        "steal_share": steal_s / (own_s + steal_s) if steal_s >= max(LEAST_CPU_S, STEAL_SHARE * own_s) else 0,
+        "swapped_mb": swapped_mb if swapped_mb >= SWAPPED_MB else 0,
+        "on_battery": any(each.on_battery for each in readings),
+    }
+    return {kind: value for kind, value in measured.items() if value}
+
+
+def beside_a_server(reading: Contention, server_cpu_s: float | None) -> Contention:
+    """A server's work counts as our own. Where it could not be seen, all other work may have been its."""
+    # A listener that did next to nothing is a container's port, or a proxy.
+    if server_cpu_s is None or server_cpu_s < OTHER_CORES * reading.wall_s:
+        server_cpu_s = max(reading.other_cpu_s, 0)
+    return reading.model_copy(
+        update={
+            "own_cpu_s": reading.own_cpu_s + server_cpu_s,
+            "other_cpu_s": reading.other_cpu_s - server_cpu_s,
+        }
+    )
+
+
 def _disturbances(row: Row) -> dict[str, float]:
     """By round, so that one disturbed process is not averaged away by quiet ones."""
+    if row.is_served and not parse_address(row.case.model.source).is_loopback:
+        return {}
     found: dict[str, float] = {}
     by_process = defaultdict(list)
     for sample in row.samples:
-        if sample.trial.contention:
-            by_process[sample.trial.process_id].append(sample.trial.contention)
+        if reading := sample.trial.contention:
+            exchange = sample.generation.exchange
+            reading = beside_a_server(reading, exchange.server_cpu_s) if exchange else reading
+            by_process[sample.trial.process_id].append(reading)
     for readings in by_process.values():
-        wall_s = sum(each.wall_s for each in readings) or math.inf
-        own_s, other_s = sum(each.own_cpu_s for each in readings), sum(each.other_cpu_s for each in readings)
-        steal_s, cores = sum(each.steal_s or 0 for each in readings), row.host.logical_cores or 1
-        # On a large machine with cores to spare, a little other work does no harm.
-        crowded = other_s >= 0.05 * cores * wall_s or own_s + other_s >= 0.9 * cores * wall_s
-        measured = {
-            "other_cores": other_s / wall_s
-            if crowded and other_s >= max(LEAST_CPU_S, OTHER_CORES * wall_s)
-            else 0,
-            "steal_share": steal_s / (own_s + steal_s)
-            if steal_s >= max(LEAST_CPU_S, STEAL_SHARE * own_s)
-            else 0,
-            "swapped_mb": swapped
-            if (swapped := sum(each.swapped_mb or 0 for each in readings)) >= SWAPPED_MB
-            else 0,
-            "on_battery": any(each.on_battery for each in readings),
-        }
-        found |= {kind: max(value, found.get(kind, 0)) for kind, value in measured.items() if value}
+        measured = disturbances(readings, row.host.logical_cores or 1)
+        found |= {kind: max(value, found.get(kind, 0)) for kind, value in measured.items()}
     return found
 
 

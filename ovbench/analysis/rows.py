@@ -7,7 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ovbench.analysis.intervals import interval, values_by_process
-from ovbench.analysis.metrics import METRICS, PROCESS_METRICS, TRIAL_METRICS, Figures, Metric, trial_figures
+from ovbench.analysis.metrics import (
+    METRICS,
+    PROCESS_METRICS,
+    RESOURCE_METRICS,
+    TRIAL_METRICS,
+    Figures,
+    Metric,
+    estimated_keys,
+    trial_figures,
+)
 from ovbench.analysis.names import case_names, workload_names
 from ovbench.analysis.traits import case_traits, workload_traits
 from ovbench.schema.base import content_id
@@ -55,6 +64,14 @@ class Row:
     def description(self) -> Description | None:
         return self.process.description if self.process else None
 
+    @property
+    def is_served(self) -> bool:
+        return self.case.model.format == "server"
+
+    @property
+    def repetition_unit(self) -> str:
+        return "word" if self["repetition_basis"] == "text" else "token"
+
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
 
@@ -62,8 +79,11 @@ class Row:
 def build_rows(stored: Stored) -> list[Row]:
     record = stored.record
     grouped: dict[tuple[str, str, str, int], list[Trial]] = defaultdict(list)
+    counted = "warm-up" if record.schedule.repeats == 0 else "measured"
     for trial in stored.trials:
-        if trial.phase == "measured" and trial.workload_id in record.workloads:
+        if (
+            trial.phase == counted or isinstance(trial.payload, Failure)
+        ) and trial.workload_id in record.workloads:
             grouped[trial.host_id, trial.case_id, trial.workload_id, trial.turn].append(trial)
     case_order = {case_id: index for index, case_id in enumerate(record.cases)}
     workload_order = {workload_id: index for index, workload_id in enumerate(record.workloads)}
@@ -124,6 +144,9 @@ def _build_row(
         **_middles(PROCESS_METRICS, [process.figures for process in own]),
     }
     row.values |= {**_intervals(row), "null_reasons": _null_reasons(row), "warnings": [], **_outcome(row)}
+    row.values |= _method(row)
+    if row.readings and isinstance(payload := row.readings[0].trial.payload, Imported):
+        row.values |= payload.row_values
     return row
 
 
@@ -133,6 +156,8 @@ def _settings(row: Row, turn: int) -> dict[str, Any]:
     asked = {
         key: value for key, value in case_traits(case).items() if key.islower() and key not in case.properties
     }
+    if row.is_served:
+        asked = dict.fromkeys(asked) | {key: asked[key] for key in ("device", "prefix_cache")}
     return {
         "label": case.label,
         "model": case.model.source,
@@ -143,6 +168,9 @@ def _settings(row: Row, turn: int) -> dict[str, Any]:
         "attention": ran.attention or asked["attention"],
         "kv_precision": asked["kv_precision"] or ran.effective.get("KV_CACHE_PRECISION"),
         "properties": case.properties,
+        "server": ran.server.kind if ran.server else None,
+        "server_version": ran.server.version if ran.server else None,
+        "served_model": ran.server.model.name if ran.server else None,
         "prompt_id": row.workload.prompt.id,
         "turn": turn,
         "mode": row.workload.mode,
@@ -167,6 +195,15 @@ def _null_reasons(row: Row) -> dict[str, str]:
         "joules_per_token": (row.process and row.process.energy_unavailable)
         or "the energy counter did not move",
     }
+    if row.is_served:
+        reasons = {
+            metric.key: "a server does not report it" for metric in (*RESOURCE_METRICS, *PROCESS_METRICS)
+        }
+        reasons["tokenize_ms"] = "the server does it, within the time to first token"
+        if "tpot_ms" in _estimates(row):
+            reasons |= dict.fromkeys(
+                ("itl_p50_ms", "itl_p99_ms"), "the server's chunks were not single tokens"
+            )
     return {
         key: reason if row.samples else "no trial finished"
         for key, reason in reasons.items()
@@ -177,18 +214,38 @@ def _null_reasons(row: Row) -> dict[str, str]:
 def _outcome(row: Row) -> dict[str, Any]:
     if not row.samples:
         return dict.fromkeys(("finish_reason", "cache", "streamed", "clock", "templated", "text", "answer"))
-    generation = row.samples[0].generation
+    generation, caches = row.samples[0].generation, {sample.generation.cache for sample in row.samples}
     return {
         "finish_reason": statistics.mode(
             sample.generation.outputs[0].finish_reason for sample in row.samples
         ),
-        "cache": "warm" if any(sample.generation.cache == "warm" for sample in row.samples) else "cold",
+        "cache": next(state for state in ("warm", None, "cold") if state in caches),
         "streamed": generation.streamed,
         "clock": generation.clock,
         "templated": generation.templated,
         "text": generation.outputs[0].text,
         "answer": generation.outputs[0].answer,
     }
+
+
+def _method(row: Row) -> dict[str, Any]:
+    """What a reader must know before setting these figures beside another row's."""
+    if not row.samples:
+        return {"endpoint": None, "length_forced_by": None, "repetition_basis": None, "estimates": []}
+    exchange = row.samples[0].generation.exchange
+    own_way = "ignore_eos" if row.workload.mode == "fixed" else None
+    lacks_ids = any(sample.generation.outputs[0].token_ids is None for sample in row.samples)
+    return {
+        "endpoint": exchange.endpoint if exchange else None,
+        "length_forced_by": exchange.length_forced_by if exchange else own_way,
+        "repetition_basis": "text" if lacks_ids else "tokens",
+        "estimates": _estimates(row),
+    }
+
+
+def _estimates(row: Row) -> list[str]:
+    keys = {key for sample in row.samples for key in estimated_keys(sample.generation)}
+    return [key for key in METRICS if key in keys and row[key] is not None]
 
 
 def _middles(metrics: Iterable[Metric], figures: Sequence[Figures]) -> Figures:
@@ -204,8 +261,11 @@ def _processes(stored: Stored) -> dict[str, _Process]:
     processes: dict[str, _Process] = defaultdict(_Process)
     for trial in stored.trials:
         own = processes[trial.process_id]
+        own.loading = trial.process or own.loading
+        # The worker that asks a server loads nothing, and its memory is not the model's.
+        if stored.record.cases[trial.case_id].model.format == "server":
+            continue
         if loading := trial.process:
-            own.loading = loading
             own.figures["load_s"] = loading.load_s
             if loading.memory:
                 own.figures["load_peak_rss_mb"] = loading.memory.peak_rss_mb

@@ -63,6 +63,14 @@ def why_case_is_impossible(case: Case) -> InputError | None:
             guessing and attention == "SDPA" and not on_npu,
             "speculative decoding needs PagedAttention, not SDPA.",
         ),
+        (
+            guessing and guessing.draft and guessing.draft.format == "gguf",
+            "OpenVINO GenAI takes only IR as a draft model, not a GGUF file.",
+        ),
+        (
+            case.lora and case.model.format == "gguf",
+            "OpenVINO GenAI would silently ignore a LoRA adapter on a GGUF file.",
+        ),
         (guessing and guessing.lookup_ngram and on_npu, "an NPU has no prompt lookup."),
     )
     return next(
@@ -71,6 +79,16 @@ def why_case_is_impossible(case: Case) -> InputError | None:
 
 
 def why_workload_is_impossible(case: Case, workload: Workload) -> InputError | None:
+    if case.model.format == "server" and workload.batch * workload.beams > 1:
+        return InputError(
+            "a server is asked for one sequence at a time.",
+            "Use --batch 1 and --beams 1. `ovbench load` sends many requests at once.",
+        )
+    if case.model.format == "server" and workload.formatting.chat_template:
+        return InputError(
+            "a server applies its own chat template.",
+            "Start it with that file, and leave out --chat-template.",
+        )
     if kind_of(case.device) == "NPU" and workload.batch * workload.beams > 1:
         return InputError("an NPU runs one sequence at a time.", "Use --batch 1 and --beams 1.")
     if workload.beams > 1 and case.speculation:

@@ -60,6 +60,16 @@ class Prompting(ABC):
             "Check its spelling, or use --stop-string.",
         )
 
+    def stop_ids(self, workload: Workload, vocab_size: int | None) -> set[int]:
+        """Those that the workload adds to the model's own."""
+        ids = {self.token_id(token) for token in workload.stop_tokens}
+        if vocab_size and ids and max(ids) >= vocab_size:
+            raise InputError(
+                f"--stop-token {max(ids)} is outside this model's {vocab_size:,} tokens.",
+                "Give a lower id, or the token's text.",
+            )
+        return ids
+
     def answer_length(
         self, ids: Sequence[int], stop_ids: set[int], stop_strings: Sequence[str]
     ) -> int | None:

@@ -32,7 +32,7 @@ def chat(
     Parameters
     ----------
     source
-        A Hugging Face id or folder, or an OpenVINO IR folder.
+        A Hugging Face id or folder, an OpenVINO IR folder, a GGUF file, or a server's http(s):// address.
     max_new_tokens
         The longest answer (default 512).
     timeout

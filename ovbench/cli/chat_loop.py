@@ -137,14 +137,17 @@ class ChatLoop:
 
 
 def turn_line(row: Row) -> str:
+    def shown(key: str) -> str:
+        return ("~" if key in row["estimates"] else "") + METRICS[key].show(row[key])
+
     used, room = row["input_tokens"] + row["output_tokens"], row.case.model.context_length
     parts = [
-        f"{row['input_tokens']:,} in, {row['output_tokens']:,} out",
-        f"first token {METRICS['ttft_ms'].show(row['ttft_ms'])} ms ({row['cache']})",
-        f"{METRICS['decode_tok_s'].show(row['decode_tok_s'])} tok/s",
+        f"{shown('input_tokens')} in, {shown('output_tokens')} out",
+        f"first token {shown('ttft_ms')} ms ({row['cache'] or 'cache unknown'})",
+        f"{shown('decode_tok_s')} tok/s",
         row["finish_reason"],
         f"context {used:,}" + (f" of {room:,}" if room else ""),
-        f"LOOPS every {counted(row['loop_period'], 'token')}" if row["loop_period"] else "",
+        f"LOOPS every {counted(row['loop_period'], row.repetition_unit)}" if row["loop_period"] else "",
     ]
     return f"[{' | '.join(filter(None, parts))}]"
 

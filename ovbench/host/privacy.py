@@ -6,9 +6,11 @@ import re
 from pathlib import Path
 from typing import Any
 
+from ovbench.host.api_keys import ANY_SERVER
+
 HIDDEN = "***"
 _SECRET_NAME = r"(?:[\w-]*[_-])?(?:token|secret|password|passwd|credentials?|api[_-]?key|access[_-]?key)"
-_IS_SECRET_NAME = re.compile(_SECRET_NAME, re.IGNORECASE).fullmatch
+_IS_SECRET_NAME = re.compile(rf"{_SECRET_NAME}|{ANY_SERVER}_\w+", re.IGNORECASE).fullmatch
 # These are settings of ours, and their values are needed to repeat a run.
 _NOT_SECRET = re.compile(r"-*(?:stop|bos|eos|pad|unk|end)[_-]token", re.IGNORECASE).fullmatch
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,80})=([^\s&]+)")

@@ -57,6 +57,11 @@ class Generation(Frozen):
     """Tokens that each step gave, over the whole batch."""
     e2e_ms: float
     tokenize_ms: float | None = None
+    detokenize_ms: float | None = None
+    first_inference_ms: float | None = None
+    """Of the first step, the part that the device took: without scheduling and sampling."""
+    later_inference_ms: float | None = None
+    """The same, as the mean of the other steps."""
     templated: bool = False
     stop_token_ids: tuple[int, ...] | None = None
     clock: Literal["runtime", "client"] = "runtime"

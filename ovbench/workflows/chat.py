@@ -23,6 +23,7 @@ from ovbench.workflows.outline import outline_plan
 from ovbench.workflows.preflight import Task, preflight
 from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.run import finish, folder_name, marking_interruption, new_record
+from ovbench.workflows.servers import runtime_for
 from ovbench.workflows.session import WARM_UP_TOKENS, as_failure
 
 DEFAULT_MAX_NEW_TOKENS = 512
@@ -63,8 +64,14 @@ class Chat:
         worker.open(self.task.case, self.task.location)
         self._process = worker.load(self.task.demand)
         brief = self._settings.model_copy(update={"mode": "fixed", "max_new_tokens": WARM_UP_TOKENS})
-        prepared = Prepared(token_ids=tuple(worker.encode(_WARM_UP_TEXT)), templated=False)
+        if self.task.case.model.format == "server":
+            # Not every server has an endpoint for text without a template.
+            prepared = worker.prepare(brief, [Message(role="user", content=_WARM_UP_TEXT)])
+        else:
+            prepared = Prepared(token_ids=tuple(worker.encode(_WARM_UP_TEXT)), templated=False)
         self._warm_up = worker.generate(brief, prepared, self._timeout_s)
+        if self.task.case.model.format == "server":
+            worker.forget()
         return worker
 
     def close(self) -> None:
@@ -172,7 +179,7 @@ def open_chat(
     runtime: str = GENAI_RUNTIME,
 ) -> Iterator[Chat]:
     """`plan` gives the model and settings; its prompt only stands in while they are checked."""
-    workloads = expand_workloads(plan)
+    workloads, runtime = expand_workloads(plan), runtime_for(plan.models, runtime)
     with claim_folder(out, f"chat-{folder_name(plan)}") as writer:
         with Worker(runtime) as worker:
             outline = outline_plan(plan, workloads, worker, runtime)

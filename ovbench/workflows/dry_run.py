@@ -18,17 +18,21 @@ from ovbench.workflows.expand import expand_workloads
 from ovbench.workflows.outline import Skip, outline_plan
 from ovbench.workflows.preflight import skip_findings
 from ovbench.workflows.rounds import DEFAULT_REPEATS, budget_s, first_schedule
+from ovbench.workflows.servers import runtime_for
 
 # What one AVX2 core did with SmolLM2-135M. A faster machine, or a GPU, takes several times less.
 _WEIGHT_BYTES_PER_S, _CORES_THAT_SATURATE_MEMORY = 4.5e9, 8
 _PREFILL_WEIGHT_BYTES_PER_S = 35e9
 _START_S, _LOAD_BYTES_PER_S = 3.0, 1e9
+# A server is not asked, so nothing is known of it.
+_SERVER_START_S, _SERVER_STEP_S, _SERVER_READ_TOKEN_S = 1.0, 1 / 30, 1 / 300
 _TEMPLATE_TOKENS, _CHARACTERS_PER_TOKEN = 30, 4
 # Of the source's size, which is nearly always 16 bits a weight.
 _SIZE_SHARE = {"fp32": 2.0, "fp16": 1.0, "int8": 0.5, "int4": 0.3, "int4-npu": 0.3}
 
 ESTIMATE_BASIS = (
-    "a rough guess from model sizes and core count, with every answer at full length and no export"
+    "a rough guess from model sizes and core count (a server: 30 tokens/s), "
+    "with every answer at full length and no export"
 )
 
 
@@ -56,7 +60,7 @@ class _Work:
 
 
 def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
-    workloads = expand_workloads(plan)
+    workloads, runtime = expand_workloads(plan), runtime_for(plan.models, runtime)
     with Worker(runtime) as worker:
         outline = outline_plan(plan, workloads, worker, runtime)
     schedule = first_schedule(plan, len(outline.cases))
@@ -108,6 +112,8 @@ def _work(case: Case, workloads: Sequence[Workload], repeats: int) -> _Work:
 
 
 def _process_s(case: Case, source: Source, work: _Work, cores: int) -> float:
+    if source.format == "server":
+        return _SERVER_START_S + work.steps * _SERVER_STEP_S + work.tokens_read * _SERVER_READ_TOKEN_S
     size = float(sum(source.files.values()))
     if source.needs_export and case.model.recipe:
         size *= _SIZE_SHARE[case.model.recipe.weights]

@@ -20,6 +20,7 @@ from ovbench.schema.plan import Plan, split_label
 from ovbench.worker.supervisor import Worker
 from ovbench.workflows.environments import Interpreter, survey
 from ovbench.workflows.exclusions import kept_workloads
+from ovbench.workflows.servers import server_cases
 
 MAX_CASES = 20_000
 MAX_COMBINATIONS = 1_000_000
@@ -53,6 +54,24 @@ def outline_plan(plan: Plan, workloads: Sequence[Workload], worker: Worker, runt
     _refuse_too_many(plan, len(workloads))
     outline = Outline({workload.id: workload for workload in workloads})
     models = _locate_models(plan, outline)
+    local = [(label, source) for label, source in models if source.format != "server"]
+    cases = server_cases(plan, models)
+    if local:
+        cases += _local_cases(plan, local, outline, worker, runtime)
+    else:
+        outline.own_environment = worker.environment()
+    if len(local) < len(models):
+        outline.interpreters.setdefault(None, Interpreter(None, None, outline.own_environment))
+        # As they were given, since the first is the baseline of a comparison.
+        order = [(label, source.typed) for label, source in models]
+        cases.sort(key=lambda case: order.index((case.label, case.model.source)))
+    _keep_the_possible(plan, cases, outline)
+    return outline
+
+
+def _local_cases(
+    plan: Plan, models: Sequence[tuple[str, Source]], outline: Outline, worker: Worker, runtime: str
+) -> list[Case]:
     speculations, adapters = _speculations(plan, outline), _adapters(plan, outline)
     # Last, since the worker has been starting meanwhile.
     outline.own_environment = worker.environment()
@@ -97,8 +116,7 @@ def outline_plan(plan: Plan, workloads: Sequence[Workload], worker: Worker, runt
                     python=python,
                 )
                 cases.append(case)
-    _keep_the_possible(plan, cases, outline)
-    return outline
+    return cases
 
 
 def _keep_the_possible(plan: Plan, cases: Sequence[Case], outline: Outline) -> None:
@@ -170,7 +188,11 @@ def _locate_models(plan: Plan, outline: Outline) -> list[tuple[str, Source]]:
 
 def _stand_in(source: Source, recipe: Recipe | None) -> ModelInfo:
     return ModelInfo(
-        source=source.typed, name=source.name, recipe=recipe, context_length=source.context_length
+        source=source.typed,
+        name=source.name,
+        format=source.format,
+        recipe=recipe,
+        context_length=source.context_length,
     )
 
 
@@ -235,6 +257,8 @@ def _speculations(plan: Plan, outline: Outline) -> list[Speculation | None]:
         None if typed.lower() == NONE else _stand_in(_locate(plan, typed, outline), None)
         for typed in plan.draft_model or (NONE,)
     ]
+    if any(draft and draft.format == "server" for draft in drafts):
+        raise InputError("a server cannot be a draft model.", "Give --draft-model a model's files.")
     speculations: list[Speculation | None] = []
     for draft, lookup in itertools.product(drafts, plan.prompt_lookup or (False,)):
         ngram = plan.lookup_ngram if lookup else None

@@ -62,6 +62,8 @@ def preflight(outline: Outline, worker: Worker, progress: Progress) -> Checked:
                 models.make(stand_in.model).info, outline.own_environment, lost
             ) from None
         except OvbenchError as error:
+            if stand_in.model.format == "server":
+                raise
             # A model that cannot be made costs its own cases, unless that leaves none.
             skips.append(Skip(stand_in, None, error, failed=True))
     _refuse_prompts_that_run_nowhere(outline, list(tasks.values()), skips)
@@ -101,6 +103,8 @@ class _Models:
         self._progress = progress
         self._made: dict[tuple[str, Recipe | None], LocalModel | OvbenchError] = {}
         self._shapes: dict[str, dict[str, Shape | InputError]] = {}
+        self._served: dict[str, LocalModel] = {}
+        self._unreachable: set[str] = set()
         self.findings: dict[str, list[Finding]] = {}
 
     def make(self, stand_in: ModelInfo) -> LocalModel:
@@ -118,7 +122,9 @@ class _Models:
 
     def shapes(self, label: str, model: LocalModel) -> dict[str, Shape | InputError]:
         """By workload id: the most room that it takes, or why it does not fit."""
-        location = str(model.path)
+        location = model.location
+        if location in self._unreachable:
+            return {key: _unknown_shape(each) for key, each in self._outline.workloads.items()}
         if location not in self._shapes:
             self._progress.status(f"checking the prompts against {label}")
             self._worker.open(Case(label=label, model=model.info), location)
@@ -126,6 +132,22 @@ class _Models:
             self._shapes[location] = {key: self._shape(workload) for key, workload in workloads.items()}
             self.findings[location] = quick_findings(self._worker, model, list(workloads.values()))
         return self._shapes[location]
+
+    def as_served(self, label: str, model: LocalModel) -> LocalModel:
+        """With what its server tells of it. One that fails keeps its tasks, whose trials will say why."""
+        if model.location not in self._served:
+            self._served[model.location] = model
+            try:
+                self._progress.status(f"asking {label}")
+                self._worker.open(Case(label=label, model=model.info), model.location)
+                if served := self._worker.describe().server:
+                    self._served[model.location] = LocalModel(model.location, served.model)
+                self.shapes(label, self._served[model.location])
+            except (InputError, WorkerLostError):
+                raise
+            except OvbenchError:
+                self._unreachable.add(model.location)
+        return self._served[model.location]
 
     def _shape(self, workload: Workload) -> Shape | InputError:
         try:
@@ -148,6 +170,8 @@ def _tasks(
     stand_in: Case, workload_ids: Sequence[str], outline: Outline, models: _Models, skips: list[Skip]
 ) -> Iterator[Task]:
     model, guessing = models.make(stand_in.model), stand_in.speculation
+    if model.info.format == "server":
+        model = models.as_served(stand_in.label, model)
     draft = models.make(guessing.draft) if guessing and guessing.draft else None
     if guessing and draft:
         guessing = guessing.model_copy(update={"draft": draft.info})
@@ -177,7 +201,11 @@ def _tasks(
                 draft_location=str(draft.path) if draft else None,
                 lora_location=str(outline.adapter_files[case.lora.source]) if case.lora else None,
             )
-            yield Task(case.id, case, str(model.path), interpreter, own, demand)
+            yield Task(case.id, case, model.location, interpreter, own, demand)
+
+
+def _unknown_shape(workload: Workload) -> Shape:
+    return Shape(input_tokens=0, new_tokens=workload.max_new_tokens)
 
 
 def _tokenizer_crashed(model: ModelInfo, environment: Environment, lost: WorkerLostError) -> InputError:

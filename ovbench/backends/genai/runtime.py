@@ -27,6 +27,11 @@ def check_case(case: Case) -> None:
 
 
 def open_backend(case: Case, location: str) -> Backend:
+    if case.model.format == "server":
+        # Only now, so that a worker in another environment needs no HTTP library.
+        from ovbench.backends.openai.backend import ServerBackend
+
+        return ServerBackend(case)
     return GenAIBackend(case, Path(location))
 
 

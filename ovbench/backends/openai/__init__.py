@@ -1,0 +1,1 @@
+"""A Backend on an OpenAI-compatible server."""

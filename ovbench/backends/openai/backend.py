@@ -1,0 +1,175 @@
+"""A Backend on a server: a streamed request for each generation, timed on our clock."""
+
+from collections.abc import Sequence
+
+import psutil
+
+from ovbench.backends.device_rules import why_workload_is_impossible
+from ovbench.backends.length_limits import check_context
+from ovbench.backends.openai.connection import CutError, ServerError
+from ovbench.backends.openai.echoed_text import EchoedText
+from ovbench.backends.openai.prompting import raw_text
+from ovbench.backends.openai.requests import Request, check_supported, new_salt
+from ovbench.backends.openai.scoring import EchoScorer, ForcingScorer
+from ovbench.backends.openai.server import Server
+from ovbench.backends.openai.sizing import characters_for, filler
+from ovbench.backends.openai.stream import Reply
+from ovbench.host.listener import cpu_s, processes_behind
+from ovbench.schema.backend import Demand, Prepared, TextSink
+from ovbench.schema.case import Case, Formatting, Workload
+from ovbench.schema.description import Description
+from ovbench.schema.errors import InputError, UnavailableError
+from ovbench.schema.load import Submitter
+from ovbench.schema.prompt import Message
+from ovbench.schema.scoring import LogitSource, Scorer
+from ovbench.schema.trial import Generation
+
+_SIZING_TIMEOUT_S = 600.0
+
+
+class ServerBackend:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._server = Server(case.model.source)
+        if case.model.content_hash not in (None, self._server.served.model.content_hash):
+            raise ServerError(
+                f"the server had {case.model.name} when this run began, and now has another model.",
+                "Leave a server as it is while it is measured.",
+            )
+        self._echoed = EchoedText(self._server)
+        tokenizer = self._server.prompter or self._echoed
+        self.encode, self.decode = tokenizer.encode, tokenizer.decode
+        self._processes: list[psutil.Process] = []
+        self._lengths: dict[object, int] = {}
+        self._keeps_cache = case.prefix_cache
+        self._salt, self._salt_is_used = new_salt(), False
+
+    def describe(self) -> Description:
+        return self._server.description.model_copy(update={"prefix_cache": self._keeps_cache})
+
+    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
+        if self._server.prompter:
+            return self._server.prompter.render(formatting, messages, reply=reply)
+        if formatting.raw:
+            return raw_text(messages)
+        raise UnavailableError("this server does not show what its chat template makes of a conversation.")
+
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+        served, prompter = self._server.served, self._server.prompter
+        if reason := why_workload_is_impossible(self._case, workload):
+            raise reason
+        check_supported(served, workload)
+        self._server.stop_tokens(workload)
+        sized = workload.input_tokens or workload.depth
+        if sized:
+            check_context(
+                workload, (workload.input_tokens or 1) + workload.depth, served.model.context_length
+            )
+        if not prompter:
+            return _as_written(workload, self._sized(workload, messages) if sized else messages)
+        ids = prompter.prepare(workload, messages).token_ids
+        # llama-server would answer 200, with fewer tokens.
+        check_context(workload, len(ids), served.model.context_length)
+        if sized:
+            return Prepared(token_ids=ids, templated=not workload.formatting.raw)
+        return _as_written(workload, messages, ids)
+
+    def load(self, demand: Demand) -> None:
+        self._keeps_cache = self._case.prefix_cache or demand.keep_history
+        address = self._server.connection.address
+        if address.is_loopback:
+            self._processes = processes_behind(address.port or {"http": 80, "https": 443}[address.scheme])
+
+    def forget(self) -> None:
+        self._salt, self._salt_is_used = new_salt(), False
+
+    def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
+        if not self._server.prompter and prepared.messages is None and prepared.text is None:
+            prepared = prepared.model_copy(update={"text": self.decode(prepared.token_ids)})
+        if not self._keeps_cache:
+            self.forget()
+        request = self._server.request(workload, prepared, self._salt, first=not self._salt_is_used)
+        self._salt_is_used = True
+        before_s = cpu_s(self._processes)
+        generation = self._send(request, sink)
+        if before_s is None or (after_s := cpu_s(self._processes)) is None or not generation.exchange:
+            return generation
+        exchange = generation.exchange.model_copy(update={"server_cpu_s": round(after_s - before_s, 4)})
+        return generation.model_copy(update={"exchange": exchange})
+
+    def scorer(self) -> Scorer:
+        if not self._server.prompter:
+            return self._echoed
+        forcing = self._server.served.kind == "llama-server"
+        return ForcingScorer(self._server) if forcing else EchoScorer(self._server)
+
+    def logit_source(self) -> LogitSource:
+        raise UnavailableError("a server does not give the logits of its whole vocabulary.")
+
+    def submitter(self, demand: Demand) -> Submitter:
+        raise UnavailableError("a server cannot be put under load yet.")
+
+    def _send(self, request: Request, sink: TextSink | None, timeout_s: float | None = None) -> Generation:
+        connection = self._server.connection
+        reply, cancelled = Reply(request, connection.hide), False
+        try:
+            with connection.exchange(request.url, request.body, timeout_s) as pieces:
+                for piece in pieces:
+                    text = reply.feed(piece, connection.elapsed_ms())
+                    cancelled = bool(sink and text and not sink(connection.hide(text, prose=True)))
+                    if cancelled or reply.done:
+                        break
+                e2e_ms = connection.elapsed_ms()
+        except CutError:
+            reply.raise_last_words(connection.elapsed_ms())
+            raise
+        return reply.generation(e2e_ms, cancelled=cancelled and not reply.done)
+
+    def _sized(self, workload: Workload, messages: Sequence[Message]) -> list[Message]:
+        """The first question, replaced or preceded by as much text as makes the length that was asked for."""
+        first = next(index for index, message in enumerate(messages) if message.role == "user")
+        before, question = messages[:first], messages[first].content
+
+        def opening(characters: int) -> list[Message]:
+            if workload.input_tokens:
+                return [*before, Message(role="user", content=filler(question, characters))]
+            text = f"{filler(workload.filler or question, characters)}\n\n{question}"
+            return [*before, Message(role="user", content=text)]
+
+        key = (
+            workload.prompt.id,
+            workload.input_tokens,
+            workload.depth,
+            workload.formatting.model_dump_json(),
+        )
+        if key not in self._lengths:
+            least = self._count(workload, opening(1))
+            if workload.input_tokens and workload.input_tokens + workload.depth < least:
+                raise InputError(
+                    f"--input-tokens {workload.input_tokens} leaves no room for text: "
+                    f"the template is {least - 1} tokens.",
+                    f"Ask for {least} or more, or use --raw.",
+                )
+            self._lengths[key] = characters_for(
+                (workload.input_tokens or self._count(workload, messages[: first + 1])) + workload.depth,
+                lambda characters: self._count(workload, opening(characters)),
+                least,
+            )
+        return [*opening(self._lengths[key]), *messages[first + 1 :]]
+
+    def _count(self, workload: Workload, messages: Sequence[Message]) -> int:
+        brief = workload.model_copy(update={"mode": "eos", "max_new_tokens": 1})
+        request = self._server.request(brief, _as_written(brief, messages))
+        generation = self._send(request, None, _SIZING_TIMEOUT_S)
+        if generation.exchange and generation.exchange.counts_estimated:
+            raise InputError(
+                "this server neither lends its tokenizer nor reports usage, so no prompt's length is known.",
+                "Give prompts with -p or --prompts, and leave out --input-tokens and --depth.",
+            )
+        return generation.input_tokens
+
+
+def _as_written(workload: Workload, messages: Sequence[Message], ids: tuple[int, ...] = ()) -> Prepared:
+    if workload.formatting.raw:
+        return Prepared(token_ids=ids, templated=False, text=raw_text(messages))
+    return Prepared(token_ids=ids, templated=True, messages=tuple(messages))

@@ -1,0 +1,162 @@
+"""HTTP to the one server that the user named: no redirect, no retry, and no reply without a bound."""
+
+import contextlib
+import json
+import time
+from collections.abc import Iterator, Mapping
+from http import HTTPStatus
+from typing import TypeVar
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from ovbench.backends.openai.wire import error_words
+from ovbench.host.api_keys import ANY_SERVER, api_key, key_variable
+from ovbench.host.privacy import HIDDEN
+from ovbench.schema.address import Address
+from ovbench.schema.errors import OvbenchError
+from ovbench.schema.text import excerpt
+from ovbench.schema.version import __version__
+
+Answer = TypeVar("Answer", bound=BaseModel)
+
+ERROR_BYTES = 2**16
+QUESTION_TIMEOUT_S = 30.0
+"""For what needs no model to answer. The parent owns the deadline of all else."""
+_CONNECT_TIMEOUT_S = 10.0
+# llama-server's probabilities of a whole vocabulary take about 100 bytes a token.
+_ANSWER_BYTES = 2**26
+_LONGEST_WORDS = 500
+# A placeholder such as "none" is no secret, and hiding it would alter the model's text.
+_SHORTEST_SECRET = 8
+
+
+class ServerError(OvbenchError):
+    def __init__(self, cause: str, fix: str = "", status: int | None = None) -> None:
+        super().__init__(cause, fix)
+        self.status = status
+
+    @property
+    def not_offered(self) -> bool:
+        """The server is well, but has no such endpoint or takes no such request."""
+        return self.status in (200, 400, 404, 405, 415, 422, 501)
+
+
+class CutError(ServerError):
+    """The connection ended before the reply did."""
+
+
+def quoted(words: str) -> str:
+    return f'"{excerpt(" ".join(words.split()), _LONGEST_WORDS)}"'
+
+
+class Connection:
+    def __init__(self, address: Address) -> None:
+        self.address = address
+        self._key = api_key(address)
+        self.headers = {
+            "Content-Type": "application/json",
+            # A compressed stream is held back, and its size has no bound.
+            "Accept-Encoding": "identity",
+            "User-Agent": f"ovbench/{__version__}",
+            **({"Authorization": f"Bearer {self._key}"} if self._key else {}),
+        }
+        # A kept connection may be closed by the server just as it is used, and that would need a retry.
+        limits = httpx.Limits(max_keepalive_connections=0)
+        # Given a transport, httpx reads no proxy from the environment.
+        direct = httpx.HTTPTransport(limits=limits) if address.is_loopback else None
+        self._client = httpx.Client(transport=direct, limits=limits, follow_redirects=False)
+        self._sent_at = 0.0
+
+    def elapsed_ms(self) -> float:
+        """Since the latest request began to leave, which is after connecting."""
+        return 1000 * (time.perf_counter() - self._sent_at)
+
+    def hide(self, text: str, *, prose: bool = False) -> str:
+        """The text without the key, which servers repeat in their errors."""
+        if not self._key or (prose and len(self._key) < _SHORTEST_SECRET):
+            return text
+        escaped = json.dumps(self._key)[1:-1]
+        for spelling in (escaped.replace("/", "\\/"), escaped, self._key):
+            text = text.replace(spelling, HIDDEN)
+        return text
+
+    def ask(
+        self,
+        path: str,
+        answer: type[Answer],
+        body: Mapping[str, object] | None = None,
+        timeout_s: float | None = QUESTION_TIMEOUT_S,
+    ) -> Answer:
+        """GET, or with a body POST."""
+        content = None if body is None else json.dumps(body).encode()
+        with self.exchange(self.address.origin + path, content, timeout_s) as pieces:
+            reply = _at_most(_ANSWER_BYTES + 1, pieces, timeout_s)
+        if len(reply) > _ANSWER_BYTES:
+            raise ServerError(f"the server's answer to {path} is over {_ANSWER_BYTES >> 20} MiB.")
+        try:
+            return answer.model_validate_json(reply.decode(errors="replace"))
+        except ValidationError:
+            cause = f"the server's answer to {path} is not of the protocol: {self._words(reply)}"
+            raise ServerError(cause, status=HTTPStatus.OK) from None
+
+    @contextlib.contextmanager
+    def exchange(self, url: str, body: bytes | None, timeout_s: float | None) -> Iterator[Iterator[bytes]]:
+        """The pieces of a 200 reply, as they come."""
+        try:
+            with self._client.stream(
+                "GET" if body is None else "POST",
+                url,
+                content=body,
+                headers=self.headers,
+                timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S),
+                extensions={"trace": self._trace},
+            ) as response:
+                if response.status_code != HTTPStatus.OK:
+                    words = _at_most(ERROR_BYTES, response.iter_raw(), QUESTION_TIMEOUT_S)
+                    raise self.refusal(response.status_code, words)
+                yield response.iter_raw()
+        except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+            raise self.failure(error) from None
+
+    def refusal(self, status: int, body: bytes) -> ServerError:
+        fix = ""
+        if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
+            sent = key_variable(self.address) if self._key else None
+            fix = f"Check the key in {sent}." if sent else f"Put its API key into {ANY_SERVER}."
+        elif status == HTTPStatus.TOO_MANY_REQUESTS:
+            fix = "Nothing is retried, since the wait would be timed. Ask less of it, or raise its limit."
+        elif HTTPStatus.MULTIPLE_CHOICES <= status < HTTPStatus.BAD_REQUEST:
+            fix = "No redirect is followed. Give the address that it leads to."
+        said = f": {self._words(body)}" if body.strip() else "."
+        return ServerError(f"the server answered {status}{said}", fix, status)
+
+    def failure(self, error: Exception) -> ServerError:
+        reason = excerpt(self.hide(str(error)), _LONGEST_WORDS).rstrip(".") or type(error).__name__
+        if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | ConnectionRefusedError):
+            return ServerError(
+                f"no connection to {self.address.origin}: {reason}.",
+                "Check the address, and that the server is running.",
+            )
+        if isinstance(error, httpx.TimeoutException | TimeoutError):
+            return ServerError(f"{self.address.origin} stalled: {reason}.")
+        return CutError(f"the connection to {self.address.origin} was cut: {reason}.")
+
+    def _words(self, body: bytes) -> str:
+        return quoted(self.hide(error_words(body.decode(errors="replace"))))
+
+    def _trace(self, event: str, _: object) -> None:
+        if event.endswith("send_request_headers.started"):
+            self._sent_at = time.perf_counter()
+
+
+def _at_most(size: int, pieces: Iterator[bytes], timeout_s: float | None) -> bytes:
+    kept, began = bytearray(), time.monotonic()
+    for piece in pieces:
+        kept += piece
+        if len(kept) >= size:
+            break
+        # httpx limits only the wait for each piece.
+        if timeout_s and time.monotonic() - began > timeout_s:
+            raise httpx.ReadTimeout(f"no whole answer within {timeout_s:g} s")
+    return bytes(kept[:size])

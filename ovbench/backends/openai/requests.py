@@ -1,0 +1,118 @@
+"""A Workload as the request that each kind of server understands. No I/O."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from ovbench.schema.backend import Prepared
+from ovbench.schema.case import Sampling, Workload
+from ovbench.schema.description import Served, ServerKind
+from ovbench.schema.errors import InputError
+from ovbench.schema.trial import Forcing
+
+Body = dict[str, object]
+
+FORCING: dict[ServerKind, Forcing] = {
+    "llama-server": "masked_eos",
+    "vllm": "ignore_eos",
+    "model-server": "ignore_eos",
+    "plain": "none",
+}
+
+
+@dataclass(frozen=True)
+class Request:
+    url: str
+    headers: Mapping[str, str]
+    body: bytes
+    endpoint: Literal["chat", "completions"]
+    workload: Workload
+    prepared: Prepared
+    length_forced_by: Forcing | None
+    defeats_cache: bool
+
+
+def check_supported(served: Served, workload: Workload) -> None:
+    """Servers ignore what they do not know, so the rows would name a setting that never applied."""
+    plain, sampling = served.kind == "plain", workload.sampling
+    lacking = {
+        "--stop-token": workload.stop_tokens and not served.has_tokenizer,
+        "--template-var": plain and workload.formatting.variables,
+        "--top-k": plain and sampling.top_k,
+        "--repetition-penalty": plain and sampling.repetition_penalty != 1,
+    }
+    for option, asked in lacking.items():
+        if asked:
+            raise InputError(f"this server's protocol has no {option}.", "Leave that option out.")
+
+
+def request_body(
+    kind: ServerKind, workload: Workload, prepared: Prepared, stop_tokens: Mapping[int, str]
+) -> Body:
+    return {
+        **_prompt(workload, prepared),
+        "max_tokens": workload.max_new_tokens,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+        **sampling_fields(kind, workload.sampling),
+        **(_stops(kind, workload, stop_tokens) if workload.mode == "eos" else {}),
+        **({"ignore_eos": workload.mode == "fixed"} if kind != "plain" else {}),
+        **({"return_token_ids": True} if kind == "vllm" else {}),
+    }
+
+
+def cache_fields(kind: ServerKind, salt: str, *, cold: bool) -> Body:
+    """Empty for a server whose prompt cache no request can steer."""
+    if kind == "llama-server":
+        return {"cache_prompt": not cold}
+    return {"cache_salt": salt} if kind == "vllm" else {}
+
+
+def new_salt() -> str:
+    return secrets.token_urlsafe(32)
+
+
+def sampling_fields(kind: ServerKind, sampling: Sampling) -> Body:
+    """All of them, since one that is left out takes the server's default."""
+    fields: Body = {
+        "temperature": sampling.temperature,
+        "top_p": sampling.top_p,
+        "frequency_penalty": 0.0,
+        "presence_penalty": 0.0,
+        **({"seed": sampling.seed} if sampling.temperature else {}),
+    }
+    if kind == "llama-server":
+        fields |= {
+            "top_k": sampling.top_k or 0,
+            "repeat_penalty": sampling.repetition_penalty,
+            # The whole context and this order, as in GenAI; its other samplers are left out.
+            "repeat_last_n": -1 if sampling.repetition_penalty != 1 else 0,
+            "samplers": ["penalties", "temperature", "top_p", "top_k"],
+            "mirostat": 0,
+        }
+    elif kind != "plain":
+        fields["repetition_penalty"] = sampling.repetition_penalty
+        if sampling.temperature:
+            fields |= {"top_k": sampling.top_k or -1, "min_p": 0.0}
+    return fields
+
+
+def _prompt(workload: Workload, prepared: Prepared) -> Body:
+    if prepared.messages is None:
+        return {"prompt": prepared.token_ids if prepared.text is None else prepared.text}
+    variables = workload.formatting.variables
+    return {
+        "messages": [message.model_dump() for message in prepared.messages],
+        **({"chat_template_kwargs": variables} if variables else {}),
+    }
+
+
+def _stops(kind: ServerKind, workload: Workload, tokens: Mapping[int, str]) -> Body:
+    fields: Body = {"stop": workload.stop_strings} if workload.stop_strings else {}
+    if tokens and kind == "llama-server":
+        # It stops at texts only, and a special token has one only if it is preserved.
+        fields |= {"stop": [*workload.stop_strings, *tokens.values()], "preserved_tokens": [*tokens.values()]}
+    elif tokens:
+        fields["stop_token_ids"] = list(tokens)
+    return fields

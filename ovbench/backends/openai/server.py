@@ -1,0 +1,127 @@
+"""One model on one server: what it says of itself, and the requests that it takes."""
+
+import json
+from collections.abc import Callable
+from typing import TypeVar
+from urllib.parse import urlencode
+
+from ovbench.backends.openai.connection import Connection, ServerError
+from ovbench.backends.openai.discovery import discover
+from ovbench.backends.openai.prompting import LlamaPrompter, ServerPrompter, VllmPrompter
+from ovbench.backends.openai.requests import FORCING, Request, cache_fields, new_salt, request_body
+from ovbench.backends.openai.wire import ModelFacts, Props, Version
+from ovbench.schema.address import parse_address
+from ovbench.schema.backend import Prepared
+from ovbench.schema.base import content_id
+from ovbench.schema.case import Workload
+from ovbench.schema.description import Description, Served
+from ovbench.schema.model import ModelInfo
+
+T = TypeVar("T")
+
+_PROMPTERS: dict[str, type[LlamaPrompter | VllmPrompter]] = {
+    "llama-server": LlamaPrompter,
+    "vllm": VllmPrompter,
+}
+
+
+class Server:
+    def __init__(self, typed: str) -> None:
+        self.connection = Connection(parse_address(typed))
+        self.found = discover(self.connection)
+        self.prompter = self._prompter()
+        self._stop_tokens: dict[tuple[str, ...], dict[int, str]] = {(): {}}
+        props = self._props()
+        self.served = Served(
+            kind=self.found.kind,
+            version=self.connection.hide(props.build_info or self._version() or "", prose=True) or None,
+            model=self._model(typed, props),
+            has_tokenizer=self.prompter is not None,
+        )
+        eos = self._token_id(props.eos_token)
+        self.description = Description(
+            backend="openai",
+            chat_template=props.chat_template or None,
+            bos_token_id=self._token_id(props.bos_token),
+            eos_token_id=eos,
+            stop_token_ids=() if eos is None else (eos,),
+            effective={"slots": str(props.total_slots)} if props.total_slots else {},
+            server=self.served,
+        )
+
+    def request(
+        self, workload: Workload, prepared: Prepared, salt: str | None = None, *, first: bool = False
+    ) -> Request:
+        """Requests with the same `salt` may share the prompt cache; the `first` of them, and one without
+        a salt, defeat it where the server has a way."""
+        kind, cold = self.served.kind, first or salt is None
+        caching = cache_fields(kind, salt or new_salt(), cold=cold)
+        body = request_body(kind, workload, prepared, self.stop_tokens(workload))
+        path = "/completions" if prepared.messages is None else "/chat/completions"
+        return Request(
+            url=self.connection.address.origin + self.found.base + path,
+            headers=self.connection.headers,
+            body=json.dumps({"model": self.found.listed.id, **body, **caching}).encode(),
+            endpoint="completions" if prepared.messages is None else "chat",
+            workload=workload,
+            prepared=prepared,
+            length_forced_by=FORCING[kind] if workload.mode == "fixed" else None,
+            defeats_cache=cold and bool(caching),
+        )
+
+    def stop_tokens(self, workload: Workload) -> dict[int, str]:
+        """Their ids and texts. The server is asked only the first time, which is in `prepare`."""
+        if self.prompter and workload.stop_tokens not in self._stop_tokens:
+            self._stop_tokens[workload.stop_tokens] = {
+                token: self.prompter.decode([token])
+                for token in self.prompter.stop_ids(workload, self.served.model.vocab_size)
+            }
+        return self._stop_tokens.get(workload.stop_tokens, {})
+
+    def _prompter(self) -> ServerPrompter | None:
+        if not (kind := _PROMPTERS.get(self.found.kind)):
+            return None
+        prompter = kind(self.connection, self.found)
+        # A gateway may pass on only the OpenAI endpoints.
+        return prompter if _if_offered(lambda: prompter.encode("a")) else None
+
+    def _props(self) -> Props:
+        if self.found.kind != "llama-server":
+            return Props()
+        path = f"{self.found.root}/props?{urlencode({'model': self.found.listed.id})}"
+        return _if_offered(lambda: self.connection.ask(path, Props)) or Props()
+
+    def _version(self) -> str | None:
+        path = {"vllm": "/version", "model-server": "/v2"}.get(self.found.kind)
+        return (
+            _if_offered(lambda: self.connection.ask(self.found.root + path, Version).version)
+            if path
+            else None
+        )
+
+    def _model(self, typed: str, props: Props) -> ModelInfo:
+        listed = self.found.listed
+        facts = listed.meta or ModelFacts()
+        return ModelInfo(
+            source=typed,
+            name=self.connection.hide(listed.id, prose=True),
+            format="server",
+            # All that can be seen of the content. It tells when another model has taken the address.
+            content_hash=content_id(typed, self.found.kind, listed.id, facts.model_dump()),
+            size_bytes=facts.size,
+            context_length=props.default_generation_settings.n_ctx or listed.max_model_len,
+            vocab_size=facts.n_vocab,
+        )
+
+    def _token_id(self, text: str | None) -> int | None:
+        ids = self.prompter.encode(text) if self.prompter and text else []
+        return ids[0] if len(ids) == 1 else None
+
+
+def _if_offered(ask: Callable[[], T]) -> T | None:
+    try:
+        return ask()
+    except ServerError as error:
+        if error.not_offered:
+            return None
+        raise

@@ -1,0 +1,195 @@
+"""From the bytes of a streamed reply, and when each came, to a Generation. No I/O.
+
+Not an SSE library: those drop the lines in which Model Server and older llama-servers send their errors.
+"""
+
+from typing import Literal, Protocol
+
+from pydantic import ValidationError
+
+from ovbench.backends.openai.connection import ERROR_BYTES, ServerError, quoted
+from ovbench.backends.openai.requests import Request
+from ovbench.backends.openai.steps import Arrival, steps_of
+from ovbench.backends.openai.wire import Choice, Chunk, Usage, error_words
+from ovbench.schema.text import counted
+from ovbench.schema.trial import Exchange, Generation, Output
+
+# vLLM's first chunk repeats the prompt's ids; any other takes a few hundred bytes.
+_BASE_BYTES, _BYTES_PER_TOKEN = 2**24, 2**12
+_MOST_LINES_OF_AN_EVENT = 200
+_TEXT_BYTES_PER_TOKEN = 4
+_BROKEN_OFF = ("error", "abort", "aborted", "content_filter")
+_SILENT_FIELDS = (":", "event:", "id:", "retry:")
+
+
+class Hider(Protocol):
+    def __call__(self, text: str, *, prose: bool = False) -> str: ...
+
+
+class Reply:
+    def __init__(self, request: Request, hide: Hider) -> None:
+        self.done = False
+        self._request = request
+        self._hide = hide
+        self._bytes_left = _BASE_BYTES + _BYTES_PER_TOKEN * request.workload.max_new_tokens
+        self._unfinished = bytearray()
+        self._event: list[str] = []
+        self._stray = ""
+        self._arrivals: list[Arrival] = []
+        self._text: list[str] = []
+        self._answer: list[str] = []
+        self._ids: list[int] = []
+        self._finish: str | None = None
+        self._usage: Usage | None = None
+        self._cached_tokens: int | None = None
+
+    def feed(self, data: bytes, at_ms: float) -> str:
+        """Returns the text that is new, reasoning included."""
+        self._bytes_left -= len(data)
+        if self._bytes_left < 0:
+            raise ServerError("the server sent far more than the tokens that were asked for.")
+        self._unfinished += data
+        known = len(self._text)
+        if b"\n" in data:
+            *lines, self._unfinished = self._unfinished.split(b"\n")
+            for line in lines:
+                self._read_line(line.decode(errors="replace"), at_ms)
+        return "".join(self._text[known:])
+
+    def raise_last_words(self, at_ms: float) -> None:
+        """Once no more can come. An error may lack its line end, and says more than a cut connection."""
+        rest, self._unfinished = self._unfinished.decode(errors="replace"), bytearray()
+        self._read_line(rest, at_ms)
+        if self._stray:
+            raise self._error("the server sent this in place of a stream", self._stray)
+
+    def generation(self, e2e_ms: float, *, cancelled: bool = False) -> Generation:
+        if not cancelled:
+            self.raise_last_words(e2e_ms)
+            self._check_whole()
+        request, usage = self._request, self._usage or Usage()
+        count = usage.completion_tokens or self._estimated_output()
+        output = self._output(count, cancelled)
+        steps = steps_of(self._arrivals, count, stopped=output.finish_reason == "stop")
+        return Generation(
+            input_tokens=usage.prompt_tokens or self._estimated_input(),
+            outputs=(output,),
+            step_times_ms=steps.times_ms,
+            step_tokens=steps.tokens,
+            e2e_ms=round(e2e_ms, 4),
+            templated=request.prepared.templated,
+            clock="client",
+            cache=self._cache(),
+            streamed=True,
+            exchange=Exchange(
+                endpoint=request.endpoint,
+                length_forced_by=request.length_forced_by,
+                cached_tokens=self._cached_tokens,
+                counts_estimated=not (usage.prompt_tokens and usage.completion_tokens),
+                steps_estimated=any(tokens != 1 for tokens in steps.tokens),
+            ),
+        )
+
+    def _read_line(self, line: str, at_ms: float) -> None:
+        line = line.lstrip("\ufeff").strip()
+        if self.done:
+            return
+        if line.startswith("data:"):
+            self._read_data(line[5:].lstrip(), at_ms)
+        elif line.startswith("error:") or (line.startswith('{"error"') and line.endswith("}")):
+            raise self._error("the server broke off", line.removeprefix("error:"))
+        elif not line and self._event:
+            raise self._error("the server's stream is not of the protocol", "\n".join(self._event))
+        elif line and not line.startswith(_SILENT_FIELDS) and len(self._stray) < ERROR_BYTES:
+            self._stray += line + "\n"
+
+    def _read_data(self, data: str, at_ms: float) -> None:
+        if data == "[DONE]" and not self._event:
+            self.done = True
+            return
+        if not data and not self._event:
+            return
+        self._event.append(data)
+        data = "\n".join(self._event)
+        try:
+            chunk = Chunk.model_validate_json(data)
+        except ValidationError:
+            # An event may go on in the next line.
+            if len(self._event) > _MOST_LINES_OF_AN_EVENT:
+                raise self._error("the server's stream is not of the protocol", data) from None
+            return
+        self._event.clear()
+        if chunk.error or chunk.object == "error":
+            raise self._error("the server broke off", data)
+        self._read_chunk(chunk, at_ms)
+
+    def _read_chunk(self, chunk: Chunk, at_ms: float) -> None:
+        if chunk.choices:
+            self._read_choice(chunk.choices[0], at_ms)
+        if chunk.timings and chunk.timings.cache_n is not None:
+            self._cached_tokens = max(chunk.timings.cache_n, 0)
+        if chunk.usage:
+            self._usage = chunk.usage
+            if (details := chunk.usage.prompt_tokens_details) and details.cached_tokens is not None:
+                self._cached_tokens = details.cached_tokens
+
+    def _read_choice(self, choice: Choice, at_ms: float) -> None:
+        if choice.finish_reason in _BROKEN_OFF:
+            raise self._error("the server broke off, for the reason", choice.finish_reason)
+        delta, ids = choice.delta, choice.token_ids or []
+        content = (delta.content if delta else choice.text) or ""
+        text = ((delta.reasoning_content or delta.reasoning or "") if delta else "") + content
+        # After the finish, some servers send an empty choice to carry the usage.
+        if text or not self._finish:
+            self._arrivals.append(Arrival(at_ms, len(text.encode()), len(ids), bool(choice.finish_reason)))
+            self._text.append(text)
+            self._answer.append(content)
+            self._ids += ids
+        self._finish = choice.finish_reason or self._finish
+
+    def _check_whole(self) -> None:
+        if not self._arrivals:
+            raise ServerError("the server ended its stream without an answer.")
+        # Two of the three signs of an end, since some servers leave one out.
+        signs = (self.done, self._finish, self._usage and self._usage.completion_tokens)
+        if self._event or sum(map(bool, signs)) < 2:
+            chunks = counted(sum(bool(each.text_bytes) for each in self._arrivals), "chunk")
+            raise ServerError(f"the server's stream was cut after {chunks} of text.")
+
+    def _output(self, count: int, cancelled: bool) -> Output:
+        at_limit = (
+            self._finish == "length" if self._finish else count >= self._request.workload.max_new_tokens
+        )
+        reason: Literal["stop", "length", "cancelled"] = "length" if at_limit else "stop"
+        reason = "cancelled" if cancelled else reason
+        return Output(
+            token_ids=tuple(self._ids) if len(self._ids) == count else None,
+            token_count=count,
+            finish_reason=reason,
+            end_token_at=count if reason == "stop" else None,
+            text=self._hide("".join(self._text), prose=True),
+            answer=self._hide("".join(self._answer), prose=True),
+        )
+
+    def _cache(self) -> Literal["cold", "warm"] | None:
+        if self._cached_tokens is None:
+            return "cold" if self._request.defeats_cache else None
+        return "warm" if self._cached_tokens else "cold"
+
+    def _estimated_output(self) -> int:
+        limit = self._request.workload.max_new_tokens
+        if self._finish == "length":
+            return limit
+        return len(self._ids) or min(_tokens_in("".join(self._text)), limit)
+
+    def _estimated_input(self) -> int:
+        prepared = self._request.prepared
+        texts = [prepared.text or "", *(message.content for message in prepared.messages or ())]
+        return len(prepared.token_ids) or _tokens_in("".join(texts))
+
+    def _error(self, what: str, body: str) -> ServerError:
+        return ServerError(f"{what}: {quoted(self._hide(error_words(body)))}")
+
+
+def _tokens_in(text: str) -> int:
+    return max(1, round(len(text.encode()) / _TEXT_BYTES_PER_TOKEN))

@@ -1,0 +1,128 @@
+"""The parts of servers' JSON that are read. All else is ignored."""
+
+import json
+from typing import Annotated, Any
+
+from pydantic import BaseModel, Field
+
+Count = Annotated[int, Field(ge=0, lt=2**31)]
+
+
+class ModelFacts(BaseModel):
+    n_vocab: Count | None = None
+    n_params: int | None = None
+    size: int | None = None
+
+
+class ListedModel(BaseModel):
+    id: str
+    owned_by: str | None = None
+    aliases: list[str] | None = None
+    max_model_len: Count | None = None
+    meta: ModelFacts | None = None
+
+
+class Listing(BaseModel):
+    data: list[ListedModel]
+
+
+class SlotSettings(BaseModel):
+    n_ctx: Count | None = None
+
+
+class Props(BaseModel):
+    """llama-server's /props."""
+
+    default_generation_settings: SlotSettings = SlotSettings()
+    total_slots: int | None = None
+    chat_template: str | None = None
+    bos_token: str | None = None
+    eos_token: str | None = None
+    build_info: str | None = None
+
+
+class Version(BaseModel):
+    version: str | None = None
+
+
+class Tokens(BaseModel):
+    tokens: list[Count]
+
+
+class Text(BaseModel):
+    content: str | None = None
+    prompt: str | None = None
+
+
+class PromptDetails(BaseModel):
+    cached_tokens: Count | None = None
+
+
+class Usage(BaseModel):
+    prompt_tokens: Count | None = None
+    completion_tokens: Count | None = None
+    prompt_tokens_details: PromptDetails | None = None
+
+
+class Timings(BaseModel):
+    cache_n: int | None = None
+
+
+class Delta(BaseModel):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class Choice(BaseModel):
+    delta: Delta | None = None
+    text: str | None = None
+    token_ids: list[Count] | None = None
+    finish_reason: str | None = None
+
+
+class Chunk(BaseModel):
+    choices: list[Choice] | None = None
+    usage: Usage | None = None
+    timings: Timings | None = None
+    error: Any = None
+    object: str | None = None
+
+
+class EchoedTokens(BaseModel):
+    tokens: list[str] = []
+    token_logprobs: list[float | None] = []
+
+
+class EchoChoice(BaseModel):
+    logprobs: EchoedTokens | None = None
+
+
+class Echo(BaseModel):
+    choices: Annotated[list[EchoChoice], Field(min_length=1)]
+    usage: Usage | None = None
+
+
+class Likelihood(BaseModel):
+    id: int
+    logprob: float | None = None
+    top_logprobs: list["Likelihood"] = []
+
+
+class Forced(BaseModel):
+    """llama-server's /completion."""
+
+    completion_probabilities: list[Likelihood] = []
+
+
+def error_words(body: str) -> str:
+    """The message of an error, in whichever of the usual wrappings it came."""
+    try:
+        found = json.loads(body)
+    except (ValueError, RecursionError):
+        return body
+    while isinstance(found, dict) and (
+        inner := found.get("error") or found.get("message") or found.get("detail")
+    ):
+        found = found["message"] if isinstance(inner, str) and found.get("message") else inner
+    return found if isinstance(found, str) else json.dumps(found, ensure_ascii=False)

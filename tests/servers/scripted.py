@@ -1,0 +1,331 @@
+"""A loopback server whose tokens and delays are known, in the dialect of each server that we recognise.
+
+    python -m tests.servers.scripted --dialect vllm --ttft-ms 50 --gap-ms 10    # prints its address
+
+A word with the spaces before it is a token. The answer is `Script.answer` and an end token; made to go on,
+it repeats " la di da". Token n leaves `ttft_ms + n * gap_ms` after the request has come and found a slot.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import dataclasses
+import itertools
+import json
+import re
+import threading
+from dataclasses import dataclass
+
+END = "<end>"
+OWNERS = {"llama-server": "llamacpp", "vllm": "vllm", "model-server": "OVMS", "plain": "someone"}
+PLAIN_FIELDS = {
+    *("model", "messages", "prompt", "max_tokens", "stream", "stream_options", "temperature", "top_p"),
+    *("frequency_penalty", "presence_penalty", "seed", "stop", "echo", "logprobs"),
+}
+FAULTS = ("error", "old-error", "cut", "ended-early", "stall", "garbage", "flood", "429", "500", "redirect")
+WORDS = "the engine fell over"
+
+
+@dataclass
+class Script:
+    """It may be changed while the server runs."""
+
+    dialect: str = "plain"
+    ttft_ms: float = 5.0
+    gap_ms: float = 1.0
+    slots: int = 1024
+    """Requests that are served at once. The others wait."""
+    models: tuple[str, ...] = ("scripted",)
+    context: int = 4096
+    answer: str = "Paris is the capital of France."
+    reasoning: str = ""
+    tokens_per_chunk: int = 1
+    usage: bool = True
+    echo: bool = True
+    always_caches: bool = False
+    """And reports its hits."""
+    obeys_ignore_eos: bool = True
+    key: str = ""
+    fault: str = ""
+    fault_from: int = 1
+    """The first generation that has the fault, counted from 1."""
+    fault_every: int = 1
+
+
+@dataclass(frozen=True)
+class Received:
+    path: str
+    headers: dict
+    body: dict
+
+
+class RefusedError(Exception):
+    pass
+
+
+def split(text):
+    return re.findall(rf"{END}|\s*(?:(?!{END})\S)+|\s+", text)
+
+
+def render(messages, reply=True):
+    turns = "".join(f"[{each['role']}] {each['content']}{END}" for each in messages)
+    return turns + ("[assistant]" if reply else "")
+
+
+def log_prob(token):
+    return -len(token) / 10
+
+
+class ScriptedServer:
+    def __init__(self, script):
+        self.script = script
+        self.url = None
+        self.requests = []
+        self.generations = []
+        """The bodies of the requests that asked for a stream."""
+        self.most_at_once = 0
+        self._running = 0
+        self._ids = {"<bos>": 0, END: 1}
+        self._seen = set()
+
+    async def start(self):
+        self._slots = asyncio.Semaphore(self.script.slots)
+        self._listener = await asyncio.start_server(self._connection, "127.0.0.1", 0, backlog=2048)
+        self.url = f"http://127.0.0.1:{self._listener.sockets[0].getsockname()[1]}"
+        return self._listener
+
+    async def _connection(self, reader, writer):
+        with (
+            contextlib.closing(writer),
+            contextlib.suppress(asyncio.IncompleteReadError, asyncio.CancelledError, ConnectionError),
+        ):
+            while not writer.is_closing():
+                first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+                headers = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
+                body = await reader.readexactly(int(headers.get("content-length", 0)))
+                came = asyncio.get_running_loop().time()
+                self.requests.append(Received(first.split()[1], headers, json.loads(body or "{}")))
+                try:
+                    await self._serve(self.requests[-1], writer, came)
+                except RefusedError as refusal:
+                    status, words = refusal.args
+                    _send_json(writer, self._error(words), status)
+
+    async def _serve(self, request, writer, came):
+        script, body = self.script, request.body
+        base, path = "/v3" if script.dialect == "model-server" else "/v1", request.path.partition("?")[0]
+        if script.key and (given := request.headers.get("authorization")) != f"Bearer {script.key}":
+            raise RefusedError(401, f"incorrect API key: {given}")
+        if path not in (f"{base}/completions", f"{base}/chat/completions"):
+            return _send_json(writer, self._listing() if path == f"{base}/models" else self._own(path, body))
+        if body.get("model") not in script.models:
+            raise RefusedError(404, "no such model")
+        if script.dialect == "plain" and (unknown := body.keys() - PLAIN_FIELDS):
+            raise RefusedError(400, f"unrecognized argument: {min(unknown)}")
+        prompt = self._prompt(body)
+        if not body.get("stream"):
+            return _send_json(writer, self._echo(prompt, body))
+        self.generations.append(body)
+        waits = self._slots.locked()
+        async with self._slots:
+            self._running += 1
+            self.most_at_once = max(self.most_at_once, self._running)
+            try:
+                return await self._stream(
+                    prompt, body, writer, asyncio.get_running_loop().time() if waits else came
+                )
+            finally:
+                self._running -= 1
+
+    def _listing(self):
+        own = {"vllm": {"max_model_len": self.script.context}, "llama-server": {"meta": {"n_vocab": 50000}}}
+        card = {"owned_by": OWNERS[self.script.dialect], **own.get(self.script.dialect, {})}
+        return {"object": "list", "data": [{"id": name, **card} for name in self.script.models]}
+
+    def _own(self, path, body):
+        """The endpoints that are no part of the OpenAI protocol."""
+        reply = body.get("add_generation_prompt", True)
+        match self.script.dialect, path:
+            case "llama-server", "/props":
+                settings = {"n_ctx": self.script.context}
+                tokens = {"bos_token": "<bos>", "eos_token": END}
+                return {"default_generation_settings": settings, "build_info": "b1", **tokens}
+            case "llama-server", "/apply-template":
+                return {"prompt": render(body["messages"], reply)}
+            case "llama-server", "/tokenize":
+                return {"tokens": self._encode(["<bos>"] * body["add_special"] + split(body["content"]))}
+            case "vllm", "/tokenize" if "messages" in body:
+                return {"tokens": self._encode(["<bos>", *split(render(body["messages"], reply))])}
+            case "vllm", "/tokenize":
+                return {
+                    "tokens": self._encode(["<bos>"] * body["add_special_tokens"] + split(body["prompt"]))
+                }
+            case "llama-server" | "vllm", "/detokenize":
+                key = "prompt" if self.script.dialect == "vllm" else "content"
+                return {key: "".join(self._decode(body["tokens"]))}
+            case ("vllm", "/version") | ("model-server", "/v2"):
+                return {"version": "1.2.3"}
+        raise RefusedError(404, "not found")
+
+    def _encode(self, tokens):
+        return [self._ids.setdefault(token, len(self._ids)) for token in tokens]
+
+    def _decode(self, ids):
+        tokens = list(self._ids)
+        return [tokens[each] for each in ids]
+
+    def _prompt(self, body):
+        prompt = render(body["messages"]) if "messages" in body else body["prompt"]
+        if isinstance(prompt, list) and self.script.dialect in ("model-server", "plain"):
+            raise RefusedError(400, "prompt is not a string")
+        tokens = self._decode(prompt) if isinstance(prompt, list) else ["<bos>", *split(prompt)]
+        if len(tokens) > self.script.context:
+            raise RefusedError(400, "the prompt exceeds the context")
+        return tokens
+
+    def _echo(self, prompt, body):
+        echoes = self.script.echo and body.get("echo")
+        tokens = (prompt if echoes else []) + [" la"] * max(body["max_tokens"], not echoes)
+        values = [None if echoes and not index else log_prob(token) for index, token in enumerate(tokens)]
+        shown = ["" if token == "<bos>" else token for token in tokens]
+        choice = {"text": "".join(shown), "logprobs": {"tokens": shown, "token_logprobs": values}}
+        return {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}
+
+    def _tokens(self, body):
+        """Each with the field of a chat delta that it goes in."""
+        script = self.script
+        thought = "reasoning" if script.dialect == "vllm" else "reasoning_content"
+        tokens = [(thought, each) for each in split(script.reasoning)]
+        tokens += [("content", each) for each in split(script.answer)]
+        goes_on = body.get("ignore_eos") and script.obeys_ignore_eos
+        tokens += [] if goes_on and script.dialect == "llama-server" else [("content", END)]
+        tail = itertools.cycle(("content", each) for each in split(" la di da")) if goes_on else ()
+        tokens = list(itertools.islice(itertools.chain(tokens, tail), body["max_tokens"]))
+        return tokens, "stop" if not goes_on and tokens[-1][1] == END else "length"
+
+    def _usage(self, prompt, body, count):
+        dialect, key = self.script.dialect, (tuple(prompt), body.get("cache_salt"))
+        may_hit = self.script.always_caches or body.get("cache_prompt", True)
+        cached = len(prompt) - 1 if may_hit and key in self._seen else 0
+        self._seen.add(key)
+        usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
+        if dialect == "llama-server":
+            return {"usage": usage, "timings": {"cache_n": cached}}
+        details = {"prompt_tokens_details": {"cached_tokens": cached}} if self.script.always_caches else {}
+        return {"usage": usage | details}
+
+    async def _stream(self, prompt, body, writer, began):
+        script, chat = self.script, "messages" in body
+        since = len(self.generations) - script.fault_from
+        fault = script.fault if since >= 0 and since % script.fault_every == 0 else ""
+        if fault == "redirect":
+            return _send_json(writer, {}, 307, f"Location: {self.url}/elsewhere\r\n")
+        if fault.isdigit():
+            raise RefusedError(int(fault), WORDS)
+        writer.write(
+            b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
+        )
+        if chat:
+            _send_event(writer, {"choices": [{"delta": {"role": "assistant", "content": ""}}]})
+        tokens, reason = self._tokens(body)
+        for start in range(0, len(tokens), script.tokens_per_chunk):
+            own = tokens[start : start + script.tokens_per_chunk]
+            await _sleep_until(began + (script.ttft_ms + script.gap_ms * (start + len(own) - 1)) / 1000)
+            if writer.is_closing():
+                return None
+            if fault and start >= min(2, len(tokens) - 1):
+                return await self._misbehave(fault, writer)
+            for choice in self._choices(own, body, reason if start + len(own) == len(tokens) else None):
+                _send_event(writer, {"choices": [choice]})
+        if script.usage and body.get("stream_options", {}).get("include_usage"):
+            _send_event(writer, {"choices": [], **self._usage(prompt, body, len(tokens))})
+        return _send_piece(writer, b"data: [DONE]\n\n", last=True)
+
+    def _choices(self, tokens, body, reason):
+        def choice(text, reason):
+            shown = {"delta": {tokens[0][0]: text} if text else {}} if "messages" in body else {"text": text}
+            return {**shown, "finish_reason": reason}
+
+        text = "".join(token for _, token in tokens if token != END)
+        if self.script.dialect == "vllm":
+            ids = self._encode(token for _, token in tokens) if body.get("return_token_ids") else None
+            return [choice(text, reason) | {"token_ids": ids}]
+        return [choice(text, None)] * bool(text) + [choice("", reason)] * bool(reason)
+
+    async def _misbehave(self, fault, writer):
+        error = json.dumps(self._error(WORDS + (f" for {self.script.key}" if self.script.key else "")))
+        if fault == "cut":
+            writer.close()
+        elif fault == "stall":
+            await asyncio.sleep(3600)
+        elif fault == "flood":
+            while True:
+                _send_piece(writer, b"x" * 2**20)
+                await writer.drain()
+        else:
+            spellings = {"model-server": error, "vllm": f"data: {error}\n\ndata: [DONE]\n\n"}
+            last_words = {
+                "error": spellings.get(self.script.dialect, f"data: {error}\n\n"),
+                "old-error": f"error: {error}\n\n",
+                "garbage": "data: <html>\n\n",
+                "ended-early": ": bye\n\n",
+            }
+            _send_piece(writer, last_words[fault].encode(), last=True)
+
+    def _error(self, words):
+        return {"error": words if self.script.dialect == "model-server" else {"message": words, "code": 1}}
+
+
+async def _sleep_until(moment):
+    await asyncio.sleep(moment - asyncio.get_running_loop().time())
+
+
+def _send_json(writer, value, status=200, headers=""):
+    body = json.dumps(value).encode()
+    head = f"HTTP/1.1 {status} -\r\n{headers}Content-Length: {len(body)}\r\n\r\n"
+    writer.write(head.encode() + body)
+
+
+def _send_event(writer, value):
+    _send_piece(writer, f"data: {json.dumps(value)}\n\n".encode())
+
+
+def _send_piece(writer, data, last=False):
+    writer.write(b"%x\r\n%s\r\n" % (len(data), data) + (b"0\r\n\r\n" if last else b""))
+
+
+@contextlib.contextmanager
+def serving(script=None):
+    """Yields the server, which runs in a thread of this process."""
+    server, ready = ScriptedServer(script or Script()), threading.Event()
+    stops = []
+
+    async def serve():
+        listener, stop, loop = await server.start(), asyncio.Event(), asyncio.get_running_loop()
+        stops.append(lambda: loop.call_soon_threadsafe(stop.set))
+        ready.set()
+        await stop.wait()
+        listener.close()
+
+    thread = threading.Thread(target=asyncio.run, args=(serve(),), daemon=True)
+    thread.start()
+    assert ready.wait(30)
+    try:
+        yield server
+    finally:
+        stops[0]()
+        thread.join()
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    for field in dataclasses.fields(Script):
+        if field.type in (str, int, float):
+            parser.add_argument("--" + field.name.replace("_", "-"), type=field.type, default=field.default)
+    with serving(Script(**vars(parser.parse_args()))) as server:
+        print(server.url, flush=True)
+        threading.Event().wait()
+
+
+if __name__ == "__main__":
+    main()
