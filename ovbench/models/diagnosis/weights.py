@@ -82,8 +82,14 @@ def _damaged_in_gguf(model: Gguf) -> Iterator[tuple[str, str]]:
                 kind, floats = "f16", stored.reshape(-1, block_bytes)[:, scales].ravel()
             if count := _not_finite(kind, floats):
                 yield tensor.name, _holds_nan(count)
-            elif len(tensor.shape) > 1 and not floats.any():
+            elif len(tensor.shape) > 1 and kind in _EXPONENTS and _all_zero(kind, floats):
                 yield tensor.name, "is blank"
+
+
+def _all_zero(element_type: str, stored: Bytes) -> bool:
+    # The shift drops the sign, and the first few settle it for nearly every tensor.
+    bits = stored.view(_EXPONENTS[element_type][0])
+    return not (bits[:64] << 1).any() and not (bits << 1).any()
 
 
 def _holds_nan(count: int) -> str:
