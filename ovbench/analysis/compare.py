@@ -11,13 +11,14 @@ from ovbench.analysis.matching import Match, Side
 from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.ratios import ratio_of, verdict_on
 from ovbench.analysis.rows import Row
+from ovbench.analysis.same_work import COMPARED_KEYS, lengths
 from ovbench.analysis.traits import case_traits
 from ovbench.schema.comparison import Comparison, Criteria, Gate
 from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding, most_important_first
 from ovbench.schema.text import counted, excerpt
 
-COMPARED_KEYS = ("decode_tok_s", "ttft_ms")
+_LISTED_LENGTHS = 4
 _MACHINE_FACTS = {"host", "cpu", "memory", "logical cores", "usable cores"}
 _ABOUT_TEXT_ONLY = {"forced-length", "greedy-loop"}
 
@@ -31,6 +32,7 @@ class Outcome:
     comparisons: list[Comparison]
     differences: Differences
     output_changed: bool | None
+    """None where a side has no text."""
 
 
 @dataclass(frozen=True)
@@ -44,14 +46,8 @@ class Compared:
 
 def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criteria) -> Compared:
     rows = [row for run in runs for row in run.rows]
-    if not any(match.row_pairs for match in matches) and all(row.samples for row in rows):
-        what = workload_differences(
-            *([row.workload for row in side.rows] for side in (matches[0].a, matches[0].b))
-        )
-        raise InputError(
-            f"the two sides ran nothing alike: they differ in {what}.",
-            "Run both with the same options, or give two models to have them run side by side.",
-        )
+    if not any(match.row_pairs for match in matches) and all(row.readings for row in rows):
+        raise _nothing_alike(matches[0])
     found = [
         finding.model_copy(update={"message": f"In {side}: {finding.message}"}) if len(runs) > 1 else finding
         for side, run in zip("AB", runs, strict=False)
@@ -65,15 +61,21 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
         found.append(about(unmatched, "not-comparable", "warning", message, "Run the same plan for both."))
     outcomes = []
     for match in matches:
-        pairs, differences = match.row_pairs, {}
-        if pairs:
-            differences = differing(_facts(match.a), _facts(match.b))
+        pairs = match.row_pairs
+        differences = _differences(match) if pairs else {}
         comparisons = list(_comparisons(match, pairs, len(matches), criteria.margin))
-        changed = [(a, b) for a, b in pairs if _output(a) != _output(b)]
+        with_text = [(a, b) for a, b in pairs if a.samples and b.samples]
+        changed = [(a, b) for a, b in with_text if _output(a) != _output(b)]
         outcomes.append(
-            Outcome(match.a.name, match.b.name, comparisons, differences, bool(changed) if pairs else None)
+            Outcome(
+                match.a.name, match.b.name, comparisons, differences, bool(changed) if with_text else None
+            )
         )
-        found += [*_caveats(match, pairs, differences, comparisons), *_changed_output(match, changed)]
+        found += [
+            *_caveats(match, pairs, differences),
+            *_few_or_unpaired_rounds(match, comparisons),
+            *_changed_output(match, changed),
+        ]
     pooled = [one for outcome in outcomes for one in outcome.comparisons if one.prompt_id is None]
     gate = _gate(pooled, criteria.fail_slower, found, whole=not unmatched) if criteria.fail_slower else None
     return Compared(criteria, rows, outcomes, most_important_first(found), gate)
@@ -82,6 +84,23 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
 def slowdown(key: str, ratio: float) -> float:
     """The share of speed that was lost, or of waiting that was added."""
     return 1 - ratio if METRICS[key].better == "higher" else ratio - 1
+
+
+def _nothing_alike(match: Match) -> InputError:
+    if not match.imported:
+        what = workload_differences(*([row.workload for row in side.rows] for side in (match.a, match.b)))
+        return InputError(
+            f"the two sides ran nothing alike: they differ in {what}.",
+            "Run both with the same options, or give two models to have them run side by side.",
+        )
+    a, b = (
+        ", ".join([*dict.fromkeys(map(lengths, side.rows))][:_LISTED_LENGTHS]) for side in (match.a, match.b)
+    )
+    return InputError(
+        f"the two sides have no figures for the same numbers of tokens: {a} against {b}.",
+        "Measure with `ovbench llm-bench` and the old flags, or with `ovbench run --mode fixed` and those "
+        "numbers as --input-tokens, --max-new-tokens and --batch.",
+    )
 
 
 def _comparisons(
@@ -133,13 +152,28 @@ def _gate(pooled: Sequence[Comparison], limit: float, findings: Sequence[Finding
     return Gate(fail_slower=limit, passed=passed, decided=cleared or not passed, trials_failed=broken)
 
 
+def _differences(match: Match) -> Differences:
+    a, b = _facts(match.a), _facts(match.b)
+    if not match.imported:
+        return differing(a, b)
+    # What a file does not say is not known to differ, and each tool has its own name for a processor.
+    comparable = a.keys() & b.keys() - (set() if a["measured by"] == b["measured by"] else _MACHINE_FACTS)
+    return {key: pair for key, pair in differing(a, b).items() if key in comparable}
+
+
 def _facts(side: Side) -> dict[str, str]:
-    row = next((row for row in side.rows if row.samples), side.rows[0])
-    used = dict.fromkeys(sample.trial.environment_id for one in side.rows for sample in one.samples)
+    row = next((row for row in side.rows if row.readings), side.rows[0])
+    used = dict.fromkeys(reading.trial.environment_id for one in side.rows for reading in one.readings)
     environments = [side.source.record.environments[key] for key in used]
     # What the runtime chose where the row knows it, so that a changed default shows too.
     settings = {key: row.values.get(key, value) for key, value in case_traits(row.case).items()}
-    settings = {"model": row.case.model.name, "model files": row.case.model.content_hash, **settings}
+    model = row.case.model
+    settings = {
+        "measured by": row["source"],
+        "model": model.name,
+        "model files": model.content_hash,
+        **settings,
+    }
     return setup_facts([row.host], environments) | {
         key: str(value) for key, value in settings.items() if value is not None
     }
@@ -150,12 +184,7 @@ def _output(row: Row) -> str:
     return str(row["text"])
 
 
-def _caveats(
-    match: Match,
-    pairs: Sequence[tuple[Row, Row]],
-    differences: Differences,
-    comparisons: Sequence[Comparison],
-) -> Iterator[Finding]:
+def _caveats(match: Match, pairs: Sequence[tuple[Row, Row]], differences: Differences) -> Iterator[Finding]:
     sides, rows = f"{match.a.name} and {match.b.name}", [*match.a.rows, *match.b.rows]
 
     def not_comparable(hit: Sequence[Row], what: str, remedy: str) -> Finding:
@@ -167,29 +196,41 @@ def _caveats(
             "ran on different machines, which the ratio includes.",
             "Use one machine, unless that is the question.",
         )
+    elif match.imported and match.a.source is not match.b.source:
+        yield not_comparable(
+            rows,
+            "were matched by their numbers of tokens alone: the other tool's file does not say which prompts "
+            "ran, or on which machine.",
+            "Check that the machine and the model were the same.",
+        )
     for key, what in (
         ("cache", "cache state"),
         ("streamed", "streaming"),
         ("clock", "clock"),
         ("input_tokens", "input length"),
     ):
-        if unlike := [b for a, b in pairs if a[key] != b[key]]:
+        if unlike := [b for a, b in pairs if None not in (a[key], b[key]) and a[key] != b[key]]:
             yield not_comparable(
-                unlike, f"differ in {what} on {naming(unlike)}.", "Read TTFT there with that in mind."
+                unlike, f"differ in {what} on {naming(unlike)}.", "Read the figures there with that in mind."
             )
     matched = {id(row) for pair in pairs for row in pair}
-    if alone := [row for row in rows if id(row) not in matched and row.samples]:
-        yield not_comparable(
-            alone, f"did not both finish {naming(alone)}, which is left out.", "Run both alike."
-        )
+    if alone := [row for row in rows if id(row) not in matched and row.readings]:
+        lacking = "have no like figures for" if match.imported else "did not both finish"
+        yield not_comparable(alone, f"{lacking} {naming(alone)}, which is left out.", "Run both alike.")
+
+
+def _few_or_unpaired_rounds(match: Match, comparisons: Sequence[Comparison]) -> Iterator[Finding]:
+    sides, rows = f"{match.a.name} and {match.b.name}", [*match.a.rows, *match.b.rows]
     rounds = min((min(one.a_rounds, one.b_rounds) for one in comparisons), default=2)
     if rounds < 2:
         message = f"{sides} share {counted(rounds, 'complete round')}. One process cannot show a difference."
         remedy = (
             "Measure with --rounds 5 or more, or give `ovbench compare` two models and a larger --budget."
         )
+        if match.imported:
+            remedy += "\nReports of several llm_bench runs, joined into one file, count as a round each."
         yield about(rows, "too-few-rounds", "warning", message, remedy, rounds=rounds)
-    elif not match.paired:
+    elif comparisons and not match.paired:
         message = f"{sides} did not run side by side, so the machine's drift between them is in the ratio."
         yield about(
             rows,

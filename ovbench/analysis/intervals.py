@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 CONFIDENCE = 0.95
 PRECISION_KEYS = ("decode_tok_s", "ttft_ms")
 MOST_ROUNDS = 10_000
+_WIDEST_LOG = 50.0
 
 
 def values_by_process(row: "Row", key: str) -> list[list[float]]:
@@ -62,8 +63,12 @@ def relative_reach(row: "Row", key: str) -> float | None:
     return max(high / row[key] - 1, 1 - low / row[key]) if low and high else None
 
 
-def _half_width(spread: float, count: int) -> float:
+def student_reach(standard_error: float, freedom: float, confidence: float = CONFIDENCE) -> float:
     # scipy.stats.t gives the same quantile, but takes half a second longer to import on every run.
     from scipy.special import stdtrit
 
-    return min(float(stdtrit(count - 1, (1 + CONFIDENCE) / 2)) * spread / math.sqrt(count), 50.0)
+    return min(float(stdtrit(freedom, (1 + confidence) / 2)) * standard_error, _WIDEST_LOG)
+
+
+def _half_width(spread: float, count: int) -> float:
+    return student_reach(spread / math.sqrt(count), count - 1)

@@ -3,10 +3,12 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.rows import Row, group_rows
-from ovbench.analysis.traits import case_traits
+from ovbench.analysis.same_work import Pair, is_imported, same_work
+from ovbench.analysis.traits import Traits, case_traits
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
 
@@ -21,6 +23,19 @@ class Side:
     source: Analysed
     rows: list[Row]
 
+    @property
+    def imported(self) -> bool:
+        return is_imported(self.rows[0])
+
+    @cached_property
+    def traits(self) -> Traits:
+        return {"label": self.rows[0].case.label, **case_traits(self.rows[0].case)}
+
+    @property
+    def place(self) -> tuple[str, str | None]:
+        """The names of its host and, where several were merged, of its result."""
+        return self.rows[0]["host"], self.rows[0].values.get("result")
+
 
 @dataclass(frozen=True)
 class Match:
@@ -29,27 +44,31 @@ class Match:
 
     @property
     def paired(self) -> bool:
-        """Only the rounds of one run on one host were interleaved."""
-        return self.a.source is self.b.source and self.a.rows[0].host == self.b.rows[0].host
+        """Only the rounds of one of our runs on one host were interleaved."""
+        one_run = self.a.source is self.b.source and not self.imported
+        return one_run and self.a.rows[0].host == self.b.rows[0].host
+
+    @property
+    def imported(self) -> bool:
+        return self.a.imported or self.b.imported
 
     @property
     def alternated(self) -> bool:
         return self.paired and self.a.source.record.schedule.alternated
 
-    @property
-    def row_pairs(self) -> list[tuple[Row, Row]]:
+    @cached_property
+    def row_pairs(self) -> list[Pair]:
         """The same work on both sides, where both finished it."""
-        of_a = {_work(row): row for row in self.a.rows if row.samples}
-        return [(of_a[_work(row)], row) for row in self.b.rows if row.samples and _work(row) in of_a]
+        return same_work(self.a.rows, self.b.rows)
 
 
 def matches_within(run: Analysed, baseline: str | None) -> list[Match]:
     """Every other case against the baseline case that is most like it."""
-    sides = _sides(run)
+    sides = sides_of(run)
     if len(sides) < 2:
         raise InputError(
             "this result has only one case, so there is nothing to compare it with.",
-            "Give a second result folder: ovbench compare A B",
+            "Give a second result: ovbench compare A B",
         )
     chosen = _baselines(sides, baseline)
     return [
@@ -58,10 +77,12 @@ def matches_within(run: Analysed, baseline: str | None) -> list[Match]:
 
 
 def matches_between(a: Analysed, b: Analysed, names: tuple[str, str]) -> list[Match]:
-    of_a, of_b = _sides(a), _sides(b)
+    of_a, of_b = sides_of(a), sides_of(b)
     found = [(alike, side) for side in of_b if of_a and _is_twin(alike := _most_alike(side, of_a), side)]
     if not found and 1 in (len(of_a), len(of_b)):
         found = list(itertools.product(of_a, of_b))
+    if not found and of_a and any(side.imported for side in (*of_a, *of_b)):
+        found = [(alike, side) for side in of_b for alike in _least_in_conflict(side, of_a)]
     if not found:
         raise InputError(
             f"{names[0]} and {names[1]} have no case in common: {_listing(of_a)} against {_listing(of_b)}.",
@@ -79,22 +100,21 @@ def matches_between(a: Analysed, b: Analysed, names: tuple[str, str]) -> list[Ma
     ]
 
 
-def _sides(run: Analysed) -> list[Side]:
-    return [Side(rows[0]["case"], run, rows) for rows in group_rows(run.rows, "host", "case")]
-
-
-def _work(row: Row) -> tuple[str, int]:
-    # The content, not the stored key: two chats call their first conversation the same.
-    return row.workload.id, row["turn"]
+def sides_of(run: Analysed) -> list[Side]:
+    return [
+        Side(rows[0]["case"], run.part_of(rows[0].values), rows)
+        for rows in group_rows(run.rows, "host", "case")
+    ]
 
 
 def _baselines(sides: Sequence[Side], wanted: str | None) -> list[Side]:
-    """By full name, else by label, else by words of the name such as "int8" or "1 thread"."""
+    """By full name, label, host or result, else by words of the name such as "int8" or "1 thread"."""
     if wanted is None:
         return [sides[0]]
     for chosen in (
         [side for side in sides if side.name == wanted],
         [side for side in sides if side.rows[0].case.label == wanted],
+        [side for side in sides if wanted in side.place],
         [side for side in sides if f" {wanted.lower()} " in f" {side.name.lower()} "],
     ):
         if chosen:
@@ -104,14 +124,25 @@ def _baselines(sides: Sequence[Side], wanted: str | None) -> list[Side]:
 
 
 def _unlike(one: Side, other: Side) -> set[str]:
-    first, second = (
-        {"label": side.rows[0].case.label, **case_traits(side.rows[0].case)} for side in (one, other)
-    )
+    first, second = one.traits, other.traits
     return {key for key in first | second if first.get(key) != second.get(key)}
 
 
 def _most_alike(side: Side, candidates: Sequence[Side]) -> Side:
-    return min(candidates, key=lambda candidate: len(_unlike(side, candidate)))
+    def distance(candidate: Side) -> int:
+        elsewhere = sum(own != its for own, its in zip(side.place, candidate.place, strict=True))
+        return len(_unlike(side, candidate)) + elsewhere
+
+    return min(candidates, key=distance)
+
+
+def _least_in_conflict(side: Side, candidates: Sequence[Side]) -> list[Side]:
+    """Another tool states few settings, and only those that both sides state can disagree."""
+    conflicts = [
+        sum(None not in (side.traits.get(key), each.traits.get(key)) for key in _unlike(side, each))
+        for each in candidates
+    ]
+    return [each for each, count in zip(candidates, conflicts, strict=True) if count == min(conflicts)]
 
 
 def _is_twin(one: Side, other: Side) -> bool:

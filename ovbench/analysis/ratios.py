@@ -2,21 +2,17 @@
 
 import math
 import statistics
-import warnings
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from scipy import stats
-
+from ovbench.analysis.intervals import student_reach
 from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.rows import Row
 from ovbench.schema.comparison import Verdict
 
 Logs = dict[int, dict[int, float]]
 """The logarithm of a figure, by round and repeat."""
-
-_WIDEST_LOG = 50.0
 
 
 @dataclass(frozen=True)
@@ -57,18 +53,8 @@ def ratio_from_logs(
     a, b = statistics.fmean(a_logs), statistics.fmean(b_logs)
     low = high = None
     if min(len(a_logs), len(b_logs)) > 1:
-        with warnings.catch_warnings(action="ignore"):
-            test = (
-                stats.ttest_rel(b_logs, a_logs)
-                if paired
-                else stats.ttest_ind(b_logs, a_logs, equal_var=False)
-            )
-            bounds = test.confidence_interval(confidence)
-        # Without any spread the test divides zero by zero, and the interval is the estimate itself.
-        low, high = (
-            math.exp(b - a if math.isnan(bound) else max(-_WIDEST_LOG, min(bound, _WIDEST_LOG)))
-            for bound in (float(bounds.low), float(bounds.high))
-        )
+        reach = student_reach(*(_paired_error if paired else _welch_error)(a_logs, b_logs), confidence)
+        low, high = math.exp(b - a - reach), math.exp(b - a + reach)
     return Ratio(math.exp(a), math.exp(b), low, high, paired, (len(a_logs), len(b_logs)))
 
 
@@ -82,11 +68,24 @@ def verdict_on(ratio: Ratio, key: str, margin: float) -> Verdict:
     return "faster" if (ratio.value > 1) == (METRICS[key].better == "higher") else "slower"
 
 
+def _paired_error(a: Sequence[float], b: Sequence[float]) -> tuple[float, float]:
+    """The standard error of the difference, and its degrees of freedom."""
+    differences = [y - x for x, y in zip(a, b, strict=True)]
+    return statistics.stdev(differences) / math.sqrt(len(a)), len(a) - 1
+
+
+def _welch_error(a: Sequence[float], b: Sequence[float]) -> tuple[float, float]:
+    of_a, of_b = (statistics.variance(side) / len(side) for side in (a, b))
+    weight = of_a**2 / (len(a) - 1) + of_b**2 / (len(b) - 1)
+    # Without any spread, the interval is the estimate itself.
+    return math.sqrt(of_a + of_b), (of_a + of_b) ** 2 / weight if weight else 1
+
+
 def _logs(row: Row, key: str) -> Logs:
     logs: Logs = defaultdict(dict)
-    for sample in row.samples:
-        if value := sample.figures[key]:
-            logs[sample.trial.round][sample.trial.repeat] = math.log(value)
+    for reading in row.readings:
+        if value := reading.figures[key]:
+            logs[reading.trial.round][reading.trial.repeat] = math.log(value)
     return dict(logs)
 
 

@@ -55,6 +55,7 @@ def compare(
     ----------
     sides
         Two models, two result folders, one model with a list in an option, or the folder of one sweep.
+        A report of llm_bench or llama-bench can stand for a folder.
     markdown
         Print Markdown, as for a pull request.
     """

@@ -27,11 +27,16 @@ def detail_table(outcome: Outcome) -> Table | None:
 
 
 def notes(outcome: Outcome) -> list[str]:
-    if outcome.output_changed is None:
+    if outcome.output_changed is None and not outcome.comparisons:
         return ["Nothing was finished on both sides."]
     changes = "; ".join(f"{what}: {a} -> {b}" for what, (a, b) in outcome.differences.items())
-    output = "changed" if outcome.output_changed else "identical"
-    return [f"Differences: {changes or 'none in model, settings, host or versions'}.", f"Output: {output}."]
+    output = {True: "changed", False: "identical", None: "not known"}[outcome.output_changed]
+    none = (
+        "none that is known"
+        if outcome.output_changed is None
+        else "none in model, settings, host or versions"
+    )
+    return [f"Differences: {changes or none}.", f"Output: {output}."]
 
 
 def method(compared: Compared) -> str:

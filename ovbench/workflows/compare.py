@@ -19,7 +19,8 @@ from ovbench.worker.supervisor import GENAI_RUNTIME
 from ovbench.workflows.outline import Outline
 from ovbench.workflows.run import execute
 
-_USAGE = "Give two models, two result folders, or the folder of one sweep."
+_MODEL_FILES = (".gguf", ".xml", ".bin", ".safetensors")
+_USAGE = "Give two models, two results, or the folder of one sweep."
 
 
 def compare_sides(
@@ -35,17 +36,17 @@ def compare_sides(
     if not 1 <= len(sides) <= 2:
         raise InputError(f"compare takes one or two things, not {len(sides)}.", _USAGE)
     parts = [split_label(side) for side in sides]
-    stored = [os.path.isfile(Path(place, RUN_FILE)) for _, place in parts]  # noqa: PTH113
+    stored = [_is_stored(place) for _, place in parts]
     if all(stored):
         if values or out:
             option = option_name(next(iter(values), "out"))
             raise InputError(
                 f"{option} is for measuring, and these results are stored already.", "Leave it out."
             )
-        return _compare_folders(parts, criteria)
+        return _compare_stored(parts, criteria)
     if any(stored):
         raise InputError(
-            f"{sides[stored.index(True)]} is a result folder, but {sides[stored.index(False)]} is not.",
+            f"{sides[stored.index(True)]} is a stored result, but {sides[stored.index(False)]} is not.",
             _USAGE,
         )
     if criteria.baseline:
@@ -67,7 +68,13 @@ def compare_sides(
     return compared, results.folder
 
 
-def _compare_folders(
+def _is_stored(place: str) -> bool:
+    """A result folder, or another tool's report."""
+    is_report = os.path.isfile(place) and Path(place).suffix.lower() not in _MODEL_FILES  # noqa: PTH113
+    return is_report or os.path.isfile(Path(place, RUN_FILE))  # noqa: PTH113
+
+
+def _compare_stored(
     parts: Sequence[tuple[str | None, str]], criteria: Criteria
 ) -> tuple[Compared, Path | None]:
     results = [read_results(place) for _, place in parts]
@@ -75,7 +82,7 @@ def _compare_folders(
         return _compare_within(results[0], criteria), results[0].folder
     if criteria.baseline:
         raise InputError(
-            "--baseline chooses a case within one result.", "Of two folders, the first is the baseline."
+            "--baseline chooses a case within one result.", "Of two results, the first is the baseline."
         )
     a, b = map(analysis_of, results)
     a_name, b_name = (label or place for label, place in parts)
