@@ -16,6 +16,7 @@ from ovbench.backends.length_limits import check_length
 from ovbench.schema.backend import Prepared
 from ovbench.schema.description import Description
 from ovbench.schema.errors import InputError
+from ovbench.schema.load import Gauges
 from ovbench.schema.machine import Device
 from ovbench.schema.trial import Generation, Output
 
@@ -95,6 +96,10 @@ class ScriptedBackend:
             os._exit(9)
         self.caching = self.case.prefix_cache or demand.keep_history
 
+    def submitter(self, demand):
+        self.load(demand)
+        return ScriptedSubmitter(describe=self.describe, crash_at=self.case.properties.get("CRASH_AT"))
+
     def forget(self):
         self.cached = False
 
@@ -159,3 +164,46 @@ class ScriptedBackend:
             raise RuntimeError(f"cannot read {Path.home() / 'model.bin'}")
         if "noisy" in self.words:
             os.write(1, b'{"result": "a library prints to stdout"}\n')
+
+
+class ScriptedSubmitter:
+    """Serves `slots` requests at a time in order of arrival: 20 ms to the first token, 10 to each later one.
+
+    A prompt of the token 0 gets no room, and one of the token 1 no answer.
+    """
+
+    def __init__(self, slots=2, clock=time.perf_counter, sleep=time.sleep, describe=None, crash_at=None):
+        self.describe = describe
+        self.clock, self.sleep, self.crash_at = clock, sleep, crash_at
+        self.free_at_s = [0.0] * slots
+        self.ends_s = {}
+
+    def submit(self, flight):
+        flight.sent_s, flight.cache = self.clock(), "cold"
+        if len(self.ends_s) + 1 == self.crash_at:
+            os._exit(3)
+        if flight.prepared.token_ids in ((0,), (1,)):
+            self.ends_s[flight] = float("inf") if flight.prepared.token_ids[0] else flight.sent_s
+            return
+        self.free_at_s.sort()
+        start_s = max(flight.sent_s, self.free_at_s[0])
+        flight.input_tokens, flight.output_tokens = (
+            len(flight.prepared.token_ids),
+            flight.workload.max_new_tokens,
+        )
+        flight.step_times_s = [start_s + 0.02 + 0.01 * step for step in range(flight.output_tokens)]
+        flight.answer = "t11"
+        self.free_at_s[0] = self.ends_s[flight] = flight.step_times_s[-1]
+
+    def advance(self, wait_s):
+        self.sleep(max(0.0, min([wait_s, *(end_s - self.clock() for end_s in self.ends_s.values())])))
+        ended = [flight for flight, end_s in self.ends_s.items() if end_s <= self.clock()]
+        for flight in ended:
+            flight.end(self.ends_s.pop(flight), *(() if flight.step_times_s else ("dropped", "no room.")))
+        return ended
+
+    def cancel(self, flight):
+        del self.ends_s[flight]
+
+    def settle(self, flights):
+        return Gauges("runtime")

@@ -12,6 +12,8 @@ from ovbench.schema.load import Load, LoadTest, Request, Slo
 PERCENTS = (50, 90, 99)
 _FEWEST_FOR_A_MEDIAN = 5
 _FEWEST_FOR_A_TREND = 12
+_OVERRUN = 1.1
+_GROWTH = 1.5
 
 
 def latencies_ms(load: Load, request: Request) -> dict[str, float | None]:
@@ -52,7 +54,7 @@ def level_figures(load: Load, tests: Sequence[LoadTest]) -> dict[str, Any]:
     def per_second(count: float) -> float | None:
         return count / wall_s if wall_s else None
 
-    good = sum(is_good(load, load.slo, request) for request in requests) if load.slo and requests else None
+    overloaded = any(_is_overloaded(load.rate, test) for test in tests) if load.rate and tests else None
     return {
         "requests": len(requests),
         "completed": len(completed),
@@ -65,22 +67,38 @@ def level_figures(load: Load, tests: Sequence[LoadTest]) -> dict[str, Any]:
         "completed_rps": per_second(len(completed)),
         "total_tok_s": per_second(sum(outputs)),
         **_percentiles(load, completed),
-        "goodput_rps": None if good is None else per_second(good),
-        "slo_attainment": None if good is None else good / len(requests),
-        "meets_slo": good / len(requests) >= load.slo.attainment if load.slo and good is not None else None,
+        "overloaded": overloaded,
+        **_against_slo(load, requests, wall_s, bool(overloaded)),
         **_kv_cache(tests),
         **_client(tests),
     }
 
 
-def latency_growth(load: Load, test: LoadTest) -> float | None:
-    """How many times longer the last third of the arrivals took than the first."""
-    waits = [latencies_ms(load, each)["e2e_ms"] or 0 for each in test.requests if each.outcome == "completed"]
-    if len(waits) < _FEWEST_FOR_A_TREND:
-        return None
-    third = len(waits) // 3
-    first = statistics.median(waits[:third])
-    return statistics.median(waits[-third:]) / first if first else None
+def _is_overloaded(rate: float, test: LoadTest) -> bool:
+    """Whether an open loop's requests piled up. The last one ends after the schedule, however light it is."""
+    waits_ms = [each.ended_ms - each.due_ms for each in test.requests if each.outcome == "completed"]
+    span_ms = 1000 * len(test.requests) / rate
+    if not waits_ms or test.wall_ms < _OVERRUN * span_ms:
+        return False
+    # Most requests outlasted the whole schedule, so the rate was never kept up while others were ending.
+    if statistics.median(waits_ms) > span_ms:
+        return True
+    third = len(waits_ms) // 3
+    return len(waits_ms) >= _FEWEST_FOR_A_TREND and (
+        statistics.median(waits_ms[-third:]) > _GROWTH * statistics.median(waits_ms[:third])
+    )
+
+
+def _against_slo(load: Load, requests: Sequence[Request], wall_s: float, overloaded: bool) -> dict[str, Any]:
+    """A rate that cannot be kept up would miss the SLO if it ran for longer, so it does not meet it."""
+    if not load.slo or not requests:
+        return dict.fromkeys(("goodput_rps", "slo_attainment", "meets_slo"))
+    good = sum(is_good(load, load.slo, request) for request in requests)
+    return {
+        "goodput_rps": good / wall_s if wall_s else None,
+        "slo_attainment": good / len(requests),
+        "meets_slo": good / len(requests) >= load.slo.attainment and not overloaded,
+    }
 
 
 def _percentiles(load: Load, completed: Sequence[Request]) -> dict[str, Any]:

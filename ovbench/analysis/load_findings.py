@@ -6,7 +6,7 @@ from typing import Any
 
 from ovbench.analysis.diagnosis.output import broken_output
 from ovbench.analysis.load import Level, LoadRow, curve_name, curves, levels_of
-from ovbench.analysis.load_figures import latency_growth, samples_needed
+from ovbench.analysis.load_figures import samples_needed
 from ovbench.schema.finding import Finding, Severity
 from ovbench.schema.load import Request
 from ovbench.schema.record import Stored
@@ -18,8 +18,6 @@ BUSY_CLIENT = 0.9
 # A lag matters if it is both more than a timer's error and a visible part of what is measured.
 LEAST_LAG_MS = 5.0
 LAG_SHARE = 0.1
-GROWTH = 1.5
-SERVED_SHARE = 0.9
 _NAMED = 4
 
 
@@ -202,19 +200,7 @@ def _client_behind(curve: _Curve) -> Iterator[Finding]:
 
 
 def _overloaded(curve: _Curve) -> Iterator[Finding]:
-    def growth(row: LoadRow) -> float:
-        level = curve.level(row)
-        return max((latency_growth(level.load, test) or 0 for test in level.tests), default=0)
-
-    def is_overloaded(row: LoadRow) -> bool:
-        if not row["rate"] or not row["completed"]:
-            return False
-        # The last request takes its time after the schedule has ended, however light the load.
-        span_s = row["requests"] / row["rate"]
-        piled_up = row["e2e_p50_ms"] / 1000 > span_s / row["trials"]
-        return bool(span_s < SERVED_SHARE * row["wall_s"] and (growth(row) > GROWTH or piled_up))
-
-    if hit := [row for row in curve.rows if is_overloaded(row)]:
+    if hit := [row for row in curve.rows if row["overloaded"]]:
         named = _naming(hit, lambda row: f"{row['completed_rps']:.3g} a second were served")
         message = (
             f"No steady state was reached at {named}. Requests piled up, so the latencies depend on how "
@@ -270,12 +256,12 @@ def _capacity(curve: _Curve) -> Iterator[Finding]:
 
 def _too_few(rows: Sequence[LoadRow]) -> Iterator[Finding]:
     if hit := [row for row in rows if row["too_few_samples"]]:
+        fewest = counted(min(row["completed"] for row in hit), "completed request")
         yield Finding(
             code="few-requests",
             severity="info",
-            message=f"With as few as {counted(min(row['completed'] for row in hit), 'completed request')}, the "
-            "percentiles marked * are little more than the slowest one. A p90 takes "
-            f"{samples_needed(90)} at least, and a p99 {samples_needed(99)}.",
+            message=f"With as few as {fewest}, the percentiles marked * rest on one or two of them. "
+            f"A median takes {samples_needed(50)} at least, and a p99 {samples_needed(99)}.",
             evidence={"completed": [row["completed"] for row in hit]},
             remedy="Raise --requests or --duration.",
             rows=tuple(row["id"] for row in hit),

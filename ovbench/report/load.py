@@ -122,5 +122,7 @@ def _if_known(rows: Sequence[LoadRow], heading: str, key: str, spec: str) -> lis
 def _verdict(row: LoadRow) -> str:
     if row["meets_slo"] is None:
         return "-"
+    if row["overloaded"]:
+        return "overloaded"
     # Rounded down, so that a level that just missed does not show the share that it needed.
     return f"{int(100 * row['slo_attainment'] + 1e-9)}% " + ("met" if row["meets_slo"] else "missed")
