@@ -12,7 +12,8 @@ from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Load, LoadTest, Request
-from ovbench.schema.record import RunRecord, Stored
+from ovbench.schema.machine import Host
+from ovbench.schema.record import Stored
 from ovbench.schema.text import counted
 from ovbench.schema.trial import Process, Trial
 
@@ -24,6 +25,7 @@ class Level:
     """What a load row is made from."""
 
     id: str
+    host: Host
     case: Case
     load: Load
     workloads: Sequence[Workload]
@@ -33,6 +35,10 @@ class Level:
     @property
     def tests(self) -> list[LoadTest]:
         return [trial.payload for trial in self.trials if isinstance(trial.payload, LoadTest)]
+
+    @property
+    def is_served(self) -> bool:
+        return self.case.model.format == "server"
 
     def requests(self, *outcomes: str) -> list[Request]:
         return [request for test in self.tests for request in test.requests if request.outcome in outcomes]
@@ -53,6 +59,7 @@ def levels_of(stored: Stored) -> list[Level]:
     return [
         Level(
             content_id(record.started_at, host, case, load),
+            record.hosts[host],
             record.cases[case],
             record.loads[load],
             [record.workloads[key] for key in record.loads[load].workload_ids],
@@ -66,7 +73,7 @@ def levels_of(stored: Stored) -> list[Level]:
 def load_rows(stored: Stored) -> list[LoadRow]:
     levels = levels_of(stored)
     names = case_names(stored.record.cases) if levels else {}
-    rows = [_row(stored.record, level, names) for level in levels]
+    rows = [_row(level, names) for level in levels]
     for curve in curves(rows):
         within = [row for row in curve if row["meets_slo"]]
         for row in curve:
@@ -88,14 +95,14 @@ def curve_name(row: LoadRow, among: Sequence[LoadRow]) -> str:
     return ", ".join(row[key] for key in keys)
 
 
-def _row(record: RunRecord, level: Level, names: Mapping[str, str]) -> LoadRow:
+def _row(level: Level, names: Mapping[str, str]) -> LoadRow:
     load, first, trial = level.load, level.workloads[0], level.trials[0]
     completed = level.requests("completed")
     caches = {request.cache for request in completed}
     return {
         "id": level.id,
         "kind": "load",
-        "host": record.hosts[trial.host_id].name,
+        "host": level.host.name,
         "case": names[trial.case_id],
         "workload": _traffic_name(level.workloads),
         "curve": content_id(trial.host_id, trial.case_id, load.workload_ids, load.slo, not load.rate),
@@ -141,6 +148,8 @@ def _settings(level: Level) -> dict[str, Any]:
         "model": case.model.source,
         "device": case.device,
         "weights": case.model.weights,
+        "server": ran.server.kind if ran.server else None,
+        "server_version": ran.server.version if ran.server else None,
         "execution_device": ",".join(ran.execution_devices) or None,
         "threads": case.threads or ran.threads,
         "kv_precision": asked["kv_precision"] or ran.effective.get("KV_CACHE_PRECISION"),
@@ -155,7 +164,7 @@ def _resources(level: Level) -> dict[str, float | None]:
     readings = [trial.contention for trial in level.trials if trial.contention]
     cpu_s, wall_s = sum(each.own_cpu_s for each in readings), sum(each.wall_s for each in readings)
     peaks = [trial.memory.peak_rss_mb for trial in level.trials if trial.memory]
-    local = level.case.model.format != "server"
+    local = not level.is_served
     return {
         "load_s": level.process.load_s if local and level.process else None,
         "peak_rss_mb": max(peaks, default=None) if local else None,

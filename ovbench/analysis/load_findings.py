@@ -7,6 +7,9 @@ from typing import Any
 from ovbench.analysis.diagnosis.output import broken_output
 from ovbench.analysis.load import Level, LoadRow, curve_name, curves, levels_of
 from ovbench.analysis.load_figures import samples_needed
+from ovbench.analysis.noise import beside_a_server, disturbances, told
+from ovbench.analysis.servers import SERVER_REMEDIES
+from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Finding, Severity
 from ovbench.schema.load import Request
 from ovbench.schema.record import Stored
@@ -77,6 +80,7 @@ def _lost_levels(curve: _Curve) -> Iterator[Finding]:
         "crash": "Check that memory did not run out; --kv-cache-tokens makes the cache smaller.",
         "error": "Change what the message names.",
     }
+    remedies |= SERVER_REMEDIES if curve.level(curve.rows[0]).is_served else {}
     hit: dict[Failure, dict[str, LoadRow]] = {}
     for row in curve.rows:
         for trial in curve.level(row).trials:
@@ -166,13 +170,52 @@ def _cache_hits(curve: _Curve) -> Iterator[Finding]:
         )
 
 
+def _unknown_cache(curve: _Curve) -> Iterator[Finding]:
+    if hit := [
+        row for row in curve.rows if row["completed"] and not row["cache"] and not row["prefix_cache"]
+    ]:
+        message = (
+            "This server has no way to turn its prompt cache off for a request, and does not report hits. "
+            "The prompts repeat, so if it has such a cache, TTFT is far too low and throughput too high."
+        )
+        remedy = "Turn its prompt cache off. If you have done so, the figures hold."
+        yield curve.about(hit, "prefix-cache-unknown", "warning", message, remedy)
+
+
+def _estimates(curve: _Curve) -> Iterator[Finding]:
+    if hit := [row for row in curve.rows if row["counts_estimated"]]:
+        message = (
+            f"The server sent no usage at {_naming(hit)}, so tokens/s and TPOT are guessed from the text."
+        )
+        remedy = "Trust only TTFT, the whole time and requests/s, or use a server that reports usage."
+        yield curve.about(hit, "estimated-tokens", "warning", message, remedy)
+
+
+def _noisy_machine(curve: _Curve) -> Iterator[Finding]:
+    worst: dict[str, float] = {}
+    hit = {}
+    for row in curve.rows:
+        level = curve.level(row)
+        if level.is_served and not parse_address(level.case.model.source).is_loopback:
+            return
+        for reading in filter(None, (trial.contention for trial in level.trials)):
+            ours = beside_a_server(reading, None) if level.is_served else reading
+            for kind, value in disturbances([ours], level.host.logical_cores or 1).items():
+                worst[kind], hit[row["id"]] = max(value, worst.get(kind, 0)), row
+    if rows := list(hit.values()):
+        message = f"At {_naming(rows)}, {told(worst)}. These timings may be far too slow."
+        yield curve.about(
+            rows, "noisy-machine", "warning", message, "Stop other work, plug in, and run again.", **worst
+        )
+
+
 def _client_behind(curve: _Curve) -> Iterator[Finding]:
     def causes(row: LoadRow) -> list[str]:
         lag_ms, late_ms, cpu = (
             row[key] or 0 for key in ("client_lag_p99_ms", "send_delay_p99_ms", "client_cpu_share")
         )
         token_ms, first_ms = row["tpot_p50_ms"] or row["ttft_p50_ms"] or 0, row["ttft_p50_ms"] or 0
-        told = [
+        signs = [
             (lag_ms > max(LEAST_LAG_MS, LAG_SHARE * token_ms), f"tokens waited up to {lag_ms:,.0f} ms"),
             (
                 late_ms > max(LEAST_LAG_MS, LAG_SHARE * first_ms),
@@ -180,7 +223,7 @@ def _client_behind(curve: _Curve) -> Iterator[Finding]:
             ),
             (cpu > BUSY_CLIENT, f"it used {cpu:.0%} of a core"),
         ]
-        return [text for true, text in told if true]
+        return [text for true, text in signs if true]
 
     if hit := [row for row in curve.rows if row["completed"] and causes(row)]:
         message = (
@@ -273,9 +316,12 @@ _RULES = (
     _unanswered,
     _broken_answers,
     _client_behind,
+    _noisy_machine,
     _overloaded,
     _full_cache,
     _short_answers,
     _cache_hits,
+    _unknown_cache,
+    _estimates,
     _capacity,
 )

@@ -31,6 +31,7 @@ from ovbench.workflows.outline import Outline, Skip, outline_plan
 from ovbench.workflows.preflight import Task, preflight
 from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.run import finish, folder_name, marking_interruption, new_record
+from ovbench.workflows.servers import runtime_for
 from ovbench.workflows.session import WARM_UP_TOKENS, Stage, as_failure
 
 # An open loop has no highest concurrency to size the KV cache for, or to warm up at.
@@ -48,7 +49,7 @@ def execute_load(
     progress: Progress | None = None,
     runtime: str = GENAI_RUNTIME,
 ) -> Results:
-    progress = progress or Progress()
+    progress, runtime = progress or Progress(), runtime_for(plan.models, runtime)
     workloads, notes = _first_turns(expand_workloads(plan))
     loads = [load for mix in _mixes(workloads) for load in load_plan.levels(mix, plan.timeout, plan.seed)]
     with claim_folder(out, f"load-{folder_name(plan)}") as writer:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ovbench.measure.bench import LoadTested, Measured, Watched
+from ovbench.schema.quality import Score
 from ovbench.schema.record import Stored
 from ovbench.schema.trial import Failure, Trial
 from ovbench.store.writer import ResultWriter
@@ -25,7 +26,7 @@ class Recorder:
     def any_failed(self) -> bool:
         return "failure" in self._kinds.values()
 
-    def add(self, outcome: Measured | LoadTested | Failure, **fields: object) -> Trial:
+    def add(self, outcome: Measured | LoadTested | Failure | Score, **fields: object) -> Trial:
         if isinstance(outcome, Watched):
             fields |= {
                 "memory": outcome.memory,

@@ -94,7 +94,7 @@ def test_dropped_and_late_requests_are_counted_apart_and_never_timed():
     prompts = (ORDINARY, NO_ROOM, NO_ANSWER)
     test, figures = level(prompts, concurrency=1, requests=9, timeout_s=5, slo=Slo(e2e_ms=9000))
     assert [request.outcome for request in test.requests] == ["completed", "dropped", "timeout"] * 3
-    has(figures, completed=3, dropped=3, failed=3, e2e_max_ms=100, slo_attainment=1 / 3, wall_s=15.6)
+    has(figures, completed=3, dropped=3, failed=3, e2e_max_ms=100, slo_attainment=1 / 3, wall_s=15.8)
 
 
 def test_a_closed_loop_does_not_hammer_what_refuses_it():

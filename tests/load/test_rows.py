@@ -4,7 +4,9 @@ import pytest
 
 from ovbench.analysis.analysed import analyse
 from ovbench.report.load import load_legend, load_tables, request_lines
+from ovbench.schema.case import Case
 from ovbench.schema.load import Load, LoadTest, Request, Slo
+from ovbench.schema.model import ModelInfo
 from ovbench.schema.record import Stored
 from ovbench.schema.trial import Contention
 from tests.builders import case, stored, workload
@@ -25,9 +27,15 @@ def level(users, requests, slo=None, of=None, trial=(), **fields):
 
 
 def analysed(*levels):
-    result = stored(levels)
-    parts = {"workloads": {ASKED.id: ASKED}, "loads": {each[1].id: each[1] for each in levels}}
-    return analyse(Stored(result.record.model_copy(update=parts), result.trials))
+    result = stored([(one, ASKED, test, fields) for one, _, test, fields in levels])
+    loads = [load for _, load, _, _ in levels]
+    trials = [
+        trial.model_copy(update={"workload_id": load.id})
+        for trial, load in zip(result.trials, loads, strict=True)
+    ]
+    return analyse(
+        Stored(result.record.model_copy(update={"loads": {load.id: load for load in loads}}), trials)
+    )
 
 
 def finding(result, code):
@@ -108,7 +116,7 @@ def test_the_mean_use_of_the_cache_leaves_out_no_idle_time():
 
 BUSY = {"contention": Contention(wall_s=1, own_cpu_s=0.97, other_cpu_s=0)}
 CROWDED = {"contention": Contention(wall_s=1, own_cpu_s=2, other_cpu_s=2)}
-SERVER = case().model_copy(update={"model": case().model.model_copy(update={"format": "server"})})
+SERVER = Case(label="s", model=ModelInfo(source="http://127.0.0.1:1", name="s", format="server"))
 
 
 @pytest.mark.parametrize(
@@ -120,6 +128,13 @@ SERVER = case().model_copy(update={"model": case().model.model_copy(update={"for
         (request(sent_ms=50), {"clock": "runtime"}, []),
         (request(), {"of": SERVER, "trial": BUSY}, ["client-behind"]),
         (request(), {"trial": CROWDED}, ["noisy-machine"]),
+        (
+            request(),
+            {"of": SERVER, "trial": {"contention": Contention(wall_s=1, own_cpu_s=0.1, other_cpu_s=3)}},
+            [],
+        ),
+        (request(cache=None), {}, ["prefix-cache-unknown"]),
+        (request(counts_estimated=True), {}, ["estimated-tokens"]),
         (request(), {"kv_cache_use": [(1, 1.0)]}, ["kv-cache-full"]),
         (request(outcome="dropped", error="full"), {}, ["requests-dropped"]),
         (request(outcome="timeout", error="late"), {}, ["requests-failed"]),

@@ -110,7 +110,7 @@ class BatchingSubmitter:
 
     def _stop_set(self, workload: Workload) -> set[int]:
         if workload.stop_tokens not in self._stop_ids:
-            extra = map(self._prompter.token_id, workload.stop_tokens)
+            extra = self._prompter.stop_ids(workload, self._case.model.vocab_size)
             self._stop_ids[workload.stop_tokens] = {*self._description.stop_token_ids, *extra}
         return self._stop_ids[workload.stop_tokens]
 

@@ -107,7 +107,10 @@ class ServerBackend:
         raise UnavailableError("a server does not give the logits of its whole vocabulary.")
 
     def submitter(self, demand: Demand) -> Submitter:
-        raise UnavailableError("a server cannot be put under load yet.")
+        # Only here, since importing aiohttp takes a fifth of a second.
+        from ovbench.backends.openai.concurrent import ServerSubmitter
+
+        return ServerSubmitter(self._server, prefix_cache=self._case.prefix_cache)
 
     def _send(self, request: Request, sink: TextSink | None, timeout_s: float | None = None) -> Generation:
         connection = self._server.connection

@@ -1,0 +1,191 @@
+"""Many streams to one server, on one event loop that runs only inside `advance`.
+
+On aiohttp, since httpx takes four times the CPU for each chunk. As in `run`, each request has a connection
+of its own and none is retried. Connecting is timed, because a full server queues there too.
+"""
+
+import asyncio
+import contextlib
+import re
+import sys
+import time
+import urllib.request
+from http import HTTPStatus
+
+import aiohttp
+import httpx
+
+from ovbench.backends.openai.connection import ERROR_BYTES, ServerError
+from ovbench.backends.openai.requests import Request, new_salt
+from ovbench.backends.openai.server import Server
+from ovbench.backends.openai.stream import Reply
+from ovbench.schema.address import Address
+from ovbench.schema.description import Description
+from ovbench.schema.load import Flight, Gauges, Outcome
+from ovbench.schema.load_plan import MOST_IN_FLIGHT
+from ovbench.schema.trial import Generation
+
+_NO_ROOM = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_PULSE_S = 0.02
+# An idle loop wakes this late too.
+_TIMER_ERROR_S = 0.016 if sys.platform == "win32" else 0.001
+_METRICS_INTERVAL_S = 1.0
+_METRICS_BYTES = 2**22
+_VLLM_CACHE_USE = re.compile(
+    rb"^vllm:(?:kv|gpu)_cache_usage_perc(?:\{.*\})? (\d+(?:\.\d+)?(?:e-\d+)?)", re.MULTILINE
+)
+
+
+class ServerSubmitter:
+    def __init__(self, server: Server, *, prefix_cache: bool) -> None:
+        _allow_open_files(2 * MOST_IN_FLIGHT)
+        self._server = server
+        self._salt = new_salt() if prefix_cache else None
+        self._loop = asyncio.new_event_loop()
+        self._session = self._loop.run_until_complete(_new_session(server.connection.address))
+        self._streams: dict[Flight, asyncio.Task[None]] = {}
+        self._watchers: list[asyncio.Task[None]] = []
+        self._ended: list[Flight] = []
+        self._gauges = Gauges("client")
+
+    def describe(self) -> Description:
+        return self._server.description.model_copy(update={"prefix_cache": self._salt is not None})
+
+    def submit(self, flight: Flight) -> None:
+        if not self._watchers:
+            self._watchers.append(self._loop.create_task(self._watch_own_lag()))
+            if self._server.served.kind == "vllm":
+                self._watchers.append(self._loop.create_task(self._watch_kv_cache()))
+        self._streams[flight] = self._loop.create_task(self._fly(flight))
+
+    def advance(self, wait_s: float) -> list[Flight]:
+        alarm = self._loop.call_later(wait_s, self._loop.stop)
+        self._loop.run_forever()
+        alarm.cancel()
+        ended, self._ended = self._ended, []
+        for flight in ended:
+            # An error of our own is raised here, and is not counted against the server.
+            self._streams.pop(flight).result()
+        return ended
+
+    def cancel(self, flight: Flight) -> None:
+        self._streams.pop(flight).cancel()
+
+    def settle(self, flights: list[Flight]) -> Gauges:
+        for watcher in self._watchers:
+            watcher.cancel()
+        # Cancelled streams have yet to hang up, or the server would go on working for them.
+        if pending := asyncio.all_tasks(self._loop):
+            self._loop.run_until_complete(asyncio.wait(pending))
+        gauges, self._gauges, self._watchers = self._gauges, Gauges("client"), []
+        return gauges
+
+    def close(self) -> None:
+        """For a caller that outlives it. A worker just ends."""
+        self._loop.run_until_complete(self._session.close())
+        self._loop.close()
+
+    async def _fly(self, flight: Flight) -> None:
+        try:
+            request = self._server.request(flight.workload, flight.prepared, self._salt)
+            flight.sent_s = time.perf_counter()
+            _fill(flight, flight.sent_s, await self._stream(request, flight.sent_s))
+        except ServerError as error:
+            outcome: Outcome = "dropped" if error.status in _NO_ROOM else "failed"
+            flight.end(time.perf_counter(), outcome, error.cause)
+        finally:
+            if flight in self._streams:
+                self._ended.append(flight)
+                self._loop.stop()
+
+    async def _stream(self, request: Request, sent_s: float) -> Generation:
+        connection = self._server.connection
+        reply = Reply(request, connection.hide)
+
+        def now_ms() -> float:
+            return 1000 * (time.perf_counter() - sent_s)
+
+        try:
+            async with self._session.post(
+                request.url, data=request.body, headers=request.headers, allow_redirects=False
+            ) as response:
+                if response.status != HTTPStatus.OK:
+                    raise connection.refusal(response.status, await _at_most(ERROR_BYTES, response))
+                while not reply.done and (piece := await response.content.readany()):
+                    reply.feed(piece, now_ms())
+                return reply.generation(now_ms())
+        except aiohttp.ClientConnectorError as error:
+            raise connection.failure(ConnectionRefusedError(str(error.os_error))) from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            reply.raise_last_words(now_ms())
+            raise connection.failure(error) from None
+
+    async def _watch_own_lag(self) -> None:
+        """What delays this pulse delays the stamp of a token. A long stall counts for each beat missed."""
+        while True:
+            due_s = time.perf_counter() + _PULSE_S
+            await asyncio.sleep(_PULSE_S)
+            lag_s = max(0.0, time.perf_counter() - due_s - _TIMER_ERROR_S)
+            if self._streams:
+                beats = range(1 + int(lag_s / _PULSE_S))
+                self._gauges.client_lags_s += [lag_s - beat * _PULSE_S for beat in beats]
+
+    async def _watch_kv_cache(self) -> None:
+        """Of the servers, only vLLM tells. Where it does not answer, the figure stays unknown."""
+        connection = self._server.connection
+        url = connection.address.origin + self._server.found.root + "/metrics"
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            while True:
+                await asyncio.sleep(_METRICS_INTERVAL_S)
+                async with self._session.get(
+                    url, headers=connection.headers, allow_redirects=False
+                ) as response:
+                    uses = _VLLM_CACHE_USE.findall(await _at_most(_METRICS_BYTES, response))
+                if not uses:
+                    return
+                self._gauges.kv_cache_use.append((time.perf_counter(), max(map(float, uses))))
+
+
+def _fill(flight: Flight, sent_s: float, generation: Generation) -> None:
+    (output,), exchange = generation.outputs, generation.exchange
+    assert exchange
+    flight.step_times_s = [sent_s + at_ms / 1000 for at_ms in generation.step_times_ms]
+    flight.input_tokens, flight.output_tokens = generation.input_tokens, output.token_count
+    flight.first_step_tokens = next(iter(generation.step_tokens), None)
+    flight.counts_estimated, flight.steps_estimated = exchange.counts_estimated, exchange.steps_estimated
+    flight.cache = generation.cache
+    flight.token_ids = None if output.token_ids is None else list(output.token_ids)
+    flight.end_token_at, flight.answer = output.end_token_at, output.answer or output.text
+    flight.end(sent_s + generation.e2e_ms / 1000)
+
+
+async def _new_session(address: Address) -> aiohttp.ClientSession:
+    """With the certificates and the proxy that `run` would use. The load generator owns the deadlines."""
+    trusted = httpx.create_ssl_context() if address.scheme == "https" else True
+    direct = address.is_loopback or urllib.request.proxy_bypass(address.authority)
+    proxies = {} if direct else urllib.request.getproxies()
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, force_close=True, ttl_dns_cache=None, ssl=trusted),
+        proxy=proxies.get(address.scheme) or proxies.get("all"),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+    )
+
+
+async def _at_most(size: int, response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(size)
+    except asyncio.IncompleteReadError as whole:
+        return whole.partial
+
+
+def _allow_open_files(count: int) -> None:
+    """Each stream is one, and macOS starts a process with 256."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

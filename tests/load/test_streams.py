@@ -1,0 +1,151 @@
+"""Load on servers: scripted ones on loopback, and a real llama-server."""
+
+import contextlib
+import json
+import time
+
+import pytest
+
+from ovbench.analysis.load_figures import level_figures
+from ovbench.backends.openai import concurrent
+from ovbench.backends.openai.server import Server
+from ovbench.cli.main import main
+from ovbench.measure.load import LoadGenerator
+from ovbench.schema.backend import Prepared
+from ovbench.schema.load import Flight, Load
+from ovbench.schema.prompt import Message
+from tests.builders import workload
+from tests.gguf_files import cached_gguf
+from tests.servers.llama import llama_server
+from tests.servers.scripted import WORDS, Script, serving
+
+QUESTION = Prepared(token_ids=(), templated=True, messages=(Message(role="user", content="Hello"),))
+MIX = [(workload(mode="fixed", max_new_tokens=5), QUESTION)]
+
+
+@contextlib.contextmanager
+def connected(prefix_cache=False, **script):
+    with serving(Script(**{"dialect": "llama-server", **script})) as server:
+        submitter = concurrent.ServerSubmitter(Server(server.url), prefix_cache=prefix_cache)
+        with contextlib.closing(submitter):
+            yield server, submitter
+
+
+def apply(submitter, on_progress=lambda share: None, **asked):
+    load = Load(workload_ids=("w",), **{"timeout_s": 60, **asked})
+    generator = LoadGenerator(submitter, load, MIX, on_progress)
+    generator.run()
+    test = generator.result()
+    return test.requests, level_figures(load, [test])
+
+
+def counts(figures):
+    return figures["completed"], figures["failed"], figures["dropped"]
+
+
+def test_256_streams_are_open_at_once_and_none_is_stamped_early():
+    with connected(ttft_ms=60_000) as (server, submitter):
+        flights = [Flight(*MIX[0]) for _ in range(256)]
+        for flight in flights:
+            submitter.submit(flight)
+        deadline = time.monotonic() + 30
+        while server.most_at_once < 256 and time.monotonic() < deadline:
+            assert submitter.advance(0.02) == []
+        assert server.most_at_once == 256
+        for flight in flights:
+            submitter.cancel(flight)
+        submitter.settle(flights)
+
+        server.script.ttft_ms, server.script.gap_ms = 40, 5
+        requests, figures = apply(submitter, concurrency=256, requests=300)
+    assert (counts(figures), figures["output_tokens"]) == ((300, 0, 0), 5)
+    # The chunk that only names the role comes at once, and is no token.
+    assert min(each.step_times_ms[0] - each.sent_ms for each in requests) >= 39
+
+
+@pytest.mark.parametrize(
+    ("fault", "outcome", "words"),
+    [
+        ("error", "failed", WORDS),
+        ("500", "failed", WORDS),
+        ("cut", "failed", "was cut"),
+        ("ended-early", "failed", "was cut"),
+        ("garbage", "failed", "not of the protocol"),
+        ("flood", "failed", "far more"),
+        ("redirect", "failed", "307"),
+        ("429", "dropped", WORDS),
+        ("503", "dropped", WORDS),
+    ],
+)
+def test_a_bad_answer_is_counted_with_its_words_and_not_retried(fault, outcome, words):
+    with connected(fault=fault, fault_from=2, fault_every=9) as (server, submitter):
+        requests, _ = apply(submitter, concurrency=1, requests=3)
+    assert [each.outcome for each in requests] == ["completed", outcome, "completed"]
+    assert words in requests[1].error
+    assert requests[1].step_times_ms == ()
+    assert len(server.generations) == 3
+    assert "/elsewhere" not in [each.path for each in server.requests]
+
+
+def test_a_stall_times_out_and_a_server_that_has_gone_fails_each_request():
+    with serving(Script(fault="stall")) as server:
+        submitter = concurrent.ServerSubmitter(Server(server.url), prefix_cache=False)
+        requests, _ = apply(submitter, concurrency=2, requests=2, timeout_s=0.2)
+    assert [each.outcome for each in requests] == ["timeout"] * 2
+    with contextlib.closing(submitter):
+        requests, figures = apply(submitter, rate=100, requests=3)
+    assert counts(figures) == (0, 3, 0)
+    assert "no connection" in requests[0].error
+
+
+def test_the_key_is_sent_and_reaches_no_result(monkeypatch):
+    monkeypatch.setenv("OVBENCH_API_KEY", "sesame-opens-it")
+    with connected(key="sesame-opens-it", fault="error", fault_from=2) as (_, submitter):
+        requests, figures = apply(submitter, concurrency=1, requests=2)
+    assert counts(figures) == (1, 1, 0)
+    assert "for ***" in requests[1].error
+
+
+@pytest.mark.parametrize(("asked", "caches"), [(False, ["cold"] * 3), (True, ["cold", "warm", "warm"])])
+def test_the_prompt_cache_is_hit_only_on_request(asked, caches):
+    with connected(prefix_cache=asked) as (_, submitter):
+        assert [each.cache for each in apply(submitter, concurrency=1, requests=3)[0]] == caches
+
+
+def test_a_client_that_stalls_shows_it(monkeypatch):
+    monkeypatch.setattr("ovbench.measure.load.PROGRESS_INTERVAL_S", 0.05)
+    with connected(ttft_ms=100) as (_, submitter):
+        _, figures = apply(submitter, lambda share: time.sleep(0.2), rate=100, requests=20)
+    assert figures["client_lag_p99_ms"] > 100
+    assert figures["send_delay_p99_ms"] > 50
+
+
+def test_vllm_tells_its_cache_use(monkeypatch):
+    monkeypatch.setattr(concurrent, "_METRICS_INTERVAL_S", 0.01)
+    with connected(dialect="vllm", ttft_ms=300) as (server, submitter):
+        serve = server._serve
+
+        async def with_metrics(request, writer, came):
+            if request.path != "/metrics":
+                return await serve(request, writer, came)
+            text = b'# HELP vllm:kv_cache_usage_perc 1\nvllm:kv_cache_usage_perc{engine="0"} 0.25\n'
+            return writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%s" % (len(text), text))
+
+        server._serve = with_metrics
+        _, figures = apply(submitter, concurrency=2, requests=4)
+    assert figures["kv_cache_peak"] == 0.25
+    assert len({body["cache_salt"] for body in server.generations}) == 4
+
+
+def test_a_real_llama_server_under_load(tiny_hf, tmp_path, capsys):
+    words = "--rate 20 --requests 8 --input-tokens 48 --max-new-tokens 6 --json"
+    with llama_server(cached_gguf(tiny_hf, "tiny"), "-np", 4) as url:
+        main(["load", f"llama={url}", *words.split(), "--out", str(tmp_path / "out")])
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
+    assert (counts(row), row["input_tokens"], row["output_tokens"]) == ((8, 0, 0), 48, 6)
+    assert (row["server"], row["cache"], row["clock"], row["peak_rss_mb"]) == (
+        "llama-server",
+        "cold",
+        "client",
+        None,
+    )
