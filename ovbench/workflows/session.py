@@ -17,6 +17,7 @@ from ovbench.worker.supervisor import Worker, WorkerLostError
 from ovbench.workflows.expand import opening_messages
 from ovbench.workflows.preflight import Task
 from ovbench.workflows.recorder import Recorder
+from ovbench.workflows.servers import runtime_for
 
 # Enough to run the prompt's shape and the first decode steps; benchmarks/warm_up.py shows that it is.
 WARM_UP_TOKENS = 4
@@ -136,7 +137,8 @@ class Session:
         return lender
 
     def _new_worker(self) -> Worker:
-        worker = Worker(self._runtime, self.task.interpreter.executable)
+        runtime = runtime_for([self.task.case.model.source], self._runtime)
+        worker = Worker(runtime, self.task.interpreter.executable)
         self._process_id = worker.process_id
         return worker
 
