@@ -9,9 +9,10 @@ if TYPE_CHECKING:
     from ovbench.report.results import Results, read_results
     from ovbench.schema.errors import InputError, OvbenchError
     from ovbench.schema.plan import Plan
+    from ovbench.workflows.quality.standalone import lm_eval_model
     from ovbench.workflows.run import run
 
-__all__ = ["InputError", "OvbenchError", "Plan", "Results", "read_results", "run"]
+__all__ = ["InputError", "OvbenchError", "Plan", "Results", "lm_eval_model", "read_results", "run"]
 
 # Imported on first use, so that `--help` and the worker pay for none of it.
 _HOMES = {
@@ -19,6 +20,7 @@ _HOMES = {
     "OvbenchError": "schema.errors",
     "Plan": "schema.plan",
     "Results": "report.results",
+    "lm_eval_model": "workflows.quality.standalone",
     "read_results": "report.results",
     "run": "workflows.run",
 }

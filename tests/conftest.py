@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from hypothesis import settings
 
 from ovbench.host.children import NO_TELEMETRY
@@ -13,6 +14,7 @@ from ovbench.models.resolve import locate, materialize
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
 from ovbench.workflows.run import execute
+from tests.gguf_files import cached_gguf, smol_folder
 from tests.scripted import RUNTIME
 from tests.tiny_models import SMOL, tiny_llama
 
@@ -24,7 +26,11 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session", autouse=True)
 def session_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
     """Keeps tests out of the user's cache. Set OVBENCH_TEST_CACHE to keep exports between runs."""
-    folder = Path(os.environ.get("OVBENCH_TEST_CACHE") or tmp_path_factory.mktemp("cache")).absolute()
+    # Parallel workers have their temporary folders side by side, and share one cache.
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    folder = Path(os.environ.get("OVBENCH_TEST_CACHE") or shared / "cache").absolute()
+    folder.mkdir(parents=True, exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("OVBENCH_CACHE", str(folder))
         yield folder
@@ -34,7 +40,8 @@ def session_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
 def tiny_hf(session_cache: Path) -> Path:
     """A Hugging Face folder. It lies in the cache because a folder's path is part of its export's key."""
     folder = session_cache / "sources" / "tiny-llama"
-    return folder if (folder / "tokenizer.json").exists() else tiny_llama(folder)
+    with FileLock(session_cache / "tiny-llama.lock"):
+        return folder if (folder / "tokenizer.json").exists() else tiny_llama(folder)
 
 
 @pytest.fixture(scope="session")
@@ -47,6 +54,17 @@ def tiny_ir(tiny_hf: Path) -> Path:
 def smol_ir(session_cache: Path) -> Path:
     """The int8 export of SmolLM2-135M-Instruct. Copy it before changing it."""
     return materialize(locate(SMOL), None, Progress()).path
+
+
+@pytest.fixture(scope="session")
+def tiny_gguf(tiny_hf: Path) -> Path:
+    return cached_gguf(tiny_hf, "tiny")
+
+
+@pytest.fixture(scope="session")
+def smol_gguf(session_cache: Path) -> Path:
+    """SmolLM2-135M-Instruct as F16."""
+    return cached_gguf(smol_folder(), "smol")
 
 
 @pytest.fixture

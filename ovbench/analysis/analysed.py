@@ -9,7 +9,8 @@ from ovbench.analysis.findings import all_findings
 from ovbench.analysis.load import load_rows
 from ovbench.analysis.load_findings import load_findings
 from ovbench.analysis.names import case_names
-from ovbench.analysis.quality import put_beside_speed, quality_findings, quality_rows
+from ovbench.analysis.quality import put_beside_speed, quality_rows
+from ovbench.analysis.quality_findings import quality_findings
 from ovbench.analysis.rows import Row, build_rows
 from ovbench.schema.case import Case
 from ovbench.schema.finding import Finding, most_important_first

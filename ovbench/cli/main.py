@@ -68,6 +68,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     command_line.set(("ovbench", *typed))
     words = [word for word in typed if word != "--debug"]
     try:
+        if words[:1] == ["llm-bench"]:
+            # Scripts written for it count on argparse's ways, which cyclopts does not have.
+            return llm_bench.llm_bench(*words[1:])
         return int(app(spell_out_switches(words)) or 0)
     except CycloptsError as error:
         return _fail(InputError(str(error), _help_hint(words)))

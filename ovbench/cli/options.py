@@ -14,9 +14,15 @@ from ovbench.schema.errors import InputError
 _LISTS = {
     *("weights", "threads", "core_type", "pinning", "attention", "kv_precision", "compile_cache", "python"),
     *("input_tokens", "depth", "max_new_tokens", "batch", "beams", "draft_model", "assistant_tokens", "lora"),
+    "tasks",
 }
 _SWITCH_LISTS = {"prefix_cache", "prompt_lookup"}
 _FREE_TEXT = Parameter(allow_leading_hyphen=True)
+
+MODEL_HELP = (
+    "A Hugging Face id or folder, an OpenVINO IR folder, a .gguf file, or a server's http(s):// address. "
+    "LABEL=MODEL names it in reports."
+)
 
 Number = Annotated[str | None, Parameter(metavar="N")]
 Numbers = Annotated[str | None, Parameter(metavar="N,...")]
@@ -152,6 +158,34 @@ class MeasureOptions:
     "Choose the rounds, from a pilot, so that intervals are about this narrow."
     budget: Annotated[str | None, Parameter(metavar="TIME")] = None
     "Measure for at most this long, such as 90s or 10m."
+
+
+@_flattened("Quality", 7)
+@dataclass(frozen=True, kw_only=True)
+class QualityOptions:
+    text: Annotated[str | None, Parameter(metavar="FILE")] = None
+    "Plain text for perplexity. The built-in one suits comparing variants, not published figures."
+    reference: Annotated[str | None, Parameter(metavar="MODEL")] = None
+    "For KL divergence and agreement: the original Hugging Face model, an IR folder or a GGUF file."
+    choices: Annotated[str | None, Parameter(metavar="FILE")] = None
+    "Multiple choice as JSONL with context, choices, and answer as an index."
+    tasks: Annotated[str | None, Parameter(metavar="NAME,...")] = None
+    "Tasks of lm-eval, which is the eval extra."
+    include_path: Annotated[str | None, Parameter(metavar="DIR")] = None
+    "A folder with lm-eval tasks of your own."
+    limit: Number = None
+    "Score only the first N windows of the text, and the first N items of each set."
+    window: Number = None
+    "Tokens of the text that the model sees at once (default 1024)."
+    stride: Number = None
+    "Tokens by which the window moves (default: half of it)."
+
+
+@_flattened("Quality", 7)
+@dataclass(frozen=True, kw_only=True)
+class QualityBesideSpeed(QualityOptions):
+    quality: bool = False
+    "Score each case too, and put that in its rows. The other options of this group imply it."
 
 
 @_flattened("Output", 9)

@@ -6,6 +6,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from ovbench.cli.options import (
+    MODEL_HELP,
     DecodingOptions,
     FeatureOptions,
     LengthOptions,
@@ -14,6 +15,7 @@ from ovbench.cli.options import (
     OutputOptions,
     PlanningOptions,
     PromptOptions,
+    QualityBesideSpeed,
     TemplateOptions,
     plan_values,
 )
@@ -22,7 +24,7 @@ from ovbench.schema.text import excerpt
 
 
 def run(
-    *models: Annotated[str, Parameter(name="MODEL")],
+    *models: Annotated[str, Parameter(name="MODEL", help=MODEL_HELP)],
     prompts: PromptOptions | None = None,
     template: TemplateOptions | None = None,
     decoding: DecodingOptions | None = None,
@@ -30,17 +32,13 @@ def run(
     model: ModelOptions | None = None,
     features: FeatureOptions | None = None,
     measure: MeasureOptions | None = None,
+    scoring: QualityBesideSpeed | None = None,
     planning: PlanningOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Benchmark models: first-token latency, tokens/s and repetition for each prompt.
 
     A comma list in an option, or several models, makes a sweep.
-
-    Parameters
-    ----------
-    models
-        A Hugging Face id or folder, or an OpenVINO IR folder. LABEL=MODEL names it in reports.
     """
     from ovbench.cli.execute import execute_and_show
     from ovbench.schema.plan import parse_plan
@@ -52,5 +50,5 @@ def run(
     for word in models[1:]:
         if " " in word and not {"/", "\\", "="} & set(word) and not Path(word[:200]).exists():
             raise InputError(f'"{excerpt(word)}" is no model.', "To give a prompt, put -p before it.")
-    values = plan_values(prompts, template, decoding, length, model, features, measure)
+    values = plan_values(prompts, template, decoding, length, model, features, measure, scoring)
     return execute_and_show(parse_plan({"models": models, **values}), planning, output)

@@ -5,7 +5,13 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
-from ovbench.cli.options import MeasureOptions, OutputOptions, PlanningOptions, plan_values
+from ovbench.cli.options import (
+    MeasureOptions,
+    OutputOptions,
+    PlanningOptions,
+    QualityBesideSpeed,
+    plan_values,
+)
 
 
 def sweep(
@@ -13,6 +19,7 @@ def sweep(
     /,
     *,
     measure: MeasureOptions | None = None,
+    scoring: QualityBesideSpeed | None = None,
     planning: PlanningOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
@@ -26,4 +33,4 @@ def sweep(
     from ovbench.cli.execute import execute_and_show
     from ovbench.suites.plan_file import read_plan
 
-    return execute_and_show(read_plan(plan, plan_values(measure)), planning, output)
+    return execute_and_show(read_plan(plan, plan_values(measure, scoring)), planning, output)

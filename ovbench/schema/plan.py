@@ -112,6 +112,8 @@ class Plan(Frozen):
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
     seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
 
+    speed: bool = True
+    """Without it, the cases are only scored."""
     quality: bool = False
     """Score the cases too. Any of the next fields implies it."""
     text: Name | None = None

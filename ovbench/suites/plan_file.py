@@ -9,7 +9,18 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.plan import Plan, parse_plan, split_label
 from ovbench.suites.text import read_user_text
 
-_PATH_KEYS = ("models", "draft_model", "lora", "prompts", "chat_template", "python")
+_PATH_KEYS = (
+    "models",
+    "draft_model",
+    "lora",
+    "prompts",
+    "chat_template",
+    "python",
+    "text",
+    "choices",
+    "include_path",
+    "reference",
+)
 _LABELLED_KEYS = ("models", "python")
 
 

@@ -17,9 +17,12 @@ from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
 from ovbench.workflows.expand import expand_workloads
 from ovbench.workflows.outline import Outline, outline_plan
 from ovbench.workflows.preflight import Checked, preflight
+from ovbench.workflows.quality.scoring import Scoring, with_exams
+from ovbench.workflows.quality.syllabus import STAND_IN_WORKLOAD, read_syllabus, wants_quality
 from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.resume import check_same_setup, resumed
 from ovbench.workflows.rounds import Rounds, first_schedule, fit_in_memory_together
+from ovbench.workflows.servers import runtime_for
 
 
 def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool = False) -> Results:
@@ -48,8 +51,11 @@ def execute(
     if resume and out is None:
         raise InputError("--resume does not know which run to finish.", "Add --out with that run's folder.")
     progress = progress or Progress()
-    workloads = expand_workloads(plan)
-    with claim_folder(out, folder_name(plan), resume=resume) as writer:
+    workloads = expand_workloads(plan) if plan.speed else [STAND_IN_WORKLOAD]
+    syllabus = read_syllabus(plan, progress) if wants_quality(plan) else None
+    # A reference is a local model even where all the cases are servers.
+    scoring_runtime, runtime = runtime, runtime_for(plan.models, runtime)
+    with claim_folder(out, folder_name(plan), resume=resume) as writer, contextlib.ExitStack() as stack:
         earlier = writer.reopen() if resume else None
         with Worker(runtime) as worker:
             outline = outline_plan(plan, workloads, worker, runtime)
@@ -59,11 +65,18 @@ def execute(
             if check:
                 check(outline)
             checked = preflight(outline, worker, progress)
+            scoring = syllabus and Scoring(syllabus, checked.tasks, scoring_runtime, progress)
+            if scoring:
+                stack.enter_context(scoring).check(worker)
         record = _with_tasks(record, plan, checked, paired)
-        writer.start(resumed(earlier.record, record) if earlier else record)
+        record = scoring.written_into(record) if scoring else record
+        writer.start(with_exams(resumed(earlier.record, record), record) if earlier else record)
         recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
         with marking_interruption(writer, resumable=True):
-            Rounds(plan, checked.tasks, recorder, runtime, progress, paired=paired).run()
+            if plan.speed:
+                Rounds(plan, checked.tasks, recorder, runtime, progress, paired=paired).run()
+            if scoring:
+                scoring.run(recorder)
         finish(recorder)
     return read_results(writer.folder)
 

@@ -179,7 +179,12 @@ def test_a_split_model_is_found_from_any_part(small, tmp_path):
 
 def test_on_the_hub(small, hub, monkeypatch):
     data = small.read_bytes()
-    files = {"m-Q4_0.gguf": data, "sub/m-Q8_0.gguf": data + bytes(32), "mmproj-f16.gguf": b"", "config.json": b"{}"}
+    files = {
+        "m-Q4_0.gguf": data,
+        "sub/m-Q8_0.gguf": data + bytes(32),
+        "mmproj-f16.gguf": b"",
+        "config.json": b"{}",
+    }
     hub.repositories |= {"acme/many": Repository(files), "acme/one": Repository({"m.gguf": data})}
     with pytest.raises(InputError, match=r"(?s)holds 2 GGUF models.*hf://acme/many/sub/m-Q8_0\.gguf"):
         locate("acme/many")

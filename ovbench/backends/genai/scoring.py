@@ -1,6 +1,9 @@
-"""Log-probabilities of given tokens. LLMPipeline has none; the batching pipeline echoes them."""
+"""Log-probabilities of given tokens, on a case's own device and settings. LLMPipeline has none."""
 
-import math
+import contextlib
+import os
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,34 +13,51 @@ import openvino as ov
 import openvino_genai as genai
 
 from ovbench.backends.device_rules import ATTENTION, kind_of
-from ovbench.backends.genai.load_settings import pipeline_properties
+from ovbench.backends.genai.load_settings import attention_candidates, pipeline_properties
+from ovbench.backends.logits import Logits, LogitScorer, finite
 from ovbench.schema.backend import Demand
-from ovbench.schema.case import Case
-from ovbench.schema.errors import UnavailableError
+from ovbench.schema.case import Case, Scalar
+from ovbench.schema.errors import OvbenchError, UnavailableError
 from ovbench.schema.scoring import LogitSource, LogProbs, Scorer, Span
+
+# Of several sequences together. Each takes the vocabulary's size in floats.
+_TOKENS_IN_A_STEP = 256
+_MODEL_XML = "openvino_model.xml"
 
 
 def open_scorer(case: Case, path: Path, tokenizer: Any) -> Scorer:
-    return EchoScorer(case, path, tokenizer)
+    """With the attention backend that the case generates with."""
+    candidates = attention_candidates(case)
+    if "PA" in candidates:
+        try:
+            return EchoScorer(case, path, tokenizer)
+        except RuntimeError:
+            if "SDPA" not in candidates:
+                raise
+    return open_logit_source(case, path, tokenizer)
 
 
 def open_logit_source(case: Case, path: Path, tokenizer: Any) -> LogitSource:
-    raise NotImplementedError
+    properties = _properties(case)
+    if path.is_dir():
+        return StatefulScorer(ov.Core().compile_model(path / _MODEL_XML, case.device, properties))
+    with tempfile.TemporaryDirectory(prefix="ovbench-", ignore_cleanup_errors=True) as folder:
+        xml = _converted(path, Path(folder), tokenizer)
+        return StatefulScorer(ov.Core().compile_model(xml, case.device, properties))
 
 
 class EchoScorer:
+    """The batching pipeline echoes the log-probabilities of a prompt. It needs PagedAttention."""
+
     path = "echo"
 
     def __init__(self, case: Case, path: Path, tokenizer: Any) -> None:
-        if kind_of(case.device) == "NPU" or case.properties.get(ATTENTION) == "SDPA":
-            raise UnavailableError("scoring needs PagedAttention, which this case does not use.")
-        properties = pipeline_properties(case, Demand(shapes=()), "PA")
-        del properties[ATTENTION]
         scheduler = genai.SchedulerConfig()
         # A cached prefix would not be computed, and so not scored.
         scheduler.enable_prefix_caching = False
+        scheduler.max_num_batched_tokens = _TOKENS_IN_A_STEP
         self._pipeline = genai.ContinuousBatchingPipeline(
-            path, tokenizer, scheduler, case.device, **properties
+            path, tokenizer, scheduler, case.device, **_properties(case)
         )
 
     def score(self, spans: Sequence[Span]) -> list[LogProbs]:
@@ -48,11 +68,57 @@ class EchoScorer:
         ]
         while self._pipeline.has_non_finished_requests():
             self._pipeline.step()
-        # The first token has nothing before it, and its entry is a placeholder.
-        return [
-            tuple(
-                value if math.isfinite(value) else None
-                for value in handle.read_all()[0].generated_log_probs[-span.scored :]
-            )
-            for span, handle in zip(spans, handles, strict=True)
-        ]
+        scores = []
+        for span, handle in zip(spans, handles, strict=True):
+            values = [value for output in handle.read_all() for value in output.generated_log_probs]
+            # A request that does not fit the cache is dropped without an error.
+            if len(values) != len(span.ids):
+                raise OvbenchError(f"the runtime scored {len(values):,} of {len(span.ids):,} tokens.")
+            scores.append(finite(values[-span.scored :]))
+        return scores
+
+
+class StatefulScorer(LogitScorer):
+    """Plain inference, which runs SDPA."""
+
+    def __init__(self, compiled: Any) -> None:
+        self._request = compiled.create_infer_request()
+        self._inputs = {name for port in compiled.inputs for name in port.get_names()}
+
+    def feed(self, ids: Sequence[int], position: int) -> Logits:
+        if position == 0:
+            self._request.reset_state()
+        end = position + len(ids)
+        inputs = {
+            "input_ids": np.array([ids], dtype=np.int64),
+            "attention_mask": np.ones((1, end), dtype=np.int64),
+            "position_ids": np.arange(position, end, dtype=np.int64)[None],
+            "beam_idx": np.zeros(1, dtype=np.int32),
+        }
+        outputs = self._request.infer({name: inputs[name] for name in self._inputs & inputs.keys()})
+        logits: Logits = outputs["logits"][0].astype(np.float32, copy=False)
+        if len(logits) != len(ids):
+            raise UnavailableError("this export gives the logits of the last token only.")
+        return logits
+
+
+def _properties(case: Case) -> dict[str, Scalar]:
+    if kind_of(case.device) == "NPU":
+        raise UnavailableError("an NPU runs only through LLMPipeline, which gives no log-probabilities.")
+    if case.lora:
+        raise UnavailableError("neither way of scoring applies a LoRA adapter.")
+    # Guessing tokens changes no probability.
+    properties = pipeline_properties(case.model_copy(update={"speculation": None}), Demand(shapes=()), "PA")
+    del properties[ATTENTION]
+    return properties
+
+
+def _converted(gguf: Path, folder: Path, tokenizer: Any) -> Path:
+    """The graph that GenAI builds from a GGUF file. It saves it beside the file, so it gets a link."""
+    link = folder / gguf.name
+    for make in (os.symlink, os.link, shutil.copyfile):
+        with contextlib.suppress(OSError):
+            make(gguf.absolute(), link)
+            break
+    genai.LLMPipeline(link, tokenizer, "CPU", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA")
+    return folder / _MODEL_XML

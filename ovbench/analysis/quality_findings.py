@@ -1,0 +1,104 @@
+"""What a reader of quality figures has to know."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ovbench.analysis.quality import QualityRow, row_id, scores_by_case
+from ovbench.schema.finding import Finding
+from ovbench.schema.quality import Score, Unavailable
+from ovbench.schema.record import Stored
+from ovbench.schema.trial import Failure
+
+# Measured on SmolLM2-135M with the built-in text: int8 stays far below both, and int4 is far above.
+NOTICEABLE_CHANGE = 0.05
+NOTICEABLE_KL = 0.05
+_FEW_TOKENS = 200
+_NAMED_CASES = 4
+_WHAT = {"text": "perplexity", "divergence": "KL divergence", "greedy": "greedy comparison"}
+
+
+def quality_findings(stored: Stored, rows: Sequence[QualityRow]) -> list[Finding]:
+    return [*_missing_scores(stored, rows), *_damage(rows), *_unlike_tokenizers(rows), *_short_text(rows)]
+
+
+def has_lost_quality(figures: Mapping[str, Any]) -> bool:
+    change, error = figures["perplexity_change"], figures["perplexity_change_stderr"]
+    surely_worse = change is not None and error is not None and change > max(NOTICEABLE_CHANGE, 2 * error)
+    return surely_worse or (figures["kl_mean"] or 0) > NOTICEABLE_KL
+
+
+def loss_in_words(figures: Mapping[str, Any]) -> str:
+    change, words = figures["perplexity_change"], []
+    if change is not None:
+        words.append(f"perplexity is {abs(change):.1%} {'above' if change > 0 else 'below'} the reference's")
+    if figures["kl_mean"] is not None:
+        words += [
+            f"mean KL divergence is {figures['kl_mean']:.3f}",
+            f"{figures['top1_agreement']:.0%} of the top tokens agree",
+        ]
+    return ", ".join(words)
+
+
+def _missing_scores(stored: Stored, rows: Sequence[QualityRow]) -> Iterator[Finding]:
+    by_id = {row["id"]: row for row in rows}
+    alike: dict[tuple[bool, str], list[tuple[str, str]]] = defaultdict(list)
+    for (host_id, case_id), trials in scores_by_case(stored).items():
+        for trial in trials:
+            exam, payload = stored.record.exams[trial.workload_id], trial.payload
+            hit = (row_id(stored.record, host_id, case_id), _WHAT.get(exam.kind, f"score on {exam.name}"))
+            if isinstance(payload, Failure):
+                alike[True, payload.message].append(hit)
+            elif isinstance(payload, Score) and isinstance(payload.result, Unavailable):
+                alike[False, payload.result.reason].append(hit)
+    for (failed, reason), hits in alike.items():
+        ids, what = (tuple(dict.fromkeys(column)) for column in zip(*hits, strict=True))
+        message = f"There is no {' or '.join(what)} for {_naming([by_id[key] for key in ids])}: {reason}"
+        if failed:
+            yield Finding(
+                code="case-failed", severity="error", message=message, rows=ids, evidence={"stage": "score"}
+            )
+        else:
+            remedy = "Those figures are null. The others hold."
+            yield Finding(code="not-scored", severity="warning", message=message, remedy=remedy, rows=ids)
+
+
+def _damage(rows: Sequence[QualityRow]) -> Iterator[Finding]:
+    for row in filter(has_lost_quality, rows):
+        yield Finding(
+            code="quantization-damage",
+            severity="warning",
+            message=f"{row['case']}: {loss_in_words(row)}. Its text may read well and still be worse.",
+            evidence={key: row[key] for key in ("perplexity_change", "kl_mean", "top1_agreement")},
+            remedy="If the reference is this model's source, give the weights or the KV cache more bits.",
+            rows=(row["id"],),
+        )
+
+
+def _unlike_tokenizers(rows: Sequence[QualityRow]) -> Iterator[Finding]:
+    scored = [row for row in rows if row["tokenizer_id"]]
+    if len({row["tokenizer_id"] for row in scored}) > 1:
+        yield Finding(
+            code="unlike-tokenizers",
+            severity="warning",
+            message="These models have different tokens, so their perplexities cannot be compared.",
+            evidence={row["case"]: row["scored_tokens"] for row in scored},
+            remedy="Compare bits per byte, on the whole text.",
+            rows=tuple(row["id"] for row in scored),
+        )
+
+
+def _short_text(rows: Sequence[QualityRow]) -> Iterator[Finding]:
+    if short := [row for row in rows if row["scored_tokens"] and row["scored_tokens"] < _FEW_TOKENS]:
+        yield Finding(
+            code="short-text",
+            severity="info",
+            message=f"Only {short[0]['scored_tokens']} tokens were scored, so even the errors are rough.",
+            remedy="Give --text a thousand words or more.",
+            rows=tuple(row["id"] for row in short),
+        )
+
+
+def _naming(rows: Sequence[QualityRow]) -> str:
+    more = f" and {len(rows) - _NAMED_CASES} more" if len(rows) > _NAMED_CASES else ""
+    return ", ".join(row["case"] for row in rows[:_NAMED_CASES]) + more

@@ -1,0 +1,1 @@
+"""Scoring cases: perplexity, distance from a reference, and accuracy."""
