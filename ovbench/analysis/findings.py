@@ -52,7 +52,9 @@ def _unfinished(record: RunRecord) -> Iterator[Finding]:
             severity="warning",
             message="This run did not finish, so rows may be missing or rest on fewer trials than planned.",
             evidence={"status": record.status},
-            remedy="Give the same command with --resume and this folder as --out.",
+            remedy="Give the same command with --resume and this folder as --out."
+            if record.plan
+            else "Run the command again.",
         )
 
 

@@ -152,7 +152,12 @@ def hides_its_end(generation: Generation) -> bool:
 
 def repetition_units(output: Output) -> repetition.Tokens:
     """The token ids, or where a server sent none, the words of the text."""
-    return _TEXT_UNIT.findall(output.text) if output.token_ids is None else output.token_ids
+    if output.token_ids is not None:
+        return output.token_ids
+    words = _TEXT_UNIT.findall(output.text)
+    # The limit may have cut the last word, which would hide a loop that runs to the end.
+    cut = output.finish_reason != "stop" and not repetition.find_loop(words)
+    return words[:-1] if cut and repetition.find_loop(words[:-1]) else words
 
 
 def _chunks_are_not_steps(generation: Generation) -> bool:
@@ -213,11 +218,6 @@ def _per_second(tokens: int, duration_ms: float | None) -> float | None:
 def _repetition_by_part(output: Output, end_is_unknown: bool) -> Figures:
     tokens = repetition_units(output)
     end = len(tokens) if output.end_token_at is None or output.token_ids is None else output.end_token_at
-    # A server's text may stop within a word, which would hide a loop that runs to the end.
-    if output.token_ids is None and output.finish_reason != "stop" and output.text[-1:].isalnum():
-        tokens = (
-            tokens[:-1] if not repetition.find_loop(tokens) and repetition.find_loop(tokens[:-1]) else tokens
-        )
     return {
         **_repetition("", tokens, 0),
         **_repetition("answer_", () if end_is_unknown else tokens[:end], 0),

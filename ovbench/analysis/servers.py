@@ -25,8 +25,8 @@ def server_findings(rows: Sequence[Row]) -> Iterator[Finding]:
             yield from rule(own)
 
 
-def _how_to_stop_caching(row: Row) -> str:
-    return _CACHE_SWITCHES.get(row["server"], "Turn its prompt cache off.")
+def how_to_stop_caching(kind: str | None) -> str:
+    return _CACHE_SWITCHES.get(kind or "", "Turn its prompt cache off.")
 
 
 def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
@@ -48,28 +48,25 @@ def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
     if hit:
         listed = naming(hit, lambda row: f"{cached(row):,} of {row['input_tokens']:,} tokens")
         message = f"The server took {listed} from its prompt cache, so TTFT does not include reading them."
-        remedy = f"Compare this TTFT only with other warm ones. {_how_to_stop_caching(hit[0])}"
+        remedy = f"Compare this TTFT only with other warm ones. {how_to_stop_caching(hit[0]['server'])}"
         yield about(hit, "prefix-cache-hit", "warning", message, remedy, cached_tokens=[*map(cached, hit)])
 
 
 def _unknown_cache(rows: Sequence[Row]) -> Iterator[Finding]:
     unknown = [
-        row
-        for row in rows
-        if row["cache"] is None
-        and row["turn"] == 1
-        and not row.case.prefix_cache
-        and not row.workload.interactive
+        row for row in rows if row["cache"] is None and row["turn"] == 1 and not row.workload.interactive
     ]
-    if unknown:
-        yield about(
-            unknown,
-            "prefix-cache-unknown",
-            "warning",
-            "This server has no way to turn its prompt cache off for a request, and does not report hits. "
-            "Every prompt is sent several times, so if it has such a cache, TTFT is far too low.",
-            f"{_how_to_stop_caching(unknown[0])} If you have done so, the figures hold.",
+    if unknown and unknown[0].case.prefix_cache:
+        message = "The server was free to use its prompt cache, but does not report whether it did."
+        remedy = "Take this TTFT as warm. vLLM reports hits with --enable-prompt-tokens-details."
+        yield about(unknown, "prefix-cache-unknown", "info", message, remedy)
+    elif unknown:
+        message = (
+            "No request can turn this server's prompt cache off, and it does not report hits. "
+            "Every prompt is sent several times, so if it has such a cache, TTFT is far too low."
         )
+        remedy = f"{how_to_stop_caching(unknown[0]['server'])} If you have done so, the figures hold."
+        yield about(unknown, "prefix-cache-unknown", "warning", message, remedy)
 
 
 def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:

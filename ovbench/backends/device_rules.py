@@ -71,6 +71,10 @@ def why_case_is_impossible(case: Case) -> InputError | None:
             case.lora and case.model.format == "gguf",
             "OpenVINO GenAI would silently ignore a LoRA adapter on a GGUF file.",
         ),
+        (
+            case.scheduler and (on_npu or attention == "SDPA"),
+            "scheduler settings need PagedAttention, not SDPA.",
+        ),
         (guessing and guessing.lookup_ngram and on_npu, "an NPU has no prompt lookup."),
     )
     return next(

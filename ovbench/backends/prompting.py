@@ -41,6 +41,7 @@ class Prompting(ABC):
         if workload.depth and workload.filler:
             start = self._frame(workload.formatting, messages)[0]
             ids[start:start] = self._filler(workload.depth, workload.filler)
+        ids = ids[: workload.max_input_tokens]
         if not ids:
             raise InputError(
                 f'prompt "{workload.prompt.id}" has no tokens.', "Check its text and the template."

@@ -72,10 +72,11 @@ def outline_plan(plan: Plan, workloads: Sequence[Workload], worker: Worker, runt
 def _local_cases(
     plan: Plan, models: Sequence[tuple[str, Source]], outline: Outline, worker: Worker, runtime: str
 ) -> list[Case]:
-    speculations, adapters = _speculations(plan, outline), _adapters(plan, outline)
+    drafts, adapters = _drafts(plan, outline), _adapters(plan, outline)
     # Last, since the worker has been starting meanwhile.
     outline.own_environment = worker.environment()
     outline.interpreters = {each.name: each for each in survey(plan.python, runtime, outline.own_environment)}
+    speculations = _speculations(plan, drafts, outline.own_environment)
     cases: list[Case] = []
     for python, interpreter in outline.interpreters.items():
         devices = list(
@@ -113,6 +114,7 @@ def _local_cases(
                     compile_cache=compile_cache,
                     speculation=speculation,
                     lora=lora,
+                    scheduler=plan.scheduler,
                     python=python,
                 )
                 cases.append(case)
@@ -252,18 +254,32 @@ def _check_properties(
             raise refusals[0]
 
 
-def _speculations(plan: Plan, outline: Outline) -> list[Speculation | None]:
+def _drafts(plan: Plan, outline: Outline) -> list[ModelInfo | None]:
     drafts = [
         None if typed.lower() == NONE else _stand_in(_locate(plan, typed, outline), None)
         for typed in plan.draft_model or (NONE,)
     ]
     if any(draft and draft.format == "server" for draft in drafts):
         raise InputError("a server cannot be a draft model.", "Give --draft-model a model's files.")
+    return drafts
+
+
+def _speculations(
+    plan: Plan, drafts: Sequence[ModelInfo | None], environment: Environment
+) -> list[Speculation | None]:
+    device = resolve_device(plan.draft_device, environment.devices) if plan.draft_device else None
     speculations: list[Speculation | None] = []
     for draft, lookup in itertools.product(drafts, plan.prompt_lookup or (False,)):
         ngram = plan.lookup_ngram if lookup else None
         guessing = [
-            Speculation(tokens=count, draft=draft, lookup_ngram=ngram) for count in plan.assistant_tokens
+            Speculation(
+                tokens=count,
+                draft=draft,
+                lookup_ngram=ngram,
+                draft_device=device if draft else None,
+                confidence=plan.assistant_confidence if draft else None,
+            )
+            for count in plan.assistant_tokens
         ]
         speculations += guessing if draft or lookup else [None]
     return speculations
@@ -276,5 +292,5 @@ def _adapters(plan: Plan, outline: Outline) -> list[Adapter | None]:
             adapters.append(None)
         else:
             adapter, outline.adapter_files[typed] = locate_adapter(typed, plan.lora_alpha)
-            adapters.append(adapter)
+            adapters.append(adapter.model_copy(update={"mode": plan.lora_mode}))
     return adapters

@@ -104,7 +104,7 @@ def test_what_a_server_would_ignore_is_refused_unsent(dialect, settings, error, 
 
 def test_a_model_is_chosen_by_the_fragment():
     with serving(Script(models=("org/one", "two"))) as server:
-        with pytest.raises(InputError, match="several models. It has org/one, two"):
+        with pytest.raises(InputError, match=r"several models. It has org/one, two"):
             backend_at(server.url)
         with pytest.raises(InputError, match='no model "three"'):
             backend_at(f"{server.url}#three")
@@ -145,7 +145,7 @@ def test_a_cancelled_answer_keeps_its_text():
 
 def test_the_key_is_sent_and_never_repeated(monkeypatch):
     with serving(Script(key=KEY, answer=f"It is {KEY}")) as server:
-        with pytest.raises(OvbenchError, match="401.*\nPut its API key into OVBENCH_API_KEY"):
+        with pytest.raises(OvbenchError, match=r"401.*\nPut its API key into OVBENCH_API_KEY"):
             backend_at(server.url)
         monkeypatch.setenv("OVBENCH_API_KEY", "wrong")
         with pytest.raises(OvbenchError, match=r'key: Bearer \*\*\*"\nCheck the key in OVBENCH_API_KEY\.'):

@@ -53,9 +53,18 @@ def test_rows_say_how_they_were_measured_and_claim_nothing_of_the_worker(three_s
     rows = {(row["label"], row["mode"]): row for row in three_servers.rows}
     llama = rows["llama", "fixed"]
     expected = {
-        **{"clock": "client", "length_forced_by": "masked_eos", "repetition_basis": "text", "cache": "cold"},
-        **{"server": "llama-server", "served_model": "scripted", "device": "server", "endpoint": "chat"},
-        **{"output_tokens": 16, "loop_period": 3, "answer_loop_period": None, "end_token_at": None},
+        "clock": "client",
+        "length_forced_by": "masked_eos",
+        "repetition_basis": "text",
+        "cache": "cold",
+        "server": "llama-server",
+        "served_model": "scripted",
+        "device": "server",
+        "endpoint": "chat",
+        "output_tokens": 16,
+        "loop_period": 3,
+        "answer_loop_period": None,
+        "end_token_at": None,
         **dict.fromkeys(("load_s", "peak_rss_mb", "generation_peak_rss_mb", "joules_per_token", "threads")),
     }
     assert {key: llama[key] for key in expected} == expected

@@ -70,7 +70,7 @@ class ServerBackend:
         ids = prompter.prepare(workload, messages).token_ids
         # llama-server would answer 200, with fewer tokens.
         check_context(workload, len(ids), served.model.context_length)
-        if sized:
+        if sized or workload.max_input_tokens:
             return Prepared(token_ids=ids, templated=not workload.formatting.raw)
         return _as_written(workload, messages, ids)
 

@@ -38,6 +38,7 @@ def check_supported(served: Served, workload: Workload) -> None:
     plain, sampling = served.kind == "plain", workload.sampling
     lacking = {
         "--stop-token": workload.stop_tokens and not served.has_tokenizer,
+        "way to cut a prompt to a number of tokens": workload.max_input_tokens and not served.has_tokenizer,
         "--template-var": plain and workload.formatting.variables,
         "--top-k": plain and sampling.top_k,
         "--repetition-penalty": plain and sampling.repetition_penalty != 1,

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from http import HTTPStatus
 from typing import TypeVar
 from urllib.parse import urlencode
 
@@ -122,6 +123,7 @@ def _if_offered(ask: Callable[[], T]) -> T | None:
     try:
         return ask()
     except ServerError as error:
-        if error.not_offered:
+        # A gateway forbids what it does not pass on.
+        if error.not_offered or error.status == HTTPStatus.FORBIDDEN:
             return None
         raise
