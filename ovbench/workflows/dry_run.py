@@ -13,10 +13,12 @@ from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.plan import Plan
+from ovbench.schema.progress import Progress
 from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
 from ovbench.workflows.expand import expand_workloads
 from ovbench.workflows.outline import Skip, outline_plan
 from ovbench.workflows.preflight import skip_findings
+from ovbench.workflows.quality.syllabus import read_syllabus, wants_quality
 from ovbench.workflows.rounds import DEFAULT_REPEATS, budget_s, first_schedule
 from ovbench.workflows.servers import runtime_for
 
@@ -31,8 +33,8 @@ _TEMPLATE_TOKENS, _CHARACTERS_PER_TOKEN = 30, 4
 _SIZE_SHARE = {"fp32": 2.0, "fp16": 1.0, "int8": 0.5, "int4": 0.3, "int4-npu": 0.3}
 
 ESTIMATE_BASIS = (
-    "a rough guess from model sizes and core count (a server: 30 tokens/s), "
-    "with every answer at full length and no export"
+    "a rough guess from model sizes and core count, or 30 tokens/s for a server, "
+    "with every answer at full length, and without export or quality scoring"
 )
 
 
@@ -61,6 +63,8 @@ class _Work:
 
 def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
     workloads, runtime = expand_workloads(plan), runtime_for(plan.models, runtime)
+    if wants_quality(plan):
+        read_syllabus(plan, Progress())
     with Worker(runtime) as worker:
         outline = outline_plan(plan, workloads, worker, runtime)
     schedule = first_schedule(plan, len(outline.cases))
@@ -77,7 +81,8 @@ def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
         work = work_by_kind[kind]
         skips += [Skip(case, workload, reason) for workload, reason in work.impossible]
         if work.workloads:
-            round_s += _process_s(case, outline.sources[case.model.source], work, cores)
+            source = outline.sources[case.model.source]
+            round_s += _process_s(case, source, work, cores) if plan.speed else _START_S
             identity = {"case": name, "label": case.label, "model": case.model.source}
             cases.append({**identity, **case_traits(case), "workloads": work.workloads})
     total_s = round_s * schedule.rounds if schedule.rounds else max(budget_s(plan) or 0, round_s)

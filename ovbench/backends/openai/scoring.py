@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from ovbench.backends.openai.connection import ServerError
-from ovbench.backends.openai.requests import sampling_fields
+from ovbench.backends.openai.requests import Body, sampling_fields
 from ovbench.backends.openai.server import Server
 from ovbench.backends.openai.wire import Echo, EchoedTokens, Forced, Likelihood
 from ovbench.schema.case import Sampling
@@ -20,7 +20,7 @@ def echo(server: Server, prompt: str | Sequence[int]) -> EchoedTokens:
     """The prompt's tokens, each with its log-probability."""
     # Some servers take 0 for no limit.
     new_tokens = 1 if server.served.kind == "plain" else 0
-    body = {"model": server.found.listed.id, "prompt": prompt, "max_tokens": new_tokens}
+    body: Body = {"model": server.found.listed.id, "prompt": prompt, "max_tokens": new_tokens}
     body |= {"echo": True, "logprobs": 1, **sampling_fields(server.served.kind, Sampling())}
     try:
         answer = server.connection.ask(f"{server.found.base}/completions", Echo, body, timeout_s=None)
