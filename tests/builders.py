@@ -1,5 +1,8 @@
 """Stored results written by hand, so that every figure is known."""
 
+import math
+import random
+
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.model import ModelInfo
@@ -79,3 +82,19 @@ def save(result, folder):
         for trial in result.trials:
             writer.append(trial)
     return folder
+
+
+def timed(one, asked, tok_s=100.0, ttft_ms=100.0, rounds=3, repeats=2, noise=0.01, **fields):
+    """Entries for `stored` that scatter by `noise` around the given speeds, the same on every call."""
+    chance = random.Random(one.id + asked.id)
+    return [
+        (
+            one,
+            asked,
+            generation(ttft_ms * scale, 1000 / tok_s * scale, **fields),
+            {"round": number, "repeat": repeat, "process_id": f"{one.id}-{number}"},
+        )
+        for number in range(1, rounds + 1)
+        for repeat in range(1, repeats + 1)
+        for scale in [math.exp(chance.gauss(0, noise))]
+    ]

@@ -49,7 +49,7 @@ def _every_row(part: Analysed) -> list[dict[str, Any]]:
 
 
 def _with_distinct_cases(parts: Mapping[str, Analysed]) -> dict[str, Analysed]:
-    """Cases are named by the settings in which they differ, and a case that was measured twice by its result."""
+    """Cases are named by the settings in which they differ; one that was measured twice, by its result."""
     cases = {
         result: {name: part.record.cases[key] for key, name in part.case_names.items()}
         for result, part in parts.items()
@@ -71,6 +71,8 @@ def _with_distinct_cases(parts: Mapping[str, Analysed]) -> dict[str, Analysed]:
         }
         for row in _every_row(part):
             row.update(case=new[row["case"]], result=result)
+            if "curve" in row:
+                row["curve"] = content_id(result, row["curve"])
             if row.get("reference") in new:
                 row["reference"] = new[row["reference"]]
         renamed[result] = replace(part, case_names={key: new[old] for key, old in part.case_names.items()})

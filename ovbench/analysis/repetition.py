@@ -56,6 +56,18 @@ def find_loop(tokens: Tokens) -> Loop | None:
     return best
 
 
+def loop_in_text(text: str) -> Loop | None:
+    """Where a loop that the tokens showed lies in their text: the longest end that holds a cycle twice."""
+    # Output can be cut off inside a character.
+    text = text.rstrip("\ufffd")
+    twice = [
+        (length, period)
+        for length, period in enumerate(_prefix_periods(text[::-1]), 1)
+        if length >= 2 * period
+    ]
+    return Loop(len(text) - twice[-1][0], twice[-1][1]) if twice else None
+
+
 def _ngrams(tokens: Tokens, n: int) -> Iterator[tuple[Hashable, ...]]:
     return zip(*(tokens[offset:] for offset in range(n)), strict=False)
 

@@ -1,37 +1,69 @@
 """Results and findings on the terminal."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from ovbench.analysis.rows import Row, group_rows, varies
 from ovbench.cli.console import console, print_json, print_table, print_text
+from ovbench.report.contents import COMPARISON, Report
 from ovbench.report.results import Results, analysis_of
-from ovbench.report.summary import Table, case_table, legend, timing_table
+from ovbench.report.summary import Table
 from ovbench.schema.finding import Finding
-from ovbench.schema.text import excerpt, printable
+from ovbench.schema.text import counted, excerpt, printable
+
+if TYPE_CHECKING:
+    from ovbench.report.charts.style import Chart
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
+_MOST_LINES = 120
+_MOST_FINDINGS = 30
 _MOST_ANSWERS = 12
 _LONGEST_NAME = 50
 
 
-def report_and_show(results: Results, *, out: Path | None = None, as_json: bool) -> None:
+def report_and_show(results: Results, *, as_json: bool) -> None:
+    write_and_show(Report(analysis_of(results)), results.folder, as_json=as_json)
+
+
+def write_and_show(
+    report: Report,
+    folder: Path,
+    *,
+    as_json: bool,
+    all_formats: bool = False,
+    described: Sequence[tuple[str, "Chart"]] = (),
+) -> None:
+    from ovbench.report.write import write_report
+
     # First the files: they must not depend on anyone still reading stdout.
-    results.write_report(out)
-    folder = out or results.folder
+    for note in write_report(report, folder, all_formats=all_formats, described=described):
+        show_paragraph(f"note: {note}", stderr=True)
     if as_json:
-        print_json({"results": str(folder), "rows": results.rows, "findings": results.findings})
+        print_json(report.as_json(folder))
         return
-    analysed = analysis_of(results)
-    if analysed.rows:
-        show_table(case_table(analysed.rows))
-        show_table(timing_table(analysed.rows))
-    show_paragraph(legend(analysed.rows), style="dim")
+    analysed = report.analysed
+    # The comparison comes last, where the eye lands.
+    for section in sorted(report.sections, key=lambda section: section.title == COMPARISON):
+        for table in section.tables:
+            show_table(replace(table, cells=table.cells[:_MOST_LINES]))
+            _say_what_is_left(len(table.cells) - _MOST_LINES, "row")
+        show_paragraph(section.legend, style="dim")
     _show_answers(analysed.rows)
-    show_findings(analysed.findings)
+    show_findings(analysed.findings[:_MOST_FINDINGS])
+    _say_what_is_left(len(analysed.findings) - _MOST_FINDINGS, "finding")
+    show_paragraph("\n" + " ".join(report.conclusion), style="bold")
     print_text(f"\nResults: {folder}\nReport:  {folder / 'report.html'}")
+    for name, _ in described:
+        print_text(f"Chart:   {folder / 'plots' / name}.png")
+
+
+def _say_what_is_left(count: int, noun: str) -> None:
+    if count > 0:
+        print_text(f"... and {counted(count, f'more {noun}')} in the report.")
 
 
 def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = False) -> None:

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Sequence
 
-from ovbench.analysis.analysed import Analysed
-from ovbench.report.summary import Table, case_table, legend, provenance, timing_table
+from ovbench.report.contents import Report
+from ovbench.report.provenance import provenance, reproduction
+from ovbench.report.summary import Table
 from ovbench.schema.finding import Finding
 from ovbench.schema.text import printable
 
@@ -29,15 +30,18 @@ def markdown_findings(findings: Sequence[Finding]) -> str:
     )
 
 
-def summary_markdown(analysed: Analysed) -> str:
-    rows = analysed.rows
-    blocks = [
-        "# ovbench results",
-        markdown_table(case_table(rows)),
-        markdown_table(timing_table(rows)),
-        legend(rows),
-    ]
+def summary_markdown(report: Report) -> str:
+    analysed = report.analysed
+    blocks = ["# ovbench results", escape(" ".join(report.conclusion))]
+    if analysed.selection:
+        blocks.append(escape(f"Only rows with {' and '.join(analysed.selection)}."))
+    for section in report.sections:
+        blocks += [f"## {section.title}", *map(markdown_table, section.tables), escape(section.legend)]
     if analysed.findings:
         blocks += ["## Findings", markdown_findings(analysed.findings)]
-    facts = (f"- {escape(heading)}: {escape(fact)}" for heading, fact in provenance(analysed).items())
-    return "\n\n".join([*blocks, "## How it was measured", "\n".join(facts)]) + "\n"
+    blocks.append("## How it was measured")
+    for name, part in analysed.parts.items():
+        facts = provenance(part) | reproduction(part.record)
+        lines = (f"- {escape(heading)}: {escape(fact)}" for heading, fact in facts.items())
+        blocks += [f"### {escape(name)}" if name else "", "\n".join(lines)]
+    return "\n\n".join(filter(None, blocks)) + "\n"

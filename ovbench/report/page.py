@@ -1,16 +1,35 @@
 """report.html: one file that opens offline."""
 
 import base64
-from collections.abc import Mapping
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.resources import files
 
 import jinja2
 
-from ovbench.analysis.analysed import Analysed
-from ovbench.report.summary import case_table, legend, provenance, timing_table
-from ovbench.schema.text import printable
+from ovbench.report.contents import Report
+from ovbench.report.outputs import outputs_by_prompt, partings
+from ovbench.report.provenance import caption, provenance, reproduction
+from ovbench.schema.imported import UNKNOWN
+from ovbench.schema.text import counted, printable
+from ovbench.schema.version import __version__
+
+SIGNATURE = '<meta name="generator" content="ovbench'
+"""Near the top of every page that we wrote."""
+ROWS_AT_A_TIME = 100
+_OPEN_FINDINGS = 8
+_MOST_FINDINGS = 500
+_OPEN_PROMPTS = 6
 
 
-def render_page(analysed: Analysed, images: Mapping[str, bytes]) -> str:
+@dataclass(frozen=True)
+class Picture:
+    title: str
+    png: bytes
+
+
+def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str] = ()) -> str:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("ovbench.report"),
         autoescape=True,
@@ -18,13 +37,38 @@ def render_page(analysed: Analysed, images: Mapping[str, bytes]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    rows = analysed.rows
+    templates.filters |= {
+        "base64": _base64,
+        "counted": counted,
+        "printable_cells": lambda lines: [list(map(printable, line)) for line in lines],
+    }
+    analysed = report.analysed
+    script = files("ovbench.report").joinpath("templates/page.js").read_text(encoding="utf-8")
+    day = analysed.record.started_at[:10]
+    prompts, outputs_left_out = outputs_by_prompt(analysed.rows)
     page = templates.get_template("page.html").render(
-        tables=[case_table(rows), timing_table(rows)],
-        legend=legend(rows),
-        findings=analysed.findings,
-        images={title: base64.b64encode(image).decode() for title, image in images.items()},
-        rows=[row for row in rows if row.samples],
-        facts=provenance(analysed),
+        version=__version__,
+        script=script,
+        # The page's policy lets this one script run, and no other.
+        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
+        caption=caption(analysed),
+        day=counted(len(analysed.merged), "result") if analysed.merged else day * (day != UNKNOWN),
+        conclusion=report.conclusion,
+        findings=analysed.findings[:_MOST_FINDINGS],
+        findings_left_out=len(analysed.findings[_MOST_FINDINGS:]),
+        open_findings=_OPEN_FINDINGS,
+        sections=report.sections,
+        rows_at_a_time=ROWS_AT_A_TIME,
+        pictures=pictures,
+        notes=notes,
+        prompts=prompts,
+        passages=partings(analysed.quality),
+        open_prompts=_OPEN_PROMPTS,
+        outputs_left_out=outputs_left_out,
+        parts=[(name, provenance(part), reproduction(part.record)) for name, part in analysed.parts.items()],
     )
     return printable(page)
+
+
+def _base64(content: bytes) -> str:
+    return base64.b64encode(content).decode()

@@ -1,21 +1,27 @@
-"""A result folder as the Python API and --json show it."""
+"""Results as the Python API and --json show them."""
 
 import os
+import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ovbench.analysis.analysed import Analysed, analyse
-from ovbench.store.reader import read_store
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.merge import analyse_together
+from ovbench.schema.errors import InputError
+from ovbench.schema.record import Stored
+from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_store
 
 if TYPE_CHECKING:
     import pandas as pd
 
 
 class Results:
-    """Rows and findings of one result folder. Get one from `run` or `read_results`."""
+    """Rows and findings of one result, or of several. Get one from `run` or `read_results`."""
 
     def __init__(self, folder: Path, analysed: Analysed) -> None:
         self.folder = folder
+        """What was read; of several, the first."""
         self._analysed = analysed
 
     @property
@@ -35,28 +41,69 @@ class Results:
 
     def frame(self) -> "pd.DataFrame":
         """The rows."""
-        from ovbench.report.tables import summary_frame
+        import pandas as pd
 
-        return summary_frame(self._analysed)
+        return pd.DataFrame(self._analysed.all_rows)
 
     def trial_frame(self) -> "pd.DataFrame":
         """Every trial with its own figures, warm-ups and failures included."""
-        from ovbench.report.tables import trial_frame
+        import pandas as pd
 
-        return trial_frame(self._analysed)
+        from ovbench.report.tables import trial_records
 
-    def write_report(self, out: str | os.PathLike[str] | None = None) -> None:
-        """Write the tables, plots and page into `out`, or else into the result folder."""
+        return pd.DataFrame(trial_records(self._analysed))
+
+    def write_report(
+        self,
+        out: str | os.PathLike[str] | None = None,
+        *,
+        baseline: str | None = None,
+        all_formats: bool = False,
+    ) -> Path:
+        """Write the tables, plots and page, and return their folder.
+
+        Without `out` that is the result folder, or a new one where there is not just one.
+        `all_formats` adds SVG, PDF, JSON and the workbook.
+        """
+        from ovbench.report.contents import Report
+        from ovbench.report.destination import report_folder
         from ovbench.report.write import write_report
 
-        write_report(self._analysed, self.folder if out is None else Path(out))
+        report = Report(self._analysed, baseline)
+        folder = report_folder(self.folder, self._analysed, None if out is None else Path(out))
+        for note in write_report(report, folder, all_formats=all_formats):
+            warnings.warn(note, stacklevel=2)
+        return folder
 
 
-def read_results(folder: str | os.PathLike[str]) -> Results:
-    """Open a result folder. It needs no model and no OpenVINO."""
-    return Results(Path(folder), analyse(read_store(Path(folder))))
+def read_results(*places: str | os.PathLike[str]) -> Results:
+    """Open result folders, or report files of llm_bench and llama-bench. Needs no model and no OpenVINO."""
+    if not places:
+        raise InputError("no result was given.", "Give the folder that `ovbench run` named when it finished.")
+    paths = [path.parent if path.name in (RUN_FILE, TRIALS_FILE) else path for path in map(Path, places)]
+    stores: dict[Path, Stored] = {}
+    for path in paths:
+        # The same result twice, or a copy of it, is no second measurement.
+        if (stored := _read(path)) not in stores.values():
+            stores[path] = stored
+    return Results(paths[0], analyse_together(dict(zip(_names(list(stores)), stores.values(), strict=True))))
 
 
 def analysis_of(results: Results) -> Analysed:
     """For the command line, which shows more than the API promises."""
     return results._analysed
+
+
+def _read(path: Path) -> Stored:
+    if os.path.isfile(path):  # noqa: PTH113
+        from ovbench.store.importers import import_report
+
+        return import_report(path)
+    return read_store(path)
+
+
+def _names(paths: Sequence[Path]) -> list[str]:
+    """As few of each path's last parts as tell them apart."""
+    parts = [path.resolve().parts for path in paths]
+    candidates = (["/".join(own[-depth:]) for own in parts] for depth in range(1, max(map(len, parts)) + 1))
+    return next((names for names in candidates if len(set(names)) == len(names)), list(map(str, paths)))

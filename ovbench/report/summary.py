@@ -1,13 +1,12 @@
 """The summary that people read, the same on the terminal, in Markdown and on the page."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.conditions import method
 from ovbench.analysis.intervals import relative_reach
-from ovbench.analysis.metrics import METRICS
+from ovbench.analysis.metrics import METRICS, hides_its_end
 from ovbench.analysis.rows import Row, group_rows, varies
-from ovbench.schema.text import counted, shell_line
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,10 @@ def text_column(heading: str, key: str) -> Column:
 
 
 def metric_column(heading: str, key: str) -> Column:
-    return Column(heading, lambda row: METRICS[key].show(row[key]))
+    return Column(heading, lambda row: _figure(row, key))
 
 
-def case_labeller(rows: Sequence[Row]) -> Callable[[Row], str]:
+def _case_labeller(rows: Sequence[Row]) -> Callable[[Row], str]:
     """Names a row's case, without the label where all have the same one."""
     if varies(rows, "label"):
         return lambda row: str(row["case"])
@@ -51,7 +50,8 @@ def timing_table(rows: Sequence[Row]) -> Table:
     several_cases = varies(rows, "case")
     columns = [
         *([text_column("host", "host")] if varies(rows, "host") else []),
-        *([Column("case", case_labeller(rows), numeric=False)] if several_cases else []),
+        *([Column("case", _case_labeller(rows), numeric=False)] if several_cases else []),
+        *_method_column(rows),
         text_column("prompt", "workload"),
         text_column("mode", "mode"),
         metric_column("in", "input_tokens"),
@@ -76,10 +76,11 @@ def timing_table(rows: Sequence[Row]) -> Table:
 
 
 def case_table(rows: Sequence[Row]) -> Table:
-    firsts = [next((row for row in own if row.samples), own[0]) for own in group_rows(rows, "host", "case")]
+    firsts = [next((row for row in own if row.readings), own[0]) for own in group_rows(rows, "host", "case")]
     columns = [
         *([text_column("host", "host")] if varies(rows, "host") else []),
         text_column("case", "case"),
+        *_method_column(firsts),
         text_column("weights", "weights"),
         Column("device", _device, numeric=False),
         Column("threads", lambda row: str(row["threads"] or "-")),
@@ -93,14 +94,12 @@ def case_table(rows: Sequence[Row]) -> Table:
 
 
 def legend(rows: Sequence[Row]) -> str:
-    if not rows:
-        return "No trial was finished."
     fewest, most = (pick(row["trials"] for row in rows) for pick in (min, max))
     trials = f"{fewest} to {most}" if fewest < most else most
     bases = {row["interval_basis"] for row in rows}
     parts = [
         f"Medians of {trials} trials." if most > 1 else "",
-        "No chat template was applied." if not any(row["templated"] is not False for row in rows) else "",
+        "No chat template was applied." if all(row["templated"] is False for row in rows) else "",
         "±: holds the 95% interval over processes." if "processes" in bases else "",
         "±*: the 95% interval within a single process, which is too narrow; --rounds 3 gives a true one."
         if "single-process" in bases
@@ -110,34 +109,42 @@ def legend(rows: Sequence[Row]) -> str:
         "First request: TTFT right after loading, before any warm-up.",
         "!: a warning or error below concerns this row." if any(row["warnings"] for row in rows) else "",
         "Warm: part of the prompt was cached." if any(row["cache"] == "warm" for row in rows) else "",
+        *_method_notes(rows),
     ]
     return " ".join(filter(None, parts))
 
 
-def provenance(analysed: Analysed) -> dict[str, str]:
-    """Machine, versions, models and command, by heading."""
-    record = analysed.record
-    facts = {"Started": record.started_at}
-    for host in record.hosts.values():
-        cores = counted(host.logical_cores, "logical core") if host.logical_cores else "unknown cores"
-        facts[f"Host {host.name}"] = f"{host.cpu}, {cores}, {host.memory_mb / 1024:.0f} GiB, {host.os}"
-    for number, environment in enumerate(record.environments.values(), start=1):
-        suffix = f" {number}" if len(record.environments) > 1 else ""
-        facts[f"Versions{suffix}"] = ", ".join(
-            f"{name} {version}" for name, version in environment.versions.items()
-        )
-        facts[f"Devices{suffix}"] = "; ".join(
-            f"{device.name}: {device.full_name}" + (f", driver {device.driver}" if device.driver else "")
-            for device in environment.devices
-        )
-    models = dict.fromkeys(
-        f"{model.source}, {model.weights}" + (f", revision {model.revision[:12]}" if model.revision else "")
-        for model in (case.model for case in record.cases.values())
-    )
-    facts["Models"] = "; ".join(models)
-    if record.command:
-        facts["Command"] = shell_line(record.command)
-    return facts
+def _method_column(rows: Sequence[Row]) -> list[Column]:
+    def cell(row: Row) -> str:
+        return (", ".join(method(row.values)) or "runtime").removeprefix("from ").removesuffix(" clock")
+
+    return [Column("timed by", cell, numeric=False)] if any(method(row.values) for row in rows) else []
+
+
+def _method_notes(rows: Sequence[Row]) -> Iterator[str]:
+    methods = {mark for row in rows for mark in method(row.values)}
+    if "client clock" in methods:
+        yield "Client: timed as the stream arrived, so HTTP and the server's queue and tokenizer are in it."
+    if "streamed" in methods:
+        yield "Streamed: the runtime's clock, while text was being shown, which costs a little."
+    if sources := dict.fromkeys(row["source"] for row in rows if row["source"] != "ovbench"):
+        yield f"Rows timed by {' or '.join(sources)} are imported, and follow that tool's definitions."
+    if any(row["estimates"] for row in rows):
+        yield "~: an estimate."
+    if any(row["repetition_basis"] == "text" for row in rows):
+        yield "t: repeats were counted on the words of the text, since there are no token ids."
+    forced = {row["length_forced_by"] for row in rows if row.is_served}
+    if "masked_eos" in forced:
+        yield "A server held the fixed length by forbidding end tokens, which changes its text."
+    if "none" in forced:
+        yield "A server could not be held to the fixed length."
+    if any(row.samples and hides_its_end(row.samples[0].generation) for row in rows):
+        yield "Not told: a server that runs on does not say where the answer ended."
+
+
+def _figure(row: Row, key: str) -> str:
+    estimated = row[key] is not None and key in row["estimates"]
+    return ("~" if estimated else "") + METRICS[key].show(row[key])
 
 
 def _column_if_known(rows: Sequence[Row], heading: str, key: str) -> list[Column]:
@@ -155,21 +162,24 @@ def _reach_column(rows: Sequence[Row], key: str) -> list[Column]:
 
 def _device(row: Row) -> str:
     ran_on = row["execution_device"]
-    return str(row["device"]) + (f" ({ran_on})" if ran_on and ran_on != row["device"] else "")
+    return str(row["device"] or "-") + (f" ({ran_on})" if ran_on and ran_on != row["device"] else "")
 
 
 def _ending(row: Row) -> str:
     if not row.samples:
-        return "FAILED"
+        return "-" if row.readings else "FAILED"
     if row["finish_reason"] == "cancelled":
         return "stopped"
-    return f"at {row['end_token_at']:,}" if row["end_token_at"] else "not yet"
+    if row["end_token_at"]:
+        return f"at {row['end_token_at']:,}"
+    return "not told" if hides_its_end(row.samples[0].generation) else "not yet"
 
 
 def _ttft(row: Row) -> str:
-    return ("warm " if row["cache"] == "warm" else "") + METRICS["ttft_ms"].show(row["ttft_ms"])
+    return ("warm " if row["cache"] == "warm" else "") + _figure(row, "ttft_ms")
 
 
 def _repetition(row: Row, part: str) -> str:
     share = METRICS["repeat_4gram"].show(row[f"{part}repeat_4gram"])
+    share += "t" if share != "-" and row["repetition_basis"] == "text" else ""
     return f"loop {share}" if row[f"{part}loop_period"] else share

@@ -1,70 +1,96 @@
-"""Rows and trials as pandas frames and CSV."""
+"""Rows and trials as lists of records, and those as CSV."""
 
+import csv
+import io
 import json
 import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
-
-import pandas as pd
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import TRIAL_METRICS, trial_figures
-from ovbench.analysis.names import case_names
 from ovbench.analysis.traits import workload_traits
-from ovbench.schema.trial import Failure, Generation, Trial
+from ovbench.report.load import request_lines
+from ovbench.schema.imported import Imported
+from ovbench.schema.trial import Failure, Generation
+
+Record = Mapping[str, Any]
 
 # What a spreadsheet would take for the start of a formula.
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+_TRIAL_FIELDS = ("turn", "process_id", "round", "repeat", "phase", "started_at")
+_OUTCOME = dict.fromkeys(("error", "finish_reason", "cache", "clock", "streamed"))
+_FIGURES = dict.fromkeys(metric.key for metric in TRIAL_METRICS)
 
 
-def summary_frame(analysed: Analysed) -> pd.DataFrame:
-    return pd.DataFrame(analysed.all_rows)
+def trial_records(analysed: Analysed) -> list[dict[str, Any]]:
+    """Every timed trial, warm-ups and failures included, and every request of a load test."""
+    return [
+        {"result": name, **record} if name else record
+        for name, part in analysed.parts.items()
+        for record in (*_trial_records(part), *request_lines(part))
+    ]
 
 
-def trial_frame(analysed: Analysed) -> pd.DataFrame:
-    record = analysed.record
-    names = case_names(record.cases)
-    known = {id(sample.trial): sample.figures for row in analysed.rows for sample in row.samples}
+def columns_of(records: Iterable[Record]) -> list[str]:
+    return list(dict.fromkeys(key for keys in dict.fromkeys(map(tuple, records)) for key in keys))
 
-    def line(trial: Trial) -> dict[str, Any]:
-        case, workload, payload = (
-            record.cases[trial.case_id],
-            record.workloads[trial.workload_id],
-            trial.payload,
-        )
+
+def nested_as_text(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | tuple) else value
+
+
+def as_cell_text(value: Any) -> Any:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    if not isinstance(value, str):
+        return value
+    text = value.replace("\x00", "\\x00")
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def to_csv(records: Sequence[Record]) -> str:
+    columns, text = columns_of(records), io.StringIO()
+    # CRLF makes the writer quote a lone CR too.
+    writer = csv.writer(text, lineterminator="\r\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows(map(_cell, map(record.get, columns)) for record in records)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        return f"{value:.8g}"
+    return as_cell_text(nested_as_text(value))
+
+
+def _trial_records(part: Analysed) -> Iterator[dict[str, Any]]:
+    record = part.record
+    known = {id(sample.trial): sample.figures for row in part.rows for sample in row.samples}
+    for trial in part.trials:
+        if not (workload := record.workloads.get(trial.workload_id)):
+            continue
+        case, payload = record.cases[trial.case_id], trial.payload
         values = {
+            "source": payload.source if isinstance(payload, Imported) else "ovbench",
             "host": record.hosts[trial.host_id].name,
-            "case": names[trial.case_id],
+            "case": part.case_names[trial.case_id],
             "label": case.label,
             "device": case.device,
             "prompt_id": workload.prompt.id,
             "mode": workload.mode,
             **workload_traits(workload),
-            **trial.model_dump(include={"turn", "process_id", "round", "repeat", "phase", "started_at"}),
-            **dict.fromkeys(("error", "finish_reason", "cache", *(metric.key for metric in TRIAL_METRICS))),
+            **{name: getattr(trial, name) for name in _TRIAL_FIELDS},
+            **_OUTCOME,
+            **_FIGURES,
         }
         if isinstance(payload, Failure):
-            return values | {"error": payload.message}
-        if not isinstance(payload, Generation):
-            return values | getattr(payload, "figures", {})
-        figures = known.get(id(trial)) or trial_figures(trial, payload)
-        return values | figures | {"finish_reason": payload.outputs[0].finish_reason, "cache": payload.cache}
-
-    return pd.DataFrame([line(trial) for trial in analysed.trials if trial.workload_id in record.workloads])
-
-
-def to_csv(frame: pd.DataFrame) -> str:
-    """Text that would run as a formula gets a leading apostrophe."""
-    safe = frame.copy()
-    for column in frame.select_dtypes(exclude=["number", "bool"]):
-        safe[column] = frame[column].map(_as_text, na_action="ignore")
-    # CRLF makes the writer quote a lone CR too.
-    return safe.to_csv(index=False, float_format="%.8g", lineterminator="\r\n")
-
-
-def _as_text(value: Any) -> Any:
-    if isinstance(value, dict | list):
-        return json.dumps(value, ensure_ascii=False)
-    if not isinstance(value, str):
-        return value
-    text = value.replace("\x00", "\\x00")
-    return f"'{text}" if _FORMULA.match(text) else text
+            values["error"] = payload.message
+        elif isinstance(payload, Imported):
+            values |= payload.figures
+        elif isinstance(payload, Generation):
+            values |= known.get(id(trial)) or trial_figures(trial, payload)
+            values["finish_reason"] = payload.outputs[0].finish_reason
+            values |= {"cache": payload.cache, "clock": payload.clock, "streamed": payload.streamed}
+        yield values

@@ -1,31 +1,83 @@
 """Write all that is derived from a store."""
 
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from ovbench.analysis.analysed import Analysed
 from ovbench.report.charts.choose import charts_for
-from ovbench.report.charts.style import house_style
+from ovbench.report.charts.style import IMAGE_FORMATS, Chart, house_style
+from ovbench.report.contents import Report
 from ovbench.report.markdown import summary_markdown
-from ovbench.report.page import render_page
-from ovbench.report.tables import summary_frame, to_csv, trial_frame
+from ovbench.report.page import Picture, render_page
+from ovbench.report.tables import to_csv, trial_records
 from ovbench.schema.errors import OvbenchError
+from ovbench.schema.text import excerpt
 from ovbench.store.writer import write_atomically
 
 
-def write_report(analysed: Analysed, out: Path) -> None:
+@dataclass
+class _Plots:
+    folder: Path
+    formats: Sequence[str]
+    pictures: list[Picture] = field(default_factory=list)
+    missing_glyphs: set[str] = field(default_factory=set)
+
+    def write(self, name: str, chart: Chart | None) -> None:
+        """A file of an earlier report that is not drawn again would show other figures than the rest."""
+        for image_format in IMAGE_FORMATS:
+            path = self.folder / f"{name}.{image_format}"
+            if not chart or image_format not in self.formats:
+                path.unlink(missing_ok=True)
+                continue
+            image = chart.render(image_format)
+            path.write_bytes(image)
+            if image_format == "png":
+                self.pictures.append(Picture(chart.title, image))
+                self.missing_glyphs |= chart.missing_glyphs()
+
+
+def write_report(
+    report: Report, out: Path, *, all_formats: bool = False, described: Sequence[tuple[str, Chart]] = ()
+) -> list[str]:
+    """Returns what the user should be told. `all_formats` adds SVG, PDF, JSON and the workbook."""
     try:
         (out / "plots").mkdir(parents=True, exist_ok=True)
-        write_atomically(out / "summary.csv", to_csv(summary_frame(analysed)))
-        write_atomically(out / "trials.csv", to_csv(trial_frame(analysed)))
-        write_atomically(out / "summary.md", summary_markdown(analysed))
-        images = {}
+        _write_tables(report, out, all_formats)
+        plots = _Plots(out / "plots", IMAGE_FORMATS if all_formats else ("png",))
         with house_style():
-            for chart in charts_for(analysed):
-                images[chart.title] = chart.render("png")
-                (out / "plots" / f"{chart.name}.png").write_bytes(images[chart.title])
-        write_atomically(out / "report.html", render_page(analysed, images))
+            for charts in (described, charts_for(report)):
+                for name, chart in charts:
+                    plots.write(name, chart)
+        notes = [_font_note(plots.missing_glyphs)] if plots.missing_glyphs else []
+        write_atomically(out / "report.html", render_page(report, plots.pictures, notes))
     except OSError as error:
         raise OvbenchError(
             f"cannot write the report to {out}: {error.strerror}.",
             "The trials are safe. `ovbench report DIR --out OTHER` writes it elsewhere.",
         ) from error
+    return notes
+
+
+def _write_tables(report: Report, out: Path, all_formats: bool) -> None:
+    trials = trial_records(report.analysed)
+    write_atomically(out / "summary.csv", to_csv(report.analysed.all_rows))
+    write_atomically(out / "trials.csv", to_csv(trials))
+    write_atomically(out / "summary.md", summary_markdown(report))
+    if not all_formats:
+        for name in ("summary.json", "summary.xlsx"):
+            (out / name).unlink(missing_ok=True)
+        return
+    from ovbench.report.workbook import workbook
+
+    write_atomically(out / "summary.json", json.dumps(report.as_json(out), allow_nan=False) + "\n")
+    write_atomically(out / "summary.xlsx", workbook(report, trials))
+
+
+def _font_note(characters: set[str]) -> str:
+    sample = excerpt("".join(sorted(characters)), 20)
+    return (
+        f'No font that the charts can use has "{sample}", so they show boxes there. For Chinese, Japanese '
+        "and Korean, install Noto Sans CJK, delete fontlist-*.json from Matplotlib's cache folder, and run "
+        "`ovbench report` again."
+    )

@@ -18,18 +18,26 @@ from ovbench.schema.trial import Trial
 from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_store
 
 _LOCK_FILE = ".lock"
-_OUR_NAMES = (RUN_FILE, TRIALS_FILE, "summary.csv", "trials.csv", "summary.md", "report.html", "plots")
+DERIVED_NAMES = (
+    "summary.csv",
+    "trials.csv",
+    "summary.md",
+    "summary.json",
+    "summary.xlsx",
+    "report.html",
+    "plots",
+)
 
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def write_atomically(path: Path, text: str) -> None:
+def write_atomically(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{path.name}.draft")
     try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            file.write(content.encode() if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -97,10 +105,10 @@ class ResultWriter:
 @contextlib.contextmanager
 def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterator[ResultWriter]:
     """Take `out`, or a new folder under results/. If nothing gets written, nothing is left behind."""
-    wanted = out or Path("results", f"{datetime.now():%Y%m%d-%H%M%S}-{_file_name(name)}")
+    wanted = out or _default_folder(name)
     try:
         created = [parent for parent in (wanted, *wanted.parents) if not parent.exists()]
-        folder = wanted if out else _new_folder(wanted)
+        folder = wanted if out else _numbered(wanted)
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / _LOCK_FILE)
         lock.acquire(timeout=0)
@@ -114,7 +122,7 @@ def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterat
             f"cannot write results to {wanted}: {reason}.", "Give --out a folder that you can write to."
         ) from None
     try:
-        taken = [name for name in _OUR_NAMES if _has_content(folder / name)]
+        taken = [name for name in (RUN_FILE, TRIALS_FILE, *DERIVED_NAMES) if has_content(folder / name)]
         if taken and not (resume and RUN_FILE in taken):
             raise InputError(
                 f"{folder} already holds results ({taken[0]}).",
@@ -129,11 +137,19 @@ def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterat
                 made.rmdir()  # Fails, as it should, on a folder with anything in it.
 
 
-def _has_content(path: Path) -> bool:
+def new_folder(name: str) -> Path:
+    return _numbered(_default_folder(name))
+
+
+def _default_folder(name: str) -> Path:
+    return Path("results", f"{datetime.now():%Y%m%d-%H%M%S}-{_file_name(name)}")
+
+
+def has_content(path: Path) -> bool:
     return path.is_dir() or (path.exists() and path.stat().st_size > 0)
 
 
-def _new_folder(wanted: Path) -> Path:
+def _numbered(wanted: Path) -> Path:
     wanted.parent.mkdir(parents=True, exist_ok=True)
     candidates = (
         wanted.with_name(f"{wanted.name}-{number}") if number > 1 else wanted for number in count(1)

@@ -1,6 +1,5 @@
 """What happens token by token, with the end of the answer marked: latency, and repetition."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,47 +9,52 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ovbench.analysis.metrics import gaps_ms
+from ovbench.analysis.conditions import case_namer, marked, method
+from ovbench.analysis.metrics import gaps_ms, hides_its_end, repetition_units
 from ovbench.analysis.repetition import repeat_flags
-from ovbench.analysis.rows import Row, group_rows, varies
+from ovbench.analysis.rows import Row, group_rows
+from ovbench.report.charts.against import series_legend
 from ovbench.report.charts.style import (
-    COLOURS,
     INK,
-    MODE_COLOURS,
     MODE_NAMES,
+    MOST_SERIES,
     SHADE,
     Chart,
+    first_of,
+    grid_shape,
     label,
     new_figure,
+    panel_grid,
+    series_style,
 )
-from ovbench.report.summary import case_labeller
 
-MOST_PANELS = 12
 REPETITION_WINDOW = 16
+_MOST_PROMPTS = 6
+_MOST_LINES = 60
+_MOST_ENDS = 3
 
 Curve = tuple[Any, Any]
 
 
-def token_latency_chart(rows: Sequence[Row], subtitle: str) -> Chart:
+def token_latency_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+    timed = [row for row in rows if row.samples and gaps_ms(row.samples[0].generation)]
     return _panels(
-        "token_latency",
-        "Latency of each token after the first",
-        subtitle,
-        rows,
-        _latency,
-        "ms (median of trials)",
+        "Latency of each token after the first", [caption], timed, _latency, "ms (median of trials)"
     )
 
 
-def repetition_chart(rows: Sequence[Row], subtitle: str) -> Chart:
+def repetition_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+    rows = [row for row in rows if row.samples and row["output_tokens"] > 1]
+    in_words = any(row.samples[0].generation.outputs[0].token_ids is None for row in rows)
+    captions = [caption, "Output without token ids is counted in words." * in_words]
     unit = f"% of the last {REPETITION_WINDOW} 4-grams\nthat stood earlier"
-    return _panels("repetition", "Repetition along the output", subtitle, rows, _repetition, unit, top=104)
+    return _panels("Repetition along the output", captions, rows, _repetition, unit, top=104)
 
 
 def _latency(row: Row) -> Curve:
     generations = [sample.generation for sample in row.samples]
     first = generations[0]
-    alike = [gaps_ms(one) for one in generations if one.step_tokens == first.step_tokens]
+    alike = [gaps for one in generations if one.step_tokens == first.step_tokens and (gaps := gaps_ms(one))]
     positions = (
         np.cumsum(first.step_tokens)[1:] if row["batch"] == 1 else np.arange(2, len(first.step_tokens) + 1)
     )
@@ -58,7 +62,7 @@ def _latency(row: Row) -> Curve:
 
 
 def _repetition(row: Row) -> Curve:
-    flags = repeat_flags(row.samples[0].generation.outputs[0].token_ids or ())
+    flags = repeat_flags(repetition_units(row.samples[0].generation.outputs[0]))
     ends = np.arange(1, len(flags) + 1)
     repeated = np.convolve(flags or [False], np.ones(REPETITION_WINDOW))[: len(flags)]
     # The first three tokens end no 4-gram.
@@ -66,76 +70,84 @@ def _repetition(row: Row) -> Curve:
 
 
 def _panels(
-    name: str,
     title: str,
-    subtitle: str,
+    captions: Sequence[str],
     rows: Sequence[Row],
     curve: Callable[[Row], Curve],
     unit: str,
     top: float | None = None,
-) -> Chart:
-    by = "case" if varies(rows, "case") else "mode"
-    if by == "case":
+) -> Chart | None:
+    if not rows:
+        return None
+    one_case = len(group_rows(rows, "host", "case")) == 1
+    if not one_case:
         # One line a case. Fixed mode holds the other mode's tokens too.
-        mode = "fixed" if any(row["mode"] == "fixed" for row in rows) else "eos"
-        name_case = case_labeller(rows)
-        cases = {own[0]["case"]: name_case(own[0]) for own in group_rows(rows, "case")}
-        series = {case: (cases[case], colour) for case, colour in zip(cases, COLOURS, strict=False)}
-        rows = [row for row in rows if row["mode"] == mode and row["case"] in series]
-        if len(cases) > len(series):
-            subtitle = f"The first {len(series)} of {len(cases):,} cases. {subtitle}"
-    else:
-        series = {row["mode"]: (MODE_NAMES[row["mode"]], MODE_COLOURS[row["mode"]]) for row in rows}
-    groups = group_rows(rows, "workload")
-    if len(groups) > MOST_PANELS:
-        subtitle = f"The first {MOST_PANELS} of {len(groups):,} prompts. {subtitle}"
-        groups = groups[:MOST_PANELS]
-    columns = 2 if len(groups) == 4 else min(3, len(groups))
-    lines = math.ceil(len(groups) / columns)
-    figure = new_figure(title, subtitle, 1.6 + 2.6 * lines)
-    grid = figure.subplots(lines, columns, sharey=True, squeeze=False)
-    for axes, own in zip(grid.flat, groups, strict=False):
-        _draw_panel(axes, own, [series[row[by]][1] for row in own], curve, shade_tail=by == "mode")
-    for axes in grid.flat[len(groups) :]:
-        axes.remove()
-    for axes in grid[:, 0]:
+        alike = group_rows(rows, "host", "case", "workload")
+        rows = [min(own, key=lambda row: row["mode"] != "fixed") for own in alike]
+    name_case = case_namer((row.values for row in rows), short=True)
+
+    def series(row: Row) -> str:
+        return marked(MODE_NAMES[row["mode"]] if one_case else name_case(row.values), method(row.values))
+
+    every = group_rows(rows, "workload")
+    names = list(dict.fromkeys(series(row) for own in every[:_MOST_PROMPTS] for row in own))
+    numbers = {name: number for number, name in enumerate(names[:_MOST_LINES])}
+    groups = [kept for own in every[:_MOST_PROMPTS] if (kept := [r for r in own if series(r) in numbers])]
+    legend = series_legend(list(numbers), marker="")
+    if any(_ends(own) for own in groups):
+        legend.append((Line2D([], [], color=INK, linestyle=":", linewidth=1.2), "end token"))
+    if one_case and any(row["tail_longest_run"] for own in groups for row in own):
+        legend.append((Patch(color=SHADE), "forced tail"))
+    cut = f"{first_of(len(groups), len(every), 'prompts')} {first_of(len(numbers), len(names), 'cases')}"
+    lines, columns = grid_shape(len(groups))
+    figure = new_figure(title, [*captions, cut.strip()], 0.5 + 2.7 * lines, legend)
+    grid = panel_grid(figure, len(groups), sharey=True)
+    for axes, own in zip(grid, groups, strict=True):
+        _draw_lines(axes, [(curve(row), numbers[series(row)]) for row in own])
+        _mark_ends(axes, own, 108 // columns, shade_tail=one_case)
+    for axes in grid[::columns]:
         axes.set_ylabel(unit)
-    ceiling = top or max(axes.dataLim.y1 for axes in grid.flat[: len(groups)]) * 1.08
-    if math.isfinite(ceiling) and ceiling > 0:
-        grid[0, 0].set_ylim(-0.02 * ceiling, ceiling)
-    handles: list[Any] = [
-        Line2D([], [], color=colour, label=label(text, 40)) for text, colour in series.values()
-    ]
-    if any(row["end_token_at"] for row in rows):
-        handles.append(Line2D([], [], color=INK, linestyle="--", linewidth=1, label="end token"))
-    if any(row["tail_longest_run"] for row in rows) and by == "mode":
-        handles.append(Patch(color=SHADE, label="forced tail"))
-    figure.legend(handles=handles, loc="outside lower center", ncols=4 if len(series) <= 2 else 3)
-    return Chart(name, title, figure)
+    ceiling = top or max(1e-3, *(1.08 * axes.dataLim.y1 for axes in grid))
+    grid[0].set_ylim(-0.02 * ceiling, ceiling)
+    return Chart(title, figure)
 
 
-def _draw_panel(
-    axes: Axes,
-    rows: Sequence[Row],
-    colours: Sequence[str],
-    curve: Callable[[Row], Curve],
-    *,
-    shade_tail: bool,
-) -> None:
-    for order, (row, colour) in enumerate(zip(rows, colours, strict=True)):
-        positions, values = curve(row)
-        # Equal outputs give equal curves. The first is drawn wider, so that both stay visible.
-        width = 2.6 if shade_tail and order == 0 and len(rows) > 1 else 1.3
-        axes.plot(positions, values, color=colour, linewidth=width, marker="o" if len(positions) == 1 else "")
-    longest = max(row["output_tokens"] for row in rows)
+def _draw_lines(axes: Axes, curves: Sequence[tuple[Curve, int]]) -> None:
+    for order, ((positions, values), number) in enumerate(curves):
+        # Equal outputs give equal curves. Of a few, the earlier is drawn wider, so that all stay visible.
+        width = (
+            1.2 + 0.9 * (len(curves) - 1 - order)
+            if len(curves) <= 3
+            else 1.2
+            if number < MOST_SERIES
+            else 0.6
+        )
+        style = series_style(number) | {"linewidth": width, "marker": "o" if len(positions) == 1 else ""}
+        axes.plot(positions, values, **style)
+
+
+def _ends(rows: Sequence[Row]) -> list[int]:
+    """Where the answers end, if there are few enough places to mark."""
     ends = sorted({row["end_token_at"] for row in rows if row["end_token_at"]})
+    return ends if len(ends) <= _MOST_ENDS else []
+
+
+def _mark_ends(axes: Axes, rows: Sequence[Row], width: int, *, shade_tail: bool) -> None:
+    longest, ends = max(row["output_tokens"] for row in rows), _ends(rows)
     for end in ends:
-        axes.axvline(end, color=INK, linestyle="--", linewidth=1)
+        axes.axvline(end, color=INK, linestyle=":", linewidth=1.2)
     if shade_tail and ends and ends[0] < longest:
         axes.axvspan(ends[0], longest, color=SHADE, zorder=0)
-    ending = f"ends at token {'/'.join(map(str, ends[:3]))}" if ends else "no end token"
-    axes.set_title(f"{label(rows[0]['workload'], 36)}\n{ending}")
+    if ends:
+        ending = f"ends at token {'/'.join(map(str, ends))}"
+    elif any(row["end_token_at"] for row in rows):
+        ending = "answers end at many places"
+    else:
+        ending = (
+            "end not told" if any(hides_its_end(r.samples[0].generation) for r in rows) else "no end token"
+        )
+    axes.set_title(f"{label(rows[0]['workload'], width)}\n{ending}")
     axes.set_xlim(0, longest * 1.02 + 0.5)
     axes.set_xlabel("output token")
-    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.grid(axis="y")

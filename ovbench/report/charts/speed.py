@@ -1,74 +1,115 @@
-"""Time to first token and decode speed, for each prompt and mode."""
+"""Bars: the cases against their baseline, each prompt and mode, and memory."""
 
 from collections.abc import Sequence
 
-from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
+from ovbench.analysis.conditions import case_namer, conditions, marked, method
+from ovbench.analysis.metrics import METRICS
+from ovbench.analysis.rows import Row, group_rows
+from ovbench.analysis.same_work import COMPARED_KEYS
+from ovbench.analysis.standings import Standing
+from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
+from ovbench.report.charts.style import COLOURS, MODE_COLOURS, MODE_NAMES, MUTED, Chart, first_of
+from ovbench.report.standings import standings_basis
 
-from ovbench.analysis.metrics import METRICS, Metric
-from ovbench.analysis.rows import Row, group_rows, varies
-from ovbench.report.charts.style import INK, MODE_COLOURS, MODE_NAMES, Chart, label, new_figure
-from ovbench.report.summary import case_labeller
-
-MOST_GROUPS = 60
+_VERDICT_MARKS = {"faster": "", "slower": "", "same": "≈", "inconclusive": "?"}
+_WARNED = "!: has a warning or error in the findings."
 
 
-def speed_chart(rows: Sequence[Row], subtitle: str) -> Chart:
-    groups = [own for alike in group_rows(rows, "workload") for own in group_rows(alike, "host", "case")]
-    if len(groups) > MOST_GROUPS:
-        subtitle = f"The first {MOST_GROUPS} of {len(groups):,}. {subtitle}"
-        groups = groups[:MOST_GROUPS]
+def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
+    ranked = [one for one in standings if one.ranked]
+    if len(ranked) < 2:
+        return None
+    keys = [key for key in COMPARED_KEYS if any(key in one.figures for one in ranked)]
+    speeds = {id(one): figure.value for one in ranked if (figure := one.figures.get("decode_tok_s"))}
+    ranked.sort(key=lambda one: -speeds.get(id(one), 0))
+    kept = {id(one) for one in sorted(ranked, key=lambda one: one.baseline is not None)[:MOST_BARS]}
+    shown = [one for one in ranked if id(one) in kept]
+    name = case_namer((one.first for one in standings), short=True)
+    names = [marked(name(one.first), conditions(one.first)) + " !" * bool(one.warnings) for one in shown]
+    bases = list(dict.fromkeys(name(one.baseline.first) for one in standings if one.baseline))
+    verdicts = {gain.verdict for one in shown for gain in one.speed_ups.values()}
+    notes = [
+        standings_basis(standings),
+        "×: times as fast as " + ("the baseline." if len(bases) == 1 else "the most alike baseline."),
+        "?: the rounds cannot show a difference." * ("inconclusive" in verdicts),
+        "≈: the same speed." * ("same" in verdicts),
+        _WARNED * any(one.warnings for one in shown),
+        f"The fastest {len(shown)} of {len(ranked):,} cases." * (len(shown) < len(ranked)),
+        "Cases that ran other work are left out." * (len(ranked) < len(standings)),
+    ]
+    drawn = {figure.over_processes for one in shown for figure in one.figures.values() if figure.low}
+    legend = [swatch(MUTED, f"baseline: {bases[0]}" if len(bases) == 1 else "baselines"), *whisker_key(drawn)]
+    panels = [Panel(METRICS[key], [[_standing_bar(one, key)] for one in shown]) for key in keys]
+    captions = [caption, " ".join(filter(None, notes))]
+    return bar_chart("Speed of each case", captions, names, panels, legend) if panels else None
+
+
+def speed_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+    if not rows:
+        return None
+    every = [own for alike in group_rows(rows, "workload") for own in group_rows(alike, "host", "case")]
     modes = [mode for mode in MODE_COLOURS if any(row["mode"] == mode for row in rows)]
-    title = "Speed by prompt and mode"
-    several_cases, name_case = varies(rows, "case"), case_labeller(rows)
-    names = [_group_name(own[0], name_case(own[0]) if several_cases else "") for own in groups]
-    name_lines = 1 + max(name.count("\n") for name in names)
-    figure = new_figure(
-        title, subtitle, 1.9 + len(groups) * (0.2 + max(0.22 * len(modes), 0.17 * name_lines))
-    )
-    keys = ["ttft_ms", "decode_tok_s", *(["total_tok_s"] if any(row["batch"] > 1 for row in rows) else [])]
-    panels = figure.subplots(1, len(keys), sharey=True)
-    for axes, key in zip(panels, keys, strict=True):
-        _draw_bars(axes, groups, modes, METRICS[key])
-    panels[0].set_yticks(range(len(groups)), names)
-    panels[0].set_ylim(len(groups) - 0.5, -0.5)
-    handles = [Patch(color=MODE_COLOURS[mode], label=MODE_NAMES[mode]) for mode in modes]
-    trial = Line2D(
-        [], [], marker="o", markersize=3, linestyle="", color=INK, label="one trial (bars are medians)"
-    )
-    figure.legend(handles=[*handles, trial], loc="outside lower center", ncols=3)
-    return Chart("speed", title, figure)
+    groups = every[: MOST_BARS // len(modes)]
+    cases = len(group_rows(rows, "host", "case"))
+    if cases > len(groups) or (
+        cases > 1 and cases == len(rows) and len(group_rows(rows, "workload", "mode")) == 1
+    ):
+        # The chart of the cases says all that this one could.
+        return None
+    name = case_namer((row.values for row in rows), short=True)
+    names = [
+        marked(f"{name(row.values)}: " * (cases > 1) + row["workload"], _particulars(row))
+        + " !" * any(each["warnings"] for each in own)
+        for own in groups
+        for row in own[:1]
+    ]
+    keys = [*COMPARED_KEYS, *(["total_tok_s"] if any(row["batch"] > 1 for row in rows) else [])]
+    panels = [Panel(METRICS[key], [[_row_bar(row, key) for row in own] for own in groups]) for key in keys]
+    drawn = {row["interval_basis"] == "processes" for own in groups for row in own if row["interval_basis"]}
+    legend = [*(swatch(MODE_COLOURS[mode], MODE_NAMES[mode]) for mode in modes), *whisker_key(drawn)]
+    notes = [
+        "Bars are medians.",
+        _WARNED * any(row["warnings"] for own in groups for row in own),
+        first_of(len(groups), len(every), "prompts and cases"),
+    ]
+    return bar_chart("Speed by prompt", [caption, " ".join(filter(None, notes))], names, panels, legend)
 
 
-def _group_name(row: Row, case: str) -> str:
-    warm = ", warm" if row["cache"] == "warm" else ""
-    prompt = f"{row['workload']} ({row['input_tokens']:,} tokens{warm})"
-    return "\n".join(label(text, 40) for text in (case, prompt) if text)
+def memory_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+    """The most over each case's rows, which is what a machine has to hold."""
+    keys = [key for key in ("peak_rss_mb", "gpu_memory_mb", "load_s") if any(row[key] for row in rows)]
+    if keys in ([], ["load_s"]):
+        return None
+    every = [
+        (own[0].values, {key: max((row[key] for row in own if row[key]), default=None) for key in keys})
+        for own in group_rows(rows, "host", "case")
+    ]
+    known = sorted((case for case in every if any(case[1].values())), key=lambda case: case[1][keys[0]] or 0)
+    name = case_namer((row.values for row in rows), short=len(every) > 1)
+    shown = known[:MOST_BARS]
+    panels = [Panel(METRICS[key], [[Bar(most[key], COLOURS[2])] for _, most in shown]) for key in keys]
+    note = "Of the whole process, over all its prompts. " + first_of(len(shown), len(known), "cases")
+    names = [marked(name(first), method(first)) for first, _ in shown]
+    return bar_chart("Memory and load time" if "load_s" in keys else "Memory", [caption, note], names, panels)
 
 
-def _draw_bars(axes: Axes, groups: Sequence[Sequence[Row]], modes: Sequence[str], metric: Metric) -> None:
-    thickness = 0.76 / len(modes)
-    for position, own in enumerate(groups):
-        for row in own:
-            y = position + (modes.index(row["mode"]) - (len(modes) - 1) / 2) * thickness
-            trials = [value for sample in row.samples if (value := sample.figures[metric.key]) is not None]
-            if row[metric.key] is not None:
-                axes.barh(y, row[metric.key], thickness * 0.92, color=MODE_COLOURS[row["mode"]])
-                axes.plot(trials, [y] * len(trials), "o", markersize=2.5, color=INK)
-            # In a column of their own: beside the dots they would seem to name one trial.
-            axes.text(
-                1,
-                y,
-                metric.show(row[metric.key]),
-                transform=axes.get_yaxis_transform(),
-                ha="right",
-                va="center",
-            )
-    axes.set_title(metric.title)
-    axes.set_xlabel(f"{metric.unit}, {metric.better} is better")
-    widest = axes.get_xlim()[1]
-    axes.set_xticks([tick for tick in axes.get_xticks() if 0 <= tick <= widest])
-    axes.set_xlim(0, widest * 1.2)
-    axes.grid(axis="x")
-    axes.tick_params(axis="y", length=0)
+def _particulars(row: Row) -> list[str]:
+    length = [f"{row['input_tokens']:,.0f} tokens"] if row["input_tokens"] else []
+    return [*length, *conditions(row.values)]
+
+
+def _standing_bar(standing: Standing, key: str) -> Bar:
+    colour = COLOURS[0] if standing.baseline else MUTED
+    if not (figure := standing.figures.get(key)):
+        return Bar(None, colour)
+    gain = standing.speed_ups.get(key)
+    times = f"{gain.times:.2f}×" if gain else "" if standing.baseline else "1.00×"
+    mark = _VERDICT_MARKS[gain.verdict] if gain else ""
+    # Padded with spaces as wide as a digit, so that the columns line up.
+    note = f"{times:\u2007>7}" + {"": "\u2007", "?": "?\u200a"}.get(mark, mark)
+    return Bar(figure.value, colour, figure.low, figure.high, note, standing.is_estimated(key))
+
+
+def _row_bar(row: Row, key: str) -> Bar:
+    colour, estimated = MODE_COLOURS[row["mode"]], key in row["estimates"]
+    return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], estimated=estimated)

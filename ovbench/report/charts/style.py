@@ -2,46 +2,69 @@
 
 import functools
 import io
+import math
+import os
 import textwrap
+import unicodedata
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 import matplotlib
 from matplotlib import font_manager
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
+from matplotlib.ticker import FuncFormatter
 
+from ovbench.analysis.metrics import Metric
 from ovbench.schema.text import printable
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
-COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
+COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#8C7A00")
 MODE_COLOURS = {"fixed": COLOURS[0], "eos": COLOURS[1]}
 MODE_NAMES = {"fixed": "fixed length", "eos": "stops at the end token"}
-INK, FAINT, SHADE = "#222222", "#666666", "#eeeeee"
+INK, FAINT, MUTED, SHADE = "#222222", "#666666", "#b4bac0", "#eeeeee"
+MOST_SERIES = 2 * len(COLOURS)
+MOST_PANELS = 9
 WIDTH_IN = 11.0
-_CJK_FONTS = (
-    "Noto Sans CJK SC",
-    "Noto Sans CJK JP",
-    "Microsoft YaHei",
-    "PingFang SC",
-    "Hiragino Sans GB",
-    "WenQuanYi Zen Hei",
-    "WenQuanYi Micro Hei",
-    "Droid Sans Fallback",
+_MARKERS = "osD^vPX*"
+_CAPTION_WIDTH = 138
+_LEGEND_WIDTH = 126
+_FALLBACK_FONTS = (
+    *("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "Hiragino Sans GB"),
+    *("WenQuanYi Zen Hei", "WenQuanYi Micro Hei", "Droid Sans Fallback", "Malgun Gothic", "Arial Unicode MS"),
 )
+# Without a date, the same results give the same bytes.
+_SAVING: dict[str, dict[str, Any]] = {
+    "png": {"pil_kwargs": {"compress_level": 4}},
+    "svg": {"metadata": {"Date": None}},
+    "pdf": {"metadata": {"CreationDate": None}},
+}
+IMAGE_FORMATS = tuple(_SAVING)
 
 
 @dataclass(frozen=True)
 class Chart:
-    name: str
     title: str
     figure: Figure
 
     def render(self, image_format: str) -> bytes:
+        if engine := self.figure.get_layout_engine():
+            # Laid out once for all formats. With an engine, each savefig would draw twice.
+            engine.execute(self.figure)
+            self.figure.set_layout_engine(None)
         image = io.BytesIO()
-        self.figure.savefig(image, format=image_format)
+        self.figure.savefig(image, format=image_format, **_SAVING[image_format])
         return image.getvalue()
+
+    def missing_glyphs(self) -> set[str]:
+        """The characters in it that no font of ours can draw."""
+        used = {char for text in self.figure.findobj(Text) for char in text.get_text() if not char.isascii()}
+        fonts = [font_manager.get_font(font_manager.findfont(name)) for name in _fonts()] if used else []
+        return {char for char in used if not any(font.get_char_index(ord(char)) for font in fonts)}
 
 
 @contextmanager
@@ -52,7 +75,7 @@ def house_style() -> Iterator[None]:
         matplotlib.rcParams.update(
             {
                 "text.parse_math": False,
-                "font.family": ["DejaVu Sans", *_installed_cjk_fonts()],
+                "font.family": _fonts(),
                 "font.size": 10,
                 "text.color": INK,
                 "axes.spines.top": False,
@@ -60,36 +83,114 @@ def house_style() -> Iterator[None]:
                 "axes.edgecolor": FAINT,
                 "axes.titlelocation": "left",
                 "axes.titlesize": 11,
+                "axes.titley": 1.0,
                 "axes.axisbelow": True,
                 "grid.color": "#e2e2e2",
                 "legend.frameon": False,
-                "savefig.dpi": 150,
+                "figure.dpi": 150,
+                "figure.constrained_layout.w_pad": 0.1,
+                "svg.hashsalt": "ovbench",
             }
         )
-        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        # Told once, by `Chart.missing_glyphs`.
+        warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         yield
 
 
-def new_figure(title: str, subtitle: str, height_in: float) -> Figure:
-    figure = Figure(figsize=(WIDTH_IN, height_in), layout="constrained")
-    header_in = 0.62
-    figure.get_layout_engine().set(rect=(0, 0, 1, 1 - header_in / height_in))  # type: ignore[union-attr, call-arg]
-    figure.text(0.008, 1 - 0.08 / height_in, title, fontsize=14, fontweight="bold", va="top")
-    figure.text(0.008, 1 - 0.37 / height_in, label(subtitle, 140, 1), color=FAINT, va="top")
+def new_figure(
+    title: str, captions: Sequence[str], body_in: float, legend: Sequence[tuple[Any, str]] = ()
+) -> Figure:
+    """`body_in` is the height for the axes. The heading and the legend get theirs besides."""
+    caption = "\n".join(label(text, _CAPTION_WIDTH, 3) for text in captions if text)
+    names = labels([name for _, name in legend], 58, 2)
+    widest = max((_width(line) for name in names for line in name.split("\n")), default=0)
+    columns = max(1, min(len(names), _LEGEND_WIDTH // (widest + 7)))
+    if sum(_width(name) + 7 for name in names) <= _LEGEND_WIDTH:
+        columns = len(names)
+    name_lines = 1 + max((name.count("\n") for name in names), default=0)
+    header_in = 0.46 + 0.18 * len(caption.splitlines())
+    legend_in = 0.15 + math.ceil(len(names) / columns) * (0.07 + 0.16 * name_lines) if names else 0
+    height_in = header_in + body_in + legend_in
+    figure = Figure(figsize=(WIDTH_IN, height_in))
+    figure.set_layout_engine("constrained", rect=(0, legend_in / height_in, 1, body_in / height_in))
+    figure.text(0.008, 1 - 0.08 / height_in, label(title, 84, 1), fontsize=14, fontweight="bold", va="top")
+    figure.text(0.008, 1 - 0.38 / height_in, caption, color=FAINT, va="top", linespacing=1.25)
+    if names:
+        # Matplotlib before 3.10 hides an entry that starts with an underscore.
+        shown = [f" {name}" if name.startswith("_") else name for name in names]
+        figure.legend([handle for handle, _ in legend], shown, loc="lower center", ncols=columns)
     return figure
+
+
+def grid_shape(panels: int, most_columns: int = 3) -> tuple[int, int]:
+    columns = 2 if panels == 4 else min(most_columns, panels)
+    return math.ceil(panels / columns), columns
+
+
+def panel_grid(figure: Figure, panels: int, most_columns: int = 3, **sharing: Any) -> list[Axes]:
+    grid = list(figure.subplots(*grid_shape(panels, most_columns), squeeze=False, **sharing).flat)
+    for spare in grid[panels:]:
+        spare.remove()
+    return grid[:panels]
+
+
+def first_of(shown: int, total: int, what: str) -> str:
+    return f"The first {shown} of {total:,} {what}; --where chooses others." if total > shown else ""
+
+
+def series_style(number: int) -> dict[str, Any]:
+    """Shape and dashes tell series apart where colour cannot, as in grey print."""
+    if number >= MOST_SERIES:
+        return {"color": MUTED, "marker": ".", "linestyle": "-", "linewidth": 0.8, "zorder": 1}
+    turn, place = divmod(number, len(COLOURS))
+    marker = _MARKERS[(place + 3 * turn) % len(_MARKERS)]
+    return {"color": COLOURS[place], "marker": marker, "linestyle": "--" if turn else "-", "linewidth": 1.8}
+
+
+def axis_title(metric: Metric) -> str:
+    unit = "%" if metric.unit == "share" else metric.unit
+    notes = ", ".join(filter(None, [unit, metric.better and f"{metric.better} is better"]))
+    return f"{metric.title} ({notes})" if notes else metric.title
+
+
+def tick_format(metric: Metric) -> FuncFormatter:
+    scale = 100 if metric.unit == "share" else 1
+    return FuncFormatter(lambda value, _: f"{round(value * scale, 9):,.10g}")
 
 
 def label(text: str, width: int = 28, lines: int = 2) -> str:
     """Wrapped. What is still too long loses its middle, since names differ at their ends."""
-    wrapped = textwrap.wrap(printable(text), width)
+    # A NUL after each wide character makes the wrapping count its two columns.
+    whole = "".join(char + "\0" * (_width(char) - 1) for char in " ".join(printable(text).split()))
+    wrapped = textwrap.wrap(whole, width)
     if len(wrapped) > lines:
-        whole, half = " ".join(wrapped), (width * lines - 3) // 2
-        cut = f"{whole[:half]}...{whole[-half:]}"
+        half = (width * lines - 1) // 2
+        cut = f"{whole[:half]}…{whole[-half:]}" if len(whole) > width * lines else whole
         wrapped = [cut[start : start + width] for start in range(0, len(cut), width)]
-    return "\n".join(wrapped)
+    return "\n".join(wrapped).replace("\0", "")
+
+
+def labels(texts: Sequence[str], width: int = 28, lines: int = 2) -> list[str]:
+    """Like `label`, but texts that differ stay different."""
+    distinct = list(dict.fromkeys(texts))
+    shared = len(os.path.commonprefix(distinct))  # noqa: RUF071
+    attempts = (
+        distinct,
+        [f"…{text[max(0, shared - 8) :]}" for text in distinct],
+        [f"{number}: {text}" for number, text in enumerate(distinct, start=1)],
+    )
+    for attempt in attempts:
+        short = dict(zip(distinct, (label(text, width, lines) for text in attempt), strict=True))
+        if len(set(short.values())) == len(distinct):
+            break
+    return [short[text] for text in texts]
+
+
+def _width(text: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in text)
 
 
 @functools.cache
-def _installed_cjk_fonts() -> list[str]:
+def _fonts() -> list[str]:
     installed = {font.name for font in font_manager.fontManager.ttflist}
-    return [name for name in _CJK_FONTS if name in installed][:1]
+    return ["DejaVu Sans", *[name for name in _FALLBACK_FONTS if name in installed][:3]]

@@ -1,0 +1,117 @@
+"""--where: a result with only some of its rows."""
+
+import operator
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.schema.errors import InputError
+from ovbench.schema.plan import nearest_key
+from ovbench.schema.text import excerpt
+from ovbench.schema.trial import Trial
+
+Test = Callable[[Mapping[str, Any]], bool]
+
+_CONDITION = re.compile(r"\s*([\w-]+)\s*(!=|<=|>=|==?|<|>)(.*)", re.DOTALL)
+_ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_MOST_VALUES_LISTED = 8
+
+
+def flat(row: Mapping[str, Any]) -> dict[str, Any]:
+    """With each OpenVINO property as a key of its own."""
+    return {**(row.get("properties") or {}), **row}
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def checked_key(option: str, key: str, rows: Iterable[Mapping[str, Any]]) -> str:
+    """The row key that the user means, who may spell it as an option: input-tokens."""
+    known = {name for row in rows for name, value in row.items() if not isinstance(value, dict | list)}
+    for spelling in (key, key.replace("-", "_")):
+        if spelling in known:
+            return spelling
+    hint = f"The nearest one is {nearest_key(key, known)}. " if known else ""
+    raise InputError(f'{option}: no row has a key "{excerpt(key)}".', f"{hint}summary.csv has every key.")
+
+
+def select(analysed: Analysed, conditions: Sequence[str]) -> Analysed:
+    """The rows that meet every condition. One about a key that a kind of row lacks does not concern it."""
+    if not conditions:
+        return analysed
+    rows = [flat(row) for row in (*(row.values for row in analysed.rows), *analysed.quality, *analysed.loads)]
+    for condition in conditions:
+        rows = list(filter(_test(condition, rows), rows))
+    return replace(_narrowed(analysed, {row["id"] for row in rows}), selection=tuple(conditions))
+
+
+def _test(condition: str, rows: Sequence[Mapping[str, Any]]) -> Test:
+    if not (parts := _CONDITION.fullmatch(condition)):
+        raise InputError(
+            f'--where "{excerpt(condition)}" is not a condition.',
+            "Write KEY=VALUE, KEY=A,B, KEY!=VALUE or KEY<NUMBER, such as mode=fixed.",
+        )
+    key, relation, wanted = checked_key("--where", parts[1], rows), parts[2], parts[3].strip()
+    holds = _comparison(relation, wanted)
+    concerned = {row["kind"] for row in rows if key in row}
+    values = [row.get(key) for row in rows if row["kind"] in concerned]
+    if not any(map(holds, values)):
+        seen = list(dict.fromkeys(excerpt(_spelled(value), 40) for value in values))
+        listed = ", ".join(seen[:_MOST_VALUES_LISTED]) + (", ..." if len(seen) > _MOST_VALUES_LISTED else "")
+        raise InputError(f'--where "{excerpt(condition)}" leaves no row.', f"The rows have {key}: {listed}.")
+    return lambda row: row["kind"] not in concerned or holds(row.get(key))
+
+
+def _comparison(relation: str, wanted: str) -> Callable[[Any], bool]:
+    if relation in _ORDER:
+        try:
+            bound = float(wanted)
+        except ValueError:
+            raise InputError(
+                f'--where: {relation} compares with a number, and "{excerpt(wanted)}" is none.',
+                "For text, use = or !=.",
+            ) from None
+        return lambda value: is_number(value) and _ORDER[relation](value, bound)
+    # A label may hold a comma of its own.
+    choices = {choice.strip().casefold() for choice in (wanted, *wanted.split(","))}
+    return lambda value: (_spelled(value).casefold() in choices) != (relation == "!=")
+
+
+def _spelled(value: object) -> str:
+    if value is None:
+        return "null"
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _narrowed(analysed: Analysed, ids: set[str]) -> Analysed:
+    parts = {name: _narrowed(part, ids) for name, part in analysed.merged.items()}
+    narrowed = replace(
+        analysed,
+        rows=[row for row in analysed.rows if row["id"] in ids],
+        quality=[row for row in analysed.quality if row["id"] in ids],
+        loads=[row for row in analysed.loads if row["id"] in ids],
+        findings=[
+            finding.model_copy(update={"rows": tuple(own for own in finding.rows if own in ids)})
+            for finding in analysed.findings
+            if not finding.rows or ids.intersection(finding.rows)
+        ],
+        merged=parts,
+    )
+    trials = [trial for part in parts.values() for trial in part.trials] if parts else _trials_of(narrowed)
+    return replace(narrowed, trials=tuple(trials))
+
+
+def _trials_of(part: Analysed) -> list[Trial]:
+    timed = {(row["host"], row.case_id, row.workload_id, row["turn"]) for row in part.rows}
+    others = {(row["host"], row["case"]) for row in (*part.quality, *part.loads)}
+
+    def kept(trial: Trial) -> bool:
+        host = part.record.hosts[trial.host_id].name
+        if trial.workload_id in part.record.workloads:
+            return (host, trial.case_id, trial.workload_id, trial.turn) in timed
+        return (host, part.case_names[trial.case_id]) in others
+
+    return list(filter(kept, part.trials))

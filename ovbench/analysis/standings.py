@@ -1,0 +1,194 @@
+"""Each case in one figure over the work that the cases share, and its speed-up over the baseline."""
+
+import statistics
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.conditions import case_namer, conditions, marked
+from ovbench.analysis.intervals import CONFIDENCE, interval
+from ovbench.analysis.matching import Match, Side, matches_within
+from ovbench.analysis.metrics import METRICS
+from ovbench.analysis.ratios import Ratio, ratio_of, verdict_on
+from ovbench.analysis.rows import Row, group_rows
+from ovbench.analysis.same_work import COMPARED_KEYS, is_imported, lengths
+from ovbench.schema.case import NAMED_PROPERTIES, Case
+from ovbench.schema.comparison import Criteria, Verdict
+from ovbench.schema.errors import InputError
+from ovbench.schema.text import excerpt
+
+_PLACEMENT = {NAMED_PROPERTIES["core_type"], NAMED_PROPERTIES["pinning"]}
+
+Work = tuple[str, str, int]
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float | None
+    high: float | None
+    over_processes: bool
+    """Otherwise the interval is within one process, and too narrow."""
+
+
+@dataclass(frozen=True)
+class SpeedUp:
+    """Above 1 is better, also for a time."""
+
+    times: float
+    low: float | None
+    high: float | None
+    verdict: Verdict
+    paired: bool
+
+
+@dataclass
+class Standing:
+    """One case on one host."""
+
+    name: str
+    side: Side
+    """Holds only the rows that its figures rest on."""
+    ranked: bool
+    """Whether those rows are the work that the cases share. If not, its figures compare with no other's."""
+    figures: dict[str, Estimate]
+    baseline: "Standing | None" = None
+    """None for a baseline."""
+    speed_ups: dict[str, SpeedUp] = field(default_factory=dict)
+
+    @property
+    def first(self) -> dict[str, Any]:
+        return self.side.rows[0].values
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(code for row in self.side.rows for code in row["warnings"]))
+
+    def is_estimated(self, key: str) -> bool:
+        return any(key in row["estimates"] for row in self.side.rows)
+
+
+def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standing]:
+    measured = [row for row in analysed.rows if row.readings]
+    groups = [_measured_alike(own) for own in group_rows(measured, "host", "case")]
+    shared = _shared_work(groups)
+    name = case_namer(row.values for row in measured)
+    standings = {}
+    for own in groups:
+        rows = [row for row in own if _work(row) in shared]
+        ranked, first = len(rows) >= len(shared), own[0].values
+        side = Side(first["case"], analysed.part_of(first), rows if ranked else own)
+        standings[_place(side)] = Standing(marked(name(first), conditions(first)), side, ranked, {})
+    for key in COMPARED_KEYS:
+        _add_figures(list(standings.values()), key)
+    if len(standings) > 1:
+        rows = [row for standing in standings.values() for row in standing.side.rows]
+        matches = matches_within(replace(analysed, rows=rows), baseline)
+        # As in `compare`: the more cases meet the baseline, the wider each interval.
+        confidence = 1 - (1 - CONFIDENCE) / len(matches)
+        for match in matches:
+            base, own_standing = standings[_place(match.a)], standings[_place(match.b)]
+            own_standing.baseline = base
+            found = {key: speed_up(own_standing, base, key, confidence) for key in COMPARED_KEYS}
+            own_standing.speed_ups = {key: gain for key, gain in found.items() if gain}
+    elif baseline is not None and not any(baseline in (row["label"], row["case"]) for row in measured):
+        raise InputError(
+            f'no case with timings is called "{excerpt(baseline)}".',
+            "Leave out --baseline: speed-ups need two cases that were timed.",
+        )
+    return list(standings.values())
+
+
+def speed_up(one: Standing, over: Standing, key: str, confidence: float = CONFIDENCE) -> SpeedUp | None:
+    """By the statistics of `ovbench compare`. None where the two did no work alike."""
+    match = Match(over.side, one.side)
+    if not (pairs := [(a, b) for a, b in match.row_pairs if a[key] and b[key]]):
+        return None
+    ratio = ratio_of(pairs, key, confidence, paired=match.paired, alternated=match.alternated)
+    verdict = verdict_on(ratio, key, Criteria().margin)
+    gain = ratio if METRICS[key].better == "higher" else _inverted(ratio)
+    return SpeedUp(gain.value, gain.low, gain.high, verdict, ratio.paired)
+
+
+def quality_of(analysed: Analysed, standing: Standing) -> list[dict[str, Any]]:
+    """The scores of this very case; else of one that differs only in what does not change the model."""
+    first = standing.first
+    own = [row for row in analysed.quality if (row["host"], row["case"]) == (first["host"], first["case"])]
+    wanted = _computation(standing.side.rows[0].case)
+    return own or [row for row in analysed.quality if _computation(analysed.case_of(row)) == wanted]
+
+
+def accuracy_exam(scores: dict[str, Any]) -> tuple[str, float | None]:
+    """Accuracies compare only on the same items of one task."""
+    return scores["acc_task"], scores["tasks"][scores["acc_task"]].get("items")
+
+
+def _computation(case: Case) -> tuple[object, ...]:
+    properties = {key: value for key, value in case.properties.items() if key not in _PLACEMENT}
+    return case.model.content_hash or case.model, case.device, properties, case.lora, case.python
+
+
+def _inverted(ratio: Ratio) -> Ratio:
+    return replace(
+        ratio, a=ratio.b, b=ratio.a, low=ratio.high and 1 / ratio.high, high=ratio.low and 1 / ratio.low
+    )
+
+
+def _place(side: Side) -> tuple[str, str]:
+    return side.rows[0]["host"], side.rows[0]["case"]
+
+
+def _work(row: Row) -> Work:
+    # Another tool's prompts are unknown, so their names do not show that two are the same.
+    return (
+        row["workload"],
+        f"{row['source']} {lengths(row)}" if is_imported(row) else row["mode"],
+        row["turn"],
+    )
+
+
+def _measured_alike(rows: Sequence[Row]) -> list[Row]:
+    """The later turns of a conversation are warm, and are not pooled with the first."""
+    first = conditions(rows[0].values)
+    return [row for row in rows if conditions(row.values) == first]
+
+
+def _shared_work(groups: Sequence[Sequence[Row]]) -> set[Work]:
+    """All that is common to the cases which did the most widely done workload."""
+    done = Counter(_work(row) for own in groups for row in own)
+    if not done:
+        return set()
+    widest = done.most_common(1)[0][0]
+    return set.intersection(*(works for own in groups if widest in (works := set(map(_work, own)))))
+
+
+def _add_figures(standings: Sequence[Standing], key: str) -> None:
+    known = [[row for row in standing.side.rows if row[key]] for standing in standings]
+    ranked = [
+        set(map(_work, rows)) for one, rows in zip(standings, known, strict=True) if one.ranked and rows
+    ]
+    shared = set.intersection(*ranked) if ranked else set()
+    for standing, rows in zip(standings, known, strict=True):
+        if used := [row for row in rows if not standing.ranked or _work(row) in shared]:
+            standing.figures[key] = _estimate(used, key)
+
+
+def _estimate(rows: Sequence[Row], key: str) -> Estimate:
+    """The geometric mean of the rows' medians. A round is one sample; with a single one, a repeat is."""
+    value = statistics.geometric_mean(row[key] for row in rows)
+    over_processes = all(row["processes"] > 1 for row in rows)
+    samples: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for number, row in enumerate(rows):
+        for reading in row.readings:
+            if figure := reading.figures[key]:
+                samples[reading.trial.round if over_processes else reading.trial.repeat][number].append(
+                    figure
+                )
+    means = [
+        statistics.geometric_mean(map(statistics.median, by_row.values()))
+        for by_row in samples.values()
+        if len(by_row) == len(rows)
+    ]
+    return Estimate(value, *interval([means], value), over_processes)

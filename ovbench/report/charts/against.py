@@ -1,0 +1,171 @@
+"""One key of the rows against another: lines over a number that was set, bars over names, or a scatter."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from ovbench.analysis.conditions import case_namer, conditions, marked
+from ovbench.analysis.metrics import Metric
+from ovbench.analysis.selection import is_number
+from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
+from ovbench.report.charts.facets import Panels, Point, arranged, in_a_title, is_setting, metric_of, words
+from ovbench.report.charts.style import (
+    COLOURS,
+    MOST_PANELS,
+    MOST_SERIES,
+    Chart,
+    axis_title,
+    first_of,
+    grid_shape,
+    label,
+    new_figure,
+    panel_grid,
+    series_style,
+    tick_format,
+)
+
+_MOST_LINES = 60
+_MOST_OWN_TICKS = 10
+_LOG_RANGE = 16
+
+
+def chart_against(points: Sequence[Point], x: str, y: str, hue: str | None, caption: str) -> Chart | None:
+    points = [point for point in points if point.get(x) is not None and point.get(y) is not None]
+    if not points:
+        return None
+    title = f"{metric_of(y).title} by {in_a_title(metric_of(x))}"
+    if not all(is_number(point[x]) for point in points):
+        return _bars(title, points, x, y, hue, caption)
+    if is_setting(x, points):
+        return _lines(title, arranged(points, [x], hue), x, y, caption, joined=True)
+    name, series = case_namer(points, short=True), defaultdict(list)
+    for point in points:
+        series[marked(words(point, [hue]) if hue else name(point), conditions(point))].append(point)
+    return _lines(title, {"": series}, x, y, caption, joined=False)
+
+
+def series_legend(names: Sequence[str], **style: Any) -> list[tuple[Any, str]]:
+    entries = [(Line2D([], [], **series_style(number) | style), name) for number, name in enumerate(names)]
+    if len(names) > MOST_SERIES:
+        entries[MOST_SERIES:] = [(entries[MOST_SERIES][0], f"{len(names) - MOST_SERIES:,} others")]
+    return entries
+
+
+def _interval_key(points: Sequence[Point], y: str) -> list[tuple[Any, str]]:
+    return whisker_key({point["interval_basis"] == "processes" for point in points if point.get(f"{y}_low")})
+
+
+def _warned(points: Sequence[Point], y: str) -> str:
+    notes = [
+        "Some of these rows have a warning or error in the findings." * any(p["warnings"] for p in points),
+        "Some figures are estimates." * any(y in (point.get("estimates") or ()) for point in points),
+    ]
+    return " ".join(filter(None, notes))
+
+
+def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: bool) -> Chart:
+    panels, metric = dict(list(every.items())[:MOST_PANELS]), metric_of(y)
+    figures: dict[str, list[float]] = defaultdict(list)
+    for series in panels.values():
+        for name, own in series.items():
+            figures[name] += [point[y] for point in own]
+    names = list(figures)
+    if len(names) > MOST_SERIES:
+        names.sort(key=lambda name: -max(figures[name]) if metric.better == "higher" else min(figures[name]))
+    numbers = {name: number for number, name in enumerate(names[:_MOST_LINES] if joined else names)}
+    points = [p for series in panels.values() for name in series if name in numbers for p in series[name]]
+    plain = {} if joined else {"linestyle": ""}
+    legend = series_legend(list(numbers), **plain) if any(names) else []
+    notes = [
+        _shared_work(points, x),
+        _warned(points, y),
+        first_of(len(panels), len(every), "panels"),
+        f"The best {MOST_SERIES} of {len(names):,} series are named." * (len(names) > MOST_SERIES),
+    ]
+    lines, columns = grid_shape(len(panels))
+    body_in = 4.4 if len(panels) == 1 else 0.5 + 3.0 * lines
+    figure = new_figure(
+        title, [caption, " ".join(filter(None, notes))], body_in, [*legend, *_interval_key(points, y)]
+    )
+    grid = panel_grid(figure, len(panels), sharey=True)
+    for number, (axes, (heading, series)) in enumerate(zip(grid, panels.items(), strict=True)):
+        for name in sorted(series.keys() & numbers.keys(), key=numbers.__getitem__, reverse=True):
+            _draw_series(axes, series[name], x, y, series_style(numbers[name]) | plain, numbers[name])
+        _scale_x(axes, sorted({p[x] for own in series.values() for p in own}), metric_of(x), columns, joined)
+        axes.set_title(label(heading, 108 // columns))
+        axes.set_ylabel(label(axis_title(metric), 50 if len(grid) == 1 else 30) * (number % columns == 0))
+        axes.yaxis.set_major_formatter(tick_format(metric))
+        axes.grid(axis="y")
+    values = [point[y] for point in points]
+    top = min(max(point.get(f"{y}_high") or point[y] for point in points), 1.4 * max(values))
+    grid[0].set_ylim(min(0, 1.08 * min(values)), 1.06 * max(top, *values, 0) or 1)
+    return Chart(title, figure)
+
+
+def _shared_work(points: Sequence[Point], x: str) -> str:
+    """Where one panel holds all, no title says what was asked."""
+    shared = [
+        words(points[0], [key])
+        for key in ("prompt_id", "mode")
+        if x != key and len({point.get(key) for point in points}) == 1 and points[0].get(key)
+    ]
+    return f"Medians for {', '.join(shared)}." if shared else ""
+
+
+def _draw_series(
+    axes: Axes, points: Sequence[Point], x: str, y: str, style: dict[str, Any], number: int
+) -> None:
+    points = sorted(points, key=lambda point: point[x])
+    axes.plot([point[x] for point in points], [point[y] for point in points], **style)
+    spans = [(p[x], p[f"{y}_low"], p[f"{y}_high"]) for p in points if p.get(f"{y}_low")]
+    if spans and number < MOST_SERIES:
+        places, lows, highs = zip(*spans, strict=True)
+        axes.vlines(places, lows, highs, color=style["color"], linewidth=1.2)
+
+
+def _scale_x(axes: Axes, values: Sequence[float], metric: Metric, columns: int, was_set: bool) -> None:
+    if was_set and values[0] > 0 and values[-1] >= _LOG_RANGE * values[0] and len(values) > 2:
+        axes.set_xscale("log", base=2)
+        axes.minorticks_off()
+    logarithmic = axes.get_xscale() == "log"
+    if was_set and len(values) <= _MOST_OWN_TICKS:
+        # The values that were set are the ticks, but for those too close to the one before.
+        places = axes.xaxis.get_transform().transform(values)
+        ticks = [0]
+        for index, place in enumerate(places):
+            if place - places[ticks[-1]] > (places[-1] - places[0]) * columns / 22:
+                ticks.append(index)
+        axes.set_xticks([values[index] for index in ticks])
+    axes.xaxis.set_major_formatter(tick_format(metric))
+    axes.set_xlabel(label(axis_title(metric) + ", log scale" * logarithmic, 110 // columns))
+
+
+def _bars(title: str, points: Sequence[Point], x: str, y: str, hue: str | None, caption: str) -> Chart:
+    """Where there are too many panels or series for colours, they become part of the bars' names."""
+    panels = arranged(points, [x], hue)
+    series = list(dict.fromkeys(name for own in panels.values() for name in own))
+    coloured = len(series) <= len(COLOURS)
+    groups: dict[str, list[tuple[int, Point]]] = defaultdict(list)
+    for heading, own in panels.items():
+        for name, members in own.items():
+            for point in members:
+                group = marked(words(point, [x]), filter(None, ["" if coloured else name, heading]))
+                groups[group].append((series.index(name) if coloured else 0, point))
+    shown = dict(list(groups.items())[: MOST_BARS // max(map(len, groups.values())) or 1])
+    bars = [
+        [Bar(p[y], COLOURS[number], p.get(f"{y}_low"), p.get(f"{y}_high")) for number, p in own[:MOST_BARS]]
+        for own in shown.values()
+    ]
+    drawn = [point for own in shown.values() for _, point in own]
+    legend = [swatch(colour, name or "the rest") for name, colour in zip(series, COLOURS, strict=False)]
+    notes = [_shared_work(drawn, x), _warned(drawn, y), first_of(len(shown), len(groups), "groups")]
+    return bar_chart(
+        title,
+        [caption, " ".join(filter(None, notes))],
+        list(shown),
+        [Panel(metric_of(y), bars)],
+        [*(legend if coloured and any(series) else []), *_interval_key(drawn, y)],
+    )

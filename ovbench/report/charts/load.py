@@ -1,0 +1,87 @@
+"""Latency against throughput, as the load rises."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from ovbench.analysis.conditions import conditions, marked
+from ovbench.analysis.load import curve_name, curves
+from ovbench.analysis.metrics import Metric
+from ovbench.report.charts.against import series_legend
+from ovbench.report.charts.style import (
+    INK,
+    MOST_SERIES,
+    Chart,
+    axis_title,
+    first_of,
+    new_figure,
+    series_style,
+    tick_format,
+)
+
+_THROUGHPUT = Metric("total_tok_s", "Throughput of all requests", "tokens/s", "higher")
+_LATENCIES = (
+    Metric("ttft_p50_ms", "Time to first token, median", "ms", "lower"),
+    Metric("tpot_p50_ms", "Time per output token, median", "ms", "lower"),
+    Metric("ttft_p99_ms", "Time to first token, 99th percentile", "ms", "lower"),
+    Metric("tpot_p99_ms", "Time per output token, 99th percentile", "ms", "lower"),
+)
+_MOST_ANNOTATED = 4
+_MOST_CURVES = 60
+
+
+def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
+    rows = [row for row in rows if row.get("total_tok_s")]
+    if not rows:
+        return None
+    by_rate, every = {not row["concurrency"] for row in rows}, curves(rows)
+    shown = every[:_MOST_CURVES]
+    names = [
+        marked(
+            curve_name(first, rows) or first["case"],
+            [*conditions(first), *(["by rate"] if len(by_rate) > 1 and first["rate"] else [])],
+        )
+        for first, *_ in shown
+    ]
+    annotated = len(shown) <= _MOST_ANNOTATED
+    legend = series_legend(names)
+    if any(row.get("meets_slo") is False for row in rows):
+        hollow = Line2D([], [], marker="o", linestyle="", color=INK, markerfacecolor="white")
+        legend.append((hollow, "misses the SLO"))
+    levels = " or ".join("requests a second (/s)" if rate else "concurrent users" for rate in sorted(by_rate))
+    notes = [
+        f"Points are marked with the {levels}." if annotated else "The load rises along each line.",
+        "Some of these rows have a warning or error in the findings." * any(row["warnings"] for row in rows),
+        "*: too few requests for this percentile."
+        * (annotated and any(row["too_few_samples"] for row in rows)),
+        "Some percentiles rest on too few requests."
+        * (not annotated and any(row["too_few_samples"] for row in rows)),
+        first_of(len(shown), len(every), "cases"),
+    ]
+    title = "Latency against throughput under load"
+    figure = new_figure(title, [caption, " ".join(filter(None, notes))], 6.0, legend)
+    for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _LATENCIES, strict=True):
+        for number, curve in enumerate(shown):
+            _draw_curve(axes, [row for row in curve if row.get(metric.key)], metric.key, number, annotated)
+        axes.set_title(metric.title)
+        axes.set_ylabel("ms, lower is better")
+        axes.set_xlabel(axis_title(_THROUGHPUT) if "p99" in metric.key else "")
+        axes.set_xlim(0, 1.08 * max(row["total_tok_s"] for row in rows))
+        axes.set_ylim(0, 1.15 * max(row.get(metric.key) or 0 for row in rows) or 1)
+        axes.yaxis.set_major_formatter(tick_format(metric))
+        axes.grid()
+    return Chart(title, figure)
+
+
+def _draw_curve(axes: Axes, rows: Sequence[dict[str, Any]], key: str, number: int, annotated: bool) -> None:
+    style = series_style(number)
+    axes.plot([row["total_tok_s"] for row in rows], [row[key] for row in rows], **style)
+    if number < MOST_SERIES and (missed := [row for row in rows if row.get("meets_slo") is False]):
+        hollow = style | {"linestyle": "", "markerfacecolor": "white"}
+        axes.plot([row["total_tok_s"] for row in missed], [row[key] for row in missed], **hollow)
+    for row in rows if annotated else ():
+        level = str(row.get("concurrency") or f"{row['rate']:g}/s") + "*" * (key in row["too_few_samples"])
+        place = {"xy": (row["total_tok_s"], row[key]), "xytext": (-4, 5), "textcoords": "offset points"}
+        axes.annotate(level, ha="right", fontsize=9, color=style["color"], in_layout=False, **place)

@@ -1,0 +1,79 @@
+"""What a report says, in whatever form it is shown."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.same_work import COMPARED_KEYS
+from ovbench.analysis.standings import Standing, standings_of
+from ovbench.report.conclusion import conclude
+from ovbench.report.load import load_legend, load_tables
+from ovbench.report.quality import quality_legend, quality_tables
+from ovbench.report.standings import standings_legend, standings_table
+from ovbench.report.summary import Table, case_table, legend, timing_table
+
+COMPARISON = "Cases compared"
+
+
+@dataclass(frozen=True)
+class Section:
+    title: str
+    tables: list[Table]
+    legend: str
+
+
+class Report:
+    def __init__(self, analysed: Analysed, baseline: str | None = None) -> None:
+        self.analysed = analysed
+        self.standings = standings_of(analysed, baseline)
+        self.conclusion = conclude(analysed, self.standings, baseline_chosen=baseline is not None)
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        analysed, rows, sections = self.analysed, self.analysed.rows, []
+        if len(self.standings) > 1:
+            tables = [standings_table(analysed, self.standings)]
+            sections.append(Section(COMPARISON, tables, standings_legend(self.standings)))
+        if rows:
+            sections.append(Section("Speed", [case_table(rows), timing_table(rows)], legend(rows)))
+        if analysed.quality:
+            sections.append(Section("Quality", quality_tables(analysed), quality_legend(analysed)))
+        if analysed.loads:
+            sections.append(Section("Under load", load_tables(analysed), load_legend(analysed)))
+        return sections
+
+    def as_json(self, folder: object) -> dict[str, Any]:
+        return {
+            "results": str(folder),
+            "rows": self.analysed.all_rows,
+            "findings": [finding.model_dump(mode="json") for finding in self.analysed.findings],
+            "conclusion": self.conclusion,
+            "standings": self.standing_rows,
+        }
+
+    @property
+    def standing_rows(self) -> list[dict[str, Any]]:
+        return [_standing_row(standing) for standing in self.standings]
+
+
+def _standing_row(standing: Standing) -> dict[str, Any]:
+    base = standing.baseline
+    values = {
+        **{key: standing.first[key] for key in ("host", "case", "label", "source")},
+        "ranked": standing.ranked,
+        "baseline_host": base and base.first["host"],
+        "baseline": base and base.first["case"],
+    }
+    for key in COMPARED_KEYS:
+        figure, gain = standing.figures.get(key), standing.speed_ups.get(key)
+        values |= {
+            key: figure and figure.value,
+            f"{key}_low": figure and figure.low,
+            f"{key}_high": figure and figure.high,
+            f"{key}_speedup": gain and gain.times,
+            f"{key}_speedup_low": gain and gain.low,
+            f"{key}_speedup_high": gain and gain.high,
+            f"{key}_verdict": gain and gain.verdict,
+        }
+    return values | {"rows": [row["id"] for row in standing.side.rows]}

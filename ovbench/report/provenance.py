@@ -1,0 +1,81 @@
+"""Where figures come from: machine, versions, models, and how to measure them again."""
+
+from collections.abc import Iterable
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.schema.machine import Host
+from ovbench.schema.record import RunRecord
+from ovbench.schema.text import counted, shell_line
+
+_MOST_IN_A_CAPTION = 3
+
+
+def provenance(part: Analysed) -> dict[str, str]:
+    """By heading. What an imported file does not say is left out."""
+    record = part.record
+    facts = {"Started": record.started_at}
+    for host in record.hosts.values():
+        facts[f"Host {host.name}"] = _machine(host)
+    for number, environment in enumerate(record.environments.values(), start=1):
+        suffix = f" {number}" if len(record.environments) > 1 else ""
+        facts[f"Versions{suffix}"] = ", ".join(
+            f"{name} {version}" for name, version in environment.versions.items()
+        )
+        facts[f"Devices{suffix}"] = "; ".join(
+            f"{device.name}: {device.full_name}" + (f", driver {device.driver}" if device.driver else "")
+            for device in environment.devices
+        )
+        facts[f"Environment{suffix}"] = shell_line(
+            f"{key}={text}" for key, text in environment.variables.items()
+        )
+    facts["Models"] = "; ".join(
+        dict.fromkeys(
+            _known([model.source, model.weights, model.revision and f"revision {model.revision[:12]}"])
+            for model in (case.model for case in record.cases.values())
+        )
+    )
+    servers = [row for row in part.all_rows if row.get("server")]
+    facts["Servers"] = "; ".join(
+        dict.fromkeys(_known([row["model"], row["server"], row.get("server_version")]) for row in servers)
+    )
+    return {heading: fact for heading, fact in facts.items() if fact}
+
+
+def reproduction(record: RunRecord) -> dict[str, str]:
+    """The command; and the plan itself where there was none, or where it was in a file of its own."""
+    ways = {"Command": shell_line(record.command)} if record.command else {}
+    if record.plan and (not record.command or "sweep" in record.command[1:3]):
+        settings = record.plan.model_dump(mode="json", exclude_defaults=True)
+        arguments = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+        ways["In Python"] = f"ovbench.run(ovbench.Plan({arguments}))"
+    return ways
+
+
+def caption(analysed: Analysed) -> str:
+    """One line for a chart that is shown without its report: what all of its rows have in common."""
+    rows, record = analysed.all_rows, analysed.record
+    shared = [
+        values.pop()
+        for key in ("label", "weights", "device")
+        if len(values := {row[key] for row in rows}) == 1
+    ]
+    # Our machine and OpenVINO say nothing about a server.
+    local = any(case.model.format != "server" for case in record.cases.values())
+    machines = list(dict.fromkeys(host.cpu for host in record.hosts.values() if host.cpu and local))
+    if len(machines) > _MOST_IN_A_CAPTION:
+        machines = [counted(len(record.hosts), "host")]
+    versions = dict.fromkeys(each.versions.get("openvino") for each in record.environments.values())
+    runtimes = [f"OpenVINO {version.partition('-')[0]}" for version in versions if version and local]
+    runtimes += dict.fromkeys(row["server"] for row in rows if row.get("server") not in (None, "plain"))
+    only = f"only {' and '.join(analysed.selection)}" if analysed.selection else None
+    return _known([*shared, *machines, *runtimes, only])
+
+
+def _machine(host: Host) -> str:
+    cores = counted(host.logical_cores, "logical core") if host.logical_cores else None
+    memory = f"{host.memory_mb / 1024:.0f} GiB" if host.memory_mb else None
+    return _known([host.cpu, cores, memory, host.os]) or "not recorded"
+
+
+def _known(facts: Iterable[str | None]) -> str:
+    return ", ".join(filter(None, facts))
