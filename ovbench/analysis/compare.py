@@ -32,7 +32,7 @@ class Outcome:
     comparisons: list[Comparison]
     differences: Differences
     output_changed: bool | None
-    """None where a side has no text."""
+    """None where a side has no text to compare."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
         pairs = match.row_pairs
         differences = _differences(match) if pairs else {}
         comparisons = list(_comparisons(match, pairs, len(matches), criteria.margin))
-        with_text = [(a, b) for a, b in pairs if a.samples and b.samples]
+        with_text = [(a, b) for a, b in pairs if _has_own_text(a) and _has_own_text(b)]
         changed = [(a, b) for a, b in with_text if _output(a) != _output(b)]
         outcomes.append(
             Outcome(
@@ -179,6 +179,11 @@ def _facts(side: Side) -> dict[str, str]:
     }
 
 
+def _has_own_text(row: Row) -> bool:
+    """A server that forbids end tokens writes other text by design."""
+    return bool(row.samples) and row["length_forced_by"] != "masked_eos"
+
+
 def _output(row: Row) -> str:
     # Text, since two models need not share token ids.
     return str(row["text"])
@@ -203,10 +208,21 @@ def _caveats(match: Match, pairs: Sequence[tuple[Row, Row]], differences: Differ
             "ran, or on which machine.",
             "Check that the machine and the model were the same.",
         )
+    if other_clock := [b for a, b in pairs if {a["clock"], b["clock"]} == {"runtime", "client"}]:
+        yield not_comparable(
+            other_clock,
+            "differ in clock: a server is timed by its client, so its TTFT includes HTTP and tokenizing.",
+            "Allow a few milliseconds for that in TTFT. Decode speed is hardly touched.",
+        )
+    if estimated := [row for pair in pairs for row in pair if set(COMPARED_KEYS) & set(row["estimates"])]:
+        yield not_comparable(
+            estimated,
+            f"are compared by an estimate on {naming(estimated)}: a server's chunks were not single tokens.",
+            "Do not trust a close call. Longer outputs make the estimate better.",
+        )
     for key, what in (
         ("cache", "cache state"),
-        ("streamed", "streaming"),
-        ("clock", "clock"),
+        *([] if other_clock else [("streamed", "streaming")]),
         ("input_tokens", "input length"),
     ):
         if unlike := [b for a, b in pairs if None not in (a[key], b[key]) and a[key] != b[key]]:

@@ -30,7 +30,7 @@ def notes(outcome: Outcome) -> list[str]:
     if outcome.output_changed is None and not outcome.comparisons:
         return ["Nothing was finished on both sides."]
     changes = "; ".join(f"{what}: {a} -> {b}" for what, (a, b) in outcome.differences.items())
-    output = {True: "changed", False: "identical", None: "not known"}[outcome.output_changed]
+    output = {True: "changed", False: "identical", None: "not compared"}[outcome.output_changed]
     none = (
         "none that is known"
         if outcome.output_changed is None

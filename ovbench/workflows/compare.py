@@ -78,6 +78,13 @@ def _compare_stored(
     parts: Sequence[tuple[str | None, str]], criteria: Criteria
 ) -> tuple[Compared, Path | None]:
     results = [read_results(place) for _, place in parts]
+    for result, (_, place) in zip(results, parts, strict=True):
+        analysed = analysis_of(result)
+        if not analysed.rows and (analysed.quality or analysed.loads):
+            raise InputError(
+                f"{place} holds {'scores' if analysed.quality else 'a load test'}, but no speeds to compare.",
+                "Give the result of `ovbench run`, or see these side by side with `ovbench report`.",
+            )
     if len(results) == 1:
         return _compare_within(results[0], criteria), results[0].folder
     if criteria.baseline:

@@ -23,7 +23,7 @@ from ovbench.workflows.servers import runtime_for
 WARM_UP_TOKENS = 4
 _LOAD_ATTEMPTS = 2
 
-Stage = Literal["load", "warm-up", "generate"]
+Stage = Literal["load", "warm-up", "generate", "score"]
 
 
 @dataclass(frozen=True)

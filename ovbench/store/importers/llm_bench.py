@@ -17,6 +17,8 @@ from ovbench.store.importers.llm_bench_files import Run
 # The whole call is a little longer than its steps, and a spreadsheet may have rounded both.
 _STEP_TOLERANCE = 0.1
 _SMALLEST_CACHE_BLOCK = 16
+# A CPU needs the time of a decode step to read 5 to 10 tokens of a prompt.
+_QUICK_TOKENS_PER_STEP = 20
 
 
 def llm_bench_entries(runs: Sequence[Run], path: Path) -> list[Entry]:
@@ -144,6 +146,12 @@ def _false_throughput(line: Iteration, tpot_ms: float | None) -> float | None:
     return None
 
 
+def _started_quickly(line: Iteration) -> bool:
+    figures = _figures(line, history_tokens=0)
+    steps = figures["input_tokens"] / _QUICK_TOKENS_PER_STEP
+    return figures.get("ttft_ms", math.inf) < steps * figures.get("tpot_ms", math.inf)
+
+
 def _looks_cached(lines: Sequence[Iteration]) -> bool:
     """The same output every time, as from an unaltered prompt, and a far quicker start than at first."""
     warm_up, *later = [line for line in lines if line.chat_idx is None or line.prompt_idx == 0] or lines
@@ -152,5 +160,6 @@ def _looks_cached(lines: Sequence[Iteration]) -> bool:
         and bool(later)
         and warm_up.input_size // warm_up.batch_size >= _SMALLEST_CACHE_BLOCK
         and all(line.result_md5 == warm_up.result_md5 for line in later)
+        and all(map(_started_quickly, later))
         and all(2 * (line.first_latency or math.inf) < (warm_up.first_latency or 0) for line in later)
     )

@@ -35,9 +35,7 @@ def json_run(report: Mapping[str, Any], path: Path) -> Run:
             pass
         case _:
             raise InputError(f"{path} lacks the metadata or the results of an llm_bench report.", AS_WRITTEN)
-    loading = {
-        key: process.get(key, process.get(_column(key))) for key in ("compile_time", "compile_max_rss_mem")
-    }
+    loading = {key: process.get(key) for key in ("compile_time", "compile_max_rss_mem")}
     run = []
     for number, result in enumerate(results, start=1):
         place = f"{path}, result {number}"

@@ -1,6 +1,0 @@
-"""ovbench llm-bench"""
-
-
-def llm_bench(*words: str) -> int:
-    """Not built."""
-    raise NotImplementedError

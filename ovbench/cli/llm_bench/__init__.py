@@ -1,0 +1,13 @@
+"""ovbench llm-bench"""
+
+from ovbench.cli.llm_bench.flags import parse_flags
+
+
+def llm_bench(*words: str) -> int:
+    """Run with the flags of llm_bench, and write its reports."""
+    flags = parse_flags(words)
+    if flags is None:
+        return 0
+    from ovbench.cli.llm_bench.execute import execute_flags
+
+    return execute_flags(flags)

@@ -1,0 +1,109 @@
+"""Run the plan, and leave behind what llm_bench would."""
+
+import contextlib
+import os
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+
+from ovbench.cli.console import print_text, progress_display
+from ovbench.cli.invocation import command_line
+from ovbench.cli.llm_bench.translate import FLAG_NAMES, heading_of, to_plan
+from ovbench.cli.show import report_and_show, show_findings
+from ovbench.report.llm_bench.files import csv_report, json_report, text_files
+from ovbench.report.llm_bench.iterations import Line, report_lines
+from ovbench.report.llm_bench.log import log_lines
+from ovbench.report.results import analysis_of
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.plan import split_label
+from ovbench.worker.supervisor import GENAI_RUNTIME
+from ovbench.workflows.rendering import chat_renderer
+from ovbench.workflows.run import execute
+
+_OUR_OPTIONS = {f"--{key.replace('_', '-')}": flag for key, flag in FLAG_NAMES.items() if key != "set"} | {
+    "--mode eos": "--end_token_stopping",
+    "Leave out --raw": "Add --apply_chat_template",
+}
+_OUR_WORDS = re.compile(f"(?:{'|'.join(_OUR_OPTIONS)})(?![\\w-])")
+
+
+def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME) -> int:
+    plan = to_plan(flags)
+    _check_destinations(flags)
+    with progress_display() as progress, _errors_in_its_words():
+        results = execute(
+            plan,
+            out=flags.out,
+            resume=flags.resume,
+            command=command_line.get(),
+            progress=progress,
+            runtime=runtime,
+        )
+    analysed = analysis_of(results)
+    with chat_renderer(analysed.record, split_label(flags.model)[1], runtime) as render:
+        lines = report_lines(analysed, heading_of(flags), flags.memory_consumption, render)
+    _write_files(flags, lines, results.folder)
+    if flags.json:
+        report_and_show(results, as_json=True)
+    else:
+        results.write_report()
+        # Scripts read stdout, so it has nothing but llm_bench's lines.
+        print_text("\n".join(log_lines(lines)))
+        findings = [one.model_copy(update={"remedy": _in_its_words(one.remedy)}) for one in analysed.findings]
+        show_findings(findings, stderr=True)
+        print_text(f"\nResults: {results.folder}\nReport:  {results.folder / 'report.html'}", stderr=True)
+    return 0 if results.ok else 1
+
+
+def _in_its_words(advice: str) -> str:
+    """Advice names the options of `ovbench run`, which this command does not take."""
+    return _OUR_WORDS.sub(lambda found: _OUR_OPTIONS[found[0]], advice)
+
+
+@contextlib.contextmanager
+def _errors_in_its_words() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(error.cause, _in_its_words(error.fix)) from error
+
+
+def _check_destinations(flags: Namespace) -> None:
+    """Before measuring, so that an hour's run does not end on a mistyped folder."""
+    files = [file for file in (flags.report, flags.report_json) if file]
+    inputs = [*(flags.prompt_file or ()), flags.load_config, flags.cb_config, flags.model]
+    taken = [os.path.realpath(name) for name in filter(None, inputs)]
+    for file in files:
+        if os.path.realpath(file) in taken:
+            raise InputError(f"the report {file} would overwrite another file of this run.", "Rename it.")
+        taken.append(os.path.realpath(file))
+        if os.path.isdir(file):  # noqa: PTH112
+            raise InputError(f"the report {file} is a folder.", "Give it a file name.")
+        _check_writable(file, file if os.path.exists(file) else None)  # noqa: PTH110
+    if flags.output_dir:
+        _check_writable(flags.output_dir / "file", None)
+
+
+def _check_writable(file: Path, existing: Path | None) -> None:
+    place = existing or next(folder for folder in file.absolute().parents if os.path.exists(folder))  # noqa: PTH110
+    if not os.access(place, os.W_OK) or not (existing or place.is_dir()):
+        raise InputError(f"cannot write to {place}.", "Give -r, -rj and -od a place that can be written.")
+
+
+def _write_files(flags: Namespace, lines: list[Line], result_folder: Path) -> None:
+    if not lines:
+        return
+    files = {flags.output_dir / name: text for name, text in text_files(lines)} if flags.output_dir else {}
+    for file, make in ((flags.report, csv_report), (flags.report_json, json_report)):
+        if file:
+            files[file] = make(lines)
+    for file, text in files.items():
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(text, encoding="utf-8", newline="")
+        except OSError as error:
+            raise OvbenchError(
+                f"cannot write {file}: {error.strerror}.",
+                f"Every trial is stored. Repeat the command with --resume --out {result_folder}",
+            ) from None

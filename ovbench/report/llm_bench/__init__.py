@@ -1,0 +1,1 @@
+"""A result in the shapes that scripts around llm_bench read."""
