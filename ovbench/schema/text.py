@@ -7,10 +7,17 @@ from collections.abc import Iterable
 # C0 and C1 controls but tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
+_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+
 
 def printable(text: str) -> str:
     """The text with every character that a terminal would obey spelled out, as in \\x1b."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def as_cell_text(text: str) -> str:
+    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    return f"'{text}" if _FORMULA.match(text) else text
 
 
 def excerpt(text: str, length: int = 60) -> str:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ovbench.report.llm_bench.iterations import Line
-from ovbench.report.tables import _as_text as as_cell_text
 from ovbench.schema.llm_bench import CSV_COLUMNS, Iteration
+from ovbench.schema.text import as_cell_text
 
 _LOAD_MEMORY = (
     *("initial_sys_mem", "initial_rss_mem", "compile_max_rss_mem", "compile_max_sys_mem"),
@@ -138,7 +138,9 @@ def _cell(field: str, value: object) -> object:
         return "NA" if field in _LATENCIES else ""
     if isinstance(value, tuple):
         return list(value)
-    return round(value, _DIGITS) if isinstance(value, float) else as_cell_text(value)
+    if isinstance(value, str):
+        return as_cell_text(value)
+    return round(value, _DIGITS) if isinstance(value, float) else value
 
 
 def _json_number(value: float | None) -> float:
