@@ -23,7 +23,8 @@ def all_findings(record: RunRecord, rows: Sequence[Row]) -> list[Finding]:
         *imported_findings(rows),
     ]
     several_cases = varies(rows, "case")
-    for each in record.model_findings:
+    # Where only quality was scored, they are told of its rows instead.
+    for each in () if record.exams and not record.workloads else record.model_findings:
         hit = [row for row in rows if row.case_id in each.case_ids]
         found.append(each.finding.model_copy(update={"rows": tuple(row["id"] for row in hit)}))
         if several_cases and len({row.case_id for row in hit}) > 1:
