@@ -19,7 +19,13 @@ _WHAT = {"text": "perplexity", "divergence": "KL divergence", "greedy": "greedy 
 
 
 def quality_findings(stored: Stored, rows: Sequence[QualityRow]) -> list[Finding]:
-    return [*_missing_scores(stored, rows), *_damage(rows), *_unlike_tokenizers(rows), *_short_text(rows)]
+    return [
+        *_missing_scores(stored, rows),
+        *_about_models(stored, rows),
+        *_damage(rows),
+        *_unlike_tokenizers(rows),
+        *_short_text(rows),
+    ]
 
 
 def has_lost_quality(figures: Mapping[str, Any]) -> bool:
@@ -61,6 +67,18 @@ def _missing_scores(stored: Stored, rows: Sequence[QualityRow]) -> Iterator[Find
         else:
             remedy = "Those figures are null. The others hold."
             yield Finding(code="not-scored", severity="warning", message=message, remedy=remedy, rows=ids)
+
+
+def _about_models(stored: Stored, rows: Sequence[QualityRow]) -> Iterator[Finding]:
+    """Where there are speed rows, these findings point at those."""
+    record = stored.record
+    for each in record.model_findings if record.exams and not record.workloads else ():
+        ids = {row_id(record, host_id, case_id) for host_id in record.hosts for case_id in each.case_ids}
+        if hit := [row for row in rows if row["id"] in ids]:
+            message = f"{_naming(hit)}: {each.finding.message}"
+            yield each.finding.model_copy(
+                update={"message": message, "rows": tuple(row["id"] for row in hit)}
+            )
 
 
 def _damage(rows: Sequence[QualityRow]) -> Iterator[Finding]:

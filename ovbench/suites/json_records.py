@@ -11,6 +11,7 @@ from ovbench.suites.text import line_at
 
 MAX_NESTING = 100
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
+_READ_FIELDS = KNOWN_FIELDS | {"context", "choices", "answer"}
 
 # What may stand between two records: blank space, a comma, a comment.
 _GAP = re.compile(r"(?:[\s,]++|(?:#|//).*+)*+")
@@ -123,7 +124,7 @@ def _fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
     fields: dict[str, object] = {}
     for written, value in pairs:
         name = field_name(written)
-        if name in fields and name in KNOWN_FIELDS:
+        if name in fields and name in _READ_FIELDS:
             raise InputError(f'one object has "{name}" twice.', "Keep one, or make two records.")
         fields[name] = value
     return fields

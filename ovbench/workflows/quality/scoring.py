@@ -34,6 +34,8 @@ from ovbench.workflows.quality.syllabus import Syllabus
 from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.session import as_failure
 
+_BEARING_ON_SCORES = ("tokenizer-mismatch", "gguf-misread")
+
 
 @dataclass
 class _Paper:
@@ -80,7 +82,7 @@ class Scoring:
         changes: dict[str, object] = {"exams": self._exams, "findings": (*record.findings, *self._findings)}
         if not self._plan.speed:
             # The others are about templates and end tokens, which no score depends on.
-            kept = tuple(each for each in record.model_findings if each.finding.code == "tokenizer-mismatch")
+            kept = tuple(each for each in record.model_findings if each.finding.code in _BEARING_ON_SCORES)
             changes |= {"workloads": {}, "schedule": Schedule(rounds=1, repeats=1), "model_findings": kept}
         return record.model_copy(update=changes)
 
