@@ -37,7 +37,7 @@ def set_up() -> None:
         "--constraint",
         "constraints.txt",
         "--editable",
-        ".[export,eval,dev]",
+        ".[export,eval,fleet,dev]",
     ]
     with log.open("wb") as output:
         failed = subprocess.run(install, cwd=ROOT, stdout=output, stderr=output, check=False).returncode

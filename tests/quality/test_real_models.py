@@ -131,5 +131,5 @@ def test_the_model_class_serves_every_kind_of_lm_eval_request(smol_ir, tmp_path)
 
 def test_an_unknown_task_is_refused_with_the_nearest_name(tiny_ir, tmp_path):
     plan = parse_plan({"models": tiny_ir, "tasks": "piqaa", "speed": False})
-    with pytest.raises(ovbench.InputError, match='no task "piqaa".\nThe nearest one is "piqa"'):
+    with pytest.raises(ovbench.InputError, match=r'no task "piqaa"\.\nThe nearest one is "piqa"'):
         ovbench.run(plan, out=tmp_path / "out")
