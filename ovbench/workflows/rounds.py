@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import psutil
 
@@ -72,7 +72,10 @@ class Rounds:
         progress: Progress,
         *,
         paired: bool,
+        enough: Callable[[], bool] = lambda: False,
     ) -> None:
+        """Once `enough` says so, the rest of a round is left out."""
+        self._enough = enough
         self._plan = plan
         self._tasks = tasks
         self._recorder = recorder
@@ -91,13 +94,16 @@ class Rounds:
     def run(self) -> None:
         resumed_in = max((trial.round for trial in self._recorder.stored.trials), default=0)
         for number in itertools.count(1):
-            shuffler = random.Random(f"{self._recorder.writer.record.started_at} {number}")
-            for group in self._groups(shuffler):
-                self._run_group(group, number, shuffler)
+            self.run_round(number)
             if self._schedule.rounds is None and number >= resumed_in:
                 self._decide(number)
             if self._schedule.rounds and number >= self._schedule.rounds:
                 return
+
+    def run_round(self, number: int) -> None:
+        shuffler = random.Random(f"{self._recorder.writer.record.started_at} {number}")
+        for group in self._groups(shuffler):
+            self._run_group(group, number, shuffler)
 
     def _groups(self, shuffler: random.Random) -> list[list[Task]]:
         """Tasks that are loaded together. Shuffled, so that no case always follows the same neighbour."""
@@ -116,7 +122,7 @@ class Rounds:
                 for task in tasks
             ]
             for session in sessions:
-                if repeats == 0 or any(map(session.is_missing, slots)):
+                if (repeats == 0 or any(map(session.is_missing, slots))) and not self._enough():
                     self._show(session.task, number, "loading")
                     session.start()
             self._measure(sessions, slots, number, shuffler)
@@ -142,7 +148,7 @@ class Rounds:
     ) -> None:
         for slot in slots:
             for session in shuffler.sample(sessions, len(sessions)):
-                if session.is_missing(slot):
+                if session.is_missing(slot) and not self._enough():
                     workload = session.task.workloads[slot.workload_id]
                     self._show(session.task, number, f"{workload.prompt.id}, {workload.mode}")
                     session.measure(slot)

@@ -86,12 +86,12 @@ class Scoring:
             changes |= {"workloads": {}, "schedule": Schedule(rounds=1, repeats=1), "model_findings": kept}
         return record.model_copy(update=changes)
 
-    def run(self, recorder: Recorder) -> None:
+    def run(self, recorder: Recorder, only: Sequence[str] = ()) -> None:
         missing = {
             case_id: [exam for key, exam in self._exams.items() if not recorder.kind(case_id, key, 1, 1, 1)]
-            for case_id in self._tasks
+            for case_id in only or self._tasks
         }
-        names = case_names({case_id: task.case for case_id, task in self._tasks.items()})
+        names = case_names(recorder.writer.record.cases)
         with contextlib.ExitStack() as stack:
             if any(exam.reference for own in missing.values() for exam in own):
                 self._answers = self._ask_reference(stack.enter_context(spool_folder()))
