@@ -172,6 +172,8 @@ class ScriptedSubmitter:
     A prompt of the token 0 gets no room, and one of the token 1 no answer.
     """
 
+    spacing_s = 0.0
+
     def __init__(self, slots=2, clock=time.perf_counter, sleep=time.sleep, describe=None, crash_at=None):
         self.describe = describe
         self.clock, self.sleep, self.crash_at = clock, sleep, crash_at

@@ -145,15 +145,15 @@ def _kv_cache(tests: Sequence[LoadTest]) -> dict[str, float | None]:
 
 
 def _client(tests: Sequence[LoadTest]) -> dict[str, float | None]:
-    # In the worker a request waits for the step in progress, which is the runtime's queueing and not our lag.
-    late_ms = [
-        request.sent_ms - request.due_ms
+    # In the worker nothing connects, and a request waits only for the step in progress: the runtime's queue.
+    sent = [
+        (each.sent_ms - each.connect_ms - each.due_ms, each.connect_ms)
         for test in tests
-        if test.clock == "client"
-        for request in test.requests
-        if request.sent_ms is not None
+        for each in test.requests
+        if each.sent_ms is not None and each.connect_ms is not None
     ]
     return {
         "client_lag_p99_ms": percentile([lag for test in tests for lag in test.client_lags_ms], 99),
-        "send_delay_p99_ms": percentile(late_ms, 99),
+        "send_delay_p99_ms": percentile([late_ms for late_ms, _ in sent], 99),
+        "connect_p99_ms": percentile([connect_ms for _, connect_ms in sent], 99),
     }

@@ -16,8 +16,9 @@ from ovbench.schema.record import Stored
 from ovbench.schema.text import counted, excerpt, shell_line
 from ovbench.schema.trial import Failure, Output
 
-FULL_CACHE = 0.99
+SLOW_CONNECT_MS = 500.0
 BUSY_CLIENT = 0.9
+BURST_GAP_MS = 0.25
 # A lag matters if it is both more than a timer's error and a visible part of what is measured.
 LEAST_LAG_MS = 5.0
 LAG_SHARE = 0.1
@@ -162,7 +163,7 @@ def _short_answers(curve: _Curve) -> Iterator[Finding]:
 def _cache_hits(curve: _Curve) -> Iterator[Finding]:
     if hit := [row for row in curve.rows if row["cache"] == "warm"]:
         message = (
-            f"At {_naming(hit)}, prompts came from the prefix cache, so TTFT does not include reading them."
+            f"At {_naming(hit)}, repeated prompts met the prefix cache, so TTFT leaves out reading them."
         )
         remedy = "Compare this TTFT only with other warm ones."
         yield curve.about(
@@ -242,6 +243,26 @@ def _client_behind(curve: _Curve) -> Iterator[Finding]:
         yield curve.about(hit, "client-behind", "warning", message, remedy, **evidence)
 
 
+def _slow_connect(curve: _Curve) -> Iterator[Finding]:
+    if hit := [row for row in curve.rows if row["concurrency"] and (row["connect_p99_ms"] or 0) > SLOW_CONNECT_MS]:
+        named = _naming(hit, lambda row: f"up to {row['connect_p99_ms']:,.0f} ms")
+        message = f"Connecting was slow at {named}. A closed loop's TTFT starts after that, so users wait longer."
+        remedy = "The server's listen queue may be full. With --rate, connecting is part of TTFT."
+        yield curve.about(hit, "slow-connect", "warning", message, remedy)
+
+
+def _bursts(curve: _Curve) -> Iterator[Finding]:
+    if hit := [
+        row
+        for row in curve.rows
+        if row["clock"] == "client" and row["itl_p50_ms"] is not None and row["itl_p50_ms"] < BURST_GAP_MS
+        and "itl_p90_ms" not in row["too_few_samples"]
+    ]:
+        message = f"At {_naming(hit)}, tokens came in bursts, so TTFT may be too high and TPOT too low."
+        remedy = "Turn off buffering in any proxy. Speculative decoding, and a client that is behind, do this too."
+        yield curve.about(hit, "buffered-stream", "warning", message, remedy)
+
+
 def _overloaded(curve: _Curve) -> Iterator[Finding]:
     if hit := [row for row in curve.rows if row["overloaded"]]:
         named = _naming(hit, lambda row: f"{row['completed_rps']:.3g} a second were served")
@@ -256,7 +277,7 @@ def _overloaded(curve: _Curve) -> Iterator[Finding]:
 
 
 def _full_cache(curve: _Curve) -> Iterator[Finding]:
-    if hit := [row for row in curve.rows if (row["kv_cache_peak"] or 0) >= FULL_CACHE]:
+    if hit := [row for row in curve.rows if row["kv_cache_peak"] == 1]:
         message = (
             f"The KV cache filled up at {_naming(hit)}. Requests then wait, or are put back and computed "
             "again."
@@ -317,6 +338,8 @@ _RULES = (
     _broken_answers,
     _client_behind,
     _noisy_machine,
+    _slow_connect,
+    _bursts,
     _overloaded,
     _full_cache,
     _short_answers,

@@ -51,7 +51,8 @@ class LoadGenerator:
         self._mix = mix
         self._on_progress = on_progress
         self._clock = clock
-        self._due_s, self._span_s = arrivals_s(load) if load.rate else ([0.0] * (load.concurrency or 1), 0.0)
+        starts_s = [user * submitter.spacing_s for user in range(load.concurrency or 0)]
+        self._due_s, self._span_s = arrivals_s(load) if load.rate else (starts_s, 0.0)
         self._most = len(self._due_s) if load.rate else load.requests or MOST_REQUESTS
         self._flights: list[tuple[float, Flight]] = []
         self._deadlines_s: deque[tuple[float, Flight]] = deque()

@@ -65,6 +65,9 @@ class Request(Frozen):
     due_ms: float
     """The scheduled arrival. In a closed loop, when its user was free to ask."""
     sent_ms: float | None
+    """When it began to leave, which is after connecting."""
+    connect_ms: float | None = None
+    """How long connecting took."""
     ended_ms: float
     step_times_ms: tuple[float, ...] = ()
     """When each of the runtime's steps, or each of a server's chunks, brought tokens."""
@@ -101,6 +104,7 @@ class Flight:
     workload: Workload
     prepared: "Prepared"
     sent_s: float | None = None
+    connect_ms: float | None = None
     ended_s: float | None = None
     outcome: Outcome = "completed"
     error: str | None = None
@@ -130,6 +134,9 @@ class Gauges:
 
 class Submitter(Protocol):
     """Serves many requests at once. It has no thread: work is done only inside `advance`."""
+
+    spacing_s: float
+    """Between the starts of a closed loop's users, so that they do not queue in the client."""
 
     def describe(self) -> Description: ...
 

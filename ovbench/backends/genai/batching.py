@@ -28,6 +28,8 @@ _NO_ROOM = "GenAI's scheduler found no room for it in the KV cache."
 
 
 class BatchingSubmitter:
+    spacing_s = 0.0
+
     def __init__(self, case: Case, path: Path, prompter: Prompter, demand: Demand) -> None:
         self._case = case
         self._prompter = prompter

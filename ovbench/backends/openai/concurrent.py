@@ -1,7 +1,7 @@
 """Many streams to one server, on one event loop that runs only inside `advance`.
 
 On aiohttp, since httpx takes four times the CPU for each chunk. As in `run`, each request has a connection
-of its own and none is retried. Connecting is timed, because a full server queues there too.
+of its own and none is retried.
 """
 
 import asyncio
@@ -11,6 +11,7 @@ import sys
 import time
 import urllib.request
 from http import HTTPStatus
+from types import SimpleNamespace
 
 import aiohttp
 import httpx
@@ -37,6 +38,9 @@ _VLLM_CACHE_USE = re.compile(
 
 
 class ServerSubmitter:
+    # Connecting and sending take us up to a millisecond.
+    spacing_s = 0.002
+
     def __init__(self, server: Server, *, prefix_cache: bool) -> None:
         _allow_open_files(2 * MOST_IN_FLIGHT)
         self._server = server
@@ -88,8 +92,7 @@ class ServerSubmitter:
     async def _fly(self, flight: Flight) -> None:
         try:
             request = self._server.request(flight.workload, flight.prepared, self._salt)
-            flight.sent_s = time.perf_counter()
-            _fill(flight, flight.sent_s, await self._stream(request, flight.sent_s))
+            await self._stream(request, flight)
         except ServerError as error:
             outcome: Outcome = "dropped" if error.status in _NO_ROOM else "failed"
             flight.end(time.perf_counter(), outcome, error.cause)
@@ -98,22 +101,27 @@ class ServerSubmitter:
                 self._ended.append(flight)
                 self._loop.stop()
 
-    async def _stream(self, request: Request, sent_s: float) -> Generation:
+    async def _stream(self, request: Request, flight: Flight) -> None:
         connection = self._server.connection
-        reply = Reply(request, connection.hide)
+        reply, begun_s = Reply(request, connection.hide), time.perf_counter()
+
+        def leaving() -> None:
+            if flight.sent_s is None:
+                flight.sent_s = time.perf_counter()
+                flight.connect_ms = round(1000 * (flight.sent_s - begun_s), 3)
 
         def now_ms() -> float:
-            return 1000 * (time.perf_counter() - sent_s)
+            return 1000 * (time.perf_counter() - (flight.sent_s or begun_s))
 
         try:
             async with self._session.post(
-                request.url, data=request.body, headers=request.headers, allow_redirects=False
+                request.url, data=request.body, headers=request.headers, allow_redirects=False, trace_request_ctx={"leaving": leaving}
             ) as response:
                 if response.status != HTTPStatus.OK:
                     raise connection.refusal(response.status, await _at_most(ERROR_BYTES, response))
                 while not reply.done and (piece := await response.content.readany()):
                     reply.feed(piece, now_ms())
-                return reply.generation(now_ms())
+                _fill(flight, flight.sent_s or begun_s, reply.generation(now_ms()))
         except aiohttp.ClientConnectorError as error:
             raise connection.failure(ConnectionRefusedError(str(error.os_error))) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
@@ -164,13 +172,22 @@ async def _new_session(address: Address) -> aiohttp.ClientSession:
     trusted = httpx.create_ssl_context() if address.scheme == "https" else True
     direct = address.is_loopback or urllib.request.proxy_bypass(address.authority)
     proxies = {} if direct else urllib.request.getproxies()
+    trace = aiohttp.TraceConfig()
+    # The signal comes just before the headers and the body are written.
+    trace.on_request_chunk_sent.append(_tell_leaving)
     return aiohttp.ClientSession(
+        trace_configs=[trace],
         connector=aiohttp.TCPConnector(limit=0, force_close=True, ttl_dns_cache=None, ssl=trusted),
         proxy=proxies.get(address.scheme) or proxies.get("all"),
         timeout=aiohttp.ClientTimeout(),
         cookie_jar=aiohttp.DummyCookieJar(),
         auto_decompress=False,
     )
+
+
+async def _tell_leaving(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
+    if context.trace_request_ctx:
+        context.trace_request_ctx["leaving"]()
 
 
 async def _at_most(size: int, response: aiohttp.ClientResponse) -> bytes:
