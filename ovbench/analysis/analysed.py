@@ -6,8 +6,8 @@ from functools import cached_property
 from typing import Any
 
 from ovbench.analysis.findings import all_findings
-from ovbench.analysis.load import load_rows
-from ovbench.analysis.load_findings import load_findings
+from ovbench.analysis.load.findings import load_findings
+from ovbench.analysis.load.rows import load_rows
 from ovbench.analysis.names import case_names
 from ovbench.analysis.quality import put_beside_speed, quality_rows
 from ovbench.analysis.quality_findings import quality_findings

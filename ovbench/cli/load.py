@@ -90,7 +90,7 @@ def load(
     from ovbench.cli.show import report_and_show
     from ovbench.schema.load_plan import LoadPlan
     from ovbench.schema.plan import parse_plan, parse_settings
-    from ovbench.workflows.load import execute_load
+    from ovbench.workflows.load.execute import execute_load
 
     if not models:
         raise InputError("there is no MODEL to load.", "Give one, or the address of a server.")

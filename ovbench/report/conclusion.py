@@ -6,7 +6,7 @@ from typing import Any
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.conditions import case_namer, conditions, marked, method
-from ovbench.analysis.load import curve_name, curves
+from ovbench.analysis.load.rows import curve_name, curves
 from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.quality import QualityRow
 from ovbench.analysis.rows import Row

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.load import LoadRow, curve_name, curves, levels_of
-from ovbench.analysis.load_figures import latencies_ms
-from ovbench.analysis.load_findings import slo_text
+from ovbench.analysis.load.capacity import slo_text
+from ovbench.analysis.load.figures import latencies_ms
+from ovbench.analysis.load.rows import LoadRow, curve_name, curves, levels_of
 from ovbench.report.summary import Table
 from ovbench.schema.load import LoadTest
 from ovbench.schema.record import Stored

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovbench.analysis.load_figures import level_figures
+from ovbench.analysis.load.figures import level_figures
 from ovbench.measure.load import LoadGenerator, arrivals_s
 from ovbench.schema.backend import Prepared
 from ovbench.schema.load import Load, Slo

@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from ovbench.analysis.load_figures import level_figures
+from ovbench.analysis.load.figures import level_figures
 from ovbench.backends.openai import concurrent
 from ovbench.backends.openai.server import Server
 from ovbench.cli.main import main

@@ -11,7 +11,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.load_plan import LoadPlan
 from ovbench.schema.plan import parse_plan, parse_settings
 from ovbench.schema.progress import Progress
-from ovbench.workflows.load import execute_load
+from ovbench.workflows.load.execute import execute_load
 from tests.commands import stored_trials
 
 

@@ -186,6 +186,10 @@ class ScriptedServer:
     def _echo(self, prompt, body):
         echoes = self.script.echo and body.get("echo")
         tokens = (prompt if echoes else []) + [" la"] * max(body["max_tokens"], not echoes)
+        if self.script.always_caches and tuple(prompt) in self._seen:
+            # GenAI echoes only what it has computed.
+            tokens = tokens[len(prompt) - 1 :]
+        self._seen.add(tuple(prompt))
         values = [None if echoes and not index else log_prob(token) for index, token in enumerate(tokens)]
         shown = ["" if token == "<bos>" else token for token in tokens]
         choice = {"text": "".join(shown), "logprobs": {"tokens": shown, "token_logprobs": values}}

@@ -199,3 +199,12 @@ def test_a_server_that_ignores_echo_is_refused():
             backend.encode("a bb ccc")
         with pytest.raises(UnavailableError, match="whole vocabulary"):
             backend.logit_source()
+
+
+def test_model_server_is_not_scored_from_what_its_prefix_cache_left_over():
+    with serving(Script("model-server", always_caches=True)) as server:
+        backend = backend_at(server.url)
+        ids = tuple(backend.encode("a bb ccc"))
+        with pytest.raises(UnavailableError, match="echoed 1 of 4 tokens") as refusal:
+            backend.scorer().score([Span(ids=ids, scored=1)])
+    assert "--enable_prefix_caching false" in refusal.value.fix

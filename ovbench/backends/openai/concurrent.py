@@ -115,7 +115,11 @@ class ServerSubmitter:
 
         try:
             async with self._session.post(
-                request.url, data=request.body, headers=request.headers, allow_redirects=False, trace_request_ctx={"leaving": leaving}
+                request.url,
+                data=request.body,
+                headers=request.headers,
+                allow_redirects=False,
+                trace_request_ctx={"leaving": leaving},
             ) as response:
                 if response.status != HTTPStatus.OK:
                     raise connection.refusal(response.status, await _at_most(ERROR_BYTES, response))

@@ -30,6 +30,11 @@ def echo(server: Server, prompt: str | Sequence[int]) -> EchoedTokens:
         raise
     echoed = answer.choices[0].logprobs or EchoedTokens()
     length = (answer.usage and answer.usage.prompt_tokens) or len(echoed.tokens) - new_tokens
+    if server.served.kind == "model-server" and 0 < len(echoed.tokens) < length:
+        raise UnavailableError(
+            f"the server echoed {len(echoed.tokens):,} of {length:,} tokens, as it does after a cache hit.",
+            "Start it with --enable_prefix_caching false.",
+        )
     # A server that ignores echo gives the log-probability of its own token, and no error.
     if length < 1 or not length <= len(echoed.tokens) == len(echoed.token_logprobs):
         raise UnavailableError("this server gives no log-probabilities of a prompt.", _CANNOT_SCORE)

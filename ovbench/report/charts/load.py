@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ovbench.analysis.conditions import conditions, marked
-from ovbench.analysis.load import curve_name, curves
+from ovbench.analysis.load.rows import curve_name, curves
 from ovbench.analysis.metrics import Metric
 from ovbench.report.charts.against import series_legend
 from ovbench.report.charts.style import (

@@ -1,37 +1,25 @@
 """Put each case under rising load, one level at a time. A lost worker costs one level and is replaced."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
-from ovbench.analysis.load import level_name
+from ovbench.analysis.load.rows import level_name
 from ovbench.analysis.names import case_names
-from ovbench.backends.device_rules import ATTENTION, kind_of
 from ovbench.measure.bench import LoadTested
 from ovbench.measure.load import Mix
-from ovbench.report.results import Results, read_results
 from ovbench.schema.backend import Demand, Prepared, Shape
-from ovbench.schema.case import Case, Workload
-from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.finding import Finding
-from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Load, LoadTest
-from ovbench.schema.load_plan import LoadPlan
-from ovbench.schema.plan import Plan, option_name
+from ovbench.schema.case import Workload
+from ovbench.schema.errors import OvbenchError
+from ovbench.schema.load import Load
 from ovbench.schema.progress import Progress
 from ovbench.schema.prompt import Message
-from ovbench.schema.record import Schedule
-from ovbench.schema.text import counted
 from ovbench.schema.trial import Failure, Phase, Process
-from ovbench.store.writer import claim_folder, timestamp
-from ovbench.worker.supervisor import GENAI_RUNTIME, Worker, WorkerLostError
-from ovbench.workflows.expand import expand_workloads, opening_messages
-from ovbench.workflows.outline import Outline, Skip, outline_plan
-from ovbench.workflows.preflight import Task, preflight
+from ovbench.store.writer import timestamp
+from ovbench.worker.supervisor import Worker, WorkerLostError
+from ovbench.workflows.expand import opening_messages
+from ovbench.workflows.preflight import Task
 from ovbench.workflows.recorder import Recorder
-from ovbench.workflows.run import finish, folder_name, marking_interruption, new_record
-from ovbench.workflows.servers import runtime_for
 from ovbench.workflows.session import WARM_UP_TOKENS, Stage, as_failure
 
 # An open loop has no highest concurrency to size the KV cache for, or to warm up at.
@@ -40,111 +28,7 @@ _OPEN_LOOP_WARM_UP_USERS = 4
 _MOST_WARMED_PROMPTS = 16
 
 
-def execute_load(
-    plan: Plan,
-    load_plan: LoadPlan,
-    *,
-    out: Path | None = None,
-    command: Sequence[str] | None = None,
-    progress: Progress | None = None,
-    runtime: str = GENAI_RUNTIME,
-) -> Results:
-    progress, runtime = progress or Progress(), runtime_for(plan.models, runtime)
-    workloads, notes = _first_turns(expand_workloads(plan))
-    loads = [load for mix in _mixes(workloads) for load in load_plan.levels(mix, plan.timeout, plan.seed)]
-    with claim_folder(out, f"load-{folder_name(plan)}") as writer:
-        with Worker(runtime) as worker:
-            outline = outline_plan(plan, workloads, worker, runtime)
-            _fit_cases_for_load(outline, load_plan)
-            checked = preflight(outline, worker, progress)
-        checked.findings += notes
-        # A curve with part of its prompts would not be the same traffic as the others.
-        curves = [
-            (task, own)
-            for task in checked.tasks
-            if (own := [load for load in loads if task.workloads.keys() >= set(load.workload_ids)])
-        ]
-        if not curves:
-            raise InputError(
-                "no model has room for every prompt.", "Shorten the prompts, or test each apart."
-            )
-        schedule = Schedule(rounds=plan.rounds or 1, repeats=1)
-        record = checked.written_into(new_record(plan, outline, command)).model_copy(
-            update={"plan": None, "schedule": schedule, "loads": {load.id: load for load in loads}}
-        )
-        writer.start(record)
-        recorder = Recorder(writer, next(iter(record.hosts)))
-        with marking_interruption(writer, resumable=False):
-            _run_rounds(curves, recorder, runtime, progress)
-        finish(recorder)
-        if any(_has_failed(trial.payload) for trial in recorder.stored.trials if trial.phase == "measured"):
-            writer.update(status="failed")
-    return read_results(writer.folder)
-
-
-def _first_turns(workloads: Sequence[Workload]) -> tuple[list[Workload], list[Finding]]:
-    cut = [
-        each.model_copy(update={"prompt": each.prompt.model_copy(update={"turns": each.prompt.turns[:1]})})
-        for each in workloads
-    ]
-    conversations = {each.prompt.id for each in workloads if each.is_conversation}
-    note = Finding(
-        code="setting-changed",
-        severity="info",
-        message=f"Of {counted(len(conversations), 'conversation')}, only the first turn is sent.",
-        evidence={"key": "turns", "used": 1},
-        remedy="To send a later turn, write the earlier ones with their answers as the prompt's messages.",
-    )
-    return cut, [note] if conversations else []
-
-
-def _mixes(workloads: Sequence[Workload]) -> list[tuple[str, ...]]:
-    """The written prompts are mixed. Lengths and modes are swept, as everywhere."""
-    mixes: dict[object, list[str]] = {}
-    for each in workloads:
-        mixes.setdefault((each.input_tokens, each.depth, each.max_new_tokens, each.mode), []).append(each.id)
-    return [tuple(ids) for ids in mixes.values()]
-
-
-def _fit_cases_for_load(outline: Outline, load_plan: LoadPlan) -> None:
-    """Leaves out what cannot batch, and multiplies the rest by the scheduler's axes."""
-    axes = {
-        key: values for key in (KV_CACHE_TOKENS, MAX_BATCHED_TOKENS) if (values := getattr(load_plan, key))
-    }
-    if axes and all(case.model.format == "server" for case, _ in outline.cases):
-        raise InputError(
-            f"{option_name(next(iter(axes)))} is for a local model.",
-            "A server takes that when it is started.",
-        )
-    cases, outline.cases = outline.cases, []
-    for case, workload_ids in cases:
-        if reason := _why_it_cannot_batch(case):
-            outline.skips.append(Skip(case, None, reason))
-            continue
-        own = {} if case.model.format == "server" else axes
-        for values in itertools.product(*own.values()):
-            properties = case.properties | dict(zip(own, values, strict=True))
-            outline.cases.append((case.model_copy(update={"properties": properties}), workload_ids))
-    if not outline.cases:
-        raise outline.skips[-1].reason
-
-
-def _why_it_cannot_batch(case: Case) -> InputError | None:
-    if kind_of(case.device) == "NPU":
-        return InputError("an NPU runs one sequence at a time.", "Use a CPU or GPU, or `ovbench run`.")
-    if case.properties.get(ATTENTION) == "SDPA":
-        return InputError("continuous batching needs PagedAttention, not SDPA.", "Leave out --attention.")
-    return None
-
-
-def _has_failed(payload: object) -> bool:
-    if not isinstance(payload, LoadTest):
-        return False
-    outcomes = {request.outcome for request in payload.requests}
-    return "completed" not in outcomes or bool(outcomes & {"failed", "timeout"})
-
-
-def _run_rounds(
+def run_rounds(
     curves: Sequence[tuple[Task, Sequence[Load]]], recorder: Recorder, runtime: str, progress: Progress
 ) -> None:
     record = recorder.writer.record

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ovbench.analysis.load_figures import level_figures
+from ovbench.analysis.load.figures import level_figures
 from ovbench.analysis.names import case_names
 from ovbench.analysis.traits import case_traits
 from ovbench.schema.base import content_id

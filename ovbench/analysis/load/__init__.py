@@ -1,0 +1,1 @@
+"""Pure functions from load tests to their rows and findings."""

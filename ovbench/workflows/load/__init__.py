@@ -1,0 +1,1 @@
+"""Many requests at once, at rising levels of load."""

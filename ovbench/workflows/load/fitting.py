@@ -1,0 +1,69 @@
+"""From a Plan's workloads and cases to those that a load test can use."""
+
+import itertools
+from collections.abc import Sequence
+
+from ovbench.backends.device_rules import ATTENTION, kind_of
+from ovbench.schema.case import Case, Workload
+from ovbench.schema.errors import InputError
+from ovbench.schema.finding import Finding
+from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS
+from ovbench.schema.load_plan import LoadPlan
+from ovbench.schema.plan import option_name
+from ovbench.schema.text import counted
+from ovbench.workflows.outline import Outline, Skip
+
+
+def first_turns(workloads: Sequence[Workload]) -> tuple[list[Workload], list[Finding]]:
+    cut = [
+        each.model_copy(update={"prompt": each.prompt.model_copy(update={"turns": each.prompt.turns[:1]})})
+        for each in workloads
+    ]
+    conversations = {each.prompt.id for each in workloads if each.is_conversation}
+    note = Finding(
+        code="setting-changed",
+        severity="info",
+        message=f"Of {counted(len(conversations), 'conversation')}, only the first turn is sent.",
+        evidence={"key": "turns", "used": 1},
+        remedy="To send a later turn, write the earlier ones with their answers as the prompt's messages.",
+    )
+    return cut, [note] if conversations else []
+
+
+def mixes_of(workloads: Sequence[Workload]) -> list[tuple[str, ...]]:
+    """The written prompts are mixed. Lengths and modes are swept, as everywhere."""
+    mixes: dict[object, list[str]] = {}
+    for each in workloads:
+        mixes.setdefault((each.input_tokens, each.depth, each.max_new_tokens, each.mode), []).append(each.id)
+    return [tuple(ids) for ids in mixes.values()]
+
+
+def fit_cases_for_load(outline: Outline, load_plan: LoadPlan) -> None:
+    """Leaves out what cannot batch, and multiplies the rest by the scheduler's axes."""
+    axes = {
+        key: values for key in (KV_CACHE_TOKENS, MAX_BATCHED_TOKENS) if (values := getattr(load_plan, key))
+    }
+    if axes and all(case.model.format == "server" for case, _ in outline.cases):
+        raise InputError(
+            f"{option_name(next(iter(axes)))} is for a local model.",
+            "A server takes that when it is started.",
+        )
+    cases, outline.cases = outline.cases, []
+    for case, workload_ids in cases:
+        if reason := _why_it_cannot_batch(case):
+            outline.skips.append(Skip(case, None, reason))
+            continue
+        own = {} if case.model.format == "server" else axes
+        for values in itertools.product(*own.values()):
+            properties = case.properties | dict(zip(own, values, strict=True))
+            outline.cases.append((case.model_copy(update={"properties": properties}), workload_ids))
+    if not outline.cases:
+        raise outline.skips[-1].reason
+
+
+def _why_it_cannot_batch(case: Case) -> InputError | None:
+    if kind_of(case.device) == "NPU":
+        return InputError("an NPU runs one sequence at a time.", "Use a CPU or GPU, or `ovbench run`.")
+    if case.properties.get(ATTENTION) == "SDPA":
+        return InputError("continuous batching needs PagedAttention, not SDPA.", "Leave out --attention.")
+    return None
