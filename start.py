@@ -18,6 +18,7 @@ VENV = ROOT / ".venv"
 PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(PROGRAMS / "python")
 STAMP = VENV / "installed.sha256"
+IN_PARALLEL = ["--numprocesses", "2", "--dist", "loadfile"]
 LINTERS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
 
 
@@ -63,7 +64,7 @@ def main(words: list[str]) -> int:
         return max(subprocess.call([str(PROGRAMS / tool), *rest], cwd=ROOT) for tool, *rest in LINTERS)
     if words[:1] == ["test"]:
         os.chdir(ROOT)
-        return hand_over([PYTHON, "-m", "pytest", *words[1:]])
+        return hand_over([PYTHON, "-m", "pytest", *(words[1:] or IN_PARALLEL)])
     return hand_over([PYTHON, "-m", "ovbench", *words])
 
 

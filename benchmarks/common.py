@@ -1,19 +1,21 @@
 """What the benchmarks share."""
 
 import math
+import sys
 from collections.abc import Sequence
 
 from ovbench.analysis.ratios import Ratio, ratio_from_logs
 from ovbench.models.resolve import locate, materialize
-from ovbench.schema.model import LocalModel
+from ovbench.schema.model import LocalModel, Recipe, Weights
 from ovbench.schema.progress import Progress
 
+OVBENCH = [sys.executable, "-m", "ovbench"]
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "What is the capital of France?"
 
 
-def exported(model: str) -> LocalModel:
-    return materialize(locate(model), None, Progress())
+def exported(model: str, weights: Weights | None = None) -> LocalModel:
+    return materialize(locate(model), weights and Recipe(weights=weights), Progress())
 
 
 def paired_ratio(a_values: Sequence[float], b_values: Sequence[float]) -> Ratio:

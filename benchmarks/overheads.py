@@ -4,7 +4,6 @@ import random
 import signal
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -12,15 +11,13 @@ from pathlib import Path
 
 import cyclopts
 
-from benchmarks.common import SMOL, exported, judged
+from benchmarks.common import OVBENCH, SMOL, exported, judged
 from ovbench.analysis.metrics import generation_figures
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case
 from ovbench.schema.model import LocalModel
 from ovbench.schema.trial import Generation, Output
 from ovbench.worker.supervisor import Worker
-
-OVBENCH = [sys.executable, "-m", "ovbench"]
 
 
 def command_s(*words: str) -> float:
