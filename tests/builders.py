@@ -4,9 +4,11 @@ import math
 import random
 
 from ovbench.schema.case import Case, Workload
+from ovbench.schema.load import Load
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.prompt import Prompt
+from ovbench.schema.quality import Exam
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.trial import Generation, Output, Trial
 from ovbench.store.writer import claim_folder
@@ -53,7 +55,7 @@ def generation(ttft_ms=100.0, step_ms=10.0, ids=tuple(range(20, 28)), end=None, 
 
 
 def stored(entries, host=HOST, environment=ENVIRONMENT, **record):
-    """Each entry is a case, a workload, a payload and optionally more fields of the trial."""
+    """Each entry is a case, a workload, exam or load, a payload and optionally more fields of the trial."""
     trials = [
         Trial(
             case_id=one.id,
@@ -65,13 +67,16 @@ def stored(entries, host=HOST, environment=ENVIRONMENT, **record):
         )
         for one, asked, payload, *more in entries
     ]
+    asked = {
+        table: {entry[1].id: entry[1] for entry in entries if isinstance(entry[1], kind)}
+        for table, kind in (("workloads", Workload), ("exams", Exam), ("loads", Load))
+    }
     record = RunRecord(
         started_at="2026-01-01T00:00:00.000+00:00",
         hosts={host.id: host},
         environments={environment.id: environment},
         cases={entry[0].id: entry[0] for entry in entries},
-        workloads={entry[1].id: entry[1] for entry in entries},
-        **{"status": "complete", **record},
+        **{"status": "complete", **asked, **record},
     )
     return Stored(record, tuple(trials))
 

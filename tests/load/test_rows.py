@@ -7,7 +7,6 @@ from ovbench.report.load import load_legend, load_tables, request_lines
 from ovbench.schema.case import Case
 from ovbench.schema.load import Load, LoadTest, Request, Slo
 from ovbench.schema.model import ModelInfo
-from ovbench.schema.record import Stored
 from ovbench.schema.trial import Contention
 from tests.builders import case, stored, workload
 
@@ -27,15 +26,7 @@ def level(users, requests, slo=None, of=None, trial=(), **fields):
 
 
 def analysed(*levels):
-    result = stored([(one, ASKED, test, fields) for one, _, test, fields in levels])
-    loads = [load for _, load, _, _ in levels]
-    trials = [
-        trial.model_copy(update={"workload_id": load.id})
-        for trial, load in zip(result.trials, loads, strict=True)
-    ]
-    return analyse(
-        Stored(result.record.model_copy(update={"loads": {load.id: load for load in loads}}), trials)
-    )
+    return analyse(stored(levels, workloads={ASKED.id: ASKED}))
 
 
 def finding(result, code):
