@@ -56,7 +56,7 @@ def chat(
             opened = open_chat(plan, out=output.out, command=command_line.get(), progress=progress)
             conversation = stack.enter_context(opened)
         ChatLoop(conversation, to_stderr=output.json).run()
-    results = read_results(conversation.recorder.writer.folder)
+    results = read_results(conversation.folder)
     results.write_report()
     if output.json:
         print_json({"results": str(results.folder), "rows": results.rows, "findings": results.findings})

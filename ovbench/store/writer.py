@@ -1,5 +1,6 @@
 """Write a result folder, so that whatever ends the run, every finished trial is in it."""
 
+import abc
 import contextlib
 import json
 import os
@@ -8,6 +9,7 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -45,20 +47,43 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
-class ResultWriter:
-    """The only writer of a folder. Get one from `claim_folder`."""
+class Writer(abc.ABC):
+    """Takes a run's record and trials, and passes them on without this machine's secrets."""
 
     record: RunRecord
 
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self) -> None:
         self._scrubber = Scrubber()
 
     def start(self, record: RunRecord) -> None:
         self.record = record
+        self.update()
+
+    def update(self, **changes: object) -> None:
+        self.record = self.record.model_copy(update=changes)
+        self._put_record(self._scrubber.data(self.record.model_dump(mode="json")))
+
+    def append(self, trial: Trial) -> None:
+        self._put_trial(self._scrubber.data(trial.model_dump(mode="json")))
+
+    @abc.abstractmethod
+    def _put_record(self, data: dict[str, Any]) -> None: ...
+
+    @abc.abstractmethod
+    def _put_trial(self, data: dict[str, Any]) -> None: ...
+
+
+class ResultWriter(Writer):
+    """The only writer of a folder. Get one from `claim_folder`."""
+
+    def __init__(self, folder: Path) -> None:
+        super().__init__()
+        self.folder = folder
+
+    def start(self, record: RunRecord) -> None:
         with self._disk_errors():
             (self.folder / TRIALS_FILE).touch()
-        self.update()
+        super().start(record)
 
     def reopen(self) -> Stored | None:
         """What an earlier run left here, made ready to be added to."""
@@ -76,14 +101,11 @@ class ResultWriter:
         self.record = stored.record
         return stored
 
-    def update(self, **changes: object) -> None:
-        self.record = self.record.model_copy(update=changes)
-        data = self._scrubber.data(self.record.model_dump(mode="json"))
+    def _put_record(self, data: dict[str, Any]) -> None:
         with self._disk_errors():
             write_atomically(self.folder / RUN_FILE, json.dumps(data, indent=1, ensure_ascii=False) + "\n")
 
-    def append(self, trial: Trial) -> None:
-        data = self._scrubber.data(trial.model_dump(mode="json"))
+    def _put_trial(self, data: dict[str, Any]) -> None:
         # ASCII only: some readers of JSON lines also split at U+2028.
         line = json.dumps(data, separators=(",", ":")) + "\n"
         with self._disk_errors(), (self.folder / TRIALS_FILE).open("ab") as file:
@@ -105,6 +127,8 @@ class ResultWriter:
 @contextlib.contextmanager
 def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterator[ResultWriter]:
     """Take `out`, or a new folder under results/. If nothing gets written, nothing is left behind."""
+    if resume and out is None:
+        raise InputError("--resume does not know which run to finish.", "Add --out with that run's folder.")
     wanted = out or _default_folder(name)
     try:
         created = [parent for parent in (wanted, *wanted.parents) if not parent.exists()]

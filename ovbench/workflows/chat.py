@@ -35,8 +35,9 @@ class Chat:
     """Changing the system prompt, the limit or the history starts a new Workload, so that each stays true."""
 
     def __init__(
-        self, task: Task, recorder: Recorder, timeout_s: float, runtime: str, progress: Progress
+        self, task: Task, recorder: Recorder, folder: Path, timeout_s: float, runtime: str, progress: Progress
     ) -> None:
+        self.folder = folder
         self.task = task
         self.recorder = recorder
         self._timeout_s = timeout_s
@@ -193,7 +194,7 @@ def open_chat(
             update={"workloads": {}, "plan": None, "schedule": Schedule(rounds=1, repeats=1)}
         )
         recorder = Recorder(writer, next(iter(record.hosts)))
-        with contextlib.closing(Chat(task, recorder, plan.timeout, runtime, progress)) as chat:
+        with contextlib.closing(Chat(task, recorder, writer.folder, plan.timeout, runtime, progress)) as chat:
             chat.load()
             writer.start(record)
             with marking_interruption(writer, resumable=False):

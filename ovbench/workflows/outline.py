@@ -36,11 +36,21 @@ class Skip:
     """It is possible, but its model could not be made."""
 
 
+@dataclass(frozen=True)
+class Supplied:
+    """On a host of a fleet: what the coordinator found under each typed name, with this host's copies."""
+
+    host_name: str
+    sources: dict[str, Source]
+    adapters: dict[str, Path]
+
+
 @dataclass
 class Outline:
     """The cases' models are stand-ins: each has its name, and the recipe that was asked for."""
 
     workloads: dict[str, Workload]
+    supplied: Supplied | None = None
     own_environment: Environment = field(init=False)
     interpreters: dict[str | None, Interpreter] = field(default_factory=dict)
     sources: dict[str, Source] = field(default_factory=dict)
@@ -48,11 +58,16 @@ class Outline:
     cases: list[tuple[Case, tuple[str, ...]]] = field(default_factory=list)
     """Each with the ids of its workloads."""
     skips: list[Skip] = field(default_factory=list)
+    absent_devices: dict[tuple[str | None, str], InputError] = field(default_factory=dict)
+    """By Python environment and name."""
 
 
-def outline_plan(plan: Plan, workloads: Sequence[Workload], worker: Worker, runtime: str) -> Outline:
+def outline_plan(
+    plan: Plan, workloads: Sequence[Workload], worker: Worker, runtime: str, supplied: Supplied | None = None
+) -> Outline:
     _refuse_too_many(plan, len(workloads))
-    outline = Outline({workload.id: workload for workload in workloads})
+    outline = Outline({workload.id: workload for workload in workloads}, supplied)
+    outline.sources |= supplied.sources if supplied else {}
     models = _locate_models(plan, outline)
     local = [(label, source) for label, source in models if source.format != "server"]
     cases = server_cases(plan, models)
@@ -79,12 +94,11 @@ def _local_cases(
     speculations = _speculations(plan, drafts, outline.own_environment)
     cases: list[Case] = []
     for python, interpreter in outline.interpreters.items():
-        devices = list(
-            dict.fromkeys(resolve_device(name, interpreter.environment.devices) for name in plan.device)
-        )
+        devices = list(dict.fromkeys(_device(name, interpreter, outline) for name in plan.device))
         settings = {device: list(_device_settings(plan, device, devices)) for device in devices}
         if interpreter.executable is None:
-            _check_properties(settings, worker)
+            present = [device for device in devices if (python, device) not in outline.absent_devices]
+            _check_properties({device: settings[device] for device in present}, worker)
         # An IR is the same under every --weights, so the recipes are told apart first.
         variants = dict.fromkeys(
             (label, source.typed, _recipe(plan, source, weights, device, outline), device)
@@ -121,16 +135,29 @@ def _local_cases(
     return cases
 
 
+def _device(typed: str, interpreter: Interpreter, outline: Outline) -> str:
+    try:
+        return resolve_device(typed, interpreter.environment.devices)
+    except InputError as absent:
+        if not outline.supplied:
+            raise
+        # Another host may have it. Its cases are made all the same, for the exclude rules to match.
+        outline.absent_devices[interpreter.name, typed.upper()] = absent
+        return typed.upper()
+
+
 def _keep_the_possible(plan: Plan, cases: Sequence[Case], outline: Outline) -> None:
     for case, kept in zip(cases, kept_workloads(plan.exclude, cases, outline.workloads), strict=True):
-        if kept and (reason := why_case_is_impossible(case)):
+        reason = outline.absent_devices.get((case.python, case.device)) or why_case_is_impossible(case)
+        if kept and reason:
             outline.skips.append(Skip(case, None, reason))
         elif kept:
             outline.cases.append((case, kept))
-    if outline.skips and not outline.cases:
+    if outline.cases or outline.absent_devices:
+        return
+    if outline.skips:
         raise outline.skips[0].reason
-    if not outline.cases:
-        raise InputError("the plan excludes every case.", "Remove an exclude rule.")
+    raise InputError("the plan excludes every case.", "Remove an exclude rule.")
 
 
 def _refuse_too_many(plan: Plan, workloads: int) -> None:
@@ -291,6 +318,7 @@ def _adapters(plan: Plan, outline: Outline) -> list[Adapter | None]:
         if typed.lower() == NONE:
             adapters.append(None)
         else:
-            adapter, outline.adapter_files[typed] = locate_adapter(typed, plan.lora_alpha)
-            adapters.append(adapter.model_copy(update={"mode": plan.lora_mode}))
+            place = str(outline.supplied.adapters[typed]) if outline.supplied else typed
+            adapter, outline.adapter_files[typed] = locate_adapter(place, plan.lora_alpha)
+            adapters.append(adapter.model_copy(update={"source": typed, "mode": plan.lora_mode}))
     return adapters

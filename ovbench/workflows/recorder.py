@@ -6,11 +6,11 @@ from ovbench.measure.bench import LoadTested, Measured, Watched
 from ovbench.schema.quality import Score
 from ovbench.schema.record import Stored
 from ovbench.schema.trial import Failure, Trial
-from ovbench.store.writer import ResultWriter
+from ovbench.store.writer import Writer
 
 
 class Recorder:
-    def __init__(self, writer: ResultWriter, host_id: str, earlier: Iterable[Trial] = ()) -> None:
+    def __init__(self, writer: Writer, host_id: str, earlier: Iterable[Trial] = ()) -> None:
         self.writer = writer
         self._host_id = host_id
         self._trials: list[Trial] = []

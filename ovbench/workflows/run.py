@@ -4,21 +4,23 @@ import contextlib
 import os
 import shlex
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from ovbench.host.machine import describe_host
 from ovbench.report.results import Results, read_results
-from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.case import Workload
+from ovbench.schema.errors import OvbenchError
 from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress
-from ovbench.schema.record import RunRecord
-from ovbench.store.writer import ResultWriter, claim_folder, timestamp
+from ovbench.schema.record import RunRecord, Stored
+from ovbench.store.writer import ResultWriter, Writer, claim_folder, timestamp
 from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
 from ovbench.workflows.expand import expand_workloads
-from ovbench.workflows.outline import Outline, outline_plan
+from ovbench.workflows.outline import Outline, Supplied, outline_plan
 from ovbench.workflows.preflight import Checked, preflight
 from ovbench.workflows.quality.scoring import Scoring, with_exams
-from ovbench.workflows.quality.syllabus import STAND_IN_WORKLOAD, read_syllabus, wants_quality
+from ovbench.workflows.quality.syllabus import STAND_IN_WORKLOAD, Syllabus, read_syllabus, wants_quality
 from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.resume import check_same_setup, resumed
 from ovbench.workflows.rounds import Rounds, first_schedule, fit_in_memory_together
@@ -48,37 +50,68 @@ def execute(
     runtime: str = GENAI_RUNTIME,
 ) -> Results:
     """`paired` lets the cases take turns trial by trial, where they fit in memory together."""
-    if resume and out is None:
-        raise InputError("--resume does not know which run to finish.", "Add --out with that run's folder.")
     progress = progress or Progress()
-    workloads = expand_workloads(plan) if plan.speed else [STAND_IN_WORKLOAD]
+    workloads = workloads_of(plan)
     syllabus = read_syllabus(plan, progress) if wants_quality(plan) else None
-    # A reference is a local model even where all the cases are servers.
-    scoring_runtime, runtime = runtime, runtime_for(plan.models, runtime)
-    with claim_folder(out, folder_name(plan), resume=resume) as writer, contextlib.ExitStack() as stack:
+    with claim_folder(out, folder_name(plan), resume=resume) as writer:
         earlier = writer.reopen() if resume else None
+        order = Order(plan, workloads, syllabus, runtime, paired=paired, check=check, command=command)
+        with begun(order, writer, earlier, progress) as measure, marking_interruption(writer, resumable=True):
+            measure()
+    return read_results(writer.folder)
+
+
+@dataclass(frozen=True)
+class Order:
+    """A plan with all that was read from the user's files for it."""
+
+    plan: Plan
+    workloads: Sequence[Workload]
+    syllabus: Syllabus | None
+    runtime: str
+    paired: bool = False
+    check: Callable[[Outline], None] | None = None
+    """May refuse the cases, or take some away."""
+    command: Sequence[str] | None = None
+    supplied: Supplied | None = None
+
+
+@contextlib.contextmanager
+def begun(
+    order: Order, writer: Writer, earlier: Stored | None, progress: Progress
+) -> Iterator[Callable[[], None]]:
+    """Refuses bad input and starts the record. What it yields measures all that `earlier` lacks."""
+    # A reference is a local model even where all the cases are servers, so scoring keeps the order's runtime.
+    plan, runtime = order.plan, runtime_for(order.plan.models, order.runtime)
+    with contextlib.ExitStack() as stack:
         with Worker(runtime) as worker:
-            outline = outline_plan(plan, workloads, worker, runtime)
-            record = new_record(plan, outline, command)
+            outline = outline_plan(plan, order.workloads, worker, runtime, order.supplied)
+            record = new_record(plan, outline, order.command)
             if earlier:
                 check_same_setup(earlier.record, record)
-            if check:
-                check(outline)
+            if order.check:
+                order.check(outline)
             checked = preflight(outline, worker, progress)
-            scoring = syllabus and Scoring(syllabus, checked.tasks, scoring_runtime, progress)
+            scoring = order.syllabus and Scoring(order.syllabus, checked.tasks, order.runtime, progress)
             if scoring:
                 stack.enter_context(scoring).check(worker)
-        record = _with_tasks(record, plan, checked, paired)
+        record = _with_tasks(record, plan, checked, order.paired)
         record = scoring.written_into(record) if scoring else record
         writer.start(with_exams(resumed(earlier.record, record), record) if earlier else record)
         recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
-        with marking_interruption(writer, resumable=True):
+
+        def measure() -> None:
             if plan.speed:
-                Rounds(plan, checked.tasks, recorder, runtime, progress, paired=paired).run()
+                Rounds(plan, checked.tasks, recorder, runtime, progress, paired=order.paired).run()
             if scoring:
                 scoring.run(recorder)
-        finish(recorder)
-    return read_results(writer.folder)
+            finish(recorder)
+
+        yield measure
+
+
+def workloads_of(plan: Plan) -> list[Workload]:
+    return expand_workloads(plan) if plan.speed else [STAND_IN_WORKLOAD]
 
 
 def folder_name(plan: Plan) -> str:
@@ -88,6 +121,8 @@ def folder_name(plan: Plan) -> str:
 
 def new_record(plan: Plan, outline: Outline, command: Sequence[str] | None) -> RunRecord:
     host = describe_host()
+    if outline.supplied:
+        host = host.model_copy(update={"name": outline.supplied.host_name})
     return RunRecord(
         started_at=timestamp(),
         command=None if command is None else tuple(command),

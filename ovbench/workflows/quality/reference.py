@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, require_space
 from ovbench.models.original import original
-from ovbench.models.resolve import locate, materialize
+from ovbench.models.resolve import Source, materialize
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.model import LocalModel
@@ -40,8 +40,7 @@ class Answers:
     continuations: list[tuple[tuple[int, ...], Output]]
 
 
-def find_reference(typed: str, progress: Progress, *, trust_remote_code: bool) -> LocalModel:
-    source = locate(typed, trust_remote_code=trust_remote_code)
+def find_reference(source: Source, progress: Progress) -> LocalModel:
     if source.format == "server":
         raise InputError(
             "a server gives no logits, so it cannot be the --reference.",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Self
 
 from ovbench.analysis.names import case_names
+from ovbench.models.resolve import locate
 from ovbench.schema.errors import InputError, OvbenchError, UnavailableError
 from ovbench.schema.finding import Finding
 from ovbench.schema.progress import Progress
@@ -57,7 +58,8 @@ class Scoring:
         self._progress = progress
         self._trusting = {"trust_remote_code": self._plan.trust_remote_code}
         typed = self._plan.reference
-        self._reference = find_reference(typed, progress, **self._trusting) if typed else None
+        source = syllabus.located_reference or (locate(typed, **self._trusting) if typed else None)
+        self._reference = find_reference(source, progress) if source else None
         self._reference_windows: Windows | None = None
         self._answers: Answers | OvbenchError | None = None
         self._papers: dict[str, _Paper] = {}

@@ -6,6 +6,7 @@ from importlib import resources
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ovbench.models.source import Source
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import InputError
@@ -31,6 +32,8 @@ class Syllabus:
     text: str | None = None
     items: list[Item] = field(default_factory=list)
     tasks: dict[str, "HarnessTask"] = field(default_factory=dict)
+    located_reference: Source | None = None
+    """On a host of a fleet, where the plan's path means nothing."""
 
     def exams(self, reference: ModelInfo | None) -> list[Exam]:
         """In an order that loads each kind of pipeline once."""
