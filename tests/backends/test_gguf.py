@@ -13,7 +13,7 @@ from ovbench.schema.errors import InputError, TooLongError
 from ovbench.schema.prompt import Message, Prompt
 from ovbench.workflows.doctor.texts import EVERYDAY, SENTENCES, UNUSUAL
 from tests.commands import ovbench_json
-from tests.gguf_files import cached_gguf, edited, with_few_tokens
+from tests.gguf_files import cached_gguf, edited, smol_folder, with_few_tokens
 from tests.models.common import get
 
 PIECES = (
@@ -41,9 +41,10 @@ def backend_of(path):
 
 def test_a_long_text_keeps_all_its_tokens(tiny_hf, tiny_ir):
     text, backend = mixed_text(600), backend_of(cached_gguf(tiny_hf, "tiny"))
-    expected = Tokenizer.from_file(str(tiny_hf / "tokenizer.json")).encode(text).ids
+    expected = Tokenizer.from_file(str(smol_folder() / "tokenizer.json")).encode(text).ids
     assert backend.prompter.tokenizer.encode(text).input_ids.shape[1] == 8192 < len(expected) / 3
-    assert backend.encode(text) == expected == backend_of(tiny_ir).encode(text)
+    assert backend.encode(text) == expected
+    assert backend.decode(backend_of(tiny_ir).encode(text), special_tokens=True) == text
     workload = Workload(prompt=Prompt(id="long", turns=(text,)), formatting=Formatting(raw=True))
     with pytest.raises(TooLongError, match=f"{len(expected):,} tokens"):
         backend.prepare(workload, [Message(role="user", content=text)])

@@ -1,5 +1,6 @@
 """What a model answered, what is wrong with that, and what a change did to it."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -43,14 +44,19 @@ class Answer:
 
     @property
     def loop_period(self) -> int | None:
-        loop = None if self.ended else find_loop(self.ids)
+        # Words and signs stand in where a server gives no ids.
+        loop = None if self.ended else find_loop(self.ids or re.findall(r"\w+|\S", self.shown))
         return loop.period if loop else None
 
     @property
+    def is_thinking(self) -> bool:
+        """It has not come to its answer yet. A server sends the reasoning apart from that."""
+        return not self.ended and ("think" in self.shown.lower() or self.output.text != self.output.answer)
+
+    @property
     def misses(self) -> bool:
-        # A thinking model may not have come to its answer yet.
-        thinking = not self.ended and "think" in self.shown.lower()
-        return bool(self.probe.expected and self.probe.expected not in self.shown.lower() and not thinking)
+        expected = self.probe.expected
+        return bool(expected and expected not in self.shown.lower() and not self.is_thinking)
 
     @property
     def symptom(self) -> str | None:

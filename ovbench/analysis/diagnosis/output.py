@@ -21,7 +21,7 @@ def broken_output(output: Output) -> str | None:
     if zeros >= 2 * _LONG_RUN:
         return f"nothing but token id 0 after token {len(ids) - zeros}"
     ended = output.end_token_at is not None or output.finish_reason == "stop"
-    if (ended and not answer.strip()) or (not answer and len(ids) >= _LONG_RUN):
+    if (ended and not answer.strip()) or (not output.text and len(ids) >= _LONG_RUN):
         return "an empty answer"
     if answer.count("\ufffd") >= max(_LONG_RUN, len(answer) / 3):
         return "bytes that are not valid text"

@@ -78,7 +78,7 @@ def overflow_finding(prompt: str, tokens: int, context_length: int) -> Finding:
         code="context-overflow",
         severity="error",
         message=f'The prompt "{excerpt(prompt, 40)}" is {tokens:,} tokens, but this model holds '
-        f"{context_length:,} with its answer. The runtime does not check, and gives garbage or nothing.",
+        f"{context_length:,} with its answer. Beyond that it gives garbage or nothing.",
         evidence={"input_tokens": tokens, "context_length": context_length},
         remedy="Shorten the prompt, or use a model with a longer context.",
     )

@@ -36,10 +36,11 @@ def _differing(differences: Sequence[Difference], commands: Commands, has_source
         what = f'the ids of "{excerpt(str(first.expected))}" come back as "{excerpt(str(first.found))}"'
         effect = "The text shown is not what the model wrote."
     more = f" ({counted(len(ranked), 'difference')} in all)" if len(ranked) > 1 else ""
+    whose = {"server": "server's", "gguf": "runtime's"}.get(commands.format, "converted")
     return Finding(
         code="tokenizer-mismatch",
         severity="error" if first.everyday else "warning",
-        message=f"The converted {first.part} is wrong: {what}{more}. "
+        message=f"The {whose} {first.part} is wrong: {what}{more}. "
         + (effect if first.everyday else "Plain English and the template's markers are not affected."),
         evidence={"differences": [asdict(difference) for difference in ranked[:_SHOWN]]},
         remedy=commands.fix_tokenizer(has_source=has_source),

@@ -34,7 +34,7 @@ from ovbench.models.gguf.header import read_settings, wanted_bos
 from ovbench.schema.backend import Demand, Prepared, TextSink
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
-from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.errors import BrokenModelError
 from ovbench.schema.load import Submitter
 from ovbench.schema.prompt import Message
 from ovbench.schema.scoring import LogitSource, Scorer
@@ -72,7 +72,7 @@ class GenAIBackend:
             )
         prepared = self.prompter.prepare(workload, messages)
         check_length(self._case, workload, len(prepared.token_ids))
-        self._extra_stop_ids(workload)
+        self.prompter.stop_ids(workload, self._case.model.vocab_size)
         return prepared
 
     def load(self, demand: Demand) -> None:
@@ -101,7 +101,9 @@ class GenAIBackend:
         self._reuse.forget()
 
     def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
-        stop_ids = set(self._description.stop_token_ids) | self._extra_stop_ids(workload)
+        stop_ids = set(self._description.stop_token_ids) | self.prompter.stop_ids(
+            workload, self._case.model.vocab_size
+        )
         config = generation_config(self._case, workload, stop_ids)
         to_send, warm = self._reuse.begin(prepared.token_ids, workload.batch * workload.beams)
         inputs = _as_inputs([to_send] * workload.batch)
@@ -168,16 +170,6 @@ class GenAIBackend:
 
     def _occupy_blocks(self, prompts: Sequence[Sequence[int]]) -> None:
         self._pipeline.generate(_as_inputs(prompts), base_config(self._case, 1))
-
-    def _extra_stop_ids(self, workload: Workload) -> set[int]:
-        ids = {self.prompter.token_id(token) for token in workload.stop_tokens}
-        vocab_size = self._case.model.vocab_size
-        if vocab_size and ids and max(ids) >= vocab_size:
-            raise InputError(
-                f"--stop-token {max(ids)} is outside this model's {vocab_size:,} tokens.",
-                "Give a lower id, or the token's text.",
-            )
-        return ids
 
     def _output(self, ids: list[int], workload: Workload, stop_ids: set[int], cancelled: bool) -> Output:
         end = self.prompter.answer_length(ids, stop_ids, workload.stop_strings)

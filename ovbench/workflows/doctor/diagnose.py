@@ -1,5 +1,6 @@
 """`doctor` from end to end: find the model, examine it, and say what was found."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -8,9 +9,10 @@ from ovbench.analysis.diagnosis.checks import Check, settle
 from ovbench.analysis.diagnosis.order import has_error, root_cause_first
 from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.backends.device_rules import kind_of, resolve_device
-from ovbench.models.resolve import locate, materialize
+from ovbench.models.resolve import locate, materialize, tokenizer_files
 from ovbench.models.source import display_name
-from ovbench.schema.address import is_address
+from ovbench.schema.address import SERVER_DEVICE, is_address
+from ovbench.schema.case import Case
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel, Recipe, Weights
@@ -21,6 +23,9 @@ from ovbench.workflows.doctor.examination import Examination
 from ovbench.workflows.doctor.folder import read_declared
 from ovbench.workflows.doctor.patient import admit
 from ovbench.workflows.doctor.repairs import Repair, plan_repairs, tokenizer_rebuild
+from ovbench.workflows.doctor.server_examination import ServerExamination
+from ovbench.workflows.doctor.server_reading import Original
+from ovbench.workflows.servers import SERVER_RUNTIME
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
             "--reference cannot be a server.", "Give the original's Hub id, folder or GGUF file."
         )
     prompts = [prompt.turns[0] for prompt in prompts_from_texts(request.prompts)]
+    if is_address(request.model):
+        return _diagnose_server(request, prompts, progress)
     commands = _commands(request)
     with Worker(request.runtime) as worker:
         try:
@@ -106,6 +113,29 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
         list(examination.answers),
         examination.experiments,
         plan_repairs(patient, examination.contest, examination.scores, findings),
+    )
+
+
+def _diagnose_server(request: Request, prompts: Sequence[str], progress: Progress) -> Diagnosis:
+    model = materialize(locate(request.model), None, progress)
+    if request.weights or request.device != "CPU":
+        raise InputError(
+            f"{'--weights' if request.weights else '--device'} does not reach a server.",
+            "Leave it out, and start the server with that setting.",
+        )
+    original = Original()
+    if request.reference:
+        source = locate(request.reference, trust_remote_code=request.trust_remote_code, to_run=False)
+        original = Original.read(tokenizer_files(source, progress))
+    commands = replace(_commands(request), origin=request.reference, format="server")
+    with Worker(SERVER_RUNTIME) as worker:
+        worker.open(Case(label="", model=model.info, device=SERVER_DEVICE), model.location)
+        examination = ServerExamination(worker, original, commands, progress)
+        examination.run(prompts)
+    findings = root_cause_first(examination.findings)
+    checks = settle(examination.checks, findings, "the server did not answer a chat")
+    return Diagnosis(
+        request.model, commands.folder, findings, checks, examination.answers, examination.experiments
     )
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ovbench.models.disk import Need, require_space
 from ovbench.models.source import part_names
+from ovbench.schema.address import is_address
 from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
 from ovbench.workflows.doctor.diagnose import Diagnosis, Request, diagnose
@@ -33,6 +34,10 @@ class Fixed:
 
 def check_out(out: Path, model: str) -> None:
     """Refuse before the examination what would be refused after it."""
+    if is_address(model):
+        raise InputError(
+            "--fix cannot repair a model behind a server.", "Give doctor the server's model file or folder."
+        )
     try:
         if out.exists() and (not out.is_dir() or any(out.iterdir())):
             raise InputError(f"--out {out} is not an empty folder.", _CHOOSE_ANOTHER)

@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from typing import Protocol
 
 from ovbench.analysis.diagnosis.bos import bos_edit
 from ovbench.analysis.diagnosis.facts import ANSWER, FOLLOW_UP, QUESTION, Chat, Declared, Difference, Reading
 from ovbench.analysis.diagnosis.formats import FORMATS, MARKER, generation_prompt
 from ovbench.analysis.diagnosis.templates import follows, native_formats
 from ovbench.schema.case import Formatting
+from ovbench.schema.description import Description
 from ovbench.schema.errors import InputError
 from ovbench.schema.prompt import Message
-from ovbench.worker.supervisor import Worker
 
 CONVERSATION = (
     Message(role="user", content=QUESTION),
@@ -20,8 +21,20 @@ CONVERSATION = (
 _PLAIN = "The water in the old harbour was cold, and 12 boats lay still."
 
 
+class Tokenizing(Protocol):
+    """The part of a Worker that needs no weights."""
+
+    def describe(self) -> Description: ...
+
+    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str: ...
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str: ...
+
+
 def read_model(
-    worker: Worker,
+    worker: Tokenizing,
     declared: Declared,
     vocab_size: int | None,
     formatting: Formatting,
@@ -74,7 +87,7 @@ def read_model(
     return replace(reading, alternatives=(*others, *guesses))
 
 
-def _rendered(worker: Worker, chat: Chat, formatting: Formatting) -> Chat:
+def _rendered(worker: Tokenizing, chat: Chat, formatting: Formatting) -> Chat:
     using = Formatting(chat_template=chat.source, variables=formatting.variables)
     try:
         prompt = worker.render(using, CONVERSATION[:1])
@@ -99,7 +112,7 @@ def _rendered(worker: Worker, chat: Chat, formatting: Formatting) -> Chat:
 
 
 def _stated_templates(
-    worker: Worker, declared: Declared, chat: Chat | None, formatting: Formatting, reference: str | None
+    worker: Tokenizing, declared: Declared, chat: Chat | None, formatting: Formatting, reference: str | None
 ) -> Iterator[Chat]:
     if reference:
         yield _rendered(worker, Chat("reference", "the reference's template", reference), formatting)
@@ -126,21 +139,21 @@ def _markers(declared: Declared, text: str) -> Iterable[str]:
     return dict.fromkeys([*MARKER.findall(text), *added])
 
 
-def _text(worker: Worker, token: int | None, vocab_size: int | None) -> str:
+def _text(worker: Tokenizing, token: int | None, vocab_size: int | None) -> str:
     known = token is not None and 0 <= token < (vocab_size or token + 1)
     return worker.decode([token], special_tokens=True) if token is not None and known else ""
 
 
-def _as_id(worker: Worker, token: str) -> list[int]:
+def _as_id(worker: Tokenizing, token: str) -> list[int]:
     return [int(token)] if token.isascii() and token.isdigit() else worker.encode(token)[-1:]
 
 
-def _is_one_token(worker: Worker, ids: Sequence[int]) -> bool:
+def _is_one_token(worker: Tokenizing, ids: Sequence[int]) -> bool:
     # SentencePiece may put a space token in front.
     return len(ids) == 1 or (len(ids) == 2 and not worker.decode(ids[:1], special_tokens=True).strip())
 
 
-def _is_ordinary(worker: Worker, token: int, text: str, declared: Declared) -> bool:
+def _is_ordinary(worker: Tokenizing, token: int, text: str, declared: Declared) -> bool:
     if not text or token in declared.added_tokens.values() or MARKER.fullmatch(text):
         return False
     return bool(worker.decode([token]))
@@ -159,7 +172,7 @@ def _marker_differences(
             yield Difference("tokenizer", text, (declared.added_tokens[text],), ids)
 
 
-def _text_differences(worker: Worker, declared: Declared, plain: list[int]) -> Iterator[Difference]:
+def _text_differences(worker: Tokenizing, declared: Declared, plain: list[int]) -> Iterator[Difference]:
     back = worker.decode(plain)
     # Some tokenizers fold case or tidy spaces, and are meant to.
     if "".join(back.lower().split()) != "".join(_PLAIN.lower().split()):

@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from ovbench.analysis.diagnosis.facts import Difference, Ids, Reading
 from ovbench.models.gguf.model import read_gguf
 from ovbench.models.gguf.vocabulary import described_tokenizer
+from ovbench.schema.prompt import Message
 from ovbench.worker.supervisor import Worker
 from ovbench.workflows.doctor.reading import CONVERSATION
 from ovbench.workflows.doctor.texts import EVERYDAY, SENTENCES, UNUSUAL
@@ -106,12 +107,17 @@ class SourceTokenizer:
 
 def rendered_by_jinja(reading: Reading) -> str | None:
     """The conversation as transformers would write it; None where plain Jinja cannot."""
+    if reading.chat is None or not reading.chat.continued:
+        return None
+    return render_with_jinja(reading.chat.source, CONVERSATION, reading.bos_text, reading.eos_text)
 
+
+def render_with_jinja(
+    template: str, messages: Sequence[Message], bos: str, eos: str, *, reply: bool = True
+) -> str | None:
     def refuse(message: str) -> NoReturn:
         raise TemplateError(message)
 
-    if reading.chat is None or not reading.chat.continued:
-        return None
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -119,12 +125,12 @@ def rendered_by_jinja(reading: Reading) -> str | None:
         value, **{"ensure_ascii": False, **options}
     )
     try:
-        return sandbox.from_string(reading.chat.source).render(
-            messages=[message.model_dump() for message in CONVERSATION],
-            add_generation_prompt=True,
+        return sandbox.from_string(template).render(
+            messages=[message.model_dump() for message in messages],
+            add_generation_prompt=reply,
             tools=None,
-            bos_token=reading.bos_text,
-            eos_token=reading.eos_text,
+            bos_token=bos,
+            eos_token=eos,
             raise_exception=refuse,
             strftime_now=datetime.now().strftime,
         )

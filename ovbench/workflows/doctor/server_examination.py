@@ -1,0 +1,279 @@
+"""Examine a model that only a server can be asked about."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ovbench.analysis.diagnosis import bos, servers, stops, templates, weights
+from ovbench.analysis.diagnosis.answers import (
+    Answer,
+    Experiment,
+    Probe,
+    answers_well,
+    does_better,
+    experiment,
+    symptoms,
+    unexplained_finding,
+)
+from ovbench.analysis.diagnosis.checks import Check, failed, not_checked, passed
+from ovbench.analysis.diagnosis.facts import QUESTION, Chat, Reading
+from ovbench.analysis.diagnosis.order import has_error
+from ovbench.analysis.diagnosis.remedies import Commands
+from ovbench.analysis.diagnosis.settings import overflow_finding
+from ovbench.analysis.diagnosis.templates import Contest
+from ovbench.analysis.diagnosis.tokenizer import tokenizer_findings
+from ovbench.schema.backend import Prepared
+from ovbench.schema.case import Workload
+from ovbench.schema.errors import OvbenchError
+from ovbench.schema.finding import Finding
+from ovbench.schema.progress import Progress
+from ovbench.schema.prompt import Message, Prompt
+from ovbench.schema.scoring import Span
+from ovbench.schema.text import counted
+from ovbench.worker.supervisor import Worker, WorkerLostError
+from ovbench.workflows.doctor.server_reading import Original, read_server
+from ovbench.workflows.doctor.texts import EVERYDAY, QUESTIONS, SENTENCES
+
+_TIMEOUT_S = 600.0
+_NEW_TOKENS = 96
+_NO_TOKENIZER = "this server does not lend its tokenizer"
+_UNSEEN = {
+    "files": "a server's files cannot be seen",
+    "versions": "they are the server's own",
+    "sampling defaults": "a server's are not read; ovbench sends its own",
+    "weights": "a server's tensors cannot be read",
+    "quantization": "for a server, use `ovbench quality --reference`",
+    "device": "the server chose it",
+}
+
+
+@dataclass(frozen=True)
+class _Count:
+    """The tokens of QUESTION as the server reports them; None where it does not."""
+
+    chat: int | None
+    raw: int | None
+
+
+class ServerExamination:
+    def __init__(self, worker: Worker, original: Original, commands: Commands, progress: Progress) -> None:
+        """`worker` is open on the server."""
+        self._worker, self._original, self._commands, self._progress = worker, original, commands, progress
+        self._described = worker.describe()
+        assert self._described.server
+        self._served = self._described.server
+        self._reading: Reading | None = None
+        self.findings: list[Finding] = []
+        self.checks = {name: not_checked(name, why) for name, why in _UNSEEN.items()}
+        self.experiments: list[Experiment] = []
+        self.answers: list[Answer] = []
+
+    def run(self, prompts: Sequence[str]) -> None:
+        try:
+            self._progress.status("questioning the server's tokenizer and template")
+            if self._served.has_tokenizer:
+                self._reading = read_server(self._worker, self._served, self._original)
+            self._tokenizer()
+            self._progress.status("asking the server")
+            if count := self._count_question():
+                self._ask_all(prompts)
+                self._prompt_format(count)
+                self._perplexity()
+                self._judge_answers()
+        except OvbenchError as error:
+            self.findings.append(servers.failure_finding(error.cause))
+
+    def _record(self, check: Check, findings: Iterable[Finding] = ()) -> None:
+        self.checks[check.name] = check
+        self.findings += map(servers.for_a_server, findings)
+
+    def _skip(self, why: str, *names: str) -> None:
+        self.checks |= {name: not_checked(name, why) for name in names}
+
+    def _ask(
+        self, probe: Probe, prepared: Prepared | None = None, **changes: Any
+    ) -> tuple[Answer, int | None]:
+        """As a chat unless told, with the prompt's tokens as the server counted them."""
+        workload = Workload(
+            prompt=Prompt(id="probe", turns=(probe.text,)), max_new_tokens=probe.new_tokens, **changes
+        )
+        chat = Prepared(token_ids=(), templated=True, messages=(Message(role="user", content=probe.text),))
+        made = self._worker.generate(workload, prepared or chat, _TIMEOUT_S).generation
+        estimated = made.exchange and made.exchange.counts_estimated
+        return Answer(probe, made.outputs[0], made.outputs[0].text), None if estimated else made.input_tokens
+
+    def _raw_tokens(self, text: str) -> int | None:
+        try:
+            return self._ask(Probe(text, (), 1), Prepared(token_ids=(), templated=False, text=text))[1]
+        except WorkerLostError:
+            raise
+        except OvbenchError:
+            # Many servers have only the chat endpoint.
+            return None
+
+    def _count_question(self) -> _Count | None:
+        """None where the server cannot chat for want of a template."""
+        raw = self._raw_tokens(QUESTION)
+        try:
+            return _Count(self._ask(Probe(QUESTION, (), 1))[1], raw)
+        except OvbenchError as error:
+            if raw is None or "template" not in error.cause.lower():
+                raise
+            self._record(passed("template"), [servers.refusal_finding(error.cause)])
+            return None
+
+    def _ask_all(self, prompts: Sequence[str]) -> None:
+        holds, too_long = self._served.model.context_length, []
+        lead = len(self._reading.chat.prompt_ids) if self._reading and self._reading.chat else 0
+        for text in dict.fromkeys([*prompts, *QUESTIONS]):
+            tokens = lead + len(self._worker.encode(text)) - len(self._worker.encode(QUESTION)) if lead else 0
+            if holds and tokens >= holds:
+                too_long.append(overflow_finding(text, tokens, holds))
+            else:
+                room = min(_NEW_TOKENS, (holds or tokens + _NEW_TOKENS) - tokens)
+                self.answers.append(self._ask(Probe(text, (), room, QUESTIONS.get(text)))[0])
+        unknown = not_checked("context", "this server does not say how long it is")
+        self._record(passed("context", f"{holds:,} tokens") if holds else unknown, too_long)
+
+    def _tokenizer(self) -> None:
+        source = self._original.tokenizer
+        if source is None:
+            why = "the reference's cannot be read" if self._commands.reference else "needs --reference"
+            self._skip(why, "tokenizer")
+        elif self._reading:
+            found = tokenizer_findings(self._reading, self._commands, has_source=True)
+            self._record(passed("tokenizer", f"agrees with {source.name}"), found)
+        elif None in (sent := [self._raw_tokens(text) for text in (*EVERYDAY, *SENTENCES)]):
+            self._skip(f"{_NO_TOKENIZER}, or count a completion's tokens", "tokenizer")
+        else:
+            counts = [
+                (text, count or 0, len(source.encode(text)))
+                for text, count in zip((*EVERYDAY, *SENTENCES), sent, strict=True)
+            ]
+            # A BOS is one more in every text.
+            bos_tokens = int(all(count > expected for _, count, expected in counts))
+            wrong = [
+                (text, count - bos_tokens, own) for text, count, own in counts if count - bos_tokens != own
+            ]
+            check = passed("tokenizer", f"by counts alone, since {_NO_TOKENIZER}")
+            self._record(check, [servers.token_count_finding(*one) for one in wrong[:1]])
+
+    def _prompt_format(self, count: _Count) -> None:
+        if has_error(one for one in self.findings if one.code == "tokenizer-mismatch"):
+            return self._skip("the tokenizer has to be right first", "template", "BOS", "stop set")
+        found = list(servers.bare_chat_findings(count.chat, count.raw)) if count.chat and count.raw else []
+        if found:
+            self._record(passed("template"), found)
+        elif self._reading:
+            self._shown_template(self._reading, count)
+        else:
+            self._counted_template(count)
+        if has_error(one for one in self.findings if "template" in one.code):
+            return self._skip("the template has to be right first", "BOS", "stop set")
+        return self._stop_set()
+
+    def _shown_template(self, reading: Reading, count: _Count) -> None:
+        contest = self._contest(reading)
+        found = list(templates.template_findings(reading, self._commands, contest))
+        if servers.is_fallback(self._described.chat_template):
+            found = [servers.fallback_finding(works=contest.own_works and "<|im_start|>" in reading.tokens)]
+        self._record(passed("template"), found)
+        if has_error(found) or not reading.chat:
+            return
+        found = list(bos.bos_findings(reading, self._commands))
+        if count.chat and not found:
+            ids = reading.chat.prompt_ids
+            twice = reading.leading_bos(ids) == 1 == reading.leading_bos(reading.added_ids)
+            # What the server shows of a prompt need not be what it runs.
+            counted_so = servers.count_findings(count.chat, len(ids), "its own tokenizer", bos_twice=twice)
+            found = [one for one in counted_so if one.code == "double-bos"]
+        self._record(passed("BOS"), found)
+
+    def _counted_template(self, count: _Count) -> None:
+        source, prompt = (
+            self._original.tokenizer,
+            self._original.render([Message(role="user", content=QUESTION)]),
+        )
+        if not count.chat:
+            self._skip("this server reports no token counts", "template", "BOS")
+        elif source and prompt:
+            adds_bos = count.raw == len(source.encode(QUESTION)) + 1 or self._original.declared.adds_bos
+            twice = adds_bos and prompt.startswith(self._original.declared.bos_token or "\0")
+            found = servers.count_findings(
+                count.chat, len(source.encode(prompt)), "the reference", bos_twice=twice
+            )
+            self._record(passed("template", "by counts alone"))
+            self._record(passed("BOS", "by counts alone"), found)
+        else:
+            self._skip(f"{_NO_TOKENIZER}; give --reference", "template", "BOS")
+            if count.raw:
+                self._record(
+                    passed("template", f"there is one, of {count.chat - count.raw} tokens; it cannot be seen")
+                )
+
+    def _questions(self) -> list[Answer]:
+        return [answer for answer in self.answers if answer.probe.expected]
+
+    def _contest(self, reading: Reading) -> Contest:
+        """Other templates are tried as completions, and only where the server's own does badly."""
+        ours = self._questions()
+        if not any(symptoms(ours)):
+            return Contest(own_works=True)
+        for rival in reading.alternatives:
+            if rival.prompt_ids and not (reading.chat and rival.prompt == reading.chat.prompt):
+                theirs = [self._complete(answer.probe, rival, reading) for answer in ours]
+                change = f"{rival.name}, as a completion"
+                self.experiments.append(
+                    experiment("template", change, ours[0], theirs[0], answers_well(theirs))
+                )
+                if does_better(theirs, ours, None):
+                    return Contest(rival, {rival.name: True})
+        return Contest()
+
+    def _complete(self, probe: Probe, chat: Chat, reading: Reading) -> Answer:
+        ids = tuple(self._worker.encode(chat.prompt.replace(QUESTION, probe.text)))
+        ends = tuple(str(reading.tokens[marker]) for marker in stops.end_markers(chat, reading))
+        return self._ask(probe, Prepared(token_ids=ids, templated=False), stop_tokens=ends)[0]
+
+    def _stop_set(self) -> None:
+        """By what happens: llama-server also stops at tokens that it knows by name, and tells nobody."""
+        reading, questions = self._reading, self._questions()
+        markers = stops.end_markers(reading.chat, reading) if reading and reading.chat else []
+        for before in questions if reading and markers else ():
+            after, _ = self._ask(before.probe, stop_tokens=(markers[0],))
+            if servers.runs_past(before, after):
+                self.experiments.append(experiment("stop set", f"stop at {markers[0]}", before, after, True))
+                return self._record(passed("stop set"), [servers.overrun_finding(before, markers[0])])
+        found = [one for answer in questions for one in servers.next_turn_findings(answer)][:1]
+        if found or any(answer.ended for answer in questions):
+            return self._record(passed("stop set", "its turns end"), found)
+        answered = [one for one in questions if not one.misses and not one.is_thinking]
+        check = not_checked("stop set", f"no answer ended within {_NEW_TOKENS} tokens")
+        return self._record(check, map(servers.endless_finding, answered[:1]))
+
+    def _perplexity(self) -> None:
+        if not self._reading:
+            return self._skip(_NO_TOKENIZER, "perplexity")
+        if has_error(one for one in self.findings if one.code == "tokenizer-mismatch"):
+            return self._skip("the tokenizer has to be right first", "perplexity")
+        self._progress.status("scoring plain sentences")
+        start, sentences = self._reading.added_ids, [self._worker.encode(text) for text in SENTENCES]
+        try:
+            spans = [Span(ids=(*start, *ids), scored=len(ids) - 1) for ids in sentences]
+            scores = self._worker.score(spans, _TIMEOUT_S).log_probs
+        except OvbenchError as error:
+            return self._skip(error.cause.rstrip("."), "perplexity")
+        ours = weights.fluency(scores, sum(len(text.encode()) for text in SENTENCES))
+        right = all(answer.sound for answer in self._questions())
+        found = list(weights.on_its_own(ours, 0, None, self._commands, answers_right=right or None))
+        return self._record((failed if found else passed)("perplexity", f"{ours} on plain sentences"), found)
+
+    def _judge_answers(self) -> None:
+        bad = next(symptoms(self.answers), None)
+        if bad is None:
+            self._record(passed("answers", f"{counted(len(self.answers), 'prompt')} tried"))
+        elif any(one.severity != "info" and one.code != "context-overflow" for one in self.findings):
+            self._record(failed("answers", bad[1]))
+        else:
+            ruled_out = [name for name, check in self.checks.items() if check.status == "passed"]
+            self.findings.append(unexplained_finding(*bad, ruled_out or ["nothing"], self._commands))
