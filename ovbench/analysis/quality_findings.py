@@ -13,6 +13,7 @@ from ovbench.schema.trial import Failure
 # Measured on SmolLM2-135M with the built-in text: int8 stays far below both, and int4 is far above.
 NOTICEABLE_CHANGE = 0.05
 NOTICEABLE_KL = 0.05
+LOSS_KEYS = ("perplexity_change", "kl_mean", "top1_agreement")
 _FEW_TOKENS = 200
 _NAMED_CASES = 4
 _WHAT = {"text": "perplexity", "divergence": "KL divergence", "greedy": "greedy comparison"}
@@ -87,7 +88,7 @@ def _damage(rows: Sequence[QualityRow]) -> Iterator[Finding]:
             code="quantization-damage",
             severity="warning",
             message=f"{row['case']}: {loss_in_words(row)}. Its text may read well and still be worse.",
-            evidence={key: row[key] for key in ("perplexity_change", "kl_mean", "top1_agreement")},
+            evidence={key: row[key] for key in LOSS_KEYS},
             remedy="If the reference is this model's source, give the weights or the KV cache more bits.",
             rows=(row["id"],),
         )

@@ -100,18 +100,25 @@ def test_fluency_is_per_token_and_per_byte() -> None:
 
 
 @pytest.mark.parametrize(
-    ("weights", "perplexity", "expected"),
+    ("weights", "change", "kl", "expected"),
     [
-        ("int8", 5.1, []),
-        ("int4", 5.2, []),
-        ("int4", 6.4, ["quantization-damage"]),
-        ("int4", 500, ["broken-weights"]),
-        ("fp16", 6.4, ["broken-weights"]),
-        ("int4", math.inf, ["broken-weights"]),
+        ("int8", 0.02, 0.01, []),
+        ("int4", 0.04, 0.04, []),
+        ("int4", 0.04, 0.2, ["quantization-damage"]),
+        ("int4", 0.28, 0.3, ["quantization-damage"]),
+        ("int8", 0.01, 0.06, ["quantization-damage"]),
+        ("int4", 99, 5, ["broken-weights"]),
+        ("fp16", 0.28, 0.3, ["broken-weights"]),
     ],
 )
-def test_against_a_reference(weights: str, perplexity: float, expected: list[str]) -> None:
-    found = against_reference(Fluency(perplexity, 1), Fluency(5, 0.5), weights, COMMANDS)
+def test_against_a_reference(weights: str, change: float, kl: float, expected: list[str]) -> None:
+    figures = {
+        "perplexity_change": change,
+        "perplexity_change_stderr": 0.01,
+        "kl_mean": kl,
+        "top1_agreement": 0.8,
+    }
+    found = against_reference(figures, weights, COMMANDS)
     assert [finding.code for finding in found] == expected
 
 

@@ -17,7 +17,7 @@ _REMEDIES = {
     "wrong-chat-template": _TEMPLATE,
     "double-bos": "Take one BOS out of the server's chat template.",
     "missing-bos": "Make the server's chat template start with the BOS.",
-    "tokenizer-mismatch": "If the server is meant to hold the reference, convert or download its model again.",
+    "tokenizer-mismatch": "If the server should hold the reference, convert or download its model again.",
     "end-token-not-stop": "Make the token that ends a turn an end token of the served model: "
     "tokenizer.ggml.eos_token_id in a GGUF file, or eos_token_id in generation_config.json.",
     "broken-weights": _WEIGHTS,
@@ -26,8 +26,8 @@ _REMEDIES = {
 }
 # A server leaves special tokens out of the text, so only the role's name is left of a new turn.
 _NEXT_TURN = re.compile(
-    r"(?:<\|(?:im_end|eot_id|end)\|>|<end_of_turn>|</s>|\n(?:user|assistant|model)\n|\n(?:### )?(?:User|Human):)"
-    r"(?=\s*\S)"
+    r"(?:<\|(?:im_end|eot_id|end)\|>|<end_of_turn>|</s>"
+    r"|\n(?:user|assistant|model)\n|\n(?:### )?(?:User|Human):)(?=\s*\S)"
 )
 # A BOS and a line break are no template.
 _BARE_TOKENS = 2

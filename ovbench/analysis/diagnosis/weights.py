@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.diagnosis.remedies import Commands
+from ovbench.analysis.metrics import Figures
+from ovbench.analysis.quality_findings import LOSS_KEYS, NOTICEABLE_CHANGE, has_lost_quality, loss_in_words
 from ovbench.schema.finding import Finding
 from ovbench.schema.scoring import LogProbs
 from ovbench.schema.text import counted
@@ -15,9 +17,8 @@ ABSURD_BITS = 1.5
 POOR_BITS = 0.8
 _POOR_BITS_WHEN_TINY = 1.1
 _TINY_PARAMETERS = 80e6
-# Perplexity over the reference's. Measured on SmolLM2-135M: int8 1.01, int4 1.21.
-_NOTICEABLE_RATIO = 1.08
-_MOST_FROM_FEW_BITS = 10.0
+# The most that rounding raises perplexity by, as a share of the reference's.
+_MOST_FROM_MANY_BITS, _MOST_FROM_FEW_BITS = 0.08, 9.0
 _MANY_BITS = ("fp32", "fp16", "bf16", "fp8", "int8", "f16", "q8_0")
 
 
@@ -57,25 +58,27 @@ def tensor_findings(damaged: Mapping[str, str], weights: str | None, commands: C
         yield _broken(f"The weights are damaged: {name} {fault}{more}.", evidence, weights, commands)
 
 
-def against_reference(
-    ours: Fluency, theirs: Fluency, weights: str | None, commands: Commands
-) -> Iterator[Finding]:
-    ratio = ours.perplexity / theirs.perplexity
-    if not ratio > _NOTICEABLE_RATIO:
+def beats_reference(figures: Figures) -> bool:
+    """Then it is the reference that is damaged or quantized, and how far the two diverge proves nothing."""
+    return (figures["perplexity_change"] or 0) < -NOTICEABLE_CHANGE
+
+
+def against_reference(figures: Figures, weights: str | None, commands: Commands) -> Iterator[Finding]:
+    """`figures` are those of `ovbench quality`, and so is the rule for what counts as a loss."""
+    if not has_lost_quality(figures):
         return
-    measured = f"Perplexity on plain sentences is {ours}, and the reference's is {theirs}"
-    evidence = {"model": ours.as_evidence(), "reference": theirs.as_evidence()}
-    if weights in _MANY_BITS or ratio > _MOST_FROM_FEW_BITS:
-        message = f"{measured}. That is more than {weights} explains, so the weights are not the reference's."
+    measured, change = f"On the built-in text, {loss_in_words(figures)}.", figures["perplexity_change"] or 0
+    evidence = {key: figures[key] for key in LOSS_KEYS}
+    if change > (_MOST_FROM_MANY_BITS if weights in _MANY_BITS else _MOST_FROM_FEW_BITS):
+        message = f"{measured} That is more than {weights} explains, so the weights are not the reference's."
         yield _broken(message, evidence, weights, commands)
     else:
         yield Finding(
             code="quantization-damage",
             severity="warning",
-            message=f"{measured}: {weights} has raised it by {ratio - 1:.0%}. "
-            "The text stays fluent, but is worse.",
+            message=f"{measured} Its answers may read well and still be worse.",
             evidence=evidence,
-            remedy=commands.export("Give the weights more bits", "int8"),
+            remedy=commands.export("Give the weights more bits", "fp16" if weights in _MANY_BITS else "int8"),
         )
 
 

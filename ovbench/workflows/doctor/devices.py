@@ -14,11 +14,6 @@ from ovbench.workflows.doctor.lab import Lab
 from ovbench.workflows.doctor.patient import Patient
 from ovbench.workflows.doctor.scores import Scores, take_scores
 
-EXACT: dict[str, Scalar] = {
-    "INFERENCE_PRECISION_HINT": "f32",
-    "KV_CACHE_PRECISION": "f32",
-    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-}
 _CURES: tuple[tuple[str, str, Scalar], ...] = (
     ("inference precision", "INFERENCE_PRECISION_HINT", "f32"),
     ("KV precision", "KV_CACHE_PRECISION", "f16"),

@@ -17,19 +17,24 @@ from ovbench.analysis.diagnosis.device import Observation
 from ovbench.analysis.diagnosis.order import has_error
 from ovbench.analysis.diagnosis.templates import Contest
 from ovbench.analysis.diagnosis.tokenizer import tokenizer_findings, wrong_source_finding
+from ovbench.analysis.metrics import Figures
+from ovbench.analysis.quality_findings import has_lost_quality, loss_in_words
 from ovbench.models.diagnosis.weights import damaged_tensors, layer_parameters
 from ovbench.schema.case import Scalar
+from ovbench.schema.errors import OvbenchError
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import counted, excerpt
-from ovbench.workflows.doctor.devices import EXACT, compare_device, observe
+from ovbench.workflows.doctor.devices import compare_device, observe
 from ovbench.workflows.doctor.experiments import Experiments
 from ovbench.workflows.doctor.gguf_file import PRE_TOKENIZER_KEY, misreading_findings
 from ovbench.workflows.doctor.lab import Lab
 from ovbench.workflows.doctor.patient import Patient
-from ovbench.workflows.doctor.scores import Scores, sentence_ids
+from ovbench.workflows.doctor.quantization import measure_loss
+from ovbench.workflows.doctor.scores import Scores
 from ovbench.workflows.doctor.source import rendered_by_jinja
+from ovbench.workflows.quality.reference import EXACT
 
 # Faults that explain any bad answer, even at the level of a warning.
 _SPOILERS = (
@@ -64,7 +69,7 @@ class Examination:
             lab = self._observe(labs, probes)
             trials = Experiments(lab, self.patient, self.answers, self.experiments) if lab else None
             self._tokenizer(trials)
-            self._perplexity(probes, lab.why_no_scores if lab else "the model did not run")
+            self._perplexity(lab)
             sound = not has_error(one for one in self.findings if one.code == "broken-weights")
             self._prompt_format(trials if sound else None)
             if trials:
@@ -145,46 +150,59 @@ class Examination:
             passed("tokenizer", f"agrees with {patient.source.name}") if patient.source else check, found
         )
 
-    def _perplexity(self, probes: Sequence[Probe], why_not: str | None) -> None:
+    def _perplexity(self, lab: Lab | None) -> None:
         patient, ours = self.patient, self.scores.fluency
-        if ours is None:
+        if lab is None or ours is None:
+            why_not = lab.why_no_scores if lab else "the model did not run"
             self._record(not_checked("perplexity", str(why_not)))
             self._record(not_checked("quantization", str(why_not)))
             return
         stored, commands = patient.model.info.weights, patient.commands
-        if theirs := self._reference(probes):
-            found = list(weights.against_reference(ours, theirs, stored, commands))
-            self._record(passed("quantization", f"the reference's perplexity is {theirs}"))
+        if figures := self._loss(lab):
+            found = list(weights.against_reference(figures, stored, commands))
         else:
             verdicts = {answer.sound for answer in self.answers if answer.probe.expected}
             right = verdicts.pop() if len(verdicts) == 1 else None
             size = layer_parameters(patient.model.path)
             found = list(weights.on_its_own(ours, size, stored, commands, answers_right=right))
-        self._record((failed if found else passed)("perplexity", f"{ours} on plain sentences"))
+        poor = ours.absurd if figures else found
+        self._record((failed if poor else passed)("perplexity", f"{ours} on plain sentences"))
         # A wrong tokenizer, or a tensor that was already named, says more than its perplexity does.
         named = {one.code for one in self.findings if one.severity == "error"}
         if "broken-weights" not in named and (patient.source or "tokenizer-mismatch" not in named):
             self.findings += found
 
-    def _reference(self, probes: Sequence[Probe]) -> weights.Fluency | None:
+    def _loss(self, lab: Lab) -> Figures | None:
         patient, reference = self.patient, self.patient.reference
         if reference is None:
-            self._record(not_checked("quantization", "needs --reference"))
-            return None
-        if not 0.9 < layer_parameters(reference.path) / max(1, layer_parameters(patient.model.path)) < 1.1:
-            self._record(not_checked("quantization", "the reference is a model of another size"))
-            return None
-        self._progress.status("running the reference")
+            why = "needs --reference"
+        elif not 0.9 < layer_parameters(reference.path) / max(1, layer_parameters(patient.model.path)) < 1.1:
+            why = "the reference is a model of another size"
+        elif self.scores.source_is_wrong:
+            why = "the reference's tokenizer does not suit this model"
+        else:
+            try:
+                figures = self._beside(reference, lab)
+            except OvbenchError as error:
+                why = error.cause.rstrip(".")
+            else:
+                if not weights.beats_reference(figures):
+                    self._record(
+                        (failed if has_lost_quality(figures) else passed)(
+                            "quantization", loss_in_words(figures)
+                        )
+                    )
+                    return figures
+                why = f"the reference is the worse model: {loss_in_words(figures)}"
+        self._record(not_checked("quantization", why))
+        return None
+
+    def _beside(self, reference: LocalModel, lab: Lab) -> Figures:
         before = next((answer for answer, _ in symptoms(self.answers)), self.answers[0])
-        with self._lab(reference, probes, "CPU", **EXACT) as lab:
-            theirs = lab.fluency(sentence_ids(patient), self.scores.start)
-            after = lab.ask(before.probe)
+        figures, after = measure_loss(lab, reference, before.probe, self._runtime, self._progress)
         cured = not any(symptoms([after])) if any(symptoms(self.answers)) else None
         self.experiments.append(experiment("reference", "the reference's weights", before, after, cured))
-        if theirs is None or theirs.absurd:
-            self._record(not_checked("quantization", lab.why_no_scores or "the reference predicts no better"))
-            return None
-        return theirs
+        return figures
 
     def _prompt_format(self, trials: Experiments | None) -> None:
         reading, commands = self.patient.reading, self.patient.commands

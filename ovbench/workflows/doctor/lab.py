@@ -10,12 +10,14 @@ from ovbench.schema.backend import Demand, Prepared, Shape
 from ovbench.schema.case import Case, Scalar, Workload
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.model import LocalModel
+from ovbench.schema.progress import Progress
 from ovbench.schema.prompt import Prompt
 from ovbench.schema.scoring import LogProbs, Span
 from ovbench.worker.supervisor import Worker, WorkerLostError
 from ovbench.workflows.doctor.texts import SENTENCES
+from ovbench.workflows.quality.subject import Subject
 
-_TIMEOUT_S = 600.0
+TIMEOUT_S = 600.0
 # Another template can make a prompt longer.
 _SPARE_TOKENS = 256
 
@@ -52,7 +54,7 @@ class Lab:
         prompt = Prompt(id="probe", turns=(probe.text,))
         workload = Workload(prompt=prompt, max_new_tokens=probe.new_tokens, **changes)
         prepared = Prepared(token_ids=probe.ids, templated=False)
-        output = self._worker.generate(workload, prepared, _TIMEOUT_S).generation.outputs[0]
+        output = self._worker.generate(workload, prepared, TIMEOUT_S).generation.outputs[0]
         shown = (
             self._worker.decode(output.token_ids, special_tokens=True) if output.token_ids else output.text
         )
@@ -77,6 +79,13 @@ class Lab:
         scores = self.score([(*start, *ids) for ids in sentences])
         size = sum(len(text.encode()) for text in SENTENCES)
         return fluency([values[len(start) :] for values in scores], size) if scores else None
+
+    def subject(self, progress: Progress) -> Subject:
+        """The same case in the same worker, for the exams of `quality`. Good until the Lab is next used."""
+        self._purpose = None
+        return Subject(
+            self._worker, self._case, self._location, TIMEOUT_S, progress, name=self._case.model.name
+        )
 
     def _prepare_to(self, purpose: Literal["generate", "score"]) -> None:
         # Each compiles the model for itself, and opening it again lets go of the other's memory.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from ovbench.analysis.diagnosis.facts import ANSWER, Chat, Ids
+from ovbench.analysis.diagnosis.facts import ANSWER, Chat
 from ovbench.analysis.diagnosis.weights import POOR_BITS, Fluency, total
 from ovbench.workflows.doctor.lab import Lab
 from ovbench.workflows.doctor.patient import Patient
@@ -17,7 +17,6 @@ _MOST_RIVALS = 3
 class Scores:
     fluency: Fluency | None = None
     """The best that any sound input gives, so that only the weights are judged."""
-    start: Ids = ()
     needs_bos: bool = False
     source_is_wrong: bool = False
     """The converted tokenizer suits the model and its supposed source does not."""
@@ -32,12 +31,8 @@ def rivals(patient: Patient) -> list[Chat]:
     return list(reversed(distinct.values()))[:_MOST_RIVALS]
 
 
-def sentence_ids(patient: Patient) -> list[Ids]:
-    return [patient.true_ids(text) for text in SENTENCES]
-
-
 def take_scores(lab: Lab, patient: Patient) -> Scores:
-    reading, sentences = patient.reading, sentence_ids(patient)
+    reading, sentences = patient.reading, [patient.true_ids(text) for text in SENTENCES]
     start, needs_bos, source_is_wrong = reading.added_ids, False, False
     best = lab.fluency(sentences, start)
     if best is None:
@@ -52,7 +47,7 @@ def take_scores(lab: Lab, patient: Patient) -> Scores:
         converted = lab.fluency([tuple(patient.tokenizer.encode(text)) for text in SENTENCES], start)
         if converted and best.absurd and not converted.absurd:
             best, source_is_wrong = converted, True
-    return Scores(best, start, needs_bos, source_is_wrong, _leads(lab, patient))
+    return Scores(best, needs_bos, source_is_wrong, _leads(lab, patient))
 
 
 def _leads(lab: Lab, patient: Patient) -> dict[str, float]:

@@ -31,10 +31,10 @@ from ovbench.schema.prompt import Message, Prompt
 from ovbench.schema.scoring import Span
 from ovbench.schema.text import counted
 from ovbench.worker.supervisor import Worker, WorkerLostError
+from ovbench.workflows.doctor.lab import TIMEOUT_S
 from ovbench.workflows.doctor.server_reading import Original, read_server
 from ovbench.workflows.doctor.texts import EVERYDAY, QUESTIONS, SENTENCES
 
-_TIMEOUT_S = 600.0
 _NEW_TOKENS = 96
 _NO_TOKENIZER = "this server does not lend its tokenizer"
 _UNSEEN = {
@@ -98,7 +98,7 @@ class ServerExamination:
             prompt=Prompt(id="probe", turns=(probe.text,)), max_new_tokens=probe.new_tokens, **changes
         )
         chat = Prepared(token_ids=(), templated=True, messages=(Message(role="user", content=probe.text),))
-        made = self._worker.generate(workload, prepared or chat, _TIMEOUT_S).generation
+        made = self._worker.generate(workload, prepared or chat, TIMEOUT_S).generation
         estimated = made.exchange and made.exchange.counts_estimated
         return Answer(probe, made.outputs[0], made.outputs[0].text), None if estimated else made.input_tokens
 
@@ -260,7 +260,7 @@ class ServerExamination:
         start, sentences = self._reading.added_ids, [self._worker.encode(text) for text in SENTENCES]
         try:
             spans = [Span(ids=(*start, *ids), scored=len(ids) - 1) for ids in sentences]
-            scores = self._worker.score(spans, _TIMEOUT_S).log_probs
+            scores = self._worker.score(spans, TIMEOUT_S).log_probs
         except OvbenchError as error:
             return self._skip(error.cause.rstrip("."), "perplexity")
         ours = weights.fluency(scores, sum(len(text.encode()) for text in SENTENCES))

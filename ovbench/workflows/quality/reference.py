@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, require_space
@@ -23,7 +23,7 @@ from ovbench.workflows.quality.subject import Subject, checked
 GREEDY_OPENINGS, GREEDY_TOKENS = 8, 32
 _TRANSFORMERS_RUNTIME = "ovbench.backends.original"
 # With the runtime's defaults, a case that shared their rounding would look better than one without it.
-_EXACT: dict[str, Scalar] = {
+EXACT: dict[str, Scalar] = {
     "INFERENCE_PRECISION_HINT": "f32",
     "KV_CACHE_PRECISION": "f32",
     "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
@@ -37,7 +37,7 @@ class Answers:
     log_probs: list[float]
     files: list[str]
     """One for each window."""
-    continuations: list[tuple[tuple[int, ...], Output]]
+    continuations: list[tuple[tuple[int, ...], Output]] = field(default_factory=list)
 
 
 def find_reference(source: Source, progress: Progress) -> LocalModel:
@@ -53,7 +53,7 @@ def find_reference(source: Source, progress: Progress) -> LocalModel:
 def open_reference(
     model: LocalModel, runtime: str, timeout_s: float, progress: Progress, *, trust_remote_code: bool
 ) -> Iterator[Subject]:
-    properties = _EXACT
+    properties = EXACT
     if model.info.format == "transformers":
         runtime, properties = _TRANSFORMERS_RUNTIME, {"trust_remote_code": trust_remote_code}
     progress.status(f"loading the reference {model.info.name}")
@@ -84,17 +84,22 @@ def spool_folder() -> Iterator[Path]:
         yield Path(folder)
 
 
-def take_answers(reference: Subject, windows: Windows, folder: Path) -> Answers:
+def spool_text(reference: Subject, windows: Windows, folder: Path) -> Answers:
     log_probs, files = list[float](), list[str]()
     for number, span in enumerate(windows, start=1):
         reference.show("reading the text", len(log_probs), len(windows.ids))
         files.append(str(folder / f"{number}.f32"))
         log_probs += checked(reference.spool(span, files[-1]), f"window {number} of the text")
+    return Answers(log_probs, files)
+
+
+def take_answers(reference: Subject, windows: Windows, folder: Path) -> Answers:
+    spooled = spool_text(reference, windows, folder)
     continuations, openings = [], _openings(windows)
     for done, ids in enumerate(openings):
         reference.show("continuing the text", done, len(openings))
         continuations.append((ids, reference.generate(ids, greedy_tokens(windows))))
-    return Answers(log_probs, files, continuations)
+    return replace(spooled, continuations=continuations)
 
 
 def greedy_tokens(windows: Windows) -> int:

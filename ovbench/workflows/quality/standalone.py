@@ -1,4 +1,4 @@
-"""Scoring outside a result folder: for lm-eval's own API, and for `doctor`."""
+"""Scoring outside a result folder, for lm-eval's own API."""
 
 import contextlib
 import os

@@ -77,9 +77,13 @@ def read_syllabus(plan: Plan, progress: Progress) -> Syllabus:
     return Syllabus(plan, text, items, load_tasks(plan.tasks, plan.include_path))
 
 
+def built_in_text() -> str:
+    return resources.files("ovbench.suites").joinpath("quality.txt").read_text(encoding="utf-8")
+
+
 def _text(plan: Plan) -> str:
     if not plan.text:
-        return resources.files("ovbench.suites").joinpath("quality.txt").read_text(encoding="utf-8")
+        return built_in_text()
     text = read_user_text(Path(plan.text))
     if not text.strip():
         raise InputError(f"{plan.text} is empty.", "Give --text a file of a few hundred words or more.")
