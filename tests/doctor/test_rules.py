@@ -144,6 +144,7 @@ def test_the_troubleshooting_page_has_every_code() -> None:
     sources = "".join(path.read_text(encoding="utf-8") for path in (root / "ovbench").rglob("*.py"))
     used = re.findall(r'code="([a-z-]+)"|"([a-z-]+)",\s*"(?:info|warning|error)"(?!\])', sources)
     named = {*CODES, *(code for pair in used for code in pair if "-" in code)}
+    named |= set(re.findall(r'about\(\s*[^,]+,\s*"([a-z-]+)"', sources))
     page = (root / "docs/troubleshooting.md").read_text(encoding="utf-8")
     assert {code for code in named if f"| `{code}` |" not in page} == set()
 
