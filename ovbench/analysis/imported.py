@@ -59,8 +59,8 @@ def _false_throughput(rows: Sequence[Row]) -> Iterator[Finding]:
             wrong,
             "imported-figure-corrected",
             "info",
-            "llm_bench counts a batch twice, so its second-token latency is too low and its throughput too "
-            "high: "
+            "llm_bench's second-token latency and throughput are wrong where it counts a batch twice, or "
+            "takes a step of prompt lookup for one token: "
             + naming(wrong, lambda row: f"it says {claimed(row):,.0f} tokens/s for {row['total_tok_s']:,.0f}")
             + ". The figures here agree with its own generation time.",
             "Quote these figures, and not those of the file.",

@@ -68,3 +68,13 @@ class Iteration(Frozen):
     initial_rss_mem: NonNegativeFloat | None = None
     compile_max_rss_mem: NonNegativeFloat | None = None
     compile_max_increase_rss_mem: NonNegativeFloat | None = None
+
+    @property
+    def outputs(self) -> float:
+        """The tokens of one sequence."""
+        return self.output_size / self.batch_size
+
+    @property
+    def steps(self) -> float:
+        """With prompt lookup, `infer_count` is the number of steps. In a batch it is far more."""
+        return min(self.infer_count or self.outputs, self.outputs)

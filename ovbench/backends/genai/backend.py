@@ -2,7 +2,6 @@
 
 import functools
 import shutil
-import sys
 import tempfile
 import time
 from collections.abc import Sequence
@@ -16,10 +15,10 @@ import openvino_genai as genai
 from ovbench.backends.device_rules import kind_of
 from ovbench.backends.genai.batching import BatchingSubmitter
 from ovbench.backends.genai.compiled_settings import recording_settings
-from ovbench.backends.genai.decoding import base_config, drafting_counts, generation_config
+from ovbench.backends.genai.decoding import base_config, drafting_counts, generation_config, inference_times
 from ovbench.backends.genai.devices import memory_in_use_mb
+from ovbench.backends.genai.load_objects import pipeline_objects
 from ovbench.backends.genai.load_settings import (
-    PagedCache,
     attention_candidates,
     block_tokens,
     paged_cache,
@@ -115,13 +114,20 @@ class GenAIBackend:
 
         self._reuse.end(prepared.token_ids, result.tokens[0])
         cancelled = bool(stream and stream.cancelled)
+        started = time.perf_counter()
+        texts = [self.prompter.decode(ids) for ids in result.tokens]
+        detokenize_ms = 1000 * (time.perf_counter() - started)
         return Generation(
             input_tokens=len(prepared.token_ids),
-            outputs=tuple(self._output(ids, workload, stop_ids, cancelled) for ids in result.tokens),
+            outputs=tuple(
+                self._output(ids, text, workload, stop_ids, cancelled)
+                for ids, text in zip(result.tokens, texts, strict=True)
+            ),
             step_times_ms=_step_times_ms(result.perf_metrics),
             step_tokens=tuple(result.perf_metrics.raw_metrics.m_batch_sizes),
             e2e_ms=round(e2e_ms, _TIME_DIGITS),
             tokenize_ms=prepared.tokenize_ms and round(prepared.tokenize_ms, _TIME_DIGITS),
+            detokenize_ms=round(detokenize_ms, _TIME_DIGITS),
             templated=prepared.templated,
             stop_token_ids=tuple(sorted(stop_ids)),
             cache="warm" if warm else "cold",
@@ -131,12 +137,13 @@ class GenAIBackend:
                 (self._description.execution_devices or (self._case.device,))[0]
             ),
             **drafting_counts(self._case, result),
+            **inference_times(result),
         )
 
     def _load(self, demand: Demand, attention: str, fallback_reason: str | None) -> None:
         properties = pipeline_properties(self._case, demand, attention)
         cache = paged_cache(self._case, demand) if attention == "PA" else None
-        objects = _pipeline_objects(self._case, demand, cache)
+        objects = pipeline_objects(self._case, demand, cache)
         blobs_before = _blobs(demand.compile_cache_location)
         with recording_settings() as effective:
             self._pipeline = genai.LLMPipeline(
@@ -171,10 +178,12 @@ class GenAIBackend:
     def _occupy_blocks(self, prompts: Sequence[Sequence[int]]) -> None:
         self._pipeline.generate(_as_inputs(prompts), base_config(self._case, 1))
 
-    def _output(self, ids: list[int], workload: Workload, stop_ids: set[int], cancelled: bool) -> Output:
+
+    def _output(
+        self, ids: list[int], text: str, workload: Workload, stop_ids: set[int], cancelled: bool
+    ) -> Output:
         end = self.prompter.answer_length(ids, stop_ids, workload.stop_strings)
         forced = end is not None and end < len(ids)
-        text = self.prompter.decode(ids)
         # Not the runtime's own reason: an NPU that runs out of room does not say "length".
         reason: Literal["stop", "length", "cancelled"] = "length"
         if workload.mode == "eos" and end is not None:
@@ -239,34 +248,8 @@ def _describe_files(path: Path, tokenizer: Any) -> Description:
     )
 
 
-def _pipeline_objects(case: Case, demand: Demand, cache: PagedCache | None) -> dict[str, Any]:
-    """The properties that are no plain values, or that name a place on this machine."""
-    objects: dict[str, Any] = {}
-    if cache:
-        objects["scheduler_config"] = _scheduler_config(cache)
-    if demand.compile_cache_location:
-        objects["CACHE_DIR"] = demand.compile_cache_location
-    if demand.draft_location:
-        threads = {"INFERENCE_NUM_THREADS": case.threads} if case.threads else {}
-        objects["draft_model"] = genai.draft_model(demand.draft_location, case.device, **threads)
-    if case.lora and demand.lora_location:
-        objects["adapters"] = genai.AdapterConfig(genai.Adapter(demand.lora_location), case.lora.alpha)
-    return objects
-
-
 def _blobs(folder: str | None) -> dict[Path, int]:
     return {file: file.stat().st_mtime_ns for file in Path(folder).iterdir()} if folder else {}
-
-
-def _scheduler_config(cache: PagedCache) -> Any:
-    scheduler = genai.SchedulerConfig()
-    # LLMPipeline's own default caches prefixes, and a repeated prompt's TTFT falls a hundredfold.
-    scheduler.enable_prefix_caching = cache.prefix_caching
-    # A bare SchedulerConfig would cut prefill into steps of 256 tokens, which LLMPipeline does not.
-    scheduler.max_num_batched_tokens = sys.maxsize
-    scheduler.max_num_seqs = max(scheduler.max_num_seqs, cache.blocks)
-    scheduler.num_kv_blocks = cache.blocks
-    return scheduler
 
 
 def _as_inputs(prompts: Sequence[Sequence[int]]) -> Any:

@@ -24,14 +24,16 @@ from ovbench.workflows.run import execute
 _OUR_OPTIONS = {f"--{key.replace('_', '-')}": flag for key, flag in FLAG_NAMES.items() if key != "set"} | {
     "--mode eos": "--end_token_stopping",
     "Leave out --raw": "Add --apply_chat_template",
+    "--raw sends": "By default, llm-bench sends",
 }
 _OUR_WORDS = re.compile(f"(?:{'|'.join(_OUR_OPTIONS)})(?![\\w-])")
+_OPTION = re.compile(r"(?<![\w-])--([a-z][\w-]*)")
 
 
 def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME) -> int:
     plan = to_plan(flags)
     _check_destinations(flags)
-    with progress_display() as progress, _errors_in_its_words():
+    with progress_display() as progress, _errors_in_its_words(flags):
         results = execute(
             plan,
             out=flags.out,
@@ -50,23 +52,36 @@ def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME) -> int:
         results.write_report()
         # Scripts read stdout, so it has nothing but llm_bench's lines.
         print_text("\n".join(log_lines(lines)))
-        findings = [one.model_copy(update={"remedy": _in_its_words(one.remedy)}) for one in analysed.findings]
+        findings = [
+            one.model_copy(
+                update={"message": _renamed(one.message), "remedy": _in_its_words(one.remedy, flags)}
+            )
+            for one in analysed.findings
+        ]
         show_findings(findings, stderr=True)
         print_text(f"\nResults: {results.folder}\nReport:  {results.folder / 'report.html'}", stderr=True)
     return 0 if results.ok else 1
 
 
-def _in_its_words(advice: str) -> str:
+def _renamed(text: str) -> str:
+    return _OUR_WORDS.sub(lambda found: _OUR_OPTIONS[found[0]], text)
+
+
+def _in_its_words(advice: str, flags: Namespace) -> str:
     """Advice names the options of `ovbench run`, which this command does not take."""
-    return _OUR_WORDS.sub(lambda found: _OUR_OPTIONS[found[0]], advice)
+    if "ovbench " in advice:
+        return advice
+    advice = _renamed(advice)
+    foreign = [f"--{name}" for name in dict.fromkeys(_OPTION.findall(advice)) if name not in flags]
+    return f"{advice}\nOnly `ovbench run` takes {', '.join(foreign)}." if foreign else advice
 
 
 @contextlib.contextmanager
-def _errors_in_its_words() -> Iterator[None]:
+def _errors_in_its_words(flags: Namespace) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(error.cause, _in_its_words(error.fix)) from error
+        raise InputError(error.cause, _in_its_words(error.fix, flags)) from error
 
 
 def _check_destinations(flags: Namespace) -> None:

@@ -142,6 +142,11 @@ def _prompts(flags: Namespace) -> list[Prompt]:
             )
         if len(prompts[index].turns) > 1 and not chat:
             raise InputError(f"prompt {index} is a list of turns.", f"Add -t {CHAT_TASK}.")
+        if prompts[index].history and not (chat or flags.apply_chat_template):
+            raise InputError(
+                f"prompt {index} has a system prompt or earlier messages, which need a chat template.",
+                "Add --apply_chat_template, or remove them.",
+            )
         chosen.append(prompts[index].model_copy(update={"id": prompt_id(index, chat=chat)}))
     return chosen
 
@@ -167,10 +172,15 @@ def _scheduling(flags: Namespace) -> dict[str, object]:
     caching = settings.pop("enable_prefix_caching", False)
     if not isinstance(caching, bool):
         raise InputError("enable_prefix_caching in --cb_config is no switch.", "Give it true or false.")
+    if caching and not flags.disable_prompt_permutation:
+        raise InputError(
+            "enable_prefix_caching in --cb_config needs --disable_prompt_permutation: without that flag, "
+            "llm_bench alters the prompt so as to miss the cache.",
+            "Add the flag to measure cache hits, or set enable_prefix_caching to false to measure prefill.",
+        )
     return {
         "scheduler": parse_settings(Scheduler, settings, name=lambda key: f"{key} in --cb_config"),
-        # Without the flag, llm_bench alters the prompt so as to miss the cache.
-        "prefix_cache": caching and flags.disable_prompt_permutation,
+        "prefix_cache": caching,
     }
 
 
@@ -182,7 +192,12 @@ def _guessing(flags: Namespace) -> dict[str, object]:
     needs_draft = "Add --draft_model, or leave it out."
     _refuse_first(
         (tokens and confidence, " and ".join(_GUESSING_KEYS) + " exclude each other.", "Keep one."),
-        (confidence and not draft, "--assistant_confidence_threshold is for a draft model.", needs_draft),
+        (draft and lookup, "--draft_model and --max_ngram_size are two ways to guess.", "Keep one."),
+        (
+            confidence is not None and not draft,
+            "--assistant_confidence_threshold is for a draft model.",
+            needs_draft,
+        ),
         (flags.draft_device and not draft, "--draft_device is for a draft model.", needs_draft),
         (lookup and tokens is None, "--max_ngram_size needs --num_assistant_tokens.", "Add that flag."),
         (

@@ -6,6 +6,9 @@ from collections.abc import Iterator, Sequence
 from ovbench.report.llm_bench.files import mean_of, mean_throughput
 from ovbench.report.llm_bench.iterations import Line
 from ovbench.schema.llm_bench import Iteration
+from ovbench.schema.text import excerpt
+
+_PROMPT_CHARS = 1024
 
 
 def log_lines(lines: Sequence[Line]) -> list[str]:
@@ -32,11 +35,16 @@ def _shown(value: float | None, unit: str, digits: int = 2) -> str:
 def _about_iteration(line: Line) -> Iterator[str]:
     one = line.figures
     first, later = _units(one)
+    turns, prefill = line.workload.prompt.turns, _shown(one.first_infer_latency, "ms")
+    if one.iteration == 0:
+        yield f"Input text: {excerpt(turns[0 if one.chat_idx is None else one.prompt_idx], _PROMPT_CHARS)}"
     yield (
         f"Input token size: {one.input_size}, Output size: {one.output_size}, "
         f"Infer count: {one.infer_count}, Tokenization Time: {_shown(one.tokenization_time, 'ms')}, "
         f"Detokenization Time: {_shown(one.detokenization_time, 'ms')}, "
-        f"Generation Time: {one.generation_time:.2f}s, Latency: {_shown(one.latency, later, 4)}"
+        f"Generation Time: {one.generation_time:.2f}s, "
+        + (f"Prefill Time: {prefill}, " if line.workload.max_input_tokens else "")
+        + f"Latency: {_shown(one.latency, later, 4)}"
     )
     yield (
         f"First token latency: {_shown(one.first_latency, first)}, "

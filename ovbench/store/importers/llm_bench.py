@@ -14,8 +14,8 @@ from ovbench.schema.prompt import Prompt
 from ovbench.store.importers.assemble import UNSTATED, Entry, known
 from ovbench.store.importers.llm_bench_files import Run
 
-# The whole call is a little longer than its steps, and a spreadsheet may have rounded both.
-_STEP_TOLERANCE = 0.1
+# A short call can be much longer than its steps, and a spreadsheet may have rounded both.
+_STEP_TOLERANCE = 0.5
 _SMALLEST_CACHE_BLOCK = 16
 # A CPU needs the time of a decode step to read 5 to 10 tokens of a prompt.
 _QUICK_TOKENS_PER_STEP = 20
@@ -100,7 +100,7 @@ def _workload(lines: Sequence[Iteration]) -> Workload:
 
 
 def _figures(line: Iteration, history_tokens: int) -> dict[str, float]:
-    inputs, outputs = history_tokens + line.input_size // line.batch_size, line.output_size / line.batch_size
+    inputs, outputs = history_tokens + line.input_size // line.batch_size, line.outputs
     # Of the two ways to the same time, the larger number has lost less to rounding.
     precise = line.latency and line.latency > line.generation_time
     e2e_ms = line.latency * outputs if line.latency and precise else 1000 * line.generation_time
@@ -128,22 +128,26 @@ def _figures(line: Iteration, history_tokens: int) -> dict[str, float]:
 
 
 def _tpot_ms(line: Iteration, from_whole_call_ms: float | None) -> float | None:
-    """With GenAI, its second-token latency is divided by the batch; with Optimum and PyTorch it is not.
+    """Its second-token latency is a step's time over the batch with GenAI, and per step with prompt lookup.
 
-    The file does not say which ran, so the time of the whole call decides.
+    With Optimum and PyTorch it is neither. The file does not say which ran, so the whole call's time decides.
     """
     if not line.second_avg_latency or not from_whole_call_ms or from_whole_call_ms <= 0:
         return None
-    stated = (line.second_avg_latency, line.second_avg_latency * line.batch_size)
-    fitting = (each for each in stated if math.isclose(each, from_whole_call_ms, rel_tol=_STEP_TOLERANCE))
-    return next(fitting, from_whole_call_ms)
+    steps_per_token = (line.steps - 1) / (line.outputs - 1) or 1
+    factors = (1, line.batch_size, line.batch_size * line.num_beams, steps_per_token)
+    nearest = min(
+        (line.second_avg_latency * factor for factor in factors),
+        key=lambda each: abs(math.log(each / from_whole_call_ms)),
+    )
+    return (
+        nearest if math.isclose(nearest, from_whole_call_ms, rel_tol=_STEP_TOLERANCE) else from_whole_call_ms
+    )
 
 
 def _false_throughput(line: Iteration, tpot_ms: float | None) -> float | None:
     stated_ms = line.second_avg_latency
-    if stated_ms and tpot_ms and line.batch_size * line.num_beams > 1 and stated_ms != tpot_ms:
-        return 1000 * line.batch_size / stated_ms
-    return None
+    return 1000 * line.batch_size / stated_ms if stated_ms and tpot_ms and stated_ms != tpot_ms else None
 
 
 def _started_quickly(line: Iteration) -> bool:

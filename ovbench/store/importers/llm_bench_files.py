@@ -17,7 +17,7 @@ Run = list[Iteration]
 _TIMES = ("generation_time", "latency", "first_latency", "second_avg_latency")
 _NUMBERS = (
     *("iteration", "num_beams", "batch_size", "prompt_idx", "chat_idx", "input_size", "output_size"),
-    *(*_TIMES, "tokenization_time", "compile_time", "max_rss_mem", "compile_max_rss_mem"),
+    *(*_TIMES, "infer_count", "tokenization_time", "compile_time", "max_rss_mem", "compile_max_rss_mem"),
 )
 _TEXTS = ("model", "framework", "device", "precision", "start")
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
@@ -118,7 +118,7 @@ def _iteration(row: SheetRow, mark: str, place: str) -> Iteration:
 
 def _check_times(line: Iteration, place: str, fix: str, decimals: Sequence[str] = ()) -> None:
     """The columns repeat each other, so a cell that was damaged or shifted shows."""
-    outputs, whole_ms = line.output_size / line.batch_size, 1000 * line.generation_time
+    outputs, whole_ms = line.outputs, 1000 * line.generation_time
     whole_step, latency_step = (10.0 ** -len(digits) for digits in decimals or ("00000", "00000"))
     slack_ms = 0.01 * whole_ms + (1000 * whole_step + outputs * latency_step) / 2
     first_ms = (line.first_latency or 0) * (1 if line.chat_idx is None else line.input_size or 1)
@@ -126,7 +126,7 @@ def _check_times(line: Iteration, place: str, fix: str, decimals: Sequence[str] 
         problem = f"{line.input_size} input tokens cannot be a batch of {line.batch_size}"
     elif line.latency and abs(line.latency * outputs - whole_ms) > slack_ms:
         problem = f"{outputs:g} tokens at {line.latency:g} ms do not take {line.generation_time:g} s"
-    elif first_ms + (line.second_avg_latency or 0) * (outputs - 1) > 2 * (whole_ms + slack_ms):
+    elif first_ms + (line.second_avg_latency or 0) * (line.steps - 1) > 2 * (whole_ms + slack_ms):
         problem = f"its first and second token latencies do not fit into {line.generation_time:g} s"
     else:
         return
