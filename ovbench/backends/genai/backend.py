@@ -178,7 +178,6 @@ class GenAIBackend:
     def _occupy_blocks(self, prompts: Sequence[Sequence[int]]) -> None:
         self._pipeline.generate(_as_inputs(prompts), base_config(self._case, 1))
 
-
     def _output(
         self, ids: list[int], text: str, workload: Workload, stop_ids: set[int], cancelled: bool
     ) -> Output:
