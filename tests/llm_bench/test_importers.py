@@ -72,7 +72,7 @@ def test_a_report_is_marked_with_its_source_and_what_it_lacks(tmp_path, write):
         (PLAIN.replace("1450.5", '"1,450.50"'), "utf-8"),
         ("sep=,\nMarch results,,\n\n" + PLAIN, "utf-8"),
         (re.sub(r",+\r\n", "\n", PLAIN), "utf-8"),
-        (csv_text(one_run(), header=["notes", *reversed(HEADER)]), "utf-8"),
+        (csv_text(one_run(notes="hot, loud,\nslow, odd"), header=["notes", *reversed(HEADER)]), "utf-8"),
         (csv_text(one_run()[::-1]), "utf-8"),
         (csv_text(one_run(start="1/2/2026 3:04", chat_idx="#N/A")), "utf-8"),
         (PLAIN + PLAIN, "utf-8"),
@@ -183,7 +183,7 @@ def test_each_kind_of_llama_bench_test_gives_only_what_it_timed(tmp_path, write)
 def test_llama_bench_settings_make_cases_of_their_own(tmp_path):
     tests = [
         llama_test(0, 16, 160),
-        llama_test(0, 16, 80, n_batch=512),
+        llama_test(0, 16, 80, n_batch=512, backends="Blas, RPC", cpu_info=None),
         llama_test(0, 16, 40, backends="SYCL"),
     ]
     rows = imported(tmp_path, json.dumps(tests)).rows

@@ -26,7 +26,10 @@ def import_report(path: Path) -> Stored:
     elif text.lstrip().startswith(("{", "[")):
         entries = _json_entries(_json_values(text, path), path)
     else:
-        raise InputError(f"{path} is no benchmark report: it has no header row of llm_bench.", _WHAT_IS_READ)
+        raise InputError(
+            f"{path} is no benchmark report: it neither starts as JSON nor has llm_bench's header row.",
+            _WHAT_IS_READ,
+        )
     if not entries:
         raise InputError(
             f"{path} holds no measurement.",

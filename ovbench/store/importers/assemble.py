@@ -18,6 +18,7 @@ from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Phase, Trial
 
 Model = TypeVar("Model", bound=BaseModel)
+Value = TypeVar("Value")
 
 UNSTATED: dict[str, Scalar | None] = dict.fromkeys(("prefix_cache", "compile_cache", "prompt_lookup"))
 """Settings for which a Case has a default, and of which no other tool's file tells."""
@@ -100,8 +101,8 @@ def validated(
     raise InputError(f'{place}: {key} is "{excerpt(str(error["input"]))}", but {problem}.', AS_WRITTEN)
 
 
-def known(figures: Mapping[str, float | None]) -> dict[str, float]:
-    return {key: value for key, value in figures.items() if value is not None}
+def known(values: Mapping[str, Value | None]) -> dict[str, Value]:
+    return {key: value for key, value in values.items() if value is not None}
 
 
 def _iso_time(text: str) -> str:

@@ -1,5 +1,6 @@
 """llama-bench's tests, in our terms."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
@@ -13,10 +14,10 @@ from ovbench.schema.imported import UNKNOWN, Imported
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.prompt import Prompt
-from ovbench.store.importers.assemble import AS_WRITTEN, UNSTATED, Entry, validated
+from ovbench.store.importers.assemble import AS_WRITTEN, UNSTATED, Entry, known, validated
 
 _NO_SETTINGS = {"model_n_params", "gpu_info", "avg_ns", "stddev_ns", "avg_ts", "stddev_ts"}
-_CPU_BACKENDS = {"CPU", "BLAS", "RPC", ""}
+_CPU_BACKENDS = {"CPU", "BLAS", "RPC"}
 
 
 class _Test(BaseModel):
@@ -43,7 +44,7 @@ def llama_bench_entries(values: Sequence[Mapping[str, Any]], path: Path) -> list
     entries: list[Entry] = []
     # A test that stands in the file twice was still measured once.
     for number, value in enumerate({content_id(value): value for value in values}.values(), start=1):
-        test = validated(_Test, value, f"{path}, test {number}")
+        test = validated(_Test, known(value), f"{path}, test {number}")
         if not test.n_prompt + test.n_gen:
             raise InputError(f"{path}, test {number}: n_prompt and n_gen are both 0.", AS_WRITTEN)
         entries += _entries(test)
@@ -96,7 +97,7 @@ def _case(test: _Test) -> Case:
     # Such as "llama 256M Q4_K - Medium": the architecture, the size, the weights.
     architecture, _, weights = [*test.model_type.split(maxsplit=2), None, None, None][:3]
     name = PureWindowsPath(test.model_filename).stem
-    accelerators = [each for each in test.backends.split(",") if each not in _CPU_BACKENDS]
+    accelerators = [each for each in re.findall(r"\w+", test.backends) if each.upper() not in _CPU_BACKENDS]
     if accelerators and settings.get("n_gpu_layers") != 0:
         device = ",".join(accelerators)
     else:

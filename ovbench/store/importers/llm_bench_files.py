@@ -104,7 +104,8 @@ def _iteration(row: SheetRow, mark: str, place: str) -> Iteration:
             number = read_number(cell, mark)
             if number is None:
                 raise InputError(
-                    f'{place}: {_column(field)} is "{excerpt(cell)}", which is no number.', _UNDO
+                    f'{place}: {_column(field)} is "{excerpt(cell)}", which is no number.',
+                    f"Put the bare number back. Has it become a date? {_UNDO}",
                 )
             if number != -1:
                 values[field] = number

@@ -56,7 +56,7 @@ def sheet_tables(text: str, path: Path, field: Naming, required: set[str]) -> It
             elif fields:
                 padded = zip(fields, [*cells, *[""] * len(fields)], strict=False)
                 rows.append(SheetRow(reader.line_num, {name: cell for name, cell in padded if name}))
-            if any(cell.count(delimiter) > len(required) and "\n" in cell for cell in cells):
+            if fields and any(2 * cell.count(delimiter) > len(fields) and "\n" in cell for cell in cells):
                 raise csv.Error("a quote is not closed, and swallows the rows after it")
     except csv.Error as error:
         raise InputError(f"{path}, up to line {reader.line_num}: {error}.", "Mend its quotes.") from None
