@@ -40,7 +40,7 @@ def test_old_results_stand_beside_new_ones_in_a_report(command, ours, tmp_path):
     assert [row["source"] for row in answer["rows"]] == ["llm_bench", "llama-bench", "llama-bench", "ovbench"]
     page = (tmp_path / "report/report.html").read_text(encoding="utf-8")
     assert "&lt;b&gt;wren&lt;/b&gt; (llm_bench)" in page
-    assert "<b>wren" not in page
+    assert not any(text in page for text in ("<b>wren", "on unknown", "prompts of 0"))
     assert all(f"a report of {tool}" in page for tool in ("llm_bench", "llama-bench"))
 
 
