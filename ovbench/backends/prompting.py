@@ -31,6 +31,11 @@ class Prompting(ABC):
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
         templated = self.has_template(workload.formatting)
+        if workload.formatting.require_template and not templated:
+            raise InputError(
+                "a chat template was asked for, but this model has none.",
+                "Use a chat model, or send the prompt without a template.",
+            )
         self._check_system_prompt(workload.formatting, messages)
         started, tokenize_ms = time.perf_counter(), None
         if workload.input_tokens:

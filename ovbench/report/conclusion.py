@@ -65,7 +65,8 @@ def _speed_of(analysed: Analysed, standing: Standing) -> str:
         if row.readings and (row["host"], row["case"]) == place:
             alike[conditions(row.values)].append(row)
     (_, rows), *others = alike.items()
-    decode, ttft, length = (_span(key, rows) for key in (*COMPARED_KEYS, "input_tokens"))
+    decode, ttft = (_span(key, rows) for key in COMPARED_KEYS)
+    length = _span("input_tokens", [row for row in rows if row["ttft_ms"]])
     batched = " for each sequence of a batch" if any(row["batch"] > 1 for row in rows) else ""
     facts = [
         decode and f"generates {decode}{batched}",

@@ -84,6 +84,7 @@ class Formatting(Frozen):
     """How messages become the text that is tokenized."""
 
     raw: bool = False
+    require_template: bool = False
     system: str | None = None
     chat_template: str | None = None
     """Jinja source that stands in for the model's own."""

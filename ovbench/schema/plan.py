@@ -96,6 +96,8 @@ class Plan(Frozen):
     max_input_tokens: Count | None = None
     depth: Axis[Annotated[int, Field(ge=0, lt=2**31)]] = ()
     raw: bool = False
+    require_template: bool = False
+    """Refuse a model that has no chat template, instead of sending it bare text."""
     system: Name | None = None
     chat_template: Name | None = None
     template_var: dict[Name, Scalar] = {}

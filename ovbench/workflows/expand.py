@@ -23,7 +23,11 @@ def expand_workloads(plan: Plan) -> list[Workload]:
             f"{plan.chat_template} is empty.", "Give --chat-template a file with a Jinja template."
         )
     formatting = Formatting(
-        raw=plan.raw, system=plan.system, chat_template=template, variables=plan.template_var
+        raw=plan.raw,
+        require_template=plan.require_template,
+        system=plan.system,
+        chat_template=template,
+        variables=plan.template_var,
     )
     sampling = Sampling(**plan.model_dump(include=set(Sampling.model_fields)))
     modes: tuple[Mode, ...] = ("fixed", "eos") if plan.mode == "both" else (plan.mode,)

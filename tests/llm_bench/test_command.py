@@ -3,6 +3,8 @@
 import csv
 import hashlib
 import json
+import re
+import shutil
 
 import pytest
 
@@ -188,3 +190,15 @@ def test_on_a_real_model_the_prompt_is_neither_altered_nor_cached(tiny_ir, tmp_p
     (folder,) = (tmp_path / "results").iterdir()
     assert [row["cache"] for row in read_results(folder).rows] == ["cold"]
     assert (folder / "report.html").exists()
+
+
+def test_a_template_that_the_model_lacks_is_refused(tiny_ir, tmp_path):
+    model = shutil.copytree(
+        tiny_ir, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja", "tokenizer*")
+    )
+    for file in model.glob("openvino_*tokenizer.xml"):
+        file.write_bytes(re.sub(rb"<\w*chat_template [^>]*>", b"", file.read_bytes()))
+    with pytest.raises(InputError, match="this model has none"):
+        execute_flags(
+            parse_flags(["-m", str(model), "--apply_chat_template", "--out", str(tmp_path / "out")])
+        )

@@ -39,7 +39,10 @@ def test_the_defaults_are_those_of_llm_bench():
         (["-bs", 4, "--num_beams", 2, "-s", 7], {"batch": (4,), "beams": (2,), "seed": 7}),
         (["-d", "AUTO:GPU,CPU"], {"device": ("AUTO:GPU,CPU",)}),
         (["--end_token_stopping"], {"mode": "eos"}),
-        (["--apply_chat_template", "-np", 5], {"raw": False, "max_input_tokens": 5}),
+        (
+            ["--apply_chat_template", "-np", 5],
+            {"raw": False, "require_template": True, "max_input_tokens": 5},
+        ),
         (["--subsequent"], {"order": "by-prompt"}),
         (["-lc", '{"NUM_STREAMS": 1, "CACHE_DIR": ""}'], {"set": {"NUM_STREAMS": (1,)}}),
         (["--genai", "--use_cb", "-f", "ov", "--disable_prompt_permutation"], {}),

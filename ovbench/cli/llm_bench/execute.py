@@ -24,6 +24,7 @@ from ovbench.workflows.run import execute
 _OUR_OPTIONS = {f"--{key.replace('_', '-')}": flag for key, flag in FLAG_NAMES.items() if key != "set"} | {
     "--mode eos": "--end_token_stopping",
     "Leave out --raw": "Add --apply_chat_template",
+    "--prefix-cache": "enable_prefix_caching",
     "--raw sends": "By default, llm-bench sends",
 }
 _OUR_WORDS = re.compile(f"(?:{'|'.join(_OUR_OPTIONS)})(?![\\w-])")

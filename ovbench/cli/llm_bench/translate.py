@@ -53,6 +53,7 @@ def to_plan(flags: Namespace) -> Plan:
         **_adapter(flags),
         "prompt": _prompts(flags),
         "raw": not (chat or flags.apply_chat_template),
+        "require_template": chat or flags.apply_chat_template,
         "max_input_tokens": flags.num_prefill_tokens,
         "mode": "eos" if chat or flags.end_token_stopping else "fixed",
         "max_new_tokens": flags.infer_count,
