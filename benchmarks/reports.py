@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import cyclopts
@@ -35,10 +35,21 @@ WORKLOADS = [
 
 def write_store(folder: Path, trials: int) -> None:
     """A sweep over models, weights and threads. More trials are more cases, which is the hard way to grow."""
-    axes = ((f"model-{n}", weights, 2**t) for n in itertools.count() for weights in ("int8", "int4") for t in range(5))
+    axes = (
+        (f"model-{n}", weights, 2**t)
+        for n in itertools.count()
+        for weights in ("int8", "int4")
+        for t in range(5)
+    )
     cases = [
-        Case(label=name, model=ModelInfo(source=name, name=name, weights=weights, content_hash=weights), threads=threads)
-        for name, weights, threads in itertools.islice(axes, -(-trials // (len(WORKLOADS) * ROUNDS * REPEATS)))
+        Case(
+            label=name,
+            model=ModelInfo(source=name, name=name, weights=weights, content_hash=weights),
+            threads=threads,
+        )
+        for name, weights, threads in itertools.islice(
+            axes, -(-trials // (len(WORKLOADS) * ROUNDS * REPEATS))
+        )
     ]
     record = RunRecord(
         status="complete",
@@ -51,7 +62,9 @@ def write_store(folder: Path, trials: int) -> None:
     folder.mkdir()
     (folder / RUN_FILE).write_text(record.model_dump_json(), encoding="utf-8")
     with (folder / TRIALS_FILE).open("w", encoding="utf-8") as lines:
-        lines.writelines(trial.model_dump_json() + "\n" for trial in itertools.islice(_trials(record), trials))
+        lines.writelines(
+            trial.model_dump_json() + "\n" for trial in itertools.islice(_trials(record), trials)
+        )
 
 
 def _trials(record: RunRecord) -> Iterator[Trial]:
@@ -75,14 +88,22 @@ def _trials(record: RunRecord) -> Iterator[Trial]:
                 )
                 ran = {"case_id": case_id, "workload_id": workload_id, "process_id": f"{case_id}-{number}"}
                 yield Trial(
-                    **place, **ran, round=number, repeat=repeat, started_at=STARTED, memory=memory, payload=payload
+                    **place,
+                    **ran,
+                    round=number,
+                    repeat=repeat,
+                    started_at=STARTED,
+                    memory=memory,
+                    payload=payload,
                 )
 
 
 def report_cost(folder: Path) -> tuple[float, float]:
     """Seconds and peak MiB of the whole command, with every format."""
     started, peak = time.perf_counter(), 0
-    with psutil.Popen([sys.executable, "-m", "ovbench", "report", folder], stdout=subprocess.DEVNULL) as running:
+    with psutil.Popen(
+        [sys.executable, "-m", "ovbench", "report", folder], stdout=subprocess.DEVNULL
+    ) as running:
         while running.poll() is None:
             peak = max(peak, running.memory_info().rss)
             time.sleep(0.02)
@@ -95,9 +116,9 @@ def page_waits_s(page_file: Path) -> dict[str, float]:
 
     with sync_playwright() as playwright:
         page = playwright.chromium.launch(executable_path=shutil.which("chromium")).new_page()
-        actions = {
+        actions: dict[str, Callable[[], object]] = {
             "opens": lambda: page.goto(page_file.as_uri()),
-            "sorts": lambda: page.locator("th", has_text="tok/s").last.click(),
+            "sorts": page.locator("th", has_text="tok/s").last.click,
             "filters": lambda: page.fill("#filter", "int4 fixed"),
         }
         waits = {}
@@ -120,8 +141,12 @@ def main(trials: int = 10_000, runs: int = 3) -> int:
     met = [
         judged(f"{trials:,} trials", f"{small_s:.1f} s, target 15 s", small_s < 15),
         judged("their memory", f"{small_mb:,.0f} MiB, target 1 GB", small_mb * 2**20 < 1e9),
-        judged("ten times as many", f"{large_s:.1f} s, {large_s / small_s:.1f} times", large_s <= 10 * small_s),
-        judged("their memory", f"{large_mb:,.0f} MiB, {large_mb / small_mb:.1f} times", large_mb <= 10 * small_mb),
+        judged(
+            "ten times as many", f"{large_s:.1f} s, {large_s / small_s:.1f} times", large_s <= 10 * small_s
+        ),
+        judged(
+            "their memory", f"{large_mb:,.0f} MiB, {large_mb / small_mb:.1f} times", large_mb <= 10 * small_mb
+        ),
         *(
             judged(f"their page of {page_mb:.1f} MiB {name}", f"{wait:.2f} s, target {limit} s", wait < limit)
             for (name, wait), limit in zip(waits.items(), (3, 1, 1), strict=True)

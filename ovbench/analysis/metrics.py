@@ -1,8 +1,9 @@
 """Every figure, declared once, as a pure function of one stored generation."""
 
+import functools
 import re
 import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal
@@ -170,9 +171,10 @@ def _intervals_ms(generation: Generation) -> list[float]:
 
 def percentile(values: Sequence[float], percent: int) -> float | None:
     """Interpolated linearly between the two nearest values, as NumPy's default is."""
-    if len(values) < 2:
-        return values[0] if values else None
-    return statistics.quantiles(values, n=100, method="inclusive")[percent - 1]
+    if not (ordered := sorted(values)):
+        return None
+    below, rest = divmod((len(ordered) - 1) * percent, 100)
+    return (ordered[below] * (100 - rest) + ordered[below + 1] * rest) / 100 if rest else ordered[below]
 
 
 def _timing(generation: Generation) -> Figures:
@@ -216,7 +218,7 @@ def _per_second(tokens: int, duration_ms: float | None) -> float | None:
 
 
 def _repetition_by_part(output: Output, end_is_unknown: bool) -> Figures:
-    tokens = repetition_units(output)
+    tokens = tuple(repetition_units(output))
     end = len(tokens) if output.end_token_at is None or output.token_ids is None else output.end_token_at
     return {
         **_repetition("", tokens, 0),
@@ -225,13 +227,20 @@ def _repetition_by_part(output: Output, end_is_unknown: bool) -> Figures:
     }
 
 
-def _repetition(prefix: str, tokens: repetition.Tokens, offset: int) -> Figures:
+def _repetition(prefix: str, tokens: tuple[Hashable, ...], offset: int) -> Figures:
+    figures = _repetition_figures(tokens, offset)
+    return {prefix + key: value for key, value in figures.items()}
+
+
+# A row's trials mostly give the same tokens, and an answer without a tail is the whole output again.
+@functools.lru_cache(maxsize=8)
+def _repetition_figures(tokens: tuple[Hashable, ...], offset: int) -> Figures:
     loop = repetition.find_loop(tokens)
     return {
-        f"{prefix}repeat_4gram": repetition.repeated_share(tokens),
-        f"{prefix}distinct_1": repetition.distinct_share(tokens, 1),
-        f"{prefix}distinct_2": repetition.distinct_share(tokens, 2),
-        f"{prefix}longest_run": repetition.longest_run(tokens),
-        f"{prefix}loop_period": loop.period if loop else None,
-        f"{prefix}loop_start": offset + loop.start if loop else None,
+        "repeat_4gram": repetition.repeated_share(tokens),
+        "distinct_1": repetition.distinct_share(tokens, 1),
+        "distinct_2": repetition.distinct_share(tokens, 2),
+        "longest_run": repetition.longest_run(tokens),
+        "loop_period": loop.period if loop else None,
+        "loop_start": offset + loop.start if loop else None,
     }

@@ -49,6 +49,8 @@ class Standing:
     """One case on one host."""
 
     name: str
+    short_name: str
+    """Without a label that every case has."""
     side: Side
     """Holds only the rows that its figures rest on."""
     ranked: bool
@@ -74,13 +76,14 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
     measured = [row for row in analysed.rows if row.readings]
     groups = [_measured_alike(own) for own in group_rows(measured, "host", "case")]
     shared = _shared_work(groups)
-    name = case_namer(row.values for row in measured)
+    namers = [case_namer((row.values for row in measured), short=short) for short in (False, len(groups) > 1)]
     standings = {}
     for own in groups:
         rows = [row for row in own if _work(row) in shared]
         ranked, first = len(rows) >= len(shared), own[0].values
         side = Side(first["case"], analysed.part_of(first), rows if ranked else own)
-        standings[_place(side)] = Standing(marked(name(first), conditions(first)), side, ranked, {})
+        name, short_name = (marked(namer(first), conditions(first)) for namer in namers)
+        standings[_place(side)] = Standing(name, short_name, side, ranked, {})
     for key in COMPARED_KEYS:
         _add_figures(list(standings.values()), key)
     if len(standings) > 1:
@@ -112,12 +115,14 @@ def speed_up(one: Standing, over: Standing, key: str, confidence: float = CONFID
     return SpeedUp(gain.value, gain.low, gain.high, verdict, ratio.paired)
 
 
-def quality_of(analysed: Analysed, standing: Standing) -> list[dict[str, Any]]:
-    """The scores of this very case; else of one that differs only in what does not change the model."""
+def quality_of(analysed: Analysed, standing: Standing, key: str) -> dict[str, Any] | None:
+    """The scores that hold `key`: of this very case, else of one that computes the same."""
     first = standing.first
-    own = [row for row in analysed.quality if (row["host"], row["case"]) == (first["host"], first["case"])]
+    known = [row for row in analysed.quality if row[key] is not None]
     wanted = _computation(standing.side.rows[0].case)
-    return own or [row for row in analysed.quality if _computation(analysed.case_of(row)) == wanted]
+    own = (row for row in known if (row["host"], row["case"]) == (first["host"], first["case"]))
+    alike = (row for row in known if _computation(analysed.case_of(row)) == wanted)
+    return next(own, None) or next(alike, None)
 
 
 def accuracy_exam(scores: dict[str, Any]) -> tuple[str, float | None]:

@@ -1,5 +1,6 @@
 """ovbench report"""
 
+import gc
 from pathlib import Path
 from typing import Annotated
 
@@ -48,6 +49,8 @@ def report(
     from ovbench.report.results import analysis_of, read_results
 
     results = read_results(*folders)
+    # Millions of stored numbers stay to the end, and each collection would go through them all.
+    gc.freeze()
     analysed = select(analysis_of(results), where or ())
     contents = Report(analysed, baseline)
     with house_style():

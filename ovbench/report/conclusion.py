@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
@@ -17,8 +18,11 @@ from ovbench.schema.text import counted
 
 _CLAIMS = {"decode_tok_s": "generates fastest", "ttft_ms": "starts answering soonest"}
 _BESTS = {"decode_tok_s": "the highest decode speed", "ttft_ms": "the shortest time to first token"}
-# Scatter is in the interval already, and varying text does not bend a timing.
-_HARMLESS_TO_A_RANKING = {"unstable-timing", "budget-too-small", "nondeterministic-output"}
+# Scatter is in the interval already, and neither varying text nor its quality bends a timing.
+_HARMLESS_TO_A_RANKING = {
+    *("unstable-timing", "budget-too-small", "nondeterministic-output"),
+    *("quantization-damage", "unlike-tokenizers", "not-scored"),
+}
 _MOST_NAMED = 3
 
 
@@ -28,15 +32,15 @@ def conclude(analysed: Analysed, standings: Sequence[Standing], *, baseline_chos
     sound = [one for one in standings if (one.first["host"], one.first["case"]) not in faulty]
     contenders = [one for one in sound if one.ranked]
     if len(contenders) > 1:
-        speed = [*filter(None, (_lead(contenders, key) for key in COMPARED_KEYS))]
+        speed = list(_leads(contenders))
         speed += _against_baseline(contenders) if baseline_chosen and len(contenders) > 2 else []
     else:
         speed = [_speed_of(analysed, one) for one in (sound or standings)[:_MOST_NAMED]]
     sentences = [
         *speed,
         *(_left_out(analysed, standings, contenders, faulty) if len(standings) > 1 or faulty else ()),
-        *_perplexity(analysed.quality),
         *_price_of_the_fastest(analysed, contenders),
+        *_perplexity(analysed.quality),
         *_accuracy(analysed.quality),
         *_load(analysed.loads),
     ]
@@ -84,29 +88,44 @@ def _ranking(standings: Sequence[Standing], key: str) -> list[Standing]:
     return sorted(known, key=lambda one: one.figures[key].value, reverse=METRICS[key].better == "higher")
 
 
-def _lead(contenders: Sequence[Standing], key: str) -> str | None:
-    if len(ranking := _ranking(contenders, key)) < 2:
-        return None
+def _leads(contenders: Sequence[Standing]) -> Iterator[str]:
+    rankings = {key: ranking for key in COMPARED_KEYS if len(ranking := _ranking(contenders, key)) > 1}
+    obstacles = {key: _obstacle(ranking, key) for key, ranking in rankings.items()}
+    for obstacle, keys in groupby(rankings, obstacles.__getitem__):
+        if obstacle:
+            yield from (f"{_measured(rankings[key], key)}." for key in keys)
+            yield f"That decides nothing: {obstacle}."
+        else:
+            yield from (_lead(rankings[key], key) for key in keys)
+
+
+def _figure(standing: Standing, key: str) -> str:
+    return f"{METRICS[key].show(standing.figures[key].value)} {METRICS[key].unit}"
+
+
+def _measured(ranking: Sequence[Standing], key: str) -> str:
+    best, second = ranking[:2]
+    figures = f"{_figure(best, key)} against {_figure(second, key)}"
+    return f"{best.name} measured {_BESTS[key]}, {figures} for {second.short_name}"
+
+
+def _lead(ranking: Sequence[Standing], key: str) -> str:
     best, *rest = ranking
-    metric = METRICS[key]
-    figure, next_figure = (f"{metric.show(one.figures[key].value)} {metric.unit}" for one in ranking[:2])
-    measured = f"{best.name} measured {_BESTS[key]}, {figure} against {next_figure} for {rest[0].name}"
+    figure = _figure(best, key)
     gains = [speed_up(best, other, key) for other in rest]
     close = [
         (other, gain) for other, gain in zip(rest, gains, strict=True) if not gain or gain.verdict != "faster"
     ]
-    if obstacle := _obstacle(ranking, key):
-        return f"{measured}, but no winner is declared: {obstacle}."
-    if unsure := [other.name for other, gain in close if not gain or gain.low is None]:
+    if unsure := [other.short_name for other, gain in close if not gain or gain.low is None]:
         against = f" from {_listed(unsure)}" if len(unsure) < len(rest) else ""
-        return f"{measured}, but a single process cannot show a difference{against}."
+        return f"{_measured(ranking, key)}, but a single process cannot show a difference{against}."
     if close and all(gain and gain.verdict == "same" for _, gain in close):
-        names = _listed([best.name, *(other.name for other, _ in close)])
+        names = _listed([best.name, *(other.short_name for other, _ in close)])
         return f"{names} are level on {_BESTS[key]}: about {figure}, within {Criteria().margin:.0%}."
     if close or not gains[0]:
-        names = _listed(other.name for other, _ in close)
+        names = _listed(other.short_name for other, _ in close)
         return f"{best.name} measured {_BESTS[key]}, {figure}, but cannot be told apart from {names}."
-    rival = f"the next, {rest[0].name}" if len(rest) > 1 else rest[0].name
+    rival = f"the next, {rest[0].short_name}" if len(rest) > 1 else rest[0].short_name
     return (
         f"{best.name} {_CLAIMS[key]}: {figure}, {gains[0].times:.2f} times as fast as {rival} "
         f"(95% interval {gains[0].low:.2f} to {gains[0].high:.2f}{_apart(best, rest[0], gains[0])})."
@@ -145,9 +164,8 @@ def _against_baseline(contenders: Sequence[Standing]) -> list[str]:
         for verdict, word in wording.items()
         if verdict in verdicts
     ]
-    return [
-        f"Against the baseline, {_listed(one.name for one in bases)}, decode speed is {', '.join(counts)}."
-    ]
+    names = _listed(one.short_name for one in bases)
+    return [f"Against the baseline, {names}, decode speed is {', '.join(counts)}."]
 
 
 def _left_out(
@@ -187,12 +205,16 @@ def _perplexity(quality: Sequence[QualityRow]) -> Iterator[str]:
             yield f"Perplexity {on_text} {_scores(rows, 'perplexity', ',.2f')}."
         else:
             yield f"Bits per byte {on_text} {_scores(rows, 'bits_per_byte', '.3f')}."
+        agreeing = [row for row in rows if row["top1_agreement"] is not None]
+        if len({row["reference"] for row in agreeing}) == 1:
+            share = _scores(agreeing, "top1_agreement", ".1%")
+            yield f"The share of top tokens that agree with {agreeing[0]['reference']} {share}."
 
 
 def _price_of_the_fastest(analysed: Analysed, contenders: Sequence[Standing]) -> Iterator[str]:
     for fastest in _ranking(contenders, "decode_tok_s")[:1] if len(contenders) > 1 else ():
-        for row in [row for row in quality_of(analysed, fastest) if row["perplexity_change"]][:1]:
-            change = row["perplexity_change"]
+        row = quality_of(analysed, fastest, "perplexity_change")
+        if row and (change := row["perplexity_change"]):
             yield (
                 f"{fastest.name} has a perplexity {abs(change):.1%} {'above' if change > 0 else 'below'} "
                 f"that of the reference, {row['reference']}."

@@ -10,7 +10,7 @@ from ovbench.analysis.standings import Standing, standings_of
 from ovbench.report.conclusion import conclude
 from ovbench.report.load import load_legend, load_tables
 from ovbench.report.quality import quality_legend, quality_tables
-from ovbench.report.standings import standings_legend, standings_table
+from ovbench.report.standings import standings_legend, standings_tables
 from ovbench.report.summary import Table, case_table, legend, timing_table
 
 COMPARISON = "Cases compared"
@@ -33,8 +33,8 @@ class Report:
     def sections(self) -> list[Section]:
         analysed, rows, sections = self.analysed, self.analysed.rows, []
         if len(self.standings) > 1:
-            tables = [standings_table(analysed, self.standings)]
-            sections.append(Section(COMPARISON, tables, standings_legend(self.standings)))
+            tables = standings_tables(analysed, self.standings)
+            sections.append(Section(COMPARISON, tables, standings_legend(analysed, self.standings)))
         if rows:
             sections.append(Section("Speed", [case_table(rows), timing_table(rows)], legend(rows)))
         if analysed.quality:

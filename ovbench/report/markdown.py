@@ -4,17 +4,23 @@ import re
 from collections.abc import Sequence
 
 from ovbench.report.contents import Report
-from ovbench.report.provenance import provenance, reproduction
+from ovbench.report.provenance import caption, provenance, reproduction
 from ovbench.report.summary import Table
 from ovbench.schema.finding import Finding
 from ovbench.schema.text import printable
 
-_MARKUP = re.compile(r"[\\`*\[\]<>|~$&@]|(?<![^\W_])_|_(?![^\W_])|^[#+-](?=\s)|:(?=//)|(?<=www)\.")
+_MARKUP = re.compile(r"[\\`*\[\]<>|~$&@]|(?<![^\W_])_|_(?![^\W_])|#(?=\s*$)|:(?=//)|(?<=www)\.")
+_BLOCK_START = re.compile(r"^(?:\d+(?=[.)](?:\s|$))|(?=[#+-]))")
 
 
 def escape(text: str) -> str:
     """Text that stays text, and stays inside its cell."""
     return _MARKUP.sub(r"\\\g<0>", printable(text)).replace("\n", " ")
+
+
+def _paragraph(text: str) -> str:
+    """A name at its start makes no heading, list or code of it."""
+    return _BLOCK_START.sub(r"\g<0>\\", escape(text).strip())
 
 
 def markdown_table(table: Table) -> str:
@@ -32,16 +38,16 @@ def markdown_findings(findings: Sequence[Finding]) -> str:
 
 def summary_markdown(report: Report) -> str:
     analysed = report.analysed
-    blocks = ["# ovbench results", escape(" ".join(report.conclusion))]
-    if analysed.selection:
-        blocks.append(escape(f"Only rows with {' and '.join(analysed.selection)}."))
-    for section in report.sections:
-        blocks += [f"## {section.title}", *map(markdown_table, section.tables), escape(section.legend)]
+    blocks = ["# ovbench results", _paragraph(caption(analysed)), _paragraph(" ".join(report.conclusion))]
     if analysed.findings:
         blocks += ["## Findings", markdown_findings(analysed.findings)]
+    for section in report.sections:
+        blocks += [f"## {section.title}", *map(markdown_table, section.tables), _paragraph(section.legend)]
     blocks.append("## How it was measured")
     for name, part in analysed.parts.items():
-        facts = provenance(part) | reproduction(part.record)
-        lines = (f"- {escape(heading)}: {escape(fact)}" for heading, fact in facts.items())
+        lines = (f"- {escape(heading)}: {escape(fact)}" for heading, fact in provenance(part).items())
         blocks += [f"### {escape(name)}" if name else "", "\n".join(lines)]
+        for heading, way in reproduction(part.record).items():
+            # Indented code has no end mark that the text could hold.
+            blocks += [f"{heading}:", "    " + printable(way).replace("\n", "\n    ")]
     return "\n\n".join(filter(None, blocks)) + "\n"

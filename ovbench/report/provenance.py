@@ -68,7 +68,7 @@ def caption(analysed: Analysed) -> str:
     runtimes = [f"OpenVINO {version.partition('-')[0]}" for version in versions if version and local]
     runtimes += dict.fromkeys(row["server"] for row in rows if row.get("server") not in (None, "plain"))
     only = f"only {' and '.join(analysed.selection)}" if analysed.selection else None
-    return _known([*shared, *machines, *runtimes, only])
+    return " · ".join(filter(None, [*shared, *machines, *runtimes, only]))
 
 
 def _machine(host: Host) -> str:

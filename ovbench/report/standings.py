@@ -3,36 +3,42 @@
 from collections.abc import Sequence
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.conditions import case_namer, conditions, marked
+from ovbench.analysis.conditions import marked
 from ovbench.analysis.metrics import METRICS
-from ovbench.analysis.standings import Standing, quality_of
+from ovbench.analysis.standings import Standing, accuracy_exam, quality_of
 from ovbench.report.summary import Table
 from ovbench.schema.text import counted
 
 _WORDS = ("case", "baseline", "decode verdict", "TTFT verdict", "!")
+_SCORES = {
+    "size MiB": ("size_mb", ",.0f"),
+    "perplexity": ("perplexity", ",.2f"),
+    "perplexity change": ("perplexity_change", "+.1%"),
+    "mean KL": ("kl_mean", ".4f"),
+    "top-1 agrees": ("top1_agreement", ".1%"),
+    "accuracy": ("acc", ".1%"),
+}
 
 
-def standings_table(analysed: Analysed, standings: Sequence[Standing]) -> Table:
+def standings_tables(analysed: Analysed, standings: Sequence[Standing]) -> list[Table]:
+    """Speed; and where cases were scored, what that speed costs."""
     several_baselines = len({id(one.baseline) for one in standings if one.baseline}) > 1
-    name = case_namer((one.first for one in standings), short=True)
-
-    def line(one: Standing) -> dict[str, str]:
-        return {
-            "case": marked(
-                name(one.first), [*conditions(one.first), *([] if one.ranked else ["other work"])]
-            ),
-            **({"baseline": name(one.baseline.first) if one.baseline else "-"} if several_baselines else {}),
+    lines = [
+        {
+            "case": marked(one.short_name, [] if one.ranked else ["other work"]),
+            "baseline": one.baseline.short_name if one.baseline and several_baselines else "-",
             **_standing_cells(one, "decode_tok_s", "tok/s", "decode"),
             **_standing_cells(one, "ttft_ms", "TTFT ms", "TTFT"),
-            **({"perplexity change": changes[id(one)]} if set(changes.values()) != {"-"} else {}),
-            **({"!": "!" if one.warnings else ""} if any_warning else {}),
+            "!": "!" if one.warnings else "",
         }
-
-    changes = {id(one): _perplexity_change(analysed, one) for one in standings}
-    any_warning = any(one.warnings for one in standings)
-    lines = [line(one) for one in standings]
-    numeric = [heading not in _WORDS for heading in lines[0]]
-    return Table(list(lines[0]), numeric, [list(cells.values()) for cells in lines])
+        for one in standings
+    ]
+    beside = [
+        {heading: line[heading] for heading in ("case", "tok/s", "decode speed-up")} | scores
+        for line, one in zip(lines, standings, strict=True)
+        if set((scores := _score_cells(analysed, one)).values()) != {"-"}
+    ]
+    return [_table(own) for own in (lines, beside) if own]
 
 
 def standings_basis(standings: Sequence[Standing]) -> str:
@@ -42,7 +48,9 @@ def standings_basis(standings: Sequence[Standing]) -> str:
     return f"Geometric means over {counted(len(rows), 'shared workload')}."
 
 
-def standings_legend(standings: Sequence[Standing]) -> str:
+def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
+    texts = {row["text_id"] for row in analysed.quality if row["text_id"]}
+    tasks = {accuracy_exam(row) for row in analysed.quality if row["acc"] is not None}
     gains = [gain for one in standings for gain in one.speed_ups.values()]
     parts = [
         standings_basis(standings),
@@ -56,13 +64,23 @@ def standings_legend(standings: Sequence[Standing]) -> str:
         "Not all cases ran side by side, so differences between machines or times are in the speed-up."
         if not all(gain.paired for gain in gains)
         else "",
+        "The scores are not all of one text or task, and compare only within one."
+        * (len(texts) > 1 or len(tasks) > 1),
     ]
     return " ".join(filter(None, parts))
 
 
-def _perplexity_change(analysed: Analysed, standing: Standing) -> str:
-    known = [row for row in quality_of(analysed, standing) if row["perplexity_change"] is not None]
-    return f"{known[0]['perplexity_change']:+.1%}" if known else "-"
+def _table(lines: Sequence[dict[str, str]]) -> Table:
+    headings = [heading for heading in lines[0] if any(line[heading] not in ("", "-") for line in lines)]
+    numeric = [heading not in _WORDS for heading in headings]
+    return Table(headings, numeric, [[line[heading] for heading in headings] for line in lines])
+
+
+def _score_cells(analysed: Analysed, standing: Standing) -> dict[str, str]:
+    return {
+        heading: f"{row[key]:{style}}" if (row := quality_of(analysed, standing, key)) else "-"
+        for heading, (key, style) in _SCORES.items()
+    }
 
 
 def _standing_cells(standing: Standing, key: str, heading: str, word: str) -> dict[str, str]:

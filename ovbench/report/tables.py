@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,12 +11,11 @@ from ovbench.analysis.metrics import TRIAL_METRICS, trial_figures
 from ovbench.analysis.traits import workload_traits
 from ovbench.report.load import request_lines
 from ovbench.schema.imported import Imported
+from ovbench.schema.text import as_cell_text
 from ovbench.schema.trial import Failure, Generation
 
 Record = Mapping[str, Any]
 
-# What a spreadsheet would take for the start of a formula.
-_FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _TRIAL_FIELDS = ("turn", "process_id", "round", "repeat", "phase", "started_at")
 _OUTCOME = dict.fromkeys(("error", "finish_reason", "cache", "clock", "streamed"))
 _FIGURES = dict.fromkeys(metric.key for metric in TRIAL_METRICS)
@@ -40,14 +38,6 @@ def nested_as_text(value: Any) -> Any:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | tuple) else value
 
 
-def as_cell_text(value: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
-    if not isinstance(value, str):
-        return value
-    text = value.replace("\x00", "\\x00")
-    return f"'{text}" if _FORMULA.match(text) else text
-
-
 def to_csv(records: Sequence[Record]) -> str:
     columns, text = columns_of(records), io.StringIO()
     # CRLF makes the writer quote a lone CR too.
@@ -62,7 +52,7 @@ def _cell(value: Any) -> Any:
         return value
     if isinstance(value, float):
         return f"{value:.8g}"
-    return as_cell_text(nested_as_text(value))
+    return as_cell_text(nested_as_text(value).replace("\x00", "\\x00"))
 
 
 def _trial_records(part: Analysed) -> Iterator[dict[str, Any]]:

@@ -20,7 +20,32 @@ _LEADING = (
     *("case", "host", "source", "workload", "prompt_id", "mode", "input_tokens", "output_tokens"),
     *("ttft_ms", "tpot_ms", "decode_tok_s", "total_tok_s", "warnings"),
 )
-_ONLY_IN_CSV = ("answer_", "tail_", "distinct_", "longest_", "process_id")
+# Enough for a pivot table. Every cell takes time to write, and trials.csv has the rest.
+_OF_A_TRIAL = (
+    *(
+        "result",
+        "host",
+        "case",
+        "prompt_id",
+        "mode",
+        "batch",
+        "depth",
+        "concurrency",
+        "rate",
+        "round",
+        "phase",
+    ),
+    *(
+        "input_tokens",
+        "output_tokens",
+        "ttft_ms",
+        "decode_tok_s",
+        "total_tok_s",
+        "e2e_ms",
+        "outcome",
+        "error",
+    ),
+)
 _WIDTHS = {"message": 90, "remedy": 60}
 
 
@@ -63,7 +88,7 @@ def _write_records(book: Any, name: str, records: Sequence[Record]) -> None:
     sheet = book.add_worksheet(name)
     keys = [key for key in columns_of(records) if any(record.get(key) is not None for record in records)]
     if name == "Trials":
-        keys = [key for key in keys if not key.startswith(_ONLY_IN_CSV)]
+        keys = [key for key in _OF_A_TRIAL if key in keys]
     elif name == "Speed":
         keys = [*(key for key in _LEADING if key in keys), *(key for key in keys if key not in _LEADING)]
     heading = book.add_format({"bold": True, "bottom": 1, "bg_color": "#EEF2F5"})

@@ -29,7 +29,7 @@ def both_modes():
 
 def hostile(text):
     """With the text wherever a user or a model can put some."""
-    said = generation(ids=LOOPING, end=4, text=text)
+    said = generation(ids=LOOPING, end=4, text=f"The answer is {text}")
     entries = [(case(label), workload(text, text, mode="fixed"), said) for label in (text, "plain")]
     finding = Finding(code="case-failed", severity="info", message=text, remedy=text)
     return stored(entries, other_host(text, text), findings=[finding], command=("ovbench", "run", text))
@@ -38,7 +38,9 @@ def hostile(text):
 def speeds(tok_s, host=HOST, **timing):
     """Cases by their label. The first token takes as long as ten others."""
     entries = [
-        entry for label, rate in tok_s.items() for entry in timed(case(label), FIXED, rate, 1e4 / rate, **timing)
+        entry
+        for label, rate in tok_s.items()
+        for entry in timed(case(label), FIXED, rate, 1e4 / rate, **timing)
     ]
     return stored(entries, host)
 
@@ -63,7 +65,9 @@ def sweep(weights=("int8", "int4"), threads=(1, 2, 4), works=(FIXED,), label="m"
             for asked in works
             for length in [asked.input_tokens or 50 + asked.depth]
             for rate in [VARIANTS[name][0] * math.sqrt(count) / (1 + asked.depth / 1000)]
-            for *entry, fields in timed(variant(name, label, threads=count), asked, rate, length, input_tokens=length)
+            for *entry, fields in timed(
+                variant(name, label, threads=count), asked, rate, length, input_tokens=length
+            )
         ]
     )
 
@@ -101,11 +105,20 @@ def under_load(labels=("m",)):
         for users in (1, 4, 16):
             times = [50.0 * users * slowness + 10 * step for step in range(10)]
             request = Request(
-                **{"outcome": "completed", "due_ms": 0, "sent_ms": 0, "ended_ms": times[-1], "cache": "cold"},
-                **{"step_times_ms": times, "input_tokens": 5, "output_tokens": 10, "answer": "Paris"},
+                outcome="completed",
+                due_ms=0,
+                sent_ms=0,
+                ended_ms=times[-1],
+                cache="cold",
+                step_times_ms=times,
+                input_tokens=5,
+                output_tokens=10,
+                answer="Paris",
             )
             load = Load(workload_ids=(FIXED.id,), concurrency=users, slo=Slo(ttft_ms=200))
-            entries.append((case(label), load, LoadTest(requests=[request] * 100, wall_ms=1e4 / users * slowness)))
+            entries.append(
+                (case(label), load, LoadTest(requests=[request] * 100, wall_ms=1e4 / users * slowness))
+            )
     return stored(entries, workloads={FIXED.id: FIXED})
 
 

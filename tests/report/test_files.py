@@ -1,28 +1,31 @@
-import csv
-import re
+"""What `ovbench report` writes, and where."""
 
+import csv
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import openpyxl
 import pytest
 from matplotlib.image import imread
 
 import ovbench
 from ovbench.analysis.analysed import analyse
 from ovbench.cli.main import main
-from ovbench.report.charts.choose import charts_for
-from ovbench.report.charts.style import house_style
+from ovbench.report.contents import Report
+from ovbench.report.destination import report_folder
+from ovbench.report.markdown import summary_markdown
 from ovbench.schema.trial import Failure
 from tests.builders import case, generation, save, stored, workload
+from tests.report.samples import LOOPING, both_modes, quality, speeds, under_load
 
-HOSTILE = '=cmd|x <script>alert(1)</script> $\\frac{$ [red]*a*[/] \x1b[2J 你好\r\n"second", line'
-LOOPING = (11, 12, 13, 2, *[7, 8, 9] * 10)
-
-
-def both_modes():
-    return stored(
-        [
-            (case(), workload(mode="fixed"), generation(100, 10, LOOPING, end=4)),
-            (case(), workload(mode="eos"), generation(90, 20, LOOPING[:4], end=4)),
-        ]
-    )
+WITHOUT_RUNTIMES = """
+import sys
+sys.modules.update(dict.fromkeys(["openvino", "openvino_genai", "torch", "transformers", "huggingface_hub"]))
+from ovbench.cli.main import main
+sys.exit(main(sys.argv[1:]))
+"""
 
 
 def read_csv(path):
@@ -42,35 +45,106 @@ def test_the_folder_has_tables_plots_and_a_page(tmp_path):
         assert imread(results.folder / "plots" / f"{name}.png").std() > 0.05
 
 
-def test_the_plots_show_the_rows_figures_and_mark_the_end_token():
-    with house_style():
-        charts = {chart.name: chart.figure for chart in charts_for(analyse(both_modes()))}
-    ttft, decode = charts["speed"].axes
-    assert [bar.get_width() for bar in ttft.patches] == pytest.approx([100, 90])
-    assert [bar.get_width() for bar in decode.patches] == pytest.approx([100, 50])
-    fixed, eos, end = charts["token_latency"].axes[0].lines
-    assert (set(fixed.get_ydata()), list(eos.get_xdata()), end.get_xdata()[0]) == ({10}, [2, 3, 4], 4)
-    repeated = charts["repetition"].axes[0].lines[0].get_ydata()
-    assert (repeated[9], repeated[10], repeated[-1]) == (0, 100 / 8, 100)
+@pytest.fixture(scope="module")
+def merged(tmp_path_factory):
+    """Speed, quality and load in one report, made where no runtime can be imported."""
+    base = tmp_path_factory.mktemp("merged")
+    folders = [save(quality(with_speed=True), base / "weights"), save(under_load(), base / "load")]
+    options = ["--out", base / "out", "--baseline", "int8", "--x", "size-mb", "--y", "acc", "--json"]
+    command = [sys.executable, "-c", WITHOUT_RUNTIMES, "report", *folders, *options]
+    done = subprocess.run(command, capture_output=True, encoding="utf-8", check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert not list(base.glob("[wl]*/summary.*"))
+    return base / "out", json.loads(done.stdout)
 
 
-def test_foreign_text_stays_text_everywhere(tmp_path, capsys):
-    entries = [
-        (case(label), workload(HOSTILE, HOSTILE, mode="fixed"), generation(ids=LOOPING, end=4, text=HOSTILE))
-        for label in (HOSTILE, "plain")
-    ]
-    folder = save(stored(entries), tmp_path / "r")
-    assert main(["report", str(folder)]) == 0
-    shown = capsys.readouterr().out
-    assert "\x1b" not in shown
-    assert "[red]" in shown
-    line = read_csv(folder / "summary.csv")[0]
-    assert line["text"] == line["label"] == line["prompt_id"] == "'" + HOSTILE
-    assert "<script>alert" not in (folder / "report.html").read_text(encoding="utf-8")
-    markdown = (folder / "summary.md").read_text(encoding="utf-8")
-    assert not re.search(r"(?<!\\)<script", markdown)
-    for table in (block for block in markdown.split("\n\n") if block.startswith("|")):
-        assert len({len(re.findall(r"(?<!\\)\|", line)) for line in table.splitlines()}) == 1
+def test_json_csv_and_the_workbook_hold_the_same_figures(merged):
+    out, printed = merged
+    assert json.loads((out / "summary.json").read_text()) == printed
+    assert [row["id"] for row in read_csv(out / "summary.csv")] == [row["id"] for row in printed["rows"]]
+    book = openpyxl.load_workbook(out / "summary.xlsx")
+    assert book.sheetnames == ["Summary", "Cases", "Speed", "Quality", "Load", "Findings", "Trials"]
+    assert book["Summary"]["B1"].value == printed["conclusion"][0]
+
+    def column(sheet, key):
+        return list(next(own[1:] for own in zip(*book[sheet].values, strict=True) if own[0] == key))
+
+    assert [gain and round(gain, 1) for gain in column("Cases", "decode_tok_s_speedup")] == [0.5, None, 1.6, 0.8]
+    assert column("Speed", "decode_tok_s") == pytest.approx(
+        [row["decode_tok_s"] for row in printed["rows"][:4]]
+    )
+    assert column("Speed", "size_mb") == column("Quality", "size_mb") == [260, 130, 80, 90]
+    assert column("Load", "meets_slo") == [True, True, False]
+    assert len(column("Trials", "ttft_ms")) == len(read_csv(out / "trials.csv")) == 4 * 6 + 300
+
+
+def test_every_chart_comes_in_three_formats(merged):
+    plots = merged[0] / "plots"
+    names = {path.stem for path in plots.iterdir()}
+    assert {"cases", "quality", "load", "acc_by_size_mb"} <= names
+    for name in names:
+        assert imread(plots / f"{name}.png").shape[1] == 1650
+        assert ElementTree.parse(plots / f"{name}.svg").getroot().tag.endswith("svg")
+        assert (plots / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.parametrize(
+    ("result", "lines"),
+    [
+        (
+            quality(with_speed=True),
+            ["| int4 | 79.8 | 3.15x | 80 | 26.00 | +30.0% | 0.2624 | 100.0% | 50.0% |"],
+        ),
+        (quality(with_speed=False), ["## Quality", "| m int4 | int4 | 80 | 26.00 ±0.00 |"]),
+        (
+            under_load(),
+            ["## Under load", "| 4 users | 100 | 0 | 0 | 5 | 10 | 40.00 | 400.0 | 40.00 | 100% met |"],
+        ),
+    ],
+    ids=["both", "quality", "load"],
+)
+def test_each_kind_of_result_has_its_tables(result, lines):
+    markdown = summary_markdown(Report(analyse(result)))
+    assert [line for line in lines if line not in markdown] == []
+    assert ("## Speed" in markdown) == (len(lines) == 1)
+
+
+@pytest.mark.usefixtures("_no_charts")
+def test_a_half_written_line_is_a_warning_and_a_newer_format_is_refused(tmp_path, capsys):
+    folder = save(
+        stored([(case(), workload(), generation(ttft, ids=(1,))) for ttft in (10, 20)]), tmp_path / "r"
+    )
+    (folder / "trials.jsonl").write_bytes((folder / "trials.jsonl").read_bytes()[:-30])
+    assert main(["report", str(folder), "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert [(row["trials"], row["ttft_ms"]) for row in printed["rows"]] == [(1, 10)]
+    assert "1 warning (half-written-trial)" in printed["conclusion"][-1]
+    (folder / "run.json").write_text('{"format_version": 2, "all": "different"}')
+    assert main(["report", str(save(both_modes(), tmp_path / "good")), str(folder)]) == 2
+    assert f"{folder / 'run.json'} has format version 2" in capsys.readouterr().err
+
+
+def test_a_report_replaces_only_a_report(tmp_path):
+    own, other = (save(speeds({"a": 10}), tmp_path / name) for name in ("own", "other"))
+    analysed = analyse(speeds({"a": 10}))
+    (tmp_path / "summary.csv").write_text("mine")
+    for out, cause in {
+        other: "is a result folder",
+        tmp_path: "written over",
+        own / "run.json": "a file",
+    }.items():
+        with pytest.raises(ovbench.InputError, match=cause):
+            report_folder(own, analysed, out)
+    assert report_folder(own, analysed, None) == own
+
+
+def test_charts_that_no_longer_apply_are_removed(tmp_path):
+    ovbench.read_results(save(under_load(), tmp_path / "load")).write_report(
+        tmp_path / "out", all_formats=True
+    )
+    ovbench.read_results(save(stored([]), tmp_path / "empty")).write_report(tmp_path / "out")
+    left = {path.name for path in (tmp_path / "out").rglob("*.*")}
+    assert left == {"report.html", "summary.csv", "summary.md", "trials.csv"}
 
 
 @pytest.mark.parametrize(
@@ -85,6 +159,7 @@ def test_results_with_little_in_them_still_report(tmp_path, payloads):
     assert not (folder / "summary.csv").exists()
 
 
+@pytest.mark.usefixtures("_no_charts")
 def test_a_wide_sweep_fits_100_columns_with_every_number_whole(tmp_path, capsys):
     entries = [
         (
@@ -99,14 +174,3 @@ def test_a_wide_sweep_fits_100_columns_with_every_number_whole(tmp_path, capsys)
     lines = [line for line in capsys.readouterr().out.splitlines() if str(tmp_path) not in line]
     assert max(map(len, lines)) <= 100
     assert sum("12,345.6" in line and "16,000" in line for line in lines) == 4
-
-
-def test_long_names_stay_apart_in_plots():
-    cases = [
-        case("m" * 60, threads=2, properties={"DYNAMIC_QUANTIZATION_GROUP_SIZE": size}) for size in (0, 32)
-    ]
-    result = stored([(one, workload(), generation()) for one in (*cases, case("other"))])
-    with house_style():
-        speed, latency, _ = (chart.figure for chart in charts_for(analyse(result)))
-    assert len({text.get_text() for text in speed.axes[0].get_yticklabels()}) == 3
-    assert len({text.get_text() for text in latency.legends[0].get_texts()}) == 3

@@ -1,16 +1,29 @@
 """report.html in Chromium, offline."""
 
+from dataclasses import replace
+
 import pytest
 from playwright.sync_api import sync_playwright
 
+from ovbench import read_results
 from ovbench.analysis.analysed import analyse
 from ovbench.report.contents import Report
 from ovbench.report.page import render_page
 from ovbench.schema.finding import Finding
 from ovbench.schema.trial import Output
 from tests.builders import case, generation, save, stored, timed, workload
-from tests.commands import ovbench, program
-from tests.report.samples import FIXED, HOSTILE, LOOPING, VARIANTS, hostile, quality, speeds, sweep, under_load
+from tests.commands import program
+from tests.report.samples import (
+    FIXED,
+    HOSTILE,
+    LOOPING,
+    VARIANTS,
+    hostile,
+    quality,
+    speeds,
+    sweep,
+    under_load,
+)
 
 A4_PIXELS = round((210 - 2 * 14) / 25.4 * 96)
 
@@ -48,14 +61,14 @@ def column(table, heading):
 
 
 def test_the_page_is_whole_when_it_is_sent_alone(show, tmp_path):
-    result = quality(with_speed=True)
-    record = result.record.model_copy(update={"command": ("ovbench", "run", "my model", "--quality")})
-    folder = save(type(result)(record, result.trials), tmp_path / "r")
-    assert ovbench("report", folder).returncode == 0
+    result = speeds({"a": 20, "b": 50})
+    record = result.record.model_copy(update={"command": ("ovbench", "run", "my model")})
+    folder = save(replace(result, record=record), tmp_path / "r")
+    read_results(folder).write_report()
     page = show((folder / "report.html").rename(tmp_path / "sent.html"))
     sections = page.locator("section").evaluate_all("all => all.map(one => one.id)")
     assert sections == ["conclusion", "findings", "tables", "charts", "outputs", "method"]
-    assert "m int4 generates fastest" in page.inner_text("#conclusion")
+    assert "b generates fastest" in page.inner_text("#conclusion")
     widths = page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)")
     assert len(widths) == len(list(folder.glob("plots/*.png")))
     assert min(widths) >= 1600
@@ -63,7 +76,7 @@ def test_the_page_is_whole_when_it_is_sent_alone(show, tmp_path):
     assert page.locator("#method").evaluate("it => it.getBoundingClientRect().top < innerHeight")
     assert "Some CPU" in page.inner_text("#method")
     assert "openvino 2026.4.1" in page.inner_text("#method")
-    assert page.inner_text(".command") == "ovbench run 'my model' --quality"
+    assert page.inner_text(".command") == "ovbench run 'my model'"
 
 
 def test_a_click_sorts_by_the_figure_and_what_has_none_comes_last(show):
@@ -92,12 +105,21 @@ def test_filter_and_sort_reach_the_rows_that_are_not_shown(show):
 
 
 def test_end_token_tail_and_loop_are_highlighted(show):
-    text = {"text": "Paris. So la la la la", "answer": "Paris.", "tail": " So la la la la", "end_token": "<|end|>"}
+    text = {
+        "text": "Paris. So la la la la",
+        "answer": "Paris.",
+        "tail": " So la la la la",
+        "end_token": "<|end|>",
+    }
     said = Output(token_ids=LOOPING, token_count=len(LOOPING), finish_reason="length", end_token_at=4, **text)
     written = show(stored([(case(), FIXED, generation(ids=LOOPING, outputs=[said]))])).locator(".text")
-    marked = {mark: "".join(written.locator(f".{mark}").all_text_contents()) for mark in ("end", "tail", "loop")}
+    marked = {
+        mark: "".join(written.locator(f".{mark}").all_text_contents()) for mark in ("end", "tail", "loop")
+    }
     assert marked == {"end": "<|end|>", "tail": " So la la la la", "loop": " la la la la"}
-    colours = written.locator("span").evaluate_all("all => all.map(it => getComputedStyle(it).backgroundColor)")
+    colours = written.locator("span").evaluate_all(
+        "all => all.map(it => getComputedStyle(it).backgroundColor)"
+    )
     assert len(set(colours)) == 3
 
 
@@ -108,7 +130,9 @@ def test_no_markup_runs(show, text):
     assert page.locator("img, [onerror]").count() == 0
     shown = text.replace("\x1b", "\\x1b").replace("\r", "\\x0d")
     for place in ("#conclusion", ".finding", "td", "blockquote", ".text", "dd"):
-        assert any(shown in own.replace("\\r", "\\x0d") for own in page.locator(place).all_text_contents()), place
+        assert any(shown in own.replace("\\r", "\\x0d") for own in page.locator(place).all_text_contents()), (
+            place
+        )
 
 
 def wide():

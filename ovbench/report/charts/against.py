@@ -6,6 +6,7 @@ from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator
 
 from ovbench.analysis.conditions import case_namer, conditions, marked
 from ovbench.analysis.metrics import Metric
@@ -23,11 +24,11 @@ from ovbench.report.charts.style import (
     label,
     new_figure,
     panel_grid,
+    room_for,
     series_style,
     tick_format,
 )
 
-_MOST_LINES = 60
 _MOST_OWN_TICKS = 10
 _LOG_RANGE = 16
 
@@ -75,15 +76,16 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
     names = list(figures)
     if len(names) > MOST_SERIES:
         names.sort(key=lambda name: -max(figures[name]) if metric.better == "higher" else min(figures[name]))
-    numbers = {name: number for number, name in enumerate(names[:_MOST_LINES] if joined else names)}
+    numbers = {name: number for number, name in enumerate(names[: room_for(len(names))] if joined else names)}
     points = [p for series in panels.values() for name in series if name in numbers for p in series[name]]
     plain = {} if joined else {"linestyle": ""}
     legend = series_legend(list(numbers), **plain) if any(names) else []
+    fate = "drawn" if len(numbers) < len(names) else "named"
     notes = [
         _shared_work(points, x),
         _warned(points, y),
         first_of(len(panels), len(every), "panels"),
-        f"The best {MOST_SERIES} of {len(names):,} series are named." * (len(names) > MOST_SERIES),
+        f"The best {MOST_SERIES} of {len(names):,} series are {fate}." * (len(names) > MOST_SERIES),
     ]
     lines, columns = grid_shape(len(panels))
     body_in = 4.4 if len(panels) == 1 else 0.5 + 3.0 * lines
@@ -91,18 +93,37 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
         title, [caption, " ".join(filter(None, notes))], body_in, [*legend, *_interval_key(points, y)]
     )
     grid = panel_grid(figure, len(panels), sharey=True)
+    log_x = joined and len({point[x] for point in points}) > 2 and _spans(points, x, _LOG_RANGE)
+    # With only x logarithmic, a time that grows in proportion would look as if it exploded.
+    log_y = log_x and metric.better == "lower" and _spans(points, y, 4)
+    _scale_y(grid[0], points, y, log_y)
     for number, (axes, (heading, series)) in enumerate(zip(grid, panels.items(), strict=True)):
         for name in sorted(series.keys() & numbers.keys(), key=numbers.__getitem__, reverse=True):
             _draw_series(axes, series[name], x, y, series_style(numbers[name]) | plain, numbers[name])
-        _scale_x(axes, sorted({p[x] for own in series.values() for p in own}), metric_of(x), columns, joined)
+        values = sorted({p[x] for own in series.values() for p in own})
+        _scale_x(axes, values if joined else (), metric_of(x), columns, log_x)
         axes.set_title(label(heading, 108 // columns))
-        axes.set_ylabel(label(axis_title(metric), 50 if len(grid) == 1 else 30) * (number % columns == 0))
+        if number % columns == 0:
+            axes.set_ylabel(label(axis_title(metric) + ", log scale" * log_y, 50 if len(grid) == 1 else 32))
         axes.yaxis.set_major_formatter(tick_format(metric))
         axes.grid(axis="y")
+    return Chart(title, figure)
+
+
+def _spans(points: Sequence[Point], key: str, factor: float) -> bool:
+    values = [point[key] for point in points]
+    return bool(0 < factor * min(values) <= max(values))
+
+
+def _scale_y(axes: Axes, points: Sequence[Point], y: str, logarithmic: bool) -> None:
     values = [point[y] for point in points]
     top = min(max(point.get(f"{y}_high") or point[y] for point in points), 1.4 * max(values))
-    grid[0].set_ylim(min(0, 1.08 * min(values)), 1.06 * max(top, *values, 0) or 1)
-    return Chart(title, figure)
+    if logarithmic:
+        axes.set_yscale("log")
+        axes.set_ylim(min(values) / 1.4, 1.2 * top)
+        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if _spans(points, y, 1000) else (1, 2, 5)))
+    else:
+        axes.set_ylim(min(0, 1.08 * min(values)), 1.06 * max(top, *values, 0) or 1)
 
 
 def _shared_work(points: Sequence[Point], x: str) -> str:
@@ -126,12 +147,11 @@ def _draw_series(
         axes.vlines(places, lows, highs, color=style["color"], linewidth=1.2)
 
 
-def _scale_x(axes: Axes, values: Sequence[float], metric: Metric, columns: int, was_set: bool) -> None:
-    if was_set and values[0] > 0 and values[-1] >= _LOG_RANGE * values[0] and len(values) > 2:
+def _scale_x(axes: Axes, values: Sequence[float], metric: Metric, columns: int, logarithmic: bool) -> None:
+    if logarithmic:
         axes.set_xscale("log", base=2)
         axes.minorticks_off()
-    logarithmic = axes.get_xscale() == "log"
-    if was_set and len(values) <= _MOST_OWN_TICKS:
+    if 0 < len(values) <= _MOST_OWN_TICKS:
         # The values that were set are the ticks, but for those too close to the one before.
         places = axes.xaxis.get_transform().transform(values)
         ticks = [0]

@@ -25,12 +25,12 @@ from ovbench.report.charts.style import (
     label,
     new_figure,
     panel_grid,
+    room_for,
     series_style,
 )
 
 REPETITION_WINDOW = 16
 _MOST_PROMPTS = 6
-_MOST_LINES = 60
 _MOST_ENDS = 3
 
 Curve = tuple[Any, Any]
@@ -91,7 +91,7 @@ def _panels(
 
     every = group_rows(rows, "workload")
     names = list(dict.fromkeys(series(row) for own in every[:_MOST_PROMPTS] for row in own))
-    numbers = {name: number for number, name in enumerate(names[:_MOST_LINES])}
+    numbers = {name: number for number, name in enumerate(names[: room_for(len(names))])}
     groups = [kept for own in every[:_MOST_PROMPTS] if (kept := [r for r in own if series(r) in numbers])]
     legend = series_legend(list(numbers), marker="")
     if any(_ends(own) for own in groups):
@@ -115,13 +115,8 @@ def _panels(
 def _draw_lines(axes: Axes, curves: Sequence[tuple[Curve, int]]) -> None:
     for order, ((positions, values), number) in enumerate(curves):
         # Equal outputs give equal curves. Of a few, the earlier is drawn wider, so that all stay visible.
-        width = (
-            1.2 + 0.9 * (len(curves) - 1 - order)
-            if len(curves) <= 3
-            else 1.2
-            if number < MOST_SERIES
-            else 0.6
-        )
+        above = len(curves) - 1 - order if len(curves) <= 3 else 0
+        width = 1.2 + 0.9 * above if number < MOST_SERIES else 0.6
         style = series_style(number) | {"linewidth": width, "marker": "o" if len(positions) == 1 else ""}
         axes.plot(positions, values, **style)
 

@@ -20,10 +20,11 @@ from ovbench.report.charts.style import (
     labels,
     new_figure,
     panel_grid,
+    room_for,
     tick_format,
 )
 
-_MOST_COLUMNS, _MOST_LINES, _MOST_CELLS, _MOST_MAPS = 16, 60, 240, 6
+_MOST_COLUMNS, _MOST_CELLS, _MOST_MAPS = 16, 160, 6
 
 
 def heat_map(points: Sequence[Point], x: str, y: str, key: str, caption: str) -> Chart | None:
@@ -37,7 +38,7 @@ def heat_map(points: Sequence[Point], x: str, y: str, key: str, caption: str) ->
         for series, own in panel.items()
     }
     all_xs, all_ys = _levels(points, x), _levels(points, y)
-    xs, ys = all_xs[:_MOST_COLUMNS], all_ys[:_MOST_LINES]
+    xs, ys = all_xs[:_MOST_COLUMNS], all_ys[: room_for(len(all_ys))]
     room = min(_MOST_MAPS, _MOST_CELLS // (len(xs) * len(ys))) or 1
     maps = dict(list(every.items())[:room])
     names = labels([str(level) for level in ys], 40, 2)

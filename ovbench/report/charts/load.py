@@ -17,6 +17,7 @@ from ovbench.report.charts.style import (
     axis_title,
     first_of,
     new_figure,
+    room_for,
     series_style,
     tick_format,
 )
@@ -29,7 +30,7 @@ _LATENCIES = (
     Metric("tpot_p99_ms", "Time per output token, 99th percentile", "ms", "lower"),
 )
 _MOST_ANNOTATED = 4
-_MOST_CURVES = 60
+_LIMIT: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.2}
 
 
 def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
@@ -37,7 +38,7 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
     if not rows:
         return None
     by_rate, every = {not row["concurrency"] for row in rows}, curves(rows)
-    shown = every[:_MOST_CURVES]
+    shown = every[: room_for(len(every))]
     names = [
         marked(
             curve_name(first, rows) or first["case"],
@@ -50,6 +51,11 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
     if any(row.get("meets_slo") is False for row in rows):
         hollow = Line2D([], [], marker="o", linestyle="", color=INK, markerfacecolor="white")
         legend.append((hollow, "misses the SLO"))
+    # One limit is drawn only where it is that of every curve.
+    limits = rows[0]["slo"] if all(row["slo"] == rows[0]["slo"] for row in rows) else None
+    limits = {key: ms for key, ms in (limits or {}).items() if key in ("ttft_ms", "tpot_ms")}
+    if limits:
+        legend.append((Line2D([], [], **_LIMIT), "limit of the SLO"))
     levels = " or ".join("requests a second (/s)" if rate else "concurrent users" for rate in sorted(by_rate))
     notes = [
         f"Points are marked with the {levels}." if annotated else "The load rises along each line.",
@@ -65,12 +71,17 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
     for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _LATENCIES, strict=True):
         for number, curve in enumerate(shown):
             _draw_curve(axes, [row for row in curve if row.get(metric.key)], metric.key, number, annotated)
+        if limit := limits.get(f"{metric.key[:4]}_ms"):
+            axes.axhline(limit, **_LIMIT)
         axes.set_title(metric.title)
         axes.set_ylabel("ms, lower is better")
         axes.set_xlabel(axis_title(_THROUGHPUT) if "p99" in metric.key else "")
         axes.set_xlim(0, 1.08 * max(row["total_tok_s"] for row in rows))
-        axes.set_ylim(0, 1.15 * max(row.get(metric.key) or 0 for row in rows) or 1)
+        highest = max(row.get(metric.key) or 0 for row in rows)
+        # A limit far above every point would press the curves flat.
+        axes.set_ylim(0, 1.15 * max(highest, limit if limit and limit < 3 * highest else 0) or 1)
         axes.yaxis.set_major_formatter(tick_format(metric))
+        axes.xaxis.set_major_formatter(tick_format(_THROUGHPUT))
         axes.grid()
     return Chart(title, figure)
 

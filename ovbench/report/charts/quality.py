@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.conditions import case_namer, conditions, marked
+from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.standings import Standing, accuracy_exam, quality_of
 from ovbench.report.charts.facets import in_a_title, metric_of
@@ -25,7 +25,7 @@ from ovbench.report.charts.style import (
     tick_format,
 )
 
-_MOST_NAMED = 14
+_MOST_NAMED = 11
 _DOT = {"marker": "o", "linestyle": "", "markersize": 9}
 
 
@@ -82,7 +82,7 @@ def quality_chart(analysed: Analysed, standings: Sequence[Standing], key: str, c
     figure = new_figure(title, [caption, " ".join(filter(None, notes))], 5.0, legend)
     axes, key_axes = figure.subplots(1, 2, width_ratios=(5, 3))
     _draw(axes, [shown[number] for number in order], len(front), x, y)
-    _list_names(key_axes, [shown[number].name for number in order], len(front))
+    _list_names(key_axes, [shown[number] for number in order], len(front), x, y)
     return Chart(title, figure)
 
 
@@ -95,18 +95,18 @@ def _exam(scores: dict[str, Any], key: str) -> object:
 def _candidates(
     analysed: Analysed, standings: Sequence[Standing], key: str
 ) -> tuple[Metric, list[Candidate]]:
-    name = case_namer((one.first for one in standings), short=len(standings) > 1)
     timed = [
         Candidate(
-            marked(name(one.first), conditions(one.first)) + " !" * bool(one.warnings or scores["warnings"]),
+            one.short_name + " !" * bool(one.warnings or scores["warnings"]),
             speed.value,
             scores,
             speed.low,
             speed.high,
         )
         for one in standings
-        if one.ranked and (speed := one.figures.get("decode_tok_s"))
-        for scores in [row for row in quality_of(analysed, one) if row.get(key) is not None][:1]
+        if one.ranked
+        and (speed := one.figures.get("decode_tok_s"))
+        and (scores := quality_of(analysed, one, key))
     ]
     sized = [row for row in analysed.quality if row.get(key) is not None and row.get("size_mb")]
     if len(timed) > 1 or (timed and len(sized) < 2):
@@ -145,12 +145,15 @@ def _badge(axes: Axes, x: float, y: float, number: int, on_front: int) -> None:
     axes.text(x, y, str(number + 1), ha="center", va="center", color=ink, fontsize=9, bbox=circle)
 
 
-def _list_names(axes: Axes, names: Sequence[str], on_front: int) -> None:
-    shown = labels(names[:_MOST_NAMED], 42, 2)
-    for number, name in enumerate(shown):
+def _list_names(axes: Axes, candidates: Sequence[Candidate], on_front: int, x: Metric, y: Metric) -> None:
+    shown = candidates[:_MOST_NAMED]
+    names = labels([one.name for one in shown], 46, 1)
+    for number, (one, name) in enumerate(zip(shown, names, strict=True)):
         _badge(axes, 0.03, number, number, on_front)
-        axes.text(0.08, number, name, va="center", fontsize=9, in_layout=False)
-    if len(names) > len(shown):
-        axes.text(0.08, len(shown), f"and {len(names) - len(shown):,} more", va="center", color=FAINT)
+        figures = f"{x.show(one.cost)} {x.unit}, {in_a_title(y)} {y.show(one.scores[y.key])}"
+        axes.text(0.08, number, name, va="bottom", in_layout=False)
+        axes.text(0.08, number + 0.03, figures, va="top", fontsize=8.5, color=FAINT, in_layout=False)
+    if left_out := len(candidates) - len(shown):
+        axes.text(0.08, len(shown), f"and {left_out:,} more", va="center", color=FAINT)
     axes.set_ylim(_MOST_NAMED + 0.3, -0.5)
     axes.set_axis_off()

@@ -8,10 +8,10 @@ from ovbench.analysis.rows import Row, group_rows
 from ovbench.analysis.same_work import COMPARED_KEYS
 from ovbench.analysis.standings import Standing
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
-from ovbench.report.charts.style import COLOURS, MODE_COLOURS, MODE_NAMES, MUTED, Chart, first_of
+from ovbench.report.charts.style import COLOURS, MODE_COLOURS, MODE_NAMES, MUTED, Chart, first_of, room_for
 from ovbench.report.standings import standings_basis
 
-_VERDICT_MARKS = {"faster": "", "slower": "", "same": "≈", "inconclusive": "?"}
+_VERDICT_MARKS = {"same": "\u200a=", "inconclusive": " ?\u200a"}
 _WARNED = "!: has a warning or error in the findings."
 
 
@@ -22,19 +22,19 @@ def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
     keys = [key for key in COMPARED_KEYS if any(key in one.figures for one in ranked)]
     speeds = {id(one): figure.value for one in ranked if (figure := one.figures.get("decode_tok_s"))}
     ranked.sort(key=lambda one: -speeds.get(id(one), 0))
-    kept = {id(one) for one in sorted(ranked, key=lambda one: one.baseline is not None)[:MOST_BARS]}
+    baselines_first = sorted(ranked, key=lambda one: one.baseline is not None)
+    kept = {id(one) for one in baselines_first[: room_for(len(ranked))]}
     shown = [one for one in ranked if id(one) in kept]
-    name = case_namer((one.first for one in standings), short=True)
-    names = [marked(name(one.first), conditions(one.first)) + " !" * bool(one.warnings) for one in shown]
-    bases = list(dict.fromkeys(name(one.baseline.first) for one in standings if one.baseline))
+    names = [one.short_name + " !" * bool(one.warnings) for one in shown]
+    bases = list(dict.fromkeys(one.baseline.short_name for one in standings if one.baseline))
     verdicts = {gain.verdict for one in shown for gain in one.speed_ups.values()}
     notes = [
         standings_basis(standings),
         "×: times as fast as " + ("the baseline." if len(bases) == 1 else "the most alike baseline."),
         "?: the rounds cannot show a difference." * ("inconclusive" in verdicts),
-        "≈: the same speed." * ("same" in verdicts),
+        "=: the same speed." * ("same" in verdicts),
         _WARNED * any(one.warnings for one in shown),
-        f"The fastest {len(shown)} of {len(ranked):,} cases." * (len(shown) < len(ranked)),
+        f"{len(shown)} of {len(ranked):,} cases: baselines, then the fastest." * (len(shown) < len(ranked)),
         "Cases that ran other work are left out." * (len(ranked) < len(standings)),
     ]
     drawn = {figure.over_processes for one in shown for figure in one.figures.values() if figure.low}
@@ -86,9 +86,10 @@ def memory_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     ]
     known = sorted((case for case in every if any(case[1].values())), key=lambda case: case[1][keys[0]] or 0)
     name = case_namer((row.values for row in rows), short=len(every) > 1)
-    shown = known[:MOST_BARS]
+    shown = known[: room_for(len(known))]
     panels = [Panel(METRICS[key], [[Bar(most[key], COLOURS[2])] for _, most in shown]) for key in keys]
-    note = "Of the whole process, over all its prompts. " + first_of(len(shown), len(known), "cases")
+    cut = f" The smallest {len(shown)} of {len(known):,} cases." * (len(shown) < len(known))
+    note = f"Of the whole process, over all its prompts.{cut}"
     names = [marked(name(first), method(first)) for first, _ in shown]
     return bar_chart("Memory and load time" if "load_s" in keys else "Memory", [caption, note], names, panels)
 
@@ -104,9 +105,9 @@ def _standing_bar(standing: Standing, key: str) -> Bar:
         return Bar(None, colour)
     gain = standing.speed_ups.get(key)
     times = f"{gain.times:.2f}×" if gain else "" if standing.baseline else "1.00×"
-    mark = _VERDICT_MARKS[gain.verdict] if gain else ""
+    mark = _VERDICT_MARKS.get(gain.verdict if gain else "", " \u2007")
     # Padded with spaces as wide as a digit, so that the columns line up.
-    note = f"{times:\u2007>7}" + {"": "\u2007", "?": "?\u200a"}.get(mark, mark)
+    note = f"{times:\u2007>7}{mark}"
     return Bar(figure.value, colour, figure.low, figure.high, note, standing.is_estimated(key))
 
 

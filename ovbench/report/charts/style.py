@@ -134,6 +134,11 @@ def panel_grid(figure: Figure, panels: int, most_columns: int = 3, **sharing: An
     return grid[:panels]
 
 
+def room_for(cases: int) -> int:
+    """All of up to sixty. Where some must be left out anyway, as many as fit a slide."""
+    return cases if cases <= 60 else MOST_SERIES
+
+
 def first_of(shown: int, total: int, what: str) -> str:
     return f"The first {shown} of {total:,} {what}; --where chooses others." if total > shown else ""
 

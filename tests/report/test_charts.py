@@ -1,0 +1,162 @@
+"""Which charts are drawn, and that they show the rows' figures."""
+
+from itertools import combinations
+
+import pytest
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+
+from ovbench import InputError
+from ovbench.analysis.analysed import analyse
+from ovbench.report.charts.choose import charts_for, described_chart
+from ovbench.report.charts.quality import pareto_front
+from ovbench.report.charts.style import house_style
+from ovbench.report.contents import Report
+from tests.builders import workload
+from tests.report.samples import VARIANTS, both_modes, quality, speeds, sweep, under_load
+
+LENGTHS = [workload(f"in{length}", mode="fixed", input_tokens=length) for length in (32, 256, 2048)]
+ALONG_THE_OUTPUT = {"token_latency", "repetition"}
+
+
+@pytest.fixture(autouse=True)
+def _styled():
+    with house_style():
+        yield
+
+
+def charts(result, baseline=None):
+    return {name: chart for name, chart in charts_for(Report(analyse(result), baseline)) if chart}
+
+
+def near(*values):
+    return pytest.approx(values, rel=0.03)
+
+
+def texts(artist):
+    return [" ".join(text.get_text().split()) for text in artist.texts]
+
+
+def lines(axes):
+    """By the place of their series in the legend."""
+    return [(tuple(line.get_xdata()), tuple(line.get_ydata())) for line in reversed(axes.lines)]
+
+
+def test_one_case_shows_each_mode_and_marks_the_end_token():
+    drawn = charts(both_modes())
+    assert drawn.keys() == {"speed", *ALONG_THE_OUTPUT}
+    decode, ttft = drawn["speed"].figure.axes
+    assert [bar.get_width() for bar in (*decode.patches, *ttft.patches)] == pytest.approx([100, 50, 100, 90])
+    fixed, eos, end = drawn["token_latency"].figure.axes[0].lines
+    assert (set(fixed.get_ydata()), list(eos.get_xdata()), end.get_xdata()[0]) == ({10}, [2, 3, 4], 4)
+    repeated = drawn["repetition"].figure.axes[0].lines[0].get_ydata()
+    assert (repeated[9], repeated[10], repeated[-1]) == (0, 100 / 8, 100)
+
+
+def test_bars_carry_intervals_and_the_speed_up_over_the_baseline():
+    decode, _ = charts(speeds({"a": 20, "b": 40, "c": 80}), "b")["cases"].figure.axes
+    assert texts(decode)[3:] == ["c", "b", "a"]
+    assert tuple(float(text.split()[1][:-1]) for text in texts(decode)[:3]) == near(2, 1, 0.5)
+    for bar, ((low, _), (high, _)) in zip(decode.patches, decode.collections[0].get_segments(), strict=True):
+        assert 0.9 * bar.get_width() < low < bar.get_width() < high < 1.1 * bar.get_width()
+    assert decode.get_xlabel() == "tokens/s, higher is better"
+
+
+def test_threads_and_lengths_get_curves_and_a_heat_map():
+    drawn = charts(sweep(["int8"], (1, 4), LENGTHS))
+    swept = {"speed_by_threads", "ttft_by_input_length", "heat_map"}
+    assert drawn.keys() == {"cases", "speed", "memory", *swept, *ALONG_THE_OUTPUT}
+    assert lines(drawn["speed_by_threads"].figure.axes[0]) == [((1, 4), near(50, 100))]
+    (ttft,) = drawn["ttft_by_input_length"].figure.axes
+    assert lines(ttft) == [((32, 256, 2048), near(32, 256, 2048))] * 2
+    assert (ttft.get_xscale(), ttft.get_yscale()) == ("log", "log")
+    assert "(ms, lower is better)" in " ".join(ttft.get_ylabel().split())
+    cells = drawn["heat_map"].figure.axes[0].collections[0].get_array()
+    assert tuple(cells.flat) == near(32, 32, 256, 256, 2048, 2048)
+    assert [bar.get_width() for bar in drawn["memory"].figure.axes[0].patches] == [430, 430]
+
+
+def test_batch_and_depth_get_a_panel_for_each_other():
+    works = [workload(mode="fixed", batch=batch, depth=depth) for batch in (1, 4) for depth in (0, 1000)]
+    drawn = charts(sweep(["int8"], [1], works))
+    assert [lines(axes) for axes in drawn["speed_by_depth"].figure.axes] == [[((0, 1000), near(50, 25))]] * 2
+    assert [axes.get_title("left") for axes in drawn["speed_by_batch"].figure.axes] == [
+        "depth=0",
+        "depth=1000",
+    ]
+
+
+@pytest.mark.parametrize(("with_speed", "costs"), [(True, (80, 50, 25)), (False, (80, 130, 260))])
+def test_the_pareto_front_leaves_out_what_is_beaten_in_both(with_speed, costs):
+    axes, key = charts(quality(with_speed=with_speed))["quality"].figure.axes
+    assert lines(axes)[-1] == (near(*costs), near(26, 20.2, 20))
+    assert texts(key)[1::3] == ["int4 !", "int8", "fp16", "q4_0 !"]
+
+
+def test_equal_points_are_both_on_the_front():
+    assert pareto_front([(1, 1), (2, 2), (2, 2), (2, 1), (0, 3)]) == [4, 1, 2]
+
+
+def test_load_is_latency_against_throughput():
+    ((name, chart),) = charts(under_load()).items()
+    limit, missed, curve = lines(chart.figure.axes[0])
+    assert (name, curve) == ("load", (near(100, 400, 1600), near(50, 200, 800)))
+    assert (missed, limit[1]) == ((near(1600), near(800)), (200, 200))
+    assert texts(chart.figure.axes[0]) == ["1", "4", "16"]
+
+
+def test_sixty_long_names_neither_overlap_nor_leave_the_picture():
+    names = {
+        f"通义千问指令微调-DeepSeek-R1-Distill-Qwen-14B-Instruct-{n}-abliterated-v2": n for n in range(1, 61)
+    }
+    _, chart = next(charts_for(Report(analyse(speeds(names, repeats=1)))))
+    chart.render("png")
+    figure = chart.figure
+    renderer, decode = FigureCanvasAgg(figure).get_renderer(), figure.axes[0]
+    assert len(set(texts(decode)[60:])) == 60
+    boxes = [part.get_window_extent(renderer) for part in (*decode.texts, *figure.texts, *figure.legends)]
+    assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
+    assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+def test_characters_without_a_font_are_told():
+    assert charts(speeds({"é\U0010fffd": 1}))["speed"].missing_glyphs() == {"\U0010fffd"}
+
+
+def test_x_y_and_hue_make_lines_bars_a_scatter_or_a_heat_map():
+    def drawn(x, y, hue):
+        name, chart = described_chart(analyse(sweep(threads=(1, 4))), x, y, hue)
+        return name, chart.figure.axes[0], chart.figure
+
+    name, axes, figure = drawn("threads", "tpot-ms", "weights")
+    assert (name, texts(figure.legends[0])[:2]) == ("tpot_ms_by_threads_and_weights", ["int8", "int4"])
+    assert lines(axes) == [((1, 4), near(20, 10)), ((1, 4), near(12.5, 6.25))]
+    assert tuple(bar.get_width() for bar in drawn("weights", None, "threads")[1].patches) == near(
+        50, 100, 80, 160
+    )
+    assert [x for (x,), _ in lines(drawn("peak_rss_mb", None, None)[1])] == [430, 430, 380, 380]
+    assert tuple(drawn("threads", "weights", "decode_tok_s")[1].collections[0].get_array().flat) == near(
+        50, 100, 80, 160
+    )
+
+
+def test_quality_and_load_keys_can_be_drawn_too():
+    _, chart = described_chart(analyse(quality(with_speed=False)), None, "perplexity", None)
+    assert tuple(bar.get_width() for bar in chart.figure.axes[0].patches) == near(
+        *(v[2] for v in VARIANTS.values())
+    )
+    _, chart = described_chart(analyse(under_load()), "concurrency", "goodput_rps", None)
+    assert lines(chart.figure.axes[0]) == [((1, 4, 16), near(10, 40, 0))]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        (("thread", None, None), '--x: no row has a key "thread"'),
+        ((None, None, "colour"), '--hue: no row has a key "colour"'),
+        (("threads", "weights", None), "--y weights is not a number"),
+        (("threads", "gpu_memory_mb", None), "no row has a value for each of threads, gpu_memory_mb"),
+    ],
+)
+def test_a_chart_that_cannot_be_drawn_is_refused(keys, cause):
+    with pytest.raises(InputError, match=cause):
+        described_chart(analyse(sweep()), *keys)

@@ -1,0 +1,89 @@
+"""The first sentences claim what the figures show, and no more."""
+
+import pytest
+
+from ovbench import InputError
+from ovbench.analysis.analysed import analyse
+from ovbench.report.contents import Report
+from ovbench.schema.trial import Contention, Failure
+from tests.builders import case, stored, timed, workload
+from tests.report.samples import FIXED, both_modes, quality, speeds, sweep, under_load
+
+A = timed(case("a"), FIXED, 20, noise=0)
+BUSY = {"contention": Contention(wall_s=1, own_cpu_s=1, other_cpu_s=3)}
+SAID = {
+    "one case": (
+        both_modes(),
+        "m generates 50.0 to 100.0 tokens/s, and gives its first token after 90.0 to 100.0 ms",
+    ),
+    "winner": (
+        speeds({"a": 20, "b": 50}, noise=0),
+        "b generates fastest: 50.0 tokens/s, 2.50 times as fast as a",
+    ),
+    "soonest": (
+        speeds({"a": 20, "b": 50}, noise=0),
+        "b starts answering soonest: 200.0 ms, 2.50 times as fast",
+    ),
+    "short names": (sweep(), "times as fast as the next, int4 2 threads ("),
+    "price": (
+        quality(with_speed=True),
+        "m int4 has a perplexity 30.0% above that of the reference, org/original.",
+    ),
+    "damage is no bar": (quality(with_speed=True), "m int4 generates fastest"),
+    "perplexity": (quality(with_speed=False), "ranges from 20.00 for m fp16 to 28.00 for m q4_0."),
+    "load": (
+        under_load(),
+        "1,600.0 tokens/s in all, at 16 users; the highest load that met the SLO was 4 users.",
+    ),
+    "nothing": (stored([]), "No trial was finished."),
+}
+UNDECIDED = {
+    "level": (speeds({"a": 50, "b": 50.5}, noise=0.001), "b and a are level on the highest decode speed"),
+    "scatter": (speeds({"a": 50, "b": 52}, noise=0.08), "cannot be told apart"),
+    "one round": (speeds({"a": 20, "b": 50}, rounds=1), "a single process cannot show a difference"),
+    "noise": (
+        stored([*timed(case("b"), FIXED, 50), *((*entry, more | BUSY) for *entry, more in A)]),
+        "That decides nothing: the figures carry a warning (noisy-machine).",
+    ),
+    "streamed": (stored([*A, *timed(case("b"), FIXED, 50, streamed=True)]), "not measured alike (streamed)"),
+    "other work": (stored([*A, *timed(case("b"), workload("other"), 50)]), "so they are not ranked"),
+    "failed": (
+        stored(
+            [
+                *A,
+                *timed(case("b"), FIXED, 50),
+                (case("b"), FIXED, Failure(cause="crash", stage="load", message="")),
+            ]
+        ),
+        "b failed or gave wrong output",
+    ),
+}
+
+
+def conclusion(result, baseline=None):
+    return " ".join(Report(analyse(result), baseline).conclusion)
+
+
+@pytest.mark.parametrize(("result", "words"), SAID.values(), ids=SAID)
+def test_it_says_what_was_found(result, words):
+    assert words in conclusion(result)
+
+
+@pytest.mark.parametrize(("result", "words"), UNDECIDED.values(), ids=UNDECIDED)
+def test_no_winner_is_named_without_evidence(result, words):
+    assert words in conclusion(result)
+    assert "fastest" not in conclusion(result)
+
+
+def test_a_baseline_by_a_setting_meets_the_most_alike_case():
+    report = Report(analyse(sweep(threads=(1, 4))), "int8")
+    gains = {row["case"]: (row["baseline"], row["decode_tok_s_speedup"]) for row in report.standing_rows}
+    assert gains["m int4 4 threads"] == ("m int8 4 threads", pytest.approx(1.6, rel=0.03))
+    assert gains["m int8 4 threads"] == (None, None)
+    assert "decode speed is higher in 2 cases." in " ".join(report.conclusion)
+
+
+@pytest.mark.parametrize("result", [sweep(), both_modes(), under_load()])
+def test_an_unknown_baseline_is_refused(result):
+    with pytest.raises(InputError, match='is called "int3"'):
+        conclusion(result, "int3")
