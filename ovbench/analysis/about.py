@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.rows import Row, varies
 from ovbench.schema.finding import Finding, Severity
 
@@ -17,10 +18,11 @@ def about(
 
 
 def naming(rows: Sequence[Row], detail: Callable[[Row], str] | None = None) -> str:
-    several_cases = varies(rows, "case")
+    several_cases = varies(rows, "case") or varies(rows, "host")
+    name = case_namer(row.values for row in rows)
     by_name: dict[str, Row] = {}
     for row in rows:
-        by_name.setdefault(f'"{row["workload"]}"' + (f" on {row['case']}" if several_cases else ""), row)
-    names = [name + (f" ({detail(row)})" if detail else "") for name, row in by_name.items()]
+        by_name.setdefault(f'"{row["workload"]}"' + (f" on {name(row.values)}" if several_cases else ""), row)
+    names = [said + (f" ({detail(row)})" if detail else "") for said, row in by_name.items()]
     more = f" and {len(names) - _NAMED_ROWS} more" if len(names) > _NAMED_ROWS else ""
     return ", ".join(names[:_NAMED_ROWS]) + more

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.about import about, naming
+from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.diagnosis.output import broken_output
 from ovbench.analysis.imported import imported_findings
 from ovbench.analysis.noise import missed_precision, noisy_machine, unstable_timing
@@ -33,8 +34,9 @@ def all_findings(record: RunRecord, rows: Sequence[Row]) -> list[Finding]:
         measured = [row for row in own if row.samples]
         found += [*_failures(own), *_broken_output(measured), *_changed_settings(measured)]
     found += [finding for rule in _RULES for finding in rule([row for row in rows if row.samples])]
-    if several_cases:
-        case_of = {row["id"]: row["case"] for row in rows}
+    if several_cases or varies(rows, "host"):
+        name = case_namer(row.values for row in rows)
+        case_of = {row["id"]: name(row.values) for row in rows}
         found = [_saying_whose(finding, {case_of[row_id] for row_id in finding.rows}) for finding in found]
     return most_important_first(found)
 

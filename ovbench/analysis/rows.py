@@ -85,11 +85,10 @@ def build_rows(stored: Stored) -> list[Row]:
             trial.phase == counted or isinstance(trial.payload, Failure)
         ) and trial.workload_id in record.workloads:
             grouped[trial.host_id, trial.case_id, trial.workload_id, trial.turn].append(trial)
-    case_order = {case_id: index for index, case_id in enumerate(record.cases)}
-    workload_order = {workload_id: index for index, workload_id in enumerate(record.workloads)}
+    order = {key: index for index, key in enumerate([*record.hosts, *record.cases, *record.workloads])}
     names = case_names(record.cases) | workload_names(record.workloads)
     processes = _processes(stored)
-    keys = sorted(grouped, key=lambda key: (key[0], case_order[key[1]], workload_order[key[2]], key[3]))
+    keys = sorted(grouped, key=lambda key: (*map(order.__getitem__, key[:3]), key[3]))
     return [_build_row(record, grouped[key], names, processes) for key in keys]
 
 

@@ -7,8 +7,10 @@ from dataclasses import replace
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.load.rows import levels_of
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import nearest_key
+from ovbench.schema.record import Stored
 from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Trial
 
@@ -100,18 +102,23 @@ def _narrowed(analysed: Analysed, ids: set[str]) -> Analysed:
         ],
         merged=parts,
     )
-    trials = [trial for part in parts.values() for trial in part.trials] if parts else _trials_of(narrowed)
+    trials = (
+        [trial for part in parts.values() for trial in part.trials] if parts else _trials_of(analysed, ids)
+    )
     return replace(narrowed, trials=tuple(trials))
 
 
-def _trials_of(part: Analysed) -> list[Trial]:
-    timed = {(row["host"], row.case_id, row.workload_id, row["turn"]) for row in part.rows}
-    others = {(row["host"], row["case"]) for row in (*part.quality, *part.loads)}
-
-    def kept(trial: Trial) -> bool:
-        host = part.record.hosts[trial.host_id].name
-        if trial.workload_id in part.record.workloads:
-            return (host, trial.case_id, trial.workload_id, trial.turn) in timed
-        return (host, part.case_names[trial.case_id]) in others
-
-    return list(filter(kept, part.trials))
+def _trials_of(part: Analysed, ids: set[str]) -> list[Trial]:
+    """The timed trials of these rows."""
+    timed = {
+        (row["host"], row.case_id, row.workload_id, row["turn"]) for row in part.rows if row["id"] in ids
+    }
+    levels = zip(part.loads, levels_of(Stored(part.record, part.trials)), strict=True)
+    return [
+        *(
+            trial
+            for trial in part.trials
+            if (part.record.hosts[trial.host_id].name, trial.case_id, trial.workload_id, trial.turn) in timed
+        ),
+        *(trial for row, level in levels if row["id"] in ids for trial in level.trials),
+    ]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
+from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.rows import Row, group_rows, varies
 from ovbench.cli.console import console, print_json, print_table, print_text
 from ovbench.report.contents import COMPARISON, Report
@@ -101,14 +102,14 @@ def show_findings(findings: Sequence[Finding], *, stderr: bool = False) -> None:
 
 
 def _show_answers(rows: Sequence[Row]) -> None:
-    answers = [
-        own[0] for own in group_rows([row for row in rows if row.samples], "case", "prompt_id", "turn")
-    ]
+    sampled = [row for row in rows if row.samples]
+    answers = [own[0] for own in group_rows(sampled, "host", "case", "prompt_id", "turn")]
     if not answers or len(answers) > _MOST_ANSWERS:
         return
-    several_cases = varies(rows, "case")
+    several_cases = varies(rows, "case") or varies(rows, "host")
+    name_case = case_namer(row.values for row in rows)
     names = [
-        printable(f"{row['case']}, {row['workload']}" if several_cases else row["workload"])
+        printable(f"{name_case(row.values)}, {row['workload']}" if several_cases else row["workload"])
         for row in answers
     ]
     if max(map(len, names)) > _LONGEST_NAME:

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.conditions import case_namer, conditions, marked, method
+from ovbench.analysis.conditions import case_namer, conditions, marked
 from ovbench.analysis.load.rows import curve_name, curves
 from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.quality import QualityRow
@@ -94,7 +94,8 @@ def _leads(contenders: Sequence[Standing]) -> Iterator[str]:
     for obstacle, keys in groupby(rankings, obstacles.__getitem__):
         if obstacle:
             yield from (f"{_measured(rankings[key], key)}." for key in keys)
-            yield f"That decides nothing: {obstacle}."
+            where = "" if len(set(obstacles.values())) == 1 else " in this"
+            yield f"No winner is declared{where}, since {obstacle}."
         else:
             yield from (_lead(rankings[key], key) for key in keys)
 
@@ -140,8 +141,9 @@ def _apart(one: Standing, other: Standing, gain: SpeedUp) -> str:
 
 def _obstacle(ranking: Sequence[Standing], key: str) -> str | None:
     """Any case counts, since one that was disturbed may in truth be the fastest."""
-    # The cache changes the wait for the first token, not the speed after it.
-    ways = {(conditions if key == "ttft_ms" else method)(one.first) for one in ranking}
+    # The cache and a client's clock change the wait for the first token, not the speed after it.
+    harmless = set() if key == "ttft_ms" else {"warm cache", "client clock"}
+    ways = {frozenset(conditions(one.first)) - harmless for one in ranking}
     if len(ways) > 1:
         return f"the cases were not measured alike ({', '.join(sorted(set().union(*ways)))})"
     if codes := [code for one in ranking for code in one.warnings if code not in _HARMLESS_TO_A_RANKING]:
@@ -245,6 +247,9 @@ def _load(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
         elif peak["slo"]:
             sentence += "; no load met the SLO"
         yield sentence + "."
+    if unserved := [curve[0] for curve in curves(rows) if not any(row["completed"] for row in curve)]:
+        names = _listed(curve_name(row, rows) or row["case"] for row in unserved)
+        yield f"Under load, {names} completed no request."
     if len(served) > _MOST_NAMED:
         yield f"The tables have {counted(len(served) - _MOST_NAMED, 'more load curve')}."
 

@@ -76,18 +76,18 @@ def load_legend(analysed: Analysed) -> str:
 
 def request_lines(analysed: Analysed) -> list[dict[str, Any]]:
     """For trials.csv: one for each measured request."""
-    rows = {row["id"]: row for row in analysed.loads}
+    levels = levels_of(Stored(analysed.record, analysed.trials))
     shared = ("host", "case", "label", "device", "mode", "max_new_tokens", "concurrency", "rate")
     own = {"outcome", "error", "due_ms", "sent_ms", "input_tokens", "output_tokens", "cache"}
     return [
         {
-            **{key: rows[level.id][key] for key in shared},
+            **{key: row[key] for key in shared},
             "prompt_id": level.workloads[request.workload].prompt.id,
             **trial.model_dump(include={"process_id", "round", "phase", "started_at"}),
             **request.model_dump(include=own),
             **(latencies_ms(level.load, request) if request.outcome == "completed" else {}),
         }
-        for level in levels_of(Stored(analysed.record, analysed.trials))
+        for row, level in zip(analysed.loads, levels, strict=True)
         for trial in level.trials
         if isinstance(trial.payload, LoadTest)
         for request in trial.payload.requests

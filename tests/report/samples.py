@@ -29,7 +29,7 @@ def both_modes():
 
 def hostile(text):
     """With the text wherever a user or a model can put some."""
-    said = generation(ids=LOOPING, end=4, text=f"The answer is {text}")
+    said = generation(ids=LOOPING, end=4, text=f"It is {text}, I think.")
     entries = [(case(label), workload(text, text, mode="fixed"), said) for label in (text, "plain")]
     finding = Finding(code="case-failed", severity="info", message=text, remedy=text)
     return stored(entries, other_host(text, text), findings=[finding], command=("ovbench", "run", text))

@@ -5,12 +5,17 @@ import pytest
 from ovbench import InputError
 from ovbench.analysis.analysed import analyse
 from ovbench.report.contents import Report
+from ovbench.schema.load import Load, LoadTest, Request
 from ovbench.schema.trial import Contention, Failure
 from tests.builders import case, stored, timed, workload
 from tests.report.samples import FIXED, both_modes, quality, speeds, sweep, under_load
 
 A = timed(case("a"), FIXED, 20, noise=0)
 BUSY = {"contention": Contention(wall_s=1, own_cpu_s=1, other_cpu_s=3)}
+DROPPED = (
+    Load(workload_ids=[FIXED.id], concurrency=1),
+    LoadTest(requests=[Request(outcome="dropped", due_ms=0, sent_ms=0, ended_ms=1)], wall_ms=1),
+)
 SAID = {
     "one case": (
         both_modes(),
@@ -35,6 +40,14 @@ SAID = {
         under_load(),
         "1,600.0 tokens/s in all, at 16 users; the highest load that met the SLO was 4 users.",
     ),
+    "a server": (
+        stored([*A, *timed(case("b"), FIXED, 50, noise=0, clock="client")]),
+        "b (client clock) generates fastest: 50.0 tokens/s",
+    ),
+    "all dropped": (
+        stored([(case(), *DROPPED)], workloads={FIXED.id: FIXED}),
+        "Under load, m completed no request.",
+    ),
     "nothing": (stored([]), "No trial was finished."),
 }
 UNDECIDED = {
@@ -43,7 +56,7 @@ UNDECIDED = {
     "one round": (speeds({"a": 20, "b": 50}, rounds=1), "a single process cannot show a difference"),
     "noise": (
         stored([*timed(case("b"), FIXED, 50), *((*entry, more | BUSY) for *entry, more in A)]),
-        "That decides nothing: the figures carry a warning (noisy-machine).",
+        "No winner is declared, since the figures carry a warning (noisy-machine).",
     ),
     "streamed": (stored([*A, *timed(case("b"), FIXED, 50, streamed=True)]), "not measured alike (streamed)"),
     "other work": (stored([*A, *timed(case("b"), workload("other"), 50)]), "so they are not ranked"),

@@ -69,7 +69,12 @@ def test_json_csv_and_the_workbook_hold_the_same_figures(merged):
     def column(sheet, key):
         return list(next(own[1:] for own in zip(*book[sheet].values, strict=True) if own[0] == key))
 
-    assert [gain and round(gain, 1) for gain in column("Cases", "decode_tok_s_speedup")] == [0.5, None, 1.6, 0.8]
+    assert [gain and round(gain, 1) for gain in column("Cases", "decode_tok_s_speedup")] == [
+        0.5,
+        None,
+        1.6,
+        0.8,
+    ]
     assert column("Speed", "decode_tok_s") == pytest.approx(
         [row["decode_tok_s"] for row in printed["rows"][:4]]
     )

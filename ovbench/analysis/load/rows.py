@@ -55,7 +55,7 @@ def levels_of(stored: Stored) -> list[Level]:
         if trial.phase == "measured" and trial.workload_id in record.loads:
             grouped[trial.host_id, trial.case_id, trial.workload_id].append(trial)
     processes = {trial.process_id: trial.process for trial in stored.trials if trial.process}
-    order = {key: index for index, key in enumerate([*record.cases, *record.loads])}
+    order = {key: index for index, key in enumerate([*record.hosts, *record.cases, *record.loads])}
     return [
         Level(
             content_id(record.started_at, host, case, load),
@@ -66,7 +66,7 @@ def levels_of(stored: Stored) -> list[Level]:
             grouped[host, case, load],
             processes.get(grouped[host, case, load][0].process_id),
         )
-        for host, case, load in sorted(grouped, key=lambda key: (key[0], order[key[1]], order[key[2]]))
+        for host, case, load in sorted(grouped, key=lambda key: [order[part] for part in key])
     ]
 
 
