@@ -64,7 +64,7 @@ class RefusedError(Exception):
 
 
 def split(text):
-    return re.findall(rf"{END}|\s*(?:(?!{END})\S)+|\s+", text)
+    return re.findall(rf"<bos>|{END}|\s*(?:(?!{END})\S)+|\s+", text)
 
 
 def render(messages, reply=True):

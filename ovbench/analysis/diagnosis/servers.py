@@ -51,7 +51,7 @@ def fallback_finding(*, works: bool) -> Finding:
     effect = (
         "Easy questions still work, but the model's own system prompt and tool format are missing."
         if works
-        else "That does not suit this model."
+        else "That is not the prompt that this model was trained on."
     )
     message = f"llama-server uses its built-in ChatML, as it does when a file has no chat template. {effect}"
     return _finding("no-chat-template", "warning" if works else "error", message)

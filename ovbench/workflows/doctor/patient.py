@@ -15,10 +15,7 @@ from ovbench.worker.supervisor import Worker
 from ovbench.workflows.doctor.folder import read_declared, stated_template
 from ovbench.workflows.doctor.reading import read_model
 from ovbench.workflows.doctor.source import SourceTokenizer
-from ovbench.workflows.doctor.texts import OPENINGS, QUESTIONS
-
-_QUESTION_TOKENS = 48
-_PROMPT_TOKENS = 128
+from ovbench.workflows.doctor.texts import OPENINGS, QUESTIONS, new_tokens
 
 
 @dataclass(frozen=True)
@@ -43,7 +40,7 @@ class Patient:
             )
         encoder = self.source if by_source and self.source else self.tokenizer
         ids = tuple(encoder.encode(rendered, add_special_tokens=chat is None))
-        wanted = _QUESTION_TOKENS if text in (*QUESTIONS, *OPENINGS) else _PROMPT_TOKENS
+        wanted = new_tokens(text)
         room = (self.model.info.context_length or len(ids) + wanted) - len(ids)
         return Probe(text, ids, min(wanted, room), QUESTIONS.get(text) if chat else None)
 

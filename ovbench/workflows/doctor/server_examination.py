@@ -33,15 +33,15 @@ from ovbench.schema.text import counted
 from ovbench.worker.supervisor import Worker, WorkerLostError
 from ovbench.workflows.doctor.lab import TIMEOUT_S
 from ovbench.workflows.doctor.server_reading import Original, read_server
-from ovbench.workflows.doctor.texts import EVERYDAY, QUESTIONS, SENTENCES
+from ovbench.workflows.doctor.texts import EVERYDAY, QUESTIONS, SENTENCES, new_tokens
 
-_NEW_TOKENS = 96
 _NO_TOKENIZER = "this server does not lend its tokenizer"
 _UNSEEN = {
     "files": "a server's files cannot be seen",
     "versions": "they are the server's own",
     "sampling defaults": "a server's are not read; ovbench sends its own",
     "weights": "a server's tensors cannot be read",
+    "perplexity": "a server is scored only to explain bad answers; use `ovbench quality`",
     "quantization": "for a server, use `ovbench quality --reference`",
     "device": "the server chose it",
 }
@@ -78,7 +78,6 @@ class ServerExamination:
             if count := self._count_question():
                 self._ask_all(prompts)
                 self._prompt_format(count)
-                self._perplexity()
                 self._judge_answers()
         except OvbenchError as error:
             self.findings.append(servers.failure_finding(error.cause))
@@ -130,7 +129,7 @@ class ServerExamination:
             if holds and tokens >= holds:
                 too_long.append(overflow_finding(text, tokens, holds))
             else:
-                room = min(_NEW_TOKENS, (holds or tokens + _NEW_TOKENS) - tokens)
+                room = min(new_tokens(text), holds - tokens) if holds else new_tokens(text)
                 self.answers.append(self._ask(Probe(text, (), room, QUESTIONS.get(text)))[0])
         unknown = not_checked("context", "this server does not say how long it is")
         self._record(passed("context", f"{holds:,} tokens") if holds else unknown, too_long)
@@ -175,8 +174,10 @@ class ServerExamination:
     def _shown_template(self, reading: Reading, count: _Count) -> None:
         contest = self._contest(reading)
         found = list(templates.template_findings(reading, self._commands, contest))
-        if servers.is_fallback(self._described.chat_template):
-            found = [servers.fallback_finding(works=contest.own_works and "<|im_start|>" in reading.tokens)]
+        # It is no fault where the reference's template comes to the same.
+        if servers.is_fallback(self._described.chat_template) and (found or not self._original.template):
+            works = contest.own_works and "<|im_start|>" in reading.tokens and not has_error(found)
+            found = [servers.fallback_finding(works=works)]
         self._record(passed("template"), found)
         if has_error(found) or not reading.chat:
             return
@@ -248,14 +249,12 @@ class ServerExamination:
         if found or any(answer.ended for answer in questions):
             return self._record(passed("stop set", "its turns end"), found)
         answered = [one for one in questions if not one.misses and not one.is_thinking]
-        check = not_checked("stop set", f"no answer ended within {_NEW_TOKENS} tokens")
+        check = not_checked("stop set", f"no answer ended within {new_tokens(QUESTION)} tokens")
         return self._record(check, map(servers.endless_finding, answered[:1]))
 
     def _perplexity(self) -> None:
         if not self._reading:
             return self._skip(_NO_TOKENIZER, "perplexity")
-        if has_error(one for one in self.findings if one.code == "tokenizer-mismatch"):
-            return self._skip("the tokenizer has to be right first", "perplexity")
         self._progress.status("scoring plain sentences")
         start, sentences = self._reading.added_ids, [self._worker.encode(text) for text in SENTENCES]
         try:
@@ -268,11 +267,17 @@ class ServerExamination:
         found = list(weights.on_its_own(ours, 0, None, self._commands, answers_right=right or None))
         return self._record((failed if found else passed)("perplexity", f"{ours} on plain sentences"), found)
 
+    def _is_explained(self) -> bool:
+        return any(one.severity != "info" and one.code != "context-overflow" for one in self.findings)
+
     def _judge_answers(self) -> None:
         bad = next(symptoms(self.answers), None)
+        # llama-server scores at decoding speed, which for a large model takes minutes.
+        if bad and not self._is_explained():
+            self._perplexity()
         if bad is None:
             self._record(passed("answers", f"{counted(len(self.answers), 'prompt')} tried"))
-        elif any(one.severity != "info" and one.code != "context-overflow" for one in self.findings):
+        elif self._is_explained():
             self._record(failed("answers", bad[1]))
         else:
             ruled_out = [name for name, check in self.checks.items() if check.status == "passed"]

@@ -37,3 +37,8 @@ UNUSUAL = (
     "今天天气很好，我们去公园散步吧。",
     "Well done 🎉👍🏽 and thanks",
 )
+
+
+def new_tokens(prompt: str) -> int:
+    """The user's own prompts get more."""
+    return 48 if prompt in (*QUESTIONS, *OPENINGS) else 128

@@ -1,0 +1,59 @@
+"""`doctor URL` on a real llama-server, whose GGUF file of SmolLM2 is damaged in one way each time."""
+
+import pytest
+
+from ovbench.models.gguf.header import read_header
+from tests.doctor.test_real_models import codes, doctor
+from tests.gguf_files import TEMPLATE, TOKENS, cached_gguf, edited, smol_folder
+from tests.servers.llama import llama_server
+
+BARE = "{% for message in messages %}{{ message.content }}{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def sound():
+    return cached_gguf(smol_folder(), "smol", "Q8_0")
+
+
+def renamed(metadata, names):
+    return [names.get(token, token) for token in metadata[TOKENS]]
+
+
+def unheeded_end(metadata):
+    # llama.cpp stops at <|im_end|> by its name, whatever the file says.
+    names = {"<|im_end|>": "<|turn_over|>"}
+    template = metadata[TEMPLATE].replace(*names, *names.values())
+    return {"tokenizer.ggml.eos_token_id": 0, TOKENS: renamed(metadata, names), TEMPLATE: template}
+
+
+def swapped_words(metadata):
+    return {TOKENS: renamed(metadata, {"Ġcat": "Ġdog", "Ġdog": "Ġcat"})}
+
+
+def test_a_healthy_server_has_no_finding(sound):
+    with llama_server(sound) as url:
+        status, report = doctor(url, "--reference", smol_folder(), core=True)
+    assert (status, codes(report)) == (0, [])
+    passed = [check["name"] for check in report["checks"] if check["status"] == "passed"]
+    assert passed == ["tokenizer", "template", "BOS", "stop set", "context", "answers"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "with_reference", "expected", "words"),
+    [
+        (lambda _: {TEMPLATE: None}, True, "error no-chat-template", "built-in ChatML"),
+        (lambda _: {TEMPLATE: BARE}, False, "error no-chat-template", "7 tokens as a chat and 7 as a"),
+        (lambda own: {TEMPLATE: "{{ bos_token }}" + own[TEMPLATE]}, False, "warning double-bos", "ids 1, 1"),
+        (unheeded_end, False, "error end-token-not-stop", "<|turn_over|>"),
+        (swapped_words, True, "error tokenizer-mismatch", "cat"),
+    ],
+    ids=["no template", "bare template", "bos", "end", "tokenizer"],
+)
+def test_a_fault_is_the_only_finding(sound, tmp_path, changes, with_reference, expected, words):
+    file = edited(sound, tmp_path / "damaged.gguf", changes(read_header(sound).metadata))
+    with llama_server(file) as url:
+        status, report = doctor(url, *["--reference", smol_folder()] * with_reference)
+    file.unlink()
+    assert (status, codes(report)) == (expected.startswith("error"), [expected])
+    assert words in report["findings"][0]["message"]
+    assert "--fix" not in report["findings"][0]["remedy"]
