@@ -3,6 +3,7 @@
 import pytest
 
 from ovbench.models.gguf.header import read_header
+from tests.commands import ovbench_json
 from tests.doctor.test_real_models import codes, doctor
 from tests.gguf_files import TEMPLATE, TOKENS, cached_gguf, edited, smol_folder
 from tests.servers.llama import llama_server
@@ -57,3 +58,23 @@ def test_a_fault_is_the_only_finding(sound, tmp_path, changes, with_reference, e
     assert (status, codes(report)) == (expected.startswith("error"), [expected])
     assert words in report["findings"][0]["message"]
     assert "--fix" not in report["findings"][0]["remedy"]
+
+
+def test_a_stop_token_ends_the_turn_that_the_server_would_not(sound, tmp_path):
+    file = edited(sound, tmp_path / "damaged.gguf", unheeded_end(read_header(sound).metadata))
+    options = (
+        "--mode",
+        "eos",
+        "--max-new-tokens",
+        12,
+        "--rounds",
+        1,
+        "--repeats",
+        1,
+        "--out",
+        tmp_path / "out",
+    )
+    with llama_server(file) as url:
+        question = "What is the capital of Japan? Answer in one word."
+        (row,) = ovbench_json("run", url, "-p", question, "--stop-token", "<|turn_over|>", *options)["rows"]
+    assert (row["text"], row["finish_reason"]) == ("The capital of Japan is Tokyo.", "stop")

@@ -13,6 +13,7 @@ import pytest
 
 from ovbench.models.disk import hash_files
 from ovbench.models.resolve import locate, materialize
+from ovbench.schema.model import Recipe
 from ovbench.schema.progress import Progress
 from ovbench.worker.supervisor import Worker
 from tests.doctor import damage
@@ -104,9 +105,14 @@ def test_a_healthy_model_gets_a_clean_bill_and_the_forced_length_explained(smol_
     assert "ends at token 8" in " ".join(done.stdout.split())
 
 
-def test_int4_against_its_source() -> None:
-    status, report = doctor(SMOL, "--weights", "int4", "--reference", SMOL)
+def test_int4_against_an_export_of_its_source() -> None:
+    reference = materialize(locate(SMOL), Recipe(weights="fp16"), Progress()).path
+    status, report = doctor(SMOL, "--weights", "int4", "--reference", reference)
     assert (status, codes(report)) == (0, ["warning quantization-damage"])
+    (finding,) = report["findings"]
+    expected = {"perplexity_change": 0.235, "kl_mean": 0.22, "top1_agreement": 0.74}
+    assert finding["evidence"] == pytest.approx(expected, abs=0.05)
+    assert f"ovbench export {SMOL} --weights int8" in finding["remedy"]
 
 
 def test_damage_that_only_perplexity_shows(tmp_path: Path) -> None:

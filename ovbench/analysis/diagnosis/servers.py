@@ -93,7 +93,8 @@ def token_count_finding(text: str, sent: int, expected: int) -> Finding:
 def runs_past(before: Answer, stopped: Answer) -> bool:
     """Whether a request that stops at the end of a turn gives the start of the same text, and less of it."""
     fewer = stopped.output.token_count + 1 < before.output.token_count
-    return stopped.ended and fewer and before.shown.strip().startswith(stopped.shown.strip())
+    # Not its reasoning, which some formats close with the marker that closes a turn.
+    return stopped.good and fewer and before.output.answer.strip().startswith(stopped.shown.strip())
 
 
 def overrun_finding(answer: Answer, marker: str) -> Finding:

@@ -70,7 +70,9 @@ class ServerBackend:
         ids = prompter.prepare(workload, messages).token_ids
         # llama-server would answer 200, with fewer tokens.
         check_context(workload, len(ids), served.model.context_length)
-        if sized or workload.max_input_tokens:
+        # llama-server's chat endpoint drops a special token before it looks for stops.
+        stops_unseen = served.kind == "llama-server" and workload.stop_tokens
+        if sized or workload.max_input_tokens or stops_unseen:
             return Prepared(token_ids=ids, templated=not workload.formatting.raw)
         return _as_written(workload, messages, ids)
 

@@ -92,11 +92,10 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
             model = materialize(source, Recipe(weights=weights) if weights else None, progress)
         except BrokenModelError as error:
             return _cannot_run(error, commands)
-        reference = _reference(request, model, progress)
-        origin = request.reference if reference and reference.info.format == "ir" else None
-        commands = replace(commands, folder=model.path, format=model.info.format)
-        # The repository of a GGUF file does not hold its original.
-        commands = replace(commands, origin=origin or (source.hub_id if source.format == "ir" else None))
+        reference, origin = _reference(request, model, progress)
+        # Neither an export nor a GGUF file can be exported again.
+        origin = origin or (source.hub_id if source.needs_export else None)
+        commands = replace(commands, folder=model.path, format=model.info.format, origin=origin)
         progress.status("comparing the tokenizer and the template with their source")
         try:
             patient = admit(worker, model, reference, commands)
@@ -146,9 +145,12 @@ def _commands(request: Request) -> Commands:
     return Commands(request.model, display_name(request.model), folder, tuple(options), request.reference)
 
 
-def _reference(request: Request, model: LocalModel, progress: Progress) -> LocalModel | None:
+def _reference(
+    request: Request, model: LocalModel, progress: Progress
+) -> tuple[LocalModel | None, str | None]:
+    """With the name of its original, where that is known."""
     if request.reference is None:
-        return None
+        return None, None
     source = locate(request.reference, trust_remote_code=request.trust_remote_code)
     ours, theirs = model.info.architecture, source.config.get("model_type")
     # GGUF files call Mistral's architecture llama.
@@ -158,7 +160,8 @@ def _reference(request: Request, model: LocalModel, progress: Progress) -> Local
             f"--reference {request.reference} is a {theirs} model, but {request.model} is a {ours} model.",
             "Give the model that this one was exported from, or a sound export of it.",
         )
-    return materialize(source, Recipe(weights="fp16") if source.needs_export else None, progress)
+    reference = materialize(source, Recipe(weights="fp16") if source.needs_export else None, progress)
+    return reference, request.reference if source.needs_export else read_declared(reference.path).origin
 
 
 def _cannot_run(error: BrokenModelError, commands: Commands) -> Diagnosis:

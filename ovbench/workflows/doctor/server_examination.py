@@ -239,12 +239,14 @@ class ServerExamination:
     def _stop_set(self) -> None:
         """By what happens: llama-server also stops at tokens that it knows by name, and tells nobody."""
         reading, questions = self._reading, self._questions()
-        markers = stops.end_markers(reading.chat, reading) if reading and reading.chat else []
-        for before in questions if reading and markers else ():
-            after, _ = self._ask(before.probe, stop_tokens=(markers[0],))
-            if servers.runs_past(before, after):
-                self.experiments.append(experiment("stop set", f"stop at {markers[0]}", before, after, True))
-                return self._record(passed("stop set"), [servers.overrun_finding(before, markers[0])])
+        if reading and reading.chat and (markers := stops.end_markers(reading.chat, reading)):
+            for before in questions:
+                after = self._complete(before.probe, reading.chat, reading)
+                if servers.runs_past(before, after):
+                    self.experiments.append(
+                        experiment("stop set", f"stop at {markers[0]}", before, after, True)
+                    )
+                    return self._record(passed("stop set"), [servers.overrun_finding(before, markers[0])])
         found = [one for answer in questions for one in servers.next_turn_findings(answer)][:1]
         if found or any(answer.ended for answer in questions):
             return self._record(passed("stop set", "its turns end"), found)
