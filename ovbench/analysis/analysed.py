@@ -12,6 +12,7 @@ from ovbench.analysis.names import case_names
 from ovbench.analysis.quality import put_beside_speed, quality_rows
 from ovbench.analysis.quality_findings import quality_findings
 from ovbench.analysis.rows import Row, build_rows
+from ovbench.analysis.tuning.verdict import Tuned, tuning_findings, verdict, without_the_search
 from ovbench.schema.case import Case
 from ovbench.schema.finding import Finding, most_important_first
 from ovbench.schema.record import RunRecord, Stored
@@ -34,6 +35,7 @@ class Analysed:
     """The results that this one was merged from, by the name that its rows have as `result`."""
     selection: tuple[str, ...] = ()
     """The conditions by which rows were left out."""
+    tuned: Tuned | None = None
 
     @property
     def parts(self) -> dict[str, "Analysed"]:
@@ -58,10 +60,13 @@ class Analysed:
         return [*(row.values for row in self.rows), *alone, *self.loads]
 
 
-def analyse(stored: Stored) -> Analysed:
+def analyse(whole: Stored) -> Analysed:
+    stored = without_the_search(whole)
     rows, quality, loads = build_rows(stored), quality_rows(stored), load_rows(stored)
+    tuned = verdict(whole, rows)
     findings = most_important_first(
         [
+            *tuning_findings(tuned, whole.record),
             *all_findings(stored.record, rows),
             *put_beside_speed(quality, quality_findings(stored, quality), rows),
             *load_findings(stored, loads),
@@ -74,7 +79,14 @@ def analyse(stored: Stored) -> Analysed:
             if finding.code not in by_id[row_id]["warnings"]:
                 by_id[row_id]["warnings"].append(finding.code)
     return Analysed(
-        stored.record, stored.trials, rows, findings, quality, loads, case_names(stored.record.cases)
+        whole.record,
+        whole.trials,
+        rows,
+        findings,
+        quality,
+        loads,
+        case_names(whole.record.cases),
+        tuned=tuned,
     )
 
 

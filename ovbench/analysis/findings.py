@@ -9,6 +9,7 @@ from ovbench.analysis.imported import imported_findings
 from ovbench.analysis.noise import missed_precision, noisy_machine, unstable_timing
 from ovbench.analysis.rows import Row, group_rows, varies
 from ovbench.analysis.servers import SERVER_REMEDIES, server_findings
+from ovbench.analysis.traits import spelling
 from ovbench.schema.finding import Finding, most_important_first
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted, excerpt, shell_line
@@ -223,7 +224,7 @@ def _changed_settings(rows: Sequence[Row]) -> Iterator[Finding]:
     case = rows[0].case
     for key, asked in {"INFERENCE_NUM_THREADS": case.threads, **case.properties}.items():
         used = ran.threads if key == "INFERENCE_NUM_THREADS" else ran.effective.get(key)
-        if asked is not None and used is not None and _spelling(asked) != _spelling(used):
+        if asked is not None and used is not None and spelling(asked) != spelling(used):
             message = f"{key}={asked} was asked for, but the runtime used {used}."
             remedy = f"Read these rows as {key}={used}. The device or the machine does not offer the other."
             yield about(rows, "setting-changed", "warning", message, remedy, key=key, asked=asked, used=used)
@@ -248,11 +249,6 @@ def _changed_settings(rows: Sequence[Row]) -> Iterator[Finding]:
             asked="warm",
             used="cold",
         )
-
-
-def _spelling(value: object) -> str:
-    text = str(value).lower()
-    return {"true": "yes", "false": "no"}.get(text, text)
 
 
 _RULES = (

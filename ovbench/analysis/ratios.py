@@ -4,12 +4,12 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ovbench.analysis.intervals import student_reach
 from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.rows import Row
-from ovbench.schema.comparison import Verdict
+from ovbench.schema.comparison import Criteria, Verdict
 
 Logs = dict[int, dict[int, float]]
 """The logarithm of a figure, by round and repeat."""
@@ -27,6 +27,17 @@ class Ratio:
     @property
     def value(self) -> float:
         return self.b / self.a
+
+
+@dataclass(frozen=True)
+class SpeedUp:
+    """Above 1 is better, also for a time."""
+
+    times: float
+    low: float | None
+    high: float | None
+    verdict: Verdict
+    paired: bool
 
 
 def ratio_of(
@@ -66,6 +77,18 @@ def verdict_on(ratio: Ratio, key: str, margin: float) -> Verdict:
     if ratio.low <= 1 <= ratio.high:
         return "inconclusive"
     return "faster" if (ratio.value > 1) == (METRICS[key].better == "higher") else "slower"
+
+
+def speed_up_of(ratio: Ratio, key: str) -> SpeedUp:
+    verdict = verdict_on(ratio, key, Criteria().margin)
+    gain = ratio if METRICS[key].better == "higher" else _inverted(ratio)
+    return SpeedUp(gain.value, gain.low, gain.high, verdict, ratio.paired)
+
+
+def _inverted(ratio: Ratio) -> Ratio:
+    return replace(
+        ratio, a=ratio.b, b=ratio.a, low=ratio.high and 1 / ratio.high, high=ratio.low and 1 / ratio.low
+    )
 
 
 def _paired_error(a: Sequence[float], b: Sequence[float]) -> tuple[float, float]:

@@ -10,12 +10,10 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.conditions import case_namer, conditions, marked
 from ovbench.analysis.intervals import CONFIDENCE, interval
 from ovbench.analysis.matching import Match, Side, matches_within
-from ovbench.analysis.metrics import METRICS
-from ovbench.analysis.ratios import Ratio, ratio_of, verdict_on
+from ovbench.analysis.ratios import SpeedUp, ratio_of, speed_up_of
 from ovbench.analysis.rows import Row, group_rows
 from ovbench.analysis.same_work import COMPARED_KEYS, is_imported, lengths
 from ovbench.schema.case import NAMED_PROPERTIES, Case
-from ovbench.schema.comparison import Criteria, Verdict
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
 
@@ -31,17 +29,6 @@ class Estimate:
     high: float | None
     over_processes: bool
     """Otherwise the interval is within one process, and too narrow."""
-
-
-@dataclass(frozen=True)
-class SpeedUp:
-    """Above 1 is better, also for a time."""
-
-    times: float
-    low: float | None
-    high: float | None
-    verdict: Verdict
-    paired: bool
 
 
 @dataclass
@@ -110,9 +97,7 @@ def speed_up(one: Standing, over: Standing, key: str, confidence: float = CONFID
     if not (pairs := [(a, b) for a, b in match.row_pairs if a[key] and b[key]]):
         return None
     ratio = ratio_of(pairs, key, confidence, paired=match.paired, alternated=match.alternated)
-    verdict = verdict_on(ratio, key, Criteria().margin)
-    gain = ratio if METRICS[key].better == "higher" else _inverted(ratio)
-    return SpeedUp(gain.value, gain.low, gain.high, verdict, ratio.paired)
+    return speed_up_of(ratio, key)
 
 
 def quality_of(analysed: Analysed, standing: Standing, key: str) -> dict[str, Any] | None:
@@ -133,12 +118,6 @@ def accuracy_exam(scores: dict[str, Any]) -> tuple[str, float | None]:
 def _computation(case: Case) -> tuple[object, ...]:
     properties = {key: value for key, value in case.properties.items() if key not in _PLACEMENT}
     return case.model.content_hash or case.model, case.device, properties, case.lora, case.python
-
-
-def _inverted(ratio: Ratio) -> Ratio:
-    return replace(
-        ratio, a=ratio.b, b=ratio.a, low=ratio.high and 1 / ratio.high, high=ratio.low and 1 / ratio.low
-    )
 
 
 def _place(side: Side) -> tuple[str, str]:

@@ -43,3 +43,9 @@ def workload_traits(workload: Workload) -> Traits:
         "batch": workload.batch,
         "beams": workload.beams,
     }
+
+
+def spelling(value: object) -> str:
+    """The same for a value as it was asked for and as the runtime reports it."""
+    text = str(value).lower()
+    return {"true": "yes", "false": "no"}.get(text, text)

@@ -21,6 +21,7 @@ from ovbench.cli import (
     report,
     run,
     sweep,
+    tune,
 )
 from ovbench.cli.invocation import command_line
 from ovbench.cli.options import spell_out_switches
@@ -45,6 +46,7 @@ _COMMANDS: dict[Callable[..., int], str] = {
     run.run: "MODEL...",
     sweep.sweep: "PLAN.toml",
     compare.compare: "A [B]",
+    tune.tune: "MODEL",
     doctor.doctor: "MODEL",
     chat.chat: "MODEL",
     quality.quality: "MODEL...",

@@ -57,6 +57,8 @@ def write_and_show(
     show_findings(analysed.findings[:_MOST_FINDINGS])
     _say_what_is_left(len(analysed.findings) - _MOST_FINDINGS, "finding")
     show_paragraph("\n" + " ".join(report.conclusion), style="bold")
+    if report.code:
+        print_text(f"\n{report.code}")
     print_text(f"\nResults: {folder}\nReport:  {folder / 'report.html'}")
     for name, _ in described:
         print_text(f"Chart:   {folder / 'plots' / name}.png")

@@ -10,9 +10,11 @@ from ovbench.analysis.conditions import case_namer, conditions, marked
 from ovbench.analysis.load.rows import curve_name, curves
 from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.quality import QualityRow
+from ovbench.analysis.ratios import SpeedUp
 from ovbench.analysis.rows import Row
 from ovbench.analysis.same_work import COMPARED_KEYS
-from ovbench.analysis.standings import SpeedUp, Standing, accuracy_exam, quality_of, speed_up
+from ovbench.analysis.standings import Standing, accuracy_exam, quality_of, speed_up
+from ovbench.report.tuning import tuning_conclusion
 from ovbench.schema.comparison import Criteria
 from ovbench.schema.text import counted
 
@@ -27,6 +29,8 @@ _MOST_NAMED = 3
 
 
 def conclude(analysed: Analysed, standings: Sequence[Standing], *, baseline_chosen: bool) -> list[str]:
+    if analysed.tuned:
+        return [*tuning_conclusion(analysed.tuned), *_trust(analysed)]
     errors = {key for finding in analysed.findings if finding.severity == "error" for key in finding.rows}
     faulty = {(row["host"], row["case"]) for row in analysed.rows if row["id"] in errors}
     sound = [one for one in standings if (one.first["host"], one.first["case"]) not in faulty]

@@ -12,6 +12,7 @@ from ovbench.report.load import load_legend, load_tables
 from ovbench.report.quality import quality_legend, quality_tables
 from ovbench.report.standings import standings_legend, standings_tables
 from ovbench.report.summary import Table, case_table, legend, timing_table
+from ovbench.report.tuning import candidates_legend, candidates_table, tuning_json, winning_code
 
 COMPARISON = "Cases compared"
 
@@ -28,10 +29,13 @@ class Report:
         self.analysed = analysed
         self.standings = standings_of(analysed, baseline)
         self.conclusion = conclude(analysed, self.standings, baseline_chosen=baseline is not None)
+        self.code = winning_code(analysed.tuned) if analysed.tuned else None
 
     @cached_property
     def sections(self) -> list[Section]:
         analysed, rows, sections = self.analysed, self.analysed.rows, []
+        if tuned := analysed.tuned:
+            sections.append(Section("Search", [candidates_table(tuned)], candidates_legend(tuned)))
         if len(self.standings) > 1:
             tables = standings_tables(analysed, self.standings)
             sections.append(Section(COMPARISON, tables, standings_legend(analysed, self.standings)))
@@ -50,6 +54,7 @@ class Report:
             "findings": [finding.model_dump(mode="json") for finding in self.analysed.findings],
             "conclusion": self.conclusion,
             "standings": self.standing_rows,
+            **({"tuning": tuning_json(self.analysed.tuned)} if self.analysed.tuned else {}),
         }
 
     @property

@@ -36,9 +36,16 @@ def markdown_findings(findings: Sequence[Finding]) -> str:
     )
 
 
+def _code(text: str) -> str:
+    """Indented code has no end mark that the text could hold."""
+    return "    " + printable(text).replace("\n", "\n    ")
+
+
 def summary_markdown(report: Report) -> str:
     analysed = report.analysed
     blocks = ["# ovbench results", _paragraph(caption(analysed)), _paragraph(" ".join(report.conclusion))]
+    if report.code:
+        blocks.append(_code(report.code))
     if analysed.findings:
         blocks += ["## Findings", markdown_findings(analysed.findings)]
     for section in report.sections:
@@ -48,6 +55,5 @@ def summary_markdown(report: Report) -> str:
         lines = (f"- {escape(heading)}: {escape(fact)}" for heading, fact in provenance(part).items())
         blocks += [f"### {escape(name)}" if name else "", "\n".join(lines)]
         for heading, way in reproduction(part.record).items():
-            # Indented code has no end mark that the text could hold.
-            blocks += [f"{heading}:", "    " + printable(way).replace("\n", "\n    ")]
+            blocks += [f"{heading}:", _code(way)]
     return "\n\n".join(filter(None, blocks)) + "\n"

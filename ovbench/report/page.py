@@ -54,6 +54,7 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
         caption=caption(analysed),
         day=counted(len(analysed.merged), "result") if analysed.merged else day * (day != UNKNOWN),
         conclusion=report.conclusion,
+        code=report.code,
         findings=analysed.findings[:_MOST_FINDINGS],
         findings_left_out=len(analysed.findings[_MOST_FINDINGS:]),
         open_findings=_OPEN_FINDINGS,

@@ -11,6 +11,7 @@ from ovbench.schema.machine import Environment, Host
 from ovbench.schema.plan import Plan
 from ovbench.schema.quality import Exam
 from ovbench.schema.trial import Trial
+from ovbench.schema.tuning import Tuning
 
 FORMAT_VERSION = 1
 Status = Literal["running", "complete", "failed", "interrupted"]
@@ -50,6 +51,7 @@ class RunRecord(Frozen):
     workloads: dict[str, Workload] = {}
     exams: dict[str, Exam] = {}
     loads: dict[str, Load] = {}
+    tuning: Tuning | None = None
     findings: tuple[Finding, ...] = ()
     """Those that cannot be derived from the trials, such as a combination that was skipped."""
     model_findings: tuple[CaseFinding, ...] = ()

@@ -1,0 +1,1 @@
+"""What a search for the best settings has shown, what it should try next, and its verdict."""

@@ -1,0 +1,47 @@
+"""Python lines that build the pipeline which a row was measured on."""
+
+import sys
+
+from ovbench.analysis.rows import Row
+
+
+def pipeline_code(row: Row, location: str) -> str | None:
+    """From what the worker gave to LLMPipeline. Every value is written as a literal."""
+    if not (ran := row.description):
+        return None
+    properties = dict(ran.requested)
+    blocks = properties.pop("num_kv_blocks", None)
+    # A stored path has ~ for the home directory.
+    place = f"Path({location!r})" + (".expanduser()" if location.startswith("~") else "")
+    lines = ["from pathlib import Path", "import openvino_genai as ov_genai", "", "properties = {"]
+    lines += [f"    {key!r}: {value!r}," for key, value in properties.items()]
+    lines.append("}")
+    if blocks is not None:
+        lines += [
+            "scheduler = properties['scheduler_config'] = ov_genai.SchedulerConfig()",
+            f"scheduler.enable_prefix_caching = {ran.prefix_cache!r}",
+            f"scheduler.max_num_batched_tokens = {sys.maxsize}",
+            f"scheduler.max_num_seqs = max(scheduler.max_num_seqs, {blocks!r})",
+            f"scheduler.num_kv_blocks = {blocks!r}  # Fits the tuned prompts. With 0, it grows as needed.",
+        ]
+    lines += [
+        f"model = {place}",
+        f"pipe = ov_genai.LLMPipeline(model, {row.case.device!r}, **properties)",
+        f"config = ov_genai.GenerationConfig(max_new_tokens={row.workload.max_new_tokens})",
+    ]
+    if guessing := row.case.speculation:
+        lines.append(
+            f"config.num_assistant_tokens, config.max_ngram_size = {guessing.tokens}, {guessing.lookup_ngram}"
+        )
+    sampling = row.workload.sampling
+    if sampling.repetition_penalty != 1:
+        lines.append(f"config.repetition_penalty = {sampling.repetition_penalty!r}")
+    if sampling.temperature:
+        settings = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
+        settings |= {"do_sample": True, "rng_seed": sampling.seed}
+        lines += [f"config.{key} = {value!r}" for key, value in settings.items() if value is not None]
+    if row.workload.stop_tokens and row.samples:
+        lines.append(f"config.stop_token_ids = {set(row.samples[0].generation.stop_token_ids or ())!r}")
+    if row.workload.stop_strings:
+        lines.append(f"config.stop_strings = set({row.workload.stop_strings!r})")
+    return "\n".join([*lines, "# pipe.generate(prompt, config)"])

@@ -1,0 +1,1 @@
+"""Search for the fastest good settings, and confirm them against the defaults."""

@@ -1,0 +1,122 @@
+"""Tune one model into a result folder."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovbench.host.machine import describe_host
+from ovbench.report.results import Results, read_results
+from ovbench.schema.base import content_id
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.plan import Plan
+from ovbench.schema.progress import Progress
+from ovbench.schema.record import RunRecord, Schedule
+from ovbench.schema.trial import Failure
+from ovbench.schema.tuning import Aim, Tuning
+from ovbench.store.writer import claim_folder, timestamp
+from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
+from ovbench.workflows.expand import expand_workloads
+from ovbench.workflows.outline import Outline, outline_plan
+from ovbench.workflows.preflight import Checked, preflight
+from ovbench.workflows.quality.scoring import Scoring, with_exams
+from ovbench.workflows.quality.syllabus import read_syllabus
+from ovbench.workflows.recorder import Recorder
+from ovbench.workflows.resume import check_same_setup
+from ovbench.workflows.run import folder_name, marking_interruption, new_record
+from ovbench.workflows.tune.space import leave_settings_open, widened, with_workload_defaults
+from ovbench.workflows.tune.tuner import Tuner
+
+
+def tune(
+    plan: Plan,
+    aim: Aim,
+    *,
+    out: Path | None = None,
+    resume: bool = False,
+    command: Sequence[str] | None = None,
+    progress: Progress | None = None,
+    runtime: str = GENAI_RUNTIME,
+) -> Results:
+    """The plan's lists are the values to try. Exports and checks come before its budget begins."""
+    if resume and out is None:
+        raise InputError("--resume does not know which run to finish.", "Add --out with that run's folder.")
+    progress, plan = progress or Progress(), with_workload_defaults(plan, aim)
+    workloads, syllabus = expand_workloads(plan), read_syllabus(plan, progress)
+    with claim_folder(out, folder_name(plan), resume=resume) as writer, contextlib.ExitStack() as stack:
+        earlier = writer.reopen() if resume else None
+        with Worker(runtime) as worker:
+            plan = widened(plan, aim, describe_host(), worker.environment())
+            outline = outline_plan(plan, workloads, worker, runtime)
+            leave_settings_open(plan, outline)
+            record = new_record(plan, outline, command)
+            if earlier:
+                check_same_setup(earlier.record, record)
+            checked = preflight(outline, worker, progress)
+            # The tuner tells of its progress against the budget.
+            scoring = stack.enter_context(Scoring(syllabus, checked.tasks, runtime, Progress()))
+            scoring.check(worker)
+        record = scoring.written_into(_with_space(record, aim, outline, checked))
+        writer.start(with_exams(_resumed(earlier.record, record), record) if earlier else record)
+        recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
+        with marking_interruption(writer, resumable=True):
+            Tuner(plan, checked, scoring, recorder, runtime, progress).run()
+        writer.update(status="failed" if _has_failed(recorder) else "complete", finished_at=timestamp())
+    return read_results(writer.folder)
+
+
+def _with_space(record: RunRecord, aim: Aim, outline: Outline, checked: Checked) -> RunRecord:
+    wanted, first = outline.cases[0][0], checked.tasks[0]
+    recipes = [case.model.recipe for case in (wanted, first.case)]
+    if wanted.device != first.case.device or (
+        recipes[0] and recipes[1] and recipes[0].weights != recipes[1].weights
+    ):
+        raise OvbenchError(
+            f"the defaults cannot run. {checked.findings[0].message}", checked.findings[0].remedy
+        )
+    ids = sorted({task.case_id for task in checked.tasks})
+    return record.model_copy(
+        update={
+            "tuning": Tuning(
+                aim=aim,
+                space_id=content_id(ids),
+                candidates=len(ids),
+                defaults_id=first.case_id,
+                defaults_location=first.location,
+            ),
+            "cases": {first.case_id: first.case},
+            "findings": tuple(checked.findings),
+            # One process tells more than one repeat, since processes differ more.
+            "schedule": Schedule(repeats=1),
+        }
+    )
+
+
+def _resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
+    """Only the budget may change."""
+    before, wanted = stored.tuning, now.tuning
+    assert wanted
+    if not before:
+        problem = "was not made by `ovbench tune`"
+    elif before.aim != wanted.aim:
+        problem = (
+            f"has --goal {before.aim.goal} and --max-quality-loss {100 * before.aim.max_quality_loss:g}%"
+        )
+    elif (before.space_id, before.defaults_id) != (wanted.space_id, wanted.defaults_id):
+        problem = "tried other settings, or the model's files have changed"
+    elif stored.workloads.keys() != now.workloads.keys():
+        problem = "has other prompts or lengths"
+    else:
+        return stored.model_copy(update={"plan": now.plan, "status": "running", "finished_at": None})
+    raise InputError(f"that run {problem}.", "Give the same command as before, or another --out.")
+
+
+def _has_failed(recorder: Recorder) -> bool:
+    """That a candidate fails in the search is part of the answer."""
+    record, tuning = recorder.writer.record, recorder.writer.record.tuning
+    assert tuning
+    ids = {tuning.defaults_id, *((tuning.final.defaults_id, tuning.final.tuned_id) if tuning.final else ())}
+    return any(finding.code == "case-failed" for finding in record.findings) or any(
+        trial.case_id in ids and isinstance(trial.payload, Failure)
+        for trial in recorder.stored.trials
+        if trial.workload_id in record.workloads
+    )
