@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ovbench.analysis.intervals import interval, values_by_process
+from ovbench.analysis.limits import distance_from_limits
 from ovbench.analysis.metrics import (
     METRICS,
     PROCESS_METRICS,
@@ -144,6 +145,7 @@ def _build_row(
     }
     row.values |= {**_intervals(row), "null_reasons": _null_reasons(row), "warnings": [], **_outcome(row)}
     row.values |= _method(row)
+    row.values |= distance_from_limits(row.values, row.case, row.host)
     if row.readings and isinstance(payload := row.readings[0].trial.payload, Imported):
         row.values |= payload.row_values
     return row

@@ -41,6 +41,18 @@ def describe_environment(devices: Sequence[Device]) -> Environment:
     return Environment(versions=versions, devices=tuple(devices), variables=variables)
 
 
+def last_level_cache_bytes() -> int | None:
+    """Of all the processor's caches of that level together. Only Linux is asked."""
+    caches = {}
+    for folder in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*"):
+        with contextlib.suppress(OSError, ValueError):
+            level, users, size = (
+                (folder / name).read_text().strip() for name in ("level", "shared_cpu_list", "size")
+            )
+            caches[int(level), users] = 1024 * int(size.removesuffix("K"))
+    return sum(size for (level, _), size in caches.items() if level == max(caches)[0]) or None
+
+
 def _cpu_name() -> str | None:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if sys.platform == "win32":

@@ -14,7 +14,7 @@ from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.load import Load, LoadTest, Submitter
-from ovbench.schema.machine import Environment
+from ovbench.schema.machine import Environment, Limits
 from ovbench.schema.prompt import Message
 from ovbench.schema.scoring import Span
 from ovbench.schema.trial import Contention, Generation, Memory, Process
@@ -36,6 +36,11 @@ class LoadTested(Watched):
     test: LoadTest
 
 
+class Probed(Frozen):
+    limits: Limits
+    contention: Contention
+
+
 class Bench:
     _backend: Backend
     _examiner: Examiner
@@ -52,6 +57,11 @@ class Bench:
 
     def check(self, case: Case) -> None:
         self._runtime.check_case(case)
+
+    def probe(self, device: str, threads: int | None) -> Probed:
+        contention = ContentionWatch()
+        limits = self._runtime.probe(device, threads)
+        return Probed(limits=limits, contention=contention.read())
 
     def open(self, case: Case, location: str) -> None:
         started = time.perf_counter()

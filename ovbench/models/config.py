@@ -60,6 +60,11 @@ def hidden_size(config: Config) -> int | None:
     return _positive_int(config, ("hidden_size", "n_embd", "d_model"))
 
 
+def has_experts(config: Config) -> bool:
+    keys = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    return (_positive_int(config, keys) or 1) > 1
+
+
 def is_16_bit(config: Config) -> bool:
     return (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
 

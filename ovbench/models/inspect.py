@@ -14,7 +14,7 @@ from ovbench.models.manifest import read_manifest
 from ovbench.models.recipe import as_options
 from ovbench.models.source import MODEL_XML, display_name, is_hub_id
 from ovbench.schema.errors import BrokenModelError, InputError
-from ovbench.schema.model import ModelInfo
+from ovbench.schema.model import Footprint, ModelInfo
 
 IR_FILES = tuple(
     f"openvino_{part}.{suffix}" for part in ("model", "tokenizer", "detokenizer") for suffix in ("xml", "bin")
@@ -49,6 +49,7 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
         weights=weight_format(model),
         recipe=manifest.recipe if manifest else None,
         size_bytes=(folder / "openvino_model.bin").stat().st_size,
+        footprint=footprint_of(model, config),
         context_length=configs.context_length(config),
         vocab_size=_logits_width(model) or configs.vocab_size(config),
         exporter_versions=_exporter_versions(model, read_ir(folder / "openvino_tokenizer.xml")),
@@ -116,6 +117,23 @@ def weight_format(model: Ir) -> str | None:
     for matrix in layer_weights(model):
         elements[_FORMATS[matrix.element_type]] += matrix.elements
     return elements.most_common(1)[0][0] if elements else None
+
+
+def footprint_of(model: Ir, config: Config) -> Footprint:
+    vocabulary = _logits_width(model)
+    tables = {
+        c.offset: c.size
+        for c in model.constants
+        if vocabulary in c.shape and c.elements > 8 * (vocabulary or 0)
+    }
+    # Of two tables the first is the embedding, and a token reads one row of it.
+    looked_up = next(iter(tables.values())) if len(tables) > 1 else 0
+    return Footprint(
+        bytes_per_token=model.bin_bytes - looked_up,
+        # Scales and zero points have a last axis of 1.
+        layer_parameters=sum(matrix.elements for matrix in layer_weights(model) if matrix.shape[-1] > 1),
+        has_experts=configs.has_experts(config),
+    )
 
 
 def _logits_width(model: Ir) -> int | None:

@@ -8,6 +8,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.same_work import COMPARED_KEYS
 from ovbench.analysis.standings import Standing, standings_of
 from ovbench.report.conclusion import conclude
+from ovbench.report.limits import limits_legend, limits_table, rows_with_limits
 from ovbench.report.load import load_legend, load_tables
 from ovbench.report.quality import quality_legend, quality_tables
 from ovbench.report.standings import standings_legend, standings_tables
@@ -41,6 +42,10 @@ class Report:
             sections.append(Section(COMPARISON, tables, standings_legend(analysed, self.standings)))
         if rows:
             sections.append(Section("Speed", [case_table(rows), timing_table(rows)], legend(rows)))
+        if limited := rows_with_limits(rows):
+            sections.append(
+                Section("Distance from the limit", [limits_table(limited)], limits_legend(limited))
+            )
         if analysed.quality:
             sections.append(Section("Quality", quality_tables(analysed), quality_legend(analysed)))
         if analysed.loads:

@@ -19,7 +19,7 @@ def pipeline_code(row: Row, location: str) -> str | None:
     if blocks is not None:
         lines += [
             "scheduler = properties['scheduler_config'] = ov_genai.SchedulerConfig()",
-            f"scheduler.enable_prefix_caching = {ran.prefix_cache!r}",
+            f"scheduler.enable_prefix_caching = {ran.prefix_cache!r}  # True speeds up repeated prompts.",
             f"scheduler.max_num_batched_tokens = {sys.maxsize}",
             f"scheduler.max_num_seqs = max(scheduler.max_num_seqs, {blocks!r})",
             f"scheduler.num_kv_blocks = {blocks!r}  # Fits the tuned prompts. With 0, it grows as needed.",

@@ -15,6 +15,7 @@ from ovbench.report.summary import Table
 from ovbench.schema.text import counted, excerpt
 
 _MOST_LINES = 15
+_PROMISING = 1.15
 
 
 def setting_words(changes: Changes) -> str:
@@ -93,9 +94,12 @@ def _answer(tuned: Tuned) -> Iterator[str]:
         reason = tuned.fault.reason.rstrip(".") if tuned.fault else "it has no timings"
         yield f"Keep the defaults. The final rounds rejected {setting_words(choice.changes)}: {reason}."
     elif tuned.winner == "defaults":
-        yield "The defaults are best" + (
-            ", as far as this run can tell." if gain.speed_up.verdict == "inconclusive" else "."
-        )
+        if gain.speed_up.verdict != "inconclusive":
+            yield "The defaults are best."
+        elif gain.speed_up.times < _PROMISING:
+            yield "The defaults are best, as far as this run can tell."
+        else:
+            yield "Keep the defaults: the final rounds were too few or too noisy to confirm a gain."
         yield f"The best challenger was {setting_words(choice.changes)}. {_gain_words(key, gain)}"
     else:
         yield f"Use {setting_words(choice.changes)}. {_gain_words(key, gain)}"

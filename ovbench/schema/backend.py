@@ -7,7 +7,7 @@ from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.load import Submitter
-from ovbench.schema.machine import Device
+from ovbench.schema.machine import Device, Limits
 from ovbench.schema.prompt import Message
 from ovbench.schema.scoring import LogitSource, Scorer
 from ovbench.schema.trial import Generation
@@ -89,5 +89,8 @@ class Runtime(Protocol):
 
     def check_case(self, case: Case) -> None:
         """Raise InputError for settings that are sure to be refused."""
+
+    def probe(self, device: str, threads: int | None) -> Limits:
+        """A runtime without devices is never asked."""
 
     def open_backend(self, case: Case, location: str) -> Backend: ...

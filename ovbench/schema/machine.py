@@ -3,6 +3,21 @@
 from ovbench.schema.base import Frozen, content_id
 
 
+class Limits(Frozen):
+    """The most that `ovbench devices --probe` got out of one device."""
+
+    device: str
+    threads: int | None = None
+    bandwidth_gb_s: float
+    float_gflop_s: float
+    """In the precision that the device infers in."""
+    quantized_gflop_s: float
+    """With 8-bit weights, which some devices multiply as integers."""
+    cache_bytes: int | None = None
+    """Of the last level."""
+    measured_at: str
+
+
 class Host(Frozen):
     """Of another tool's result, little or nothing may be known."""
 
@@ -15,11 +30,14 @@ class Host(Frozen):
     usable_cores: int | None = None
     """Logical cores that this process may run on."""
     memory_mb: int | None = None
+    limits: tuple[Limits, ...] = ()
 
     @property
     def id(self) -> str:
         # The memory that a kernel reports can move by a few megabytes between boots.
-        return content_id(self.model_dump(exclude={"memory_mb"}), round((self.memory_mb or 0) / 1024))
+        return content_id(
+            self.model_dump(exclude={"memory_mb", "limits"}), round((self.memory_mb or 0) / 1024)
+        )
 
 
 class Device(Frozen):

@@ -21,6 +21,15 @@ class Recipe(Frozen):
     symmetric: bool | None = None
 
 
+class Footprint(Frozen):
+    """The work that a token takes, as far as the weights tell."""
+
+    bytes_per_token: int
+    """All the weights, but for an embedding table that is not the output head too."""
+    layer_parameters: int
+    has_experts: bool = False
+
+
 class ModelInfo(Frozen):
     """A model's identity, read from its files. It holds no path but the one that the user typed."""
 
@@ -36,6 +45,7 @@ class ModelInfo(Frozen):
     recipe: Recipe | None = None
     """The recipe as it was applied, with every choice filled in, where ovbench made the export."""
     size_bytes: int | None = None
+    footprint: Footprint | None = None
     context_length: int | None = None
     vocab_size: int | None = None
     exporter_versions: dict[str, str] = {}

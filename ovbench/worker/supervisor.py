@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 from ovbench.host.children import end_child, start_child
-from ovbench.measure.bench import LoadTested, Measured
+from ovbench.measure.bench import LoadTested, Measured, Probed
 from ovbench.measure.scoring import Diverged, Scored, Spooled
 from ovbench.schema.backend import Demand, Prepared
 from ovbench.schema.case import Case, Formatting, Workload
@@ -70,6 +70,9 @@ class Worker:
 
     def check(self, case: Case) -> None:
         self._call("check", case=case)
+
+    def probe(self, device: str, threads: int | None) -> Probed:
+        return Probed.model_validate(self._call("probe", device=device, threads=threads))
 
     def open(self, case: Case, location: str) -> None:
         self._call("open", case=case, location=location)

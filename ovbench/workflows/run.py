@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
-from ovbench.host.machine import describe_host
 from ovbench.report.results import Results, read_results
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import OvbenchError
@@ -19,6 +18,7 @@ from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
 from ovbench.workflows.expand import expand_workloads
 from ovbench.workflows.outline import Outline, Supplied, outline_plan
 from ovbench.workflows.preflight import Checked, preflight
+from ovbench.workflows.probe import probed_host
 from ovbench.workflows.quality.scoring import Scoring, with_exams
 from ovbench.workflows.quality.syllabus import STAND_IN_WORKLOAD, Syllabus, read_syllabus, wants_quality
 from ovbench.workflows.recorder import Recorder
@@ -77,10 +77,10 @@ class Order:
 
 
 @contextlib.contextmanager
-def begun(
-    order: Order, writer: Writer, earlier: Stored | None, progress: Progress
-) -> Iterator[Callable[[], None]]:
-    """Refuses bad input and starts the record. What it yields measures all that `earlier` lacks."""
+def examined(
+    order: Order, earlier: Stored | None, progress: Progress
+) -> Iterator[tuple[RunRecord, Checked, Scoring | None]]:
+    """Refuses bad input and makes the models. The record has no cases yet."""
     # A reference is a local model even where all the cases are servers, so scoring keeps the order's runtime.
     plan, runtime = order.plan, runtime_for(order.plan.models, order.runtime)
     with contextlib.ExitStack() as stack:
@@ -92,10 +92,22 @@ def begun(
             if order.check:
                 order.check(outline)
             checked = preflight(outline, worker, progress)
-            scoring = order.syllabus and Scoring(order.syllabus, checked.tasks, order.runtime, progress)
+            scoring = (
+                Scoring(order.syllabus, checked.tasks, order.runtime, progress) if order.syllabus else None
+            )
             if scoring:
                 stack.enter_context(scoring).check(worker)
-        record = _with_tasks(record, plan, checked, order.paired)
+        yield record, checked, scoring
+
+
+@contextlib.contextmanager
+def begun(
+    order: Order, writer: Writer, earlier: Stored | None, progress: Progress
+) -> Iterator[Callable[[], None]]:
+    """Starts the record. What it yields measures all that `earlier` lacks."""
+    plan, runtime = order.plan, runtime_for(order.plan.models, order.runtime)
+    with examined(order, earlier, progress) as (blank, checked, scoring):
+        record = _with_tasks(blank, plan, checked, order.paired)
         record = scoring.written_into(record) if scoring else record
         writer.start(with_exams(resumed(earlier.record, record), record) if earlier else record)
         recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
@@ -120,7 +132,7 @@ def folder_name(plan: Plan) -> str:
 
 
 def new_record(plan: Plan, outline: Outline, command: Sequence[str] | None) -> RunRecord:
-    host = describe_host()
+    host = probed_host()
     if outline.supplied:
         host = host.model_copy(update={"name": outline.supplied.host_name})
     return RunRecord(

@@ -36,7 +36,9 @@ def play(speed, *, seed=0, noise=0.09, steps=40, loss=lambda changes: 0, fails=l
             tried[step.changes] = replace(one, gains=(*one.gains, chance.gauss(speed(step.changes), noise)))
         scored = {DEFAULTS, *(arithmetic(each.changes) for each in taken if each.action == "score")}
         for changes in (changes for changes in tried if arithmetic(changes) in scored):
-            rejection = Rejection("quality", "", inherited=True) if loss(changes) else tried[changes].rejection
+            rejection = (
+                Rejection("quality", "", inherited=True) if loss(changes) else tried[changes].rejection
+            )
             tried[changes] = replace(tried[changes], perplexity_change=loss(changes), rejection=rejection)
         search = Search(SPACE, tried.values())
         step = (search.next_step() if len(taken) < steps else None) or search.last_check()
@@ -90,4 +92,4 @@ def test_a_setting_that_does_not_load_is_singled_out_and_dropped():
 def test_on_a_quiet_machine_it_ends_by_itself_with_no_needless_change():
     choice, taken = play(adding({("GROUP", 64): 1.3}), noise=0, steps=500)
     assert choice == {("GROUP", 64)}
-    assert len(taken) < 60
+    assert len(taken) < len(SPACE) / 2

@@ -64,10 +64,15 @@ def test_the_planted_winner_is_found_and_a_faster_damaged_one_rejected(tuned, tm
     assert [gain[key] for key in ("low", "speedup", "high", "defaults")] == pytest.approx([1.5] * 3 + [100])
     assert (gain["paired"], gain["rounds"]) == (True, FEWEST_FINAL_ROUNDS)
     assert tuning["choice"]["perplexity_change"] == pytest.approx(0.01, abs=1e-5)
-    assert outcome(shown, kv_precision="u4")["rejected"] == "quality"
+    assert {one["rejected"] for one in tuning["candidates"] if "u4" in one["settings"].values()} == {
+        "quality"
+    }
     # u8 and 4 threads are what the runtime chooses anyway.
     assert tuning["space"] == 6
-    assert [(row["label"], row["mode"]) for row in shown["rows"]] == [("m defaults", "eos"), ("m tuned", "eos")]
+    assert [(row["label"], row["mode"]) for row in shown["rows"]] == [
+        ("m defaults", "eos"),
+        ("m tuned", "eos"),
+    ]
     assert shown["rows"][1]["perplexity"] / shown["rows"][0]["perplexity"] == pytest.approx(1.01)
     assert shown["conclusion"][0].startswith("Use KV f16, 2 threads. Decode speed is 150.0 tokens/s")
     assert shown["ok"]
@@ -158,7 +163,9 @@ def test_the_budget_holds_and_leaves_room_for_the_final_rounds(tuned, tmp_path, 
             return 5.0 * len(stored_trials(tmp_path / "out"))
 
     monkeypatch.setattr(tuner, "time", Clock)
-    tuning = tuned({"threads=2": {"speed": 2}}, threads=[1, 2, 3], pinning=[True, False], budget=130)["tuning"]
+    tuning = tuned({"threads=2": {"speed": 2}}, threads=[1, 2, 3], pinning=[True, False], budget=130)[
+        "tuning"
+    ]
     assert Clock.monotonic() == tuning["spent_s"] <= 130
     assert not tuning["settled"]
     assert tuning["gains"]["decode_tok_s"]["rounds"] >= 2

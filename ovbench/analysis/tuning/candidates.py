@@ -37,6 +37,10 @@ class Rejection:
     inherited: bool = False
     """It holds for every candidate that has these changes and more."""
 
+    @property
+    def is_by_score(self) -> bool:
+        return self.kind in ("quality", "unscored")
+
 
 @dataclass(frozen=True)
 class Candidate:

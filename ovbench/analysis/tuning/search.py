@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ovbench.analysis.tuning.beliefs import Beliefs
-from ovbench.analysis.tuning.candidates import LOOKUP, Candidate, Changes, arithmetic
+from ovbench.analysis.tuning.candidates import LOOKUP, Candidate, Changes, Rejection, arithmetic
 
 DEFAULTS: Changes = frozenset()
 _WORTH_A_PROCESS = 0.004
 _MOST_ROUNDS = 6
+_LARGE = {"weights", "device"}
 # The likeliest causes of damage, in order.
 _SUSPECTS = ("weights", "device", "kv_precision")
 
@@ -21,12 +22,16 @@ class Step:
 
 
 class Search:
-    """`tried` must hold the defaults, timed."""
+    """`tried` must hold the defaults, timed and not rejected."""
 
     def __init__(self, space: Sequence[Changes], tried: Iterable[Candidate]) -> None:
         self._tried = {candidate.changes: candidate for candidate in tried}
-        self._rejected = [one for one in self._tried.values() if one.rejection and one.changes]
-        self._open = [changes for changes in space if not self._is_ruled_out(changes)]
+        self._rejected = [
+            (arithmetic(changes) if one.rejection.is_by_score else changes, one.rejection)
+            for changes, one in self._tried.items()
+            if one.rejection
+        ]
+        self._open = [one for one in space if not any(_rules_out(*each, one) for each in self._rejected)]
         # A loop makes prompt lookup look fast.
         gains = {
             changes: one.gains
@@ -42,8 +47,9 @@ class Search:
             return step
         leader = self._ranking[0]
         passed = {change for one in self._tried.values() if one.is_cleared for change in one.changes}
-        # A setting is scored as soon as it leads, so that the budget does not go to a damaged model.
-        if not arithmetic(leader) <= passed:
+        unproven = {key for key, _ in arithmetic(leader) - passed}
+        # A setting is scored once it leads, so that the budget does not go to a damaged model.
+        if unproven & _LARGE or (unproven and self._rounds(leader) > 1):
             return Step("score", leader)
         expected = self._beliefs.improvements(leader)
         rivals = [one for one in self._open if one != leader and self._rounds(one) < _MOST_ROUNDS]
@@ -66,22 +72,6 @@ class Search:
     def _rounds(self, changes: Changes) -> int:
         return len(self._tried[changes].gains) if changes in self._tried else 0
 
-    def _is_ruled_out(self, changes: Changes) -> bool:
-        for one in self._rejected:
-            assert one.rejection
-            by_score = one.rejection.kind in ("quality", "unscored")
-            theirs, ours = (arithmetic(each) if by_score else each for each in (one.changes, changes))
-            if theirs == ours or (one.rejection.inherited and theirs <= ours):
-                return True
-            # Other threads would write the same text.
-            if (
-                one.rejection.kind == "degenerate"
-                and arithmetic(changes)
-                and _of_text(ours) == _of_text(theirs)
-            ):
-                return True
-        return False
-
     def _alone(self, changes: Changes) -> list[Changes]:
         """Each of these changes as a candidate of its own, where it is one."""
         order = sorted(changes, key=lambda one: ((*_SUSPECTS, one[0]).index(one[0]), one[0], str(one[1])))
@@ -89,24 +79,27 @@ class Search:
 
     def _first_looks(self) -> Iterator[Step]:
         """Other weights and devices matter most, and a device's first run shows its own defaults."""
-        large = frozenset(change for one in self._open for change in one if change[0] in _SUSPECTS[:2])
+        large = frozenset(change for one in self._open for change in one if change[0] in _LARGE)
         return (Step("time", one) for one in self._alone(large) if not self._rounds(one))
 
     def _inquiries(self) -> Iterator[Step]:
         """Which of a rejected candidate's changes is to blame, so that all that share it can be dropped."""
-        for one in self._rejected:
-            assert one.rejection
-            by_score = one.rejection.kind in ("quality", "unscored")
-            changes = arithmetic(one.changes) if by_score else one.changes
-            blamed = any(
-                other.rejection and other.rejection.inherited and other.changes < changes
-                for other in self._rejected
-            )
-            for alone in self._alone(changes) if one.rejection.inherited and not blamed else ():
-                if by_score and not (alone in self._tried and self._tried[alone].is_cleared):
-                    yield Step("score", alone)
-                elif not by_score and not self._rounds(alone):
+        for guilty, rejection in self._rejected:
+            blamed = any(other.inherited and theirs < guilty for theirs, other in self._rejected)
+            for alone in self._alone(guilty) if rejection.inherited and not blamed else ():
+                if not rejection.is_by_score and not self._rounds(alone):
                     yield Step("time", alone)
+                elif rejection.is_by_score and not (alone in self._tried and self._tried[alone].is_cleared):
+                    yield Step("score", alone)
+
+
+def _rules_out(guilty: Changes, rejection: Rejection, changes: Changes) -> bool:
+    if rejection.inherited:
+        return guilty <= changes
+    if rejection.is_by_score:
+        return guilty == arithmetic(changes)
+    # Other threads would write the same text.
+    return guilty == changes or (bool(arithmetic(guilty)) and _of_text(guilty) == _of_text(changes))
 
 
 def _of_text(changes: Changes) -> Changes:

@@ -8,12 +8,13 @@ import openvino as ov
 from ovbench.backends.device_rules import ATTENTION, kind_of
 from ovbench.backends.genai.backend import GenAIBackend
 from ovbench.backends.genai.devices import list_devices
+from ovbench.backends.genai.probe import probe
 from ovbench.backends.library_errors import gist
 from ovbench.schema.backend import Backend
 from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError
 
-__all__ = ["check_case", "list_devices", "open_backend"]
+__all__ = ["check_case", "list_devices", "open_backend", "probe"]
 
 
 def check_case(case: Case) -> None:

@@ -11,7 +11,7 @@ from ovbench.models.disk import hash_contents
 from ovbench.models.gguf.header import Header, Tensor, UnreadableGgufError, read_header
 from ovbench.models.source import display_name, part_names
 from ovbench.schema.errors import BrokenModelError, InputError
-from ovbench.schema.model import ModelInfo
+from ovbench.schema.model import Footprint, ModelInfo
 
 T = TypeVar("T")
 
@@ -67,6 +67,15 @@ class Gguf:
     def layer_weights(self) -> list[Tensor]:
         return [tensor for tensor in self.tensors if tensor.name.startswith("blk.") and len(tensor.shape) > 1]
 
+    def footprint(self) -> Footprint:
+        sizes = {tensor.name: tensor.size_bytes or 0 for tensor in self.tensors}
+        looked_up = sizes.get("token_embd.weight", 0) if "output.weight" in sizes else 0
+        return Footprint(
+            bytes_per_token=sum(sizes.values()) - looked_up,
+            layer_parameters=sum(tensor.elements for tensor in self.layer_weights()),
+            has_experts=(self.get(".expert_count", int) or 1) > 1,
+        )
+
     def weights(self) -> str | None:
         """The type that holds most weights; for a mixture such as Q4_K_M, the name that the file gives it."""
         from gguf.constants import LlamaFileType
@@ -109,6 +118,7 @@ def inspect_gguf(model: Gguf, source: str, revision: str | None) -> ModelInfo:
         architecture=model.architecture,
         weights=model.weights(),
         size_bytes=sum(file.stat().st_size for file in model.parts),
+        footprint=model.footprint(),
         context_length=model.get(".context_length", int) or None,
         vocab_size=model.vocab_size(),
     )

@@ -1,12 +1,12 @@
 """Tune one model into a result folder."""
 
-import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from ovbench.host.machine import describe_host
+from ovbench.analysis.tuning.candidates import changes_of
 from ovbench.report.results import Results, read_results
 from ovbench.schema.base import content_id
+from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
@@ -14,15 +14,14 @@ from ovbench.schema.record import RunRecord, Schedule
 from ovbench.schema.trial import Failure
 from ovbench.schema.tuning import Aim, Tuning
 from ovbench.store.writer import claim_folder, timestamp
-from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
+from ovbench.worker.supervisor import GENAI_RUNTIME
 from ovbench.workflows.expand import expand_workloads
-from ovbench.workflows.outline import Outline, outline_plan
-from ovbench.workflows.preflight import Checked, preflight
-from ovbench.workflows.quality.scoring import Scoring, with_exams
+from ovbench.workflows.outline import Outline
+from ovbench.workflows.preflight import Checked
+from ovbench.workflows.quality.scoring import with_exams
 from ovbench.workflows.quality.syllabus import read_syllabus
 from ovbench.workflows.recorder import Recorder
-from ovbench.workflows.resume import check_same_setup
-from ovbench.workflows.run import folder_name, marking_interruption, new_record
+from ovbench.workflows.run import Order, examined, folder_name, marking_interruption
 from ovbench.workflows.tune.space import leave_settings_open, widened, with_workload_defaults
 from ovbench.workflows.tune.tuner import Tuner
 
@@ -38,41 +37,38 @@ def tune(
     runtime: str = GENAI_RUNTIME,
 ) -> Results:
     """The plan's lists are the values to try. Exports and checks come before its budget begins."""
-    if resume and out is None:
-        raise InputError("--resume does not know which run to finish.", "Add --out with that run's folder.")
     progress, plan = progress or Progress(), with_workload_defaults(plan, aim)
     workloads, syllabus = expand_workloads(plan), read_syllabus(plan, progress)
-    with claim_folder(out, folder_name(plan), resume=resume) as writer, contextlib.ExitStack() as stack:
-        earlier = writer.reopen() if resume else None
-        with Worker(runtime) as worker:
-            plan = widened(plan, aim, describe_host(), worker.environment())
-            outline = outline_plan(plan, workloads, worker, runtime)
-            leave_settings_open(plan, outline)
-            record = new_record(plan, outline, command)
-            if earlier:
-                check_same_setup(earlier.record, record)
-            checked = preflight(outline, worker, progress)
-            # The tuner tells of its progress against the budget.
-            scoring = stack.enter_context(Scoring(syllabus, checked.tasks, runtime, Progress()))
-            scoring.check(worker)
-        record = scoring.written_into(_with_space(record, aim, outline, checked))
-        writer.start(with_exams(_resumed(earlier.record, record), record) if earlier else record)
-        recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
-        with marking_interruption(writer, resumable=True):
-            Tuner(plan, checked, scoring, recorder, runtime, progress).run()
+    asked_first: list[Case] = []
+
+    def open_up(outline: Outline) -> None:
+        leave_settings_open(plan, outline)
+        asked_first.append(outline.cases[0][0])
+
+    with claim_folder(out, folder_name(plan), resume=resume) as writer:
+        earlier, plan = writer.reopen() if resume else None, widened(plan, aim, runtime)
+        order = Order(plan, workloads, syllabus, runtime, check=open_up, command=command)
+        with examined(order, earlier, progress) as (blank, checked, scoring):
+            assert scoring
+            _need_the_defaults(asked_first[0], checked)
+            record = scoring.written_into(_with_space(blank, aim, checked))
+            writer.start(with_exams(_resumed(earlier.record, record), record) if earlier else record)
+            recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
+            with marking_interruption(writer, resumable=True):
+                Tuner(plan, checked, scoring, recorder, runtime, progress).run()
         writer.update(status="failed" if _has_failed(recorder) else "complete", finished_at=timestamp())
     return read_results(writer.folder)
 
 
-def _with_space(record: RunRecord, aim: Aim, outline: Outline, checked: Checked) -> RunRecord:
-    wanted, first = outline.cases[0][0], checked.tasks[0]
-    recipes = [case.model.recipe for case in (wanted, first.case)]
-    if wanted.device != first.case.device or (
-        recipes[0] and recipes[1] and recipes[0].weights != recipes[1].weights
-    ):
-        raise OvbenchError(
-            f"the defaults cannot run. {checked.findings[0].message}", checked.findings[0].remedy
-        )
+def _need_the_defaults(asked: Case, checked: Checked) -> None:
+    """Otherwise another case would quietly take their place."""
+    if any(key in ("weights", "device") for key, _ in changes_of(asked, checked.tasks[0].case)):
+        skipped = checked.findings[0]
+        raise OvbenchError(f"the defaults cannot run. {skipped.message}", skipped.remedy)
+
+
+def _with_space(record: RunRecord, aim: Aim, checked: Checked) -> RunRecord:
+    first = checked.tasks[0]
     ids = sorted({task.case_id for task in checked.tasks})
     return record.model_copy(
         update={

@@ -6,12 +6,13 @@ from ovbench.analysis.rows import Row
 from ovbench.analysis.traits import spelling
 from ovbench.analysis.tuning.candidates import Changes
 from ovbench.backends.device_rules import kind_of, runs_on_cpu_threads
+from ovbench.host.machine import describe_host
 from ovbench.models.resolve import locate
 from ovbench.schema.case import NAMED_PROPERTIES, Case
 from ovbench.schema.errors import InputError
-from ovbench.schema.machine import Environment, Host
 from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.tuning import Aim
+from ovbench.worker.supervisor import Worker
 from ovbench.workflows.outline import Outline
 
 BUDGET_S = 600.0
@@ -29,14 +30,12 @@ def with_workload_defaults(plan: Plan, aim: Aim) -> Plan:
     return plan.model_copy(update=chosen | ({"batch": (THROUGHPUT_BATCH,)} if batched else {}))
 
 
-def widened(plan: Plan, aim: Aim, host: Host, environment: Environment) -> Plan:
+def widened(plan: Plan, aim: Aim, runtime: str) -> Plan:
     """With values to try for each setting that the user left open."""
     source = locate(split_label(plan.models[0])[1], trust_remote_code=plan.trust_remote_code)
     if source.format == "server":
         raise InputError("a server's settings are its own.", "Give tune a model's files or its Hub id.")
-    # An NPU gives no log-probabilities, so it could not win.
-    gpus = [device.name for device in environment.devices if kind_of(device.name) == "GPU"]
-    devices = plan.device if "device" in plan.model_fields_set else ("CPU", *gpus)
+    host, devices = describe_host(), plan.device if "device" in plan.model_fields_set else _devices(runtime)
     usual: dict[str, tuple[object, ...]] = {"attention": ("PA", "SDPA"), "kv_precision": ("u8", "f16")}
     properties: dict[str, tuple[object, ...]] = {_GROUP_SIZE: (0, 32, 64)}
     if source.needs_export:
@@ -86,6 +85,12 @@ def restated_defaults(row: Row, space: Iterable[Changes]) -> set[Changes]:
         for changes in space
         if any(key in chosen and spelling(value) == spelling(chosen[key]) for key, value in changes)
     }
+
+
+def _devices(runtime: str) -> tuple[str, ...]:
+    """An NPU gives no log-probabilities, so it could not win."""
+    with Worker(runtime) as worker:
+        return ("CPU", *(one.name for one in worker.environment().devices if kind_of(one.name) == "GPU"))
 
 
 def _without(case: Case, name: str) -> Case:

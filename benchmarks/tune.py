@@ -1,0 +1,150 @@
+"""Does `tune` come within 5% of the best of the full grid, in a third of the grid's time?
+
+The grid is an ordinary sweep. Its time is that of its timings alone, while tune's holds its scores and final
+rounds too; exports are in neither. The grid's best is its fastest case that passes tune's own rules.
+"""
+
+import functools
+import tempfile
+import time
+from pathlib import Path
+
+import cyclopts
+
+from benchmarks.common import SMOL, judged, shown
+from ovbench.analysis.ratios import ratio_of
+from ovbench.analysis.rows import Row
+from ovbench.analysis.traits import case_traits, spelling
+from ovbench.analysis.tuning.candidates import Yardstick
+from ovbench.cli.options import FeatureOptions, ModelOptions, plan_values
+from ovbench.report.results import Results, analysis_of
+from ovbench.schema.plan import Plan, parse_plan
+from ovbench.schema.tuning import Aim
+from ovbench.workflows.outline import Outline
+from ovbench.workflows.run import execute
+from ovbench.workflows.tune.run import tune
+
+QUESTION = "Explain in a few sentences why the sky is blue."
+KEY = "decode_tok_s"
+
+
+def main(
+    model: str = SMOL,
+    *,
+    weights: str | None = None,
+    threads: str = "1,2",
+    pinning: str = "on",
+    attention: str = "PA,SDPA",
+    kv_precision: str = "u8,f16",
+    group_size: str = "32,0",
+    prompt_lookup: str = "off,on",
+    prompt: str = QUESTION,
+    max_new_tokens: int = 48,
+    grid_rounds: int = 3,
+    final_rounds: int = 8,
+    out: Path | None = None,
+) -> int:
+    """Each list is an axis of the grid, and should hold the runtime's default."""
+    axes = ModelOptions(
+        weights=weights,
+        device="CPU",
+        threads=threads,
+        pinning=pinning,
+        attention=attention,
+        kv_precision=kv_precision,
+        set=[f"DYNAMIC_QUANTIZATION_GROUP_SIZE={group_size}", "ENABLE_HYPER_THREADING=false"],
+    )
+    work = {"models": model, "prompt": prompt, "mode": "eos", "max_new_tokens": max_new_tokens, "limit": 1}
+    plan = parse_plan(work | plan_values(axes, FeatureOptions(prompt_lookup=prompt_lookup)))
+    timing = plan.model_copy(update={"rounds": grid_rounds})
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = out or Path(scratch)
+        # Exports come now, so that neither side pays for them.
+        for each in plan.weights or (None,):
+            once = {"models": model, "weights": each or (), "prompt": "Hi", "max_new_tokens": 1, "repeats": 1}
+            execute(parse_plan(once), out=folder / f"export-{each}")
+        started = time.monotonic()
+        grid = analysis_of(execute(timing, out=folder / "grid"))
+        grid_s, started = time.monotonic() - started, time.monotonic()
+        # The rest of the third is for the checks that come before the budget.
+        tuned = analysis_of(
+            tune(plan.model_copy(update={"budget": 0.31 * grid_s}), Aim(), out=folder / "tune")
+        )
+        tune_s = time.monotonic() - started
+
+        assert tuned.tuned
+        ours, usual = (
+            _same_in(grid.rows, row) for row in (tuned.tuned.winning_row or tuned.rows[0], tuned.rows[0])
+        )
+        best = _best(grid.rows, usual, tuned.tuned.yardstick, plan, folder)
+        print(f"        grid: {len(grid.record.cases)} cases, best {best['case']}")
+        print(
+            f"        tune: {len(tuned.tuned.candidates)} tried, chose {ours['case']} ({tuned.tuned.winner})"
+        )
+        again = timing.model_copy(update={"rounds": final_rounds, "repeats": 5})
+        close = _is_close(best, ours, again, folder)
+    quick = judged("tune's time over the grid's", f"{tune_s:.0f} s / {grid_s:.0f} s", tune_s <= grid_s / 3)
+    return 0 if close and quick else 1
+
+
+def _settings(row: Row) -> tuple[object, ...]:
+    """As they ran, whether they were asked for or left to the runtime."""
+    assert row.description
+    effective = ("KV_CACHE_PRECISION", "ENABLE_CPU_PINNING", "DYNAMIC_QUANTIZATION_GROUP_SIZE")
+    return (
+        *(row[key] for key in ("weights", "threads", "attention", "prompt_lookup")),
+        *(spelling(row.case.properties.get(key, row.description.effective[key])) for key in effective),
+    )
+
+
+def _same_in(grid: list[Row], row: Row) -> Row:
+    return next(one for one in grid if one.samples and _settings(one) == _settings(row))
+
+
+def _only(rows: list[Row], plan: Plan, out: Path) -> Results:
+    """Runs just these cases of the grid, taking turns."""
+
+    def keep(outline: Outline) -> None:
+        wanted = [
+            {**case_traits(row.case), "weights": row["weights"] if plan.weights else None} for row in rows
+        ]
+        outline.cases = [
+            each
+            for each in outline.cases
+            if {**case_traits(each[0]), **({} if plan.weights else {"weights": None})} in wanted
+        ]
+
+    return execute(plan, out=out, check=keep, paired=True)
+
+
+def _best(grid: list[Row], defaults: Row, yardstick: Yardstick, plan: Plan, folder: Path) -> Row:
+    @functools.cache
+    def perplexity(case_id: str) -> float:
+        rows = [row for row in grid if row.case_id == case_id]
+        scored = _only(rows, plan.model_copy(update={"speed": False}), folder / f"score-{case_id}")
+        return float(scored.rows[0]["perplexity"])
+
+    damaged = set()
+    for row in sorted((row for row in grid if row[KEY]), key=lambda row: row[KEY], reverse=True):
+        if row["weights"] in damaged or yardstick.fault([row]):
+            continue
+        loss = perplexity(row.case_id) / perplexity(defaults.case_id) - 1
+        if loss <= Aim().max_quality_loss:
+            return row
+        # Its siblings are no better, and scoring them all would take minutes.
+        if loss > 0.2:
+            damaged.add(row["weights"])
+    return defaults
+
+
+def _is_close(best: Row, ours: Row, plan: Plan, folder: Path) -> bool:
+    what = "decode speed of tune's answer over the grid's best, measured again"
+    if best is ours:
+        return judged(what, "they are the same case", True)
+    rows = {row.case_id: row for row in analysis_of(_only([best, ours], plan, folder / "again")).rows}
+    ratio = ratio_of([(rows[best.case_id], rows[ours.case_id])], KEY, 0.95, paired=True, alternated=True)
+    return judged(what, shown(ratio), ratio.value >= 0.95)
+
+
+if __name__ == "__main__":
+    cyclopts.run(main)

@@ -1,0 +1,80 @@
+"""How far a row is from what its machine can do: decode from its memory, prefill from its arithmetic."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from ovbench.schema.case import Case
+from ovbench.schema.machine import Host, Limits
+
+SHARE_KEYS = ("bandwidth_share", "compute_share")
+LEAST_PROMPT_TOKENS = 128
+_ASSUMED_CACHE_BYTES = 64 * 2**20
+_TIMES_THE_CACHE = 2
+
+
+def limits_for(values: Mapping[str, Any], host: Host) -> Limits | None:
+    device = values["execution_device"] or values["device"]
+    # One GPU is listed as GPU, and a compiled model calls it GPU.0.
+    alike = (one for one in host.limits if one.device in (device, str(device).removesuffix(".0")))
+    return next((one for one in alike if one.threads in (None, values["threads"])), None)
+
+
+def distance_from_limits(values: Mapping[str, Any], case: Case, host: Host) -> dict[str, Any]:
+    """More values for a row. Reasons for nulls are added only where the host was probed."""
+    footprint, limits = case.model.footprint, limits_for(values, host)
+    found: dict[str, float | None] = dict.fromkeys(("weights_gb_s", "prefill_gflop_s", *SHARE_KEYS))
+    if footprint and not footprint.has_experts:
+        # A step reads the weights once, for the whole batch.
+        if values["decode_tok_s"] and not case.speculation:
+            found["weights_gb_s"] = values["decode_tok_s"] * footprint.bytes_per_token / 1e9
+        if values["prefill_tok_s"]:
+            flop_per_token = 2 * footprint.layer_parameters * values["batch"]
+            found["prefill_gflop_s"] = values["prefill_tok_s"] * flop_per_token / 1e9
+    if not host.limits:
+        return found
+    neither = _why_neither(values, case, limits)
+    reasons = {
+        "bandwidth_share": neither or _why_not_decode(found["weights_gb_s"], case, limits),
+        "compute_share": neither or _why_not_prefill(found["prefill_gflop_s"], values),
+    }
+    if limits and found["weights_gb_s"] and not reasons["bandwidth_share"]:
+        found["bandwidth_share"] = found["weights_gb_s"] / limits.bandwidth_gb_s
+    if limits and found["prefill_gflop_s"] and not reasons["compute_share"]:
+        is_float = case.model.weights in ("fp32", "fp16", "bf16", "f32", "f16")
+        most = max(limits.float_gflop_s, 0 if is_float else limits.quantized_gflop_s)
+        found["compute_share"] = found["prefill_gflop_s"] / most
+    return {
+        **found,
+        "null_reasons": values["null_reasons"] | {key: why for key, why in reasons.items() if why},
+    }
+
+
+def _why_neither(values: Mapping[str, Any], case: Case, limits: Limits | None) -> str | None:
+    if not case.model.footprint:
+        return "the model's weights are not known"
+    if case.model.footprint.has_experts:
+        return "a mixture of experts uses only some of its weights for a token"
+    if not limits:
+        on_cpu = (values["execution_device"] or values["device"]) == "CPU" and values["threads"]
+        return (
+            f"`ovbench devices --probe --threads {values['threads']}` has not been run"
+            if on_cpu
+            else "its device was not probed"
+        )
+    return "the probe ran on the runtime's own choice of cores" if values["core_type"] else None
+
+
+def _why_not_decode(rate: float | None, case: Case, limits: Limits | None) -> str | None:
+    if case.speculation:
+        return "with guessed tokens, one reading of the weights gives several"
+    cache_bytes = (limits and limits.cache_bytes) or _ASSUMED_CACHE_BYTES
+    if case.model.footprint and case.model.footprint.bytes_per_token < _TIMES_THE_CACHE * cache_bytes:
+        return "much of the model fits in the processor's cache"
+    return None if rate else "there is no decode speed"
+
+
+def _why_not_prefill(rate: float | None, values: Mapping[str, Any]) -> str | None:
+    if not rate:
+        return "there is no prefill speed"
+    too_short = values["input_tokens"] * values["batch"] < LEAST_PROMPT_TOKENS
+    return f"a prompt of under {LEAST_PROMPT_TOKENS} tokens is not bound by arithmetic" if too_short else None

@@ -1,0 +1,77 @@
+"""A device's limits, by the kernels and threads that inference uses: one large matrix, multiplied."""
+
+import time
+from datetime import UTC, datetime
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import psutil
+
+from ovbench.backends.device_rules import kind_of
+from ovbench.backends.genai.devices import core
+from ovbench.host.machine import last_level_cache_bytes
+from ovbench.schema.errors import OvbenchError
+from ovbench.schema.machine import Limits
+
+_WIDTH = 2048
+_TOKENS = 512
+_LEAST_BYTES, _TIMES_THE_CACHE = 2**29, 8
+# The array, OpenVINO's constant, and its repacked copy.
+_COPIES = 3
+_SECONDS, _LEAST_CALLS = 1.5, 5
+
+
+def probe(device: str, threads: int | None) -> Limits:
+    on_cpu = kind_of(device) == "CPU"
+    cache_bytes = last_level_cache_bytes() if on_cpu else None
+    size_bytes = max(_LEAST_BYTES, _TIMES_THE_CACHE * (cache_bytes or 0))
+    if _COPIES * size_bytes > psutil.virtual_memory().available:
+        raise OvbenchError(
+            f"the probe needs {_COPIES * size_bytes / 2**30:.1f} GiB of free memory.", "Close other programs."
+        )
+    settings: dict[str, object] = {"INFERENCE_NUM_THREADS": threads} if threads else {}
+    square = np.random.default_rng(0).integers(0, 256, (_WIDTH, _WIDTH), dtype=np.uint8)
+    floats = square.astype(np.float32) / 255
+
+    # One token through a matrix that no cache holds. In f32, or the device might store it in half the bytes.
+    tall = np.tile(floats, (-(-size_bytes // floats.nbytes), 1))
+    read_s, _ = _shortest_s(ops.constant(tall), 1, device, settings | {"INFERENCE_PRECISION_HINT": "f32"})
+    float_s, compiled = _shortest_s(ops.constant(floats), _TOKENS, device, settings)
+    quantized_s, _ = _shortest_s(_compressed(square), _TOKENS, device, settings)
+    gflop = 2 * _TOKENS * square.size / 1e9
+    return Limits(
+        device=device,
+        threads=int(compiled.get_property("INFERENCE_NUM_THREADS")) if on_cpu else None,
+        bandwidth_gb_s=round(tall.nbytes / 1e9 / read_s, 2),
+        float_gflop_s=round(gflop / float_s, 2),
+        quantized_gflop_s=round(gflop / quantized_s, 2),
+        cache_bytes=cache_bytes,
+        measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
+    )
+
+
+def _compressed(weights: Any) -> Any:
+    """As an int8 export holds them."""
+
+    def column(value: float, kind: type) -> Any:
+        return ops.constant(np.full((len(weights), 1), value, kind))
+
+    widened, zero = (ops.convert(node, "f16") for node in (ops.constant(weights), column(127, np.uint8)))
+    return ops.convert(ops.multiply(ops.subtract(widened, zero), column(1 / 128, np.float16)), "f32")
+
+
+def _shortest_s(weights: Any, tokens: int, device: str, settings: dict[str, object]) -> tuple[float, Any]:
+    """And the compiled model. A limit is the best that was seen, so disturbances do not count."""
+    given = ops.parameter([1, tokens, _WIDTH], np.float32)
+    model = ov.Model([ops.matmul(given, weights, False, True)], [given])
+    compiled = core().compile_model(model, device, {"PERFORMANCE_HINT": "LATENCY", **settings})
+    request = compiled.create_infer_request()
+    request.get_input_tensor().data[:] = np.random.default_rng(1).random((tokens, _WIDTH), np.float32)
+    lengths_s: list[float] = []
+    while len(lengths_s) < _LEAST_CALLS or sum(lengths_s[1:]) < _SECONDS:
+        started = time.perf_counter()
+        request.infer(share_outputs=True)
+        lengths_s.append(time.perf_counter() - started)
+    return min(lengths_s), compiled

@@ -1,0 +1,54 @@
+"""Measure this machine's limits, and keep them for the runs to come."""
+
+import contextlib
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovbench.analysis.noise import disturbances, told
+from ovbench.backends.device_rules import kind_of
+from ovbench.host.machine import describe_host
+from ovbench.models.disk import cache_root, remember
+from ovbench.schema.errors import OvbenchError
+from ovbench.schema.machine import Environment, Host
+from ovbench.schema.progress import Progress
+from ovbench.schema.text import counted
+from ovbench.worker.supervisor import Worker
+
+
+def probed_host() -> Host:
+    """This machine, with its limits if it has been probed."""
+    host = describe_host()
+    with contextlib.suppress(OSError, ValueError):
+        return host.model_copy(update={"limits": Host.model_validate_json(_memo(host).read_bytes()).limits})
+    return host
+
+
+def probe_devices(
+    worker: Worker, environment: Environment, threads: Sequence[int], progress: Progress
+) -> Host:
+    """Each figure replaces the earlier one for its device and threads. An NPU is not probed."""
+    host = probed_host()
+    for device in (one.name for one in environment.devices if kind_of(one.name) in ("CPU", "GPU")):
+        for count in (threads if device == "CPU" else ()) or (None,):
+            progress.status(f"probing {device}" + (f" with {counted(count, 'thread')}" if count else ""))
+            try:
+                probed = worker.probe(device, count)
+            except OvbenchError as error:
+                raise OvbenchError(f"{device} could not be probed: {error.cause}", error.fix) from None
+            new = probed.limits
+            if count and new.threads != count:
+                progress.note(f"note: {count} threads were asked for, but the runtime used {new.threads}.")
+            if noise := disturbances([probed.contention], host.logical_cores or 1):
+                progress.note(
+                    f"warning: while {device} was probed, {told(noise)}. Its limits may be too low."
+                )
+            kept = {(one.device, one.threads or 0): one for one in (*host.limits, new)}
+            host = host.model_copy(update={"limits": tuple(kept[key] for key in sorted(kept))})
+            remember(_memo(host), host.model_dump_json())
+    if probed_host().limits != host.limits:
+        progress.note(f"warning: {cache_root()} cannot be written, so runs will not know these limits.")
+    return host
+
+
+def _memo(host: Host) -> Path:
+    return cache_root() / "limits" / f"{host.id}.json"
