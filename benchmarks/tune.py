@@ -54,7 +54,7 @@ def main(
         kv_precision=kv_precision,
         set=[f"DYNAMIC_QUANTIZATION_GROUP_SIZE={group_size}", "ENABLE_HYPER_THREADING=false"],
     )
-    work = {"models": model, "prompt": prompt, "mode": "eos", "max_new_tokens": max_new_tokens, "limit": 1}
+    work = {"models": model, "prompt": prompt, "mode": "eos", "max_new_tokens": max_new_tokens}
     plan = parse_plan(work | plan_values(axes, FeatureOptions(prompt_lookup=prompt_lookup)))
     timing = plan.model_copy(update={"rounds": grid_rounds})
     with tempfile.TemporaryDirectory() as scratch:
