@@ -24,15 +24,17 @@ def list_exports(*, json: _Flag = False) -> int:
     """
     from ovbench.cli.console import print_json, print_table, print_text
     from ovbench.models.cache import entries
-    from ovbench.models.disk import cache_root
+    from ovbench.models.disk import cache_root, folder_bytes, size_text
+    from ovbench.models.received import received_folders
 
-    found = entries()
+    found, received_bytes = entries(), sum(map(folder_bytes, received_folders()))
     if json:
         print_json({"cache": str(cache_root()), "exports": [_as_json(entry) for entry in found]})
         return 0
     if found:
         print_table(["model", "weights", "revision", "size", "exported"], [_as_row(entry) for entry in found])
-    print_text(f"{_total(found)} in {cache_root()}")
+    received = f", and {size_text(received_bytes)} that fleets sent," if received_bytes else ""
+    print_text(f"{_total(found)}{received} in {cache_root()}")
     return 0
 
 
@@ -43,7 +45,8 @@ def clear(model: str | None = None, /, *, json: _Flag = False) -> int:
     Parameters
     ----------
     model
-        The id, folder or listed name of the model whose exports to remove. Without it, all are removed.
+        The id, folder or listed name of the model whose exports to remove. Without it, all are removed,
+        and what fleets have sent.
     json
         Print one JSON object with what was removed.
     """

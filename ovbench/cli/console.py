@@ -62,7 +62,7 @@ def print_table(
 def progress_display() -> Iterator[Progress]:
     """Progress on stderr: one live line with an ETA on a terminal, plain lines when piped."""
     if not sys.stderr.isatty():
-        yield _PlainProgress()
+        yield PlainProgress()
         return
     # No refresh thread: the parent must sleep while the worker is being timed.
     with Live(
@@ -88,7 +88,7 @@ class _Eta:
         return f"{done / total:.0%}, ETA {minutes}:{seconds:02}"
 
 
-class _PlainProgress(Progress):
+class PlainProgress(Progress):
     def __init__(self) -> None:
         self._eta = _Eta()
         self._last = ("", 0.0)

@@ -15,6 +15,7 @@ from ovbench.cli import (
     devices,
     doctor,
     export,
+    fleet,
     llm_bench,
     load,
     quality,
@@ -62,6 +63,7 @@ for order, (command, arguments) in enumerate(_COMMANDS.items()):
     )
     app.command(command, sort_key=order, usage=usage)
 app.command(cache.app)
+app.command(fleet.app)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -14,7 +14,7 @@ from ovbench.schema.errors import InputError
 _LISTS = {
     *("weights", "threads", "core_type", "pinning", "attention", "kv_precision", "compile_cache", "python"),
     *("input_tokens", "depth", "max_new_tokens", "batch", "beams", "draft_model", "assistant_tokens", "lora"),
-    "tasks",
+    *("tasks", "share"),
 }
 _SWITCH_LISTS = {"prefix_cache", "prompt_lookup"}
 _FREE_TEXT = Parameter(allow_leading_hyphen=True)

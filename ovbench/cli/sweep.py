@@ -5,6 +5,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from ovbench.cli.fleet import FleetOptions, sweep_on_fleet
 from ovbench.cli.options import (
     MeasureOptions,
     OutputOptions,
@@ -21,6 +22,7 @@ def sweep(
     measure: MeasureOptions | None = None,
     scoring: QualityBesideSpeed | None = None,
     planning: PlanningOptions | None = None,
+    fleet: FleetOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Run the cases of a plan file.
@@ -33,4 +35,7 @@ def sweep(
     from ovbench.cli.execute import execute_and_show
     from ovbench.suites.plan_file import read_plan
 
-    return execute_and_show(read_plan(plan, plan_values(measure, scoring)), planning, output)
+    planned = read_plan(plan, plan_values(measure, scoring))
+    if fleet and plan_values(fleet):
+        return sweep_on_fleet(planned, fleet, planning or PlanningOptions(), output or OutputOptions())
+    return execute_and_show(planned, planning, output)

@@ -9,7 +9,7 @@ from ovbench.models.disk import hash_files
 from ovbench.schema.case import Adapter
 from ovbench.schema.errors import InputError
 
-_PEFT_WEIGHTS, _PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
+_PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
 _LONGEST_HEADER_BYTES = 100_000_000
 
 
@@ -20,11 +20,11 @@ def locate_adapter(typed: str, alpha: float | None) -> tuple[Adapter, Path]:
         with file.open("rb") as stream:
             header = stream.read(min(int.from_bytes(stream.read(8), "little"), _LONGEST_HEADER_BYTES))
         has_lora_tensors = any("lora" in name.lower() for name in json.loads(header))
-        alpha = _trained_scale(file.with_name(_PEFT_CONFIG)) if alpha is None else alpha
+        alpha = _trained_scale(file.with_name(PEFT_CONFIG)) if alpha is None else alpha
     except OSError as error:
         problem = error.strerror
     except (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError):
-        problem = f"it or its {_PEFT_CONFIG} is damaged"
+        problem = f"it or its {PEFT_CONFIG} is damaged"
     else:
         if has_lora_tensors:
             name = file.parent.name if file.name == _PEFT_WEIGHTS else file.stem

@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 
 from ovbench.models.disk import cache_root, folder_bytes
 from ovbench.models.manifest import Manifest, read_manifest
+from ovbench.models.received import received_folders
 from ovbench.models.source import HUB_PREFIX, origin_id
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
@@ -151,6 +152,8 @@ def _remove_leftovers() -> None:
         for log in (cache_root() / "logs").glob("*.log"):
             if _ENTRY_NAME.fullmatch(log.stem) and not (cache_root() / "staging" / log.stem).exists():
                 log.unlink()
+        for folder in received_folders():
+            shutil.rmtree(folder, ignore_errors=True)
         for part in ("hashes", "listings"):
             for memo in (cache_root() / part).glob("[0-9a-f]" * 12 + "*"):
                 memo.unlink()

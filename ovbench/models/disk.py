@@ -81,15 +81,15 @@ def remember(path: Path, text: str) -> None:
 
 def hash_files(folder: Path, names: Iterable[str]) -> str:
     """One id for the names and bytes of these files, wherever the folder is."""
-    return content_id({name: _hash_file(folder / name) for name in names})
+    return content_id({name: hash_file(folder / name) for name in names})
 
 
 def hash_contents(files: Iterable[Path]) -> str:
     """One id for the bytes of these files, whatever their names."""
-    return content_id([_hash_file(file) for file in files])
+    return content_id([hash_file(file) for file in files])
 
 
-def _hash_file(path: Path) -> str:
+def hash_file(path: Path) -> str:
     stat = path.stat()
     if stat.st_size < _WORTH_REMEMBERING_BYTES:
         return _sha256(path)

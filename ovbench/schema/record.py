@@ -37,6 +37,28 @@ class CaseFinding(Frozen):
     case_ids: tuple[str, ...]
 
 
+class Assignment(Frozen):
+    """What one host of a fleet was given, and how far it came."""
+
+    host_id: str
+    group: str
+    share: str
+    status: Status
+    schedule: Schedule
+    environment_ids: tuple[str, ...]
+    case_ids: tuple[str, ...]
+    findings: tuple[Finding, ...] = ()
+
+
+class Fleet(Frozen):
+    request: str
+    """A hash of the settings and of the content of the files, which a resumed run has to match."""
+    shared_by: tuple[str, ...] = ()
+    work: dict[str, tuple[str, ...]]
+    """The shares of each group of identical hosts. Without sharing, a host is a group with the share ""."""
+    assignments: tuple[Assignment, ...]
+
+
 class RunRecord(Frozen):
     format_version: int = FORMAT_VERSION
     status: Status = "running"
@@ -55,6 +77,7 @@ class RunRecord(Frozen):
     findings: tuple[Finding, ...] = ()
     """Those that cannot be derived from the trials, such as a combination that was skipped."""
     model_findings: tuple[CaseFinding, ...] = ()
+    fleet: Fleet | None = None
 
 
 @dataclass(frozen=True)

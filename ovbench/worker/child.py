@@ -12,13 +12,11 @@ from pydantic import validate_call
 
 from ovbench.measure.bench import Bench
 from ovbench.schema.backend import Runtime
-from ovbench.worker.messages import pack_error, send
+from ovbench.worker.messages import pack_error, send, take_stdout
 
 
 def main(runtime_module: str) -> None:
-    # Libraries print to stdout. Keep the real one for messages, and send their noise to stderr.
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    replies = take_stdout()
     # On Windows, loading a DLL blocks while another thread reads stdin, so import before listening.
     runtime = cast(Runtime, importlib.import_module(runtime_module))
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()

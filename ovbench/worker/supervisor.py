@@ -10,7 +10,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, Self
+from typing import IO, Any, Literal, Self
 
 from ovbench.host.children import end_child, start_child
 from ovbench.measure.bench import LoadTested, Measured, Probed
@@ -180,19 +180,20 @@ class Worker:
                 line = self._replies.get(timeout=min(left_s, _WAKE_INTERVAL_S))
                 if not line.endswith(b"\n"):
                     self._replies.put(b"")
-                    raise WorkerLostError(self._how_it_died())
+                    raise WorkerLostError(how_it_died("the worker", self._child, self._log))
                 return dict(json.loads(line))
         end_child(self._child)
         raise WorkerLostError(f"no answer within {timeout_s:g} s, so the worker was ended.", how="timeout")
 
-    def _how_it_died(self) -> str:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self._child.wait(timeout=2)
-        end_child(self._child)
-        code = self._child.returncode
-        how = f"exited with code {code}"
-        if code < 0:
-            how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
-        self._log.seek(max(0, self._log.seek(0, 2) - _LOG_TAIL_BYTES))
-        last_words = self._log.read().decode(errors="replace").strip().splitlines()[-1:]
-        return " Its last words: ".join([f"the worker {how}.", *last_words])
+
+def how_it_died(who: str, child: subprocess.Popen[bytes], log: IO[bytes]) -> str:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        child.wait(timeout=2)
+    end_child(child)
+    code = child.returncode
+    how = f"exited with code {code}"
+    if code < 0:
+        how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    log.seek(max(0, log.seek(0, 2) - _LOG_TAIL_BYTES))
+    last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]
+    return " Its last words: ".join([f"{who} {how}.", *last_words])

@@ -42,7 +42,8 @@ class Supplied:
 
     host_name: str
     sources: dict[str, Source]
-    adapters: dict[str, Path]
+    adapters: dict[str, tuple[str, Path]]
+    """Each with its name, which may be that of its folder."""
 
 
 @dataclass
@@ -318,7 +319,8 @@ def _adapters(plan: Plan, outline: Outline) -> list[Adapter | None]:
         if typed.lower() == NONE:
             adapters.append(None)
         else:
-            place = str(outline.supplied.adapters[typed]) if outline.supplied else typed
-            adapter, outline.adapter_files[typed] = locate_adapter(place, plan.lora_alpha)
-            adapters.append(adapter.model_copy(update={"source": typed, "mode": plan.lora_mode}))
+            name, place = outline.supplied.adapters[typed] if outline.supplied else (None, typed)
+            adapter, outline.adapter_files[typed] = locate_adapter(str(place), plan.lora_alpha)
+            own = {"source": typed, "name": name or adapter.name, "mode": plan.lora_mode}
+            adapters.append(adapter.model_copy(update=own))
     return adapters

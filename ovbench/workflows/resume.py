@@ -9,6 +9,8 @@ _FIX = "Give the same command as before, or another --out."
 
 
 def check_same_setup(stored: RunRecord, now: RunRecord) -> None:
+    if stored.fleet:
+        raise InputError("that run was made by a fleet.", "Resume it with --scheduler.")
     if stored.hosts.keys() == now.hosts.keys() and stored.environments.keys() == now.environments.keys():
         return
     changes = [

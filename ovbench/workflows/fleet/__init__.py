@@ -1,0 +1,1 @@
+"""A sweep over several machines, on Dask distributed."""

@@ -1,0 +1,120 @@
+"""The process that carries out a Job on a host. It is to the worker what `ovbench sweep` is locally.
+
+Its JSON lines are any number of "note", "status", "done", "record" and "trial", then "result" or "error".
+"""
+
+import contextlib
+import dataclasses
+import json
+import math
+import signal
+import sys
+import time
+from typing import IO, Any
+
+from ovbench.host.children import exit_with_parent
+from ovbench.schema.base import Frozen
+from ovbench.schema.finding import Finding
+from ovbench.schema.progress import Progress
+from ovbench.schema.record import RunRecord
+from ovbench.store.writer import Writer
+from ovbench.worker.messages import pack_error, send, take_stdout
+from ovbench.worker.supervisor import Worker
+from ovbench.workflows.fleet.job import Job
+from ovbench.workflows.fleet.release import own_release, require_same_release
+from ovbench.workflows.fleet.shares import share_of
+from ovbench.workflows.outline import Outline, outline_plan
+from ovbench.workflows.preflight import skip_findings
+from ovbench.workflows.run import begun, new_record
+
+# Dask passes a message on within a few milliseconds. That must be over before the next trial is timed.
+_SETTLE_S = 0.02
+_STATUS_INTERVAL_S = 1.0
+_COORDINATOR_HAS = {"plan": None, "workloads": {}}
+
+
+class Survey(Frozen):
+    """What a host is, and what of the plan it can run."""
+
+    setup: RunRecord
+    shares: tuple[str, ...]
+    skipped: tuple[Finding, ...]
+
+
+class _Uplink(Writer, Progress):
+    def __init__(self, pipe: IO[bytes]) -> None:
+        super().__init__()
+        self._pipe = pipe
+        self._status_at = -math.inf
+        self.measuring = False
+
+    def note(self, text: str) -> None:
+        self._send(note=text)
+
+    def status(self, text: str, done: float | None = None, total: float | None = None) -> None:
+        if done is None or not total:
+            self._send(status=text)
+        elif time.monotonic() - self._status_at >= _STATUS_INTERVAL_S:
+            self._status_at = time.monotonic()
+            self._send(
+                **{"done": done / total} if self.measuring else {"status": f"{text}, {done / total:.0%}"}
+            )
+
+    def end_with(self, **message: Any) -> None:
+        send(self._pipe, **self._scrubber.data(message))
+
+    def _put_record(self, data: dict[str, Any]) -> None:
+        self._send(record=data | _COORDINATOR_HAS)
+
+    def _put_trial(self, data: dict[str, Any]) -> None:
+        self._send(trial=data)
+
+    def _send(self, **message: Any) -> None:
+        send(self._pipe, **message)
+        time.sleep(_SETTLE_S)
+
+
+def _survey(job: Job, uplink: _Uplink) -> Survey:
+    uplink.status("looking at its devices")
+    order = job.unpacked(uplink, scored=False)
+    with Worker(order.runtime) as worker:
+        outline = outline_plan(order.plan, order.workloads, worker, order.runtime, order.supplied)
+    return Survey(
+        setup=new_record(order.plan, outline, None).model_copy(update=_COORDINATOR_HAS),
+        shares=tuple(dict.fromkeys(share_of(case, job.shared_by) for case, _ in outline.cases)),
+        skipped=tuple(skip_findings(outline.skips)),
+    )
+
+
+def _measure(job: Job, uplink: _Uplink) -> None:
+    def keep_the_share(outline: Outline) -> None:
+        outline.cases = [each for each in outline.cases if share_of(each[0], job.shared_by) == job.share]
+
+    order = dataclasses.replace(job.unpacked(uplink, scored=True), check=keep_the_share)
+    with begun(order, uplink, job.earlier, uplink) as measure:
+        uplink.measuring = True
+        measure()
+
+
+def main() -> None:
+    uplink = _Uplink(take_stdout())
+    release, text = sys.stdin.buffer.readline(), sys.stdin.buffer.readline()
+    exit_with_parent()
+    # Asked to stop, it ends its workers and removes its temporary folders.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        # The host's ovbench may have been updated since it joined.
+        require_same_release(json.loads(release), own_release(), "the coordinator")
+        job = Job.model_validate_json(text)
+        if job.share is None:
+            uplink.end_with(result=_survey(job, uplink).model_dump(mode="json"))
+        else:
+            _measure(job, uplink)
+            uplink.end_with(result=None)
+    except Exception as error:
+        uplink.end_with(error=pack_error(error))
+
+
+if __name__ == "__main__":
+    with contextlib.suppress(KeyboardInterrupt):
+        main()

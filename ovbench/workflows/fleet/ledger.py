@@ -1,0 +1,185 @@
+"""The coordinator's book: what is to be measured, who has done what, and the one record made of it."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+
+from ovbench.schema.errors import InputError
+from ovbench.schema.finding import Finding
+from ovbench.schema.record import Assignment, Fleet, RunRecord, Status, Stored
+from ovbench.schema.trial import Trial
+from ovbench.store.writer import Writer, timestamp
+from ovbench.workflows.fleet.agent import Survey
+from ovbench.workflows.fleet.findings import by_hosts, unlike_hosts
+from ovbench.workflows.fleet.job import Job
+from ovbench.workflows.fleet.shares import EVERYTHING, group_of
+from ovbench.workflows.resume import check_same_setup, resumed
+from ovbench.workflows.rounds import first_schedule
+
+_FINISHED = ("complete", "failed")
+
+
+class Ledger:
+    """Nothing is written before a host has accepted the plan, so a refused one leaves no folder."""
+
+    def __init__(
+        self, job: Job, writer: Writer, earlier: Stored | None, command: Sequence[str] | None
+    ) -> None:
+        self._writer = writer
+        self._shared_by = job.shared_by
+        self._request = job.request
+        self._record = RunRecord(
+            started_at=timestamp(),
+            command=None if command is None else tuple(command),
+            plan=job.plan,
+            schedule=first_schedule(job.plan, 1),
+            workloads={each.id: each for each in job.workloads} if job.plan.speed else {},
+        )
+        self._work: dict[str, tuple[str, ...]] = {}
+        self._assignments: dict[tuple[str, str], Assignment] = {}
+        """By the host's name and the share."""
+        self._trials: dict[str, list[Trial]] = defaultdict(list)
+        self.skipped: dict[str, tuple[Finding, ...]] = {}
+        """Why a host has nothing to do."""
+        if earlier:
+            self._take_up(earlier)
+
+    @property
+    def started(self) -> bool:
+        return bool(self._assignments)
+
+    @property
+    def trial_count(self) -> int:
+        return sum(map(len, self._trials.values()))
+
+    @property
+    def share_count(self) -> int:
+        return sum(map(len, self._work.values()))
+
+    def expect(self, name: str) -> None:
+        """A host that is lost before it has told anything is still missed."""
+        if not self._shared_by and name not in self._work:
+            self._work[name] = (EVERYTHING,)
+            self._store()
+
+    def admit(self, name: str, survey: Survey) -> str:
+        """Returns its group."""
+        for (owner, _), assignment in self._assignments.items():
+            if owner == name:
+                check_same_setup(self._view(assignment), survey.setup)
+        group = group_of(survey.setup, self._shared_by)
+        self._work[group] = survey.shares
+        if not survey.shares:
+            self.skipped[name] = survey.skipped
+        self._store()
+        return group
+
+    def unfinished(self) -> list[tuple[str, str]]:
+        """Each is a group and a share."""
+        done = {(each.group, each.share) for each in self._assignments.values() if each.status in _FINISHED}
+        wanted = ((group, share) for group, shares in self._work.items() for share in shares)
+        return [each for each in wanted if each not in done]
+
+    def begun_by(self, group: str, share: str) -> set[str]:
+        return {
+            name for (name, own), each in self._assignments.items() if (each.group, own) == (group, share)
+        }
+
+    def earlier(self, name: str, share: str) -> Stored | None:
+        """What the host would find in a result folder of its own."""
+        assignment = self._assignments.get((name, share))
+        if assignment is None:
+            return None
+        trials = (trial for trial in self._trials[assignment.host_id] if trial.case_id in assignment.case_ids)
+        return Stored(self._view(assignment), tuple(trials))
+
+    def take_record(self, name: str, group: str, share: str, theirs: RunRecord) -> None:
+        (host_id,) = theirs.hosts
+        self._assignments[name, share] = Assignment(
+            host_id=host_id,
+            group=group,
+            share=share,
+            status=theirs.status,
+            schedule=theirs.schedule,
+            environment_ids=tuple(theirs.environments),
+            case_ids=tuple(theirs.cases),
+            findings=theirs.findings,
+        )
+        ours = self._record
+        tables = {
+            table: getattr(ours, table) | getattr(theirs, table)
+            for table in ("hosts", "environments", "cases", "exams")
+        }
+        added = (each for each in theirs.model_findings if each not in ours.model_findings)
+        self._record = ours.model_copy(update={**tables, "model_findings": (*ours.model_findings, *added)})
+        self._store()
+
+    def take_trial(self, trial: Trial) -> None:
+        self._writer.append(trial)
+        self._trials[trial.host_id].append(trial)
+
+    def close(self, troubles: Collection[Finding], *, hosts_missing: bool) -> None:
+        failed = any(each.status == "failed" for each in self._assignments.values())
+        failed |= any(trouble.severity == "error" for trouble in troubles)
+        status: Status = "interrupted" if hosts_missing else "failed" if failed else "complete"
+        self._record = self._record.model_copy(update={"status": status, "finished_at": timestamp()})
+        self._store(troubles)
+
+    def _take_up(self, earlier: Stored) -> None:
+        stored, now = earlier.record, self._record
+        if not stored.fleet:
+            raise InputError("that run was not made by a fleet.", "Resume it without --scheduler.")
+        if stored.fleet.request != self._request:
+            raise InputError(
+                "that run has other settings or another --share, or a model's files have changed.",
+                "Give the same command as before, or another --out.",
+            )
+        self._record, self._work = stored, dict(stored.fleet.work)
+        for assignment in stored.fleet.assignments:
+            before = self._view(assignment).model_copy(update={"cases": {}})
+            # Only scoring has no rounds to add.
+            schedule = resumed(before, now).schedule if now.workloads else before.schedule
+            status = assignment.status if schedule == before.schedule else "running"
+            name = stored.hosts[assignment.host_id].name
+            self._assignments[name, assignment.share] = assignment.model_copy(
+                update={"schedule": schedule, "status": status}
+            )
+        for trial in earlier.trials:
+            self._trials[trial.host_id].append(trial)
+        self._record = stored.model_copy(update={"plan": now.plan, "status": "running", "finished_at": None})
+
+    def _view(self, assignment: Assignment) -> RunRecord:
+        record = self._record
+        return record.model_copy(
+            update={
+                "fleet": None,
+                "schedule": assignment.schedule,
+                "hosts": {assignment.host_id: record.hosts[assignment.host_id]},
+                "environments": {key: record.environments[key] for key in assignment.environment_ids},
+                "cases": {key: record.cases[key] for key in assignment.case_ids},
+                "findings": assignment.findings,
+            }
+        )
+
+    def _store(self, troubles: Collection[Finding] = ()) -> None:
+        if not self.started:
+            return
+        record = self._record
+        # By the plan and the hosts' names, not by who was first, since the first case is the baseline.
+        places = {share: place for shares in self._work.values() for place, share in enumerate(shares)}
+        ordered = sorted(self._assignments.items(), key=lambda item: (places.get(item[0][1], 0), item[0][0]))
+        assignments = tuple(each for _, each in ordered)
+        told = [*((name, each.findings) for (name, _), each in ordered), *self.skipped.items()]
+        changes = {
+            "fleet": Fleet(
+                request=self._request, shared_by=self._shared_by, work=self._work, assignments=assignments
+            ),
+            "hosts": {each.host_id: record.hosts[each.host_id] for each in assignments},
+            "cases": {key: record.cases[key] for each in assignments for key in each.case_ids},
+            # Of the host that is farthest from the precision that was asked for.
+            "schedule": min(
+                (each.schedule for each in assignments),
+                key=lambda schedule: (schedule.rounds or 0) - (schedule.rounds_needed or 0),
+            ),
+            "findings": (*troubles, *by_hosts(told), *unlike_hosts(record, assignments)),
+        }
+        self._writer.start(record.model_copy(update=changes))
