@@ -105,6 +105,7 @@ class ScriptedBackend:
 
     def generate(self, workload, prepared, sink=None):
         self._misbehave(warming_up=workload.max_new_tokens <= 4)
+        time.sleep(self.case.properties.get("PAUSE_S", 0))
         ids = self._tokens(workload)
         if sink and "escape" in self.words:
             sink("\x1b]0;title\x07\r\x9b2J")

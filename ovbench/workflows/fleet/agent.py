@@ -30,7 +30,7 @@ from ovbench.workflows.run import begun, new_record
 # Dask passes a message on within a few milliseconds. That must be over before the next trial is timed.
 _SETTLE_S = 0.02
 _STATUS_INTERVAL_S = 1.0
-_COORDINATOR_HAS = {"plan": None, "workloads": {}}
+_COORDINATOR_HAS: dict[str, Any] = {"plan": None, "workloads": {}}
 
 
 class Survey(Frozen):

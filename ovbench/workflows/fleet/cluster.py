@@ -21,7 +21,14 @@ from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import excerpt, printable
-from ovbench.workflows.fleet.endpoint import AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE, LOOPBACK, Endpoint
+from ovbench.workflows.fleet.endpoint import (
+    AUTHORITY_FILE,
+    CERTIFICATE_FILE,
+    KEY_FILE,
+    LOOPBACK,
+    Endpoint,
+    is_loopback,
+)
 from ovbench.workflows.fleet.release import own_release, require_same_release
 
 CONNECT_TIMEOUT_S = 10
@@ -156,7 +163,7 @@ async def hosting(endpoint: Endpoint, name: str) -> AsyncIterator[Worker]:
         endpoint.address,
         name=name,
         # Only on the interface that leads to the scheduler.
-        host=get_ip(endpoint.host),
+        host=endpoint.host if is_loopback(endpoint.host) else get_ip(endpoint.host),
         protocol=endpoint.scheme,
         security=_security(endpoint),
         # One thread is one measurement at a time, whoever asks.

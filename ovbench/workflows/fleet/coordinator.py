@@ -52,7 +52,7 @@ def execute_on_fleet(
         try:
             asyncio.run(_Coordinator(job, parcels, ledger, spread, progress).run(endpoint))
         except BaseException:
-            if ledger.started:
+            if ledger.started and writer.record.status == "running":
                 with marking_interruption(writer, resumable=True):
                     raise
             raise
@@ -227,8 +227,10 @@ class _Coordinator:
             for finding in by_hosts(ledger.skipped.items()):
                 raise InputError(f"no host can run a case. {finding.message}", finding.remedy)
             raise OvbenchError("every host left before it had measured anything.", "Join them again.")
+        left = {None, *(share for _, share in ledger.unfinished())}
         failed = [
-            (name, [host_failed(share or EVERYTHING, error)]) for (name, share), error in self._errors.items()
+            (name, [host_failed(share or EVERYTHING, error, missed=share in left)])
+            for (name, share), error in self._errors.items()
         ]
         troubles = list(by_hosts(failed))
         gone = self._lost - {member.name for member in self._hosts}

@@ -48,7 +48,7 @@ def parse_endpoint(typed: str, *, tls: Path | None = None, insecure: bool = Fals
         raise InputError(f"{excerpt(typed)} needs certificates.", f"Add --tls DIR. {_MAKE_CERTIFICATES}")
     if scheme == "tcp" and tls:
         raise InputError(f"{excerpt(typed)} is an address without TLS.", "Leave out tcp://, or --tls.")
-    if not (_is_loopback(host) or tls or insecure):
+    if not (is_loopback(host) or tls or insecure):
         raise InputError(
             f"{excerpt(host)} is not a loopback address, and a Dask cluster runs whatever it is sent.",
             f"Add --tls DIR. {_MAKE_CERTIFICATES}\nOr add --insecure, if all who can reach it may run "
@@ -78,7 +78,7 @@ def _split(typed: str) -> tuple[str, str, int]:
     )
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     """A name is never taken for one, since what it stands for can change after the check."""
     try:
         return ipaddress.ip_address(host).is_loopback

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from ovbench.analysis.traits import case_traits
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.finding import Finding
-from ovbench.schema.record import Assignment, RunRecord
+from ovbench.schema.record import Assignment, CaseFinding, RunRecord
 
 _NAMED_HOSTS = 5
 
@@ -25,12 +25,23 @@ def by_hosts(told: Iterable[tuple[str, Sequence[Finding]]]) -> Iterator[Finding]
         yield finding.model_copy(update={"message": message, "evidence": evidence})
 
 
-def host_failed(share: str, error: OvbenchError) -> Finding:
+def once_each(about_models: Iterable[CaseFinding]) -> tuple[CaseFinding, ...]:
+    """Hosts find the same in one model, but may run different cases of it."""
+    merged: dict[str, CaseFinding] = {}
+    for each in about_models:
+        key = each.finding.model_dump_json()
+        case_ids = dict.fromkeys((*merged.get(key, each).case_ids, *each.case_ids))
+        merged[key] = CaseFinding(finding=each.finding, case_ids=tuple(case_ids))
+    return tuple(merged.values())
+
+
+def host_failed(share: str, error: OvbenchError, *, missed: bool) -> Finding:
+    """Without `missed`, an identical host took over."""
     return Finding(
         code="host-failed",
-        severity="error",
+        severity="error" if missed else "warning",
         message=f"{f'The cases with {share} were' if share else 'The plan was'} not measured: {error.cause}",
-        remedy=f"{error.fix} Then give the same command with --resume.".strip(),
+        remedy=f"{error.fix} Then give the same command with --resume.".strip() if missed else error.fix,
     )
 
 

@@ -9,7 +9,7 @@ from ovbench.schema.record import Assignment, Fleet, RunRecord, Status, Stored
 from ovbench.schema.trial import Trial
 from ovbench.store.writer import Writer, timestamp
 from ovbench.workflows.fleet.agent import Survey
-from ovbench.workflows.fleet.findings import by_hosts, unlike_hosts
+from ovbench.workflows.fleet.findings import by_hosts, once_each, unlike_hosts
 from ovbench.workflows.fleet.job import Job
 from ovbench.workflows.fleet.shares import EVERYTHING, group_of
 from ovbench.workflows.resume import check_same_setup, resumed
@@ -109,8 +109,8 @@ class Ledger:
             table: getattr(ours, table) | getattr(theirs, table)
             for table in ("hosts", "environments", "cases", "exams")
         }
-        added = (each for each in theirs.model_findings if each not in ours.model_findings)
-        self._record = ours.model_copy(update={**tables, "model_findings": (*ours.model_findings, *added)})
+        about_models = once_each([*ours.model_findings, *theirs.model_findings])
+        self._record = ours.model_copy(update={**tables, "model_findings": about_models})
         self._store()
 
     def take_trial(self, trial: Trial) -> None:

@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from distributed import Client
+from distributed import Client, Future
 
 from ovbench.models.disk import size_text
 from ovbench.schema.errors import OvbenchError
@@ -34,7 +34,6 @@ class Link:
         self._release = json.dumps(release)
         self._topic = f"ovbench-{uuid.uuid4().hex}"
         self._inboxes: dict[str, asyncio.Queue[str]] = {}
-        client.subscribe_topic(self._topic, self._sort)
 
     async def carry_out(self, member: Member, job: Job, listener: Listener) -> Any:
         text = job.model_copy(update={"host_name": member.name}).model_dump_json()
@@ -66,6 +65,8 @@ class Link:
     ) -> Any:
         key = f"ovbench-{uuid.uuid4().hex}"
         inbox = self._inboxes[key] = asyncio.Queue()
+        # Each time, since the client reconnects by itself to a scheduler that was started again.
+        self._client.subscribe_topic(self._topic, self._sort)
         future = self._client.submit(
             tasks.perform, self._topic, action, *arguments, key=key, resources={member.ticket: 1}
         )
@@ -75,8 +76,7 @@ class Link:
                     async with asyncio.timeout(1):
                         line = await inbox.get()
                 except TimeoutError:
-                    if future.status == "error":
-                        raise HostError(OvbenchError(f"Dask failed: {await future.exception()}")) from None
+                    await _require_alive(future)
                     continue
                 ((kind, content),) = json.loads(line).items()
                 if kind == "result":
@@ -93,6 +93,13 @@ class Link:
         key, line = event[1]
         if key in self._inboxes:
             self._inboxes[key].put_nowait(line)
+
+
+async def _require_alive(future: Future) -> None:
+    if future.status == "cancelled":
+        raise OvbenchError("the connection to the scheduler broke.", "Check that it and the hosts still run.")
+    if future.status == "error":
+        raise HostError(OvbenchError(f"Dask failed: {await future.exception()}"))
 
 
 def _read(parcel: Parcel, name: str, offset: int) -> bytes:
