@@ -1,9 +1,14 @@
-"""Is the client's clock true? `python -m benchmarks.servers [TRIALS]`, against a scripted server."""
+"""Is the client's clock true? `python -m benchmarks.servers [TRIALS]`, against a scripted server.
 
+The server is never early, and its own timer is up to 1 ms late. That counts against us.
+"""
+
+import contextlib
 import statistics
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.common import judged
@@ -14,18 +19,27 @@ TTFT_MS, GAP_MS = 50.0, 10.0
 DIALECTS = ("llama-server", "vllm", "model-server", "plain")
 
 
-def measured(dialect: str, trials: int) -> dict[str, float]:
-    command = [sys.executable, "-m", "tests.servers.scripted", "--dialect", dialect]
-    command += ["--ttft-ms", str(TTFT_MS), "--gap-ms", str(GAP_MS), "--answer", " word" * 32]
+def pinned(command: Sequence[object], core: int | None) -> list[str]:
+    return [*([] if core is None else ["taskset", "-c", str(core)]), *map(str, command)]
+
+
+@contextlib.contextmanager
+def scripted_server(dialect: str, gap_ms: float, core: int | None = None) -> Iterator[str]:
+    """Yields its address. In a process of its own, so that it shares no interpreter lock with us."""
+    options = ["--dialect", dialect, "--ttft-ms", TTFT_MS, "--gap-ms", gap_ms, "--answer", " word" * 32]
+    command = pinned([sys.executable, "-m", "tests.servers.scripted", *options], core)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
-            values = {"models": server.stdout.readline().strip(), "prompt": "Go on.", "input_tokens": 512}
-            plan = parse_plan({**values, "mode": "eos", "repeats": trials})
-            with tempfile.TemporaryDirectory() as folder:
-                rows = execute(plan, out=Path(folder)).rows
+            yield server.stdout.readline().strip()
         finally:
             server.kill()
+
+
+def measured(dialect: str, trials: int) -> dict[str, float]:
+    with scripted_server(dialect, GAP_MS) as url, tempfile.TemporaryDirectory() as folder:
+        values = {"models": url, "prompt": "Go on.", "input_tokens": 512, "mode": "eos", "repeats": trials}
+        rows = execute(parse_plan(values), out=Path(folder)).rows
     return {key: statistics.mean(row[key] for row in rows) for key in ("ttft_ms", "tpot_ms")}
 
 

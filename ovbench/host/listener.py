@@ -21,3 +21,8 @@ def cpu_s(processes: list[psutil.Process]) -> float | None:
         return sum(sum(process.cpu_times()[:2]) for process in processes) if processes else None
     except psutil.Error:
         return None
+
+
+def cpu_s_since(processes: list[psutil.Process], before_s: float | None) -> float | None:
+    after_s = cpu_s(processes)
+    return None if before_s is None or after_s is None else round(after_s - before_s, 4)

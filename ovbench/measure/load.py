@@ -85,6 +85,8 @@ class LoadGenerator:
             clock=gauges.clock,
             kv_cache_use=tuple((self._since_start_ms(at), round(use, 4)) for at, use in gauges.kv_cache_use),
             client_lags_ms=tuple(map(_ms, gauges.client_lags_s)),
+            length_forced_by=gauges.forcing if self._mix[0][0].mode == "fixed" else None,
+            server_cpu_s=gauges.server_cpu_s,
         )
 
     def _now_s(self) -> float:

@@ -47,7 +47,8 @@ def load_tables(analysed: Analysed) -> list[Table]:
         )
         for percent in (50, 99)
     ]
-    return [_table([*lead, *served], rows), _table([*lead, *waits], rows)]
+    answered = any(row["completed"] for row in rows)
+    return [_table([*lead, *served], rows), *([_table([*lead, *waits], rows)] if answered else [])]
 
 
 def load_legend(analysed: Analysed) -> str:

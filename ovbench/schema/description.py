@@ -7,6 +7,8 @@ from ovbench.schema.case import Scalar
 from ovbench.schema.model import ModelInfo
 
 ServerKind = Literal["llama-server", "vllm", "model-server", "plain"]
+Forcing = Literal["ignore_eos", "masked_eos", "none"]
+"""How fixed mode gets its length: by running past end tokens, by forbidding them, or not at all."""
 
 
 class Served(Frozen):

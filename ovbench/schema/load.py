@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.case import Workload
-from ovbench.schema.description import Description
+from ovbench.schema.description import Description, Forcing
 
 if TYPE_CHECKING:
     from ovbench.schema.backend import Prepared
@@ -95,6 +95,9 @@ class LoadTest(Frozen):
     """Pairs of a time and the share of the cache that was in use up to it."""
     client_lags_ms: tuple[float, ...] = ()
     """Samples of how long the load generator itself kept a token or a request waiting."""
+    length_forced_by: Forcing | None = None
+    server_cpu_s: float | None = None
+    """What a server on this machine used meanwhile, where its processes can be seen."""
 
 
 @dataclass(eq=False)
@@ -130,6 +133,8 @@ class Gauges:
     clock: Literal["runtime", "client"]
     kv_cache_use: list[tuple[float, float]] = field(default_factory=list)
     client_lags_s: list[float] = field(default_factory=list)
+    forcing: Forcing = "ignore_eos"
+    server_cpu_s: float | None = None
 
 
 class Submitter(Protocol):

@@ -5,14 +5,12 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ovbench.schema.base import Frozen
-from ovbench.schema.description import Description
+from ovbench.schema.description import Description, Forcing
 from ovbench.schema.imported import Imported
 from ovbench.schema.load import LoadTest
 from ovbench.schema.quality import Score
 
 Phase = Literal["warm-up", "measured"]
-Forcing = Literal["ignore_eos", "masked_eos", "none"]
-"""How fixed mode gets its length: by running past end tokens, by forbidding them, or not at all."""
 
 
 class Output(Frozen):

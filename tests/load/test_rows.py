@@ -107,6 +107,7 @@ def test_the_mean_use_of_the_cache_leaves_out_no_idle_time():
 
 BUSY = {"contention": Contention(wall_s=1, own_cpu_s=0.97, other_cpu_s=0)}
 CROWDED = {"contention": Contention(wall_s=1, own_cpu_s=2, other_cpu_s=2)}
+SHARED = {"contention": Contention(wall_s=1, own_cpu_s=0.1, other_cpu_s=3)}
 SERVER = Case(label="s", model=ModelInfo(source="http://127.0.0.1:1", name="s", format="server"))
 
 
@@ -121,11 +122,9 @@ SERVER = Case(label="s", model=ModelInfo(source="http://127.0.0.1:1", name="s", 
         (request(sent_ms=50), {"clock": "runtime"}, []),
         (request(), {"of": SERVER, "trial": BUSY}, ["client-behind"]),
         (request(), {"trial": CROWDED}, ["noisy-machine"]),
-        (
-            request(),
-            {"of": SERVER, "trial": {"contention": Contention(wall_s=1, own_cpu_s=0.1, other_cpu_s=3)}},
-            [],
-        ),
+        (request(), {"of": SERVER, "trial": SHARED}, []),
+        (request(), {"of": SERVER, "trial": SHARED, "server_cpu_s": 2.95}, []),
+        (request(), {"of": SERVER, "trial": SHARED, "server_cpu_s": 1}, ["noisy-machine"]),
         (request(cache=None), {}, ["prefix-cache-unknown"]),
         (request(counts_estimated=True), {}, ["estimated-tokens"]),
         (request(), {"kv_cache_use": [(1, 1.0)]}, ["kv-cache-full"]),

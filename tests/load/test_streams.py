@@ -15,6 +15,7 @@ from ovbench.schema.backend import Prepared
 from ovbench.schema.load import Flight, Load
 from ovbench.schema.prompt import Message
 from tests.builders import workload
+from tests.commands import stored_trials
 from tests.gguf_files import cached_gguf
 from tests.servers.llama import llama_server
 from tests.servers.scripted import WORDS, Script, serving
@@ -138,14 +139,36 @@ def test_vllm_tells_its_cache_use(monkeypatch):
 
 
 def test_a_real_llama_server_under_load(tiny_hf, tmp_path, capsys):
-    words = "--rate 20 --requests 8 --input-tokens 48 --max-new-tokens 6 --json"
-    with llama_server(cached_gguf(tiny_hf, "tiny"), "-np", 4) as url:
+    words = "--concurrency 2,3 --requests 6 --input-tokens 48 --max-new-tokens 6 --json"
+    with llama_server(cached_gguf(tiny_hf, "tiny"), "-np", 2) as url:
         main(["load", f"llama={url}", *words.split(), "--out", str(tmp_path / "out")])
-    (row,) = json.loads(capsys.readouterr().out)["rows"]
-    assert (counts(row), row["input_tokens"], row["output_tokens"]) == ((8, 0, 0), 48, 6)
-    assert (row["server"], row["cache"], row["clock"], row["peak_rss_mb"]) == (
-        "llama-server",
-        "cold",
-        "client",
-        None,
+    printed = json.loads(capsys.readouterr().out)
+    expected = {"completed": 6, "input_tokens": 48, "output_tokens": 6, "cache": "cold", "peak_rss_mb": None}
+    expected |= {"server": "llama-server", "clock": "client", "length_forced_by": "masked_eos"}
+    assert [{key: row[key] for key in expected} for row in printed["rows"]] == [expected] * 2
+    (queued,) = [each for each in printed["findings"] if each["code"] == "server-slots-full"]
+    assert queued["rows"] == [printed["rows"][1]["id"]]
+    assert stored_trials(tmp_path / "out")[-1]["payload"]["server_cpu_s"] >= 0
+
+
+def test_the_command_fails_with_the_servers_words_and_shows_the_key_nowhere(tmp_path, monkeypatch, capfd):
+    key, out = "sesame/opens-it", tmp_path / "out"
+    with (
+        serving(Script(key=key, fault="error", fault_from=3)) as breaking,
+        serving(Script(key="x")) as locked,
+    ):
+        for server in (breaking, locked):
+            monkeypatch.setenv(f"OVBENCH_API_KEY_127_0_0_1_{server.url.rpartition(':')[2]}", key)
+        words = "-p Hi --concurrency 1 --requests 3 --max-new-tokens 4"
+        code = main(["load", breaking.url, locked.url, *words.split(), "--out", str(out), "--json"])
+    shown = capfd.readouterr()
+    printed = json.loads(shown.out)
+    assert (code, [(*counts(row), row["failed_trials"]) for row in printed["rows"]]) == (
+        1,
+        [(1, 2, 0, 0), (0, 0, 0, 1)],
     )
+    said = {each["code"]: each["message"] for each in printed["findings"]}
+    assert f"{WORDS} for ***" in said["requests-failed"]
+    assert '401: "incorrect API key: Bearer ***"' in said["case-failed"]
+    stored = b"".join(file.read_bytes() for file in out.rglob("*") if file.is_file())
+    assert b"opens-it" not in stored + (shown.out + shown.err).encode()

@@ -4,6 +4,8 @@ import contextlib
 import socket
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from pathlib import Path
 
 import httpx
 
@@ -17,7 +19,7 @@ def free_port():
 
 
 @contextlib.contextmanager
-def llama_server(gguf, *options):
+def llama_server(gguf: Path, *options: object) -> Iterator[str]:
     """Yields its address. Later options win over the ones here."""
     port = free_port()
     url = f"http://127.0.0.1:{port}"

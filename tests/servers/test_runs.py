@@ -1,12 +1,15 @@
 """Servers in whole runs: rows, findings and failed trials."""
 
 import contextlib
+import json
+import math
 import subprocess
 import sys
 
 import pytest
 
 from ovbench.analysis.noise import beside_a_server, disturbances
+from ovbench.cli.main import main
 from ovbench.report.results import read_results
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
@@ -101,16 +104,34 @@ def test_faults_are_failed_trials_and_the_key_is_stored_nowhere(tmp_path, monkey
             monkeypatch.setenv(f"OVBENCH_API_KEY_127_0_0_1_{server.url.rpartition(':')[2]}", KEY)
         models = {"breaking": breaking.url, "stalling": stalling.url, "locked": locked.url}
         models["gone"] = f"http://127.0.0.1:{free_port()}"
-        results = run(tmp_path, [f"{label}={url}" for label, url in models.items()], mode="eos", timeout=2)
+        results = run(tmp_path, [f"{label}={url}" for label, url in models.items()], mode="eos", timeout=5)
     results.write_report()
     counts = {row["label"]: (row["trials"], row["failed_trials"]) for row in results.rows}
     assert counts == {"breaking": (1, 1), "stalling": (1, 1), "locked": (0, 2), "gone": (0, 2)}
     assert [row["ttft_ms"] is None for row in results.rows] == [False, False, True, True]
     message = about(results, "case-failed")[1]
-    for words in (f"{WORDS} for ***", "no answer within 2 s", '401: "incorrect API key', "no connection to"):
+    for words in (f"{WORDS} for ***", "no answer within 5 s", '401: "incorrect API key', "no connection to"):
         assert words in message
     assert (results.ok, len(breaking.generations)) == (False, 3)
     assert not any(KEY.encode() in file.read_bytes() for file in results.folder.rglob("*") if file.is_file())
+
+
+def test_scores_alone_carry_no_finding_about_speed(tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text("a bb ccc " * 10, encoding="utf-8")
+    # With speed, this server gets warnings about its cache and its counts.
+    with serving(Script("model-server", usage=False)) as server:
+        code = main(["quality", server.url, "--text", str(text), "--out", str(tmp_path / "out"), "--json"])
+    printed = json.loads(capsys.readouterr().out)
+    assert (code, [each["code"] for each in printed["findings"]]) == (0, ["short-text"])
+    assert printed["rows"][0]["perplexity"] == pytest.approx(math.exp(0.3), rel=0.02)
+    assert server.generations == []
+
+
+def test_a_server_without_log_probabilities_is_not_scored(tmp_path, capsys):
+    with serving(Script(echo=False)) as server:
+        assert main(["quality", server.url, "--out", str(tmp_path / "out")]) == 2
+    assert "gives no log-probabilities" in capsys.readouterr().err
+    assert not (tmp_path / "out").exists()
 
 
 def test_load_time_axes_are_for_the_local_model(scripted_runtime, scripted_ir):

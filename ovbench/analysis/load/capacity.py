@@ -1,5 +1,6 @@
 """Where a curve meets its limits: the rate, the KV cache and the SLO."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from ovbench.analysis.load.curve import Curve, naming
@@ -30,10 +31,27 @@ def _full_cache(curve: Curve) -> Iterator[Finding]:
             f"The KV cache filled up at {naming(hit)}. Requests then wait, or are put back and computed "
             "again."
         )
-        remedy = "To measure without that limit, raise --kv-cache-tokens."
+        remedy = "To measure without that limit, " + (
+            "give the server a larger cache." if curve.is_served else "raise --kv-cache-tokens."
+        )
         yield curve.about(
             hit, "kv-cache-full", "warning", message, remedy, kv_cache_tokens=hit[0]["kv_cache_tokens"]
         )
+
+
+def _full_slots(curve: Curve) -> Iterator[Finding]:
+    if hit := [
+        row
+        for row in curve.rows
+        if row["completed"]
+        and (row["concurrency"] or row["mean_in_flight"]) > (row["server_slots"] or math.inf)
+    ]:
+        slots = hit[0]["server_slots"]
+        message = (
+            f"The server answers {slots} at a time, so at {naming(hit)} TTFT is partly a wait for a slot."
+        )
+        remedy = "To batch more, start it with a higher --parallel, and a --ctx-size for all of them."
+        yield curve.about(hit, "server-slots-full", "info", message, remedy, server_slots=slots)
 
 
 def _capacity(curve: Curve) -> Iterator[Finding]:
@@ -66,4 +84,4 @@ def _capacity(curve: Curve) -> Iterator[Finding]:
     yield curve.about([best], "slo-capacity", "info", message, remedy, **evidence)
 
 
-LIMITS = (_overloaded, _full_cache, _capacity)
+LIMITS = (_overloaded, _full_cache, _full_slots, _capacity)

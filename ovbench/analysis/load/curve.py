@@ -13,6 +13,7 @@ class Curve:
     def __init__(self, rows: Sequence[LoadRow], levels: Mapping[str, Level], name: str) -> None:
         self.rows = rows
         self.case = levels[rows[0]["id"]].case
+        self.is_served = levels[rows[0]["id"]].is_served
         self._levels = levels
         self._prefix = f"{name}: " if name else ""
 

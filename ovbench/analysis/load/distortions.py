@@ -6,8 +6,10 @@ from typing import Any
 from ovbench.analysis.load.curve import Curve, naming
 from ovbench.analysis.load.rows import LoadRow
 from ovbench.analysis.noise import beside_a_server, disturbances, told
+from ovbench.analysis.servers import how_to_stop_caching
 from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Finding
+from ovbench.schema.load import LoadTest
 
 SLOW_CONNECT_MS = 500.0
 BUSY_CLIENT = 0.9
@@ -57,8 +59,10 @@ def _noisy_machine(curve: Curve) -> Iterator[Finding]:
         level = curve.level(row)
         if level.is_served and not parse_address(level.case.model.source).is_loopback:
             return
-        for reading in filter(None, (trial.contention for trial in level.trials)):
-            ours = beside_a_server(reading, None) if level.is_served else reading
+        for trial in level.trials:
+            if not (ours := trial.contention) or not isinstance(trial.payload, LoadTest):
+                continue
+            ours = beside_a_server(ours, trial.payload.server_cpu_s) if level.is_served else ours
             for kind, value in disturbances([ours], level.host.logical_cores or 1).items():
                 worst[kind], hit[row["id"]] = max(value, worst.get(kind, 0)), row
     if rows := list(hit.values()):
@@ -126,7 +130,7 @@ def _unknown_cache(curve: Curve) -> Iterator[Finding]:
             "This server has no way to turn its prompt cache off for a request, and does not report hits. "
             "The prompts repeat, so if it has such a cache, TTFT is far too low and throughput too high."
         )
-        remedy = "Turn its prompt cache off. If you have done so, the figures hold."
+        remedy = f"{how_to_stop_caching(hit[0]['server'])} If you have done so, the figures hold."
         yield curve.about(hit, "prefix-cache-unknown", "warning", message, remedy)
 
 

@@ -22,7 +22,7 @@ def _lost_levels(curve: Curve) -> Iterator[Finding]:
         "crash": "Check that memory did not run out; --kv-cache-tokens makes the cache smaller.",
         "error": "Change what the message names.",
     }
-    remedies |= SERVER_REMEDIES if curve.level(curve.rows[0]).is_served else {}
+    remedies |= SERVER_REMEDIES if curve.is_served else {}
     hit: dict[Failure, dict[str, LoadRow]] = {}
     for row in curve.rows:
         for trial in curve.level(row).trials:
@@ -36,13 +36,11 @@ def _lost_levels(curve: Curve) -> Iterator[Finding]:
 
 
 def _unanswered(curve: Curve) -> Iterator[Finding]:
+    room = "the server's own limit" if curve.is_served else "--kv-cache-tokens"
+    room += " or --max-in-flight" if curve.rows[0]["rate"] else ""
     kinds: list[tuple[str, tuple[str, ...], str]] = [
         ("failed", ("failed", "timeout"), "Change what the message names; for a timeout, raise --timeout."),
-        (
-            "dropped",
-            ("dropped",),
-            "Lower the load, or make room: --kv-cache-tokens, --max-in-flight or the server's own limit.",
-        ),
+        ("dropped", ("dropped",), f"Lower the load, or raise {room}."),
     ]
     for key, outcomes, remedy in kinds:
         if not (hit := [row for row in curve.rows if row[key]]):

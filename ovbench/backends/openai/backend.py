@@ -14,7 +14,7 @@ from ovbench.backends.openai.scoring import EchoScorer, ForcingScorer
 from ovbench.backends.openai.server import Server
 from ovbench.backends.openai.sizing import characters_for, filler
 from ovbench.backends.openai.stream import Reply
-from ovbench.host.listener import cpu_s, processes_behind
+from ovbench.host.listener import cpu_s, cpu_s_since
 from ovbench.schema.backend import Demand, Prepared, TextSink
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.description import Description
@@ -78,9 +78,7 @@ class ServerBackend:
 
     def load(self, demand: Demand) -> None:
         self._keeps_cache = self._case.prefix_cache or demand.keep_history
-        address = self._server.connection.address
-        if address.is_loopback:
-            self._processes = processes_behind(address.port or {"http": 80, "https": 443}[address.scheme])
+        self._processes = self._server.processes()
 
     def forget(self) -> None:
         self._salt, self._salt_is_used = new_salt(), False
@@ -94,9 +92,9 @@ class ServerBackend:
         self._salt_is_used = True
         before_s = cpu_s(self._processes)
         generation = self._send(request, sink)
-        if before_s is None or (after_s := cpu_s(self._processes)) is None or not generation.exchange:
-            return generation
-        exchange = generation.exchange.model_copy(update={"server_cpu_s": round(after_s - before_s, 4)})
+        assert generation.exchange
+        used_s = cpu_s_since(self._processes, before_s)
+        exchange = generation.exchange.model_copy(update={"server_cpu_s": used_s})
         return generation.model_copy(update={"exchange": exchange})
 
     def scorer(self) -> Scorer:

@@ -17,9 +17,10 @@ import aiohttp
 import httpx
 
 from ovbench.backends.openai.connection import ERROR_BYTES, ServerError
-from ovbench.backends.openai.requests import Request, new_salt
+from ovbench.backends.openai.requests import FORCING, Request, new_salt
 from ovbench.backends.openai.server import Server
 from ovbench.backends.openai.stream import Reply
+from ovbench.host.listener import cpu_s, cpu_s_since
 from ovbench.schema.address import Address
 from ovbench.schema.description import Description
 from ovbench.schema.load import Flight, Gauges, Outcome
@@ -51,12 +52,15 @@ class ServerSubmitter:
         self._watchers: list[asyncio.Task[None]] = []
         self._ended: list[Flight] = []
         self._gauges = Gauges("client")
+        self._processes = server.processes()
+        self._server_cpu_s: float | None = None
 
     def describe(self) -> Description:
         return self._server.description.model_copy(update={"prefix_cache": self._salt is not None})
 
     def submit(self, flight: Flight) -> None:
         if not self._watchers:
+            self._server_cpu_s = cpu_s(self._processes)
             self._watchers.append(self._loop.create_task(self._watch_own_lag()))
             if self._server.served.kind == "vllm":
                 self._watchers.append(self._loop.create_task(self._watch_kv_cache()))
@@ -76,6 +80,8 @@ class ServerSubmitter:
         self._streams.pop(flight).cancel()
 
     def settle(self, flights: list[Flight]) -> Gauges:
+        self._gauges.forcing = FORCING[self._server.served.kind]
+        self._gauges.server_cpu_s = cpu_s_since(self._processes, self._server_cpu_s)
         for watcher in self._watchers:
             watcher.cancel()
         # Cancelled streams have yet to hang up, or the server would go on working for them.

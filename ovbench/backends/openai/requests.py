@@ -7,9 +7,8 @@ from typing import Literal
 
 from ovbench.schema.backend import Prepared
 from ovbench.schema.case import Sampling, Workload
-from ovbench.schema.description import Served, ServerKind
+from ovbench.schema.description import Forcing, Served, ServerKind
 from ovbench.schema.errors import InputError
-from ovbench.schema.trial import Forcing
 
 Body = dict[str, object]
 

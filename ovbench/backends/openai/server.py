@@ -6,11 +6,14 @@ from http import HTTPStatus
 from typing import TypeVar
 from urllib.parse import urlencode
 
+import psutil
+
 from ovbench.backends.openai.connection import Connection, ServerError
 from ovbench.backends.openai.discovery import discover
 from ovbench.backends.openai.prompting import LlamaPrompter, ServerPrompter, VllmPrompter
 from ovbench.backends.openai.requests import FORCING, Request, cache_fields, new_salt, request_body
 from ovbench.backends.openai.wire import ModelFacts, Props, Version
+from ovbench.host.listener import processes_behind
 from ovbench.schema.address import parse_address
 from ovbench.schema.backend import Prepared
 from ovbench.schema.base import content_id
@@ -78,6 +81,12 @@ class Server:
                 for token in self.prompter.stop_ids(workload, self.served.model.vocab_size)
             }
         return self._stop_tokens.get(workload.stop_tokens, {})
+
+    def processes(self) -> list[psutil.Process]:
+        """Empty unless it runs on this machine."""
+        address = self.connection.address
+        port = address.port or {"http": 80, "https": 443}[address.scheme]
+        return processes_behind(port) if address.is_loopback else []
 
     def _prompter(self) -> ServerPrompter | None:
         if not (kind := _PROMPTERS.get(self.found.kind)):
