@@ -39,7 +39,7 @@ def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME) -> int:
             plan,
             out=flags.out,
             resume=flags.resume,
-            command=command_line.get(),
+            command=command_line.get(None),
             progress=progress,
             runtime=runtime,
         )
