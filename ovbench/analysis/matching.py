@@ -70,7 +70,7 @@ def matches_within(run: Analysed, baseline: str | None) -> list[Match]:
             "this result has only one case, so there is nothing to compare it with.",
             "Give a second result: ovbench compare A B",
         )
-    chosen = _baselines(sides, baseline)
+    chosen = (baseline is None and _fleet_baselines(run, sides)) or _baselines(sides, baseline)
     return [
         Match(_most_alike(side, chosen), side) for side in sides if not any(side is one for one in chosen)
     ]
@@ -105,6 +105,23 @@ def sides_of(run: Analysed) -> list[Side]:
         Side(rows[0]["case"], run.part_of(rows[0].values), rows)
         for rows in group_rows(run.rows, "host", "case")
     ]
+
+
+def _fleet_baselines(run: Analysed, sides: Sequence[Side]) -> list[Side]:
+    """Hosts are set against the first host. Where they shared the cases, each share has its own baseline."""
+    fleet = run.record.fleet
+    if fleet is None:
+        return []
+    if fleet.shared_by:
+        share_of = {(each.host_id, key): each for each in fleet.assignments for key in each.case_ids}
+        firsts: dict[tuple[str, str], Side] = {}
+        for side in sides:
+            assignment = share_of[side.rows[0].host.id, side.rows[0].case_id]
+            firsts.setdefault((assignment.host_id, assignment.share), side)
+        chosen = list(firsts.values())
+    else:
+        chosen = [side for side in sides if side.place == sides[0].place]
+    return chosen if len(chosen) < len(sides) else []
 
 
 def _baselines(sides: Sequence[Side], wanted: str | None) -> list[Side]:

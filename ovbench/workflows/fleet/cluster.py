@@ -215,7 +215,7 @@ def _only_one_here() -> Iterator[None]:
 def _configure() -> None:
     dask.config.set({f"distributed.{key}": value for key, value in _SETTINGS.items()})
     # Dask logs a traceback for each lost connection. We say what was lost, and what to do.
-    for library in ("distributed", "tornado", "tornado.application"):
+    for library in ("distributed", "distributed.client", "tornado", "tornado.application"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
 
 

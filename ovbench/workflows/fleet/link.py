@@ -58,7 +58,7 @@ class Link:
                     await self._call(member, listener, tasks.deliver, bundle, name, offset, piece)
                     sent_bytes += len(piece)
         if sent_bytes:
-            listener("note", f"received {parcel.title} ({size_text(sent_bytes)})")
+            listener("note", f"received {parcel.title}")
 
     async def _call(
         self, member: Member, listener: Listener, action: tasks.Action, *arguments: object
