@@ -72,7 +72,7 @@ def _speed_of(analysed: Analysed, standing: Standing) -> str:
     for row in analysed.rows:
         if row.readings and (row["host"], row["case"]) == place:
             alike[conditions(row.values)].append(row)
-    (_, rows), *others = alike.items()
+    (usual, rows), *others = alike.items()
     decode, ttft = (_span(key, rows) for key in COMPARED_KEYS)
     length = _span("input_tokens", [row for row in rows if row["ttft_ms"]])
     batched = " for each sequence of a batch" if any(row["batch"] > 1 for row in rows) else ""
@@ -83,7 +83,8 @@ def _speed_of(analysed: Analysed, standing: Standing) -> str:
     sentence = f"{standing.name} {', and '.join(filter(None, facts)) or 'has no timing to quote'}"
     for marks, own in others:
         if ttft := _span("ttft_ms", own):
-            sentence += f"; with {', '.join(marks) or 'a cold cache'}, the first token takes {ttft}"
+            unusual = ", ".join(mark for mark in marks if mark not in usual) or "cold cache"
+            sentence += f"; with a {unusual}, the first token takes {ttft}"
     return sentence + "."
 
 

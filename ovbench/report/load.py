@@ -21,8 +21,8 @@ def load_tables(analysed: Analysed) -> list[Table]:
     if not rows:
         return []
     lead: list[_Column] = [("load", False, lambda row: row["level"])]
-    if any(curve_name(row, rows) for row in rows):
-        lead.insert(0, ("case", False, lambda row: curve_name(row, rows)))
+    if analysed.merged or any(curve_name(row, rows) for row in rows):
+        lead.insert(0, ("case", False, lambda row: curve_name(row, rows) or row["case"]))
     served: list[_Column] = [
         ("done", True, lambda row: f"{row['completed']:,}" if row["trials"] else "FAILED"),
         _number("failed", "failed"),
@@ -70,7 +70,7 @@ def load_legend(analysed: Analysed) -> str:
         "~: estimated, since the server sent no counts or several tokens in a chunk."
         if any(row["counts_estimated"] or row["steps_estimated"] for row in rows)
         else "",
-        where("warnings", "!: a warning or error below concerns this row."),
+        where("warnings", "!: a warning or error concerns this row."),
     ]
     return " ".join(filter(None, parts))
 

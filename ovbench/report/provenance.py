@@ -1,6 +1,7 @@
 """Where figures come from: machine, versions, models, and how to measure them again."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.schema.machine import Host
@@ -51,19 +52,20 @@ def reproduction(record: RunRecord) -> dict[str, str]:
     return ways
 
 
-def caption(analysed: Analysed) -> str:
-    """One line for a chart that is shown without its report: what all of its rows have in common."""
-    rows, record = analysed.all_rows, analysed.record
+def caption(analysed: Analysed, shown: Sequence[Mapping[str, Any]] = ()) -> str:
+    """One line for a chart that is seen without its report: what the rows shown, or all, have in common."""
+    rows, record = shown or analysed.all_rows, analysed.record
     shared = [
         values.pop()
         for key in ("label", "weights", "device")
         if len(values := {row[key] for row in rows}) == 1
     ]
     # Our machine and OpenVINO say nothing about a server.
-    local = any(case.model.format != "server" for case in record.cases.values())
-    machines = list(dict.fromkeys(host.cpu for host in record.hosts.values() if host.cpu and local))
+    local = {row["host"] for row in rows if analysed.case_of(row).model.format != "server"}
+    hosts = [host for host in record.hosts.values() if host.name in local]
+    machines = list(dict.fromkeys(host.cpu or "an unrecorded machine" for host in hosts))
     if len(machines) > _MOST_IN_A_CAPTION:
-        machines = [counted(len(record.hosts), "host")]
+        machines = [counted(len(hosts), "host")]
     versions = dict.fromkeys(each.versions.get("openvino") for each in record.environments.values())
     runtimes = [f"OpenVINO {version.partition('-')[0]}" for version in versions if version and local]
     runtimes += dict.fromkeys(row["server"] for row in rows if row.get("server") not in (None, "plain"))

@@ -45,7 +45,7 @@ def standings_basis(standings: Sequence[Standing]) -> str:
     rows = next(one for one in standings if one.ranked).side.rows
     if len(rows) == 1:
         return f'Medians for "{rows[0]["workload"]}", {rows[0]["mode"]} mode.'
-    return f"Geometric means over {counted(len(rows), 'shared workload')}."
+    return f"Geometric means over {counted(len(rows), 'workload')}."
 
 
 def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:

@@ -104,10 +104,12 @@ def legend(rows: Sequence[Row]) -> str:
         "±*: the 95% interval within a single process, which is too narrow; --rounds 3 gives a true one."
         if "single-process" in bases
         else "",
+        "TTFT: time to the first token.",
+        "" if varies(rows, "case") else "TPOT: time for each later one.",
         "Answer ends: at which token the model stopped; what fixed mode forces after it is the tail.",
         "Repeats: share of token 4-grams seen before.",
         "First request: TTFT right after loading, before any warm-up.",
-        "!: a warning or error below concerns this row." if any(row["warnings"] for row in rows) else "",
+        "!: a warning or error concerns this row." if any(row["warnings"] for row in rows) else "",
         "Warm: part of the prompt was cached." if any(row["cache"] == "warm" for row in rows) else "",
         *_method_notes(rows),
     ]

@@ -7,6 +7,7 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from ovbench import InputError
 from ovbench.analysis.analysed import analyse
+from ovbench.analysis.merge import analyse_together
 from ovbench.report.charts.choose import charts_for, described_chart
 from ovbench.report.charts.quality import pareto_front
 from ovbench.report.charts.style import house_style
@@ -116,6 +117,13 @@ def test_sixty_long_names_neither_overlap_nor_leave_the_picture():
     boxes = [part.get_window_extent(renderer) for part in (*decode.texts, *figure.texts, *figure.legends)]
     assert not any(one.overlaps(other) for one, other in combinations(boxes, 2))
     assert all(figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
+
+
+def test_a_caption_tells_what_that_chart_s_names_leave_out():
+    both = analyse_together({"speed": sweep(["int4"], (1, 2), label="timed"), "load": under_load(["loaded"])})
+    drawn = {name: chart.figure for name, chart in charts_for(Report(both)) if chart}
+    assert texts(drawn["cases"])[1].startswith("timed · int4 · CPU · Some CPU · OpenVINO 2026.4.1")
+    assert texts(drawn["load"])[1].startswith("loaded · int8")
 
 
 def test_characters_without_a_font_are_told():

@@ -1,5 +1,6 @@
 """report.html in Chromium, offline."""
 
+import subprocess
 from dataclasses import replace
 
 import pytest
@@ -147,6 +148,16 @@ def test_tables_fit_on_paper(show, make):
     page.set_viewport_size({"width": A4_PIXELS, "height": 1000})
     assert page.evaluate("document.documentElement.scrollWidth") <= A4_PIXELS
     assert not page.is_visible("#filter")
+
+
+def test_a_long_table_has_its_headings_on_every_sheet(show):
+    printed = show(speeds({f"m{number}": 10 for number in range(90)}, rounds=1, repeats=1)).pdf(format="A4")
+    read = subprocess.run(
+        [program("pdftotext"), "-layout", "-", "-"], input=printed, capture_output=True, check=True
+    )
+    sheets = [sheet for sheet in read.stdout.decode().split("\f") if "not yet" in sheet]
+    assert len(sheets) > 1
+    assert all("mode" in sheet.partition("not yet")[0] for sheet in sheets)
 
 
 def test_what_is_folded_is_printed_and_folded_again(show):

@@ -117,7 +117,8 @@ def _draw_lines(axes: Axes, curves: Sequence[tuple[Curve, int]]) -> None:
         # Equal outputs give equal curves. Of a few, the earlier is drawn wider, so that all stay visible.
         above = len(curves) - 1 - order if len(curves) <= 3 else 0
         width = 1.2 + 0.9 * above if number < MOST_SERIES else 0.6
-        style = series_style(number) | {"linewidth": width, "marker": "o" if len(positions) == 1 else ""}
+        style = series_style(number)
+        style.update(linewidth=width, marker="o" if len(positions) == 1 else "")
         axes.plot(positions, values, **style)
 
 

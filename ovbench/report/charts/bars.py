@@ -44,7 +44,7 @@ def whisker_key(over_processes: set[bool]) -> list[tuple[Any, str]]:
     """For the legend. The set says, of each interval drawn, whether it is over processes."""
     if not over_processes:
         return []
-    wording = {(True,): "", (False,): " in one process (too narrow)"}
+    wording: dict[tuple[bool, ...], str] = {(True,): "", (False,): " in one process (too narrow)"}
     scope = wording.get(tuple(over_processes), "; some in one process (too narrow)")
     return [(Line2D([], [], color=INK, linewidth=1.2), f"95% interval{scope}")]
 

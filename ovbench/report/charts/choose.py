@@ -52,9 +52,11 @@ def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
         "repetition": partial(repetition_chart, rows),
         "memory": partial(memory_chart, rows),
     }
-    line = caption(analysed)
+    # Names in a chart leave out what its caption says, so the caption is of that chart's own rows.
+    sampled = [row.values for row in rows if row.samples]
+    shown = {"quality": analysed.quality, "load": analysed.loads, "token": sampled, "repetition": sampled}
     for name, make in makers.items():
-        yield name, make(line)
+        yield name, make(caption(analysed, shown.get(name.partition("_")[0], points)))
 
 
 def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str | None) -> tuple[str, Chart]:
@@ -70,9 +72,9 @@ def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str |
         if not any(point.get(x) is not None and point.get(y) is not None for point in points):
             continue
         if hue and not is_setting(hue, points) and is_setting(x, points) and is_setting(y, points):
-            chart = heat_map(points, x, y, hue, caption(analysed))
+            chart = heat_map(points, x, y, hue, caption(analysed, points))
         elif all(is_number(point[y]) for point in points if point.get(y) is not None):
-            chart = chart_against(points, x, y, hue, caption(analysed))
+            chart = chart_against(points, x, y, hue, caption(analysed, points))
         else:
             raise InputError(
                 f"--y {y} is not a number.",

@@ -90,9 +90,9 @@ def _draw_curve(axes: Axes, rows: Sequence[dict[str, Any]], key: str, number: in
     style = series_style(number)
     axes.plot([row["total_tok_s"] for row in rows], [row[key] for row in rows], **style)
     if number < MOST_SERIES and (missed := [row for row in rows if row.get("meets_slo") is False]):
-        hollow = style | {"linestyle": "", "markerfacecolor": "white"}
+        hollow: dict[str, Any] = style | {"linestyle": "", "markerfacecolor": "white"}
         axes.plot([row["total_tok_s"] for row in missed], [row[key] for row in missed], **hollow)
     for row in rows if annotated else ():
         level = str(row.get("concurrency") or f"{row['rate']:g}/s") + "*" * (key in row["too_few_samples"])
-        place = {"xy": (row["total_tok_s"], row[key]), "xytext": (-4, 5), "textcoords": "offset points"}
-        axes.annotate(level, ha="right", fontsize=9, color=style["color"], in_layout=False, **place)
+        look = {"ha": "right", "fontsize": 9, "color": style["color"], "in_layout": False}
+        axes.annotate(level, (row["total_tok_s"], row[key]), (-4, 5), textcoords="offset points").set(**look)
