@@ -51,6 +51,16 @@ def test_a_chat_that_is_as_long_as_a_completion_has_no_template(dialect, monkeyp
 
 
 @pytest.mark.parametrize("dialect", ["vllm", "model-server"])
+def test_two_tokens_can_be_a_whole_template(dialect, monkeypatch):
+    def brief(messages, reply=True):
+        forms = {"user": "[INST] {} [/INST]", "assistant": " {}" + END}
+        return "".join(forms[each["role"]].format(each["content"]) for each in messages)
+
+    monkeypatch.setattr(scripted, "render", brief)
+    assert codes(examined(dialect)) == []
+
+
+@pytest.mark.parametrize("dialect", ["vllm", "model-server"])
 def test_a_server_that_refuses_to_chat_has_no_template(dialect, monkeypatch):
     def refuse(*_):
         raise RefusedError(400, "the tokenizer defines no chat template")

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from ovbench.analysis.diagnosis.answers import Answer
+from ovbench.analysis.diagnosis.facts import QUESTION, Reading
 from ovbench.schema.finding import Finding, Severity
 from ovbench.schema.text import excerpt
 
@@ -29,8 +30,8 @@ _NEXT_TURN = re.compile(
     r"(?:<\|(?:im_end|eot_id|end)\|>|<end_of_turn>|</s>"
     r"|\n(?:user|assistant|model)\n|\n(?:### )?(?:User|Human):)(?=\s*\S)"
 )
-# A BOS and a line break are no template.
-_BARE_TOKENS = 2
+# Two can be a whole template: [INST] and [/INST].
+_BARE_TOKENS = 1
 
 
 def for_a_server(finding: Finding) -> Finding:
@@ -62,8 +63,9 @@ def refusal_finding(words: str) -> Finding:
     return _finding("no-chat-template", "error", message)
 
 
-def bare_chat_findings(chat_tokens: int, raw_tokens: int) -> Iterator[Finding]:
-    if chat_tokens - raw_tokens <= _BARE_TOKENS:
+def bare_chat_findings(chat_tokens: int, raw_tokens: int, reading: Reading | None) -> Iterator[Finding]:
+    shown = reading.chat.prompt.removeprefix(reading.bos_text) if reading and reading.chat else ""
+    if chat_tokens - raw_tokens <= _BARE_TOKENS or shown.strip() == QUESTION:
         message = (
             f"A question is {chat_tokens} tokens as a chat and {raw_tokens} as a completion, so the server "
             "puts no template around it. Expect empty answers, or text that runs on from the question."

@@ -160,8 +160,11 @@ class ServerExamination:
     def _prompt_format(self, count: _Count) -> None:
         if has_error(one for one in self.findings if one.code == "tokenizer-mismatch"):
             return self._skip("the tokenizer has to be right first", "template", "BOS", "stop set")
-        found = list(servers.bare_chat_findings(count.chat, count.raw)) if count.chat and count.raw else []
-        if found:
+        if (
+            count.chat
+            and count.raw
+            and (found := [*servers.bare_chat_findings(count.chat, count.raw, self._reading)])
+        ):
             self._record(passed("template"), found)
         elif self._reading:
             self._shown_template(self._reading, count)
