@@ -165,7 +165,7 @@ def main(
     pairs: int = 8,
     trials: int = 8,
     hosts: int = 50,
-    repeats: int = 80,
+    repeats: int = 120,
 ) -> int:
     """With 0 pairs or 0 hosts, that part is left out. Each of the many hosts is sent `small_model`."""
     with tempfile.TemporaryDirectory() as temporary:
