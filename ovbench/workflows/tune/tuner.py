@@ -87,7 +87,7 @@ class Tuner:
             settled, final_s = step is None, self._final_s()
             # The last check is paid for before the search may go on.
             check = search.last_check()
-            if not step or self._left_s - self._cost_s(step) - self._cost_s(check) < final_s:
+            if not step or self._left_s - sum(map(self._cost_s, {step, check})) < final_s:
                 step = check if check and self._left_s - self._cost_s(check) > final_s / 2 else None
             if not step:
                 choice = search.choice()
