@@ -43,7 +43,8 @@ def chat(
     from ovbench.cli.chat_loop import ChatLoop
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.cli.invocation import command_line
-    from ovbench.report.results import read_results
+    from ovbench.report.contents import Report
+    from ovbench.report.results import analysis_of, read_results
     from ovbench.schema.plan import parse_plan
     from ovbench.workflows.chat import DEFAULT_MAX_NEW_TOKENS, open_chat
 
@@ -59,7 +60,7 @@ def chat(
     results = read_results(conversation.folder)
     results.write_report()
     if output.json:
-        print_json({"results": str(results.folder), "rows": results.rows, "findings": results.findings})
+        print_json(Report(analysis_of(results)).as_json(results.folder))
     else:
         print_text(f"Results: {results.folder}")
     return 0 if results.ok else 1

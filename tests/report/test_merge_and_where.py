@@ -93,6 +93,8 @@ def test_where_drops_the_findings_of_dropped_rows_and_spares_other_kinds():
     ]
     assert "quantization-damage" not in {finding.code for finding in some.findings}
     assert len(trial_records(some)) == 6 + 200
+    with pytest.raises(ovbench.InputError, match="leaves no row"):
+        select(analyse(under_load()), ["source=llm_bench"])
 
 
 @pytest.mark.parametrize(

@@ -102,6 +102,7 @@ def _row(level: Level, names: Mapping[str, str]) -> LoadRow:
     return {
         "id": level.id,
         "kind": "load",
+        "source": "ovbench",
         "host": level.host.name,
         "case": names[trial.case_id],
         "workload": _traffic_name(level.workloads),

@@ -104,7 +104,7 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
         _scale_x(axes, values if joined else (), metric_of(x), columns, log_x)
         axes.set_title(label(heading, 108 // columns))
         if number % columns == 0:
-            axes.set_ylabel(label(axis_title(metric) + ", log scale" * log_y, 50 if len(grid) == 1 else 32))
+            axes.set_ylabel(label(axis_title(metric) + ", log scale" * log_y, 56 if len(grid) == 1 else 32))
         axes.yaxis.set_major_formatter(tick_format(metric))
         axes.grid(axis="y")
     return Chart(title, figure)

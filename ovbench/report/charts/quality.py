@@ -151,8 +151,8 @@ def _list_names(axes: Axes, candidates: Sequence[Candidate], on_front: int, x: M
     for number, (one, name) in enumerate(zip(shown, names, strict=True)):
         _badge(axes, 0.03, number, number, on_front)
         figures = f"{x.show(one.cost)} {x.unit}, {in_a_title(y)} {y.show(one.scores[y.key])}"
-        axes.text(0.08, number, name, va="bottom", in_layout=False)
-        axes.text(0.08, number + 0.03, figures, va="top", fontsize=8.5, color=FAINT, in_layout=False)
+        axes.text(0.08, number - 0.08, name, in_layout=False)
+        axes.text(0.08, number + 0.3, figures, fontsize=8.5, color=FAINT, in_layout=False)
     if left_out := len(candidates) - len(shown):
         axes.text(0.08, len(shown), f"and {left_out:,} more", va="center", color=FAINT)
     axes.set_ylim(_MOST_NAMED + 0.3, -0.5)
