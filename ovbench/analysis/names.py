@@ -50,8 +50,10 @@ def host_names(hosts: Mapping[str, Host]) -> dict[str, str]:
 def _tell_apart(items: Mapping[str, tuple[str, Traits]]) -> dict[str, str]:
     """Each item is a stem and its traits. A trait is named if it differs among the items of one stem."""
     seen: dict[tuple[str, str], set[Scalar | None]] = defaultdict(set)
+    # A property that only some cases set tells them apart too.
+    unset = {trait: None for _, traits in items.values() for trait in traits if trait.isupper()}
     for stem, traits in items.values():
-        for trait, value in traits.items():
+        for trait, value in (unset | traits).items():
             # Guessing or not is told by the draft model or the lookup.
             if value is not None or trait != "assistant_tokens":
                 seen[stem, trait].add(value)

@@ -8,8 +8,10 @@ from dataclasses import replace
 
 import pytest
 
+from ovbench.analysis.names import case_names
 from ovbench.analysis.tuning.candidates import Candidate, Rejection, arithmetic
 from ovbench.analysis.tuning.search import DEFAULTS, Search, Step
+from tests import builders
 
 AXES = {
     "weights": ["int4"],
@@ -93,3 +95,8 @@ def test_on_a_quiet_machine_it_ends_by_itself_with_no_needless_change():
     choice, taken = play(adding({("GROUP", 64): 1.3}), noise=0, steps=500)
     assert choice == {("GROUP", 64)}
     assert len(taken) < len(SPACE) / 2
+
+
+def test_a_property_that_one_candidate_leaves_to_the_runtime_is_in_the_other_name():
+    cases = {"a": builders.case(), "b": builders.case(properties={"GROUP": 0})}
+    assert case_names(cases) == {"a": "m", "b": "m GROUP=0"}
