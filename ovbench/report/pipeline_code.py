@@ -40,7 +40,7 @@ def pipeline_code(row: Row, location: str) -> str | None:
         settings = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
         settings |= {"do_sample": True, "rng_seed": sampling.seed}
         lines += [f"config.{key} = {value!r}" for key, value in settings.items() if value is not None]
-    if row.workload.stop_tokens and row.samples:
+    if (row.workload.stop_tokens or guessing) and row.samples:
         lines.append(f"config.stop_token_ids = {set(row.samples[0].generation.stop_token_ids or ())!r}")
     if row.workload.stop_strings:
         lines.append(f"config.stop_strings = set({row.workload.stop_strings!r})")

@@ -10,7 +10,7 @@ from ovbench.analysis.metrics import generation_figures
 from ovbench.backends.genai.backend import GenAIBackend
 from ovbench.models.inspect import inspect_ir
 from ovbench.schema.backend import Demand, Shape
-from ovbench.schema.case import Case, Formatting, Sampling
+from ovbench.schema.case import Case, Formatting, Sampling, Speculation
 from ovbench.schema.errors import InputError
 from ovbench.schema.prompt import Message
 from tests.builders import workload
@@ -55,6 +55,14 @@ def test_fixed_mode_runs_past_the_end_token_without_changing_the_answer(smol):
     assert (forced.token_count, forced.end_token_at, forced.finish_reason) == (16, 8, "length")
     assert (forced.token_ids[:8], forced.answer) == (stopped.token_ids, stopped.text)
     assert forced.tail
+
+
+def test_with_prompt_lookup_an_answer_ends_at_any_of_the_models_end_tokens(tiny_ir, tmp_path):
+    first = ask(loaded(tiny_ir), max_new_tokens=1).outputs[0].token_ids[0]
+    folder = shutil.copytree(tiny_ir, tmp_path / "model")
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, first]}))
+    (output,) = ask(loaded(folder, speculation=Speculation(tokens=5, lookup_ngram=3)), mode="eos").outputs
+    assert (output.token_ids, output.finish_reason, output.end_token_at) == ((first,), "stop", 1)
 
 
 def test_an_end_token_at_the_limit_is_a_stop(smol):

@@ -161,7 +161,9 @@ class GenAIBackend:
             update={
                 "execution_devices": tuple(effective.get("EXECUTION_DEVICES", "").split()),
                 "attention": attention,
-                "stop_token_ids": tuple(sorted(self._pipeline.get_generation_config().stop_token_ids)),
+                # A pipeline with prompt lookup reports none.
+                "stop_token_ids": tuple(sorted(self._pipeline.get_generation_config().stop_token_ids))
+                or self._description.stop_token_ids,
                 "fallback_reason": fallback_reason,
                 "threads": int(effective.get("INFERENCE_NUM_THREADS", 0)) or None,
                 "prefix_cache": bool(cache and cache.prefix_caching),
