@@ -111,27 +111,27 @@ def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
     def shortest(row: Row) -> int:
         return min(output.token_count for sample in row.samples for output in sample.generation.outputs)
 
-    short = [
-        row
-        for row in rows
-        if row["mode"] == "fixed"
-        and not row.is_served
-        and row["finish_reason"] != "cancelled"
-        and shortest(row) < row["max_new_tokens"]
-    ]
-    if short:
-        yield about(
-            short,
-            "short-output",
-            "warning",
-            "Fixed mode came back short: "
-            + naming(short, lambda row: f"{shortest(row)} of {row['max_new_tokens']} tokens")
-            + ". These timings cover fewer tokens than were asked for.",
-            "Beam search always stops at an end token, so use --mode eos with it."
-            if all(row["beams"] > 1 for row in short)
-            else "The device has probably reached its length limit. Raise that, or lower --max-new-tokens.",
-            output_tokens=[shortest(row) for row in short],
+    by_remedy: dict[str, list[Row]] = {}
+    for row in rows:
+        forced = row["mode"] == "fixed" and row["finish_reason"] != "cancelled"
+        if forced and shortest(row) < row["max_new_tokens"]:
+            by_remedy.setdefault(_why_short(row), []).append(row)
+    for remedy, short in by_remedy.items():
+        listed = naming(short, lambda row: f"{shortest(row)} of {row['max_new_tokens']} tokens")
+        message = (
+            f"Fixed mode came back short: {listed}. These timings cover fewer tokens than were asked for."
         )
+        yield about(short, "short-output", "warning", message, remedy, output_tokens=[*map(shortest, short)])
+
+
+def _why_short(row: Row) -> str:
+    if row["length_forced_by"] == "none":
+        return "The plain protocol cannot force a length. Ask for a long answer, or lower --max-new-tokens."
+    if row.is_served:
+        return "The server ignored ignore_eos, or reached its context or token limit. Raise that."
+    if row["beams"] > 1:
+        return "Beam search always stops at an end token, so use --mode eos with it."
+    return "The device has probably reached its length limit. Raise that, or lower --max-new-tokens."
 
 
 def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:

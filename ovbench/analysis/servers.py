@@ -21,7 +21,7 @@ _CACHE_SWITCHES = {
 
 def server_findings(rows: Sequence[Row]) -> Iterator[Finding]:
     for own in group_rows((row for row in rows if row.is_served), "host", "case"):
-        for rule in (_cache_hits, _unknown_cache, _short_output, _other_length, _bursts, _estimates, _forced):
+        for rule in (_cache_hits, _unknown_cache, _other_length, _bursts, _estimates, _forced):
             yield from rule(own)
 
 
@@ -67,25 +67,6 @@ def _unknown_cache(rows: Sequence[Row]) -> Iterator[Finding]:
         )
         remedy = f"{how_to_stop_caching(unknown[0]['server'])} If you have done so, the figures hold."
         yield about(unknown, "prefix-cache-unknown", "warning", message, remedy)
-
-
-def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
-    def shortest(row: Row) -> int:
-        return min(sample.generation.outputs[0].token_count for sample in row.samples)
-
-    if short := [row for row in rows if row["mode"] == "fixed" and shortest(row) < row["max_new_tokens"]]:
-        yield about(
-            short,
-            "short-output",
-            "warning",
-            "Fixed mode came back short: "
-            + naming(short, lambda row: f"{shortest(row)} of {row['max_new_tokens']} tokens")
-            + ". These timings cover fewer tokens than were asked for.",
-            "The plain protocol cannot force a length. Ask for a long answer, or lower --max-new-tokens."
-            if short[0]["length_forced_by"] == "none"
-            else "The server ignored ignore_eos, or reached its context or token limit. Raise that.",
-            output_tokens=[shortest(row) for row in short],
-        )
 
 
 def _other_length(rows: Sequence[Row]) -> Iterator[Finding]:
