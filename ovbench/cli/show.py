@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from rich.cells import cell_len
 from rich.text import Text
 
 from ovbench.analysis.conditions import case_namer
@@ -24,6 +26,7 @@ _MOST_LINES = 120
 _MOST_FINDINGS = 30
 _MOST_ANSWERS = 12
 _LONGEST_NAME = 50
+_WHO = ("host", "case", "timed by")
 
 
 def report_and_show(results: Results, *, as_json: bool) -> None:
@@ -50,7 +53,7 @@ def write_and_show(
     # The comparison comes last, where the eye lands.
     for section in sorted(report.sections, key=lambda section: section.title == COMPARISON):
         for table in section.tables:
-            show_table(replace(table, cells=table.cells[:_MOST_LINES]))
+            _show_fitted(replace(table, cells=table.cells[:_MOST_LINES]))
             _say_what_is_left(len(table.cells) - _MOST_LINES, "row")
         show_paragraph(section.legend, style="dim")
     _show_answers(analysed.rows)
@@ -67,6 +70,20 @@ def write_and_show(
 def _say_what_is_left(count: int, noun: str) -> None:
     if count > 0:
         print_text(f"... and {counted(count, f'more {noun}')} in the report.")
+
+
+def _show_fitted(table: Table) -> None:
+    """Names that come again and again, and would fold in a narrow column, are listed once by number."""
+    lead = len(list(takewhile(_WHO.__contains__, table.headings)))
+    names = [", ".join(line[:lead]) for line in table.cells]
+    numbers = {name: str(number) for number, name in enumerate(dict.fromkeys(names), start=1)}
+    headings = [max(heading.rsplit(" ", 1), key=len) for heading in table.headings]
+    width = sum(1 + max(map(cell_len, column)) for column in zip(headings, *table.cells, strict=True))
+    if lead and len(numbers) < len(names) and width > console().width:
+        print_text("".join(f"\ncase {number}: {name}" for name, number in numbers.items()))
+        cells = [[numbers[name], *line[lead:]] for name, line in zip(names, table.cells, strict=True)]
+        table = Table(["case", *table.headings[lead:]], [True, *table.numeric[lead:]], cells)
+    show_table(table)
 
 
 def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = False) -> None:

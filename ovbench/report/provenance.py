@@ -60,15 +60,18 @@ def caption(analysed: Analysed, shown: Sequence[Mapping[str, Any]] = ()) -> str:
         for key in ("label", "weights", "device")
         if len(values := {row[key] for row in rows}) == 1
     ]
-    # Our machine and OpenVINO say nothing about a server.
-    local = {row["host"] for row in rows if analysed.case_of(row).model.format != "server"}
+    # Our machine and OpenVINO say nothing about a server, or about another tool's rows.
+    ours = [row for row in rows if row["source"] == "ovbench"]
+    local = {row["host"] for row in ours if analysed.case_of(row).model.format != "server"}
     hosts = [host for host in record.hosts.values() if host.name in local]
-    machines = list(dict.fromkeys(host.cpu or "an unrecorded machine" for host in hosts))
+    machines = list(dict.fromkeys(host.cpu for host in hosts if host.cpu))
     if len(machines) > _MOST_IN_A_CAPTION:
         machines = [counted(len(hosts), "host")]
     versions = dict.fromkeys(each.versions.get("openvino") for each in record.environments.values())
     runtimes = [f"OpenVINO {version.partition('-')[0]}" for version in versions if version and local]
     runtimes += dict.fromkeys(row["server"] for row in rows if row.get("server") not in (None, "plain"))
+    if tools := dict.fromkeys(row["source"] for row in rows if row["source"] != "ovbench"):
+        runtimes.append(f"{'beside rows ' * bool(ours)}imported from {' and '.join(tools)}")
     only = f"only {' and '.join(analysed.selection)}" if analysed.selection else None
     return " · ".join(filter(None, [*shared, *machines, *runtimes, only]))
 

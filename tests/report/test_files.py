@@ -179,3 +179,13 @@ def test_a_wide_sweep_fits_100_columns_with_every_number_whole(tmp_path, capsys)
     lines = [line for line in capsys.readouterr().out.splitlines() if str(tmp_path) not in line]
     assert max(map(len, lines)) <= 100
     assert sum("12,345.6" in line and "16,000" in line for line in lines) == 4
+
+
+@pytest.mark.usefixtures("_no_charts")
+def test_names_too_long_for_the_terminal_s_table_are_listed_above_it(tmp_path, capsys):
+    names = [f"DeepSeek-R1-Distill-Qwen-14B-Instruct-abliterated-{size}" for size in ("int4", "int8")]
+    entries = [(case(name), workload(mode=mode), generation()) for name in names for mode in ("fixed", "eos")]
+    main(["report", str(save(stored(entries), tmp_path / "r"))])
+    lines = capsys.readouterr().out.splitlines()
+    assert f"case 2: {names[1]}" in lines
+    assert [line.split()[:3] for line in lines if " eos " in line] == [["1", "p1", "eos"], ["2", "p1", "eos"]]
