@@ -61,7 +61,10 @@ def test_with_prompt_lookup_an_answer_ends_at_any_of_the_models_end_tokens(tiny_
     first = ask(loaded(tiny_ir), max_new_tokens=1).outputs[0].token_ids[0]
     folder = shutil.copytree(tiny_ir, tmp_path / "model")
     (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, first]}))
-    (output,) = ask(loaded(folder, speculation=Speculation(tokens=5, lookup_ngram=3)), mode="eos").outputs
+    backend = loaded(folder, speculation=Speculation(tokens=5, lookup_ngram=3))
+    (output,) = ask(backend, mode="eos").outputs
+    demand = Demand(shapes=[Shape(input_tokens=40, new_tokens=4)])
+    assert set(backend.submitter(demand).describe().stop_token_ids) == {2, first}
     assert (output.token_ids, output.finish_reason, output.end_token_at) == ((first,), "stop", 1)
 
 

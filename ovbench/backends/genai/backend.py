@@ -94,7 +94,9 @@ class GenAIBackend:
         return open_logit_source(self._case, self._path, self.prompter.tokenizer)
 
     def submitter(self, demand: Demand) -> Submitter:
-        return BatchingSubmitter(self._case, self._path, self.prompter, demand)
+        return BatchingSubmitter(
+            self._case, self._path, self.prompter, demand, self._description.stop_token_ids
+        )
 
     def forget(self) -> None:
         self._reuse.forget()

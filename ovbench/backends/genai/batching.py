@@ -30,7 +30,9 @@ _NO_ROOM = "GenAI's scheduler found no room for it in the KV cache."
 class BatchingSubmitter:
     spacing_s = 0.0
 
-    def __init__(self, case: Case, path: Path, prompter: Prompter, demand: Demand) -> None:
+    def __init__(
+        self, case: Case, path: Path, prompter: Prompter, demand: Demand, stop_token_ids: tuple[int, ...]
+    ) -> None:
         self._case = case
         self._prompter = prompter
         properties = pipeline_properties(case, demand, "PA")
@@ -53,7 +55,8 @@ class BatchingSubmitter:
             attention="PA",
             threads=int(effective.get("INFERENCE_NUM_THREADS", 0)) or None,
             prefix_cache=case.prefix_cache,
-            stop_token_ids=tuple(sorted(self._pipeline.get_config().stop_token_ids)),
+            # A pipeline with prompt lookup reports none.
+            stop_token_ids=tuple(sorted(self._pipeline.get_config().stop_token_ids)) or stop_token_ids,
             requested=properties
             | {
                 KV_CACHE_TOKENS: scheduler.num_kv_blocks * block,
