@@ -1,5 +1,6 @@
 """How `ovbench report` grows with its store, and whether the page stays usable."""
 
+import contextlib
 import itertools
 import random
 import shutil
@@ -105,7 +106,8 @@ def report_cost(folder: Path) -> tuple[float, float]:
         [sys.executable, "-m", "ovbench", "report", folder], stdout=subprocess.DEVNULL
     ) as running:
         while running.poll() is None:
-            peak = max(peak, running.memory_info().rss)
+            with contextlib.suppress(psutil.NoSuchProcess):
+                peak = max(peak, running.memory_info().rss)
             time.sleep(0.02)
     assert running.returncode == 0
     return time.perf_counter() - started, peak / 2**20
