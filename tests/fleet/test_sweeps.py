@@ -193,6 +193,15 @@ def test_identical_hosts_share_and_take_over_with_each_comparison_on_one_host(la
     assert record_of(out)["status"] == "complete"
 
 
+def test_a_host_that_fails_does_not_stop_the_others(lab, scripted_ir, tmp_path):
+    lab.keep_only("a")
+    lab.join("broken", SCRIPTED_DEVICES="no list")
+    results = on_fleet(lab, tmp_path, models=[scripted_ir], prompt="one", **BRIEF)
+    (failed,) = [finding for finding in results.findings if finding["code"] == "host-failed"]
+    assert (failed["severity"], failed["evidence"]) == ("error", {"hosts": ["broken"]})
+    assert (record_of(tmp_path)["status"], measured_by_host(tmp_path)) == ("failed", {"a": 1})
+
+
 def test_a_plan_that_every_host_refuses_leaves_no_folder(lab, scripted_ir, tmp_path):
     lab.keep_only("a")
     with pytest.raises(InputError, match=r'no host can run a case.*no device "TPU"'):

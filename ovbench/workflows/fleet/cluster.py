@@ -147,12 +147,12 @@ async def join(endpoint: Endpoint, name: str | None, progress: Progress) -> None
             if name in (member.name for member in await members(client)):
                 raise InputError(
                     f'a host called "{name}" has joined already.',
-                    "Give this one another --name. If that was this host before a crash, wait a minute.",
+                    "Give this one another --name. If that was this host before a crash, wait two minutes.",
                 )
         async with hosting(endpoint, name) as worker:
             progress.note(f"{name} has joined {endpoint.address}")
             await worker.finished()
-    raise OvbenchError("the scheduler is gone.", "Join again once it is back.")
+    raise OvbenchError("the connection to the scheduler has ended.", "Join again once it can be reached.")
 
 
 @contextlib.asynccontextmanager
