@@ -41,7 +41,9 @@ def interval(
     )
     if len(logs) < 2 or estimate is None:
         return None, None
-    centre, reach = statistics.fmean(logs), _half_width(statistics.stdev(logs), len(logs))
+    centre, count = statistics.fmean(logs), len(logs)
+    # The standard deviation. statistics.stdev works in fractions, which takes seconds over a large sweep.
+    reach = _half_width(math.dist(logs, [centre] * count) / math.sqrt(count - 1), count)
     return min(math.exp(centre - reach), estimate), max(math.exp(centre + reach), estimate)
 
 

@@ -48,9 +48,13 @@ def report(
     from ovbench.report.destination import report_folder
     from ovbench.report.results import analysis_of, read_results
 
-    results = read_results(*folders)
     # Millions of stored numbers stay to the end, and each collection would go through them all.
-    gc.freeze()
+    gc.disable()
+    try:
+        results = read_results(*folders)
+    finally:
+        gc.freeze()
+        gc.enable()
     analysed = select(analysis_of(results), where or ())
     contents = Report(analysed, baseline)
     with house_style():

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ovbench.report.charts.style import Chart
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
-_MOST_LINES = 120
+_MOST_LINES = 60
 _MOST_FINDINGS = 30
 _MOST_ANSWERS = 12
 _LONGEST_NAME = 50

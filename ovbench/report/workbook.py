@@ -62,7 +62,7 @@ def workbook(report: Report, trials: Sequence[Record]) -> bytes:
         "Findings": findings,
         "Trials": trials[:_MOST_ROWS],
     }
-    with Workbook(file, {"constant_memory": True}) as book:
+    with Workbook(file, {"in_memory": True}) as book:
         _write_summary(book, report)
         for name, records in sheets.items():
             if records:
