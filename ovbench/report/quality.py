@@ -21,7 +21,7 @@ def quality_tables(analysed: Analysed) -> list[Table]:
         ("scored by", lambda row: row["scoring_path"] or "-"),
     ]
     against_reference = [
-        _figure("perplexity change", "perplexity_change", "+.1%"),
+        _figure("perplexity change", "perplexity_change", "+z.1%"),
         _figure("mean KL", "kl_mean", ".4f"),
         _figure("p99 KL", "kl_p99", ".3f"),
         _figure("top-1 agrees", "top1_agreement", ".1%"),
