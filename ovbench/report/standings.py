@@ -13,7 +13,7 @@ _WORDS = ("case", "baseline", "decode verdict", "TTFT verdict", "!")
 _SCORES = {
     "size MiB": ("size_mb", ",.0f"),
     "perplexity": ("perplexity", ",.2f"),
-    "perplexity change": ("perplexity_change", "+.1%"),
+    "perplexity change": ("perplexity_change", "+z.1%"),
     "mean KL": ("kl_mean", ".4f"),
     "top-1 agrees": ("top1_agreement", ".1%"),
     "accuracy": ("acc", ".1%"),

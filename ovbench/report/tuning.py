@@ -43,7 +43,7 @@ def candidates_table(tuned: Tuned) -> Table:
             setting_words(one.changes),
             str(len(one.gains)),
             f"{speed:.2f}x" if (speed := _seeming_speed_up(one, tuned)) else "-",
-            "-" if one.perplexity_change is None else f"{one.perplexity_change:+.1%}",
+            "-" if one.perplexity_change is None else f"{one.perplexity_change:+z.1%}",
             f"rejected: {excerpt(one.rejection.reason, 70)}"
             if one.rejection
             else "chosen" * (one is tuned.choice),
@@ -123,7 +123,7 @@ def _cost_words(choice: Candidate, tuned: Tuned) -> str:
         return "It costs no quality, since the weights and the arithmetic are the defaults'."
     error = f" ± {choice.perplexity_change_stderr:.2%}" if choice.perplexity_change_stderr else ""
     limit = 100 * tuned.tuning.aim.max_quality_loss
-    return f"Perplexity changes by {choice.perplexity_change:+.2%}{error}, where {limit:g}% is allowed."
+    return f"Perplexity changes by {choice.perplexity_change:+z.2%}{error}, where {limit:g}% is allowed."
 
 
 def _rejected_rival(tuned: Tuned) -> Iterator[str]:
