@@ -36,10 +36,10 @@ def on_a_terminal(*words):
     from pexpect.fdpexpect import fdspawn
 
     ours, theirs = os.openpty()
-    termios.tcsetwinsize(theirs, (40, 120))
+    termios.tcsetwinsize(theirs, (40, 80))
     take_over = "import os, sys; os.login_tty(0); os.execv(sys.argv[1], sys.argv[1:])"
     command = [sys.executable, "-c", take_over, *OVBENCH, *map(str, words)]
-    environment = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    environment = os.environ | {"TERM": "xterm", "COLUMNS": "80", "PROMPT_TOOLKIT_NO_CPR": "1"}
     with subprocess.Popen(command, stdin=theirs, env=environment) as process:
         os.close(theirs)
         try:

@@ -22,6 +22,7 @@ SWAPPED_MB = 1.0
 FREQUENCY_DROP = 0.2
 SPREAD = 0.1
 DRIFT = 0.05
+_PROXY_CORES = 0.04
 _DRIFT_P_VALUE = 0.01
 _FEWEST_ROUNDS_FOR_DRIFT = 4
 _FEWEST_TOKENS_FOR_SPREAD = 16
@@ -115,7 +116,7 @@ def disturbances(readings: Sequence[Contention], cores: int) -> dict[str, float]
 def beside_a_server(reading: Contention, server_cpu_s: float | None) -> Contention:
     """A server's work counts as our own. Where it could not be seen, all other work may have been its."""
     # A listener that did next to nothing is a container's port, or a proxy.
-    if server_cpu_s is None or server_cpu_s < OTHER_CORES * reading.wall_s:
+    if server_cpu_s is None or server_cpu_s < _PROXY_CORES * reading.wall_s:
         server_cpu_s = max(reading.other_cpu_s, 0)
     return reading.model_copy(
         update={

@@ -8,13 +8,16 @@ from ovbench.analysis.quality import QualityRow, row_id, scores_by_case
 from ovbench.schema.finding import Finding
 from ovbench.schema.quality import Score, Unavailable
 from ovbench.schema.record import Stored
+from ovbench.schema.text import counted
 from ovbench.schema.trial import Failure
 
 # Measured on SmolLM2-135M with the built-in text: int8 stays far below both, and int4 is far above.
 NOTICEABLE_CHANGE = 0.05
 NOTICEABLE_KL = 0.05
 LOSS_KEYS = ("perplexity_change", "kl_mean", "top1_agreement")
-_FEW_TOKENS = 200
+_FEW_TOKENS, _FEW_ITEMS = 200, 100
+# Rounding a model's weights never makes it this much better.
+_WORSE_REFERENCE = -0.1
 _NAMED_CASES = 4
 _WHAT = {"text": "perplexity", "divergence": "KL divergence", "greedy": "greedy comparison"}
 
@@ -26,6 +29,7 @@ def quality_findings(stored: Stored, rows: Sequence[QualityRow]) -> list[Finding
         *_damage(rows),
         *_unlike_tokenizers(rows),
         *_short_text(rows),
+        *_few_items(rows),
     ]
 
 
@@ -83,15 +87,27 @@ def _about_models(stored: Stored, rows: Sequence[QualityRow]) -> Iterator[Findin
 
 
 def _damage(rows: Sequence[QualityRow]) -> Iterator[Finding]:
-    for row in filter(has_lost_quality, rows):
-        yield Finding(
-            code="quantization-damage",
-            severity="warning",
-            message=f"{row['case']}: {loss_in_words(row)}. Its text may read well and still be worse.",
-            evidence={key: row[key] for key in LOSS_KEYS},
-            remedy="If the reference is this model's source, give the weights or the KV cache more bits.",
-            rows=(row["id"],),
-        )
+    for row in rows:
+        evidence = {key: row[key] for key in LOSS_KEYS}
+        if (row["perplexity_change"] or 0) < _WORSE_REFERENCE:
+            yield Finding(
+                code="reference-worse",
+                severity="warning",
+                message=f"{row['case']} is the better model: {loss_in_words(row)}. Its distance from the "
+                "reference is no measure of loss.",
+                evidence=evidence,
+                remedy="Give --reference the model that it was made from, with more bits than it has.",
+                rows=(row["id"],),
+            )
+        elif has_lost_quality(row):
+            yield Finding(
+                code="quantization-damage",
+                severity="warning",
+                message=f"{row['case']}: {loss_in_words(row)}. Its text may read well and still be worse.",
+                evidence=evidence,
+                remedy="If the reference is this model's source, give the weights or the KV cache more bits.",
+                rows=(row["id"],),
+            )
 
 
 def _unlike_tokenizers(rows: Sequence[QualityRow]) -> Iterator[Finding]:
@@ -115,6 +131,25 @@ def _short_text(rows: Sequence[QualityRow]) -> Iterator[Finding]:
             message=f"Only {short[0]['scored_tokens']} tokens were scored, so even the errors are rough.",
             remedy="Give --text a thousand words or more.",
             rows=tuple(row["id"] for row in short),
+        )
+
+
+def _few_items(rows: Sequence[QualityRow]) -> Iterator[Finding]:
+    counts = {
+        row["id"]: (int(items), row["acc_task"])
+        for row in rows
+        if row["acc_task"] and 0 < (items := row["tasks"][row["acc_task"]].get("items") or 0) < _FEW_ITEMS
+    }
+    if counts:
+        items, task = min(counts.values())
+        yield Finding(
+            code="few-items",
+            severity="warning",
+            message=f"Accuracy on {task} rests on {counted(items, 'item')}. By chance alone it may be "
+            f"up to {100 / items**0.5:.0f} points off, whatever its standard error says.",
+            evidence={"items": items},
+            remedy="Score some hundreds of items.",
+            rows=tuple(counts),
         )
 
 

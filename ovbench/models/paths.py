@@ -1,9 +1,10 @@
 """Tell a mistyped path from a Hub id, and guess what was meant."""
 
-import difflib
 import os
+import re
 from pathlib import Path
 
+from ovbench.host.near_paths import nearest_path
 from ovbench.models.gguf.on_hub import split_file
 from ovbench.models.source import HUB_PREFIX, MODEL_MAY_BE, is_hub_id
 from ovbench.schema.errors import InputError
@@ -11,8 +12,10 @@ from ovbench.schema.errors import InputError
 
 def refuse_mistyped_path(typed: str) -> None:
     """For a MODEL that is not on disk: return only if the Hub should be asked about it."""
+    if re.fullmatch(r"[\w.-]{2,}:\d+(/[\w/-]*)?", typed):
+        raise InputError(f"{typed} does not exist.", f"For a server, write http://{typed}.")
     path = Path(os.path.expanduser(typed))  # noqa: PTH111 - Path.expanduser raises for an unknown user
-    near = _nearest(path)
+    near = nearest_path(path)
     could_be_id = is_hub_id(typed) and not typed.endswith((".xml", ".gguf"))
     hub_id, file = split_file(typed)
     in_local_folder = len(path.parts) > 1 and os.path.isdir(path.parts[0])  # noqa: PTH112
@@ -32,21 +35,3 @@ def models_inside(folder: Path) -> list[Path]:
 
 def _looks_like_model(folder: Path) -> bool:
     return any(os.path.isfile(folder / name) for name in ("config.json", "openvino_model.xml"))  # noqa: PTH113
-
-
-def _nearest(path: Path) -> Path | None:
-    """Correct each part of the path in turn."""
-    found = Path()
-    try:
-        for part in path.parts:
-            if not (found / part).exists():
-                names = {entry.name.lower(): entry.name for entry in found.iterdir()}
-                close = difflib.get_close_matches(part.lower(), names, n=1, cutoff=0.75)
-                if not close:
-                    return None
-                found /= names[close[0]]
-            else:
-                found /= part
-    except (OSError, ValueError):
-        return None
-    return found

@@ -23,7 +23,7 @@ _BESTS = {"decode_tok_s": "the highest decode speed", "ttft_ms": "the shortest t
 # Scatter is in the interval already, and neither varying text nor its quality bends a timing.
 _HARMLESS_TO_A_RANKING = {
     *("unstable-timing", "budget-too-small", "nondeterministic-output"),
-    *("quantization-damage", "unlike-tokenizers", "not-scored"),
+    *("quantization-damage", "unlike-tokenizers", "not-scored", "reference-worse", "few-items"),
 }
 _MOST_NAMED = 3
 

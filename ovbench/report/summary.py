@@ -100,7 +100,7 @@ def legend(rows: Sequence[Row]) -> str:
     parts = [
         f"Medians of {trials} trials." if most > 1 else "",
         "No chat template was applied." if all(row["templated"] is False for row in rows) else "",
-        "±: holds the 95% interval over processes." if "processes" in bases else "",
+        "±: the wider side of the 95% interval over processes." if "processes" in bases else "",
         "±*: the 95% interval within a single process, which is too narrow; --rounds 3 gives a true one."
         if "single-process" in bases
         else "",
@@ -120,7 +120,9 @@ def _method_column(rows: Sequence[Row]) -> list[Column]:
     def cell(row: Row) -> str:
         return (", ".join(method(row.values)) or "runtime").removeprefix("from ").removesuffix(" clock")
 
-    return [Column("timed by", cell, numeric=False)] if any(method(row.values) for row in rows) else []
+    # Every turn of a chat is streamed, and its table has no room to say so in each row.
+    alike = {cell(row) for row in rows} in ({"runtime"}, {"streamed"})
+    return [] if alike else [Column("timed by", cell, numeric=False)]
 
 
 def _method_notes(rows: Sequence[Row]) -> Iterator[str]:

@@ -4,6 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
+from ovbench.host.near_paths import nearest_path
 from ovbench.schema.errors import InputError
 from ovbench.suites.western import reads_as_western
 
@@ -74,6 +75,10 @@ def _read_bytes(path: Path) -> bytes:
         with path.open("rb") as file:
             # A bounded read, not a size check: a pipe has no size.
             data = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError as error:
+        near = nearest_path(path)
+        fix = f"Did you mean {near}?" if near and near != path else "Check the path."
+        raise InputError(f"cannot read {path}: {error.strerror}.", fix) from error
     except OSError as error:
         raise InputError(
             f"cannot read {path}: {error.strerror}.",

@@ -129,3 +129,8 @@ def test_an_ir_cannot_change_its_weights(tiny_ir):
         get(tiny_ir, Recipe(weights="int4"))
     with pytest.raises(InputError, match="with asymmetric int8 weights"):
         get(tiny_ir, Recipe(symmetric=True))
+
+
+def test_an_address_without_its_scheme_is_pointed_to_it():
+    with pytest.raises(InputError, match=r"write http://localhost:8080/v1\."):
+        locate("localhost:8080/v1")

@@ -18,7 +18,11 @@ from tests.scripted import check_case, list_devices
 __all__ = ["check_case", "list_devices", "open_backend"]
 
 RUNTIME = __name__
-PROBABILITIES = {"swapped": [1 / 4, 1 / 2, 1 / 8, 1 / 8], "nan": [np.nan] * 4}
+PROBABILITIES = {
+    "swapped": [1 / 4, 1 / 2, 1 / 8, 1 / 8],
+    "nan": [np.nan] * 4,
+    "fitted": [0.65, 0.33, 0.01, 0.01],
+}
 
 
 def open_backend(case, location):

@@ -101,3 +101,10 @@ def test_a_bad_item_is_named_by_file_and_line(tmp_path, line, cause):
         load_choices(path)
     assert refused.value.cause.startswith(f"{path}, line 3")
     assert cause in refused.value.cause
+
+
+def test_a_mistyped_file_gets_the_nearest_name(tmp_path):
+    (tmp_path / "items.jsonl").touch()
+    with pytest.raises(InputError) as refused:
+        load_choices(tmp_path / "itmes.jsonl")
+    assert refused.value.fix == f"Did you mean {tmp_path / 'items.jsonl'}?"

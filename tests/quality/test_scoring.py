@@ -55,6 +55,13 @@ def test_limit_takes_the_first_windows_and_items(score):
     (row,) = score(window=10, stride=3, limit=2, items=items).rows
     assert (row["scored_tokens"], row["bits_per_byte"]) == (12, pytest.approx(16 / 12, rel=1e-5))
     assert (row["acc"], row["tasks"]["items.jsonl"]["items"]) == (1, 2)
+    assert row["warnings"] == ["few-items"]
+
+
+def test_a_model_that_beats_its_reference_is_not_called_damaged(score, scripted_ir):
+    (row,) = score(["fitted"], reference=scripted_ir).rows
+    assert row["kl_mean"] > 0.05
+    assert row["warnings"] == ["reference-worse"]
 
 
 def test_quality_stands_beside_speed_and_can_be_added_to_a_finished_run(score, tmp_path):
@@ -82,7 +89,11 @@ def test_what_cannot_be_scored_is_null_with_a_reason_and_costs_no_other_score(sc
     assert "items.jsonl, line 1" in nan["null_reasons"]["acc"]
     assert "exited with code 3" in crash["null_reasons"]["perplexity"]
     assert on_npu["null_reasons"]["perplexity"] == "an NPU gives no log-probabilities."
-    assert (on_npu["warnings"], crash["warnings"], results.ok) == (["not-scored"], ["case-failed"], False)
+    assert (on_npu["warnings"], crash["warnings"], results.ok) == (
+        ["not-scored"],
+        ["case-failed", "few-items"],
+        False,
+    )
 
 
 @pytest.mark.parametrize(
@@ -96,6 +107,7 @@ def test_what_cannot_be_scored_is_null_with_a_reason_and_costs_no_other_score(sc
             {"items": [{"context": "a" * 2048, "choices": ["a", "b"], "answer": 0}]},
             "line 1: the item is 2,049",
         ),
+        ({"choices": "no such file"}, "Check the path.$"),
         ({"include_path": "."}, "only says where tasks are"),
     ],
 )

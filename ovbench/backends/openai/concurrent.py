@@ -39,8 +39,8 @@ _VLLM_CACHE_USE = re.compile(
 
 
 class ServerSubmitter:
-    # Connecting and sending take us up to a millisecond.
-    spacing_s = 0.002
+    # Ending one request and sending the next take us about 2 ms, and the other streams go on meanwhile.
+    spacing_s = 0.005
 
     def __init__(self, server: Server, *, prefix_cache: bool) -> None:
         _allow_open_files(2 * MOST_IN_FLIGHT)

@@ -88,8 +88,9 @@ def _window_and_stride(plan: Plan, context_length: int | None) -> tuple[int, int
     stride = plan.stride or window // 2
     if not 0 < stride < window:
         raise InputError(
-            f"a stride of {stride:,} in a window of {window:,} leaves a token with nothing to go on.",
-            "Make --stride smaller than --window, which is 2 at least.",
+            f"with a stride of {stride:,}, windows of {window:,} would not overlap, so a token would have "
+            "nothing to go on.",
+            "Give a --window of 2 or more, and a --stride that is smaller.",
         )
     return window, stride
 
