@@ -73,12 +73,12 @@ def sweep(weights=("int8", "int4"), threads=(1, 2, 4), works=(FIXED,), label="m"
 
 
 def scores(one, perplexity, text_name="a text"):
-    """Against a reference whose perplexity is 20. Of ten questions, 140 / perplexity are answered."""
+    """Against a reference whose perplexity is 20. Of every ten questions, 140 / perplexity are answered."""
     log_probs, reference = ((-math.log(value),) * 300 for value in (perplexity, 20))
     windows = {"window": 512, "stride": 256, "scored_bytes": 1200, "tokens_hash": "tokens"}
     items = [
-        ScoredItem(answer=int(number >= 140 // perplexity), log_likelihoods=(-1, -2), characters=(1, 1))
-        for number in range(10)
+        ScoredItem(answer=int(number % 10 >= 140 // perplexity), log_likelihoods=(-1, -2), characters=(1, 1))
+        for number in range(100)
     ]
     results = {
         "text": TextScore(log_probs=log_probs, reference_log_probs=reference, **windows),
