@@ -16,7 +16,7 @@ from typing import Any
 
 import cyclopts
 
-from benchmarks.common import PROMPT, SMOL, exported, holds_one, judged, paired_ratio, shown
+from benchmarks.common import OVBENCH, PROMPT, SMOL, exported, holds_one, judged, paired_ratio, shown
 
 _SAME_IN_BOTH = ("iteration", "prompt_idx", "input_size", "output_size", "result_md5")
 
@@ -53,7 +53,7 @@ def run(command: list[str], model: Path, tokens: int) -> Run:
 def main(
     script: Path, *, python: str = sys.executable, model: str = SMOL, pairs: int = 8, tokens: int = 64
 ) -> int:
-    commands = [[python, str(script.resolve())], [sys.executable, "-m", "ovbench", "llm-bench"]]
+    commands = [[python, str(script.resolve())], [*OVBENCH, "llm-bench"]]
     path = exported(model).path.resolve()
     theirs: list[Run] = []
     ours: list[Run] = []

@@ -8,7 +8,6 @@ import os
 import random
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -20,7 +19,7 @@ from unittest import mock
 import cyclopts
 import psutil
 
-from benchmarks.common import PROMPT, SMOL, exported, holds_one, judged, paired_ratio, shown
+from benchmarks.common import OVBENCH, PROMPT, SMOL, exported, holds_one, judged, paired_ratio, shown
 from ovbench.report.results import Results
 from ovbench.schema.fleet import Spread
 from ovbench.schema.plan import parse_plan
@@ -30,7 +29,7 @@ from ovbench.workflows.fleet.endpoint import Endpoint, parse_endpoint
 from ovbench.workflows.fleet.ledger import Ledger
 from ovbench.workflows.run import execute
 
-FLEET = [sys.executable, "-m", "ovbench", "fleet"]
+FLEET = [*OVBENCH, "fleet"]
 # A scripted trial of 128 tokens takes this long, as on a host that decodes 256 tokens a second.
 TRIAL_S = 0.5
 PATIENCE_S = 600

@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from benchmarks.common import PROMPT, holds_one, judged, paired_ratio, shown
+from benchmarks.common import OVBENCH, PROMPT, holds_one, judged, paired_ratio, shown
 from benchmarks.servers import TTFT_MS, pinned, scripted_server
 from ovbench.backends.openai.requests import sampling_fields
 from ovbench.schema.case import Sampling
@@ -51,7 +51,7 @@ def run(command: Sequence[object], core: int | None = None, **variables: str) ->
 def ovbench_load(url: str, users: int, requests: int, new_tokens: int, core: int | None = None) -> Figures:
     with tempfile.TemporaryDirectory() as out:
         options = ["--concurrency", users, "--requests", requests, "--max-new-tokens", new_tokens]
-        command = [sys.executable, "-m", "ovbench", "load", url, "-p", PROMPT, *options, "--timeout", 300]
+        command = [*OVBENCH, "load", url, "-p", PROMPT, *options, "--timeout", 300]
         printed, cpu_s = run([*command, "--out", out, "--json"], core)
     return dict(json.loads(printed)["rows"][0], cpu_s=cpu_s)
 

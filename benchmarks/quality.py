@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +16,7 @@ import psutil
 from benchmarks.common import OVBENCH, SMOL, exported, judged, paired_ratio, shown
 from ovbench.schema.quality import Score
 from ovbench.store.reader import read_store
+from ovbench.workflows.quality.syllabus import built_in_text
 
 GPT2 = "openai-community/gpt2"
 PUBLISHED = {"acc": 0.6289, "acc_norm": 0.6251}
@@ -104,7 +104,7 @@ def peer(backend: str, model: str, folder: Path, items: int, batch_size: int) ->
 @app.command
 def memory(model: str = SMOL, characters: int = 3000, window: int = 256) -> int:
     """The peak of all our processes against a reference, with a text and with ten times as much."""
-    text = resources.files("ovbench.suites").joinpath("quality.txt").read_text(encoding="utf-8")[:characters]
+    text = built_in_text()[:characters]
     path, peaks = exported(model).path, []
     for times in (1, 10):
         with tempfile.TemporaryDirectory() as folder:

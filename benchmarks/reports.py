@@ -6,7 +6,6 @@ import random
 import shutil
 import statistics
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +14,7 @@ from pathlib import Path
 import cyclopts
 import psutil
 
-from benchmarks.common import judged
+from benchmarks.common import OVBENCH, judged
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.model import ModelInfo
@@ -102,9 +101,7 @@ def _trials(record: RunRecord) -> Iterator[Trial]:
 def report_cost(folder: Path) -> tuple[float, float]:
     """Seconds and peak MiB of the whole command, with every format."""
     started, peak = time.perf_counter(), 0
-    with psutil.Popen(
-        [sys.executable, "-m", "ovbench", "report", folder], stdout=subprocess.DEVNULL
-    ) as running:
+    with psutil.Popen([*OVBENCH, "report", folder], stdout=subprocess.DEVNULL) as running:
         while running.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 peak = max(peak, running.memory_info().rss)
