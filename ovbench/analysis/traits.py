@@ -25,7 +25,7 @@ def case_traits(case: Case) -> Traits:
         "core_type": short_core_type or named["core_type"],
         **{name: value for name, value in case.properties.items() if name not in NAMED_PROPERTIES.values()},
         "prefix_cache": case.prefix_cache,
-        **(case.scheduler.model_dump(exclude_none=True) if case.scheduler else {}),
+        **(case.scheduler_config.model_dump(exclude_none=True) if case.scheduler_config else {}),
         "compile_cache": case.compile_cache,
         "draft_model": guessing.draft.name if guessing and guessing.draft else None,
         "prompt_lookup": bool(guessing and guessing.lookup_ngram),

@@ -72,7 +72,7 @@ def why_case_is_impossible(case: Case) -> InputError | None:
             "OpenVINO GenAI would silently ignore a LoRA adapter on a GGUF file.",
         ),
         (
-            case.scheduler and (on_npu or attention == "SDPA"),
+            case.scheduler_config and (on_npu or attention == "SDPA"),
             "scheduler settings need PagedAttention, not SDPA.",
         ),
         (guessing and guessing.lookup_ngram and on_npu, "an NPU has no prompt lookup."),

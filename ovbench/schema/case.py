@@ -61,7 +61,7 @@ class Case(Frozen):
     properties: dict[str, Scalar] = {}
     """OpenVINO properties, as given to the pipeline."""
     prefix_cache: bool = False
-    scheduler: Scheduler | None = None
+    scheduler_config: Scheduler | None = None
     speculation: Speculation | None = None
     lora: Adapter | None = None
     compile_cache: Literal["off", "cold", "warm"] = "off"

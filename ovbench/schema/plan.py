@@ -75,7 +75,7 @@ class Plan(Frozen):
     kv_precision: Axis[Annotated[Name, BeforeValidator(_lower)]] = ()
     set: dict[Name, Annotated[Axis[Scalar], Field(min_length=1)]] = {}
     prefix_cache: Annotated[Axis[bool], Field(min_length=1)] = (False,)
-    scheduler: Scheduler | None = None
+    scheduler_config: Scheduler | None = None
     compile_cache: Axis[Literal["off", "cold", "warm"]] = ()
     draft_model: Axis[Name] = ()
     """The name "none" stands for running without."""

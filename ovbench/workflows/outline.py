@@ -129,7 +129,7 @@ def _local_cases(
                     compile_cache=compile_cache,
                     speculation=speculation,
                     lora=lora,
-                    scheduler=plan.scheduler,
+                    scheduler_config=plan.scheduler_config,
                     python=python,
                 )
                 cases.append(case)

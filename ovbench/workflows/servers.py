@@ -14,7 +14,8 @@ SERVER_RUNTIME = "ovbench.backends.openai.runtime"
 _LOAD_TIME = (
     *("weights", "group_size", "ratio", "symmetric", "device", "threads", *NAMED_PROPERTIES, "set"),
     *("compile_cache", "draft_model", "prompt_lookup", "assistant_tokens", "lookup_ngram"),
-    *("draft_device", "assistant_confidence", "lora", "lora_alpha", "lora_mode", "scheduler", "python"),
+    *("draft_device", "assistant_confidence", "lora", "lora_alpha", "lora_mode"),
+    *("scheduler_config", "python"),
 )
 
 

@@ -71,7 +71,7 @@ def test_a_flag_changes_its_setting_and_no_other(words, changed):
 def test_a_config_may_be_a_file_and_cache_hits_are_measured_on_request(tmp_path):
     file = prompt_file(tmp_path / "cb.json", {"enable_prefix_caching": True, "num_kv_blocks": 9})
     plan = plan_of("--cb_config", file, "--disable_prompt_permutation")
-    assert (plan.prefix_cache, plan.scheduler.num_kv_blocks) == ((True,), 9)
+    assert (plan.prefix_cache, plan.scheduler_config.num_kv_blocks) == ((True,), 9)
 
 
 @pytest.mark.parametrize("flag", [flag for names in REFUSED for flag in names])

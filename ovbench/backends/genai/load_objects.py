@@ -14,7 +14,7 @@ from ovbench.schema.case import Case, Scheduler
 def pipeline_objects(case: Case, demand: Demand, cache: PagedCache | None) -> dict[str, Any]:
     objects: dict[str, Any] = {}
     if cache:
-        objects["scheduler_config"] = _scheduler_config(cache, case.scheduler)
+        objects["scheduler_config"] = _scheduler_config(cache, case.scheduler_config)
     if demand.compile_cache_location:
         objects["CACHE_DIR"] = demand.compile_cache_location
     if case.speculation and demand.draft_location:

@@ -27,7 +27,7 @@ def attention_candidates(case: Case) -> tuple[str, ...]:
         return ("SDPA",)
     if ATTENTION in case.properties:
         return (str(case.properties[ATTENTION]),)
-    return ("PA",) if case.prefix_cache or case.speculation or case.scheduler else ("PA", "SDPA")
+    return ("PA",) if case.prefix_cache or case.speculation or case.scheduler_config else ("PA", "SDPA")
 
 
 def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str, Scalar]:
@@ -60,8 +60,8 @@ def paged_cache(case: Case, demand: Demand) -> PagedCache:
     """Without a fixed size, the runtime frees the cache after each call and regrows it inside the next."""
     block = block_tokens(case.device)
     caching = case.prefix_cache or demand.keep_history
-    if case.scheduler and (case.scheduler.num_kv_blocks or case.scheduler.cache_size):
-        return PagedCache(caching, case.scheduler.num_kv_blocks or 0)
+    if (given := case.scheduler_config) and (given.num_kv_blocks or given.cache_size):
+        return PagedCache(caching, given.num_kv_blocks or 0)
     if demand.open_ended:
         return PagedCache(caching, blocks=0)
     guessed = case.speculation.tokens if case.speculation else 0

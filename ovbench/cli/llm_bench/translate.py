@@ -180,7 +180,7 @@ def _scheduling(flags: Namespace) -> dict[str, object]:
             "Add the flag to measure cache hits, or set enable_prefix_caching to false to measure prefill.",
         )
     return {
-        "scheduler": parse_settings(Scheduler, settings, name=lambda key: f"{key} in --cb_config"),
+        "scheduler_config": parse_settings(Scheduler, settings, name=lambda key: f"{key} in --cb_config"),
         "prefix_cache": caching,
     }
 
