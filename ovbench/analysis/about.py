@@ -6,8 +6,7 @@ from typing import Any
 from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.rows import Row, varies
 from ovbench.schema.finding import Finding, Severity
-
-_NAMED_ROWS = 4
+from ovbench.schema.text import listed
 
 
 def about(
@@ -23,6 +22,4 @@ def naming(rows: Sequence[Row], detail: Callable[[Row], str] | None = None) -> s
     by_name: dict[str, Row] = {}
     for row in rows:
         by_name.setdefault(f'"{row["workload"]}"' + (f" on {name(row.values)}" if several_cases else ""), row)
-    names = [said + (f" ({detail(row)})" if detail else "") for said, row in by_name.items()]
-    more = f" and {len(names) - _NAMED_ROWS} more" if len(names) > _NAMED_ROWS else ""
-    return ", ".join(names[:_NAMED_ROWS]) + more
+    return listed(said + (f" ({detail(row)})" if detail else "") for said, row in by_name.items())

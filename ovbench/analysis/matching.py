@@ -10,7 +10,7 @@ from ovbench.analysis.rows import Row, group_rows
 from ovbench.analysis.same_work import Pair, is_imported, same_work
 from ovbench.analysis.traits import Traits, case_traits
 from ovbench.schema.errors import InputError
-from ovbench.schema.text import excerpt
+from ovbench.schema.text import excerpt, listed
 
 _LISTED_CASES = 12
 
@@ -167,5 +167,4 @@ def _is_twin(one: Side, other: Side) -> bool:
 
 
 def _listing(sides: Sequence[Side]) -> str:
-    names = ", ".join(f'"{side.name}"' for side in sides[:_LISTED_CASES]) or "no finished trial"
-    return names + (", ..." if len(sides) > _LISTED_CASES else "")
+    return listed((f'"{side.name}"' for side in sides), _LISTED_CASES) or "no finished trial"

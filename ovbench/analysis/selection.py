@@ -11,7 +11,7 @@ from ovbench.analysis.load.rows import levels_of
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import nearest_key
 from ovbench.schema.record import Stored
-from ovbench.schema.text import excerpt
+from ovbench.schema.text import excerpt, listed
 from ovbench.schema.trial import Trial
 
 Test = Callable[[Mapping[str, Any]], bool]
@@ -61,9 +61,8 @@ def _test(condition: str, rows: Sequence[Mapping[str, Any]]) -> Test:
     concerned = {row["kind"] for row in rows if key in row}
     values = [row.get(key) for row in rows if row["kind"] in concerned]
     if not any(map(holds, values)):
-        seen = list(dict.fromkeys(excerpt(_spelled(value), 40) for value in values))
-        listed = ", ".join(seen[:_MOST_VALUES_LISTED]) + (", ..." if len(seen) > _MOST_VALUES_LISTED else "")
-        raise InputError(f'--where "{excerpt(condition)}" leaves no row.', f"The rows have {key}: {listed}.")
+        seen = listed(dict.fromkeys(excerpt(_spelled(value), 40) for value in values), _MOST_VALUES_LISTED)
+        raise InputError(f'--where "{excerpt(condition)}" leaves no row.', f"The rows have {key}: {seen}.")
     return lambda row: row["kind"] not in concerned or holds(row.get(key))
 
 

@@ -30,6 +30,12 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
 
 
+def listed(names: Iterable[str], most: int = 4, separator: str = ", ") -> str:
+    """The first few, and how many more there are."""
+    every = list(names)
+    return separator.join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+
+
 def shell_line(words: Iterable[str]) -> str:
     """A command to paste. A stored home directory is ~, which only works outside quotes."""
     return " ".join(
