@@ -59,7 +59,7 @@ def _show_limits(host: "Host") -> None:
             one.device,
             str(one.threads or "-"),
             *(f"{rate:,.1f}" for rate in (one.bandwidth_gb_s, one.float_gflop_s, one.quantized_gflop_s)),
-            one.measured_at[:10],
+            one.measured_at[:10] + ", beside other work" * one.disturbed,
         ]
         for one in host.limits
     ]

@@ -37,6 +37,8 @@ def limits_legend(rows: Sequence[Row]) -> str:
         + f"{limits.device}{' with ' + counted(limits.threads, 'thread') if limits.threads else ''} read "
         f"{limits.bandwidth_gb_s:,.1f} GB/s and reached {limits.float_gflop_s:,.0f} GFLOP/s, or "
         f"{limits.quantized_gflop_s:,.0f} with int8 weights, on {limits.measured_at[:10]}."
+        + " That probe ran beside other work, so the shares may be too high."
+        * limits.disturbed
         for row in rows
         if (limits := limits_for(row.values, row.host))
     )

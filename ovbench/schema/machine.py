@@ -16,6 +16,8 @@ class Limits(Frozen):
     cache_bytes: int | None = None
     """Of the last level."""
     measured_at: str
+    disturbed: bool = False
+    """Other work ran meanwhile, so these may be too low."""
 
 
 class Host(Frozen):

@@ -12,6 +12,7 @@ from ovbench.report.markdown import summary_markdown
 from ovbench.schema.case import Speculation
 from ovbench.schema.machine import Limits
 from ovbench.schema.model import Footprint
+from ovbench.workflows.probe import with_limits
 from tests import builders
 from tests.commands import ovbench, ovbench_json
 
@@ -117,3 +118,20 @@ def test_a_probe_is_kept_and_stored_with_the_host_of_later_runs(run_scripted, tm
 def test_bad_threads_are_refused(words):
     done = ovbench("devices", *words)
     assert (done.returncode, "--threads" in done.stderr) == (2, True)
+
+
+@pytest.mark.parametrize(
+    ("old_disturbed", "new_disturbed", "kept"),
+    [(False, False, "new"), (False, True, "old"), (True, False, "new"), (True, True, "new")],
+)
+def test_a_disturbed_probe_never_replaces_a_quiet_one(old_disturbed, new_disturbed, kept):
+    other = LIMITS.model_copy(update={"threads": 99})
+    old = LIMITS.model_copy(update={"measured_at": "old", "disturbed": old_disturbed})
+    new = LIMITS.model_copy(update={"measured_at": "new", "disturbed": new_disturbed})
+    assert with_limits([other, old], new) == ({"old": old, "new": new}[kept], other)
+
+
+def test_a_report_says_that_its_probe_was_disturbed():
+    disturbed = analysed(limits=(LIMITS.model_copy(update={"disturbed": True}),))
+    assert "beside other work" in summary_markdown(Report(disturbed))
+    assert "beside other work" not in summary_markdown(Report(analysed()))

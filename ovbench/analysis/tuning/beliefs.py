@@ -1,6 +1,6 @@
 """How fast every candidate probably is, from noisy timings of a few: a Gaussian process over the settings.
 
-A process takes seconds and is 9% off, so most candidates are never run. Settings mostly multiply, which
+A process takes seconds and is noisy, so most candidates are never run. Settings mostly multiply, which
 lets each timing tell of every candidate that shares a setting with it.
 """
 

@@ -20,7 +20,7 @@ _TOKENS = 512
 _LEAST_BYTES, _TIMES_THE_CACHE = 2**29, 8
 # The array, OpenVINO's constant, and its repacked copy.
 _COPIES = 3
-_SECONDS, _LEAST_CALLS = 1.5, 5
+_TURNS, _TURN_S = 12, 0.2
 
 
 def probe(device: str, threads: int | None) -> Limits:
@@ -37,9 +37,15 @@ def probe(device: str, threads: int | None) -> Limits:
 
     # One token through a matrix that no cache holds. In f32, or the device might store it in half the bytes.
     tall = np.tile(floats, (-(-size_bytes // floats.nbytes), 1))
-    read_s, _ = _shortest_s(ops.constant(tall), 1, device, settings | {"INFERENCE_PRECISION_HINT": "f32"})
-    float_s, compiled = _shortest_s(ops.constant(floats), _TOKENS, device, settings)
-    quantized_s, _ = _shortest_s(_compressed(square), _TOKENS, device, settings)
+    requests = [
+        _product(ops.constant(tall), 1, device, settings | {"INFERENCE_PRECISION_HINT": "f32"}),
+        _product(ops.constant(floats), _TOKENS, device, settings),
+        _product(_compressed(square), _TOKENS, device, settings),
+    ]
+    # In turns, so that a slow spell of the machine cannot cover all calls of one kind.
+    turns = [list(map(_shortest_s, requests)) for _ in range(_TURNS)]
+    read_s, float_s, quantized_s = map(min, zip(*turns, strict=True))
+    compiled = requests[1].get_compiled_model()
     gflop = 2 * _TOKENS * square.size / 1e9
     return Limits(
         device=device,
@@ -62,16 +68,20 @@ def _compressed(weights: Any) -> Any:
     return ops.convert(ops.multiply(ops.subtract(widened, zero), column(1 / 128, np.float16)), "f32")
 
 
-def _shortest_s(weights: Any, tokens: int, device: str, settings: dict[str, object]) -> tuple[float, Any]:
-    """And the compiled model. A limit is the best that was seen, so disturbances do not count."""
+def _product(weights: Any, tokens: int, device: str, settings: dict[str, object]) -> Any:
     given = ops.parameter([1, tokens, _WIDTH], np.float32)
     model = ov.Model([ops.matmul(given, weights, False, True)], [given])
     compiled = core().compile_model(model, device, {"PERFORMANCE_HINT": "LATENCY", **settings})
     request = compiled.create_infer_request()
     request.get_input_tensor().data[:] = np.random.default_rng(1).random((tokens, _WIDTH), np.float32)
+    return request
+
+
+def _shortest_s(request: Any) -> float:
+    """A limit is the best that was seen, so disturbances do not count."""
     lengths_s: list[float] = []
-    while len(lengths_s) < _LEAST_CALLS or sum(lengths_s[1:]) < _SECONDS:
+    while sum(lengths_s) < _TURN_S:
         started = time.perf_counter()
         request.infer(share_outputs=True)
         lengths_s.append(time.perf_counter() - started)
-    return min(lengths_s), compiled
+    return min(lengths_s)
