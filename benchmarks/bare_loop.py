@@ -1,6 +1,6 @@
-"""LLMPipeline with none of ovbench around it: one timed generation for each line on stdin.
+"""LLMPipeline with none of ovbench around it: so many timed generations, or one for each line on stdin.
 
-Usage: bare_loop.py MODEL_FOLDER PROMPT NEW_TOKENS
+Usage: bare_loop.py MODEL_FOLDER PROMPT NEW_TOKENS [GENERATIONS]
 """
 
 import json
@@ -9,7 +9,7 @@ import sys
 import openvino_genai as genai
 
 
-def main(folder: str, prompt: str, new_tokens: str) -> None:
+def main(folder: str, prompt: str, new_tokens: str, generations: str | None = None) -> None:
     # The least that keeps a repeated prompt out of the prefix cache.
     scheduler = genai.SchedulerConfig()
     scheduler.enable_prefix_caching = False
@@ -20,7 +20,7 @@ def main(folder: str, prompt: str, new_tokens: str) -> None:
     text = tokenizer.apply_chat_template([{"role": "user", "content": prompt}], add_generation_prompt=True)
     inputs = tokenizer.encode(text, add_special_tokens=False)
     config = genai.GenerationConfig(max_new_tokens=int(new_tokens), ignore_eos=True)
-    for _ in sys.stdin:
+    for _ in range(int(generations)) if generations else sys.stdin:
         metrics = pipeline.generate(inputs, config).perf_metrics
         print(
             json.dumps({"ttft_ms": metrics.get_ttft().mean, "tpot_ms": metrics.get_tpot().mean}), flush=True

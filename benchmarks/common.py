@@ -1,8 +1,13 @@
 """What the benchmarks share."""
 
+import contextlib
 import math
+import subprocess
 import sys
+import time
 from collections.abc import Sequence
+
+import psutil
 
 from ovbench.analysis.ratios import Ratio, ratio_from_logs
 from ovbench.models.resolve import locate, materialize
@@ -16,6 +21,19 @@ PROMPT = "What is the capital of France?"
 
 def exported(model: str, weights: Weights | None = None) -> LocalModel:
     return materialize(locate(model), weights and Recipe(weights=weights), Progress())
+
+
+def peak_mb(command: Sequence[str], folder: str | None = None) -> float:
+    """The highest sum of resident memory over a command's processes. Pages that they share count for each."""
+    peak, nowhere = 0, subprocess.DEVNULL
+    with psutil.Popen(command, cwd=folder, stdout=nowhere, stderr=nowhere) as running:
+        while running.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = (running, *running.children(recursive=True))
+                peak = max(peak, sum(process.memory_info().rss for process in family))
+            time.sleep(0.03)
+    assert running.returncode == 0
+    return peak / 2**20
 
 
 def paired_ratio(a_values: Sequence[float], b_values: Sequence[float]) -> Ratio:

@@ -7,8 +7,9 @@ import random
 import statistics
 import subprocess
 import sys
+import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import cyclopts
@@ -23,12 +24,13 @@ from ovbench.schema.model import LocalModel
 from ovbench.schema.prompt import Message, Prompt
 from ovbench.worker.supervisor import Worker
 
-NEW_TOKENS = 32
+# Short trials lie close together, so that the machine's moods fall on both sides alike.
+NEW_TOKENS, TRIALS = 12, 20
 Figures = dict[str, float]
 Trial = Callable[[], Figures]
 
 
-def one_pair(model: LocalModel, trials: int, rng: random.Random) -> dict[str, Figures]:
+def one_pair(model: LocalModel, rng: random.Random) -> dict[str, Figures]:
     workload = Workload(prompt=Prompt(id="p", turns=(PROMPT,)), mode="fixed", max_new_tokens=NEW_TOKENS)
     script = str(Path(__file__).with_name("bare_loop.py"))
     with contextlib.ExitStack() as stack:
@@ -69,28 +71,30 @@ def one_pair(model: LocalModel, trials: int, rng: random.Random) -> dict[str, Fi
         for side, start in rng.sample([("bare", start_bare), ("ours", start_ours)], 2):
             sides[side] = start()
             sides[side]()
-        for _ in range(trials):
+        for _ in range(TRIALS):
             for side in rng.sample(list(sides), 2):
                 seen[side].append(sides[side]())
-    return {
-        side: {key: statistics.median(one[key] for one in own) for key in own[0]}
-        for side, own in seen.items()
-    }
+    bare = {key: statistics.median(one[key] for one in seen["bare"]) for key in seen["bare"][0]}
+    neighbours = list(zip(seen["bare"], seen["ours"], strict=True))
+    ratios = {key: statistics.median(ours[key] / theirs[key] for theirs, ours in neighbours) for key in bare}
+    return {"bare": bare, "ours": {key: bare[key] * ratios[key] for key in bare}}
 
 
-def main(model: str = SMOL, pairs: int = 10, trials: int = 10) -> int:
-    local, rng = exported(model), random.Random(0)
-    results = [one_pair(local, trials, rng) for _ in range(pairs)]
-    met = []
+def against_a_bare_loop(model: str, minutes: float) -> Iterator[bool]:
+    """Only the clock decides how many pairs there are."""
+    local, rng, deadline = exported(model), random.Random(0), time.monotonic() + 60 * minutes
+    pairs: list[dict[str, Figures]] = []
+    while len(pairs) < 2 or time.monotonic() < deadline:
+        pairs.append(one_pair(local, rng))
+    print(f"        {len(pairs)} pairs of processes, {TRIALS} trials of {NEW_TOKENS} tokens in each")
     for key in ("ttft_ms", "tpot_ms", "rss_mb"):
-        ratio = paired_ratio(*([pair[side][key] for pair in results] for side in ("bare", "ours")))
-        met.append(
-            judged(
-                f"{key}, ours over bare",
-                shown(ratio),
-                ratio.value <= 1.1 if key == "rss_mb" else holds_one(ratio),
-            )
-        )
+        ratio = paired_ratio(*([pair[side][key] for pair in pairs] for side in ("bare", "ours")))
+        met = ratio.value <= 1.1 if key == "rss_mb" else holds_one(ratio)
+        yield judged(f"{key}, ours over bare", shown(ratio), met)
+
+
+def main(model: str = SMOL, minutes: float = 10) -> int:
+    met = list(against_a_bare_loop(model, minutes))
     return 0 if all(met) else 1
 
 

@@ -1,6 +1,5 @@
 """Are quality figures true, and how quickly do they come? Each command is one question."""
 
-import contextlib
 import json
 import math
 import subprocess
@@ -11,9 +10,8 @@ from pathlib import Path
 from typing import Any
 
 import cyclopts
-import psutil
 
-from benchmarks.common import OVBENCH, SMOL, exported, judged, paired_ratio, shown
+from benchmarks.common import OVBENCH, SMOL, exported, judged, paired_ratio, peak_mb, shown
 from ovbench.schema.quality import Score
 from ovbench.store.reader import read_store
 from ovbench.workflows.quality.syllabus import built_in_text
@@ -110,7 +108,7 @@ def memory(model: str = SMOL, characters: int = 3000, window: int = 256) -> int:
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "text.txt").write_text(text * times, encoding="utf-8")
             words = [path, "--reference", path, "--text", Path(folder, "text.txt"), "--window", window]
-            peaks.append(_peak_mb([*OVBENCH, "quality", *map(str, words), "--out", str(Path(folder, "out"))]))
+            peaks.append(peak_mb([*OVBENCH, "quality", *map(str, words), "--out", str(Path(folder, "out"))]))
     figure = f"{peaks[1]:,.0f} / {peaks[0]:,.0f} MiB = {peaks[1] / peaks[0]:.3f}"
     return (
         0 if judged("memory with ten times the text, at most 1.1", figure, peaks[1] <= 1.1 * peaks[0]) else 1
@@ -154,18 +152,6 @@ def _output(*words: object) -> str:
 
 def _quality(out: Path, *words: object) -> Any:
     return json.loads(_output(*OVBENCH, "quality", *words, "--out", out, "--json"))["rows"]
-
-
-def _peak_mb(command: list[str]) -> float:
-    peak = 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as running:
-        while running.poll() is None:
-            with contextlib.suppress(psutil.Error):
-                family = (running, *running.children(recursive=True))
-                peak = max(peak, sum(process.memory_info().rss for process in family))
-            time.sleep(0.1)
-    assert running.returncode == 0
-    return peak / 2**20
 
 
 if __name__ == "__main__":
