@@ -1,5 +1,7 @@
 """The entry point: commands, exit codes, and errors without tracebacks."""
 
+import atexit
+import gc
 import io
 import os
 import signal
@@ -30,6 +32,7 @@ from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.version import __version__
 
 EXIT_INTERRUPTED = 130
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 app = App(
     name="ovbench",
@@ -88,6 +91,9 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _prepare_process() -> None:
+    # Imports and trials are nearly all of our objects, and none is garbage. Searching them took 0.6 s a run.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # A job scheduler's stop request is handled like Ctrl-C: finished trials stay, children end.
     # SIGINT too, since a shell starts its background jobs with that ignored.

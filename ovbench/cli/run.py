@@ -40,8 +40,7 @@ def run(
 
     A comma list in an option, or several models, makes a sweep.
     """
-    from ovbench.cli.execute import execute_and_show
-    from ovbench.schema.plan import parse_plan
+    from ovbench.worker.launch import launched_ahead
 
     if not models:
         raise InputError(
@@ -51,4 +50,8 @@ def run(
         if " " in word and not {"/", "\\", "="} & set(word) and not Path(word[:200]).exists():
             raise InputError(f'"{excerpt(word)}" is no model.', "To give a prompt, put -p before it.")
     values = plan_values(prompts, template, decoding, length, model, features, measure, scoring)
-    return execute_and_show(parse_plan({"models": models, **values}), planning, output)
+    with launched_ahead(() if planning and planning.dry_run else models):
+        from ovbench.cli.execute import execute_and_show
+        from ovbench.schema.plan import parse_plan
+
+        return execute_and_show(parse_plan({"models": models, **values}), planning, output)

@@ -6,13 +6,12 @@ import queue
 import secrets
 import signal
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import IO, Any, Literal, Self
 
-from ovbench.host.children import end_child, start_child
+from ovbench.host.children import end_child
 from ovbench.measure.bench import LoadTested, Measured, Probed
 from ovbench.measure.scoring import Diverged, Scored, Spooled
 from ovbench.schema.backend import Demand, Prepared
@@ -24,9 +23,9 @@ from ovbench.schema.machine import Environment
 from ovbench.schema.prompt import Message
 from ovbench.schema.scoring import Span
 from ovbench.schema.trial import Process
+from ovbench.worker.launch import GENAI_RUNTIME, launch
 from ovbench.worker.messages import send, unpack_error
 
-GENAI_RUNTIME = "ovbench.backends.genai.runtime"
 # For all but generation. Compiling a large model for an NPU can take many minutes.
 SETUP_TIMEOUT_S = 3600.0
 # Beyond a request's timeout, for working out the result of a level of load.
@@ -48,10 +47,8 @@ class Worker:
     def __init__(self, runtime: str = GENAI_RUNTIME, python: str | None = None) -> None:
         # Not the system's pid, which can come again and would merge two samples.
         self.process_id = secrets.token_hex(6)
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._child = start_child(
-            "ovbench.worker.child", [runtime], stdout=subprocess.PIPE, stderr=self._log, python=python
-        )
+        self._launched = launch(runtime, python)
+        self._child = self._launched.child
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -62,8 +59,7 @@ class Worker:
         self.close()
 
     def close(self) -> None:
-        end_child(self._child)
-        self._log.close()
+        self._launched.end()
 
     def environment(self) -> Environment:
         return Environment.model_validate(self._call("environment"))
@@ -180,7 +176,7 @@ class Worker:
                 line = self._replies.get(timeout=min(left_s, _WAKE_INTERVAL_S))
                 if not line.endswith(b"\n"):
                     self._replies.put(b"")
-                    raise WorkerLostError(how_it_died("the worker", self._child, self._log))
+                    raise WorkerLostError(how_it_died("the worker", self._child, self._launched.log))
                 return dict(json.loads(line))
         end_child(self._child)
         raise WorkerLostError(f"no answer within {timeout_s:g} s, so the worker was ended.", how="timeout")

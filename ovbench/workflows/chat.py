@@ -17,7 +17,8 @@ from ovbench.schema.prompt import Message, Prompt
 from ovbench.schema.record import Schedule, Stored
 from ovbench.schema.trial import Failure, Phase, Process, Trial
 from ovbench.store.writer import claim_folder, timestamp
-from ovbench.worker.supervisor import GENAI_RUNTIME, Worker, WorkerLostError
+from ovbench.worker.launch import GENAI_RUNTIME
+from ovbench.worker.supervisor import Worker, WorkerLostError
 from ovbench.workflows.expand import expand_workloads, opening_messages
 from ovbench.workflows.outline import outline_plan
 from ovbench.workflows.preflight import Task, preflight

@@ -15,7 +15,7 @@ from ovbench.schema.plan import option_name, parse_plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.store.reader import RUN_FILE
 from ovbench.store.writer import write_atomically
-from ovbench.worker.supervisor import GENAI_RUNTIME
+from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.workflows.outline import Outline
 from ovbench.workflows.run import execute
 

@@ -14,7 +14,8 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
-from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
+from ovbench.worker.launch import GENAI_RUNTIME
+from ovbench.worker.supervisor import Worker
 from ovbench.workflows.expand import expand_workloads
 from ovbench.workflows.outline import Skip, outline_plan
 from ovbench.workflows.preflight import skip_findings

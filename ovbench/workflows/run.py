@@ -14,7 +14,8 @@ from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.store.writer import ResultWriter, Writer, claim_folder, timestamp
-from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
+from ovbench.worker.launch import GENAI_RUNTIME
+from ovbench.worker.supervisor import Worker
 from ovbench.workflows.expand import expand_workloads
 from ovbench.workflows.outline import Outline, Supplied, outline_plan
 from ovbench.workflows.preflight import Checked, preflight

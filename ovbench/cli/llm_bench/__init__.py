@@ -8,6 +8,9 @@ def llm_bench(*words: str) -> int:
     flags = parse_flags(words)
     if flags is None:
         return 0
-    from ovbench.cli.llm_bench.execute import execute_flags
+    from ovbench.worker.launch import launched_ahead
 
-    return execute_flags(flags)
+    with launched_ahead([flags.model]):
+        from ovbench.cli.llm_bench.execute import execute_flags
+
+        return execute_flags(flags)

@@ -17,7 +17,7 @@ from ovbench.report.llm_bench.log import log_lines
 from ovbench.report.results import analysis_of
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.plan import split_label
-from ovbench.worker.supervisor import GENAI_RUNTIME
+from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.workflows.rendering import chat_renderer
 from ovbench.workflows.run import execute
 

@@ -18,7 +18,8 @@ from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel, Recipe, Weights
 from ovbench.schema.progress import Progress
 from ovbench.suites.prompts import prompts_from_texts
-from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
+from ovbench.worker.launch import GENAI_RUNTIME
+from ovbench.worker.supervisor import Worker
 from ovbench.workflows.doctor.examination import Examination
 from ovbench.workflows.doctor.folder import read_declared
 from ovbench.workflows.doctor.patient import admit

@@ -19,7 +19,7 @@ from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted
 from ovbench.schema.trial import Trial
 from ovbench.store.writer import claim_folder
-from ovbench.worker.supervisor import GENAI_RUNTIME
+from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.workflows.fleet.agent import Survey
 from ovbench.workflows.fleet.cluster import Member, connected, members
 from ovbench.workflows.fleet.endpoint import Endpoint

@@ -11,7 +11,8 @@ from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Schedule
 from ovbench.store.writer import claim_folder
-from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
+from ovbench.worker.launch import GENAI_RUNTIME
+from ovbench.worker.supervisor import Worker
 from ovbench.workflows.expand import expand_workloads
 from ovbench.workflows.load.fitting import first_turns, fit_cases_for_load, mixes_of
 from ovbench.workflows.load.ramp import run_rounds

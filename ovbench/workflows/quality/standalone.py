@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
-from ovbench.worker.supervisor import GENAI_RUNTIME, Worker
+from ovbench.worker.launch import GENAI_RUNTIME
+from ovbench.worker.supervisor import Worker
 from ovbench.workflows.outline import outline_plan
 from ovbench.workflows.preflight import preflight
 from ovbench.workflows.quality.subject import Subject

@@ -14,7 +14,7 @@ from ovbench.schema.record import RunRecord, Schedule
 from ovbench.schema.trial import Failure
 from ovbench.schema.tuning import Aim, Tuning
 from ovbench.store.writer import claim_folder, timestamp
-from ovbench.worker.supervisor import GENAI_RUNTIME
+from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.workflows.expand import expand_workloads
 from ovbench.workflows.outline import Outline
 from ovbench.workflows.preflight import Checked
