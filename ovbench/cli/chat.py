@@ -41,10 +41,10 @@ def chat(
     import contextlib
 
     from ovbench.cli.chat_loop import ChatLoop
-    from ovbench.cli.console import print_json, print_text, progress_display
+    from ovbench.cli.console import print_text, progress_display
     from ovbench.cli.invocation import command_line
-    from ovbench.report.contents import Report
-    from ovbench.report.results import analysis_of, read_results
+    from ovbench.cli.show import report_and_show
+    from ovbench.report.results import read_results
     from ovbench.schema.plan import parse_plan
     from ovbench.workflows.chat import DEFAULT_MAX_NEW_TOKENS, open_chat
 
@@ -58,9 +58,9 @@ def chat(
             conversation = stack.enter_context(opened)
         ChatLoop(conversation, to_stderr=output.json).run()
     results = read_results(conversation.folder)
-    results.write_report()
     if output.json:
-        print_json(Report(analysis_of(results)).as_json(results.folder))
+        report_and_show(results, as_json=True)
     else:
+        results.write_report()
         print_text(f"Results: {results.folder}")
     return 0 if results.ok else 1

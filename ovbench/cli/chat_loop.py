@@ -68,7 +68,7 @@ class ChatLoop:
             if word not in self._commands:
                 raise InputError(f"there is no command {word}.", "/help lists them.")
             self._commands[word](argument)
-        except InputError as error:
+        except OvbenchError as error:
             print_text(f"error: {error}", stderr=True)
 
     def _turn(self, question: str) -> None:

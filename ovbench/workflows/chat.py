@@ -15,7 +15,7 @@ from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.prompt import Message, Prompt
 from ovbench.schema.record import Schedule, Stored
-from ovbench.schema.trial import Failure, Phase, Process, Trial
+from ovbench.schema.trial import Failure, Trial
 from ovbench.store.writer import claim_folder, timestamp
 from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.worker.supervisor import Worker, WorkerLostError
@@ -26,6 +26,7 @@ from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.run import finish, folder_name, marking_interruption, new_record
 from ovbench.workflows.servers import runtime_for
 from ovbench.workflows.session import WARM_UP_TOKENS, as_failure
+from ovbench.workflows.task_worker import TaskWorker
 
 DEFAULT_MAX_NEW_TOKENS = 512
 # Sent without the template, so that it leaves nothing in the cache that the first turn could reuse.
@@ -42,14 +43,12 @@ class Chat:
         self.task = task
         self.recorder = recorder
         self._timeout_s = timeout_s
-        self._runtime = runtime
         self._progress = progress
         (first,) = task.workloads.values()
         self._settings = first.model_copy(update={"interactive": True})
         self._history: list[Message] = []
         self._workload_id: str | None = None
-        self._worker: Worker | None = None
-        self._process: Process | None = None
+        self._worker = TaskWorker(task, recorder, runtime)
         self._warm_up: Measured | None = None
 
     @property
@@ -62,9 +61,7 @@ class Chat:
 
     def load(self) -> Worker:
         self._progress.status(f"loading {self.task.case.label} on {self.task.case.device}")
-        worker = self._worker = Worker(self._runtime, self.task.interpreter.executable)
-        worker.open(self.task.case, self.task.location)
-        self._process = worker.load(self.task.demand)
+        worker = self._worker.load()
         brief = self._settings.model_copy(update={"mode": "fixed", "max_new_tokens": WARM_UP_TOKENS})
         if self.task.case.model.format == "server":
             # Not every server has an endpoint for text without a template.
@@ -77,16 +74,14 @@ class Chat:
         return worker
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = None
+        self._worker.close()
 
     def ask(self, question: str, on_text: Callable[[str], None]) -> Row:
         """Raises TooLongError where the context is full. After any error the conversation is as it was."""
         started_at = timestamp()
         try:
-            worker = self._worker or self.load()
-            prepared = self._prepare(worker, self._settings, question)
+            worker = self._worker.loaded or self.load()
+            prepared = self._prepare(self._settings, question)
             measured = worker.generate(self._settings, prepared, self._timeout_s, on_text)
         except TooLongError as error:
             cause = re.sub(r'^prompt "p1"', "with this message the conversation", error.cause)
@@ -108,8 +103,8 @@ class Chat:
         self._workload_id = None
 
     def cancel(self) -> None:
-        if self._worker:
-            self._worker.cancel()
+        if self._worker.loaded:
+            self._worker.loaded.cancel()
 
     def reset(self) -> None:
         self._history, self._workload_id = [], None
@@ -122,21 +117,21 @@ class Chat:
     def set_limit(self, max_new_tokens: int) -> None:
         if (room := self.task.case.model.context_length) and max_new_tokens >= room:
             raise InputError(f"this model holds {room:,} tokens with the prompt.", "Give a lower limit.")
-        self._settings, self._workload_id = (
-            self._settings.model_copy(update={"max_new_tokens": max_new_tokens}),
-            None,
-        )
+        self._settings = self._settings.model_copy(update={"max_new_tokens": max_new_tokens})
+        self._workload_id = None
 
     def set_system(self, system: str | None) -> None:
         formatting = self._settings.formatting.model_copy(update={"system": system})
         settings = self._settings.model_copy(update={"formatting": formatting})
         # A template that has no place for it is refused now, not at the next turn.
+        if not self._worker.loaded:
+            self.load()
         with contextlib.suppress(TooLongError):
-            self._prepare(self._worker or self.load(), settings, "Hello")
+            self._prepare(settings, "Hello")
         self._settings, self._workload_id = settings, None
 
-    def _prepare(self, worker: Worker, settings: Workload, question: str) -> Prepared:
-        return worker.prepare(
+    def _prepare(self, settings: Workload, question: str) -> Prepared:
+        return self._worker.prepare(
             settings, [*opening_messages(settings), *self._history, Message(role="user", content=question)]
         )
 
@@ -150,25 +145,11 @@ class Chat:
             prompt = Prompt(id=f"chat{len(workloads) + 1}", turns=(question,), history=tuple(self._history))
         self._workload_id = prompt.id
         writer.update(workloads=workloads | {prompt.id: self._settings.model_copy(update={"prompt": prompt})})
+        fields = {"workload_id": prompt.id, "turn": len(prompt.turns), "started_at": started_at}
         if self._warm_up:
-            self._add(self._warm_up, "warm-up", prompt, started_at)
+            self._worker.record(self._warm_up, phase="warm-up", **fields)
             self._warm_up = None
-        return self._add(outcome, "measured", prompt, started_at)
-
-    def _add(self, outcome: Measured | Failure, phase: Phase, prompt: Prompt, started_at: str) -> Trial:
-        assert self._worker
-        process, self._process = self._process, None
-        return self.recorder.add(
-            outcome,
-            case_id=self.task.case_id,
-            workload_id=prompt.id,
-            turn=len(prompt.turns),
-            environment_id=self.task.interpreter.environment.id,
-            process_id=self._worker.process_id,
-            process=process,
-            phase=phase,
-            started_at=started_at,
-        )
+        return self._worker.record(outcome, **fields)
 
 
 @contextlib.contextmanager

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ovbench.analysis.load.rows import level_name
 from ovbench.analysis.names import case_names
@@ -14,13 +14,14 @@ from ovbench.schema.errors import OvbenchError
 from ovbench.schema.load import Load
 from ovbench.schema.progress import Progress
 from ovbench.schema.prompt import Message
-from ovbench.schema.trial import Failure, Phase, Process
+from ovbench.schema.trial import Failure, Phase
 from ovbench.store.writer import timestamp
 from ovbench.worker.supervisor import Worker, WorkerLostError
 from ovbench.workflows.expand import opening_messages
 from ovbench.workflows.preflight import Task
 from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.session import WARM_UP_TOKENS, Stage, as_failure
+from ovbench.workflows.task_worker import TaskWorker
 
 # An open loop has no highest concurrency to size the KV cache for, or to warm up at.
 OPEN_LOOP_CACHE_REQUESTS = 64
@@ -72,26 +73,19 @@ class _Ramp:
         self, task: Task, demand: Demand, round_number: int, recorder: Recorder, runtime: str
     ) -> None:
         self._task = task
-        self._demand = demand
         self._round = round_number
-        self._recorder = recorder
-        self._runtime = runtime
-        self._worker: Worker | None = None
-        self._process_id = ""
-        self._unrecorded_process: Process | None = None
+        self._worker = TaskWorker(replace(task, demand=demand), recorder, runtime, for_many=True)
         self._refusal: OvbenchError | None = None
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = None
+        self._worker.close()
 
     def measure(self, load: Load, tally: _Tally) -> None:
         stage: Stage = "load"
         started_at = timestamp()
         try:
             tally.show()
-            worker = self._worker or self._load()
+            worker = self._worker.loaded or self._load()
             stage = "warm-up"
             mix = list(self._prepare(worker, load))
             warm_up = worker.apply_load(*_brief(load, mix), lambda _: tally.show())
@@ -113,11 +107,7 @@ class _Ramp:
         # An error will come again. A crash may have been bad luck.
         if self._refusal:
             raise self._refusal
-        worker = self._worker = Worker(self._runtime)
-        self._process_id = worker.process_id
-        worker.open(self._task.case, self._task.location)
-        self._unrecorded_process = worker.load_for_many(self._demand)
-        return worker
+        return self._worker.load()
 
     def _prepare(self, worker: Worker, load: Load) -> Iterator[tuple[Workload, Prepared]]:
         for key in load.workload_ids[: load.requests]:
@@ -126,18 +116,9 @@ class _Ramp:
             yield workload, worker.prepare(workload, [*opening_messages(workload), question])
 
     def _record(self, load: Load, phase: Phase, started_at: str, outcome: LoadTested | Failure) -> None:
-        self._recorder.add(
-            outcome,
-            case_id=self._task.case_id,
-            workload_id=load.id,
-            environment_id=self._task.interpreter.environment.id,
-            process_id=self._process_id,
-            process=self._unrecorded_process,
-            round=self._round,
-            phase=phase,
-            started_at=started_at,
+        self._worker.record(
+            outcome, workload_id=load.id, round=self._round, phase=phase, started_at=started_at
         )
-        self._unrecorded_process = None
 
 
 def _brief(load: Load, mix: Mix) -> tuple[Load, Mix]:
