@@ -81,6 +81,21 @@ def stored(entries, host=HOST, environment=ENVIRONMENT, **record):
     return Stored(record, tuple(trials))
 
 
+def on_hosts(entries_by_name):
+    """One result from several hosts."""
+    parts = [stored(own, HOST.model_copy(update={"name": name})) for name, own in entries_by_name.items()]
+    tables = {
+        table: {key: value for part in parts for key, value in getattr(part.record, table).items()}
+        for table in ("hosts", "cases", "workloads")
+    }
+    trials = [
+        trial.model_copy(update={"process_id": trial.host_id + trial.process_id})
+        for part in parts
+        for trial in part.trials
+    ]
+    return Stored(parts[0].record.model_copy(update=tables), tuple(trials))
+
+
 def save(result, folder):
     with claim_folder(folder, "test") as writer:
         writer.start(result.record)

@@ -53,6 +53,10 @@ class Analysed:
         return {name: self.record.cases[key] for key, name in self.case_names.items()}
 
     @property
+    def of_every_kind(self) -> list[dict[str, Any]]:
+        return [*(row.values for row in self.rows), *self.quality, *self.loads]
+
+    @property
     def all_rows(self) -> list[dict[str, Any]]:
         """As in --json. A case's quality has a row of its own only where it has no speed."""
         timed = {_place(row.values) for row in self.rows}

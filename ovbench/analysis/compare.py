@@ -1,25 +1,31 @@
-"""Verdicts on matched cases, and all that a reader must know to trust them."""
+"""Verdicts on matched cases, what differed between them, and the gate."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from ovbench.analysis.about import about, naming
+from ovbench.analysis.about import about
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.differences import Differences, differing, setup_facts, workload_differences
+from ovbench.analysis.caveats import changed_output, few_or_unpaired_rounds, unlike_conditions
+from ovbench.analysis.differences import (
+    MACHINE_FACTS,
+    Differences,
+    differing,
+    setup_facts,
+    workload_differences,
+)
 from ovbench.analysis.intervals import CONFIDENCE
 from ovbench.analysis.matching import Match, Side
 from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.ratios import ratio_of, verdict_on
 from ovbench.analysis.rows import Row
-from ovbench.analysis.same_work import COMPARED_KEYS, lengths
+from ovbench.analysis.same_work import COMPARED_KEYS, Pair, lengths, without_uneven_answers
 from ovbench.analysis.traits import case_traits
 from ovbench.schema.comparison import Comparison, Criteria, Gate
 from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding, most_important_first
-from ovbench.schema.text import counted, excerpt
+from ovbench.schema.text import listed
 
 _LISTED_LENGTHS = 4
-_MACHINE_FACTS = {"host", "cpu", "memory", "logical cores", "usable cores"}
 _ABOUT_TEXT_ONLY = {"forced-length", "greedy-loop"}
 
 
@@ -56,7 +62,7 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
     ]
     compared = {id(row) for match in matches for side in (match.a, match.b) for row in side.rows}
     if unmatched := [row for row in rows if id(row) not in compared]:
-        cases = ", ".join(dict.fromkeys(row["case"] for row in unmatched))
+        cases = listed(dict.fromkeys(row["case"] for row in unmatched))
         message = f"Left out, since the other side has no such case: {cases}."
         found.append(about(unmatched, "not-comparable", "warning", message, "Run the same plan for both."))
     outcomes = []
@@ -65,17 +71,17 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
         differences = _differences(match) if pairs else {}
         comparisons = list(_comparisons(match, pairs, len(matches), criteria.margin))
         with_text = [(a, b) for a, b in pairs if _has_own_text(a) and _has_own_text(b)]
-        changed = [(a, b) for a, b in with_text if _output(a) != _output(b)]
+        # Text, since two models need not share token ids.
+        changed = [(a, b) for a, b in with_text if a["text"] != b["text"]]
         outcomes.append(
             Outcome(
                 match.a.name, match.b.name, comparisons, differences, bool(changed) if with_text else None
             )
         )
-        found += [
-            *_caveats(match, pairs, differences),
-            *_few_or_unpaired_rounds(match, comparisons),
-            *_changed_output(match, changed),
-        ]
+        found += [*unlike_conditions(match, differences), *changed_output(match, changed)]
+    found += few_or_unpaired_rounds(
+        [(match, one.comparisons) for match, one in zip(matches, outcomes, strict=True)]
+    )
     pooled = [one for outcome in outcomes for one in outcome.comparisons if one.prompt_id is None]
     gate = _gate(pooled, criteria.fail_slower, found, whole=not unmatched) if criteria.fail_slower else None
     return Compared(criteria, rows, outcomes, most_important_first(found), gate)
@@ -103,20 +109,16 @@ def _nothing_alike(match: Match) -> InputError:
     )
 
 
-def _comparisons(
-    match: Match, pairs: Sequence[tuple[Row, Row]], matches: int, margin: float
-) -> Iterator[Comparison]:
+def _comparisons(match: Match, pairs: Sequence[Pair], matches: int, margin: float) -> Iterator[Comparison]:
     known = {key: [(a, b) for a, b in pairs if a[key] and b[key]] for key in COMPARED_KEYS}
     details = [(key, [pair]) for key, own in known.items() for pair in own]
-    wholes = [(key, own) for key, own in known.items() if own]
+    wholes = [(key, _poolable(key, own)) for key, own in known.items() if own]
     for group, pooled in ((wholes, True), (details, False)):
         # Bonferroni: the more comparisons, the wider each interval, so that chance alone finds no more.
         confidence = 1 - (1 - CONFIDENCE) / (matches * (1 if pooled else len(details) or 1))
         for key, own in group:
-            ratio, row = (
-                ratio_of(own, key, confidence, paired=match.paired, alternated=match.alternated),
-                own[0][1],
-            )
+            ratio = ratio_of(own, key, confidence, paired=match.paired, alternated=match.alternated)
+            row = own[0][1]
             yield Comparison(
                 a=match.a.name,
                 b=match.b.name,
@@ -137,6 +139,13 @@ def _comparisons(
             )
 
 
+def _poolable(key: str, pairs: Sequence[Pair]) -> list[Pair]:
+    """The first token of a later turn comes from a warm cache, and is not pooled with a cold one."""
+    even = without_uneven_answers(pairs)
+    states = [[row["cache"] == "warm" for row in pair] for pair in even]
+    return [pair for pair, state in zip(even, states, strict=True) if key != "ttft_ms" or state == states[0]]
+
+
 def _gate(pooled: Sequence[Comparison], limit: float, findings: Sequence[Finding], *, whole: bool) -> Gate:
     """It fails on a slowdown that is certain, and estimated above the limit. Noise alone must not fail it."""
 
@@ -154,10 +163,10 @@ def _gate(pooled: Sequence[Comparison], limit: float, findings: Sequence[Finding
 
 def _differences(match: Match) -> Differences:
     a, b = _facts(match.a), _facts(match.b)
-    if not match.imported:
+    if not match.imported and not any(side.rows[0].is_served for side in (match.a, match.b)):
         return differing(a, b)
-    # What a file does not say is not known to differ, and each tool has its own name for a processor.
-    comparable = a.keys() & b.keys() - (set() if a["measured by"] == b["measured by"] else _MACHINE_FACTS)
+    # What a file or a server does not say is not known to differ. Each tool has its own name for a processor.
+    comparable = a.keys() & b.keys() - (set() if a["measured by"] == b["measured by"] else MACHINE_FACTS)
     return {key: pair for key, pair in differing(a, b).items() if key in comparable}
 
 
@@ -167,113 +176,20 @@ def _facts(side: Side) -> dict[str, str]:
     environments = [side.source.record.environments[key] for key in used]
     # What the runtime chose where the row knows it, so that a changed default shows too.
     settings = {key: row.values.get(key, value) for key, value in case_traits(row.case).items()}
-    model = row.case.model
-    settings = {
+    facts = {
         "measured by": row["source"],
-        "model": model.name,
-        "model files": model.content_hash,
+        "model": row["served_model"] or row.case.model.name,
+        "model files": row.case.model.content_hash,
         **settings,
+        "address": row["model"] if row.is_served else None,
+        **{key.replace("_", " "): row[key] for key in ("server", "server_version", "endpoint")},
     }
-    return setup_facts([row.host], environments) | {
-        key: str(value) for key, value in settings.items() if value is not None
+    # Our own libraries say nothing about a server.
+    return setup_facts([row.host], [] if row.is_served else environments) | {
+        key: str(value) for key, value in facts.items() if value is not None
     }
 
 
 def _has_own_text(row: Row) -> bool:
     """A server that forbids end tokens writes other text by design."""
     return bool(row.samples) and row["length_forced_by"] != "masked_eos"
-
-
-def _output(row: Row) -> str:
-    # Text, since two models need not share token ids.
-    return str(row["text"])
-
-
-def _caveats(match: Match, pairs: Sequence[tuple[Row, Row]], differences: Differences) -> Iterator[Finding]:
-    sides, rows = f"{match.a.name} and {match.b.name}", [*match.a.rows, *match.b.rows]
-
-    def not_comparable(hit: Sequence[Row], what: str, remedy: str) -> Finding:
-        return about(hit, "not-comparable", "warning", f"{sides} {what}", remedy)
-
-    if _MACHINE_FACTS & differences.keys():
-        yield not_comparable(
-            rows,
-            "ran on different machines, which the ratio includes.",
-            "Use one machine, unless that is the question.",
-        )
-    elif match.imported and match.a.source is not match.b.source:
-        yield not_comparable(
-            rows,
-            "were matched by their numbers of tokens alone: the other tool's file does not say which prompts "
-            "ran, or on which machine.",
-            "Check that the machine and the model were the same.",
-        )
-    if other_clock := [b for a, b in pairs if {a["clock"], b["clock"]} == {"runtime", "client"}]:
-        yield not_comparable(
-            other_clock,
-            "differ in clock: a server is timed by its client, so its TTFT includes HTTP and tokenizing.",
-            "Allow a few milliseconds for that in TTFT. Decode speed is hardly touched.",
-        )
-    if estimated := [row for pair in pairs for row in pair if set(COMPARED_KEYS) & set(row["estimates"])]:
-        yield not_comparable(
-            estimated,
-            f"are compared by an estimate on {naming(estimated)}: a server's chunks were not single tokens.",
-            "Do not trust a close call. Longer outputs make the estimate better.",
-        )
-    for key, what in (
-        ("cache", "cache state"),
-        *([] if other_clock else [("streamed", "streaming")]),
-        ("input_tokens", "input length"),
-    ):
-        if unlike := [b for a, b in pairs if None not in (a[key], b[key]) and a[key] != b[key]]:
-            yield not_comparable(
-                unlike, f"differ in {what} on {naming(unlike)}.", "Read the figures there with that in mind."
-            )
-    matched = {id(row) for pair in pairs for row in pair}
-    if alone := [row for row in rows if id(row) not in matched and row.readings]:
-        lacking = "have no like figures for" if match.imported else "did not both finish"
-        yield not_comparable(alone, f"{lacking} {naming(alone)}, which is left out.", "Run both alike.")
-
-
-def _few_or_unpaired_rounds(match: Match, comparisons: Sequence[Comparison]) -> Iterator[Finding]:
-    sides, rows = f"{match.a.name} and {match.b.name}", [*match.a.rows, *match.b.rows]
-    rounds = min((min(one.a_rounds, one.b_rounds) for one in comparisons), default=2)
-    if rounds < 2:
-        message = f"{sides} share {counted(rounds, 'complete round')}. One process cannot show a difference."
-        remedy = (
-            "Measure with --rounds 5 or more, or give `ovbench compare` two models and a larger --budget."
-        )
-        if match.imported:
-            remedy += "\nReports of several llm_bench runs, joined into one file, count as a round each."
-        yield about(rows, "too-few-rounds", "warning", message, remedy, rounds=rounds)
-    elif comparisons and not match.paired:
-        message = f"{sides} did not run side by side, so the machine's drift between them is in the ratio."
-        yield about(
-            rows,
-            "unpaired-comparison",
-            "info",
-            message,
-            "For a close call, give `ovbench compare` the two models.",
-        )
-
-
-def _changed_output(match: Match, changed: Sequence[tuple[Row, Row]]) -> Iterator[Finding]:
-    if not changed:
-        return
-    one, other = map(_output, changed[0])
-    parting = next(
-        (index for index, (x, y) in enumerate(zip(one, other, strict=False)) if x != y),
-        min(len(one), len(other)),
-    )
-    before, after = (excerpt(text[max(0, parting - 15) :], 50) for text in (one, other))
-    yield about(
-        [row for pair in changed for row in pair],
-        "output-changed",
-        "info",
-        f"{match.b.name} wrote other text than {match.a.name} for {naming([b for _, b in changed])}. "
-        f'It first parts at character {parting + 1}: "{before}" became "{after}".',
-        "Other weights or kernels do that. `ovbench doctor B --reference A` checks whether it is damage.",
-        character=parting + 1,
-        a=before,
-        b=after,
-    )

@@ -9,6 +9,7 @@ from ovbench.schema.machine import Environment, Host
 from ovbench.schema.record import RunRecord
 
 Differences = dict[str, tuple[str, str]]
+MACHINE_FACTS = {"host", "cpu", "memory", "logical cores", "usable cores"}
 
 
 def setup_facts(hosts: Iterable[Host], environments: Iterable[Environment]) -> dict[str, str]:
@@ -17,14 +18,14 @@ def setup_facts(hosts: Iterable[Host], environments: Iterable[Environment]) -> d
         described = {
             "host": None if host.name == UNKNOWN else host.name,
             "memory": host.memory_mb and f"{host.memory_mb / 1024:.0f} GiB",
-            **host.model_dump(exclude={"name", "memory_mb"}),
+            **host.model_dump(exclude={"name", "memory_mb", "limits"}),
         }
         for key, value in described.items():
             if value is not None:
                 facts[key.replace("_", " ")][str(value)] = None
     for environment in environments:
         drivers = {f"{each.name} driver": each.driver for each in environment.devices if each.driver}
-        names = {f"device {each.name}": each.full_name for each in environment.devices}
+        names = {f"device {each.name}": each.full_name for each in environment.devices if each.full_name}
         for key, value in (environment.versions | environment.variables | drivers | names).items():
             facts[key][str(value)] = None
     return {key: ", ".join(values) for key, values in facts.items()}

@@ -27,6 +27,11 @@ def log_median(values: Sequence[float]) -> float:
     return statistics.median(map(math.log, values))
 
 
+def deviation(values: Sequence[float]) -> float:
+    """statistics.stdev works in fractions, which takes seconds over a large sweep."""
+    return math.dist(values, [statistics.fmean(values)] * len(values)) / math.sqrt(len(values) - 1)
+
+
 def interval(
     by_process: Sequence[Sequence[float]], estimate: float | None
 ) -> tuple[float | None, float | None]:
@@ -41,9 +46,7 @@ def interval(
     )
     if len(logs) < 2 or estimate is None:
         return None, None
-    centre, count = statistics.fmean(logs), len(logs)
-    # The standard deviation. statistics.stdev works in fractions, which takes seconds over a large sweep.
-    reach = _half_width(math.dist(logs, [centre] * count) / math.sqrt(count - 1), count)
+    centre, reach = statistics.fmean(logs), _half_width(deviation(logs), len(logs))
     return min(math.exp(centre - reach), estimate), max(math.exp(centre + reach), estimate)
 
 

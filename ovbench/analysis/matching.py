@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.rows import Row, group_rows
 from ovbench.analysis.same_work import Pair, is_imported, same_work
 from ovbench.analysis.traits import Traits, case_traits
@@ -101,8 +102,9 @@ def matches_between(a: Analysed, b: Analysed, names: tuple[str, str]) -> list[Ma
 
 
 def sides_of(run: Analysed) -> list[Side]:
+    name = case_namer(row.values for row in run.rows)
     return [
-        Side(rows[0]["case"], run.part_of(rows[0].values), rows)
+        Side(name(rows[0].values), run.part_of(rows[0].values), rows)
         for rows in group_rows(run.rows, "host", "case")
     ]
 
@@ -129,10 +131,10 @@ def _baselines(sides: Sequence[Side], wanted: str | None) -> list[Side]:
     if wanted is None:
         return [sides[0]]
     for chosen in (
-        [side for side in sides if side.name == wanted],
+        [side for side in sides if wanted in (side.name, side.rows[0]["case"])],
         [side for side in sides if side.rows[0].case.label == wanted],
         [side for side in sides if wanted in side.place],
-        [side for side in sides if f" {wanted.lower()} " in f" {side.name.lower()} "],
+        [side for side in sides if f" {wanted.lower()} " in f" {side.rows[0]['case'].lower()} "],
     ):
         if chosen:
             # Where every case has that label, its first case is meant.

@@ -3,10 +3,9 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Any
 
 from ovbench.analysis.analysed import Analysed, analyse
-from ovbench.analysis.names import case_names, host_names, workload_names
+from ovbench.analysis.names import case_names, host_names, with_turn, workload_names
 from ovbench.schema.base import content_id
 from ovbench.schema.finding import Finding, most_important_first
 from ovbench.schema.record import RunRecord, Stored
@@ -44,10 +43,6 @@ def _with_host_names(stored: Stored, names: Mapping[str, str]) -> Stored:
     return replace(stored, record=record.model_copy(update={"hosts": hosts}))
 
 
-def _every_row(part: Analysed) -> list[dict[str, Any]]:
-    return [*(row.values for row in part.rows), *part.quality, *part.loads]
-
-
 def _with_distinct_cases(parts: Mapping[str, Analysed]) -> dict[str, Analysed]:
     """Cases are named by the settings in which they differ; one that was measured twice, by its result."""
     cases = {
@@ -58,7 +53,7 @@ def _with_distinct_cases(parts: Mapping[str, Analysed]) -> dict[str, Analysed]:
     shared = case_names({ids[result][name]: own[name] for result, own in cases.items() for name in own})
     results_with: dict[tuple[str, str, str], set[str]] = defaultdict(set)
     for result, part in parts.items():
-        for row in _every_row(part):
+        for row in part.of_every_kind:
             results_with[row["kind"], row["host"], ids[result][row["case"]]].add(result)
     twice = {
         (result, key[2]) for key, results in results_with.items() if len(results) > 1 for result in results
@@ -69,7 +64,7 @@ def _with_distinct_cases(parts: Mapping[str, Analysed]) -> dict[str, Analysed]:
             old: shared[key] + (f" [{result}]" if (result, key) in twice else "")
             for old, key in ids[result].items()
         }
-        for row in _every_row(part):
+        for row in part.of_every_kind:
             row.update(case=new[row["case"]], result=result)
             if "curve" in row:
                 row["curve"] = content_id(result, row["curve"])
@@ -81,11 +76,11 @@ def _with_distinct_cases(parts: Mapping[str, Analysed]) -> dict[str, Analysed]:
 
 def _with_distinct_ids(parts: Mapping[str, Analysed]) -> dict[str, Analysed]:
     """A row keeps its id, unless a copy of its result that was resumed elsewhere has the same."""
-    uses = Counter(row["id"] for part in parts.values() for row in _every_row(part))
+    uses = Counter(row["id"] for part in parts.values() for row in part.of_every_kind)
     distinct = {}
     for result, part in parts.items():
-        new = {row["id"]: content_id(result, row["id"]) for row in _every_row(part) if uses[row["id"]] > 1}
-        for row in _every_row(part):
+        new = {row["id"]: content_id(result, row["id"]) for row in part.of_every_kind if uses[row["id"]] > 1}
+        for row in part.of_every_kind:
             row["id"] = new.get(row["id"], row["id"])
         distinct[result] = replace(part, findings=[_pointing(finding, new) for finding in part.findings])
     return distinct
@@ -99,8 +94,7 @@ def _name_workloads(parts: Iterable[Analysed]) -> None:
     rows = [row for part in parts for row in part.rows]
     names = workload_names({row.workload.id: row.workload for row in rows})
     for row in rows:
-        turn = f" turn {row['turn']}" if row.workload.is_conversation else ""
-        row.values["workload"] = names[row.workload.id] + turn
+        row.values["workload"] = with_turn(names[row.workload.id], row.workload, row["turn"])
 
 
 def _joined(records: list[RunRecord]) -> RunRecord:

@@ -83,7 +83,7 @@ GENERATION_METRICS = (
 )
 RESOURCE_METRICS = (
     Metric("generation_peak_rss_mb", "Peak memory while generating", "MiB", "lower", digits=0),
-    Metric("gpu_memory_mb", "GPU or NPU memory", "MiB", "lower", digits=0),
+    Metric("device_memory_mb", "GPU or NPU memory", "MiB", "lower", digits=0),
     Metric("joules_per_token", "Processor energy per output token", "J", "lower", digits=3),
 )
 TRIAL_METRICS = (*GENERATION_METRICS, *RESOURCE_METRICS)
@@ -106,7 +106,7 @@ def trial_figures(trial: Trial, generation: Generation) -> Figures:
     return {
         **generation_figures(generation),
         "generation_peak_rss_mb": trial.memory.peak_rss_mb if trial.memory else None,
-        "gpu_memory_mb": generation.device_memory_mb,
+        "device_memory_mb": generation.device_memory_mb,
         "joules_per_token": trial.energy_j / tokens if trial.energy_j and tokens else None,
     }
 

@@ -40,6 +40,10 @@ def workload_names(workloads: Mapping[str, Workload]) -> dict[str, str]:
     return {key: names[without_mode[key]] for key in workloads}
 
 
+def with_turn(name: str, workload: Workload, turn: int) -> str:
+    return f"{name} turn {turn}" if workload.is_conversation else name
+
+
 def host_names(hosts: Mapping[str, Host]) -> dict[str, str]:
     """Two machines can have one name, as "localhost" or a cloud image's."""
     return _tell_apart(
@@ -50,8 +54,8 @@ def host_names(hosts: Mapping[str, Host]) -> dict[str, str]:
 def _tell_apart(items: Mapping[str, tuple[str, Traits]]) -> dict[str, str]:
     """Each item is a stem and its traits. A trait is named if it differs among the items of one stem."""
     seen: dict[tuple[str, str], set[Scalar | None]] = defaultdict(set)
-    # A property that only some cases set tells them apart too.
-    unset = {trait: None for _, traits in items.values() for trait in traits if trait.isupper()}
+    # What only some cases set tells them apart too.
+    unset = {trait: None for _, traits in items.values() for trait in traits}
     for stem, traits in items.values():
         for trait, value in (unset | traits).items():
             # Guessing or not is told by the draft model or the lookup.

@@ -1,12 +1,17 @@
 """Findings that say when timings should not be believed."""
 
 import math
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from ovbench.analysis.about import about, naming
-from ovbench.analysis.intervals import PRECISION_KEYS, log_median, relative_reach, rounds_for_precision
+from ovbench.analysis.intervals import (
+    PRECISION_KEYS,
+    deviation,
+    log_median,
+    relative_reach,
+    rounds_for_precision,
+)
 from ovbench.analysis.rows import Row, group_rows
 from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Finding
@@ -59,12 +64,13 @@ def unstable_timing(rows: Sequence[Row]) -> Iterator[Finding]:
         if drift := _drift(own):
             message = f"Decode speed drifted by {drift:+.0%} over the rounds."
             yield about(own, "unstable-timing", "warning", message, remedy, drift=drift)
-    mhz = {row["id"]: clocks for row in rows if (clocks := _clocks_mhz(row))}
-    top = max(map(max, mhz.values()), default=0)
-    if slowed := [row for row in rows if min(mhz.get(row["id"], [top])) < (1 - FREQUENCY_DROP) * top]:
-        bottom = min(map(min, mhz.values()))
-        message = f"The CPU's clock fell from {top:,.0f} to {bottom:,.0f} MHz on {naming(slowed)}."
-        yield about(slowed, "unstable-timing", "warning", message, remedy, cpu_mhz=[bottom, top])
+    for own in group_rows(rows, "host"):
+        mhz = {row["id"]: clocks for row in own if (clocks := _clocks_mhz(row))}
+        top = max(map(max, mhz.values()), default=0)
+        if slowed := [row for row in own if min(mhz.get(row["id"], [top])) < (1 - FREQUENCY_DROP) * top]:
+            bottom = min(map(min, mhz.values()))
+            message = f"The CPU's clock fell from {top:,.0f} to {bottom:,.0f} MHz on {naming(slowed)}."
+            yield about(slowed, "unstable-timing", "warning", message, remedy, cpu_mhz=[bottom, top])
 
 
 def missed_precision(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
@@ -146,15 +152,12 @@ def _disturbances(row: Row) -> dict[str, float]:
 def _clocks_mhz(row: Row) -> list[float]:
     """On a GPU the CPU mostly waits, and its clock says nothing."""
     readings = [sample.trial.contention for sample in row.samples]
-    on_cpu = (row["execution_device"] or row["device"]) == "CPU"
-    return [reading.cpu_mhz for reading in readings if on_cpu and reading and reading.cpu_mhz]
+    return [reading.cpu_mhz for reading in readings if row.ran_on_cpu and reading and reading.cpu_mhz]
 
 
 def _spread(row: Row) -> float:
     logs = [math.log(speed) for sample in row.samples if (speed := sample.figures["decode_tok_s"])]
-    return (
-        statistics.stdev(logs) if len(logs) > 2 and row["output_tokens"] >= _FEWEST_TOKENS_FOR_SPREAD else 0
-    )
+    return deviation(logs) if len(logs) > 2 and row["output_tokens"] >= _FEWEST_TOKENS_FOR_SPREAD else 0
 
 
 def _drift(rows: Sequence[Row]) -> float | None:

@@ -18,7 +18,7 @@ from ovbench.analysis.metrics import (
     estimated_keys,
     trial_figures,
 )
-from ovbench.analysis.names import case_names, workload_names
+from ovbench.analysis.names import case_names, with_turn, workload_names
 from ovbench.analysis.traits import case_traits, workload_traits
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Workload
@@ -70,6 +70,10 @@ class Row:
         return self.case.model.format == "server"
 
     @property
+    def ran_on_cpu(self) -> bool:
+        return bool((self["execution_device"] or self["device"]) == "CPU")
+
+    @property
     def repetition_unit(self) -> str:
         return "word" if self["repetition_basis"] == "text" else "token"
 
@@ -99,6 +103,12 @@ def group_rows(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
     for row in rows:
         groups[tuple(row[key] for key in keys)].append(row)
     return list(groups.values())
+
+
+def one_mode(rows: Iterable[Row]) -> list[Row]:
+    """Fixed mode where there are both: its outputs are equally long, and hold the other mode's tokens."""
+    alike = group_rows(rows, "host", "case", "workload")
+    return [min(own, key=lambda row: row["mode"] != "fixed") for own in alike]
 
 
 def varies(rows: Iterable[Row], key: str) -> bool:
@@ -135,7 +145,7 @@ def _build_row(
         "source": source,
         "host": row.host.name,
         "case": names[first.case_id],
-        "workload": names[first.workload_id] + (f" turn {first.turn}" if workload.is_conversation else ""),
+        "workload": with_turn(names[first.workload_id], workload, first.turn),
         **_settings(row, first.turn),
         "trials": len(row.readings),
         "failed_trials": len(row.failures),
@@ -190,9 +200,10 @@ def _intervals(row: Row) -> dict[str, Any]:
 def _null_reasons(row: Row) -> dict[str, str]:
     if row["source"] != "ovbench":
         return {key: f"{row['source']} does not report it" for key in METRICS if row[key] is None}
-    on_cpu = (row["execution_device"] or row["device"]) == "CPU"
     reasons = {
-        "gpu_memory_mb": "it ran on the CPU" if on_cpu else "the device's plugin does not report it",
+        "device_memory_mb": "it ran on the CPU"
+        if row.ran_on_cpu
+        else "the device's plugin does not report it",
         "joules_per_token": (row.process and row.process.energy_unavailable)
         or "the energy counter did not move",
     }

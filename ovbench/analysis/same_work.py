@@ -2,12 +2,14 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import TypeVar
 
-from ovbench.analysis.rows import Row
+from ovbench.analysis.rows import Row, varies
 
 COMPARED_KEYS = ("decode_tok_s", "ttft_ms")
 
 Pair = tuple[Row, Row]
+Alike = TypeVar("Alike", bound=Sequence[Row])
 
 
 def is_imported(row: Row) -> bool:
@@ -22,6 +24,19 @@ def same_work(a_rows: Sequence[Row], b_rows: Sequence[Row]) -> list[Pair]:
     # The content, not the stored key: two chats call their first conversation the same.
     of_a = {(row.workload.id, row["turn"]): row for row in a_rows}
     return [(twin, row) for row in b_rows if (twin := of_a.get((row.workload.id, row["turn"])))]
+
+
+def without_uneven_answers(alike: Sequence[Alike]) -> list[Alike]:
+    """Each item holds the rows of one workload. Speed depends on how long the answer is, so where the
+    cases stopped at different tokens, fixed mode alone stands for that prompt."""
+    forced = {rows[0]["workload"] for rows in alike if rows[0]["mode"] == "fixed"}
+    return [
+        rows
+        for rows in alike
+        if rows[0]["mode"] == "fixed"
+        or rows[0]["workload"] not in forced
+        or not varies(rows, "output_tokens")
+    ]
 
 
 def lengths(row: Row) -> str:

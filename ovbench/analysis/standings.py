@@ -12,7 +12,7 @@ from ovbench.analysis.intervals import CONFIDENCE, interval
 from ovbench.analysis.matching import Match, Side, matches_within
 from ovbench.analysis.ratios import SpeedUp, ratio_of, speed_up_of
 from ovbench.analysis.rows import Row, group_rows
-from ovbench.analysis.same_work import COMPARED_KEYS, is_imported, lengths
+from ovbench.analysis.same_work import COMPARED_KEYS, is_imported, lengths, without_uneven_answers
 from ovbench.schema.case import NAMED_PROPERTIES, Case
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
@@ -145,7 +145,9 @@ def _shared_work(groups: Sequence[Sequence[Row]]) -> set[Work]:
     if not done:
         return set()
     widest = done.most_common(1)[0][0]
-    return set.intersection(*(works for own in groups if widest in (works := set(map(_work, own)))))
+    cases = [rows for own in groups if widest in (rows := {_work(row): row for row in own})]
+    common = [[own[work] for own in cases] for work in cases[0] if all(work in own for own in cases)]
+    return {_work(rows[0]) for rows in without_uneven_answers(common)}
 
 
 def _add_figures(standings: Sequence[Standing], key: str) -> None:

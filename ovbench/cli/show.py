@@ -12,7 +12,7 @@ from rich.text import Text
 from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.rows import Row, group_rows, varies
 from ovbench.cli.console import console, print_json, print_table, print_text
-from ovbench.report.contents import COMPARISON, Report
+from ovbench.report.contents import Report
 from ovbench.report.results import Results, analysis_of
 from ovbench.report.summary import Table
 from ovbench.schema.finding import Finding
@@ -50,8 +50,7 @@ def write_and_show(
         print_json(report.as_json(folder))
         return
     analysed = report.analysed
-    # The comparison comes last, where the eye lands.
-    for section in sorted(report.sections, key=lambda section: section.title == COMPARISON):
+    for section in report.terminal_sections:
         for table in section.tables:
             _show_fitted(replace(table, cells=table.cells[:_MOST_LINES]))
             _say_what_is_left(len(table.cells) - _MOST_LINES, "row")

@@ -8,7 +8,7 @@ from ovbench.analysis.metrics import METRICS
 from ovbench.report.markdown import escape, markdown_findings, markdown_table
 from ovbench.report.summary import Table
 from ovbench.schema.comparison import Comparison
-from ovbench.schema.text import counted
+from ovbench.schema.text import counted, listed
 
 _SHORT_NAMES = {"decode_tok_s": "decode tok/s", "ttft_ms": "TTFT ms"}
 
@@ -31,17 +31,26 @@ def notes(outcome: Outcome) -> list[str]:
         return ["Nothing was finished on both sides."]
     changes = "; ".join(f"{what}: {a} -> {b}" for what, (a, b) in outcome.differences.items())
     output = {True: "changed", False: "identical", None: "not compared"}[outcome.output_changed]
-    none = (
-        "none that is known"
-        if outcome.output_changed is None
-        else "none in model, settings, host or versions"
+    pooled = {(one.metric, key) for one in outcome.comparisons if one.prompt_id is None for key in one.b_rows}
+    apart = dict.fromkeys(
+        f"{_SHORT_NAMES[one.metric]} of {one.workload} in {one.mode} mode"
+        for one in outcome.comparisons
+        if (one.metric, one.b_rows[0]) not in pooled
     )
-    return [f"Differences: {changes or none}.", f"Output: {output}."]
+    return [
+        f"Differences: {changes or 'none that is known'}.",
+        f"Output: {output}.",
+        *(
+            [f"Not pooled, for a warm cache or answers of unlike length: {listed(apart, 2)}."]
+            if apart
+            else []
+        ),
+    ]
 
 
 def method(compared: Compared) -> str:
-    first = next((one for outcome in compared.outcomes for one in outcome.comparisons), None)
-    if not first or first.low is None:
+    with_interval = (one for outcome in compared.outcomes for one in outcome.comparisons if one.low)
+    if not (first := next(with_interval, None)):
         return ""
     rounds = (
         counted(first.a_rounds, "paired round")
@@ -50,7 +59,7 @@ def method(compared: Compared) -> str:
     )
     return (
         f"From {rounds} of fresh processes. The verdict is on B; same means surely within "
-        f"{100 * compared.criteria.margin:g}%. Pooled intervals are {100 * first.confidence:.3g}%; "
+        f"{100 * compared.criteria.margin:g}%. Pooled intervals are {100 * first.confidence:.4g}%; "
         "those of single prompts are widened for their number."
     )
 

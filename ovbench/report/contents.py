@@ -15,7 +15,7 @@ from ovbench.report.standings import standings_legend, standings_tables
 from ovbench.report.summary import Table, case_table, legend, timing_table
 from ovbench.report.tuning import candidates_legend, candidates_table, tuning_json, winning_code
 
-COMPARISON = "Cases compared"
+_COMPARISON, _QUALITY = "Cases compared", "Quality"
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Report:
             sections.append(Section("Search", [candidates_table(tuned)], candidates_legend(tuned)))
         if len(self.standings) > 1:
             tables = standings_tables(analysed, self.standings)
-            sections.append(Section(COMPARISON, tables, standings_legend(analysed, self.standings)))
+            sections.append(Section(_COMPARISON, tables, standings_legend(analysed, self.standings)))
         if rows:
             sections.append(Section("Speed", [case_table(rows), timing_table(rows)], legend(rows)))
         if limited := rows_with_limits(rows):
@@ -47,10 +47,21 @@ class Report:
                 Section("Distance from the limit", [limits_table(limited)], limits_legend(limited))
             )
         if analysed.quality:
-            sections.append(Section("Quality", quality_tables(analysed), quality_legend(analysed)))
+            sections.append(Section(_QUALITY, quality_tables(analysed), quality_legend(analysed)))
         if analysed.loads:
             sections.append(Section("Under load", load_tables(analysed), load_legend(analysed)))
         return sections
+
+    @property
+    def terminal_sections(self) -> list[Section]:
+        """The comparison comes last, where the eye lands. Scores that it holds are not shown twice."""
+        compared = {(one.first["host"], one.first["case"]) for one in self.standings}
+        held = len(compared) > 1 and compared >= {(row["host"], row["case"]) for row in self.analysed.quality}
+        sections = {section.title: section for section in self.sections}
+        if held and _QUALITY in sections:
+            tasks = [table for table in sections[_QUALITY].tables if "task" in table.headings]
+            sections[_QUALITY] = Section(_QUALITY, tasks, "The report has every figure of quality.")
+        return sorted(sections.values(), key=lambda section: section.title == _COMPARISON)
 
     def as_json(self, folder: object) -> dict[str, Any]:
         return {

@@ -70,10 +70,10 @@ def _known(rows: Sequence[QualityRow], key: str) -> bool:
 
 
 def _figure(heading: str, key: str, form: str) -> _Column:
-    return heading, lambda row: _with_error(row[key], row.get(f"{key}_stderr"), form)
+    return heading, lambda row: with_error(row[key], row.get(f"{key}_stderr"), form)
 
 
-def _with_error(value: float | None, error: float | None, form: str) -> str:
+def with_error(value: float | None, error: float | None, form: str) -> str:
     if value is None:
         return "-"
     form = form if abs(value) < 1e6 else ".3g"

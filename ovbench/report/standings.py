@@ -6,6 +6,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.conditions import marked
 from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.standings import Standing, accuracy_exam, quality_of
+from ovbench.report.quality import with_error
 from ovbench.report.summary import Table
 from ovbench.schema.text import counted
 
@@ -18,6 +19,8 @@ _SCORES = {
     "top-1 agrees": ("top1_agreement", ".1%"),
     "accuracy": ("acc", ".1%"),
 }
+# Those by which two cases are told apart.
+_WITH_ERROR = ("perplexity_change", "acc")
 
 
 def standings_tables(analysed: Analysed, standings: Sequence[Standing]) -> list[Table]:
@@ -55,6 +58,12 @@ def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
     parts = [
         standings_basis(standings),
         "Speed-up: how many times as fast as the baseline, with the verdict of its interval.",
+        "It is taken round by round, so it can differ a little from the quotient of the figures."
+        if any(gain.low for gain in gains)
+        else "",
+        f"Intervals are widened for the {compared} cases that meet a baseline."
+        if (compared := sum(bool(one.baseline) for one in standings)) > 1 and any(gain.low for gain in gains)
+        else "",
         "Inconclusive: the rounds cannot show a difference, and more of them may."
         if any(gain.verdict == "inconclusive" for gain in gains)
         else "",
@@ -64,6 +73,7 @@ def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
         "Not all cases ran side by side, so differences between machines or times are in the speed-up."
         if not all(gain.paired for gain in gains)
         else "",
+        "± of a score: one standard error." if analysed.quality else "",
         "The scores are not all of one text or task, and compare only within one."
         * (len(texts) > 1 or len(tasks) > 1),
     ]
@@ -77,10 +87,12 @@ def _table(lines: Sequence[dict[str, str]]) -> Table:
 
 
 def _score_cells(analysed: Analysed, standing: Standing) -> dict[str, str]:
-    return {
-        heading: f"{row[key]:{style}}" if (row := quality_of(analysed, standing, key)) else "-"
-        for heading, (key, style) in _SCORES.items()
-    }
+    def cell(key: str, style: str) -> str:
+        row = quality_of(analysed, standing, key) or {}
+        error = row.get(f"{key}_stderr") if key in _WITH_ERROR else None
+        return with_error(row.get(key), error, style)
+
+    return {heading: cell(key, style) for heading, (key, style) in _SCORES.items()}
 
 
 def _standing_cells(standing: Standing, key: str, heading: str, word: str) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
-from ovbench.analysis.conditions import method
+from ovbench.analysis.conditions import case_namer, method
 from ovbench.analysis.intervals import relative_reach
 from ovbench.analysis.metrics import METRICS, hides_its_end
 from ovbench.analysis.rows import Row, group_rows, varies
@@ -39,18 +39,17 @@ def metric_column(heading: str, key: str) -> Column:
     return Column(heading, lambda row: _figure(row, key))
 
 
-def _case_labeller(rows: Sequence[Row]) -> Callable[[Row], str]:
-    """Names a row's case, without the label where all have the same one."""
-    if varies(rows, "label"):
-        return lambda row: str(row["case"])
-    return lambda row: str(row["case"]).removeprefix(row["label"]).strip() or "plain"
+def _short_case_column(rows: Sequence[Row]) -> Column:
+    # The host has a column of its own.
+    name = case_namer((row.values | {"host": ""} for row in rows), short=True)
+    return Column("case", lambda row: name(row.values), numeric=False)
 
 
 def timing_table(rows: Sequence[Row]) -> Table:
     several_cases = varies(rows, "case")
     columns = [
         *([text_column("host", "host")] if varies(rows, "host") else []),
-        *([Column("case", _case_labeller(rows), numeric=False)] if several_cases else []),
+        *([_short_case_column(rows)] if several_cases else []),
         *_method_column(rows),
         text_column("prompt", "workload"),
         text_column("mode", "mode"),
@@ -88,7 +87,7 @@ def case_table(rows: Sequence[Row]) -> Table:
         metric_column("load s", "load_s"),
         metric_column("first request ms", "first_request_ttft_ms"),
         metric_column("peak MiB", "peak_rss_mb"),
-        *_column_if_known(firsts, "device MiB", "gpu_memory_mb"),
+        *_column_if_known(firsts, "device MiB", "device_memory_mb"),
     ]
     return make_table(columns, firsts)
 

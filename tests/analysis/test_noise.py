@@ -10,7 +10,7 @@ from ovbench.measure.energy import EnergyMeter
 from ovbench.measure.memory import MemoryWatch
 from ovbench.schema.description import Description
 from ovbench.schema.trial import Contention, Memory, Process
-from tests.builders import case, generation, stored, workload
+from tests.builders import case, generation, on_hosts, stored, workload
 
 QUIET = {
     "wall_s": 2.0,
@@ -44,6 +44,14 @@ def test_a_disturbance_marks_the_row_that_met_it(reading, code):
     assert warnings_of([trial("calm"), trial("calm")]) == [[]]
     marks = warnings_of([trial("calm"), trial("hit"), trial("hit", **reading)])
     assert marks == [[], [code]]
+
+
+def test_a_slower_host_is_no_fallen_clock():
+    hosts = {
+        name: [(case(), workload(), generation(), {"contention": Contention(**QUIET | {"cpu_mhz": mhz})})]
+        for name, mhz in (("desktop", 5000), ("server", 2500))
+    }
+    assert analyse(on_hosts(hosts)).findings == []
 
 
 @pytest.mark.parametrize(
@@ -133,8 +141,11 @@ def test_resource_figures_and_the_reasons_for_nulls():
         "generation_rss_increase_mb": 30,
         "peak_rss_mb": 450,
         "joules_per_token": 0.5,
-        "gpu_memory_mb": None,
+        "device_memory_mb": None,
     }
     assert {key: metered[key] for key in expected} == expected
-    assert metered["null_reasons"] == {"gpu_memory_mb": "it ran on the CPU"}
-    assert (unmetered["gpu_memory_mb"], unmetered["null_reasons"]) == (900, {"joules_per_token": "none here"})
+    assert metered["null_reasons"] == {"device_memory_mb": "it ran on the CPU"}
+    assert (unmetered["device_memory_mb"], unmetered["null_reasons"]) == (
+        900,
+        {"joules_per_token": "none here"},
+    )

@@ -12,10 +12,16 @@ from ovbench.analysis.intervals import interval, rounds_for_precision
 from ovbench.analysis.matching import matches_between, matches_within
 from ovbench.analysis.ratios import Ratio, verdict_on
 from ovbench.analysis.rows import build_rows
+from ovbench.analysis.standings import standings_of
+from ovbench.report.comparison import notes
+from ovbench.schema.case import Case
 from ovbench.schema.comparison import Criteria
+from ovbench.schema.description import Description, Served
 from ovbench.schema.errors import InputError
-from ovbench.schema.trial import Failure
-from tests.builders import ENVIRONMENT, HOST, case, generation, stored, workload
+from ovbench.schema.machine import Limits
+from ovbench.schema.model import ModelInfo
+from ovbench.schema.trial import Failure, Process
+from tests.builders import ENVIRONMENT, HOST, case, generation, on_hosts, stored, workload
 
 BETWEEN, WITHIN = 0.09, 0.05
 
@@ -236,3 +242,63 @@ def test_a_failed_trial_fails_the_gate():
     ]
     gate = compared_within(stored(entries), fail_slower="5%").gate
     assert (gate.passed, gate.trials_failed) == (False, True)
+
+
+def test_a_warm_first_token_is_not_pooled_with_a_cold_one():
+    entries = [
+        (case(label), workload(), generation(ttft_ms, cache=cache), {"turn": turn})
+        for label, ttfts_ms in {"a": (100, 10), "b": (200, 10)}.items()
+        for turn, ttft_ms, cache in zip((1, 2), ttfts_ms, ("cold", "warm"), strict=True)
+    ]
+    compared = compared_within(stored(entries))
+    ttft, decode = pooled(compared, "ttft_ms"), pooled(compared)
+    assert (ttft.a_value, ttft.ratio, len(decode.b_rows)) == pytest.approx((100, 2, 2))
+    assert notes(compared.outcomes[0])[-1].endswith(": TTFT ms of p1 in eos mode.")
+
+
+@pytest.mark.parametrize(("modes", "ratio"), [(("fixed", "eos"), 1), (("eos",), 0.5)])
+def test_answers_of_unlike_length_count_only_where_none_was_forced(modes, ratio):
+    """The second token is slow, which weighs more in a short answer."""
+
+    def answer(tokens):
+        return generation(ids=range(tokens), step_times_ms=[100, *range(130, 120 + 10 * tokens, 10)])
+
+    lengths = {"fixed": {"a": 5, "b": 5}, "eos": {"a": 5, "b": 2}}
+    result = stored(
+        [(case(label), workload(mode=mode), answer(lengths[mode][label])) for label in "ab" for mode in modes]
+    )
+    a, b = standings_of(analyse(result))
+    figures = b.figures["decode_tok_s"].value / a.figures["decode_tok_s"].value
+    ratios = pooled(compared_within(result)).ratio, b.speed_ups["decode_tok_s"].times, figures
+    assert ratios == pytest.approx([ratio] * 3)
+
+
+def test_what_a_server_does_not_tell_is_no_difference():
+    def served(version):
+        model = ModelInfo(source="http://127.0.0.1:8080", name="m", format="server")
+        told = Description(backend="openai", server=Served(kind="vllm", version=version, model=model))
+        fields = {"process": Process(load_s=0, description=told)}
+        return analyse(
+            stored([(Case(label="m", model=model, device="server"), workload(), generation(), fields)])
+        )
+
+    def differences(a, b):
+        return compare([a, b], matches_between(a, b, ("A", "B")), Criteria()).outcomes[0].differences
+
+    local = analyse(stored([(case(threads=2), workload(), generation())]))
+    assert differences(local, served("1")) == {"device": ("CPU", "server")}
+    assert differences(served("1"), served("2")) == {"server version": ("1", "2")}
+
+
+def test_a_probe_is_no_difference_between_hosts():
+    limits = Limits(device="CPU", bandwidth_gb_s=1, float_gflop_s=1, quantized_gflop_s=1, measured_at="2026")
+    hosts = HOST, HOST.model_copy(update={"limits": (limits,)})
+    a, b = (analyse(stored([(case(), workload(), generation())], host)) for host in hosts)
+    assert compare([a, b], matches_between(a, b, ("A", "B")), Criteria()).outcomes[0].differences == {}
+
+
+def test_hosts_are_named_and_too_few_rounds_are_told_once():
+    compared = compared_within(on_hosts({name: [(case(), workload(), generation())] for name in "xyz"}))
+    assert [(one.a, one.b) for one in compared.outcomes] == [("m on x", "m on y"), ("m on x", "m on z")]
+    (few,) = (finding for finding in compared.findings if finding.code == "too-few-rounds")
+    assert few.message.startswith("m on x and m on y, like 1 more pair, share 1 complete round.")

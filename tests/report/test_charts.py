@@ -12,8 +12,9 @@ from ovbench.report.charts.choose import charts_for, described_chart
 from ovbench.report.charts.quality import pareto_front
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
-from tests.builders import workload
-from tests.report.samples import VARIANTS, both_modes, quality, speeds, sweep, under_load
+from ovbench.schema.case import Speculation
+from tests.builders import case, generation, stored, timed, workload
+from tests.report.samples import FIXED, VARIANTS, both_modes, quality, speeds, sweep, under_load, variant
 
 LENGTHS = [workload(f"in{length}", mode="fixed", input_tokens=length) for length in (32, 256, 2048)]
 ALONG_THE_OUTPUT = {"token_latency", "repetition"}
@@ -74,6 +75,26 @@ def test_threads_and_lengths_get_curves_and_a_heat_map():
     cells = drawn["heat_map"].figure.axes[0].collections[0].get_array()
     assert tuple(cells.flat) == near(32, 32, 256, 256, 2048, 2048)
     assert [bar.get_width() for bar in drawn["memory"].figure.axes[0].patches] == [430, 430]
+
+
+def test_each_device_s_own_defaults_do_not_split_a_heat_map():
+    entries = [
+        entry
+        for weights in ("int8", "int4")
+        for settings in ({"threads": 8}, {"device": "GPU"})
+        for entry in timed(variant(weights, **settings), FIXED, 50 + len(settings.get("device", "")) / 3)
+    ]
+    cells, _ = charts(stored(entries))["heat_map"].figure.axes
+    (mesh,) = cells.collections
+    assert tuple(mesh.get_array().flat) == near(50, 50, 50, 50)
+    assert mesh.norm(mesh.get_array()).min() > 0.85, "2% apart is nearly one colour"
+
+
+def test_guessed_tokens_share_the_time_of_their_step():
+    guessed = generation(ids=tuple(range(20, 26)), step_times_ms=[100, 112, 124], step_tokens=[1, 4, 1])
+    lookup = case(speculation=Speculation(tokens=3, lookup_ngram=3))
+    axes = charts(stored([(lookup, FIXED, guessed)]))["token_latency"].figure.axes[0]
+    assert lines(axes) == [((5, 6), (3, 12))]
 
 
 def test_batch_and_depth_get_a_panel_for_each_other():
@@ -162,7 +183,7 @@ def test_quality_and_load_keys_can_be_drawn_too():
         (("thread", None, None), '--x: no row has a key "thread"'),
         ((None, None, "colour"), '--hue: no row has a key "colour"'),
         (("threads", "weights", None), "--y weights is not a number"),
-        (("threads", "gpu_memory_mb", None), "no row has a value for each of threads, gpu_memory_mb"),
+        (("threads", "device_memory_mb", None), "no row has a value for each of threads, device_memory_mb"),
     ],
 )
 def test_a_chart_that_cannot_be_drawn_is_refused(keys, cause):

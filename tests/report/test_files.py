@@ -98,7 +98,7 @@ def test_every_chart_comes_in_three_formats(merged):
     [
         (
             quality(with_speed=True),
-            ["| int4 | 79.8 | 3.15x | 80 | 26.00 | +30.0% | 0.2624 | 100.0% | 50.0% |"],
+            ["| int4 | 79.8 | 3.15x | 80 | 26.00 | +30.0% ±0.0% | 0.2624 | 100.0% | 50.0% ±5.0% |"],
         ),
         (quality(with_speed=False), ["## Quality", "| m int4 | int4 | 80 | 26.00 ±0.00 |"]),
         (
@@ -112,6 +112,13 @@ def test_each_kind_of_result_has_its_tables(result, lines):
     markdown = summary_markdown(Report(analyse(result)))
     assert [line for line in lines if line not in markdown] == []
     assert ("## Speed" in markdown) == (len(lines) == 1)
+
+
+@pytest.mark.usefixtures("_no_charts")
+@pytest.mark.parametrize("with_speed", [True, False])
+def test_the_terminal_shows_a_score_once(tmp_path, capsys, with_speed):
+    main(["report", str(save(quality(with_speed=with_speed), tmp_path / "r"))])
+    assert capsys.readouterr().out.count(" 26.00 ") == 1
 
 
 @pytest.mark.usefixtures("_no_charts")

@@ -10,9 +10,8 @@ from ovbench.analysis.merge import analyse_together
 from ovbench.analysis.selection import select
 from ovbench.report.contents import Report
 from ovbench.report.tables import trial_records
-from ovbench.schema.record import Stored
 from ovbench.schema.trial import Failure
-from tests.builders import HOST, case, generation, save, stored
+from tests.builders import HOST, case, generation, on_hosts, save
 from tests.report.samples import FIXED, other_host, quality, speeds, sweep, under_load
 
 
@@ -37,13 +36,11 @@ def test_two_machines_of_one_name_stay_two():
 
 
 def test_hosts_of_one_result_keep_their_order_and_are_named_in_findings():
-    hosts = sorted(map(other_host, "xy"), key=lambda host: host.id, reverse=True)
     crash = Failure(cause="crash", stage="load", message="no")
-    fine, failed = map(stored, ([(case(), FIXED, payload)] for payload in (generation(), crash)), hosts)
-    record = fine.record.model_copy(update={"hosts": {host.id: host for host in hosts}})
-    both = analyse(Stored(record, fine.trials + failed.trials))
-    assert [row["host"] for row in both.rows] == [host.name for host in hosts]
-    assert both.findings[0].message.startswith(f"m on {hosts[1].name}: 1 trial")
+    for first, second in ("xy", "yx"):
+        both = analyse(on_hosts({first: [(case(), FIXED, generation())], second: [(case(), FIXED, crash)]}))
+        assert [row["host"] for row in both.rows] == [first, second]
+        assert both.findings[0].message.startswith(f"m on {second}: 1 trial")
 
 
 def test_quality_from_another_result_stands_beside_speed():

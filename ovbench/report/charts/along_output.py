@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from ovbench.analysis.conditions import case_namer, marked, method
 from ovbench.analysis.metrics import gaps_ms, hides_its_end, repetition_units
 from ovbench.analysis.repetition import repeat_flags
-from ovbench.analysis.rows import Row, group_rows
+from ovbench.analysis.rows import Row, group_rows, one_mode
 from ovbench.report.charts.against import series_legend
 from ovbench.report.charts.style import (
     INK,
@@ -38,8 +38,10 @@ Curve = tuple[Any, Any]
 
 def token_latency_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     timed = [row for row in rows if row.samples and gaps_ms(row.samples[0].generation)]
+    guessed = any(row.case.speculation for row in timed)
+    captions = [caption, "Where a step gave several tokens, they share its time." * guessed]
     return _panels(
-        "Latency of each token after the first", [caption], timed, _latency, "ms (median of trials)"
+        "Latency of each token after the first", captions, timed, _latency, "ms (median of trials)"
     )
 
 
@@ -55,10 +57,9 @@ def _latency(row: Row) -> Curve:
     generations = [sample.generation for sample in row.samples]
     first = generations[0]
     alike = [gaps for one in generations if one.step_tokens == first.step_tokens and (gaps := gaps_ms(one))]
-    positions = (
-        np.cumsum(first.step_tokens)[1:] if row["batch"] == 1 else np.arange(2, len(first.step_tokens) + 1)
-    )
-    return positions, np.median(alike, axis=0)
+    # A step gives a sequence one token, or with guessing several.
+    gained = np.maximum(1, np.array(first.step_tokens) / row["batch"] * bool(row.case.speculation))
+    return np.cumsum(gained)[1:], np.median(alike, axis=0) / gained[1:]
 
 
 def _repetition(row: Row) -> Curve:
@@ -80,10 +81,7 @@ def _panels(
     if not rows:
         return None
     one_case = len(group_rows(rows, "host", "case")) == 1
-    if not one_case:
-        # One line a case. Fixed mode holds the other mode's tokens too.
-        alike = group_rows(rows, "host", "case", "workload")
-        rows = [min(own, key=lambda row: row["mode"] != "fixed") for own in alike]
+    rows = rows if one_case else one_mode(rows)
     name_case = case_namer((row.values for row in rows), short=True)
 
     def series(row: Row) -> str:

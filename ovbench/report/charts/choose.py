@@ -6,7 +6,7 @@ from functools import partial
 from itertools import combinations
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.rows import Row, group_rows
+from ovbench.analysis.rows import Row, group_rows, one_mode
 from ovbench.analysis.selection import checked_key, flat, is_number
 from ovbench.report.charts.against import chart_against
 from ovbench.report.charts.along_output import repetition_chart, token_latency_chart
@@ -27,7 +27,7 @@ def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
     """Every kind by its file name, with None where this result has nothing for it."""
     analysed, standings = report.analysed, report.standings
     rows = [row for row in analysed.rows if row.readings]
-    steady = _one_mode(rows)
+    steady = one_mode(rows)
     points = [flat(row.values) for row in steady]
 
     def along(x: str, y: str, varied: bool, line: str) -> Chart | None:
@@ -86,14 +86,6 @@ def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str |
         f"no row has a value for each of {', '.join(filter(None, [x, y, hue]))}.",
         "Choose keys that summary.csv fills in the same rows.",
     )
-
-
-def _one_mode(rows: Sequence[Row]) -> list[Row]:
-    """Fixed mode where there are both: its outputs are equally long."""
-    return [
-        min(own, key=lambda row: row["mode"] != "fixed")
-        for own in group_rows(rows, "host", "case", "workload")
-    ]
 
 
 def _lengths_vary(rows: Sequence[Row]) -> bool:

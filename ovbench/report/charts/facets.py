@@ -19,16 +19,10 @@ _CASE_KEYS = (
     *("label", "weights", "device", "threads", "core_type", "pinning", "attention", "kv_precision"),
     *("prefix_cache", "compile_cache", "draft_model", "prompt_lookup", "assistant_tokens", "lora", "python"),
 )
+_RUNTIMES_CHOICE = ("threads", "attention", "kv_precision")
 _WORK_KEYS = (
-    "prompt_id",
-    "turn",
-    "depth",
-    "max_new_tokens",
-    "batch",
-    "beams",
-    "concurrency",
-    "rate",
-    "text_id",
+    *("prompt_id", "turn", "depth", "max_new_tokens", "batch", "beams"),
+    *("concurrency", "rate", "text_id"),
 )
 _PLAIN_WORDS = {"host", "result", "case", "label", "model", "workload", "prompt_id", "source"}
 _SETTINGS = {
@@ -81,6 +75,9 @@ def arranged(points: Sequence[Point], axes: Sequence[str], hue: str | None = Non
         taken |= set(_WORK_KEYS)
     if "input_tokens" in taken:
         taken |= {"prompt_id", "turn", "depth", "workload"}
+    # Each device and host has defaults of its own, which are part of it and no series.
+    places = [key for key in ("device", "host") if key in axes]
+    taken |= {key for key in _RUNTIMES_CHOICE if places and not _splitting(points, places, [key], ())}
     of_cases = _splitting(points, [hue] if hue else [], case_keys(points), taken)
     if "host" not in taken and len({point["host"] for point in points}) > 1:
         of_cases.append("host")

@@ -25,6 +25,8 @@ from ovbench.report.charts.style import (
 )
 
 _MOST_COLUMNS, _MOST_CELLS, _MOST_MAPS = 16, 160, 6
+# Colours that were stretched over a few percent would make noise look like a difference.
+_LEAST_RANGE = 1.5
 
 
 def heat_map(points: Sequence[Point], x: str, y: str, key: str, caption: str) -> Chart | None:
@@ -56,7 +58,11 @@ def heat_map(points: Sequence[Point], x: str, y: str, key: str, caption: str) ->
     body_in = max(3.0, lines * (1.1 + line_in * len(ys)))
     figure = new_figure(title, [caption, " ".join(filter(None, notes))], body_in)
     grid = panel_grid(figure, len(maps), most_columns)
-    scale = Normalize(min(point[key] for point in drawn), max(point[key] for point in drawn))
+    lowest, highest = (pick(point[key] for point in drawn) for pick in (min, max))
+    if metric.better == "lower":
+        scale = Normalize(lowest, max(highest, lowest * _LEAST_RANGE))
+    else:
+        scale = Normalize(min(lowest, highest / _LEAST_RANGE), highest)
     for number, (axes, (heading, own)) in enumerate(zip(grid, maps.items(), strict=True)):
         cells = {(ys.index(p[y]), xs.index(p[x])): p for p in own if p[x] in xs and p[y] in ys}
         mesh = _draw(axes, cells, (len(ys), len(xs)), metric, scale)

@@ -26,6 +26,7 @@ from ovbench.report.charts.style import (
 )
 
 _MOST_NAMED = 11
+_LEAST_RANGE = 0.05
 _DOT = {"marker": "o", "linestyle": "", "markersize": 9}
 
 
@@ -131,6 +132,8 @@ def _draw(axes: Axes, candidates: Sequence[Candidate], on_front: int, x: Metric,
             axes.plot([one.cost] * 2, [score - error, score + error], color=FAINT, linewidth=1)
         _badge(axes, one.cost, score, number, on_front)
     axes.update_datalim(list(zip(costs, scores, strict=True)))
+    # An axis that was stretched over a tiny difference would make it look large.
+    axes.update_datalim([(costs[0], min(scores) + _LEAST_RANGE * abs(min(scores)))])
     axes.margins(y=0.1)
     for axis, metric in ((axes.xaxis, x), (axes.yaxis, y)):
         axis.set_label_text(axis_title(metric))

@@ -30,7 +30,7 @@ def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
     verdicts = {gain.verdict for one in shown for gain in one.speed_ups.values()}
     notes = [
         standings_basis(standings),
-        "×: times as fast as " + ("the baseline." if len(bases) == 1 else "the most alike baseline."),
+        f"×: times as fast as the {'most alike ' * (len(bases) > 1)}baseline, round by round.",
         "?: the rounds cannot show a difference." * ("inconclusive" in verdicts),
         "=: the same speed." * ("same" in verdicts),
         _WARNED * any(one.warnings for one in shown),
@@ -77,7 +77,7 @@ def speed_chart(rows: Sequence[Row], caption: str) -> Chart | None:
 
 def memory_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     """The most over each case's rows, which is what a machine has to hold."""
-    keys = [key for key in ("peak_rss_mb", "gpu_memory_mb", "load_s") if any(row[key] for row in rows)]
+    keys = [key for key in ("peak_rss_mb", "device_memory_mb", "load_s") if any(row[key] for row in rows)]
     if keys in ([], ["load_s"]):
         return None
     every = [
