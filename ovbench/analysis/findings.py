@@ -135,7 +135,10 @@ def _why_short(row: Row) -> str:
 
 
 def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
-    faults = {row["id"]: broken_output(row.samples[0].generation.outputs[0]) for row in rows}
+    firsts = {row["id"]: row.samples[0].generation for row in rows}
+    faults = {
+        key: broken_output(first.outputs[0], templated=first.templated) for key, first in firsts.items()
+    }
     if broken := [row for row in rows if faults[row["id"]]]:
         case = broken[0].case
         options = [] if broken[0].is_served else ["--device", case.device]

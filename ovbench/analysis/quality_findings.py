@@ -8,7 +8,7 @@ from ovbench.analysis.quality import QualityRow, row_id, scores_by_case
 from ovbench.schema.finding import Finding
 from ovbench.schema.quality import Score, Unavailable
 from ovbench.schema.record import Stored
-from ovbench.schema.text import counted
+from ovbench.schema.text import counted, listed
 from ovbench.schema.trial import Failure
 
 # Measured on SmolLM2-135M with the built-in text: int8 stays far below both, and int4 is far above.
@@ -16,9 +16,6 @@ NOTICEABLE_CHANGE = 0.05
 NOTICEABLE_KL = 0.05
 LOSS_KEYS = ("perplexity_change", "kl_mean", "top1_agreement")
 _FEW_TOKENS, _FEW_ITEMS = 200, 100
-# Rounding a model's weights never makes it this much better.
-_WORSE_REFERENCE = -0.1
-_NAMED_CASES = 4
 _WHAT = {"text": "perplexity", "divergence": "KL divergence", "greedy": "greedy comparison"}
 
 
@@ -34,9 +31,19 @@ def quality_findings(stored: Stored, rows: Sequence[QualityRow]) -> list[Finding
 
 
 def has_lost_quality(figures: Mapping[str, Any]) -> bool:
+    return _sure_change(figures) > 0 or (figures["kl_mean"] or 0) > NOTICEABLE_KL
+
+
+def beats_reference(figures: Mapping[str, Any]) -> bool:
+    """Then it is the reference that is damaged or quantized, and how far the two diverge proves nothing."""
+    return _sure_change(figures) < 0
+
+
+def _sure_change(figures: Mapping[str, Any]) -> float:
+    """In perplexity; 0 where it is small, or may be chance."""
     change, error = figures["perplexity_change"], figures["perplexity_change_stderr"]
-    surely_worse = change is not None and error is not None and change > max(NOTICEABLE_CHANGE, 2 * error)
-    return surely_worse or (figures["kl_mean"] or 0) > NOTICEABLE_KL
+    sure = change is not None and error is not None and abs(change) > max(NOTICEABLE_CHANGE, 2 * error)
+    return float(change) if sure else 0.0
 
 
 def loss_in_words(figures: Mapping[str, Any]) -> str:
@@ -64,7 +71,7 @@ def _missing_scores(stored: Stored, rows: Sequence[QualityRow]) -> Iterator[Find
                 alike[False, payload.result.reason].append(hit)
     for (failed, reason), hits in alike.items():
         ids, what = (tuple(dict.fromkeys(column)) for column in zip(*hits, strict=True))
-        message = f"There is no {' or '.join(what)} for {_naming([by_id[key] for key in ids])}: {reason}"
+        message = f"There is no {' or '.join(what)} for {listed(by_id[key]['case'] for key in ids)}: {reason}"
         if failed:
             yield Finding(
                 code="case-failed", severity="error", message=message, rows=ids, evidence={"stage": "score"}
@@ -80,7 +87,7 @@ def _about_models(stored: Stored, rows: Sequence[QualityRow]) -> Iterator[Findin
     for each in record.model_findings if record.exams and not record.workloads else ():
         ids = {row_id(record, host_id, case_id) for host_id in record.hosts for case_id in each.case_ids}
         if hit := [row for row in rows if row["id"] in ids]:
-            message = f"{_naming(hit)}: {each.finding.message}"
+            message = f"{listed(row['case'] for row in hit)}: {each.finding.message}"
             yield each.finding.model_copy(
                 update={"message": message, "rows": tuple(row["id"] for row in hit)}
             )
@@ -89,7 +96,7 @@ def _about_models(stored: Stored, rows: Sequence[QualityRow]) -> Iterator[Findin
 def _damage(rows: Sequence[QualityRow]) -> Iterator[Finding]:
     for row in rows:
         evidence = {key: row[key] for key in LOSS_KEYS}
-        if (row["perplexity_change"] or 0) < _WORSE_REFERENCE:
+        if beats_reference(row):
             yield Finding(
                 code="reference-worse",
                 severity="warning",
@@ -151,8 +158,3 @@ def _few_items(rows: Sequence[QualityRow]) -> Iterator[Finding]:
             remedy="Score some hundreds of items.",
             rows=tuple(counts),
         )
-
-
-def _naming(rows: Sequence[QualityRow]) -> str:
-    more = f" and {len(rows) - _NAMED_CASES} more" if len(rows) > _NAMED_CASES else ""
-    return ", ".join(row["case"] for row in rows[:_NAMED_CASES]) + more

@@ -8,7 +8,7 @@ from ovbench.measure.contention import ContentionWatch
 from ovbench.measure.energy import EnergyMeter
 from ovbench.measure.load import LoadGenerator
 from ovbench.measure.memory import MemoryWatch
-from ovbench.measure.scoring import Diverged, Examiner, Scored, Spooled
+from ovbench.measure.scoring import Diverged, Examiner, Scored
 from ovbench.schema.backend import Backend, Demand, Prepared, Runtime, TextSink
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Formatting, Workload
@@ -16,7 +16,7 @@ from ovbench.schema.description import Description
 from ovbench.schema.load import Load, LoadTest, Submitter
 from ovbench.schema.machine import Environment, Limits
 from ovbench.schema.prompt import Message
-from ovbench.schema.scoring import Span
+from ovbench.schema.scoring import LogProbs, Span
 from ovbench.schema.trial import Contention, Generation, Memory, Process
 
 
@@ -121,7 +121,7 @@ class Bench:
     def score(self, spans: list[Span]) -> Scored:
         return self._examiner.score(spans)
 
-    def spool(self, span: Span, file: str) -> Spooled:
+    def spool(self, span: Span, file: str) -> LogProbs:
         return self._examiner.spool(span, file)
 
     def diverge(self, span: Span, file: str) -> Diverged:

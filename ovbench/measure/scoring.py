@@ -14,13 +14,9 @@ class Scored(Frozen):
     log_probs: tuple[LogProbs, ...]
 
 
-class Spooled(Frozen):
-    path: str
-    log_probs: LogProbs
-
-
 class Diverged(Frozen):
     path: str
+    log_probs: LogProbs
     kl: tuple[float | None, ...]
     same_top: tuple[bool, ...]
 
@@ -39,7 +35,7 @@ class Examiner:
         log_probs = tuple(self._scorer.score(spans))
         return Scored(path=self._scorer.path, log_probs=log_probs)
 
-    def spool(self, span: Span, file: str) -> Spooled:
+    def spool(self, span: Span, file: str) -> LogProbs:
         """Write the log-probabilities of the whole vocabulary, as float32, token after token."""
         from ovbench.backends.logits import distributions, finite
 
@@ -53,18 +49,19 @@ class Examiner:
             raise OvbenchError(
                 f"cannot store the reference's logits: {error.strerror}.", "Make room, or lower --limit."
             ) from error
-        return Spooled(path=source.path, log_probs=finite(own))
+        return finite(own)
 
     def diverge(self, span: Span, file: str) -> Diverged:
         """Against what a reference has spooled for the same span."""
         import numpy as np
 
-        from ovbench.backends.logits import finite, log_softmax
+        from ovbench.backends.logits import distributions, finite
 
-        source, kl, same_top = self._logit_source(), list[float](), list[bool]()
+        source, own, kl, same_top = self._logit_source(), list[float](), list[float](), list[bool]()
         width = Path(file).stat().st_size // (4 * span.scored)
         with Path(file).open("rb") as spool, np.errstate(all="ignore"):
-            for ours in map(log_softmax, source.logits(span)):
+            for ours, picked in distributions(source.logits(span), span):
+                own.extend(picked)
                 theirs = np.fromfile(spool, np.float32, len(ours) * width).reshape(-1, width)
                 same_top.extend((ours.argmax(axis=1) == theirs.argmax(axis=1)).tolist())
                 # Exports of one model can pad the vocabulary differently, with tokens that never come.
@@ -73,7 +70,7 @@ class Examiner:
                 weights = np.exp(theirs)
                 terms = np.where(weights > 0, weights * (theirs - ours[:, :shared]), 0)
                 kl.extend(np.maximum(terms.sum(axis=1, dtype=np.float64), 0))
-        return Diverged(path=source.path, kl=finite(kl), same_top=tuple(same_top))
+        return Diverged(path=source.path, log_probs=finite(own), kl=finite(kl), same_top=tuple(same_top))
 
     def _logit_source(self) -> LogitSource:
         self._scorer = None

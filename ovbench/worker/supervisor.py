@@ -13,7 +13,7 @@ from typing import IO, Any, Literal, Self
 
 from ovbench.host.children import end_child
 from ovbench.measure.bench import LoadTested, Measured, Probed
-from ovbench.measure.scoring import Diverged, Scored, Spooled
+from ovbench.measure.scoring import Diverged, Scored
 from ovbench.schema.backend import Demand, Prepared
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.description import Description
@@ -21,7 +21,7 @@ from ovbench.schema.errors import OvbenchError
 from ovbench.schema.load import Load
 from ovbench.schema.machine import Environment
 from ovbench.schema.prompt import Message
-from ovbench.schema.scoring import Span
+from ovbench.schema.scoring import LogProbs, Span
 from ovbench.schema.trial import Process
 from ovbench.worker.launch import GENAI_RUNTIME, launch
 from ovbench.worker.messages import send, unpack_error
@@ -126,8 +126,8 @@ class Worker:
     def score(self, spans: Sequence[Span], timeout_s: float = SETUP_TIMEOUT_S) -> Scored:
         return Scored.model_validate(self._call("score", timeout_s, spans=list(spans)))
 
-    def spool(self, span: Span, file: str, timeout_s: float) -> Spooled:
-        return Spooled.model_validate(self._call("spool", timeout_s, span=span, file=file))
+    def spool(self, span: Span, file: str, timeout_s: float) -> LogProbs:
+        return tuple(self._call("spool", timeout_s, span=span, file=file))
 
     def diverge(self, span: Span, file: str, timeout_s: float) -> Diverged:
         return Diverged.model_validate(self._call("diverge", timeout_s, span=span, file=file))

@@ -126,7 +126,7 @@ class _Models:
         if location in self._unreachable:
             return {key: _unknown_shape(each) for key, each in self._outline.workloads.items()}
         if location not in self._shapes:
-            self._progress.status(f"checking the prompts against {label}")
+            self._progress.status(f"checking the inputs against {label}")
             self._worker.open(Case(label=label, model=model.info), location)
             workloads = self._outline.workloads
             self._shapes[location] = {key: self._shape(workload) for key, workload in workloads.items()}

@@ -17,6 +17,7 @@ WRONG_TEXTS = {
     "overflow": "!",
     "fluent": "The capital of France is Lyon.",
     "tie": "The capital city is Paris, or Tokyo.",
+    "silent": "",
 }
 
 
@@ -40,10 +41,10 @@ class Scripted(GenAIBackend):
         self.device = case.device
         exact = case.properties.get("INFERENCE_PRECISION_HINT") == "f32"
         # Only an overflow is a matter of precision.
-        self.faulty = not exact if SCRIPT == "overflow" else case.device != "CPU"
+        self.faulty = not exact if SCRIPT in ("overflow", "rounding") else case.device != "CPU"
 
     def load(self, demand: Demand) -> None:
-        if SCRIPT == "crash" and self.faulty:
+        if (SCRIPT == "crash" and self.faulty) or (SCRIPT == "large" and self.device == "CPU"):
             os._exit(3)
 
     def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
@@ -53,8 +54,12 @@ class Scripted(GenAIBackend):
             text = "Seven \x1b[2J green ideas."
         elif self.faulty:
             text = WRONG_TEXTS.get(SCRIPT, text)
-        ids = self.encode(text)
-        ended = text != "!"
+        if SCRIPT == "blank" and workload.sampling.repetition_penalty == 1:
+            text = "\n"
+        if SCRIPT == "late crash" and workload.mode == "fixed":
+            os._exit(3)
+        ids = self.encode(text) if text else []
+        ended = text not in ("!", "\n")
         ids = [*ids, *self.describe().stop_token_ids] if ended else ids * workload.max_new_tokens
         output = Output(
             token_ids=tuple(ids),
@@ -80,5 +85,7 @@ class Scripted(GenAIBackend):
             raise OvbenchError("scoring needs PagedAttention.")
         if SCRIPT == "overflow" and self.faulty:
             return [(None,) * span.scored for span in spans]
+        if SCRIPT == "rounding" and self.faulty:
+            return [(-3.5,) * span.scored for span in spans]
         unlikely = self.encode(" Lyon")[0]
         return [tuple(-9.0 if token == unlikely else -1.0 for token in span.targets) for span in spans]

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import pytest
 
 from ovbench.cli.doctor import _show
+from ovbench.models import exporter
 from ovbench.schema.progress import Progress
+from ovbench.workflows.doctor import original
 from ovbench.workflows.doctor.diagnose import Diagnosis, Request, diagnose
 from ovbench.workflows.doctor.source import SourceTokenizer
+from tests.doctor import damage
 
-Examine = Callable[[str, str], Diagnosis]
+Examine = Callable[..., Diagnosis]
 
 
 @pytest.fixture
@@ -19,13 +23,25 @@ def examine(tiny_ir: Path, monkeypatch: pytest.MonkeyPatch) -> Examine:
     # The tokenizer is not under test here, and comparing it takes seconds.
     monkeypatch.setattr(SourceTokenizer, "read", lambda folder: None)
 
-    def run(script: str, device: str) -> Diagnosis:
+    def run(script: str, device: str = "CPU", model: Path = tiny_ir, **more: Any) -> Diagnosis:
         monkeypatch.setenv("DOCTOR_SCRIPT", script)
-        return diagnose(
-            Request(str(tiny_ir), device=device, runtime="tests.doctor.scripted_runtime"), Progress()
-        )
+        request = Request(str(model), device=device, runtime="tests.doctor.scripted_runtime", **more)
+        return diagnose(request, Progress())
 
     return run
+
+
+@pytest.fixture
+def copy(tiny_ir: Path, tmp_path: Path) -> Path:
+    return damage.copy_of(tiny_ir, tmp_path / "model")
+
+
+def codes(diagnosis: Diagnosis) -> list[str]:
+    return [f"{finding.severity} {finding.code}" for finding in diagnosis.findings]
+
+
+def detail(diagnosis: Diagnosis, name: str) -> str:
+    return next(f"{check.status}: {check.detail}" for check in diagnosis.checks if check.name == name)
 
 
 @pytest.mark.parametrize("device", ["gpu", "CPU"])
@@ -44,6 +60,7 @@ def test_fluent_and_wrong_text_that_no_setting_cures(examine: Examine) -> None:
     (finding,) = diagnosis.findings
     assert (finding.code, finding.evidence["cure"]) == ("device-mismatch", None)
     assert "Lyon" in finding.message
+    assert finding.remedy.endswith("KV_CACHE_PRECISION=f32 --set DYNAMIC_QUANTIZATION_GROUP_SIZE=0")
     assert [one.cured for one in diagnosis.experiments] == [True, False, False, False, False]
 
 
@@ -66,14 +83,69 @@ def test_a_device_that_crashes(examine: Examine) -> None:
 
 
 def test_bad_output_without_a_cause_is_unexplained(
-    examine: Examine, capsys: pytest.CaptureFixture[str]
+    examine: Examine, copy: Path, capsys: pytest.CaptureFixture[str]
 ) -> None:
-    diagnosis = examine("nonsense", "CPU")
-    (finding,) = diagnosis.findings
+    damage.edit_json(copy / "generation_config.json", max_new_tokens=8)
+    diagnosis = examine("nonsense", model=copy)
+    _, finding = diagnosis.findings
     assert (finding.code, finding.severity) == ("unexplained", "warning")
     assert {"device", "template", "weights"} <= set(finding.evidence["ruled_out"])
-    assert "tokenizer" not in finding.evidence["ruled_out"]
+    # One was not checked, and the other failed.
+    assert not {"tokenizer", "sampling defaults"} & set(finding.evidence["ruled_out"])
     _show(diagnosis)
     shown = capsys.readouterr().out
     assert "\\x1b[2J" in shown
     assert "\x1b[2J" not in shown
+
+
+def test_a_model_that_runs_on_its_device_but_not_on_the_cpu_is_sound(examine: Examine) -> None:
+    diagnosis = examine("large", "GPU")
+    assert (codes(diagnosis), len(diagnosis.answers)) == ([], 2)
+    assert detail(diagnosis, "device").startswith("not checked: the CPU at f32 failed")
+
+
+def test_perplexity_that_the_cpu_s_own_rounding_makes_poor_is_not_blamed_on_the_weights(
+    examine: Examine,
+) -> None:
+    assert codes(examine("rounding")) == ["error device-mismatch"]
+
+
+def test_an_end_token_that_wins_a_tie_is_not_blamed_on_the_device(examine: Examine) -> None:
+    assert codes(examine("silent", "GPU")) == []
+
+
+def test_a_chat_of_line_breaks_is_no_greedy_loop_even_if_a_penalty_ends_it(examine: Examine) -> None:
+    (finding,) = examine("blank").findings
+    assert (finding.code, "nothing but spaces and line breaks" in finding.message) == ("unexplained", True)
+
+
+def test_a_crash_in_an_experiment_loses_nothing_that_was_found(examine: Examine, copy: Path) -> None:
+    damage.edit_json(copy / "generation_config.json", max_new_tokens=8)
+    diagnosis = examine("late crash", model=copy, prompts=("Hello",))
+    assert codes(diagnosis) == ["error case-failed", "warning sampling-defaults"]
+
+
+def test_a_model_that_is_seen_to_end_its_answers_is_not_said_to_run_on(examine: Examine, copy: Path) -> None:
+    damage.set_eos(copy, "<|endoftext|>", 0)
+    assert codes(examine("", model=copy)) == ["warning end-token-not-stop"]
+
+
+def test_without_the_exporter_a_reference_still_lends_its_template(
+    examine: Examine, copy: Path, tiny_hf: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setenv("OVBENCH_CACHE", str(copy.parent / "cache"))
+    for module in (exporter, original):
+        monkeypatch.setattr(module, "exporter_id", lambda: None)
+    damage.set_template(copy, damage.own_template(copy).replace("helpful", "rude"))
+    diagnosis = examine("", model=copy, reference=str(tiny_hf))
+    assert codes(diagnosis) == ["error wrong-chat-template"]
+    assert diagnosis.findings[0].message.endswith("Easy questions still work.")
+    assert detail(diagnosis, "quantization").startswith("not checked: needs the export extra")
+
+
+def test_a_lost_tokenizer_is_taken_from_the_reference(examine: Examine, copy: Path, tiny_ir: Path) -> None:
+    for name in ("openvino_tokenizer.xml", "tokenizer.json"):
+        (copy / name).unlink()
+    (repair,) = examine("", model=copy, reference=str(tiny_ir)).repairs
+    repair.apply(copy)
+    assert (copy / "openvino_tokenizer.xml").read_bytes() == (tiny_ir / "openvino_tokenizer.xml").read_bytes()

@@ -105,3 +105,9 @@ def test_what_does_not_reach_a_server_is_refused(tmp_path):
             diagnose(Request(server.url, reference=server.url), Progress())
         with pytest.raises(InputError, match="--fix cannot repair"):
             check_out(tmp_path, server.url)
+
+
+def test_a_loop_behind_a_server_is_tried_with_sampling():
+    diagnosis = examined("plain", answer="And so" + " on and" * 80)
+    assert [one.change for one in diagnosis.experiments] == ["--temperature 0.7"] * 2
+    assert codes(diagnosis) == ["warning unexplained"]

@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from ovbench.analysis.diagnosis.answers import Answer
 from ovbench.analysis.diagnosis.bos import caller_findings, with_one_bos
 from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.analysis.diagnosis.stops import stale_file_findings
@@ -16,9 +17,11 @@ from ovbench.analysis.diagnosis.tokenizer import tokenizer_findings
 from ovbench.models.diagnosis import edits
 from ovbench.schema.case import Case, Formatting, Workload
 from ovbench.schema.finding import Finding
-from ovbench.schema.model import LocalModel, ModelInfo
+from ovbench.schema.model import LocalModel, ModelInfo, Recipe
 from ovbench.schema.prompt import Prompt
+from ovbench.schema.trial import Output
 from ovbench.worker.supervisor import Worker
+from ovbench.workflows.doctor.original import Original
 from ovbench.workflows.doctor.patient import Patient, admit
 from ovbench.workflows.doctor.quick import quick_findings
 from ovbench.workflows.doctor.source import rendered_by_jinja
@@ -61,7 +64,7 @@ def codes(findings: list[Finding]) -> list[str]:
 
 def admitted(worker: Worker, folder: Path, reference: Path | None = None) -> Patient:
     commands = Commands(str(folder), folder.name, folder)
-    return admit(worker, local(folder), reference and local(reference), commands)
+    return admit(worker, local(folder), Original.read(reference) if reference else Original(), commands)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -146,6 +149,25 @@ def test_a_wrong_template_given_as_an_option_is_not_blamed_on_the_folder(worker:
     (finding,) = quick(worker, built("gemma"), formatting=Formatting(chat_template=damage.INST))
     assert finding.code == "wrong-chat-template"
     assert "--" not in finding.remedy
+
+
+def test_a_remedy_keeps_what_picked_the_model_and_its_template_out(worker: Worker, copy: Copy) -> None:
+    folder = copy("llama3")
+    damage.edit_json(folder / "generation_config.json", eos_token_id=0)
+    (finding,) = quick(worker, folder, formatting=Formatting(chat_template=FAMILIES["llama3"].template))
+    assert finding.remedy == "Add this to the command: --stop-token '<|eot_id|>'"
+
+    exported = LocalModel(folder, ModelInfo(source="some/model", name="model", recipe=Recipe(weights="int4")))
+    (finding,) = quick_findings(worker, exported, [Workload(prompt=Prompt(id="one", turns=("one",)))])
+    assert finding.remedy.count("some/model --weights int4 --") == 2
+
+
+def test_reasoning_that_the_prompt_opens_is_no_wrong_answer(worker: Worker, built: Copy) -> None:
+    text = "Okay, the user wants"
+    output = Output(token_ids=(5, 6, 7), token_count=3, finish_reason="length", text=text, answer=text)
+    for name, misses in (("thinking", False), ("gemma", True)):
+        patient = admitted(worker, built(name))
+        assert Answer(patient.questions(patient.chat)[0], output, text).misses == misses
 
 
 def test_the_template_in_the_ir_wins_over_the_file(worker: Worker, copy: Copy) -> None:

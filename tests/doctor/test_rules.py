@@ -11,7 +11,7 @@ from ovbench.analysis.diagnosis.order import CODES
 from ovbench.analysis.diagnosis.output import broken_output
 from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.analysis.diagnosis.settings import harmful_defaults, version_findings
-from ovbench.analysis.diagnosis.weights import Fluency, against_reference, fluency, on_its_own
+from ovbench.analysis.diagnosis.weights import Fluency, against_reference, fluency, is_the_better, on_its_own
 from ovbench.schema.trial import Output
 from ovbench.workflows.doctor.folder import read_declared
 
@@ -59,6 +59,11 @@ def test_broken_output(given: Output, expected: str) -> None:
 )
 def test_ordinary_output_is_not_broken(given: Output) -> None:
     assert broken_output(given) is None
+
+
+def test_line_breaks_may_continue_a_text_but_answer_no_chat() -> None:
+    assert broken_output(output([9] * 8, "\n" * 8), templated=True) == "nothing but spaces and line breaks"
+    assert broken_output(output([9], "\n"), templated=True) is None
 
 
 @pytest.mark.parametrize(
@@ -109,6 +114,8 @@ def test_fluency_is_per_token_and_per_byte() -> None:
         ("int8", 0.01, 0.06, ["quantization-damage"]),
         ("int4", 99, 5, ["broken-weights"]),
         ("fp16", 0.28, 0.3, ["broken-weights"]),
+        ("fp16", 0.01, 0.06, ["broken-weights"]),
+        ("f32", 0.06, 0.01, ["broken-weights"]),
     ],
 )
 def test_against_a_reference(weights: str, change: float, kl: float, expected: list[str]) -> None:
@@ -137,6 +144,28 @@ def test_without_a_reference(
 ) -> None:
     found = on_its_own(Fluency(20, bits), parameters, "fp16", COMMANDS, answers_right=answers_right)
     assert [finding.severity for finding in found] == expected
+
+
+@pytest.mark.parametrize(
+    ("weights", "change", "kl", "expected"),
+    [
+        ("int4", -0.07, 0.1, True),
+        ("fp16", -0.02, 0.1, True),
+        ("int4", -0.02, 0.1, False),
+        ("fp16", 0, 0, False),
+    ],
+)
+def test_a_worse_reference_is_no_yardstick(weights: str, change: float, kl: float, expected: bool) -> None:
+    figures = {"perplexity_change": change, "perplexity_change_stderr": 0.01, "kl_mean": kl}
+    assert is_the_better(figures, weights) == expected
+
+
+@pytest.mark.parametrize(("weights", "code"), [("int4", "quantization-damage"), (None, "broken-weights")])
+def test_only_weights_that_are_known_to_have_few_bits_suffered_from_that(
+    weights: str | None, code: str
+) -> None:
+    (finding,) = on_its_own(Fluency(20, 0.9), 10**9, weights, COMMANDS, answers_right=True)
+    assert finding.code == code
 
 
 def test_the_troubleshooting_page_has_every_code() -> None:

@@ -25,6 +25,9 @@ class Probe:
     new_tokens: int
     expected: str | None = None
     """A word that a right answer holds."""
+    templated: bool = False
+    opens_a_thought: bool = False
+    """The prompt itself begins the model's reasoning, so the output shows no mark of it."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,8 @@ class Answer:
     @property
     def is_thinking(self) -> bool:
         """It has not come to its answer yet. A server sends the reasoning apart from that."""
-        return not self.ended and ("think" in self.shown.lower() or self.output.text != self.output.answer)
+        apart = self.output.text != self.output.answer
+        return not self.ended and (self.probe.opens_a_thought or apart or "think" in self.shown.lower())
 
     @property
     def misses(self) -> bool:
@@ -59,8 +63,17 @@ class Answer:
         return bool(expected and expected not in self.shown.lower() and not self.is_thinking)
 
     @property
+    def broken(self) -> str | None:
+        return broken_output(self.output, templated=self.probe.templated)
+
+    @property
+    def may_be_a_greedy_loop(self) -> bool:
+        """A sound model may continue a text with one token throughout, but never answers a chat so."""
+        return bool(self.loop_period) and not (self.probe.templated and self.broken)
+
+    @property
     def symptom(self) -> str | None:
-        if broken := broken_output(self.output):
+        if broken := self.broken:
             return broken
         return f"a loop of {counted(self.loop_period, 'token')}" if self.loop_period else None
 
@@ -150,7 +163,7 @@ def unexplained_finding(
         code="unexplained",
         severity="warning",
         message=f'"{excerpt(answer.probe.text)}" gives {symptom}, and no check or experiment explains it. '
-        f"Ruled out: {', '.join(ruled_out)}.",
+        f"Ruled out: {', '.join(ruled_out) or 'nothing'}.",
         evidence={"text": answer.shown, "ruled_out": list(ruled_out)},
         remedy="Try the prompt on the original model; this may be how it behaves."
         if commands.reference

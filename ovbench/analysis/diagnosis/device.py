@@ -1,10 +1,9 @@
 """Does the device compute what the CPU does at full precision?"""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.diagnosis.answers import Answer
-from ovbench.analysis.diagnosis.output import broken_output
 from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.analysis.diagnosis.weights import Fluency
 from ovbench.schema.finding import Finding
@@ -35,15 +34,17 @@ def parting(one: Answer, other: Answer) -> int | None:
     return next((index for index, (ours, theirs) in pairs if ours != theirs), None)
 
 
-def departure(seen: Observation, control: Observation, gaps: Sequence[float]) -> Departure | None:
+def departure(seen: Observation, control: Observation, gaps: Sequence[float | None]) -> Departure | None:
     """`gaps`: for each probe, how much less likely the control finds the token where the texts part."""
     if seen.failure:
         return Departure(f"fails ({seen.failure.rstrip('.')})")
     for index, (ours, theirs) in enumerate(zip(seen.answers, control.answers, strict=True)):
-        if (broken := broken_output(ours.output)) and not broken_output(theirs.output):
-            return Departure(f"gives {broken}", index)
+        # A tie can decide between an end token and a word, too.
+        tied = ours.ended and (gap := gaps[index]) is not None and gap <= NO_TIE
+        if ours.broken and not theirs.broken and not tied:
+            return Departure(f"gives {ours.broken}", index)
     for index, gap in enumerate(gaps):
-        if gap > NO_TIE:
+        if gap is not None and gap > NO_TIE:
             text = excerpt(seen.answers[index].shown)
             return Departure(
                 f'writes "{text}", which is further from the right text than rounding explains', index
@@ -54,13 +55,17 @@ def departure(seen: Observation, control: Observation, gaps: Sequence[float]) ->
     return None
 
 
-def device_finding(device: str, found: Departure, cure: str | None, commands: Commands) -> Finding:
+def device_finding(
+    device: str, found: Departure, cure: str | None, control: Mapping[str, object], commands: Commands
+) -> Finding:
+    """`control` has the settings with which the CPU was right."""
     if cure:
         remedy = f"This cures it:\n{commands.run('--device', device, '--set', cure)}"
     else:
-        exact = commands.run("--device", "CPU", "--set", "INFERENCE_PRECISION_HINT=f32")
+        words = [word for key, value in control.items() for word in ("--set", f"{key}={value}")]
         remedy = (
-            f"No setting that was tried cures it. Update the driver and OpenVINO, or use the CPU:\n{exact}"
+            "No single setting that was tried cures it. Update the driver and OpenVINO, or use the CPU at "
+            f"f32:\n{commands.run('--device', 'CPU', *words)}"
         )
     return Finding(
         code="device-mismatch",

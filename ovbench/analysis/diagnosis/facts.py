@@ -57,6 +57,10 @@ class Chat:
         return self.continued.partition(ANSWER)[2].partition(FOLLOW_UP)[0]
 
     @property
+    def opens_a_thought(self) -> bool:
+        return self.prompt.rstrip().endswith("<think>")
+
+    @property
     def missing_header(self) -> str:
         """What stands before an answer in the history, where the template never writes it to ask for one."""
         asked = self.prompt.partition(QUESTION)[2]

@@ -8,11 +8,13 @@ from ovbench.schema.trial import Output
 _LONG_RUN = 8
 
 
-def broken_output(output: Output) -> str | None:
+def broken_output(output: Output, *, templated: bool = False) -> str | None:
     """What is plainly wrong with the answer. A greedy loop is not, nor is anything after an end token."""
     answer = output.answer
     ids = (output.token_ids or ())[: output.end_token_at]
-    # A small base model may well continue a text with nothing but line breaks.
+    # A small base model may well continue a text with nothing but line breaks. No chat is answered so.
+    if templated and output.token_count >= _LONG_RUN and output.text.isspace():
+        return "nothing but spaces and line breaks"
     if len(ids) >= _LONG_RUN and len(set(ids)) == 1 and not answer.isspace():
         shown = f'"{excerpt(answer, 16)}"' if answer else "no text"
         return f"one token (id {ids[0]}) {len(ids)} times over, giving {shown}"

@@ -1,11 +1,12 @@
 """Commands that can be pasted."""
 
-import shlex
 from dataclasses import dataclass
 from pathlib import Path
 
 from ovbench.schema.model import Format
+from ovbench.schema.text import shell_line
 
+TRUST = "--trust-remote-code"
 _LONGEST_PROMPT = 200
 
 
@@ -22,7 +23,7 @@ class Commands:
     format: Format = "ir"
 
     def run(self, *options: str) -> str:
-        return shlex.join(["ovbench", "run", self.model, *self.options, *options])
+        return shell_line(["ovbench", "run", self.model, *self.options, *options])
 
     def run_prompt(self, prompt: str, *options: str) -> str:
         """A long prompt, or one of several lines, would not survive being shown and pasted."""
@@ -30,17 +31,17 @@ class Commands:
         return self.run(*(("-p", prompt) if fits else ()), *options)
 
     def doctor(self, *options: str) -> str:
-        return shlex.join(["ovbench", "doctor", self.model, *self.options, *options])
+        return shell_line(["ovbench", "doctor", self.model, *self.options, *options])
 
-    def fix(self) -> str:
+    def fix(self, lead: str = "Write a repaired copy") -> str:
         reference = ("--reference", self.reference) if self.reference else ()
-        return "Write a repaired copy:\n" + self.doctor(*reference, "--fix", "--out", f"{self.name}-fixed")
+        return f"{lead}:\n" + self.doctor(*reference, "--fix", "--out", f"{self.name}-fixed")
 
     def with_original(self, lead: str, *words: str) -> str:
         """A command in which ORIGINAL is filled in, or else explained."""
         if self.origin is None:
-            return f"{lead}, with the original's Hub id or folder as ORIGINAL:\n{shlex.join(words)}"
-        return f"{lead}:\n" + shlex.join(self.origin if word == "ORIGINAL" else word for word in words)
+            return f"{lead}, with the original's Hub id or folder as ORIGINAL:\n{shell_line(words)}"
+        return f"{lead}:\n" + shell_line(self.origin if word == "ORIGINAL" else word for word in words)
 
     def compare(self, lead: str = "Compare it with its source", *options: str) -> str:
         words = ("ovbench", "doctor", self.model, *self.options, "--reference", "ORIGINAL", *options)
@@ -56,10 +57,12 @@ class Commands:
             return self.export(
                 "A GGUF file's tokenizer cannot be repaired. Export the original to IR", "int8"
             )
-        return self.fix() if has_source else self.fix_from_original()
+        if not has_source:
+            return self.fix_from_original()
+        return self.fix("Write a repaired copy, which takes the export extra or an IR folder as --reference")
 
     def export(self, lead: str, weights: str) -> str:
         if self.format == "gguf":
             lead = lead.replace("xport it again", "xport the original to IR")
         words = ("ovbench", "export", "ORIGINAL", "--weights", weights, "--out", f"{self.name}-new")
-        return self.with_original(lead, *words)
+        return self.with_original(lead, *words, *(one for one in self.options if one == TRUST))

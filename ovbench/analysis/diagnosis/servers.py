@@ -12,7 +12,6 @@ _TEMPLATE = (
     "Start the server with the model's own template: --chat-template-file FILE for llama-server, "
     "--chat-template FILE for vLLM."
 )
-_WEIGHTS = "Serve a fresh copy of the model, or one with more bits."
 _REMEDIES = {
     "no-chat-template": f"{_TEMPLATE} For a base model, give ovbench --raw.",
     "wrong-chat-template": _TEMPLATE,
@@ -21,8 +20,7 @@ _REMEDIES = {
     "tokenizer-mismatch": "If the server should hold the reference, convert or download its model again.",
     "end-token-not-stop": "Make the token that ends a turn an end token of the served model: "
     "tokenizer.ggml.eos_token_id in a GGUF file, or eos_token_id in generation_config.json.",
-    "broken-weights": _WEIGHTS,
-    "quantization-damage": _WEIGHTS,
+    "broken-weights": "Serve a fresh copy of the model, or one with more bits.",
     "context-overflow": "Shorten the prompt, or start the server with a longer context.",
 }
 # A server leaves special tokens out of the text, so only the role's name is left of a new turn.

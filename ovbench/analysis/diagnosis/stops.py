@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ovbench.analysis.diagnosis.facts import QUESTION, Chat, Reading
 from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.schema.finding import Finding
-from ovbench.schema.text import excerpt
+from ovbench.schema.text import excerpt, shell_line
 
 
 def end_markers(chat: Chat, reading: Reading) -> list[str]:
@@ -30,21 +30,25 @@ def only_opens_a_turn(marker: str, chat: Chat) -> bool:
 
 
 def stop_findings(
-    reading: Reading, commands: Commands, *, stop_strings: Sequence[str] = (), seen: str | None = None
+    reading: Reading, commands: Commands, *, stop_strings: Sequence[str] = (), overruns: bool | None = None
 ) -> Iterator[Finding]:
-    """`seen` is a marker that the model was seen to write and then go on."""
-    marker = seen or unheeded_marker(reading)
+    """`overruns`: it was seen to write the marker and go on, or else to end every answer without it."""
+    marker = unheeded_marker(reading)
     if not marker or not reading.chat or any(stop in marker or marker in stop for stop in stop_strings):
         return
     token = reading.true_id(marker)
-    certain = bool(seen) or not only_opens_a_turn(marker, reading.chat)
+    certain = not only_opens_a_turn(marker, reading.chat) if overruns is None else overruns
+    remedy = f"Stop there:\n{commands.run('--stop-token', marker)}\n{commands.fix()}"
+    if reading.chat.kind == "option":
+        # Neither command would have that template.
+        remedy = f"Add this to the command: {shell_line(['--stop-token', marker])}"
     yield Finding(
         code="end-token-not-stop",
         severity="error" if certain else "warning",
         message=f'A turn ends with "{marker}" (id {token}), but generation stops {_stops_at(reading)}. '
         f"The model {'runs' if certain else 'may run'} past its answer, and repeats or talks to itself.",
         evidence={"end_token": marker, "end_token_id": token, **_evidence(reading)},
-        remedy=f"Stop there:\n{commands.run('--stop-token', marker)}\n{commands.fix()}",
+        remedy=remedy,
     )
 
 

@@ -31,8 +31,11 @@ def template_findings(reading: Reading, commands: Commands, contest: Contest) ->
     if chat is None:
         yield _no_template(reading, commands, contest)
     elif reason := _why_wrong(chat, reading, contest):
-        mild = contest.own_works and not _fault(chat) and not any(map(_is_reference, reading.alternatives))
-        effect = "Easy questions still work." if mild else "Expect empty answers, loops or ignored questions."
+        works = contest.own_works and not _fault(chat)
+        mild = works and not any(map(_is_reference, reading.alternatives))
+        effect = (
+            "Easy questions still work." if works else "Expect empty answers, loops or ignored questions."
+        )
         yield Finding(
             code="wrong-chat-template",
             severity="warning" if mild else "error",

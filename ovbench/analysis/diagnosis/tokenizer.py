@@ -67,7 +67,7 @@ def _beyond_vocabulary(reading: Reading) -> str | None:
     return None
 
 
-def wrong_source_finding(commands: Commands) -> Finding:
+def wrong_source_finding() -> Finding:
     return Finding(
         code="tokenizer-mismatch",
         severity="warning",

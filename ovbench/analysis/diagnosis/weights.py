@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.analysis.metrics import Figures
-from ovbench.analysis.quality_findings import LOSS_KEYS, NOTICEABLE_CHANGE, has_lost_quality, loss_in_words
+from ovbench.analysis.quality_findings import LOSS_KEYS, beats_reference, has_lost_quality, loss_in_words
 from ovbench.schema.finding import Finding
 from ovbench.schema.scoring import LogProbs
 from ovbench.schema.text import counted
@@ -17,9 +17,11 @@ ABSURD_BITS = 1.5
 POOR_BITS = 0.8
 _POOR_BITS_WHEN_TINY = 1.1
 _TINY_PARAMETERS = 80e6
+_FLOATS = ("fp32", "fp16", "bf16", "f32", "f16")
+_MANY_BITS = (*_FLOATS, "fp8", "int8", "q8_0")
 # The most that rounding raises perplexity by, as a share of the reference's.
-_MOST_FROM_MANY_BITS, _MOST_FROM_FEW_BITS = 0.08, 9.0
-_MANY_BITS = ("fp32", "fp16", "bf16", "fp8", "int8", "f16", "q8_0")
+_MOST_FROM_ROUNDING = dict.fromkeys(_MANY_BITS, 0.08) | dict.fromkeys(_FLOATS, 0.0)
+_MOST_FROM_FEW_BITS = 9.0
 
 
 @dataclass(frozen=True)
@@ -58,9 +60,10 @@ def tensor_findings(damaged: Mapping[str, str], weights: str | None, commands: C
         yield _broken(f"The weights are damaged: {name} {fault}{more}.", evidence, weights, commands)
 
 
-def beats_reference(figures: Figures) -> bool:
-    """Then it is the reference that is damaged or quantized, and how far the two diverge proves nothing."""
-    return (figures["perplexity_change"] or 0) < -NOTICEABLE_CHANGE
+def is_the_better(figures: Figures, weights: str | None) -> bool:
+    """Than its reference. Weights that were never quantized need only differ from it, and be no worse."""
+    no_worse = weights in _FLOATS and (figures["perplexity_change"] or 0) <= 0
+    return beats_reference(figures) or (no_worse and has_lost_quality(figures))
 
 
 def against_reference(figures: Figures, weights: str | None, commands: Commands) -> Iterator[Finding]:
@@ -69,9 +72,9 @@ def against_reference(figures: Figures, weights: str | None, commands: Commands)
         return
     measured, change = f"On the built-in text, {loss_in_words(figures)}.", figures["perplexity_change"] or 0
     evidence = {key: figures[key] for key in LOSS_KEYS}
-    if change > (_MOST_FROM_MANY_BITS if weights in _MANY_BITS else _MOST_FROM_FEW_BITS):
-        message = f"{measured} That is more than {weights} explains, so the weights are not the reference's."
-        yield _broken(message, evidence, weights, commands)
+    if change > _MOST_FROM_ROUNDING.get(weights or "", _MOST_FROM_FEW_BITS):
+        message = f"{measured} That is more than {weights or 'rounding'} explains, so the weights are damaged"
+        yield _broken(f"{message}, or were not made from the reference.", evidence, weights, commands)
     else:
         yield Finding(
             code="quantization-damage",
@@ -97,7 +100,7 @@ def on_its_own(
         yield _broken(f"{message} The weights are damaged.", evidence, weights, commands)
     elif poor:
         yield Finding(
-            code="broken-weights" if weights in _MANY_BITS else "quantization-damage",
+            code="broken-weights" if weights in (None, *_MANY_BITS) else "quantization-damage",
             severity="warning",
             message=f"{measured}, which is poor for a model of this size. Unless it was made for code or "
             "another language, its weights have probably suffered. Only a reference can tell.",

@@ -15,6 +15,7 @@ import openvino_genai as genai
 from ovbench.backends.device_rules import ATTENTION, kind_of
 from ovbench.backends.genai.load_settings import attention_candidates, pipeline_properties
 from ovbench.backends.logits import Logits, LogitScorer, finite
+from ovbench.models.source import MODEL_XML, part_names
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.errors import OvbenchError, UnavailableError
@@ -22,7 +23,6 @@ from ovbench.schema.scoring import LogitSource, LogProbs, Scorer, Span
 
 # Of several sequences together. Each takes the vocabulary's size in floats.
 _TOKENS_IN_A_STEP = 256
-_MODEL_XML = "openvino_model.xml"
 
 
 def open_scorer(case: Case, path: Path, tokenizer: Any) -> Scorer:
@@ -40,7 +40,7 @@ def open_scorer(case: Case, path: Path, tokenizer: Any) -> Scorer:
 def open_logit_source(case: Case, path: Path, tokenizer: Any) -> LogitSource:
     properties = _properties(case)
     if path.is_dir():
-        return StatefulScorer(ov.Core().compile_model(path / _MODEL_XML, case.device, properties))
+        return StatefulScorer(ov.Core().compile_model(path / MODEL_XML, case.device, properties))
     with tempfile.TemporaryDirectory(prefix="ovbench-", ignore_cleanup_errors=True) as folder:
         xml = _converted(path, Path(folder), tokenizer)
         return StatefulScorer(ov.Core().compile_model(xml, case.device, properties))
@@ -115,10 +115,12 @@ def _properties(case: Case) -> dict[str, Scalar]:
 
 def _converted(gguf: Path, folder: Path, tokenizer: Any) -> Path:
     """The graph that GenAI builds from a GGUF file. It saves it beside the file, so it gets a link."""
-    link = folder / gguf.name
-    for make in (os.symlink, os.link, shutil.copyfile):
-        with contextlib.suppress(OSError):
-            make(gguf.absolute(), link)
-            break
-    genai.LLMPipeline(link, tokenizer, "CPU", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA")
-    return folder / _MODEL_XML
+    for name in part_names(gguf.name):
+        for make in (os.symlink, os.link, shutil.copyfile):
+            with contextlib.suppress(OSError):
+                make(gguf.absolute().with_name(name), folder / name)
+                break
+    genai.LLMPipeline(
+        folder / gguf.name, tokenizer, "CPU", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA"
+    )
+    return folder / MODEL_XML

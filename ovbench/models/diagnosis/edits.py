@@ -62,7 +62,8 @@ def convert_tokenizer(folder: Path) -> None:
     if find_spec("transformers") is None:
         raise InputError(
             "converting a tokenizer needs the export extra.",
-            'Run pip install "ovbench[export]", or give a sound IR folder of this model as --reference.',
+            'In a clone of ovbench, run: pip install ".[export]"\n'
+            "Or give a sound IR folder of this model as --reference.",
         )
     with tempfile.TemporaryFile() as log:
         child = start_child(f"{__package__}.convert_child", [str(folder)], stdout=log, stderr=log)

@@ -59,14 +59,6 @@ def damaged_tensors(folder: Path) -> dict[str, str]:
     return faults
 
 
-def layer_parameters(folder: Path) -> int:
-    """Without the embedding, and the same for any weight format."""
-    if folder.is_file():
-        return sum(tensor.elements for tensor in read_gguf(folder, folder.name).layer_weights())
-    matrices = layer_weights(read_ir(folder / MODEL_XML))
-    return sum(one.elements for one in matrices if not one.name.endswith(("/scale", "/zero_point")))
-
-
 def _stored(constant: Constant, data: Bytes) -> Bytes:
     return np.asarray(data[constant.offset : constant.offset + constant.size])
 

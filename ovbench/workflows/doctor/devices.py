@@ -13,6 +13,7 @@ from ovbench.schema.progress import Progress
 from ovbench.workflows.doctor.lab import Lab
 from ovbench.workflows.doctor.patient import Patient
 from ovbench.workflows.doctor.scores import Scores, take_scores
+from ovbench.workflows.quality.reference import EXACT
 
 _CURES: tuple[tuple[str, str, Scalar], ...] = (
     ("inference precision", "INFERENCE_PRECISION_HINT", "f32"),
@@ -61,21 +62,21 @@ def compare_device(
         if cured:
             cure = f"{key}={value}"
             break
-    return [device_finding(device, found, cure, patient.commands)], tried
+    return [device_finding(device, found, cure, EXACT, patient.commands)], tried
 
 
 def _text(observation: Observation, index: int) -> str:
     return f"(failed: {observation.failure})" if observation.failure else observation.answers[index].shown
 
 
-def _gaps(judge: Lab, seen: Observation, right: Observation) -> list[float]:
+def _gaps(judge: Lab, seen: Observation, right: Observation) -> list[float | None]:
     return [_gap(judge, *pair) for pair in zip(seen.answers, right.answers, strict=False)]
 
 
-def _gap(judge: Lab, ours: Answer, theirs: Answer) -> float:
+def _gap(judge: Lab, ours: Answer, theirs: Answer) -> float | None:
     """How much less likely the judge finds our token than its own, at the first that differs."""
     index = parting(ours, theirs)
     if index is None:
-        return 0.0
+        return None
     scores = judge.score([(*answer.probe.ids, *answer.ids[: index + 1]) for answer in (theirs, ours)])
-    return total(scores[0][-1:]) - total(scores[1][-1:]) if scores else 0.0
+    return total(scores[0][-1:]) - total(scores[1][-1:]) if scores else None

@@ -7,9 +7,9 @@ from pathlib import Path
 from ovbench.analysis.diagnosis.answers import Answer, Experiment
 from ovbench.analysis.diagnosis.checks import Check, settle
 from ovbench.analysis.diagnosis.order import has_error, root_cause_first
-from ovbench.analysis.diagnosis.remedies import Commands
+from ovbench.analysis.diagnosis.remedies import TRUST, Commands
 from ovbench.backends.device_rules import kind_of, resolve_device
-from ovbench.models.resolve import locate, materialize, tokenizer_files
+from ovbench.models.resolve import Source, locate, materialize, tokenizer_files
 from ovbench.models.source import display_name
 from ovbench.schema.address import SERVER_DEVICE, is_address
 from ovbench.schema.case import Case
@@ -17,15 +17,17 @@ from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel, Recipe, Weights
 from ovbench.schema.progress import Progress
+from ovbench.schema.text import shell_line
 from ovbench.suites.prompts import prompts_from_texts
 from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.worker.supervisor import Worker
 from ovbench.workflows.doctor.examination import Examination
 from ovbench.workflows.doctor.folder import read_declared
+from ovbench.workflows.doctor.notes import Notes
+from ovbench.workflows.doctor.original import Original
 from ovbench.workflows.doctor.patient import admit
-from ovbench.workflows.doctor.repairs import Repair, plan_repairs, tokenizer_rebuild
+from ovbench.workflows.doctor.repairs import Repair, is_about_the_tokenizer, plan_repairs, tokenizer_rebuild
 from ovbench.workflows.doctor.server_examination import ServerExamination
-from ovbench.workflows.doctor.server_reading import Original
 from ovbench.workflows.servers import SERVER_RUNTIME
 
 
@@ -48,8 +50,8 @@ class Diagnosis:
     findings: list[Finding]
     """The root cause first."""
     checks: list[Check]
-    answers: list[Answer] = field(default_factory=list)
-    experiments: list[Experiment] = field(default_factory=list)
+    answers: Sequence[Answer]
+    experiments: list[Experiment]
     repairs: list[Repair] = field(default_factory=list)
 
     @property
@@ -92,28 +94,21 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
             )
             model = materialize(source, Recipe(weights=weights) if weights else None, progress)
         except BrokenModelError as error:
-            return _cannot_run(error, commands)
-        reference, origin = _reference(request, model, progress)
+            return _cannot_run(error, request, commands, progress)
+        original, origin = _original(request, model, progress)
         # Neither an export nor a GGUF file can be exported again.
         origin = origin or (source.hub_id if source.needs_export else None)
         commands = replace(commands, folder=model.path, format=model.info.format, origin=origin)
         progress.status("comparing the tokenizer and the template with their source")
         try:
-            patient = admit(worker, model, reference, commands)
+            patient = admit(worker, model, original, commands)
         except BrokenModelError as error:
-            return _cannot_run(error, commands)
+            return _cannot_run(error, request, commands, progress)
         examination = Examination(patient, device, request.runtime, progress)
         examination.run(prompts)
-    findings = root_cause_first(examination.findings)
-    return Diagnosis(
-        request.model,
-        model.path,
-        findings,
-        settle(examination.checks, findings, "the model did not run"),
-        list(examination.answers),
-        examination.experiments,
-        plan_repairs(patient, examination.contest, examination.scores, findings),
-    )
+    diagnosis = _concluded(examination.notes, commands, "the model did not run")
+    repairs = plan_repairs(patient, examination.contest, examination.scores, diagnosis.findings)
+    return replace(diagnosis, repairs=repairs)
 
 
 def _diagnose_server(request: Request, prompts: Sequence[str], progress: Progress) -> Diagnosis:
@@ -125,58 +120,69 @@ def _diagnose_server(request: Request, prompts: Sequence[str], progress: Progres
         )
     original = Original()
     if request.reference:
-        source = locate(request.reference, trust_remote_code=request.trust_remote_code, to_run=False)
+        source = _locate_reference(request, to_run=False)
         original = Original.read(tokenizer_files(source, progress))
     commands = replace(_commands(request), origin=request.reference, format="server")
     with Worker(SERVER_RUNTIME) as worker:
         worker.open(Case(label="", model=model.info, device=SERVER_DEVICE), model.location)
         examination = ServerExamination(worker, original, commands, progress)
         examination.run(prompts)
-    findings = root_cause_first(examination.findings)
-    checks = settle(examination.checks, findings, "the server did not answer a chat")
-    return Diagnosis(
-        request.model, commands.folder, findings, checks, examination.answers, examination.experiments
-    )
+    return _concluded(examination.notes, commands, "the server did not answer a chat")
+
+
+def _concluded(notes: Notes, commands: Commands, why_unchecked: str) -> Diagnosis:
+    findings = root_cause_first(notes.findings)
+    checks = settle(notes.checks, findings, why_unchecked)
+    return Diagnosis(commands.model, commands.folder, findings, checks, notes.answers, notes.experiments)
 
 
 def _commands(request: Request) -> Commands:
     options = ["--weights", request.weights] if request.weights else []
-    options += ["--trust-remote-code"] if request.trust_remote_code else []
+    options += [TRUST] if request.trust_remote_code else []
     folder = Path(request.model).expanduser() if request.model.startswith("~/") else Path(request.model)
     return Commands(request.model, display_name(request.model), folder, tuple(options), request.reference)
 
 
-def _reference(
-    request: Request, model: LocalModel, progress: Progress
-) -> tuple[LocalModel | None, str | None]:
-    """With the name of its original, where that is known."""
+def _locate_reference(request: Request, *, to_run: bool) -> Source:
+    return locate(str(request.reference), trust_remote_code=request.trust_remote_code, to_run=to_run)
+
+
+def _original(request: Request, model: LocalModel | None, progress: Progress) -> tuple[Original, str | None]:
+    """With the name of what can be exported again, where that is known."""
     if request.reference is None:
-        return None, None
-    source = locate(request.reference, trust_remote_code=request.trust_remote_code)
-    ours, theirs = model.info.architecture, source.config.get("model_type")
-    # GGUF files call Mistral's architecture llama.
-    renamed = "gguf" in (model.info.format, source.format) and {ours, theirs} == {"llama", "mistral"}
-    if ours and theirs and ours != theirs and not renamed:
-        raise InputError(
-            f"--reference {request.reference} is a {theirs} model, but {request.model} is a {ours} model.",
-            "Give the model that this one was exported from, or a sound export of it.",
-        )
-    reference = materialize(source, Recipe(weights="fp16") if source.needs_export else None, progress)
-    return reference, request.reference if source.needs_export else read_declared(reference.path).origin
+        return Original(), None
+    source = _locate_reference(request, to_run=True)
+    if model:
+        ours, theirs = model.info.architecture, source.config.get("model_type")
+        # GGUF files call Mistral's architecture llama.
+        renamed = "gguf" in (model.info.format, source.format) and {ours, theirs} == {"llama", "mistral"}
+        if ours and theirs and ours != theirs and not renamed:
+            raise InputError(
+                f"--reference {request.reference} is a {theirs} model, but {request.model} is a "
+                f"{ours} model.",
+                "Give the model that this one was exported from, or a sound export of it.",
+            )
+    original = Original.with_weights(source, progress)
+    return original, request.reference if source.needs_export else original.declared.origin
 
 
-def _cannot_run(error: BrokenModelError, commands: Commands) -> Diagnosis:
-    folder, remedy = commands.folder, error.fix
-    repairs = tokenizer_rebuild(folder, error)
+def _cannot_run(
+    error: BrokenModelError, request: Request, commands: Commands, progress: Progress
+) -> Diagnosis:
+    folder, remedy, repairs = commands.folder, error.fix, []
+    if is_about_the_tokenizer(error) and folder.is_dir():
+        repairs = tokenizer_rebuild(folder, error.code, _original(request, None, progress)[0].ir_folder)
     if repairs:
-        remedy = commands.fix()
+        remedy = commands.fix_tokenizer(has_source=True)
+    elif "export MODEL" in remedy:
+        # An IR folder that is given as the reference cannot be exported.
+        exportable = request.reference and _locate_reference(request, to_run=False).needs_export
+        origin = request.reference if exportable else read_declared(folder).origin
+        remedy = replace(commands, origin=origin).export("Export it again", "int8")
     elif "ovbench export" in remedy:
-        known = replace(commands, origin=commands.reference or read_declared(folder).origin)
+        # On a line of its own a command is not wrapped.
         remedy = (
-            known.export("Export it again", "int8")
-            if "export MODEL" in remedy
-            else remedy.replace(": ovbench", ":\novbench")
+            remedy.replace(": ovbench", ":\novbench") + " " + shell_line(["--out", f"{commands.name}-new"])
         )
-    findings = [Finding(code=error.code, severity="error", message=error.cause, remedy=remedy)]
-    checks = settle({}, findings, "the model cannot be loaded")
-    return Diagnosis(commands.model, folder, findings, checks, repairs=repairs)
+    notes = Notes([Finding(code=error.code, severity="error", message=error.cause, remedy=remedy)])
+    return replace(_concluded(notes, commands, "the model cannot be loaded"), repairs=repairs)

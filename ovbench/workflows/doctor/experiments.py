@@ -1,16 +1,13 @@
 """Change one thing at a time, and see which change cures the output."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ovbench.analysis.diagnosis.answers import (
     Answer,
-    Experiment,
     answers_well,
     does_better,
-    experiment,
     forced_length_finding,
-    greedy_loop_finding,
     symptoms,
 )
 from ovbench.analysis.diagnosis.facts import Chat
@@ -26,32 +23,29 @@ from ovbench.analysis.diagnosis.templates import Contest
 from ovbench.schema.case import Sampling
 from ovbench.schema.finding import Finding
 from ovbench.workflows.doctor.lab import Lab
+from ovbench.workflows.doctor.notes import Notes
 from ovbench.workflows.doctor.patient import Patient
 from ovbench.workflows.doctor.scores import rivals
-
-_LOOP_BREAKERS = (("repetition_penalty", 1.2), ("temperature", 0.7))
 
 
 @dataclass
 class Experiments:
     lab: Lab
     patient: Patient
-    answers: Sequence[Answer]
-    """With nothing changed."""
-    done: list[Experiment] = field(default_factory=list)
+    notes: Notes
 
     def source_ids(self) -> None:
-        for answer in self.answers:
+        for answer in self.notes.answers:
             probe = self.patient.probe(answer.probe.text, self.patient.chat, by_source=True)
             if probe.ids != answer.probe.ids:
                 after = self.lab.ask(probe)
                 cured = None if answer.good else after.good
-                return self._note("tokenizer", "the source's token ids", answer, after, cured)
+                return self.notes.tried("tokenizer", "the source's token ids", answer, after, cured)
         return None
 
     def templates(self, leads: dict[str, float]) -> Contest:
         others, chat = rivals(self.patient), self.patient.chat
-        ours = [answer for answer in self.answers if answer.probe.expected]
+        ours = self.notes.questions
         if others and not chat:
             ours = list(map(self.lab.ask, self.patient.questions(None)))
         works: dict[str, bool] = {}
@@ -62,7 +56,7 @@ class Experiments:
             better = does_better(theirs, ours, leads.get(rival.name)) if chat else closes
             worst = next((index for index, answer in enumerate(ours) if not answer.sound), 0)
             cured = None if answers_well(ours) and not better else works[rival.name]
-            self._note("template", rival.name, ours[worst], theirs[worst], cured)
+            self.notes.tried("template", rival.name, ours[worst], theirs[worst], cured)
             if better:
                 return Contest(rival, works)
         own_works = chat is not None and not any(symptoms(ours))
@@ -73,13 +67,15 @@ class Experiments:
         marker = unheeded_marker(reading)
         if chat is None or marker is None:
             return self._stop_string(chat) if chat and not end_markers(chat, reading) else []
-        token = reading.true_id(marker)
-        if overrun := next((answer for answer in self.answers if token in answer.ids[:-1]), None):
+        token, answers = reading.true_id(marker), self.notes.answers
+        if overrun := next((answer for answer in answers if token in answer.ids[:-1]), None):
             after = self.lab.ask(overrun.probe, stop_tokens=(str(token),))
-            self._note("stop set", f"stop at {marker}", overrun, after, after.ended)
-        elif only_opens_a_turn(marker, chat) and any(answer.ended for answer in self.answers):
+            self.notes.tried("stop set", f"stop at {marker}", overrun, after, after.ended)
+            return list(stop_findings(reading, commands, overruns=True))
+        ended = [answer.ended for answer in answers]
+        if only_opens_a_turn(marker, chat) and any(ended):
             return []
-        return list(stop_findings(reading, commands, seen=marker if overrun else None))
+        return list(stop_findings(reading, commands, overruns=False if all(ended) else None))
 
     def sampling_defaults(self) -> None:
         generation = self.patient.reading.declared.generation
@@ -88,26 +84,17 @@ class Experiments:
             key: value for key, value in harmful.items() if key in Sampling.model_fields and value > 0
         }
         if settings and all(value < float("inf") for value in settings.values()):
-            greedy = self.answers[0]
+            greedy = self.notes.answers[0]
             before = self.lab.ask(greedy.probe, sampling=Sampling.model_validate(settings))
             cured = None if before.ids == greedy.ids else not greedy.symptom
-            self._note("sampler", "greedy instead of the model's defaults", before, greedy, cured)
-
-    def loop(self, answer: Answer) -> Finding | None:
-        for key, value in _LOOP_BREAKERS:
-            after = self.lab.ask(answer.probe, sampling=Sampling.model_validate({key: value}))
-            option = (f"--{key.replace('_', '-')}", str(value))
-            self._note("sampler", " ".join(option), answer, after, not after.symptom)
-            if not after.symptom:
-                return greedy_loop_finding(answer, option, self.patient.commands)
-        return None
+            self.notes.tried("sampler", "greedy instead of the model's defaults", before, greedy, cured)
 
     def stop_mode(self, prompts: Sequence[str]) -> list[Finding]:
         """Only for the user's own prompts: every sound chat model does this."""
-        for answer in self.answers:
+        for answer in self.notes.answers:
             if answer.probe.text in prompts and answer.good and len(answer.ids) < answer.probe.new_tokens:
                 forced = self.lab.ask(answer.probe, mode="fixed")
-                self._note(
+                self.notes.tried(
                     "stop mode", "stop at the end token instead of a fixed length", forced, answer, True
                 )
                 return [forced_length_finding(answer, forced, self.patient.commands)]
@@ -124,12 +111,9 @@ class Experiments:
 
     def _stop_string(self, chat: Chat) -> list[Finding]:
         marker = chat.between_turns.strip().partition("\n")[0].strip()
-        for answer in self.answers:
+        for answer in self.notes.answers:
             if marker and answer.output.answer.partition(marker)[2].strip():
                 after = self.lab.ask(answer.probe, stop_strings=(marker,))
-                self._note("stop set", f"stop at the text {marker}", answer, after, after.ended)
+                self.notes.tried("stop set", f"stop at the text {marker}", answer, after, after.ended)
                 return [text_marker_finding(marker, self.patient.commands)]
         return []
-
-    def _note(self, name: str, change: str, before: Answer, after: Answer, cured: bool | None) -> None:
-        self.done.append(experiment(name, change, before, after, cured))

@@ -12,7 +12,8 @@ from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel
 from ovbench.schema.prompt import Message
 from ovbench.worker.supervisor import Worker
-from ovbench.workflows.doctor.folder import read_declared, stated_template
+from ovbench.workflows.doctor.folder import read_declared
+from ovbench.workflows.doctor.original import Original
 from ovbench.workflows.doctor.reading import read_model
 from ovbench.workflows.doctor.source import SourceTokenizer
 from ovbench.workflows.doctor.texts import OPENINGS, QUESTIONS, new_tokens
@@ -21,7 +22,7 @@ from ovbench.workflows.doctor.texts import OPENINGS, QUESTIONS, new_tokens
 @dataclass(frozen=True)
 class Patient:
     model: LocalModel
-    reference: LocalModel | None
+    original: Original
     reading: Reading
     source: SourceTokenizer | None
     commands: Commands
@@ -42,7 +43,9 @@ class Patient:
         ids = tuple(encoder.encode(rendered, add_special_tokens=chat is None))
         wanted = new_tokens(text)
         room = (self.model.info.context_length or len(ids) + wanted) - len(ids)
-        return Probe(text, ids, min(wanted, room), QUESTIONS.get(text) if chat else None)
+        if chat is None:
+            return Probe(text, ids, min(wanted, room))
+        return Probe(text, ids, min(wanted, room), QUESTIONS.get(text), True, chat.opens_a_thought)
 
     def questions(self, chat: Chat | None) -> list[Probe]:
         return [self.probe(text, chat) for text in QUESTIONS]
@@ -65,21 +68,17 @@ class Patient:
         return [probe for probe in probes if probe.new_tokens > 0], too_long
 
 
-def admit(worker: Worker, model: LocalModel, reference: LocalModel | None, commands: Commands) -> Patient:
+def admit(worker: Worker, model: LocalModel, original: Original, commands: Commands) -> Patient:
     worker.open(Case(label="", model=model.info), str(model.path))
-    declared, template = read_declared(model.path), None
-    source = SourceTokenizer.read(reference.path) if reference else None
-    if reference:
-        theirs = read_declared(reference.path)
-        template = stated_template(reference.path, theirs)
-        if source:
-            declared = replace(
-                declared, added_tokens=theirs.added_tokens, words=theirs.words, adds_bos=theirs.adds_bos
-            )
-    source = source or SourceTokenizer.read(model.path)
-    reading = read_model(worker, declared, model.info.vocab_size, Formatting(), reference_template=template)
-    if source:
-        differences = dict.fromkeys([*reading.differences, *source.differences(worker, reading)])
-        reading = replace(reading, differences=tuple(differences))
+    declared, theirs = read_declared(model.path), original.declared
+    if original.tokenizer:
+        declared = replace(
+            declared, added_tokens=theirs.added_tokens, words=theirs.words, adds_bos=theirs.adds_bos
+        )
+    source = original.tokenizer or SourceTokenizer.read(model.path)
+    reading = read_model(
+        worker, declared, model.info.vocab_size, Formatting(), reference_template=original.template
+    )
+    reading = source.compared(worker, reading) if source else reading
     commands = replace(commands, origin=commands.origin or declared.origin)
-    return Patient(model, reference, reading, source, commands, worker)
+    return Patient(model, original, reading, source, commands, worker)

@@ -31,8 +31,11 @@ def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Worklo
     if model.info.format == "server":
         return []
     declared = read_declared(model.path)
+    info = model.info
+    # Without it, a pasted command would export a Hugging Face model again, as int8.
+    options = ("--weights", info.recipe.weights) if info.recipe and info.recipe.weights != "int8" else ()
     commands = Commands(
-        model.info.source, model.info.name, model.path, origin=declared.origin, format=model.info.format
+        info.source, info.name, model.path, options, origin=declared.origin, format=info.format
     )
     found = [*sampling_findings(declared.generation, commands), *misreading_findings(model)]
     setups = {(w.formatting.model_dump_json(), w.stop_tokens, w.stop_strings): w for w in workloads}

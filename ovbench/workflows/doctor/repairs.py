@@ -20,6 +20,7 @@ from ovbench.workflows.doctor.scores import Scores
 
 _Step = tuple[str, Callable[[Path], None]]
 _CONVERTED = "converted the tokenizer again from tokenizer.json"
+_TAKEN = "took the reference's tokenizer"
 
 
 @dataclass(frozen=True)
@@ -42,14 +43,17 @@ def plan_repairs(
     ]
 
 
-def tokenizer_rebuild(folder: Path, error: BrokenModelError) -> list[Repair]:
-    """For a folder in which it is the tokenizer IR that is missing or does not load."""
-    about_it = any(name in error.cause for name in edits.TOKENIZER_IR) or error.cause.startswith(
-        "the tokenizer"
+def is_about_the_tokenizer(error: BrokenModelError) -> bool:
+    return any(name in error.cause for name in edits.TOKENIZER_IR) or error.cause.startswith("the tokenizer")
+
+
+def tokenizer_rebuild(folder: Path, code: str, sound: Path | None) -> list[Repair]:
+    """For a folder whose tokenizer IR is missing or does not load. `sound` is the reference's IR folder."""
+    if sound:
+        return [Repair(code, _TAKEN, partial(edits.copy_tokenizer, source=sound))]
+    return (
+        [Repair(code, _CONVERTED, edits.convert_tokenizer)] if (folder / "tokenizer.json").is_file() else []
     )
-    if about_it and (folder / "tokenizer.json").is_file():
-        return [Repair(error.code, _CONVERTED, edits.convert_tokenizer)]
-    return []
 
 
 def _repair(finding: Finding, patient: Patient, contest: Contest) -> Iterator[_Step]:
@@ -93,11 +97,8 @@ def _templates(finding: Finding, patient: Patient, contest: Contest) -> Iterator
 
 def _tokenizer_repair(patient: Patient) -> Iterator[_Step]:
     reading = patient.reading
-    if patient.reference and patient.reference.info.format == "ir":
-        yield (
-            "took the reference's tokenizer",
-            partial(edits.copy_tokenizer, source=patient.reference.path),
-        )
+    if sound := patient.original.ir_folder:
+        yield _TAKEN, partial(edits.copy_tokenizer, source=sound)
     elif patient.source and (reading.differences or reading.declared.adds_bos):
         yield _CONVERTED, partial(_convert, template=reading.chat.source if reading.chat else None)
 

@@ -1,21 +1,18 @@
 """Examine a model that only a server can be asked about."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ovbench.analysis.diagnosis import bos, servers, stops, templates, weights
 from ovbench.analysis.diagnosis.answers import (
     Answer,
-    Experiment,
     Probe,
     answers_well,
     does_better,
-    experiment,
     symptoms,
-    unexplained_finding,
 )
-from ovbench.analysis.diagnosis.checks import Check, failed, not_checked, passed
+from ovbench.analysis.diagnosis.checks import failed, not_checked, passed
 from ovbench.analysis.diagnosis.facts import QUESTION, Chat, Reading
 from ovbench.analysis.diagnosis.order import has_error
 from ovbench.analysis.diagnosis.remedies import Commands
@@ -25,15 +22,16 @@ from ovbench.analysis.diagnosis.tokenizer import tokenizer_findings
 from ovbench.schema.backend import Prepared
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import OvbenchError
-from ovbench.schema.finding import Finding
 from ovbench.schema.progress import Progress
 from ovbench.schema.prompt import Message, Prompt
 from ovbench.schema.scoring import Span
-from ovbench.schema.text import counted
 from ovbench.worker.supervisor import Worker, WorkerLostError
 from ovbench.workflows.doctor.lab import TIMEOUT_S
-from ovbench.workflows.doctor.server_reading import Original, read_server
-from ovbench.workflows.doctor.texts import EVERYDAY, QUESTIONS, SENTENCES, new_tokens
+from ovbench.workflows.doctor.notes import LOOP_BREAKERS, Notes
+from ovbench.workflows.doctor.original import Original
+from ovbench.workflows.doctor.server_reading import read_server
+from ovbench.workflows.doctor.source import render_with_jinja
+from ovbench.workflows.doctor.texts import EVERYDAY, QUESTIONS, SENTENCE_BYTES, SENTENCES, new_tokens
 
 _NO_TOKENIZER = "this server does not lend its tokenizer"
 _UNSEEN = {
@@ -63,10 +61,7 @@ class ServerExamination:
         assert self._described.server
         self._served = self._described.server
         self._reading: Reading | None = None
-        self.findings: list[Finding] = []
-        self.checks = {name: not_checked(name, why) for name, why in _UNSEEN.items()}
-        self.experiments: list[Experiment] = []
-        self.answers: list[Answer] = []
+        self.notes = Notes(checks={name: not_checked(name, why) for name, why in _UNSEEN.items()})
 
     def run(self, prompts: Sequence[str]) -> None:
         try:
@@ -80,14 +75,8 @@ class ServerExamination:
                 self._prompt_format(count)
                 self._judge_answers()
         except OvbenchError as error:
-            self.findings.append(servers.failure_finding(error.cause))
-
-    def _record(self, check: Check, findings: Iterable[Finding] = ()) -> None:
-        self.checks[check.name] = check
-        self.findings += map(servers.for_a_server, findings)
-
-    def _skip(self, why: str, *names: str) -> None:
-        self.checks |= {name: not_checked(name, why) for name in names}
+            self.notes.findings.append(servers.failure_finding(error.cause))
+        self.notes.findings = list(map(servers.for_a_server, self.notes.findings))
 
     def _ask(
         self, probe: Probe, prepared: Prepared | None = None, **changes: Any
@@ -118,7 +107,7 @@ class ServerExamination:
         except OvbenchError as error:
             if raw is None or "template" not in error.cause.lower():
                 raise
-            self._record(passed("template"), [servers.refusal_finding(error.cause)])
+            self.notes.record(passed("template"), [servers.refusal_finding(error.cause)])
             return None
 
     def _ask_all(self, prompts: Sequence[str]) -> None:
@@ -130,20 +119,21 @@ class ServerExamination:
                 too_long.append(overflow_finding(text, tokens, holds))
             else:
                 room = min(new_tokens(text), holds - tokens) if holds else new_tokens(text)
-                self.answers.append(self._ask(Probe(text, (), room, QUESTIONS.get(text)))[0])
+                answer, _ = self._ask(Probe(text, (), room, QUESTIONS.get(text), templated=True))
+                self.notes.answers = (*self.notes.answers, answer)
         unknown = not_checked("context", "this server does not say how long it is")
-        self._record(passed("context", f"{holds:,} tokens") if holds else unknown, too_long)
+        self.notes.record(passed("context", f"{holds:,} tokens") if holds else unknown, too_long)
 
     def _tokenizer(self) -> None:
         source = self._original.tokenizer
         if source is None:
             why = "the reference's cannot be read" if self._commands.reference else "needs --reference"
-            self._skip(why, "tokenizer")
+            self.notes.skip(why, "tokenizer")
         elif self._reading:
             found = tokenizer_findings(self._reading, self._commands, has_source=True)
-            self._record(passed("tokenizer", f"agrees with {source.name}"), found)
+            self.notes.record(passed("tokenizer", f"agrees with {source.name}"), found)
         elif None in (sent := [self._raw_tokens(text) for text in (*EVERYDAY, *SENTENCES)]):
-            self._skip(f"{_NO_TOKENIZER}, or count a completion's tokens", "tokenizer")
+            self.notes.skip(f"{_NO_TOKENIZER}, or count a completion's tokens", "tokenizer")
         else:
             counts = [
                 (text, count or 0, len(source.encode(text)))
@@ -155,23 +145,23 @@ class ServerExamination:
                 (text, count - bos_tokens, own) for text, count, own in counts if count - bos_tokens != own
             ]
             check = passed("tokenizer", f"by counts alone, since {_NO_TOKENIZER}")
-            self._record(check, [servers.token_count_finding(*one) for one in wrong[:1]])
+            self.notes.record(check, [servers.token_count_finding(*one) for one in wrong[:1]])
 
     def _prompt_format(self, count: _Count) -> None:
-        if has_error(one for one in self.findings if one.code == "tokenizer-mismatch"):
-            return self._skip("the tokenizer has to be right first", "template", "BOS", "stop set")
+        if self.notes.has_error("tokenizer-mismatch"):
+            return self.notes.skip("the tokenizer has to be right first", "template", "BOS", "stop set")
         if (
             count.chat
             and count.raw
             and (found := [*servers.bare_chat_findings(count.chat, count.raw, self._reading)])
         ):
-            self._record(passed("template"), found)
+            self.notes.record(passed("template"), found)
         elif self._reading:
             self._shown_template(self._reading, count)
         else:
             self._counted_template(count)
-        if has_error(one for one in self.findings if "template" in one.code):
-            return self._skip("the template has to be right first", "BOS", "stop set")
+        if self.notes.has_error("no-chat-template", "wrong-chat-template"):
+            return self.notes.skip("the template has to be right first", "BOS", "stop set")
         return self._stop_set()
 
     def _shown_template(self, reading: Reading, count: _Count) -> None:
@@ -181,7 +171,7 @@ class ServerExamination:
         if servers.is_fallback(self._described.chat_template) and (found or not self._original.template):
             works = contest.own_works and "<|im_start|>" in reading.tokens and not has_error(found)
             found = [servers.fallback_finding(works=works)]
-        self._record(passed("template"), found)
+        self.notes.record(passed("template"), found)
         if has_error(found) or not reading.chat:
             return
         found = list(bos.bos_findings(reading, self._commands))
@@ -191,45 +181,43 @@ class ServerExamination:
             # What the server shows of a prompt need not be what it runs.
             counted_so = servers.count_findings(count.chat, len(ids), "its own tokenizer", bos_twice=twice)
             found = [one for one in counted_so if one.code == "double-bos"]
-        self._record(passed("BOS"), found)
+        self.notes.record(passed("BOS"), found)
 
     def _counted_template(self, count: _Count) -> None:
-        source, prompt = (
+        source, template, declared = (
             self._original.tokenizer,
-            self._original.render([Message(role="user", content=QUESTION)]),
+            self._original.template,
+            self._original.declared,
         )
+        ends = (declared.bos_token or "", declared.eos_token or "")
+        prompt = template and render_with_jinja(template, [Message(role="user", content=QUESTION)], *ends)
         if not count.chat:
-            self._skip("this server reports no token counts", "template", "BOS")
+            self.notes.skip("this server reports no token counts", "template", "BOS")
         elif source and prompt:
-            adds_bos = count.raw == len(source.encode(QUESTION)) + 1 or self._original.declared.adds_bos
-            twice = adds_bos and prompt.startswith(self._original.declared.bos_token or "\0")
+            adds_bos = count.raw == len(source.encode(QUESTION)) + 1 or declared.adds_bos
+            twice = adds_bos and prompt.startswith(declared.bos_token or "\0")
             found = servers.count_findings(
                 count.chat, len(source.encode(prompt)), "the reference", bos_twice=twice
             )
-            self._record(passed("template", "by counts alone"))
-            self._record(passed("BOS", "by counts alone"), found)
+            self.notes.record(passed("template", "by counts alone"))
+            self.notes.record(passed("BOS", "by counts alone"), found)
         else:
-            self._skip(f"{_NO_TOKENIZER}; give --reference", "template", "BOS")
+            self.notes.skip(f"{_NO_TOKENIZER}; give --reference", "template", "BOS")
             if count.raw:
-                self._record(
+                self.notes.record(
                     passed("template", f"there is one, of {count.chat - count.raw} tokens; it cannot be seen")
                 )
 
-    def _questions(self) -> list[Answer]:
-        return [answer for answer in self.answers if answer.probe.expected]
-
     def _contest(self, reading: Reading) -> Contest:
         """Other templates are tried as completions, and only where the server's own does badly."""
-        ours = self._questions()
+        ours = self.notes.questions
         if not any(symptoms(ours)):
             return Contest(own_works=True)
         for rival in reading.alternatives:
             if rival.prompt_ids and not (reading.chat and rival.prompt == reading.chat.prompt):
                 theirs = [self._complete(answer.probe, rival, reading) for answer in ours]
                 change = f"{rival.name}, as a completion"
-                self.experiments.append(
-                    experiment("template", change, ours[0], theirs[0], answers_well(theirs))
-                )
+                self.notes.tried("template", change, ours[0], theirs[0], answers_well(theirs))
                 if does_better(theirs, ours, None):
                     return Contest(rival, {rival.name: True})
         return Contest()
@@ -241,49 +229,45 @@ class ServerExamination:
 
     def _stop_set(self) -> None:
         """By what happens: llama-server also stops at tokens that it knows by name, and tells nobody."""
-        reading, questions = self._reading, self._questions()
+        reading, questions = self._reading, self.notes.questions
         if reading and reading.chat and (markers := stops.end_markers(reading.chat, reading)):
             for before in questions:
                 after = self._complete(before.probe, reading.chat, reading)
                 if servers.runs_past(before, after):
-                    self.experiments.append(
-                        experiment("stop set", f"stop at {markers[0]}", before, after, True)
+                    self.notes.tried("stop set", f"stop at {markers[0]}", before, after, True)
+                    return self.notes.record(
+                        passed("stop set"), [servers.overrun_finding(before, markers[0])]
                     )
-                    return self._record(passed("stop set"), [servers.overrun_finding(before, markers[0])])
         found = [one for answer in questions for one in servers.next_turn_findings(answer)][:1]
         if found or any(answer.ended for answer in questions):
-            return self._record(passed("stop set", "its turns end"), found)
+            return self.notes.record(passed("stop set", "its turns end"), found)
         answered = [one for one in questions if not one.misses and not one.is_thinking]
         check = not_checked("stop set", f"no answer ended within {new_tokens(QUESTION)} tokens")
-        return self._record(check, map(servers.endless_finding, answered[:1]))
+        return self.notes.record(check, map(servers.endless_finding, answered[:1]))
 
     def _perplexity(self) -> None:
         if not self._reading:
-            return self._skip(_NO_TOKENIZER, "perplexity")
+            return self.notes.skip(_NO_TOKENIZER, "perplexity")
         self._progress.status("scoring plain sentences")
         start, sentences = self._reading.added_ids, [self._worker.encode(text) for text in SENTENCES]
         try:
             spans = [Span(ids=(*start, *ids), scored=len(ids) - 1) for ids in sentences]
             scores = self._worker.score(spans, TIMEOUT_S).log_probs
         except OvbenchError as error:
-            return self._skip(error.cause.rstrip("."), "perplexity")
-        ours = weights.fluency(scores, sum(len(text.encode()) for text in SENTENCES))
-        right = all(answer.sound for answer in self._questions())
+            return self.notes.skip(error.cause, "perplexity")
+        ours = weights.fluency(scores, SENTENCE_BYTES)
+        right = all(answer.sound for answer in self.notes.questions)
         found = list(weights.on_its_own(ours, 0, None, self._commands, answers_right=right or None))
-        return self._record((failed if found else passed)("perplexity", f"{ours} on plain sentences"), found)
-
-    def _is_explained(self) -> bool:
-        return any(one.severity != "info" and one.code != "context-overflow" for one in self.findings)
+        return self.notes.record(
+            (failed if found else passed)("perplexity", f"{ours} on plain sentences"), found
+        )
 
     def _judge_answers(self) -> None:
-        bad = next(symptoms(self.answers), None)
         # llama-server scores at decoding speed, which for a large model takes minutes.
-        if bad and not self._is_explained():
+        if any(symptoms(self.notes.answers)) and not self.notes.explained:
             self._perplexity()
-        if bad is None:
-            self._record(passed("answers", f"{counted(len(self.answers), 'prompt')} tried"))
-        elif self._is_explained():
-            self._record(failed("answers", bad[1]))
-        else:
-            ruled_out = [name for name, check in self.checks.items() if check.status == "passed"]
-            self.findings.append(unexplained_finding(*bad, ruled_out or ["nothing"], self._commands))
+        # A plain server ignores a penalty.
+        breakers = ["temperature"] if self._served.kind == "plain" else LOOP_BREAKERS
+        self.notes.judge_answers(
+            lambda probe, **changes: self._ask(probe, **changes)[0], self._commands, breakers
+        )

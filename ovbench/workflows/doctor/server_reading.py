@@ -1,8 +1,7 @@
 """Question a server's tokenizer and template, and set them beside the reference's."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 
 from ovbench.analysis.diagnosis.facts import Declared, Reading
 from ovbench.analysis.diagnosis.formats import MARKER
@@ -11,31 +10,11 @@ from ovbench.schema.description import Description, Served
 from ovbench.schema.errors import InputError
 from ovbench.schema.prompt import Message, Prompt
 from ovbench.worker.supervisor import Worker
-from ovbench.workflows.doctor.folder import read_declared, stated_template
+from ovbench.workflows.doctor.original import Original
 from ovbench.workflows.doctor.reading import read_model
-from ovbench.workflows.doctor.source import SourceTokenizer, render_with_jinja
+from ovbench.workflows.doctor.source import render_with_jinja
 
 _OWN = "the server's template"
-
-
-@dataclass(frozen=True)
-class Original:
-    """The small files of --reference. Empty without one."""
-
-    declared: Declared = field(default_factory=Declared)
-    tokenizer: SourceTokenizer | None = None
-    template: str | None = None
-
-    @classmethod
-    def read(cls, place: Path) -> "Original":
-        declared = read_declared(place)
-        return cls(declared, SourceTokenizer.read(place), stated_template(place, declared))
-
-    def render(self, messages: Sequence[Message]) -> str | None:
-        declared = self.declared
-        return self.template and render_with_jinja(
-            self.template, messages, declared.bos_token or "", declared.eos_token or ""
-        )
 
 
 def read_server(worker: Worker, served: Served, original: Original) -> Reading:
@@ -45,16 +24,12 @@ def read_server(worker: Worker, served: Served, original: Original) -> Reading:
     reading = read_model(
         asked, declared, served.model.vocab_size, Formatting(), reference_template=original.template
     )
-    differences = [
-        *reading.differences,
-        *(original.tokenizer.differences(worker, reading) if original.tokenizer else ()),
-    ]
+    reading = original.tokenizer.compared(worker, reading) if original.tokenizer else reading
     # llama-server makes an ordinary token the BOS of a file that names none, and vLLM names none.
     bos_id = reading.bos_id if MARKER.fullmatch(reading.bos_text) else next(iter(reading.added_ids), None)
     return replace(
         reading,
         alternatives=tuple(one for one in reading.alternatives if one.kind in ("reference", "format")),
-        differences=tuple(dict.fromkeys(differences)),
         bos_id=bos_id,
         bos_text="" if bos_id is None else worker.decode([bos_id], special_tokens=True),
     )

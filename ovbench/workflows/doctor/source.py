@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import NoReturn
@@ -44,7 +45,12 @@ class SourceTokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def differences(self, worker: Worker, reading: Reading) -> Iterator[Difference]:
+    def compared(self, worker: Worker, reading: Reading) -> Reading:
+        """With every difference between this tokenizer and the worker's."""
+        found = dict.fromkeys([*reading.differences, *self._differences(worker, reading)])
+        return replace(reading, differences=tuple(found))
+
+    def _differences(self, worker: Worker, reading: Reading) -> Iterator[Difference]:
         chat = reading.chat
         for text in (*([chat.prompt, chat.continued] if chat else []), *EVERYDAY, *SENTENCES):
             yield from self._encoding(worker, text, everyday=True)

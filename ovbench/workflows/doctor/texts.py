@@ -15,6 +15,7 @@ SENTENCES = (
     "Millions of people from all over the world visit it every year.",
 )
 """Plain and predictable, so that any general model finds them easy."""
+SENTENCE_BYTES = sum(len(text.encode()) for text in SENTENCES)
 
 QUESTIONS = {
     "What is the capital of France?": "paris",

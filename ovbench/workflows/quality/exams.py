@@ -20,8 +20,12 @@ from ovbench.workflows.quality.subject import Subject, checked
 
 def score_text(subject: Subject, windows: Windows, reference: Answers | None) -> TextScore:
     log_probs: list[float] = []
-    for number, values in enumerate(subject.score(windows, len(windows.ids), "perplexity"), start=1):
+    for number, values in enumerate(subject.score(windows, "perplexity"), start=1):
         log_probs += checked(values, f"window {number} of the text")
+    return _text_score(log_probs, windows, reference)
+
+
+def _text_score(log_probs: Sequence[float], windows: Windows, reference: Answers | None) -> TextScore:
     return TextScore(
         log_probs=tuple(log_probs),
         reference_log_probs=tuple(reference.log_probs) if reference else None,
@@ -33,7 +37,7 @@ def score_text(subject: Subject, windows: Windows, reference: Answers | None) ->
 
 
 def score_choices(subject: Subject, items: Sequence[Item], spans: Sequence[Span]) -> ChoiceScore:
-    scores = subject.score(spans, sum(span.scored for span in spans), "choices")
+    scores = subject.score(spans, "choices")
     return ChoiceScore(
         items=tuple(
             ScoredItem(
@@ -46,14 +50,15 @@ def score_choices(subject: Subject, items: Sequence[Item], spans: Sequence[Span]
     )
 
 
-def score_divergence(subject: Subject, windows: Windows, reference: Answers) -> Divergence:
-    kl, same_top = list[float](), list[bool]()
+def score_by_logits(subject: Subject, windows: Windows, reference: Answers) -> tuple[TextScore, Divergence]:
+    log_probs, kl, same_top = list[float](), list[float](), list[bool]()
     for number, (span, file) in enumerate(zip(windows, reference.files, strict=True), start=1):
         subject.show("divergence", len(kl), len(windows.ids))
         diverged = subject.diverge(span, file)
+        log_probs += checked(diverged.log_probs, f"window {number} of the text")
         kl += checked(diverged.kl, f"window {number} of the text")
         same_top += diverged.same_top
-    return Divergence(kl=tuple(kl), same_top=tuple(same_top))
+    return _text_score(log_probs, windows, reference), Divergence(kl=tuple(kl), same_top=tuple(same_top))
 
 
 def continue_openings(subject: Subject, windows: Windows, reference: Answers) -> GreedyOutputs:

@@ -76,7 +76,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         return self._remembered("generate_until", requests, answers)
 
     def _score(self, spans: Sequence[Span], requests: Sequence[Any]) -> list[list[float]]:
-        scores = self._subject.score(spans, sum(span.scored for span in spans), "lm-eval")
+        scores = self._subject.score(spans, "lm-eval")
         return [checked(values, _place(request)) for values, request in zip(scores, requests, strict=True)]
 
     def _is_greedy(self, span: Span, values: Sequence[float]) -> bool:

@@ -133,7 +133,7 @@ class Scoring:
     def _checked_paper(self, subject: Subject, reference: Subject | None) -> _Paper:
         if subject.case.model.format == "server":
             ids = tuple(subject.encode("One, two, three"))
-            list(subject.score([Span(ids=ids, scored=1)], 1, "asking for log-probabilities"))
+            list(subject.score([Span(ids=ids, scored=1)], "asking for log-probabilities"))
         paper, theirs = self._paper(subject), self._reference_windows
         if not (reference and theirs and paper.windows):
             return paper
@@ -235,8 +235,9 @@ class Scoring:
         if answers is None:
             assert isinstance(self._answers, OvbenchError)
             raise self._answers
-        take = exams.score_divergence if exam.kind == "divergence" else exams.continue_openings
-        return take(subject, windows, answers)
+        if exam.kind == "divergence":
+            return exams.score_by_logits(subject, windows, answers)[1]
+        return exams.continue_openings(subject, windows, answers)
 
 
 def with_exams(stored: RunRecord, now: RunRecord) -> RunRecord:

@@ -54,7 +54,7 @@ class Subject:
         self._timeout_s = timeout_s
         self._progress = progress
         self._demand = (demand or Demand(shapes=())).model_copy(
-            update={"shapes": (), "open_ended": True, "keep_history": False}
+            update={"open_ended": True, "keep_history": False}
         )
         self._purpose: str | None = None
         # The context of an item comes once for each choice.
@@ -80,10 +80,10 @@ class Subject:
             raise InputError(f"{self.case.label} has no BOS or end token to stand in for an empty context.")
         return token
 
-    def score(self, spans: Iterable[Span], tokens: int, what: str) -> Iterator[LogProbs]:
-        """`tokens` is how many the spans score in all."""
+    def score(self, spans: Iterable[Span], what: str) -> Iterator[LogProbs]:
+        """Goes through `spans` twice, so that a long text's windows need not all be held."""
         self._prepare_to("score")
-        done = 0
+        done, tokens = 0, sum(span.scored for span in spans)
         for batch in _batches(spans):
             self.show(what, done, tokens)
             scored = self.worker.score(batch, self._timeout_s)
@@ -92,7 +92,7 @@ class Subject:
 
     def spool(self, span: Span, file: str) -> LogProbs:
         self._prepare_to("score")
-        return self.worker.spool(span, file, self._timeout_s).log_probs
+        return self.worker.spool(span, file, self._timeout_s)
 
     def diverge(self, span: Span, file: str) -> Diverged:
         self._prepare_to("score")
