@@ -1,5 +1,6 @@
 """Open a result folder."""
 
+import codecs
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
 from ovbench.schema.trial import Trial
+from ovbench.store.integrity import check_record, check_trial
 
 RUN_FILE = "run.json"
 TRIALS_FILE = "trials.jsonl"
@@ -24,7 +26,9 @@ def read_store(folder: Path) -> Stored:
                 if not line.strip():
                     continue
                 try:
-                    trials.append(_checked(Trial.model_validate_json(line), record))
+                    trial = Trial.model_validate_json(line.removeprefix(codecs.BOM_UTF8))
+                    check_trial(trial, record)
+                    trials.append(trial)
                 except ValueError as error:
                     if line.endswith(b"\n"):
                         raise InputError(
@@ -46,7 +50,9 @@ def _read_record(path: Path) -> RunRecord:
                 f"{path} has format version {version}, and this ovbench reads up to {FORMAT_VERSION}.",
                 "Upgrade ovbench to open it.",
             )
-        return RunRecord.model_validate(data)
+        record = RunRecord.model_validate(data)
+        check_record(record)
+        return record
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
             f"{path.parent} is not a result folder: it has no {RUN_FILE}.",
@@ -56,17 +62,6 @@ def _read_record(path: Path) -> RunRecord:
         raise InputError(f"cannot read {path}: {error.strerror}.", "Check its permissions.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {_reason(error)}.", "Restore it from a copy.") from None
-
-
-def _checked(trial: Trial, record: RunRecord) -> Trial:
-    known = (
-        trial.case_id in record.cases
-        and any(trial.workload_id in asked for asked in (record.workloads, record.exams, record.loads))
-        and trial.host_id in record.hosts
-    )
-    if not known:
-        raise ValueError(f"it belongs to another run than the one in {RUN_FILE}")
-    return trial
 
 
 def _reason(error: Exception) -> str:

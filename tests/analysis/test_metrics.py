@@ -75,6 +75,47 @@ def test_a_rows_rates_are_the_inverse_of_its_median_times(timings):
     assert row["prefill_tok_s"] == pytest.approx(50_000 / row["ttft_ms"])
 
 
+gaps = st.lists(st.floats(0.5, 1e3), min_size=1, max_size=12)
+
+
+@given(gaps, st.floats(1, 1e4), st.sampled_from([0.5, 2, 8]))
+def test_a_slower_clock_changes_times_and_rates_and_nothing_else(gaps, ttft_ms, factor):
+    times = np.cumsum([ttft_ms, *gaps])
+    one, other = (
+        generation_figures(generation(ids=range(len(times)), step_times_ms=own, e2e_ms=own[-1]))
+        for own in (times.tolist(), (factor * times).tolist())
+    )
+    for metric in GENERATION_METRICS:
+        scale = {"ms": factor, "tokens/s": 1 / factor}.get(metric.unit, 1)
+        assert other[metric.key] == pytest.approx(one[metric.key] and scale * one[metric.key]), metric.key
+    assert one["tpot_ms"] == pytest.approx(np.mean(gaps))
+
+
+@given(gaps, st.data())
+def test_a_batch_agrees_with_stamping_each_of_its_tokens(gaps, data):
+    times = np.cumsum([100, *gaps]).tolist()
+    lengths = [*data.draw(st.lists(st.integers(1, len(times)), max_size=3)), len(times)]
+    figures = generation_figures(
+        generation(
+            outputs=[output(range(length)) for length in lengths],
+            step_times_ms=times,
+            step_tokens=[sum(length > step for length in lengths) for step in range(len(times))],
+        )
+    )
+    waits = [gap for length in lengths for gap in gaps[: length - 1]]
+    assert figures["tpot_ms"] == pytest.approx(np.mean(waits))
+    assert figures["total_tok_s"] == pytest.approx(1000 * len(waits) / sum(gaps))
+
+
+@given(gaps, st.data())
+def test_guessed_tokens_share_the_time_of_their_steps(gaps, data):
+    steps = [data.draw(st.integers(1, 6)) for _ in range(len(gaps) + 1)]
+    times = np.cumsum([100, *gaps]).tolist()
+    figures = generation_figures(generation(ids=range(sum(steps)), step_times_ms=times, step_tokens=steps))
+    assert figures["tpot_ms"] == pytest.approx(sum(gaps) / sum(steps[1:]))
+    assert figures["total_tok_s"] == pytest.approx(figures["decode_tok_s"])
+
+
 def test_warm_ups_and_failures_stay_out_of_the_medians():
     entries = [
         (case(), workload(), generation(900), {"phase": "warm-up"}),

@@ -7,6 +7,7 @@ from ovbench.analysis.repetition import (
     distinct_share,
     find_loop,
     longest_run,
+    loop_in_text,
     repeat_flags,
     repeated_share,
 )
@@ -64,6 +65,22 @@ def test_flags_add_up_to_the_repeated_share(ids):
     flags = repeat_flags(ids)
     assert len(flags) == len(ids)
     assert sum(flags) / (len(ids) - 3) == pytest.approx(repeated_share(ids))
+
+
+@given(tokens, st.integers(1, 5))
+def test_shares_and_runs_agree_with_searching_the_ids_as_text(ids, n):
+    text = "".join(map(str, ids))
+    firsts = [text.index(text[at : at + n]) == at for at in range(len(text) - n + 1)]
+    assert distinct_share(ids, n) == (sum(firsts) / len(firsts) if firsts else None)
+    runs = [length for length in range(1, len(text) + 1) if any(digit * length in text for digit in "012")]
+    assert longest_run(ids) == max(runs, default=None)
+
+
+@given(st.text("ab ", max_size=9), st.text("ab ", min_size=1, max_size=6), st.integers(2, 5))
+def test_a_loop_in_text_covers_the_planted_one_and_does_repeat(prefix, cycle, cycles):
+    loop = loop_in_text(text := prefix + cycle * cycles)
+    assert loop.start <= len(prefix)
+    assert text[loop.start + loop.period :] == text[loop.start : -loop.period]
 
 
 def test_finding_a_loop_takes_a_linear_number_of_comparisons():

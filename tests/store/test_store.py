@@ -1,17 +1,21 @@
 import json
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from hypothesis import given
-from hypothesis import settings as hypothesis_settings
 from hypothesis import strategies as st
 
 import ovbench
 from ovbench.host.privacy import Scrubber
 from ovbench.schema.errors import InputError
+from ovbench.schema.load import Load
+from ovbench.schema.quality import Exam
+from ovbench.schema.trial import Trial
 from ovbench.store.reader import read_store
 from ovbench.store.writer import claim_folder
 from tests.builders import case, generation, save, stored, workload
+from tests.fuzzing import examples, instances
 
 
 @pytest.fixture
@@ -19,10 +23,26 @@ def folder(tmp_path):
     return save(stored([(case(), workload(), generation(ttft)) for ttft in (100, 110, 120)]), tmp_path / "r")
 
 
-@hypothesis_settings(max_examples=40)
-@given(st.text(min_size=1), st.floats(0, 1e9), st.lists(st.integers(0, 2**31), min_size=1, max_size=9))
-def test_what_is_written_is_read_back(tmp_path_factory, text, ttft_ms, ids):
-    written = stored([(case(), workload(text=text), generation(ttft_ms, ids=ids, text=text))])
+LEAVES = {
+    str: st.text('a你🦜 "\\\n\r\x00\u2028\ufeff', max_size=4),
+    int: st.integers(1, 2**63),
+    "workload": st.just(0),
+    "step_tokens": st.just((1, 1)),
+    "step_times_ms": st.lists(st.floats(1e-9, 1e9)).map(sorted),
+    float: st.floats(1e-9, 1e38) | st.floats(-1e38, -1e-9),
+}
+
+
+@pytest.mark.parametrize("kind", get_args(Trial.model_fields["payload"].annotation))
+@examples(0.2)
+@given(data=st.data())
+def test_what_is_written_is_read_back(tmp_path_factory, kind, data):
+    around = {name: instances(Trial.model_fields[name].annotation, LEAVES) for name in ("process", "memory")}
+    payload, fields = data.draw(instances(kind, LEAVES)), data.draw(st.fixed_dictionaries(around))
+    asked = workload(text=data.draw(LEAVES[str]))
+    subjects = {"score": Exam(kind="text", name="a"), "load-test": Load(workload_ids=(asked.id,), rate=0.5)}
+    entry = (case(), subjects.get(payload.kind, asked), payload, fields)
+    written = stored([entry], workloads={asked.id: asked})
     assert read_store(save(written, tmp_path_factory.mktemp("store"))) == written
 
 

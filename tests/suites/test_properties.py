@@ -5,13 +5,13 @@ import io
 import json
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ovbench.schema.errors import InputError
+from ovbench.schema.prompt import Message
 from ovbench.suites.prompts import load_prompts, prompts_from_texts
-
-seeded = settings(derandomize=True, deadline=None, database=None, max_examples=150)
+from tests.fuzzing import examples
 
 characters = st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff")
 awkward = st.sampled_from(',;"\t\\ {[\u2028')
@@ -50,7 +50,6 @@ def load(tmp_path_factory):
     return load
 
 
-@seeded
 @given(st.lists(any_text, min_size=1), st.booleans(), st.booleans(), line_ends, encodings)
 def test_json_round_trip(load, texts, as_array, escaped, line_end, encoding):
     records = [{"prompt": text} for text in texts]
@@ -61,7 +60,6 @@ def test_json_round_trip(load, texts, as_array, escaped, line_end, encoding):
     assert load(name, text.replace("\n", line_end).encode(encoding)) == prompts_from_texts(texts)
 
 
-@seeded
 @given(st.lists(cells, min_size=1), st.sampled_from(",;\t|"), st.booleans(), line_ends, encodings)
 def test_table_round_trip(load, texts, delimiter, with_ids, line_end, encoding):
     rows = [("id", "prompt"), *((f"p{number}", text) for number, text in enumerate(texts, 1))]
@@ -73,20 +71,18 @@ def test_table_round_trip(load, texts, delimiter, with_ids, line_end, encoding):
     assert load("f.csv", data) == prompts_from_texts(texts)
 
 
-@seeded
 @given(st.lists(lines), line_ends, encodings | st.sampled_from(["utf-16-le", "utf-16-be", "utf-32-be"]))
 def test_text_round_trip(load, more, line_end, encoding):
     texts = ["What is the capital of France?", *more]
     assert load("f.txt", line_end.join(texts).encode(encoding)) == prompts_from_texts(texts)
 
 
-@seeded
 @given(st.lists(western, min_size=1), line_ends)
 def test_windows_1252_round_trip(load, texts, line_end):
     assert load("f.txt", line_end.join(texts).encode("cp1252")) == prompts_from_texts(texts)
 
 
-@settings(seeded, max_examples=600)
+@examples(6)
 @given(
     st.binary()
     | st.lists(fragments).map(lambda parts: "".join(parts).encode())
@@ -103,3 +99,18 @@ def test_any_bytes_give_prompts_or_an_input_error(load, data, name):
         assert all(turn.strip().encode() for prompt in prompts for turn in prompt.turns)
         return
     assert name.encode() in message
+
+
+messages = st.lists(
+    st.builds(Message, role=st.sampled_from(["system", "user", "assistant"]), content=any_text)
+)
+
+
+@given(messages, any_text, st.booleans(), st.booleans())
+def test_a_conversation_comes_back_from_each_of_its_spellings(load, history, question, in_parts, bare):
+    written = [
+        {"Role": one.role, "content": [{"type": "text", "text": one.content}] if in_parts else one.content}
+        for one in (*history, Message(role="user", content=question))
+    ]
+    (prompt,) = load("f.jsonl", json.dumps(written if bare else {"messages": written}).encode())
+    assert (list(prompt.history), prompt.turns) == (history, (question,))
