@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from ovbench.analysis.findings import all_findings
+from ovbench.analysis.llm_bench_words import in_the_words_of
 from ovbench.analysis.load.findings import load_findings
 from ovbench.analysis.load.rows import load_rows
 from ovbench.analysis.names import case_names
@@ -76,6 +77,7 @@ def analyse(whole: Stored) -> Analysed:
             *load_findings(stored, loads),
         ]
     )
+    findings = in_the_words_of(whole.record.command, findings)
     by_id = {row["id"]: row for row in (*(row.values for row in rows), *quality, *loads)}
     # A row that is copied out of its report still says that something is wrong with it.
     for finding in findings:

@@ -22,7 +22,7 @@ from ovbench.analysis.same_work import COMPARED_KEYS, Pair, lengths, without_une
 from ovbench.analysis.traits import case_traits
 from ovbench.schema.comparison import Comparison, Criteria, Gate
 from ovbench.schema.errors import InputError
-from ovbench.schema.finding import Finding, most_important_first
+from ovbench.schema.finding import Finding, most_important_first, of_several
 from ovbench.schema.text import listed
 
 _LISTED_LENGTHS = 4
@@ -54,12 +54,11 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
     rows = [row for run in runs for row in run.rows]
     if not any(match.row_pairs for match in matches) and all(row.readings for row in rows):
         raise _nothing_alike(matches[0])
-    found = [
-        finding.model_copy(update={"message": f"In {side}: {finding.message}"}) if len(runs) > 1 else finding
+    by_side = {
+        side: [finding for finding in run.findings if finding.code not in _ABOUT_TEXT_ONLY]
         for side, run in zip("AB", runs, strict=False)
-        for finding in run.findings
-        if finding.code not in _ABOUT_TEXT_ONLY
-    ]
+    }
+    found = of_several(by_side) if len(runs) > 1 else by_side["A"]
     compared = {id(row) for match in matches for side in (match.a, match.b) for row in side.rows}
     if unmatched := [row for row in rows if id(row) not in compared]:
         cases = listed(dict.fromkeys(row["case"] for row in unmatched))

@@ -7,7 +7,7 @@ from dataclasses import replace
 from ovbench.analysis.analysed import Analysed, analyse
 from ovbench.analysis.names import case_names, host_names, with_turn, workload_names
 from ovbench.schema.base import content_id
-from ovbench.schema.finding import Finding, most_important_first
+from ovbench.schema.finding import Finding, most_important_first, of_several
 from ovbench.schema.record import RunRecord, Stored
 
 
@@ -20,11 +20,7 @@ def analyse_together(stores: Mapping[str, Stored]) -> Analysed:
     parts = {name: analyse(_with_host_names(stored, hosts)) for name, stored in stores.items()}
     parts = _with_distinct_ids(_with_distinct_cases(parts))
     _name_workloads(parts.values())
-    findings = [
-        finding.model_copy(update={"message": f"In {name}: {finding.message}"})
-        for name, part in parts.items()
-        for finding in part.findings
-    ]
+    findings = of_several({name: part.findings for name, part in parts.items()})
     return Analysed(
         _joined([part.record for part in parts.values()]),
         tuple(trial for part in parts.values() for trial in part.trials),

@@ -92,6 +92,7 @@ class PlainProgress(Progress):
     def __init__(self) -> None:
         self._eta = _Eta()
         self._last = ("", 0.0)
+        self._line = ""
 
     def note(self, text: str) -> None:
         print_text(text, stderr=True)
@@ -100,8 +101,9 @@ class PlainProgress(Progress):
         suffix = f" ({self._eta.describe(done, total)})" if done is not None and total else ""
         # The same step with other numbers is repeated only now and then.
         step, now = re.sub(r"\d+", "", text), time.monotonic()
-        if step != self._last[0] or now - self._last[1] >= PLAIN_STATUS_INTERVAL_S:
-            self._last = (step, now)
+        is_due = step != self._last[0] or now - self._last[1] >= PLAIN_STATUS_INTERVAL_S
+        if is_due and text + suffix != self._line:
+            self._last, self._line = (step, now), text + suffix
             print_text(text + suffix, stderr=True)
 
 

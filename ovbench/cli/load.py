@@ -18,8 +18,6 @@ from ovbench.cli.options import (
 )
 from ovbench.schema.errors import InputError
 
-_LISTS = ("concurrency", "rate", "slo", "kv_cache_tokens", "max_batched_tokens")
-
 
 @Parameter(name="*", group=Group("Load", sort_key=0))
 @dataclass(frozen=True, kw_only=True)
@@ -97,14 +95,9 @@ def load(
     output = output or OutputOptions()
     values = plan_values(levels, prompts, template, decoding, model, batching)
     own = {key: values.pop(key) for key in LoadPlan.model_fields if key in values}
-    load_plan = parse_settings(LoadPlan, own | {key: _split(own[key]) for key in _LISTS if key in own})
+    load_plan = parse_settings(LoadPlan, own)
     plan = parse_plan({"models": models, "mode": "fixed", **values})
     with progress_display() as progress:
         results = execute_load(plan, load_plan, out=output.out, command=command_line.get(), progress=progress)
     report_and_show(results, as_json=output.json)
     return 0 if results.ok else 1
-
-
-def _split(given: object) -> list[str]:
-    texts = given if isinstance(given, list) else [given]
-    return [item.strip() for text in texts for item in str(text).split(",")]

@@ -14,7 +14,7 @@ from ovbench.schema.errors import InputError
 _LISTS = {
     *("weights", "threads", "core_type", "pinning", "attention", "kv_precision", "compile_cache", "python"),
     *("input_tokens", "depth", "max_new_tokens", "batch", "beams", "draft_model", "assistant_tokens", "lora"),
-    *("tasks", "share"),
+    *("tasks", "share", "concurrency", "rate", "kv_cache_tokens", "max_batched_tokens"),
 }
 _SWITCH_LISTS = {"prefix_cache", "prompt_lookup"}
 _FREE_TEXT = Parameter(allow_leading_hyphen=True)
@@ -233,6 +233,8 @@ def _parse(key: str, value: Any) -> object:
         plain, colon, candidates = value.partition(":")
         *others, last = _items(plain)
         return [*others, last + colon + candidates]
+    if key == "slo":
+        return [item for text in value for item in _items(text)]
     if key == "set":
         properties: dict[str, list[object]] = {}
         for name, text in _assignments("--set", value):

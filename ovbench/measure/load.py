@@ -11,8 +11,8 @@ from heapq import heappop, heappush
 
 from ovbench.schema.backend import Prepared
 from ovbench.schema.case import Workload
+from ovbench.schema.input_limits import MAX_REQUESTS
 from ovbench.schema.load import Flight, Load, LoadTest, Request, Submitter
-from ovbench.schema.load_plan import MOST_REQUESTS
 
 Mix = Sequence[tuple[Workload, Prepared]]
 
@@ -29,8 +29,8 @@ def arrivals_s(load: Load) -> tuple[list[float], float]:
     was asked for; twenty exponential gaps would miss it by a fifth.
     """
     assert load.rate
-    in_time = max(1, round(load.rate * load.duration_s)) if load.duration_s else MOST_REQUESTS
-    count = min(load.requests or MOST_REQUESTS, in_time)
+    in_time = max(1, round(load.rate * load.duration_s)) if load.duration_s else MAX_REQUESTS
+    count = min(load.requests or MAX_REQUESTS, in_time)
     draw, span_s = random.Random(load.seed).random, count / load.rate
     return sorted(span_s * draw() for _ in range(count)), span_s
 
@@ -53,7 +53,7 @@ class LoadGenerator:
         self._clock = clock
         starts_s = [user * submitter.spacing_s for user in range(load.concurrency or 0)]
         self._due_s, self._span_s = arrivals_s(load) if load.rate else (starts_s, 0.0)
-        self._most = len(self._due_s) if load.rate else load.requests or MOST_REQUESTS
+        self._most = len(self._due_s) if load.rate else load.requests or MAX_REQUESTS
         self._flights: list[tuple[float, Flight]] = []
         self._deadlines_s: deque[tuple[float, Flight]] = deque()
         self._in_flight = 0

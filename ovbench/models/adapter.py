@@ -23,7 +23,7 @@ def locate_adapter(typed: str, alpha: float | None) -> tuple[Adapter, Path]:
         alpha = _trained_scale(file.with_name(PEFT_CONFIG)) if alpha is None else alpha
     except OSError as error:
         problem = error.strerror
-    except (ValueError, TypeError, KeyError, AttributeError, ZeroDivisionError):
+    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError):
         problem = f"it or its {PEFT_CONFIG} is damaged"
     else:
         if has_lora_tensors:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_DESCRIPTION_BYTES
 
 Config = dict[str, Any]
 
@@ -30,11 +31,19 @@ _ENCODER_TYPES = frozenset(
 _OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice", "ForCTC")
 
 
+def read_description(path: Path) -> bytes:
+    """A model's XML or JSON file. Raises as `read_json_object` does."""
+    if path.stat().st_size > MAX_DESCRIPTION_BYTES:
+        raise ValueError(f"is larger than {MAX_DESCRIPTION_BYTES >> 20} MiB")
+    return path.read_bytes()
+
+
 def read_json_object(path: Path) -> Config:
     """Raises ValueError, with a reason that fits after the file's name, or OSError."""
+    content = read_description(path)
     try:
-        value = json.loads(path.read_bytes())
-    except ValueError as error:
+        value = json.loads(content)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"is not valid JSON ({error})") from error
     if not isinstance(value, dict):
         raise ValueError("does not hold a JSON object")
@@ -46,8 +55,8 @@ def context_length(config: Config) -> int | None:
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
     if length and isinstance(scaling, dict) and scaling.get("rope_type", scaling.get("type")) == "yarn":
         # Qwen's long-context recipe adds YaRN and leaves max_position_embeddings as it was.
-        factor, original = scaling.get("factor"), scaling.get("original_max_position_embeddings")
-        if isinstance(factor, int | float) and isinstance(original, int):
+        factor, original = scaling.get("factor", 0), scaling.get("original_max_position_embeddings", 0)
+        if all(isinstance(each, int | float) and 0 < each < 2**31 for each in (factor, original)):
             return max(length, int(factor * original))
     return length
 

@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 from xml.parsers import expat
 
+from ovbench.models.config import read_description
+
 
 class UnreadableIrError(ValueError):
     """The file is not a whole IR."""
@@ -62,7 +64,7 @@ def _read(xml: Path, _version: tuple[int, ...]) -> Ir:
     parser.EndElementHandler = reader.end
     parser.CharacterDataHandler = reader.text
     try:
-        parser.Parse(xml.read_bytes(), True)
+        parser.Parse(read_description(xml), True)
     except (expat.ExpatError, KeyError, ValueError, LookupError) as error:
         raise UnreadableIrError(str(error)) from error
     if not reader.layer_types:

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt
 
 from ovbench.schema.base import Frozen
 
@@ -22,8 +22,10 @@ CSV_COLUMNS = {
 }
 """The fields of an Iteration whose column has another name."""
 
-Size = Annotated[int, Field(ge=0, lt=2**40)]
-Time = Annotated[float, Field(ge=0, lt=1e12)]
+Size = Annotated[int, Field(ge=0, lt=2**50)]
+Width = Annotated[int, Field(gt=0, lt=2**31)]
+# A time that is next to nothing would give a speed without end.
+Time = Annotated[float, Field(ge=0, lt=1e12), AfterValidator(lambda time: time if time > 1e-12 else 0.0)]
 
 
 class Iteration(Frozen):
@@ -36,8 +38,8 @@ class Iteration(Frozen):
     device: str
     precision: str = ""
     """The name of a folder on the model's path."""
-    num_beams: PositiveInt = 1
-    batch_size: PositiveInt
+    num_beams: Width = 1
+    batch_size: Width
     prompt_idx: NonNegativeInt
     """In a chat, the turn."""
     chat_idx: NonNegativeInt | None = None

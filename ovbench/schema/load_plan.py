@@ -6,12 +6,11 @@ from typing import Annotated, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from ovbench.schema.base import Frozen
+from ovbench.schema.input_limits import MAX_REQUESTS, MAX_SEQUENCES
 from ovbench.schema.load import Load, Slo
-from ovbench.schema.plan import Axis, Count, Several
+from ovbench.schema.plan import Axis, Count, Several, Tokens
 from ovbench.schema.quantities import Seconds, Share
 
-MOST_REQUESTS = 100_000
-MOST_IN_FLIGHT = 4096
 DEFAULT_CONCURRENCY = (1, 4, 16)
 DEFAULT_MAX_IN_FLIGHT = 512
 _FEWEST_DEFAULT_REQUESTS = 20
@@ -27,19 +26,19 @@ def _limit(text: object) -> tuple[str, float]:
     return f"{found[1]}_ms", float(found[2]) * (1000 if found[3] == "s" else 1)
 
 
-InFlight = Annotated[Count, Field(le=MOST_IN_FLIGHT)]
+InFlight = Annotated[Count, Field(le=MAX_SEQUENCES)]
 
 
 class LoadPlan(Frozen):
     concurrency: Axis[InFlight] = ()
     rate: Axis[Annotated[float, Field(ge=0.001, le=100_000)]] = ()
-    requests: Annotated[Count, Field(le=MOST_REQUESTS)] | None = None
+    requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
     duration: Seconds | None = None
     max_in_flight: InFlight | None = None
     slo: Several[Annotated[tuple[str, float], BeforeValidator(_limit)]] = ()
     attainment: Share | Literal["100%"] | None = None
-    kv_cache_tokens: Axis[Count] = ()
-    max_batched_tokens: Axis[Count] = ()
+    kv_cache_tokens: Axis[Tokens] = ()
+    max_batched_tokens: Axis[Tokens] = ()
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
@@ -58,10 +57,10 @@ class LoadPlan(Frozen):
             )
         if self.rate and self.duration and not self.requests:
             for rate in self.rate:
-                if not 1 <= (count := round(rate * self.duration)) <= MOST_REQUESTS:
+                if not 1 <= (count := round(rate * self.duration)) <= MAX_REQUESTS:
                     raise ValueError(
                         f"--rate {rate:g} for {self.duration:g} s makes {count:,} requests, and a level "
-                        f"takes 1 to {MOST_REQUESTS:,}.\nChange --rate or --duration."
+                        f"takes 1 to {MAX_REQUESTS:,}.\nChange --rate or --duration."
                     )
         return self
 

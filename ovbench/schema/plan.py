@@ -11,6 +11,7 @@ from pydantic_core import ErrorDetails
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import NAMED_PROPERTIES, LoraMode, Scalar, Scheduler
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_REPEATS, MAX_SEQUENCES, MAX_TOKENS, MAX_WORKLOADS
 from ovbench.schema.model import Weights
 from ovbench.schema.prompt import Prompt
 from ovbench.schema.quantities import Seconds, Share
@@ -25,7 +26,11 @@ def _as_text(value: object) -> object:
 
 
 def _listed(value: object) -> object:
-    return value if isinstance(value, list | tuple | range) else (value,)
+    if not isinstance(value, list | tuple | range):
+        return (value,)
+    if value[MAX_WORKLOADS:]:
+        raise ValueError(f"should have at most {MAX_WORKLOADS:,} values")
+    return value
 
 
 def _distinct(values: tuple[T, ...]) -> tuple[T, ...]:
@@ -53,7 +58,9 @@ def _not_a_switch(value: object) -> object:
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
 Axis = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
 """Values to sweep over. One value may stand for a list of one."""
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
 Count = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_not_a_switch)]
+Tokens = Annotated[Count, Field(le=MAX_TOKENS)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 
 
@@ -82,8 +89,8 @@ class Plan(Frozen):
     draft_device: Name | None = None
     assistant_confidence: Annotated[float, Field(gt=0, le=1)] | None = None
     prompt_lookup: Axis[bool] = ()
-    assistant_tokens: Annotated[Axis[Count], Field(min_length=1)] = (5,)
-    lookup_ngram: Count = 3
+    assistant_tokens: Annotated[Axis[Tokens], Field(min_length=1)] = (5,)
+    lookup_ngram: Tokens = 3
     lora: Axis[Name] = ()
     lora_alpha: float | None = None
     lora_mode: LoraMode = "auto"
@@ -92,9 +99,9 @@ class Plan(Frozen):
 
     prompt: Several[str | Prompt] = ()
     prompts: Axis[Name] = ()
-    input_tokens: Axis[Count] = ()
-    max_input_tokens: Count | None = None
-    depth: Axis[Annotated[int, Field(ge=0, lt=2**31)]] = ()
+    input_tokens: Axis[Tokens] = ()
+    max_input_tokens: Tokens | None = None
+    depth: Axis[Annotated[Whole, Field(le=MAX_TOKENS)]] = ()
     raw: bool = False
     require_template: bool = False
     """Refuse a model that has no chat template, instead of sending it bare text."""
@@ -103,7 +110,7 @@ class Plan(Frozen):
     template_var: dict[Name, Scalar] = {}
 
     mode: Annotated[Literal["fixed", "eos", "both"], BeforeValidator(_lower)] = "both"
-    max_new_tokens: Annotated[Axis[Count], Field(min_length=1)] = (128,)
+    max_new_tokens: Annotated[Axis[Tokens], Field(min_length=1)] = (128,)
     batch: Annotated[Axis[Count], Field(min_length=1)] = (1,)
     beams: Annotated[Axis[Count], Field(min_length=1)] = (1,)
     stop_token: Axis[Annotated[Name, BeforeValidator(_digits)]] = ()
@@ -112,7 +119,7 @@ class Plan(Frozen):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Count | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] = 1.0
-    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+    seed: Annotated[Whole, Field(lt=2**32)] = 0
 
     speed: bool = True
     """Without it, the cases are only scored."""
@@ -124,8 +131,8 @@ class Plan(Frozen):
     include_path: Name | None = None
     reference: Name | None = None
     limit: Count | None = None
-    window: Count | None = None
-    stride: Count | None = None
+    window: Tokens | None = None
+    stride: Tokens | None = None
 
     exclude: Several[Annotated[dict[Name, Several[Scalar]], Field(min_length=1)]] = ()
     """Combinations to leave out: those that have one of the given values for every given key."""
@@ -133,8 +140,8 @@ class Plan(Frozen):
     warm_up: Literal["brief", "full"] = "brief"
     """A full one is a whole trial of each workload, and with 0 repeats it is all that runs."""
     order: Literal["interleaved", "by-prompt"] = "interleaved"
-    repeats: Annotated[int, Field(ge=0, le=100_000), BeforeValidator(_not_a_switch)] | None = None
-    rounds: Annotated[Count, Field(le=100_000)] | None = None
+    repeats: Annotated[Whole, Field(le=MAX_REPEATS)] | None = None
+    rounds: Annotated[Count, Field(le=MAX_REPEATS)] | None = None
     precision: Share | None = None
     budget: Seconds | None = None
     timeout: Seconds = 600.0
@@ -156,6 +163,11 @@ class Plan(Frozen):
             raise ValueError(
                 "draft_device and assistant_confidence are settings of a draft model.\n"
                 "Name one, or leave them out."
+            )
+        if (sequences := max(self.batch) * max(self.beams)) > MAX_SEQUENCES:
+            raise ValueError(
+                f"the batch and its beams are {sequences:,} sequences at once, and the limit is "
+                f"{MAX_SEQUENCES:,}.\nLower --batch or --beams."
             )
         if self.precision and self.rounds:
             raise ValueError("--precision chooses the number of rounds.\nLeave out --rounds, or --precision.")
@@ -210,6 +222,8 @@ def _explain(error: ErrorDetails, name: Callable[[str], str], known: Iterable[st
     if not error["loc"]:
         return InputError(*problem.split("\n", 1))
     key = str(error["loc"][0])
+    if error["type"] == "extra_forbidden" and len(error["loc"]) > 1:
+        return InputError(f'{name(key)} takes no key "{excerpt(str(error["loc"][-1]))}".', "Remove that key.")
     if error["type"] == "extra_forbidden":
         return InputError(
             f"{name(key)} is not a setting.", f"The nearest one is {name(nearest_key(key, known))}."

@@ -3,7 +3,9 @@
 import re
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from ovbench.schema.input_limits import MAX_DAYS
 
 _NUMBER = r"\d+(?:\.\d+)?"
 _DURATION = re.compile(rf"(?:({_NUMBER})h)?(?:({_NUMBER})m(?:in)?)?(?:({_NUMBER})s?)?")
@@ -21,13 +23,19 @@ def _share(value: object) -> object:
 
 
 def _seconds(value: object) -> object:
-    if not isinstance(value, str):
+    if not isinstance(value, str | bool):
         return value
-    found = _DURATION.fullmatch(value.replace(" ", "").lower())
+    found = _DURATION.fullmatch(str(value).replace(" ", "").lower())
     if not found or not any(found.groups()):
         raise ValueError("should be a time such as 90s, 10m or 1h30m")
     return sum(float(part or 0) * unit for part, unit in zip(found.groups(), (3600, 60, 1), strict=True))
 
 
+def _within_days(seconds: float) -> float:
+    if seconds > MAX_DAYS * 86400:
+        raise ValueError(f"should be {MAX_DAYS} days at most")
+    return seconds
+
+
 Share = Annotated[float, BeforeValidator(_share)]
-Seconds = Annotated[float, Field(gt=0, le=30 * 86400), BeforeValidator(_seconds)]
+Seconds = Annotated[float, Field(gt=0), AfterValidator(_within_days), BeforeValidator(_seconds)]

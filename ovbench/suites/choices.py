@@ -1,12 +1,11 @@
 """Multiple-choice items from a JSON Lines file."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from ovbench.schema.errors import InputError
-from ovbench.schema.text import excerpt
 from ovbench.suites.json_records import json_records
+from ovbench.suites.records import all_records, shown
 from ovbench.suites.text import read_user_text
 
 _SHAPE = (
@@ -25,14 +24,12 @@ class Item:
 
 def load_choices(path: Path) -> list[Item]:
     items = []
-    for record in json_records(read_user_text(path), path):
+    for record in all_records(json_records(read_user_text(path), path), path, "items", _SHAPE):
         place = f"{path}, {record.place}"
         try:
             items.append(_item(place, record.value))
         except InputError as error:
             raise InputError(f"{place}: {error.cause}", error.fix) from None
-    if not items:
-        raise InputError(f"{path} holds no items.", _SHAPE)
     return items
 
 
@@ -49,7 +46,7 @@ def _item(place: str, fields: object) -> Item:
         raise InputError('"choices" is not a list of two or more.', _SHAPE)
     for index, choice in enumerate(choices):
         if not isinstance(choice, str) or not choice.strip():
-            raise InputError(f"choice {index} is {_shown(choice)}.", "Give each choice as text in quotes.")
+            raise InputError(f"choice {index} is {shown(choice)}.", "Give each choice as text in quotes.")
     try:
         "".join([context, *choices]).encode()
     except UnicodeEncodeError:
@@ -61,11 +58,7 @@ def _answer(value: object, count: int) -> int:
     # Not "1" in quotes, which may as well be the text of the right choice.
     if isinstance(value, bool) or not isinstance(value, int | float) or value not in range(count):
         raise InputError(
-            f'"answer" is {_shown(value)}, but with {count} choices it is a number from 0 to {count - 1}.',
+            f'"answer" is {shown(value)}, but with {count} choices it is a number from 0 to {count - 1}.',
             "Give the index of the right choice, counting from 0, without quotes.",
         )
     return int(value)
-
-
-def _shown(value: object) -> str:
-    return excerpt(json.dumps(value, ensure_ascii=False), 40)

@@ -6,12 +6,12 @@ from itertools import islice
 from pathlib import Path
 
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_TITLE_LINES
 from ovbench.suites.json_records import JSON_LINES_SUFFIXES, json_records
-from ovbench.suites.records import Record, excerpt
+from ovbench.suites.records import Record, shown
 from ovbench.suites.table_records import (
     DELIMITERS,
     HEADERLESS,
-    MAX_TITLE_LINES,
     Header,
     filled_lines,
     find_header,
@@ -75,7 +75,7 @@ def _headerless_records(text: str, top: list[str], path: Path) -> Iterator[Recor
     named_as_table = path.suffix.lower() in _TABLE_SUFFIXES
     if _may_have_columns(top, named_as_table):
         raise InputError(
-            f'{where}: the table has no "prompt" column; it starts with {excerpt(top[0])}.',
+            f'{where}: the table has no "prompt" column; it starts with {shown(top[0])}.',
             'Head the column that holds the text "prompt". If every line is one whole prompt, '
             'add a first line that says "prompt".',
         )

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import TOO_DEEP, TOO_MANY_VALUES, has_too_many_values, is_too_deep
 from ovbench.suites.records import KNOWN_FIELDS, Record, field_name, is_message_list
 from ovbench.suites.text import line_at
 
-MAX_NESTING = 100
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 _READ_FIELDS = KNOWN_FIELDS | {"context", "choices", "answer"}
 
@@ -18,6 +18,8 @@ _GAP = re.compile(r"(?:[\s,]++|(?:#|//).*+)*+")
 
 
 def json_records(text: str, path: Path) -> Iterator[Record]:
+    if has_too_many_values(text):
+        raise InputError(f"{path} {TOO_MANY_VALUES}.", "Split it, or remove the fields that are not read.")
     start = _skip_gap(text, 0)
     if start == len(text):
         return
@@ -78,11 +80,11 @@ def _value_at(text: str, start: int, path: Path) -> tuple[object, int]:
     fix = "Remove the field that holds it."
     try:
         value, end = _DECODER.raw_decode(text, start)
-        if not _too_deep(value):
+        if not is_too_deep(value):
             return value, end
-        cause = f"a value is nested more than {MAX_NESTING} levels deep."
+        cause = f"a value is {TOO_DEEP}."
     except RecursionError:
-        cause = f"a value is nested more than {MAX_NESTING} levels deep."
+        cause = f"a value is {TOO_DEEP}."
     except json.JSONDecodeError as error:
         raise _syntax_error(error, start, path) from error
     except ValueError:
@@ -108,16 +110,6 @@ def _syntax_error(error: json.JSONDecodeError, start: int, path: Path) -> InputE
         f"{path}, line {error.lineno}: not valid JSON at column {error.colno}{began} ({problem}).",
         'Close every quote and bracket, use straight double quotes, and inside text write \\", \\\\ and \\n.',
     )
-
-
-def _too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        nested = [item for item in level if isinstance(item, (dict, list))]
-        if not nested:
-            return False
-        level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
-    return True
 
 
 def _fields(pairs: list[tuple[str, object]]) -> dict[str, object]:

@@ -1,11 +1,13 @@
 """A Plan from a TOML file. Its keys are the options of `ovbench run`."""
 
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_NESTING, MAX_PLAN_BYTES, TOO_DEEP, is_too_deep, levels_of
 from ovbench.schema.plan import Plan, parse_plan, split_label
 from ovbench.suites.text import read_user_text
 
@@ -22,20 +24,15 @@ _PATH_KEYS = (
     "reference",
 )
 _LABELLED_KEYS = ("models", "python")
+# tomllib takes memory by the square of a key's parts, so these are looked for first.
+_DEEP_KEY = re.compile(
+    rf"""(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){{{MAX_NESTING}}}""",
+    re.ASCII | re.MULTILINE,
+)
 
 
 def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan:
-    try:
-        table = tomllib.loads(read_user_text(path))
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f"{path} is not valid TOML: {error}.",
-            "Text needs straight quotes, and a Windows path single ones: models = ['C:\\models\\a'].",
-        ) from None
-    except RecursionError:
-        raise InputError(
-            f"{path} is nested too deeply.", "A plan holds only values and lists of them."
-        ) from None
+    table = _table(read_user_text(path, MAX_PLAN_BYTES), path)
     values: dict[str, object] = {}
     for written, value in table.items():
         key = written.replace("-", "_")
@@ -47,6 +44,29 @@ def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan
         return parse_plan({**values, **(overrides or {})}, name=lambda key: f'"{key}"')
     except InputError as error:
         raise InputError(f"{path}: {error.cause}", error.fix) from None
+
+
+def _table(text: str, path: Path) -> dict[str, object]:
+    too_deep = InputError(f"{path} is {TOO_DEEP}.", "A plan holds only values and lists of them.")
+    too_large = InputError(f"{path} holds a whole number of more than 64 bits.", "Correct it.")
+    if _DEEP_KEY.search(text):
+        raise too_deep
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}.",
+            "Text needs straight quotes, and a Windows path single ones: models = ['C:\\models\\a'].",
+        ) from None
+    except RecursionError:
+        raise too_deep from None
+    except ValueError:
+        raise too_large from None
+    if is_too_deep(table):
+        raise too_deep
+    if any(isinstance(one, int) and one.bit_length() > 64 for level in levels_of(table) for one in level):
+        raise too_large
+    return table
 
 
 def _refuse_keys_under_a_table(path: Path, table: Mapping[str, object]) -> None:

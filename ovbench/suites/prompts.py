@@ -3,17 +3,14 @@
 import difflib
 import os
 from collections.abc import Sequence
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
+from ovbench.host.near_paths import nearest_path
 from ovbench.schema.errors import InputError
 from ovbench.schema.prompt import Prompt
 from ovbench.suites.formats import read_records
-from ovbench.suites.records import checked_text, to_prompt
+from ovbench.suites.records import all_records, checked_text, to_prompt
 from ovbench.suites.text import read_user_text
-
-MAX_PROMPTS = 100_000
 
 
 def suite_names() -> list[str]:
@@ -23,11 +20,8 @@ def suite_names() -> list[str]:
 def load_prompts(file_or_suite: str) -> tuple[Prompt, ...]:
     """The prompts of a suite or a file. Those without an id get p1, p2, ... by position."""
     path = _locate(file_or_suite)
-    records = list(islice(read_records(read_user_text(path), path), MAX_PROMPTS + 1))
-    if not records:
-        raise InputError(f"{path} holds no prompts.", "Add one, or name a built-in suite.")
-    if len(records) > MAX_PROMPTS:
-        raise InputError(f"{path} holds more than {MAX_PROMPTS:,} prompts.", "Split it into smaller files.")
+    found = read_records(read_user_text(path), path)
+    records = all_records(found, path, "prompts", "Add one, or name a built-in suite.")
     prompts = []
     places: dict[str, str] = {}
     for position, (place, value) in enumerate(records, 1):
@@ -76,14 +70,8 @@ def _locate(name: str) -> Path:
     )
 
 
-def _nearest(path: Path, suites: list[str]) -> str | None:
-    """The closest suite or neighbour of the first part of the path that is missing."""
-    with suppress(OSError, ValueError):
-        missing = next((part for part in (*reversed(path.parents), path) if not part.exists()), path)
-        rest = path.relative_to(missing)
-        choices = {entry.name.lower(): str(entry / rest) for entry in islice(missing.parent.iterdir(), 5000)}
-        if len(path.parts) == 1:
-            choices |= {spelling: suite for suite in suites for spelling in (suite, suite + path.suffix)}
-        for match in difflib.get_close_matches(missing.name.lower(), choices, n=1):
-            return choices[match]
-    return None
+def _nearest(path: Path, suites: list[str]) -> Path | str | None:
+    if (near := nearest_path(path)) and near != path:
+        return near
+    alike = difflib.get_close_matches(path.stem.lower(), suites, n=1) if len(path.parts) == 1 else []
+    return next(iter(alike), None)

@@ -2,12 +2,15 @@
 
 import json
 import re
+from collections.abc import Iterable
+from itertools import islice
+from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_ID_CHARS, MAX_RECORDS, MAX_TURNS
 from ovbench.schema.prompt import Message, Prompt
-
-MAX_ID_CHARS = 200
+from ovbench.schema.text import excerpt
 
 _TEXT_FIELDS = ("prompt", "turns", "messages")
 # These change what the model would be asked, so they cannot be ignored as other fields are.
@@ -28,6 +31,16 @@ class Record(NamedTuple):
     value: object
 
 
+def all_records(records: Iterable[Record], path: Path, noun: str, fix: str) -> list[Record]:
+    """All of them, if there are some and not too many. `fix` is for a file that has none."""
+    found = list(islice(records, MAX_RECORDS + 1))
+    if not found:
+        raise InputError(f"{path} holds no {noun}.", fix)
+    if len(found) > MAX_RECORDS:
+        raise InputError(f"{path} holds more than {MAX_RECORDS:,} {noun}.", "Split it into smaller files.")
+    return found
+
+
 def field_name(written: str) -> str:
     name = written.strip().lower()
     return _ALIASES.get(name, name)
@@ -44,6 +57,8 @@ def to_prompt(value: object, default_id: str) -> Prompt:
     fields = value if isinstance(value, dict) else {"prompt": value}
     _refuse_unsupported(fields)
     body = _body(fields)
+    if isinstance(body, list) and len(body) > MAX_TURNS:
+        raise InputError(f"the prompt has more than {MAX_TURNS:,} turns or messages.", "Shorten it.")
     if is_message_list(body) or fields.get("messages") is not None:
         history, turns = _conversation(body)
     elif isinstance(body, list) and body:
@@ -57,7 +72,7 @@ def to_prompt(value: object, default_id: str) -> Prompt:
 
 def checked_text(value: object, what: str) -> str:
     if not isinstance(value, str):
-        raise InputError(f"{what} is {excerpt(value)}, not text.", "Write it as a string in double quotes.")
+        raise InputError(f"{what} is {shown(value)}, not text.", "Write it as a string in double quotes.")
     if not value.strip():
         raise InputError(f"{what} is empty.", "Give it some text, or remove it.")
     if surrogate := re.search(r"[\ud800-\udfff]", value):
@@ -68,9 +83,9 @@ def checked_text(value: object, what: str) -> str:
     return value
 
 
-def excerpt(value: object) -> str:
-    shown = json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace").decode()
-    return shown if len(shown) <= 60 else f"{shown[:57]}..."
+def shown(value: object) -> str:
+    """The start of a value, as JSON spells it."""
+    return excerpt(json.dumps(value, ensure_ascii=False))
 
 
 def _refuse_unsupported(fields: dict[str, object]) -> None:
@@ -86,7 +101,7 @@ def _body(fields: dict[str, object]) -> object:
     present = [name for name in _TEXT_FIELDS if name in fields]
     if not present:
         raise InputError(
-            f'there is no "prompt" or "messages" among the fields {excerpt(list(fields))}.',
+            f'there is no "prompt" or "messages" among the fields {shown(list(fields))}.',
             'Name the field that holds the text "prompt".',
         )
     filled = [name for name in present if fields[name] is not None] or present[:1]
@@ -101,7 +116,7 @@ def _id(value: object) -> str:
     name = str(value).strip()
     if type(value) not in (str, int) or not name.isprintable() or len(name) > MAX_ID_CHARS:
         raise InputError(
-            f"{excerpt(value)} cannot be an id.",
+            f"{shown(value)} cannot be an id.",
             f"Use a whole number, or one line of at most {MAX_ID_CHARS} printable characters.",
         )
     return name
@@ -110,7 +125,7 @@ def _id(value: object) -> str:
 def _conversation(items: object) -> tuple[list[Message], list[str]]:
     if not isinstance(items, list) or not items:
         raise InputError(
-            f'"messages" is {excerpt(items)}, not a list of messages.',
+            f'"messages" is {shown(items)}, not a list of messages.',
             'Write it as [{"role": "user", "content": "..."}].',
         )
     *history, last = (_message(item, f"message {number}") for number, item in enumerate(items, 1))
@@ -128,7 +143,7 @@ def _message(item: object, what: str) -> Message:
     _refuse_unsupported(item)
     role = _ROLES.get(str(item["role"]).strip().lower())
     if role is None:
-        raise InputError(f"{what} has the role {excerpt(item['role'])}.", f"Use one of: {', '.join(_ROLES)}.")
+        raise InputError(f"{what} has the role {shown(item['role'])}.", f"Use one of: {', '.join(_ROLES)}.")
     content = item.get("content")
     if isinstance(content, list):
         content = "\n".join(_part_text(part, what) for part in content)
@@ -143,6 +158,6 @@ def _part_text(part: object, what: str) -> str:
         case {"type": "text" | "input_text" | "output_text", "text": str(text)} | str(text):
             return text
     raise InputError(
-        f"{what} has a part that is not text: {excerpt(part)}.",
+        f"{what} has a part that is not text: {shown(part)}.",
         'Keep only parts like {"type": "text", "text": "..."}.',
     )

@@ -9,13 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ovbench.schema.errors import InputError
-from ovbench.suites.records import KNOWN_FIELDS, Record, excerpt, field_name
-from ovbench.suites.text import MAX_FILE_BYTES
+from ovbench.schema.input_limits import MAX_COLUMNS, MAX_FILE_BYTES, MAX_TITLE_LINES
+from ovbench.schema.text import counted
+from ovbench.suites.records import KNOWN_FIELDS, Record, field_name, shown
 
-MAX_TITLE_LINES = 20
 DELIMITERS = "\t;,|"
+LONGEST_HEADER = 10_000
+"""A longer line is not looked at for column names."""
 
-_MAX_HEADER_CHARS = 10_000
 # read_user_text refuses this character, so as a delimiter it leaves each line whole, commas and all.
 _ONE_COLUMN = "\x1f"
 _QUOTING_FIX = 'Put the whole cell in double quotes, and write a quote inside it as "".'
@@ -41,7 +42,7 @@ def find_header(text: str) -> Header | None:
     for number, line in islice(filled_lines(text), MAX_TITLE_LINES + 1):
         if declared := re.fullmatch(r'"?sep=([^\w"])"?[,;]*', line, re.IGNORECASE):
             delimiters = declared[1] + DELIMITERS
-        elif len(written := text.split("\n", number)[number - 1]) <= _MAX_HEADER_CHARS:
+        elif len(written := text.split("\n", number)[number - 1]) <= LONGEST_HEADER:
             # The line as written, not stripped: a leading tab is a column.
             found += _headers(number, written, delimiters)[:1]
     if found and len(_named(found[0].names)) == 1:
@@ -66,12 +67,17 @@ def table_records(text: str, header: Header, path: Path) -> Iterator[Record]:
             continue
         if len(cells) < needed or any(cells[needed:]):
             raise InputError(
-                f"{path}, line {line}: the row has {len(cells)} cell{'s' * (len(cells) != 1)}, "
+                f"{path}, line {line}: the row has {counted(len(cells), 'cell')}, "
                 f"but the header on line {header.line} has {needed}.",
                 f"Give it one cell for each column, in double quotes where the text holds "
-                f"{excerpt(header.delimiter)} or a line break.",
+                f"{shown(header.delimiter)} or a line break.",
             )
         yield Record(f"line {line}", dict(zip(header.names, cells, strict=False)))
+
+
+def check_width(cells: list[str], place: str) -> None:
+    if len(cells) > MAX_COLUMNS:
+        raise InputError(f"{place}: the row has more than {MAX_COLUMNS:,} cells.", "Remove the empty ones.")
 
 
 def _headers(number: int, line: str, delimiters: str) -> list[Header]:
@@ -100,6 +106,7 @@ def _rows(text: str, header: Header, path: Path) -> Iterator[tuple[int, list[str
     line = header.line + 1
     try:
         for cells in reader:
+            check_width(cells, f"{path}, line {line}")
             # Space around a value is padding, but in a cell of several lines it is indentation.
             yield line, [cell if "\n" in cell.strip() else cell.strip() for cell in cells]
             line = header.line + reader.line_num + 1

@@ -6,11 +6,8 @@ from pathlib import Path
 
 from ovbench.host.near_paths import nearest_path
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINE_CHARS, MAX_LINES
 from ovbench.suites.western import reads_as_western
-
-MAX_FILE_BYTES = 32 * 2**20
-MAX_LINES = 1_000_000
-MAX_LINE_CHARS = 16_000_000
 
 _SAVE_AS_UTF8 = 'Save it as UTF-8 text (in Excel, as "CSV UTF-8").'
 # UTF-32 comes first: its little-endian mark begins with UTF-16's.
@@ -32,9 +29,9 @@ _NOT_TEXT = {
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
 
 
-def read_user_text(path: Path) -> str:
+def read_user_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
     """The file's text, with no byte order mark and with "\\n" for every line end."""
-    data = _read_bytes(path)
+    data = _read_bytes(path, max_bytes)
     for signature, kind in _NOT_TEXT.items():
         if data.startswith(signature):
             raise InputError(f"{path} is {kind}, not plain text.", _SAVE_AS_UTF8)
@@ -68,13 +65,13 @@ def _unix_lines(text: str) -> str:
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read_bytes(path: Path) -> bytes:
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder.", "Name a file in it.")
         with path.open("rb") as file:
             # A bounded read, not a size check: a pipe has no size.
-            data = file.read(MAX_FILE_BYTES + 1)
+            data = file.read(max_bytes + 1)
     except FileNotFoundError as error:
         near = nearest_path(path)
         fix = f"Did you mean {near}?" if near and near != path else "Check the path."
@@ -84,8 +81,8 @@ def _read_bytes(path: Path) -> bytes:
             f"cannot read {path}: {error.strerror}.",
             "Check the path and its permissions, and close any program that holds the file open.",
         ) from error
-    if len(data) > MAX_FILE_BYTES:
-        raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB.", "Split it into smaller files.")
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is larger than {max_bytes >> 20} MiB.", "Split it into smaller files.")
     return data
 
 

@@ -8,12 +8,11 @@ from pathlib import Path
 
 from ovbench.schema.case import Formatting, Mode, Sampling, Workload
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_WORKLOAD_CHARS, MAX_WORKLOADS
 from ovbench.schema.plan import Plan
 from ovbench.schema.prompt import Message, Prompt
 from ovbench.suites.prompts import load_prompts, prompts_from_texts
 from ovbench.suites.text import read_user_text
-
-MAX_WORKLOADS = 200_000
 
 
 def expand_workloads(plan: Plan) -> list[Workload]:
@@ -38,6 +37,7 @@ def expand_workloads(plan: Plan) -> list[Workload]:
             f"prompts, lengths and modes make {count:,} workloads, and the limit is {MAX_WORKLOADS:,}.",
             "Shorten a list, or split the plan.",
         )
+    _refuse_too_much_text(plan, [prompt for prompt, _ in prompts], formatting, count)
     return [
         Workload(
             prompt=prompt,
@@ -67,6 +67,17 @@ def opening_messages(workload: Workload) -> list[Message]:
             "Leave out --system, or remove that one.",
         )
     return [*([Message(role="system", content=system)] if system else []), *history]
+
+
+def _refuse_too_much_text(plan: Plan, prompts: Sequence[Prompt], formatting: Formatting, count: int) -> None:
+    """Each workload is hashed, sent and stored with a copy of its own."""
+    shared = len(repr((formatting, plan.stop_string, plan.stop_token, plan.depth and _prose())))
+    own = sum(len(text) for one in prompts for text in (*one.turns, *(each.content for each in one.history)))
+    if count // len(prompts) * own + count * shared > MAX_WORKLOAD_CHARS:
+        raise InputError(
+            f"the {count:,} workloads hold more than {MAX_WORKLOAD_CHARS:,} characters of text together.",
+            "Shorten a list, or split the plan.",
+        )
 
 
 def _written_prompts(plan: Plan) -> list[Prompt]:

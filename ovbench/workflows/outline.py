@@ -20,10 +20,9 @@ from ovbench.schema.plan import Plan, split_label
 from ovbench.worker.supervisor import Worker
 from ovbench.workflows.environments import Interpreter, survey
 from ovbench.workflows.exclusions import kept_workloads
+from ovbench.workflows.plan_size import refuse_too_many
 from ovbench.workflows.servers import server_cases
 
-MAX_CASES = 20_000
-MAX_COMBINATIONS = 1_000_000
 NONE = "none"
 
 
@@ -66,7 +65,7 @@ class Outline:
 def outline_plan(
     plan: Plan, workloads: Sequence[Workload], worker: Worker, runtime: str, supplied: Supplied | None = None
 ) -> Outline:
-    _refuse_too_many(plan, len(workloads))
+    refuse_too_many(plan, len(workloads))
     outline = Outline({workload.id: workload for workload in workloads}, supplied)
     outline.sources |= supplied.sources if supplied else {}
     models = _locate_models(plan, outline)
@@ -159,39 +158,6 @@ def _keep_the_possible(plan: Plan, cases: Sequence[Case], outline: Outline) -> N
     if outline.skips:
         raise outline.skips[0].reason
     raise InputError("the plan excludes every case.", "Remove an exclude rule.")
-
-
-def _refuse_too_many(plan: Plan, workloads: int) -> None:
-    axes = (
-        *(
-            plan.models,
-            plan.weights,
-            plan.device,
-            plan.threads,
-            plan.prefix_cache,
-            plan.compile_cache,
-            plan.python,
-        ),
-        *(
-            plan.draft_model,
-            plan.prompt_lookup,
-            plan.assistant_tokens,
-            plan.lora,
-            *_property_axes(plan).values(),
-        ),
-    )
-    cases = math.prod(len(axis) or 1 for axis in axes)
-    if cases > MAX_CASES:
-        raise InputError(
-            f"the plan has {cases:,} cases, and the limit is {MAX_CASES:,}.",
-            "Shorten a list, or split the plan.",
-        )
-    if cases * workloads > MAX_COMBINATIONS:
-        raise InputError(
-            f"the plan has {cases:,} cases with {workloads:,} workloads each, and the limit is "
-            f"{MAX_COMBINATIONS:,} rows.",
-            "Shorten a list, or split the plan.",
-        )
 
 
 def _locate(plan: Plan, typed: str, outline: Outline) -> Source:

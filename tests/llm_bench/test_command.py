@@ -151,11 +151,13 @@ def test_a_bad_destination_is_refused_before_measuring(llm_bench, tmp_path, word
     assert [path.name for path in tmp_path.iterdir()] == ["two.jsonl"]
 
 
-def test_advice_names_its_flags_or_says_whose_they_are(llm_bench, capsys):
+def test_advice_names_its_flags_or_says_whose_they_are(llm_bench, capsys, tmp_path):
     with pytest.raises(InputError, match="--infer_count"):
         llm_bench("-ic", 1_000_000)
     llm_bench("-p", "loop", "-ic", 64)
     assert "Only `ovbench run` takes --repetition-penalty" in capsys.readouterr().err
+    later = by_code(read_results(tmp_path / "out"))
+    assert later["no-chat-template"]["remedy"] == "Add --apply_chat_template to judge its answers."
 
 
 def test_on_a_real_model_the_prompt_is_neither_altered_nor_cached(tiny_ir, tmp_path):

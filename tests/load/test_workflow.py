@@ -5,6 +5,7 @@ import json
 import psutil
 import pytest
 
+from ovbench.cli.console import PlainProgress
 from ovbench.cli.main import main
 from ovbench.report.results import read_results
 from ovbench.schema.errors import InputError
@@ -131,3 +132,11 @@ def test_limits_take_units_and_levels_get_defaults():
 def test_sdpa_alone_is_refused(load_scripted):
     with pytest.raises(InputError, match="needs PagedAttention"):
         load_scripted({}, attention="SDPA")
+
+
+def test_piped_progress_does_not_repeat_a_line(capsys, monkeypatch):
+    monkeypatch.setattr("ovbench.cli.console.PLAIN_STATUS_INTERVAL_S", 0)
+    progress = PlainProgress()
+    for level in ("1 user", "1 user", "4 users"):
+        progress.status(level, 0, 2)
+    assert capsys.readouterr().err.splitlines() == ["1 user (0%)", "4 users (0%)"]

@@ -53,6 +53,14 @@ def test_quality_from_another_result_stands_beside_speed():
     assert set(both.findings[0].rows) < {row["id"] for row in both.all_rows}
 
 
+def test_a_finding_that_several_results_have_is_told_once():
+    crash = stored([(case(), FIXED, Failure(cause="crash", stage="load", message="no"))])
+    three = analyse_together({"a": crash, "fine": speeds({"x": 20}), "b": crash})
+    (finding,) = [one for one in three.findings if one.code == "case-failed"]
+    assert finding.message.startswith("In a, b: ")
+    assert [row["result"] for row in three.rows if row["id"] in finding.rows] == ["a", "b"]
+
+
 def test_a_copy_that_went_on_elsewhere_has_rows_of_its_own():
     both = analyse_together({"here": under_load(["a"]), "there": under_load(["a", "b"])})
     assert len({row["id"] for row in both.loads}) == 9

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_RECORDS
 from ovbench.schema.prompt import Message, Prompt
-from ovbench.suites.prompts import MAX_PROMPTS, load_prompts
+from ovbench.suites.prompts import load_prompts
 
 CLEAN = (Prompt(id="p1", turns=("Why?",)), Prompt(id="p2", turns=("Red, or blue?",)))
 USER = '{"role": "user", "content": "Hi"}'
@@ -200,4 +201,4 @@ def test_huge_number(load):
 
 def test_prompt_count_limit(load):
     with pytest.raises(InputError, match="more than 100,000 prompts"):
-        load("f.txt", "Why?\n" * (MAX_PROMPTS + 1))
+        load("f.txt", "Why?\n" * (MAX_RECORDS + 1))

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from ovbench.schema.errors import InputError
-from ovbench.suites.text import MAX_FILE_BYTES, MAX_LINE_CHARS, MAX_LINES, read_user_text
+from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINE_CHARS, MAX_LINES
+from ovbench.suites.text import read_user_text
 
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 

@@ -5,8 +5,7 @@ from typing import Any
 
 from ovbench.analysis.load.rows import Level, LoadRow
 from ovbench.schema.finding import Finding, Severity
-
-_NAMED = 4
+from ovbench.schema.text import listed
 
 
 class Curve:
@@ -40,5 +39,4 @@ class Curve:
 
 
 def naming(rows: Sequence[LoadRow], detail: Callable[[LoadRow], str] | None = None) -> str:
-    names = [row["level"] + (f" ({detail(row)})" if detail else "") for row in rows[:_NAMED]]
-    return ", ".join(names) + (f" and {len(rows) - _NAMED} more" if len(rows) > _NAMED else "")
+    return listed([row["level"] + (f" ({detail(row)})" if detail else "") for row in rows])

@@ -16,15 +16,15 @@ from types import SimpleNamespace
 import aiohttp
 import httpx
 
-from ovbench.backends.openai.connection import ERROR_BYTES, ServerError
+from ovbench.backends.openai.connection import ServerError
 from ovbench.backends.openai.requests import FORCING, Request, new_salt
 from ovbench.backends.openai.server import Server
 from ovbench.backends.openai.stream import Reply
 from ovbench.host.listener import cpu_s, cpu_s_since
 from ovbench.schema.address import Address
 from ovbench.schema.description import Description
+from ovbench.schema.input_limits import MAX_ERROR_BYTES, MAX_SEQUENCES
 from ovbench.schema.load import Flight, Gauges, Outcome
-from ovbench.schema.load_plan import MOST_IN_FLIGHT
 from ovbench.schema.trial import Generation
 
 _NO_ROOM = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
@@ -43,7 +43,7 @@ class ServerSubmitter:
     spacing_s = 0.005
 
     def __init__(self, server: Server, *, prefix_cache: bool) -> None:
-        _allow_open_files(2 * MOST_IN_FLIGHT)
+        _allow_open_files(2 * MAX_SEQUENCES)
         self._server = server
         self._salt = new_salt() if prefix_cache else None
         self._loop = asyncio.new_event_loop()
@@ -128,7 +128,7 @@ class ServerSubmitter:
                 trace_request_ctx={"leaving": leaving},
             ) as response:
                 if response.status != HTTPStatus.OK:
-                    raise connection.refusal(response.status, await _at_most(ERROR_BYTES, response))
+                    raise connection.refusal(response.status, await _at_most(MAX_ERROR_BYTES, response))
                 while not reply.done and (piece := await response.content.readany()):
                     reply.feed(piece, now_ms())
                 _fill(flight, flight.sent_s or begun_s, reply.generation(now_ms()))

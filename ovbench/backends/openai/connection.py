@@ -15,17 +15,19 @@ from ovbench.host.api_keys import ANY_SERVER, api_key, key_variable
 from ovbench.host.privacy import HIDDEN
 from ovbench.schema.address import Address
 from ovbench.schema.errors import OvbenchError
+from ovbench.schema.input_limits import (
+    MAX_ERROR_BYTES,
+    MAX_QUESTION_S,
+    MAX_REPLY_BYTES,
+    TOO_MANY_VALUES,
+    has_too_many_values,
+)
 from ovbench.schema.text import excerpt
 from ovbench.schema.version import __version__
 
 Answer = TypeVar("Answer", bound=BaseModel)
 
-ERROR_BYTES = 2**16
-QUESTION_TIMEOUT_S = 30.0
-"""For what needs no model to answer. The parent owns the deadline of all else."""
 _CONNECT_TIMEOUT_S = 10.0
-# llama-server's probabilities of a whole vocabulary take about 100 bytes a token.
-_ANSWER_BYTES = 2**26
 _LONGEST_WORDS = 500
 # A placeholder such as "none" is no secret, and hiding it would alter the model's text.
 _SHORTEST_SECRET = 8
@@ -86,16 +88,18 @@ class Connection:
         path: str,
         answer: type[Answer],
         body: Mapping[str, object] | None = None,
-        timeout_s: float | None = QUESTION_TIMEOUT_S,
+        timeout_s: float | None = MAX_QUESTION_S,
     ) -> Answer:
-        """GET, or with a body POST."""
+        """GET, or with a body POST. Give no timeout where a model has to answer: the parent owns that one."""
         content = None if body is None else json.dumps(body).encode()
         with self.exchange(self.address.origin + path, content, timeout_s) as pieces:
-            reply = _at_most(_ANSWER_BYTES + 1, pieces, timeout_s)
-        if len(reply) > _ANSWER_BYTES:
-            raise ServerError(f"the server's answer to {path} is over {_ANSWER_BYTES >> 20} MiB.")
+            reply = _at_most(MAX_REPLY_BYTES + 1, pieces, timeout_s)
+        if len(reply) > MAX_REPLY_BYTES:
+            raise ServerError(f"the server's answer to {path} is over {MAX_REPLY_BYTES >> 20} MiB.")
+        if has_too_many_values(text := reply.decode(errors="replace")):
+            raise ServerError(f"the server's answer to {path} {TOO_MANY_VALUES}.")
         try:
-            return answer.model_validate_json(reply.decode(errors="replace"))
+            return answer.model_validate_json(text)
         except ValidationError:
             cause = f"the server's answer to {path} is not of the protocol: {self._words(reply)}"
             raise ServerError(cause, status=HTTPStatus.OK) from None
@@ -113,7 +117,7 @@ class Connection:
                 extensions={"trace": self._trace},
             ) as response:
                 if response.status_code != HTTPStatus.OK:
-                    words = _at_most(ERROR_BYTES, response.iter_raw(), QUESTION_TIMEOUT_S)
+                    words = _at_most(MAX_ERROR_BYTES, response.iter_raw(), MAX_QUESTION_S)
                     raise self.refusal(response.status_code, words)
                 yield response.iter_raw()
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
@@ -143,7 +147,7 @@ class Connection:
         return CutError(f"the connection to {self.address.origin} was cut: {reason}.")
 
     def _words(self, body: bytes) -> str:
-        return quoted(self.hide(error_words(body.decode(errors="replace"))))
+        return quoted(self.hide(error_words(body[:MAX_ERROR_BYTES].decode(errors="replace"))))
 
     def _trace(self, event: str, _: object) -> None:
         if event.endswith("send_request_headers.started"):

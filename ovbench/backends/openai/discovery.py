@@ -7,7 +7,7 @@ from ovbench.backends.openai.connection import Connection, ServerError
 from ovbench.backends.openai.wire import ListedModel, Listing
 from ovbench.schema.description import ServerKind
 from ovbench.schema.errors import InputError
-from ovbench.schema.text import excerpt
+from ovbench.schema.text import excerpt, listed
 
 _OWNERS: dict[str | None, ServerKind] = {"llamacpp": "llama-server", "vllm": "vllm", "OVMS": "model-server"}
 _VERSION = re.compile(r"/v\d+$")
@@ -38,8 +38,8 @@ def discover(connection: Connection) -> Found:
             if error.not_offered:
                 continue
             raise
-        listed = _choose(models, connection)
-        return Found(_OWNERS.get(listed.owned_by, "plain"), base, listed)
+        chosen = _choose(models, connection)
+        return Found(_OWNERS.get(chosen.owned_by, "plain"), base, chosen)
     if not address.model:
         raise InputError(
             f"{address.origin} lists no models at {' or '.join(f'{base}/models' for base in bases)}.",
@@ -56,10 +56,9 @@ def _choose(models: list[ListedModel], connection: Connection) -> ListedModel:
     fitting = [each for each in models if address.model in (None, each.id, *(each.aliases or ()))]
     if len(fitting) == 1 or (fitting and address.model):
         return fitting[0]
-    names = [excerpt(connection.hide(each.id, prose=True), 100) for each in models[:_LISTED_MODELS]]
-    listing = ", ".join(names) + (", ..." if len(models) > _LISTED_MODELS else "")
+    names = [excerpt(connection.hide(each.id, prose=True), 100) for each in models]
     problem = f'has no model "{excerpt(address.model)}"' if address.model else "serves several models"
     raise InputError(
-        f"{address.origin} {problem}. It has {listing}.",
+        f"{address.origin} {problem}. It has {listed(names, _LISTED_MODELS)}.",
         f"Choose one as in {address.origin}{address.path}#{names[0]}",
     )

@@ -7,15 +7,19 @@ from typing import Literal, Protocol
 
 from pydantic import ValidationError
 
-from ovbench.backends.openai.connection import ERROR_BYTES, ServerError, quoted
+from ovbench.backends.openai.connection import ServerError, quoted
 from ovbench.backends.openai.requests import Request
 from ovbench.backends.openai.steps import Arrival, steps_of
 from ovbench.backends.openai.wire import Choice, Chunk, Usage, error_words
+from ovbench.schema.input_limits import (
+    MAX_ERROR_BYTES,
+    MAX_STREAM_BYTES,
+    MAX_STREAM_BYTES_PER_TOKEN,
+    has_too_many_values,
+)
 from ovbench.schema.text import counted
 from ovbench.schema.trial import Exchange, Generation, Output
 
-# vLLM's first chunk repeats the prompt's ids; any other takes a few hundred bytes.
-_BASE_BYTES, _BYTES_PER_TOKEN = 2**24, 2**12
 _MOST_LINES_OF_AN_EVENT = 200
 _TEXT_BYTES_PER_TOKEN = 4
 _BROKEN_OFF = ("error", "abort", "aborted", "content_filter")
@@ -31,7 +35,8 @@ class Reply:
         self.done = False
         self._request = request
         self._hide = hide
-        self._bytes_left = _BASE_BYTES + _BYTES_PER_TOKEN * request.workload.max_new_tokens
+        # vLLM's first chunk repeats the prompt's ids; any other takes a few hundred bytes.
+        self._bytes_left = MAX_STREAM_BYTES + MAX_STREAM_BYTES_PER_TOKEN * request.workload.max_new_tokens
         self._unfinished = bytearray()
         self._event: list[str] = []
         self._stray = ""
@@ -46,9 +51,11 @@ class Reply:
     def feed(self, data: bytes, at_ms: float) -> str:
         """Returns the text that is new, reasoning included."""
         self._bytes_left -= len(data)
-        if self._bytes_left < 0:
-            raise ServerError("the server sent far more than the tokens that were asked for.")
         self._unfinished += data
+        if self._bytes_left < 0 or len(self._unfinished) > MAX_STREAM_BYTES:
+            raise ServerError(
+                f"the server sent over {MAX_STREAM_BYTES >> 20} MiB, far more than the tokens asked for."
+            )
         known = len(self._text)
         if b"\n" in data:
             *lines, self._unfinished = self._unfinished.split(b"\n")
@@ -100,7 +107,7 @@ class Reply:
             raise self._error("the server broke off", line.removeprefix("error:"))
         elif not line and self._event:
             raise self._error("the server's stream is not of the protocol", "\n".join(self._event))
-        elif line and not line.startswith(_SILENT_FIELDS) and len(self._stray) < ERROR_BYTES:
+        elif line and not line.startswith(_SILENT_FIELDS) and len(self._stray) < MAX_ERROR_BYTES:
             self._stray += line + "\n"
 
     def _read_data(self, data: str, at_ms: float) -> None:
@@ -111,6 +118,8 @@ class Reply:
             return
         self._event.append(data)
         data = "\n".join(self._event)
+        if len(data) > MAX_STREAM_BYTES or has_too_many_values(data):
+            raise self._error("the server's stream has an event that is far too large", data)
         try:
             chunk = Chunk.model_validate_json(data)
         except ValidationError:
@@ -188,7 +197,7 @@ class Reply:
         return len(prepared.token_ids) or _tokens_in("".join(texts))
 
     def _error(self, what: str, body: str) -> ServerError:
-        return ServerError(f"{what}: {quoted(self._hide(error_words(body)))}")
+        return ServerError(f"{what}: {quoted(self._hide(error_words(body[:MAX_ERROR_BYTES])))}")
 
 
 def _tokens_in(text: str) -> int:

@@ -1,11 +1,16 @@
 """The parts of servers' JSON that are read. All else is ignored."""
 
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field
 
+T = TypeVar("T")
+
 Count = Annotated[int, Field(ge=0, lt=2**31)]
+Items = Annotated[list[T], Field(fail_fast=True)]
+"""Otherwise a long list of wrong items takes far more memory in errors than in text."""
+_MOST_CHOICES = 100
 
 
 class ModelFacts(BaseModel):
@@ -17,13 +22,13 @@ class ModelFacts(BaseModel):
 class ListedModel(BaseModel):
     id: str
     owned_by: str | None = None
-    aliases: list[str] | None = None
+    aliases: Items[str] | None = None
     max_model_len: Count | None = None
     meta: ModelFacts | None = None
 
 
 class Listing(BaseModel):
-    data: list[ListedModel]
+    data: Items[ListedModel]
 
 
 class SlotSettings(BaseModel):
@@ -34,7 +39,7 @@ class Props(BaseModel):
     """llama-server's /props."""
 
     default_generation_settings: SlotSettings = SlotSettings()
-    total_slots: int | None = None
+    total_slots: Count | None = None
     chat_template: str | None = None
     bos_token: str | None = None
     eos_token: str | None = None
@@ -46,7 +51,7 @@ class Version(BaseModel):
 
 
 class Tokens(BaseModel):
-    tokens: list[Count]
+    tokens: Items[Count]
 
 
 class Text(BaseModel):
@@ -77,12 +82,12 @@ class Delta(BaseModel):
 class Choice(BaseModel):
     delta: Delta | None = None
     text: str | None = None
-    token_ids: list[Count] | None = None
+    token_ids: Items[Count] | None = None
     finish_reason: str | None = None
 
 
 class Chunk(BaseModel):
-    choices: list[Choice] | None = None
+    choices: Annotated[Items[Choice], Field(max_length=_MOST_CHOICES)] | None = None
     usage: Usage | None = None
     timings: Timings | None = None
     error: Any = None
@@ -90,8 +95,8 @@ class Chunk(BaseModel):
 
 
 class EchoedTokens(BaseModel):
-    tokens: list[str] = []
-    token_logprobs: list[float | None] = []
+    tokens: Items[str] = []
+    token_logprobs: Items[float | None] = []
 
 
 class EchoChoice(BaseModel):
@@ -99,20 +104,23 @@ class EchoChoice(BaseModel):
 
 
 class Echo(BaseModel):
-    choices: Annotated[list[EchoChoice], Field(min_length=1)]
+    choices: Annotated[Items[EchoChoice], Field(min_length=1, max_length=_MOST_CHOICES)]
     usage: Usage | None = None
 
 
-class Likelihood(BaseModel):
+class Rival(BaseModel):
     id: int
     logprob: float | None = None
-    top_logprobs: list["Likelihood"] = []
+
+
+class Likelihood(Rival):
+    top_logprobs: Items[Rival] = []
 
 
 class Forced(BaseModel):
     """llama-server's /completion."""
 
-    completion_probabilities: list[Likelihood] = []
+    completion_probabilities: Items[Likelihood] = []
 
 
 def error_words(body: str) -> str:

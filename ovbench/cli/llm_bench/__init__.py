@@ -13,4 +13,4 @@ def llm_bench(*words: str) -> int:
     with launched_ahead([flags.model]):
         from ovbench.cli.llm_bench.execute import execute_flags
 
-        return execute_flags(flags)
+        return execute_flags(flags, words=words)

@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import re
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ovbench.analysis.llm_bench_words import COMMAND, reworded_advice
 from ovbench.cli.console import print_text, progress_display
-from ovbench.cli.invocation import command_line
-from ovbench.cli.llm_bench.translate import FLAG_NAMES, heading_of, to_plan
+from ovbench.cli.llm_bench.translate import heading_of, to_plan
 from ovbench.cli.show import report_and_show, show_findings
 from ovbench.report.llm_bench.files import csv_report, json_report, text_files
 from ovbench.report.llm_bench.iterations import Line, report_lines
@@ -21,25 +20,17 @@ from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.workflows.rendering import chat_renderer
 from ovbench.workflows.run import execute
 
-_OUR_OPTIONS = {f"--{key.replace('_', '-')}": flag for key, flag in FLAG_NAMES.items() if key != "set"} | {
-    "--mode eos": "--end_token_stopping",
-    "Leave out --raw": "Add --apply_chat_template",
-    "--prefix-cache": "enable_prefix_caching",
-    "--raw sends": "By default, llm-bench sends",
-}
-_OUR_WORDS = re.compile(f"(?:{'|'.join(_OUR_OPTIONS)})(?![\\w-])")
-_OPTION = re.compile(r"(?<![\w-])--([a-z][\w-]*)")
 
-
-def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME) -> int:
-    plan = to_plan(flags)
+def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME, words: Sequence[str] = ()) -> int:
+    with _errors_in_its_words():
+        plan = to_plan(flags)
     _check_destinations(flags)
-    with progress_display() as progress, _errors_in_its_words(flags):
+    with progress_display() as progress, _errors_in_its_words():
         results = execute(
             plan,
             out=flags.out,
             resume=flags.resume,
-            command=command_line.get(None),
+            command=(*COMMAND, *words),
             progress=progress,
             runtime=runtime,
         )
@@ -53,36 +44,17 @@ def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME) -> int:
         results.write_report()
         # Scripts read stdout, so it has nothing but llm_bench's lines.
         print_text("\n".join(log_lines(lines)))
-        findings = [
-            one.model_copy(
-                update={"message": _renamed(one.message), "remedy": _in_its_words(one.remedy, flags)}
-            )
-            for one in analysed.findings
-        ]
-        show_findings(findings, stderr=True)
+        show_findings(analysed.findings, stderr=True)
         print_text(f"\nResults: {results.folder}\nReport:  {results.folder / 'report.html'}", stderr=True)
     return 0 if results.ok else 1
 
 
-def _renamed(text: str) -> str:
-    return _OUR_WORDS.sub(lambda found: _OUR_OPTIONS[found[0]], text)
-
-
-def _in_its_words(advice: str, flags: Namespace) -> str:
-    """Advice names the options of `ovbench run`, which this command does not take."""
-    if "ovbench " in advice:
-        return advice
-    advice = _renamed(advice)
-    foreign = [f"--{name}" for name in dict.fromkeys(_OPTION.findall(advice)) if name not in flags]
-    return f"{advice}\nOnly `ovbench run` takes {', '.join(foreign)}." if foreign else advice
-
-
 @contextlib.contextmanager
-def _errors_in_its_words(flags: Namespace) -> Iterator[None]:
+def _errors_in_its_words() -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(error.cause, _in_its_words(error.fix, flags)) from error
+        raise InputError(error.cause, reworded_advice(error.fix)) from error
 
 
 def _check_destinations(flags: Namespace) -> None:

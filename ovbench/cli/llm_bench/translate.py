@@ -7,32 +7,18 @@ from argparse import Namespace
 from pathlib import Path, PurePath
 from typing import Any
 
+from ovbench.analysis.llm_bench_words import FLAG_NAMES
 from ovbench.cli.llm_bench.flags import CHAT_TASK, DEFAULT_PROMPTS
 from ovbench.report.llm_bench.iterations import Heading, prompt_id
 from ovbench.schema.case import Scheduler
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_PLAN_BYTES, MAX_TURNS
 from ovbench.schema.plan import Plan, parse_plan, parse_settings, split_label
 from ovbench.schema.prompt import Prompt
 from ovbench.schema.text import counted, excerpt
 from ovbench.suites.prompts import load_prompts, prompts_from_texts
 from ovbench.suites.text import read_user_text
 
-FLAG_NAMES = {
-    "models": "--model",
-    "set": "--load_config",
-    "max_new_tokens": "--infer_count",
-    "max_input_tokens": "--num_prefill_tokens",
-    "repeats": "--num_iters",
-    "batch": "--batch_size",
-    "beams": "--num_beams",
-    "assistant_tokens": "--num_assistant_tokens",
-    "assistant_confidence": "--assistant_confidence_threshold",
-    "lookup_ngram": "--max_ngram_size",
-    "lora_alpha": "--lora_alphas",
-}
-"""By the fields of a Plan, where the name differs."""
-
-_MOST_CHAT_TURNS = 10_000
 _GUESSING_KEYS = ("num_assistant_tokens", "assistant_confidence_threshold")
 _PRECISION_FOLDER = re.compile(
     r"(?:(?:OV|PT)_)?FP(?:16|32)(?:-(?:INT[48]\w*|4BIT_\w+))?|INT[48]|INT8_(?:quantized|compressed_weights)"
@@ -124,9 +110,9 @@ def _prompts(flags: Namespace) -> list[Prompt]:
         (flags.prompt_file and flags.prompt is not None, "-p and -pf both give the prompts.", "Keep one."),
         (flags.prompt_file and flags.chat_iter, "--chat_iter and -pf both give a chat's turns.", "Keep one."),
         (
-            not 0 < turns <= _MOST_CHAT_TURNS,
+            not 0 < turns <= MAX_TURNS,
             f"--chat_iter cannot be {turns}.",
-            f"Give 1 to {_MOST_CHAT_TURNS}.",
+            f"Give 1 to {MAX_TURNS:,}.",
         ),
     )
     if flags.prompt_file:
@@ -154,12 +140,6 @@ def _prompts(flags: Namespace) -> list[Prompt]:
 
 def _properties(flags: Namespace) -> dict[str, Any]:
     properties = _json_object(flags.load_config, "--load_config")
-    for key, value in properties.items():
-        if not isinstance(value, bool | int | float | str):
-            raise InputError(
-                f"{excerpt(key)} in --load_config is not supported.",
-                "Give each property one value: text, a number, true or false.",
-            )
     # An empty one is how llm_bench says that there is no compile cache.
     return {key: value for key, value in properties.items() if (key, value) != ("CACHE_DIR", "")}
 
@@ -244,7 +224,7 @@ def _json_object(typed: str | None, flag: str, keys: tuple[str, ...] | None = No
         return {}
     is_file = os.path.exists(typed)  # noqa: PTH110
     try:
-        value = json.loads(read_user_text(Path(typed)) if is_file else typed)
+        value = json.loads(read_user_text(Path(typed), MAX_PLAN_BYTES) if is_file else typed)
     except (ValueError, RecursionError) as error:
         what = "holds no valid JSON" if is_file else "is neither a file nor JSON"
         raise InputError(
@@ -252,9 +232,14 @@ def _json_object(typed: str | None, flag: str, keys: tuple[str, ...] | None = No
         ) from None
     if not isinstance(value, dict):
         raise InputError(f"{flag} {excerpt(typed)} is no JSON object.", 'Write it as {"KEY": "VALUE"}.')
-    for key in value:
+    for key, setting in value.items():
         if keys and key not in keys:
             raise InputError(f"{excerpt(key)} in {flag} is not supported.", f"These are: {', '.join(keys)}.")
+        if not isinstance(setting, bool | int | float | str):
+            raise InputError(
+                f"{excerpt(key)} in {flag} is not supported.",
+                "Give each key one value: text, a number, true or false.",
+            )
     return value
 
 

@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ovbench.schema.input_limits import MAX_DESCRIPTION_BYTES, MAX_GGUF_ENTRIES, MAX_GGUF_ITEMS
+
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
 UINT32, STRING, _ARRAY = 4, 8, 9
@@ -93,7 +95,7 @@ class _Parser:
         self._data = data
         self._keep_lists = keep_lists
         self._at = len(_MAGIC)
-        self._tensor_count = 0
+        self._tensor_count = self._item_count = 0
         self._entries: dict[str, slice] = {}
 
     def metadata(self) -> dict[str, Any]:
@@ -102,7 +104,8 @@ class _Parser:
             kind = "is big-endian" if version and not version & 0xFFFF else f"has format version {version}"
             raise UnreadableGgufError(f"{kind}, and only little-endian versions 2 and 3 can be read")
         self._tensor_count, key_count = self._numbers("Q", 2)
-        self._require(8 * (self._tensor_count + key_count))
+        if self._tensor_count + key_count > MAX_GGUF_ENTRIES:
+            raise self._damaged(f"it claims more than {MAX_GGUF_ENTRIES:,} keys and tensors")
         metadata = {}
         for _ in range(key_count):
             start, key = self._at, self._string()
@@ -133,9 +136,11 @@ class _Parser:
         if kind != _ARRAY:
             return self._numbers(self._code(kind))[0]
         (kind,), (count,) = self._numbers("I"), self._numbers("Q")
+        self._item_count += count
+        if self._item_count > MAX_GGUF_ITEMS:
+            raise self._damaged(f"its lists claim more than {MAX_GGUF_ITEMS:,} items")
         if kind != STRING:
             return self._numbers(self._code(kind), count)
-        self._require(8 * count)
         return tuple(text for text in (self._string() for _ in range(count)) if self._keep_lists)
 
     def _code(self, kind: int) -> str:
@@ -150,13 +155,12 @@ class _Parser:
         return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
 
     def _take(self, size_bytes: int) -> bytes:
-        self._require(size_bytes)
-        self._at += size_bytes
-        return self._data[self._at - size_bytes : self._at]
-
-    def _require(self, size_bytes: int) -> None:
-        if self._at + size_bytes > len(self._data):
+        start, self._at = self._at, self._at + size_bytes
+        if self._at > len(self._data):
             raise UnreadableGgufError("is cut short or damaged: its metadata runs past the end of the file")
+        if self._at > MAX_DESCRIPTION_BYTES:
+            raise UnreadableGgufError(f"is damaged: its header is over {MAX_DESCRIPTION_BYTES >> 20} MiB")
+        return self._data[start : self._at]
 
     def _damaged(self, reason: str) -> UnreadableGgufError:
         return UnreadableGgufError(f"is damaged near byte {self._at:,}: {reason}")

@@ -6,6 +6,7 @@ from collections.abc import Collection
 
 from ovbench.models.source import HUB_PREFIX, part_names
 from ovbench.schema.errors import InputError
+from ovbench.schema.text import listed
 
 _SHOWN = 12
 _NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
@@ -29,9 +30,8 @@ def choose_files(hub_id: str, wanted: str | None, sizes: dict[str, int]) -> dict
     models = gguf_models(sizes)
     if wanted is None and len(models) > 1:
         likely = next((name for mark in _PREFERRED for name in models if mark in name.lower()), models[0])
-        shown = ", ".join(models[:_SHOWN]) + (" and more" if len(models) > _SHOWN else "")
         raise InputError(
-            f"the repository {hub_id} holds {len(models)} GGUF models: {shown}.",
+            f"the repository {hub_id} holds {len(models)} GGUF models: {listed(models, _SHOWN)}.",
             f"Name one, as in {HUB_PREFIX}{hub_id}/{likely}",
         )
     parts = part_names(wanted or models[0])

@@ -6,11 +6,12 @@ from typing import Any
 
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import TOO_DEEP, TOO_MANY_VALUES, has_too_many_values, is_too_deep
 from ovbench.schema.record import Stored
-from ovbench.store.importers.assemble import Entry, assemble
+from ovbench.store.importers.assemble import Entry, assemble, check_count
 from ovbench.store.importers.llama_bench import llama_bench_entries
 from ovbench.store.importers.llm_bench import llm_bench_entries
-from ovbench.store.importers.llm_bench_files import Run, csv_runs, json_run
+from ovbench.store.importers.llm_bench_files import csv_runs, json_run
 from ovbench.suites.text import read_user_text
 
 _WHAT_IS_READ = (
@@ -40,7 +41,8 @@ def import_report(path: Path) -> Stored:
 
 def _json_entries(values: list[Any], path: Path) -> list[Entry]:
     if all(isinstance(value, dict) and "perfdata" in value for value in values):
-        runs: list[Run] = [json_run(value, path) for value in values]
+        runs = [json_run(value, path) for value in values]
+        check_count(sum(map(len, runs)), path)
         return llm_bench_entries(runs, path)
     if all(isinstance(value, dict) and "n_gen" in value for value in values):
         return llama_bench_entries(values, path)
@@ -49,11 +51,17 @@ def _json_entries(values: list[Any], path: Path) -> list[Entry]:
 
 def _json_values(text: str, path: Path) -> list[Any]:
     """Arrays are spread out. Several values in a row come from `-o jsonl`, or from files that were joined."""
+    if has_too_many_values(text):
+        raise InputError(f"{path} {TOO_MANY_VALUES}.", _WHAT_IS_READ)
     decoder, values, offset = json.JSONDecoder(), [], 0
     while (offset := json.decoder.WHITESPACE.match(text, offset).end()) < len(text):  # type: ignore[attr-defined]
         try:
             value, offset = decoder.raw_decode(text, offset)
-        except (ValueError, RecursionError) as error:
+            if is_too_deep(value):
+                raise RecursionError
+        except RecursionError:
+            raise InputError(f"{path} is {TOO_DEEP}.", _WHAT_IS_READ) from None
+        except ValueError as error:
             raise InputError(
                 f"{path} is damaged JSON: {error}.",
                 "Give the whole file as the tool wrote it, without its log. If it was stopped, run it again.",

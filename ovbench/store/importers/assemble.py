@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -12,6 +13,7 @@ from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Scalar, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.imported import UNKNOWN, Imported
+from ovbench.schema.input_limits import MAX_RECORDS
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.record import RunRecord, Schedule, Stored
 from ovbench.schema.text import excerpt
@@ -99,6 +101,13 @@ def validated(
         )
     problem = error["msg"].removeprefix("Input ").split(",")[0]
     raise InputError(f'{place}: {key} is "{excerpt(str(error["input"]))}", but {problem}.', AS_WRITTEN)
+
+
+def check_count(measurements: int, path: Path) -> None:
+    if measurements > MAX_RECORDS:
+        raise InputError(
+            f"{path} holds more than {MAX_RECORDS:,} measurements.", "Split it into smaller files."
+        )
 
 
 def known(values: Mapping[str, Value | None]) -> dict[str, Value]:

@@ -5,16 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path, PureWindowsPath
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt
+from pydantic import BaseModel, ConfigDict, Field
 
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Scalar, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.imported import UNKNOWN, Imported
+from ovbench.schema.llm_bench import Size
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.prompt import Prompt
-from ovbench.store.importers.assemble import AS_WRITTEN, UNSTATED, Entry, known, validated
+from ovbench.store.importers.assemble import AS_WRITTEN, UNSTATED, Entry, check_count, known, validated
 
 _NO_SETTINGS = {"model_n_params", "gpu_info", "avg_ns", "stddev_ns", "avg_ts", "stddev_ts"}
 _CPU_BACKENDS = {"CPU", "BLAS", "RPC"}
@@ -27,17 +28,17 @@ class _Test(BaseModel):
 
     model_filename: str
     model_type: str = ""
-    model_size: NonNegativeInt | None = None
+    model_size: Size | None = None
     build_commit: str = ""
     build_number: str = ""
     cpu_info: str = ""
     backends: str = ""
-    n_threads: NonNegativeInt | None = None
-    n_prompt: NonNegativeInt
-    n_gen: NonNegativeInt
-    n_depth: NonNegativeInt = 0
+    n_threads: Size | None = None
+    n_prompt: Size
+    n_gen: Size
+    n_depth: Size = 0
     test_time: str = ""
-    samples_ns: list[Annotated[int, Field(gt=0, lt=2**63)]]
+    samples_ns: Annotated[list[Annotated[int, Field(gt=0, lt=2**63)]], Field(fail_fast=True)]
 
 
 def llama_bench_entries(values: Sequence[Mapping[str, Any]], path: Path) -> list[Entry]:
@@ -47,6 +48,7 @@ def llama_bench_entries(values: Sequence[Mapping[str, Any]], path: Path) -> list
         test = validated(_Test, known(value), f"{path}, test {number}")
         if not test.n_prompt + test.n_gen:
             raise InputError(f"{path}, test {number}: n_prompt and n_gen are both 0.", AS_WRITTEN)
+        check_count(len(entries) + len(test.samples_ns), path)
         entries += _entries(test)
     return entries
 

@@ -44,16 +44,16 @@ def _position(line: Iteration) -> tuple[int, int]:
 def _entries(case: Case, lines: Sequence[Iteration], run: int, path: Path) -> Iterator[Entry]:
     """Of one prompt or one chat."""
     workload, maybe_cached = _workload(lines), _looks_cached(lines)
-    by_position = {_position(line): line for line in lines}
+    tokens_before: dict[tuple[int, int], int] = {}
     for line in lines:
         turn = 1 if line.chat_idx is None else line.prompt_idx + 1
-        before = [by_position.get((line.iteration, index)) for index in range(min(turn - 1, len(lines)))]
-        if None in before:
+        history = 0 if turn == 1 else tokens_before.get((line.iteration, turn))
+        if history is None:
             raise InputError(
                 f"{path}: chat {line.chat_idx} lacks a turn before {turn} in iteration {line.iteration}.",
                 "Give the whole report: the length of a turn's input is the sum of those before it.",
             )
-        history = sum(one.input_size + one.output_size for one in before if one)
+        tokens_before[line.iteration, turn + 1] = history + line.input_size + line.output_size
         figures = _figures(line, history)
         row_values: dict[str, Scalar | None] = UNSTATED | {"cache": "warm" if turn > 1 else None}
         if line.chat_idx is not None:

@@ -8,7 +8,7 @@ from typing import Any
 from ovbench.schema.errors import InputError
 from ovbench.schema.llm_bench import CSV_COLUMNS, Iteration
 from ovbench.schema.text import excerpt
-from ovbench.store.importers.assemble import AS_WRITTEN, validated
+from ovbench.store.importers.assemble import AS_WRITTEN, check_count, validated
 from ovbench.store.importers.spreadsheet import SheetRow, decimal_mark, read_number, sheet_tables
 
 Run = list[Iteration]
@@ -36,6 +36,7 @@ def json_run(report: Mapping[str, Any], path: Path) -> Run:
         case _:
             raise InputError(f"{path} lacks the metadata or the results of an llm_bench report.", AS_WRITTEN)
     loading = {key: process.get(key) for key in ("compile_time", "compile_max_rss_mem")}
+    check_count(len(results), path)
     run = []
     for number, result in enumerate(results, start=1):
         place = f"{path}, result {number}"

@@ -9,10 +9,11 @@ from itertools import islice
 from pathlib import Path
 
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_TITLE_LINES
 from ovbench.schema.text import excerpt
-from ovbench.suites.table_records import DELIMITERS, MAX_TITLE_LINES, filled_lines
+from ovbench.store.importers.assemble import check_count
+from ovbench.suites.table_records import DELIMITERS, LONGEST_HEADER, check_width, filled_lines
 
-_MAX_HEADER_CHARS = 10_000
 _SPACES_AND_APOSTROPHES = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
 _NUMBER = {
     mark: re.compile(
@@ -41,8 +42,10 @@ def sheet_tables(text: str, path: Path, field: Naming, required: set[str]) -> It
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     fields: list[str | None] = []
     rows: list[SheetRow] = []
+    count = 0
     try:
-        for written in reader:
+        for written in filter(any, reader):
+            check_width(written, f"{path}, line {reader.line_num}")
             # A leading apostrophe, or ="...", is how a spreadsheet is told to keep a cell as text.
             cells = [re.sub(r"""^(?:'|="(.*)"$)""", r"\1", cell.strip()) for cell in written]
             if required <= set(named := list(map(field, cells))):
@@ -54,6 +57,7 @@ def sheet_tables(text: str, path: Path, field: Naming, required: set[str]) -> It
                     yield rows
                 fields, rows = named, []
             elif fields:
+                check_count(count := count + 1, path)
                 padded = zip(fields, [*cells, *[""] * len(fields)], strict=False)
                 rows.append(SheetRow(reader.line_num, {name: cell for name, cell in padded if name}))
             if fields and any(2 * cell.count(delimiter) > len(fields) and "\n" in cell for cell in cells):
@@ -86,6 +90,6 @@ def read_number(cell: str, mark: str) -> float | None:
 def _delimiter(text: str, field: Naming, required: set[str]) -> str | None:
     for _, line in islice(filled_lines(text), MAX_TITLE_LINES + 1):
         for delimiter in DELIMITERS:
-            if required <= set(map(field, line[:_MAX_HEADER_CHARS].split(delimiter))):
+            if required <= set(map(field, line[:LONGEST_HEADER].split(delimiter))):
                 return delimiter
     return None

@@ -17,6 +17,7 @@ from ovbench.workflows.expand import expand_workloads
 from ovbench.workflows.load.fitting import first_turns, fit_cases_for_load, mixes_of
 from ovbench.workflows.load.ramp import run_rounds
 from ovbench.workflows.outline import outline_plan
+from ovbench.workflows.plan_size import refuse_too_many
 from ovbench.workflows.preflight import preflight
 from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.run import finish, folder_name, marking_interruption, new_record
@@ -34,6 +35,8 @@ def execute_load(
 ) -> Results:
     progress, runtime = progress or Progress(), runtime_for(plan.models, runtime)
     workloads, notes = first_turns(expand_workloads(plan))
+    levels = len(load_plan.rate or load_plan.concurrency) or 1
+    refuse_too_many(plan, len(workloads) * levels, load_plan.kv_cache_tokens, load_plan.max_batched_tokens)
     loads = [load for mix in mixes_of(workloads) for load in load_plan.levels(mix, plan.timeout, plan.seed)]
     with claim_folder(out, f"load-{folder_name(plan)}") as writer:
         with Worker(runtime) as worker:
