@@ -31,7 +31,7 @@ def load_tables(analysed: Analysed) -> list[Table]:
         _number("out", "output_tokens"),
         _number("req/s", "completed_rps", ",.2f"),
         _number("total tok/s", "total_tok_s", ",.1f"),
-        *_if_known(rows, "KV peak", "kv_cache_peak", ".0%"),
+        *_if_known(rows, "KV peak", "kv_cache_peak_share", ".0%"),
         *_if_known(rows, "good req/s", "goodput_rps", ",.2f"),
         *([("within SLO", True, _verdict)] if any(row["slo"] for row in rows) else []),
     ]

@@ -9,6 +9,8 @@ import shutil
 import pytest
 
 from ovbench import read_results
+from ovbench.analysis.diagnosis.templates import raw_prompt_finding
+from ovbench.analysis.llm_bench_words import COMMAND, in_the_words_of
 from ovbench.cli.llm_bench.execute import execute_flags
 from ovbench.cli.llm_bench.flags import parse_flags
 from ovbench.report.results import Results
@@ -157,7 +159,10 @@ def test_advice_names_its_flags_or_says_whose_they_are(llm_bench, capsys, tmp_pa
     llm_bench("-p", "loop", "-ic", 64)
     assert "Only `ovbench run` takes --repetition-penalty" in capsys.readouterr().err
     later = by_code(read_results(tmp_path / "out"))
-    assert later["no-chat-template"]["remedy"] == "Add --apply_chat_template to judge its answers."
+    assert "Only `ovbench run` takes" in later["greedy-loop"]["remedy"]
+    (raw,) = in_the_words_of(COMMAND, [raw_prompt_finding()])
+    assert "--raw" not in raw.message
+    assert raw.remedy == "Add --apply_chat_template to judge its answers."
 
 
 def test_on_a_real_model_the_prompt_is_neither_altered_nor_cached(tiny_ir, tmp_path):

@@ -45,7 +45,7 @@ def test_one_user_sees_the_service_times():
     _, figures = level(concurrency=1, requests=10)
     has(figures, completed=10, ttft_p50_ms=20, tpot_p99_ms=10, itl_p99_ms=10, e2e_max_ms=100)
     has(figures, total_tok_s=90, completed_rps=10, mean_in_flight=1, input_tokens=3, output_tokens=9)
-    assert figures["goodput_rps"] is figures["meets_slo"] is figures["kv_cache_peak"] is None
+    assert figures["goodput_rps"] is figures["meets_slo"] is figures["kv_cache_peak_share"] is None
 
 
 def test_more_users_than_slots_wait_and_add_no_throughput():

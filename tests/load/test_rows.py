@@ -102,7 +102,7 @@ def test_chunks_of_several_tokens_give_no_gaps_and_an_estimated_tpot():
 def test_the_mean_use_of_the_cache_leaves_out_no_idle_time():
     uses = [(100, 0.5), (140, 0.25), (700, 0.5), (740, 0.25)]
     (row,) = analysed(level(1, [request(), request(due_ms=600)], kv_cache_use=uses)).loads
-    assert (row["kv_cache_peak"], row["kv_cache_mean"]) == (0.5, pytest.approx(0.12))
+    assert (row["kv_cache_peak_share"], row["kv_cache_mean_share"]) == (0.5, pytest.approx(0.12))
 
 
 BUSY = {"contention": Contention(wall_s=1, own_cpu_s=0.97, other_cpu_s=0)}

@@ -134,7 +134,7 @@ def test_vllm_tells_its_cache_use(monkeypatch):
 
         server._serve = with_metrics
         _, figures = apply(submitter, concurrency=2, requests=4)
-    assert figures["kv_cache_peak"] == 0.25
+    assert figures["kv_cache_peak_share"] == 0.25
     assert len({body["cache_salt"] for body in server.generations}) == 4
 
 

@@ -85,7 +85,7 @@ def test_genai_serves_many_and_drops_what_does_not_fit(tiny_ir, tmp_path, capsys
     assert [(row["completed"], row["input_tokens"], row["output_tokens"]) for row in roomy] == [
         (8, 60, 12)
     ] * 2
-    assert [row["kv_cache_peak"] for row in roomy] == pytest.approx([3 / 32, 12 / 32], abs=1e-3)
+    assert [row["kv_cache_peak_share"] for row in roomy] == pytest.approx([3 / 32, 12 / 32], abs=1e-3)
     assert [row["highest_within_slo"] for row in printed["rows"]] == [False, False, False, True]
     assert (code, roomy[0]["cache"], roomy[0]["clock"]) == (1, "cold", "runtime")
     assert roomy[0]["length_forced_by"] == "ignore_eos"

@@ -11,7 +11,7 @@ from ovbench.analysis.selection import select
 from ovbench.report.contents import Report
 from ovbench.report.tables import trial_records
 from ovbench.schema.trial import Failure
-from tests.builders import HOST, case, generation, on_hosts, save
+from tests.builders import HOST, case, generation, on_hosts, save, stored
 from tests.report.samples import FIXED, other_host, quality, speeds, sweep, under_load
 
 

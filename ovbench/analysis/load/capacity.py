@@ -26,7 +26,7 @@ def _overloaded(curve: Curve) -> Iterator[Finding]:
 
 
 def _full_cache(curve: Curve) -> Iterator[Finding]:
-    if hit := [row for row in curve.rows if row["kv_cache_peak"] == 1]:
+    if hit := [row for row in curve.rows if row["kv_cache_peak_share"] == 1]:
         message = (
             f"The KV cache filled up at {naming(hit)}. Requests then wait, or are put back and computed "
             "again."

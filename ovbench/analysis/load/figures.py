@@ -141,7 +141,10 @@ def _kv_cache(tests: Sequence[LoadTest]) -> dict[str, float | None]:
             area += use * max(0.0, at_ms - max(before_ms, span[0] if span else at_ms))
             before_ms = at_ms
     wall_ms = sum(test.wall_ms for test in tests)
-    return {"kv_cache_peak": peak, "kv_cache_mean": area / wall_ms if peak is not None and wall_ms else None}
+    return {
+        "kv_cache_peak_share": peak,
+        "kv_cache_mean_share": area / wall_ms if peak is not None and wall_ms else None,
+    }
 
 
 def _client(tests: Sequence[LoadTest]) -> dict[str, float | None]:
