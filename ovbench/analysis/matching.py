@@ -47,7 +47,8 @@ class Match:
     def paired(self) -> bool:
         """Only the rounds of one of our runs on one host were interleaved."""
         one_run = self.a.source is self.b.source and not self.imported
-        return one_run and self.a.rows[0].host == self.b.rows[0].host
+        one_host = self.a.rows[0].host == self.b.rows[0].host
+        return one_run and one_host and self.a.source.record.schedule.interleaved
 
     @property
     def imported(self) -> bool:

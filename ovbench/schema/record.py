@@ -26,6 +26,8 @@ class Schedule(Frozen):
     """None until the length of the first repeat has decided."""
     alternated: bool = False
     """The cases of a round were loaded together, and took turns trial by trial."""
+    interleaved: bool = True
+    """False once a resumed run has added cases, whose rounds come after those of the others."""
     rounds_needed: int | None = None
     """What the pilot found that the asked precision takes."""
 

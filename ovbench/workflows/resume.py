@@ -2,8 +2,10 @@
 
 from ovbench.analysis.differences import setup_differences, workload_differences
 from ovbench.analysis.names import case_names
-from ovbench.schema.errors import InputError
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.finding import Finding
 from ovbench.schema.record import RunRecord
+from ovbench.schema.text import listed
 
 _FIX = "Give the same command as before, or another --out."
 
@@ -16,9 +18,9 @@ def check_same_setup(stored: RunRecord, now: RunRecord) -> None:
     changes = [
         f"{what} was {then} and is {since}" for what, (then, since) in setup_differences(stored, now).items()
     ]
-    listed = "; ".join(changes) or "see its run.json"
+    what = "; ".join(changes) or "see its run.json"
     raise InputError(
-        f"that run was made with another host or other library versions: {listed}.",
+        f"that run was made with another host or other library versions: {what}.",
         "Resume it where it began, or choose another --out and use `ovbench compare`.",
     )
 
@@ -26,8 +28,7 @@ def check_same_setup(stored: RunRecord, now: RunRecord) -> None:
 def resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
     """The record to go on with. Rounds may be added; what each round holds may not change."""
     if stored.cases.keys() != now.cases.keys():
-        had = ", ".join(list(case_names(stored.cases).values())[:8])
-        raise InputError(f"that run has other cases, or a model's files have changed. It has: {had}.", _FIX)
+        stored = _with_late_cases(stored, now)
     if stored.workloads.keys() != now.workloads.keys():
         what = workload_differences(stored.workloads.values(), now.workloads.values())
         raise InputError(f"that run has other workloads: they differ in {what}.", _FIX)
@@ -48,3 +49,25 @@ def resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
     return stored.model_copy(
         update={"schedule": before, "plan": now.plan, "status": "running", "finished_at": None}
     )
+
+
+def _with_late_cases(stored: RunRecord, now: RunRecord) -> RunRecord:
+    """Cases whose model could not be made before, as when its download broke off, may join. No others."""
+    lacking, late = stored.cases.keys() - now.cases.keys(), now.cases.keys() - stored.cases.keys()
+    if lacking and (unmade := _unmade(now)):
+        raise OvbenchError(f"that run cannot go on. {unmade[0].message}", unmade[0].remedy)
+    if lacking or len(late) > sum(each.evidence["combinations"] for each in _unmade(stored)):
+        had = listed(case_names(stored.cases).values(), 8)
+        raise InputError(f"that run has other cases, or a model's files have changed. It has: {had}.", _FIX)
+    return stored.model_copy(
+        update={
+            "cases": now.cases,
+            "findings": now.findings,
+            "model_findings": now.model_findings,
+            "schedule": stored.schedule.model_copy(update={"interleaved": False, "alternated": False}),
+        }
+    )
+
+
+def _unmade(record: RunRecord) -> list[Finding]:
+    return [finding for finding in record.findings if finding.code == "case-failed"]

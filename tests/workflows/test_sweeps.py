@@ -4,11 +4,14 @@ import errno
 import itertools
 import json
 import os
+import shutil
 import sys
 from collections import Counter
 
 import pytest
 
+from ovbench.analysis.matching import matches_within
+from ovbench.report.results import analysis_of
 from ovbench.schema.comparison import Criteria
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.plan import parse_plan
@@ -62,6 +65,32 @@ def test_a_model_that_cannot_be_made_costs_only_its_cases(run_scripted, scripted
     assert (results.findings[0]["code"], results.ok) == ("case-failed", False)
     with pytest.raises(OvbenchError, match="the export failed"):
         run_scripted("alone", models=tiny_hf)
+
+
+def test_resume_takes_in_a_model_that_could_not_be_made(run_scripted, scripted_ir, monkeypatch, tmp_path):
+    late = shutil.copytree(scripted_ir, tmp_path / "late")
+    values, real = {"models": [late, scripted_ir], "mode": "eos", "rounds": 2}, preflight.materialize
+
+    def run_without_it(**options):
+        def materialize(source, *rest):
+            if source.name == "late":
+                raise OvbenchError("the download broke off.")
+            return real(source, *rest)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(preflight, "materialize", materialize)
+            return run_scripted(**values, **options)
+
+    assert not run_without_it().ok
+    with pytest.raises(InputError, match="other cases"):
+        run_scripted(resume=True, **values | {"models": [late, scripted_ir, f"third={late}"]})
+    results = run_scripted(resume=True, **values)
+    assert [(row["label"], row["trials"]) for row in results.rows] == [("late", 6), ("model", 6)]
+    assert results.ok
+    assert "case-failed" not in [finding["code"] for finding in results.findings]
+    assert [match.paired for match in matches_within(analysis_of(results), None)] == [False]
+    with pytest.raises(OvbenchError, match=r"cannot go on.*the download broke off"):
+        run_without_it(resume=True)
 
 
 def test_a_length_that_does_not_fit_is_skipped(run_scripted):
