@@ -116,7 +116,8 @@ def _fail(error: Exception) -> int:
         # The reader has left, as `| head` does. Keep Python from complaining again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    notes = getattr(error, "__notes__", [])
     if not isinstance(error, OvbenchError):
         error = OvbenchError(f"{type(error).__name__}: {error}", "Run again with --debug for the traceback.")
-    print_text(f"error: {error}", stderr=True)
+    print_text("\n".join([f"error: {error}", *notes]), stderr=True)
     return error.exit_code

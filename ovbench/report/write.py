@@ -31,7 +31,7 @@ class _Plots:
                 path.unlink(missing_ok=True)
                 continue
             image = chart.render(image_format)
-            path.write_bytes(image)
+            write_atomically(path, image)
             if image_format == "png":
                 self.pictures.append(Picture(chart.title, image))
                 self.missing_glyphs |= chart.missing_glyphs()

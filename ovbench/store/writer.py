@@ -47,6 +47,20 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def _append_whole(path: Path, line: bytes) -> None:
+    """Half a line is taken back: with room again, another host's trial would be joined to it."""
+    size = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
 class Writer(abc.ABC):
     """Takes a run's record and trials, and passes them on without this machine's secrets."""
 
@@ -108,10 +122,8 @@ class ResultWriter(Writer):
     def _put_trial(self, data: dict[str, Any]) -> None:
         # ASCII only: some readers of JSON lines also split at U+2028.
         line = json.dumps(data, separators=(",", ":")) + "\n"
-        with self._disk_errors(), (self.folder / TRIALS_FILE).open("ab") as file:
-            file.write(line.encode())
-            file.flush()
-            os.fsync(file.fileno())
+        with self._disk_errors():
+            _append_whole(self.folder / TRIALS_FILE, line.encode())
 
     @contextlib.contextmanager
     def _disk_errors(self) -> Iterator[None]:
@@ -119,8 +131,7 @@ class ResultWriter(Writer):
             yield
         except OSError as error:
             raise OvbenchError(
-                f"cannot write to {self.folder}: {error.strerror}.",
-                "The trials before this one are stored. Make room, then add --resume with this --out.",
+                f"cannot write to {self.folder}: {error.strerror}.", "Make room there, or check that disk."
             ) from error
 
 
@@ -154,9 +165,11 @@ def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterat
             )
         yield ResultWriter(folder)
     finally:
+        # While it is held, or else it might be the next command's by now. On Windows, releasing removes it.
+        with contextlib.suppress(OSError):
+            (folder / _LOCK_FILE).unlink()
         lock.release()
         with contextlib.suppress(OSError):
-            (folder / _LOCK_FILE).unlink(missing_ok=True)
             for made in created if folder == wanted else [folder]:
                 made.rmdir()  # Fails, as it should, on a folder with anything in it.
 

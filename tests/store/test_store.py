@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import ovbench
 from ovbench.host.privacy import Scrubber
-from ovbench.schema.errors import InputError
+from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.load import Load
 from ovbench.schema.quality import Exam
 from ovbench.schema.trial import Trial
@@ -89,6 +89,20 @@ def test_two_commands_cannot_write_one_folder(tmp_path):
                 claim_folder(tmp_path / "r", "x"),
             ):
                 pass
+
+
+def test_half_a_line_is_taken_back_so_that_the_next_one_is_whole(folder):
+    resource = pytest.importorskip("resource")
+    before, limits = read_store(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
+    with claim_folder(folder, "x", resume=True) as writer:
+        resource.setrlimit(resource.RLIMIT_FSIZE, ((folder / "trials.jsonl").stat().st_size + 50, limits[1]))
+        try:
+            with pytest.raises(OvbenchError, match="cannot write to"):
+                writer.append(before.trials[0])
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        writer.append(before.trials[1])
+    assert read_store(folder).trials == (*before.trials, before.trials[1])
 
 
 def test_default_folders_are_distinct_and_vanish_if_unused(tmp_path, monkeypatch):
