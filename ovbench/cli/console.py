@@ -28,6 +28,12 @@ def console(*, stderr: bool = False) -> Console:
     return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
 
 
+def as_shown(text: str, *, stderr: bool = False) -> Text:
+    """What the console's encoding lacks is spelled out first, so that columns and lines have their width."""
+    encoding = (sys.stderr if stderr else sys.stdout).encoding or "utf-8"
+    return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
 def print_json(value: object) -> None:
     # ASCII only, so that it survives any console encoding.
     print(json.dumps(value, allow_nan=False, indent=1))
@@ -51,10 +57,13 @@ def print_table(
     for header in headers:
         number = header in right
         table.add_column(
-            Text(printable(header)), justify="right" if number else "left", no_wrap=number, overflow="fold"
+            as_shown(header, stderr=stderr),
+            justify="right" if number else "left",
+            no_wrap=number,
+            overflow="fold",
         )
     for row in rows:
-        table.add_row(*(Text(printable(cell)) for cell in row))
+        table.add_row(*(as_shown(cell, stderr=stderr) for cell in row))
     console(stderr=stderr).print(table)
 
 
@@ -118,7 +127,8 @@ class _LiveProgress(Progress):
 
     def status(self, text: str, done: float | None = None, total: float | None = None) -> None:
         line = Table.grid(padding=(0, 1))
-        label = Text(printable(text), no_wrap=True, overflow="ellipsis")
+        label = as_shown(text, stderr=True)
+        label.no_wrap, label.overflow = True, "ellipsis"
         if done is not None and total:
             line.add_row(ProgressBar(total, done, width=20), self._eta.describe(done, total), label)
         else:

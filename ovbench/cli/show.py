@@ -6,17 +6,16 @@ from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from rich.cells import cell_len
-from rich.text import Text
+from rich.cells import cell_len, set_cell_size
 
 from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.rows import Row, group_rows, varies
-from ovbench.cli.console import console, print_json, print_table, print_text
+from ovbench.cli.console import as_shown, console, print_json, print_table, print_text
 from ovbench.report.contents import Report
 from ovbench.report.results import Results, analysis_of
 from ovbench.report.summary import Table
 from ovbench.schema.finding import Finding
-from ovbench.schema.text import counted, excerpt, printable
+from ovbench.schema.text import counted, excerpt
 
 if TYPE_CHECKING:
     from ovbench.report.charts.style import Chart
@@ -77,7 +76,10 @@ def _show_fitted(table: Table) -> None:
     names = [", ".join(line[:lead]) for line in table.cells]
     numbers = {name: str(number) for number, name in enumerate(dict.fromkeys(names), start=1)}
     headings = [max(heading.rsplit(" ", 1), key=len) for heading in table.headings]
-    width = sum(1 + max(map(cell_len, column)) for column in zip(headings, *table.cells, strict=True))
+    width = sum(
+        1 + max(as_shown(cell).cell_len for cell in column)
+        for column in zip(headings, *table.cells, strict=True)
+    )
     if lead and len(numbers) < len(names) and width > console().width:
         print_text("".join(f"\ncase {number}: {name}" for name, number in numbers.items()))
         cells = [[numbers[name], *line[lead:]] for name, line in zip(names, table.cells, strict=True)]
@@ -101,7 +103,7 @@ def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = Fals
 
 def show_paragraph(text: str, *, style: str = "", indent: int = 0, stderr: bool = False) -> None:
     terminal = console(stderr=stderr)
-    for line in Text(printable(text)).wrap(terminal, terminal.width - indent):
+    for line in as_shown(text, stderr=stderr).wrap(terminal, terminal.width - indent):
         print_text(" " * indent + line.plain.rstrip(), style=style, stderr=stderr)
 
 
@@ -127,14 +129,16 @@ def _show_answers(rows: Sequence[Row]) -> None:
     several_cases = varies(rows, "case") or varies(rows, "host")
     name_case = case_namer(row.values for row in rows)
     names = [
-        printable(f"{name_case(row.values)}, {row['workload']}" if several_cases else row["workload"])
+        as_shown(f"{name_case(row.values)}, {row['workload']}" if several_cases else row["workload"]).plain
         for row in answers
     ]
-    if max(map(len, names)) > _LONGEST_NAME:
+    width = max(map(cell_len, names))
+    if width > _LONGEST_NAME:
         # No room is left for the text, which the report has.
         return
-    width = max(map(len, names))
     print_text("")
     for name, row in zip(names, answers, strict=True):
         answer = excerpt(row["answer"], 200) or "(no text)"
-        console().print(Text(f"{name:<{width}}  {answer}"), no_wrap=True, overflow="ellipsis")
+        console().print(
+            as_shown(f"{set_cell_size(name, width)}  {answer}"), no_wrap=True, overflow="ellipsis"
+        )
