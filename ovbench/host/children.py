@@ -1,10 +1,13 @@
 """Child processes that never outlive us and never report home."""
 
 import contextlib
+import math
 import os
+import queue
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO
@@ -12,7 +15,11 @@ from typing import IO
 import psutil
 
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+KILLED = -9
+"""The return code after SIGKILL, which is how Linux and macOS end a process when memory runs out."""
 _PARENT = "OVBENCH_PARENT_PID"
+# Windows does not deliver Ctrl-C to a thread that is waiting, so no wait is longer than this.
+_WAKE_INTERVAL_S = 0.5
 
 
 def start_child(
@@ -58,6 +65,42 @@ def end_child(child: subprocess.Popen[bytes]) -> None:
     if child.stdin:
         with contextlib.suppress(OSError):
             child.stdin.close()
+
+
+class Messages:
+    """The JSON lines of a child. A thread reads them, because on Windows Ctrl-C does not interrupt a read."""
+
+    def __init__(self, child: subprocess.Popen[bytes]) -> None:
+        self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, args=(child.stdout,), daemon=True).start()
+
+    def next(self, deadline: float = math.inf) -> bytes | None:
+        """None once the child has ended. Raises TimeoutError at that time of `time.monotonic`."""
+        while (left_s := deadline - time.monotonic()) > 0:
+            with contextlib.suppress(queue.Empty):
+                line = self._lines.get(timeout=min(left_s, _WAKE_INTERVAL_S))
+                if line is None:
+                    self._lines.put(None)
+                return line
+        raise TimeoutError
+
+    def _listen(self, pipe: IO[bytes]) -> None:
+        with pipe:
+            for line in filter(is_message, pipe):
+                self._lines.put(line)
+        self._lines.put(None)
+
+
+def is_message(line: bytes) -> bool:
+    """Not one that a kill cut off, nor what a sitecustomize module printed before `take_stdout`."""
+    return line.startswith(b'{"') and line.endswith(b"\n")
+
+
+def take_stdout() -> IO[bytes]:
+    """Libraries print to stdout. Keep the real one for messages, and send their noise to stderr."""
+    pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+    return pipe
 
 
 def exit_with_parent() -> None:

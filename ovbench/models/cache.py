@@ -16,7 +16,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ovbench.models.disk import cache_root, folder_bytes
+from ovbench.host.scratch import remove_abandoned_scratch
+from ovbench.models.disk import cache_root, folder_bytes, unwritable_cache
 from ovbench.models.manifest import Manifest, read_manifest
 from ovbench.models.received import received_folders
 from ovbench.models.source import HUB_PREFIX, origin_id
@@ -62,12 +63,23 @@ def log_path(folder: Path) -> Path:
 @contextlib.contextmanager
 def reserve(folder: Path, progress: Progress) -> Iterator[Path]:
     """Wait for the sole right to make this entry, and give an empty folder to make it in."""
+    with _held(folder, progress) as staging:
+        try:
+            staging.mkdir()
+        except OSError as error:
+            raise unwritable_cache(error) from error
+        yield staging
+
+
+@contextlib.contextmanager
+def _held(folder: Path, progress: Progress) -> Iterator[Path]:
+    """Gives the entry's place in staging, which is free before and after."""
     staging = cache_root() / "staging" / folder.name
     with contextlib.ExitStack() as stack:
         try:
             for part in ("exports", "staging", "locks", "logs"):
                 (cache_root() / part).mkdir(parents=True, exist_ok=True)
-            _remove_abandoned()
+            remove_abandoned()
             try:
                 stack.enter_context(_lock(folder.name).acquire(blocking=False))
             except Timeout:
@@ -75,12 +87,8 @@ def reserve(folder: Path, progress: Progress) -> Iterator[Path]:
                 stack.enter_context(_lock(folder.name).acquire())
             shutil.rmtree(staging, ignore_errors=True)
             stack.callback(shutil.rmtree, staging, ignore_errors=True)
-            staging.mkdir()
         except OSError as error:
-            raise InputError(
-                f"cannot write to the cache, {cache_root()}: {error.strerror}.",
-                "Set OVBENCH_CACHE to a folder that you can write to.",
-            ) from error
+            raise unwritable_cache(error) from error
         yield staging
 
 
@@ -109,10 +117,10 @@ def clear(model: str | None, progress: Progress) -> list[Entry]:
     if model is not None and not chosen:
         raise InputError(f"the cache holds no export of {model}.", "`ovbench cache` lists what it holds.")
     for entry in chosen:
-        with reserve(entry.folder, progress) as staging:
+        with _held(entry.folder, progress) as staging:
             try:
-                # Renamed first, so that no command ever sees half of it.
-                entry.folder.rename(staging / "cleared")
+                # Renamed first, so that no command ever sees half of it. That works on a full disk too.
+                entry.folder.rename(staging)
             except FileNotFoundError:
                 continue
             except OSError as error:
@@ -139,16 +147,18 @@ def _lock(name: str) -> FileLock:
     return FileLock(cache_root() / "locks" / name)
 
 
-def _remove_abandoned() -> None:
+def remove_abandoned() -> None:
+    """What killed commands left. A cache that cannot be written to is no error here."""
+    remove_abandoned_scratch(cache_root())
     # The system frees a lock when its holder dies, however it dies.
     for staging in _ours("staging"):
-        with contextlib.suppress(Timeout), _lock(staging.name).acquire(blocking=False):
+        with contextlib.suppress(Timeout, OSError), _lock(staging.name).acquire(blocking=False):
             shutil.rmtree(staging, ignore_errors=True)
 
 
 def _remove_leftovers() -> None:
     with contextlib.suppress(OSError):
-        _remove_abandoned()
+        remove_abandoned()
         for log in (cache_root() / "logs").glob("*.log"):
             if _ENTRY_NAME.fullmatch(log.stem) and not (cache_root() / "staging" / log.stem).exists():
                 log.unlink()

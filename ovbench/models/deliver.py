@@ -1,14 +1,10 @@
 """Put a model into a folder of the user's choice, whole or not at all."""
 
-import contextlib
-import os
 import shutil
-import tempfile
 from pathlib import Path
 
-import psutil
-
-from ovbench.models.disk import Need, nearest_existing, require_space
+from ovbench.host.scratch import SCRATCH_PREFIX, remove_abandoned_scratch, scratch_folder
+from ovbench.models.disk import Need, is_disk_full, nearest_existing, require_space
 from ovbench.models.export import request_id
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.manifest import read_manifest
@@ -18,7 +14,7 @@ from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress
 
-_DRAFT = ".ovbench-partial-"
+_MAKE_ROOM = "Free some space, or give --out a folder on a larger disk."
 _CHOOSE_ANOTHER = "Give --out a new or empty folder."
 
 
@@ -27,12 +23,15 @@ def deliver(source: Source, recipe: Recipe | None, out: Path, progress: Progress
     check_request(source, recipe)
     out = out.expanduser().absolute()
     try:
+        for home in (out, out.parent):
+            remove_abandoned_scratch(home)
         if out.exists() and not out.is_dir():
             raise InputError(f"--out {out} is a file.", _CHOOSE_ANOTHER)
-        if out.exists() and any(not path.name.startswith(_DRAFT) for path in out.iterdir()):
+        if out.exists() and any(not path.name.startswith(SCRATCH_PREFIX) for path in out.iterdir()):
             return _already_there(source, recipe, out, progress)
         # Permission bits do not tell about read-only mounts or Windows ACLs; trying does.
-        Path(tempfile.mkdtemp(prefix=_draft_name(), dir=nearest_existing(out))).rmdir()
+        with scratch_folder(nearest_existing(out)):
+            pass
     except OSError as error:
         raise _unwritable(out, error) from error
     model = materialize(source, recipe, progress)
@@ -72,11 +71,11 @@ def _copy(folder: Path, out: Path) -> None:
     fill = out.exists()
     home = out if fill else out.parent
     home.mkdir(parents=True, exist_ok=True)
-    _remove_abandoned_drafts(home)
     size = sum(path.stat().st_size for path in files)
-    require_space(Need("the copy", out, size, "Free some space, or give --out a folder on a larger disk."))
-    draft = home / _draft_name()
-    try:
+    with scratch_folder(home) as scratch:
+        require_space(Need("the copy", out, size, _MAKE_ROOM))
+        # Not the scratch folder itself, which only its owner may read.
+        draft = scratch / "model"
         draft.mkdir()
         for path in files:
             # Copied, not linked: an edit to the user's folder must not reach the cache.
@@ -88,23 +87,8 @@ def _copy(folder: Path, out: Path) -> None:
         else:
             for path in files:
                 (draft / path.name).rename(out / path.name)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-
-
-def _draft_name() -> str:
-    return f"{_DRAFT}{os.getpid()}-"
-
-
-def _remove_abandoned_drafts(folder: Path) -> None:
-    for draft in folder.glob(f"{_DRAFT}*"):
-        with contextlib.suppress(ValueError):
-            owner = int(draft.name.removeprefix(_DRAFT).partition("-")[0])
-            if owner == os.getpid() or not psutil.pid_exists(owner):
-                shutil.rmtree(draft, ignore_errors=True)
 
 
 def _unwritable(out: Path, error: OSError) -> InputError:
-    return InputError(
-        f"cannot write to --out {out}: {error.strerror}.", "Give a folder that you can write to."
-    )
+    fix = _MAKE_ROOM if is_disk_full(error) else "Give a folder that you can write to."
+    return InputError(f"cannot write to --out {out}: {error.strerror}.", fix)

@@ -1,8 +1,10 @@
 """Where the cache is, whether there is room, and small files that are written whole or not at all."""
 
 import contextlib
+import errno
 import hashlib
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterable
@@ -39,6 +41,17 @@ def nearest_existing(path: Path) -> Path:
 
 def free_bytes(path: Path) -> int:
     return shutil.disk_usage(nearest_existing(path)).free
+
+
+def is_disk_full(error: Exception) -> bool:
+    # Libraries in C++ and Rust give no errno, and OpenVINO's streams not even a reason.
+    worded = re.search(r"No space left|not enough space|iostream (stream )?error", str(error))
+    return bool(worded) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+
+
+def unwritable_cache(error: OSError) -> InputError:
+    fix = MOVE_CACHE if is_disk_full(error) else "Set OVBENCH_CACHE to a folder that you can write to."
+    return InputError(f"cannot write to the cache, {cache_root()}: {error.strerror}.", fix)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,10 @@
 """From a Hugging Face model to a verified IR folder in the cache."""
 
-import errno
 from pathlib import Path
 
 from ovbench.models import cache, exporter
 from ovbench.models import config as configs
-from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_files, require_space
+from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_files, is_disk_full, require_space
 from ovbench.models.export_job import Event, Job
 from ovbench.models.inspect import check_ir, inspect_ir, weight_format
 from ovbench.models.manifest import Manifest, read_manifest, write_manifest
@@ -31,6 +30,7 @@ def exported(source: Source, recipe: Recipe, progress: Progress) -> LocalModel:
     progress.status(f"checking {source.name}")
     request, exporter_id = request_id(source, recipe), exporter.exporter_id()
     if model := _cached(source, request, exporter_id, progress):
+        cache.remove_abandoned()
         return model
     if exporter_id is None:
         raise InputError(
@@ -47,7 +47,7 @@ def exported(source: Source, recipe: Recipe, progress: Progress) -> LocalModel:
         try:
             cache.publish(_make(source, recipe, request, staging, progress), folder)
         except OSError as error:
-            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            if is_disk_full(error):
                 raise exporter.disk_filled_up(source.typed) from error
             cause = f"the export of {source.typed} could not be stored: {error}."
             raise OvbenchError(cause, "Check that folder, or set OVBENCH_CACHE to another.") from error

@@ -1,9 +1,7 @@
 """The process that imports torch and optimum-intel: convert, compress, and try the result."""
 
 import contextlib
-import errno
 import gc
-import os
 import re
 import shutil
 import sys
@@ -12,8 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ovbench.host.children import exit_with_parent
+from ovbench.host.children import exit_with_parent, take_stdout
 from ovbench.models import config as configs
+from ovbench.models.disk import is_disk_full
 from ovbench.models.export_job import Event, Job
 from ovbench.models.recipe import PER_CHANNEL, group_does_not_divide, group_sizes, is_compressed, stored_as
 from ovbench.models.source import HUB_PREFIX
@@ -201,9 +200,7 @@ def _first_line(error: BaseException) -> str:
 def _failure(job: Job, error: Exception) -> Event:
     if isinstance(error, InputError):
         return Event(kind="refused", text=error.cause, fix=error.fix)
-    # OpenVINO writes through C++ streams, whose errors carry no errno.
-    full = re.search(r"No space left|not enough space|iostream (stream )?error", str(error))
-    if full or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         return Event(kind="disk-full")
     if "trust_remote_code" in str(error) and not job.trust_remote_code:
         return _failure(job, configs.needs_remote_code(job.typed))
@@ -215,12 +212,11 @@ def _failure(job: Job, error: Exception) -> Event:
 
 def main() -> None:
     exit_with_parent()
-    # The libraries print, from C++ too. Keep the real stdout for events and send the rest to the log.
-    events = os.fdopen(os.dup(1), "w", encoding="utf-8")
-    os.dup2(2, 1)
+    events = take_stdout()
 
     def tell(event: Event) -> None:
-        print(event.model_dump_json(), file=events, flush=True)
+        events.write(event.model_dump_json().encode() + b"\n")
+        events.flush()
 
     job = Job.model_validate_json(sys.argv[1])
     try:

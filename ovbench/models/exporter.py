@@ -1,14 +1,10 @@
 """Run the exporting process, and turn whatever becomes of it into a result or one message."""
 
-import queue
 import subprocess
-import threading
-from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import IO
 
-from ovbench.host.children import end_child, start_child
+from ovbench.host.children import KILLED, Messages, end_child, start_child
 from ovbench.models.disk import MOVE_CACHE, cache_root, free_bytes
 from ovbench.models.export_job import Event, Job
 from ovbench.schema.base import content_id
@@ -47,8 +43,9 @@ def run_job(job: Job, name: str, log: Path, progress: Progress) -> tuple[Recipe,
         )
     notes, stage = [], "starting"
     try:
-        assert child.stdout is not None
-        for event in _events(child.stdout):
+        messages = Messages(child)
+        while line := messages.next():
+            event = Event.model_validate_json(line)
             if event.kind == "stage":
                 stage = event.text
                 progress.status(f"exporting {name}: {stage}")
@@ -80,30 +77,7 @@ def disk_filled_up(typed: str) -> InputError:
 
 
 def _death(status: int) -> Event:
-    if status == -9:
+    if status == KILLED:
         fix = "That is how the system ends a process when memory runs out: export on a machine with more."
         return Event(kind="failed", text="the exporter was killed.", fix=fix)
     return Event(kind="failed", text=f"the exporter ended with status {status}.")
-
-
-def _events(pipe: IO[bytes]) -> Iterator[Event]:
-    """Reads in a thread, because on Windows Ctrl-C does not interrupt a read from a pipe."""
-    lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-
-    def read() -> None:
-        with pipe:
-            for line in pipe:
-                lines.put(line)
-        lines.put(None)
-
-    threading.Thread(target=read, daemon=True).start()
-    while True:
-        try:
-            line = lines.get(timeout=0.2)
-            if line is None:
-                return
-            event = Event.model_validate_json(line)
-        except (queue.Empty, ValueError):
-            # Nothing yet, or a line that a sitecustomize module printed before the child took over stdout.
-            continue
-        yield event

@@ -19,7 +19,7 @@ from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
 from huggingface_hub.file_download import repo_folder_name
 
 from ovbench.models.config import Config
-from ovbench.models.disk import Need, cache_root, remember, size_text
+from ovbench.models.disk import Need, cache_root, is_disk_full, remember, size_text
 from ovbench.models.source import Source, origin_id
 from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError, OvbenchError
@@ -99,6 +99,8 @@ def download(source: Source, names: Iterable[str], progress: Progress) -> Path:
                 hf_hub_download(source.hub_id, name, revision=source.revision, tqdm_class=meter.bar)  # type: ignore[call-overload]
         except (httpx.HTTPError, OSError, RuntimeError) as error:
             raise _download_failure(source.hub_id, name, error) from error
+    if absent:
+        _remove_broken_off(source.hub_id)
     return snapshot(source.hub_id, source.revision)
 
 
@@ -124,6 +126,15 @@ def _ask(hub_id: str, patience_s: float) -> Listing:
 
 def _snapshots(hub_id: str) -> Path:
     return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=hub_id, repo_type="model"), "snapshots")
+
+
+def _remove_broken_off(hub_id: str) -> None:
+    """Each attempt writes a file of its own, which stays for ever if its process is killed."""
+    for part in _snapshots(hub_id).with_name("blobs").glob("*.incomplete"):
+        # Once the whole file is there, nobody is still writing a part of it.
+        with contextlib.suppress(OSError):
+            if part.with_name(part.name.partition(".")[0]).exists():
+                part.unlink()
 
 
 def _listing_path(hub_id: str) -> Path:
@@ -185,11 +196,10 @@ def _refusal(hub_id: str, error: BaseException | None) -> InputError | None:
 def _download_failure(hub_id: str, name: str, error: Exception) -> OvbenchError:
     if refusal := _refusal(hub_id, error):
         return refusal
-    code = getattr(error, "errno", None)
-    if code in (errno.ENOSPC, errno.EDQUOT) or "No space left" in str(error):
+    if is_disk_full(error):
         cause = f"the disk of {constants.HF_HUB_CACHE} filled up while {name} of {hub_id} was downloading."
         return InputError(cause, _MOVE_HUB_CACHE)
-    if code in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
+    if getattr(error, "errno", None) in (errno.EACCES, errno.EROFS, errno.ENOTDIR):
         cause = f"cannot write to the Hugging Face cache, {constants.HF_HUB_CACHE}."
         return InputError(cause, "Set HF_HUB_CACHE to a folder that you can write to.")
     return OvbenchError(

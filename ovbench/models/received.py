@@ -94,7 +94,8 @@ def lacking(bundle: Bundle, host_name: str) -> dict[str, int]:
 def add_piece(bundle: Bundle, host_name: str, name: str, offset: int, piece: bytes) -> None:
     if name not in bundle.files or offset + len(piece) > bundle.files[name].size_bytes:
         raise InputError(f"a piece of {name!r} is no part of what is being sent.")
-    with (_arriving(bundle, host_name) / name).open("r+b") as file:
+    # Another sweep may have completed the same bundle meanwhile. `lacking` will tell.
+    with contextlib.suppress(FileNotFoundError), (_arriving(bundle, host_name) / name).open("r+b") as file:
         file.seek(offset)
         file.write(piece)
 

@@ -10,9 +10,10 @@ from typing import IO, Any, cast
 
 from pydantic import validate_call
 
+from ovbench.host.children import take_stdout
 from ovbench.measure.bench import Bench
 from ovbench.schema.backend import Runtime
-from ovbench.worker.messages import pack_error, send, take_stdout
+from ovbench.worker.messages import pack_error, send
 
 
 def main(runtime_module: str) -> None:

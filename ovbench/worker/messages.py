@@ -5,8 +5,6 @@ Up:    any number of {"text": PIECE}, then {"result": ...} or {"error": {"kind",
 """
 
 import json
-import os
-import sys
 from typing import IO, Any
 
 from pydantic_core import to_jsonable_python
@@ -18,13 +16,6 @@ _KINDS = {
     kind.__name__: kind
     for kind in (OvbenchError, InputError, BrokenModelError, TooLongError, UnavailableError)
 }
-
-
-def take_stdout() -> IO[bytes]:
-    """Libraries print to stdout. Keep the real one for messages, and send their noise to stderr."""
-    pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
-    return pipe
 
 
 def send(pipe: IO[bytes], **message: Any) -> None:

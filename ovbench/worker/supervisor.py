@@ -2,16 +2,14 @@
 
 import contextlib
 import json
-import queue
 import secrets
 import signal
 import subprocess
-import threading
 import time
 from collections.abc import Callable, Sequence
 from typing import IO, Any, Literal, Self
 
-from ovbench.host.children import end_child
+from ovbench.host.children import KILLED, Messages, end_child
 from ovbench.measure.bench import LoadTested, Measured, Probed
 from ovbench.measure.scoring import Diverged, Scored
 from ovbench.schema.backend import Demand, Prepared
@@ -30,8 +28,6 @@ from ovbench.worker.messages import send, unpack_error
 SETUP_TIMEOUT_S = 3600.0
 # Beyond a request's timeout, for working out the result of a level of load.
 SILENCE_GRACE_S = 60.0
-# Windows does not deliver Ctrl-C to a thread that is waiting, so no wait is longer than this.
-_WAKE_INTERVAL_S = 0.5
 _LOG_TAIL_BYTES = 2000
 
 
@@ -43,14 +39,17 @@ class WorkerLostError(OvbenchError):
         self.how = how
 
 
+class WorkerKilledError(WorkerLostError):
+    """It was ended from outside, so what it was doing is not to blame."""
+
+
 class Worker:
     def __init__(self, runtime: str = GENAI_RUNTIME, python: str | None = None) -> None:
         # Not the system's pid, which can come again and would merge two samples.
         self.process_id = secrets.token_hex(6)
         self._launched = launch(runtime, python)
         self._child = self._launched.child
-        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        threading.Thread(target=self._listen, daemon=True).start()
+        self._replies = Messages(self._child)
 
     def __enter__(self) -> Self:
         return self
@@ -142,13 +141,6 @@ class Worker:
         with contextlib.suppress(OSError, ValueError):
             send(self._child.stdin, **message)
 
-    def _listen(self) -> None:
-        assert self._child.stdout
-        with self._child.stdout as pipe:
-            for line in pipe:
-                self._replies.put(line)
-        self._replies.put(b"")
-
     def _call(
         self,
         name: str,
@@ -171,15 +163,18 @@ class Worker:
         return reply["result"]
 
     def _next_reply(self, deadline: float, timeout_s: float) -> dict[str, Any]:
-        while (left_s := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(queue.Empty):
-                line = self._replies.get(timeout=min(left_s, _WAKE_INTERVAL_S))
-                if not line.endswith(b"\n"):
-                    self._replies.put(b"")
-                    raise WorkerLostError(how_it_died("the worker", self._child, self._launched.log))
-                return dict(json.loads(line))
-        end_child(self._child)
-        raise WorkerLostError(f"no answer within {timeout_s:g} s, so the worker was ended.", how="timeout")
+        try:
+            line = self._replies.next(deadline)
+        except TimeoutError:
+            end_child(self._child)
+            late = f"no answer within {timeout_s:g} s, so the worker was ended."
+            raise WorkerLostError(late, how="timeout") from None
+        if line is None:
+            cause = how_it_died("the worker", self._child, self._launched.log)
+            if self._child.returncode == KILLED:
+                raise WorkerKilledError(cause, "That is how the system ends a process when memory runs out.")
+            raise WorkerLostError(cause)
+        return dict(json.loads(line))
 
 
 def how_it_died(who: str, child: subprocess.Popen[bytes], log: IO[bytes]) -> str:

@@ -16,7 +16,7 @@ from ovbench.schema.model import LocalModel, ModelInfo, Recipe
 from ovbench.schema.progress import Progress
 from ovbench.schema.prompt import Message
 from ovbench.schema.record import CaseFinding, RunRecord
-from ovbench.worker.supervisor import Worker, WorkerLostError
+from ovbench.worker.supervisor import Worker, WorkerKilledError, WorkerLostError
 from ovbench.workflows.doctor.quick import quick_findings
 from ovbench.workflows.environments import Interpreter
 from ovbench.workflows.expand import opening_messages
@@ -57,6 +57,8 @@ def preflight(outline: Outline, worker: Worker, progress: Progress) -> Checked:
         try:
             made = _tasks(stand_in, workload_ids, outline, models, skips)
             tasks |= {(task.case_id, task.demand.keep_history): task for task in made}
+        except WorkerKilledError:
+            raise
         except WorkerLostError as lost:
             raise _tokenizer_crashed(
                 models.make(stand_in.model).info, outline.own_environment, lost

@@ -1,9 +1,9 @@
 """The worker that has a Task loaded. A lost one is replaced, and each trial says which process made it."""
 
 import contextlib
-import tempfile
 from collections.abc import Sequence
 
+from ovbench.host.scratch import scratch_folder
 from ovbench.measure.bench import LoadTested, Measured
 from ovbench.schema.backend import Demand, Prepared
 from ovbench.schema.case import Workload
@@ -77,7 +77,7 @@ class TaskWorker:
         """A new empty cache, which for "warm" another process fills first."""
         if self._task.case.compile_cache == "off":
             return demand
-        folder = tempfile.TemporaryDirectory(prefix="ovbench-", ignore_cleanup_errors=True)
+        folder = scratch_folder()
         demand = demand.model_copy(update={"compile_cache_location": belongings.enter_context(folder)})
         if self._task.case.compile_cache == "warm":
             with self._new_worker() as primer:

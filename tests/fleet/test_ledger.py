@@ -1,5 +1,7 @@
 """The one record that the coordinator makes of what the hosts tell."""
 
+from pathlib import Path
+
 import pytest
 
 from ovbench.analysis.analysed import analyse
@@ -29,7 +31,7 @@ def open_ledger(folder, shared_by=(), **values):
     return Ledger(job, writer, writer.reopen(), None)
 
 
-def visit(ledger, name, cases=CASES, shared_by=(), release="1", **hardware):
+def visit(ledger, name, cases=CASES, shared_by=(), release="1", planned=CASES, **hardware):
     """A host tells what it is, and measures these cases."""
     host, environment = (
         HOST.model_copy(update={"name": name, **hardware}),
@@ -37,7 +39,7 @@ def visit(ledger, name, cases=CASES, shared_by=(), release="1", **hardware):
     )
     entries = [entry for one in cases for entry in timed(one, ASKED)]
     own = stored(entries, host, environment, schedule=Schedule(rounds=3, repeats=3))
-    shares = tuple(dict.fromkeys(share_of(one, shared_by) for one in CASES))
+    shares = tuple(dict.fromkeys(share_of(one, shared_by) for one in planned))
     group = ledger.admit(name, Survey(setup=own.record, shares=shares, skipped=()))
     ledger.take_record(name, group, share_of(cases[0], shared_by), own.record)
     for trial in own.trials:
@@ -87,6 +89,15 @@ def test_hosts_that_differ_in_more_than_hardware_are_pointed_out(tmp_path):
         ("hosts-differ", {"1": ["a", "b"], "2": ["c"]}),
         ("hosts-differ", {"abc": ["a", "b"], "def": ["c"]}),
     ]
+
+
+def test_shares_that_are_named_by_paths_are_not_measured_again(tmp_path):
+    by, cases = ("model",), [case(str(Path.home() / folder / "int8")) for folder in "ab"]
+    ledger = open_ledger(tmp_path, by)
+    visit(ledger, "a", cases[:1], by, planned=cases)
+    again = open_ledger(tmp_path, by)
+    group = visit(again, "b", cases[1:], by, planned=cases)
+    assert (again.unfinished(), again.begun_by(group, share_of(cases[0], by))) == ([], {"a"})
 
 
 def test_what_a_resumed_sweep_may_change(tmp_path):

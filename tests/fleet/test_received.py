@@ -42,6 +42,12 @@ def test_half_is_never_taken_for_whole_and_is_not_sent_again(bundle):
     assert {name: (bundle.folder / name).read_bytes() for name in CONTENT} == CONTENT
 
 
+def test_a_piece_that_comes_after_another_sweep_has_sent_all_is_dropped(bundle):
+    assert send(bundle) == {}
+    add_piece(bundle, "a", "weights.bin", 0, b"0123")
+    assert lacking(bundle, "a") == {}
+
+
 def test_damage_on_the_way_or_later_is_asked_for_again(bundle):
     assert send(bundle, (CONTENT | {"weights.bin": b"012345678X"}).get) == {"weights.bin": 0}
     assert not bundle.folder.exists()

@@ -202,6 +202,16 @@ def test_a_host_that_fails_does_not_stop_the_others(lab, scripted_ir, tmp_path):
     assert (record_of(tmp_path)["status"], measured_by_host(tmp_path)) == ("failed", {"a": 1})
 
 
+def test_a_sweep_that_is_stopped_on_its_host_is_not_waited_for(lab, scripted_ir, tmp_path):
+    lab.keep_only("a")
+    hangs, out = lab.will_hang("a"), tmp_path / "out"
+    sweep = lab.sweep(write_plan(tmp_path, models=[scripted_ir], **HANGING), out)
+    wait_until(hangs)
+    lab.hosts["a"].descendants()[0].terminate()
+    (failed,) = found(sweep.result(exit_code=1), "host-failed")
+    assert "its sweep exited" in failed["message"]
+
+
 def test_a_plan_that_every_host_refuses_leaves_no_folder(lab, scripted_ir, tmp_path):
     lab.keep_only("a")
     with pytest.raises(InputError, match=r'no host can run a case.*no device "TPU"'):

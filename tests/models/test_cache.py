@@ -1,12 +1,17 @@
 """The cache, --out and failures, with a scripted exporter."""
 
+import errno
 import json
 import os
+import subprocess
+import sys
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 
 from ovbench.cli.main import main
+from ovbench.host import scratch
 from ovbench.models import cache, exporter
 from ovbench.models.deliver import deliver
 from ovbench.models.resolve import locate
@@ -85,6 +90,27 @@ def test_unwritable_cache(own_cache, tiny_hf):
     own_cache.touch()
     with pytest.raises(InputError, match="cannot write to the cache"):
         get(tiny_hf)
+
+
+def test_a_full_disk_can_be_cleared(own_cache, tiny_hf, monkeypatch):
+    def mkdir(path, *_):
+        raise FileExistsError if path.exists() else OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    get(tiny_hf)
+    monkeypatch.setattr(os, "mkdir", lambda path, *_: mkdir(Path(path)))
+    with pytest.raises(InputError, match="Free some space"):
+        get(tiny_hf, Recipe(symmetric=True))
+    assert (len(cache.clear(None, Heard())), left_in(own_cache)) == (1, [])
+
+
+def test_clearing_removes_the_scratch_of_killed_commands_only(own_cache):
+    own_cache.mkdir()
+    code = f"import os, pathlib, {scratch.__name__} as s\nwith s.scratch_folder(pathlib.Path()): os._exit(0)"
+    with scratch.scratch_folder(own_cache) as ours:
+        subprocess.run([sys.executable, "-c", code], cwd=own_cache, check=True)
+        assert len(list(own_cache.iterdir())) == 2
+        cache.clear(None, Heard())
+        assert list(own_cache.iterdir()) == [ours]
 
 
 def test_group_size_that_cannot_fit_is_refused_at_once(own_cache, tiny_hf):

@@ -1,6 +1,7 @@
 """Whole runs through the real worker and store, on the scripted backend."""
 
 import json
+import os
 from pathlib import Path
 
 import psutil
@@ -76,6 +77,12 @@ def test_a_lost_worker_costs_one_trial(run_scripted, word, cause, message):
     assert message in failed["message"]
     assert not results.ok
     assert not psutil.Process().children()
+
+
+def test_what_python_prints_as_it_starts_is_no_reply(run_scripted, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('Welcome to the cluster', flush=True)")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    assert run_scripted(mode="eos").ok
 
 
 def test_a_prompt_that_always_fails_gives_nulls_and_spares_the_others(run_scripted):

@@ -2,7 +2,6 @@
 
 import functools
 import shutil
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -29,6 +28,7 @@ from ovbench.backends.genai.reuse import NoReuse, PrefixReuse, Reuse, StateReuse
 from ovbench.backends.genai.scoring import open_logit_source, open_scorer
 from ovbench.backends.length_limits import check_context, check_length
 from ovbench.backends.library_errors import gist
+from ovbench.host.scratch import scratch_folder
 from ovbench.models.gguf.header import read_settings, wanted_bos
 from ovbench.schema.backend import Demand, Prepared, TextSink
 from ovbench.schema.case import Case, Workload
@@ -228,7 +228,7 @@ def _gguf_prompter(path: Path, _content_hash: str | None) -> Prompter:
 
 
 def _detokenizer(path: Path) -> Any:
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with scratch_folder() as folder:
         for file in (*path.glob("openvino_detokenizer.*"), *path.glob("tokenizer_config.json")):
             shutil.copy(file, folder)
         return genai.Tokenizer(folder)

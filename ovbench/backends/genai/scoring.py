@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ import openvino_genai as genai
 from ovbench.backends.device_rules import ATTENTION, kind_of
 from ovbench.backends.genai.load_settings import attention_candidates, pipeline_properties
 from ovbench.backends.logits import Logits, LogitScorer, finite
+from ovbench.host.scratch import scratch_folder
 from ovbench.models.source import MODEL_XML, part_names
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Scalar
@@ -41,8 +41,8 @@ def open_logit_source(case: Case, path: Path, tokenizer: Any) -> LogitSource:
     properties = _properties(case)
     if path.is_dir():
         return StatefulScorer(ov.Core().compile_model(path / MODEL_XML, case.device, properties))
-    with tempfile.TemporaryDirectory(prefix="ovbench-", ignore_cleanup_errors=True) as folder:
-        xml = _converted(path, Path(folder), tokenizer)
+    with scratch_folder() as folder:
+        xml = _converted(path, folder, tokenizer)
         return StatefulScorer(ov.Core().compile_model(xml, case.device, properties))
 
 

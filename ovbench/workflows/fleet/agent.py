@@ -3,7 +3,6 @@
 Its JSON lines are any number of "note", "status", "done", "record" and "trial", then "result" or "error".
 """
 
-import contextlib
 import dataclasses
 import json
 import math
@@ -12,13 +11,13 @@ import sys
 import time
 from typing import IO, Any
 
-from ovbench.host.children import exit_with_parent
+from ovbench.host.children import exit_with_parent, take_stdout
 from ovbench.schema.base import Frozen
 from ovbench.schema.finding import Finding
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord
 from ovbench.store.writer import Writer
-from ovbench.worker.messages import pack_error, send, take_stdout
+from ovbench.worker.messages import pack_error, send
 from ovbench.worker.supervisor import Worker
 from ovbench.workflows.fleet.job import Job
 from ovbench.workflows.fleet.release import own_release, require_same_release
@@ -111,10 +110,12 @@ def main() -> None:
         else:
             _measure(job, uplink)
             uplink.end_with(result=None)
+    except KeyboardInterrupt:
+        # Not with 0: unless it was Dask that asked, the coordinator still waits for an answer.
+        sys.exit("It was told to stop.")
     except Exception as error:
         uplink.end_with(error=pack_error(error))
 
 
 if __name__ == "__main__":
-    with contextlib.suppress(KeyboardInterrupt):
-        main()
+    main()

@@ -16,7 +16,7 @@ from distributed import Client, Scheduler, SchedulerPlugin, Security, Worker
 from distributed.utils import get_ip
 from filelock import FileLock, Timeout
 
-from ovbench.models.disk import cache_root
+from ovbench.models.disk import cache_root, unwritable_cache
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
@@ -202,10 +202,7 @@ def _only_one_here() -> Iterator[None]:
             "End the other `ovbench fleet join` first.",
         ) from None
     except OSError as error:
-        raise InputError(
-            f"cannot write to the cache, {cache_root()}: {error.strerror}.",
-            "Set OVBENCH_CACHE to a folder that you can write to.",
-        ) from None
+        raise unwritable_cache(error) from None
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ from ovbench.analysis.traits import case_traits
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.finding import Finding
 from ovbench.schema.record import Assignment, CaseFinding, RunRecord
+from ovbench.schema.text import listed
 
 _NAMED_HOSTS = 5
 
@@ -72,16 +73,15 @@ def unlike_hosts(record: RunRecord, assignments: Sequence[Assignment]) -> Iterat
                 seen[what][str(case.model.content_hash)].add(name)
     for what, hosts_by_value in seen.items():
         if len(hosts_by_value) > 1:
-            listed = "; ".join(f"{value} on {_listed(names)}" for value, names in hosts_by_value.items())
+            values = "; ".join(f"{value} on {_listed(names)}" for value, names in hosts_by_value.items())
             yield Finding(
                 code="hosts-differ",
                 severity="warning",
-                message=f"The hosts differ in more than hardware: {what} is {listed}.",
+                message=f"The hosts differ in more than hardware: {what} is {values}.",
                 evidence={value: sorted(names) for value, names in hosts_by_value.items()},
                 remedy="Install the same versions on each, and give the plan a folder from `ovbench export`.",
             )
 
 
 def _listed(names: Collection[str]) -> str:
-    more = len(names) - _NAMED_HOSTS
-    return ", ".join(sorted(names)[:_NAMED_HOSTS]) + (f" and {more} more" if more > 0 else "")
+    return listed(sorted(names), _NAMED_HOSTS)

@@ -47,10 +47,9 @@ class Link:
             if not wanted:
                 break
             if sendings == _SENDINGS:
-                raise OvbenchError(
-                    f"{parcel.title} does not arrive on {member.name} as it was when the sweep began.",
-                    "Leave its files alone while the sweep runs, and check that host's disk.",
-                )
+                cause = f"{parcel.title} does not arrive as it was when the sweep began."
+                fix = "Leave its files alone while the sweep runs, and check that host's disk."
+                raise HostError(OvbenchError(cause, fix))
             for name, file in parcel.bundle.files.items():
                 for offset in range(wanted.get(name, file.size_bytes), file.size_bytes, PIECE_BYTES):
                     listener("status", f"receiving {parcel.title}, {size_text(sent_bytes)} so far")

@@ -1,5 +1,6 @@
 """How identical hosts divide the cases: those that agree in the chosen axes stay together."""
 
+import re
 from collections.abc import Sequence
 
 from ovbench.analysis.traits import Traits, case_traits
@@ -28,7 +29,7 @@ def checked_axes(written: Sequence[str], plan: Plan) -> tuple[str, ...]:
 
 def share_of(case: Case, axes: Sequence[str]) -> str:
     values = _axes(case)
-    return ", ".join(f"{axis} {values.get(axis)}" for axis in axes) or EVERYTHING
+    return ", ".join(f"{axis} {_without_path(values.get(axis))}" for axis in axes) or EVERYTHING
 
 
 def group_of(setup: RunRecord, axes: Sequence[str]) -> str:
@@ -37,6 +38,12 @@ def group_of(setup: RunRecord, axes: Sequence[str]) -> str:
     if not axes:
         return host.name
     return content_id(host.model_copy(update={"name": ""}).id, sorted(setup.environments))
+
+
+def _without_path(value: object) -> str:
+    """A share's name is stored and has to match on --resume, but a home directory is never stored."""
+    *folders, name = re.split(r"[/\\]", str(value))
+    return f"{name} ({content_id(str(value))[:6]})" if folders else name
 
 
 def _axes(case: Case) -> Traits:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from distributed import get_worker
 from distributed.core import Status
 
-from ovbench.host.children import end_child, start_child
+from ovbench.host.children import end_child, is_message, start_child
 from ovbench.models import received
 from ovbench.schema.errors import OvbenchError
 from ovbench.worker.messages import pack_error
@@ -51,7 +51,7 @@ def carry_out(release: str, job: str) -> Iterator[str]:
             with contextlib.suppress(OSError):
                 agent.stdin.write(f"{release}\n{job}\n".encode())
                 agent.stdin.flush()
-            yield from (line.decode() for line in lines if line.endswith(b"\n"))
+            yield from (line.decode() for line in filter(is_message, lines))
             with contextlib.suppress(subprocess.TimeoutExpired):
                 agent.wait(_CLEAN_UP_S)
             if agent.returncode and not unwanted.is_set():

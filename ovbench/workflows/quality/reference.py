@@ -2,11 +2,11 @@
 
 import contextlib
 import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ovbench.host.scratch import scratch_folder
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, require_space
 from ovbench.models.original import original
 from ovbench.models.resolve import Source, materialize
@@ -80,8 +80,8 @@ def spool_folder() -> Iterator[Path]:
     with contextlib.suppress(OSError):
         cache_root().mkdir(parents=True, exist_ok=True)
     parent = cache_root() if os.access(cache_root(), os.W_OK) else None
-    with tempfile.TemporaryDirectory(prefix="logits-", dir=parent, ignore_cleanup_errors=True) as folder:
-        yield Path(folder)
+    with scratch_folder(parent) as folder:
+        yield folder
 
 
 def spool_text(reference: Subject, windows: Windows, folder: Path) -> Answers:
