@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from filelock import FileLock
 from hypothesis import settings
 
 from ovbench.host.children import NO_TELEMETRY
@@ -16,7 +15,7 @@ from ovbench.schema.progress import Progress
 from ovbench.workflows.run import execute
 from tests.gguf_files import cached_gguf, smol_folder
 from tests.scripted import RUNTIME
-from tests.tiny_models import SMOL, tiny_llama
+from tests.tiny_models import SMOL, cached_tiny_llama
 
 os.environ.update(NO_TELEMETRY)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -39,10 +38,8 @@ def session_cache(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Path]:
 
 @pytest.fixture(scope="session")
 def tiny_hf(session_cache: Path) -> Path:
-    """A Hugging Face folder. It lies in the cache because a folder's path is part of its export's key."""
-    folder = session_cache / "sources" / "tiny-llama"
-    with FileLock(session_cache / "tiny-llama.lock"):
-        return folder if (folder / "tokenizer.json").exists() else tiny_llama(folder)
+    """A Hugging Face folder."""
+    return cached_tiny_llama(session_cache)
 
 
 @pytest.fixture(scope="session")

@@ -2,7 +2,16 @@
 
 from pathlib import Path
 
+from filelock import FileLock
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def cached_tiny_llama(cache: Path) -> Path:
+    """It lies in the cache because a folder's path is part of its export's key."""
+    folder = cache / "sources" / "tiny-llama"
+    with FileLock(cache / "tiny-llama.lock"):
+        return folder if (folder / "tokenizer.json").exists() else tiny_llama(folder)
 
 
 def tiny_llama(folder: Path, seed: int = 0) -> Path:

@@ -7,11 +7,23 @@ import errno
 import os
 import shutil
 import sys
+import time
+from pathlib import Path
 
 from ovbench.models import export_child
 from ovbench.models.export_job import Event, Job
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Recipe
+
+
+def copy_in_halves(source: str, target: str) -> None:
+    """With SCRIPTED_PAUSE_S, a kill is likely to meet a file that is half written."""
+    content = Path(source).read_bytes()
+    with Path(target).open("wb") as file:
+        for half in (content[: len(content) // 2], content[len(content) // 2 :]):
+            file.write(half)
+            file.flush()
+            time.sleep(float(os.environ.get("SCRIPTED_PAUSE_S", "0")))
 
 
 def export(job: Job, tell: export_child.Tell) -> Recipe:
@@ -22,7 +34,7 @@ def export(job: Job, tell: export_child.Tell) -> Recipe:
         raise InputError("unsupported architecture")
     if job.check_only:
         return job.recipe
-    shutil.copytree(os.environ["SCRIPTED_IR"], job.output)
+    shutil.copytree(os.environ["SCRIPTED_IR"], job.output, copy_function=copy_in_halves)
     if fault == "crash":
         os._exit(3)
     if fault == "exception":

@@ -1,0 +1,1 @@
+"""Kills, full disks, cut downloads and rival commands, at seeded moments."""
