@@ -61,7 +61,7 @@ def _kill_child(kind: str) -> Callable[[Blow], bool]:
     def strike(blow: Blow) -> bool:
         blow.wait()
         with contextlib.suppress(psutil.Error, KeyError):
-            blow.stage.children()[kind].kill()
+            blow.chance.choice(blow.stage.children()[kind]).kill()
             return True
         return False
 

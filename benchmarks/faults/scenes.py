@@ -117,12 +117,12 @@ class Stage:
         """All that work in this folder, whoever their parent is by now."""
         return [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(self.folder)]
 
-    def children(self) -> dict[str, psutil.Process]:
+    def children(self) -> dict[str, list[psutil.Process]]:
         """Of the first command, by what they are."""
-        found = {}
+        found: dict[str, list[psutil.Process]] = {}
         with contextlib.suppress(psutil.Error):
             for child in psutil.Process(self.commands[0].pid).children():
-                found[kind_of(child.cmdline())] = child
+                found.setdefault(kind_of(child.cmdline()), []).append(child)
         return found
 
 
