@@ -78,7 +78,7 @@ class TaskWorker:
         if self._task.case.compile_cache == "off":
             return demand
         folder = scratch_folder()
-        demand = demand.model_copy(update={"compile_cache_location": belongings.enter_context(folder)})
+        demand = demand.model_copy(update={"compile_cache_location": str(belongings.enter_context(folder))})
         if self._task.case.compile_cache == "warm":
             with self._new_worker() as primer:
                 self._load_into(primer, demand)
