@@ -162,8 +162,7 @@ def _add_figures(standings: Sequence[Standing], key: str) -> None:
 
 
 def _estimate(rows: Sequence[Row], key: str) -> Estimate:
-    """The geometric mean of the rows' medians. A round is one sample; with a single one, a repeat is."""
-    value = statistics.geometric_mean(row[key] for row in rows)
+    """A round is one sample; with a single one, a repeat is."""
     over_processes = all(row["processes"] > 1 for row in rows)
     samples: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
     for number, row in enumerate(rows):
@@ -177,4 +176,6 @@ def _estimate(rows: Sequence[Row], key: str) -> Estimate:
         for by_row in samples.values()
         if len(by_row) == len(rows)
     ]
+    # Over the rounds, as in a speed-up, so that this is the quotient of two figures.
+    value = statistics.geometric_mean(means if over_processes and means else [row[key] for row in rows])
     return Estimate(value, *interval([means], value), over_processes)

@@ -49,9 +49,10 @@ def write_and_show(
         print_json(report.as_json(folder))
         return
     analysed = report.analysed
+    numbers: dict[str, int] = {}
     for section in report.terminal_sections:
         for table in section.tables:
-            _show_fitted(replace(table, cells=table.cells[:_MOST_LINES]))
+            _show_fitted(replace(table, cells=table.cells[:_MOST_LINES]), numbers)
             _say_what_is_left(len(table.cells) - _MOST_LINES, "row")
         show_paragraph(section.legend, style="dim")
     _show_answers(analysed.rows)
@@ -70,19 +71,20 @@ def _say_what_is_left(count: int, noun: str) -> None:
         print_text(f"... and {counted(count, f'more {noun}')} in the report.")
 
 
-def _show_fitted(table: Table) -> None:
-    """Names that come again and again, and would fold in a narrow column, are listed once by number."""
+def _show_fitted(table: Table, numbers: dict[str, int]) -> None:
+    """Names that would fold again and again, or within a word, are listed once and then go by `numbers`."""
     lead = len(list(takewhile(_WHO.__contains__, table.headings)))
     names = [", ".join(line[:lead]) for line in table.cells]
-    numbers = {name: str(number) for number, name in enumerate(dict.fromkeys(names), start=1)}
     headings = [max(heading.rsplit(" ", 1), key=len) for heading in table.headings]
-    width = sum(
-        1 + max(as_shown(cell).cell_len for cell in column)
-        for column in zip(headings, *table.cells, strict=True)
-    )
-    if lead and len(numbers) < len(names) and width > console().width:
-        print_text("".join(f"\ncase {number}: {name}" for name, number in numbers.items()))
-        cells = [[numbers[name], *line[lead:]] for name, line in zip(names, table.cells, strict=True)]
+    columns = list(zip(headings, *table.cells, strict=True))
+    if len(set(names)) == len(names):
+        columns[:lead] = [tuple(" ".join(column).split()) for column in columns[:lead]]
+    width = sum(1 + max(as_shown(cell).cell_len for cell in column) for column in columns)
+    if lead and width > console().width:
+        if new := [name for name in dict.fromkeys(names) if name not in numbers]:
+            numbers |= {name: number for number, name in enumerate(new, start=len(numbers) + 1)}
+            print_text("".join(f"\ncase {numbers[name]}: {name}" for name in new))
+        cells = [[str(numbers[name]), *line[lead:]] for name, line in zip(names, table.cells, strict=True)]
         table = Table(["case", *table.headings[lead:]], [True, *table.numeric[lead:]], cells)
     show_table(table)
 

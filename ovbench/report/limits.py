@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ovbench.analysis.limits import SHARE_KEYS, limits_for
 from ovbench.analysis.rows import Row, varies
-from ovbench.report.summary import Column, Table, make_table, text_column
+from ovbench.report.summary import Column, Table, case_column, make_table, text_column
 from ovbench.schema.text import counted
 
 _MOST_PROBES = 6
@@ -19,7 +19,8 @@ def limits_table(rows: Sequence[Row]) -> Table:
         return Column(heading, lambda row: "-" if row[key] is None else format(row[key], style))
 
     columns = [
-        *(text_column(key, key) for key in ("host", "case") if varies(rows, key)),
+        *([text_column("host", "host")] if varies(rows, "host") else []),
+        *([case_column(rows)] if varies(rows, "case") else []),
         text_column("prompt", "workload"),
         text_column("mode", "mode"),
         figure("decode GB/s", "weights_gb_s", ",.1f"),

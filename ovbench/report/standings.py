@@ -8,7 +8,6 @@ from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.standings import Standing, accuracy_exam, quality_of
 from ovbench.report.quality import with_error
 from ovbench.report.summary import Table
-from ovbench.schema.text import counted
 
 _WORDS = ("case", "baseline", "decode verdict", "TTFT verdict", "!")
 _SCORES = {
@@ -45,10 +44,12 @@ def standings_tables(analysed: Analysed, standings: Sequence[Standing]) -> list[
 
 
 def standings_basis(standings: Sequence[Standing]) -> str:
-    rows = next(one for one in standings if one.ranked).side.rows
-    if len(rows) == 1:
-        return f'Medians for "{rows[0]["workload"]}", {rows[0]["mode"]} mode.'
-    return f"Geometric means over {counted(len(rows), 'workload')}."
+    first, *more = next(one for one in standings if one.ranked).side.rows
+    rounds = first["processes"] > 1
+    if more:
+        return f"Geometric means over {len(more) + 1:,} workloads{' and the rounds' * rounds}."
+    figures = "Geometric means over the rounds" if rounds else "Medians"
+    return f'{figures} for "{first["workload"]}", {first["mode"]} mode.'
 
 
 def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
@@ -58,8 +59,8 @@ def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
     parts = [
         standings_basis(standings),
         "Speed-up: how many times as fast as the baseline, with the verdict of its interval.",
-        "It is taken round by round, so it can differ a little from the quotient of the figures."
-        if any(gain.low for gain in gains)
+        "It is taken trial by trial, so it can differ from the quotient of the figures."
+        if any(one.side.source.record.schedule.alternated for one in standings)
         else "",
         f"Intervals are widened for the {compared} cases that meet a baseline."
         if (compared := sum(bool(one.baseline) for one in standings)) > 1 and any(gain.low for gain in gains)

@@ -39,9 +39,9 @@ def metric_column(heading: str, key: str) -> Column:
     return Column(heading, lambda row: _figure(row, key))
 
 
-def _short_case_column(rows: Sequence[Row]) -> Column:
-    # The host has a column of its own.
-    name = case_namer((row.values | {"host": ""} for row in rows), short=True)
+def case_column(rows: Sequence[Row]) -> Column:
+    """Without a label that several cases share. The host has a column of its own."""
+    name = case_namer((row.values | {"host": ""} for row in rows), short=varies(rows, "case"))
     return Column("case", lambda row: name(row.values), numeric=False)
 
 
@@ -49,7 +49,7 @@ def timing_table(rows: Sequence[Row]) -> Table:
     several_cases = varies(rows, "case")
     columns = [
         *([text_column("host", "host")] if varies(rows, "host") else []),
-        *([_short_case_column(rows)] if several_cases else []),
+        *([case_column(rows)] if several_cases else []),
         *_method_column(rows),
         text_column("prompt", "workload"),
         text_column("mode", "mode"),
@@ -78,7 +78,7 @@ def case_table(rows: Sequence[Row]) -> Table:
     firsts = [next((row for row in own if row.readings), own[0]) for own in group_rows(rows, "host", "case")]
     columns = [
         *([text_column("host", "host")] if varies(rows, "host") else []),
-        text_column("case", "case"),
+        case_column(rows),
         *_method_column(firsts),
         text_column("weights", "weights"),
         Column("device", _device, numeric=False),

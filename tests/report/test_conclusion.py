@@ -100,3 +100,9 @@ def test_a_baseline_by_a_setting_meets_the_most_alike_case():
 def test_an_unknown_baseline_is_refused(result):
     with pytest.raises(InputError, match='is called "int3"'):
         conclusion(result, "int3")
+
+
+def test_a_speed_up_is_the_quotient_of_the_figures_beside_it():
+    base, other = Report(analyse(speeds({"a": 50, "b": 55}, noise=0.2))).standing_rows
+    assert other["decode_tok_s_speedup"] == pytest.approx(other["decode_tok_s"] / base["decode_tok_s"])
+    assert other["ttft_ms_speedup"] == pytest.approx(base["ttft_ms"] / other["ttft_ms"])

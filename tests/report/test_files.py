@@ -196,3 +196,15 @@ def test_names_too_long_for_the_terminal_s_table_are_listed_above_it(tmp_path, c
     lines = capsys.readouterr().out.splitlines()
     assert f"case 2: {names[1]}" in lines
     assert [line.split()[:3] for line in lines if " eos " in line] == [["1", "p1", "eos"], ["2", "p1", "eos"]]
+
+
+@pytest.mark.usefixtures("_no_charts")
+def test_the_terminal_cuts_no_setting_in_two(tmp_path, capsys):
+    key = "A_PROPERTY_WITH_A_RATHER_LONG_NAME_LIKE_DYNAMIC_QUANTIZATION_GROUP_SIZE"
+    entries = [(case(properties={key: size}), workload(), generation()) for size in (32, 64)]
+    main(["report", str(save(stored(entries), tmp_path / "r"))])
+    tables = capsys.readouterr().out.partition("Medians for")[0]
+    assert [line for line in tables.splitlines() if "A_PROP" in line] == [
+        f"case 1: {key}=32",
+        f"case 2: {key}=64",
+    ]

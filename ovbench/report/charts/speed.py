@@ -30,7 +30,7 @@ def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
     verdicts = {gain.verdict for one in shown for gain in one.speed_ups.values()}
     notes = [
         standings_basis(standings),
-        f"×: times as fast as the {'most alike ' * (len(bases) > 1)}baseline, round by round.",
+        f"×: times as fast as the {'most alike ' * (len(bases) > 1)}baseline.",
         "?: the rounds cannot show a difference." * ("inconclusive" in verdicts),
         "=: the same speed." * ("same" in verdicts),
         _WARNED * any(one.warnings for one in shown),
