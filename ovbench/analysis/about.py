@@ -18,8 +18,14 @@ def about(
 
 def naming(rows: Sequence[Row], detail: Callable[[Row], str] | None = None) -> str:
     several_cases = varies(rows, "case") or varies(rows, "host")
-    name = case_namer(row.values for row in rows)
-    by_name: dict[str, Row] = {}
+    full, short = (case_namer((row.values for row in rows), short=short) for short in (False, True))
+    by_name: dict[tuple[str, str, str], Row] = {}
     for row in rows:
-        by_name.setdefault(f'"{row["workload"]}"' + (f" on {name(row.values)}" if several_cases else ""), row)
-    return listed(said + (f" ({detail(row)})" if detail else "") for said, row in by_name.items())
+        by_name.setdefault((row["workload"], row["host"], row["case"]), row)
+    # A label that all have is said once.
+    return listed(
+        f'"{row["workload"]}"'
+        + (f" on {(short if number else full)(row.values)}" if several_cases else "")
+        + (f" ({detail(row)})" if detail else "")
+        for number, row in enumerate(by_name.values())
+    )

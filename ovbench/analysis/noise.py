@@ -47,9 +47,8 @@ def noisy_machine(rows: Sequence[Row]) -> Iterator[Finding]:
         kind: max(found.get(kind, 0) for found in causes.values()) for kind in set().union(*causes.values())
     }
     hit = [row for row in rows if row["id"] in causes]
-    message = (
-        f"While {naming(hit)} ran, {told(worst)}. These timings may be far too slow, even if they agree."
-    )
+    named = "every prompt" if len(hit) == len(rows) > 2 else naming(hit)
+    message = f"While {named} ran, {told(worst)}. These timings may be far too slow, even if they agree."
     yield about(hit, "noisy-machine", "warning", message, "Stop other work, plug in, and run again.", **worst)
 
 

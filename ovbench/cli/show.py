@@ -125,22 +125,17 @@ def show_findings(findings: Sequence[Finding], *, stderr: bool = False) -> None:
 
 def _show_answers(rows: Sequence[Row]) -> None:
     sampled = [row for row in rows if row.samples]
-    answers = [own[0] for own in group_rows(sampled, "host", "case", "prompt_id", "turn")]
-    if not answers or len(answers) > _MOST_ANSWERS:
-        return
-    several_cases = varies(rows, "case") or varies(rows, "host")
-    name_case = case_namer(row.values for row in rows)
-    names = [
-        as_shown(f"{name_case(row.values)}, {row['workload']}" if several_cases else row["workload"]).plain
-        for row in answers
-    ]
-    width = max(map(cell_len, names))
-    if width > _LONGEST_NAME:
-        # No room is left for the text, which the report has.
-        return
-    print_text("")
-    for name, row in zip(names, answers, strict=True):
-        answer = excerpt(row["answer"], 200) or "(no text)"
-        console().print(
-            as_shown(f"{set_cell_size(name, width)}  {answer}"), no_wrap=True, overflow="ellipsis"
-        )
+    name_case, answers = case_namer((row.values for row in rows), short=True), {}
+    for asked in group_rows(sampled, "prompt_id", "turn"):
+        firsts = [own[0] for own in group_rows(asked, "host", "case")]
+        differ = varies(firsts, "answer")
+        for row in firsts if differ else firsts[:1]:
+            name = f"{name_case(row.values)}, " * differ + row["workload"]
+            answers[as_shown(name).plain] = excerpt(row["answer"], 200) or "(no text)"
+    width = max(map(cell_len, answers), default=0)
+    # Otherwise no room is left for the text, which the report has.
+    if 0 < len(answers) <= _MOST_ANSWERS and width <= _LONGEST_NAME:
+        print_text("")
+        for name, answer in answers.items():
+            line = as_shown(f"{set_cell_size(name, width)}  {answer}")
+            console().print(line, no_wrap=True, overflow="ellipsis")

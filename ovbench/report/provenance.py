@@ -6,7 +6,7 @@ from typing import Any
 from ovbench.analysis.analysed import Analysed
 from ovbench.schema.machine import Host
 from ovbench.schema.record import RunRecord
-from ovbench.schema.text import counted, shell_line
+from ovbench.schema.text import counted, listed, shell_line
 
 _MOST_IN_A_CAPTION = 3
 
@@ -64,9 +64,9 @@ def caption(analysed: Analysed, shown: Sequence[Mapping[str, Any]] = ()) -> str:
     ours = [row for row in rows if row["source"] == "ovbench"]
     local = {row["host"] for row in ours if analysed.case_of(row).model.format != "server"}
     hosts = [host for host in record.hosts.values() if host.name in local]
-    machines = list(dict.fromkeys(host.cpu for host in hosts if host.cpu))
-    if len(machines) > _MOST_IN_A_CAPTION:
-        machines = [counted(len(hosts), "host")]
+    cpus = list(dict.fromkeys(host.cpu for host in hosts if host.cpu))
+    machines = [f"hosts {listed(host.name for host in hosts)}"] if len(hosts) > 1 else []
+    machines += cpus if len(cpus) <= _MOST_IN_A_CAPTION else []
     versions = dict.fromkeys(each.versions.get("openvino") for each in record.environments.values())
     runtimes = [f"OpenVINO {version.partition('-')[0]}" for version in versions if version and local]
     runtimes += dict.fromkeys(row["server"] for row in rows if row.get("server") not in (None, "plain"))

@@ -90,6 +90,26 @@ def test_each_device_s_own_defaults_do_not_split_a_heat_map():
     assert mesh.norm(mesh.get_array()).min() > 0.85, "2% apart is nearly one colour"
 
 
+def test_a_setting_and_its_property_are_one_axis():
+    entries = [
+        (case(threads=threads, properties={"ATTENTION_BACKEND": attention}), FIXED, generation())
+        for attention in ("PA", "SDPA")
+        for threads in (1, 2)
+    ]
+    analysed = analyse(stored(entries))
+    for key in ("attention", "ATTENTION_BACKEND"):
+        cells, _ = described_chart(analysed, "threads", key, "decode_tok_s")[1].figure.axes
+        assert cells.collections[0].get_array().count() == 4
+
+
+def test_intervals_of_two_series_do_not_hide_each_other():
+    (axes,) = charts(sweep())["speed_by_threads"].figure.axes
+    one, other = (
+        spans.get_transform().transform(spans.get_segments()[0])[0, 0] for spans in axes.collections
+    )
+    assert 3 < abs(one - other) < 10
+
+
 def test_guessed_tokens_share_the_time_of_their_step():
     guessed = generation(ids=tuple(range(20, 26)), step_times_ms=[100, 112, 124], step_tokens=[1, 4, 1])
     lookup = case(speculation=Speculation(tokens=3, lookup_ngram=3))

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
+from matplotlib.transforms import ScaledTranslation
 
 from ovbench.analysis.conditions import case_namer, conditions, marked
 from ovbench.analysis.metrics import Metric
@@ -89,9 +91,8 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
     ]
     lines, columns = grid_shape(len(panels))
     body_in = 4.4 if len(panels) == 1 else 0.5 + 3.0 * lines
-    figure = new_figure(
-        title, [caption, " ".join(filter(None, notes))], body_in, [*legend, *_interval_key(points, y)]
-    )
+    whiskers = _interval_key(points, y)
+    figure = new_figure(title, [caption, " ".join(filter(None, notes))], body_in, [*legend, *whiskers])
     grid = panel_grid(figure, len(panels), sharey=True)
     log_x = joined and len({point[x] for point in points}) > 2 and _spans(points, x, _LOG_RANGE)
     # With only x logarithmic, a time that grows in proportion would look as if it exploded.
@@ -99,7 +100,10 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
     _scale_y(grid[0], points, y, log_y)
     for number, (axes, (heading, series)) in enumerate(zip(grid, panels.items(), strict=True)):
         for name in sorted(series.keys() & numbers.keys(), key=numbers.__getitem__, reverse=True):
-            _draw_series(axes, series[name], x, y, series_style(numbers[name]) | plain, numbers[name])
+            place = numbers[name]
+            drawn = _draw_series(axes, series[name], x, y, series_style(place) | plain, place)
+            if whiskers and joined and place < MOST_SERIES:
+                _dodge(axes, drawn, place, min(len(numbers), MOST_SERIES))
         values = sorted({p[x] for own in series.values() for p in own})
         _scale_x(axes, values if joined else (), metric_of(x), columns, log_x)
         axes.set_title(label(heading, 108 // columns))
@@ -138,13 +142,24 @@ def _shared_work(points: Sequence[Point], x: str) -> str:
 
 def _draw_series(
     axes: Axes, points: Sequence[Point], x: str, y: str, style: dict[str, Any], number: int
-) -> None:
+) -> list[Artist]:
     points = sorted(points, key=lambda point: point[x])
-    axes.plot([point[x] for point in points], [point[y] for point in points], **style)
+    drawn: list[Artist] = [*axes.plot([p[x] for p in points], [p[y] for p in points], **style)]
     spans = [(p[x], p[f"{y}_low"], p[f"{y}_high"]) for p in points if p.get(f"{y}_low")]
     if spans and number < MOST_SERIES:
         places, lows, highs = zip(*spans, strict=True)
-        axes.vlines(places, lows, highs, color=style["color"], linewidth=1.2)
+        drawn.append(axes.vlines(places, lows, highs, color=style["color"], linewidth=1.2))
+        top = axes.get_ylim()[1]
+        if cut := [place for place, _, high in spans if high > top]:
+            drawn += axes.plot(cut, [top] * len(cut), "^", color=style["color"], markersize=4, clip_on=False)
+    return drawn
+
+
+def _dodge(axes: Axes, drawn: Sequence[Artist], number: int, series: int) -> None:
+    """Series stand a little apart, or their intervals would hide each other."""
+    shift_in = (number - (series - 1) / 2) * min(0.05, 0.4 / series)
+    for artist in drawn:
+        artist.set_transform(axes.transData + ScaledTranslation(shift_in, 0, axes.figure.dpi_scale_trans))
 
 
 def _scale_x(axes: Axes, values: Sequence[float], metric: Metric, columns: int, logarithmic: bool) -> None:

@@ -133,7 +133,8 @@ def _mark_ends(axes: Axes, rows: Sequence[Row], width: int, *, shade_tail: bool)
     if shade_tail and ends and ends[0] < longest:
         axes.axvspan(ends[0], longest, color=SHADE, zorder=0)
     if ends:
-        ending = f"ends at token {'/'.join(map(str, ends))}"
+        verb = "ends" if all(row["end_token_at"] for row in rows) else "some end"
+        ending = f"{verb} at token {'/'.join(map(str, ends))}"
     elif any(row["end_token_at"] for row in rows):
         ending = "answers end at many places"
     else:

@@ -9,6 +9,7 @@ from ovbench.analysis.metrics import METRICS, Metric
 from ovbench.analysis.names import trait_word
 from ovbench.analysis.quality_metrics import QUALITY_METRICS
 from ovbench.analysis.selection import is_number
+from ovbench.schema.case import NAMED_PROPERTIES
 
 Point = Mapping[str, Any]
 """A row's values, with its properties among them."""
@@ -19,7 +20,14 @@ _CASE_KEYS = (
     *("label", "weights", "device", "threads", "core_type", "pinning", "attention", "kv_precision"),
     *("prefix_cache", "compile_cache", "draft_model", "prompt_lookup", "assistant_tokens", "lora", "python"),
 )
-_RUNTIMES_CHOICE = ("threads", "attention", "kv_precision")
+_PROPERTIES = {**NAMED_PROPERTIES, "threads": "INFERENCE_NUM_THREADS"}
+# What comes with the value of a key: a device's own defaults, a model's weights, or another spelling of it.
+_IMPLIED = {
+    **dict.fromkeys(("device", "host"), ("threads", "attention", "kv_precision")),
+    **dict.fromkeys(("prompt_lookup", "draft_model"), ("assistant_tokens",)),
+    "label": ("weights", "attention", "kv_precision"),
+    **{name: (key,) for key, name in _PROPERTIES.items()},
+}
 _WORK_KEYS = (
     *("prompt_id", "turn", "depth", "max_new_tokens", "batch", "beams"),
     *("concurrency", "rate", "text_id"),
@@ -56,12 +64,12 @@ def in_a_title(metric: Metric) -> str:
 
 def case_keys(points: Iterable[Point]) -> list[str]:
     properties = dict.fromkeys(key for point in points for key in point.get("properties") or ())
-    return [*_CASE_KEYS, *properties]
+    return [*_CASE_KEYS, *(name for name in properties if name not in _PROPERTIES.values())]
 
 
 def is_setting(key: str, points: Sequence[Point]) -> bool:
     """Chosen by the plan, as opposed to measured."""
-    return key in (*case_keys(points), *_WORK_KEYS, "input_tokens") or not all(
+    return key in (*case_keys(points), *_PROPERTIES.values(), *_WORK_KEYS, "input_tokens") or not all(
         is_number(point[key]) for point in points if point.get(key) is not None
     )
 
@@ -75,9 +83,8 @@ def arranged(points: Sequence[Point], axes: Sequence[str], hue: str | None = Non
         taken |= set(_WORK_KEYS)
     if "input_tokens" in taken:
         taken |= {"prompt_id", "turn", "depth", "workload"}
-    # Each device and host has defaults of its own, which are part of it and no series.
-    places = [key for key in ("device", "host") if key in axes]
-    taken |= {key for key in _RUNTIMES_CHOICE if places and not _splitting(points, places, [key], ())}
+    leading = [axis for axis in axes if axis in _IMPLIED]
+    taken |= {key for axis in leading for key in _IMPLIED[axis] if not _splitting(points, leading, [key], ())}
     of_cases = _splitting(points, [hue] if hue else [], case_keys(points), taken)
     if "host" not in taken and len({point["host"] for point in points}) > 1:
         of_cases.append("host")

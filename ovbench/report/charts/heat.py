@@ -44,7 +44,8 @@ def heat_map(points: Sequence[Point], x: str, y: str, key: str, caption: str) ->
     room = min(_MOST_MAPS, _MOST_CELLS // (len(xs) * len(ys))) or 1
     maps = dict(list(every.items())[:room])
     names = labels([str(level) for level in ys], 40, 2)
-    most_columns = 1 if len(xs) > 6 or max(map(len, names)) > 20 else 2 if len(xs) > 3 else 3
+    wide = len(xs) > 3 or max(map(len, maps)) > 40
+    most_columns = 1 if len(xs) > 6 or max(map(len, names)) > 20 else 2 if wide else 3
     lines, columns = grid_shape(len(maps), most_columns)
     drawn = [point for own in maps.values() for point in own]
     notes = [

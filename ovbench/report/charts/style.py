@@ -102,7 +102,7 @@ def new_figure(
 ) -> Figure:
     """`body_in` is the height for the axes. The heading and the legend get theirs besides."""
     caption = "\n".join(label(text, _CAPTION_WIDTH, 3) for text in captions if text)
-    names = labels([name for _, name in legend], 58, 2)
+    names = labels([name for _, name in legend], _LEGEND_WIDTH // 2 - 7, 2)
     widest = max((_width(line) for name in names for line in name.split("\n")), default=0)
     columns = max(1, min(len(names), _LEGEND_WIDTH // (widest + 7)))
     if sum(_width(name) + 7 for name in names) <= _LEGEND_WIDTH:
