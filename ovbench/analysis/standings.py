@@ -1,5 +1,6 @@
 """Each case in one figure over the work that the cases share, and its speed-up over the baseline."""
 
+import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.conditions import case_namer, conditions, marked
-from ovbench.analysis.intervals import CONFIDENCE, interval
+from ovbench.analysis.intervals import CONFIDENCE, interval, log_median
 from ovbench.analysis.matching import Match, Side, matches_within
 from ovbench.analysis.ratios import SpeedUp, ratio_of, speed_up_of
 from ovbench.analysis.rows import Row, group_rows
@@ -172,7 +173,7 @@ def _estimate(rows: Sequence[Row], key: str) -> Estimate:
                     figure
                 )
     means = [
-        statistics.geometric_mean(map(statistics.median, by_row.values()))
+        math.exp(statistics.fmean(map(log_median, by_row.values())))
         for by_row in samples.values()
         if len(by_row) == len(rows)
     ]

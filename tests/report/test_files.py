@@ -98,7 +98,7 @@ def test_every_chart_comes_in_three_formats(merged):
     [
         (
             quality(with_speed=True),
-            ["| int4 | 79.8 | 3.15x | 80 | 26.00 | +30.0% ±0.0% | 0.2624 | 100.0% | 50.0% ±5.0% |"],
+            ["| int4 | 79.7 | 3.15x | 80 | 26.00 | +30.0% ±0.0% | 0.2624 | 100.0% | 50.0% ±5.0% |"],
         ),
         (quality(with_speed=False), ["## Quality", "| m int4 | int4 | 80 | 26.00 ±0.00 |"]),
         (
