@@ -2,7 +2,7 @@
 
 python start.py run HuggingFaceTB/SmolLM2-135M-Instruct     any ovbench command
 python start.py test [PYTEST OPTIONS]                       the tests
-python start.py lint                                        ruff, mypy and import-linter
+python start.py lint                                        ruff, mypy (for Windows too) and import-linter
 """
 
 import hashlib
@@ -19,7 +19,13 @@ PROGRAMS = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(PROGRAMS / "python")
 STAMP = VENV / "installed.sha256"
 IN_PARALLEL = ["--numprocesses", "2", "--dist", "loadfile"]
-LINTERS = (["ruff", "check"], ["ruff", "format", "--check"], ["mypy"], ["lint-imports"])
+LINTERS = (
+    ["ruff", "check"],
+    ["ruff", "format", "--check"],
+    ["mypy"],
+    ["mypy", "--platform", "win32", "--cache-dir", ".mypy_cache/win32"],
+    ["lint-imports"],
+)
 
 
 def set_up() -> None:

@@ -42,7 +42,6 @@ def export(
         Print one JSON object with the folder and what is in it.
     """
     import math
-    import shlex
 
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.models.deliver import deliver
@@ -50,6 +49,7 @@ def export(
     from ovbench.models.resolve import locate, materialize
     from ovbench.schema.errors import InputError
     from ovbench.schema.model import Recipe
+    from ovbench.schema.text import shell_line
 
     if ratio is not None and not math.isfinite(ratio):
         raise InputError(f"--ratio {ratio} is not a number.", "Give one above 0 and at most 1, such as 0.8.")
@@ -65,7 +65,7 @@ def export(
             kind = "a GGUF file" if source.format == "gguf" else "a server"
             raise InputError(
                 f"{source.name} is {kind}, which the other commands take as it is, with no export.",
-                f"Run it: {shlex.join(['ovbench', 'run', model])}\n"
+                f"Run it: {shell_line(['ovbench', 'run', model])}\n"
                 "For OpenVINO IR, export the original Hugging Face model.",
             )
         ready = deliver(source, recipe, out, progress) if out else materialize(source, recipe, progress)

@@ -17,7 +17,6 @@ import psutil
 NO_TELEMETRY = {"OPENVINO_TELEMETRY_OPTOUT": "1", "NNCF_CI": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
 KILLED = -9
 """The return code after SIGKILL, which is how Linux and macOS end a process when memory runs out."""
-_PARENT = "OVBENCH_PARENT_PID"
 # Windows does not deliver Ctrl-C to a thread that is waiting, so no wait is longer than this.
 _WAKE_INTERVAL_S = 0.5
 
@@ -41,13 +40,7 @@ def start_child(
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,
-        env={
-            **os.environ,
-            **NO_TELEMETRY,
-            "PYTHONUTF8": "1",
-            _PARENT: str(os.getpid()),
-            **(environment or {}),
-        },
+        env={**os.environ, **NO_TELEMETRY, "PYTHONUTF8": "1", **(environment or {})},
         start_new_session=True,
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
@@ -96,6 +89,14 @@ def is_message(line: bytes) -> bool:
     return line.startswith(b'{"') and line.endswith(b"\n")
 
 
+def take_stdin() -> IO[bytes]:
+    """On Windows a DLL can block while it loads, if a thread waits on stdin. So wait on a copy of it."""
+    pipe = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
+    with Path(os.devnull).open("rb") as nothing:
+        os.dup2(nothing.fileno(), sys.stdin.fileno())
+    return pipe
+
+
 def take_stdout() -> IO[bytes]:
     """Libraries print to stdout. Keep the real one for messages, and send their noise to stderr."""
     pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
@@ -105,15 +106,11 @@ def take_stdout() -> IO[bytes]:
 
 def exit_with_parent() -> None:
     """For a child that reads nothing from stdin: end at once when the parent dies, even by kill -9."""
+    pipe = take_stdin()
 
     def watch() -> None:
-        if sys.platform == "win32":
-            # There, loading a DLL can block while another thread waits on stdin.
-            with contextlib.suppress(psutil.Error):
-                psutil.Process(int(os.environ[_PARENT])).wait()
-        else:
-            while os.read(sys.stdin.fileno(), 1024):
-                pass
+        while os.read(pipe.fileno(), 1024):
+            pass
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()

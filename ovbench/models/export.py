@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from ovbench.host.extras import install_hint
 from ovbench.models import cache, exporter
 from ovbench.models import config as configs
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_files, is_disk_full, require_space
@@ -35,7 +36,7 @@ def exported(source: Source, recipe: Recipe, progress: Progress) -> LocalModel:
     if exporter_id is None:
         raise InputError(
             f"{source.typed} has to be exported to OpenVINO IR, and the exporter is not installed.",
-            'In a clone of ovbench, run: pip install ".[export]"\nOr give an IR folder, which needs none.',
+            f"{install_hint('export')}\nOr give an IR folder, which needs none.",
         )
     folder = cache.entry_folder(source.name, recipe.weights, request, exporter_id)
     with cache.reserve(folder, progress) as staging:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbench.host.children import exit_with_parent, take_stdout
+from ovbench.host.extras import install_hint
 from ovbench.models import config as configs
 from ovbench.models.disk import is_disk_full
 from ovbench.models.export_job import Event, Job
@@ -53,7 +54,7 @@ def _check_architecture(job: Job, config: configs.Config) -> None:
     except ImportError as error:
         raise InputError(
             f"the exporter is installed but cannot be imported: {error}",
-            'Install it again. In a clone of ovbench: pip install ".[export]"',
+            install_hint("export"),
         ) from error
     from optimum.intel.utils.import_utils import is_transformers_version
 

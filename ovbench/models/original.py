@@ -2,6 +2,7 @@
 
 from importlib.util import find_spec
 
+from ovbench.host.extras import install_hint
 from ovbench.models import config as configs
 from ovbench.models.disk import hash_files, require_space
 from ovbench.models.source import Source, weight_files
@@ -14,7 +15,7 @@ def original(source: Source, progress: Progress) -> LocalModel:
     if not (find_spec("transformers") and find_spec("torch")):
         raise InputError(
             f"{source.typed} runs in transformers, which is not installed.",
-            'In a clone of ovbench, run: pip install ".[export]"\nOr give an IR folder or a GGUF file.',
+            f"{install_hint('export')}\nOr give an IR folder or a GGUF file.",
         )
     folder = source.folder
     if folder is None:

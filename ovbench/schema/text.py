@@ -2,11 +2,13 @@
 
 import re
 import shlex
+import sys
 from collections.abc import Iterable
 
 # C0 and C1 controls but tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
+_BARE_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
@@ -38,6 +40,15 @@ def listed(names: Iterable[str], most: int = 4, separator: str = ", ") -> str:
 
 def shell_line(words: Iterable[str]) -> str:
     """A command to paste. A stored home directory is ~, which only works outside quotes."""
+    if sys.platform == "win32":
+        return " ".join(map(_quoted_for_windows, words))
     return " ".join(
         "~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word) for word in words
     )
+
+
+def _quoted_for_windows(word: str) -> str:
+    """cmd knows no single quotes. Backslashes are doubled only before a double quote."""
+    if _BARE_ON_WINDOWS.fullmatch(word):
+        return word
+    return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'

@@ -10,7 +10,7 @@ from typing import IO, Any, cast
 
 from pydantic import validate_call
 
-from ovbench.host.children import take_stdout
+from ovbench.host.children import take_stdin, take_stdout
 from ovbench.measure.bench import Bench
 from ovbench.schema.backend import Runtime
 from ovbench.worker.messages import pack_error, send
@@ -18,11 +18,10 @@ from ovbench.worker.messages import pack_error, send
 
 def main(runtime_module: str) -> None:
     replies = take_stdout()
-    # On Windows, loading a DLL blocks while another thread reads stdin, so import before listening.
     runtime = cast(Runtime, importlib.import_module(runtime_module))
     requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
     cancelled = threading.Event()
-    threading.Thread(target=_listen, args=(sys.stdin.buffer, requests, cancelled), daemon=True).start()
+    threading.Thread(target=_listen, args=(take_stdin(), requests, cancelled), daemon=True).start()
 
     def sink(text: str) -> bool:
         send(replies, text=text)

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
@@ -13,6 +12,7 @@ from ovbench.schema.errors import OvbenchError
 from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord, Stored
+from ovbench.schema.text import shell_line
 from ovbench.store.writer import ResultWriter, Writer, claim_folder, timestamp
 from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.worker.supervisor import Worker
@@ -160,7 +160,7 @@ def marking_interruption(writer: ResultWriter, *, resumable: bool) -> Iterator[N
     except BaseException as stop:
         with contextlib.suppress(OvbenchError):
             writer.update(status="interrupted", finished_at=timestamp())
-        folder = shlex.quote(str(writer.folder))
+        folder = shell_line([str(writer.folder)])
         stop.add_note(f"Every finished trial is stored. To see them: ovbench report {folder}")
         if resumable:
             stop.add_note(f"To finish, give the same command with: --resume --out {folder}")

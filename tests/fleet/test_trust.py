@@ -124,7 +124,7 @@ def test_without_the_extra_the_install_command_is_given(monkeypatch, no_sockets,
     monkeypatch.setattr(endpoint, "find_spec", lambda name: None)
     for words in (["scheduler"], ["join", "localhost"], ["certificates", str(tmp_path)]):
         assert main(["fleet", *words]) == 2
-        assert 'pip install ".[fleet]"' in capsys.readouterr().err
+        assert "Install the fleet extra" in capsys.readouterr().err
 
 
 def test_keys_are_private_kept_and_checked(keys, tmp_path):

@@ -48,7 +48,7 @@ def test_warm_cache_needs_no_exporter(tiny_hf, monkeypatch):
     first, _ = get(tiny_hf)
     pretend_version(monkeypatch, None)
     assert get(tiny_hf)[0] == first
-    with pytest.raises(InputError, match=r'pip install "\.\[export\]"'):
+    with pytest.raises(InputError, match=r"pip install .*optimum-intel"):
         get(tiny_hf, Recipe(weights="fp16"))
 
 

@@ -11,7 +11,6 @@ def main(folder: Path) -> None:
     from openvino_tokenizers import convert_tokenizer
     from transformers import AutoTokenizer
 
-    # After the imports: on Windows, loading a DLL blocks while another thread reads stdin.
     exit_with_parent()
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     models = convert_tokenizer(tokenizer, with_detokenizer=True)

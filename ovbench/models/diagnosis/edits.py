@@ -11,6 +11,7 @@ from typing import Any
 from xml.etree import ElementTree
 
 from ovbench.host.children import end_child, start_child
+from ovbench.host.extras import install_hint
 from ovbench.models.config import read_json_object
 from ovbench.models.inspect import IR_FILES
 from ovbench.schema.errors import InputError, OvbenchError
@@ -62,8 +63,7 @@ def convert_tokenizer(folder: Path) -> None:
     if find_spec("transformers") is None:
         raise InputError(
             "converting a tokenizer needs the export extra.",
-            'In a clone of ovbench, run: pip install ".[export]"\n'
-            "Or give a sound IR folder of this model as --reference.",
+            f"{install_hint('export')}\nOr give a sound IR folder of this model as --reference.",
         )
     with tempfile.TemporaryFile() as log:
         child = start_child(f"{__package__}.convert_child", [str(folder)], stdout=log, stderr=log)

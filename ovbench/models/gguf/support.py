@@ -3,14 +3,13 @@
 Its own errors come late and say little ("map::at"), and it gives none for what it ignores.
 """
 
-import shlex
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from ovbench.models.gguf.model import FETCH_AGAIN, Gguf
 from ovbench.schema.errors import BrokenModelError, InputError
-from ovbench.schema.text import excerpt
+from ovbench.schema.text import excerpt, shell_line
 
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
 _LAYER_TYPES = ("F16", "Q8_0", "Q6_K", "Q4_K", "Q4_1", "Q4_0")
@@ -43,7 +42,7 @@ class Misreading:
 
 
 def serve_instead(model: Gguf) -> str:
-    serve = shlex.join(["llama-server", "-m", str(model.path), "--port", "8080"])
+    serve = shell_line(["llama-server", "-m", str(model.path), "--port", "8080"])
     return f"Serve it with llama.cpp, and give http://127.0.0.1:8080 as MODEL:\n{serve}"
 
 

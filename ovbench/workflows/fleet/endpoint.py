@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from ovbench.host.extras import install_hint
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
 
@@ -36,7 +37,7 @@ def require_extra() -> None:
     if not (find_spec("distributed") and find_spec("cryptography")):
         raise InputError(
             "a fleet needs Dask distributed and cryptography, which are not both installed.",
-            'In a clone of ovbench, run: pip install ".[fleet]"',
+            install_hint("fleet"),
         )
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ovbench.backends.library_errors import gist
+from ovbench.host.extras import install_hint
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.quality import TaskScore
 from ovbench.workflows.quality.subject import Subject
@@ -25,7 +26,7 @@ _BOOTSTRAP_SAMPLES = 1000
 
 def require_lm_eval() -> None:
     if importlib.util.find_spec("lm_eval") is None:
-        raise InputError("lm-eval is not installed.", 'In a clone of ovbench, run: pip install ".[eval]"')
+        raise InputError("lm-eval is not installed.", install_hint("eval"))
     # Otherwise `datasets` reports each use to its makers, and standard errors are worked out in forks.
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     os.environ.setdefault("DISABLE_MULTIPROC", "1")
