@@ -1,0 +1,80 @@
+"""The manual agrees with the code, and with itself."""
+
+import re
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+from markdown_it import MarkdownIt
+
+from ovbench.schema.plan import Plan, option_name
+from ovbench.suites.plan_file import read_plan
+from tests.release import options_page
+from tests.release.commands import commands, option_groups
+
+ROOT = Path(__file__).parents[2]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *DOCS]
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+def blocks(page):
+    return MarkdownIt().enable("table").parse(text(page))
+
+
+def links(page):
+    spans = [span for block in blocks(page) for span in block.children or ()]
+    return [address for span in spans if (address := span.attrs.get("href") or span.attrs.get("src"))]
+
+
+def anchors(page):
+    parsed = blocks(page)
+    titles = [parsed[at + 1].content for at, block in enumerate(parsed) if block.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def flags(command):
+    return {name for group in option_groups(command).values() for option in group for name in option.names}
+
+
+def test_the_option_reference_is_current():
+    assert text(options_page.PAGE) == options_page.page(), "run: python -m tests.release.options_page"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    broken = []
+    for link in map(urlsplit, links(page)):
+        target = page.parent / unquote(link.path) if link.path else page
+        if not link.scheme and not (
+            target.exists() and (not link.fragment or link.fragment in anchors(target))
+        ):
+            broken.append(link.geturl())
+    assert broken == []
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{page.name}" for page in DOCS} <= set(links(ROOT / "README.md"))
+
+
+def test_every_command_that_is_shown_has_those_options():
+    known = {name: flags(command) for name, command in commands() if name != "llm-bench"}
+    shown = re.findall(rf"\bovbench ({'|'.join(known)})\b([^`#>\n]*)", "\n".join(map(text, PAGES)))
+    used = {(name, flag) for name, rest in shown for flag in re.findall(r" (--?[a-z][a-z-]*)", rest)}
+    assert len(used) > 30
+    assert {(name, flag) for name, flag in used if flag not in {*known[name], "--help"}} == set()
+
+
+def test_a_plan_key_is_an_option_or_is_described():
+    options, page = flags(dict(commands())["run"]), text(ROOT / "docs/sweeps.md")
+    others = [key for key in Plan.model_fields if option_name(key) not in options]
+    assert [key for key in others if not re.search(rf"`\[*{key}\]*`", page)] == []
+
+
+def test_the_plan_that_is_shown_is_valid(tmp_path):
+    (shown,) = [block.content for block in blocks(ROOT / "docs/sweeps.md") if block.info == "toml"]
+    (tmp_path / "plan.toml").write_text(shown, encoding="utf-8")
+    assert read_plan(tmp_path / "plan.toml").weights == ("int8", "int4")
