@@ -2,7 +2,7 @@
 
 python start.py run HuggingFaceTB/SmolLM2-135M-Instruct     any ovbench command
 python start.py test [PYTEST OPTIONS]                       the tests
-python start.py lint                                        ruff, mypy (for Windows too) and import-linter
+python start.py lint                                        ruff, mypy for Linux and Windows, and import-linter
 """
 
 import hashlib
@@ -22,8 +22,8 @@ IN_PARALLEL = ["--numprocesses", "2", "--dist", "loadfile"]
 LINTERS = (
     ["ruff", "check"],
     ["ruff", "format", "--check"],
-    ["mypy"],
-    ["mypy", "--platform", "win32", "--cache-dir", ".mypy_cache/win32"],
+    ["mypy", "--platform", "linux"],
+    ["mypy", "--platform", "win32", "--cache-dir", ".mypy_cache/win32", "ovbench", "start.py"],
     ["lint-imports"],
 )
 
