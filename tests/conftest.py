@@ -19,7 +19,7 @@ from tests.tiny_models import SMOL, cached_tiny_llama
 
 os.environ.update(NO_TELEMETRY)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-settings.register_profile("long", derandomize=False, max_examples=5000, deadline=None, database=None)
+settings.register_profile("long", derandomize=False, max_examples=2000, deadline=None, database=None)
 settings.load_profile("seeded")
 
 

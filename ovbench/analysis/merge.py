@@ -47,13 +47,14 @@ def _with_distinct_cases(parts: Mapping[str, Analysed]) -> dict[str, Analysed]:
     }
     ids = {result: {name: case.id for name, case in own.items()} for result, own in cases.items()}
     shared = case_names({ids[result][name]: own[name] for result, own in cases.items() for name in own})
-    results_with: dict[tuple[str, str, str], set[str]] = defaultdict(set)
+    measured: dict[tuple[str, ...], set[tuple[str, str]]] = defaultdict(set)
     for result, part in parts.items():
         for row in part.of_every_kind:
-            results_with[row["kind"], row["host"], ids[result][row["case"]]].add(result)
-    twice = {
-        (result, key[2]) for key, results in results_with.items() if len(results) > 1 for result in results
-    }
+            key = ids[result][row["case"]]
+            # Another tool's files state few settings, so its cases of one label are known by their file.
+            alike = (row["host"], key) if row["source"] == "ovbench" else (row["source"], row["label"])
+            measured[row["kind"], *alike].add((result, key))
+    twice = {pair for pairs in measured.values() if len(dict(pairs)) > 1 for pair in pairs}
     renamed = {}
     for result, part in parts.items():
         new = {

@@ -1,5 +1,6 @@
 """Keeping foreign text harmless and short where it is shown."""
 
+import json
 import re
 import shlex
 import sys
@@ -15,6 +16,11 @@ _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 def printable(text: str) -> str:
     """The text with every character that a terminal would obey spelled out, as in \\x1b."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+def require_whole_characters(parsed_json: object) -> None:
+    """Raises ValueError. JSON can spell half of a surrogate pair, which no file can be written with."""
+    json.dumps(parsed_json, ensure_ascii=False).encode()
 
 
 def as_cell_text(text: str) -> str:

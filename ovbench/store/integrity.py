@@ -48,9 +48,9 @@ def _agreements(trial: Trial, record: RunRecord) -> Iterator[object]:
         case Generation(outputs=outputs, step_times_ms=times, step_tokens=tokens):
             yield outputs and (not times or 0 <= times[0] <= times[-1])
             yield sum(tokens[:1]) <= sum(output.token_count for output in outputs)
-        case LoadTest(requests=requests):
+        case LoadTest(requests=requests, wall_ms=wall_ms):
             prompts = len(record.loads[trial.workload_id].workload_ids)
-            yield requests and all(request.workload < prompts for request in requests)
+            yield wall_ms > 0 and requests and all(request.workload < prompts for request in requests)
         case Score(result=TextScore(log_probs=own, reference_log_probs=other) as text):
             yield own and text.scored_bytes and (other is None or len(other) == len(own))
         case Score(result=Divergence(kl=kl, same_top=same_top)):

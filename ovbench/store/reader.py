@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
+from ovbench.schema.text import require_whole_characters
 from ovbench.schema.trial import Trial
 from ovbench.store.integrity import check_record, check_trial
 
@@ -30,7 +31,7 @@ def read_store(folder: Path) -> Stored:
                     check_trial(trial, record)
                     trials.append(trial)
                 except ValueError as error:
-                    if line.endswith(b"\n"):
+                    if not _is_torn(line, error):
                         raise InputError(
                             f"{path}, line {number} is damaged: {_reason(error)}.",
                             "Restore the file, or delete that line to read the other trials.",
@@ -50,6 +51,7 @@ def _read_record(path: Path) -> RunRecord:
                 f"{path} has format version {version}, and this ovbench reads up to {FORMAT_VERSION}.",
                 "Upgrade ovbench to open it.",
             )
+        require_whole_characters(data)
         record = RunRecord.model_validate(data)
         check_record(record)
         return record
@@ -62,6 +64,12 @@ def _read_record(path: Path) -> RunRecord:
         raise InputError(f"cannot read {path}: {error.strerror}.", "Check its permissions.") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is damaged: {_reason(error)}.", "Restore it from a copy.") from None
+
+
+def _is_torn(line: bytes, error: ValueError) -> bool:
+    """Only the last line can be, and then it is no whole JSON."""
+    is_last = not any(end in line for end in (b"\n", b"\r"))
+    return is_last and isinstance(error, ValidationError) and error.errors()[0]["type"] == "json_invalid"
 
 
 def _reason(error: Exception) -> str:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovbench.schema.errors import InputError
+from ovbench.suites.formats import without_fence
 from ovbench.suites.json_records import json_records
 from ovbench.suites.records import all_records, shown
 from ovbench.suites.text import read_user_text
@@ -24,7 +25,7 @@ class Item:
 
 def load_choices(path: Path) -> list[Item]:
     items = []
-    for record in all_records(json_records(read_user_text(path), path), path, "items", _SHAPE):
+    for record in all_records(json_records(without_fence(read_user_text(path)), path), path, "items", _SHAPE):
         place = f"{path}, {record.place}"
         try:
             items.append(_item(place, record.value))

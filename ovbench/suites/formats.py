@@ -31,7 +31,7 @@ _COLUMN_NAMES = re.compile(rf'"?\w+"?(?:[{DELIMITERS}]"?\w+"?)++', re.ASCII)
 
 
 def read_records(text: str, path: Path) -> Iterator[Record]:
-    text = _without_fence(text)
+    text = without_fence(text)
     suffix = path.suffix.lower()
     top = [line for _, line in islice(filled_lines(text), MAX_TITLE_LINES + 1)]
     if not top:
@@ -53,7 +53,7 @@ def read_records(text: str, path: Path) -> Iterator[Record]:
     return _headerless_records(text, top, path)
 
 
-def _without_fence(text: str) -> str:
+def without_fence(text: str) -> str:
     """Drops the Markdown code fence around a file pasted from a chat. Line numbers stay as they were."""
     opening = re.match(r"(\s*+)```\w*+ *+(?=\n)", text)
     if opening and text.rstrip().endswith("\n```"):

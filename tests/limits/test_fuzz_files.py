@@ -42,7 +42,7 @@ def put(path, text):
 def open_result(path):
     with may_be_refused():
         results = read_results(path)
-        json.dumps([results.rows, results.findings], allow_nan=False)
+        json.dumps([results.rows, results.findings], allow_nan=False, ensure_ascii=False).encode()
         trial_records(analysis_of(results))
 
 
@@ -226,6 +226,10 @@ def inspected(folder, xml, config):
 
 def test_the_undamaged_inputs_are_read(folder):
     assert inspected(folder, IR, CONFIG).items() >= {"weights": "int8", "context_length": 32}.items()
+    assert load_choices(put(folder / "c.jsonl", f"```json\n{json.dumps(ITEMS)}\n```"))[1].choices == (
+        "four",
+        "six",
+    )
     assert read_plan(put(folder / "plan.toml", PLAN)).budget == 600
     for text in (*map(csv_text, REPORTS), *map(json_text, REPORTS), json.dumps(LLAMA)):
         assert read_results(put(folder / "report", text)).rows

@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from ovbench import read_results
 from ovbench.cli.main import main
 from tests import builders
 from tests.llm_bench.reports import csv_text, json_text, llama_test, one_run, written
@@ -72,3 +73,15 @@ def test_two_llama_bench_tests_meet_one_row(command, ours, tmp_path):
 def test_other_lengths_are_not_compared(command, ours, tmp_path):
     error = command("compare", written(tmp_path, csv_text(one_run())), ours, exit_code=2)
     assert "40 in 32 out against 50 in 8 out" in error
+
+
+def test_files_of_one_model_are_all_named_and_described_once(tmp_path):
+    devices = {"a.csv": "cpu", "b.csv": "cpu", "c.csv": "gpu"}
+    results = read_results(
+        *(written(tmp_path, csv_text(one_run(device=on, start=name)), name) for name, on in devices.items())
+    )
+    assert [row["case"] for row in results.rows] == [
+        f"wren-1b (llm_bench) {on.upper()} [{name}]" for name, on in devices.items()
+    ]
+    (finding,) = results.findings
+    assert (finding["message"][:24], len(finding["rows"])) == ("In a.csv, b.csv, c.csv: ", 3)

@@ -27,6 +27,7 @@ LEAVES = {
     str: st.text('a你🦜 "\\\n\r\x00\u2028\ufeff', max_size=4),
     int: st.integers(1, 2**63),
     "workload": st.just(0),
+    "wall_ms": st.floats(1e-9, 1e9),
     "step_tokens": st.just((1, 1)),
     "step_times_ms": st.lists(st.floats(1e-9, 1e9)).map(sorted),
     float: st.floats(1e-9, 1e38) | st.floats(-1e38, -1e-9),
@@ -58,6 +59,26 @@ def test_a_damaged_line_elsewhere_is_named(folder):
     path = folder / "trials.jsonl"
     path.write_bytes(path.read_bytes().replace(b"110.0", b'"soon"', 1))
     with pytest.raises(InputError, match=r"trials\.jsonl, line 1 is damaged"):
+        read_store(folder)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        (b"\n", b"\r", "Invalid JSON"),
+        (b'"environment_id":"', b'"environment_id":"0', "another run"),
+        (b"[100.0,", b"[-100.0,", "do not fit together"),
+        (b"[100.0,", b"[5e-324,", "step_times_ms is out of range"),
+        (b'"input_tokens":50', b'"input_tokens":' + b"9" * 400, "input_tokens is out of range"),
+    ],
+    ids=range(5),
+)
+def test_a_whole_last_line_that_no_run_writes_is_not_taken_for_a_torn_one(folder, old, new, cause):
+    first = (folder / "trials.jsonl").read_bytes().splitlines()[0]
+    (folder / "trials.jsonl").write_bytes(
+        (first + b"\n" + first if old == b"\n" else first).replace(old, new)
+    )
+    with pytest.raises(InputError, match=f"line 1 is damaged: .*{cause}"):
         read_store(folder)
 
 

@@ -8,6 +8,7 @@ from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import TOO_DEEP, TOO_MANY_VALUES, has_too_many_values, is_too_deep
 from ovbench.schema.record import Stored
+from ovbench.schema.text import require_whole_characters
 from ovbench.store.importers.assemble import Entry, assemble, check_count
 from ovbench.store.importers.llama_bench import llama_bench_entries
 from ovbench.store.importers.llm_bench import llm_bench_entries
@@ -59,6 +60,7 @@ def _json_values(text: str, path: Path) -> list[Any]:
             value, offset = decoder.raw_decode(text, offset)
             if is_too_deep(value):
                 raise RecursionError
+            require_whole_characters(value)
         except RecursionError:
             raise InputError(f"{path} is {TOO_DEEP}.", _WHAT_IS_READ) from None
         except ValueError as error:
