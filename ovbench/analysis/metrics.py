@@ -1,11 +1,11 @@
 """Every figure, declared once, as a pure function of one stored generation."""
 
 import functools
+import operator
 import re
 import statistics
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Literal
 
 from ovbench.analysis import repetition
@@ -166,7 +166,7 @@ def _chunks_are_not_steps(generation: Generation) -> bool:
 
 
 def _intervals_ms(generation: Generation) -> list[float]:
-    return [later - earlier for earlier, later in pairwise(generation.step_times_ms)]
+    return list(map(operator.sub, generation.step_times_ms[1:], generation.step_times_ms))
 
 
 def percentile(values: Sequence[float], percent: int) -> float | None:

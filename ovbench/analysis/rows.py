@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ovbench.analysis.intervals import interval, values_by_process
@@ -64,6 +65,11 @@ class Row:
     @property
     def description(self) -> Description | None:
         return self.process.description if self.process else None
+
+    @cached_property
+    def work(self) -> tuple[str, int]:
+        """By content, not by the stored key: two chats call their first conversation the same."""
+        return self.workload.id, self["turn"]
 
     @property
     def is_served(self) -> bool:

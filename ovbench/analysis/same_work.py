@@ -21,9 +21,8 @@ def same_work(a_rows: Sequence[Row], b_rows: Sequence[Row]) -> list[Pair]:
     a_rows, b_rows = ([row for row in rows if row.readings] for rows in (a_rows, b_rows))
     if any(map(is_imported, (*a_rows, *b_rows))):
         return _by_lengths(a_rows, b_rows)
-    # The content, not the stored key: two chats call their first conversation the same.
-    of_a = {(row.workload.id, row["turn"]): row for row in a_rows}
-    return [(twin, row) for row in b_rows if (twin := of_a.get((row.workload.id, row["turn"])))]
+    of_a = {row.work: row for row in a_rows}
+    return [(twin, row) for row in b_rows if (twin := of_a.get(row.work))]
 
 
 def without_uneven_answers(alike: Sequence[Alike]) -> list[Alike]:

@@ -22,30 +22,12 @@ _LEADING = (
 )
 # Enough for a pivot table. Every cell takes time to write, and trials.csv has the rest.
 _OF_A_TRIAL = (
-    *(
-        "result",
-        "host",
-        "case",
-        "prompt_id",
-        "mode",
-        "batch",
-        "depth",
-        "concurrency",
-        "rate",
-        "round",
-        "phase",
-    ),
-    *(
-        "input_tokens",
-        "output_tokens",
-        "ttft_ms",
-        "decode_tok_s",
-        "total_tok_s",
-        "e2e_ms",
-        "outcome",
-        "error",
-    ),
+    *("result", "host", "case", "prompt_id", "turn", "mode", "batch", "depth", "beams"),
+    *("concurrency", "rate", "round", "phase", "cache", "input_tokens", "output_tokens"),
+    *("ttft_ms", "decode_tok_s", "total_tok_s", "e2e_ms", "outcome", "error"),
 )
+# A column that holds nothing but this is left out of that sheet.
+_USUAL = {"turn": 1, "batch": 1, "depth": 0, "beams": 1, "cache": "cold"}
 _WIDTHS = {"message": 90, "remedy": 60}
 
 
@@ -88,7 +70,7 @@ def _write_records(book: Any, name: str, records: Sequence[Record]) -> None:
     sheet = book.add_worksheet(name)
     keys = [key for key in columns_of(records) if any(record.get(key) is not None for record in records)]
     if name == "Trials":
-        keys = [key for key in _OF_A_TRIAL if key in keys]
+        keys = [key for key in _OF_A_TRIAL if key in keys and not _is_as_usual(key, records)]
     elif name == "Speed":
         keys = [*(key for key in _LEADING if key in keys), *(key for key in keys if key not in _LEADING)]
     heading = book.add_format({"bold": True, "bottom": 1, "bg_color": "#EEF2F5"})
@@ -105,6 +87,10 @@ def _write_records(book: Any, name: str, records: Sequence[Record]) -> None:
                 sheet.write_number(number, column, value)
             elif value:
                 _write_text(sheet, number, column, nested_as_text(value))
+
+
+def _is_as_usual(key: str, records: Sequence[Record]) -> bool:
+    return key in _USUAL and all(record.get(key) == _USUAL[key] for record in records)
 
 
 def _width(key: str, records: Sequence[Record]) -> int:

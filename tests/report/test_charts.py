@@ -209,3 +209,11 @@ def test_quality_and_load_keys_can_be_drawn_too():
 def test_a_chart_that_cannot_be_drawn_is_refused(keys, cause):
     with pytest.raises(InputError, match=cause):
         described_chart(analyse(sweep()), *keys)
+
+
+def test_only_a_chart_that_needs_more_fonts_gets_them(monkeypatch):
+    monkeypatch.setattr("ovbench.report.charts.style._fonts", lambda: ["DejaVu Sans", "STIXGeneral"])
+    for label, fonts in (("é", 1), ("\N{MATHEMATICAL SCRIPT CAPITAL A}", 2)):
+        chart = charts(speeds({label: 1}))["speed"]
+        chart.render("svg")
+        assert (len(chart.figure.texts[1].get_fontfamily()), chart.missing_glyphs()) == (fonts, set())

@@ -33,6 +33,7 @@ WIDTH_IN = 11.0
 _MARKERS = "osD^vPX*"
 _CAPTION_WIDTH = 138
 _LEGEND_WIDTH = 126
+_FONT = "DejaVu Sans"
 _FALLBACK_FONTS = (
     *("Noto Sans CJK SC", "Noto Sans CJK JP", "Microsoft YaHei", "PingFang SC", "Hiragino Sans GB"),
     *("WenQuanYi Zen Hei", "WenQuanYi Micro Hei", "Droid Sans Fallback", "Malgun Gothic", "Arial Unicode MS"),
@@ -53,6 +54,9 @@ class Chart:
 
     def render(self, image_format: str) -> bytes:
         if engine := self.figure.get_layout_engine():
+            # Every further font slows the drawing of every text, so only a chart that needs them gets them.
+            for text in self.figure.findobj(Text) if self._missing_from([_FONT]) else ():
+                text.set_fontfamily(_fonts())
             # Laid out once for all formats. With an engine, each savefig would draw twice.
             engine.execute(self.figure)
             self.figure.set_layout_engine(None)
@@ -62,9 +66,14 @@ class Chart:
 
     def missing_glyphs(self) -> set[str]:
         """The characters in it that no font of ours can draw."""
+        return self._missing_from(_fonts())
+
+    def _missing_from(self, families: Sequence[str]) -> set[str]:
         used = {char for text in self.figure.findobj(Text) for char in text.get_text() if not char.isascii()}
-        fonts = [font_manager.get_font(font_manager.findfont(name)) for name in _fonts()] if used else []
-        return {char for char in used if not any(font.get_char_index(ord(char)) for font in fonts)}
+        for family in families:
+            font = font_manager.get_font(font_manager.findfont(family)) if used else None
+            used = {char for char in used if font and not font.get_char_index(ord(char))}
+        return used
 
 
 @contextmanager
@@ -75,7 +84,7 @@ def house_style() -> Iterator[None]:
         matplotlib.rcParams.update(
             {
                 "text.parse_math": False,
-                "font.family": _fonts(),
+                "font.family": _FONT,
                 "font.size": 10,
                 "text.color": INK,
                 "axes.spines.top": False,
@@ -198,4 +207,4 @@ def _width(text: str) -> int:
 @functools.cache
 def _fonts() -> list[str]:
     installed = {font.name for font in font_manager.fontManager.ttflist}
-    return ["DejaVu Sans", *[name for name in _FALLBACK_FONTS if name in installed][:3]]
+    return [_FONT, *[name for name in _FALLBACK_FONTS if name in installed][:3]]
