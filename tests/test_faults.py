@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.faults import harms
 from benchmarks.faults.ordeal import Ordeals
-from benchmarks.faults.scenes import EXPORT, OUT, SWEEP, props_from
+from benchmarks.faults.scenes import EXPORT, OUT, RUN, props_from
 
 
 @pytest.fixture(scope="module")
@@ -16,9 +16,9 @@ def ordeals(tiny_hf, tiny_ir):
 @pytest.mark.parametrize(
     ("harm", "scene"),
     [
-        (harms.KILL_WORKER, SWEEP),
+        (harms.KILL_WORKER, RUN),
         (harms.KILL_EXPORTER, EXPORT),
-        (harms.KILL_PARENT, SWEEP),
+        (harms.KILL_PARENT, RUN),
         (harms.FILL_DISK, EXPORT),
         (harms.CUT_DOWNLOAD, EXPORT),
         (harms.SECOND_EXPORT, EXPORT),

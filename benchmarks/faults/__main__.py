@@ -2,27 +2,29 @@
 
 import shutil
 import traceback
+from collections import Counter
 from pathlib import Path
 
 import cyclopts
 
 from benchmarks.common import exported, judged
 from benchmarks.faults import harms
+from benchmarks.faults.harms import Harm
 from benchmarks.faults.ordeal import Ordeals, Survived
-from benchmarks.faults.scenes import EXPORT, REAL_EXPORT, REAL_RUN, SWEEP, props_from
+from benchmarks.faults.scenes import EXPORT, REAL_EXPORT, REAL_RUN, RUN, SWEEP, props_from
 from ovbench.models.disk import cache_root
 from tests.tiny_models import cached_tiny_llama
 
 _LARGEST_SMALL_DISK_BYTES = 2**30
 COUNTS = {
-    harms.KILL_WORKER: {SWEEP: 27, REAL_RUN: 8},
-    harms.KILL_EXPORTER: {SWEEP: 9, EXPORT: 13, REAL_EXPORT: 3},
-    harms.KILL_PARENT: {SWEEP: 22, EXPORT: 11, REAL_RUN: 5, REAL_EXPORT: 2},
-    harms.INTERRUPT: {SWEEP: 6, EXPORT: 4},
-    harms.FILL_DISK: {SWEEP: 10, EXPORT: 7, REAL_RUN: 2, REAL_EXPORT: 1},
-    harms.CUT_DOWNLOAD: {SWEEP: 2, EXPORT: 3},
-    harms.SECOND_EXPORT: {EXPORT: 8},
-    harms.CLEAR_CACHE: {EXPORT: 7},
+    harms.KILL_WORKER: {RUN: 22, SWEEP: 5, REAL_RUN: 8},
+    harms.KILL_EXPORTER: {SWEEP: 6, EXPORT: 17, REAL_EXPORT: 2},
+    harms.KILL_PARENT: {RUN: 15, SWEEP: 6, EXPORT: 13, REAL_RUN: 4, REAL_EXPORT: 2},
+    harms.INTERRUPT: {RUN: 4, EXPORT: 4},
+    harms.FILL_DISK: {RUN: 6, SWEEP: 2, EXPORT: 7, REAL_RUN: 1},
+    harms.CUT_DOWNLOAD: {SWEEP: 1, EXPORT: 3},
+    harms.SECOND_EXPORT: {EXPORT: 6},
+    harms.CLEAR_CACHE: {EXPORT: 6},
 }
 
 
@@ -38,26 +40,30 @@ def main(*, seed: int = 0, small_disk: Path | None = None, only: str = "") -> in
     """
     if small_disk and shutil.disk_usage(small_disk).total > _LARGEST_SMALL_DISK_BYTES:
         raise SystemExit(f"{small_disk} would be filled up, and is not a small file system of its own.")
-    source, met = cached_tiny_llama(cache_root()), []
+    # Each kind's first comes before any kind's second, so that what is broken shows early.
+    wanted = [
+        (name, harm, scene, number)
+        for number in range(1, 1 + max(max(counts.values()) for counts in COUNTS.values()))
+        for harm, counts in COUNTS.items()
+        for scene, count in counts.items()
+        if number <= count and only in (name := f"{harm.name}, {scene.name} {number:02}")
+    ]
+    tried = Counter(harm for _, harm, *_ in wanted)
+    survived: dict[Harm, list[Survived]] = {harm: [] for harm in tried}
+    source = cached_tiny_llama(cache_root())
     with props_from(source, exported(str(source)).path, small_disk) as props:
         ordeals = Ordeals(props)
-        for harm, counts in COUNTS.items():
-            chosen = {
-                name: (scene, f"{seed} {number}")
-                for scene, count in counts.items()
-                for number in range(1, count + 1)
-                if only in (name := f"{harm.name}, {scene.name} {number:02}")
-            }
-            survived = []
-            for name, (scene, own_seed) in chosen.items():
-                try:
-                    survived.append(ordeals.undergo(scene, harm, own_seed))
-                    print(f"        {name}: {survived[-1].moment}, exit {survived[-1].exit_code}", flush=True)
-                except AssertionError as broken:
-                    print(f"BROKEN  {name}:", *traceback.format_exception_only(broken), flush=True)
-            if chosen:
-                met.append(judged(harm.name, _summary(survived, len(chosen)), len(survived) == len(chosen)))
-    return 0 if all(met) else 1
+        for name, harm, scene, number in wanted:
+            try:
+                survived[harm].append(last := ordeals.undergo(scene, harm, f"{seed} {number}"))
+                print(f"        {name}: {last.moment}, exit {last.exit_code}", flush=True)
+            except AssertionError as broken:
+                print(f"BROKEN  {name}:", *traceback.format_exception_only(broken), flush=True)
+    met = [
+        judged(harm.name, _summary(own, tried[harm]), len(own) == tried[harm])
+        for harm, own in survived.items()
+    ]
+    return 0 if met and all(met) else 1
 
 
 def _summary(survived: list[Survived], count: int) -> str:

@@ -5,12 +5,13 @@ import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from benchmarks.faults import promises
 from benchmarks.faults.harms import Blow, Harm
 from benchmarks.faults.promises import Finished, Outcome
 from benchmarks.faults.scenes import OUT, Command, Props, Scene, Stage, Step, staged
-from ovbench.store.reader import RUN_FILE
+from ovbench.store.reader import RUN_FILE, TRIALS_FILE
 
 _DRAWS = 20
 _SHARE_AT_REST = 0.4
@@ -80,17 +81,27 @@ def _moment(steps: list[Step], harm: Harm, chance: random.Random) -> tuple[Step,
     # Some are right before a step, where chance would seldom put one.
     at_rest = [step for step in steps if harm.child in (None, *step.children)]
     if at_rest and chance.random() < _SHARE_AT_REST:
-        return chance.choice(at_rest), 0
+        return _one_of(at_rest, chance), 0
     long = [step for step in steps if _LONG_STEP.search(step.what)]
     during = [step for step in long if step in at_rest or step.what == f"start the {harm.child}"]
-    return chance.choice(during), chance.random()
+    return _one_of(during, chance), chance.random()
+
+
+def _one_of(steps: list[Step], chance: random.Random) -> Step:
+    """Each kind is as likely, or else the many steps of downloading would draw nearly all blows."""
+    kinds: dict[str, list[Step]] = {}
+    for step in steps:
+        verb, _, path = step.what.partition(" ")
+        kind = verb if verb == "start" else "trial" if path.endswith(TRIALS_FILE) else Path(path).parts[0]
+        kinds.setdefault(kind, []).append(step)
+    return chance.choice(chance.choice(list(kinds.values())))
 
 
 def _run_to(command: Command, number: int) -> str:
     for _ in range(number - 1):
         command.next_step()
         command.go()
-    return command.next_step()
+    return re.sub(r"[0-9a-f.]{40,}", "*.", command.next_step())
 
 
 def _play(harm: Harm, blow: Blow, whole: Outcome) -> Survived | None:

@@ -30,11 +30,14 @@ class Scene:
     command: str
     real: bool
     """Otherwise the runtime and the exporter are the tests' scripted ones."""
+    downloads: bool = True
+    """And exports."""
 
 
+RUN = Scene("scripted run", "run", real=False, downloads=False)
 SWEEP = Scene("scripted sweep", "run", real=False)
 EXPORT = Scene("scripted export", "export", real=False)
-REAL_RUN = Scene("real run", "run", real=True)
+REAL_RUN = Scene("real run", "run", real=True, downloads=False)
 REAL_EXPORT = Scene("real export", "export", real=True)
 
 
@@ -110,8 +113,9 @@ class Stage:
             return ("export", HUB_ID, *out)
         if self.scene.real:
             return ("run", str(self.props.ir), *_TRIALS, "--repeats", "20", *out)
-        slowly = ("--set", "PAUSE_S=0.1", "--compile-cache", "cold")
-        return ("run", HUB_ID, str(self.props.ir), *_TRIALS, *slowly, *out)
+        slowly = ("--set", "PAUSE_S=0.05", "--compile-cache", "cold")
+        first = HUB_ID if self.scene.downloads else f"first={self.props.ir}"
+        return ("run", first, str(self.props.ir), *_TRIALS, *slowly, *out)
 
     def processes(self) -> list[psutil.Process]:
         """All that work in this folder, whoever their parent is by now."""

@@ -132,7 +132,7 @@ def test_a_host_dies_another_joins_late_and_the_first_comes_back(lab, scripted_i
 
     before = stored_trials(out)
     sweep = lab.sweep(plan, out, "--resume", "--wait", "10m")
-    sweep.until_it_says("for a host to come back")
+    sweep.until_it_says("for a to come back")
     lab.join("a")
     assert not found(sweep.result(), "host-lost")
     assert (record_of(out)["status"], measured_by_host(out)) == ("complete", {"a": 4, "b": 4})
@@ -210,6 +210,7 @@ def test_a_sweep_that_is_stopped_on_its_host_is_not_waited_for(lab, scripted_ir,
     lab.hosts["a"].descendants()[0].terminate()
     (failed,) = found(sweep.result(exit_code=1), "host-failed")
     assert "its sweep exited" in failed["message"]
+    assert lab.hosts["a"].said.endswith("leave this machine alone.\nIdle.\n")
 
 
 def test_a_plan_that_every_host_refuses_leaves_no_folder(lab, scripted_ir, tmp_path):

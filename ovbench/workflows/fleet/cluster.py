@@ -21,6 +21,7 @@ from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import excerpt, printable
+from ovbench.workflows.fleet import tasks
 from ovbench.workflows.fleet.endpoint import (
     AUTHORITY_FILE,
     CERTIFICATE_FILE,
@@ -150,6 +151,7 @@ async def join(endpoint: Endpoint, name: str | None, progress: Progress) -> None
                     "Give this one another --name. If that was this host before a crash, wait two minutes.",
                 )
         async with hosting(endpoint, name) as worker:
+            worker.extensions[tasks.PROGRESS] = progress
             progress.note(f"{name} has joined {endpoint.address}")
             await worker.finished()
     raise OvbenchError("the connection to the scheduler has ended.", "Join again once it can be reached.")
@@ -199,7 +201,7 @@ def _only_one_here() -> Iterator[None]:
     except Timeout:
         raise InputError(
             "this machine has joined a fleet already, and two measurements at once would spoil both.",
-            "End the other `ovbench fleet join` first.",
+            "End the other `ovbench fleet join` first. Only to try a fleet out, give each an OVBENCH_CACHE.",
         ) from None
     except OSError as error:
         raise unwritable_cache(error) from None

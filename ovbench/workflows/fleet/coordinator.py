@@ -16,7 +16,7 @@ from ovbench.schema.fleet import Spread
 from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord
-from ovbench.schema.text import counted
+from ovbench.schema.text import counted, listed, shell_line
 from ovbench.schema.trial import Trial
 from ovbench.store.writer import claim_folder
 from ovbench.worker.launch import GENAI_RUNTIME
@@ -68,7 +68,7 @@ class _Host:
     share: str | None = None
     refused: set[str | None] = field(default_factory=set)
     """The shares that it failed at. None is the survey."""
-    status: str = "waiting for its turn"
+    status: str = "starting, or waiting for its turn"
     done: float = 0.0
 
 
@@ -105,7 +105,7 @@ class _Coordinator:
             if time.monotonic() > self._patient_until:
                 raise InputError(
                     f"{count} of {counted(self._spread.hosts, 'host')} joined in {self._spread.wait:g} s.",
-                    f"On each, run: ovbench fleet join {endpoint.address}",
+                    f"On each, run: ovbench fleet join {shell_line(endpoint.as_typed)}",
                 )
             self._progress.status(f"waiting for hosts: {count} of {self._spread.hosts} have joined")
             await asyncio.sleep(_ROLL_CALL_S)
@@ -205,9 +205,9 @@ class _Coordinator:
     def _show(self) -> None:
         busy, ledger = self._busy(), self._ledger
         if not busy:
-            self._progress.status(
-                f"waiting {self._patient_until - time.monotonic():.0f} s for a host to come back"
-            )
+            left_s = max(0, self._patient_until - time.monotonic())
+            missed = "a host" if self._job.shared_by else listed(sorted(self._orphaned())) or "a host"
+            self._progress.status(f"waiting {left_s:.0f} s for {missed} to come back")
             return
         last, left = min(busy, key=lambda host: host.done), ledger.unfinished()
         done = (

@@ -32,6 +32,12 @@ class Endpoint:
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{self.scheme}://{host}:{self.port}"
 
+    @property
+    def as_typed(self) -> list[str]:
+        """With the option that such an address needs."""
+        trust = ["--tls", str(self.tls)] if self.tls else [] if is_loopback(self.host) else ["--insecure"]
+        return [self.address, *trust]
+
 
 def require_extra() -> None:
     if not (find_spec("distributed") and find_spec("cryptography")):

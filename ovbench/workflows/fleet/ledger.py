@@ -49,7 +49,8 @@ class Ledger:
 
     @property
     def trial_count(self) -> int:
-        return sum(map(len, self._trials.values()))
+        """Without warm-ups."""
+        return sum(trial.phase == "measured" for own in self._trials.values() for trial in own)
 
     @property
     def share_count(self) -> int:

@@ -37,7 +37,8 @@ class Link:
 
     async def carry_out(self, member: Member, job: Job, listener: Listener) -> Any:
         text = job.model_copy(update={"host_name": member.name}).model_dump_json()
-        return await self._call(member, listener, tasks.carry_out, self._release, text)
+        action = tasks.carry_out if job.share is None else tasks.measure
+        return await self._call(member, listener, action, self._release, text)
 
     async def supply(self, member: Member, parcel: Parcel, listener: Listener) -> None:
         """Send what the host lacks of a parcel, until it has verified all of it."""

@@ -13,9 +13,12 @@ from distributed.core import Status
 from ovbench.host.children import end_child, is_message, start_child
 from ovbench.models import received
 from ovbench.schema.errors import OvbenchError
+from ovbench.schema.progress import Progress
 from ovbench.worker.messages import pack_error
 from ovbench.worker.supervisor import how_it_died
 
+PROGRESS = "ovbench-progress"
+"""Under this key, the Dask worker has the terminal of `ovbench fleet join`."""
 _WATCH_INTERVAL_S, _CLEAN_UP_S = 0.5, 5.0
 Action = Callable[..., Iterator[str]]
 """Yields JSON lines, of which the last is a "result" or an "error"."""
@@ -56,6 +59,15 @@ def carry_out(release: str, job: str) -> Iterator[str]:
                 agent.wait(_CLEAN_UP_S)
             if agent.returncode and not unwanted.is_set():
                 raise OvbenchError(how_it_died("its sweep", agent, log))
+
+
+def measure(release: str, job: str) -> Iterator[str]:
+    progress = get_worker().extensions.get(PROGRESS, Progress())
+    progress.note("Measuring: leave this machine alone.")
+    try:
+        yield from carry_out(release, job)
+    finally:
+        progress.note("Idle.")
 
 
 @contextlib.contextmanager
