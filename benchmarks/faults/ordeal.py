@@ -1,11 +1,11 @@
 """One fault at one moment: strike, check, give the command again, check."""
 
+import os
 import random
 import re
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from benchmarks.faults import promises
 from benchmarks.faults.harms import Blow, Harm
@@ -92,7 +92,9 @@ def _one_of(steps: list[Step], chance: random.Random) -> Step:
     kinds: dict[str, list[Step]] = {}
     for step in steps:
         verb, _, path = step.what.partition(" ")
-        kind = verb if verb == "start" else "trial" if path.endswith(TRIALS_FILE) else Path(path).parts[0]
+        kind = (
+            verb if verb == "start" else "trial" if path.endswith(TRIALS_FILE) else path.partition(os.sep)[0]
+        )
         kinds.setdefault(kind, []).append(step)
     return chance.choice(chance.choice(list(kinds.values())))
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import threading
+import time
 
 import pytest
 
@@ -155,7 +156,8 @@ def test_hosts_stop_with_the_coordinator_and_a_second_one_waits_its_turn(lab, sc
     children, before = lab.hosts["a"].descendants(), stored_trials(out)
     if how == "interrupt":
         other = lab.sweep(plan, tmp_path / "other")
-        other.until_it_says("(?s)waiting for its turn.*waiting for its turn")
+        other.until_it_says("waiting for its turn")
+        time.sleep(2)
         assert lab.hosts["a"].descendants() == children
         sweep.send_signal(signal.SIGINT)
         assert sweep.wait(60) == 130
