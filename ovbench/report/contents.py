@@ -59,8 +59,8 @@ class Report:
         held = len(compared) > 1 and compared >= {(row["host"], row["case"]) for row in self.analysed.quality}
         sections = {section.title: section for section in self.sections}
         if held and _QUALITY in sections:
-            tasks = [table for table in sections[_QUALITY].tables if "task" in table.headings]
-            sections[_QUALITY] = Section(_QUALITY, tasks, "The report has every figure of quality.")
+            if tasks := [table for table in sections.pop(_QUALITY).tables if "task" in table.headings]:
+                sections[_QUALITY] = Section(_QUALITY, tasks, "±: one standard error.")
         return sorted(sections.values(), key=lambda section: section.title == _COMPARISON)
 
     def as_json(self, folder: object) -> dict[str, Any]:

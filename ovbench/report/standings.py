@@ -74,7 +74,8 @@ def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
         "Not all cases ran side by side, so differences between machines or times are in the speed-up."
         if not all(gain.paired for gain in gains)
         else "",
-        "± of a score: one standard error." if analysed.quality else "",
+        "± of a score: one standard error."
+        * any(row[key] is not None for row in analysed.quality for key in _WITH_ERROR),
         "The scores are not all of one text or task, and compare only within one."
         * (len(texts) > 1 or len(tasks) > 1),
     ]
