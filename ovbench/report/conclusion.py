@@ -247,6 +247,8 @@ def _load(rows: Sequence[dict[str, Any]]) -> Iterator[str]:
         sentence = (
             f"Under load, {name} reached {peak['total_tok_s']:,.1f} tokens/s in all, at {peak['level']}"
         )
+        if peak["rate"] and not peak["overloaded"] and peak["completed"] == peak["requests"]:
+            sentence += ", which is all that was asked of it"
         if met := [row for row in curve if row["meets_slo"]]:
             sentence += f"; the highest load that met the SLO was {met[-1]['level']}"
         elif peak["slo"]:

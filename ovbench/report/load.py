@@ -64,7 +64,7 @@ def load_legend(analysed: Analysed) -> str:
         where("concurrency", "Users: each asks again as soon as it has its answer."),
         where("rate", "Requests/s: Poisson arrivals, timed from when they were due, so waiting counts."),
         "In, out: mean tokens of a request. Total tok/s: output tokens of completed requests over the whole "
-        "level, prefill included. Gap: between one request's tokens.",
+        "level, prefill included. Gap: between one request's tokens. Whole: from start to end, or E2E.",
         f"SLO: {'; '.join(slos)}. Good: completed within it." if slos else "",
         where("too_few_samples", "*: too few samples for this percentile."),
         "~: estimated, since the server sent no counts or several tokens in a chunk."

@@ -64,6 +64,12 @@ class LoadPlan(Frozen):
                     )
         return self
 
+    @property
+    def users(self) -> tuple[int, ...]:
+        """The levels of a closed loop. Of the default ones, those that the requests can keep busy."""
+        feasible = [users for users in DEFAULT_CONCURRENCY if users <= (self.requests or users)]
+        return tuple(sorted(self.concurrency or feasible))
+
     def levels(self, workload_ids: tuple[str, ...], timeout_s: float, seed: int) -> list[Load]:
         """From the lightest to the heaviest."""
         shared = Load(
@@ -79,7 +85,6 @@ class LoadPlan(Frozen):
                 "max_in_flight": self.max_in_flight or DEFAULT_MAX_IN_FLIGHT,
             }
             return [shared.model_copy(update={"rate": rate, **fields}) for rate in sorted(self.rate)]
-        feasible = [users for users in DEFAULT_CONCURRENCY if users <= (self.requests or users)]
         return [
             shared.model_copy(
                 update={
@@ -89,7 +94,7 @@ class LoadPlan(Frozen):
                     ),
                 }
             )
-            for users in sorted(self.concurrency or feasible)
+            for users in self.users
         ]
 
     def _requests(self, default: int) -> int | None:

@@ -15,7 +15,7 @@ from ovbench.schema.input_limits import MAX_REPEATS, MAX_SEQUENCES, MAX_TOKENS, 
 from ovbench.schema.model import Weights
 from ovbench.schema.prompt import Prompt
 from ovbench.schema.quantities import Seconds, Share
-from ovbench.schema.text import excerpt
+from ovbench.schema.text import excerpt, require_whole_characters
 
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound=Frozen)
@@ -49,6 +49,14 @@ def _digits(value: object) -> object:
     return str(value) if isinstance(value, int) else value
 
 
+def _storable(value: Scalar) -> Scalar:
+    try:
+        require_whole_characters(value)
+    except ValueError:
+        raise ValueError("should be UTF-8 text") from None
+    return value
+
+
 def _not_a_switch(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
@@ -61,6 +69,7 @@ Axis = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distin
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
 Count = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_not_a_switch)]
 Tokens = Annotated[Count, Field(le=MAX_TOKENS)]
+Value = Annotated[Scalar, AfterValidator(_storable)]
 Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 
 
@@ -80,7 +89,7 @@ class Plan(Frozen):
     pinning: Axis[bool] = ()
     attention: Axis[Annotated[Literal["PA", "SDPA"], BeforeValidator(_upper)]] = ()
     kv_precision: Axis[Annotated[Name, BeforeValidator(_lower)]] = ()
-    set: dict[Name, Annotated[Axis[Scalar], Field(min_length=1)]] = {}
+    set: dict[Name, Annotated[Axis[Value], Field(min_length=1)]] = {}
     prefix_cache: Annotated[Axis[bool], Field(min_length=1)] = (False,)
     scheduler_config: Scheduler | None = None
     compile_cache: Axis[Literal["off", "cold", "warm"]] = ()
@@ -107,7 +116,7 @@ class Plan(Frozen):
     """Refuse a model that has no chat template, instead of sending it bare text."""
     system: Name | None = None
     chat_template: Name | None = None
-    template_var: dict[Name, Scalar] = {}
+    template_var: dict[Name, Value] = {}
 
     mode: Annotated[Literal["fixed", "eos", "both"], BeforeValidator(_lower)] = "both"
     max_new_tokens: Annotated[Axis[Tokens], Field(min_length=1)] = (128,)
@@ -134,7 +143,7 @@ class Plan(Frozen):
     window: Tokens | None = None
     stride: Tokens | None = None
 
-    exclude: Several[Annotated[dict[Name, Several[Scalar]], Field(min_length=1)]] = ()
+    exclude: Several[Annotated[dict[Name, Several[Value]], Field(min_length=1)]] = ()
     """Combinations to leave out: those that have one of the given values for every given key."""
 
     warm_up: Literal["brief", "full"] = "brief"

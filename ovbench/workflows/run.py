@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from ovbench.report.results import Results, read_results
+from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.plan import Plan, split_label
@@ -129,7 +130,7 @@ def workloads_of(plan: Plan) -> list[Workload]:
 
 def folder_name(plan: Plan) -> str:
     label, model = split_label(plan.models[0])
-    return label or PurePath(model).name
+    return label or (parse_address(model).name if is_address(model) else PurePath(model).name)
 
 
 def new_record(plan: Plan, outline: Outline, command: Sequence[str] | None) -> RunRecord:

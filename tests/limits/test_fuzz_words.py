@@ -3,7 +3,7 @@
 import dataclasses
 import json
 
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from ovbench.analysis.analysed import analyse
@@ -18,6 +18,7 @@ from ovbench.cli.load import BatchingOptions, LoadOptions
 from ovbench.schema.address import parse_address
 from ovbench.schema.load_plan import LoadPlan
 from ovbench.schema.plan import Plan, parse_plan, parse_settings
+from ovbench.workflows.expand import expand_workloads
 from tests.builders import case, stored, workload
 from tests.fuzzing import altered, examples, may_be_refused, odd_values, spliced, typed
 from tests.report import samples
@@ -45,10 +46,12 @@ def groups_with_one_option(groups, known):
 
 
 @examples(4)
+@example(options.TemplateOptions(template_var=["KEY=\udc80"]))
 @given(groups_with_one_option(RUN_GROUPS, Plan.model_fields))
 def test_options_of_run(group):
     with may_be_refused():
         plan = parse_plan({"models": "m", **options.plan_values(group)})
+        assert all(one.id for one in expand_workloads(plan))
         assert Plan.model_validate_json(plan.model_dump_json()) == plan
 
 

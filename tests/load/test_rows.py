@@ -3,6 +3,7 @@
 import pytest
 
 from ovbench.analysis.analysed import analyse
+from ovbench.report.contents import Report
 from ovbench.report.load import load_legend, load_tables, request_lines
 from ovbench.schema.case import Case
 from ovbench.schema.load import Load, LoadTest, Request, Slo
@@ -138,3 +139,15 @@ SERVER = Case(label="s", model=ModelInfo(source="http://127.0.0.1:1", name="s", 
 )
 def test_what_makes_a_figure_untrue_marks_its_row(one, fields, warnings):
     assert analysed(level(1, [request(), one], **fields)).loads[0]["warnings"] == warnings
+
+
+@pytest.mark.parametrize(("count", "hedged"), [(99, True), (100, False)])
+def test_an_slo_that_was_met_by_too_few_requests_says_so(count, hedged):
+    message = finding(analysed(level(1, [request()] * count, Slo(ttft_ms=500))), "slo-capacity").message
+    assert message.endswith(f"That rests on {count} requests; to tell 99% takes 100.") == hedged
+
+
+def test_a_rate_that_was_kept_up_is_not_called_a_capacity():
+    load = Load(workload_ids=(ASKED.id,), rate=2)
+    result = analysed((case(), load, LoadTest(requests=[request(), request(due_ms=500)], wall_ms=1000)))
+    assert "6.0 tokens/s in all, at 2 requests/s, which is all that was asked" in Report(result).conclusion[0]

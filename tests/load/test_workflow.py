@@ -140,3 +140,10 @@ def test_piped_progress_does_not_repeat_a_line(capsys, monkeypatch):
     for level in ("1 user", "1 user", "4 users"):
         progress.status(level, 0, 2)
     assert capsys.readouterr().err.splitlines() == ["1 user (0%)", "4 users (0%)"]
+
+
+def test_default_levels_that_too_few_requests_rule_out_are_named(load_scripted):
+    results = load_scripted({"requests": 2})
+    (note,) = [finding for finding in results.findings if finding["code"] == "setting-changed"]
+    assert [row["concurrency"] for row in results.rows] == note["evidence"]["used"] == [1]
+    assert "cannot keep 4 or 16 users busy" in note["message"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from ovbench.analysis.load.curve import Curve, naming
 from ovbench.schema.finding import Finding
+from ovbench.schema.text import counted
 
 
 def slo_text(slo: Mapping[str, float]) -> str:
@@ -74,6 +75,11 @@ def _capacity(curve: Curve) -> Iterator[Finding]:
         f"The highest load that meets the SLO of {slo} is {best['level']}, at {best['total_tok_s']:,.1f} "
         "tokens/s."
     )
+    share = best["slo"]["attainment"]
+    # With fewer, the share allows no miss, and a level that truly has some may well show none.
+    if share < 1 and best["requests"] < (needed := round(1 / (1 - share))):
+        seen = counted(best["requests"], "request")
+        message += f" That rests on {seen}; to tell {100 * share:g}% takes {needed:,}."
     if missed := [row for row in rows[:place] if not row["meets_slo"]]:
         message += f" But a lighter one missed it: {naming(missed)}."
         remedy = "The levels disagree, so run them again with more --requests."

@@ -8,7 +8,7 @@ from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS
-from ovbench.schema.load_plan import LoadPlan
+from ovbench.schema.load_plan import DEFAULT_CONCURRENCY, LoadPlan
 from ovbench.schema.plan import option_name
 from ovbench.schema.text import counted
 from ovbench.workflows.outline import Outline, Skip
@@ -28,6 +28,21 @@ def first_turns(workloads: Sequence[Workload]) -> tuple[list[Workload], list[Fin
         remedy="To send a later turn, write the earlier ones with their answers as the prompt's messages.",
     )
     return cut, [note] if conversations else []
+
+
+def left_out_levels(load_plan: LoadPlan) -> list[Finding]:
+    if load_plan.rate or load_plan.concurrency or load_plan.users == DEFAULT_CONCURRENCY:
+        return []
+    left_out = " or ".join(map(str, DEFAULT_CONCURRENCY[len(load_plan.users) :]))
+    note = Finding(
+        code="setting-changed",
+        severity="info",
+        message=f"--requests {load_plan.requests} cannot keep {left_out} users busy, so the default levels "
+        f"end at {counted(load_plan.users[-1], 'user')}.",
+        evidence={"key": "concurrency", "used": list(load_plan.users)},
+        remedy="Raise --requests, or leave it out.",
+    )
+    return [note]
 
 
 def mixes_of(workloads: Sequence[Workload]) -> list[tuple[str, ...]]:
