@@ -33,7 +33,9 @@ def all_findings(record: RunRecord, rows: Sequence[Row]) -> list[Finding]:
             found[-1] = _saying_whose(found[-1], {", ".join(dict.fromkeys(row.case.label for row in hit))})
     for own in group_rows(rows, "host", "case"):
         measured = [row for row in own if row.samples]
-        found += [*_failures(own), *_broken_output(measured), *_changed_settings(measured)]
+        found += [*_failures(own), *_changed_settings(measured)]
+    for own in group_rows((row for row in rows if row.samples), "model", "weights", "device"):
+        found += _broken_output(own)
     found += [finding for rule in _RULES for finding in rule([row for row in rows if row.samples])]
     if several_cases or varies(rows, "host"):
         name = case_namer(row.values for row in rows)

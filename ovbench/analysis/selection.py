@@ -8,6 +8,7 @@ from typing import Any
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.load.rows import levels_of
+from ovbench.analysis.quality_metrics import QUALITY_METRICS
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import nearest_key
 from ovbench.schema.record import Stored
@@ -37,6 +38,8 @@ def checked_key(option: str, key: str, rows: Iterable[Mapping[str, Any]]) -> str
         if spelling in known:
             return spelling
     hint = f"The nearest one is {nearest_key(key, known)}. " if known else ""
+    if key.replace("-", "_") in QUALITY_METRICS:
+        hint = "It comes from scoring: run with --quality, or add a result of `ovbench quality`. "
     raise InputError(f'{option}: no row has a key "{excerpt(key)}".', f"{hint}summary.csv has every key.")
 
 

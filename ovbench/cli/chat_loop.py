@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator
 from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.rows import Row, build_rows
 from ovbench.cli.console import print_text
-from ovbench.cli.show import show_findings, show_table
-from ovbench.report.summary import timing_table
+from ovbench.cli.show import show_findings, show_paragraph, show_table
+from ovbench.report.summary import method_notes, timing_table
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError
 from ovbench.schema.text import counted, excerpt, printable
 from ovbench.workflows.chat import Chat
@@ -132,6 +132,7 @@ class ChatLoop:
     def _stats(self, _: str) -> None:
         if rows := build_rows(self._chat.recorder.stored):
             show_table(timing_table(rows), stderr=self._to_stderr)
+            show_paragraph(" ".join(method_notes(rows)), style="dim", stderr=self._to_stderr)
         else:
             self._say("There has been no turn yet.")
 

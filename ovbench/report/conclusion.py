@@ -40,9 +40,10 @@ def conclude(analysed: Analysed, standings: Sequence[Standing], *, baseline_chos
         speed += _against_baseline(contenders) if baseline_chosen and len(contenders) > 2 else []
     else:
         speed = [_speed_of(analysed, one) for one in (sound or standings)[:_MOST_NAMED]]
+    left_out = [*_left_out(analysed, standings, contenders, faulty)] if len(standings) > 1 or faulty else []
     sentences = [
-        *speed,
-        *(_left_out(analysed, standings, contenders, faulty) if len(standings) > 1 or faulty else ()),
+        # Where no case is sound, that comes before any figure.
+        *([*speed, *left_out] if sound else [*left_out, *speed]),
         *_price_of_the_fastest(analysed, contenders),
         *_perplexity(analysed.quality),
         *_accuracy(analysed.quality),

@@ -58,9 +58,9 @@ class Report:
         compared = {(one.first["host"], one.first["case"]) for one in self.standings}
         held = len(compared) > 1 and compared >= {(row["host"], row["case"]) for row in self.analysed.quality}
         sections = {section.title: section for section in self.sections}
-        if held and _QUALITY in sections:
-            if tasks := [table for table in sections.pop(_QUALITY).tables if "task" in table.headings]:
-                sections[_QUALITY] = Section(_QUALITY, tasks, "±: one standard error.")
+        tables = sections.pop(_QUALITY).tables if held and _QUALITY in sections else []
+        if tasks := [table for table in tables if "task" in table.headings]:
+            sections[_QUALITY] = Section(_QUALITY, tasks, "±: one standard error.")
         return sorted(sections.values(), key=lambda section: section.title == _COMPARISON)
 
     def as_json(self, folder: object) -> dict[str, Any]:

@@ -45,11 +45,10 @@ def standings_tables(analysed: Analysed, standings: Sequence[Standing]) -> list[
 
 def standings_basis(standings: Sequence[Standing]) -> str:
     first, *more = next(one for one in standings if one.ranked).side.rows
-    rounds = first["processes"] > 1
-    if more:
-        return f"Geometric means over {len(more) + 1:,} workloads{' and the rounds' * rounds}."
-    figures = "Geometric means over the rounds" if rounds else "Medians"
-    return f'{figures} for "{first["workload"]}", {first["mode"]} mode.'
+    work = f"{len(more) + 1:,} workloads" if more else f'"{first["workload"]}", {first["mode"]} mode'
+    if first["processes"] > 1:
+        return f"Geometric means over the rounds of {work}; the rows have medians, which can differ."
+    return f"Geometric means over {work}." if more else f"Medians for {work}."
 
 
 def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
@@ -59,8 +58,8 @@ def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
     parts = [
         standings_basis(standings),
         "Speed-up: how many times as fast as the baseline, with the verdict of its interval.",
-        "It is taken trial by trial, so it can differ from the quotient of the figures."
-        if any(one.side.source.record.schedule.alternated for one in standings)
+        "It rests on the trials that pair up, so it can differ from the quotient of the figures."
+        if any(_is_no_quotient(one, key) for one in standings for key in one.speed_ups)
         else "",
         f"Intervals are widened for the {compared} cases that meet a baseline."
         if (compared := sum(bool(one.baseline) for one in standings)) > 1 and any(gain.low for gain in gains)
@@ -80,6 +79,15 @@ def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
         * (len(texts) > 1 or len(tasks) > 1),
     ]
     return " ".join(filter(None, parts))
+
+
+def _is_no_quotient(standing: Standing, key: str) -> bool:
+    """As where trials took turns, or some are missing."""
+    own, base = standing.figures.get(key), standing.baseline and standing.baseline.figures.get(key)
+    if not own or not base:
+        return False
+    quotient = own.value / base.value if METRICS[key].better == "higher" else base.value / own.value
+    return abs(quotient - standing.speed_ups[key].times) > 0.005
 
 
 def _table(lines: Sequence[dict[str, str]]) -> Table:

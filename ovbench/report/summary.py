@@ -110,7 +110,7 @@ def legend(rows: Sequence[Row]) -> str:
         "First request: TTFT right after loading, before any warm-up.",
         "!: a warning or error concerns this row." if any(row["warnings"] for row in rows) else "",
         "Warm: part of the prompt was cached." if any(row["cache"] == "warm" for row in rows) else "",
-        *_method_notes(rows),
+        *method_notes(rows),
     ]
     return " ".join(filter(None, parts))
 
@@ -124,7 +124,7 @@ def _method_column(rows: Sequence[Row]) -> list[Column]:
     return [] if alike else [Column("timed by", cell, numeric=False)]
 
 
-def _method_notes(rows: Sequence[Row]) -> Iterator[str]:
+def method_notes(rows: Sequence[Row]) -> Iterator[str]:
     methods = {mark for row in rows for mark in method(row.values)}
     if "client clock" in methods:
         yield "Client: timed as the stream arrived, so HTTP and the server's queue and tokenizer are in it."
@@ -134,7 +134,7 @@ def _method_notes(rows: Sequence[Row]) -> Iterator[str]:
         yield f"Rows timed by {' or '.join(sources)} are imported, and follow that tool's definitions."
     if any(row["estimates"] for row in rows):
         yield "~: an estimate."
-    if any(row["repetition_basis"] == "text" for row in rows):
+    if any(_repetition(row, "answer_").endswith("t") for row in rows):
         yield "t: repeats were counted on the words of the text, since there are no token ids."
     forced = {row["length_forced_by"] for row in rows if row.is_served}
     if "masked_eos" in forced:

@@ -58,7 +58,7 @@ def _read_record(path: Path) -> RunRecord:
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
             f"{path.parent} is not a result folder: it has no {RUN_FILE}.",
-            "Give the folder that `ovbench run` named when it finished.",
+            "Give the folder that `ovbench run` named when it finished, or several, as in results/*.",
         ) from None
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.", "Check its permissions.") from None

@@ -60,7 +60,7 @@ class Chat:
         return self._settings.max_new_tokens
 
     def load(self) -> Worker:
-        self._progress.status(f"loading {self.task.case.label} on {self.task.case.device}")
+        self._progress.status(f"getting {self.task.case.label} ready")
         worker = self._worker.load()
         brief = self._settings.model_copy(update={"mode": "fixed", "max_new_tokens": WARM_UP_TOKENS})
         if self.task.case.model.format == "server":

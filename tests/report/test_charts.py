@@ -9,6 +9,7 @@ from ovbench import InputError
 from ovbench.analysis.analysed import analyse
 from ovbench.analysis.merge import analyse_together
 from ovbench.report.charts.choose import charts_for, described_chart
+from ovbench.report.charts.load import load_chart
 from ovbench.report.charts.quality import pareto_front
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
@@ -217,3 +218,12 @@ def test_only_a_chart_that_needs_more_fonts_gets_them(monkeypatch):
         chart = charts(speeds({label: 1}))["speed"]
         chart.render("svg")
         assert (len(chart.figure.texts[1].get_fontfamily()), chart.missing_glyphs()) == (fonts, set())
+
+
+def test_a_limit_that_is_off_the_scale_is_not_in_the_legend():
+    rows = analyse(under_load()).loads
+    legends = [
+        texts(load_chart([row | {"slo": {"ttft_ms": ms}} for row in rows], "").figure.legends[0])
+        for ms in (200, 9000)
+    ]
+    assert ["limit of the SLO" in legend for legend in legends] == [True, False]

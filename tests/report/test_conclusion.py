@@ -7,7 +7,7 @@ from ovbench.analysis.analysed import analyse
 from ovbench.report.contents import Report
 from ovbench.schema.load import Load, LoadTest, Request
 from ovbench.schema.trial import Contention, Failure
-from tests.builders import case, stored, timed, workload
+from tests.builders import case, generation, stored, timed, workload
 from tests.report.samples import FIXED, both_modes, quality, speeds, sweep, under_load
 
 A = timed(case("a"), FIXED, 20, noise=0)
@@ -106,3 +106,17 @@ def test_a_speed_up_is_the_quotient_of_the_figures_beside_it():
     base, other = Report(analyse(speeds({"a": 50, "b": 55}, noise=0.2))).standing_rows
     assert other["decode_tok_s_speedup"] == pytest.approx(other["decode_tok_s"] / base["decode_tok_s"])
     assert other["ttft_ms_speedup"] == pytest.approx(base["ttft_ms"] / other["ttft_ms"])
+
+
+def test_where_every_case_is_broken_that_is_said_first_and_once():
+    stuck = generation(ids=(0,) * 40, text="!" * 40)
+    report = Report(analyse(stored([(case(threads=threads), FIXED, stuck) for threads in (1, 2)])))
+    assert report.conclusion[0].startswith("m 1 thread and m 2 threads failed or gave wrong output")
+    assert [len(found.rows) for found in report.analysed.findings if found.code == "broken-output"] == [2]
+
+
+def test_the_legend_says_where_a_speed_up_is_no_quotient():
+    a = [*timed(case("a"), FIXED, 50)[:2], *timed(case("a"), FIXED, 100)[2:]]
+    b = timed(case("b"), FIXED)
+    legends = [Report(analyse(stored([*a, *own]))).sections[0].legend for own in (b, b[2:])]
+    assert ["quotient" in legend for legend in legends] == [False, True]

@@ -107,6 +107,7 @@ def test_where_drops_the_findings_of_dropped_rows_and_spares_other_kinds():
     [
         ("int4", "is not a condition", "KEY=VALUE"),
         ("weight=int4", 'no row has a key "weight"', "nearest one is weights"),
+        ("acc>0.5", 'no row has a key "acc"', "run with --quality"),
         ("weights=int3", "leaves no row", "int8, int4"),
         ("threads<few", '"few" is none', "use = or !="),
     ],

@@ -67,12 +67,12 @@ def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str |
     x = checked_key("--x", x or "case", every)
     y = checked_key("--y", y or "decode_tok_s", every)
     hue = hue and checked_key("--hue", hue, every)
-    name = re.sub(r"\W", "_", f"{y}_by_{x}" + (f"_and_{hue}" if hue else ""))
+    name = f"{y}_by_{x}" + (f"_and_{hue}" if hue else "")
     for points in kinds:
         if not any(point.get(x) is not None and point.get(y) is not None for point in points):
             continue
         if hue and not is_setting(hue, points) and is_setting(x, points) and is_setting(y, points):
-            chart = heat_map(points, x, y, hue, caption(analysed, points))
+            name, chart = f"{hue}_by_{y}_and_{x}", heat_map(points, x, y, hue, caption(analysed, points))
         elif all(is_number(point[y]) for point in points if point.get(y) is not None):
             chart = chart_against(points, x, y, hue, caption(analysed, points))
         else:
@@ -81,7 +81,7 @@ def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str |
                 "Give --y a figure such as decode_tok_s, or give --hue one for a heat map.",
             )
         if chart:
-            return name, chart
+            return re.sub(r"\W", "_", name), chart
     raise InputError(
         f"no row has a value for each of {', '.join(filter(None, [x, y, hue]))}.",
         "Choose keys that summary.csv fills in the same rows.",

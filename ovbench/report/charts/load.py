@@ -53,7 +53,13 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
         legend.append((hollow, "misses the SLO"))
     # One limit is drawn only where it is that of every curve.
     limits = rows[0]["slo"] if all(row["slo"] == rows[0]["slo"] for row in rows) else None
-    limits = {key: ms for key, ms in (limits or {}).items() if key in ("ttft_ms", "tpot_ms")}
+    highest = {metric.key: max(row.get(metric.key) or 0 for row in rows) for metric in _LATENCIES}
+    # A limit far above every point would press the curves flat.
+    limits = {
+        key: limit
+        for key, ms in highest.items()
+        if 0 < (limit := (limits or {}).get(f"{key[:4]}_ms", 0)) < 3 * ms
+    }
     if limits:
         legend.append((Line2D([], [], **_LIMIT), "limit of the SLO"))
     levels = " or ".join("requests a second (/s)" if rate else "concurrent users" for rate in sorted(by_rate))
@@ -71,15 +77,13 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
     for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _LATENCIES, strict=True):
         for number, curve in enumerate(shown):
             _draw_curve(axes, [row for row in curve if row.get(metric.key)], metric.key, number, annotated)
-        if limit := limits.get(f"{metric.key[:4]}_ms"):
+        if limit := limits.get(metric.key):
             axes.axhline(limit, **_LIMIT)
         axes.set_title(metric.title)
         axes.set_ylabel("ms, lower is better")
         axes.set_xlabel(axis_title(_THROUGHPUT) if "p99" in metric.key else "")
         axes.set_xlim(0, 1.08 * max(row["total_tok_s"] for row in rows))
-        highest = max(row.get(metric.key) or 0 for row in rows)
-        # A limit far above every point would press the curves flat.
-        axes.set_ylim(0, 1.15 * max(highest, limit if limit and limit < 3 * highest else 0) or 1)
+        axes.set_ylim(0, 1.15 * max(highest[metric.key], limit or 0) or 1)
         axes.yaxis.set_major_formatter(tick_format(metric))
         axes.xaxis.set_major_formatter(tick_format(_THROUGHPUT))
         axes.grid()
@@ -94,5 +98,6 @@ def _draw_curve(axes: Axes, rows: Sequence[dict[str, Any]], key: str, number: in
         axes.plot([row["total_tok_s"] for row in missed], [row[key] for row in missed], **hollow)
     for row in rows if annotated else ():
         level = str(row.get("concurrency") or f"{row['rate']:g}/s") + "*" * (key in row["too_few_samples"])
+        level += " overloaded" * bool(row["overloaded"])
         look = {"ha": "right", "fontsize": 9, "color": style["color"], "in_layout": False}
         axes.annotate(level, (row["total_tok_s"], row[key]), (-4, 5), textcoords="offset points").set(**look)
