@@ -95,7 +95,7 @@ class ResultWriter(Writer):
         self.folder = folder
 
     def start(self, record: RunRecord) -> None:
-        with self._disk_errors():
+        with disk_errors(self.folder):
             (self.folder / TRIALS_FILE).touch()
         super().start(record)
 
@@ -103,7 +103,7 @@ class ResultWriter(Writer):
         """What an earlier run left here, made ready to be added to."""
         if not (self.folder / RUN_FILE).exists():
             return None
-        with self._disk_errors(), (self.folder / TRIALS_FILE).open("r+b") as file:
+        with disk_errors(self.folder), (self.folder / TRIALS_FILE).open("r+b") as file:
             content = file.read()
             whole = content.rfind(b"\n") + 1
             try:
@@ -116,23 +116,23 @@ class ResultWriter(Writer):
         return stored
 
     def _put_record(self, data: dict[str, Any]) -> None:
-        with self._disk_errors():
+        with disk_errors(self.folder):
             write_atomically(self.folder / RUN_FILE, json.dumps(data, indent=1, ensure_ascii=False) + "\n")
 
     def _put_trial(self, data: dict[str, Any]) -> None:
         # ASCII only: some readers of JSON lines also split at U+2028.
         line = json.dumps(data, separators=(",", ":")) + "\n"
-        with self._disk_errors():
+        with disk_errors(self.folder):
             _append_whole(self.folder / TRIALS_FILE, line.encode())
 
-    @contextlib.contextmanager
-    def _disk_errors(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise OvbenchError(
-                f"cannot write to {self.folder}: {error.strerror}.", "Make room there, or check that disk."
-            ) from error
+
+@contextlib.contextmanager
+def disk_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot write to {folder}: {error.strerror}."
+        raise OvbenchError(cause, "Make room there, or check that disk.") from error
 
 
 @contextlib.contextmanager
@@ -141,6 +141,8 @@ def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterat
     if resume and out is None:
         raise InputError("--resume does not know which run to finish.", "Add --out with that run's folder.")
     wanted = out or _default_folder(name)
+    if re.search(r"[\ud800-\udfff]", str(wanted)):
+        raise InputError(f"the name {wanted} is not UTF-8, so it cannot be stored.", "Choose another --out.")
     try:
         created = [parent for parent in (wanted, *wanted.parents) if not parent.exists()]
         folder = wanted if out else _numbered(wanted)

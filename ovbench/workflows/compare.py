@@ -14,7 +14,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.plan import option_name, parse_plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.store.reader import RUN_FILE
-from ovbench.store.writer import write_atomically
+from ovbench.store.writer import disk_errors, write_atomically
 from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.workflows.outline import Outline
 from ovbench.workflows.run import execute
@@ -64,7 +64,8 @@ def compare_sides(
     compared = _compare_within(
         results, criteria.model_copy(update={"baseline": labels[0] if len(labels) > 1 else None})
     )
-    write_atomically(results.folder / "comparison.md", comparison_markdown(compared))
+    with disk_errors(results.folder):
+        write_atomically(results.folder / "comparison.md", comparison_markdown(compared))
     return compared, results.folder
 
 

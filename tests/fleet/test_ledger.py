@@ -49,7 +49,7 @@ def visit(ledger, name, cases=CASES, shared_by=(), release="1", planned=CASES, *
 
 def compared(folder):
     matches = matches_within(analyse(read_store(folder)), None)
-    return {tuple(f"{side.name} on {side.place[0]}" for side in (each.a, each.b)) for each in matches}
+    return {(each.a.name, each.b.name) for each in matches}
 
 
 def test_each_case_meets_itself_on_the_first_host_whoever_came_first(tmp_path):

@@ -126,6 +126,11 @@ def test_half_a_line_is_taken_back_so_that_the_next_one_is_whole(folder):
     assert read_store(folder).trials == (*before.trials, before.trials[1])
 
 
+def test_a_name_in_another_encoding_is_refused(tmp_path):
+    with pytest.raises(InputError, match="not UTF-8"), claim_folder(tmp_path / "\udcd0\udccd", "x"):
+        pass
+
+
 def test_default_folders_are_distinct_and_vanish_if_unused(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with claim_folder(None, "a/b: c") as one, claim_folder(None, "a/b: c") as other:
