@@ -77,4 +77,8 @@ def _why_not_prefill(rate: float | None, values: Mapping[str, Any]) -> str | Non
     if not rate:
         return "there is no prefill speed"
     too_short = values["input_tokens"] * values["batch"] < LEAST_PROMPT_TOKENS
-    return f"a prompt of under {LEAST_PROMPT_TOKENS} tokens is not bound by arithmetic" if too_short else None
+    return (
+        f"the prompt has under {LEAST_PROMPT_TOKENS} tokens, too few for arithmetic to be the limit"
+        if too_short
+        else None
+    )

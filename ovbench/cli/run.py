@@ -1,5 +1,7 @@
 """ovbench run"""
 
+import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -21,6 +23,10 @@ from ovbench.cli.options import (
 )
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
+
+_OPTION_VALUE = re.compile(
+    r"\d+,?|(int|fp|bf|u|f)\d+(-npu)?,?|([cgn]pu(\.\d)?|auto|pa|sdpa|on|off),?", re.IGNORECASE
+)
 
 
 def run(
@@ -46,12 +52,23 @@ def run(
         raise InputError(
             "there is no MODEL to run.", "Give one. To resume, repeat the whole command with --resume."
         )
-    for word in models[1:]:
-        if " " in word and not {"/", "\\", "="} & set(word) and not Path(word[:200]).exists():
-            raise InputError(f'"{excerpt(word)}" is no model.', "To give a prompt, put -p before it.")
+    _refuse_stray_words(models)
     values = plan_values(prompts, template, decoding, length, model, features, measure, scoring)
     with launched_ahead(() if planning and planning.dry_run else models):
         from ovbench.cli.execute import execute_and_show
         from ovbench.schema.plan import parse_plan
 
         return execute_and_show(parse_plan({"models": models, **values}), planning, output)
+
+
+def _refuse_stray_words(models: Sequence[str]) -> None:
+    """Or they would be looked for on the Hub."""
+    if models[0].lower().endswith(".toml"):
+        raise InputError(f"{models[0]} is a plan, not a model.", "Give it to `ovbench sweep`.")
+    for word in models[1:]:
+        if {"/", "\\", "="} & set(word) or Path(word[:200]).exists():
+            continue
+        if " " in word:
+            raise InputError(f'"{excerpt(word)}" is no model.', "To give a prompt, put -p before it.")
+        if _OPTION_VALUE.fullmatch(word):
+            raise InputError(f'"{word}" is no model.', "A list takes commas and no spaces: --threads 1,2.")

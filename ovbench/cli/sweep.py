@@ -13,6 +13,7 @@ from ovbench.cli.options import (
     QualityBesideSpeed,
     plan_values,
 )
+from ovbench.schema.errors import InputError
 
 
 def sweep(
@@ -35,6 +36,10 @@ def sweep(
     from ovbench.cli.execute import execute_and_show
     from ovbench.suites.plan_file import read_plan
 
+    if plan.is_dir() or plan.suffix == ".gguf":
+        raise InputError(
+            f"{plan} is no plan file.", "sweep takes a TOML file. Give a model to `ovbench run`."
+        )
     planned = read_plan(plan, plan_values(measure, scoring))
     if fleet and plan_values(fleet):
         return sweep_on_fleet(planned, fleet, planning or PlanningOptions(), output or OutputOptions())

@@ -36,7 +36,7 @@ class SearchOptions:
     batch: Number = None
     "Copies of the prompt that are generated together (default 1; 8 for --goal throughput)."
     prompt_lookup: SwitchList = None
-    "Whether to try it (default: on, but not for --goal ttft)."
+    "--prompt-lookup off leaves it out (default: on, but not for --goal ttft)."
     text: Annotated[str | None, Parameter(metavar="FILE")] = None
     "Plain text for perplexity, in place of the built-in one."
     limit: Number = None
@@ -61,6 +61,7 @@ def tune(
     """Find the fastest settings that keep a model's quality, and confirm them against the defaults.
 
     A list in an option of the model or device gives the values to try, and one value fixes it.
+    Without one, tune tries int8 and int4, the CPU and every GPU, and the usual values of the others.
     The first --weights and --device are the defaults.
 
     Parameters

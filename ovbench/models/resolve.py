@@ -31,6 +31,7 @@ from ovbench.schema.address import is_address
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress
+from ovbench.schema.text import listed
 
 __all__ = ["Source", "check_request", "locate", "materialize", "tokenizer_files"]
 
@@ -165,8 +166,8 @@ def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
     if holds_ir(sizes):
         return Source(typed, needs_export=False, config=check_ir(path, typed)[1], files=files, folder=path)
     if not weight_files(sizes) and (ggufs := gguf_models(sizes)):
-        named = " or ".join(str(Path(typed, name)) for name in ggufs[:3])
-        raise InputError(f"{typed} is a folder of GGUF files.", f"Give the file: {named}")
+        named = listed((str(Path(typed, name)) for name in ggufs), 6)
+        raise InputError(f"{typed} is a folder of GGUF files.", f"Give one of them: {named}")
     if "config.json" not in sizes:
         inside = [str(Path(typed, model.relative_to(path))) for model in models_inside(path)[:3]]
         raise InputError(

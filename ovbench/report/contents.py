@@ -44,7 +44,7 @@ class Report:
             sections.append(Section("Speed", [case_table(rows), timing_table(rows)], legend(rows)))
         if limited := rows_with_limits(rows):
             sections.append(
-                Section("Distance from the limit", [limits_table(limited)], limits_legend(limited))
+                Section("Distance from the limit", [limits_table(limited, rows)], limits_legend(limited))
             )
         if analysed.quality:
             sections.append(Section(_QUALITY, quality_tables(analysed), quality_legend(analysed)))

@@ -14,13 +14,13 @@ def rows_with_limits(rows: Sequence[Row]) -> list[Row]:
     return [row for row in rows if row.samples and row.host.limits and not row.is_served]
 
 
-def limits_table(rows: Sequence[Row]) -> Table:
+def limits_table(rows: Sequence[Row], among: Sequence[Row]) -> Table:
     def figure(heading: str, key: str, style: str) -> Column:
         return Column(heading, lambda row: "-" if row[key] is None else format(row[key], style))
 
     columns = [
-        *([text_column("host", "host")] if varies(rows, "host") else []),
-        *([case_column(rows)] if varies(rows, "case") else []),
+        *([text_column("host", "host")] if varies(among, "host") else []),
+        *([case_column(among)] if varies(among, "case") else []),
         text_column("prompt", "workload"),
         text_column("mode", "mode"),
         figure("decode GB/s", "weights_gb_s", ",.1f"),
@@ -48,10 +48,9 @@ def limits_legend(rows: Sequence[Row]) -> str:
     )
     beyond = any((row[key] or 0) > 1 for row in rows for key in SHARE_KEYS)
     parts = [
-        "Decode: the stored weights, read once for each step. Prefill: two operations for each weight of the "
-        "layers and each token. Attention and the KV cache are left out, so a long context looks farther "
-        "from the limit than it is. The method does not hold for a mixture of experts, or for a model that "
-        "fits in cache.",
+        "Distance from the probed limits. Decode reads the stored weights once a step, and prefill takes two "
+        "operations a weight and token. That leaves out attention and the KV cache, and does not hold for a "
+        "mixture of experts or a model that fits in cache.",
         *list(probes)[:_MOST_PROBES],
         f"No share where {'; or where '.join(reasons)}." if reasons else "",
         "Over 100%: the probe was disturbed, or the runtime holds the weights in fewer bits."

@@ -1,8 +1,8 @@
 """Python lines that build the pipeline which a row was measured on."""
 
-import sys
-
 from ovbench.analysis.rows import Row
+
+_DEFAULT_MAX_NUM_SEQS = 256
 
 
 def pipeline_code(row: Row, location: str) -> str | None:
@@ -13,16 +13,18 @@ def pipeline_code(row: Row, location: str) -> str | None:
     blocks = properties.pop("num_kv_blocks", None)
     # A stored path has ~ for the home directory.
     place = f"Path({location!r})" + (".expanduser()" if location.startswith("~") else "")
-    lines = ["from pathlib import Path", "import openvino_genai as ov_genai", "", "properties = {"]
+    lines = ["import sys"] * (blocks is not None)
+    lines += ["from pathlib import Path", "import openvino_genai as ov_genai", "", "properties = {"]
     lines += [f"    {key!r}: {value!r}," for key, value in properties.items()]
     lines.append("}")
     if blocks is not None:
         lines += [
             "scheduler = properties['scheduler_config'] = ov_genai.SchedulerConfig()",
             f"scheduler.enable_prefix_caching = {ran.prefix_cache!r}  # True speeds up repeated prompts.",
-            f"scheduler.max_num_batched_tokens = {sys.maxsize}",
-            f"scheduler.max_num_seqs = max(scheduler.max_num_seqs, {blocks!r})",
-            f"scheduler.num_kv_blocks = {blocks!r}  # Fits the tuned prompts. With 0, it grows as needed.",
+            "scheduler.max_num_batched_tokens = sys.maxsize  # A prompt in one step, as by default.",
+            *([f"scheduler.max_num_seqs = {blocks!r}"] * (int(blocks) > _DEFAULT_MAX_NUM_SEQS)),
+            "# It was measured with a KV cache that need not grow, but that refuses longer requests:",
+            f"# scheduler.num_kv_blocks = {blocks!r}",
         ]
     lines += [
         f"model = {place}",

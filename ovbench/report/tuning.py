@@ -32,7 +32,8 @@ def tuning_conclusion(tuned: Tuned) -> list[str]:
 def winning_code(tuned: Tuned) -> str | None:
     row, final = tuned.winning_row, tuned.tuning.final
     location = final.location if final and tuned.winner == "tuned" else tuned.tuning.defaults_location
-    return pipeline_code(row, location) if row else None
+    code = pipeline_code(row, location) if row else None
+    return code and f"# The {'tuned settings' if tuned.winner == 'tuned' else 'defaults'}\n{code}"
 
 
 def candidates_table(tuned: Tuned) -> Table:
@@ -43,10 +44,10 @@ def candidates_table(tuned: Tuned) -> Table:
             setting_words(one.changes),
             str(len(one.gains)),
             f"{speed:.2f}x" if (speed := _seeming_speed_up(one, tuned)) else "-",
-            "-" if one.perplexity_change is None else f"{one.perplexity_change:+z.1%}",
+            _change_cell(one),
             f"rejected: {excerpt(one.rejection.reason, 70)}"
             if one.rejection
-            else "chosen" * (one is tuned.choice),
+            else ("winner" if tuned.winner == "tuned" else "finalist") * (one is tuned.choice),
         ]
         for one in shown
     ]
@@ -58,7 +59,8 @@ def candidates_legend(tuned: Tuned) -> str:
     left_out = len(tuned.candidates) - len(candidates_table(tuned).cells)
     return (
         "Seemed: the speed-up over the defaults in the search. The best of many noisy timings is too good, "
-        "so it is no evidence; only the final rounds are. The choice weighs what like candidates did, too."
+        "so it is no evidence; only the final rounds are, where the finalist's rows are labelled tuned. "
+        "It is chosen by what like candidates did, too. Same: the defaults' arithmetic, so it was not scored."
         + (f" --json has {counted(left_out, 'more candidate')}." if left_out else "")
     )
 
@@ -100,7 +102,7 @@ def _answer(tuned: Tuned) -> Iterator[str]:
             yield "The defaults are best, as far as this run can tell."
         else:
             yield "Keep the defaults: the final rounds were too few or too noisy to confirm a gain."
-        yield f"The best challenger was {setting_words(choice.changes)}. {_gain_words(key, gain)}"
+        yield f'The finalist was "{setting_words(choice.changes)}". {_gain_words(key, gain)}'
     else:
         yield f"Use {setting_words(choice.changes)}. {_gain_words(key, gain)}"
         yield _cost_words(choice, tuned)
@@ -112,10 +114,16 @@ def _answer(tuned: Tuned) -> Iterator[str]:
 def _gain_words(key: str, gain: Gain) -> str:
     metric, speed_up = METRICS[key], gain.speed_up
     return (
-        f"{metric.title} is {metric.show(gain.tuned)} {metric.unit} against the defaults' "
+        f"{metric.title} with it is {metric.show(gain.tuned)} {metric.unit} against the defaults' "
         f"{metric.show(gain.defaults)}: {speed_up.times:.2f} times as fast (95% interval "
         f"{speed_up.low:.2f} to {speed_up.high:.2f}, from {counted(gain.rounds, 'fresh paired round')})."
     )
+
+
+def _change_cell(candidate: Candidate) -> str:
+    if not arithmetic(candidate.changes):
+        return "same"
+    return "-" if candidate.perplexity_change is None else f"{candidate.perplexity_change:+z.1%}"
 
 
 def _cost_words(choice: Candidate, tuned: Tuned) -> str:

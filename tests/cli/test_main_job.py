@@ -99,6 +99,9 @@ def test_the_python_api(tiny_ir, tmp_path):
         (["./no/such/folder"], "no/such/folder"),
         (["--out", "a-file"], "it is a file"),
         (["--out", "a-file/below"], "cannot write results"),
+        (["--threads", "1", "2"], "A list takes commas"),
+        (["--weights", "int8", "int4"], "A list takes commas"),
+        (["Why is the sky blue?"], "put -p before it"),
     ],
 )
 def test_bad_input_is_refused_with_exit_2(tiny_ir, tmp_path, monkeypatch, capsys, words, message):
@@ -109,6 +112,14 @@ def test_bad_input_is_refused_with_exit_2(tiny_ir, tmp_path, monkeypatch, capsys
     assert message in printed.err
     assert (printed.out, printed.err.count("error: ")) == ("", 1)
     assert [path.name for path in tmp_path.iterdir()] == ["a-file"]
+
+
+@pytest.mark.parametrize(
+    ("words", "advice"), [(["run", "plan.toml"], "ovbench sweep"), (["sweep", "."], "ovbench run")]
+)
+def test_a_plan_and_a_model_are_sent_to_their_own_command(words, advice, capsys):
+    assert main(words) == 2
+    assert advice in capsys.readouterr().err
 
 
 @pytest.fixture

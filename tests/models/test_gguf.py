@@ -156,7 +156,7 @@ def test_other_mistakes(small, tmp_path, capsys):
         locate(str(edited(small, tmp_path / "b.gguf", {"general.type": "adapter"})))
     with pytest.raises(InputError, match="only by the ending"):
         locate(str(shutil.copy(small, tmp_path / "sha256-0f")))
-    with pytest.raises(InputError, match=re.escape(f"Give the file: {small}")):
+    with pytest.raises(InputError, match=re.escape(f"Give one of them: {small}")):
         locate(str(small.parent))
     with pytest.raises(InputError, match="cannot run as --weights int4"):
         check_request(locate(str(small)), Recipe(weights="int4"))

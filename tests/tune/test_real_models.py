@@ -53,7 +53,8 @@ def test_the_lines_build_the_measured_pipeline_and_write_its_tokens(
     (row,) = analysis_of(execute(parse_plan(values | settings | {"repeats": 1}), out=tmp_path / "out")).rows
 
     made = {}
-    exec(pipeline_code(row, f"~/{name}"), made)
+    code = pipeline_code(row, f"~/{name}")
+    exec(code.replace("# scheduler.num_kv_blocks", "scheduler.num_kv_blocks"), made)
     ours = backend.GenAIBackend(row.case, folder)
     ours.load(Demand(shapes=[Shape(input_tokens=row["input_tokens"], new_tokens=12)]))
     assert built[0] == built[1]
@@ -73,6 +74,9 @@ def test_the_command_tunes_a_model_and_its_report_says_the_same(tiny_ir, tmp_pat
     assert made["model"] == Path(tiny_ir)
     assert made["properties"]["INFERENCE_NUM_THREADS"] == 1
     assert made["pipe"].generate("Hello", made["config"])
+    # An application's prompts are longer than those that were tuned on.
+    longer = made["pipe"].get_tokenizer().encode("one two three " * 100)
+    assert made["pipe"].generate(longer, made["config"]).tokens[0]
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def tuning_findings(tuned: Tuned | None, record: RunRecord) -> Iterator[Finding]
             message=f"The budget allowed {counted(len(tuned.candidates), 'candidate')} and "
             f"{counted(rounds, 'final round')}.",
             evidence={"rounds": rounds, "rounds_needed": FEWEST_FINAL_ROUNDS},
-            remedy="Give a larger --budget, fewer prompts or a lower --max-new-tokens.",
+            remedy="Go on with --resume and a larger --budget, or tune on fewer or shorter prompts.",
         )
 
 
