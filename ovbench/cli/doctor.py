@@ -59,6 +59,7 @@ def doctor(
     if fix != (out is not None):
         raise InputError("--fix and --out go together.", "Write --fix --out DIR, or leave out both.")
     if out:
+        out = out.expanduser()
         fixing.check_out(out, model)
     request = Request(model, tuple(prompt or ()), reference, device, weights, trust_remote_code)
     with progress_display() as progress:

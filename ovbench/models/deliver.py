@@ -1,6 +1,8 @@
 """Put a model into a folder of the user's choice, whole or not at all."""
 
+import contextlib
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from ovbench.host.scratch import SCRATCH_PREFIX, remove_abandoned_scratch, scratch_folder
@@ -9,7 +11,7 @@ from ovbench.models.export import request_id
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.manifest import read_manifest
 from ovbench.models.resolve import check_request, materialize
-from ovbench.models.source import MODEL_XML, Source
+from ovbench.models.source import MODEL_XML, Source, part_names
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress
@@ -23,26 +25,25 @@ def deliver(source: Source, recipe: Recipe | None, out: Path, progress: Progress
     check_request(source, recipe)
     out = out.expanduser().absolute()
     try:
-        for home in (out, out.parent):
-            remove_abandoned_scratch(home)
         if out.exists() and not out.is_dir():
             raise InputError(f"--out {out} is a file.", _CHOOSE_ANOTHER)
-        if out.exists() and any(not path.name.startswith(SCRATCH_PREFIX) for path in out.iterdir()):
+        if not is_free(out):
             return _already_there(source, recipe, out, progress)
         # Permission bits do not tell about read-only mounts or Windows ACLs; trying does.
         with scratch_folder(nearest_existing(out)):
             pass
     except OSError as error:
-        raise _unwritable(out, error) from error
+        raise unwritable(out, error) from error
     model = materialize(source, recipe, progress)
     progress.status(f"copying {source.name} to {out}")
     try:
-        _copy(model.path, out)
+        with drafted(model.path, out):
+            pass
     except OSError as error:
         # Another command may have delivered it meanwhile.
         if (out / MODEL_XML).exists():
             return _already_there(source, recipe, out, progress)
-        raise _unwritable(out, error) from error
+        raise unwritable(out, error) from error
     return LocalModel(out, model.info)
 
 
@@ -64,9 +65,20 @@ def _already_there(source: Source, recipe: Recipe | None, out: Path, progress: P
     raise InputError(f"--out {out} already holds {held}.", _CHOOSE_ANOTHER)
 
 
-def _copy(folder: Path, out: Path) -> None:
-    # The model's XML goes last: without it, no program takes a folder for a model.
-    files = sorted((path for path in folder.iterdir() if path.is_file()), key=lambda p: p.name == MODEL_XML)
+def is_free(out: Path) -> bool:
+    """Whether there is nothing, or an empty folder, once what killed commands left is gone."""
+    for home in (out, out.parent):
+        remove_abandoned_scratch(home)
+    if not out.is_dir():
+        return not out.exists()
+    return all(path.name.startswith(SCRATCH_PREFIX) for path in out.iterdir())
+
+
+@contextlib.contextmanager
+def drafted(model: Path, out: Path) -> Iterator[Path]:
+    """A folder with a copy of an IR folder or a GGUF file. It becomes `out` if the block ends well."""
+    beside = [model.with_name(name) for name in part_names(model.name)]
+    files = beside if model.is_file() else [path for path in model.iterdir() if path.is_file()]
     # An existing folder is filled rather than replaced: it can be a mount point or the working directory.
     fill = out.exists()
     home = out if fill else out.parent
@@ -78,17 +90,19 @@ def _copy(folder: Path, out: Path) -> None:
         draft = scratch / "model"
         draft.mkdir()
         for path in files:
-            # Copied, not linked: an edit to the user's folder must not reach the cache.
+            # Copied, not linked: an edit to the copy must not reach the cache or the original.
             shutil.copyfile(path, draft / path.name)
+        yield draft
         if not fill:
             draft.rename(out)
         elif (out / MODEL_XML).exists():
             raise FileExistsError(out)
         else:
-            for path in files:
-                (draft / path.name).rename(out / path.name)
+            # The model's XML goes last: without it, no program takes a folder for a model.
+            for path in sorted(draft.iterdir(), key=lambda path: path.name == MODEL_XML):
+                path.rename(out / path.name)
 
 
-def _unwritable(out: Path, error: OSError) -> InputError:
+def unwritable(out: Path, error: OSError) -> InputError:
     fix = _MAKE_ROOM if is_disk_full(error) else "Give a folder that you can write to."
     return InputError(f"cannot write to --out {out}: {error.strerror}.", fix)

@@ -11,9 +11,12 @@ from ovbench.models import exporter
 from ovbench.schema.progress import Progress
 from ovbench.workflows.doctor import original
 from ovbench.workflows.doctor.diagnose import Diagnosis, Request, diagnose
+from ovbench.workflows.doctor.fix import fix
+from ovbench.workflows.doctor.repairs import Repair
 from ovbench.workflows.doctor.source import SourceTokenizer
 from tests.doctor import damage
 
+RUNTIME = "tests.doctor.scripted_runtime"
 Examine = Callable[..., Diagnosis]
 
 
@@ -25,7 +28,7 @@ def examine(tiny_ir: Path, monkeypatch: pytest.MonkeyPatch) -> Examine:
 
     def run(script: str, device: str = "CPU", model: Path = tiny_ir, **more: Any) -> Diagnosis:
         monkeypatch.setenv("DOCTOR_SCRIPT", script)
-        request = Request(str(model), device=device, runtime="tests.doctor.scripted_runtime", **more)
+        request = Request(str(model), device=device, runtime=RUNTIME, **more)
         return diagnose(request, Progress())
 
     return run
@@ -146,6 +149,11 @@ def test_without_the_exporter_a_reference_still_lends_its_template(
 def test_a_lost_tokenizer_is_taken_from_the_reference(examine: Examine, copy: Path, tiny_ir: Path) -> None:
     for name in ("openvino_tokenizer.xml", "tokenizer.json"):
         (copy / name).unlink()
-    (repair,) = examine("", model=copy, reference=str(tiny_ir)).repairs
-    repair.apply(copy)
-    assert (copy / "openvino_tokenizer.xml").read_bytes() == (tiny_ir / "openvino_tokenizer.xml").read_bytes()
+    diagnosis, out = examine("", model=copy, reference=str(tiny_ir)), copy.parent / "out"
+    seen = []
+    watched = Repair("", "looked", lambda draft: seen.append(out.exists()))
+    diagnosis.repairs.append(watched)
+    fixed = fix(Request(str(copy), runtime=RUNTIME), diagnosis, out, Progress())
+    assert (out / "openvino_tokenizer.xml").read_bytes() == (tiny_ir / "openvino_tokenizer.xml").read_bytes()
+    # A kill at any moment of the work would have left no half-repaired model.
+    assert (seen, fixed.clean, fixed.proof.model) == ([False], True, str(out))

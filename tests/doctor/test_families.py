@@ -244,6 +244,18 @@ def test_swapped_ids_that_no_probe_holds_are_found_in_the_vocabulary(
     assert codes(list(found)) == ["error tokenizer-mismatch"]
 
 
+@pytest.mark.parametrize("legacy", [True, False])
+def test_what_transformers_makes_of_a_llama_tokenizer_agrees_with_the_published_file(
+    worker: Worker, copy: Copy, built: Copy, legacy: bool
+) -> None:
+    folder = copy("mistral")
+    damage.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=legacy)
+    damage.convert_tokenizer(folder)
+    patient = admitted(worker, folder, built("mistral"))
+    assert worker.encode(" one") != patient.source.encode(" one")
+    assert patient.reading.differences == ()
+
+
 def test_swapped_bos_and_eos_show_without_a_source(worker: Worker, copy: Copy) -> None:
     folder = copy("mistral")
     damage.swap_ids(folder, "<s>", "</s>")

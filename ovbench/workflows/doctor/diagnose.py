@@ -40,6 +40,8 @@ class Request:
     weights: Weights | None = None
     trust_remote_code: bool = False
     runtime: str = GENAI_RUNTIME
+    moves_to: Path | None = None
+    """Where a draft will lie once it is examined, which is what remedies have to name."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,9 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
         original, origin = _original(request, model, progress)
         # Neither an export nor a GGUF file can be exported again.
         origin = origin or (source.hub_id if source.needs_export else None)
-        commands = replace(commands, folder=model.path, format=model.info.format, origin=origin)
+        commands = replace(
+            commands, folder=request.moves_to or model.path, format=model.info.format, origin=origin
+        )
         progress.status("comparing the tokenizer and the template with their source")
         try:
             patient = admit(worker, model, original, commands)
@@ -139,8 +143,9 @@ def _concluded(notes: Notes, commands: Commands, why_unchecked: str) -> Diagnosi
 def _commands(request: Request) -> Commands:
     options = ["--weights", request.weights] if request.weights else []
     options += [TRUST] if request.trust_remote_code else []
-    folder = Path(request.model).expanduser() if request.model.startswith("~/") else Path(request.model)
-    return Commands(request.model, display_name(request.model), folder, tuple(options), request.reference)
+    model = str(request.moves_to or request.model)
+    folder = Path(model).expanduser() if model.startswith("~/") else Path(model)
+    return Commands(model, display_name(model), folder, tuple(options), request.reference)
 
 
 def _locate_reference(request: Request, *, to_run: bool) -> Source:

@@ -18,6 +18,9 @@ from ovbench.workflows.quality.reference import (
 from ovbench.workflows.quality.spans import text_windows
 from ovbench.workflows.quality.syllabus import built_in_text
 
+# It holds the whole text, so that no token is read twice.
+_WINDOW = 2048
+
 
 def measure_loss(
     model: LocalModel, reference: LocalModel, probe: Probe, runtime: str, progress: Progress
@@ -30,7 +33,8 @@ def measure_loss(
     context = min(filter(None, (model.info.context_length, reference.info.context_length)), default=None)
     with spool_folder() as folder:
         with open_reference(reference, runtime, TIMEOUT_S, progress, trust_remote_code=False) as theirs:
-            windows = text_windows(theirs, built_in_text(), Plan(models=(reference.location,)), context)
+            plan = Plan(models=(reference.location,), window=min(_WINDOW, context or _WINDOW))
+            windows = text_windows(theirs, built_in_text(), plan, context)
             require_spool_room(reference, windows)
             spooled = spool_text(theirs, windows, folder)
             answer = answer_of(theirs, probe)

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 from jinja2 import TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 
 from ovbench.analysis.diagnosis.facts import Difference, Ids, Reading
 from ovbench.models.gguf.model import read_gguf
@@ -30,6 +30,7 @@ class SourceTokenizer:
         self._tokenizer = tokenizer
         tokenizer.no_padding()
         tokenizer.no_truncation()
+        self._as_transformers_reads_it = list(_with_metaspace(tokenizer))
 
     @classmethod
     def read(cls, folder: Path) -> "SourceTokenizer | None":
@@ -92,7 +93,8 @@ class SourceTokenizer:
 
     def _encoding(self, worker: Worker, text: str, *, everyday: bool) -> Iterator[Difference]:
         expected, found = self.encode(text), worker.encode(text) if text else []
-        if expected != found:
+        others = (one.encode(text, add_special_tokens=False).ids for one in self._as_transformers_reads_it)
+        if found != expected and found not in others:
             expected_part, found_part = _differing_part(expected, found)
             part = self._tokenizer.decode(list(expected_part), skip_special_tokens=False)
             yield Difference("tokenizer", part or text[:80], expected_part, found_part, everyday)
@@ -109,6 +111,16 @@ class SourceTokenizer:
         if differ(whole := both(ids)):
             expected, found = next(filter(differ, (both([token]) for token in ids)), whole)
             yield Difference("detokenizer", expected, expected, found, everyday)
+
+
+def _with_metaspace(tokenizer: Tokenizer) -> Iterator[Tokenizer]:
+    """Of a file in Llama 2's style, which puts a space before each stretch of text, transformers 5 makes
+    one of these. Either is right, too."""
+    for scheme in ("always", "first") if "Prepend" in str(tokenizer.normalizer) else ():
+        other = Tokenizer.from_str(tokenizer.to_str())
+        other.normalizer = None
+        other.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        yield other
 
 
 def rendered_by_jinja(reading: Reading) -> str | None:
