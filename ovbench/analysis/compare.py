@@ -82,7 +82,8 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
         [(match, one.comparisons) for match, one in zip(matches, outcomes, strict=True)]
     )
     pooled = [one for outcome in outcomes for one in outcome.comparisons if one.prompt_id is None]
-    gate = _gate(pooled, criteria.fail_slower, found, whole=not unmatched) if criteria.fail_slower else None
+    limit = criteria.fail_slower
+    gate = _gate(pooled, limit, matches, found, whole=not unmatched) if limit else None
     return Compared(criteria, rows, outcomes, most_important_first(found), gate)
 
 
@@ -145,7 +146,14 @@ def _poolable(key: str, pairs: Sequence[Pair]) -> list[Pair]:
     return [pair for pair, state in zip(even, states, strict=True) if key != "ttft_ms" or state == states[0]]
 
 
-def _gate(pooled: Sequence[Comparison], limit: float, findings: Sequence[Finding], *, whole: bool) -> Gate:
+def _gate(
+    pooled: Sequence[Comparison],
+    limit: float,
+    matches: Sequence[Match],
+    findings: Sequence[Finding],
+    *,
+    whole: bool,
+) -> Gate:
     """It fails on a slowdown that is certain, and estimated above the limit. Noise alone must not fail it."""
 
     def bounds(one: Comparison) -> list[float]:
@@ -155,9 +163,20 @@ def _gate(pooled: Sequence[Comparison], limit: float, findings: Sequence[Finding
         bounds(one) and bounds(one)[0] > 0 and slowdown(one.metric, one.ratio) > limit for one in pooled
     )
     cleared = whole and bool(pooled) and all(bounds(one) and bounds(one)[1] <= limit for one in pooled)
-    broken = any(finding.code == "case-failed" for finding in findings)
-    passed = not (failed or broken)
-    return Gate(fail_slower=limit, passed=passed, decided=cleared or not passed, trials_failed=broken)
+    trials_failed = any(finding.code == "case-failed" for finding in findings)
+    output_broke = any(
+        "broken-output" in b["warnings"] and "broken-output" not in a["warnings"]
+        for match in matches
+        for a, b in match.row_pairs
+    )
+    passed = not (failed or trials_failed or output_broke)
+    return Gate(
+        fail_slower=limit,
+        passed=passed,
+        decided=cleared or not passed,
+        trials_failed=trials_failed,
+        output_broke=output_broke,
+    )
 
 
 def _differences(match: Match) -> Differences:

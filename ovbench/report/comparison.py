@@ -29,7 +29,7 @@ def detail_table(outcome: Outcome) -> Table | None:
 def notes(outcome: Outcome) -> list[str]:
     if outcome.output_changed is None and not outcome.comparisons:
         return ["Nothing was finished on both sides."]
-    changes = "; ".join(f"{what}: {a} -> {b}" for what, (a, b) in outcome.differences.items())
+    changes = "; ".join(f"{what}: {a} to {b}" for what, (a, b) in outcome.differences.items())
     output = {True: "changed", False: "identical", None: "not compared"}[outcome.output_changed]
     pooled = {(one.metric, key) for one in outcome.comparisons if one.prompt_id is None for key in one.b_rows}
     apart = dict.fromkeys(
@@ -38,7 +38,7 @@ def notes(outcome: Outcome) -> list[str]:
         if (one.metric, one.b_rows[0]) not in pooled
     )
     return [
-        f"Differences: {changes or 'none that is known'}.",
+        f"Differences from A to B: {changes or 'none that is known'}.",
         f"Output: {output}.",
         *(
             [f"Not pooled, for a warm cache or answers of unlike length: {listed(apart, 2)}."]
@@ -70,6 +70,8 @@ def gate_line(compared: Compared) -> str | None:
     limit = f"{100 * gate.fail_slower:g}%"
     if gate.trials_failed:
         return "Gate FAILED: a trial failed."
+    if gate.output_broke:
+        return "Gate FAILED: B's output is broken where A's is not."
     if not gate.passed:
         return f"Gate FAILED: more than {limit} slower."
     if gate.decided:

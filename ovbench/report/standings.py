@@ -27,7 +27,7 @@ def standings_tables(analysed: Analysed, standings: Sequence[Standing]) -> list[
     several_baselines = len({id(one.baseline) for one in standings if one.baseline}) > 1
     lines = [
         {
-            "case": marked(one.short_name, [] if one.ranked else ["other work"]),
+            "case": marked(one.short_name, [] if one.ranked else ["other prompts"]),
             "baseline": one.baseline.short_name if one.baseline and several_baselines else "-",
             **_standing_cells(one, "decode_tok_s", "tok/s", "decode"),
             **_standing_cells(one, "ttft_ms", "TTFT ms", "TTFT"),
@@ -67,7 +67,7 @@ def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
         "Inconclusive: the rounds cannot show a difference, and more of them may."
         if any(gain.verdict == "inconclusive" for gain in gains)
         else "",
-        "Other work: it ran other prompts or lengths; a speed-up rests only on what both sides ran."
+        "Other prompts: it ran other texts or lengths; a speed-up rests only on what both sides ran."
         if not all(one.ranked for one in standings)
         else "",
         "Not all cases ran side by side, so differences between machines or times are in the speed-up."

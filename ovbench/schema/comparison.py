@@ -44,3 +44,5 @@ class Gate(Frozen):
     decided: bool
     """False where it passed only for lack of evidence."""
     trials_failed: bool = False
+    output_broke: bool = False
+    """B gave broken output for a prompt where A did not."""

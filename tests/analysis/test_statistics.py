@@ -302,3 +302,11 @@ def test_hosts_are_named_and_too_few_rounds_are_told_once():
     assert [(one.a, one.b) for one in compared.outcomes] == [("m on x", "m on y"), ("m on x", "m on z")]
     (few,) = (finding for finding in compared.findings if finding.code == "too-few-rounds")
     assert few.message.startswith("m on x and m on y, like 1 more pair, share 1 complete round.")
+
+
+@pytest.mark.parametrize(("broken", "passed"), [("b", False), ("a", True), ("ab", True)])
+def test_output_that_broke_fails_the_gate(broken, passed):
+    stuck = generation(ids=(0,) * 40, text="!" * 40)
+    entries = [(case(label), workload(), stuck if label in broken else generation()) for label in "ab"]
+    gate = compared_within(stored(entries), fail_slower="5%").gate
+    assert (gate.passed, gate.output_broke) == (passed, not passed)

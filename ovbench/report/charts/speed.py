@@ -35,7 +35,7 @@ def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
         "=: the same speed." * ("same" in verdicts),
         _WARNED * any(one.warnings for one in shown),
         f"{len(shown)} of {len(ranked):,} cases: baselines, then the fastest." * (len(shown) < len(ranked)),
-        "Cases that ran other work are left out." * (len(ranked) < len(standings)),
+        "Cases that ran other prompts are left out." * (len(ranked) < len(standings)),
     ]
     drawn = {figure.over_processes for one in shown for figure in one.figures.values() if figure.low}
     legend = [swatch(MUTED, f"baseline: {bases[0]}" if len(bases) == 1 else "baselines"), *whisker_key(drawn)]
