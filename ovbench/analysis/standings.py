@@ -45,7 +45,8 @@ class Standing:
     """Whether those rows are the work that the cases share. If not, its figures compare with no other's."""
     figures: dict[str, Estimate]
     baseline: "Standing | None" = None
-    """None for a baseline."""
+    is_baseline: bool = False
+    """Of some other case. One that --baseline chose but no case met is neither this, nor has one."""
     speed_ups: dict[str, SpeedUp] = field(default_factory=dict)
 
     @property
@@ -81,7 +82,7 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
         confidence = 1 - (1 - CONFIDENCE) / len(matches)
         for match in matches:
             base, own_standing = standings[_place(match.a)], standings[_place(match.b)]
-            own_standing.baseline = base
+            own_standing.baseline, base.is_baseline = base, True
             found = {key: speed_up(own_standing, base, key, confidence) for key in COMPARED_KEYS}
             own_standing.speed_ups = {key: gain for key, gain in found.items() if gain}
     elif baseline is not None and not any(baseline in (row["label"], row["case"]) for row in measured):

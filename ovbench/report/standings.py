@@ -109,6 +109,6 @@ def _standing_cells(standing: Standing, key: str, heading: str, word: str) -> di
     figure, gain = standing.figures.get(key), standing.speed_ups.get(key)
     return {
         heading: "~" * standing.is_estimated(key) + METRICS[key].show(figure.value if figure else None),
-        f"{word} speed-up": f"{gain.times:.2f}x" if gain else "-" if standing.baseline else "1.00x",
-        f"{word} verdict": gain.verdict if gain else "-" if standing.baseline else "baseline",
+        f"{word} speed-up": f"{gain.times:.2f}x" if gain else "1.00x" if standing.is_baseline else "-",
+        f"{word} verdict": gain.verdict if gain else "baseline" if standing.is_baseline else "-",
     }

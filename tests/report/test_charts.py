@@ -227,3 +227,12 @@ def test_a_limit_that_is_off_the_scale_is_not_in_the_legend():
         for ms in (200, 9000)
     ]
     assert ["limit of the SLO" in legend for legend in legends] == [True, False]
+
+
+def test_a_baseline_that_no_case_met_has_no_speed_up():
+    cases = [case("old", threads=1), case("old", threads=2), case("new", threads=2)]
+    result = stored(
+        [entry for rate, one in enumerate(cases, 1) for entry in timed(one, FIXED, rate, noise=0)]
+    )
+    decode, _ = charts(result, "old")["cases"].figure.axes
+    assert texts(decode)[:3] == ["3.0 1.50×", "2.0 1.00×", "1.0"]

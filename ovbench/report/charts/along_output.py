@@ -32,6 +32,7 @@ from ovbench.report.charts.style import (
 REPETITION_WINDOW = 16
 _MOST_PROMPTS = 6
 _MOST_ENDS = 3
+_MOST_STACKED = 3
 
 Curve = tuple[Any, Any]
 
@@ -48,7 +49,12 @@ def token_latency_chart(rows: Sequence[Row], caption: str) -> Chart | None:
 def repetition_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     rows = [row for row in rows if row.samples and row["output_tokens"] > 1]
     in_words = any(row.samples[0].generation.outputs[0].token_ids is None for row in rows)
-    captions = [caption, "Output without token ids is counted in words." * in_words]
+    many = len(group_rows(rows, "host", "case")) > _MOST_STACKED
+    notes = [
+        "Output without token ids is counted in words." * in_words,
+        "Equal curves hide each other." * many,
+    ]
+    captions = [caption, " ".join(filter(None, notes))]
     unit = f"% of the last {REPETITION_WINDOW} 4-grams\nthat stood earlier"
     return _panels("Repetition along the output", captions, rows, _repetition, unit, top=104)
 
@@ -113,7 +119,7 @@ def _panels(
 def _draw_lines(axes: Axes, curves: Sequence[tuple[Curve, int]]) -> None:
     for order, ((positions, values), number) in enumerate(curves):
         # Equal outputs give equal curves. Of a few, the earlier is drawn wider, so that all stay visible.
-        above = len(curves) - 1 - order if len(curves) <= 3 else 0
+        above = len(curves) - 1 - order if len(curves) <= _MOST_STACKED else 0
         width = 1.2 + 0.9 * above if number < MOST_SERIES else 0.6
         style = series_style(number)
         style.update(linewidth=width, marker="o" if len(positions) == 1 else "")

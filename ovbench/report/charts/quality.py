@@ -77,7 +77,11 @@ def quality_chart(analysed: Analysed, standings: Sequence[Standing], key: str, c
     ]
     legend = [
         (Line2D([], [], color=COLOURS[0], marker="o", markersize=9), "Pareto front"),
-        *([(Line2D([], [], color=MUTED, **_DOT), "beaten in both")] if len(front) < len(shown) else []),  # type: ignore[arg-type]
+        *(
+            [(Line2D([], [], color=MUTED, **_DOT), "measured worse in both")]
+            if len(front) < len(shown)
+            else []
+        ),  # type: ignore[arg-type]
     ]
     title = f"{y.title} against {in_a_title(x)}"
     figure = new_figure(title, [caption, " ".join(filter(None, notes))], 5.0, legend)

@@ -22,7 +22,7 @@ def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
     keys = [key for key in COMPARED_KEYS if any(key in one.figures for one in ranked)]
     speeds = {id(one): figure.value for one in ranked if (figure := one.figures.get("decode_tok_s"))}
     ranked.sort(key=lambda one: -speeds.get(id(one), 0))
-    baselines_first = sorted(ranked, key=lambda one: one.baseline is not None)
+    baselines_first = sorted(ranked, key=lambda one: not one.is_baseline)
     kept = {id(one) for one in baselines_first[: room_for(len(ranked))]}
     shown = [one for one in ranked if id(one) in kept]
     names = [one.short_name + " !" * bool(one.warnings) for one in shown]
@@ -100,11 +100,11 @@ def _particulars(row: Row) -> list[str]:
 
 
 def _standing_bar(standing: Standing, key: str) -> Bar:
-    colour = COLOURS[0] if standing.baseline else MUTED
+    colour = MUTED if standing.is_baseline else COLOURS[0]
     if not (figure := standing.figures.get(key)):
         return Bar(None, colour)
     gain = standing.speed_ups.get(key)
-    times = f"{gain.times:.2f}×" if gain else "" if standing.baseline else "1.00×"
+    times = f"{gain.times:.2f}×" if gain else "1.00×" * standing.is_baseline
     mark = _VERDICT_MARKS.get(gain.verdict if gain else "", " \u2007")
     # Padded with spaces as wide as a digit, so that the columns line up.
     note = f"{times:\u2007>7}{mark}"
