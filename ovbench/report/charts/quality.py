@@ -27,7 +27,7 @@ from ovbench.report.charts.style import (
 
 _MOST_NAMED = 11
 _LEAST_RANGE = 0.05
-_DOT = {"marker": "o", "linestyle": "", "markersize": 9}
+_DOT: dict[str, Any] = {"marker": "o", "linestyle": "", "markersize": 9}
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def quality_chart(analysed: Analysed, standings: Sequence[Standing], key: str, c
             [(Line2D([], [], color=MUTED, **_DOT), "measured worse in both")]
             if len(front) < len(shown)
             else []
-        ),  # type: ignore[arg-type]
+        ),
     ]
     title = f"{y.title} against {in_a_title(x)}"
     figure = new_figure(title, [caption, " ".join(filter(None, notes))], 5.0, legend)
