@@ -145,12 +145,15 @@ def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
         case = broken[0].case
         options = [] if broken[0].is_served else ["--device", case.device]
         options += ["--weights", case.model.recipe.weights] if case.model.recipe else []
+        lead = "To find the cause:\n"
+        if all(row.workload.formatting.raw and not row["answer"].strip() for row in broken):
+            lead = "A sound chat model may end at once on a prompt without its template. If that is not it:\n"
         yield about(
             broken,
             "broken-output",
             "error",
             f"These timings are of broken output: {naming(broken, lambda row: str(faults[row['id']]))}.",
-            "To find the cause:\n" + shell_line(["ovbench", "doctor", case.model.source, *options]),
+            lead + shell_line(["ovbench", "doctor", case.model.source, *options]),
             text=excerpt(broken[0]["answer"], 200),
         )
 

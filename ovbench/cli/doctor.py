@@ -1,5 +1,6 @@
 """ovbench doctor"""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -68,20 +69,25 @@ def doctor(
     if json:
         print_json(diagnosis.as_json() | {"fix": fixed.as_json() if fixed else None})
     else:
-        _show(diagnosis)
+        _show(diagnosis, {repair.code for repair in fixed.repairs} if fixed else ())
         if fix:
             _show_fix(fixed)
     return 0 if (fixed.clean if fixed else diagnosis.ok) else 1
 
 
-def _show(diagnosis: "Diagnosis") -> None:
+def _show(diagnosis: "Diagnosis", repaired: Collection[str] = ()) -> None:
     from ovbench.cli.console import print_text
     from ovbench.cli.show import show_findings
 
     faults = [finding for finding in diagnosis.findings if finding.severity != "info"]
     verdict = faults[0].code if faults else "no fault found"
     print_text(f"{diagnosis.model}: {verdict}", style="bold")
-    show_findings(diagnosis.findings)
+    made = sum(check.status != "not checked" for check in diagnosis.checks)
+    print_text(f"{made} of {len(diagnosis.checks)} checks were made.", style="dim")
+    done = {"remedy": "It was repaired in the copy; see below."}
+    show_findings(
+        [one.model_copy(update=done) if one.code in repaired else one for one in diagnosis.findings]
+    )
     _show_texts(diagnosis)
     print_text("")
     for check in diagnosis.checks:

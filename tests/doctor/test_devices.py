@@ -95,8 +95,9 @@ def test_bad_output_without_a_cause_is_unexplained(
     assert {"device", "template", "weights"} <= set(finding.evidence["ruled_out"])
     # One was not checked, and the other failed.
     assert not {"tokenizer", "sampling defaults"} & set(finding.evidence["ruled_out"])
-    _show(diagnosis)
+    _show(diagnosis, repaired={"sampling-defaults"})
     shown = capsys.readouterr().out
+    assert ("11 of 13 checks" in shown, "--fix" in shown) == (True, False)
     assert "\\x1b[2J" in shown
     assert "\x1b[2J" not in shown
 
