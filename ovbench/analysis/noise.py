@@ -78,13 +78,14 @@ def missed_precision(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding
         return
     reaches = {row["id"]: max(relative_reach(row, key) or 0 for key in PRECISION_KEYS) for row in rows}
     wide = [row for row in rows if reaches[row["id"]] > precision]
-    reached = f" Intervals reach {max(reaches.values()):.1%}." if wide else ""
+    widest = max(reaches.values(), default=0)
+    reached = f" Intervals reach {f'{widest:.1%}' if widest < 1 else 'over 99%'}." if wide else ""
     needed = max(rounds_for_precision(rows, precision), schedule.rounds_needed)
     evidence = {"rounds": schedule.rounds, "rounds_needed": needed}
     if schedule.rounds < schedule.rounds_needed:
         message = (
             f"The budget allowed {counted(schedule.rounds, 'round')}. A precision of {100 * precision:g}% "
-            f"takes {'about' if schedule.rounds > 1 else 'at least'} {needed:,}.{reached}"
+            f"takes {'about' if schedule.rounds > 1 else 'at least'} {counted(needed, 'round')}.{reached}"
         )
         remedy = "Give the command again with --resume and a larger --budget, or ask for less precision."
         yield about(wide or rows, "budget-too-small", "warning", message, remedy, **evidence)

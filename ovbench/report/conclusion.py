@@ -30,7 +30,8 @@ _MOST_NAMED = 3
 
 def conclude(analysed: Analysed, standings: Sequence[Standing], *, baseline_chosen: bool) -> list[str]:
     if analysed.tuned:
-        return [*tuning_conclusion(analysed.tuned), *_trust(analysed)]
+        disturbed = any(finding.code == "noisy-machine" for finding in analysed.findings)
+        return [*tuning_conclusion(analysed.tuned, disturbed=disturbed), *_trust(analysed)]
     errors = {key for finding in analysed.findings if finding.severity == "error" for key in finding.rows}
     faulty = {(row["host"], row["case"]) for row in analysed.rows if row["id"] in errors}
     sound = [one for one in standings if (one.first["host"], one.first["case"]) not in faulty]

@@ -10,6 +10,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.merge import analyse_together
 from ovbench.schema.errors import InputError
 from ovbench.schema.record import Stored
+from ovbench.schema.text import counted
 from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_store
 
 if TYPE_CHECKING:
@@ -23,6 +24,11 @@ class Results:
         self.folder = folder
         """What was read; of several, the first."""
         self._analysed = analysed
+
+    def __repr__(self) -> str:
+        analysed = self._analysed
+        counts = f"{counted(len(analysed.all_rows), 'row')}, {counted(len(analysed.findings), 'finding')}"
+        return f"<Results {str(self.folder)!r}: {analysed.record.status}, {counts}>"
 
     @property
     def rows(self) -> list[dict[str, Any]]:

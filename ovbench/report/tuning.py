@@ -22,11 +22,18 @@ def setting_words(changes: Changes) -> str:
     return ", ".join(trait_word(key, value) for key, value in sorted(changes)) or "the defaults"
 
 
-def tuning_conclusion(tuned: Tuned) -> list[str]:
+def tuning_conclusion(tuned: Tuned, *, disturbed: bool) -> list[str]:
     tuning, timed = tuned.tuning, sum(bool(one.gains) for one in tuned.candidates.values())
     effort = f"{timed:,} of {counted(tuning.candidates, 'candidate')} ran, in {tuning.spent_s:,.0f} s in all"
     ending = "" if tuning.settled or not tuned.winner else "; more time might have found a better one"
-    return [*_answer(tuned), *_rejected_rival(tuned), f"{effort}{ending}."]
+    # Pairing cancels a slow spell, but not that a busy machine favours other threads and weights.
+    hedge = ["That holds beside the other work that ran meanwhile. For an idle machine, tune on one."]
+    return [
+        *_answer(tuned),
+        *hedge * bool(disturbed and tuned.winner),
+        *_rejected_rival(tuned),
+        f"{effort}{ending}.",
+    ]
 
 
 def winning_code(tuned: Tuned) -> str | None:

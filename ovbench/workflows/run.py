@@ -35,6 +35,10 @@ def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool =
     Bad input raises InputError before anything is measured. A failed trial raises nothing: see `Results.ok`.
     With `resume`, only what `out` lacks is measured.
     """
+    if not isinstance(plan, Plan):
+        raise TypeError(
+            f"run takes a Plan, not a {type(plan).__name__}: ovbench.run(ovbench.Plan(models=...))"
+        )
     results = execute(plan, out=None if out is None else Path(out), resume=resume)
     results.write_report()
     return results

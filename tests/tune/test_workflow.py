@@ -7,6 +7,7 @@ import pytest
 from ovbench.analysis.tuning.verdict import FEWEST_FINAL_ROUNDS
 from ovbench.report.contents import Report
 from ovbench.report.results import analysis_of, read_results
+from ovbench.report.tuning import tuning_conclusion
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
@@ -175,3 +176,10 @@ def test_defaults_that_fail_end_the_run(tuned):
     shown = tuned({"all": {"refused": True}}, **KV)
     assert (shown["ok"], shown["tuning"]["winner"]) == (False, None)
     assert "case-failed" in codes(shown)
+
+
+def test_an_answer_found_on_a_busy_machine_says_so(tuned, tmp_path):
+    tuned({"threads=2": {"speed": 1.5}}, threads=[2, 4])
+    verdict = analysis_of(read_results(tmp_path / "out")).tuned
+    said = {busy: " ".join(tuning_conclusion(verdict, disturbed=busy)) for busy in (False, True)}
+    assert ["For an idle machine" in said[busy] for busy in (False, True)] == [False, True]

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+import ovbench
 from ovbench.schema.errors import InputError
 from tests.commands import stored_trials
 
@@ -171,3 +172,9 @@ def test_the_record_says_where_it_ran_and_keeps_the_home_directory_out(run_scrip
     trials = (folder / "trials.jsonl").read_text()
     assert "cannot read ~" in trials
     assert str(Path.home()) not in trials
+
+
+def test_the_python_api_says_what_it_takes_and_what_it_gives(run_scripted):
+    with pytest.raises(TypeError, match="takes a Plan, not a str"):
+        ovbench.run("a/model")
+    assert ": complete, 1 row, " in repr(run_scripted(mode="fixed", repeats=1, rounds=1))
