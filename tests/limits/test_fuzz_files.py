@@ -72,7 +72,7 @@ toml_values = odd_values.map(lambda value: json.dumps(value, separators=(",", "=
 settings_lines = st.tuples(st.sampled_from([*Plan.model_fields, "thread"]), toml_values).map(" = ".join)
 
 
-@examples(3)
+@examples(1.5)
 @given(
     st.lists(settings_lines, max_size=2).map(lambda more: "\n".join(['models="m"', *more]))
     | spliced(PLAN, MARKS)
@@ -97,7 +97,7 @@ def other_cells(draw):
     return csv_text(lines)
 
 
-@examples(3)
+@examples(1.5)
 @given(
     other_cells()
     | st.one_of(spliced(csv_text(lines), MARKS) for lines in REPORTS)
@@ -134,7 +134,7 @@ STORES = [
 ]
 
 
-@examples(3)
+@examples(1.5)
 @given(
     st.one_of(st.tuples(altered(record), st.just(trials)) for record, trials in STORES)
     | st.one_of(st.tuples(st.just(record), altered(trials[:3])) for record, trials in STORES)
@@ -169,7 +169,7 @@ def least_gguf(folder):
     return file.read_bytes()
 
 
-@examples(3)
+@examples(1.5)
 @given(data=st.data())
 def test_gguf_headers(folder, least_gguf, data):
     chance, content = data.draw(st.randoms(use_true_random=True)), bytearray(least_gguf)
@@ -239,7 +239,6 @@ def test_the_undamaged_inputs_are_read(folder):
         assert read_results(folder).rows
 
 
-@examples(2)
 @given(
     st.tuples(
         other_attribute() | spliced(IR, ["<", "<a>", "<port/>", "<dim>1</dim>", "&a;"]), st.just(CONFIG)

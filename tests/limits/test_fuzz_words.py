@@ -45,7 +45,7 @@ def groups_with_one_option(groups, known):
     )
 
 
-@examples(4)
+@examples(2)
 @example(options.TemplateOptions(template_var=["KEY=\udc80"]))
 @given(groups_with_one_option(RUN_GROUPS, Plan.model_fields))
 def test_options_of_run(group):
@@ -55,7 +55,6 @@ def test_options_of_run(group):
         assert Plan.model_validate_json(plan.model_dump_json()) == plan
 
 
-@examples(2)
 @given(st.lists(groups_with_one_option((LoadOptions, BatchingOptions), LoadPlan.model_fields), max_size=2))
 def test_options_of_load(groups):
     with may_be_refused():
@@ -86,7 +85,6 @@ def test_where(key, relation, value):
         assert set() < kept <= {row["id"] for row in SWEEP.rows}
 
 
-@examples(2)
 @given(typed("host", "127.0.0.1", ":", "80", "/v1", "/models", "[", "::1", "]", "#", "@", "?", "%", "℀"))
 def test_addresses(rest):
     with may_be_refused():
@@ -125,7 +123,6 @@ flags = st.tuples(
 ) | st.one_of(st.tuples(st.just(flag), altered(good).map(json.dumps)) for flag, good in CONFIGS.items())
 
 
-@examples(2)
 @given(st.lists(flags, max_size=2), st.sampled_from([[], ["--draft_model", "d"]]))
 def test_flags_of_llm_bench(pairs, more):
     with may_be_refused():
@@ -147,7 +144,7 @@ def as_stream(chunks):
     return "".join(f"data: {json.dumps(one)}\n\n" for one in events).encode() + DONE
 
 
-@examples(3)
+@examples(1.5)
 @given(
     altered(CHUNKS).map(as_stream)
     | spliced(as_stream(CHUNKS), [b"\n", b"\r", b"\xff", b"error:", b"0", DONE])

@@ -67,7 +67,7 @@ FILES = {
     "line.txt": (PROMPTS, filled("", "a"), "longer than 16,000,000"),
     "many.txt": (PROMPTS, filled("", "Why?\n", size=4_900_000), "more than 100,000 prompts"),
     "wide.csv": (PROMPTS, filled("id,prompt\n", ",", size=15 * 10**6), "more than 16,384 cells"),
-    "values.json": (PROMPTS, filled("[", "{}," * 20 + "\n", "{}]"), "more than 5,000,000 commas"),
+    "values.json": (PROMPTS, filled("[", "{}," * 20 + "\n", "{}]", 10**7), "more than 5,000,000 commas"),
     "deep.json": (PROMPTS, filled('{"prompt": ', "[", size=10**6), "nested more than 100"),
     "turns.json": (PROMPTS, filled('{"turns": [', '"a",', '"a"]}', 10**6), "more than 10,000 turns"),
     "many.jsonl": (CHOICES, filled("", "{}\n", size=2_900_000), "more than 100,000 items"),
@@ -82,7 +82,7 @@ FILES = {
     "rows.csv": (REPORT, filled(",".join(HEADER), "\n1", size=10**6), "more than 100,000 measurements"),
     "cells.csv": (REPORT, filled(",".join(HEADER) + "\n1", ",", size=15 * 10**6), "more than 16,384 cells"),
     "nested.json": (REPORT, filled("", "[", size=10**6), "nested more than 100"),
-    "crowded.json": (REPORT, filled("[", "[]," * 20 + "\n", "[]]"), "more than 5,000,000 commas"),
+    "crowded.json": (REPORT, filled("[", "[]," * 20 + "\n", "[]]", 10**7), "more than 5,000,000 commas"),
     "samples.json": (
         REPORT,
         lambda: json.dumps(llama_test(8, 0, 1, samples_ns=[1] * 10 * MAX_RECORDS)),
