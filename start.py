@@ -2,7 +2,7 @@
 
 python start.py run HuggingFaceTB/SmolLM2-135M-Instruct     any ovbench command
 python start.py test [PYTEST OPTIONS]                       the tests
-python start.py lint                                        ruff, mypy for Linux and Windows, and import-linter
+python start.py lint                                        ruff, mypy and import-linter
 """
 
 import hashlib

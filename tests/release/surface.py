@@ -18,7 +18,17 @@ ROOT = Path(__file__).parents[2]
 FROZEN = Path(__file__).with_name("frozen")
 SURFACE = FROZEN / "surface.json"
 # Their keys are data: the names of libraries, properties, tasks and settings.
-_FREE_FORM = {"differences", "evidence", "exporter_versions", "null_reasons", "properties", "settings", "tasks", "variables", "versions"}
+_FREE_FORM = {
+    "differences",
+    "evidence",
+    "exporter_versions",
+    "null_reasons",
+    "properties",
+    "settings",
+    "tasks",
+    "variables",
+    "versions",
+}
 
 
 def declared():
