@@ -24,17 +24,15 @@ def list_exports(*, json: _Flag = False) -> int:
     """
     from ovbench.cli.console import print_json, print_table, print_text
     from ovbench.models.cache import entries
-    from ovbench.models.disk import cache_root, folder_bytes, size_text
-    from ovbench.models.received import received_folders
+    from ovbench.models.disk import cache_root
 
-    found, received_bytes = entries(), sum(map(folder_bytes, received_folders()))
+    found = entries()
     if json:
         print_json({"cache": str(cache_root()), "exports": [_as_json(entry) for entry in found]})
         return 0
     if found:
         print_table(["model", "weights", "revision", "size", "exported"], [_as_row(entry) for entry in found])
-    received = f", and {size_text(received_bytes)} that fleets sent," if received_bytes else ""
-    print_text(f"{_total(found)}{received} in {cache_root()}")
+    print_text(f"{_total(found)}{_received()} in {cache_root()}")
     return 0
 
 
@@ -53,13 +51,22 @@ def clear(model: str | None = None, /, *, json: _Flag = False) -> int:
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.models import cache
 
+    received = _received() if model is None else ""
     with progress_display() as progress:
         removed = cache.clear(model, progress)
     if json:
         print_json({"removed": [_as_json(entry) for entry in removed]})
     else:
-        print_text(f"removed {_total(removed)}")
+        print_text(f"removed {_total(removed)}{received}")
     return 0
+
+
+def _received() -> str:
+    from ovbench.models.disk import folder_bytes, size_text
+    from ovbench.models.received import received_folders
+
+    size_bytes = sum(map(folder_bytes, received_folders()))
+    return f" and {size_text(size_bytes)} that fleets sent" if size_bytes else ""
 
 
 def _total(entries: "list[Entry]") -> str:

@@ -63,7 +63,7 @@ def test_hosts_with_one_home_do_not_mix_their_pieces_and_clearing_removes_all(bu
     assert lacking(bundle, "a")["weights.bin"] == 0
     assert send(bundle) == lacking(bundle, "b") == {}
     assert main(["cache"]) == main(["cache", "clear"]) == 0
-    assert "that fleets sent" in capsys.readouterr().out
+    assert capsys.readouterr().out.count("that fleets sent") == 2
     assert received_folders() == []
 
 
