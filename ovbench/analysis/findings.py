@@ -141,7 +141,7 @@ def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
     faults = {
         key: broken_output(first.outputs[0], templated=first.templated) for key, first in firsts.items()
     }
-    if broken := [row for row in rows if faults[row["id"]]]:
+    if broken := [row for row in rows if faults[row["id"]] and not _only_lacked_its_template(row)]:
         case = broken[0].case
         options = [] if broken[0].is_served else ["--device", case.device]
         options += ["--weights", case.model.recipe.weights] if case.model.recipe else []
@@ -156,6 +156,13 @@ def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
             lead + shell_line(["ovbench", "doctor", case.model.source, *options]),
             text=excerpt(broken[0]["answer"], 200),
         )
+
+
+def _only_lacked_its_template(row: Row) -> bool:
+    """It ended at once on bare text, as a chat model may, and what was forced after that is text."""
+    is_chat_model = bool(row.description and row.description.chat_template)
+    ended_at_once = row.workload.formatting.raw and not row["answer"].strip() and row["end_token_at"]
+    return bool(is_chat_model and ended_at_once and row["text"].strip())
 
 
 def _looping_answer(rows: Sequence[Row]) -> Iterator[Finding]:
