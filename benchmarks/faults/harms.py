@@ -13,6 +13,7 @@ import psutil
 from benchmarks.faults.scenes import HUB_ID, Command, Stage
 from benchmarks.faults.stepped import DISK_IS_FULL
 
+_SILENCE_S = 5
 _ROOM_LEFT_BYTES = (0, 0, 4096, 100_000, 3_000_000)
 
 
@@ -109,7 +110,7 @@ def _rival(*words: str) -> Callable[[Blow], bool]:
             nonlocal last
             if (said := rival.said) != last[0]:
                 last = (said, time.monotonic())
-            return "waiting for" in said or (bool(said) and time.monotonic() - last[1] > 5)
+            return "waiting for" in said or time.monotonic() - last[1] > _SILENCE_S
 
         rival.until(is_waiting)
         blow.command.release()
