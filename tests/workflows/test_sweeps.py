@@ -184,7 +184,8 @@ def test_resume_refuses_to_mix(run_scripted, monkeypatch):
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == before
 
     record = json.loads(before["run.json"])
-    (environment,) = record["environments"].values()
+    ((key, environment),) = record["environments"].items()
+    (folder / "trials.jsonl").write_bytes(before["trials.jsonl"].replace(key.encode(), b"older"))
     record["environments"] = {
         "older": environment | {"versions": environment["versions"] | {"openvino": "2025.1"}}
     }
