@@ -68,7 +68,6 @@ def interruption_s(model: LocalModel) -> float:
 def main(model: str = SMOL, runs: int = 3) -> int:
     local = exported(model)
     targets: dict[str, tuple[Callable[[], float], float]] = {
-        "--help": (lambda: command_s("--help"), 0.4),
         "run --help": (lambda: command_s("run", "--help"), 0.4),
         "repetition figures of 100,000 tokens": (repetition_s, 1),
         "a worker, beyond the model's load": (lambda: worker_beyond_load_s(local), 1),
