@@ -15,7 +15,7 @@ from ovbench.report.summary import Table
 from ovbench.schema.text import counted, excerpt
 
 _MOST_LINES = 15
-_PROMISING = 1.15
+_PROMISING = 1.05
 
 
 def setting_words(changes: Changes) -> str:
