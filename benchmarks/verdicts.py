@@ -8,14 +8,14 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import cyclopts
 from scipy import stats
 
-from benchmarks.common import PROMPT, SMOL, exported, judged
+from benchmarks.common import OVBENCH, PROMPT, SMOL, exported, judged
 from ovbench.models.disk import cache_root
 
 app = cyclopts.App()
@@ -31,34 +31,28 @@ while True:
 """
 
 
-def compare(a: Path, b: Path, budget: str, new_tokens: int) -> dict[str, Any]:
+def compare(a: Path, b: Path, options: Sequence[str]) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        options = ["-p", PROMPT, "--mode", "fixed", "--max-new-tokens", str(new_tokens), "--budget", budget]
-        command = [
-            sys.executable,
-            "-m",
-            "ovbench",
-            "compare",
-            f"a={a}",
-            f"b={b}",
-            *options,
-            "--out",
-            folder,
-            "--json",
-        ]
+        command = [*OVBENCH, "compare", f"a={a}", f"b={b}", *options, "--fail-slower", "5%", "--out", folder]
         started = time.perf_counter()
-        printed = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+        printed = json.loads(subprocess.run([*command, "--json"], check=False, capture_output=True).stdout)
     result = {one["metric"]: one for one in printed["comparisons"] if one["prompt_id"] is None}
     result["noisy"] = any(finding["code"] == "noisy-machine" for finding in printed["findings"])
+    result["gate"] = printed["gate"]
     result["wall_s"] = time.perf_counter() - started
     figures = (f"{key} {result[key]['ratio']:.3f} {result[key]['verdict']:12}" for key in METRICS)
     print(
         *figures,
         f"{result[METRICS[0]]['a_rounds']} rounds, {result['wall_s']:.0f} s",
         "noisy" * result["noisy"],
+        *result["gate"]["reasons"],
         flush=True,
     )
     return result
+
+
+def brief(budget: str) -> list[str]:
+    return ["-p", PROMPT, "--mode", "fixed", "--max-new-tokens", "16", "--budget", budget]
 
 
 @contextlib.contextmanager
@@ -78,7 +72,7 @@ def identical(model: str = SMOL, tries: int = 40, budget: str = "32s") -> int:
     for number in range(tries):
         loaded = number % 4 == 3
         with background_load() if loaded else contextlib.nullcontext():
-            results.append(compare(path, path, budget, 16) | {"loaded": loaded})
+            results.append(compare(path, path, brief(budget)) | {"loaded": loaded})
     met = []
     for key in METRICS:
         # Only a comparison with an interval could have raised a false alarm.
@@ -97,10 +91,20 @@ def identical(model: str = SMOL, tries: int = 40, budget: str = "32s") -> int:
 
 
 @app.command
+def gate(model: str = SMOL, tries: int = 10, budget: str | None = None) -> int:
+    """How often a model passes --fail-slower 5% against itself: by default, or on brief work for --budget."""
+    path = exported(model).path
+    gates = [compare(path, path, brief(budget) if budget else [])["gate"] for _ in range(tries)]
+    passed = [one for one in gates if one["passed"]]
+    figure = f"{len(passed)} of {tries}, {sum(one['decided'] for one in passed)} of them decided"
+    return 0 if judged("identical models pass", figure, len(passed) >= 0.9 * tries) else 1
+
+
+@app.command
 def slower(tries: int = 10, budget: str = "80s", extra_layers: int = 4) -> int:
     """SmolLM2 against itself with idle layers added: the same text for about a tenth more work."""
     a, b = exported(SMOL).path, exported(str(with_idle_layers(extra_layers))).path
-    results = [compare(a, b, budget, 16) for _ in range(tries)]
+    results = [compare(a, b, brief(budget)) for _ in range(tries)]
     decode = [result["decode_tok_s"] for result in results]
     found = sum(one["verdict"] == "slower" for one in decode)
     truth = 1 / statistics.geometric_mean(one["ratio"] for one in decode) - 1

@@ -101,6 +101,7 @@ def save(result, folder):
         writer.start(result.record)
         for trial in result.trials:
             writer.append(trial)
+        writer.update()
     return folder
 
 

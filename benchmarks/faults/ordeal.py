@@ -127,5 +127,5 @@ def _play(harm: Harm, blow: Blow, whole: Outcome) -> Survived | None:
     promises.nothing_is_lost(stage, before)
     promises.nothing_half_made_passes(stage, whole)
     failed = promises.it_is_complete(stage, whole, failures_allowed=harm.failed_trials)
-    assert again.returncode == (1 if failed else 0), f"the second time it ended with {again.returncode}"
+    assert again.returncode == 0, f"the second time it ended with {again.returncode}"
     return Survived("", exit_code, failed, lingered_s)

@@ -64,7 +64,7 @@ def nothing_half_made_passes(stage: Stage, whole: Outcome) -> None:
         if file.suffix in _ENDINGS:
             assert file.read_bytes().rstrip().endswith(_ENDINGS[file.suffix]), f"{file.name} is cut short"
     trials = _measured(stage)
-    assert max(Counter(map(_slot, trials)).values(), default=1) == 1, "a trial is doubled"
+    assert max(Counter(_stored_slots(stage)).values(), default=1) == 1, "a trial is doubled"
     good = {_slot(trial): _tokens(trial) for trial in trials if _tokens(trial)}
     assert good.items() <= whole.tokens.items(), "a trial has other tokens"
     if (stage.folder / OUT / RUN_FILE).exists() and read_results(stage.folder / OUT).ok:
@@ -89,11 +89,11 @@ def it_explains_itself(command: Command) -> None:
 def it_is_complete(stage: Stage, whole: Outcome, *, failures_allowed: int) -> int:
     """Returns how many trials are stored as failed."""
     trials = _measured(stage)
-    assert set(map(_slot, trials)) == whole.tokens.keys(), "trials are missing"
+    assert set(_stored_slots(stage)) == whole.tokens.keys(), "trials are missing"
     failures = sum(not _tokens(trial) for trial in trials)
     assert failures <= failures_allowed, f"{failures} trials failed"
     if trials:
-        assert read_store(stage.folder / OUT).record.status == ("failed" if failures else "complete")
+        assert read_store(stage.folder / OUT).record.status == "complete"
     else:
         assert (stage.folder / OUT / MODEL_XML).exists(), "there is no model"
     litter = [path.relative_to(stage.folder) for pattern in _LITTER for path in stage.folder.glob(pattern)]
@@ -105,6 +105,12 @@ def _measured(stage: Stage) -> list[Trial]:
     out = stage.folder / OUT
     trials = read_store(out).trials if (out / RUN_FILE).exists() else ()
     return [trial for trial in trials if trial.phase == "measured"]
+
+
+def _stored_slots(stage: Stage) -> list[Slot]:
+    """Of the file's own lines, since the reader counts a doubled one once. A failure may be made up for."""
+    trials = map(Trial.model_validate_json, Finished.of(stage).trials.splitlines())
+    return [_slot(trial) for trial in trials if trial.phase == "measured" and _tokens(trial)]
 
 
 def _slot(trial: Trial) -> Slot:

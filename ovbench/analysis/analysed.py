@@ -1,6 +1,6 @@
 """A store with its rows and findings worked out."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -17,6 +17,7 @@ from ovbench.analysis.tuning.verdict import Tuned, tuning_findings, verdict, wit
 from ovbench.schema.case import Case
 from ovbench.schema.finding import Finding, most_important_first
 from ovbench.schema.record import RunRecord, Stored
+from ovbench.schema.text import counted
 from ovbench.schema.trial import Trial
 
 
@@ -37,6 +38,7 @@ class Analysed:
     selection: tuple[str, ...] = ()
     """The conditions by which rows were left out."""
     tuned: Tuned | None = None
+    lost_trials: int = 0
 
     @property
     def parts(self) -> dict[str, "Analysed"]:
@@ -72,6 +74,7 @@ def analyse(whole: Stored) -> Analysed:
     findings = most_important_first(
         [
             *tuning_findings(tuned, whole.record),
+            *_incomplete(whole),
             *all_findings(stored.record, rows),
             *put_beside_speed(quality, quality_findings(stored, quality), rows),
             *load_findings(stored, loads),
@@ -93,6 +96,28 @@ def analyse(whole: Stored) -> Analysed:
         loads,
         case_names(whole.record.cases),
         tuned=tuned,
+        lost_trials=whole.lost_trials,
+    )
+
+
+def _incomplete(stored: Stored) -> Iterator[Finding]:
+    record = stored.record
+    remedy = (
+        "Give the same command with --resume and this folder as --out." if record.plan else "Run it again."
+    )
+    if stored.lost_trials:
+        message = (
+            f"trials.jsonl has lost {counted(stored.lost_trials, 'trial')}, so rows are missing or rest on "
+            "fewer trials than were measured."
+        )
+        remedy = f"Restore that file from a copy. Or: {remedy}"
+    elif record.status in ("running", "interrupted"):
+        message = "This run did not finish, so rows may be missing or rest on fewer trials than planned."
+    else:
+        return
+    evidence = {"status": record.status, "lost_trials": stored.lost_trials}
+    yield Finding(
+        code="incomplete-run", severity="warning", message=message, evidence=evidence, remedy=remedy
     )
 
 

@@ -13,9 +13,9 @@ from ovbench.analysis.differences import (
     setup_facts,
     workload_differences,
 )
+from ovbench.analysis.gate import judge
 from ovbench.analysis.intervals import CONFIDENCE
 from ovbench.analysis.matching import Match, Side
-from ovbench.analysis.metrics import METRICS
 from ovbench.analysis.ratios import ratio_of, verdict_on
 from ovbench.analysis.rows import Row
 from ovbench.analysis.same_work import COMPARED_KEYS, Pair, lengths, without_uneven_answers
@@ -78,18 +78,21 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
             )
         )
         found += [*unlike_conditions(match, differences), *changed_output(match, changed)]
-    found += few_or_unpaired_rounds(
-        [(match, one.comparisons) for match, one in zip(matches, outcomes, strict=True)]
-    )
-    pooled = [one for outcome in outcomes for one in outcome.comparisons if one.prompt_id is None]
-    limit = criteria.fail_slower
-    gate = _gate(pooled, limit, matches, found, whole=not unmatched) if limit else None
+    judged = [(match, one.comparisons) for match, one in zip(matches, outcomes, strict=True)]
+    found += few_or_unpaired_rounds(judged)
+    gate = None
+    if criteria.fail_slower:
+        # Within one result, only a baseline can be left without a partner.
+        of_a = set(map(id, runs[0].rows))
+        gate = judge(
+            judged,
+            found,
+            only_in_a=[row for row in unmatched if id(row) in of_a],
+            only_in_b=[row for row in unmatched if id(row) not in of_a],
+            limit=criteria.fail_slower,
+            require_decided=criteria.require_decided,
+        )
     return Compared(criteria, rows, outcomes, most_important_first(found), gate)
-
-
-def slowdown(key: str, ratio: float) -> float:
-    """The share of speed that was lost, or of waiting that was added."""
-    return 1 - ratio if METRICS[key].better == "higher" else ratio - 1
 
 
 def _nothing_alike(match: Match) -> InputError:
@@ -144,39 +147,6 @@ def _poolable(key: str, pairs: Sequence[Pair]) -> list[Pair]:
     even = without_uneven_answers(pairs)
     states = [[row["cache"] == "warm" for row in pair] for pair in even]
     return [pair for pair, state in zip(even, states, strict=True) if key != "ttft_ms" or state == states[0]]
-
-
-def _gate(
-    pooled: Sequence[Comparison],
-    limit: float,
-    matches: Sequence[Match],
-    findings: Sequence[Finding],
-    *,
-    whole: bool,
-) -> Gate:
-    """It fails on a slowdown that is certain, and estimated above the limit. Noise alone must not fail it."""
-
-    def bounds(one: Comparison) -> list[float]:
-        return sorted(slowdown(one.metric, end) for end in (one.low, one.high) if end is not None)
-
-    failed = any(
-        bounds(one) and bounds(one)[0] > 0 and slowdown(one.metric, one.ratio) > limit for one in pooled
-    )
-    cleared = whole and bool(pooled) and all(bounds(one) and bounds(one)[1] <= limit for one in pooled)
-    trials_failed = any(finding.code == "case-failed" for finding in findings)
-    output_broke = any(
-        "broken-output" in b["warnings"] and "broken-output" not in a["warnings"]
-        for match in matches
-        for a, b in match.row_pairs
-    )
-    passed = not (failed or trials_failed or output_broke)
-    return Gate(
-        fail_slower=limit,
-        passed=passed,
-        decided=cleared or not passed,
-        trials_failed=trials_failed,
-        output_broke=output_broke,
-    )
 
 
 def _differences(match: Match) -> Differences:

@@ -20,7 +20,6 @@ _MOST_EVIDENCE = 50
 def all_findings(record: RunRecord, rows: Sequence[Row]) -> list[Finding]:
     found = [
         *record.findings,
-        *_unfinished(record),
         *missed_precision(record, rows),
         *imported_findings(rows),
     ]
@@ -49,19 +48,6 @@ def _saying_whose(finding: Finding, cases: set[str]) -> Finding:
     if len(cases) != 1:
         return finding
     return finding.model_copy(update={"message": f"{min(cases)}: {finding.message}"})
-
-
-def _unfinished(record: RunRecord) -> Iterator[Finding]:
-    if record.status in ("running", "interrupted"):
-        yield Finding(
-            code="incomplete-run",
-            severity="warning",
-            message="This run did not finish, so rows may be missing or rest on fewer trials than planned.",
-            evidence={"status": record.status},
-            remedy="Give the same command with --resume and this folder as --out."
-            if record.plan
-            else "Run the command again.",
-        )
 
 
 def _failures(rows: Sequence[Row]) -> Iterator[Finding]:

@@ -30,6 +30,7 @@ def analyse_together(stores: Mapping[str, Stored]) -> Analysed:
         [row for part in parts.values() for row in part.loads],
         {key: name for part in parts.values() for key, name in part.case_names.items()},
         merged=parts,
+        lost_trials=sum(part.lost_trials for part in parts.values()),
     )
 
 

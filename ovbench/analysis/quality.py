@@ -71,9 +71,10 @@ def quality_rows(stored: Stored) -> list[QualityRow]:
 
 def scores_by_case(stored: Stored) -> dict[tuple[str, str], list[Trial]]:
     grouped: dict[tuple[str, str], list[Trial]] = defaultdict(list)
-    for trial in stored.trials:
-        if trial.workload_id in stored.record.exams:
-            grouped[trial.host_id, trial.case_id].append(trial)
+    # The latest, since --resume scores again what failed.
+    latest = {trial.slot: trial for trial in stored.trials if trial.workload_id in stored.record.exams}
+    for trial in latest.values():
+        grouped[trial.host_id, trial.case_id].append(trial)
     return grouped
 
 

@@ -27,7 +27,7 @@ from ovbench.schema.description import Description
 from ovbench.schema.imported import Imported
 from ovbench.schema.machine import Host
 from ovbench.schema.record import RunRecord, Stored
-from ovbench.schema.trial import Failure, Generation, Process, Trial
+from ovbench.schema.trial import Failure, Generation, Process, Trial, standing_failures
 
 INTERVAL_KEYS = ("ttft_ms", "tpot_ms", "decode_tok_s", "total_tok_s")
 
@@ -58,6 +58,7 @@ class Row:
     samples: list[Sample] = field(default_factory=list)
     """The readings that we made ourselves."""
     failures: list[Failure] = field(default_factory=list)
+    """Those that --resume has not made up for."""
     process: Process | None = None
     """The first one that it was measured in."""
     values: dict[str, Any] = field(default_factory=dict)
@@ -92,9 +93,9 @@ def build_rows(stored: Stored) -> list[Row]:
     grouped: dict[tuple[str, str, str, int], list[Trial]] = defaultdict(list)
     counted = "warm-up" if record.schedule.repeats == 0 else "measured"
     for trial in stored.trials:
-        if (
-            trial.phase == counted or isinstance(trial.payload, Failure)
-        ) and trial.workload_id in record.workloads:
+        if trial.workload_id in record.workloads and (
+            trial.phase == counted or trial.payload.kind == "failure"
+        ):
             grouped[trial.host_id, trial.case_id, trial.workload_id, trial.turn].append(trial)
     order = {key: index for index, key in enumerate([*record.hosts, *record.cases, *record.workloads])}
     names = case_names(record.cases) | workload_names(record.workloads)
@@ -133,11 +134,12 @@ def _build_row(
     first = trials[0]
     case, workload = record.cases[first.case_id], record.workloads[first.workload_id]
     row = Row(record.hosts[first.host_id], first.case_id, case, first.workload_id, workload)
+    row.failures = [
+        trial.payload for trial in standing_failures(trials) if isinstance(trial.payload, Failure)
+    ]
     source = "ovbench"
     for trial in trials:
-        if isinstance(trial.payload, Failure):
-            row.failures.append(trial.payload)
-        elif isinstance(trial.payload, Imported):
+        if isinstance(trial.payload, Imported):
             source = trial.payload.source
             row.readings.append(Reading(trial, dict.fromkeys(METRICS) | trial.payload.figures))
         elif isinstance(trial.payload, Generation):
@@ -154,7 +156,7 @@ def _build_row(
         "workload": with_turn(names[first.workload_id], workload, first.turn),
         **_settings(row, first.turn),
         "trials": len(row.readings),
-        "failed_trials": len(row.failures),
+        "failed_trials": sum(isinstance(trial.payload, Failure) for trial in trials),
         "processes": len(own),
         **_middles(TRIAL_METRICS, [reading.figures for reading in row.readings]),
         **_middles(PROCESS_METRICS, [process.figures for process in own]),

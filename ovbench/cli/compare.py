@@ -31,7 +31,9 @@ class VerdictOptions:
     margin: Annotated[str | None, Parameter(metavar="P%")] = None
     "A difference that is surely smaller is `same` (default 5%)."
     fail_slower: Annotated[str | None, Parameter(metavar="P%")] = None
-    "Exit with 1 if B is surely slower, and by more than this."
+    "Exit with 1 if B is slower by more than this, or lacks something that A measured."
+    require_decided: bool = False
+    "Also exit with 1 if the data cannot rule such a slowdown out."
 
 
 def compare(
@@ -97,5 +99,7 @@ def _show(compared: "Compared", folder: Path | None) -> None:
         show_paragraph("\n".join(["", *notes(outcome)]))
     show_paragraph(method(compared), style="dim")
     show_findings(compared.findings)
-    for line in filter(None, (gate_line(compared), folder and f"Results: {folder}")):
-        print_text(f"\n{line}", style="bold")
+    if line := gate_line(compared):
+        show_paragraph(f"\n{line}", style="bold")
+    if folder:
+        print_text(f"\nResults: {folder}", style="bold")

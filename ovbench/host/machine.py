@@ -11,6 +11,7 @@ from pathlib import Path
 
 import psutil
 
+from ovbench.host.privacy import is_credential
 from ovbench.schema.machine import Device, Environment, Host
 from ovbench.schema.version import __version__
 
@@ -37,7 +38,11 @@ def describe_environment(devices: Sequence[Device]) -> Environment:
     for library in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[library] = metadata.version(library)
-    variables = {name: value for name, value in os.environ.items() if name.startswith(_SPEED_VARIABLES)}
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if name.startswith(_SPEED_VARIABLES) and not is_credential(name, value)
+    }
     return Environment(versions=versions, devices=tuple(devices), variables=variables)
 
 

@@ -1,62 +1,52 @@
-"""Results get shared, so no token, password or home directory may be in one."""
+"""Results get shared, so neither a credential nor the home directory may be in one."""
 
-import contextlib
+import functools
 import os
 import re
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from ovbench.host.api_keys import ANY_SERVER
+from ovbench.schema.text import are_texts
 
 HIDDEN = "***"
-_SECRET_NAME = r"(?:[\w-]*[_-])?(?:token|secret|password|passwd|credentials?|api[_-]?key|access[_-]?key)"
-_IS_SECRET_NAME = re.compile(rf"{_SECRET_NAME}|{ANY_SERVER}_\w+", re.IGNORECASE).fullmatch
-# These are settings of ours, and their values are needed to repeat a run.
-_NOT_SECRET = re.compile(r"-*(?:stop|bos|eos|pad|unk|end)[_-]token", re.IGNORECASE).fullmatch
-_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]{1,80})=([^\s&]+)")
-_URL_LOGIN = re.compile(r"(?<=://)[^/\s]+(?=@)")
-_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
-_SHORTEST_SECRET = 8
-_PROSE_KEYS = {"prompt", "filler", "system", "chat_template", "outputs", "evidence"}
+_SECRET_NAME = re.compile(
+    r"(?:^|[_-])(?:(?<!EOS_)token|secret|passw(?:or)?d|credentials?|(?:api|access)[_-]?key)$", re.IGNORECASE
+)
+_URL_LOGIN = re.compile(r"://[^/\s]+@")
+# What is sent to a model, and what comes back.
+_TEXT_KEYS = {
+    *("workloads", "prompt", "system", "template_var", "stop_string", "stop_token"),
+    *("outputs", "answer", "result"),
+}
 
 
-class Scrubber:
-    def __init__(self) -> None:
-        self._secrets = [
-            value for name, value in os.environ.items() if _is_secret(name) and len(value) >= _SHORTEST_SECRET
-        ]
-        homes = set()
-        with contextlib.suppress(RuntimeError):
-            for home in (Path.home(), Path.home().resolve()):
-                if home != home.parent:
-                    homes |= {str(home), home.as_posix(), str(home).replace("\\", "\\\\")}
-        either = "|".join(map(re.escape, sorted(homes, key=len, reverse=True)))
-        self._home = re.compile(rf"(?<![\w.~-])(?:{either})(?![\w-])") if homes else None
-
-    def text(self, text: str, *, prose: bool = False) -> str:
-        """In `prose`, what merely looks like a password is left, since a prompt may be about code."""
-        for secret in self._secrets:
-            text = text.replace(secret, HIDDEN)
-        text = _HUB_TOKEN.sub(HIDDEN, text)
-        if not prose:
-            text = _ASSIGNMENT.sub(_hide_secret_value, _URL_LOGIN.sub(HIDDEN, text))
-        return self._home.sub("~", text) if self._home else text
-
-    def data(self, value: Any, key: str = "", *, prose: bool = False) -> Any:
-        """The same JSON structure with every string scrubbed."""
-        prose = prose or key in _PROSE_KEYS
-        if isinstance(value, dict):
-            return {name: self.data(item, name, prose=prose) for name, item in value.items()}
-        if isinstance(value, list):
-            return [self.data(item, key, prose=prose) for item in value]
-        if not isinstance(value, str):
-            return value
-        return HIDDEN if _is_secret(key) and not prose else self.text(value, prose=prose)
+def is_credential(name: str, value: object) -> bool:
+    """Of an OpenVINO property or an environment variable."""
+    return bool(_SECRET_NAME.search(name) or _URL_LOGIN.search(str(value)))
 
 
-def _hide_secret_value(assignment: re.Match[str]) -> str:
-    return f"{assignment[1]}={HIDDEN}" if _is_secret(assignment[1]) else assignment[0]
+def without_home(data: Any, key: str = "") -> Any:
+    """The same JSON, with ~ for the home directory in paths and messages."""
+    if key in _TEXT_KEYS:
+        return data
+    if isinstance(data, dict):
+        return {name: without_home(item, name) for name, item in data.items()}
+    if isinstance(data, list):
+        return _command_without_home(data) if key == "command" else list(map(without_home, data))
+    return _home_pattern(os.path.expanduser("~")).sub("~", data) if isinstance(data, str) else data  # noqa: PTH111
 
 
-def _is_secret(name: str) -> bool:
-    return bool(_IS_SECRET_NAME(name)) and not _NOT_SECRET(name)
+def _command_without_home(words: Sequence[str]) -> list[str]:
+    return [word if text else without_home(word) for word, text in zip(words, are_texts(words), strict=True)]
+
+
+@functools.cache
+def _home_pattern(home: str) -> re.Pattern[str]:
+    spellings = {
+        spelling
+        for path in (home, os.path.realpath(home))
+        if os.path.basename(path)  # noqa: PTH119 - a home that is the root would match every path
+        for spelling in (path, path.replace("\\", "/"), path.replace("\\", "\\\\"))
+    }
+    either = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "~"
+    return re.compile(rf"(?<![\w.~-])(?:{either})(?![\w-])")

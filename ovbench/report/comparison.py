@@ -68,19 +68,15 @@ def gate_line(compared: Compared) -> str | None:
     if not (gate := compared.gate):
         return None
     limit = f"{100 * gate.fail_slower:g}%"
-    if gate.trials_failed:
-        return "Gate FAILED: a trial failed."
-    if gate.output_broke:
-        return "Gate FAILED: B's output is broken where A's is not."
     if not gate.passed:
-        return f"Gate FAILED: more than {limit} slower."
+        return f"Gate FAILED, at a limit of {limit}. {' '.join(gate.reasons)}"
     if gate.decided:
         return f"Gate passed: not more than {limit} slower."
     return f"Gate passed, but undecided: the data can neither show nor rule out a slowdown of {limit}."
 
 
 def comparison_markdown(compared: Compared) -> str:
-    blocks = [f"**{line}**" for line in [gate_line(compared)] if line]
+    blocks = [f"**{escape(line)}**" for line in [gate_line(compared)] if line]
     for outcome in compared.outcomes:
         blocks += [
             f"### {escape(heading(outcome))}",

@@ -42,8 +42,8 @@ class Results:
 
     @property
     def ok(self) -> bool:
-        """Whether the run finished, and no trial failed."""
-        return self._analysed.record.status == "complete"
+        """Whether the run finished, and no trial stands as failed or was lost."""
+        return self._analysed.record.status == "complete" and not self._analysed.lost_trials
 
     def frame(self) -> "pd.DataFrame":
         """The rows."""

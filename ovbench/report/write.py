@@ -13,12 +13,12 @@ from ovbench.report.page import Picture, render_page
 from ovbench.report.tables import to_csv, trial_records
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.text import excerpt
-from ovbench.store.writer import write_atomically
+from ovbench.store.report_files import ALWAYS_WRITTEN, PAGE, PLOTS, REPORT_NAMES, ReportFiles
 
 
 @dataclass
 class _Plots:
-    folder: Path
+    files: ReportFiles
     formats: Sequence[str]
     pictures: list[Picture] = field(default_factory=list)
     missing_glyphs: set[str] = field(default_factory=set)
@@ -26,12 +26,12 @@ class _Plots:
     def write(self, name: str, chart: Chart | None) -> None:
         """A file of an earlier report that is not drawn again would show other figures than the rest."""
         for image_format in IMAGE_FORMATS:
-            path = self.folder / f"{name}.{image_format}"
+            path = f"{PLOTS}/{name}.{image_format}"
             if not chart or image_format not in self.formats:
-                path.unlink(missing_ok=True)
+                self.files.remove(path)
                 continue
             image = chart.render(image_format)
-            write_atomically(path, image)
+            self.files.write(path, image)
             if image_format == "png":
                 self.pictures.append(Picture(chart.title, image))
                 self.missing_glyphs |= chart.missing_glyphs()
@@ -42,15 +42,16 @@ def write_report(
 ) -> list[str]:
     """Returns what the user should be told. `all_formats` adds SVG, PDF, JSON and the workbook."""
     try:
-        (out / "plots").mkdir(parents=True, exist_ok=True)
-        _write_tables(report, out, all_formats)
-        plots = _Plots(out / "plots", IMAGE_FORMATS if all_formats else ("png",))
+        files = ReportFiles(out)
+        files.refuse_foreign(REPORT_NAMES if all_formats else ALWAYS_WRITTEN)
+        _write_tables(report, files, all_formats)
+        plots = _Plots(files, IMAGE_FORMATS if all_formats else ("png",))
         with house_style():
             for charts in (described, charts_for(report)):
                 for name, chart in charts:
                     plots.write(name, chart)
         notes = [_font_note(plots.missing_glyphs)] if plots.missing_glyphs else []
-        write_atomically(out / "report.html", render_page(report, plots.pictures, notes))
+        files.write(PAGE, render_page(report, plots.pictures, notes))
     except OSError as error:
         raise OvbenchError(
             f"cannot write the report to {out}: {error.strerror}.",
@@ -59,19 +60,19 @@ def write_report(
     return notes
 
 
-def _write_tables(report: Report, out: Path, all_formats: bool) -> None:
+def _write_tables(report: Report, files: ReportFiles, all_formats: bool) -> None:
     trials = trial_records(report.analysed)
-    write_atomically(out / "summary.csv", to_csv(report.analysed.all_rows))
-    write_atomically(out / "trials.csv", to_csv(trials))
-    write_atomically(out / "summary.md", summary_markdown(report))
+    files.write("summary.csv", to_csv(report.analysed.all_rows))
+    files.write("trials.csv", to_csv(trials))
+    files.write("summary.md", summary_markdown(report))
     if not all_formats:
         for name in ("summary.json", "summary.xlsx"):
-            (out / name).unlink(missing_ok=True)
+            files.remove(name)
         return
     from ovbench.report.workbook import workbook
 
-    write_atomically(out / "summary.json", json.dumps(report.as_json(out), allow_nan=False) + "\n")
-    write_atomically(out / "summary.xlsx", workbook(report, trials))
+    files.write("summary.json", json.dumps(report.as_json(files.folder), allow_nan=False) + "\n")
+    files.write("summary.xlsx", workbook(report, trials))
 
 
 def _font_note(characters: set[str]) -> str:

@@ -1,6 +1,8 @@
 """How two sides are compared, and what comes of it."""
 
-from typing import Literal
+from typing import Literal, Self
+
+from pydantic import model_validator
 
 from ovbench.schema.base import Frozen
 from ovbench.schema.quantities import Share
@@ -13,6 +15,13 @@ class Criteria(Frozen):
     margin: Share = 0.05
     """A difference that is surely smaller than this is `same`."""
     fail_slower: Share | None = None
+    require_decided: bool = False
+
+    @model_validator(mode="after")
+    def _need_a_limit(self) -> Self:
+        if self.require_decided and not self.fail_slower:
+            raise ValueError("--require-decided is a setting of the gate.\nAdd --fail-slower 5%.")
+        return self
 
 
 class Comparison(Frozen):
@@ -42,7 +51,9 @@ class Gate(Frozen):
     fail_slower: float
     passed: bool
     decided: bool
-    """False where it passed only for lack of evidence."""
+    """False where nothing speaks against B, but the data cannot rule a slowdown out."""
     trials_failed: bool = False
     output_broke: bool = False
     """B gave broken output for a prompt where A did not."""
+    reasons: tuple[str, ...] = ()
+    """Why it did not pass, a sentence each."""

@@ -13,7 +13,8 @@ from ovbench.schema.quality import Exam
 from ovbench.schema.trial import Trial
 from ovbench.schema.tuning import Tuning
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Goes up whenever the last release could not read what is written, so that it says "newer"."""
 Status = Literal["running", "complete", "failed", "interrupted"]
 
 
@@ -27,7 +28,7 @@ class Schedule(Frozen):
     alternated: bool = False
     """The cases of a round were loaded together, and took turns trial by trial."""
     interleaved: bool = True
-    """False once a resumed run has added cases, whose rounds come after those of the others."""
+    """False once a resumed run has added cases or made up for failed trials, long after the others."""
     rounds_needed: int | None = None
     """What the pilot found that the asked precision takes."""
 
@@ -63,6 +64,9 @@ class Fleet(Frozen):
 
 class RunRecord(Frozen):
     format_version: int = FORMAT_VERSION
+    run_id: str | None = None
+    trial_count: int | None = None
+    """The trials that were stored when this was written. Format 1 has neither this nor `run_id`."""
     status: Status = "running"
     started_at: str
     finished_at: str | None = None
@@ -88,3 +92,5 @@ class Stored:
 
     record: RunRecord
     trials: tuple[Trial, ...]
+    lost_trials: int = 0
+    """Those that the run stored, and the folder no longer has."""

@@ -1,14 +1,17 @@
 """Keeping foreign text harmless and short where it is shown."""
 
+import itertools
 import json
 import re
 import shlex
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # C0 and C1 controls but tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
+_TEXT_OPTIONS = ("-p", "--prompt", "--system", "--template-var", "--stop-string", "--stop-token")
+_TEXT_OPTIONS_WITH_VALUE = tuple(f"{option}=" for option in _TEXT_OPTIONS)
 _BARE_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
@@ -44,12 +47,22 @@ def listed(names: Iterable[str], most: int = 4, separator: str = ", ") -> str:
     return separator.join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
 
 
+def are_texts(words: Sequence[str]) -> list[bool]:
+    """Which words of a command are text for a model, however much they look like a path."""
+    return [
+        before in _TEXT_OPTIONS or word.startswith(_TEXT_OPTIONS_WITH_VALUE)
+        for before, word in itertools.pairwise(["", *words])
+    ]
+
+
 def shell_line(words: Iterable[str]) -> str:
     """A command to paste. A stored home directory is ~, which only works outside quotes."""
+    every = list(words)
     if sys.platform == "win32":
-        return " ".join(map(_quoted_for_windows, words))
+        return " ".join(map(_quoted_for_windows, every))
     return " ".join(
-        "~/" + shlex.quote(word[2:]) if word.startswith("~/") else shlex.quote(word) for word in words
+        "~/" + shlex.quote(word[2:]) if word.startswith("~/") and not is_text else shlex.quote(word)
+        for word, is_text in zip(every, are_texts(every), strict=True)
     )
 
 

@@ -1,5 +1,6 @@
 """One line of trials.jsonl: the raw record from which every figure is derived."""
 
+from collections.abc import Iterable
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -113,6 +114,7 @@ class Process(Frozen):
 
 
 class Trial(Frozen):
+    run_id: str | None = None
     case_id: str
     workload_id: str
     """Of one of the record's `workloads`, `exams` or `loads`."""
@@ -130,3 +132,15 @@ class Trial(Frozen):
     contention: Contention | None = None
     energy_j: float | None = None
     payload: Annotated[Generation | Failure | Score | LoadTest | Imported, Field(discriminator="kind")]
+
+    @property
+    def slot(self) -> tuple[str, str, str, int, int, int]:
+        """Its place in the schedule."""
+        return self.host_id, self.case_id, self.workload_id, self.round, self.repeat, self.turn
+
+
+def standing_failures(trials: Iterable[Trial]) -> list[Trial]:
+    """The failed trials that --resume has not run again."""
+    # A brief warm-up has the slot of the trial that it comes before. A full one is repeat 0.
+    latest = {trial.slot: trial for trial in trials if trial.phase == "measured" or trial.repeat == 0}
+    return [trial for trial in latest.values() if isinstance(trial.payload, Failure)]

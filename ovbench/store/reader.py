@@ -11,16 +11,18 @@ from ovbench.schema.finding import Finding
 from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
 from ovbench.schema.text import require_whole_characters
 from ovbench.schema.trial import Trial
+from ovbench.store.completeness import are_foreign, count_lost, once_each
 from ovbench.store.integrity import check_record, check_trial
 
 RUN_FILE = "run.json"
 TRIALS_FILE = "trials.jsonl"
+HALF_WRITTEN = "half-written-trial"
 
 
 def read_store(folder: Path) -> Stored:
     record = _read_record(folder / RUN_FILE)
     path = folder / TRIALS_FILE
-    trials = []
+    trials: list[Trial] = []
     try:
         with path.open("rb") as lines:
             for number, line in enumerate(lines, start=1):
@@ -39,7 +41,13 @@ def read_store(folder: Path) -> Stored:
                     record = record.model_copy(update={"findings": (*record.findings, _torn(number))})
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.", "Copy the whole result folder.") from None
-    return Stored(record, tuple(trials))
+    trials = once_each(trials)
+    if are_foreign(trials, record):
+        raise InputError(
+            f"{path} holds trials of another run than its {RUN_FILE}.",
+            "Restore this run's own file. To see two runs together, give both folders to `ovbench report`.",
+        )
+    return Stored(record, tuple(trials), count_lost(trials, record))
 
 
 def _read_record(path: Path) -> RunRecord:
@@ -81,7 +89,7 @@ def _reason(error: Exception) -> str:
 
 def _torn(number: int) -> Finding:
     return Finding(
-        code="half-written-trial",
+        code=HALF_WRITTEN,
         severity="warning",
         message=f"The last line of {TRIALS_FILE} was cut off while it was being written, and is left out.",
         evidence={"line": number},

@@ -5,7 +5,9 @@ import contextlib
 import json
 import os
 import re
+import uuid
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import count
 from pathlib import Path
@@ -13,61 +15,26 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ovbench.host.privacy import Scrubber
-from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.record import RunRecord, Stored
+from ovbench.host.privacy import without_home
+from ovbench.schema.errors import InputError
+from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
 from ovbench.schema.trial import Trial
-from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_store
+from ovbench.store.files import append_whole, disk_errors, write_atomically
+from ovbench.store.reader import HALF_WRITTEN, RUN_FILE, TRIALS_FILE, read_store
+from ovbench.store.report_files import ALWAYS_WRITTEN, COMPARISON, REPORT_NAMES, ReportFiles
 
-_LOCK_FILE = ".lock"
-DERIVED_NAMES = (
-    "summary.csv",
-    "trials.csv",
-    "summary.md",
-    "summary.json",
-    "summary.xlsx",
-    "report.html",
-    "plots",
-)
+_LOCK_FILE = ".ovbench.lock"
+DERIVED_NAMES = (*REPORT_NAMES, COMPARISON)
 
 
 def timestamp() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def write_atomically(path: Path, content: str | bytes) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    try:
-        with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def _append_whole(path: Path, line: bytes) -> None:
-    """Half a line is taken back: with room again, another host's trial would be joined to it."""
-    size = path.stat().st_size
-    try:
-        with path.open("ab") as file:
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.truncate(path, size)
-        raise
-
-
 class Writer(abc.ABC):
-    """Takes a run's record and trials, and passes them on without this machine's secrets."""
+    """Takes a run's record and trials, and passes them on without this machine's home directory."""
 
     record: RunRecord
-
-    def __init__(self) -> None:
-        self._scrubber = Scrubber()
 
     def start(self, record: RunRecord) -> None:
         self.record = record
@@ -75,10 +42,10 @@ class Writer(abc.ABC):
 
     def update(self, **changes: object) -> None:
         self.record = self.record.model_copy(update=changes)
-        self._put_record(self._scrubber.data(self.record.model_dump(mode="json")))
+        self._put_record(without_home(self.record.model_dump(mode="json")))
 
     def append(self, trial: Trial) -> None:
-        self._put_trial(self._scrubber.data(trial.model_dump(mode="json")))
+        self._put_trial(without_home(trial.model_dump(mode="json")))
 
     @abc.abstractmethod
     def _put_record(self, data: dict[str, Any]) -> None: ...
@@ -91,48 +58,51 @@ class ResultWriter(Writer):
     """The only writer of a folder. Get one from `claim_folder`."""
 
     def __init__(self, folder: Path) -> None:
-        super().__init__()
         self.folder = folder
+        self._run_id = uuid.uuid4().hex[:12]
+        self._trial_count = 0
+        self._started = False
 
     def start(self, record: RunRecord) -> None:
-        with disk_errors(self.folder):
-            (self.folder / TRIALS_FILE).touch()
+        """Until this call, nothing in the folder is changed."""
+        if not self._started:
+            with disk_errors(self.folder):
+                _end_with_a_whole_line(self.folder / TRIALS_FILE)
+            self._started = True
         super().start(record)
 
     def reopen(self) -> Stored | None:
-        """What an earlier run left here, made ready to be added to."""
+        """What an earlier run left here, to be added to."""
         if not (self.folder / RUN_FILE).exists():
             return None
-        with disk_errors(self.folder), (self.folder / TRIALS_FILE).open("r+b") as file:
-            content = file.read()
-            whole = content.rfind(b"\n") + 1
-            try:
-                Trial.model_validate_json(content[whole:])
-                file.write(b"\n")
-            except ValueError:
-                file.truncate(whole)
         stored = read_store(self.folder)
-        self.record = stored.record
-        return stored
+        findings = tuple(finding for finding in stored.record.findings if finding.code != HALF_WRITTEN)
+        self.record = stored.record.model_copy(update={"findings": findings})
+        self._run_id, self._trial_count = self.record.run_id or self._run_id, len(stored.trials)
+        return replace(stored, record=self.record)
 
     def _put_record(self, data: dict[str, Any]) -> None:
+        data |= {"format_version": FORMAT_VERSION, "run_id": self._run_id, "trial_count": self._trial_count}
         with disk_errors(self.folder):
             write_atomically(self.folder / RUN_FILE, json.dumps(data, indent=1, ensure_ascii=False) + "\n")
 
     def _put_trial(self, data: dict[str, Any]) -> None:
         # ASCII only: some readers of JSON lines also split at U+2028.
-        line = json.dumps(data, separators=(",", ":")) + "\n"
+        line = json.dumps(data | {"run_id": self._run_id}, separators=(",", ":")) + "\n"
         with disk_errors(self.folder):
-            _append_whole(self.folder / TRIALS_FILE, line.encode())
+            append_whole(self.folder / TRIALS_FILE, line.encode())
+        self._trial_count += 1
 
 
-@contextlib.contextmanager
-def disk_errors(folder: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        cause = f"cannot write to {folder}: {error.strerror}."
-        raise OvbenchError(cause, "Make room there, or check that disk.") from error
+def _end_with_a_whole_line(path: Path) -> None:
+    with path.open("a+b") as file:
+        file.seek(0)
+        before, newline, last = file.read().rpartition(b"\n")
+        try:
+            json.loads(last)
+            file.write(b"\n")
+        except ValueError:
+            file.truncate(len(before + newline))
 
 
 @contextlib.contextmanager
@@ -159,11 +129,18 @@ def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterat
             f"cannot write results to {wanted}: {reason}.", "Give --out a folder that you can write to."
         ) from None
     try:
-        taken = [name for name in (RUN_FILE, TRIALS_FILE, *DERIVED_NAMES) if has_content(folder / name)]
+        # A run that is killed as it starts leaves an empty trials file.
+        taken = [name for name in (RUN_FILE, TRIALS_FILE) if _has_content(folder / name)]
         if taken and not (resume and RUN_FILE in taken):
             raise InputError(
                 f"{folder} already holds results ({taken[0]}).",
                 "Choose another --out, or add --resume to finish that run.",
+            )
+        if resume and taken:
+            ReportFiles(folder).refuse_foreign(ALWAYS_WRITTEN)
+        elif clash := next((name for name in DERIVED_NAMES if os.path.lexists(folder / name)), None):
+            raise InputError(
+                f"{folder / clash} would be written over.", "Choose another --out, or move that away."
             )
         yield ResultWriter(folder)
     finally:
@@ -184,8 +161,8 @@ def _default_folder(name: str) -> Path:
     return Path("results", f"{datetime.now():%Y%m%d-%H%M%S}-{_file_name(name)}")
 
 
-def has_content(path: Path) -> bool:
-    return path.is_dir() or (path.exists() and path.stat().st_size > 0)
+def _has_content(path: Path) -> bool:
+    return path.is_symlink() or path.is_dir() or (path.exists() and path.stat().st_size > 0)
 
 
 def _numbered(wanted: Path) -> Path:

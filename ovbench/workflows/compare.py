@@ -13,8 +13,9 @@ from ovbench.schema.comparison import Criteria
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import option_name, parse_plan, split_label
 from ovbench.schema.progress import Progress
+from ovbench.store.files import disk_errors
 from ovbench.store.reader import RUN_FILE
-from ovbench.store.writer import disk_errors, write_atomically
+from ovbench.store.report_files import COMPARISON, ReportFiles
 from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.workflows.outline import Outline
 from ovbench.workflows.run import execute
@@ -65,7 +66,7 @@ def compare_sides(
         results, criteria.model_copy(update={"baseline": labels[0] if len(labels) > 1 else None})
     )
     with disk_errors(results.folder):
-        write_atomically(results.folder / "comparison.md", comparison_markdown(compared))
+        ReportFiles(results.folder).write(COMPARISON, comparison_markdown(compared))
     return compared, results.folder
 
 

@@ -5,18 +5,23 @@ from collections.abc import Iterable
 from ovbench.measure.bench import LoadTested, Measured, Watched
 from ovbench.schema.quality import Score
 from ovbench.schema.record import Stored
-from ovbench.schema.trial import Failure, Trial
+from ovbench.schema.trial import Failure, Trial, standing_failures
 from ovbench.store.writer import Writer
 
 
 class Recorder:
-    def __init__(self, writer: Writer, host_id: str, earlier: Iterable[Trial] = ()) -> None:
+    def __init__(
+        self, writer: Writer, host_id: str, earlier: Iterable[Trial] = (), *, retry: bool = False
+    ) -> None:
+        """With `retry`, an earlier failure stays on record, but leaves its slot open."""
         self.writer = writer
         self._host_id = host_id
         self._trials: list[Trial] = []
         self._kinds: dict[tuple[str, str, int, int, int], str] = {}
         for trial in earlier:
             self._remember(trial)
+        if retry:
+            self._kinds = {slot: kind for slot, kind in self._kinds.items() if kind != "failure"}
 
     @property
     def stored(self) -> Stored:
@@ -24,7 +29,7 @@ class Recorder:
 
     @property
     def any_failed(self) -> bool:
-        return "failure" in self._kinds.values()
+        return bool(standing_failures(self._trials))
 
     def add(self, outcome: Measured | LoadTested | Failure | Score, **fields: object) -> Trial:
         if isinstance(outcome, Watched):

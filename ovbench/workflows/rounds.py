@@ -16,7 +16,7 @@ from ovbench.backends.device_rules import kind_of
 from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Schedule, Stored
-from ovbench.schema.trial import Generation
+from ovbench.schema.trial import Failure, Generation
 from ovbench.workflows.preflight import Task
 from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.session import Session, Slot
@@ -77,6 +77,7 @@ class Rounds:
         """Once `enough` says so, the rest of a round is left out."""
         self._enough = enough
         self._plan = plan
+        self._paired = paired
         self._tasks = tasks
         self._recorder = recorder
         self._runtime = runtime
@@ -95,6 +96,10 @@ class Rounds:
         resumed_in = max((trial.round for trial in self._recorder.stored.trials), default=0)
         for number in itertools.count(1):
             self.run_round(number)
+            if self._budget_s:
+                self._tasks = [task for task in self._tasks if not self._cannot_run(task, number)]
+                if len({task.case_id for task in self._tasks}) < (2 if self._paired else 1):
+                    return
             if self._schedule.rounds is None and number >= resumed_in:
                 self._decide(number)
             if self._schedule.rounds and number >= self._schedule.rounds:
@@ -104,6 +109,18 @@ class Rounds:
         shuffler = random.Random(f"{self._recorder.writer.record.started_at} {number}")
         for group in self._groups(shuffler):
             self._run_group(group, number, shuffler)
+
+    def _cannot_run(self, task: Task, number: int) -> bool:
+        """It would spend the budget on failing again. A crash in mid-trial may have been bad luck."""
+        latest = {
+            trial.slot: trial.payload
+            for trial in self._recorder.stored.trials
+            if (trial.case_id, trial.round) == (task.case_id, number) and trial.workload_id in task.workloads
+        }
+        return all(
+            isinstance(payload, Failure) and (payload.stage == "load" or payload.cause == "error")
+            for payload in latest.values()
+        )
 
     def _groups(self, shuffler: random.Random) -> list[list[Task]]:
         """Tasks that are loaded together. Shuffled, so that no case always follows the same neighbour."""

@@ -6,14 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+from ovbench.host.privacy import is_credential
 from ovbench.report.results import Results, read_results
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.case import Workload
-from ovbench.schema.errors import OvbenchError
+from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.text import shell_line
+from ovbench.schema.trial import standing_failures
 from ovbench.store.writer import ResultWriter, Writer, claim_folder, timestamp
 from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.worker.supervisor import Worker
@@ -115,8 +117,10 @@ def begun(
     with examined(order, earlier, progress) as (blank, checked, scoring):
         record = _with_tasks(blank, plan, checked, order.paired)
         record = scoring.written_into(record) if scoring else record
-        writer.start(with_exams(resumed(earlier.record, record), record) if earlier else record)
-        recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
+        if earlier:
+            record = _unpaired_if_refilled(with_exams(resumed(earlier.record, record), record), earlier)
+        writer.start(record)
+        recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else (), retry=True)
 
         def measure() -> None:
             if plan.speed:
@@ -138,6 +142,12 @@ def folder_name(plan: Plan) -> str:
 
 
 def new_record(plan: Plan, outline: Outline, command: Sequence[str] | None) -> RunRecord:
+    for key, values in plan.set.items():
+        if any(is_credential(key, value) for value in values):
+            raise InputError(
+                f"the setting {key} holds a credential, which would be stored with the results.",
+                "Leave it out: OpenVINO needs none. A server's key goes into the variable OVBENCH_API_KEY.",
+            )
     host = probed_host()
     if outline.supplied:
         host = host.model_copy(update={"name": outline.supplied.host_name})
@@ -172,8 +182,23 @@ def marking_interruption(writer: ResultWriter, *, resumable: bool) -> Iterator[N
         raise
 
 
+def _unpaired_if_refilled(record: RunRecord, earlier: Stored) -> RunRecord:
+    """A trial that is made up for meets another machine than the rest of its round did."""
+    failed = any(trial.workload_id in record.workloads for trial in standing_failures(earlier.trials))
+    if not failed and not earlier.lost_trials:
+        return record
+    schedule = record.schedule.model_copy(update={"interleaved": False, "alternated": False})
+    return record.model_copy(update={"schedule": schedule})
+
+
 def _with_tasks(record: RunRecord, plan: Plan, checked: Checked, paired: bool) -> RunRecord:
     record = checked.written_into(record)
+    if paired and len(record.cases) < 2:
+        why = next(iter(checked.findings), None)
+        raise OvbenchError(
+            f"only one case is left, so there is nothing to compare. {why.message if why else ''}".strip(),
+            why.remedy if why else "Give two different models or settings.",
+        )
     alternated = paired and fit_in_memory_together(checked.tasks)
     schedule = first_schedule(plan, len(record.cases), paired=paired)
     return record.model_copy(update={"schedule": schedule.model_copy(update={"alternated": alternated})})

@@ -125,7 +125,7 @@ def test_one_round_is_inconclusive_however_many_repeats_agree():
     )
     assert (pooled(compared).verdict, pooled(compared).low) == ("inconclusive", None)
     assert "too-few-rounds" in [finding.code for finding in compared.findings]
-    assert (compared.gate.passed, compared.gate.decided) == (True, False)
+    assert not compared.gate.passed
 
 
 @pytest.mark.parametrize(
@@ -222,15 +222,15 @@ def test_trials_that_did_not_take_turns_are_not_paired_one_by_one():
     ]
 
 
-def test_a_case_without_a_partner_is_named_and_leaves_the_gate_undecided():
+def test_a_case_without_a_partner_is_named_and_fails_the_gate_where_b_lacks_it():
     both, one = (
         analyse(simulate(random.Random(0), labels, 20, between=0.001))
         for labels in ({"a": 1, "b": 1}, {"a": 1})
     )
-    for a, b in ((both, one), (one, both)):
+    for a, b, gate in ((both, one, (False, True)), (one, both, (True, False))):
         compared = compare([a, b], matches_between(a, b, ("A", "B")), Criteria(fail_slower="5%"))
         assert "no such case: b." in compared.findings[0].message
-        assert (len(compared.outcomes), compared.gate.passed, compared.gate.decided) == (1, True, False)
+        assert (len(compared.outcomes), compared.gate.passed, compared.gate.decided) == (1, *gate)
 
 
 def test_a_failed_trial_fails_the_gate():

@@ -13,7 +13,7 @@ from tests.release.freeze import figures
 from tests.release.surface import FROZEN, SURFACE, declared, printed
 
 RELEASED = json.loads(SURFACE.read_bytes())
-FORMATS = [FROZEN / str(version) for version in range(1, FORMAT_VERSION + 1)]
+FORMATS = sorted(plan.parent for plan in FROZEN.glob("*/plan.toml"))
 RESULTS = sorted(record.parent for record in FROZEN.glob("*/*/run.json"))
 
 
@@ -38,6 +38,14 @@ def test_no_function_option_code_or_stored_key_is_lost():
     assert lost(declared(), [place for place in RELEASED if "--json:" not in place]) == {}
 
 
+def test_what_the_last_release_could_not_read_has_a_newer_format_version():
+    stored = {
+        place: names for place, names in declared().items() if place.startswith(("run.json", "trials."))
+    }
+    is_new = any(names - set(RELEASED.get(place, ())) for place, names in stored.items())
+    assert max(int(folder.name) for folder in FORMATS) + is_new == FORMAT_VERSION
+
+
 def test_no_json_key_is_lost(tiny_ir, tmp_path):
     now = printed(tiny_ir, tmp_path)
     # A list that depends on the machine, such as the limits of a probe, may be empty here.
@@ -50,6 +58,7 @@ def test_no_json_key_is_lost(tiny_ir, tmp_path):
 @pytest.mark.parametrize("folder", RESULTS, ids=short)
 def test_a_released_result_opens_whole(folder):
     stored = read_store(folder)
+    assert stored.lost_trials == 0
     assert holds(stored.record.model_dump(mode="json"), json.loads((folder / "run.json").read_bytes()))
     assert holds([trial.model_dump(mode="json") for trial in stored.trials], stored_trials(folder))
     # --resume finds what is stored by these ids.

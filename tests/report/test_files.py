@@ -130,10 +130,10 @@ def test_a_half_written_line_is_a_warning_and_a_newer_format_is_refused(tmp_path
     assert main(["report", str(folder), "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert [(row["trials"], row["ttft_ms"]) for row in printed["rows"]] == [(1, 10)]
-    assert "1 warning (half-written-trial)" in printed["conclusion"][-1]
-    (folder / "run.json").write_text('{"format_version": 2, "all": "different"}')
+    assert "2 warnings (incomplete-run and half-written-trial)" in printed["conclusion"][-1]
+    (folder / "run.json").write_text('{"format_version": 99, "all": "different"}')
     assert main(["report", str(save(both_modes(), tmp_path / "good")), str(folder)]) == 2
-    assert f"{folder / 'run.json'} has format version 2" in capsys.readouterr().err
+    assert f"{folder / 'run.json'} has format version 99" in capsys.readouterr().err
 
 
 def test_a_report_replaces_only_a_report(tmp_path):
@@ -146,7 +146,7 @@ def test_a_report_replaces_only_a_report(tmp_path):
         own / "run.json": "a file",
     }.items():
         with pytest.raises(ovbench.InputError, match=cause):
-            report_folder(own, analysed, out)
+            ovbench.read_results(own).write_report(out)
     assert report_folder(own, analysed, None) == own
 
 
@@ -156,7 +156,7 @@ def test_charts_that_no_longer_apply_are_removed(tmp_path):
     )
     ovbench.read_results(save(stored([]), tmp_path / "empty")).write_report(tmp_path / "out")
     left = {path.name for path in (tmp_path / "out").rglob("*.*")}
-    assert left == {"report.html", "summary.csv", "summary.md", "trials.csv"}
+    assert left == {".ovbench-report", "report.html", "summary.csv", "summary.md", "trials.csv"}
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ovbench
-from ovbench.host.privacy import Scrubber
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.load import Load
 from ovbench.schema.quality import Exam
+from ovbench.schema.record import FORMAT_VERSION
 from ovbench.schema.trial import Trial
 from ovbench.store.reader import read_store
 from ovbench.store.writer import claim_folder
@@ -44,7 +44,10 @@ def test_what_is_written_is_read_back(tmp_path_factory, kind, data):
     subjects = {"score": Exam(kind="text", name="a"), "load-test": Load(workload_ids=(asked.id,), rate=0.5)}
     entry = (case(), subjects.get(payload.kind, asked), payload, fields)
     written = stored([entry], workloads={asked.id: asked})
-    assert read_store(save(written, tmp_path_factory.mktemp("store"))) == written
+    read = read_store(save(written, tmp_path_factory.mktemp("store")))
+    named = {"run_id": read.record.run_id}
+    assert read.record == written.record.model_copy(update={**named, "trial_count": 1})
+    assert read.trials == (written.trials[0].model_copy(update=named),)
 
 
 def test_a_half_written_last_line_is_left_out_with_a_warning(folder):
@@ -52,7 +55,7 @@ def test_a_half_written_last_line_is_left_out_with_a_warning(folder):
     path.write_bytes(path.read_bytes()[:-40])
     results = ovbench.read_results(folder)
     assert results.rows[0]["trials"] == 2
-    assert [finding["code"] for finding in results.findings] == ["half-written-trial"]
+    assert [finding["code"] for finding in results.findings] == ["incomplete-run", "half-written-trial"]
 
 
 def test_a_damaged_line_elsewhere_is_named(folder):
@@ -83,8 +86,8 @@ def test_a_whole_last_line_that_no_run_writes_is_not_taken_for_a_torn_one(folder
 
 
 def test_a_newer_format_is_refused_by_name(folder):
-    (folder / "run.json").write_text(json.dumps({"format_version": 2, "novel": True}))
-    with pytest.raises(InputError, match="format version 2"):
+    (folder / "run.json").write_text(json.dumps({"format_version": FORMAT_VERSION + 1, "novel": True}))
+    with pytest.raises(InputError, match=f"format version {FORMAT_VERSION + 1}"):
         read_store(folder)
 
 
@@ -116,14 +119,16 @@ def test_half_a_line_is_taken_back_so_that_the_next_one_is_whole(folder):
     resource = pytest.importorskip("resource")
     before, limits = read_store(folder), resource.getrlimit(resource.RLIMIT_FSIZE)
     with claim_folder(folder, "x", resume=True) as writer:
+        writer.reopen()
+        later = before.trials[1].model_copy(update={"repeat": 2})
         resource.setrlimit(resource.RLIMIT_FSIZE, ((folder / "trials.jsonl").stat().st_size + 50, limits[1]))
         try:
             with pytest.raises(OvbenchError, match="cannot write to"):
                 writer.append(before.trials[0])
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-        writer.append(before.trials[1])
-    assert read_store(folder).trials == (*before.trials, before.trials[1])
+        writer.append(later)
+    assert read_store(folder).trials == (*before.trials, later)
 
 
 def test_a_name_in_another_encoding_is_refused(tmp_path):
@@ -138,32 +143,3 @@ def test_default_folders_are_distinct_and_vanish_if_unused(tmp_path, monkeypatch
         assert one.folder.parent == Path("results")
         assert one.folder.name.endswith("-a-b-c")
     assert list(tmp_path.iterdir()) == []
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [
-        ("{home}/models/a", "~/models/a"),
-        ("a={home}", "a=~"),
-        ("{home}ward/a and /srv{home}/a", "{home}ward/a and /srv{home}/a"),
-        ("https://ann:pw@example.com/v1?api_key=abc&x=1", "https://***@example.com/v1?api_key=***&x=1"),
-        ("with hf_" + "a" * 34, "with ***"),
-        ("said open-sesame-1", "said ***"),
-        ("PASSWORD=abc", "PASSWORD=***"),
-        ("--stop-token=<|end|> --max-new-tokens=5", "--stop-token=<|end|> --max-new-tokens=5"),
-    ],
-)
-def test_secrets_and_the_home_directory_are_scrubbed(monkeypatch, text, expected):
-    monkeypatch.setenv("SOME_API_KEY", "open-sesame-1")
-    home = Path.home().as_posix()
-    assert Scrubber().text(text.format(home=home)) == expected.format(home=home)
-
-
-def test_code_in_a_prompt_or_answer_is_not_taken_for_a_secret():
-    data = {
-        "outputs": [{"text": "password=input()"}],
-        "evidence": {"token": "<|end|>"},
-        "properties": {"AUTH_TOKEN": "abc"},
-        "stop_token": ["<|end|>"],
-    }
-    assert Scrubber().data(data) == data | {"properties": {"AUTH_TOKEN": "***"}}

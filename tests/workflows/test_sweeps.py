@@ -15,6 +15,7 @@ from ovbench.report.results import analysis_of
 from ovbench.schema.comparison import Criteria
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.plan import parse_plan
+from ovbench.schema.record import FORMAT_VERSION
 from ovbench.suites.plan_file import read_plan
 from ovbench.workflows import preflight, rounds
 from ovbench.workflows.compare import compare_sides
@@ -165,6 +166,45 @@ def test_resume_of_a_finished_run_adds_nothing_but_more_rounds(run_scripted):
     first = run_scripted(mode="eos", resume=True)
     assert run_scripted(mode="eos", resume=True).rows == first.rows
     assert run_scripted(mode="eos", resume=True, rounds=2).rows[0]["processes"] == 2
+
+
+def test_resume_makes_up_for_failed_trials_and_keeps_them_on_record(run_scripted):
+    values = {**TWO_CASES, "prompt": "crash-once", "rounds": 2, "repeats": 2}
+    first = run_scripted(**values)
+    before = (first.folder / "trials.jsonl").read_bytes()
+    assert (first.ok, sorted(row["trials"] for row in first.rows)) == (False, [3, 4])
+    results = run_scripted(resume=True, **values)
+    assert results.ok
+    assert sorted((row["trials"], row["failed_trials"]) for row in results.rows) == [(4, 0), (4, 1)]
+    assert "case-failed" not in [finding["code"] for finding in results.findings]
+    assert (first.folder / "trials.jsonl").read_bytes().startswith(before)
+    assert not schedule(results)["interleaved"]
+
+
+def test_a_result_of_format_1_is_resumed_into_the_newest(run_scripted):
+    folder = run_scripted(mode="eos").folder
+    record = json.loads((folder / "run.json").read_bytes())
+    del record["run_id"], record["trial_count"]
+    (folder / "run.json").write_text(json.dumps(record | {"format_version": 1}))
+    unnamed = [{key: one[key] for key in one if key != "run_id"} for one in stored_trials(folder)]
+    (folder / "trials.jsonl").write_text("".join(json.dumps(one) + "\n" for one in unnamed))
+    results = run_scripted(mode="eos", resume=True, rounds=2)
+    assert (results.ok, results.rows[0]["trials"]) == (True, 6)
+    assert analysis_of(results).record.format_version == FORMAT_VERSION
+
+
+@pytest.mark.parametrize(("loads", "rounds_of_each"), [(["refuse"], [1]), (["refuse", "fine"], [1, 4])])
+def test_a_budget_is_not_spent_on_a_model_that_cannot_load(run_scripted, clock, loads, rounds_of_each):
+    results = run_scripted(mode="eos", repeats=1, budget="1m", set={"LOAD": loads})
+    assert [row["trials"] + row["failed_trials"] for row in results.rows] == rounds_of_each
+
+
+def test_compare_ends_once_a_side_cannot_load(scripted_runtime, scripted_ir, tmp_path, clock):
+    values = {"prompt": "a", "mode": "fixed", "repeats": 1, "set": {"LOAD": ["fine", "refuse"]}}
+    compared, folder = compare_sides(
+        [str(scripted_ir)], values, Criteria(fail_slower="5%"), tmp_path / "c", runtime=scripted_runtime
+    )
+    assert (len(measured(folder)), compared.gate.trials_failed) == (2, True)
 
 
 def test_resume_refuses_to_mix(run_scripted, monkeypatch):

@@ -12,6 +12,7 @@ import time
 from typing import IO, Any
 
 from ovbench.host.children import exit_with_parent, take_stdout
+from ovbench.host.privacy import without_home
 from ovbench.schema.base import Frozen
 from ovbench.schema.finding import Finding
 from ovbench.schema.progress import Progress
@@ -42,7 +43,6 @@ class Survey(Frozen):
 
 class _Uplink(Writer, Progress):
     def __init__(self, pipe: IO[bytes]) -> None:
-        super().__init__()
         self._pipe = pipe
         self._status_at = -math.inf
         self.measuring = False
@@ -60,7 +60,7 @@ class _Uplink(Writer, Progress):
             )
 
     def end_with(self, **message: Any) -> None:
-        send(self._pipe, **self._scrubber.data(message))
+        send(self._pipe, **without_home(message))
 
     def _put_record(self, data: dict[str, Any]) -> None:
         self._send(record=data | _COORDINATOR_HAS)

@@ -38,6 +38,7 @@ class Ledger:
         self._assignments: dict[tuple[str, str], Assignment] = {}
         """By the host's name and the share."""
         self._trials: dict[str, list[Trial]] = defaultdict(list)
+        self._lost_trials = earlier.lost_trials if earlier else 0
         self.skipped: dict[str, tuple[Finding, ...]] = {}
         """Why a host has nothing to do."""
         if earlier:
@@ -91,7 +92,7 @@ class Ledger:
         if assignment is None:
             return None
         trials = (trial for trial in self._trials[assignment.host_id] if trial.case_id in assignment.case_ids)
-        return Stored(self._view(assignment), tuple(trials))
+        return Stored(self._view(assignment), tuple(trials), self._lost_trials)
 
     def take_record(self, name: str, group: str, share: str, theirs: RunRecord) -> None:
         (host_id,) = theirs.hosts
@@ -139,7 +140,8 @@ class Ledger:
             before = self._view(assignment).model_copy(update={"cases": {}})
             # Only scoring has no rounds to add.
             schedule = resumed(before, now).schedule if now.workloads else before.schedule
-            status = assignment.status if schedule == before.schedule else "running"
+            is_done = assignment.status == "complete" and not earlier.lost_trials
+            status = "complete" if is_done and schedule == before.schedule else "running"
             name = stored.hosts[assignment.host_id].name
             self._assignments[name, assignment.share] = assignment.model_copy(
                 update={"schedule": schedule, "status": status}
@@ -180,7 +182,7 @@ class Ledger:
             "schedule": min(
                 (each.schedule for each in assignments),
                 key=lambda schedule: (schedule.rounds or 0) - (schedule.rounds_needed or 0),
-            ),
+            ).model_copy(update={"interleaved": all(each.schedule.interleaved for each in assignments)}),
             "findings": (*troubles, *by_hosts(told), *unlike_hosts(record, assignments)),
         }
         self._writer.start(record.model_copy(update=changes))
