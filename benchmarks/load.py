@@ -20,6 +20,7 @@ from typing import Any
 from benchmarks.common import OVBENCH, PROMPT, holds_one, judged, paired_ratio, shown
 from benchmarks.servers import TTFT_MS, pinned, scripted_server
 from ovbench.backends.openai.requests import sampling_fields
+from ovbench.backends.openai.server import Server
 from ovbench.schema.case import Sampling
 from tests.servers.llama import llama_server
 
@@ -99,7 +100,7 @@ def guidellm_load(program: str, url: str, requests: int) -> Figures:
         data, out = Path(folder, "prompts.jsonl"), Path(folder, "out.json")
         line = json.dumps({"prompt": PROMPT, "output_tokens_count": NEW_TOKENS})
         data.write_text(f"{line}\n" * requests, encoding="utf-8")
-        body = {"cache_prompt": False, **sampling_fields("llama-server", Sampling())}
+        body = {"cache_prompt": False, **sampling_fields(Server(url).served, Sampling())}
         options = {
             "backend": {"kind": "openai_http", "target": url, "extras": {"body": body}},
             "profile": {"kind": "concurrent", "streams": [USERS]},

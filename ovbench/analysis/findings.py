@@ -114,7 +114,7 @@ def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
 
 def _why_short(row: Row) -> str:
     if row["length_forced_by"] == "none":
-        return "The plain protocol cannot force a length. Ask for a long answer, or lower --max-new-tokens."
+        return "This server cannot force a length. Ask for a long answer, or lower --max-new-tokens."
     if row.is_served:
         return "The server ignored ignore_eos, or reached its context or token limit. Raise that."
     if row["beams"] > 1:
@@ -123,7 +123,7 @@ def _why_short(row: Row) -> str:
 
 
 def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
-    firsts = {row["id"]: row.samples[0].generation for row in rows}
+    firsts = {row["id"]: row.shown for row in rows}
     faults = {
         key: broken_output(first.outputs[0], templated=first.templated) for key, first in firsts.items()
     }
@@ -175,7 +175,8 @@ def _nondeterministic(rows: Sequence[Row]) -> Iterator[Finding]:
             }
         )
 
-    changing = [row for row in rows if row.workload.sampling.temperature == 0 and variants(row) > 1]
+    same_input = [row for row in rows if not row.as_written]
+    changing = [row for row in same_input if row.workload.sampling.temperature == 0 and variants(row) > 1]
     if changing:
         yield about(
             changing,

@@ -119,7 +119,7 @@ def generation_figures(generation: Generation) -> Figures:
         "end_token_at": first.end_token_at,
         **_timing(generation),
         "acceptance_rate": (generation.accepted_tokens or 0) / drafted if drafted else None,
-        **_repetition_by_part(first, hides_its_end(generation)),
+        **repetition_figures(generation),
     }
 
 
@@ -134,15 +134,25 @@ def estimated_keys(generation: Generation) -> set[str]:
     keys = set()
     if generation.exchange.counts_estimated:
         keys |= {"input_tokens", "output_tokens", "end_token_at", "prefill_tok_s"}
-    if generation.exchange.counts_estimated or _chunks_are_not_steps(generation):
+    # The speeds need only the first token's time and the last one's.
+    shared_out = generation.exchange.steps_estimated and generation.exchange.first_token_time != "marked"
+    if generation.exchange.counts_estimated or shared_out or came_in_bursts(generation):
         keys |= {"tpot_ms", "decode_tok_s", "total_tok_s"}
-    return keys | ({"prefill_tok_s"} if generation.cache is None else set())
+    # What the template puts before a prompt's number may still be cached.
+    untold = generation.exchange.prompt_prefix and generation.exchange.cached_tokens is None
+    return keys | ({"prefill_tok_s"} if generation.cache is None or untold else set())
 
 
 def came_in_bursts(generation: Generation) -> bool:
     """Something between the model and us held chunks back, and passed them on together."""
     intervals = _intervals_ms(generation) if generation.exchange else []
     return len(intervals) >= _FEWEST_STEPS_OF_A_BURST and statistics.median(intervals) < _BURST_GAP_MS
+
+
+def is_one_burst(times_ms: Sequence[float]) -> bool:
+    """A whole answer was held back, so these times tell how fast we read it and nothing of the model."""
+    gaps = len(times_ms) - 1
+    return gaps >= _FEWEST_STEPS_OF_A_BURST and times_ms[-1] - times_ms[0] < gaps * _BURST_GAP_MS
 
 
 def hides_its_end(generation: Generation) -> bool:
@@ -179,15 +189,16 @@ def percentile(values: Sequence[float], percent: int) -> float | None:
 
 def _timing(generation: Generation) -> Figures:
     times = generation.step_times_ms
-    ttft_ms = times[0] if times else None
-    tpot_ms = _tpot_ms(generation)
+    unseen = generation.exchange and generation.exchange.first_token_time == "unseen"
+    ttft_ms = times[0] if times and not unseen else None
+    tpot_ms = None if generation.exchange and is_one_burst(times) else _tpot_ms(generation)
     gaps = gaps_ms(generation)
     cached = generation.cache == "warm"
     return {
         "ttft_ms": ttft_ms,
         "tpot_ms": tpot_ms,
         "decode_tok_s": _per_second(1, tpot_ms),
-        "total_tok_s": _per_second(_gained(generation), times[-1] - times[0] if times else None),
+        "total_tok_s": _per_second(_gained(generation), times[-1] - times[0] if tpot_ms else None),
         # Tokens that came from the cache were not processed, so a warm request has no prefill speed.
         "prefill_tok_s": None if cached else _per_second(generation.input_tokens, ttft_ms),
         "e2e_ms": generation.e2e_ms,
@@ -217,7 +228,8 @@ def _per_second(tokens: int, duration_ms: float | None) -> float | None:
     return 1000 * tokens / duration_ms if duration_ms and tokens else None
 
 
-def _repetition_by_part(output: Output, end_is_unknown: bool) -> Figures:
+def repetition_figures(generation: Generation) -> Figures:
+    output, end_is_unknown = generation.outputs[0], hides_its_end(generation)
     tokens = tuple(repetition_units(output))
     end = len(tokens) if output.end_token_at is None or output.token_ids is None else output.end_token_at
     return {
@@ -228,13 +240,13 @@ def _repetition_by_part(output: Output, end_is_unknown: bool) -> Figures:
 
 
 def _repetition(prefix: str, tokens: tuple[Hashable, ...], offset: int) -> Figures:
-    figures = _repetition_figures(tokens, offset)
+    figures = _repetition_of(tokens, offset)
     return {prefix + key: value for key, value in figures.items()}
 
 
 # A row's trials mostly give the same tokens, and an answer without a tail is the whole output again.
 @functools.lru_cache(maxsize=8)
-def _repetition_figures(tokens: tuple[Hashable, ...], offset: int) -> Figures:
+def _repetition_of(tokens: tuple[Hashable, ...], offset: int) -> Figures:
     loop = repetition.find_loop(tokens)
     return {
         "repeat_4gram": repetition.repeated_share(tokens),

@@ -17,6 +17,8 @@ from ovbench.analysis.metrics import (
     Figures,
     Metric,
     estimated_keys,
+    gaps_ms,
+    repetition_figures,
     trial_figures,
 )
 from ovbench.analysis.names import case_names, with_turn, workload_names
@@ -61,7 +63,14 @@ class Row:
     """Those that --resume has not made up for."""
     process: Process | None = None
     """The first one that it was measured in."""
+    as_written: Generation | None = None
+    """The answer to the prompt itself, where each sample's prompt was made to start differently."""
     values: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def shown(self) -> Generation:
+        """The one whose text is shown and judged. Only of a row that has samples."""
+        return self.as_written or self.samples[0].generation
 
     @property
     def description(self) -> Description | None:
@@ -101,7 +110,12 @@ def build_rows(stored: Stored) -> list[Row]:
     names = case_names(record.cases) | workload_names(record.workloads)
     processes = _processes(stored)
     keys = sorted(grouped, key=lambda key: (*map(order.__getitem__, key[:3]), key[3]))
-    return [_build_row(record, grouped[key], names, processes) for key in keys]
+    written = {
+        (trial.host_id, trial.case_id, trial.workload_id, trial.turn): trial.payload
+        for trial in stored.trials
+        if trial.phase == "as-written" and isinstance(trial.payload, Generation)
+    }
+    return [_build_row(record, grouped[key], names, processes, written.get(key)) for key in keys]
 
 
 def group_rows(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
@@ -129,7 +143,11 @@ class _Process:
 
 
 def _build_row(
-    record: RunRecord, trials: Sequence[Trial], names: Mapping[str, str], processes: Mapping[str, _Process]
+    record: RunRecord,
+    trials: Sequence[Trial],
+    names: Mapping[str, str],
+    processes: Mapping[str, _Process],
+    as_written: Generation | None,
 ) -> Row:
     first = trials[0]
     case, workload = record.cases[first.case_id], record.workloads[first.workload_id]
@@ -147,6 +165,7 @@ def _build_row(
             row.readings.append(row.samples[-1])
     own = [processes[key] for key in dict.fromkeys(reading.trial.process_id for reading in row.readings)]
     row.process = own[0].loading if own else None
+    row.as_written = as_written if row.samples else None
     row.values = {
         "id": content_id(record.started_at, first.host_id, first.case_id, first.workload_id, first.turn),
         "kind": "speed",
@@ -160,6 +179,7 @@ def _build_row(
         "processes": len(own),
         **_middles(TRIAL_METRICS, [reading.figures for reading in row.readings]),
         **_middles(PROCESS_METRICS, [process.figures for process in own]),
+        **(repetition_figures(row.as_written) if row.as_written else {}),
     }
     row.values |= {**_intervals(row), "null_reasons": _null_reasons(row), "warnings": [], **_outcome(row)}
     row.values |= _method(row)
@@ -220,7 +240,12 @@ def _null_reasons(row: Row) -> dict[str, str]:
             metric.key: "a server does not report it" for metric in (*RESOURCE_METRICS, *PROCESS_METRICS)
         }
         reasons["tokenize_ms"] = "the server does it, within the time to first token"
-        if "tpot_ms" in _estimates(row):
+        exchanges = [each.generation.exchange for each in row.samples if each.generation.exchange]
+        if any(each.first_token_time == "unseen" for each in exchanges):
+            reasons |= dict.fromkeys(
+                ("ttft_ms", "tpot_ms"), "the server does not tell when the first token came"
+            )
+        if not all(gaps_ms(each.generation) for each in row.samples) and (row["output_tokens"] or 0) > 1:
             reasons |= dict.fromkeys(
                 ("itl_p50_ms", "itl_p99_ms"), "the server's chunks were not single tokens"
             )
@@ -234,7 +259,7 @@ def _null_reasons(row: Row) -> dict[str, str]:
 def _outcome(row: Row) -> dict[str, Any]:
     if not row.samples:
         return dict.fromkeys(("finish_reason", "cache", "streamed", "clock", "templated", "text", "answer"))
-    generation, caches = row.samples[0].generation, {sample.generation.cache for sample in row.samples}
+    generation, caches = row.shown, {sample.generation.cache for sample in row.samples}
     return {
         "finish_reason": statistics.mode(
             sample.generation.outputs[0].finish_reason for sample in row.samples

@@ -12,6 +12,14 @@ SERVER_REMEDIES = {
     "timeout": "The server stalled, or is this slow. See its log, or raise --timeout.",
     "error": "See the server's log. Nothing was retried.",
 }
+UNKNOWN_CACHE = (
+    "The server was free to use its prompt cache, but does not report whether it did.",
+    "Take this TTFT as warm. vLLM reports hits with --enable-prompt-tokens-details.",
+)
+VARIED_PROMPTS = (
+    "No request can turn this server's prompt cache off, so each timed prompt started with a new number, "
+    "which its input length includes."
+)
 _CACHE_SWITCHES = {
     "model-server": "Start it with --enable_prefix_caching false; it is on by default.",
     "vllm": "Start it with --no-enable-prefix-caching.",
@@ -21,12 +29,16 @@ _CACHE_SWITCHES = {
 
 def server_findings(rows: Sequence[Row]) -> Iterator[Finding]:
     for own in group_rows((row for row in rows if row.is_served), "host", "case"):
-        for rule in (_cache_hits, _unknown_cache, _other_length, _bursts, _estimates, _forced):
+        for rule in (
+            _cache_hits,
+            _unknown_cache,
+            _varied_prompts,
+            _other_length,
+            _bursts,
+            _estimates,
+            _forced,
+        ):
             yield from rule(own)
-
-
-def how_to_stop_caching(kind: str | None) -> str:
-    return _CACHE_SWITCHES.get(kind or "", "Turn its prompt cache off.")
 
 
 def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
@@ -48,7 +60,8 @@ def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
     if hit:
         listed = naming(hit, lambda row: f"{cached(row):,} of {row['input_tokens']:,} tokens")
         message = f"The server took {listed} from its prompt cache, so TTFT does not include reading them."
-        remedy = f"Compare this TTFT only with other warm ones. {how_to_stop_caching(hit[0]['server'])}"
+        switch = _CACHE_SWITCHES.get(hit[0]["server"], "Turn its prompt cache off.")
+        remedy = f"Compare this TTFT only with other warm ones. {switch}"
         yield about(hit, "prefix-cache-hit", "warning", message, remedy, cached_tokens=[*map(cached, hit)])
 
 
@@ -56,17 +69,15 @@ def _unknown_cache(rows: Sequence[Row]) -> Iterator[Finding]:
     unknown = [
         row for row in rows if row["cache"] is None and row["turn"] == 1 and not row.workload.interactive
     ]
-    if unknown and unknown[0].case.prefix_cache:
-        message = "The server was free to use its prompt cache, but does not report whether it did."
-        remedy = "Take this TTFT as warm. vLLM reports hits with --enable-prompt-tokens-details."
-        yield about(unknown, "prefix-cache-unknown", "info", message, remedy)
-    elif unknown:
-        message = (
-            "No request can turn this server's prompt cache off, and it does not report hits. "
-            "Every prompt is sent several times, so if it has such a cache, TTFT is far too low."
-        )
-        remedy = f"{how_to_stop_caching(unknown[0]['server'])} If you have done so, the figures hold."
-        yield about(unknown, "prefix-cache-unknown", "warning", message, remedy)
+    if unknown:
+        wanted = unknown[0].case.prefix_cache
+        yield about(unknown, "prefix-cache-unknown", "info" if wanted else "warning", *UNKNOWN_CACHE)
+
+
+def _varied_prompts(rows: Sequence[Row]) -> Iterator[Finding]:
+    if varied := [row for row in rows if row.as_written]:
+        remedy = "The text shown answers the prompt as written. To time cache hits, use --prefix-cache."
+        yield about(varied, "setting-changed", "info", VARIED_PROMPTS, remedy, key="prompt")
 
 
 def _other_length(rows: Sequence[Row]) -> Iterator[Finding]:
@@ -112,7 +123,7 @@ def _forced(rows: Sequence[Row]) -> Iterator[Finding]:
     def parting(row: Row) -> str:
         if not (other := twin(row)):
             return "end unknown"
-        ended = f"ended at token {other['output_tokens']} in eos mode"
+        ended = f"ended at token {other.shown.outputs[0].token_count} in eos mode"
         rest = row["text"].removeprefix(other["text"])
         return ended if rest == row["text"] else f'{ended}, and here goes on with "{excerpt(rest, 24)}"'
 
@@ -120,7 +131,7 @@ def _forced(rows: Sequence[Row]) -> Iterator[Finding]:
         row
         for row in rows
         if hides_its_end(row.samples[0].generation)
-        and (not (other := twin(row)) or other["finish_reason"] == "stop")
+        and (not (other := twin(row)) or other.shown.outputs[0].finish_reason == "stop")
     ]
     if forced:
         how = (

@@ -8,7 +8,6 @@ from typing import Any
 
 from ovbench.schema.text import are_texts
 
-HIDDEN = "***"
 _SECRET_NAME = re.compile(
     r"(?:^|[_-])(?:(?<!EOS_)token|secret|passw(?:or)?d|credentials?|(?:api|access)[_-]?key)$", re.IGNORECASE
 )

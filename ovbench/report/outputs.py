@@ -45,7 +45,7 @@ def outputs_by_prompt(rows: Sequence[Row]) -> tuple[list[Asked], int]:
     for own in group_rows(rows, "workload"):
         alike: dict[tuple[object, ...], list[Row]] = defaultdict(list)
         for row in own:
-            output = row.samples[0].generation.outputs[0]
+            output = row.shown.outputs[0]
             alike[row["mode"], output.answer, output.tail, output.end_token_at].append(row)
         shown = list(alike.values())[:room]
         room, left_out = room - len(shown), left_out + len(alike) - len(shown)
@@ -74,7 +74,7 @@ def partings(quality: Sequence[QualityRow]) -> list[Asked]:
 
 
 def pieces_of(row: Row) -> list[Piece]:
-    output = row.samples[0].generation.outputs[0]
+    output = row.shown.outputs[0]
     answer, tail = output.answer, output.tail or ""
     # The text of an end token is not in the answer, but that of a stop string may be.
     end = (output.end_token or "[end]") if output.end_token_at else ""
@@ -102,7 +102,7 @@ def _writers(names: Sequence[str]) -> str:
 
 
 def _remarks(row: Row) -> list[str]:
-    output = row.samples[0].generation.outputs[0]
+    output = row.shown.outputs[0]
     remarks = [f"{row['mode']} mode", counted(output.token_count, "token")]
     if output.end_token_at:
         remarks.append(f"answer ends at token {output.end_token_at:,}")

@@ -27,6 +27,8 @@ class Prepared(Frozen):
     """For a server's chat endpoint, which gets these in place of the ids."""
     text: str | None = None
     """For a server's completions endpoint, which gets this in place of the ids and may add a BOS."""
+    as_written: "Prepared | None" = None
+    """Set where this input gets a new number before it in each trial: the input to send without one."""
 
 
 class Shape(Frozen):

@@ -6,9 +6,11 @@ from ovbench.schema.base import Frozen
 from ovbench.schema.case import Scalar
 from ovbench.schema.model import ModelInfo
 
-ServerKind = Literal["llama-server", "vllm", "model-server", "plain"]
+ServerKind = Literal["llama-server", "vllm", "model-server", "ollama", "plain"]
 Forcing = Literal["ignore_eos", "masked_eos", "none"]
 """How fixed mode gets its length: by running past end tokens, by forbidding them, or not at all."""
+FirstTokenTime = Literal["marked", "unseen"] | None
+"""Of a server that holds text back: whether it told when the first token came. None for any other."""
 
 
 class Served(Frozen):
@@ -32,6 +34,8 @@ class Description(Frozen):
     """Why the attention backend is not the preferred one."""
     threads: int | None = None
     prefix_cache: bool = False
+    varies_prompts: bool = False
+    """No request can turn this server's prompt cache off, so each timed prompt starts with a new number."""
     chat_template: str | None = None
     bos_token_id: int | None = None
     eos_token_id: int | None = None

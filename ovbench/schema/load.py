@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 
 from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.case import Workload
-from ovbench.schema.description import Description, Forcing
+from ovbench.schema.description import Description, FirstTokenTime, Forcing
 
 if TYPE_CHECKING:
     from ovbench.schema.backend import Prepared
@@ -78,7 +78,10 @@ class Request(Frozen):
     """The server sent no usage."""
     steps_estimated: bool = False
     """Its chunks were not one token each."""
+    first_token_time: FirstTokenTime = None
     cache: Cache = None
+    prompt_prefix: str | None = None
+    """What was put before the prompt, so that the server's cache did not hold it."""
     token_ids: tuple[int, ...] | None = None
     end_token_at: int | None = None
     answer: str = ""
@@ -117,7 +120,9 @@ class Flight:
     first_step_tokens: int | None = None
     counts_estimated: bool = False
     steps_estimated: bool = False
+    first_token_time: FirstTokenTime = None
     cache: Cache = None
+    prompt_prefix: str | None = None
     token_ids: list[int] | None = None
     end_token_at: int | None = None
     answer: str = ""

@@ -6,12 +6,13 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from ovbench.schema.base import Frozen
-from ovbench.schema.description import Description, Forcing
+from ovbench.schema.description import Description, FirstTokenTime, Forcing
 from ovbench.schema.imported import Imported
 from ovbench.schema.load import LoadTest
 from ovbench.schema.quality import Score
 
-Phase = Literal["warm-up", "measured"]
+Phase = Literal["warm-up", "as-written", "measured"]
+"""Where the measured prompts are varied, the one as written gives the row its text, and no timing."""
 
 
 class Output(Frozen):
@@ -37,11 +38,14 @@ class Exchange(Frozen):
 
     endpoint: Literal["chat", "completions"]
     length_forced_by: Forcing | None = None
+    prompt_prefix: str | None = None
+    """What was put before the prompt, so that the server's cache did not hold it."""
     cached_tokens: int | None = None
     counts_estimated: bool = False
     """The server sent no usage."""
     steps_estimated: bool = False
     """Its chunks were not one token each. Where it did not say, `step_tokens` go by their text's length."""
+    first_token_time: FirstTokenTime = None
     server_cpu_s: float | None = None
     """Of a server on this machine whose processes could be seen."""
 

@@ -216,5 +216,5 @@ def _loading_and_generating_s(stored: Stored) -> tuple[float, float]:
     for trial in stored.trials:
         seconds["warm-up"] += trial.process.load_s if trial.process else 0
         if isinstance(trial.payload, Generation):
-            seconds[trial.phase] += trial.payload.e2e_ms / 1000
+            seconds["measured" if trial.phase == "measured" else "warm-up"] += trial.payload.e2e_ms / 1000
     return seconds["warm-up"], seconds["measured"]

@@ -86,6 +86,8 @@ class Session:
             worker = self._worker.loaded or self._load()
             messages = opening_messages(workload)
             self._warm_up(worker, slot, messages)
+            if self._worker.varies_prompts:
+                self._ask_as_written(worker, slot)
             for turn, question in enumerate(workload.prompt.turns, start=1):
                 messages.append(Message(role="user", content=question))
                 with self._stage("generate"):
@@ -136,6 +138,25 @@ class Session:
             # Only the latest prompt is sure to be cached.
             self._warmed.clear()
         self._warmed.add(key)
+
+    def _ask_as_written(self, worker: Worker, slot: Slot) -> None:
+        """Once in a run, for its text. Even the first time it may be cached, as by an earlier run."""
+        workload = self.task.workloads[slot.workload_id]
+        last_turn = (self.task.case_id, slot.workload_id, len(workload.prompt.turns))
+        if any(
+            trial.phase == "as-written" and (trial.case_id, trial.workload_id, trial.turn) == last_turn
+            for trial in self._recorder.stored.trials
+        ):
+            return
+        messages = opening_messages(workload)
+        for turn, question in enumerate(workload.prompt.turns, start=1):
+            messages.append(Message(role="user", content=question))
+            started_at = timestamp()
+            with self._stage("warm-up"):
+                prepared = self._worker.prepare(workload, messages)
+                measured = worker.generate(workload, prepared.as_written or prepared, self._timeout_s)
+            self._record(Slot(slot.workload_id, 1), turn, "as-written", started_at, measured)
+            messages.append(Message(role="assistant", content=measured.generation.outputs[0].answer))
 
     @contextlib.contextmanager
     def _stage(self, stage: Stage) -> Iterator[None]:

@@ -19,6 +19,7 @@ class TaskWorker:
     def __init__(self, task: Task, recorder: Recorder, runtime: str, *, for_many: bool = False) -> None:
         """`for_many` loads it to serve many requests at once."""
         self.loaded: Worker | None = None
+        self.varies_prompts = False
         self._task = task
         self._recorder = recorder
         self._runtime = runtime
@@ -34,6 +35,7 @@ class TaskWorker:
             demand = self._with_compile_cache(self._task.demand, belongings)
             worker = belongings.enter_context(self._new_worker())
             self._unrecorded_process = self._load_into(worker, demand)
+            self.varies_prompts = self._unrecorded_process.description.varies_prompts
             self._tokenizer = self._lender(belongings) if self._task.case.borrows_tokenizer else worker
             self.loaded, self._belongings = worker, belongings.pop_all()
         return worker

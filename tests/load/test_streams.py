@@ -113,6 +113,31 @@ def test_the_prompt_cache_is_hit_only_on_request(asked, caches):
         assert [each.cache for each in apply(submitter, concurrency=1, requests=3)[0]] == caches
 
 
+def load_on(server, tmp_path, capsys, *words):
+    words = [*words, "-p", "Where is it?", "--concurrency", "2", "--requests", "6", "--max-new-tokens", "6"]
+    assert main(["load", server.url, *words, "--out", str(tmp_path / "out"), "--json"]) == 0
+    return json.loads(capsys.readouterr().out)["rows"][0]
+
+
+def test_model_server_is_timed_from_its_mark_and_never_from_its_cache(tmp_path, capsys):
+    with serving(Script("model-server", caches_secretly=True)) as server:
+        row = load_on(server, tmp_path, capsys)
+    assert (row["cache"], server.cache_hits) == ("cold", [False] * 8)
+    requests = stored_trials(tmp_path / "out")[-1]["payload"]["requests"]
+    assert {each["prompt_prefix"] + "Where is it?" for each in requests} == {
+        body["messages"][0]["content"] for body in server.generations[2:]
+    }
+    # The mark, three tokens, and the last three together.
+    assert {(each["first_step_tokens"], len(each["step_times_ms"])) for each in requests} == {(1, 5)}
+
+
+@pytest.mark.parametrize(("slo", "met"), [("ttft=60s", None), ("e2e=60s", True)])
+def test_a_first_token_that_is_not_told_gives_no_ttft_and_no_verdict_on_it(slo, met, tmp_path, capsys):
+    with serving(Script("model-server", legacy=True)) as server:
+        row = load_on(server, tmp_path, capsys, "--slo", slo)
+    assert (row["completed"], row["ttft_p50_ms"], row["meets_slo"]) == (6, None, met)
+
+
 def test_a_client_that_stalls_shows_it(monkeypatch):
     monkeypatch.setattr("ovbench.measure.load.PROGRESS_INTERVAL_S", 0.05)
     with connected(ttft_ms=100) as (_, submitter):

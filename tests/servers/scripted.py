@@ -4,6 +4,7 @@
 
 A word with the spaces before it is a token. The answer is `Script.answer` and an end token; made to go on,
 it repeats " la di da". Token n leaves `ttft_ms + n * gap_ms` after the request has come and found a slot.
+Model Server's text leaves later than that: see `held_back`.
 """
 
 import argparse
@@ -38,12 +39,19 @@ class Script:
     models: tuple[str, ...] = ("scripted",)
     context: int = 4096
     answer: str = "Paris is the capital of France."
+    """A | also parts two tokens, and is not sent. {asked} stands for the last message."""
     reasoning: str = ""
     tokens_per_chunk: int = 1
     usage: bool = True
     echo: bool = True
     always_caches: bool = False
     """And reports its hits."""
+    cached_tokens: int = 0
+    """So many it reports even of a new prompt, as of a long template."""
+    caches_secretly: bool = False
+    """A prompt whose first words it has had before takes no time to read."""
+    legacy: bool = False
+    """Model Server's pipeline that does not mark the first token."""
     obeys_ignore_eos: bool = True
     key: str = ""
     fault: str = ""
@@ -72,6 +80,19 @@ def render(messages, reply=True):
     return turns + ("[assistant]" if reply else "")
 
 
+def held_back(tokens):
+    """The text that Model Server lets out at each token.
+
+    It keeps the last two tokens back, except at the end of a line and of the answer.
+    """
+    line = []
+    for index, token in enumerate(tokens, start=1):
+        line.append("" if token == END else token)
+        kept = 0 if token.endswith("\n") or index == len(tokens) else 2
+        free, line = line[: max(0, len(line) - kept)], line[max(0, len(line) - kept) :]
+        yield "".join(free)
+
+
 def log_prob(token):
     return -len(token) / 10
 
@@ -83,6 +104,9 @@ class ScriptedServer:
         self.requests = []
         self.generations = []
         """The bodies of the requests that asked for a stream."""
+        self.cache_hits = []
+        """With `caches_secretly`, whether each of those was one."""
+        self._starts = set()
         self.most_at_once = 0
         self._running = 0
         self._ids = {"<bos>": 0, END: 1}
@@ -122,6 +146,8 @@ class ScriptedServer:
             raise RefusedError(404, "no such model")
         if script.dialect == "plain" and (unknown := body.keys() - PLAIN_FIELDS):
             raise RefusedError(400, f"unrecognized argument: {min(unknown)}")
+        if body.get("repeat_last_n", 0) < 0:
+            raise RefusedError(400, "repeat_last_n must not be negative")
         prompt = self._prompt(body)
         if not body.get("stream"):
             return _send_json(writer, self._echo(prompt, body))
@@ -200,7 +226,8 @@ class ScriptedServer:
         script = self.script
         thought = "reasoning" if script.dialect == "vllm" else "reasoning_content"
         tokens = [(thought, each) for each in split(script.reasoning)]
-        tokens += [("content", each) for each in split(script.answer)]
+        answer = script.answer.replace("{asked}", body.get("messages", [{}])[-1].get("content", ""))
+        tokens += [("content", each) for part in answer.split("|") for each in split(part)]
         goes_on = body.get("ignore_eos") and script.obeys_ignore_eos
         tokens += [] if goes_on and script.dialect == "llama-server" else [("content", END)]
         tail = itertools.cycle(("content", each) for each in split(" la di da")) if goes_on else ()
@@ -212,6 +239,7 @@ class ScriptedServer:
         may_hit = self.script.always_caches or body.get("cache_prompt", True)
         cached = len(prompt) - 1 if may_hit and key in self._seen else 0
         self._seen.add(key)
+        cached = max(cached, self.script.cached_tokens)
         usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
         if dialect == "llama-server":
             return {"usage": usage, "timings": {"cache_n": cached}}
@@ -229,23 +257,34 @@ class ScriptedServer:
         writer.write(
             b"HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\nTransfer-Encoding: chunked\r\n\r\n"
         )
-        if chat:
+        if chat and script.dialect != "model-server":
             _send_event(writer, {"choices": [{"delta": {"role": "assistant", "content": ""}}]})
         tokens, reason = self._tokens(body)
+        if script.dialect == "model-server":
+            texts = held_back([token for _, token in tokens])
+            tokens = [(field, text) for (field, _), text in zip(tokens, texts, strict=True)]
+        ttft_ms = 0 if script.caches_secretly and self._is_cached(prompt) else script.ttft_ms
         for start in range(0, len(tokens), script.tokens_per_chunk):
             own = tokens[start : start + script.tokens_per_chunk]
-            await _sleep_until(began + (script.ttft_ms + script.gap_ms * (start + len(own) - 1)) / 1000)
+            await _sleep_until(began + (ttft_ms + script.gap_ms * (start + len(own) - 1)) / 1000)
             if writer.is_closing():
                 return None
             if fault and start >= min(2, len(tokens) - 1):
                 return await self._misbehave(fault, writer)
-            for choice in self._choices(own, body, reason if start + len(own) == len(tokens) else None):
+            is_last = start + len(own) == len(tokens)
+            for choice in self._choices(own, body, reason if is_last else None, is_first=not start):
                 _send_event(writer, {"choices": [choice]})
         if script.usage and body.get("stream_options", {}).get("include_usage"):
             _send_event(writer, {"choices": [], **self._usage(prompt, body, len(tokens))})
         return _send_piece(writer, b"data: [DONE]\n\n", last=True)
 
-    def _choices(self, tokens, body, reason):
+    def _is_cached(self, prompt):
+        start = tuple(prompt[:4])
+        self.cache_hits.append(start in self._starts)
+        self._starts.add(start)
+        return self.cache_hits[-1]
+
+    def _choices(self, tokens, body, reason, is_first):
         def choice(text, reason):
             shown = {"delta": {tokens[0][0]: text} if text else {}} if "messages" in body else {"text": text}
             return {**shown, "finish_reason": reason}
@@ -254,6 +293,8 @@ class ScriptedServer:
         if self.script.dialect == "vllm":
             ids = self._encode(token for _, token in tokens) if body.get("return_token_ids") else None
             return [choice(text, reason) | {"token_ids": ids}]
+        if self.script.dialect == "model-server":
+            return [choice(text, reason)] if text or reason or (is_first and not self.script.legacy) else []
         return [choice(text, None)] * bool(text) + [choice("", reason)] * bool(reason)
 
     async def _misbehave(self, fault, writer):

@@ -11,7 +11,7 @@ from ovbench.schema.errors import InputError, OvbenchError, TooLongError, Unavai
 from ovbench.schema.scoring import Span
 from tests.servers.asking import ask, backend_at
 from tests.servers.llama import free_port
-from tests.servers.scripted import OWNERS, WORDS, Script, log_prob, serving, split
+from tests.servers.scripted import OWNERS, WORDS, RefusedError, Script, log_prob, serving, split
 
 KEY = "sk-test/0123456789"
 
@@ -23,15 +23,15 @@ def no_key(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("dialect", "base", "forcing", "cache"),
+    ("dialect", "base", "forcing", "varied"),
     [
-        ("llama-server", "/v1", "masked_eos", "cold"),
-        ("vllm", "/v1", "ignore_eos", "cold"),
-        ("model-server", "/v3", "ignore_eos", None),
-        ("plain", "/v1", "none", None),
+        ("llama-server", "/v1", "masked_eos", False),
+        ("vllm", "/v1", "ignore_eos", False),
+        ("model-server", "/v3", "ignore_eos", True),
+        ("plain", "/v1", "none", True),
     ],
 )
-def test_each_server_is_recognised_and_asked_in_its_own_way(dialect, base, forcing, cache):
+def test_each_server_is_recognised_and_asked_in_its_own_way(dialect, base, forcing, varied):
     with serving(Script(dialect)) as server:
         backend = backend_at(server.url)
         fixed, again = ask(backend, mode="fixed"), ask(backend)
@@ -39,7 +39,11 @@ def test_each_server_is_recognised_and_asked_in_its_own_way(dialect, base, forci
         raw = ask(backend, formatting=Formatting(raw=True))
         assert server.requests[-1].path == f"{base}/completions"
     assert backend.describe().server.kind == dialect
-    assert (fixed.exchange.length_forced_by, fixed.cache, again.cache) == (forcing, cache, cache)
+    assert (fixed.exchange.length_forced_by, fixed.cache, again.cache) == (forcing, "cold", "cold")
+    prefixes = [each.exchange.prompt_prefix or "" for each in (fixed, again, raw)]
+    sent = [body.get("prompt") or body["messages"][0]["content"] for body in server.generations]
+    assert sent == [prefix + "Where is the Louvre?" for prefix in prefixes]
+    assert len(set(prefixes)) == (3 if varied else 1)
     assert fixed.outputs[0].token_count == (7 if dialect == "plain" else 16)
     assert again.outputs[0].answer == raw.outputs[0].answer == server.script.answer
     assert (again.templated, raw.templated, again.clock) == (True, False, "client")
@@ -78,7 +82,7 @@ def test_a_conversation_keeps_the_cache_until_it_is_forgotten():
 def test_sampling_is_spelled_as_each_server_reads_it():
     sampling = Sampling(temperature=0.7, repetition_penalty=1.2, seed=5)
     for dialect, expected in {
-        "llama-server": {"repeat_penalty": 1.2, "top_k": 0, "seed": 5},
+        "llama-server": {"repeat_penalty": 1.2, "repeat_last_n": 4096, "top_k": 0, "seed": 5},
         "model-server": {"repetition_penalty": 1.2, "top_k": -1, "seed": 5},
     }.items():
         with serving(Script(dialect)) as server:
@@ -156,6 +160,50 @@ def test_the_key_is_sent_and_never_repeated(monkeypatch):
         server.script.fault = "error"
         with pytest.raises(OvbenchError, match=r'over for \*\*\*"'):
             ask(backend)
+
+
+@pytest.mark.parametrize("key", ["a", "test", "password", KEY, 'with "quotes" and \\'])
+def test_a_key_of_any_length_is_in_no_error_and_alters_no_answer(key, monkeypatch):
+    answer = "This is a test of a password, at last."
+    monkeypatch.setenv("OVBENCH_API_KEY", key)
+    with serving(Script(key=key, answer=f"{answer} Bearer {'|'.join(key)}")) as server:
+        backend, pieces = backend_at(server.url), []
+        output = ask(backend, sink=lambda piece: not pieces.append(piece), max_new_tokens=64).outputs[0]
+        assert output.text == output.answer == "".join(pieces) == f"{answer} Bearer ***"
+        server.script.fault = "error"
+        with pytest.raises(OvbenchError, match=rf'"{WORDS} for \*\*\*"'):
+            ask(backend)
+        server.script.key = "another"
+        with pytest.raises(OvbenchError, match=r'"incorrect API key: Bearer \*\*\*"'):
+            ask(backend)
+
+
+@pytest.fixture
+def through(monkeypatch):
+    """Sets the one proxy that every request goes to."""
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    return lambda address: monkeypatch.setenv("http_proxy", address)
+
+
+def test_a_proxy_that_repeats_its_login_is_not_quoted_with_it(through):
+    async def refuse(request, *_):
+        raise RefusedError(407, f"alice:hunter@2 is wrong in {request.headers['proxy-authorization']}")
+
+    with serving() as proxy:
+        proxy._serve = refuse
+        through(proxy.url.replace("//", "//alice:hunter%402@"))
+        with pytest.raises(OvbenchError, match=r'407: "\*\*\*:\*\*\* is wrong in Basic \*\*\*"'):
+            backend_at("http://served.invalid")
+
+
+@pytest.mark.parametrize("login", ["ftp://alice:hunter2", "http://alice:hunter/2"])
+def test_a_proxy_that_cannot_be_used_is_refused_and_not_repeated(login, through):
+    through(f"{login}@127.0.0.1:{free_port()}")
+    with pytest.raises(InputError, match="HTTP_PROXY") as raised:
+        backend_at("http://served.invalid")
+    assert "alice" not in str(raised.value)
+    assert "hunter" not in str(raised.value)
 
 
 def test_a_local_server_gets_neither_another_services_key_nor_a_proxy(monkeypatch):

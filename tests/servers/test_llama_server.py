@@ -3,6 +3,7 @@
 import pytest
 
 from ovbench.schema.backend import Demand, Prepared
+from ovbench.schema.case import Sampling
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.scoring import Span
@@ -46,6 +47,11 @@ def test_its_cache_stops_and_errors_are_as_we_take_them(url):
     assert (described.eos_token_id, described.server.model.context_length) == (2, 1024)
     with pytest.raises(OvbenchError, match=r"400.*invalid tokens"):
         backend.generate(workload(), Prepared(token_ids=(10**6,), templated=False))
+
+
+def test_its_repetition_penalty_reaches_back_to_the_prompt(url):
+    penalized = ask(backend_at(url), question=QUESTION, sampling=Sampling(repetition_penalty=5))
+    assert "capital of France" not in penalized.outputs[0].text
 
 
 def test_its_log_probabilities_agree_with_transformers(url):

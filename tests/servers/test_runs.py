@@ -19,6 +19,7 @@ from ovbench.workflows.chat import open_chat
 from ovbench.workflows.dry_run import forecast
 from ovbench.workflows.run import execute
 from ovbench.workflows.servers import SERVER_RUNTIME
+from tests.commands import stored_trials
 from tests.servers.llama import free_port
 from tests.servers.scripted import WORDS, Script, serving
 
@@ -43,7 +44,7 @@ def three_servers(tmp_path_factory):
     scripts = {
         "llama": Script("llama-server"),
         "ovms": Script("model-server", tokens_per_chunk=4, usage=False),
-        "plain": Script(always_caches=True),
+        "plain": Script(always_caches=True, cached_tokens=3),
     }
     with contextlib.ExitStack() as stack:
         models = [f"{label}={stack.enter_context(serving(script)).url}" for label, script in scripts.items()]
@@ -80,8 +81,13 @@ def test_rows_say_how_they_were_measured_and_claim_nothing_of_the_worker(three_s
 @pytest.mark.parametrize(
     ("code", "rows", "words"),
     [
-        ("prefix-cache-hit", {("plain", "fixed"), ("plain", "eos")}, "7 of 8 tokens"),
-        ("prefix-cache-unknown", {("ovms", "fixed"), ("ovms", "eos")}, "far too low"),
+        ("prefix-cache-hit", {("plain", "fixed"), ("plain", "eos")}, "3 of 9 tokens"),
+        ("prefix-cache-unknown", set(), ""),
+        (
+            "setting-changed",
+            {(label, mode) for label in ("ovms", "plain") for mode in ("fixed", "eos")},
+            "number",
+        ),
         ("short-output", {("plain", "fixed")}, "7 of 16 tokens"),
         ("estimated-tokens", {("ovms", "fixed"), ("ovms", "eos")}, "no usage"),
         ("forced-length", {("llama", "fixed"), ("ovms", "fixed")}, "forbidding end tokens"),
@@ -94,10 +100,58 @@ def test_findings_name_just_the_rows_concerned(three_servers, code, rows, words)
     assert words in message
 
 
+def test_no_timed_prompt_is_cached_and_the_text_answers_the_prompt_as_written(tmp_path):
+    script = Script("model-server", caches_secretly=True, ttft_ms=40, answer="{asked} {asked}")
+    values = {"input_tokens": [24, 32], "system": "Be very brief.", "rounds": 2, "repeats": 1}
+    with serving(script) as server:
+        runs = [run(tmp_path / name, [server.url], **values) for name in "ab"]
+    assert any(server.cache_hits)
+    for results in runs:
+        trials = stored_trials(results.folder)
+        timed = [each["payload"] for each in trials if each["phase"] == "measured"]
+        assert min(each["step_times_ms"][0] for each in timed) >= 40
+        assert len({each["exchange"]["prompt_prefix"] for each in timed}) == len(timed) == 12
+        assert sum(each["phase"] == "as-written" for each in trials) == len(results.rows) == 6
+        assert [row["input_tokens"] for row in results.rows[2:]] == [24, 24, 32, 32]
+        assert {(row["cache"], row["trials"]) for row in results.rows} == {("cold", 2)}
+
+
+def test_text_is_judged_on_the_prompt_as_written(tmp_path, capsys):
+    with serving(Script(answer="{asked}")) as server:
+        (row,) = run(tmp_path / "a", [server.url], mode="eos", prompt=["on on"]).rows
+        again = run(tmp_path / "b", [server.url], mode="eos", prompt=["on on"])
+    assert (row["text"], row["distinct_1"], row["output_tokens"]) == ("on on", 0.5, 4)
+    assert not about(again, "nondeterministic-output")[0]
+    assert main(["compare", *(str(tmp_path / name / "out") for name in "ab"), "--json"]) == 0
+    assert "output-changed" not in [each["code"] for each in json.loads(capsys.readouterr().out)["findings"]]
+
+
+def test_a_conversation_keeps_its_number_and_a_wanted_cache_has_none(tmp_path):
+    (prompts := tmp_path / "talk.jsonl").write_text('{"turns": ["Where?", "Sure?"]}', encoding="utf-8")
+    with serving() as server:
+        run(tmp_path / "talk", [server.url], prompt=[], prompts=str(prompts), mode="eos")
+        _, *openings = [body["messages"][0]["content"] for body in server.generations]
+        assert openings[::2] == openings[1::2]
+        assert (openings[0], len(set(openings))) == ("Where?", 3)
+        server.generations.clear()
+        cached = run(tmp_path / "cached", [server.url], prefix_cache=True, mode="eos")
+    assert [body["messages"][0]["content"] for body in server.generations] == ["Where is the Louvre?"] * 3
+    assert "free to use its prompt cache" in about(cached, "prefix-cache-unknown")[1]
+
+
+def test_a_first_token_that_is_not_told_is_null_in_a_whole_report(tmp_path):
+    with serving(Script("model-server", legacy=True)) as server:
+        results = run(tmp_path, [server.url], mode="eos")
+    results.write_report()
+    (row,) = results.rows
+    assert (row["ttft_ms"], row["prefill_tok_s"], "decode_tok_s" in row["estimates"]) == (None, None, True)
+    assert "first token" in row["null_reasons"]["ttft_ms"]
+
+
 def test_faults_are_failed_trials_and_the_key_is_stored_nowhere(tmp_path, monkeypatch):
     with (
         serving(Script("vllm", key=KEY, fault="error", fault_from=3)) as breaking,
-        serving(Script(fault="stall", fault_from=3)) as stalling,
+        serving(Script(fault="stall", fault_from=4)) as stalling,
         serving(Script(key="another-key")) as locked,
     ):
         for server in (breaking, locked):
@@ -118,7 +172,7 @@ def test_faults_are_failed_trials_and_the_key_is_stored_nowhere(tmp_path, monkey
 
 def test_scores_alone_carry_no_finding_about_speed(tmp_path, capsys):
     (text := tmp_path / "text.txt").write_text("a bb ccc " * 10, encoding="utf-8")
-    # With speed, this server gets warnings about its cache and its counts.
+    # With speed, this server gets findings about its prompts and its counts.
     with serving(Script("model-server", usage=False)) as server:
         code = main(["quality", server.url, "--text", str(text), "--out", str(tmp_path / "out"), "--json"])
     printed = json.loads(capsys.readouterr().out)

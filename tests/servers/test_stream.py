@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from ovbench.analysis.metrics import came_in_bursts, estimated_keys, generation_figures
 from ovbench.backends.openai.connection import ServerError
+from ovbench.backends.openai.credentials import Credentials
 from ovbench.backends.openai.echoed_text import pieces_of
 from ovbench.backends.openai.requests import Request
 from ovbench.backends.openai.sizing import characters_for
@@ -15,6 +16,7 @@ from ovbench.backends.openai.steps import Arrival, steps_of
 from ovbench.backends.openai.stream import Reply
 from ovbench.schema.backend import Prepared
 from tests.servers.asking import workload
+from tests.servers.scripted import END, held_back
 
 DONE = b"data: [DONE]\n\n"
 SPEEDS = {"tpot_ms", "decode_tok_s", "total_tok_s"}
@@ -32,10 +34,12 @@ def usage(count):
     return event({"choices": [], "usage": {"prompt_tokens": 20, "completion_tokens": count}})
 
 
-def read(*timed):
+def read(*timed, kind="plain", endpoint="chat", **settings):
     prepared = Prepared(token_ids=(), templated=False, text="x" * 40)
-    request = Request("", {}, b"", "chat", workload(max_new_tokens=64), prepared, None, defeats_cache=True)
-    reply = Reply(request, lambda text, prose=False: text)
+    request = Request(
+        "", {}, b"", endpoint, workload(max_new_tokens=64, **settings), prepared, None, True, kind
+    )
+    reply = Reply(request, Credentials(None))
     for at_ms, data in timed:
         reply.feed(data, at_ms)
     return reply.generation(1000)
@@ -78,6 +82,64 @@ def test_chunks_of_several_tokens_give_an_estimate_and_no_gaps(texts, count, tpo
     assert estimated_keys(generation) == SPEEDS
 
 
+def from_model_server(tokens, legacy=False, **settings):
+    """The first token at 100 ms, and then 20 a second."""
+    *texts, last = held_back(tokens)
+    chunks = [
+        (100 + 50 * index, delta(content=text or None))
+        for index, text in enumerate(texts)
+        if text or not (index or legacy)
+    ]
+    end = delta("stop" if tokens[-1] == END else "length", content=last) + usage(len(tokens)) + DONE
+    return read(*chunks, (100 + 50 * len(texts), end), kind="model-server", **settings)
+
+
+@given(st.lists(st.sampled_from(["a", " longer", "\n", ".\n", END]), min_size=1, max_size=30))
+def test_model_servers_held_back_text_does_not_bend_its_figures(tokens):
+    generation = from_model_server(["The", *tokens])
+    figures = generation_figures(generation)
+    assert (figures["ttft_ms"], figures["decode_tok_s"]) == (100, pytest.approx(20))
+    assert figures["itl_p99_ms"] in (None, 50)
+    assert not estimated_keys(generation)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "ttft_ms", "decode_tok_s"),
+    [
+        (["One", " two", " three", "\n", "four", " five", END], None, 20),
+        (["Yes", "\n", "one", " two", " six", " ten"], None, None),
+        (["\n", "One", " two", " three"], 100, 20),
+        (["Yes", END], None, None),
+        (["Yes"], 100, None),
+    ],
+)
+def test_without_its_mark_model_servers_first_token_is_mostly_unknown(tokens, ttft_ms, decode_tok_s):
+    figures = generation_figures(from_model_server(tokens, legacy=True))
+    assert (figures["ttft_ms"], figures["decode_tok_s"]) == (ttft_ms, decode_tok_s)
+    assert (figures["prefill_tok_s"] is None) == (ttft_ms is None)
+
+
+def test_model_servers_mark_is_not_trusted_where_stop_strings_delay_it():
+    for mode, ttft_ms in (("eos", None), ("fixed", 100)):
+        figures = generation_figures(from_model_server(list("abcdef"), mode=mode, stop_strings=("STOP",)))
+        assert (figures["ttft_ms"], figures["tpot_ms"]) == (ttft_ms, ttft_ms and 50)
+
+
+def test_ollama_behind_a_gateway_is_not_taken_for_raw():
+    chunk = event({"choices": [{"text": "a"}], "system_fingerprint": "fp_ollama"})
+    with pytest.raises(ServerError, match="even a raw prompt"):
+        read((100, chunk), endpoint="completions")
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [(b'{"error":"no memory"}\n', '"no memory"'), (b"<html>\n", "<html>"), (b"", "cut after 1")],
+)
+def test_ollamas_own_stream_must_be_whole_too(line, words):
+    with pytest.raises(ServerError, match=words):
+        read((100, b'{"response":"a","done":false}\n'), (110, line), kind="ollama")
+
+
 def test_a_special_token_without_text_is_a_step():
     generation = spoken(["a", "", "b", ""])
     assert (generation.step_times_ms, estimated_keys(generation)) == ((100, 110, 120, 130), set())
@@ -98,6 +160,13 @@ def test_without_usage_the_counts_are_labelled_and_are_not_the_chunks():
     generation = read((100, delta(content="x" * 20)), (110, delta("stop", content="y" * 20)), (111, DONE))
     assert (generation.input_tokens, generation.outputs[0].token_count) == (10, 10)
     assert estimated_keys(generation) >= {"input_tokens", "output_tokens", "prefill_tok_s", *SPEEDS}
+
+
+def test_an_answer_that_came_in_one_burst_has_no_speed():
+    whole = generation_figures(spoken("abcdefghijk", gap_ms=0.05))
+    assert [whole[key] for key in SPEEDS] == [None] * 3
+    pairs = [(100 + 20 * (index // 2), delta(content="a")) for index in range(11)]
+    assert generation_figures(read(*pairs, (200, delta("length") + usage(11) + DONE)))["tpot_ms"] == 10
 
 
 def test_a_buffered_stream_has_no_gaps():

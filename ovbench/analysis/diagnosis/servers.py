@@ -10,7 +10,7 @@ from ovbench.schema.text import excerpt
 
 _TEMPLATE = (
     "Start the server with the model's own template: --chat-template-file FILE for llama-server, "
-    "--chat-template FILE for vLLM."
+    "--chat-template FILE for vLLM, a TEMPLATE in the Modelfile for Ollama."
 )
 _REMEDIES = {
     "no-chat-template": f"{_TEMPLATE} For a base model, give ovbench --raw.",

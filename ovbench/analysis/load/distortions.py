@@ -6,7 +6,7 @@ from typing import Any
 from ovbench.analysis.load.curve import Curve, naming
 from ovbench.analysis.load.rows import LoadRow
 from ovbench.analysis.noise import beside_a_server, disturbances, told
-from ovbench.analysis.servers import how_to_stop_caching
+from ovbench.analysis.servers import UNKNOWN_CACHE, VARIED_PROMPTS
 from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Finding
 from ovbench.schema.load import LoadTest
@@ -123,15 +123,20 @@ def _cache_hits(curve: Curve) -> Iterator[Finding]:
 
 
 def _unknown_cache(curve: Curve) -> Iterator[Finding]:
-    if hit := [
-        row for row in curve.rows if row["completed"] and not row["cache"] and not row["prefix_cache"]
-    ]:
-        message = (
-            "This server has no way to turn its prompt cache off for a request, and does not report hits. "
-            "The prompts repeat, so if it has such a cache, TTFT is far too low and throughput too high."
+    if hit := [row for row in curve.rows if row["completed"] and not row["cache"]]:
+        yield curve.about(
+            hit, "prefix-cache-unknown", "info" if curve.case.prefix_cache else "warning", *UNKNOWN_CACHE
         )
-        remedy = f"{how_to_stop_caching(hit[0]['server'])} If you have done so, the figures hold."
-        yield curve.about(hit, "prefix-cache-unknown", "warning", message, remedy)
+
+
+def _varied_prompts(curve: Curve) -> Iterator[Finding]:
+    if hit := [
+        row
+        for row in curve.rows
+        if any(each.prompt_prefix for each in curve.level(row).requests("completed"))
+    ]:
+        remedy = "To time cache hits, use --prefix-cache."
+        yield curve.about(hit, "setting-changed", "info", VARIED_PROMPTS, remedy, key="prompt")
 
 
 def _estimates(curve: Curve) -> Iterator[Finding]:
@@ -151,5 +156,6 @@ DISTORTIONS = (
     _short_answers,
     _cache_hits,
     _unknown_cache,
+    _varied_prompts,
     _estimates,
 )

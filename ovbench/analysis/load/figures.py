@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
-from ovbench.analysis.metrics import percentile
+from ovbench.analysis.metrics import is_one_burst, percentile
 from ovbench.schema.load import Load, LoadTest, Request, Slo
 
 PERCENTS = (50, 90, 99)
@@ -21,9 +21,11 @@ def latencies_ms(load: Load, request: Request) -> dict[str, float | None]:
     start_ms = request.due_ms if load.rate or request.sent_ms is None else request.sent_ms
     times = request.step_times_ms
     gained = (request.output_tokens or 0) - (request.first_step_tokens or 1)
+    # Only a server's request has connected.
+    spread = len(times) > 1 and not (request.connect_ms is not None and is_one_burst(times))
     return {
-        "ttft_ms": times[0] - start_ms if times else None,
-        "tpot_ms": (times[-1] - times[0]) / gained if len(times) > 1 and gained > 0 else None,
+        "ttft_ms": times[0] - start_ms if times and request.first_token_time != "unseen" else None,
+        "tpot_ms": (times[-1] - times[0]) / gained if spread and gained > 0 else None,
         "e2e_ms": request.ended_ms - start_ms,
     }
 
@@ -31,7 +33,7 @@ def latencies_ms(load: Load, request: Request) -> dict[str, float | None]:
 def is_good(load: Load, slo: Slo, request: Request) -> bool:
     """An answer that came all at once has no TPOT to miss. One without a token has missed its TTFT."""
     seen = latencies_ms(load, request)
-    if request.outcome != "completed" or seen["ttft_ms"] is None:
+    if request.outcome != "completed" or not request.step_times_ms:
         return False
     return all((seen[key] or 0) <= limit for key, limit in slo.limits_ms.items())
 
@@ -91,7 +93,8 @@ def _is_overloaded(rate: float, test: LoadTest) -> bool:
 
 def _against_slo(load: Load, requests: Sequence[Request], wall_s: float, overloaded: bool) -> dict[str, Any]:
     """A rate that cannot be kept up would miss the SLO if it ran for longer, so it does not meet it."""
-    if not load.slo or not requests:
+    unseen = any(request.first_token_time == "unseen" for request in requests)
+    if not load.slo or not requests or (unseen and load.slo.ttft_ms):
         return dict.fromkeys(("goodput_rps", "slo_attainment", "meets_slo"))
     good = sum(is_good(load, load.slo, request) for request in requests)
     return {

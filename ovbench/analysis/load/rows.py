@@ -124,7 +124,9 @@ def _row(level: Level, names: Mapping[str, str]) -> LoadRow:
         "length_forced_by": level.tests[0].length_forced_by if level.tests else None,
         "cache": "warm" if "warm" in caches else "cold" if caches == {"cold"} else None,
         "counts_estimated": any(request.counts_estimated for request in completed),
-        "steps_estimated": any(request.steps_estimated for request in completed),
+        "steps_estimated": any(
+            each.steps_estimated and each.first_token_time != "marked" for each in completed
+        ),
         "warnings": [],
         "answer": completed[0].answer if completed else None,
     }

@@ -9,7 +9,7 @@ from ovbench.backends.length_limits import check_context
 from ovbench.backends.openai.connection import CutError, ServerError
 from ovbench.backends.openai.echoed_text import EchoedText
 from ovbench.backends.openai.prompting import raw_text
-from ovbench.backends.openai.requests import Request, check_supported, new_salt
+from ovbench.backends.openai.requests import Request, check_supported, new_salt, prefix_of, with_prefix
 from ovbench.backends.openai.scoring import EchoScorer, ForcingScorer
 from ovbench.backends.openai.server import Server
 from ovbench.backends.openai.sizing import characters_for, filler
@@ -25,6 +25,7 @@ from ovbench.schema.scoring import LogitSource, Scorer
 from ovbench.schema.trial import Generation
 
 _SIZING_TIMEOUT_S = 600.0
+_ANY_PREFIX = prefix_of("482915")
 
 
 class ServerBackend:
@@ -42,10 +43,13 @@ class ServerBackend:
         self._processes: list[psutil.Process] = []
         self._lengths: dict[object, int] = {}
         self._keeps_cache = case.prefix_cache
+        self._varies_prompts = self._server.always_caches and not case.prefix_cache
         self._salt, self._salt_is_used = new_salt(), False
 
     def describe(self) -> Description:
-        return self._server.description.model_copy(update={"prefix_cache": self._keeps_cache})
+        return self._server.description.model_copy(
+            update={"prefix_cache": self._keeps_cache, "varies_prompts": self._varies_prompts}
+        )
 
     def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
         if self._server.prompter:
@@ -66,7 +70,10 @@ class ServerBackend:
                 workload, (workload.input_tokens or 1) + workload.depth, served.model.context_length
             )
         if not prompter:
-            return _as_written(workload, self._sized(workload, messages) if sized else messages)
+            prefix = _ANY_PREFIX if self._varies_prompts and not workload.interactive else ""
+            timed = _as_written(workload, self._sized(workload, messages, prefix))
+            written = _as_written(workload, self._sized(workload, messages)) if prefix else None
+            return timed.model_copy(update={"as_written": written})
         ids = prompter.prepare(workload, messages).token_ids
         # llama-server would answer 200, with fewer tokens.
         check_context(workload, len(ids), served.model.context_length)
@@ -113,23 +120,33 @@ class ServerBackend:
         return ServerSubmitter(self._server, prefix_cache=self._case.prefix_cache)
 
     def _send(self, request: Request, sink: TextSink | None, timeout_s: float | None = None) -> Generation:
-        connection = self._server.connection
-        reply, cancelled = Reply(request, connection.hide), False
+        connection, credentials = self._server.connection, self._server.connection.credentials
+        reply, cancelled, unshown = Reply(request, credentials), False, ""
         try:
             with connection.exchange(request.url, request.body, timeout_s) as pieces:
                 for piece in pieces:
-                    text = reply.feed(piece, connection.elapsed_ms())
-                    cancelled = bool(sink and text and not sink(connection.hide(text, prose=True)))
+                    unshown += reply.feed(piece, connection.elapsed_ms())
+                    if sink and (length := credentials.safe_length(unshown)):
+                        cancelled = not sink(credentials.hide_in_text(unshown[:length]))
+                        unshown = unshown[length:]
                     if cancelled or reply.done:
                         break
                 e2e_ms = connection.elapsed_ms()
         except CutError:
             reply.raise_last_words(connection.elapsed_ms())
             raise
-        return reply.generation(e2e_ms, cancelled=cancelled and not reply.done)
+        generation = reply.generation(e2e_ms, cancelled=cancelled and not reply.done)
+        if sink and unshown:
+            sink(credentials.hide_in_text(unshown))
+        return generation
 
-    def _sized(self, workload: Workload, messages: Sequence[Message]) -> list[Message]:
-        """The first question, replaced or preceded by as much text as makes the length that was asked for."""
+    def _sized(self, workload: Workload, messages: Sequence[Message], prefix: str = "") -> Sequence[Message]:
+        """The first question, replaced or preceded by as much text as makes the length that was asked for.
+
+        That length has room for a `prefix`, which is not put in.
+        """
+        if not (workload.input_tokens or workload.depth):
+            return messages
         first = next(index for index, message in enumerate(messages) if message.role == "user")
         before, question = messages[:first], messages[first].content
 
@@ -144,25 +161,30 @@ class ServerBackend:
             workload.input_tokens,
             workload.depth,
             workload.formatting.model_dump_json(),
+            prefix,
         )
         if key not in self._lengths:
-            least = self._count(workload, opening(1))
+            least = self._count(workload, opening(1), prefix)
             if workload.input_tokens and workload.input_tokens + workload.depth < least:
+                frame = (
+                    "the template and the number that defeats the cache are" if prefix else "the template is"
+                )
                 raise InputError(
                     f"--input-tokens {workload.input_tokens} leaves no room for text: "
-                    f"the template is {least - 1} tokens.",
+                    f"{frame} {least - 1} tokens.",
                     f"Ask for {least} or more, or use --raw.",
                 )
             self._lengths[key] = characters_for(
-                (workload.input_tokens or self._count(workload, messages[: first + 1])) + workload.depth,
-                lambda characters: self._count(workload, opening(characters)),
+                (workload.input_tokens or self._count(workload, messages[: first + 1], prefix))
+                + workload.depth,
+                lambda characters: self._count(workload, opening(characters), prefix),
                 least,
             )
         return [*opening(self._lengths[key]), *messages[first + 1 :]]
 
-    def _count(self, workload: Workload, messages: Sequence[Message]) -> int:
+    def _count(self, workload: Workload, messages: Sequence[Message], prefix: str = "") -> int:
         brief = workload.model_copy(update={"mode": "eos", "max_new_tokens": 1})
-        request = self._server.request(brief, _as_written(brief, messages))
+        request = self._server.request(brief, with_prefix(_as_written(brief, messages), prefix))
         generation = self._send(request, None, _SIZING_TIMEOUT_S)
         if generation.exchange and generation.exchange.counts_estimated:
             raise InputError(

@@ -109,7 +109,7 @@ class ServerSubmitter:
 
     async def _stream(self, request: Request, flight: Flight) -> None:
         connection = self._server.connection
-        reply, begun_s = Reply(request, connection.hide), time.perf_counter()
+        reply, begun_s = Reply(request, connection.credentials), time.perf_counter()
 
         def leaving() -> None:
             if flight.sent_s is None:
@@ -171,7 +171,8 @@ def _fill(flight: Flight, sent_s: float, generation: Generation) -> None:
     flight.input_tokens, flight.output_tokens = generation.input_tokens, output.token_count
     flight.first_step_tokens = next(iter(generation.step_tokens), None)
     flight.counts_estimated, flight.steps_estimated = exchange.counts_estimated, exchange.steps_estimated
-    flight.cache = generation.cache
+    flight.first_token_time, flight.cache = exchange.first_token_time, generation.cache
+    flight.prompt_prefix = exchange.prompt_prefix
     flight.token_ids = None if output.token_ids is None else list(output.token_ids)
     flight.end_token_at, flight.answer = output.end_token_at, output.answer or output.text
     flight.end(sent_s + generation.e2e_ms / 1000)

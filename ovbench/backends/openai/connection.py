@@ -10,11 +10,11 @@ from typing import TypeVar
 import httpx
 from pydantic import BaseModel, ValidationError
 
+from ovbench.backends.openai.credentials import Credentials
 from ovbench.backends.openai.wire import error_words
 from ovbench.host.api_keys import ANY_SERVER, api_key, key_variable
-from ovbench.host.privacy import HIDDEN
 from ovbench.schema.address import Address
-from ovbench.schema.errors import OvbenchError
+from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.input_limits import (
     MAX_ERROR_BYTES,
     MAX_QUESTION_S,
@@ -29,8 +29,6 @@ Answer = TypeVar("Answer", bound=BaseModel)
 
 _CONNECT_TIMEOUT_S = 10.0
 _LONGEST_WORDS = 500
-# A placeholder such as "none" is no secret, and hiding it would alter the model's text.
-_SHORTEST_SECRET = 8
 
 
 class ServerError(OvbenchError):
@@ -48,7 +46,8 @@ class CutError(ServerError):
     """The connection ended before the reply did."""
 
 
-def quoted(words: str) -> str:
+def quoted(body: str, credentials: Credentials) -> str:
+    words = credentials.hide_in_error(error_words(body[:MAX_ERROR_BYTES]))
     return f'"{excerpt(" ".join(words.split()), _LONGEST_WORDS)}"'
 
 
@@ -56,6 +55,7 @@ class Connection:
     def __init__(self, address: Address) -> None:
         self.address = address
         self._key = api_key(address)
+        self.credentials = Credentials(self._key)
         self.headers = {
             "Content-Type": "application/json",
             # A compressed stream is held back, and its size has no bound.
@@ -67,21 +67,19 @@ class Connection:
         limits = httpx.Limits(max_keepalive_connections=0)
         # Given a transport, httpx reads no proxy from the environment.
         direct = httpx.HTTPTransport(limits=limits) if address.is_loopback else None
-        self._client = httpx.Client(transport=direct, limits=limits, follow_redirects=False)
+        try:
+            self._client = httpx.Client(transport=direct, limits=limits, follow_redirects=False)
+        except (httpx.InvalidURL, ValueError):
+            # Its words quote parts of the address, which may be parts of a password.
+            raise InputError(
+                "HTTP_PROXY, HTTPS_PROXY, ALL_PROXY or NO_PROXY holds an address that cannot be used.",
+                "Write a proxy as http://USER:PASSWORD@HOST:PORT, and percent-encode any / ? # in its login.",
+            ) from None
         self._sent_at = 0.0
 
     def elapsed_ms(self) -> float:
         """Since the latest request began to leave, which is after connecting."""
         return 1000 * (time.perf_counter() - self._sent_at)
-
-    def hide(self, text: str, *, prose: bool = False) -> str:
-        """The text without the key, which servers repeat in their errors."""
-        if not self._key or (prose and len(self._key) < _SHORTEST_SECRET):
-            return text
-        escaped = json.dumps(self._key)[1:-1]
-        for spelling in (escaped.replace("/", "\\/"), escaped, self._key):
-            text = text.replace(spelling, HIDDEN)
-        return text
 
     def ask(
         self,
@@ -92,8 +90,7 @@ class Connection:
     ) -> Answer:
         """GET, or with a body POST. Give no timeout where a model has to answer: the parent owns that one."""
         content = None if body is None else json.dumps(body).encode()
-        with self.exchange(self.address.origin + path, content, timeout_s) as pieces:
-            reply = _at_most(MAX_REPLY_BYTES + 1, pieces, timeout_s)
+        reply = self.read(path, MAX_REPLY_BYTES + 1, content, timeout_s)
         if len(reply) > MAX_REPLY_BYTES:
             raise ServerError(f"the server's answer to {path} is over {MAX_REPLY_BYTES >> 20} MiB.")
         if has_too_many_values(text := reply.decode(errors="replace")):
@@ -103,6 +100,12 @@ class Connection:
         except ValidationError:
             cause = f"the server's answer to {path} is not of the protocol: {self._words(reply)}"
             raise ServerError(cause, status=HTTPStatus.OK) from None
+
+    def read(
+        self, path: str, most_bytes: int, body: bytes | None = None, timeout_s: float | None = MAX_QUESTION_S
+    ) -> bytes:
+        with self.exchange(self.address.origin + path, body, timeout_s) as pieces:
+            return _at_most(most_bytes, pieces, timeout_s)
 
     @contextlib.contextmanager
     def exchange(self, url: str, body: bytes | None, timeout_s: float | None) -> Iterator[Iterator[bytes]]:
@@ -136,7 +139,8 @@ class Connection:
         return ServerError(f"the server answered {status}{said}", fix, status)
 
     def failure(self, error: Exception) -> ServerError:
-        reason = excerpt(self.hide(str(error)), _LONGEST_WORDS).rstrip(".") or type(error).__name__
+        reason = self.credentials.hide_in_error(str(error)).rstrip(".") or type(error).__name__
+        reason = excerpt(reason, _LONGEST_WORDS)
         if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout | ConnectionRefusedError):
             return ServerError(
                 f"no connection to {self.address.origin}: {reason}.",
@@ -147,7 +151,7 @@ class Connection:
         return CutError(f"the connection to {self.address.origin} was cut: {reason}.")
 
     def _words(self, body: bytes) -> str:
-        return quoted(self.hide(error_words(body[:MAX_ERROR_BYTES].decode(errors="replace"))))
+        return quoted(body[:MAX_ERROR_BYTES].decode(errors="replace"), self.credentials)
 
     def _trace(self, event: str, _: object) -> None:
         if event.endswith("send_request_headers.started"):

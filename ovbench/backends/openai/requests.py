@@ -16,8 +16,11 @@ FORCING: dict[ServerKind, Forcing] = {
     "llama-server": "masked_eos",
     "vllm": "ignore_eos",
     "model-server": "ignore_eos",
+    "ollama": "none",
     "plain": "none",
 }
+# Stands in for a context that the server does not tell. It allocates the penalty's window for each request.
+_LONG_CONTEXT = 2**17
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Request:
     prepared: Prepared
     length_forced_by: Forcing | None
     defeats_cache: bool
+    kind: ServerKind = "plain"
+    prompt_prefix: str | None = None
 
 
 def check_supported(served: Served, workload: Workload) -> None:
@@ -38,7 +43,7 @@ def check_supported(served: Served, workload: Workload) -> None:
     lacking = {
         "--stop-token": workload.stop_tokens and not served.has_tokenizer,
         "way to cut a prompt to a number of tokens": workload.max_input_tokens and not served.has_tokenizer,
-        "--template-var": plain and workload.formatting.variables,
+        "--template-var": served.kind in ("plain", "ollama") and workload.formatting.variables,
         "--top-k": plain and sampling.top_k,
         "--repetition-penalty": plain and sampling.repetition_penalty != 1,
     }
@@ -48,14 +53,17 @@ def check_supported(served: Served, workload: Workload) -> None:
 
 
 def request_body(
-    kind: ServerKind, workload: Workload, prepared: Prepared, stop_tokens: Mapping[int, str]
+    served: Served, workload: Workload, prepared: Prepared, stop_tokens: Mapping[int, str]
 ) -> Body:
+    kind = served.kind
+    if kind == "ollama":
+        return _ollama_body(served, workload, prepared)
     return {
         **_prompt(workload, prepared),
         "max_tokens": workload.max_new_tokens,
         "stream": True,
         "stream_options": {"include_usage": True},
-        **sampling_fields(kind, workload.sampling),
+        **sampling_fields(served, workload.sampling),
         **(_stops(kind, workload, stop_tokens) if workload.mode == "eos" else {}),
         **({"ignore_eos": workload.mode == "fixed"} if kind != "plain" else {}),
         **({"return_token_ids": True} if kind == "vllm" else {}),
@@ -70,10 +78,25 @@ def cache_fields(kind: ServerKind, salt: str, *, cold: bool) -> Body:
 
 
 def new_salt() -> str:
-    return secrets.token_urlsafe(32)
+    """Random, so that another process or an earlier run has not used it either."""
+    return f"{secrets.randbits(128):039d}"
 
 
-def sampling_fields(kind: ServerKind, sampling: Sampling) -> Body:
+def prefix_of(salt: str) -> str:
+    """Digits, since nearly every tokenizer makes the same number of tokens of any six."""
+    return f"{salt[-6:]}\n"
+
+
+def with_prefix(prepared: Prepared, prefix: str) -> Prepared:
+    """Before the system prompt, if there is one: a cache serves all up to the first difference."""
+    if prepared.messages is None:
+        return prepared.model_copy(update={"text": f"{prefix}{prepared.text}"})
+    first, *rest = prepared.messages
+    first = first.model_copy(update={"content": prefix + first.content})
+    return prepared.model_copy(update={"messages": (first, *rest)})
+
+
+def sampling_fields(served: Served, sampling: Sampling) -> Body:
     """All of them, since one that is left out takes the server's default."""
     fields: Body = {
         "temperature": sampling.temperature,
@@ -82,20 +105,40 @@ def sampling_fields(kind: ServerKind, sampling: Sampling) -> Body:
         "presence_penalty": 0.0,
         **({"seed": sampling.seed} if sampling.temperature else {}),
     }
-    if kind == "llama-server":
+    if served.kind in ("llama-server", "ollama"):
+        # The whole context, as in GenAI. Newer builds of llama.cpp refuse -1 for that.
+        window = served.model.context_length or _LONG_CONTEXT
         fields |= {
             "top_k": sampling.top_k or 0,
             "repeat_penalty": sampling.repetition_penalty,
-            # The whole context and this order, as in GenAI; its other samplers are left out.
-            "repeat_last_n": -1 if sampling.repetition_penalty != 1 else 0,
-            "samplers": ["penalties", "temperature", "top_p", "top_k"],
-            "mirostat": 0,
+            "repeat_last_n": window if sampling.repetition_penalty != 1 else 0,
         }
-    elif kind != "plain":
+    if served.kind == "llama-server":
+        # GenAI's order; its other samplers are left out.
+        fields |= {"samplers": ["penalties", "temperature", "top_p", "top_k"], "mirostat": 0}
+    elif served.kind == "ollama":
+        fields["min_p"] = 0.0
+    elif served.kind != "plain":
         fields["repetition_penalty"] = sampling.repetition_penalty
         if sampling.temperature:
             fields |= {"top_k": sampling.top_k or -1, "min_p": 0.0}
     return fields
+
+
+def _ollama_body(served: Served, workload: Workload, prepared: Prepared) -> Body:
+    """For its own API. Its OpenAI endpoints template a raw prompt, cut a long one, and keep its penalty."""
+    return {
+        **_prompt(workload, prepared),
+        **({"raw": True} if prepared.messages is None else {}),
+        "stream": True,
+        "truncate": False,
+        "shift": False,
+        "options": {
+            "num_predict": workload.max_new_tokens,
+            **sampling_fields(served, workload.sampling),
+            **(_stops(served.kind, workload, {}) if workload.mode == "eos" else {}),
+        },
+    }
 
 
 def _prompt(workload: Workload, prepared: Prepared) -> Body:

@@ -19,9 +19,9 @@ _LIST_LENGTHS = (64, 4096)
 def echo(server: Server, prompt: str | Sequence[int]) -> EchoedTokens:
     """The prompt's tokens, each with its log-probability."""
     # Some servers take 0 for no limit.
-    new_tokens = 1 if server.served.kind == "plain" else 0
+    new_tokens = 1 if server.served.kind in ("plain", "ollama") else 0
     body: Body = {"model": server.found.listed.id, "prompt": prompt, "max_tokens": new_tokens}
-    body |= {"echo": True, "logprobs": 1, **sampling_fields(server.served.kind, Sampling())}
+    body |= {"echo": True, "logprobs": 1, **sampling_fields(server.served, Sampling())}
     try:
         answer = server.connection.ask(f"{server.found.base}/completions", Echo, body, timeout_s=None)
     except ServerError as error:
@@ -112,7 +112,7 @@ class ForcingScorer:
             "logit_bias": [[token, _BIAS]],
             "cache_prompt": True,
             "response_fields": ["completion_probabilities"],
-            **sampling_fields("llama-server", Sampling()),
+            **sampling_fields(server.served, Sampling()),
         }
         answer = server.connection.ask(f"{server.found.root}/completion", Forced, body, timeout_s=None)
         if not answer.completion_probabilities:

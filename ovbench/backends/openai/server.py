@@ -11,7 +11,15 @@ import psutil
 from ovbench.backends.openai.connection import Connection, ServerError
 from ovbench.backends.openai.discovery import discover
 from ovbench.backends.openai.prompting import LlamaPrompter, ServerPrompter, VllmPrompter
-from ovbench.backends.openai.requests import FORCING, Request, cache_fields, new_salt, request_body
+from ovbench.backends.openai.requests import (
+    FORCING,
+    Request,
+    cache_fields,
+    new_salt,
+    prefix_of,
+    request_body,
+    with_prefix,
+)
 from ovbench.backends.openai.wire import ModelFacts, Props, Version
 from ovbench.host.listener import processes_behind
 from ovbench.schema.address import parse_address
@@ -33,19 +41,21 @@ class Server:
     def __init__(self, typed: str) -> None:
         self.connection = Connection(parse_address(typed))
         self.found = discover(self.connection)
+        self.always_caches = not cache_fields(self.found.kind, "", cold=True)
+        """Or it may, and no request can tell it not to."""
         self.prompter = self._prompter()
         self._stop_tokens: dict[tuple[str, ...], dict[int, str]] = {(): {}}
-        props = self._props()
+        props, hide = self._props(), self.connection.credentials.hide_in_text
         self.served = Served(
             kind=self.found.kind,
-            version=self.connection.hide(props.build_info or self._version() or "", prose=True) or None,
+            version=hide(props.build_info or self._version() or "") or None,
             model=self._model(typed, props),
             has_tokenizer=self.prompter is not None,
         )
         eos = self._token_id(props.eos_token)
         self.description = Description(
             backend="openai",
-            chat_template=props.chat_template or None,
+            chat_template=hide(props.chat_template or "") or None,
             bos_token_id=self._token_id(props.bos_token),
             eos_token_id=eos,
             stop_token_ids=() if eos is None else (eos,),
@@ -57,20 +67,27 @@ class Server:
         self, workload: Workload, prepared: Prepared, salt: str | None = None, *, first: bool = False
     ) -> Request:
         """Requests with the same `salt` may share the prompt cache; the `first` of them, and one without
-        a salt, defeat it where the server has a way."""
-        kind, cold = self.served.kind, first or salt is None
-        caching = cache_fields(kind, salt or new_salt(), cold=cold)
-        body = request_body(kind, workload, prepared, self.stop_tokens(workload))
-        path = "/completions" if prepared.messages is None else "/chat/completions"
+        a salt, defeat it: by a field where the server has one, or else by the prompt's start."""
+        kind, cold, salt = self.served.kind, first or salt is None, salt or new_salt()
+        caching = cache_fields(kind, salt, cold=cold)
+        prefix = prefix_of(salt) if prepared.as_written else None
+        prepared = with_prefix(prepared, prefix) if prefix else prepared
+        body = request_body(self.served, workload, prepared, self.stop_tokens(workload))
+        if kind == "ollama":
+            path = self.found.root + ("/api/generate" if prepared.messages is None else "/api/chat")
+        else:
+            path = self.found.base + ("/completions" if prepared.messages is None else "/chat/completions")
         return Request(
-            url=self.connection.address.origin + self.found.base + path,
+            url=self.connection.address.origin + path,
             headers=self.connection.headers,
             body=json.dumps({"model": self.found.listed.id, **body, **caching}).encode(),
             endpoint="completions" if prepared.messages is None else "chat",
             workload=workload,
             prepared=prepared,
             length_forced_by=FORCING[kind] if workload.mode == "fixed" else None,
-            defeats_cache=cold and bool(caching),
+            defeats_cache=cold and bool(caching or prefix),
+            kind=kind,
+            prompt_prefix=prefix,
         )
 
     def stop_tokens(self, workload: Workload) -> dict[int, str]:
@@ -102,7 +119,7 @@ class Server:
         return _if_offered(lambda: self.connection.ask(path, Props)) or Props()
 
     def _version(self) -> str | None:
-        path = {"vllm": "/version", "model-server": "/v2"}.get(self.found.kind)
+        path = {"vllm": "/version", "model-server": "/v2", "ollama": "/api/version"}.get(self.found.kind)
         return (
             _if_offered(lambda: self.connection.ask(self.found.root + path, Version).version)
             if path
@@ -114,7 +131,7 @@ class Server:
         facts = listed.meta or ModelFacts()
         return ModelInfo(
             source=typed,
-            name=self.connection.hide(listed.id, prose=True),
+            name=self.connection.credentials.hide_in_text(listed.id),
             format="server",
             # All that can be seen of the content. It tells when another model has taken the address.
             content_hash=content_id(typed, self.found.kind, listed.id, facts.model_dump()),

@@ -4,6 +4,10 @@ import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from ovbench.schema.description import FirstTokenTime
+
+_FIRST_TEXT_AT_TOKEN = 3
+
 
 class Arrival(NamedTuple):
     at_ms: float
@@ -16,6 +20,7 @@ class Arrival(NamedTuple):
 class Steps(NamedTuple):
     times_ms: tuple[float, ...]
     tokens: tuple[int, ...]
+    first_token_time: FirstTokenTime = None
 
 
 def steps_of(arrivals: Sequence[Arrival], count: int, *, stopped: bool) -> Steps:
@@ -31,6 +36,27 @@ def steps_of(arrivals: Sequence[Arrival], count: int, *, stopped: bool) -> Steps
         if len(candidates) == count:
             return _steps([(each.at_ms, 1) for each in candidates])
     return _shared_out(with_text + ending if count > len(with_text) else with_text, count)
+
+
+def held_back_steps(arrivals: Sequence[Arrival], count: int, first_text: str, *, stop_strings: bool) -> Steps:
+    """Model Server's text trails its tokens by two, and catches up at each line break and at the end.
+
+    So the last chunk is the last token. Continuous batching marks the first with an empty chunk; the legacy
+    pipeline does not, unless that token is a line break or the only one. With `stop_strings` the runtime
+    keeps back as many more tokens as the longest has, the first included.
+    """
+    first, *later = arrivals
+    if count == 1 or not (stop_strings or first.finishes or first_text.strip("\n")):
+        tokens, told = 1, True
+    elif later and not (stop_strings or first_text.endswith("\n")):
+        tokens, told = min(_FIRST_TEXT_AT_TOKEN, count), False
+    else:
+        # Nothing tells which token let this text out, so no span has a known number of tokens.
+        return _steps([(arrivals[-1].at_ms, count)])._replace(first_token_time="unseen")
+    rest = _shared_out(later, count - tokens)
+    return Steps(
+        (round(first.at_ms, 4), *rest.times_ms), (tokens, *rest.tokens), "marked" if told else "unseen"
+    )
 
 
 def _shared_out(arrivals: Sequence[Arrival], count: int) -> Steps:

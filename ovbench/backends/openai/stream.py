@@ -3,14 +3,15 @@
 Not an SSE library: those drop the lines in which Model Server and older llama-servers send their errors.
 """
 
-from typing import Literal, Protocol
+from typing import Literal
 
 from pydantic import ValidationError
 
 from ovbench.backends.openai.connection import ServerError, quoted
+from ovbench.backends.openai.credentials import Credentials
 from ovbench.backends.openai.requests import Request
-from ovbench.backends.openai.steps import Arrival, steps_of
-from ovbench.backends.openai.wire import Choice, Chunk, Usage, error_words
+from ovbench.backends.openai.steps import Arrival, held_back_steps, steps_of
+from ovbench.backends.openai.wire import Choice, Chunk, OllamaLine, Usage
 from ovbench.schema.input_limits import (
     MAX_ERROR_BYTES,
     MAX_STREAM_BYTES,
@@ -26,15 +27,11 @@ _BROKEN_OFF = ("error", "abort", "aborted", "content_filter")
 _SILENT_FIELDS = (":", "event:", "id:", "retry:")
 
 
-class Hider(Protocol):
-    def __call__(self, text: str, *, prose: bool = False) -> str: ...
-
-
 class Reply:
-    def __init__(self, request: Request, hide: Hider) -> None:
+    def __init__(self, request: Request, credentials: Credentials) -> None:
         self.done = False
         self._request = request
-        self._hide = hide
+        self._credentials = credentials
         # vLLM's first chunk repeats the prompt's ids; any other takes a few hundred bytes.
         self._bytes_left = MAX_STREAM_BYTES + MAX_STREAM_BYTES_PER_TOKEN * request.workload.max_new_tokens
         self._unfinished = bytearray()
@@ -77,7 +74,11 @@ class Reply:
         request, usage = self._request, self._usage or Usage()
         count = usage.completion_tokens or self._estimated_output()
         output = self._output(count, cancelled)
-        steps = steps_of(self._arrivals, count, stopped=output.finish_reason == "stop")
+        if request.kind == "model-server":
+            stops = request.workload.mode == "eos" and bool(request.workload.stop_strings)
+            steps = held_back_steps(self._arrivals, count, self._text[0], stop_strings=stops)
+        else:
+            steps = steps_of(self._arrivals, count, stopped=output.finish_reason == "stop")
         return Generation(
             input_tokens=usage.prompt_tokens or self._estimated_input(),
             outputs=(output,),
@@ -91,9 +92,11 @@ class Reply:
             exchange=Exchange(
                 endpoint=request.endpoint,
                 length_forced_by=request.length_forced_by,
+                prompt_prefix=request.prompt_prefix,
                 cached_tokens=self._cached_tokens,
                 counts_estimated=not (usage.prompt_tokens and usage.completion_tokens),
                 steps_estimated=any(tokens != 1 for tokens in steps.tokens),
+                first_token_time=steps.first_token_time,
             ),
         )
 
@@ -105,6 +108,8 @@ class Reply:
             self._read_data(line[5:].lstrip(), at_ms)
         elif line.startswith("error:") or (line.startswith('{"error"') and line.endswith("}")):
             raise self._error("the server broke off", line.removeprefix("error:"))
+        elif line and self._request.kind == "ollama":
+            self._read_ollama_line(line, at_ms)
         elif not line and self._event:
             raise self._error("the server's stream is not of the protocol", "\n".join(self._event))
         elif line and not line.startswith(_SILENT_FIELDS) and len(self._stray) < MAX_ERROR_BYTES:
@@ -132,7 +137,22 @@ class Reply:
             raise self._error("the server broke off", data)
         self._read_chunk(chunk, at_ms)
 
+    def _read_ollama_line(self, line: str, at_ms: float) -> None:
+        if has_too_many_values(line):
+            raise self._error("the server's stream has a line that is far too large", line)
+        try:
+            read = OllamaLine.model_validate_json(line)
+        except ValidationError:
+            raise self._error("the server's stream is not of the protocol", line) from None
+        self._read_chunk(read.as_chunk(), at_ms)
+        self.done = read.done
+
     def _read_chunk(self, chunk: Chunk, at_ms: float) -> None:
+        if chunk.system_fingerprint == "fp_ollama" and self._request.endpoint == "completions":
+            raise ServerError(
+                "this is Ollama behind a gateway, where it puts even a raw prompt through its chat template.",
+                "Give Ollama's own address, or leave out --raw.",
+            )
         if chunk.choices:
             self._read_choice(chunk.choices[0], at_ms)
         if chunk.timings and chunk.timings.cache_n is not None:
@@ -176,8 +196,8 @@ class Reply:
             token_count=count,
             finish_reason=reason,
             end_token_at=count if reason == "stop" else None,
-            text=self._hide("".join(self._text), prose=True),
-            answer=self._hide("".join(self._answer), prose=True),
+            text=self._credentials.hide_in_text("".join(self._text)),
+            answer=self._credentials.hide_in_text("".join(self._answer)),
         )
 
     def _cache(self) -> Literal["cold", "warm"] | None:
@@ -197,7 +217,7 @@ class Reply:
         return len(prepared.token_ids) or _tokens_in("".join(texts))
 
     def _error(self, what: str, body: str) -> ServerError:
-        return ServerError(f"{what}: {quoted(self._hide(error_words(body[:MAX_ERROR_BYTES])))}")
+        return ServerError(f"{what}: {quoted(body, self._credentials)}")
 
 
 def _tokens_in(text: str) -> int:

@@ -28,7 +28,8 @@ class ListedModel(BaseModel):
 
 
 class Listing(BaseModel):
-    data: Items[ListedModel]
+    data: Items[ListedModel] | None
+    """Null from an Ollama without models."""
 
 
 class SlotSettings(BaseModel):
@@ -92,6 +93,30 @@ class Chunk(BaseModel):
     timings: Timings | None = None
     error: Any = None
     object: str | None = None
+    system_fingerprint: str | None = None
+
+
+class OllamaMessage(BaseModel):
+    content: str = ""
+    thinking: str = ""
+
+
+class OllamaLine(BaseModel):
+    """Of its /api/chat or /api/generate."""
+
+    message: OllamaMessage | None = None
+    response: str = ""
+    thinking: str = ""
+    done: bool
+    done_reason: str | None = None
+    prompt_eval_count: Count | None = None
+    eval_count: Count | None = None
+
+    def as_chunk(self) -> Chunk:
+        said = self.message or OllamaMessage(content=self.response, thinking=self.thinking)
+        delta = Delta(content=said.content, reasoning=said.thinking)
+        usage = Usage(prompt_tokens=self.prompt_eval_count, completion_tokens=self.eval_count)
+        return Chunk(choices=[Choice(delta=delta, finish_reason=self.done_reason)], usage=usage)
 
 
 class EchoedTokens(BaseModel):

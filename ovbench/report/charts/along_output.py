@@ -69,7 +69,7 @@ def _latency(row: Row) -> Curve:
 
 
 def _repetition(row: Row) -> Curve:
-    flags = repeat_flags(repetition_units(row.samples[0].generation.outputs[0]))
+    flags = repeat_flags(repetition_units(row.shown.outputs[0]))
     ends = np.arange(1, len(flags) + 1)
     repeated = np.convolve(flags or [False], np.ones(REPETITION_WINDOW))[: len(flags)]
     # The first three tokens end no 4-gram.
