@@ -10,6 +10,7 @@ SHARE_KEYS = ("bandwidth_share", "compute_share")
 LEAST_PROMPT_TOKENS = 128
 _ASSUMED_CACHE_BYTES = 64 * 2**20
 _TIMES_THE_CACHE = 2
+_CONVERTED = "the runtime converts these weights, so the bytes that it reads are not known"
 
 
 def limits_for(values: Mapping[str, Any], host: Host) -> Limits | None:
@@ -19,13 +20,18 @@ def limits_for(values: Mapping[str, Any], host: Host) -> Limits | None:
     return next((one for one in alike if one.threads in (None, values["threads"])), None)
 
 
-def distance_from_limits(values: Mapping[str, Any], case: Case, host: Host) -> dict[str, Any]:
+def distance_from_limits(
+    values: Mapping[str, Any], case: Case, host: Host, infers_in: str | None
+) -> dict[str, Any]:
     """More values for a row. Reasons for nulls are added only where the host was probed."""
     footprint, limits = case.model.footprint, limits_for(values, host)
     found: dict[str, float | None] = dict.fromkeys(("weights_gb_s", "prefill_gflop_s", *SHARE_KEYS))
+    weights = case.model.weights or ""
+    # GenAI widens a GGUF file's K-quants, and a device that infers in 16 bits narrows fp32.
+    converted = "_k" in weights or (weights == "fp32" and infers_in in ("f16", "bf16"))
     if footprint and not footprint.has_experts:
         # A step reads the weights once, for the whole batch.
-        if values["decode_tok_s"] and not case.speculation:
+        if values["decode_tok_s"] and not case.speculation and not converted:
             found["weights_gb_s"] = values["decode_tok_s"] * footprint.bytes_per_token / 1e9
         if values["prefill_tok_s"]:
             flop_per_token = 2 * footprint.layer_parameters * values["batch"]
@@ -34,7 +40,9 @@ def distance_from_limits(values: Mapping[str, Any], case: Case, host: Host) -> d
         return found
     neither = _why_neither(values, case, limits)
     reasons = {
-        "bandwidth_share": neither or _why_not_decode(found["weights_gb_s"], case, limits),
+        "bandwidth_share": neither
+        or (_CONVERTED if converted else None)
+        or _why_not_decode(found["weights_gb_s"], case, limits),
         "compute_share": neither or _why_not_prefill(found["prefill_gflop_s"], values),
     }
     if limits and found["weights_gb_s"] and not reasons["bandwidth_share"]:

@@ -8,7 +8,7 @@ from ovbench.analysis.quality import QualityRow, row_id, scores_by_case
 from ovbench.schema.finding import Finding
 from ovbench.schema.quality import Score, Unavailable
 from ovbench.schema.record import Stored
-from ovbench.schema.text import counted, listed
+from ovbench.schema.text import counted, excerpt, listed
 from ovbench.schema.trial import Failure
 
 # Measured on SmolLM2-135M with the built-in text: int8 stays far below both, and int4 is far above.
@@ -23,6 +23,7 @@ def quality_findings(stored: Stored, rows: Sequence[QualityRow]) -> list[Finding
     return [
         *_missing_scores(stored, rows),
         *_about_models(stored, rows),
+        *_fallbacks(stored, rows),
         *_damage(rows),
         *_unlike_tokenizers(rows),
         *_short_text(rows),
@@ -90,6 +91,23 @@ def _about_models(stored: Stored, rows: Sequence[QualityRow]) -> Iterator[Findin
             message = f"{listed(row['case'] for row in hit)}: {each.finding.message}"
             yield each.finding.model_copy(
                 update={"message": message, "rows": tuple(row["id"] for row in hit)}
+            )
+
+
+def _fallbacks(stored: Stored, rows: Sequence[QualityRow]) -> Iterator[Finding]:
+    names = {row["id"]: row["case"] for row in rows}
+    for (host_id, case_id), trials in scores_by_case(stored).items():
+        reasons = (trial.payload.fallback_reason for trial in trials if isinstance(trial.payload, Score))
+        if reason := next(filter(None, reasons), None):
+            key = row_id(stored.record, host_id, case_id)
+            yield Finding(
+                code="attention-fallback",
+                severity="warning",
+                message=f"PagedAttention did not load, so {names[key]} was scored with SDPA: "
+                f"{excerpt(reason, 300)}",
+                evidence={"reason": reason},
+                remedy="Compare only with other SDPA rows. To ask for it: --attention SDPA.",
+                rows=(key,),
             )
 
 

@@ -183,7 +183,8 @@ def _build_row(
     }
     row.values |= {**_intervals(row), "null_reasons": _null_reasons(row), "warnings": [], **_outcome(row)}
     row.values |= _method(row)
-    row.values |= distance_from_limits(row.values, row.case, row.host)
+    infers_in = row.description.effective.get("INFERENCE_PRECISION_HINT") if row.description else None
+    row.values |= distance_from_limits(row.values, row.case, row.host, infers_in)
     if row.readings and isinstance(payload := row.readings[0].trial.payload, Imported):
         row.values |= payload.row_values
     return row

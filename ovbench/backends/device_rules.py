@@ -8,7 +8,7 @@ from ovbench.schema.machine import Device
 from ovbench.schema.text import excerpt
 
 ATTENTION = NAMED_PROPERTIES["attention"]
-_VIRTUAL = ("AUTO", "HETERO", "MULTI")
+VIRTUAL = ("AUTO", "HETERO", "MULTI")
 
 
 def kind_of(device: str) -> str:
@@ -22,7 +22,7 @@ def resolve_device(typed: str, available: Sequence[Device]) -> str:
     virtual, _, candidates = name.partition(":")
     if name == "AUTO":
         return name
-    if virtual in _VIRTUAL and candidates:
+    if virtual in VIRTUAL and candidates:
         return f"{virtual}:" + ",".join(_physical(one, available) for one in candidates.split(","))
     return _physical(name, available)
 

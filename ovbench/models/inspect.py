@@ -1,6 +1,7 @@
 """Check that an IR folder is a whole, stateful language model, and say what it is."""
 
 import contextlib
+import math
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -14,7 +15,7 @@ from ovbench.models.manifest import read_manifest
 from ovbench.models.recipe import as_options
 from ovbench.models.source import MODEL_XML, display_name, is_hub_id
 from ovbench.schema.errors import BrokenModelError, InputError
-from ovbench.schema.model import Footprint, ModelInfo
+from ovbench.schema.model import CacheLayout, Footprint, ModelInfo
 
 IR_FILES = tuple(
     f"openvino_{part}.{suffix}" for part in ("model", "tokenizer", "detokenizer") for suffix in ("xml", "bin")
@@ -50,6 +51,7 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
         recipe=manifest.recipe if manifest else None,
         size_bytes=(folder / "openvino_model.bin").stat().st_size,
         footprint=footprint_of(model, config),
+        cache_layout=cache_layout_of(model),
         context_length=configs.context_length(config),
         vocab_size=_logits_width(model) or configs.vocab_size(config),
         exporter_versions=_exporter_versions(model, read_ir(folder / "openvino_tokenizer.xml")),
@@ -133,6 +135,22 @@ def footprint_of(model: Ir, config: Config) -> Footprint:
         # Scales and zero points have a last axis of 1.
         layer_parameters=sum(matrix.elements for matrix in layer_weights(model) if matrix.shape[-1] > 1),
         has_experts=configs.has_experts(config),
+    )
+
+
+def cache_layout_of(model: Ir) -> CacheLayout:
+    # Every state has an open axis for the batch, and keys and values have another for the tokens.
+    per_token, per_sequence = (
+        sum(abs(math.prod(shape)) for shape in model.states.values() if shape.count(-1) == open_axes)
+        for open_axes in (2, 1)
+    )
+    options = model.rt_info.get("runtime_options")
+    precision = options.get("KV_CACHE_PRECISION") if isinstance(options, dict) else None
+    return CacheLayout(
+        values_per_token=per_token,
+        precision=precision if isinstance(precision, str) else None,
+        state_bytes=4 * per_sequence,
+        pageable=not per_token or "ScaledDotProductAttention" in model.layer_types,
     )
 
 

@@ -36,6 +36,8 @@ class Ir:
     outputs: dict[str, tuple[int, ...]]
     """Shapes by name; -1 is a dynamic axis."""
     layer_types: frozenset[str]
+    states: dict[str, tuple[int, ...]]
+    """Likewise, of what a stateful model keeps between calls."""
     rt_info: dict[str, Any]
     """The model's own metadata: nested dicts whose leaves are strings."""
 
@@ -79,6 +81,7 @@ class _Reader:
         self.constants: list[Constant] = []
         self.inputs: list[str] = []
         self.layer_types: set[str] = set()
+        self.states: dict[str, tuple[int, ...]] = {}
         self.rt_info: dict[str, Any] = {}
         self._depth = 0
         self._layer: dict[str, str] = {}
@@ -98,6 +101,9 @@ class _Reader:
             self._start_layer(attributes)
         elif tag == "data" and self._layer.get("type") == "Const":
             self.constants.append(_constant(self._layer.get("name", ""), attributes))
+        elif tag == "data" and "variable_shape" in attributes:
+            axes = attributes["variable_shape"].split(",")
+            self.states[attributes["variable_id"]] = tuple(int(n) if n.isdigit() else -1 for n in axes)
         elif tag == "edge" and self._depth == 3 and attributes["to-layer"] in self._result_shapes:
             self._result_sources[attributes["to-layer"]] = (attributes["from-layer"], attributes["from-port"])
         elif tag == "rt_info" and self._depth == 2:
@@ -122,7 +128,7 @@ class _Reader:
             if name
         }
         layer_types = frozenset(self.layer_types)
-        return Ir(tuple(self.constants), tuple(self.inputs), outputs, layer_types, self.rt_info)
+        return Ir(tuple(self.constants), tuple(self.inputs), outputs, layer_types, self.states, self.rt_info)
 
     def _start_layer(self, attributes: dict[str, str]) -> None:
         self._layer = attributes

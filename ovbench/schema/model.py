@@ -30,6 +30,19 @@ class Footprint(Frozen):
     has_experts: bool = False
 
 
+class CacheLayout(Frozen):
+    """What a model keeps of the tokens that it has read."""
+
+    values_per_token: int
+    """Keys and values, of all layers."""
+    precision: str | None = None
+    """Of those, where the model chooses it and not the device."""
+    state_bytes: int = 0
+    """What the linear-attention layers of a hybrid model keep for a sequence of any length."""
+    pageable: bool = True
+    """False where attention is written out as plain operations, which PagedAttention cannot replace."""
+
+
 class ModelInfo(Frozen):
     """A model's identity, read from its files. It holds no path but the one that the user typed."""
 
@@ -46,6 +59,7 @@ class ModelInfo(Frozen):
     """The recipe as it was applied, with every choice filled in, where ovbench made the export."""
     size_bytes: int | None = None
     footprint: Footprint | None = None
+    cache_layout: CacheLayout | None = None
     context_length: int | None = None
     vocab_size: int | None = None
     exporter_versions: dict[str, str] = {}

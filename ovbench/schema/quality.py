@@ -94,5 +94,7 @@ class Score(Frozen):
     kind: Literal["score"] = "score"
     path: str | None = None
     """How the log-probabilities were had."""
+    fallback_reason: str | None = None
+    """Why PagedAttention did not load, where SDPA stood in for it."""
     elapsed_s: float
     result: Annotated[Result, Field(discriminator="of")]

@@ -3,7 +3,10 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+import psutil
+
 from ovbench.backends.device_rules import why_workload_is_impossible
+from ovbench.backends.genai.load_settings import attention_candidates
 from ovbench.backends.length_limits import check_length
 from ovbench.backends.releases import tokenizer_is_newer
 from ovbench.models.resolve import materialize
@@ -20,9 +23,12 @@ from ovbench.worker.supervisor import Worker, WorkerKilledError, WorkerLostError
 from ovbench.workflows.doctor.quick import quick_findings
 from ovbench.workflows.environments import Interpreter
 from ovbench.workflows.expand import opening_messages
+from ovbench.workflows.memory import why_memory_is_short
 from ovbench.workflows.outline import Outline, Skip
 
 _NAMED_CASES = 3
+_FEWER_TOKENS = "Lower --batch, --beams or --max-new-tokens, or shorten the prompts."
+_FEWER_USERS = "Lower --concurrency or --max-in-flight, or give a smaller --kv-cache-tokens."
 
 
 @dataclass(frozen=True)
@@ -49,13 +55,14 @@ class Checked:
         return record.model_copy(update={"cases": cases, **findings})
 
 
-def preflight(outline: Outline, worker: Worker, progress: Progress) -> Checked:
+def preflight(outline: Outline, worker: Worker, progress: Progress, users: int | None = None) -> Checked:
+    """`users` is for a load test: the most requests at once, each as long as the longest."""
     models = _Models(outline, worker, progress)
     tasks: dict[tuple[str, bool], Task] = {}
     skips = list(outline.skips)
     for stand_in, workload_ids in outline.cases:
         try:
-            made = _tasks(stand_in, workload_ids, outline, models, skips)
+            made = _tasks(stand_in, workload_ids, outline, models, skips, users)
             tasks |= {(task.case_id, task.demand.keep_history): task for task in made}
         except WorkerKilledError:
             raise
@@ -108,6 +115,8 @@ class _Models:
         self._served: dict[str, LocalModel] = {}
         self._unreachable: set[str] = set()
         self.findings: dict[str, list[Finding]] = {}
+        # Read once, and before a tokenizer takes some, so that all cases meet the same figure.
+        self.available_bytes: int = psutil.virtual_memory().available
 
     def make(self, stand_in: ModelInfo) -> LocalModel:
         key = (stand_in.source, stand_in.recipe)
@@ -169,7 +178,12 @@ class _Models:
 
 
 def _tasks(
-    stand_in: Case, workload_ids: Sequence[str], outline: Outline, models: _Models, skips: list[Skip]
+    stand_in: Case,
+    workload_ids: Sequence[str],
+    outline: Outline,
+    models: _Models,
+    skips: list[Skip],
+    users: int | None,
 ) -> Iterator[Task]:
     model, guessing = models.make(stand_in.model), stand_in.speculation
     if model.info.format == "server":
@@ -184,9 +198,15 @@ def _tasks(
     )
     shapes, possible = models.shapes(case.label, model), {}
     for key in workload_ids:
-        shape = _fit(case, outline.workloads[key], shapes[key])
+        workload = outline.workloads[key]
+        shape = _why_attention_is_missing(case, users) or _fit(case, workload, shapes[key])
+        if isinstance(shape, Shape) and model.info.format != "server":
+            shape = shape.model_copy(update={"batch": users or shape.batch})
+            alone = Demand(shapes=(shape,), keep_history=workload.is_conversation)
+            devices, fix = interpreter.environment.devices, _FEWER_USERS if users else _FEWER_TOKENS
+            shape = why_memory_is_short(case, alone, devices, models.available_bytes, fix) or shape
         if isinstance(shape, InputError):
-            skips.append(Skip(case, outline.workloads[key], shape))
+            skips.append(Skip(case, workload, shape))
         else:
             possible[key] = shape
     # Conversations need a cache that single prompts must not meet, so they get a process of their own.
@@ -217,6 +237,19 @@ def _tokenizer_crashed(model: ModelInfo, environment: Environment, lost: WorkerL
             cause, f"OpenVINO {release} converted it. Upgrade openvino-genai, or export it again here."
         )
     return InputError(cause, "Export the model again with `ovbench export`.")
+
+
+def _why_attention_is_missing(case: Case, users: int | None) -> InputError | None:
+    if "SDPA" in attention_candidates(case) and not users:
+        return None
+    for model in (case.model, case.speculation and case.speculation.draft):
+        if model and model.cache_layout and not model.cache_layout.pageable:
+            return InputError(
+                f"{model.source} has no fused attention in its graph, so PagedAttention cannot take it. "
+                "--attention PA, --prefix-cache, guessing, scheduler settings and `ovbench load` need that.",
+                "Run it without those. A newer optimum-intel may export it with fused attention.",
+            )
+    return None
 
 
 def _fit(case: Case, workload: Workload, shape: Shape | InputError) -> Shape | InputError:

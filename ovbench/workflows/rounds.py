@@ -17,6 +17,7 @@ from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Schedule, Stored
 from ovbench.schema.trial import Failure, Generation
+from ovbench.workflows.memory import memory_needs
 from ovbench.workflows.preflight import Task
 from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.session import Session, Slot
@@ -48,18 +49,22 @@ def first_schedule(plan: Plan, cases: int, *, paired: bool = False) -> Schedule:
 
 
 def fit_in_memory_together(tasks: Sequence[Task]) -> bool:
-    needs: dict[str, dict[str, int]] = {}
-    for task in tasks:
-        needs.setdefault(task.case.device, {})[task.case_id] = task.case.model.size_bytes or 0
-    for device in (device for task in tasks for device in task.interpreter.environment.devices):
-        on_device = sum(needs.get(device.name, {}).values())
-        if kind_of(device.name) != "CPU" and device.memory_mb and 1.5 * on_device > device.memory_mb * 2**20:
-            return False
-    sizes = [size for on_device in needs.values() for size in on_device.values()]
-    return (
-        sum(_MEMORY_PER_WEIGHT_BYTE * size + _RUNTIME_BYTES for size in sizes)
-        < psutil.virtual_memory().available
+    # A case's conversations have a process of their own, which is never loaded beside its other one.
+    return all(
+        _fit_at_once([task for task in tasks if task.demand.keep_history == kind]) for kind in (False, True)
     )
+
+
+def _fit_at_once(tasks: Sequence[Task]) -> bool:
+    needs = [pair for task in tasks for pair in memory_needs(task.case, task.demand).items()]
+    for device in (device for task in tasks for device in task.interpreter.environment.devices):
+        on_device = sum(
+            1.5 * need.weights_bytes + need.cache_bytes for name, need in needs if name == device.name
+        )
+        if kind_of(device.name) != "CPU" and device.memory_mb and on_device > device.memory_mb * 2**20:
+            return False
+    held = sum(_MEMORY_PER_WEIGHT_BYTE * need.weights_bytes + need.cache_bytes for _, need in needs)
+    return held + _RUNTIME_BYTES * len(tasks) < psutil.virtual_memory().available
 
 
 class Rounds:

@@ -62,7 +62,7 @@ def load(tiny_ir, monkeypatch):
     return load
 
 
-@pytest.mark.parametrize(("device", "blocks"), [("CPU", 42), ("GPU.1", 83), ("AUTO", 83)])
+@pytest.mark.parametrize(("device", "blocks"), [("CPU", 42), ("GPU.1", 83), ("AUTO:CPU", 42)])
 def test_the_cache_is_sized_in_the_devices_own_blocks_and_never_caches_prefixes(load, device, blocks):
     ((asked, properties),), _ = load(case(device=device))
     scheduler = properties["scheduler_config"]
@@ -74,6 +74,18 @@ def test_the_cache_is_sized_in_the_devices_own_blocks_and_never_caches_prefixes(
 def test_auto_may_not_start_on_another_device(load):
     ((_, properties),), _ = load(case(device="AUTO"))
     assert (properties["ENABLE_STARTUP_FALLBACK"], properties["ENABLE_RUNTIME_FALLBACK"]) == (False, False)
+
+
+def test_under_load_auto_gets_the_cache_that_it_records(tiny_ir, monkeypatch):
+    real, blocks = openvino_genai.ContinuousBatchingPipeline, []
+
+    def pipeline(path, tokenizer, scheduler, device, **properties):
+        blocks.append(scheduler.num_kv_blocks)
+        return real(path, tokenizer, scheduler, device, **properties)
+
+    monkeypatch.setattr(openvino_genai, "ContinuousBatchingPipeline", pipeline)
+    backend = GenAIBackend(case(device="AUTO:CPU", properties={"kv_cache_tokens": 640}), tiny_ir)
+    assert (backend.submitter(DEMAND).describe().requested["kv_cache_tokens"], blocks) == (640, [20])
 
 
 def test_an_npu_is_compiled_for_the_lengths_to_come(load):

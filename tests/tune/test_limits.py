@@ -43,6 +43,7 @@ def analysed(*, limits=(LIMITS,), weights="int8", footprint=None, batch=1, input
     [
         ({}, (0.25, 0.4), None),
         ({"weights": "fp16"}, (0.25, 0.8), None),
+        ({"weights": "q4_k_m"}, (None, 0.4), "converts these weights"),
         ({"batch": 2}, (0.25, 0.8), None),
         ({"footprint": {"has_experts": True}}, (None, None), "mixture of experts"),
         ({"footprint": {"bytes_per_token": 5 * 10**7}}, (None, 0.4), "fits in the processor's cache"),

@@ -261,7 +261,7 @@ def test_compare_alternates_single_trials_where_memory_allows(
 ):
     if not fits:
         monkeypatch.setattr(
-            rounds.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 1, "total": 2**30})
+            rounds.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2**28, "total": 2**30})
         )
     values = {"prompt": "a", "mode": "fixed", "set": {"STEP_MS": [10, 12.5]}, "rounds": 3, "repeats": 4}
     compared, folder = compare_sides(

@@ -7,7 +7,13 @@ from ovbench.schema.base import Frozen
 from ovbench.schema.finding import Finding
 
 _CODES = {
-    "files": ("incomplete-export", "stateless-model", "gguf-unsupported", "gguf-misread"),
+    "files": (
+        "incomplete-export",
+        "stateless-model",
+        "gguf-unsupported",
+        "gguf-misread",
+        "attention-fallback",
+    ),
     "versions": ("version-mismatch",),
     "tokenizer": ("tokenizer-mismatch",),
     "template": ("wrong-chat-template", "no-chat-template", "template-conflict"),

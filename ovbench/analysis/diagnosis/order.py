@@ -25,6 +25,7 @@ CODES = (
     "quantization-damage",
     "stop-set-conflict",
     "template-conflict",
+    "attention-fallback",
     "version-mismatch",
     "unexplained",
 )

@@ -6,6 +6,7 @@ from typing import Any
 
 from ovbench.analysis.diagnosis.remedies import Commands
 from ovbench.schema.finding import Finding
+from ovbench.schema.model import ModelInfo
 from ovbench.schema.text import excerpt
 
 # Well beyond what publishers ship: temperatures up to 1, repetition penalties up to 1.2.
@@ -20,6 +21,17 @@ _HARMFUL: dict[str, Callable[[float], bool]] = {
     "ignore_eos": bool,
 }
 _STACK = ("openvino", "openvino-genai", "openvino-tokenizers")
+
+
+def attention_findings(model: ModelInfo) -> Iterator[Finding]:
+    if model.cache_layout and not model.cache_layout.pageable:
+        yield Finding(
+            code="attention-fallback",
+            severity="warning",
+            message="The graph has no fused attention, so PagedAttention cannot take it and SDPA runs. It "
+            "has no prefix cache, guessing or continuous batching.",
+            remedy="Its output is not harmed. A newer optimum-intel may export it with fused attention.",
+        )
 
 
 def harmful_defaults(generation: Mapping[str, Any]) -> dict[str, float]:

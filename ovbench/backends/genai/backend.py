@@ -1,11 +1,12 @@
 """A Backend on LLMPipeline: token ids in, token ids and the runtime's own step times out."""
 
 import functools
+import re
 import shutil
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import numpy as np
 import openvino as ov
@@ -15,18 +16,13 @@ from ovbench.backends.device_rules import kind_of
 from ovbench.backends.genai.batching import BatchingSubmitter
 from ovbench.backends.genai.compiled_settings import recording_settings
 from ovbench.backends.genai.decoding import base_config, drafting_counts, generation_config, inference_times
-from ovbench.backends.genai.devices import memory_in_use_mb
+from ovbench.backends.genai.devices import chosen_device, memory_in_use_mb
 from ovbench.backends.genai.load_objects import pipeline_objects
-from ovbench.backends.genai.load_settings import (
-    attention_candidates,
-    block_tokens,
-    paged_cache,
-    pipeline_properties,
-)
+from ovbench.backends.genai.load_settings import attention_candidates, paged_cache, pipeline_properties
 from ovbench.backends.genai.prompting import Prompter
 from ovbench.backends.genai.reuse import NoReuse, PrefixReuse, Reuse, StateReuse
-from ovbench.backends.genai.scoring import open_logit_source, open_scorer
-from ovbench.backends.length_limits import check_context, check_length
+from ovbench.backends.genai.scoring import EchoScorer, open_logit_source
+from ovbench.backends.length_limits import check_context, check_length, refuse_huge_prompt
 from ovbench.backends.library_errors import gist
 from ovbench.host.scratch import scratch_folder
 from ovbench.models.gguf.header import read_settings, wanted_bos
@@ -39,7 +35,10 @@ from ovbench.schema.prompt import Message
 from ovbench.schema.scoring import LogitSource, Scorer
 from ovbench.schema.trial import Generation, Output
 
+T = TypeVar("T")
+
 _TIME_DIGITS = 4
+_NO_MEMORY = re.compile("than available|(failed to|cannot) allocate|out of memory|bad_alloc", re.IGNORECASE)
 
 
 class GenAIBackend:
@@ -69,26 +68,27 @@ class GenAIBackend:
             check_context(
                 workload, (workload.input_tokens or 1) + workload.depth, self._case.model.context_length
             )
+        refuse_huge_prompt(self.prompter, workload, messages, self._case.model.context_length)
         prepared = self.prompter.prepare(workload, messages)
         check_length(self._case, workload, len(prepared.token_ids))
         self.prompter.stop_ids(workload, self._case.model.vocab_size)
         return prepared
 
     def load(self, demand: Demand) -> None:
-        *preferred, last = attention_candidates(self._case)
-        reason = None
-        for attention in preferred:
-            try:
-                return self._load(demand, attention, reason)
-            except RuntimeError as error:
-                reason = gist(error)
-        return self._load(demand, last, reason)
+        self._with_fallback(lambda attention: self._load(demand, attention))
 
     def describe(self) -> Description:
         return self._description
 
     def scorer(self) -> Scorer:
-        return open_scorer(self._case, self._path, self.prompter.tokenizer)
+        """With the attention backend that the case generates with."""
+        return self._with_fallback(
+            lambda attention: (
+                EchoScorer(self._case, self._path, self.prompter.tokenizer)
+                if attention == "PA"
+                else self.logit_source()
+            )
+        )
 
     def logit_source(self) -> LogitSource:
         return open_logit_source(self._case, self._path, self.prompter.tokenizer)
@@ -142,9 +142,21 @@ class GenAIBackend:
             **inference_times(result),
         )
 
-    def _load(self, demand: Demand, attention: str, fallback_reason: str | None) -> None:
+    def _with_fallback(self, load: Callable[[str], T]) -> T:
+        first, *others = attention_candidates(self._case)
+        try:
+            return load(first)
+        except RuntimeError as error:
+            # SDPA would take that memory bit by bit, until the machine has none.
+            if not others or _NO_MEMORY.search(str(error)):
+                raise
+            self._description = self._description.model_copy(update={"fallback_reason": gist(error)})
+        return load(others[0])
+
+    def _load(self, demand: Demand, attention: str) -> None:
         properties = pipeline_properties(self._case, demand, attention)
-        cache = paged_cache(self._case, demand) if attention == "PA" else None
+        device = chosen_device(self._case.device)
+        cache = paged_cache(self._case, demand, device) if attention == "PA" else None
         objects = pipeline_objects(self._case, demand, cache)
         blobs_before = _blobs(demand.compile_cache_location)
         with recording_settings() as effective:
@@ -152,8 +164,7 @@ class GenAIBackend:
                 self._path, self.prompter.tokenizer, self._case.device, **properties, **objects
             )
         if cache and cache.prefix_caching:
-            block = block_tokens(effective.get("EXECUTION_DEVICES", self._case.device))
-            self._reuse = PrefixReuse(cache.blocks, block, self._occupy_blocks)
+            self._reuse = PrefixReuse(cache, effective.get("EXECUTION_DEVICES", device), self._occupy_blocks)
         elif kind_of(self._case.device) == "NPU":
             # The lengths that it was compiled for now bind every later prompt.
             self._case = self._case.model_copy(update={"properties": properties})
@@ -166,7 +177,6 @@ class GenAIBackend:
                 # A pipeline with prompt lookup reports none.
                 "stop_token_ids": tuple(sorted(self._pipeline.get_generation_config().stop_token_ids))
                 or self._description.stop_token_ids,
-                "fallback_reason": fallback_reason,
                 "threads": int(effective.get("INFERENCE_NUM_THREADS", 0)) or None,
                 "prefix_cache": bool(cache and cache.prefix_caching),
                 "requested": properties | ({"num_kv_blocks": cache.blocks} if cache else {}),

@@ -5,7 +5,6 @@ the pipeline takes in new requests only between steps.
 """
 
 import itertools
-import math
 import time
 from pathlib import Path
 from typing import Any
@@ -17,8 +16,11 @@ import openvino_genai as genai
 from ovbench.backends.device_rules import ATTENTION
 from ovbench.backends.genai.compiled_settings import recording_settings
 from ovbench.backends.genai.decoding import generation_config
+from ovbench.backends.genai.devices import chosen_device
+from ovbench.backends.genai.load_objects import scheduler_for
 from ovbench.backends.genai.load_settings import block_tokens, paged_cache, pipeline_properties
 from ovbench.backends.genai.prompting import Prompter
+from ovbench.backends.genai.reuse import NoReuse, PrefixReuse, Reuse
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
@@ -37,18 +39,21 @@ class BatchingSubmitter:
         self._prompter = prompter
         properties = pipeline_properties(case, demand, "PA")
         del properties[ATTENTION]
-        scheduler, block = genai.SchedulerConfig(), block_tokens(case.device)
-        scheduler.enable_prefix_caching = case.prefix_cache
+        properties.pop(KV_CACHE_TOKENS, None)
+        device = chosen_device(case.device)
+        # A fixed size: a cache that is left to grow is copied in the middle of somebody's answer.
+        cache = paged_cache(case, demand, device)
+        scheduler = scheduler_for(cache)
         scheduler.max_num_batched_tokens = properties.pop(
             MAX_BATCHED_TOKENS, scheduler.max_num_batched_tokens
         )
-        # A fixed size: a cache that is left to grow is copied in the middle of somebody's answer.
-        asked_blocks = math.ceil(int(properties.pop(KV_CACHE_TOKENS, 0)) / block)
-        scheduler.num_kv_blocks = asked_blocks or paged_cache(case, demand).blocks
         with recording_settings() as effective:
             self._pipeline = genai.ContinuousBatchingPipeline(
                 path, prompter.tokenizer, scheduler, case.device, **properties, **_draft(case, demand)
             )
+        device = effective.get("EXECUTION_DEVICES", device)
+        # Nothing is ever forgotten under load, so no prompts are run for it.
+        self._reuse: Reuse = PrefixReuse(cache, device, lambda _: None) if case.prefix_cache else NoReuse()
         self._description = Description(
             backend="genai",
             execution_devices=tuple(effective.get("EXECUTION_DEVICES", "").split()),
@@ -59,7 +64,7 @@ class BatchingSubmitter:
             stop_token_ids=tuple(sorted(self._pipeline.get_config().stop_token_ids)) or stop_token_ids,
             requested=properties
             | {
-                KV_CACHE_TOKENS: scheduler.num_kv_blocks * block,
+                KV_CACHE_TOKENS: cache.blocks * block_tokens(device),
                 MAX_BATCHED_TOKENS: scheduler.max_num_batched_tokens,
             },
             effective=effective,
@@ -76,7 +81,7 @@ class BatchingSubmitter:
     def submit(self, flight: Flight) -> None:
         ids = flight.prepared.token_ids
         flight.sent_s, flight.input_tokens, flight.token_ids = time.perf_counter(), len(ids), []
-        flight.cache = "warm" if self._case.prefix_cache else "cold"
+        flight.cache = "warm" if self._reuse.begin(ids, 1)[1] else "cold"
         config = generation_config(self._case, flight.workload, self._stop_set(flight.workload))
         tensor = ov.Tensor(np.array([ids], dtype=np.int64))
         self._handles[flight] = self._pipeline.add_request(next(self._numbers), tensor, config)
@@ -94,6 +99,7 @@ class BatchingSubmitter:
         ended = [flight for flight, handle in self._handles.items() if _drain(flight, handle, now_s)]
         for flight in ended:
             del self._handles[flight]
+            self._reuse.end(flight.prepared.token_ids, flight.token_ids or ())
         return ended
 
     def cancel(self, flight: Flight) -> None:

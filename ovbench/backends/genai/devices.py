@@ -4,9 +4,11 @@ import contextlib
 import functools
 from typing import Any
 
+import numpy as np
 import openvino as ov
+import openvino.opset13 as ops
 
-from ovbench.backends.device_rules import kind_of
+from ovbench.backends.device_rules import VIRTUAL, kind_of
 from ovbench.schema.machine import Device
 
 
@@ -17,6 +19,16 @@ def core() -> Any:
 
 def list_devices() -> list[Device]:
     return [_describe(name) for name in core().available_devices]
+
+
+def chosen_device(device: str) -> str:
+    """A cache is sized in its device's blocks before the model loads, so AUTO is asked with an empty one."""
+    if kind_of(device) not in VIRTUAL:
+        return device
+    given = ops.parameter([1], np.float32)
+    settings = {"ENABLE_STARTUP_FALLBACK": False} if kind_of(device) == "AUTO" else {}
+    compiled = core().compile_model(ov.Model([ops.relu(given)], [given]), device, settings)
+    return str(compiled.get_property("EXECUTION_DEVICES")[0])
 
 
 def memory_in_use_mb(device: str) -> float | None:

@@ -29,16 +29,26 @@ def pipeline_objects(case: Case, demand: Demand, cache: PagedCache | None) -> di
     return objects
 
 
-def _scheduler_config(cache: PagedCache, asked: Scheduler | None) -> Any:
+def scheduler_for(cache: PagedCache) -> Any:
     scheduler = genai.SchedulerConfig()
     # LLMPipeline's own default caches prefixes, and a repeated prompt's TTFT falls a hundredfold.
     scheduler.enable_prefix_caching = cache.prefix_caching
-    scheduler.max_num_seqs = max(scheduler.max_num_seqs, cache.blocks)
+    scheduler.num_kv_blocks = cache.blocks
+    if cache.checkpoint_blocks:
+        scheduler.cache_interval_multiplier = cache.checkpoint_blocks
+        scheduler.num_linear_attention_blocks = cache.states
+    else:
+        # A hybrid model reserves this many states. The setting above would be refused by its draft model.
+        scheduler.max_num_seqs = cache.states or max(scheduler.max_num_seqs, cache.blocks)
+    return scheduler
+
+
+def _scheduler_config(cache: PagedCache, asked: Scheduler | None) -> Any:
+    scheduler = scheduler_for(cache)
     if asked is None:
         # A bare SchedulerConfig would cut prefill into steps of 256 tokens, which LLMPipeline does not.
         scheduler.max_num_batched_tokens = sys.maxsize
     else:
-        for key, value in asked.model_dump(exclude_none=True).items():
+        for key, value in asked.model_dump(exclude_none=True, exclude={"num_kv_blocks"}).items():
             setattr(scheduler, key, value)
-    scheduler.num_kv_blocks = cache.blocks
     return scheduler

@@ -6,12 +6,17 @@ from dataclasses import dataclass
 from ovbench.backends.device_rules import ATTENTION, kind_of
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Scalar
+from ovbench.schema.load import KV_CACHE_TOKENS
+from ovbench.schema.model import ModelInfo
 
 NPU_DEFAULT_PROMPT_TOKENS = 1024
 NPU_DEFAULT_RESPONSE_TOKENS = 128
 _NPU_LENGTH_STEP = 64
 _CPU_BLOCK_TOKENS = 32
 _GPU_BLOCK_TOKENS = 16
+_FEWEST_BLOCKS_APART, _MOST_BLOCKS_APART = 8, 256
+# Scales and zero points add a bit or more to each quantized value.
+_BITS = {"f32": 32, "f16": 16, "bf16": 16, "u8": 9, "i8": 9, "u4": 5}
 
 
 @dataclass(frozen=True)
@@ -19,6 +24,10 @@ class PagedCache:
     prefix_caching: bool
     blocks: int
     """0 leaves the size to the runtime."""
+    states: int = 0
+    """Of a hybrid model. A sequence that finds none free has to wait, even within a batch."""
+    checkpoint_blocks: int | None = None
+    """A hybrid model's prefix cache keeps a state only after every so many blocks."""
 
 
 def attention_candidates(case: Case) -> tuple[str, ...]:
@@ -44,7 +53,10 @@ def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str,
         ours[ATTENTION] = attention
     if kind == "AUTO":
         # Otherwise the first trials run on the CPU while the GPU compiles, and a failing device is swapped.
-        ours |= {"ENABLE_STARTUP_FALLBACK": False, "ENABLE_RUNTIME_FALLBACK": False}
+        ours["ENABLE_RUNTIME_FALLBACK"] = False
+        # With both off, AUTO takes the CPU out of its list.
+        if not case.device.startswith("AUTO:CPU"):
+            ours["ENABLE_STARTUP_FALLBACK"] = False
     if case.speculation and not case.speculation.draft:
         ours["prompt_lookup"] = True
     if case.threads:
@@ -56,24 +68,55 @@ def block_tokens(device: str) -> int:
     return _CPU_BLOCK_TOKENS if kind_of(device) == "CPU" else _GPU_BLOCK_TOKENS
 
 
-def paged_cache(case: Case, demand: Demand) -> PagedCache:
+def paged_cache(case: Case, demand: Demand, device: str) -> PagedCache:
     """Without a fixed size, the runtime frees the cache after each call and regrows it inside the next."""
-    block = block_tokens(case.device)
+    block, given = block_tokens(device), case.scheduler_config
     caching = case.prefix_cache or demand.keep_history
-    if (given := case.scheduler_config) and (given.num_kv_blocks or given.cache_size):
-        return PagedCache(caching, given.num_kv_blocks or 0)
-    if demand.open_ended:
-        return PagedCache(caching, blocks=0)
     guessed = case.speculation.tokens if case.speculation else 0
-    blocks = max(
-        (
-            shape.batch * (math.ceil((shape.input_tokens + shape.new_tokens + guessed) / block) + 1)
-            for shape in demand.shapes
-        ),
-        default=0,
-    )
-    # With caching, the last request's blocks must survive while the next one is written.
-    return PagedCache(caching, 2 * blocks if caching else blocks)
+
+    def pieces(tokens_in_each: int) -> int:
+        most = max(
+            (
+                each.batch * (math.ceil((each.input_tokens + each.new_tokens + guessed) / tokens_in_each) + 1)
+                for each in demand.shapes
+            ),
+            default=0,
+        )
+        # With caching, the last request's must survive while the next one is written.
+        return 2 * most if caching else most
+
+    if KV_CACHE_TOKENS in case.properties:
+        blocks = math.ceil(int(case.properties[KV_CACHE_TOKENS]) / block)
+    elif given and (given.num_kv_blocks or given.cache_size):
+        blocks = given.num_kv_blocks or 0
+    else:
+        blocks = 0 if demand.open_ended else pieces(block)
+    layout = case.model.cache_layout
+    if not (layout and layout.state_bytes and layout.values_per_token):
+        return PagedCache(caching, blocks)
+    # The runtime's own rule: a checkpoint is to cost about as much as one block.
+    apart = math.ceil(layout.state_bytes / (block * token_bytes(case, case.model, device)))
+    apart = min(max(apart, _FEWEST_BLOCKS_APART), _MOST_BLOCKS_APART)
+    if demand.open_ended:
+        states = 0
+    elif caching:
+        states = max(pieces(apart * block), math.ceil(blocks / apart))
+    else:
+        # While guesses are checked, each token of the step has a state too.
+        each = guessed + 2 if guessed else 1
+        # The runtime's gauge shows the fuller of states and blocks, so without a spare it would read full.
+        states = each * max((shape.batch for shape in demand.shapes), default=0) + 1
+    return PagedCache(caching, blocks, states, apart if caching else None)
+
+
+def token_bytes(case: Case, model: ModelInfo, device: str) -> float:
+    """What one token takes in the KV cache of the case's model, or of its draft model."""
+    if not (layout := model.cache_layout):
+        return 0
+    four_bits = kind_of(device) == "GPU" and str(model.weights).startswith(("int4", "q4"))
+    both = case.properties.get("KV_CACHE_PRECISION") or layout.precision or ("u4" if four_bits else "u8")
+    precisions = (case.properties.get(f"{half}_CACHE_PRECISION", both) for half in ("KEY", "VALUE"))
+    return sum(layout.values_per_token / 2 * _BITS.get(str(each), _BITS["u4"]) / 8 for each in precisions)
 
 
 def _npu_length(tokens: int, default: int) -> int:

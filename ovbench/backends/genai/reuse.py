@@ -3,6 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from ovbench.backends.genai.load_settings import PagedCache, block_tokens
+
 Ids = tuple[int, ...]
 
 
@@ -29,9 +31,9 @@ class NoReuse:
 class PrefixReuse:
     """PagedAttention's prefix cache. The runtime reports no hits, so they are worked out from the ids."""
 
-    def __init__(self, blocks: int, block_tokens: int, run_prompts: Callable[[Sequence[Ids]], None]) -> None:
-        self._blocks = blocks
-        self._block_tokens = block_tokens
+    def __init__(self, cache: PagedCache, device: str, run_prompts: Callable[[Sequence[Ids]], None]) -> None:
+        self._blocks = cache.blocks
+        self._piece_tokens = block_tokens(device) * (cache.checkpoint_blocks or 1)
         self._run_prompts = run_prompts
         self._beginnings: set[Ids] = set()
 
@@ -39,8 +41,8 @@ class PrefixReuse:
         return ids, any(ids[: len(beginning)] == beginning for beginning in self._beginnings)
 
     def end(self, ids: Ids, generated: Sequence[int]) -> None:
-        # A block is found only by all that it holds, and the last token generated was never read.
-        self._beginnings.add((*ids, *generated[:-1])[: self._block_tokens])
+        # A block or a checkpoint is found only by all that it holds. The last token was never read.
+        self._beginnings.add((*ids, *generated[:-1])[: self._piece_tokens])
 
     def forget(self) -> None:
         # There is no call that clears this cache. But every sequence takes a block of its own, so as many

@@ -12,29 +12,17 @@ import openvino as ov
 import openvino_genai as genai
 
 from ovbench.backends.device_rules import ATTENTION, kind_of
-from ovbench.backends.genai.load_settings import attention_candidates, pipeline_properties
+from ovbench.backends.genai.load_settings import pipeline_properties
 from ovbench.backends.logits import Logits, LogitScorer, finite
 from ovbench.host.scratch import scratch_folder
 from ovbench.models.source import MODEL_XML, part_names
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.errors import OvbenchError, UnavailableError
-from ovbench.schema.scoring import LogitSource, LogProbs, Scorer, Span
+from ovbench.schema.scoring import LogitSource, LogProbs, Span
 
 # Of several sequences together. Each takes the vocabulary's size in floats.
 _TOKENS_IN_A_STEP = 256
-
-
-def open_scorer(case: Case, path: Path, tokenizer: Any) -> Scorer:
-    """With the attention backend that the case generates with."""
-    candidates = attention_candidates(case)
-    if "PA" in candidates:
-        try:
-            return EchoScorer(case, path, tokenizer)
-        except RuntimeError:
-            if "SDPA" not in candidates:
-                raise
-    return open_logit_source(case, path, tokenizer)
 
 
 def open_logit_source(case: Case, path: Path, tokenizer: Any) -> LogitSource:

@@ -11,7 +11,7 @@ from ovbench.models.disk import hash_contents
 from ovbench.models.gguf.header import Header, Tensor, UnreadableGgufError, read_header
 from ovbench.models.source import display_name, part_names
 from ovbench.schema.errors import BrokenModelError, InputError
-from ovbench.schema.model import Footprint, ModelInfo
+from ovbench.schema.model import CacheLayout, Footprint, ModelInfo
 
 T = TypeVar("T")
 
@@ -76,6 +76,14 @@ class Gguf:
             has_experts=(self.get(".expert_count", int) or 1) > 1,
         )
 
+    def cache_layout(self) -> CacheLayout:
+        projections = (t for t in self.layer_weights() if t.name.endswith(("attn_k.weight", "attn_v.weight")))
+        # GenAI asks for an f16 cache where the file's type is F32 or F16.
+        return CacheLayout(
+            values_per_token=sum(tensor.shape[0] for tensor in projections),
+            precision="f16" if self.get("general.file_type", int) in (0, 1) else None,
+        )
+
     def weights(self) -> str | None:
         """The type that holds most weights; for a mixture such as Q4_K_M, the name that the file gives it."""
         from gguf.constants import LlamaFileType
@@ -119,6 +127,7 @@ def inspect_gguf(model: Gguf, source: str, revision: str | None) -> ModelInfo:
         weights=model.weights(),
         size_bytes=sum(file.stat().st_size for file in model.parts),
         footprint=model.footprint(),
+        cache_layout=model.cache_layout(),
         context_length=model.get(".context_length", int) or None,
         vocab_size=model.vocab_size(),
     )

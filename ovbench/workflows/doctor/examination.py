@@ -61,6 +61,7 @@ class Examination:
         notes, model, commands = self.notes, self._patient.model, self._patient.commands
         state = "complete" if model.info.format == "gguf" else "complete and stateful"
         notes.record(passed("files", f"{state}, {model.info.weights}"), misreading_findings(model))
+        notes.findings += settings.attention_findings(model.info)
         installed = self._patient.tokenizer.environment().versions
         notes.record(
             passed("versions"), settings.version_findings(installed, model.info.exporter_versions, commands)

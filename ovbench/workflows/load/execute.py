@@ -14,7 +14,13 @@ from ovbench.store.writer import claim_folder
 from ovbench.worker.launch import GENAI_RUNTIME
 from ovbench.worker.supervisor import Worker
 from ovbench.workflows.expand import expand_workloads
-from ovbench.workflows.load.fitting import first_turns, fit_cases_for_load, left_out_levels, mixes_of
+from ovbench.workflows.load.fitting import (
+    first_turns,
+    fit_cases_for_load,
+    left_out_levels,
+    mixes_of,
+    most_users,
+)
 from ovbench.workflows.load.ramp import run_rounds
 from ovbench.workflows.outline import outline_plan
 from ovbench.workflows.plan_size import refuse_too_many
@@ -42,7 +48,7 @@ def execute_load(
         with Worker(runtime) as worker:
             outline = outline_plan(plan, workloads, worker, runtime)
             fit_cases_for_load(outline, load_plan)
-            checked = preflight(outline, worker, progress)
+            checked = preflight(outline, worker, progress, most_users(loads, load_plan))
         checked.findings += notes + left_out_levels(load_plan)
         # A curve with part of its prompts would not be the same traffic as the others.
         curves = [

@@ -7,11 +7,14 @@ from ovbench.backends.device_rules import ATTENTION, kind_of
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
-from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS
+from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Load
 from ovbench.schema.load_plan import DEFAULT_CONCURRENCY, LoadPlan
 from ovbench.schema.plan import option_name
 from ovbench.schema.text import counted
 from ovbench.workflows.outline import Outline, Skip
+
+# An open loop has no highest concurrency to size the KV cache for.
+OPEN_LOOP_CACHE_REQUESTS = 64
 
 
 def first_turns(workloads: Sequence[Workload]) -> tuple[list[Workload], list[Finding]]:
@@ -51,6 +54,14 @@ def mixes_of(workloads: Sequence[Workload]) -> list[tuple[str, ...]]:
     for each in workloads:
         mixes.setdefault((each.input_tokens, each.depth, each.max_new_tokens, each.mode), []).append(each.id)
     return [tuple(ids) for ids in mixes.values()]
+
+
+def most_users(loads: Sequence[Load], load_plan: LoadPlan) -> int:
+    """The requests that there is to be room for at once."""
+    usual = None if load_plan.kv_cache_tokens else OPEN_LOOP_CACHE_REQUESTS
+    return max(
+        load.concurrency or min(filter(None, (load.requests, load.max_in_flight, usual))) for load in loads
+    )
 
 
 def fit_cases_for_load(outline: Outline, load_plan: LoadPlan) -> None:

@@ -2,13 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ovbench.analysis.load.rows import level_name
 from ovbench.analysis.names import case_names
 from ovbench.measure.bench import LoadTested
 from ovbench.measure.load import Mix
-from ovbench.schema.backend import Demand, Prepared, Shape
+from ovbench.schema.backend import Prepared
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.load import Load
@@ -23,8 +23,7 @@ from ovbench.workflows.recorder import Recorder
 from ovbench.workflows.session import WARM_UP_TOKENS, Stage, as_failure
 from ovbench.workflows.task_worker import TaskWorker
 
-# An open loop has no highest concurrency to size the KV cache for, or to warm up at.
-OPEN_LOOP_CACHE_REQUESTS = 64
+# An open loop has no highest concurrency to warm up at.
 _OPEN_LOOP_WARM_UP_USERS = 4
 _MOST_WARMED_PROMPTS = 16
 
@@ -38,21 +37,11 @@ def run_rounds(
     for number in range(1, rounds + 1):
         # Back and forth, so that a machine that warms up favours no case.
         for task, loads in curves if number % 2 else reversed(curves):
-            with contextlib.closing(_Ramp(task, _demand(task, loads), number, recorder, runtime)) as ramp:
+            with contextlib.closing(_Ramp(task, number, recorder, runtime)) as ramp:
                 for load in loads:
                     tally.text = f"{names[task.case_id]}: {level_name(load)}"
                     ramp.measure(load, tally)
                     tally.done += 1
-
-
-def _demand(task: Task, loads: Sequence[Load]) -> Demand:
-    """Room for the most requests at once, each as long as the longest."""
-    users = max(
-        load.concurrency or min(filter(None, (load.requests, load.max_in_flight, OPEN_LOOP_CACHE_REQUESTS)))
-        for load in loads
-    )
-    shapes = [Shape(**shape.model_dump() | {"batch": users}) for shape in task.demand.shapes]
-    return task.demand.model_copy(update={"shapes": tuple(shapes)})
 
 
 @dataclass
@@ -69,12 +58,10 @@ class _Tally:
 class _Ramp:
     """One case in one round."""
 
-    def __init__(
-        self, task: Task, demand: Demand, round_number: int, recorder: Recorder, runtime: str
-    ) -> None:
+    def __init__(self, task: Task, round_number: int, recorder: Recorder, runtime: str) -> None:
         self._task = task
         self._round = round_number
-        self._worker = TaskWorker(replace(task, demand=demand), recorder, runtime, for_many=True)
+        self._worker = TaskWorker(task, recorder, runtime, for_many=True)
         self._refusal: OvbenchError | None = None
 
     def close(self) -> None:

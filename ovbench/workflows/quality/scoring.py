@@ -198,7 +198,10 @@ class Scoring:
                     subject.path = None
                     result = self._take(exam, subject, task.location)
                     elapsed_s = round(time.monotonic() - started, 3)
-                    outcome = Score(path=subject.path, elapsed_s=elapsed_s, result=result)
+                    reason = worker.describe().fallback_reason
+                    outcome = Score(
+                        path=subject.path, fallback_reason=reason, elapsed_s=elapsed_s, result=result
+                    )
                 except OvbenchError as error:
                     outcome, lost = as_failure(error, "score"), isinstance(error, WorkerLostError)
                 recorder.add(

@@ -62,7 +62,9 @@ def tune(
 
 def _need_the_defaults(asked: Case, checked: Checked) -> None:
     """Otherwise another case would quietly take their place."""
-    if any(key in ("weights", "device") for key, _ in changes_of(asked, checked.tasks[0].case)):
+    first = checked.tasks[0].case
+    changed = {key for key, _ in changes_of(asked, first)}
+    if changed & {"weights", "device"} or asked.properties != first.properties:
         skipped = checked.findings[0]
         raise OvbenchError(f"the defaults cannot run. {skipped.message}", skipped.remedy)
 
