@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.about import about, naming
+from ovbench.analysis.changed_text import first_difference
 from ovbench.analysis.differences import MACHINE_FACTS, Differences
 from ovbench.analysis.matching import Match
 from ovbench.analysis.rows import Row
 from ovbench.analysis.same_work import COMPARED_KEYS, Pair
 from ovbench.schema.comparison import Comparison
 from ovbench.schema.finding import Finding
-from ovbench.schema.text import counted, excerpt
+from ovbench.schema.text import counted
 
 
 def unlike_conditions(match: Match, differences: Differences) -> Iterator[Finding]:
@@ -81,22 +82,14 @@ def few_or_unpaired_rounds(compared: Sequence[tuple[Match, Sequence[Comparison]]
 def changed_output(match: Match, changed: Sequence[Pair]) -> Iterator[Finding]:
     if not changed:
         return
-    one, other = (row["text"] for row in changed[0])
-    parting = next(
-        (index for index, (x, y) in enumerate(zip(one, other, strict=False)) if x != y),
-        min(len(one), len(other)),
-    )
-    before, after = (excerpt(text[max(0, parting - 15) :], 50) for text in (one, other))
+    where, evidence = first_difference(changed[0])
     yield about(
         [row for pair in changed for row in pair],
         "output-changed",
         "info",
-        f"{match.b.name} wrote other text than {match.a.name} for {naming([b for _, b in changed])}. "
-        f'It first parts at character {parting + 1}: "{before}" became "{after}".',
+        f"{match.b.name} wrote other text than {match.a.name} for {naming([b for _, b in changed])}. {where}",
         "Other weights or kernels do that. `ovbench doctor B --reference A` checks whether it is damage.",
-        character=parting + 1,
-        a=before,
-        b=after,
+        **evidence,
     )
 
 

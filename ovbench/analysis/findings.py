@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.about import about, naming
+from ovbench.analysis.changed_text import guessing_changed_output
 from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.diagnosis.output import broken_output
 from ovbench.analysis.imported import imported_findings
@@ -258,6 +259,7 @@ _RULES = (
     unstable_timing,
     _short_output,
     _nondeterministic,
+    guessing_changed_output,
     _cache_hits,
     server_findings,
     _forced_length,

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ovbench.analysis import repetition
+from ovbench.schema.guessing import guess_counts
 from ovbench.schema.trial import Generation, Output, Trial
 
 Figures = dict[str, float | None]
@@ -112,13 +113,13 @@ def trial_figures(trial: Trial, generation: Generation) -> Figures:
 
 
 def generation_figures(generation: Generation) -> Figures:
-    first, drafted = generation.outputs[0], generation.drafted_tokens
+    first = generation.outputs[0]
     return {
         "input_tokens": generation.input_tokens,
         "output_tokens": first.token_count,
         "end_token_at": first.end_token_at,
         **_timing(generation),
-        "acceptance_rate": (generation.accepted_tokens or 0) / drafted if drafted else None,
+        "acceptance_rate": _acceptance_rate(generation),
         **repetition_figures(generation),
     }
 
@@ -222,6 +223,17 @@ def _tpot_ms(generation: Generation) -> float | None:
     span_ms = sum(times[length - 1 if in_step else -1] - times[0] for length in lengths)
     gained = _gained(generation)
     return span_ms / gained if gained > 0 and span_ms > 0 else None
+
+
+def _acceptance_rate(generation: Generation) -> float | None:
+    """The counts of format 1 lack the last step."""
+    if generation.drafted_tokens is None or generation.accepted_tokens is None:
+        return None
+    lengths = [output.token_count for output in generation.outputs]
+    counts = guess_counts(
+        lengths, generation.step_tokens, generation.drafted_tokens, generation.accepted_tokens
+    )
+    return counts[1] / counts[0] if counts and counts[0] else None
 
 
 def _per_second(tokens: int, duration_ms: float | None) -> float | None:

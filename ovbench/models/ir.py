@@ -40,6 +40,8 @@ class Ir:
     """Likewise, of what a stateful model keeps between calls."""
     rt_info: dict[str, Any]
     """The model's own metadata: nested dicts whose leaves are strings."""
+    matmuls: dict[str, tuple[int, int]]
+    """How many values each takes and gives, by its name."""
 
     @property
     def bin_bytes(self) -> int:
@@ -88,6 +90,7 @@ class _Reader:
         self._rt_path: list[dict[str, Any]] = []
         self._dims: list[int] | None = None
         self._result_shapes: dict[str, list[int]] = {}
+        self._matmul_shapes: dict[str, list[list[int]]] = {}
         self._result_sources: dict[str, tuple[str, str]] = {}
         self._port_names: dict[tuple[str, str], str] = {}
 
@@ -128,7 +131,20 @@ class _Reader:
             if name
         }
         layer_types = frozenset(self.layer_types)
-        return Ir(tuple(self.constants), tuple(self.inputs), outputs, layer_types, self.states, self.rt_info)
+        matmuls = {
+            name: (shapes[0][-1], shapes[-1][-1])
+            for name, shapes in self._matmul_shapes.items()
+            if all(shapes)
+        }
+        return Ir(
+            tuple(self.constants),
+            tuple(self.inputs),
+            outputs,
+            layer_types,
+            self.states,
+            self.rt_info,
+            matmuls,
+        )
 
     def _start_layer(self, attributes: dict[str, str]) -> None:
         self._layer = attributes
@@ -140,6 +156,9 @@ class _Reader:
     def _start_port(self, attributes: dict[str, str]) -> None:
         if self._depth != 5:
             return
+        if self._layer["type"] == "MatMul":
+            self._dims = []
+            self._matmul_shapes.setdefault(self._layer.get("name", ""), []).append(self._dims)
         if self._layer["type"] == "Result":
             self._dims = self._result_shapes[self._layer["id"]] = []
         elif "names" in attributes:

@@ -22,7 +22,7 @@ _CLAIMS = {"decode_tok_s": "generates fastest", "ttft_ms": "starts answering soo
 _BESTS = {"decode_tok_s": "the highest decode speed", "ttft_ms": "the shortest time to first token"}
 # Scatter is in the interval already, and neither varying text nor its quality bends a timing.
 _HARMLESS_TO_A_RANKING = {
-    *("unstable-timing", "budget-too-small", "nondeterministic-output"),
+    *("unstable-timing", "budget-too-small", "nondeterministic-output", "guessing-changed-output"),
     *("quantization-damage", "unlike-tokenizers", "not-scored", "reference-worse", "few-items"),
 }
 _MOST_NAMED = 3

@@ -288,5 +288,11 @@ def _adapters(plan: Plan, outline: Outline) -> list[Adapter | None]:
             name, place = outline.supplied.adapters[typed] if outline.supplied else (None, typed)
             adapter, outline.adapter_files[typed] = locate_adapter(str(place), plan.lora_alpha)
             own = {"source": typed, "name": name or adapter.name, "mode": plan.lora_mode}
+            for other in filter(None, adapters):
+                if (other.content_hash, other.alpha) == (adapter.content_hash, adapter.alpha):
+                    raise InputError(
+                        f"the LoRA adapters {other.source} and {typed} have the same tensors and scale.",
+                        "They would be one case. Leave one out.",
+                    )
             adapters.append(adapter.model_copy(update=own))
     return adapters

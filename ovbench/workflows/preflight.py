@@ -9,6 +9,7 @@ from ovbench.backends.device_rules import why_workload_is_impossible
 from ovbench.backends.genai.load_settings import attention_candidates
 from ovbench.backends.length_limits import check_length
 from ovbench.backends.releases import tokenizer_is_newer
+from ovbench.models.adapter import check_adapter_fits
 from ovbench.models.resolve import materialize
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Workload
@@ -188,6 +189,8 @@ def _tasks(
     model, guessing = models.make(stand_in.model), stand_in.speculation
     if model.info.format == "server":
         model = models.as_served(stand_in.label, model)
+    if stand_in.lora:
+        check_adapter_fits(stand_in.lora, outline.adapter_files[stand_in.lora.source], model)
     draft = models.make(guessing.draft) if guessing and guessing.draft else None
     if guessing and draft:
         guessing = guessing.model_copy(update={"draft": draft.info})

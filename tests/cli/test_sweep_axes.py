@@ -76,6 +76,18 @@ def test_guessing_keeps_the_text_and_reports_acceptance(rows_of, smol_ir):
     assert 0.2 < lookup["acceptance_rate"] < draft["acceptance_rate"] <= 1
 
 
+def test_a_model_that_drafts_for_itself_accepts_every_guess(rows_of, smol_ir, tmp_path):
+    exact = ["--set", "INFERENCE_PRECISION_HINT=f32", "--set", "DYNAMIC_QUANTIZATION_GROUP_SIZE=0"]
+    options = [*exact, "--kv-precision", "f32", "--threads", 1, "--batch", "1,2"]
+    rows = rows_of(smol_ir, "-p", "Why is the sky blue?", "--draft-model", smol_ir, *options)
+    assert [row["acceptance_rate"] for row in rows] == [1, 1]
+    counts = [
+        (trial["phase"], trial["payload"]["drafted_tokens"], trial["payload"]["accepted_tokens"])
+        for trial in stored_trials(tmp_path / "r")
+    ]
+    assert {("warm-up", 2, 2), ("measured", 9, 9), ("measured", 18, 18)} <= set(counts)
+
+
 def test_a_lora_adapter_changes_the_output(rows_of, tiny_ir, tmp_path):
     rng, stem = np.random.default_rng(0), "base_model.model.model.layers.1.mlp.down_proj"
     shapes = {f"{stem}.lora_A.weight": (4, 192), f"{stem}.lora_B.weight": (64, 4)}

@@ -95,7 +95,9 @@ def test_a_host_makes_the_cases_of_a_local_run_from_its_copies(
 ):
     adapter = tmp_path / "mine" / "polite"
     adapter.mkdir(parents=True)
-    header = b'{"lora_A": {}}'
+    tensor = {"shape": [4, 4], "data_offsets": [0, 0]}
+    tensors = {f"base_model.model.q_proj.lora_{part}.weight": tensor for part in "AB"}
+    header = json.dumps(tensors).encode()
     (adapter / "adapter_model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header)
     (adapter / "adapter_config.json").write_text('{"lora_alpha": 8, "r": 4}')
     monkeypatch.chdir(scripted_ir)

@@ -17,7 +17,7 @@ from ovbench.backends.device_rules import ATTENTION
 from ovbench.backends.genai.compiled_settings import recording_settings
 from ovbench.backends.genai.decoding import generation_config
 from ovbench.backends.genai.devices import chosen_device
-from ovbench.backends.genai.load_objects import scheduler_for
+from ovbench.backends.genai.load_objects import draft_model, scheduler_for
 from ovbench.backends.genai.load_settings import block_tokens, paged_cache, pipeline_properties
 from ovbench.backends.genai.prompting import Prompter
 from ovbench.backends.genai.reuse import NoReuse, PrefixReuse, Reuse
@@ -49,7 +49,7 @@ class BatchingSubmitter:
         )
         with recording_settings() as effective:
             self._pipeline = genai.ContinuousBatchingPipeline(
-                path, prompter.tokenizer, scheduler, case.device, **properties, **_draft(case, demand)
+                path, prompter.tokenizer, scheduler, case.device, **properties, **draft_model(case, demand)
             )
         device = effective.get("EXECUTION_DEVICES", device)
         # Nothing is ever forgotten under load, so no prompts are run for it.
@@ -124,13 +124,6 @@ class BatchingSubmitter:
             extra = self._prompter.stop_ids(workload, self._case.model.vocab_size)
             self._stop_ids[workload.stop_tokens] = {*self._description.stop_token_ids, *extra}
         return self._stop_ids[workload.stop_tokens]
-
-
-def _draft(case: Case, demand: Demand) -> dict[str, Any]:
-    if not demand.draft_location:
-        return {}
-    threads = {"INFERENCE_NUM_THREADS": case.threads} if case.threads else {}
-    return {"draft_model": genai.draft_model(demand.draft_location, case.device, **threads)}
 
 
 def _drain(flight: Flight, handle: Any, now_s: float) -> bool:

@@ -8,6 +8,10 @@ from contextlib import contextmanager
 
 _LOG_LEVEL, _INFO = "OPENVINO_LOG_LEVEL", "2"
 _SETTING = re.compile(r"^ {2,}([A-Z][A-Z0-9_]+): (\S.*?)\s*$", re.MULTILINE)
+# To fuse or fix a LoRA adapter, GenAI first compiles small models of its own.
+_HELPER_MODEL = re.compile(
+    r"^Model: Infer Request Signature Cache.*?(?=^Model: |\Z)", re.MULTILINE | re.DOTALL
+)
 _UNINFORMATIVE = {"SUPPORTED_PROPERTIES", "NETWORK_NAME", "LOG_LEVEL", "PERF_COUNT"}
 _STDOUT = 1
 
@@ -30,6 +34,6 @@ def recording_settings() -> Iterator[dict[str, str]]:
             else:
                 os.environ[_LOG_LEVEL] = level
         printed.seek(0)
-        for key, value in _SETTING.findall(printed.read().decode(errors="replace")):
+        for key, value in _SETTING.findall(_HELPER_MODEL.sub("", printed.read().decode(errors="replace"))):
             if key not in _UNINFORMATIVE:
                 settings.setdefault(key, value)

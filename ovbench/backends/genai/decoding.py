@@ -6,6 +6,7 @@ from typing import Any
 import openvino_genai as genai
 
 from ovbench.schema.case import Case, Workload
+from ovbench.schema.guessing import guess_counts
 
 
 def base_config(case: Case, max_new_tokens: int) -> Any:
@@ -50,18 +51,16 @@ def inference_times(result: Any) -> dict[str, float]:
 def drafting_counts(case: Case, result: Any) -> dict[str, int]:
     if not case.speculation:
         return {}
-    counts = result.extended_perf_metrics
-    if hasattr(counts, "get_num_draft_tokens"):
-        return {
-            "drafted_tokens": counts.get_num_draft_tokens(),
-            "accepted_tokens": counts.get_num_accepted_tokens(),
-        }
-    if case.speculation.draft:
+    lengths, steps = [len(ids) for ids in result.tokens], result.perf_metrics.raw_metrics.m_batch_sizes
+    counters = result.extended_perf_metrics
+    if hasattr(counters, "get_num_draft_tokens"):
+        drafted, accepted = counters.get_num_draft_tokens(), counters.get_num_accepted_tokens()
+    elif case.speculation.draft:
         return {}
-    # Prompt lookup reports nothing. Each step after the first checks a full row of candidates, padded
-    # where it found too few, and gives one token more than it accepted.
-    later_steps, batch = result.perf_metrics.raw_metrics.m_batch_sizes[1:], len(result.tokens)
-    return {
-        "drafted_tokens": len(later_steps) * batch * case.speculation.tokens,
-        "accepted_tokens": sum(max(0, tokens - batch) for tokens in later_steps),
-    }
+    else:
+        # Prompt lookup reports nothing. Each step after the first checks a full row of candidates, padded
+        # where it found too few.
+        drafted = (len(steps) - 1) * len(lengths) * case.speculation.tokens
+        accepted = sum(lengths) - len(lengths) * len(steps)
+    counts = guess_counts(lengths, steps, drafted, accepted)
+    return {"drafted_tokens": counts[0], "accepted_tokens": counts[1]} if counts else {}

@@ -5,8 +5,8 @@ from typing import Any
 
 import openvino_genai as genai
 
-from ovbench.backends.device_rules import runs_on_cpu_threads
-from ovbench.backends.genai.load_settings import PagedCache
+from ovbench.backends.device_rules import ATTENTION
+from ovbench.backends.genai.load_settings import PagedCache, pipeline_properties
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Scheduler
 
@@ -17,16 +17,23 @@ def pipeline_objects(case: Case, demand: Demand, cache: PagedCache | None) -> di
         objects["scheduler_config"] = _scheduler_config(cache, case.scheduler_config)
     if demand.compile_cache_location:
         objects["CACHE_DIR"] = demand.compile_cache_location
-    if case.speculation and demand.draft_location:
-        device = case.speculation.draft_device or case.device
-        threads = (
-            {"INFERENCE_NUM_THREADS": case.threads} if case.threads and runs_on_cpu_threads(device) else {}
-        )
-        objects["draft_model"] = genai.draft_model(demand.draft_location, device, **threads)
+    objects |= draft_model(case, demand)
     if case.lora and demand.lora_location:
         mode = getattr(genai.AdapterConfig.Mode, f"MODE_{case.lora.mode.upper()}")
         objects["adapters"] = genai.AdapterConfig(genai.Adapter(demand.lora_location), case.lora.alpha, mode)
     return objects
+
+
+def draft_model(case: Case, demand: Demand) -> dict[str, Any]:
+    if not (case.speculation and demand.draft_location):
+        return {}
+    device = case.speculation.draft_device or case.device
+    # A draft without properties takes all of the main model's, which include an adapter that is not for it.
+    own: dict[str, Any] = {}
+    if case.lora:
+        own = pipeline_properties(case, demand, "PA") | {"adapters": genai.AdapterConfig()}
+        own.pop(ATTENTION, None)
+    return {"draft_model": genai.draft_model(demand.draft_location, device, **own)}
 
 
 def scheduler_for(cache: PagedCache) -> Any:
