@@ -9,7 +9,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.rows import Row, group_rows
 from ovbench.analysis.same_work import Pair, is_imported, same_work
-from ovbench.analysis.traits import Traits, case_traits
+from ovbench.analysis.traits import RECIPE_KEYS, Traits, case_traits
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt, listed
 
@@ -166,7 +166,7 @@ def _least_in_conflict(side: Side, candidates: Sequence[Side]) -> list[Side]:
 
 
 def _is_twin(one: Side, other: Side) -> bool:
-    return not _unlike(one, other) - {"python"}
+    return not _unlike(one, other) - {"python", *RECIPE_KEYS}
 
 
 def _listing(sides: Sequence[Side]) -> str:

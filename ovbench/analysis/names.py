@@ -3,13 +3,15 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from ovbench.analysis.traits import Traits, case_traits, workload_traits
+from ovbench.analysis.traits import RECIPE_KEYS, Traits, case_traits, workload_traits
 from ovbench.schema.case import Case, Scalar, Workload
 from ovbench.schema.machine import Host
 from ovbench.schema.text import counted
 
 _WORDING = {
     **dict.fromkeys(("weights", "device", "attention", "python", "cpu"), "{}"),
+    "group_size": "group {}",
+    "ratio": "ratio {:g}",
     "core_type": "cores {}",
     "kv_precision": "KV {}",
     "compile_cache": "compile cache {}",
@@ -19,6 +21,7 @@ _WORDING = {
     "max_new_tokens": "out={}",
 }
 _SWITCHES = {
+    "symmetric": ("asymmetric", "symmetric"),
     "pinning": ("unpinned", "pinned"),
     "prefix_cache": ("", "prefix cache"),
     "prompt_lookup": ("", "lookup"),
@@ -53,17 +56,23 @@ def host_names(hosts: Mapping[str, Host]) -> dict[str, str]:
 
 def _tell_apart(items: Mapping[str, tuple[str, Traits]]) -> dict[str, str]:
     """Each item is a stem and its traits. A trait is named if it differs among the items of one stem."""
-    seen: dict[tuple[str, str], set[Scalar | None]] = defaultdict(set)
+
+    def among(stem: str, traits: Traits, trait: str) -> tuple[object, ...]:
+        # A group size is no news where the formats differ anyway.
+        return stem, trait, traits.get("weights") if trait in RECIPE_KEYS else None
+
+    seen: dict[tuple[object, ...], set[Scalar | None]] = defaultdict(set)
     # What only some cases set tells them apart too.
     unset = {trait: None for _, traits in items.values() for trait in traits}
     for stem, traits in items.values():
         for trait, value in (unset | traits).items():
             # Guessing or not is told by the draft model or the lookup.
             if value is not None or trait != "assistant_tokens":
-                seen[stem, trait].add(value)
+                seen[among(stem, traits, trait)].add(value)
     names = {}
     for key, (stem, traits) in items.items():
-        words = [trait_word(trait, value) for trait, value in traits.items() if len(seen[stem, trait]) > 1]
+        differing = [trait for trait in traits if len(seen[among(stem, traits, trait)]) > 1]
+        words = [trait_word(trait, traits[trait]) for trait in differing]
         names[key] = " ".join(filter(None, [stem, *words]))
     uses = Counter(names.values())
     return {key: name if uses[name] == 1 else f"{name} #{key[:4]}" for key, name in names.items()}
@@ -74,6 +83,8 @@ def trait_word(trait: str, value: Scalar | None) -> str:
         return ""
     if trait in _SWITCHES and isinstance(value, bool):
         return _SWITCHES[trait][value]
+    if (trait, value) == ("group_size", -1):
+        return "per channel"
     if trait == "threads":
         return counted(int(value), "thread")
     return _WORDING[trait].format(value) if trait in _WORDING else f"{trait}={value}"

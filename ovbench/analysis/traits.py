@@ -1,9 +1,11 @@
 """A Case or Workload as the values of the plan's axes, which is how users think of them."""
 
 from ovbench.schema.case import NAMED_PROPERTIES, Case, Scalar, Workload
+from ovbench.schema.model import Recipe
 
 Traits = dict[str, Scalar | None]
 
+RECIPE_KEYS = ("group_size", "ratio", "symmetric")
 CORE_TYPES = {"any": "ANY_CORE", "pcore": "PCORE_ONLY", "ecore": "ECORE_ONLY"}
 _SHORT_CORE_TYPES = {full: short for short, full in CORE_TYPES.items()}
 
@@ -13,6 +15,7 @@ def case_traits(case: Case) -> Traits:
     named = {key: case.properties.get(name) for key, name in NAMED_PROPERTIES.items()}
     short_core_type = _SHORT_CORE_TYPES.get(str(named["core_type"]))
     seldom_set = {
+        **_recipe_traits(recipe or case.model.compression),
         "draft_device": guessing.draft_device if guessing else None,
         "assistant_confidence": guessing.confidence if guessing else None,
         "lora_mode": case.lora.mode if case.lora and case.lora.mode != "auto" else None,
@@ -34,6 +37,12 @@ def case_traits(case: Case) -> Traits:
         "python": case.python,
         **{key: value for key, value in seldom_set.items() if value is not None},
     }
+
+
+def _recipe_traits(recipe: Recipe | None) -> Traits:
+    if recipe and recipe.weights.startswith("int4"):
+        return {key: getattr(recipe, key) for key in RECIPE_KEYS}
+    return {"symmetric": True} if recipe and recipe.symmetric else {}
 
 
 def workload_traits(workload: Workload) -> Traits:

@@ -15,7 +15,7 @@ from ovbench.models.manifest import read_manifest
 from ovbench.models.recipe import as_options
 from ovbench.models.source import MODEL_XML, display_name, is_hub_id
 from ovbench.schema.errors import BrokenModelError, InputError
-from ovbench.schema.model import CacheLayout, Footprint, ModelInfo
+from ovbench.schema.model import CacheLayout, Footprint, ModelInfo, Recipe
 
 IR_FILES = tuple(
     f"openvino_{part}.{suffix}" for part in ("model", "tokenizer", "detokenizer") for suffix in ("xml", "bin")
@@ -49,6 +49,7 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
         architecture=configs.model_type(config),
         weights=weight_format(model),
         recipe=manifest.recipe if manifest else None,
+        compression=None if manifest else _compression(model),
         size_bytes=(folder / "openvino_model.bin").stat().st_size,
         footprint=footprint_of(model, config),
         cache_layout=cache_layout_of(model),
@@ -152,6 +153,18 @@ def cache_layout_of(model: Ir) -> CacheLayout:
         state_bytes=4 * per_sequence,
         pageable=not per_token or "ScaledDotProductAttention" in model.layer_types,
     )
+
+
+def _compression(model: Ir) -> Recipe | None:
+    try:
+        noted = model.rt_info["nncf"]["weight_compression"]
+        weights, kind = str(noted["mode"]).split("_")
+        return Recipe.model_validate(
+            {"weights": weights, "symmetric": kind == "sym"}
+            | {key: noted[key] for key in ("group_size", "ratio")}
+        )
+    except (KeyError, TypeError, ValueError):
+        return None
 
 
 def _logits_width(model: Ir) -> int | None:

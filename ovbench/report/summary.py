@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from ovbench.analysis.conditions import case_namer, method
 from ovbench.analysis.intervals import relative_reach
 from ovbench.analysis.metrics import METRICS, hides_its_end
+from ovbench.analysis.names import trait_word
 from ovbench.analysis.rows import Row, group_rows, varies
+from ovbench.analysis.traits import RECIPE_KEYS
 
 
 @dataclass(frozen=True)
@@ -80,7 +82,7 @@ def case_table(rows: Sequence[Row]) -> Table:
         *([text_column("host", "host")] if varies(rows, "host") else []),
         case_column(rows),
         *_method_column(firsts),
-        text_column("weights", "weights"),
+        _weights_column(firsts),
         Column("device", _device, numeric=False),
         Column("threads", lambda row: str(row["threads"] or "-")),
         text_column("attention", "attention"),
@@ -113,6 +115,18 @@ def legend(rows: Sequence[Row]) -> str:
         *method_notes(rows),
     ]
     return " ".join(filter(None, parts))
+
+
+def _weights_column(rows: Sequence[Row]) -> Column:
+    """With what differs among the exports of one format, unless the case's name says it."""
+
+    def cell(row: Row) -> str:
+        alike = [other.values for other in rows if other["weights"] == row["weights"]]
+        differing = [key for key in RECIPE_KEYS if len({values.get(key) for values in alike}) > 1]
+        words = [trait_word(key, row.values.get(key)) for key in differing]
+        return " ".join([row["weights"] or "-", *(word for word in words if word not in row["case"])])
+
+    return Column("weights", cell, numeric=False)
 
 
 def _method_column(rows: Sequence[Row]) -> list[Column]:

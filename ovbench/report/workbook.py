@@ -6,10 +6,10 @@ from typing import Any
 
 from xlsxwriter import Workbook
 
-from ovbench.analysis.metrics import METRICS
 from ovbench.report.contents import Report
 from ovbench.report.provenance import provenance, reproduction
 from ovbench.report.tables import Record, columns_of, nested_as_text
+from ovbench.report.units import metric_of
 from ovbench.schema.text import printable
 
 # Excel's limits.
@@ -104,9 +104,9 @@ def _style(key: str, records: Sequence[Record]) -> dict[str, Any]:
         return {"text_wrap": True, "valign": "top"}
     if not any(isinstance(record.get(key), float) for record in records[:100]):
         return {}
-    if not (metric := METRICS.get(key.removesuffix("_low").removesuffix("_high"))):
+    if not (metric := metric_of(key)).unit:
         return {"num_format": "#,##0.00##"}
-    return {"num_format": "0%" if metric.unit == "share" else f"#,##0.{'0' * metric.digits}".rstrip(".")}
+    return {"num_format": "0.0#%" if metric.unit == "share" else f"#,##0.{'0' * metric.digits}".rstrip(".")}
 
 
 def _write_text(sheet: Any, row: int, column: int, text: str) -> None:

@@ -57,6 +57,8 @@ class ModelInfo(Frozen):
     """The format that holds most weights: fp16, int8, int4 and so on; of a GGUF file f16, q8_0, q4_k_m."""
     recipe: Recipe | None = None
     """The recipe as it was applied, with every choice filled in, where ovbench made the export."""
+    compression: Recipe | None = None
+    """Where another tool made the export: what NNCF noted in it."""
     size_bytes: int | None = None
     footprint: Footprint | None = None
     cache_layout: CacheLayout | None = None

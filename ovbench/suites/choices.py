@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from ovbench.schema.errors import InputError
+from ovbench.suites.fields import refuse_unread
 from ovbench.suites.formats import without_fence
 from ovbench.suites.json_records import json_records
 from ovbench.suites.records import all_records, shown
@@ -52,6 +53,7 @@ def _item(place: str, fields: object) -> Item:
         "".join([context, *choices]).encode()
     except UnicodeEncodeError:
         raise InputError("the text holds half of a surrogate pair.", "Remove that \\u escape.") from None
+    refuse_unread(fields, ("context", "choices"), [context])
     return Item(place, context, tuple(choices), _answer(fields["answer"], len(choices)))
 
 

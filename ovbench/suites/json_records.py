@@ -7,11 +7,11 @@ from pathlib import Path
 
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import TOO_DEEP, TOO_MANY_VALUES, has_too_many_values, is_too_deep
-from ovbench.suites.records import KNOWN_FIELDS, Record, field_name, is_message_list
+from ovbench.suites.fields import field_name, is_metadata
+from ovbench.suites.records import Record, is_message_list, shown
 from ovbench.suites.text import line_at
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-_READ_FIELDS = KNOWN_FIELDS | {"context", "choices", "answer"}
 
 # What may stand between two records: blank space, a comma, a comment.
 _GAP = re.compile(r"(?:[\s,]++|(?:#|//).*+)*+")
@@ -26,7 +26,14 @@ def json_records(text: str, path: Path) -> Iterator[Record]:
     first, end = _value_at(text, start, path)
     alone = _skip_gap(text, end) == len(text)
     match first:
-        case {"prompts": list(items), **rest} if alone and KNOWN_FIELDS.isdisjoint(rest):
+        case {"prompts": list(items), **rest} if alone:
+            if shared := next(
+                (name for name in map(str, rest) if name != "id" and not is_metadata(name)), None
+            ):
+                raise InputError(
+                    f'{path}: {shown(shared)} stands beside "prompts", and would be left out.',
+                    "Put it into each record, or remove it.",
+                )
             yield from (Record(f"item {number}", item) for number, item in enumerate(items, 1))
         case list() if alone and not _is_conversation(first, text, start, end, path):
             for number, record in enumerate(_sequence(text, start + 1, end - 1, path), 1):
@@ -116,7 +123,7 @@ def _fields(pairs: list[tuple[str, object]]) -> dict[str, object]:
     fields: dict[str, object] = {}
     for written, value in pairs:
         name = field_name(written)
-        if name in fields and name in _READ_FIELDS:
+        if name in fields and (name == "answer" or not is_metadata(name)):
             raise InputError(f'one object has "{name}" twice.', "Keep one, or make two records.")
         fields[name] = value
     return fields

@@ -11,12 +11,9 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_ID_CHARS, MAX_RECORDS, MAX_TURNS
 from ovbench.schema.prompt import Message, Prompt
 from ovbench.schema.text import excerpt
+from ovbench.suites.fields import refuse_unread
 
 _TEXT_FIELDS = ("prompt", "turns", "messages")
-# These change what the model would be asked, so they cannot be ignored as other fields are.
-_UNSUPPORTED_FIELDS = ("history", "tools", "tool_calls", "media", "image", "images", "video", "audio")
-KNOWN_FIELDS = frozenset({"id", "system", "role", "content", *_TEXT_FIELDS, *_UNSUPPORTED_FIELDS})
-_ALIASES = {"system_prompt": "system", "system prompt": "system"}
 _ROLES: dict[str, Literal["system", "user", "assistant"]] = {
     "system": "system",
     "developer": "system",
@@ -41,11 +38,6 @@ def all_records(records: Iterable[Record], path: Path, noun: str, fix: str) -> l
     return found
 
 
-def field_name(written: str) -> str:
-    name = written.strip().lower()
-    return _ALIASES.get(name, name)
-
-
 def is_message_list(value: object) -> bool:
     return isinstance(value, list) and any(
         isinstance(item, dict) and "role" in item and item.keys().isdisjoint(_TEXT_FIELDS) for item in value
@@ -55,7 +47,6 @@ def is_message_list(value: object) -> bool:
 def to_prompt(value: object, default_id: str) -> Prompt:
     """Errors give the cause alone; the caller knows the file and the line."""
     fields = value if isinstance(value, dict) else {"prompt": value}
-    _refuse_unsupported(fields)
     body = _body(fields)
     if isinstance(body, list) and len(body) > MAX_TURNS:
         raise InputError(f"the prompt has more than {MAX_TURNS:,} turns or messages.", "Shorten it.")
@@ -67,6 +58,7 @@ def to_prompt(value: object, default_id: str) -> Prompt:
         history, turns = [], [checked_text(body, "the prompt")]
     if fields.get("system") not in (None, ""):
         history.insert(0, Message(role="system", content=checked_text(fields["system"], '"system"')))
+    refuse_unread(fields, (*_TEXT_FIELDS, "system"), [*turns, *(each.content for each in history)])
     return Prompt(id=_id(fields.get("id")) or default_id, turns=tuple(turns), history=tuple(history))
 
 
@@ -86,15 +78,6 @@ def checked_text(value: object, what: str) -> str:
 def shown(value: object) -> str:
     """The start of a value, as JSON spells it."""
     return excerpt(json.dumps(value, ensure_ascii=False))
-
-
-def _refuse_unsupported(fields: dict[str, object]) -> None:
-    for name in _UNSUPPORTED_FIELDS:
-        if fields.get(name):
-            raise InputError(
-                f'"{name}" cannot be sent to the model.',
-                'Remove it. Prompts are text only, and earlier turns go in "messages".',
-            )
 
 
 def _body(fields: dict[str, object]) -> object:
@@ -140,7 +123,7 @@ def _conversation(items: object) -> tuple[list[Message], list[str]]:
 def _message(item: object, what: str) -> Message:
     if not isinstance(item, dict) or "role" not in item:
         raise InputError(f'{what} has no "role".', 'Write it as {"role": "user", "content": "..."}.')
-    _refuse_unsupported(item)
+    refuse_unread(item, ["content"], [], message=what)
     role = _ROLES.get(str(item["role"]).strip().lower())
     if role is None:
         raise InputError(f"{what} has the role {shown(item['role'])}.", f"Use one of: {', '.join(_ROLES)}.")

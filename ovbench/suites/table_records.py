@@ -11,7 +11,8 @@ from typing import NamedTuple
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_COLUMNS, MAX_FILE_BYTES, MAX_TITLE_LINES
 from ovbench.schema.text import counted
-from ovbench.suites.records import KNOWN_FIELDS, Record, field_name, shown
+from ovbench.suites.fields import field_name, is_metadata
+from ovbench.suites.records import Record, shown
 
 DELIMITERS = "\t;,|"
 LONGEST_HEADER = 10_000
@@ -51,8 +52,8 @@ def find_header(text: str) -> Header | None:
 
 
 def table_records(text: str, header: Header, path: Path) -> Iterator[Record]:
-    for name in sorted(KNOWN_FIELDS):
-        if header.names.count(name) > 1:
+    for name in header.names:
+        if not is_metadata(name) and header.names.count(name) > 1:
             raise InputError(f'{path}, line {header.line}: two columns are named "{name}".', "Rename one.")
     needed = max(index for index, name in enumerate(header.names) if name) + 1
     for line, cells in _rows(text, header, path):

@@ -145,7 +145,11 @@ def test_resuming_a_finished_run_writes_the_same_reports_again(llm_bench, tmp_pa
 
 
 @pytest.mark.parametrize(
-    "words", [["-r", "two.jsonl"], ["-rj", "r.csv"], ["-r", "."], ["-od", "two.jsonl"], ["-r", "two.jsonl/r"]]
+    "words",
+    [
+        *(["-r", "two.jsonl"], ["-rj", "r.csv"], ["-r", "."], ["-od", "two.jsonl"], ["-r", "two.jsonl/r"]),
+        *(["-rj", "out/run.json"], ["-r", "out/summary.csv"]),
+    ],
 )
 def test_a_bad_destination_is_refused_before_measuring(llm_bench, tmp_path, words):
     with pytest.raises(InputError, match=r"overwrite|is a folder|cannot write"):

@@ -108,6 +108,7 @@ def test_a_number_comes_back_from_any_spelling(thousandths, marks, grouped):
         (csv_text(one_run(output_size="")), "output_size is missing"),
         (csv_text(one_run(batch_size=0)), 'batch_size is "0'),
         (csv_text([line(1, chat_idx=0, prompt_idx=1, ttft_ms=1.5, inputs=1)]), "lacks a turn"),
+        (PLAIN + csv_text([line(0, model="auk")]), "only warm-ups of auk"),
         (json_text(one_run())[:-20], "damaged JSON"),
         (json_text(one_run(model="\ud800")), "damaged JSON.*surrogates"),
         ('{"perfdata": {}}', "lacks the metadata"),

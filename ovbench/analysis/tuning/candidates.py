@@ -11,7 +11,7 @@ from ovbench.analysis.diagnosis.output import broken_output
 from ovbench.analysis.metrics import METRICS, Figures
 from ovbench.analysis.quality_metrics import text_figures
 from ovbench.analysis.rows import Row, build_rows
-from ovbench.analysis.traits import case_traits
+from ovbench.analysis.traits import RECIPE_KEYS, case_traits
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.quality import Score, TextScore, Unavailable
 from ovbench.schema.record import Stored
@@ -61,7 +61,7 @@ def changes_of(case: Case, defaults: Case) -> Changes:
     return frozenset(
         (key, value)
         for key, value in case_traits(case).items()
-        if value is not None and value != usual.get(key) and key != "assistant_tokens"
+        if value is not None and value != usual.get(key) and key not in ("assistant_tokens", *RECIPE_KEYS)
     )
 
 

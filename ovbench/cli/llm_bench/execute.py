@@ -1,13 +1,13 @@
 """Run the plan, and leave behind what llm_bench would."""
 
 import contextlib
-import os
 from argparse import Namespace
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ovbench.analysis.llm_bench_words import COMMAND, reworded_advice
 from ovbench.cli.console import print_text, progress_display
+from ovbench.cli.llm_bench.destinations import check_destinations
 from ovbench.cli.llm_bench.translate import heading_of, to_plan
 from ovbench.cli.show import report_and_show, show_findings
 from ovbench.report.llm_bench.files import csv_report, json_report, text_files
@@ -24,7 +24,7 @@ from ovbench.workflows.run import execute
 def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME, words: Sequence[str] = ()) -> int:
     with _errors_in_its_words():
         plan = to_plan(flags)
-    _check_destinations(flags)
+    check_destinations(flags)
     with progress_display() as progress, _errors_in_its_words():
         results = execute(
             plan,
@@ -55,28 +55,6 @@ def _errors_in_its_words() -> Iterator[None]:
         yield
     except InputError as error:
         raise InputError(error.cause, reworded_advice(error.fix)) from error
-
-
-def _check_destinations(flags: Namespace) -> None:
-    """Before measuring, so that an hour's run does not end on a mistyped folder."""
-    files = [file for file in (flags.report, flags.report_json) if file]
-    inputs = [*(flags.prompt_file or ()), flags.load_config, flags.cb_config, flags.model]
-    taken = [os.path.realpath(name) for name in filter(None, inputs)]
-    for file in files:
-        if os.path.realpath(file) in taken:
-            raise InputError(f"the report {file} would overwrite another file of this run.", "Rename it.")
-        taken.append(os.path.realpath(file))
-        if os.path.isdir(file):  # noqa: PTH112
-            raise InputError(f"the report {file} is a folder.", "Give it a file name.")
-        _check_writable(file, file if os.path.exists(file) else None)  # noqa: PTH110
-    if flags.output_dir:
-        _check_writable(flags.output_dir / "file", None)
-
-
-def _check_writable(file: Path, existing: Path | None) -> None:
-    place = existing or next(folder for folder in file.absolute().parents if os.path.exists(folder))  # noqa: PTH110
-    if not os.access(place, os.W_OK) or not (existing or place.is_dir()):
-        raise InputError(f"cannot write to {place}.", "Give -r, -rj and -od a place that can be written.")
 
 
 def _write_files(flags: Namespace, lines: list[Line], result_folder: Path) -> None:

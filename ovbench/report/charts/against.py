@@ -14,7 +14,7 @@ from ovbench.analysis.conditions import case_namer, conditions, marked
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.selection import is_number
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
-from ovbench.report.charts.facets import Panels, Point, arranged, in_a_title, is_setting, metric_of, words
+from ovbench.report.charts.facets import Panels, Point, arranged, in_a_title, is_setting, words
 from ovbench.report.charts.style import (
     COLOURS,
     MOST_PANELS,
@@ -30,6 +30,7 @@ from ovbench.report.charts.style import (
     series_style,
     tick_format,
 )
+from ovbench.report.units import metric_of
 
 _MOST_OWN_TICKS = 10
 _LOG_RANGE = 16
@@ -137,7 +138,8 @@ def _shared_work(points: Sequence[Point], x: str) -> str:
         for key in ("prompt_id", "mode")
         if x != key and len({point.get(key) for point in points}) == 1 and points[0].get(key)
     ]
-    return f"Medians for {', '.join(shared)}." if shared else ""
+    lead = "Medians for" if points[0]["kind"] == "speed" else "For"
+    return f"{lead} {', '.join(shared)}." if shared else ""
 
 
 def _draw_series(

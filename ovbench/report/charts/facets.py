@@ -5,10 +5,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from ovbench.analysis.conditions import conditions, marked
-from ovbench.analysis.metrics import METRICS, Metric
+from ovbench.analysis.metrics import Metric
 from ovbench.analysis.names import trait_word
-from ovbench.analysis.quality_metrics import QUALITY_METRICS
 from ovbench.analysis.selection import is_number
+from ovbench.analysis.traits import RECIPE_KEYS
 from ovbench.schema.case import NAMED_PROPERTIES
 
 Point = Mapping[str, Any]
@@ -19,13 +19,14 @@ Panels = dict[str, dict[str, list[Point]]]
 _CASE_KEYS = (
     *("label", "weights", "device", "threads", "core_type", "pinning", "attention", "kv_precision"),
     *("prefix_cache", "compile_cache", "draft_model", "prompt_lookup", "assistant_tokens", "lora", "python"),
+    *RECIPE_KEYS,
 )
 _PROPERTIES = {**NAMED_PROPERTIES, "threads": "INFERENCE_NUM_THREADS"}
 # What comes with the value of a key: a device's own defaults, a model's weights, or another spelling of it.
 _IMPLIED = {
     **dict.fromkeys(("device", "host"), ("threads", "attention", "kv_precision")),
     **dict.fromkeys(("prompt_lookup", "draft_model"), ("assistant_tokens",)),
-    "label": ("weights", "attention", "kv_precision"),
+    "label": ("weights", *RECIPE_KEYS, "attention", "kv_precision"),
     **{name: (key,) for key, name in _PROPERTIES.items()},
 }
 _WORK_KEYS = (
@@ -33,29 +34,6 @@ _WORK_KEYS = (
     *("concurrency", "rate", "text_id"),
 )
 _PLAIN_WORDS = {"host", "result", "case", "label", "model", "workload", "prompt_id", "source"}
-_SETTINGS = {
-    metric.key: metric
-    for metric in (
-        Metric("threads", "Threads", digits=0),
-        Metric("batch", "Batch size", digits=0),
-        Metric("depth", "Context before the prompt", "tokens", digits=0),
-        Metric("max_new_tokens", "Output limit", "tokens", digits=0),
-        Metric("prompt_id", "Prompt"),
-        Metric("label", "Model"),
-        Metric("kv_precision", "KV cache precision"),
-        Metric("rate", "Arrival rate", "requests/s"),
-    )
-}
-_UNITS = {"_ms": "ms", "_tok_s": "tokens/s", "_rps": "requests/s", "_mb": "MiB", "_s": "s"}
-
-
-def metric_of(key: str) -> Metric:
-    """Any key of a row, with a title and a unit."""
-    if known := METRICS.get(key) or QUALITY_METRICS.get(key) or _SETTINGS.get(key):
-        return known
-    suffix = next((suffix for suffix in _UNITS if key.endswith(suffix)), "")
-    words = key.removesuffix(suffix).replace("_", " ").capitalize()
-    return Metric(key, key if key.isupper() else words, _UNITS.get(suffix, ""), digits=2)
 
 
 def in_a_title(metric: Metric) -> str:

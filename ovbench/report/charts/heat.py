@@ -9,7 +9,7 @@ from matplotlib.colors import Normalize
 
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.selection import is_number
-from ovbench.report.charts.facets import Point, arranged, in_a_title, metric_of
+from ovbench.report.charts.facets import Point, arranged, in_a_title
 from ovbench.report.charts.style import (
     INK,
     Chart,
@@ -23,6 +23,7 @@ from ovbench.report.charts.style import (
     room_for,
     tick_format,
 )
+from ovbench.report.units import metric_of
 
 _MOST_COLUMNS, _MOST_CELLS, _MOST_MAPS = 16, 160, 6
 # Colours that were stretched over a few percent would make noise look like a difference.
@@ -49,7 +50,8 @@ def heat_map(points: Sequence[Point], x: str, y: str, key: str, caption: str) ->
     lines, columns = grid_shape(len(maps), most_columns)
     drawn = [point for own in maps.values() for point in own]
     notes = [
-        "Medians; brighter is better." if metric.better else "Medians.",
+        "Medians." * (points[0]["kind"] == "speed"),
+        "Brighter is better." * bool(metric.better),
         "!: has a warning or error in the findings." * any(point["warnings"] for point in drawn),
         first_of(len(maps), len(every), "panels"),
         first_of(len(xs), len(all_xs), "columns") or first_of(len(ys), len(all_ys), "lines"),

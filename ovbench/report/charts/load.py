@@ -21,14 +21,10 @@ from ovbench.report.charts.style import (
     series_style,
     tick_format,
 )
+from ovbench.report.units import metric_of
 
 _THROUGHPUT = Metric("total_tok_s", "Throughput of all requests", "tokens/s", "higher")
-_LATENCIES = (
-    Metric("ttft_p50_ms", "Time to first token, median", "ms", "lower"),
-    Metric("tpot_p50_ms", "Time per output token, median", "ms", "lower"),
-    Metric("ttft_p99_ms", "Time to first token, 99th percentile", "ms", "lower"),
-    Metric("tpot_p99_ms", "Time per output token, 99th percentile", "ms", "lower"),
-)
+_LATENCIES = [metric_of(key) for key in ("ttft_p50_ms", "tpot_p50_ms", "ttft_p99_ms", "tpot_p99_ms")]
 _MOST_ANNOTATED = 4
 _LIMIT: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.2}
 

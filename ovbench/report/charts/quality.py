@@ -12,7 +12,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.conditions import case_namer
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.standings import Standing, accuracy_exam, quality_of
-from ovbench.report.charts.facets import in_a_title, metric_of
+from ovbench.report.charts.facets import in_a_title
 from ovbench.report.charts.style import (
     COLOURS,
     FAINT,
@@ -24,6 +24,7 @@ from ovbench.report.charts.style import (
     new_figure,
     tick_format,
 )
+from ovbench.report.units import metric_of
 
 _MOST_NAMED = 11
 _LEAST_RANGE = 0.05

@@ -23,7 +23,7 @@ _WHAT_IS_READ = (
 def import_report(path: Path) -> Stored:
     """An llm_bench CSV or JSON report, or llama-bench's JSON. The content tells which, not the name."""
     text = read_user_text(path)
-    if runs := csv_runs(text, path):
+    if (runs := csv_runs(text, path)) is not None:
         entries = llm_bench_entries(runs, path)
     elif text.lstrip().startswith(("{", "[")):
         entries = _json_entries(_json_values(text, path), path)

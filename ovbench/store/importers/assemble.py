@@ -68,7 +68,7 @@ def assemble(entries: Sequence[Entry], file_id: str) -> Stored:
                 round=own_rounds.setdefault(entry.run, len(own_rounds) + 1),
                 repeat=repeats[slot],
                 phase=entry.phase,
-                started_at=_iso_time(entry.started_at),
+                started_at=iso_time(entry.started_at),
                 payload=entry.payload,
             )
         )
@@ -114,7 +114,7 @@ def known(values: Mapping[str, Value | None]) -> dict[str, Value]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _iso_time(text: str) -> str:
+def iso_time(text: str) -> str:
     """A date that a spreadsheet has reformatted is not guessed at: 01/02 is two different days."""
     try:
         return datetime.fromisoformat(text).isoformat() if text[4:5] == "-" and ":" in text else UNKNOWN

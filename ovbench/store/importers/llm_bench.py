@@ -11,8 +11,9 @@ from ovbench.schema.imported import Imported
 from ovbench.schema.llm_bench import Iteration
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.prompt import Prompt
+from ovbench.schema.text import excerpt
 from ovbench.store.importers.assemble import UNSTATED, Entry, known
-from ovbench.store.importers.llm_bench_files import Run
+from ovbench.store.importers.llm_bench_runs import Run
 
 # A short call can be much longer than its steps, and a spreadsheet may have rounded both.
 _STEP_TOLERANCE = 0.5
@@ -34,6 +35,13 @@ def llm_bench_entries(runs: Sequence[Run], path: Path) -> list[Entry]:
             series[_case(line).id, asked, line.batch_size, line.num_beams].append(line)
         for lines in series.values():
             entries += _entries(_case(lines[0]), sorted(lines, key=_position), number, path)
+    measured = {(entry.case.label, entry.case.device) for entry in entries if entry.phase == "measured"}
+    cold = {(entry.case.label, entry.case.device) for entry in entries} - measured
+    if measured and cold:
+        raise InputError(
+            f"{path} has only warm-ups of {excerpt(' on '.join(min(cold)))}, which would be left out.",
+            "Give that report as a file of its own, or measure it again with -n 3.",
+        )
     return entries
 
 

@@ -9,10 +9,8 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.llm_bench import CSV_COLUMNS, Iteration
 from ovbench.schema.text import excerpt
 from ovbench.store.importers.assemble import AS_WRITTEN, check_count, validated
+from ovbench.store.importers.llm_bench_runs import Run, split_into_runs
 from ovbench.store.importers.spreadsheet import SheetRow, decimal_mark, read_number, sheet_tables
-
-Run = list[Iteration]
-"""The lines of one process."""
 
 _TIMES = ("generation_time", "latency", "first_latency", "second_avg_latency")
 _NUMBERS = (
@@ -49,20 +47,15 @@ def json_run(report: Mapping[str, Any], path: Path) -> Run:
     return run
 
 
-def csv_runs(text: str, path: Path) -> list[Run]:
-    """Empty if the text has no header of llm_bench. Reports that were joined give a run each."""
-    runs: list[Run] = []
-    for table in sheet_tables(text, path, _field, required={"iteration", "generation_time"}):
+def csv_runs(text: str, path: Path) -> list[Run] | None:
+    """None if the text has no header of llm_bench. Reports that were joined give a run each."""
+    tables = list(sheet_tables(text, path, _field, required={"iteration", "generation_time"}))
+    lines = []
+    for table in tables:
         rows = [row for row in table if _is_iteration(row, path)]
         mark = decimal_mark(rows, _NUMBERS, path, _UNDO)
-        runs.append([])
-        for row in rows:
-            line = _iteration(row, mark, f"{path}, line {row.line}")
-            # Each process has one load time.
-            if line.compile_time and any(earlier.compile_time for earlier in runs[-1]):
-                runs.append([])
-            runs[-1].append(line)
-    return runs
+        lines += [_iteration(row, mark, f"{path}, line {row.line}") for row in rows]
+    return split_into_runs(lines, path) if tables else None
 
 
 def _column(field: str) -> str:

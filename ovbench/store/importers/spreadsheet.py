@@ -5,14 +5,12 @@ import io
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 
 from ovbench.schema.errors import InputError
-from ovbench.schema.input_limits import MAX_TITLE_LINES
 from ovbench.schema.text import excerpt
 from ovbench.store.importers.assemble import check_count
-from ovbench.suites.table_records import DELIMITERS, LONGEST_HEADER, check_width, filled_lines
+from ovbench.suites.table_records import DELIMITERS, LONGEST_HEADER, check_width
 
 _SPACES_AND_APOSTROPHES = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
 _NUMBER = {
@@ -35,12 +33,14 @@ class SheetRow:
 
 
 def sheet_tables(text: str, path: Path, field: Naming, required: set[str]) -> Iterator[list[SheetRow]]:
-    """The rows under each header. A header is a row that has the required fields."""
-    delimiter = _delimiter(text, field, required)
-    if delimiter is None:
+    """The rows under each header. A header is a row that has the required fields.
+
+    Sorting can move rows above the first header. Unlike a title, they fill most of its columns.
+    """
+    if not (first := _first_header(text, field, required)):
         return
+    header_line, delimiter, fields = first
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    fields: list[str | None] = []
     rows: list[SheetRow] = []
     count = 0
     try:
@@ -53,14 +53,13 @@ def sheet_tables(text: str, path: Path, field: Naming, required: set[str]) -> It
                     raise InputError(
                         f"{path}, line {reader.line_num}: {twice} has two columns.", "Remove one."
                     )
-                if fields:
-                    yield rows
+                yield rows
                 fields, rows = named, []
-            elif fields:
+            elif reader.line_num > header_line or 2 * sum(map(bool, cells)) > sum(map(bool, fields)):
                 check_count(count := count + 1, path)
                 padded = zip(fields, [*cells, *[""] * len(fields)], strict=False)
                 rows.append(SheetRow(reader.line_num, {name: cell for name, cell in padded if name}))
-            if fields and any(2 * cell.count(delimiter) > len(fields) and "\n" in cell for cell in cells):
+            if any(2 * cell.count(delimiter) > len(fields) and "\n" in cell for cell in cells):
                 raise csv.Error("a quote is not closed, and swallows the rows after it")
     except csv.Error as error:
         raise InputError(f"{path}, up to line {reader.line_num}: {error}.", "Mend its quotes.") from None
@@ -87,9 +86,13 @@ def read_number(cell: str, mark: str) -> float | None:
     return float(digits.replace("," if mark == "." else ".", "").replace(",", "."))
 
 
-def _delimiter(text: str, field: Naming, required: set[str]) -> str | None:
-    for _, line in islice(filled_lines(text), MAX_TITLE_LINES + 1):
-        for delimiter in DELIMITERS:
-            if required <= set(map(field, line[:LONGEST_HEADER].split(delimiter))):
-                return delimiter
+def _first_header(text: str, field: Naming, required: set[str]) -> tuple[int, str, list[str | None]] | None:
+    """Its line, its delimiter and its fields."""
+    words = [word for name in required for word in name.split("_")]
+    for number, line in enumerate(text.split("\n"), 1):
+        if len(line) <= LONGEST_HEADER and all(word in line.lower() for word in words):
+            for delimiter in DELIMITERS:
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                if required <= set(fields := list(map(field, cells))):
+                    return number, delimiter, fields
     return None
