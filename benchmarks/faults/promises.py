@@ -13,7 +13,7 @@ from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_store
 
 # An orphan has this long to notice. Only its own thread can end it, and that needs the interpreter's lock.
 LINGERING_S = 60
-_LITTER = ("**/*.incomplete", "**/*.draft", "**/.ovbench-scratch-*", f"{CACHE}/staging/*", f"{TEMPORARY}/*")
+_LITTER = ("**/*.draft", "**/.ovbench-scratch-*", f"{CACHE}/staging/*", f"{TEMPORARY}/*")
 _ENDINGS = {".png": b"IEND\xaeB`\x82", ".html": b"</html>", ".csv": b"", ".md": b""}
 
 Slot = tuple[str, str, int, int]

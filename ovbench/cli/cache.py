@@ -85,8 +85,8 @@ def _as_row(entry: "Entry") -> list[str]:
     manifest = entry.manifest
     return [
         entry.model,
-        as_options(manifest.recipe).removeprefix("--weights ") if manifest else "damaged",
-        (manifest.revision or "local")[:7] if manifest else "",
+        as_options(manifest.recipe).removeprefix("--weights "),
+        (manifest.revision or "local")[:7],
         size_text(entry.size_bytes),
         f"{entry.created.astimezone():%Y-%m-%d %H:%M}",
     ]
@@ -96,8 +96,8 @@ def _as_json(entry: "Entry") -> dict[str, object]:
     manifest = entry.manifest
     return {
         "model": entry.model,
-        "revision": manifest.revision if manifest else None,
-        "recipe": manifest.recipe.model_dump(mode="json") if manifest else None,
+        "revision": manifest.revision,
+        "recipe": manifest.recipe.model_dump(mode="json"),
         "size_bytes": entry.size_bytes,
         "exported": entry.created.isoformat(timespec="seconds"),
         "path": str(entry.folder),

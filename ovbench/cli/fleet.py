@@ -21,9 +21,9 @@ _FLATTENED = Parameter(name="*", group=Group("Fleet", sort_key=8))
 @dataclass(frozen=True, kw_only=True)
 class TrustOptions:
     tls: Annotated[Path | None, Parameter(metavar="DIR")] = None
-    "Use mutual TLS, with a folder from `ovbench fleet certificates`."
+    "A folder from `ovbench fleet certificates`. Without it, a fleet is for one user on one machine."
     insecure: bool = False
-    "Go beyond loopback without TLS. Whoever reaches the scheduler can run any program on every host."
+    "Do without TLS. Whoever reaches the scheduler can run any program on every host."
 
     def endpoint(self, address: str) -> "Endpoint":
         from ovbench.workflows.fleet.endpoint import parse_endpoint, require_extra

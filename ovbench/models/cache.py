@@ -1,9 +1,11 @@
 """The folders of finished exports, shared by every command of this user.
 
-exports/NAME   whole and verified: a folder gets here by one rename
-staging/NAME   work in progress, or what a killed command left
-locks/NAME     held by whoever may touch those two
-logs/NAME.log  the exporter's output
+exports/NAME       whole and verified: a folder gets here by one rename
+staging/NAME.SUM   work in progress, or what a killed command left
+locks/NAME         held by whoever may touch those two
+logs/NAME.SUM.log  the exporter's output
+
+Only what is proved ours is removed: an export by a manifest that gives its name, the rest by a signed name.
 """
 
 import contextlib
@@ -17,28 +19,24 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ovbench.host.scratch import remove_abandoned_scratch
-from ovbench.models.disk import cache_root, folder_bytes, unwritable_cache
+from ovbench.models.disk import cache_root, folder_bytes, signed, signed_paths, unwritable_cache
 from ovbench.models.manifest import Manifest, read_manifest
 from ovbench.models.received import received_folders
 from ovbench.models.source import HUB_PREFIX, origin_id
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
 
-# OVBENCH_CACHE may point at a folder that holds other things too. Only these names are ever removed.
-_ENTRY_NAME = re.compile(r".+-[0-9a-f]{12}-[0-9a-f]{6}")
-
 
 @dataclass(frozen=True)
 class Entry:
     folder: Path
-    manifest: Manifest | None
-    """None where the folder is damaged."""
+    manifest: Manifest
     size_bytes: int
     created: datetime
 
     @property
     def model(self) -> str:
-        return (self.manifest.hub_id or self.manifest.name) if self.manifest else self.folder.name
+        return self.manifest.hub_id or self.manifest.name
 
 
 def entry_folder(model_name: str, weights: str, request: str, exporter: str) -> Path:
@@ -57,7 +55,7 @@ def find(request: str, exporter: str | None) -> list[Path]:
 
 
 def log_path(folder: Path) -> Path:
-    return cache_root() / "logs" / f"{folder.name}.log"
+    return cache_root() / "logs" / f"{signed(folder.name)}.log"
 
 
 @contextlib.contextmanager
@@ -74,7 +72,7 @@ def reserve(folder: Path, progress: Progress) -> Iterator[Path]:
 @contextlib.contextmanager
 def _held(folder: Path, progress: Progress) -> Iterator[Path]:
     """Gives the entry's place in staging, which is free before and after."""
-    staging = cache_root() / "staging" / folder.name
+    staging = cache_root() / "staging" / signed(folder.name)
     with contextlib.ExitStack() as stack:
         try:
             for part in ("exports", "staging", "locks", "logs"):
@@ -102,13 +100,20 @@ def publish(made: Path, folder: Path) -> None:
 def entries() -> list[Entry]:
     """Newest first."""
     found = []
-    for folder in _ours("exports"):
+    for folder in cache_root().glob("exports/*"):
         # Another command may be clearing it.
         with contextlib.suppress(OSError):
-            if folder.is_dir():
+            manifest = None if folder.is_symlink() else read_manifest(folder)
+            if manifest and _made_here(folder, manifest):
                 created = datetime.fromtimestamp(folder.stat().st_mtime, UTC)
-                found.append(Entry(folder, read_manifest(folder), folder_bytes(folder), created))
+                found.append(Entry(folder, manifest, folder_bytes(folder), created))
     return sorted(found, key=lambda entry: entry.created, reverse=True)
+
+
+def _made_here(folder: Path, manifest: Manifest) -> bool:
+    """A user's copy of an export has the manifest too, but another name."""
+    named = entry_folder(manifest.name, manifest.recipe.weights, manifest.request, "").name
+    return bool(re.fullmatch(re.escape(named) + "[0-9a-f]{6}", folder.name))
 
 
 def clear(model: str | None, progress: Progress) -> list[Entry]:
@@ -134,13 +139,9 @@ def clear(model: str | None, progress: Progress) -> list[Entry]:
 
 def _is_of(entry: Entry, model: str) -> bool:
     origins = (origin_id(model.removeprefix(HUB_PREFIX)), origin_id(Path(model).expanduser()))
-    if entry.manifest and (entry.manifest.origin in origins or entry.manifest.name.lower() == model.lower()):
+    if entry.manifest.origin in origins or entry.manifest.name.lower() == model.lower():
         return True
     return model == entry.folder.name or Path(model).resolve() == entry.folder.resolve()
-
-
-def _ours(part: str) -> list[Path]:
-    return [path for path in (cache_root() / part).glob("*") if _ENTRY_NAME.fullmatch(path.name)]
 
 
 def _lock(name: str) -> FileLock:
@@ -151,19 +152,16 @@ def remove_abandoned() -> None:
     """What killed commands left. A cache that cannot be written to is no error here."""
     remove_abandoned_scratch(cache_root())
     # The system frees a lock when its holder dies, however it dies.
-    for staging in _ours("staging"):
-        with contextlib.suppress(Timeout, OSError), _lock(staging.name).acquire(blocking=False):
+    for name, staging in signed_paths("staging").items():
+        with contextlib.suppress(Timeout, OSError), _lock(name).acquire(blocking=False):
             shutil.rmtree(staging, ignore_errors=True)
 
 
 def _remove_leftovers() -> None:
     with contextlib.suppress(OSError):
         remove_abandoned()
-        for log in (cache_root() / "logs").glob("*.log"):
-            if _ENTRY_NAME.fullmatch(log.stem) and not (cache_root() / "staging" / log.stem).exists():
+        for name, log in signed_paths("logs", ".log").items():
+            if name not in signed_paths("staging"):
                 log.unlink()
         for folder in received_folders():
             shutil.rmtree(folder, ignore_errors=True)
-        for part in ("hashes", "listings"):
-            for memo in (cache_root() / part).glob("[0-9a-f]" * 12 + "*"):
-                memo.unlink()

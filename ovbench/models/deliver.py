@@ -1,6 +1,8 @@
 """Put a model into a folder of the user's choice, whole or not at all."""
 
 import contextlib
+import errno
+import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +10,7 @@ from pathlib import Path
 from ovbench.host.scratch import SCRATCH_PREFIX, remove_abandoned_scratch, scratch_folder
 from ovbench.models.disk import Need, is_disk_full, nearest_existing, require_space
 from ovbench.models.export import request_id
-from ovbench.models.inspect import inspect_ir
+from ovbench.models.inspect import IR_FILES, inspect_ir
 from ovbench.models.manifest import read_manifest
 from ovbench.models.resolve import check_request, materialize
 from ovbench.models.source import MODEL_XML, Source, part_names
@@ -23,15 +25,13 @@ _CHOOSE_ANOTHER = "Give --out a new or empty folder."
 def deliver(source: Source, recipe: Recipe | None, out: Path, progress: Progress) -> LocalModel:
     """Like `materialize`, into exactly `out`. A folder that already holds this very export is left alone."""
     check_request(source, recipe)
-    out = out.expanduser().absolute()
+    out = out.expanduser().resolve()
     try:
         if out.exists() and not out.is_dir():
             raise InputError(f"--out {out} is a file.", _CHOOSE_ANOTHER)
         if not is_free(out):
             return _already_there(source, recipe, out, progress)
-        # Permission bits do not tell about read-only mounts or Windows ACLs; trying does.
-        with scratch_folder(nearest_existing(out)):
-            pass
+        try_writing(out)
     except OSError as error:
         raise unwritable(out, error) from error
     model = materialize(source, recipe, progress)
@@ -53,16 +53,26 @@ def _already_there(source: Source, recipe: Recipe | None, out: Path, progress: P
         if source.needs_export:
             if manifest and manifest.request == request_id(source, recipe or Recipe()):
                 return LocalModel(out, inspect_ir(out, source.typed))
-        elif (out / MODEL_XML).exists():
+        elif _has_the_sizes(source, out):
             info = materialize(source, recipe, progress).info
             if inspect_ir(out, source.typed).content_hash == info.content_hash:
                 return LocalModel(out, info)
     except BrokenModelError as error:
-        raise InputError(
-            f"--out {out} holds a damaged export.", f"Delete it. Or: {_CHOOSE_ANOTHER}"
-        ) from error
+        raise InputError(f"--out {out} holds a damaged export.", _CHOOSE_ANOTHER) from error
     held = f"another export ({manifest.name}, {manifest.recipe.weights})" if manifest else "other files"
     raise InputError(f"--out {out} already holds {held}.", _CHOOSE_ANOTHER)
+
+
+def _has_the_sizes(source: Source, out: Path) -> bool:
+    """Tells most other IR folders from this one without a download."""
+    sizes = {path.name: path.stat().st_size for path in out.glob("openvino_*") if path.is_file()}
+    return all(sizes.get(name) == source.files[name] for name in IR_FILES if name in source.files)
+
+
+def try_writing(out: Path) -> None:
+    """Permission bits do not tell about read-only mounts or Windows ACLs; trying does."""
+    with scratch_folder(nearest_existing(out)):
+        pass
 
 
 def is_free(out: Path) -> bool:
@@ -79,6 +89,7 @@ def drafted(model: Path, out: Path) -> Iterator[Path]:
     """A folder with a copy of an IR folder or a GGUF file. It becomes `out` if the block ends well."""
     beside = [model.with_name(name) for name in part_names(model.name)]
     files = beside if model.is_file() else [path for path in model.iterdir() if path.is_file()]
+    out = out.resolve()
     # An existing folder is filled rather than replaced: it can be a mount point or the working directory.
     fill = out.exists()
     home = out if fill else out.parent
@@ -93,10 +104,11 @@ def drafted(model: Path, out: Path) -> Iterator[Path]:
             # Copied, not linked: an edit to the copy must not reach the cache or the original.
             shutil.copyfile(path, draft / path.name)
         yield draft
+        # Minutes may have passed since it was last looked at, and a rename replaces what it meets.
+        if not is_free(out):
+            raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
         if not fill:
             draft.rename(out)
-        elif (out / MODEL_XML).exists():
-            raise FileExistsError(out)
         else:
             # The model's XML goes last: without it, no program takes a folder for a model.
             for path in sorted(draft.iterdir(), key=lambda path: path.name == MODEL_XML):
@@ -104,5 +116,5 @@ def drafted(model: Path, out: Path) -> Iterator[Path]:
 
 
 def unwritable(out: Path, error: OSError) -> InputError:
-    fix = _MAKE_ROOM if is_disk_full(error) else "Give a folder that you can write to."
+    fix = _MAKE_ROOM if is_disk_full(error) else "Give a new or empty folder that you can write to."
     return InputError(f"cannot write to --out {out}: {error.strerror}.", fix)

@@ -26,6 +26,19 @@ def cache_root() -> Path:
     return platformdirs.user_cache_path("ovbench", appauthor=False)
 
 
+def signed(name: str) -> str:
+    """A name that proves itself ours, by a checksum. OVBENCH_CACHE may hold other people's files too."""
+    return f"{name}.{content_id('ovbench', name)[:8]}"
+
+
+def signed_paths(part: str, suffix: str = "") -> dict[str, Path]:
+    """What has a signed name in one folder of the cache, by the name that was signed."""
+    found = (
+        (path.name.removesuffix(suffix).rpartition(".")[0], path) for path in cache_root().glob(f"{part}/*")
+    )
+    return {name: path for name, path in found if path.name == signed(name) + suffix}
+
+
 def size_text(size_bytes: float) -> str:
     return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:,.0f} MB"
 

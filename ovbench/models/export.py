@@ -46,7 +46,7 @@ def exported(source: Source, recipe: Recipe, progress: Progress) -> LocalModel:
         if folder.exists():
             progress.note(f"the cached export of {source.name} is damaged; exporting it again")
         try:
-            cache.publish(_make(source, recipe, request, staging, progress), folder)
+            cache.publish(_make(source, recipe, request, staging, cache.log_path(folder), progress), folder)
         except OSError as error:
             if is_disk_full(error):
                 raise exporter.disk_filled_up(source.typed) from error
@@ -79,21 +79,20 @@ def _cached(source: Source, request: str, exporter_id: str | None, progress: Pro
 def _open(folder: Path, source: Source, progress: Progress) -> LocalModel:
     manifest = read_manifest(folder)
     if manifest is None:
-        raise BrokenModelError(f"{folder} does not say how it was made.", "Run `ovbench cache clear`.")
+        raise BrokenModelError(f"{folder} does not say how it was made.")
     info = inspect_ir(folder, source.typed)
     for note in manifest.notes:
         progress.note(f"{source.name}: {note}")
     return LocalModel(folder, info)
 
 
-def _make(source: Source, recipe: Recipe, request: str, staging: Path, progress: Progress) -> Path:
-    log = cache.log_path(staging)
+def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path, progress: Progress) -> Path:
     room = Need("the export", cache_root(), _working_bytes(source, recipe), MOVE_CACHE)
     if source.folder:
         require_space(room)
         job = _job(source, source.folder, recipe, staging)
     else:
-        job = _job(source, _download(source, recipe, staging, room, progress), recipe, staging)
+        job = _job(source, _download(source, recipe, staging, log, room, progress), recipe, staging)
     applied, notes = exporter.run_job(job, source.name, log, progress)
     if fault := _fault(job):
         raise exporter.failure(job, log, "checking its files", Event(kind="failed", text=fault))
@@ -117,7 +116,9 @@ def _job(source: Source, folder: Path, recipe: Recipe, staging: Path) -> Job:
     return Job(typed=source.typed, source=folder, staging=staging, recipe=recipe, trust_remote_code=trust)
 
 
-def _download(source: Source, recipe: Recipe, staging: Path, room: Need, progress: Progress) -> Path:
+def _download(
+    source: Source, recipe: Recipe, staging: Path, log: Path, room: Need, progress: Progress
+) -> Path:
     from ovbench.models import hub
 
     need = hub.download_need(source)
@@ -125,7 +126,7 @@ def _download(source: Source, recipe: Recipe, staging: Path, room: Need, progres
     if need.size_bytes > CHECK_FIRST_BYTES and not source.offline_reason:
         folder = hub.download(source, source.files.keys() - weight_files(source.files), progress)
         check = _job(source, folder, recipe, staging).model_copy(update={"check_only": True})
-        exporter.run_job(check, source.name, cache.log_path(staging), progress)
+        exporter.run_job(check, source.name, log, progress)
     return hub.download(source, source.files, progress)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import io
 import re
 import shutil
 import sys
@@ -13,6 +14,7 @@ from typing import Any
 from ovbench.host.children import exit_with_parent, take_stdout
 from ovbench.host.extras import install_hint
 from ovbench.models import config as configs
+from ovbench.models.credentials import without_credentials
 from ovbench.models.disk import is_disk_full
 from ovbench.models.export_job import Event, Job
 from ovbench.models.recipe import PER_CHANNEL, group_does_not_divide, group_sizes, is_compressed, stored_as
@@ -192,7 +194,7 @@ def _generate_a_token(folder: Path) -> None:
 
 
 def _first_line(error: BaseException) -> str:
-    lines = str(error).strip().splitlines()
+    lines = without_credentials(str(error)).strip().splitlines()
     # OpenVINO starts with the places in its source that the error passed through.
     telling = [line for line in lines if line.strip() and not re.match(r"Exception from |Check '", line)]
     return f"{type(error).__name__}: {next(iter(telling or lines), '')[:300]}"
@@ -211,9 +213,16 @@ def _failure(job: Job, error: Exception) -> Event:
     return Event(kind="failed", text=_first_line(error))
 
 
+class _Log(io.TextIOWrapper):
+    def write(self, text: str) -> int:
+        super().write(without_credentials(text))
+        return len(text)
+
+
 def main() -> None:
     exit_with_parent()
     events = take_stdout()
+    sys.stdout = sys.stderr = _Log(sys.stderr.buffer, "utf-8", "backslashreplace", write_through=True)
 
     def tell(event: Event) -> None:
         events.write(event.model_dump_json().encode() + b"\n")

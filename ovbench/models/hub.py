@@ -1,4 +1,8 @@
-"""Ask the Hugging Face Hub what a repository holds, and download from it. Slow to import."""
+"""Ask the Hugging Face Hub what a repository holds, and download from it. Slow to import.
+
+No error of the library is quoted or chained: its words can hold the token, or a mirror's or proxy's login.
+Any Exception is caught, since the library raises its HTTP client's, and its releases have different clients.
+"""
 
 import contextlib
 import errno
@@ -10,14 +14,6 @@ from pathlib import Path
 from typing import Any
 
 from ovbench.host.children import NO_TELEMETRY
-
-# huggingface_hub reads this when it is imported.
-os.environ.update(NO_TELEMETRY)
-
-import httpx
-from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
-from huggingface_hub.file_download import repo_folder_name
-
 from ovbench.models.config import Config
 from ovbench.models.disk import Need, cache_root, is_disk_full, remember, size_text
 from ovbench.models.source import Source, origin_id
@@ -25,9 +21,22 @@ from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
 
+# huggingface_hub reads its variables when it is imported.
+os.environ.update(NO_TELEMETRY)
+try:
+    from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
+    from huggingface_hub.file_download import repo_folder_name
+    from huggingface_hub.utils.tqdm import tqdm
+except ValueError:
+    raise InputError(
+        "huggingface_hub cannot read HF_ENDPOINT or another of its variables.",
+        "Check those that start with HF_. In a login, write / as %2F, ? as %3F and # as %23.",
+    ) from None
+
 # With a cached copy at hand, a silent Hub is not worth a long wait.
 PATIENCE_CACHED_S = 5.0
 PATIENCE_S = 30.0
+_STATUS_INTERVAL_S = 1.0
 _MOVE_HUB_CACHE = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk."
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -50,12 +59,12 @@ def list_repository(hub_id: str) -> tuple[Listing, str | None]:
     try:
         with _quiet():
             listing = _ask(hub_id, PATIENCE_CACHED_S if cached else PATIENCE_S)
-    except (httpx.HTTPError, ValueError) as error:
+    except Exception as error:
         # A refusal falls back too: a firewall says 403, and a repository can be withdrawn.
         refusal = _refusal(hub_id, error)
         reason = f"the Hub {'refused access' if refusal else 'did not answer'} ({_brief(error)})"
         if cached is None:
-            raise refusal or not_cached(hub_id, reason) from error
+            raise refusal or not_cached(hub_id, reason) from None
         return cached, reason
     if cached and cached.revision == listing.revision:
         listing = listing.model_copy(update={"config": cached.config})
@@ -96,11 +105,11 @@ def download(source: Source, names: Iterable[str], progress: Progress) -> Path:
     for name in absent:
         try:
             with _quiet():
-                hf_hub_download(source.hub_id, name, revision=source.revision, tqdm_class=meter.bar)  # type: ignore[call-overload]
-        except (httpx.HTTPError, OSError, RuntimeError) as error:
-            raise _download_failure(source.hub_id, name, error) from error
-    if absent:
-        _remove_broken_off(source.hub_id)
+                bars = meter.bar_class(source.files[name])
+                hf_hub_download(source.hub_id, name, revision=source.revision, tqdm_class=bars)
+        except Exception as error:
+            raise _download_failure(source.hub_id, name, error) from None
+        meter.finish_file(source.files[name])
     return snapshot(source.hub_id, source.revision)
 
 
@@ -126,15 +135,6 @@ def _ask(hub_id: str, patience_s: float) -> Listing:
 
 def _snapshots(hub_id: str) -> Path:
     return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=hub_id, repo_type="model"), "snapshots")
-
-
-def _remove_broken_off(hub_id: str) -> None:
-    """Each attempt writes a file of its own, which stays for ever if its process is killed."""
-    for part in _snapshots(hub_id).with_name("blobs").glob("*.incomplete"):
-        # Once the whole file is there, nobody is still writing a part of it.
-        with contextlib.suppress(OSError):
-            if part.with_name(part.name.partition(".")[0]).exists():
-                part.unlink()
 
 
 def _listing_path(hub_id: str) -> Path:
@@ -209,19 +209,18 @@ def _download_failure(hub_id: str, name: str, error: Exception) -> OvbenchError:
 
 
 def _brief(error: Exception) -> str:
-    # The library's own messages quote addresses, which can hold a mirror's password or a signature.
     if isinstance(error, errors.HfHubHTTPError):
         return f"HTTP {error.response.status_code}"
-    return type(error).__name__
+    # This one names a package to install, as for a SOCKS proxy.
+    return str(error) if isinstance(error, ImportError) else type(error).__name__
 
 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
-    """The library logs each retry to stderr, across the progress display. We report the outcome."""
+    """The library logs each retry to stderr, with its whole address. We report the outcome."""
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
-    if "HF_HUB_VERBOSITY" not in os.environ:
-        logger.setLevel(logging.ERROR)
+    logger.setLevel(logging.CRITICAL)
     try:
         yield
     finally:
@@ -229,21 +228,39 @@ def _quiet() -> Iterator[None]:
 
 
 class _Meter:
-    """Stands in for huggingface_hub's progress bars, and adds them up."""
+    """Shows huggingface_hub's progress bars, for one file after another, as one figure."""
 
     def __init__(self, progress: Progress, text: str, total_bytes: int) -> None:
         self._progress = progress
         self._text = f"{text} ({size_text(total_bytes)})"
-        self._total = total_bytes
-        self._done = 0.0
+        self._total_bytes = total_bytes
+        self._finished_bytes = 0
         self._shown_at = float("-inf")
 
-    def bar(self, **_options: Any) -> contextlib.AbstractContextManager["_Meter"]:
-        self.update(0)
-        return contextlib.nullcontext(self)
+    def bar_class(self, file_bytes: int) -> type[tqdm]:
+        """A real tqdm that draws nothing, so that it has whichever methods a release calls."""
+        meter, bars = self, list[tqdm]()
 
-    def update(self, size_bytes: float) -> None:
-        self._done += size_bytes
-        if time.monotonic() - self._shown_at >= 1:
-            self._shown_at = time.monotonic()
-            self._progress.status(self._text, min(self._done, self._total), self._total or None)
+        class Bar(tqdm):
+            monitor_interval = 0
+
+            def __init__(self, **options: Any) -> None:
+                super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
+                bars.append(self)
+                self.update(0)
+
+            def update(self, n: float | None = 1) -> None:
+                self.n += n
+                # Xet can have two bars for one file: the bytes received, and the bytes written.
+                if time.monotonic() - meter._shown_at >= _STATUS_INTERVAL_S:
+                    meter._show(min(max(bar.n for bar in bars), file_bytes))
+
+        return Bar
+
+    def finish_file(self, file_bytes: int) -> None:
+        self._finished_bytes += file_bytes
+        self._show(0)
+
+    def _show(self, arriving_bytes: float) -> None:
+        self._shown_at = time.monotonic()
+        self._progress.status(self._text, self._finished_bytes + arriving_bytes, self._total_bytes or None)

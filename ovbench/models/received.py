@@ -1,7 +1,7 @@
 """Files that the coordinator of a fleet sent to this host, kept by their content.
 
-received/ID            whole and verified: a folder gets here by one rename
-received/ID-HOST.part  still arriving. Hosts may have one home directory, so each has its own
+received/ID.SUM       whole and verified: a folder gets here by one rename
+received/ID-HOST.SUM  still arriving. Hosts may have one home directory, so each has its own
 """
 
 import contextlib
@@ -15,11 +15,10 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, NonNegativeInt
 
-from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_file, require_space
+from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_file, require_space, signed, signed_paths
 from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.errors import InputError
 
-_OURS = re.compile(r"[0-9a-f]{32}(-[0-9a-f]{12}\.part)?")
 # What leads out of a folder, or is no plain file, on any system that a host may run.
 _BAD_PART = re.compile(r'|.*[\x00-\x1f\\:*?"<>|].*|.*[. ]|(con|prn|aux|nul|com\d|lpt\d)(\..*)?', re.I | re.S)
 
@@ -62,7 +61,7 @@ class Bundle(Frozen):
     @property
     def folder(self) -> Path:
         """Where this host has it, once `lacking` finds nothing."""
-        return cache_root() / "received" / self.id
+        return cache_root() / "received" / signed(self.id)
 
 
 def lacking(bundle: Bundle, host_name: str) -> dict[str, int]:
@@ -101,11 +100,11 @@ def add_piece(bundle: Bundle, host_name: str, name: str, offset: int, piece: byt
 
 
 def received_folders() -> list[Path]:
-    return [path for path in (cache_root() / "received").glob("*") if _OURS.fullmatch(path.name)]
+    return list(signed_paths("received").values())
 
 
 def _arriving(bundle: Bundle, host_name: str) -> Path:
-    return bundle.folder.with_name(f"{bundle.id}-{content_id(host_name)}.part")
+    return bundle.folder.with_name(signed(f"{bundle.id}-{content_id(host_name)}"))
 
 
 def _is_whole(path: Path, file: File) -> bool:

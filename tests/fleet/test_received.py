@@ -67,6 +67,15 @@ def test_hosts_with_one_home_do_not_mix_their_pieces_and_clearing_removes_all(bu
     assert received_folders() == []
 
 
+def test_clearing_leaves_other_folders_whose_names_look_like_hashes(bundle, capsys):
+    for name in ("a" * 32, f"{'a' * 32}-{'b' * 12}.part", f"{'a' * 32}.{'b' * 8}"):
+        bundle.folder.with_name(name).mkdir(parents=True)
+        (bundle.folder.with_name(name) / "mine").write_text("mine")
+    assert main(["cache"]) == main(["cache", "clear"]) == 0
+    assert "fleets" not in capsys.readouterr().out
+    assert len(list(bundle.folder.parent.glob("*/mine"))) == 3
+
+
 def named(name):
     return Bundle.model_validate_json(json.dumps({"files": {name: {"size_bytes": 1, "sha256": "0"}}}))
 

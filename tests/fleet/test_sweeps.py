@@ -111,6 +111,18 @@ def test_each_host_runs_what_its_devices_allow_and_fetches_hub_models_itself(lab
     assert threads == {os.environ.get("OMP_NUM_THREADS"), "3"}
 
 
+def test_a_host_that_cannot_download_gives_no_login_away(lab, hub, scripted_ir, tmp_path):
+    lab.keep_only("a")
+    mirror = hub.url.replace("//", "//me:q7Z/x@")
+    lab.join("mirrored", HF_ENDPOINT=mirror, HF_TOKEN="q7Z", HF_HUB_VERBOSITY="debug")
+    hub.add("lab/private", scripted_ir)
+    plan = write_plan(tmp_path, models=["lab/private"], prompt="one", **BRIEF)
+    sweep = lab.sweep(plan, tmp_path / "out", HF_HUB_CACHE=str(tmp_path / "hub"))
+    result = sweep.result(exit_code=1)
+    assert [finding["evidence"]["hosts"] for finding in found(result, "host-failed")] == [["mirrored"]]
+    assert "q7Z" not in f"{result}{record_of(tmp_path / 'out')}{sweep.said}{lab.hosts['mirrored'].said}"
+
+
 def test_a_host_dies_another_joins_late_and_the_first_comes_back(lab, scripted_ir, tmp_path):
     lab.keep_only("a")
     plan, out, hangs = (

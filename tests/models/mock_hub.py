@@ -3,11 +3,14 @@
 import hashlib
 import json
 import re
+import struct
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import urlsplit
+
+_CHUNK_BYTES = 1 << 16
 
 
 @dataclass
@@ -17,6 +20,7 @@ class Repository:
     gated: bool = False
     cut: set[str] = field(default_factory=set)
     """Files whose download breaks off halfway, and cannot be resumed."""
+    on_xet: set[str] = field(default_factory=set)
 
 
 class MockHub(ThreadingHTTPServer):
@@ -27,6 +31,8 @@ class MockHub(ThreadingHTTPServer):
         self.downloads: list[str] = []
         self.status: int | None = None
         """Answer everything with this."""
+        self.xet_files: dict[str, bytes] = {}
+        """By hash, once a client has been told of them."""
         self.silent = False
         self.closing = threading.Event()
 
@@ -50,7 +56,11 @@ class _Handler(BaseHTTPRequestHandler):
         if self.server.silent:
             self.server.closing.wait()
         elif self.server.status:
-            self._reply(self.server.status)
+            # A careless mirror repeats what it was sent.
+            said = f"no use for {self.headers['Authorization']} or {self.headers['Proxy-Authorization']}"
+            self._reply(self.server.status, headers={"X-Error-Message": said})
+        elif path.startswith("/xet/"):
+            self._xet(*path.split("/")[-2:])
         elif route is None or repository is None:
             self._reply(401, headers={"X-Error-Code": "RepoNotFound"})
         elif route[2] is None:
@@ -76,7 +86,36 @@ class _Handler(BaseHTTPRequestHandler):
             if self.command == "GET":
                 self.server.downloads.append(name)
             headers = {"X-Repo-Commit": repository.revision, "ETag": hashlib.sha256(data).hexdigest()}
+            if name in repository.on_xet:
+                self.server.xet_files[headers["ETag"]] = data
+                headers |= {
+                    "X-Xet-Hash": headers["ETag"],
+                    "X-Xet-Refresh-Route": f"{self.server.url}/xet/token",
+                }
             self._reply(200, data, headers, sent=len(data) // 2 if name in repository.cut else None)
+
+    def _xet(self, kind: str, key: str) -> None:
+        """Each file is one xorb of uncompressed chunks."""
+        url = f"{self.server.url}/xet"
+        if key == "token":
+            access = {"casUrl": url, "accessToken": "t", "exp": 2**32}
+            headers = {"X-Xet-Cas-Url": url, "X-Xet-Access-Token": "t", "X-Xet-Token-Expiration": str(2**32)}
+            return self._reply(200, json.dumps(access).encode(), headers)
+        data = self.server.xet_files[key]
+        chunks = [data[start : start + _CHUNK_BYTES] for start in range(0, len(data), _CHUNK_BYTES)]
+        xorb = b"".join(struct.pack("<I", len(chunk) << 8) * 2 + chunk for chunk in chunks)
+        if kind == "xorbs":
+            return self._reply(200, xorb)
+        if not self.headers.get("Range", "bytes=0-").startswith("bytes=0-"):
+            return self._reply(416)
+        whole = {"start": 0, "end": len(chunks)}
+        ranges = [{"chunks": whole, "bytes": {"start": 0, "end": len(xorb) - 1}}]
+        reconstruction = {
+            "offset_into_first_range": 0,
+            "terms": [{"hash": key, "unpacked_length": len(data), "range": whole}],
+            "xorbs": {key: [{"url": f"{url}/xorbs/{key}", "ranges": ranges}]},
+        }
+        return self._reply(200, json.dumps(reconstruction).encode())
 
     def _reply(
         self, status: int, body: bytes = b"", headers: dict[str, str] | None = None, sent: int | None = None

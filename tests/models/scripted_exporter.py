@@ -32,6 +32,10 @@ def export(job: Job, tell: export_child.Tell) -> Recipe:
     print("library noise")
     if fault == "unsupported":
         raise InputError("unsupported architecture")
+    if fault == "further-repository":
+        from huggingface_hub import model_info
+
+        model_info("acme/code")
     if job.check_only:
         return job.recipe
     shutil.copytree(os.environ["SCRIPTED_IR"], job.output, copy_function=copy_in_halves)

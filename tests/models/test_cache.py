@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 import subprocess
 import sys
 from importlib import metadata
@@ -13,10 +14,13 @@ import pytest
 from ovbench.cli.main import main
 from ovbench.host import scratch
 from ovbench.models import cache, exporter
+from ovbench.models import deliver as delivering
 from ovbench.models.deliver import deliver
+from ovbench.models.disk import signed
 from ovbench.models.resolve import locate
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.model import Recipe
+from ovbench.workflows.doctor.fix import check_out
 from tests.models.common import Heard, get, left_in
 
 pytestmark = pytest.mark.usefixtures("scripted")
@@ -135,6 +139,48 @@ def test_list_and_clear(own_cache, tiny_hf, hf_copy, capsys):
     assert [path.name for path in left_in(own_cache)] == ["not ours"]
 
 
+def test_only_what_ovbench_wrote_is_listed_or_removed(own_cache, tiny_hf, tiny_ir):
+    lookalike = f"data-int8-{'a' * 12}-{'b' * 6}"
+    names = [
+        *(f"{part}/{lookalike}{end}/thesis" for part in ("exports", "staging") for end in ("", ".cccccccc")),
+        *(f"logs/{lookalike}{end}.log" for end in ("", ".cccccccc")),
+        *(f"{part}/{'a' * 12}{end}" for part in ("hashes", "listings") for end in ("", ".json")),
+        f"locks/{lookalike}",
+    ]
+    for name in names:
+        (own_cache / name).parent.mkdir(parents=True, exist_ok=True)
+        (own_cache / name).write_text("mine")
+    copy = shutil.copytree(tiny_ir, own_cache / "exports" / tiny_ir.name.replace("tiny-llama", "edited"))
+    made = get(tiny_hf, Recipe(symmetric=True))[0].path
+    assert [entry.folder for entry in cache.entries()] == [made]
+    with pytest.raises(InputError, match="holds no export"):
+        cache.clear(lookalike, Heard())
+    cache.clear(None, Heard())
+    assert [(own_cache / name).read_text() for name in names] == ["mine"] * len(names)
+    assert (made.exists(), (copy / "openvino_model.bin").exists()) == (False, True)
+
+
+def test_an_export_of_the_first_release_is_listed_and_cleared(own_cache, capsys):
+    folder = own_cache / "exports" / "my-model-int4-npu-63ce95da2d11-ed481a"
+    folder.mkdir(parents=True)
+    (folder / "ovbench_export.json").write_text(
+        '{"name": "my_model", "hub_id": "acme/my_model", "revision": "abc", "origin": "0123456789ab",'
+        ' "request": "63ce95da2d11", "recipe": {"weights": "int4-npu", "group_size": -1}, "notes": []}'
+    )
+    assert main(["cache"]) == main(["cache", "clear", "my_model"]) == 0
+    assert "acme/my_model" in capsys.readouterr().out
+    assert left_in(own_cache) == []
+
+
+def test_clearing_removes_what_failed_and_killed_exports_left(own_cache, tiny_hf, monkeypatch):
+    monkeypatch.setenv("SCRIPTED_FAULT", "crash")
+    with pytest.raises(OvbenchError):
+        get(tiny_hf)
+    (own_cache / "staging" / signed("killed") / "model").mkdir(parents=True)
+    cache.clear(None, Heard())
+    assert [*left_in(own_cache), *own_cache.glob("logs/*")] == []
+
+
 @pytest.mark.parametrize("exists", [False, True])
 def test_out_twice_is_a_success(tiny_hf, tmp_path, exists):
     out = tmp_path / "a" / "导出 here"
@@ -158,7 +204,13 @@ def test_out_copies_an_ir(tiny_ir, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("out", "message"), [(".", "holds other files"), ("notes", "is a file"), ("notes/ir", "cannot write")]
+    ("out", "message"),
+    [
+        (".", "holds other files"),
+        ("new/..", "holds other files"),
+        ("notes", "is a file"),
+        ("notes/ir", "cannot write"),
+    ],
 )
 def test_bad_out_is_refused_before_exporting(tiny_hf, tmp_path, out, message):
     (tmp_path / "notes").write_text("mine")
@@ -166,3 +218,25 @@ def test_bad_out_is_refused_before_exporting(tiny_hf, tmp_path, out, message):
     with pytest.raises(InputError, match=message):
         deliver(locate(str(tiny_hf)), None, tmp_path / out, heard)
     assert (heard.exported, (tmp_path / "notes").read_text()) == (False, "mine")
+    with pytest.raises(InputError, match=r"not an empty folder|cannot write"):
+        check_out(tmp_path / out, str(tiny_hf))
+
+
+def test_a_repaired_copy_stays_out_of_the_model_however_that_is_named(ir_copy, monkeypatch):
+    for variable in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(variable, str(ir_copy.parent))
+    for model in (f"~/{ir_copy.name}", str(ir_copy / "openvino_model.xml")):
+        with pytest.raises(InputError, match="inside the model"):
+            check_out(ir_copy / "fixed", model)
+
+
+def test_a_file_that_comes_into_out_meanwhile_is_kept(tiny_hf, tiny_ir, tmp_path, monkeypatch):
+    def slow_export(*_):
+        (tmp_path / "out").mkdir()
+        (tmp_path / "out" / "config.json").write_text("mine")
+        return get(tiny_ir)[0]
+
+    monkeypatch.setattr(delivering, "materialize", slow_export)
+    with pytest.raises(InputError, match="not empty"):
+        deliver(locate(str(tiny_hf)), None, tmp_path / "out", Heard())
+    assert {path.name: path.read_text() for path in (tmp_path / "out").iterdir()} == {"config.json": "mine"}

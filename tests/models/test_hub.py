@@ -1,14 +1,21 @@
+import base64
 import shutil
+import subprocess
 import time
+import traceback
+from pathlib import Path
 
 import pytest
 from huggingface_hub import constants
 
 from ovbench.models import disk, export
 from ovbench.models import hub as hub_module
-from ovbench.models.resolve import locate
+from ovbench.models.deliver import deliver
+from ovbench.models.resolve import locate, materialize
 from ovbench.schema.errors import BrokenModelError, InputError, OvbenchError
-from tests.models.common import get, left_in
+from ovbench.schema.progress import Progress
+from tests.commands import OVBENCH
+from tests.models.common import Heard, get, left_in
 
 
 def test_missing(hub):
@@ -124,3 +131,126 @@ def test_large_download_waits_for_the_exporters_consent(hub, scripted, tiny_hf, 
     assert "model.safetensors" not in hub.downloads
     monkeypatch.delenv("SCRIPTED_FAULT")
     assert get("acme/tiny")[0].info.weights == "int8"
+
+
+class Counted(Progress):
+    def __init__(self):
+        self.done = []
+
+    def status(self, text, done=None, total=None):
+        self.done.append(done)
+
+
+@pytest.mark.parametrize("xet", [False, True])
+def test_progress_counts_each_byte_once(hub, tiny_ir, tmp_path, monkeypatch, capfd, xet):
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    monkeypatch.setattr(hub_module, "_STATUS_INTERVAL_S", 0)
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    repository, names = hub.add("acme/tiny-ov", tiny_ir), ["openvino_model.bin", "openvino_tokenizer.bin"]
+    repository.on_xet.update(names if xet else ())
+    first, second = (len(repository.files[name]) for name in names)
+    folder = hub_module.download(locate("acme/tiny-ov"), names, counted := Counted())
+    assert all((folder / name).read_bytes() == repository.files[name] for name in names)
+    assert sum("/xorbs/" in path for path in hub.requests) == 2 * xet
+    assert counted.done == sorted(counted.done)
+    # Once from the library's bar, and once when the file is whole.
+    assert counted.done[-2:] == [first + second] * 2
+    assert capfd.readouterr() == ("", "")
+
+
+def test_progress_with_the_two_bars_that_newer_releases_give_a_xet_file(hub, tiny_ir, monkeypatch):
+    def download(*_, tqdm_class, **__):
+        written, received = tqdm_class(total=9, position=1), tqdm_class(total=9, position=0)
+        for bar, size in ((received, 300), (written, 200), (received, 300), (written, 400)):
+            bar.update(size)
+            bar.set_postfix_str("1 MB/s", refresh=False)
+
+    hub.add("acme/tiny-ov", tiny_ir)
+    source = locate("acme/tiny-ov")
+    monkeypatch.setattr(hub_module, "hf_hub_download", download)
+    monkeypatch.setattr(hub_module, "_STATUS_INTERVAL_S", 0)
+    hub_module.download(source, ["openvino_model.bin"], counted := Counted())
+    assert counted.done == [0, 0, 300, 300, 600, 600, source.files["openvino_model.bin"]]
+
+
+def test_another_programs_partial_download_is_left(hub, tiny_ir):
+    hub.add("acme/tiny-ov", tiny_ir)
+    locate("acme/tiny-ov")
+    blob = next(Path(constants.HF_HUB_CACHE).glob("models--*/blobs/*"))
+    (theirs := blob.with_name(f"{blob.name}.incomplete")).touch()
+    get("acme/tiny-ov")
+    assert theirs.exists()
+
+
+def test_an_out_with_another_ir_is_refused_before_the_download(hub, tiny_ir, ir_copy):
+    hub.add("acme/tiny-ov", tiny_ir).files["openvino_model.bin"] += b"more"
+    with pytest.raises(InputError, match="already holds"):
+        deliver(locate("acme/tiny-ov"), None, ir_copy, Heard())
+    assert "openvino_model.bin" not in hub.downloads
+
+
+# Each holds "q7Z", and {hub} is the mock's host and port.
+CREDENTIALS = [
+    {"HF_TOKEN": "q7Z"},
+    {"HF_ENDPOINT": "http://me:q7Z@{hub}"},
+    {"HF_ENDPOINT": "http://me:q7Z/x@{hub}"},
+    {"http_proxy": "http://me:q7Z@{hub}", "no_proxy": ""},
+    {"http_proxy": "odd://q7Z@{hub}", "no_proxy": ""},
+]
+
+
+@pytest.fixture(params=CREDENTIALS, ids=lambda variables: next(iter(variables.values())))
+def credentials(request, hub, tmp_path, monkeypatch):
+    """For child processes. Returns a check that a text gives none away."""
+    plain = {"HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path / "home"), "HF_HUB_OFFLINE": "0"}
+    for name, value in (plain | request.param).items():
+        monkeypatch.setenv(name, value.format(hub=hub.url.removeprefix("http://")))
+    return lambda text: "q7Z" not in text and base64.b64encode(b"me:q7Z").decode() not in text
+
+
+def test_no_credential_is_in_an_error_or_its_traceback(hub, credentials):
+    hub.status = 400
+    command = [*OVBENCH, "export", "acme/tiny", "--debug"]
+    said = subprocess.run(command, capture_output=True, text=True, check=False).stderr
+    assert "the Hub did not answer" in said or "cannot read HF_ENDPOINT" in said
+    assert credentials(said), said
+
+
+def test_no_credential_is_in_what_the_exporter_says(
+    hub, scripted, own_cache, tiny_hf, credentials, monkeypatch
+):
+    hub.status = 400
+    monkeypatch.setenv("SCRIPTED_FAULT", "further-repository")
+    with pytest.raises(OvbenchError, match="failed while converting") as caught:
+        materialize(locate(str(tiny_hf), trust_remote_code=True), None, Heard())
+    (log,) = own_cache.glob("logs/*")
+    said = log.read_text(encoding="utf-8")
+    assert "***" in said
+    assert credentials(f"{caught.value}{said}"), said
+
+
+def test_no_credential_is_in_a_failed_download_a_note_or_the_cache(
+    hub, scripted, own_cache, tiny_hf, monkeypatch, capfd
+):
+    mirror = hub.url.replace("//", "//me:q7Z@")
+    monkeypatch.setattr(constants, "ENDPOINT", mirror)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", mirror + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    hub.add("acme/tiny", tiny_hf)
+    source, hub.status = locate("acme/tiny"), 400
+    with pytest.raises(OvbenchError, match="broke off") as caught:
+        materialize(source, None, Heard())
+    hub.status = None
+    get("acme/tiny")
+    hub.status = 400
+    (note,) = get("acme/tiny")[1].notes
+    stored = [
+        path.read_text(encoding="utf-8")
+        for path in own_cache.rglob("*")
+        if path.suffix == ".log" or path.name == "ovbench_export.json" or path.parent.name == "listings"
+    ]
+    assert len(stored) == 3
+    assert "q7Z" not in "".join(
+        [*traceback.format_exception(caught.value), note, *stored, *capfd.readouterr()]
+    )

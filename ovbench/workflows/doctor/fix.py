@@ -1,9 +1,11 @@
 """Write a repaired copy, and prove it by examining the copy."""
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from ovbench.models.deliver import drafted, is_free, unwritable
+from ovbench.models.deliver import drafted, is_free, try_writing, unwritable
+from ovbench.models.source import MODEL_XML
 from ovbench.schema.address import is_address
 from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
@@ -35,13 +37,15 @@ def check_out(out: Path, model: str) -> None:
         raise InputError(
             "--fix cannot repair a model behind a server.", "Give doctor the server's model file or folder."
         )
+    folder = Path(os.path.expanduser(model.removesuffix(MODEL_XML)))  # noqa: PTH111 - no error for ~nobody
     try:
-        if not is_free(out):
+        if not is_free(out.resolve()):
             raise InputError(f"--out {out} is not an empty folder.", "Give --out a new or empty folder.")
-        if Path(model).is_dir() and out.resolve().is_relative_to(Path(model).resolve()):
+        if folder.is_dir() and out.resolve().is_relative_to(folder.resolve()):
             raise InputError(
                 f"--out {out} is inside the model, which is never changed.", "Give one beside it."
             )
+        try_writing(out.resolve())
     except OSError as error:
         raise unwritable(out, error) from error
 

@@ -16,12 +16,14 @@ from distributed import Client, Scheduler, SchedulerPlugin, Security, Worker
 from distributed.utils import get_ip
 from filelock import FileLock, Timeout
 
+from ovbench.host.scratch import scratch_folder
 from ovbench.models.disk import cache_root, unwritable_cache
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import excerpt, printable
 from ovbench.workflows.fleet import tasks
+from ovbench.workflows.fleet.certificates import own_certificates
 from ovbench.workflows.fleet.endpoint import (
     AUTHORITY_FILE,
     CERTIFICATE_FILE,
@@ -35,8 +37,6 @@ from ovbench.workflows.fleet.release import own_release, require_same_release
 CONNECT_TIMEOUT_S = 10
 _RELEASE_KEY, _TICKET_PREFIX = "ovbench-release", "ovbench-host-"
 _LONGEST_NAME = 64
-# Dask always opens an HTTP port. It gets no pages, and is closed at once.
-_NO_DASHBOARD: dict[str, Any] = {"dashboard": False, "dashboard_address": f"{LOOPBACK}:0"}
 _SETTINGS = {
     "scheduler.http.routes": [],
     "worker.http.routes": [],
@@ -109,16 +109,15 @@ async def members(client: Client) -> list[Member]:
 
 
 async def serve(endpoint: Endpoint, progress: Progress) -> None:
-    _configure()
-    scheduler = Scheduler(
-        host=endpoint.host,
-        port=endpoint.port,
-        protocol=endpoint.scheme,
-        security=_security(endpoint),
-        plugins=[_RollCall(progress)],
-        **_NO_DASHBOARD,
-    )
-    scheduler.http_server.stop()
+    with _server_settings(endpoint) as settings:
+        scheduler = Scheduler(
+            host=endpoint.host, port=endpoint.port, plugins=[_RollCall(progress)], **settings
+        )
+        scheduler.http_server.stop()
+        await _listen(scheduler, endpoint, progress)
+
+
+async def _listen(scheduler: Scheduler, endpoint: Endpoint, progress: Progress) -> None:
     release = own_release()
     try:
         await scheduler
@@ -160,23 +159,36 @@ async def join(endpoint: Endpoint, name: str | None, progress: Progress) -> None
 @contextlib.asynccontextmanager
 async def hosting(endpoint: Endpoint, name: str) -> AsyncIterator[Worker]:
     """There is no nanny, so what the worker starts has the environment that a local run would have."""
+    with _server_settings(endpoint) as settings:
+        async with Worker(
+            endpoint.address,
+            name=name,
+            # Only on the interface that leads to the scheduler.
+            host=endpoint.host if is_loopback(endpoint.host) else get_ip(endpoint.host),
+            # One thread is one measurement at a time, whoever asks.
+            nthreads=1,
+            resources={_TICKET_PREFIX + secrets.token_hex(8): 1},
+            memory_limit=0,
+            death_timeout=CONNECT_TIMEOUT_S,
+            **settings,
+        ) as worker:
+            worker.http_server.stop()
+            yield worker
+
+
+@contextlib.contextmanager
+def _server_settings(endpoint: Endpoint) -> Iterator[dict[str, Any]]:
     _configure()
-    async with Worker(
-        endpoint.address,
-        name=name,
-        # Only on the interface that leads to the scheduler.
-        host=endpoint.host if is_loopback(endpoint.host) else get_ip(endpoint.host),
-        protocol=endpoint.scheme,
-        security=_security(endpoint),
-        # One thread is one measurement at a time, whoever asks.
-        nthreads=1,
-        resources={_TICKET_PREFIX + secrets.token_hex(8): 1},
-        memory_limit=0,
-        death_timeout=CONNECT_TIMEOUT_S,
-        **_NO_DASHBOARD,
-    ) as worker:
-        worker.http_server.stop()
-        yield worker
+    # Dask imports from its working folder, and by default puts that where another user may own the parent.
+    with scratch_folder() as private:
+        yield {
+            "protocol": endpoint.scheme,
+            "security": _security(endpoint),
+            "local_directory": str(private),
+            # Dask always opens an HTTP port. It gets no pages, and is closed at once.
+            "dashboard": False,
+            "dashboard_address": f"{LOOPBACK}:0",
+        }
 
 
 class _RollCall(SchedulerPlugin):  # type: ignore[misc]
@@ -219,14 +231,15 @@ def _configure() -> None:
 
 
 def _security(endpoint: Endpoint) -> Security:
-    if not endpoint.tls:
+    if endpoint.insecure:
         return Security(require_encryption=False)
+    folder = endpoint.tls or own_certificates()
     files = {
-        f"tls_{role}_{kind}": str(endpoint.tls / name)
+        f"tls_{role}_{kind}": str(folder / name)
         for role in ("scheduler", "worker", "client")
         for kind, name in (("cert", CERTIFICATE_FILE), ("key", KEY_FILE))
     }
-    return Security(require_encryption=True, tls_ca_file=str(endpoint.tls / AUTHORITY_FILE), **files)
+    return Security(require_encryption=True, tls_ca_file=str(folder / AUTHORITY_FILE), **files)
 
 
 def _unreachable(endpoint: Endpoint, error: BaseException) -> InputError:
@@ -236,7 +249,8 @@ def _unreachable(endpoint: Endpoint, error: BaseException) -> InputError:
     if isinstance(causes[-1], ssl.SSLCertVerificationError):
         return InputError(
             f"the certificate of {endpoint.address} is not accepted: {causes[-1].verify_message}.",
-            "Give every machine a copy of the same --tls folder. If it has expired, make a new one.",
+            "Give the same --tls folder as the scheduler has; if it has none, be the user who started it.\n"
+            "If the folder has expired, make a new one.",
         )
     if isinstance(causes[-1], ConnectionRefusedError | asyncio.TimeoutError):
         return InputError(

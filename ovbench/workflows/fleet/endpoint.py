@@ -1,4 +1,4 @@
-"""Where a scheduler is, and whether it may be spoken to like that. Nothing here opens a socket."""
+"""Where a scheduler is, and with which keys it is spoken to. Nothing here opens a socket."""
 
 import ipaddress
 import ssl
@@ -21,11 +21,12 @@ class Endpoint:
     host: str
     port: int
     tls: Path | None = None
-    """The folder of certificates."""
+    """The folder of certificates. None stands for this user's own."""
+    insecure: bool = False
 
     @property
     def scheme(self) -> str:
-        return "tls" if self.tls else "tcp"
+        return "tcp" if self.insecure else "tls"
 
     @property
     def address(self) -> str:
@@ -34,9 +35,7 @@ class Endpoint:
 
     @property
     def as_typed(self) -> list[str]:
-        """With the option that such an address needs."""
-        trust = ["--tls", str(self.tls)] if self.tls else [] if is_loopback(self.host) else ["--insecure"]
-        return [self.address, *trust]
+        return [self.address, *(["--tls", str(self.tls)] if self.tls else ["--insecure"] * self.insecure)]
 
 
 def require_extra() -> None:
@@ -49,21 +48,18 @@ def require_extra() -> None:
 
 def parse_endpoint(typed: str, *, tls: Path | None = None, insecure: bool = False) -> Endpoint:
     scheme, host, port = _split(typed)
-    if tls and insecure:
-        raise InputError("--insecure means doing without TLS.", "Leave out --insecure, or --tls.")
-    if scheme == "tls" and not tls:
-        raise InputError(f"{excerpt(typed)} needs certificates.", f"Add --tls DIR. {_MAKE_CERTIFICATES}")
-    if scheme == "tcp" and tls:
-        raise InputError(f"{excerpt(typed)} is an address without TLS.", "Leave out tcp://, or --tls.")
-    if not (is_loopback(host) or tls or insecure):
-        raise InputError(
-            f"{excerpt(host)} is not a loopback address, and a Dask cluster runs whatever it is sent.",
-            f"Add --tls DIR. {_MAKE_CERTIFICATES}\nOr add --insecure, if all who can reach it may run "
-            "programs as you on every host.",
-        )
+    if insecure and (tls or scheme == "tls"):
+        raise InputError("--insecure means doing without TLS.", "Leave out --insecure, or --tls and tls://.")
+    if scheme == "tcp" and not insecure:
+        raise InputError("tcp:// is an address without TLS.", "Leave out tcp://.")
     if tls:
-        _check_certificates(tls)
-    return Endpoint(host, port, tls and tls.absolute())
+        check_certificates(tls)
+    elif not (is_loopback(host) or insecure):
+        raise InputError(
+            f"{excerpt(host)} is not a loopback address, so the machines need certificates in common.",
+            f"Add --tls DIR. {_MAKE_CERTIFICATES}",
+        )
+    return Endpoint(host, port, tls and tls.absolute(), insecure)
 
 
 def _split(typed: str) -> tuple[str, str, int]:
@@ -72,16 +68,14 @@ def _split(typed: str) -> tuple[str, str, int]:
         host, port = parts.hostname, parts.port
         extras = parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc
         if host and not extras and parts.scheme in ("", "tcp", "tls") and not any(map(str.isspace, typed)):
-            return (
-                parts.scheme,
-                LOOPBACK if host == "localhost" else host,
-                DEFAULT_PORT if port is None else port,
-            )
+            host = LOOPBACK if host == "localhost" else host
+            return parts.scheme, host, DEFAULT_PORT if port is None else port
     except ValueError:
         pass
+    # What was typed is not repeated, since it can hold a password.
     raise InputError(
-        f'"{excerpt(typed)}" is not the address of a scheduler.',
-        f"Write HOST or HOST:PORT, such as {LOOPBACK}:{DEFAULT_PORT}.",
+        "that is not the address of a scheduler.",
+        f"Write HOST or HOST:PORT and nothing else, such as {LOOPBACK}:{DEFAULT_PORT}.",
     )
 
 
@@ -93,7 +87,7 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def _check_certificates(folder: Path) -> None:
+def check_certificates(folder: Path) -> None:
     for name in (AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE):
         if not (folder / name).is_file():
             raise InputError(f"{folder} has no {name}.", _MAKE_CERTIFICATES)

@@ -103,7 +103,10 @@ def _running(kind: type[OvbenchError], cause: str, fix: str) -> Iterator[None]:
         except OvbenchError:
             raise
         except Exception as error:
-            raise kind(f"{cause}: {type(error).__name__}: {gist(error)}", fix) from error
+            from ovbench.models.credentials import without_credentials
+
+            said = gist(Exception(without_credentials(str(error))))
+            raise kind(f"{cause}: {type(error).__name__}: {said}", fix) from None
 
 
 def _only_ranks_choices(task: Any) -> bool:
