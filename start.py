@@ -70,7 +70,7 @@ def main(words: list[str]) -> int:
         return max(subprocess.call([str(PROGRAMS / tool), *rest], cwd=ROOT) for tool, *rest in LINTERS)
     if words[:1] == ["test"]:
         os.chdir(ROOT)
-        return hand_over([PYTHON, "-m", "pytest", *(words[1:] or IN_PARALLEL)])
+        return hand_over([PYTHON, "-m", "pytest", *IN_PARALLEL, *words[1:]])
     return hand_over([PYTHON, "-m", "ovbench", *words])
 
 

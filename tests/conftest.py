@@ -1,26 +1,54 @@
-"""Real models, made once for the whole test run."""
+"""What every test may use: real models that are made once, and quick stand-ins for them."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
+from huggingface_hub import snapshot_download
 from hypothesis import settings
 
 from ovbench.host.children import NO_TELEMETRY
 from ovbench.models.resolve import locate, materialize
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
+from ovbench.worker import supervisor
 from ovbench.workflows.run import execute
-from tests.gguf_files import cached_gguf, smol_folder
+from tests.gguf_files import cached_gguf
+from tests.in_process import launch_in_process
 from tests.scripted import RUNTIME
+from tests.stub_ir import stub_ir
 from tests.tiny_models import SMOL, cached_tiny_llama
 
 os.environ.update(NO_TELEMETRY)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", derandomize=False, max_examples=2000, deadline=None, database=None)
 settings.load_profile("seeded")
+# They download, export or start another program.
+SLOW_FIXTURES = {"tiny_hf", "smol_hf", "hybrid", "browser", "core", "lab", "built"}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker("slow")
+
+
+@pytest.fixture(autouse=True)
+def _only_what_is_asked_for(request, monkeypatch):
+    """Charts take most of a report's time, and starting processes most of a scripted run's."""
+    marks = {mark.name for mark in request.node.iter_markers()}
+    if "charts" not in marks:
+        monkeypatch.setattr("ovbench.report.write.charts_for", lambda _: ())
+    if "real_worker" not in marks:
+        as_process = supervisor.launch
+
+        def launch(runtime, python=None):
+            is_scripted = runtime.startswith("tests.") and python is None
+            return launch_in_process(runtime) if is_scripted else as_process(runtime, python)
+
+        monkeypatch.setattr(supervisor, "launch", launch)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,7 +77,13 @@ def tiny_ir(tiny_hf: Path) -> Path:
 
 
 @pytest.fixture(scope="session")
-def smol_ir(session_cache: Path) -> Path:
+def smol_hf(session_cache: Path) -> Path:
+    """SmolLM2-135M-Instruct as it is published."""
+    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
+
+
+@pytest.fixture(scope="session")
+def smol_ir(smol_hf: Path) -> Path:
     """The int8 export of SmolLM2-135M-Instruct. Copy it before changing it."""
     return materialize(locate(SMOL), None, Progress()).path
 
@@ -60,9 +94,9 @@ def tiny_gguf(tiny_hf: Path) -> Path:
 
 
 @pytest.fixture(scope="session")
-def smol_gguf(session_cache: Path) -> Path:
+def smol_gguf(smol_hf: Path) -> Path:
     """SmolLM2-135M-Instruct as F16."""
-    return cached_gguf(smol_folder(), "smol")
+    return cached_gguf(smol_hf, "smol")
 
 
 @pytest.fixture
@@ -74,10 +108,8 @@ def scripted_runtime(monkeypatch: pytest.MonkeyPatch, tmp_path: Path) -> str:
 
 
 @pytest.fixture(scope="session")
-def scripted_ir(tiny_ir: Path, tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """Lends the scripted backend an identity, but no source tokenizer to differ from."""
-    sources = shutil.ignore_patterns("tokenizer*.json", "*.jinja", "ovbench_export.json")
-    return shutil.copytree(tiny_ir, tmp_path_factory.mktemp("scripted") / "model", ignore=sources)
+def scripted_ir(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    return stub_ir(tmp_path_factory.mktemp("scripted") / "model")
 
 
 @pytest.fixture

@@ -10,16 +10,9 @@ from filelock import FileLock
 
 from ovbench.models.disk import cache_root
 from ovbench.models.gguf.header import read_header
-from tests.tiny_models import SMOL
 
 TEMPLATE = "tokenizer.chat_template"
 TOKENS = "tokenizer.ggml.tokens"
-
-
-def smol_folder() -> Path:
-    from huggingface_hub import snapshot_download
-
-    return Path(snapshot_download(SMOL, allow_patterns=["*.json", "model.safetensors"]))
 
 
 def cached_gguf(folder: Path, name: str, weights: str = "F16") -> Path:

@@ -19,6 +19,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.load import Gauges
 from ovbench.schema.machine import Device
 from ovbench.schema.trial import Generation, Output
+from tests.in_process import crash
 
 RUNTIME = __name__
 END = 2
@@ -93,7 +94,7 @@ class ScriptedBackend:
         if self.case.properties.get("LOAD") == "refuse":
             raise RuntimeError("Exception from src/plugin.cpp:12:\nno room on the device")
         if self.case.properties.get("LOAD") == "crash":
-            os._exit(9)
+            crash(9)
         self.caching = self.case.prefix_cache or demand.keep_history
 
     def submitter(self, demand):
@@ -153,12 +154,12 @@ class ScriptedBackend:
 
     def _misbehave(self, warming_up):
         if "crash-in-warm-up" in self.words:
-            os._exit(3)
+            crash(3)
         if warming_up:
             return
         if "crash-once" in self.words and _only_once("crashed"):
             os.write(2, b"out of luck\n")
-            os._exit(3)
+            crash(3)
         if "hang-once" in self.words and _only_once("hung"):
             time.sleep(600)
         if "raise" in self.words:
@@ -184,7 +185,7 @@ class ScriptedSubmitter:
     def submit(self, flight):
         flight.sent_s, flight.cache = self.clock(), "cold"
         if len(self.ends_s) + 1 == self.crash_at:
-            os._exit(3)
+            crash(3)
         if flight.prepared.token_ids in ((0,), (1,)):
             self.ends_s[flight] = float("inf") if flight.prepared.token_ids[0] else flight.sent_s
             return

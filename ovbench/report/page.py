@@ -15,7 +15,6 @@ from ovbench.schema.imported import UNKNOWN
 from ovbench.schema.text import counted, printable
 from ovbench.schema.version import __version__
 
-"""Near the top of every page that we wrote."""
 ROWS_AT_A_TIME = 100
 _OPEN_FINDINGS = 8
 _MOST_FINDINGS = 500

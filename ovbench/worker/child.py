@@ -6,6 +6,7 @@ import os
 import queue
 import sys
 import threading
+from collections.abc import Callable
 from typing import IO, Any, cast
 
 from pydantic import validate_call
@@ -16,12 +17,24 @@ from ovbench.schema.backend import Runtime
 from ovbench.worker.messages import pack_error, send
 
 
-def main(runtime_module: str) -> None:
-    replies = take_stdout()
-    runtime = cast(Runtime, importlib.import_module(runtime_module))
-    requests: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+def serve(runtime_name: str, incoming: IO[bytes], replies: IO[bytes], on_closed: Callable[[], None]) -> None:
+    runtime = cast(Runtime, importlib.import_module(runtime_name))
+    requests: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
     cancelled = threading.Event()
-    threading.Thread(target=_listen, args=(take_stdin(), requests, cancelled), daemon=True).start()
+
+    def listen() -> None:
+        try:
+            for message in map(json.loads, incoming):
+                if "cancel" in message:
+                    cancelled.set()
+                else:
+                    cancelled.clear()
+                    requests.put(message)
+        finally:
+            on_closed()
+            requests.put(None)
+
+    threading.Thread(target=listen, daemon=True).start()
 
     def sink(text: str) -> bool:
         send(replies, text=text)
@@ -29,8 +42,7 @@ def main(runtime_module: str) -> None:
 
     bench = Bench(runtime, sink)
     calls: dict[str, Any] = {}
-    while True:
-        request = requests.get()
+    while request := requests.get():
         name = request["call"]
         try:
             if name not in calls:
@@ -40,19 +52,6 @@ def main(runtime_module: str) -> None:
             send(replies, error=pack_error(error))
 
 
-def _listen(pipe: IO[bytes], requests: queue.SimpleQueue[dict[str, Any]], cancelled: threading.Event) -> None:
-    try:
-        for line in pipe:
-            message = json.loads(line)
-            if "cancel" in message:
-                cancelled.set()
-            else:
-                cancelled.clear()
-                requests.put(message)
-    finally:
-        # The pipe closes when the parent dies, even by kill -9. Do not wait for a generation to end.
-        os._exit(0)
-
-
 if __name__ == "__main__":
-    main(sys.argv[1])
+    # The pipe closes when the parent dies, even by kill -9. Do not wait for a generation to end.
+    serve(sys.argv[1], replies=take_stdout(), incoming=take_stdin(), on_closed=lambda: os._exit(0))

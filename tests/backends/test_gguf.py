@@ -13,7 +13,7 @@ from ovbench.schema.errors import InputError, TooLongError
 from ovbench.schema.prompt import Message, Prompt
 from ovbench.workflows.doctor.texts import EVERYDAY, SENTENCES, UNUSUAL
 from tests.commands import ovbench_json
-from tests.gguf_files import cached_gguf, edited, smol_folder, with_few_tokens
+from tests.gguf_files import cached_gguf, edited, with_few_tokens
 from tests.models.common import get
 
 PIECES = (
@@ -39,9 +39,9 @@ def backend_of(path):
     return open_backend(Case(label="", model=model.info), model.location)
 
 
-def test_a_long_text_keeps_all_its_tokens(tiny_hf, tiny_ir):
+def test_a_long_text_keeps_all_its_tokens(smol_hf, tiny_hf, tiny_ir):
     text, backend = mixed_text(600), backend_of(cached_gguf(tiny_hf, "tiny"))
-    expected = Tokenizer.from_file(str(smol_folder() / "tokenizer.json")).encode(text).ids
+    expected = Tokenizer.from_file(str(smol_hf / "tokenizer.json")).encode(text).ids
     assert backend.prompter.tokenizer.encode(text).input_ids.shape[1] == 8192 < len(expected) / 3
     assert backend.encode(text) == expected
     assert backend.decode(backend_of(tiny_ir).encode(text), special_tokens=True) == text

@@ -21,6 +21,7 @@ load_s peak_rss_mb repeat_4gram loop_period loop_start text"""
 posix_only = pytest.mark.skipif(os.name == "nt", reason="needs POSIX signals or a pseudo-terminal")
 
 
+@pytest.mark.usefixtures("smol_hf")
 def test_from_a_hub_id_to_tables_and_plots(tmp_path):
     done = ovbench("run", SMOL, "--repeats", 1, cwd=tmp_path)
     assert done.returncode == 0, done.stderr
@@ -193,6 +194,7 @@ def test_devices_lists_the_cpu_with_versions():
 
 
 @pytest.mark.parametrize("kind", ["GPU", "NPU"])
+@pytest.mark.usefixtures("smol_hf")
 def test_on_a_real_device(kind, tmp_path):
     if not any(device["name"].startswith(kind) for device in ovbench_json("devices")["devices"]):
         pytest.skip(f"this machine has no {kind} that OpenVINO can use")

@@ -11,6 +11,7 @@ from ovbench.schema.errors import OvbenchError
 from ovbench.schema.machine import Device
 from ovbench.schema.scoring import LogProbs, Span
 from ovbench.schema.trial import Generation, Output
+from tests.in_process import crash
 
 SCRIPT = os.environ.get("DOCTOR_SCRIPT", "")
 WRONG_TEXTS = {
@@ -45,7 +46,7 @@ class Scripted(GenAIBackend):
 
     def load(self, demand: Demand) -> None:
         if (SCRIPT == "crash" and self.faulty) or (SCRIPT == "large" and self.device == "CPU"):
-            os._exit(3)
+            crash(3)
 
     def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
         question = self.decode(prepared.token_ids)
@@ -57,7 +58,7 @@ class Scripted(GenAIBackend):
         if SCRIPT == "blank" and workload.sampling.repetition_penalty == 1:
             text = "\n"
         if SCRIPT == "late crash" and workload.mode == "fixed":
-            os._exit(3)
+            crash(3)
         ids = self.encode(text) if text else []
         ended = text not in ("!", "\n")
         ids = [*ids, *self.describe().stop_token_ids] if ended else ids * workload.max_new_tokens

@@ -4,14 +4,14 @@ import pytest
 
 from ovbench.models.gguf.header import read_header
 from tests.doctor.test_real_models import codes, doctor
-from tests.gguf_files import TEMPLATE, cached_gguf, edited, smol_folder
+from tests.gguf_files import TEMPLATE, cached_gguf, edited
 
 EOS = "tokenizer.ggml.eos_token_id"
 
 
 @pytest.fixture(scope="module")
-def sound():
-    return cached_gguf(smol_folder(), "smol", "Q8_0")
+def sound(smol_hf):
+    return cached_gguf(smol_hf, "smol", "Q8_0")
 
 
 def test_a_wrong_end_token_is_found_and_repaired_in_a_copy(sound, tmp_path):

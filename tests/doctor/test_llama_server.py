@@ -5,15 +5,15 @@ import pytest
 from ovbench.models.gguf.header import read_header
 from tests.commands import ovbench_json
 from tests.doctor.test_real_models import codes, doctor
-from tests.gguf_files import TEMPLATE, TOKENS, cached_gguf, edited, smol_folder
+from tests.gguf_files import TEMPLATE, TOKENS, cached_gguf, edited
 from tests.servers.llama import llama_server
 
 BARE = "{% for message in messages %}{{ message.content }}{% endfor %}"
 
 
 @pytest.fixture(scope="module")
-def sound():
-    return cached_gguf(smol_folder(), "smol", "Q8_0")
+def sound(smol_hf):
+    return cached_gguf(smol_hf, "smol", "Q8_0")
 
 
 def renamed(metadata, names):
@@ -31,9 +31,9 @@ def swapped_words(metadata):
     return {TOKENS: renamed(metadata, {"Ġcat": "Ġdog", "Ġdog": "Ġcat"})}
 
 
-def test_a_healthy_server_has_no_finding(sound):
+def test_a_healthy_server_has_no_finding(smol_hf, sound):
     with llama_server(sound) as url:
-        status, report = doctor(url, "--reference", smol_folder(), core=True)
+        status, report = doctor(url, "--reference", smol_hf, core=True)
     assert (status, codes(report)) == (0, [])
     passed = [check["name"] for check in report["checks"] if check["status"] == "passed"]
     assert passed == ["tokenizer", "template", "BOS", "stop set", "context", "answers"]
@@ -50,10 +50,10 @@ def test_a_healthy_server_has_no_finding(sound):
     ],
     ids=["no template", "bare template", "bos", "end", "tokenizer"],
 )
-def test_a_fault_is_the_only_finding(sound, tmp_path, changes, with_reference, expected, words):
+def test_a_fault_is_the_only_finding(smol_hf, sound, tmp_path, changes, with_reference, expected, words):
     file = edited(sound, tmp_path / "damaged.gguf", changes(read_header(sound).metadata))
     with llama_server(file) as url:
-        status, report = doctor(url, *["--reference", smol_folder()] * with_reference)
+        status, report = doctor(url, *["--reference", smol_hf] * with_reference)
     file.unlink()
     assert (status, codes(report)) == (expected.startswith("error"), [expected])
     assert words in report["findings"][0]["message"]

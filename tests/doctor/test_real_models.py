@@ -105,6 +105,7 @@ def test_a_healthy_model_gets_a_clean_bill_and_the_forced_length_explained(smol_
     assert "ends at token 8" in " ".join(done.stdout.split())
 
 
+@pytest.mark.usefixtures("smol_hf")
 def test_int4_against_an_export_of_its_source() -> None:
     reference = materialize(locate(SMOL), Recipe(weights="fp16"), Progress()).path
     status, report = doctor(SMOL, "--weights", "int4", "--reference", reference)
@@ -115,6 +116,7 @@ def test_int4_against_an_export_of_its_source() -> None:
     assert f"ovbench export {SMOL} --weights int8" in finding["remedy"]
 
 
+@pytest.mark.slow
 def test_damage_that_only_perplexity_shows(tmp_path: Path) -> None:
     folder = damage.copy_of(materialize(locate(DISTILGPT2), None, Progress()).path, tmp_path / "model")
     damage.edit_weights(folder, "wte.weight", damage.shuffle_columns)
@@ -123,6 +125,7 @@ def test_damage_that_only_perplexity_shows(tmp_path: Path) -> None:
     assert report["findings"][0]["message"].startswith("Perplexity")
 
 
+@pytest.mark.slow
 def test_a_base_model_loops_by_itself_and_a_long_prompt_overflows() -> None:
     status, report = doctor(DISTILGPT2, "-p", "The meaning of life is", "-p", "word " * 1100)
     assert (status, codes(report)) == (

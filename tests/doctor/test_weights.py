@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from ovbench.models.diagnosis.weights import damaged_tensors
 from ovbench.models.resolve import locate, materialize
@@ -37,6 +38,7 @@ def test_each_kind_of_damage_is_named(smol_ir: Path, tmp_path: Path) -> None:
         assert fault in found[name]
 
 
+@pytest.mark.usefixtures("smol_hf")
 def test_a_shuffled_float_matrix_is_noise(tmp_path: Path) -> None:
     model = materialize(locate(SMOL), Recipe(weights="fp16"), Progress())
     folder = damage.copy_of(model.path, tmp_path / "model")

@@ -3,11 +3,7 @@
 import json
 import shutil
 
-import peft
 import pytest
-import torch
-from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ovbench.models.adapter import check_adapter_fits, locate_adapter
 from ovbench.models.resolve import locate, materialize
@@ -23,13 +19,19 @@ WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 
 @pytest.fixture
 def trained(tiny_hf, tmp_path):
-    def save(name="adapter", dtype=torch.float32, kind=peft.LoraConfig, **settings):
+    import peft
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    def save(name="adapter", dtype="float32", kind="LoraConfig", **settings):
         torch.manual_seed(1)
         base = AutoModelForCausalLM.from_pretrained(tiny_hf, dtype=torch.float32)
-        model = peft.get_peft_model(base, kind(**{"target_modules": ["q_proj", "v_proj"]} | settings))
+        model = peft.get_peft_model(
+            base, getattr(peft, kind)(**{"target_modules": ["q_proj", "v_proj"]} | settings)
+        )
         for key, weight in model.named_parameters():
             if "lora_" in key:
-                weight.data = torch.randn_like(weight).mul(0.1).to(dtype)
+                weight.data = torch.randn_like(weight).mul(0.1).to(getattr(torch, dtype))
         model.save_pretrained(tmp_path / name, save_embedding_layers=False)
         return tmp_path / name
 
@@ -67,7 +69,10 @@ def measured_tokens(folder):
 
 
 def peft_tokens(model_folder, adapter):
-    base = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
+    import peft
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    base = AutoModelForCausalLM.from_pretrained(model_folder, dtype="float32")
     prompt = AutoTokenizer.from_pretrained(model_folder)(PROMPT, return_tensors="pt")
     model = peft.PeftModel.from_pretrained(base, adapter)
     return model.generate(**prompt, max_new_tokens=NEW_TOKENS, do_sample=False)[0, -NEW_TOKENS:].tolist()
@@ -79,6 +84,8 @@ def edited(adapter, **settings):
 
 
 def renamed(adapter, old, new):
+    from safetensors.torch import load_file, save_file
+
     tensors = load_file(adapter / WEIGHTS)
     save_file({name.replace(old, new): value.clone() for name, value in tensors.items()}, adapter / WEIGHTS)
     return adapter
@@ -93,7 +100,7 @@ def check_on(model, adapter, mode="auto"):
 
 @pytest.mark.parametrize("mode", ["auto", "fuse", "static", "static_rank", "dynamic"])
 def test_every_mode_gives_the_tokens_of_peft(trained, run, tiny_hf, tmp_path, mode):
-    adapter = trained(dtype=torch.bfloat16, target_modules="all-linear", lora_alpha=16, lora_dropout=0.1)
+    adapter = trained(dtype="bfloat16", target_modules="all-linear", lora_alpha=16, lora_dropout=0.1)
     run(adapter, lora_mode=mode)
     assert measured_tokens(tmp_path / "r") == {"adapter": peft_tokens(tiny_hf, adapter)}
     (loaded,) = [trial["process"] for trial in stored_trials(tmp_path / "r") if trial["process"]]
@@ -162,7 +169,7 @@ def test_other_arithmetic_is_refused_by_its_key(trained, key, value):
 
 def test_other_kinds_and_tensors_are_refused_by_name(trained):
     for adapter, name in [
-        (trained("ia3", kind=peft.IA3Config, feedforward_modules=[]), 'peft_type = "IA3"'),
+        (trained("ia3", kind="IA3Config", feedforward_modules=[]), 'peft_type = "IA3"'),
         (edited(trained("later"), added_later=True), "added_later = true"),
         (trained("embedding", target_modules=["q_proj", "embed_tokens"]), "embed_tokens.lora_embedding_A"),
         (renamed(trained("bare"), "base_model.model.", ""), 'tensor "model.layers.0.self_attn.q_proj'),

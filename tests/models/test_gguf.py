@@ -23,7 +23,7 @@ from ovbench.models.resolve import check_request, locate
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.model import Recipe
 from ovbench.workflows.doctor.texts import EVERYDAY, UNUSUAL
-from tests.gguf_files import TEMPLATE, cached_gguf, edited, smol_folder, stored, with_few_tokens
+from tests.gguf_files import TEMPLATE, cached_gguf, edited, stored, with_few_tokens
 from tests.models.common import get
 from tests.models.mock_hub import Repository
 
@@ -220,8 +220,8 @@ def test_damaged_weights(small, tmp_path, kind):
     assert "1 NaN" in damaged_tensors(edited(small, tmp_path / "c.gguf", tensors={UP: (sound, kind)}))[UP]
 
 
-def test_the_tokenizer_of_the_metadata_is_the_original(tiny_hf):
+def test_the_tokenizer_of_the_metadata_is_the_original(smol_hf, tiny_hf):
     ours = described_tokenizer(read_gguf(cached_gguf(tiny_hf, "tiny"), "tiny"))
-    theirs = Tokenizer.from_file(str(smol_folder() / "tokenizer.json"))
+    theirs = Tokenizer.from_file(str(smol_hf / "tokenizer.json"))
     for text in (*EVERYDAY, *UNUSUAL, "<|im_start|>user\nHi<|im_end|>", "List:\n\n1. a   7"):
         assert ours.encode(text).ids == theirs.encode(text).ids

@@ -13,6 +13,7 @@ from ovbench.backends.logits import LogitScorer
 from ovbench.schema.errors import UnavailableError
 from ovbench.schema.trial import Generation, Output
 from tests import scripted
+from tests.in_process import crash
 from tests.scripted import check_case, list_devices
 
 __all__ = ["check_case", "list_devices", "open_backend"]
@@ -57,7 +58,7 @@ class Letters(scripted.ScriptedBackend, LogitScorer):
 
     def feed(self, ids, position):
         if self.kind == "crash" and len(ids) > 4:
-            os._exit(3)
+            crash(3)
         return np.tile(self.row + 7, (len(ids), 1))
 
     def generate(self, workload, prepared, sink=None):

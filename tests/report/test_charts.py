@@ -17,6 +17,8 @@ from ovbench.schema.case import Speculation
 from tests.builders import case, generation, stored, timed, workload
 from tests.report.samples import FIXED, VARIANTS, both_modes, quality, speeds, sweep, under_load, variant
 
+pytestmark = pytest.mark.charts
+
 LENGTHS = [workload(f"in{length}", mode="fixed", input_tokens=length) for length in (32, 256, 2048)]
 ALONG_THE_OUTPUT = {"token_latency", "repetition"}
 

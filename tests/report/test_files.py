@@ -33,6 +33,7 @@ def read_csv(path):
         return list(csv.DictReader(file))
 
 
+@pytest.mark.charts
 def test_the_folder_has_tables_plots_and_a_page(tmp_path):
     results = ovbench.read_results(save(both_modes(), tmp_path / "r"))
     results.write_report()
@@ -114,14 +115,12 @@ def test_each_kind_of_result_has_its_tables(result, lines):
     assert ("## Speed" in markdown) == (len(lines) == 1)
 
 
-@pytest.mark.usefixtures("_no_charts")
 @pytest.mark.parametrize("with_speed", [True, False])
 def test_the_terminal_shows_a_score_once(tmp_path, capsys, with_speed):
     main(["report", str(save(quality(with_speed=with_speed), tmp_path / "r"))])
     assert capsys.readouterr().out.count(" 26.00 ") == 1
 
 
-@pytest.mark.usefixtures("_no_charts")
 def test_a_half_written_line_is_a_warning_and_a_newer_format_is_refused(tmp_path, capsys):
     folder = save(
         stored([(case(), workload(), generation(ttft, ids=(1,))) for ttft in (10, 20)]), tmp_path / "r"
@@ -171,7 +170,6 @@ def test_results_with_little_in_them_still_report(tmp_path, payloads):
     assert not (folder / "summary.csv").exists()
 
 
-@pytest.mark.usefixtures("_no_charts")
 def test_a_wide_sweep_fits_100_columns_with_every_number_whole(tmp_path, capsys):
     entries = [
         (
@@ -188,7 +186,6 @@ def test_a_wide_sweep_fits_100_columns_with_every_number_whole(tmp_path, capsys)
     assert sum("12,345.6" in line and "16,000" in line for line in lines) == 4
 
 
-@pytest.mark.usefixtures("_no_charts")
 def test_names_too_long_for_the_terminal_s_table_are_listed_above_it(tmp_path, capsys):
     names = [f"DeepSeek-R1-Distill-Qwen-14B-Instruct-abliterated-{size}" for size in ("int4", "int8")]
     entries = [(case(name), workload(mode=mode), generation()) for name in names for mode in ("fixed", "eos")]
@@ -198,7 +195,6 @@ def test_names_too_long_for_the_terminal_s_table_are_listed_above_it(tmp_path, c
     assert [line.split()[:3] for line in lines if " eos " in line] == [["1", "p1", "eos"], ["2", "p1", "eos"]]
 
 
-@pytest.mark.usefixtures("_no_charts")
 def test_the_terminal_cuts_no_setting_in_two(tmp_path, capsys):
     key = "A_PROPERTY_WITH_A_RATHER_LONG_NAME_LIKE_DYNAMIC_QUANTIZATION_GROUP_SIZE"
     entries = [(case(properties={key: size}), workload(), generation()) for size in (32, 64)]

@@ -119,7 +119,6 @@ def test_shortened_names_stay_apart_and_within_their_lines(names, width, lines):
 
 
 @pytest.mark.parametrize("options", [[], ["--where", f"label={HOSTILE}"], ["--baseline", f"{HOSTILE}!"]])
-@pytest.mark.usefixtures("_no_charts")
 def test_the_terminal_obeys_nothing(tmp_path, capsys, options):
     main(["report", str(save(hostile(HOSTILE), tmp_path / "r")), "--out", str(tmp_path / "out"), *options])
     shown = "".join(capsys.readouterr())

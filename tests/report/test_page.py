@@ -28,6 +28,8 @@ from tests.report.samples import (
 
 A4_PIXELS = round((210 - 2 * 14) / 25.4 * 96)
 
+pytestmark = pytest.mark.charts
+
 
 @pytest.fixture(scope="module")
 def browser():

@@ -8,7 +8,7 @@ from ovbench.schema.errors import OvbenchError
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.scoring import Span
 from ovbench.workflows.run import execute
-from tests.gguf_files import cached_gguf, smol_folder
+from tests.gguf_files import cached_gguf
 from tests.servers.asking import ask, backend_at, workload
 from tests.servers.llama import llama_server
 
@@ -16,8 +16,8 @@ QUESTION = "What is the capital of France?"
 
 
 @pytest.fixture(scope="module")
-def url():
-    with llama_server(cached_gguf(smol_folder(), "smol", "F16")) as address:
+def url(smol_hf):
+    with llama_server(cached_gguf(smol_hf, "smol", "F16")) as address:
         yield address
 
 
@@ -54,7 +54,7 @@ def test_its_repetition_penalty_reaches_back_to_the_prompt(url):
     assert "capital of France" not in penalized.outputs[0].text
 
 
-def test_its_log_probabilities_agree_with_transformers(url):
+def test_its_log_probabilities_agree_with_transformers(smol_hf, url):
     import torch
     from transformers import AutoModelForCausalLM
 
@@ -63,7 +63,7 @@ def test_its_log_probabilities_agree_with_transformers(url):
     ids = backend.encode("The quick brown 🦜 jumps over the lazy dog.<|im_end|>\n")
     (scored,) = backend.scorer().score([Span(ids=ids, scored=len(ids) - 1)])
     with torch.no_grad():
-        logits = AutoModelForCausalLM.from_pretrained(smol_folder(), dtype=torch.float32)(
+        logits = AutoModelForCausalLM.from_pretrained(smol_hf, dtype=torch.float32)(
             torch.tensor([ids])
         ).logits
     expected = logits[0, :-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()

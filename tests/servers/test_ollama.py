@@ -9,7 +9,7 @@ from ovbench.schema.case import Formatting, Sampling
 from ovbench.schema.errors import OvbenchError, UnavailableError
 from ovbench.schema.progress import Progress
 from ovbench.workflows.doctor.diagnose import Request, diagnose
-from tests.gguf_files import cached_gguf, smol_folder
+from tests.gguf_files import cached_gguf
 from tests.servers.asking import ask, backend_at
 from tests.servers.ollama import ollama
 
@@ -17,8 +17,8 @@ QUESTION = "What is the capital of France?"
 
 
 @pytest.fixture(scope="module")
-def url(tmp_path_factory):
-    model = f"FROM {cached_gguf(smol_folder(), 'smol', 'Q8_0')}\nPARAMETER num_thread 1\n"
+def url(smol_hf, tmp_path_factory):
+    model = f"FROM {cached_gguf(smol_hf, 'smol', 'Q8_0')}\nPARAMETER num_thread 1\n"
     modelfiles = {"smol": model, "bare": model + "TEMPLATE {{ .Prompt }}\n"}
     with ollama(tmp_path_factory.mktemp("ollama"), modelfiles) as address:
         yield address

@@ -45,6 +45,7 @@ def test_resume_refuses_to_write_over_notes_in_an_unfinished_run(folder):
         pass
 
 
+@pytest.mark.charts
 def test_a_report_spares_files_that_came_after_the_last_one(folder):
     ovbench.read_results(folder).write_report()
     for name in ("summary.xlsx", "plots/cases.png", "plots/speed.svg"):

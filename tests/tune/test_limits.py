@@ -100,6 +100,7 @@ def test_an_embedding_that_is_not_the_head_is_not_counted(tmp_path):
     assert (footprint.layer_parameters, footprint.has_experts) == (32 * 32, True)
 
 
+@pytest.mark.slow
 def test_a_probe_is_kept_and_stored_with_the_host_of_later_runs(run_scripted, tmp_path, monkeypatch):
     monkeypatch.setenv("OVBENCH_CACHE", str(tmp_path / "cache"))
     run_scripted(rounds=1, repeats=1)

@@ -11,6 +11,7 @@ def children():
     return set(psutil.Process().children())
 
 
+@pytest.mark.real_worker
 def test_they_serve_only_their_runtime_and_none_outlives_the_command():
     before = children()
     with launched_ahead(["model"]):

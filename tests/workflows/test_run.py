@@ -65,6 +65,7 @@ def test_each_prompt_is_warmed_up_once_and_repeats_are_interleaved(run_scripted)
         ("hang-once", "timeout", "within 2 s"),
     ],
 )
+@pytest.mark.real_worker
 def test_a_lost_worker_costs_one_trial(run_scripted, word, cause, message):
     results = run_scripted(prompt=[word, "fine"], mode="eos", timeout=2)
     assert [(row["trials"], row["failed_trials"]) for row in results.rows] == [(2, 1), (3, 0)]
@@ -80,12 +81,14 @@ def test_a_lost_worker_costs_one_trial(run_scripted, word, cause, message):
     assert not psutil.Process().children()
 
 
+@pytest.mark.real_worker
 def test_what_python_prints_as_it_starts_is_no_reply(run_scripted, tmp_path, monkeypatch):
     (tmp_path / "sitecustomize.py").write_text("print('Welcome to the cluster', flush=True)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
     assert run_scripted(mode="eos").ok
 
 
+@pytest.mark.real_worker
 def test_a_prompt_that_always_fails_gives_nulls_and_spares_the_others(run_scripted):
     crashing, raising, fine = run_scripted(
         prompt=["crash-in-warm-up", "raise", "noisy"], mode="eos", repeats=2
