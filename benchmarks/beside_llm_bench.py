@@ -29,10 +29,10 @@ from benchmarks.common import (
     peak_mb,
     shown,
 )
+from ovbench.features.quality.inputs import built_in_text
 from ovbench.host.children import NO_TELEMETRY
 from ovbench.report.results import read_results
 from ovbench.schema.model import Weights
-from ovbench.workflows.quality.syllabus import built_in_text
 
 T = TypeVar("T")
 Part = Literal["one", "sweep", "help", "fidelity"]

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import psutil
 
-from ovbench.analysis.ratios import Ratio, ratio_from_logs
+from ovbench.analysis.statistics import Ratio, ratio_from_logs
 from ovbench.models.resolve import locate, materialize
 from ovbench.schema.model import LocalModel, Recipe, Weights
 from ovbench.schema.progress import Progress

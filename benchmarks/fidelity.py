@@ -16,12 +16,12 @@ import cyclopts
 import psutil
 
 from benchmarks.common import PROMPT, SMOL, exported, holds_one, judged, paired_ratio, shown
-from ovbench.analysis.metrics import generation_figures
 from ovbench.host.children import NO_TELEMETRY
+from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.schema.backend import Demand, Shape
-from ovbench.schema.case import Case, Workload
+from ovbench.schema.case import Case, Message, Prompt, Workload
 from ovbench.schema.model import LocalModel
-from ovbench.schema.prompt import Message, Prompt
+from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
 # Short trials lie close together, so that the machine's moods fall on both sides alike.
@@ -53,13 +53,16 @@ def one_pair(model: LocalModel, rng: random.Random) -> dict[str, Figures]:
 
         def start_ours() -> Trial:
             worker = stack.enter_context(Worker())
-            worker.open(Case(label="m", model=model.info), str(model.path))
-            prepared = worker.prepare(workload, [Message(role="user", content=PROMPT)])
-            worker.load(Demand(shapes=(Shape(input_tokens=len(prepared.token_ids), new_tokens=NEW_TOKENS),)))
+            worker.call(calls.open_model, Case(label="m", model=model.info), str(model.path))
+            prepared = worker.backend.prepare(workload, [Message(role="user", content=PROMPT)])
+            worker.call(
+                calls.load_model,
+                Demand(shapes=(Shape(input_tokens=len(prepared.token_ids), new_tokens=NEW_TOKENS),)),
+            )
 
             def trial() -> Figures:
-                measured = worker.generate(workload, prepared, 600)
-                figures = generation_figures(measured.generation)
+                measured = worker.call(calls.generate, workload, prepared)
+                figures = generation_figures(measured.payload)
                 return {key: figures[key] or 0.0 for key in ("ttft_ms", "tpot_ms")} | {
                     "rss_mb": measured.memory.rss_after_mb
                 }

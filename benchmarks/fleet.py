@@ -20,14 +20,13 @@ import cyclopts
 import psutil
 
 from benchmarks.common import OVBENCH, PROMPT, SMOL, exported, holds_one, judged, paired_ratio, shown
+from ovbench.features.fleet.endpoint import Endpoint, parse_endpoint
+from ovbench.features.fleet.recorder import FleetRecorder
+from ovbench.features.fleet.run import Spread, execute_on_fleet
 from ovbench.report.results import Results
-from ovbench.schema.fleet import Spread
+from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.trial import Trial
-from ovbench.workflows.fleet.coordinator import execute_on_fleet
-from ovbench.workflows.fleet.endpoint import Endpoint, parse_endpoint
-from ovbench.workflows.fleet.ledger import Ledger
-from ovbench.workflows.run import execute
 
 FLEET = [*OVBENCH, "fleet"]
 # A scripted trial of 128 tokens takes this long, as on a host that decodes 256 tokens a second.
@@ -87,13 +86,13 @@ class Arrival:
 
 @contextlib.contextmanager
 def arrivals(*watched: psutil.Process) -> Iterator[list[Arrival]]:
-    seen, take_trial = list[Arrival](), Ledger.take_trial
+    seen, take_trial = list[Arrival](), FleetRecorder.take_trial
 
-    def noting(ledger: Ledger, trial: Trial) -> None:
+    def noting(ledger: FleetRecorder, trial: Trial) -> None:
         take_trial(ledger, trial)
         seen.append(Arrival(trial, time.time(), [sum(each.cpu_times()[:2]) for each in watched]))
 
-    with mock.patch.object(Ledger, "take_trial", noting):
+    with mock.patch.object(FleetRecorder, "take_trial", noting):
         yield seen
 
 
@@ -112,7 +111,9 @@ def fidelity(model: Path, folder: Path, pairs: int, trials: int) -> bool:
                 out = folder / f"{side}{pair}"
                 if side == "fleet":
                     with arrivals(*lab.hosts) as seen:
-                        results[side].append(execute_on_fleet(plan, lab.endpoint, Spread(), out=out))
+                        results[side].append(
+                            execute_on_fleet(RunRequest(plan, out=out), lab.endpoint, Spread())
+                        )
                     dask_cores.append(cores_used(seen, 0))
                     continue
                 # Or the idle cluster would weigh on both sides alike.
@@ -120,7 +121,7 @@ def fidelity(model: Path, folder: Path, pairs: int, trials: int) -> bool:
                     for process in (lab.scheduler, *lab.hosts):
                         process.suspend()
                         stack.callback(process.resume)
-                    results[side].append(execute(plan, out=out))
+                    results[side].append(execute(RunRequest(plan, out=out)))
     met = []
     for key in ("ttft_ms", "tpot_ms"):
         ratio = paired_ratio(*([each.rows[0][key] for each in own] for own in results.values()))
@@ -137,7 +138,7 @@ def keeping_up(model: Path, folder: Path, hosts: int, repeats: int) -> bool:
     )
     with cluster(folder, hosts) as lab, arrivals(psutil.Process(), lab.scheduler) as seen:
         rows = execute_on_fleet(
-            plan, lab.endpoint, spread, out=folder / "many", runtime="tests.scripted"
+            RunRequest(plan, out=folder / "many", runtime="tests.scripted"), lab.endpoint, spread
         ).rows
     counts = [row["trials"] for row in rows]
     whole = judged("trials stored", f"{sum(counts):,} from {len(rows)} hosts", counts == [repeats] * hosts)

@@ -19,10 +19,10 @@ from typing import Any
 
 from benchmarks.common import OVBENCH, PROMPT, holds_one, judged, paired_ratio, shown
 from benchmarks.servers import TTFT_MS, pinned, scripted_server
-from ovbench.backends.openai.requests import sampling_fields
-from ovbench.backends.openai.server import Server
+from ovbench.features.servers.requests import sampling_fields
+from ovbench.features.servers.server import Server
 from ovbench.schema.case import Sampling
-from tests.servers.llama import llama_server
+from tests.features.servers.llama import llama_server
 
 GAP_MS = 40.0
 STREAMS = 256

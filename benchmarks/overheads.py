@@ -12,11 +12,12 @@ from pathlib import Path
 import cyclopts
 
 from benchmarks.common import OVBENCH, SMOL, exported, judged
-from ovbench.analysis.metrics import generation_figures
+from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case
 from ovbench.schema.model import LocalModel
 from ovbench.schema.trial import Generation, Output
+from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
 
@@ -40,8 +41,8 @@ def repetition_s() -> float:
 def worker_beyond_load_s(model: LocalModel) -> float:
     started = time.perf_counter()
     with Worker() as worker:
-        worker.open(Case(label="m", model=model.info), str(model.path))
-        load_s = worker.load(Demand(shapes=(Shape(input_tokens=64, new_tokens=64),))).load_s
+        worker.call(calls.open_model, Case(label="m", model=model.info), str(model.path))
+        load_s = worker.call(calls.load_model, Demand(shapes=(Shape(input_tokens=64, new_tokens=64),))).load_s
     return time.perf_counter() - started - load_s
 
 

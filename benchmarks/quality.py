@@ -12,9 +12,9 @@ from typing import Any
 import cyclopts
 
 from benchmarks.common import OVBENCH, SMOL, exported, judged, paired_ratio, peak_mb, shown
+from ovbench.features.quality.inputs import built_in_text
 from ovbench.schema.quality import Score
 from ovbench.store.reader import read_store
-from ovbench.workflows.quality.syllabus import built_in_text
 
 GPT2 = "openai-community/gpt2"
 PUBLISHED = {"acc": 0.6289, "acc_norm": 0.6251}

@@ -15,10 +15,9 @@ import cyclopts
 import psutil
 
 from benchmarks.common import OVBENCH, judged
-from ovbench.schema.case import Case, Workload
+from ovbench.schema.case import Case, Prompt, Workload
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.model import ModelInfo
-from ovbench.schema.prompt import Prompt
 from ovbench.schema.record import RunRecord
 from ovbench.schema.trial import Generation, Memory, Output, Trial
 from ovbench.store.reader import RUN_FILE, TRIALS_FILE

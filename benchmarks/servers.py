@@ -12,8 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchmarks.common import judged
+from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.plan import parse_plan
-from ovbench.workflows.run import execute
 
 TTFT_MS, GAP_MS = 50.0, 10.0
 DIALECTS = ("llama-server", "vllm", "model-server", "plain")
@@ -27,7 +27,7 @@ def pinned(command: Sequence[object], core: int | None) -> list[str]:
 def scripted_server(dialect: str, gap_ms: float, core: int | None = None) -> Iterator[str]:
     """Yields its address. In a process of its own, so that it shares no interpreter lock with us."""
     options = ["--dialect", dialect, "--ttft-ms", TTFT_MS, "--gap-ms", gap_ms, "--answer", " word" * 32]
-    command = pinned([sys.executable, "-m", "tests.servers.scripted", *options], core)
+    command = pinned([sys.executable, "-m", "tests.features.servers.scripted", *options], core)
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout
@@ -39,7 +39,7 @@ def scripted_server(dialect: str, gap_ms: float, core: int | None = None) -> Ite
 def measured(dialect: str, trials: int) -> dict[str, float]:
     with scripted_server(dialect, GAP_MS) as url, tempfile.TemporaryDirectory() as folder:
         values = {"models": url, "prompt": "Go on.", "input_tokens": 512, "mode": "eos", "repeats": trials}
-        rows = execute(parse_plan(values), out=Path(folder)).rows
+        rows = execute(RunRequest(parse_plan(values), out=Path(folder))).rows
     return {key: statistics.mean(row[key] for row in rows) for key in ("ttft_ms", "tpot_ms")}
 
 

@@ -12,17 +12,17 @@ from pathlib import Path
 import cyclopts
 
 from benchmarks.common import SMOL, judged, shown
-from ovbench.analysis.ratios import ratio_of
 from ovbench.analysis.rows import Row
-from ovbench.analysis.traits import case_traits, spelling
-from ovbench.analysis.tuning.candidates import Yardstick
+from ovbench.analysis.statistics import ratio_of
 from ovbench.cli.options import FeatureOptions, ModelOptions, plan_values
+from ovbench.features.tune.candidates import Yardstick
+from ovbench.features.tune.run import tune
 from ovbench.report.results import Results, analysis_of
+from ovbench.runner.expand import Expansion
+from ovbench.runner.run import RunRequest, execute
+from ovbench.schema.axes import case_traits, spelling
 from ovbench.schema.plan import Plan, parse_plan
-from ovbench.schema.tuning import Aim
-from ovbench.workflows.outline import Outline
-from ovbench.workflows.run import execute
-from ovbench.workflows.tune.run import tune
+from ovbench.schema.record import Aim
 
 QUESTION = "Explain in a few sentences why the sky is blue."
 KEY = "decode_tok_s"
@@ -62,25 +62,23 @@ def main(
         # Exports come now, so that neither side pays for them.
         for each in plan.weights or (None,):
             once = {"models": model, "weights": each or (), "prompt": "Hi", "max_new_tokens": 1, "repeats": 1}
-            execute(parse_plan(once), out=folder / f"export-{each}")
+            execute(RunRequest(parse_plan(once), out=folder / f"export-{each}"))
         started = time.monotonic()
-        grid = analysis_of(execute(timing, out=folder / "grid"))
+        grid = analysis_of(execute(RunRequest(timing, out=folder / "grid")))
         grid_s, started = time.monotonic() - started, time.monotonic()
         # The rest of the third is for the checks that come before the budget.
         tuned = analysis_of(
-            tune(plan.model_copy(update={"budget": 0.31 * grid_s}), Aim(), out=folder / "tune")
+            tune(RunRequest(plan.model_copy(update={"budget": 0.31 * grid_s}), out=folder / "tune"), Aim())
         )
         tune_s = time.monotonic() - started
 
-        assert tuned.tuned
+        outcome = tuned.derived["tune"]
         ours, usual = (
-            _same_in(grid.rows, row) for row in (tuned.tuned.winning_row or tuned.rows[0], tuned.rows[0])
+            _same_in(grid.rows, row) for row in (outcome.winning_row or tuned.rows[0], tuned.rows[0])
         )
-        best = _best(grid.rows, usual, tuned.tuned.yardstick, plan, folder)
+        best = _best(grid.rows, usual, outcome.yardstick, plan, folder)
         print(f"        grid: {len(grid.record.cases)} cases, best {best['case']}")
-        print(
-            f"        tune: {len(tuned.tuned.candidates)} tried, chose {ours['case']} ({tuned.tuned.winner})"
-        )
+        print(f"        tune: {len(outcome.candidates)} tried, chose {ours['case']} ({outcome.winner})")
         again = timing.model_copy(update={"rounds": final_rounds, "repeats": 5})
         close = _is_close(best, ours, again, folder)
     quick = judged("tune's time over the grid's", f"{tune_s:.0f} s / {grid_s:.0f} s", tune_s <= grid_s / 3)
@@ -104,7 +102,7 @@ def _same_in(grid: list[Row], row: Row) -> Row:
 def _only(rows: list[Row], plan: Plan, out: Path) -> Results:
     """Runs just these cases of the grid, taking turns."""
 
-    def keep(outline: Outline) -> None:
+    def keep(outline: Expansion) -> None:
         wanted = [
             {**case_traits(row.case), "weights": row["weights"] if plan.weights else None} for row in rows
         ]
@@ -114,7 +112,7 @@ def _only(rows: list[Row], plan: Plan, out: Path) -> Results:
             if {**case_traits(each[0]), **({} if plan.weights else {"weights": None})} in wanted
         ]
 
-    return execute(plan, out=out, check=keep, paired=True)
+    return execute(RunRequest(plan, out=out, adjust=keep, paired=True))
 
 
 def _best(grid: list[Row], defaults: Row, yardstick: Yardstick, plan: Plan, folder: Path) -> Row:

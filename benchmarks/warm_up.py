@@ -9,8 +9,8 @@ import cyclopts
 
 from benchmarks.common import SMOL, holds_one, judged, paired_ratio, shown
 from ovbench.report.results import analysis_of
+from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.plan import parse_plan
-from ovbench.workflows.run import execute
 
 
 def main(model: str = SMOL, processes: int = 12) -> int:
@@ -22,7 +22,9 @@ def main(model: str = SMOL, processes: int = 12) -> int:
         "max_new_tokens": 64,
     }
     with tempfile.TemporaryDirectory() as folder:
-        results = execute(parse_plan({**values, "repeats": 4, "rounds": processes}), out=Path(folder))
+        results = execute(
+            RunRequest(parse_plan({**values, "repeats": 4, "rounds": processes}), out=Path(folder))
+        )
     met = []
     for row in analysis_of(results).rows:
         for key in ("ttft_ms", "tpot_ms"):

@@ -3,12 +3,11 @@
 import math
 import random
 
-from ovbench.schema.case import Case, Workload
+from ovbench.schema.case import Case, Prompt, Workload
 from ovbench.schema.load import Load
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.model import ModelInfo
-from ovbench.schema.prompt import Prompt
-from ovbench.schema.quality import Exam
+from ovbench.schema.quality import Evaluation
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.trial import Generation, Output, Trial
 from ovbench.store.writer import claim_folder
@@ -69,7 +68,7 @@ def stored(entries, host=HOST, environment=ENVIRONMENT, **record):
     ]
     asked = {
         table: {entry[1].id: entry[1] for entry in entries if isinstance(entry[1], kind)}
-        for table, kind in (("workloads", Workload), ("exams", Exam), ("loads", Load))
+        for table, kind in (("workloads", Workload), ("exams", Evaluation), ("loads", Load))
     }
     record = RunRecord(
         started_at="2026-01-01T00:00:00.000+00:00",

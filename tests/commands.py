@@ -7,10 +7,12 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import psutil
 import pytest
 
+ROOT = Path(__file__).parents[1]
 OVBENCH = [sys.executable, "-m", "ovbench"]
 
 
@@ -76,3 +78,9 @@ def program(name):
         return path
     assert not os.environ.get("OVBENCH_TEST_EVERYTHING"), f"{name} is not on PATH"
     return pytest.skip(f"{name} is not on PATH; .ci/run shows how to install it")
+
+
+def our_children():
+    """Without the one that multiprocessing keeps for itself once any test has used it."""
+    children = psutil.Process().children(recursive=True)
+    return [child for child in children if is_gone(child) or "resource_tracker" not in child.cmdline()[-1]]

@@ -10,10 +10,10 @@ from hypothesis import settings
 
 from ovbench.host.children import NO_TELEMETRY
 from ovbench.models.resolve import locate, materialize
+from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
 from ovbench.worker import supervisor
-from ovbench.workflows.run import execute
 from tests.gguf_files import cached_gguf
 from tests.in_process import launch_in_process
 from tests.scripted import RUNTIME
@@ -120,6 +120,6 @@ def run_scripted(scripted_runtime, scripted_ir, tmp_path):
         plan = parse_plan(
             {"models": [str(scripted_ir)], "prompt": ["one two three"], "max_new_tokens": 16, **values}
         )
-        return execute(plan, out=tmp_path / out, runtime=scripted_runtime, resume=resume)
+        return execute(RunRequest(plan, out=tmp_path / out, runtime=scripted_runtime, resume=resume))
 
     return run

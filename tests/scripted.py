@@ -12,11 +12,11 @@ import re
 import time
 from pathlib import Path
 
-from ovbench.backends.length_limits import check_length
+from ovbench.pipelines.text.prompting import check_length
+from ovbench.pipelines.text.protocols import Gauges
 from ovbench.schema.backend import Prepared
 from ovbench.schema.description import Description
 from ovbench.schema.errors import InputError
-from ovbench.schema.load import Gauges
 from ovbench.schema.machine import Device
 from ovbench.schema.trial import Generation, Output
 from tests.in_process import crash

@@ -54,9 +54,9 @@ def _stand_ins() -> None:
     from unittest import mock
 
     if "SCRIPTED_IR" in os.environ:
-        # First, since the workflows take it as a default when they are imported.
-        mock.patch("ovbench.worker.launch.GENAI_RUNTIME", "tests.scripted").start()
-        mock.patch("ovbench.models.exporter.CHILD_MODULE", "tests.models.scripted_exporter").start()
+        # First, since the runner takes it as a default when it is imported.
+        mock.patch("ovbench.registry.GENAI_RUNTIME", "tests.scripted").start()
+        mock.patch("ovbench.models.export.CHILD_MODULE", "tests.models.scripted_exporter").start()
     if "SKIP_REPORT" in os.environ:
         mock.patch("ovbench.cli.execute.report_and_show").start()
 

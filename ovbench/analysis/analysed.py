@@ -1,23 +1,20 @@
 """A store with its rows and findings worked out."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
+from ovbench import registry
 from ovbench.analysis.findings import all_findings
-from ovbench.analysis.llm_bench_words import in_the_words_of
-from ovbench.analysis.load.findings import load_findings
-from ovbench.analysis.load.rows import load_rows
-from ovbench.analysis.names import case_names
-from ovbench.analysis.quality import put_beside_speed, quality_rows
-from ovbench.analysis.quality_findings import quality_findings
+from ovbench.analysis.names import Values, case_names, host_names, with_turn, workload_names
 from ovbench.analysis.rows import Row, build_rows
-from ovbench.analysis.tuning.verdict import Tuned, tuning_findings, verdict, without_the_search
+from ovbench.part import Part
+from ovbench.schema.base import content_id
 from ovbench.schema.case import Case
-from ovbench.schema.finding import Finding, most_important_first
+from ovbench.schema.finding import Finding, most_important_first, of_several
 from ovbench.schema.record import RunRecord, Stored
-from ovbench.schema.text import counted
 from ovbench.schema.trial import Trial
 
 
@@ -28,98 +25,173 @@ class Analysed:
     rows: list[Row]
     """Of speed. Where a case was scored, they hold its quality too."""
     findings: list[Finding]
-    quality: list[dict[str, Any]]
-    """One for each host and case that was scored."""
-    loads: list[dict[str, Any]]
     case_names: dict[str, str]
     """What the rows call each of the record's cases."""
     merged: dict[str, "Analysed"] = field(default_factory=dict)
     """The results that this one was merged from, by the name that its rows have as `result`."""
     selection: tuple[str, ...] = ()
     """The conditions by which rows were left out."""
-    tuned: Tuned | None = None
+    other_rows: list[Values] = field(default_factory=list)
+    """Those that features added, each with its `kind`."""
+    derived: dict[str, Any] = field(default_factory=dict)
+    """What a feature has worked out for its part of the report, by the feature's name."""
     lost_trials: int = 0
 
+    @cached_property
+    def parts(self) -> list[Part]:
+        return registry.parts(Stored(self.record, self.trials))
+
     @property
-    def parts(self) -> dict[str, "Analysed"]:
+    def results(self) -> dict[str, "Analysed"]:
         return self.merged or {"": self}
 
-    def part_of(self, row: Mapping[str, Any]) -> "Analysed":
+    def result_of(self, row: Mapping[str, Any]) -> "Analysed":
         """The one result that a row was measured in."""
         return self.merged[row["result"]] if self.merged else self
 
     def case_of(self, row: Mapping[str, Any]) -> Case:
-        return self.part_of(row)._cases_by_name[row["case"]]
+        return self.result_of(row)._cases_by_name[row["case"]]
 
     @cached_property
     def _cases_by_name(self) -> dict[str, Case]:
         return {name: self.record.cases[key] for key, name in self.case_names.items()}
 
+    def with_more(self, rows: Iterable[Values], findings: Iterable[Finding]) -> "Analysed":
+        return replace(self, other_rows=[*self.other_rows, *rows], findings=[*self.findings, *findings])
+
+    def by_kind(self) -> dict[str, list[Values]]:
+        return {kind: self.of_kind(kind) for kind in dict.fromkeys(row["kind"] for row in self.other_rows)}
+
+    def of_kind(self, kind: str) -> list[Values]:
+        return [row for row in self.other_rows if row["kind"] == kind]
+
     @property
     def of_every_kind(self) -> list[dict[str, Any]]:
-        return [*(row.values for row in self.rows), *self.quality, *self.loads]
+        return [*(row.values for row in self.rows), *self.other_rows]
 
     @property
     def all_rows(self) -> list[dict[str, Any]]:
         """As in --json. A case's quality has a row of its own only where it has no speed."""
         timed = {_place(row.values) for row in self.rows}
-        alone = [row for row in self.quality if _place(row) not in timed]
-        return [*(row.values for row in self.rows), *alone, *self.loads]
+        others = [row for row in self.other_rows if row["kind"] != "quality" or _place(row) not in timed]
+        return [*(row.values for row in self.rows), *others]
 
 
 def analyse(whole: Stored) -> Analysed:
-    stored = without_the_search(whole)
-    rows, quality, loads = build_rows(stored), quality_rows(stored), load_rows(stored)
-    tuned = verdict(whole, rows)
-    findings = most_important_first(
-        [
-            *tuning_findings(tuned, whole.record),
-            *_incomplete(whole),
-            *all_findings(stored.record, rows),
-            *put_beside_speed(quality, quality_findings(stored, quality), rows),
-            *load_findings(stored, loads),
-        ]
-    )
-    findings = in_the_words_of(whole.record.command, findings)
-    by_id = {row["id"]: row for row in (*(row.values for row in rows), *quality, *loads)}
+    stored, parts = whole, registry.parts(whole)
+    for part in parts:
+        stored = part.narrow(stored)
+    rows = build_rows(stored)
+    findings = all_findings(replace(stored, lost_trials=whole.lost_trials), rows, parts)
+    names = case_names(whole.record.cases)
+    analysed = Analysed(whole.record, whole.trials, rows, findings, names, lost_trials=whole.lost_trials)
+    for part in parts:
+        analysed = part.analyse(analysed, stored)
+    by_id = {row["id"]: row for row in analysed.of_every_kind}
+    findings = most_important_first(analysed.findings)
     # A row that is copied out of its report still says that something is wrong with it.
     for finding in findings:
         for row_id in finding.rows if finding.severity != "info" else ():
             if finding.code not in by_id[row_id]["warnings"]:
                 by_id[row_id]["warnings"].append(finding.code)
-    return Analysed(
-        whole.record,
-        whole.trials,
-        rows,
-        findings,
-        quality,
-        loads,
-        case_names(whole.record.cases),
-        tuned=tuned,
-        lost_trials=whole.lost_trials,
-    )
-
-
-def _incomplete(stored: Stored) -> Iterator[Finding]:
-    record = stored.record
-    remedy = (
-        "Give the same command with --resume and this folder as --out." if record.plan else "Run it again."
-    )
-    if stored.lost_trials:
-        message = (
-            f"trials.jsonl has lost {counted(stored.lost_trials, 'trial')}, so rows are missing or rest on "
-            "fewer trials than were measured."
-        )
-        remedy = f"Restore that file from a copy. Or: {remedy}"
-    elif record.status in ("running", "interrupted"):
-        message = "This run did not finish, so rows may be missing or rest on fewer trials than planned."
-    else:
-        return
-    evidence = {"status": record.status, "lost_trials": stored.lost_trials}
-    yield Finding(
-        code="incomplete-run", severity="warning", message=message, evidence=evidence, remedy=remedy
-    )
+    return replace(analysed, findings=findings)
 
 
 def _place(row: Mapping[str, Any]) -> tuple[str | None, str, str]:
     return row.get("result"), row["host"], row["case"]
+
+
+def analyse_together(stores: Mapping[str, Stored]) -> Analysed:
+    """The stores are given by the names that a reader knows them by."""
+    if len(stores) == 1:
+        return analyse(*stores.values())
+    records = [stored.record for stored in stores.values()]
+    hosts = host_names({host.id: host for record in records for host in record.hosts.values()})
+    results = {name: analyse(_with_host_names(stored, hosts)) for name, stored in stores.items()}
+    results = _with_distinct_ids(_with_distinct_cases(results))
+    _name_workloads(results.values())
+    findings = of_several({name: one.findings for name, one in results.items()})
+    return Analysed(
+        _joined([one.record for one in results.values()]),
+        tuple(trial for one in results.values() for trial in one.trials),
+        [row for one in results.values() for row in one.rows],
+        most_important_first(findings),
+        {key: name for one in results.values() for key, name in one.case_names.items()},
+        merged=results,
+        other_rows=[row for one in results.values() for row in one.other_rows],
+        lost_trials=sum(one.lost_trials for one in results.values()),
+    )
+
+
+def _with_host_names(stored: Stored, names: Mapping[str, str]) -> Stored:
+    record = stored.record
+    hosts = {key: host.model_copy(update={"name": names[host.id]}) for key, host in record.hosts.items()}
+    return replace(stored, record=record.model_copy(update={"hosts": hosts}))
+
+
+def _with_distinct_cases(results: Mapping[str, Analysed]) -> dict[str, Analysed]:
+    """Cases are named by the settings in which they differ; one that was measured twice, by its result."""
+    cases = {
+        result: {name: one.record.cases[key] for key, name in one.case_names.items()}
+        for result, one in results.items()
+    }
+    ids = {result: {name: case.id for name, case in own.items()} for result, own in cases.items()}
+    shared = case_names({ids[result][name]: own[name] for result, own in cases.items() for name in own})
+    measured: dict[tuple[str, ...], set[tuple[str, str]]] = defaultdict(set)
+    for result, one in results.items():
+        for row in one.of_every_kind:
+            key = ids[result][row["case"]]
+            # Another tool's files state few settings, so its cases of one label are known by their file.
+            alike = (row["host"], key) if row["source"] == "ovbench" else (row["source"], row["label"])
+            measured[row["kind"], *alike].add((result, key))
+    twice = {pair for pairs in measured.values() if len(dict(pairs)) > 1 for pair in pairs}
+    renamed = {}
+    for result, one in results.items():
+        new = {
+            old: shared[key] + (f" [{result}]" if (result, key) in twice else "")
+            for old, key in ids[result].items()
+        }
+        for row in one.of_every_kind:
+            row.update(case=new[row["case"]], result=result)
+            if "curve" in row:
+                row["curve"] = content_id(result, row["curve"])
+            if row.get("reference") in new:
+                row["reference"] = new[row["reference"]]
+        renamed[result] = replace(one, case_names={key: new[old] for key, old in one.case_names.items()})
+    return renamed
+
+
+def _with_distinct_ids(results: Mapping[str, Analysed]) -> dict[str, Analysed]:
+    """A row keeps its id, unless a copy of its result that was resumed elsewhere has the same."""
+    uses = Counter(row["id"] for one in results.values() for row in one.of_every_kind)
+    distinct = {}
+    for result, one in results.items():
+        new = {row["id"]: content_id(result, row["id"]) for row in one.of_every_kind if uses[row["id"]] > 1}
+        for row in one.of_every_kind:
+            row["id"] = new.get(row["id"], row["id"])
+        distinct[result] = replace(one, findings=[_pointing(finding, new) for finding in one.findings])
+    return distinct
+
+
+def _pointing(finding: Finding, new: Mapping[str, str]) -> Finding:
+    return finding.model_copy(update={"rows": tuple(new.get(old, old) for old in finding.rows)})
+
+
+def _name_workloads(results: Iterable[Analysed]) -> None:
+    rows = [row for one in results for row in one.rows]
+    names = workload_names({row.workload.id: row.workload for row in rows})
+    for row in rows:
+        row.values["workload"] = with_turn(names[row.workload.id], row.workload, row["turn"])
+
+
+def _joined(records: list[RunRecord]) -> RunRecord:
+    """For look-ups by id. What belongs to one run, such as its command, stays with that one."""
+    tables = {
+        table: {key: value for record in records for key, value in getattr(record, table).items()}
+        for table in ("hosts", "environments", "cases", "workloads", "exams", "loads")
+    }
+    return RunRecord(
+        status=next((record.status for record in records if record.status != "complete"), "complete"),
+        started_at=min(record.started_at for record in records),
+        **tables,
+    )

@@ -4,9 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from ovbench.schema.case import Workload
-from ovbench.schema.imported import UNKNOWN
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.record import RunRecord
+from ovbench.schema.trial import UNKNOWN
 
 Differences = dict[str, tuple[str, str]]
 MACHINE_FACTS = {"host", "cpu", "memory", "logical cores", "usable cores"}

@@ -1,31 +1,16 @@
-"""Short names that tell Cases, and Workloads, apart by just the settings in which they differ."""
+"""Short names for cases, workloads and hosts, which say just what tells them apart."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
-from ovbench.analysis.traits import RECIPE_KEYS, Traits, case_traits, workload_traits
+from ovbench.schema.axes import RECIPE_KEYS, Traits, case_traits, trait_word, workload_traits
 from ovbench.schema.case import Case, Scalar, Workload
 from ovbench.schema.machine import Host
-from ovbench.schema.text import counted
+from ovbench.schema.trial import UNKNOWN
 
-_WORDING = {
-    **dict.fromkeys(("weights", "device", "attention", "python", "cpu"), "{}"),
-    "group_size": "group {}",
-    "ratio": "ratio {:g}",
-    "core_type": "cores {}",
-    "kv_precision": "KV {}",
-    "compile_cache": "compile cache {}",
-    "draft_model": "draft {}",
-    "assistant_tokens": "guess {}",
-    "lora": "LoRA {}",
-    "max_new_tokens": "out={}",
-}
-_SWITCHES = {
-    "symmetric": ("asymmetric", "symmetric"),
-    "pinning": ("unpinned", "pinned"),
-    "prefix_cache": ("", "prefix cache"),
-    "prompt_lookup": ("", "lookup"),
-}
+Values = dict[str, Any]
+"""A row of any kind, by its keys, as --json shows it."""
 
 
 def case_names(cases: Mapping[str, Case]) -> dict[str, str]:
@@ -72,19 +57,48 @@ def _tell_apart(items: Mapping[str, tuple[str, Traits]]) -> dict[str, str]:
     names = {}
     for key, (stem, traits) in items.items():
         differing = [trait for trait in traits if len(seen[among(stem, traits, trait)]) > 1]
-        words = [trait_word(trait, traits[trait]) for trait in differing]
+        words = [
+            str(traits[trait] or "") if trait == "cpu" else trait_word(trait, traits[trait])
+            for trait in differing
+        ]
         names[key] = " ".join(filter(None, [stem, *words]))
     uses = Counter(names.values())
     return {key: name if uses[name] == 1 else f"{name} #{key[:4]}" for key, name in names.items()}
 
 
-def trait_word(trait: str, value: Scalar | None) -> str:
-    if value is None:
-        return ""
-    if trait in _SWITCHES and isinstance(value, bool):
-        return _SWITCHES[trait][value]
-    if (trait, value) == ("group_size", -1):
-        return "per channel"
-    if trait == "threads":
-        return counted(int(value), "thread")
-    return _WORDING[trait].format(value) if trait in _WORDING else f"{trait}={value}"
+def method(row: Values) -> tuple[str, ...]:
+    """Empty for our own, unstreamed measurement on the runtime's clock."""
+    if (source := row.get("source", "ovbench")) != "ovbench":
+        return (f"from {source}",)
+    if row.get("clock") == "client":
+        return ("client clock",)
+    return ("streamed",) if row.get("streamed") else ()
+
+
+def conditions(row: Values) -> tuple[str, ...]:
+    return (*method(row), *(["warm cache"] if row.get("cache") == "warm" else []))
+
+
+def marked(name: str, marks: Iterable[str]) -> str:
+    # An imported case's label names its tool already.
+    said = ", ".join(mark for mark in marks if f"({mark.removeprefix('from ')})" not in name)
+    return f"{name} ({said})" if name and said else name or said
+
+
+def case_namer(rows: Iterable[Values], *, short: bool = False) -> Callable[[Values], str]:
+    """Names a row's case, with its host if there are several. `short` leaves out a label that all have."""
+    places = {(row["host"], row["label"], row["case"]) for row in rows}
+    several_labels = len({label for _, label, _ in places}) > 1
+    # An imported file names no host, which is worth saying only where it tells two rows apart.
+    named = {host for host, _, _ in places if not host.startswith(UNKNOWN)}
+    hosts_of = Counter(case for _, _, case in places)
+
+    def name(row: Values) -> str:
+        case = str(row["case"])
+        if short and not several_labels:
+            case = case.removeprefix(row["label"]).strip()
+        if hosts_of[row["case"]] > 1 or (len(named) > 1 and row["host"] in named):
+            return f"{case} on {row['host']}" if case else str(row["host"])
+        return case or "plain"
+
+    return name

@@ -4,17 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ovbench.analysis.about import about, naming
-from ovbench.analysis.intervals import (
-    PRECISION_KEYS,
-    deviation,
-    log_median,
-    relative_reach,
-    rounds_for_precision,
-)
-from ovbench.analysis.rows import Row, group_rows
+from ovbench.analysis.metrics import headlines
+from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.analysis.statistics import deviation, log_median, relative_reach, rounds_for_precision
 from ovbench.schema.address import parse_address
-from ovbench.schema.finding import Finding
+from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted
 from ovbench.schema.trial import Contention
@@ -38,6 +32,31 @@ _WORDING = {
     "on_battery": "the machine ran on battery",
 }
 
+NOISY_MACHINE = Code(
+    "noisy-machine",
+    "warning",
+    "figures",
+    "Other work or the hypervisor took CPU time, memory was swapped, or the machine ran on battery "
+    "([limits](metrics.md#watching-the-machine)).",
+    "Stop that work and run again.",
+)
+UNSTABLE_TIMING = Code(
+    "unstable-timing",
+    "warning",
+    "figures",
+    "Trials of the same thing differ widely, drift over the rounds, or met a falling CPU clock.",
+    "Quieten the machine, or raise `--rounds`.",
+    bends_timings=False,
+)
+BUDGET_TOO_SMALL = Code(
+    "budget-too-small",
+    "warning",
+    "figures",
+    "The budget allowed fewer rounds than `--precision` takes, or `tune` fewer than four final rounds.",
+    "`--resume` with a larger `--budget`, or ask for fewer tokens.",
+    bends_timings=False,
+)
+
 
 def noisy_machine(rows: Sequence[Row]) -> Iterator[Finding]:
     causes = {row["id"]: found for row in rows if (found := _disturbances(row))}
@@ -49,7 +68,7 @@ def noisy_machine(rows: Sequence[Row]) -> Iterator[Finding]:
     hit = [row for row in rows if row["id"] in causes]
     named = "every prompt" if len(hit) == len(rows) > 2 else naming(hit)
     message = f"While {named} ran, {told(worst)}. These timings may be far too slow, even if they agree."
-    yield about(hit, "noisy-machine", "warning", message, "Stop other work, plug in, and run again.", **worst)
+    yield NOISY_MACHINE.about(hit, message, "Stop other work, plug in, and run again.", **worst)
 
 
 def unstable_timing(rows: Sequence[Row]) -> Iterator[Finding]:
@@ -58,25 +77,25 @@ def unstable_timing(rows: Sequence[Row]) -> Iterator[Finding]:
     if scattered := [row for row in rows if row["id"] in spreads]:
         listed = naming(scattered, lambda row: f"{spreads[row['id']]:.0%}")
         message = f"Decode speed scattered widely between trials: {listed}."
-        yield about(scattered, "unstable-timing", "warning", message, remedy, spread=max(spreads.values()))
+        yield UNSTABLE_TIMING.about(scattered, message, remedy, spread=max(spreads.values()))
     for own in group_rows(rows, "host", "case"):
         if drift := _drift(own):
             message = f"Decode speed drifted by {drift:+.0%} over the rounds."
-            yield about(own, "unstable-timing", "warning", message, remedy, drift=drift)
+            yield UNSTABLE_TIMING.about(own, message, remedy, drift=drift)
     for own in group_rows(rows, "host"):
         mhz = {row["id"]: clocks for row in own if (clocks := _clocks_mhz(row))}
         top = max(map(max, mhz.values()), default=0)
         if slowed := [row for row in own if min(mhz.get(row["id"], [top])) < (1 - FREQUENCY_DROP) * top]:
             bottom = min(map(min, mhz.values()))
             message = f"The CPU's clock fell from {top:,.0f} to {bottom:,.0f} MHz on {naming(slowed)}."
-            yield about(slowed, "unstable-timing", "warning", message, remedy, cpu_mhz=[bottom, top])
+            yield UNSTABLE_TIMING.about(slowed, message, remedy, cpu_mhz=[bottom, top])
 
 
 def missed_precision(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
     precision, schedule = record.plan and record.plan.precision, record.schedule
     if not precision or not schedule.rounds or not schedule.rounds_needed:
         return
-    reaches = {row["id"]: max(relative_reach(row, key) or 0 for key in PRECISION_KEYS) for row in rows}
+    reaches = {row["id"]: max(relative_reach(row, key) or 0 for key in headlines()) for row in rows}
     wide = [row for row in rows if reaches[row["id"]] > precision]
     widest = max(reaches.values(), default=0)
     reached = f" Intervals reach {f'{widest:.1%}' if widest < 1 else 'over 99%'}." if wide else ""
@@ -88,12 +107,10 @@ def missed_precision(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding
             f"takes {'about' if schedule.rounds > 1 else 'at least'} {counted(needed, 'round')}.{reached}"
         )
         remedy = "Give the command again with --resume and a larger --budget, or ask for less precision."
-        yield about(wide or rows, "budget-too-small", "warning", message, remedy, **evidence)
+        yield BUDGET_TOO_SMALL.about(wide or rows, message, remedy, **evidence)
     elif wide:
         message = f"A precision of {100 * precision:g}% was missed on {naming(wide)}.{reached}"
-        yield about(
-            wide, "unstable-timing", "warning", message, "Add rounds with --resume and --rounds.", **evidence
-        )
+        yield UNSTABLE_TIMING.about(wide, message, "Add rounds with --resume and --rounds.", **evidence)
 
 
 def told(worst: Mapping[str, float]) -> str:

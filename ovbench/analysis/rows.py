@@ -1,37 +1,25 @@
 """From trials to rows: one per host, Case, Workload and turn, with medians over its measured trials."""
 
-import statistics
+import functools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from ovbench.analysis.intervals import interval, values_by_process
-from ovbench.analysis.limits import distance_from_limits
-from ovbench.analysis.metrics import (
-    METRICS,
-    PROCESS_METRICS,
-    RESOURCE_METRICS,
-    TRIAL_METRICS,
-    Figures,
-    Metric,
-    estimated_keys,
-    gaps_ms,
-    repetition_figures,
-    trial_figures,
-)
-from ovbench.analysis.names import case_names, with_turn, workload_names
-from ovbench.analysis.traits import case_traits, workload_traits
+from ovbench import registry
+from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric, speed_metrics, trial_metrics
+from ovbench.analysis.names import case_namer, case_names, with_turn, workload_names
+from ovbench.analysis.statistics import interval, values_by_process
+from ovbench.part import Part
+from ovbench.schema.axes import case_traits, workload_traits
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
-from ovbench.schema.imported import Imported
 from ovbench.schema.machine import Host
 from ovbench.schema.record import RunRecord, Stored
-from ovbench.schema.trial import Failure, Generation, Process, Trial, standing_failures
-
-INTERVAL_KEYS = ("ttft_ms", "tpot_ms", "decode_tok_s", "total_tok_s")
+from ovbench.schema.text import listed
+from ovbench.schema.trial import Failure, Generation, Imported, Process, Trial, standing_failures
 
 
 @dataclass(frozen=True)
@@ -108,14 +96,22 @@ def build_rows(stored: Stored) -> list[Row]:
             grouped[trial.host_id, trial.case_id, trial.workload_id, trial.turn].append(trial)
     order = {key: index for index, key in enumerate([*record.hosts, *record.cases, *record.workloads])}
     names = case_names(record.cases) | workload_names(record.workloads)
-    processes = _processes(stored)
+    processes: dict[str, list[Trial]] = defaultdict(list)
+    for trial in stored.trials:
+        processes[trial.process_id].append(trial)
     keys = sorted(grouped, key=lambda key: (*map(order.__getitem__, key[:3]), key[3]))
     written = {
         (trial.host_id, trial.case_id, trial.workload_id, trial.turn): trial.payload
         for trial in stored.trials
         if trial.phase == "as-written" and isinstance(trial.payload, Generation)
     }
-    return [_build_row(record, grouped[key], names, processes, written.get(key)) for key in keys]
+    parts, process = registry.parts(stored), functools.cache(lambda key: _process(processes[key]))
+    rows = [_build_row(record, grouped[key], names, process, parts) for key in keys]
+    for key, row in zip(keys, rows, strict=True):
+        row.as_written = written.get(key) if row.samples else None
+        for part in parts:
+            row.values |= part.row_values(row)
+    return rows
 
 
 def group_rows(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
@@ -136,40 +132,34 @@ def varies(rows: Iterable[Row], key: str) -> bool:
     return len({row[key] for row in rows}) > 1
 
 
-@dataclass
-class _Process:
-    loading: Process | None = None
-    figures: Figures = field(default_factory=dict)
+class _Process(NamedTuple):
+    loading: Process | None
+    figures: Figures
 
 
 def _build_row(
     record: RunRecord,
     trials: Sequence[Trial],
     names: Mapping[str, str],
-    processes: Mapping[str, _Process],
-    as_written: Generation | None,
+    processes: Callable[[str], _Process],
+    parts: Sequence[Part],
 ) -> Row:
     first = trials[0]
     case, workload = record.cases[first.case_id], record.workloads[first.workload_id]
     row = Row(record.hosts[first.host_id], first.case_id, case, first.workload_id, workload)
-    row.failures = [
-        trial.payload for trial in standing_failures(trials) if isinstance(trial.payload, Failure)
-    ]
-    source = "ovbench"
+    row.failures = [one.payload for one in standing_failures(trials) if isinstance(one.payload, Failure)]
     for trial in trials:
-        if isinstance(trial.payload, Imported):
-            source = trial.payload.source
-            row.readings.append(Reading(trial, dict.fromkeys(METRICS) | trial.payload.figures))
-        elif isinstance(trial.payload, Generation):
-            row.samples.append(Sample(trial, trial_figures(trial, trial.payload), trial.payload))
+        if isinstance(trial.payload, Generation):
+            row.samples.append(Sample(trial, figures_of(trial, parts), trial.payload))
             row.readings.append(row.samples[-1])
-    own = [processes[key] for key in dict.fromkeys(reading.trial.process_id for reading in row.readings)]
+        elif not isinstance(trial.payload, Failure):
+            row.readings.append(Reading(trial, dict.fromkeys(speed_metrics()) | figures_of(trial, parts)))
+    own = [processes(key) for key in dict.fromkeys(reading.trial.process_id for reading in row.readings)]
     row.process = own[0].loading if own else None
-    row.as_written = as_written if row.samples else None
     row.values = {
         "id": content_id(record.started_at, first.host_id, first.case_id, first.workload_id, first.turn),
         "kind": "speed",
-        "source": source,
+        "source": getattr(first.payload, "source", "ovbench"),
         "host": row.host.name,
         "case": names[first.case_id],
         "workload": with_turn(names[first.workload_id], workload, first.turn),
@@ -177,17 +167,23 @@ def _build_row(
         "trials": len(row.readings),
         "failed_trials": sum(isinstance(trial.payload, Failure) for trial in trials),
         "processes": len(own),
-        **_middles(TRIAL_METRICS, [reading.figures for reading in row.readings]),
-        **_middles(PROCESS_METRICS, [process.figures for process in own]),
-        **(repetition_figures(row.as_written) if row.as_written else {}),
+        **_middles(trial_metrics(), [reading.figures for reading in row.readings]),
+        # The worker that asks a server loads nothing, and its memory is not the model's.
+        **_middles(PROCESS_METRICS, [] if row.is_served else [one.figures for one in own]),
     }
-    row.values |= {**_intervals(row), "null_reasons": _null_reasons(row), "warnings": [], **_outcome(row)}
-    row.values |= _method(row)
-    infers_in = row.description.effective.get("INFERENCE_PRECISION_HINT") if row.description else None
-    row.values |= distance_from_limits(row.values, row.case, row.host, infers_in)
-    if row.readings and isinstance(payload := row.readings[0].trial.payload, Imported):
-        row.values |= payload.row_values
+    row.values |= {**_intervals(row), "null_reasons": {}, "warnings": []}
     return row
+
+
+def figures_of(trial: Trial, parts: Sequence[Part]) -> Figures:
+    return next(filter(None, (part.figures(trial) for part in parts)), {})
+
+
+def _process(trials: Sequence[Trial]) -> _Process:
+    figures = {metric.key: metric.formula(trials) for metric in PROCESS_METRICS}
+    for trial in trials:
+        figures |= trial.payload.figures if isinstance(trial.payload, Imported) else {}
+    return _Process(next((trial.process for trial in trials if trial.process), None), figures)
 
 
 def _settings(row: Row, turn: int) -> dict[str, Any]:
@@ -220,78 +216,10 @@ def _settings(row: Row, turn: int) -> dict[str, Any]:
 
 def _intervals(row: Row) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for key in INTERVAL_KEYS:
+    for key in (metric.key for metric in trial_metrics() if metric.has_interval):
         values[f"{key}_low"], values[f"{key}_high"] = interval(values_by_process(row, key), row[key])
     basis = "processes" if row["processes"] > 1 else "single-process"
     return values | {"interval_basis": basis if row["trials"] > 1 else None}
-
-
-def _null_reasons(row: Row) -> dict[str, str]:
-    if row["source"] != "ovbench":
-        return {key: f"{row['source']} does not report it" for key in METRICS if row[key] is None}
-    reasons = {
-        "device_memory_mb": "it ran on the CPU"
-        if row.ran_on_cpu
-        else "the device's plugin does not report it",
-        "joules_per_token": (row.process and row.process.energy_unavailable)
-        or "the energy counter did not move",
-    }
-    if row.is_served:
-        reasons = {
-            metric.key: "a server does not report it" for metric in (*RESOURCE_METRICS, *PROCESS_METRICS)
-        }
-        reasons["tokenize_ms"] = "the server does it, within the time to first token"
-        exchanges = [each.generation.exchange for each in row.samples if each.generation.exchange]
-        if any(each.first_token_time == "unseen" for each in exchanges):
-            reasons |= dict.fromkeys(
-                ("ttft_ms", "tpot_ms"), "the server does not tell when the first token came"
-            )
-        if not all(gaps_ms(each.generation) for each in row.samples) and (row["output_tokens"] or 0) > 1:
-            reasons |= dict.fromkeys(
-                ("itl_p50_ms", "itl_p99_ms"), "the server's chunks were not single tokens"
-            )
-    return {
-        key: reason if row.samples else "no trial finished"
-        for key, reason in reasons.items()
-        if row[key] is None
-    }
-
-
-def _outcome(row: Row) -> dict[str, Any]:
-    if not row.samples:
-        return dict.fromkeys(("finish_reason", "cache", "streamed", "clock", "templated", "text", "answer"))
-    generation, caches = row.shown, {sample.generation.cache for sample in row.samples}
-    return {
-        "finish_reason": statistics.mode(
-            sample.generation.outputs[0].finish_reason for sample in row.samples
-        ),
-        "cache": next(state for state in ("warm", None, "cold") if state in caches),
-        "streamed": generation.streamed,
-        "clock": generation.clock,
-        "templated": generation.templated,
-        "text": generation.outputs[0].text,
-        "answer": generation.outputs[0].answer,
-    }
-
-
-def _method(row: Row) -> dict[str, Any]:
-    """What a reader must know before setting these figures beside another row's."""
-    if not row.samples:
-        return {"endpoint": None, "length_forced_by": None, "repetition_basis": None, "estimates": []}
-    exchange = row.samples[0].generation.exchange
-    own_way = "ignore_eos" if row.workload.mode == "fixed" else None
-    lacks_ids = any(sample.generation.outputs[0].token_ids is None for sample in row.samples)
-    return {
-        "endpoint": exchange.endpoint if exchange else None,
-        "length_forced_by": exchange.length_forced_by if exchange else own_way,
-        "repetition_basis": "text" if lacks_ids else "tokens",
-        "estimates": _estimates(row),
-    }
-
-
-def _estimates(row: Row) -> list[str]:
-    keys = {key for sample in row.samples for key in estimated_keys(sample.generation)}
-    return [key for key in METRICS if key in keys and row[key] is not None]
 
 
 def _middles(metrics: Iterable[Metric], figures: Sequence[Figures]) -> Figures:
@@ -303,29 +231,16 @@ def _middles(metrics: Iterable[Metric], figures: Sequence[Figures]) -> Figures:
     return middles
 
 
-def _processes(stored: Stored) -> dict[str, _Process]:
-    processes: dict[str, _Process] = defaultdict(_Process)
-    for trial in stored.trials:
-        own = processes[trial.process_id]
-        own.loading = trial.process or own.loading
-        # The worker that asks a server loads nothing, and its memory is not the model's.
-        if stored.record.cases[trial.case_id].model.format == "server":
-            continue
-        if loading := trial.process:
-            own.figures["load_s"] = loading.load_s
-            if loading.memory:
-                own.figures["load_peak_rss_mb"] = loading.memory.peak_rss_mb
-                own.figures["load_rss_increase_mb"] = (
-                    loading.memory.rss_after_mb - loading.memory.rss_before_mb
-                )
-        if isinstance(trial.payload, Imported):
-            own.figures |= trial.payload.figures
-        if isinstance(trial.payload, Generation):
-            own.figures.setdefault("first_request_ttft_ms", next(iter(trial.payload.step_times_ms), None))
-        if trial.memory:
-            own.figures["peak_rss_mb"] = trial.memory.process_peak_rss_mb
-            if own.loading and own.loading.memory:
-                added_mb = trial.memory.peak_rss_mb - own.loading.memory.rss_after_mb
-                earlier_mb = own.figures.get("generation_rss_increase_mb") or 0
-                own.figures["generation_rss_increase_mb"] = max(added_mb, earlier_mb)
-    return processes
+def naming(rows: Sequence[Row], detail: Callable[[Row], str] | None = None) -> str:
+    several_cases = varies(rows, "case") or varies(rows, "host")
+    full, short = (case_namer((row.values for row in rows), short=short) for short in (False, True))
+    by_name: dict[tuple[str, str, str], Row] = {}
+    for row in rows:
+        by_name.setdefault((row["workload"], row["host"], row["case"]), row)
+    # A label that all have is said once.
+    return listed(
+        f'"{row["workload"]}"'
+        + (f" on {(short if number else full)(row.values)}" if several_cases else "")
+        + (f" ({detail(row)})" if detail else "")
+        for number, row in enumerate(by_name.values())
+    )

@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ovbench import registry
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.load.rows import levels_of
-from ovbench.analysis.quality_metrics import QUALITY_METRICS
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import nearest_key
-from ovbench.schema.record import Stored
 from ovbench.schema.text import excerpt, listed
 from ovbench.schema.trial import Trial
 
@@ -38,8 +36,9 @@ def checked_key(option: str, key: str, rows: Iterable[Mapping[str, Any]]) -> str
         if spelling in known:
             return spelling
     hint = f"The nearest one is {nearest_key(key, known)}. " if known else ""
-    if key.replace("-", "_") in QUALITY_METRICS:
-        hint = "It comes from scoring: run with --quality, or add a result of `ovbench quality`. "
+    for part in registry.feature_parts():
+        if part.how_to_get and any(metric.key == key.replace("-", "_") for metric in part.metrics):
+            hint = f"{part.how_to_get} "
     raise InputError(f'{option}: no row has a key "{excerpt(key)}".', f"{hint}summary.csv has every key.")
 
 
@@ -91,36 +90,37 @@ def _spelled(value: object) -> str:
 
 
 def _narrowed(analysed: Analysed, ids: set[str]) -> Analysed:
-    parts = {name: _narrowed(part, ids) for name, part in analysed.merged.items()}
+    results = {name: _narrowed(result, ids) for name, result in analysed.merged.items()}
     narrowed = replace(
         analysed,
         rows=[row for row in analysed.rows if row["id"] in ids],
-        quality=[row for row in analysed.quality if row["id"] in ids],
-        loads=[row for row in analysed.loads if row["id"] in ids],
+        other_rows=[row for row in analysed.other_rows if row["id"] in ids],
         findings=[
             finding.model_copy(update={"rows": tuple(own for own in finding.rows if own in ids)})
             for finding in analysed.findings
             if not finding.rows or ids.intersection(finding.rows)
         ],
-        merged=parts,
+        merged=results,
     )
     trials = (
-        [trial for part in parts.values() for trial in part.trials] if parts else _trials_of(analysed, ids)
+        [trial for result in results.values() for trial in result.trials]
+        if results
+        else _trials_of(analysed, ids)
     )
     return replace(narrowed, trials=tuple(trials))
 
 
-def _trials_of(part: Analysed, ids: set[str]) -> list[Trial]:
+def _trials_of(result: Analysed, ids: set[str]) -> list[Trial]:
     """The timed trials of these rows."""
     timed = {
-        (row["host"], row.case_id, row.workload_id, row["turn"]) for row in part.rows if row["id"] in ids
+        (row["host"], row.case_id, row.workload_id, row["turn"]) for row in result.rows if row["id"] in ids
     }
-    levels = zip(part.loads, levels_of(Stored(part.record, part.trials)), strict=True)
     return [
         *(
             trial
-            for trial in part.trials
-            if (part.record.hosts[trial.host_id].name, trial.case_id, trial.workload_id, trial.turn) in timed
+            for trial in result.trials
+            if (result.record.hosts[trial.host_id].name, trial.case_id, trial.workload_id, trial.turn)
+            in timed
         ),
-        *(trial for row, level in levels if row["id"] in ids for trial in level.trials),
+        *(trial for part in result.parts for trial in part.trials_of(result, ids)),
     ]

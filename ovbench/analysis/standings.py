@@ -8,17 +8,20 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.conditions import case_namer, conditions, marked
-from ovbench.analysis.intervals import CONFIDENCE, interval, log_median
-from ovbench.analysis.matching import Match, Side, matches_within
-from ovbench.analysis.ratios import SpeedUp, ratio_of, speed_up_of
+from ovbench.analysis.matching import (
+    Match,
+    Side,
+    is_imported,
+    lengths,
+    matches_within,
+    without_uneven_answers,
+)
+from ovbench.analysis.metrics import headlines
+from ovbench.analysis.names import case_namer, conditions, marked
 from ovbench.analysis.rows import Row, group_rows
-from ovbench.analysis.same_work import COMPARED_KEYS, is_imported, lengths, without_uneven_answers
-from ovbench.schema.case import NAMED_PROPERTIES, Case
+from ovbench.analysis.statistics import CONFIDENCE, SpeedUp, interval, log_median, ratio_of, speed_up_of
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
-
-_PLACEMENT = {NAMED_PROPERTIES["core_type"], NAMED_PROPERTIES["pinning"]}
 
 Work = tuple[str, str, int]
 
@@ -70,10 +73,10 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
     for own in groups:
         rows = [row for row in own if _work(row) in shared]
         ranked, first = len(rows) >= len(shared), own[0].values
-        side = Side(first["case"], analysed.part_of(first), rows if ranked else own)
+        side = Side(first["case"], analysed.result_of(first), rows if ranked else own)
         name, short_name = (marked(namer(first), conditions(first)) for namer in namers)
         standings[_place(side)] = Standing(name, short_name, side, ranked, {})
-    for key in COMPARED_KEYS:
+    for key in headlines():
         _add_figures(list(standings.values()), key)
     if len(standings) > 1:
         rows = [row for standing in standings.values() for row in standing.side.rows]
@@ -83,7 +86,7 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
         for match in matches:
             base, own_standing = standings[_place(match.a)], standings[_place(match.b)]
             own_standing.baseline, base.is_baseline = base, True
-            found = {key: speed_up(own_standing, base, key, confidence) for key in COMPARED_KEYS}
+            found = {key: speed_up(own_standing, base, key, confidence) for key in headlines()}
             own_standing.speed_ups = {key: gain for key, gain in found.items() if gain}
     elif baseline is not None and not any(baseline in (row["label"], row["case"]) for row in measured):
         raise InputError(
@@ -100,26 +103,6 @@ def speed_up(one: Standing, over: Standing, key: str, confidence: float = CONFID
         return None
     ratio = ratio_of(pairs, key, confidence, paired=match.paired, alternated=match.alternated)
     return speed_up_of(ratio, key)
-
-
-def quality_of(analysed: Analysed, standing: Standing, key: str) -> dict[str, Any] | None:
-    """The scores that hold `key`: of this very case, else of one that computes the same."""
-    first = standing.first
-    known = [row for row in analysed.quality if row[key] is not None]
-    wanted = _computation(standing.side.rows[0].case)
-    own = (row for row in known if (row["host"], row["case"]) == (first["host"], first["case"]))
-    alike = (row for row in known if _computation(analysed.case_of(row)) == wanted)
-    return next(own, None) or next(alike, None)
-
-
-def accuracy_exam(scores: dict[str, Any]) -> tuple[str, float | None]:
-    """Accuracies compare only on the same items of one task."""
-    return scores["acc_task"], scores["tasks"][scores["acc_task"]].get("items")
-
-
-def _computation(case: Case) -> tuple[object, ...]:
-    properties = {key: value for key, value in case.properties.items() if key not in _PLACEMENT}
-    return case.model.content_hash or case.model, case.device, properties, case.lora, case.python
 
 
 def _place(side: Side) -> tuple[str, str]:
@@ -181,3 +164,11 @@ def _estimate(rows: Sequence[Row], key: str) -> Estimate:
     # Over the rounds, as in a speed-up, so that this is the quotient of two figures.
     value = statistics.geometric_mean(means if over_processes and means else [row[key] for row in rows])
     return Estimate(value, *interval([means], value), over_processes)
+
+
+def standings_basis(standings: Sequence[Standing]) -> str:
+    first, *more = next(one for one in standings if one.ranked).side.rows
+    work = f"{len(more) + 1:,} workloads" if more else f'"{first["workload"]}", {first["mode"]} mode'
+    if first["processes"] > 1:
+        return f"Geometric means over the rounds of {work}; the rows have medians, which can differ."
+    return f"Geometric means over {work}." if more else f"Medians for {work}."

@@ -1,31 +1,40 @@
-"""What `run` and `sweep` do once they have a Plan."""
+"""What the commands that measure do once they have a Plan."""
+
+from collections.abc import Callable
 
 from ovbench.cli.console import print_json, print_table, print_text, progress_display
-from ovbench.cli.invocation import command_line
-from ovbench.cli.options import OutputOptions, PlanningOptions
+from ovbench.cli.options import OutputOptions, PlanningOptions, command_line
 from ovbench.cli.show import report_and_show, show_findings, show_paragraph
+from ovbench.report.results import Results
+from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.plan import Plan
 from ovbench.schema.text import counted
-from ovbench.workflows.dry_run import ESTIMATE_BASIS, Forecast, forecast
-from ovbench.workflows.run import execute
 
 _MOST_CASES_SHOWN = 200
 
 
 def execute_and_show(plan: Plan, planning: PlanningOptions | None, output: OutputOptions | None) -> int:
-    planning, output = planning or PlanningOptions(), output or OutputOptions()
+    planning = planning or PlanningOptions()
     if planning.dry_run:
-        _show_forecast(forecast(plan), as_json=output.json)
+        _show_forecast(plan, as_json=bool(output and output.json))
         return 0
+    return run_and_show(execute, plan, output, resume=planning.resume)
+
+
+def run_and_show(
+    runner: Callable[[RunRequest], Results], plan: Plan, output: OutputOptions | None, *, resume: bool = False
+) -> int:
+    output = output or OutputOptions()
     with progress_display() as progress:
-        results = execute(
-            plan, out=output.out, resume=planning.resume, command=command_line.get(), progress=progress
-        )
+        results = runner(RunRequest(plan, output.out, resume, command_line.get(), progress))
     report_and_show(results, as_json=output.json)
     return 0 if results.ok else 1
 
 
-def _show_forecast(ahead: Forecast, *, as_json: bool) -> None:
+def _show_forecast(plan: Plan, *, as_json: bool) -> None:
+    from ovbench.runner.dry_run import ESTIMATE_BASIS, forecast
+
+    ahead = forecast(plan)
     if as_json:
         findings = [finding.model_dump(mode="json") for finding in ahead.findings]
         print_json(vars(ahead) | {"findings": findings, "estimate_basis": ESTIMATE_BASIS})

@@ -2,71 +2,58 @@
 
 import atexit
 import gc
+import inspect
 import io
 import os
 import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from cyclopts import App, CycloptsError, Parameter
 
-from ovbench.cli import (
-    cache,
-    chat,
-    compare,
-    devices,
-    doctor,
-    export,
-    fleet,
-    llm_bench,
-    load,
-    quality,
-    report,
-    run,
-    sweep,
-    tune,
-)
-from ovbench.cli.invocation import command_line
-from ovbench.cli.options import spell_out_switches
+from ovbench import registry
+from ovbench.cli.options import command_line, spell_out_switches
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.version import __version__
 
 EXIT_INTERRUPTED = 130
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
-app = App(
-    name="ovbench",
-    help="Benchmark LLMs on OpenVINO GenAI: how fast a model is, and whether its output is sane.",
-    version=__version__,
-    help_epilogue="With --debug, an error shows its traceback.",
-    help_format="plaintext",
-    default_parameter=Parameter(negative=(), show_default=False),
-    exit_on_error=False,
-    print_error=False,
-    suppress_keyboard_interrupt=False,
-    result_action="return_value",
-)
-_COMMANDS: dict[Callable[..., int], str] = {
-    run.run: "MODEL...",
-    sweep.sweep: "PLAN.toml",
-    compare.compare: "A [B]",
-    tune.tune: "MODEL",
-    doctor.doctor: "MODEL",
-    chat.chat: "MODEL",
-    quality.quality: "MODEL...",
-    load.load: "MODEL...",
-    export.export: "MODEL",
-    report.report: "DIR...",
-    devices.devices: "",
-    llm_bench.llm_bench: "-m MODEL",
-}
-for order, (command, arguments) in enumerate(_COMMANDS.items()):
-    usage = " ".join(
-        filter(None, ["Usage: ovbench", command.__name__.replace("_", "-"), arguments, "[OPTIONS]"])
+
+def app_with(names: Iterable[str]) -> App:
+    """Only these commands are imported."""
+    app = App(
+        name="ovbench",
+        help="Benchmark LLMs on OpenVINO GenAI: how fast a model is, and whether its output is sane.",
+        version=__version__,
+        help_epilogue="With --debug, an error shows its traceback.",
+        help_format="plaintext",
+        default_parameter=Parameter(negative=(), show_default=False),
+        exit_on_error=False,
+        print_error=False,
+        suppress_keyboard_interrupt=False,
+        result_action="return_value",
     )
-    app.command(command, sort_key=order, usage=usage)
-app.command(cache.app)
-app.command(fleet.app)
+    for order, name in enumerate(names):
+        command = registry.load(registry.commands()[name])
+        if isinstance(command, App):
+            command.sort_key = order
+            app.command(command)
+        else:
+            app.command(
+                command,
+                sort_key=order,
+                usage=f"Usage: ovbench {' '.join([name, *_arguments(command)])} [OPTIONS]",
+            )
+    return app
+
+
+def _arguments(command: Callable[..., int]) -> Iterator[str]:
+    for one in inspect.signature(command).parameters.values():
+        if one.kind in (one.POSITIONAL_ONLY, one.VAR_POSITIONAL):
+            settings = getattr(one.annotation, "__metadata__", ())
+            name = settings[0].name[0] if settings else one.name.upper()
+            yield name + "..." * (one.kind == one.VAR_POSITIONAL and name.isalpha())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -77,10 +64,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         if words[:1] == ["llm-bench"]:
             # Scripts written for it count on argparse's ways, which cyclopts does not have.
-            return llm_bench.llm_bench(*words[1:])
-        return int(app(spell_out_switches(words)) or 0)
+            return int(registry.load(registry.commands()["llm-bench"])(*words[1:]))
+        return int(app_with(_named(words) or registry.commands())(spell_out_switches(words)) or 0)
     except CycloptsError as error:
-        return _fail(InputError(str(error), _help_hint(words)))
+        return _fail(InputError(str(error), f"See `{' '.join(['ovbench', *_named(words), '--help'])}`."))
     except KeyboardInterrupt as interrupt:
         print("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]), file=sys.stderr)
         return EXIT_INTERRUPTED
@@ -104,9 +91,8 @@ def _prepare_process() -> None:
             stream.reconfigure(errors="backslashreplace")
 
 
-def _help_hint(words: Sequence[str]) -> str:
-    named = [word for word in words[:1] if word in app and not word.startswith("-")]
-    return f"See `{' '.join(['ovbench', *named, '--help'])}`."
+def _named(words: Sequence[str]) -> list[str]:
+    return [word for word in words[:1] if word in registry.commands()]
 
 
 def _fail(error: Exception) -> int:

@@ -3,7 +3,8 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from contextvars import ContextVar
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,22 +12,16 @@ from cyclopts import Group, Parameter
 
 from ovbench.schema.errors import InputError
 
-_LISTS = {
-    *("weights", "threads", "core_type", "pinning", "attention", "kv_precision", "compile_cache", "python"),
-    *("input_tokens", "depth", "max_new_tokens", "batch", "beams", "draft_model", "assistant_tokens", "lora"),
-    *("tasks", "share", "concurrency", "rate", "kv_cache_tokens", "max_batched_tokens"),
-}
 _SWITCH_LISTS = {"prefix_cache", "prompt_lookup"}
 _FREE_TEXT = Parameter(allow_leading_hyphen=True)
-
 MODEL_HELP = (
     "A Hugging Face id or folder, an OpenVINO IR folder, a .gguf file, or a server's http(s):// address. "
     "LABEL=MODEL names it in reports."
 )
-
 Number = Annotated[str | None, Parameter(metavar="N")]
 Numbers = Annotated[str | None, Parameter(metavar="N,...")]
 SwitchList = Annotated[str | None, Parameter(metavar="[off,on]")]
+command_line: ContextVar[tuple[str, ...]] = ContextVar("command_line")
 
 
 def _flattened(title: str, order: int) -> Parameter:
@@ -206,6 +201,28 @@ class PlanningOptions:
     "Finish the run in --out: measure only what it lacks."
 
 
+@_flattened("Fleet", 8)
+@dataclass(frozen=True, kw_only=True)
+class TrustOptions:
+    tls: Annotated[Path | None, Parameter(metavar="DIR")] = None
+    "A folder from `ovbench fleet certificates`. Without it, a fleet is for one user on one machine."
+    insecure: bool = False
+    "Do without TLS. Whoever reaches the scheduler can run any program on every host."
+
+
+@_flattened("Fleet", 8)
+@dataclass(frozen=True, kw_only=True)
+class FleetOptions(TrustOptions):
+    scheduler: Annotated[str | None, Parameter(metavar="ADDRESS")] = None
+    "Run on every host that has joined this scheduler: see `ovbench fleet`."
+    hosts: Number = None
+    "Start once so many hosts have joined (default 1). Later ones take part too."
+    wait: Annotated[str | None, Parameter(metavar="TIME")] = None
+    "How long to wait for those, and for a lost host to come back (default 60s)."
+    share: Annotated[str | None, Parameter(metavar="AXIS,...")] = None
+    "Identical hosts divide the cases by these axes, such as model. Those that agree in them stay together."
+
+
 def spell_out_switches(words: Sequence[str]) -> list[str]:
     """These options stand alone or take a list, and cyclopts knows only one or the other."""
     flags = {"--" + key.replace("_", "-") for key in _SWITCH_LISTS}
@@ -219,15 +236,20 @@ def plan_values(*groups: Any) -> dict[str, object]:
     """The options that were given, as a Plan's fields."""
     values: dict[str, object] = {}
     for group in filter(None, groups):
-        for key, value in asdict(group).items():
+        for option in fields(group):
+            value = getattr(group, option.name)
             if value is not None and value is not False and value != []:
-                values[key] = _parse(key, value)
+                values[option.name] = _parse(option.name, value, _takes_a_list(option.type))
     return values
 
 
-def _parse(key: str, value: Any) -> object:
-    if key in _LISTS | _SWITCH_LISTS:
-        return _items(value)
+def _takes_a_list(annotation: Any) -> bool:
+    """As its help says."""
+    settings = getattr(annotation, "__metadata__", ())
+    return any("," in (setting.metavar or "") for setting in settings)
+
+
+def _parse(key: str, value: Any, is_list: bool) -> object:
     if key == "device":
         # In AUTO:GPU,CPU the commas belong to the device.
         plain, colon, candidates = value.partition(":")
@@ -242,7 +264,7 @@ def _parse(key: str, value: Any) -> object:
         return properties
     if key == "template_var":
         return {name: _scalar(text) for name, text in _assignments("--template-var", value)}
-    return value
+    return _items(value) if is_list else value
 
 
 def _items(text: str) -> list[str]:

@@ -45,8 +45,7 @@ def report(
     from ovbench.report.charts.choose import described_chart
     from ovbench.report.charts.style import house_style
     from ovbench.report.contents import Report
-    from ovbench.report.destination import report_folder
-    from ovbench.report.results import analysis_of, read_results
+    from ovbench.report.results import analysis_of, read_results, report_folder
 
     # Millions of stored numbers stay to the end, and each collection would go through them all.
     gc.disable()

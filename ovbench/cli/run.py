@@ -1,4 +1,4 @@
-"""ovbench run"""
+"""ovbench run and ovbench sweep"""
 
 import re
 from collections.abc import Sequence
@@ -7,10 +7,12 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from ovbench import registry
 from ovbench.cli.options import (
     MODEL_HELP,
     DecodingOptions,
     FeatureOptions,
+    FleetOptions,
     LengthOptions,
     MeasureOptions,
     ModelOptions,
@@ -72,3 +74,33 @@ def _refuse_stray_words(models: Sequence[str]) -> None:
             raise InputError(f'"{excerpt(word)}" is no model.', "To give a prompt, put -p before it.")
         if _OPTION_VALUE.fullmatch(word):
             raise InputError(f'"{word}" is no model.', "A list takes commas and no spaces: --threads 1,2.")
+
+
+def sweep(
+    plan: Annotated[Path, Parameter(name="PLAN.toml")],
+    /,
+    *,
+    measure: MeasureOptions | None = None,
+    scoring: QualityBesideSpeed | None = None,
+    planning: PlanningOptions | None = None,
+    fleet: FleetOptions | None = None,
+    output: OutputOptions | None = None,
+) -> int:
+    """Run the cases of a plan file.
+
+    Parameters
+    ----------
+    plan
+        A TOML file whose keys are the options of `ovbench run`. An option given here wins over it.
+    """
+    from ovbench.cli.execute import execute_and_show
+    from ovbench.inputs.plan_file import read_plan
+
+    if plan.is_dir() or plan.suffix == ".gguf":
+        raise InputError(
+            f"{plan} is no plan file.", "sweep takes a TOML file. Give a model to `ovbench run`."
+        )
+    planned = read_plan(plan, plan_values(measure, scoring))
+    if fleet and plan_values(fleet):
+        return int(registry.offered("fleets")(planned, fleet, planning or PlanningOptions(), output))
+    return execute_and_show(planned, planning, output)

@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len, set_cell_size
 
-from ovbench.analysis.conditions import case_namer
+from ovbench.analysis.names import case_namer
 from ovbench.analysis.rows import Row, group_rows, varies
 from ovbench.cli.console import as_shown, console, print_json, print_table, print_text
 from ovbench.report.contents import Report
 from ovbench.report.results import Results, analysis_of
-from ovbench.report.summary import Table
+from ovbench.report.tables import Table
 from ovbench.schema.finding import Finding
 from ovbench.schema.text import counted, excerpt
 

@@ -1,6 +1,7 @@
 """Child processes that never outlive us and never report home."""
 
 import contextlib
+import json
 import math
 import os
 import queue
@@ -10,7 +11,7 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import psutil
 
@@ -114,3 +115,11 @@ def exit_with_parent() -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
+
+
+def send(pipe: IO[bytes], **message: Any) -> None:
+    # Only now, since a command starts its first workers before it imports pydantic.
+    from pydantic_core import to_jsonable_python
+
+    pipe.write(json.dumps(message, default=to_jsonable_python).encode() + b"\n")
+    pipe.flush()

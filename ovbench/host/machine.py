@@ -8,11 +8,13 @@ import sys
 from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
+from typing import Literal
 
 import psutil
 
 from ovbench.host.privacy import is_credential
 from ovbench.schema.machine import Device, Environment, Host
+from ovbench.schema.text import shell_line
 from ovbench.schema.version import __version__
 
 _LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers", "numpy")
@@ -46,18 +48,6 @@ def describe_environment(devices: Sequence[Device]) -> Environment:
     return Environment(versions=versions, devices=tuple(devices), variables=variables)
 
 
-def last_level_cache_bytes() -> int | None:
-    """Of all the processor's caches of that level together. Only Linux is asked."""
-    caches = {}
-    for folder in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*"):
-        with contextlib.suppress(OSError, ValueError):
-            level, users, size = (
-                (folder / name).read_text().strip() for name in ("level", "shared_cpu_list", "size")
-            )
-            caches[int(level), users] = 1024 * int(size.removesuffix("K"))
-    return sum(size for (level, _), size in caches.items() if level == max(caches)[0]) or None
-
-
 def _cpu_name() -> str | None:
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if sys.platform == "win32":
@@ -73,3 +63,15 @@ def _cpu_name() -> str | None:
                 if line.startswith("model name"):
                     return line.partition(":")[2].strip()
     return platform.processor() or None
+
+
+def install_hint(extra: Literal["export", "eval", "fleet"]) -> str:
+    """Names the libraries, not "ovbench[extra]": no index holds ovbench, and its clone may be gone."""
+    try:
+        declared = [line.partition(";") for line in metadata.requires("ovbench") or ()]
+    except metadata.PackageNotFoundError:
+        declared = []
+    libraries = [library for library, _, marker in declared if extra in marker]
+    where = "" if libraries else ", in the clone of ovbench"
+    command = shell_line([sys.executable, "-m", "pip", "install", *(libraries or [f".[{extra}]"])])
+    return f"Install the {extra} extra{where}:\n  {command}"

@@ -19,9 +19,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ovbench.host.scratch import remove_abandoned_scratch
-from ovbench.models.disk import cache_root, folder_bytes, signed, signed_paths, unwritable_cache
-from ovbench.models.manifest import Manifest, read_manifest
-from ovbench.models.received import received_folders
+from ovbench.models.disk import (
+    cache_root,
+    folder_bytes,
+    signed,
+    signed_paths,
+    unwritable_cache,
+)
+from ovbench.models.recipe import Manifest, read_manifest
 from ovbench.models.source import HUB_PREFIX, origin_id
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
@@ -165,3 +170,7 @@ def _remove_leftovers() -> None:
                 log.unlink()
         for folder in received_folders():
             shutil.rmtree(folder, ignore_errors=True)
+
+
+def received_folders() -> list[Path]:
+    return list(signed_paths("received").values())

@@ -11,7 +11,7 @@ from ovbench.host.scratch import SCRATCH_PREFIX, remove_abandoned_scratch, scrat
 from ovbench.models.disk import Need, is_disk_full, nearest_existing, require_space
 from ovbench.models.export import request_id
 from ovbench.models.inspect import IR_FILES, inspect_ir
-from ovbench.models.manifest import read_manifest
+from ovbench.models.recipe import read_manifest
 from ovbench.models.resolve import check_request, materialize
 from ovbench.models.source import MODEL_XML, Source, part_names
 from ovbench.schema.errors import BrokenModelError, InputError

@@ -12,12 +12,19 @@ from pathlib import Path
 from typing import Any
 
 from ovbench.host.children import exit_with_parent, take_stdout
-from ovbench.host.extras import install_hint
+from ovbench.host.machine import install_hint
 from ovbench.models import config as configs
-from ovbench.models.credentials import without_credentials
 from ovbench.models.disk import is_disk_full
-from ovbench.models.export_job import Event, Job
-from ovbench.models.recipe import PER_CHANNEL, group_does_not_divide, group_sizes, is_compressed, stored_as
+from ovbench.models.hub import without_credentials
+from ovbench.models.recipe import (
+    PER_CHANNEL,
+    Event,
+    Job,
+    group_does_not_divide,
+    group_sizes,
+    is_compressed,
+    stored_as,
+)
 from ovbench.models.source import HUB_PREFIX
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Recipe

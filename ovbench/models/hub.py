@@ -4,14 +4,19 @@ No error of the library is quoted or chained: its words can hold the token, or a
 Any Exception is caught, since the library raises its HTTP client's, and its releases have different clients.
 """
 
+import base64
 import contextlib
 import errno
 import logging
 import os
+import re
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote, unquote
+
+from huggingface_hub.constants import HF_TOKEN_PATH
 
 from ovbench.host.children import NO_TELEMETRY
 from ovbench.models.config import Config
@@ -21,8 +26,16 @@ from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
 
+# With a cached copy at hand, a silent Hub is not worth a long wait.
+PATIENCE_CACHED_S = 5.0
+PATIENCE_S = 30.0
+_STATUS_INTERVAL_S = 1.0
+_MOVE_HUB_CACHE = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk."
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
 # huggingface_hub reads its variables when it is imported.
 os.environ.update(NO_TELEMETRY)
+
 try:
     from huggingface_hub import HfApi, RepoFile, constants, errors, hf_hub_download
     from huggingface_hub.file_download import repo_folder_name
@@ -32,13 +45,6 @@ except ValueError:
         "huggingface_hub cannot read HF_ENDPOINT or another of its variables.",
         "Check those that start with HF_. In a login, write / as %2F, ? as %3F and # as %23.",
     ) from None
-
-# With a cached copy at hand, a silent Hub is not worth a long wait.
-PATIENCE_CACHED_S = 5.0
-PATIENCE_S = 30.0
-_STATUS_INTERVAL_S = 1.0
-_MOVE_HUB_CACHE = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk."
-_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 class Listing(Frozen):
@@ -264,3 +270,32 @@ class _Meter:
     def _show(self, arriving_bytes: float) -> None:
         self._shown_at = time.monotonic()
         self._progress.status(self._text, self._finished_bytes + arriving_bytes, self._total_bytes or None)
+
+
+def without_credentials(text: str) -> str:
+    secrets = sorted(filter(None, {*_tokens(), *_logins()}), key=len, reverse=True)
+    # As whole words, so that a short one leaves the rest readable.
+    either = "|".join(map(re.escape, secrets))
+    return re.sub(rf"(?<![A-Za-z0-9])(?:{either})(?![A-Za-z0-9])", "***", text) if secrets else text
+
+
+def _tokens() -> list[str]:
+    # Not get_token, which can go online.
+    tokens = [os.environ.get(name, "") for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")]
+    with contextlib.suppress(OSError, ValueError):
+        tokens.append(Path(HF_TOKEN_PATH).read_text(encoding="utf-8"))
+    return [re.sub(r"[\r\n]", "", token).strip() for token in tokens]
+
+
+def _logins() -> list[str]:
+    """Names and passwords, in the pieces and spellings that an address parser or a server may quote."""
+    addresses = [
+        value
+        for name, value in os.environ.items()
+        if name == "HF_ENDPOINT" or name.lower().endswith("_proxy")
+    ]
+    logins = [address.rpartition("@")[0].split("://", 1)[-1] for address in addresses]
+    pieces = [piece for login in logins for piece in re.split("[:/?#@]", login)]
+    in_urls = [quote(piece, safe="%!$&'()*+,") for piece in pieces]
+    in_headers = [base64.b64encode(os.fsencode(unquote(login))).decode() for login in logins]
+    return [*pieces, *map(unquote, pieces), *in_urls, *in_headers]

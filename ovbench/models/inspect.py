@@ -11,8 +11,7 @@ from ovbench.models import config as configs
 from ovbench.models.config import Config
 from ovbench.models.disk import hash_files
 from ovbench.models.ir import Constant, Ir, UnreadableIrError, read_ir
-from ovbench.models.manifest import read_manifest
-from ovbench.models.recipe import as_options
+from ovbench.models.recipe import as_options, read_manifest
 from ovbench.models.source import MODEL_XML, display_name, is_hub_id
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.model import CacheLayout, Footprint, ModelInfo, Recipe

@@ -1,9 +1,16 @@
-"""Which recipes make sense, and what their blanks mean."""
+"""How a model is to be exported, what the exporter is told, and the manifest that records it."""
 
+from pathlib import Path
+from typing import Literal
+
+from pydantic import ConfigDict
+
+from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Recipe
 
 PER_CHANNEL = -1
+MANIFEST = "ovbench_export.json"
 
 
 def check_recipe(recipe: Recipe) -> None:
@@ -84,3 +91,54 @@ def as_options(recipe: Recipe) -> str:
     if recipe.symmetric and recipe.weights != "int4-npu":
         options.append("--symmetric")
     return " ".join(options)
+
+
+class Job(Frozen):
+    typed: str
+    """The model as the user named it, for messages."""
+    source: Path
+    staging: Path
+    recipe: Recipe
+    trust_remote_code: bool
+    check_only: bool = False
+    """Stop once it is known that the architecture and the tokenizer are supported. Needs no weights."""
+
+    @property
+    def output(self) -> Path:
+        return self.staging / "model"
+
+
+class Event(Frozen):
+    kind: Literal["stage", "note", "refused", "disk-full", "failed", "done"]
+    text: str = ""
+    fix: str = ""
+    recipe: Recipe | None = None
+    """With `done`: the recipe as it was applied."""
+
+
+class Manifest(Frozen):
+    # A folder from a later release still loads.
+    model_config = ConfigDict(extra="ignore")
+
+    name: str
+    hub_id: str | None
+    revision: str | None
+    origin: str
+    """Tells sources apart: a hash of the Hub id or of the folder's path."""
+    request: str
+    """A hash of the source's content and of the recipe that was asked for."""
+    recipe: Recipe
+    """As applied."""
+    notes: tuple[str, ...] = ()
+    """The choices that were made for the user, to be said again whenever the export is used."""
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    try:
+        return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")

@@ -5,37 +5,41 @@ import os
 import re
 from pathlib import Path
 
+from ovbench.inputs.text import nearest_path
 from ovbench.models import config as configs
-from ovbench.models.address import locate_server, served_model
 from ovbench.models.disk import require_space
 from ovbench.models.export import exported
 from ovbench.models.gguf.header import is_gguf
 from ovbench.models.gguf.model import inspect_gguf, read_gguf
-from ovbench.models.gguf.on_hub import choose_files, gguf_models, split_file
 from ovbench.models.gguf.support import require_loadable
 from ovbench.models.inspect import check_graph, check_ir, inspect_ir, layer_weights, weight_format
 from ovbench.models.ir import Ir, read_ir
-from ovbench.models.paths import models_inside, refuse_mistyped_path
 from ovbench.models.recipe import as_options, check_recipe, stored_as
 from ovbench.models.source import (
     HUB_PREFIX,
     MODEL_MAY_BE,
     MODEL_XML,
     Source,
+    choose_files,
+    gguf_models,
     holds_ir,
     is_hub_id,
     needed_files,
+    split_file,
     weight_files,
 )
-from ovbench.schema.address import is_address
+from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.errors import InputError
-from ovbench.schema.model import LocalModel, Recipe
+from ovbench.schema.model import LocalModel, ModelInfo, Recipe
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import listed
 
-__all__ = ["Source", "check_request", "locate", "materialize", "tokenizer_files"]
-
 _TOKENIZER_FILES = re.compile(r"tokenizer.*|vocab\..*|.*\.model|.*\.tiktoken")
+_HUB_PAGE = re.compile(
+    r"https?://(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)(?:/(?:blob|resolve)/[^/]+/([^?#]+\.gguf))?",
+    re.IGNORECASE,
+)
+__all__ = ["Source", "check_request", "locate", "materialize", "tokenizer_files"]
 
 
 def locate(source: str, *, trust_remote_code: bool = False, to_run: bool = True) -> Source:
@@ -252,3 +256,47 @@ def _check_shards(source: Source, folder: Path) -> None:
         raise InputError(
             f"{source.typed} is incomplete: {min(missing)} is missing.", "Fetch the model again."
         )
+
+
+def refuse_mistyped_path(typed: str) -> None:
+    """For a MODEL that is not on disk: return only if the Hub should be asked about it."""
+    if re.fullmatch(r"[\w.-]{2,}:\d+(/[\w/-]*)?", typed):
+        raise InputError(f"{typed} does not exist.", f"For a server, write http://{typed}.")
+    path = Path(os.path.expanduser(typed))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    near = nearest_path(path)
+    could_be_id = is_hub_id(typed) and not typed.endswith((".xml", ".gguf"))
+    hub_id, file = split_file(typed)
+    in_local_folder = len(path.parts) > 1 and os.path.isdir(path.parts[0])  # noqa: PTH112
+    if could_be_id and not in_local_folder and not (near and _looks_like_model(near)):
+        return
+    fix = f"Did you mean {near}?" if near else MODEL_MAY_BE
+    if could_be_id or (file and is_hub_id(hub_id)):
+        fix += f" For the Hub model of that name, write {HUB_PREFIX}{typed}."
+    raise InputError(f"{typed} does not exist.", fix)
+
+
+def models_inside(folder: Path) -> list[Path]:
+    """For a folder that is one or two levels above the model."""
+    markers = ("*/config.json", "*/openvino_model.xml", "*/*/config.json", "*/*/openvino_model.xml")
+    return sorted({marker.parent for pattern in markers for marker in folder.glob(pattern)})
+
+
+def _looks_like_model(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in ("config.json", "openvino_model.xml"))  # noqa: PTH113
+
+
+def locate_server(typed: str) -> Source:
+    """Checks the address, and sends nothing to it."""
+    if page := _HUB_PAGE.match(typed):
+        fix = (
+            f"Give the file as {HUB_PREFIX}{page[1]}/{page[2]}"
+            if page[2]
+            else f"Give the id alone: {page[1]}"
+        )
+        raise InputError("MODEL is a page of the Hugging Face Hub, not a server.", fix)
+    parse_address(typed)
+    return Source(typed, needs_export=False, config={}, files={}, format="server")
+
+
+def served_model(source: Source) -> LocalModel:
+    return LocalModel(source.typed, ModelInfo(source=source.typed, name=source.name, format="server"))

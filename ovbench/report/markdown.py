@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ovbench.report.contents import Report
 from ovbench.report.provenance import caption, provenance, reproduction
-from ovbench.report.summary import Table
+from ovbench.report.tables import Table
 from ovbench.schema.finding import Finding
 from ovbench.schema.text import printable
 
@@ -51,9 +51,9 @@ def summary_markdown(report: Report) -> str:
     for section in report.sections:
         blocks += [f"## {section.title}", *map(markdown_table, section.tables), _paragraph(section.legend)]
     blocks.append("## How it was measured")
-    for name, part in analysed.parts.items():
-        lines = (f"- {escape(heading)}: {escape(fact)}" for heading, fact in provenance(part).items())
+    for name, result in analysed.results.items():
+        lines = (f"- {escape(heading)}: {escape(fact)}" for heading, fact in provenance(result).items())
         blocks += [f"### {escape(name)}" if name else "", "\n".join(lines)]
-        for heading, way in reproduction(part.record).items():
+        for heading, way in reproduction(result.record).items():
             blocks += [f"{heading}:", _code(way)]
     return "\n\n".join(filter(None, blocks)) + "\n"

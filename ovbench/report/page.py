@@ -2,20 +2,20 @@
 
 import base64
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from importlib.resources import files
 
 import jinja2
 
-from ovbench.report.contents import Report
-from ovbench.report.outputs import outputs_by_prompt, partings
+from ovbench.report.contents import Asked, Report
 from ovbench.report.provenance import caption, provenance, reproduction
-from ovbench.schema.imported import UNKNOWN
 from ovbench.schema.text import counted, printable
+from ovbench.schema.trial import UNKNOWN
 from ovbench.schema.version import __version__
 
 ROWS_AT_A_TIME = 100
+MOST_OUTPUTS = 1000
 _OPEN_FINDINGS = 8
 _MOST_FINDINGS = 500
 _OPEN_PROMPTS = 6
@@ -43,7 +43,9 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
     analysed = report.analysed
     script = files("ovbench.report").joinpath("templates/page.js").read_text(encoding="utf-8")
     day = analysed.record.started_at[:10]
-    prompts, outputs_left_out = outputs_by_prompt(analysed.rows)
+    prompts, outputs_left_out = _as_many_as_fit(
+        one for part in analysed.parts for one in part.outputs(analysed)
+    )
     page = templates.get_template("page.html").render(
         version=__version__,
         script=script,
@@ -61,12 +63,25 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
         pictures=pictures,
         notes=notes,
         prompts=prompts,
-        passages=partings(analysed.quality),
+        passages=_as_many_as_fit(one for part in analysed.parts for one in part.passages(analysed))[0],
         open_prompts=_OPEN_PROMPTS,
         outputs_left_out=outputs_left_out,
-        parts=[(name, provenance(part), reproduction(part.record)) for name, part in analysed.parts.items()],
+        parts=[
+            (name, provenance(result), reproduction(result.record))
+            for name, result in analysed.results.items()
+        ],
     )
     return printable(page)
+
+
+def _as_many_as_fit(prompts: Iterable[Asked]) -> tuple[list[Asked], int]:
+    """With the number of outputs that were left out."""
+    shown, count = [], 0
+    for asked in prompts:
+        if count < MOST_OUTPUTS:
+            shown.append(replace(asked, outputs=asked.outputs[: MOST_OUTPUTS - count]))
+        count += len(asked.outputs)
+    return shown, max(0, count - MOST_OUTPUTS)
 
 
 def _base64(content: bytes) -> str:

@@ -11,9 +11,9 @@ from ovbench.schema.text import counted, listed, shell_line
 _MOST_IN_A_CAPTION = 3
 
 
-def provenance(part: Analysed) -> dict[str, str]:
+def provenance(result: Analysed) -> dict[str, str]:
     """By heading. What an imported file does not say is left out."""
-    record = part.record
+    record = result.record
     facts = {"Started": record.started_at}
     for host in record.hosts.values():
         facts[f"Host {host.name}"] = _machine(host)
@@ -35,7 +35,7 @@ def provenance(part: Analysed) -> dict[str, str]:
             for model in (case.model for case in record.cases.values())
         )
     )
-    servers = [row for row in part.all_rows if row.get("server")]
+    servers = [row for row in result.all_rows if row.get("server")]
     facts["Servers"] = "; ".join(
         dict.fromkeys(_known([row["model"], row["server"], row.get("server_version")]) for row in servers)
     )

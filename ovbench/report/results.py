@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.merge import analyse_together
+from ovbench import registry
+from ovbench.analysis.analysed import Analysed, analyse_together
 from ovbench.schema.errors import InputError
 from ovbench.schema.record import Stored
 from ovbench.schema.text import counted
 from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_store
+from ovbench.store.writer import new_folder
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -72,7 +73,6 @@ class Results:
         `all_formats` adds SVG, PDF, JSON and the workbook.
         """
         from ovbench.report.contents import Report
-        from ovbench.report.destination import report_folder
         from ovbench.report.write import write_report
 
         report = Report(self._analysed, baseline)
@@ -102,9 +102,8 @@ def analysis_of(results: Results) -> Analysed:
 
 def _read(path: Path) -> Stored:
     if os.path.isfile(path):  # noqa: PTH113
-        from ovbench.store.importers import import_report
-
-        return import_report(path)
+        imported: Stored = registry.offered("importing")(path)
+        return imported
     return read_store(path)
 
 
@@ -113,3 +112,24 @@ def _names(paths: Sequence[Path]) -> list[str]:
     parts = [path.resolve().parts for path in paths]
     candidates = (["/".join(own[-depth:]) for own in parts] for depth in range(1, max(map(len, parts)) + 1))
     return next((names for names in candidates if len(set(names)) == len(names)), list(map(str, paths)))
+
+
+def report_folder(read_from: Path, analysed: Analysed, out: Path | None) -> Path:
+    """A result folder's own report shows all of that result. Of lost trials, it may be the last copy."""
+    is_whole = not (analysed.merged or analysed.selection or analysed.lost_trials)
+    own = read_from if read_from.is_dir() and is_whole else None
+    try:
+        if out is None:
+            return own or new_folder("report")
+        if (out / RUN_FILE).exists() and not (own and out.samefile(own)):
+            raise InputError(
+                f"{out} is a result folder, whose own report this one would replace.", "Choose another --out."
+            )
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        raise InputError(
+            f"cannot write the report to {out or 'results'}: {reason}.",
+            "Give --out a folder that you can write to.",
+        ) from None
+    return out

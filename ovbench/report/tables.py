@@ -1,36 +1,67 @@
-"""Rows and trials as lists of records, and those as CSV."""
+"""Tables for people to read, and rows and trials as CSV."""
 
 import csv
 import io
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import TRIAL_METRICS, trial_figures
-from ovbench.analysis.traits import workload_traits
-from ovbench.report.load import request_lines
-from ovbench.schema.imported import Imported
+from ovbench.analysis.metrics import trial_metrics
+from ovbench.analysis.names import Values, case_namer
+from ovbench.analysis.rows import Row, figures_of, varies
+from ovbench.schema.axes import workload_traits
 from ovbench.schema.text import as_cell_text
-from ovbench.schema.trial import Failure, Generation
-
-Record = Mapping[str, Any]
+from ovbench.schema.trial import Failure, Generation, Imported
 
 _TRIAL_FIELDS = ("turn", "process_id", "round", "repeat", "phase", "started_at")
 _OUTCOME = dict.fromkeys(("error", "finish_reason", "cache", "clock", "streamed"))
-_FIGURES = dict.fromkeys(metric.key for metric in TRIAL_METRICS)
+
+
+@dataclass(frozen=True)
+class Column:
+    heading: str
+    cell: Callable[[Row], str]
+    numeric: bool = True
+
+
+@dataclass(frozen=True)
+class Table:
+    headings: list[str]
+    numeric: list[bool]
+    cells: list[list[str]]
+
+
+def make_table(columns: Sequence[Column], rows: Sequence[Row]) -> Table:
+    return Table(
+        [column.heading for column in columns],
+        [column.numeric for column in columns],
+        [[column.cell(row) for column in columns] for row in rows],
+    )
+
+
+def text_column(heading: str, key: str) -> Column:
+    return Column(heading, lambda row: str(row[key] or "-"), numeric=False)
+
+
+def case_column(rows: Sequence[Row]) -> Column:
+    """Without a label that several cases share. The host has a column of its own."""
+    name = case_namer((row.values | {"host": ""} for row in rows), short=varies(rows, "case"))
+    return Column("case", lambda row: name(row.values), numeric=False)
 
 
 def trial_records(analysed: Analysed) -> list[dict[str, Any]]:
     """Every timed trial, warm-ups and failures included, and every request of a load test."""
     return [
         {"result": name, **record} if name else record
-        for name, part in analysed.parts.items()
-        for record in (*_trial_records(part), *request_lines(part))
+        for name, result in analysed.results.items()
+        for records in (_trial_records(result), *(part.trial_records(result) for part in result.parts))
+        for record in records
     ]
 
 
-def columns_of(records: Iterable[Record]) -> list[str]:
+def columns_of(records: Iterable[Values]) -> list[str]:
     return list(dict.fromkeys(key for keys in dict.fromkeys(map(tuple, records)) for key in keys))
 
 
@@ -38,7 +69,7 @@ def nested_as_text(value: Any) -> Any:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | tuple) else value
 
 
-def to_csv(records: Sequence[Record]) -> str:
+def to_csv(records: Sequence[Values]) -> str:
     columns, text = columns_of(records), io.StringIO()
     # CRLF makes the writer quote a lone CR too.
     writer = csv.writer(text, lineterminator="\r\n")
@@ -55,17 +86,17 @@ def _cell(value: Any) -> Any:
     return as_cell_text(nested_as_text(value).replace("\x00", "\\x00"))
 
 
-def _trial_records(part: Analysed) -> Iterator[dict[str, Any]]:
-    record = part.record
-    known = {id(sample.trial): sample.figures for row in part.rows for sample in row.samples}
-    for trial in part.trials:
+def _trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
+    record = result.record
+    known = {id(sample.trial): sample.figures for row in result.rows for sample in row.samples}
+    for trial in result.trials:
         if not (workload := record.workloads.get(trial.workload_id)):
             continue
         case, payload = record.cases[trial.case_id], trial.payload
         values = {
             "source": payload.source if isinstance(payload, Imported) else "ovbench",
             "host": record.hosts[trial.host_id].name,
-            "case": part.case_names[trial.case_id],
+            "case": result.case_names[trial.case_id],
             "label": case.label,
             "device": case.device,
             "prompt_id": workload.prompt.id,
@@ -73,14 +104,14 @@ def _trial_records(part: Analysed) -> Iterator[dict[str, Any]]:
             **workload_traits(workload),
             **{name: getattr(trial, name) for name in _TRIAL_FIELDS},
             **_OUTCOME,
-            **_FIGURES,
+            **dict.fromkeys(metric.key for metric in trial_metrics()),
         }
         if isinstance(payload, Failure):
             values["error"] = payload.message
         elif isinstance(payload, Imported):
             values |= payload.figures
         elif isinstance(payload, Generation):
-            values |= known.get(id(trial)) or trial_figures(trial, payload)
+            values |= known.get(id(trial)) or figures_of(trial, result.parts)
             values["finish_reason"] = payload.outputs[0].finish_reason
             values |= {"cache": payload.cache, "clock": payload.clock, "streamed": payload.streamed}
         yield values

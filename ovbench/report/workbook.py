@@ -6,10 +6,11 @@ from typing import Any
 
 from xlsxwriter import Workbook
 
+from ovbench.analysis.metrics import metric_of
+from ovbench.analysis.names import Values
 from ovbench.report.contents import Report
 from ovbench.report.provenance import provenance, reproduction
-from ovbench.report.tables import Record, columns_of, nested_as_text
-from ovbench.report.units import metric_of
+from ovbench.report.tables import columns_of, nested_as_text
 from ovbench.schema.text import printable
 
 # Excel's limits.
@@ -31,16 +32,15 @@ _USUAL = {"turn": 1, "batch": 1, "depth": 0, "beams": 1, "cache": "cold"}
 _WIDTHS = {"message": 90, "remedy": 60}
 
 
-def workbook(report: Report, trials: Sequence[Record]) -> bytes:
+def workbook(report: Report, trials: Sequence[Values]) -> bytes:
     analysed, file = report.analysed, io.BytesIO()
     findings = [
         finding.model_dump(include={"severity", "code", "message", "remedy"}) for finding in analysed.findings
     ]
-    sheets: dict[str, Sequence[Record]] = {
+    sheets: dict[str, Sequence[Values]] = {
         "Cases": [{k: v for k, v in row.items() if k != "rows"} for row in report.standing_rows],
         "Speed": [row.values for row in analysed.rows],
-        "Quality": analysed.quality,
-        "Load": analysed.loads,
+        **{kind.capitalize(): rows for kind, rows in analysed.by_kind().items()},
         "Findings": findings,
         "Trials": trials[:_MOST_ROWS],
     }
@@ -58,15 +58,15 @@ def _write_summary(book: Any, report: Report) -> None:
     sheet.set_column(1, 1, 110, book.add_format({"valign": "top", "text_wrap": True}))
     lines = [("" if number else "Conclusion", text) for number, text in enumerate(report.conclusion)]
     lines += [("Only rows with", condition) for condition in report.analysed.selection]
-    for name, part in report.analysed.parts.items():
+    for name, result in report.analysed.results.items():
         lines += [("", ""), *([("Result", name)] if name else [])]
-        lines += (provenance(part) | reproduction(part.record)).items()
+        lines += (provenance(result) | reproduction(result.record)).items()
     for number, line in enumerate(lines):
         for column, text in enumerate(line):
             _write_text(sheet, number, column, text)
 
 
-def _write_records(book: Any, name: str, records: Sequence[Record]) -> None:
+def _write_records(book: Any, name: str, records: Sequence[Values]) -> None:
     sheet = book.add_worksheet(name)
     keys = [key for key in columns_of(records) if any(record.get(key) is not None for record in records)]
     if name == "Trials":
@@ -89,17 +89,17 @@ def _write_records(book: Any, name: str, records: Sequence[Record]) -> None:
                 _write_text(sheet, number, column, nested_as_text(value))
 
 
-def _is_as_usual(key: str, records: Sequence[Record]) -> bool:
+def _is_as_usual(key: str, records: Sequence[Values]) -> bool:
     return key in _USUAL and all(record.get(key) == _USUAL[key] for record in records)
 
 
-def _width(key: str, records: Sequence[Record]) -> int:
+def _width(key: str, records: Sequence[Values]) -> int:
     texts = [len(value) for record in records[:100] if isinstance(value := record.get(key), str)]
     # The filter's button takes some of the heading's room.
     return _WIDTHS.get(key) or min(max([len(key) + 2, *texts]), 40) + 2
 
 
-def _style(key: str, records: Sequence[Record]) -> dict[str, Any]:
+def _style(key: str, records: Sequence[Values]) -> dict[str, Any]:
     if key in _WIDTHS:
         return {"text_wrap": True, "valign": "top"}
     if not any(isinstance(record.get(key), float) for record in records[:100]):

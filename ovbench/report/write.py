@@ -13,7 +13,7 @@ from ovbench.report.page import Picture, render_page
 from ovbench.report.tables import to_csv, trial_records
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.text import excerpt
-from ovbench.store.report_files import ALWAYS_WRITTEN, PAGE, PLOTS, REPORT_NAMES, ReportFiles
+from ovbench.store.files import ALWAYS_WRITTEN, PAGE, PLOTS, REPORT_NAMES, ReportFiles
 
 
 @dataclass
@@ -23,15 +23,15 @@ class _Plots:
     pictures: list[Picture] = field(default_factory=list)
     missing_glyphs: set[str] = field(default_factory=set)
 
-    def write(self, name: str, chart: Chart | None) -> None:
+    def write(self, name: str, chart: Chart, *, asked: bool) -> None:
         """A file of an earlier report that is not drawn again would show other figures than the rest."""
         for image_format in IMAGE_FORMATS:
             path = f"{PLOTS}/{name}.{image_format}"
-            if not chart or image_format not in self.formats:
+            if image_format not in self.formats:
                 self.files.remove(path)
                 continue
             image = chart.render(image_format)
-            self.files.write(path, image)
+            self.files.write(path, image, passing=not asked)
             if image_format == "png":
                 self.pictures.append(Picture(chart.title, image))
                 self.missing_glyphs |= chart.missing_glyphs()
@@ -47,9 +47,12 @@ def write_report(
         _write_tables(report, files, all_formats)
         plots = _Plots(files, IMAGE_FORMATS if all_formats else ("png",))
         with house_style():
-            for charts in (described, charts_for(report)):
-                for name, chart in charts:
-                    plots.write(name, chart)
+            for name, chart in described:
+                plots.write(name, chart, asked=True)
+            for name, drawn in charts_for(report):
+                if drawn:
+                    plots.write(name, drawn, asked=False)
+        files.remove_stale()
         notes = [_font_note(plots.missing_glyphs)] if plots.missing_glyphs else []
         files.write(PAGE, render_page(report, plots.pictures, notes))
     except OSError as error:

@@ -1,15 +1,13 @@
 """The one seam: everything that generates is a Backend."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from ovbench.schema.base import Frozen
-from ovbench.schema.case import Case, Formatting, Workload
+from ovbench.schema.case import Case, Formatting, Message, Workload
 from ovbench.schema.description import Description
-from ovbench.schema.load import Submitter
-from ovbench.schema.machine import Device, Limits
-from ovbench.schema.prompt import Message
-from ovbench.schema.scoring import LogitSource, Scorer
+from ovbench.schema.machine import Device
 from ovbench.schema.trial import Generation
 
 TextSink = Callable[[str], bool]
@@ -51,30 +49,22 @@ class Demand(Frozen):
     compile_cache_location: str | None = None
 
 
+@dataclass(frozen=True)
+class MemoryNeed:
+    """The least that is held. Repacked weights and activations come on top."""
+
+    weights_bytes: float
+    cache_bytes: float
+
+
 class Backend(Protocol):
+    def describe(self) -> Description:
+        """Before `load`, only what the tokenizer and the model's files tell."""
+
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
         """Apply the template, tokenize and check the length. Works before `load`."""
 
     def load(self, demand: Demand) -> None: ...
-
-    def describe(self) -> Description:
-        """Before `load`, only what the tokenizer and the model's files tell."""
-
-    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
-        """The text that `prepare` tokenizes; with `reply`, it ends where the model's answer starts."""
-
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> Sequence[int]: ...
-
-    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str: ...
-
-    def scorer(self) -> Scorer:
-        """Loads what it needs by itself, and is never part of a timing. Raises UnavailableError."""
-
-    def logit_source(self) -> LogitSource:
-        """Like `scorer`, for the figures that need the whole vocabulary."""
-
-    def submitter(self, demand: Demand) -> Submitter:
-        """Stands in for `load`, where many requests are to be served at once."""
 
     def generate(
         self, workload: Workload, prepared: Prepared, sink: TextSink | None = None
@@ -84,6 +74,19 @@ class Backend(Protocol):
         """Drop all that is cached, so that the next request starts cold."""
 
 
+class Tokenizing(Protocol):
+    """A backend that has a tokenizer. None of this needs the weights."""
+
+    def describe(self) -> Description: ...
+
+    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
+        """The text that `prepare` tokenizes; with `reply`, it ends where the model's answer starts."""
+
+    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]: ...
+
+    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str: ...
+
+
 class Runtime(Protocol):
     """A module that offers backends. The worker imports it by name."""
 
@@ -91,8 +94,5 @@ class Runtime(Protocol):
 
     def check_case(self, case: Case) -> None:
         """Raise InputError for settings that are sure to be refused."""
-
-    def probe(self, device: str, threads: int | None) -> Limits:
-        """A runtime without devices is never asked."""
 
     def open_backend(self, case: Case, location: str) -> Backend: ...

@@ -1,25 +1,30 @@
-"""What needs a process of its own (Case), and what is asked of it once loaded (Workload)."""
+"""What a model is asked."""
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt
 
 from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.model import ModelInfo
-from ovbench.schema.prompt import Prompt
 
 Mode = Literal["fixed", "eos"]
 LoraMode = Literal["auto", "fuse", "static", "static_rank", "dynamic"]
 Scalar = bool | int | float | str
-
-# The OpenVINO properties that have an option of their own.
-NAMED_PROPERTIES = {
-    "core_type": "SCHEDULING_CORE_TYPE",
-    "pinning": "ENABLE_CPU_PINNING",
-    "attention": "ATTENTION_BACKEND",
-    "kv_precision": "KV_CACHE_PRECISION",
-}
 _NOT_IDENTITY: dict[str, Any] = {"model": True, "speculation": {"draft"}, "lora": {"source", "name"}}
+
+
+class Message(Frozen):
+    role: Literal["system", "user", "assistant"]
+    content: str
+
+
+class Prompt(Frozen):
+    """One question, or a conversation in which the model answers each of the user's turns."""
+
+    id: str = Field(min_length=1)
+    turns: tuple[str, ...] = Field(min_length=1)
+    history: tuple[Message, ...] = ()
+    """Given messages that stand before the first turn, such as a system prompt or examples."""
 
 
 class Speculation(Frozen):

@@ -1,5 +1,10 @@
 """Errors that a user is meant to read. Each says the cause, then the fix."""
 
+import re
+
+_LOCATION = re.compile(r"^(?:Exception from|Check '.*' failed at) \S+:\d+:\s*", re.MULTILINE)
+_LONGEST = 600
+
 
 class OvbenchError(Exception):
     """The work was started and could not be finished."""
@@ -35,3 +40,24 @@ class UnavailableError(OvbenchError):
 
 class TooLongError(InputError):
     """More tokens than the model or the device holds."""
+
+
+def gist(error: BaseException) -> str:
+    text = " ".join((_LOCATION.sub("", str(error)).strip() or str(error) or type(error).__name__).split())
+    return text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "..."
+
+
+_KINDS = {
+    kind.__name__: kind
+    for kind in (OvbenchError, InputError, BrokenModelError, TooLongError, UnavailableError)
+}
+
+
+def pack_error(error: Exception) -> dict[str, str]:
+    if isinstance(error, OvbenchError):
+        return {"kind": type(error).__name__, "cause": error.cause, "fix": error.fix}
+    return {"kind": OvbenchError.__name__, "cause": gist(error), "fix": ""}
+
+
+def unpack_error(packed: dict[str, str]) -> OvbenchError:
+    return _KINDS.get(packed["kind"], OvbenchError)(packed["cause"], packed["fix"])

@@ -2,12 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
 
 from ovbench.schema.base import Frozen
 from ovbench.schema.text import listed
 
 Severity = Literal["info", "warning", "error"]
+Symptom = Literal[
+    "repeats", "empty", "gibberish", "worse", "fails", "figures", "serving", "quality", "imported"
+]
 _RANK = {"error": 0, "warning": 1, "info": 2}
 
 
@@ -19,6 +23,51 @@ class Finding(Frozen):
     remedy: str = ""
     rows: tuple[str, ...] = ()
     """Ids of the rows concerned."""
+
+
+@dataclass(frozen=True)
+class Code:
+    """A kind of finding, declared beside its rule. The manual's table is made from these."""
+
+    name: str
+    severity: Severity
+    """The usual one."""
+    symptom: Symptom
+    cause: str
+    cure: str
+    bends_timings: bool = True
+    """Whether a warning of this kind stands in the way of naming the fastest case."""
+    check: str | None = None
+    """The check of `doctor` that it fails."""
+
+    def __post_init__(self) -> None:
+        CODES.setdefault(self.name, self)
+
+    def at(self, severity: Severity) -> Self:
+        """With another severity than the usual one."""
+        return replace(self, severity=severity)
+
+    def finding(self, message: str, remedy: str = "", /, **evidence: Any) -> Finding:
+        return self.about((), message, remedy, **evidence)
+
+    def about(self, rows: Iterable[Any], message: str, remedy: str = "", /, **evidence: Any) -> Finding:
+        """Each of `rows` is a row of any kind, or its id."""
+        return Finding(
+            code=self.name,
+            severity=self.severity,
+            message=message,
+            evidence=evidence,
+            remedy=remedy,
+            rows=tuple(row if isinstance(row, str) else row["id"] for row in rows),
+        )
+
+
+CODES: dict[str, Code] = {}
+"""Those of the modules that have been imported."""
+
+
+def bends_timings(code: str) -> bool:
+    return code not in CODES or CODES[code].bends_timings
 
 
 def most_important_first(findings: Iterable[Finding]) -> list[Finding]:

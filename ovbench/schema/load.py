@@ -1,20 +1,14 @@
 """Many requests at once: what is asked, and what became of each."""
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal, Protocol
+from typing import Literal
 
 from ovbench.schema.base import Frozen, content_id
-from ovbench.schema.case import Workload
-from ovbench.schema.description import Description, FirstTokenTime, Forcing
-
-if TYPE_CHECKING:
-    from ovbench.schema.backend import Prepared
+from ovbench.schema.description import FirstTokenTime, Forcing
 
 Outcome = Literal["completed", "dropped", "failed", "timeout"]
 """Dropped: turned away for lack of room, which is no fault. A timeout counts as failed."""
 Cache = Literal["cold", "warm"] | None
 """Whether the prompt could come from a prefix cache. None where a server neither lets us decide nor tells."""
-
 # Among a Case's properties, these are for GenAI's scheduler and not for the device.
 KV_CACHE_TOKENS = "kv_cache_tokens"
 MAX_BATCHED_TOKENS = "max_batched_tokens"
@@ -101,62 +95,3 @@ class LoadTest(Frozen):
     length_forced_by: Forcing | None = None
     server_cpu_s: float | None = None
     """What a server on this machine used meanwhile, where its processes can be seen."""
-
-
-@dataclass(eq=False)
-class Flight:
-    """A request under way, which its Submitter fills in. Times are of time.perf_counter."""
-
-    workload: Workload
-    prepared: "Prepared"
-    sent_s: float | None = None
-    connect_ms: float | None = None
-    ended_s: float | None = None
-    outcome: Outcome = "completed"
-    error: str | None = None
-    step_times_s: list[float] = field(default_factory=list)
-    input_tokens: int | None = None
-    output_tokens: int | None = None
-    first_step_tokens: int | None = None
-    counts_estimated: bool = False
-    steps_estimated: bool = False
-    first_token_time: FirstTokenTime = None
-    cache: Cache = None
-    prompt_prefix: str | None = None
-    token_ids: list[int] | None = None
-    end_token_at: int | None = None
-    answer: str = ""
-
-    def end(self, at_s: float, outcome: Outcome = "completed", error: str | None = None) -> None:
-        self.ended_s, self.outcome, self.error = at_s, outcome, error
-
-
-@dataclass
-class Gauges:
-    """What a Submitter saw of itself. See LoadTest."""
-
-    clock: Literal["runtime", "client"]
-    kv_cache_use: list[tuple[float, float]] = field(default_factory=list)
-    client_lags_s: list[float] = field(default_factory=list)
-    forcing: Forcing = "ignore_eos"
-    server_cpu_s: float | None = None
-
-
-class Submitter(Protocol):
-    """Serves many requests at once. It has no thread: work is done only inside `advance`."""
-
-    spacing_s: float
-    """Between the starts of a closed loop's users, so that they do not queue in the client."""
-
-    def describe(self) -> Description: ...
-
-    def submit(self, flight: Flight) -> None: ...
-
-    def advance(self, wait_s: float) -> list[Flight]:
-        """Work for about `wait_s` at most, and return as soon as flights have ended, with those."""
-
-    def cancel(self, flight: Flight) -> None:
-        """Give up one that has not ended. `advance` will not return it."""
-
-    def settle(self, flights: list[Flight]) -> Gauges:
-        """After a level: do what was put off so as not to be timed, and start new gauges."""

@@ -1,24 +1,56 @@
-"""What the user asked for. A field has the name of its command-line option."""
+"""Shares and durations, as people write them."""
 
 import difflib
 import os
+import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from ovbench.schema.axes import NAMED_PROPERTIES
 from ovbench.schema.base import Frozen
-from ovbench.schema.case import NAMED_PROPERTIES, LoraMode, Scalar, Scheduler
+from ovbench.schema.case import LoraMode, Prompt, Scalar, Scheduler
 from ovbench.schema.errors import InputError
-from ovbench.schema.input_limits import MAX_REPEATS, MAX_SEQUENCES, MAX_TOKENS, MAX_WORKLOADS
+from ovbench.schema.input_limits import MAX_DAYS, MAX_REPEATS, MAX_SEQUENCES, MAX_TOKENS, MAX_WORKLOADS
 from ovbench.schema.model import Weights
-from ovbench.schema.prompt import Prompt
-from ovbench.schema.quantities import Seconds, Share
 from ovbench.schema.text import excerpt, require_whole_characters
 
+_NUMBER = r"\d+(?:\.\d+)?"
+_DURATION = re.compile(rf"(?:({_NUMBER})h)?(?:({_NUMBER})m(?:in)?)?(?:({_NUMBER})s?)?")
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound=Frozen)
+
+
+def _share(value: object) -> object:
+    if isinstance(value, str) and (found := re.fullmatch(rf"({_NUMBER}) ?%", value.strip())):
+        value = float(found[1]) / 100
+    elif isinstance(value, str) and re.fullmatch(_NUMBER, value):
+        value = float(value)
+    # A bare 3 could mean 3% or 300%.
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1:
+        raise ValueError("should be a percentage above 0% and below 100%, such as 5%")
+    return value
+
+
+def _seconds(value: object) -> object:
+    if not isinstance(value, str | bool):
+        return value
+    found = _DURATION.fullmatch(str(value).replace(" ", "").lower())
+    if not found or not any(found.groups()):
+        raise ValueError("should be a time such as 90s, 10m or 1h30m")
+    return sum(float(part or 0) * unit for part, unit in zip(found.groups(), (3600, 60, 1), strict=True))
+
+
+def _within_days(seconds: float) -> float:
+    if seconds > MAX_DAYS * 86400:
+        raise ValueError(f"should be {MAX_DAYS} days at most")
+    return seconds
+
+
+Share = Annotated[float, BeforeValidator(_share)]
+Seconds = Annotated[float, Field(gt=0), AfterValidator(_within_days), BeforeValidator(_seconds)]
 
 
 def _as_text(value: object) -> object:
@@ -64,7 +96,7 @@ def _not_a_switch(value: object) -> object:
 
 
 Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
-Axis = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
+Swept = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
 """Values to sweep over. One value may stand for a list of one."""
 Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
 Count = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_not_a_switch)]
@@ -74,43 +106,43 @@ Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 
 
 class Plan(Frozen):
-    models: Annotated[Axis[Name], Field(min_length=1)]
+    models: Annotated[Swept[Name], Field(min_length=1)]
     """Each is MODEL or LABEL=MODEL."""
 
-    weights: Axis[Annotated[Weights, BeforeValidator(_lower)]] = ()
+    weights: Swept[Annotated[Weights, BeforeValidator(_lower)]] = ()
     group_size: int | None = None
     ratio: float | None = None
     symmetric: bool | None = None
     trust_remote_code: bool = False
 
-    device: Annotated[Axis[Name], Field(min_length=1)] = ("CPU",)
-    threads: Axis[Count] = ()
-    core_type: Axis[Annotated[Literal["any", "pcore", "ecore"], BeforeValidator(_lower)]] = ()
-    pinning: Axis[bool] = ()
-    attention: Axis[Annotated[Literal["PA", "SDPA"], BeforeValidator(_upper)]] = ()
-    kv_precision: Axis[Annotated[Name, BeforeValidator(_lower)]] = ()
-    set: dict[Name, Annotated[Axis[Value], Field(min_length=1)]] = {}
-    prefix_cache: Annotated[Axis[bool], Field(min_length=1)] = (False,)
+    device: Annotated[Swept[Name], Field(min_length=1)] = ("CPU",)
+    threads: Swept[Count] = ()
+    core_type: Swept[Annotated[Literal["any", "pcore", "ecore"], BeforeValidator(_lower)]] = ()
+    pinning: Swept[bool] = ()
+    attention: Swept[Annotated[Literal["PA", "SDPA"], BeforeValidator(_upper)]] = ()
+    kv_precision: Swept[Annotated[Name, BeforeValidator(_lower)]] = ()
+    set: dict[Name, Annotated[Swept[Value], Field(min_length=1)]] = {}
+    prefix_cache: Annotated[Swept[bool], Field(min_length=1)] = (False,)
     scheduler_config: Scheduler | None = None
-    compile_cache: Axis[Literal["off", "cold", "warm"]] = ()
-    draft_model: Axis[Name] = ()
+    compile_cache: Swept[Literal["off", "cold", "warm"]] = ()
+    draft_model: Swept[Name] = ()
     """The name "none" stands for running without."""
     draft_device: Name | None = None
     assistant_confidence: Annotated[float, Field(gt=0, le=1)] | None = None
-    prompt_lookup: Axis[bool] = ()
-    assistant_tokens: Annotated[Axis[Tokens], Field(min_length=1)] = (5,)
+    prompt_lookup: Swept[bool] = ()
+    assistant_tokens: Annotated[Swept[Tokens], Field(min_length=1)] = (5,)
     lookup_ngram: Tokens = 3
-    lora: Axis[Name] = ()
+    lora: Swept[Name] = ()
     lora_alpha: float | None = None
     lora_mode: LoraMode = "auto"
-    python: Axis[Name] = ()
+    python: Swept[Name] = ()
     """Each is an interpreter or a virtual environment, with or without LABEL=; "current" is this one."""
 
     prompt: Several[str | Prompt] = ()
-    prompts: Axis[Name] = ()
-    input_tokens: Axis[Tokens] = ()
+    prompts: Swept[Name] = ()
+    input_tokens: Swept[Tokens] = ()
     max_input_tokens: Tokens | None = None
-    depth: Axis[Annotated[Whole, Field(le=MAX_TOKENS)]] = ()
+    depth: Swept[Annotated[Whole, Field(le=MAX_TOKENS)]] = ()
     raw: bool = False
     require_template: bool = False
     """Refuse a model that has no chat template, instead of sending it bare text."""
@@ -119,11 +151,11 @@ class Plan(Frozen):
     template_var: dict[Name, Value] = {}
 
     mode: Annotated[Literal["fixed", "eos", "both"], BeforeValidator(_lower)] = "both"
-    max_new_tokens: Annotated[Axis[Tokens], Field(min_length=1)] = (128,)
-    batch: Annotated[Axis[Count], Field(min_length=1)] = (1,)
-    beams: Annotated[Axis[Count], Field(min_length=1)] = (1,)
-    stop_token: Axis[Annotated[Name, BeforeValidator(_digits)]] = ()
-    stop_string: Axis[Name] = ()
+    max_new_tokens: Annotated[Swept[Tokens], Field(min_length=1)] = (128,)
+    batch: Annotated[Swept[Count], Field(min_length=1)] = (1,)
+    beams: Annotated[Swept[Count], Field(min_length=1)] = (1,)
+    stop_token: Swept[Annotated[Name, BeforeValidator(_digits)]] = ()
+    stop_string: Swept[Name] = ()
     temperature: Annotated[float, Field(ge=0)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     top_k: Count | None = None
@@ -136,7 +168,7 @@ class Plan(Frozen):
     """Score the cases too. Any of the next fields implies it."""
     text: Name | None = None
     choices: Name | None = None
-    tasks: Axis[Name] = ()
+    tasks: Swept[Name] = ()
     include_path: Name | None = None
     reference: Name | None = None
     limit: Count | None = None
@@ -154,6 +186,11 @@ class Plan(Frozen):
     precision: Share | None = None
     budget: Seconds | None = None
     timeout: Seconds = 600.0
+
+    @property
+    def wants_quality(self) -> bool:
+        asked = (self.text, self.choices, self.tasks, self.include_path, self.reference)
+        return self.quality or not self.speed or any((*asked, self.limit, self.window, self.stride))
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:

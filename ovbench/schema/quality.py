@@ -8,13 +8,13 @@ from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.model import ModelInfo
 
 BUILT_IN_TEXT = "the built-in text"
-ExamKind = Literal["text", "choices", "task", "divergence", "greedy"]
+EvaluationKind = Literal["text", "choices", "task", "divergence", "greedy"]
 
 
-class Exam(Frozen):
+class Evaluation(Frozen):
     """One thing that every case is scored on. The data itself is not stored."""
 
-    kind: ExamKind
+    kind: EvaluationKind
     name: str
     content_hash: str | None = None
     limit: int | None = None

@@ -1,4 +1,4 @@
-"""run.json: all that the trials of a result folder refer to."""
+"""What `tune` is asked for, and what it stores beside its trials."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -8,14 +8,51 @@ from ovbench.schema.case import Case, Workload
 from ovbench.schema.finding import Finding
 from ovbench.schema.load import Load
 from ovbench.schema.machine import Environment, Host
-from ovbench.schema.plan import Plan
-from ovbench.schema.quality import Exam
+from ovbench.schema.plan import Plan, Share
+from ovbench.schema.quality import Evaluation
 from ovbench.schema.trial import Trial
-from ovbench.schema.tuning import Tuning
 
+Goal = Literal["decode", "ttft", "throughput"]
+GOAL_KEYS: dict[Goal, str] = {"decode": "decode_tok_s", "ttft": "ttft_ms", "throughput": "total_tok_s"}
 FORMAT_VERSION = 2
 """Goes up whenever the last release could not read what is written, so that it says "newer"."""
 Status = Literal["running", "complete", "failed", "interrupted"]
+
+
+class Aim(Frozen):
+    goal: Goal = "decode"
+    max_quality_loss: Share = 0.02
+    """Of perplexity, over the defaults'."""
+
+    @property
+    def key(self) -> str:
+        return GOAL_KEYS[self.goal]
+
+
+class Final(Frozen):
+    """The search's choice and the defaults, each once more under a label of its own.
+
+    Their trials therefore share no row with those of the search.
+    """
+
+    chosen_id: str
+    defaults_id: str
+    tuned_id: str
+    location: str
+    """Of the model that the choice runs."""
+
+
+class Tuning(Frozen):
+    aim: Aim
+    space_id: str
+    """The same for the same candidates."""
+    candidates: int
+    defaults_id: str
+    defaults_location: str
+    spent_s: float = 0.0
+    settled: bool = False
+    """The search ended with nothing left that was worth trying, not for lack of time."""
+    final: Final | None = None
 
 
 class Schedule(Frozen):
@@ -77,7 +114,7 @@ class RunRecord(Frozen):
     environments: dict[str, Environment] = {}
     cases: dict[str, Case] = {}
     workloads: dict[str, Workload] = {}
-    exams: dict[str, Exam] = {}
+    exams: dict[str, Evaluation] = {}
     loads: dict[str, Load] = {}
     tuning: Tuning | None = None
     findings: tuple[Finding, ...] = ()
@@ -94,3 +131,14 @@ class Stored:
     trials: tuple[Trial, ...]
     lost_trials: int = 0
     """Those that the run stored, and the folder no longer has."""
+
+    @property
+    def contents(self) -> set[str]:
+        """Words for what it holds, by which the registry chooses the parts of its report."""
+        record = self.record
+        held = {
+            **{table: getattr(record, table) for table in ("workloads", "exams", "loads", "tuning")},
+            "servers": any(case.model.format == "server" for case in record.cases.values()),
+            "imported": any(trial.payload.kind == "imported" for trial in self.trials),
+        }
+        return {word for word, content in held.items() if content}

@@ -1,18 +1,34 @@
-"""One line of trials.jsonl: the raw record from which every figure is derived."""
+"""A trial that another tool measured."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal
 
 from pydantic import Field
 
 from ovbench.schema.base import Frozen
+from ovbench.schema.case import Scalar
 from ovbench.schema.description import Description, FirstTokenTime, Forcing
-from ovbench.schema.imported import Imported
 from ovbench.schema.load import LoadTest
 from ovbench.schema.quality import Score
 
+UNKNOWN = "unknown"
+"""Stands where a name or a time is required, and the other tool's file has none."""
+Tool = Literal["llm_bench", "llama-bench"]
 Phase = Literal["warm-up", "as-written", "measured"]
 """Where the measured prompts are varied, the one as written gives the row its text, and no timing."""
+
+
+class Imported(Frozen):
+    kind: Literal["imported"] = "imported"
+    source: Tool
+    figures: dict[str, int | float]
+    """By the keys and definitions of our metrics. What the tool does not report is absent."""
+    row_values: dict[str, Scalar | None] = {}
+    """What the file says, or leaves unknown, where a row would otherwise show one of our defaults."""
+    claimed_tok_s: float | None = None
+    """The tool's own throughput, where that is not what its times give."""
+    maybe_cached: bool = False
+    """The file has the signs of a prompt that came from the prefix cache."""
 
 
 class Output(Frozen):
@@ -148,3 +164,21 @@ def standing_failures(trials: Iterable[Trial]) -> list[Trial]:
     # A brief warm-up has the slot of the trial that it comes before. A full one is repeat 0.
     latest = {trial.slot: trial for trial in trials if trial.phase == "measured" or trial.repeat == 0}
     return [trial for trial in latest.values() if isinstance(trial.payload, Failure)]
+
+
+def guess_counts(
+    lengths: Sequence[int], step_tokens: Sequence[int], drafted: int, accepted: int
+) -> tuple[int, int] | None:
+    """Completes counts that may lack the last step, as the runtime's do. None where that cannot be done.
+
+    Every step gives a sequence one token of the model's own, so the others were accepted guesses. The sizes
+    of the steps would count too many under sampling, and at a stop string. What the last step guessed for the
+    output's last token or beyond is not known, and not counted.
+    """
+    batch, steps = len(lengths), len(step_tokens)
+    took_the_same_steps = len(set(lengths)) == 1 and all(tokens % batch == 0 for tokens in step_tokens)
+    if not (steps and took_the_same_steps and step_tokens[0] == batch) or (steps > 2 and not drafted):
+        return None
+    rejected = max(0, drafted - accepted)
+    all_accepted = sum(lengths) - batch * steps
+    return all_accepted + rejected, all_accepted

@@ -1,22 +1,35 @@
-"""Open a result folder."""
+"""Open a result folder, and notice where it is damaged, cut short or mixed up with another."""
 
 import codecs
+import itertools
 import json
+from collections import Counter, defaultdict
+from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from ovbench.schema.errors import InputError
-from ovbench.schema.finding import Finding
-from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
+from ovbench.schema.finding import Code, Finding
+from ovbench.schema.load import LoadTest
+from ovbench.schema.quality import ChoiceScore, Divergence, GreedyOutputs, Score, TextScore
+from ovbench.schema.record import FORMAT_VERSION, RunRecord, Schedule, Stored
 from ovbench.schema.text import require_whole_characters
-from ovbench.schema.trial import Trial
-from ovbench.store.completeness import are_foreign, count_lost, once_each
-from ovbench.store.integrity import check_record, check_trial
+from ovbench.schema.trial import Failure, Generation, Trial
 
 RUN_FILE = "run.json"
 TRIALS_FILE = "trials.jsonl"
-HALF_WRITTEN = "half-written-trial"
+# Wide enough for any float32, and narrow enough that no sum or quotient overflows.
+_SHORTEST, _LARGEST = 1e-60, 1e40
+_FINISHED = ("complete", "failed")
+
+HALF_WRITTEN_TRIAL = Code(
+    "half-written-trial",
+    "warning",
+    "fails",
+    "The run was killed while it wrote a trial, which is left out.",
+    "Nothing: the other trials are whole.",
+)
 
 
 def read_store(folder: Path) -> Stored:
@@ -88,10 +101,151 @@ def _reason(error: Exception) -> str:
 
 
 def _torn(number: int) -> Finding:
-    return Finding(
-        code=HALF_WRITTEN,
-        severity="warning",
-        message=f"The last line of {TRIALS_FILE} was cut off while it was being written, and is left out.",
-        evidence={"line": number},
-        remedy="Every trial before it is whole.",
+    return HALF_WRITTEN_TRIAL.finding(
+        f"The last line of {TRIALS_FILE} was cut off while it was being written, and is left out.",
+        "Every trial before it is whole.",
+        line=number,
     )
+
+
+def check_record(record: RunRecord) -> None:
+    """Raises ValueError."""
+    _check_numbers(record.hosts.values())
+    _check_numbers(case.model for case in record.cases.values())
+    for load in record.loads.values():
+        if not load.workload_ids or not record.workloads.keys() >= set(load.workload_ids):
+            raise ValueError("a level of load lacks its workloads")
+        if not (load.concurrency or load.rate):
+            raise ValueError("a level of load has no concurrency and no rate")
+
+
+def check_trial(trial: Trial, record: RunRecord) -> None:
+    """Raises ValueError."""
+    homes: dict[type, list[Container[str]]] = {
+        Score: [record.exams],
+        LoadTest: [record.loads],
+        Failure: [record.workloads, record.exams, record.loads],
+    }
+    if not (
+        trial.case_id in record.cases
+        and trial.host_id in record.hosts
+        and trial.environment_id in record.environments
+        and any(trial.workload_id in home for home in homes.get(type(trial.payload), [record.workloads]))
+    ):
+        raise ValueError("it belongs to another run")
+    _check_numbers([trial])
+    if not all(_agreements(trial, record)):
+        raise ValueError(f"the parts of its {trial.payload.kind} do not fit together")
+
+
+def _agreements(trial: Trial, record: RunRecord) -> Iterator[object]:
+    match trial.payload:
+        case Generation(outputs=outputs, step_times_ms=times, step_tokens=tokens):
+            yield outputs and (not times or 0 <= times[0] <= times[-1])
+            yield sum(tokens[:1]) <= sum(output.token_count for output in outputs)
+        case LoadTest(requests=requests, wall_ms=wall_ms):
+            prompts = len(record.loads[trial.workload_id].workload_ids)
+            yield wall_ms > 0 and requests and all(request.workload < prompts for request in requests)
+        case Score(result=TextScore(log_probs=own, reference_log_probs=other) as text):
+            yield own and text.scored_bytes and (other is None or len(other) == len(own))
+        case Score(result=Divergence(kl=kl, same_top=same_top)):
+            yield kl and same_top
+        case Score(result=GreedyOutputs(outputs=continuations)):
+            yield continuations
+        case Score(result=ChoiceScore(items=items)):
+            yield items
+            for item in items:
+                yield len(item.log_likelihoods) == len(item.characters) > 0 and all(item.characters)
+
+
+def _check_numbers(parts: Iterable[object], name: str = "") -> None:
+    for part in parts:
+        if isinstance(part, int | float):
+            if abs(part) > _LARGEST or (0 < abs(part) < _SHORTEST and name.endswith(("_ms", "_s"))):
+                raise ValueError(f"{name} is out of range")
+        elif isinstance(part, BaseModel):
+            for key, value in vars(part).items():
+                if value and not isinstance(value, str):
+                    _check_numbers([value], key)
+        elif isinstance(part, tuple) and part:
+            _check_numbers((min(part), max(part)) if isinstance(part[0], int | float) else part, name)
+
+
+def once_each(trials: Iterable[Trial]) -> list[Trial]:
+    kept: list[Trial] = []
+    alike: dict[object, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        if trial not in (earlier := alike[trial.slot]):
+            earlier.append(trial)
+            kept.append(trial)
+    return kept
+
+
+def are_foreign(trials: Sequence[Trial], record: RunRecord) -> bool:
+    if any(trial.run_id not in (None, record.run_id) for trial in trials):
+        return True
+    # A trial of format 1 does not name its run. But no run measures one thing twice, or outside its time.
+    unnamed = [trial for trial in trials if trial.run_id is None]
+    measured = Counter(
+        trial.slot
+        for trial in unnamed
+        if trial.phase == "measured" and not isinstance(trial.payload, Failure)
+    )
+    # One trial in time is enough, since a clock can be set meanwhile. A fleet's hosts have their own clocks.
+    in_time = any(
+        record.started_at <= trial.started_at <= (record.finished_at or trial.started_at) for trial in unnamed
+    )
+    return max(measured.values(), default=1) > 1 or bool(unnamed and not in_time and not record.fleet)
+
+
+def count_lost(trials: Sequence[Trial], record: RunRecord) -> int:
+    """How many trials the run stored that are gone. Of format 1, as many as its schedule tells."""
+    if record.trial_count is not None:
+        return max(0, record.trial_count - len(trials))
+    if record.tuning or record.schedule.repeats == 0:
+        return int(not trials and record.status in _FINISHED)
+    if record.fleet:
+        shares = [
+            (each.host_id, each.case_ids, each.schedule)
+            for each in record.fleet.assignments
+            if each.status in _FINISHED
+        ]
+    else:
+        finished = record.hosts if record.status in _FINISHED else {}
+        shares = [(host_id, tuple(record.cases), record.schedule) for host_id in finished]
+    by_case: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    for trial in trials:
+        by_case[trial.host_id, trial.case_id].append(trial)
+    return sum(
+        _count_unfilled(by_case[host_id, case_id], record, schedule)
+        for host_id, case_ids, schedule in shares
+        for case_id in case_ids
+    )
+
+
+def _count_unfilled(trials: Sequence[Trial], record: RunRecord, schedule: Schedule) -> int:
+    """Of one case on one host."""
+    turns: dict[tuple[str, int, int], list[Trial]] = defaultdict(list)
+    for trial in trials:
+        if trial.phase == "measured":
+            turns[trial.workload_id, trial.round, trial.repeat].append(trial)
+    lost = 0
+    for key, round_number, repeat in _scheduled({trial.workload_id for trial in trials}, record, schedule):
+        own = turns[key, round_number, repeat]
+        # A failure ends a conversation.
+        if not any(isinstance(trial.payload, Failure) for trial in own):
+            lost += (len(record.workloads[key].prompt.turns) if key in record.workloads else 1) - len(own)
+    # Only a chat in which nothing was typed has a case and nothing to ask of it.
+    return lost or int(not trials and bool(record.workloads))
+
+
+def _scheduled(seen: set[str], record: RunRecord, schedule: Schedule) -> Iterator[tuple[str, int, int]]:
+    # Which combinations were left out on purpose is not stored, so then only those that ran at all count.
+    has_holes = bool(record.plan and record.plan.exclude) or any(
+        finding.code == "case-skipped" for finding in record.findings
+    )
+    timed = [key for key in record.loads or record.workloads if key in seen or not has_holes]
+    yield from itertools.product(
+        timed, range(1, (schedule.rounds or 1) + 1), range(1, (schedule.repeats or 1) + 1)
+    )
+    yield from ((key, 1, 1) for key in record.exams)

@@ -19,9 +19,16 @@ from ovbench.host.privacy import without_home
 from ovbench.schema.errors import InputError
 from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
 from ovbench.schema.trial import Trial
-from ovbench.store.files import append_whole, disk_errors, write_atomically
-from ovbench.store.reader import HALF_WRITTEN, RUN_FILE, TRIALS_FILE, read_store
-from ovbench.store.report_files import ALWAYS_WRITTEN, COMPARISON, REPORT_NAMES, ReportFiles
+from ovbench.store.files import (
+    ALWAYS_WRITTEN,
+    COMPARISON,
+    REPORT_NAMES,
+    ReportFiles,
+    append_whole,
+    disk_errors,
+    write_atomically,
+)
+from ovbench.store.reader import HALF_WRITTEN_TRIAL, RUN_FILE, TRIALS_FILE, read_store
 
 _LOCK_FILE = ".ovbench.lock"
 DERIVED_NAMES = (*REPORT_NAMES, COMPARISON)
@@ -76,7 +83,9 @@ class ResultWriter(Writer):
         if not (self.folder / RUN_FILE).exists():
             return None
         stored = read_store(self.folder)
-        findings = tuple(finding for finding in stored.record.findings if finding.code != HALF_WRITTEN)
+        findings = tuple(
+            finding for finding in stored.record.findings if finding.code != HALF_WRITTEN_TRIAL.name
+        )
         self.record = stored.record.model_copy(update={"findings": findings})
         self._run_id, self._trial_count = self.record.run_id or self._run_id, len(stored.trials)
         return replace(stored, record=self.record)

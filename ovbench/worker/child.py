@@ -1,20 +1,23 @@
-"""The worker's entry point: answer the supervisor's requests, and end when it is gone."""
+"""The worker's entry point: answer the supervisor's JSON lines, and end when it is gone.
+
+Down:  {"call": "MODULE:FUNCTION", "arguments": {...}}  or  {"cancel": true}
+Up:    any number of {"text": PIECE}, then {"result": ...} or {"error": {"kind", "cause", "fix"}}
+"""
 
 import importlib
 import json
 import os
+import pkgutil
 import queue
 import sys
 import threading
 from collections.abc import Callable
 from typing import IO, Any, cast
 
-from pydantic import validate_call
-
-from ovbench.host.children import take_stdin, take_stdout
-from ovbench.measure.bench import Bench
+from ovbench.host.children import send, take_stdin, take_stdout
 from ovbench.schema.backend import Runtime
-from ovbench.worker.messages import pack_error, send
+from ovbench.schema.errors import pack_error
+from ovbench.worker.calls import WorkerState, declared_type
 
 
 def serve(runtime_name: str, incoming: IO[bytes], replies: IO[bytes], on_closed: Callable[[], None]) -> None:
@@ -40,16 +43,21 @@ def serve(runtime_name: str, incoming: IO[bytes], replies: IO[bytes], on_closed:
         send(replies, text=text)
         return not cancelled.is_set()
 
-    bench = Bench(runtime, sink)
-    calls: dict[str, Any] = {}
+    state = WorkerState(runtime, sink)
     while request := requests.get():
-        name = request["call"]
         try:
-            if name not in calls:
-                calls[name] = validate_call(getattr(bench, name))
-            send(replies, result=calls[name](**request["arguments"]))
+            send(replies, result=_answer(state, request["call"], request["arguments"]))
         except Exception as error:
             send(replies, error=pack_error(error))
+
+
+def _answer(state: WorkerState, name: str, given: dict[str, Any]) -> object:
+    function = pkgutil.resolve_name(name)
+    arguments = {key: declared_type(function, key).validate_python(value) for key, value in given.items()}
+    # The method of a protocol stands for the backend's own.
+    if function.__name__ != function.__qualname__:
+        return getattr(state.backend, function.__name__)(**arguments)
+    return function(state, **arguments)
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import IO
 
 from ovbench.host.children import end_child, start_child
+from ovbench.registry import GENAI_RUNTIME
 from ovbench.schema.address import is_address
 
-GENAI_RUNTIME = "ovbench.backends.genai.runtime"
 # One checks the prompts, and one measures the first case.
 _AHEAD = 2
 

@@ -1,34 +1,29 @@
 """The parent's side of a worker: it sleeps on the pipe, owns the deadlines, and leaves no process behind."""
 
 import contextlib
+import copy
+import functools
+import inspect
 import json
 import secrets
 import signal
 import subprocess
 import time
-from collections.abc import Callable, Sequence
-from typing import IO, Any, Literal, Self
+from collections.abc import Callable
+from typing import IO, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, cast
 
-from ovbench.host.children import KILLED, Messages, end_child
-from ovbench.measure.bench import LoadTested, Measured, Probed
-from ovbench.measure.scoring import Diverged, Scored
-from ovbench.schema.backend import Demand, Prepared
-from ovbench.schema.case import Case, Formatting, Workload
-from ovbench.schema.description import Description
-from ovbench.schema.errors import OvbenchError
-from ovbench.schema.load import Load
-from ovbench.schema.machine import Environment
-from ovbench.schema.prompt import Message
-from ovbench.schema.scoring import LogProbs, Span
-from ovbench.schema.trial import Process
-from ovbench.worker.launch import GENAI_RUNTIME, launch
-from ovbench.worker.messages import send, unpack_error
+from ovbench.host.children import KILLED, Messages, end_child, send
+from ovbench.registry import GENAI_RUNTIME
+from ovbench.schema.backend import Backend, Tokenizing
+from ovbench.schema.errors import OvbenchError, unpack_error
+from ovbench.worker.calls import WorkerState, declared_type
+from ovbench.worker.launch import launch
 
 # For all but generation. Compiling a large model for an NPU can take many minutes.
 SETUP_TIMEOUT_S = 3600.0
-# Beyond a request's timeout, for working out the result of a level of load.
-SILENCE_GRACE_S = 60.0
 _LOG_TAIL_BYTES = 2000
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 class WorkerLostError(OvbenchError):
@@ -50,6 +45,7 @@ class Worker:
         self._launched = launch(runtime, python)
         self._child = self._launched.child
         self._replies = Messages(self._child)
+        self._patience: tuple[float, Callable[[str], None] | None, bool] = SETUP_TIMEOUT_S, None, False
 
     def __enter__(self) -> Self:
         return self
@@ -60,76 +56,41 @@ class Worker:
     def close(self) -> None:
         self._launched.end()
 
-    def environment(self) -> Environment:
-        return Environment.model_validate(self._call("environment"))
+    def call(
+        self, function: Callable[Concatenate[WorkerState, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> R:
+        """Run a function in the worker. Its annotations say how the arguments and the result travel."""
+        bound = inspect.signature(function).bind(None, *args, **kwargs)
+        _, *arguments = bound.arguments.items()
+        self._send(call=f"{function.__module__}:{function.__qualname__}", arguments=dict(arguments))
+        timeout_s, on_text, renewed = self._patience
+        deadline = time.monotonic() + timeout_s
+        while "text" in (reply := self._next_reply(deadline, timeout_s)):
+            assert on_text
+            on_text(reply["text"])
+            if renewed:
+                deadline = time.monotonic() + timeout_s
+        if "error" in reply:
+            raise unpack_error(reply["error"])
+        result: R = declared_type(function, "return").validate_python(reply["result"])
+        return result
 
-    def check(self, case: Case) -> None:
-        self._call("check", case=case)
+    def within(
+        self, timeout_s: float, on_text: Callable[[str], None] | None = None, *, renewed: bool = False
+    ) -> Self:
+        """The same worker, for calls with this time limit. If `renewed`, each piece of text restarts it."""
+        limited = copy.copy(self)
+        limited._patience = timeout_s, on_text, renewed
+        return limited
 
-    def probe(self, device: str, threads: int | None) -> Probed:
-        return Probed.model_validate(self._call("probe", device=device, threads=threads))
+    @property
+    def backend(self) -> Backend:
+        """That of the model which `open_model` has opened."""
+        return cast(Backend, _Remote(self, Backend))
 
-    def open(self, case: Case, location: str) -> None:
-        self._call("open", case=case, location=location)
-
-    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
-        return Prepared.model_validate(self._call("prepare", workload=workload, messages=list(messages)))
-
-    def load(self, demand: Demand) -> Process:
-        return Process.model_validate(self._call("load", demand=demand))
-
-    def generate(
-        self,
-        workload: Workload,
-        prepared: Prepared,
-        timeout_s: float,
-        on_text: Callable[[str], None] | None = None,
-    ) -> Measured:
-        reply = self._call(
-            "generate", timeout_s, on_text, workload=workload, prepared=prepared, stream=bool(on_text)
-        )
-        return Measured.model_validate(reply)
-
-    def load_for_many(self, demand: Demand) -> Process:
-        return Process.model_validate(self._call("load_for_many", demand=demand))
-
-    def apply_load(
-        self, load: Load, mix: Sequence[tuple[Workload, Prepared]], on_progress: Callable[[float], None]
-    ) -> LoadTested:
-        """The worker gives up late requests by itself. It is ended only if it falls silent."""
-        reply = self._call(
-            "apply_load",
-            load.timeout_s + SILENCE_GRACE_S,
-            lambda share: on_progress(float(share)),
-            renewed=True,
-            load=load,
-            mix=list(mix),
-        )
-        return LoadTested.model_validate(reply)
-
-    def forget(self) -> None:
-        self._call("forget")
-
-    def describe(self) -> Description:
-        return Description.model_validate(self._call("describe"))
-
-    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
-        return str(self._call("render", formatting=formatting, messages=list(messages), reply=reply))
-
-    def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        return list(self._call("encode", text=text, add_special_tokens=add_special_tokens))
-
-    def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
-        return str(self._call("decode", ids=list(ids), special_tokens=special_tokens))
-
-    def score(self, spans: Sequence[Span], timeout_s: float = SETUP_TIMEOUT_S) -> Scored:
-        return Scored.model_validate(self._call("score", timeout_s, spans=list(spans)))
-
-    def spool(self, span: Span, file: str, timeout_s: float) -> LogProbs:
-        return tuple(self._call("spool", timeout_s, span=span, file=file))
-
-    def diverge(self, span: Span, file: str, timeout_s: float) -> Diverged:
-        return Diverged.model_validate(self._call("diverge", timeout_s, span=span, file=file))
+    @property
+    def tokenizer(self) -> Tokenizing:
+        return cast(Tokenizing, _Remote(self, Tokenizing))
 
     def cancel(self) -> None:
         """End the streamed answer that is under way; `generate` then returns what there is."""
@@ -140,27 +101,6 @@ class Worker:
         # A broken pipe means that the child is dead, which reading its reply will show.
         with contextlib.suppress(OSError, ValueError):
             send(self._child.stdin, **message)
-
-    def _call(
-        self,
-        name: str,
-        timeout_s: float = SETUP_TIMEOUT_S,
-        on_text: Callable[[str], None] | None = None,
-        *,
-        renewed: bool = False,
-        **arguments: Any,
-    ) -> Any:
-        """With `renewed`, the time starts again at each piece of text."""
-        self._send(call=name, arguments=arguments)
-        deadline = time.monotonic() + timeout_s
-        while "text" in (reply := self._next_reply(deadline, timeout_s)):
-            assert on_text
-            on_text(reply["text"])
-            if renewed:
-                deadline = time.monotonic() + timeout_s
-        if "error" in reply:
-            raise unpack_error(reply["error"])
-        return reply["result"]
 
     def _next_reply(self, deadline: float, timeout_s: float) -> dict[str, Any]:
         try:
@@ -175,6 +115,17 @@ class Worker:
                 raise WorkerKilledError(cause, "That is how the system ends a process when memory runs out.")
             raise WorkerLostError(cause)
         return dict(json.loads(line))
+
+
+class _Remote:
+    """Turns the methods of a protocol into calls."""
+
+    def __init__(self, worker: Worker, protocol: type) -> None:
+        self._worker = worker
+        self._protocol = protocol
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return functools.partial(self._worker.call, getattr(self._protocol, name))
 
 
 def how_it_died(who: str, child: subprocess.Popen[bytes], log: IO[bytes]) -> str:

@@ -5,11 +5,9 @@ import sys
 import pytest
 
 from ovbench.analysis.analysed import analyse
-from ovbench.measure.contention import ContentionWatch
-from ovbench.measure.energy import EnergyMeter
-from ovbench.measure.memory import MemoryWatch
 from ovbench.schema.description import Description
 from ovbench.schema.trial import Contention, Memory, Process
+from ovbench.worker.watch import ContentionWatch, EnergyMeter, MemoryWatch
 from tests.builders import case, generation, on_hosts, stored, workload
 
 QUIET = {
@@ -81,7 +79,7 @@ def test_another_processs_cpu_time_is_seen_and_not_taken_for_ours():
 
 def test_memory_that_comes_and_goes_shows_in_the_peak():
     code = """if True:
-        from ovbench.measure.memory import MemoryWatch
+        from ovbench.worker.watch import MemoryWatch
         with MemoryWatch() as watch:
             len(b"x" * 200 * 2**20)
         print(watch.reading.model_dump_json())"""

@@ -7,15 +7,14 @@ import pytest
 from scipy import stats
 
 from ovbench.analysis.analysed import analyse
-from ovbench.analysis.compare import compare
-from ovbench.analysis.intervals import interval, rounds_for_precision
 from ovbench.analysis.matching import matches_between, matches_within
-from ovbench.analysis.ratios import Ratio, verdict_on
 from ovbench.analysis.rows import build_rows
 from ovbench.analysis.standings import standings_of
-from ovbench.report.comparison import notes
+from ovbench.analysis.statistics import Ratio, interval, rounds_for_precision, verdict_on
+from ovbench.features.compare.analysis import compare
+from ovbench.features.compare.gate import Criteria
+from ovbench.features.compare.report import notes
 from ovbench.schema.case import Case
-from ovbench.schema.comparison import Criteria
 from ovbench.schema.description import Description, Served
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Limits

@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 from huggingface_hub import close_session, constants
 
-from ovbench.models import exporter
+from ovbench.models import export as exporter
+from tests.commands import ROOT
 from tests.models.mock_hub import MockHub
 
 
@@ -32,7 +33,7 @@ def ir_copy(tiny_ir: Path, tmp_path: Path) -> Path:
 def scripted(own_cache: Path, tiny_ir: Path, monkeypatch: pytest.MonkeyPatch) -> None:
     """Exports take no time and give `tiny_ir`."""
     monkeypatch.setattr(exporter, "CHILD_MODULE", "tests.models.scripted_exporter")
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("SCRIPTED_IR", str(tiny_ir))
 
 

@@ -7,10 +7,10 @@ import pytest
 
 from ovbench.models.adapter import check_adapter_fits, locate_adapter
 from ovbench.models.resolve import locate, materialize
+from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
-from ovbench.workflows.run import execute
 from tests.commands import stored_trials
 
 PROMPT, NEW_TOKENS = "Name a fruit.", 8
@@ -54,7 +54,7 @@ def run(tiny_hf, tmp_path):
             "repeats": 1,
             "lora": list(map(str, adapters)),
         }
-        return execute(parse_plan(plan | values), out=tmp_path / "r")
+        return execute(RunRequest(parse_plan(plan | values), out=tmp_path / "r"))
 
     return in_f32
 

@@ -12,15 +12,16 @@ from pathlib import Path
 import pytest
 
 from ovbench.cli.main import main
+from ovbench.features.doctor.run import check_out
 from ovbench.host import scratch
-from ovbench.models import cache, exporter
+from ovbench.models import cache
 from ovbench.models import deliver as delivering
+from ovbench.models import export as exporter
 from ovbench.models.deliver import deliver
 from ovbench.models.disk import signed
 from ovbench.models.resolve import locate
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.model import Recipe
-from ovbench.workflows.doctor.fix import check_out
 from tests.models.common import Heard, get, left_in
 
 pytestmark = pytest.mark.usefixtures("scripted")

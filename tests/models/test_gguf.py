@@ -13,16 +13,15 @@ from huggingface_hub import constants
 from tokenizers import Tokenizer
 
 from ovbench.cli.main import main
-from ovbench.models.diagnosis.weights import damaged_tensors
-from ovbench.models.gguf.edit import set_key
+from ovbench.features.doctor.answers import EVERYDAY, UNUSUAL
+from ovbench.features.doctor.repairs import set_key
+from ovbench.features.doctor.weights import damaged_tensors
 from ovbench.models.gguf.header import read_header, read_settings
-from ovbench.models.gguf.model import read_gguf
+from ovbench.models.gguf.model import described_tokenizer, read_gguf
 from ovbench.models.gguf.support import misreadings
-from ovbench.models.gguf.vocabulary import described_tokenizer
 from ovbench.models.resolve import check_request, locate
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.model import Recipe
-from ovbench.workflows.doctor.texts import EVERYDAY, UNUSUAL
 from tests.gguf_files import TEMPLATE, cached_gguf, edited, stored, with_few_tokens
 from tests.models.common import get
 from tests.models.mock_hub import Repository

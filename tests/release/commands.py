@@ -2,7 +2,10 @@
 
 from dataclasses import dataclass
 
-from ovbench.cli.main import app
+from ovbench import registry
+from ovbench.cli.main import app_with
+
+app = app_with(registry.commands())
 
 
 @dataclass(frozen=True)

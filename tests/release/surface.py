@@ -1,5 +1,6 @@
 """Every name that a program can depend on, by where it stands."""
 
+import importlib
 import inspect
 import json
 import re
@@ -9,6 +10,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 import ovbench
+from ovbench.schema.finding import CODES
 from ovbench.schema.record import RunRecord
 from ovbench.schema.trial import Trial
 from tests.commands import ovbench as command
@@ -88,16 +90,19 @@ def _options():
         yield "commands", name
         for option in (option for group in option_groups(one).values() for option in group):
             yield from ((f"options of {name}", flag) for flag in option.names if flag.startswith("-"))
-    flags = (ROOT / "ovbench/cli/llm_bench/flags.py").read_text(encoding="utf-8")
+    flags = (ROOT / "ovbench/features/llm_bench/cli.py").read_text(encoding="utf-8")
     yield from (("options of llm-bench", flag) for flag in re.findall(r'"(--?[a-z_]+)"', flags))
 
 
+def all_codes():
+    for path in (ROOT / "ovbench").rglob("*.py"):
+        if " = Code(" in path.read_text(encoding="utf-8"):
+            importlib.import_module(".".join(path.relative_to(ROOT).with_suffix("").parts))
+    return list(CODES.values())
+
+
 def _finding_codes():
-    """Another test holds that the page lacks none."""
-    page = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8")
-    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "ovbench").rglob("*.py"))
-    codes = re.findall(r"^\| `([a-z-]+)` \| (?:info|warning|error)", page, re.MULTILINE)
-    return [("finding codes", code) for code in codes if f'"{code}"' in source]
+    return [("finding codes", code.name) for code in all_codes()]
 
 
 def _stored_keys():

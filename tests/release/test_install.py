@@ -73,7 +73,7 @@ def files(folder):
 def test_the_wheel_holds_the_package_and_the_prompts_and_no_more(core):
     with zipfile.ZipFile(core.built("*.whl")) as wheel:
         held = {name for name in wheel.namelist() if ".dist-info/" not in name}
-    prompts = {name.replace("prompts/", "ovbench/suites/builtin/") for name in files("prompts")}
+    prompts = {name.replace("prompts/", "ovbench/inputs/builtin/") for name in files("prompts")}
     assert held == files("ovbench") | prompts
 
 

@@ -7,10 +7,12 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from markdown_it import MarkdownIt
 
+from ovbench.inputs.plan_file import read_plan
+from ovbench.schema.axes import AXES
 from ovbench.schema.plan import Plan, option_name
-from ovbench.suites.plan_file import read_plan
-from tests.release import options_page
+from tests.release import generated
 from tests.release.commands import commands, option_groups
+from tests.release.surface import all_codes
 
 ROOT = Path(__file__).parents[2]
 DOCS = sorted((ROOT / "docs").glob("*.md"))
@@ -40,8 +42,25 @@ def flags(command):
     return {name for group in option_groups(command).values() for option in group for name in option.names}
 
 
-def test_the_option_reference_is_current():
-    assert text(options_page.PAGE) == options_page.page(), "run: python -m tests.release.options_page"
+def test_what_is_generated_is_current():
+    stale = [page.name for page, made in generated.pages().items() if text(page) != made]
+    assert stale == [], "run: python -m tests.release.generated"
+
+
+def test_every_finding_code_is_listed():
+    assert [
+        code.name
+        for code in all_codes()
+        if f"| `{code.name}` |" not in text(ROOT / "docs/troubleshooting.md")
+    ] == []
+
+
+@pytest.mark.parametrize("axis", AXES.values(), ids=AXES)
+def test_an_axis_has_a_field_of_the_plan_and_an_option_that_takes_a_list(axis):
+    is_swept = isinstance(Plan.model_fields[axis.key].default, tuple)
+    options = [one for group in option_groups(dict(commands())["run"]).values() for one in group]
+    takes_a_list = any(option_name(axis.key) in one.names and "," in one.value for one in options)
+    assert takes_a_list == (is_swept or axis.key == "set")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

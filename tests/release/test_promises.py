@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from ovbench.inputs.plan_file import read_plan
 from ovbench.schema.record import FORMAT_VERSION
 from ovbench.store.reader import read_store
-from ovbench.suites.plan_file import read_plan
 from tests.commands import stored_trials
 from tests.release.freeze import figures
 from tests.release.surface import FROZEN, SURFACE, declared, printed

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import ovbench
-from tests.llm_bench.reports import csv_text, llama_test, one_run, written
+from tests.features.llm_bench.reports import csv_text, llama_test, one_run, written
 from tests.release.surface import FROZEN
 
 SNAPSHOTS = Path(__file__).with_name("snapshots")

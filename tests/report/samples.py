@@ -6,7 +6,7 @@ from ovbench.schema.case import Case
 from ovbench.schema.finding import Finding
 from ovbench.schema.load import Load, LoadTest, Request, Slo
 from ovbench.schema.model import ModelInfo
-from ovbench.schema.quality import ChoiceScore, Divergence, Exam, Score, ScoredItem, TextScore
+from ovbench.schema.quality import ChoiceScore, Divergence, Evaluation, Score, ScoredItem, TextScore
 from ovbench.schema.trial import Memory
 from tests.builders import HOST, case, generation, stored, timed, workload
 
@@ -86,7 +86,7 @@ def scores(one, perplexity, text_name="a text"):
         "choices": ChoiceScore(items=items),
     }
     return [
-        (one, Exam(kind=kind, name=text_name, reference=REFERENCE), Score(elapsed_s=1, result=result))
+        (one, Evaluation(kind=kind, name=text_name, reference=REFERENCE), Score(elapsed_s=1, result=result))
         for kind, result in results.items()
     ]
 

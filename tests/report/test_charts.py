@@ -6,11 +6,10 @@ import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from ovbench import InputError
-from ovbench.analysis.analysed import analyse
-from ovbench.analysis.merge import analyse_together
+from ovbench.analysis.analysed import analyse, analyse_together
+from ovbench.features.load.charts import load_chart
+from ovbench.features.quality.charts import pareto_front
 from ovbench.report.charts.choose import charts_for, described_chart
-from ovbench.report.charts.load import load_chart
-from ovbench.report.charts.quality import pareto_front
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
 from ovbench.schema.case import Speculation
@@ -223,7 +222,7 @@ def test_only_a_chart_that_needs_more_fonts_gets_them(monkeypatch):
 
 
 def test_a_limit_that_is_off_the_scale_is_not_in_the_legend():
-    rows = analyse(under_load()).loads
+    rows = analyse(under_load()).of_kind("load")
     legends = [
         texts(load_chart([row | {"slo": {"ttft_ms": ms}} for row in rows], "").figure.legends[0])
         for ms in (200, 9000)

@@ -1,16 +1,16 @@
 """Scripts are written against the keys of --json, so the manual lists every one."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 from ovbench.analysis.analysed import analyse
-from ovbench.analysis.compare import compare
 from ovbench.analysis.matching import matches_within
-from ovbench.report.comparison import comparison_json
+from ovbench.features.compare.analysis import compare
+from ovbench.features.compare.gate import Criteria
+from ovbench.features.compare.report import comparison_json
 from ovbench.report.contents import Report
-from ovbench.schema.comparison import Criteria
+from tests.commands import ROOT
 from tests.report.samples import quality, sweep, under_load
 
 # The manual gives these once for all figures, as in KEY_low.
@@ -19,7 +19,7 @@ LIKE_THE_MEDIAN = re.compile(r"_(?:p90|p99|mean|max)_ms$")
 
 
 def undocumented(keys, *pages):
-    manual = "".join((Path(__file__).parents[2] / f"docs/{page}.md").read_text("utf-8") for page in pages)
+    manual = "".join((ROOT / f"docs/{page}.md").read_text("utf-8") for page in pages)
     known = set(re.findall(r"`(\w+)`", manual))
     return [
         key

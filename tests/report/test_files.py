@@ -14,8 +14,8 @@ import ovbench
 from ovbench.analysis.analysed import analyse
 from ovbench.cli.main import main
 from ovbench.report.contents import Report
-from ovbench.report.destination import report_folder
 from ovbench.report.markdown import summary_markdown
+from ovbench.report.results import report_folder
 from ovbench.schema.trial import Failure
 from tests.builders import case, generation, save, stored, workload
 from tests.report.samples import LOOPING, both_modes, quality, speeds, under_load

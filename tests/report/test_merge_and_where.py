@@ -5,8 +5,7 @@ import shutil
 import pytest
 
 import ovbench
-from ovbench.analysis.analysed import analyse
-from ovbench.analysis.merge import analyse_together
+from ovbench.analysis.analysed import analyse, analyse_together
 from ovbench.analysis.selection import select
 from ovbench.report.contents import Report
 from ovbench.report.tables import trial_records
@@ -63,7 +62,7 @@ def test_a_finding_that_several_results_have_is_told_once():
 
 def test_a_copy_that_went_on_elsewhere_has_rows_of_its_own():
     both = analyse_together({"here": under_load(["a"]), "there": under_load(["a", "b"])})
-    assert len({row["id"] for row in both.loads}) == 9
+    assert len({row["id"] for row in both.of_kind("load")}) == 9
     assert len({line["case"] for line in trial_records(both)}) == 3
 
 

@@ -4,17 +4,16 @@ import shutil
 
 import pytest
 
-from ovbench.analysis.analysed import analyse
-from ovbench.analysis.compare import compare
+from ovbench.analysis.analysed import analyse, analyse_together
 from ovbench.analysis.matching import matches_between
-from ovbench.analysis.merge import analyse_together
-from ovbench.analysis.traits import case_traits
+from ovbench.features.compare.analysis import compare
+from ovbench.features.compare.gate import Criteria
 from ovbench.models.inspect import inspect_ir
-from ovbench.models.manifest import MANIFEST
+from ovbench.models.recipe import MANIFEST
 from ovbench.models.resolve import locate, materialize
-from ovbench.report.summary import case_table
+from ovbench.pipelines.text.report import case_table
+from ovbench.schema.axes import case_traits
 from ovbench.schema.case import Case
-from ovbench.schema.comparison import Criteria
 from ovbench.schema.model import ModelInfo, Recipe
 from ovbench.schema.progress import Progress
 from tests.builders import stored, timed

@@ -7,10 +7,10 @@ import openpyxl
 import pytest
 
 from ovbench.analysis.analysed import analyse
+from ovbench.analysis.metrics import metric_of
 from ovbench.report.charts.choose import described_chart
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
-from ovbench.report.units import metric_of
 from ovbench.report.workbook import workbook
 from ovbench.schema.model import Footprint
 from tests.builders import stored, timed

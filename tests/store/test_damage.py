@@ -6,10 +6,10 @@ import shutil
 import pytest
 
 import ovbench
-from ovbench.schema.comparison import Criteria
+from ovbench.features.compare.gate import Criteria
+from ovbench.features.compare.run import compare_sides
 from ovbench.schema.errors import InputError
 from ovbench.store.reader import read_store
-from ovbench.workflows.compare import compare_sides
 from tests.builders import case, save, stored, timed, workload
 from tests.release.surface import FROZEN
 

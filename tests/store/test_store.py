@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 import ovbench
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.load import Load
-from ovbench.schema.quality import Exam
+from ovbench.schema.quality import Evaluation
 from ovbench.schema.record import FORMAT_VERSION
 from ovbench.schema.trial import Trial
 from ovbench.store.reader import read_store
@@ -41,7 +41,10 @@ def test_what_is_written_is_read_back(tmp_path_factory, kind, data):
     around = {name: instances(Trial.model_fields[name].annotation, LEAVES) for name in ("process", "memory")}
     payload, fields = data.draw(instances(kind, LEAVES)), data.draw(st.fixed_dictionaries(around))
     asked = workload(text=data.draw(LEAVES[str]))
-    subjects = {"score": Exam(kind="text", name="a"), "load-test": Load(workload_ids=(asked.id,), rate=0.5)}
+    subjects = {
+        "score": Evaluation(kind="text", name="a"),
+        "load-test": Load(workload_ids=(asked.id,), rate=0.5),
+    }
     entry = (case(), subjects.get(payload.kind, asked), payload, fields)
     written = stored([entry], workloads={asked.id: asked})
     read = read_store(save(written, tmp_path_factory.mktemp("store")))

@@ -1,7 +1,7 @@
-"""One key of the rows against another: lines over a number that was set, bars over names, or a scatter."""
+"""Sort rows into panels and series by whatever differs among them, so that a chart pools nothing."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from matplotlib.artist import Artist
@@ -10,11 +10,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 from matplotlib.transforms import ScaledTranslation
 
-from ovbench.analysis.conditions import case_namer, conditions, marked
-from ovbench.analysis.metrics import Metric
+from ovbench.analysis.metrics import Metric, metric_of
+from ovbench.analysis.names import Values, case_namer, conditions, marked
 from ovbench.analysis.selection import is_number
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
-from ovbench.report.charts.facets import Panels, Point, arranged, in_a_title, is_setting, words
 from ovbench.report.charts.style import (
     COLOURS,
     MOST_PANELS,
@@ -30,13 +29,97 @@ from ovbench.report.charts.style import (
     series_style,
     tick_format,
 )
-from ovbench.report.units import metric_of
+from ovbench.schema.axes import CASE_AXES, NAMED_PROPERTIES, RECIPE_KEYS, WORKLOAD_AXES, trait_word
 
+Panels = dict[str, dict[str, list[Values]]]
+"""By the panel's title, then by the name of the series."""
+_CASE_KEYS = ("label", *(axis.key for axis in CASE_AXES))
+_PROPERTIES = {**NAMED_PROPERTIES, "threads": "INFERENCE_NUM_THREADS"}
+# What comes with the value of a key: a device's own defaults, a model's weights, or another spelling of it.
+_IMPLIED = {
+    **dict.fromkeys(("device", "host"), ("threads", "attention", "kv_precision")),
+    **dict.fromkeys(("prompt_lookup", "draft_model"), ("assistant_tokens",)),
+    "label": ("weights", *RECIPE_KEYS, "attention", "kv_precision"),
+    **{name: (key,) for key, name in _PROPERTIES.items()},
+}
+_WORK_KEYS = ("prompt_id", "turn", *(axis.key for axis in WORKLOAD_AXES), "concurrency", "rate", "text_id")
+_PLAIN_WORDS = {"host", "result", "case", "label", "model", "workload", "prompt_id", "source"}
 _MOST_OWN_TICKS = 10
 _LOG_RANGE = 16
 
 
-def chart_against(points: Sequence[Point], x: str, y: str, hue: str | None, caption: str) -> Chart | None:
+def in_a_title(metric: Metric) -> str:
+    return metric.title if metric.title[:2].isupper() else metric.title[0].lower() + metric.title[1:]
+
+
+def case_keys(points: Iterable[Values]) -> list[str]:
+    properties = dict.fromkeys(key for point in points for key in point.get("properties") or ())
+    return [*_CASE_KEYS, *(name for name in properties if name not in _PROPERTIES.values())]
+
+
+def is_setting(key: str, points: Sequence[Values]) -> bool:
+    """Chosen by the plan, as opposed to measured."""
+    return key in (*case_keys(points), *_PROPERTIES.values(), *_WORK_KEYS, "input_tokens") or not all(
+        is_number(point[key]) for point in points if point.get(key) is not None
+    )
+
+
+def arranged(points: Sequence[Values], axes: Sequence[str], hue: str | None = None) -> Panels:
+    """What differs among the cases makes series, and what differs in their work makes panels."""
+    taken = {*axes, *filter(None, [hue])}
+    if "case" in taken:
+        taken |= {*case_keys(points), "result"}
+    if "workload" in taken:
+        taken |= set(_WORK_KEYS)
+    if "input_tokens" in taken:
+        taken |= {"prompt_id", "turn", "depth", "workload"}
+    leading = [axis for axis in axes if axis in _IMPLIED]
+    taken |= {key for axis in leading for key in _IMPLIED[axis] if not _splitting(points, leading, [key], ())}
+    of_cases = _splitting(points, [hue] if hue else [], case_keys(points), taken)
+    if "host" not in taken and len({point["host"] for point in points}) > 1:
+        of_cases.append("host")
+    of_work = _splitting(points, [], [*_WORK_KEYS, "mode"], taken)
+    # What is left shows only where two rows would fall on one spot, as a case that was measured twice.
+    spot = [*axes, *filter(None, [hue]), *of_cases, *of_work]
+    of_cases += _splitting(points, spot, ["result", "case"], taken)
+    of_work += _splitting(points, [*spot, *of_cases], ["workload"], taken)
+    series_keys, panel_keys = ([hue], [*of_cases, *of_work]) if hue else (of_cases, of_work)
+    panels: Panels = defaultdict(lambda: defaultdict(list))
+    for point in points:
+        panels[words(point, panel_keys)][marked(words(point, series_keys), conditions(point))].append(point)
+    return panels
+
+
+def words(point: Values, keys: Iterable[str]) -> str:
+    keys = list(keys)
+    said = ", ".join(filter(None, (_word(point, key) for key in keys)))
+    return said or ("default" if keys else "")
+
+
+def _word(point: Values, key: str) -> str:
+    value = point.get(key)
+    if key == "text_id":
+        return str(point.get("text_name") or "")
+    if key == "mode" and value:
+        return f"{value} mode"
+    return str(value or "") if key in _PLAIN_WORDS else trait_word(key, value)
+
+
+def _splitting(
+    points: Sequence[Values], given: Sequence[str], candidates: Iterable[str], taken: Collection[str]
+) -> list[str]:
+    """The candidates that tell apart points which the keys before them do not."""
+    groups: list[object] = [tuple(point.get(key) for key in given) for point in points]
+    found, count = [], len(set(groups))
+    for key in candidates:
+        finer: list[object] = [(group, point.get(key)) for group, point in zip(groups, points, strict=True)]
+        if key not in taken and len(set(finer)) > count:
+            groups, count = finer, len(set(finer))
+            found.append(key)
+    return found
+
+
+def chart_against(points: Sequence[Values], x: str, y: str, hue: str | None, caption: str) -> Chart | None:
     points = [point for point in points if point.get(x) is not None and point.get(y) is not None]
     if not points:
         return None
@@ -58,11 +141,11 @@ def series_legend(names: Sequence[str], **style: Any) -> list[tuple[Any, str]]:
     return entries
 
 
-def _interval_key(points: Sequence[Point], y: str) -> list[tuple[Any, str]]:
+def _interval_key(points: Sequence[Values], y: str) -> list[tuple[Any, str]]:
     return whisker_key({point["interval_basis"] == "processes" for point in points if point.get(f"{y}_low")})
 
 
-def _warned(points: Sequence[Point], y: str) -> str:
+def _warned(points: Sequence[Values], y: str) -> str:
     notes = [
         "Some of these rows have a warning or error in the findings." * any(p["warnings"] for p in points),
         "Some figures are estimates." * any(y in (point.get("estimates") or ()) for point in points),
@@ -115,12 +198,12 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
     return Chart(title, figure)
 
 
-def _spans(points: Sequence[Point], key: str, factor: float) -> bool:
+def _spans(points: Sequence[Values], key: str, factor: float) -> bool:
     values = [point[key] for point in points]
     return bool(0 < factor * min(values) <= max(values))
 
 
-def _scale_y(axes: Axes, points: Sequence[Point], y: str, logarithmic: bool) -> None:
+def _scale_y(axes: Axes, points: Sequence[Values], y: str, logarithmic: bool) -> None:
     values = [point[y] for point in points]
     top = min(max(point.get(f"{y}_high") or point[y] for point in points), 1.4 * max(values))
     if logarithmic:
@@ -131,7 +214,7 @@ def _scale_y(axes: Axes, points: Sequence[Point], y: str, logarithmic: bool) -> 
         axes.set_ylim(min(0, 1.08 * min(values)), 1.06 * max(top, *values, 0) or 1)
 
 
-def _shared_work(points: Sequence[Point], x: str) -> str:
+def _shared_work(points: Sequence[Values], x: str) -> str:
     """Where one panel holds all, no title says what was asked."""
     shared = [
         words(points[0], [key])
@@ -143,7 +226,7 @@ def _shared_work(points: Sequence[Point], x: str) -> str:
 
 
 def _draw_series(
-    axes: Axes, points: Sequence[Point], x: str, y: str, style: dict[str, Any], number: int
+    axes: Axes, points: Sequence[Values], x: str, y: str, style: dict[str, Any], number: int
 ) -> list[Artist]:
     points = sorted(points, key=lambda point: point[x])
     drawn: list[Artist] = [*axes.plot([p[x] for p in points], [p[y] for p in points], **style)]
@@ -180,12 +263,12 @@ def _scale_x(axes: Axes, values: Sequence[float], metric: Metric, columns: int, 
     axes.set_xlabel(label(axis_title(metric) + ", log scale" * logarithmic, 110 // columns))
 
 
-def _bars(title: str, points: Sequence[Point], x: str, y: str, hue: str | None, caption: str) -> Chart:
+def _bars(title: str, points: Sequence[Values], x: str, y: str, hue: str | None, caption: str) -> Chart:
     """Where there are too many panels or series for colours, they become part of the bars' names."""
     panels = arranged(points, [x], hue)
     series = list(dict.fromkeys(name for own in panels.values() for name in own))
     coloured = len(series) <= len(COLOURS)
-    groups: dict[str, list[tuple[int, Point]]] = defaultdict(list)
+    groups: dict[str, list[tuple[int, Values]]] = defaultdict(list)
     for heading, own in panels.items():
         for name, members in own.items():
             for point in members:

@@ -1,67 +1,53 @@
-"""Which charts a result deserves, by the axes that vary in it; and the one that a user describes."""
+"""The charts that a result gets, the one that a user describes, and heat maps."""
 
 import re
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from itertools import combinations
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import Normalize
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.rows import Row, group_rows, one_mode
+from ovbench.analysis.metrics import Metric, metric_of
+from ovbench.analysis.names import Values
 from ovbench.analysis.selection import checked_key, flat, is_number
-from ovbench.report.charts.against import chart_against
-from ovbench.report.charts.along_output import repetition_chart, token_latency_chart
-from ovbench.report.charts.facets import Point, case_keys, is_setting
-from ovbench.report.charts.heat import heat_map
-from ovbench.report.charts.load import load_chart
-from ovbench.report.charts.quality import quality_chart
-from ovbench.report.charts.speed import cases_chart, memory_chart, speed_chart
-from ovbench.report.charts.style import Chart
+from ovbench.report.charts.against import arranged, chart_against, in_a_title, is_setting
+from ovbench.report.charts.bars import cases_chart
+from ovbench.report.charts.style import (
+    INK,
+    Chart,
+    axis_title,
+    first_of,
+    grid_shape,
+    label,
+    labels,
+    new_figure,
+    panel_grid,
+    room_for,
+    tick_format,
+)
 from ovbench.report.contents import Report
 from ovbench.report.provenance import caption
 from ovbench.schema.errors import InputError
 
-_WORK_AXES = ("batch", "depth", "input_tokens", "max_new_tokens", "beams")
+_MOST_COLUMNS, _MOST_CELLS, _MOST_MAPS = 16, 160, 6
+# Colours that were stretched over a few percent would make noise look like a difference.
+_LEAST_RANGE = 1.5
 
 
 def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
-    """Every kind by its file name, with None where this result has nothing for it."""
-    analysed, standings = report.analysed, report.standings
-    rows = [row for row in analysed.rows if row.readings]
-    steady = one_mode(rows)
-    points = [flat(row.values) for row in steady]
-
-    def along(x: str, y: str, varied: bool, line: str) -> Chart | None:
-        return chart_against(points, x, y, None, line) if varied else None
-
-    def swept(key: str) -> bool:
-        return len({point[key] for point in points}) > 1
-
-    makers: dict[str, Callable[[str], Chart | None]] = {
-        "cases": partial(cases_chart, standings),
-        "quality": partial(quality_chart, analysed, standings, "perplexity"),
-        "quality_kl": partial(quality_chart, analysed, standings, "kl_mean"),
-        "quality_accuracy": partial(quality_chart, analysed, standings, "acc"),
-        "load": partial(load_chart, analysed.loads),
-        "ttft_by_input_length": partial(along, "input_tokens", "ttft_ms", _lengths_vary(steady)),
-        "speed_by_threads": partial(along, "threads", "decode_tok_s", _threads_vary(steady)),
-        "speed_by_batch": partial(along, "batch", "total_tok_s", swept("batch")),
-        "speed_by_depth": partial(along, "depth", "decode_tok_s", swept("depth")),
-        "heat_map": partial(_two_axes, steady, points),
-        "speed": partial(speed_chart, rows),
-        "token_latency": partial(token_latency_chart, rows),
-        "repetition": partial(repetition_chart, rows),
-        "memory": partial(memory_chart, rows),
-    }
-    # Names in a chart leave out what its caption says, so the caption is of that chart's own rows.
-    sampled = [row.values for row in rows if row.samples]
-    shown = {"quality": analysed.quality, "load": analysed.loads, "token": sampled, "repetition": sampled}
-    for name, make in makers.items():
-        yield name, make(caption(analysed, shown.get(name.partition("_")[0], points)))
+    """By file name, with None where this result has nothing for one. Those across the cases come first."""
+    analysed = report.analysed
+    timed = [row.values for row in analysed.rows if row.readings]
+    yield "cases", cases_chart(report.standings, caption(analysed, timed))
+    for part in reversed(analysed.parts):
+        yield from part.charts(report)
 
 
 def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str | None) -> tuple[str, Chart]:
     """Of --x, --y and --hue. Two settings with a figure for --hue make a heat map."""
-    kinds = [[row.values for row in analysed.rows if row.readings], analysed.quality, analysed.loads]
+    kinds = [[row.values for row in analysed.rows if row.readings], *analysed.by_kind().values()]
     kinds = [[flat(row) for row in rows] for rows in kinds]
     every = [point for points in kinds for point in points]
     x = checked_key("--x", x or "case", every)
@@ -88,33 +74,75 @@ def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str |
     )
 
 
-def _lengths_vary(rows: Sequence[Row]) -> bool:
-    """Within a case, since two tokenizers give one prompt two lengths."""
-    if len({row.workload.input_tokens for row in rows} - {None}) > 1:
-        return True
-    by_case = [{row["input_tokens"] for row in own} - {None, 0} for own in group_rows(rows, "host", "case")]
-    return any(lengths and max(lengths) >= 2 * min(lengths) for lengths in by_case)
-
-
-def _threads_vary(rows: Sequence[Row]) -> bool:
-    return any(len({row["threads"] for row in own} - {None}) > 1 for own in group_rows(rows, "host", "label"))
-
-
-def _two_axes(rows: Sequence[Row], points: Sequence[Point], line: str) -> Chart | None:
-    """Of the pairs of axes that were swept as a grid, the one with the most cells."""
-    # Prompts that merely differ in length are no axis.
-    synthetic = all(row.workload.input_tokens and not row["depth"] for row in rows)
-    keys = ["host", *case_keys(points), *(key for key in _WORK_AXES if synthetic or key != "input_tokens")]
-    levels = {key: count for key in keys if (count := len({point.get(key) for point in points} - {None})) > 1}
-    grids = []
-    for pair in combinations(levels, 2):
-        cells = {cell for point in points if None not in (cell := (point.get(pair[0]), point.get(pair[1])))}
-        if len(cells) >= 0.75 * levels[pair[0]] * levels[pair[1]]:
-            grids.append((len(cells), pair))
-    if not grids:
+def heat_map(points: Sequence[Values], x: str, y: str, key: str, caption: str) -> Chart | None:
+    points = [point for point in points if all(point.get(name) is not None for name in (x, y, key))]
+    if not points:
         return None
-    _, pair = max(grids, key=lambda grid: grid[0])
-    # Names go down the side, where there is room for them.
-    x, y = sorted(pair, key=lambda key: (not any(is_number(p.get(key)) for p in points), levels[key]))
-    key = "total_tok_s" if "batch" in pair else "ttft_ms" if "input_tokens" in pair else "decode_tok_s"
-    return heat_map(points, x, y, key, line)
+    metric = metric_of(key)
+    every = {
+        ", ".join(filter(None, [series, heading])): own
+        for heading, panel in arranged(points, [x, y]).items()
+        for series, own in panel.items()
+    }
+    all_xs, all_ys = _levels(points, x), _levels(points, y)
+    xs, ys = all_xs[:_MOST_COLUMNS], all_ys[: room_for(len(all_ys))]
+    room = min(_MOST_MAPS, _MOST_CELLS // (len(xs) * len(ys))) or 1
+    maps = dict(list(every.items())[:room])
+    names = labels([str(level) for level in ys], 40, 2)
+    wide = len(xs) > 3 or max(map(len, maps)) > 40
+    most_columns = 1 if len(xs) > 6 or max(map(len, names)) > 20 else 2 if wide else 3
+    lines, columns = grid_shape(len(maps), most_columns)
+    drawn = [point for own in maps.values() for point in own]
+    notes = [
+        "Medians." * (points[0]["kind"] == "speed"),
+        "Brighter is better." * bool(metric.better),
+        "!: has a warning or error in the findings." * any(point["warnings"] for point in drawn),
+        first_of(len(maps), len(every), "panels"),
+        first_of(len(xs), len(all_xs), "columns") or first_of(len(ys), len(all_ys), "lines"),
+    ]
+    title = f"{metric.title} by {in_a_title(metric_of(y))} and {in_a_title(metric_of(x))}"
+    line_in = 0.5 if len(ys) < 8 else 0.38 if any("\n" in name for name in names) else 0.26
+    body_in = max(3.0, lines * (1.1 + line_in * len(ys)))
+    figure = new_figure(title, [caption, " ".join(filter(None, notes))], body_in)
+    grid = panel_grid(figure, len(maps), most_columns)
+    lowest, highest = (pick(point[key] for point in drawn) for pick in (min, max))
+    if metric.better == "lower":
+        scale = Normalize(lowest, max(highest, lowest * _LEAST_RANGE))
+    else:
+        scale = Normalize(min(lowest, highest / _LEAST_RANGE), highest)
+    for number, (axes, (heading, own)) in enumerate(zip(grid, maps.items(), strict=True)):
+        cells = {(ys.index(p[y]), xs.index(p[x])): p for p in own if p[x] in xs and p[y] in ys}
+        mesh = _draw(axes, cells, (len(ys), len(xs)), metric, scale)
+        axes.set_xticks(range(len(xs)), labels(list(map(str, xs)), max(6, 80 // columns // len(xs)), 3))
+        axes.set_yticks(*((range(len(ys)), names) if number % columns == 0 else ([], [])))
+        axes.set_xlabel(axis_title(metric_of(x)))
+        axes.set_ylabel(label(axis_title(metric_of(y)), 24) * (number % columns == 0))
+        axes.set_title(label(heading, 84 // columns))
+    bar = figure.colorbar(mesh, ax=grid, format=tick_format(metric), shrink=min(1, 4 / body_in), pad=0.02)
+    bar.set_label(label(axis_title(metric), 30))
+    return Chart(title, figure)
+
+
+def _levels(points: Sequence[Values], key: str) -> list[Any]:
+    levels = list(dict.fromkeys(point[key] for point in points))
+    return sorted(levels) if all(map(is_number, levels)) else levels
+
+
+def _draw(
+    axes: Axes, cells: dict[tuple[int, int], Values], shape: tuple[int, int], metric: Metric, scale: Normalize
+) -> Any:
+    values = np.full(shape, np.nan)
+    reverse = metric.better == "lower"
+    for (line, column), point in cells.items():
+        value = values[line, column] = point[metric.key]
+        bright = (scale(value) > 0.5) != reverse
+        text = metric.show(value) + " !" * bool(point["warnings"])
+        axes.text(
+            column, line, text, ha="center", va="center", color=INK if bright else "white", in_layout=False
+        )
+    edges = [np.arange(count + 1) - 0.5 for count in reversed(shape)]
+    mesh = axes.pcolormesh(*edges, values, cmap="cividis_r" if reverse else "cividis", norm=scale, ec="white")
+    axes.invert_yaxis()
+    axes.spines[:].set_visible(False)
+    axes.tick_params(length=0)
+    return mesh

@@ -1,1 +1,0 @@
-"""Pure functions from load tests to their rows and findings."""

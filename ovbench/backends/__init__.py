@@ -1,1 +1,0 @@
-"""Everything that generates text, behind the Backend protocol."""

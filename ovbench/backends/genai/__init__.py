@@ -1,1 +1,0 @@
-"""OpenVINO GenAI's LLMPipeline. Only the worker imports this package."""

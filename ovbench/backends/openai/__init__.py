@@ -1,1 +1,0 @@
-"""A Backend on an OpenAI-compatible server."""

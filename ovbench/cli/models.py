@@ -1,0 +1,173 @@
+"""ovbench export and ovbench cache"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import App, Parameter
+
+if TYPE_CHECKING:
+    from ovbench.models.cache import Entry
+
+
+_Flag = Annotated[bool, Parameter(negative="", show_default=False)]
+cache = App(name="cache", help="List or clear the exported models that ovbench keeps.")
+
+
+def export(
+    model: str,
+    /,
+    *,
+    weights: Literal["fp32", "fp16", "int8", "int4", "int4-npu"] | None = None,
+    group_size: Annotated[int | None, Parameter(allow_leading_hyphen=True)] = None,
+    ratio: float | None = None,
+    symmetric: _Flag = False,
+    trust_remote_code: _Flag = False,
+    out: Path | None = None,
+    json: _Flag = False,
+) -> int:
+    """Make stateful OpenVINO IR of a model, and print its folder.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face id or folder. An IR folder, or a Hub repository of one, is checked and used as it is.
+    weights
+        How to store the weights; int8 unless told. int4-npu is the symmetric int4 that NPUs need.
+    group_size
+        For int4: weights that share one scale, or -1 for a whole output channel. Chosen to fit unless told.
+    ratio
+        For int4: the share of weights that become int4, the rest being int8; 1 unless told.
+    symmetric
+        For int8 and int4: quantize without zero points.
+    trust_remote_code
+        Let the export run Python code that comes with the model.
+    out
+        Write exactly this folder, which must be new or empty. Otherwise the export stays in the cache.
+    json
+        Print one JSON object with the folder and what is in it.
+    """
+    import math
+
+    from ovbench.cli.console import print_json, print_text, progress_display
+    from ovbench.models.deliver import deliver
+    from ovbench.models.recipe import check_recipe
+    from ovbench.models.resolve import locate, materialize
+    from ovbench.schema.errors import InputError
+    from ovbench.schema.model import Recipe
+    from ovbench.schema.text import shell_line
+
+    if ratio is not None and not math.isfinite(ratio):
+        raise InputError(f"--ratio {ratio} is not a number.", "Give one above 0 and at most 1, such as 0.8.")
+    recipe = None
+    if weights or symmetric or group_size is not None or ratio is not None:
+        recipe = Recipe(
+            weights=weights or "int8", group_size=group_size, ratio=ratio, symmetric=symmetric or None
+        )
+        check_recipe(recipe)
+    with progress_display() as progress:
+        source = locate(model, trust_remote_code=trust_remote_code, to_run=False)
+        if source.format != "ir":
+            kind = "a GGUF file" if source.format == "gguf" else "a server"
+            raise InputError(
+                f"{source.name} is {kind}, which the other commands take as it is, with no export.",
+                f"Run it: {shell_line(['ovbench', 'run', model])}\n"
+                "For OpenVINO IR, export the original Hugging Face model.",
+            )
+        ready = deliver(source, recipe, out, progress) if out else materialize(source, recipe, progress)
+    if json:
+        print_json({"path": str(ready.path), **ready.info.model_dump(mode="json")})
+    else:
+        print_text(str(ready.path))
+    return 0
+
+
+@cache.default
+@cache.command(name="list")
+def list_exports(*, json: _Flag = False) -> int:
+    """List the cached exports, newest first.
+
+    Parameters
+    ----------
+    json
+        Print one JSON object, with each export's folder.
+    """
+    from ovbench.cli.console import print_json, print_table, print_text
+    from ovbench.models.cache import entries
+    from ovbench.models.disk import cache_root
+
+    found = entries()
+    if json:
+        print_json({"cache": str(cache_root()), "exports": [_as_json(entry) for entry in found]})
+        return 0
+    if found:
+        print_table(["model", "weights", "revision", "size", "exported"], [_as_row(entry) for entry in found])
+    print_text(f"{_total(found)}{_received()} in {cache_root()}")
+    return 0
+
+
+@cache.command
+def clear(model: str | None = None, /, *, json: _Flag = False) -> int:
+    """Remove cached exports. Hugging Face's own cache of downloads is left alone.
+
+    Parameters
+    ----------
+    model
+        The id, folder or listed name of the model whose exports to remove. Without it, all are removed,
+        and what fleets have sent.
+    json
+        Print one JSON object with what was removed.
+    """
+    from ovbench.cli.console import print_json, print_text, progress_display
+    from ovbench.models.cache import clear as remove
+
+    received = _received() if model is None else ""
+    with progress_display() as progress:
+        removed = remove(model, progress)
+    if json:
+        print_json({"removed": [_as_json(entry) for entry in removed]})
+    else:
+        print_text(f"removed {_total(removed)}{received}")
+    return 0
+
+
+def _received() -> str:
+    from ovbench.models.cache import received_folders
+    from ovbench.models.disk import folder_bytes, size_text
+
+    size_bytes = sum(map(folder_bytes, received_folders()))
+    return f" and {size_text(size_bytes)} that fleets sent" if size_bytes else ""
+
+
+def _total(entries: "list[Entry]") -> str:
+    from ovbench.models.disk import size_text
+
+    if not entries:
+        return "no exports"
+    size = size_text(sum(entry.size_bytes for entry in entries))
+    return f"{len(entries)} export{'s' if len(entries) > 1 else ''} ({size})"
+
+
+def _as_row(entry: "Entry") -> list[str]:
+    from ovbench.models.disk import size_text
+    from ovbench.models.recipe import as_options
+
+    manifest = entry.manifest
+    return [
+        entry.model,
+        as_options(manifest.recipe).removeprefix("--weights "),
+        (manifest.revision or "local")[:7],
+        size_text(entry.size_bytes),
+        f"{entry.created.astimezone():%Y-%m-%d %H:%M}",
+    ]
+
+
+def _as_json(entry: "Entry") -> dict[str, object]:
+    manifest = entry.manifest
+    return {
+        "model": entry.model,
+        "revision": manifest.revision,
+        "recipe": manifest.recipe.model_dump(mode="json"),
+        "size_bytes": entry.size_bytes,
+        "exported": entry.created.isoformat(timespec="seconds"),
+        "path": str(entry.folder),
+    }

@@ -1,0 +1,1 @@
+"""One folder for each thing that ovbench does beside `run` and `report`."""

@@ -1,0 +1,1 @@
+"""Talk to a model, and see its speed after each answer."""

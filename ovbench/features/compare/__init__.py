@@ -1,0 +1,1 @@
+"""Whether one case is faster than another, and a gate for CI."""

@@ -1,0 +1,105 @@
+"""ovbench compare"""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Group, Parameter
+
+from ovbench.cli.options import (
+    DecodingOptions,
+    FeatureOptions,
+    LengthOptions,
+    MeasureOptions,
+    ModelOptions,
+    OutputOptions,
+    PromptOptions,
+    TemplateOptions,
+    plan_values,
+)
+from ovbench.schema.errors import InputError
+
+if TYPE_CHECKING:
+    from ovbench.features.compare.analysis import Compared
+
+
+@Parameter(name="*", group=Group("Verdict", sort_key=0))
+@dataclass(frozen=True, kw_only=True)
+class VerdictOptions:
+    baseline: Annotated[str | None, Parameter(metavar="LABEL")] = None
+    "Within one result: the label, case or setting that the others are compared with (default: the first)."
+    margin: Annotated[str | None, Parameter(metavar="P%")] = None
+    "A difference that is surely smaller is `same` (default 5%)."
+    fail_slower: Annotated[str | None, Parameter(metavar="P%")] = None
+    "Exit with 1 if B is slower by more than this, or lacks something that A measured."
+    require_decided: bool = False
+    "Also exit with 1 if the data cannot rule such a slowdown out."
+
+
+def compare(
+    *sides: Annotated[str, Parameter(name="A B")],
+    verdict: VerdictOptions | None = None,
+    markdown: bool = False,
+    prompts: PromptOptions | None = None,
+    template: TemplateOptions | None = None,
+    decoding: DecodingOptions | None = None,
+    length: LengthOptions | None = None,
+    model: ModelOptions | None = None,
+    features: FeatureOptions | None = None,
+    measure: MeasureOptions | None = None,
+    output: OutputOptions | None = None,
+) -> int:
+    """Say whether B is faster than A, slower, or the same.
+
+    Models are run in paired rounds for --budget, by default 2 minutes.
+
+    Parameters
+    ----------
+    sides
+        Two models, two result folders, one model with a list in an option, or the folder of one sweep.
+        A report of llm_bench or llama-bench can stand for a folder.
+    markdown
+        Print Markdown, as for a pull request.
+    """
+    from ovbench.cli.console import print_json, print_text, progress_display
+    from ovbench.cli.options import command_line
+    from ovbench.features.compare.gate import Criteria
+    from ovbench.features.compare.report import comparison_json, comparison_markdown
+    from ovbench.features.compare.run import compare_sides
+    from ovbench.schema.plan import parse_settings
+
+    output = output or OutputOptions()
+    if markdown and output.json:
+        raise InputError("--markdown and --json both want stdout.", "Choose one.")
+    criteria = parse_settings(Criteria, plan_values(verdict))
+    values = plan_values(prompts, template, decoding, length, model, features, measure)
+    with progress_display() as progress:
+        compared, folder = compare_sides(sides, values, criteria, output.out, command_line.get(), progress)
+    if output.json:
+        print_json({"results": folder and str(folder), **comparison_json(compared)})
+    elif markdown:
+        print_text(comparison_markdown(compared).rstrip())
+    else:
+        _show(compared, folder)
+    failed = any(finding.code == "case-failed" for finding in compared.findings)
+    return 1 if failed or (compared.gate and not compared.gate.passed) else 0
+
+
+def _show(compared: "Compared", folder: Path | None) -> None:
+    from ovbench.cli.console import print_text
+    from ovbench.cli.show import show_findings, show_paragraph, show_table
+    from ovbench.features.compare.report import detail_table, gate_line, heading, method, notes, pooled_table
+
+    for outcome in compared.outcomes:
+        print_text(f"\n{heading(outcome)}", style="bold")
+        for table in filter(
+            None, (pooled_table(outcome), detail_table(outcome)) if outcome.comparisons else ()
+        ):
+            show_table(table, stack_headings=False)
+        show_paragraph("\n".join(["", *notes(outcome)]))
+    show_paragraph(method(compared), style="dim")
+    show_findings(compared.findings)
+    if line := gate_line(compared):
+        show_paragraph(f"\n{line}", style="bold")
+    if folder:
+        print_text(f"\nResults: {folder}", style="bold")

@@ -1,0 +1,1 @@
+"""Why a model's output is wrong, and what cures it."""

@@ -1,0 +1,131 @@
+"""ovbench doctor"""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from cyclopts import Parameter
+
+if TYPE_CHECKING:
+    from ovbench.features.doctor.run import Diagnosis, Fixed
+
+
+_STATUS_STYLES = {"passed": "", "failed": "bold red", "not checked": "dim"}
+_TEXT_WIDTH = 86
+
+
+def doctor(
+    model: str,
+    /,
+    *,
+    prompt: Annotated[
+        list[str] | None, Parameter(name=("--prompt", "-p"), metavar="TEXT", allow_leading_hyphen=True)
+    ] = None,
+    reference: Annotated[str | None, Parameter(metavar="MODEL")] = None,
+    device: Annotated[str, Parameter(metavar="D")] = "CPU",
+    weights: Literal["fp32", "fp16", "int8", "int4", "int4-npu"] | None = None,
+    trust_remote_code: bool = False,
+    fix: bool = False,
+    out: Annotated[Path | None, Parameter(metavar="DIR")] = None,
+    json: bool = False,
+) -> int:
+    """Say why a model's output is wrong, and what cures it.
+
+    Parameters
+    ----------
+    model
+        A Hugging Face id or folder, an OpenVINO IR folder, a GGUF file, or a server's address.
+    prompt
+        A prompt that gives bad output. Repeat it for several.
+    reference
+        The model that this one was made from, or a sound export of it, to compare with.
+    device
+        CPU (default), GPU, NPU: any other than the CPU is compared with the CPU at f32.
+    weights
+        What to export to, where MODEL needs exporting; int8 unless told.
+    trust_remote_code
+        Let the export run Python code that comes with the model.
+    fix
+        Write a repaired copy to --out, and examine it. MODEL is never changed.
+    out
+        A new or empty folder for the repaired copy.
+    json
+        Print one JSON object, and nothing else, on stdout.
+    """
+    from ovbench.cli.console import print_json, progress_display
+    from ovbench.features.doctor import run as fixing
+    from ovbench.features.doctor.run import Request, diagnose
+    from ovbench.schema.errors import InputError
+
+    if fix != (out is not None):
+        raise InputError("--fix and --out go together.", "Write --fix --out DIR, or leave out both.")
+    if out:
+        out = out.expanduser()
+        fixing.check_out(out, model)
+    request = Request(model, tuple(prompt or ()), reference, device, weights, trust_remote_code)
+    with progress_display() as progress:
+        diagnosis = diagnose(request, progress)
+        fixed = fixing.fix(request, diagnosis, out, progress) if out else None
+    if json:
+        print_json(diagnosis.as_json() | {"fix": fixed.as_json() if fixed else None})
+    else:
+        _show(diagnosis, {repair.code for repair in fixed.repairs} if fixed else ())
+        if fix:
+            _show_fix(fixed)
+    return 0 if (fixed.clean if fixed else diagnosis.ok) else 1
+
+
+def _show(diagnosis: "Diagnosis", repaired: Collection[str] = ()) -> None:
+    from ovbench.cli.console import print_text
+    from ovbench.cli.show import show_findings
+
+    faults = [finding for finding in diagnosis.findings if finding.severity != "info"]
+    verdict = faults[0].code if faults else "no fault found"
+    print_text(f"{diagnosis.model}: {verdict}", style="bold")
+    made = sum(check.status != "not checked" for check in diagnosis.checks)
+    print_text(f"{made} of {len(diagnosis.checks)} checks were made.", style="dim")
+    done = {"remedy": "It was repaired in the copy; see below."}
+    show_findings(
+        [one.model_copy(update=done) if one.code in repaired else one for one in diagnosis.findings]
+    )
+    _show_texts(diagnosis)
+    print_text("")
+    for check in diagnosis.checks:
+        line = f"{check.status:<12} {check.name:<18} {check.detail or ''}"
+        print_text(line.rstrip(), style=_STATUS_STYLES[check.status])
+
+
+def _show_texts(diagnosis: "Diagnosis") -> None:
+    from ovbench.cli.console import print_text
+    from ovbench.schema.text import excerpt
+
+    def show(label: str, text: str) -> None:
+        print_text(f"  {label:<8}{excerpt(text, _TEXT_WIDTH) or '(no text)'}")
+
+    outcomes = {True: "cured", False: "not cured", None: "nothing to cure"}
+    for experiment in diagnosis.experiments:
+        change = excerpt(experiment.change, _TEXT_WIDTH)
+        print_text(f"\nexperiment: {change}: {outcomes[experiment.cured]}", style="bold")
+        for label in ("prompt", "before", "after"):
+            show(label, getattr(experiment, label))
+    for answer in () if diagnosis.experiments else diagnosis.answers:
+        print_text("")
+        show("prompt", answer.probe.text)
+        show("answer", answer.shown)
+
+
+def _show_fix(fixed: "Fixed | None") -> None:
+    from ovbench.cli.console import print_text
+    from ovbench.cli.show import show_findings
+
+    if fixed is None:
+        print_text("\nNothing here has a certain repair, so no copy was written.")
+        return
+    print_text(f"\nWrote {fixed.out}:", style="bold")
+    for repair in fixed.repairs:
+        print_text(f"  {repair.code}: {repair.description}")
+    show_findings(fixed.proof.findings)
+    _show_texts(fixed.proof)
+    print_text(
+        f"\nThe copy was examined, and {'is clean' if fixed.clean else 'still has a fault'}.", style="bold"
+    )

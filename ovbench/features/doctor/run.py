@@ -1,0 +1,283 @@
+"""`doctor` from end to end: find the model, examine it, and say what was found."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from ovbench.devices import kind_of, resolve_device
+from ovbench.features.doctor.answers import Answer, Experiment
+from ovbench.features.doctor.examination import Examination
+from ovbench.features.doctor.model import Original, inspect_model
+from ovbench.features.doctor.notes import Check, Notes, settle
+from ovbench.features.doctor.repairs import Repair, is_about_the_tokenizer, plan_repairs, tokenizer_rebuild
+from ovbench.features.doctor.server import ServerExamination
+from ovbench.inputs.prompts import prompts_from_texts
+from ovbench.models.deliver import drafted, is_free, try_writing, unwritable
+from ovbench.models.resolve import locate, materialize, tokenizer_files
+from ovbench.models.source import MODEL_XML, Source, display_name
+from ovbench.pipelines.text.checks.files import read_declared
+from ovbench.pipelines.text.checks.remedies import TRUST, Commands, has_error, root_cause_first
+from ovbench.registry import GENAI_RUNTIME
+from ovbench.runner.expand import runtime_for
+from ovbench.schema.address import SERVER_DEVICE, is_address
+from ovbench.schema.case import Case
+from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.finding import CODES, Code, Finding
+from ovbench.schema.model import LocalModel, Recipe, Weights
+from ovbench.schema.progress import Progress
+from ovbench.schema.text import shell_line
+from ovbench.worker import calls
+from ovbench.worker.supervisor import Worker
+
+# One fault can hide the next: the tokenizer, then the template, then the stop set.
+_ROUNDS = 3
+
+INCOMPLETE_EXPORT = Code(
+    "incomplete-export",
+    "error",
+    "fails",
+    "A file is missing, cut short or a Git LFS pointer.",
+    "Export again. `doctor --fix` rebuilds a tokenizer IR.",
+    check="files",
+)
+GGUF_UNSUPPORTED = Code(
+    "gguf-unsupported",
+    "error",
+    "fails",
+    "OpenVINO GenAI lacks the GGUF file's [architecture, tokenizer or weight type](models.md#gguf).",
+    "Run the printed `llama-server` command, and give its address.",
+    check="files",
+)
+STATELESS_MODEL = Code(
+    "stateless-model",
+    "error",
+    "fails",
+    "It was exported with `--disable-stateful` or `--task text-generation`.",
+    "`ovbench export`.",
+    check="files",
+)
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    prompts: tuple[str, ...] = ()
+    reference: str | None = None
+    device: str = "CPU"
+    weights: Weights | None = None
+    trust_remote_code: bool = False
+    runtime: str = GENAI_RUNTIME
+    moves_to: Path | None = None
+    """Where a draft will lie once it is examined, which is what remedies have to name."""
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    model: str
+    folder: Path
+    """Or the GGUF file."""
+    findings: list[Finding]
+    """The root cause first."""
+    checks: list[Check]
+    answers: Sequence[Answer]
+    experiments: list[Experiment]
+    repairs: list[Repair] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return not has_error(self.findings)
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            "model": self.model,
+            "findings": [finding.model_dump(mode="json") for finding in self.findings],
+            "checks": [check.model_dump() for check in self.checks],
+            "answers": [
+                {
+                    "prompt": answer.probe.text,
+                    "text": answer.shown,
+                    "finish_reason": answer.output.finish_reason,
+                    "symptom": answer.symptom,
+                }
+                for answer in self.answers
+            ],
+            "experiments": [experiment.model_dump() for experiment in self.experiments],
+        }
+
+
+def diagnose(request: Request, progress: Progress) -> Diagnosis:
+    if is_address(request.reference or ""):
+        raise InputError(
+            "--reference cannot be a server.", "Give the original's Hub id, folder or GGUF file."
+        )
+    prompts = [prompt.turns[0] for prompt in prompts_from_texts(request.prompts)]
+    if is_address(request.model):
+        return _diagnose_server(request, prompts, progress)
+    commands = _commands(request)
+    with Worker(request.runtime) as worker:
+        try:
+            source = locate(request.model, trust_remote_code=request.trust_remote_code)
+            device = resolve_device(request.device, worker.call(calls.environment).devices)
+            weights = request.weights or (
+                "int4-npu" if source.needs_export and kind_of(device) == "NPU" else None
+            )
+            model = materialize(source, Recipe(weights=weights) if weights else None, progress)
+        except BrokenModelError as error:
+            return _cannot_run(error, request, commands, progress)
+        original, origin = _original(request, model, progress)
+        # Neither an export nor a GGUF file can be exported again.
+        origin = origin or (source.hub_id if source.needs_export else None)
+        commands = replace(
+            commands, folder=request.moves_to or model.path, format=model.info.format, origin=origin
+        )
+        progress.status("comparing the tokenizer and the template with their source")
+        try:
+            inspected = inspect_model(worker, model, original, commands)
+        except BrokenModelError as error:
+            return _cannot_run(error, request, commands, progress)
+        examination = Examination(inspected, device, request.runtime, progress)
+        examination.run(prompts)
+    diagnosis = _concluded(examination.notes, commands, "the model did not run")
+    repairs = plan_repairs(inspected, examination.contest, examination.scores, diagnosis.findings)
+    return replace(diagnosis, repairs=repairs)
+
+
+def _diagnose_server(request: Request, prompts: Sequence[str], progress: Progress) -> Diagnosis:
+    model = materialize(locate(request.model), None, progress)
+    if request.weights or request.device != "CPU":
+        raise InputError(
+            f"{'--weights' if request.weights else '--device'} does not reach a server.",
+            "Leave it out, and start the server with that setting.",
+        )
+    original = Original()
+    if request.reference:
+        source = _locate_reference(request, to_run=False)
+        original = Original.read(tokenizer_files(source, progress))
+    commands = replace(_commands(request), origin=request.reference, format="server")
+    with Worker(runtime_for([model.location], request.runtime)) as worker:
+        worker.call(calls.open_model, Case(label="", model=model.info, device=SERVER_DEVICE), model.location)
+        examination = ServerExamination(worker, original, commands, progress)
+        examination.run(prompts)
+    return _concluded(examination.notes, commands, "the server did not answer a chat")
+
+
+def _concluded(notes: Notes, commands: Commands, why_unchecked: str) -> Diagnosis:
+    findings = root_cause_first(notes.findings)
+    checks = settle(notes.checks, findings, why_unchecked)
+    return Diagnosis(commands.model, commands.folder, findings, checks, notes.answers, notes.experiments)
+
+
+def _commands(request: Request) -> Commands:
+    options = ["--weights", request.weights] if request.weights else []
+    options += [TRUST] if request.trust_remote_code else []
+    model = str(request.moves_to or request.model)
+    folder = Path(model).expanduser() if model.startswith("~/") else Path(model)
+    return Commands(model, display_name(model), folder, tuple(options), request.reference)
+
+
+def _locate_reference(request: Request, *, to_run: bool) -> Source:
+    return locate(str(request.reference), trust_remote_code=request.trust_remote_code, to_run=to_run)
+
+
+def _original(request: Request, model: LocalModel | None, progress: Progress) -> tuple[Original, str | None]:
+    """With the name of what can be exported again, where that is known."""
+    if request.reference is None:
+        return Original(), None
+    source = _locate_reference(request, to_run=True)
+    if model:
+        ours, theirs = model.info.architecture, source.config.get("model_type")
+        # GGUF files call Mistral's architecture llama.
+        renamed = "gguf" in (model.info.format, source.format) and {ours, theirs} == {"llama", "mistral"}
+        if ours and theirs and ours != theirs and not renamed:
+            raise InputError(
+                f"--reference {request.reference} is a {theirs} model, but {request.model} is a "
+                f"{ours} model.",
+                "Give the model that this one was exported from, or a sound export of it.",
+            )
+    original = Original.with_weights(source, progress)
+    return original, request.reference if source.needs_export else original.declared.origin
+
+
+def _cannot_run(
+    error: BrokenModelError, request: Request, commands: Commands, progress: Progress
+) -> Diagnosis:
+    folder, remedy, repairs = commands.folder, error.fix, []
+    if is_about_the_tokenizer(error) and folder.is_dir():
+        repairs = tokenizer_rebuild(folder, error.code, _original(request, None, progress)[0].ir_folder)
+    if repairs:
+        remedy = commands.fix_tokenizer(has_source=True)
+    elif "export MODEL" in remedy:
+        # An IR folder that is given as the reference cannot be exported.
+        exportable = request.reference and _locate_reference(request, to_run=False).needs_export
+        origin = request.reference if exportable else read_declared(folder).origin
+        remedy = replace(commands, origin=origin).export("Export it again", "int8")
+    elif "ovbench export" in remedy:
+        # On a line of its own a command is not wrapped.
+        remedy = (
+            remedy.replace(": ovbench", ":\novbench") + " " + shell_line(["--out", f"{commands.name}-new"])
+        )
+    notes = Notes([CODES[error.code].finding(error.cause, remedy)])
+    return replace(_concluded(notes, commands, "the model cannot be loaded"), repairs=repairs)
+
+
+@dataclass(frozen=True)
+class Fixed:
+    out: Path
+    repairs: list[Repair]
+    proof: Diagnosis
+
+    @property
+    def clean(self) -> bool:
+        return self.proof.ok and not self.proof.repairs
+
+    def as_json(self) -> dict[str, object]:
+        repairs = [{"code": repair.code, "description": repair.description} for repair in self.repairs]
+        return {"out": str(self.out), "repairs": repairs, "clean": self.clean, **self.proof.as_json()}
+
+
+def check_out(out: Path, model: str) -> None:
+    """Refuse before the examination what would be refused after it."""
+    if is_address(model):
+        raise InputError(
+            "--fix cannot repair a model behind a server.", "Give doctor the server's model file or folder."
+        )
+    folder = Path(os.path.expanduser(model.removesuffix(MODEL_XML)))  # noqa: PTH111 - no error for ~nobody
+    try:
+        if not is_free(out.resolve()):
+            raise InputError(f"--out {out} is not an empty folder.", "Give --out a new or empty folder.")
+        if folder.is_dir() and out.resolve().is_relative_to(folder.resolve()):
+            raise InputError(
+                f"--out {out} is inside the model, which is never changed.", "Give one beside it."
+            )
+        try_writing(out.resolve())
+    except OSError as error:
+        raise unwritable(out, error) from error
+
+
+def fix(request: Request, diagnosis: Diagnosis, out: Path, progress: Progress) -> Fixed | None:
+    """None, with nothing written, where no repair is certain."""
+    if not diagnosis.repairs:
+        return None
+    model, done = diagnosis.folder, list[Repair]()
+    # The copy as a MODEL: the folder, or the GGUF file in it.
+    inside = model.name if model.is_file() else ""
+    progress.status(f"copying the model to {out}")
+    try:
+        with drafted(model, out) as draft:
+            again = replace(request, model=str(draft / inside), moves_to=out / inside, weights=None)
+            for _ in range(_ROUNDS):
+                # The same repair again would do no more than the first time.
+                new = {one.description: one for one in diagnosis.repairs}
+                for earlier in done:
+                    new.pop(earlier.description, None)
+                if not new:
+                    break
+                for repair in new.values():
+                    progress.status(f"repairing {repair.code}")
+                    repair.apply(draft)
+                    done.append(repair)
+                diagnosis = diagnose(again, progress)
+    except OSError as error:
+        raise unwritable(out, error) from error
+    return Fixed(out / inside, done, diagnosis)

@@ -1,0 +1,117 @@
+"""ovbench fleet, and the options by which a sweep runs on one."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import App, Parameter
+
+from ovbench.cli.options import (
+    FleetOptions,
+    OutputOptions,
+    PlanningOptions,
+    TrustOptions,
+    plan_values,
+)
+from ovbench.schema.errors import InputError
+
+if TYPE_CHECKING:
+    from ovbench.features.fleet.endpoint import Endpoint
+    from ovbench.schema.plan import Plan
+
+
+fleet = App(name="fleet", help="Set up several machines for `ovbench sweep --scheduler`.")
+
+
+@fleet.command
+def scheduler(address: str = "127.0.0.1:8786", /, *, trust: TrustOptions | None = None) -> int:
+    """Start the scheduler that hosts join. It runs until Ctrl-C.
+
+    Parameters
+    ----------
+    address
+        Where to listen, as HOST or HOST:PORT (default 127.0.0.1:8786). Port 0 takes a free one.
+    """
+    endpoint = _endpoint(address, trust)
+    import asyncio
+
+    from ovbench.cli.console import PlainProgress
+    from ovbench.features.fleet import cluster
+
+    asyncio.run(cluster.serve(endpoint, PlainProgress()))
+    return 0
+
+
+@fleet.command
+def join(address: str, /, *, name: str | None = None, trust: TrustOptions | None = None) -> int:
+    """Make this machine a host of a fleet, until Ctrl-C.
+
+    Parameters
+    ----------
+    address
+        Of the scheduler, as HOST or HOST:PORT.
+    name
+        What reports call this host (default: the machine's name).
+    """
+    endpoint = _endpoint(address, trust)
+    import asyncio
+
+    from ovbench.cli.console import PlainProgress
+    from ovbench.features.fleet import cluster
+
+    asyncio.run(cluster.join(endpoint, name, PlainProgress()))
+    return 0
+
+
+@fleet.command
+def certificates(folder: Annotated[Path, Parameter(name="DIR")], /) -> int:
+    """Make the certificates for --tls.
+
+    Parameters
+    ----------
+    folder
+        A new folder, to be copied to every machine of the fleet.
+    """
+    from ovbench.cli.console import print_text
+    from ovbench.features.fleet.endpoint import require_extra
+
+    require_extra()
+    from ovbench.features.fleet.endpoint import VALID_DAYS, make_certificates
+
+    make_certificates(folder)
+    print_text(
+        f"Copy {folder} to each machine of the fleet, and give it as --tls.\n"
+        f"It is valid for {VALID_DAYS} days. Whoever has it can run any program on every host."
+    )
+    return 0
+
+
+def sweep_on_fleet(
+    plan: "Plan", options: FleetOptions, planning: PlanningOptions, output: OutputOptions | None
+) -> int:
+    from ovbench.cli.execute import run_and_show
+    from ovbench.features.fleet.run import Spread
+    from ovbench.schema.plan import option_name, parse_settings
+
+    given = plan_values(options)
+    if options.scheduler is None:
+        raise InputError(
+            f"{option_name(next(iter(given)))} is for a fleet.", "Add --scheduler, or leave it out."
+        )
+    if planning.dry_run:
+        raise InputError("--dry-run knows only this machine's devices and speed.", "Leave out --scheduler.")
+    spread = parse_settings(Spread, {key: given[key] for key in Spread.model_fields if key in given})
+    endpoint = _endpoint(options.scheduler, options)
+    from ovbench.features.fleet.run import execute_on_fleet
+
+    return run_and_show(
+        lambda request: execute_on_fleet(request, endpoint, spread), plan, output, resume=planning.resume
+    )
+
+
+def _endpoint(address: str, trust: TrustOptions | None) -> "Endpoint":
+    from ovbench.features.fleet.endpoint import parse_endpoint, require_extra
+
+    trust = trust or TrustOptions()
+    endpoint = parse_endpoint(address, tls=trust.tls, insecure=trust.insecure)
+    require_extra()
+    return endpoint

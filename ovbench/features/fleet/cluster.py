@@ -1,0 +1,263 @@
+"""Dask's scheduler, worker and client, set up to stay out of a measurement and off the network."""
+
+import asyncio
+import contextlib
+import logging
+import platform
+import secrets
+import ssl
+import warnings
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+from distributed import Client, Scheduler, SchedulerPlugin, Security, Worker
+from distributed.utils import get_ip
+from filelock import FileLock, Timeout
+
+from ovbench.features.fleet import worker as tasks
+from ovbench.features.fleet.endpoint import (
+    AUTHORITY_FILE,
+    CERTIFICATE_FILE,
+    KEY_FILE,
+    LOOPBACK,
+    Endpoint,
+    is_loopback,
+    own_certificates,
+)
+from ovbench.features.fleet.job import own_release, require_same_release
+from ovbench.host.scratch import scratch_folder
+from ovbench.models.disk import cache_root, unwritable_cache
+from ovbench.schema.base import content_id
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.progress import Progress
+from ovbench.schema.text import excerpt, printable
+
+CONNECT_TIMEOUT_S = 10
+_RELEASE_KEY, _TICKET_PREFIX = "ovbench-release", "ovbench-host-"
+_LONGEST_NAME = 64
+_SETTINGS = {
+    "scheduler.http.routes": [],
+    "worker.http.routes": [],
+    # Each of these would wake a host between 2 and 1,000 times a second while it measures.
+    "worker.profile.enabled": False,
+    "admin.system-monitor.gil.enabled": False,
+    "admin.system-monitor.interval": "1h",
+    "admin.tick.interval": "1h",
+    "admin.tick.limit": "2h",
+    "admin.tick.cycle": "1h",
+    "diagnostics.nvml": False,
+    "scheduler.worker-ttl": "60s",
+    # The scheduler would keep the last 1,000 trials of every sweep.
+    "admin.low-level-log-length": 10,
+    "admin.large-graph-warning-threshold": "1TB",
+}
+
+
+@dataclass(frozen=True)
+class Member:
+    """A host, for as long as one `ovbench fleet join` lasts."""
+
+    name: str
+    ticket: str
+    """A Dask resource that it alone has. A task that needs it runs nowhere else, not even after a rejoin."""
+
+
+@contextlib.asynccontextmanager
+async def connected(endpoint: Endpoint, release: dict[str, str]) -> AsyncIterator[Client]:
+    _configure()
+    client = Client(
+        endpoint.address,
+        security=_security(endpoint),
+        timeout=CONNECT_TIMEOUT_S,
+        asynchronous=True,
+        set_as_default=False,
+    )
+    try:
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                await client
+            theirs = await client.get_metadata(_RELEASE_KEY, None)
+        except (OSError, ImportError) as error:
+            raise _unreachable(endpoint, error) from None
+        if theirs is None:
+            raise InputError(
+                f"{endpoint.address} is a Dask scheduler, but not one of ovbench.",
+                "Start one with `ovbench fleet scheduler`.",
+            )
+        require_same_release(theirs, release, "the scheduler")
+        yield client
+    finally:
+        await client.close()
+
+
+async def members(client: Client) -> list[Member]:
+    """A worker that `dask worker` started is none: its nanny sets thread and malloc variables."""
+    try:
+        workers = (await client.scheduler.identity(n_workers=-1))["workers"].values()
+    except (OSError, AttributeError):
+        workers = None
+    if workers is None or client.status != "running":
+        raise OvbenchError("the scheduler is gone.", "Start it, and join the hosts again.")
+    return [
+        Member(worker["name"], ticket)
+        for worker in workers
+        for ticket in worker["resources"]
+        if ticket.startswith(_TICKET_PREFIX)
+    ]
+
+
+async def serve(endpoint: Endpoint, progress: Progress) -> None:
+    with _server_settings(endpoint) as settings:
+        scheduler = Scheduler(
+            host=endpoint.host, port=endpoint.port, plugins=[_RollCall(progress)], **settings
+        )
+        scheduler.http_server.stop()
+        await _listen(scheduler, endpoint, progress)
+
+
+async def _listen(scheduler: Scheduler, endpoint: Endpoint, progress: Progress) -> None:
+    release = own_release()
+    try:
+        await scheduler
+    except (OSError, RuntimeError) as error:
+        reason = getattr(error.__cause__ or error, "strerror", None) or error
+        raise InputError(
+            f"cannot listen at {endpoint.address}: {reason}.",
+            "Give an address of this machine, and a free port.",
+        ) from None
+    try:
+        scheduler.set_metadata([_RELEASE_KEY], release)
+        progress.note(f"The scheduler listens at {scheduler.listen_address}")
+        await scheduler.finished()
+    finally:
+        await scheduler.close()
+
+
+async def join(endpoint: Endpoint, name: str | None, progress: Progress) -> None:
+    name = platform.node() if name is None else name
+    if not name.strip() or len(name) > _LONGEST_NAME or not name.isprintable():
+        raise InputError(
+            f'a host cannot be called "{excerpt(name)}".',
+            f"Give --name 1 to {_LONGEST_NAME} visible characters.",
+        )
+    with _only_one_here():
+        async with connected(endpoint, own_release()) as client:
+            if name in (member.name for member in await members(client)):
+                raise InputError(
+                    f'a host called "{name}" has joined already.',
+                    "Give this one another --name. If that was this host before a crash, wait two minutes.",
+                )
+        async with hosting(endpoint, name) as worker:
+            worker.extensions[tasks.PROGRESS] = progress
+            progress.note(f"{name} has joined {endpoint.address}")
+            await worker.finished()
+    raise OvbenchError("the connection to the scheduler has ended.", "Join again once it can be reached.")
+
+
+@contextlib.asynccontextmanager
+async def hosting(endpoint: Endpoint, name: str) -> AsyncIterator[Worker]:
+    """There is no nanny, so what the worker starts has the environment that a local run would have."""
+    with _server_settings(endpoint) as settings:
+        async with Worker(
+            endpoint.address,
+            name=name,
+            # Only on the interface that leads to the scheduler.
+            host=endpoint.host if is_loopback(endpoint.host) else get_ip(endpoint.host),
+            # One thread is one measurement at a time, whoever asks.
+            nthreads=1,
+            resources={_TICKET_PREFIX + secrets.token_hex(8): 1},
+            memory_limit=0,
+            death_timeout=CONNECT_TIMEOUT_S,
+            **settings,
+        ) as worker:
+            worker.http_server.stop()
+            yield worker
+
+
+@contextlib.contextmanager
+def _server_settings(endpoint: Endpoint) -> Iterator[dict[str, Any]]:
+    _configure()
+    # Dask imports from its working folder, and by default puts that where another user may own the parent.
+    with scratch_folder() as private:
+        yield {
+            "protocol": endpoint.scheme,
+            "security": _security(endpoint),
+            "local_directory": str(private),
+            # Dask always opens an HTTP port. It gets no pages, and is closed at once.
+            "dashboard": False,
+            "dashboard_address": f"{LOOPBACK}:0",
+        }
+
+
+class _RollCall(SchedulerPlugin):  # type: ignore[misc]
+    def __init__(self, progress: Progress) -> None:
+        self._progress = progress
+        self._names: dict[str, str] = {}
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        self._names[worker] = printable(str(scheduler.workers[worker].name))
+        self._progress.note(f"{self._names[worker]} has joined")
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **_: object) -> None:
+        self._progress.note(f"{self._names.pop(worker, worker)} has left")
+
+
+@contextlib.contextmanager
+def _only_one_here() -> Iterator[None]:
+    # By the machine's name, since hosts may have one home directory.
+    lock = FileLock(cache_root() / "locks" / f"fleet-{content_id(platform.node())}")
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            "this machine has joined a fleet already, and two measurements at once would spoil both.",
+            "End the other `ovbench fleet join` first. Only to try a fleet out, give each an OVBENCH_CACHE.",
+        ) from None
+    except OSError as error:
+        raise unwritable_cache(error) from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _configure() -> None:
+    dask.config.set({f"distributed.{key}": value for key, value in _SETTINGS.items()})
+    # Dask logs a traceback for each lost connection. We say what was lost, and what to do.
+    for library in ("distributed", "distributed.client", "tornado", "tornado.application"):
+        logging.getLogger(library).setLevel(logging.CRITICAL)
+
+
+def _security(endpoint: Endpoint) -> Security:
+    if endpoint.insecure:
+        return Security(require_encryption=False)
+    folder = endpoint.tls or own_certificates()
+    files = {
+        f"tls_{role}_{kind}": str(folder / name)
+        for role in ("scheduler", "worker", "client")
+        for kind, name in (("cert", CERTIFICATE_FILE), ("key", KEY_FILE))
+    }
+    return Security(require_encryption=True, tls_ca_file=str(folder / AUTHORITY_FILE), **files)
+
+
+def _unreachable(endpoint: Endpoint, error: BaseException) -> InputError:
+    causes = [error]
+    while earlier := causes[-1].__cause__ or getattr(causes[-1], "real_error", None):
+        causes.append(earlier)
+    if isinstance(causes[-1], ssl.SSLCertVerificationError):
+        return InputError(
+            f"the certificate of {endpoint.address} is not accepted: {causes[-1].verify_message}.",
+            "Give the same --tls folder as the scheduler has; if it has none, be the user who started it.\n"
+            "If the folder has expired, make a new one.",
+        )
+    if isinstance(causes[-1], ConnectionRefusedError | asyncio.TimeoutError):
+        return InputError(
+            f"no scheduler answers at {endpoint.address}.",
+            "Start one with `ovbench fleet scheduler`, or check the address and the firewall.",
+        )
+    return InputError(
+        f"no connection to {endpoint.address}: {causes[-1]}.",
+        "Check the address. If the scheduler has --tls, give the same folder here; if not, give none.",
+    )

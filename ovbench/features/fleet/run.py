@@ -1,0 +1,235 @@
+"""The coordinator: give each idle host its next share, and store what comes back."""
+
+import asyncio
+import functools
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+from distributed import Client
+from pydantic import Field
+
+from ovbench.features.fleet.agent import Survey
+from ovbench.features.fleet.cluster import Member, connected, members
+from ovbench.features.fleet.endpoint import Endpoint
+from ovbench.features.fleet.job import EVERYTHING, Job, Parcel, checked_axes, own_release, pack
+from ovbench.features.fleet.link import HostError, Link
+from ovbench.features.fleet.recorder import FleetRecorder, by_hosts, host_failed, hosts_lost
+from ovbench.report.results import Results, read_results
+from ovbench.runner.run import RunRequest, folder_name, mark_interrupted
+from ovbench.schema.base import Frozen
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.plan import Count, Name, Seconds, Swept
+from ovbench.schema.progress import Progress
+from ovbench.schema.record import RunRecord
+from ovbench.schema.text import counted, listed, shell_line
+from ovbench.schema.trial import Trial
+from ovbench.store.writer import claim_folder
+
+_ROLL_CALL_S = 0.5
+
+
+class Spread(Frozen):
+    """A field has the name of its command-line option."""
+
+    hosts: Count = 1
+    """The sweep starts once so many have joined."""
+    wait: Seconds = 60.0
+    """For those hosts, and for a lost one to come back."""
+    share: Annotated[Swept[Name], Field(max_length=20)] = ()
+    """The axes by whose values identical hosts divide the cases."""
+
+
+def execute_on_fleet(request: RunRequest, endpoint: Endpoint, spread: Spread) -> Results:
+    plan, progress = request.plan, request.progress
+    job, parcels = pack(plan, checked_axes(spread.share, plan), request.runtime, progress)
+    with claim_folder(request.out, folder_name(plan), resume=request.resume) as writer:
+        recorder = FleetRecorder(job, writer, writer.reopen() if request.resume else None, request.command)
+        try:
+            asyncio.run(_Coordinator(job, parcels, recorder, spread, progress).run(endpoint))
+        except BaseException as stop:
+            if recorder.started and writer.record.status == "running":
+                mark_interrupted(writer, stop)
+            raise
+    return read_results(writer.folder)
+
+
+@dataclass
+class _Host:
+    member: Member
+    group: str | None = None
+    """None until it has been surveyed."""
+    work: asyncio.Task[None] | None = None
+    share: str | None = None
+    refused: set[str | None] = field(default_factory=set)
+    """The shares that it failed at. None is the survey."""
+    status: str = "starting, or waiting for its turn"
+    done: float = 0.0
+
+
+class _Coordinator:
+    def __init__(
+        self, job: Job, parcels: Sequence[Parcel], recorder: FleetRecorder, spread: Spread, progress: Progress
+    ) -> None:
+        self._job = job
+        self._parcels = parcels
+        self._recorder = recorder
+        self._spread = spread
+        self._progress = progress
+        self._hosts: dict[Member, _Host] = {}
+        self._errors: dict[tuple[str, str | None], OvbenchError] = {}
+        self._lost: set[str] = set()
+        self._patient_until = time.monotonic() + spread.wait
+
+    async def run(self, endpoint: Endpoint) -> None:
+        release = own_release()
+        async with connected(endpoint, release) as client:
+            await self._gather(client, endpoint)
+            link = Link(client, release)
+            try:
+                while await self._step(client, link):
+                    self._show()
+            finally:
+                for host in self._busy():
+                    assert host.work
+                    host.work.cancel()
+        self._conclude()
+
+    async def _gather(self, client: Client, endpoint: Endpoint) -> None:
+        while (count := len(await members(client))) < self._spread.hosts:
+            if time.monotonic() > self._patient_until:
+                raise InputError(
+                    f"{count} of {counted(self._spread.hosts, 'host')} joined in {self._spread.wait:g} s.",
+                    f"On each, run: ovbench fleet join {shell_line(endpoint.as_typed)}",
+                )
+            self._progress.status(f"waiting for hosts: {count} of {self._spread.hosts} have joined")
+            await asyncio.sleep(_ROLL_CALL_S)
+
+    async def _step(self, client: Client, link: Link) -> bool:
+        """Give each idle host its next job. False once there is nothing to wait for."""
+        self._call_the_roll(await members(client))
+        for host in self._busy():
+            if host.work and host.work.done():
+                finished, host.work, host.share = host.work, None, None
+                finished.result()
+        for host in self._hosts.values():
+            if host.work or None in host.refused:
+                continue
+            host.share = self._next_share(host)
+            if host.group is None or host.share is not None:
+                host.work = asyncio.create_task(self._work(host, link))
+        if running := [host.work for host in self._hosts.values() if host.work]:
+            await asyncio.wait(running, timeout=_ROLL_CALL_S, return_when=asyncio.FIRST_COMPLETED)
+        elif self._orphaned() and time.monotonic() < self._patient_until:
+            await asyncio.sleep(_ROLL_CALL_S)
+        else:
+            return False
+        return True
+
+    def _busy(self) -> list[_Host]:
+        return [host for host in self._hosts.values() if host.work]
+
+    def _call_the_roll(self, present: Sequence[Member]) -> None:
+        for member in self._hosts.keys() - set(present):
+            host = self._hosts.pop(member)
+            if host.work and not host.work.cancel():
+                host.work.result()
+            elif host.work:
+                self._lost.add(member.name)
+                self._patient_until = time.monotonic() + self._spread.wait
+            self._progress.note(f"{member.name} has left")
+        for member in sorted(set(present) - self._hosts.keys(), key=lambda member: member.name):
+            self._hosts[member] = _Host(member)
+            self._recorder.expect(member.name)
+            self._progress.note(f"{member.name} takes part")
+
+    def _next_share(self, host: _Host) -> str | None:
+        """One that it has begun; else one that no other host is at, or could finish."""
+        name, free = host.member.name, []
+        others = [other for other in self._hosts.values() if other is not host and None not in other.refused]
+        taken = {(other.group, other.share) for other in others}
+        for group, share in self._recorder.unfinished():
+            if group != host.group or share in host.refused or (group, share) in taken:
+                continue
+            begun_by = self._recorder.begun_by(group, share)
+            if name in begun_by:
+                return share
+            if not any(other.member.name in begun_by and share not in other.refused for other in others):
+                free.append(share)
+        return next(iter(free), None)
+
+    async def _work(self, host: _Host, link: Link) -> None:
+        name, share, listener = host.member.name, host.share, functools.partial(self._hear, host)
+        self._errors.pop((name, share), None)
+        earlier = None if share is None else self._recorder.earlier(name, share)
+        try:
+            for parcel in self._parcels:
+                await link.supply(host.member, parcel, listener)
+            job = self._job.model_copy(update={"share": share, "earlier": earlier})
+            result = await link.carry_out(host.member, job, listener)
+            if share is None:
+                host.group = self._recorder.accept_host(name, Survey.model_validate(result))
+        except (HostError, InputError) as failure:
+            error = self._errors[name, share] = failure.error if isinstance(failure, HostError) else failure
+            host.refused.add(share)
+            self._progress.note(f"{name} failed: {error.cause}")
+        host.status, host.done = "", 0.0
+
+    def _hear(self, host: _Host, kind: str, content: Any) -> None:
+        if kind == "trial":
+            self._recorder.take_trial(Trial.model_validate(content))
+        elif kind == "record":
+            assert host.group is not None
+            assert host.share is not None
+            self._recorder.take_record(
+                host.member.name, host.group, host.share, RunRecord.model_validate(content)
+            )
+        elif kind == "status":
+            host.status = content
+        elif kind == "done":
+            host.status, host.done = "", content
+        else:
+            self._progress.note(f"{host.member.name}: {content}")
+
+    def _orphaned(self) -> set[str]:
+        """The groups with unfinished work and no host."""
+        # A host that was refused has no group. Unless it shares, its name would have been one.
+        present = {host.group or host.member.name for host in self._hosts.values()}
+        return {group for group, _ in self._recorder.unfinished()} - present
+
+    def _show(self) -> None:
+        busy, recorder = self._busy(), self._recorder
+        if not busy:
+            left_s = max(0, self._patient_until - time.monotonic())
+            missed = "a host" if self._job.shared_by else listed(sorted(self._orphaned())) or "a host"
+            self._progress.status(f"waiting {left_s:.0f} s for {missed} to come back")
+            return
+        last, left = min(busy, key=lambda host: host.done), recorder.unfinished()
+        done = (
+            recorder.share_count
+            - len(left)
+            + sum(host.done for host in busy if (host.group, host.share) in left)
+        )
+        text = f"{counted(len(busy), 'host')} at work, {counted(recorder.trial_count, 'trial')} stored"
+        step = f"; {last.member.name}: {last.status}" if last.status else ""
+        self._progress.status(text + step, done, recorder.share_count)
+
+    def _conclude(self) -> None:
+        recorder, orphaned = self._recorder, self._orphaned()
+        if not recorder.started:
+            for (name, _), error in sorted(self._errors.items(), key=lambda item: item[0][0]):
+                raise type(error)(f"on {name}: {error.cause}", error.fix)
+            for finding in by_hosts(recorder.skipped.items()):
+                raise InputError(f"no host can run a case. {finding.message}", finding.remedy)
+            raise OvbenchError("every host left before it had measured anything.", "Join them again.")
+        left = {None, *(share for _, share in recorder.unfinished())}
+        failed = [
+            (name, [host_failed(share or EVERYTHING, error, missed=share in left)])
+            for (name, share), error in self._errors.items()
+        ]
+        troubles = list(by_hosts(failed))
+        gone = self._lost - {member.name for member in self._hosts}
+        if orphaned or (gone and self._job.shared_by):
+            troubles.append(hosts_lost(gone if self._job.shared_by else orphaned, missed=bool(orphaned)))
+        recorder.close(troubles, hosts_missing=bool(orphaned))

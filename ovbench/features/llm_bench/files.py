@@ -1,0 +1,213 @@
+"""The lines of llm_bench's CSV and JSON reports."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ovbench.features.llm_bench.entries import AS_WRITTEN, check_count, validated
+from ovbench.features.llm_bench.formats import CSV_COLUMNS, Iteration, Run, split_into_runs
+from ovbench.inputs.table_records import DELIMITERS, LONGEST_HEADER, check_width
+from ovbench.schema.errors import InputError
+from ovbench.schema.text import excerpt
+
+_TIMES = ("generation_time", "latency", "first_latency", "second_avg_latency")
+_NUMBERS = (
+    *("iteration", "num_beams", "batch_size", "prompt_idx", "chat_idx", "input_size", "output_size"),
+    *(*_TIMES, "infer_count", "tokenization_time", "compile_time", "max_rss_mem", "compile_max_rss_mem"),
+)
+_TEXTS = ("model", "framework", "device", "precision", "start")
+_MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
+_SUMMARIES = {"avg", "mini", "median"}
+_MD5 = re.compile(r"[0-9a-f]{32}")
+_UNDO = (
+    "A spreadsheet that expects another decimal mark does that. Give the report as llm_bench wrote it, or "
+    "import it into the spreadsheet with the point as the decimal mark."
+)
+_SPACES_AND_APOSTROPHES = re.compile(r"(?<=\d)[\s'\u2019](?=\d{3})")
+_NUMBER = {
+    mark: re.compile(
+        rf"[+-]?(\d+|[1-9]\d{{0,2}}(\{other}\d{{3}})+|(?=\{mark}\d))(\{mark}\d*)?(e[+-]?\d{{1,2}})?",
+        re.IGNORECASE | re.ASCII,
+    )
+    for mark, other in (".,", ",.")
+}
+Naming = Callable[[str], str | None]
+"""From a column's heading to its field, or to None for a column that is not wanted."""
+
+
+@dataclass(frozen=True)
+class SheetRow:
+    line: int
+    cells: dict[str, str]
+    """By field. A cell that was dropped from the row's end is empty."""
+
+
+def json_run(report: Mapping[str, Any], path: Path) -> Run:
+    match report:
+        case {"metadata": dict(metadata), "perfdata": {"results": list(results), **process}}:
+            pass
+        case _:
+            raise InputError(f"{path} lacks the metadata or the results of an llm_bench report.", AS_WRITTEN)
+    loading = {key: process.get(key) for key in ("compile_time", "compile_max_rss_mem")}
+    check_count(len(results), path)
+    run = []
+    for number, result in enumerate(results, start=1):
+        place = f"{path}, result {number}"
+        if not isinstance(result, dict):
+            raise InputError(f"{place} is no object.", AS_WRITTEN)
+        values = metadata | result | (loading if number == 1 else {})
+        wanted = {key: values.get(key) for key in (*_NUMBERS, *_TEXTS, "result_md5")}
+        run.append(validated(Iteration, {k: v for k, v in wanted.items() if v not in (None, "", -1)}, place))
+        _check_times(run[-1], place, AS_WRITTEN)
+    return run
+
+
+def csv_runs(text: str, path: Path) -> list[Run] | None:
+    """None if the text has no header of llm_bench. Reports that were joined give a run each."""
+    tables = list(sheet_tables(text, path, _field, required={"iteration", "generation_time"}))
+    lines = []
+    for table in tables:
+        rows = [row for row in table if _is_iteration(row, path)]
+        mark = decimal_mark(rows, _NUMBERS, path, _UNDO)
+        lines += [_iteration(row, mark, f"{path}, line {row.line}") for row in rows]
+    return split_into_runs(lines, path) if tables else None
+
+
+def _column(field: str) -> str:
+    return CSV_COLUMNS.get(field, field)
+
+
+def _plain(heading: str) -> str:
+    # Chats have "ms/token" for "ms", and older releases "MB" for the same MiB.
+    return re.sub(r"[^a-z0-9]", "", heading.lower().replace("/token", "").replace("(mb)", "(mib)"))
+
+
+_FIELDS = {_plain(_column(field)): field for field in (*_NUMBERS, *_TEXTS, "result_md5")}
+
+
+def _field(heading: str) -> str | None:
+    return _FIELDS.get(_plain(heading))
+
+
+def _is_iteration(row: SheetRow, path: Path) -> bool:
+    """Averages are worked out again, and the legend and notes have no figures."""
+    first = row.cells["iteration"]
+    if re.fullmatch(r"\d+([.,]0*)?", first):
+        return True
+    timed = sum(row.cells.get(field, "")[:1].isdigit() for field in ("input_size", *_TIMES)) > 1
+    if first.lower() not in _SUMMARIES and (
+        (timed and row.cells.get("model")) or re.match(r"\d+[,;\t]", first)
+    ):
+        raise InputError(
+            f'{path}, line {row.line}: the iteration is "{excerpt(first)}", which is no number.',
+            "Mend that cell or remove the row. Each value needs a cell of its own.",
+        )
+    return False
+
+
+def _iteration(row: SheetRow, mark: str, place: str) -> Iteration:
+    values: dict[str, object] = {field: row.cells[field] for field in _TEXTS if row.cells.get(field)}
+    values["result_md5"] = _MD5.findall(row.cells.get("result_md5", "").lower())
+    for field in _NUMBERS:
+        if (cell := row.cells.get(field, "")).lower() not in _MISSING:
+            number = read_number(cell, mark)
+            if number is None:
+                raise InputError(
+                    f'{place}: {_column(field)} is "{excerpt(cell)}", which is no number.',
+                    f"Put the bare number back. Has it become a date? {_UNDO}",
+                )
+            if number != -1:
+                values[field] = number
+    line = validated(Iteration, values, place, _column)
+    times = [time for field in _TIMES if (time := getattr(line, field))]
+    if len(times) > 2 and all(time.is_integer() and time > 1000 for time in times):
+        raise InputError(f"{place}: the times have lost their decimal marks.", _UNDO)
+    _check_times(line, place, _UNDO, [row.cells.get(field, "").partition(mark)[2] for field in _TIMES[:2]])
+    return line
+
+
+def _check_times(line: Iteration, place: str, fix: str, decimals: Sequence[str] = ()) -> None:
+    """The columns repeat each other, so a cell that was damaged or shifted shows."""
+    outputs, whole_ms = line.outputs, 1000 * line.generation_time
+    whole_step, latency_step = (10.0 ** -len(digits) for digits in decimals or ("00000", "00000"))
+    slack_ms = 0.01 * whole_ms + (1000 * whole_step + outputs * latency_step) / 2
+    first_ms = (line.first_latency or 0) * (1 if line.chat_idx is None else line.input_size or 1)
+    if line.input_size % line.batch_size:
+        problem = f"{line.input_size} input tokens cannot be a batch of {line.batch_size}"
+    elif line.latency and abs(line.latency * outputs - whole_ms) > slack_ms:
+        problem = f"{outputs:g} tokens at {line.latency:g} ms do not take {line.generation_time:g} s"
+    elif first_ms + (line.second_avg_latency or 0) * (line.steps - 1) > 2 * (whole_ms + slack_ms):
+        problem = f"its first and second token latencies do not fit into {line.generation_time:g} s"
+    else:
+        return
+    raise InputError(f"{place} contradicts itself: {problem}.", fix)
+
+
+def sheet_tables(text: str, path: Path, field: Naming, required: set[str]) -> Iterator[list[SheetRow]]:
+    """The rows under each header. A header is a row that has the required fields.
+
+    Sorting can move rows above the first header. Unlike a title, they fill most of its columns.
+    """
+    if not (first := _first_header(text, field, required)):
+        return
+    header_line, delimiter, fields = first
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    rows: list[SheetRow] = []
+    count = 0
+    try:
+        for written in filter(any, reader):
+            check_width(written, f"{path}, line {reader.line_num}")
+            # A leading apostrophe, or ="...", is how a spreadsheet is told to keep a cell as text.
+            cells = [re.sub(r"""^(?:'|="(.*)"$)""", r"\1", cell.strip()) for cell in written]
+            if required <= set(named := list(map(field, cells))):
+                if twice := next((name for name in named if name and named.count(name) > 1), None):
+                    raise InputError(
+                        f"{path}, line {reader.line_num}: {twice} has two columns.", "Remove one."
+                    )
+                yield rows
+                fields, rows = named, []
+            elif reader.line_num > header_line or 2 * sum(map(bool, cells)) > sum(map(bool, fields)):
+                check_count(count := count + 1, path)
+                padded = zip(fields, [*cells, *[""] * len(fields)], strict=False)
+                rows.append(SheetRow(reader.line_num, {name: cell for name, cell in padded if name}))
+            if any(2 * cell.count(delimiter) > len(fields) and "\n" in cell for cell in cells):
+                raise csv.Error("a quote is not closed, and swallows the rows after it")
+    except csv.Error as error:
+        raise InputError(f"{path}, up to line {reader.line_num}: {error}.", "Mend its quotes.") from None
+    yield rows
+
+
+def decimal_mark(rows: Iterable[SheetRow], fields: Sequence[str], path: Path, fix: str) -> str:
+    """1,234 can be read in two ways, so the cells that can be read in only one decide for all."""
+    proofs: dict[str, str] = {}
+    for row in rows:
+        for cell in (row.cells.get(field, "") for field in fields):
+            marks = [mark for mark in _NUMBER if read_number(cell, mark) is not None]
+            if len(marks) == 1:
+                proofs.setdefault(marks[0], f'"{excerpt(cell)}" in line {row.line}')
+    if len(proofs) > 1:
+        raise InputError(f"{path} writes numbers in two ways: {proofs['.']}, but {proofs[',']}.", fix)
+    return next(iter(proofs), ".")
+
+
+def read_number(cell: str, mark: str) -> float | None:
+    digits = _SPACES_AND_APOSTROPHES.sub("", cell)
+    if not _NUMBER[mark].fullmatch(digits):
+        return None
+    return float(digits.replace("," if mark == "." else ".", "").replace(",", "."))
+
+
+def _first_header(text: str, field: Naming, required: set[str]) -> tuple[int, str, list[str | None]] | None:
+    """Its line, its delimiter and its fields."""
+    words = [word for name in required for word in name.split("_")]
+    for number, line in enumerate(text.split("\n"), 1):
+        if len(line) <= LONGEST_HEADER and all(word in line.lower() for word in words):
+            for delimiter in DELIMITERS:
+                cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
+                if required <= set(fields := list(map(field, cells))):
+                    return number, delimiter, fields
+    return None

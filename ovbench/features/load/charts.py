@@ -1,0 +1,98 @@
+"""Latency against throughput, as the load rises."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+
+from ovbench.analysis.metrics import Metric, metric_of
+from ovbench.analysis.names import conditions, marked
+from ovbench.features.load.analysis import curve_name, curves
+from ovbench.report.charts.against import series_legend
+from ovbench.report.charts.style import (
+    INK,
+    MOST_SERIES,
+    Chart,
+    axis_title,
+    first_of,
+    new_figure,
+    room_for,
+    series_style,
+    tick_format,
+)
+
+_THROUGHPUT = Metric("total_tok_s", "Throughput of all requests", "tokens/s", "higher")
+_LATENCIES = [metric_of(key) for key in ("ttft_p50_ms", "tpot_p50_ms", "ttft_p99_ms", "tpot_p99_ms")]
+_MOST_ANNOTATED = 4
+_LIMIT: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.2}
+
+
+def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
+    rows = [row for row in rows if row.get("total_tok_s")]
+    if not rows:
+        return None
+    by_rate, every = {not row["concurrency"] for row in rows}, curves(rows)
+    shown = every[: room_for(len(every))]
+    names = [
+        marked(
+            curve_name(first, rows) or first["case"],
+            [*conditions(first), *(["by rate"] if len(by_rate) > 1 and first["rate"] else [])],
+        )
+        for first, *_ in shown
+    ]
+    annotated = len(shown) <= _MOST_ANNOTATED
+    legend = series_legend(names)
+    if any(row.get("meets_slo") is False for row in rows):
+        hollow = Line2D([], [], marker="o", linestyle="", color=INK, markerfacecolor="white")
+        legend.append((hollow, "misses the SLO"))
+    # One limit is drawn only where it is that of every curve.
+    limits = rows[0]["slo"] if all(row["slo"] == rows[0]["slo"] for row in rows) else None
+    highest = {metric.key: max(row.get(metric.key) or 0 for row in rows) for metric in _LATENCIES}
+    # A limit far above every point would press the curves flat.
+    limits = {
+        key: limit
+        for key, ms in highest.items()
+        if 0 < (limit := (limits or {}).get(f"{key[:4]}_ms", 0)) < 3 * ms
+    }
+    if limits:
+        legend.append((Line2D([], [], **_LIMIT), "limit of the SLO"))
+    levels = " or ".join("requests a second (/s)" if rate else "concurrent users" for rate in sorted(by_rate))
+    notes = [
+        f"Points are marked with the {levels}." if annotated else "The load rises along each line.",
+        "Some of these rows have a warning or error in the findings." * any(row["warnings"] for row in rows),
+        "*: too few requests for this percentile."
+        * (annotated and any(row["too_few_samples"] for row in rows)),
+        "Some percentiles rest on too few requests."
+        * (not annotated and any(row["too_few_samples"] for row in rows)),
+        first_of(len(shown), len(every), "cases"),
+    ]
+    title = "Latency against throughput under load"
+    figure = new_figure(title, [caption, " ".join(filter(None, notes))], 6.0, legend)
+    for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _LATENCIES, strict=True):
+        for number, curve in enumerate(shown):
+            _draw_curve(axes, [row for row in curve if row.get(metric.key)], metric.key, number, annotated)
+        if limit := limits.get(metric.key):
+            axes.axhline(limit, **_LIMIT)
+        axes.set_title(metric.title)
+        axes.set_ylabel("ms, lower is better")
+        axes.set_xlabel(axis_title(_THROUGHPUT) if "p99" in metric.key else "")
+        axes.set_xlim(0, 1.08 * max(row["total_tok_s"] for row in rows))
+        axes.set_ylim(0, 1.15 * max(highest[metric.key], limit or 0) or 1)
+        axes.yaxis.set_major_formatter(tick_format(metric))
+        axes.xaxis.set_major_formatter(tick_format(_THROUGHPUT))
+        axes.grid()
+    return Chart(title, figure)
+
+
+def _draw_curve(axes: Axes, rows: Sequence[dict[str, Any]], key: str, number: int, annotated: bool) -> None:
+    style = series_style(number)
+    axes.plot([row["total_tok_s"] for row in rows], [row[key] for row in rows], **style)
+    if number < MOST_SERIES and (missed := [row for row in rows if row.get("meets_slo") is False]):
+        hollow: dict[str, Any] = style | {"linestyle": "", "markerfacecolor": "white"}
+        axes.plot([row["total_tok_s"] for row in missed], [row[key] for row in missed], **hollow)
+    for row in rows if annotated else ():
+        level = str(row.get("concurrency") or f"{row['rate']:g}/s") + "*" * (key in row["too_few_samples"])
+        level += " overloaded" * bool(row["overloaded"])
+        look = {"ha": "right", "fontsize": 9, "color": style["color"], "in_layout": False}
+        axes.annotate(level, (row["total_tok_s"], row[key]), (-4, 5), textcoords="offset points").set(**look)

@@ -1,0 +1,189 @@
+"""What `load` is asked for beside its Plan. A field has the name of its command-line option."""
+
+import itertools
+import re
+from collections.abc import Sequence
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from ovbench.analysis.findings import SETTING_CHANGED
+from ovbench.devices import ATTENTION, kind_of
+from ovbench.runner.expand import Expansion, Skip
+from ovbench.schema.base import Frozen
+from ovbench.schema.case import Case, Workload
+from ovbench.schema.errors import InputError
+from ovbench.schema.finding import Finding
+from ovbench.schema.input_limits import MAX_REQUESTS, MAX_SEQUENCES
+from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Load, Slo
+from ovbench.schema.plan import Count, Seconds, Several, Share, Swept, Tokens, option_name
+from ovbench.schema.text import counted
+
+DEFAULT_CONCURRENCY = (1, 4, 16)
+DEFAULT_MAX_IN_FLIGHT = 512
+_FEWEST_DEFAULT_REQUESTS = 20
+_DEFAULT_REQUESTS_PER_USER = 4
+_DEFAULT_ARRIVALS = 50
+_LIMIT = re.compile(r"(ttft|tpot|e2e)(?:[_-]ms)?(?:<=|[=:<])(\d+(?:\.\d+)?)(ms|s)?")
+InFlight = Annotated[Count, Field(le=MAX_SEQUENCES)]
+# An open loop has no highest concurrency to size the KV cache for.
+OPEN_LOOP_CACHE_REQUESTS = 64
+
+
+def _limit(text: object) -> tuple[str, float]:
+    found = _LIMIT.fullmatch(str(text).replace(" ", "").lower())
+    if not found or not float(found[2]):
+        raise ValueError("should name ttft, tpot or e2e with a time above zero, such as ttft=500ms or e2e=2s")
+    return f"{found[1]}_ms", float(found[2]) * (1000 if found[3] == "s" else 1)
+
+
+class LoadPlan(Frozen):
+    concurrency: Swept[InFlight] = ()
+    rate: Swept[Annotated[float, Field(ge=0.001, le=100_000)]] = ()
+    requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
+    duration: Seconds | None = None
+    max_in_flight: InFlight | None = None
+    slo: Several[Annotated[tuple[str, float], BeforeValidator(_limit)]] = ()
+    attainment: Share | Literal["100%"] | None = None
+    kv_cache_tokens: Swept[Tokens] = ()
+    max_batched_tokens: Swept[Tokens] = ()
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
+        if self.concurrency and self.rate:
+            raise ValueError("--concurrency is a closed loop, and --rate an open one.\nGive one of them.")
+        if self.max_in_flight and not self.rate:
+            raise ValueError("--max-in-flight limits an open loop.\nAdd --rate, or leave it out.")
+        if self.attainment and not self.slo:
+            raise ValueError("--attainment is the share of requests within --slo.\nAdd --slo ttft=500ms.")
+        if len(dict(self.slo)) < len(self.slo):
+            raise ValueError("--slo gives one figure two limits.\nKeep one of them.")
+        if self.concurrency and self.requests and self.requests < (users := max(self.concurrency)):
+            raise ValueError(
+                f"--requests {self.requests} cannot keep {users} users busy.\n"
+                f"It counts for a whole level: give {users} at least, and better {4 * users}."
+            )
+        if self.rate and self.duration and not self.requests:
+            for rate in self.rate:
+                if not 1 <= (count := round(rate * self.duration)) <= MAX_REQUESTS:
+                    raise ValueError(
+                        f"--rate {rate:g} for {self.duration:g} s makes {count:,} requests, and a level "
+                        f"takes 1 to {MAX_REQUESTS:,}.\nChange --rate or --duration."
+                    )
+        return self
+
+    @property
+    def users(self) -> tuple[int, ...]:
+        """The levels of a closed loop. Of the default ones, those that the requests can keep busy."""
+        feasible = [users for users in DEFAULT_CONCURRENCY if users <= (self.requests or users)]
+        return tuple(sorted(self.concurrency or feasible))
+
+    def levels(self, workload_ids: tuple[str, ...], timeout_s: float, seed: int) -> list[Load]:
+        """From the lightest to the heaviest."""
+        shared = Load(
+            workload_ids=workload_ids,
+            duration_s=self.duration,
+            timeout_s=timeout_s,
+            seed=seed,
+            slo=self._slo(),
+        )
+        if self.rate:
+            fields = {
+                "requests": self._requests(_DEFAULT_ARRIVALS),
+                "max_in_flight": self.max_in_flight or DEFAULT_MAX_IN_FLIGHT,
+            }
+            return [shared.model_copy(update={"rate": rate, **fields}) for rate in sorted(self.rate)]
+        return [
+            shared.model_copy(
+                update={
+                    "concurrency": users,
+                    "requests": self._requests(
+                        max(_FEWEST_DEFAULT_REQUESTS, _DEFAULT_REQUESTS_PER_USER * users)
+                    ),
+                }
+            )
+            for users in self.users
+        ]
+
+    def _requests(self, default: int) -> int | None:
+        return self.requests or (None if self.duration else default)
+
+    def _slo(self) -> Slo | None:
+        share = {"attainment": 1.0 if self.attainment == "100%" else self.attainment}
+        return Slo.model_validate(dict(self.slo) | (share if self.attainment else {})) if self.slo else None
+
+
+def first_turns(workloads: Sequence[Workload]) -> tuple[list[Workload], list[Finding]]:
+    cut = [
+        each.model_copy(update={"prompt": each.prompt.model_copy(update={"turns": each.prompt.turns[:1]})})
+        for each in workloads
+    ]
+    conversations = {each.prompt.id for each in workloads if each.is_conversation}
+    note = SETTING_CHANGED.at("info").finding(
+        f"Of {counted(len(conversations), 'conversation')}, only the first turn is sent.",
+        "To send a later turn, write the earlier ones with their answers as the prompt's messages.",
+        key="turns",
+        used=1,
+    )
+    return cut, [note] if conversations else []
+
+
+def left_out_levels(load_plan: LoadPlan) -> list[Finding]:
+    if load_plan.rate or load_plan.concurrency or load_plan.users == DEFAULT_CONCURRENCY:
+        return []
+    left_out = " or ".join(map(str, DEFAULT_CONCURRENCY[len(load_plan.users) :]))
+    note = SETTING_CHANGED.at("info").finding(
+        f"--requests {load_plan.requests} cannot keep {left_out} users busy, so the default levels "
+        f"end at {counted(load_plan.users[-1], 'user')}.",
+        "Raise --requests, or leave it out.",
+        key="concurrency",
+        used=list(load_plan.users),
+    )
+    return [note]
+
+
+def mixes_of(workloads: Sequence[Workload]) -> list[tuple[str, ...]]:
+    """The written prompts are mixed. Lengths and modes are swept, as everywhere."""
+    mixes: dict[object, list[str]] = {}
+    for each in workloads:
+        mixes.setdefault((each.input_tokens, each.depth, each.max_new_tokens, each.mode), []).append(each.id)
+    return [tuple(ids) for ids in mixes.values()]
+
+
+def most_users(loads: Sequence[Load], load_plan: LoadPlan) -> int:
+    """The requests that there is to be room for at once."""
+    usual = None if load_plan.kv_cache_tokens else OPEN_LOOP_CACHE_REQUESTS
+    return max(
+        load.concurrency or min(filter(None, (load.requests, load.max_in_flight, usual))) for load in loads
+    )
+
+
+def fit_cases_for_load(expansion: Expansion, load_plan: LoadPlan) -> None:
+    """Leaves out what cannot batch, and multiplies the rest by the scheduler's axes."""
+    axes = {
+        key: values for key in (KV_CACHE_TOKENS, MAX_BATCHED_TOKENS) if (values := getattr(load_plan, key))
+    }
+    if axes and all(case.model.format == "server" for case, _ in expansion.cases):
+        raise InputError(
+            f"{option_name(next(iter(axes)))} is for a local model.",
+            "A server takes that when it is started.",
+        )
+    cases, expansion.cases = expansion.cases, []
+    for case, workload_ids in cases:
+        if reason := _why_it_cannot_batch(case):
+            expansion.skips.append(Skip(case, None, reason))
+            continue
+        own = {} if case.model.format == "server" else axes
+        for values in itertools.product(*own.values()):
+            properties = case.properties | dict(zip(own, values, strict=True))
+            expansion.cases.append((case.model_copy(update={"properties": properties}), workload_ids))
+    if not expansion.cases:
+        raise expansion.skips[-1].reason
+
+
+def _why_it_cannot_batch(case: Case) -> InputError | None:
+    if kind_of(case.device) == "NPU":
+        return InputError("an NPU runs one sequence at a time.", "Use a CPU or GPU, or `ovbench run`.")
+    if case.properties.get(ATTENTION) == "SDPA":
+        return InputError("continuous batching needs PagedAttention, not SDPA.", "Leave out --attention.")
+    return None

@@ -1,0 +1,192 @@
+"""Load rows as people read them, the same on the terminal, in Markdown and on the page."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.names import Values, conditions, marked
+from ovbench.features.load.analysis import curve_name, curves, levels_of, load_rows
+from ovbench.features.load.figures import LOAD_METRICS, latencies_ms
+from ovbench.features.load.findings import load_findings, slo_text
+from ovbench.part import Part
+from ovbench.report.conclusion import MOST_NAMED, joined_names
+from ovbench.report.contents import Report, Section
+from ovbench.report.provenance import caption
+from ovbench.report.tables import Table
+from ovbench.schema.load import LoadTest
+from ovbench.schema.record import Stored
+from ovbench.schema.text import counted
+from ovbench.schema.trial import Trial
+
+if TYPE_CHECKING:
+    from ovbench.report.charts.style import Chart
+
+
+_Column = tuple[str, bool, Callable[[Values], str]]
+"""A heading, whether it holds numbers, and its cell."""
+
+
+def load_tables(analysed: Analysed) -> list[Table]:
+    """What was served, then how long it took. One table for both would not fit a terminal."""
+    rows = [row for curve in curves(analysed.of_kind("load")) for row in curve]
+    lead: list[_Column] = [("load", False, lambda row: row["level"])]
+    if analysed.merged or any(curve_name(row, rows) for row in rows):
+        lead.insert(0, ("case", False, lambda row: curve_name(row, rows) or row["case"]))
+    served: list[_Column] = [
+        ("done", True, lambda row: f"{row['completed']:,}" if row["trials"] else "FAILED"),
+        _number("failed", "failed"),
+        _number("dropped", "dropped"),
+        _number("in", "input_tokens"),
+        _number("out", "output_tokens"),
+        _number("req/s", "completed_rps", ",.2f"),
+        _number("total tok/s", "total_tok_s", ",.1f"),
+        *_if_known(rows, "KV peak", "kv_cache_peak_share", ".0%"),
+        *_if_known(rows, "good req/s", "goodput_rps", ",.2f"),
+        *([("within SLO", True, _verdict)] if any(row["slo"] for row in rows) else []),
+    ]
+    if any(row["warnings"] for row in rows):
+        served.append(("!", False, lambda row: "!" if row["warnings"] else ""))
+    waits = [
+        _number(f"{title} p{percent}", f"{name}_p{percent}_ms", spec)
+        for title, name, spec in (
+            ("TTFT ms", "ttft", ",.1f"),
+            ("TPOT ms", "tpot", ",.2f"),
+            ("gap ms", "itl", ",.1f"),
+            ("whole ms", "e2e", ",.0f"),
+        )
+        for percent in (50, 99)
+    ]
+    answered = any(row["completed"] for row in rows)
+    return [_table([*lead, *served], rows), *([_table([*lead, *waits], rows)] if answered else [])]
+
+
+def load_legend(analysed: Analysed) -> str:
+    rows = analysed.of_kind("load")
+
+    def where(key: str, text: str) -> str:
+        return text if any(row[key] for row in rows) else ""
+
+    slos = dict.fromkeys(slo_text(row["slo"]) for row in rows if row["slo"])
+    parts = [
+        where("concurrency", "Users: each asks again as soon as it has its answer."),
+        where("rate", "Requests/s: Poisson arrivals, timed from when they were due, so waiting counts."),
+        "In, out: mean tokens of a request. Total tok/s: output tokens of completed requests over the whole "
+        "level, prefill included. Gap: between one request's tokens. Whole: from start to end, or E2E.",
+        f"SLO: {'; '.join(slos)}. Good: completed within it." if slos else "",
+        where("too_few_samples", "*: too few samples for this percentile."),
+        "~: estimated, since the server sent no counts or several tokens in a chunk."
+        if any(row["counts_estimated"] or row["steps_estimated"] for row in rows)
+        else "",
+        where("warnings", "!: a warning or error concerns this row."),
+    ]
+    return " ".join(filter(None, parts))
+
+
+def request_lines(analysed: Analysed) -> list[dict[str, Any]]:
+    """For trials.csv: one for each measured request."""
+    levels = levels_of(Stored(analysed.record, analysed.trials))
+    shared = ("host", "case", "label", "device", "mode", "max_new_tokens", "concurrency", "rate")
+    own = {"outcome", "error", "due_ms", "sent_ms", "input_tokens", "output_tokens", "cache"}
+    return [
+        {
+            **{key: row[key] for key in shared},
+            "prompt_id": level.workloads[request.workload].prompt.id,
+            **trial.model_dump(include={"process_id", "round", "phase", "started_at"}),
+            **request.model_dump(include=own),
+            **(latencies_ms(level.load, request) if request.outcome == "completed" else {}),
+        }
+        for row, level in zip(analysed.of_kind("load"), levels, strict=True)
+        for trial in level.trials
+        if isinstance(trial.payload, LoadTest)
+        for request in trial.payload.requests
+    ]
+
+
+def _table(columns: Sequence[_Column], rows: Sequence[Values]) -> Table:
+    return Table(
+        [heading for heading, _, _ in columns],
+        [numeric for _, numeric, _ in columns],
+        [[cell(row) for _, _, cell in columns] for row in rows],
+    )
+
+
+def _number(heading: str, key: str, spec: str = ",.0f") -> _Column:
+    def cell(row: Values) -> str:
+        if row[key] is None or not row["trials"]:
+            return "-"
+        from_counts = key in ("output_tokens", "total_tok_s") and row["counts_estimated"]
+        from_steps = key.startswith("tpot") and (row["counts_estimated"] or row["steps_estimated"])
+        before = "~" if from_counts or from_steps else ""
+        warm = "warm " if key == "ttft_p50_ms" and row["cache"] == "warm" else ""
+        return f"{warm}{before}{row[key]:{spec}}" + ("*" if key in row["too_few_samples"] else "")
+
+    return heading, True, cell
+
+
+def _if_known(rows: Sequence[Values], heading: str, key: str, spec: str) -> list[_Column]:
+    return [_number(heading, key, spec)] if any(row[key] is not None for row in rows) else []
+
+
+def _verdict(row: Values) -> str:
+    if row["meets_slo"] is None:
+        return "-"
+    if row["overloaded"]:
+        return "overloaded"
+    # Rounded down, so that a level that just missed does not show the share that it needed.
+    return f"{int(100 * row['slo_attainment'] + 1e-9)}% " + ("met" if row["meets_slo"] else "missed")
+
+
+def _sentences(report: Report) -> Iterator[str]:
+    rows = report.analysed.of_kind("load")
+    served = curves(row for row in rows if row["total_tok_s"])
+    for curve in served[:MOST_NAMED]:
+        name = marked(curve_name(curve[0], rows) or curve[0]["case"], conditions(curve[0]))
+        peak = max(curve, key=lambda row: row["total_tok_s"])
+        sentence = (
+            f"Under load, {name} reached {peak['total_tok_s']:,.1f} tokens/s in all, at {peak['level']}"
+        )
+        if peak["rate"] and not peak["overloaded"] and peak["completed"] == peak["requests"]:
+            sentence += ", which is all that was asked of it"
+        if met := [row for row in curve if row["meets_slo"]]:
+            sentence += f"; the highest load that met the SLO was {met[-1]['level']}"
+        elif peak["slo"]:
+            sentence += "; no load met the SLO"
+        yield sentence + "."
+    if unserved := [curve[0] for curve in curves(rows) if not any(row["completed"] for row in curve)]:
+        names = joined_names(curve_name(row, rows) or row["case"] for row in unserved)
+        yield f"Under load, {names} completed no request."
+    if len(served) > MOST_NAMED:
+        yield f"The tables have {counted(len(served) - MOST_NAMED, 'more load curve')}."
+
+
+def _analyse(analysed: Analysed, stored: Stored) -> Analysed:
+    rows = load_rows(stored)
+    return analysed.with_more(rows, load_findings(stored, rows))
+
+
+def _trials_of(analysed: Analysed, ids: set[str]) -> list[Trial]:
+    levels = zip(analysed.of_kind("load"), levels_of(Stored(analysed.record, analysed.trials)), strict=True)
+    return [trial for row, level in levels if row["id"] in ids for trial in level.trials]
+
+
+def _sections(report: Report) -> Iterator[Section]:
+    if report.analysed.of_kind("load"):
+        yield Section("Under load", load_tables(report.analysed), load_legend(report.analysed))
+
+
+def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
+    from ovbench.features.load.charts import load_chart
+
+    rows = report.analysed.of_kind("load")
+    yield "load", load_chart(rows, caption(report.analysed, rows))
+
+
+PART = Part(
+    metrics=LOAD_METRICS,
+    analyse=_analyse,
+    trials_of=_trials_of,
+    trial_records=request_lines,
+    sentences=_sentences,
+    sections=_sections,
+    charts=_charts,
+)

@@ -1,0 +1,1 @@
+"""Perplexity, distance from a reference, and accuracy."""

@@ -1,0 +1,203 @@
+"""From scores to quality rows: one for each host and case."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.metrics import Metric
+from ovbench.analysis.names import Values, case_names
+from ovbench.analysis.rows import Row
+from ovbench.analysis.standings import Standing
+from ovbench.features.quality import metrics
+from ovbench.schema.axes import NAMED_PROPERTIES, case_traits
+from ovbench.schema.base import content_id
+from ovbench.schema.case import Case
+from ovbench.schema.finding import Finding
+from ovbench.schema.quality import (
+    ChoiceScore,
+    Divergence,
+    Evaluation,
+    GreedyOutputs,
+    Score,
+    TaskScore,
+    TextScore,
+    Unavailable,
+)
+from ovbench.schema.record import RunRecord, Stored
+from ovbench.schema.trial import Failure, Trial
+
+_FACTS = (
+    *("text_name", "text_id", "tokenizer_id", "window", "stride", "reference", "acc_task"),
+    *("scoring_path", "divergence_path", "greedy_outputs"),
+)
+_METRICS_OF: dict[str, Sequence[Metric]] = {
+    "text": (*metrics.TEXT_METRICS, *metrics.CHANGE_METRICS),
+    "divergence": metrics.DIVERGENCE_METRICS,
+    "greedy": metrics.GREEDY_METRICS,
+    "choices": metrics.ACCURACY_METRICS,
+    "task": metrics.ACCURACY_METRICS,
+}
+_NOT_ASKED = {
+    "no text was scored": metrics.TEXT_METRICS,
+    "there is no --reference": (
+        *metrics.CHANGE_METRICS,
+        *metrics.DIVERGENCE_METRICS,
+        *metrics.GREEDY_METRICS,
+    ),
+    "there are no --choices or --tasks": metrics.ACCURACY_METRICS,
+}
+_PLACEMENT = {NAMED_PROPERTIES["core_type"], NAMED_PROPERTIES["pinning"]}
+
+
+def quality_rows(stored: Stored) -> list[Values]:
+    record, grouped = stored.record, scores_by_case(stored)
+    names = case_names(record.cases) if grouped else {}
+    return [
+        {
+            "id": row_id(record, host_id, case_id),
+            "kind": "quality",
+            "source": "ovbench",
+            "host": record.hosts[host_id].name,
+            "case": names[case_id],
+            **_settings(record.cases[case_id]),
+            **quality_values(record.cases[case_id], record.exams, trials),
+            "warnings": [],
+        }
+        for host_id in record.hosts
+        for case_id in record.cases
+        if (trials := grouped.get((host_id, case_id)))
+    ]
+
+
+def scores_by_case(stored: Stored) -> dict[tuple[str, str], list[Trial]]:
+    grouped: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    # The latest, since --resume scores again what failed.
+    latest = {trial.slot: trial for trial in stored.trials if trial.workload_id in stored.record.exams}
+    for trial in latest.values():
+        grouped[trial.host_id, trial.case_id].append(trial)
+    return grouped
+
+
+def row_id(record: RunRecord, host_id: str, case_id: str) -> str:
+    return content_id(record.started_at, host_id, case_id, "quality")
+
+
+def quality_values(case: Case, exams: Mapping[str, Evaluation], trials: Iterable[Trial]) -> Values:
+    """The columns that stand beside speed, too."""
+    values: Values = {**dict.fromkeys((*metrics.QUALITY_METRICS, *_FACTS)), "tasks": {}}
+    reasons = {metric.key: reason for reason, own in _NOT_ASKED.items() for metric in own}
+    payloads = {trial.workload_id: trial.payload for trial in trials}
+    for key, evaluation in exams.items():
+        payload = payloads.get(key)
+        reasons |= {metric.key: _why_null(payload, metric) for metric in _METRICS_OF[evaluation.kind]}
+        if isinstance(payload, Score):
+            _add(values, evaluation, payload)
+    if not (reference := next(filter(None, (evaluation.reference for evaluation in exams.values())), None)):
+        reasons |= {metric.key: "there is no --reference" for metric in metrics.CHANGE_METRICS}
+    elif values["perplexity"]:
+        reasons |= {metric.key: reasons["kl_mean"] for metric in metrics.CHANGE_METRICS}
+    reasons["size_mb"] = "the server does not tell"
+    values["reference"] = reference and reference.source
+    values["size_mb"] = case.model.size_bytes and case.model.size_bytes / 2**20
+    return values | {"null_reasons": {key: reason for key, reason in reasons.items() if values[key] is None}}
+
+
+def put_beside_speed(
+    quality: Sequence[Values], findings: list[Finding], rows: Sequence[Row]
+) -> list[Finding]:
+    """Copies each case's quality into its speed rows, and points the findings at those."""
+    by_case = {(row["host"], row["case"]): row for row in quality}
+    stand_ins: dict[str, list[str]] = defaultdict(list)
+    for row in rows:
+        if scored := by_case.get((row["host"], row["case"])):
+            row.values |= {key: scored[key] for key in (*metrics.QUALITY_METRICS, *_FACTS, "tasks")}
+            row.values["null_reasons"] |= scored["null_reasons"]
+            stand_ins[scored["id"]].append(row["id"])
+    return [
+        finding.model_copy(
+            update={"rows": tuple(new for old in finding.rows for new in stand_ins.get(old, [old]))}
+        )
+        for finding in findings
+    ]
+
+
+def _settings(case: Case) -> Values:
+    asked = {key: value for key, value in case_traits(case).items() if key not in case.properties}
+    return {
+        "label": case.label,
+        "model": case.model.source,
+        **asked,
+        "weights": case.model.weights,
+        "properties": case.properties,
+    }
+
+
+def _add(values: Values, evaluation: Evaluation, score: Score) -> None:
+    match score.result:
+        case TextScore() as text:
+            values |= metrics.text_figures(text)
+            values |= {"text_name": evaluation.name, "window": text.window, "stride": text.stride}
+            values["text_id"] = content_id(
+                evaluation.content_hash, evaluation.limit, text.window, text.stride
+            )
+            values["tokenizer_id"] = text.tokens_hash
+        case Divergence() as divergence:
+            values |= {**metrics.divergence_figures(divergence), "divergence_path": score.path}
+            return
+        case GreedyOutputs() as greedy:
+            values |= metrics.greedy_figures(greedy)
+            values["greedy_outputs"] = [
+                {**output.model_dump(include={"opening", "text", "reference_text"}), "parts_at": at}
+                for output in greedy.outputs
+                for at in [metrics.parting(output)]
+            ]
+        case ChoiceScore() as choices:
+            _add_tasks(values, evaluation.name, {evaluation.name: metrics.choice_figures(choices)})
+        case TaskScore() as task:
+            _add_tasks(values, evaluation.name, task.figures)
+    values["scoring_path"] = values["scoring_path"] or score.path
+
+
+def _add_tasks(values: Values, name: str, figures: Mapping[str, Mapping[str, float | None]]) -> None:
+    """The row's own accuracy is that of the first that has one."""
+    values["tasks"] |= figures
+    name = name if name in figures else next(iter(figures), name)
+    if values["acc_task"] is None and figures.get(name, {}).get("acc") is not None:
+        values |= {metric.key: figures[name].get(metric.key) for metric in metrics.ACCURACY_METRICS}
+        values["acc_task"] = name
+
+
+def _why_null(payload: object, metric: Metric) -> str:
+    match payload:
+        case Failure(message=message):
+            return message
+        case Score(result=Unavailable(reason=reason)):
+            return reason
+        case Score(result=GreedyOutputs()):
+            return "most outputs equal the reference's"
+        case Score(result=TaskScore()):
+            return f"no task has {metric.key}"
+        case Score():
+            return "there are too few samples"
+    return "it was not scored yet"
+
+
+def quality_of(analysed: Analysed, standing: Standing, key: str) -> dict[str, Any] | None:
+    """The scores that hold `key`: of this very case, else of one that computes the same."""
+    first = standing.first
+    known = [row for row in analysed.of_kind("quality") if row[key] is not None]
+    wanted = _computation(standing.side.rows[0].case)
+    own = (row for row in known if (row["host"], row["case"]) == (first["host"], first["case"]))
+    alike = (row for row in known if _computation(analysed.case_of(row)) == wanted)
+    return next(own, None) or next(alike, None)
+
+
+def accuracy_exam(scores: dict[str, Any]) -> tuple[str, float | None]:
+    """Accuracies compare only on the same items of one task."""
+    return scores["acc_task"], scores["tasks"][scores["acc_task"]].get("items")
+
+
+def _computation(case: Case) -> tuple[object, ...]:
+    properties = {key: value for key, value in case.properties.items() if key not in _PLACEMENT}
+    return case.model.content_hash or case.model, case.device, properties, case.lora, case.python

@@ -1,0 +1,215 @@
+"""What a server did, or did not tell, that bears on its rows."""
+
+from collections.abc import Iterator, Sequence
+
+from ovbench.analysis.findings import SETTING_CHANGED
+from ovbench.analysis.metrics import PROCESS_METRICS
+from ovbench.analysis.names import Values
+from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.features.servers.keys import refuse_shared_key
+from ovbench.models.resolve import served_model
+from ovbench.models.source import Source
+from ovbench.part import Part
+from ovbench.pipelines.text.analysis import null_reasons
+from ovbench.pipelines.text.findings import FORCED_LENGTH, PREFIX_CACHE_HIT
+from ovbench.pipelines.text.metrics import came_in_bursts, gaps_ms, hides_its_end
+from ovbench.schema.address import SERVER_DEVICE, parse_address
+from ovbench.schema.axes import CASE_AXES
+from ovbench.schema.case import Case
+from ovbench.schema.errors import InputError
+from ovbench.schema.finding import Code, Finding
+from ovbench.schema.plan import Plan, option_name
+from ovbench.schema.text import excerpt
+
+UNKNOWN_CACHE = (
+    "The server was free to use its prompt cache, but does not report whether it did.",
+    "Take this TTFT as warm. vLLM reports hits with --enable-prompt-tokens-details.",
+)
+VARIED_PROMPTS = (
+    "No request can turn this server's prompt cache off, so each timed prompt started with a new number, "
+    "which its input length includes."
+)
+_CACHE_SWITCHES = {
+    "model-server": "Start it with --enable_prefix_caching false; it is on by default.",
+    "vllm": "Start it with --no-enable-prefix-caching.",
+    "llama-server": "Start it with --no-cache-prompt and --cache-ram 0.",
+}
+_LOAD_TIME = (*(axis.key for axis in CASE_AXES if axis.key != "prefix_cache"), "lookup_ngram", "lora_alpha")
+
+PREFIX_CACHE_UNKNOWN = Code(
+    "prefix-cache-unknown",
+    "info",
+    "serving",
+    "With `--prefix-cache`, the server does not report whether it used its cache. A warning where that was "
+    "not asked for.",
+    "Take the TTFT as warm.",
+)
+BUFFERED_STREAM = Code(
+    "buffered-stream",
+    "warning",
+    "serving",
+    "Chunks came in bursts, so TTFT may be too high and TPOT too low.",
+    "Turn off buffering in any proxy.",
+)
+ESTIMATED_TOKENS = Code(
+    "estimated-tokens",
+    "warning",
+    "serving",
+    "The server sent no `usage`, so token counts are guessed from the text.",
+    "Trust only TTFT and the whole time.",
+)
+
+
+def server_findings(rows: Sequence[Row]) -> Iterator[Finding]:
+    for own in group_rows((row for row in rows if row.is_served), "host", "case"):
+        for rule in (
+            _cache_hits,
+            _unknown_cache,
+            _varied_prompts,
+            _other_length,
+            _bursts,
+            _estimates,
+            _forced,
+        ):
+            yield from rule(own)
+
+
+def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
+    """A later turn may reuse the turn before it, but not its own self from an earlier repeat."""
+    held = {(row.workload_id, row["turn"] + 1): row["input_tokens"] + row["output_tokens"] for row in rows}
+
+    def cached(row: Row) -> int:
+        return max(
+            (each.generation.exchange and each.generation.exchange.cached_tokens) or 0 for each in row.samples
+        )
+
+    hit = [
+        row
+        for row in rows
+        if not row.case.prefix_cache
+        and not row.workload.interactive
+        and cached(row) > held.get((row.workload_id, row["turn"]), 0)
+    ]
+    if hit:
+        listed = naming(hit, lambda row: f"{cached(row):,} of {row['input_tokens']:,} tokens")
+        message = f"The server took {listed} from its prompt cache, so TTFT does not include reading them."
+        switch = _CACHE_SWITCHES.get(hit[0]["server"], "Turn its prompt cache off.")
+        remedy = f"Compare this TTFT only with other warm ones. {switch}"
+        yield PREFIX_CACHE_HIT.about(hit, message, remedy, cached_tokens=[*map(cached, hit)])
+
+
+def _unknown_cache(rows: Sequence[Row]) -> Iterator[Finding]:
+    unknown = [
+        row for row in rows if row["cache"] is None and row["turn"] == 1 and not row.workload.interactive
+    ]
+    if unknown:
+        wanted = unknown[0].case.prefix_cache
+        yield PREFIX_CACHE_UNKNOWN.at("info" if wanted else "warning").about(unknown, *UNKNOWN_CACHE)
+
+
+def _varied_prompts(rows: Sequence[Row]) -> Iterator[Finding]:
+    if varied := [row for row in rows if row.as_written]:
+        remedy = "The text shown answers the prompt as written. To time cache hits, use --prefix-cache."
+        yield SETTING_CHANGED.at("info").about(varied, VARIED_PROMPTS, remedy, key="prompt")
+
+
+def _other_length(rows: Sequence[Row]) -> Iterator[Finding]:
+    def asked(row: Row) -> int:
+        return (row.workload.input_tokens or 0) + row.workload.depth
+
+    if other := [row for row in rows if row.workload.input_tokens and row["input_tokens"] != asked(row)]:
+        listed = naming(other, lambda row: f"{row['input_tokens']:,}, not {asked(row):,}")
+        message = f"The server counted another prompt length than was asked for: {listed}."
+        remedy = "The rows hold its count. If that is far lower, it cuts long prompts: raise its context."
+        yield SETTING_CHANGED.about(other, message, remedy, key="input_tokens")
+
+
+def _bursts(rows: Sequence[Row]) -> Iterator[Finding]:
+    if held := [row for row in rows if any(came_in_bursts(sample.generation) for sample in row.samples)]:
+        yield BUFFERED_STREAM.about(
+            held,
+            f"The chunks of {naming(held)} came in bursts, so TTFT may be too high and decoding too fast.",
+            "Turn off buffering in any proxy, or go round it. Speculative decoding does this too.",
+        )
+
+
+def _estimates(rows: Sequence[Row]) -> Iterator[Finding]:
+    if uncounted := [row for row in rows if "output_tokens" in row["estimates"]]:
+        yield ESTIMATED_TOKENS.at(
+            "info" if all(row["finish_reason"] == "cancelled" for row in uncounted) else "warning"
+        ).about(
+            uncounted,
+            f"The server sent no usage for {naming(uncounted)}, so token counts, and the speeds that rest on "
+            "them, are guessed from the text.",
+            "Trust only TTFT and the whole call's time, or use a server that reports usage.",
+        )
+
+
+def _forced(rows: Sequence[Row]) -> Iterator[Finding]:
+    natural = {(row["workload"], row["turn"]): row for row in rows if row["mode"] == "eos"}
+
+    def twin(row: Row) -> Row | None:
+        return natural.get((row["workload"], row["turn"]))
+
+    def parting(row: Row) -> str:
+        if not (other := twin(row)):
+            return "end unknown"
+        ended = f"ended at token {other.shown.outputs[0].token_count} in eos mode"
+        rest = row["text"].removeprefix(other["text"])
+        return ended if rest == row["text"] else f'{ended}, and here goes on with "{excerpt(rest, 24)}"'
+
+    forced = [
+        row
+        for row in rows
+        if hides_its_end(row.samples[0].generation)
+        and (not (other := twin(row)) or other.shown.outputs[0].finish_reason == "stop")
+    ]
+    if forced:
+        how = (
+            "The server reaches the fixed length by forbidding end tokens, so from the first of them on its "
+            "text differs from a local model's"
+            if forced[0]["length_forced_by"] == "masked_eos"
+            else "The server ran on past any end token, without telling where that came"
+        )
+        message = (
+            f"{how}: {naming(forced, parting)}. What follows an answer is made up and may repeat. "
+            "That is no fault of the model, and the timings hold."
+        )
+        remedy = "Judge the text by the eos rows, or run with --mode eos."
+        yield FORCED_LENGTH.about(forced, message, remedy, by=forced[0]["length_forced_by"])
+
+
+def server_cases(plan: Plan, models: Sequence[tuple[str, Source]]) -> list[Case]:
+    """Beside a local model, the load-time options are meant for that one."""
+    servers = [(label, source) for label, source in models if source.format == "server"]
+    refuse_shared_key(parse_address(source.typed) for _, source in servers)
+    given = [key for key in _LOAD_TIME if getattr(plan, key) != Plan.model_fields[key].default]
+    if given and len(servers) == len(models):
+        raise InputError(
+            f"{option_name(given[0])} does not reach a server, which has loaded its model already.",
+            "Leave it out, and start the server with that setting.",
+        )
+    return [
+        Case(label=label, model=served_model(source).info, device=SERVER_DEVICE, prefix_cache=prefix_cache)
+        for label, source in servers
+        for prefix_cache in plan.prefix_cache
+    ]
+
+
+def _row_values(row: Row) -> Values:
+    if not row.is_served:
+        return {}
+    of_the_worker = ("generation_peak_rss_mb", "device_memory_mb", "joules_per_token")
+    reasons = dict.fromkeys(
+        (*of_the_worker, *(metric.key for metric in PROCESS_METRICS)), "a server does not report it"
+    )
+    reasons["tokenize_ms"] = "the server does it, within the time to first token"
+    exchanges = [each.generation.exchange for each in row.samples if each.generation.exchange]
+    if any(each.first_token_time == "unseen" for each in exchanges):
+        reasons |= dict.fromkeys(("ttft_ms", "tpot_ms"), "the server does not tell when the first token came")
+    if not all(gaps_ms(each.generation) for each in row.samples) and (row["output_tokens"] or 0) > 1:
+        reasons |= dict.fromkeys(("itl_p50_ms", "itl_p99_ms"), "the server's chunks were not single tokens")
+    return {"null_reasons": null_reasons(row, reasons)}
+
+
+PART = Part(row_values=_row_values, findings=server_findings)

@@ -1,0 +1,234 @@
+"""A Backend on a server: a streamed request for each generation, timed on our clock."""
+
+from collections.abc import Callable, Sequence
+
+import psutil
+
+from ovbench.devices import why_workload_is_impossible
+from ovbench.features.servers.connection import CutError, ServerError
+from ovbench.features.servers.discovery import raw_text
+from ovbench.features.servers.requests import Request, check_supported, new_salt, prefix_of, with_prefix
+from ovbench.features.servers.scoring import EchoedText, EchoScorer, ForcingScorer
+from ovbench.features.servers.server import Server, cpu_s, cpu_s_since
+from ovbench.features.servers.stream import Reply
+from ovbench.pipelines.text.prompting import check_context
+from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
+from ovbench.schema.backend import Backend, Demand, Prepared, TextSink
+from ovbench.schema.case import Case, Formatting, Message, Workload
+from ovbench.schema.description import Description
+from ovbench.schema.errors import InputError, UnavailableError
+from ovbench.schema.machine import Device
+from ovbench.schema.trial import Generation
+
+_SIZING_TIMEOUT_S = 600.0
+_ANY_PREFIX = prefix_of("482915")
+_CHARACTERS_PER_TOKEN = 4
+_MOST_TRIES = 24
+
+
+class ServerBackend:
+    def __init__(self, case: Case) -> None:
+        self._case = case
+        self._server = Server(case.model.source)
+        if case.model.content_hash not in (None, self._server.served.model.content_hash):
+            raise ServerError(
+                f"the server had {case.model.name} when this run began, and now has another model.",
+                "Leave a server as it is while it is measured.",
+            )
+        self._echoed = EchoedText(self._server)
+        tokenizer = self._server.prompter or self._echoed
+        self.encode, self.decode = tokenizer.encode, tokenizer.decode
+        self._processes: list[psutil.Process] = []
+        self._lengths: dict[object, int] = {}
+        self._keeps_cache = case.prefix_cache
+        self._varies_prompts = self._server.always_caches and not case.prefix_cache
+        self._salt, self._salt_is_used = new_salt(), False
+
+    def describe(self) -> Description:
+        return self._server.description.model_copy(
+            update={"prefix_cache": self._keeps_cache, "varies_prompts": self._varies_prompts}
+        )
+
+    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
+        if self._server.prompter:
+            return self._server.prompter.render(formatting, messages, reply=reply)
+        if formatting.raw:
+            return raw_text(messages)
+        raise UnavailableError("this server does not show what its chat template makes of a conversation.")
+
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+        served, prompter = self._server.served, self._server.prompter
+        if reason := why_workload_is_impossible(self._case, workload):
+            raise reason
+        check_supported(served, workload)
+        self._server.stop_tokens(workload)
+        sized = workload.input_tokens or workload.depth
+        if sized:
+            check_context(
+                workload, (workload.input_tokens or 1) + workload.depth, served.model.context_length
+            )
+        if not prompter:
+            prefix = _ANY_PREFIX if self._varies_prompts and not workload.interactive else ""
+            timed = _as_written(workload, self._sized(workload, messages, prefix))
+            written = _as_written(workload, self._sized(workload, messages)) if prefix else None
+            return timed.model_copy(update={"as_written": written})
+        ids = prompter.prepare(workload, messages).token_ids
+        # llama-server would answer 200, with fewer tokens.
+        check_context(workload, len(ids), served.model.context_length)
+        # llama-server's chat endpoint drops a special token before it looks for stops.
+        stops_unseen = served.kind == "llama-server" and workload.stop_tokens
+        if sized or workload.max_input_tokens or stops_unseen:
+            return Prepared(token_ids=ids, templated=not workload.formatting.raw)
+        return _as_written(workload, messages, ids)
+
+    def load(self, demand: Demand) -> None:
+        self._keeps_cache = self._case.prefix_cache or demand.keep_history
+        self._processes = self._server.processes()
+
+    def forget(self) -> None:
+        self._salt, self._salt_is_used = new_salt(), False
+
+    def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
+        if not self._server.prompter and prepared.messages is None and prepared.text is None:
+            prepared = prepared.model_copy(update={"text": self.decode(prepared.token_ids)})
+        if not self._keeps_cache:
+            self.forget()
+        request = self._server.request(workload, prepared, self._salt, first=not self._salt_is_used)
+        self._salt_is_used = True
+        before_s = cpu_s(self._processes)
+        generation = self._send(request, sink)
+        assert generation.exchange
+        used_s = cpu_s_since(self._processes, before_s)
+        exchange = generation.exchange.model_copy(update={"server_cpu_s": used_s})
+        return generation.model_copy(update={"exchange": exchange})
+
+    def scorer(self) -> Scorer:
+        if not self._server.prompter:
+            return self._echoed
+        forcing = self._server.served.kind == "llama-server"
+        return ForcingScorer(self._server) if forcing else EchoScorer(self._server)
+
+    def logit_source(self) -> LogitSource:
+        raise UnavailableError("a server does not give the logits of its whole vocabulary.")
+
+    def submitter(self, demand: Demand) -> Submitter:
+        # Only here, since importing aiohttp takes a fifth of a second.
+        from ovbench.features.servers.concurrent import ServerSubmitter
+
+        return ServerSubmitter(self._server, prefix_cache=self._case.prefix_cache)
+
+    def _send(self, request: Request, sink: TextSink | None, timeout_s: float | None = None) -> Generation:
+        connection, credentials = self._server.connection, self._server.connection.credentials
+        reply, cancelled, unshown = Reply(request, credentials), False, ""
+        try:
+            with connection.exchange(request.url, request.body, timeout_s) as pieces:
+                for piece in pieces:
+                    unshown += reply.feed(piece, connection.elapsed_ms())
+                    if sink and (length := credentials.safe_length(unshown)):
+                        cancelled = not sink(credentials.hide_in_text(unshown[:length]))
+                        unshown = unshown[length:]
+                    if cancelled or reply.done:
+                        break
+                e2e_ms = connection.elapsed_ms()
+        except CutError:
+            reply.raise_last_words(connection.elapsed_ms())
+            raise
+        generation = reply.generation(e2e_ms, cancelled=cancelled and not reply.done)
+        if sink and unshown:
+            sink(credentials.hide_in_text(unshown))
+        return generation
+
+    def _sized(self, workload: Workload, messages: Sequence[Message], prefix: str = "") -> Sequence[Message]:
+        """The first question, replaced or preceded by as much text as makes the length that was asked for.
+
+        That length has room for a `prefix`, which is not put in.
+        """
+        if not (workload.input_tokens or workload.depth):
+            return messages
+        first = next(index for index, message in enumerate(messages) if message.role == "user")
+        before, question = messages[:first], messages[first].content
+
+        def opening(characters: int) -> list[Message]:
+            if workload.input_tokens:
+                return [*before, Message(role="user", content=filler(question, characters))]
+            text = f"{filler(workload.filler or question, characters)}\n\n{question}"
+            return [*before, Message(role="user", content=text)]
+
+        key = (
+            workload.prompt.id,
+            workload.input_tokens,
+            workload.depth,
+            workload.formatting.model_dump_json(),
+            prefix,
+        )
+        if key not in self._lengths:
+            least = self._count(workload, opening(1), prefix)
+            if workload.input_tokens and workload.input_tokens + workload.depth < least:
+                frame = (
+                    "the template and the number that defeats the cache are" if prefix else "the template is"
+                )
+                raise InputError(
+                    f"--input-tokens {workload.input_tokens} leaves no room for text: "
+                    f"{frame} {least - 1} tokens.",
+                    f"Ask for {least} or more, or use --raw.",
+                )
+            self._lengths[key] = characters_for(
+                (workload.input_tokens or self._count(workload, messages[: first + 1], prefix))
+                + workload.depth,
+                lambda characters: self._count(workload, opening(characters), prefix),
+                least,
+            )
+        return [*opening(self._lengths[key]), *messages[first + 1 :]]
+
+    def _count(self, workload: Workload, messages: Sequence[Message], prefix: str = "") -> int:
+        brief = workload.model_copy(update={"mode": "eos", "max_new_tokens": 1})
+        request = self._server.request(brief, with_prefix(_as_written(brief, messages), prefix))
+        generation = self._send(request, None, _SIZING_TIMEOUT_S)
+        if generation.exchange and generation.exchange.counts_estimated:
+            raise InputError(
+                "this server neither lends its tokenizer nor reports usage, so no prompt's length is known.",
+                "Give prompts with -p or --prompts, and leave out --input-tokens and --depth.",
+            )
+        return generation.input_tokens
+
+
+def _as_written(workload: Workload, messages: Sequence[Message], ids: tuple[int, ...] = ()) -> Prepared:
+    if workload.formatting.raw:
+        return Prepared(token_ids=ids, templated=False, text=raw_text(messages))
+    return Prepared(token_ids=ids, templated=True, messages=tuple(messages))
+
+
+def filler(text: str, characters: int) -> str:
+    text += "\n\n"
+    return (text * (characters // len(text) + 1))[:characters]
+
+
+def characters_for(wanted: int, tokens_with: Callable[[int], int], least: int) -> int:
+    """The length that gives `wanted` tokens, or the nearest count found. One character gives `least`."""
+    seen = {1: least}
+    low, high = 1, None
+    for _ in range(_MOST_TRIES):
+        if wanted in seen.values() or (high and high - low < 2):
+            break
+        if high:
+            guess = low + round((high - low) * (wanted - seen[low]) / (seen[high] - seen[low]))
+            guess = min(max(guess, low + 1), high - 1)
+        else:
+            rate = (low - 1) / (seen[low] - least) if seen[low] > least else _CHARACTERS_PER_TOKEN
+            # A server that cuts long prompts never gets there, and must not be sent ever longer ones.
+            guess = low + max(1, round((wanted - seen[low]) * min(rate, 2 * _CHARACTERS_PER_TOKEN)))
+        seen[guess] = tokens_with(guess)
+        low, high = (guess, high) if seen[guess] < wanted else (low, guess)
+    return min(seen, key=lambda length: abs(seen[length] - wanted))
+
+
+def list_devices() -> list[Device]:
+    return []
+
+
+def check_case(case: Case) -> None:
+    """A server's case has no settings of its own."""
+
+
+def open_backend(case: Case, location: str) -> Backend:
+    return ServerBackend(case)

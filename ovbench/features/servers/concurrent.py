@@ -1,0 +1,219 @@
+"""Many streams to one server, on one event loop that runs only inside `advance`.
+
+On aiohttp, since httpx takes four times the CPU for each chunk. As in `run`, each request has a connection
+of its own and none is retried.
+"""
+
+import asyncio
+import contextlib
+import re
+import sys
+import time
+import urllib.request
+from http import HTTPStatus
+from types import SimpleNamespace
+
+import aiohttp
+import httpx
+
+from ovbench.features.servers.connection import ServerError
+from ovbench.features.servers.requests import FORCING, Request, new_salt
+from ovbench.features.servers.server import Server, cpu_s, cpu_s_since
+from ovbench.features.servers.stream import Reply
+from ovbench.pipelines.text.protocols import Flight, Gauges
+from ovbench.schema.address import Address
+from ovbench.schema.description import Description
+from ovbench.schema.input_limits import MAX_ERROR_BYTES, MAX_SEQUENCES
+from ovbench.schema.load import Outcome
+from ovbench.schema.trial import Generation
+
+_NO_ROOM = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_PULSE_S = 0.02
+# An idle loop wakes this late too.
+_TIMER_ERROR_S = 0.016 if sys.platform == "win32" else 0.001
+_METRICS_INTERVAL_S = 1.0
+_METRICS_BYTES = 2**22
+_VLLM_CACHE_USE = re.compile(
+    rb"^vllm:(?:kv|gpu)_cache_usage_perc(?:\{.*\})? (\d+(?:\.\d+)?(?:e-\d+)?)", re.MULTILINE
+)
+
+
+class ServerSubmitter:
+    # Ending one request and sending the next take us about 2 ms, and the other streams go on meanwhile.
+    spacing_s = 0.005
+
+    def __init__(self, server: Server, *, prefix_cache: bool) -> None:
+        _allow_open_files(2 * MAX_SEQUENCES)
+        self._server = server
+        self._salt = new_salt() if prefix_cache else None
+        self._loop = asyncio.new_event_loop()
+        self._session = self._loop.run_until_complete(_new_session(server.connection.address))
+        self._streams: dict[Flight, asyncio.Task[None]] = {}
+        self._watchers: list[asyncio.Task[None]] = []
+        self._ended: list[Flight] = []
+        self._gauges = Gauges("client")
+        self._processes = server.processes()
+        self._server_cpu_s: float | None = None
+
+    def describe(self) -> Description:
+        return self._server.description.model_copy(update={"prefix_cache": self._salt is not None})
+
+    def submit(self, flight: Flight) -> None:
+        if not self._watchers:
+            self._server_cpu_s = cpu_s(self._processes)
+            self._watchers.append(self._loop.create_task(self._watch_own_lag()))
+            if self._server.served.kind == "vllm":
+                self._watchers.append(self._loop.create_task(self._watch_kv_cache()))
+        self._streams[flight] = self._loop.create_task(self._fly(flight))
+
+    def advance(self, wait_s: float) -> list[Flight]:
+        alarm = self._loop.call_later(wait_s, self._loop.stop)
+        self._loop.run_forever()
+        alarm.cancel()
+        ended, self._ended = self._ended, []
+        for flight in ended:
+            # An error of our own is raised here, and is not counted against the server.
+            self._streams.pop(flight).result()
+        return ended
+
+    def cancel(self, flight: Flight) -> None:
+        self._streams.pop(flight).cancel()
+
+    def settle(self, flights: list[Flight]) -> Gauges:
+        self._gauges.forcing = FORCING[self._server.served.kind]
+        self._gauges.server_cpu_s = cpu_s_since(self._processes, self._server_cpu_s)
+        for watcher in self._watchers:
+            watcher.cancel()
+        # Cancelled streams have yet to hang up, or the server would go on working for them.
+        if pending := asyncio.all_tasks(self._loop):
+            self._loop.run_until_complete(asyncio.wait(pending))
+        gauges, self._gauges, self._watchers = self._gauges, Gauges("client"), []
+        return gauges
+
+    def close(self) -> None:
+        """For a caller that outlives it. A worker just ends."""
+        self._loop.run_until_complete(self._session.close())
+        self._loop.close()
+
+    async def _fly(self, flight: Flight) -> None:
+        try:
+            request = self._server.request(flight.workload, flight.prepared, self._salt)
+            await self._stream(request, flight)
+        except ServerError as error:
+            outcome: Outcome = "dropped" if error.status in _NO_ROOM else "failed"
+            flight.end(time.perf_counter(), outcome, error.cause)
+        finally:
+            if flight in self._streams:
+                self._ended.append(flight)
+                self._loop.stop()
+
+    async def _stream(self, request: Request, flight: Flight) -> None:
+        connection = self._server.connection
+        reply, begun_s = Reply(request, connection.credentials), time.perf_counter()
+
+        def leaving() -> None:
+            if flight.sent_s is None:
+                flight.sent_s = time.perf_counter()
+                flight.connect_ms = round(1000 * (flight.sent_s - begun_s), 3)
+
+        def now_ms() -> float:
+            return 1000 * (time.perf_counter() - (flight.sent_s or begun_s))
+
+        try:
+            async with self._session.post(
+                request.url,
+                data=request.body,
+                headers=request.headers,
+                allow_redirects=False,
+                trace_request_ctx={"leaving": leaving},
+            ) as response:
+                if response.status != HTTPStatus.OK:
+                    raise connection.refusal(response.status, await _at_most(MAX_ERROR_BYTES, response))
+                while not reply.done and (piece := await response.content.readany()):
+                    reply.feed(piece, now_ms())
+                _fill(flight, flight.sent_s or begun_s, reply.generation(now_ms()))
+        except aiohttp.ClientConnectorError as error:
+            raise connection.failure(ConnectionRefusedError(str(error.os_error))) from None
+        except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
+            reply.raise_last_words(now_ms())
+            raise connection.failure(error) from None
+
+    async def _watch_own_lag(self) -> None:
+        """What delays this pulse delays the stamp of a token. A long stall counts for each beat missed."""
+        while True:
+            due_s = time.perf_counter() + _PULSE_S
+            await asyncio.sleep(_PULSE_S)
+            lag_s = max(0.0, time.perf_counter() - due_s - _TIMER_ERROR_S)
+            if self._streams:
+                beats = range(1 + int(lag_s / _PULSE_S))
+                self._gauges.client_lags_s += [lag_s - beat * _PULSE_S for beat in beats]
+
+    async def _watch_kv_cache(self) -> None:
+        """Of the servers, only vLLM tells. Where it does not answer, the figure stays unknown."""
+        connection = self._server.connection
+        url = connection.address.origin + self._server.found.root + "/metrics"
+        with contextlib.suppress(aiohttp.ClientError, OSError):
+            while True:
+                await asyncio.sleep(_METRICS_INTERVAL_S)
+                async with self._session.get(
+                    url, headers=connection.headers, allow_redirects=False
+                ) as response:
+                    uses = _VLLM_CACHE_USE.findall(await _at_most(_METRICS_BYTES, response))
+                if not uses:
+                    return
+                self._gauges.kv_cache_use.append((time.perf_counter(), max(map(float, uses))))
+
+
+def _fill(flight: Flight, sent_s: float, generation: Generation) -> None:
+    (output,), exchange = generation.outputs, generation.exchange
+    assert exchange
+    flight.step_times_s = [sent_s + at_ms / 1000 for at_ms in generation.step_times_ms]
+    flight.input_tokens, flight.output_tokens = generation.input_tokens, output.token_count
+    flight.first_step_tokens = next(iter(generation.step_tokens), None)
+    flight.counts_estimated, flight.steps_estimated = exchange.counts_estimated, exchange.steps_estimated
+    flight.first_token_time, flight.cache = exchange.first_token_time, generation.cache
+    flight.prompt_prefix = exchange.prompt_prefix
+    flight.token_ids = None if output.token_ids is None else list(output.token_ids)
+    flight.end_token_at, flight.answer = output.end_token_at, output.answer or output.text
+    flight.end(sent_s + generation.e2e_ms / 1000)
+
+
+async def _new_session(address: Address) -> aiohttp.ClientSession:
+    """With the certificates and the proxy that `run` would use. The load generator owns the deadlines."""
+    trusted = httpx.create_ssl_context() if address.scheme == "https" else True
+    direct = address.is_loopback or urllib.request.proxy_bypass(address.authority)
+    proxies = {} if direct else urllib.request.getproxies()
+    trace = aiohttp.TraceConfig()
+    # The signal comes just before the headers and the body are written.
+    trace.on_request_chunk_sent.append(_tell_leaving)
+    return aiohttp.ClientSession(
+        trace_configs=[trace],
+        connector=aiohttp.TCPConnector(limit=0, force_close=True, ttl_dns_cache=None, ssl=trusted),
+        proxy=proxies.get(address.scheme) or proxies.get("all"),
+        timeout=aiohttp.ClientTimeout(),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        auto_decompress=False,
+    )
+
+
+async def _tell_leaving(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
+    if context.trace_request_ctx:
+        context.trace_request_ctx["leaving"]()
+
+
+async def _at_most(size: int, response: aiohttp.ClientResponse) -> bytes:
+    try:
+        return await response.content.readexactly(size)
+    except asyncio.IncompleteReadError as whole:
+        return whole.partial
+
+
+def _allow_open_files(count: int) -> None:
+    """Each stream is one, and macOS starts a process with 256."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        if 0 <= soft < count:
+            with contextlib.suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

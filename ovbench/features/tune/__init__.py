@@ -1,0 +1,1 @@
+"""The fastest settings that keep a model's quality."""

@@ -1,0 +1,1 @@
+"""Users' files: text, prompts and plans."""

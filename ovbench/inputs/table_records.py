@@ -1,0 +1,116 @@
+"""The records of a CSV or TSV file."""
+
+import csv
+import io
+import re
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from ovbench.inputs.records import Record, field_name, is_metadata, shown
+from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_COLUMNS, MAX_FILE_BYTES, MAX_TITLE_LINES
+from ovbench.schema.text import counted
+
+DELIMITERS = "\t;,|"
+LONGEST_HEADER = 10_000
+"""A longer line is not looked at for column names."""
+# read_user_text refuses this character, so as a delimiter it leaves each line whole, commas and all.
+_ONE_COLUMN = "\x1f"
+_QUOTING_FIX = 'Put the whole cell in double quotes, and write a quote inside it as "".'
+
+
+class Header(NamedTuple):
+    line: int
+    delimiter: str
+    names: list[str]
+
+
+HEADERLESS = Header(0, _ONE_COLUMN, ["prompt"])
+
+
+def filled_lines(text: str) -> Iterator[tuple[int, str]]:
+    # Not splitlines(), which would also cut a prompt at U+2028 or a form feed.
+    return ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
+
+
+def find_header(text: str) -> Header | None:
+    """The first line that names a prompt column. A title such as "Prompts" gives way to a later one."""
+    delimiters, found = DELIMITERS, []
+    for number, line in islice(filled_lines(text), MAX_TITLE_LINES + 1):
+        if declared := re.fullmatch(r'"?sep=([^\w"])"?[,;]*', line, re.IGNORECASE):
+            delimiters = declared[1] + DELIMITERS
+        elif len(written := text.split("\n", number)[number - 1]) <= LONGEST_HEADER:
+            # The line as written, not stripped: a leading tab is a column.
+            found += _headers(number, written, delimiters)[:1]
+    if found and len(_named(found[0].names)) == 1:
+        return next((header for header in found if "id" in header.names), found[0])
+    return found[0] if found else None
+
+
+def table_records(text: str, header: Header, path: Path) -> Iterator[Record]:
+    for name in header.names:
+        if not is_metadata(name) and header.names.count(name) > 1:
+            raise InputError(f'{path}, line {header.line}: two columns are named "{name}".', "Rename one.")
+    needed = max(index for index, name in enumerate(header.names) if name) + 1
+    for line, cells in _rows(text, header, path):
+        # The header comes again where two files were joined.
+        repeats_header = _named(_column_names(cells)) == _named(header.names)
+        if repeats_header and len(_named(cells)) == 1:
+            raise InputError(
+                f"{path}, line {line}: this line could be the header again or a prompt.",
+                "Remove it if it is a header. Otherwise add an id column.",
+            )
+        if repeats_header or not any(cells):
+            continue
+        if len(cells) < needed or any(cells[needed:]):
+            raise InputError(
+                f"{path}, line {line}: the row has {counted(len(cells), 'cell')}, "
+                f"but the header on line {header.line} has {needed}.",
+                f"Give it one cell for each column, in double quotes where the text holds "
+                f"{shown(header.delimiter)} or a line break.",
+            )
+        yield Record(f"line {line}", dict(zip(header.names, cells, strict=False)))
+
+
+def check_width(cells: list[str], place: str) -> None:
+    if len(cells) > MAX_COLUMNS:
+        raise InputError(f"{place}: the row has more than {MAX_COLUMNS:,} cells.", "Remove the empty ones.")
+
+
+def _headers(number: int, line: str, delimiters: str) -> list[Header]:
+    headers = []
+    for delimiter in [each for each in delimiters if each in line] or [_ONE_COLUMN]:
+        names = _column_names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+        # A sentence can have the word between commas too, but a column's name is short.
+        if "prompt" in names and all(len(name.split()) <= 5 and "?" not in name[:-1] for name in names):
+            headers.append(Header(number, delimiter, names))
+    return headers
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    names = [field_name(cell) for cell in cells]
+    return names if "prompt" in names else ["prompt" if name == "prompts" else name for name in names]
+
+
+def _named(names: list[str]) -> list[str]:
+    return [name for name in names if name]
+
+
+def _rows(text: str, header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
+    below = islice(io.StringIO(text), header.line, None)
+    reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    line = header.line + 1
+    try:
+        for cells in reader:
+            check_width(cells, f"{path}, line {line}")
+            # Space around a value is padding, but in a cell of several lines it is indentation.
+            yield line, [cell if "\n" in cell.strip() else cell.strip() for cell in cells]
+            line = header.line + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{path}, line {line}: a cell opens with a quote, but does not end with the one that closes it.",
+            _QUOTING_FIX,
+        ) from error

@@ -1,1 +1,0 @@
-"""What happens around one generation inside the worker."""

@@ -1,1 +1,0 @@
-"""Look inside an IR's weights, and edit its files."""

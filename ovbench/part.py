@@ -1,0 +1,108 @@
+"""What a pipeline or a feature hands to the core. The registry says where each one is."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from ovbench.analysis.analysed import Analysed
+    from ovbench.analysis.metrics import Figures, Metric
+    from ovbench.analysis.names import Values
+    from ovbench.analysis.rows import Row
+    from ovbench.analysis.standings import Standing
+    from ovbench.report.charts.style import Chart
+    from ovbench.report.contents import Asked, Report, Section
+    from ovbench.runner.prepare import PreparedCase
+    from ovbench.runner.session import CaseSession, Recorder, Slot
+    from ovbench.schema.backend import Demand, MemoryNeed, Shape
+    from ovbench.schema.case import Case, Workload
+    from ovbench.schema.errors import InputError
+    from ovbench.schema.finding import Finding
+    from ovbench.schema.machine import Device
+    from ovbench.schema.model import LocalModel
+    from ovbench.schema.plan import Plan
+    from ovbench.schema.record import RunRecord, Stored
+    from ovbench.schema.trial import Trial
+    from ovbench.worker.supervisor import Worker
+
+
+def _none(*_: object) -> tuple[()]:
+    return ()
+
+
+def _empty(*_: object) -> dict[str, Any]:
+    return {}
+
+
+@dataclass(frozen=True)
+class Part:
+    """Additions to the analysis and the report of a result, in the order of their use. All are optional."""
+
+    metrics: Sequence[Metric] = ()
+    how_to_get: str = ""
+    """For a user who asks for one of them where no row has it."""
+    narrow: Callable[[Stored], Stored] = lambda stored: stored
+    """Takes away the trials that no row is to be made of."""
+    figures: Callable[[Trial], Figures] = _empty
+    """Of a trial that it knows. A row has the middle of each."""
+    row_values: Callable[[Row], Values] = _empty
+    """More keys for a row of speed, or other values for those that it has."""
+    findings: Callable[[Sequence[Row]], Iterable[Finding]] = _none
+    """About the rows of speed that have figures."""
+    analyse: Callable[[Analysed, Stored], Analysed] = lambda analysed, _: analysed
+    """Adds rows of a kind of its own, and findings about them. It gets the narrowed store."""
+    trials_of: Callable[[Analysed, set[str]], Iterable[Trial]] = _none
+    """The trials of its own rows with these ids, for --where."""
+    trial_records: Callable[[Analysed], Iterable[Values]] = _none
+    """Lines for trials.csv."""
+    describe: Callable[[Analysed, Standing], Iterable[str]] = _none
+    """The speed of a case in words, where there is none to compare it with."""
+    sentences: Callable[[Report], Iterable[str]] = _none
+    """For the conclusion, after those about speed."""
+    conclusion: Callable[[Report], Iterable[str]] = _none
+    """Sentences that take the place of all the others."""
+    code: Callable[[Report], str | None] = lambda _: None
+    sections: Callable[[Report], Iterable[Section]] = _none
+    scores: Callable[[Analysed, Standing], Mapping[str, str]] = _empty
+    """Cells to show beside the speed of a case, by heading."""
+    score_notes: Callable[[Analysed], Iterable[str]] = _none
+    json: Callable[[Report], Mapping[str, Any]] = _empty
+    charts: Callable[[Report], Iterable[tuple[str, Chart | None]]] = _none
+    """By file name. Only this may import Matplotlib."""
+    outputs: Callable[[Analysed], Iterable[Asked]] = _none
+    """What the models wrote, for the page."""
+    passages: Callable[[Analysed], Iterable[Asked]] = _none
+    """Likewise, beside what a reference wrote."""
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """How one kind of model is checked and measured."""
+
+    workloads: Callable[[Plan], list[Workload]]
+    shape: Callable[[Worker, Workload], Shape]
+    """The most room that a workload takes. The worker has the model open, but not loaded."""
+    inspect: Callable[[Worker, LocalModel, Sequence[Workload]], list[Finding]]
+    """What would spoil the output, as far as that worker can tell."""
+    why_unloadable: Callable[[Case, int | None], InputError | None]
+    """The number is that of the users in a load test."""
+    check_length: Callable[[Case, Workload, int], None]
+    memory_needs: Callable[[Case, Demand], dict[str, MemoryNeed]]
+    why_memory_is_short: Callable[[Case, Demand, Sequence[Device], int, str], InputError | None]
+    run_trial: Callable[[CaseSession, Slot], None]
+
+
+class Stage(Protocol):
+    """Work on the cases after they were timed. It is made from a RunRequest, and reads its files then."""
+
+    def prepare(self, cases: Sequence[PreparedCase], worker: Worker) -> None:
+        """Refuses bad input, before anything is measured."""
+
+    def written_into(self, record: RunRecord) -> RunRecord: ...
+
+    def run(self, recorder: Recorder, only: Sequence[str] = ()) -> None:
+        """For the cases with these ids, or else for all."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,101 @@
+"""What a row of generated text has beside its metrics, and its speed in words."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.metrics import headlines, metric_of, speed_metrics
+from ovbench.analysis.names import Values, conditions
+from ovbench.analysis.rows import Row
+from ovbench.analysis.standings import Standing
+from ovbench.pipelines.text.metrics import estimated_keys, repetition_figures
+
+
+def row_values(row: Row) -> Values:
+    reasons = {
+        "device_memory_mb": "it ran on the CPU"
+        if row.ran_on_cpu
+        else "the device's plugin does not report it",
+        "joules_per_token": (row.process and row.process.energy_unavailable)
+        or "the energy counter did not move",
+    }
+    return {
+        **(repetition_figures(row.as_written) if row.as_written else {}),
+        "null_reasons": null_reasons(row, reasons),
+        **_outcome(row),
+        **_method(row),
+    }
+
+
+def null_reasons(row: Row, reasons: Mapping[str, str]) -> dict[str, str]:
+    return {
+        key: why if row.samples else "no trial finished" for key, why in reasons.items() if row[key] is None
+    }
+
+
+def _outcome(row: Row) -> Values:
+    if not row.samples:
+        return dict.fromkeys(("finish_reason", "cache", "streamed", "clock", "templated", "text", "answer"))
+    generation, caches = row.shown, {sample.generation.cache for sample in row.samples}
+    return {
+        "finish_reason": statistics.mode(
+            sample.generation.outputs[0].finish_reason for sample in row.samples
+        ),
+        "cache": next(state for state in ("warm", None, "cold") if state in caches),
+        "streamed": generation.streamed,
+        "clock": generation.clock,
+        "templated": generation.templated,
+        "text": generation.outputs[0].text,
+        "answer": generation.outputs[0].answer,
+    }
+
+
+def _method(row: Row) -> Values:
+    """What a reader must know before setting these figures beside another row's."""
+    if not row.samples:
+        return {"endpoint": None, "length_forced_by": None, "repetition_basis": None, "estimates": []}
+    exchange = row.samples[0].generation.exchange
+    own_way = "ignore_eos" if row.workload.mode == "fixed" else None
+    lacks_ids = any(sample.generation.outputs[0].token_ids is None for sample in row.samples)
+    return {
+        "endpoint": exchange.endpoint if exchange else None,
+        "length_forced_by": exchange.length_forced_by if exchange else own_way,
+        "repetition_basis": "text" if lacks_ids else "tokens",
+        "estimates": _estimates(row),
+    }
+
+
+def _estimates(row: Row) -> list[str]:
+    keys = {key for sample in row.samples for key in estimated_keys(sample.generation)}
+    return [key for key in speed_metrics() if key in keys and row[key] is not None]
+
+
+def speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
+    """Ranges over its rows, since there is nothing to compare it with."""
+    place = standing.first["host"], standing.first["case"]
+    alike: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    for row in analysed.rows:
+        if row.readings and (row["host"], row["case"]) == place:
+            alike[conditions(row.values)].append(row)
+    (usual, rows), *others = alike.items()
+    decode, ttft = (_span(key, rows) for key in headlines())
+    length = _span("input_tokens", [row for row in rows if row["ttft_ms"]])
+    batched = " for each sequence of a batch" if any(row["batch"] > 1 for row in rows) else ""
+    facts = [
+        decode and f"generates {decode}{batched}",
+        ttft and f"gives its first token after {ttft}" + (f" for prompts of {length}" if length else ""),
+    ]
+    sentence = f"{standing.name} {', and '.join(filter(None, facts)) or 'has no timing to quote'}"
+    for marks, own in others:
+        if ttft := _span("ttft_ms", own):
+            unusual = ", ".join(mark for mark in marks if mark not in usual) or "cold cache"
+            sentence += f"; with a {unusual}, the first token takes {ttft}"
+    yield sentence + "."
+
+
+def _span(key: str, rows: Sequence[Row]) -> str:
+    values = [row[key] for row in rows if row[key] is not None]
+    ends = dict.fromkeys(metric_of(key).show(pick(values)) for pick in (min, max)) if values else ()
+    about = "an estimated " * any(key in row["estimates"] for row in rows)
+    return f"{about}{' to '.join(ends)} {metric_of(key).unit}" if ends else ""

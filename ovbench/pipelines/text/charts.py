@@ -1,0 +1,213 @@
+"""The charts of generated text: along each axis that was swept, and along the output."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
+
+from ovbench.analysis.names import Values, case_namer, marked, method
+from ovbench.analysis.rows import Row, group_rows, one_mode, varies
+from ovbench.analysis.selection import flat, is_number
+from ovbench.pipelines.text.metrics import gaps_ms, hides_its_end, repetition_units
+from ovbench.pipelines.text.repetition import repeat_flags
+from ovbench.report.charts.against import case_keys, chart_against, series_legend
+from ovbench.report.charts.bars import memory_chart, speed_chart
+from ovbench.report.charts.choose import heat_map
+from ovbench.report.charts.style import (
+    INK,
+    MODE_NAMES,
+    MOST_SERIES,
+    SHADE,
+    Chart,
+    first_of,
+    grid_shape,
+    label,
+    new_figure,
+    panel_grid,
+    room_for,
+    series_style,
+)
+from ovbench.report.contents import Report
+from ovbench.report.provenance import caption
+
+_WORK_AXES = ("batch", "depth", "input_tokens", "max_new_tokens", "beams")
+REPETITION_WINDOW = 16
+_MOST_PROMPTS = 6
+_MOST_ENDS = 3
+_MOST_STACKED = 3
+Curve = tuple[Any, Any]
+
+
+def text_charts(report: Report) -> Iterator[tuple[str, Chart | None]]:
+    rows = [row for row in report.analysed.rows if row.readings]
+    steady = one_mode(rows)
+    points = [flat(row.values) for row in steady]
+    # Names in a chart leave out what its caption says, so the caption is of that chart's own rows.
+    line = caption(report.analysed, points)
+    for name, x, y, varied in (
+        ("ttft_by_input_length", "input_tokens", "ttft_ms", _lengths_vary(steady)),
+        ("speed_by_threads", "threads", "decode_tok_s", _threads_vary(steady)),
+        ("speed_by_batch", "batch", "total_tok_s", varies(steady, "batch")),
+        ("speed_by_depth", "depth", "decode_tok_s", varies(steady, "depth")),
+    ):
+        yield name, chart_against(points, x, y, None, line) if varied else None
+    yield "heat_map", _two_axes(steady, points, line)
+    yield "speed", speed_chart(rows, line)
+    of_ours = caption(report.analysed, [row.values for row in rows if row.samples])
+    yield "token_latency", token_latency_chart(rows, of_ours)
+    yield "repetition", repetition_chart(rows, of_ours)
+    yield "memory", memory_chart(rows, line)
+
+
+def _lengths_vary(rows: Sequence[Row]) -> bool:
+    """Within a case, since two tokenizers give one prompt two lengths."""
+    if len({row.workload.input_tokens for row in rows} - {None}) > 1:
+        return True
+    by_case = [{row["input_tokens"] for row in own} - {None, 0} for own in group_rows(rows, "host", "case")]
+    return any(lengths and max(lengths) >= 2 * min(lengths) for lengths in by_case)
+
+
+def _threads_vary(rows: Sequence[Row]) -> bool:
+    return any(len({row["threads"] for row in own} - {None}) > 1 for own in group_rows(rows, "host", "label"))
+
+
+def _two_axes(rows: Sequence[Row], points: Sequence[Values], line: str) -> Chart | None:
+    """Of the pairs of axes that were swept as a grid, the one with the most cells."""
+    # Prompts that merely differ in length are no axis.
+    synthetic = all(row.workload.input_tokens and not row["depth"] for row in rows)
+    keys = ["host", *case_keys(points), *(key for key in _WORK_AXES if synthetic or key != "input_tokens")]
+    levels = {key: count for key in keys if (count := len({point.get(key) for point in points} - {None})) > 1}
+    grids = []
+    for pair in combinations(levels, 2):
+        cells = {cell for point in points if None not in (cell := (point.get(pair[0]), point.get(pair[1])))}
+        if len(cells) >= 0.75 * levels[pair[0]] * levels[pair[1]]:
+            grids.append((len(cells), pair))
+    if not grids:
+        return None
+    _, pair = max(grids, key=lambda grid: grid[0])
+    # Names go down the side, where there is room for them.
+    x, y = sorted(pair, key=lambda key: (not any(is_number(p.get(key)) for p in points), levels[key]))
+    key = "total_tok_s" if "batch" in pair else "ttft_ms" if "input_tokens" in pair else "decode_tok_s"
+    return heat_map(points, x, y, key, line)
+
+
+def token_latency_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+    timed = [row for row in rows if row.samples and gaps_ms(row.samples[0].generation)]
+    guessed = any(row.case.speculation for row in timed)
+    captions = [caption, "Where a step gave several tokens, they share its time." * guessed]
+    return _panels(
+        "Latency of each token after the first", captions, timed, _latency, "ms (median of trials)"
+    )
+
+
+def repetition_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+    rows = [row for row in rows if row.samples and row["output_tokens"] > 1]
+    in_words = any(row.samples[0].generation.outputs[0].token_ids is None for row in rows)
+    many = len(group_rows(rows, "host", "case")) > _MOST_STACKED
+    notes = [
+        "Output without token ids is counted in words." * in_words,
+        "Equal curves hide each other." * many,
+    ]
+    captions = [caption, " ".join(filter(None, notes))]
+    unit = f"% of the last {REPETITION_WINDOW} 4-grams\nthat stood earlier"
+    return _panels("Repetition along the output", captions, rows, _repetition, unit, top=104)
+
+
+def _latency(row: Row) -> Curve:
+    generations = [sample.generation for sample in row.samples]
+    first = generations[0]
+    alike = [gaps for one in generations if one.step_tokens == first.step_tokens and (gaps := gaps_ms(one))]
+    # A step gives a sequence one token, or with guessing several.
+    gained = np.maximum(1, np.array(first.step_tokens) / row["batch"] * bool(row.case.speculation))
+    return np.cumsum(gained)[1:], np.median(alike, axis=0) / gained[1:]
+
+
+def _repetition(row: Row) -> Curve:
+    flags = repeat_flags(repetition_units(row.shown.outputs[0]))
+    ends = np.arange(1, len(flags) + 1)
+    repeated = np.convolve(flags or [False], np.ones(REPETITION_WINDOW))[: len(flags)]
+    # The first three tokens end no 4-gram.
+    return ends, 100 * repeated / np.clip(ends - 3, 1, REPETITION_WINDOW)
+
+
+def _panels(
+    title: str,
+    captions: Sequence[str],
+    rows: Sequence[Row],
+    curve: Callable[[Row], Curve],
+    unit: str,
+    top: float | None = None,
+) -> Chart | None:
+    if not rows:
+        return None
+    one_case = len(group_rows(rows, "host", "case")) == 1
+    rows = rows if one_case else one_mode(rows)
+    name_case = case_namer((row.values for row in rows), short=True)
+
+    def series(row: Row) -> str:
+        return marked(MODE_NAMES[row["mode"]] if one_case else name_case(row.values), method(row.values))
+
+    every = group_rows(rows, "workload")
+    names = list(dict.fromkeys(series(row) for own in every[:_MOST_PROMPTS] for row in own))
+    numbers = {name: number for number, name in enumerate(names[: room_for(len(names))])}
+    groups = [kept for own in every[:_MOST_PROMPTS] if (kept := [r for r in own if series(r) in numbers])]
+    legend = series_legend(list(numbers), marker="")
+    if any(_ends(own) for own in groups):
+        legend.append((Line2D([], [], color=INK, linestyle=":", linewidth=1.2), "end token"))
+    if one_case and any(row["tail_longest_run"] for own in groups for row in own):
+        legend.append((Patch(color=SHADE), "forced tail"))
+    cut = f"{first_of(len(groups), len(every), 'prompts')} {first_of(len(numbers), len(names), 'cases')}"
+    lines, columns = grid_shape(len(groups))
+    figure = new_figure(title, [*captions, cut.strip()], 0.5 + 2.7 * lines, legend)
+    grid = panel_grid(figure, len(groups), sharey=True)
+    for axes, own in zip(grid, groups, strict=True):
+        _draw_lines(axes, [(curve(row), numbers[series(row)]) for row in own])
+        _mark_ends(axes, own, 108 // columns, shade_tail=one_case)
+    for axes in grid[::columns]:
+        axes.set_ylabel(unit)
+    ceiling = top or max(1e-3, *(1.08 * axes.dataLim.y1 for axes in grid))
+    grid[0].set_ylim(-0.02 * ceiling, ceiling)
+    return Chart(title, figure)
+
+
+def _draw_lines(axes: Axes, curves: Sequence[tuple[Curve, int]]) -> None:
+    for order, ((positions, values), number) in enumerate(curves):
+        # Equal outputs give equal curves. Of a few, the earlier is drawn wider, so that all stay visible.
+        above = len(curves) - 1 - order if len(curves) <= _MOST_STACKED else 0
+        width = 1.2 + 0.9 * above if number < MOST_SERIES else 0.6
+        style = series_style(number)
+        style.update(linewidth=width, marker="o" if len(positions) == 1 else "")
+        axes.plot(positions, values, **style)
+
+
+def _ends(rows: Sequence[Row]) -> list[int]:
+    """Where the answers end, if there are few enough places to mark."""
+    ends = sorted({row["end_token_at"] for row in rows if row["end_token_at"]})
+    return ends if len(ends) <= _MOST_ENDS else []
+
+
+def _mark_ends(axes: Axes, rows: Sequence[Row], width: int, *, shade_tail: bool) -> None:
+    longest, ends = max(row["output_tokens"] for row in rows), _ends(rows)
+    for end in ends:
+        axes.axvline(end, color=INK, linestyle=":", linewidth=1.2)
+    if shade_tail and ends and ends[0] < longest:
+        axes.axvspan(ends[0], longest, color=SHADE, zorder=0)
+    if ends:
+        verb = "ends" if all(row["end_token_at"] for row in rows) else "some end"
+        ending = f"{verb} at token {'/'.join(map(str, ends))}"
+    elif any(row["end_token_at"] for row in rows):
+        ending = "answers end at many places"
+    else:
+        ending = (
+            "end not told" if any(hides_its_end(r.samples[0].generation) for r in rows) else "no end token"
+        )
+    axes.set_title(f"{label(rows[0]['workload'], width)}\n{ending}")
+    axes.set_xlim(0, longest * 1.02 + 0.5)
+    axes.set_xlabel("output token")
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.grid(axis="y")

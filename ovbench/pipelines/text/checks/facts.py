@@ -1,0 +1,175 @@
+"""Widespread turn formats. They only supply templates to try: a model in any other format is no fault."""
+
+import json
+import re
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Za-z_]{2,20}\]")
+"""What a role marker looks like, whether or not a vocabulary has it as one token."""
+_HEADER = "<|start_header_id|>{}<|end_header_id|>\n\n"
+QUESTION = "What is the capital of France?"
+ANSWER = "The capital of France is Paris."
+FOLLOW_UP = "And that of Italy?"
+Ids = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Format:
+    name: str
+    user: str
+    assistant: str
+    end: str
+    """Follows an answer."""
+    user_end: str | None = None
+    """Follows a question, where that is not `end`."""
+    starts_with_bos: bool = False
+
+    @property
+    def markers(self) -> list[str]:
+        return MARKER.findall(self.user + self.assistant + self.end)
+
+    @property
+    def end_token(self) -> str:
+        return self.end.strip()
+
+    @property
+    def after_question(self) -> str:
+        return self.end if self.user_end is None else self.user_end
+
+    def exchange(self, question: str) -> str:
+        return self.user + question + self.after_question + self.assistant
+
+    @property
+    def template(self) -> str:
+        """Plain turns only. A system message becomes a turn of the user's."""
+        return (
+            ("{{ bos_token }}" if self.starts_with_bos else "")
+            + "{% for turn in messages %}{% if turn['role'] == 'assistant' %}"
+            + f"{say(self.assistant)}{{{{ turn['content'] }}}}{say(self.end)}{{% else %}}"
+            + f"{say(self.user)}{{{{ turn['content'] }}}}{say(self.after_question)}"
+            + "{% endif %}{% endfor %}"
+            + generation_prompt(self.assistant)
+        )
+
+
+def say(text: str) -> str:
+    """Jinja that writes exactly this text."""
+    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
+
+
+def generation_prompt(text: str) -> str:
+    return "{% if add_generation_prompt %}" + say(text) + "{% endif %}"
+
+
+FORMATS = (
+    Format("ChatML", "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>\n"),
+    Format("Llama 3", _HEADER.format("user"), _HEADER.format("assistant"), "<|eot_id|>", None, True),
+    Format("Gemma", "<start_of_turn>user\n", "<start_of_turn>model\n", "<end_of_turn>\n", None, True),
+    Format("Phi-3", "<|user|>\n", "<|assistant|>\n", "<|end|>\n"),
+    Format("OpenChat", "GPT4 Correct User: ", "GPT4 Correct Assistant:", "<|end_of_turn|>", None, True),
+    Format("Mistral", "[INST] ", "", "</s>", " [/INST]", True),
+)
+
+
+@dataclass(frozen=True)
+class Declared:
+    """What a model's files state. Empty for a model that has no folder."""
+
+    added_tokens: dict[str, int] = field(default_factory=dict)
+    words: dict[str, int] = field(default_factory=dict)
+    """A few ordinary entries of the source's vocabulary."""
+    bos_token: str | None = None
+    eos_token: str | None = None
+    adds_bos: bool = False
+    config_bos_id: int | None = None
+    stops: dict[str, Ids] = field(default_factory=dict)
+    """By file."""
+    templates: dict[str, str] = field(default_factory=dict)
+    """By file, but for the one in the tokenizer IR, which wins over them."""
+    generation: dict[str, Any] = field(default_factory=dict)
+    origin: str | None = None
+    """The Hub id that it was exported from."""
+
+
+@dataclass(frozen=True)
+class Chat:
+    """One template, and what the runtime makes of QUESTION, ANSWER and FOLLOW_UP with it."""
+
+    kind: Literal["own", "option", "reference", "file", "edit", "format", "bos"]
+    name: str
+    source: str
+    error: str | None = None
+    prompt: str = ""
+    prompt_ids: Ids = ()
+    unprompted: str = ""
+    """The question without a generation prompt."""
+    answered: str = ""
+    continued: str = ""
+    """All three messages."""
+
+    @property
+    def after_answer(self) -> str:
+        return self.answered.partition(ANSWER)[2]
+
+    @property
+    def between_turns(self) -> str:
+        return self.continued.partition(ANSWER)[2].partition(FOLLOW_UP)[0]
+
+    @property
+    def opens_a_thought(self) -> bool:
+        return self.prompt.rstrip().endswith("<think>")
+
+    @property
+    def missing_header(self) -> str:
+        """What stands before an answer in the history, where the template never writes it to ask for one."""
+        asked = self.prompt.partition(QUESTION)[2]
+        header = self.continued.partition(QUESTION)[2].partition(ANSWER)[0]
+        if self.prompt != self.unprompted or ANSWER not in self.continued or not header.startswith(asked):
+            return ""
+        return header.removeprefix(asked) if header.strip() != asked.strip() else ""
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One text on which the converted tokenizer or detokenizer departs from its source."""
+
+    part: Literal["tokenizer", "detokenizer"]
+    text: str
+    expected: Ids | str
+    found: Ids | str
+    everyday: bool = True
+    """False for text that few prompts hold."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The files' word beside what the runtime's tokenizer does."""
+
+    declared: Declared
+    chat: Chat | None
+    """The template in effect."""
+    alternatives: tuple[Chat, ...]
+    """Other templates, the most trusted first."""
+    formats: tuple[Format, ...]
+    """Known formats whose markers are all tokens of this vocabulary."""
+    tokens: dict[str, int]
+    """Those of the markers met that are one token."""
+    stops: dict[int, str]
+    """What ends a generation, with its text."""
+    ordinary_stops: Ids
+    """Those that are part of normal text."""
+    bos_id: int | None
+    bos_text: str
+    eos_text: str
+    added_ids: Ids
+    """What the tokenizer puts before a raw prompt."""
+    differences: tuple[Difference, ...]
+    vocab_size: int | None
+
+    def true_id(self, marker: str) -> int:
+        """The source's id, so that a faulty conversion is not also taken for a faulty stop set."""
+        return self.declared.added_tokens.get(marker, self.tokens[marker])
+
+    def leading_bos(self, ids: Ids) -> int:
+        return next((count for count, token in enumerate(ids) if token != self.bos_id), len(ids))

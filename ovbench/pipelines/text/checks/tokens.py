@@ -1,0 +1,298 @@
+"""Are the ids those that the model was trained on, with one BOS and the right end tokens?"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+
+from ovbench.pipelines.text.checks.facts import FORMATS, QUESTION, Chat, Difference, Reading
+from ovbench.pipelines.text.checks.remedies import Commands
+from ovbench.schema.finding import Code, Finding
+from ovbench.schema.text import counted, excerpt, shell_line
+
+_SHOWN = 8
+_WRITES_BOS = r"\{\{-?\s*bos_token\s*-?\}\}|bos_token\s*[+~]\s*"
+
+END_TOKEN_NOT_STOP = Code(
+    "end-token-not-stop",
+    "error",
+    "repeats",
+    "The token that ends a turn in the template does not stop generation. A warning where the marker is "
+    "plain text, where it only opens the next turn and was not seen in an answer, or where `doctor` saw "
+    "every answer end without it.",
+    "`--stop-token TOKEN`, `--stop-string TEXT`, or `doctor --fix`.",
+    check="stop set",
+)
+STOP_SET_CONFLICT = Code(
+    "stop-set-conflict",
+    "warning",
+    "empty",
+    "An ordinary word or sign is an end token. Info where only a file that the runtime ignores is out of "
+    "step.",
+    "`doctor --fix`; for the info, edit that file.",
+    check="stop set",
+)
+MISSING_BOS = Code(
+    "missing-bos",
+    "warning",
+    "gibberish",
+    "Prompts lack a BOS token that the format or the source has, or without which perplexity triples.",
+    "`doctor --fix`.",
+    check="BOS",
+)
+TOKENIZER_MISMATCH = Code(
+    "tokenizer-mismatch",
+    "error",
+    "worse",
+    "The converted tokenizer or detokenizer departs from `tokenizer.json`, or does not fit the model. A "
+    "warning where only unusual text is affected.",
+    "`doctor --fix`.",
+    check="tokenizer",
+)
+DOUBLE_BOS = Code(
+    "double-bos",
+    "warning",
+    "worse",
+    "Prompts start with two BOS tokens. Info where the template and the tokenizer each supply one: ovbench "
+    "sends one, a careless caller two.",
+    "`doctor --fix`; encode templated text with `add_special_tokens=False`.",
+    check="BOS",
+)
+
+
+def tokenizer_findings(reading: Reading, commands: Commands, *, has_source: bool) -> Iterator[Finding]:
+    if reading.differences:
+        yield _differing(reading.differences, commands, has_source)
+    elif reason := _crossed(reading) or _beyond_vocabulary(reading):
+        yield TOKENIZER_MISMATCH.finding(
+            f"The tokenizer does not fit the model: {reason}.",
+            commands.fix_tokenizer(has_source=bool(commands.reference)),
+            tokens=reading.tokens,
+            vocab_size=reading.vocab_size,
+        )
+
+
+def _differing(differences: Sequence[Difference], commands: Commands, has_source: bool) -> Finding:
+    ranked = sorted(differences, key=lambda difference: not difference.everyday)
+    first = ranked[0]
+    if first.part == "tokenizer":
+        what = (
+            f'"{excerpt(first.text)}" becomes {list(first.found)} where the source has {list(first.expected)}'
+        )
+        effect = "The model is fed ids that it was not trained on, even if its text looks healthy."
+    else:
+        what = f'the ids of "{excerpt(str(first.expected))}" come back as "{excerpt(str(first.found))}"'
+        effect = "The text shown is not what the model wrote."
+    more = f" ({counted(len(ranked), 'difference')} in all)" if len(ranked) > 1 else ""
+    whose = {"server": "server's", "gguf": "runtime's"}.get(commands.format, "converted")
+    return TOKENIZER_MISMATCH.at("error" if first.everyday else "warning").finding(
+        f"The {whose} {first.part} is wrong: {what}{more}. "
+        + (effect if first.everyday else "Plain English and the template's markers are not affected."),
+        commands.fix_tokenizer(has_source=has_source),
+        differences=[asdict(difference) for difference in ranked[:_SHOWN]],
+    )
+
+
+def _crossed(reading: Reading) -> str | None:
+    """One id that disagrees with config.json is common and harmless. Two that have changed places are not."""
+    declared = reading.declared
+    bos, eos = (reading.tokens.get(text or "") for text in (declared.bos_token, declared.eos_token))
+    stated = declared.stops.get("config.json", ())
+    if eos is None or eos != declared.config_bos_id or bos not in stated or eos in stated:
+        return None
+    return (
+        f'it makes "{declared.bos_token}" id {bos} and "{declared.eos_token}" id {eos}, '
+        "and config.json has them the other way round"
+    )
+
+
+def _beyond_vocabulary(reading: Reading) -> str | None:
+    highest = max(reading.chat.prompt_ids, default=0) if reading.chat else 0
+    if reading.vocab_size and highest >= reading.vocab_size:
+        return f"a prompt holds id {highest:,}, but the model has only {reading.vocab_size:,} tokens"
+    return None
+
+
+def wrong_source_finding() -> Finding:
+    return TOKENIZER_MISMATCH.at("warning").finding(
+        "tokenizer.json disagrees with the converted tokenizer, and the converted one suits "
+        "the model. OpenVINO GenAI is not affected; a program that reads tokenizer.json is.",
+        "Replace tokenizer.json with the model's own.",
+    )
+
+
+def bos_findings(reading: Reading, commands: Commands, *, needed: bool = False) -> Iterator[Finding]:
+    """`needed` says that the model was measured to do far worse without a BOS."""
+    chat = reading.chat
+    ids = chat.prompt_ids if chat else reading.added_ids
+    if reading.bos_id is None or (chat and chat.error):
+        return
+    count, evidence = reading.leading_bos(ids), {"bos_token_id": reading.bos_id, "first_ids": list(ids[:4])}
+    writer = "chat template" if chat else "tokenizer"
+    if count > 1:
+        yield DOUBLE_BOS.finding(
+            f'The {writer} starts each prompt with "{reading.bos_text}" {count} times (ids '
+            f"{', '.join(map(str, ids[:count]))}). Models are trained with one, and answer worse with more.",
+            _remedy(reading, commands),
+            **evidence,
+        )
+    elif count == 0 and (sign := "it predicts text far better with one" if needed else _expects_bos(reading)):
+        yield MISSING_BOS.finding(
+            f'The {writer} does not start a prompt with "{reading.bos_text}", though {sign}. '
+            "Some models give nonsense without it.",
+            _remedy(reading, commands),
+            **evidence,
+        )
+
+
+def caller_findings(reading: Reading) -> Iterator[Finding]:
+    if reading.chat and reading.leading_bos(reading.chat.prompt_ids) == 1 == reading.leading_bos(
+        reading.added_ids
+    ):
+        yield DOUBLE_BOS.at("info").finding(
+            f'The template writes "{reading.bos_text}" and the tokenizer adds it too. ovbench sends '
+            "one; a program that encodes the rendered text with the defaults sends two.",
+            "Encode templated text with add_special_tokens=False.",
+            bos_token_id=reading.bos_id,
+        )
+
+
+def bos_edit(chat: Chat, reading: Reading) -> str | None:
+    """The template with one BOS fewer where it has several, or with one where it has none."""
+    count = reading.leading_bos(chat.prompt_ids)
+    if count == 1 or reading.bos_id is None:
+        return None
+    if count == 0:
+        return "{{ bos_token }}" + chat.source
+    edited, changes = re.subn(_WRITES_BOS, "", chat.source, count=1)
+    return edited if changes else chat.source.replace(reading.bos_text, "", 1)
+
+
+def with_one_bos(reading: Reading) -> Chat | None:
+    """A template that differs from the one in effect only in that it writes exactly one BOS."""
+    if reading.chat is None:
+        return None
+    wanted = reading.bos_text + re.sub(f"^({re.escape(reading.bos_text)})+", "", reading.chat.prompt)
+    return next((other for other in reading.alternatives if other.prompt == wanted), None)
+
+
+def _expects_bos(reading: Reading) -> str | None:
+    chat, adds = reading.chat, reading.declared.adds_bos or reading.bos_id in reading.added_ids
+    if chat is None:
+        return "the source's tokenizer does" if adds else None
+    for other in reading.alternatives:
+        if other.kind in ("reference", "file") and not other.error:
+            return f"{other.name} does" if reading.leading_bos(other.prompt_ids) else None
+    # That the tokenizer adds one proves nothing: Zephyr and TinyLlama were tuned on prompts without.
+    for known in FORMATS:
+        if adds and known.starts_with_bos and known.user.strip() in chat.prompt:
+            return f"the {known.name} format has one"
+    if reading.bos_text not in ("", reading.eos_text) and reading.bos_text in chat.prompt:
+        return "it writes one before later turns"
+    return None
+
+
+def _remedy(reading: Reading, commands: Commands) -> str:
+    if reading.chat and reading.chat.kind == "option":
+        return "Make that file write the BOS exactly once."
+    if reading.chat:
+        return commands.fix() if with_one_bos(reading) else commands.fix_from_original()
+    return commands.fix_tokenizer(has_source=reading.declared.adds_bos)
+
+
+def end_markers(chat: Chat, reading: Reading) -> list[str]:
+    """The tokens that may close an answer, the likeliest first.
+
+    Some formats close the last answer with another token than the earlier ones, and some with several.
+    """
+    last = _leading_markers(chat.after_answer, reading)
+    return list(dict.fromkeys([*last, *_leading_markers(chat.between_turns, reading)[:1]]))
+
+
+def unheeded_marker(reading: Reading) -> str | None:
+    markers = end_markers(reading.chat, reading) if reading.chat else []
+    return (
+        markers[0] if markers and not any(reading.true_id(one) in reading.stops for one in markers) else None
+    )
+
+
+def only_opens_a_turn(marker: str, chat: Chat) -> bool:
+    """The template closes no answer, so the model may end one with this marker or with its EOS."""
+    return marker not in chat.after_answer and marker in chat.prompt.partition(QUESTION)[0]
+
+
+def stop_findings(
+    reading: Reading, commands: Commands, *, stop_strings: Sequence[str] = (), overruns: bool | None = None
+) -> Iterator[Finding]:
+    """`overruns`: it was seen to write the marker and go on, or else to end every answer without it."""
+    marker = unheeded_marker(reading)
+    if not marker or not reading.chat or any(stop in marker or marker in stop for stop in stop_strings):
+        return
+    token = reading.true_id(marker)
+    certain = not only_opens_a_turn(marker, reading.chat) if overruns is None else overruns
+    remedy = f"Stop there:\n{commands.run('--stop-token', marker)}\n{commands.fix()}"
+    if reading.chat.kind == "option":
+        # Neither command would have that template.
+        remedy = f"Add this to the command: {shell_line(['--stop-token', marker])}"
+    yield END_TOKEN_NOT_STOP.at("error" if certain else "warning").finding(
+        f'A turn ends with "{marker}" (id {token}), but generation stops {_stops_at(reading)}. '
+        f"The model {'runs' if certain else 'may run'} past its answer, and repeats or talks to itself.",
+        remedy,
+        end_token=marker,
+        end_token_id=token,
+        **_evidence(reading),
+    )
+
+
+def text_marker_finding(marker: str, commands: Commands) -> Finding:
+    return END_TOKEN_NOT_STOP.at("warning").finding(
+        f'The model wrote "{excerpt(marker)}", which follows an answer in its template, and went on. '
+        "That is plain text to this tokenizer, so no stop token can catch it.",
+        f"Stop at that text:\n{commands.run('--stop-string', marker)}",
+        stop_string=marker,
+    )
+
+
+def ordinary_stop_findings(reading: Reading, commands: Commands) -> Iterator[Finding]:
+    closing = reading.chat.after_answer.strip() if reading.chat else ""
+    early = [token for token in reading.ordinary_stops if not closing or reading.stops[token] != closing]
+    if early:
+        yield STOP_SET_CONFLICT.finding(
+            f"Generation stops at {_named(early, reading)}, which is ordinary text, "
+            "so answers are cut short.",
+            commands.fix(),
+            ordinary_ids=early,
+            **_evidence(reading),
+        )
+
+
+def stale_file_findings(reading: Reading) -> Iterator[Finding]:
+    """A file may list fewer end tokens than are in effect; one that lists none of them is out of step."""
+    stale = [name for name, ids in reading.declared.stops.items() if not reading.stops.keys() & set(ids)]
+    if stale and reading.stops:
+        stated = " and ".join(f"{name} says {list(reading.declared.stops[name])}" for name in stale)
+        yield STOP_SET_CONFLICT.at("info").finding(
+            f"Generation stops {_stops_at(reading)}, but {stated}. OpenVINO GenAI is not misled; "
+            "a program that takes its end token from there is.",
+            f"Make the end token in {' and '.join(stale)} one of those in effect.",
+            **_evidence(reading),
+        )
+
+
+def _leading_markers(text: str, reading: Reading) -> list[str]:
+    found, rest = [], text.lstrip()
+    while marker := max((one for one in reading.tokens if rest.startswith(one)), key=len, default=None):
+        found.append(marker)
+        rest = rest.removeprefix(marker)
+    return found
+
+
+def _named(ids: Sequence[int], reading: Reading) -> str:
+    return ", ".join(f'"{excerpt(reading.stops[token])}" (id {token})' for token in ids)
+
+
+def _stops_at(reading: Reading) -> str:
+    return f"only at {_named(list(reading.stops), reading)}" if reading.stops else "at no token"
+
+
+def _evidence(reading: Reading) -> dict[str, object]:
+    return {"stop_token_ids": list(reading.stops), "stated": reading.declared.stops}

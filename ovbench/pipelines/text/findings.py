@@ -1,0 +1,286 @@
+"""What the generated text shows that a reader of its timings has to know."""
+
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
+
+from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.schema.finding import Code, Finding
+from ovbench.schema.text import counted, excerpt, shell_line
+from ovbench.schema.trial import Output
+
+_MOST_EVIDENCE = 50
+_LONG_RUN = 8
+
+FORCED_LENGTH = Code(
+    "forced-length",
+    "info",
+    "repeats",
+    "Fixed mode ran on after the answer had ended. The rest is made up; the timings hold.",
+    "Judge the text with `--mode eos`.",
+)
+GREEDY_LOOP = Code(
+    "greedy-loop",
+    "info",
+    "repeats",
+    "A small or base model loops by itself. `doctor` says so only if a penalty or sampling ends the loop.",
+    "`--repetition-penalty 1.2` or `--temperature 0.7`.",
+)
+BROKEN_OUTPUT = Code(
+    "broken-output",
+    "error",
+    "empty",
+    "`run` saw an empty answer, a chat answered with line breaks alone, a run of one token, or bytes that "
+    "are not text.",
+    "`ovbench doctor MODEL`.",
+)
+PREFIX_CACHE_HIT = Code(
+    "prefix-cache-hit",
+    "warning",
+    "figures",
+    "The prompt came from the cache, so TTFT does not include reading it. Info with `--prefix-cache`.",
+    "Compare it only with other warm figures.",
+)
+SHORT_OUTPUT = Code(
+    "short-output",
+    "warning",
+    "figures",
+    "Fixed mode gave fewer tokens than were asked for, usually at a device's length limit.",
+    "Raise that limit, or lower `--max-new-tokens`.",
+)
+NONDETERMINISTIC_OUTPUT = Code(
+    "nondeterministic-output",
+    "warning",
+    "figures",
+    "Greedy decoding gave different outputs for one input.",
+    "Compare with `--device CPU --set INFERENCE_PRECISION_HINT=f32`.",
+    bends_timings=False,
+)
+GUESSING_CHANGED_OUTPUT = Code(
+    "guessing-changed-output",
+    "warning",
+    "figures",
+    "A draft model or prompt lookup gave other greedy text than the same case without it.",
+    "Compare both with `--weights fp32 --set INFERENCE_PRECISION_HINT=f32 --kv-precision f32`, which rules "
+    "out rounding.",
+    bends_timings=False,
+)
+WARM_UP_ONLY = Code("warm-up-only", "warning", "imported", "Only the warm-up was run.", "`-n 3` or more.")
+
+
+def text_findings(rows: Sequence[Row]) -> Iterator[Finding]:
+    sampled = [row for row in rows if row.samples]
+    for own in group_rows(sampled, "model", "weights", "device"):
+        yield from _broken_output(own)
+    for rule in (
+        _short_output,
+        _nondeterministic,
+        guessing_changed_output,
+        _cache_hits,
+        _forced_length,
+        _looping_answer,
+    ):
+        yield from rule(sampled)
+    yield from _warm_up_only(rows)
+
+
+def _forced_length(rows: Sequence[Row]) -> Iterator[Finding]:
+    forced = [row for row in rows if row["end_token_at"] and row["end_token_at"] < row["output_tokens"]]
+    if not forced:
+        return
+    yield FORCED_LENGTH.about(
+        forced,
+        "Fixed mode ran on after the model had ended its answer: "
+        + naming(
+            [own[0] for own in group_rows(forced, "prompt_id", "end_token_at")],
+            lambda row: f"ended at token {row['end_token_at']} of {row['output_tokens']}",
+        )
+        + ". What follows an end token is made up and may repeat. That is no fault of the model, "
+        "and the timings hold.",
+        "Judge the text by the eos rows, or run with --mode eos.",
+        tails=[
+            {
+                **{
+                    key: row[key]
+                    for key in ("prompt_id", "end_token_at", "output_tokens", "tail_repeat_4gram")
+                },
+                "tail": excerpt(row.samples[0].generation.outputs[0].tail or "", 120),
+            }
+            for row in forced[:_MOST_EVIDENCE]
+        ],
+    )
+
+
+def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
+    def shortest(row: Row) -> int:
+        return min(output.token_count for sample in row.samples for output in sample.generation.outputs)
+
+    by_remedy: dict[str, list[Row]] = {}
+    for row in rows:
+        forced = row["mode"] == "fixed" and row["finish_reason"] != "cancelled"
+        if forced and shortest(row) < row["max_new_tokens"]:
+            by_remedy.setdefault(_why_short(row), []).append(row)
+    for remedy, short in by_remedy.items():
+        listed = naming(short, lambda row: f"{shortest(row)} of {row['max_new_tokens']} tokens")
+        message = (
+            f"Fixed mode came back short: {listed}. These timings cover fewer tokens than were asked for."
+        )
+        yield SHORT_OUTPUT.about(short, message, remedy, output_tokens=[*map(shortest, short)])
+
+
+def _why_short(row: Row) -> str:
+    if row["length_forced_by"] == "none":
+        return "This server cannot force a length. Ask for a long answer, or lower --max-new-tokens."
+    if row.is_served:
+        return "The server ignored ignore_eos, or reached its context or token limit. Raise that."
+    if row["beams"] > 1:
+        return "Beam search always stops at an end token, so use --mode eos with it."
+    return "The device has probably reached its length limit. Raise that, or lower --max-new-tokens."
+
+
+def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
+    firsts = {row["id"]: row.shown for row in rows}
+    faults = {
+        key: broken_output(first.outputs[0], templated=first.templated) for key, first in firsts.items()
+    }
+    if broken := [row for row in rows if faults[row["id"]] and not _only_lacked_its_template(row)]:
+        case = broken[0].case
+        options = [] if broken[0].is_served else ["--device", case.device]
+        options += ["--weights", case.model.recipe.weights] if case.model.recipe else []
+        lead = "To find the cause:\n"
+        if all(row.workload.formatting.raw and not row["answer"].strip() for row in broken):
+            lead = "A sound chat model may end at once on a prompt without its template. If that is not it:\n"
+        yield BROKEN_OUTPUT.about(
+            broken,
+            f"These timings are of broken output: {naming(broken, lambda row: str(faults[row['id']]))}.",
+            lead + shell_line(["ovbench", "doctor", case.model.source, *options]),
+            text=excerpt(broken[0]["answer"], 200),
+        )
+
+
+def _only_lacked_its_template(row: Row) -> bool:
+    """It ended at once on bare text, as a chat model may, and what was forced after that is text."""
+    is_chat_model = bool(row.description and row.description.chat_template)
+    ended_at_once = row.workload.formatting.raw and not row["answer"].strip() and row["end_token_at"]
+    return bool(is_chat_model and ended_at_once and row["text"].strip())
+
+
+def _looping_answer(rows: Sequence[Row]) -> Iterator[Finding]:
+    looping = [row for row in rows if row["answer_loop_period"] and row.workload.sampling.temperature == 0]
+    if looping:
+        yield GREEDY_LOOP.about(
+            looping,
+            "The answer itself loops, before any end token: "
+            + naming(looping, lambda row: f"every {counted(row['answer_loop_period'], row.repetition_unit)}")
+            + ". Small and base models do this under greedy decoding, and so do damaged ones.",
+            "Try --repetition-penalty 1.2 or --temperature 0.7.",
+            text=excerpt(looping[0]["answer"], 200),
+        )
+
+
+def _nondeterministic(rows: Sequence[Row]) -> Iterator[Finding]:
+    def variants(row: Row) -> int:
+        return len(
+            {
+                (sample.generation.outputs[0].token_ids, sample.generation.outputs[0].text)
+                for sample in row.samples
+            }
+        )
+
+    same_input = [row for row in rows if not row.as_written]
+    changing = [row for row in same_input if row.workload.sampling.temperature == 0 and variants(row) > 1]
+    if changing:
+        yield NONDETERMINISTIC_OUTPUT.about(
+            changing,
+            "Greedy decoding gave different outputs for the same input: "
+            + naming(changing, lambda row: f"{variants(row)} in {row['trials']} trials")
+            + ". The text shown is the first trial's.",
+            "A server's answers vary with its cache and its other requests. trials.jsonl has each."
+            if all(row.is_served for row in changing)
+            else "Compare with --device CPU --set INFERENCE_PRECISION_HINT=f32; trials.jsonl has each.",
+            distinct_outputs=[variants(row) for row in changing],
+        )
+
+
+def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
+    warm = [
+        row
+        for row in rows
+        if row["cache"] == "warm"
+        and row["turn"] == 1
+        and not row.workload.interactive
+        and (row.case.prefix_cache or not row.is_served)
+    ]
+    if warm:
+        yield PREFIX_CACHE_HIT.at("info" if all(row.case.prefix_cache for row in warm) else "warning").about(
+            warm,
+            f"The prompt of {naming(warm)} came from the prefix cache, so TTFT does not include reading it.",
+            "Compare this TTFT only with other warm ones. Without --prefix-cache it is the cold figure.",
+        )
+
+
+def guessing_changed_output(rows: Sequence[Row]) -> Iterator[Finding]:
+    """Guesses are checked by the model, so greedy text ought to be what it writes without them."""
+
+    def without_guessing(row: Row) -> tuple[str, str, str, int]:
+        case = row.case.model_copy(update={"speculation": None})
+        return row["host"], case.id, row.workload_id, row["turn"]
+
+    def texts(row: Row) -> set[str]:
+        return {sample.generation.outputs[0].text for sample in row.samples}
+
+    greedy = [row for row in rows if row.workload.sampling.temperature == 0]
+    plain = {without_guessing(row): row for row in greedy if not row.case.speculation}
+    pairs = [(plain.get(without_guessing(row)), row) for row in greedy if row.case.speculation]
+    if changed := [(a, b) for a, b in pairs if a and b["text"] not in texts(a)]:
+        hit = [b for _, b in changed]
+        where, evidence = first_difference(changed[0])
+        yield GUESSING_CHANGED_OUTPUT.about(
+            hit,
+            f"Guessing changed the greedy text of {naming(hit)}, so its speed is that of other text. {where}",
+            "Checking several tokens at once rounds differently, which can turn a close choice. To tell that "
+            "from a fault, add --set INFERENCE_PRECISION_HINT=f32 --kv-precision f32 with --weights fp32.",
+            **evidence,
+        )
+
+
+def first_difference(pair: tuple[Row, Row]) -> tuple[str, dict[str, int | str]]:
+    one, other = (row["text"] for row in pair)
+    parting = next(
+        (index for index, (x, y) in enumerate(zip(one, other, strict=False)) if x != y),
+        min(len(one), len(other)),
+    )
+    before, after = (excerpt(text[max(0, parting - 15) :], 50) for text in (one, other))
+    where = f'It first parts at character {parting + 1}: "{before}" became "{after}".'
+    return where, {"character": parting + 1, "a": before, "b": after}
+
+
+def broken_output(output: Output, *, templated: bool = False) -> str | None:
+    """What is plainly wrong with the answer. A greedy loop is not, nor is anything after an end token."""
+    answer = output.answer
+    ids = (output.token_ids or ())[: output.end_token_at]
+    # A small base model may well continue a text with nothing but line breaks. No chat is answered so.
+    if templated and output.token_count >= _LONG_RUN and output.text.isspace():
+        return "nothing but spaces and line breaks"
+    if len(ids) >= _LONG_RUN and len(set(ids)) == 1 and not answer.isspace():
+        shown = f'"{excerpt(answer, 16)}"' if answer else "no text"
+        return f"one token (id {ids[0]}) {len(ids)} times over, giving {shown}"
+    # Where logits are NaN, no id beats the first.
+    zeros = len(list(takewhile(lambda token: token == 0, reversed(ids))))
+    if zeros >= 2 * _LONG_RUN:
+        return f"nothing but token id 0 after token {len(ids) - zeros}"
+    ended = output.end_token_at is not None or output.finish_reason == "stop"
+    if (ended and not answer.strip()) or (not output.text and len(ids) >= _LONG_RUN):
+        return "an empty answer"
+    if answer.count("\ufffd") >= max(_LONG_RUN, len(answer) / 3):
+        return "bytes that are not valid text"
+    return None
+
+
+def _warm_up_only(rows: Sequence[Row]) -> Iterator[Finding]:
+    if cold := [row for row in rows if row.readings and row.readings[0].trial.phase == "warm-up"]:
+        yield WARM_UP_ONLY.about(
+            cold,
+            "Only the warm-up was run, so these figures are of one first call each. Its first token can take "
+            "many times as long as later ones.",
+            "Give llm-bench -n 3 or more.",
+        )

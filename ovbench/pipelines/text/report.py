@@ -1,0 +1,277 @@
+"""The tables of speed and the outputs, the same on the terminal, in Markdown and on the page."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.metrics import metric_of
+from ovbench.analysis.names import case_namer, method
+from ovbench.analysis.rows import Row, group_rows, varies
+from ovbench.analysis.statistics import relative_reach
+from ovbench.part import Part
+from ovbench.pipelines.text.analysis import row_values, speed_in_words
+from ovbench.pipelines.text.findings import text_findings
+from ovbench.pipelines.text.metrics import METRICS, hides_its_end, trial_figures
+from ovbench.pipelines.text.repetition import loop_in_text
+from ovbench.report.contents import Asked, Piece, Report, Section, Written
+from ovbench.report.tables import Column, Table, case_column, make_table, text_column
+from ovbench.schema.axes import RECIPE_KEYS, trait_word
+from ovbench.schema.text import counted
+
+if TYPE_CHECKING:
+    from ovbench.report.charts.style import Chart
+
+
+_LONGEST_PROMPT = 1500
+_MOST_WRITERS = 6
+
+
+def metric_column(heading: str, key: str) -> Column:
+    return Column(heading, lambda row: _figure(row, key))
+
+
+def timing_table(rows: Sequence[Row]) -> Table:
+    several_cases = varies(rows, "case")
+    columns = [
+        *([text_column("host", "host")] if varies(rows, "host") else []),
+        *([case_column(rows)] if several_cases else []),
+        *_method_column(rows),
+        text_column("prompt", "workload"),
+        text_column("mode", "mode"),
+        metric_column("in", "input_tokens"),
+        metric_column("out", "output_tokens"),
+        Column("answer ends", _ending),
+        Column("TTFT ms", _ttft),
+        *_reach_column(rows, "ttft_ms"),
+        *([] if several_cases else [metric_column("TPOT ms", "tpot_ms")]),
+        metric_column("tok/s", "decode_tok_s"),
+        *_reach_column(rows, "decode_tok_s"),
+        *_column_if_known(rows, "guesses taken", "acceptance_rate"),
+        *_column_if_known(rows, "joules /token", "joules_per_token"),
+        *([metric_column("batch tok/s", "total_tok_s")] if any(row["batch"] > 1 for row in rows) else []),
+        Column("answer repeats", lambda row: _repetition(row, "answer_")),
+    ]
+    if any(row["tail_longest_run"] for row in rows):
+        columns.append(Column("tail repeats", lambda row: _repetition(row, "tail_")))
+    if any(row["warnings"] for row in rows):
+        columns.append(Column("!", lambda row: "!" if row["warnings"] else "", numeric=False))
+    # The cases of one prompt and mode stand together, since those are what a reader compares.
+    return make_table(columns, [row for alike in group_rows(rows, "workload", "mode") for row in alike])
+
+
+def case_table(rows: Sequence[Row]) -> Table:
+    firsts = [next((row for row in own if row.readings), own[0]) for own in group_rows(rows, "host", "case")]
+    columns = [
+        *([text_column("host", "host")] if varies(rows, "host") else []),
+        case_column(rows),
+        *_method_column(firsts),
+        _weights_column(firsts),
+        Column("device", _device, numeric=False),
+        Column("threads", lambda row: str(row["threads"] or "-")),
+        text_column("attention", "attention"),
+        metric_column("load s", "load_s"),
+        metric_column("first request ms", "first_request_ttft_ms"),
+        metric_column("peak MiB", "peak_rss_mb"),
+        *_column_if_known(firsts, "device MiB", "device_memory_mb"),
+    ]
+    return make_table(columns, firsts)
+
+
+def legend(rows: Sequence[Row]) -> str:
+    fewest, most = (pick(row["trials"] for row in rows) for pick in (min, max))
+    trials = f"{fewest} to {most}" if fewest < most else most
+    bases = {row["interval_basis"] for row in rows}
+    parts = [
+        f"Medians of {trials} trials." if most > 1 else "",
+        "No chat template was applied." if all(row["templated"] is False for row in rows) else "",
+        "±: the wider side of the 95% interval over processes." if "processes" in bases else "",
+        "±*: the 95% interval within a single process, which is too narrow; --rounds 3 gives a true one."
+        if "single-process" in bases
+        else "",
+        "TTFT: time to the first token.",
+        "" if varies(rows, "case") else "TPOT: time for each later one.",
+        "Answer ends: at which token the model stopped; what fixed mode forces after it is the tail.",
+        "Repeats: share of token 4-grams seen before.",
+        "First request: TTFT right after loading, before any warm-up.",
+        "!: a warning or error concerns this row." if any(row["warnings"] for row in rows) else "",
+        "Warm: part of the prompt was cached." if any(row["cache"] == "warm" for row in rows) else "",
+        *method_notes(rows),
+    ]
+    return " ".join(filter(None, parts))
+
+
+def _weights_column(rows: Sequence[Row]) -> Column:
+    """With what differs among the exports of one format, unless the case's name says it."""
+
+    def cell(row: Row) -> str:
+        alike = [other.values for other in rows if other["weights"] == row["weights"]]
+        differing = [key for key in RECIPE_KEYS if len({values.get(key) for values in alike}) > 1]
+        words = [trait_word(key, row.values.get(key)) for key in differing]
+        return " ".join([row["weights"] or "-", *(word for word in words if word not in row["case"])])
+
+    return Column("weights", cell, numeric=False)
+
+
+def _method_column(rows: Sequence[Row]) -> list[Column]:
+    def cell(row: Row) -> str:
+        return (", ".join(method(row.values)) or "runtime").removeprefix("from ").removesuffix(" clock")
+
+    # Every turn of a chat is streamed, and its table has no room to say so in each row.
+    alike = {cell(row) for row in rows} in ({"runtime"}, {"streamed"})
+    return [] if alike else [Column("timed by", cell, numeric=False)]
+
+
+def method_notes(rows: Sequence[Row]) -> Iterator[str]:
+    methods = {mark for row in rows for mark in method(row.values)}
+    if "client clock" in methods:
+        yield "Client: timed as the stream arrived, so HTTP and the server's queue and tokenizer are in it."
+    if "streamed" in methods:
+        yield "Streamed: the runtime's clock, while text was being shown, which costs a little."
+    if sources := dict.fromkeys(row["source"] for row in rows if row["source"] != "ovbench"):
+        yield f"Rows timed by {' or '.join(sources)} are imported, and follow that tool's definitions."
+    if any(row["estimates"] for row in rows):
+        yield "~: an estimate."
+    if any(_repetition(row, "answer_").endswith("t") for row in rows):
+        yield "t: repeats were counted on the words of the text, since there are no token ids."
+    forced = {row["length_forced_by"] for row in rows if row.is_served}
+    if "masked_eos" in forced:
+        yield "A server held the fixed length by forbidding end tokens, which changes its text."
+    if "none" in forced:
+        yield "A server could not be held to the fixed length."
+    if any(row.samples and hides_its_end(row.samples[0].generation) for row in rows):
+        yield "Not told: a server that runs on does not say where the answer ended."
+
+
+def _figure(row: Row, key: str) -> str:
+    estimated = row[key] is not None and key in row["estimates"]
+    return ("~" if estimated else "") + metric_of(key).show(row[key])
+
+
+def _column_if_known(rows: Sequence[Row], heading: str, key: str) -> list[Column]:
+    return [metric_column(heading, key)] if any(row[key] is not None for row in rows) else []
+
+
+def _reach_column(rows: Sequence[Row], key: str) -> list[Column]:
+    def cell(row: Row) -> str:
+        reach = relative_reach(row, key)
+        mark = "*" if row["interval_basis"] == "single-process" else ""
+        return "-" if reach is None else (f"{reach:.0%}" if reach < 1 else ">99%") + mark
+
+    return [Column("±", cell)] if any(row["interval_basis"] for row in rows) else []
+
+
+def _device(row: Row) -> str:
+    ran_on = row["execution_device"]
+    return str(row["device"] or "-") + (f" ({ran_on})" if ran_on and ran_on != row["device"] else "")
+
+
+def _ending(row: Row) -> str:
+    if not row.samples:
+        return "-" if row.readings else "FAILED"
+    if row["finish_reason"] == "cancelled":
+        return "stopped"
+    if row["end_token_at"]:
+        return f"at {row['end_token_at']:,}"
+    return "not told" if hides_its_end(row.samples[0].generation) else "not yet"
+
+
+def _ttft(row: Row) -> str:
+    return ("warm " if row["cache"] == "warm" else "") + _figure(row, "ttft_ms")
+
+
+def _repetition(row: Row, part: str) -> str:
+    share = metric_of("repeat_4gram").show(row[f"{part}repeat_4gram"])
+    share += "t" if share != "-" and row["repetition_basis"] == "text" else ""
+    return f"loop {share}" if row[f"{part}loop_period"] else share
+
+
+def outputs_by_prompt(analysed: Analysed) -> Iterator[Asked]:
+    """Equal outputs are shown once."""
+    rows = [row for row in analysed.rows if row.samples]
+    name = case_namer(row.values for row in rows)
+    for own in group_rows(rows, "workload"):
+        alike: dict[tuple[object, ...], list[Row]] = defaultdict(list)
+        for row in own:
+            output = row.shown.outputs[0]
+            alike[row["mode"], output.answer, output.tail, output.end_token_at].append(row)
+        outputs = [
+            Written(_writers([name(row.values) for row in same]), _remarks(same[0]), pieces_of(same[0]))
+            for same in alike.values()
+        ]
+        yield Asked(own[0]["workload"], _prompt(own[0]), outputs)
+
+
+def pieces_of(row: Row) -> list[Piece]:
+    output = row.shown.outputs[0]
+    answer, tail = output.answer, output.tail or ""
+    # The text of an end token is not in the answer, but that of a stop string may be.
+    end = (output.end_token or "[end]") if output.end_token_at else ""
+    text = answer + end + tail
+    spans = {"end": (len(answer), len(answer + end)), "tail": (len(answer + end), len(text))}
+    loops = []
+    if row["answer_loop_period"] and (loop := loop_in_text(answer)):
+        loops.append((loop.start, len(answer)))
+    if row["loop_period"] and (loop := loop_in_text(text)):
+        loops.append((loop.start, len(text)))
+    marked = [*spans.items(), *(("loop", span) for span in loops)]
+    cuts = sorted({0, len(text), *(edge for _, span in marked for edge in span)})
+    return [
+        Piece(
+            text[start:stop],
+            tuple(dict.fromkeys(mark for mark, (a, b) in marked if a <= start and stop <= b)),
+        )
+        for start, stop in pairwise(cuts)
+    ]
+
+
+def _writers(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _MOST_WRITERS:,} more" if len(names) > _MOST_WRITERS else ""
+    return "; ".join(names[:_MOST_WRITERS]) + more
+
+
+def _remarks(row: Row) -> list[str]:
+    output = row.shown.outputs[0]
+    remarks = [f"{row['mode']} mode", counted(output.token_count, "token")]
+    if output.end_token_at:
+        remarks.append(f"answer ends at token {output.end_token_at:,}")
+    if period := row["answer_loop_period"] or row["loop_period"]:
+        where = "the answer" if row["answer_loop_period"] else "the tail" if output.tail else "the output"
+        remarks.append(f"{where} loops every {counted(period, row.repetition_unit)}")
+    return remarks
+
+
+def _prompt(row: Row) -> str:
+    workload = row.workload
+    turns = workload.prompt.turns
+    text = turns[min(row["turn"], len(turns)) - 1]
+    if len(text) > _LONGEST_PROMPT:
+        half = _LONGEST_PROMPT // 2
+        text = f"{text[:half]}\n[{len(text) - 2 * half:,} more characters]\n{text[-half:]}"
+    if workload.input_tokens:
+        return f"[Prose, cut or repeated to {counted(workload.input_tokens, 'token')}]"
+    return (f"[After {counted(workload.depth, 'token')} of filler]\n" if workload.depth else "") + text
+
+
+def _sections(report: Report) -> Iterator[Section]:
+    if rows := report.analysed.rows:
+        yield Section("Speed", [case_table(rows), timing_table(rows)], legend(rows))
+
+
+def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
+    from ovbench.pipelines.text.charts import text_charts
+
+    return text_charts(report)
+
+
+PART = Part(
+    metrics=METRICS,
+    figures=trial_figures,
+    row_values=row_values,
+    findings=text_findings,
+    describe=speed_in_words,
+    sections=_sections,
+    charts=_charts,
+    outputs=outputs_by_prompt,
+)

@@ -1,0 +1,126 @@
+"""One trial of a language model: warm up, then answer each turn of the prompt."""
+
+from ovbench.part import Pipeline
+from ovbench.pipelines.text.checks.reading import quick_findings
+from ovbench.pipelines.text.prompting import check_length
+from ovbench.pipelines.text.sizing import memory_needs, why_attention_is_missing, why_memory_is_short
+from ovbench.pipelines.text.workloads import expand_workloads, opening_messages
+from ovbench.runner.session import CaseSession, Slot, TrialFailedError
+from ovbench.schema.backend import Shape
+from ovbench.schema.case import Message, Workload
+from ovbench.schema.trial import Failure, Phase
+from ovbench.store.writer import timestamp
+from ovbench.worker.calls import Measured
+from ovbench.worker.supervisor import Worker
+
+# Enough to run the prompt's shape and the first decode steps; benchmarks/warm_up.py shows that it is.
+WARM_UP_TOKENS = 4
+
+
+def shape_of(worker: Worker, workload: Workload) -> Shape:
+    messages = opening_messages(workload)
+    for turn in workload.prompt.turns:
+        messages += [Message(role="user", content=turn), Message(role="assistant", content=".")]
+    prepared = worker.backend.prepare(workload, messages[:-1])
+    # An answer can take more tokens when it is read back than it took to write.
+    answers = 2 * workload.max_new_tokens * (len(workload.prompt.turns) - 1)
+    return Shape(
+        batch=workload.batch * workload.beams,
+        input_tokens=len(prepared.token_ids) + answers,
+        new_tokens=workload.max_new_tokens,
+    )
+
+
+def run_trial(session: CaseSession, slot: Slot) -> None:
+    workload, turn, started_at = session.prepared.workloads[slot.workload_id], 1, timestamp()
+    try:
+        worker, messages = session.worker(), opening_messages(workload)
+        _warm_up(session, slot, workload)
+        if session.description.varies_prompts:
+            _ask_as_written(session, slot, workload)
+        for turn, question in enumerate(workload.prompt.turns, start=1):
+            messages.append(Message(role="user", content=question))
+            with session.stage("generate"):
+                if turn == 1 and not session.prepared.case.prefix_cache:
+                    worker.backend.forget()
+                started_at = timestamp()
+                measured = session.generate(workload, session.prepare(workload, messages))
+            # A resumed conversation has to run its stored turns again, but only to get past them.
+            if not session.stored_kind(slot, turn):
+                _record(session, slot, turn, "measured" if slot.repeat else "warm-up", started_at, measured)
+            messages.append(Message(role="assistant", content=measured.payload.outputs[0].answer))
+    except TrialFailedError as failed:
+        while session.stored_kind(slot, turn):
+            turn += 1
+        _record(session, slot, turn, "measured", started_at, failed.failure)
+
+
+def brief(workload: Workload) -> Workload:
+    """The same, cut down to a warm-up."""
+    length = min(WARM_UP_TOKENS, workload.max_new_tokens)
+    return workload.model_copy(update={"mode": "fixed", "max_new_tokens": length})
+
+
+def first_question(workload: Workload) -> list[Message]:
+    return [*opening_messages(workload), Message(role="user", content=workload.prompt.turns[0])]
+
+
+def _warm_up(session: CaseSession, slot: Slot, workload: Workload) -> None:
+    """The first call after loading is slow, and so is the first of each input shape."""
+    caches = session.prepared.case.prefix_cache
+    key = slot.workload_id if caches else (workload.prompt.id, workload.depth, workload.batch, workload.beams)
+    if key in session.warmed:
+        return
+    if slot.repeat:
+        short, started_at = brief(workload), timestamp()
+        with session.stage("warm-up"):
+            measured = session.generate(short, session.prepare(short, first_question(workload)))
+        _record(session, slot, 1, "warm-up", started_at, measured)
+    if caches:
+        # Only the latest prompt is sure to be cached.
+        session.warmed.clear()
+    session.warmed.add(key)
+
+
+def _ask_as_written(session: CaseSession, slot: Slot, workload: Workload) -> None:
+    """Once in a run, for its text. Even the first time it may be cached, as by an earlier run."""
+    last_turn = (session.prepared.case_id, slot.workload_id, len(workload.prompt.turns))
+    if any(
+        trial.phase == "as-written" and (trial.case_id, trial.workload_id, trial.turn) == last_turn
+        for trial in session.recorder.stored.trials
+    ):
+        return
+    messages = opening_messages(workload)
+    for turn, question in enumerate(workload.prompt.turns, start=1):
+        messages.append(Message(role="user", content=question))
+        started_at = timestamp()
+        with session.stage("warm-up"):
+            prepared = session.prepare(workload, messages)
+            measured = session.generate(workload, prepared.as_written or prepared)
+        _record(session, Slot(slot.workload_id, 1), turn, "as-written", started_at, measured)
+        messages.append(Message(role="assistant", content=measured.payload.outputs[0].answer))
+
+
+def _record(
+    session: CaseSession, slot: Slot, turn: int, phase: Phase, started_at: str, outcome: Measured | Failure
+) -> None:
+    session.record(
+        outcome,
+        workload_id=slot.workload_id,
+        repeat=slot.repeat,
+        turn=turn,
+        phase=phase,
+        started_at=started_at,
+    )
+
+
+PIPELINE = Pipeline(
+    workloads=expand_workloads,
+    shape=shape_of,
+    inspect=quick_findings,
+    why_unloadable=why_attention_is_missing,
+    check_length=check_length,
+    memory_needs=memory_needs,
+    why_memory_is_short=why_memory_is_short,
+    run_trial=run_trial,
+)

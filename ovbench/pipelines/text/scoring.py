@@ -1,0 +1,114 @@
+"""Log-probabilities of given tokens, on a case's own device and settings. LLMPipeline has none."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino_genai as genai
+
+from ovbench.devices import ATTENTION, kind_of
+from ovbench.host.scratch import scratch_folder
+from ovbench.models.source import MODEL_XML, part_names
+from ovbench.pipelines.text.logits import Logits, LogitScorer, finite
+from ovbench.pipelines.text.protocols import LogitSource, LogProbs, Span
+from ovbench.pipelines.text.sizing import pipeline_properties
+from ovbench.schema.backend import Demand
+from ovbench.schema.case import Case, Scalar
+from ovbench.schema.errors import OvbenchError, UnavailableError
+
+# Of several sequences together. Each takes the vocabulary's size in floats.
+_TOKENS_IN_A_STEP = 256
+
+
+def open_logit_source(case: Case, path: Path, tokenizer: Any) -> LogitSource:
+    properties = _properties(case)
+    if path.is_dir():
+        return StatefulScorer(ov.Core().compile_model(path / MODEL_XML, case.device, properties))
+    with scratch_folder() as folder:
+        xml = _converted(path, folder, tokenizer)
+        return StatefulScorer(ov.Core().compile_model(xml, case.device, properties))
+
+
+class EchoScorer:
+    """The batching pipeline echoes the log-probabilities of a prompt. It needs PagedAttention."""
+
+    path = "echo"
+
+    def __init__(self, case: Case, path: Path, tokenizer: Any) -> None:
+        scheduler = genai.SchedulerConfig()
+        # A cached prefix would not be computed, and so not scored.
+        scheduler.enable_prefix_caching = False
+        scheduler.max_num_batched_tokens = _TOKENS_IN_A_STEP
+        self._pipeline = genai.ContinuousBatchingPipeline(
+            path, tokenizer, scheduler, case.device, **_properties(case)
+        )
+
+    def score(self, spans: Sequence[Span]) -> list[LogProbs]:
+        config = genai.GenerationConfig(echo=True, max_new_tokens=0)
+        handles = [
+            self._pipeline.add_request(number, ov.Tensor(np.array([span.ids], dtype=np.int64)), config)
+            for number, span in enumerate(spans)
+        ]
+        while self._pipeline.has_non_finished_requests():
+            self._pipeline.step()
+        scores = []
+        for span, handle in zip(spans, handles, strict=True):
+            values = [value for output in handle.read_all() for value in output.generated_log_probs]
+            # A request that does not fit the cache is dropped without an error.
+            if len(values) != len(span.ids):
+                raise OvbenchError(f"the runtime scored {len(values):,} of {len(span.ids):,} tokens.")
+            scores.append(finite(values[-span.scored :]))
+        return scores
+
+
+class StatefulScorer(LogitScorer):
+    """Plain inference, which runs SDPA."""
+
+    def __init__(self, compiled: Any) -> None:
+        self._request = compiled.create_infer_request()
+        self._inputs = {name for port in compiled.inputs for name in port.get_names()}
+
+    def feed(self, ids: Sequence[int], position: int) -> Logits:
+        if position == 0:
+            self._request.reset_state()
+        end = position + len(ids)
+        inputs = {
+            "input_ids": np.array([ids], dtype=np.int64),
+            "attention_mask": np.ones((1, end), dtype=np.int64),
+            "position_ids": np.arange(position, end, dtype=np.int64)[None],
+            "beam_idx": np.zeros(1, dtype=np.int32),
+        }
+        outputs = self._request.infer({name: inputs[name] for name in self._inputs & inputs.keys()})
+        logits: Logits = outputs["logits"][0].astype(np.float32, copy=False)
+        if len(logits) != len(ids):
+            raise UnavailableError("this export gives the logits of the last token only.")
+        return logits
+
+
+def _properties(case: Case) -> dict[str, Scalar]:
+    if kind_of(case.device) == "NPU":
+        raise UnavailableError("an NPU runs only through LLMPipeline, which gives no log-probabilities.")
+    if case.lora:
+        raise UnavailableError("neither way of scoring applies a LoRA adapter.")
+    # Guessing tokens changes no probability.
+    properties = pipeline_properties(case.model_copy(update={"speculation": None}), Demand(shapes=()), "PA")
+    del properties[ATTENTION]
+    return properties
+
+
+def _converted(gguf: Path, folder: Path, tokenizer: Any) -> Path:
+    """The graph that GenAI builds from a GGUF file. It saves it beside the file, so it gets a link."""
+    for name in part_names(gguf.name):
+        for make in (os.symlink, os.link, shutil.copyfile):
+            with contextlib.suppress(OSError):
+                make(gguf.absolute().with_name(name), folder / name)
+                break
+    genai.LLMPipeline(
+        folder / gguf.name, tokenizer, "CPU", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA"
+    )
+    return folder / MODEL_XML

@@ -1,0 +1,203 @@
+"""The properties and the KV cache that a pipeline is loaded with, and whether they fit in memory.
+
+The runtime compares a cache only with all the memory that is installed, and then fills it trial by trial.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ovbench.devices import ATTENTION, VIRTUAL, kind_of
+from ovbench.schema.backend import Demand, MemoryNeed
+from ovbench.schema.case import Case, Scalar
+from ovbench.schema.errors import InputError
+from ovbench.schema.load import KV_CACHE_TOKENS
+from ovbench.schema.machine import Device
+from ovbench.schema.model import ModelInfo
+from ovbench.schema.text import counted
+
+NPU_DEFAULT_PROMPT_TOKENS = 1024
+NPU_DEFAULT_RESPONSE_TOKENS = 128
+_NPU_LENGTH_STEP = 64
+_CPU_BLOCK_TOKENS = 32
+_GPU_BLOCK_TOKENS = 16
+_FEWEST_BLOCKS_APART, _MOST_BLOCKS_APART = 8, 256
+# Scales and zero points add a bit or more to each quantized value.
+_BITS = {"f32": 32, "f16": 16, "bf16": 16, "u8": 9, "i8": 9, "u4": 5}
+_GIB = 2**30
+
+
+@dataclass(frozen=True)
+class PagedCache:
+    prefix_caching: bool
+    blocks: int
+    """0 leaves the size to the runtime."""
+    states: int = 0
+    """Of a hybrid model. A sequence that finds none free has to wait, even within a batch."""
+    checkpoint_blocks: int | None = None
+    """A hybrid model's prefix cache keeps a state only after every so many blocks."""
+
+
+def attention_candidates(case: Case) -> tuple[str, ...]:
+    """In the order to try. Left to itself, LLMPipeline falls back from PA without telling."""
+    if kind_of(case.device) == "NPU":
+        return ("SDPA",)
+    if ATTENTION in case.properties:
+        return (str(case.properties[ATTENTION]),)
+    return ("PA",) if case.prefix_cache or case.speculation or case.scheduler_config else ("PA", "SDPA")
+
+
+def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str, Scalar]:
+    """Our choices, then the user's over them."""
+    ours: dict[str, Scalar] = {}
+    kind = kind_of(case.device)
+    if kind == "NPU":
+        # An NPU compiles for fixed lengths, and ends its output without an error when they are used up.
+        longest_prompt = max((shape.input_tokens for shape in demand.shapes), default=0)
+        longest_output = max((shape.new_tokens for shape in demand.shapes), default=0)
+        ours["MAX_PROMPT_LEN"] = _npu_length(longest_prompt, NPU_DEFAULT_PROMPT_TOKENS)
+        ours["MIN_RESPONSE_LEN"] = _npu_length(longest_output, NPU_DEFAULT_RESPONSE_TOKENS)
+    else:
+        ours[ATTENTION] = attention
+    if kind == "AUTO":
+        # Otherwise the first trials run on the CPU while the GPU compiles, and a failing device is swapped.
+        ours["ENABLE_RUNTIME_FALLBACK"] = False
+        # With both off, AUTO takes the CPU out of its list.
+        if not case.device.startswith("AUTO:CPU"):
+            ours["ENABLE_STARTUP_FALLBACK"] = False
+    if case.speculation and not case.speculation.draft:
+        ours["prompt_lookup"] = True
+    if case.threads:
+        ours["INFERENCE_NUM_THREADS"] = case.threads
+    return ours | case.properties
+
+
+def block_tokens(device: str) -> int:
+    return _CPU_BLOCK_TOKENS if kind_of(device) == "CPU" else _GPU_BLOCK_TOKENS
+
+
+def paged_cache(case: Case, demand: Demand, device: str) -> PagedCache:
+    """Without a fixed size, the runtime frees the cache after each call and regrows it inside the next."""
+    block, given = block_tokens(device), case.scheduler_config
+    caching = case.prefix_cache or demand.keep_history
+    guessed = case.speculation.tokens if case.speculation else 0
+
+    def pieces(tokens_in_each: int) -> int:
+        most = max(
+            (
+                each.batch * (math.ceil((each.input_tokens + each.new_tokens + guessed) / tokens_in_each) + 1)
+                for each in demand.shapes
+            ),
+            default=0,
+        )
+        # With caching, the last request's must survive while the next one is written.
+        return 2 * most if caching else most
+
+    if KV_CACHE_TOKENS in case.properties:
+        blocks = math.ceil(int(case.properties[KV_CACHE_TOKENS]) / block)
+    elif given and (given.num_kv_blocks or given.cache_size):
+        blocks = given.num_kv_blocks or 0
+    else:
+        blocks = 0 if demand.open_ended else pieces(block)
+    layout = case.model.cache_layout
+    if not (layout and layout.state_bytes and layout.values_per_token):
+        return PagedCache(caching, blocks)
+    # The runtime's own rule: a checkpoint is to cost about as much as one block.
+    apart = math.ceil(layout.state_bytes / (block * token_bytes(case, case.model, device)))
+    apart = min(max(apart, _FEWEST_BLOCKS_APART), _MOST_BLOCKS_APART)
+    if demand.open_ended:
+        states = 0
+    elif caching:
+        states = max(pieces(apart * block), math.ceil(blocks / apart))
+    else:
+        # While guesses are checked, each token of the step has a state too.
+        each = guessed + 2 if guessed else 1
+        # The runtime's gauge shows the fuller of states and blocks, so without a spare it would read full.
+        states = each * max((shape.batch for shape in demand.shapes), default=0) + 1
+    return PagedCache(caching, blocks, states, apart if caching else None)
+
+
+def token_bytes(case: Case, model: ModelInfo, device: str) -> float:
+    """What one token takes in the KV cache of the case's model, or of its draft model."""
+    if not (layout := model.cache_layout):
+        return 0
+    four_bits = kind_of(device) == "GPU" and str(model.weights).startswith(("int4", "q4"))
+    both = case.properties.get("KV_CACHE_PRECISION") or layout.precision or ("u4" if four_bits else "u8")
+    precisions = (case.properties.get(f"{half}_CACHE_PRECISION", both) for half in ("KEY", "VALUE"))
+    return sum(layout.values_per_token / 2 * _BITS.get(str(each), _BITS["u4"]) / 8 for each in precisions)
+
+
+def _npu_length(tokens: int, default: int) -> int:
+    return max(default, math.ceil(tokens / _NPU_LENGTH_STEP) * _NPU_LENGTH_STEP)
+
+
+def memory_needs(case: Case, demand: Demand) -> dict[str, MemoryNeed]:
+    """By device, since a draft model may have its own."""
+    cache, given, guessing = paged_cache(case, demand, case.device), case.scheduler_config, case.speculation
+    layout = case.model.cache_layout
+    # Beside the blocks: a hybrid model's states, or all of a cache that was given in GB.
+    other_bytes = cache.states * layout.state_bytes if layout else 0
+    if given and given.cache_size and not cache.blocks:
+        other_bytes = given.cache_size * _GIB
+    needs = {case.device: MemoryNeed(0, other_bytes)}
+    models = [(case.model, case.device)]
+    if guessing and guessing.draft:
+        models.append((guessing.draft, guessing.draft_device or case.device))
+    for model, device in models:
+        # Only a CPU keeps fp32 weights as they are.
+        weights = (model.size_bytes or 0) / (2 if model.weights == "fp32" and device != "CPU" else 1)
+        blocks = cache.blocks * block_tokens(device) * token_bytes(case, model, device)
+        before = needs.get(device, MemoryNeed(0, 0))
+        needs[device] = MemoryNeed(before.weights_bytes + weights, before.cache_bytes + blocks)
+    return needs
+
+
+def why_memory_is_short(
+    case: Case, demand: Demand, devices: Sequence[Device], available_bytes: int, lengths_fix: str
+) -> InputError | None:
+    """For a demand of one shape. `available_bytes` is of the machine's own memory."""
+    (shape,) = demand.shapes
+    for device, need in memory_needs(case, demand).items():
+        room = _room_bytes(device, devices, available_bytes)
+        if need.weights_bytes + need.cache_bytes <= room:
+            continue
+        cause = (
+            f"the weights take {_size(need.weights_bytes)} and the KV cache {_size(need.cache_bytes)}, "
+            f"but {device} has {_size(room)} of memory available."
+        )
+        if need.weights_bytes > room:
+            return InputError(cause, "Use a smaller model or fewer bits, or free some memory.")
+        if KV_CACHE_TOKENS in case.properties:
+            return InputError(cause, "Lower --kv-cache-tokens.")
+        tokens = shape.input_tokens + shape.new_tokens
+        return InputError(
+            f"for {counted(shape.batch, 'sequence')} of {tokens:,} tokens, {cause}", lengths_fix
+        )
+    return None
+
+
+def _room_bytes(device: str, devices: Sequence[Device], available_bytes: int) -> float:
+    """AUTO and HETERO may use any device that they list. A GPU that states no size refuses nothing."""
+    names = [device]
+    if kind_of(device) in VIRTUAL:
+        names = device.partition(":")[2].split(",") if ":" in device else [each.name for each in devices]
+    gpus = [each for each in devices if each.name in names and kind_of(each.name) == "GPU"]
+    on_gpus = sum((each.memory_mb or float("inf")) * 2**20 for each in gpus)
+    return on_gpus + (available_bytes if len(gpus) < len(names) else 0)
+
+
+def _size(size_bytes: float) -> str:
+    return f"{size_bytes / _GIB:,.1f} GiB" if size_bytes >= _GIB else f"{size_bytes / 2**20:,.0f} MiB"
+
+
+def why_attention_is_missing(case: Case, users: int | None) -> InputError | None:
+    if "SDPA" in attention_candidates(case) and not users:
+        return None
+    for model in (case.model, case.speculation and case.speculation.draft):
+        if model and model.cache_layout and not model.cache_layout.pageable:
+            return InputError(
+                f"{model.source} has no fused attention in its graph, so PagedAttention cannot take it. "
+                "--attention PA, --prefix-cache, guessing, scheduler settings and `ovbench load` need that.",
+                "Run it without those. A newer optimum-intel may export it with fused attention.",
+            )
+    return None

@@ -1,0 +1,102 @@
+"""All that the core knows of pipelines and features: their names. Each is imported when it is needed."""
+
+from collections.abc import Mapping
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from ovbench.schema.errors import InputError
+
+if TYPE_CHECKING:
+    from ovbench.part import Part, Pipeline
+    from ovbench.schema.record import Stored
+
+
+class Feature(NamedTuple):
+    """A folder of ovbench/features. Places within it are written as MODULE or MODULE:NAME."""
+
+    command: str | None = None
+    """What is typed. Its function or App has that name, in the feature's cli.py."""
+    part: str | None = None
+    """The module with its PART."""
+    when: str | None = None
+    """The word of `Stored.contents` for which that part is needed."""
+    offers: Mapping[str, str] = {}
+    """What the core asks for by name."""
+
+
+COMMANDS = {
+    "run": "cli.run:run",
+    "sweep": "cli.run:sweep",
+    "report": "cli.report:report",
+    "export": "cli.models:export",
+    "cache": "cli.models:cache",
+}
+PIPELINES = ("text",)
+"""Folders of ovbench/pipelines, each with run.py for its PIPELINE and report.py for its PART."""
+GENAI_RUNTIME = "ovbench.pipelines.text.backend"
+FEATURES = {
+    "compare": Feature("compare"),
+    "tune": Feature("tune", part="report", when="tuning"),
+    "doctor": Feature("doctor"),
+    "chat": Feature("chat"),
+    "limits": Feature("devices", part="report", when="workloads"),
+    "quality": Feature(
+        "quality", "report", "exams", {"scoring": "run:Scoring", "lm-eval": "tasks:lm_eval_model"}
+    ),
+    "load": Feature("load", part="report", when="loads"),
+    "servers": Feature(
+        None, "analysis", "servers", {"servers": "analysis:server_cases", "client": "backend"}
+    ),
+    "llm_bench": Feature("llm-bench", "analysis", "imported", {"importing": "importer:import_report"}),
+    "fleet": Feature("fleet", offers={"fleets": "cli:sweep_on_fleet"}),
+}
+
+
+def commands() -> dict[str, str]:
+    """By what is typed, in the order of --help."""
+    return COMMANDS | {
+        feature.command: f"features.{name}.cli:{feature.command.replace('-', '_')}"
+        for name, feature in FEATURES.items()
+        if feature.command
+    }
+
+
+def pipeline() -> "Pipeline":
+    """So far, every model that runs is a language model."""
+    found: Pipeline = load(f"pipelines.{PIPELINES[0]}.run:PIPELINE")
+    return found
+
+
+def pipeline_parts() -> list["Part"]:
+    return [load(f"pipelines.{name}.report:PART") for name in PIPELINES]
+
+
+def feature_parts(stored: "Stored | None" = None) -> list["Part"]:
+    """Those that a result needs, or else all of them."""
+    contents = stored.contents if stored else None
+    return [
+        load(f"features.{name}.{feature.part}:PART")
+        for name, feature in FEATURES.items()
+        if feature.part and (contents is None or feature.when in contents)
+    ]
+
+
+def parts(stored: "Stored") -> list["Part"]:
+    return [*pipeline_parts(), *feature_parts(stored)]
+
+
+def place_of(offer: str) -> str:
+    for name, feature in FEATURES.items():
+        if offer in feature.offers:
+            return f"features.{name}.{feature.offers[offer]}"
+    raise InputError(f"this ovbench has no feature for {offer}.", "Install the whole of it.")
+
+
+def offered(offer: str) -> Any:
+    return load(place_of(offer))
+
+
+def load(place: str) -> Any:
+    module, _, name = place.partition(":")
+    found = import_module(f"ovbench.{module}")
+    return getattr(found, name) if name else found

@@ -1,1 +1,0 @@
-"""A result in the shapes that scripts around llm_bench read."""

@@ -1,0 +1,326 @@
+"""A Plan's Cases, worked out and checked as far as can be without downloading or exporting a model."""
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ovbench import registry
+from ovbench.devices import kind_of, resolve_device, runs_on_cpu_threads, why_case_is_impossible
+from ovbench.models.adapter import locate_adapter
+from ovbench.models.recipe import check_recipe
+from ovbench.models.resolve import check_request, locate
+from ovbench.models.source import Source
+from ovbench.runner.environments import Interpreter, survey
+from ovbench.runner.exclusions import kept_workloads
+from ovbench.schema.address import is_address
+from ovbench.schema.axes import CASE_AXES
+from ovbench.schema.case import Adapter, Case, Scalar, Speculation, Workload
+from ovbench.schema.errors import InputError, OvbenchError, TooLongError
+from ovbench.schema.input_limits import MAX_CASES, MAX_TRIALS
+from ovbench.schema.machine import Environment
+from ovbench.schema.model import ModelInfo, Recipe
+from ovbench.schema.plan import Plan, split_label
+from ovbench.worker import calls
+from ovbench.worker.supervisor import Worker
+
+NONE = "none"
+_FIX = "Shorten a list, or split the plan."
+
+
+@dataclass(frozen=True)
+class Skip:
+    case: Case
+    workload: Workload | None
+    reason: OvbenchError
+    failed: bool = False
+    """It is possible, but its model could not be made."""
+
+
+@dataclass(frozen=True)
+class HostFiles:
+    """On a host of a fleet: what the coordinator found under each typed name, with this host's copies."""
+
+    host_name: str
+    sources: dict[str, Source]
+    adapters: dict[str, tuple[str, Path]]
+    """Each with its name, which may be that of its folder."""
+
+
+@dataclass
+class Expansion:
+    """The cases' models are stand-ins: each has its name, and the recipe that was asked for."""
+
+    workloads: dict[str, Workload]
+    runtime: str
+    supplied: HostFiles | None = None
+    own_environment: Environment = field(init=False)
+    interpreters: dict[str | None, Interpreter] = field(default_factory=dict)
+    sources: dict[str, Source] = field(default_factory=dict)
+    adapter_files: dict[str, Path] = field(default_factory=dict)
+    cases: list[tuple[Case, tuple[str, ...]]] = field(default_factory=list)
+    """Each with the ids of its workloads."""
+    skips: list[Skip] = field(default_factory=list)
+    absent_devices: dict[tuple[str | None, str], InputError] = field(default_factory=dict)
+    """By Python environment and name."""
+
+
+def expand(
+    plan: Plan, workloads: Sequence[Workload], worker: Worker, runtime: str, supplied: HostFiles | None = None
+) -> Expansion:
+    refuse_too_many(plan, len(workloads))
+    expansion = Expansion({workload.id: workload for workload in workloads}, runtime, supplied)
+    expansion.sources |= supplied.sources if supplied else {}
+    models = _locate_models(plan, expansion)
+    local = [(label, source) for label, source in models if source.format != "server"]
+    cases: list[Case] = registry.offered("servers")(plan, models) if len(local) < len(models) else []
+    if local:
+        cases += _local_cases(plan, local, expansion, worker, runtime)
+    else:
+        expansion.own_environment = worker.call(calls.environment)
+    if len(local) < len(models):
+        expansion.interpreters.setdefault(None, Interpreter(None, None, expansion.own_environment))
+        # As they were given, since the first is the baseline of a comparison.
+        order = [(label, source.typed) for label, source in models]
+        cases.sort(key=lambda case: order.index((case.label, case.model.source)))
+    _keep_the_possible(plan, cases, expansion)
+    return expansion
+
+
+def _local_cases(
+    plan: Plan, models: Sequence[tuple[str, Source]], expansion: Expansion, worker: Worker, runtime: str
+) -> list[Case]:
+    drafts, adapters = _drafts(plan, expansion), _adapters(plan, expansion)
+    # Last, since the worker has been starting meanwhile.
+    expansion.own_environment = worker.call(calls.environment)
+    expansion.interpreters = {
+        each.name: each for each in survey(plan.python, runtime, expansion.own_environment)
+    }
+    speculations = _speculations(plan, drafts, expansion.own_environment)
+    cases: list[Case] = []
+    for python, interpreter in expansion.interpreters.items():
+        devices = list(dict.fromkeys(_device(name, interpreter, expansion) for name in plan.device))
+        settings = {device: list(_device_settings(plan, device, devices)) for device in devices}
+        if interpreter.executable is None:
+            present = [device for device in devices if (python, device) not in expansion.absent_devices]
+            _check_properties({device: settings[device] for device in present}, worker)
+        # An IR is the same under every --weights, so the recipes are told apart first.
+        variants = dict.fromkeys(
+            (label, source.typed, _recipe(plan, source, weights, device, expansion), device)
+            for (label, source), weights, device in itertools.product(
+                models, plan.weights or (None,), devices
+            )
+        )
+        for label, typed, recipe, device in variants:
+            model = _stand_in(expansion.sources[typed], recipe)
+            axes = (
+                settings[device],
+                plan.prefix_cache,
+                plan.compile_cache or ("off",),
+                speculations,
+                adapters,
+            )
+            for (threads, properties), prefix_cache, compile_cache, speculation, lora in itertools.product(
+                *axes
+            ):
+                case = Case(
+                    label=label,
+                    model=model,
+                    device=device,
+                    threads=threads,
+                    properties=properties,
+                    prefix_cache=prefix_cache,
+                    compile_cache=compile_cache,
+                    speculation=speculation,
+                    lora=lora,
+                    scheduler_config=plan.scheduler_config,
+                    python=python,
+                )
+                cases.append(case)
+    return cases
+
+
+def _device(typed: str, interpreter: Interpreter, expansion: Expansion) -> str:
+    try:
+        return resolve_device(typed, interpreter.environment.devices)
+    except InputError as absent:
+        if not expansion.supplied:
+            raise
+        # Another host may have it. Its cases are made all the same, for the exclude rules to match.
+        expansion.absent_devices[interpreter.name, typed.upper()] = absent
+        return typed.upper()
+
+
+def _keep_the_possible(plan: Plan, cases: Sequence[Case], expansion: Expansion) -> None:
+    for case, kept in zip(cases, kept_workloads(plan.exclude, cases, expansion.workloads), strict=True):
+        reason = expansion.absent_devices.get((case.python, case.device)) or why_case_is_impossible(case)
+        if kept and reason:
+            expansion.skips.append(Skip(case, None, reason))
+        elif kept:
+            expansion.cases.append((case, kept))
+    if expansion.cases or expansion.absent_devices:
+        return
+    if expansion.skips:
+        raise expansion.skips[0].reason
+    raise InputError("the plan excludes every case.", "Remove an exclude rule.")
+
+
+def _locate(plan: Plan, typed: str, expansion: Expansion) -> Source:
+    if typed not in expansion.sources:
+        expansion.sources[typed] = locate(typed, trust_remote_code=plan.trust_remote_code)
+    return expansion.sources[typed]
+
+
+def _locate_models(plan: Plan, expansion: Expansion) -> list[tuple[str, Source]]:
+    located = [(label, _locate(plan, typed, expansion)) for label, typed in map(split_label, plan.models)]
+    longest = max(source.context_length or math.inf for _, source in located)
+    if min(plan.max_new_tokens) >= longest:
+        raise TooLongError(
+            f"{min(plan.max_new_tokens):,} new tokens were asked for, but this model holds {longest:,} "
+            "with the prompt.",
+            "Lower --max-new-tokens.",
+        )
+    uses = Counter(source.name for label, source in located if not label)
+    return [
+        (label or (source.name if uses[source.name] == 1 else source.typed), source)
+        for label, source in located
+    ]
+
+
+def _stand_in(source: Source, recipe: Recipe | None) -> ModelInfo:
+    return ModelInfo(
+        source=source.typed,
+        name=source.name,
+        format=source.format,
+        recipe=recipe,
+        context_length=source.context_length,
+    )
+
+
+def _recipe(
+    plan: Plan, source: Source, weights: str | None, device: str, expansion: Expansion
+) -> Recipe | None:
+    """None uses an IR as it is."""
+    options = plan.model_dump(include={"group_size", "ratio", "symmetric"}, exclude_none=True)
+    # Beside a model that can be exported, the export options are meant for that one.
+    meant_for_another = any(expansion.sources[split_label(model)[1]].needs_export for model in plan.models)
+    if not source.needs_export and (meant_for_another or not (weights or options)):
+        return None
+    weights = weights or ("int4-npu" if kind_of(device) == "NPU" else "int8")
+    # In a sweep over formats, the int4 options are meant for the int4 ones.
+    if not weights.startswith("int4") and any(other.startswith("int4") for other in plan.weights):
+        options = {}
+    recipe = Recipe.model_validate({"weights": weights, **options})
+    check_recipe(recipe)
+    check_request(source, recipe)
+    return recipe
+
+
+def _device_settings(
+    plan: Plan, device: str, devices: Sequence[str]
+) -> Iterator[tuple[int | None, dict[str, Scalar]]]:
+    # In a sweep over CPU and GPU, the settings for cores are meant for the CPU.
+    has_cores = runs_on_cpu_threads(device) or not any(map(runs_on_cpu_threads, devices))
+    named: dict[str, Sequence[Scalar]] = {
+        axis.property: [axis.spellings.get(value, value) for value in values]
+        for axis in CASE_AXES
+        if axis.property and (values := getattr(plan, axis.key)) and (has_cores or not axis.only_cpu)
+    }
+    axes = named | plan.set
+    counts = (has_cores and plan.threads) or (None,)
+    for threads, chosen in itertools.product(counts, itertools.product(*axes.values())):
+        yield threads, dict(zip(axes, chosen, strict=True))
+
+
+def _check_properties(
+    settings: dict[str, list[tuple[int | None, dict[str, Scalar]]]], worker: Worker
+) -> None:
+    """A value that no device takes is a mistake. One that only some take fails just those cases."""
+    devices_by_setting: dict[tuple[str, Scalar], dict[str, None]] = {}
+    for device, combinations in settings.items():
+        for setting in (setting for _, properties in combinations for setting in properties.items()):
+            devices_by_setting.setdefault(setting, {})[device] = None
+    anything = ModelInfo(source="", name="")
+    for (key, value), devices in devices_by_setting.items():
+        refusals = []
+        for device in devices:
+            try:
+                worker.call(
+                    calls.check_case, Case(label="", model=anything, device=device, properties={key: value})
+                )
+            except InputError as refusal:
+                refusals.append(refusal)
+        if len(refusals) == len(devices):
+            raise refusals[0]
+
+
+def _drafts(plan: Plan, expansion: Expansion) -> list[ModelInfo | None]:
+    drafts = [
+        None if typed.lower() == NONE else _stand_in(_locate(plan, typed, expansion), None)
+        for typed in plan.draft_model or (NONE,)
+    ]
+    if any(draft and draft.format == "server" for draft in drafts):
+        raise InputError("a server cannot be a draft model.", "Give --draft-model a model's files.")
+    return drafts
+
+
+def _speculations(
+    plan: Plan, drafts: Sequence[ModelInfo | None], environment: Environment
+) -> list[Speculation | None]:
+    device = resolve_device(plan.draft_device, environment.devices) if plan.draft_device else None
+    speculations: list[Speculation | None] = []
+    for draft, lookup in itertools.product(drafts, plan.prompt_lookup or (False,)):
+        ngram = plan.lookup_ngram if lookup else None
+        guessing = [
+            Speculation(
+                tokens=count,
+                draft=draft,
+                lookup_ngram=ngram,
+                draft_device=device if draft else None,
+                confidence=plan.assistant_confidence if draft else None,
+            )
+            for count in plan.assistant_tokens
+        ]
+        speculations += guessing if draft or lookup else [None]
+    return speculations
+
+
+def _adapters(plan: Plan, expansion: Expansion) -> list[Adapter | None]:
+    adapters: list[Adapter | None] = []
+    for typed in plan.lora or (NONE,):
+        if typed.lower() == NONE:
+            adapters.append(None)
+        else:
+            name, place = expansion.supplied.adapters[typed] if expansion.supplied else (None, typed)
+            adapter, expansion.adapter_files[typed] = locate_adapter(str(place), plan.lora_alpha)
+            own = {"source": typed, "name": name or adapter.name, "mode": plan.lora_mode}
+            for other in filter(None, adapters):
+                if (other.content_hash, other.alpha) == (adapter.content_hash, adapter.alpha):
+                    raise InputError(
+                        f"the LoRA adapters {other.source} and {typed} have the same tensors and scale.",
+                        "They would be one case. Leave one out.",
+                    )
+            adapters.append(adapter.model_copy(update=own))
+    return adapters
+
+
+def refuse_too_many(plan: Plan, workloads: int, *more_axes: Sized) -> None:
+    lists = (values for axis in CASE_AXES if isinstance(values := getattr(plan, axis.key), tuple))
+    axes = (plan.models, *lists, *plan.set.values(), *more_axes)
+    cases = math.prod(len(axis) or 1 for axis in axes)
+    if cases > MAX_CASES:
+        count = f"{cases:,}" if cases < 10**18 else "countless"
+        raise InputError(f"the plan has {count} cases, and the limit is {MAX_CASES:,}.", _FIX)
+    if (trials := cases * workloads * (plan.repeats or 1) * (plan.rounds or 1)) > MAX_TRIALS:
+        raise InputError(
+            f"the plan has {trials:,} trials, and the limit is {MAX_TRIALS:,}.",
+            "Lower --repeats or --rounds." if cases * workloads <= MAX_TRIALS else _FIX,
+        )
+
+
+def runtime_for(models: Iterable[str], runtime: str) -> str:
+    """A worker that only asks servers starts sooner, and needs no OpenVINO."""
+    only_servers = all(is_address(split_label(model)[1]) for model in models)
+    return f"ovbench.{registry.place_of('client')}" if only_servers else runtime

@@ -1,0 +1,316 @@
+"""A run from start to end: its folder, its record, resuming, and its status."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path, PurePath
+
+from ovbench import registry
+from ovbench.analysis.differences import setup_differences, workload_differences
+from ovbench.analysis.names import case_names
+from ovbench.host.machine import describe_host
+from ovbench.host.privacy import is_credential
+from ovbench.models.disk import cache_root
+from ovbench.part import Stage
+from ovbench.registry import GENAI_RUNTIME
+from ovbench.report.results import Results, read_results
+from ovbench.runner.expand import Expansion, HostFiles, expand, runtime_for
+from ovbench.runner.prepare import prepare
+from ovbench.runner.schedule import Rounds, first_schedule, fit_in_memory_together
+from ovbench.runner.session import Recorder
+from ovbench.schema.address import is_address, parse_address
+from ovbench.schema.case import Workload
+from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.finding import Finding
+from ovbench.schema.machine import Host
+from ovbench.schema.plan import Plan, split_label
+from ovbench.schema.progress import Progress
+from ovbench.schema.record import RunRecord, Stored
+from ovbench.schema.text import listed, shell_line
+from ovbench.schema.trial import Trial, standing_failures
+from ovbench.store.writer import ResultWriter, Writer, claim_folder, timestamp
+from ovbench.worker.supervisor import Worker
+
+_FIX = "Give the same command as before, or another --out."
+
+
+@dataclass(frozen=True)
+class RunRequest:
+    plan: Plan
+    out: Path | None = None
+    resume: bool = False
+    command: Sequence[str] | None = None
+    progress: Progress = field(default_factory=Progress)
+    runtime: str = GENAI_RUNTIME
+    name: str = ""
+    """Goes before the model's name in that of a new folder."""
+    workloads: Sequence[Workload] | None = None
+    """In place of the plan's own."""
+    adjust: Callable[[Expansion], None] | None = None
+    """May refuse the cases, change them or take some away, before any model is made."""
+    paired: bool = False
+    """The cases take turns trial by trial, where they fit in memory together."""
+    scored: bool = False
+    """Even if the plan does not ask for quality."""
+    users: int | None = None
+    """In a load test: the most requests at once."""
+    supplied: HostFiles | None = None
+
+
+class Run:
+    """A run whose cases are ready. Its folder is as it was until `start`."""
+
+    def __init__(
+        self, request: RunRequest, writer: Writer, earlier: Stored | None, scoring: Stage | None
+    ) -> None:
+        self.request = request
+        self.writer = writer
+        self.earlier = earlier
+        self.scoring = scoring
+        self.is_started = False
+        self.failures: Callable[[Sequence[Trial]], object] = standing_failures
+        """Finds the trials for which the run counts as failed."""
+        plan = request.plan
+        runtime = runtime_for(plan.models, request.runtime)
+        with Worker(runtime) as worker:
+            expansion = expand(plan, request.workloads or (), worker, runtime, request.supplied)
+            record = new_record(plan, expansion, request.command)
+            if earlier:
+                check_same_setup(earlier.record, record)
+            if request.adjust:
+                request.adjust(expansion)
+            self.prepared = prepare(expansion, worker, request.progress, request.users)
+            if scoring:
+                scoring.prepare(self.prepared.cases, worker)
+        self.record = self.prepared.written_into(record)
+        """What a plain run would store."""
+        self.recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
+
+    def start(
+        self, record: RunRecord, resume: Callable[[Stored, RunRecord], RunRecord] | None = None
+    ) -> None:
+        """`resume` refuses an earlier run that is another one, or gives the record to go on with."""
+        record = self.scoring.written_into(record) if self.scoring else record
+        if self.earlier:
+            record = _with_evaluations((resume or _resumed_rounds)(self.earlier, record), record)
+        self.writer.start(record)
+        self.is_started = True
+
+    def start_rounds(self) -> None:
+        """With the schedule that the plan asks for. Trials that failed earlier will be run again."""
+        request, findings = self.request, self.prepared.findings
+        if request.paired and len(self.record.cases) < 2:
+            why = findings[0].message if findings else ""
+            raise OvbenchError(
+                f"only one case is left, so there is nothing to compare. {why}".strip(),
+                findings[0].remedy if findings else "Give two different models or settings.",
+            )
+        alternated = request.paired and fit_in_memory_together(self.prepared.cases)
+        schedule = first_schedule(request.plan, len(self.record.cases), paired=request.paired)
+        schedule = schedule.model_copy(update={"alternated": alternated})
+        self.start(self.record.model_copy(update={"schedule": schedule}))
+        self.recorder.reopen_failures()
+
+    def measure(self) -> None:
+        """All that the store lacks."""
+        request = self.request
+        if request.plan.speed:
+            Rounds(
+                request.plan, self.prepared.cases, self.recorder, request.progress, paired=request.paired
+            ).run()
+        if self.scoring:
+            self.scoring.run(self.recorder)
+
+    def finish(self) -> None:
+        not_run = any(finding.code == "case-failed" for finding in self.writer.record.findings)
+        failed = not_run or self.failures(self.recorder.stored.trials)
+        self.writer.update(status="failed" if failed else "complete", finished_at=timestamp())
+
+    @property
+    def folder(self) -> Path:
+        assert isinstance(self.writer, ResultWriter), "a host of a fleet has none"
+        return self.writer.folder
+
+
+@contextlib.contextmanager
+def open_run(
+    request: RunRequest, writer: Writer | None = None, earlier: Stored | None = None
+) -> Iterator[Run]:
+    """Refuses bad input, claims the folder and makes the models. On leaving, it stores how the run ended.
+
+    A host of a fleet brings a writer of its own, and what it measured earlier.
+    """
+    plan = request.plan
+    request = replace(request, workloads=request.workloads or registry.pipeline().workloads(plan))
+    with contextlib.ExitStack() as stack:
+        scoring: Stage | None = None
+        if request.scored or plan.wants_quality:
+            scoring = stack.enter_context(contextlib.closing(registry.offered("scoring")(request)))
+        if writer is None:
+            claim = claim_folder(request.out, request.name + folder_name(plan), resume=request.resume)
+            writer = stack.enter_context(claim)
+            earlier = writer.reopen() if request.resume else None
+        run = Run(request, writer, earlier, scoring)
+        try:
+            yield run
+        except BaseException as stop:
+            if run.is_started and isinstance(writer, ResultWriter):
+                mark_interrupted(writer, stop)
+            raise
+        run.finish()
+
+
+def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool = False) -> Results:
+    """Measure a plan, and write its result folder with tables and plots.
+
+    Bad input raises InputError before anything is measured. A failed trial raises nothing: see `Results.ok`.
+    With `resume`, only what `out` lacks is measured.
+    """
+    if not isinstance(plan, Plan):
+        raise TypeError(
+            f"run takes a Plan, not a {type(plan).__name__}: ovbench.run(ovbench.Plan(models=...))"
+        )
+    results = execute(RunRequest(plan, None if out is None else Path(out), resume))
+    results.write_report()
+    return results
+
+
+def execute(request: RunRequest) -> Results:
+    with open_run(request) as opened:
+        opened.start_rounds()
+        opened.measure()
+    return read_results(opened.folder)
+
+
+def mark_interrupted(writer: ResultWriter, stop: BaseException) -> None:
+    with contextlib.suppress(OvbenchError):
+        writer.update(status="interrupted", finished_at=timestamp())
+    folder = shell_line([str(writer.folder)])
+    stop.add_note(f"Every finished trial is stored. To see them: ovbench report {folder}")
+    if writer.record.plan:
+        stop.add_note(f"To finish, give the same command with: --resume --out {folder}")
+
+
+def folder_name(plan: Plan) -> str:
+    label, model = split_label(plan.models[0])
+    return label or (parse_address(model).name if is_address(model) else PurePath(model).name)
+
+
+def new_record(plan: Plan, expansion: Expansion, command: Sequence[str] | None) -> RunRecord:
+    for key, values in plan.set.items():
+        if any(is_credential(key, value) for value in values):
+            raise InputError(
+                f"the setting {key} holds a credential, which would be stored with the results.",
+                "Leave it out: OpenVINO needs none. A server's key goes into the variable OVBENCH_API_KEY.",
+            )
+    host = probed_host()
+    if expansion.supplied:
+        host = host.model_copy(update={"name": expansion.supplied.host_name})
+    return RunRecord(
+        started_at=timestamp(),
+        command=None if command is None else tuple(command),
+        plan=plan,
+        hosts={host.id: host},
+        environments={each.environment.id: each.environment for each in expansion.interpreters.values()},
+        workloads=expansion.workloads,
+    )
+
+
+def check_same_setup(stored: RunRecord, now: RunRecord) -> None:
+    if stored.fleet:
+        raise InputError("that run was made by a fleet.", "Resume it with --scheduler.")
+    if stored.hosts.keys() == now.hosts.keys() and stored.environments.keys() == now.environments.keys():
+        return
+    changes = [
+        f"{what} was {then} and is {since}" for what, (then, since) in setup_differences(stored, now).items()
+    ]
+    what = "; ".join(changes) or "see its run.json"
+    raise InputError(
+        f"that run was made with another host or other library versions: {what}.",
+        "Resume it where it began, or choose another --out and use `ovbench compare`.",
+    )
+
+
+def resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
+    """The record to go on with. Rounds may be added; what each round holds may not change."""
+    if stored.cases.keys() != now.cases.keys():
+        stored = _with_late_cases(stored, now)
+    if stored.workloads.keys() != now.workloads.keys():
+        what = workload_differences(stored.workloads.values(), now.workloads.values())
+        raise InputError(f"that run has other workloads: they differ in {what}.", _FIX)
+    before, wanted = stored.schedule, now.schedule
+    if wanted.repeats not in (None, before.repeats):
+        raise InputError(
+            f"that run has {before.repeats} repeats in each process, not {wanted.repeats}.", _FIX
+        )
+    limits = {"precision", "budget", "rounds"}
+    if (
+        stored.plan
+        and now.plan
+        and stored.plan.model_dump(include=limits) != now.plan.model_dump(include=limits)
+    ):
+        if wanted.rounds and before.rounds and wanted.rounds < before.rounds:
+            raise InputError(f"that run has {before.rounds} rounds, and rounds can only be added.", _FIX)
+        before = before.model_copy(update={"rounds": wanted.rounds, "rounds_needed": None})
+    return stored.model_copy(
+        update={"schedule": before, "plan": now.plan, "status": "running", "finished_at": None}
+    )
+
+
+def _with_late_cases(stored: RunRecord, now: RunRecord) -> RunRecord:
+    """Cases whose model could not be made before, as when its download broke off, may join. No others."""
+    lacking, late = stored.cases.keys() - now.cases.keys(), now.cases.keys() - stored.cases.keys()
+    if lacking and (unmade := _unmade(now)):
+        raise OvbenchError(f"that run cannot go on. {unmade[0].message}", unmade[0].remedy)
+    if lacking or len(late) > sum(each.evidence["combinations"] for each in _unmade(stored)):
+        had = listed(case_names(stored.cases).values(), 8)
+        raise InputError(f"that run has other cases, or a model's files have changed. It has: {had}.", _FIX)
+    return stored.model_copy(
+        update={
+            "cases": now.cases,
+            "findings": now.findings,
+            "model_findings": now.model_findings,
+            "schedule": stored.schedule.model_copy(update={"interleaved": False, "alternated": False}),
+        }
+    )
+
+
+def _unmade(record: RunRecord) -> list[Finding]:
+    return [finding for finding in record.findings if finding.code == "case-failed"]
+
+
+def probed_host() -> Host:
+    """This machine, with its limits if it has been probed."""
+    host = describe_host()
+    with contextlib.suppress(OSError, ValueError):
+        return host.model_copy(
+            update={"limits": Host.model_validate_json(limits_file(host).read_bytes()).limits}
+        )
+    return host
+
+
+def limits_file(host: Host) -> Path:
+    return cache_root() / "limits" / f"{host.id}.json"
+
+
+def _resumed_rounds(earlier: Stored, now: RunRecord) -> RunRecord:
+    """A trial that is made up for meets another machine than the rest of its round did."""
+    record = resumed(earlier.record, now)
+    failed = any(trial.workload_id in record.workloads for trial in standing_failures(earlier.trials))
+    if not failed and not earlier.lost_trials:
+        return record
+    schedule = record.schedule.model_copy(update={"interleaved": False, "alternated": False})
+    return record.model_copy(update={"schedule": schedule})
+
+
+def _with_evaluations(stored: RunRecord, now: RunRecord) -> RunRecord:
+    """A run that is resumed may gain scores, but not change the ones that it has."""
+    if stored.exams and stored.exams.keys() != now.exams.keys():
+        had = ", ".join(dict.fromkeys(evaluation.name for evaluation in stored.exams.values()))
+        raise InputError(
+            f"that run scores other data, or with another reference or limit. It has: {had}.",
+            "Give the same command as before, or another --out.",
+        )
+    added = [finding for finding in now.findings if finding not in stored.findings]
+    return stored.model_copy(update={"exams": now.exams, "findings": (*stored.findings, *added)})

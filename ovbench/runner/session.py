@@ -1,0 +1,220 @@
+"""One case in one worker, and the recorder of its trials. A lost worker costs one trial and is replaced."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ovbench.host.scratch import scratch_folder
+from ovbench.runner.prepare import PreparedCase
+from ovbench.schema.backend import Demand, Prepared
+from ovbench.schema.case import Message, Workload
+from ovbench.schema.description import Description
+from ovbench.schema.errors import OvbenchError
+from ovbench.schema.quality import Score
+from ovbench.schema.record import Stored
+from ovbench.schema.trial import Failure, Process, Trial
+from ovbench.store.writer import Writer
+from ovbench.worker import calls
+from ovbench.worker.calls import Measured, Watched
+from ovbench.worker.supervisor import Worker, WorkerLostError
+
+_LOAD_ATTEMPTS = 2
+FailedStage = Literal["load", "warm-up", "generate", "score"]
+
+
+class Recorder:
+    def __init__(self, writer: Writer, host_id: str, earlier: Iterable[Trial] = ()) -> None:
+        self.writer = writer
+        self._host_id = host_id
+        self._trials: list[Trial] = []
+        self._kinds: dict[tuple[str, str, int, int, int], str] = {}
+        for trial in earlier:
+            self._remember(trial)
+
+    def reopen_failures(self) -> None:
+        """They stay on record, but no longer fill their slots."""
+        self._kinds = {slot: kind for slot, kind in self._kinds.items() if kind != "failure"}
+
+    @property
+    def stored(self) -> Stored:
+        return Stored(self.writer.record, tuple(self._trials))
+
+    def add(self, outcome: Watched | Failure | Score, **fields: object) -> Trial:
+        fields |= dict(outcome) if isinstance(outcome, Watched) else {"payload": outcome}
+        trial = Trial.model_validate({"host_id": self._host_id, **fields})
+        self.writer.append(trial)
+        self._remember(trial)
+        return trial
+
+    def kind(self, case_id: str, workload_id: str, round_number: int, repeat: int, turn: int) -> str | None:
+        """What is stored for one measured trial, or None."""
+        return self._kinds.get((case_id, workload_id, round_number, repeat, turn))
+
+    def _remember(self, trial: Trial) -> None:
+        self._trials.append(trial)
+        if trial.phase == "measured":
+            self._kinds[trial.case_id, trial.workload_id, trial.round, trial.repeat, trial.turn] = (
+                trial.payload.kind
+            )
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One measured trial to come, or one for each turn of a conversation."""
+
+    workload_id: str
+    repeat: int
+    """0 is a warm-up of full length."""
+
+
+def as_failure(error: OvbenchError, stage: FailedStage) -> Failure:
+    cause = error.how if isinstance(error, WorkerLostError) else "error"
+    return Failure(cause=cause, stage=stage, message=f"{error.cause} {error.fix}".strip())
+
+
+class TrialFailedError(OvbenchError):
+    def __init__(self, error: OvbenchError, stage: FailedStage) -> None:
+        super().__init__(error.cause, error.fix)
+        self.failure = as_failure(error, stage)
+
+
+class CaseSession:
+    """A case in one round. Each trial that it records says which process made it."""
+
+    def __init__(
+        self,
+        prepared: PreparedCase,
+        recorder: Recorder,
+        timeout_s: float,
+        round_number: int = 1,
+        load: Callable[[calls.WorkerState, Demand], Process] = calls.load_model,
+    ) -> None:
+        self.prepared = prepared
+        self.recorder = recorder
+        self.timeout_s = timeout_s
+        self.round = round_number
+        self.loaded: Worker | None = None
+        self.warmed: set[object] = set()
+        """What this process has been warmed up for."""
+        self.description = Description(backend="")
+        self._load_call = load
+        self._tokenizer: Worker | None = None
+        self._belongings = contextlib.ExitStack()
+        self._process_id = ""
+        self._unrecorded_process: Process | None = None
+        self._load_failures: list[TrialFailedError] = []
+        self._started = False
+
+    def load(self) -> Worker:
+        """In a fresh process. Where that fails, nothing is left running."""
+        with contextlib.ExitStack() as belongings:
+            demand = self._with_compile_cache(self.prepared.demand, belongings)
+            worker = belongings.enter_context(self._new_worker())
+            self._unrecorded_process = self._load_into(worker, demand)
+            self.description = self._unrecorded_process.description
+            self._tokenizer = self._lender(belongings) if self.prepared.case.borrows_tokenizer else worker
+            self.loaded, self._belongings = worker, belongings.pop_all()
+        return worker
+
+    def worker(self) -> Worker:
+        """The one that is loaded, or else a new one. Raises TrialFailedError."""
+        if self.loaded:
+            return self.loaded
+        failures = self._load_failures
+        # An error will come again. A crash may have been bad luck.
+        if failures and (failures[-1].failure.cause == "error" or len(failures) >= _LOAD_ATTEMPTS):
+            raise failures[-1]
+        try:
+            with self.stage("load"):
+                worker = self.load()
+        except TrialFailedError as failed:
+            failures.append(failed)
+            raise
+        failures.clear()
+        return worker
+
+    def start(self) -> None:
+        """Load ahead of the first trial. If that fails, the trial will say so."""
+        self._started = True
+        with contextlib.suppress(TrialFailedError):
+            self.worker()
+
+    def close(self) -> None:
+        self._belongings.close()
+        self.loaded = self._tokenizer = None
+        self.warmed.clear()
+
+    @contextlib.contextmanager
+    def stage(self, stage: FailedStage) -> Iterator[None]:
+        """An error within is the trial's failure, not the run's."""
+        try:
+            yield
+        except OvbenchError as error:
+            if isinstance(error, WorkerLostError):
+                self.close()
+            raise TrialFailedError(error, stage) from None
+
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+        assert self._tokenizer, "load comes first"
+        return self._tokenizer.backend.prepare(workload, messages)
+
+    def generate(
+        self, workload: Workload, prepared: Prepared, on_text: Callable[[str], None] | None = None
+    ) -> Measured:
+        assert self.loaded, "load comes first"
+        return self.loaded.within(self.timeout_s, on_text).call(
+            calls.generate, workload, prepared, bool(on_text)
+        )
+
+    def record(self, outcome: Watched | Failure, **fields: object) -> Trial:
+        """As a trial of the latest process, even if that is gone."""
+        process, self._unrecorded_process = self._unrecorded_process, None
+        return self.recorder.add(
+            outcome,
+            case_id=self.prepared.case_id,
+            environment_id=self.prepared.interpreter.environment.id,
+            process_id=self._process_id,
+            process=process,
+            round=self.round,
+            **fields,
+        )
+
+    def stored_kind(self, slot: Slot, turn: int) -> str | None:
+        return self.recorder.kind(self.prepared.case_id, slot.workload_id, self.round, slot.repeat, turn)
+
+    def is_missing(self, slot: Slot) -> bool:
+        """Whether this case has the slot, and the store lacks some of it. A failure ends a slot."""
+        if not (workload := self.prepared.workloads.get(slot.workload_id)):
+            return False
+        if slot.repeat == 0:
+            # A warm-up belongs to its process, so a stored one does not count.
+            return self._started
+        kinds = [self.stored_kind(slot, turn) for turn in range(1, len(workload.prompt.turns) + 1)]
+        return None in kinds and "failure" not in kinds
+
+    def _new_worker(self) -> Worker:
+        worker = Worker(self.prepared.runtime, self.prepared.interpreter.executable)
+        self._process_id = worker.process_id
+        return worker
+
+    def _load_into(self, worker: Worker, demand: Demand) -> Process:
+        worker.call(calls.open_model, self.prepared.case, self.prepared.location)
+        return worker.call(self._load_call, demand)
+
+    def _lender(self, belongings: contextlib.ExitStack) -> Worker:
+        lender = belongings.enter_context(Worker(self.prepared.runtime))
+        case = self.prepared.case.model_copy(update={"borrows_tokenizer": False})
+        lender.call(calls.open_model, case, self.prepared.location)
+        return lender
+
+    def _with_compile_cache(self, demand: Demand, belongings: contextlib.ExitStack) -> Demand:
+        """A new empty cache, which for "warm" another process fills first."""
+        if self.prepared.case.compile_cache == "off":
+            return demand
+        folder = belongings.enter_context(scratch_folder())
+        demand = demand.model_copy(update={"compile_cache_location": str(folder)})
+        if self.prepared.case.compile_cache == "warm":
+            with self._new_worker() as primer:
+                self._load_into(primer, demand)
+        return demand

@@ -1,1 +1,0 @@
-"""Prompt files: the built-in suites and the user's own."""

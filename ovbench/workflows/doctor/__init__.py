@@ -1,1 +1,0 @@
-"""Why is the output wrong: gather facts, run experiments, repair a copy."""

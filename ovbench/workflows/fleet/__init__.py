@@ -1,1 +1,0 @@
-"""A sweep over several machines, on Dask distributed."""

@@ -1,1 +1,0 @@
-"""Many requests at once, at rising levels of load."""

@@ -1,1 +1,0 @@
-"""Scoring cases: perplexity, distance from a reference, and accuracy."""

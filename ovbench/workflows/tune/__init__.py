@@ -1,1 +1,0 @@
-"""Search for the fastest good settings, and confirm them against the defaults."""

@@ -1,0 +1,92 @@
+"""A Runtime with a real tokenizer and scripted weights. DOCTOR_SCRIPT says what goes wrong."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ovbench.pipelines.text.backend import GenAIBackend
+from ovbench.pipelines.text.protocols import LogProbs, Span
+from ovbench.schema.backend import Demand, Prepared, TextSink
+from ovbench.schema.case import Case, Workload
+from ovbench.schema.errors import OvbenchError
+from ovbench.schema.machine import Device
+from ovbench.schema.trial import Generation, Output
+from tests.in_process import crash
+
+SCRIPT = os.environ.get("DOCTOR_SCRIPT", "")
+WRONG_TEXTS = {
+    "overflow": "!",
+    "fluent": "The capital of France is Lyon.",
+    "tie": "The capital city is Paris, or Tokyo.",
+    "silent": "",
+}
+
+
+def list_devices() -> list[Device]:
+    return [Device(name=name) for name in ("CPU", "GPU", "NPU")]
+
+
+def check_case(case: Case) -> None:
+    """Every setting is accepted."""
+
+
+def open_backend(case: Case, location: str) -> GenAIBackend:
+    return Scripted(case, Path(location))
+
+
+class Scripted(GenAIBackend):
+    path = "scripted"
+
+    def __init__(self, case: Case, path: Path) -> None:
+        super().__init__(case, path)
+        self.device = case.device
+        exact = case.properties.get("INFERENCE_PRECISION_HINT") == "f32"
+        # Only an overflow is a matter of precision.
+        self.faulty = not exact if SCRIPT in ("overflow", "rounding") else case.device != "CPU"
+
+    def load(self, demand: Demand) -> None:
+        if (SCRIPT == "crash" and self.faulty) or (SCRIPT == "large" and self.device == "CPU"):
+            crash(3)
+
+    def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
+        question = self.decode(prepared.token_ids)
+        text = "The capital of Japan is Tokyo." if "Japan" in question else "The capital of France is Paris."
+        if SCRIPT == "nonsense":
+            text = "Seven \x1b[2J green ideas."
+        elif self.faulty:
+            text = WRONG_TEXTS.get(SCRIPT, text)
+        if SCRIPT == "blank" and workload.sampling.repetition_penalty == 1:
+            text = "\n"
+        if SCRIPT == "late crash" and workload.mode == "fixed":
+            crash(3)
+        ids = self.encode(text) if text else []
+        ended = text not in ("!", "\n")
+        ids = [*ids, *self.describe().stop_token_ids] if ended else ids * workload.max_new_tokens
+        output = Output(
+            token_ids=tuple(ids),
+            token_count=len(ids),
+            finish_reason="stop" if ended else "length",
+            end_token_at=len(ids) if ended else None,
+            text=self.decode(ids),
+            answer=self.decode(ids),
+        )
+        return Generation(
+            input_tokens=len(prepared.token_ids),
+            outputs=(output,),
+            step_times_ms=(),
+            step_tokens=(),
+            e2e_ms=1,
+        )
+
+    def scorer(self):
+        return self
+
+    def score(self, spans: Sequence[Span]) -> list[LogProbs]:
+        if self.device == "NPU":
+            raise OvbenchError("scoring needs PagedAttention.")
+        if SCRIPT == "overflow" and self.faulty:
+            return [(None,) * span.scored for span in spans]
+        if SCRIPT == "rounding" and self.faulty:
+            return [(-3.5,) * span.scored for span in spans]
+        unlikely = self.encode(" Lyon")[0]
+        return [tuple(-9.0 if token == unlikely else -1.0 for token in span.targets) for span in spans]

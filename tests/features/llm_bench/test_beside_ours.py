@@ -1,0 +1,87 @@
+"""`report` and `compare` on other tools' files."""
+
+import json
+
+import pytest
+
+from ovbench import read_results
+from ovbench.cli.main import main
+from tests import builders
+from tests.features.llm_bench.reports import csv_text, json_text, llama_test, one_run, written
+
+
+@pytest.fixture
+def ours(tmp_path):
+    """50 tokens in and 8 out, at 100 ms and 100 tokens/s."""
+    entries = builders.timed(builders.case(), builders.workload(mode="fixed"), noise=0)
+    return builders.save(builders.stored(entries), tmp_path / "ours")
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    # It would replace the signal handlers of the test run.
+    monkeypatch.setattr("ovbench.cli.main._prepare_process", lambda: None)
+
+    def run(*words, exit_code=0):
+        code, printed = main([*map(str, words), "--json"]), capsys.readouterr()
+        assert code == exit_code, printed.err
+        return json.loads(printed.out) if printed.out else printed.err
+
+    return run
+
+
+def pooled(answer):
+    return {one["metric"]: one for one in answer["comparisons"] if one["prompt_id"] is None}
+
+
+def test_old_results_stand_beside_new_ones_in_a_report(command, ours, tmp_path):
+    old = written(tmp_path, csv_text(one_run(inputs=50, outputs=8, model="<b>wren</b>")))
+    other = written(tmp_path, json.dumps([llama_test(50, 0, 80), llama_test(0, 8, 64)]), "llama.json")
+    answer = command("report", old, other, ours, "--out", tmp_path / "report")
+    assert [row["source"] for row in answer["rows"]] == ["llm_bench", "llama-bench", "llama-bench", "ovbench"]
+    page = (tmp_path / "report/report.html").read_text(encoding="utf-8")
+    assert "&lt;b&gt;wren&lt;/b&gt; (llm_bench)" in page
+    assert not any(text in page for text in ("<b>wren", "on unknown", "prompts of 0"))
+    assert all(f"a report of {tool}" in page for tool in ("llm_bench", "llama-bench"))
+
+
+def test_one_old_process_gives_a_ratio_but_no_verdict(command, ours, tmp_path):
+    old = written(tmp_path, json_text(one_run(inputs=50, outputs=8, step_ms=20.0, ttft_ms=50.0)))
+    answer = command("compare", old, ours)
+    assert {key: (one["ratio"], one["verdict"]) for key, one in pooled(answer).items()} == {
+        "decode_tok_s": (pytest.approx(2), "inconclusive"),
+        "ttft_ms": (pytest.approx(2), "inconclusive"),
+    }
+    assert {"imported-result", "not-comparable", "too-few-rounds"} <= {
+        finding["code"] for finding in answer["findings"]
+    }
+    assert answer["pairs"][0]["output_changed"] is None
+
+
+def test_joined_reports_give_a_verdict(command, ours, tmp_path):
+    runs = [csv_text(one_run(inputs=50, outputs=8, step_ms=step_ms)) for step_ms in (19.5, 20.0, 20.5)]
+    decode = pooled(command("compare", written(tmp_path, "".join(runs)), ours))["decode_tok_s"]
+    assert (decode["verdict"], decode["a_rounds"], decode["paired"]) == ("faster", 3, False)
+
+
+def test_two_llama_bench_tests_meet_one_row(command, ours, tmp_path):
+    tests = [llama_test(50, 0, 80), llama_test(512, 0, 900), llama_test(0, 8, 64)]
+    ratios = pooled(command("compare", written(tmp_path, json.dumps(tests), "llama.json"), ours))
+    assert (ratios["ttft_ms"]["ratio"], ratios["decode_tok_s"]["ratio"]) == pytest.approx((1.25, 0.8))
+
+
+def test_other_lengths_are_not_compared(command, ours, tmp_path):
+    error = command("compare", written(tmp_path, csv_text(one_run())), ours, exit_code=2)
+    assert "40 in 32 out against 50 in 8 out" in error
+
+
+def test_files_of_one_model_are_all_named_and_described_once(tmp_path):
+    devices = {"a.csv": "cpu", "b.csv": "cpu", "c.csv": "gpu"}
+    results = read_results(
+        *(written(tmp_path, csv_text(one_run(device=on, start=name)), name) for name, on in devices.items())
+    )
+    assert [row["case"] for row in results.rows] == [
+        f"wren-1b (llm_bench) {on.upper()} [{name}]" for name, on in devices.items()
+    ]
+    (finding,) = results.findings
+    assert (finding["message"][:24], len(finding["rows"])) == ("In a.csv, b.csv, c.csv: ", 3)

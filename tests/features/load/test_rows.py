@@ -1,0 +1,155 @@
+"""Rows, findings and tables of load tests that are written by hand."""
+
+import pytest
+
+from ovbench.analysis.analysed import analyse
+from ovbench.features.load.report import load_legend, load_tables, request_lines
+from ovbench.report.contents import Report
+from ovbench.schema.case import Case
+from ovbench.schema.load import Load, LoadTest, Request, Slo
+from ovbench.schema.model import ModelInfo
+from ovbench.schema.trial import Contention
+from tests.builders import case, stored, workload
+
+ASKED = workload(mode="fixed", max_new_tokens=3)
+
+
+def request(ttft_ms=100.0, due_ms=0.0, **fields):
+    times = [due_ms + ttft_ms + gap for gap in (0, 10, 40)]
+    defaults = {"outcome": "completed", "sent_ms": due_ms, "ended_ms": times[-1], "step_times_ms": times}
+    counts = {"input_tokens": 5, "output_tokens": 3, "answer": "Paris", "cache": "cold"}
+    return Request(due_ms=due_ms, **defaults | counts | fields)
+
+
+def level(users, requests, slo=None, of=None, trial=(), **fields):
+    load = Load(workload_ids=(ASKED.id,), concurrency=users, slo=slo)
+    return of or case(), load, LoadTest(requests=requests, wall_ms=1000, **fields), dict(trial)
+
+
+def analysed(*levels):
+    return analyse(stored(levels, workloads={ASKED.id: ASKED}))
+
+
+def finding(result, code):
+    (found,) = [each for each in result.findings if each.code == code]
+    return found
+
+
+def cells(result):
+    return [
+        dict(zip(served.headings + waits.headings, one + other, strict=True))
+        for served, waits in [load_tables(result)]
+        for one, other in zip(served.cells, waits.cells, strict=True)
+    ]
+
+
+def test_a_hundred_requests_give_percentiles_and_no_finding():
+    result = analysed(level(4, [request(ttft_ms) for ttft_ms in range(1, 102)]))
+    (row,) = result.all_rows
+    keys = ("ttft_p50_ms", "ttft_p90_ms", "ttft_p99_ms", "tpot_p50_ms", "itl_p99_ms", "total_tok_s")
+    assert [row[key] for key in keys] == [51, 91, 100, 20, 30, 303]
+    assert (row["kind"], row["concurrency"], row["rate"], result.findings) == ("load", 4, None, [])
+    assert [line["ttft_ms"] for line in request_lines(result)] == list(range(1, 102))
+
+
+def test_percentiles_from_too_few_requests_are_marked():
+    result = analysed(level(1, [request()] * 99))
+    assert result.of_kind("load")[0]["too_few_samples"] == ["ttft_p99_ms", "tpot_p99_ms", "e2e_p99_ms"]
+    assert (cells(result)[0]["TTFT ms p50"], cells(result)[0]["TTFT ms p99"]) == ("100.0", "100.0*")
+    assert "99 completed requests" in finding(result, "few-requests").message
+    assert "*: too few" in load_legend(result)
+
+
+@pytest.mark.parametrize(
+    ("ttfts_ms", "best", "words"),
+    [
+        ((100, 200, 201), 4, "between that and 16 users"),
+        ((100, 100, 100), 16, "may lie above"),
+        ((300, 100, 300), 4, "a lighter one missed it: 1 user"),
+        ((300, 300, 300), None, "No load"),
+    ],
+)
+def test_the_highest_load_within_the_slo_is_stated(ttfts_ms, best, words):
+    levels = zip((1, 4, 16), ttfts_ms, strict=True)
+    result = analysed(*(level(users, [request(ttft_ms)], Slo(ttft_ms=200)) for users, ttft_ms in levels))
+    found = finding(result, "slo-capacity")
+    assert found.evidence["concurrency"] == best
+    assert words in found.message + found.remedy
+    assert [row["concurrency"] for row in result.of_kind("load") if row["highest_within_slo"]] == [
+        best
+    ] * bool(best)
+
+
+def test_each_case_has_its_own_curve_and_rounds_are_pooled():
+    slo, other = Slo(tpot_ms=20), case("other")
+    result = analysed(
+        level(1, [request()], slo),
+        level(1, [request(), request(first_step_tokens=2)], slo, trial={"round": 2}),
+        level(1, [request()], slo, of=other),
+    )
+    assert [(row["trials"], row["requests"], row["goodput_rps"]) for row in result.of_kind("load")] == [
+        (2, 3, 1),
+        (1, 1, 1),
+    ]
+    assert [(each["case"], each["within SLO"]) for each in cells(result)] == [
+        ("m", "66% missed"),
+        ("other", "100% met"),
+    ]
+
+
+def test_chunks_of_several_tokens_give_no_gaps_and_an_estimated_tpot():
+    result = analysed(level(1, [request(steps_estimated=True)] * 5))
+    assert (cells(result)[0]["gap ms p50"], cells(result)[0]["TPOT ms p50"]) == ("-", "~20.00")
+
+
+def test_the_mean_use_of_the_cache_leaves_out_no_idle_time():
+    uses = [(100, 0.5), (140, 0.25), (700, 0.5), (740, 0.25)]
+    (row,) = analysed(level(1, [request(), request(due_ms=600)], kv_cache_use=uses)).of_kind("load")
+    assert (row["kv_cache_peak_share"], row["kv_cache_mean_share"]) == (0.5, pytest.approx(0.12))
+
+
+BUSY = {"contention": Contention(wall_s=1, own_cpu_s=0.97, other_cpu_s=0)}
+CROWDED = {"contention": Contention(wall_s=1, own_cpu_s=2, other_cpu_s=2)}
+SHARED = {"contention": Contention(wall_s=1, own_cpu_s=0.1, other_cpu_s=3)}
+SERVER = Case(label="s", model=ModelInfo(source="http://127.0.0.1:1", name="s", format="server"))
+
+
+@pytest.mark.parametrize(
+    ("one", "fields", "warnings"),
+    [
+        (request(), {"client_lags_ms": [1, 2], "kv_cache_use": [(1, 0.9)], "trial": BUSY}, []),
+        (request(), {"client_lags_ms": [30, 30]}, ["client-behind"]),
+        (request(sent_ms=50, connect_ms=1), {"clock": "client"}, ["client-behind"]),
+        (request(1100, sent_ms=1000, connect_ms=1000), {"clock": "client"}, ["slow-connect"]),
+        (request(step_times_ms=[100] * 20), {"clock": "client"}, ["buffered-stream"]),
+        (request(sent_ms=50), {"clock": "runtime"}, []),
+        (request(), {"of": SERVER, "trial": BUSY}, ["client-behind"]),
+        (request(), {"trial": CROWDED}, ["noisy-machine"]),
+        (request(), {"of": SERVER, "trial": SHARED}, []),
+        (request(), {"of": SERVER, "trial": SHARED, "server_cpu_s": 2.95}, []),
+        (request(), {"of": SERVER, "trial": SHARED, "server_cpu_s": 1}, ["noisy-machine"]),
+        (request(cache=None), {}, ["prefix-cache-unknown"]),
+        (request(counts_estimated=True), {}, ["estimated-tokens"]),
+        (request(), {"kv_cache_use": [(1, 1.0)]}, ["kv-cache-full"]),
+        (request(outcome="dropped", error="full"), {}, ["requests-dropped"]),
+        (request(outcome="timeout", error="late"), {}, ["requests-failed"]),
+        (request(output_tokens=2), {}, ["short-output"]),
+        (request(cache="warm"), {}, ["prefix-cache-hit"]),
+        (request(cache="warm"), {"of": case(prefix_cache=True)}, []),
+        (request(token_ids=[0] * 9, answer="!" * 9), {}, ["broken-output"]),
+    ],
+)
+def test_what_makes_a_figure_untrue_marks_its_row(one, fields, warnings):
+    assert analysed(level(1, [request(), one], **fields)).of_kind("load")[0]["warnings"] == warnings
+
+
+@pytest.mark.parametrize(("count", "hedged"), [(99, True), (100, False)])
+def test_an_slo_that_was_met_by_too_few_requests_says_so(count, hedged):
+    message = finding(analysed(level(1, [request()] * count, Slo(ttft_ms=500))), "slo-capacity").message
+    assert message.endswith(f"That rests on {count} requests; to tell 99% takes 100.") == hedged
+
+
+def test_a_rate_that_was_kept_up_is_not_called_a_capacity():
+    load = Load(workload_ids=(ASKED.id,), rate=2)
+    result = analysed((case(), load, LoadTest(requests=[request(), request(due_ms=500)], wall_ms=1000)))
+    assert "6.0 tokens/s in all, at 2 requests/s, which is all that was asked" in Report(result).conclusion[0]

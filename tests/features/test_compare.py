@@ -1,0 +1,82 @@
+"""What --fail-slower has to fail, each for its own reason, and what it has to pass."""
+
+import pytest
+
+from ovbench.analysis.analysed import analyse
+from ovbench.analysis.matching import matches_between, matches_within
+from ovbench.features.compare.analysis import compare
+from ovbench.features.compare.gate import Criteria
+from ovbench.features.compare.report import comparison_markdown
+from ovbench.schema.errors import InputError
+from ovbench.schema.plan import parse_settings
+from tests.builders import case, stored, timed, workload
+
+FOUR = {f"p{number}": {} for number in range(1, 5)}
+
+
+def side(label, prompts, **shared):
+    return [
+        entry
+        for name, own in prompts.items()
+        for entry in timed(case(label), workload(name, mode="fixed", max_new_tokens=1), **shared | own)
+    ]
+
+
+@pytest.fixture(params=["one result", "two results"])
+def gate_of(request):
+    def judged(a, b, require_decided=False, **shared):
+        entries = side("a", a, **shared), side("b", b, **shared)
+        if request.param == "one result":
+            runs = [analyse(stored(entries[0] + entries[1]))]
+            matches = matches_within(runs[0], None)
+        else:
+            runs = [analyse(stored(own)) for own in entries]
+            matches = matches_between(*runs, ("old", "new"))
+        return compare(runs, matches, Criteria(fail_slower="5%", require_decided=require_decided))
+
+    return judged
+
+
+def test_a_prompt_that_b_lacks(gate_of):
+    (reason,) = gate_of(FOUR, {"p1": {}}).gate.reasons
+    assert reason == 'B lacks or could not run what A ran: "p2" (fixed), "p3" (fixed), "p4" (fixed).'
+    assert gate_of({"p1": {}}, FOUR).gate.passed
+
+
+def test_one_token_gives_no_decode_figure(gate_of):
+    one_token = {"p1": {"ids": (5,)}}
+    (reason,) = gate_of({"p1": {}}, one_token).gate.reasons
+    assert reason == 'B has no decode speed where A has one: "p1" (it gave one token).'
+    assert gate_of(one_token, one_token).gate.passed
+
+
+@pytest.mark.parametrize(
+    ("faster", "slower", "figure"),
+    [({"tok_s": 140}, {"tok_s": 100 / 2.3}, "decode speed"), ({"ttft_ms": 70}, {"ttft_ms": 230}, "TTFT")],
+)
+def test_one_prompt_that_is_surely_slower_among_faster_ones(gate_of, faster, slower, figure):
+    (reason,) = gate_of(FOUR, dict.fromkeys(FOUR, faster) | {"p3": slower}).gate.reasons
+    assert reason.startswith(f'B is surely slower in {figure} on "p3" in fixed mode (')
+
+
+def test_a_pooled_estimate_past_the_limit_needs_no_interval(gate_of):
+    compared = gate_of({"p1": {"tok_s": 86}}, {"p1": {"tok_s": 10}}, rounds=1, noise=0)
+    assert compared.gate.reasons == (
+        "B is slower in decode speed over all prompts (86.0 to 10.0 tokens/s, -88.4%).",
+    )
+
+
+@pytest.mark.parametrize(("rounds", "decided"), [(1, False), (6, True)])
+def test_identical_models_pass_and_require_decided_wants_proof(gate_of, rounds, decided):
+    gate, strict = (gate_of(FOUR, FOUR, required, rounds=rounds).gate for required in (False, True))
+    assert (gate.passed, gate.decided, strict.passed, strict.decided) == (True, decided, decided, decided)
+
+
+def test_require_decided_needs_a_limit():
+    with pytest.raises(InputError, match="Add --fail-slower"):
+        parse_settings(Criteria, {"require_decided": True})
+
+
+def test_a_prompts_name_stays_text_in_the_gates_line(gate_of):
+    first_line = comparison_markdown(gate_of({"p1": {}, "<b>*": {}}, {"p1": {}})).splitlines()[0]
+    assert r"\<b\>\*" in first_line

@@ -1,0 +1,61 @@
+import pytest
+
+from ovbench.analysis.analysed import analyse
+from ovbench.pipelines.text.metrics import generation_figures
+from ovbench.schema.case import Speculation
+from ovbench.schema.trial import guess_counts
+from tests.builders import case, generation, output, stored, workload
+
+
+# The steps and the counters are as GenAI 2026.4 gave them, at 5 guesses a step.
+@pytest.mark.parametrize(
+    ("lengths", "steps", "counters", "expected"),
+    [
+        pytest.param([12], [1, 6, 5], (5, 5), (9, 9), id="the last step"),
+        pytest.param([4], [1, 3], (0, 2), (2, 2), id="short"),
+        pytest.param([2], [1, 1], (0, 0), (0, 0), id="nothing to guess"),
+        pytest.param([4], [1, 6], (0, 5), (2, 2), id="cut at a stop string"),
+        pytest.param([20], [1, 4, 2, 6, 6, 1], (18, 14), (18, 14), id="past an end token"),
+        pytest.param([20], [1, 3, 2, 2, 6, 2, 6, 2], (30, 11), (31, 12), id="sampled"),
+        pytest.param([12] * 3, [3, 18, 15], (15, 15), (27, 27), id="a batch"),
+        pytest.param([4] * 2, [2, 6], (0, 5), (4, 4), id="a short batch"),
+        pytest.param([20] * 2, [1, 6, 6, 6, 2, 2, 6, 6, 4], (31, 27), None, id="a batch read in parts"),
+    ],
+)
+def test_counts_and_the_rate_of_old_and_new_trials(lengths, steps, counters, expected):
+    assert guess_counts(lengths, steps, *counters) == expected
+    rate = expected[1] / expected[0] if expected and expected[0] else None
+    for drafted, accepted in (counters, expected or (None, None)):
+        trial = generation(
+            outputs=[output(tuple(range(length))) for length in lengths],
+            step_times_ms=range(100, 100 + len(steps)),
+            step_tokens=steps,
+            drafted_tokens=drafted,
+            accepted_tokens=accepted,
+        )
+        assert generation_figures(trial)["acceptance_rate"] == rate
+
+
+def test_counters_that_never_moved_give_no_counts():
+    assert guess_counts([12], [1, 6, 5], 0, 9) is None
+
+
+@pytest.mark.parametrize("guesser", [{"lookup_ngram": 3}, {"draft": case().model}])
+@pytest.mark.parametrize(
+    ("text", "settings", "temperature", "found"),
+    [
+        ("a fog", {}, 0, True),
+        ("a fox", {}, 0, False),
+        ("a fog", {"threads": 1}, 0, False),
+        ("a fog", {}, 1, False),
+    ],
+)
+def test_guessing_that_changes_greedy_text_is_a_finding(guesser, text, settings, temperature, found):
+    asked = workload(sampling={"temperature": temperature})
+    guessing = case(speculation=Speculation(tokens=5, **guesser), **settings)
+    result = analyse(
+        stored([(case(), asked, generation(text="a fox")), (guessing, asked, generation(text=text))])
+    )
+    findings = [one for one in result.findings if one.code == "guessing-changed-output"]
+    expected = ((result.rows[1]["id"],), {"character": 5, "a": "a fox", "b": "a fog"})
+    assert [(one.rows, one.evidence) for one in findings] == [expected] * found
