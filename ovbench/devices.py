@@ -1,9 +1,8 @@
-"""What each kind of device accepts. Free of OpenVINO, so that a plan can be checked anywhere."""
+"""The names of devices. Free of OpenVINO, so that a plan can be checked anywhere."""
 
 from collections.abc import Sequence
 
 from ovbench.schema.axes import NAMED_PROPERTIES
-from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Device
 from ovbench.schema.text import excerpt
@@ -44,60 +43,3 @@ def _physical(name: str, available: Sequence[Device]) -> str:
 
 def runs_on_cpu_threads(device: str) -> bool:
     return kind_of(device) not in ("GPU", "NPU")
-
-
-def why_case_is_impossible(case: Case) -> InputError | None:
-    on_npu, attention = kind_of(case.device) == "NPU", case.properties.get(ATTENTION)
-    guessing = case.speculation
-    rules = (
-        (case.threads and not runs_on_cpu_threads(case.device), f"--threads means nothing on {case.device}."),
-        (on_npu and attention == "PA", "an NPU has no PagedAttention."),
-        (
-            case.prefix_cache and (on_npu or attention == "SDPA"),
-            "--prefix-cache needs PagedAttention, not SDPA.",
-        ),
-        (
-            guessing and guessing.draft and guessing.lookup_ngram,
-            "a draft model and prompt lookup exclude each other.",
-        ),
-        (
-            guessing and attention == "SDPA" and not on_npu,
-            "speculative decoding needs PagedAttention, not SDPA.",
-        ),
-        (
-            guessing and guessing.draft and guessing.draft.format == "gguf",
-            "OpenVINO GenAI takes only IR as a draft model, not a GGUF file.",
-        ),
-        (
-            case.lora and case.model.format == "gguf",
-            "OpenVINO GenAI would silently ignore a LoRA adapter on a GGUF file.",
-        ),
-        (
-            case.scheduler_config and (on_npu or attention == "SDPA"),
-            "scheduler settings need PagedAttention, not SDPA.",
-        ),
-        (guessing and guessing.lookup_ngram and on_npu, "an NPU has no prompt lookup."),
-    )
-    return next(
-        (InputError(cause, "Change one of these settings.") for broken, cause in rules if broken), None
-    )
-
-
-def why_workload_is_impossible(case: Case, workload: Workload) -> InputError | None:
-    if case.model.format == "server" and workload.batch * workload.beams > 1:
-        return InputError(
-            "a server is asked for one sequence at a time.",
-            "Use --batch 1 and --beams 1. `ovbench load` sends many requests at once.",
-        )
-    if case.model.format == "server" and workload.formatting.chat_template:
-        return InputError(
-            "a server applies its own chat template.",
-            "Start it with that file, and leave out --chat-template.",
-        )
-    if kind_of(case.device) == "NPU" and workload.batch * workload.beams > 1:
-        return InputError("an NPU runs one sequence at a time.", "Use --batch 1 and --beams 1.")
-    if workload.beams > 1 and case.speculation:
-        return InputError("beam search does not work with speculative decoding.", "Use --beams 1.")
-    if workload.beams > 1 and workload.sampling.temperature:
-        return InputError("beam search does not sample.", "Use --beams 1, or leave out --temperature.")
-    return None

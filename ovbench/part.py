@@ -86,9 +86,12 @@ class Pipeline:
     """The most room that a workload takes. The worker has the model open, but not loaded."""
     inspect: Callable[[Worker, LocalModel, Sequence[Workload]], list[Finding]]
     """What would spoil the output, as far as that worker can tell."""
+    why_case_is_impossible: Callable[[Case], InputError | None]
+    """By its settings alone, before its model is made."""
     why_unloadable: Callable[[Case, int | None], InputError | None]
-    """The number is that of the users in a load test."""
-    check_length: Callable[[Case, Workload, int], None]
+    """Once its model is made. The number is that of the users in a load test."""
+    why_workload_is_impossible: Callable[[Case, Workload, int | None], InputError | None]
+    """The number is the length of the input, where that is known."""
     memory_needs: Callable[[Case, Demand], dict[str, MemoryNeed]]
     why_memory_is_short: Callable[[Case, Demand, Sequence[Device], int, str], InputError | None]
     run_trial: Callable[[CaseSession, Slot], None]

@@ -1,4 +1,4 @@
-"""A store with its rows and findings worked out."""
+"""One result, or several together, with the rows and findings worked out."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
@@ -102,7 +102,7 @@ def _place(row: Mapping[str, Any]) -> tuple[str | None, str, str]:
 
 
 def analyse_together(stores: Mapping[str, Stored]) -> Analysed:
-    """The stores are given by the names that a reader knows them by."""
+    """By the names that a reader knows them by. Their rows stand side by side, and none is pooled."""
     if len(stores) == 1:
         return analyse(*stores.values())
     records = [stored.record for stored in stores.values()]

@@ -20,33 +20,34 @@ CASE_FAILED = Code(
     "case-failed",
     "error",
     "fails",
-    "Loading or generating raised an error, crashed or timed out.",
-    "See the message; try `--device CPU` or a longer `--timeout`.",
+    "Loading or generating raised an error, crashed or ran out of time.",
+    "Read the message. Try `--device CPU`, or a longer `--timeout`.",
     check="answers",
 )
 INCOMPLETE_RUN = Code(
     "incomplete-run",
     "warning",
     "fails",
-    "The run was interrupted, or its `trials.jsonl` has lost trials, so rows are missing or rest on fewer.",
+    "The run was interrupted, or its `trials.jsonl` has lost trials. Rows are missing, or rest on fewer "
+    "trials than planned.",
     "Restore that file, or give the command again with `--resume`.",
 )
 ATTENTION_FALLBACK = Code(
     "attention-fallback",
     "warning",
     "figures",
-    "PagedAttention cannot take the model, so SDPA ran or scored. From `doctor`: the graph has no fused "
-    "attention.",
-    "Compare only with other SDPA rows.",
+    "PagedAttention cannot take the model, so SDPA ran instead. `doctor` reports it when the graph has no "
+    "fused attention.",
+    "Compare these rows only with other SDPA rows.",
     check="files",
 )
 SETTING_CHANGED = Code(
     "setting-changed",
     "warning",
     "figures",
-    "The runtime used another value than was asked for, such as fewer threads, or did not use a warm compile"
-    " cache. Info where an older OpenVINO borrows our tokenizer, or a server's prompts [start with a "
-    "number](servers.md#prompts-that-start-with-a-number).",
+    "The runtime used another value than was asked for, such as fewer threads, or it did not use a warm "
+    "compile cache. It is only info where an older OpenVINO borrows the newer tokenizer, or where a server's"
+    " prompts [start with a number](servers.md#prompts-that-start-with-a-number).",
     "Read the rows by the value that was used.",
 )
 

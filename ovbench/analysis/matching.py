@@ -1,4 +1,4 @@
-"""Which rows of two sides did the same work."""
+"""Which case is compared with which, and which of their rows did the same work."""
 
 import itertools
 from collections.abc import Sequence

@@ -76,6 +76,7 @@ def method(row: Values) -> tuple[str, ...]:
 
 
 def conditions(row: Values) -> tuple[str, ...]:
+    """How a row was measured, where that is unusual. Figures with unlike conditions are kept apart."""
     return (*method(row), *(["warm cache"] if row.get("cache") == "warm" else []))
 
 
@@ -102,3 +103,12 @@ def case_namer(rows: Iterable[Values], *, short: bool = False) -> Callable[[Valu
         return case or "plain"
 
     return name
+
+
+def flat(row: Mapping[str, Any]) -> dict[str, Any]:
+    """With each OpenVINO property as a key of its own."""
+    return {**(row.get("properties") or {}), **row}
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

@@ -36,24 +36,25 @@ NOISY_MACHINE = Code(
     "noisy-machine",
     "warning",
     "figures",
-    "Other work or the hypervisor took CPU time, memory was swapped, or the machine ran on battery "
-    "([limits](metrics.md#watching-the-machine)).",
+    "Other work or the hypervisor took CPU time, memory was swapped, or the machine ran on battery. "
+    "[Watching the machine](metrics.md#watching-the-machine) gives the limits.",
     "Stop that work and run again.",
 )
 UNSTABLE_TIMING = Code(
     "unstable-timing",
     "warning",
     "figures",
-    "Trials of the same thing differ widely, drift over the rounds, or met a falling CPU clock.",
-    "Quieten the machine, or raise `--rounds`.",
+    "Trials of the same work differ widely, or their speed drifts over the rounds, or the CPU's clock fell.",
+    "Let the machine idle and cool, or raise `--rounds`.",
     bends_timings=False,
 )
 BUDGET_TOO_SMALL = Code(
     "budget-too-small",
     "warning",
     "figures",
-    "The budget allowed fewer rounds than `--precision` takes, or `tune` fewer than four final rounds.",
-    "`--resume` with a larger `--budget`, or ask for fewer tokens.",
+    "The budget allowed fewer rounds than `--precision` needs, or it left `tune` fewer than four final "
+    "rounds.",
+    "Use `--resume` with a larger `--budget`, or ask for fewer tokens.",
     bends_timings=False,
 )
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from ovbench import registry
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.names import flat, is_number
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import nearest_key
 from ovbench.schema.text import excerpt, listed
@@ -18,15 +19,6 @@ Test = Callable[[Mapping[str, Any]], bool]
 _CONDITION = re.compile(r"\s*([\w-]+)\s*(!=|<=|>=|==?|<|>)(.*)", re.DOTALL)
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _MOST_VALUES_LISTED = 8
-
-
-def flat(row: Mapping[str, Any]) -> dict[str, Any]:
-    """With each OpenVINO property as a key of its own."""
-    return {**(row.get("properties") or {}), **row}
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def checked_key(option: str, key: str, rows: Iterable[Mapping[str, Any]]) -> str:

@@ -1,4 +1,4 @@
-"""Intervals and ratios. Timing noise scales with the time, so all is done on logarithms."""
+"""Intervals and ratios. A process is one sample. Noise scales with the time, so all is done on logarithms."""
 
 from __future__ import annotations
 

@@ -65,6 +65,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[:1] == ["llm-bench"]:
             # Scripts written for it count on argparse's ways, which cyclopts does not have.
             return int(registry.load(registry.commands()["llm-bench"])(*words[1:]))
+        if words[1:] == ["--help"] and _named(words):
+            # Without parsing first, which would take a third of the time.
+            app_with(_named(words)).help_print(_named(words))
+            return 0
         return int(app_with(_named(words) or registry.commands())(spell_out_switches(words)) or 0)
     except CycloptsError as error:
         return _fail(InputError(str(error), f"See `{' '.join(['ovbench', *_named(words), '--help'])}`."))

@@ -1,4 +1,4 @@
-"""What a report says, in whatever form it is shown."""
+"""What a report says, in whatever form it is shown, and the cases side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

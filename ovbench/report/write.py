@@ -1,15 +1,16 @@
 """Write all that is derived from a store."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ovbench.report.charts.choose import charts_for
+from ovbench.report.charts.bars import cases_chart
 from ovbench.report.charts.style import IMAGE_FORMATS, Chart, house_style
 from ovbench.report.contents import Report
 from ovbench.report.markdown import summary_markdown
 from ovbench.report.page import Picture, render_page
+from ovbench.report.provenance import caption
 from ovbench.report.tables import to_csv, trial_records
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.text import excerpt
@@ -61,6 +62,15 @@ def write_report(
             "The trials are safe. `ovbench report DIR --out OTHER` writes it elsewhere.",
         ) from error
     return notes
+
+
+def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
+    """By file name, with None where this result has nothing for one. Those across the cases come first."""
+    analysed = report.analysed
+    timed = [row.values for row in analysed.rows if row.readings]
+    yield "cases", cases_chart(report.standings, caption(analysed, timed))
+    for part in reversed(analysed.parts):
+        yield from part.charts(report)
 
 
 def _write_tables(report: Report, files: ReportFiles, all_formats: bool) -> None:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 from ovbench import registry
 from ovbench.analysis.names import case_names
-from ovbench.devices import why_workload_is_impossible
 from ovbench.host.machine import describe_host
 from ovbench.models.source import Source
 from ovbench.registry import GENAI_RUNTIME
@@ -88,19 +87,12 @@ def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
     )
 
 
-def _too_long(case: Case, workload: Workload) -> InputError | None:
-    """Without a tokenizer, only exact lengths are known."""
-    try:
-        registry.pipeline().check_length(case, workload, (workload.input_tokens or 1) + workload.depth)
-    except InputError as error:
-        return error
-    return None
-
-
 def _work(case: Case, workloads: Sequence[Workload], repeats: int) -> _Work:
     work = _Work()
     for workload in workloads:
-        if reason := why_workload_is_impossible(case, workload) or _too_long(case, workload):
+        # Without a tokenizer, only exact lengths are known.
+        least_tokens = (workload.input_tokens or 1) + workload.depth
+        if reason := registry.pipeline().why_workload_is_impossible(case, workload, least_tokens):
             work.impossible.append((workload, reason))
             continue
         turns = workload.prompt.turns

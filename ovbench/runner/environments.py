@@ -1,4 +1,4 @@
-"""The Python environments that workers run in."""
+"""The Python environments that workers run in, which may have other releases of OpenVINO."""
 
 import os
 import re
@@ -76,7 +76,7 @@ def _ask(typed: str, executable: str, runtime: str) -> Environment:
 
 
 def tokenizer_is_newer(model: ModelInfo, environment: Environment) -> str | None:
-    """The release that converted the model's tokenizer, if that is newer than the environment's."""
+    """The release that converted it, if so. Its tokenizer can crash an older one, as 2026.4 does 2026.3."""
     converter, runtime = (
         _release(versions.get(_PACKAGE, "")) for versions in (model.exporter_versions, environment.versions)
     )

@@ -1,4 +1,4 @@
-"""A Plan's Cases, worked out and checked as far as can be without downloading or exporting a model."""
+"""The cases of a plan, worked out and checked as far as can be without downloading or exporting a model."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ovbench import registry
-from ovbench.devices import kind_of, resolve_device, runs_on_cpu_threads, why_case_is_impossible
+from ovbench.devices import kind_of, resolve_device, runs_on_cpu_threads
 from ovbench.models.adapter import locate_adapter
 from ovbench.models.recipe import check_recipe
 from ovbench.models.resolve import check_request, locate
@@ -155,7 +155,8 @@ def _device(typed: str, interpreter: Interpreter, expansion: Expansion) -> str:
 
 def _keep_the_possible(plan: Plan, cases: Sequence[Case], expansion: Expansion) -> None:
     for case, kept in zip(cases, kept_workloads(plan.exclude, cases, expansion.workloads), strict=True):
-        reason = expansion.absent_devices.get((case.python, case.device)) or why_case_is_impossible(case)
+        reason = expansion.absent_devices.get((case.python, case.device))
+        reason = reason or registry.pipeline().why_case_is_impossible(case)
         if kept and reason:
             expansion.skips.append(Skip(case, None, reason))
         elif kept:

@@ -1,13 +1,12 @@
 """Make the cases of an Expansion ready: export each model once, and check each prompt with its tokenizer."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import psutil
 
 from ovbench import registry
 from ovbench.analysis.findings import CASE_FAILED
-from ovbench.devices import why_workload_is_impossible
 from ovbench.models.adapter import check_adapter_fits
 from ovbench.models.resolve import materialize
 from ovbench.runner.environments import Interpreter, tokenizer_is_newer
@@ -19,7 +18,7 @@ from ovbench.schema.finding import Code, Finding
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import LocalModel, ModelInfo, Recipe
 from ovbench.schema.progress import Progress
-from ovbench.schema.record import CaseFinding, RunRecord
+from ovbench.schema.record import CaseFinding
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker, WorkerKilledError, WorkerLostError
 
@@ -31,9 +30,9 @@ CASE_SKIPPED = Code(
     "case-skipped",
     "warning",
     "fails",
-    "A combination in a sweep cannot run, such as a batch on an NPU, or one that does not fit in "
-    "[memory](devices.md#memory).",
-    "See the message. The rest of the sweep holds.",
+    "One combination of a sweep cannot run. A batch on an NPU is an example, and so is a case that does not "
+    "fit in [memory](devices.md#memory).",
+    "Read the message. The rest of the sweep holds.",
 )
 
 
@@ -50,34 +49,30 @@ class PreparedCase:
     demand: Demand
 
 
-@dataclass
+@dataclass(frozen=True)
 class PreparedRun:
-    cases: list[PreparedCase] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-    model_findings: list[CaseFinding] = field(default_factory=list)
-
-    def written_into(self, record: RunRecord) -> RunRecord:
-        cases = {prepared.case_id: prepared.case for prepared in self.cases}
-        findings = {"findings": tuple(self.findings), "model_findings": tuple(self.model_findings)}
-        return record.model_copy(update={"cases": cases, **findings})
+    cases: list[PreparedCase]
+    findings: tuple[Finding, ...]
+    """Of what was skipped."""
+    model_findings: tuple[CaseFinding, ...]
 
 
 def prepare(
     expansion: Expansion, worker: Worker, progress: Progress, users: int | None = None
 ) -> PreparedRun:
     """`users` is for a load test: the most requests at once, each as long as the longest."""
-    models = _Models(expansion, worker, progress)
+    preparer = _Preparer(expansion, worker, progress, users)
     cases: dict[tuple[str, bool], PreparedCase] = {}
-    skips = list(expansion.skips)
+    skips = preparer.skips
     for stand_in, workload_ids in expansion.cases:
         try:
-            made = _cases(stand_in, workload_ids, expansion, models, skips, users)
+            made = preparer.cases(stand_in, workload_ids)
             cases |= {(prepared.case_id, prepared.demand.keep_history): prepared for prepared in made}
         except WorkerKilledError:
             raise
         except WorkerLostError as lost:
             raise _tokenizer_crashed(
-                models.make(stand_in.model).info, expansion.own_environment, lost
+                preparer.make(stand_in.model).info, expansion.own_environment, lost
             ) from None
         except OvbenchError as error:
             if stand_in.model.format == "server":
@@ -90,10 +85,10 @@ def prepare(
             finding=finding,
             case_ids=tuple({each.case_id: 0 for each in cases.values() if each.location == location}),
         )
-        for location, found in models.findings.items()
+        for location, found in preparer.findings.items()
         for finding in found
     ]
-    return PreparedRun(list(cases.values()), list(skip_findings(skips)), about_models)
+    return PreparedRun(list(cases.values()), tuple(skip_findings(skips)), tuple(about_models))
 
 
 def skip_findings(skips: Sequence[Skip]) -> Iterator[Finding]:
@@ -107,10 +102,12 @@ def skip_findings(skips: Sequence[Skip]) -> Iterator[Finding]:
         yield code.finding(f"{outcome} for {where}: {cause}", fix, combinations=len(alike))
 
 
-class _Models:
+class _Preparer:
     """Makes and examines each model once, however many cases use it."""
 
-    def __init__(self, expansion: Expansion, worker: Worker, progress: Progress) -> None:
+    def __init__(self, expansion: Expansion, worker: Worker, progress: Progress, users: int | None) -> None:
+        self.skips = list(expansion.skips)
+        self._users = users
         self._expansion = expansion
         self._worker = worker
         self._progress = progress
@@ -120,7 +117,42 @@ class _Models:
         self._unreachable: set[str] = set()
         self.findings: dict[str, list[Finding]] = {}
         # Read once, and before a tokenizer takes some, so that all cases meet the same figure.
-        self.available_bytes: int = psutil.virtual_memory().available
+        self._available_bytes: int = psutil.virtual_memory().available
+
+    def cases(self, stand_in: Case, workload_ids: Sequence[str]) -> Iterator[PreparedCase]:
+        """Conversations need a cache that single prompts must not meet, so they get their own process."""
+        expansion, model, guessing = self._expansion, self.make(stand_in.model), stand_in.speculation
+        if model.info.format == "server":
+            model = self._as_served(stand_in.label, model)
+        adapter = expansion.adapter_files[stand_in.lora.source] if stand_in.lora else None
+        if stand_in.lora and adapter:
+            check_adapter_fits(stand_in.lora, adapter, model)
+        draft = self.make(guessing.draft) if guessing and guessing.draft else None
+        if guessing and draft:
+            guessing = guessing.model_copy(update={"draft": draft.info})
+        interpreter = expansion.interpreters[stand_in.python]
+        borrows = bool(interpreter.executable and tokenizer_is_newer(model.info, interpreter.environment))
+        case = stand_in.model_copy(
+            update={"model": model.info, "speculation": guessing, "borrows_tokenizer": borrows}
+        )
+        shapes, possible = self._shapes_on(case.label, model), {}
+        for key in workload_ids:
+            shape = self._fitted(case, expansion.workloads[key], shapes[key])
+            if isinstance(shape, InputError):
+                self.skips.append(Skip(case, expansion.workloads[key], shape))
+            else:
+                possible[key] = shape
+        runtime = runtime_for([case.model.source], expansion.runtime)
+        for keep_history in (False, True):
+            workloads = {key: expansion.workloads[key] for key in possible}
+            if own := {key: each for key, each in workloads.items() if each.is_conversation == keep_history}:
+                demand = Demand(
+                    shapes=tuple(dict.fromkeys(possible[key] for key in own)),
+                    keep_history=keep_history,
+                    draft_location=str(draft.path) if draft else None,
+                    lora_location=str(adapter) if adapter else None,
+                )
+                yield PreparedCase(case.id, case, model.location, runtime, interpreter, own, demand)
 
     def make(self, stand_in: ModelInfo) -> LocalModel:
         key = (stand_in.source, stand_in.recipe)
@@ -135,22 +167,23 @@ class _Models:
             raise made
         return made
 
-    def shapes(self, label: str, model: LocalModel) -> dict[str, Shape | InputError]:
+    def _shapes_on(self, label: str, model: LocalModel) -> dict[str, Shape | InputError]:
         """By workload id: the most room that it takes, or why it does not fit."""
-        location = model.location
+        location, workloads = model.location, self._expansion.workloads
         if location in self._unreachable:
-            return {key: _unknown_shape(each) for key, each in self._expansion.workloads.items()}
+            return {
+                key: Shape(input_tokens=0, new_tokens=each.max_new_tokens) for key, each in workloads.items()
+            }
         if location not in self._shapes:
             self._progress.status(f"checking the inputs against {label}")
             self._worker.call(calls.open_model, Case(label=label, model=model.info), location)
-            workloads = self._expansion.workloads
             self._shapes[location] = {key: self._shape(workload) for key, workload in workloads.items()}
             self.findings[location] = registry.pipeline().inspect(
                 self._worker, model, list(workloads.values())
             )
         return self._shapes[location]
 
-    def as_served(self, label: str, model: LocalModel) -> LocalModel:
+    def _as_served(self, label: str, model: LocalModel) -> LocalModel:
         """With what its server tells of it. One that fails keeps its cases, whose trials will say why."""
         if model.location not in self._served:
             self._served[model.location] = model
@@ -159,75 +192,35 @@ class _Models:
                 self._worker.call(calls.open_model, Case(label=label, model=model.info), model.location)
                 if served := self._worker.backend.describe().server:
                     self._served[model.location] = LocalModel(model.location, served.model)
-                self.shapes(label, self._served[model.location])
+                self._shapes_on(label, self._served[model.location])
             except (InputError, WorkerLostError):
                 raise
             except OvbenchError:
                 self._unreachable.add(model.location)
         return self._served[model.location]
 
+    def _fitted(self, case: Case, workload: Workload, shape: Shape | InputError) -> Shape | InputError:
+        pipeline, users = registry.pipeline(), self._users
+        # The later turns of a conversation are only guessed at, so their length refuses nothing yet.
+        tokens = shape.input_tokens if isinstance(shape, Shape) and not workload.is_conversation else None
+        shape = (
+            pipeline.why_unloadable(case, users)
+            or pipeline.why_workload_is_impossible(case, workload, tokens)
+            or shape
+        )
+        if isinstance(shape, InputError) or case.model.format == "server":
+            return shape
+        shape = shape.model_copy(update={"batch": users or shape.batch})
+        alone = Demand(shapes=(shape,), keep_history=workload.is_conversation)
+        devices = self._expansion.interpreters[case.python].environment.devices
+        fix = _FEWER_USERS if users else _FEWER_TOKENS
+        return pipeline.why_memory_is_short(case, alone, devices, self._available_bytes, fix) or shape
+
     def _shape(self, workload: Workload) -> Shape | InputError:
         try:
             return registry.pipeline().shape(self._worker, workload)
         except InputError as error:
             return error
-
-
-def _cases(
-    stand_in: Case,
-    workload_ids: Sequence[str],
-    expansion: Expansion,
-    models: _Models,
-    skips: list[Skip],
-    users: int | None,
-) -> Iterator[PreparedCase]:
-    pipeline = registry.pipeline()
-    model, guessing = models.make(stand_in.model), stand_in.speculation
-    if model.info.format == "server":
-        model = models.as_served(stand_in.label, model)
-    if stand_in.lora:
-        check_adapter_fits(stand_in.lora, expansion.adapter_files[stand_in.lora.source], model)
-    draft = models.make(guessing.draft) if guessing and guessing.draft else None
-    if guessing and draft:
-        guessing = guessing.model_copy(update={"draft": draft.info})
-    interpreter = expansion.interpreters[stand_in.python]
-    borrows = bool(interpreter.executable and tokenizer_is_newer(model.info, interpreter.environment))
-    case = stand_in.model_copy(
-        update={"model": model.info, "speculation": guessing, "borrows_tokenizer": borrows}
-    )
-    runtime = runtime_for([case.model.source], expansion.runtime)
-    shapes, possible = models.shapes(case.label, model), {}
-    for key in workload_ids:
-        workload = expansion.workloads[key]
-        shape = pipeline.why_unloadable(case, users) or _fit(case, workload, shapes[key])
-        if isinstance(shape, Shape) and model.info.format != "server":
-            shape = shape.model_copy(update={"batch": users or shape.batch})
-            alone = Demand(shapes=(shape,), keep_history=workload.is_conversation)
-            devices, fix = interpreter.environment.devices, _FEWER_USERS if users else _FEWER_TOKENS
-            shape = pipeline.why_memory_is_short(case, alone, devices, models.available_bytes, fix) or shape
-        if isinstance(shape, InputError):
-            skips.append(Skip(case, workload, shape))
-        else:
-            possible[key] = shape
-    # Conversations need a cache that single prompts must not meet, so they get a process of their own.
-    for keep_history in (False, True):
-        own = {
-            key: expansion.workloads[key]
-            for key in possible
-            if expansion.workloads[key].is_conversation == keep_history
-        }
-        if own:
-            demand = Demand(
-                shapes=tuple(dict.fromkeys(possible[key] for key in own)),
-                keep_history=keep_history,
-                draft_location=str(draft.path) if draft else None,
-                lora_location=str(expansion.adapter_files[case.lora.source]) if case.lora else None,
-            )
-            yield PreparedCase(case.id, case, model.location, runtime, interpreter, own, demand)
-
-
-def _unknown_shape(workload: Workload) -> Shape:
-    return Shape(input_tokens=0, new_tokens=workload.max_new_tokens)
 
 
 def _tokenizer_crashed(model: ModelInfo, environment: Environment, lost: WorkerLostError) -> InputError:
@@ -239,28 +232,19 @@ def _tokenizer_crashed(model: ModelInfo, environment: Environment, lost: WorkerL
     return InputError(cause, "Export the model again with `ovbench export`.")
 
 
-def _fit(case: Case, workload: Workload, shape: Shape | InputError) -> Shape | InputError:
-    if isinstance(shape, Shape) and not workload.is_conversation:
-        try:
-            registry.pipeline().check_length(case, workload, shape.input_tokens)
-        except InputError as error:
-            return error
-    return why_workload_is_impossible(case, workload) or shape
-
-
 def _refuse_prompts_that_run_nowhere(
     expansion: Expansion, cases: Sequence[PreparedCase], skips: Sequence[Skip]
 ) -> None:
     """A sweep may have holes. A prompt that nothing can run is a mistake. Exact lengths are one axis."""
 
-    def subject(workload: Workload) -> str | None:
+    def question(workload: Workload) -> str | None:
         return None if workload.input_tokens else workload.prompt.id
 
     running = {
-        subject(expansion.workloads[key]) for key in set().union(*(prepared.workloads for prepared in cases))
+        question(expansion.workloads[key]) for key in set().union(*(prepared.workloads for prepared in cases))
     }
     for skip in skips:
-        if skip.workload and subject(skip.workload) not in running:
+        if skip.workload and question(skip.workload) not in running:
             raise skip.reason
     if not cases:
         raise next(skip.reason for skip in skips if skip.failed)

@@ -1,4 +1,4 @@
-"""A run from start to end: its folder, its record, resuming, and its status."""
+"""A run from start to end: its folder, its record and its status."""
 
 import contextlib
 import os
@@ -7,8 +7,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from ovbench import registry
-from ovbench.analysis.differences import setup_differences, workload_differences
-from ovbench.analysis.names import case_names
 from ovbench.host.machine import describe_host
 from ovbench.host.privacy import is_credential
 from ovbench.models.disk import cache_root
@@ -22,17 +20,14 @@ from ovbench.runner.session import Recorder
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.finding import Finding
 from ovbench.schema.machine import Host
 from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord, Stored
-from ovbench.schema.text import listed, shell_line
+from ovbench.schema.text import shell_line
 from ovbench.schema.trial import Trial, standing_failures
 from ovbench.store.writer import ResultWriter, Writer, claim_folder, timestamp
 from ovbench.worker.supervisor import Worker
-
-_FIX = "Give the same command as before, or another --out."
 
 
 @dataclass(frozen=True)
@@ -77,13 +72,17 @@ class Run:
             expansion = expand(plan, request.workloads or (), worker, runtime, request.supplied)
             record = new_record(plan, expansion, request.command)
             if earlier:
+                from ovbench.runner.resume import check_same_setup
+
                 check_same_setup(earlier.record, record)
             if request.adjust:
                 request.adjust(expansion)
             self.prepared = prepare(expansion, worker, request.progress, request.users)
             if scoring:
                 scoring.prepare(self.prepared.cases, worker)
-        self.record = self.prepared.written_into(record)
+        cases = {prepared.case_id: prepared.case for prepared in self.prepared.cases}
+        found = {"findings": self.prepared.findings, "model_findings": self.prepared.model_findings}
+        self.record = record.model_copy(update={"cases": cases, **found})
         """What a plain run would store."""
         self.recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
 
@@ -93,7 +92,9 @@ class Run:
         """`resume` refuses an earlier run that is another one, or gives the record to go on with."""
         record = self.scoring.written_into(record) if self.scoring else record
         if self.earlier:
-            record = _with_evaluations((resume or _resumed_rounds)(self.earlier, record), record)
+            from ovbench.runner.resume import resumed_rounds, with_evaluations
+
+            record = with_evaluations((resume or resumed_rounds)(self.earlier, record), record)
         self.writer.start(record)
         self.is_started = True
 
@@ -217,69 +218,6 @@ def new_record(plan: Plan, expansion: Expansion, command: Sequence[str] | None) 
     )
 
 
-def check_same_setup(stored: RunRecord, now: RunRecord) -> None:
-    if stored.fleet:
-        raise InputError("that run was made by a fleet.", "Resume it with --scheduler.")
-    if stored.hosts.keys() == now.hosts.keys() and stored.environments.keys() == now.environments.keys():
-        return
-    changes = [
-        f"{what} was {then} and is {since}" for what, (then, since) in setup_differences(stored, now).items()
-    ]
-    what = "; ".join(changes) or "see its run.json"
-    raise InputError(
-        f"that run was made with another host or other library versions: {what}.",
-        "Resume it where it began, or choose another --out and use `ovbench compare`.",
-    )
-
-
-def resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
-    """The record to go on with. Rounds may be added; what each round holds may not change."""
-    if stored.cases.keys() != now.cases.keys():
-        stored = _with_late_cases(stored, now)
-    if stored.workloads.keys() != now.workloads.keys():
-        what = workload_differences(stored.workloads.values(), now.workloads.values())
-        raise InputError(f"that run has other workloads: they differ in {what}.", _FIX)
-    before, wanted = stored.schedule, now.schedule
-    if wanted.repeats not in (None, before.repeats):
-        raise InputError(
-            f"that run has {before.repeats} repeats in each process, not {wanted.repeats}.", _FIX
-        )
-    limits = {"precision", "budget", "rounds"}
-    if (
-        stored.plan
-        and now.plan
-        and stored.plan.model_dump(include=limits) != now.plan.model_dump(include=limits)
-    ):
-        if wanted.rounds and before.rounds and wanted.rounds < before.rounds:
-            raise InputError(f"that run has {before.rounds} rounds, and rounds can only be added.", _FIX)
-        before = before.model_copy(update={"rounds": wanted.rounds, "rounds_needed": None})
-    return stored.model_copy(
-        update={"schedule": before, "plan": now.plan, "status": "running", "finished_at": None}
-    )
-
-
-def _with_late_cases(stored: RunRecord, now: RunRecord) -> RunRecord:
-    """Cases whose model could not be made before, as when its download broke off, may join. No others."""
-    lacking, late = stored.cases.keys() - now.cases.keys(), now.cases.keys() - stored.cases.keys()
-    if lacking and (unmade := _unmade(now)):
-        raise OvbenchError(f"that run cannot go on. {unmade[0].message}", unmade[0].remedy)
-    if lacking or len(late) > sum(each.evidence["combinations"] for each in _unmade(stored)):
-        had = listed(case_names(stored.cases).values(), 8)
-        raise InputError(f"that run has other cases, or a model's files have changed. It has: {had}.", _FIX)
-    return stored.model_copy(
-        update={
-            "cases": now.cases,
-            "findings": now.findings,
-            "model_findings": now.model_findings,
-            "schedule": stored.schedule.model_copy(update={"interleaved": False, "alternated": False}),
-        }
-    )
-
-
-def _unmade(record: RunRecord) -> list[Finding]:
-    return [finding for finding in record.findings if finding.code == "case-failed"]
-
-
 def probed_host() -> Host:
     """This machine, with its limits if it has been probed."""
     host = describe_host()
@@ -292,25 +230,3 @@ def probed_host() -> Host:
 
 def limits_file(host: Host) -> Path:
     return cache_root() / "limits" / f"{host.id}.json"
-
-
-def _resumed_rounds(earlier: Stored, now: RunRecord) -> RunRecord:
-    """A trial that is made up for meets another machine than the rest of its round did."""
-    record = resumed(earlier.record, now)
-    failed = any(trial.workload_id in record.workloads for trial in standing_failures(earlier.trials))
-    if not failed and not earlier.lost_trials:
-        return record
-    schedule = record.schedule.model_copy(update={"interleaved": False, "alternated": False})
-    return record.model_copy(update={"schedule": schedule})
-
-
-def _with_evaluations(stored: RunRecord, now: RunRecord) -> RunRecord:
-    """A run that is resumed may gain scores, but not change the ones that it has."""
-    if stored.exams and stored.exams.keys() != now.exams.keys():
-        had = ", ".join(dict.fromkeys(evaluation.name for evaluation in stored.exams.values()))
-        raise InputError(
-            f"that run scores other data, or with another reference or limit. It has: {had}.",
-            "Give the same command as before, or another --out.",
-        )
-    added = [finding for finding in now.findings if finding not in stored.findings]
-    return stored.model_copy(update={"exams": now.exams, "findings": (*stored.findings, *added)})

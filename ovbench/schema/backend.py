@@ -1,4 +1,4 @@
-"""The one seam: everything that generates is a Backend."""
+"""What a worker runs a model with, and what it is told beforehand."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a model is asked."""
+"""What needs a process of its own (Case), and what is asked of it once loaded (Workload)."""
 
 from typing import Any, Literal
 

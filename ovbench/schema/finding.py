@@ -1,4 +1,4 @@
-"""Something that a reader of the figures has to know."""
+"""Something that a reader of the figures has to know, and how its kinds are declared."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

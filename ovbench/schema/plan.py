@@ -1,4 +1,4 @@
-"""Shares and durations, as people write them."""
+"""What the user asked for. A field has the name of its command-line option."""
 
 import difflib
 import os

@@ -1,4 +1,4 @@
-"""What `tune` is asked for, and what it stores beside its trials."""
+"""run.json: all that the trials of a result folder refer to."""
 
 from dataclasses import dataclass
 from typing import Literal

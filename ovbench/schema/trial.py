@@ -1,4 +1,4 @@
-"""A trial that another tool measured."""
+"""One line of trials.jsonl: the raw record from which every figure is derived."""
 
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Literal

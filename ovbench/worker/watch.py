@@ -99,6 +99,8 @@ class EnergyMeter:
 
 
 class ContentionWatch:
+    """Counters are read before and after a trial, never while it runs."""
+
     def __init__(self) -> None:
         self._swapped_before = _swapped_bytes()
         self._before = _clocks()

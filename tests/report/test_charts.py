@@ -9,9 +9,10 @@ from ovbench import InputError
 from ovbench.analysis.analysed import analyse, analyse_together
 from ovbench.features.load.charts import load_chart
 from ovbench.features.quality.charts import pareto_front
-from ovbench.report.charts.choose import charts_for, described_chart
+from ovbench.report.charts.heat import described_chart
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
+from ovbench.report.write import charts_for
 from ovbench.schema.case import Speculation
 from tests.builders import case, generation, stored, timed, workload
 from tests.report.samples import FIXED, VARIANTS, both_modes, quality, speeds, sweep, under_load, variant

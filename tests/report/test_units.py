@@ -8,7 +8,7 @@ import pytest
 
 from ovbench.analysis.analysed import analyse
 from ovbench.analysis.metrics import metric_of
-from ovbench.report.charts.choose import described_chart
+from ovbench.report.charts.heat import described_chart
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
 from ovbench.report.workbook import workbook

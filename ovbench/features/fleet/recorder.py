@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ovbench.features.fleet.agent import Survey
 from ovbench.features.fleet.job import EVERYTHING, Job, group_of
-from ovbench.runner.run import check_same_setup, resumed
+from ovbench.runner.resume import check_same_setup, resumed
 from ovbench.runner.schedule import first_schedule
 from ovbench.schema.axes import case_traits
 from ovbench.schema.errors import InputError, OvbenchError

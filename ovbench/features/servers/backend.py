@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 import psutil
 
-from ovbench.devices import why_workload_is_impossible
 from ovbench.features.servers.connection import CutError, ServerError
 from ovbench.features.servers.discovery import raw_text
 from ovbench.features.servers.requests import Request, check_supported, new_salt, prefix_of, with_prefix
@@ -13,6 +12,7 @@ from ovbench.features.servers.server import Server, cpu_s, cpu_s_since
 from ovbench.features.servers.stream import Reply
 from ovbench.pipelines.text.prompting import check_context
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
+from ovbench.pipelines.text.rules import why_workload_is_impossible
 from ovbench.schema.backend import Backend, Demand, Prepared, TextSink
 from ovbench.schema.case import Case, Formatting, Message, Workload
 from ovbench.schema.description import Description
@@ -58,7 +58,7 @@ class ServerBackend:
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
         served, prompter = self._server.served, self._server.prompter
-        if reason := why_workload_is_impossible(self._case, workload):
+        if reason := why_workload_is_impossible(self._case, workload, None):
             raise reason
         check_supported(served, workload)
         self._server.stop_tokens(workload)

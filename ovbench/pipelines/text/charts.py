@@ -10,16 +10,25 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ovbench.analysis.names import Values, case_namer, marked, method
+from ovbench.analysis.metrics import headlines, metric_of
+from ovbench.analysis.names import Values, case_namer, conditions, flat, is_number, marked, method
 from ovbench.analysis.rows import Row, group_rows, one_mode, varies
-from ovbench.analysis.selection import flat, is_number
 from ovbench.pipelines.text.metrics import gaps_ms, hides_its_end, repetition_units
 from ovbench.pipelines.text.repetition import repeat_flags
 from ovbench.report.charts.against import case_keys, chart_against, series_legend
-from ovbench.report.charts.bars import memory_chart, speed_chart
-from ovbench.report.charts.choose import heat_map
+from ovbench.report.charts.bars import (
+    MOST_BARS,
+    WARNED,
+    Bar,
+    Panel,
+    bar_chart,
+    memory_chart,
+    swatch,
+    whisker_key,
+)
 from ovbench.report.charts.style import (
     INK,
+    MODE_COLOURS,
     MODE_NAMES,
     MOST_SERIES,
     SHADE,
@@ -34,8 +43,9 @@ from ovbench.report.charts.style import (
 )
 from ovbench.report.contents import Report
 from ovbench.report.provenance import caption
+from ovbench.schema.axes import WORKLOAD_AXES
 
-_WORK_AXES = ("batch", "depth", "input_tokens", "max_new_tokens", "beams")
+_WORK_AXES = tuple(dict.fromkeys(["batch", "depth", "input_tokens", *(axis.key for axis in WORKLOAD_AXES)]))
 REPETITION_WINDOW = 16
 _MOST_PROMPTS = 6
 _MOST_ENDS = 3
@@ -89,11 +99,54 @@ def _two_axes(rows: Sequence[Row], points: Sequence[Values], line: str) -> Chart
             grids.append((len(cells), pair))
     if not grids:
         return None
+    from ovbench.report.charts.heat import heat_map
+
     _, pair = max(grids, key=lambda grid: grid[0])
     # Names go down the side, where there is room for them.
     x, y = sorted(pair, key=lambda key: (not any(is_number(p.get(key)) for p in points), levels[key]))
     key = "total_tok_s" if "batch" in pair else "ttft_ms" if "input_tokens" in pair else "decode_tok_s"
     return heat_map(points, x, y, key, line)
+
+
+def speed_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+    if not rows:
+        return None
+    every = [own for alike in group_rows(rows, "workload") for own in group_rows(alike, "host", "case")]
+    modes = [mode for mode in MODE_COLOURS if any(row["mode"] == mode for row in rows)]
+    groups = every[: MOST_BARS // len(modes)]
+    cases = len(group_rows(rows, "host", "case"))
+    if cases > len(groups) or (
+        cases > 1 and cases == len(rows) and len(group_rows(rows, "workload", "mode")) == 1
+    ):
+        # The chart of the cases says all that this one could.
+        return None
+    name = case_namer((row.values for row in rows), short=True)
+    names = [
+        marked(f"{name(row.values)}: " * (cases > 1) + row["workload"], _particulars(row))
+        + " !" * any(each["warnings"] for each in own)
+        for own in groups
+        for row in own[:1]
+    ]
+    keys = [*headlines(), *(["total_tok_s"] if any(row["batch"] > 1 for row in rows) else [])]
+    panels = [Panel(metric_of(key), [[_row_bar(row, key) for row in own] for own in groups]) for key in keys]
+    drawn = {row["interval_basis"] == "processes" for own in groups for row in own if row["interval_basis"]}
+    legend = [*(swatch(MODE_COLOURS[mode], MODE_NAMES[mode]) for mode in modes), *whisker_key(drawn)]
+    notes = [
+        "Bars are medians.",
+        WARNED * any(row["warnings"] for own in groups for row in own),
+        first_of(len(groups), len(every), "prompts and cases"),
+    ]
+    return bar_chart("Speed by prompt", [caption, " ".join(filter(None, notes))], names, panels, legend)
+
+
+def _particulars(row: Row) -> list[str]:
+    length = [f"{row['input_tokens']:,.0f} tokens"] if row["input_tokens"] else []
+    return [*length, *conditions(row.values)]
+
+
+def _row_bar(row: Row, key: str) -> Bar:
+    colour, estimated = MODE_COLOURS[row["mode"]], key in row["estimates"]
+    return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], estimated=estimated)
 
 
 def token_latency_chart(rows: Sequence[Row], caption: str) -> Chart | None:

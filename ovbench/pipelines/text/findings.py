@@ -15,30 +15,33 @@ FORCED_LENGTH = Code(
     "forced-length",
     "info",
     "repeats",
-    "Fixed mode ran on after the answer had ended. The rest is made up; the timings hold.",
+    "Fixed mode went on after the model had ended its answer. What follows the end token is made up and may "
+    "repeat. The timings hold.",
     "Judge the text with `--mode eos`.",
 )
 GREEDY_LOOP = Code(
     "greedy-loop",
     "info",
     "repeats",
-    "A small or base model loops by itself. `doctor` says so only if a penalty or sampling ends the loop.",
-    "`--repetition-penalty 1.2` or `--temperature 0.7`.",
+    "A small or base model loops by itself under greedy decoding. `doctor` says so only if a penalty or "
+    "sampling ends the loop.",
+    "Try `--repetition-penalty 1.2` or `--temperature 0.7`.",
 )
 BROKEN_OUTPUT = Code(
     "broken-output",
     "error",
     "empty",
-    "`run` saw an empty answer, a chat answered with line breaks alone, a run of one token, or bytes that "
-    "are not text.",
-    "`ovbench doctor MODEL`.",
+    "The answer was empty, or nothing but line breaks, or one token over and over, or bytes that are not "
+    "text.",
+    "Run `ovbench doctor MODEL` to find the cause.",
 )
 PREFIX_CACHE_HIT = Code(
     "prefix-cache-hit",
     "warning",
     "figures",
-    "The prompt came from the cache, so TTFT does not include reading it. Info with `--prefix-cache`.",
-    "Compare it only with other warm figures.",
+    "The prompt came from the cache, so TTFT does not include reading it. It is only info where "
+    "`--prefix-cache` asked for that.",
+    "Compare this TTFT only with other warm ones.",
 )
 SHORT_OUTPUT = Code(
     "short-output",
@@ -64,7 +67,13 @@ GUESSING_CHANGED_OUTPUT = Code(
     "out rounding.",
     bends_timings=False,
 )
-WARM_UP_ONLY = Code("warm-up-only", "warning", "imported", "Only the warm-up was run.", "`-n 3` or more.")
+WARM_UP_ONLY = Code(
+    "warm-up-only",
+    "warning",
+    "imported",
+    "Only the warm-up was run, so each figure is that of one first call, which is slow.",
+    "Give `ovbench llm-bench` the flag `-n 3` or more.",
+)
 
 
 def text_findings(rows: Sequence[Row]) -> Iterator[Finding]:

@@ -132,7 +132,10 @@ def _scheduler_config(cache: PagedCache, asked: Scheduler | None) -> Any:
 
 @contextmanager
 def recording_settings() -> Iterator[dict[str, str]]:
-    """Yields a dict that is filled when the block ends; it stays empty if the runtime printed nothing."""
+    """The settings that the device really chose, which LLMPipeline only prints while it loads.
+
+    The dict is filled when the block ends. It stays empty if the runtime printed nothing.
+    """
     settings: dict[str, str] = {}
     level, stdout = os.environ.get(_LOG_LEVEL), os.dup(_STDOUT)
     with tempfile.TemporaryFile() as printed:

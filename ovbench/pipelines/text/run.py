@@ -2,8 +2,13 @@
 
 from ovbench.part import Pipeline
 from ovbench.pipelines.text.checks.reading import quick_findings
-from ovbench.pipelines.text.prompting import check_length
-from ovbench.pipelines.text.sizing import memory_needs, why_attention_is_missing, why_memory_is_short
+from ovbench.pipelines.text.rules import (
+    why_attention_is_missing,
+    why_case_is_impossible,
+    why_memory_is_short,
+    why_workload_is_impossible,
+)
+from ovbench.pipelines.text.sizing import memory_needs
 from ovbench.pipelines.text.workloads import expand_workloads, opening_messages
 from ovbench.runner.session import CaseSession, Slot, TrialFailedError
 from ovbench.schema.backend import Shape
@@ -118,8 +123,9 @@ PIPELINE = Pipeline(
     workloads=expand_workloads,
     shape=shape_of,
     inspect=quick_findings,
+    why_case_is_impossible=why_case_is_impossible,
     why_unloadable=why_attention_is_missing,
-    check_length=check_length,
+    why_workload_is_impossible=why_workload_is_impossible,
     memory_needs=memory_needs,
     why_memory_is_short=why_memory_is_short,
     run_trial=run_trial,

@@ -1,20 +1,13 @@
-"""The properties and the KV cache that a pipeline is loaded with, and whether they fit in memory.
-
-The runtime compares a cache only with all the memory that is installed, and then fills it trial by trial.
-"""
+"""The properties and the KV cache that a pipeline is loaded with, and the memory that they take."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ovbench.devices import ATTENTION, VIRTUAL, kind_of
+from ovbench.devices import ATTENTION, kind_of
 from ovbench.schema.backend import Demand, MemoryNeed
 from ovbench.schema.case import Case, Scalar
-from ovbench.schema.errors import InputError
 from ovbench.schema.load import KV_CACHE_TOKENS
-from ovbench.schema.machine import Device
 from ovbench.schema.model import ModelInfo
-from ovbench.schema.text import counted
 
 NPU_DEFAULT_PROMPT_TOKENS = 1024
 NPU_DEFAULT_RESPONSE_TOKENS = 128
@@ -24,7 +17,7 @@ _GPU_BLOCK_TOKENS = 16
 _FEWEST_BLOCKS_APART, _MOST_BLOCKS_APART = 8, 256
 # Scales and zero points add a bit or more to each quantized value.
 _BITS = {"f32": 32, "f16": 16, "bf16": 16, "u8": 9, "i8": 9, "u4": 5}
-_GIB = 2**30
+GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -138,7 +131,7 @@ def memory_needs(case: Case, demand: Demand) -> dict[str, MemoryNeed]:
     # Beside the blocks: a hybrid model's states, or all of a cache that was given in GB.
     other_bytes = cache.states * layout.state_bytes if layout else 0
     if given and given.cache_size and not cache.blocks:
-        other_bytes = given.cache_size * _GIB
+        other_bytes = given.cache_size * GIB
     needs = {case.device: MemoryNeed(0, other_bytes)}
     models = [(case.model, case.device)]
     if guessing and guessing.draft:
@@ -150,54 +143,3 @@ def memory_needs(case: Case, demand: Demand) -> dict[str, MemoryNeed]:
         before = needs.get(device, MemoryNeed(0, 0))
         needs[device] = MemoryNeed(before.weights_bytes + weights, before.cache_bytes + blocks)
     return needs
-
-
-def why_memory_is_short(
-    case: Case, demand: Demand, devices: Sequence[Device], available_bytes: int, lengths_fix: str
-) -> InputError | None:
-    """For a demand of one shape. `available_bytes` is of the machine's own memory."""
-    (shape,) = demand.shapes
-    for device, need in memory_needs(case, demand).items():
-        room = _room_bytes(device, devices, available_bytes)
-        if need.weights_bytes + need.cache_bytes <= room:
-            continue
-        cause = (
-            f"the weights take {_size(need.weights_bytes)} and the KV cache {_size(need.cache_bytes)}, "
-            f"but {device} has {_size(room)} of memory available."
-        )
-        if need.weights_bytes > room:
-            return InputError(cause, "Use a smaller model or fewer bits, or free some memory.")
-        if KV_CACHE_TOKENS in case.properties:
-            return InputError(cause, "Lower --kv-cache-tokens.")
-        tokens = shape.input_tokens + shape.new_tokens
-        return InputError(
-            f"for {counted(shape.batch, 'sequence')} of {tokens:,} tokens, {cause}", lengths_fix
-        )
-    return None
-
-
-def _room_bytes(device: str, devices: Sequence[Device], available_bytes: int) -> float:
-    """AUTO and HETERO may use any device that they list. A GPU that states no size refuses nothing."""
-    names = [device]
-    if kind_of(device) in VIRTUAL:
-        names = device.partition(":")[2].split(",") if ":" in device else [each.name for each in devices]
-    gpus = [each for each in devices if each.name in names and kind_of(each.name) == "GPU"]
-    on_gpus = sum((each.memory_mb or float("inf")) * 2**20 for each in gpus)
-    return on_gpus + (available_bytes if len(gpus) < len(names) else 0)
-
-
-def _size(size_bytes: float) -> str:
-    return f"{size_bytes / _GIB:,.1f} GiB" if size_bytes >= _GIB else f"{size_bytes / 2**20:,.0f} MiB"
-
-
-def why_attention_is_missing(case: Case, users: int | None) -> InputError | None:
-    if "SDPA" in attention_candidates(case) and not users:
-        return None
-    for model in (case.model, case.speculation and case.speculation.draft):
-        if model and model.cache_layout and not model.cache_layout.pageable:
-            return InputError(
-                f"{model.source} has no fused attention in its graph, so PagedAttention cannot take it. "
-                "--attention PA, --prefix-cache, guessing, scheduler settings and `ovbench load` need that.",
-                "Run it without those. A newer optimum-intel may export it with fused attention.",
-            )
-    return None

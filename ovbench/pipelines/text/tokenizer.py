@@ -79,6 +79,11 @@ class Prompter(Prompting):
 
 
 class WholeText:
+    """All token ids of a text, from a tokenizer that may drop some without a word.
+
+    GenAI's GGUF tokenizer keeps only the last 8,192, and older releases cut an IR's at its model_max_length.
+    """
+
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
         self._encode = encode
         self._reaches = _ALWAYS_WHOLE

@@ -1,4 +1,4 @@
-"""Sort rows into panels and series by whatever differs among them, so that a chart pools nothing."""
+"""One figure against another key. Whatever else differs makes panels and series, so nothing is pooled."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
@@ -11,8 +11,7 @@ from matplotlib.ticker import LogLocator
 from matplotlib.transforms import ScaledTranslation
 
 from ovbench.analysis.metrics import Metric, metric_of
-from ovbench.analysis.names import Values, case_namer, conditions, marked
-from ovbench.analysis.selection import is_number
+from ovbench.analysis.names import Values, case_namer, conditions, is_number, marked
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
 from ovbench.report.charts.style import (
     COLOURS,

@@ -1,4 +1,4 @@
-"""Bar charts: the cases against their baseline, each prompt and mode, and memory."""
+"""Bar charts: in general, of the cases against their baseline, and of memory."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,18 +10,15 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from ovbench.analysis.metrics import Metric, headlines, metric_of
-from ovbench.analysis.names import case_namer, conditions, marked, method
+from ovbench.analysis.names import case_namer, marked, method
 from ovbench.analysis.rows import Row, group_rows
 from ovbench.analysis.standings import Standing, standings_basis
 from ovbench.report.charts.style import (
     COLOURS,
     INK,
-    MODE_COLOURS,
-    MODE_NAMES,
     MUTED,
     Chart,
     axis_title,
-    first_of,
     label,
     labels,
     new_figure,
@@ -34,7 +31,7 @@ _GAP = 0.45
 # An interval from two rounds can be many times the figure, and would squash every bar.
 _LONGEST_WHISKER = 1.4
 _VERDICT_MARKS = {"same": "\u200a=", "inconclusive": " ?\u200a"}
-_WARNED = "!: has a warning or error in the findings."
+WARNED = "!: has a warning or error in the findings."
 
 
 @dataclass(frozen=True)
@@ -75,6 +72,7 @@ def bar_chart(
     panels: Sequence[Panel],
     legend: Sequence[tuple[Any, str]] = (),
 ) -> Chart:
+    """Names and figures stand in columns beside the bars, so that both stay readable."""
     shown = labels(names, 44 if len(panels) < 3 else 34, 2)
     sizes = [len(group) for group in panels[0].groups]
     gap = _GAP if max(sizes) > 1 else 0
@@ -159,7 +157,7 @@ def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
         f"×: times as fast as the {'most alike ' * (len(bases) > 1)}baseline.",
         "?: the rounds cannot show a difference." * ("inconclusive" in verdicts),
         "=: the same speed." * ("same" in verdicts),
-        _WARNED * any(one.warnings for one in shown),
+        WARNED * any(one.warnings for one in shown),
         f"{len(shown)} of {len(ranked):,} cases: baselines, then the fastest." * (len(shown) < len(ranked)),
         "Cases that ran other prompts are left out." * (len(ranked) < len(standings)),
     ]
@@ -168,37 +166,6 @@ def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
     panels = [Panel(metric_of(key), [[_standing_bar(one, key)] for one in shown]) for key in keys]
     captions = [caption, " ".join(filter(None, notes))]
     return bar_chart("Speed of each case", captions, names, panels, legend) if panels else None
-
-
-def speed_chart(rows: Sequence[Row], caption: str) -> Chart | None:
-    if not rows:
-        return None
-    every = [own for alike in group_rows(rows, "workload") for own in group_rows(alike, "host", "case")]
-    modes = [mode for mode in MODE_COLOURS if any(row["mode"] == mode for row in rows)]
-    groups = every[: MOST_BARS // len(modes)]
-    cases = len(group_rows(rows, "host", "case"))
-    if cases > len(groups) or (
-        cases > 1 and cases == len(rows) and len(group_rows(rows, "workload", "mode")) == 1
-    ):
-        # The chart of the cases says all that this one could.
-        return None
-    name = case_namer((row.values for row in rows), short=True)
-    names = [
-        marked(f"{name(row.values)}: " * (cases > 1) + row["workload"], _particulars(row))
-        + " !" * any(each["warnings"] for each in own)
-        for own in groups
-        for row in own[:1]
-    ]
-    keys = [*headlines(), *(["total_tok_s"] if any(row["batch"] > 1 for row in rows) else [])]
-    panels = [Panel(metric_of(key), [[_row_bar(row, key) for row in own] for own in groups]) for key in keys]
-    drawn = {row["interval_basis"] == "processes" for own in groups for row in own if row["interval_basis"]}
-    legend = [*(swatch(MODE_COLOURS[mode], MODE_NAMES[mode]) for mode in modes), *whisker_key(drawn)]
-    notes = [
-        "Bars are medians.",
-        _WARNED * any(row["warnings"] for own in groups for row in own),
-        first_of(len(groups), len(every), "prompts and cases"),
-    ]
-    return bar_chart("Speed by prompt", [caption, " ".join(filter(None, notes))], names, panels, legend)
 
 
 def memory_chart(rows: Sequence[Row], caption: str) -> Chart | None:
@@ -220,11 +187,6 @@ def memory_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     return bar_chart("Memory and load time" if "load_s" in keys else "Memory", [caption, note], names, panels)
 
 
-def _particulars(row: Row) -> list[str]:
-    length = [f"{row['input_tokens']:,.0f} tokens"] if row["input_tokens"] else []
-    return [*length, *conditions(row.values)]
-
-
 def _standing_bar(standing: Standing, key: str) -> Bar:
     colour = MUTED if standing.is_baseline else COLOURS[0]
     if not (figure := standing.figures.get(key)):
@@ -235,8 +197,3 @@ def _standing_bar(standing: Standing, key: str) -> Bar:
     # Padded with spaces as wide as a digit, so that the columns line up.
     note = f"{times:\u2007>7}{mark}"
     return Bar(figure.value, colour, figure.low, figure.high, note, standing.is_estimated(key))
-
-
-def _row_bar(row: Row, key: str) -> Bar:
-    colour, estimated = MODE_COLOURS[row["mode"]], key in row["estimates"]
-    return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], estimated=estimated)

@@ -9,7 +9,7 @@ from ovbench.analysis.matching import matches_within
 from ovbench.features.fleet.agent import Survey
 from ovbench.features.fleet.job import Job, share_of
 from ovbench.features.fleet.recorder import FleetRecorder
-from ovbench.runner.run import check_same_setup
+from ovbench.runner.resume import check_same_setup
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import Recipe

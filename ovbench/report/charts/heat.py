@@ -1,7 +1,7 @@
-"""The charts that a result gets, the one that a user describes, and heat maps."""
+"""Heat maps, and the chart that a user describes, which may be one."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,10 +10,9 @@ from matplotlib.colors import Normalize
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import Metric, metric_of
-from ovbench.analysis.names import Values
-from ovbench.analysis.selection import checked_key, flat, is_number
+from ovbench.analysis.names import Values, flat, is_number
+from ovbench.analysis.selection import checked_key
 from ovbench.report.charts.against import arranged, chart_against, in_a_title, is_setting
-from ovbench.report.charts.bars import cases_chart
 from ovbench.report.charts.style import (
     INK,
     Chart,
@@ -27,22 +26,12 @@ from ovbench.report.charts.style import (
     room_for,
     tick_format,
 )
-from ovbench.report.contents import Report
 from ovbench.report.provenance import caption
 from ovbench.schema.errors import InputError
 
 _MOST_COLUMNS, _MOST_CELLS, _MOST_MAPS = 16, 160, 6
 # Colours that were stretched over a few percent would make noise look like a difference.
 _LEAST_RANGE = 1.5
-
-
-def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
-    """By file name, with None where this result has nothing for one. Those across the cases come first."""
-    analysed = report.analysed
-    timed = [row.values for row in analysed.rows if row.readings]
-    yield "cases", cases_chart(report.standings, caption(analysed, timed))
-    for part in reversed(analysed.parts):
-        yield from part.charts(report)
 
 
 def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str | None) -> tuple[str, Chart]:
