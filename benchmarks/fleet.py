@@ -22,7 +22,7 @@ import psutil
 from benchmarks.common import OVBENCH, PROMPT, SMOL, exported, holds_one, judged, paired_ratio, shown
 from ovbench.features.fleet.endpoint import Endpoint, parse_endpoint
 from ovbench.features.fleet.recorder import FleetRecorder
-from ovbench.features.fleet.run import Spread, execute_on_fleet
+from ovbench.features.fleet.run import FleetPlan, execute_on_fleet
 from ovbench.report.results import Results
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.plan import parse_plan
@@ -112,7 +112,7 @@ def fidelity(model: Path, folder: Path, pairs: int, trials: int) -> bool:
                 if side == "fleet":
                     with arrivals(*lab.hosts) as seen:
                         results[side].append(
-                            execute_on_fleet(RunRequest(plan, out=out), lab.endpoint, Spread())
+                            execute_on_fleet(RunRequest(plan, out=out), lab.endpoint, FleetPlan())
                         )
                     dask_cores.append(cores_used(seen, 0))
                     continue
@@ -134,7 +134,7 @@ def keeping_up(model: Path, folder: Path, hosts: int, repeats: int) -> bool:
     values = {"models": [model], "prompt": PROMPT, "mode": "fixed", "set": {"PAUSE_S": TRIAL_S}}
     plan, spread = (
         parse_plan({**values, "rounds": 1, "repeats": repeats}),
-        Spread(hosts=hosts, wait=PATIENCE_S),
+        FleetPlan(hosts=hosts, wait=PATIENCE_S),
     )
     with cluster(folder, hosts) as lab, arrivals(psutil.Process(), lab.scheduler) as seen:
         rows = execute_on_fleet(

@@ -1,17 +1,12 @@
 """ovbench fleet, and the options by which a sweep runs on one."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
-from ovbench.cli.options import (
-    FleetOptions,
-    OutputOptions,
-    PlanningOptions,
-    TrustOptions,
-    plan_values,
-)
+from ovbench.cli.options import FleetOptions, OutputOptions, PlanningOptions, TrustOptions, plan_values
 from ovbench.schema.errors import InputError
 
 if TYPE_CHECKING:
@@ -71,10 +66,8 @@ def certificates(folder: Annotated[Path, Parameter(name="DIR")], /) -> int:
     folder
         A new folder, to be copied to every machine of the fleet.
     """
+    _require_extra()
     from ovbench.cli.console import print_text
-    from ovbench.features.fleet.endpoint import require_extra
-
-    require_extra()
     from ovbench.features.fleet.endpoint import VALID_DAYS, make_certificates
 
     make_certificates(folder)
@@ -89,7 +82,6 @@ def sweep_on_fleet(
     plan: "Plan", options: FleetOptions, planning: PlanningOptions, output: OutputOptions | None
 ) -> int:
     from ovbench.cli.execute import run_and_show
-    from ovbench.features.fleet.run import Spread
     from ovbench.schema.plan import option_name, parse_settings
 
     given = plan_values(options)
@@ -99,19 +91,31 @@ def sweep_on_fleet(
         )
     if planning.dry_run:
         raise InputError("--dry-run knows only this machine's devices and speed.", "Leave out --scheduler.")
-    spread = parse_settings(Spread, {key: given[key] for key in Spread.model_fields if key in given})
     endpoint = _endpoint(options.scheduler, options)
-    from ovbench.features.fleet.run import execute_on_fleet
+    from ovbench.features.fleet.run import FleetPlan, execute_on_fleet
 
+    fleet_plan = parse_settings(
+        FleetPlan, {key: given[key] for key in FleetPlan.model_fields if key in given}
+    )
     return run_and_show(
-        lambda request: execute_on_fleet(request, endpoint, spread), plan, output, resume=planning.resume
+        lambda request: execute_on_fleet(request, endpoint, fleet_plan), plan, output, resume=planning.resume
     )
 
 
 def _endpoint(address: str, trust: TrustOptions | None) -> "Endpoint":
-    from ovbench.features.fleet.endpoint import parse_endpoint, require_extra
+    _require_extra()
+    from ovbench.features.fleet.endpoint import parse_endpoint
 
     trust = trust or TrustOptions()
-    endpoint = parse_endpoint(address, tls=trust.tls, insecure=trust.insecure)
-    require_extra()
-    return endpoint
+    return parse_endpoint(address, tls=trust.tls, insecure=trust.insecure)
+
+
+def _require_extra() -> None:
+    """To be called before the other modules of this feature are imported."""
+    from ovbench.host.machine import install_hint
+
+    if not (find_spec("distributed") and find_spec("cryptography")):
+        raise InputError(
+            "a fleet needs Dask distributed and cryptography, which are not both installed.",
+            install_hint("fleet"),
+        )

@@ -16,7 +16,6 @@ from distributed import Client, Scheduler, SchedulerPlugin, Security, Worker
 from distributed.utils import get_ip
 from filelock import FileLock, Timeout
 
-from ovbench.features.fleet import worker as tasks
 from ovbench.features.fleet.endpoint import (
     AUTHORITY_FILE,
     CERTIFICATE_FILE,
@@ -27,6 +26,7 @@ from ovbench.features.fleet.endpoint import (
     own_certificates,
 )
 from ovbench.features.fleet.job import own_release, require_same_release
+from ovbench.features.fleet.worker import PROGRESS
 from ovbench.host.scratch import scratch_folder
 from ovbench.models.disk import cache_root, unwritable_cache
 from ovbench.schema.base import content_id
@@ -35,7 +35,7 @@ from ovbench.schema.progress import Progress
 from ovbench.schema.text import excerpt, printable
 
 CONNECT_TIMEOUT_S = 10
-_RELEASE_KEY, _TICKET_PREFIX = "ovbench-release", "ovbench-host-"
+_RELEASE_KEY, _RESOURCE_PREFIX = "ovbench-release", "ovbench-host-"
 _LONGEST_NAME = 64
 _SETTINGS = {
     "scheduler.http.routes": [],
@@ -60,7 +60,7 @@ class Member:
     """A host, for as long as one `ovbench fleet join` lasts."""
 
     name: str
-    ticket: str
+    resource: str
     """A Dask resource that it alone has. A task that needs it runs nowhere else, not even after a rejoin."""
 
 
@@ -101,38 +101,32 @@ async def members(client: Client) -> list[Member]:
     if workers is None or client.status != "running":
         raise OvbenchError("the scheduler is gone.", "Start it, and join the hosts again.")
     return [
-        Member(worker["name"], ticket)
+        Member(worker["name"], resource)
         for worker in workers
-        for ticket in worker["resources"]
-        if ticket.startswith(_TICKET_PREFIX)
+        for resource in worker["resources"]
+        if resource.startswith(_RESOURCE_PREFIX)
     ]
 
 
 async def serve(endpoint: Endpoint, progress: Progress) -> None:
+    release = own_release()
     with _server_settings(endpoint) as settings:
         scheduler = Scheduler(
-            host=endpoint.host, port=endpoint.port, plugins=[_RollCall(progress)], **settings
+            host=endpoint.host, port=endpoint.port, plugins=[_JoinLog(progress)], **settings
         )
         scheduler.http_server.stop()
-        await _listen(scheduler, endpoint, progress)
-
-
-async def _listen(scheduler: Scheduler, endpoint: Endpoint, progress: Progress) -> None:
-    release = own_release()
-    try:
-        await scheduler
-    except (OSError, RuntimeError) as error:
-        reason = getattr(error.__cause__ or error, "strerror", None) or error
-        raise InputError(
-            f"cannot listen at {endpoint.address}: {reason}.",
-            "Give an address of this machine, and a free port.",
-        ) from None
-    try:
-        scheduler.set_metadata([_RELEASE_KEY], release)
-        progress.note(f"The scheduler listens at {scheduler.listen_address}")
-        await scheduler.finished()
-    finally:
-        await scheduler.close()
+        try:
+            await scheduler
+        except (OSError, RuntimeError) as error:
+            reason = getattr(error.__cause__ or error, "strerror", None) or error
+            raise InputError(
+                f"cannot listen at {endpoint.address}: {reason}.",
+                "Give an address of this machine, and a free port.",
+            ) from None
+        async with scheduler:
+            scheduler.set_metadata([_RELEASE_KEY], release)
+            progress.note(f"The scheduler listens at {scheduler.listen_address}")
+            await scheduler.finished()
 
 
 async def join(endpoint: Endpoint, name: str | None, progress: Progress) -> None:
@@ -150,7 +144,7 @@ async def join(endpoint: Endpoint, name: str | None, progress: Progress) -> None
                     "Give this one another --name. If that was this host before a crash, wait two minutes.",
                 )
         async with hosting(endpoint, name) as worker:
-            worker.extensions[tasks.PROGRESS] = progress
+            worker.extensions[PROGRESS] = progress
             progress.note(f"{name} has joined {endpoint.address}")
             await worker.finished()
     raise OvbenchError("the connection to the scheduler has ended.", "Join again once it can be reached.")
@@ -167,7 +161,7 @@ async def hosting(endpoint: Endpoint, name: str) -> AsyncIterator[Worker]:
             host=endpoint.host if is_loopback(endpoint.host) else get_ip(endpoint.host),
             # One thread is one measurement at a time, whoever asks.
             nthreads=1,
-            resources={_TICKET_PREFIX + secrets.token_hex(8): 1},
+            resources={_RESOURCE_PREFIX + secrets.token_hex(8): 1},
             memory_limit=0,
             death_timeout=CONNECT_TIMEOUT_S,
             **settings,
@@ -191,7 +185,7 @@ def _server_settings(endpoint: Endpoint) -> Iterator[dict[str, Any]]:
         }
 
 
-class _RollCall(SchedulerPlugin):  # type: ignore[misc]
+class _JoinLog(SchedulerPlugin):  # type: ignore[misc]
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._names: dict[str, str] = {}

@@ -7,7 +7,6 @@ import ssl
 import sys
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
-from importlib.util import find_spec
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -15,9 +14,8 @@ import platformdirs
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
-from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from ovbench.host.machine import install_hint
 from ovbench.host.scratch import scratch_folder
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
@@ -52,14 +50,6 @@ class Endpoint:
         return [self.address, *(["--tls", str(self.tls)] if self.tls else ["--insecure"] * self.insecure)]
 
 
-def require_extra() -> None:
-    if not (find_spec("distributed") and find_spec("cryptography")):
-        raise InputError(
-            "a fleet needs Dask distributed and cryptography, which are not both installed.",
-            install_hint("fleet"),
-        )
-
-
 def parse_endpoint(typed: str, *, tls: Path | None = None, insecure: bool = False) -> Endpoint:
     scheme, host, port = _split(typed)
     if insecure and (tls or scheme == "tls"):
@@ -67,7 +57,7 @@ def parse_endpoint(typed: str, *, tls: Path | None = None, insecure: bool = Fals
     if scheme == "tcp" and not insecure:
         raise InputError("tcp:// is an address without TLS.", "Leave out tcp://.")
     if tls:
-        check_certificates(tls)
+        _check_certificates(tls)
     elif not (is_loopback(host) or insecure):
         raise InputError(
             f"{excerpt(host)} is not a loopback address, so the machines need certificates in common.",
@@ -76,44 +66,12 @@ def parse_endpoint(typed: str, *, tls: Path | None = None, insecure: bool = Fals
     return Endpoint(host, port, tls and tls.absolute(), insecure)
 
 
-def _split(typed: str) -> tuple[str, str, int]:
-    try:
-        parts = urlsplit(typed if "://" in typed else f"//{typed}")
-        host, port = parts.hostname, parts.port
-        extras = parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc
-        if host and not extras and parts.scheme in ("", "tcp", "tls") and not any(map(str.isspace, typed)):
-            host = LOOPBACK if host == "localhost" else host
-            return parts.scheme, host, DEFAULT_PORT if port is None else port
-    except ValueError:
-        pass
-    # What was typed is not repeated, since it can hold a password.
-    raise InputError(
-        "that is not the address of a scheduler.",
-        f"Write HOST or HOST:PORT and nothing else, such as {LOOPBACK}:{DEFAULT_PORT}.",
-    )
-
-
 def is_loopback(host: str) -> bool:
     """A name is never taken for one, since what it stands for can change after the check."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return False
-
-
-def check_certificates(folder: Path) -> None:
-    for name in (AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE):
-        if not (folder / name).is_file():
-            raise InputError(f"{folder} has no {name}.", _MAKE_CERTIFICATES)
-    try:
-        context = ssl.create_default_context(cafile=folder / AUTHORITY_FILE)
-        # Without a password of ours, OpenSSL would ask for one at each connection.
-        context.load_cert_chain(folder / CERTIFICATE_FILE, folder / KEY_FILE, password="")
-    except OSError as error:
-        raise InputError(
-            f"the certificates in {folder} cannot be used: {error.strerror}.",
-            f"Copy the whole folder again; {KEY_FILE} must have no password.",
-        ) from None
 
 
 def own_certificates() -> Path:
@@ -134,7 +92,7 @@ def own_certificates() -> Path:
             ) from None
     renew = f"Delete {folder} to get new keys, and start the fleet again."
     try:
-        check_certificates(folder)
+        _check_certificates(folder)
     except InputError as error:
         raise InputError(error.cause, renew) from None
     if sys.platform != "win32" and (folder / KEY_FILE).stat().st_mode & 0o077:
@@ -145,14 +103,10 @@ def own_certificates() -> Path:
 def make_certificates(folder: Path, valid_days: int = VALID_DAYS) -> None:
     """The authority's key is thrown away, so that no second certificate can ever be signed."""
     authority_key, key = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
-    issuer = _name(f"ovbench fleet {secrets.token_hex(4)}")
-    authority = _unsigned(issuer, issuer, authority_key, valid_days, is_authority=True)
-    member = _unsigned(
-        _name("ovbench fleet member"), issuer, key, valid_days, is_authority=False
-    ).add_extension(
-        x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH]),
-        critical=False,
-    )
+    issuer = f"ovbench fleet {secrets.token_hex(4)}"
+    authority = _unsigned(issuer, issuer, authority_key, valid_days)
+    uses = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH, ExtendedKeyUsageOID.CLIENT_AUTH])
+    member = _unsigned("ovbench fleet member", issuer, key, valid_days).add_extension(uses, critical=False)
     pem = serialization.Encoding.PEM
     contents = {
         AUTHORITY_FILE: authority.sign(authority_key, hashes.SHA256()).public_bytes(pem),
@@ -172,25 +126,49 @@ def make_certificates(folder: Path, valid_days: int = VALID_DAYS) -> None:
         ) from None
 
 
-def _name(text: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+def _split(typed: str) -> tuple[str, str, int]:
+    try:
+        parts = urlsplit(typed if "://" in typed else f"//{typed}")
+        host, port = parts.hostname, parts.port
+        extras = parts.path.strip("/") or parts.query or parts.fragment or "@" in parts.netloc
+        if host and not extras and parts.scheme in ("", "tcp", "tls") and not any(map(str.isspace, typed)):
+            host = LOOPBACK if host == "localhost" else host
+            return parts.scheme, host, DEFAULT_PORT if port is None else port
+    except ValueError:
+        pass
+    # What was typed is not repeated, since it can hold a password.
+    raise InputError(
+        "that is not the address of a scheduler.",
+        f"Write HOST or HOST:PORT and nothing else, such as {LOOPBACK}:{DEFAULT_PORT}.",
+    )
+
+
+def _check_certificates(folder: Path) -> None:
+    for name in (AUTHORITY_FILE, CERTIFICATE_FILE, KEY_FILE):
+        if not (folder / name).is_file():
+            raise InputError(f"{folder} has no {name}.", _MAKE_CERTIFICATES)
+    try:
+        context = ssl.create_default_context(cafile=folder / AUTHORITY_FILE)
+        # Without a password of ours, OpenSSL would ask for one at each connection.
+        context.load_cert_chain(folder / CERTIFICATE_FILE, folder / KEY_FILE, password="")
+    except OSError as error:
+        raise InputError(
+            f"the certificates in {folder} cannot be used: {error.strerror}.",
+            f"Copy the whole folder again; {KEY_FILE} must have no password.",
+        ) from None
 
 
 def _unsigned(
-    subject: x509.Name,
-    issuer: x509.Name,
-    key: ec.EllipticCurvePrivateKey,
-    valid_days: int,
-    *,
-    is_authority: bool,
+    subject: str, issuer: str, key: ec.EllipticCurvePrivateKey, valid_days: int
 ) -> x509.CertificateBuilder:
+    """The authority is the one that issues its own certificate."""
     now = datetime.now(UTC)
     return x509.CertificateBuilder(
-        issuer_name=issuer,
-        subject_name=subject,
+        issuer_name=x509.Name.from_rfc4514_string(f"CN={issuer}"),
+        subject_name=x509.Name.from_rfc4514_string(f"CN={subject}"),
         public_key=key.public_key(),
         serial_number=x509.random_serial_number(),
-        # The clocks of a lab differ.
+        # The clocks of the hosts differ.
         not_valid_before=now - timedelta(days=1),
         not_valid_after=now + timedelta(days=valid_days),
-    ).add_extension(x509.BasicConstraints(ca=is_authority, path_length=None), critical=True)
+    ).add_extension(x509.BasicConstraints(ca=subject == issuer, path_length=None), critical=True)

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
+from pydantic import Field
+
 from ovbench import registry
 from ovbench.analysis.differences import differing
 from ovbench.features.fleet.received import Bundle
@@ -38,9 +40,13 @@ _NOT_THE_REQUEST = {
 EVERYTHING = ""
 
 
-class Sent(Frozen):
+class Upload(Frozen):
+    """Files of the coordinator that every host needs a copy of."""
+
     title: str
     bundle: Bundle
+    origin: Path = Field(default=Path(), exclude=True)
+    """The coordinator's folder, which hosts are not told."""
     name: str = ""
     """Of the file that is meant, where that is not the whole folder."""
 
@@ -55,9 +61,9 @@ class Job(Frozen):
     runtime: str
     sources: dict[str, Source]
     """One on the Hub has its commit, so that every host fetches the same."""
-    models: dict[str, Sent]
-    adapters: dict[str, Sent]
-    exam_files: dict[str, Sent]
+    models: dict[str, Upload]
+    adapters: dict[str, Upload]
+    quality_files: dict[str, Upload]
     """By the plan's field."""
     shared_by: tuple[str, ...]
 
@@ -67,56 +73,48 @@ class Job(Frozen):
     earlier: Stored | None = None
 
     @property
+    def uploads(self) -> list[Upload]:
+        return [*self.models.values(), *self.adapters.values(), *self.quality_files.values()]
+
+    @property
     def request(self) -> str:
         """The same for the same settings, labels and content, wherever the files lie."""
-        sent = (*self.models.values(), *self.adapters.values(), *self.exam_files.values())
         return content_id(
             self.plan.model_dump(mode="json", exclude=_NOT_THE_REQUEST, exclude_defaults=True),
             [split_label(model)[0] for model in self.plan.models],
             [(source.name, source.revision) for source in self.sources.values()],
-            [each.bundle.id for each in sent],
+            [each.bundle.id for each in self.uploads],
             [len(self.plan.draft_model), len(self.plan.lora), self.shared_by],
         )
 
     def unpacked(self, progress: Progress) -> RunRequest:
         """On a host that has every bundle."""
         sources = self.sources | {
-            typed: dataclasses.replace(self.sources[typed], folder=sent.path)
-            for typed, sent in self.models.items()
+            typed: dataclasses.replace(self.sources[typed], folder=upload.path)
+            for typed, upload in self.models.items()
         }
-        adapters = {typed: (sent.title, sent.path) for typed, sent in self.adapters.items()}
-        plan = self.plan.model_copy(update={key: str(sent.path) for key, sent in self.exam_files.items()})
+        adapters = {typed: (upload.title, upload.path) for typed, upload in self.adapters.items()}
+        plan = self.plan.model_copy(
+            update={key: str(upload.path) for key, upload in self.quality_files.items()}
+        )
         supplied = HostFiles(self.host_name, sources, adapters)
         return RunRequest(
             plan, progress=progress, runtime=self.runtime, workloads=self.workloads, supplied=supplied
         )
 
 
-@dataclasses.dataclass(frozen=True)
-class Parcel:
-    """A bundle as the coordinator has it."""
-
-    title: str
-    folder: Path
-    bundle: Bundle
-
-
-def pack(
-    plan: Plan, shared_by: tuple[str, ...], runtime: str, progress: Progress
-) -> tuple[Job, list[Parcel]]:
+def pack(plan: Plan, shared_by: tuple[str, ...], runtime: str, progress: Progress) -> Job:
     """Refuses all that can be refused without a host."""
-    plan, parcels = _for_hosts(plan), dict[str, Parcel]()
+    plan = _for_hosts(plan)
     workloads = registry.pipeline().workloads(plan)
     if plan.text or plan.choices:
         registry.offered("scoring")(RunRequest(plan.model_copy(update={"tasks": (), "include_path": None})))
 
-    def send(title: str, folder: Path, names: list[str], meant: str = "") -> Sent:
+    def send(title: str, folder: Path, names: list[str], meant: str = "") -> Upload:
         progress.status(f"checking {title}")
-        bundle = Bundle.of(folder, names)
-        parcels[bundle.id] = Parcel(title, folder, bundle)
-        return Sent(title=title, bundle=bundle, name=meant)
+        return Upload(title=title, bundle=Bundle.of(folder, names), origin=folder, name=meant)
 
-    sources, models, adapters, exam_files = {}, {}, {}, {}
+    sources, models, adapters, quality_files = {}, {}, {}, {}
     for typed in _model_names(plan):
         source = locate(typed, trust_remote_code=plan.trust_remote_code)
         sources[typed] = dataclasses.replace(source, folder=None, offline_reason=None)
@@ -131,20 +129,68 @@ def pack(
     for key in ("text", "choices"):
         if getattr(plan, key):
             file = Path(getattr(plan, key)).expanduser()
-            exam_files[key] = send(file.name, file.parent, [file.name], file.name)
+            quality_files[key] = send(file.name, file.parent, [file.name], file.name)
     if plan.include_path:
-        exam_files["include_path"] = send(plan.include_path, *_task_files(Path(plan.include_path)))
-    job = Job(
+        quality_files["include_path"] = send(plan.include_path, *_task_files(Path(plan.include_path)))
+    return Job(
         plan=plan,
         workloads=tuple(workloads),
         runtime=runtime,
         sources=sources,
         models=models,
         adapters=adapters,
-        exam_files=exam_files,
+        quality_files=quality_files,
         shared_by=shared_by,
     )
-    return job, list(parcels.values())
+
+
+def checked_axes(written: Sequence[str], plan: Plan) -> tuple[str, ...]:
+    known = [*_axes(Case(label="", model=ModelInfo(source="", name=""))), *plan.set]
+    axes = [axis if axis in known else axis.replace("-", "_") for axis in written]
+    for axis in axes:
+        if axis not in known:
+            raise InputError(
+                f'--share takes the axes of cases, and "{excerpt(axis)}" is none.',
+                f'The nearest one is "{nearest_key(axis, known)}".',
+            )
+    return tuple(sorted(set(axes)))
+
+
+def share_of(case: Case, axes: Sequence[str]) -> str:
+    values = _axes(case)
+    return ", ".join(f"{axis} {_without_path(values.get(axis))}" for axis in axes) or EVERYTHING
+
+
+def group_of(setup: RunRecord, axes: Sequence[str]) -> str:
+    """Hosts of one group stand in for each other. Without sharing, each is a group of its own."""
+    (host,) = setup.hosts.values()
+    if not axes:
+        return host.name
+    return content_id(host.model_copy(update={"name": ""}).id, sorted(setup.environments))
+
+
+def own_release() -> dict[str, str]:
+    """Two checkouts with one version number may still measure differently, so the source counts too."""
+    package = Path(__file__).parents[2]
+    # Read as text, which hides the line ends of a checkout on Windows.
+    source = {
+        path.relative_to(package).as_posix(): path.read_text(encoding="utf-8")
+        for path in package.rglob("*.py")
+    }
+    return {
+        "ovbench": f"{__version__} (source {content_id(source)})",
+        "Python": ".".join(platform.python_version_tuple()[:2]),
+        **{library: metadata.version(library) for library in ("dask", "distributed")},
+    }
+
+
+def require_same_release(theirs: dict[str, str], ours: dict[str, str], who: str) -> None:
+    if found := differing(theirs, ours):
+        listed = "; ".join(f"{what} {there}, not {here}" for what, (there, here) in found.items())
+        raise InputError(
+            f"{who} has other versions than this machine: {listed}.",
+            "Install the same on every machine, then start the scheduler and join the hosts again.",
+        )
 
 
 def _for_hosts(plan: Plan) -> Plan:
@@ -197,31 +243,6 @@ def _task_files(folder: Path) -> tuple[Path, list[str]]:
     return folder, names
 
 
-def checked_axes(written: Sequence[str], plan: Plan) -> tuple[str, ...]:
-    known = [*_axes(Case(label="", model=ModelInfo(source="", name=""))), *plan.set]
-    axes = [axis if axis in known else axis.replace("-", "_") for axis in written]
-    for axis in axes:
-        if axis not in known:
-            raise InputError(
-                f'--share takes the axes of cases, and "{excerpt(axis)}" is none.',
-                f'The nearest one is "{nearest_key(axis, known)}".',
-            )
-    return tuple(sorted(set(axes)))
-
-
-def share_of(case: Case, axes: Sequence[str]) -> str:
-    values = _axes(case)
-    return ", ".join(f"{axis} {_without_path(values.get(axis))}" for axis in axes) or EVERYTHING
-
-
-def group_of(setup: RunRecord, axes: Sequence[str]) -> str:
-    """Hosts of one group stand in for each other. Without sharing, each is a group of its own."""
-    (host,) = setup.hosts.values()
-    if not axes:
-        return host.name
-    return content_id(host.model_copy(update={"name": ""}).id, sorted(setup.environments))
-
-
 def _without_path(value: object) -> str:
     """A share's name is stored and has to match on --resume, but a home directory is never stored."""
     *folders, name = re.split(r"[/\\]", str(value))
@@ -230,27 +251,3 @@ def _without_path(value: object) -> str:
 
 def _axes(case: Case) -> Traits:
     return {"model": case.label, **case_traits(case)}
-
-
-def own_release() -> dict[str, str]:
-    """Two checkouts with one version number may still measure differently, so the source counts too."""
-    package = Path(__file__).parents[2]
-    # Read as text, which hides the line ends of a checkout on Windows.
-    source = {
-        path.relative_to(package).as_posix(): path.read_text(encoding="utf-8")
-        for path in package.rglob("*.py")
-    }
-    return {
-        "ovbench": f"{__version__} (source {content_id(source)})",
-        "Python": ".".join(platform.python_version_tuple()[:2]),
-        **{library: metadata.version(library) for library in ("dask", "distributed")},
-    }
-
-
-def require_same_release(theirs: dict[str, str], ours: dict[str, str], who: str) -> None:
-    if found := differing(theirs, ours):
-        listed = "; ".join(f"{what} {there}, not {here}" for what, (there, here) in found.items())
-        raise InputError(
-            f"{who} has other versions than this machine: {listed}.",
-            "Install the same on every machine, then start the scheduler and join the hosts again.",
-        )

@@ -1,4 +1,4 @@
-"""The coordinator's calls to hosts."""
+"""The coordinator's calls to hosts: each is a Dask task, whose answers come back as events."""
 
 import asyncio
 import json
@@ -6,16 +6,16 @@ import uuid
 from collections.abc import Callable
 from typing import Any
 
-from distributed import Client, Future
+from distributed import Client
 
-from ovbench.features.fleet import worker as tasks
+from ovbench.features.fleet import worker
 from ovbench.features.fleet.cluster import Member
-from ovbench.features.fleet.job import Job, Parcel
+from ovbench.features.fleet.job import Job, Upload
 from ovbench.models.disk import size_text
 from ovbench.schema.errors import OvbenchError, unpack_error
 
-PIECE_BYTES = 8 * 2**20
-_SENDINGS = 2
+_PIECE_BYTES = 8 * 2**20
+_ATTEMPTS = 2
 Listener = Callable[[str, Any], None]
 """Takes the kind and content of each message that comes before the result."""
 
@@ -34,40 +34,40 @@ class Link:
         self._topic = f"ovbench-{uuid.uuid4().hex}"
         self._inboxes: dict[str, asyncio.Queue[str]] = {}
 
-    async def carry_out(self, member: Member, job: Job, listener: Listener) -> Any:
+    async def run_job(self, member: Member, job: Job, listener: Listener) -> Any:
         text = job.model_copy(update={"host_name": member.name}).model_dump_json()
-        action = tasks.carry_out if job.share is None else tasks.measure
+        action = worker.run_job if job.share is None else worker.measure
         return await self._call(member, listener, action, self._release, text)
 
-    async def supply(self, member: Member, parcel: Parcel, listener: Listener) -> None:
-        """Send what the host lacks of a parcel, until it has verified all of it."""
-        bundle, sent_bytes = parcel.bundle.model_dump_json(), 0
-        for sendings in range(_SENDINGS + 1):
-            wanted = await self._call(member, listener, tasks.offer, bundle)
+    async def supply(self, member: Member, upload: Upload, listener: Listener) -> None:
+        """Send what the host lacks of an upload, until it has verified all of it."""
+        bundle, sent_bytes = upload.bundle.model_dump_json(), 0
+        for attempts in range(_ATTEMPTS + 1):
+            wanted = await self._call(member, listener, worker.offer, bundle)
             if not wanted:
                 break
-            if sendings == _SENDINGS:
-                cause = f"{parcel.title} does not arrive as it was when the sweep began."
+            if attempts == _ATTEMPTS:
+                cause = f"{upload.title} does not arrive as it was when the sweep began."
                 fix = "Leave its files alone while the sweep runs, and check that host's disk."
                 raise HostError(OvbenchError(cause, fix))
-            for name, file in parcel.bundle.files.items():
-                for offset in range(wanted.get(name, file.size_bytes), file.size_bytes, PIECE_BYTES):
-                    listener("status", f"receiving {parcel.title}, {size_text(sent_bytes)} so far")
-                    piece = await asyncio.to_thread(_read, parcel, name, offset)
-                    await self._call(member, listener, tasks.deliver, bundle, name, offset, piece)
+            for name, file in upload.bundle.files.items():
+                for offset in range(wanted.get(name, file.size_bytes), file.size_bytes, _PIECE_BYTES):
+                    listener("status", f"receiving {upload.title}, {size_text(sent_bytes)} so far")
+                    piece = await asyncio.to_thread(_read, upload, name, offset)
+                    await self._call(member, listener, worker.deliver, bundle, name, offset, piece)
                     sent_bytes += len(piece)
         if sent_bytes:
-            listener("note", f"received {parcel.title}")
+            listener("note", f"received {upload.title}")
 
     async def _call(
-        self, member: Member, listener: Listener, action: tasks.Action, *arguments: object
+        self, member: Member, listener: Listener, action: worker.Action, *arguments: object
     ) -> Any:
         key = f"ovbench-{uuid.uuid4().hex}"
         inbox = self._inboxes[key] = asyncio.Queue()
         # Each time, since the client reconnects by itself to a scheduler that was started again.
-        self._client.subscribe_topic(self._topic, self._sort)
+        self._client.subscribe_topic(self._topic, self._deliver_to_inbox)
         future = self._client.submit(
-            tasks.perform, self._topic, action, *arguments, key=key, resources={member.ticket: 1}
+            worker.perform, self._topic, action, *arguments, key=key, resources={member.resource: 1}
         )
         try:
             while True:
@@ -75,7 +75,11 @@ class Link:
                     async with asyncio.timeout(1):
                         line = await inbox.get()
                 except TimeoutError:
-                    await _require_alive(future)
+                    if future.status == "cancelled":
+                        fix = "Check that it and the hosts still run."
+                        raise OvbenchError("the connection to the scheduler broke.", fix) from None
+                    if future.status == "error":
+                        raise HostError(OvbenchError(f"Dask failed: {await future.exception()}")) from None
                     continue
                 ((kind, content),) = json.loads(line).items()
                 if kind == "result":
@@ -88,23 +92,16 @@ class Link:
             del self._inboxes[key]
             future.release()
 
-    def _sort(self, event: tuple[float, tuple[str, str]]) -> None:
+    def _deliver_to_inbox(self, event: tuple[float, tuple[str, str]]) -> None:
         key, line = event[1]
         if key in self._inboxes:
             self._inboxes[key].put_nowait(line)
 
 
-async def _require_alive(future: Future) -> None:
-    if future.status == "cancelled":
-        raise OvbenchError("the connection to the scheduler broke.", "Check that it and the hosts still run.")
-    if future.status == "error":
-        raise HostError(OvbenchError(f"Dask failed: {await future.exception()}"))
-
-
-def _read(parcel: Parcel, name: str, offset: int) -> bytes:
+def _read(upload: Upload, name: str, offset: int) -> bytes:
     try:
-        with (parcel.folder / name).open("rb") as file:
+        with (upload.origin / name).open("rb") as file:
             file.seek(offset)
-            return file.read(min(PIECE_BYTES, parcel.bundle.files[name].size_bytes - offset))
+            return file.read(min(_PIECE_BYTES, upload.bundle.files[name].size_bytes - offset))
     except OSError as error:
         raise OvbenchError(f"cannot read {error.filename}: {error.strerror}.", "Put it back.") from None

@@ -1,4 +1,4 @@
-"""The coordinator's book: what is to be measured, who has done what, and the one record made of it."""
+"""What a fleet has to measure, which host has done what, and the one record that is made of it."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -22,23 +22,24 @@ HOST_FAILED = Code(
     "host-failed",
     "error",
     "fails",
-    "A host of a [fleet](fleet.md) refused the plan or broke down, as without the exporter or with a full "
-    "disk. It is a warning where an identical host took over.",
-    "See the message, then `--resume`.",
+    "A host of a [fleet](fleet.md) refused the plan or broke down, for example because it lacks the "
+    "exporter or its disk is full. This is only a warning if an identical host took over.",
+    "Fix what the message names, then give the same command with `--resume`.",
 )
 HOST_LOST = Code(
     "host-lost",
     "error",
     "fails",
-    "A host left in mid-sweep. It is info where identical hosts took over its share.",
-    "Join it again under the same name, then `--resume`.",
+    "A host left the fleet during the sweep. This is only information if identical hosts took over its "
+    "share.",
+    "Join the host again under the same name, then give the same command with `--resume`.",
 )
 HOSTS_DIFFER = Code(
     "hosts-differ",
     "warning",
     "fails",
-    "Hosts ran different releases of OpenVINO GenAI, or their exports of one model differ.",
-    "Install the same versions, and give the plan an IR folder.",
+    "The hosts ran different releases of OpenVINO GenAI, or their exports of one model differ.",
+    "Install the same versions on every host, and give the plan a folder from `ovbench export`.",
 )
 
 
@@ -66,7 +67,7 @@ class FleetRecorder:
         self.skipped: dict[str, tuple[Finding, ...]] = {}
         """Why a host has nothing to do."""
         if earlier:
-            self._take_up(earlier)
+            self._resume(earlier)
 
     @property
     def started(self) -> bool:
@@ -91,7 +92,7 @@ class FleetRecorder:
         """Returns its group."""
         for (owner, _), assignment in self._assignments.items():
             if owner == name:
-                check_same_setup(self._view(assignment), survey.setup)
+                check_same_setup(self._record_of(assignment), survey.setup)
         group = group_of(survey.setup, self._shared_by)
         self._work[group] = survey.shares
         if not survey.shares:
@@ -116,7 +117,7 @@ class FleetRecorder:
         if assignment is None:
             return None
         trials = (trial for trial in self._trials[assignment.host_id] if trial.case_id in assignment.case_ids)
-        return Stored(self._view(assignment), tuple(trials), self._lost_trials)
+        return Stored(self._record_of(assignment), tuple(trials), self._lost_trials)
 
     def take_record(self, name: str, group: str, share: str, theirs: RunRecord) -> None:
         (host_id,) = theirs.hosts
@@ -135,7 +136,7 @@ class FleetRecorder:
             table: getattr(ours, table) | getattr(theirs, table)
             for table in ("hosts", "environments", "cases", "exams")
         }
-        about_models = once_each([*ours.model_findings, *theirs.model_findings])
+        about_models = _merged([*ours.model_findings, *theirs.model_findings])
         self._record = ours.model_copy(update={**tables, "model_findings": about_models})
         self._store()
 
@@ -143,14 +144,14 @@ class FleetRecorder:
         self._writer.append(trial)
         self._trials[trial.host_id].append(trial)
 
-    def close(self, troubles: Collection[Finding], *, hosts_missing: bool) -> None:
+    def close(self, findings: Collection[Finding], *, hosts_missing: bool) -> None:
         failed = any(each.status == "failed" for each in self._assignments.values())
-        failed |= any(trouble.severity == "error" for trouble in troubles)
+        failed |= any(each.severity == "error" for each in findings)
         status: Status = "interrupted" if hosts_missing else "failed" if failed else "complete"
         self._record = self._record.model_copy(update={"status": status, "finished_at": timestamp()})
-        self._store(troubles)
+        self._store(findings)
 
-    def _take_up(self, earlier: Stored) -> None:
+    def _resume(self, earlier: Stored) -> None:
         stored, now = earlier.record, self._record
         if not stored.fleet:
             raise InputError("that run was not made by a fleet.", "Resume it without --scheduler.")
@@ -161,7 +162,7 @@ class FleetRecorder:
             )
         self._record, self._work = stored, dict(stored.fleet.work)
         for assignment in stored.fleet.assignments:
-            before = self._view(assignment).model_copy(update={"cases": {}})
+            before = self._record_of(assignment).model_copy(update={"cases": {}})
             # Only scoring has no rounds to add.
             schedule = resumed(before, now).schedule if now.workloads else before.schedule
             is_done = assignment.status == "complete" and not earlier.lost_trials
@@ -174,7 +175,7 @@ class FleetRecorder:
             self._trials[trial.host_id].append(trial)
         self._record = stored.model_copy(update={"plan": now.plan, "status": "running", "finished_at": None})
 
-    def _view(self, assignment: Assignment) -> RunRecord:
+    def _record_of(self, assignment: Assignment) -> RunRecord:
         record = self._record
         return record.model_copy(
             update={
@@ -187,7 +188,7 @@ class FleetRecorder:
             }
         )
 
-    def _store(self, troubles: Collection[Finding] = ()) -> None:
+    def _store(self, findings: Collection[Finding] = ()) -> None:
         if not self.started:
             return
         record = self._record
@@ -207,7 +208,7 @@ class FleetRecorder:
                 (each.schedule for each in assignments),
                 key=lambda schedule: (schedule.rounds or 0) - (schedule.rounds_needed or 0),
             ).model_copy(update={"interleaved": all(each.schedule.interleaved for each in assignments)}),
-            "findings": (*troubles, *by_hosts(told), *unlike_hosts(record, assignments)),
+            "findings": (*findings, *by_hosts(told), *_host_differences(record, assignments)),
         }
         self._writer.start(record.model_copy(update=changes))
 
@@ -219,21 +220,9 @@ def by_hosts(told: Iterable[tuple[str, Sequence[Finding]]]) -> Iterator[Finding]
         for finding in findings:
             alike.setdefault(finding.model_dump_json(), (finding, set()))[1].add(name)
     for finding, names in alike.values():
-        message, evidence = (
-            f"On {_listed(names)}: {finding.message}",
-            {**finding.evidence, "hosts": sorted(names)},
-        )
+        message = f"On {_listed(names)}: {finding.message}"
+        evidence = {**finding.evidence, "hosts": sorted(names)}
         yield finding.model_copy(update={"message": message, "evidence": evidence})
-
-
-def once_each(about_models: Iterable[CaseFinding]) -> tuple[CaseFinding, ...]:
-    """Hosts find the same in one model, but may run different cases of it."""
-    merged: dict[str, CaseFinding] = {}
-    for each in about_models:
-        key = each.finding.model_dump_json()
-        case_ids = dict.fromkeys((*merged.get(key, each).case_ids, *each.case_ids))
-        merged[key] = CaseFinding(finding=each.finding, case_ids=tuple(case_ids))
-    return tuple(merged.values())
 
 
 def host_failed(share: str, error: OvbenchError, *, missed: bool) -> Finding:
@@ -254,7 +243,17 @@ def hosts_lost(names: Collection[str], *, missed: bool) -> Finding:
     )
 
 
-def unlike_hosts(record: RunRecord, assignments: Sequence[Assignment]) -> Iterator[Finding]:
+def _merged(about_models: Iterable[CaseFinding]) -> tuple[CaseFinding, ...]:
+    """Hosts find the same in one model, but may run different cases of it."""
+    merged: dict[str, CaseFinding] = {}
+    for each in about_models:
+        key = each.finding.model_dump_json()
+        case_ids = dict.fromkeys((*merged.get(key, each).case_ids, *each.case_ids))
+        merged[key] = CaseFinding(finding=each.finding, case_ids=tuple(case_ids))
+    return tuple(merged.values())
+
+
+def _host_differences(record: RunRecord, assignments: Sequence[Assignment]) -> Iterator[Finding]:
     """A difference between hosts reads as one of hardware, so any other is pointed out."""
     seen: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for assignment in assignments:

@@ -13,7 +13,7 @@ from pydantic import Field
 from ovbench.features.fleet.agent import Survey
 from ovbench.features.fleet.cluster import Member, connected, members
 from ovbench.features.fleet.endpoint import Endpoint
-from ovbench.features.fleet.job import EVERYTHING, Job, Parcel, checked_axes, own_release, pack
+from ovbench.features.fleet.job import EVERYTHING, Job, checked_axes, own_release, pack
 from ovbench.features.fleet.link import HostError, Link
 from ovbench.features.fleet.recorder import FleetRecorder, by_hosts, host_failed, hosts_lost
 from ovbench.report.results import Results, read_results
@@ -27,10 +27,10 @@ from ovbench.schema.text import counted, listed, shell_line
 from ovbench.schema.trial import Trial
 from ovbench.store.writer import claim_folder
 
-_ROLL_CALL_S = 0.5
+_POLL_S = 0.5
 
 
-class Spread(Frozen):
+class FleetPlan(Frozen):
     """A field has the name of its command-line option."""
 
     hosts: Count = 1
@@ -41,13 +41,13 @@ class Spread(Frozen):
     """The axes by whose values identical hosts divide the cases."""
 
 
-def execute_on_fleet(request: RunRequest, endpoint: Endpoint, spread: Spread) -> Results:
+def execute_on_fleet(request: RunRequest, endpoint: Endpoint, fleet_plan: FleetPlan) -> Results:
     plan, progress = request.plan, request.progress
-    job, parcels = pack(plan, checked_axes(spread.share, plan), request.runtime, progress)
+    job = pack(plan, checked_axes(fleet_plan.share, plan), request.runtime, progress)
     with claim_folder(request.out, folder_name(plan), resume=request.resume) as writer:
         recorder = FleetRecorder(job, writer, writer.reopen() if request.resume else None, request.command)
         try:
-            asyncio.run(_Coordinator(job, parcels, recorder, spread, progress).run(endpoint))
+            asyncio.run(_Coordinator(job, recorder, fleet_plan, progress).run(endpoint))
         except BaseException as stop:
             if recorder.started and writer.record.status == "running":
                 mark_interrupted(writer, stop)
@@ -69,47 +69,44 @@ class _Host:
 
 
 class _Coordinator:
-    def __init__(
-        self, job: Job, parcels: Sequence[Parcel], recorder: FleetRecorder, spread: Spread, progress: Progress
-    ) -> None:
+    def __init__(self, job: Job, recorder: FleetRecorder, fleet_plan: FleetPlan, progress: Progress) -> None:
         self._job = job
-        self._parcels = parcels
         self._recorder = recorder
-        self._spread = spread
+        self._plan = fleet_plan
         self._progress = progress
         self._hosts: dict[Member, _Host] = {}
         self._errors: dict[tuple[str, str | None], OvbenchError] = {}
         self._lost: set[str] = set()
-        self._patient_until = time.monotonic() + spread.wait
+        self._wait_until = time.monotonic() + fleet_plan.wait
 
     async def run(self, endpoint: Endpoint) -> None:
         release = own_release()
         async with connected(endpoint, release) as client:
-            await self._gather(client, endpoint)
+            await self._wait_for_hosts(client, endpoint)
             link = Link(client, release)
             try:
                 while await self._step(client, link):
                     self._show()
             finally:
-                for host in self._busy():
-                    assert host.work
-                    host.work.cancel()
+                for host in self._hosts.values():
+                    if host.work:
+                        host.work.cancel()
         self._conclude()
 
-    async def _gather(self, client: Client, endpoint: Endpoint) -> None:
-        while (count := len(await members(client))) < self._spread.hosts:
-            if time.monotonic() > self._patient_until:
+    async def _wait_for_hosts(self, client: Client, endpoint: Endpoint) -> None:
+        while (count := len(await members(client))) < self._plan.hosts:
+            if time.monotonic() > self._wait_until:
                 raise InputError(
-                    f"{count} of {counted(self._spread.hosts, 'host')} joined in {self._spread.wait:g} s.",
+                    f"{count} of {counted(self._plan.hosts, 'host')} joined in {self._plan.wait:g} s.",
                     f"On each, run: ovbench fleet join {shell_line(endpoint.as_typed)}",
                 )
-            self._progress.status(f"waiting for hosts: {count} of {self._spread.hosts} have joined")
-            await asyncio.sleep(_ROLL_CALL_S)
+            self._progress.status(f"waiting for hosts: {count} of {self._plan.hosts} have joined")
+            await asyncio.sleep(_POLL_S)
 
     async def _step(self, client: Client, link: Link) -> bool:
         """Give each idle host its next job. False once there is nothing to wait for."""
-        self._call_the_roll(await members(client))
-        for host in self._busy():
+        self._update_hosts(await members(client))
+        for host in self._hosts.values():
             if host.work and host.work.done():
                 finished, host.work, host.share = host.work, None, None
                 finished.result()
@@ -120,24 +117,21 @@ class _Coordinator:
             if host.group is None or host.share is not None:
                 host.work = asyncio.create_task(self._work(host, link))
         if running := [host.work for host in self._hosts.values() if host.work]:
-            await asyncio.wait(running, timeout=_ROLL_CALL_S, return_when=asyncio.FIRST_COMPLETED)
-        elif self._orphaned() and time.monotonic() < self._patient_until:
-            await asyncio.sleep(_ROLL_CALL_S)
+            await asyncio.wait(running, timeout=_POLL_S, return_when=asyncio.FIRST_COMPLETED)
+        elif self._orphaned() and time.monotonic() < self._wait_until:
+            await asyncio.sleep(_POLL_S)
         else:
             return False
         return True
 
-    def _busy(self) -> list[_Host]:
-        return [host for host in self._hosts.values() if host.work]
-
-    def _call_the_roll(self, present: Sequence[Member]) -> None:
+    def _update_hosts(self, present: Sequence[Member]) -> None:
         for member in self._hosts.keys() - set(present):
             host = self._hosts.pop(member)
             if host.work and not host.work.cancel():
                 host.work.result()
             elif host.work:
                 self._lost.add(member.name)
-                self._patient_until = time.monotonic() + self._spread.wait
+                self._wait_until = time.monotonic() + self._plan.wait
             self._progress.note(f"{member.name} has left")
         for member in sorted(set(present) - self._hosts.keys(), key=lambda member: member.name):
             self._hosts[member] = _Host(member)
@@ -160,14 +154,14 @@ class _Coordinator:
         return next(iter(free), None)
 
     async def _work(self, host: _Host, link: Link) -> None:
-        name, share, listener = host.member.name, host.share, functools.partial(self._hear, host)
+        name, share, listener = host.member.name, host.share, functools.partial(self._on_message, host)
         self._errors.pop((name, share), None)
         earlier = None if share is None else self._recorder.earlier(name, share)
         try:
-            for parcel in self._parcels:
-                await link.supply(host.member, parcel, listener)
+            for upload in {each.bundle.id: each for each in self._job.uploads}.values():
+                await link.supply(host.member, upload, listener)
             job = self._job.model_copy(update={"share": share, "earlier": earlier})
-            result = await link.carry_out(host.member, job, listener)
+            result = await link.run_job(host.member, job, listener)
             if share is None:
                 host.group = self._recorder.accept_host(name, Survey.model_validate(result))
         except (HostError, InputError) as failure:
@@ -176,7 +170,7 @@ class _Coordinator:
             self._progress.note(f"{name} failed: {error.cause}")
         host.status, host.done = "", 0.0
 
-    def _hear(self, host: _Host, kind: str, content: Any) -> None:
+    def _on_message(self, host: _Host, kind: str, content: Any) -> None:
         if kind == "trial":
             self._recorder.take_trial(Trial.model_validate(content))
         elif kind == "record":
@@ -199,21 +193,17 @@ class _Coordinator:
         return {group for group, _ in self._recorder.unfinished()} - present
 
     def _show(self) -> None:
-        busy, recorder = self._busy(), self._recorder
+        busy, recorder = [host for host in self._hosts.values() if host.work], self._recorder
         if not busy:
-            left_s = max(0, self._patient_until - time.monotonic())
+            left_s = max(0, self._wait_until - time.monotonic())
             missed = "a host" if self._job.shared_by else listed(sorted(self._orphaned())) or "a host"
             self._progress.status(f"waiting {left_s:.0f} s for {missed} to come back")
             return
         last, left = min(busy, key=lambda host: host.done), recorder.unfinished()
-        done = (
-            recorder.share_count
-            - len(left)
-            + sum(host.done for host in busy if (host.group, host.share) in left)
-        )
+        partly = sum(host.done for host in busy if (host.group, host.share) in left)
         text = f"{counted(len(busy), 'host')} at work, {counted(recorder.trial_count, 'trial')} stored"
         step = f"; {last.member.name}: {last.status}" if last.status else ""
-        self._progress.status(text + step, done, recorder.share_count)
+        self._progress.status(text + step, recorder.share_count - len(left) + partly, recorder.share_count)
 
     def _conclude(self) -> None:
         recorder, orphaned = self._recorder, self._orphaned()
@@ -228,8 +218,8 @@ class _Coordinator:
             (name, [host_failed(share or EVERYTHING, error, missed=share in left)])
             for (name, share), error in self._errors.items()
         ]
-        troubles = list(by_hosts(failed))
+        findings = list(by_hosts(failed))
         gone = self._lost - {member.name for member in self._hosts}
         if orphaned or (gone and self._job.shared_by):
-            troubles.append(hosts_lost(gone if self._job.shared_by else orphaned, missed=bool(orphaned)))
-        recorder.close(troubles, hosts_missing=bool(orphaned))
+            findings.append(hosts_lost(gone if self._job.shared_by else orphaned, missed=bool(orphaned)))
+        recorder.close(findings, hosts_missing=bool(orphaned))

@@ -43,7 +43,7 @@ def deliver(bundle: str, name: str, offset: int, piece: bytes) -> Iterator[str]:
     yield json.dumps({"result": None})
 
 
-def carry_out(release: str, job: str) -> Iterator[str]:
+def run_job(release: str, job: str) -> Iterator[str]:
     """In a process of its own, which can be ended at any moment and leaves nothing in Dask's."""
     with tempfile.TemporaryFile() as log:
         agent = start_child("ovbench.features.fleet.agent", stdout=subprocess.PIPE, stderr=log)
@@ -64,7 +64,7 @@ def measure(release: str, job: str) -> Iterator[str]:
     progress = get_worker().extensions.get(PROGRESS, Progress())
     progress.note("Measuring: leave this machine alone.")
     try:
-        yield from carry_out(release, job)
+        yield from run_job(release, job)
     finally:
         progress.note("Idle.")
 

@@ -1,6 +1,6 @@
 """A real scheduler and real hosts, each a process with a cache of its own, all on loopback.
 
-`python -m tests.fleet.lab ...` is the ovbench command, but for the scripted backend.
+`python -m tests.features.fleet.lab ...` is the ovbench command, but for the scripted backend.
 """
 
 import contextlib

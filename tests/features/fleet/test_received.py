@@ -117,10 +117,10 @@ def test_a_host_makes_the_cases_of_a_local_run_from_its_copies(
         "draft_model": ["none", scripted_ir],
         "reference": ".",
     }
-    job, parcels = pack(parse_plan(values), (), scripted_runtime, Progress())
-    assert len(parcels) == 2
-    for parcel in parcels:
-        assert send(parcel.bundle, lambda name, folder=parcel.folder: (folder / name).read_bytes()) == {}
+    job = pack(parse_plan(values), (), scripted_runtime, Progress())
+    assert len({upload.bundle.id for upload in job.uploads}) == 2
+    for upload in job.uploads:
+        assert send(upload.bundle, lambda name, folder=upload.origin: (folder / name).read_bytes()) == {}
     monkeypatch.chdir(tmp_path)
 
     with Worker(scripted_runtime) as worker:

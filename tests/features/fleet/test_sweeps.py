@@ -11,7 +11,7 @@ import time
 import pytest
 
 from ovbench.features.fleet.endpoint import parse_endpoint
-from ovbench.features.fleet.run import Spread, execute_on_fleet
+from ovbench.features.fleet.run import FleetPlan, execute_on_fleet
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
@@ -51,7 +51,7 @@ def record_of(folder):
 def on_fleet(lab, out, resume=False, **values):
     endpoint, plan = parse_endpoint(lab.address), parse_plan(values)
     return execute_on_fleet(
-        RunRequest(plan, out=out, resume=resume, runtime=RUNTIME), endpoint, Spread(wait=1)
+        RunRequest(plan, out=out, resume=resume, runtime=RUNTIME), endpoint, FleetPlan(wait=1)
     )
 
 

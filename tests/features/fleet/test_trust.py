@@ -16,7 +16,6 @@ from distributed import Client
 
 from ovbench.cli.main import main
 from ovbench.features.fleet import cluster, endpoint
-from ovbench.features.fleet import endpoint as certificates
 from ovbench.features.fleet.endpoint import Endpoint, make_certificates, own_certificates, parse_endpoint
 from ovbench.features.fleet.job import own_release
 from ovbench.schema.errors import InputError
@@ -41,7 +40,7 @@ def lab(request, tmp_path_factory, keys):
 @pytest.fixture
 def new_user(monkeypatch, tmp_path):
     """Where the keys of a user who has none yet will be."""
-    monkeypatch.setattr(certificates.platformdirs, "user_config_path", lambda *_, **__: tmp_path / "config")
+    monkeypatch.setattr(endpoint.platformdirs, "user_config_path", lambda *_, **__: tmp_path / "config")
     return tmp_path / "config" / "fleet-keys"
 
 
@@ -143,7 +142,7 @@ def test_bad_usage_needs_no_fleet(model, options, cause, no_sockets, tmp_path, c
 
 
 def test_without_the_extra_the_install_command_is_given(monkeypatch, no_sockets, tmp_path, capsys):
-    monkeypatch.setattr(endpoint, "find_spec", lambda name: None)
+    monkeypatch.setattr("ovbench.features.fleet.cli.find_spec", lambda name: None)
     for words in (["scheduler"], ["join", "localhost"], ["certificates", str(tmp_path)]):
         assert main(["fleet", *words]) == 2
         assert "Install the fleet extra" in capsys.readouterr().err
@@ -173,7 +172,7 @@ def test_commands_that_start_at_once_get_the_same_keys(new_user, monkeypatch):
         make_certificates(*arguments)
         all_made.wait(60)
 
-    monkeypatch.setattr(certificates, "make_certificates", make_and_wait)
+    monkeypatch.setattr(endpoint, "make_certificates", make_and_wait)
     with ThreadPoolExecutor(4) as pool:
         seen = set(pool.map(lambda _: (own_certificates() / "key.pem").read_bytes(), range(4)))
     assert seen == {(new_user / "key.pem").read_bytes()}

@@ -23,14 +23,14 @@ ASKED = workload()
 CASES = [case(label, threads=threads) for label in "xy" for threads in (1, 2)]
 
 
-def open_ledger(folder, shared_by=(), **values):
+def open_recorder(folder, shared_by=(), **values):
     plan, writer = parse_plan({"models": ["m"], "rounds": 3, **values}), ResultWriter(folder)
-    nothing = {key: {} for key in ("sources", "models", "adapters", "exam_files")}
+    nothing = {key: {} for key in ("sources", "models", "adapters", "quality_files")}
     job = Job(plan=plan, workloads=[ASKED], runtime="", shared_by=shared_by, **nothing)
     return FleetRecorder(job, writer, writer.reopen(), None)
 
 
-def visit(ledger, name, cases=CASES, shared_by=(), release="1", planned=CASES, **hardware):
+def visit(recorder, name, cases=CASES, shared_by=(), release="1", planned=CASES, **hardware):
     """A host tells what it is, and measures these cases."""
     host, environment = (
         HOST.model_copy(update={"name": name, **hardware}),
@@ -39,10 +39,10 @@ def visit(ledger, name, cases=CASES, shared_by=(), release="1", planned=CASES, *
     entries = [entry for one in cases for entry in timed(one, ASKED)]
     own = stored(entries, host, environment, schedule=Schedule(rounds=3, repeats=3))
     shares = tuple(dict.fromkeys(share_of(one, shared_by) for one in planned))
-    group = ledger.accept_host(name, Survey(setup=own.record, shares=shares, skipped=()))
-    ledger.take_record(name, group, share_of(cases[0], shared_by), own.record)
+    group = recorder.accept_host(name, Survey(setup=own.record, shares=shares, skipped=()))
+    recorder.take_record(name, group, share_of(cases[0], shared_by), own.record)
     for trial in own.trials:
-        ledger.take_trial(trial)
+        recorder.take_trial(trial)
     return group
 
 
@@ -52,26 +52,26 @@ def compared(folder):
 
 
 def test_each_case_meets_itself_on_the_first_host_whoever_came_first(tmp_path):
-    ledger = open_ledger(tmp_path)
+    recorder = open_recorder(tmp_path)
     for name in "cab":
-        visit(ledger, name, CASES[::2])
+        visit(recorder, name, CASES[::2])
     assert compared(tmp_path) == {(f"{label} on a", f"{label} on {name}") for label in "xy" for name in "bc"}
 
 
 def test_only_identical_hosts_share_and_no_comparison_crosses_hosts(tmp_path):
     by = ("model",)
-    ledger = open_ledger(tmp_path, by)
-    assert visit(ledger, "b", CASES[:2], by) == visit(ledger, "a", CASES[2:], by)
-    assert ledger.unfinished() == []
+    recorder = open_recorder(tmp_path, by)
+    assert visit(recorder, "b", CASES[:2], by) == visit(recorder, "a", CASES[2:], by)
+    assert recorder.unfinished() == []
     assert compared(tmp_path) == {
         ("x 1 thread on b", "x 2 threads on b"),
         ("y 1 thread on a", "y 2 threads on a"),
     }
     faster, newer = (
-        visit(ledger, "c", CASES[:2], by, cpu="Other"),
-        visit(ledger, "d", CASES[:2], by, release="2"),
+        visit(recorder, "c", CASES[:2], by, cpu="Other"),
+        visit(recorder, "d", CASES[:2], by, release="2"),
     )
-    assert ledger.unfinished() == [(faster, "model y"), (newer, "model y")]
+    assert recorder.unfinished() == [(faster, "model y"), (newer, "model y")]
 
 
 def test_hosts_that_differ_in_more_than_hardware_are_pointed_out(tmp_path):
@@ -79,11 +79,11 @@ def test_hosts_that_differ_in_more_than_hardware_are_pointed_out(tmp_path):
         model = CASES[0].model.model_copy(update={"recipe": Recipe(), "content_hash": content})
         return [CASES[0].model_copy(update={"model": model})]
 
-    ledger = open_ledger(tmp_path)
-    visit(ledger, "a", exported("abc"))
-    visit(ledger, "b", exported("abc"), cpu="Other")
+    recorder = open_recorder(tmp_path)
+    visit(recorder, "a", exported("abc"))
+    visit(recorder, "b", exported("abc"), cpu="Other")
     assert read_store(tmp_path).record.findings == ()
-    visit(ledger, "c", exported("def"), release="2")
+    visit(recorder, "c", exported("def"), release="2")
     assert [(each.code, each.evidence) for each in read_store(tmp_path).record.findings] == [
         ("hosts-differ", {"1": ["a", "b"], "2": ["c"]}),
         ("hosts-differ", {"abc": ["a", "b"], "def": ["c"]}),
@@ -92,24 +92,24 @@ def test_hosts_that_differ_in_more_than_hardware_are_pointed_out(tmp_path):
 
 def test_shares_that_are_named_by_paths_are_not_measured_again(tmp_path):
     by, cases = ("model",), [case(str(Path.home() / folder / "int8")) for folder in "ab"]
-    ledger = open_ledger(tmp_path, by)
-    visit(ledger, "a", cases[:1], by, planned=cases)
-    again = open_ledger(tmp_path, by)
+    recorder = open_recorder(tmp_path, by)
+    visit(recorder, "a", cases[:1], by, planned=cases)
+    again = open_recorder(tmp_path, by)
     group = visit(again, "b", cases[1:], by, planned=cases)
     assert (again.unfinished(), again.begun_by(group, share_of(cases[0], by))) == ([], {"a"})
 
 
 def test_what_a_resumed_sweep_may_change(tmp_path):
-    visit(open_ledger(tmp_path), "a")
-    assert open_ledger(tmp_path).unfinished() == []
-    longer = open_ledger(tmp_path, rounds=4)
+    visit(open_recorder(tmp_path), "a")
+    assert open_recorder(tmp_path).unfinished() == []
+    longer = open_recorder(tmp_path, rounds=4)
     assert longer.unfinished() == [("a", "")]
     assert (longer.earlier("a", "").record.schedule.rounds, len(longer.earlier("a", "").trials)) == (4, 24)
     for change, cause in (({"rounds": 2}, "only be added"), ({"shared_by": ("model",)}, "another --share")):
         with pytest.raises(InputError, match=cause):
-            open_ledger(tmp_path, **change)
+            open_recorder(tmp_path, **change)
     with pytest.raises(InputError, match="openvino-genai was 1 and is 2"):
-        visit(open_ledger(tmp_path), "a", release="2")
+        visit(open_recorder(tmp_path), "a", release="2")
     record = read_store(tmp_path).record
     with pytest.raises(InputError, match="made by a fleet"):
         check_same_setup(record, record)
