@@ -44,9 +44,7 @@ FEATURES = {
         "quality", "report", "exams", {"scoring": "run:Scoring", "lm-eval": "tasks:lm_eval_model"}
     ),
     "load": Feature("load", part="report", when="loads"),
-    "servers": Feature(
-        None, "analysis", "servers", {"servers": "analysis:server_cases", "client": "backend"}
-    ),
+    "servers": Feature(None, "analysis", "servers", {"servers": "run:server_cases", "client": "backend"}),
     "llm_bench": Feature("llm-bench", "analysis", "imported", {"importing": "importer:import_report"}),
     "fleet": Feature("fleet", offers={"fleets": "cli:sweep_on_fleet"}),
 }

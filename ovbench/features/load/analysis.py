@@ -1,9 +1,10 @@
 """From trials to load rows: one for each host, Case and level of load."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeVar
 
 from ovbench.analysis.names import Values, case_names
 from ovbench.features.load.figures import level_figures
@@ -11,29 +12,38 @@ from ovbench.schema.axes import case_traits
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
-from ovbench.schema.finding import Code, Finding
 from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Load, LoadTest, Request
 from ovbench.schema.machine import Host
 from ovbench.schema.record import Stored
-from ovbench.schema.text import counted, listed
-from ovbench.schema.trial import Process, Trial
+from ovbench.schema.text import counted
+from ovbench.schema.trial import Failure, Process, Trial
+
+RowT = TypeVar("RowT", Values, "Level")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Level:
-    """What a load row is made from."""
+    """The trials of one case at one level of load. Its `values` are the row."""
 
     id: str
     host: Host
     case: Case
+    case_name: str
     load: Load
     workloads: Sequence[Workload]
     trials: Sequence[Trial]
     process: Process | None
 
+    def __getitem__(self, key: str) -> Any:
+        return self.values[key]
+
     @property
     def tests(self) -> list[LoadTest]:
         return [trial.payload for trial in self.trials if isinstance(trial.payload, LoadTest)]
+
+    @property
+    def failures(self) -> list[Failure]:
+        return [trial.payload for trial in self.trials if isinstance(trial.payload, Failure)]
 
     @property
     def is_served(self) -> bool:
@@ -41,6 +51,43 @@ class Level:
 
     def requests(self, *outcomes: str) -> list[Request]:
         return [request for test in self.tests for request in test.requests if request.outcome in outcomes]
+
+    @cached_property
+    def values(self) -> Values:
+        load, first, trial = self.load, self.workloads[0], self.trials[0]
+        completed = self.requests("completed")
+        caches = {request.cache for request in completed}
+        return {
+            "id": self.id,
+            "kind": "load",
+            "source": "ovbench",
+            "host": self.host.name,
+            "case": self.case_name,
+            "workload": _traffic_name(self.workloads),
+            "curve": content_id(trial.host_id, trial.case_id, load.workload_ids, load.slo, not load.rate),
+            "level": level_name(load),
+            "concurrency": load.concurrency,
+            "rate": load.rate,
+            **_settings(self),
+            "prompt_id": first.prompt.id if len(self.workloads) == 1 else None,
+            "mode": first.mode,
+            "max_new_tokens": first.max_new_tokens,
+            "depth": first.depth,
+            "slo": load.slo.model_dump(exclude_none=True) if load.slo else None,
+            "trials": len(self.tests),
+            "failed_trials": len(self.trials) - len(self.tests),
+            **level_figures(load, self.tests),
+            **_resources(self),
+            "clock": self.tests[0].clock if self.tests else None,
+            "length_forced_by": self.tests[0].length_forced_by if self.tests else None,
+            "cache": "warm" if "warm" in caches else "cold" if caches == {"cold"} else None,
+            "counts_estimated": any(request.counts_estimated for request in completed),
+            "steps_estimated": any(
+                each.steps_estimated and each.first_token_time != "marked" for each in completed
+            ),
+            "warnings": [],
+            "answer": completed[0].answer if completed else None,
+        }
 
 
 def level_name(load: Load) -> str:
@@ -54,12 +101,14 @@ def levels_of(stored: Stored) -> list[Level]:
         if trial.phase == "measured" and trial.workload_id in record.loads:
             grouped[trial.host_id, trial.case_id, trial.workload_id].append(trial)
     processes = {trial.process_id: trial.process for trial in stored.trials if trial.process}
+    names = case_names(record.cases)
     order = {key: index for index, key in enumerate([*record.hosts, *record.cases, *record.loads])}
     return [
         Level(
             content_id(record.started_at, host, case, load),
             record.hosts[host],
             record.cases[case],
+            names[case],
             record.loads[load],
             [record.workloads[key] for key in record.loads[load].workload_ids],
             grouped[host, case, load],
@@ -69,10 +118,8 @@ def levels_of(stored: Stored) -> list[Level]:
     ]
 
 
-def load_rows(stored: Stored) -> list[Values]:
-    levels = levels_of(stored)
-    names = case_names(stored.record.cases) if levels else {}
-    rows = [_row(level, names) for level in levels]
+def load_rows(levels: Sequence[Level]) -> list[Values]:
+    rows = [level.values for level in levels]
     for curve in curves(rows):
         within = [row for row in curve if row["meets_slo"]]
         for row in curve:
@@ -80,55 +127,18 @@ def load_rows(stored: Stored) -> list[Values]:
     return rows
 
 
-def curves(rows: Iterable[Values]) -> list[list[Values]]:
+def curves(rows: Iterable[RowT]) -> list[list[RowT]]:
     """Rows that differ only in their level of load, from the lightest to the heaviest."""
-    grouped: dict[str, list[Values]] = defaultdict(list)
+    grouped: dict[str, list[RowT]] = defaultdict(list)
     for row in rows:
         grouped[row["curve"]].append(row)
     return [sorted(own, key=lambda row: row["concurrency"] or row["rate"]) for own in grouped.values()]
 
 
-def curve_name(row: Values, among: Sequence[Values]) -> str:
+def curve_name(row: RowT, among: Sequence[RowT]) -> str:
     """By what tells it from the others; empty where there are none."""
     keys = [key for key in ("host", "case", "workload") if any(other[key] != row[key] for other in among)]
     return ", ".join(row[key] for key in keys)
-
-
-def _row(level: Level, names: Mapping[str, str]) -> Values:
-    load, first, trial = level.load, level.workloads[0], level.trials[0]
-    completed = level.requests("completed")
-    caches = {request.cache for request in completed}
-    return {
-        "id": level.id,
-        "kind": "load",
-        "source": "ovbench",
-        "host": level.host.name,
-        "case": names[trial.case_id],
-        "workload": _traffic_name(level.workloads),
-        "curve": content_id(trial.host_id, trial.case_id, load.workload_ids, load.slo, not load.rate),
-        "level": level_name(load),
-        "concurrency": load.concurrency,
-        "rate": load.rate,
-        **_settings(level),
-        "prompt_id": first.prompt.id if len(level.workloads) == 1 else None,
-        "mode": first.mode,
-        "max_new_tokens": first.max_new_tokens,
-        "depth": first.depth,
-        "slo": load.slo.model_dump(exclude_none=True) if load.slo else None,
-        "trials": len(level.tests),
-        "failed_trials": len(level.trials) - len(level.tests),
-        **level_figures(load, level.tests),
-        **_resources(level),
-        "clock": level.tests[0].clock if level.tests else None,
-        "length_forced_by": level.tests[0].length_forced_by if level.tests else None,
-        "cache": "warm" if "warm" in caches else "cold" if caches == {"cold"} else None,
-        "counts_estimated": any(request.counts_estimated for request in completed),
-        "steps_estimated": any(
-            each.steps_estimated and each.first_token_time != "marked" for each in completed
-        ),
-        "warnings": [],
-        "answer": completed[0].answer if completed else None,
-    }
 
 
 def _traffic_name(workloads: Sequence[Workload]) -> str:
@@ -175,22 +185,3 @@ def _resources(level: Level) -> dict[str, float | None]:
         "peak_rss_mb": max(peaks, default=None) if local else None,
         "client_cpu_share": cpu_s / wall_s if wall_s and not local else None,
     }
-
-
-class Curve:
-    def __init__(self, rows: Sequence[Values], levels: Mapping[str, Level], name: str) -> None:
-        self.rows = rows
-        self.case = levels[rows[0]["id"]].case
-        self.is_served = levels[rows[0]["id"]].is_served
-        self._levels = levels
-        self._prefix = f"{name}: " if name else ""
-
-    def level(self, row: Values) -> Level:
-        return self._levels[row["id"]]
-
-    def about(self, code: Code, rows: Sequence[Values], message: str, remedy: str, /, **more: Any) -> Finding:
-        return code.about(rows, self._prefix + message, remedy, **more)
-
-
-def naming(rows: Sequence[Values], detail: Callable[[Values], str] | None = None) -> str:
-    return listed([row["level"] + (f" ({detail(row)})" if detail else "") for row in rows])

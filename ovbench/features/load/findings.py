@@ -1,106 +1,139 @@
-"""Levels and requests that failed, and answers that are broken."""
+"""Findings under load: what failed, what distorts the figures, and where the limits lie."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from ovbench.analysis.findings import CASE_FAILED, SERVER_REMEDIES
-from ovbench.analysis.names import Values
-from ovbench.features.load.analysis import Curve, curve_name, curves, levels_of, naming
-from ovbench.features.load.distortions import DISTORTIONS
+from ovbench.analysis.noise import NOISY_MACHINE, beside_a_server, disturbances, told
+from ovbench.features.load.analysis import Level, curve_name, curves
 from ovbench.features.load.figures import samples_needed
-from ovbench.pipelines.text.findings import BROKEN_OUTPUT, broken_output
+from ovbench.features.servers.analysis import buffered_stream, estimated_tokens, unknown_cache, varied_prompts
+from ovbench.pipelines.text.findings import BROKEN_OUTPUT, PREFIX_CACHE_HIT, SHORT_OUTPUT, broken_output
+from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Code, Finding
-from ovbench.schema.load import Request
-from ovbench.schema.record import Stored
-from ovbench.schema.text import counted, excerpt, shell_line
-from ovbench.schema.trial import Failure, Output
+from ovbench.schema.load import LoadTest, Request
+from ovbench.schema.text import counted, excerpt, listed, shell_line
+from ovbench.schema.trial import Output
 
 _MOST_REASONS = 4
+_SLOW_CONNECT_MS = 500.0
+_BUSY_CLIENT = 0.9
+_BURST_GAP_MS = 0.25
+# A lag matters if it is both more than a timer's error and a visible part of what is measured.
+_LEAST_LAG_MS = 5.0
+_LAG_SHARE = 0.1
 
+CLIENT_BEHIND = Code(
+    "client-behind",
+    "warning",
+    "serving",
+    "ovbench itself was late in sending requests or reading tokens, and its delays are part of the figures.",
+    "Give ovbench a core or a machine of its own.",
+)
+SLOW_CONNECT = Code(
+    "slow-connect",
+    "warning",
+    "serving",
+    "Connecting to the server took over 500 ms. With `--concurrency`, TTFT leaves that wait out.",
+    "Lengthen the server's listen queue, or use `--rate`, where connecting is part of TTFT.",
+)
 OVERLOADED = Code(
     "overloaded",
     "warning",
     "serving",
-    "Requests piled up in an open loop, so the latencies depend on how long it ran.",
+    "Requests arrived faster than they were answered, so the latencies depend on how long the level ran.",
     "Try a longer `--duration`, or a lower `--rate`.",
 )
 KV_CACHE_FULL = Code(
     "kv-cache-full",
     "warning",
     "serving",
-    "The KV cache filled, so requests waited or were computed again.",
-    "Raise `--kv-cache-tokens`, or the server's cache.",
+    "The KV cache filled up, so requests waited or were computed again.",
+    "Raise `--kv-cache-tokens`, or give the server a larger cache.",
 )
 SERVER_SLOTS_FULL = Code(
     "server-slots-full",
     "info",
     "serving",
-    "There were more requests at once than llama-server has slots, so TTFT includes its queue.",
-    "Start it with a higher `--parallel`.",
+    "llama-server got more requests at once than it has slots, so TTFT includes a wait for a slot.",
+    "Start the server with a higher `--parallel`.",
 )
 FEW_REQUESTS = Code(
     "few-requests",
     "info",
     "serving",
-    "A percentile rests on one or two requests.",
+    "So few requests were completed that a percentile rests on one or two of them.",
     "Raise `--requests` or `--duration`.",
 )
 SLO_CAPACITY = Code(
     "slo-capacity",
     "info",
     "serving",
-    "Names the highest load that met `--slo`.",
-    "Measure between that level and the next.",
+    "This names the highest load that met the limits of `--slo`, or says that none did.",
+    "To find the limit more exactly, measure between that level and the next.",
 )
 REQUESTS_FAILED = Code(
     "requests-failed",
     "error",
     "serving",
-    "Requests met an error, a cut stream or `--timeout`. The latencies leave them out.",
-    "See the server's words in the message.",
+    "Some requests ended in an error, a cut stream or a timeout. The latencies leave them out.",
+    "Read the reason in the message. After a timeout, raise `--timeout`.",
 )
 REQUESTS_DROPPED = Code(
     "requests-dropped",
     "warning",
     "serving",
-    "Requests were turned away: 429 or 503, no room in the KV cache, or `--max-in-flight`. An error if a "
-    "level completed none.",
-    "Lower the load, or make room.",
+    "Requests were turned away, by a server's 429 or 503, a full KV cache or `--max-in-flight`. This is an "
+    "error if a level completed no request.",
+    "Lower the load, or raise the limit that was reached.",
 )
 
 
-def _lost_levels(curve: Curve) -> Iterator[Finding]:
+def load_findings(levels: Sequence[Level]) -> Iterator[Finding]:
+    faults = (_failed_levels, _unanswered, _broken_answers)
+    of_the_client = (_client_behind, _noisy_machine, _slow_connect)
+    of_the_answers = (_bursts, _short_answers, _cache_hits, _server_unknowns)
+    limits = (_overloaded, _full_cache, _full_slots, _capacity)
+    for curve in curves(levels):
+        name = curve_name(curve[0], levels)
+        for rule in (*faults, *of_the_client, *of_the_answers, *limits):
+            for found in rule(curve):
+                yield found.model_copy(update={"message": f"{name}: {found.message}"}) if name else found
+    yield from _too_few(levels)
+
+
+def slo_text(slo: Mapping[str, float]) -> str:
+    limits = [f"{key[:-3].upper()} within {value:,g} ms" for key, value in slo.items() if key != "attainment"]
+    return f"{' and '.join(limits)} for {100 * slo['attainment']:g}% of the requests"
+
+
+def _failed_levels(curve: Sequence[Level]) -> Iterator[Finding]:
     remedies = {
         "timeout": "Raise --timeout, or lower the load.",
         "crash": "Check that memory did not run out; --kv-cache-tokens makes the cache smaller.",
         "error": "Change what the message names.",
     }
-    remedies |= SERVER_REMEDIES if curve.is_served else {}
-    hit: dict[Failure, dict[str, Values]] = {}
-    for row in curve.rows:
-        for trial in curve.level(row).trials:
-            if isinstance(trial.payload, Failure):
-                hit.setdefault(trial.payload, {})[row["id"]] = row
-    for failure, by_id in hit.items():
-        rows = list(by_id.values())
-        message = f"The level of {naming(rows)} failed at {failure.stage}: {failure.message}"
-        evidence: dict[str, Any] = {"cause": failure.cause, "stage": failure.stage}
-        yield curve.about(CASE_FAILED, rows, message, remedies[failure.cause], **evidence)
+    remedies |= SERVER_REMEDIES if curve[0].is_served else {}
+    for failure in dict.fromkeys(failure for row in curve for failure in row.failures):
+        hit = [row for row in curve if failure in row.failures]
+        message = f"The level of {_level_names(hit)} failed at {failure.stage}: {failure.message}"
+        yield CASE_FAILED.about(
+            hit, message, remedies[failure.cause], cause=failure.cause, stage=failure.stage
+        )
 
 
-def _unanswered(curve: Curve) -> Iterator[Finding]:
-    room = "the server's own limit" if curve.is_served else "--kv-cache-tokens"
-    room += " or --max-in-flight" if curve.rows[0]["rate"] else ""
+def _unanswered(curve: Sequence[Level]) -> Iterator[Finding]:
+    room = "the server's own limit" if curve[0].is_served else "--kv-cache-tokens"
+    room += " or --max-in-flight" if curve[0]["rate"] else ""
     kinds: list[tuple[str, tuple[str, ...], str]] = [
         ("failed", ("failed", "timeout"), "Change what the message names; for a timeout, raise --timeout."),
         ("dropped", ("dropped",), f"Lower the load, or raise {room}."),
     ]
     for key, outcomes, remedy in kinds:
-        if not (hit := [row for row in curve.rows if row[key]]):
+        if not (hit := [row for row in curve if row[key]]):
             continue
-        reasons = Counter(each.error or "" for row in hit for each in curve.level(row).requests(*outcomes))
+        reasons = Counter(each.error or "" for row in hit for each in row.requests(*outcomes))
         counts = ", ".join(f"{row[key]:,} of {row['requests']:,} at {row['level']}" for row in hit)
         message = (
             f"Requests {'failed' if key == 'failed' else 'were dropped'}: {counts}. The latencies leave them "
@@ -110,10 +143,10 @@ def _unanswered(curve: Curve) -> Iterator[Finding]:
         severe = key == "failed" or not all(row["completed"] for row in hit)
         evidence = dict(reasons.most_common(_MOST_REASONS))
         code = REQUESTS_FAILED if key == "failed" else REQUESTS_DROPPED
-        yield curve.about(code.at("error" if severe else "warning"), hit, message, remedy, reasons=evidence)
+        yield code.at("error" if severe else "warning").about(hit, message, remedy, reasons=evidence)
 
 
-def _broken_answers(curve: Curve) -> Iterator[Finding]:
+def _broken_answers(curve: Sequence[Level]) -> Iterator[Finding]:
     def fault(request: Request) -> str | None:
         output = Output(
             token_ids=request.token_ids,
@@ -125,67 +158,156 @@ def _broken_answers(curve: Curve) -> Iterator[Finding]:
         )
         return broken_output(output)
 
-    faults = {
-        row["id"]: list(filter(None, map(fault, curve.level(row).requests("completed"))))
-        for row in curve.rows
-    }
-    if hit := [row for row in curve.rows if faults[row["id"]]]:
-        named = naming(hit, lambda row: f"{len(faults[row['id']]):,} of {row['completed']:,} answers")
-        message = f"These timings are of broken output at {named}, such as {faults[hit[0]['id']][0]}."
-        remedy = "To find the cause:\n" + shell_line(["ovbench", "doctor", curve.case.model.source])
-        yield curve.about(BROKEN_OUTPUT, hit, message, remedy)
+    faults = {row: list(filter(None, map(fault, row.requests("completed")))) for row in curve}
+    if hit := [row for row in curve if faults[row]]:
+        named = _level_names(hit, lambda row: f"{len(faults[row]):,} of {row['completed']:,} answers")
+        message = f"These timings are of broken output at {named}, such as {faults[hit[0]][0]}."
+        remedy = "To find the cause:\n" + shell_line(["ovbench", "doctor", curve[0].case.model.source])
+        yield BROKEN_OUTPUT.about(hit, message, remedy)
 
 
-FAULTS = (_lost_levels, _unanswered, _broken_answers)
+def _client_behind(curve: Sequence[Level]) -> Iterator[Finding]:
+    keys = ("client_lag_p99_ms", "send_delay_p99_ms", "client_cpu_share")
+
+    def causes(row: Level) -> list[str]:
+        lag_ms, late_ms, cpu = (row[key] or 0 for key in keys)
+        token_ms, first_ms = row["tpot_p50_ms"] or row["ttft_p50_ms"] or 0, row["ttft_p50_ms"] or 0
+        signs = [
+            (lag_ms > max(_LEAST_LAG_MS, _LAG_SHARE * token_ms), f"tokens waited up to {lag_ms:,.0f} ms"),
+            (
+                late_ms > max(_LEAST_LAG_MS, _LAG_SHARE * first_ms),
+                f"requests left up to {late_ms:,.0f} ms late",
+            ),
+            (cpu > _BUSY_CLIENT, f"it used {cpu:.0%} of a core"),
+        ]
+        return [text for true, text in signs if true]
+
+    if hit := [row for row in curve if row["completed"] and causes(row)]:
+        named = _level_names(hit, lambda row: "; ".join(causes(row)))
+        message = (
+            f"The load generator itself fell behind at {named}. Its delays are part of these figures, so the "
+            "tails and the throughput may look worse than they are."
+        )
+        remedy = (
+            "Give ovbench a core that nothing else uses, or another machine than the server's, or lower "
+            "the load."
+        )
+        yield CLIENT_BEHIND.about(hit, message, remedy, **{key: [row[key] for row in hit] for key in keys})
 
 
-def slo_text(slo: Mapping[str, float]) -> str:
-    limits = [f"{key[:-3].upper()} within {value:,g} ms" for key, value in slo.items() if key != "attainment"]
-    return f"{' and '.join(limits)} for {100 * slo['attainment']:g}% of the requests"
+def _noisy_machine(curve: Sequence[Level]) -> Iterator[Finding]:
+    if curve[0].is_served and not parse_address(curve[0].case.model.source).is_loopback:
+        return
+    worst: dict[str, float] = {}
+    hit = {}
+    for row in curve:
+        for trial in row.trials:
+            if not (ours := trial.contention) or not isinstance(trial.payload, LoadTest):
+                continue
+            ours = beside_a_server(ours, trial.payload.server_cpu_s) if row.is_served else ours
+            for kind, value in disturbances([ours], row.host.logical_cores or 1).items():
+                worst[kind], hit[row["id"]] = max(value, worst.get(kind, 0)), row
+    if rows := list(hit.values()):
+        message = f"At {_level_names(rows)}, {told(worst)}. These timings may be far too slow."
+        yield NOISY_MACHINE.about(rows, message, "Stop other work, plug in, and run again.", **worst)
 
 
-def _overloaded(curve: Curve) -> Iterator[Finding]:
-    if hit := [row for row in curve.rows if row["overloaded"]]:
-        named = naming(hit, lambda row: f"{row['completed_rps']:.3g} a second were served")
+def _slow_connect(curve: Sequence[Level]) -> Iterator[Finding]:
+    if hit := [
+        row for row in curve if row["concurrency"] and (row["connect_p99_ms"] or 0) > _SLOW_CONNECT_MS
+    ]:
+        named = _level_names(hit, lambda row: f"up to {row['connect_p99_ms']:,.0f} ms")
+        message = f"Connecting was slow at {named}. TTFT starts after that, so users wait longer."
+        remedy = "The server's listen queue may be full. With --rate, connecting is part of TTFT."
+        yield SLOW_CONNECT.about(hit, message, remedy)
+
+
+def _bursts(curve: Sequence[Level]) -> Iterator[Finding]:
+    if hit := [
+        row
+        for row in curve
+        if row["clock"] == "client"
+        and row["itl_p50_ms"] is not None
+        and row["itl_p50_ms"] < _BURST_GAP_MS
+        and "itl_p90_ms" not in row["too_few_samples"]
+    ]:
+        yield buffered_stream(hit, _level_names(hit))
+
+
+def _short_answers(curve: Sequence[Level]) -> Iterator[Finding]:
+    if hit := [
+        row
+        for row in curve
+        if row["mode"] == "fixed"
+        and row["completed"]
+        and not row["counts_estimated"]
+        and row["output_tokens"] < row["max_new_tokens"]
+    ]:
+        named = _level_names(hit, lambda row: f"{row['output_tokens']:.1f} of {row['max_new_tokens']} tokens")
+        message = f"Fixed mode came back short on average at {named}, so the load was lighter than asked."
+        remedy = (
+            "Lower --max-new-tokens, or give the server a larger context. Some servers cannot force a length."
+        )
+        yield SHORT_OUTPUT.about(hit, message, remedy)
+
+
+def _cache_hits(curve: Sequence[Level]) -> Iterator[Finding]:
+    if hit := [row for row in curve if row["cache"] == "warm"]:
+        message = (
+            f"At {_level_names(hit)}, repeated prompts met the prefix cache, so TTFT leaves out reading them."
+        )
+        remedy = "Compare this TTFT only with other warm ones."
+        code = PREFIX_CACHE_HIT.at("info" if curve[0].case.prefix_cache else "warning")
+        yield code.about(hit, message, remedy)
+
+
+def _server_unknowns(curve: Sequence[Level]) -> Iterator[Finding]:
+    if hit := [row for row in curve if row["completed"] and not row["cache"]]:
+        yield unknown_cache(hit)
+    if hit := [row for row in curve if any(each.prompt_prefix for each in row.requests("completed"))]:
+        yield varied_prompts(hit)
+    if hit := [row for row in curve if row["counts_estimated"]]:
+        yield estimated_tokens(hit, _level_names(hit))
+
+
+def _overloaded(curve: Sequence[Level]) -> Iterator[Finding]:
+    if hit := [row for row in curve if row["overloaded"]]:
+        named = _level_names(hit, lambda row: f"{row['completed_rps']:.3g} a second were served")
         message = (
             f"No steady state was reached at {named}. Requests piled up, so the latencies depend on how "
             "long the level ran."
         )
         remedy = "Try a longer --duration. If the latencies grow with it, this rate is beyond capacity."
-        yield curve.about(
-            OVERLOADED, hit, message, remedy, completed_rps=[row["completed_rps"] for row in hit]
-        )
+        yield OVERLOADED.about(hit, message, remedy, completed_rps=[row["completed_rps"] for row in hit])
 
 
-def _full_cache(curve: Curve) -> Iterator[Finding]:
-    if hit := [row for row in curve.rows if row["kv_cache_peak_share"] == 1]:
+def _full_cache(curve: Sequence[Level]) -> Iterator[Finding]:
+    if hit := [row for row in curve if row["kv_cache_peak_share"] == 1]:
         message = (
-            f"The KV cache filled up at {naming(hit)}. Requests then wait, or are put back and computed "
-            "again."
+            f"The KV cache filled up at {_level_names(hit)}. Requests then wait, or are put back and "
+            "computed again."
         )
         remedy = "To measure without that limit, " + (
-            "give the server a larger cache." if curve.is_served else "raise --kv-cache-tokens."
+            "give the server a larger cache." if curve[0].is_served else "raise --kv-cache-tokens."
         )
-        yield curve.about(KV_CACHE_FULL, hit, message, remedy, kv_cache_tokens=hit[0]["kv_cache_tokens"])
+        yield KV_CACHE_FULL.about(hit, message, remedy, kv_cache_tokens=hit[0]["kv_cache_tokens"])
 
 
-def _full_slots(curve: Curve) -> Iterator[Finding]:
+def _full_slots(curve: Sequence[Level]) -> Iterator[Finding]:
     if hit := [
         row
-        for row in curve.rows
+        for row in curve
         if row["completed"]
         and (row["concurrency"] or row["mean_in_flight"]) > (row["server_slots"] or math.inf)
     ]:
-        slots = hit[0]["server_slots"]
-        message = (
-            f"The server answers {slots} at a time, so at {naming(hit)} TTFT is partly a wait for a slot."
-        )
+        slots, named = hit[0]["server_slots"], _level_names(hit)
+        message = f"The server answers {slots} at a time, so at {named} TTFT is partly a wait for a slot."
         remedy = "To batch more, start it with a higher --parallel, and a --ctx-size for all of them."
-        yield curve.about(SERVER_SLOTS_FULL, hit, message, remedy, server_slots=slots)
+        yield SERVER_SLOTS_FULL.about(hit, message, remedy, server_slots=slots)
 
 
-def _capacity(curve: Curve) -> Iterator[Finding]:
-    rows = [row for row in curve.rows if row["meets_slo"] is not None]
+def _capacity(curve: Sequence[Level]) -> Iterator[Finding]:
+    rows = [row for row in curve if row["meets_slo"] is not None]
     if not rows:
         return
     slo, best = slo_text(rows[0]["slo"]), next((row for row in rows if row["highest_within_slo"]), None)
@@ -193,9 +315,9 @@ def _capacity(curve: Curve) -> Iterator[Finding]:
     if not best:
         message = (
             f"No load that was tried meets the SLO of {slo}: "
-            f"{naming(rows, lambda row: format(row['slo_attainment'], '.1%'))}."
+            f"{_level_names(rows, lambda row: format(row['slo_attainment'], '.1%'))}."
         )
-        yield curve.about(SLO_CAPACITY, rows, message, "Try a lighter load, or a wider --slo.", **evidence)
+        yield SLO_CAPACITY.about(rows, message, "Try a lighter load, or a wider --slo.", **evidence)
         return
     place = rows.index(best)
     message = (
@@ -208,30 +330,16 @@ def _capacity(curve: Curve) -> Iterator[Finding]:
         seen = counted(best["requests"], "request")
         message += f" That rests on {seen}; to tell {100 * share:g}% takes {needed:,}."
     if missed := [row for row in rows[:place] if not row["meets_slo"]]:
-        message += f" But a lighter one missed it: {naming(missed)}."
+        message += f" But a lighter one missed it: {_level_names(missed)}."
         remedy = "The levels disagree, so run them again with more --requests."
     elif best is rows[-1]:
         remedy = "It is the highest that was measured, so the limit may lie above it."
     else:
         remedy = f"The limit lies between that and {rows[place + 1]['level']}."
-    yield curve.about(SLO_CAPACITY, [best], message, remedy, **evidence)
+    yield SLO_CAPACITY.about([best], message, remedy, **evidence)
 
 
-LIMITS = (_overloaded, _full_cache, _full_slots, _capacity)
-
-
-def load_findings(stored: Stored, rows: list[Values]) -> list[Finding]:
-    if not rows:
-        return []
-    levels = {level.id: level for level in levels_of(stored)}
-    found = []
-    for own in curves(rows):
-        curve = Curve(own, levels, curve_name(own[0], rows))
-        found += [finding for rule in (*FAULTS, *DISTORTIONS, *LIMITS) for finding in rule(curve)]
-    return [*found, *_too_few(rows)]
-
-
-def _too_few(rows: Sequence[Values]) -> Iterator[Finding]:
+def _too_few(rows: Sequence[Level]) -> Iterator[Finding]:
     if hit := [row for row in rows if row["too_few_samples"]]:
         fewest = counted(min(row["completed"] for row in hit), "completed request")
         yield FEW_REQUESTS.about(
@@ -241,3 +349,7 @@ def _too_few(rows: Sequence[Values]) -> Iterator[Finding]:
             "Raise --requests or --duration.",
             completed=[row["completed"] for row in hit],
         )
+
+
+def _level_names(rows: Sequence[Level], detail: Callable[[Level], str] | None = None) -> str:
+    return listed([row["level"] + (f" ({detail(row)})" if detail else "") for row in rows])

@@ -1,4 +1,4 @@
-"""What `load` is asked for beside its Plan. A field has the name of its command-line option."""
+"""What `load` is asked for beside its Plan, and the levels, prompts and cases that follow from it."""
 
 import itertools
 import re
@@ -38,6 +38,8 @@ def _limit(text: object) -> tuple[str, float]:
 
 
 class LoadPlan(Frozen):
+    """A field has the name of its command-line option."""
+
     concurrency: Swept[InFlight] = ()
     rate: Swept[Annotated[float, Field(ge=0.001, le=100_000)]] = ()
     requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
@@ -80,37 +82,23 @@ class LoadPlan(Frozen):
 
     def levels(self, workload_ids: tuple[str, ...], timeout_s: float, seed: int) -> list[Load]:
         """From the lightest to the heaviest."""
+        share = {"attainment": 1.0 if self.attainment == "100%" else self.attainment}
+        slo = Slo.model_validate(dict(self.slo) | (share if self.attainment else {})) if self.slo else None
         shared = Load(
-            workload_ids=workload_ids,
-            duration_s=self.duration,
-            timeout_s=timeout_s,
-            seed=seed,
-            slo=self._slo(),
+            workload_ids=workload_ids, duration_s=self.duration, timeout_s=timeout_s, seed=seed, slo=slo
         )
+
+        def level(default_requests: int, **loop: float) -> Load:
+            requests = self.requests or (None if self.duration else default_requests)
+            return shared.model_copy(update={"requests": requests, **loop})
+
         if self.rate:
-            fields = {
-                "requests": self._requests(_DEFAULT_ARRIVALS),
-                "max_in_flight": self.max_in_flight or DEFAULT_MAX_IN_FLIGHT,
-            }
-            return [shared.model_copy(update={"rate": rate, **fields}) for rate in sorted(self.rate)]
+            most = self.max_in_flight or DEFAULT_MAX_IN_FLIGHT
+            return [level(_DEFAULT_ARRIVALS, rate=rate, max_in_flight=most) for rate in sorted(self.rate)]
         return [
-            shared.model_copy(
-                update={
-                    "concurrency": users,
-                    "requests": self._requests(
-                        max(_FEWEST_DEFAULT_REQUESTS, _DEFAULT_REQUESTS_PER_USER * users)
-                    ),
-                }
-            )
+            level(max(_FEWEST_DEFAULT_REQUESTS, _DEFAULT_REQUESTS_PER_USER * users), concurrency=users)
             for users in self.users
         ]
-
-    def _requests(self, default: int) -> int | None:
-        return self.requests or (None if self.duration else default)
-
-    def _slo(self) -> Slo | None:
-        share = {"attainment": 1.0 if self.attainment == "100%" else self.attainment}
-        return Slo.model_validate(dict(self.slo) | (share if self.attainment else {})) if self.slo else None
 
 
 def first_turns(workloads: Sequence[Workload]) -> tuple[list[Workload], list[Finding]]:

@@ -160,8 +160,8 @@ def _sentences(report: Report) -> Iterator[str]:
 
 
 def _analyse(analysed: Analysed, stored: Stored) -> Analysed:
-    rows = load_rows(stored)
-    return analysed.with_more(rows, load_findings(stored, rows))
+    levels = levels_of(stored)
+    return analysed.with_more(load_rows(levels), load_findings(levels))
 
 
 def _trials_of(analysed: Analysed, ids: set[str]) -> list[Trial]:

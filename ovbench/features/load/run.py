@@ -26,7 +26,7 @@ from ovbench.runner.session import CaseSession, TrialFailedError
 from ovbench.schema.errors import InputError
 from ovbench.schema.load import Load, LoadTest
 from ovbench.schema.record import Schedule
-from ovbench.schema.trial import Failure
+from ovbench.schema.trial import Failure, Trial
 from ovbench.store.writer import timestamp
 from ovbench.worker.supervisor import WorkerLostError
 
@@ -67,18 +67,16 @@ def execute_load(request: RunRequest, load_plan: LoadPlan) -> Results:
             "loads": {load.id: load for load in loads},
             "findings": (*run.record.findings, *notes, *left_out_levels(load_plan)),
         }
-        run.failures = lambda trials: any(
-            _has_failed(one.payload) for one in trials if one.phase == "measured"
-        )
+        run.failures = lambda trials: any(map(_has_failed, trials))
         run.start(run.record.model_copy(update=changes))
         _run_rounds(curves, run)
     return read_results(run.folder)
 
 
-def _has_failed(payload: object) -> bool:
-    if not isinstance(payload, LoadTest):
-        return isinstance(payload, Failure)
-    outcomes = {request.outcome for request in payload.requests}
+def _has_failed(trial: Trial) -> bool:
+    if trial.phase != "measured" or not isinstance(trial.payload, LoadTest):
+        return isinstance(trial.payload, Failure)
+    outcomes = {request.outcome for request in trial.payload.requests}
     return "completed" not in outcomes or bool(outcomes & {"failed", "timeout"})
 
 
@@ -96,11 +94,8 @@ def _run_rounds(curves: Sequence[tuple[PreparedCase, Sequence[Load]]], run: Run)
             session = CaseSession(prepared, run.recorder, plan.timeout, number, load_for_many)
             with contextlib.closing(session):
                 for load in loads:
-                    _measure(
-                        session,
-                        load,
-                        functools.partial(show, f"{names[prepared.case_id]}: {level_name(load)}"),
-                    )
+                    title = f"{names[prepared.case_id]}: {level_name(load)}"
+                    _measure(session, load, functools.partial(show, title))
                     done += 1
 
 

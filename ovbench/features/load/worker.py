@@ -23,7 +23,6 @@ Mix = Sequence[tuple[Workload, Prepared]]
 PROGRESS_INTERVAL_S = 1.0
 # Without it, a closed loop would hammer a server that refuses at once.
 PAUSE_AFTER_REFUSAL_S = 0.1
-_TIME_DIGITS = 3
 
 
 class LoadTested(Watched):
@@ -93,8 +92,8 @@ class LoadGenerator:
                     told_s + PROGRESS_INTERVAL_S,
                 )
                 for flight in self._submitter.advance(max(0.0, wake_s - self._now_s())):
-                    self._landed(flight)
-                self._give_up_the_late()
+                    self._on_ended(flight)
+                self._cancel_timed_out()
                 if self._now_s() >= told_s + PROGRESS_INTERVAL_S:
                     told_s = self._now_s()
                     self._on_progress(self._share_done())
@@ -130,7 +129,7 @@ class LoadGenerator:
             self._deadlines_s.append((self._now_s() + self._load.timeout_s, flight))
             self._submitter.submit(flight)
 
-    def _landed(self, flight: Flight) -> None:
+    def _on_ended(self, flight: Flight) -> None:
         assert flight.ended_s is not None
         self._in_flight -= 1
         if self._load.concurrency:
@@ -139,7 +138,7 @@ class LoadGenerator:
             if due_s < (self._load.duration_s or math.inf):
                 heappush(self._due_s, due_s)
 
-    def _give_up_the_late(self) -> None:
+    def _cancel_timed_out(self) -> None:
         while self._deadlines_s:
             deadline_s, flight = self._deadlines_s[0]
             if flight.ended_s is None:
@@ -147,7 +146,7 @@ class LoadGenerator:
                     return
                 self._submitter.cancel(flight)
                 flight.end(self._clock(), "timeout", f"no whole answer within {self._load.timeout_s:g} s.")
-                self._landed(flight)
+                self._on_ended(flight)
             self._deadlines_s.popleft()
 
     def _share_done(self) -> float:
@@ -173,7 +172,7 @@ class LoadGenerator:
 
 
 def _ms(seconds: float) -> float:
-    return round(1000 * seconds, _TIME_DIGITS)
+    return round(1000 * seconds, 3)
 
 
 @contextlib.contextmanager

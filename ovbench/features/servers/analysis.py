@@ -1,77 +1,99 @@
 """What a server did, or did not tell, that bears on its rows."""
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from ovbench.analysis.findings import SETTING_CHANGED
 from ovbench.analysis.metrics import PROCESS_METRICS
 from ovbench.analysis.names import Values
 from ovbench.analysis.rows import Row, group_rows, naming
-from ovbench.features.servers.keys import refuse_shared_key
-from ovbench.models.resolve import served_model
-from ovbench.models.source import Source
 from ovbench.part import Part
 from ovbench.pipelines.text.analysis import null_reasons
 from ovbench.pipelines.text.findings import FORCED_LENGTH, PREFIX_CACHE_HIT
 from ovbench.pipelines.text.metrics import came_in_bursts, gaps_ms, hides_its_end
-from ovbench.schema.address import SERVER_DEVICE, parse_address
-from ovbench.schema.axes import CASE_AXES
-from ovbench.schema.case import Case
-from ovbench.schema.errors import InputError
-from ovbench.schema.finding import Code, Finding
-from ovbench.schema.plan import Plan, option_name
+from ovbench.schema.finding import Code, Finding, Severity
 from ovbench.schema.text import excerpt
 
-UNKNOWN_CACHE = (
-    "The server was free to use its prompt cache, but does not report whether it did.",
-    "Take this TTFT as warm. vLLM reports hits with --enable-prompt-tokens-details.",
-)
-VARIED_PROMPTS = (
-    "No request can turn this server's prompt cache off, so each timed prompt started with a new number, "
-    "which its input length includes."
-)
 _CACHE_SWITCHES = {
     "model-server": "Start it with --enable_prefix_caching false; it is on by default.",
     "vllm": "Start it with --no-enable-prefix-caching.",
     "llama-server": "Start it with --no-cache-prompt and --cache-ram 0.",
 }
-_LOAD_TIME = (*(axis.key for axis in CASE_AXES if axis.key != "prefix_cache"), "lookup_ngram", "lora_alpha")
 
 PREFIX_CACHE_UNKNOWN = Code(
     "prefix-cache-unknown",
     "info",
     "serving",
-    "With `--prefix-cache`, the server does not report whether it used its cache. A warning where that was "
-    "not asked for.",
-    "Take the TTFT as warm.",
+    "The server was free to use its prompt cache, but does not report whether it did. This is a warning if "
+    "you did not ask for `--prefix-cache`.",
+    "Assume that the prompt was cached, and compare the TTFT only with other warm ones.",
 )
 BUFFERED_STREAM = Code(
     "buffered-stream",
     "warning",
     "serving",
-    "Chunks came in bursts, so TTFT may be too high and TPOT too low.",
-    "Turn off buffering in any proxy.",
+    "The server's answer arrived in bursts, so TTFT may be too high and TPOT too low.",
+    "Turn off buffering in any proxy between ovbench and the server.",
 )
 ESTIMATED_TOKENS = Code(
     "estimated-tokens",
     "warning",
     "serving",
-    "The server sent no `usage`, so token counts are guessed from the text.",
-    "Trust only TTFT and the whole time.",
+    "The server did not report its token counts in `usage`, so they are guessed from the text.",
+    "Trust only TTFT and the time of the whole request.",
 )
 
 
 def server_findings(rows: Sequence[Row]) -> Iterator[Finding]:
     for own in group_rows((row for row in rows if row.is_served), "host", "case"):
-        for rule in (
-            _cache_hits,
-            _unknown_cache,
-            _varied_prompts,
-            _other_length,
-            _bursts,
-            _estimates,
-            _forced,
-        ):
-            yield from rule(own)
+        yield from _cache_hits(own)
+        first_turns = [row for row in own if row["turn"] == 1 and not row.workload.interactive]
+        if unknown := [row for row in first_turns if row["cache"] is None]:
+            yield unknown_cache(unknown)
+        if varied := [row for row in own if row.as_written]:
+            yield varied_prompts(varied, "The text shown answers the prompt as written. ")
+        yield from _other_length(own)
+        if held := [row for row in own if any(came_in_bursts(each.generation) for each in row.samples)]:
+            yield buffered_stream(held, naming(held))
+        if uncounted := [row for row in own if "output_tokens" in row["estimates"]]:
+            cancelled = all(row["finish_reason"] == "cancelled" for row in uncounted)
+            yield estimated_tokens(uncounted, naming(uncounted), "info" if cancelled else "warning")
+        yield from _forced(own)
+
+
+def unknown_cache(rows: Sequence[Any]) -> Finding:
+    """This and the next three are also about the rows of a load test."""
+    return PREFIX_CACHE_UNKNOWN.at("info" if rows[0].case.prefix_cache else "warning").about(
+        rows,
+        "The server was free to use its prompt cache, but does not report whether it did.",
+        "Take this TTFT as warm. vLLM reports hits with --enable-prompt-tokens-details.",
+    )
+
+
+def varied_prompts(rows: Sequence[Any], note: str = "") -> Finding:
+    message = (
+        "No request can turn this server's prompt cache off, so each timed prompt started with a new number, "
+        "which its input length includes."
+    )
+    remedy = f"{note}To time cache hits, use --prefix-cache."
+    return SETTING_CHANGED.at("info").about(rows, message, remedy, key="prompt")
+
+
+def buffered_stream(rows: Sequence[Any], named: str) -> Finding:
+    return BUFFERED_STREAM.about(
+        rows,
+        f"The chunks of {named} came in bursts, so TTFT may be too high and decoding too fast.",
+        "Turn off buffering in any proxy, or avoid it. Speculative decoding and a slow client do this too.",
+    )
+
+
+def estimated_tokens(rows: Sequence[Any], named: str, severity: Severity = "warning") -> Finding:
+    return ESTIMATED_TOKENS.at(severity).about(
+        rows,
+        f"The server sent no usage for {named}, so token counts, and the speeds that rest on them, are "
+        "guessed from the text.",
+        "Trust only TTFT and the whole call's time, or use a server that reports usage.",
+    )
 
 
 def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
@@ -98,21 +120,6 @@ def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
         yield PREFIX_CACHE_HIT.about(hit, message, remedy, cached_tokens=[*map(cached, hit)])
 
 
-def _unknown_cache(rows: Sequence[Row]) -> Iterator[Finding]:
-    unknown = [
-        row for row in rows if row["cache"] is None and row["turn"] == 1 and not row.workload.interactive
-    ]
-    if unknown:
-        wanted = unknown[0].case.prefix_cache
-        yield PREFIX_CACHE_UNKNOWN.at("info" if wanted else "warning").about(unknown, *UNKNOWN_CACHE)
-
-
-def _varied_prompts(rows: Sequence[Row]) -> Iterator[Finding]:
-    if varied := [row for row in rows if row.as_written]:
-        remedy = "The text shown answers the prompt as written. To time cache hits, use --prefix-cache."
-        yield SETTING_CHANGED.at("info").about(varied, VARIED_PROMPTS, remedy, key="prompt")
-
-
 def _other_length(rows: Sequence[Row]) -> Iterator[Finding]:
     def asked(row: Row) -> int:
         return (row.workload.input_tokens or 0) + row.workload.depth
@@ -122,27 +129,6 @@ def _other_length(rows: Sequence[Row]) -> Iterator[Finding]:
         message = f"The server counted another prompt length than was asked for: {listed}."
         remedy = "The rows hold its count. If that is far lower, it cuts long prompts: raise its context."
         yield SETTING_CHANGED.about(other, message, remedy, key="input_tokens")
-
-
-def _bursts(rows: Sequence[Row]) -> Iterator[Finding]:
-    if held := [row for row in rows if any(came_in_bursts(sample.generation) for sample in row.samples)]:
-        yield BUFFERED_STREAM.about(
-            held,
-            f"The chunks of {naming(held)} came in bursts, so TTFT may be too high and decoding too fast.",
-            "Turn off buffering in any proxy, or go round it. Speculative decoding does this too.",
-        )
-
-
-def _estimates(rows: Sequence[Row]) -> Iterator[Finding]:
-    if uncounted := [row for row in rows if "output_tokens" in row["estimates"]]:
-        yield ESTIMATED_TOKENS.at(
-            "info" if all(row["finish_reason"] == "cancelled" for row in uncounted) else "warning"
-        ).about(
-            uncounted,
-            f"The server sent no usage for {naming(uncounted)}, so token counts, and the speeds that rest on "
-            "them, are guessed from the text.",
-            "Trust only TTFT and the whole call's time, or use a server that reports usage.",
-        )
 
 
 def _forced(rows: Sequence[Row]) -> Iterator[Finding]:
@@ -177,23 +163,6 @@ def _forced(rows: Sequence[Row]) -> Iterator[Finding]:
         )
         remedy = "Judge the text by the eos rows, or run with --mode eos."
         yield FORCED_LENGTH.about(forced, message, remedy, by=forced[0]["length_forced_by"])
-
-
-def server_cases(plan: Plan, models: Sequence[tuple[str, Source]]) -> list[Case]:
-    """Beside a local model, the load-time options are meant for that one."""
-    servers = [(label, source) for label, source in models if source.format == "server"]
-    refuse_shared_key(parse_address(source.typed) for _, source in servers)
-    given = [key for key in _LOAD_TIME if getattr(plan, key) != Plan.model_fields[key].default]
-    if given and len(servers) == len(models):
-        raise InputError(
-            f"{option_name(given[0])} does not reach a server, which has loaded its model already.",
-            "Leave it out, and start the server with that setting.",
-        )
-    return [
-        Case(label=label, model=served_model(source).info, device=SERVER_DEVICE, prefix_cache=prefix_cache)
-        for label, source in servers
-        for prefix_cache in plan.prefix_cache
-    ]
 
 
 def _row_values(row: Row) -> Values:

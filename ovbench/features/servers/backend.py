@@ -5,15 +5,15 @@ from collections.abc import Callable, Sequence
 import psutil
 
 from ovbench.features.servers.connection import CutError, ServerError
-from ovbench.features.servers.discovery import raw_text
 from ovbench.features.servers.requests import Request, check_supported, new_salt, prefix_of, with_prefix
 from ovbench.features.servers.scoring import EchoedText, EchoScorer, ForcingScorer
-from ovbench.features.servers.server import Server, cpu_s, cpu_s_since
+from ovbench.features.servers.server import Server, cpu_s, cpu_s_since, raw_text
 from ovbench.features.servers.stream import Reply
 from ovbench.pipelines.text.prompting import check_context
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.rules import why_workload_is_impossible
 from ovbench.schema.backend import Backend, Demand, Prepared, TextSink
+from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Formatting, Message, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.errors import InputError, UnavailableError
@@ -39,10 +39,10 @@ class ServerBackend:
         tokenizer = self._server.prompter or self._echoed
         self.encode, self.decode = tokenizer.encode, tokenizer.decode
         self._processes: list[psutil.Process] = []
-        self._lengths: dict[object, int] = {}
+        self._lengths: dict[str, int] = {}
         self._keeps_cache = case.prefix_cache
         self._varies_prompts = self._server.always_caches and not case.prefix_cache
-        self._salt, self._salt_is_used = new_salt(), False
+        self._salt: str | None = None
 
     def describe(self) -> Description:
         return self._server.description.model_copy(
@@ -86,15 +86,14 @@ class ServerBackend:
         self._processes = self._server.processes()
 
     def forget(self) -> None:
-        self._salt, self._salt_is_used = new_salt(), False
+        self._salt = None
 
     def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
         if not self._server.prompter and prepared.messages is None and prepared.text is None:
             prepared = prepared.model_copy(update={"text": self.decode(prepared.token_ids)})
-        if not self._keeps_cache:
-            self.forget()
-        request = self._server.request(workload, prepared, self._salt, first=not self._salt_is_used)
-        self._salt_is_used = True
+        first = self._salt is None or not self._keeps_cache
+        self._salt = new_salt() if first else self._salt
+        request = self._server.request(workload, prepared, self._salt, first=first)
         before_s = cpu_s(self._processes)
         generation = self._send(request, sink)
         assert generation.exchange
@@ -105,7 +104,7 @@ class ServerBackend:
     def scorer(self) -> Scorer:
         if not self._server.prompter:
             return self._echoed
-        forcing = self._server.served.kind == "llama-server"
+        forcing = self._server.kind == "llama-server"
         return ForcingScorer(self._server) if forcing else EchoScorer(self._server)
 
     def logit_source(self) -> LogitSource:
@@ -131,7 +130,7 @@ class ServerBackend:
                         break
                 e2e_ms = connection.elapsed_ms()
         except CutError:
-            reply.raise_last_words(connection.elapsed_ms())
+            reply.raise_trailing_error(connection.elapsed_ms())
             raise
         generation = reply.generation(e2e_ms, cancelled=cancelled and not reply.done)
         if sink and unshown:
@@ -150,16 +149,12 @@ class ServerBackend:
 
         def opening(characters: int) -> list[Message]:
             if workload.input_tokens:
-                return [*before, Message(role="user", content=filler(question, characters))]
-            text = f"{filler(workload.filler or question, characters)}\n\n{question}"
+                return [*before, Message(role="user", content=_filler(question, characters))]
+            text = f"{_filler(workload.filler or question, characters)}\n\n{question}"
             return [*before, Message(role="user", content=text)]
 
-        key = (
-            workload.prompt.id,
-            workload.input_tokens,
-            workload.depth,
-            workload.formatting.model_dump_json(),
-            prefix,
+        key = content_id(
+            workload.prompt.id, workload.input_tokens, workload.depth, workload.formatting, prefix
         )
         if key not in self._lengths:
             least = self._count(workload, opening(1), prefix)
@@ -192,15 +187,16 @@ class ServerBackend:
         return generation.input_tokens
 
 
-def _as_written(workload: Workload, messages: Sequence[Message], ids: tuple[int, ...] = ()) -> Prepared:
-    if workload.formatting.raw:
-        return Prepared(token_ids=ids, templated=False, text=raw_text(messages))
-    return Prepared(token_ids=ids, templated=True, messages=tuple(messages))
+def list_devices() -> list[Device]:
+    return []
 
 
-def filler(text: str, characters: int) -> str:
-    text += "\n\n"
-    return (text * (characters // len(text) + 1))[:characters]
+def check_case(case: Case) -> None:
+    """A server's case has no settings of its own."""
+
+
+def open_backend(case: Case, location: str) -> Backend:
+    return ServerBackend(case)
 
 
 def characters_for(wanted: int, tokens_with: Callable[[int], int], least: int) -> int:
@@ -222,13 +218,12 @@ def characters_for(wanted: int, tokens_with: Callable[[int], int], least: int) -
     return min(seen, key=lambda length: abs(seen[length] - wanted))
 
 
-def list_devices() -> list[Device]:
-    return []
+def _as_written(workload: Workload, messages: Sequence[Message], ids: tuple[int, ...] = ()) -> Prepared:
+    if workload.formatting.raw:
+        return Prepared(token_ids=ids, templated=False, text=raw_text(messages))
+    return Prepared(token_ids=ids, templated=True, messages=tuple(messages))
 
 
-def check_case(case: Case) -> None:
-    """A server's case has no settings of its own."""
-
-
-def open_backend(case: Case, location: str) -> Backend:
-    return ServerBackend(case)
+def _filler(text: str, characters: int) -> str:
+    text += "\n\n"
+    return (text * (characters // len(text) + 1))[:characters]

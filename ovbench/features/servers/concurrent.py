@@ -62,9 +62,9 @@ class ServerSubmitter:
         if not self._watchers:
             self._server_cpu_s = cpu_s(self._processes)
             self._watchers.append(self._loop.create_task(self._watch_own_lag()))
-            if self._server.served.kind == "vllm":
+            if self._server.kind == "vllm":
                 self._watchers.append(self._loop.create_task(self._watch_kv_cache()))
-        self._streams[flight] = self._loop.create_task(self._fly(flight))
+        self._streams[flight] = self._loop.create_task(self._send(flight))
 
     def advance(self, wait_s: float) -> list[Flight]:
         alarm = self._loop.call_later(wait_s, self._loop.stop)
@@ -80,7 +80,7 @@ class ServerSubmitter:
         self._streams.pop(flight).cancel()
 
     def settle(self, flights: list[Flight]) -> Gauges:
-        self._gauges.forcing = FORCING[self._server.served.kind]
+        self._gauges.forcing = FORCING[self._server.kind]
         self._gauges.server_cpu_s = cpu_s_since(self._processes, self._server_cpu_s)
         for watcher in self._watchers:
             watcher.cancel()
@@ -95,7 +95,7 @@ class ServerSubmitter:
         self._loop.run_until_complete(self._session.close())
         self._loop.close()
 
-    async def _fly(self, flight: Flight) -> None:
+    async def _send(self, flight: Flight) -> None:
         try:
             request = self._server.request(flight.workload, flight.prepared, self._salt)
             await self._stream(request, flight)
@@ -111,7 +111,7 @@ class ServerSubmitter:
         connection = self._server.connection
         reply, begun_s = Reply(request, connection.credentials), time.perf_counter()
 
-        def leaving() -> None:
+        def sending() -> None:
             if flight.sent_s is None:
                 flight.sent_s = time.perf_counter()
                 flight.connect_ms = round(1000 * (flight.sent_s - begun_s), 3)
@@ -123,9 +123,9 @@ class ServerSubmitter:
             async with self._session.post(
                 request.url,
                 data=request.body,
-                headers=request.headers,
+                headers=connection.headers,
                 allow_redirects=False,
-                trace_request_ctx={"leaving": leaving},
+                trace_request_ctx={"sending": sending},
             ) as response:
                 if response.status != HTTPStatus.OK:
                     raise connection.refusal(response.status, await _at_most(MAX_ERROR_BYTES, response))
@@ -135,7 +135,7 @@ class ServerSubmitter:
         except aiohttp.ClientConnectorError as error:
             raise connection.failure(ConnectionRefusedError(str(error.os_error))) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
-            reply.raise_last_words(now_ms())
+            reply.raise_trailing_error(now_ms())
             raise connection.failure(error) from None
 
     async def _watch_own_lag(self) -> None:
@@ -151,7 +151,7 @@ class ServerSubmitter:
     async def _watch_kv_cache(self) -> None:
         """Of the servers, only vLLM tells. Where it does not answer, the figure stays unknown."""
         connection = self._server.connection
-        url = connection.address.origin + self._server.found.root + "/metrics"
+        url = connection.address.origin + self._server.root + "/metrics"
         with contextlib.suppress(aiohttp.ClientError, OSError):
             while True:
                 await asyncio.sleep(_METRICS_INTERVAL_S)
@@ -185,7 +185,7 @@ async def _new_session(address: Address) -> aiohttp.ClientSession:
     proxies = {} if direct else urllib.request.getproxies()
     trace = aiohttp.TraceConfig()
     # The signal comes just before the headers and the body are written.
-    trace.on_request_chunk_sent.append(_tell_leaving)
+    trace.on_request_chunk_sent.append(_on_sending)
     return aiohttp.ClientSession(
         trace_configs=[trace],
         connector=aiohttp.TCPConnector(limit=0, force_close=True, ttl_dns_cache=None, ssl=trusted),
@@ -196,9 +196,9 @@ async def _new_session(address: Address) -> aiohttp.ClientSession:
     )
 
 
-async def _tell_leaving(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
+async def _on_sending(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
     if context.trace_request_ctx:
-        context.trace_request_ctx["leaving"]()
+        context.trace_request_ctx["sending"]()
 
 
 async def _at_most(size: int, response: aiohttp.ClientResponse) -> bytes:

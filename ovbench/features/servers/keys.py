@@ -5,7 +5,6 @@ import json
 import os
 import re
 import urllib.request
-from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
 from ovbench.schema.address import Address
@@ -38,16 +37,6 @@ def api_key(address: Address) -> str | None:
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"{name} holds characters that no API key has.", "Set it to the key alone.")
     return key or None
-
-
-def refuse_shared_key(addresses: Iterable[Address]) -> None:
-    sharing = {each.origin: each for each in addresses if api_key(each) and key_variable(each) == ANY_SERVER}
-    if len(sharing) > 1:
-        raise InputError(
-            f"{ANY_SERVER} would be sent to {len(sharing)} different servers.",
-            "Unset it, and set a variable for each server that needs a key: "
-            + ", ".join(map(own_variable, sharing.values())),
-        )
 
 
 class Credentials:

@@ -25,15 +25,16 @@ _LONG_CONTEXT = 2**17
 @dataclass(frozen=True)
 class Request:
     url: str
-    headers: Mapping[str, str]
     body: bytes
-    endpoint: Literal["chat", "completions"]
+    kind: ServerKind
     workload: Workload
     prepared: Prepared
-    length_forced_by: Forcing | None
     defeats_cache: bool
-    kind: ServerKind = "plain"
     prompt_prefix: str | None = None
+
+    @property
+    def endpoint(self) -> Literal["chat", "completions"]:
+        return "completions" if self.prepared.messages is None else "chat"
 
 
 def check_supported(served: Served, workload: Workload) -> None:

@@ -21,35 +21,6 @@ _PART = re.compile(r".{1,1500}\Z|.{0,1499}\S(?= \S)|.{1,1500}", re.DOTALL)
 _BROKEN = "\ufffd"
 
 
-def echo(server: Server, prompt: str | Sequence[int]) -> EchoedTokens:
-    """The prompt's tokens, each with its log-probability."""
-    # Some servers take 0 for no limit.
-    new_tokens = 1 if server.served.kind in ("plain", "ollama") else 0
-    body: Body = {"model": server.found.listed.id, "prompt": prompt, "max_tokens": new_tokens}
-    body |= {"echo": True, "logprobs": 1, **sampling_fields(server.served, Sampling())}
-    try:
-        answer = server.connection.ask(f"{server.found.base}/completions", Echo, body, timeout_s=None)
-    except ServerError as error:
-        if error.not_offered:
-            raise UnavailableError(f"this server echoes no prompt: {error.cause}", _CANNOT_SCORE) from None
-        raise
-    echoed = answer.choices[0].logprobs or EchoedTokens()
-    length = (answer.usage and answer.usage.prompt_tokens) or len(echoed.tokens) - new_tokens
-    if server.served.kind == "model-server" and 0 < len(echoed.tokens) < length:
-        raise UnavailableError(
-            f"the server echoed {len(echoed.tokens):,} of {length:,} tokens, as it does after a cache hit.",
-            "Start it with --enable_prefix_caching false.",
-        )
-    # A server that ignores echo gives the log-probability of its own token, and no error.
-    if length < 1 or not length <= len(echoed.tokens) == len(echoed.token_logprobs):
-        raise UnavailableError("this server gives no log-probabilities of a prompt.", _CANNOT_SCORE)
-    return EchoedTokens(tokens=echoed.tokens[:length], token_logprobs=echoed.token_logprobs[:length])
-
-
-def last_log_probs(echoed: EchoedTokens, count: int) -> LogProbs:
-    return tuple(map(_finite, echoed.token_logprobs[len(echoed.tokens) - count :]))
-
-
 class EchoScorer:
     path = "echo"
 
@@ -60,10 +31,10 @@ class EchoScorer:
         return [self._score(span) for span in spans]
 
     def _score(self, span: Span) -> LogProbs:
-        echoed = echo(self._server, span.ids)
+        echoed = _echo(self._server, span.ids)
         if len(echoed.tokens) != len(span.ids):
             raise UnavailableError(f"the server echoed {len(echoed.tokens):,} of {len(span.ids):,} tokens.")
-        return last_log_probs(echoed, span.scored)
+        return _last_log_probs(echoed, span.scored)
 
 
 class ForcingScorer:
@@ -93,7 +64,7 @@ class ForcingScorer:
 
     def _log_prob(self, context: Sequence[int], token: int) -> float | None:
         if token not in self._is_whole:
-            self._is_whole[token] = "\ufffd" not in self._decode([token])
+            self._is_whole[token] = _BROKEN not in self._decode([token])
         if self._is_whole[token]:
             forced = self._force(context, token, 1)
             if forced.id == token:
@@ -108,7 +79,6 @@ class ForcingScorer:
     def _force(self, context: Sequence[int], token: int, listed: int) -> Likelihood:
         server = self._server
         body = {
-            "model": server.found.listed.id,
             "prompt": context,
             "n_predict": 1,
             "n_probs": listed,
@@ -119,18 +89,14 @@ class ForcingScorer:
             "response_fields": ["completion_probabilities"],
             **sampling_fields(server.served, Sampling()),
         }
-        answer = server.connection.ask(f"{server.found.root}/completion", Forced, body, timeout_s=None)
+        answer = server.post(f"{server.root}/completion", Forced, body, timeout_s=None)
         if not answer.completion_probabilities:
             raise UnavailableError(f"the server gives no probability for token {token}.")
         return answer.completion_probabilities[0]
 
 
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
-
-
 class EchoedText:
-    """Its ids are its own, and mean nothing outside this process."""
+    """Tokenizer and scorer for a server that takes only text. Its ids mean nothing outside this process."""
 
     path = "echo"
 
@@ -157,17 +123,17 @@ class EchoedText:
 
     def _score(self, span: Span) -> LogProbs:
         text, expected = self.decode(span.ids), [self._pieces[token] for token in span.targets]
-        echoed = echo(self._server, text)
+        echoed = _echo(self._server, text)
         pieces = pieces_of(text, echoed.tokens) or []
         if len(echoed.tokens) <= span.scored or pieces[len(pieces) - span.scored :] != expected:
             raise UnavailableError(
                 f'this server takes only text, and split "{excerpt("".join(expected))}" into other tokens '
                 "than before."
             )
-        return last_log_probs(echoed, span.scored)
+        return _last_log_probs(echoed, span.scored)
 
     def _split(self, text: str) -> list[str]:
-        if (pieces := pieces_of(text, echo(self._server, text).tokens)) is None:
+        if (pieces := pieces_of(text, _echo(self._server, text).tokens)) is None:
             raise UnavailableError(
                 f'this server lends no tokenizer, and its echo of "{excerpt(text)}" is not that text.'
             )
@@ -205,3 +171,36 @@ def _align(text: str, tokens: Sequence[str]) -> list[str] | None:
         pieces.append(piece)
         position += len(piece)
     return pieces if position == len(text) else None
+
+
+def _echo(server: Server, prompt: str | Sequence[int]) -> EchoedTokens:
+    """The prompt's tokens, each with its log-probability."""
+    # Some servers take 0 for no limit.
+    new_tokens = 1 if server.kind in ("plain", "ollama") else 0
+    body: Body = {"prompt": prompt, "max_tokens": new_tokens, "echo": True, "logprobs": 1}
+    body |= sampling_fields(server.served, Sampling())
+    try:
+        answer = server.post(f"{server.base}/completions", Echo, body, timeout_s=None)
+    except ServerError as error:
+        if error.not_offered:
+            raise UnavailableError(f"this server echoes no prompt: {error.cause}", _CANNOT_SCORE) from None
+        raise
+    echoed = answer.choices[0].logprobs or EchoedTokens()
+    length = (answer.usage and answer.usage.prompt_tokens) or len(echoed.tokens) - new_tokens
+    if server.kind == "model-server" and 0 < len(echoed.tokens) < length:
+        raise UnavailableError(
+            f"the server echoed {len(echoed.tokens):,} of {length:,} tokens, as it does after a cache hit.",
+            "Start it with --enable_prefix_caching false.",
+        )
+    # A server that ignores echo gives the log-probability of its own token, and no error.
+    if length < 1 or not length <= len(echoed.tokens) == len(echoed.token_logprobs):
+        raise UnavailableError("this server gives no log-probabilities of a prompt.", _CANNOT_SCORE)
+    return EchoedTokens(tokens=echoed.tokens[:length], token_logprobs=echoed.token_logprobs[:length])
+
+
+def _last_log_probs(echoed: EchoedTokens, count: int) -> LogProbs:
+    return tuple(map(_finite, echoed.token_logprobs[len(echoed.tokens) - count :]))
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ovbench.features.servers.connection import ServerError, quoted
 from ovbench.features.servers.keys import Credentials
-from ovbench.features.servers.requests import Request
+from ovbench.features.servers.requests import FORCING, Request
 from ovbench.features.servers.wire import Choice, Chunk, OllamaLine, Usage
 from ovbench.schema.description import FirstTokenTime
 from ovbench.schema.input_limits import (
@@ -26,8 +26,22 @@ from ovbench.schema.trial import Exchange, Generation, Output
 _MOST_LINES_OF_AN_EVENT = 200
 _TEXT_BYTES_PER_TOKEN = 4
 _BROKEN_OFF = ("error", "abort", "aborted", "content_filter")
-_SILENT_FIELDS = (":", "event:", "id:", "retry:")
+_IGNORED_FIELDS = (":", "event:", "id:", "retry:")
 _FIRST_TEXT_AT_TOKEN = 3
+
+
+class Arrival(NamedTuple):
+    at_ms: float
+    text_bytes: int
+    ids: int
+    """How many token ids came with it."""
+    finishes: bool
+
+
+class Steps(NamedTuple):
+    times_ms: tuple[float, ...]
+    tokens: tuple[int, ...]
+    first_token_time: FirstTokenTime = None
 
 
 class Reply:
@@ -63,7 +77,7 @@ class Reply:
                 self._read_line(line.decode(errors="replace"), at_ms)
         return "".join(self._text[known:])
 
-    def raise_last_words(self, at_ms: float) -> None:
+    def raise_trailing_error(self, at_ms: float) -> None:
         """Once no more can come. An error may lack its line end, and says more than a cut connection."""
         rest, self._unfinished = self._unfinished.decode(errors="replace"), bytearray()
         self._read_line(rest, at_ms)
@@ -72,7 +86,7 @@ class Reply:
 
     def generation(self, e2e_ms: float, *, cancelled: bool = False) -> Generation:
         if not cancelled:
-            self.raise_last_words(e2e_ms)
+            self.raise_trailing_error(e2e_ms)
             self._check_whole()
         request, usage = self._request, self._usage or Usage()
         count = usage.completion_tokens or self._estimated_output()
@@ -94,7 +108,7 @@ class Reply:
             streamed=True,
             exchange=Exchange(
                 endpoint=request.endpoint,
-                length_forced_by=request.length_forced_by,
+                length_forced_by=FORCING[request.kind] if request.workload.mode == "fixed" else None,
                 prompt_prefix=request.prompt_prefix,
                 cached_tokens=self._cached_tokens,
                 counts_estimated=not (usage.prompt_tokens and usage.completion_tokens),
@@ -115,7 +129,7 @@ class Reply:
             self._read_ollama_line(line, at_ms)
         elif not line and self._event:
             raise self._error("the server's stream is not of the protocol", "\n".join(self._event))
-        elif line and not line.startswith(_SILENT_FIELDS) and len(self._stray) < MAX_ERROR_BYTES:
+        elif line and not line.startswith(_IGNORED_FIELDS) and len(self._stray) < MAX_ERROR_BYTES:
             self._stray += line + "\n"
 
     def _read_data(self, data: str, at_ms: float) -> None:
@@ -223,24 +237,6 @@ class Reply:
         return ServerError(f"{what}: {quoted(body, self._credentials)}")
 
 
-def _tokens_in(text: str) -> int:
-    return max(1, round(len(text.encode()) / _TEXT_BYTES_PER_TOKEN))
-
-
-class Arrival(NamedTuple):
-    at_ms: float
-    text_bytes: int
-    ids: int
-    """How many token ids came with it."""
-    finishes: bool
-
-
-class Steps(NamedTuple):
-    times_ms: tuple[float, ...]
-    tokens: tuple[int, ...]
-    first_token_time: FirstTokenTime = None
-
-
 def steps_of(arrivals: Sequence[Arrival], count: int, *, stopped: bool) -> Steps:
     """`count` is the server's own. `stopped` means that it may include an end token, which has no text."""
     if sum(each.ids for each in arrivals) == count:
@@ -253,7 +249,7 @@ def steps_of(arrivals: Sequence[Arrival], count: int, *, stopped: bool) -> Steps
     for candidates in (with_text, with_text + ending, with_empty, with_empty + ending):
         if len(candidates) == count:
             return _steps([(each.at_ms, 1) for each in candidates])
-    return _shared_out(with_text + ending if count > len(with_text) else with_text, count)
+    return _apportioned(with_text + ending if count > len(with_text) else with_text, count)
 
 
 def held_back_steps(arrivals: Sequence[Arrival], count: int, first_text: str, *, stop_strings: bool) -> Steps:
@@ -271,13 +267,13 @@ def held_back_steps(arrivals: Sequence[Arrival], count: int, first_text: str, *,
     else:
         # Nothing tells which token let this text out, so no span has a known number of tokens.
         return _steps([(arrivals[-1].at_ms, count)])._replace(first_token_time="unseen")
-    rest = _shared_out(later, count - tokens)
+    rest = _apportioned(later, count - tokens)
     return Steps(
         (round(first.at_ms, 4), *rest.times_ms), (tokens, *rest.tokens), "marked" if told else "unseen"
     )
 
 
-def _shared_out(arrivals: Sequence[Arrival], count: int) -> Steps:
+def _apportioned(arrivals: Sequence[Arrival], count: int) -> Steps:
     """By the length of their texts, and one at least for each while there are enough."""
     least = 1 if count >= len(arrivals) else 0
     token_bytes = sum(each.text_bytes for each in arrivals) / max(count, 1)
@@ -293,3 +289,7 @@ def _shared_out(arrivals: Sequence[Arrival], count: int) -> Steps:
 def _steps(pairs: list[tuple[float, int]]) -> Steps:
     pairs = sorted(pairs, key=lambda pair: pair[0])
     return Steps(tuple(round(at_ms, 4) for at_ms, _ in pairs), tuple(tokens for _, tokens in pairs))
+
+
+def _tokens_in(text: str) -> int:
+    return max(1, round(len(text.encode()) / _TEXT_BYTES_PER_TOKEN))

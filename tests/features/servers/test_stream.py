@@ -33,11 +33,9 @@ def usage(count):
     return event({"choices": [], "usage": {"prompt_tokens": 20, "completion_tokens": count}})
 
 
-def read(*timed, kind="plain", endpoint="chat", **settings):
+def read(*timed, kind="plain", **settings):
     prepared = Prepared(token_ids=(), templated=False, text="x" * 40)
-    request = Request(
-        "", {}, b"", endpoint, workload(max_new_tokens=64, **settings), prepared, None, True, kind
-    )
+    request = Request("", b"", kind, workload(max_new_tokens=64, **settings), prepared, defeats_cache=True)
     reply = Reply(request, Credentials(None))
     for at_ms, data in timed:
         reply.feed(data, at_ms)
@@ -127,7 +125,7 @@ def test_model_servers_mark_is_not_trusted_where_stop_strings_delay_it():
 def test_ollama_behind_a_gateway_is_not_taken_for_raw():
     chunk = event({"choices": [{"text": "a"}], "system_fingerprint": "fp_ollama"})
     with pytest.raises(ServerError, match="even a raw prompt"):
-        read((100, chunk), endpoint="completions")
+        read((100, chunk))
 
 
 @pytest.mark.parametrize(
