@@ -183,6 +183,13 @@ class QualityBesideSpeed(QualityOptions):
     "Score each case too, and put that in its rows. The other options of this group imply it."
 
 
+@_flattened("Files", 8)
+@dataclass(frozen=True, kw_only=True)
+class FileOptions:
+    encoding: Annotated[str | None, Parameter(metavar="NAME")] = None
+    "The encoding of your files that are not Unicode, such as cp1250. Without it, one is guessed."
+
+
 @_flattened("Output", 9)
 @dataclass(frozen=True, kw_only=True)
 class OutputOptions:

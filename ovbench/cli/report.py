@@ -17,6 +17,7 @@ def report(
     x: Annotated[Key, Parameter(name="--x")] = None,
     y: Annotated[Key, Parameter(name="--y")] = None,
     hue: Key = None,
+    encoding: Annotated[str | None, Parameter(metavar="NAME")] = None,
     json: bool = False,
 ) -> int:
     """Make the page, charts and tables of one result, or of several together. Needs no model.
@@ -37,6 +38,8 @@ def report(
         The figure that it shows (default: decode_tok_s).
     hue
         The key that gets colours. A figure here, with settings for --x and --y, makes a heat map.
+    encoding
+        The encoding of report files that are not Unicode, such as cp1250. Without it, one is guessed.
     json
         Print one JSON object, and nothing else, on stdout.
     """
@@ -50,7 +53,7 @@ def report(
     # Millions of stored numbers stay to the end, and each collection would go through them all.
     gc.disable()
     try:
-        results = read_results(*folders)
+        results = read_results(*folders, encoding=encoding)
     finally:
         gc.freeze()
         gc.enable()

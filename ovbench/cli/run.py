@@ -12,6 +12,7 @@ from ovbench.cli.options import (
     MODEL_HELP,
     DecodingOptions,
     FeatureOptions,
+    FileOptions,
     FleetOptions,
     LengthOptions,
     MeasureOptions,
@@ -42,6 +43,7 @@ def run(
     measure: MeasureOptions | None = None,
     scoring: QualityBesideSpeed | None = None,
     planning: PlanningOptions | None = None,
+    files: FileOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Benchmark models: first-token latency, tokens/s and repetition for each prompt.
@@ -55,7 +57,7 @@ def run(
             "there is no MODEL to run.", "Give one. To resume, repeat the whole command with --resume."
         )
     _refuse_stray_words(models)
-    values = plan_values(prompts, template, decoding, length, model, features, measure, scoring)
+    values = plan_values(prompts, template, decoding, length, model, features, measure, scoring, files)
     with launched_ahead(() if planning and planning.dry_run else models):
         from ovbench.cli.execute import execute_and_show
         from ovbench.schema.plan import parse_plan
@@ -84,6 +86,7 @@ def sweep(
     scoring: QualityBesideSpeed | None = None,
     planning: PlanningOptions | None = None,
     fleet: FleetOptions | None = None,
+    files: FileOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Run the cases of a plan file.
@@ -100,7 +103,7 @@ def sweep(
         raise InputError(
             f"{plan} is no plan file.", "sweep takes a TOML file. Give a model to `ovbench run`."
         )
-    planned = read_plan(plan, plan_values(measure, scoring))
+    planned = read_plan(plan, plan_values(measure, scoring, files))
     if fleet and plan_values(fleet):
         return int(registry.offered("fleets")(planned, fleet, planning or PlanningOptions(), output))
     return execute_and_show(planned, planning, output)

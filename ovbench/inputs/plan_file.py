@@ -32,7 +32,9 @@ _DEEP_KEY = re.compile(
 
 
 def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan:
-    table = _table(read_user_text(path, MAX_PLAN_BYTES), path)
+    overrides = overrides or {}
+    encoding = str(overrides.get("encoding", "")) or None
+    table = _table(read_user_text(path, encoding, max_bytes=MAX_PLAN_BYTES), path)
     values: dict[str, object] = {}
     for written, value in table.items():
         key = written.replace("-", "_")
@@ -41,7 +43,7 @@ def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan
         values[key] = _with_paths(key, value, path.parent) if key in _PATH_KEYS else value
     _refuse_keys_under_a_table(path, table)
     try:
-        return parse_plan({**values, **(overrides or {})}, name=lambda key: f'"{key}"')
+        return parse_plan({**values, **overrides}, name=lambda key: f'"{key}"')
     except InputError as error:
         raise InputError(f"{path}: {error.cause}", error.fix) from None
 

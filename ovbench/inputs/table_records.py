@@ -1,4 +1,4 @@
-"""The records of a CSV or TSV file."""
+"""The records of a file that is read by lines: a CSV or TSV table, or plain text."""
 
 import csv
 import io
@@ -8,6 +8,7 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ovbench.inputs.json_records import JSON_LINES_SUFFIXES, json_records
 from ovbench.inputs.records import Record, field_name, is_metadata, shown
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_COLUMNS, MAX_FILE_BYTES, MAX_TITLE_LINES
@@ -18,27 +19,89 @@ LONGEST_HEADER = 10_000
 """A longer line is not looked at for column names."""
 # read_user_text refuses this character, so as a delimiter it leaves each line whole, commas and all.
 _ONE_COLUMN = "\x1f"
-_QUOTING_FIX = 'Put the whole cell in double quotes, and write a quote inside it as "".'
+_JSON_SUFFIXES = (".json", *JSON_LINES_SUFFIXES)
+_TABLE_SUFFIXES = (".csv", ".tsv")
+# Read line by line, these would give prompts made of markup.
+_FOREIGN_SUFFIXES = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm")
+_JSON_RECORD = re.compile(r'(?:\{.*)?"(?:prompt|messages|turns)"\s*:', re.IGNORECASE)
+_QUOTED = re.compile(r'"(?:[^"\\]|\\.|"")*+",?')
+_COLUMN_NAMES = re.compile(rf'"?\w+"?(?:[{DELIMITERS}]"?\w+"?)++', re.ASCII)
 
 
-class Header(NamedTuple):
+class _Header(NamedTuple):
     line: int
     delimiter: str
     names: list[str]
 
 
-HEADERLESS = Header(0, _ONE_COLUMN, ["prompt"])
+def check_width(cells: list[str], place: str) -> None:
+    if len(cells) > MAX_COLUMNS:
+        raise InputError(f"{place}: the row has more than {MAX_COLUMNS:,} cells.", "Remove the empty ones.")
 
 
-def filled_lines(text: str) -> Iterator[tuple[int, str]]:
+def line_records(text: str, path: Path) -> Iterator[Record]:
+    """Of a text that does not start as JSON. If JSON follows a title or a comment, it is read as that."""
+    suffix = path.suffix.lower()
+    top = [line for _, line in islice(_filled_lines(text), MAX_TITLE_LINES + 1)]
+    if not top:
+        return iter(())
+    if suffix in _FOREIGN_SUFFIXES:
+        raise InputError(f"{path}: {suffix} is not a prompt format.", "Save it as JSONL, JSON, CSV or text.")
+    header, first_line = _find_header(text), next(_filled_lines(text))[0]
+    plainly_table = header and (header.line == 1 or len(header.names) > 1)
+    if suffix in _JSON_SUFFIXES and not plainly_table and any(line[0] in '"{[' for line in top):
+        return json_records(text, path)
+    if header:
+        # In a text file, the lines above a lone word "prompt" may be prompts, not a title.
+        if suffix not in _TABLE_SUFFIXES and len(header.names) == 1 and header.line != first_line:
+            raise InputError(
+                f"{path}, line {header.line}: this line could be a column's header or a prompt.",
+                "End the file's name in .csv if the lines above it are a title. Otherwise remove the line.",
+            )
+        return _table_records(text, header, path)
+    if any(_JSON_RECORD.match(line) for line in top):
+        return json_records(text, path)
+    return _headerless_records(text, top, path)
+
+
+def _headerless_records(text: str, top: list[str], path: Path) -> Iterator[Record]:
+    where = f"{path}, line {next(_filled_lines(text))[0]}"
+    named_as_table = path.suffix.lower() in _TABLE_SUFFIXES
+    if _may_have_columns(top, named_as_table):
+        raise InputError(
+            f'{where}: the table has no "prompt" column; it starts with {shown(top[0])}.',
+            'Head the column that holds the text "prompt". If every line is one whole prompt, '
+            'add a first line that says "prompt".',
+        )
+    if named_as_table:
+        return _table_records(text, _Header(0, _ONE_COLUMN, ["prompt"]), path)
+    if all(_QUOTED.fullmatch(line) for _, line in _filled_lines(text)):
+        raise InputError(
+            f"{where}: every line is in quotes, which may or may not be part of the prompts.",
+            "Remove the quotes, or end the file's name in .jsonl or .csv.",
+        )
+    return (Record(f"line {number}", line) for number, line in _filled_lines(text))
+
+
+def _may_have_columns(top: list[str], named_as_table: bool) -> bool:
+    if not named_as_table:
+        return bool(_COLUMN_NAMES.fullmatch(top[0])) or all("\t" in line for line in top)
+    # Only a whole sentence is surely not a header or a title.
+    starts_with_sentence = top[0].rstrip('"').endswith((".", "?", "!", "。", "？", "！"))
+    unquoted = [line for line in top if not _QUOTED.fullmatch(line)]
+    divided = any(sum(delimiter in line for line in unquoted) > len(top) / 2 for delimiter in DELIMITERS)
+    return divided or not starts_with_sentence
+
+
+def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
     # Not splitlines(), which would also cut a prompt at U+2028 or a form feed.
     return ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
 
 
-def find_header(text: str) -> Header | None:
+def _find_header(text: str) -> _Header | None:
     """The first line that names a prompt column. A title such as "Prompts" gives way to a later one."""
     delimiters, found = DELIMITERS, []
-    for number, line in islice(filled_lines(text), MAX_TITLE_LINES + 1):
+    for number, line in islice(_filled_lines(text), MAX_TITLE_LINES + 1):
         if declared := re.fullmatch(r'"?sep=([^\w"])"?[,;]*', line, re.IGNORECASE):
             delimiters = declared[1] + DELIMITERS
         elif len(written := text.split("\n", number)[number - 1]) <= LONGEST_HEADER:
@@ -49,7 +112,7 @@ def find_header(text: str) -> Header | None:
     return found[0] if found else None
 
 
-def table_records(text: str, header: Header, path: Path) -> Iterator[Record]:
+def _table_records(text: str, header: _Header, path: Path) -> Iterator[Record]:
     for name in header.names:
         if not is_metadata(name) and header.names.count(name) > 1:
             raise InputError(f'{path}, line {header.line}: two columns are named "{name}".', "Rename one.")
@@ -74,18 +137,13 @@ def table_records(text: str, header: Header, path: Path) -> Iterator[Record]:
         yield Record(f"line {line}", dict(zip(header.names, cells, strict=False)))
 
 
-def check_width(cells: list[str], place: str) -> None:
-    if len(cells) > MAX_COLUMNS:
-        raise InputError(f"{place}: the row has more than {MAX_COLUMNS:,} cells.", "Remove the empty ones.")
-
-
-def _headers(number: int, line: str, delimiters: str) -> list[Header]:
+def _headers(number: int, line: str, delimiters: str) -> list[_Header]:
     headers = []
     for delimiter in [each for each in delimiters if each in line] or [_ONE_COLUMN]:
         names = _column_names(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
         # A sentence can have the word between commas too, but a column's name is short.
         if "prompt" in names and all(len(name.split()) <= 5 and "?" not in name[:-1] for name in names):
-            headers.append(Header(number, delimiter, names))
+            headers.append(_Header(number, delimiter, names))
     return headers
 
 
@@ -98,7 +156,7 @@ def _named(names: list[str]) -> list[str]:
     return [name for name in names if name]
 
 
-def _rows(text: str, header: Header, path: Path) -> Iterator[tuple[int, list[str]]]:
+def _rows(text: str, header: _Header, path: Path) -> Iterator[tuple[int, list[str]]]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
     below = islice(io.StringIO(text), header.line, None)
     reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
@@ -112,5 +170,5 @@ def _rows(text: str, header: Header, path: Path) -> Iterator[tuple[int, list[str
     except csv.Error as error:
         raise InputError(
             f"{path}, line {line}: a cell opens with a quote, but does not end with the one that closes it.",
-            _QUOTING_FIX,
+            'Put the whole cell in double quotes, and write a quote inside it as "".',
         ) from error

@@ -1,22 +1,18 @@
-"""A user's text file, decoded as it was saved. What could be misread is refused instead."""
+"""A user's text file: finding it, reading it within limits, and decoding it."""
 
-import codecs
 import difflib
+import math
 import re
+import warnings
 from pathlib import Path
 
-from ovbench.schema.errors import InputError
-from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINE_CHARS, MAX_LINES
+from ovbench.schema.errors import GuessedEncodingWarning, InputError
+from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINES
+from ovbench.schema.text import codec_name, excerpt
 
-_SAVE_AS_UTF8 = 'Save it as UTF-8 text (in Excel, as "CSV UTF-8").'
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32-LE",
-    codecs.BOM_UTF32_BE: "UTF-32-BE",
-    codecs.BOM_UTF16_LE: "UTF-16-LE",
-    codecs.BOM_UTF16_BE: "UTF-16-BE",
-    codecs.BOM_UTF8: "UTF-8",
-}
+_UNICODE = ("ascii", "utf_8", "utf_16", "utf_32")
+# Each further candidate makes the guess worse for these: with Windows-1250, French is misread.
+_LEGACY = {"cp1252": "Windows-1252", "cp1251": "Windows-1251", "gb18030": "GBK", "cp932": "Shift-JIS"}
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook, a document or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
@@ -26,161 +22,52 @@ _NOT_TEXT = {
     b"{\\rtf": "a rich text (RTF) file",
 }
 _CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
-# German, French, Spanish and Catalan, Portuguese, Italian, Nordic.
-_ALPHABETS = ("äöüßé", "àâçéèêëîïôùûüœ", "áéíóúñüàèòçï", "áàâãçéêíóôõú", "àèéìòù", "åäöæøé")
-_LOWER = "".join(sorted(set("".join(_ALPHABETS))))
-_UPPER = _LOWER.replace("ß", "").upper()
-_ACCENTED = _LOWER + _UPPER
-_LETTER = f"A-Za-z{_ACCENTED}"
-_JOINERS = "’‘´–—…·×®™\xa0\xad"
-_SIGNS = "€£¥¢§¶©°±²³¹¼½¾µªº÷¡¿•"
-_QUOTES = "„“”«»‹›"
-_MISSPELLING = re.compile(
-    "|".join(
-        (
-            rf"[^\x00-\x7f{_ACCENTED}{_JOINERS}{_SIGNS}{_QUOTES}]",
-            rf"[{_SIGNS}{_QUOTES}](?<=[{_LETTER}].)[{_LETTER}]",  # a sign inside a word
-            rf"[{_SIGNS}]{{2}}",
-            rf"“[{_ACCENTED}](?![ {_LETTER}”])",  # how many Shift-JIS pairs read
-            rf"[{_UPPER}](?<=[a-z{_LOWER}].)",  # a capital inside a word
-            rf"[{_ACCENTED}](?<![{_LETTER}].)[{_JOINERS}{_SIGNS}](?<!\xa0)",  # a lone letter, then a sign
-            rf"[{_ACCENTED}](?<![{_LETTER}].)[{_ACCENTED}]++(?![A-Za-z])",  # a word of accents alone
-            "ì[a-z]",  # Czech ě; in Italian the letter only ends a word
-            "[ÃÂ](?![A-Z])(?<![A-ZÇ].)(?![gmn])",  # all that is left of a cut UTF-8 character
-        )
-    )
-)
-_WORD = re.compile(f"[{_LETTER}]+")
+_SAVE_AS_UTF8 = 'Save it as UTF-8 text (in Excel, as "CSV UTF-8").'
+_NAME_IT = "name its encoding, as in --encoding cp1250"
 
 
-def read_user_text(path: Path, max_bytes: int = MAX_FILE_BYTES) -> str:
-    """The file's text, with no byte order mark and with "\\n" for every line end."""
+def read_user_text(path: Path, encoding: str | None = None, *, max_bytes: int = MAX_FILE_BYTES) -> str:
+    """The file's text, with no byte order mark and with "\\n" for every line end.
+
+    `encoding` is for a file that is not Unicode. Without it, one is guessed, and a warning says which.
+    """
     data = _read_bytes(path, max_bytes)
     for signature, kind in _NOT_TEXT.items():
         if data.startswith(signature):
             raise InputError(f"{path} is {kind}, not plain text.", _SAVE_AS_UTF8)
-    # `copy a+b` on Windows ends its output with Ctrl-Z.
-    text = _unix_lines(_decode(data, path)).removesuffix("\x1a")
+    text, taken = _decode(data, path, encoding)
+    # CR CR LF is what Python's csv module writes on Windows to a file opened without newline="".
+    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    # Joined files have a mark at the start of each part, and `copy a+b` on Windows ends with Ctrl-Z.
+    text = re.sub(r"(?m)^\ufeff+", "", text).removesuffix("\x1a")
     if control := _CONTROL.search(text):
         raise InputError(
             f"{path}, line {line_at(text, control.start())}: the control character "
             f"U+{ord(control[0]):04X} suggests a binary or damaged file.",
-            f"Remove the character if this is text. {_SAVE_AS_UTF8}",
+            f"Remove the character if this is text. UTF-16 without a byte order mark needs --encoding "
+            f"utf-16-le. {_SAVE_AS_UTF8}",
         )
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{path} has more than {MAX_LINES:,} lines.", "Split it into smaller files.")
-    # Files that were joined end to end have a mark at the start of each part.
-    lines = [line.lstrip("\ufeff") for line in text.split("\n")]
-    for number, line in enumerate(lines, 1):
-        if len(line) > MAX_LINE_CHARS:
-            raise InputError(
-                f"{path}, line {number}: the line is longer than {MAX_LINE_CHARS:,} characters.",
-                "Shorten it, or spread it over several lines.",
-            )
-    return "\n".join(lines)
-
-
-def line_at(text: str, offset: int) -> int:
-    return _unix_lines(text[:offset]).count("\n") + 1
-
-
-def _unix_lines(text: str) -> str:
-    # CR CR LF is what Python's csv module writes on Windows to a file opened without newline="".
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-
-
-def _read_bytes(path: Path, max_bytes: int) -> bytes:
-    try:
-        if path.is_dir():
-            raise InputError(f"{path} is a folder.", "Name a file in it.")
-        with path.open("rb") as file:
-            # A bounded read, not a size check: a pipe has no size.
-            data = file.read(max_bytes + 1)
-    except FileNotFoundError as error:
-        near = nearest_path(path)
-        fix = f"Did you mean {near}?" if near and near != path else "Check the path."
-        raise InputError(f"cannot read {path}: {error.strerror}.", fix) from error
-    except OSError as error:
-        raise InputError(
-            f"cannot read {path}: {error.strerror}.",
-            "Check the path and its permissions, and close any program that holds the file open.",
-        ) from error
-    if len(data) > max_bytes:
-        raise InputError(f"{path} is larger than {max_bytes >> 20} MiB.", "Split it into smaller files.")
-    return data
-
-
-def _decode(data: bytes, path: Path) -> str:
-    marked = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), None)
-    if not marked and b"\0" in data:
-        # Latin-1 keeps the NUL, which the caller then refuses with its line.
-        return _unmarked_wide_text(data) or data.decode("latin-1")
-    try:
-        return data.decode(marked or "UTF-8")
-    except UnicodeDecodeError as error:
-        if not marked:
-            return _windows_1252(data, path, error.start)
-        before = data[: error.start].decode(marked)
-        raise _damaged(path, line_at(before, len(before)), marked) from error
-
-
-def _unmarked_wide_text(data: bytes) -> str | None:
-    """UTF-16 or UTF-32 without a mark. Only the right byte order shows line ends or mostly ASCII."""
-    readings = []
-    for encoding in ("UTF-32-LE", "UTF-32-BE", "UTF-16-LE", "UTF-16-BE"):
-        try:
-            text = data.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        line_ends = text.count("\n") + text.count("\r")
-        ascii_share = len(text.encode("ascii", "ignore")) / len(text)
-        if not _CONTROL.search(text) and (ascii_share > 0.5 or (line_ends and not _is_narrow_text(data))):
-            readings.append((line_ends, ascii_share, text))
-    return max(readings)[2] if readings else None
-
-
-def _is_narrow_text(data: bytes) -> bool:
-    """One-byte text with a stray NUL also decodes as UTF-16, into Chinese nonsense."""
-    rest = data.replace(b"\0", b"")
-    text = rest.decode("UTF-8", "ignore")
-    return len(text.encode()) > 0.9 * len(rest) and not _CONTROL.search(text)
-
-
-def _windows_1252(data: bytes, path: Path, first_bad_byte: int) -> str:
-    text = data.decode("cp1252", "replace")
-    # „groß“ and « café » end in bytes that happen to be valid UTF-8. Any other valid sequence is meant.
-    rest = re.sub(rb"(?<=[A-Za-z\xe9\xf6\xfc])[\xdf\xe0\xe9][\x85\x91-\x94\x96\x97\xa0\xab\xbb]+", b" ", data)
-    readable = rest.decode("UTF-8", "ignore")
-    good_bytes = len(readable.encode()) - len(readable.encode("ascii", "ignore"))
-    bad_bytes = len(rest) - len(readable.encode())
-    western = reads_as_western(text)
-    if good_bytes > 2 * bad_bytes or (good_bytes and western):
-        raise _damaged(path, line_at(text, first_bad_byte), "UTF-8")
-    if not western:
-        raise InputError(
-            f"{path}, line {line_at(text, first_bad_byte)}: the text is not UTF-8, and does not read as "
-            "Windows-1252 either. It is damaged, or in another encoding such as GBK or Shift-JIS.",
-            _SAVE_AS_UTF8,
-        )
+    if not encoding and taken in _LEGACY:
+        warnings.warn(_guess_note(text, path, _LEGACY[taken]), GuessedEncodingWarning, stacklevel=1)
     return text
 
 
-def _damaged(path: Path, line: int, encoding: str) -> InputError:
-    return InputError(
-        f"{path}, line {line}: the file is {encoding}, but this line holds bytes that are not.",
-        "Retype the damaged characters and save the file as UTF-8.",
-    )
+def line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
 
 
-def reads_as_western(text: str) -> bool:
-    if _MISSPELLING.search(text):
-        return False
-    accents = ({letter for letter in word.lower() if letter > "z"} for word in set(_WORD.findall(text)))
-    return all(any(used.issubset(alphabet) for alphabet in _ALPHABETS) for used in accents)
+def without_fence(text: str) -> str:
+    """Drops the Markdown code fence around a file pasted from a chat. Line numbers stay as they were."""
+    opening = re.match(r"(\s*+)```\w*+ *+(?=\n)", text)
+    if opening and text.rstrip().endswith("\n```"):
+        return opening[1] + text[opening.end() :].rstrip().removesuffix("```")
+    return text
 
 
 def nearest_path(path: Path) -> Path | None:
-    """Correct each part of the path in turn."""
+    """For a path that does not exist, one that does. Each part is corrected in turn."""
     found = Path()
     try:
         for part in path.parts:
@@ -194,4 +81,55 @@ def nearest_path(path: Path) -> Path | None:
                 found /= part
     except (OSError, ValueError):
         return None
-    return found
+    return found if found != path else None
+
+
+def _read_bytes(path: Path, max_bytes: int) -> bytes:
+    try:
+        if path.is_dir():
+            raise InputError(f"{path} is a folder.", "Name a file in it.")
+        with path.open("rb") as file:
+            # A bounded read, not a size check: a pipe has no size.
+            data = file.read(max_bytes + 1)
+    except FileNotFoundError as error:
+        near = nearest_path(path)
+        fix = f"Did you mean {near}?" if near else "Check the path."
+        raise InputError(f"cannot read {path}: {error.strerror}.", fix) from error
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror}.",
+            "Check the path and its permissions, and close any program that holds the file open.",
+        ) from error
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is larger than {max_bytes >> 20} MiB.", "Split it into smaller files.")
+    return data
+
+
+def _decode(data: bytes, path: Path, encoding: str | None) -> tuple[str, str]:
+    """The text, and the encoding that was taken."""
+    from charset_normalizer import from_bytes
+
+    candidates = [*_UNICODE, *([codec_name(encoding)] if encoding else _LEGACY)]
+    # With no threshold, it keeps every reading that is valid, however odd its text looks.
+    readings = from_bytes(data, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
+    if not readings:
+        tried = f"neither Unicode nor {encoding}" if encoding else "in no encoding that is recognised"
+        raise InputError(
+            f"{path} is {tried}, or it is binary or damaged.", f"If it is text, {_NAME_IT}. {_SAVE_AS_UTF8}"
+        )
+    # Its own first choice for short UTF-8, such as "½", is often a code page. A NUL is never text.
+    best = min(readings, key=lambda one: ("\0" in str(one), one.encoding not in _UNICODE))
+    # Several can give the same text, as both Windows code pages do for curly quotes.
+    alike = [name for name in candidates if name in best.could_be_from_charset]
+    return str(best), alike[0] if alike else best.encoding
+
+
+def _guess_note(text: str, path: Path, name: str) -> str:
+    offset = found.start() if (found := re.search(r"[^\x00-\x7f]", text)) else 0
+    before, after = text[:offset].rpartition("\n")[2], text[offset:].partition("\n")[0]
+    # A long line is shown from a little before the character in doubt.
+    line = excerpt((before if len(before) <= 60 else f"...{before[-57:]}") + after, 120)
+    return (
+        f'{path} is not Unicode, and was read as {name}. Line {line_at(text, offset)} reads "{line}". '
+        f"If that is wrong, {_NAME_IT}, or save it as UTF-8."
+    )

@@ -82,15 +82,18 @@ class Results:
         return folder
 
 
-def read_results(*places: str | os.PathLike[str]) -> Results:
-    """Open result folders, or report files of llm_bench and llama-bench. Needs no model and no OpenVINO."""
+def read_results(*places: str | os.PathLike[str], encoding: str | None = None) -> Results:
+    """Open result folders, or report files of llm_bench and llama-bench. Needs no model and no OpenVINO.
+
+    `encoding` is that of the report files that are not Unicode. Without it, one is guessed.
+    """
     if not places:
         raise InputError("no result was given.", "Give the folder that `ovbench run` named when it finished.")
     paths = [path.parent if path.name in (RUN_FILE, TRIALS_FILE) else path for path in map(Path, places)]
     stores: dict[Path, Stored] = {}
     for path in paths:
         # The same result twice, or a copy of it, is no second measurement.
-        if (stored := _read(path)) not in stores.values():
+        if (stored := _read(path, encoding)) not in stores.values():
             stores[path] = stored
     return Results(paths[0], analyse_together(dict(zip(_names(list(stores)), stores.values(), strict=True))))
 
@@ -100,9 +103,9 @@ def analysis_of(results: Results) -> Analysed:
     return results._analysed
 
 
-def _read(path: Path) -> Stored:
+def _read(path: Path, encoding: str | None) -> Stored:
     if os.path.isfile(path):  # noqa: PTH113
-        imported: Stored = registry.offered("importing")(path)
+        imported: Stored = registry.offered("importing")(path, encoding)
         return imported
     return read_store(path)
 

@@ -42,6 +42,10 @@ class TooLongError(InputError):
     """More tokens than the model or the device holds."""
 
 
+class GuessedEncodingWarning(UserWarning):
+    """A file is not Unicode, so its encoding was guessed. The command line shows it as a note."""
+
+
 def gist(error: BaseException) -> str:
     text = " ".join((_LOCATION.sub("", str(error)).strip() or str(error) or type(error).__name__).split())
     return text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "..."

@@ -15,7 +15,7 @@ from ovbench.schema.case import LoraMode, Prompt, Scalar, Scheduler
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_DAYS, MAX_REPEATS, MAX_SEQUENCES, MAX_TOKENS, MAX_WORKLOADS
 from ovbench.schema.model import Weights
-from ovbench.schema.text import excerpt, require_whole_characters
+from ovbench.schema.text import codec_name, excerpt, require_whole_characters
 
 _NUMBER = r"\d+(?:\.\d+)?"
 _DURATION = re.compile(rf"(?:({_NUMBER})h)?(?:({_NUMBER})m(?:in)?)?(?:({_NUMBER})s?)?")
@@ -143,6 +143,8 @@ class Plan(Frozen):
     input_tokens: Swept[Tokens] = ()
     max_input_tokens: Tokens | None = None
     depth: Swept[Annotated[Whole, Field(le=MAX_TOKENS)]] = ()
+    encoding: Annotated[Name, AfterValidator(codec_name)] | None = None
+    """Of the files that the plan names, where they are not Unicode."""
     raw: bool = False
     require_template: bool = False
     """Refuse a model that has no chat template, instead of sending it bare text."""

@@ -1,11 +1,14 @@
 """Keeping foreign text harmless and short where it is shown."""
 
+import codecs
 import itertools
 import json
 import re
 import shlex
 import sys
 from collections.abc import Iterable, Sequence
+
+from ovbench.schema.errors import InputError
 
 # C0 and C1 controls but tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -71,3 +74,15 @@ def _quoted_for_windows(word: str) -> str:
     if _BARE_ON_WINDOWS.fullmatch(word):
         return word
     return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'
+
+
+def codec_name(encoding: str) -> str:
+    """Python's own name for what a user typed after --encoding."""
+    try:
+        "".encode(encoding)
+    except (LookupError, ValueError):
+        raise InputError(
+            f'there is no encoding "{excerpt(encoding)}".',
+            "Give --encoding a name that Python knows, such as cp1250, latin-1, big5 or euc-kr.",
+        ) from None
+    return codecs.lookup(encoding).name

@@ -1,4 +1,4 @@
-"""Damaged files give figures that can be shown, or a refusal. Prompt files are in tests/suites."""
+"""Damaged files give figures that can be shown, or a refusal. Prompt files are in tests/inputs."""
 
 import itertools
 import json

@@ -8,7 +8,6 @@ ROW_STARTS = {
     "MAX_FILE_BYTES": "File size |",
     "MAX_PLAN_BYTES": "File size of a plan",
     "MAX_LINES": "Lines",
-    "MAX_LINE_CHARS": "Characters in a line",
     "MAX_COLUMNS": "Columns",
     "MAX_TITLE_LINES": "Title lines",
     "MAX_NESTING": "Levels of nesting",

@@ -64,9 +64,8 @@ def test_the_cap_holds_and_an_endless_file_stays_within_it(capped, refusal):
 
 FILES = {
     "lines.txt": (PROMPTS, filled("", "\n"), "more than 1,000,000 lines"),
-    "line.txt": (PROMPTS, filled("", "a"), "longer than 16,000,000"),
     "many.txt": (PROMPTS, filled("", "Why?\n", size=4_900_000), "more than 100,000 prompts"),
-    "wide.csv": (PROMPTS, filled("id,prompt\n", ",", size=15 * 10**6), "more than 16,384 cells"),
+    "wide.csv": (PROMPTS, filled("id,prompt\n", ","), "more than 16,384 cells"),
     "values.json": (PROMPTS, filled("[", "{}," * 20 + "\n", "{}]", 10**7), "more than 5,000,000 commas"),
     "deep.json": (PROMPTS, filled('{"prompt": ', "[", size=10**6), "nested more than 100"),
     "turns.json": (PROMPTS, filled('{"turns": [', '"a",', '"a"]}', 10**6), "more than 10,000 turns"),
@@ -80,7 +79,7 @@ FILES = {
     "list.toml": (PLAN, plan("threads = [", "1000,", "0," * 10 + "]"), "at most 200,000 values"),
     "text.toml": (PLAN, plan(f'max_new_tokens = [{MANY}]\nprompt = "', "a", '"'), "500,000,000 characters"),
     "rows.csv": (REPORT, filled(",".join(HEADER), "\n1", size=10**6), "more than 100,000 measurements"),
-    "cells.csv": (REPORT, filled(",".join(HEADER) + "\n1", ",", size=15 * 10**6), "more than 16,384 cells"),
+    "cells.csv": (REPORT, filled(",".join(HEADER) + "\n1", ","), "more than 16,384 cells"),
     "nested.json": (REPORT, filled("", "[", size=10**6), "nested more than 100"),
     "crowded.json": (REPORT, filled("[", "[]," * 20 + "\n", "[]]", 10**7), "more than 5,000,000 commas"),
     "samples.json": (

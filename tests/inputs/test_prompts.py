@@ -9,6 +9,7 @@ from ovbench.inputs import prompts
 from ovbench.inputs.prompts import load_prompts, prompts_from_texts, suite_names
 from ovbench.schema.case import Prompt
 from ovbench.schema.errors import InputError
+from tests.commands import ROOT
 
 SUITES = ["chat", "code", "default", "multilingual", "summarize"]
 
@@ -31,6 +32,11 @@ def test_suite_ids_are_names_that_fit_a_table(suite):
     assert [name for name in ids if len(name) > 12 or name[1:].isdigit()] == []
 
 
+@pytest.mark.parametrize("suite", SUITES)
+def test_a_suite_reads_the_same_as_a_users_file(suite):
+    assert load_prompts(suite) == load_prompts(str(ROOT / "prompts" / f"{suite}.jsonl"))
+
+
 def test_suite_contents():
     assert load_prompts("default")[0] == Prompt(id="capital", turns=("What is the capital of France?",))
     assert [len(prompt.turns) for prompt in load_prompts("chat")] == [3, 3, 4, 2]
@@ -38,9 +44,9 @@ def test_suite_contents():
 
 
 def test_an_installed_package_uses_its_own_suites(tmp_path, monkeypatch):
-    package = tmp_path / "site-packages" / "ovbench" / "suites"
+    package = tmp_path / "site-packages" / "ovbench" / "inputs"
     (package / "builtin").mkdir(parents=True)
-    shutil.copy("data/mine.txt", package / "builtin" / "only.jsonl")
+    (package / "builtin" / "only.jsonl").write_text('{"prompt": "Why?"}\n')
     monkeypatch.setattr(prompts, "__file__", str(package / "prompts.py"))
     assert suite_names() == ["only"]
     assert load_prompts("only")[0].turns == ("Why?",)

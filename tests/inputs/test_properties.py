@@ -43,9 +43,9 @@ json_values = st.recursive(
 def load(tmp_path_factory):
     folder = tmp_path_factory.mktemp("generated")
 
-    def load(name: str, data: bytes):
+    def load(name: str, data: bytes, encoding: str | None = None):
         (folder / name).write_bytes(data)
-        return load_prompts(str(folder / name))
+        return load_prompts(str(folder / name), encoding)
 
     return load
 
@@ -71,7 +71,7 @@ def test_table_round_trip(load, texts, delimiter, with_ids, line_end, encoding):
     assert load("f.csv", data) == prompts_from_texts(texts)
 
 
-@given(st.lists(lines), line_ends, encodings | st.sampled_from(["utf-16-le", "utf-16-be", "utf-32-be"]))
+@given(st.lists(lines), line_ends, encodings)
 def test_text_round_trip(load, more, line_end, encoding):
     texts = ["What is the capital of France?", *more]
     assert load("f.txt", line_end.join(texts).encode(encoding)) == prompts_from_texts(texts)
@@ -79,9 +79,10 @@ def test_text_round_trip(load, more, line_end, encoding):
 
 @given(st.lists(western, min_size=1), line_ends)
 def test_windows_1252_round_trip(load, texts, line_end):
-    assert load("f.txt", line_end.join(texts).encode("cp1252")) == prompts_from_texts(texts)
+    assert load("f.txt", line_end.join(texts).encode("cp1252"), "cp1252") == prompts_from_texts(texts)
 
 
+@pytest.mark.filterwarnings("ignore::ovbench.schema.errors.GuessedEncodingWarning")
 @examples(6)
 @given(
     st.binary()

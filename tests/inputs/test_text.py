@@ -1,32 +1,59 @@
-"""Decoding: a file gives the text that was saved, or an error."""
+"""Decoding: a file gives the text that was saved, or says what was guessed, or is refused."""
 
 import gzip
 from pathlib import Path
 
 import pytest
+from hypothesis import given, seed
+from hypothesis import strategies as st
 
 from ovbench.inputs.text import read_user_text
-from ovbench.schema.errors import InputError
-from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINE_CHARS, MAX_LINES
+from ovbench.schema.errors import GuessedEncodingWarning, InputError
+from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINES
+from tests.fuzzing import examples
 
+pytestmark = pytest.mark.filterwarnings("error::ovbench.schema.errors.GuessedEncodingWarning")
 WIDE = ["utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read(data: bytes) -> str:
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("text")
+
+    def read(data: bytes, encoding: str | None = None) -> str:
         path = tmp_path / "f.txt"
         path.write_bytes(data)
-        return read_user_text(path)
+        return read_user_text(path, encoding)
 
     return read
 
 
-@pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", *WIDE])
+PIECES = ["Hi", "é", "Größe", "🙂", "你好", "日本", "Привет", "{}[];", "x = 1;", "½", "€", "“", "\n", " "]
+DECLARATION = "# coding: cp1251\n"
+unicode_texts = st.lists(
+    st.sampled_from([*PIECES, DECLARATION])
+    | st.characters(exclude_categories=["Cs", "Cc"], exclude_characters="\ufeff")
+).map("".join)
+
+
+@seed(1)
+@examples(6)
+@given(
+    unicode_texts,
+    st.sampled_from([("", "utf-8"), *(("\ufeff", saved) for saved in ("utf-8", *WIDE))]),
+    st.sampled_from([None, "cp1250", "gbk", "utf-16-le"]),
+)
+def test_unicode_comes_back_exactly_and_unsaid_whatever_encoding_is_named(read, text, form, named):
+    mark, saved = form
+    assert read((mark + text).encode(saved), named) == text
+
+
+@pytest.mark.parametrize("encoding", WIDE)
 @pytest.mark.parametrize("text", ["Hi", "Größe 🙂\nzwei\n", "一个问题\n上海在哪里？\n", "Привет\nмир"])
-def test_unicode_encodings(read, text, encoding, mark):
-    assert read((mark + text).encode(encoding)) == text
+def test_wide_unicode_without_a_mark_needs_its_name(read, text, encoding):
+    assert read(text.encode(encoding), encoding) == text
+    with pytest.raises(InputError, match="--encoding"):
+        read(text.encode(encoding))
 
 
 @pytest.mark.parametrize("line_end", ["\r\n", "\r", "\r\r\n"])
@@ -39,54 +66,72 @@ def test_files_joined_on_windows(read):
 
 
 @pytest.mark.parametrize(
-    "text",
+    ("text", "encoding", "name"),
     [
-        "Wie groß ist Köln?",
-        "„groß“ und „süß“",
-        "«\xa0café\xa0» à 5 €",
-        "It’s 20°C – “warm”…",
-        "¿Qué año es?",
-        "SÃO João, MAÇÃ",
-        "What are ä, ö and ü?",
-        "Hyvää päivää",
+        ("Wie groß ist Köln?", "cp1252", "Windows-1252"),
+        ("„groß“ und „süß“", "cp1252", "Windows-1252"),
+        ("It’s 20°C – “warm”…", "cp1252", "Windows-1252"),
+        ("¿Qué año es?", "cp1252", "Windows-1252"),
+        ("Quelle est la capitale de la Suède ?", "cp1252", "Windows-1252"),
+        ("中国的首都是哪座城市？", "gbk", "GBK"),
+        ("東京はどこですか", "shift_jis", "Shift-JIS"),
+        ("Почему небо голубое?", "cp1251", "Windows-1251"),
     ],
 )
-def test_windows_1252(read, text):
-    assert read(text.encode("cp1252")) == text
+def test_a_legacy_encoding_is_guessed_and_said(read, text, encoding, name):
+    with pytest.warns(GuessedEncodingWarning, match="--encoding") as said:
+        assert read(f"prompt\r\n{text}\r\n".encode(encoding)) == f"prompt\n{text}\n"
+    assert f'f.txt is not Unicode, and was read as {name}. Line 2 reads "{text}".' in str(said[0].message)
 
 
 @pytest.mark.parametrize(
     ("text", "encoding"),
     [
-        ("中国的首都是哪座城市？", "gbk"),
-        ("Translate 你好", "gbk"),
+        ("«\xa0café\xa0» à 5 €", "cp1252"),
+        ("SÃO João, MAÇÃ", "Windows-1252"),
+        ("Hyvää päivää", "latin1"),
         ("台灣的首都", "big5"),
-        ("東京はどこですか", "shift_jis"),
-        ("日本", "shift_jis"),
         ("한국의 수도는?", "cp949"),
-        ("Почему небо голубое?", "cp1251"),
         ("Proszę o krótką odpowiedź", "cp1250"),
-        ("Jaké je hlavní město?", "cp1250"),
         ("Türkiye'nin başkenti", "cp1254"),
         ("Wie groß ist Köln?", "mac_roman"),
         ("Wie groß ist Köln?", "cp850"),
     ],
 )
-def test_other_legacy_encodings_are_refused(read, text, encoding):
-    with pytest.raises(InputError, match=r"(?s)f\.txt, line 2: .*UTF-8"):
-        read(f"Hello\n{text}\n".encode(encoding))
+def test_a_guess_that_may_be_wrong_shows_its_line_and_can_be_overruled(read, text, encoding):
+    data = f"Hello\n{text}\n".encode(encoding)
+    with pytest.warns(GuessedEncodingWarning) as said:
+        guessed = read(data).split("\n")[1]
+    assert f'Line 2 reads "{guessed}"' in str(said[0].message)
+    assert read(data, encoding) == f"Hello\n{text}\n"
+
+
+@pytest.mark.parametrize(
+    "data", ["Größe\n".encode() + "Köln\n".encode("cp1252"), "ok\ncafé".encode()[:-1], b"\xef\xbb\xbfK\xf6ln"]
+)
+def test_damaged_utf8_is_never_read_unsaid(read, data):
+    with pytest.warns(GuessedEncodingWarning):
+        read(data)
+    with pytest.raises(InputError, match="neither Unicode nor utf-8, or it is binary or damaged"):
+        read(data, "utf-8")
+
+
+def test_a_long_line_is_shown_where_it_is_in_doubt(read):
+    with pytest.warns(GuessedEncodingWarning, match="Köln"):
+        read(("Tell me more. " * 50 + "Wie groß ist Köln?").encode("cp1252"))
+
+
+@pytest.mark.parametrize("name", ["cp9999", "base64", "a\0b"])
+def test_an_unknown_encoding(read, name):
+    with pytest.raises(InputError, match="there is no encoding"):
+        read(b"Hello", name)
 
 
 @pytest.mark.parametrize(
     ("data", "cause"),
     [
-        ("Größe\n".encode() + "Köln\n".encode("cp1252"), "line 2: the file is UTF-8"),
-        ("café\n".encode() + "Köln, Düren, Höxter\n".encode("cp1252"), "line 2: the text is not UTF-8"),
-        ("你好\n世界".encode()[:-1], "line 2: the file is UTF-8"),
-        ("ok\ncafé".encode()[:-1], "line 2: .* damaged"),
-        (b"ok\nbad \xff byte", "line 2: .* damaged"),
-        (b"\xef\xbb\xbfok\r\nK\xf6ln", "line 2: the file is UTF-8"),
-        ("ok\nno".encode("utf-16")[:-1], "line 2: the file is UTF-16"),
+        ("ok\nno".encode("utf-16")[:-1], "binary or damaged"),
+        (bytes(range(256)), "binary or damaged"),
         (b"stray NULs\n\0here", r"line 2: the control character U\+0000"),
         (bytes(64), r"line 1: the control character U\+0000"),
         ("東京".encode("iso2022_jp"), r"line 1: the control character U\+001B"),
@@ -105,9 +150,8 @@ def test_damaged_and_binary_files_are_refused(read, data, cause):
     [
         (b"a" * 1023 + b"\n", MAX_FILE_BYTES // 1024, "larger than 32 MiB"),
         (b"\n", MAX_LINES, "more than 1,000,000 lines"),
-        (b"a", MAX_LINE_CHARS, "line 1: the line is longer than 16,000,000"),
     ],
-    ids=["size", "lines", "line-length"],
+    ids=["size", "lines"],
 )
 def test_limits(read, unit, limit, cause):
     assert len(read(unit * limit)) == len(unit) * limit

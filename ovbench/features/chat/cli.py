@@ -6,6 +6,7 @@ from cyclopts import Parameter
 
 from ovbench.cli.options import (
     DecodingOptions,
+    FileOptions,
     ModelOptions,
     Number,
     OutputOptions,
@@ -23,6 +24,7 @@ def chat(
     template: TemplateOptions | None = None,
     decoding: DecodingOptions | None = None,
     model: ModelOptions | None = None,
+    files: FileOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Talk to a model, with its speed after each answer.
@@ -50,7 +52,12 @@ def chat(
     from ovbench.schema.plan import parse_plan
 
     output = output or OutputOptions()
-    values = {"models": source, "prompt": "Hello", "mode": "eos", **plan_values(template, decoding, model)}
+    values = {
+        "models": source,
+        "prompt": "Hello",
+        "mode": "eos",
+        **plan_values(template, decoding, model, files),
+    }
     values["max_new_tokens"] = DEFAULT_MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens
     plan = parse_plan(values if timeout is None else values | {"timeout": timeout})
     with contextlib.ExitStack() as stack:

@@ -9,6 +9,7 @@ from cyclopts import Group, Parameter
 from ovbench.cli.options import (
     DecodingOptions,
     FeatureOptions,
+    FileOptions,
     LengthOptions,
     MeasureOptions,
     ModelOptions,
@@ -47,6 +48,7 @@ def compare(
     model: ModelOptions | None = None,
     features: FeatureOptions | None = None,
     measure: MeasureOptions | None = None,
+    files: FileOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Say whether B is faster than A, slower, or the same.
@@ -72,7 +74,7 @@ def compare(
     if markdown and output.json:
         raise InputError("--markdown and --json both want stdout.", "Choose one.")
     criteria = parse_settings(Criteria, plan_values(verdict))
-    values = plan_values(prompts, template, decoding, length, model, features, measure)
+    values = plan_values(prompts, template, decoding, length, model, features, measure, files)
     with progress_display() as progress:
         compared, folder = compare_sides(sides, values, criteria, output.out, command_line.get(), progress)
     if output.json:

@@ -38,12 +38,14 @@ def compare_sides(
     parts = [split_label(side) for side in sides]
     stored = [_is_stored(place) for _, place in parts]
     if all(stored):
+        values = dict(values)
+        encoding = str(values.pop("encoding", "")) or None
         if values or out:
             option = option_name(next(iter(values), "out"))
             raise InputError(
                 f"{option} is for measuring, and these results are stored already.", "Leave it out."
             )
-        return _compare_stored(parts, criteria)
+        return _compare_stored(parts, criteria, encoding)
     if any(stored):
         raise InputError(
             f"{sides[stored.index(True)]} is a stored result, but {sides[stored.index(False)]} is not.",
@@ -78,9 +80,9 @@ def _is_stored(place: str) -> bool:
 
 
 def _compare_stored(
-    parts: Sequence[tuple[str | None, str]], criteria: Criteria
+    parts: Sequence[tuple[str | None, str]], criteria: Criteria, encoding: str | None
 ) -> tuple[Compared, Path | None]:
-    results = [read_results(place) for _, place in parts]
+    results = [read_results(place, encoding=encoding) for _, place in parts]
     for result, (_, place) in zip(results, parts, strict=True):
         analysed = analysis_of(result)
         if not analysed.rows and analysed.other_rows:

@@ -179,4 +179,5 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
     add("--out", type=Path, metavar="DIR", help="the result folder (default results/<time>-<name>)")
     add("--resume", action="store_true", help="measure only what --out lacks")
     add("--timeout", metavar="SECONDS", help="for one trial (default 600)")
+    add("--encoding", metavar="NAME", help="of your files that are not Unicode, such as cp1250")
     add("--json", action="store_true", help="print one JSON object, and nothing else, on stdout")

@@ -38,9 +38,9 @@ _NO_SETTINGS = {"model_n_params", "gpu_info", "avg_ns", "stddev_ns", "avg_ts", "
 _CPU_BACKENDS = {"CPU", "BLAS", "RPC"}
 
 
-def import_report(path: Path) -> Stored:
+def import_report(path: Path, encoding: str | None = None) -> Stored:
     """An llm_bench CSV or JSON report, or llama-bench's JSON. The content tells which, not the name."""
-    text = read_user_text(path)
+    text = read_user_text(path, encoding)
     if (runs := csv_runs(text, path)) is not None:
         entries = llm_bench_entries(runs, path)
     elif text.lstrip().startswith(("{", "[")):

@@ -119,7 +119,7 @@ def _is_input(file: Path, flags: Namespace) -> bool:
     if not (os.path.isfile(file) and file.stat().st_size and any(_lies_in(file, each) for each in inputs)):
         return False
     try:
-        import_report(file)
+        import_report(file, flags.encoding)
     except InputError:
         return True
     return False

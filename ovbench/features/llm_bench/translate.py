@@ -38,7 +38,7 @@ FLAG_NAMES = {
     "lora_alpha": "--lora_alphas",
     "prompts": "--prompt_file",
     **{key: f"--{key}" for key in ("device", "prompt", "seed", "timeout", "lora", "lora_mode")},
-    **{key: f"--{key}" for key in ("draft_model", "draft_device")},
+    **{key: f"--{key}" for key in ("draft_model", "draft_device", "encoding")},
 }
 """By the fields of a Plan."""
 
@@ -67,6 +67,7 @@ def to_plan(flags: Namespace) -> Plan:
         "repeats": flags.num_iters,
         "rounds": 1,
         "timeout": flags.timeout,
+        "encoding": flags.encoding,
     }
     given = {key: value for key, value in values.items() if value is not None}
     return parse_plan(given, name=lambda key: FLAG_NAMES.get(key, f"--{key}"))
@@ -132,7 +133,7 @@ def _prompts(flags: Namespace) -> list[Prompt]:
         ),
     )
     if flags.prompt_file:
-        prompts = [prompt for file in flags.prompt_file for prompt in load_prompts(file)]
+        prompts = [prompt for file in flags.prompt_file for prompt in load_prompts(file, flags.encoding)]
     else:
         (one,) = prompts_from_texts([DEFAULT_PROMPTS[flags.task] if flags.prompt is None else flags.prompt])
         prompts = [one.model_copy(update={"turns": one.turns * turns})]
@@ -155,7 +156,7 @@ def _prompts(flags: Namespace) -> list[Prompt]:
 
 
 def _properties(flags: Namespace) -> dict[str, Any]:
-    properties = _json_object(flags.load_config, "--load_config")
+    properties = _json_object(flags, "load_config")
     # An empty one is how llm_bench says that there is no compile cache.
     return {key: value for key, value in properties.items() if (key, value) != ("CACHE_DIR", "")}
 
@@ -163,9 +164,7 @@ def _properties(flags: Namespace) -> dict[str, Any]:
 def _scheduling(flags: Namespace) -> dict[str, object]:
     if flags.cb_config is None:
         return {}
-    settings = _json_object(
-        flags.cb_config, "--cb_config", (*Scheduler.model_fields, "enable_prefix_caching")
-    )
+    settings = _json_object(flags, "cb_config", (*Scheduler.model_fields, "enable_prefix_caching"))
     caching = settings.pop("enable_prefix_caching", False)
     if not isinstance(caching, bool):
         raise InputError("enable_prefix_caching in --cb_config is no switch.", "Give it true or false.")
@@ -183,7 +182,7 @@ def _scheduling(flags: Namespace) -> dict[str, object]:
 
 def _guessing(flags: Namespace) -> dict[str, object]:
     asked = {key: value for key in _GUESSING_KEYS if (value := getattr(flags, key)) is not None}
-    asked |= _json_object(flags.sd_generation_config, "--sd_generation_config", _GUESSING_KEYS)
+    asked |= _json_object(flags, "sd_generation_config", _GUESSING_KEYS)
     tokens, confidence = (asked.get(key) for key in _GUESSING_KEYS)
     draft, lookup = flags.draft_model, flags.max_ngram_size is not None
     needs_draft = "Add --draft_model, or leave it out."
@@ -235,12 +234,15 @@ def _adapter(flags: Namespace) -> dict[str, object]:
     }
 
 
-def _json_object(typed: str | None, flag: str, keys: tuple[str, ...] | None = None) -> dict[str, Any]:
+def _json_object(flags: Namespace, name: str, keys: tuple[str, ...] = ()) -> dict[str, Any]:
+    """The value of a flag that takes a JSON object or its file. If there are `keys`, it has no others."""
+    typed, flag = getattr(flags, name), f"--{name}"
     if typed is None:
         return {}
     is_file = os.path.exists(typed)  # noqa: PTH110
+    text = read_user_text(Path(typed), flags.encoding, max_bytes=MAX_PLAN_BYTES) if is_file else typed
     try:
-        value = json.loads(read_user_text(Path(typed), MAX_PLAN_BYTES) if is_file else typed)
+        value = json.loads(text)
     except (ValueError, RecursionError) as error:
         what = "holds no valid JSON" if is_file else "is neither a file nor JSON"
         raise InputError(

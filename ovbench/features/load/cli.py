@@ -7,6 +7,7 @@ from cyclopts import Group, Parameter
 
 from ovbench.cli.options import (
     DecodingOptions,
+    FileOptions,
     ModelOptions,
     Number,
     Numbers,
@@ -71,6 +72,7 @@ def load(
     decoding: DecodingOptions | None = None,
     model: ModelOptions | None = None,
     batching: BatchingOptions | None = None,
+    files: FileOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Serve many users at once: latency percentiles, throughput and the highest load within an SLO.
@@ -90,7 +92,7 @@ def load(
 
     if not models:
         raise InputError("there is no MODEL to load.", "Give one, or the address of a server.")
-    values = plan_values(levels, prompts, template, decoding, model, batching)
+    values = plan_values(levels, prompts, template, decoding, model, batching, files)
     own = {key: values.pop(key) for key in LoadPlan.model_fields if key in values}
     load_plan = parse_settings(LoadPlan, own)
     plan = parse_plan({"models": models, "mode": "fixed", **values})

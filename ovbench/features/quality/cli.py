@@ -5,7 +5,14 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
-from ovbench.cli.options import MODEL_HELP, ModelOptions, OutputOptions, QualityOptions, plan_values
+from ovbench.cli.options import (
+    MODEL_HELP,
+    FileOptions,
+    ModelOptions,
+    OutputOptions,
+    QualityOptions,
+    plan_values,
+)
 from ovbench.schema.errors import InputError
 
 
@@ -24,6 +31,7 @@ def quality(
     model: ModelOptions | None = None,
     running: RunningOptions | None = None,
     resume: Annotated[bool, Parameter(help="Finish the run in --out: score only what it lacks.")] = False,
+    files: FileOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Score models: perplexity, distance from a reference, and accuracy.
@@ -37,6 +45,6 @@ def quality(
     if not models:
         raise InputError("there is no MODEL to score.", "Give one or more.")
     plan = parse_plan(
-        {"models": models, "quality": True, "speed": False, **plan_values(scoring, model, running)}
+        {"models": models, "quality": True, "speed": False, **plan_values(scoring, model, running, files)}
     )
     return run_and_show(execute, plan, output, resume=resume)

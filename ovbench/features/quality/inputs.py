@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ovbench.inputs.json_records import json_records
-from ovbench.inputs.prompts import without_fence
 from ovbench.inputs.records import all_records, refuse_unread, shown
-from ovbench.inputs.text import read_user_text
+from ovbench.inputs.text import read_user_text, without_fence
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import ModelInfo
@@ -71,7 +70,7 @@ def read_inputs(plan: Plan, progress: Progress) -> QualityInputs:
     text = _text(plan) if plan.text or plan.reference or not (plan.choices or plan.tasks) else None
     if (plan.window or plan.stride) and text is None:
         raise InputError("--window and --stride are for perplexity.", "Add --text, or leave them out.")
-    items = load_choices(Path(plan.choices))[: plan.limit] if plan.choices else []
+    items = load_choices(Path(plan.choices), plan.encoding)[: plan.limit] if plan.choices else []
     if not plan.tasks:
         return QualityInputs(plan, text, items)
     from ovbench.features.quality.tasks import load_tasks
@@ -87,15 +86,15 @@ def built_in_text() -> str:
 def _text(plan: Plan) -> str:
     if not plan.text:
         return built_in_text()
-    text = read_user_text(Path(plan.text))
+    text = read_user_text(Path(plan.text), plan.encoding)
     if not text.strip():
         raise InputError(f"{plan.text} is empty.", "Give --text a file of a few hundred words or more.")
     return text
 
 
-def load_choices(path: Path) -> list[Item]:
-    items = []
-    for record in all_records(json_records(without_fence(read_user_text(path)), path), path, "items", _SHAPE):
+def load_choices(path: Path, encoding: str | None = None) -> list[Item]:
+    items, text = [], without_fence(read_user_text(path, encoding))
+    for record in all_records(json_records(text, path), path, "items", _SHAPE):
         place = f"{path}, {record.place}"
         try:
             items.append(_item(place, record.value))

@@ -7,6 +7,7 @@ from cyclopts import Group, Parameter
 
 from ovbench.cli.options import (
     DecodingOptions,
+    FileOptions,
     ModelOptions,
     Number,
     OutputOptions,
@@ -56,6 +57,7 @@ def tune(
     search: SearchOptions | None = None,
     model: ModelOptions | None = None,
     resume: bool = False,
+    files: FileOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Find the fastest settings that keep a model's quality, and confirm them against the defaults.
@@ -77,5 +79,5 @@ def tune(
     from ovbench.schema.record import Aim
 
     wanted = parse_settings(Aim, plan_values(aim))
-    plan = parse_plan({"models": source, **plan_values(prompts, template, decoding, search, model)})
+    plan = parse_plan({"models": source, **plan_values(prompts, template, decoding, search, model, files)})
     return run_and_show(lambda request: run.tune(request, wanted), plan, output, resume=resume)

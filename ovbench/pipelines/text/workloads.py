@@ -21,7 +21,7 @@ STAND_IN_WORKLOAD = Workload(prompt=Prompt(id="quality", turns=("Hello",)), max_
 def expand_workloads(plan: Plan) -> list[Workload]:
     if not plan.speed:
         return [STAND_IN_WORKLOAD]
-    template = read_user_text(Path(plan.chat_template)) if plan.chat_template else None
+    template = read_user_text(Path(plan.chat_template), plan.encoding) if plan.chat_template else None
     if template is not None and not template.strip():
         raise InputError(
             f"{plan.chat_template} is empty.", "Give --chat-template a file with a Jinja template."
@@ -94,7 +94,7 @@ def _written_prompts(plan: Plan) -> list[Prompt]:
     if len(prompts) < len(given):
         raise InputError("two prompts of the plan have the same id.", "Give each an id of its own.")
     for file in files:
-        for prompt in load_prompts(file):
+        for prompt in load_prompts(file, plan.encoding):
             unique_id = prompt.id if prompt.id not in prompts else f"{Path(file).stem}/{prompt.id}"
             unique_id = unique_id if unique_id not in prompts else f"{file}/{prompt.id}"
             prompts[unique_id] = prompt.model_copy(update={"id": unique_id})
