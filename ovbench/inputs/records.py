@@ -1,4 +1,4 @@
-"""What the names of a record's fields mean. A field that is neither read nor listed here is metadata."""
+"""One record of a user's file as a Prompt. A field that is neither read nor refused is metadata."""
 
 import functools
 import json

@@ -25,22 +25,24 @@ IMPORTED_RESULT = Code(
     "imported-result",
     "info",
     "imported",
-    "The figures were converted from another tool's report, so neither output nor noise was checked.",
-    "Measure again with `ovbench run`.",
+    "The figures were converted from another tool's report, so neither the model's output nor the "
+    "machine's noise was checked.",
+    "For figures that were checked, measure again with `ovbench run`.",
 )
 IMPORTED_FIGURE_CORRECTED = Code(
     "imported-figure-corrected",
     "info",
     "imported",
-    "llm_bench counts a batch twice, or a step of prompt lookup as one token.",
-    "Quote the corrected figure.",
+    "llm_bench's own throughput is wrong here, because it counts a batch twice, or takes a step of "
+    "prompt lookup for one token.",
+    "Quote ovbench's figure, and not the one in the imported file.",
 )
 IMPORTED_PROMPT_CACHED = Code(
     "imported-prompt-cached",
     "warning",
     "imported",
-    "The prompt seems to have come from the prefix cache, so TTFT is too good.",
-    "Measure again with `ovbench llm-bench`.",
+    "In the imported run, the prompt seems to have come from the prefix cache, so TTFT is too low.",
+    "Measure again with `ovbench llm-bench` and the same flags.",
 )
 
 
@@ -64,7 +66,7 @@ def _source(rows: Sequence[Row]) -> Finding:
         f"These figures come from a report of {source}, converted to our definitions. It does not hold "
         f"{', '.join(most)} or {last}, so neither the output nor the machine's noise was checked. "
         + _METHODS[source],
-        "For figures that were checked, measure again with `ovbench run`.",
+        IMPORTED_RESULT.cure,
         source=source,
         lacks=list(lacks),
     )
@@ -96,7 +98,7 @@ def _maybe_cached(rows: Sequence[Row]) -> Iterator[Finding]:
             f"The prompt of {naming(cached)} may have come from the prefix cache, as with llm_bench's "
             "--disable_prompt_permutation: the output never changed, and the first token took less than half "
             "as long as in the warm-up. Then TTFT and prefill speed are far too good. Decode speed holds.",
-            "Measure again with `ovbench llm-bench` and the same flags.",
+            IMPORTED_PROMPT_CACHED.cure,
         )
 
 

@@ -18,19 +18,6 @@ DEFAULT_PROMPTS = {
 }
 
 
-def llm_bench(*words: Annotated[str, Parameter(name="-m MODEL")]) -> int:
-    """Run with the flags of llm_bench, and write its reports."""
-    flags = parse_flags(words)
-    if flags is None:
-        return 0
-    from ovbench.worker.launch import launched_ahead
-
-    with launched_ahead([flags.model]):
-        from ovbench.features.llm_bench.run import execute_flags
-
-        return execute_flags(flags, words=words)
-
-
 def _flags(names: str, reason: str) -> dict[tuple[str, ...], str]:
     return {tuple(flag.split("/")): reason for flag in names.split()}
 
@@ -85,6 +72,19 @@ REFUSED = {
         "Each turn gets the whole history, and the runtime reuses what it has read. Leave it out.",
     ),
 }
+
+
+def llm_bench(*words: Annotated[str, Parameter(name="-m MODEL")]) -> int:
+    """Run with the flags of llm_bench, and write its reports."""
+    flags = parse_flags(words)
+    if flags is None:
+        return 0
+    from ovbench.worker.launch import launched_ahead
+
+    with launched_ahead([flags.model]):
+        from ovbench.features.llm_bench.run import execute_flags
+
+        return execute_flags(flags, words=words)
 
 
 class _Parser(argparse.ArgumentParser):

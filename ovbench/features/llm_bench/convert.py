@@ -32,7 +32,8 @@ def llm_bench_entries(runs: Sequence[Run], path: Path) -> list[Entry]:
             asked = line.chat_idx if line.chat_idx is not None else (line.prompt_idx, line.input_size)
             series[_case(line).id, asked, line.batch_size, line.num_beams].append(line)
         for lines in series.values():
-            entries += _entries(_case(lines[0]), sorted(lines, key=_position), number, path)
+            lines.sort(key=lambda line: (line.iteration, line.prompt_idx))
+            entries += _entries(lines, number, path)
     measured = {(entry.case.label, entry.case.device) for entry in entries if entry.phase == "measured"}
     cold = {(entry.case.label, entry.case.device) for entry in entries} - measured
     if measured and cold:
@@ -43,13 +44,9 @@ def llm_bench_entries(runs: Sequence[Run], path: Path) -> list[Entry]:
     return entries
 
 
-def _position(line: Iteration) -> tuple[int, int]:
-    return line.iteration, line.prompt_idx
-
-
-def _entries(case: Case, lines: Sequence[Iteration], run: int, path: Path) -> Iterator[Entry]:
+def _entries(lines: Sequence[Iteration], run: int, path: Path) -> Iterator[Entry]:
     """Of one prompt or one chat."""
-    workload, maybe_cached = _workload(lines), _looks_cached(lines)
+    case, workload, maybe_cached = _case(lines[0]), _workload(lines), _looks_cached(lines)
     tokens_before: dict[tuple[int, int], int] = {}
     for line in lines:
         turn = 1 if line.chat_idx is None else line.prompt_idx + 1
@@ -64,6 +61,8 @@ def _entries(case: Case, lines: Sequence[Iteration], run: int, path: Path) -> It
         row_values: dict[str, Scalar | None] = UNSTATED | {"cache": "warm" if turn > 1 else None}
         if line.chat_idx is not None:
             row_values["max_new_tokens"] = None
+        stated_ms = line.second_avg_latency
+        is_wrong = figures.get("tpot_ms") not in (None, stated_ms)
         yield Entry(
             case=case,
             workload=workload,
@@ -71,7 +70,7 @@ def _entries(case: Case, lines: Sequence[Iteration], run: int, path: Path) -> It
                 source="llm_bench",
                 figures=figures,
                 row_values=row_values,
-                claimed_tok_s=_false_throughput(line, figures.get("tpot_ms")),
+                claimed_tok_s=1000 * line.batch_size / stated_ms if stated_ms and is_wrong else None,
                 maybe_cached=maybe_cached,
             ),
             run=run,
@@ -149,11 +148,6 @@ def _tpot_ms(line: Iteration, from_whole_call_ms: float | None) -> float | None:
     return (
         nearest if math.isclose(nearest, from_whole_call_ms, rel_tol=_STEP_TOLERANCE) else from_whole_call_ms
     )
-
-
-def _false_throughput(line: Iteration, tpot_ms: float | None) -> float | None:
-    stated_ms = line.second_avg_latency
-    return 1000 * line.batch_size / stated_ms if stated_ms and tpot_ms and stated_ms != tpot_ms else None
 
 
 def _started_quickly(line: Iteration) -> bool:

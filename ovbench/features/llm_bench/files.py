@@ -1,18 +1,20 @@
-"""The lines of llm_bench's CSV and JSON reports."""
+"""Reading llm_bench's CSV and JSON reports, also after a spreadsheet or `cat` has had them."""
 
 import csv
 import io
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ovbench.features.llm_bench.entries import AS_WRITTEN, check_count, validated
-from ovbench.features.llm_bench.formats import CSV_COLUMNS, Iteration, Run, split_into_runs
+from ovbench.features.llm_bench.entries import AS_WRITTEN, check_count, iso_time, validated
+from ovbench.features.llm_bench.formats import Iteration, Run, column_name
 from ovbench.inputs.table_records import DELIMITERS, LONGEST_HEADER, check_width
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
+from ovbench.schema.trial import UNKNOWN
 
 _TIMES = ("generation_time", "latency", "first_latency", "second_avg_latency")
 _NUMBERS = (
@@ -20,6 +22,8 @@ _NUMBERS = (
     *(*_TIMES, "infer_count", "tokenization_time", "compile_time", "max_rss_mem", "compile_max_rss_mem"),
 )
 _TEXTS = ("model", "framework", "device", "precision", "start")
+_READ = (*_NUMBERS, *_TEXTS, "result_md5")
+_IN_EVERY_HEADER = {"iteration", "generation_time"}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 _SUMMARIES = {"avg", "mini", "median"}
 _MD5 = re.compile(r"[0-9a-f]{32}")
@@ -35,12 +39,10 @@ _NUMBER = {
     )
     for mark, other in (".,", ",.")
 }
-Naming = Callable[[str], str | None]
-"""From a column's heading to its field, or to None for a column that is not wanted."""
 
 
 @dataclass(frozen=True)
-class SheetRow:
+class _Row:
     line: int
     cells: dict[str, str]
     """By field. A cell that was dropped from the row's end is empty."""
@@ -60,25 +62,22 @@ def json_run(report: Mapping[str, Any], path: Path) -> Run:
         if not isinstance(result, dict):
             raise InputError(f"{place} is no object.", AS_WRITTEN)
         values = metadata | result | (loading if number == 1 else {})
-        wanted = {key: values.get(key) for key in (*_NUMBERS, *_TEXTS, "result_md5")}
-        run.append(validated(Iteration, {k: v for k, v in wanted.items() if v not in (None, "", -1)}, place))
+        stated = {key: values[key] for key in _READ if values.get(key) not in (None, "", -1)}
+        run.append(validated(Iteration, stated, place))
         _check_times(run[-1], place, AS_WRITTEN)
     return run
 
 
 def csv_runs(text: str, path: Path) -> list[Run] | None:
     """None if the text has no header of llm_bench. Reports that were joined give a run each."""
-    tables = list(sheet_tables(text, path, _field, required={"iteration", "generation_time"}))
+    if not (header := _first_header(text)):
+        return None
     lines = []
-    for table in tables:
+    for table in _tables(text, path, *header):
         rows = [row for row in table if _is_iteration(row, path)]
-        mark = decimal_mark(rows, _NUMBERS, path, _UNDO)
+        mark = _decimal_mark(rows, path)
         lines += [_iteration(row, mark, f"{path}, line {row.line}") for row in rows]
-    return split_into_runs(lines, path) if tables else None
-
-
-def _column(field: str) -> str:
-    return CSV_COLUMNS.get(field, field)
+    return _split_into_runs(lines, path)
 
 
 def _plain(heading: str) -> str:
@@ -86,14 +85,14 @@ def _plain(heading: str) -> str:
     return re.sub(r"[^a-z0-9]", "", heading.lower().replace("/token", "").replace("(mb)", "(mib)"))
 
 
-_FIELDS = {_plain(_column(field)): field for field in (*_NUMBERS, *_TEXTS, "result_md5")}
+_FIELDS = {_plain(column_name(field)): field for field in _READ}
 
 
 def _field(heading: str) -> str | None:
     return _FIELDS.get(_plain(heading))
 
 
-def _is_iteration(row: SheetRow, path: Path) -> bool:
+def _is_iteration(row: _Row, path: Path) -> bool:
     """Averages are worked out again, and the legend and notes have no figures."""
     first = row.cells["iteration"]
     if re.fullmatch(r"\d+([.,]0*)?", first):
@@ -109,7 +108,7 @@ def _is_iteration(row: SheetRow, path: Path) -> bool:
     return False
 
 
-def _iteration(row: SheetRow, mark: str, place: str) -> Iteration:
+def _iteration(row: _Row, mark: str, place: str) -> Iteration:
     values: dict[str, object] = {field: row.cells[field] for field in _TEXTS if row.cells.get(field)}
     values["result_md5"] = _MD5.findall(row.cells.get("result_md5", "").lower())
     for field in _NUMBERS:
@@ -117,12 +116,12 @@ def _iteration(row: SheetRow, mark: str, place: str) -> Iteration:
             number = read_number(cell, mark)
             if number is None:
                 raise InputError(
-                    f'{place}: {_column(field)} is "{excerpt(cell)}", which is no number.',
+                    f'{place}: {column_name(field)} is "{excerpt(cell)}", which is no number.',
                     f"Put the bare number back. Has it become a date? {_UNDO}",
                 )
             if number != -1:
                 values[field] = number
-    line = validated(Iteration, values, place, _column)
+    line = validated(Iteration, values, place, column_name)
     times = [time for field in _TIMES if (time := getattr(line, field))]
     if len(times) > 2 and all(time.is_integer() and time > 1000 for time in times):
         raise InputError(f"{place}: the times have lost their decimal marks.", _UNDO)
@@ -147,23 +146,22 @@ def _check_times(line: Iteration, place: str, fix: str, decimals: Sequence[str] 
     raise InputError(f"{place} contradicts itself: {problem}.", fix)
 
 
-def sheet_tables(text: str, path: Path, field: Naming, required: set[str]) -> Iterator[list[SheetRow]]:
-    """The rows under each header. A header is a row that has the required fields.
+def _tables(
+    text: str, path: Path, header_line: int, delimiter: str, fields: list[str | None]
+) -> Iterator[list[_Row]]:
+    """The rows under each header.
 
     Sorting can move rows above the first header. Unlike a title, they fill most of its columns.
     """
-    if not (first := _first_header(text, field, required)):
-        return
-    header_line, delimiter, fields = first
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    rows: list[SheetRow] = []
+    rows: list[_Row] = []
     count = 0
     try:
         for written in filter(any, reader):
             check_width(written, f"{path}, line {reader.line_num}")
             # A leading apostrophe, or ="...", is how a spreadsheet is told to keep a cell as text.
             cells = [re.sub(r"""^(?:'|="(.*)"$)""", r"\1", cell.strip()) for cell in written]
-            if required <= set(named := list(map(field, cells))):
+            if set(named := list(map(_field, cells))) >= _IN_EVERY_HEADER:
                 if twice := next((name for name in named if name and named.count(name) > 1), None):
                     raise InputError(
                         f"{path}, line {reader.line_num}: {twice} has two columns.", "Remove one."
@@ -173,7 +171,7 @@ def sheet_tables(text: str, path: Path, field: Naming, required: set[str]) -> It
             elif reader.line_num > header_line or 2 * sum(map(bool, cells)) > sum(map(bool, fields)):
                 check_count(count := count + 1, path)
                 padded = zip(fields, [*cells, *[""] * len(fields)], strict=False)
-                rows.append(SheetRow(reader.line_num, {name: cell for name, cell in padded if name}))
+                rows.append(_Row(reader.line_num, {name: cell for name, cell in padded if name}))
             if any(2 * cell.count(delimiter) > len(fields) and "\n" in cell for cell in cells):
                 raise csv.Error("a quote is not closed, and swallows the rows after it")
     except csv.Error as error:
@@ -181,16 +179,16 @@ def sheet_tables(text: str, path: Path, field: Naming, required: set[str]) -> It
     yield rows
 
 
-def decimal_mark(rows: Iterable[SheetRow], fields: Sequence[str], path: Path, fix: str) -> str:
+def _decimal_mark(rows: Iterable[_Row], path: Path) -> str:
     """1,234 can be read in two ways, so the cells that can be read in only one decide for all."""
     proofs: dict[str, str] = {}
     for row in rows:
-        for cell in (row.cells.get(field, "") for field in fields):
+        for cell in (row.cells.get(field, "") for field in _NUMBERS):
             marks = [mark for mark in _NUMBER if read_number(cell, mark) is not None]
             if len(marks) == 1:
                 proofs.setdefault(marks[0], f'"{excerpt(cell)}" in line {row.line}')
     if len(proofs) > 1:
-        raise InputError(f"{path} writes numbers in two ways: {proofs['.']}, but {proofs[',']}.", fix)
+        raise InputError(f"{path} writes numbers in two ways: {proofs['.']}, but {proofs[',']}.", _UNDO)
     return next(iter(proofs), ".")
 
 
@@ -201,13 +199,66 @@ def read_number(cell: str, mark: str) -> float | None:
     return float(digits.replace("," if mark == "." else ".", "").replace(",", "."))
 
 
-def _first_header(text: str, field: Naming, required: set[str]) -> tuple[int, str, list[str | None]] | None:
+def _first_header(text: str) -> tuple[int, str, list[str | None]] | None:
     """Its line, its delimiter and its fields."""
-    words = [word for name in required for word in name.split("_")]
     for number, line in enumerate(text.split("\n"), 1):
-        if len(line) <= LONGEST_HEADER and all(word in line.lower() for word in words):
+        if len(line) <= LONGEST_HEADER and "iteration" in line.lower():
             for delimiter in DELIMITERS:
                 cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-                if required <= set(fields := list(map(field, cells))):
+                if set(fields := list(map(_field, cells))) >= _IN_EVERY_HEADER:
                     return number, delimiter, fields
     return None
+
+
+def _split_into_runs(lines: Iterable[Iteration], path: Path) -> list[Run]:
+    """In the order in which they ran, as far as that is known, since the first case is the baseline."""
+    alike: dict[tuple[object, ...], list[Iteration]] = defaultdict(list)
+    for line in dict.fromkeys(lines):
+        settings = (line.model, line.framework, line.device, line.precision, line.batch_size, line.num_beams)
+        alike[settings].append(line)
+    runs = [sorted(run, key=_moment) for own in alike.values() for run in _runs(own, path)]
+    return sorted(runs, key=lambda run: iso_time(run[0].start))
+
+
+def _runs(lines: Run, path: Path) -> list[Run]:
+    loads = sum(bool(line.compile_time) for line in lines)
+    if loads <= 1 and len({(_question(line), line.iteration) for line in lines}) == len(lines):
+        return [lines]
+    dated = all(iso_time(line.start) != UNKNOWN for line in lines)
+    if dated and (runs := _one_after_another(sorted(lines, key=_moment))) and loads in (0, len(runs)):
+        return runs
+    # Runs on several machines overlap in time. Their load times show where each begins in the file.
+    if len(runs := _one_after_another(lines)) == loads > 0:
+        return runs
+    raise InputError(
+        f"{path} joins several runs of {excerpt(lines[0].model)}, and which row belongs to which cannot be "
+        "told: rows were sorted or edited, and their start times do not settle it.",
+        "Join the reports again, as llm_bench wrote them.",
+    )
+
+
+def _one_after_another(lines: Sequence[Iteration]) -> list[Run]:
+    """Empty unless each run counts every prompt's iterations up from the same first one."""
+    first = min(line.iteration for line in lines)
+    runs: list[Run] = []
+    reached: dict[object, int] = {}
+    for line in lines:
+        question = _question(line)
+        if not runs or line.compile_time or line.iteration <= reached.get(question, -1):
+            runs.append([])
+            reached = {}
+        if question not in reached and line.iteration != first:
+            return []
+        reached[question] = line.iteration
+        runs[-1].append(line)
+    return runs
+
+
+def _question(line: Iteration) -> tuple[int | None, ...]:
+    # Only its length tells the first prompts of two files apart. That of a chat's turn may vary.
+    return line.chat_idx, line.prompt_idx, line.input_size if line.chat_idx is None else None
+
+
+def _moment(line: Iteration) -> tuple[str, int, bool, int, int]:
+    # The turns of a chat have one start.
+    return iso_time(line.start), line.iteration, not line.compile_time, line.chat_idx or 0, line.prompt_idx

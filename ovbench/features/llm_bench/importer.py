@@ -53,7 +53,7 @@ def import_report(path: Path, encoding: str | None = None) -> Stored:
     if not entries:
         raise InputError(
             f"{path} holds no measurement.",
-            "Give the report as the tool wrote it. Of llm_bench, the numbered iterations are needed.",
+            f"{AS_WRITTEN} Of llm_bench, the numbered iterations are needed.",
         )
     return assemble(entries, content_id(text))
 
@@ -64,7 +64,7 @@ def _json_entries(values: list[Any], path: Path) -> list[Entry]:
         check_count(sum(map(len, runs)), path)
         return llm_bench_entries(runs, path)
     if all(isinstance(value, dict) and "n_gen" in value for value in values):
-        return llama_bench_entries(values, path)
+        return _llama_bench_entries(values, path)
     raise InputError(f"{path} is JSON, but not that of llm_bench or llama-bench.", _WHAT_IS_READ)
 
 
@@ -110,7 +110,7 @@ class _Test(BaseModel):
     samples_ns: Annotated[list[Annotated[int, Field(gt=0, lt=2**63)]], Field(fail_fast=True)]
 
 
-def llama_bench_entries(values: Sequence[Mapping[str, Any]], path: Path) -> list[Entry]:
+def _llama_bench_entries(values: Sequence[Mapping[str, Any]], path: Path) -> list[Entry]:
     entries: list[Entry] = []
     # A test that stands in the file twice was still measured once.
     for number, value in enumerate({content_id(value): value for value in values}.values(), start=1):

@@ -86,6 +86,8 @@ def _turn_values(
 ) -> Iterator[tuple[Turn, tuple[Message, ...], dict[str, Any]]]:
     chat, index = workload.prompt.id.startswith(_CHAT), int(workload.prompt.id[1:])
     messages, history_tokens = workload.prompt.history, 0
+    last_trial, last = turns[-1]
+    last_ms = (last.tokenize_ms or 0) + last.e2e_ms + (last.detokenize_ms or 0)
     for trial, generation in turns:
         messages += (
             Message(role="user", content=workload.prompt.turns[trial.turn - 1]),
@@ -105,7 +107,7 @@ def _turn_values(
             **_timing(generation, workload.batch, first_per=(added or 1) if chat else 1),
             "result_md5": [_md5(text) for text in texts if text is not None],
             "start": _local_time(turns[0][0].started_at),
-            "end": _end(*turns[-1]),
+            "end": _local_time(last_trial.started_at, last_ms),
         }
         yield (trial, generation), messages, values
 
@@ -141,11 +143,6 @@ def _loading(trials: Sequence[Trial], *, with_memory: bool) -> dict[str, float]:
 
 def _md5(text: str) -> str:
     return hashlib.md5(text.encode(errors="replace"), usedforsecurity=False).hexdigest()
-
-
-def _end(trial: Trial, generation: Generation) -> str:
-    spent_ms = (generation.tokenize_ms or 0) + generation.e2e_ms + (generation.detokenize_ms or 0)
-    return _local_time(trial.started_at, spent_ms)
 
 
 def _local_time(stamp: str, later_ms: float = 0) -> str:

@@ -1,4 +1,4 @@
-"""The files of -r, -rj and -od."""
+"""What llm_bench writes: its log, and the files of -r, -rj and -od."""
 
 import csv
 import io
@@ -10,8 +10,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ovbench.features.llm_bench.formats import CSV_COLUMNS, Iteration
-from ovbench.features.llm_bench.iterations import Line
+from ovbench.features.llm_bench.formats import Iteration, column_name
+from ovbench.features.llm_bench.iterations import Heading, Line
 from ovbench.schema.text import as_cell_text, excerpt
 
 _LOAD_MEMORY = (
@@ -56,7 +56,8 @@ def csv_report(lines: Sequence[Line]) -> str:
     rows = [one.model_dump() for one in iterations] + list(_summary_rows(iterations))
     text = io.StringIO()
     writer = csv.writer(text)
-    writer.writerow(_heading(field, chat=iterations[0].chat_idx is not None) for field in _CSV_ORDER)
+    first_unit = "(ms)" if iterations[0].chat_idx is None else "(ms/token)"
+    writer.writerow(re.sub(r"(^1st.*)\(ms\)", rf"\1{first_unit}", column_name(field)) for field in _CSV_ORDER)
     writer.writerows([_cell(field, row.get(field)) for field in _CSV_ORDER] for row in rows)
     writer.writerows([note, *[""] * (len(_CSV_ORDER) - 1)] for note in ("", *_LEGEND))
     return text.getvalue()
@@ -64,7 +65,7 @@ def csv_report(lines: Sequence[Line]) -> str:
 
 def json_report(lines: Sequence[Line]) -> str:
     first = lines[0].figures
-    metadata = {key: getattr(first, key) for key in ("model", "framework", "device", "precision")}
+    metadata = first.model_dump(include={*Heading.model_fields, "num_beams", "batch_size"})
     perfdata: dict[str, Any] = {
         "compile_time": first.compile_time,
         "results": [_json_result(line) for line in lines],
@@ -74,10 +75,9 @@ def json_report(lines: Sequence[Line]) -> str:
     if first.compile_max_rss_mem:
         perfdata |= _json_memory(lines[0], _LOAD_MEMORY, "compile_max_")
     if len(lines) > 1:
-        perfdata["results_averaged"] = _json_averages(
-            [line for line in lines if line.figures.iteration] or lines
-        )
-    metadata |= {"num_beams": first.num_beams, "batch_size": first.batch_size}
+        measured = [line for line in lines if line.figures.iteration] or lines
+        means = {field: _json_number(_mean(measured, field)) for field in _TIMES}
+        perfdata["results_averaged"] = means | _json_throughput(measured)
     return json.dumps({"metadata": metadata, "perfdata": perfdata}, indent=4)
 
 
@@ -101,13 +101,23 @@ def text_files(lines: Sequence[Line]) -> Iterator[tuple[str, str]]:
             yield f"{stem}{number}_{process}_output.txt", output.text
 
 
-def mean_throughput(lines: Sequence[Line]) -> float | None:
+def log_lines(lines: Sequence[Line]) -> list[str]:
+    texts = [f"Pipeline initialization time: {line.figures.compile_time:.2f}s" for line in lines[:1]]
+    for line in lines:
+        one = line.figures
+        chat = "" if one.chat_idx is None else f"[C{one.chat_idx}]"
+        prefix = f"[{one.iteration or 'warm-up'}]{chat}[P{one.prompt_idx}]"
+        texts += [f"{prefix} {text}" for text in _about_iteration(line)]
+    return [f"[ INFO ] {text}" for text in (*texts, *_averages(lines))]
+
+
+def _mean_throughput(lines: Sequence[Line]) -> float | None:
     """The rate of the mean time, as llm_bench has it."""
     rates = [line.total_tok_s for line in lines if line.total_tok_s]
     return statistics.harmonic_mean(rates) if rates else None
 
 
-def mean_of(lines: Sequence[Line], field: str) -> float | None:
+def _mean(lines: Sequence[Line], field: str) -> float | None:
     values = _known([line.figures for line in lines], field)
     return statistics.fmean(values) if values else None
 
@@ -127,11 +137,6 @@ def _summary_rows(iterations: Sequence[Iteration]) -> Iterator[dict[str, Any]]:
         for name, summarize in _SUMMARIES.items():
             known = {field: values for field in (*_SIZES, *_TIMES) if (values := _known(own, field))}
             yield shared | {"iteration": name} | {field: summarize(values) for field, values in known.items()}
-
-
-def _heading(field: str, *, chat: bool) -> str:
-    heading = f"{field}(MiB)" if field in (*_LOAD_MEMORY, *_MEMORY) else CSV_COLUMNS.get(field, field)
-    return heading.replace("(ms)", "(ms/token)") if chat and field.startswith("first_") else heading
 
 
 def _cell(field: str, value: object) -> object:
@@ -172,23 +177,8 @@ def _json_memory(line: Line, fields: Sequence[str], prefix: str) -> dict[str, fl
 
 
 def _json_throughput(lines: Sequence[Line]) -> dict[str, float]:
-    rate = mean_throughput(lines)
+    rate = _mean_throughput(lines)
     return {"second_token_throughput": _json_number(rate)} if rate else {}
-
-
-def _json_averages(lines: Sequence[Line]) -> dict[str, float]:
-    return {field: _json_number(mean_of(lines, field)) for field in _TIMES} | _json_throughput(lines)
-
-
-def log_lines(lines: Sequence[Line]) -> list[str]:
-    texts = [f"Pipeline initialization time: {line.figures.compile_time:.2f}s" for line in lines[:1]]
-    texts += [f"{_prefix(line.figures)} {text}" for line in lines for text in _about_iteration(line)]
-    return [f"[ INFO ] {text}" for text in (*texts, *_averages(lines))]
-
-
-def _prefix(one: Iteration) -> str:
-    chat = "" if one.chat_idx is None else f"[C{one.chat_idx}]"
-    return f"[{one.iteration or 'warm-up'}]{chat}[P{one.prompt_idx}]"
 
 
 def _units(one: Iteration) -> tuple[str, str]:
@@ -254,7 +244,7 @@ def _averages(lines: Sequence[Line]) -> Iterator[str]:
             size = f"sizes: {sum(turns)}({', '.join(map(str, turns))})"
         yield (
             f"[Average] {name[0]}[{name[1:]}] Input token {size}, "
-            f"1st token latency: {_shown(mean_of(own, 'first_latency'), first)}, "
-            f"2nd token latency: {_shown(mean_of(own, 'second_avg_latency'), later)}, "
-            f"2nd tokens throughput: {_shown(mean_throughput(own), ' tokens/s')}"
+            f"1st token latency: {_shown(_mean(own, 'first_latency'), first)}, "
+            f"2nd token latency: {_shown(_mean(own, 'second_avg_latency'), later)}, "
+            f"2nd tokens throughput: {_shown(_mean_throughput(own), ' tokens/s')}"
         )

@@ -1,10 +1,9 @@
 """Run the plan, and leave behind what llm_bench would."""
 
-import contextlib
-import functools
-
 # os.path, since pathlib raises on a name that is too long, such as JSON in place of a file.
 # ruff: noqa: PTH110, PTH111, PTH112, PTH113, PTH121
+import contextlib
+import functools
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
@@ -15,7 +14,7 @@ from ovbench.cli.show import report_and_show, show_findings
 from ovbench.features.llm_bench.importer import import_report
 from ovbench.features.llm_bench.iterations import Line, report_lines
 from ovbench.features.llm_bench.report import csv_report, json_report, log_lines, text_files
-from ovbench.features.llm_bench.translate import COMMAND, flags_note, heading_of, to_plan
+from ovbench.features.llm_bench.translate import flags_note, heading_of, to_plan
 from ovbench.models.resolve import locate, materialize
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import analysis_of
@@ -38,14 +37,14 @@ def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME, words: Sequenc
         check_destinations(flags)
         with progress_display() as progress:
             results = execute(
-                RunRequest(plan, flags.out, flags.resume, (*COMMAND, *words), progress, runtime)
+                RunRequest(plan, flags.out, flags.resume, ("ovbench", "llm-bench", *words), progress, runtime)
             )
     except InputError as error:
         if note := flags_note(error.fix):
             error.add_note(note)
         raise
     analysed = analysis_of(results)
-    with chat_renderer(analysed.record, split_label(flags.model)[1], runtime) as render:
+    with _chat_renderer(analysed.record, split_label(flags.model)[1], runtime) as render:
         lines = report_lines(analysed, heading_of(flags), flags.memory_consumption, render)
     _write_files(flags, lines, results.folder)
     if flags.json:
@@ -149,7 +148,7 @@ def _lies_in(path: Path, place: Path) -> bool:
 
 
 @contextlib.contextmanager
-def chat_renderer(
+def _chat_renderer(
     record: RunRecord, typed_model: str, runtime: str
 ) -> Iterator[Callable[[Sequence[Message]], str | None]]:
     """For the first case. The tokenizer is opened on first use; where that fails, the text is unknown."""

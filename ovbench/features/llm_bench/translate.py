@@ -23,8 +23,7 @@ _PRECISION_FOLDER = re.compile(
     r"|PT_compressed_weights|GPTQ_INT4-FP(?:16|32)"
 )
 _LAYOUT_FOLDERS = {"pytorch", "ov", "dldt", "compressed_weights"}
-COMMAND = ("ovbench", "llm-bench")
-FLAG_NAMES = {
+_FLAG_NAMES = {
     "models": "--model",
     "set": "--load_config",
     "max_new_tokens": "--infer_count",
@@ -37,19 +36,20 @@ FLAG_NAMES = {
     "lookup_ngram": "--max_ngram_size",
     "lora_alpha": "--lora_alphas",
     "prompts": "--prompt_file",
-    **{key: f"--{key}" for key in ("device", "prompt", "seed", "timeout", "lora", "lora_mode")},
-    **{key: f"--{key}" for key in ("draft_model", "draft_device", "encoding")},
+    **{key: f"--{key}" for key in ("lora_mode", "draft_model", "draft_device")},
 }
-"""By the fields of a Plan."""
+"""By the fields of a Plan, where the option of `ovbench run` is another."""
 
 
 def to_plan(flags: Namespace) -> Plan:
     _refuse_other_tasks(flags)
     chat = flags.task == CHAT_TASK
+    properties = _json_object(flags, "load_config")
     values = {
         "models": _labelled(flags),
         "device": flags.device,
-        "set": _properties(flags),
+        # An empty CACHE_DIR is how llm_bench says that there is no compile cache.
+        "set": {key: value for key, value in properties.items() if (key, value) != ("CACHE_DIR", "")},
         **_scheduling(flags),
         **_guessing(flags),
         **_adapter(flags),
@@ -70,7 +70,7 @@ def to_plan(flags: Namespace) -> Plan:
         "encoding": flags.encoding,
     }
     given = {key: value for key, value in values.items() if value is not None}
-    return parse_plan(given, name=lambda key: FLAG_NAMES.get(key, f"--{key}"))
+    return parse_plan(given, name=lambda key: _FLAG_NAMES.get(key, f"--{key}"))
 
 
 def heading_of(flags: Namespace) -> Heading:
@@ -92,6 +92,15 @@ def heading_of(flags: Namespace) -> Heading:
         device=flags.device,
         precision=precisions[-1] if precisions else "",
     )
+
+
+def flags_note(advice: str) -> str | None:
+    """For advice that names options of `ovbench run`: which flags stand for them here."""
+    flags = {option_name(key): flag for key, flag in _FLAG_NAMES.items() if key != "models"}
+    flags |= {"--mode eos": "--end_token_stopping", "--raw": "the lack of --apply_chat_template"}
+    pairs = [f"{option} is {flag}" for option, flag in flags.items() if option in advice]
+    here = f" Here, {', and '.join(pairs)}." if pairs else ""
+    return f"These options are those of `ovbench run`.{here}" if "--" in advice else None
 
 
 def _labelled(flags: Namespace) -> str:
@@ -153,12 +162,6 @@ def _prompts(flags: Namespace) -> list[Prompt]:
             )
         chosen.append(prompts[index].model_copy(update={"id": prompt_id(index, chat=chat)}))
     return chosen
-
-
-def _properties(flags: Namespace) -> dict[str, Any]:
-    properties = _json_object(flags, "load_config")
-    # An empty one is how llm_bench says that there is no compile cache.
-    return {key: value for key, value in properties.items() if (key, value) != ("CACHE_DIR", "")}
 
 
 def _scheduling(flags: Namespace) -> dict[str, object]:
@@ -265,12 +268,3 @@ def _refuse_first(*rules: tuple[object, str, str]) -> None:
     for broken, cause, fix in rules:
         if broken:
             raise InputError(cause, fix)
-
-
-def flags_note(advice: str) -> str | None:
-    """For advice that names options of `ovbench run`: which flags stand for them here."""
-    flags = {option_name(key): flag for key, flag in FLAG_NAMES.items() if key != "models"}
-    flags |= {"--mode eos": "--end_token_stopping", "--raw": "the lack of --apply_chat_template"}
-    pairs = [f"{option} is {flag}" for option, flag in flags.items() if option != flag and option in advice]
-    here = f" Here, {', and '.join(pairs)}." if pairs else ""
-    return f"These options are those of `ovbench run`.{here}" if "--" in advice else None
