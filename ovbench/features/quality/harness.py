@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import warnings
 from collections.abc import Sequence
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from ovbench.features.quality.session import ScoringSession, checked, continuati
 from ovbench.pipelines.text.protocols import Span
 from ovbench.schema.case import Sampling
 from ovbench.schema.errors import InputError, TooLongError
+from ovbench.schema.text import excerpt
 
 _CONTEXT_IF_UNKNOWN = 2048
 _MORE_LIKELY_THAN_NOT = math.log(0.5)
@@ -25,10 +27,14 @@ class HarnessModel(LM):  # type: ignore[misc]
     def __init__(
         self, session: ScoringSession, *, tells_greedy: bool = True, owns: contextlib.ExitStack | None = None
     ) -> None:
-        """Whether a continuation is the greedy one takes a generation, which most tasks do not need."""
+        """To tell whether a continuation is the greedy one takes a generation, which most tasks do not need.
+
+        A model that `owns` its worker is used outside a run, so it warns of what a run gives a finding for.
+        """
         super().__init__()
         self._session = session
         self._tells_greedy = tells_greedy
+        self._may_warn = owns is not None
         self._owns = owns or contextlib.ExitStack()
 
     def __enter__(self) -> Self:
@@ -51,7 +57,7 @@ class HarnessModel(LM):  # type: ignore[misc]
         answers = [
             (sum(values), self._is_greedy(span, values)) for span, values in zip(spans, scores, strict=True)
         ]
-        return self._remembered("loglikelihood", requests, answers)
+        return self._finish("loglikelihood", requests, answers)
 
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         # Echo reads the last token too, so a window is one shorter than the context.
@@ -65,14 +71,14 @@ class HarnessModel(LM):  # type: ignore[misc]
                 for given, rest in map(make_disjoint_window, windows)
             ]
             totals.append(math.fsum(map(sum, self._score(spans, [request] * len(spans)))))
-        return self._remembered("loglikelihood_rolling", requests, totals)
+        return self._finish("loglikelihood_rolling", requests, totals)
 
     def generate_until(self, requests: Sequence[Any]) -> list[str]:
         answers: list[str] = []
         for request in requests:
             self._session.show(f"answering {request.task_name}", len(answers), len(requests))
             answers.append(self._answer(request, seed=len(answers)))
-        return self._remembered("generate_until", requests, answers)
+        return self._finish("generate_until", requests, answers)
 
     def _score(self, spans: Sequence[Span], requests: Sequence[Any]) -> list[list[float]]:
         scores = self._session.score(spans, "lm-eval")
@@ -108,9 +114,17 @@ class HarnessModel(LM):  # type: ignore[misc]
         text = self._session.generate(ids, limit, stop_strings=stops, sampling=sampling).text
         return min((text.partition(stop)[0] for stop in stops), key=len, default=text)
 
-    def _remembered(self, method: str, requests: Sequence[Any], answers: list[Any]) -> list[Any]:
+    def _finish(self, method: str, requests: Sequence[Any], answers: list[Any]) -> list[Any]:
         for request, answer in zip(requests, answers, strict=True):
             self.cache_hook.add_partial(method, request.args, answer)
+        if self._may_warn and (reason := self._session.fallback_reason()):
+            self._may_warn = False
+            warnings.warn(
+                f"PagedAttention did not load, so {self._session.case.label} ran with SDPA: "
+                f'{excerpt(reason, 300)}\nTo ask for it, pass attention="SDPA".',
+                RuntimeWarning,
+                stacklevel=3,
+            )
         return answers
 
 

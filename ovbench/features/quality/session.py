@@ -1,4 +1,4 @@
-"""One case in a worker, ready to be scored."""
+"""One case in a worker, ready to be scored, and the spans of tokens that texts and choices become."""
 
 import functools
 import itertools
@@ -23,22 +23,7 @@ from ovbench.worker.supervisor import Worker
 # Enough to fill the runtime's batches, and few enough for progress to show and --timeout to mean something.
 _TOKENS_IN_A_CALL = 2048
 _DIGITS = 6
-DEFAULT_WINDOW = 1024
-
-
-class NotFiniteError(OvbenchError):
-    def __init__(self, what: str) -> None:
-        super().__init__(
-            f"the model gave NaN or infinite log-probabilities for {what}, so there is no score.",
-            "Its weights are damaged, or 16-bit arithmetic overflowed: try "
-            "--set INFERENCE_PRECISION_HINT=f32, and `ovbench doctor`.",
-        )
-
-
-def checked(values: LogProbs, what: str) -> list[float]:
-    if None in values:
-        raise NotFiniteError(what)
-    return [round(value or 0.0, _DIGITS) for value in values]
+_DEFAULT_WINDOW = 1024
 
 
 class ScoringSession:
@@ -116,6 +101,10 @@ class ScoringSession:
         prepared = Prepared(token_ids=tuple(ids), templated=False)
         return self._timed.call(calls.generate, workload, prepared).payload.outputs[0]
 
+    def fallback_reason(self) -> str | None:
+        """Why SDPA stands in for PagedAttention. It is known only once the model has been used."""
+        return self.worker.backend.describe().fallback_reason
+
     def show(self, what: str, done: int, total: int) -> None:
         self._progress.status(f"{self._name}: {what}", done, total)
 
@@ -133,18 +122,6 @@ class ScoringSession:
         if purpose == "generate":
             self.worker.call(calls.load_model, self._demand)
         self._purpose = purpose
-
-
-def _batches(spans: Iterable[Span]) -> Iterator[list[Span]]:
-    batch, size = list[Span](), 0
-    for span in spans:
-        if batch and size + len(span.ids) > _TOKENS_IN_A_CALL:
-            yield batch
-            batch, size = [], 0
-        batch.append(span)
-        size += len(span.ids)
-    if batch:
-        yield batch
 
 
 @dataclass(frozen=True)
@@ -169,6 +146,17 @@ class Windows:
             yield Span(ids=ids, scored=end - done)
 
 
+def checked(values: LogProbs, what: str) -> list[float]:
+    """Rounded for storing. None stands for NaN or infinity, which fails the score of `what`."""
+    if None in values:
+        raise OvbenchError(
+            f"the model gave NaN or infinite log-probabilities for {what}, so there is no score.",
+            "Its weights are damaged, or 16-bit arithmetic overflowed: try "
+            "--set INFERENCE_PRECISION_HINT=f32, and `ovbench doctor`.",
+        )
+    return [round(value or 0.0, _DIGITS) for value in values]
+
+
 def text_windows(session: ScoringSession, text: str, plan: Plan, context_length: int | None) -> Windows:
     window, stride = _window_and_stride(plan, context_length)
     start = session.start_ids()[:1]
@@ -181,7 +169,9 @@ def text_windows(session: ScoringSession, text: str, plan: Plan, context_length:
     kept = ids[: _ends(len(ids), window, stride)[: plan.limit and plan.limit + 1][-1]]
     whole = text if kept == ids else session.decode(kept[len(start) :])
     unscored = "" if start else session.decode(ids[:1])
-    return Windows(kept, start, window, stride, len(whole.encode()) - _size_within(unscored, text))
+    # A token that holds part of a character decodes to a replacement mark.
+    unscored_bytes = len(unscored.encode()) if text.startswith(unscored) else 1
+    return Windows(kept, start, window, stride, len(whole.encode()) - unscored_bytes)
 
 
 def continuation_span(session: ScoringSession, context: str, continuation: str) -> Span:
@@ -213,10 +203,22 @@ def choice_spans(session: ScoringSession, items: Sequence[Item]) -> list[Span]:
     return spans
 
 
+def _batches(spans: Iterable[Span]) -> Iterator[list[Span]]:
+    batch, size = list[Span](), 0
+    for span in spans:
+        if batch and size + len(span.ids) > _TOKENS_IN_A_CALL:
+            yield batch
+            batch, size = [], 0
+        batch.append(span)
+        size += len(span.ids)
+    if batch:
+        yield batch
+
+
 def _window_and_stride(plan: Plan, context_length: int | None) -> tuple[int, int]:
     if plan.window and context_length and plan.window > context_length:
         raise TooLongError(f"--window is {plan.window:,}, but a model holds {context_length:,}.", "Lower it.")
-    window = plan.window or min(DEFAULT_WINDOW, context_length or DEFAULT_WINDOW)
+    window = plan.window or min(_DEFAULT_WINDOW, context_length or _DEFAULT_WINDOW)
     stride = plan.stride or window // 2
     if not 0 < stride < window:
         raise InputError(
@@ -230,8 +232,3 @@ def _window_and_stride(plan: Plan, context_length: int | None) -> tuple[int, int
 def _ends(length: int, window: int, stride: int) -> list[int]:
     """Where each window ends, after a 1 for the token that is only given."""
     return [1, *range(window, length, stride), length]
-
-
-def _size_within(first_token: str, text: str) -> int:
-    # A token that holds part of a character decodes to a replacement mark.
-    return len(first_token.encode()) if text.startswith(first_token) else 1

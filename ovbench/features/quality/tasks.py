@@ -1,4 +1,4 @@
-"""Loading and running lm-eval's tasks."""
+"""Loading and running lm-eval's tasks, and a model for those who call lm-eval themselves."""
 
 import contextlib
 import difflib
@@ -34,14 +34,6 @@ _SEED, _FEWSHOT_SEED = 0, 1234
 _BOOTSTRAP_SAMPLES = 1000
 
 
-def require_lm_eval() -> None:
-    if importlib.util.find_spec("lm_eval") is None:
-        raise InputError("lm-eval is not installed.", install_hint("eval"))
-    # Otherwise `datasets` reports each use to its makers, and standard errors are worked out in forks.
-    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
-    os.environ.setdefault("DISABLE_MULTIPROC", "1")
-
-
 @dataclass(frozen=True)
 class HarnessTask:
     """A task, or a group of them, with its data."""
@@ -69,7 +61,7 @@ class HarnessTask:
 
 
 def load_tasks(names: Sequence[str], include_path: str | None) -> dict[str, HarnessTask]:
-    require_lm_eval()
+    _require_lm_eval()
     if include_path and not Path(include_path).is_dir():
         raise InputError(
             f"--include-path {include_path} is not a folder.", "Give the folder of the YAML files."
@@ -102,6 +94,38 @@ def load_tasks(names: Sequence[str], include_path: str | None) -> dict[str, Harn
                 "To allow that, give `ovbench.lm_eval_model` to lm-eval's simple_evaluate yourself.",
             )
     return tasks
+
+
+def lm_eval_model(model: str | os.PathLike[str], **settings: Any) -> "HarnessModel":
+    """A model to give to lm-eval's `simple_evaluate`. Close it, or use it in a `with`.
+
+    `settings` are fields of a Plan, one value each, such as weights="int4" or device="GPU".
+    Where SDPA has to stand in for PagedAttention, the first requests give a RuntimeWarning.
+    """
+    _require_lm_eval()
+    from ovbench.features.quality.harness import HarnessModel
+
+    plan, progress = parse_plan({**settings, "models": model}, name=str), Progress()
+    with contextlib.ExitStack() as stack:
+        worker = stack.enter_context(Worker())
+        expansion = expand(plan, [STAND_IN_WORKLOAD], worker, GENAI_RUNTIME)
+        if len(expansion.cases) > 1:
+            raise InputError("lm-eval takes one model with one setting.", "Give each setting a single value.")
+        (prepared,) = prepare(expansion, worker, progress).cases
+        if prepared.interpreter.executable:
+            worker = stack.enter_context(Worker(python=prepared.interpreter.executable))
+        session = ScoringSession(
+            worker, prepared.case, prepared.location, plan.timeout, progress, prepared.demand
+        )
+        return HarnessModel(session, owns=stack.pop_all())
+
+
+def _require_lm_eval() -> None:
+    if importlib.util.find_spec("lm_eval") is None:
+        raise InputError("lm-eval is not installed.", install_hint("eval"))
+    # Otherwise `datasets` reports each use to its makers, and standard errors are worked out in forks.
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")
 
 
 @contextlib.contextmanager
@@ -137,26 +161,3 @@ def _figures(values: dict[str, Any]) -> dict[str, float | None]:
 
 def _is_number(value: object) -> bool:
     return not isinstance(value, str | list | dict | None) and math.isfinite(value)  # type: ignore[arg-type]
-
-
-def lm_eval_model(model: str | os.PathLike[str], **settings: Any) -> "HarnessModel":
-    """A model to give to lm-eval's `simple_evaluate`. Close it, or use it in a `with`.
-
-    `settings` are fields of a Plan, one value each, such as weights="int4" or device="GPU".
-    """
-    require_lm_eval()
-    from ovbench.features.quality.harness import HarnessModel
-
-    plan, progress = parse_plan({**settings, "models": model}, name=str), Progress()
-    with contextlib.ExitStack() as stack:
-        worker = stack.enter_context(Worker())
-        expansion = expand(plan, [STAND_IN_WORKLOAD], worker, GENAI_RUNTIME)
-        if len(expansion.cases) > 1:
-            raise InputError("lm-eval takes one model with one setting.", "Give each setting a single value.")
-        (prepared,) = prepare(expansion, worker, progress).cases
-        if prepared.interpreter.executable:
-            worker = stack.enter_context(Worker(python=prepared.interpreter.executable))
-        session = ScoringSession(
-            worker, prepared.case, prepared.location, plan.timeout, progress, prepared.demand
-        )
-        return HarnessModel(session, owns=stack.pop_all())

@@ -37,6 +37,10 @@ class Letters(scripted.ScriptedBackend, LogitScorer):
         self.alphabet = "dcba" if self.kind == "foreign" else "abcd"
         self.row = np.log(np.array(PROBABILITIES.get(self.kind, [1 / 2, 1 / 4, 1 / 8, 1 / 8]), np.float32))
 
+    def describe(self):
+        reason = "no fused attention" if self.kind == "unfused" else None
+        return super().describe().model_copy(update={"fallback_reason": reason})
+
     def encode(self, text, *, add_special_tokens=False):
         if set(text) - set("abcd \n"):
             return super().encode(text)
