@@ -1,12 +1,7 @@
 """ovbench devices"""
 
-from typing import TYPE_CHECKING
-
 from ovbench.cli.options import Numbers
 from ovbench.schema.errors import InputError
-
-if TYPE_CHECKING:
-    from ovbench.schema.machine import Host
 
 
 def devices(*, probe: bool = False, threads: Numbers = None, json: bool = False) -> int:
@@ -47,14 +42,8 @@ def devices(*, probe: bool = False, threads: Numbers = None, json: bool = False)
     print_text("\nAUTO lets OpenVINO choose among them.")
     print_text(f"{host.name}: {host.os}, {host.physical_cores} cores, {host.logical_cores} threads")
     print_text(", ".join(f"{name} {version}" for name, version in environment.versions.items()))
-    if host.limits:
-        _show_limits(host)
-    return 0
-
-
-def _show_limits(host: "Host") -> None:
-    from ovbench.cli.console import print_table, print_text
-
+    if not host.limits:
+        return 0
     numbers = ["threads", "memory GB/s", "float GFLOP/s", "int8 weights GFLOP/s"]
     lines = [
         [
@@ -68,3 +57,4 @@ def _show_limits(host: "Host") -> None:
     print_text("")
     print_table(["device", *numbers, "probed"], lines, right=numbers)
     print_text("Runs with these devices and threads show their distance from these limits.")
+    return 0

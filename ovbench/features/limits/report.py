@@ -1,7 +1,6 @@
 """How far a row is from what its machine can do: decode from its memory, prefill from its arithmetic."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.names import Values
@@ -9,104 +8,129 @@ from ovbench.analysis.rows import Row, varies
 from ovbench.part import Part
 from ovbench.report.contents import Report, Section
 from ovbench.report.tables import Column, Table, case_column, make_table, text_column
-from ovbench.schema.case import Case
-from ovbench.schema.machine import Host, Limits
+from ovbench.schema.machine import Limits
+from ovbench.schema.model import Footprint
 from ovbench.schema.text import counted
 
-SHARE_KEYS = ("bandwidth_share", "compute_share")
-LEAST_PROMPT_TOKENS = 128
+_SHARE_KEYS = ("bandwidth_share", "compute_share")
+_LEAST_PROMPT_TOKENS = 128
 _ASSUMED_CACHE_BYTES = 64 * 2**20
 _TIMES_THE_CACHE = 2
-_CONVERTED = "the runtime converts these weights, so the bytes that it reads are not known"
 _MOST_PROBES = 6
-_DISTANCE_FROM_LIMITS = (
-    Metric("weights_gb_s", "Weights read in decoding", "GB/s", "higher"),
-    Metric("prefill_gflop_s", "Arithmetic in prefill", "GFLOP/s", "higher"),
-    Metric("bandwidth_share", "Share of the memory bandwidth", "share", "higher"),
-    Metric("compute_share", "Share of the arithmetic limit", "share", "higher"),
+_METRICS = (
+    Metric(
+        "weights_gb_s",
+        "Weights read in decoding",
+        "GB/s",
+        "higher",
+        meaning="The bytes that one decode step reads, times `decode_tok_s`. Those are the stored weights, "
+        "less an embedding table that is not also the output head. A batch reads them once.",
+    ),
+    Metric(
+        "prefill_gflop_s",
+        "Arithmetic in prefill",
+        "GFLOP/s",
+        "higher",
+        meaning="Two operations for each weight of the layers and each input token of the batch, divided by "
+        "TTFT.",
+    ),
+    Metric(
+        "bandwidth_share",
+        "Share of the memory bandwidth",
+        "share",
+        "higher",
+        meaning="`weights_gb_s` divided by the `bandwidth_gb_s` that was probed for the row's device and "
+        "threads.",
+    ),
+    Metric(
+        "compute_share",
+        "Share of the arithmetic limit",
+        "share",
+        "higher",
+        meaning="`prefill_gflop_s` divided by the probed `float_gflop_s`. For quantized weights, "
+        "`quantized_gflop_s` is taken instead if it is higher.",
+    ),
 )
 
 
-def limits_for(values: Mapping[str, Any], host: Host) -> Limits | None:
-    device = values["execution_device"] or values["device"]
-    # One GPU is listed as GPU, and a compiled model calls it GPU.0.
-    alike = (one for one in host.limits if one.device in (device, str(device).removesuffix(".0")))
-    return next((one for one in alike if one.threads in (None, values["threads"])), None)
-
-
-def distance_from_limits(
-    values: Mapping[str, Any], case: Case, host: Host, infers_in: str | None
-) -> dict[str, Any]:
-    """More values for a row. Reasons for nulls are added only where the host was probed."""
-    footprint, limits = case.model.footprint, limits_for(values, host)
-    found: dict[str, float | None] = dict.fromkeys(("weights_gb_s", "prefill_gflop_s", *SHARE_KEYS))
-    weights = case.model.weights or ""
-    # GenAI widens a GGUF file's K-quants, and a device that infers in 16 bits narrows fp32.
-    converted = "_k" in weights or (weights == "fp32" and infers_in in ("f16", "bf16"))
+def _row_values(row: Row) -> Values:
+    """Reasons for nulls are added only where the host was probed."""
+    values: Values = dict.fromkeys(metric.key for metric in _METRICS)
+    footprint, limits = row.case.model.footprint, _limits_for(row)
     if footprint and not footprint.has_experts:
         # A step reads the weights once, for the whole batch.
-        if values["decode_tok_s"] and not case.speculation and not converted:
-            found["weights_gb_s"] = values["decode_tok_s"] * footprint.bytes_per_token / 1e9
-        if values["prefill_tok_s"]:
-            flop_per_token = 2 * footprint.layer_parameters * values["batch"]
-            found["prefill_gflop_s"] = values["prefill_tok_s"] * flop_per_token / 1e9
-    if not host.limits:
-        return found
-    neither = _why_neither(values, case, limits)
-    reasons = {
-        "bandwidth_share": neither
-        or (_CONVERTED if converted else None)
-        or _why_not_decode(found["weights_gb_s"], case, limits),
-        "compute_share": neither or _why_not_prefill(found["prefill_gflop_s"], values),
-    }
-    if limits and found["weights_gb_s"] and not reasons["bandwidth_share"]:
-        found["bandwidth_share"] = found["weights_gb_s"] / limits.bandwidth_gb_s
-    if limits and found["prefill_gflop_s"] and not reasons["compute_share"]:
-        is_float = case.model.weights in ("fp32", "fp16", "bf16", "f32", "f16")
-        most = max(limits.float_gflop_s, 0 if is_float else limits.quantized_gflop_s)
-        found["compute_share"] = found["prefill_gflop_s"] / most
-    return {
-        **found,
-        "null_reasons": values["null_reasons"] | {key: why for key, why in reasons.items() if why},
-    }
-
-
-def _why_neither(values: Mapping[str, Any], case: Case, limits: Limits | None) -> str | None:
-    if not case.model.footprint:
-        return "the model's weights are not known"
-    if case.model.footprint.has_experts:
-        return "a mixture of experts uses only some of its weights for a token"
-    if not limits:
-        on_cpu = (values["execution_device"] or values["device"]) == "CPU" and values["threads"]
-        return (
-            f"`ovbench devices --probe --threads {values['threads']}` has not been run"
-            if on_cpu
-            else "its device was not probed"
+        if row["decode_tok_s"] and not row.case.speculation and not _is_converted(row):
+            values["weights_gb_s"] = row["decode_tok_s"] * footprint.bytes_per_token / 1e9
+        if row["prefill_tok_s"]:
+            flop_per_token = 2 * footprint.layer_parameters * row["batch"]
+            values["prefill_gflop_s"] = row["prefill_tok_s"] * flop_per_token / 1e9
+    if not row.host.limits:
+        return values
+    reasons = dict(row["null_reasons"])
+    if neither := _why_neither(row, limits):
+        return values | {"null_reasons": reasons | dict.fromkeys(_SHARE_KEYS, neither)}
+    assert limits
+    assert footprint
+    if why := _why_not_decode(row, footprint, limits):
+        reasons["bandwidth_share"] = why
+    elif values["weights_gb_s"]:
+        values["bandwidth_share"] = values["weights_gb_s"] / limits.bandwidth_gb_s
+    if not values["prefill_gflop_s"]:
+        reasons["compute_share"] = "there is no prefill speed"
+    elif row["input_tokens"] * row["batch"] < _LEAST_PROMPT_TOKENS:
+        reasons["compute_share"] = (
+            f"the prompt has under {_LEAST_PROMPT_TOKENS} tokens, too few for arithmetic to be the limit"
         )
-    return "the probe ran on the runtime's own choice of cores" if values["core_type"] else None
+    else:
+        is_float = row.case.model.weights in ("fp32", "fp16", "bf16", "f32", "f16")
+        most = max(limits.float_gflop_s, 0 if is_float else limits.quantized_gflop_s)
+        values["compute_share"] = values["prefill_gflop_s"] / most
+    return values | {"null_reasons": reasons}
 
 
-def _why_not_decode(rate: float | None, case: Case, limits: Limits | None) -> str | None:
-    if case.speculation:
+def _sections(report: Report) -> Iterator[Section]:
+    rows = report.analysed.rows
+    if limited := [row for row in rows if row.samples and row.host.limits and not row.is_served]:
+        yield Section("Distance from the limit", [_table(limited, rows)], _legend(limited))
+
+
+def _limits_for(row: Row) -> Limits | None:
+    device = row["execution_device"] or row["device"]
+    # One GPU is listed as GPU, and a compiled model calls it GPU.0.
+    alike = (one for one in row.host.limits if one.device in (device, str(device).removesuffix(".0")))
+    return next((one for one in alike if one.threads in (None, row["threads"])), None)
+
+
+def _is_converted(row: Row) -> bool:
+    """GenAI widens a GGUF file's K-quants, and a device that infers in 16 bits narrows fp32."""
+    weights = row.case.model.weights or ""
+    infers_in = row.description.effective.get("INFERENCE_PRECISION_HINT") if row.description else None
+    return "_k" in weights or (weights == "fp32" and infers_in in ("f16", "bf16"))
+
+
+def _why_neither(row: Row, limits: Limits | None) -> str | None:
+    if not (footprint := row.case.model.footprint):
+        return "the model's weights are not known"
+    if footprint.has_experts:
+        return "a mixture of experts uses only some of its weights for a token"
+    if limits:
+        return "the probe ran on the runtime's own choice of cores" if row["core_type"] else None
+    if (row["execution_device"] or row["device"]) == "CPU" and row["threads"]:
+        return f"`ovbench devices --probe --threads {row['threads']}` has not been run"
+    return "its device was not probed"
+
+
+def _why_not_decode(row: Row, footprint: Footprint, limits: Limits) -> str | None:
+    if _is_converted(row):
+        return "the runtime converts these weights, so the bytes that it reads are not known"
+    if row.case.speculation:
         return "with guessed tokens, one reading of the weights gives several"
-    cache_bytes = (limits and limits.cache_bytes) or _ASSUMED_CACHE_BYTES
-    if case.model.footprint and case.model.footprint.bytes_per_token < _TIMES_THE_CACHE * cache_bytes:
+    if footprint.bytes_per_token < _TIMES_THE_CACHE * (limits.cache_bytes or _ASSUMED_CACHE_BYTES):
         return "much of the model fits in the processor's cache"
-    return None if rate else "there is no decode speed"
+    return None if row["decode_tok_s"] else "there is no decode speed"
 
 
-def _why_not_prefill(rate: float | None, values: Mapping[str, Any]) -> str | None:
-    if not rate:
-        return "there is no prefill speed"
-    too_short = values["input_tokens"] * values["batch"] < LEAST_PROMPT_TOKENS
-    return (
-        f"the prompt has under {LEAST_PROMPT_TOKENS} tokens, too few for arithmetic to be the limit"
-        if too_short
-        else None
-    )
-
-
-def limits_table(rows: Sequence[Row], among: Sequence[Row]) -> Table:
+def _table(rows: Sequence[Row], among: Sequence[Row]) -> Table:
     def figure(heading: str, key: str, style: str) -> Column:
         return Column(heading, lambda row: "-" if row[key] is None else format(row[key], style))
 
@@ -123,22 +147,15 @@ def limits_table(rows: Sequence[Row], among: Sequence[Row]) -> Table:
     return make_table(columns, rows)
 
 
-def limits_legend(rows: Sequence[Row]) -> str:
+def _legend(rows: Sequence[Row]) -> str:
+    hosts = varies(rows, "host")
     probes = dict.fromkeys(
-        f"{row.host.name} "
-        * varies(rows, "host")
-        + f"{limits.device}{' with ' + counted(limits.threads, 'thread') if limits.threads else ''} read "
-        f"{limits.bandwidth_gb_s:,.1f} GB/s and reached {limits.float_gflop_s:,.0f} GFLOP/s, or "
-        f"{limits.quantized_gflop_s:,.0f} with int8 weights, on {limits.measured_at[:10]}."
-        + " That probe ran beside other work, so the shares may be too high."
-        * limits.disturbed
-        for row in rows
-        if (limits := limits_for(row.values, row.host))
+        f"{row.host.name} " * hosts + _probe_words(limits) for row in rows if (limits := _limits_for(row))
     )
     reasons = dict.fromkeys(
-        filter(None, (row["null_reasons"].get(key) for row in rows for key in SHARE_KEYS))
+        filter(None, (row["null_reasons"].get(key) for row in rows for key in _SHARE_KEYS))
     )
-    beyond = any((row[key] or 0) > 1 for row in rows for key in SHARE_KEYS)
+    beyond = any((row[key] or 0) > 1 for row in rows for key in _SHARE_KEYS)
     parts = [
         "Distance from the probed limits. Decode reads the stored weights once a step, and prefill takes two "
         "operations a weight and token. That leaves out attention and the KV cache, and does not hold for a "
@@ -152,15 +169,14 @@ def limits_legend(rows: Sequence[Row]) -> str:
     return " ".join(filter(None, parts))
 
 
-def _row_values(row: Row) -> Values:
-    infers_in = row.description.effective.get("INFERENCE_PRECISION_HINT") if row.description else None
-    return distance_from_limits(row.values, row.case, row.host, infers_in)
+def _probe_words(limits: Limits) -> str:
+    threads = f" with {counted(limits.threads, 'thread')}" if limits.threads else ""
+    doubt = " That probe ran beside other work, so the shares may be too high." * limits.disturbed
+    return (
+        f"{limits.device}{threads} read {limits.bandwidth_gb_s:,.1f} GB/s and reached "
+        f"{limits.float_gflop_s:,.0f} GFLOP/s, or {limits.quantized_gflop_s:,.0f} with int8 weights, on "
+        f"{limits.measured_at[:10]}.{doubt}"
+    )
 
 
-def _sections(report: Report) -> Iterator[Section]:
-    rows = report.analysed.rows
-    if limited := [row for row in rows if row.samples and row.host.limits and not row.is_served]:
-        yield Section("Distance from the limit", [limits_table(limited, rows)], limits_legend(limited))
-
-
-PART = Part(metrics=_DISTANCE_FROM_LIMITS, row_values=_row_values, sections=_sections)
+PART = Part(metrics=_METRICS, row_values=_row_values, sections=_sections)

@@ -1,8 +1,8 @@
 """From scores to quality rows: one for each host and case."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import Metric
@@ -38,69 +38,47 @@ _METRICS_OF: dict[str, Sequence[Metric]] = {
     "choices": metrics.ACCURACY_METRICS,
     "task": metrics.ACCURACY_METRICS,
 }
-_NOT_ASKED = {
-    "no text was scored": metrics.TEXT_METRICS,
-    "there is no --reference": (
-        *metrics.CHANGE_METRICS,
-        *metrics.DIVERGENCE_METRICS,
-        *metrics.GREEDY_METRICS,
-    ),
-    "there are no --choices or --tasks": metrics.ACCURACY_METRICS,
-}
+_NO_REFERENCE = "there is no --reference"
+_NOT_ASKED = (
+    (metrics.TEXT_METRICS, "no text was scored"),
+    ((*metrics.CHANGE_METRICS, *metrics.DIVERGENCE_METRICS, *metrics.GREEDY_METRICS), _NO_REFERENCE),
+    (metrics.ACCURACY_METRICS, "there are no --choices or --tasks"),
+)
 _PLACEMENT = {NAMED_PROPERTIES["core_type"], NAMED_PROPERTIES["pinning"]}
 
 
-def quality_rows(stored: Stored) -> list[Values]:
-    record, grouped = stored.record, scores_by_case(stored)
-    names = case_names(record.cases) if grouped else {}
-    return [
-        {
-            "id": row_id(record, host_id, case_id),
+def quality_rows(record: RunRecord, scores: Mapping[str, Sequence[Trial]]) -> Iterator[Values]:
+    names = case_names(record.cases)
+    for row_id, trials in scores.items():
+        case = record.cases[trials[0].case_id]
+        yield {
+            "id": row_id,
             "kind": "quality",
             "source": "ovbench",
-            "host": record.hosts[host_id].name,
-            "case": names[case_id],
-            **_settings(record.cases[case_id]),
-            **quality_values(record.cases[case_id], record.exams, trials),
+            "host": record.hosts[trials[0].host_id].name,
+            "case": names[trials[0].case_id],
+            "label": case.label,
+            "model": case.model.source,
+            **{key: value for key, value in case_traits(case).items() if key not in case.properties},
+            "weights": case.model.weights,
+            "properties": case.properties,
+            **_figures(case, record.exams, trials),
             "warnings": [],
         }
-        for host_id in record.hosts
-        for case_id in record.cases
-        if (trials := grouped.get((host_id, case_id)))
-    ]
 
 
-def scores_by_case(stored: Stored) -> dict[tuple[str, str], list[Trial]]:
+def scores_by_row(stored: Stored) -> dict[str, list[Trial]]:
+    """The scoring trials of each host and case, by the id of their row."""
+    record = stored.record
     grouped: dict[tuple[str, str], list[Trial]] = defaultdict(list)
     # The latest, since --resume scores again what failed.
-    latest = {trial.slot: trial for trial in stored.trials if trial.workload_id in stored.record.exams}
-    for trial in latest.values():
+    for trial in {trial.slot: trial for trial in stored.trials if trial.workload_id in record.exams}.values():
         grouped[trial.host_id, trial.case_id].append(trial)
-    return grouped
-
-
-def row_id(record: RunRecord, host_id: str, case_id: str) -> str:
-    return content_id(record.started_at, host_id, case_id, "quality")
-
-
-def quality_values(case: Case, exams: Mapping[str, Evaluation], trials: Iterable[Trial]) -> Values:
-    """The columns that stand beside speed, too."""
-    values: Values = {**dict.fromkeys((*metrics.QUALITY_METRICS, *_FACTS)), "tasks": {}}
-    reasons = {metric.key: reason for reason, own in _NOT_ASKED.items() for metric in own}
-    payloads = {trial.workload_id: trial.payload for trial in trials}
-    for key, evaluation in exams.items():
-        payload = payloads.get(key)
-        reasons |= {metric.key: _why_null(payload, metric) for metric in _METRICS_OF[evaluation.kind]}
-        if isinstance(payload, Score):
-            _add(values, evaluation, payload)
-    if not (reference := next(filter(None, (evaluation.reference for evaluation in exams.values())), None)):
-        reasons |= {metric.key: "there is no --reference" for metric in metrics.CHANGE_METRICS}
-    elif values["perplexity"]:
-        reasons |= {metric.key: reasons["kl_mean"] for metric in metrics.CHANGE_METRICS}
-    reasons["size_mb"] = "the server does not tell"
-    values["reference"] = reference and reference.source
-    values["size_mb"] = case.model.size_bytes and case.model.size_bytes / 2**20
-    return values | {"null_reasons": {key: reason for key, reason in reasons.items() if values[key] is None}}
+    return {
+        content_id(record.started_at, *key, "quality"): grouped[key]
+        for key in itertools.product(record.hosts, record.cases)
+        if key in grouped
+    }
 
 
 def put_beside_speed(
@@ -108,29 +86,54 @@ def put_beside_speed(
 ) -> list[Finding]:
     """Copies each case's quality into its speed rows, and points the findings at those."""
     by_case = {(row["host"], row["case"]): row for row in quality}
-    stand_ins: dict[str, list[str]] = defaultdict(list)
+    speed_ids: dict[str, list[str]] = defaultdict(list)
     for row in rows:
         if scored := by_case.get((row["host"], row["case"])):
             row.values |= {key: scored[key] for key in (*metrics.QUALITY_METRICS, *_FACTS, "tasks")}
             row.values["null_reasons"] |= scored["null_reasons"]
-            stand_ins[scored["id"]].append(row["id"])
+            speed_ids[scored["id"]].append(row["id"])
     return [
         finding.model_copy(
-            update={"rows": tuple(new for old in finding.rows for new in stand_ins.get(old, [old]))}
+            update={"rows": tuple(new for old in finding.rows for new in speed_ids.get(old, [old]))}
         )
         for finding in findings
     ]
 
 
-def _settings(case: Case) -> Values:
-    asked = {key: value for key, value in case_traits(case).items() if key not in case.properties}
-    return {
-        "label": case.label,
-        "model": case.model.source,
-        **asked,
-        "weights": case.model.weights,
-        "properties": case.properties,
-    }
+def quality_of(analysed: Analysed, standing: Standing, key: str) -> Values | None:
+    """The scores that hold `key`: of this very case, else of one that computes the same."""
+    first = standing.first
+    known = [row for row in analysed.of_kind("quality") if row[key] is not None]
+    wanted = _computation(standing.side.rows[0].case)
+    own = (row for row in known if (row["host"], row["case"]) == (first["host"], first["case"]))
+    alike = (row for row in known if _computation(analysed.case_of(row)) == wanted)
+    return next(own, None) or next(alike, None)
+
+
+def accuracy_items(scores: Values) -> tuple[str, float | None]:
+    """Accuracies compare only on the same items of one task."""
+    return scores["acc_task"], scores["tasks"][scores["acc_task"]].get("items")
+
+
+def _figures(case: Case, evaluations: Mapping[str, Evaluation], trials: Iterable[Trial]) -> Values:
+    """The columns that stand beside speed, too."""
+    values: Values = {**dict.fromkeys((*metrics.QUALITY_METRICS, *_FACTS)), "tasks": {}}
+    reasons = {metric.key: reason for own, reason in _NOT_ASKED for metric in own}
+    payloads = {trial.workload_id: trial.payload for trial in trials}
+    for key, evaluation in evaluations.items():
+        payload = payloads.get(key)
+        reasons |= {metric.key: _why_null(payload, metric) for metric in _METRICS_OF[evaluation.kind]}
+        if isinstance(payload, Score):
+            _add(values, evaluation, payload)
+    reference = next((one.reference for one in evaluations.values() if one.reference), None)
+    if not reference:
+        reasons |= {metric.key: _NO_REFERENCE for metric in metrics.CHANGE_METRICS}
+    elif values["perplexity"]:
+        reasons |= {metric.key: reasons["kl_mean"] for metric in metrics.CHANGE_METRICS}
+    reasons["size_mb"] = "the server does not tell"
+    values["reference"] = reference and reference.source
+    values["size_mb"] = case.model.size_bytes and case.model.size_bytes / 2**20
+    return values | {"null_reasons": {key: reason for key, reason in reasons.items() if values[key] is None}}
 
 
 def _add(values: Values, evaluation: Evaluation, score: Score) -> None:
@@ -150,7 +153,7 @@ def _add(values: Values, evaluation: Evaluation, score: Score) -> None:
             values["greedy_outputs"] = [
                 {**output.model_dump(include={"opening", "text", "reference_text"}), "parts_at": at}
                 for output in greedy.outputs
-                for at in [metrics.parting(output)]
+                for at in [metrics.first_differing_token(output)]
             ]
         case ChoiceScore() as choices:
             _add_tasks(values, evaluation.name, {evaluation.name: metrics.choice_figures(choices)})
@@ -181,21 +184,6 @@ def _why_null(payload: object, metric: Metric) -> str:
         case Score():
             return "there are too few samples"
     return "it was not scored yet"
-
-
-def quality_of(analysed: Analysed, standing: Standing, key: str) -> dict[str, Any] | None:
-    """The scores that hold `key`: of this very case, else of one that computes the same."""
-    first = standing.first
-    known = [row for row in analysed.of_kind("quality") if row[key] is not None]
-    wanted = _computation(standing.side.rows[0].case)
-    own = (row for row in known if (row["host"], row["case"]) == (first["host"], first["case"]))
-    alike = (row for row in known if _computation(analysed.case_of(row)) == wanted)
-    return next(own, None) or next(alike, None)
-
-
-def accuracy_exam(scores: dict[str, Any]) -> tuple[str, float | None]:
-    """Accuracies compare only on the same items of one task."""
-    return scores["acc_task"], scores["tasks"][scores["acc_task"]].get("items")
 
 
 def _computation(case: Case) -> tuple[object, ...]:

@@ -3,16 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import Metric, metric_of
-from ovbench.analysis.names import case_namer
+from ovbench.analysis.names import Values, case_namer
 from ovbench.analysis.standings import Standing
-from ovbench.features.quality.analysis import accuracy_exam, quality_of
+from ovbench.features.quality.analysis import accuracy_items, quality_of
 from ovbench.report.charts.against import in_a_title
 from ovbench.report.charts.style import (
     COLOURS,
@@ -30,17 +29,21 @@ from ovbench.report.provenance import caption
 
 _MOST_NAMED = 11
 _LEAST_RANGE = 0.05
-_DOT: dict[str, Any] = {"marker": "o", "linestyle": "", "markersize": 9}
 
 
 @dataclass(frozen=True)
-class Candidate:
+class _Point:
     name: str
     cost: float
     """Its speed, or its size."""
-    scores: dict[str, Any]
+    scores: Values
     low: float | None = None
     high: float | None = None
+
+
+def quality_charts(report: Report) -> Iterator[tuple[str, Chart | None]]:
+    for name, key in (("quality", "perplexity"), ("quality_kl", "kl_mean"), ("quality_accuracy", "acc")):
+        yield name, _chart(report, key)
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
@@ -53,21 +56,16 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
     return sorted(front, key=points.__getitem__)
 
 
-def quality_charts(report: Report) -> Iterator[tuple[str, Chart | None]]:
-    line = caption(report.analysed, report.analysed.of_kind("quality"))
-    for name, key in (("quality", "perplexity"), ("quality_kl", "kl_mean"), ("quality_accuracy", "acc")):
-        yield name, quality_chart(report.analysed, report.standings, key, line)
-
-
-def quality_chart(analysed: Analysed, standings: Sequence[Standing], key: str, caption: str) -> Chart | None:
-    x, every = _candidates(analysed, standings, key)
+def _chart(report: Report, key: str) -> Chart | None:
+    x, every = _points(report.analysed, report.standings, key)
     if not every:
         return None
     # Scores compare only on one text or task. The one that most cases share is drawn.
-    by_exam: dict[object, list[Candidate]] = defaultdict(list)
+    by_data: dict[object, list[_Point]] = defaultdict(list)
     for one in every:
-        by_exam[_exam(one.scores, key)].append(one)
-    shown = max(by_exam.values(), key=len)
+        text = one.scores["text_id"], one.scores["reference"] if key == "kl_mean" else None
+        by_data[accuracy_items(one.scores) if key == "acc" else text].append(one)
+    shown = max(by_data.values(), key=len)
     if key == "perplexity" and len({one.scores.get("tokenizer_id") for one in shown}) > 1:
         key, shown = "bits_per_byte", [one for one in shown if one.scores["bits_per_byte"]]
     if not shown:
@@ -75,69 +73,51 @@ def quality_chart(analysed: Analysed, standings: Sequence[Standing], key: str, c
     y = metric_of(key)
     signs = [1 if metric.better == "higher" else -1 for metric in (x, y)]
     front = pareto_front([(signs[0] * one.cost, signs[1] * one.scores[key]) for one in shown])
-    order = [*reversed(front), *(number for number in range(len(shown)) if number not in front)]
+    ordered = [shown[at] for at in reversed(front)] + [one for at, one in enumerate(shown) if at not in front]
     notes = [
         f"On {shown[0].scores['text_name']}." if key != "acc" else f"On {shown[0].scores['acc_task']}.",
         "Lines: the 95% interval of speed." * any(one.low for one in shown),
         "Vertical lines: one standard error." * (key == "acc"),
         "!: has a warning or error in the findings." * any(one.name.endswith(" !") for one in shown),
         "On the front, no other case measured better in both; cases close to it may be as good.",
-        f"{len(every) - len(shown):,} scores of other exams are left out." * (len(shown) < len(every)),
+        f"{len(every) - len(shown):,} scores on other data are left out." * (len(shown) < len(every)),
     ]
-    legend = [
-        (Line2D([], [], color=COLOURS[0], marker="o", markersize=9), "Pareto front"),
-        *(
-            [(Line2D([], [], color=MUTED, **_DOT), "measured worse in both")]
-            if len(front) < len(shown)
-            else []
-        ),
-    ]
+    legend = [(Line2D([], [], color=COLOURS[0], marker="o", markersize=9), "Pareto front")]
+    if len(front) < len(shown):
+        dot = Line2D([], [], color=MUTED, marker="o", markersize=9, linestyle="")
+        legend.append((dot, "measured worse in both"))
     title = f"{y.title} against {in_a_title(x)}"
-    figure = new_figure(title, [caption, " ".join(filter(None, notes))], 5.0, legend)
+    provenance = caption(report.analysed, report.analysed.of_kind("quality"))
+    figure = new_figure(title, [provenance, " ".join(filter(None, notes))], 5.0, legend)
     axes, key_axes = figure.subplots(1, 2, width_ratios=(5, 3))
-    _draw(axes, [shown[number] for number in order], len(front), x, y)
-    _list_names(key_axes, [shown[number] for number in order], len(front), x, y)
+    _draw(axes, ordered, len(front), x, y)
+    _list_names(key_axes, ordered, len(front), x, y)
     return Chart(title, figure)
 
 
-def _exam(scores: dict[str, Any], key: str) -> object:
-    if key == "acc":
-        return accuracy_exam(scores)
-    return scores["text_id"], scores["reference"] if key == "kl_mean" else None
-
-
-def _candidates(
-    analysed: Analysed, standings: Sequence[Standing], key: str
-) -> tuple[Metric, list[Candidate]]:
-    timed = [
-        Candidate(
-            one.short_name + " !" * bool(one.warnings or scores["warnings"]),
-            speed.value,
-            scores,
-            speed.low,
-            speed.high,
-        )
-        for one in standings
-        if one.ranked
-        and (speed := one.figures.get("decode_tok_s"))
-        and (scores := quality_of(analysed, one, key))
-    ]
+def _points(analysed: Analysed, standings: Sequence[Standing], key: str) -> tuple[Metric, list[_Point]]:
+    timed = []
+    for one in standings:
+        speed, scores = one.figures.get("decode_tok_s"), quality_of(analysed, one, key)
+        if one.ranked and speed and scores:
+            marked = one.short_name + " !" * bool(one.warnings or scores["warnings"])
+            timed.append(_Point(marked, speed.value, scores, speed.low, speed.high))
     sized = [row for row in analysed.of_kind("quality") if row.get(key) is not None and row.get("size_mb")]
     if len(timed) > 1 or (timed and len(sized) < 2):
         return metric_of("decode_tok_s"), timed
     name = case_namer(sized, short=len(sized) > 1)
     return metric_of("size_mb"), [
-        Candidate(name(row) + " !" * bool(row["warnings"]), row["size_mb"], row) for row in sized
+        _Point(name(row) + " !" * bool(row["warnings"]), row["size_mb"], row) for row in sized
     ]
 
 
-def _draw(axes: Axes, candidates: Sequence[Candidate], on_front: int, x: Metric, y: Metric) -> None:
-    costs, scores = [one.cost for one in candidates], [one.scores[y.key] for one in candidates]
+def _draw(axes: Axes, points: Sequence[_Point], on_front: int, x: Metric, y: Metric) -> None:
+    costs, scores = [one.cost for one in points], [one.scores[y.key] for one in points]
     axes.plot(costs[:on_front], scores[:on_front], color=COLOURS[0], linewidth=1.5, gid="front")
     axes.plot(costs[_MOST_NAMED:], scores[_MOST_NAMED:], "o", color=MUTED, markersize=5)
     axes.plot(costs[_MOST_NAMED:on_front], scores[_MOST_NAMED:on_front], "o", color=COLOURS[0], markersize=5)
     axes.set_xlim(0, 1.12 * max(costs))
-    for number, one in reversed(list(enumerate(candidates[:_MOST_NAMED]))):
+    for number, one in reversed(list(enumerate(points[:_MOST_NAMED]))):
         score, error = scores[number], one.scores.get("acc_stderr") if y.key == "acc" else None
         if one.low and one.high:
             axes.plot([one.low, one.high], [score, score], color=FAINT, linewidth=1)
@@ -161,15 +141,15 @@ def _badge(axes: Axes, x: float, y: float, number: int, on_front: int) -> None:
     axes.text(x, y, str(number + 1), ha="center", va="center", color=ink, fontsize=9, bbox=circle)
 
 
-def _list_names(axes: Axes, candidates: Sequence[Candidate], on_front: int, x: Metric, y: Metric) -> None:
-    shown = candidates[:_MOST_NAMED]
+def _list_names(axes: Axes, points: Sequence[_Point], on_front: int, x: Metric, y: Metric) -> None:
+    shown = points[:_MOST_NAMED]
     names = labels([one.name for one in shown], 46, 1)
     for number, (one, name) in enumerate(zip(shown, names, strict=True)):
         _badge(axes, 0.03, number, number, on_front)
         figures = f"{x.show(one.cost)} {x.unit}, {in_a_title(y)} {y.show(one.scores[y.key])}"
         axes.text(0.08, number - 0.08, name, in_layout=False)
         axes.text(0.08, number + 0.3, figures, fontsize=8.5, color=FAINT, in_layout=False)
-    if left_out := len(candidates) - len(shown):
+    if left_out := len(points) - len(shown):
         axes.text(0.08, len(shown), f"and {left_out:,} more", va="center", color=FAINT)
     axes.set_ylim(_MOST_NAMED + 0.3, -0.5)
     axes.set_axis_off()

@@ -1,4 +1,4 @@
-"""What a reader of quality figures has to know."""
+"""Findings about quality: damage by quantization, and scores that are missing or mean little."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -6,27 +6,29 @@ from typing import Any
 
 from ovbench.analysis.findings import ATTENTION_FALLBACK, CASE_FAILED
 from ovbench.analysis.names import Values
-from ovbench.features.quality.analysis import row_id, scores_by_case
 from ovbench.schema.finding import Code, Finding
-from ovbench.schema.quality import Score, Unavailable
-from ovbench.schema.record import Stored
+from ovbench.schema.quality import Evaluation, Score, Unavailable
+from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted, excerpt, listed
-from ovbench.schema.trial import Failure
+from ovbench.schema.trial import Failure, Trial
 
 # Measured on SmolLM2-135M with the built-in text: int8 stays far below both, and int4 is far above.
 NOTICEABLE_CHANGE = 0.05
 NOTICEABLE_KL = 0.05
 LOSS_KEYS = ("perplexity_change", "kl_mean", "top1_agreement")
 _FEW_TOKENS, _FEW_ITEMS = 200, 100
-_WHAT = {"text": "perplexity", "divergence": "KL divergence", "greedy": "greedy comparison"}
+_SCORE_NAMES = {"text": "perplexity", "divergence": "KL divergence", "greedy": "greedy comparison"}
+_Scored = Sequence[tuple[Values, Sequence[Trial]]]
+"""Each row with its trials."""
 
 QUANTIZATION_DAMAGE = Code(
     "quantization-damage",
     "warning",
     "worse",
-    "Perplexity is more than 5% and two standard errors above the reference's, or mean KL divergence is "
-    "above 0.05. Without a reference: weights of under 8 bits, and poor perplexity.",
-    "`--weights int8`, or a lower `--ratio`.",
+    "The model predicts text worse than its reference: its perplexity is higher by more than 5% and two "
+    "standard errors, or its mean KL divergence is above 0.05. Without a reference, `doctor` reports this "
+    "where the weights have fewer than 8 bits and the perplexity is poor.",
+    "Use `--weights int8`, or keep more layers in 8 bits with a lower `--ratio`.",
     bends_timings=False,
     check="quantization",
 )
@@ -34,49 +36,50 @@ NOT_SCORED = Code(
     "not-scored",
     "warning",
     "quality",
-    "This device, server or tokenizer cannot give that figure, so it is null.",
-    "See the message. The other figures hold.",
+    "This device, server or tokenizer cannot give one of the scores, so that score is null.",
+    "Read the reason in the message. The other scores are still valid.",
     bends_timings=False,
 )
 UNLIKE_TOKENIZERS = Code(
     "unlike-tokenizers",
     "warning",
     "quality",
-    "The models have different tokens, so their perplexities cannot be compared.",
-    "Compare bits per byte.",
+    "The models split the text into different tokens, so their perplexities cannot be compared.",
+    "Compare their bits per byte instead.",
     bends_timings=False,
 )
 REFERENCE_WORSE = Code(
     "reference-worse",
     "warning",
     "quality",
-    "The model's perplexity is more than 5% and two standard errors below the reference's, so its distance "
-    "from it is no loss.",
-    "Give the model's source as `--reference`.",
+    "The model predicts text better than its reference, by more than 5% of perplexity and two standard "
+    "errors. Its distance from that reference therefore does not measure a loss.",
+    "Give `--reference` the original that the model was made from.",
     bends_timings=False,
 )
 FEW_ITEMS = Code(
     "few-items",
     "warning",
     "quality",
-    "Accuracy rests on fewer than 100 items.",
-    "Score more of them.",
+    "Accuracy was measured on fewer than 100 items, so chance alone can move it by many points.",
+    "Score some hundreds of items.",
     bends_timings=False,
 )
 SHORT_TEXT = Code(
     "short-text",
     "info",
     "quality",
-    "Fewer than 200 tokens were scored.",
+    "Fewer than 200 tokens were scored, so the scores and their errors are rough.",
     "Give `--text` a thousand words or more.",
 )
 
 
-def quality_findings(stored: Stored, rows: Sequence[Values]) -> list[Finding]:
+def quality_findings(record: RunRecord, scored: _Scored) -> list[Finding]:
+    rows = [row for row, _ in scored]
     return [
-        *_missing_scores(stored, rows),
-        *_about_models(stored, rows),
-        *_fallbacks(stored, rows),
+        *_missing_scores(record, scored),
+        *_about_models(record, scored),
+        *_fallbacks(scored),
         *_damage(rows),
         *_unlike_tokenizers(rows),
         *_short_text(rows),
@@ -93,13 +96,6 @@ def beats_reference(figures: Mapping[str, Any]) -> bool:
     return _sure_change(figures) < 0
 
 
-def _sure_change(figures: Mapping[str, Any]) -> float:
-    """In perplexity; 0 where it is small, or may be chance."""
-    change, error = figures["perplexity_change"], figures["perplexity_change_stderr"]
-    sure = change is not None and error is not None and abs(change) > max(NOTICEABLE_CHANGE, 2 * error)
-    return float(change) if sure else 0.0
-
-
 def loss_in_words(figures: Mapping[str, Any]) -> str:
     change, words = figures["perplexity_change"], []
     if change is not None:
@@ -112,51 +108,47 @@ def loss_in_words(figures: Mapping[str, Any]) -> str:
     return ", ".join(words)
 
 
-def _missing_scores(stored: Stored, rows: Sequence[Values]) -> Iterator[Finding]:
-    by_id = {row["id"]: row for row in rows}
-    alike: dict[tuple[bool, str], list[tuple[str, str]]] = defaultdict(list)
-    for (host_id, case_id), trials in scores_by_case(stored).items():
+def _sure_change(figures: Mapping[str, Any]) -> float:
+    """In perplexity; 0 where it is small, or may be chance."""
+    change, error = figures["perplexity_change"], figures["perplexity_change_stderr"]
+    sure = change is not None and error is not None and abs(change) > max(NOTICEABLE_CHANGE, 2 * error)
+    return float(change) if sure else 0.0
+
+
+def _missing_scores(record: RunRecord, scored: _Scored) -> Iterator[Finding]:
+    """One finding for each reason."""
+    alike: dict[tuple[bool, str], list[tuple[Values, Evaluation]]] = defaultdict(list)
+    for row, trials in scored:
         for trial in trials:
-            evaluation, payload = stored.record.exams[trial.workload_id], trial.payload
-            hit = (
-                row_id(stored.record, host_id, case_id),
-                _WHAT.get(evaluation.kind, f"score on {evaluation.name}"),
-            )
-            if isinstance(payload, Failure):
-                alike[True, payload.message].append(hit)
-            elif isinstance(payload, Score) and isinstance(payload.result, Unavailable):
-                alike[False, payload.result.reason].append(hit)
+            match trial.payload:
+                case Failure(message=reason) | Score(result=Unavailable(reason=reason)):
+                    failed = isinstance(trial.payload, Failure)
+                    alike[failed, reason].append((row, record.exams[trial.workload_id]))
     for (failed, reason), hits in alike.items():
-        ids, what = (tuple(dict.fromkeys(column)) for column in zip(*hits, strict=True))
-        message = f"There is no {' or '.join(what)} for {listed(by_id[key]['case'] for key in ids)}: {reason}"
+        cases = {row["id"]: row["case"] for row, _ in hits}
+        what = dict.fromkeys(_SCORE_NAMES.get(one.kind, f"score on {one.name}") for _, one in hits)
+        message = f"There is no {' or '.join(what)} for {listed(cases.values())}: {reason}"
         if failed:
-            yield CASE_FAILED.about(ids, message, stage="score")
+            yield CASE_FAILED.about(cases, message, stage="score")
         else:
-            remedy = "Those figures are null. The others hold."
-            yield NOT_SCORED.about(ids, message, remedy)
+            yield NOT_SCORED.about(cases, message, "Those figures are null. The others hold.")
 
 
-def _about_models(stored: Stored, rows: Sequence[Values]) -> Iterator[Finding]:
-    """Where there are speed rows, these findings point at those."""
-    record = stored.record
-    for each in record.model_findings if record.exams and not record.workloads else ():
-        ids = {row_id(record, host_id, case_id) for host_id in record.hosts for case_id in each.case_ids}
-        if hit := [row for row in rows if row["id"] in ids]:
-            message = f"{listed(row['case'] for row in hit)}: {each.finding.message}"
-            yield each.finding.model_copy(
-                update={"message": message, "rows": tuple(row["id"] for row in hit)}
-            )
+def _about_models(record: RunRecord, scored: _Scored) -> Iterator[Finding]:
+    """Only for a run that timed nothing. Otherwise the rows of speed have these findings."""
+    for each in () if record.workloads else record.model_findings:
+        if cases := {row["id"]: row["case"] for row, trials in scored if trials[0].case_id in each.case_ids}:
+            message = f"{listed(cases.values())}: {each.finding.message}"
+            yield each.finding.model_copy(update={"message": message, "rows": tuple(cases)})
 
 
-def _fallbacks(stored: Stored, rows: Sequence[Values]) -> Iterator[Finding]:
-    names = {row["id"]: row["case"] for row in rows}
-    for (host_id, case_id), trials in scores_by_case(stored).items():
+def _fallbacks(scored: _Scored) -> Iterator[Finding]:
+    for row, trials in scored:
         reasons = (trial.payload.fallback_reason for trial in trials if isinstance(trial.payload, Score))
         if reason := next(filter(None, reasons), None):
-            key = row_id(stored.record, host_id, case_id)
             yield ATTENTION_FALLBACK.about(
-                (key,),
-                f"PagedAttention did not load, so {names[key]} was scored with SDPA: {excerpt(reason, 300)}",
+                [row],
+                f"PagedAttention did not load, so {row['case']} was scored with SDPA: {excerpt(reason, 300)}",
                 "Compare only with other SDPA rows. To ask for it: --attention SDPA.",
                 reason=reason,
             )

@@ -11,34 +11,132 @@ _BLOCK_TOKENS, _FEWEST_BLOCKS = 64, 10
 # Beyond this, exp() overflows.
 _MOST_NATS = 700.0
 TEXT_METRICS = (
-    Metric("perplexity", "Perplexity", "", "lower", digits=3),
+    Metric(
+        "perplexity",
+        "Perplexity",
+        "",
+        "lower",
+        3,
+        "How hard the model finds the text to predict: exp(-`mean_log_likelihood`). It compares only models "
+        "that have the same tokenizer.",
+    ),
     Metric("perplexity_stderr", "Standard error of perplexity", digits=3),
-    Metric("bits_per_byte", "Bits per byte", "", "lower", digits=4),
+    Metric(
+        "bits_per_byte",
+        "Bits per byte",
+        "",
+        "lower",
+        4,
+        "The bits that the model needs to predict the scored text, divided by the text's size in UTF-8 "
+        "bytes. It compares any two models.",
+    ),
     Metric("bits_per_byte_stderr", "Standard error of bits per byte", digits=4),
-    Metric("mean_log_likelihood", "Mean log-likelihood of a token", "nats", "higher", digits=4),
-    Metric("scored_tokens", "Scored text", "tokens", digits=0),
+    Metric(
+        "mean_log_likelihood",
+        "Mean log-likelihood of a token",
+        "nats",
+        "higher",
+        4,
+        "The mean log-probability that the model gave to the scored tokens.",
+    ),
+    Metric(
+        "scored_tokens",
+        "Scored text",
+        "tokens",
+        digits=0,
+        meaning="How many tokens were scored. Every token but the first is scored once.",
+    ),
 )
 CHANGE_METRICS = (
-    Metric("reference_perplexity", "Perplexity of the reference", digits=3),
-    Metric("perplexity_change", "Perplexity over the reference's", "share", "lower"),
+    Metric(
+        "reference_perplexity",
+        "Perplexity of the reference",
+        digits=3,
+        meaning="The perplexity of the reference on the same tokens.",
+    ),
+    Metric(
+        "perplexity_change",
+        "Perplexity over the reference's",
+        "share",
+        "lower",
+        meaning="`perplexity` divided by `reference_perplexity`, less 1. The two are paired token by token, "
+        "so this has a far smaller error than either.",
+    ),
     Metric("perplexity_change_stderr", "Standard error of the change in perplexity", "share"),
 )
 DIVERGENCE_METRICS = (
-    Metric("kl_mean", "Mean KL divergence", "nats", "lower", digits=5),
+    Metric(
+        "kl_mean",
+        "Mean KL divergence",
+        "nats",
+        "lower",
+        5,
+        "The KL divergence from the reference's next-token distribution to the model's, averaged over the "
+        "scored tokens. It is 0 where the two agree exactly.",
+    ),
     Metric("kl_mean_stderr", "Standard error of mean KL divergence", "nats", digits=5),
-    Metric("kl_p99", "99th percentile of KL divergence", "nats", "lower", digits=4),
-    Metric("kl_max", "Largest KL divergence", "nats", "lower", digits=4),
-    Metric("top1_agreement", "Top tokens that agree with the reference", "share", "higher"),
+    Metric(
+        "kl_p99",
+        "99th percentile of KL divergence",
+        "nats",
+        "lower",
+        4,
+        "The KL divergence that only one scored token in a hundred exceeds.",
+    ),
+    Metric(
+        "kl_max",
+        "Largest KL divergence",
+        "nats",
+        "lower",
+        4,
+        "The largest KL divergence at any scored token.",
+    ),
+    Metric(
+        "top1_agreement",
+        "Top tokens that agree with the reference",
+        "share",
+        "higher",
+        meaning="The share of positions at which the model and the reference find the same token the most "
+        "likely.",
+    ),
     Metric("top1_agreement_stderr", "Standard error of top-token agreement", "share"),
 )
 GREEDY_METRICS = (
-    Metric("greedy_identical", "Greedy outputs that equal the reference's", "share", "higher"),
-    Metric("greedy_first_difference", "First differing token of greedy output", "tokens", "higher", digits=0),
+    Metric(
+        "greedy_identical",
+        "Greedy outputs that equal the reference's",
+        "share",
+        "higher",
+        meaning="The share of up to 8 passages of the text that the model and the reference continue with "
+        "the same 32 tokens.",
+    ),
+    Metric(
+        "greedy_first_difference",
+        "First differing token of greedy output",
+        "tokens",
+        "higher",
+        0,
+        "The median position of the first token at which those continuations differ. It is null where most "
+        "are equal. `greedy_outputs` has the texts.",
+    ),
 )
 ACCURACY_METRICS = (
-    Metric("acc", "Accuracy", "share", "higher"),
+    Metric(
+        "acc",
+        "Accuracy",
+        "share",
+        "higher",
+        meaning="The share of items whose right choice has the largest summed log-probability. For an "
+        "lm-eval task it is the task's own `acc`. `acc_task` names the task or file.",
+    ),
     Metric("acc_stderr", "Standard error of accuracy", "share"),
-    Metric("acc_norm", "Length-normalized accuracy", "share", "higher"),
+    Metric(
+        "acc_norm",
+        "Length-normalized accuracy",
+        "share",
+        "higher",
+        meaning="Like `acc`, but each choice's log-probability is first divided by its length in characters.",
+    ),
     Metric("acc_norm_stderr", "Standard error of length-normalized accuracy", "share"),
 )
 QUALITY_METRICS = {
@@ -49,9 +147,13 @@ QUALITY_METRICS = {
         *DIVERGENCE_METRICS,
         *GREEDY_METRICS,
         *ACCURACY_METRICS,
-        Metric("size_mb", "Size on disk", "MiB", "lower", digits=0),
+        Metric("size_mb", "Size on disk", "MiB", "lower", 0, "The size of the model's weights on disk."),
     )
 }
+WINDOW_METRICS = (
+    Metric("window", "Scoring window", "tokens", digits=0, meaning="How many tokens the model read at once."),
+    Metric("stride", "Scoring stride", "tokens", digits=0, meaning="How far the window moved each time."),
+)
 
 
 def text_figures(score: TextScore) -> Figures:
@@ -90,16 +192,16 @@ def divergence_figures(score: Divergence) -> Figures:
 
 
 def greedy_figures(score: GreedyOutputs) -> Figures:
-    partings = [parting(output) for output in score.outputs]
-    middle = statistics.median_low(math.inf if at is None else at for at in partings)
+    differences = [first_differing_token(output) for output in score.outputs]
+    middle = statistics.median_low(math.inf if at is None else at for at in differences)
     return {
-        "greedy_identical": partings.count(None) / len(partings),
+        "greedy_identical": differences.count(None) / len(differences),
         "greedy_first_difference": None if middle == math.inf else middle,
     }
 
 
-def parting(output: Continuations) -> int | None:
-    """The first token that differs, counted from 1. To stop earlier is not to part."""
+def first_differing_token(output: Continuations) -> int | None:
+    """Counted from 1. An output that only stops earlier does not differ."""
     pairs = zip(output.token_ids, output.reference_token_ids, strict=False)
     return next((number for number, (ours, theirs) in enumerate(pairs, start=1) if ours != theirs), None)
 

@@ -1,4 +1,4 @@
-"""The model that the others are held against, and one model's raw scores beside it."""
+"""The reference that models are compared with, and the raw scores of one model beside it."""
 
 import contextlib
 import os
@@ -28,11 +28,10 @@ from ovbench.schema.quality import (
     ScoredItem,
     TextScore,
 )
-from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Output
 from ovbench.worker.supervisor import Worker
 
-GREEDY_OPENINGS, GREEDY_TOKENS = 8, 32
+_GREEDY_OPENINGS, _GREEDY_TOKENS = 8, 32
 _TRANSFORMERS_RUNTIME = "ovbench.features.quality.original"
 # With the runtime's defaults, a case that shared their rounding would look better than one without it.
 EXACT: dict[str, Scalar] = {
@@ -43,12 +42,12 @@ EXACT: dict[str, Scalar] = {
 
 
 @dataclass(frozen=True)
-class Answers:
-    """What the reference made of the text."""
+class ReferenceOutput:
+    """What the reference made of the text, once for all cases."""
 
     log_probs: list[float]
     files: list[str]
-    """One for each window."""
+    """Its log-probabilities of the whole vocabulary, in one file for each window."""
     continuations: list[tuple[tuple[int, ...], Output]] = field(default_factory=list)
 
 
@@ -58,7 +57,7 @@ def find_reference(source: Source, progress: Progress) -> LocalModel:
             "a server gives no logits, so it cannot be the --reference.",
             "Give the original Hugging Face model, an IR folder or a GGUF file.",
         )
-    return original(source, progress) if source.needs_export else materialize(source, None, progress)
+    return _original(source, progress) if source.needs_export else materialize(source, None, progress)
 
 
 @contextlib.contextmanager
@@ -96,45 +95,79 @@ def spool_folder() -> Iterator[Path]:
         yield folder
 
 
-def spool_text(reference: ScoringSession, windows: Windows, folder: Path) -> Answers:
+def spool_text(reference: ScoringSession, windows: Windows, folder: Path) -> ReferenceOutput:
     log_probs, files = list[float](), list[str]()
     for number, span in enumerate(windows, start=1):
         reference.show("reading the text", len(log_probs), len(windows.ids))
         files.append(str(folder / f"{number}.f32"))
         log_probs += checked(reference.spool(span, files[-1]), f"window {number} of the text")
-    return Answers(log_probs, files)
+    return ReferenceOutput(log_probs, files)
 
 
-def take_answers(reference: ScoringSession, windows: Windows, folder: Path) -> Answers:
+def run_reference(reference: ScoringSession, windows: Windows, folder: Path) -> ReferenceOutput:
     spooled = spool_text(reference, windows, folder)
     continuations, openings = [], _openings(windows)
     for done, ids in enumerate(openings):
         reference.show("continuing the text", done, len(openings))
-        continuations.append((ids, reference.generate(ids, greedy_tokens(windows))))
+        continuations.append((ids, reference.generate(ids, _greedy_tokens(windows))))
     return replace(spooled, continuations=continuations)
 
 
-def greedy_tokens(windows: Windows) -> int:
-    return min(GREEDY_TOKENS, windows.window // 2)
+def score_text(session: ScoringSession, windows: Windows, reference: ReferenceOutput | None) -> TextScore:
+    log_probs: list[float] = []
+    for number, values in enumerate(session.score(windows, "perplexity"), start=1):
+        log_probs += checked(values, f"window {number} of the text")
+    return _text_score(log_probs, windows, reference)
 
 
-def first_difference(session: ScoringSession, ours: Windows, theirs: Windows) -> str | None:
-    """Where two tokenizers first split the text differently."""
-    if ours.ids == theirs.ids:
-        return None
-    at = len(os.path.commonprefix([ours.ids, theirs.ids]))  # noqa: RUF071 - these are ids, not paths
-    return f'at token {at + 1:,}, near "{excerpt(session.decode(ours.ids[max(0, at - 3) : at + 4]), 40)}"'
+def score_choices(session: ScoringSession, items: Sequence[Item], spans: Sequence[Span]) -> ChoiceScore:
+    scores = session.score(spans, "choices")
+    return ChoiceScore(
+        items=tuple(
+            ScoredItem(
+                answer=item.answer,
+                log_likelihoods=tuple(round(sum(checked(next(scores), item.place)), 6) for _ in item.choices),
+                characters=tuple(map(len, item.choices)),
+            )
+            for item in items
+        )
+    )
 
 
-def _openings(windows: Windows) -> list[tuple[int, ...]]:
-    """Passages from all over the text."""
-    length, ids = greedy_tokens(windows), windows.ids[len(windows.start) :]
-    count = max(1, min(GREEDY_OPENINGS, len(ids) // length))
-    starts = (number * len(ids) // count for number in range(count))
-    return [(*windows.start, *ids[start : start + length])[:length] for start in starts]
+def score_by_logits(
+    session: ScoringSession, windows: Windows, reference: ReferenceOutput
+) -> tuple[TextScore, Divergence]:
+    log_probs, kl, same_top = list[float](), list[float](), list[bool]()
+    for number, (span, file) in enumerate(zip(windows, reference.files, strict=True), start=1):
+        session.show("divergence", len(kl), len(windows.ids))
+        diverged = session.diverge(span, file)
+        log_probs += checked(diverged.log_probs, f"window {number} of the text")
+        kl += checked(diverged.kl, f"window {number} of the text")
+        same_top += diverged.same_top
+    return _text_score(log_probs, windows, reference), Divergence(kl=tuple(kl), same_top=tuple(same_top))
 
 
-def original(source: Source, progress: Progress) -> LocalModel:
+def continue_openings(session: ScoringSession, windows: Windows, reference: ReferenceOutput) -> GreedyOutputs:
+    outputs: list[Continuations] = []
+    for opening, theirs in reference.continuations:
+        session.show("greedy output", len(outputs), len(reference.continuations))
+        ours = session.generate(opening, _greedy_tokens(windows))
+        if ours.token_ids is None:
+            raise UnavailableError("the server returns no token ids.")
+        outputs.append(
+            Continuations(
+                opening=session.decode(opening),
+                text=ours.text,
+                token_ids=ours.token_ids,
+                reference_text=theirs.text,
+                reference_token_ids=theirs.token_ids or (),
+            )
+        )
+    return GreedyOutputs(outputs=tuple(outputs))
+
+
+def _original(source: Source, progress: Progress) -> LocalModel:
+    """A Hugging Face model as it was published, to be run in transformers."""
     if not (find_spec("transformers") and find_spec("torch")):
         raise InputError(
             f"{source.typed} runs in transformers, which is not installed.",
@@ -161,14 +194,19 @@ def original(source: Source, progress: Progress) -> LocalModel:
     return LocalModel(folder, info)
 
 
-def score_text(session: ScoringSession, windows: Windows, reference: Answers | None) -> TextScore:
-    log_probs: list[float] = []
-    for number, values in enumerate(session.score(windows, "perplexity"), start=1):
-        log_probs += checked(values, f"window {number} of the text")
-    return _text_score(log_probs, windows, reference)
+def _openings(windows: Windows) -> list[tuple[int, ...]]:
+    """Passages from all over the text."""
+    length, ids = _greedy_tokens(windows), windows.ids[len(windows.start) :]
+    count = max(1, min(_GREEDY_OPENINGS, len(ids) // length))
+    starts = (number * len(ids) // count for number in range(count))
+    return [(*windows.start, *ids[start : start + length])[:length] for start in starts]
 
 
-def _text_score(log_probs: Sequence[float], windows: Windows, reference: Answers | None) -> TextScore:
+def _greedy_tokens(windows: Windows) -> int:
+    return min(_GREEDY_TOKENS, windows.window // 2)
+
+
+def _text_score(log_probs: Sequence[float], windows: Windows, reference: ReferenceOutput | None) -> TextScore:
     return TextScore(
         log_probs=tuple(log_probs),
         reference_log_probs=tuple(reference.log_probs) if reference else None,
@@ -177,49 +215,3 @@ def _text_score(log_probs: Sequence[float], windows: Windows, reference: Answers
         stride=windows.stride,
         tokens_hash=windows.tokens_hash,
     )
-
-
-def score_choices(session: ScoringSession, items: Sequence[Item], spans: Sequence[Span]) -> ChoiceScore:
-    scores = session.score(spans, "choices")
-    return ChoiceScore(
-        items=tuple(
-            ScoredItem(
-                answer=item.answer,
-                log_likelihoods=tuple(round(sum(checked(next(scores), item.place)), 6) for _ in item.choices),
-                characters=tuple(map(len, item.choices)),
-            )
-            for item in items
-        )
-    )
-
-
-def score_by_logits(
-    session: ScoringSession, windows: Windows, reference: Answers
-) -> tuple[TextScore, Divergence]:
-    log_probs, kl, same_top = list[float](), list[float](), list[bool]()
-    for number, (span, file) in enumerate(zip(windows, reference.files, strict=True), start=1):
-        session.show("divergence", len(kl), len(windows.ids))
-        diverged = session.diverge(span, file)
-        log_probs += checked(diverged.log_probs, f"window {number} of the text")
-        kl += checked(diverged.kl, f"window {number} of the text")
-        same_top += diverged.same_top
-    return _text_score(log_probs, windows, reference), Divergence(kl=tuple(kl), same_top=tuple(same_top))
-
-
-def continue_openings(session: ScoringSession, windows: Windows, reference: Answers) -> GreedyOutputs:
-    outputs: list[Continuations] = []
-    for opening, theirs in reference.continuations:
-        session.show("greedy output", len(outputs), len(reference.continuations))
-        ours = session.generate(opening, greedy_tokens(windows))
-        if ours.token_ids is None:
-            raise UnavailableError("the server returns no token ids.")
-        outputs.append(
-            Continuations(
-                opening=session.decode(opening),
-                text=ours.text,
-                token_ids=ours.token_ids,
-                reference_text=theirs.text,
-                reference_token_ids=theirs.token_ids or (),
-            )
-        )
-    return GreedyOutputs(outputs=tuple(outputs))

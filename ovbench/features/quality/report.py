@@ -1,16 +1,22 @@
-"""Quality as tables, the same on the terminal, in Markdown and on the page."""
+"""Quality in a report: its tables, its sentences in the conclusion, and its cells beside speed."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import Metric
 from ovbench.analysis.names import Values, case_namer
 from ovbench.analysis.standings import Standing
-from ovbench.features.quality.analysis import accuracy_exam, put_beside_speed, quality_of, quality_rows
+from ovbench.features.quality.analysis import (
+    accuracy_items,
+    put_beside_speed,
+    quality_of,
+    quality_rows,
+    scores_by_row,
+)
 from ovbench.features.quality.findings import quality_findings
-from ovbench.features.quality.metrics import QUALITY_METRICS
+from ovbench.features.quality.metrics import QUALITY_METRICS, WINDOW_METRICS
 from ovbench.part import Part
 from ovbench.report.conclusion import MOST_NAMED, contenders_of, joined_names, ranked_by
 from ovbench.report.contents import Asked, Piece, Report, Section, Written
@@ -23,49 +29,109 @@ if TYPE_CHECKING:
     from ovbench.report.charts.style import Chart
 
 
-_Column = tuple[str, Callable[[Values], str]]
-_SCORES = {
-    "size MiB": ("size_mb", ",.0f"),
+_FORMATS = {
+    "size_mb": ("size MiB", ",.0f"),
     "perplexity": ("perplexity", ",.2f"),
-    "perplexity change": ("perplexity_change", "+z.1%"),
-    "mean KL": ("kl_mean", ".4f"),
-    "top-1 agrees": ("top1_agreement", ".1%"),
-    "accuracy": ("acc", ".1%"),
+    "bits_per_byte": ("bits /byte", ".3f"),
+    "perplexity_change": ("perplexity change", "+z.1%"),
+    "kl_mean": ("mean KL", ".4f"),
+    "kl_p99": ("p99 KL", ".3f"),
+    "top1_agreement": ("top-1 agrees", ".1%"),
+    "acc": ("accuracy", ".1%"),
+    "value": ("value", ".4f"),
+    "items": ("items", ",.0f"),
 }
+"""The heading and the format of each figure."""
+_BESIDE_SPEED = ("size_mb", "perplexity", "perplexity_change", "kl_mean", "top1_agreement", "acc")
 # Those by which two cases are told apart.
 _WITH_ERROR = ("perplexity_change", "acc")
 
 
-def quality_tables(analysed: Analysed) -> list[Table]:
-    rows = analysed.of_kind("quality")
-    size = _figure("size MiB", "size_mb", ",.0f")
-    on_text = [
-        size,
-        _figure("perplexity", "perplexity", ",.2f"),
-        _figure("bits /byte", "bits_per_byte", ".3f"),
-        ("scored by", lambda row: row["scoring_path"] or "-"),
-    ]
-    against_reference = [
-        _figure("perplexity change", "perplexity_change", "+z.1%"),
-        _figure("mean KL", "kl_mean", ".4f"),
-        _figure("p99 KL", "kl_p99", ".3f"),
-        _figure("top-1 agrees", "top1_agreement", ".1%"),
-        ("greedy outputs", _greedy),
-    ]
-    tables = (
-        [_table(rows, on_text)] if rows and (_known(rows, "perplexity") or not _known(rows, "tasks")) else []
-    )
-    if _known(rows, "reference"):
-        tables.append(_table([row for row in rows if row["reference"]], against_reference))
-    return tables + ([_task_table(rows)] if _known(rows, "tasks") else [])
+def _analyse(analysed: Analysed, stored: Stored) -> Analysed:
+    scores = scores_by_row(stored)
+    rows = list(quality_rows(stored.record, scores))
+    findings = quality_findings(stored.record, [(row, scores[row["id"]]) for row in rows])
+    return analysed.with_more(rows, put_beside_speed(rows, findings, analysed.rows))
 
 
-def quality_legend(analysed: Analysed) -> str:
+def _sentences(report: Report) -> Iterator[str]:
+    yield from _loss_of_the_fastest(report.analysed, contenders_of(report))
+    yield from _perplexity(report.analysed.of_kind("quality"))
+    yield from _accuracy(report.analysed.of_kind("quality"))
+
+
+def _sections(report: Report) -> Iterator[Section]:
+    if not (rows := report.analysed.of_kind("quality")):
+        return
+    tables, brief = list(_tables(rows)), None
+    compared = {(one.first["host"], one.first["case"]) for one in report.standings}
+    # Scores that the comparison of the cases holds are not shown twice on the terminal.
+    if len(compared) > 1 and compared >= {(row["host"], row["case"]) for row in rows}:
+        brief = [
+            Section("Quality", [one], "±: one standard error.") for one in tables if "task" in one.headings
+        ]
+    yield Section("Quality", tables, _legend(rows), brief=brief)
+
+
+def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
+    from ovbench.features.quality.charts import quality_charts
+
+    return quality_charts(report)
+
+
+def _score_cells(analysed: Analysed, standing: Standing) -> dict[str, str]:
+    cells = {}
+    for key in _BESIDE_SPEED:
+        row = quality_of(analysed, standing, key) or {}
+        error = row.get(f"{key}_stderr") if key in _WITH_ERROR else None
+        cells[_FORMATS[key][0]] = _with_error(key, row.get(key), error)
+    return {} if set(cells.values()) == {"-"} else cells
+
+
+def _score_notes(analysed: Analysed) -> Iterator[str]:
     rows = analysed.of_kind("quality")
+    texts = {row["text_id"] for row in rows if row["text_id"]}
+    tasks = {accuracy_items(row) for row in rows if row["acc"] is not None}
+    if any(row[key] is not None for row in rows for key in _WITH_ERROR):
+        yield "± of a score: one standard error."
+    if len(texts) > 1 or len(tasks) > 1:
+        yield "The scores are not all of one text or task, and compare only within one."
+
+
+def _differing_passages(analysed: Analysed) -> list[Asked]:
+    """Greedy continuations beside the reference's, where they differ."""
+    quality = analysed.of_kind("quality")
+    name = case_namer(quality)
+    asked: dict[tuple[str, str, str], Asked] = {}
+    differing = [(row, one) for row in quality for one in row["greedy_outputs"] or () if one["parts_at"]]
+    for row, one in differing:
+        key = row["reference"], one["opening"], one["reference_text"]
+        if key not in asked:
+            reference = Written(row["reference"], ["the reference"], [Piece(one["reference_text"], ())])
+            asked[key] = Asked(f"Passage {len(asked) + 1}", one["opening"], [reference])
+        remark = f"parts from the reference at token {one['parts_at']:,}"
+        asked[key].outputs.append(Written(name(row), [remark], [Piece(one["text"], ())]))
+    return list(asked.values())
+
+
+def _tables(rows: Sequence[Values]) -> Iterator[Table]:
+    if _known(rows, "perplexity") or not _known(rows, "tasks"):
+        figures = ("size_mb", "perplexity", "bits_per_byte")
+        yield _table(rows, [_cells(row, figures) | {"scored by": row["scoring_path"] or "-"} for row in rows])
+    if compared := [row for row in rows if row["reference"]]:
+        distances = ("perplexity_change", "kl_mean", "kl_p99", "top1_agreement")
+        yield _table(
+            compared, [_cells(row, distances) | {"greedy outputs": _greedy(row)} for row in compared]
+        )
+    if lines := list(_task_lines(rows)):
+        yield _table(lines, [_cells(line, ("value", "items", "size_mb")) for line in lines], "task", "metric")
+
+
+def _legend(rows: Sequence[Values]) -> str:
     texts = {row["text_id"]: row for row in rows if row["text_id"]}.values()
     references = {row["reference"]: row for row in rows if row["reference_perplexity"]}.values()
     parts = [
-        "± in quality tables: one standard error." if rows else "",
+        "± in quality tables: one standard error.",
         *(
             f"Perplexity: of {row['text_name']}, {counted(row['scored_tokens'], 'token')}, in windows of "
             f"{row['window']:,} with a stride of {row['stride']:,}."
@@ -94,14 +160,14 @@ def _known(rows: Sequence[Values], key: str) -> bool:
     return any(row[key] for row in rows)
 
 
-def _figure(heading: str, key: str, form: str) -> _Column:
-    return heading, lambda row: with_error(row[key], row.get(f"{key}_stderr"), form)
+def _cells(row: Values, keys: Iterable[str]) -> dict[str, str]:
+    return {_FORMATS[key][0]: _with_error(key, row[key], row.get(f"{key}_stderr")) for key in keys}
 
 
-def with_error(value: float | None, error: float | None, form: str) -> str:
+def _with_error(key: str, value: float | None, error: float | None) -> str:
     if value is None:
         return "-"
-    form = form if abs(value) < 1e6 else ".3g"
+    form = _FORMATS[key][1] if abs(value) < 1e6 else ".3g"
     return f"{value:{form}}" + ("" if error is None else f" ±{error:{form.removeprefix('+')}}")
 
 
@@ -112,66 +178,35 @@ def _greedy(row: Values) -> str:
     return same + (f", part at {row['greedy_first_difference']}" if row["greedy_first_difference"] else "")
 
 
-def _identity(rows: Sequence[Values]) -> list[_Column]:
-    several_hosts = len({row["host"] for row in rows}) > 1
-    return [
-        *([("host", lambda row: str(row["host"]))] if several_hosts else []),
-        ("case", lambda row: str(row["case"])),
-        ("weights", lambda row: row["weights"] or "-"),
-    ]
-
-
-def _table(rows: Sequence[Values], figures: Sequence[_Column], words: Sequence[_Column] = ()) -> Table:
-    columns = [*_identity(rows), *words, *figures]
+def _table(rows: Sequence[Values], figures: Sequence[dict[str, str]], *more_words: str) -> Table:
+    """`figures` has the cells of each row, by heading."""
+    words = ["case", "weights", *more_words]
+    if len({row["host"] for row in rows}) > 1:
+        words.insert(0, "host")
     return Table(
-        [heading for heading, _ in columns],
-        [column in figures for column in columns],
-        [[cell(row) for _, cell in columns] for row in rows],
+        [*words, *figures[0]],
+        [False] * len(words) + [True] * len(figures[0]),
+        [
+            [*(row[key] or "-" for key in words), *own.values()]
+            for row, own in zip(rows, figures, strict=True)
+        ],
     )
 
 
-def _task_table(rows: Sequence[Values]) -> Table:
-    lines = [
-        row
-        | {"task": task, "metric": metric, "items": own.get("items"), "value": value, "value_stderr": error}
-        for task in dict.fromkeys(task for row in rows for task in row["tasks"])
-        for row in rows
-        for own in [row["tasks"].get(task, {})]
-        for metric, value in own.items()
-        if metric != "items" and "_stderr" not in metric
-        for name, comma, kept_by in [metric.partition(",")]
-        for error in [own.get(f"{name}_stderr{comma}{kept_by}")]
-    ]
-    words: list[_Column] = [
-        ("task", lambda line: str(line["task"])),
-        ("metric", lambda line: str(line["metric"])),
-    ]
-    figures = [
-        _figure("value", "value", ".4f"),
-        _figure("items", "items", ",.0f"),
-        _figure("size MiB", "size_mb", ",.0f"),
-    ]
-    return _table(lines, figures, words)
+def _task_lines(rows: Sequence[Values]) -> Iterator[Values]:
+    """One for each task, case and metric. lm-eval names a filtered metric "metric,filter"."""
+    tasks = dict.fromkeys(task for row in rows for task in row["tasks"])
+    for task, row in itertools.product(tasks, rows):
+        own = row["tasks"].get(task, {})
+        for metric, value in own.items():
+            if metric != "items" and "_stderr" not in metric:
+                name, comma, kept_by = metric.partition(",")
+                figures = {"value": value, "value_stderr": own.get(f"{name}_stderr{comma}{kept_by}")}
+                yield row | figures | {"task": task, "metric": metric, "items": own.get("items")}
 
 
-def partings(analysed: Analysed) -> list[Asked]:
-    """Greedy continuations beside the reference's, where they differ."""
-    quality = analysed.of_kind("quality")
-    name = case_namer(quality)
-    asked: dict[tuple[str, str, str], Asked] = {}
-    differing = [(row, one) for row in quality for one in row["greedy_outputs"] or () if one["parts_at"]]
-    for row, one in differing:
-        key = row["reference"], one["opening"], one["reference_text"]
-        if key not in asked:
-            reference = Written(row["reference"], ["the reference"], [Piece(one["reference_text"], ())])
-            asked[key] = Asked(f"Passage {len(asked) + 1}", one["opening"], [reference])
-        remark = f"parts from the reference at token {one['parts_at']:,}"
-        asked[key].outputs.append(Written(name(row), [remark], [Piece(one["text"], ())]))
-    return list(asked.values())
-
-
-def _scores(rows: Sequence[Values], key: str, style: str) -> str:
-    name = case_namer(rows)
+def _range(rows: Sequence[Values], key: str) -> str:
+    name, style = case_namer(rows), _FORMATS[key][1]
     low, high = (pick(rows, key=lambda row: row[key]) for pick in (min, max))
     if low[key] == high[key]:
         return f"is {low[key]:{style}} for {joined_names(map(name, rows))}"
@@ -186,16 +221,16 @@ def _perplexity(quality: Sequence[Values]) -> Iterator[str]:
     for rows in list(by_text.values())[:MOST_NAMED]:
         on_text = f"on {rows[0]['text_name']}, where lower is better,"
         if len({row["tokenizer_id"] for row in rows}) == 1:
-            yield f"Perplexity {on_text} {_scores(rows, 'perplexity', ',.2f')}."
+            yield f"Perplexity {on_text} {_range(rows, 'perplexity')}."
         else:
-            yield f"Bits per byte {on_text} {_scores(rows, 'bits_per_byte', '.3f')}."
+            yield f"Bits per byte {on_text} {_range(rows, 'bits_per_byte')}."
         agreeing = [row for row in rows if row["top1_agreement"] is not None]
         if len({row["reference"] for row in agreeing}) == 1:
-            share = _scores(agreeing, "top1_agreement", ".1%")
+            share = _range(agreeing, "top1_agreement")
             yield f"The share of top tokens that agree with {agreeing[0]['reference']} {share}."
 
 
-def _price_of_the_fastest(analysed: Analysed, contenders: Sequence[Standing]) -> Iterator[str]:
+def _loss_of_the_fastest(analysed: Analysed, contenders: Sequence[Standing]) -> Iterator[str]:
     for fastest in ranked_by(contenders, "decode_tok_s")[:1] if len(contenders) > 1 else ():
         row = quality_of(analysed, fastest, "perplexity_change")
         if row and (change := row["perplexity_change"]):
@@ -206,72 +241,18 @@ def _price_of_the_fastest(analysed: Analysed, contenders: Sequence[Standing]) ->
 
 
 def _accuracy(quality: Sequence[Values]) -> Iterator[str]:
-    by_exam: dict[object, list[Values]] = defaultdict(list)
+    by_items: dict[object, list[Values]] = defaultdict(list)
     for row in quality:
         if row["acc"] is not None:
-            by_exam[accuracy_exam(row)].append(row)
-    for rows in list(by_exam.values())[:MOST_NAMED]:
+            by_items[accuracy_items(row)].append(row)
+    for rows in list(by_items.values())[:MOST_NAMED]:
         error = max(row["acc_stderr"] or 0 for row in rows)
         doubt = f", with a standard error of up to {100 * error:.1f} points" if error else ""
-        yield f"Accuracy on {rows[0]['acc_task']} {_scores(rows, 'acc', '.1%')}{doubt}."
-
-
-def _score_cells(analysed: Analysed, standing: Standing) -> dict[str, str]:
-    def cell(key: str, style: str) -> str:
-        row = quality_of(analysed, standing, key) or {}
-        error = row.get(f"{key}_stderr") if key in _WITH_ERROR else None
-        return with_error(row.get(key), error, style)
-
-    cells = {heading: cell(key, style) for heading, (key, style) in _SCORES.items()}
-    return {} if set(cells.values()) == {"-"} else cells
-
-
-def _score_notes(analysed: Analysed) -> Iterator[str]:
-    rows = analysed.of_kind("quality")
-    texts = {row["text_id"] for row in rows if row["text_id"]}
-    tasks = {accuracy_exam(row) for row in rows if row["acc"] is not None}
-    if any(row[key] is not None for row in rows for key in _WITH_ERROR):
-        yield "± of a score: one standard error."
-    if len(texts) > 1 or len(tasks) > 1:
-        yield "The scores are not all of one text or task, and compare only within one."
-
-
-def _analyse(analysed: Analysed, stored: Stored) -> Analysed:
-    rows = quality_rows(stored)
-    return analysed.with_more(rows, put_beside_speed(rows, quality_findings(stored, rows), analysed.rows))
-
-
-def _sentences(report: Report) -> Iterator[str]:
-    yield from _price_of_the_fastest(report.analysed, contenders_of(report))
-    yield from _perplexity(report.analysed.of_kind("quality"))
-    yield from _accuracy(report.analysed.of_kind("quality"))
-
-
-def _sections(report: Report) -> Iterator[Section]:
-    if not (rows := report.analysed.of_kind("quality")):
-        return
-    tables, brief = quality_tables(report.analysed), None
-    compared = {(one.first["host"], one.first["case"]) for one in report.standings}
-    # Scores that the comparison of the cases holds are not shown twice on the terminal.
-    if len(compared) > 1 and compared >= {(row["host"], row["case"]) for row in rows}:
-        brief = [
-            Section("Quality", [one], "±: one standard error.") for one in tables if "task" in one.headings
-        ]
-    yield Section("Quality", tables, quality_legend(report.analysed), brief=brief)
-
-
-def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
-    from ovbench.features.quality.charts import quality_charts
-
-    return quality_charts(report)
+        yield f"Accuracy on {rows[0]['acc_task']} {_range(rows, 'acc')}{doubt}."
 
 
 PART = Part(
-    metrics=(
-        *QUALITY_METRICS.values(),
-        Metric("window", "Scoring window", "tokens", digits=0),
-        Metric("stride", "Scoring stride", "tokens", digits=0),
-    ),
+    metrics=(*QUALITY_METRICS.values(), *WINDOW_METRICS),
     how_to_get="It comes from scoring: run with --quality, or add a result of `ovbench quality`.",
     analyse=_analyse,
     sentences=_sentences,
@@ -279,5 +260,5 @@ PART = Part(
     scores=_score_cells,
     score_notes=_score_notes,
     charts=_charts,
-    passages=partings,
+    passages=_differing_passages,
 )

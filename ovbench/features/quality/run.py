@@ -1,25 +1,24 @@
 """Score every case of a plan on every evaluation, each case in a worker of its own."""
 
 import contextlib
+import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from ovbench.analysis.names import case_names
 from ovbench.features.quality.inputs import read_inputs
 from ovbench.features.quality.reference import (
-    Answers,
+    ReferenceOutput,
     continue_openings,
     find_reference,
-    first_difference,
     open_reference,
     require_spool_room,
+    run_reference,
     score_by_logits,
     score_choices,
     score_text,
     spool_folder,
-    take_answers,
 )
 from ovbench.features.quality.session import ScoringSession, Windows, choice_spans, text_windows
 from ovbench.models.resolve import locate
@@ -33,6 +32,7 @@ from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel
 from ovbench.schema.quality import Evaluation, Result, Score, Unavailable
 from ovbench.schema.record import RunRecord, Schedule
+from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Failure
 from ovbench.store.writer import timestamp
 from ovbench.worker.supervisor import Worker, WorkerLostError
@@ -57,18 +57,30 @@ class Scoring:
         self._inputs, self._plan = read_inputs(request.plan, request.progress), request.plan
         self._request = request
         self._progress = request.progress
-        self._trusting = {"trust_remote_code": self._plan.trust_remote_code}
         self._cases: dict[str, PreparedCase] = {}
         self._reference: LocalModel | None = None
         self._reference_windows: Windows | None = None
-        self._answers: Answers | OvbenchError | None = None
+        self._reference_output: ReferenceOutput | OvbenchError | None = None
         self._tokenized: dict[str, _Tokenized] = {}
         self._refusals: dict[str, OvbenchError] = {}
         self._evaluations: dict[str, Evaluation] = {}
         self._findings: list[Finding] = []
         self._context: int | None = None
-        self._opened: ScoringSession | None = None
-        self._belongings = contextlib.ExitStack()
+        self._reference_session: ScoringSession | None = None
+        self._reference_stack = contextlib.ExitStack()
+
+    def prepare(self, cases: Sequence[PreparedCase], worker: Worker) -> None:
+        self._cases = {prepared.case_id: prepared for prepared in cases}
+        if typed := self._plan.reference:
+            supplied, trust = self._request.supplied, self._plan.trust_remote_code
+            source = supplied.sources[typed] if supplied else locate(typed, trust_remote_code=trust)
+            self._reference = find_reference(source, self._progress)
+        info = self._reference.info if self._reference else None
+        self._evaluations = {evaluation.id: evaluation for evaluation in self._inputs.evaluations(info)}
+        models = filter(None, [info, *(prepared.case.model for prepared in cases)])
+        # One window for all, or their perplexities could not be compared.
+        self._context = min(filter(None, (model.context_length for model in models)), default=None)
+        self._check(worker)
 
     def written_into(self, record: RunRecord) -> RunRecord:
         changes: dict[str, object] = {
@@ -84,33 +96,30 @@ class Scoring:
     def run(self, recorder: Recorder, only: Sequence[str] = ()) -> None:
         missing = {
             case_id: [
-                evaluation
-                for key, evaluation in self._evaluations.items()
-                if not recorder.kind(case_id, key, 1, 1, 1)
+                one for key, one in self._evaluations.items() if not recorder.kind(case_id, key, 1, 1, 1)
             ]
             for case_id in only or self._cases
         }
         names = case_names(recorder.writer.record.cases)
         with contextlib.ExitStack() as stack:
             if any(evaluation.reference for own in missing.values() for evaluation in own):
-                self._answers = self._ask_reference(stack.enter_context(spool_folder()))
+                assert self._reference_windows
+                folder = stack.enter_context(spool_folder())
+                try:
+                    self._reference_output = run_reference(
+                        self._open_reference(), self._reference_windows, folder
+                    )
+                except OvbenchError as error:
+                    self._reference_output = OvbenchError(f"the reference failed: {error.cause}", error.fix)
             self.close()
             for case_id, own in missing.items():
                 while own:
                     self._in_one_worker(self._cases[case_id], names[case_id], own, recorder)
 
-    def prepare(self, cases: Sequence[PreparedCase], worker: Worker) -> None:
-        self._cases = {prepared.case_id: prepared for prepared in cases}
-        if typed := self._plan.reference:
-            supplied = self._request.supplied
-            source = supplied.sources[typed] if supplied else locate(typed, **self._trusting)
-            self._reference = find_reference(source, self._progress)
-        info = self._reference.info if self._reference else None
-        self._evaluations = {evaluation.id: evaluation for evaluation in self._inputs.evaluations(info)}
-        models = filter(None, [info, *(prepared.case.model for prepared in cases)])
-        # One window for all, or their perplexities could not be compared.
-        self._context = min(filter(None, (model.context_length for model in models)), default=None)
-        self._check(worker)
+    def close(self) -> None:
+        """Lets go of the reference."""
+        self._reference_stack.close()
+        self._reference_session = None
 
     def _check(self, worker: Worker) -> None:
         reference = self._open_reference() if self._reference else None
@@ -145,15 +154,19 @@ class Scoring:
             ids = tuple(session.encode("One, two, three"))
             list(session.score([Span(ids=ids, scored=1)], "asking for log-probabilities"))
         tokenized, theirs = self._tokenize(session), self._reference_windows
-        if not (reference and theirs and tokenized.windows):
+        ours, label = tokenized.windows, session.case.label
+        if not (reference and theirs and ours) or ours.ids == theirs.ids:
             return tokenized
-        where, label = first_difference(session, tokenized.windows, theirs), session.case.label
-        if where and not _same_vocabulary(session, reference, tokenized.windows, theirs):
+        at = len(os.path.commonprefix([ours.ids, theirs.ids]))  # noqa: RUF071 - these are ids, not paths
+        where = (
+            f'at token {at + 1:,}, near "{excerpt(session.decode(ours.ids[max(0, at - 3) : at + 4]), 40)}"'
+        )
+        if not _same_vocabulary(session, reference, ours, theirs):
             tokenized.unlike_reference = (
                 f"{label} and the reference have different tokenizers, so they cannot be compared token by "
                 f"token. They first differ {where}."
             )
-        elif where:
+        else:
             tokenized.windows = theirs
             self._findings.append(
                 TOKENIZER_MISMATCH.at("warning").finding(
@@ -170,36 +183,24 @@ class Scoring:
         return _Tokenized(windows, choice_spans(session, self._inputs.items))
 
     def _session(self, worker: Worker, prepared: PreparedCase, name: str) -> ScoringSession:
+        case, timeout_s = prepared.case, self._plan.timeout
         return ScoringSession(
-            worker,
-            prepared.case,
-            prepared.location,
-            self._plan.timeout,
-            self._progress,
-            prepared.demand,
-            name,
+            worker, case, prepared.location, timeout_s, self._progress, prepared.demand, name
         )
 
     def _open_reference(self) -> ScoringSession:
         assert self._reference
-        self._opened = self._opened or self._belongings.enter_context(
-            open_reference(
-                self._reference, self._request.runtime, self._plan.timeout, self._progress, **self._trusting
+        if not self._reference_session:
+            plan, runtime = self._plan, self._request.runtime
+            opened = open_reference(
+                self._reference,
+                runtime,
+                plan.timeout,
+                self._progress,
+                trust_remote_code=plan.trust_remote_code,
             )
-        )
-        return self._opened
-
-    def close(self) -> None:
-        """Lets go of the reference."""
-        self._belongings.close()
-        self._opened = None
-
-    def _ask_reference(self, folder: Path) -> Answers | OvbenchError:
-        assert self._reference_windows
-        try:
-            return take_answers(self._open_reference(), self._reference_windows, folder)
-        except OvbenchError as error:
-            return OvbenchError(f"the reference failed: {error.cause}", error.fix)
+            self._reference_session = self._reference_stack.enter_context(opened)
+        return self._reference_session
 
     def _in_one_worker(
         self, prepared: PreparedCase, name: str, left: list[Evaluation], recorder: Recorder
@@ -213,9 +214,9 @@ class Scoring:
                 try:
                     session = session or self._session(worker, prepared, name)
                     session.path = None
-                    result = self._take(evaluation, session, prepared.location)
+                    result = self._evaluate(evaluation, session, prepared.location)
                     elapsed_s = round(time.monotonic() - started, 3)
-                    reason = worker.backend.describe().fallback_reason
+                    reason = session.fallback_reason()
                     outcome = Score(
                         path=session.path, fallback_reason=reason, elapsed_s=elapsed_s, result=result
                     )
@@ -230,7 +231,7 @@ class Scoring:
                     started_at=started_at,
                 )
 
-    def _take(self, evaluation: Evaluation, session: ScoringSession, location: str) -> Result:
+    def _evaluate(self, evaluation: Evaluation, session: ScoringSession, location: str) -> Result:
         try:
             if location in self._refusals:
                 raise self._refusals[location]
@@ -242,24 +243,28 @@ class Scoring:
             if evaluation.kind == "choices":
                 return score_choices(session, self._inputs.items, own.choices)
             assert own.windows
-            return self._take_on_text(evaluation, session, own.windows, tokenized.unlike_reference)
+            return self._evaluate_on_text(evaluation, session, own.windows, tokenized.unlike_reference)
         except UnavailableError as error:
             return Unavailable(reason=error.cause)
 
-    def _take_on_text(
+    def _evaluate_on_text(
         self, evaluation: Evaluation, session: ScoringSession, windows: Windows, unlike: str | None
     ) -> Result:
-        answers = self._answers if isinstance(self._answers, Answers) and not unlike else None
+        theirs = (
+            self._reference_output
+            if isinstance(self._reference_output, ReferenceOutput) and not unlike
+            else None
+        )
         if evaluation.kind == "text":
-            return score_text(session, windows, answers)
+            return score_text(session, windows, theirs)
         if unlike:
             raise UnavailableError(unlike)
-        if answers is None:
-            assert isinstance(self._answers, OvbenchError)
-            raise self._answers
+        if theirs is None:
+            assert isinstance(self._reference_output, OvbenchError)
+            raise self._reference_output
         if evaluation.kind == "divergence":
-            return score_by_logits(session, windows, answers)[1]
-        return continue_openings(session, windows, answers)
+            return score_by_logits(session, windows, theirs)[1]
+        return continue_openings(session, windows, theirs)
 
 
 def _same_vocabulary(
