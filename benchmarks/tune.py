@@ -15,7 +15,7 @@ from benchmarks.common import SMOL, judged, shown
 from ovbench.analysis.rows import Row
 from ovbench.analysis.statistics import ratio_of
 from ovbench.cli.options import FeatureOptions, ModelOptions, plan_values
-from ovbench.features.tune.candidates import Yardstick
+from ovbench.features.tune.candidates import Baseline
 from ovbench.features.tune.run import tune
 from ovbench.report.results import Results, analysis_of
 from ovbench.runner.expand import Expansion
@@ -76,7 +76,7 @@ def main(
         ours, usual = (
             _same_in(grid.rows, row) for row in (outcome.winning_row or tuned.rows[0], tuned.rows[0])
         )
-        best = _best(grid.rows, usual, outcome.yardstick, plan, folder)
+        best = _best(grid.rows, usual, outcome.baseline, plan, folder)
         print(f"        grid: {len(grid.record.cases)} cases, best {best['case']}")
         print(f"        tune: {len(outcome.candidates)} tried, chose {ours['case']} ({outcome.winner})")
         again = timing.model_copy(update={"rounds": final_rounds, "repeats": 5})
@@ -115,7 +115,7 @@ def _only(rows: list[Row], plan: Plan, out: Path) -> Results:
     return execute(RunRequest(plan, out=out, adjust=keep, paired=True))
 
 
-def _best(grid: list[Row], defaults: Row, yardstick: Yardstick, plan: Plan, folder: Path) -> Row:
+def _best(grid: list[Row], defaults: Row, baseline: Baseline, plan: Plan, folder: Path) -> Row:
     @functools.cache
     def perplexity(case_id: str) -> float:
         rows = [row for row in grid if row.case_id == case_id]
@@ -124,7 +124,7 @@ def _best(grid: list[Row], defaults: Row, yardstick: Yardstick, plan: Plan, fold
 
     damaged = set()
     for row in sorted((row for row in grid if row[KEY]), key=lambda row: row[KEY], reverse=True):
-        if row["weights"] in damaged or yardstick.fault([row]):
+        if row["weights"] in damaged or baseline.fault([row]):
             continue
         loss = perplexity(row.case_id) / perplexity(defaults.case_id) - 1
         if loss <= Aim().max_quality_loss:

@@ -16,7 +16,7 @@ from ovbench.pipelines.text.report import method_notes, timing_table
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError
 from ovbench.schema.text import counted, excerpt, printable
 
-HELP = """\
+_HELP = """\
 /reset        forget the conversation
 /system TEXT  set the system prompt; /system shows it, /system none removes it
 /drop [N]     forget the oldest N turns (default 1)
@@ -43,14 +43,12 @@ class ChatLoop:
             "/drop": self._drop,
             "/limit": self._limit,
             "/stats": self._stats,
-            "/help": lambda _: self._say(HELP),
+            "/help": lambda _: self._say(_HELP),
         }
 
     def run(self) -> None:
-        show_findings(
-            [each.finding for each in self._chat.recorder.writer.record.model_findings],
-            stderr=self._to_stderr,
-        )
+        record = self._chat.recorder.writer.record
+        show_findings([each.finding for each in record.model_findings], stderr=self._to_stderr)
         if self._interactive:
             case = self._chat.case
             self._say(f"{case.label} on {case.device}. /help lists the commands.", style="dim")
@@ -88,7 +86,7 @@ class ChatLoop:
                 error = OvbenchError(error.cause, "The conversation is kept, without this turn.")
             print_text(f"error: {error}", stderr=True)
         else:
-            self._say(f"\n{turn_line(row)}\n", style="dim")
+            self._say(f"\n{_turn_line(row)}\n", style="dim")
 
     @contextlib.contextmanager
     def _streaming(self) -> Iterator[Callable[[str], None]]:
@@ -137,7 +135,7 @@ class ChatLoop:
             self._say("There has been no turn yet.")
 
 
-def turn_line(row: Row) -> str:
+def _turn_line(row: Row) -> str:
     def shown(key: str) -> str:
         return ("~" if key in row["estimates"] else "") + metric_of(key).show(row[key])
 

@@ -56,11 +56,11 @@ class Chat:
         if self.case.model.format == "server":
             # Not every server has an endpoint for text without a template.
             prepared = worker.backend.prepare(brief, [Message(role="user", content=_WARM_UP_TEXT)])
+            self._warm_up = self._session.generate(brief, prepared)
+            worker.backend.forget()
         else:
             prepared = Prepared(token_ids=tuple(worker.tokenizer.encode(_WARM_UP_TEXT)), templated=False)
-        self._warm_up = self._session.generate(brief, prepared)
-        if self.case.model.format == "server":
-            worker.backend.forget()
+            self._warm_up = self._session.generate(brief, prepared)
 
     def close(self) -> None:
         self._session.close()
@@ -150,12 +150,8 @@ def open_chat(request: RunRequest) -> Iterator[Chat]:
         demand = prepared.demand.model_copy(update={"keep_history": True, "open_ended": True})
         with contextlib.closing(Chat(replace(prepared, demand=demand), run)) as chat:
             chat.load()
-            changes: dict[str, object] = {
-                "workloads": {},
-                "plan": None,
-                "schedule": Schedule(rounds=1, repeats=1),
-            }
-            run.start(run.record.model_copy(update=changes))
+            schedule = Schedule(rounds=1, repeats=1)
+            run.start(run.record.model_copy(update={"workloads": {}, "plan": None, "schedule": schedule}))
             yield chat
 
 

@@ -1,4 +1,4 @@
-"""Verdicts on matched cases, what differed between them, and the gate."""
+"""Verdicts on matched cases, what differed between them, and findings on how far they compare."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -29,29 +29,32 @@ TOO_FEW_ROUNDS = Code(
     "too-few-rounds",
     "warning",
     "figures",
-    "The two sides of `compare` share fewer than two rounds, and one process cannot show a difference.",
+    "A side of `compare` has fewer than two complete rounds. Speed varies from one process to the next, "
+    "so a single process cannot show a difference.",
     "Measure with `--rounds 5` or more.",
 )
 UNPAIRED_COMPARISON = Code(
     "unpaired-comparison",
     "info",
     "figures",
-    "The two sides did not run side by side, so the machine's drift is in the ratio.",
-    "For a close call, give `compare` the two models.",
+    "The two sides of `compare` were measured at different times, so any change in the machine's speed "
+    "between them is part of the ratio.",
+    "If the difference is small, give `compare` the two models, so that it runs them in turns.",
 )
 NOT_COMPARABLE = Code(
     "not-comparable",
     "warning",
     "figures",
-    "The two sides of `compare` differ in host, cache state or work done, or one lacks a case.",
-    "Measure both in one `compare`.",
+    "The two sides of `compare` ran on different machines, with caches in different states or on different "
+    "work, or one side lacks a case that the other has.",
+    "Measure both sides in one `compare` command.",
 )
 OUTPUT_CHANGED = Code(
     "output-changed",
     "info",
     "figures",
     "The two sides of `compare` generated different text.",
-    "Read both texts before taking the faster one.",
+    "Read both texts before you choose the faster side.",
 )
 
 
@@ -98,26 +101,17 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
         with_text = [(a, b) for a, b in pairs if _has_own_text(a) and _has_own_text(b)]
         # Text, since two models need not share token ids.
         changed = [(a, b) for a, b in with_text if a["text"] != b["text"]]
-        outcomes.append(
-            Outcome(
-                match.a.name, match.b.name, comparisons, differences, bool(changed) if with_text else None
-            )
-        )
-        found += [*unlike_conditions(match, differences), *changed_output(match, changed)]
+        output_changed = bool(changed) if with_text else None
+        outcomes.append(Outcome(match.a.name, match.b.name, comparisons, differences, output_changed))
+        found += [*_unlike_conditions(match, differences), *_changed_output(match, changed)]
     judged = [(match, one.comparisons) for match, one in zip(matches, outcomes, strict=True)]
-    found += few_or_unpaired_rounds(judged)
+    found += _few_or_unpaired_rounds(judged)
     gate = None
     if criteria.fail_slower:
         # Within one result, only a baseline can be left without a partner.
         of_a = set(map(id, runs[0].rows))
-        gate = judge(
-            judged,
-            found,
-            only_in_a=[row for row in unmatched if id(row) in of_a],
-            only_in_b=[row for row in unmatched if id(row) not in of_a],
-            limit=criteria.fail_slower,
-            require_decided=criteria.require_decided,
-        )
+        only_in_a = [row for row in unmatched if id(row) in of_a]
+        gate = judge(judged, found, criteria, only_in_a, b_has_more=len(unmatched) > len(only_in_a))
     return Compared(criteria, rows, outcomes, most_important_first(found), gate)
 
 
@@ -209,35 +203,33 @@ def _has_own_text(row: Row) -> bool:
     return bool(row.samples) and row["length_forced_by"] != "masked_eos"
 
 
-def unlike_conditions(match: Match, differences: Differences) -> Iterator[Finding]:
+def _unlike_conditions(match: Match, differences: Differences) -> Iterator[Finding]:
     sides, rows, pairs = _sides([match]), _rows([match]), match.row_pairs
-
-    def not_comparable(hit: Sequence[Row], what: str, remedy: str) -> Finding:
-        return NOT_COMPARABLE.about(hit, f"{sides} {what}", remedy)
-
     if MACHINE_FACTS & differences.keys():
-        yield not_comparable(
+        yield NOT_COMPARABLE.about(
             rows,
-            "ran on different machines, which the ratio includes.",
+            f"{sides} ran on different machines, which the ratio includes.",
             "Use one machine, unless that is the question.",
         )
     elif match.imported and match.a.source is not match.b.source:
-        yield not_comparable(
+        yield NOT_COMPARABLE.about(
             rows,
-            "were matched by their numbers of tokens alone: the other tool's file does not say which prompts "
-            "ran, or on which machine.",
+            f"{sides} were matched by their numbers of tokens alone: the other tool's file does not say "
+            "which prompts ran, or on which machine.",
             "Check that the machine and the model were the same.",
         )
     if other_clock := [b for a, b in pairs if {a["clock"], b["clock"]} == {"runtime", "client"}]:
-        yield not_comparable(
+        yield NOT_COMPARABLE.about(
             other_clock,
-            "differ in clock: a server is timed by its client, so its TTFT includes HTTP and tokenizing.",
+            f"{sides} differ in clock: a server is timed by its client, so its TTFT includes HTTP and "
+            "tokenizing.",
             "Allow a few milliseconds for that in TTFT. Decode speed is hardly touched.",
         )
     if estimated := [row for pair in pairs for row in pair if set(headlines()) & set(row["estimates"])]:
-        yield not_comparable(
+        yield NOT_COMPARABLE.about(
             estimated,
-            f"are compared by an estimate on {naming(estimated)}: a server's chunks were not single tokens.",
+            f"{sides} are compared by an estimate on {naming(estimated)}: a server's chunks were not single "
+            "tokens.",
             "Do not trust a close call. Longer outputs make the estimate better.",
         )
     for key, what in (
@@ -246,16 +238,16 @@ def unlike_conditions(match: Match, differences: Differences) -> Iterator[Findin
         ("input_tokens", "input length"),
     ):
         if unlike := [b for a, b in pairs if None not in (a[key], b[key]) and a[key] != b[key]]:
-            yield not_comparable(
-                unlike, f"differ in {what} on {naming(unlike)}.", "Read the figures there with that in mind."
-            )
+            message = f"{sides} differ in {what} on {naming(unlike)}."
+            yield NOT_COMPARABLE.about(unlike, message, "Read the figures there with that in mind.")
     matched = {id(row) for pair in pairs for row in pair}
     if alone := [row for row in rows if id(row) not in matched and row.readings]:
         lacking = "have no like figures for" if match.imported else "did not both finish"
-        yield not_comparable(alone, f"{lacking} {naming(alone)}, which is left out.", "Run both alike.")
+        message = f"{sides} {lacking} {naming(alone)}, which is left out."
+        yield NOT_COMPARABLE.about(alone, message, "Run both alike.")
 
 
-def few_or_unpaired_rounds(compared: Sequence[tuple[Match, Sequence[Comparison]]]) -> Iterator[Finding]:
+def _few_or_unpaired_rounds(compared: Sequence[tuple[Match, Sequence[Comparison]]]) -> Iterator[Finding]:
     """Each is told once, since in a sweep it holds for every pair."""
     rounds = [(match, min(min(one.a_rounds, one.b_rounds) for one in own)) for match, own in compared if own]
     if few := [match for match, count in rounds if count < 2]:
@@ -275,7 +267,7 @@ def few_or_unpaired_rounds(compared: Sequence[tuple[Match, Sequence[Comparison]]
         yield UNPAIRED_COMPARISON.about(_rows(apart), message, remedy)
 
 
-def changed_output(match: Match, changed: Sequence[Pair]) -> Iterator[Finding]:
+def _changed_output(match: Match, changed: Sequence[Pair]) -> Iterator[Finding]:
     if not changed:
         return
     where, evidence = first_difference(changed[0])

@@ -1,8 +1,7 @@
 """ovbench compare"""
 
 from dataclasses import dataclass
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from cyclopts import Group, Parameter
 
@@ -19,9 +18,6 @@ from ovbench.cli.options import (
     plan_values,
 )
 from ovbench.schema.errors import InputError
-
-if TYPE_CHECKING:
-    from ovbench.features.compare.analysis import Compared
 
 
 @Parameter(name="*", group=Group("Verdict", sort_key=0))
@@ -66,7 +62,7 @@ def compare(
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.cli.options import command_line
     from ovbench.features.compare.gate import Criteria
-    from ovbench.features.compare.report import comparison_json, comparison_markdown
+    from ovbench.features.compare.report import comparison_json, comparison_markdown, show_comparison
     from ovbench.features.compare.run import compare_sides
     from ovbench.schema.plan import parse_settings
 
@@ -82,26 +78,6 @@ def compare(
     elif markdown:
         print_text(comparison_markdown(compared).rstrip())
     else:
-        _show(compared, folder)
+        show_comparison(compared, folder)
     failed = any(finding.code == "case-failed" for finding in compared.findings)
     return 1 if failed or (compared.gate and not compared.gate.passed) else 0
-
-
-def _show(compared: "Compared", folder: Path | None) -> None:
-    from ovbench.cli.console import print_text
-    from ovbench.cli.show import show_findings, show_paragraph, show_table
-    from ovbench.features.compare.report import detail_table, gate_line, heading, method, notes, pooled_table
-
-    for outcome in compared.outcomes:
-        print_text(f"\n{heading(outcome)}", style="bold")
-        for table in filter(
-            None, (pooled_table(outcome), detail_table(outcome)) if outcome.comparisons else ()
-        ):
-            show_table(table, stack_headings=False)
-        show_paragraph("\n".join(["", *notes(outcome)]))
-    show_paragraph(method(compared), style="dim")
-    show_findings(compared.findings)
-    if line := gate_line(compared):
-        show_paragraph(f"\n{line}", style="bold")
-    if folder:
-        print_text(f"\nResults: {folder}", style="bold")

@@ -70,13 +70,14 @@ class Gate(Frozen):
 def judge(
     compared: Sequence[tuple[Match, Sequence[Comparison]]],
     findings: Sequence[Finding],
-    *,
+    criteria: Criteria,
     only_in_a: Sequence[Row],
-    only_in_b: Sequence[Row],
-    limit: float,
-    require_decided: bool,
+    *,
+    b_has_more: bool,
 ) -> Gate:
-    """`only_in_a` and `only_in_b` are the rows of cases that have no partner."""
+    """`only_in_a` are the rows of A's cases that have no partner. `b_has_more` says that B has such cases."""
+    limit = criteria.fail_slower
+    assert limit
     trials_failed = any(finding.code == "case-failed" for finding in findings)
     broken = [
         b
@@ -96,9 +97,9 @@ def judge(
         name = match.b.name if len(compared) > 1 else "B"
         reasons += [f"{name} {what}." for what in (*_lacking(match), *_too_slow(match, comparisons, limit))]
     pooled = [one for _, comparisons in compared for one in comparisons if one.prompt_id is None]
-    cleared = bool(pooled) and not only_in_b and all(max(_bounds(one), default=1) <= limit for one in pooled)
+    cleared = bool(pooled) and not b_has_more and all(max(_bounds(one), default=1) <= limit for one in pooled)
     decided = cleared or bool(reasons)
-    if require_decided and not decided:
+    if criteria.require_decided and not decided:
         reasons.append(
             "The data cannot rule out such a slowdown. Give it a larger --budget or more --rounds."
         )
@@ -158,5 +159,5 @@ def _bounds(one: Comparison) -> list[float]:
 
 
 def _change(one: Comparison) -> str:
-    show, unit = metric_of(one.metric).show, "ms" if one.metric == "ttft_ms" else "tokens/s"
-    return f"{show(one.a_value)} to {show(one.b_value)} {unit}, {one.ratio - 1:+.1%}"
+    metric = metric_of(one.metric)
+    return f"{metric.show(one.a_value)} to {metric.show(one.b_value)} {metric.unit}, {one.ratio - 1:+.1%}"

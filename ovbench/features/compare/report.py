@@ -1,9 +1,12 @@
-"""A comparison as people read it, and as JSON."""
+"""A comparison on the terminal, in Markdown and as JSON."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from ovbench.analysis.metrics import metric_of
+from ovbench.cli.console import print_text
+from ovbench.cli.show import show_findings, show_paragraph, show_table
 from ovbench.features.compare.analysis import Compared, Outcome
 from ovbench.features.compare.gate import Comparison
 from ovbench.report.markdown import escape, markdown_findings, markdown_table
@@ -13,79 +16,34 @@ from ovbench.schema.text import counted, listed
 _SHORT_NAMES = {"decode_tok_s": "decode tok/s", "ttft_ms": "TTFT ms"}
 
 
-def heading(outcome: Outcome) -> str:
-    return f"B = {outcome.b}  against  A = {outcome.a}"
-
-
-def pooled_table(outcome: Outcome) -> Table:
-    return _table([one for one in outcome.comparisons if one.prompt_id is None], with_prompts=False)
-
-
-def detail_table(outcome: Outcome) -> Table | None:
-    details = [one for one in outcome.comparisons if one.prompt_id is not None]
-    return _table(details, with_prompts=True) if 2 * len(details) > len(outcome.comparisons) else None
-
-
-def notes(outcome: Outcome) -> list[str]:
-    if outcome.output_changed is None and not outcome.comparisons:
-        return ["Nothing was finished on both sides."]
-    changes = "; ".join(f"{what}: {a} to {b}" for what, (a, b) in outcome.differences.items())
-    output = {True: "changed", False: "identical", None: "not compared"}[outcome.output_changed]
-    pooled = {(one.metric, key) for one in outcome.comparisons if one.prompt_id is None for key in one.b_rows}
-    apart = dict.fromkeys(
-        f"{_SHORT_NAMES[one.metric]} of {one.workload} in {one.mode} mode"
-        for one in outcome.comparisons
-        if (one.metric, one.b_rows[0]) not in pooled
-    )
-    return [
-        f"Differences from A to B: {changes or 'none that is known'}.",
-        f"Output: {output}.",
-        *(
-            [f"Not pooled, for a warm cache or answers of unlike length: {listed(apart, 2)}."]
-            if apart
-            else []
-        ),
-    ]
-
-
-def method(compared: Compared) -> str:
-    with_interval = (one for outcome in compared.outcomes for one in outcome.comparisons if one.low)
-    if not (first := next(with_interval, None)):
-        return ""
-    rounds = (
-        counted(first.a_rounds, "paired round")
-        if first.paired
-        else f"{first.a_rounds} and {counted(first.b_rounds, 'round')}"
-    )
-    return (
-        f"From {rounds} of fresh processes. The verdict is on B; same means surely within "
-        f"{100 * compared.criteria.margin:g}%. Pooled intervals are {100 * first.confidence:.4g}%; "
-        "those of single prompts are widened for their number."
-    )
-
-
-def gate_line(compared: Compared) -> str | None:
-    if not (gate := compared.gate):
-        return None
-    limit = f"{100 * gate.fail_slower:g}%"
-    if not gate.passed:
-        return f"Gate FAILED, at a limit of {limit}. {' '.join(gate.reasons)}"
-    if gate.decided:
-        return f"Gate passed: not more than {limit} slower."
-    return f"Gate passed, but undecided: the data can neither show nor rule out a slowdown of {limit}."
+def show_comparison(compared: Compared, folder: Path | None) -> None:
+    for outcome in compared.outcomes:
+        print_text(f"\n{_heading(outcome)}", style="bold")
+        if outcome.comparisons:
+            for table in filter(None, (_pooled_table(outcome), _detail_table(outcome))):
+                show_table(table, stack_headings=False)
+        show_paragraph("\n".join(["", *notes(outcome)]))
+    show_paragraph(_method(compared), style="dim")
+    show_findings(compared.findings)
+    if line := _gate_line(compared):
+        show_paragraph(f"\n{line}", style="bold")
+    if folder:
+        print_text(f"\nResults: {folder}", style="bold")
 
 
 def comparison_markdown(compared: Compared) -> str:
-    blocks = [f"**{escape(line)}**" for line in [gate_line(compared)] if line]
+    blocks = [f"**{escape(line)}**" for line in [_gate_line(compared)] if line]
     for outcome in compared.outcomes:
         blocks += [
-            f"### {escape(heading(outcome))}",
-            markdown_table(pooled_table(outcome)),
+            f"### {escape(_heading(outcome))}",
+            markdown_table(_pooled_table(outcome)),
             *map(escape, notes(outcome)),
         ]
-        if details := detail_table(outcome):
+        if details := _detail_table(outcome):
             blocks += ["<details><summary>By prompt</summary>", markdown_table(details), "</details>"]
-    return "\n\n".join(filter(None, [*blocks, method(compared), markdown_findings(compared.findings)])) + "\n"
+    return (
+        "\n\n".join(filter(None, [*blocks, _method(compared), markdown_findings(compared.findings)])) + "\n"
+    )
 
 
 def comparison_json(compared: Compared) -> dict[str, Any]:
@@ -102,6 +60,63 @@ def comparison_json(compared: Compared) -> dict[str, Any]:
         "margin": compared.criteria.margin,
         "gate": compared.gate and compared.gate.model_dump(),
     }
+
+
+def notes(outcome: Outcome) -> list[str]:
+    if outcome.output_changed is None and not outcome.comparisons:
+        return ["Nothing was finished on both sides."]
+    changes = "; ".join(f"{what}: {a} to {b}" for what, (a, b) in outcome.differences.items())
+    output = {True: "changed", False: "identical", None: "not compared"}[outcome.output_changed]
+    pooled = {(one.metric, key) for one in outcome.comparisons if one.prompt_id is None for key in one.b_rows}
+    apart = dict.fromkeys(
+        f"{_SHORT_NAMES[one.metric]} of {one.workload} in {one.mode} mode"
+        for one in outcome.comparisons
+        if (one.metric, one.b_rows[0]) not in pooled
+    )
+    lines = [f"Differences from A to B: {changes or 'none that is known'}.", f"Output: {output}."]
+    if apart:
+        lines.append(f"Not pooled, for a warm cache or answers of unlike length: {listed(apart, 2)}.")
+    return lines
+
+
+def _heading(outcome: Outcome) -> str:
+    return f"B = {outcome.b}  against  A = {outcome.a}"
+
+
+def _pooled_table(outcome: Outcome) -> Table:
+    return _table([one for one in outcome.comparisons if one.prompt_id is None], with_prompts=False)
+
+
+def _detail_table(outcome: Outcome) -> Table | None:
+    details = [one for one in outcome.comparisons if one.prompt_id is not None]
+    return _table(details, with_prompts=True) if 2 * len(details) > len(outcome.comparisons) else None
+
+
+def _method(compared: Compared) -> str:
+    with_interval = (one for outcome in compared.outcomes for one in outcome.comparisons if one.low)
+    if not (first := next(with_interval, None)):
+        return ""
+    rounds = (
+        counted(first.a_rounds, "paired round")
+        if first.paired
+        else f"{first.a_rounds} and {counted(first.b_rounds, 'round')}"
+    )
+    return (
+        f"From {rounds} of fresh processes. The verdict is on B; same means surely within "
+        f"{100 * compared.criteria.margin:g}%. Pooled intervals are {100 * first.confidence:.4g}%; "
+        "those of single prompts are widened for their number."
+    )
+
+
+def _gate_line(compared: Compared) -> str | None:
+    if not (gate := compared.gate):
+        return None
+    limit = f"{100 * gate.fail_slower:g}%"
+    if not gate.passed:
+        return f"Gate FAILED, at a limit of {limit}. {' '.join(gate.reasons)}"
+    if gate.decided:
+        return f"Gate passed: not more than {limit} slower."
+    return f"Gate passed, but undecided: the data can neither show nor rule out a slowdown of {limit}."
 
 
 def _table(comparisons: Sequence[Comparison], *, with_prompts: bool) -> Table:

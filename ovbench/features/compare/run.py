@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ovbench.analysis.matching import matches_between, matches_within
@@ -58,16 +59,12 @@ def compare_sides(
     plan = parse_plan(
         {**values, "models": [f"{label}={model}" for label, (_, model) in zip(labels, parts, strict=True)]}
     )
-    results = execute(
-        RunRequest(
-            plan, out, False, command, progress or Progress(), runtime, adjust=_need_two_cases, paired=True
-        )
-    )
+    request = RunRequest(plan, out, command=command, progress=progress or Progress(), runtime=runtime)
+    results = execute(replace(request, adjust=_need_two_cases, paired=True))
     results.write_report()
     # With two models and a list, each of B's cases meets the like case of A.
-    compared = _compare_within(
-        results, criteria.model_copy(update={"baseline": labels[0] if len(labels) > 1 else None})
-    )
+    baseline = labels[0] if len(labels) > 1 else None
+    compared = _compare_within(results, criteria.model_copy(update={"baseline": baseline}))
     with disk_errors(results.folder):
         ReportFiles(results.folder).write(COMPARISON, comparison_markdown(compared))
     return compared, results.folder

@@ -1,14 +1,14 @@
 """The answer of a tuning run. The gain rests on the final rounds alone."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ovbench.analysis.metrics import headlines
 from ovbench.analysis.noise import BUDGET_TOO_SMALL
 from ovbench.analysis.rows import Row
 from ovbench.analysis.statistics import CONFIDENCE, SpeedUp, ratio_of, speed_up_of
-from ovbench.features.tune.candidates import Candidate, Rejection, Yardstick, arithmetic, assess, question
+from ovbench.features.tune.candidates import Baseline, Candidate, Rejection, arithmetic, assess, prompt_turn
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import RunRecord, Stored, Tuning
 from ovbench.schema.text import counted
@@ -19,9 +19,9 @@ LOOPING_PROMPTS = Code(
     "looping-prompts",
     "info",
     "figures",
-    "In `tune`, the defaults loop on some prompts, which the gain then leaves out. A warning where they loop"
-    " on all, since prompt lookup cannot be judged.",
-    "Tune on prompts like the application's.",
+    "With the default settings, the model loops on some of the prompts of `tune`, so the gain leaves those "
+    "out. If it loops on all of them, this is a warning, and prompt lookup is not tried.",
+    "Tune on prompts like those that the application will get.",
 )
 
 
@@ -34,17 +34,17 @@ class Gain:
 
 
 @dataclass(frozen=True)
-class Tuned:
+class Outcome:
     tuning: Tuning
-    yardstick: Yardstick
+    baseline: Baseline
     candidates: dict[str, Candidate]
-    gains: dict[str, Gain]
+    gains: dict[str, Gain] = field(default_factory=dict)
     """Of the choice over the defaults, by metric."""
-    fault: Rejection | None
+    fault: Rejection | None = None
     """What the final rounds found wrong with the choice."""
-    winner: Literal["tuned", "defaults"] | None
+    winner: Literal["tuned", "defaults"] | None = None
     """None where the run has not come so far."""
-    winning_row: Row | None
+    winning_row: Row | None = None
 
     @property
     def choice(self) -> Candidate | None:
@@ -58,8 +58,7 @@ class Tuned:
 def without_the_search(stored: Stored) -> Stored:
     """What rows and findings are made of. The fastest of many timings is flattered, so those stay out."""
     record, tuning = stored.record, stored.record.tuning
-    if not tuning:
-        return stored
+    assert tuning
     shown, scored_as = {tuning.defaults_id}, {tuning.defaults_id: tuning.defaults_id}
     if final := tuning.final:
         candidates = assess(stored)[1]
@@ -79,43 +78,39 @@ def without_the_search(stored: Stored) -> Stored:
     return Stored(record.model_copy(update={"model_findings": about_shown}), tuple(trials))
 
 
-def verdict(stored: Stored, rows: Sequence[Row]) -> Tuned | None:
+def outcome_of(stored: Stored, rows: Sequence[Row]) -> Outcome:
     """`rows` are those without the search."""
-    if not (tuning := stored.record.tuning):
-        return None
-    yardstick, candidates = assess(stored)
-    tuned = Tuned(tuning, yardstick, candidates, {}, None, None, None)
+    tuning = stored.record.tuning
+    assert tuning
+    baseline, candidates = assess(stored)
+    tuned = Outcome(tuning, baseline, candidates)
     if not tuning.final:
-        is_over = tuning.settled and bool(yardstick.counted)
+        is_over = tuning.settled and bool(baseline.counted)
         return replace(tuned, winner="defaults", winning_row=rows[0]) if is_over else tuned
-    usual, ours = (
-        [row for row in rows if row.case_id == key]
-        for key in (tuning.final.defaults_id, tuning.final.tuned_id)
-    )
-    tuned = replace(
-        tuned, gains=dict(_gains(usual, ours, yardstick, stored.record)), fault=yardstick.fault(ours)
-    )
-    if not tuned.fault and (not tuned.gain or tuned.gain.speed_up.low is None):
-        return tuned
-    if not tuned.fault and tuned.gain and tuned.gain.speed_up.verdict == "faster":
-        return replace(tuned, winner="tuned", winning_row=ours[0])
+    usual = [row for row in rows if row.case_id == tuning.final.defaults_id]
+    ours = [row for row in rows if row.case_id == tuning.final.tuned_id]
+    gains = dict(_gains(usual, ours, baseline, stored.record))
+    tuned = replace(tuned, gains=gains, fault=baseline.fault(ours))
+    if not tuned.fault:
+        if not tuned.gain or tuned.gain.speed_up.low is None:
+            return tuned
+        if tuned.gain.speed_up.verdict == "faster":
+            return replace(tuned, winner="tuned", winning_row=ours[0])
     return replace(tuned, winner="defaults", winning_row=usual[0] if usual else None)
 
 
-def tuning_findings(tuned: Tuned | None, record: RunRecord) -> Iterator[Finding]:
-    if not tuned:
-        return
-    yardstick, rounds = tuned.yardstick, tuned.gain.rounds if tuned.gain else 0
-    if yardstick.looping:
-        prompts = ", ".join(f'"{row["workload"]}"' for row in yardstick.looping[:4])
-        yield LOOPING_PROMPTS.at("info" if yardstick.can_judge_lookup else "warning").finding(
-            f"With the defaults, {counted(len(yardstick.looping), 'answer')} looped ({prompts}), "
+def tuning_findings(tuned: Outcome, record: RunRecord) -> Iterator[Finding]:
+    baseline, rounds = tuned.baseline, tuned.gain.rounds if tuned.gain else 0
+    if baseline.looping:
+        prompts = ", ".join(f'"{row["workload"]}"' for row in baseline.looping[:4])
+        yield LOOPING_PROMPTS.at("info" if baseline.can_judge_lookup else "warning").finding(
+            f"With the defaults, {counted(len(baseline.looping), 'answer')} looped ({prompts}), "
             "which would flatter prompt lookup. "
-            + ("The gain leaves such prompts out." if yardstick.can_judge_lookup else "It was not tried."),
-            "Tune on prompts like those that the application will get.",
+            + ("The gain leaves such prompts out." if baseline.can_judge_lookup else "It was not tried."),
+            LOOPING_PROMPTS.cure,
         )
     cut_short = not tuned.tuning.settled if not tuned.tuning.final else rounds < FEWEST_FINAL_ROUNDS
-    if record.status == "complete" and cut_short and yardstick.counted and not tuned.fault:
+    if record.status == "complete" and cut_short and baseline.counted and not tuned.fault:
         yield BUDGET_TOO_SMALL.finding(
             f"The budget allowed {counted(len(tuned.candidates), 'candidate')} and "
             f"{counted(rounds, 'final round')}.",
@@ -126,11 +121,11 @@ def tuning_findings(tuned: Tuned | None, record: RunRecord) -> Iterator[Finding]
 
 
 def _gains(
-    usual: Sequence[Row], ours: Sequence[Row], yardstick: Yardstick, record: RunRecord
+    usual: Sequence[Row], ours: Sequence[Row], baseline: Baseline, record: RunRecord
 ) -> Iterator[tuple[str, Gain]]:
     assert record.tuning
-    theirs = {question(row): row for row in usual if question(row) in yardstick.counted}
-    alike = [(theirs[question(row)], row) for row in ours if question(row) in theirs]
+    theirs = {prompt_turn(row): row for row in usual if prompt_turn(row) in baseline.counted}
+    alike = [(theirs[prompt_turn(row)], row) for row in ours if prompt_turn(row) in theirs]
     for key in dict.fromkeys([record.tuning.aim.key, *headlines()]):
         if pairs := [(a, b) for a, b in alike if a[key] and b[key]]:
             ratio = ratio_of(pairs, key, CONFIDENCE, paired=True, alternated=record.schedule.alternated)

@@ -19,13 +19,13 @@ from ovbench.schema.trial import Failure
 
 Changes = frozenset[tuple[str, Scalar]]
 """The settings in which a candidate differs from the defaults."""
-Question = tuple[str, int]
+PromptTurn = tuple[str, int]
 """A workload's id and a turn."""
 LOOKUP = ("prompt_lookup", True)
-MORE_REPEATS = 0.25
-MOSTLY_REPEATS = 0.5
+_MORE_REPEATS = 0.25
+_MOSTLY_REPEATS = 0.5
 # No other setting wins back a loss of so many times the limit.
-_BEYOND_REPAIR = 2
+_HOPELESS_LOSS = 2
 _SAME_PROBABILITIES = {"threads", "pinning", "core_type", "ENABLE_HYPER_THREADING", "prompt_lookup"}
 
 
@@ -51,7 +51,7 @@ class Candidate:
     rejection: Rejection | None = None
 
     @property
-    def is_cleared(self) -> bool:
+    def passed_quality(self) -> bool:
         return not self.rejection and self.perplexity_change is not None
 
 
@@ -69,39 +69,41 @@ def arithmetic(changes: Changes) -> Changes:
     return frozenset(change for change in changes if change[0] not in _SAME_PROBABILITIES)
 
 
-def question(row: Row) -> Question:
+def prompt_turn(row: Row) -> PromptTurn:
     return row.workload_id, row["turn"]
 
 
-class Yardstick:
-    """The defaults' speed and text on each prompt."""
+class Baseline:
+    """The defaults' speed and text on each prompt, by which every candidate is judged."""
 
     def __init__(self, rows: Iterable[Row], key: str) -> None:
         self._key = key
-        self._rows = {question(row): row for row in rows if row.samples}
-        timed = {asked: row for asked, row in self._rows.items() if row[key]}
+        self._rows = {prompt_turn(row): row for row in rows if row.samples}
+        timed = {turn: row for turn, row in self._rows.items() if row[key]}
         # A loop is all that prompt lookup needs to look fast.
-        sound = {asked: row for asked, row in timed.items() if not _loops(row)}
+        sound = {turn: row for turn, row in timed.items() if not _loops(row)}
         self.counted = sound or timed
-        self.looping = [row for asked, row in timed.items() if asked not in sound]
+        """The turns that a gain rests on."""
+        self.looping = [row for turn, row in timed.items() if turn not in sound]
         self.can_judge_lookup = bool(sound)
 
-    def gain(self, asked: Question, figures: Figures) -> float | None:
-        if asked not in self.counted or not (value := figures[self._key]):
+    def gain(self, turn: PromptTurn, figures: Figures) -> float | None:
+        """The logarithm of the speed-up over the defaults."""
+        if turn not in self.counted or not (value := figures[self._key]):
             return None
-        log = math.log(value / self.counted[asked][self._key])
+        log = math.log(value / self.counted[turn][self._key])
         return log if metric_of(self._key).better == "higher" else -log
 
     def fault(self, rows: Sequence[Row]) -> Rejection | None:
         if failures := [failure for row in rows for failure in row.failures]:
             return Rejection("failed", failures[0].message, inherited=True)
         for row in rows:
-            if (usual := self._rows.get(question(row))) and (fault := _degeneration(row, usual)):
+            if (usual := self._rows.get(prompt_turn(row))) and (fault := _degeneration(row, usual)):
                 return fault
         return None
 
 
-def assess(stored: Stored) -> tuple[Yardstick, dict[str, Candidate]]:
+def assess(stored: Stored) -> tuple[Baseline, dict[str, Candidate]]:
     """Of the search alone. The candidates are by case id."""
     record, tuning = stored.record, stored.record.tuning
     assert tuning
@@ -119,30 +121,30 @@ def assess(stored: Stored) -> tuple[Yardstick, dict[str, Candidate]]:
         for trial in stored.trials
         if trial.workload_id in record.exams
     }
-    yardstick, candidates = Yardstick(rows[tuning.defaults_id], tuning.aim.key), {}
+    baseline, candidates = Baseline(rows[tuning.defaults_id], tuning.aim.key), {}
     for key, own in changes.items():
         change, error, loss = _loss(arithmetic(own), scores, tuning.aim.max_quality_loss)
-        fault, gains = yardstick.fault(rows[key]), _gains(rows[key], yardstick)
+        fault, gains = baseline.fault(rows[key]), _gains(rows[key], baseline)
         if not own and fault and fault.kind == "degenerate":
             fault = None
-        elif own and not gains and not fault and yardstick.counted.keys() <= set(map(question, rows[key])):
+        elif own and not gains and not fault and baseline.counted.keys() <= set(map(prompt_turn, rows[key])):
             fault = Rejection("degenerate", "its answers are too short to time")
         candidates[key] = Candidate(own, gains, change, error, loss or fault)
-    return yardstick, candidates
+    return baseline, candidates
 
 
-def _gains(rows: Sequence[Row], yardstick: Yardstick) -> tuple[float, ...]:
+def _gains(rows: Sequence[Row], baseline: Baseline) -> tuple[float, ...]:
     by_round: dict[int, list[float]] = defaultdict(list)
     for row in rows:
         for sample in row.samples:
-            if (gain := yardstick.gain(question(row), sample.figures)) is not None:
+            if (gain := baseline.gain(prompt_turn(row), sample.figures)) is not None:
                 by_round[sample.trial.round].append(gain)
     return tuple(map(statistics.fmean, by_round.values()))
 
 
 def _loops(row: Row) -> bool:
     return any(
-        sample.figures["answer_loop_period"] or (sample.figures["answer_repeat_4gram"] or 0) > MOSTLY_REPEATS
+        sample.figures["answer_loop_period"] or (sample.figures["answer_repeat_4gram"] or 0) > _MOSTLY_REPEATS
         for sample in row.samples
     )
 
@@ -160,7 +162,7 @@ def _degeneration(row: Row, usual: Row) -> Rejection | None:
         if sample.figures["answer_loop_period"]:
             return Rejection("degenerate", f"{where} loops")
         repeats, before = (figures["answer_repeat_4gram"] or 0 for figures in (sample.figures, usual.values))
-        if repeats > before + MORE_REPEATS:
+        if repeats > before + _MORE_REPEATS:
             return Rejection("degenerate", f"{where} is {repeats:.0%} repeats, against {before:.0%}")
     return None
 
@@ -192,5 +194,5 @@ def _loss(
         return None, None, Rejection("unscored", "its tokens are not the defaults'.", inherited=True)
     figures = text_figures(ours.model_copy(update={"reference_log_probs": theirs.log_probs}))
     change = figures["perplexity_change"] or 0.0
-    too_much = Rejection("quality", f"its perplexity is {change:.1%} higher", change > _BEYOND_REPAIR * limit)
+    too_much = Rejection("quality", f"its perplexity is {change:.1%} higher", change > _HOPELESS_LOSS * limit)
     return change, figures["perplexity_change_stderr"], too_much if change > limit else None

@@ -1,4 +1,4 @@
-"""A tuning run in words, in a table and as JSON."""
+"""A tuning run in words, in a table, as JSON, and as the code that uses its settings."""
 
 import math
 import statistics
@@ -9,7 +9,7 @@ from typing import Any
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import metric_of
 from ovbench.analysis.rows import Row
-from ovbench.features.tune.analysis import Gain, Tuned, tuning_findings, verdict, without_the_search
+from ovbench.features.tune.analysis import Gain, Outcome, outcome_of, tuning_findings, without_the_search
 from ovbench.features.tune.candidates import Candidate, Changes, arithmetic
 from ovbench.part import Part
 from ovbench.report.contents import Report, Section
@@ -27,7 +27,7 @@ def setting_words(changes: Changes) -> str:
     return ", ".join(trait_word(key, value) for key, value in sorted(changes)) or "the defaults"
 
 
-def tuning_conclusion(tuned: Tuned, *, disturbed: bool) -> list[str]:
+def tuning_conclusion(tuned: Outcome, *, disturbed: bool) -> list[str]:
     tuning, timed = tuned.tuning, sum(bool(one.gains) for one in tuned.candidates.values())
     effort = f"{timed:,} of {counted(tuning.candidates, 'candidate')} ran, in {tuning.spent_s:,.0f} s in all"
     ending = "" if tuning.settled or not tuned.winner else "; more time might have found a better one"
@@ -39,151 +39,6 @@ def tuning_conclusion(tuned: Tuned, *, disturbed: bool) -> list[str]:
         *_rejected_rival(tuned),
         f"{effort}{ending}.",
     ]
-
-
-def winning_code(tuned: Tuned) -> str | None:
-    row, final = tuned.winning_row, tuned.tuning.final
-    location = final.location if final and tuned.winner == "tuned" else tuned.tuning.defaults_location
-    code = pipeline_code(row, location) if row else None
-    return code and f"# The {'tuned settings' if tuned.winner == 'tuned' else 'defaults'}\n{code}"
-
-
-def candidates_table(tuned: Tuned) -> Table:
-    ranking = _ranking(tuned)
-    shown = [one for place, one in enumerate(ranking) if place < _MOST_LINES or _is_notable(one, tuned)]
-    cells = [
-        [
-            setting_words(one.changes),
-            str(len(one.gains)),
-            f"{speed:.2f}x" if (speed := _seeming_speed_up(one, tuned)) else "-",
-            _change_cell(one),
-            f"rejected: {excerpt(one.rejection.reason, 70)}"
-            if one.rejection
-            else ("winner" if tuned.winner == "tuned" else "finalist") * (one is tuned.choice),
-        ]
-        for one in shown
-    ]
-    headings = ["candidate", "rounds", "seemed", "perplexity change", "outcome"]
-    return Table(headings, [False, True, True, True, False], cells)
-
-
-def candidates_legend(tuned: Tuned) -> str:
-    left_out = len(tuned.candidates) - len(candidates_table(tuned).cells)
-    return (
-        "Seemed: the speed-up over the defaults in the search. The best of many noisy timings is too good, "
-        "so it is no evidence; only the final rounds are, where the finalist's rows are labelled tuned. "
-        "It is chosen by what like candidates did, too. Same: the defaults' arithmetic, so it was not scored."
-        + (f" --json has {counted(left_out, 'more candidate')}." if left_out else "")
-    )
-
-
-def tuning_json(tuned: Tuned) -> dict[str, Any]:
-    tuning, choice = tuned.tuning, tuned.choice
-    return {
-        **tuning.aim.model_dump(),
-        "metric": tuning.aim.key,
-        "winner": tuned.winner,
-        "settings": dict(sorted(choice.changes)) if choice and tuned.winner == "tuned" else {},
-        "python": winning_code(tuned),
-        "choice": _candidate_json(choice, tuned) if choice else None,
-        "gains": {key: _gain_json(gain) for key, gain in tuned.gains.items()},
-        "spent_s": tuning.spent_s,
-        "settled": tuning.settled,
-        "space": tuning.candidates,
-        "candidates": [_candidate_json(one, tuned) for one in _ranking(tuned)],
-    }
-
-
-def _answer(tuned: Tuned) -> Iterator[str]:
-    choice, gain, key = tuned.choice, tuned.gain, tuned.tuning.aim.key
-    if not tuned.winner:
-        yield "There is no verdict: " + (
-            "no candidate has had two paired rounds against the defaults."
-            if tuned.yardstick.counted
-            else "the defaults gave no answer that could be timed."
-        )
-    elif not choice:
-        yield "The defaults are best: no other candidate may win."
-    elif tuned.fault or not gain:
-        reason = tuned.fault.reason.rstrip(".") if tuned.fault else "it has no timings"
-        yield f"Keep the defaults. The final rounds rejected {setting_words(choice.changes)}: {reason}."
-    elif tuned.winner == "defaults":
-        if gain.speed_up.verdict != "inconclusive":
-            yield "The defaults are best."
-        elif gain.speed_up.times < _PROMISING:
-            yield "The defaults are best, as far as this run can tell."
-        else:
-            yield "Keep the defaults: the final rounds were too few or too noisy to confirm a gain."
-        yield f'The finalist was "{setting_words(choice.changes)}". {_gain_words(key, gain)}'
-    else:
-        yield f"Use {setting_words(choice.changes)}. {_gain_words(key, gain)}"
-        yield _cost_words(choice, tuned)
-        for other, side_effect in tuned.gains.items():
-            if side_effect.speed_up.verdict == "slower":
-                yield f"It has a price. {_gain_words(other, side_effect)}"
-
-
-def _gain_words(key: str, gain: Gain) -> str:
-    metric, speed_up = metric_of(key), gain.speed_up
-    return (
-        f"{metric.title} with it is {metric.show(gain.tuned)} {metric.unit} against the defaults' "
-        f"{metric.show(gain.defaults)}: {speed_up.times:.2f} times as fast (95% interval "
-        f"{speed_up.low:.2f} to {speed_up.high:.2f}, from {counted(gain.rounds, 'fresh paired round')})."
-    )
-
-
-def _change_cell(candidate: Candidate) -> str:
-    if not arithmetic(candidate.changes):
-        return "same"
-    return "-" if candidate.perplexity_change is None else f"{candidate.perplexity_change:+z.1%}"
-
-
-def _cost_words(choice: Candidate, tuned: Tuned) -> str:
-    if not arithmetic(choice.changes):
-        return "It costs no quality, since the weights and the arithmetic are the defaults'."
-    error = f" ± {choice.perplexity_change_stderr:.2%}" if choice.perplexity_change_stderr else ""
-    limit = 100 * tuned.tuning.aim.max_quality_loss
-    return f"Perplexity changes by {choice.perplexity_change:+z.2%}{error}, where {limit:g}% is allowed."
-
-
-def _rejected_rival(tuned: Tuned) -> Iterator[str]:
-    for fastest in _ranking(tuned)[:1]:
-        if fastest.rejection and fastest.changes and fastest.gains:
-            reason = excerpt(fastest.rejection.reason, 200).rstrip(".")
-            yield f"With {setting_words(fastest.changes)} it seemed fastest, but that cannot win: {reason}."
-
-
-def _seeming_speed_up(candidate: Candidate, tuned: Tuned) -> float | None:
-    usual = tuned.candidates[tuned.tuning.defaults_id].gains
-    return math.exp(statistics.fmean(candidate.gains) - statistics.fmean(usual)) if candidate.gains else None
-
-
-def _ranking(tuned: Tuned) -> list[Candidate]:
-    return sorted(tuned.candidates.values(), key=lambda one: _seeming_speed_up(one, tuned) or 0, reverse=True)
-
-
-def _is_notable(candidate: Candidate, tuned: Tuned) -> bool:
-    alone = len(candidate.changes) == 1
-    return not candidate.changes or candidate is tuned.choice or (alone and candidate.rejection is not None)
-
-
-def _candidate_json(candidate: Candidate, tuned: Tuned) -> dict[str, Any]:
-    rejection = candidate.rejection or (tuned.fault if candidate is tuned.choice else None)
-    return {
-        "settings": dict(sorted(candidate.changes)),
-        "search_rounds": len(candidate.gains),
-        "search_speedup": _seeming_speed_up(candidate, tuned),
-        "perplexity_change": candidate.perplexity_change,
-        "perplexity_change_stderr": candidate.perplexity_change_stderr,
-        "rejected": rejection and rejection.kind,
-        "reason": rejection and rejection.reason,
-    }
-
-
-def _gain_json(gain: Gain) -> dict[str, Any]:
-    speed_up = asdict(gain.speed_up)
-    figures = {"defaults": gain.defaults, "tuned": gain.tuned, "rounds": gain.rounds}
-    return {"speedup": speed_up.pop("times"), **speed_up, **figures}
 
 
 def pipeline_code(row: Row, location: str) -> str | None:
@@ -231,13 +86,13 @@ def pipeline_code(row: Row, location: str) -> str | None:
 
 
 def _analyse(analysed: Analysed, _: Stored) -> Analysed:
-    tuned = verdict(Stored(analysed.record, analysed.trials), analysed.rows)
+    tuned = outcome_of(Stored(analysed.record, analysed.trials), analysed.rows)
     findings = [*tuning_findings(tuned, analysed.record), *analysed.findings]
     return replace(analysed, findings=findings, derived=analysed.derived | {"tune": tuned})
 
 
-def _tuned(report: Report) -> Tuned:
-    tuned: Tuned = report.analysed.derived["tune"]
+def _tuned(report: Report) -> Outcome:
+    tuned: Outcome = report.analysed.derived["tune"]
     return tuned
 
 
@@ -246,15 +101,154 @@ def _conclusion(report: Report) -> list[str]:
     return tuning_conclusion(_tuned(report), disturbed=disturbed)
 
 
+def _winning_code(tuned: Outcome) -> str | None:
+    row, final = tuned.winning_row, tuned.tuning.final
+    location = final.location if final and tuned.winner == "tuned" else tuned.tuning.defaults_location
+    code = pipeline_code(row, location) if row else None
+    return code and f"# The {'tuned settings' if tuned.winner == 'tuned' else 'defaults'}\n{code}"
+
+
 def _sections(report: Report) -> Iterator[Section]:
-    yield Section("Search", [candidates_table(_tuned(report))], candidates_legend(_tuned(report)), leads=True)
+    tuned = _tuned(report)
+    ranking = _ranking(tuned)
+    shown = [one for place, one in enumerate(ranking) if place < _MOST_LINES or _is_notable(one, tuned)]
+    cells = [
+        [
+            setting_words(one.changes),
+            str(len(one.gains)),
+            f"{speed:.2f}x" if (speed := _seeming_speed_up(one, tuned)) else "-",
+            _change_cell(one),
+            f"rejected: {excerpt(one.rejection.reason, 70)}"
+            if one.rejection
+            else ("winner" if tuned.winner == "tuned" else "finalist") * (one is tuned.choice),
+        ]
+        for one in shown
+    ]
+    headings = ["candidate", "rounds", "seemed", "perplexity change", "outcome"]
+    left_out = len(ranking) - len(shown)
+    legend = (
+        "Seemed: the speed-up over the defaults in the search. The best of many noisy timings is too good, "
+        "so it is no evidence; only the final rounds are, where the finalist's rows are labelled tuned. "
+        "It is chosen by what like candidates did, too. Same: the defaults' arithmetic, so it was not scored."
+        + (f" --json has {counted(left_out, 'more candidate')}." if left_out else "")
+    )
+    yield Section("Search", [Table(headings, [False, True, True, True, False], cells)], legend, leads=True)
+
+
+def _json(tuned: Outcome) -> dict[str, Any]:
+    tuning, choice = tuned.tuning, tuned.choice
+    return {
+        **tuning.aim.model_dump(),
+        "metric": tuning.aim.key,
+        "winner": tuned.winner,
+        "settings": dict(sorted(choice.changes)) if choice and tuned.winner == "tuned" else {},
+        "python": _winning_code(tuned),
+        "choice": _candidate_json(choice, tuned) if choice else None,
+        "gains": {key: _gain_json(gain) for key, gain in tuned.gains.items()},
+        "spent_s": tuning.spent_s,
+        "settled": tuning.settled,
+        "space": tuning.candidates,
+        "candidates": [_candidate_json(one, tuned) for one in _ranking(tuned)],
+    }
+
+
+def _answer(tuned: Outcome) -> Iterator[str]:
+    choice, gain, key = tuned.choice, tuned.gain, tuned.tuning.aim.key
+    if not tuned.winner:
+        yield "There is no verdict: " + (
+            "no candidate has had two paired rounds against the defaults."
+            if tuned.baseline.counted
+            else "the defaults gave no answer that could be timed."
+        )
+    elif not choice:
+        yield "The defaults are best: no other candidate may win."
+    elif tuned.fault or not gain:
+        reason = tuned.fault.reason.rstrip(".") if tuned.fault else "it has no timings"
+        yield f"Keep the defaults. The final rounds rejected {setting_words(choice.changes)}: {reason}."
+    elif tuned.winner == "defaults":
+        if gain.speed_up.verdict != "inconclusive":
+            yield "The defaults are best."
+        elif gain.speed_up.times < _PROMISING:
+            yield "The defaults are best, as far as this run can tell."
+        else:
+            yield "Keep the defaults: the final rounds were too few or too noisy to confirm a gain."
+        yield f'The finalist was "{setting_words(choice.changes)}". {_gain_words(key, gain)}'
+    else:
+        yield f"Use {setting_words(choice.changes)}. {_gain_words(key, gain)}"
+        yield _cost_words(choice, tuned)
+        for other, side_effect in tuned.gains.items():
+            if side_effect.speed_up.verdict == "slower":
+                yield f"It has a price. {_gain_words(other, side_effect)}"
+
+
+def _gain_words(key: str, gain: Gain) -> str:
+    metric, speed_up = metric_of(key), gain.speed_up
+    return (
+        f"{metric.title} with it is {metric.show(gain.tuned)} {metric.unit} against the defaults' "
+        f"{metric.show(gain.defaults)}: {speed_up.times:.2f} times as fast (95% interval "
+        f"{speed_up.low:.2f} to {speed_up.high:.2f}, from {counted(gain.rounds, 'fresh paired round')})."
+    )
+
+
+def _change_cell(candidate: Candidate) -> str:
+    if not arithmetic(candidate.changes):
+        return "same"
+    return "-" if candidate.perplexity_change is None else f"{candidate.perplexity_change:+z.1%}"
+
+
+def _cost_words(choice: Candidate, tuned: Outcome) -> str:
+    if not arithmetic(choice.changes):
+        return "It costs no quality, since the weights and the arithmetic are the defaults'."
+    error = f" ± {choice.perplexity_change_stderr:.2%}" if choice.perplexity_change_stderr else ""
+    limit = 100 * tuned.tuning.aim.max_quality_loss
+    return f"Perplexity changes by {choice.perplexity_change:+z.2%}{error}, where {limit:g}% is allowed."
+
+
+def _rejected_rival(tuned: Outcome) -> Iterator[str]:
+    for fastest in _ranking(tuned)[:1]:
+        if fastest.rejection and fastest.changes and fastest.gains:
+            reason = excerpt(fastest.rejection.reason, 200).rstrip(".")
+            yield f"With {setting_words(fastest.changes)} it seemed fastest, but that cannot win: {reason}."
+
+
+def _seeming_speed_up(candidate: Candidate, tuned: Outcome) -> float | None:
+    usual = tuned.candidates[tuned.tuning.defaults_id].gains
+    return math.exp(statistics.fmean(candidate.gains) - statistics.fmean(usual)) if candidate.gains else None
+
+
+def _ranking(tuned: Outcome) -> list[Candidate]:
+    return sorted(tuned.candidates.values(), key=lambda one: _seeming_speed_up(one, tuned) or 0, reverse=True)
+
+
+def _is_notable(candidate: Candidate, tuned: Outcome) -> bool:
+    alone = len(candidate.changes) == 1
+    return not candidate.changes or candidate is tuned.choice or (alone and candidate.rejection is not None)
+
+
+def _candidate_json(candidate: Candidate, tuned: Outcome) -> dict[str, Any]:
+    rejection = candidate.rejection or (tuned.fault if candidate is tuned.choice else None)
+    return {
+        "settings": dict(sorted(candidate.changes)),
+        "search_rounds": len(candidate.gains),
+        "search_speedup": _seeming_speed_up(candidate, tuned),
+        "perplexity_change": candidate.perplexity_change,
+        "perplexity_change_stderr": candidate.perplexity_change_stderr,
+        "rejected": rejection and rejection.kind,
+        "reason": rejection and rejection.reason,
+    }
+
+
+def _gain_json(gain: Gain) -> dict[str, Any]:
+    speed_up = asdict(gain.speed_up)
+    figures = {"defaults": gain.defaults, "tuned": gain.tuned, "rounds": gain.rounds}
+    return {"speedup": speed_up.pop("times"), **speed_up, **figures}
 
 
 PART = Part(
     narrow=without_the_search,
     analyse=_analyse,
     conclusion=_conclusion,
-    code=lambda report: winning_code(_tuned(report)),
+    code=lambda report: _winning_code(_tuned(report)),
     sections=_sections,
-    json=lambda report: {"tuning": tuning_json(_tuned(report))},
+    json=lambda report: {"tuning": _json(_tuned(report))},
 )

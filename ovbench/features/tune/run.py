@@ -1,4 +1,4 @@
-"""Tune one model into a result folder."""
+"""Tune one model: which candidates there are, and the run that tries them."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -22,29 +22,97 @@ from ovbench.schema.trial import Failure, Trial
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
-BUDGET_S = 600.0
-THROUGHPUT_BATCH = 8
+_BUDGET_S = 600.0
+_THROUGHPUT_BATCH = 8
 _GROUP_SIZE = "DYNAMIC_QUANTIZATION_GROUP_SIZE"
 _THREADS = "INFERENCE_NUM_THREADS"
 
 
 def tune(request: RunRequest, aim: Aim) -> Results:
     """The plan's lists are the values to try. Exports and checks come before its budget begins."""
-    plan = with_workload_defaults(request.plan, aim)
+    plan = _with_workload_defaults(request.plan, aim)
     asked_first: list[Case] = []
 
     def open_up(expansion: Expansion) -> None:
-        leave_settings_open(request.plan, expansion)
+        _leave_settings_open(request.plan, expansion)
         asked_first.append(expansion.cases[0][0])
 
-    request = replace(request, plan=widened(plan, aim, request.runtime), adjust=open_up, scored=True)
+    request = replace(request, plan=_widened(plan, aim, request.runtime), adjust=open_up, scored=True)
     with open_run(request) as run:
-        assert run.scoring
         _need_the_defaults(asked_first[0], run.prepared)
         run.failures = lambda trials: _failures(run.writer.record, trials)
         run.start(_with_space(run.record, aim, run.prepared), _resumed)
-        Tuner(request.plan, run.prepared, run.scoring, run.recorder, request.progress).run()
+        Tuner(run).run()
     return read_results(run.folder)
+
+
+def _with_workload_defaults(plan: Plan, aim: Aim) -> Plan:
+    if aim.goal != "ttft" and min(plan.max_new_tokens) < 2:
+        raise InputError("a single token has no decode speed.", "Raise --max-new-tokens, or use --goal ttft.")
+    batched = aim.goal == "throughput" and "batch" not in plan.model_fields_set
+    # Prompt lookup guesses a forced tail far better than any answer.
+    chosen = {"mode": "eos", "quality": True, "budget": plan.budget or _BUDGET_S}
+    return plan.model_copy(update=chosen | ({"batch": (_THROUGHPUT_BATCH,)} if batched else {}))
+
+
+def _widened(plan: Plan, aim: Aim, runtime: str) -> Plan:
+    """With values to try for each setting that the user left open."""
+    source = locate(split_label(plan.models[0])[1], trust_remote_code=plan.trust_remote_code)
+    if source.format == "server":
+        raise InputError("a server's settings are its own.", "Give tune a model's files or its Hub id.")
+    host, devices = describe_host(), plan.device if "device" in plan.model_fields_set else _devices(runtime)
+    usual: dict[str, tuple[object, ...]] = {"attention": ("PA", "SDPA"), "kv_precision": ("u8", "f16")}
+    properties: dict[str, tuple[object, ...]] = {_GROUP_SIZE: (0, 32, 64)}
+    if source.needs_export:
+        usual["weights"] = ("int8", "int4")
+    if any(runs_on_cpu_threads(device.upper()) for device in devices):
+        cores = min(filter(None, (host.physical_cores, host.usable_cores)), default=1)
+        usual["threads"] = tuple(dict.fromkeys(max(1, cores * quarters // 4) for quarters in (4, 3, 2)))
+        usual["pinning"] = (True, False)
+        if len(devices) == 1 and (host.logical_cores or 0) > (host.physical_cores or 0):
+            properties["ENABLE_HYPER_THREADING"] = (True, False)
+    names = {**NAMED_PROPERTIES, "threads": _THREADS}
+    axes = {
+        key: values
+        for key, values in usual.items()
+        if not getattr(plan, key) and names.get(key) not in plan.set and len(values) > 1
+    }
+    lookup = any(plan.prompt_lookup) if plan.prompt_lookup else aim.goal != "ttft"
+    return plan.model_copy(
+        update={
+            **axes,
+            "device": devices,
+            "set": properties | plan.set,
+            "prompt_lookup": (False, True) if lookup else (False,),
+        }
+    )
+
+
+def _devices(runtime: str) -> tuple[str, ...]:
+    """An NPU gives no log-probabilities, so it could not win."""
+    with Worker(runtime) as worker:
+        return (
+            "CPU",
+            *(one.name for one in worker.call(calls.environment).devices if kind_of(one.name) == "GPU"),
+        )
+
+
+def _leave_settings_open(plan: Plan, expansion: Expansion) -> None:
+    """One value fixes a setting. A list is tried beside the runtime's choice. The defaults come first."""
+    lists = {name: getattr(plan, key) for key, name in NAMED_PROPERTIES.items()} | plan.set
+    cases = {case.id: (case, workloads) for case, workloads in expansion.cases}
+    for name in [name for name, values in {_THREADS: plan.threads, **lists}.items() if len(values) > 1]:
+        opened = ((_without(case, name), workloads) for case, workloads in cases.values())
+        cases = {case.id: (case, workloads) for case, workloads in opened} | cases
+    # Nobody asked for the impossible combinations one by one.
+    expansion.cases, expansion.skips = list(cases.values()), []
+
+
+def _without(case: Case, name: str) -> Case:
+    if name == _THREADS and case.threads:
+        return case.model_copy(update={"threads": None})
+    properties = {key: value for key, value in case.properties.items() if key != name}
+    return case.model_copy(update={"properties": properties})
 
 
 def _need_the_defaults(asked: Case, prepared: PreparedRun) -> None:
@@ -103,72 +171,3 @@ def _failures(record: RunRecord, trials: Sequence[Trial]) -> list[Trial]:
     ids = {tuning.defaults_id, *((tuning.final.defaults_id, tuning.final.tuned_id) if tuning.final else ())}
     timed = (trial for trial in trials if trial.case_id in ids and trial.workload_id in record.workloads)
     return [trial for trial in timed if isinstance(trial.payload, Failure)]
-
-
-def with_workload_defaults(plan: Plan, aim: Aim) -> Plan:
-    if aim.goal != "ttft" and min(plan.max_new_tokens) < 2:
-        raise InputError("a single token has no decode speed.", "Raise --max-new-tokens, or use --goal ttft.")
-    batched = aim.goal == "throughput" and "batch" not in plan.model_fields_set
-    # Prompt lookup guesses a forced tail far better than any answer.
-    chosen = {"mode": "eos", "quality": True, "budget": plan.budget or BUDGET_S}
-    return plan.model_copy(update=chosen | ({"batch": (THROUGHPUT_BATCH,)} if batched else {}))
-
-
-def widened(plan: Plan, aim: Aim, runtime: str) -> Plan:
-    """With values to try for each setting that the user left open."""
-    source = locate(split_label(plan.models[0])[1], trust_remote_code=plan.trust_remote_code)
-    if source.format == "server":
-        raise InputError("a server's settings are its own.", "Give tune a model's files or its Hub id.")
-    host, devices = describe_host(), plan.device if "device" in plan.model_fields_set else _devices(runtime)
-    usual: dict[str, tuple[object, ...]] = {"attention": ("PA", "SDPA"), "kv_precision": ("u8", "f16")}
-    properties: dict[str, tuple[object, ...]] = {_GROUP_SIZE: (0, 32, 64)}
-    if source.needs_export:
-        usual["weights"] = ("int8", "int4")
-    if any(runs_on_cpu_threads(device.upper()) for device in devices):
-        cores = min(filter(None, (host.physical_cores, host.usable_cores)), default=1)
-        usual["threads"] = tuple(dict.fromkeys(max(1, cores * quarters // 4) for quarters in (4, 3, 2)))
-        usual["pinning"] = (True, False)
-        if len(devices) == 1 and (host.logical_cores or 0) > (host.physical_cores or 0):
-            properties["ENABLE_HYPER_THREADING"] = (True, False)
-    names = {**NAMED_PROPERTIES, "threads": _THREADS}
-    axes = {
-        key: values
-        for key, values in usual.items()
-        if not getattr(plan, key) and names.get(key) not in plan.set and len(values) > 1
-    }
-    lookup = any(plan.prompt_lookup) if plan.prompt_lookup else aim.goal != "ttft"
-    return plan.model_copy(
-        update={
-            **axes,
-            "device": devices,
-            "set": properties | plan.set,
-            "prompt_lookup": (False, True) if lookup else (False,),
-        }
-    )
-
-
-def leave_settings_open(plan: Plan, expansion: Expansion) -> None:
-    """One value fixes a setting. A list is tried beside the runtime's choice. The defaults come first."""
-    lists = {name: getattr(plan, key) for key, name in NAMED_PROPERTIES.items()} | plan.set
-    cases = {case.id: (case, workloads) for case, workloads in expansion.cases}
-    for name in [name for name, values in {_THREADS: plan.threads, **lists}.items() if len(values) > 1]:
-        opened = ((_without(case, name), workloads) for case, workloads in cases.values())
-        cases = {case.id: (case, workloads) for case, workloads in opened} | cases
-    # Nobody asked for the impossible combinations one by one.
-    expansion.cases, expansion.skips = list(cases.values()), []
-
-
-def _devices(runtime: str) -> tuple[str, ...]:
-    """An NPU gives no log-probabilities, so it could not win."""
-    with Worker(runtime) as worker:
-        return (
-            "CPU",
-            *(one.name for one in worker.call(calls.environment).devices if kind_of(one.name) == "GPU"),
-        )
-
-
-def _without(case: Case, name: str) -> Case:
-    if name == _THREADS and case.threads:
-        return case.model_copy(update={"threads": None})
-    properties = {key: value for key, value in case.properties.items() if key != name}
-    return case.model_copy(update={"properties": properties})

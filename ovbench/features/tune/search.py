@@ -25,17 +25,17 @@ _SCALES = (1.0, 2.0, 4.0)
 _NOISES = (0.01, 0.025, 0.05, 0.09, 0.15, 0.25)
 _USUAL_NOISE = 0.09
 # Between equals, the one with fewer changes is preferred.
-_PRICE_OF_A_CHANGE = 0.004
+_PENALTY_PER_CHANGE = 0.004
 DEFAULTS: Changes = frozenset()
-_WORTH_A_PROCESS = 0.004
+_LEAST_EXPECTED_GAIN = 0.004
 _MOST_ROUNDS = 6
 _LARGE = {"weights", "device"}
 # The likeliest causes of damage, in order.
-_SUSPECTS = ("weights", "device", "kv_precision")
+_LIKELY_CAUSES = ("weights", "device", "kv_precision")
 
 
-class Beliefs:
-    """Of the logarithm of speed."""
+class SpeedModel:
+    """The posterior of each candidate's logarithm of speed."""
 
     def __init__(self, space: Sequence[Changes], gains: Mapping[Changes, Sequence[float]]) -> None:
         self._index = {changes: number for number, changes in enumerate(dict.fromkeys([*space, *gains]))}
@@ -50,11 +50,11 @@ class Beliefs:
         self._scale, noise = max(
             itertools.product(_SCALES, _NOISES), key=lambda pair: self._evidence(seen, values, *pair)
         )
-        everyone = list(self._index.values())
+        every = list(self._index.values())
         lower = np.linalg.cholesky(self._prior(seen, seen, self._scale) + noise**2 * np.eye(len(seen)))
-        self._explained = np.linalg.solve(lower, self._prior(seen, everyone, self._scale))
+        self._explained = np.linalg.solve(lower, self._prior(seen, every, self._scale))
         self._means = self._explained.T @ np.linalg.solve(lower, values)
-        self._means -= _PRICE_OF_A_CHANGE * np.array(list(map(len, self._index)))
+        self._means -= _PENALTY_PER_CHANGE * np.array(list(map(len, self._index)))
         self._variances = _SPREAD**2 + _OWN_SPREAD**2 - (self._explained**2).sum(axis=0)
 
     def mean(self, changes: Changes) -> float:
@@ -109,68 +109,72 @@ class Search:
             for changes, one in self._tried.items()
             if not (one.rejection and one.rejection.kind == "degenerate" and LOOKUP in changes)
         }
-        self._beliefs = Beliefs(space, gains)
-        self._ranking = sorted(filter(self._rounds, self._open), key=self._beliefs.mean, reverse=True)
+        self._model = SpeedModel(space, gains)
+        self._ranking = sorted(filter(self._rounds, self._open), key=self._model.mean, reverse=True)
 
     def next_step(self) -> Step | None:
         """None once no candidate is likely to beat the leader."""
-        for step in (*self._first_looks(), *self._inquiries()):
+        if step := next(itertools.chain(self._first_timings(), self._isolating_steps()), None):
             return step
         leader = self._ranking[0]
-        passed = {change for one in self._tried.values() if one.is_cleared for change in one.changes}
+        passed = {change for one in self._tried.values() if one.passed_quality for change in one.changes}
         unproven = {key for key, _ in arithmetic(leader) - passed}
         # A setting is scored once it leads, so that the budget does not go to a damaged model.
         if unproven & _LARGE or (unproven and self._rounds(leader) > 1):
             return Step("score", leader)
-        expected = self._beliefs.improvements(leader)
+        expected = self._model.improvements(leader)
         rivals = [one for one in self._open if one != leader and self._rounds(one) < _MOST_ROUNDS]
         rival = max(rivals, key=expected.__getitem__, default=None)
-        if rival is None or expected[rival] < _WORTH_A_PROCESS:
-            return None if self._tried[leader].is_cleared else Step("score", leader)
+        if rival is None or expected[rival] < _LEAST_EXPECTED_GAIN:
+            return None if self._tried[leader].passed_quality else Step("score", leader)
         # It is their difference that is in doubt, and that may be the leader's part.
         repeatable = self._rounds(rival) and self._rounds(leader) < _MOST_ROUNDS
-        return Step("time", max([rival, leader], key=self._beliefs.variance) if repeatable else rival)
+        return Step("time", max([rival, leader], key=self._model.variance) if repeatable else rival)
 
     def last_check(self) -> Step | None:
         """The score that the best challenger still lacks."""
         best = next(filter(None, self._ranking), None)
-        return Step("score", best) if best and not self._tried[best].is_cleared else None
+        return Step("score", best) if best and not self._tried[best].passed_quality else None
 
     def choice(self) -> Changes | None:
         """The best challenger whose quality is known, even where the defaults lead."""
-        return next((one for one in self._ranking if one and self._tried[one].is_cleared), None)
+        return next((one for one in self._ranking if one and self._tried[one].passed_quality), None)
 
     def _rounds(self, changes: Changes) -> int:
         return len(self._tried[changes].gains) if changes in self._tried else 0
 
     def _alone(self, changes: Changes) -> list[Changes]:
         """Each of these changes as a candidate of its own, where it is one."""
-        order = sorted(changes, key=lambda one: ((*_SUSPECTS, one[0]).index(one[0]), one[0], str(one[1])))
+        order = sorted(
+            changes, key=lambda one: ((*_LIKELY_CAUSES, one[0]).index(one[0]), one[0], str(one[1]))
+        )
         return [own for change in order if (own := frozenset([change])) in self._open]
 
-    def _first_looks(self) -> Iterator[Step]:
+    def _first_timings(self) -> Iterator[Step]:
         """Other weights and devices matter most, and a device's first run shows its own defaults."""
         large = frozenset(change for one in self._open for change in one if change[0] in _LARGE)
         return (Step("time", one) for one in self._alone(large) if not self._rounds(one))
 
-    def _inquiries(self) -> Iterator[Step]:
+    def _isolating_steps(self) -> Iterator[Step]:
         """Which of a rejected candidate's changes is to blame, so that all that share it can be dropped."""
-        for guilty, rejection in self._rejected:
-            blamed = any(other.inherited and theirs < guilty for theirs, other in self._rejected)
-            for alone in self._alone(guilty) if rejection.inherited and not blamed else ():
+        for rejected, rejection in self._rejected:
+            blamed = any(other.inherited and theirs < rejected for theirs, other in self._rejected)
+            for alone in self._alone(rejected) if rejection.inherited and not blamed else ():
                 if not rejection.is_by_score and not self._rounds(alone):
                     yield Step("time", alone)
-                elif rejection.is_by_score and not (alone in self._tried and self._tried[alone].is_cleared):
+                elif rejection.is_by_score and not (
+                    alone in self._tried and self._tried[alone].passed_quality
+                ):
                     yield Step("score", alone)
 
 
-def _rules_out(guilty: Changes, rejection: Rejection, changes: Changes) -> bool:
+def _rules_out(rejected: Changes, rejection: Rejection, changes: Changes) -> bool:
     if rejection.inherited:
-        return guilty <= changes
+        return rejected <= changes
     if rejection.is_by_score:
-        return guilty == arithmetic(changes)
+        return rejected == arithmetic(changes)
     # Other threads would write the same text.
-    return guilty == changes or (bool(arithmetic(guilty)) and _of_text(guilty) == _of_text(changes))
+    return rejected == changes or (bool(arithmetic(rejected)) and _of_text(rejected) == _of_text(changes))
 
 
 def _of_text(changes: Changes) -> Changes:

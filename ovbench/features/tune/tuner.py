@@ -8,16 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ovbench.analysis.rows import Row, build_rows
-from ovbench.features.tune.candidates import LOOKUP, Changes, Yardstick, assess, changes_of
+from ovbench.features.tune.candidates import LOOKUP, Baseline, Changes, assess, changes_of
 from ovbench.features.tune.report import setting_words
 from ovbench.features.tune.search import DEFAULTS, Search, Step
-from ovbench.part import Stage
 from ovbench.pipelines.text.metrics import generation_figures
-from ovbench.runner.prepare import PreparedCase, PreparedRun
+from ovbench.runner.prepare import PreparedCase
+from ovbench.runner.run import Run
 from ovbench.runner.schedule import Rounds, fit_in_memory_together
-from ovbench.runner.session import Recorder
 from ovbench.schema.axes import NAMED_PROPERTIES, spelling
-from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Final, RunRecord, Schedule, Stored, Tuning
 from ovbench.schema.trial import Failure, Generation, Trial
@@ -29,21 +27,13 @@ _HOPELESS_GAIN = -math.log(1.5)
 
 
 class Tuner:
-    def __init__(
-        self,
-        plan: Plan,
-        prepared_run: PreparedRun,
-        scoring: Stage,
-        recorder: Recorder,
-        progress: Progress,
-    ) -> None:
-        self._plan = plan
-        self._prepared_run = prepared_run
-        self._scoring = scoring
-        self._recorder = recorder
-        self._progress = progress
+    def __init__(self, run: Run) -> None:
+        assert run.scoring
+        assert run.request.plan.budget
+        self._run, self._recorder, self._scoring = run, run.recorder, run.scoring
+        self._budget_s = run.request.plan.budget
         self._began = time.monotonic() - self._tuning.spent_s
-        self._space = _candidates(prepared_run.cases)
+        self._space = _candidates(run.prepared.cases)
         self._lengths_s: dict[str, list[float]] = defaultdict(list)
         self._seen_devices: set[str] = set()
 
@@ -54,7 +44,7 @@ class Tuner:
             if self._tuning.final:
                 self._confirm(self._tuning.final)
         except KeyboardInterrupt:
-            self._note()
+            self._store_progress()
             raise
 
     @property
@@ -68,17 +58,16 @@ class Tuner:
 
     @property
     def _left_s(self) -> float:
-        assert self._plan.budget
-        return self._plan.budget - (time.monotonic() - self._began)
+        return self._budget_s - (time.monotonic() - self._began)
 
     def _search(self) -> None:
         if not self._whole_rounds(self._space[DEFAULTS]):
             self._take(Step("time", DEFAULTS), None)
         while True:
-            yardstick, candidates = assess(self._recorder.stored)
-            if candidates[self._tuning.defaults_id].rejection or not yardstick.counted:
+            baseline, candidates = assess(self._recorder.stored)
+            if candidates[self._tuning.defaults_id].rejection or not baseline.counted:
                 return
-            self._narrow(yardstick)
+            self._drop_needless(baseline)
             search = Search(list(self._space), candidates.values())
             step = search.next_step()
             settled, final_s = step is None, self._final_s()
@@ -91,33 +80,34 @@ class Tuner:
                 if choice and self._left_s > 4 * self._cost_s(Step("time", choice)):
                     self._begin_final(choice, settled=settled)
                 else:
-                    self._note(settled=settled and not (choice or check))
+                    self._store_progress(settled=settled and not (choice or check))
                 return
-            self._take(step, yardstick)
+            self._take(step, baseline)
 
-    def _narrow(self, yardstick: Yardstick) -> None:
-        dropped = set() if yardstick.can_judge_lookup else {one for one in self._space if LOOKUP in one}
+    def _drop_needless(self, baseline: Baseline) -> None:
+        """Prompt lookup where it cannot be judged, and settings that a device chooses by itself."""
+        dropped = set() if baseline.can_judge_lookup else {one for one in self._space if LOOKUP in one}
         for changes, (prepared, *_) in self._space.items():
             device = prepared.case.device
             if {key for key, _ in changes} <= {"device"} and device not in self._seen_devices:
-                for row in build_rows(Stored(self._record, self._trials_of(prepared.case_id)))[:1]:
+                for row in self._rows_of(prepared.case_id)[:1]:
                     self._seen_devices.add(device)
                     there = [one for one, cases in self._space.items() if cases[0].case.device == device]
-                    dropped |= restated_defaults(row, there)
+                    dropped |= _restated_defaults(row, there)
         self._space = {changes: cases for changes, cases in self._space.items() if changes not in dropped}
 
-    def _take(self, step: Step, yardstick: Yardstick | None) -> None:
+    def _take(self, step: Step, baseline: Baseline | None) -> None:
         cases = self._space[step.changes]
-        self._enter(cases)
+        self._store_cases(cases)
         if step.action == "score" and step.changes and not self._defaults_are_scored():
-            self._take(Step("score", DEFAULTS), yardstick)
+            self._take(Step("score", DEFAULTS), baseline)
         started, before = time.monotonic(), len(self._recorder.stored.trials)
 
         def enough() -> bool:
             new = self._recorder.stored.trials[before:]
             # Prompt lookup can lose on one prompt and win on the next.
-            judge = None if LOOKUP in step.changes else yardstick
-            return yardstick is not None and (self._left_s <= 0 or _is_lost(new, judge))
+            judge = None if LOOKUP in step.changes else baseline
+            return baseline is not None and (self._left_s <= 0 or _is_lost(new, judge))
 
         self._show(f"{'timing' if step.action == 'time' else 'scoring'} {setting_words(step.changes)}")
         if step.action == "score":
@@ -125,14 +115,15 @@ class Tuner:
         else:
             self._run_round(cases, enough)
         self._lengths_s[step.action].append(time.monotonic() - started)
-        self._note()
+        self._store_progress()
 
     def _begin_final(self, choice: Changes, *, settled: bool) -> None:
         defaults, tuned = self._finalists(choice)
         process_s = self._cost_s(Step("time", DEFAULTS))
-        generating_s = self._generating_s()
+        generating_ms = sum(row["e2e_ms"] or 0 for row in self._rows_of(self._tuning.defaults_id))
+        generating_s = max(generating_ms, 1) / 1000
         spare_s = self._left_s / _WANTED_FINAL_ROUNDS / 2 - process_s
-        # Loading is dead time, and trials that take turns cancel the machine's moods.
+        # Loading is dead time, and trials that take turns cancel the machine's drift.
         more = int(min(spare_s, 2 * (process_s - generating_s)) / generating_s)
         repeats = max(1, min(1 + more, _MOST_FINAL_REPEATS))
         schedule = Schedule(repeats=repeats, alternated=fit_in_memory_together([*defaults, *tuned]))
@@ -143,9 +134,9 @@ class Tuner:
             tuned_id=tuned[0].case_id,
             location=chosen.location,
         )
-        self._note()
+        self._store_progress()
         tuning = self._tuning.model_copy(update={"final": final, "settled": settled})
-        self._enter([*defaults, *tuned], schedule=schedule, tuning=tuning)
+        self._store_cases([*defaults, *tuned], schedule=schedule, tuning=tuning)
 
     def _finalists(self, choice: Changes) -> tuple[list[PreparedCase], list[PreparedCase]]:
         return _labelled(self._space[DEFAULTS], "defaults"), _labelled(self._space[choice], "tuned")
@@ -163,12 +154,12 @@ class Tuner:
             started = time.monotonic()
             self._run_round([*defaults, *tuned], lambda: self._left_s <= 0)
             lengths_s.append(time.monotonic() - started)
-            self._note()
+            self._store_progress()
 
     def _run_round(self, cases: Sequence[PreparedCase], enough: Callable[[], bool]) -> None:
         """Always a new one: the rest of an interrupted round would meet another machine."""
         number = 1 + max((trial.round for trial in self._recorder.stored.trials), default=0)
-        rounds = Rounds(self._plan, cases, self._recorder, Progress(), paired=True, enough=enough)
+        rounds = Rounds(self._run.request.plan, cases, self._recorder, Progress(), paired=True, enough=enough)
         rounds.run_round(number)
 
     def _whole_rounds(self, *sides: Sequence[PreparedCase]) -> int:
@@ -192,10 +183,8 @@ class Tuner:
             trial.workload_id in self._record.exams for trial in self._trials_of(self._tuning.defaults_id)
         )
 
-    def _generating_s(self) -> float:
-        """Of one repeat with the defaults."""
-        rows = build_rows(Stored(self._record, self._trials_of(self._tuning.defaults_id)))
-        return max(sum(float(row["e2e_ms"] or 0) for row in rows) / 1000, 1e-3)
+    def _rows_of(self, case_id: str) -> list[Row]:
+        return build_rows(Stored(self._record, self._trials_of(case_id)))
 
     def _cost_s(self, step: Step | None) -> float:
         if step is None:
@@ -205,36 +194,32 @@ class Tuner:
         process_s = statistics.median(self._lengths_s["time"] or [self._tuning.spent_s / processes])
         if step.action == "time":
             return process_s
-        return statistics.median(self._lengths_s["score"] or [2 * process_s]) * (
-            2 - self._defaults_are_scored()
-        )
+        score_s = statistics.median(self._lengths_s["score"] or [2 * process_s])
+        return score_s if self._defaults_are_scored() else 2 * score_s
 
     def _final_s(self) -> float:
-        assert self._plan.budget
+        """The time that is kept for the final rounds."""
         wanted_s = 2 * _WANTED_FINAL_ROUNDS * self._cost_s(Step("time", DEFAULTS))
-        return min(
-            max(wanted_s, _LEAST_FINAL_SHARE * self._plan.budget), _MOST_FINAL_SHARE * self._plan.budget
-        )
+        return min(max(wanted_s, _LEAST_FINAL_SHARE * self._budget_s), _MOST_FINAL_SHARE * self._budget_s)
 
-    def _enter(self, new: Sequence[PreparedCase], **changes: object) -> None:
+    def _store_cases(self, new: Sequence[PreparedCase], **changes: object) -> None:
         """The record holds only the cases that were tried."""
         cases = self._record.cases | {prepared.case_id: prepared.case for prepared in new}
         about = []
-        for each in self._prepared_run.model_findings:
-            model = next(one.case.model for one in self._prepared_run.cases if one.case_id in each.case_ids)
+        for each in self._run.prepared.model_findings:
+            model = next(one.case.model for one in self._run.prepared.cases if one.case_id in each.case_ids)
             ids = tuple(key for key, case in cases.items() if case.model.content_hash == model.content_hash)
             about.append(each.model_copy(update={"case_ids": ids}))
         self._recorder.writer.update(cases=cases, model_findings=tuple(about), **changes)
 
-    def _note(self, **changes: object) -> None:
+    def _store_progress(self, **changes: object) -> None:
         changes["spent_s"] = round(time.monotonic() - self._began, 1)
         if not self._tuning.final:
             changes["candidates"] = len(self._space)
         self._recorder.writer.update(tuning=self._tuning.model_copy(update=changes))
 
     def _show(self, what: str) -> None:
-        assert self._plan.budget
-        self._progress.status(what, self._plan.budget - max(self._left_s, 0), self._plan.budget)
+        self._run.request.progress.status(what, self._budget_s - max(self._left_s, 0), self._budget_s)
 
 
 def _candidates(cases: Sequence[PreparedCase]) -> dict[Changes, list[PreparedCase]]:
@@ -257,19 +242,19 @@ def _failed(trial: Trial) -> bool:
     return isinstance(trial.payload, Failure)
 
 
-def _is_lost(trials: Sequence[Trial], yardstick: Yardstick | None) -> bool:
+def _is_lost(trials: Sequence[Trial], baseline: Baseline | None) -> bool:
     """Whether the first prompts of a round make the others a waste of time."""
     gains = [
         gain
         for trial in trials
-        if yardstick and trial.phase == "measured" and isinstance(trial.payload, Generation)
-        if (gain := yardstick.gain((trial.workload_id, trial.turn), generation_figures(trial.payload)))
+        if baseline and trial.phase == "measured" and isinstance(trial.payload, Generation)
+        if (gain := baseline.gain((trial.workload_id, trial.turn), generation_figures(trial.payload)))
         is not None
     ]
     return any(map(_failed, trials)) or (len(gains) > 1 and statistics.fmean(gains) < _HOPELESS_GAIN)
 
 
-def restated_defaults(row: Row, space: Iterable[Changes]) -> set[Changes]:
+def _restated_defaults(row: Row, space: Iterable[Changes]) -> set[Changes]:
     """The candidates that ask this row's device for what it chose by itself, and so have a plainer twin."""
     if not (ran := row.description):
         return set()
