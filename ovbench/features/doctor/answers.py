@@ -1,16 +1,13 @@
-"""The texts that a model is tried with. All are model-written."""
+"""The texts that a model is tried with, all model-written, and what counts as a good answer to them."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ovbench.pipelines.text.checks.facts import Ids
-from ovbench.pipelines.text.checks.remedies import Commands
-from ovbench.pipelines.text.findings import FORCED_LENGTH, GREEDY_LOOP, broken_output
+from ovbench.pipelines.text.findings import broken_output
 from ovbench.pipelines.text.repetition import find_loop
-from ovbench.schema.base import Frozen
-from ovbench.schema.finding import Code, Finding
-from ovbench.schema.text import counted, excerpt
+from ovbench.schema.text import counted
 from ovbench.schema.trial import Output
 
 SENTENCES = (
@@ -51,15 +48,6 @@ UNUSUAL = (
 # In nats, for the log-probability of one right answer. On SmolLM2, [INST] costs 11 and a wrong role 2.4.
 _CLEAR_LEAD = 3.0
 _SOME_LEAD = 1.0
-
-UNEXPLAINED = Code(
-    "unexplained",
-    "warning",
-    "worse",
-    "The output is bad, and no check or experiment explains it. The finding lists what was ruled out.",
-    "Give `--reference`, and try the prompt on the original.",
-    check="answers",
-)
 
 
 def new_tokens(prompt: str) -> int:
@@ -136,29 +124,6 @@ class Answer:
         return self.ended and self.sound
 
 
-class Experiment(Frozen):
-    """One thing changed, all else as before."""
-
-    name: str
-    change: str
-    prompt: str
-    before: str
-    after: str
-    cured: bool | None
-    """None where there was nothing to cure."""
-
-
-def experiment(name: str, change: str, before: Answer, after: Answer, cured: bool | None) -> Experiment:
-    return Experiment(
-        name=name,
-        change=change,
-        prompt=excerpt(before.probe.text, 200),
-        before=before.shown,
-        after=after.shown,
-        cured=cured,
-    )
-
-
 def symptoms(answers: Sequence[Answer]) -> Iterator[tuple[Answer, str]]:
     """A small model may get one question wrong. Getting all of them wrong is a symptom."""
     questions = [answer for answer in answers if answer.probe.expected]
@@ -179,38 +144,3 @@ def does_better(theirs: Sequence[Answer], ours: Sequence[Answer], lead: float | 
     if any(symptoms(ours)):
         return True
     return lead is not None and lead > (_CLEAR_LEAD if answers_well(ours) else _SOME_LEAD)
-
-
-def forced_length_finding(answer: Answer, forced: Answer, commands: Commands) -> Finding:
-    return FORCED_LENGTH.finding(
-        f'The answer to "{excerpt(answer.probe.text)}" ends at token {answer.output.end_token_at}. '
-        "A benchmark that forces a fixed length runs on from there, and the rest is made up and may repeat. "
-        "That is no fault of the model.",
-        "Judge the text with end tokens heeded:\n" + commands.run_prompt(answer.probe.text, "--mode", "eos"),
-        end_token_at=answer.output.end_token_at,
-        tail=forced.output.tail,
-    )
-
-
-def greedy_loop_finding(answer: Answer, option: Sequence[str], commands: Commands) -> Finding:
-    return GREEDY_LOOP.finding(
-        f'Greedy decoding of "{excerpt(answer.probe.text)}" falls into {answer.symptom}, and '
-        f"{' '.join(option)} ends it. Small and base models do this by themselves.",
-        commands.run_prompt(answer.probe.text, *option),
-        text=answer.shown,
-        loop_period=answer.loop_period,
-    )
-
-
-def unexplained_finding(
-    answer: Answer, symptom: str, ruled_out: Sequence[str], commands: Commands
-) -> Finding:
-    return UNEXPLAINED.finding(
-        f'"{excerpt(answer.probe.text)}" gives {symptom}, and no check or experiment explains it. '
-        f"Ruled out: {', '.join(ruled_out) or 'nothing'}.",
-        "Try the prompt on the original model; this may be how it behaves."
-        if commands.reference
-        else commands.compare(),
-        text=answer.shown,
-        ruled_out=list(ruled_out),
-    )

@@ -53,19 +53,18 @@ def doctor(
         Print one JSON object, and nothing else, on stdout.
     """
     from ovbench.cli.console import print_json, progress_display
-    from ovbench.features.doctor import run as fixing
-    from ovbench.features.doctor.run import Request, diagnose
+    from ovbench.features.doctor import run
     from ovbench.schema.errors import InputError
 
     if fix != (out is not None):
         raise InputError("--fix and --out go together.", "Write --fix --out DIR, or leave out both.")
     if out:
         out = out.expanduser()
-        fixing.check_out(out, model)
-    request = Request(model, tuple(prompt or ()), reference, device, weights, trust_remote_code)
+        run.check_out(out, model)
+    request = run.Request(model, tuple(prompt or ()), reference, device, weights, trust_remote_code)
     with progress_display() as progress:
-        diagnosis = diagnose(request, progress)
-        fixed = fixing.fix(request, diagnosis, out, progress) if out else None
+        diagnosis = run.diagnose(request, progress)
+        fixed = run.fix(request, diagnosis, out, progress) if out else None
     if json:
         print_json(diagnosis.as_json() | {"fix": fixed.as_json() if fixed else None})
     else:

@@ -1,37 +1,45 @@
-"""From a Patient to findings: first the files, then the running model, then experiments on what is wrong."""
+"""Examine a local model: first its files, then the running model, then experiments on what is wrong."""
 
+import math
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 from ovbench.analysis.findings import CASE_FAILED
 from ovbench.analysis.metrics import Figures
-from ovbench.features.doctor import weights
-from ovbench.features.doctor.answers import Probe, symptoms
+from ovbench.features.doctor import rules, weights
+from ovbench.features.doctor.answers import (
+    OPENINGS,
+    QUESTIONS,
+    Probe,
+    answers_well,
+    does_better,
+    symptoms,
+)
 from ovbench.features.doctor.devices import Observation, compare_device, observe
-from ovbench.features.doctor.experiments import Experiments, Scores
 from ovbench.features.doctor.model import InspectedModel
-from ovbench.features.doctor.notes import Notes, failed, not_checked, passed
-from ovbench.features.doctor.session import ProbeSession, measure_loss
-from ovbench.features.doctor.source import rendered_by_jinja
-from ovbench.features.doctor.weights import damaged_tensors
+from ovbench.features.doctor.notes import Notes, prompt_option
+from ovbench.features.doctor.session import ProbeSession, Scores, measure_loss
 from ovbench.features.quality.findings import has_lost_quality, loss_in_words
 from ovbench.features.quality.reference import EXACT
-from ovbench.pipelines.text.checks import settings, templates
-from ovbench.pipelines.text.checks import tokens as bos
-from ovbench.pipelines.text.checks import tokens as stops
-from ovbench.pipelines.text.checks.files import PRE_TOKENIZER_KEY, misreading_findings
+from ovbench.pipelines.text.checks import files, templates, tokens
+from ovbench.pipelines.text.checks.facts import Chat
 from ovbench.pipelines.text.checks.remedies import has_error
 from ovbench.pipelines.text.checks.templates import Contest
-from ovbench.pipelines.text.checks.tokens import tokenizer_findings, wrong_source_finding
+from ovbench.pipelines.text.findings import FORCED_LENGTH
+from ovbench.schema.case import Sampling, Scalar
 from ovbench.schema.errors import OvbenchError
+from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import excerpt
+
+_PRE_TOKENIZER_KEY = "tokenizer.ggml.pre"
 
 
 class Examination:
     def __init__(self, inspected: InspectedModel, device: str, runtime: str, progress: Progress) -> None:
         self._inspected, self._device, self._runtime, self._progress = inspected, device, runtime, progress
+        self._model, self._reading, self._commands = inspected.model, inspected.reading, inspected.commands
         self.notes = Notes()
         self.contest = Contest()
         self.scores = Scores()
@@ -39,117 +47,125 @@ class Examination:
     def run(self, prompts: Sequence[str]) -> None:
         self._files()
         try:
-            with ExitStack() as labs:
-                session = self._observe(labs, self._probes(prompts))
-                trials = Experiments(session, self._inspected, self.notes) if session else None
-                self._tokenizer(trials)
+            with ExitStack() as stack:
+                session = self._observe(stack, self._probes(prompts))
+                self._tokenizer(session)
                 self._perplexity(session)
-                self._prompt_format(None if self.notes.has_error("broken-weights") else trials)
-                if trials:
-                    self._answers(trials, prompts)
+                self._prompt_format(None if self.notes.has_error("broken-weights") else session)
+                if session:
+                    if not self.notes.explained:
+                        self._try_sampling_defaults(session)
+                        self._try_fixed_length(session, prompts)
+                    self.notes.judge_answers(session.ask, self._commands)
         except OvbenchError as error:
             # What was found until then still stands.
-            self._fail(f"The examination was cut short: {error.cause}", error.fix)
-
-    def _fail(self, message: str, remedy: str) -> None:
-        self.notes.findings.append(CASE_FAILED.finding(message, remedy))
+            message = f"The examination was cut short: {error.cause}"
+            self.notes.findings.append(CASE_FAILED.finding(message, error.fix))
 
     def _files(self) -> None:
-        notes, model, commands = self.notes, self._inspected.model, self._inspected.commands
-        state = "complete" if model.info.format == "gguf" else "complete and stateful"
-        notes.record(passed("files", f"{state}, {model.info.weights}"), misreading_findings(model))
-        notes.findings += settings.attention_findings(model.info)
+        notes, info, commands = self.notes, self._model.info, self._commands
+        state = "complete" if info.format == "gguf" else "complete and stateful"
+        notes.record("files", files.misreading_findings(self._model), f"{state}, {info.weights}")
+        notes.findings += rules.attention_findings(info)
         installed = self._inspected.environment.versions
+        notes.record("versions", rules.version_findings(installed, info.exporter_versions, commands))
         notes.record(
-            passed("versions"), settings.version_findings(installed, model.info.exporter_versions, commands)
+            "sampling defaults", files.sampling_findings(self._reading.declared.generation, commands)
         )
-        generation = self._inspected.reading.declared.generation
-        notes.record(passed("sampling defaults"), settings.sampling_findings(generation, commands))
-        if model.info.format == "gguf":
+        if info.format == "gguf":
             notes.skip("OpenVINO GenAI takes none from a GGUF file", "sampling defaults")
         self._progress.status("reading the weights")
-        notes.record(
-            passed("weights", "finite, none blank"),
-            weights.tensor_findings(damaged_tensors(model.path), model.info.weights, commands),
-        )
+        notes.record("weights", weights.tensor_findings(self._model, commands), "finite, none blank")
 
     def _probes(self, prompts: Sequence[str]) -> list[Probe]:
-        probes, too_long = self._inspected.probes(prompts)
-        longest = max((len(probe.ids) for probe in probes), default=0)
-        holds = self._inspected.model.info.context_length
-        unknown = not_checked("context", "the model states no length")
-        self.notes.record(
-            passed("context", f"{longest:,} of {holds:,} tokens") if holds else unknown, too_long
-        )
-        return probes
+        """Those that fit. Each of the others is a finding."""
+        chat, holds = self._inspected.chat, self._model.info.context_length
+        texts = dict.fromkeys([*prompts, *(QUESTIONS if chat else OPENINGS)])
+        probes = [self._inspected.probe(text, chat) for text in texts]
+        fitting = [probe for probe in probes if probe.new_tokens > 0]
+        if holds:
+            found = (
+                rules.overflow_finding(one.text, len(one.ids), holds) for one in probes if one not in fitting
+            )
+            longest = max((len(probe.ids) for probe in fitting), default=0)
+            self.notes.record("context", found, f"{longest:,} of {holds:,} tokens")
+        else:
+            self.notes.skip("the model states no length", "context")
+        return fitting
 
-    def _observe(self, labs: ExitStack, probes: Sequence[Probe]) -> ProbeSession | None:
-        """The Lab in which to judge the model itself: the CPU at f32, wherever the device is in doubt."""
+    def _observe(self, stack: ExitStack, probes: Sequence[Probe]) -> ProbeSession | None:
+        """The session in which to judge the model itself: the CPU at f32, wherever the device is in doubt."""
         notes, inspected, device = self.notes, self._inspected, self._device
+
+        def observe_with(key: str, value: Scalar) -> Observation:
+            self._progress.status(f"trying {key}={value} on {device}")
+            with closing(ProbeSession(self._runtime, self._model, probes, device, **{key: value})) as changed:
+                return observe(changed, inspected, probes)
+
         self._progress.status(f"running the model on {device}")
-        session = labs.enter_context(ProbeSession(self._runtime, inspected.model, probes, device))
-        seen, self.scores = observe(session, inspected, probes)
+        session = stack.enter_context(closing(ProbeSession(self._runtime, self._model, probes, device)))
+        seen = observe(session, inspected, probes)
         notes.skip("nothing pointed at the CPU; --device compares another with it", "device")
         if device != "CPU" or self._doubts_the_cpu(seen):
             session.close()
             self._progress.status("running the model on the CPU at f32")
-            exact = labs.enter_context(ProbeSession(self._runtime, inspected.model, probes, "CPU", **EXACT))
-            right, scores = observe(exact, inspected, probes)
+            exact = stack.enter_context(
+                closing(ProbeSession(self._runtime, self._model, probes, "CPU", **EXACT))
+            )
+            right = observe(exact, inspected, probes)
             if right.failure:
                 # A model that fits a GPU need not fit this machine's memory.
                 exact.close()
                 notes.skip(f"the CPU at f32 failed: {right.failure}", "device")
             else:
-                found, tried = compare_device(
-                    self._runtime, inspected, device, seen, (exact, right), self._progress
-                )
-                notes.record(passed("device", f"{device} agrees with the CPU at f32"), found)
-                notes.experiments += tried
-                session, seen, self.scores = exact, right, scores
+                compare_device(device, seen, exact, right, observe_with, notes, self._commands)
+                session, seen = exact, right
         if seen.failure:
-            remedy = inspected.commands.export("Check free memory, or export it again", "int8")
-            self._fail(f"The model does not run on {device}: {seen.failure}", remedy)
+            message = f"The model does not run on {device}: {seen.failure}"
+            remedy = self._commands.export("Check free memory, or make a new export")
+            notes.findings.append(CASE_FAILED.finding(message, remedy))
             return None
-        notes.answers = seen.answers
+        notes.answers, self.scores = seen.answers, seen.scores
         return session
 
     def _doubts_the_cpu(self, seen: Observation) -> bool:
         """A CPU too may compute in bf16, and keeps its KV cache in 8 bits."""
-        reading = self._inspected.reading
-        faults = templates.template_findings(reading, self._inspected.commands, Contest())
-        if (
-            has_error([*self.notes.findings, *faults])
-            or reading.differences
-            or stops.unheeded_marker(reading)
-        ):
+        reading, fluency = self._reading, seen.scores.fluency
+        faults = [*self.notes.findings, *templates.template_findings(reading, self._commands, Contest())]
+        if has_error(faults) or reading.differences or tokens.unheeded_marker(reading):
             return False
         odd = any(not answer.loop_period or answer.loop_period == 1 for answer, _ in symptoms(seen.answers))
-        return bool(seen.failure or odd or (seen.fluency and seen.fluency.bits_per_byte > weights.POOR_BITS))
+        return bool(seen.failure or odd or (fluency and fluency.bits_per_byte > weights.POOR_BITS))
 
-    def _tokenizer(self, trials: Experiments | None) -> None:
-        inspected = self._inspected
-        found = list(
-            tokenizer_findings(inspected.reading, inspected.commands, has_source=bool(inspected.source))
-        )
+    def _tokenizer(self, session: ProbeSession | None) -> None:
+        notes, source = self.notes, self._inspected.source
+        if source:
+            notes.record("tokenizer", (), f"agrees with {source.name}")
+        else:
+            notes.skip("there is no source to compare with; give --reference", "tokenizer")
         if self.scores.source_is_wrong:
-            found = [wrong_source_finding()]
-        check = not_checked("tokenizer", "there is no source to compare with; give --reference")
-        self.notes.record(
-            passed("tokenizer", f"agrees with {inspected.source.name}") if inspected.source else check, found
-        )
-        if found and trials and not self.scores.source_is_wrong:
-            trials.source_ids()
+            finding = tokens.TOKENIZER_MISMATCH.at("warning").finding(
+                "tokenizer.json disagrees with the converted tokenizer, and the converted one suits "
+                "the model. OpenVINO GenAI is not affected; a program that reads tokenizer.json is.",
+                "Replace tokenizer.json with the model's own.",
+            )
+            notes.findings.append(finding)
+        elif found := list(tokens.tokenizer_findings(self._reading, self._commands, has_source=bool(source))):
+            notes.findings += found
+            for answer in notes.answers:
+                probe = self._inspected.probe(answer.probe.text, self._inspected.chat, by_source=True)
+                if session and probe.ids != answer.probe.ids:
+                    after = session.ask(probe)
+                    cured = None if answer.good else after.good
+                    notes.tried("tokenizer", "the source's token ids", answer, after, cured)
+                    break
 
     def _perplexity(self, session: ProbeSession | None) -> None:
-        notes, inspected, ours = self.notes, self._inspected, self.scores.fluency
+        notes, ours, commands = self.notes, self.scores.fluency, self._commands
         if session is None or ours is None:
-            notes.skip(
-                str(session.why_no_scores if session else "the model did not run"),
-                "perplexity",
-                "quantization",
-            )
-            return
-        stored, commands = inspected.model.info.weights, inspected.commands
+            why = str(session.why_no_scores) if session else "the model did not run"
+            return notes.skip(why, "perplexity", "quantization")
+        stored = self._model.info.weights
         if figures := self._loss(session):
             # What the runtime makes of a file that it misreads says nothing of the file's format.
             misread = any(one.code == "gguf-misread" for one in notes.findings)
@@ -157,79 +173,153 @@ class Examination:
         else:
             verdicts = {answer.sound for answer in notes.questions}
             right = verdicts.pop() if len(verdicts) == 1 else None
-            found = list(
-                weights.on_its_own(ours, _size(inspected.model), stored, commands, answers_right=right)
-            )
-        poor = ours.absurd if figures else found
+            found = list(weights.on_its_own(ours, _size(self._model), stored, commands, answers_right=right))
+        poor = ours.absurd if figures else bool(found)
         # A wrong tokenizer, or a tensor that was already named, says more than its perplexity does.
-        named = notes.has_error("broken-weights") or (
-            notes.has_error("tokenizer-mismatch") and not inspected.source
-        )
-        notes.record(
-            (failed if poor else passed)("perplexity", f"{ours} on plain sentences"), () if named else found
-        )
+        if notes.has_error("broken-weights") or (
+            notes.has_error("tokenizer-mismatch") and not self._inspected.source
+        ):
+            found = []
+        return notes.record("perplexity", found, f"{ours} on plain sentences", failed=poor)
 
     def _loss(self, session: ProbeSession) -> Figures | None:
-        inspected, reference = self._inspected, self._inspected.original.model
+        """Against the reference; None where that is no yardstick."""
+        notes, reference = self.notes, self._inspected.original.model
         if reference is None:
-            given = inspected.commands.reference
+            given = self._commands.reference
             why = "needs the export extra, or an IR folder as --reference" if given else "needs --reference"
-        elif not 0.9 < _size(reference) / max(1, _size(inspected.model)) < 1.1:
+        elif not 0.9 < _size(reference) / max(1, _size(self._model)) < 1.1:
             why = "the reference is a model of another size"
         elif self.scores.source_is_wrong:
             why = "the reference's tokenizer does not suit this model"
         else:
             session.close()
+            bad = next((answer for answer, _ in symptoms(notes.answers)), None)
+            before = bad or notes.answers[0]
             try:
-                figures = self._beside(reference)
+                figures, after = measure_loss(
+                    self._model, reference, before.probe, self._runtime, self._progress
+                )
             except OvbenchError as error:
                 why = error.cause
             else:
-                if not weights.is_the_better(figures, inspected.model.info.weights):
-                    verdict = failed if has_lost_quality(figures) else passed
-                    self.notes.record(verdict("quantization", loss_in_words(figures)))
+                notes.tried(
+                    "reference", "the reference's weights", before, after, after.sound if bad else None
+                )
+                if not weights.is_the_better(figures, self._model.info.weights):
+                    notes.record("quantization", (), loss_in_words(figures), failed=has_lost_quality(figures))
                     return figures
                 why = f"the reference is the worse model: {loss_in_words(figures)}"
-        self.notes.skip(why, "quantization")
+        notes.skip(why, "quantization")
         return None
 
-    def _beside(self, reference: LocalModel) -> Figures:
-        bad = next((answer for answer, _ in symptoms(self.notes.answers)), None)
-        before = bad or self.notes.answers[0]
-        figures, after = measure_loss(
-            self._inspected.model, reference, before.probe, self._runtime, self._progress
-        )
-        self.notes.tried("reference", "the reference's weights", before, after, after.sound if bad else None)
-        return figures
-
-    def _prompt_format(self, trials: Experiments | None) -> None:
-        notes, reading, commands = self.notes, self._inspected.reading, self._inspected.commands
+    def _prompt_format(self, session: ProbeSession | None) -> None:
+        notes, reading, commands = self.notes, self._reading, self._commands
         # Splitting words by the wrong rule leaves the template's markers whole.
-        markers_whole = any(PRE_TOKENIZER_KEY in one.evidence.get("misread", ()) for one in notes.findings)
-        if notes.has_error("tokenizer-mismatch") and not markers_whole:
+        misread = [key for finding in notes.findings for key in finding.evidence.get("misread", ())]
+        if notes.has_error("tokenizer-mismatch") and _PRE_TOKENIZER_KEY not in misread:
             return notes.skip("the tokenizer has to be right first", "template", "BOS", "stop set")
-        if trials:
-            self.contest = trials.templates(self.scores.leads)
+        if session:
+            self.contest = self._try_templates(session)
         found = list(templates.template_findings(reading, commands, self.contest))
-        notes.record(passed("template") if reading.chat else not_checked("template", "there is none"), found)
+        notes.record("template", found)
+        if not reading.chat:
+            notes.skip("there is none", "template")
         if has_error(found):
             return notes.skip("the template has to be right first", "BOS", "stop set")
         notes.findings += templates.overridden_file_findings(reading, commands)
-        if reading.chat and (expected := rendered_by_jinja(reading)):
-            notes.findings += templates.engine_findings(reading.chat, expected)
-        found = list(bos.bos_findings(reading, commands, needed=self.scores.needs_bos))
-        notes.record(passed("BOS"), [*found, *bos.caller_findings(reading)])
-        found = trials.stop_set() if trials else list(stops.stop_findings(reading, commands))
-        found += stops.ordinary_stop_findings(reading, commands)
+        notes.findings += rules.engine_findings(reading)
+        notes.record("BOS", tokens.bos_findings(reading, commands, needed=self.scores.needs_bos))
+        notes.findings += rules.caller_findings(reading)
+        found = self._try_stop_set(session) if session else list(tokens.stop_findings(reading, commands))
+        found += tokens.ordinary_stop_findings(reading, commands)
         named = " ".join(excerpt(text) for text in reading.stops.values())
-        return notes.record(passed("stop set", named), found or stops.stale_file_findings(reading))
+        return notes.record("stop set", found or rules.stale_file_findings(reading), named)
 
-    def _answers(self, trials: Experiments, prompts: Sequence[str]) -> None:
-        if not self.notes.explained:
-            trials.sampling_defaults()
-            if not any(symptoms(self.notes.answers)):
-                self.notes.findings += trials.stop_mode(prompts)
-        self.notes.judge_answers(trials.session.ask, self._inspected.commands)
+    def _try_templates(self, session: ProbeSession) -> Contest:
+        others, chat, leads = self._inspected.other_templates, self._inspected.chat, self.scores.leads
+        ours = self.notes.questions
+        if others and not chat:
+            ours = list(map(session.ask, self._inspected.questions(None)))
+        works: dict[str, bool] = {}
+        for other in others:
+            ends = [self._reading.true_id(marker) for marker in tokens.end_markers(other, self._reading)]
+            ends = [token for token in ends if token < (self._reading.vocab_size or math.inf)]
+            stops = tuple(map(str, ends))
+            theirs = [session.ask(probe, stop_tokens=stops) for probe in self._inspected.questions(other)]
+            works[other.name] = answers_well(theirs)
+            # Without a template to beat, the sign of a chat model is that it ends its turn in this one.
+            closes = works[other.name] and any(answer.ids[-1] in ends for answer in theirs)
+            better = does_better(theirs, ours, leads.get(other.name)) if chat else closes
+            worst = next((index for index, answer in enumerate(ours) if not answer.sound), 0)
+            cured = None if answers_well(ours) and not better else works[other.name]
+            self.notes.tried("template", other.name, ours[worst], theirs[worst], cured)
+            if better:
+                return Contest(other, works)
+        own_works = chat is not None and not any(symptoms(ours))
+        return Contest(None, works, own_works, own_works and all(lead <= 0 for lead in leads.values()))
+
+    def _try_stop_set(self, session: ProbeSession) -> list[Finding]:
+        reading, chat, answers = self._reading, self._inspected.chat, self.notes.answers
+        marker = tokens.unheeded_marker(reading)
+        if chat is None or marker is None:
+            return (
+                self._try_stop_string(session, chat) if chat and not tokens.end_markers(chat, reading) else []
+            )
+        token, ended = reading.true_id(marker), [answer.ended for answer in answers]
+        if overrun := next((answer for answer in answers if token in answer.ids[:-1]), None):
+            after = session.ask(overrun.probe, stop_tokens=(str(token),))
+            self.notes.tried("stop set", f"stop at {marker}", overrun, after, after.ended)
+            return list(tokens.stop_findings(reading, self._commands, overruns=True))
+        if tokens.only_opens_a_turn(marker, chat) and any(ended):
+            return []
+        return list(tokens.stop_findings(reading, self._commands, overruns=False if all(ended) else None))
+
+    def _try_stop_string(self, session: ProbeSession, chat: Chat) -> list[Finding]:
+        marker = chat.between_turns.strip().partition("\n")[0].strip()
+        for answer in self.notes.answers:
+            if marker and answer.output.answer.partition(marker)[2].strip():
+                after = session.ask(answer.probe, stop_strings=(marker,))
+                self.notes.tried("stop set", f"stop at the text {marker}", answer, after, after.ended)
+                finding = tokens.END_TOKEN_NOT_STOP.at("warning").finding(
+                    f'The model wrote "{excerpt(marker)}", which follows an answer in its template, and '
+                    "went on. That is plain text to this tokenizer, so no stop token can catch it.",
+                    f"Stop at that text:\n{self._commands.run('--stop-string', marker)}",
+                    stop_string=marker,
+                )
+                return [finding]
+        return []
+
+    def _try_sampling_defaults(self, session: ProbeSession) -> None:
+        harmful = files.harmful_defaults(self._reading.declared.generation)
+        settings = {
+            key: value for key, value in harmful.items() if key in Sampling.model_fields and value > 0
+        }
+        if settings and math.inf not in settings.values():
+            greedy = self.notes.answers[0]
+            before = session.ask(greedy.probe, sampling=Sampling.model_validate(settings))
+            cured = None if before.ids == greedy.ids else not greedy.symptom
+            self.notes.tried("sampler", "greedy instead of the model's defaults", before, greedy, cured)
+
+    def _try_fixed_length(self, session: ProbeSession, prompts: Sequence[str]) -> None:
+        """Only for the user's own prompts: every sound chat model runs on when it is forced to."""
+        for answer in () if any(symptoms(self.notes.answers)) else self.notes.answers:
+            text, end = answer.probe.text, answer.output.end_token_at
+            if text in prompts and answer.good and len(answer.ids) < answer.probe.new_tokens:
+                forced = session.ask(answer.probe, mode="fixed")
+                change = "stop at the end token instead of a fixed length"
+                self.notes.tried("stop mode", change, forced, answer, True)
+                command = self._commands.run(*prompt_option(text), "--mode", "eos")
+                finding = FORCED_LENGTH.finding(
+                    f'The answer to "{excerpt(text)}" ends at token {end}. A benchmark that forces a fixed '
+                    "length runs on from there, and the rest is made up and may repeat. That is no fault of "
+                    "the model.",
+                    f"Judge the text with end tokens heeded:\n{command}",
+                    end_token_at=end,
+                    tail=forced.output.tail,
+                )
+                self.notes.findings.append(finding)
+                break
 
 
 def _size(model: LocalModel) -> int:

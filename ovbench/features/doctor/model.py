@@ -1,29 +1,34 @@
-"""What --reference gives to compare with."""
+"""What is known of a model, of a server and of the --reference before any of them is asked anything."""
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
-from ovbench.features.doctor.answers import OPENINGS, QUESTIONS, Probe, new_tokens
-from ovbench.features.doctor.source import SourceTokenizer
+from ovbench.features.doctor.answers import QUESTIONS, Probe, new_tokens
+from ovbench.features.doctor.source import SourceTokenizer, render_with_jinja
 from ovbench.models.export import installed_exporter
+from ovbench.models.gguf.model import read_gguf
+from ovbench.models.ir import read_ir
 from ovbench.models.resolve import materialize, tokenizer_files
 from ovbench.models.source import Source
-from ovbench.pipelines.text.checks.facts import Chat, Declared, Ids, Reading
-from ovbench.pipelines.text.checks.files import read_declared, stated_template
+from ovbench.pipelines.text.checks.facts import MARKER, Chat, Declared, Ids, Reading
+from ovbench.pipelines.text.checks.files import TEMPLATE_KEY, read_declared
 from ovbench.pipelines.text.checks.reading import read_model
 from ovbench.pipelines.text.checks.remedies import Commands
-from ovbench.pipelines.text.checks.settings import overflow_finding
 from ovbench.schema.backend import Tokenizing
-from ovbench.schema.case import Case, Formatting, Message
+from ovbench.schema.case import Case, Formatting, Message, Prompt, Workload
+from ovbench.schema.description import Description, Served
 from ovbench.schema.errors import InputError
-from ovbench.schema.finding import Finding
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
+
+_MOST_OTHER_TEMPLATES = 3
+_OWN = "the server's template"
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Original:
     @classmethod
     def read(cls, place: Path) -> Self:
         declared = read_declared(place)
-        return cls(declared, SourceTokenizer.read(place), stated_template(place, declared))
+        return cls(declared, SourceTokenizer.read(place), _stated_template(place, declared))
 
     @classmethod
     def with_weights(cls, source: Source, progress: Progress) -> Self:
@@ -95,16 +100,18 @@ class InspectedModel:
         chat = self.reading.chat
         return chat if chat and chat.prompt_ids else None
 
-    def probes(self, prompts: Sequence[str]) -> tuple[list[Probe], list[Finding]]:
-        """Those that fit, and a finding for each that does not."""
-        texts = dict.fromkeys([*prompts, *(QUESTIONS if self.chat else OPENINGS)])
-        probes = [self.probe(text, self.chat) for text in texts]
-        too_long = [
-            overflow_finding(probe.text, len(probe.ids), len(probe.ids) + probe.new_tokens)
-            for probe in probes
-            if probe.new_tokens < 1
-        ]
-        return [probe for probe in probes if probe.new_tokens > 0], too_long
+    @property
+    def other_templates(self) -> list[Chat]:
+        """Those worth running, the most trusted first. No two give the same prompt."""
+        by_prompt: dict[str, Chat] = {}
+        for other in self.reading.alternatives:
+            if (
+                other.kind != "bos"
+                and other.prompt_ids
+                and not (self.chat and other.prompt == self.chat.prompt)
+            ):
+                by_prompt.setdefault(other.prompt, other)
+        return list(by_prompt.values())[:_MOST_OTHER_TEMPLATES]
 
 
 def inspect_model(
@@ -125,3 +132,67 @@ def inspect_model(
     return InspectedModel(
         model, original, reading, source, commands, worker.tokenizer, worker.call(calls.environment)
     )
+
+
+def read_server(worker: Worker, served: Served, original: Original) -> Reading:
+    """Of a server that lends its tokenizer."""
+    declared = replace(original.declared, templates={}, stops={})
+    asked = _AnyTemplate(worker, served, declared)
+    reading = read_model(
+        asked, declared, served.model.vocab_size, Formatting(), reference_template=original.template
+    )
+    reading = original.tokenizer.compared(worker.tokenizer, reading) if original.tokenizer else reading
+    # llama-server makes an ordinary token the BOS of a file that names none, and vLLM names none.
+    bos_id = reading.bos_id if MARKER.fullmatch(reading.bos_text) else next(iter(reading.added_ids), None)
+    return replace(
+        reading,
+        alternatives=tuple(one for one in reading.alternatives if one.kind in ("reference", "format")),
+        bos_id=bos_id,
+        bos_text="" if bos_id is None else worker.tokenizer.decode([bos_id], special_tokens=True),
+    )
+
+
+class _AnyTemplate:
+    """A server renders only its own template. Others are rendered here."""
+
+    def __init__(self, worker: Worker, served: Served, declared: Declared) -> None:
+        self._worker, self._kind = worker, served.kind
+        self.encode, self.decode = worker.tokenizer.encode, worker.tokenizer.decode
+        described = worker.backend.describe()
+        self._described = described.model_copy(update={"chat_template": _OWN})
+        own = [
+            self.decode([] if one is None else [one])
+            for one in (described.bos_token_id, described.eos_token_id)
+        ]
+        self._bos, self._eos = declared.bos_token or own[0], declared.eos_token or own[1]
+
+    def describe(self) -> Description:
+        return self._described
+
+    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
+        if formatting.chat_template == _OWN:
+            return self._lead(messages) + self._worker.tokenizer.render(Formatting(), messages, reply=reply)
+        text = render_with_jinja(formatting.chat_template or "", messages, self._bos, self._eos, reply=reply)
+        if text is None:
+            raise InputError("Jinja cannot render it.")
+        # vLLM shows its own only as token ids, and their text can have other spaces.
+        return self.decode(self.encode(text), special_tokens=True) if self._kind == "vllm" else text
+
+    def _lead(self, messages: Sequence[Message]) -> str:
+        """What the chat endpoint puts before the text that the server shows: llama-server's BOS."""
+        if self._kind != "llama-server":
+            return ""
+        workload = Workload(prompt=Prompt(id="probe", turns=(messages[0].content,)), max_new_tokens=1)
+        sent = self._worker.backend.prepare(workload, messages[:1]).token_ids
+        added = len(sent) - len(self.encode(self._worker.tokenizer.render(Formatting(), messages[:1])))
+        return self._bos if added and sent[0] == self._described.bos_token_id else ""
+
+
+def _stated_template(place: Path, declared: Declared) -> str | None:
+    """The one that a model's makers meant, which need not be the one in effect."""
+    if place.is_file():
+        return read_gguf(place, place.name).get(TEMPLATE_KEY, str)
+    converted = None
+    with contextlib.suppress(OSError, ValueError):
+        converted = read_ir(place / "openvino_tokenizer.xml").rt_info.get("chat_template")
+    return next(iter(declared.templates.values()), converted if isinstance(converted, str) else None)

@@ -1,21 +1,15 @@
-"""Which checks passed, which failed, and which could not be made."""
+"""What an examination has shown so far: findings, checks, answers and experiments."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ovbench.features.doctor.answers import (
-    Answer,
-    Experiment,
-    experiment,
-    greedy_loop_finding,
-    symptoms,
-    unexplained_finding,
-)
-from ovbench.pipelines.text.checks.remedies import Commands, has_error
+from ovbench.features.doctor.answers import Answer, symptoms
+from ovbench.pipelines.text.checks.remedies import Commands, has_error, root_cause_first
+from ovbench.pipelines.text.findings import GREEDY_LOOP
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Sampling
-from ovbench.schema.finding import CODES, Finding
+from ovbench.schema.finding import CODES, Code, Finding
 from ovbench.schema.text import counted, excerpt
 
 _CHECKS = (
@@ -33,14 +27,22 @@ _CHECKS = (
     "device",
     "answers",
 )
-Ask = Callable[..., Answer]
-"""Takes a Probe, and changes to its Workload."""
 # Faults that explain any bad answer, even at the level of a warning.
 _SPOILERS = (
     *("wrong-chat-template", "end-token-not-stop", "stop-set-conflict", "missing-bos", "double-bos"),
     *("broken-weights", "quantization-damage", "gguf-misread"),
 )
 LOOP_BREAKERS = {"repetition_penalty": 1.2, "temperature": 0.7}
+_LONGEST_PROMPT = 200
+
+UNEXPLAINED = Code(
+    "unexplained",
+    "warning",
+    "worse",
+    "The output is bad, and no check or experiment explains it. The finding lists what was ruled out.",
+    "Run `doctor` again with `--reference`, and try the same prompt on the original model.",
+    check="answers",
+)
 
 
 class Check(Frozen):
@@ -50,37 +52,25 @@ class Check(Frozen):
     """What was found, or why nothing was."""
 
 
-def passed(name: str, detail: str | None = None) -> Check:
-    return Check(name=name, status="passed", detail=detail)
+class Experiment(Frozen):
+    """One thing changed, all else as before."""
 
-
-def failed(name: str, detail: str) -> Check:
-    return Check(name=name, status="failed", detail=detail)
-
-
-def not_checked(name: str, why: str) -> Check:
-    return Check(name=name, status="not checked", detail=why)
-
-
-def settle(made: Mapping[str, Check], findings: Sequence[Finding], why_not: str) -> list[Check]:
-    """Every check in order. A finding fails its check, and one that was never reached is not checked."""
-    faults = [finding.code for finding in findings if finding.severity != "info"]
-    return [
-        next(
-            (failed(name, code) for code in faults if CODES[code].check == name),
-            made.get(name) or not_checked(name, why_not),
-        )
-        for name in _CHECKS
-    ]
+    name: str
+    change: str
+    prompt: str
+    before: str
+    after: str
+    cured: bool | None
+    """None where there was nothing to cure."""
 
 
 @dataclass
 class Notes:
     findings: list[Finding] = field(default_factory=list)
-    checks: dict[str, Check] = field(default_factory=dict)
     answers: Sequence[Answer] = ()
     """With nothing changed."""
     experiments: list[Experiment] = field(default_factory=list)
+    _checks: dict[str, Check] = field(default_factory=dict)
 
     @property
     def questions(self) -> list[Answer]:
@@ -93,45 +83,89 @@ class Notes:
         faults = [one for one in self.findings if one.severity != "info" and one.code != "context-overflow"]
         return has_error(faults) or any(one.code in _SPOILERS for one in faults)
 
-    def record(self, check: Check, findings: Iterable[Finding] = ()) -> None:
-        self.checks[check.name] = check
-        self.findings += findings
-
-    def skip(self, why: str, *names: str) -> None:
-        self.checks |= {name: not_checked(name, why.rstrip(".")) for name in names}
-
-    def tried(self, name: str, change: str, before: Answer, after: Answer, cured: bool | None) -> None:
-        self.experiments.append(experiment(name, change, before, after, cured))
-
     def has_error(self, *codes: str) -> bool:
         return has_error(one for one in self.findings if one.code in codes)
 
-    def judge_answers(self, ask: Ask, commands: Commands, breakers: Iterable[str] = LOOP_BREAKERS) -> None:
-        """Comes last: a bad answer that no finding explains gets one of its own."""
-        bad = list(symptoms(self.answers))
-        fine = passed("answers", f"{counted(len(self.answers), 'prompt')} tried")
+    def record(
+        self, name: str, findings: Iterable[Finding] = (), detail: str | None = None, *, failed: bool = False
+    ) -> None:
+        """This check was made. It also fails if the Code of any warning or error names it."""
+        self._checks[name] = Check(name=name, status="failed" if failed else "passed", detail=detail)
+        self.findings += findings
+
+    def skip(self, why: str, *names: str) -> None:
+        for name in names:
+            self._checks[name] = Check(name=name, status="not checked", detail=why.rstrip("."))
+
+    def tried(self, name: str, change: str, before: Answer, after: Answer, cured: bool | None) -> None:
+        self.tried_texts(name, change, before.probe.text, before.shown, after.shown, cured)
+
+    def tried_texts(
+        self, name: str, change: str, prompt: str, before: str, after: str, cured: bool | None
+    ) -> None:
+        prompt = excerpt(prompt, _LONGEST_PROMPT)
+        self.experiments.append(
+            Experiment(name=name, change=change, prompt=prompt, before=before, after=after, cured=cured)
+        )
+
+    def checks(self, why_not_reached: str = "") -> list[Check]:
+        """All of them, in order."""
+        checks = {name: Check(name=name, status="not checked", detail=why_not_reached) for name in _CHECKS}
+        checks |= self._checks
+        for finding in reversed(root_cause_first(self.findings)):
+            if finding.severity != "info" and (name := CODES[finding.code].check):
+                checks[name] = Check(name=name, status="failed", detail=finding.code)
+        return list(checks.values())
+
+    def judge_answers(
+        self, ask: Callable[..., Answer], commands: Commands, breakers: Iterable[str] = LOOP_BREAKERS
+    ) -> None:
+        """Comes last: a bad answer that no finding explains gets one of its own.
+
+        `ask` takes a Probe, and changes to its Workload.
+        """
+        bad, tried = list(symptoms(self.answers)), f"{counted(len(self.answers), 'prompt')} tried"
         if self.explained:
             cured = ["cured by " + excerpt(one.change) for one in self.experiments if one.cured]
             wrong = [*(symptom for _, symptom in bad), *cured]
-            return self.record(failed("answers", wrong[0]) if wrong else fine)
-        ruled_out = [one.name for one in settle(self.checks, self.findings, "") if one.status == "passed"]
+            return self.record("answers", (), wrong[0] if wrong else tried, failed=bool(wrong))
         found: dict[str, Finding] = {}
         for answer, symptom in bad:
-            cure = self._end_loop(answer, ask, breakers) if answer.may_be_a_greedy_loop else None
-            finding = (
-                greedy_loop_finding(answer, cure, commands)
-                if cure
-                else unexplained_finding(answer, symptom, ruled_out, commands)
-            )
+            loop = self._end_loop(answer, ask, breakers, commands) if answer.may_be_a_greedy_loop else None
+            finding = loop or self._unexplained(answer, symptom, commands)
             found.setdefault(finding.code, finding)
-        return self.record(fine, found.values())
+        return self.record("answers", found.values(), tried)
 
-    def _end_loop(self, answer: Answer, ask: Ask, breakers: Iterable[str]) -> tuple[str, str] | None:
-        """The option that does, with its value."""
+    def _end_loop(
+        self, answer: Answer, ask: Callable[..., Answer], breakers: Iterable[str], commands: Commands
+    ) -> Finding | None:
         for key in breakers:
             after = ask(answer.probe, sampling=Sampling.model_validate({key: LOOP_BREAKERS[key]}))
-            option = (f"--{key.replace('_', '-')}", str(LOOP_BREAKERS[key]))
-            self.tried("sampler", " ".join(option), answer, after, after.sound)
+            option = f"--{key.replace('_', '-')} {LOOP_BREAKERS[key]}"
+            self.tried("sampler", option, answer, after, after.sound)
             if after.sound:
-                return option
+                return GREEDY_LOOP.finding(
+                    f'Greedy decoding of "{excerpt(answer.probe.text)}" falls into {answer.symptom}, and '
+                    f"{option} ends it. Small and base models do this by themselves.",
+                    commands.run(*prompt_option(answer.probe.text), *option.split()),
+                    text=answer.shown,
+                    loop_period=answer.loop_period,
+                )
         return None
+
+    def _unexplained(self, answer: Answer, symptom: str, commands: Commands) -> Finding:
+        ruled_out = [check.name for check in self.checks() if check.status == "passed"]
+        return UNEXPLAINED.finding(
+            f'"{excerpt(answer.probe.text)}" gives {symptom}, and no check or experiment explains it. '
+            f"Ruled out: {', '.join(ruled_out) or 'nothing'}.",
+            "Try the prompt on the original model; this may be how it behaves."
+            if commands.reference
+            else commands.compare(),
+            text=answer.shown,
+            ruled_out=ruled_out,
+        )
+
+
+def prompt_option(prompt: str) -> tuple[str, ...]:
+    """For a remedy. A long prompt, or one of several lines, would not survive being shown and pasted."""
+    return ("-p", prompt) if prompt.isprintable() and len(prompt) <= _LONGEST_PROMPT else ()

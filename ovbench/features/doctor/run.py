@@ -1,4 +1,4 @@
-"""`doctor` from end to end: find the model, examine it, and say what was found."""
+"""`doctor` from end to end: find the model, examine it, and with --fix repair a copy and examine that."""
 
 import os
 from collections.abc import Sequence
@@ -6,14 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from ovbench.devices import kind_of, resolve_device
-from ovbench.features.doctor.answers import Answer, Experiment
+from ovbench.features.doctor.answers import Answer
 from ovbench.features.doctor.examination import Examination
 from ovbench.features.doctor.model import Original, inspect_model
-from ovbench.features.doctor.notes import Check, Notes, settle
-from ovbench.features.doctor.repairs import Repair, is_about_the_tokenizer, plan_repairs, tokenizer_rebuild
+from ovbench.features.doctor.notes import Check, Experiment, Notes
+from ovbench.features.doctor.repairs import TOKENIZER_IR, Repair, plan_repairs, tokenizer_rebuild
 from ovbench.features.doctor.server import ServerExamination
 from ovbench.inputs.prompts import prompts_from_texts
 from ovbench.models.deliver import drafted, is_free, try_writing, unwritable
+from ovbench.models.recipe import as_options, read_manifest
 from ovbench.models.resolve import locate, materialize, tokenizer_files
 from ovbench.models.source import MODEL_XML, Source, display_name
 from ovbench.pipelines.text.checks.files import read_declared
@@ -23,40 +24,14 @@ from ovbench.runner.expand import runtime_for
 from ovbench.schema.address import SERVER_DEVICE, is_address
 from ovbench.schema.case import Case
 from ovbench.schema.errors import BrokenModelError, InputError
-from ovbench.schema.finding import CODES, Code, Finding
+from ovbench.schema.finding import CODES, Finding
 from ovbench.schema.model import LocalModel, Recipe, Weights
 from ovbench.schema.progress import Progress
-from ovbench.schema.text import shell_line
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
 # One fault can hide the next: the tokenizer, then the template, then the stop set.
 _ROUNDS = 3
-
-INCOMPLETE_EXPORT = Code(
-    "incomplete-export",
-    "error",
-    "fails",
-    "A file is missing, cut short or a Git LFS pointer.",
-    "Export again. `doctor --fix` rebuilds a tokenizer IR.",
-    check="files",
-)
-GGUF_UNSUPPORTED = Code(
-    "gguf-unsupported",
-    "error",
-    "fails",
-    "OpenVINO GenAI lacks the GGUF file's [architecture, tokenizer or weight type](models.md#gguf).",
-    "Run the printed `llama-server` command, and give its address.",
-    check="files",
-)
-STATELESS_MODEL = Code(
-    "stateless-model",
-    "error",
-    "fails",
-    "It was exported with `--disable-stateful` or `--task text-generation`.",
-    "`ovbench export`.",
-    check="files",
-)
 
 
 @dataclass(frozen=True)
@@ -106,6 +81,21 @@ class Diagnosis:
         }
 
 
+@dataclass(frozen=True)
+class Fixed:
+    out: Path
+    repairs: list[Repair]
+    proof: Diagnosis
+
+    @property
+    def clean(self) -> bool:
+        return self.proof.ok and not self.proof.repairs
+
+    def as_json(self) -> dict[str, object]:
+        repairs = [{"code": repair.code, "description": repair.description} for repair in self.repairs]
+        return {"out": str(self.out), "repairs": repairs, "clean": self.clean, **self.proof.as_json()}
+
+
 def diagnose(request: Request, progress: Progress) -> Diagnosis:
     if is_address(request.reference or ""):
         raise InputError(
@@ -143,6 +133,52 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
     return replace(diagnosis, repairs=repairs)
 
 
+def check_out(out: Path, model: str) -> None:
+    """Refuse before the examination what would be refused after it."""
+    if is_address(model):
+        raise InputError(
+            "--fix cannot repair a model behind a server.", "Give doctor the server's model file or folder."
+        )
+    folder = Path(os.path.expanduser(model.removesuffix(MODEL_XML)))  # noqa: PTH111 - no error for ~nobody
+    try:
+        if not is_free(out.resolve()):
+            raise InputError(f"--out {out} is not an empty folder.", "Give --out a new or empty folder.")
+        if folder.is_dir() and out.resolve().is_relative_to(folder.resolve()):
+            raise InputError(
+                f"--out {out} is inside the model, which is never changed.", "Give one beside it."
+            )
+        try_writing(out.resolve())
+    except OSError as error:
+        raise unwritable(out, error) from error
+
+
+def fix(request: Request, diagnosis: Diagnosis, out: Path, progress: Progress) -> Fixed | None:
+    """None, with nothing written, where no repair is certain."""
+    if not diagnosis.repairs:
+        return None
+    model, done = diagnosis.folder, list[Repair]()
+    # The copy as a MODEL: the folder, or the GGUF file in it.
+    inside = model.name if model.is_file() else ""
+    progress.status(f"copying the model to {out}")
+    try:
+        with drafted(model, out) as draft:
+            again = replace(request, model=str(draft / inside), moves_to=out / inside, weights=None)
+            for _ in range(_ROUNDS):
+                # The same repair again would do no more than the first time.
+                earlier = {one.description for one in done}
+                new = {one.description: one for one in diagnosis.repairs if one.description not in earlier}
+                if not new:
+                    break
+                for repair in new.values():
+                    progress.status(f"repairing {repair.code}")
+                    repair.apply(draft)
+                    done.append(repair)
+                diagnosis = diagnose(again, progress)
+    except OSError as error:
+        raise unwritable(out, error) from error
+    return Fixed(out / inside, done, diagnosis)
+
+
 def _diagnose_server(request: Request, prompts: Sequence[str], progress: Progress) -> Diagnosis:
     model = materialize(locate(request.model), None, progress)
     if request.weights or request.device != "CPU":
@@ -163,8 +199,7 @@ def _diagnose_server(request: Request, prompts: Sequence[str], progress: Progres
 
 
 def _concluded(notes: Notes, commands: Commands, why_unchecked: str) -> Diagnosis:
-    findings = root_cause_first(notes.findings)
-    checks = settle(notes.checks, findings, why_unchecked)
+    findings, checks = root_cause_first(notes.findings), notes.checks(why_unchecked)
     return Diagnosis(commands.model, commands.folder, findings, checks, notes.answers, notes.experiments)
 
 
@@ -203,81 +238,21 @@ def _cannot_run(
     error: BrokenModelError, request: Request, commands: Commands, progress: Progress
 ) -> Diagnosis:
     folder, remedy, repairs = commands.folder, error.fix, []
-    if is_about_the_tokenizer(error) and folder.is_dir():
+    about_the_tokenizer = error.cause.startswith("the tokenizer") or any(
+        name in error.cause for name in TOKENIZER_IR
+    )
+    if about_the_tokenizer and folder.is_dir():
         repairs = tokenizer_rebuild(folder, error.code, _original(request, None, progress)[0].ir_folder)
     if repairs:
         remedy = commands.fix_tokenizer(has_source=True)
-    elif "export MODEL" in remedy:
+    elif "ovbench export" in remedy:
         # An IR folder that is given as the reference cannot be exported.
         exportable = request.reference and _locate_reference(request, to_run=False).needs_export
-        origin = request.reference if exportable else read_declared(folder).origin
-        remedy = replace(commands, origin=origin).export("Export it again", "int8")
-    elif "ovbench export" in remedy:
-        # On a line of its own a command is not wrapped.
-        remedy = (
-            remedy.replace(": ovbench", ":\novbench") + " " + shell_line(["--out", f"{commands.name}-new"])
-        )
+        if exportable or folder.is_dir():
+            commands = replace(
+                commands, origin=request.reference if exportable else read_declared(folder).origin
+            )
+            manifest = read_manifest(folder)
+            remedy = commands.export(recipe=as_options(manifest.recipe)) if manifest else commands.export()
     notes = Notes([CODES[error.code].finding(error.cause, remedy)])
     return replace(_concluded(notes, commands, "the model cannot be loaded"), repairs=repairs)
-
-
-@dataclass(frozen=True)
-class Fixed:
-    out: Path
-    repairs: list[Repair]
-    proof: Diagnosis
-
-    @property
-    def clean(self) -> bool:
-        return self.proof.ok and not self.proof.repairs
-
-    def as_json(self) -> dict[str, object]:
-        repairs = [{"code": repair.code, "description": repair.description} for repair in self.repairs]
-        return {"out": str(self.out), "repairs": repairs, "clean": self.clean, **self.proof.as_json()}
-
-
-def check_out(out: Path, model: str) -> None:
-    """Refuse before the examination what would be refused after it."""
-    if is_address(model):
-        raise InputError(
-            "--fix cannot repair a model behind a server.", "Give doctor the server's model file or folder."
-        )
-    folder = Path(os.path.expanduser(model.removesuffix(MODEL_XML)))  # noqa: PTH111 - no error for ~nobody
-    try:
-        if not is_free(out.resolve()):
-            raise InputError(f"--out {out} is not an empty folder.", "Give --out a new or empty folder.")
-        if folder.is_dir() and out.resolve().is_relative_to(folder.resolve()):
-            raise InputError(
-                f"--out {out} is inside the model, which is never changed.", "Give one beside it."
-            )
-        try_writing(out.resolve())
-    except OSError as error:
-        raise unwritable(out, error) from error
-
-
-def fix(request: Request, diagnosis: Diagnosis, out: Path, progress: Progress) -> Fixed | None:
-    """None, with nothing written, where no repair is certain."""
-    if not diagnosis.repairs:
-        return None
-    model, done = diagnosis.folder, list[Repair]()
-    # The copy as a MODEL: the folder, or the GGUF file in it.
-    inside = model.name if model.is_file() else ""
-    progress.status(f"copying the model to {out}")
-    try:
-        with drafted(model, out) as draft:
-            again = replace(request, model=str(draft / inside), moves_to=out / inside, weights=None)
-            for _ in range(_ROUNDS):
-                # The same repair again would do no more than the first time.
-                new = {one.description: one for one in diagnosis.repairs}
-                for earlier in done:
-                    new.pop(earlier.description, None)
-                if not new:
-                    break
-                for repair in new.values():
-                    progress.status(f"repairing {repair.code}")
-                    repair.apply(draft)
-                    done.append(repair)
-                diagnosis = diagnose(again, progress)
-    except OSError as error:
-        raise unwritable(out, error) from error
-    return Fixed(out / inside, done, diagnosis)

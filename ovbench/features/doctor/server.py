@@ -1,10 +1,10 @@
 """Examine a model that only a server can be asked about."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ovbench.features.doctor import server_signs as servers
+from ovbench.analysis.findings import CASE_FAILED
 from ovbench.features.doctor import weights
 from ovbench.features.doctor.answers import (
     EVERYDAY,
@@ -18,25 +18,25 @@ from ovbench.features.doctor.answers import (
     new_tokens,
     symptoms,
 )
-from ovbench.features.doctor.model import Original
-from ovbench.features.doctor.notes import LOOP_BREAKERS, Notes, failed, not_checked, passed
-from ovbench.features.doctor.server_signs import read_server
+from ovbench.features.doctor.model import Original, read_server
+from ovbench.features.doctor.notes import LOOP_BREAKERS, Notes
+from ovbench.features.doctor.rules import overflow_finding
 from ovbench.features.doctor.session import TIMEOUT_S
 from ovbench.features.doctor.source import render_with_jinja
 from ovbench.features.quality.worker import score
-from ovbench.pipelines.text.checks import templates
-from ovbench.pipelines.text.checks import tokens as bos
-from ovbench.pipelines.text.checks import tokens as stops
+from ovbench.pipelines.text.checks import templates, tokens
 from ovbench.pipelines.text.checks.facts import QUESTION, Chat, Reading
+from ovbench.pipelines.text.checks.reading import CONVERSATION
 from ovbench.pipelines.text.checks.remedies import Commands, has_error
-from ovbench.pipelines.text.checks.settings import overflow_finding
 from ovbench.pipelines.text.checks.templates import Contest
-from ovbench.pipelines.text.checks.tokens import tokenizer_findings
 from ovbench.pipelines.text.protocols import Span
 from ovbench.schema.backend import Prepared
 from ovbench.schema.case import Message, Prompt, Workload
 from ovbench.schema.errors import OvbenchError
+from ovbench.schema.finding import Finding
 from ovbench.schema.progress import Progress
+from ovbench.schema.text import excerpt
+from ovbench.schema.trial import Generation
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker, WorkerLostError
 
@@ -52,12 +52,30 @@ _UNSEEN = {
 }
 
 
-@dataclass(frozen=True)
-class _Count:
-    """The tokens of QUESTION as the server reports them; None where it does not."""
-
-    chat: int | None
-    raw: int | None
+_TEMPLATE = (
+    "Start the server with the model's own template: --chat-template-file FILE for llama-server, "
+    "--chat-template FILE for vLLM, a TEMPLATE in the Modelfile for Ollama."
+)
+_REMEDIES = {
+    "no-chat-template": f"{_TEMPLATE} For a base model, give ovbench --raw.",
+    "wrong-chat-template": _TEMPLATE,
+    "double-bos": "Take one BOS out of the server's chat template.",
+    "missing-bos": "Make the server's chat template start with the BOS.",
+    "tokenizer-mismatch": "If the server should hold the reference, convert or download its model again.",
+    "end-token-not-stop": "Make the token that ends a turn an end token of the served model: "
+    "tokenizer.ggml.eos_token_id in a GGUF file, or eos_token_id in generation_config.json.",
+    "broken-weights": "Serve a fresh copy of the model, or one with more bits.",
+    "context-overflow": "Shorten the prompt, or start the server with a longer context.",
+}
+# A server leaves special tokens out of the text, so only the role's name is left of a new turn.
+_NEXT_TURN = re.compile(
+    r"(?:<\|(?:im_end|eot_id|end)\|>|<end_of_turn>|</s>"
+    r"|\n(?:user|assistant|model)\n|\n(?:### )?(?:User|Human):)(?=\s*\S)"
+)
+# Two can be a whole template: [INST] and [/INST].
+_BARE_TOKENS = 1
+# The bare ChatML that llama-server takes, without a word, for a file that has no template.
+_FALLBACK = re.compile(r"\{%- for message in messages -%\}\n  \{\{- '<\|im_start\|>'.{,200}", re.DOTALL)
 
 
 class ServerExamination:
@@ -68,220 +86,262 @@ class ServerExamination:
         assert self._described.server
         self._served = self._described.server
         self._reading: Reading | None = None
-        self.notes = Notes(checks={name: not_checked(name, why) for name, why in _UNSEEN.items()})
+        self.notes = Notes()
 
     def run(self, prompts: Sequence[str]) -> None:
+        for name, why in _UNSEEN.items():
+            self.notes.skip(why, name)
         try:
-            self._progress.status("questioning the server's tokenizer and template")
-            if self._served.has_tokenizer:
-                self._reading = read_server(self._worker, self._served, self._original)
-            self._tokenizer()
-            self._progress.status("asking the server")
-            if count := self._count_question():
-                self._ask_all(prompts)
-                self._prompt_format(count)
-                self._judge_answers()
+            self._examine(prompts)
         except OvbenchError as error:
-            self.notes.findings.append(servers.failure_finding(error.cause))
-        self.notes.findings = list(map(servers.for_a_server, self.notes.findings))
+            message = f"A request failed: {error.cause}"
+            self.notes.findings.append(CASE_FAILED.finding(message, "See the server's log."))
+        # The remedies for a local model need its files.
+        self.notes.findings = [
+            one.model_copy(update={"remedy": _REMEDIES.get(one.code, one.remedy)})
+            for one in self.notes.findings
+        ]
 
-    def _ask(
-        self, probe: Probe, prepared: Prepared | None = None, **changes: Any
-    ) -> tuple[Answer, int | None]:
-        """As a chat unless told, with the prompt's tokens as the server counted them."""
-        workload = Workload(
-            prompt=Prompt(id="probe", turns=(probe.text,)), max_new_tokens=probe.new_tokens, **changes
-        )
-        chat = Prepared(token_ids=(), templated=True, messages=(Message(role="user", content=probe.text),))
-        made = self._worker.within(TIMEOUT_S).call(calls.generate, workload, prepared or chat).payload
-        estimated = made.exchange and made.exchange.counts_estimated
-        return Answer(probe, made.outputs[0], made.outputs[0].text), None if estimated else made.input_tokens
-
-    def _raw_tokens(self, text: str) -> int | None:
+    def _examine(self, prompts: Sequence[str]) -> None:
+        self._progress.status("questioning the server's tokenizer and template")
+        if self._served.has_tokenizer:
+            self._reading = read_server(self._worker, self._served, self._original)
+        self._tokenizer()
+        self._progress.status("asking the server")
+        raw_tokens = self._count_raw(QUESTION)
         try:
-            return self._ask(Probe(text, (), 1), Prepared(token_ids=(), templated=False, text=text))[1]
+            chat_tokens = self._count(QUESTION)
+        except OvbenchError as error:
+            if raw_tokens is None or "template" not in error.cause.lower():
+                raise
+            message = f"The server completes text, but has no chat template that it can use: {error.cause}"
+            return self.notes.record("template", [templates.NO_CHAT_TEMPLATE.finding(message)])
+        self._ask_all(prompts)
+        self._prompt_format(chat_tokens, raw_tokens)
+        # llama-server scores at decoding speed, which for a large model takes minutes.
+        if any(symptoms(self.notes.answers)) and not self.notes.explained:
+            self._perplexity()
+        # A plain server ignores a penalty.
+        breakers = ["temperature"] if self._served.kind == "plain" else LOOP_BREAKERS
+        return self.notes.judge_answers(self._ask, self._commands, breakers)
+
+    def _generate(self, text: str, length: int, prepared: Prepared | None, **changes: Any) -> Generation:
+        """As a chat, unless it is `prepared` otherwise."""
+        workload = Workload(prompt=Prompt(id="probe", turns=(text,)), max_new_tokens=length, **changes)
+        chat = Prepared(token_ids=(), templated=True, messages=(Message(role="user", content=text),))
+        return self._worker.within(TIMEOUT_S).call(calls.generate, workload, prepared or chat).payload
+
+    def _ask(self, probe: Probe, prepared: Prepared | None = None, **changes: Any) -> Answer:
+        output = self._generate(probe.text, probe.new_tokens, prepared, **changes).outputs[0]
+        return Answer(probe, output, output.text)
+
+    def _count(self, text: str, prepared: Prepared | None = None) -> int | None:
+        """The prompt's tokens as the server reports them; None where it does not."""
+        made = self._generate(text, 1, prepared)
+        return None if made.exchange and made.exchange.counts_estimated else made.input_tokens
+
+    def _count_raw(self, text: str) -> int | None:
+        try:
+            return self._count(text, Prepared(token_ids=(), templated=False, text=text))
         except WorkerLostError:
             raise
         except OvbenchError:
             # Many servers have only the chat endpoint.
             return None
 
-    def _count_question(self) -> _Count | None:
-        """None where the server cannot chat for want of a template."""
-        raw = self._raw_tokens(QUESTION)
-        try:
-            return _Count(self._ask(Probe(QUESTION, (), 1))[1], raw)
-        except OvbenchError as error:
-            if raw is None or "template" not in error.cause.lower():
-                raise
-            self.notes.record(passed("template"), [servers.refusal_finding(error.cause)])
-            return None
-
     def _ask_all(self, prompts: Sequence[str]) -> None:
-        holds, too_long = self._served.model.context_length, []
+        notes, holds, encode = self.notes, self._served.model.context_length, self._worker.tokenizer.encode
         lead = len(self._reading.chat.prompt_ids) if self._reading and self._reading.chat else 0
         for text in dict.fromkeys([*prompts, *QUESTIONS]):
-            tokens = (
-                lead + len(self._worker.tokenizer.encode(text)) - len(self._worker.tokenizer.encode(QUESTION))
-                if lead
-                else 0
-            )
-            if holds and tokens >= holds:
-                too_long.append(overflow_finding(text, tokens, holds))
+            length = lead + len(encode(text)) - len(encode(QUESTION)) if lead else 0
+            room = min(new_tokens(text), holds - length) if holds else new_tokens(text)
+            if holds and room < 1:
+                notes.findings.append(overflow_finding(text, length, holds))
             else:
-                room = min(new_tokens(text), holds - tokens) if holds else new_tokens(text)
-                answer, _ = self._ask(Probe(text, (), room, QUESTIONS.get(text), templated=True))
-                self.notes.answers = (*self.notes.answers, answer)
-        unknown = not_checked("context", "this server does not say how long it is")
-        self.notes.record(passed("context", f"{holds:,} tokens") if holds else unknown, too_long)
+                probe = Probe(text, (), room, QUESTIONS.get(text), templated=True)
+                notes.answers = (*notes.answers, self._ask(probe))
+        if holds:
+            notes.record("context", (), f"{holds:,} tokens")
+        else:
+            notes.skip("this server does not say how long it is", "context")
 
     def _tokenizer(self) -> None:
-        source = self._original.tokenizer
+        source, texts = self._original.tokenizer, (*EVERYDAY, *SENTENCES)
         if source is None:
             why = "the reference's cannot be read" if self._commands.reference else "needs --reference"
-            self.notes.skip(why, "tokenizer")
-        elif self._reading:
-            found = tokenizer_findings(self._reading, self._commands, has_source=True)
-            self.notes.record(passed("tokenizer", f"agrees with {source.name}"), found)
-        elif None in (sent := [self._raw_tokens(text) for text in (*EVERYDAY, *SENTENCES)]):
-            self.notes.skip(f"{_NO_TOKENIZER}, or count a completion's tokens", "tokenizer")
-        else:
-            counts = [
-                (text, count or 0, len(source.encode(text)))
-                for text, count in zip((*EVERYDAY, *SENTENCES), sent, strict=True)
-            ]
-            # A BOS is one more in every text.
-            bos_tokens = int(all(count > expected for _, count, expected in counts))
-            wrong = [
-                (text, count - bos_tokens, own) for text, count, own in counts if count - bos_tokens != own
-            ]
-            check = passed("tokenizer", f"by counts alone, since {_NO_TOKENIZER}")
-            self.notes.record(check, [servers.token_count_finding(*one) for one in wrong[:1]])
+            return self.notes.skip(why, "tokenizer")
+        if self._reading:
+            found = tokens.tokenizer_findings(self._reading, self._commands, has_source=True)
+            return self.notes.record("tokenizer", found, f"agrees with {source.name}")
+        sent = {text: count for text in texts if (count := self._count_raw(text)) is not None}
+        if len(sent) < len(texts):
+            return self.notes.skip(f"{_NO_TOKENIZER}, or count a completion's tokens", "tokenizer")
+        # A BOS is one more in every text.
+        bos = all(sent[text] > len(source.encode(text)) for text in texts)
+        for text in texts:
+            if (count := sent[text] - bos) != (expected := len(source.encode(text))):
+                message = (
+                    f"The server's tokenizer is not the reference's: \"{excerpt(text)}\" is {count} tokens "
+                    f"there, and {expected} for the reference."
+                )
+                finding = tokens.TOKENIZER_MISMATCH.finding(
+                    message, text=text, found=count, expected=expected
+                )
+                return self.notes.record("tokenizer", [finding])
+        return self.notes.record("tokenizer", (), f"by counts alone, since {_NO_TOKENIZER}")
 
-    def _prompt_format(self, count: _Count) -> None:
-        if self.notes.has_error("tokenizer-mismatch"):
-            return self.notes.skip("the tokenizer has to be right first", "template", "BOS", "stop set")
+    def _prompt_format(self, chat_tokens: int | None, raw_tokens: int | None) -> None:
+        """The counts are those of QUESTION, as a chat and as a completion."""
+        notes, reading = self.notes, self._reading
+        if notes.has_error("tokenizer-mismatch"):
+            return notes.skip("the tokenizer has to be right first", "template", "BOS", "stop set")
+        shown = reading.chat.prompt.removeprefix(reading.bos_text) if reading and reading.chat else ""
         if (
-            count.chat
-            and count.raw
-            and (found := [*servers.bare_chat_findings(count.chat, count.raw, self._reading)])
+            chat_tokens
+            and raw_tokens
+            and (chat_tokens - raw_tokens <= _BARE_TOKENS or shown.strip() == QUESTION)
         ):
-            self.notes.record(passed("template"), found)
-        elif self._reading:
-            self._shown_template(self._reading, count)
+            finding = templates.NO_CHAT_TEMPLATE.finding(
+                f"A question is {chat_tokens} tokens as a chat and {raw_tokens} as a completion, so the "
+                "server puts no template around it. Expect empty answers, or text that runs on from the "
+                "question.",
+                chat_tokens=chat_tokens,
+                raw_tokens=raw_tokens,
+            )
+            notes.record("template", [finding])
+        elif reading:
+            self._shown_template(reading, chat_tokens)
+        elif chat_tokens:
+            self._counted_template(chat_tokens, raw_tokens)
         else:
-            self._counted_template(count)
-        if self.notes.has_error("no-chat-template", "wrong-chat-template"):
-            return self.notes.skip("the template has to be right first", "BOS", "stop set")
+            notes.skip("this server reports no token counts", "template", "BOS")
+        if notes.has_error("no-chat-template", "wrong-chat-template"):
+            return notes.skip("the template has to be right first", "BOS", "stop set")
         return self._stop_set()
 
-    def _shown_template(self, reading: Reading, count: _Count) -> None:
+    def _shown_template(self, reading: Reading, chat_tokens: int | None) -> None:
         contest = self._contest(reading)
         found = list(templates.template_findings(reading, self._commands, contest))
         # It is no fault where the reference's template comes to the same.
-        if servers.is_fallback(self._described.chat_template) and (found or not self._original.template):
+        if _FALLBACK.fullmatch(self._described.chat_template or "") and (
+            found or not self._original.template
+        ):
             works = contest.own_works and "<|im_start|>" in reading.tokens and not has_error(found)
-            found = [servers.fallback_finding(works=works)]
-        self.notes.record(passed("template"), found)
-        if has_error(found) or not reading.chat:
-            return
-        found = list(bos.bos_findings(reading, self._commands))
-        if count.chat and not found:
-            ids = reading.chat.prompt_ids
-            twice = reading.leading_bos(ids) == 1 == reading.leading_bos(reading.added_ids)
-            # What the server shows of a prompt need not be what it runs.
-            counted_so = servers.count_findings(count.chat, len(ids), "its own tokenizer", bos_twice=twice)
-            found = [one for one in counted_so if one.code == "double-bos"]
-        self.notes.record(passed("BOS"), found)
-
-    def _counted_template(self, count: _Count) -> None:
-        source, template, declared = (
-            self._original.tokenizer,
-            self._original.template,
-            self._original.declared,
-        )
-        ends = (declared.bos_token or "", declared.eos_token or "")
-        prompt = template and render_with_jinja(template, [Message(role="user", content=QUESTION)], *ends)
-        if not count.chat:
-            self.notes.skip("this server reports no token counts", "template", "BOS")
-        elif source and prompt:
-            adds_bos = count.raw == len(source.encode(QUESTION)) + 1 or declared.adds_bos
-            twice = adds_bos and prompt.startswith(declared.bos_token or "\0")
-            found = servers.count_findings(
-                count.chat, len(source.encode(prompt)), "the reference", bos_twice=twice
+            effect = (
+                "Easy questions still work, but the model's own system prompt and tool format are missing."
+                if works
+                else "That is not the prompt that this model was trained on."
             )
-            self.notes.record(passed("template", "by counts alone"))
-            self.notes.record(passed("BOS", "by counts alone"), found)
+            cause = "llama-server uses its built-in ChatML, as it does when a file has no chat template."
+            found = [
+                templates.NO_CHAT_TEMPLATE.at("warning" if works else "error").finding(f"{cause} {effect}")
+            ]
+        self.notes.record("template", found)
+        if reading.chat and not has_error(found):
+            self.notes.record("BOS", tokens.bos_findings(reading, self._commands))
+            # What the server shows of a prompt need not be what it runs.
+            shown = len(reading.chat.prompt_ids)
+            if reading.bos_comes_from_both and chat_tokens == shown + 1:
+                self.notes.findings += _count_findings(shown + 1, shown, "its own tokenizer", bos_twice=True)
+
+    def _counted_template(self, chat_tokens: int, raw_tokens: int | None) -> None:
+        notes, original = self.notes, self._original
+        bos, eos = original.declared.bos_token or "", original.declared.eos_token or ""
+        prompt = original.template and render_with_jinja(original.template, CONVERSATION[:1], bos, eos)
+        if prompt and (source := original.tokenizer):
+            adds_bos = raw_tokens == len(source.encode(QUESTION)) + 1 or original.declared.adds_bos
+            twice = adds_bos and bool(bos) and prompt.startswith(bos)
+            found = _count_findings(chat_tokens, len(source.encode(prompt)), "the reference", bos_twice=twice)
+            notes.record("template", found, "by counts alone")
+            notes.record("BOS", (), "by counts alone")
         else:
-            self.notes.skip(f"{_NO_TOKENIZER}; give --reference", "template", "BOS")
-            if count.raw:
-                self.notes.record(
-                    passed("template", f"there is one, of {count.chat - count.raw} tokens; it cannot be seen")
-                )
+            notes.skip(f"{_NO_TOKENIZER}; give --reference", "template", "BOS")
+            if raw_tokens:
+                detail = f"there is one, of {chat_tokens - raw_tokens} tokens; it cannot be seen"
+                notes.record("template", (), detail)
 
     def _contest(self, reading: Reading) -> Contest:
         """Other templates are tried as completions, and only where the server's own does badly."""
         ours = self.notes.questions
         if not any(symptoms(ours)):
             return Contest(own_works=True)
-        for rival in reading.alternatives:
-            if rival.prompt_ids and not (reading.chat and rival.prompt == reading.chat.prompt):
-                theirs = [self._complete(answer.probe, rival, reading) for answer in ours]
-                change = f"{rival.name}, as a completion"
+        for other in reading.alternatives:
+            if other.prompt_ids and not (reading.chat and other.prompt == reading.chat.prompt):
+                theirs = [self._complete(answer.probe, other, reading) for answer in ours]
+                change = f"{other.name}, as a completion"
                 self.notes.tried("template", change, ours[0], theirs[0], answers_well(theirs))
                 if does_better(theirs, ours, None):
-                    return Contest(rival, {rival.name: True})
+                    return Contest(other, {other.name: True})
         return Contest()
 
     def _complete(self, probe: Probe, chat: Chat, reading: Reading) -> Answer:
         ids = tuple(self._worker.tokenizer.encode(chat.prompt.replace(QUESTION, probe.text)))
-        ends = tuple(str(reading.tokens[marker]) for marker in stops.end_markers(chat, reading))
-        return self._ask(probe, Prepared(token_ids=ids, templated=False), stop_tokens=ends)[0]
+        ends = tuple(str(reading.tokens[marker]) for marker in tokens.end_markers(chat, reading))
+        return self._ask(probe, Prepared(token_ids=ids, templated=False), stop_tokens=ends)
 
     def _stop_set(self) -> None:
         """By what happens: llama-server also stops at tokens that it knows by name, and tells nobody."""
-        reading, questions = self._reading, self.notes.questions
-        if reading and reading.chat and (markers := stops.end_markers(reading.chat, reading)):
-            for before in questions:
+        notes, reading, code = self.notes, self._reading, tokens.END_TOKEN_NOT_STOP
+        if reading and reading.chat and (markers := tokens.end_markers(reading.chat, reading)):
+            for before in notes.questions:
                 after = self._complete(before.probe, reading.chat, reading)
-                if servers.runs_past(before, after):
-                    self.notes.tried("stop set", f"stop at {markers[0]}", before, after, True)
-                    return self.notes.record(
-                        passed("stop set"), [servers.overrun_finding(before, markers[0])]
+                if _runs_past(before, after):
+                    notes.tried("stop set", f"stop at {markers[0]}", before, after, True)
+                    message = (
+                        f'The model ends its turn with "{excerpt(markers[0])}", and the server lets it run '
+                        "on past its answer."
                     )
-        found = [one for answer in questions for one in servers.next_turn_findings(answer)][:1]
-        if found or any(answer.ended for answer in questions):
-            return self.notes.record(passed("stop set", "its turns end"), found)
-        answered = [one for one in questions if not one.misses and not one.is_thinking]
-        check = not_checked("stop set", f"no answer ended within {new_tokens(QUESTION)} tokens")
-        return self.notes.record(check, map(servers.endless_finding, answered[:1]))
+                    return notes.record(
+                        "stop set", [code.finding(message, end_token=markers[0], text=before.shown)]
+                    )
+        for answer in notes.questions:
+            if found := _NEXT_TURN.search(answer.output.answer.lstrip()):
+                marker = excerpt(found[0].strip())
+                message = f'After its answer the model writes "{marker}" and goes on with another turn.'
+                return notes.record("stop set", [code.finding(message, text=answer.shown)])
+        if any(answer.ended for answer in notes.questions):
+            return notes.record("stop set", (), "its turns end")
+        for answer in notes.questions:
+            if not answer.misses and not answer.is_thinking:
+                message = (
+                    "The model answers easy questions, but ends none of its turns within "
+                    f"{answer.output.token_count} tokens. Unless it is just wordy, the server does not stop "
+                    "at its end token."
+                )
+                return notes.record("stop set", [code.at("warning").finding(message, text=answer.shown)])
+        return notes.skip(f"no answer ended within {new_tokens(QUESTION)} tokens", "stop set")
 
     def _perplexity(self) -> None:
         if not self._reading:
             return self.notes.skip(_NO_TOKENIZER, "perplexity")
         self._progress.status("scoring plain sentences")
-        start, sentences = (
-            self._reading.added_ids,
-            [self._worker.tokenizer.encode(text) for text in SENTENCES],
-        )
+        sentences = map(self._worker.tokenizer.encode, SENTENCES)
+        spans = [Span(ids=(*self._reading.added_ids, *ids), scored=len(ids) - 1) for ids in sentences]
         try:
-            spans = [Span(ids=(*start, *ids), scored=len(ids) - 1) for ids in sentences]
             scores = self._worker.within(TIMEOUT_S).call(score, spans).log_probs
         except OvbenchError as error:
             return self.notes.skip(error.cause, "perplexity")
         ours = weights.fluency(scores, SENTENCE_BYTES)
         right = all(answer.sound for answer in self.notes.questions)
         found = list(weights.on_its_own(ours, 0, None, self._commands, answers_right=right or None))
-        return self.notes.record(
-            (failed if found else passed)("perplexity", f"{ours} on plain sentences"), found
+        return self.notes.record("perplexity", found, f"{ours} on plain sentences", failed=bool(found))
+
+
+def _count_findings(sent: int, expected: int, whose: str, *, bos_twice: bool) -> Iterator[Finding]:
+    """`bos_twice` says that the template writes a BOS, and that the tokenizer would add one too."""
+    counts = f"The server counts {sent} tokens in a chat prompt of which {whose} makes {expected}"
+    if bos_twice and sent == expected + 1:
+        message = f"{counts}. The template writes a BOS and the tokenizer adds one, so the model gets two."
+        yield tokens.DOUBLE_BOS.finding(message, input_tokens=sent, expected=expected)
+    elif sent != expected:
+        message = f"{counts}, so it uses another template or adds a system prompt."
+        yield templates.WRONG_CHAT_TEMPLATE.at("warning").finding(
+            message, input_tokens=sent, expected=expected
         )
 
-    def _judge_answers(self) -> None:
-        # llama-server scores at decoding speed, which for a large model takes minutes.
-        if any(symptoms(self.notes.answers)) and not self.notes.explained:
-            self._perplexity()
-        # A plain server ignores a penalty.
-        breakers = ["temperature"] if self._served.kind == "plain" else LOOP_BREAKERS
-        self.notes.judge_answers(
-            lambda probe, **changes: self._ask(probe, **changes)[0], self._commands, breakers
-        )
+
+def _runs_past(before: Answer, stopped: Answer) -> bool:
+    """Whether a request that stops at the end of a turn gives the start of the same text, and less of it."""
+    fewer = stopped.output.token_count + 1 < before.output.token_count
+    # Not its reasoning, which some formats close with the marker that closes a turn.
+    return stopped.good and fewer and before.output.answer.strip().startswith(stopped.shown.strip())

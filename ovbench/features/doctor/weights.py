@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from ovbench.models.source import MODEL_XML
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.protocols import LogProbs
 from ovbench.schema.finding import Code, Finding
+from ovbench.schema.model import LocalModel
 from ovbench.schema.text import counted
 
 # Bits per byte of doctor's sentences, which unlike perplexity does not depend on the tokenizer. Measured:
@@ -41,6 +42,7 @@ _MOST_FROM_FEW_BITS = 9.0
 _EXPONENTS = {"f32": (np.uint32, 0x7F800000), "f16": (np.uint16, 0x7C00), "bf16": (np.uint16, 0x7F80)}
 # By GGUF type: the bytes of a block, and those of them that are f16 scales and offsets.
 _BLOCK_SCALES = {"Q8_0": (34, slice(2)), "Q4_0": (18, slice(2)), "Q4_1": (20, slice(4))}
+_BLOCK_SCALES |= {"Q2_K": (84, slice(80, 84)), "Q4_K": (144, slice(4)), "Q6_K": (210, slice(208, 210))}
 _CHUNK = 1 << 22
 # Smaller constants are arithmetic, in which infinity has its uses.
 _LEAST_ELEMENTS = 32
@@ -54,10 +56,11 @@ BROKEN_WEIGHTS = Code(
     "broken-weights",
     "error",
     "gibberish",
-    "A tensor holds NaN or infinity, is blank or mere noise, or no longer fits its int8 scales; or "
-    "perplexity is absurd, or poor with wrong answers, or above the reference's by more than the format "
-    "explains. A warning where it is merely poor and there is no reference.",
-    "Export again. For the warning, give `--reference`.",
+    "A tensor holds NaN or infinity, is blank or mere noise, or no longer fits its int8 scales. Or the "
+    "perplexity is absurd, is poor while easy answers are wrong, or exceeds the reference's by more than the "
+    "weight format explains. This is only a warning if the perplexity is merely poor and no reference was "
+    "given.",
+    "Export the model again. To settle a warning, give `--reference`.",
     check="weights",
 )
 
@@ -80,6 +83,16 @@ class Fluency:
         return {key: round(value, 3) if math.isfinite(value) else None for key, value in vars(self).items()}
 
 
+@dataclass(frozen=True)
+class _Fit:
+    """How well an int8 matrix agrees with the way that it was quantized, each from 0 to 1."""
+
+    spanning: float
+    """Scales are chosen so that every row reaches the end of the range."""
+    centred: float | None
+    """Weights average about zero, so a row's mean follows its zero point."""
+
+
 def total(values: LogProbs) -> float:
     return sum(-math.inf if value is None else value for value in values)
 
@@ -90,12 +103,12 @@ def fluency(scores: Sequence[LogProbs], text_bytes: int) -> Fluency:
     return Fluency(math.exp(mean) if mean < 700 else math.inf, nats / math.log(2) / text_bytes)
 
 
-def tensor_findings(damaged: Mapping[str, str], weights: str | None, commands: Commands) -> Iterator[Finding]:
-    if damaged:
+def tensor_findings(model: LocalModel, commands: Commands) -> Iterator[Finding]:
+    if damaged := damaged_tensors(model.path):
         name, fault = next(iter(damaged.items()))
         more = f", and {counted(len(damaged) - 1, 'more tensor')} likewise" if len(damaged) > 1 else ""
-        evidence = {"tensors": dict(list(damaged.items())[:8])}
-        yield _broken(f"The weights are damaged: {name} {fault}{more}.", evidence, weights, commands)
+        message = f"The weights are damaged: {name} {fault}{more}."
+        yield _broken(message, model.info.weights, commands, tensors=dict(list(damaged.items())[:8]))
 
 
 def is_the_better(figures: Figures, weights: str | None) -> bool:
@@ -112,11 +125,12 @@ def against_reference(figures: Figures, weights: str | None, commands: Commands)
     evidence = {key: figures[key] for key in LOSS_KEYS}
     if change > _MOST_FROM_ROUNDING.get(weights or "", _MOST_FROM_FEW_BITS):
         message = f"{measured} That is more than {weights or 'rounding'} explains, so the weights are damaged"
-        yield _broken(f"{message}, or were not made from the reference.", evidence, weights, commands)
+        yield _broken(f"{message}, or were not made from the reference.", weights, commands, **evidence)
     else:
+        more_bits = "fp16" if weights in _MANY_BITS else "int8"
         yield QUANTIZATION_DAMAGE.finding(
             f"{measured} Its answers may read well and still be worse.",
-            commands.export("Give the weights more bits", "fp16" if weights in _MANY_BITS else "int8"),
+            commands.export("Give the weights more bits", f"--weights {more_bits}"),
             **evidence,
         )
 
@@ -130,10 +144,10 @@ def on_its_own(
     poor = ours.bits_per_byte > (_POOR_BITS_WHEN_TINY if parameters < _TINY_PARAMETERS else POOR_BITS)
     if ours.absurd and not answers_right:
         message = f"{measured}, where a sound model has under 20. The weights are damaged or untrained"
-        yield _broken(f"{message}, or the tokenizer is another model's.", evidence, weights, commands)
+        yield _broken(f"{message}, or the tokenizer is another model's.", weights, commands, **evidence)
     elif poor and answers_right is False and weights in _MANY_BITS:
         message = f"{measured}, which is poor for a model of this size, and it gets easy questions wrong."
-        yield _broken(f"{message} The weights are damaged.", evidence, weights, commands)
+        yield _broken(f"{message} The weights are damaged.", weights, commands, **evidence)
     elif poor:
         code = BROKEN_WEIGHTS if weights in (None, *_MANY_BITS) else QUANTIZATION_DAMAGE
         yield code.at("warning").finding(
@@ -142,27 +156,6 @@ def on_its_own(
             commands.compare(),
             **evidence,
         )
-
-
-def _broken(message: str, evidence: Mapping[str, object], weights: str | None, commands: Commands) -> Finding:
-    return BROKEN_WEIGHTS.finding(
-        message,
-        commands.export("Export it again", weights if weights in ("fp32", "fp16") else "int8"),
-        **dict(evidence),
-    )
-
-
-_BLOCK_SCALES |= {"Q2_K": (84, slice(80, 84)), "Q4_K": (144, slice(4)), "Q6_K": (210, slice(208, 210))}
-
-
-@dataclass(frozen=True)
-class _Fit:
-    """How well an int8 matrix agrees with the way that it was quantized, each from 0 to 1."""
-
-    spanning: float
-    """Scales are chosen so that every row reaches the end of the range."""
-    centred: float | None
-    """Weights average about zero, so a row's mean follows its zero point."""
 
 
 def damaged_tensors(folder: Path) -> dict[str, str]:
@@ -182,6 +175,11 @@ def damaged_tensors(folder: Path) -> dict[str, str]:
         elif _is_blank(constant, stored, in_a_layer=constant.offset in matrices):
             faults[constant.name] = "is blank"
     return faults
+
+
+def _broken(message: str, weights: str | None, commands: Commands, **evidence: object) -> Finding:
+    recipe = f"--weights {weights if weights in ('fp32', 'fp16') else 'int8'}"
+    return BROKEN_WEIGHTS.finding(message, commands.export(recipe=recipe), **evidence)
 
 
 def _stored(constant: Constant, data: Bytes) -> Bytes:

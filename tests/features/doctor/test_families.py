@@ -11,16 +11,12 @@ import pytest
 from ovbench.features.doctor import repairs as edits
 from ovbench.features.doctor.answers import Answer
 from ovbench.features.doctor.model import InspectedModel, Original, inspect_model
+from ovbench.features.doctor.rules import caller_findings, stale_file_findings
 from ovbench.features.doctor.source import rendered_by_jinja
 from ovbench.pipelines.text.checks.reading import quick_findings
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.checks.templates import Contest, overridden_file_findings, replacement
-from ovbench.pipelines.text.checks.tokens import (
-    caller_findings,
-    stale_file_findings,
-    tokenizer_findings,
-    with_one_bos,
-)
+from ovbench.pipelines.text.checks.tokens import tokenizer_findings, with_one_bos
 from ovbench.schema.case import Case, Formatting, Prompt, Workload
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel, ModelInfo, Recipe

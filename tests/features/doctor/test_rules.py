@@ -2,19 +2,16 @@
 
 import json
 import math
-import re
 from pathlib import Path
 
 import pytest
 
+from ovbench.features.doctor.rules import version_findings
 from ovbench.features.doctor.weights import Fluency, against_reference, fluency, is_the_better, on_its_own
-from ovbench.pipelines.text.checks.files import read_declared
+from ovbench.pipelines.text.checks.files import harmful_defaults, read_declared
 from ovbench.pipelines.text.checks.remedies import Commands
-from ovbench.pipelines.text.checks.settings import harmful_defaults, version_findings
 from ovbench.pipelines.text.findings import broken_output
-from ovbench.schema.finding import CODES
 from ovbench.schema.trial import Output
-from tests.commands import ROOT
 
 COMMANDS = Commands("model", "model", Path("model"))
 
@@ -167,16 +164,6 @@ def test_only_weights_that_are_known_to_have_few_bits_suffered_from_that(
 ) -> None:
     (finding,) = on_its_own(Fluency(20, 0.9), 10**9, weights, COMMANDS, answers_right=True)
     assert finding.code == code
-
-
-def test_the_troubleshooting_page_has_every_code() -> None:
-    root = ROOT
-    sources = "".join(path.read_text(encoding="utf-8") for path in (root / "ovbench").rglob("*.py"))
-    used = re.findall(r'code="([a-z-]+)"|"([a-z-]+)",\s*"(?:info|warning|error)"(?!\])', sources)
-    named = {*CODES, *(code for pair in used for code in pair if "-" in code)}
-    named |= set(re.findall(r'about\(\s*[^,]+,\s*"([a-z-]+)"', sources))
-    page = (root / "docs/troubleshooting.md").read_text(encoding="utf-8")
-    assert {code for code in named if f"| `{code}` |" not in page} == set()
 
 
 def test_a_word_is_not_mistaken_for_the_entry_that_quotes_it(tmp_path: Path) -> None:

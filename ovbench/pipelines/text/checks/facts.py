@@ -1,4 +1,4 @@
-"""Widespread turn formats. They only supply templates to try: a model in any other format is no fault."""
+"""What the rules go by: a model's files, its chat templates as rendered, and the widespread turn formats."""
 
 import json
 import re
@@ -16,6 +16,8 @@ Ids = tuple[int, ...]
 
 @dataclass(frozen=True)
 class Format:
+    """A widespread turn format. It only supplies a template to try: a model in any other is no fault."""
+
     name: str
     user: str
     assistant: str
@@ -34,11 +36,9 @@ class Format:
         return self.end.strip()
 
     @property
-    def after_question(self) -> str:
-        return self.end if self.user_end is None else self.user_end
-
-    def exchange(self, question: str) -> str:
-        return self.user + question + self.after_question + self.assistant
+    def question(self) -> str:
+        """QUESTION as a prompt."""
+        return self.user + QUESTION + (self.user_end or self.end) + self.assistant
 
     @property
     def template(self) -> str:
@@ -46,20 +46,11 @@ class Format:
         return (
             ("{{ bos_token }}" if self.starts_with_bos else "")
             + "{% for turn in messages %}{% if turn['role'] == 'assistant' %}"
-            + f"{say(self.assistant)}{{{{ turn['content'] }}}}{say(self.end)}{{% else %}}"
-            + f"{say(self.user)}{{{{ turn['content'] }}}}{say(self.after_question)}"
+            + f"{_say(self.assistant)}{{{{ turn['content'] }}}}{_say(self.end)}{{% else %}}"
+            + f"{_say(self.user)}{{{{ turn['content'] }}}}{_say(self.user_end or self.end)}"
             + "{% endif %}{% endfor %}"
             + generation_prompt(self.assistant)
         )
-
-
-def say(text: str) -> str:
-    """Jinja that writes exactly this text."""
-    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
-
-
-def generation_prompt(text: str) -> str:
-    return "{% if add_generation_prompt %}" + say(text) + "{% endif %}"
 
 
 FORMATS = (
@@ -173,3 +164,31 @@ class Reading:
 
     def leading_bos(self, ids: Ids) -> int:
         return next((count for count, token in enumerate(ids) if token != self.bos_id), len(ids))
+
+    @property
+    def reference(self) -> Chat | None:
+        """The template of the model given as --reference."""
+        return next((other for other in self.alternatives if other.kind == "reference"), None)
+
+    @property
+    def native_formats(self) -> list[Format]:
+        """Base models carry chat markers too. One whose end token closes a format was trained on it."""
+        return [known for known in self.formats if known.end_token in (self.eos_text, *self.stops.values())]
+
+    @property
+    def bos_comes_from_both(self) -> bool:
+        """The template writes one BOS, and the tokenizer would add another."""
+        written = self.leading_bos(self.chat.prompt_ids) if self.chat else 0
+        return written == 1 == self.leading_bos(self.added_ids)
+
+    def without_bos(self, text: str) -> str:
+        return re.sub(f"^({re.escape(self.bos_text)})+", "", text)
+
+
+def generation_prompt(text: str) -> str:
+    return "{% if add_generation_prompt %}" + _say(text) + "{% endif %}"
+
+
+def _say(text: str) -> str:
+    """Jinja that writes exactly this text."""
+    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""

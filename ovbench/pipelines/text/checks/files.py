@@ -1,8 +1,9 @@
-"""What a model's folder or GGUF file states, read in milliseconds. An unreadable file states nothing."""
+"""What a model's folder or GGUF file states, and the faults in that. An unreadable file states nothing."""
 
 import contextlib
 import json
 import re
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,41 @@ from ovbench.models.ir import read_ir
 from ovbench.models.recipe import read_manifest
 from ovbench.models.source import is_hub_id
 from ovbench.pipelines.text.checks.facts import Declared, Ids
+from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.model import LocalModel
 
 _WORDS = ("the", "and", "ing", "The", "water", "world")
 TEMPLATE_KEY = "tokenizer.chat_template"
-PRE_TOKENIZER_KEY = "tokenizer.ggml.pre"
 EOS_KEY = "tokenizer.ggml.eos_token_id"
+# Well beyond what publishers ship: temperatures up to 1, repetition penalties up to 1.2.
+_HARMFUL: dict[str, Callable[[float], bool]] = {
+    "temperature": lambda value: value > 1.3,
+    "repetition_penalty": lambda value: not 0.95 <= value <= 1.3,
+    "presence_penalty": lambda value: not 0 <= value < 2,
+    "frequency_penalty": lambda value: not 0 <= value < 1,
+    "no_repeat_ngram_size": lambda value: value in (1, 2),
+    "min_new_tokens": lambda value: value >= 16,
+    "max_new_tokens": lambda value: value < 16,
+    "ignore_eos": bool,
+}
 
+SAMPLING_DEFAULTS = Code(
+    "sampling-defaults",
+    "warning",
+    "gibberish",
+    "`generation_config.json` sets a temperature or repetition penalty above 1.3, or another extreme value. "
+    "ovbench ignores these defaults, but applications inherit them.",
+    "Remove them with `doctor --fix`.",
+    check="sampling defaults",
+)
 GGUF_MISREAD = Code(
     "gguf-misread",
     "warning",
     "worse",
     "OpenVINO GenAI loads the GGUF file but [ignores or rounds part of it](models.md#gguf). The timings "
-    "hold; text and scores do not.",
-    "Serve it with llama-server, or export the original.",
+    "hold, but the text and the scores do not.",
+    "Serve the file with llama-server, or export the original model.",
     check="files",
 )
 
@@ -36,7 +57,7 @@ GGUF_MISREAD = Code(
 def read_declared(folder: Path) -> Declared:
     """Of a folder, or of a GGUF file that can be read."""
     if folder.is_file():
-        return declared_in(read_gguf(folder, folder.name))
+        return _declared_in_gguf(read_gguf(folder, folder.name))
     config, generation, settings, special = (
         _json(folder / f"{name}.json")
         for name in ("config", "generation_config", "tokenizer_config", "special_tokens_map")
@@ -65,14 +86,44 @@ def read_declared(folder: Path) -> Declared:
     )
 
 
-def stated_template(place: Path, declared: Declared) -> str | None:
-    """The one that a model's makers meant, which need not be the one in effect."""
-    if place.is_file():
-        return read_gguf(place, place.name).get(TEMPLATE_KEY, str)
-    converted = None
-    with contextlib.suppress(OSError, ValueError):
-        converted = read_ir(place / "openvino_tokenizer.xml").rt_info.get("chat_template")
-    return next(iter(declared.templates.values()), converted if isinstance(converted, str) else None)
+def harmful_defaults(generation: Mapping[str, Any]) -> dict[str, float]:
+    samples = generation.get("do_sample") and generation.get("top_k") != 1
+    return {
+        key: value
+        for key, harmful in _HARMFUL.items()
+        if isinstance(value := generation.get(key), int | float)
+        and harmful(value)
+        and (samples or key != "temperature")
+    }
+
+
+def sampling_findings(generation: Mapping[str, Any], commands: Commands) -> Iterator[Finding]:
+    if harmful := harmful_defaults(generation):
+        stated = " and ".join(f"{key} to {str(value).lower()}" for key, value in harmful.items())
+        yield SAMPLING_DEFAULTS.finding(
+            f"generation_config.json sets {stated}. ovbench ignores that, but applications inherit "
+            "it, and get rambling, garbled or cut answers from a sound model.",
+            commands.fix(),
+            settings={key: str(value) for key, value in harmful.items()},
+        )
+
+
+def misreading_findings(model: LocalModel) -> list[Finding]:
+    """Empty for a model that is no GGUF file."""
+    if model.info.format != "gguf":
+        return []
+    file = read_gguf(model.path, model.info.source)
+    found = list(misreadings(file))
+    if not found:
+        return []
+    return [
+        GGUF_MISREAD.finding(
+            "OpenVINO GenAI " + ". It also ".join(one.what for one in found) + ". "
+            "The timings hold, but its text and scores are not this file's true ones.",
+            serve_instead(file),
+            misread=[one.key for one in found],
+        )
+    ]
 
 
 def _text(path: Path) -> str:
@@ -154,7 +205,7 @@ def _origin(folder: Path, config: Config) -> str | None:
     return next((name for name in names if isinstance(name, str) and "/" in name and is_hub_id(name)), None)
 
 
-def declared_in(model: Gguf) -> Declared:
+def _declared_in_gguf(model: Gguf) -> Declared:
     def text(key: str) -> str | None:
         token = model.get(key, int)
         return model.tokens[token] if token is not None and 0 <= token < len(model.tokens) else None
@@ -165,21 +216,3 @@ def declared_in(model: Gguf) -> Declared:
         eos_token=text(EOS_KEY),
         adds_bos=wanted_bos(model.metadata) is not None,
     )
-
-
-def misreading_findings(model: LocalModel) -> list[Finding]:
-    """Empty for a model that is no GGUF file."""
-    if model.info.format != "gguf":
-        return []
-    file = read_gguf(model.path, model.info.source)
-    found = list(misreadings(file))
-    if not found:
-        return []
-    return [
-        GGUF_MISREAD.finding(
-            "OpenVINO GenAI " + ". It also ".join(one.what for one in found) + ". "
-            "The timings hold, but its text and scores are not this file's true ones.",
-            serve_instead(file),
-            misread=[one.key for one in found],
-        )
-    ]

@@ -1,6 +1,6 @@
-"""Question the runtime's tokenizer and template. No weights are loaded, so `run` can afford it."""
+"""The quick checks of `run`. They question the runtime's tokenizer and template, and load no weights."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from ovbench.pipelines.text.checks.facts import (
@@ -12,16 +12,14 @@ from ovbench.pipelines.text.checks.facts import (
     Chat,
     Declared,
     Difference,
+    Ids,
     Reading,
     generation_prompt,
 )
-from ovbench.pipelines.text.checks.files import misreading_findings, read_declared
+from ovbench.pipelines.text.checks.files import misreading_findings, read_declared, sampling_findings
 from ovbench.pipelines.text.checks.remedies import Commands, has_error, root_cause_first
-from ovbench.pipelines.text.checks.settings import sampling_findings
 from ovbench.pipelines.text.checks.templates import (
     Contest,
-    follows,
-    native_formats,
     overridden_file_findings,
     raw_prompt_finding,
     template_findings,
@@ -72,6 +70,57 @@ def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Worklo
     return root_cause_first(found)
 
 
+def read_model(
+    tokenizer: Tokenizing,
+    declared: Declared,
+    vocab_size: int | None,
+    formatting: Formatting,
+    *,
+    stop_tokens: Sequence[str] = (),
+    reference_template: str | None = None,
+) -> Reading:
+    described = tokenizer.describe()
+    chat = None
+    if not formatting.raw and (source := formatting.chat_template or described.chat_template):
+        own = Chat("option" if formatting.chat_template else "own", "the template in effect", source)
+        chat = _rendered(tokenizer, own, formatting)
+    stop_ids = [*described.stop_token_ids, *(one for text in stop_tokens for one in _as_id(tokenizer, text))]
+    stops = {token: _text(tokenizer, token, vocab_size) for token in stop_ids}
+    bos_id = declared.added_tokens.get(declared.bos_token or "", described.bos_token_id)
+    eos_text = declared.eos_token or _text(tokenizer, described.eos_token_id, vocab_size)
+
+    others = list(_stated_templates(tokenizer, declared, chat, formatting, reference_template))
+    known = [one for one in FORMATS if chat is None or one.end_token in (eos_text, *stops.values())]
+    written = [one.continued + one.answered for one in (chat, *others) if one]
+    seen = "\n".join([*written, eos_text, declared.bos_token or ""])
+    added = (token for token in declared.added_tokens if token.strip() and token in seen)
+    markers = [*MARKER.findall(seen), *added, *(marker for one in known for marker in one.markers)]
+    encoded = {text: tuple(tokenizer.encode(text)) for text in dict.fromkeys(markers)}
+    tokens = {text: ids[-1] for text, ids in encoded.items() if _is_one_token(tokenizer, ids)}
+    plain = tokenizer.encode(_PLAIN)
+    reading = Reading(
+        declared=declared,
+        chat=chat,
+        alternatives=tuple(others),
+        formats=tuple(one for one in known if all(marker in tokens for marker in one.markers)),
+        tokens=tokens,
+        stops=stops,
+        ordinary_stops=tuple(
+            token
+            for token in described.stop_token_ids
+            if _is_ordinary(tokenizer, token, stops[token], declared) and stops[token] != eos_text
+        ),
+        bos_id=bos_id,
+        bos_text=declared.bos_token or _text(tokenizer, bos_id, vocab_size),
+        eos_text=eos_text,
+        added_ids=_before(plain, tokenizer.encode(_PLAIN, add_special_tokens=True)),
+        differences=tuple(_differences(tokenizer, declared, encoded, tokens, plain)),
+        vocab_size=vocab_size,
+    )
+    guesses = [] if formatting.raw else [_rendered(tokenizer, one, formatting) for one in _guesses(reading)]
+    return replace(reading, alternatives=(*others, *guesses))
+
+
 def _check(
     worker: Worker, model: LocalModel, declared: Declared, commands: Commands, workload: Workload
 ) -> Iterator[Finding]:
@@ -94,60 +143,6 @@ def _check(
             yield from overridden_file_findings(reading, commands)
         yield from ordinary_stop_findings(reading, commands)
         yield from bos_findings(reading, commands)
-
-
-def read_model(
-    tokenizer: Tokenizing,
-    declared: Declared,
-    vocab_size: int | None,
-    formatting: Formatting,
-    *,
-    stop_tokens: Sequence[str] = (),
-    reference_template: str | None = None,
-) -> Reading:
-    described = tokenizer.describe()
-    chat = None
-    if not formatting.raw and (source := formatting.chat_template or described.chat_template):
-        own = Chat("option" if formatting.chat_template else "own", "the template in effect", source)
-        chat = _rendered(tokenizer, own, formatting)
-    stop_ids = [*described.stop_token_ids, *(one for text in stop_tokens for one in _as_id(tokenizer, text))]
-    stops = {token: _text(tokenizer, token, vocab_size) for token in stop_ids}
-    bos_id = declared.added_tokens.get(declared.bos_token or "", described.bos_token_id)
-    eos_text = declared.eos_token or _text(tokenizer, described.eos_token_id, vocab_size)
-
-    others = list(_stated_templates(tokenizer, declared, chat, formatting, reference_template))
-    known = [one for one in FORMATS if chat is None or one.end_token in (eos_text, *stops.values())]
-    texts = [*(one.continued + one.answered for one in (chat, *others) if one), eos_text]
-    markers = _markers(declared, "\n".join([*texts, declared.bos_token or ""]))
-    encoded = {
-        text: tuple(tokenizer.encode(text)) for text in (*markers, *(m for f in known for m in f.markers))
-    }
-    tokens = {text: ids[-1] for text, ids in encoded.items() if _is_one_token(tokenizer, ids)}
-    plain = tokenizer.encode(_PLAIN)
-    reading = Reading(
-        declared=declared,
-        chat=chat,
-        alternatives=tuple(others),
-        formats=tuple(one for one in known if all(marker in tokens for marker in one.markers)),
-        tokens=tokens,
-        stops=stops,
-        ordinary_stops=tuple(
-            token
-            for token in described.stop_token_ids
-            if _is_ordinary(tokenizer, token, stops[token], declared) and stops[token] != eos_text
-        ),
-        bos_id=bos_id,
-        bos_text=declared.bos_token or _text(tokenizer, bos_id, vocab_size),
-        eos_text=eos_text,
-        added_ids=_before(plain, tokenizer.encode(_PLAIN, add_special_tokens=True)),
-        differences=(
-            *_marker_differences(declared, encoded, tokens),
-            *_text_differences(tokenizer, declared, plain),
-        ),
-        vocab_size=vocab_size,
-    )
-    guesses = [] if formatting.raw else [_rendered(tokenizer, one, formatting) for one in _guesses(reading)]
-    return replace(reading, alternatives=(*others, *guesses))
 
 
 def _rendered(tokenizer: Tokenizing, chat: Chat, formatting: Formatting) -> Chat:
@@ -194,16 +189,11 @@ def _guesses(reading: Reading) -> Iterator[Chat]:
     if chat and chat.missing_header:
         source = chat.source.removesuffix("\n") + generation_prompt(chat.missing_header)
         yield Chat("edit", "the template with a generation prompt", source)
-    for known in native_formats(reading) if chat else reading.formats:
-        if not (chat and follows(chat, known)):
+    for known in reading.native_formats if chat else reading.formats:
+        if not (chat and known.question in chat.prompt):
             yield Chat("format", f"the {known.name} format", known.template)
     if chat and not chat.error and (edited := bos_edit(chat, reading)):
         yield Chat("bos", "the template with one BOS", edited)
-
-
-def _markers(declared: Declared, text: str) -> Iterable[str]:
-    added = (token for token in declared.added_tokens if token.strip() and token in text)
-    return dict.fromkeys([*MARKER.findall(text), *added])
 
 
 def _text(tokenizer: Tokenizing, token: int | None, vocab_size: int | None) -> str:
@@ -231,15 +221,17 @@ def _before(plain: list[int], dressed: list[int]) -> tuple[int, ...]:
     return tuple(dressed[: next(starts, 0)])
 
 
-def _marker_differences(
-    declared: Declared, encoded: dict[str, tuple[int, ...]], tokens: dict[str, int]
+def _differences(
+    tokenizer: Tokenizing,
+    declared: Declared,
+    encoded: dict[str, Ids],
+    tokens: dict[str, int],
+    plain: list[int],
 ) -> Iterator[Difference]:
+    """`encoded` has every marker that was met, and `tokens` those that are one token."""
     for text, ids in encoded.items():
         if text in declared.added_tokens and tokens.get(text) != declared.added_tokens[text]:
             yield Difference("tokenizer", text, (declared.added_tokens[text],), ids)
-
-
-def _text_differences(tokenizer: Tokenizing, declared: Declared, plain: list[int]) -> Iterator[Difference]:
     back = tokenizer.decode(plain)
     # Some tokenizers fold case or tidy spaces, and are meant to.
     if "".join(back.lower().split()) != "".join(_PLAIN.lower().split()):

@@ -9,7 +9,6 @@ from ovbench.schema.model import Format
 from ovbench.schema.text import shell_line
 
 TRUST = "--trust-remote-code"
-_LONGEST_PROMPT = 200
 _CAUSES_FIRST = (
     "incomplete-export",
     "stateless-model",
@@ -47,32 +46,20 @@ class Commands:
     """Those that pick the model out, such as --weights."""
     reference: str | None = None
     origin: str | None = None
+    """What the model can be exported from again, where that is known."""
     format: Format = "ir"
 
     def run(self, *options: str) -> str:
         return shell_line(["ovbench", "run", self.model, *self.options, *options])
 
-    def run_prompt(self, prompt: str, *options: str) -> str:
-        """A long prompt, or one of several lines, would not survive being shown and pasted."""
-        fits = prompt.isprintable() and len(prompt) <= _LONGEST_PROMPT
-        return self.run(*(("-p", prompt) if fits else ()), *options)
-
-    def doctor(self, *options: str) -> str:
-        return shell_line(["ovbench", "doctor", self.model, *self.options, *options])
-
     def fix(self, lead: str = "Write a repaired copy") -> str:
         reference = ("--reference", self.reference) if self.reference else ()
-        return f"{lead}:\n" + self.doctor(*reference, "--fix", "--out", f"{self.name}-fixed")
-
-    def with_original(self, lead: str, *words: str) -> str:
-        """A command in which ORIGINAL is filled in, or else explained."""
-        if self.origin is None:
-            return f"{lead}, with the original's Hub id or folder as ORIGINAL:\n{shell_line(words)}"
-        return f"{lead}:\n" + shell_line(self.origin if word == "ORIGINAL" else word for word in words)
+        words = ("ovbench", "doctor", self.model, *self.options, *reference)
+        return f"{lead}:\n" + shell_line([*words, "--fix", "--out", f"{self.name}-fixed"])
 
     def compare(self, lead: str = "Compare it with its source", *options: str) -> str:
-        words = ("ovbench", "doctor", self.model, *self.options, "--reference", "ORIGINAL", *options)
-        return self.with_original(lead, *words)
+        words = ("ovbench", "doctor", self.model, *self.options, "--reference", self.origin or "ORIGINAL")
+        return self._with_original(lead, *words, *options)
 
     def fix_from_original(self) -> str:
         return self.compare(
@@ -81,18 +68,19 @@ class Commands:
 
     def fix_tokenizer(self, *, has_source: bool) -> str:
         if self.format == "gguf":
-            return self.export(
-                "A GGUF file's tokenizer cannot be repaired. Export the original to IR", "int8"
-            )
+            return f"A GGUF file's tokenizer cannot be repaired. {self.export()}"
         if not has_source:
             return self.fix_from_original()
         return self.fix("Write a repaired copy, which takes the export extra or an IR folder as --reference")
 
-    def export(self, lead: str, weights: str) -> str:
-        if self.format == "gguf":
-            lead = lead.replace("xport it again", "xport the original to IR")
-        words = ("ovbench", "export", "ORIGINAL", "--weights", weights, "--out", f"{self.name}-new")
-        return self.with_original(lead, *words, *(one for one in self.options if one == TRUST))
+    def export(self, lead: str | None = None, recipe: str = "--weights int8") -> str:
+        lead = lead or ("Export the original to IR" if self.format == "gguf" else "Export it again")
+        words = ("ovbench", "export", self.origin or "ORIGINAL", *recipe.split(), "--out", f"{self.name}-new")
+        return self._with_original(lead, *words, *(one for one in self.options if one == TRUST))
+
+    def _with_original(self, lead: str, *words: str) -> str:
+        unknown = "" if self.origin else ", with the original's Hub id or folder as ORIGINAL"
+        return f"{lead}{unknown}:\n{shell_line(words)}"
 
 
 def root_cause_first(findings: Iterable[Finding]) -> list[Finding]:

@@ -1,10 +1,11 @@
 """Is the prompt laid out as the model was trained?"""
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ovbench.pipelines.text.checks.facts import ANSWER, MARKER, QUESTION, Chat, Format, Reading
+from ovbench.pipelines.text.checks.facts import ANSWER, MARKER, QUESTION, Chat, Reading
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import excerpt
@@ -16,27 +17,28 @@ NO_CHAT_TEMPLATE = Code(
     "no-chat-template",
     "error",
     "empty",
-    "A chat model has no template, so it gets bare text. Info for a base model, and for `--raw` on a chat "
-    "model.",
-    "`--chat-template FILE`, or `doctor --fix`.",
+    "A chat model has no chat template, so it gets bare text. This is only info for a base model, or when "
+    "`--raw` is used on a chat model.",
+    "Give a template with `--chat-template FILE`, or repair a copy with `doctor --fix`.",
     check="template",
 )
 WRONG_CHAT_TEMPLATE = Code(
     "wrong-chat-template",
     "error",
     "empty",
-    "The template fails, drops the message, has no generation prompt, uses another family's markers, or is "
-    "not the reference's. A warning where the markers are foreign but easy questions still work.",
-    "`--chat-template FILE`, or `doctor --fix`.",
+    "The chat template fails, drops the message, has no generation prompt, uses another model family's "
+    "markers, or differs from the reference's. This is only a warning if the markers are foreign but easy "
+    "questions still work.",
+    "Give the right template with `--chat-template FILE`, or repair a copy with `doctor --fix`.",
     check="template",
 )
 TEMPLATE_CONFLICT = Code(
     "template-conflict",
     "warning",
     "empty",
-    "A template file differs from the template inside `openvino_tokenizer.xml`, which wins. Or the runtime "
-    "renders the template differently from Jinja.",
-    "Try the one you want with `--chat-template FILE`.",
+    "A template file differs from the template inside `openvino_tokenizer.xml`, which is the one that is "
+    "used. Or the runtime renders the template differently from Jinja.",
+    "Try the template that you want with `--chat-template FILE`.",
     check="template",
 )
 
@@ -54,20 +56,29 @@ class Contest:
 
 
 def template_findings(reading: Reading, commands: Commands, contest: Contest) -> Iterator[Finding]:
-    chat = reading.chat
-    if chat is None:
-        yield _no_template(reading, commands, contest)
+    chat, other = reading.chat, replacement(reading, contest)
+    remedy = _remedy(chat, other, commands, contest)
+    evidence = {"replacement": other.name, "replacement_prompt": other.prompt} if other else {}
+    if chat is None and (sign := _sign_of_chat_tuning(reading, commands, contest)):
+        yield NO_CHAT_TEMPLATE.finding(
+            f"This is a chat model ({sign}), but it has no chat template. It gets bare questions, "
+            "and gives empty or poor answers.",
+            remedy,
+            sign=sign,
+            **evidence,
+        )
+    elif chat is None:
+        yield NO_CHAT_TEMPLATE.at("info").finding(
+            "There is no chat template, as is normal for a base model: it continues text, "
+            "and does not answer questions."
+        )
     elif reason := _why_wrong(chat, reading, contest):
         works = contest.own_works and not _fault(chat)
-        mild = works and not any(map(_is_reference, reading.alternatives))
         effect = (
             "Easy questions still work." if works else "Expect empty answers, loops or ignored questions."
         )
-        yield WRONG_CHAT_TEMPLATE.at("warning" if mild else "error").finding(
-            f"The chat template {reason}. {effect}",
-            template_remedy(reading, commands, contest),
-            prompt=chat.prompt,
-            **replacement_evidence(reading, contest),
+        yield WRONG_CHAT_TEMPLATE.at("warning" if works and not reading.reference else "error").finding(
+            f"The chat template {reason}. {effect}", remedy, prompt=chat.prompt, **evidence
         )
 
 
@@ -83,19 +94,6 @@ def overridden_file_findings(reading: Reading, commands: Commands) -> Iterator[F
                 prompt=chat.prompt,
                 ignored_prompt=other.prompt,
             )
-
-
-def engine_findings(chat: Chat, expected: str) -> Iterator[Finding]:
-    """`expected` is Jinja's own rendering of the same template."""
-    if expected != chat.continued:
-        yield TEMPLATE_CONFLICT.finding(
-            "OpenVINO GenAI renders the chat template differently from transformers' Jinja: "
-            + _first_difference(chat.continued, expected)
-            + ".",
-            "Write it in simpler Jinja, and give that to `ovbench run` as --chat-template FILE.",
-            runtime=chat.continued,
-            jinja=expected,
-        )
 
 
 def raw_prompt_finding() -> Finding:
@@ -120,15 +118,15 @@ def replacement(reading: Reading, contest: Contest) -> Chat | None:
     return None
 
 
-def replacement_evidence(reading: Reading, contest: Contest) -> dict[str, str]:
-    other = replacement(reading, contest)
-    return {"replacement": other.name, "replacement_prompt": other.prompt} if other else {}
+def first_difference(found: str, expected: str) -> str:
+    start = max(0, len(os.path.commonprefix([found, expected])) - 12)  # noqa: RUF071 - these are no paths
+    return f'it has "{excerpt(found[start:], 48)}" for "{excerpt(expected[start:], 48)}"'
 
 
-def template_remedy(reading: Reading, commands: Commands, contest: Contest) -> str:
-    if reading.chat and reading.chat.kind == "option":
+def _remedy(chat: Chat | None, other: Chat | None, commands: Commands, contest: Contest) -> str:
+    """`other` is the template that would replace `chat`."""
+    if chat and chat.kind == "option":
         return "Correct that file, or use the model's own template."
-    other = replacement(reading, contest)
     if other is None or (
         other.kind == "format" and (commands.origin or contest.works.get(other.name) is False)
     ):
@@ -139,36 +137,21 @@ def template_remedy(reading: Reading, commands: Commands, contest: Contest) -> s
     return commands.fix()
 
 
-def native_formats(reading: Reading) -> list[Format]:
-    """Base models carry chat markers too. One whose end token closes a format was trained on that format."""
-    ends = {reading.eos_text, *reading.stops.values()}
-    return [known for known in reading.formats if known.end_token in ends]
-
-
-def follows(chat: Chat, known: Format) -> bool:
-    return known.exchange(QUESTION) in chat.prompt
-
-
 def _why_wrong(chat: Chat, reading: Reading, contest: Contest) -> str | None:
     if fault := _fault(chat):
         return fault
-    for other in reading.alternatives:
-        if other.kind == "reference" and not other.error:
-            ours, theirs = (_without_bos(one.continued, reading) for one in (chat, other))
-            return f"is not the reference's: {_first_difference(ours, theirs)}" if ours != theirs else None
+    if reading.reference and not reading.reference.error:
+        ours, theirs = reading.without_bos(chat.continued), reading.without_bos(reading.reference.continued)
+        return f"is not the reference's: {first_difference(ours, theirs)}" if ours != theirs else None
     foreign = _foreign_markers(chat, reading)
     if foreign and not contest.own_is_likeliest:
         return (
             f"writes {' and '.join(foreign[:2])}, which this vocabulary lacks, though the model's own tokens "
-            f"are those of the {native_formats(reading)[0].name} format"
+            f"are those of the {reading.native_formats[0].name} format"
         )
     if contest.better:
         return f"does not suit the model, which does clearly better with {contest.better.name}"
     return None
-
-
-def _is_reference(chat: Chat) -> bool:
-    return chat.kind == "reference"
 
 
 def _fault(chat: Chat) -> str | None:
@@ -183,31 +166,15 @@ def _fault(chat: Chat) -> str | None:
 
 def _foreign_markers(chat: Chat, reading: Reading) -> list[str]:
     """Markers that fall into pieces are no fault, unless the model has whole ones that go unused."""
-    native = native_formats(reading)
+    native = reading.native_formats
     if not native or any(known.user.strip() in chat.prompt for known in native):
         return []
     written = MARKER.findall(chat.continued.replace(ANSWER, ""))
     return [marker for marker in dict.fromkeys(written) if marker not in reading.tokens]
 
 
-def _no_template(reading: Reading, commands: Commands, contest: Contest) -> Finding:
-    sign = _sign_of_chat_tuning(reading, commands, contest)
-    if sign is None:
-        return NO_CHAT_TEMPLATE.at("info").finding(
-            "There is no chat template, as is normal for a base model: it continues text, "
-            "and does not answer questions."
-        )
-    return NO_CHAT_TEMPLATE.finding(
-        f"This is a chat model ({sign}), but it has no chat template. It gets bare questions, "
-        "and gives empty or poor answers.",
-        template_remedy(reading, commands, contest),
-        sign=sign,
-        **replacement_evidence(reading, contest),
-    )
-
-
 def _sign_of_chat_tuning(reading: Reading, commands: Commands, contest: Contest) -> str | None:
-    if any(map(_is_reference, reading.alternatives)):
+    if reading.reference:
         return "the reference has a template"
     if contest.better:
         return f"it answers and ends its turn in {contest.better.name}"
@@ -215,16 +182,3 @@ def _sign_of_chat_tuning(reading: Reading, commands: Commands, contest: Contest)
         return f'its end token is "{reading.eos_text}"'
     named = [name for name in (commands.origin, commands.name) if name and _TUNED_NAME.search(name)]
     return f"it is called {named[0]}" if named else None
-
-
-def _without_bos(text: str, reading: Reading) -> str:
-    while reading.bos_text and text.startswith(reading.bos_text):
-        text = text.removeprefix(reading.bos_text)
-    return text
-
-
-def _first_difference(found: str, expected: str) -> str:
-    pairs = enumerate(zip(found, expected, strict=False))
-    start = next((index for index, (one, other) in pairs if one != other), min(len(found), len(expected)))
-    start = max(0, start - 12)
-    return f'it has "{excerpt(found[start:], 48)}" for "{excerpt(expected[start:], 48)}"'

@@ -16,45 +16,47 @@ END_TOKEN_NOT_STOP = Code(
     "end-token-not-stop",
     "error",
     "repeats",
-    "The token that ends a turn in the template does not stop generation. A warning where the marker is "
-    "plain text, where it only opens the next turn and was not seen in an answer, or where `doctor` saw "
+    "The token that ends a turn in the chat template does not stop generation. This is only a warning if the "
+    "marker is plain text, if it only opens the next turn and was seen in no answer, or if `doctor` saw "
     "every answer end without it.",
-    "`--stop-token TOKEN`, `--stop-string TEXT`, or `doctor --fix`.",
+    "Stop there with `--stop-token TOKEN` or `--stop-string TEXT`, or repair a copy with `doctor --fix`.",
     check="stop set",
 )
 STOP_SET_CONFLICT = Code(
     "stop-set-conflict",
     "warning",
     "empty",
-    "An ordinary word or sign is an end token. Info where only a file that the runtime ignores is out of "
-    "step.",
-    "`doctor --fix`; for the info, edit that file.",
+    "An ordinary word or sign is an end token, so answers are cut short. This is only info if the wrong end "
+    "token is in a file that the runtime ignores.",
+    "Repair a copy with `doctor --fix`. For the info, edit the file that is named.",
     check="stop set",
 )
 MISSING_BOS = Code(
     "missing-bos",
     "warning",
     "gibberish",
-    "Prompts lack a BOS token that the format or the source has, or without which perplexity triples.",
-    "`doctor --fix`.",
+    "Prompts lack a beginning-of-sequence (BOS) token, although the turn format or the source model has one, "
+    "or perplexity triples without it.",
+    "Repair a copy with `doctor --fix`.",
     check="BOS",
 )
 TOKENIZER_MISMATCH = Code(
     "tokenizer-mismatch",
     "error",
     "worse",
-    "The converted tokenizer or detokenizer departs from `tokenizer.json`, or does not fit the model. A "
-    "warning where only unusual text is affected.",
-    "`doctor --fix`.",
+    "The converted tokenizer or detokenizer disagrees with `tokenizer.json`, or does not fit the model. This "
+    "is only a warning if nothing but unusual text is affected.",
+    "Repair a copy with `doctor --fix`.",
     check="tokenizer",
 )
 DOUBLE_BOS = Code(
     "double-bos",
     "warning",
     "worse",
-    "Prompts start with two BOS tokens. Info where the template and the tokenizer each supply one: ovbench "
-    "sends one, a careless caller two.",
-    "`doctor --fix`; encode templated text with `add_special_tokens=False`.",
+    "Prompts start with two beginning-of-sequence (BOS) tokens. This is only info if the template and the "
+    "tokenizer each supply one: ovbench then sends one, but another program may send both.",
+    "Repair a copy with `doctor --fix`. In your own code, encode templated text with "
+    "`add_special_tokens=False`.",
     check="BOS",
 )
 
@@ -69,6 +71,114 @@ def tokenizer_findings(reading: Reading, commands: Commands, *, has_source: bool
             tokens=reading.tokens,
             vocab_size=reading.vocab_size,
         )
+
+
+def bos_findings(reading: Reading, commands: Commands, *, needed: bool = False) -> Iterator[Finding]:
+    """`needed` says that the model was measured to do far worse without a BOS."""
+    chat = reading.chat
+    ids = chat.prompt_ids if chat else reading.added_ids
+    if reading.bos_id is None or (chat and chat.error):
+        return
+    count, evidence = reading.leading_bos(ids), {"bos_token_id": reading.bos_id, "first_ids": list(ids[:4])}
+    writer = "chat template" if chat else "tokenizer"
+    if count > 1:
+        yield DOUBLE_BOS.finding(
+            f'The {writer} starts each prompt with "{reading.bos_text}" {count} times (ids '
+            f"{', '.join(map(str, ids[:count]))}). Models are trained with one, and answer worse with more.",
+            _bos_remedy(reading, commands),
+            **evidence,
+        )
+    elif count == 0 and (sign := "it predicts text far better with one" if needed else _expects_bos(reading)):
+        yield MISSING_BOS.finding(
+            f'The {writer} does not start a prompt with "{reading.bos_text}", though {sign}. '
+            "Some models give nonsense without it.",
+            _bos_remedy(reading, commands),
+            **evidence,
+        )
+
+
+def bos_edit(chat: Chat, reading: Reading) -> str | None:
+    """The template with one BOS fewer where it has several, or with one where it has none."""
+    count = reading.leading_bos(chat.prompt_ids)
+    if count == 1 or reading.bos_id is None:
+        return None
+    if count == 0:
+        return "{{ bos_token }}" + chat.source
+    edited, changes = re.subn(_WRITES_BOS, "", chat.source, count=1)
+    return edited if changes else chat.source.replace(reading.bos_text, "", 1)
+
+
+def with_one_bos(reading: Reading) -> Chat | None:
+    """A template that differs from the one in effect only in that it writes exactly one BOS."""
+    if reading.chat is None:
+        return None
+    wanted = reading.bos_text + reading.without_bos(reading.chat.prompt)
+    return next((other for other in reading.alternatives if other.prompt == wanted), None)
+
+
+def end_markers(chat: Chat, reading: Reading) -> list[str]:
+    """The tokens that may close an answer, the likeliest first.
+
+    Some formats close the last answer with another token than the earlier ones, and some with several.
+    """
+    last = _leading_markers(chat.after_answer, reading)
+    return list(dict.fromkeys([*last, *_leading_markers(chat.between_turns, reading)[:1]]))
+
+
+def unheeded_marker(reading: Reading) -> str | None:
+    markers = end_markers(reading.chat, reading) if reading.chat else []
+    return (
+        markers[0] if markers and not any(reading.true_id(one) in reading.stops for one in markers) else None
+    )
+
+
+def only_opens_a_turn(marker: str, chat: Chat) -> bool:
+    """The template closes no answer, so the model may end one with this marker or with its EOS."""
+    return marker not in chat.after_answer and marker in chat.prompt.partition(QUESTION)[0]
+
+
+def stop_findings(
+    reading: Reading, commands: Commands, *, stop_strings: Sequence[str] = (), overruns: bool | None = None
+) -> Iterator[Finding]:
+    """`overruns`: it was seen to write the marker and go on, or else to end every answer without it."""
+    marker = unheeded_marker(reading)
+    if not marker or not reading.chat or any(stop in marker or marker in stop for stop in stop_strings):
+        return
+    token = reading.true_id(marker)
+    certain = not only_opens_a_turn(marker, reading.chat) if overruns is None else overruns
+    remedy = f"Stop there:\n{commands.run('--stop-token', marker)}\n{commands.fix()}"
+    if reading.chat.kind == "option":
+        # Neither command would have that template.
+        remedy = f"Add this to the command: {shell_line(['--stop-token', marker])}"
+    yield END_TOKEN_NOT_STOP.at("error" if certain else "warning").finding(
+        f'A turn ends with "{marker}" (id {token}), but generation stops {where_it_stops(reading)}. '
+        f"The model {'runs' if certain else 'may run'} past its answer, and repeats or talks to itself.",
+        remedy,
+        end_token=marker,
+        end_token_id=token,
+        **stop_evidence(reading),
+    )
+
+
+def ordinary_stop_findings(reading: Reading, commands: Commands) -> Iterator[Finding]:
+    closing = reading.chat.after_answer.strip() if reading.chat else ""
+    early = [token for token in reading.ordinary_stops if not closing or reading.stops[token] != closing]
+    if early:
+        yield STOP_SET_CONFLICT.finding(
+            f"Generation stops at {_named(early, reading)}, which is ordinary text, "
+            "so answers are cut short.",
+            commands.fix(),
+            ordinary_ids=early,
+            **stop_evidence(reading),
+        )
+
+
+def where_it_stops(reading: Reading) -> str:
+    return f"only at {_named(list(reading.stops), reading)}" if reading.stops else "at no token"
+
+
+def stop_evidence(reading: Reading) -> dict[str, object]:
+    return {"stop_token_ids": list(reading.stops), "stated": reading.declared.stops}
 
 
 def _differing(differences: Sequence[Difference], commands: Commands, has_source: bool) -> Finding:
@@ -112,69 +222,6 @@ def _beyond_vocabulary(reading: Reading) -> str | None:
     return None
 
 
-def wrong_source_finding() -> Finding:
-    return TOKENIZER_MISMATCH.at("warning").finding(
-        "tokenizer.json disagrees with the converted tokenizer, and the converted one suits "
-        "the model. OpenVINO GenAI is not affected; a program that reads tokenizer.json is.",
-        "Replace tokenizer.json with the model's own.",
-    )
-
-
-def bos_findings(reading: Reading, commands: Commands, *, needed: bool = False) -> Iterator[Finding]:
-    """`needed` says that the model was measured to do far worse without a BOS."""
-    chat = reading.chat
-    ids = chat.prompt_ids if chat else reading.added_ids
-    if reading.bos_id is None or (chat and chat.error):
-        return
-    count, evidence = reading.leading_bos(ids), {"bos_token_id": reading.bos_id, "first_ids": list(ids[:4])}
-    writer = "chat template" if chat else "tokenizer"
-    if count > 1:
-        yield DOUBLE_BOS.finding(
-            f'The {writer} starts each prompt with "{reading.bos_text}" {count} times (ids '
-            f"{', '.join(map(str, ids[:count]))}). Models are trained with one, and answer worse with more.",
-            _remedy(reading, commands),
-            **evidence,
-        )
-    elif count == 0 and (sign := "it predicts text far better with one" if needed else _expects_bos(reading)):
-        yield MISSING_BOS.finding(
-            f'The {writer} does not start a prompt with "{reading.bos_text}", though {sign}. '
-            "Some models give nonsense without it.",
-            _remedy(reading, commands),
-            **evidence,
-        )
-
-
-def caller_findings(reading: Reading) -> Iterator[Finding]:
-    if reading.chat and reading.leading_bos(reading.chat.prompt_ids) == 1 == reading.leading_bos(
-        reading.added_ids
-    ):
-        yield DOUBLE_BOS.at("info").finding(
-            f'The template writes "{reading.bos_text}" and the tokenizer adds it too. ovbench sends '
-            "one; a program that encodes the rendered text with the defaults sends two.",
-            "Encode templated text with add_special_tokens=False.",
-            bos_token_id=reading.bos_id,
-        )
-
-
-def bos_edit(chat: Chat, reading: Reading) -> str | None:
-    """The template with one BOS fewer where it has several, or with one where it has none."""
-    count = reading.leading_bos(chat.prompt_ids)
-    if count == 1 or reading.bos_id is None:
-        return None
-    if count == 0:
-        return "{{ bos_token }}" + chat.source
-    edited, changes = re.subn(_WRITES_BOS, "", chat.source, count=1)
-    return edited if changes else chat.source.replace(reading.bos_text, "", 1)
-
-
-def with_one_bos(reading: Reading) -> Chat | None:
-    """A template that differs from the one in effect only in that it writes exactly one BOS."""
-    if reading.chat is None:
-        return None
-    wanted = reading.bos_text + re.sub(f"^({re.escape(reading.bos_text)})+", "", reading.chat.prompt)
-    return next((other for other in reading.alternatives if other.prompt == wanted), None)
-
-
 def _expects_bos(reading: Reading) -> str | None:
     chat, adds = reading.chat, reading.declared.adds_bos or reading.bos_id in reading.added_ids
     if chat is None:
@@ -191,91 +238,12 @@ def _expects_bos(reading: Reading) -> str | None:
     return None
 
 
-def _remedy(reading: Reading, commands: Commands) -> str:
+def _bos_remedy(reading: Reading, commands: Commands) -> str:
     if reading.chat and reading.chat.kind == "option":
         return "Make that file write the BOS exactly once."
     if reading.chat:
         return commands.fix() if with_one_bos(reading) else commands.fix_from_original()
     return commands.fix_tokenizer(has_source=reading.declared.adds_bos)
-
-
-def end_markers(chat: Chat, reading: Reading) -> list[str]:
-    """The tokens that may close an answer, the likeliest first.
-
-    Some formats close the last answer with another token than the earlier ones, and some with several.
-    """
-    last = _leading_markers(chat.after_answer, reading)
-    return list(dict.fromkeys([*last, *_leading_markers(chat.between_turns, reading)[:1]]))
-
-
-def unheeded_marker(reading: Reading) -> str | None:
-    markers = end_markers(reading.chat, reading) if reading.chat else []
-    return (
-        markers[0] if markers and not any(reading.true_id(one) in reading.stops for one in markers) else None
-    )
-
-
-def only_opens_a_turn(marker: str, chat: Chat) -> bool:
-    """The template closes no answer, so the model may end one with this marker or with its EOS."""
-    return marker not in chat.after_answer and marker in chat.prompt.partition(QUESTION)[0]
-
-
-def stop_findings(
-    reading: Reading, commands: Commands, *, stop_strings: Sequence[str] = (), overruns: bool | None = None
-) -> Iterator[Finding]:
-    """`overruns`: it was seen to write the marker and go on, or else to end every answer without it."""
-    marker = unheeded_marker(reading)
-    if not marker or not reading.chat or any(stop in marker or marker in stop for stop in stop_strings):
-        return
-    token = reading.true_id(marker)
-    certain = not only_opens_a_turn(marker, reading.chat) if overruns is None else overruns
-    remedy = f"Stop there:\n{commands.run('--stop-token', marker)}\n{commands.fix()}"
-    if reading.chat.kind == "option":
-        # Neither command would have that template.
-        remedy = f"Add this to the command: {shell_line(['--stop-token', marker])}"
-    yield END_TOKEN_NOT_STOP.at("error" if certain else "warning").finding(
-        f'A turn ends with "{marker}" (id {token}), but generation stops {_stops_at(reading)}. '
-        f"The model {'runs' if certain else 'may run'} past its answer, and repeats or talks to itself.",
-        remedy,
-        end_token=marker,
-        end_token_id=token,
-        **_evidence(reading),
-    )
-
-
-def text_marker_finding(marker: str, commands: Commands) -> Finding:
-    return END_TOKEN_NOT_STOP.at("warning").finding(
-        f'The model wrote "{excerpt(marker)}", which follows an answer in its template, and went on. '
-        "That is plain text to this tokenizer, so no stop token can catch it.",
-        f"Stop at that text:\n{commands.run('--stop-string', marker)}",
-        stop_string=marker,
-    )
-
-
-def ordinary_stop_findings(reading: Reading, commands: Commands) -> Iterator[Finding]:
-    closing = reading.chat.after_answer.strip() if reading.chat else ""
-    early = [token for token in reading.ordinary_stops if not closing or reading.stops[token] != closing]
-    if early:
-        yield STOP_SET_CONFLICT.finding(
-            f"Generation stops at {_named(early, reading)}, which is ordinary text, "
-            "so answers are cut short.",
-            commands.fix(),
-            ordinary_ids=early,
-            **_evidence(reading),
-        )
-
-
-def stale_file_findings(reading: Reading) -> Iterator[Finding]:
-    """A file may list fewer end tokens than are in effect; one that lists none of them is out of step."""
-    stale = [name for name, ids in reading.declared.stops.items() if not reading.stops.keys() & set(ids)]
-    if stale and reading.stops:
-        stated = " and ".join(f"{name} says {list(reading.declared.stops[name])}" for name in stale)
-        yield STOP_SET_CONFLICT.at("info").finding(
-            f"Generation stops {_stops_at(reading)}, but {stated}. OpenVINO GenAI is not misled; "
-            "a program that takes its end token from there is.",
-            f"Make the end token in {' and '.join(stale)} one of those in effect.",
-            **_evidence(reading),
-        )
 
 
 def _leading_markers(text: str, reading: Reading) -> list[str]:
@@ -288,11 +256,3 @@ def _leading_markers(text: str, reading: Reading) -> list[str]:
 
 def _named(ids: Sequence[int], reading: Reading) -> str:
     return ", ".join(f'"{excerpt(reading.stops[token])}" (id {token})' for token in ids)
-
-
-def _stops_at(reading: Reading) -> str:
-    return f"only at {_named(list(reading.stops), reading)}" if reading.stops else "at no token"
-
-
-def _evidence(reading: Reading) -> dict[str, object]:
-    return {"stop_token_ids": list(reading.stops), "stated": reading.declared.stops}

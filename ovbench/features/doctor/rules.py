@@ -1,0 +1,143 @@
+"""The rules that need no weights and that only `doctor` applies. `run` has the others in its own checks."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from ovbench.analysis.findings import ATTENTION_FALLBACK
+from ovbench.features.doctor.source import rendered_by_jinja
+from ovbench.pipelines.text.checks.facts import Reading
+from ovbench.pipelines.text.checks.remedies import Commands
+from ovbench.pipelines.text.checks.templates import TEMPLATE_CONFLICT, first_difference
+from ovbench.pipelines.text.checks.tokens import DOUBLE_BOS, STOP_SET_CONFLICT, stop_evidence, where_it_stops
+from ovbench.schema.finding import Code, Finding
+from ovbench.schema.model import ModelInfo
+from ovbench.schema.text import excerpt
+
+_STACK = ("openvino", "openvino-genai", "openvino-tokenizers")
+
+INCOMPLETE_EXPORT = Code(
+    "incomplete-export",
+    "error",
+    "fails",
+    "A file of the model is missing, is cut short, or is a Git LFS pointer.",
+    "Export the model again. If only the tokenizer is affected, `doctor --fix` rebuilds it.",
+    check="files",
+)
+GGUF_UNSUPPORTED = Code(
+    "gguf-unsupported",
+    "error",
+    "fails",
+    "OpenVINO GenAI does not support the GGUF file's [architecture, tokenizer or weight "
+    "type](models.md#gguf).",
+    "Run the `llama-server` command that is printed, and give ovbench its address as the model.",
+    check="files",
+)
+STATELESS_MODEL = Code(
+    "stateless-model",
+    "error",
+    "fails",
+    "The model keeps no KV cache, because it was exported with `--disable-stateful` or `--task "
+    "text-generation`.",
+    "Export it again with `ovbench export`.",
+    check="files",
+)
+VERSION_MISMATCH = Code(
+    "version-mismatch",
+    "warning",
+    "fails",
+    "The installed OpenVINO packages are of different releases, or the model was converted by a newer "
+    "release, or its tokenizer by one older than 2024.5.",
+    "Upgrade `openvino-genai`, or export the model again.",
+    check="versions",
+)
+CONTEXT_OVERFLOW = Code(
+    "context-overflow",
+    "error",
+    "gibberish",
+    "The prompt fills the model's context and leaves no room for an answer. The runtime does not check this.",
+    "Shorten the prompt.",
+    check="context",
+)
+
+
+def attention_findings(model: ModelInfo) -> Iterator[Finding]:
+    if model.cache_layout and not model.cache_layout.pageable:
+        yield ATTENTION_FALLBACK.finding(
+            "The graph has no fused attention, so PagedAttention cannot take it and SDPA runs. It "
+            "has no prefix cache, guessing or continuous batching.",
+            "Its output is not harmed. A newer optimum-intel may export it with fused attention.",
+        )
+
+
+def version_findings(
+    installed: Mapping[str, str], exported: Mapping[str, str], commands: Commands
+) -> Iterator[Finding]:
+    releases = {name: release for name in _STACK if (release := _release(installed.get(name, "")))}
+    if len(set(releases.values())) > 1:
+        yield VERSION_MISMATCH.finding(
+            ", ".join(f"{name} {installed[name]}" for name in releases) + " are not of one release.",
+            "Let openvino-genai choose the other two: pip install --upgrade openvino-genai",
+            installed={name: installed[name] for name in releases},
+        )
+    for name, ours in releases.items():
+        made = _release(exported.get(name, ""))
+        # Tokenizers from before 2024.5 cannot be told to leave out special tokens.
+        if made and (made > ours or (name == "openvino-tokenizers" and made < (2024, 5))):
+            yield VERSION_MISMATCH.finding(
+                f"This model was converted with {name} {made[0]}.{made[1]}, which is too "
+                f"{'new' if made > ours else 'old'} for the installed {installed[name]}.",
+                commands.export("Export it with the installed release"),
+                exported=dict(exported),
+                installed=installed[name],
+            )
+            return
+
+
+def overflow_finding(prompt: str, tokens: int, context_length: int) -> Finding:
+    return CONTEXT_OVERFLOW.finding(
+        f'The prompt "{excerpt(prompt, 40)}" is {tokens:,} tokens, but this model holds '
+        f"{context_length:,} with its answer. Beyond that it gives garbage or nothing.",
+        "Shorten the prompt, or use a model with a longer context.",
+        input_tokens=tokens,
+        context_length=context_length,
+    )
+
+
+def engine_findings(reading: Reading) -> Iterator[Finding]:
+    chat, expected = reading.chat, rendered_by_jinja(reading)
+    if chat and expected and expected != chat.continued:
+        yield TEMPLATE_CONFLICT.finding(
+            "OpenVINO GenAI renders the chat template differently from transformers' Jinja: "
+            f"{first_difference(chat.continued, expected)}.",
+            "Write it in simpler Jinja, and give that to `ovbench run` as --chat-template FILE.",
+            runtime=chat.continued,
+            jinja=expected,
+        )
+
+
+def caller_findings(reading: Reading) -> Iterator[Finding]:
+    if reading.bos_comes_from_both:
+        yield DOUBLE_BOS.at("info").finding(
+            f'The template writes "{reading.bos_text}" and the tokenizer adds it too. ovbench sends '
+            "one; a program that encodes the rendered text with the defaults sends two.",
+            "Encode templated text with add_special_tokens=False.",
+            bos_token_id=reading.bos_id,
+        )
+
+
+def stale_file_findings(reading: Reading) -> Iterator[Finding]:
+    """A file may list fewer end tokens than are in effect; one that lists none of them is out of step."""
+    stale = [name for name, ids in reading.declared.stops.items() if not reading.stops.keys() & set(ids)]
+    if stale and reading.stops:
+        stated = " and ".join(f"{name} says {list(reading.declared.stops[name])}" for name in stale)
+        yield STOP_SET_CONFLICT.at("info").finding(
+            f"Generation stops {where_it_stops(reading)}, but {stated}. OpenVINO GenAI is not misled; "
+            "a program that takes its end token from there is.",
+            f"Make the end token in {' and '.join(stale)} one of those in effect.",
+            **stop_evidence(reading),
+        )
+
+
+def _release(version: str) -> tuple[int, int] | None:
+    found = re.match(r"(\d{4})\.(\d+)", version)
+    return (int(found[1]), int(found[2])) if found else None
