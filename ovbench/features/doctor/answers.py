@@ -138,7 +138,7 @@ def answers_well(answers: Sequence[Answer]) -> bool:
 
 
 def does_better(theirs: Sequence[Answer], ours: Sequence[Answer], lead: float | None) -> bool:
-    """`lead` is how much likelier the model finds a right answer after the rival's prompt."""
+    """`lead` is how much likelier the model finds a right answer after the other template's prompt."""
     if not answers_well(theirs):
         return False
     if any(symptoms(ours)):

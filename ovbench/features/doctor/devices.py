@@ -60,14 +60,14 @@ def observe(session: ProbeSession, inspected: InspectedModel, probes: Sequence[P
 def compare_device(
     device: str,
     seen: Observation,
-    judge: ProbeSession,
+    cpu: ProbeSession,
     right: Observation,
     observe_with: Callable[[str, Scalar], Observation],
     notes: Notes,
     commands: Commands,
 ) -> None:
-    """`judge` is the CPU at f32, and gave `right`. `observe_with` runs `device` with one setting changed."""
-    found = _departure(seen, judge, right)
+    """`cpu` computes at f32, and gave `right`. `observe_with` runs `device` with one setting changed."""
+    found = _departure(seen, cpu, right)
     how, index = found or ("", 0)
     prompt, before = right.answers[index].probe.text, seen.text(index)
     cured = bool(found) if found or any(symptoms(seen.answers)) else None
@@ -85,7 +85,7 @@ def compare_device(
     )
     for name, key, value in () if kind_of(device) == "NPU" else _CURES:
         other = observe_with(key, value)
-        cured = _departure(other, judge, right) is None
+        cured = _departure(other, cpu, right) is None
         notes.tried_texts(name, f"{key}={value}", prompt, before, other.text(index), cured)
         if cured:
             cure = f"{key}={value}"
@@ -98,11 +98,11 @@ def compare_device(
     return notes.record("device", [DEVICE_MISMATCH.finding(message, remedy, device=device, cure=cure)])
 
 
-def _departure(seen: Observation, judge: ProbeSession, right: Observation) -> tuple[str, int] | None:
+def _departure(seen: Observation, cpu: ProbeSession, right: Observation) -> tuple[str, int] | None:
     """How `seen` is wrong, and the index of the probe that shows it."""
     if seen.failure:
         return f"fails ({seen.failure.rstrip('.')})", 0
-    gaps = [_gap(judge, *pair) for pair in zip(seen.answers, right.answers, strict=True)]
+    gaps = [_gap(cpu, *pair) for pair in zip(seen.answers, right.answers, strict=True)]
     for index, (ours, theirs, gap) in enumerate(zip(seen.answers, right.answers, gaps, strict=True)):
         # A tie can decide between an end token and a word, too.
         tied = ours.ended and gap is not None and gap <= _NO_TIE
@@ -118,10 +118,10 @@ def _departure(seen: Observation, judge: ProbeSession, right: Observation) -> tu
     return None
 
 
-def _gap(judge: ProbeSession, ours: Answer, theirs: Answer) -> float | None:
-    """How much less likely the judge finds our token than its own, at the first that differs."""
+def _gap(cpu: ProbeSession, ours: Answer, theirs: Answer) -> float | None:
+    """How much less likely the CPU finds our token than its own, at the first that differs."""
     for length, (one, other) in enumerate(zip(ours.ids, theirs.ids, strict=False), start=1):
         if one != other:
-            scores = judge.score([(*answer.probe.ids, *answer.ids[:length]) for answer in (theirs, ours)])
+            scores = cpu.score([(*answer.probe.ids, *answer.ids[:length]) for answer in (theirs, ours)])
             return total(scores[0][-1:]) - total(scores[1][-1:]) if scores else None
     return None

@@ -22,9 +22,9 @@ from ovbench.features.doctor.session import ProbeSession, Scores, measure_loss
 from ovbench.features.quality.findings import has_lost_quality, loss_in_words
 from ovbench.features.quality.reference import EXACT
 from ovbench.pipelines.text.checks import files, templates, tokens
-from ovbench.pipelines.text.checks.facts import Chat
+from ovbench.pipelines.text.checks.facts import ChatTemplate
 from ovbench.pipelines.text.checks.remedies import has_error
-from ovbench.pipelines.text.checks.templates import Contest
+from ovbench.pipelines.text.checks.templates import TemplateResults
 from ovbench.pipelines.text.findings import FORCED_LENGTH
 from ovbench.schema.case import Sampling, Scalar
 from ovbench.schema.errors import OvbenchError
@@ -39,9 +39,9 @@ _PRE_TOKENIZER_KEY = "tokenizer.ggml.pre"
 class Examination:
     def __init__(self, inspected: InspectedModel, device: str, runtime: str, progress: Progress) -> None:
         self._inspected, self._device, self._runtime, self._progress = inspected, device, runtime, progress
-        self._model, self._reading, self._commands = inspected.model, inspected.reading, inspected.commands
+        self._model, self._facts, self._commands = inspected.model, inspected.facts, inspected.commands
         self.notes = Notes()
-        self.contest = Contest()
+        self.template_results = TemplateResults()
         self.scores = Scores()
 
     def run(self, prompts: Sequence[str]) -> None:
@@ -69,9 +69,7 @@ class Examination:
         notes.findings += rules.attention_findings(info)
         installed = self._inspected.environment.versions
         notes.record("versions", rules.version_findings(installed, info.exporter_versions, commands))
-        notes.record(
-            "sampling defaults", files.sampling_findings(self._reading.declared.generation, commands)
-        )
+        notes.record("sampling defaults", files.sampling_findings(self._facts.declared.generation, commands))
         if info.format == "gguf":
             notes.skip("OpenVINO GenAI takes none from a GGUF file", "sampling defaults")
         self._progress.status("reading the weights")
@@ -130,9 +128,12 @@ class Examination:
 
     def _doubts_the_cpu(self, seen: Observation) -> bool:
         """A CPU too may compute in bf16, and keeps its KV cache in 8 bits."""
-        reading, fluency = self._reading, seen.scores.fluency
-        faults = [*self.notes.findings, *templates.template_findings(reading, self._commands, Contest())]
-        if has_error(faults) or reading.differences or tokens.unheeded_marker(reading):
+        facts, fluency = self._facts, seen.scores.fluency
+        faults = [
+            *self.notes.findings,
+            *templates.template_findings(facts, self._commands, TemplateResults()),
+        ]
+        if has_error(faults) or facts.differences or tokens.unheeded_marker(facts):
             return False
         odd = any(not answer.loop_period or answer.loop_period == 1 for answer, _ in symptoms(seen.answers))
         return bool(seen.failure or odd or (fluency and fluency.bits_per_byte > weights.POOR_BITS))
@@ -150,7 +151,7 @@ class Examination:
                 "Replace tokenizer.json with the model's own.",
             )
             notes.findings.append(finding)
-        elif found := list(tokens.tokenizer_findings(self._reading, self._commands, has_source=bool(source))):
+        elif found := list(tokens.tokenizer_findings(self._facts, self._commands, has_source=bool(source))):
             notes.findings += found
             for answer in notes.answers:
                 probe = self._inspected.probe(answer.probe.text, self._inspected.chat, by_source=True)
@@ -214,37 +215,37 @@ class Examination:
         return None
 
     def _prompt_format(self, session: ProbeSession | None) -> None:
-        notes, reading, commands = self.notes, self._reading, self._commands
+        notes, facts, commands = self.notes, self._facts, self._commands
         # Splitting words by the wrong rule leaves the template's markers whole.
         misread = [key for finding in notes.findings for key in finding.evidence.get("misread", ())]
         if notes.has_error("tokenizer-mismatch") and _PRE_TOKENIZER_KEY not in misread:
             return notes.skip("the tokenizer has to be right first", "template", "BOS", "stop set")
         if session:
-            self.contest = self._try_templates(session)
-        found = list(templates.template_findings(reading, commands, self.contest))
+            self.template_results = self._try_templates(session)
+        found = list(templates.template_findings(facts, commands, self.template_results))
         notes.record("template", found)
-        if not reading.chat:
+        if not facts.chat:
             notes.skip("there is none", "template")
         if has_error(found):
             return notes.skip("the template has to be right first", "BOS", "stop set")
-        notes.findings += templates.overridden_file_findings(reading, commands)
-        notes.findings += rules.engine_findings(reading)
-        notes.record("BOS", tokens.bos_findings(reading, commands, needed=self.scores.needs_bos))
-        notes.findings += rules.caller_findings(reading)
-        found = self._try_stop_set(session) if session else list(tokens.stop_findings(reading, commands))
-        found += tokens.ordinary_stop_findings(reading, commands)
-        named = " ".join(excerpt(text) for text in reading.stops.values())
-        return notes.record("stop set", found or rules.stale_file_findings(reading), named)
+        notes.findings += templates.overridden_file_findings(facts, commands)
+        notes.findings += rules.engine_findings(facts)
+        notes.record("BOS", tokens.bos_findings(facts, commands, needed=self.scores.needs_bos))
+        notes.findings += rules.caller_findings(facts)
+        found = self._try_stop_set(session) if session else list(tokens.stop_findings(facts, commands))
+        found += tokens.ordinary_stop_findings(facts, commands)
+        named = " ".join(excerpt(text) for text in facts.stops.values())
+        return notes.record("stop set", found or rules.stale_file_findings(facts), named)
 
-    def _try_templates(self, session: ProbeSession) -> Contest:
+    def _try_templates(self, session: ProbeSession) -> TemplateResults:
         others, chat, leads = self._inspected.other_templates, self._inspected.chat, self.scores.leads
         ours = self.notes.questions
         if others and not chat:
             ours = list(map(session.ask, self._inspected.questions(None)))
         works: dict[str, bool] = {}
         for other in others:
-            ends = [self._reading.true_id(marker) for marker in tokens.end_markers(other, self._reading)]
-            ends = [token for token in ends if token < (self._reading.vocab_size or math.inf)]
+            ends = [self._facts.true_id(marker) for marker in tokens.end_markers(other, self._facts)]
+            ends = [token for token in ends if token < (self._facts.vocab_size or math.inf)]
             stops = tuple(map(str, ends))
             theirs = [session.ask(probe, stop_tokens=stops) for probe in self._inspected.questions(other)]
             works[other.name] = answers_well(theirs)
@@ -255,27 +256,29 @@ class Examination:
             cured = None if answers_well(ours) and not better else works[other.name]
             self.notes.tried("template", other.name, ours[worst], theirs[worst], cured)
             if better:
-                return Contest(other, works)
+                return TemplateResults(other, works)
         own_works = chat is not None and not any(symptoms(ours))
-        return Contest(None, works, own_works, own_works and all(lead <= 0 for lead in leads.values()))
+        return TemplateResults(
+            None, works, own_works, own_works and all(lead <= 0 for lead in leads.values())
+        )
 
     def _try_stop_set(self, session: ProbeSession) -> list[Finding]:
-        reading, chat, answers = self._reading, self._inspected.chat, self.notes.answers
-        marker = tokens.unheeded_marker(reading)
+        facts, chat, answers = self._facts, self._inspected.chat, self.notes.answers
+        marker = tokens.unheeded_marker(facts)
         if chat is None or marker is None:
             return (
-                self._try_stop_string(session, chat) if chat and not tokens.end_markers(chat, reading) else []
+                self._try_stop_string(session, chat) if chat and not tokens.end_markers(chat, facts) else []
             )
-        token, ended = reading.true_id(marker), [answer.ended for answer in answers]
+        token, ended = facts.true_id(marker), [answer.ended for answer in answers]
         if overrun := next((answer for answer in answers if token in answer.ids[:-1]), None):
             after = session.ask(overrun.probe, stop_tokens=(str(token),))
             self.notes.tried("stop set", f"stop at {marker}", overrun, after, after.ended)
-            return list(tokens.stop_findings(reading, self._commands, overruns=True))
+            return list(tokens.stop_findings(facts, self._commands, overruns=True))
         if tokens.only_opens_a_turn(marker, chat) and any(ended):
             return []
-        return list(tokens.stop_findings(reading, self._commands, overruns=False if all(ended) else None))
+        return list(tokens.stop_findings(facts, self._commands, overruns=False if all(ended) else None))
 
-    def _try_stop_string(self, session: ProbeSession, chat: Chat) -> list[Finding]:
+    def _try_stop_string(self, session: ProbeSession, chat: ChatTemplate) -> list[Finding]:
         marker = chat.between_turns.strip().partition("\n")[0].strip()
         for answer in self.notes.answers:
             if marker and answer.output.answer.partition(marker)[2].strip():
@@ -291,7 +294,7 @@ class Examination:
         return []
 
     def _try_sampling_defaults(self, session: ProbeSession) -> None:
-        harmful = files.harmful_defaults(self._reading.declared.generation)
+        harmful = files.harmful_defaults(self._facts.declared.generation)
         settings = {
             key: value for key, value in harmful.items() if key in Sampling.model_fields and value > 0
         }

@@ -13,9 +13,9 @@ from ovbench.models.gguf.model import read_gguf
 from ovbench.models.ir import read_ir
 from ovbench.models.resolve import materialize, tokenizer_files
 from ovbench.models.source import Source
-from ovbench.pipelines.text.checks.facts import MARKER, Chat, Declared, Ids, Reading
+from ovbench.pipelines.text.checks.facts import MARKER, ChatTemplate, Declared, Ids, PromptFacts
 from ovbench.pipelines.text.checks.files import TEMPLATE_KEY, read_declared
-from ovbench.pipelines.text.checks.reading import read_model
+from ovbench.pipelines.text.checks.quick import read_facts
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.schema.backend import Tokenizing
 from ovbench.schema.case import Case, Formatting, Message, Prompt, Workload
@@ -33,7 +33,7 @@ _OWN = "the server's template"
 
 @dataclass(frozen=True)
 class Original:
-    """Empty without --reference."""
+    """What --reference gives to compare with. Empty without it."""
 
     declared: Declared = field(default_factory=Declared)
     tokenizer: SourceTokenizer | None = None
@@ -66,7 +66,7 @@ class Original:
 class InspectedModel:
     model: LocalModel
     original: Original
-    reading: Reading
+    facts: PromptFacts
     source: SourceTokenizer | None
     commands: Commands
     tokenizer: Tokenizing
@@ -77,7 +77,7 @@ class InspectedModel:
         """The source's where there is one, so that a faulty conversion is not blamed on the weights."""
         return tuple((self.source or self.tokenizer).encode(text))
 
-    def probe(self, text: str, chat: Chat | None, *, by_source: bool = False) -> Probe:
+    def probe(self, text: str, chat: ChatTemplate | None, *, by_source: bool = False) -> Probe:
         rendered = text
         if chat:
             rendered = self.tokenizer.render(
@@ -91,20 +91,20 @@ class InspectedModel:
             return Probe(text, ids, min(wanted, room))
         return Probe(text, ids, min(wanted, room), QUESTIONS.get(text), True, chat.opens_a_thought)
 
-    def questions(self, chat: Chat | None) -> list[Probe]:
+    def questions(self, chat: ChatTemplate | None) -> list[Probe]:
         return [self.probe(text, chat) for text in QUESTIONS]
 
     @property
-    def chat(self) -> Chat | None:
+    def chat(self) -> ChatTemplate | None:
         """The template in effect, if it gives a prompt at all."""
-        chat = self.reading.chat
+        chat = self.facts.chat
         return chat if chat and chat.prompt_ids else None
 
     @property
-    def other_templates(self) -> list[Chat]:
+    def other_templates(self) -> list[ChatTemplate]:
         """Those worth running, the most trusted first. No two give the same prompt."""
-        by_prompt: dict[str, Chat] = {}
-        for other in self.reading.alternatives:
+        by_prompt: dict[str, ChatTemplate] = {}
+        for other in self.facts.alternatives:
             if (
                 other.kind != "bos"
                 and other.prompt_ids
@@ -124,29 +124,29 @@ def inspect_model(
             declared, added_tokens=theirs.added_tokens, words=theirs.words, adds_bos=theirs.adds_bos
         )
     source = original.tokenizer or SourceTokenizer.read(model.path)
-    reading = read_model(
+    facts = read_facts(
         worker.tokenizer, declared, model.info.vocab_size, Formatting(), reference_template=original.template
     )
-    reading = source.compared(worker.tokenizer, reading) if source else reading
+    facts = source.compared(worker.tokenizer, facts) if source else facts
     commands = replace(commands, origin=commands.origin or declared.origin)
     return InspectedModel(
-        model, original, reading, source, commands, worker.tokenizer, worker.call(calls.environment)
+        model, original, facts, source, commands, worker.tokenizer, worker.call(calls.environment)
     )
 
 
-def read_server(worker: Worker, served: Served, original: Original) -> Reading:
+def read_server_facts(worker: Worker, served: Served, original: Original) -> PromptFacts:
     """Of a server that lends its tokenizer."""
     declared = replace(original.declared, templates={}, stops={})
     asked = _AnyTemplate(worker, served, declared)
-    reading = read_model(
+    facts = read_facts(
         asked, declared, served.model.vocab_size, Formatting(), reference_template=original.template
     )
-    reading = original.tokenizer.compared(worker.tokenizer, reading) if original.tokenizer else reading
+    facts = original.tokenizer.compared(worker.tokenizer, facts) if original.tokenizer else facts
     # llama-server makes an ordinary token the BOS of a file that names none, and vLLM names none.
-    bos_id = reading.bos_id if MARKER.fullmatch(reading.bos_text) else next(iter(reading.added_ids), None)
+    bos_id = facts.bos_id if MARKER.fullmatch(facts.bos_text) else next(iter(facts.added_ids), None)
     return replace(
-        reading,
-        alternatives=tuple(one for one in reading.alternatives if one.kind in ("reference", "format")),
+        facts,
+        alternatives=tuple(one for one in facts.alternatives if one.kind in ("reference", "format")),
         bos_id=bos_id,
         bos_text="" if bos_id is None else worker.tokenizer.decode([bos_id], special_tokens=True),
     )

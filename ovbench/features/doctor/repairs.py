@@ -20,9 +20,9 @@ from ovbench.host.machine import install_hint
 from ovbench.models.config import read_json_object
 from ovbench.models.gguf.header import STRING, UINT32, read_header
 from ovbench.models.inspect import IR_FILES
-from ovbench.pipelines.text.checks.facts import Reading
+from ovbench.pipelines.text.checks.facts import PromptFacts
 from ovbench.pipelines.text.checks.files import EOS_KEY, TEMPLATE_KEY, harmful_defaults, read_declared
-from ovbench.pipelines.text.checks.templates import Contest, replacement
+from ovbench.pipelines.text.checks.templates import TemplateResults, replacement
 from ovbench.pipelines.text.checks.tokens import unheeded_marker, with_one_bos
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Finding
@@ -48,13 +48,13 @@ class Repair:
 
 
 def plan_repairs(
-    inspected: InspectedModel, contest: Contest, scores: Scores, findings: Sequence[Finding]
+    inspected: InspectedModel, results: TemplateResults, scores: Scores, findings: Sequence[Finding]
 ) -> list[Repair]:
     faults = (finding for finding in findings if finding.severity != "info")
     return [
         Repair(finding.code, description, apply)
         for finding in faults
-        for description, apply in _steps(finding, inspected, contest)
+        for description, apply in _steps(finding, inspected, results)
         if not (scores.source_is_wrong and finding.code == "tokenizer-mismatch")
     ]
 
@@ -102,46 +102,46 @@ def set_key(path: Path, key: str, value: str | int) -> None:
     draft.replace(path)
 
 
-def _steps(finding: Finding, inspected: InspectedModel, contest: Contest) -> Iterator[_Step]:
-    reading, code = inspected.reading, finding.code
+def _steps(finding: Finding, inspected: InspectedModel, results: TemplateResults) -> Iterator[_Step]:
+    facts, code = inspected.facts, finding.code
     gguf = inspected.model.path.name if inspected.model.info.format == "gguf" else None
 
     def setting(key: str, value: str | int) -> Callable[[Path], None]:
         return lambda folder: set_key(folder / str(gguf), key, value)
 
-    for description, text in _templates(code, reading, contest):
+    for description, text in _templates(code, facts, results):
         yield description, setting(TEMPLATE_KEY, text) if gguf else partial(set_template, template=text)
-    if not gguf and (code == "tokenizer-mismatch" or (code in _BOS_CODES and not reading.chat)):
+    if not gguf and (code == "tokenizer-mismatch" or (code in _BOS_CODES and not facts.chat)):
         if sound := inspected.original.ir_folder:
             yield _TAKEN, partial(_copy_tokenizer, source=sound)
-        elif inspected.source and (reading.differences or reading.declared.adds_bos):
-            template = reading.chat.source if reading.chat else None
+        elif inspected.source and (facts.differences or facts.declared.adds_bos):
+            template = facts.chat.source if facts.chat else None
             yield _CONVERTED, partial(_convert_tokenizer, template=template)
     elif code in ("end-token-not-stop", "stop-set-conflict") and "stop_string" not in finding.evidence:
-        if (ids := _stop_ids(reading)) and gguf:
+        if (ids := _stop_ids(facts)) and gguf:
             # The runtime reads one end token from a GGUF file.
             yield f"made {ids[0]} the end token", setting(EOS_KEY, ids[0])
         elif ids:
             yield f"made {ids} the end tokens", partial(_set_stop_ids, ids=ids)
     elif code == "sampling-defaults":
-        keys = list(harmful_defaults(reading.declared.generation))
+        keys = list(harmful_defaults(facts.declared.generation))
         yield f"removed {' and '.join(keys)} from the defaults", partial(_drop_defaults, keys=keys)
 
 
-def _templates(code: str, reading: Reading, contest: Contest) -> Iterator[tuple[str, str]]:
+def _templates(code: str, facts: PromptFacts, results: TemplateResults) -> Iterator[tuple[str, str]]:
     if code in ("wrong-chat-template", "no-chat-template"):
-        other = replacement(reading, contest)
+        other = replacement(facts, results)
         # A known format is only a guess until the model has been seen to work with it.
-        if other and (other.kind != "format" or contest.works.get(other.name)):
+        if other and (other.kind != "format" or results.works.get(other.name)):
             yield f"put in {other.name}", other.source
-    elif code in _BOS_CODES and (other := with_one_bos(reading)):
+    elif code in _BOS_CODES and (other := with_one_bos(facts)):
         yield "made the template write one BOS", other.source
 
 
-def _stop_ids(reading: Reading) -> list[int]:
-    kept = [token for token in reading.stops if token not in reading.ordinary_stops and reading.stops[token]]
-    marker = unheeded_marker(reading) or (None if kept else reading.eos_text)
-    return [*([reading.true_id(marker)] if marker and marker in reading.tokens else []), *kept]
+def _stop_ids(facts: PromptFacts) -> list[int]:
+    kept = [token for token in facts.stops if token not in facts.ordinary_stops and facts.stops[token]]
+    marker = unheeded_marker(facts) or (None if kept else facts.eos_text)
+    return [*([facts.true_id(marker)] if marker and marker in facts.tokens else []), *kept]
 
 
 def _set_stop_ids(folder: Path, ids: Sequence[int]) -> None:

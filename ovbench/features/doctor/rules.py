@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from ovbench.analysis.findings import ATTENTION_FALLBACK
 from ovbench.features.doctor.source import rendered_by_jinja
-from ovbench.pipelines.text.checks.facts import Reading
+from ovbench.pipelines.text.checks.facts import PromptFacts
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.checks.templates import TEMPLATE_CONFLICT, first_difference
 from ovbench.pipelines.text.checks.tokens import DOUBLE_BOS, STOP_SET_CONFLICT, stop_evidence, where_it_stops
@@ -103,8 +103,8 @@ def overflow_finding(prompt: str, tokens: int, context_length: int) -> Finding:
     )
 
 
-def engine_findings(reading: Reading) -> Iterator[Finding]:
-    chat, expected = reading.chat, rendered_by_jinja(reading)
+def engine_findings(facts: PromptFacts) -> Iterator[Finding]:
+    chat, expected = facts.chat, rendered_by_jinja(facts)
     if chat and expected and expected != chat.continued:
         yield TEMPLATE_CONFLICT.finding(
             "OpenVINO GenAI renders the chat template differently from transformers' Jinja: "
@@ -115,26 +115,26 @@ def engine_findings(reading: Reading) -> Iterator[Finding]:
         )
 
 
-def caller_findings(reading: Reading) -> Iterator[Finding]:
-    if reading.bos_comes_from_both:
+def caller_findings(facts: PromptFacts) -> Iterator[Finding]:
+    if facts.bos_comes_from_both:
         yield DOUBLE_BOS.at("info").finding(
-            f'The template writes "{reading.bos_text}" and the tokenizer adds it too. ovbench sends '
+            f'The template writes "{facts.bos_text}" and the tokenizer adds it too. ovbench sends '
             "one; a program that encodes the rendered text with the defaults sends two.",
             "Encode templated text with add_special_tokens=False.",
-            bos_token_id=reading.bos_id,
+            bos_token_id=facts.bos_id,
         )
 
 
-def stale_file_findings(reading: Reading) -> Iterator[Finding]:
+def stale_file_findings(facts: PromptFacts) -> Iterator[Finding]:
     """A file may list fewer end tokens than are in effect; one that lists none of them is out of step."""
-    stale = [name for name, ids in reading.declared.stops.items() if not reading.stops.keys() & set(ids)]
-    if stale and reading.stops:
-        stated = " and ".join(f"{name} says {list(reading.declared.stops[name])}" for name in stale)
+    stale = [name for name, ids in facts.declared.stops.items() if not facts.stops.keys() & set(ids)]
+    if stale and facts.stops:
+        stated = " and ".join(f"{name} says {list(facts.declared.stops[name])}" for name in stale)
         yield STOP_SET_CONFLICT.at("info").finding(
-            f"Generation stops {where_it_stops(reading)}, but {stated}. OpenVINO GenAI is not misled; "
+            f"Generation stops {where_it_stops(facts)}, but {stated}. OpenVINO GenAI is not misled; "
             "a program that takes its end token from there is.",
             f"Make the end token in {' and '.join(stale)} one of those in effect.",
-            **stop_evidence(reading),
+            **stop_evidence(facts),
         )
 
 

@@ -129,7 +129,7 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
         examination = Examination(inspected, device, request.runtime, progress)
         examination.run(prompts)
     diagnosis = _concluded(examination.notes, commands, "the model did not run")
-    repairs = plan_repairs(inspected, examination.contest, examination.scores, diagnosis.findings)
+    repairs = plan_repairs(inspected, examination.template_results, examination.scores, diagnosis.findings)
     return replace(diagnosis, repairs=repairs)
 
 

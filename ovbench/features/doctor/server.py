@@ -18,17 +18,17 @@ from ovbench.features.doctor.answers import (
     new_tokens,
     symptoms,
 )
-from ovbench.features.doctor.model import Original, read_server
+from ovbench.features.doctor.model import Original, read_server_facts
 from ovbench.features.doctor.notes import LOOP_BREAKERS, Notes
 from ovbench.features.doctor.rules import overflow_finding
 from ovbench.features.doctor.session import TIMEOUT_S
 from ovbench.features.doctor.source import render_with_jinja
 from ovbench.features.quality.worker import score
 from ovbench.pipelines.text.checks import templates, tokens
-from ovbench.pipelines.text.checks.facts import QUESTION, Chat, Reading
-from ovbench.pipelines.text.checks.reading import CONVERSATION
+from ovbench.pipelines.text.checks.facts import QUESTION, ChatTemplate, PromptFacts
+from ovbench.pipelines.text.checks.quick import CONVERSATION
 from ovbench.pipelines.text.checks.remedies import Commands, has_error
-from ovbench.pipelines.text.checks.templates import Contest
+from ovbench.pipelines.text.checks.templates import TemplateResults
 from ovbench.pipelines.text.protocols import Span
 from ovbench.schema.backend import Prepared
 from ovbench.schema.case import Message, Prompt, Workload
@@ -85,7 +85,7 @@ class ServerExamination:
         self._described = worker.backend.describe()
         assert self._described.server
         self._served = self._described.server
-        self._reading: Reading | None = None
+        self._facts: PromptFacts | None = None
         self.notes = Notes()
 
     def run(self, prompts: Sequence[str]) -> None:
@@ -105,7 +105,7 @@ class ServerExamination:
     def _examine(self, prompts: Sequence[str]) -> None:
         self._progress.status("questioning the server's tokenizer and template")
         if self._served.has_tokenizer:
-            self._reading = read_server(self._worker, self._served, self._original)
+            self._facts = read_server_facts(self._worker, self._served, self._original)
         self._tokenizer()
         self._progress.status("asking the server")
         raw_tokens = self._count_raw(QUESTION)
@@ -151,7 +151,7 @@ class ServerExamination:
 
     def _ask_all(self, prompts: Sequence[str]) -> None:
         notes, holds, encode = self.notes, self._served.model.context_length, self._worker.tokenizer.encode
-        lead = len(self._reading.chat.prompt_ids) if self._reading and self._reading.chat else 0
+        lead = len(self._facts.chat.prompt_ids) if self._facts and self._facts.chat else 0
         for text in dict.fromkeys([*prompts, *QUESTIONS]):
             length = lead + len(encode(text)) - len(encode(QUESTION)) if lead else 0
             room = min(new_tokens(text), holds - length) if holds else new_tokens(text)
@@ -170,8 +170,8 @@ class ServerExamination:
         if source is None:
             why = "the reference's cannot be read" if self._commands.reference else "needs --reference"
             return self.notes.skip(why, "tokenizer")
-        if self._reading:
-            found = tokens.tokenizer_findings(self._reading, self._commands, has_source=True)
+        if self._facts:
+            found = tokens.tokenizer_findings(self._facts, self._commands, has_source=True)
             return self.notes.record("tokenizer", found, f"agrees with {source.name}")
         sent = {text: count for text in texts if (count := self._count_raw(text)) is not None}
         if len(sent) < len(texts):
@@ -192,10 +192,10 @@ class ServerExamination:
 
     def _prompt_format(self, chat_tokens: int | None, raw_tokens: int | None) -> None:
         """The counts are those of QUESTION, as a chat and as a completion."""
-        notes, reading = self.notes, self._reading
+        notes, facts = self.notes, self._facts
         if notes.has_error("tokenizer-mismatch"):
             return notes.skip("the tokenizer has to be right first", "template", "BOS", "stop set")
-        shown = reading.chat.prompt.removeprefix(reading.bos_text) if reading and reading.chat else ""
+        shown = facts.chat.prompt.removeprefix(facts.bos_text) if facts and facts.chat else ""
         if (
             chat_tokens
             and raw_tokens
@@ -209,8 +209,8 @@ class ServerExamination:
                 raw_tokens=raw_tokens,
             )
             notes.record("template", [finding])
-        elif reading:
-            self._shown_template(reading, chat_tokens)
+        elif facts:
+            self._shown_template(facts, chat_tokens)
         elif chat_tokens:
             self._counted_template(chat_tokens, raw_tokens)
         else:
@@ -219,14 +219,14 @@ class ServerExamination:
             return notes.skip("the template has to be right first", "BOS", "stop set")
         return self._stop_set()
 
-    def _shown_template(self, reading: Reading, chat_tokens: int | None) -> None:
-        contest = self._contest(reading)
-        found = list(templates.template_findings(reading, self._commands, contest))
+    def _shown_template(self, facts: PromptFacts, chat_tokens: int | None) -> None:
+        results = self._try_templates(facts)
+        found = list(templates.template_findings(facts, self._commands, results))
         # It is no fault where the reference's template comes to the same.
         if _FALLBACK.fullmatch(self._described.chat_template or "") and (
             found or not self._original.template
         ):
-            works = contest.own_works and "<|im_start|>" in reading.tokens and not has_error(found)
+            works = results.own_works and "<|im_start|>" in facts.tokens and not has_error(found)
             effect = (
                 "Easy questions still work, but the model's own system prompt and tool format are missing."
                 if works
@@ -237,11 +237,11 @@ class ServerExamination:
                 templates.NO_CHAT_TEMPLATE.at("warning" if works else "error").finding(f"{cause} {effect}")
             ]
         self.notes.record("template", found)
-        if reading.chat and not has_error(found):
-            self.notes.record("BOS", tokens.bos_findings(reading, self._commands))
+        if facts.chat and not has_error(found):
+            self.notes.record("BOS", tokens.bos_findings(facts, self._commands))
             # What the server shows of a prompt need not be what it runs.
-            shown = len(reading.chat.prompt_ids)
-            if reading.bos_comes_from_both and chat_tokens == shown + 1:
+            shown = len(facts.chat.prompt_ids)
+            if facts.bos_comes_from_both and chat_tokens == shown + 1:
                 self.notes.findings += _count_findings(shown + 1, shown, "its own tokenizer", bos_twice=True)
 
     def _counted_template(self, chat_tokens: int, raw_tokens: int | None) -> None:
@@ -260,31 +260,31 @@ class ServerExamination:
                 detail = f"there is one, of {chat_tokens - raw_tokens} tokens; it cannot be seen"
                 notes.record("template", (), detail)
 
-    def _contest(self, reading: Reading) -> Contest:
+    def _try_templates(self, facts: PromptFacts) -> TemplateResults:
         """Other templates are tried as completions, and only where the server's own does badly."""
         ours = self.notes.questions
         if not any(symptoms(ours)):
-            return Contest(own_works=True)
-        for other in reading.alternatives:
-            if other.prompt_ids and not (reading.chat and other.prompt == reading.chat.prompt):
-                theirs = [self._complete(answer.probe, other, reading) for answer in ours]
+            return TemplateResults(own_works=True)
+        for other in facts.alternatives:
+            if other.prompt_ids and not (facts.chat and other.prompt == facts.chat.prompt):
+                theirs = [self._complete(answer.probe, other, facts) for answer in ours]
                 change = f"{other.name}, as a completion"
                 self.notes.tried("template", change, ours[0], theirs[0], answers_well(theirs))
                 if does_better(theirs, ours, None):
-                    return Contest(other, {other.name: True})
-        return Contest()
+                    return TemplateResults(other, {other.name: True})
+        return TemplateResults()
 
-    def _complete(self, probe: Probe, chat: Chat, reading: Reading) -> Answer:
+    def _complete(self, probe: Probe, chat: ChatTemplate, facts: PromptFacts) -> Answer:
         ids = tuple(self._worker.tokenizer.encode(chat.prompt.replace(QUESTION, probe.text)))
-        ends = tuple(str(reading.tokens[marker]) for marker in tokens.end_markers(chat, reading))
+        ends = tuple(str(facts.tokens[marker]) for marker in tokens.end_markers(chat, facts))
         return self._ask(probe, Prepared(token_ids=ids, templated=False), stop_tokens=ends)
 
     def _stop_set(self) -> None:
         """By what happens: llama-server also stops at tokens that it knows by name, and tells nobody."""
-        notes, reading, code = self.notes, self._reading, tokens.END_TOKEN_NOT_STOP
-        if reading and reading.chat and (markers := tokens.end_markers(reading.chat, reading)):
+        notes, facts, code = self.notes, self._facts, tokens.END_TOKEN_NOT_STOP
+        if facts and facts.chat and (markers := tokens.end_markers(facts.chat, facts)):
             for before in notes.questions:
-                after = self._complete(before.probe, reading.chat, reading)
+                after = self._complete(before.probe, facts.chat, facts)
                 if _runs_past(before, after):
                     notes.tried("stop set", f"stop at {markers[0]}", before, after, True)
                     message = (
@@ -312,11 +312,11 @@ class ServerExamination:
         return notes.skip(f"no answer ended within {new_tokens(QUESTION)} tokens", "stop set")
 
     def _perplexity(self) -> None:
-        if not self._reading:
+        if not self._facts:
             return self.notes.skip(_NO_TOKENIZER, "perplexity")
         self._progress.status("scoring plain sentences")
         sentences = map(self._worker.tokenizer.encode, SENTENCES)
-        spans = [Span(ids=(*self._reading.added_ids, *ids), scored=len(ids) - 1) for ids in sentences]
+        spans = [Span(ids=(*self._facts.added_ids, *ids), scored=len(ids) - 1) for ids in sentences]
         try:
             scores = self._worker.within(TIMEOUT_S).call(score, spans).log_probs
         except OvbenchError as error:

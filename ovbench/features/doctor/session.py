@@ -1,4 +1,4 @@
-"""One model on one device, in a worker of its own, ready to be asked and scored."""
+"""One model on one device, in a worker of its own, and all that is learnt from scoring with it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -50,7 +50,7 @@ class Scores:
 
 
 class ProbeSession:
-    """Its worker starts when it is needed, also after `close`."""
+    """A ScoringSession that remembers its scores. Its worker starts when needed, also after `close`."""
 
     def __init__(
         self, runtime: str, model: LocalModel, probes: Sequence[Probe], device: str, **properties: Scalar
@@ -105,18 +105,18 @@ class ProbeSession:
 
 def take_scores(session: ProbeSession, inspected: InspectedModel) -> Scores:
     """All in one go and before anything is generated, since each switch compiles the model again."""
-    reading, sentences = inspected.reading, [inspected.true_ids(text) for text in SENTENCES]
-    start, needs_bos, source_is_wrong = reading.added_ids, False, False
+    facts, sentences = inspected.facts, [inspected.true_ids(text) for text in SENTENCES]
+    start, needs_bos, source_is_wrong = facts.added_ids, False, False
     best = session.fluency(sentences, start)
     if best is None:
         return Scores()
-    chat_lacks_it = inspected.chat and not reading.leading_bos(inspected.chat.prompt_ids)
-    if reading.bos_id is not None and (chat_lacks_it if start else best.bits_per_byte > POOR_BITS):
-        with_bos, without = session.fluency(sentences, (reading.bos_id,)), session.fluency(sentences)
+    chat_lacks_it = inspected.chat and not facts.leading_bos(inspected.chat.prompt_ids)
+    if facts.bos_id is not None and (chat_lacks_it if start else best.bits_per_byte > POOR_BITS):
+        with_bos, without = session.fluency(sentences, (facts.bos_id,)), session.fluency(sentences)
         needs_bos = bool(with_bos and without and without.perplexity > _FAR_BETTER * with_bos.perplexity)
         if with_bos and needs_bos:
-            best, start = with_bos, (reading.bos_id,)
-    if reading.differences:
+            best, start = with_bos, (facts.bos_id,)
+    if facts.differences:
         converted = session.fluency([tuple(inspected.tokenizer.encode(text)) for text in SENTENCES], start)
         if converted and best.absurd and not converted.absurd:
             best, source_is_wrong = converted, True

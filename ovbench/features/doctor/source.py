@@ -13,8 +13,8 @@ from tokenizers import Tokenizer, pre_tokenizers
 
 from ovbench.features.doctor.answers import EVERYDAY, SENTENCES, UNUSUAL
 from ovbench.models.gguf.model import described_tokenizer, read_gguf
-from ovbench.pipelines.text.checks.facts import Difference, Ids, Reading
-from ovbench.pipelines.text.checks.reading import CONVERSATION
+from ovbench.pipelines.text.checks.facts import Difference, Ids, PromptFacts
+from ovbench.pipelines.text.checks.quick import CONVERSATION
 from ovbench.schema.backend import Tokenizing
 from ovbench.schema.case import Message
 
@@ -45,21 +45,21 @@ class SourceTokenizer:
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def compared(self, runtime: Tokenizing, reading: Reading) -> Reading:
+    def compared(self, runtime: Tokenizing, facts: PromptFacts) -> PromptFacts:
         """With every difference between this tokenizer and the worker's."""
-        found = dict.fromkeys([*reading.differences, *self._differences(runtime, reading)])
-        return replace(reading, differences=tuple(found))
+        found = dict.fromkeys([*facts.differences, *self._differences(runtime, facts)])
+        return replace(facts, differences=tuple(found))
 
-    def _differences(self, runtime: Tokenizing, reading: Reading) -> Iterator[Difference]:
-        chat = reading.chat
+    def _differences(self, runtime: Tokenizing, facts: PromptFacts) -> Iterator[Difference]:
+        chat = facts.chat
         for text in (*([chat.prompt, chat.continued] if chat else []), *EVERYDAY, *SENTENCES):
             yield from self._encoding(runtime, text, everyday=True)
-        added = [token for token in reading.declared.added_tokens if token.strip()]
+        added = [token for token in facts.declared.added_tokens if token.strip()]
         for start in range(0, len(added), _ENTRIES_AT_ONCE):
             yield from self._encoding(
                 runtime, "".join(added[start : start + _ENTRIES_AT_ONCE]), everyday=False
             )
-        for text in (*UNUSUAL, *(f"{marker}next {marker} next" for marker in reading.tokens)):
+        for text in (*UNUSUAL, *(f"{marker}next {marker} next" for marker in facts.tokens)):
             yield from self._encoding(runtime, text, everyday=False)
         for text in (*EVERYDAY, *UNUSUAL):
             yield from self._decoding(runtime, self.encode(text), everyday=text in EVERYDAY)
@@ -122,11 +122,11 @@ def _with_metaspace(tokenizer: Tokenizer) -> Iterator[Tokenizer]:
         yield other
 
 
-def rendered_by_jinja(reading: Reading) -> str | None:
+def rendered_by_jinja(facts: PromptFacts) -> str | None:
     """The conversation as transformers would write it; None where plain Jinja cannot."""
-    if reading.chat is None or not reading.chat.continued:
+    if facts.chat is None or not facts.chat.continued:
         return None
-    return render_with_jinja(reading.chat.source, CONVERSATION, reading.bos_text, reading.eos_text)
+    return render_with_jinja(facts.chat.source, CONVERSATION, facts.bos_text, facts.eos_text)
 
 
 def render_with_jinja(

@@ -67,7 +67,7 @@ BROKEN_WEIGHTS = Code(
 
 @dataclass(frozen=True)
 class Fluency:
-    """Infinite where a log-probability was not finite."""
+    """How well a model predicts plain sentences. Infinite where a log-probability was not finite."""
 
     perplexity: float
     bits_per_byte: float

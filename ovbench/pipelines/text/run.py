@@ -1,7 +1,7 @@
 """One trial of a language model: warm up, then answer each turn of the prompt."""
 
 from ovbench.part import Pipeline
-from ovbench.pipelines.text.checks.reading import quick_findings
+from ovbench.pipelines.text.checks.quick import quick_findings
 from ovbench.pipelines.text.rules import (
     why_attention_is_missing,
     why_case_is_impossible,

@@ -13,9 +13,9 @@ from ovbench.features.doctor.answers import Answer
 from ovbench.features.doctor.model import InspectedModel, Original, inspect_model
 from ovbench.features.doctor.rules import caller_findings, stale_file_findings
 from ovbench.features.doctor.source import rendered_by_jinja
-from ovbench.pipelines.text.checks.reading import quick_findings
+from ovbench.pipelines.text.checks.quick import quick_findings
 from ovbench.pipelines.text.checks.remedies import Commands
-from ovbench.pipelines.text.checks.templates import Contest, overridden_file_findings, replacement
+from ovbench.pipelines.text.checks.templates import TemplateResults, overridden_file_findings, replacement
 from ovbench.pipelines.text.checks.tokens import tokenizer_findings, with_one_bos
 from ovbench.schema.case import Case, Formatting, Prompt, Workload
 from ovbench.schema.finding import Finding
@@ -60,7 +60,7 @@ def codes(findings: list[Finding]) -> list[str]:
     return [f"{finding.severity} {finding.code}" for finding in findings]
 
 
-def admitted(worker: Worker, folder: Path, reference: Path | None = None) -> InspectedModel:
+def inspected_model(worker: Worker, folder: Path, reference: Path | None = None) -> InspectedModel:
     commands = Commands(str(folder), folder.name, folder)
     return inspect_model(
         worker, local(folder), Original.read(reference) if reference else Original(), commands
@@ -70,10 +70,10 @@ def admitted(worker: Worker, folder: Path, reference: Path | None = None) -> Ins
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_healthy_family_has_no_fault(worker: Worker, built: Copy, name: str) -> None:
     assert quick(worker, built(name)) == []
-    patient = admitted(worker, built(name))
-    assert patient.source
-    assert patient.reading.differences == ()
-    assert rendered_by_jinja(patient.reading) == (patient.chat and patient.chat.continued)
+    inspected = inspected_model(worker, built(name))
+    assert inspected.source
+    assert inspected.facts.differences == ()
+    assert rendered_by_jinja(inspected.facts) == (inspected.chat and inspected.chat.continued)
 
 
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.turn_end])
@@ -109,7 +109,7 @@ def test_a_wrong_end_token_in_a_file_that_the_runtime_ignores_is_only_noted(
     folder = copy("llama3")
     damage.edit_json(folder / "config.json", eos_token_id=0)
     assert quick(worker, folder) == []
-    (note,) = stale_file_findings(admitted(worker, folder).reading)
+    (note,) = stale_file_findings(inspected_model(worker, folder).facts)
     assert note.severity == "info"
     assert "config.json says [0]" in note.message
 
@@ -141,7 +141,7 @@ def test_a_wrong_template(worker: Worker, copy: Copy, name: str, template: str, 
     assert (finding.code, finding.severity) == ("wrong-chat-template", "error")
     assert reason in finding.message
     assert quick(worker, folder, formatting=Formatting(chat_template=FAMILIES[name].template)) == []
-    edits.set_template(folder, replacement(admitted(worker, folder).reading, Contest()).source)
+    edits.set_template(folder, replacement(inspected_model(worker, folder).facts, TemplateResults()).source)
     assert quick(worker, folder) == []
 
 
@@ -166,8 +166,8 @@ def test_reasoning_that_the_prompt_opens_is_no_wrong_answer(worker: Worker, buil
     text = "Okay, the user wants"
     output = Output(token_ids=(5, 6, 7), token_count=3, finish_reason="length", text=text, answer=text)
     for name, misses in (("thinking", False), ("gemma", True)):
-        patient = admitted(worker, built(name))
-        assert Answer(patient.questions(patient.chat)[0], output, text).misses == misses
+        inspected = inspected_model(worker, built(name))
+        assert Answer(inspected.questions(inspected.chat)[0], output, text).misses == misses
 
 
 def test_the_template_in_the_ir_wins_over_the_file(worker: Worker, copy: Copy) -> None:
@@ -182,8 +182,8 @@ def test_the_template_in_the_ir_wins_over_the_file(worker: Worker, copy: Copy) -
     damage.set_template(folder, FAMILIES["gemma"].template)
     (folder / "chat_template.jinja").write_text(damage.INST)
     assert [finding.code for finding in quick(worker, folder)] == ["template-conflict"]
-    patient = admitted(worker, folder)
-    assert codes(list(overridden_file_findings(patient.reading, patient.commands))) == [
+    inspected = inspected_model(worker, folder)
+    assert codes(list(overridden_file_findings(inspected.facts, inspected.commands))) == [
         "warning template-conflict"
     ]
 
@@ -203,12 +203,14 @@ def test_the_count_of_bos(worker: Worker, copy: Copy, name: str, start: str, cod
     folder = copy(name)
     damage.set_template(folder, FAMILIES[name].template.replace(BOS, start))
     assert codes(quick(worker, folder)) == [f"warning {code}"]
-    assert with_one_bos(admitted(worker, folder).reading).source == FAMILIES[name].template
+    assert with_one_bos(inspected_model(worker, folder).facts).source == FAMILIES[name].template
 
 
 def test_a_caller_is_told_where_it_would_double_the_bos(worker: Worker, built: Copy) -> None:
-    assert codes(list(caller_findings(admitted(worker, built("openchat")).reading))) == ["info double-bos"]
-    assert list(caller_findings(admitted(worker, built("zephyr")).reading)) == []
+    assert codes(list(caller_findings(inspected_model(worker, built("openchat")).facts))) == [
+        "info double-bos"
+    ]
+    assert list(caller_findings(inspected_model(worker, built("zephyr")).facts)) == []
 
 
 @pytest.mark.parametrize(
@@ -234,13 +236,13 @@ def test_swapped_ids_that_no_probe_holds_are_found_in_the_vocabulary(
 ) -> None:
     folder = copy("llama3")
     damage.swap_ids(folder, "~", "^")
-    assert {found.text for found in admitted(worker, folder).reading.differences} <= {"~", "^"}
-    assert admitted(worker, folder).reading.differences
+    assert {found.text for found in inspected_model(worker, folder).facts.differences} <= {"~", "^"}
+    assert inspected_model(worker, folder).facts.differences
 
     (folder / "tokenizer.json").unlink()
-    assert admitted(worker, folder).source is None
-    patient = admitted(worker, folder, built("llama3"))
-    found = tokenizer_findings(patient.reading, patient.commands, has_source=True)
+    assert inspected_model(worker, folder).source is None
+    inspected = inspected_model(worker, folder, built("llama3"))
+    found = tokenizer_findings(inspected.facts, inspected.commands, has_source=True)
     assert codes(list(found)) == ["error tokenizer-mismatch"]
 
 
@@ -251,9 +253,9 @@ def test_what_transformers_makes_of_a_llama_tokenizer_agrees_with_the_published_
     folder = copy("mistral")
     damage.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=legacy)
     damage.convert_tokenizer(folder)
-    patient = admitted(worker, folder, built("mistral"))
-    assert worker.tokenizer.encode(" one") != patient.source.encode(" one")
-    assert patient.reading.differences == ()
+    inspected = inspected_model(worker, folder, built("mistral"))
+    assert worker.tokenizer.encode(" one") != inspected.source.encode(" one")
+    assert inspected.facts.differences == ()
 
 
 def test_swapped_bos_and_eos_show_without_a_source(worker: Worker, copy: Copy) -> None:

@@ -15,7 +15,7 @@ Ids = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Format:
+class TurnFormat:
     """A widespread turn format. It only supplies a template to try: a model in any other is no fault."""
 
     name: str
@@ -54,12 +54,12 @@ class Format:
 
 
 FORMATS = (
-    Format("ChatML", "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>\n"),
-    Format("Llama 3", _HEADER.format("user"), _HEADER.format("assistant"), "<|eot_id|>", None, True),
-    Format("Gemma", "<start_of_turn>user\n", "<start_of_turn>model\n", "<end_of_turn>\n", None, True),
-    Format("Phi-3", "<|user|>\n", "<|assistant|>\n", "<|end|>\n"),
-    Format("OpenChat", "GPT4 Correct User: ", "GPT4 Correct Assistant:", "<|end_of_turn|>", None, True),
-    Format("Mistral", "[INST] ", "", "</s>", " [/INST]", True),
+    TurnFormat("ChatML", "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>\n"),
+    TurnFormat("Llama 3", _HEADER.format("user"), _HEADER.format("assistant"), "<|eot_id|>", None, True),
+    TurnFormat("Gemma", "<start_of_turn>user\n", "<start_of_turn>model\n", "<end_of_turn>\n", None, True),
+    TurnFormat("Phi-3", "<|user|>\n", "<|assistant|>\n", "<|end|>\n"),
+    TurnFormat("OpenChat", "GPT4 Correct User: ", "GPT4 Correct Assistant:", "<|end_of_turn|>", None, True),
+    TurnFormat("Mistral", "[INST] ", "", "</s>", " [/INST]", True),
 )
 
 
@@ -84,7 +84,7 @@ class Declared:
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatTemplate:
     """One template, and what the runtime makes of QUESTION, ANSWER and FOLLOW_UP with it."""
 
     kind: Literal["own", "option", "reference", "file", "edit", "format", "bos"]
@@ -134,15 +134,15 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Reading:
-    """The files' word beside what the runtime's tokenizer does."""
+class PromptFacts:
+    """What the files state, beside what the runtime's tokenizer and template do."""
 
     declared: Declared
-    chat: Chat | None
+    chat: ChatTemplate | None
     """The template in effect."""
-    alternatives: tuple[Chat, ...]
+    alternatives: tuple[ChatTemplate, ...]
     """Other templates, the most trusted first."""
-    formats: tuple[Format, ...]
+    formats: tuple[TurnFormat, ...]
     """Known formats whose markers are all tokens of this vocabulary."""
     tokens: dict[str, int]
     """Those of the markers met that are one token."""
@@ -166,12 +166,12 @@ class Reading:
         return next((count for count, token in enumerate(ids) if token != self.bos_id), len(ids))
 
     @property
-    def reference(self) -> Chat | None:
+    def reference(self) -> ChatTemplate | None:
         """The template of the model given as --reference."""
         return next((other for other in self.alternatives if other.kind == "reference"), None)
 
     @property
-    def native_formats(self) -> list[Format]:
+    def native_formats(self) -> list[TurnFormat]:
         """Base models carry chat markers too. One whose end token closes a format was trained on it."""
         return [known for known in self.formats if known.end_token in (self.eos_text, *self.stops.values())]
 

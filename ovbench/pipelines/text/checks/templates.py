@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ovbench.pipelines.text.checks.facts import ANSWER, MARKER, QUESTION, Chat, Reading
+from ovbench.pipelines.text.checks.facts import ANSWER, MARKER, QUESTION, ChatTemplate, PromptFacts
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import excerpt
@@ -44,10 +44,10 @@ TEMPLATE_CONFLICT = Code(
 
 
 @dataclass(frozen=True)
-class Contest:
+class TemplateResults:
     """What running the templates showed. The default is for when nothing was run."""
 
-    better: Chat | None = None
+    better: ChatTemplate | None = None
     works: dict[str, bool] = field(default_factory=dict)
     """By the name of each other template that was run."""
     own_works: bool = False
@@ -55,11 +55,11 @@ class Contest:
     """A model finds a right answer likeliest after the template that it was tuned on."""
 
 
-def template_findings(reading: Reading, commands: Commands, contest: Contest) -> Iterator[Finding]:
-    chat, other = reading.chat, replacement(reading, contest)
-    remedy = _remedy(chat, other, commands, contest)
+def template_findings(facts: PromptFacts, commands: Commands, results: TemplateResults) -> Iterator[Finding]:
+    chat, other = facts.chat, replacement(facts, results)
+    remedy = _remedy(chat, other, commands, results)
     evidence = {"replacement": other.name, "replacement_prompt": other.prompt} if other else {}
-    if chat is None and (sign := _sign_of_chat_tuning(reading, commands, contest)):
+    if chat is None and (sign := _sign_of_chat_tuning(facts, commands, results)):
         yield NO_CHAT_TEMPLATE.finding(
             f"This is a chat model ({sign}), but it has no chat template. It gets bare questions, "
             "and gives empty or poor answers.",
@@ -72,19 +72,19 @@ def template_findings(reading: Reading, commands: Commands, contest: Contest) ->
             "There is no chat template, as is normal for a base model: it continues text, "
             "and does not answer questions."
         )
-    elif reason := _why_wrong(chat, reading, contest):
-        works = contest.own_works and not _fault(chat)
+    elif reason := _why_wrong(chat, facts, results):
+        works = results.own_works and not _fault(chat)
         effect = (
             "Easy questions still work." if works else "Expect empty answers, loops or ignored questions."
         )
-        yield WRONG_CHAT_TEMPLATE.at("warning" if works and not reading.reference else "error").finding(
+        yield WRONG_CHAT_TEMPLATE.at("warning" if works and not facts.reference else "error").finding(
             f"The chat template {reason}. {effect}", remedy, prompt=chat.prompt, **evidence
         )
 
 
-def overridden_file_findings(reading: Reading, commands: Commands) -> Iterator[Finding]:
-    chat = reading.chat
-    for other in reading.alternatives:
+def overridden_file_findings(facts: PromptFacts, commands: Commands) -> Iterator[Finding]:
+    chat = facts.chat
+    for other in facts.alternatives:
         if chat and other.kind == "file" and other.continued != chat.continued:
             trial = commands.run("--chat-template", str(commands.folder / other.name))
             yield TEMPLATE_CONFLICT.finding(
@@ -104,16 +104,16 @@ def raw_prompt_finding() -> Finding:
     )
 
 
-def replacement(reading: Reading, contest: Contest) -> Chat | None:
+def replacement(facts: PromptFacts, results: TemplateResults) -> ChatTemplate | None:
     """The most trusted template that has no fault of its own."""
-    for other in reading.alternatives:
-        if other.kind == "bos" or _fault(other) or reading.leading_bos(other.prompt_ids) > 1:
+    for other in facts.alternatives:
+        if other.kind == "bos" or _fault(other) or facts.leading_bos(other.prompt_ids) > 1:
             continue
         if other.kind == "reference":
             return other
-        if contest.better:
-            return contest.better
-        if not _foreign_markers(other, reading):
+        if results.better:
+            return results.better
+        if not _foreign_markers(other, facts):
             return other
     return None
 
@@ -123,12 +123,14 @@ def first_difference(found: str, expected: str) -> str:
     return f'it has "{excerpt(found[start:], 48)}" for "{excerpt(expected[start:], 48)}"'
 
 
-def _remedy(chat: Chat | None, other: Chat | None, commands: Commands, contest: Contest) -> str:
+def _remedy(
+    chat: ChatTemplate | None, other: ChatTemplate | None, commands: Commands, results: TemplateResults
+) -> str:
     """`other` is the template that would replace `chat`."""
     if chat and chat.kind == "option":
         return "Correct that file, or use the model's own template."
     if other is None or (
-        other.kind == "format" and (commands.origin or contest.works.get(other.name) is False)
+        other.kind == "format" and (commands.origin or results.works.get(other.name) is False)
     ):
         return commands.fix_from_original()
     if other.kind == "file" and other.name.endswith(".jinja"):
@@ -137,24 +139,24 @@ def _remedy(chat: Chat | None, other: Chat | None, commands: Commands, contest: 
     return commands.fix()
 
 
-def _why_wrong(chat: Chat, reading: Reading, contest: Contest) -> str | None:
+def _why_wrong(chat: ChatTemplate, facts: PromptFacts, results: TemplateResults) -> str | None:
     if fault := _fault(chat):
         return fault
-    if reading.reference and not reading.reference.error:
-        ours, theirs = reading.without_bos(chat.continued), reading.without_bos(reading.reference.continued)
+    if facts.reference and not facts.reference.error:
+        ours, theirs = facts.without_bos(chat.continued), facts.without_bos(facts.reference.continued)
         return f"is not the reference's: {first_difference(ours, theirs)}" if ours != theirs else None
-    foreign = _foreign_markers(chat, reading)
-    if foreign and not contest.own_is_likeliest:
+    foreign = _foreign_markers(chat, facts)
+    if foreign and not results.own_is_likeliest:
         return (
             f"writes {' and '.join(foreign[:2])}, which this vocabulary lacks, though the model's own tokens "
-            f"are those of the {reading.native_formats[0].name} format"
+            f"are those of the {facts.native_formats[0].name} format"
         )
-    if contest.better:
-        return f"does not suit the model, which does clearly better with {contest.better.name}"
+    if results.better:
+        return f"does not suit the model, which does clearly better with {results.better.name}"
     return None
 
 
-def _fault(chat: Chat) -> str | None:
+def _fault(chat: ChatTemplate) -> str | None:
     if chat.error:
         return f"cannot be used: {chat.error.rstrip('.')}"
     if QUESTION not in chat.prompt:
@@ -164,21 +166,21 @@ def _fault(chat: Chat) -> str | None:
     return None
 
 
-def _foreign_markers(chat: Chat, reading: Reading) -> list[str]:
+def _foreign_markers(chat: ChatTemplate, facts: PromptFacts) -> list[str]:
     """Markers that fall into pieces are no fault, unless the model has whole ones that go unused."""
-    native = reading.native_formats
+    native = facts.native_formats
     if not native or any(known.user.strip() in chat.prompt for known in native):
         return []
     written = MARKER.findall(chat.continued.replace(ANSWER, ""))
-    return [marker for marker in dict.fromkeys(written) if marker not in reading.tokens]
+    return [marker for marker in dict.fromkeys(written) if marker not in facts.tokens]
 
 
-def _sign_of_chat_tuning(reading: Reading, commands: Commands, contest: Contest) -> str | None:
-    if reading.reference:
+def _sign_of_chat_tuning(facts: PromptFacts, commands: Commands, results: TemplateResults) -> str | None:
+    if facts.reference:
         return "the reference has a template"
-    if contest.better:
-        return f"it answers and ends its turn in {contest.better.name}"
-    if _TURN_END.search(reading.eos_text):
-        return f'its end token is "{reading.eos_text}"'
+    if results.better:
+        return f"it answers and ends its turn in {results.better.name}"
+    if _TURN_END.search(facts.eos_text):
+        return f'its end token is "{facts.eos_text}"'
     named = [name for name in (commands.origin, commands.name) if name and _TUNED_NAME.search(name)]
     return f"it is called {named[0]}" if named else None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 
-from ovbench.pipelines.text.checks.facts import FORMATS, QUESTION, Chat, Difference, Reading
+from ovbench.pipelines.text.checks.facts import FORMATS, QUESTION, ChatTemplate, Difference, PromptFacts
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted, excerpt, shell_line
@@ -61,124 +61,121 @@ DOUBLE_BOS = Code(
 )
 
 
-def tokenizer_findings(reading: Reading, commands: Commands, *, has_source: bool) -> Iterator[Finding]:
-    if reading.differences:
-        yield _differing(reading.differences, commands, has_source)
-    elif reason := _crossed(reading) or _beyond_vocabulary(reading):
+def tokenizer_findings(facts: PromptFacts, commands: Commands, *, has_source: bool) -> Iterator[Finding]:
+    if facts.differences:
+        yield _differing(facts.differences, commands, has_source)
+    elif reason := _crossed(facts) or _beyond_vocabulary(facts):
         yield TOKENIZER_MISMATCH.finding(
             f"The tokenizer does not fit the model: {reason}.",
             commands.fix_tokenizer(has_source=bool(commands.reference)),
-            tokens=reading.tokens,
-            vocab_size=reading.vocab_size,
+            tokens=facts.tokens,
+            vocab_size=facts.vocab_size,
         )
 
 
-def bos_findings(reading: Reading, commands: Commands, *, needed: bool = False) -> Iterator[Finding]:
+def bos_findings(facts: PromptFacts, commands: Commands, *, needed: bool = False) -> Iterator[Finding]:
     """`needed` says that the model was measured to do far worse without a BOS."""
-    chat = reading.chat
-    ids = chat.prompt_ids if chat else reading.added_ids
-    if reading.bos_id is None or (chat and chat.error):
+    chat = facts.chat
+    ids = chat.prompt_ids if chat else facts.added_ids
+    if facts.bos_id is None or (chat and chat.error):
         return
-    count, evidence = reading.leading_bos(ids), {"bos_token_id": reading.bos_id, "first_ids": list(ids[:4])}
+    count, evidence = facts.leading_bos(ids), {"bos_token_id": facts.bos_id, "first_ids": list(ids[:4])}
     writer = "chat template" if chat else "tokenizer"
     if count > 1:
         yield DOUBLE_BOS.finding(
-            f'The {writer} starts each prompt with "{reading.bos_text}" {count} times (ids '
+            f'The {writer} starts each prompt with "{facts.bos_text}" {count} times (ids '
             f"{', '.join(map(str, ids[:count]))}). Models are trained with one, and answer worse with more.",
-            _bos_remedy(reading, commands),
+            _bos_remedy(facts, commands),
             **evidence,
         )
-    elif count == 0 and (sign := "it predicts text far better with one" if needed else _expects_bos(reading)):
+    elif count == 0 and (sign := "it predicts text far better with one" if needed else _expects_bos(facts)):
         yield MISSING_BOS.finding(
-            f'The {writer} does not start a prompt with "{reading.bos_text}", though {sign}. '
+            f'The {writer} does not start a prompt with "{facts.bos_text}", though {sign}. '
             "Some models give nonsense without it.",
-            _bos_remedy(reading, commands),
+            _bos_remedy(facts, commands),
             **evidence,
         )
 
 
-def bos_edit(chat: Chat, reading: Reading) -> str | None:
+def bos_edit(chat: ChatTemplate, facts: PromptFacts) -> str | None:
     """The template with one BOS fewer where it has several, or with one where it has none."""
-    count = reading.leading_bos(chat.prompt_ids)
-    if count == 1 or reading.bos_id is None:
+    count = facts.leading_bos(chat.prompt_ids)
+    if count == 1 or facts.bos_id is None:
         return None
     if count == 0:
         return "{{ bos_token }}" + chat.source
     edited, changes = re.subn(_WRITES_BOS, "", chat.source, count=1)
-    return edited if changes else chat.source.replace(reading.bos_text, "", 1)
+    return edited if changes else chat.source.replace(facts.bos_text, "", 1)
 
 
-def with_one_bos(reading: Reading) -> Chat | None:
+def with_one_bos(facts: PromptFacts) -> ChatTemplate | None:
     """A template that differs from the one in effect only in that it writes exactly one BOS."""
-    if reading.chat is None:
+    if facts.chat is None:
         return None
-    wanted = reading.bos_text + reading.without_bos(reading.chat.prompt)
-    return next((other for other in reading.alternatives if other.prompt == wanted), None)
+    wanted = facts.bos_text + facts.without_bos(facts.chat.prompt)
+    return next((other for other in facts.alternatives if other.prompt == wanted), None)
 
 
-def end_markers(chat: Chat, reading: Reading) -> list[str]:
+def end_markers(chat: ChatTemplate, facts: PromptFacts) -> list[str]:
     """The tokens that may close an answer, the likeliest first.
 
     Some formats close the last answer with another token than the earlier ones, and some with several.
     """
-    last = _leading_markers(chat.after_answer, reading)
-    return list(dict.fromkeys([*last, *_leading_markers(chat.between_turns, reading)[:1]]))
+    last = _leading_markers(chat.after_answer, facts)
+    return list(dict.fromkeys([*last, *_leading_markers(chat.between_turns, facts)[:1]]))
 
 
-def unheeded_marker(reading: Reading) -> str | None:
-    markers = end_markers(reading.chat, reading) if reading.chat else []
-    return (
-        markers[0] if markers and not any(reading.true_id(one) in reading.stops for one in markers) else None
-    )
+def unheeded_marker(facts: PromptFacts) -> str | None:
+    markers = end_markers(facts.chat, facts) if facts.chat else []
+    return markers[0] if markers and not any(facts.true_id(one) in facts.stops for one in markers) else None
 
 
-def only_opens_a_turn(marker: str, chat: Chat) -> bool:
+def only_opens_a_turn(marker: str, chat: ChatTemplate) -> bool:
     """The template closes no answer, so the model may end one with this marker or with its EOS."""
     return marker not in chat.after_answer and marker in chat.prompt.partition(QUESTION)[0]
 
 
 def stop_findings(
-    reading: Reading, commands: Commands, *, stop_strings: Sequence[str] = (), overruns: bool | None = None
+    facts: PromptFacts, commands: Commands, *, stop_strings: Sequence[str] = (), overruns: bool | None = None
 ) -> Iterator[Finding]:
     """`overruns`: it was seen to write the marker and go on, or else to end every answer without it."""
-    marker = unheeded_marker(reading)
-    if not marker or not reading.chat or any(stop in marker or marker in stop for stop in stop_strings):
+    marker = unheeded_marker(facts)
+    if not marker or not facts.chat or any(stop in marker or marker in stop for stop in stop_strings):
         return
-    token = reading.true_id(marker)
-    certain = not only_opens_a_turn(marker, reading.chat) if overruns is None else overruns
+    token = facts.true_id(marker)
+    certain = not only_opens_a_turn(marker, facts.chat) if overruns is None else overruns
     remedy = f"Stop there:\n{commands.run('--stop-token', marker)}\n{commands.fix()}"
-    if reading.chat.kind == "option":
+    if facts.chat.kind == "option":
         # Neither command would have that template.
         remedy = f"Add this to the command: {shell_line(['--stop-token', marker])}"
     yield END_TOKEN_NOT_STOP.at("error" if certain else "warning").finding(
-        f'A turn ends with "{marker}" (id {token}), but generation stops {where_it_stops(reading)}. '
+        f'A turn ends with "{marker}" (id {token}), but generation stops {where_it_stops(facts)}. '
         f"The model {'runs' if certain else 'may run'} past its answer, and repeats or talks to itself.",
         remedy,
         end_token=marker,
         end_token_id=token,
-        **stop_evidence(reading),
+        **stop_evidence(facts),
     )
 
 
-def ordinary_stop_findings(reading: Reading, commands: Commands) -> Iterator[Finding]:
-    closing = reading.chat.after_answer.strip() if reading.chat else ""
-    early = [token for token in reading.ordinary_stops if not closing or reading.stops[token] != closing]
+def ordinary_stop_findings(facts: PromptFacts, commands: Commands) -> Iterator[Finding]:
+    closing = facts.chat.after_answer.strip() if facts.chat else ""
+    early = [token for token in facts.ordinary_stops if not closing or facts.stops[token] != closing]
     if early:
         yield STOP_SET_CONFLICT.finding(
-            f"Generation stops at {_named(early, reading)}, which is ordinary text, "
-            "so answers are cut short.",
+            f"Generation stops at {_named(early, facts)}, which is ordinary text, so answers are cut short.",
             commands.fix(),
             ordinary_ids=early,
-            **stop_evidence(reading),
+            **stop_evidence(facts),
         )
 
 
-def where_it_stops(reading: Reading) -> str:
-    return f"only at {_named(list(reading.stops), reading)}" if reading.stops else "at no token"
+def where_it_stops(facts: PromptFacts) -> str:
+    return f"only at {_named(list(facts.stops), facts)}" if facts.stops else "at no token"
 
 
-def stop_evidence(reading: Reading) -> dict[str, object]:
-    return {"stop_token_ids": list(reading.stops), "stated": reading.declared.stops}
+def stop_evidence(facts: PromptFacts) -> dict[str, object]:
+    return {"stop_token_ids": list(facts.stops), "stated": facts.declared.stops}
 
 
 def _differing(differences: Sequence[Difference], commands: Commands, has_source: bool) -> Finding:
@@ -202,10 +199,10 @@ def _differing(differences: Sequence[Difference], commands: Commands, has_source
     )
 
 
-def _crossed(reading: Reading) -> str | None:
+def _crossed(facts: PromptFacts) -> str | None:
     """One id that disagrees with config.json is common and harmless. Two that have changed places are not."""
-    declared = reading.declared
-    bos, eos = (reading.tokens.get(text or "") for text in (declared.bos_token, declared.eos_token))
+    declared = facts.declared
+    bos, eos = (facts.tokens.get(text or "") for text in (declared.bos_token, declared.eos_token))
     stated = declared.stops.get("config.json", ())
     if eos is None or eos != declared.config_bos_id or bos not in stated or eos in stated:
         return None
@@ -215,44 +212,44 @@ def _crossed(reading: Reading) -> str | None:
     )
 
 
-def _beyond_vocabulary(reading: Reading) -> str | None:
-    highest = max(reading.chat.prompt_ids, default=0) if reading.chat else 0
-    if reading.vocab_size and highest >= reading.vocab_size:
-        return f"a prompt holds id {highest:,}, but the model has only {reading.vocab_size:,} tokens"
+def _beyond_vocabulary(facts: PromptFacts) -> str | None:
+    highest = max(facts.chat.prompt_ids, default=0) if facts.chat else 0
+    if facts.vocab_size and highest >= facts.vocab_size:
+        return f"a prompt holds id {highest:,}, but the model has only {facts.vocab_size:,} tokens"
     return None
 
 
-def _expects_bos(reading: Reading) -> str | None:
-    chat, adds = reading.chat, reading.declared.adds_bos or reading.bos_id in reading.added_ids
+def _expects_bos(facts: PromptFacts) -> str | None:
+    chat, adds = facts.chat, facts.declared.adds_bos or facts.bos_id in facts.added_ids
     if chat is None:
         return "the source's tokenizer does" if adds else None
-    for other in reading.alternatives:
+    for other in facts.alternatives:
         if other.kind in ("reference", "file") and not other.error:
-            return f"{other.name} does" if reading.leading_bos(other.prompt_ids) else None
+            return f"{other.name} does" if facts.leading_bos(other.prompt_ids) else None
     # That the tokenizer adds one proves nothing: Zephyr and TinyLlama were tuned on prompts without.
     for known in FORMATS:
         if adds and known.starts_with_bos and known.user.strip() in chat.prompt:
             return f"the {known.name} format has one"
-    if reading.bos_text not in ("", reading.eos_text) and reading.bos_text in chat.prompt:
+    if facts.bos_text not in ("", facts.eos_text) and facts.bos_text in chat.prompt:
         return "it writes one before later turns"
     return None
 
 
-def _bos_remedy(reading: Reading, commands: Commands) -> str:
-    if reading.chat and reading.chat.kind == "option":
+def _bos_remedy(facts: PromptFacts, commands: Commands) -> str:
+    if facts.chat and facts.chat.kind == "option":
         return "Make that file write the BOS exactly once."
-    if reading.chat:
-        return commands.fix() if with_one_bos(reading) else commands.fix_from_original()
-    return commands.fix_tokenizer(has_source=reading.declared.adds_bos)
+    if facts.chat:
+        return commands.fix() if with_one_bos(facts) else commands.fix_from_original()
+    return commands.fix_tokenizer(has_source=facts.declared.adds_bos)
 
 
-def _leading_markers(text: str, reading: Reading) -> list[str]:
+def _leading_markers(text: str, facts: PromptFacts) -> list[str]:
     found, rest = [], text.lstrip()
-    while marker := max((one for one in reading.tokens if rest.startswith(one)), key=len, default=None):
+    while marker := max((one for one in facts.tokens if rest.startswith(one)), key=len, default=None):
         found.append(marker)
         rest = rest.removeprefix(marker)
     return found
 
 
-def _named(ids: Sequence[int], reading: Reading) -> str:
-    return ", ".join(f'"{excerpt(reading.stops[token])}" (id {token})' for token in ids)
+def _named(ids: Sequence[int], facts: PromptFacts) -> str:
+    return ", ".join(f'"{excerpt(facts.stops[token])}" (id {token})' for token in ids)

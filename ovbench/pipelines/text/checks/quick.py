@@ -9,17 +9,17 @@ from ovbench.pipelines.text.checks.facts import (
     FORMATS,
     MARKER,
     QUESTION,
-    Chat,
+    ChatTemplate,
     Declared,
     Difference,
     Ids,
-    Reading,
+    PromptFacts,
     generation_prompt,
 )
 from ovbench.pipelines.text.checks.files import misreading_findings, read_declared, sampling_findings
 from ovbench.pipelines.text.checks.remedies import Commands, has_error, root_cause_first
 from ovbench.pipelines.text.checks.templates import (
-    Contest,
+    TemplateResults,
     overridden_file_findings,
     raw_prompt_finding,
     template_findings,
@@ -70,7 +70,7 @@ def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Worklo
     return root_cause_first(found)
 
 
-def read_model(
+def read_facts(
     tokenizer: Tokenizing,
     declared: Declared,
     vocab_size: int | None,
@@ -78,11 +78,11 @@ def read_model(
     *,
     stop_tokens: Sequence[str] = (),
     reference_template: str | None = None,
-) -> Reading:
+) -> PromptFacts:
     described = tokenizer.describe()
     chat = None
     if not formatting.raw and (source := formatting.chat_template or described.chat_template):
-        own = Chat("option" if formatting.chat_template else "own", "the template in effect", source)
+        own = ChatTemplate("option" if formatting.chat_template else "own", "the template in effect", source)
         chat = _rendered(tokenizer, own, formatting)
     stop_ids = [*described.stop_token_ids, *(one for text in stop_tokens for one in _as_id(tokenizer, text))]
     stops = {token: _text(tokenizer, token, vocab_size) for token in stop_ids}
@@ -98,7 +98,7 @@ def read_model(
     encoded = {text: tuple(tokenizer.encode(text)) for text in dict.fromkeys(markers)}
     tokens = {text: ids[-1] for text, ids in encoded.items() if _is_one_token(tokenizer, ids)}
     plain = tokenizer.encode(_PLAIN)
-    reading = Reading(
+    facts = PromptFacts(
         declared=declared,
         chat=chat,
         alternatives=tuple(others),
@@ -117,35 +117,37 @@ def read_model(
         differences=tuple(_differences(tokenizer, declared, encoded, tokens, plain)),
         vocab_size=vocab_size,
     )
-    guesses = [] if formatting.raw else [_rendered(tokenizer, one, formatting) for one in _guesses(reading)]
-    return replace(reading, alternatives=(*others, *guesses))
+    guesses = [] if formatting.raw else [_rendered(tokenizer, one, formatting) for one in _guesses(facts)]
+    return replace(facts, alternatives=(*others, *guesses))
 
 
 def _check(
     worker: Worker, model: LocalModel, declared: Declared, commands: Commands, workload: Workload
 ) -> Iterator[Finding]:
     formatting = workload.formatting
-    reading = read_model(
+    facts = read_facts(
         worker.tokenizer, declared, model.info.vocab_size, formatting, stop_tokens=workload.stop_tokens
     )
     has_source = (model.path / "tokenizer.json").is_file()
-    causes = list(tokenizer_findings(reading, commands, has_source=has_source))
+    causes = list(tokenizer_findings(facts, commands, has_source=has_source))
     if not formatting.raw:
-        causes += [one for one in template_findings(reading, commands, Contest()) if one.severity != "info"]
+        causes += [
+            one for one in template_findings(facts, commands, TemplateResults()) if one.severity != "info"
+        ]
     elif worker.backend.describe().chat_template:
         yield raw_prompt_finding()
         # With a chat model, a raw prompt may bring its own BOS.
-        reading = replace(reading, bos_id=None)
+        facts = replace(facts, bos_id=None)
     yield from causes
     if not has_error(causes):
-        yield from stop_findings(reading, commands, stop_strings=workload.stop_strings)
+        yield from stop_findings(facts, commands, stop_strings=workload.stop_strings)
         if not formatting.raw and not formatting.chat_template:
-            yield from overridden_file_findings(reading, commands)
-        yield from ordinary_stop_findings(reading, commands)
-        yield from bos_findings(reading, commands)
+            yield from overridden_file_findings(facts, commands)
+        yield from ordinary_stop_findings(facts, commands)
+        yield from bos_findings(facts, commands)
 
 
-def _rendered(tokenizer: Tokenizing, chat: Chat, formatting: Formatting) -> Chat:
+def _rendered(tokenizer: Tokenizing, chat: ChatTemplate, formatting: Formatting) -> ChatTemplate:
     using = Formatting(chat_template=chat.source, variables=formatting.variables)
     try:
         prompt = tokenizer.render(using, CONVERSATION[:1])
@@ -172,28 +174,30 @@ def _rendered(tokenizer: Tokenizing, chat: Chat, formatting: Formatting) -> Chat
 def _stated_templates(
     tokenizer: Tokenizing,
     declared: Declared,
-    chat: Chat | None,
+    chat: ChatTemplate | None,
     formatting: Formatting,
     reference: str | None,
-) -> Iterator[Chat]:
+) -> Iterator[ChatTemplate]:
     if reference:
-        yield _rendered(tokenizer, Chat("reference", "the reference's template", reference), formatting)
+        yield _rendered(
+            tokenizer, ChatTemplate("reference", "the reference's template", reference), formatting
+        )
     # Of the files, the runtime and transformers both take the first.
     for name, source in list(declared.templates.items())[:1]:
         if chat and chat.kind == "own" and source != chat.source:
-            yield _rendered(tokenizer, Chat("file", name, source), formatting)
+            yield _rendered(tokenizer, ChatTemplate("file", name, source), formatting)
 
 
-def _guesses(reading: Reading) -> Iterator[Chat]:
-    chat = reading.chat
+def _guesses(facts: PromptFacts) -> Iterator[ChatTemplate]:
+    chat = facts.chat
     if chat and chat.missing_header:
         source = chat.source.removesuffix("\n") + generation_prompt(chat.missing_header)
-        yield Chat("edit", "the template with a generation prompt", source)
-    for known in reading.native_formats if chat else reading.formats:
+        yield ChatTemplate("edit", "the template with a generation prompt", source)
+    for known in facts.native_formats if chat else facts.formats:
         if not (chat and known.question in chat.prompt):
-            yield Chat("format", f"the {known.name} format", known.template)
-    if chat and not chat.error and (edited := bos_edit(chat, reading)):
-        yield Chat("bos", "the template with one BOS", edited)
+            yield ChatTemplate("format", f"the {known.name} format", known.template)
+    if chat and not chat.error and (edited := bos_edit(chat, facts)):
+        yield ChatTemplate("bos", "the template with one BOS", edited)
 
 
 def _text(tokenizer: Tokenizing, token: int | None, vocab_size: int | None) -> str:
