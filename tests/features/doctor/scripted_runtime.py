@@ -13,7 +13,6 @@ from ovbench.schema.machine import Device
 from ovbench.schema.trial import Generation, Output
 from tests.in_process import crash
 
-SCRIPT = os.environ.get("DOCTOR_SCRIPT", "")
 WRONG_TEXTS = {
     "overflow": "!",
     "fluent": "The capital of France is Lyon.",
@@ -39,25 +38,25 @@ class Scripted(GenAIBackend):
 
     def __init__(self, case: Case, path: Path) -> None:
         super().__init__(case, path)
-        self.device = case.device
+        self.device, self.script = case.device, os.environ.get("DOCTOR_SCRIPT", "")
         exact = case.properties.get("INFERENCE_PRECISION_HINT") == "f32"
         # Only an overflow is a matter of precision.
-        self.faulty = not exact if SCRIPT in ("overflow", "rounding") else case.device != "CPU"
+        self.faulty = not exact if self.script in ("overflow", "rounding") else case.device != "CPU"
 
     def load(self, demand: Demand) -> None:
-        if (SCRIPT == "crash" and self.faulty) or (SCRIPT == "large" and self.device == "CPU"):
+        if (self.script == "crash" and self.faulty) or (self.script == "large" and self.device == "CPU"):
             crash(3)
 
     def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
         question = self.decode(prepared.token_ids)
         text = "The capital of Japan is Tokyo." if "Japan" in question else "The capital of France is Paris."
-        if SCRIPT == "nonsense":
+        if self.script == "nonsense":
             text = "Seven \x1b[2J green ideas."
         elif self.faulty:
-            text = WRONG_TEXTS.get(SCRIPT, text)
-        if SCRIPT == "blank" and workload.sampling.repetition_penalty == 1:
+            text = WRONG_TEXTS.get(self.script, text)
+        if self.script == "blank" and workload.sampling.repetition_penalty == 1:
             text = "\n"
-        if SCRIPT == "late crash" and workload.mode == "fixed":
+        if self.script == "late crash" and workload.mode == "fixed":
             crash(3)
         ids = self.encode(text) if text else []
         ended = text not in ("!", "\n")
@@ -84,9 +83,9 @@ class Scripted(GenAIBackend):
     def score(self, spans: Sequence[Span]) -> list[LogProbs]:
         if self.device == "NPU":
             raise OvbenchError("scoring needs PagedAttention.")
-        if SCRIPT == "overflow" and self.faulty:
+        if self.script == "overflow" and self.faulty:
             return [(None,) * span.scored for span in spans]
-        if SCRIPT == "rounding" and self.faulty:
+        if self.script == "rounding" and self.faulty:
             return [(-3.5,) * span.scored for span in spans]
         unlikely = self.encode(" Lyon")[0]
         return [tuple(-9.0 if token == unlikely else -1.0 for token in span.targets) for span in spans]
