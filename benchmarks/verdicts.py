@@ -16,7 +16,6 @@ import cyclopts
 from scipy import stats
 
 from benchmarks.common import OVBENCH, PROMPT, SMOL, exported, judged
-from ovbench.analysis.metrics import metric_of
 from ovbench.models.disk import cache_root
 
 app = cyclopts.App()
@@ -44,7 +43,7 @@ def compare(a: Path, b: Path, options: Sequence[str]) -> dict[str, Any]:
     figures = (f"{key} {result[key]['ratio']:.3f} {result[key]['verdict']:12}" for key in METRICS)
     print(
         *figures,
-        f"{result[metric_of(0)]['a_rounds']} rounds, {result['wall_s']:.0f} s",
+        f"{result[METRICS[0]]['a_rounds']} rounds, {result['wall_s']:.0f} s",
         "noisy" * result["noisy"],
         *result["gate"]["reasons"],
         flush=True,

@@ -1,7 +1,6 @@
 """A conversation that is typed turn by turn, and stored as an ordinary result."""
 
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -74,8 +73,7 @@ class Chat:
             prepared = self._prepare(self._settings, question)
             measured = self._session.generate(self._settings, prepared, on_text)
         except TooLongError as error:
-            cause = re.sub(r'^prompt "p1"', "with this message the conversation", error.cause)
-            raise TooLongError(f"the context is full: {cause}") from None
+            raise TooLongError(f"the context is full: {error.cause}") from None
         except InputError:
             raise
         except OvbenchError as error:

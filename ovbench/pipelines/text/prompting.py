@@ -159,7 +159,7 @@ def refuse_huge_prompt(
         # Twice the context leaves no doubt, whatever the cut does to the tokens beside it.
         if (tokens := len(prompter.encode(text[:head]))) > 2 * context_length:
             raise TooLongError(
-                f'prompt "{workload.prompt.id}" is {len(text):,} characters, of which the first {head:,} are '
+                f"{_subject(workload)} is {len(text):,} characters, of which the first {head:,} are "
                 f"already {tokens:,} tokens, but this model holds {context_length:,}.",
                 "Shorten the prompt.",
             )
@@ -171,7 +171,7 @@ def check_context(workload: Workload, input_tokens: int, context_length: int | N
         shorter = "Lower --input-tokens or" if workload.input_tokens else "Shorten the prompt or lower"
         shorter = "Lower --depth or" if workload.depth else shorter
         raise TooLongError(
-            f'prompt "{workload.prompt.id}" is {input_tokens:,} tokens and {workload.max_new_tokens:,} more '
+            f"{_subject(workload)} is {input_tokens:,} tokens and {workload.max_new_tokens:,} more "
             f"were asked for, but this model holds {context_length:,}.",
             f"{shorter} --max-new-tokens.",
         )
@@ -187,6 +187,10 @@ def check_length(case: Case, workload: Workload, input_tokens: int) -> None:
             raise InputError(f"{key} cannot be {limit}.", "It should be a whole number of tokens.")
         if limit < needed:
             raise TooLongError(
-                f'prompt "{workload.prompt.id}" needs {key}={needed} on the NPU, but it is set to {limit}.',
+                f"{_subject(workload)} needs {key}={needed} on the NPU, but it is set to {limit}.",
                 f"Leave {key} unset, and it is chosen to fit.",
             )
+
+
+def _subject(workload: Workload) -> str:
+    return "with this message the conversation" if workload.interactive else f'prompt "{workload.prompt.id}"'
