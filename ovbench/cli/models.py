@@ -1,13 +1,13 @@
-"""ovbench export and ovbench cache"""
+"""ovbench export and ovbench cache. Each imports its work when it runs, so that --help stays quick."""
 
+import math
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from cyclopts import App, Parameter
 
-if TYPE_CHECKING:
-    from ovbench.models.cache import Entry
-
+from ovbench.schema.errors import InputError
+from ovbench.schema.text import shell_line
 
 _Flag = Annotated[bool, Parameter(negative="", show_default=False)]
 cache = App(name="cache", help="List or clear the exported models that ovbench keeps.")
@@ -46,15 +46,11 @@ def export(
     json
         Print one JSON object with the folder and what is in it.
     """
-    import math
-
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.models.deliver import deliver
     from ovbench.models.recipe import check_recipe
     from ovbench.models.resolve import locate, materialize
-    from ovbench.schema.errors import InputError
     from ovbench.schema.model import Recipe
-    from ovbench.schema.text import shell_line
 
     if ratio is not None and not math.isfinite(ratio):
         raise InputError(f"--ratio {ratio} is not a number.", "Give one above 0 and at most 1, such as 0.8.")
@@ -92,16 +88,16 @@ def list_exports(*, json: _Flag = False) -> int:
         Print one JSON object, with each export's folder.
     """
     from ovbench.cli.console import print_json, print_table, print_text
-    from ovbench.models.cache import entries
+    from ovbench.models.cache import entries, received_bytes, total_text
     from ovbench.models.disk import cache_root
 
     found = entries()
     if json:
-        print_json({"cache": str(cache_root()), "exports": [_as_json(entry) for entry in found]})
+        print_json({"cache": str(cache_root()), "exports": [entry.as_json() for entry in found]})
         return 0
     if found:
-        print_table(["model", "weights", "revision", "size", "exported"], [_as_row(entry) for entry in found])
-    print_text(f"{_total(found)}{_received()} in {cache_root()}")
+        print_table(["model", "weights", "revision", "size", "exported"], [entry.as_row() for entry in found])
+    print_text(f"{total_text(found, received_bytes())} in {cache_root()}")
     return 0
 
 
@@ -118,56 +114,13 @@ def clear(model: str | None = None, /, *, json: _Flag = False) -> int:
         Print one JSON object with what was removed.
     """
     from ovbench.cli.console import print_json, print_text, progress_display
-    from ovbench.models.cache import clear as remove
+    from ovbench.models import cache as exports
 
-    received = _received() if model is None else ""
+    received = exports.received_bytes() if model is None else 0
     with progress_display() as progress:
-        removed = remove(model, progress)
+        removed = exports.clear(model, progress)
     if json:
-        print_json({"removed": [_as_json(entry) for entry in removed]})
+        print_json({"removed": [entry.as_json() for entry in removed]})
     else:
-        print_text(f"removed {_total(removed)}{received}")
+        print_text(f"removed {exports.total_text(removed, received)}")
     return 0
-
-
-def _received() -> str:
-    from ovbench.models.cache import received_folders
-    from ovbench.models.disk import folder_bytes, size_text
-
-    size_bytes = sum(map(folder_bytes, received_folders()))
-    return f" and {size_text(size_bytes)} that fleets sent" if size_bytes else ""
-
-
-def _total(entries: "list[Entry]") -> str:
-    from ovbench.models.disk import size_text
-
-    if not entries:
-        return "no exports"
-    size = size_text(sum(entry.size_bytes for entry in entries))
-    return f"{len(entries)} export{'s' if len(entries) > 1 else ''} ({size})"
-
-
-def _as_row(entry: "Entry") -> list[str]:
-    from ovbench.models.disk import size_text
-    from ovbench.models.recipe import as_options
-
-    manifest = entry.manifest
-    return [
-        entry.model,
-        as_options(manifest.recipe).removeprefix("--weights "),
-        (manifest.revision or "local")[:7],
-        size_text(entry.size_bytes),
-        f"{entry.created.astimezone():%Y-%m-%d %H:%M}",
-    ]
-
-
-def _as_json(entry: "Entry") -> dict[str, object]:
-    manifest = entry.manifest
-    return {
-        "model": entry.model,
-        "revision": manifest.revision,
-        "recipe": manifest.recipe.model_dump(mode="json"),
-        "size_bytes": entry.size_bytes,
-        "exported": entry.created.isoformat(timespec="seconds"),
-        "path": str(entry.folder),
-    }

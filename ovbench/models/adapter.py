@@ -1,4 +1,4 @@
-"""LoRA adapters.
+"""Find a LoRA adapter, and check that OpenVINO GenAI would apply it as PEFT does.
 
 GenAI adds scale * B @ A to the layers whose names it finds, and passes over every other tensor and all of
 PEFT's settings. An adapter that needs more than that is refused here.
@@ -71,8 +71,7 @@ def locate_adapter(typed: str, alpha: float | None) -> tuple[Adapter, Path]:
 
 def check_adapter_fits(adapter: Adapter, file: Path, model: LocalModel) -> None:
     ir, name = read_ir(model.path / MODEL_XML), model.info.name
-    nncf = ir.rt_info.get("nncf")
-    awq = isinstance(nncf, dict) and nncf.get("weight_compression", {}).get("awq") == "True"
+    awq = ir.compression.get("awq") == "True"
     for layer, (inputs, _, outputs) in _read_layers(adapter.source, file).items():
         # GenAI adapts every MatMul whose name holds the layer's.
         found = [matmul for matmul in ir.matmuls if layer in matmul]

@@ -11,25 +11,28 @@ Only what is proved ours is removed: an export by a manifest that gives its name
 import contextlib
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from importlib import metadata
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from ovbench.host.scratch import remove_abandoned_scratch
-from ovbench.models.disk import (
-    cache_root,
-    folder_bytes,
-    signed,
-    signed_paths,
-    unwritable_cache,
-)
-from ovbench.models.recipe import Manifest, read_manifest
-from ovbench.models.source import HUB_PREFIX, origin_id
-from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.models.disk import cache_root, hash_files, signed, size_text, unreadable, unwritable_cache
+from ovbench.models.inspect import inspect_ir
+from ovbench.models.recipe import Manifest, as_options, read_manifest, with_defaults
+from ovbench.models.source import HUB_PREFIX, Source, origin_id
+from ovbench.schema.base import content_id
+from ovbench.schema.errors import BrokenModelError, InputError, OvbenchError
+from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress
+from ovbench.schema.text import counted
+
+_PACKAGES = ("optimum-intel", "optimum", "transformers", "torch", "nncf", "openvino", "openvino-tokenizers")
+# Raise this when a change to export_child alters what an export holds.
+_PROCEDURE = 1
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,68 @@ class Entry:
     def model(self) -> str:
         return self.manifest.hub_id or self.manifest.name
 
+    def as_json(self) -> dict[str, object]:
+        return {
+            "model": self.model,
+            "revision": self.manifest.revision,
+            "recipe": self.manifest.recipe.model_dump(mode="json"),
+            "size_bytes": self.size_bytes,
+            "exported": self.created.isoformat(timespec="seconds"),
+            "path": str(self.folder),
+        }
+
+    def as_row(self) -> list[str]:
+        return [
+            self.model,
+            as_options(self.manifest.recipe).removeprefix("--weights "),
+            (self.manifest.revision or "local")[:7],
+            size_text(self.size_bytes),
+            f"{self.created.astimezone():%Y-%m-%d %H:%M}",
+        ]
+
+
+def request_id(source: Source, recipe: Recipe) -> str:
+    """The same for requests that give the same export, the exporter's version aside."""
+    try:
+        content = hash_files(source.folder, source.files) if source.folder else source.revision
+    except OSError as error:
+        raise unreadable(error) from error
+    runs_own_code = source.trust_remote_code and bool(source.config.get("auto_map"))
+    return content_id(source.origin, content, with_defaults(recipe), runs_own_code)
+
+
+def installed_exporter() -> str | None:
+    """Changes with every package that shapes an export. None without the `export` extra."""
+    try:
+        return content_id(_PROCEDURE, [metadata.version(package) for package in _PACKAGES])[:6]
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def find_export(source: Source, request: str, progress: Progress) -> LocalModel | None:
+    """The newest sound export by the installed exporter, or by any where none is installed."""
+    found = (cache_root() / "exports").glob(f"*-{request}-{installed_exporter() or '*'}")
+    # Another command may be clearing them.
+    with contextlib.suppress(OSError):
+        for folder in sorted(found, key=lambda folder: folder.stat().st_mtime, reverse=True):
+            with contextlib.suppress(InputError):
+                return open_export(folder, source, progress)
+    return None
+
+
+def open_export(folder: Path, source: Source, progress: Progress) -> LocalModel:
+    manifest = read_manifest(folder)
+    if manifest is None:
+        raise BrokenModelError(f"{folder} does not say how it was made.")
+    info = inspect_ir(folder, source.typed)
+    for note in manifest.notes:
+        progress.note(f"{source.name}: {note}")
+    return LocalModel(folder, info)
+
+
+def log_path(folder: Path) -> Path:
+    return cache_root() / "logs" / f"{signed(folder.name)}.log"
+
 
 def entry_folder(model_name: str, weights: str, request: str, exporter: str) -> Path:
     # Short and ASCII, for Windows' path limit and for native libraries.
@@ -50,33 +115,9 @@ def entry_folder(model_name: str, weights: str, request: str, exporter: str) -> 
     return cache_root() / "exports" / f"{slug}-{weights}-{request}-{exporter}"
 
 
-def find(request: str, exporter: str | None) -> list[Path]:
-    """The exports of this request by this exporter, or by any for None. Newest first."""
-    found = (cache_root() / "exports").glob(f"*-{request}-{exporter or '*'}")
-    try:
-        return sorted(found, key=lambda folder: folder.stat().st_mtime, reverse=True)
-    except OSError:
-        return []
-
-
-def log_path(folder: Path) -> Path:
-    return cache_root() / "logs" / f"{signed(folder.name)}.log"
-
-
 @contextlib.contextmanager
 def reserve(folder: Path, progress: Progress) -> Iterator[Path]:
-    """Wait for the sole right to make this entry, and give an empty folder to make it in."""
-    with _held(folder, progress) as staging:
-        try:
-            staging.mkdir()
-        except OSError as error:
-            raise unwritable_cache(error) from error
-        yield staging
-
-
-@contextlib.contextmanager
-def _held(folder: Path, progress: Progress) -> Iterator[Path]:
-    """Gives the entry's place in staging, which is free before and after."""
+    """Wait for the sole right to change an export. Gives its place in staging, free before and after."""
     staging = cache_root() / "staging" / signed(folder.name)
     with contextlib.ExitStack() as stack:
         try:
@@ -95,13 +136,6 @@ def _held(folder: Path, progress: Progress) -> Iterator[Path]:
         yield staging
 
 
-def publish(made: Path, folder: Path) -> None:
-    """Only inside `reserve`. A damaged predecessor goes to the staging folder and is removed with it."""
-    if folder.exists():
-        folder.rename(made.with_name("replaced"))
-    made.rename(folder)
-
-
 def entries() -> list[Entry]:
     """Newest first."""
     found = []
@@ -111,14 +145,8 @@ def entries() -> list[Entry]:
             manifest = None if folder.is_symlink() else read_manifest(folder)
             if manifest and _made_here(folder, manifest):
                 created = datetime.fromtimestamp(folder.stat().st_mtime, UTC)
-                found.append(Entry(folder, manifest, folder_bytes(folder), created))
+                found.append(Entry(folder, manifest, _folder_bytes(folder), created))
     return sorted(found, key=lambda entry: entry.created, reverse=True)
-
-
-def _made_here(folder: Path, manifest: Manifest) -> bool:
-    """A user's copy of an export has the manifest too, but another name."""
-    named = entry_folder(manifest.name, manifest.recipe.weights, manifest.request, "").name
-    return bool(re.fullmatch(re.escape(named) + "[0-9a-f]{6}", folder.name))
 
 
 def clear(model: str | None, progress: Progress) -> list[Entry]:
@@ -127,7 +155,7 @@ def clear(model: str | None, progress: Progress) -> list[Entry]:
     if model is not None and not chosen:
         raise InputError(f"the cache holds no export of {model}.", "`ovbench cache` lists what it holds.")
     for entry in chosen:
-        with _held(entry.folder, progress) as staging:
+        with reserve(entry.folder, progress) as staging:
             try:
                 # Renamed first, so that no command ever sees half of it. That works on a full disk too.
                 entry.folder.rename(staging)
@@ -142,6 +170,36 @@ def clear(model: str | None, progress: Progress) -> list[Entry]:
     return chosen
 
 
+def remove_abandoned() -> None:
+    """What killed commands left. A cache that cannot be written to is no error here."""
+    remove_abandoned_scratch(cache_root())
+    # The system frees a lock when its holder dies, however it dies.
+    for name, staging in _signed_paths("staging").items():
+        with contextlib.suppress(Timeout, OSError), _lock(name).acquire(blocking=False):
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def received_folders() -> list[Path]:
+    return list(_signed_paths("received").values())
+
+
+def received_bytes() -> int:
+    """Of the models that fleets have sent to this machine."""
+    return sum(map(_folder_bytes, received_folders()))
+
+
+def total_text(exports: Sequence[Entry], received_bytes: int) -> str:
+    size = size_text(sum(entry.size_bytes for entry in exports))
+    text = f"{counted(len(exports), 'export')} ({size})" if exports else "no exports"
+    return f"{text} and {size_text(received_bytes)} that fleets sent" if received_bytes else text
+
+
+def _made_here(folder: Path, manifest: Manifest) -> bool:
+    """A user's copy of an export has the manifest too, but another name."""
+    named = entry_folder(manifest.name, manifest.recipe.weights, manifest.request, "").name
+    return bool(re.fullmatch(re.escape(named) + "[0-9a-f]{6}", folder.name))
+
+
 def _is_of(entry: Entry, model: str) -> bool:
     origins = (origin_id(model.removeprefix(HUB_PREFIX)), origin_id(Path(model).expanduser()))
     if entry.manifest.origin in origins or entry.manifest.name.lower() == model.lower():
@@ -153,24 +211,23 @@ def _lock(name: str) -> FileLock:
     return FileLock(cache_root() / "locks" / name)
 
 
-def remove_abandoned() -> None:
-    """What killed commands left. A cache that cannot be written to is no error here."""
-    remove_abandoned_scratch(cache_root())
-    # The system frees a lock when its holder dies, however it dies.
-    for name, staging in signed_paths("staging").items():
-        with contextlib.suppress(Timeout, OSError), _lock(name).acquire(blocking=False):
-            shutil.rmtree(staging, ignore_errors=True)
-
-
 def _remove_leftovers() -> None:
     with contextlib.suppress(OSError):
         remove_abandoned()
-        for name, log in signed_paths("logs", ".log").items():
-            if name not in signed_paths("staging"):
+        for name, log in _signed_paths("logs", ".log").items():
+            if name not in _signed_paths("staging"):
                 log.unlink()
         for folder in received_folders():
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def received_folders() -> list[Path]:
-    return list(signed_paths("received").values())
+def _signed_paths(part: str, suffix: str = "") -> dict[str, Path]:
+    """What has a signed name in one folder of the cache, by the name that was signed."""
+    found = (
+        (path.name.removesuffix(suffix).rpartition(".")[0], path) for path in cache_root().glob(f"{part}/*")
+    )
+    return {name: path for name, path in found if path.name == signed(name) + suffix}
+
+
+def _folder_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

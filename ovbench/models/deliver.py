@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ovbench.host.scratch import SCRATCH_PREFIX, remove_abandoned_scratch, scratch_folder
+from ovbench.models.cache import request_id
 from ovbench.models.disk import Need, is_disk_full, nearest_existing, require_space
-from ovbench.models.export import request_id
 from ovbench.models.inspect import IR_FILES, inspect_ir
 from ovbench.models.recipe import read_manifest
 from ovbench.models.resolve import check_request, materialize

@@ -1,4 +1,4 @@
-"""Where the cache is, whether there is room, and small files that are written whole or not at all."""
+"""Where the cache is, whether there is room in it, and the hashes of files, which it remembers."""
 
 import contextlib
 import errno
@@ -6,13 +6,13 @@ import hashlib
 import os
 import re
 import shutil
-import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 import platformdirs
 
+from ovbench.host.files import write_atomically
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError
 
@@ -31,20 +31,8 @@ def signed(name: str) -> str:
     return f"{name}.{content_id('ovbench', name)[:8]}"
 
 
-def signed_paths(part: str, suffix: str = "") -> dict[str, Path]:
-    """What has a signed name in one folder of the cache, by the name that was signed."""
-    found = (
-        (path.name.removesuffix(suffix).rpartition(".")[0], path) for path in cache_root().glob(f"{part}/*")
-    )
-    return {name: path for name, path in found if path.name == signed(name) + suffix}
-
-
 def size_text(size_bytes: float) -> str:
     return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:,.0f} MB"
-
-
-def folder_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
 
 
 def nearest_existing(path: Path) -> Path:
@@ -65,6 +53,17 @@ def is_disk_full(error: Exception) -> bool:
 def unwritable_cache(error: OSError) -> InputError:
     fix = MOVE_CACHE if is_disk_full(error) else "Set OVBENCH_CACHE to a folder that you can write to."
     return InputError(f"cannot write to the cache, {cache_root()}: {error.strerror}.", fix)
+
+
+def unreadable(error: OSError) -> InputError:
+    return InputError(f"cannot read {error.filename}: {error.strerror}.", "Check its path and permissions.")
+
+
+def is_lfs_pointer(path: Path) -> bool:
+    """What a clone without Git LFS holds in place of a large file."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        return file.read(32).startswith(b"version https://git-lfs")
+    return False
 
 
 @dataclass(frozen=True)
@@ -95,24 +94,14 @@ def require_space(*needs: Need) -> None:
 
 def remember(path: Path, text: str) -> None:
     """Store something that can be worked out again, so a read-only or full cache is no error."""
-    draft = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
+    with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        write_atomically(path, text)
 
 
 def hash_files(folder: Path, names: Iterable[str]) -> str:
     """One id for the names and bytes of these files, wherever the folder is."""
     return content_id({name: hash_file(folder / name) for name in names})
-
-
-def hash_contents(files: Iterable[Path]) -> str:
-    """One id for the bytes of these files, whatever their names."""
-    return content_id([hash_file(file) for file in files])
 
 
 def hash_file(path: Path) -> str:

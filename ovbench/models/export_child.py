@@ -14,17 +14,10 @@ from typing import Any
 from ovbench.host.children import exit_with_parent, take_stdout
 from ovbench.host.machine import install_hint
 from ovbench.models import config as configs
+from ovbench.models.credentials import without_credentials
 from ovbench.models.disk import is_disk_full
-from ovbench.models.hub import without_credentials
-from ovbench.models.recipe import (
-    PER_CHANNEL,
-    Event,
-    Job,
-    group_does_not_divide,
-    group_sizes,
-    is_compressed,
-    stored_as,
-)
+from ovbench.models.export import Event, Job, group_does_not_divide
+from ovbench.models.recipe import PER_CHANNEL, is_compressed, stored_as
 from ovbench.models.source import HUB_PREFIX
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Recipe
@@ -33,6 +26,27 @@ from ovbench.schema.model import Recipe
 _TASK = "text-generation-with-past"
 
 Tell = Callable[[Event], None]
+
+
+def main() -> None:
+    exit_with_parent()
+    events = take_stdout()
+    sys.stdout = sys.stderr = _Log(sys.stderr.buffer, "utf-8", "backslashreplace", write_through=True)
+
+    def tell(event: Event) -> None:
+        events.write(event.model_dump_json().encode() + b"\n")
+        events.flush()
+
+    job = Job.model_validate_json(sys.argv[1])
+    try:
+        outcome = Event(kind="done", recipe=export(job, tell))
+    except Exception as error:
+        outcome = _failure(job, error)
+        # On a full disk the log cannot be written either.
+        with contextlib.suppress(OSError):
+            traceback.print_exc()
+    # Last, because the parent ends this process as soon as it hears the outcome.
+    tell(outcome)
 
 
 def export(job: Job, tell: Tell) -> Recipe:
@@ -152,7 +166,7 @@ def _require_tokenizer_ir(job: Job, tokenizer: Any, folder: Path) -> None:
 def _compress(job: Job, converted: Path, tell: Tell) -> Recipe:
     from nncf.errors import InvalidGroupSizeError
 
-    sizes = group_sizes(job.recipe)
+    sizes = _group_sizes(job.recipe)
     for size in sizes:
         try:
             _quantize(job, converted, size)
@@ -171,6 +185,16 @@ def _compress(job: Job, converted: Path, tell: Tell) -> Recipe:
         if path.is_file() and path.stem != "openvino_model":
             shutil.copyfile(path, job.output / path.name)
     return job.recipe.model_copy(update={"group_size": size}) if job.recipe.weights != "int8" else job.recipe
+
+
+def _group_sizes(recipe: Recipe) -> tuple[int, ...]:
+    """The sizes to try, best first. One works only if it divides the input width of every layer."""
+    if recipe.group_size is not None:
+        return (recipe.group_size,)
+    if recipe.weights == "int4-npu":
+        # OpenVINO's NPU guide gives these two.
+        return (128, PER_CHANNEL)
+    return (128, 64, 32, PER_CHANNEL) if recipe.weights == "int4" else (PER_CHANNEL,)
 
 
 def _quantize(job: Job, converted: Path, group_size: int) -> None:
@@ -224,27 +248,6 @@ class _Log(io.TextIOWrapper):
     def write(self, text: str) -> int:
         super().write(without_credentials(text))
         return len(text)
-
-
-def main() -> None:
-    exit_with_parent()
-    events = take_stdout()
-    sys.stdout = sys.stderr = _Log(sys.stderr.buffer, "utf-8", "backslashreplace", write_through=True)
-
-    def tell(event: Event) -> None:
-        events.write(event.model_dump_json().encode() + b"\n")
-        events.flush()
-
-    job = Job.model_validate_json(sys.argv[1])
-    try:
-        outcome = Event(kind="done", recipe=export(job, tell))
-    except Exception as error:
-        outcome = _failure(job, error)
-        # On a full disk the log cannot be written either.
-        with contextlib.suppress(OSError):
-            traceback.print_exc()
-    # Last, because the parent ends this process as soon as it hears the outcome.
-    tell(outcome)
 
 
 if __name__ == "__main__":

@@ -4,32 +4,33 @@ No error of the library is quoted or chained: its words can hold the token, or a
 Any Exception is caught, since the library raises its HTTP client's, and its releases have different clients.
 """
 
-import base64
 import contextlib
+import difflib
 import errno
+import functools
 import logging
 import os
-import re
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
-
-from huggingface_hub.constants import HF_TOKEN_PATH
 
 from ovbench.host.children import NO_TELEMETRY
 from ovbench.models.config import Config
 from ovbench.models.disk import Need, cache_root, is_disk_full, remember, size_text
-from ovbench.models.source import Source, origin_id
+from ovbench.models.source import HUB_PREFIX, Source, gguf_models, origin_id, part_names
 from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
+from ovbench.schema.text import listed
 
 # With a cached copy at hand, a silent Hub is not worth a long wait.
 PATIENCE_CACHED_S = 5.0
 PATIENCE_S = 30.0
 _STATUS_INTERVAL_S = 1.0
+_SHOWN = 12
+# Likely to load, and closest to the original first.
+_PREFERRED = ("q8_0", "-f16", ".f16", "fp16", "q6_k", "q4_0")
 _MOVE_HUB_CACHE = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk."
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -60,7 +61,7 @@ def list_repository(hub_id: str) -> tuple[Listing, str | None]:
     cached = _remembered(hub_id) or _downloaded(hub_id)
     if constants.HF_HUB_OFFLINE:
         if cached is None:
-            raise not_cached(hub_id, "HF_HUB_OFFLINE is set")
+            raise _not_cached(hub_id, "HF_HUB_OFFLINE is set")
         return cached, "HF_HUB_OFFLINE is set"
     try:
         with _quiet():
@@ -70,7 +71,7 @@ def list_repository(hub_id: str) -> tuple[Listing, str | None]:
         refusal = _refusal(hub_id, error)
         reason = f"the Hub {'refused access' if refusal else 'did not answer'} ({_brief(error)})"
         if cached is None:
-            raise refusal or not_cached(hub_id, reason) from None
+            raise refusal or _not_cached(hub_id, reason) from None
         return cached, reason
     if cached and cached.revision == listing.revision:
         listing = listing.model_copy(update={"config": cached.config})
@@ -89,37 +90,54 @@ def keep_for_offline(source: Source) -> None:
     remember(_listing_path(source.hub_id), listing.model_dump_json())
 
 
-def snapshot(hub_id: str, revision: str) -> Path:
-    """Where huggingface_hub keeps that commit's files. A file appears there only once it is whole."""
-    return _snapshots(hub_id) / revision
-
-
 def download_need(source: Source) -> Need:
-    size = sum(source.files[name] for name in _absent(source, source.files))
+    size = sum(size for name, size in source.files.items() if not (_snapshot(source) / name).is_file())
     return Need("the download", Path(constants.HF_HUB_CACHE), size, _MOVE_HUB_CACHE)
 
 
 def download(source: Source, names: Iterable[str], progress: Progress) -> Path:
     """Fetch those of the files that are not cached, and return the folder that holds them."""
     assert source.hub_id is not None
-    assert source.revision is not None
-    absent = _absent(source, names)
+    absent = {name: source.files[name] for name in names if not (_snapshot(source) / name).is_file()}
     if absent and source.offline_reason:
-        raise not_cached(f"{absent[-1]} of {source.hub_id}", source.offline_reason)
-    meter = _Meter(progress, f"downloading {source.name}", sum(source.files[name] for name in absent))
+        raise _not_cached(f"{list(absent)[-1]} of {source.hub_id}", source.offline_reason)
+    done, total = 0, sum(absent.values())
+    show = functools.partial(
+        progress.status, f"downloading {source.name} ({size_text(total)})", total=total or None
+    )
     # One by one in this thread: Ctrl-C would wait for snapshot_download's pool to finish its files.
-    for name in absent:
+    for name, size in absent.items():
         try:
             with _quiet():
-                bars = meter.bar_class(source.files[name])
-                hf_hub_download(source.hub_id, name, revision=source.revision, tqdm_class=bars)
+                bar = _bar_class(show, done, size)
+                hf_hub_download(source.hub_id, name, revision=source.revision, tqdm_class=bar)
         except Exception as error:
             raise _download_failure(source.hub_id, name, error) from None
-        meter.finish_file(source.files[name])
-    return snapshot(source.hub_id, source.revision)
+        done += size
+        show(done)
+    return _snapshot(source)
 
 
-def not_cached(what: str, reason: str) -> InputError:
+def choose_gguf(hub_id: str, wanted: str | None, sizes: dict[str, int]) -> dict[str, int]:
+    """The parts of the GGUF model that was named, or of the repository's only one."""
+    models = gguf_models(sizes)
+    if wanted is None and len(models) > 1:
+        likely = next((name for mark in _PREFERRED for name in models if mark in name.lower()), models[0])
+        raise InputError(
+            f"the repository {hub_id} holds {len(models)} GGUF models: {listed(models, _SHOWN)}.",
+            f"Name one, as in {HUB_PREFIX}{hub_id}/{likely}",
+        )
+    parts = part_names(wanted or models[0])
+    if missing := next((name for name in parts if name not in sizes), None):
+        near = difflib.get_close_matches(missing, set(models) - {parts[0]}, n=1, cutoff=0)
+        raise InputError(
+            f"the repository {hub_id} has no file {missing}.",
+            f"Did you mean {HUB_PREFIX}{hub_id}/{near[0]}?" if near else "Check the repository's name.",
+        )
+    return {name: sizes[name] for name in parts}
+
+
+def _not_cached(what: str, reason: str) -> InputError:
     fix = "Unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "Check the network and HF_ENDPOINT"
     return InputError(
         f"{what} is not cached, and {reason}.", f"{fix}, or give a folder that holds the model."
@@ -137,6 +155,11 @@ def _ask(hub_id: str, patience_s: float) -> Listing:
         tree = api.list_repo_tree(hub_id, revision=info.sha)
         sizes |= {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
     return Listing(revision=info.sha, files={name: size or 0 for name, size in sizes.items()})
+
+
+def _snapshot(source: Source) -> Path:
+    """Where huggingface_hub keeps that commit's files. A file appears there only once it is whole."""
+    return _snapshots(str(source.hub_id)) / str(source.revision)
 
 
 def _snapshots(hub_id: str) -> Path:
@@ -164,13 +187,6 @@ def _downloaded(hub_id: str) -> Listing | None:
             sizes = {path.name: path.stat().st_size for path in latest.iterdir() if path.is_file()}
             return Listing(revision=latest.name, files=sizes)
     return None
-
-
-def _absent(source: Source, names: Iterable[str]) -> list[str]:
-    assert source.hub_id is not None
-    assert source.revision is not None
-    folder = snapshot(source.hub_id, source.revision)
-    return [name for name in names if not (folder / name).is_file()]
 
 
 def _refusal(hub_id: str, error: BaseException | None) -> InputError | None:
@@ -233,69 +249,24 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-class _Meter:
-    """Shows huggingface_hub's progress bars, for one file after another, as one figure."""
+def _bar_class(show: Callable[[float], None], earlier_bytes: int, file_bytes: int) -> type[tqdm]:
+    """A real tqdm that draws nothing, so that it has whichever methods a release calls."""
+    bars, shown_at = list[tqdm](), float("-inf")
 
-    def __init__(self, progress: Progress, text: str, total_bytes: int) -> None:
-        self._progress = progress
-        self._text = f"{text} ({size_text(total_bytes)})"
-        self._total_bytes = total_bytes
-        self._finished_bytes = 0
-        self._shown_at = float("-inf")
+    class Bar(tqdm):
+        monitor_interval = 0
 
-    def bar_class(self, file_bytes: int) -> type[tqdm]:
-        """A real tqdm that draws nothing, so that it has whichever methods a release calls."""
-        meter, bars = self, list[tqdm]()
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
+            bars.append(self)
+            self.update(0)
 
-        class Bar(tqdm):
-            monitor_interval = 0
-
-            def __init__(self, **options: Any) -> None:
-                super().__init__(**options | {"disable": True})  # type: ignore[no-untyped-call]
-                bars.append(self)
-                self.update(0)
-
-            def update(self, n: float | None = 1) -> None:
-                self.n += n
+        def update(self, n: float | None = 1) -> None:
+            nonlocal shown_at
+            self.n += n
+            if time.monotonic() - shown_at >= _STATUS_INTERVAL_S:
+                shown_at = time.monotonic()
                 # Xet can have two bars for one file: the bytes received, and the bytes written.
-                if time.monotonic() - meter._shown_at >= _STATUS_INTERVAL_S:
-                    meter._show(min(max(bar.n for bar in bars), file_bytes))
+                show(earlier_bytes + min(max(bar.n for bar in bars), file_bytes))
 
-        return Bar
-
-    def finish_file(self, file_bytes: int) -> None:
-        self._finished_bytes += file_bytes
-        self._show(0)
-
-    def _show(self, arriving_bytes: float) -> None:
-        self._shown_at = time.monotonic()
-        self._progress.status(self._text, self._finished_bytes + arriving_bytes, self._total_bytes or None)
-
-
-def without_credentials(text: str) -> str:
-    secrets = sorted(filter(None, {*_tokens(), *_logins()}), key=len, reverse=True)
-    # As whole words, so that a short one leaves the rest readable.
-    either = "|".join(map(re.escape, secrets))
-    return re.sub(rf"(?<![A-Za-z0-9])(?:{either})(?![A-Za-z0-9])", "***", text) if secrets else text
-
-
-def _tokens() -> list[str]:
-    # Not get_token, which can go online.
-    tokens = [os.environ.get(name, "") for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")]
-    with contextlib.suppress(OSError, ValueError):
-        tokens.append(Path(HF_TOKEN_PATH).read_text(encoding="utf-8"))
-    return [re.sub(r"[\r\n]", "", token).strip() for token in tokens]
-
-
-def _logins() -> list[str]:
-    """Names and passwords, in the pieces and spellings that an address parser or a server may quote."""
-    addresses = [
-        value
-        for name, value in os.environ.items()
-        if name == "HF_ENDPOINT" or name.lower().endswith("_proxy")
-    ]
-    logins = [address.rpartition("@")[0].split("://", 1)[-1] for address in addresses]
-    pieces = [piece for login in logins for piece in re.split("[:/?#@]", login)]
-    in_urls = [quote(piece, safe="%!$&'()*+,") for piece in pieces]
-    in_headers = [base64.b64encode(os.fsencode(unquote(login))).decode() for login in logins]
-    return [*pieces, *map(unquote, pieces), *in_urls, *in_headers]
+    return Bar

@@ -2,18 +2,17 @@
 
 import contextlib
 import math
-import re
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
 from ovbench.models import config as configs
 from ovbench.models.config import Config
-from ovbench.models.disk import hash_files
-from ovbench.models.ir import Constant, Ir, UnreadableIrError, read_ir
+from ovbench.models.disk import hash_files, is_lfs_pointer, unreadable
+from ovbench.models.ir import Constant, Ir, read_ir
 from ovbench.models.recipe import as_options, read_manifest
 from ovbench.models.source import MODEL_XML, display_name, is_hub_id
-from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.errors import BrokenModelError
 from ovbench.schema.model import CacheLayout, Footprint, ModelInfo, Recipe
 
 IR_FILES = tuple(
@@ -39,7 +38,7 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
     try:
         content_hash = hash_files(folder, present)
     except OSError as error:
-        raise _unreadable(error) from error
+        raise unreadable(error) from error
     return ModelInfo(
         source=source,
         name=display_name(source),
@@ -51,7 +50,7 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
         compression=None if manifest else _compression(model),
         size_bytes=(folder / "openvino_model.bin").stat().st_size,
         footprint=footprint_of(model, config),
-        cache_layout=cache_layout_of(model),
+        cache_layout=_cache_layout(model),
         context_length=configs.context_length(config),
         vocab_size=_logits_width(model) or configs.vocab_size(config),
         exporter_versions=_exporter_versions(model, read_ir(folder / "openvino_tokenizer.xml")),
@@ -71,7 +70,7 @@ def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
         for name in _JSON_FILES[1:]:
             _read_config(folder, source, name)
     except OSError as error:
-        raise _unreadable(error) from error
+        raise unreadable(error) from error
     return model, config
 
 
@@ -86,7 +85,7 @@ def check_graph(folder: Path, source: str, names: Collection[str]) -> tuple[Ir, 
     model = _read(folder, source, MODEL_XML)
     if "input_ids" not in model.inputs or "logits" not in model.outputs:
         raise _not_a_language_model(source, f"{MODEL_XML} does not turn input_ids into logits")
-    if not model.stateful:
+    if "ReadValue" not in model.layer_types:
         if reason := configs.why_not_a_decoder(config):
             raise _not_a_language_model(source, f"it is {reason}")
         raise BrokenModelError(
@@ -138,7 +137,7 @@ def footprint_of(model: Ir, config: Config) -> Footprint:
     )
 
 
-def cache_layout_of(model: Ir) -> CacheLayout:
+def _cache_layout(model: Ir) -> CacheLayout:
     # Every state has an open axis for the batch, and keys and values have another for the tokens.
     per_token, per_sequence = (
         sum(abs(math.prod(shape)) for shape in model.states.values() if shape.count(-1) == open_axes)
@@ -155,14 +154,13 @@ def cache_layout_of(model: Ir) -> CacheLayout:
 
 
 def _compression(model: Ir) -> Recipe | None:
+    noted = model.compression
     try:
-        noted = model.rt_info["nncf"]["weight_compression"]
-        weights, kind = str(noted["mode"]).split("_")
-        return Recipe.model_validate(
-            {"weights": weights, "symmetric": kind == "sym"}
-            | {key: noted[key] for key in ("group_size", "ratio")}
+        weights, kind = noted["mode"].split("_")
+        return Recipe(
+            weights=weights, symmetric=kind == "sym", group_size=noted["group_size"], ratio=noted["ratio"]
         )
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, AttributeError, ValueError):
         return None
 
 
@@ -186,7 +184,7 @@ def _exporter_versions(model: Ir, tokenizer: Ir) -> dict[str, str]:
 def _read(folder: Path, source: str, name: str) -> Ir:
     try:
         return read_ir(folder / name)
-    except UnreadableIrError as error:
+    except ValueError as error:
         empty = (folder / name).stat().st_size == 0
         fault = "is empty" if empty else f"is cut short or damaged ({error})"
         raise _incomplete(folder, source, name, fault) from error
@@ -203,18 +201,13 @@ def _read_config(folder: Path, source: str, name: str) -> Config:
 
 def _incomplete(folder: Path, source: str, name: str, fault: str) -> BrokenModelError:
     fix = _export_again(folder, source)
-    with contextlib.suppress(OSError), (folder / name).open("rb") as file:
-        if re.match(rb"version https://git-lfs", file.read(32)):
-            fault, fix = "is a Git LFS pointer, not the file itself", "Run `git lfs pull` in that folder."
+    if is_lfs_pointer(folder / name):
+        fault, fix = "is a Git LFS pointer, not the file itself", "Run `git lfs pull` in that folder."
     return BrokenModelError(f"{source} is an incomplete export: {name} {fault}.", fix)
 
 
 def _not_a_language_model(source: str, reason: str) -> BrokenModelError:
     return BrokenModelError(f"{source} is not a text-generation model: {reason}.", configs.USE_A_DECODER)
-
-
-def _unreadable(error: OSError) -> InputError:
-    return InputError(f"cannot read {error.filename}: {error.strerror}.", "Check its path and permissions.")
 
 
 def _export_again(folder: Path, source: str) -> str:

@@ -10,10 +10,6 @@ from xml.parsers import expat
 from ovbench.models.config import read_description
 
 
-class UnreadableIrError(ValueError):
-    """The file is not a whole IR."""
-
-
 @dataclass(frozen=True)
 class Constant:
     """A tensor that lies at `offset` in the .bin file. Constants with equal bytes share one offset."""
@@ -49,12 +45,15 @@ class Ir:
         return max((constant.offset + constant.size for constant in self.constants), default=0)
 
     @property
-    def stateful(self) -> bool:
-        return "ReadValue" in self.layer_types
+    def compression(self) -> dict[str, Any]:
+        """The settings that NNCF noted when it compressed the weights."""
+        nncf = self.rt_info.get("nncf")
+        noted = nncf.get("weight_compression") if isinstance(nncf, dict) else None
+        return noted if isinstance(noted, dict) else {}
 
 
 def read_ir(xml: Path) -> Ir:
-    """Raises OSError or UnreadableIrError. The result is shared between callers: do not change it."""
+    """Raises OSError or ValueError. The result is shared between callers: do not change it."""
     stat = xml.stat()
     return _read(xml.absolute(), (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
 
@@ -69,10 +68,10 @@ def _read(xml: Path, _version: tuple[int, ...]) -> Ir:
     parser.CharacterDataHandler = reader.text
     try:
         parser.Parse(read_description(xml), True)
-    except (expat.ExpatError, KeyError, ValueError, LookupError) as error:
-        raise UnreadableIrError(str(error)) from error
+    except (expat.ExpatError, LookupError) as error:
+        raise ValueError(str(error)) from error
     if not reader.layer_types:
-        raise UnreadableIrError("it has no layers")
+        raise ValueError("it has no layers")
     return reader.result()
 
 

@@ -1,7 +1,6 @@
-"""How a model is to be exported, what the exporter is told, and the manifest that records it."""
+"""How a model is to be exported, and the manifest that records it."""
 
 from pathlib import Path
-from typing import Literal
 
 from pydantic import ConfigDict
 
@@ -63,24 +62,6 @@ def with_defaults(recipe: Recipe) -> Recipe:
     )
 
 
-def group_sizes(recipe: Recipe) -> tuple[int, ...]:
-    """The sizes to try, best first. One works only if it divides the input width of every layer."""
-    if recipe.group_size is not None:
-        return (recipe.group_size,)
-    if recipe.weights == "int4-npu":
-        # OpenVINO's NPU guide gives these two.
-        return (128, PER_CHANNEL)
-    return (128, 64, 32, PER_CHANNEL) if recipe.weights == "int4" else (PER_CHANNEL,)
-
-
-def group_does_not_divide(source: str, group_size: int, width: int | None = None) -> InputError:
-    layers = f"a layer that is {width:,} wide" if width else "every layer"
-    return InputError(
-        f"--group-size {group_size} does not divide {layers} in {source}.",
-        "Drop --group-size to have one chosen that does, or give -1 for one scale per output channel.",
-    )
-
-
 def as_options(recipe: Recipe) -> str:
     """The recipe as it is typed, without what is the default."""
     options = [f"--weights {recipe.weights}"]
@@ -91,29 +72,6 @@ def as_options(recipe: Recipe) -> str:
     if recipe.symmetric and recipe.weights != "int4-npu":
         options.append("--symmetric")
     return " ".join(options)
-
-
-class Job(Frozen):
-    typed: str
-    """The model as the user named it, for messages."""
-    source: Path
-    staging: Path
-    recipe: Recipe
-    trust_remote_code: bool
-    check_only: bool = False
-    """Stop once it is known that the architecture and the tokenizer are supported. Needs no weights."""
-
-    @property
-    def output(self) -> Path:
-        return self.staging / "model"
-
-
-class Event(Frozen):
-    kind: Literal["stage", "note", "refused", "disk-full", "failed", "done"]
-    text: str = ""
-    fix: str = ""
-    recipe: Recipe | None = None
-    """With `done`: the recipe as it was applied."""
 
 
 class Manifest(Frozen):
@@ -138,7 +96,3 @@ def read_manifest(folder: Path) -> Manifest | None:
         return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):
         return None
-
-
-def write_manifest(folder: Path, manifest: Manifest) -> None:
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")

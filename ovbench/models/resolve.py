@@ -3,15 +3,12 @@
 import dataclasses
 import os
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from ovbench.inputs.text import nearest_path
 from ovbench.models import config as configs
-from ovbench.models.disk import require_space
-from ovbench.models.export import exported
-from ovbench.models.gguf.header import is_gguf
-from ovbench.models.gguf.model import inspect_gguf, read_gguf
-from ovbench.models.gguf.support import require_loadable
+from ovbench.models.disk import require_space, unreadable
 from ovbench.models.inspect import check_graph, check_ir, inspect_ir, layer_weights, weight_format
 from ovbench.models.ir import Ir, read_ir
 from ovbench.models.recipe import as_options, check_recipe, stored_as
@@ -20,7 +17,6 @@ from ovbench.models.source import (
     MODEL_MAY_BE,
     MODEL_XML,
     Source,
-    choose_files,
     gguf_models,
     holds_ir,
     is_hub_id,
@@ -34,12 +30,12 @@ from ovbench.schema.model import LocalModel, ModelInfo, Recipe
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import listed
 
+_MARKERS = ("config.json", MODEL_XML)
 _TOKENIZER_FILES = re.compile(r"tokenizer.*|vocab\..*|.*\.model|.*\.tiktoken")
 _HUB_PAGE = re.compile(
     r"https?://(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)(?:/(?:blob|resolve)/[^/]+/([^?#]+\.gguf))?",
     re.IGNORECASE,
 )
-__all__ = ["Source", "check_request", "locate", "materialize", "tokenizer_files"]
 
 
 def locate(source: str, *, trust_remote_code: bool = False, to_run: bool = True) -> Source:
@@ -50,21 +46,19 @@ def locate(source: str, *, trust_remote_code: bool = False, to_run: bool = True)
     if not source.strip():
         raise InputError("MODEL is empty.", MODEL_MAY_BE)
     if is_address(source):
-        return locate_server(source)
+        return _locate_server(source)
     if source.startswith(HUB_PREFIX):
         return _locate_on_hub(source, trust_remote_code)
     path = Path(os.path.expanduser(source))  # noqa: PTH111 - Path.expanduser raises for an unknown user
     if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
-        refuse_mistyped_path(source)
+        _refuse_mistyped_path(source)
         return _locate_on_hub(source, trust_remote_code)
     try:
-        if path.is_file() and (path.suffix == ".gguf" or is_gguf(path)):
-            return _locate_gguf(source, path.absolute(), to_run)
-        return _locate_folder(source, path.absolute(), trust_remote_code)
+        if not path.is_dir() and path.name != MODEL_XML:
+            return _locate_file(source, path.absolute(), to_run)
+        return _locate_folder(source, (path if path.is_dir() else path.parent).absolute(), trust_remote_code)
     except OSError as error:
-        raise InputError(
-            f"cannot read {error.filename}: {error.strerror}.", "Check its permissions."
-        ) from error
+        raise unreadable(error) from error
 
 
 def check_request(source: Source, recipe: Recipe | None) -> None:
@@ -80,8 +74,7 @@ def check_request(source: Source, recipe: Recipe | None) -> None:
             f"{source.name} is {kind}, whose weights are fixed, so it cannot run as {as_options(recipe)}.",
             "Drop those options, or give the original Hugging Face model.",
         )
-    folder = source.folder or _hub_files(source, [MODEL_XML])
-    if differs := _difference(read_ir(folder / MODEL_XML), recipe):
+    if differs := _difference(read_ir(fetch(source, [MODEL_XML]) / MODEL_XML), recipe):
         raise InputError(
             f"{source.typed} is already exported, {differs}, so it cannot run as {as_options(recipe)}.",
             "Drop those options to use it as it is, or give the original Hugging Face model.",
@@ -95,7 +88,7 @@ def materialize(source: Source, recipe: Recipe | None, progress: Progress) -> Lo
         revision = str(source.revision)[:7]
         progress.note(f"{source.offline_reason}; using the cached revision {revision} of {source.hub_id}")
     if source.needs_export:
-        model = exported(source, recipe or Recipe(), progress)
+        model = _exported(source, recipe or Recipe(), progress)
     elif source.format == "server":
         model = served_model(source)
     else:
@@ -107,11 +100,30 @@ def materialize(source: Source, recipe: Recipe | None, progress: Progress) -> Lo
     return model
 
 
-def tokenizer_files(source: Source, progress: Progress) -> Path:
-    """The folder, or the GGUF file, with a model's tokenizer and template. Nothing is exported."""
-    names = [name for name in source.files if not name.endswith((".safetensors", ".bin"))]
-    folder = source.folder or _hub_files(source, names, progress)
-    return folder / names[0] if source.format == "gguf" else folder
+def fetch(source: Source, names: Iterable[str], progress: Progress | None = None) -> Path:
+    """The folder that holds these files of a model, once those that it lacks are downloaded."""
+    if source.folder:
+        return source.folder
+    from ovbench.models import hub
+
+    return hub.download(source, names, progress or Progress())
+
+
+def served_model(source: Source) -> LocalModel:
+    return LocalModel(source.typed, ModelInfo(source=source.typed, name=source.name, format="server"))
+
+
+def _exported(source: Source, recipe: Recipe, progress: Progress) -> LocalModel:
+    from ovbench.models import cache
+
+    progress.status(f"checking {source.name}")
+    request = cache.request_id(source, recipe)
+    if model := cache.find_export(source, request, progress):
+        cache.remove_abandoned()
+        return model
+    from ovbench.models.export import export
+
+    return export(source, recipe, request, progress)
 
 
 def _existing(source: Source, progress: Progress) -> LocalModel:
@@ -123,6 +135,8 @@ def _existing(source: Source, progress: Progress) -> LocalModel:
         folder = hub.download(source, source.files, progress)
     progress.status(f"checking {source.name}")
     if source.format == "gguf":
+        from ovbench.models.gguf.model import inspect_gguf, read_gguf, require_loadable
+
         model = read_gguf(folder / next(iter(source.files)), source.typed)
         require_loadable(model, source.typed)
         return LocalModel(model.path, inspect_gguf(model, source.typed, source.revision))
@@ -132,8 +146,7 @@ def _existing(source: Source, progress: Progress) -> LocalModel:
 
 def _difference(model: Ir, recipe: Recipe) -> str | None:
     """How an IR differs from the parts of a recipe that were given."""
-    nncf = model.rt_info.get("nncf")
-    applied = nncf.get("weight_compression", {}) if isinstance(nncf, dict) else {}
+    applied = model.compression
     found = weight_format(model)
     types = {matrix.element_type for matrix in layer_weights(model)}
     partly_int4 = found == "int8" and bool(types & {"u4", "i4"})
@@ -150,7 +163,13 @@ def _difference(model: Ir, recipe: Recipe) -> str | None:
     return None
 
 
-def _locate_gguf(typed: str, path: Path, to_run: bool) -> Source:
+def _locate_file(typed: str, path: Path, to_run: bool) -> Source:
+    from ovbench.models.gguf.header import is_gguf
+    from ovbench.models.gguf.model import read_gguf, require_loadable
+
+    if not (path.is_file() and (path.suffix == ".gguf" or is_gguf(path))):
+        fix = f"Give its folder: {Path(typed).parent}" if _looks_like_model(path.parent) else MODEL_MAY_BE
+        raise InputError(f"{typed} is a file, not a model folder.", fix)
     model = read_gguf(path, typed)
     if to_run:
         require_loadable(model, typed)
@@ -159,12 +178,6 @@ def _locate_gguf(typed: str, path: Path, to_run: bool) -> Source:
 
 
 def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
-    if not path.is_dir():
-        if path.name != MODEL_XML:
-            beside = (path.parent / "config.json").is_file() or (path.parent / MODEL_XML).is_file()
-            fix = f"Give its folder: {Path(typed).parent}" if beside else MODEL_MAY_BE
-            raise InputError(f"{typed} is a file, not a model folder.", fix)
-        path = path.parent
     sizes = {file.name: file.stat().st_size for file in path.iterdir() if file.is_file()}
     files = needed_files(sizes, trust_remote_code=trust_remote_code)
     if holds_ir(sizes):
@@ -173,7 +186,9 @@ def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
         named = listed((str(Path(typed, name)) for name in ggufs), 6)
         raise InputError(f"{typed} is a folder of GGUF files.", f"Give one of them: {named}")
     if "config.json" not in sizes:
-        inside = [str(Path(typed, model.relative_to(path))) for model in models_inside(path)[:3]]
+        markers = (depth + name for depth in ("*/", "*/*/") for name in _MARKERS)
+        below = sorted({found.parent for marker in markers for found in path.glob(marker)})
+        inside = [str(Path(typed, model.relative_to(path))) for model in below[:3]]
         raise InputError(
             f"{typed} holds no model: it has neither {MODEL_XML} nor config.json.",
             f"Did you mean {' or '.join(inside)}?" if inside else MODEL_MAY_BE,
@@ -203,23 +218,17 @@ def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
         trust_remote_code=trust_remote_code,
     )
     if file or (source.needs_export and not weight_files(listing.files) and gguf_models(listing.files)):
-        files = choose_files(hub_id, file, listing.files)
+        files = hub.choose_gguf(hub_id, file, listing.files)
         return dataclasses.replace(source, needs_export=False, files=files, format="gguf")
     if not source.needs_export:
-        folder = _hub_files(source, [name for name in ("config.json", MODEL_XML) if name in source.files])
+        folder = fetch(source, [name for name in _MARKERS if name in source.files])
         return dataclasses.replace(source, config=check_graph(folder, typed, listing.files)[1])
     if "config.json" not in source.files:
         raise InputError(f"the repository {hub_id} holds neither {MODEL_XML} nor config.json.", MODEL_MAY_BE)
-    config = listing.config or _read_json(_hub_files(source, ["config.json"]) / "config.json", typed)
+    config = listing.config or _read_json(fetch(source, ["config.json"]) / "config.json", typed)
     source = dataclasses.replace(source, config=config)
     _check_exportable(source)
     return source
-
-
-def _hub_files(source: Source, names: list[str], progress: Progress | None = None) -> Path:
-    from ovbench.models import hub
-
-    return hub.download(source, names, progress or Progress())
 
 
 def _read_json(path: Path, typed: str) -> configs.Config:
@@ -258,7 +267,7 @@ def _check_shards(source: Source, folder: Path) -> None:
         )
 
 
-def refuse_mistyped_path(typed: str) -> None:
+def _refuse_mistyped_path(typed: str) -> None:
     """For a MODEL that is not on disk: return only if the Hub should be asked about it."""
     if re.fullmatch(r"[\w.-]{2,}:\d+(/[\w/-]*)?", typed):
         raise InputError(f"{typed} does not exist.", f"For a server, write http://{typed}.")
@@ -275,17 +284,11 @@ def refuse_mistyped_path(typed: str) -> None:
     raise InputError(f"{typed} does not exist.", fix)
 
 
-def models_inside(folder: Path) -> list[Path]:
-    """For a folder that is one or two levels above the model."""
-    markers = ("*/config.json", "*/openvino_model.xml", "*/*/config.json", "*/*/openvino_model.xml")
-    return sorted({marker.parent for pattern in markers for marker in folder.glob(pattern)})
-
-
 def _looks_like_model(folder: Path) -> bool:
-    return any(os.path.isfile(folder / name) for name in ("config.json", "openvino_model.xml"))  # noqa: PTH113
+    return any(os.path.isfile(folder / name) for name in _MARKERS)  # noqa: PTH113
 
 
-def locate_server(typed: str) -> Source:
+def _locate_server(typed: str) -> Source:
     """Checks the address, and sends nothing to it."""
     if page := _HUB_PAGE.match(typed):
         fix = (
@@ -296,7 +299,3 @@ def locate_server(typed: str) -> Source:
         raise InputError("MODEL is a page of the Hugging Face Hub, not a server.", fix)
     parse_address(typed)
     return Source(typed, needs_export=False, config={}, files={}, format="server")
-
-
-def served_model(source: Source) -> LocalModel:
-    return LocalModel(source.typed, ModelInfo(source=source.typed, name=source.name, format="server"))

@@ -1,6 +1,5 @@
 """What the user's MODEL turned out to be, and which of its files matter."""
 
-import difflib
 import os
 import re
 from collections.abc import Collection
@@ -10,9 +9,7 @@ from pathlib import Path
 from ovbench.models import config as configs
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.base import content_id
-from ovbench.schema.errors import InputError
 from ovbench.schema.model import Format
-from ovbench.schema.text import listed
 
 MODEL_XML = "openvino_model.xml"
 HUB_PREFIX = "hf://"
@@ -23,10 +20,7 @@ MODEL_MAY_BE = (
 _HUB_ID = re.compile(r"(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 _SMALL_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja")
-_SHOWN = 12
 _NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
-# Likely to load, and closest to the original first.
-_PREFERRED = ("q8_0", "-f16", ".f16", "fp16", "q6_k", "q4_0")
 
 
 @dataclass(frozen=True)
@@ -129,21 +123,3 @@ def gguf_models(names: Collection[str]) -> list[str]:
     """The first part of each."""
     files = (name for name in names if name.endswith(".gguf") and not _NO_MODEL.search(name))
     return sorted({part_names(name)[0] for name in files})
-
-
-def choose_files(hub_id: str, wanted: str | None, sizes: dict[str, int]) -> dict[str, int]:
-    models = gguf_models(sizes)
-    if wanted is None and len(models) > 1:
-        likely = next((name for mark in _PREFERRED for name in models if mark in name.lower()), models[0])
-        raise InputError(
-            f"the repository {hub_id} holds {len(models)} GGUF models: {listed(models, _SHOWN)}.",
-            f"Name one, as in {HUB_PREFIX}{hub_id}/{likely}",
-        )
-    parts = part_names(wanted or models[0])
-    if missing := next((name for name in parts if name not in sizes), None):
-        near = difflib.get_close_matches(missing, set(models) - {parts[0]}, n=1, cutoff=0)
-        raise InputError(
-            f"the repository {hub_id} has no file {missing}.",
-            f"Did you mean {HUB_PREFIX}{hub_id}/{near[0]}?" if near else "Check the repository's name.",
-        )
-    return {name: sizes[name] for name in parts}

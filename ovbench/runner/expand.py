@@ -9,7 +9,6 @@ from pathlib import Path
 
 from ovbench import registry
 from ovbench.devices import kind_of, resolve_device, runs_on_cpu_threads
-from ovbench.models.adapter import locate_adapter
 from ovbench.models.recipe import check_recipe
 from ovbench.models.resolve import check_request, locate
 from ovbench.models.source import Source
@@ -294,6 +293,8 @@ def _adapters(plan: Plan, expansion: Expansion) -> list[Adapter | None]:
         if typed.lower() == NONE:
             adapters.append(None)
         else:
+            from ovbench.models.adapter import locate_adapter
+
             name, place = expansion.supplied.adapters[typed] if expansion.supplied else (None, typed)
             adapter, expansion.adapter_files[typed] = locate_adapter(str(place), plan.lora_alpha)
             own = {"source": typed, "name": name or adapter.name, "mode": plan.lora_mode}

@@ -7,7 +7,6 @@ import psutil
 
 from ovbench import registry
 from ovbench.analysis.findings import CASE_FAILED
-from ovbench.models.adapter import check_adapter_fits
 from ovbench.models.resolve import materialize
 from ovbench.runner.environments import Interpreter, tokenizer_is_newer
 from ovbench.runner.expand import Expansion, Skip, runtime_for
@@ -126,6 +125,8 @@ class _Preparer:
             model = self._as_served(stand_in.label, model)
         adapter = expansion.adapter_files[stand_in.lora.source] if stand_in.lora else None
         if stand_in.lora and adapter:
+            from ovbench.models.adapter import check_adapter_fits
+
             check_adapter_fits(stand_in.lora, adapter, model)
         draft = self.make(guessing.draft) if guessing and guessing.draft else None
         if guessing and draft:

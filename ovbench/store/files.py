@@ -1,10 +1,11 @@
-"""Writing files whole, and only those that a list beside them proves to be ours."""
+"""The files of a report. Only those that a list beside them proves to be ours are replaced or removed."""
 
 import contextlib
 import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from ovbench.host.files import write_atomically
 from ovbench.schema.errors import InputError, OvbenchError
 
 PAGE, PLOTS = "report.html", "plots"
@@ -14,32 +15,6 @@ COMPARISON = "comparison.md"
 SIGNATURE = '<meta name="generator" content="ovbench'
 _LIST = ".ovbench-report"
 _PASSING = "\tpassing"
-
-
-def write_atomically(path: Path, content: str | bytes) -> None:
-    draft = path.with_name(f".{path.name}.ovbench.draft")
-    try:
-        with draft.open("wb") as file:
-            file.write(content.encode() if isinstance(content, str) else content)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-
-
-def append_whole(path: Path, line: bytes) -> None:
-    """Half a line is taken back: with room again, another host's trial would be joined to it."""
-    size = path.stat().st_size
-    try:
-        with path.open("ab") as file:
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError:
-        with contextlib.suppress(OSError):
-            os.truncate(path, size)
-        raise
 
 
 @contextlib.contextmanager
@@ -54,10 +29,9 @@ def disk_errors(folder: Path) -> Iterator[None]:
 class ReportFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        lines = self._read_list()
-        self._ours = {line.removesuffix(_PASSING) for line in lines}
-        self._passing = {line.removesuffix(_PASSING) for line in lines if line.endswith(_PASSING)}
-        self._stale = set(self._passing)
+        # Our files, and whether each is passing.
+        self._ours = {line.removesuffix(_PASSING): line.endswith(_PASSING) for line in self._read_list()}
+        self._stale = {name for name, passing in self._ours.items() if passing}
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
         for name in names:
@@ -70,18 +44,17 @@ class ReportFiles:
     def write(self, name: str, content: str | bytes, *, passing: bool = False) -> None:
         """A `passing` file is stale once a later report does not write it again."""
         self._stale.discard(name)
-        if name not in self._ours or passing != (name in self._passing):
+        if self._ours.get(name) != passing:
             self.refuse_foreign([name])
-            self._passing = self._passing | {name} if passing else self._passing - {name}
             # The list comes first, so that it is still true after a kill.
-            self._write_list(self._ours | {name, name.partition("/")[0]})
+            self._write_list(self._ours | {name.partition("/")[0]: False, name: passing})
         (self.folder / name).parent.mkdir(exist_ok=True)
         write_atomically(self.folder / name, content)
 
     def remove(self, name: str) -> None:
         if name in self._ours:
             (self.folder / name).unlink(missing_ok=True)
-            self._write_list(self._ours - {name})
+            self._write_list({other: passing for other, passing in self._ours.items() if other != name})
 
     def remove_stale(self) -> None:
         for name in self._stale:
@@ -99,9 +72,7 @@ class ReportFiles:
         charts = (f"{PLOTS}/{path.name}" for path in (self.folder / PLOTS).glob("*"))
         return {name for name in (*REPORT_NAMES, *charts) if (self.folder / name).exists()}
 
-    def _write_list(self, names: set[str]) -> None:
-        write_atomically(
-            self.folder / _LIST,
-            "".join(f"{name}{_PASSING * (name in self._passing)}\n" for name in sorted(names)),
-        )
-        self._ours = names
+    def _write_list(self, ours: dict[str, bool]) -> None:
+        lines = (f"{name}{_PASSING * passing}\n" for name, passing in sorted(ours.items()))
+        write_atomically(self.folder / _LIST, "".join(lines))
+        self._ours = ours

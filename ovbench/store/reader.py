@@ -27,8 +27,8 @@ HALF_WRITTEN_TRIAL = Code(
     "half-written-trial",
     "warning",
     "fails",
-    "The run was killed while it wrote a trial, which is left out.",
-    "Nothing: the other trials are whole.",
+    "The run was killed while it was writing a trial. That trial is left out.",
+    "Nothing needs to be done, since the other trials are whole.",
 )
 
 
@@ -43,7 +43,7 @@ def read_store(folder: Path) -> Stored:
                     continue
                 try:
                     trial = Trial.model_validate_json(line.removeprefix(codecs.BOM_UTF8))
-                    check_trial(trial, record)
+                    _check_trial(trial, record)
                     trials.append(trial)
                 except ValueError as error:
                     if not _is_torn(line, error):
@@ -54,13 +54,13 @@ def read_store(folder: Path) -> Stored:
                     record = record.model_copy(update={"findings": (*record.findings, _torn(number))})
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}.", "Copy the whole result folder.") from None
-    trials = once_each(trials)
-    if are_foreign(trials, record):
+    trials = _once_each(trials)
+    if _are_foreign(trials, record):
         raise InputError(
             f"{path} holds trials of another run than its {RUN_FILE}.",
             "Restore this run's own file. To see two runs together, give both folders to `ovbench report`.",
         )
-    return Stored(record, tuple(trials), count_lost(trials, record))
+    return Stored(record, tuple(trials), _count_lost(trials, record))
 
 
 def _read_record(path: Path) -> RunRecord:
@@ -74,7 +74,7 @@ def _read_record(path: Path) -> RunRecord:
             )
         require_whole_characters(data)
         record = RunRecord.model_validate(data)
-        check_record(record)
+        _check_record(record)
         return record
     except (FileNotFoundError, NotADirectoryError):
         raise InputError(
@@ -108,7 +108,7 @@ def _torn(number: int) -> Finding:
     )
 
 
-def check_record(record: RunRecord) -> None:
+def _check_record(record: RunRecord) -> None:
     """Raises ValueError."""
     _check_numbers(record.hosts.values())
     _check_numbers(case.model for case in record.cases.values())
@@ -119,7 +119,7 @@ def check_record(record: RunRecord) -> None:
             raise ValueError("a level of load has no concurrency and no rate")
 
 
-def check_trial(trial: Trial, record: RunRecord) -> None:
+def _check_trial(trial: Trial, record: RunRecord) -> None:
     """Raises ValueError."""
     homes: dict[type, list[Container[str]]] = {
         Score: [record.exams],
@@ -171,7 +171,7 @@ def _check_numbers(parts: Iterable[object], name: str = "") -> None:
             _check_numbers((min(part), max(part)) if isinstance(part[0], int | float) else part, name)
 
 
-def once_each(trials: Iterable[Trial]) -> list[Trial]:
+def _once_each(trials: Iterable[Trial]) -> list[Trial]:
     kept: list[Trial] = []
     alike: dict[object, list[Trial]] = defaultdict(list)
     for trial in trials:
@@ -181,7 +181,7 @@ def once_each(trials: Iterable[Trial]) -> list[Trial]:
     return kept
 
 
-def are_foreign(trials: Sequence[Trial], record: RunRecord) -> bool:
+def _are_foreign(trials: Sequence[Trial], record: RunRecord) -> bool:
     if any(trial.run_id not in (None, record.run_id) for trial in trials):
         return True
     # A trial of format 1 does not name its run. But no run measures one thing twice, or outside its time.
@@ -198,7 +198,7 @@ def are_foreign(trials: Sequence[Trial], record: RunRecord) -> bool:
     return max(measured.values(), default=1) > 1 or bool(unnamed and not in_time and not record.fleet)
 
 
-def count_lost(trials: Sequence[Trial], record: RunRecord) -> int:
+def _count_lost(trials: Sequence[Trial], record: RunRecord) -> int:
     """How many trials the run stored that are gone. Of format 1, as many as its schedule tells."""
     if record.trial_count is not None:
         return max(0, record.trial_count - len(trials))

@@ -15,19 +15,12 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from ovbench.host.files import write_atomically
 from ovbench.host.privacy import without_home
 from ovbench.schema.errors import InputError
 from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
 from ovbench.schema.trial import Trial
-from ovbench.store.files import (
-    ALWAYS_WRITTEN,
-    COMPARISON,
-    REPORT_NAMES,
-    ReportFiles,
-    append_whole,
-    disk_errors,
-    write_atomically,
-)
+from ovbench.store.files import ALWAYS_WRITTEN, COMPARISON, REPORT_NAMES, ReportFiles, disk_errors
 from ovbench.store.reader import HALF_WRITTEN_TRIAL, RUN_FILE, TRIALS_FILE, read_store
 
 _LOCK_FILE = ".ovbench.lock"
@@ -99,19 +92,8 @@ class ResultWriter(Writer):
         # ASCII only: some readers of JSON lines also split at U+2028.
         line = json.dumps(data | {"run_id": self._run_id}, separators=(",", ":")) + "\n"
         with disk_errors(self.folder):
-            append_whole(self.folder / TRIALS_FILE, line.encode())
+            _append_whole(self.folder / TRIALS_FILE, line.encode())
         self._trial_count += 1
-
-
-def _end_with_a_whole_line(path: Path) -> None:
-    with path.open("a+b") as file:
-        file.seek(0)
-        before, newline, last = file.read().rpartition(b"\n")
-        try:
-            json.loads(last)
-            file.write(b"\n")
-        except ValueError:
-            file.truncate(len(before + newline))
 
 
 @contextlib.contextmanager
@@ -167,7 +149,8 @@ def new_folder(name: str) -> Path:
 
 
 def _default_folder(name: str) -> Path:
-    return Path("results", f"{datetime.now():%Y%m%d-%H%M%S}-{_file_name(name)}")
+    slug = re.sub(r"[^\w.-]+", "-", name).strip("-.")[:60] or "run"
+    return Path("results", f"{datetime.now():%Y%m%d-%H%M%S}-{slug}")
 
 
 def _has_content(path: Path) -> bool:
@@ -175,16 +158,36 @@ def _has_content(path: Path) -> bool:
 
 
 def _numbered(wanted: Path) -> Path:
+    """Make the folder, with a number after its name if that is taken."""
+    folder, numbers = wanted, count(2)
     wanted.parent.mkdir(parents=True, exist_ok=True)
-    candidates = (
-        wanted.with_name(f"{wanted.name}-{number}") if number > 1 else wanted for number in count(1)
-    )
     while True:
-        folder = next(candidates)
         with contextlib.suppress(FileExistsError):
             folder.mkdir()
             return folder
+        folder = wanted.with_name(f"{wanted.name}-{next(numbers)}")
 
 
-def _file_name(name: str) -> str:
-    return re.sub(r"[^\w.-]+", "-", name).strip("-.")[:60] or "run"
+def _append_whole(path: Path, line: bytes) -> None:
+    """Half a line is taken back: with room again, another host's trial would be joined to it."""
+    size = path.stat().st_size
+    try:
+        with path.open("ab") as file:
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError:
+        with contextlib.suppress(OSError):
+            os.truncate(path, size)
+        raise
+
+
+def _end_with_a_whole_line(path: Path) -> None:
+    with path.open("a+b") as file:
+        file.seek(0)
+        before, newline, last = file.read().rpartition(b"\n")
+        try:
+            json.loads(last)
+            file.write(b"\n")
+        except ValueError:
+            file.truncate(len(before + newline))

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from ovbench import read_results
 from ovbench.features.quality.inputs import load_choices
 from ovbench.inputs.plan_file import read_plan
-from ovbench.models.gguf.model import inspect_gguf, read_gguf
-from ovbench.models.gguf.support import misreadings, require_loadable
+from ovbench.models.gguf.model import inspect_gguf, read_gguf, require_loadable
 from ovbench.models.inspect import inspect_ir
+from ovbench.pipelines.text.checks.gguf import misreadings
 from ovbench.report.results import analysis_of
 from ovbench.report.tables import trial_records
 from ovbench.schema.plan import Plan

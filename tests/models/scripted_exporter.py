@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from ovbench.models import export_child
-from ovbench.models.recipe import Event, Job
+from ovbench.models.export import Event, Job
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Recipe
 

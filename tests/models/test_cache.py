@@ -16,7 +16,6 @@ from ovbench.features.doctor.run import check_out
 from ovbench.host import scratch
 from ovbench.models import cache
 from ovbench.models import deliver as delivering
-from ovbench.models import export as exporter
 from ovbench.models.deliver import deliver
 from ovbench.models.disk import signed
 from ovbench.models.resolve import locate
@@ -37,7 +36,7 @@ def pretend_version(monkeypatch, version):
             raise metadata.PackageNotFoundError(package)
         return version
 
-    monkeypatch.setattr(exporter.metadata, "version", pretended)
+    monkeypatch.setattr(metadata, "version", pretended)
 
 
 def test_key_holds_recipe_and_exporter(tiny_hf, monkeypatch):

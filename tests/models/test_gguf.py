@@ -15,11 +15,12 @@ from tokenizers import Tokenizer
 from ovbench.cli.main import main
 from ovbench.features.doctor.answers import EVERYDAY, UNUSUAL
 from ovbench.features.doctor.repairs import set_key
+from ovbench.features.doctor.tokenizer_source import described_tokenizer
 from ovbench.features.doctor.weights import damaged_tensors
 from ovbench.models.gguf.header import read_header, read_settings
-from ovbench.models.gguf.model import described_tokenizer, read_gguf
-from ovbench.models.gguf.support import misreadings
+from ovbench.models.gguf.model import read_gguf
 from ovbench.models.resolve import check_request, locate
+from ovbench.pipelines.text.checks.gguf import misreadings
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.model import Recipe
 from tests.gguf_files import TEMPLATE, cached_gguf, edited, stored, with_few_tokens

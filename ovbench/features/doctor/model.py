@@ -8,10 +8,11 @@ from typing import Self
 
 from ovbench.features.doctor.answers import QUESTIONS, Probe, new_tokens
 from ovbench.features.doctor.source import SourceTokenizer, render_with_jinja
-from ovbench.models.export import installed_exporter
+from ovbench.features.doctor.tokenizer_source import tokenizer_files
+from ovbench.models.cache import installed_exporter
 from ovbench.models.gguf.model import read_gguf
 from ovbench.models.ir import read_ir
-from ovbench.models.resolve import materialize, tokenizer_files
+from ovbench.models.resolve import materialize
 from ovbench.models.source import Source
 from ovbench.pipelines.text.checks.facts import MARKER, ChatTemplate, Declared, Ids, PromptFacts
 from ovbench.pipelines.text.checks.files import TEMPLATE_KEY, read_declared

@@ -16,6 +16,7 @@ from xml.etree import ElementTree
 from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.session import Scores
 from ovbench.host.children import end_child, start_child
+from ovbench.host.files import open_atomically
 from ovbench.host.machine import install_hint
 from ovbench.models.config import read_json_object
 from ovbench.models.gguf.header import STRING, UINT32, read_header
@@ -90,8 +91,7 @@ def set_key(path: Path, key: str, value: str | int) -> None:
         if isinstance(value, str)
         else struct.pack("<II", UINT32, value)
     )
-    draft = path.with_name(f"{path.name}.partial")
-    with path.open("rb") as old, draft.open("wb") as new:
+    with open_atomically(path) as new, path.open("rb") as old:
         start = old.read(header.tensor_list.stop)
         entries = {name: start[span] for name, span in header.entries.items()} | {key: _string(key) + typed}
         new.write(start[:_COUNT_AT] + struct.pack("<Q", len(entries)))
@@ -99,7 +99,6 @@ def set_key(path: Path, key: str, value: str | int) -> None:
         new.write(bytes(-new.tell() % header.alignment))
         old.seek(old.tell() + -old.tell() % header.alignment)
         shutil.copyfileobj(old, new)
-    draft.replace(path)
 
 
 def _steps(finding: Finding, inspected: InspectedModel, results: TemplateResults) -> Iterator[_Step]:

@@ -12,7 +12,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer, pre_tokenizers
 
 from ovbench.features.doctor.answers import EVERYDAY, SENTENCES, UNUSUAL
-from ovbench.models.gguf.model import described_tokenizer, read_gguf
+from ovbench.features.doctor.tokenizer_source import described_tokenizer
+from ovbench.models.gguf.model import read_gguf
 from ovbench.pipelines.text.checks.facts import Difference, Ids, PromptFacts
 from ovbench.pipelines.text.checks.quick import CONVERSATION
 from ovbench.schema.backend import Tokenizing

@@ -137,7 +137,7 @@ def _running(kind: type[OvbenchError], cause: str, fix: str) -> Iterator[None]:
         except OvbenchError:
             raise
         except Exception as error:
-            from ovbench.models.hub import without_credentials
+            from ovbench.models.credentials import without_credentials
 
             said = gist(Exception(without_credentials(str(error))))
             raise kind(f"{cause}: {type(error).__name__}: {said}", fix) from None

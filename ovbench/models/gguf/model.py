@@ -1,30 +1,44 @@
-"""A GGUF model, in one file or split into several, and what its metadata says."""
+"""A GGUF model, in one file or several: what it is, and whether OpenVINO GenAI 2026.4 can load it.
 
-import re
+GenAI's own errors come late and say little ("map::at"), so what it would refuse is refused here first.
+"""
+
+import itertools
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-
 from ovbench.models.config import Config
-from ovbench.models.disk import hash_contents
-from ovbench.models.gguf.header import Header, Tensor, UnreadableGgufError, read_header, wanted_bos
+from ovbench.models.disk import hash_file, is_lfs_pointer
+from ovbench.models.gguf.header import Header, Tensor, UnreadableGgufError, read_header
 from ovbench.models.source import display_name, part_names
+from ovbench.schema.base import content_id
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.model import CacheLayout, Footprint, ModelInfo
+from ovbench.schema.text import excerpt, shell_line
 
 T = TypeVar("T")
-FETCH_AGAIN = "Download or convert it again."
-_CONTROL, _USER_DEFINED = 3, 4
-# A file only names its rule. These are the patterns in those families' own tokenizer.json.
-_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA_3, _QWEN = _WORDS.replace("DIGITS", r"\p{N}{1,3}"), _WORDS.replace("DIGITS", r"\p{N}")
-_PATTERNS = {"llama-bpe": _LLAMA_3, "llama3": _LLAMA_3, "qwen2": _QWEN, "deepseek-r1-qwen": _QWEN}
+_FETCH_AGAIN = "Download or convert it again."
+_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_LAYER_TYPES = ("F16", "Q8_0", "Q6_K", "Q4_K", "Q4_1", "Q4_0")
+# The embedding, the head, norms and biases.
+_OTHER_TYPES = (*_LAYER_TYPES, "F32", "BF16", "Q2_K")
+_KEYS = {
+    "general.file_type": int,
+    ".block_count": int,
+    ".embedding_length": int,
+    ".attention.head_count": int,
+    ".attention.layer_norm_rms_epsilon": float,
+    "tokenizer.ggml.pre": str,
+    "tokenizer.ggml.tokens": tuple,
+    "tokenizer.ggml.token_type": tuple,
+    "tokenizer.ggml.merges": tuple,
+    "tokenizer.ggml.eos_token_id": int,
+}
+_ATTENTION = ("attn_norm", "attn_q", "attn_k", "attn_v", "attn_output")
+_LAYER_TENSORS = (*_ATTENTION, "ffn_norm", "ffn_gate", "ffn_up", "ffn_down")
 
 
 @dataclass(frozen=True)
@@ -120,7 +134,7 @@ def read_gguf(path: Path, source: str) -> Gguf:
         )
     if (stated := model.get("split.tensors.count", int)) not in (None, len(model.tensors)):
         raise BrokenModelError(
-            f"the parts of {source} hold {len(model.tensors):,} tensors, not {stated:,}.", FETCH_AGAIN
+            f"the parts of {source} hold {len(model.tensors):,} tensors, not {stated:,}.", _FETCH_AGAIN
         )
     return model
 
@@ -130,7 +144,7 @@ def inspect_gguf(model: Gguf, source: str, revision: str | None) -> ModelInfo:
         source=source,
         name=display_name(source),
         format="gguf",
-        content_hash=hash_contents(model.parts),
+        content_hash=content_id([hash_file(file) for file in model.parts]),
         revision=revision,
         architecture=model.architecture,
         weights=model.weights(),
@@ -140,6 +154,29 @@ def inspect_gguf(model: Gguf, source: str, revision: str | None) -> ModelInfo:
         context_length=model.get(".context_length", int) or None,
         vocab_size=model.vocab_size(),
     )
+
+
+def require_loadable(model: Gguf, source: str) -> None:
+    kind = model.get("general.type", str) or "model"
+    if kind != "model" or model.architecture == "clip":
+        held = "a vision encoder" if model.architecture == "clip" else f'data of the type "{excerpt(kind)}"'
+        raise InputError(f"{source} holds {held}, not a language model.", "Give the model's own GGUF file.")
+    if reason := next(_contradictions(model), None):
+        raise BrokenModelError(f"{source} is damaged: {reason}.", _FETCH_AGAIN)
+    if reason := next(_obstacles(model), None):
+        raise BrokenModelError(
+            f"OpenVINO GenAI cannot load {source}: {reason}.", serve_instead(model), code="gguf-unsupported"
+        )
+    if model.path.suffix != ".gguf":
+        raise InputError(
+            f"{source} is a GGUF file, which OpenVINO GenAI knows only by the ending .gguf.",
+            "Rename it, or make a link with that ending.",
+        )
+
+
+def serve_instead(model: Gguf) -> str:
+    serve = shell_line(["llama-server", "-m", str(model.path), "--port", "8080"])
+    return f"Serve it with llama.cpp, and give http://127.0.0.1:8080 as MODEL:\n{serve}"
 
 
 def _header(file: Path, name: str) -> Header:
@@ -152,37 +189,51 @@ def _header(file: Path, name: str) -> Header:
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}.", "Check its permissions.") from error
     except UnreadableGgufError as error:
-        with file.open("rb") as opened:
-            if re.match(rb"version https://git-lfs", opened.read(32)):
-                raise BrokenModelError(
-                    f"{name} is a Git LFS pointer, not the file itself.", "Run `git lfs pull` in its folder."
-                ) from None
-        raise BrokenModelError(f"{name} {error}.", FETCH_AGAIN) from None
+        if is_lfs_pointer(file):
+            cause = f"{name} is a Git LFS pointer, not the file itself."
+            raise BrokenModelError(cause, "Run `git lfs pull` in its folder.") from None
+        raise BrokenModelError(f"{name} {error}.", _FETCH_AGAIN) from None
 
 
-def added_tokens(model: Gguf) -> dict[str, int]:
-    pairs = zip(model.tokens, model.get("tokenizer.ggml.token_type", tuple) or (), strict=False)
-    return {text: token for token, (text, kind) in enumerate(pairs) if kind in (_CONTROL, _USER_DEFINED)}
+def _contradictions(model: Gguf) -> Iterator[str]:
+    if not model.architecture:
+        yield "it names no architecture"
+    if not model.tensors:
+        yield "it holds no tensors"
+    if twice := [name for name, count in Counter(one.name for one in model.tensors).items() if count > 1]:
+        yield f"it holds {excerpt(twice[0])} twice"
+    count, kinds = len(model.tokens), model.get("tokenizer.ggml.token_type", tuple)
+    if count and kinds is not None and len(kinds) != count:
+        yield f"it has {count:,} tokens, and types for {len(kinds):,}"
+    for role in ("bos", "eos", "unknown"):
+        # The runtime crashes on some of these.
+        if count and not 0 <= (token := model.get(f"tokenizer.ggml.{role}_token_id", int) or 0) < count:
+            yield f"its {role} token is {token:,}, but it has only {count:,} tokens"
 
 
-def described_tokenizer(model: Gguf) -> Tokenizer | None:
-    """None where its kind or its rule for splitting text is not known here."""
-    rule = model.get("tokenizer.ggml.pre", str) or ""
-    if model.get("tokenizer.ggml.model", str) != "gpt2" or rule not in (*_PATTERNS, "smollm", "gpt-2"):
-        return None
-    try:
-        vocabulary = {text: token for token, text in enumerate(model.tokens)}
-        merges = [tuple(merge.split(" ", 1)) for merge in model.get("tokenizer.ggml.merges", tuple) or ()]
-        tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=_PATTERNS.get(rule) == _LLAMA_3))
-    except Exception:  # The library raises nothing narrower.
-        return None
-    steps = [pre_tokenizers.Digits(individual_digits=True)] if rule == "smollm" else []
-    if rule in _PATTERNS:
-        steps.append(pre_tokenizers.Split(Regex(_PATTERNS[rule]), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule not in _PATTERNS))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in added_tokens(model)])
-    if (bos := wanted_bos(model.metadata)) is not None:
-        tokenizer.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[("BOS", bos)])
-    return tokenizer
+def _obstacles(model: Gguf) -> Iterator[str]:
+    if model.architecture not in _ARCHITECTURES:
+        yield f'its architecture is "{excerpt(str(model.architecture))}", not {_either(_ARCHITECTURES)}'
+    if (tokenizer := model.get("tokenizer.ggml.model", str)) != "gpt2":
+        named = "SentencePiece" if tokenizer == "llama" else f'"{excerpt(tokenizer or "none")}"'
+        yield f"its tokenizer is {named}, not byte-level BPE"
+    if model.get(".expert_count", int):
+        yield "it is a mixture of experts"
+    in_layers = {tensor.name for tensor in model.layer_weights()}
+    for tensor in model.tensors:
+        if tensor.type not in (_LAYER_TYPES if tensor.name in in_layers else _OTHER_TYPES):
+            yield f"it holds {tensor.type} weights, and only {_either(_LAYER_TYPES)} can be read"
+    for key, kind in _KEYS.items():
+        if model.get(key, kind) is None:
+            yield f"its metadata lacks {key.lstrip('.')}"
+    # 0 and 1 are F32 and F16, and then the runtime does not look for scales.
+    if model.get("general.file_type", int) in (0, 1) and any(t.type != "F16" for t in model.layer_weights()):
+        yield "its file_type says that it is not quantized, but it is"
+    held, layers = {tensor.name for tensor in model.tensors}, range(model.get(".block_count", int) or 0)
+    in_blocks = (f"blk.{layer}.{name}" for layer in layers for name in _LAYER_TENSORS)
+    needed = (f"{name}.weight" for name in itertools.chain(("token_embd", "output_norm"), in_blocks))
+    yield from (f"it lacks the tensor {name}" for name in needed if name not in held)
+
+
+def _either(names: tuple[str, ...]) -> str:
+    return f"{', '.join(names[:-1])} or {names[-1]}"

@@ -15,7 +15,6 @@ import openvino_genai as genai
 
 from ovbench.devices import ATTENTION, kind_of
 from ovbench.host.scratch import scratch_folder
-from ovbench.models.gguf.header import read_settings, wanted_bos
 from ovbench.pipelines.text.batching import BatchingSubmitter
 from ovbench.pipelines.text.decoding import (
     NoReuse,
@@ -243,6 +242,8 @@ def _prompter(case: Case, path: Path) -> Prompter:
 @functools.lru_cache(maxsize=1)
 def _gguf_prompter(path: Path, _content_hash: str | None) -> Prompter:
     """Kept, since it takes seconds to build. GenAI's own never adds a BOS, whatever the file says."""
+    from ovbench.models.gguf.header import read_settings, wanted_bos
+
     return Prompter(genai.Tokenizer(path), wanted_bos(read_settings(path)))
 
 

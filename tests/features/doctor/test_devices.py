@@ -11,7 +11,7 @@ from ovbench.features.doctor.cli import _show
 from ovbench.features.doctor.repairs import Repair
 from ovbench.features.doctor.run import Diagnosis, Request, diagnose, fix
 from ovbench.features.doctor.source import SourceTokenizer
-from ovbench.models import export as exporter
+from ovbench.models import cache
 from ovbench.schema.progress import Progress
 from tests.commands import ROOT
 from tests.features.doctor import damage
@@ -138,7 +138,7 @@ def test_without_the_exporter_a_reference_still_lends_its_template(
     examine: Examine, copy: Path, tiny_hf: Path, monkeypatch: pytest.MonkeyPatch
 ) -> None:
     monkeypatch.setenv("OVBENCH_CACHE", str(copy.parent / "cache"))
-    for module in (exporter, original):
+    for module in (cache, original):
         monkeypatch.setattr(module, "installed_exporter", lambda: None)
     damage.set_template(copy, damage.own_template(copy).replace("helpful", "rude"))
     diagnosis = examine("", model=copy, reference=str(tiny_hf))

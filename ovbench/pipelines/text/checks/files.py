@@ -8,9 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from ovbench.models.config import Config, read_json_object
-from ovbench.models.gguf.header import wanted_bos
-from ovbench.models.gguf.model import Gguf, added_tokens, read_gguf
-from ovbench.models.gguf.support import misreadings, serve_instead
 from ovbench.models.ir import read_ir
 from ovbench.models.recipe import read_manifest
 from ovbench.models.source import is_hub_id
@@ -57,7 +54,10 @@ GGUF_MISREAD = Code(
 def read_declared(folder: Path) -> Declared:
     """Of a folder, or of a GGUF file that can be read."""
     if folder.is_file():
-        return _declared_in_gguf(read_gguf(folder, folder.name))
+        from ovbench.models.gguf.model import read_gguf
+        from ovbench.pipelines.text.checks.gguf import declared_in
+
+        return declared_in(read_gguf(folder, folder.name))
     config, generation, settings, special = (
         _json(folder / f"{name}.json")
         for name in ("config", "generation_config", "tokenizer_config", "special_tokens_map")
@@ -106,24 +106,6 @@ def sampling_findings(generation: Mapping[str, Any], commands: Commands) -> Iter
             commands.fix(),
             settings={key: str(value) for key, value in harmful.items()},
         )
-
-
-def misreading_findings(model: LocalModel) -> list[Finding]:
-    """Empty for a model that is no GGUF file."""
-    if model.info.format != "gguf":
-        return []
-    file = read_gguf(model.path, model.info.source)
-    found = list(misreadings(file))
-    if not found:
-        return []
-    return [
-        GGUF_MISREAD.finding(
-            "OpenVINO GenAI " + ". It also ".join(one.what for one in found) + ". "
-            "The timings hold, but its text and scores are not this file's true ones.",
-            serve_instead(file),
-            misread=[one.key for one in found],
-        )
-    ]
 
 
 def _text(path: Path) -> str:
@@ -205,14 +187,22 @@ def _origin(folder: Path, config: Config) -> str | None:
     return next((name for name in names if isinstance(name, str) and "/" in name and is_hub_id(name)), None)
 
 
-def _declared_in_gguf(model: Gguf) -> Declared:
-    def text(key: str) -> str | None:
-        token = model.get(key, int)
-        return model.tokens[token] if token is not None and 0 <= token < len(model.tokens) else None
+def misreading_findings(model: LocalModel) -> list[Finding]:
+    """Empty for a model that is no GGUF file."""
+    if model.info.format != "gguf":
+        return []
+    from ovbench.models.gguf.model import read_gguf, serve_instead
+    from ovbench.pipelines.text.checks.gguf import misreadings
 
-    return Declared(
-        added_tokens=added_tokens(model),
-        bos_token=text("tokenizer.ggml.bos_token_id"),
-        eos_token=text(EOS_KEY),
-        adds_bos=wanted_bos(model.metadata) is not None,
-    )
+    file = read_gguf(model.path, model.info.source)
+    found = list(misreadings(file))
+    if not found:
+        return []
+    return [
+        GGUF_MISREAD.finding(
+            "OpenVINO GenAI " + ". It also ".join(one.what for one in found) + ". "
+            "The timings hold, but its text and scores are not this file's true ones.",
+            serve_instead(file),
+            misread=[one.key for one in found],
+        )
+    ]
