@@ -110,6 +110,7 @@ def analyse_together(stores: Mapping[str, Stored]) -> Analysed:
     results = {name: analyse(_with_host_names(stored, hosts)) for name, stored in stores.items()}
     results = _with_distinct_ids(_with_distinct_cases(results))
     _name_workloads(results.values())
+    others = [row for one in results.values() for row in one.other_rows]
     findings = of_several({name: one.findings for name, one in results.items()})
     return Analysed(
         _joined([one.record for one in results.values()]),
@@ -118,7 +119,7 @@ def analyse_together(stores: Mapping[str, Stored]) -> Analysed:
         most_important_first(findings),
         {key: name for one in results.values() for key, name in one.case_names.items()},
         merged=results,
-        other_rows=[row for one in results.values() for row in one.other_rows],
+        other_rows=sorted(others, key=lambda row: row["kind"] != "quality"),
         lost_trials=sum(one.lost_trials for one in results.values()),
     )
 

@@ -1,10 +1,20 @@
-"""Write a file whole or not at all, whatever ends the process."""
+"""Files that are written whole or not at all, and temporary folders that a kill does not leave for good."""
 
 import contextlib
 import os
+import platform
+import re
+import shutil
+import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
+
+import psutil
+
+from ovbench.schema.base import content_id
+
+SCRATCH_PREFIX = ".ovbench-scratch-"
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -25,3 +35,26 @@ def open_atomically(path: Path) -> Iterator[IO[bytes]]:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
+    """By default in the system's folder for temporary files."""
+    parent = parent or Path(tempfile.gettempdir())
+    remove_abandoned_scratch(parent)
+    prefix = f"{_of_this_machine()}{os.getpid()}-"
+    with tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as folder:
+        yield Path(folder)
+
+
+def remove_abandoned_scratch(parent: Path) -> None:
+    prefix = _of_this_machine()
+    for folder in parent.glob(f"{prefix}*"):
+        owner = re.match(r"(\d{1,9})-", folder.name.removeprefix(prefix))
+        if owner and not psutil.pid_exists(int(owner[1])):
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _of_this_machine() -> str:
+    # On a shared disk, another machine's process ids say nothing here.
+    return f"{SCRATCH_PREFIX}{content_id(platform.node())[:6]}-"

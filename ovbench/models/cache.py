@@ -19,7 +19,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ovbench.host.scratch import remove_abandoned_scratch
+from ovbench.host.files import remove_abandoned_scratch
 from ovbench.models.disk import cache_root, hash_files, signed, size_text, unreadable, unwritable_cache
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.recipe import Manifest, as_options, read_manifest, with_defaults

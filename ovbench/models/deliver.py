@@ -7,7 +7,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ovbench.host.scratch import SCRATCH_PREFIX, remove_abandoned_scratch, scratch_folder
+from ovbench.host.files import SCRATCH_PREFIX, remove_abandoned_scratch, scratch_folder
 from ovbench.models.cache import request_id
 from ovbench.models.disk import Need, is_disk_full, nearest_existing, require_space
 from ovbench.models.inspect import IR_FILES, inspect_ir

@@ -1,6 +1,6 @@
-"""What a report says, in whatever form it is shown, and the cases side by side."""
+"""What a report says, in whatever form it is shown: its sections, and where its figures come from."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,9 +11,13 @@ from ovbench.analysis.names import marked
 from ovbench.analysis.standings import Standing, standings_basis, standings_of
 from ovbench.report.conclusion import conclude
 from ovbench.report.tables import Table
+from ovbench.schema.machine import Host
+from ovbench.schema.record import RunRecord
+from ovbench.schema.text import counted, listed, shell_line
 
 _COMPARISON = "Cases compared"
 _WORDS = ("case", "baseline", "!")
+_MOST_IN_A_CAPTION = 3
 
 
 @dataclass(frozen=True)
@@ -184,3 +188,78 @@ def _standing_cells(standing: Standing, key: str) -> dict[str, str]:
         f"{word} speed-up": f"{gain.times:.2f}x" if gain else "1.00x" if standing.is_baseline else "-",
         f"{word} verdict": gain.verdict if gain else "baseline" if standing.is_baseline else "-",
     }
+
+
+def provenance(result: Analysed) -> dict[str, str]:
+    """By heading. What an imported file does not say is left out."""
+    record = result.record
+    facts = {"Started": record.started_at}
+    for host in record.hosts.values():
+        facts[f"Host {host.name}"] = _machine(host)
+    for number, environment in enumerate(record.environments.values(), start=1):
+        suffix = f" {number}" if len(record.environments) > 1 else ""
+        facts[f"Versions{suffix}"] = ", ".join(
+            f"{name} {version}" for name, version in environment.versions.items()
+        )
+        facts[f"Devices{suffix}"] = "; ".join(
+            f"{device.name}: {device.full_name}" + (f", driver {device.driver}" if device.driver else "")
+            for device in environment.devices
+        )
+        facts[f"Environment{suffix}"] = shell_line(
+            f"{key}={text}" for key, text in environment.variables.items()
+        )
+    facts["Models"] = "; ".join(
+        dict.fromkeys(
+            _known([model.source, model.weights, model.revision and f"revision {model.revision[:12]}"])
+            for model in (case.model for case in record.cases.values())
+        )
+    )
+    servers = [row for row in result.all_rows if row.get("server")]
+    facts["Servers"] = "; ".join(
+        dict.fromkeys(_known([row["model"], row["server"], row.get("server_version")]) for row in servers)
+    )
+    return {heading: fact for heading, fact in facts.items() if fact}
+
+
+def reproduction(record: RunRecord) -> dict[str, str]:
+    """The command; and the plan itself where there was none, or where it was in a file of its own."""
+    ways = {"Command": shell_line(record.command)} if record.command else {}
+    if record.plan and (not record.command or "sweep" in record.command[1:3]):
+        settings = record.plan.model_dump(mode="json", exclude_defaults=True)
+        arguments = ", ".join(f"{key}={value!r}" for key, value in settings.items())
+        ways["In Python"] = f"ovbench.run(ovbench.Plan({arguments}))"
+    return ways
+
+
+def caption(analysed: Analysed, shown: Sequence[Mapping[str, Any]] = ()) -> str:
+    """One line for a chart that is seen without its report: what the rows shown, or all, have in common."""
+    rows, record = shown or analysed.all_rows, analysed.record
+    shared = [
+        values.pop()
+        for key in ("label", "weights", "device")
+        if len(values := {row[key] for row in rows}) == 1
+    ]
+    # Our machine and OpenVINO say nothing about a server, or about another tool's rows.
+    ours = [row for row in rows if row["source"] == "ovbench"]
+    local = {row["host"] for row in ours if analysed.case_of(row).model.format != "server"}
+    hosts = [host for host in record.hosts.values() if host.name in local]
+    cpus = list(dict.fromkeys(host.cpu for host in hosts if host.cpu))
+    machines = [f"hosts {listed(host.name for host in hosts)}"] if len(hosts) > 1 else []
+    machines += cpus if len(cpus) <= _MOST_IN_A_CAPTION else []
+    versions = dict.fromkeys(each.versions.get("openvino") for each in record.environments.values())
+    runtimes = [f"OpenVINO {version.partition('-')[0]}" for version in versions if version and local]
+    runtimes += dict.fromkeys(row["server"] for row in rows if row.get("server") not in (None, "plain"))
+    if tools := dict.fromkeys(row["source"] for row in rows if row["source"] != "ovbench"):
+        runtimes.append(f"{'beside rows ' * bool(ours)}imported from {' and '.join(tools)}")
+    only = f"only {' and '.join(analysed.selection)}" if analysed.selection else None
+    return " · ".join(filter(None, [*shared, *machines, *runtimes, only]))
+
+
+def _machine(host: Host) -> str:
+    cores = counted(host.logical_cores, "logical core") if host.logical_cores else None
+    memory = f"{host.memory_mb / 1024:.0f} GiB" if host.memory_mb else None
+    return _known([host.cpu, cores, memory, host.os]) or "not recorded"
+
+
+def _known(facts: Iterable[str | None]) -> str:
+    return ", ".join(filter(None, facts))

@@ -3,8 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ovbench.report.contents import Report
-from ovbench.report.provenance import caption, provenance, reproduction
+from ovbench.report.contents import Report, caption, provenance, reproduction
 from ovbench.report.tables import Table
 from ovbench.schema.finding import Finding
 from ovbench.schema.text import printable

@@ -8,8 +8,7 @@ from xlsxwriter import Workbook
 
 from ovbench.analysis.metrics import metric_of
 from ovbench.analysis.names import Values
-from ovbench.report.contents import Report
-from ovbench.report.provenance import provenance, reproduction
+from ovbench.report.contents import Report, provenance, reproduction
 from ovbench.report.tables import columns_of, nested_as_text
 from ovbench.schema.text import printable
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ovbench.host.scratch import scratch_folder
+from ovbench.host.files import scratch_folder
 from ovbench.runner.prepare import PreparedCase
 from ovbench.schema.backend import Demand, Prepared
 from ovbench.schema.case import Message, Workload

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import count
@@ -17,13 +17,19 @@ from filelock import FileLock, Timeout
 
 from ovbench.host.files import write_atomically
 from ovbench.host.privacy import without_home
-from ovbench.schema.errors import InputError
+from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
 from ovbench.schema.trial import Trial
-from ovbench.store.files import ALWAYS_WRITTEN, COMPARISON, REPORT_NAMES, ReportFiles, disk_errors
 from ovbench.store.reader import HALF_WRITTEN_TRIAL, RUN_FILE, TRIALS_FILE, read_store
 
 _LOCK_FILE = ".ovbench.lock"
+PAGE, PLOTS = "report.html", "plots"
+ALWAYS_WRITTEN = ("summary.csv", "trials.csv", "summary.md", PAGE, PLOTS)
+REPORT_NAMES = (*ALWAYS_WRITTEN, "summary.json", "summary.xlsx")
+COMPARISON = "comparison.md"
+SIGNATURE = '<meta name="generator" content="ovbench'
+_LIST = ".ovbench-report"
+_PASSING = "\tpassing"
 DERIVED_NAMES = (*REPORT_NAMES, COMPARISON)
 
 
@@ -191,3 +197,64 @@ def _end_with_a_whole_line(path: Path) -> None:
             file.write(b"\n")
         except ValueError:
             file.truncate(len(before + newline))
+
+
+@contextlib.contextmanager
+def disk_errors(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = f"cannot write to {folder}: {error.strerror}."
+        raise OvbenchError(cause, "Make room there, or check that disk.") from error
+
+
+class ReportFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        # Our files, and whether each is passing.
+        self._ours = {line.removesuffix(_PASSING): line.endswith(_PASSING) for line in self._read_list()}
+        self._stale = {name for name, passing in self._ours.items() if passing}
+
+    def refuse_foreign(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name not in self._ours and os.path.lexists(self.folder / name):
+                raise InputError(
+                    f"{self.folder / name} would be written over, and is not from an earlier report.",
+                    "Choose another --out, or move that away.",
+                )
+
+    def write(self, name: str, content: str | bytes, *, passing: bool = False) -> None:
+        """A `passing` file is stale once a later report does not write it again."""
+        self._stale.discard(name)
+        if self._ours.get(name) != passing:
+            self.refuse_foreign([name])
+            # The list comes first, so that it is still true after a kill.
+            self._write_list(self._ours | {name.partition("/")[0]: False, name: passing})
+        (self.folder / name).parent.mkdir(exist_ok=True)
+        write_atomically(self.folder / name, content)
+
+    def remove(self, name: str) -> None:
+        if name in self._ours:
+            (self.folder / name).unlink(missing_ok=True)
+            self._write_list({other: passing for other, passing in self._ours.items() if other != name})
+
+    def remove_stale(self) -> None:
+        for name in self._stale:
+            self.remove(name)
+
+    def _read_list(self) -> set[str]:
+        if (self.folder / _LIST).is_file():
+            return set((self.folder / _LIST).read_text(encoding="utf-8", errors="replace").splitlines())
+        # A copy often lacks hidden files, and format 1 had no list. Our page is then proof of the rest.
+        if not (self.folder / PAGE).is_file():
+            return set()
+        with (self.folder / PAGE).open("rb") as page:
+            if SIGNATURE.encode() not in page.read(1024):
+                return set()
+        charts = (f"{PLOTS}/{path.name}" for path in (self.folder / PLOTS).glob("*"))
+        return {name for name in (*REPORT_NAMES, *charts) if (self.folder / name).exists()}
+
+    def _write_list(self, ours: dict[str, bool]) -> None:
+        lines = (f"{name}{_PASSING * passing}\n" for name, passing in sorted(ours.items()))
+        write_atomically(self.folder / _LIST, "".join(lines))
+        self._ours = ours

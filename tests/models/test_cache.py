@@ -13,7 +13,7 @@ import pytest
 
 from ovbench.cli.main import main
 from ovbench.features.doctor.run import check_out
-from ovbench.host import scratch
+from ovbench.host import files as scratch
 from ovbench.models import cache
 from ovbench.models import deliver as delivering
 from ovbench.models.deliver import deliver

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from ovbench.cli.main import main
 from ovbench.features.doctor.answers import EVERYDAY, UNUSUAL
 from ovbench.features.doctor.repairs import set_key
-from ovbench.features.doctor.tokenizer_source import described_tokenizer
+from ovbench.features.doctor.source import described_tokenizer
 from ovbench.features.doctor.weights import damaged_tensors
 from ovbench.models.gguf.header import read_header, read_settings
 from ovbench.models.gguf.model import read_gguf

@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 from ovbench import read_results
 from ovbench.analysis.analysed import analyse
 from ovbench.report.contents import Report
-from ovbench.report.page import render_page
+from ovbench.report.write import render_page
 from ovbench.schema.finding import Finding
 from ovbench.schema.trial import Output
 from tests.builders import case, generation, save, stored, timed, workload

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ovbench.host.privacy import is_credential, without_home
-from ovbench.report.provenance import reproduction
+from ovbench.report.contents import reproduction
 from ovbench.schema.errors import InputError
 from ovbench.store.reader import read_store
 from tests.builders import case, generation, save, stored, workload

@@ -4,8 +4,7 @@ import pytest
 
 import ovbench
 from ovbench.schema.errors import InputError
-from ovbench.store.files import SIGNATURE, ReportFiles
-from ovbench.store.writer import DERIVED_NAMES, claim_folder
+from ovbench.store.writer import DERIVED_NAMES, SIGNATURE, ReportFiles, claim_folder
 from tests.builders import case, generation, save, stored, workload
 
 

@@ -17,8 +17,8 @@ from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import option_name, parse_plan, split_label
 from ovbench.schema.progress import Progress
-from ovbench.store.files import COMPARISON, ReportFiles, disk_errors
 from ovbench.store.reader import RUN_FILE
+from ovbench.store.writer import COMPARISON, ReportFiles, disk_errors
 
 _MODEL_FILES = (".gguf", ".xml", ".bin", ".safetensors")
 _USAGE = "Give two models, two results, or the folder of one sweep."

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Self
 
 from ovbench.features.doctor.answers import QUESTIONS, Probe, new_tokens
-from ovbench.features.doctor.source import SourceTokenizer, render_with_jinja
-from ovbench.features.doctor.tokenizer_source import tokenizer_files
+from ovbench.features.doctor.source import SourceTokenizer, render_with_jinja, tokenizer_files
 from ovbench.models.cache import installed_exporter
 from ovbench.models.gguf.model import read_gguf
 from ovbench.models.ir import read_ir

@@ -12,7 +12,7 @@ from ovbench.features.doctor.model import Original, inspect_model
 from ovbench.features.doctor.notes import Check, Experiment, Notes
 from ovbench.features.doctor.repairs import TOKENIZER_IR, Repair, plan_repairs, tokenizer_rebuild
 from ovbench.features.doctor.server import ServerExamination
-from ovbench.features.doctor.tokenizer_source import tokenizer_files
+from ovbench.features.doctor.source import tokenizer_files
 from ovbench.inputs.prompts import prompts_from_texts
 from ovbench.models.deliver import drafted, is_free, try_writing, unwritable
 from ovbench.models.recipe import as_options, read_manifest

@@ -27,7 +27,7 @@ from ovbench.features.fleet.endpoint import (
 )
 from ovbench.features.fleet.job import own_release, require_same_release
 from ovbench.features.fleet.worker import PROGRESS
-from ovbench.host.scratch import scratch_folder
+from ovbench.host.files import scratch_folder
 from ovbench.models.disk import cache_root, unwritable_cache
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError, OvbenchError

@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from ovbench.host.scratch import scratch_folder
+from ovbench.host.files import scratch_folder
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
 

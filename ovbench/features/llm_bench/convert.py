@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ovbench.features.llm_bench.entries import UNSTATED, Entry, known
-from ovbench.features.llm_bench.formats import Iteration, Run
+from ovbench.features.llm_bench.formats import UNSTATED, Entry, Iteration, Run, known
 from ovbench.schema.case import Case, Prompt, Scalar, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import ModelInfo

@@ -9,8 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ovbench.features.llm_bench.entries import AS_WRITTEN, check_count, iso_time, validated
-from ovbench.features.llm_bench.formats import Iteration, Run, column_name
+from ovbench.features.llm_bench.formats import (
+    AS_WRITTEN,
+    Iteration,
+    Run,
+    check_count,
+    column_name,
+    iso_time,
+    validated,
+)
 from ovbench.inputs.table_records import DELIMITERS, LONGEST_HEADER, check_width
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt

@@ -9,17 +9,17 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from ovbench.features.llm_bench.convert import llm_bench_entries
-from ovbench.features.llm_bench.entries import (
+from ovbench.features.llm_bench.files import csv_runs, json_run
+from ovbench.features.llm_bench.formats import (
     AS_WRITTEN,
     UNSTATED,
     Entry,
+    Size,
     assemble,
     check_count,
     known,
     validated,
 )
-from ovbench.features.llm_bench.files import csv_runs, json_run
-from ovbench.features.llm_bench.formats import Size
 from ovbench.inputs.text import read_user_text
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Prompt, Scalar, Workload

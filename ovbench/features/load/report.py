@@ -10,8 +10,7 @@ from ovbench.features.load.figures import LOAD_METRICS, latencies_ms
 from ovbench.features.load.findings import load_findings, slo_text
 from ovbench.part import Part
 from ovbench.report.conclusion import MOST_NAMED, joined_names
-from ovbench.report.contents import Report, Section
-from ovbench.report.provenance import caption
+from ovbench.report.contents import Report, Section, caption
 from ovbench.report.tables import Table
 from ovbench.schema.load import LoadTest
 from ovbench.schema.record import Stored

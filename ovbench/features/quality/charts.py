@@ -24,8 +24,7 @@ from ovbench.report.charts.style import (
     new_figure,
     tick_format,
 )
-from ovbench.report.contents import Report
-from ovbench.report.provenance import caption
+from ovbench.report.contents import Report, caption
 
 _MOST_NAMED = 11
 _LEAST_RANGE = 0.05

@@ -9,8 +9,8 @@ from pathlib import Path
 
 from ovbench.features.quality.inputs import Item
 from ovbench.features.quality.session import ScoringSession, Windows, checked
+from ovbench.host.files import scratch_folder
 from ovbench.host.machine import install_hint
-from ovbench.host.scratch import scratch_folder
 from ovbench.models import config as configs
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_files, require_space
 from ovbench.models.resolve import materialize

@@ -14,7 +14,7 @@ import openvino as ov
 import openvino_genai as genai
 
 from ovbench.devices import ATTENTION, kind_of
-from ovbench.host.scratch import scratch_folder
+from ovbench.host.files import scratch_folder
 from ovbench.pipelines.text.batching import BatchingSubmitter
 from ovbench.pipelines.text.decoding import (
     NoReuse,

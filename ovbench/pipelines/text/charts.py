@@ -41,8 +41,7 @@ from ovbench.report.charts.style import (
     room_for,
     series_style,
 )
-from ovbench.report.contents import Report
-from ovbench.report.provenance import caption
+from ovbench.report.contents import Report, caption
 from ovbench.schema.axes import WORKLOAD_AXES
 
 _WORK_AXES = tuple(dict.fromkeys(["batch", "depth", "input_tokens", *(axis.key for axis in WORKLOAD_AXES)]))

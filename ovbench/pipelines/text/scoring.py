@@ -12,7 +12,7 @@ import openvino as ov
 import openvino_genai as genai
 
 from ovbench.devices import ATTENTION, kind_of
-from ovbench.host.scratch import scratch_folder
+from ovbench.host.files import scratch_folder
 from ovbench.models.source import MODEL_XML, part_names
 from ovbench.pipelines.text.logits import Logits, LogitScorer, finite
 from ovbench.pipelines.text.protocols import LogitSource, LogProbs, Span

@@ -26,7 +26,7 @@ from ovbench.report.charts.style import (
     room_for,
     tick_format,
 )
-from ovbench.report.provenance import caption
+from ovbench.report.contents import caption
 from ovbench.schema.errors import InputError
 
 _MOST_COLUMNS, _MOST_CELLS, _MOST_MAPS = 16, 160, 6
