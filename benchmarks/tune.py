@@ -14,13 +14,13 @@ import cyclopts
 from benchmarks.common import SMOL, judged, shown
 from ovbench.analysis.rows import Row
 from ovbench.analysis.statistics import ratio_of
-from ovbench.cli.options import FeatureOptions, ModelOptions, plan_values
+from ovbench.cli.options import ModelOptions, RuntimeOptions, plan_values
 from ovbench.features.tune.candidates import Baseline
 from ovbench.features.tune.run import tune
 from ovbench.report.results import Results, analysis_of
 from ovbench.runner.expand import Expansion
 from ovbench.runner.run import RunRequest, execute
-from ovbench.schema.axes import case_traits, spelling
+from ovbench.schema.axes import case_traits, comparable_text
 from ovbench.schema.plan import Plan, parse_plan
 from ovbench.schema.record import Aim
 
@@ -55,7 +55,7 @@ def main(
         set=[f"DYNAMIC_QUANTIZATION_GROUP_SIZE={group_size}", "ENABLE_HYPER_THREADING=false"],
     )
     work = {"models": model, "prompt": prompt, "mode": "eos", "max_new_tokens": max_new_tokens}
-    plan = parse_plan(work | plan_values(axes, FeatureOptions(prompt_lookup=prompt_lookup)))
+    plan = parse_plan(work | plan_values(axes, RuntimeOptions(prompt_lookup=prompt_lookup)))
     timing = plan.model_copy(update={"rounds": grid_rounds})
     with tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch)
@@ -91,7 +91,7 @@ def _settings(row: Row) -> tuple[object, ...]:
     effective = ("KV_CACHE_PRECISION", "ENABLE_CPU_PINNING", "DYNAMIC_QUANTIZATION_GROUP_SIZE")
     return (
         *(row[key] for key in ("weights", "threads", "attention", "prompt_lookup")),
-        *(spelling(row.case.properties.get(key, row.description.effective[key])) for key in effective),
+        *(comparable_text(row.case.properties.get(key, row.description.effective[key])) for key in effective),
     )
 
 

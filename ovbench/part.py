@@ -57,13 +57,14 @@ class Part:
     """The trials of its own rows with these ids, for --where."""
     trial_records: Callable[[Analysed], Iterable[Values]] = _none
     """Lines for trials.csv."""
-    describe: Callable[[Analysed, Standing], Iterable[str]] = _none
+    speed_in_words: Callable[[Analysed, Standing], Iterable[str]] = _none
     """The speed of a case in words, where there is none to compare it with."""
-    sentences: Callable[[Report], Iterable[str]] = _none
+    extra_sentences: Callable[[Report], Iterable[str]] = _none
     """For the conclusion, after those about speed."""
-    conclusion: Callable[[Report], Iterable[str]] = _none
+    own_conclusion: Callable[[Report], Iterable[str]] = _none
     """Sentences that take the place of all the others."""
-    code: Callable[[Report], str | None] = lambda _: None
+    snippet: Callable[[Report], str | None] = lambda _: None
+    """Python to show below the conclusion."""
     sections: Callable[[Report], Iterable[Section]] = _none
     scores: Callable[[Analysed, Standing], Mapping[str, str]] = _empty
     """Cells to show beside the speed of a case, by heading."""
@@ -97,7 +98,7 @@ class Pipeline:
     run_trial: Callable[[CaseSession, Slot], None]
 
 
-class Stage(Protocol):
+class ScoringStage(Protocol):
     """Work on the cases after they were timed. It is made from a RunRequest, and reads its files then."""
 
     def prepare(self, cases: Sequence[PreparedCase], worker: Worker) -> None:

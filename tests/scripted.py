@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ovbench.pipelines.text.prompting import check_length
 from ovbench.pipelines.text.protocols import Gauges
-from ovbench.schema.backend import Prepared
+from ovbench.schema.backend import TurnInput
 from ovbench.schema.description import Description
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Device
@@ -88,7 +88,7 @@ class ScriptedBackend:
             else self.encode(self.render(None, messages))
         )
         check_length(self.case, workload, len(ids))
-        return Prepared(token_ids=ids, templated=False, tokenize_ms=0.5)
+        return TurnInput(token_ids=ids, templated=False, tokenize_ms=0.5)
 
     def load(self, demand):
         if self.case.properties.get("LOAD") == "refuse":

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import psutil
 
-from benchmarks.faults.scenes import HUB_ID, Command, Stage
+from benchmarks.faults.scenes import HUB_ID, Command, ScoringStage
 from benchmarks.faults.stepped import DISK_IS_FULL
 
 _SILENCE_S = 5
@@ -19,7 +19,7 @@ _ROOM_LEFT_BYTES = (0, 0, 4096, 100_000, 3_000_000)
 
 @dataclass(frozen=True)
 class Blow:
-    stage: Stage
+    stage: ScoringStage
     command: Command
     delay_s: float
     """After the step. With none, the fault comes before it."""
@@ -79,7 +79,7 @@ def _fill_disk(blow: Blow) -> bool:
 
 
 @contextlib.contextmanager
-def _ballast(stage: Stage, room_left_bytes: int) -> Iterator[None]:
+def _ballast(stage: ScoringStage, room_left_bytes: int) -> Iterator[None]:
     path = stage.folder / "ballast"
     with contextlib.suppress(OSError):
         path.write_bytes(bytes(max(0, shutil.disk_usage(stage.folder).free - room_left_bytes)))

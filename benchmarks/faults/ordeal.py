@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from benchmarks.faults import promises
 from benchmarks.faults.harms import Blow, Harm
 from benchmarks.faults.promises import Finished, Outcome
-from benchmarks.faults.scenes import OUT, Command, Props, Scene, Stage, Step, staged
+from benchmarks.faults.scenes import OUT, Command, Props, Scene, ScoringStage, Step, staged
 from ovbench.store.reader import RUN_FILE, TRIALS_FILE
 
 _DRAWS = 20
@@ -64,7 +64,7 @@ class Ordeals:
         return self._rehearsed[scene]
 
 
-def _steps(stage: Stage, command: Command) -> Iterator[Step]:
+def _steps(stage: ScoringStage, command: Command) -> Iterator[Step]:
     number, what = 1, command.next_step()
     while what:
         children, started = frozenset(stage.children()), time.monotonic()

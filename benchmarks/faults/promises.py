@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks.faults.scenes import CACHE, HUB_CACHE, HUB_ID, OUT, TEMPORARY, Command, Stage
+from benchmarks.faults.scenes import CACHE, HUB_CACHE, HUB_ID, OUT, TEMPORARY, Command, ScoringStage
 from ovbench.models.source import MODEL_XML
 from ovbench.report.results import read_results
 from ovbench.schema.trial import Generation, Trial
@@ -27,7 +27,7 @@ class Outcome:
     export: dict[str, bytes]
 
     @classmethod
-    def of(cls, stage: Stage) -> "Outcome":
+    def of(cls, stage: ScoringStage) -> "Outcome":
         tokens = {_slot(trial): _tokens(trial) for trial in _measured(stage)}
         return cls(tokens, next(map(_content, _models(stage)), {}))
 
@@ -41,20 +41,20 @@ class Finished:
     """Of downloads and exports, with the times that they were written."""
 
     @classmethod
-    def of(cls, stage: Stage) -> "Finished":
+    def of(cls, stage: ScoringStage) -> "Finished":
         path = stage.folder / OUT / TRIALS_FILE
         lines = path.read_bytes() if path.exists() else b""
         files = [*stage.folder.glob(f"{CACHE}/exports/*/*"), *_downloads(stage)]
         return cls(lines[: lines.rfind(b"\n") + 1], {file: file.stat().st_mtime_ns for file in files})
 
 
-def nothing_is_lost(stage: Stage, before: Finished) -> None:
+def nothing_is_lost(stage: ScoringStage, before: Finished) -> None:
     now = Finished.of(stage)
     assert now.trials.startswith(before.trials), "a stored trial is gone"
     assert before.files.items() <= now.files.items(), "a download or an export is gone, or was made again"
 
 
-def nothing_half_made_passes(stage: Stage, whole: Outcome) -> None:
+def nothing_half_made_passes(stage: ScoringStage, whole: Outcome) -> None:
     served = stage.props.hub.repositories[HUB_ID].files
     for file in _downloads(stage):
         assert file.read_bytes() == served[file.name], f"the download of {file.name} is damaged"
@@ -71,7 +71,7 @@ def nothing_half_made_passes(stage: Stage, whole: Outcome) -> None:
         assert good == whole.tokens, "the run passes for complete, and is not"
 
 
-def no_process_is_left(stage: Stage) -> float:
+def no_process_is_left(stage: ScoringStage) -> float:
     """Returns how long the last one lingered."""
     started = time.monotonic()
     while left := stage.processes():
@@ -86,7 +86,7 @@ def it_explains_itself(command: Command) -> None:
     assert "--debug" not in said, "it did not expect this error"
 
 
-def it_is_complete(stage: Stage, whole: Outcome, *, failures_allowed: int) -> int:
+def it_is_complete(stage: ScoringStage, whole: Outcome, *, failures_allowed: int) -> int:
     """Returns how many trials are stored as failed."""
     trials = _measured(stage)
     assert set(_stored_slots(stage)) == whole.tokens.keys(), "trials are missing"
@@ -101,13 +101,13 @@ def it_is_complete(stage: Stage, whole: Outcome, *, failures_allowed: int) -> in
     return failures
 
 
-def _measured(stage: Stage) -> list[Trial]:
+def _measured(stage: ScoringStage) -> list[Trial]:
     out = stage.folder / OUT
     trials = read_store(out).trials if (out / RUN_FILE).exists() else ()
     return [trial for trial in trials if trial.phase == "measured"]
 
 
-def _stored_slots(stage: Stage) -> list[Slot]:
+def _stored_slots(stage: ScoringStage) -> list[Slot]:
     """Of the file's own lines, since the reader counts a doubled one once. A failure may be made up for."""
     trials = map(Trial.model_validate_json, Finished.of(stage).trials.splitlines())
     return [_slot(trial) for trial in trials if trial.phase == "measured" and _tokens(trial)]
@@ -121,11 +121,11 @@ def _tokens(trial: Trial) -> object:
     return trial.payload.outputs[0].token_ids if isinstance(trial.payload, Generation) else None
 
 
-def _downloads(stage: Stage) -> list[Path]:
+def _downloads(stage: ScoringStage) -> list[Path]:
     return list(stage.folder.glob(f"{HUB_CACHE}/*/snapshots/*/*"))
 
 
-def _models(stage: Stage) -> list[Path]:
+def _models(stage: ScoringStage) -> list[Path]:
     delivered = [stage.folder / OUT] if (stage.folder / OUT / MODEL_XML).exists() else []
     return [*stage.folder.glob(f"{CACHE}/exports/*"), *delivered]
 

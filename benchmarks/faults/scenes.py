@@ -78,7 +78,7 @@ def props_from(hf_folder: Path, ir: Path, small_disk: Path | None = None) -> Ite
             hub.shutdown()
 
 
-class Stage:
+class ScoringStage:
     """One folder, in which a scene is played with a fault and then once more."""
 
     def __init__(self, scene: Scene, props: Props, folder: Path) -> None:
@@ -131,9 +131,9 @@ class Stage:
 
 
 @contextlib.contextmanager
-def staged(scene: Scene, props: Props) -> Iterator[Stage]:
+def staged(scene: Scene, props: Props) -> Iterator[ScoringStage]:
     with tempfile.TemporaryDirectory(prefix="工作 ", dir=props.disk) as folder:
-        stage = Stage(scene, props, Path(folder).resolve())
+        stage = ScoringStage(scene, props, Path(folder).resolve())
         (stage.folder / TEMPORARY).mkdir()
         try:
             yield stage

@@ -66,11 +66,11 @@ class Analysed:
         return [row for row in self.other_rows if row["kind"] == kind]
 
     @property
-    def of_every_kind(self) -> list[dict[str, Any]]:
+    def all_rows(self) -> list[dict[str, Any]]:
         return [*(row.values for row in self.rows), *self.other_rows]
 
     @property
-    def all_rows(self) -> list[dict[str, Any]]:
+    def exported_rows(self) -> list[dict[str, Any]]:
         """As in --json. A case's quality has a row of its own only where it has no speed."""
         timed = {_place(row.values) for row in self.rows}
         others = [row for row in self.other_rows if row["kind"] != "quality" or _place(row) not in timed]
@@ -87,7 +87,7 @@ def analyse(whole: Stored) -> Analysed:
     analysed = Analysed(whole.record, whole.trials, rows, findings, names, lost_trials=whole.lost_trials)
     for part in parts:
         analysed = part.analyse(analysed, stored)
-    by_id = {row["id"]: row for row in analysed.of_every_kind}
+    by_id = {row["id"]: row for row in analysed.all_rows}
     findings = most_important_first(analysed.findings)
     # A row that is copied out of its report still says that something is wrong with it.
     for finding in findings:
@@ -140,7 +140,7 @@ def _with_distinct_cases(results: Mapping[str, Analysed]) -> dict[str, Analysed]
     shared = case_names({ids[result][name]: own[name] for result, own in cases.items() for name in own})
     measured: dict[tuple[str, ...], set[tuple[str, str]]] = defaultdict(set)
     for result, one in results.items():
-        for row in one.of_every_kind:
+        for row in one.all_rows:
             key = ids[result][row["case"]]
             # Another tool's files state few settings, so its cases of one label are known by their file.
             alike = (row["host"], key) if row["source"] == "ovbench" else (row["source"], row["label"])
@@ -152,7 +152,7 @@ def _with_distinct_cases(results: Mapping[str, Analysed]) -> dict[str, Analysed]
             old: shared[key] + (f" [{result}]" if (result, key) in twice else "")
             for old, key in ids[result].items()
         }
-        for row in one.of_every_kind:
+        for row in one.all_rows:
             row.update(case=new[row["case"]], result=result)
             if "curve" in row:
                 row["curve"] = content_id(result, row["curve"])
@@ -164,11 +164,11 @@ def _with_distinct_cases(results: Mapping[str, Analysed]) -> dict[str, Analysed]
 
 def _with_distinct_ids(results: Mapping[str, Analysed]) -> dict[str, Analysed]:
     """A row keeps its id, unless a copy of its result that was resumed elsewhere has the same."""
-    uses = Counter(row["id"] for one in results.values() for row in one.of_every_kind)
+    uses = Counter(row["id"] for one in results.values() for row in one.all_rows)
     distinct = {}
     for result, one in results.items():
-        new = {row["id"]: content_id(result, row["id"]) for row in one.of_every_kind if uses[row["id"]] > 1}
-        for row in one.of_every_kind:
+        new = {row["id"]: content_id(result, row["id"]) for row in one.all_rows if uses[row["id"]] > 1}
+        for row in one.all_rows:
             row["id"] = new.get(row["id"], row["id"])
         distinct[result] = replace(one, findings=[_pointing(finding, new) for finding in one.findings])
     return distinct

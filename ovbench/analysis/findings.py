@@ -6,7 +6,7 @@ from ovbench.analysis.names import case_namer
 from ovbench.analysis.noise import missed_precision, noisy_machine, unstable_timing
 from ovbench.analysis.rows import Row, group_rows, naming, varies
 from ovbench.part import Part
-from ovbench.schema.axes import spelling
+from ovbench.schema.axes import comparable_text
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import Stored
 from ovbench.schema.text import counted, excerpt
@@ -109,7 +109,7 @@ def _changed_settings(rows: Sequence[Row]) -> Iterator[Finding]:
     case = rows[0].case
     for key, asked in {"INFERENCE_NUM_THREADS": case.threads, **case.properties}.items():
         used = ran.threads if key == "INFERENCE_NUM_THREADS" else ran.effective.get(key)
-        if asked is not None and used is not None and spelling(asked) != spelling(used):
+        if asked is not None and used is not None and comparable_text(asked) != comparable_text(used):
             message = f"{key}={asked} was asked for, but the runtime used {used}."
             remedy = f"Read these rows as {key}={used}. The device or the machine does not offer the other."
             yield SETTING_CHANGED.about(rows, message, remedy, key=key, asked=asked, used=used)
@@ -130,7 +130,9 @@ def _changed_settings(rows: Sequence[Row]) -> Iterator[Finding]:
 def _incomplete(stored: Stored) -> Iterator[Finding]:
     record = stored.record
     remedy = (
-        "Give the same command with --resume and this folder as --out." if record.plan else "Run it again."
+        "Give the same command with --resume and this folder as --out."
+        if record.is_resumable
+        else "Run it again."
     )
     if stored.lost_trials:
         message = (

@@ -19,7 +19,7 @@ from ovbench.schema.description import Description
 from ovbench.schema.machine import Host
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.text import listed
-from ovbench.schema.trial import Failure, Generation, Imported, Process, Trial, standing_failures
+from ovbench.schema.trial import Failure, Generation, Imported, Process, Trial, unresolved_failures
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def _build_row(
     first = trials[0]
     case, workload = record.cases[first.case_id], record.workloads[first.workload_id]
     row = Row(record.hosts[first.host_id], first.case_id, case, first.workload_id, workload)
-    row.failures = [one.payload for one in standing_failures(trials) if isinstance(one.payload, Failure)]
+    row.failures = [one.payload for one in unresolved_failures(trials) if isinstance(one.payload, Failure)]
     for trial in trials:
         if isinstance(trial.payload, Generation):
             row.samples.append(Sample(trial, figures_of(trial, parts), trial.payload))
@@ -165,6 +165,7 @@ def _build_row(
         "workload": with_turn(names[first.workload_id], workload, first.turn),
         **_settings(row, first.turn),
         "trials": len(row.readings),
+        # Also those that --resume has made up for.
         "failed_trials": sum(isinstance(trial.payload, Failure) for trial in trials),
         "processes": len(own),
         **_middles(trial_metrics(), [reading.figures for reading in row.readings]),

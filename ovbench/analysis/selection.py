@@ -38,7 +38,7 @@ def select(analysed: Analysed, conditions: Sequence[str]) -> Analysed:
     """The rows that meet every condition. One about a key that a kind of row lacks does not concern it."""
     if not conditions:
         return analysed
-    rows = [flat(row) for row in analysed.of_every_kind]
+    rows = [flat(row) for row in analysed.all_rows]
     for condition in conditions:
         rows = list(filter(_test(condition, rows), rows))
     return replace(_narrowed(analysed, {row["id"] for row in rows}), selection=tuple(conditions))

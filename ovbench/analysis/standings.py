@@ -19,7 +19,15 @@ from ovbench.analysis.matching import (
 from ovbench.analysis.metrics import headlines
 from ovbench.analysis.names import case_namer, conditions, marked
 from ovbench.analysis.rows import Row, group_rows
-from ovbench.analysis.statistics import CONFIDENCE, SpeedUp, interval, log_median, ratio_of, speed_up_of
+from ovbench.analysis.statistics import (
+    CONFIDENCE,
+    SpeedUp,
+    interval,
+    log_median,
+    ratio_of,
+    speed_up_of,
+    widened_confidence,
+)
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
 
@@ -81,8 +89,7 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
     if len(standings) > 1:
         rows = [row for standing in standings.values() for row in standing.side.rows]
         matches = matches_within(replace(analysed, rows=rows), baseline)
-        # As in `compare`: the more cases meet the baseline, the wider each interval.
-        confidence = 1 - (1 - CONFIDENCE) / len(matches)
+        confidence = widened_confidence(len(matches))
         for match in matches:
             base, own_standing = standings[_place(match.a)], standings[_place(match.b)]
             own_standing.baseline, base.is_baseline = base, True

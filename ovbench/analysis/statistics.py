@@ -78,6 +78,11 @@ def relative_reach(row: Row, key: str) -> float | None:
     return max(high / row[key] - 1, 1 - low / row[key]) if low and high else None
 
 
+def widened_confidence(comparisons: int) -> float:
+    """Bonferroni: the more comparisons, the wider each interval, so that chance alone finds no more."""
+    return 1 - (1 - CONFIDENCE) / comparisons
+
+
 def student_reach(standard_error: float, freedom: float, confidence: float = CONFIDENCE) -> float:
     # scipy.stats.t gives the same quantile, but takes half a second longer to import on every run.
     from scipy.special import stdtrit

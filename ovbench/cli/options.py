@@ -119,7 +119,7 @@ class ModelOptions:
 
 @_flattened("Runtime features", 6)
 @dataclass(frozen=True, kw_only=True)
-class FeatureOptions:
+class RuntimeOptions:
     prefix_cache: SwitchList = None
     "Measure prefix-cache hits on purpose. --prefix-cache=off,on measures both."
     prompt_lookup: SwitchList = None

@@ -60,7 +60,7 @@ def report(
     analysed = select(analysis_of(results), where or ())
     contents = Report(analysed, baseline)
     with house_style():
-        described = [described_chart(analysed, x, y, hue)] if x or y or hue else []
+        requested = [described_chart(analysed, x, y, hue)] if x or y or hue else []
     folder = report_folder(results.folder, analysed, out)
-    write_and_show(contents, folder, as_json=json, all_formats=True, described=described)
+    write_and_show(contents, folder, as_json=json, all_formats=True, requested=requested)
     return 0

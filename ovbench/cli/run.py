@@ -11,7 +11,6 @@ from ovbench import registry
 from ovbench.cli.options import (
     MODEL_HELP,
     DecodingOptions,
-    FeatureOptions,
     FileOptions,
     FleetOptions,
     LengthOptions,
@@ -21,6 +20,7 @@ from ovbench.cli.options import (
     PlanningOptions,
     PromptOptions,
     QualityBesideSpeed,
+    RuntimeOptions,
     TemplateOptions,
     plan_values,
 )
@@ -39,7 +39,7 @@ def run(
     decoding: DecodingOptions | None = None,
     length: LengthOptions | None = None,
     model: ModelOptions | None = None,
-    features: FeatureOptions | None = None,
+    runtime: RuntimeOptions | None = None,
     measure: MeasureOptions | None = None,
     scoring: QualityBesideSpeed | None = None,
     planning: PlanningOptions | None = None,
@@ -57,7 +57,7 @@ def run(
             "there is no MODEL to run.", "Give one. To resume, repeat the whole command with --resume."
         )
     _refuse_stray_words(models)
-    values = plan_values(prompts, template, decoding, length, model, features, measure, scoring, files)
+    values = plan_values(prompts, template, decoding, length, model, runtime, measure, scoring, files)
     with launched_ahead(() if planning and planning.dry_run else models):
         from ovbench.cli.execute import execute_and_show
         from ovbench.schema.plan import parse_plan

@@ -38,12 +38,12 @@ def write_and_show(
     *,
     as_json: bool,
     all_formats: bool = False,
-    described: Sequence[tuple[str, "Chart"]] = (),
+    requested: Sequence[tuple[str, "Chart"]] = (),
 ) -> None:
     from ovbench.report.write import write_report
 
     # First the files: they must not depend on anyone still reading stdout.
-    for note in write_report(report, folder, all_formats=all_formats, described=described):
+    for note in write_report(report, folder, all_formats=all_formats, requested=requested):
         show_paragraph(f"note: {note}", stderr=True)
     if as_json:
         print_json(report.as_json(folder))
@@ -62,7 +62,7 @@ def write_and_show(
     if report.code:
         print_text(f"\n{report.code}")
     print_text(f"\nResults: {folder}\nReport:  {folder / 'report.html'}")
-    for name, _ in described:
+    for name, _ in requested:
         print_text(f"Chart:   {folder / 'plots' / name}.png")
 
 

@@ -8,7 +8,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import headlines, metric_of
 from ovbench.analysis.names import case_namer, conditions
 from ovbench.analysis.standings import Standing, speed_up
-from ovbench.analysis.statistics import MARGIN, SpeedUp
+from ovbench.analysis.statistics import MARGIN, SpeedUp, widened_confidence
 from ovbench.schema.finding import bends_timings
 from ovbench.schema.text import counted
 
@@ -20,7 +20,7 @@ MOST_NAMED = 3
 
 def conclude(report: "Report") -> list[str]:
     analysed, standings = report.analysed, report.standings
-    if own := [sentence for part in analysed.parts for sentence in part.conclusion(report)]:
+    if own := [sentence for part in analysed.parts for sentence in part.own_conclusion(report)]:
         return [*own, *_trust(analysed)]
     faulty, contenders = _faulty(analysed), contenders_of(report)
     sound = [one for one in standings if (one.first["host"], one.first["case"]) not in faulty]
@@ -30,13 +30,16 @@ def conclude(report: "Report") -> list[str]:
     else:
         described = (sound or standings)[:MOST_NAMED]
         speed = [
-            text for one in described for part in analysed.parts for text in part.describe(analysed, one)
+            text
+            for one in described
+            for part in analysed.parts
+            for text in part.speed_in_words(analysed, one)
         ]
     left_out = [*_left_out(analysed, standings, contenders, faulty)] if len(standings) > 1 or faulty else []
     sentences = [
         # Where no case is sound, that comes before any figure.
         *([*speed, *left_out] if sound else [*left_out, *speed]),
-        *(sentence for part in analysed.parts for sentence in part.sentences(report)),
+        *(sentence for part in analysed.parts for sentence in part.extra_sentences(report)),
     ]
     return [*(sentences or ["No trial was finished."]), *_trust(analysed)]
 
@@ -91,7 +94,7 @@ def _measured(ranking: Sequence[Standing], key: str) -> str:
 def _lead(ranking: Sequence[Standing], key: str) -> str:
     best, *rest = ranking
     figure = _figure(best, key)
-    gains = [speed_up(best, other, key) for other in rest]
+    gains = [speed_up(best, other, key, widened_confidence(len(rest))) for other in rest]
     close = [
         (other, gain) for other, gain in zip(rest, gains, strict=True) if not gain or gain.verdict != "faster"
     ]

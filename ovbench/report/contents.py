@@ -37,7 +37,7 @@ class Report:
         self.baseline_chosen = baseline is not None
         self.standings = standings_of(analysed, baseline)
         self.conclusion = conclude(self)
-        self.code = next(filter(None, (part.code(self) for part in analysed.parts)), None)
+        self.code = next(filter(None, (part.snippet(self) for part in analysed.parts)), None)
 
     @cached_property
     def sections(self) -> list[Section]:
@@ -60,7 +60,7 @@ class Report:
     def as_json(self, folder: object) -> dict[str, Any]:
         return {
             "results": str(folder),
-            "rows": self.analysed.all_rows,
+            "rows": self.analysed.exported_rows,
             "findings": [finding.model_dump(mode="json") for finding in self.analysed.findings],
             "conclusion": self.conclusion,
             "standings": self.standing_rows,
@@ -214,7 +214,7 @@ def provenance(result: Analysed) -> dict[str, str]:
             for model in (case.model for case in record.cases.values())
         )
     )
-    servers = [row for row in result.all_rows if row.get("server")]
+    servers = [row for row in result.exported_rows if row.get("server")]
     facts["Servers"] = "; ".join(
         dict.fromkeys(_known([row["model"], row["server"], row.get("server_version")]) for row in servers)
     )
@@ -233,7 +233,7 @@ def reproduction(record: RunRecord) -> dict[str, str]:
 
 def caption(analysed: Analysed, shown: Sequence[Mapping[str, Any]] = ()) -> str:
     """One line for a chart that is seen without its report: what the rows shown, or all, have in common."""
-    rows, record = shown or analysed.all_rows, analysed.record
+    rows, record = shown or analysed.exported_rows, analysed.record
     shared = [
         values.pop()
         for key in ("label", "weights", "device")

@@ -28,13 +28,15 @@ class Results:
 
     def __repr__(self) -> str:
         analysed = self._analysed
-        counts = f"{counted(len(analysed.all_rows), 'row')}, {counted(len(analysed.findings), 'finding')}"
+        counts = (
+            f"{counted(len(analysed.exported_rows), 'row')}, {counted(len(analysed.findings), 'finding')}"
+        )
         return f"<Results {str(self.folder)!r}: {analysed.record.status}, {counts}>"
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """One for each host, case, workload and turn, as in --json."""
-        return [dict(row) for row in self._analysed.all_rows]
+        """As in --json: those of speed, and any of quality or load."""
+        return [dict(row) for row in self._analysed.exported_rows]
 
     @property
     def findings(self) -> list[dict[str, Any]]:
@@ -50,7 +52,7 @@ class Results:
         """The rows."""
         import pandas as pd
 
-        return pd.DataFrame(self._analysed.all_rows)
+        return pd.DataFrame(self._analysed.exported_rows)
 
     def trial_frame(self) -> "pd.DataFrame":
         """Every trial with its own figures, warm-ups and failures included."""

@@ -41,7 +41,7 @@ class _Plots:
     pictures: list[Picture] = field(default_factory=list)
     missing_glyphs: set[str] = field(default_factory=set)
 
-    def write(self, name: str, chart: Chart, *, asked: bool) -> None:
+    def write(self, name: str, chart: Chart, *, requested: bool) -> None:
         """A file of an earlier report that is not drawn again would show other figures than the rest."""
         for image_format in IMAGE_FORMATS:
             path = f"{PLOTS}/{name}.{image_format}"
@@ -49,14 +49,14 @@ class _Plots:
                 self.files.remove(path)
                 continue
             image = chart.render(image_format)
-            self.files.write(path, image, passing=not asked)
+            self.files.write(path, image, transient=not requested)
             if image_format == "png":
                 self.pictures.append(Picture(chart.title, image))
                 self.missing_glyphs |= chart.missing_glyphs()
 
 
 def write_report(
-    report: Report, out: Path, *, all_formats: bool = False, described: Sequence[tuple[str, Chart]] = ()
+    report: Report, out: Path, *, all_formats: bool = False, requested: Sequence[tuple[str, Chart]] = ()
 ) -> list[str]:
     """Returns what the user should be told. `all_formats` adds SVG, PDF, JSON and the workbook."""
     try:
@@ -65,11 +65,11 @@ def write_report(
         _write_tables(report, files, all_formats)
         plots = _Plots(files, IMAGE_FORMATS if all_formats else ("png",))
         with house_style():
-            for name, chart in described:
-                plots.write(name, chart, asked=True)
+            for name, chart in requested:
+                plots.write(name, chart, requested=True)
             for name, drawn in charts_for(report):
                 if drawn:
-                    plots.write(name, drawn, asked=False)
+                    plots.write(name, drawn, requested=False)
         files.remove_stale()
         notes = [_font_note(plots.missing_glyphs)] if plots.missing_glyphs else []
         files.write(PAGE, render_page(report, plots.pictures, notes))
@@ -92,7 +92,7 @@ def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
 
 def _write_tables(report: Report, files: ReportFiles, all_formats: bool) -> None:
     trials = trial_records(report.analysed)
-    files.write("summary.csv", to_csv(report.analysed.all_rows))
+    files.write("summary.csv", to_csv(report.analysed.exported_rows))
     files.write("trials.csv", to_csv(trials))
     files.write("summary.md", summary_markdown(report))
     if not all_formats:

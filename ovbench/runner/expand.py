@@ -27,7 +27,7 @@ from ovbench.worker.supervisor import Worker
 NONE = "none"
 _FIX = "Shorten a list, or split the plan."
 _ALIASES = {"models": "model", "prompt_id": "prompt"}
-_SPELLINGS = {"on": "true", "off": "false", "none": "false"}
+_SYNONYMS = {"on": "true", "off": "false", "none": "false"}
 
 
 @dataclass(frozen=True)
@@ -225,7 +225,7 @@ def _device_settings(
     # In a sweep over CPU and GPU, the settings for cores are meant for the CPU.
     has_cores = runs_on_cpu_threads(device) or not any(map(runs_on_cpu_threads, devices))
     named: dict[str, Sequence[Scalar]] = {
-        axis.property: [axis.spellings.get(value, value) for value in values]
+        axis.property: [axis.openvino_values.get(value, value) for value in values]
         for axis in CASE_AXES
         if axis.property and (values := getattr(plan, axis.key)) and (has_cores or not axis.only_cpu)
     }
@@ -357,7 +357,7 @@ def kept_workloads(
 
 
 def _of_case(case: Case) -> dict[str, set[str]]:
-    values = _spellings({"label": case.label, "model": case.model.source, **case_traits(case)})
+    values = _as_texts({"label": case.label, "model": case.model.source, **case_traits(case)})
     values["model"] |= {_plain(case.model.name), _plain(case.label)}
     # GPU also means GPU.0 and GPU.1.
     values["device"].add(_plain(case.device.partition(".")[0]))
@@ -370,16 +370,16 @@ def _of_case(case: Case) -> dict[str, set[str]]:
 
 def _of_workload(workload: Workload) -> dict[str, set[str]]:
     own: Traits = {"prompt": workload.prompt.id, "input_tokens": workload.input_tokens, "mode": workload.mode}
-    return _spellings(own | workload_traits(workload))
+    return _as_texts(own | workload_traits(workload))
 
 
-def _spellings(traits: Traits) -> dict[str, set[str]]:
+def _as_texts(traits: Traits) -> dict[str, set[str]]:
     return {key: {_plain(value)} for key, value in traits.items()}
 
 
 def _plain(value: Scalar | None) -> str:
     text = str(value).lower()
-    return _SPELLINGS.get(text, text)
+    return _SYNONYMS.get(text, text)
 
 
 def _keys(all_values: Iterable[Mapping[str, object]]) -> set[str]:

@@ -70,6 +70,8 @@ def prepare(
         except WorkerKilledError:
             raise
         except WorkerLostError as lost:
+            if stand_in.model.format == "server":
+                raise
             raise _tokenizer_crashed(
                 preparer.make(stand_in.model).info, expansion.own_environment, lost
             ) from None

@@ -6,7 +6,7 @@ from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Finding
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.text import listed
-from ovbench.schema.trial import standing_failures
+from ovbench.schema.trial import unresolved_failures
 
 _FIX = "Give the same command as before, or another --out."
 
@@ -55,7 +55,7 @@ def resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
 def resumed_rounds(earlier: Stored, now: RunRecord) -> RunRecord:
     """A trial that is made up for meets another machine than the rest of its round did."""
     record = resumed(earlier.record, now)
-    failed = any(trial.workload_id in record.workloads for trial in standing_failures(earlier.trials))
+    failed = any(trial.workload_id in record.workloads for trial in unresolved_failures(earlier.trials))
     if not failed and not earlier.lost_trials:
         return record
     schedule = record.schedule.model_copy(update={"interleaved": False, "alternated": False})

@@ -10,7 +10,7 @@ from ovbench import registry
 from ovbench.host.machine import describe_host
 from ovbench.host.privacy import is_credential
 from ovbench.models.disk import cache_root
-from ovbench.part import Stage
+from ovbench.part import ScoringStage
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import Results, read_results
 from ovbench.runner.expand import Expansion, HostFiles, expand, runtime_for
@@ -25,7 +25,7 @@ from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.text import shell_line
-from ovbench.schema.trial import Trial, standing_failures
+from ovbench.schema.trial import Trial, unresolved_failures
 from ovbench.store.writer import ResultWriter, Writer, claim_folder, timestamp
 from ovbench.worker.supervisor import Worker
 
@@ -38,6 +38,7 @@ class RunRequest:
     command: Sequence[str] | None = None
     progress: Progress = field(default_factory=Progress)
     runtime: str = GENAI_RUNTIME
+    """The name of the module that gives a worker its backend."""
     name: str = ""
     """Goes before the model's name in that of a new folder."""
     workloads: Sequence[Workload] | None = None
@@ -45,7 +46,7 @@ class RunRequest:
     adjust: Callable[[Expansion], None] | None = None
     """May refuse the cases, change them or take some away, before any model is made."""
     paired: bool = False
-    """The cases take turns trial by trial, where they fit in memory together."""
+    """For a comparison: time decides the rounds, and the cases take turns if memory allows."""
     scored: bool = False
     """Even if the plan does not ask for quality."""
     users: int | None = None
@@ -57,14 +58,14 @@ class Run:
     """A run whose cases are ready. Its folder is as it was until `start`."""
 
     def __init__(
-        self, request: RunRequest, writer: Writer, earlier: Stored | None, scoring: Stage | None
+        self, request: RunRequest, writer: Writer, earlier: Stored | None, scoring: ScoringStage | None
     ) -> None:
         self.request = request
         self.writer = writer
         self.earlier = earlier
         self.scoring = scoring
         self.is_started = False
-        self.failures: Callable[[Sequence[Trial]], object] = standing_failures
+        self.failures: Callable[[Sequence[Trial]], object] = unresolved_failures
         """Finds the trials for which the run counts as failed."""
         plan = request.plan
         runtime = runtime_for(plan.models, request.runtime)
@@ -98,7 +99,7 @@ class Run:
         self.writer.start(record)
         self.is_started = True
 
-    def start_rounds(self) -> None:
+    def start_with_schedule(self) -> None:
         """With the schedule that the plan asks for. Trials that failed earlier will be run again."""
         request, findings = self.request, self.prepared.findings
         if request.paired and len(self.record.cases) < 2:
@@ -145,7 +146,7 @@ def open_run(
     plan = request.plan
     request = replace(request, workloads=request.workloads or registry.pipeline().workloads(plan))
     with contextlib.ExitStack() as stack:
-        scoring: Stage | None = None
+        scoring: ScoringStage | None = None
         if request.scored or plan.wants_quality:
             scoring = stack.enter_context(contextlib.closing(registry.offered("scoring")(request)))
         if writer is None:
@@ -179,7 +180,7 @@ def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool =
 
 def execute(request: RunRequest) -> Results:
     with open_run(request) as opened:
-        opened.start_rounds()
+        opened.start_with_schedule()
         opened.measure()
     return read_results(opened.folder)
 
@@ -189,7 +190,7 @@ def mark_interrupted(writer: ResultWriter, stop: BaseException) -> None:
         writer.update(status="interrupted", finished_at=timestamp())
     folder = shell_line([str(writer.folder)])
     stop.add_note(f"Every finished trial is stored. To see them: ovbench report {folder}")
-    if writer.record.plan:
+    if writer.record.is_resumable:
         stop.add_note(f"To finish, give the same command with: --resume --out {folder}")
 
 

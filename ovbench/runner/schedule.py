@@ -117,7 +117,7 @@ class Rounds:
     def _cannot_run(self, prepared: PreparedCase, number: int) -> bool:
         """It would spend the budget on failing again. A crash in mid-trial may have been bad luck."""
         latest = {
-            trial.slot: trial.payload
+            trial.schedule_key: trial.payload
             for trial in self._recorder.stored.trials
             if (trial.case_id, trial.round) == (prepared.case_id, number)
             and trial.workload_id in prepared.workloads

@@ -7,13 +7,13 @@ from typing import Literal
 
 from ovbench.host.files import scratch_folder
 from ovbench.runner.prepare import PreparedCase
-from ovbench.schema.backend import Demand, Prepared
+from ovbench.schema.backend import Demand, TurnInput
 from ovbench.schema.case import Message, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.quality import Score
 from ovbench.schema.record import Stored
-from ovbench.schema.trial import Failure, Process, Trial
+from ovbench.schema.trial import Failure, Process, Trial, unresolved_failures
 from ovbench.store.writer import Writer
 from ovbench.worker import calls
 from ovbench.worker.calls import Measured, Watched
@@ -29,11 +29,14 @@ class Recorder:
         self._host_id = host_id
         self._trials: list[Trial] = []
         self._kinds: dict[tuple[str, str, int, int, int], str] = {}
+        self.reopened: set[tuple[str, str, int, int]] = set()
+        """The case, workload, round and repeat of each failed trial that is to be run again."""
         for trial in earlier:
             self._remember(trial)
 
     def reopen_failures(self) -> None:
         """They stay on record, but no longer fill their slots."""
+        self.reopened = {trial.schedule_key[1:5] for trial in unresolved_failures(self._trials)}
         self._kinds = {slot: kind for slot, kind in self._kinds.items() if kind != "failure"}
 
     @property
@@ -155,17 +158,15 @@ class CaseSession:
                 self.close()
             raise TrialFailedError(error, stage) from None
 
-    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+    def make_input(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
         assert self._tokenizer, "load comes first"
         return self._tokenizer.backend.prepare(workload, messages)
 
     def generate(
-        self, workload: Workload, prepared: Prepared, on_text: Callable[[str], None] | None = None
+        self, workload: Workload, turn: TurnInput, on_text: Callable[[str], None] | None = None
     ) -> Measured:
         assert self.loaded, "load comes first"
-        return self.loaded.within(self.timeout_s, on_text).call(
-            calls.generate, workload, prepared, bool(on_text)
-        )
+        return self.loaded.within(self.timeout_s, on_text).call(calls.generate, workload, turn, bool(on_text))
 
     def record(self, outcome: Watched | Failure, **fields: object) -> Trial:
         """As a trial of the latest process, even if that is gone."""
@@ -189,7 +190,10 @@ class CaseSession:
             return False
         if slot.repeat == 0:
             # A warm-up belongs to its process, so a stored one does not count.
-            return self._started
+            return (
+                self._started
+                or (self.prepared.case_id, slot.workload_id, self.round, 0) in self.recorder.reopened
+            )
         kinds = [self.stored_kind(slot, turn) for turn in range(1, len(workload.prompt.turns) + 1)]
         return None in kinds and "failure" not in kinds
 

@@ -22,7 +22,7 @@ class Axis:
     """With `title`, for the axis of a chart."""
     property: str | None = None
     """The OpenVINO property that it sets. Such an axis needs no other code."""
-    spellings: Mapping[Scalar, Scalar] = field(default_factory=dict)
+    openvino_values: Mapping[Scalar, Scalar] = field(default_factory=dict)
     """OpenVINO's words for ours."""
     only_cpu: bool = False
     """In a sweep over several kinds of device, it is meant for the CPU."""
@@ -34,7 +34,7 @@ class Axis:
     def value_in(self, case: Case) -> Any:
         if self.property:
             value = case.properties.get(self.property)
-            return next((ours for ours, theirs in self.spellings.items() if theirs == value), value)
+            return next((ours for ours, theirs in self.openvino_values.items() if theirs == value), value)
         return (self.read or attrgetter(self.key))(case)
 
     def word(self, value: Scalar) -> str:
@@ -88,7 +88,7 @@ CASE_AXES = (
         "core_type",
         "cores {}",
         property="SCHEDULING_CORE_TYPE",
-        spellings={"any": "ANY_CORE", "pcore": "PCORE_ONLY", "ecore": "ECORE_ONLY"},
+        openvino_values={"any": "ANY_CORE", "pcore": "PCORE_ONLY", "ecore": "ECORE_ONLY"},
         only_cpu=True,
     ),
     Axis("pinning", ("unpinned", "pinned"), property="ENABLE_CPU_PINNING", only_cpu=True),
@@ -141,7 +141,7 @@ def trait_word(trait: str, value: Scalar | None) -> str:
     return "" if value is None else AXES.get(trait, Axis(trait)).word(value)
 
 
-def spelling(value: object) -> str:
+def comparable_text(value: object) -> str:
     """The same for a value as it was asked for and as the runtime reports it."""
     text = str(value).lower()
     return {"true": "yes", "false": "no"}.get(text, text)

@@ -14,7 +14,7 @@ TextSink = Callable[[str], bool]
 """Takes each piece of a streamed answer, and returns False to cancel the rest."""
 
 
-class Prepared(Frozen):
+class TurnInput(Frozen):
     """A turn's input, exactly as it will be sent."""
 
     token_ids: tuple[int, ...]
@@ -25,7 +25,7 @@ class Prepared(Frozen):
     """For a server's chat endpoint, which gets these in place of the ids."""
     text: str | None = None
     """For a server's completions endpoint, which gets this in place of the ids and may add a BOS."""
-    as_written: "Prepared | None" = None
+    as_written: "TurnInput | None" = None
     """Set where this input gets a new number before it in each trial: the input to send without one."""
 
 
@@ -61,13 +61,13 @@ class Backend(Protocol):
     def describe(self) -> Description:
         """Before `load`, only what the tokenizer and the model's files tell."""
 
-    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
         """Apply the template, tokenize and check the length. Works before `load`."""
 
     def load(self, demand: Demand) -> None: ...
 
     def generate(
-        self, workload: Workload, prepared: Prepared, sink: TextSink | None = None
+        self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None
     ) -> Generation: ...
 
     def forget(self) -> None:

@@ -35,6 +35,7 @@ class Code:
     symptom: Symptom
     cause: str
     cure: str
+    """With `cause`, for the manual. A finding brings a message and a remedy of its own."""
     bends_timings: bool = True
     """Whether a warning of this kind stands in the way of naming the fastest case."""
     check: str | None = None

@@ -115,12 +115,18 @@ class RunRecord(Frozen):
     cases: dict[str, Case] = {}
     workloads: dict[str, Workload] = {}
     exams: dict[str, Evaluation] = {}
+    """What the quality feature scores each case on."""
     loads: dict[str, Load] = {}
     tuning: Tuning | None = None
     findings: tuple[Finding, ...] = ()
     """Those that cannot be derived from the trials, such as a combination that was skipped."""
     model_findings: tuple[CaseFinding, ...] = ()
     fleet: Fleet | None = None
+
+    @property
+    def is_resumable(self) -> bool:
+        """`chat` and `load` store no plan. `compare` has no --resume, since late trials would be unpaired."""
+        return self.plan is not None and (self.command or ())[1:2] != ("compare",)
 
 
 @dataclass(frozen=True)

@@ -154,15 +154,15 @@ class Trial(Frozen):
     payload: Annotated[Generation | Failure | Score | LoadTest | Imported, Field(discriminator="kind")]
 
     @property
-    def slot(self) -> tuple[str, str, str, int, int, int]:
+    def schedule_key(self) -> tuple[str, str, str, int, int, int]:
         """Its place in the schedule."""
         return self.host_id, self.case_id, self.workload_id, self.round, self.repeat, self.turn
 
 
-def standing_failures(trials: Iterable[Trial]) -> list[Trial]:
+def unresolved_failures(trials: Iterable[Trial]) -> list[Trial]:
     """The failed trials that --resume has not run again."""
     # A brief warm-up has the slot of the trial that it comes before. A full one is repeat 0.
-    latest = {trial.slot: trial for trial in trials if trial.phase == "measured" or trial.repeat == 0}
+    latest = {trial.schedule_key: trial for trial in trials if trial.phase == "measured" or trial.repeat == 0}
     return [trial for trial in latest.values() if isinstance(trial.payload, Failure)]
 
 

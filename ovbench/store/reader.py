@@ -175,7 +175,7 @@ def _once_each(trials: Iterable[Trial]) -> list[Trial]:
     kept: list[Trial] = []
     alike: dict[object, list[Trial]] = defaultdict(list)
     for trial in trials:
-        if trial not in (earlier := alike[trial.slot]):
+        if trial not in (earlier := alike[trial.schedule_key]):
             earlier.append(trial)
             kept.append(trial)
     return kept
@@ -187,7 +187,7 @@ def _are_foreign(trials: Sequence[Trial], record: RunRecord) -> bool:
     # A trial of format 1 does not name its run. But no run measures one thing twice, or outside its time.
     unnamed = [trial for trial in trials if trial.run_id is None]
     measured = Counter(
-        trial.slot
+        trial.schedule_key
         for trial in unnamed
         if trial.phase == "measured" and not isinstance(trial.payload, Failure)
     )

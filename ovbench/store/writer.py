@@ -29,7 +29,7 @@ REPORT_NAMES = (*ALWAYS_WRITTEN, "summary.json", "summary.xlsx")
 COMPARISON = "comparison.md"
 SIGNATURE = '<meta name="generator" content="ovbench'
 _LIST = ".ovbench-report"
-_PASSING = "\tpassing"
+_TRANSIENT = "\ttransient"
 DERIVED_NAMES = (*REPORT_NAMES, COMPARISON)
 
 
@@ -211,9 +211,9 @@ def disk_errors(folder: Path) -> Iterator[None]:
 class ReportFiles:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        # Our files, and whether each is passing.
-        self._ours = {line.removesuffix(_PASSING): line.endswith(_PASSING) for line in self._read_list()}
-        self._stale = {name for name, passing in self._ours.items() if passing}
+        # Our files, and whether each is transient.
+        self._ours = {line.removesuffix(_TRANSIENT): line.endswith(_TRANSIENT) for line in self._read_list()}
+        self._stale = {name for name, transient in self._ours.items() if transient}
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
         for name in names:
@@ -223,20 +223,20 @@ class ReportFiles:
                     "Choose another --out, or move that away.",
                 )
 
-    def write(self, name: str, content: str | bytes, *, passing: bool = False) -> None:
-        """A `passing` file is stale once a later report does not write it again."""
+    def write(self, name: str, content: str | bytes, *, transient: bool = False) -> None:
+        """A `transient` file is stale once a later report does not write it again."""
         self._stale.discard(name)
-        if self._ours.get(name) != passing:
+        if self._ours.get(name) != transient:
             self.refuse_foreign([name])
             # The list comes first, so that it is still true after a kill.
-            self._write_list(self._ours | {name.partition("/")[0]: False, name: passing})
+            self._write_list(self._ours | {name.partition("/")[0]: False, name: transient})
         (self.folder / name).parent.mkdir(exist_ok=True)
         write_atomically(self.folder / name, content)
 
     def remove(self, name: str) -> None:
         if name in self._ours:
             (self.folder / name).unlink(missing_ok=True)
-            self._write_list({other: passing for other, passing in self._ours.items() if other != name})
+            self._write_list({other: transient for other, transient in self._ours.items() if other != name})
 
     def remove_stale(self) -> None:
         for name in self._stale:
@@ -255,6 +255,6 @@ class ReportFiles:
         return {name for name in (*REPORT_NAMES, *charts) if (self.folder / name).exists()}
 
     def _write_list(self, ours: dict[str, bool]) -> None:
-        lines = (f"{name}{_PASSING * passing}\n" for name, passing in sorted(ours.items()))
+        lines = (f"{name}{_TRANSIENT * transient}\n" for name, transient in sorted(ours.items()))
         write_atomically(self.folder / _LIST, "".join(lines))
         self._ours = ours

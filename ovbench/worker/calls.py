@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from ovbench import registry
 from ovbench.host.machine import describe_environment
-from ovbench.schema.backend import Backend, Demand, Prepared, Runtime, TextSink
+from ovbench.schema.backend import Backend, Demand, Runtime, TextSink, TurnInput
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
@@ -97,7 +97,7 @@ def load_model(state: WorkerState, demand: Demand) -> Process:
     return state.watch_loading(start)
 
 
-def generate(state: WorkerState, workload: Workload, prepared: Prepared, stream: bool = False) -> Measured:
+def generate(state: WorkerState, workload: Workload, prepared: TurnInput, stream: bool = False) -> Measured:
     sink = state.sink if stream else None
     generation, watched = state.watch(lambda: state.backend.generate(workload, prepared, sink))
     return Measured(payload=generation, **watched)

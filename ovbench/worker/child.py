@@ -54,7 +54,7 @@ def serve(runtime_name: str, incoming: IO[bytes], replies: IO[bytes], on_closed:
 def _answer(state: WorkerState, name: str, given: dict[str, Any]) -> object:
     function = pkgutil.resolve_name(name)
     arguments = {key: declared_type(function, key).validate_python(value) for key, value in given.items()}
-    # The method of a protocol stands for the backend's own.
+    # `Backend.x` stands for the method of the open backend. Any other call is a module's function.
     if function.__name__ != function.__qualname__:
         return getattr(state.backend, function.__name__)(**arguments)
     return function(state, **arguments)

@@ -26,7 +26,7 @@ from tests.report import samples
 
 RUN_GROUPS = (
     *(options.PromptOptions, options.TemplateOptions, options.DecodingOptions, options.LengthOptions),
-    *(options.ModelOptions, options.FeatureOptions, options.MeasureOptions, options.QualityOptions),
+    *(options.ModelOptions, options.RuntimeOptions, options.MeasureOptions, options.QualityOptions),
 )
 values = typed(
     "on", "int8", "CPU", "AUTO:", "KEY=", "KEY=", "%", "h", "m", "s", "ms", "ttft=", "<", "[", most=3

@@ -34,7 +34,7 @@ def undocumented(keys, *pages):
     ids=["speed", "quality", "load"],
 )
 def test_the_keys_of_a_row(result, pages):
-    assert undocumented(analyse(result).all_rows[0], "metrics", *pages) == []
+    assert undocumented(analyse(result).exported_rows[0], "metrics", *pages) == []
 
 
 def test_the_keys_of_a_report():

@@ -49,7 +49,7 @@ def test_quality_from_another_result_stands_beside_speed():
         "26.00"
     ] * 2
     assert both.findings[0].message.startswith("In scores: m int4")
-    assert set(both.findings[0].rows) < {row["id"] for row in both.all_rows}
+    assert set(both.findings[0].rows) < {row["id"] for row in both.exported_rows}
 
 
 def test_a_finding_that_several_results_have_is_told_once():
@@ -90,7 +90,7 @@ def test_where_keeps_rows_and_their_trials(conditions, kept):
 def test_where_drops_the_findings_of_dropped_rows_and_spares_other_kinds():
     both = analyse_together({"weights": quality(with_speed=True), "load": under_load()})
     some = select(both, ["weights=int8", "concurrency<10"])
-    assert [(row["kind"], row.get("concurrency")) for row in some.all_rows] == [
+    assert [(row["kind"], row.get("concurrency")) for row in some.exported_rows] == [
         ("speed", None),
         ("load", 1),
         ("load", 4),

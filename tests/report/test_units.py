@@ -41,7 +41,7 @@ def true_unit(key):
 
 @pytest.mark.parametrize("result", [sweep(), quality(with_speed=True), under_load()], ids=[*"123"])
 def test_every_key_has_its_unit(result):
-    keys = {key for row in analyse(result).all_rows for key in row}
+    keys = {key for row in analyse(result).exported_rows for key in row}
     assert {key: metric_of(key).unit for key in keys} == {key: true_unit(key) for key in keys}
 
 

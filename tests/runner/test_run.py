@@ -8,7 +8,10 @@ import psutil
 import pytest
 
 import ovbench
+from ovbench.analysis.analysed import analyse
 from ovbench.schema.errors import InputError
+from ovbench.schema.plan import parse_plan
+from tests.builders import case, generation, stored, workload
 from tests.commands import our_children, stored_trials
 
 
@@ -181,3 +184,16 @@ def test_the_python_api_says_what_it_takes_and_what_it_gives(run_scripted):
     with pytest.raises(TypeError, match="takes a Plan, not a str"):
         ovbench.run("a/model")
     assert ": complete, 1 row, " in repr(run_scripted(mode="fixed", repeats=1, rounds=1))
+
+
+def test_resuming_makes_up_for_a_failed_full_warm_up(run_scripted):
+    values = {"prompt": ["crash-once"], "mode": "fixed", "warm_up": "full", "repeats": 1}
+    assert not run_scripted(**values).ok
+    assert run_scripted(resume=True, **values).ok
+
+
+@pytest.mark.parametrize(("command", "advice"), [("run", "--resume"), ("compare", "Run it again.")])
+def test_only_a_command_that_can_resume_is_told_to(command, advice):
+    record = {"status": "interrupted", "plan": parse_plan({"models": "m"}), "command": ("ovbench", command)}
+    (finding,) = analyse(stored([(case(), workload(), generation())], **record)).findings
+    assert advice in finding.remedy

@@ -11,7 +11,7 @@ from ovbench.runner.expand import Expansion
 from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.run import Run, RunRequest, open_run
 from ovbench.runner.session import CaseSession, as_failure
-from ovbench.schema.backend import Prepared
+from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Message, Prompt, Workload
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError
 from ovbench.schema.record import Schedule, Stored
@@ -58,7 +58,7 @@ class Chat:
             self._warm_up = self._session.generate(brief, prepared)
             worker.backend.forget()
         else:
-            prepared = Prepared(token_ids=tuple(worker.tokenizer.encode(_WARM_UP_TEXT)), templated=False)
+            prepared = TurnInput(token_ids=tuple(worker.tokenizer.encode(_WARM_UP_TEXT)), templated=False)
             self._warm_up = self._session.generate(brief, prepared)
 
     def close(self) -> None:
@@ -118,8 +118,8 @@ class Chat:
             self._prepare(settings, "Hello")
         self._settings, self._workload_id = settings, None
 
-    def _prepare(self, settings: Workload, question: str) -> Prepared:
-        return self._session.prepare(
+    def _prepare(self, settings: Workload, question: str) -> TurnInput:
+        return self._session.make_input(
             settings, [*opening_messages(settings), *self._history, Message(role="user", content=question)]
         )
 

@@ -14,7 +14,7 @@ from ovbench.analysis.differences import (
 from ovbench.analysis.matching import Match, Pair, Side, lengths, without_uneven_answers
 from ovbench.analysis.metrics import headlines
 from ovbench.analysis.rows import Row, naming
-from ovbench.analysis.statistics import CONFIDENCE, ratio_of, verdict_on
+from ovbench.analysis.statistics import ratio_of, verdict_on, widened_confidence
 from ovbench.features.compare.gate import Comparison, Criteria, Gate, judge
 from ovbench.pipelines.text.findings import first_difference
 from ovbench.schema.axes import case_traits
@@ -137,8 +137,7 @@ def _comparisons(match: Match, pairs: Sequence[Pair], matches: int, margin: floa
     details = [(key, [pair]) for key, own in known.items() for pair in own]
     wholes = [(key, _poolable(key, own)) for key, own in known.items() if own]
     for group, pooled in ((wholes, True), (details, False)):
-        # Bonferroni: the more comparisons, the wider each interval, so that chance alone finds no more.
-        confidence = 1 - (1 - CONFIDENCE) / (matches * (1 if pooled else len(details) or 1))
+        confidence = widened_confidence(matches * (1 if pooled else len(details) or 1))
         for key, own in group:
             ratio = ratio_of(own, key, confidence, paired=match.paired, alternated=match.alternated)
             row = own[0][1]

@@ -7,13 +7,13 @@ from cyclopts import Group, Parameter
 
 from ovbench.cli.options import (
     DecodingOptions,
-    FeatureOptions,
     FileOptions,
     LengthOptions,
     MeasureOptions,
     ModelOptions,
     OutputOptions,
     PromptOptions,
+    RuntimeOptions,
     TemplateOptions,
     plan_values,
 )
@@ -42,7 +42,7 @@ def compare(
     decoding: DecodingOptions | None = None,
     length: LengthOptions | None = None,
     model: ModelOptions | None = None,
-    features: FeatureOptions | None = None,
+    runtime: RuntimeOptions | None = None,
     measure: MeasureOptions | None = None,
     files: FileOptions | None = None,
     output: OutputOptions | None = None,
@@ -70,7 +70,7 @@ def compare(
     if markdown and output.json:
         raise InputError("--markdown and --json both want stdout.", "Choose one.")
     criteria = parse_settings(Criteria, plan_values(verdict))
-    values = plan_values(prompts, template, decoding, length, model, features, measure, files)
+    values = plan_values(prompts, template, decoding, length, model, runtime, measure, files)
     with progress_display() as progress:
         compared, folder = compare_sides(sides, values, criteria, output.out, command_line.get(), progress)
     if output.json:

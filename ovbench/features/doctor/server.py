@@ -30,7 +30,7 @@ from ovbench.pipelines.text.checks.quick import CONVERSATION
 from ovbench.pipelines.text.checks.remedies import Commands, has_error
 from ovbench.pipelines.text.checks.templates import TemplateResults
 from ovbench.pipelines.text.protocols import Span
-from ovbench.schema.backend import Prepared
+from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Message, Prompt, Workload
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.finding import Finding
@@ -125,24 +125,24 @@ class ServerExamination:
         breakers = ["temperature"] if self._served.kind == "plain" else LOOP_BREAKERS
         return self.notes.judge_answers(self._ask, self._commands, breakers)
 
-    def _generate(self, text: str, length: int, prepared: Prepared | None, **changes: Any) -> Generation:
+    def _generate(self, text: str, length: int, prepared: TurnInput | None, **changes: Any) -> Generation:
         """As a chat, unless it is `prepared` otherwise."""
         workload = Workload(prompt=Prompt(id="probe", turns=(text,)), max_new_tokens=length, **changes)
-        chat = Prepared(token_ids=(), templated=True, messages=(Message(role="user", content=text),))
+        chat = TurnInput(token_ids=(), templated=True, messages=(Message(role="user", content=text),))
         return self._worker.within(TIMEOUT_S).call(calls.generate, workload, prepared or chat).payload
 
-    def _ask(self, probe: Probe, prepared: Prepared | None = None, **changes: Any) -> Answer:
+    def _ask(self, probe: Probe, prepared: TurnInput | None = None, **changes: Any) -> Answer:
         output = self._generate(probe.text, probe.new_tokens, prepared, **changes).outputs[0]
         return Answer(probe, output, output.text)
 
-    def _count(self, text: str, prepared: Prepared | None = None) -> int | None:
+    def _count(self, text: str, prepared: TurnInput | None = None) -> int | None:
         """The prompt's tokens as the server reports them; None where it does not."""
         made = self._generate(text, 1, prepared)
         return None if made.exchange and made.exchange.counts_estimated else made.input_tokens
 
     def _count_raw(self, text: str) -> int | None:
         try:
-            return self._count(text, Prepared(token_ids=(), templated=False, text=text))
+            return self._count(text, TurnInput(token_ids=(), templated=False, text=text))
         except WorkerLostError:
             raise
         except OvbenchError:
@@ -277,7 +277,7 @@ class ServerExamination:
     def _complete(self, probe: Probe, chat: ChatTemplate, facts: PromptFacts) -> Answer:
         ids = tuple(self._worker.tokenizer.encode(chat.prompt.replace(QUESTION, probe.text)))
         ends = tuple(str(facts.tokens[marker]) for marker in tokens.end_markers(chat, facts))
-        return self._ask(probe, Prepared(token_ids=ids, templated=False), stop_tokens=ends)
+        return self._ask(probe, TurnInput(token_ids=ids, templated=False), stop_tokens=ends)
 
     def _stop_set(self) -> None:
         """By what happens: llama-server also stops at tokens that it knows by name, and tells nobody."""

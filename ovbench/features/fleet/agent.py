@@ -90,7 +90,7 @@ def _measure(job: Job, uplink: _Uplink) -> None:
     with open_run(
         dataclasses.replace(job.unpacked(uplink), adjust=keep_the_share), uplink, job.earlier
     ) as run:
-        run.start_rounds()
+        run.start_with_schedule()
         uplink.measuring = True
         run.measure()
 

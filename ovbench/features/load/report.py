@@ -185,7 +185,7 @@ PART = Part(
     analyse=_analyse,
     trials_of=_trials_of,
     trial_records=request_lines,
-    sentences=_sentences,
+    extra_sentences=_sentences,
     sections=_sections,
     charts=_charts,
 )

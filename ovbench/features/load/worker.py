@@ -11,7 +11,7 @@ from heapq import heappop, heappush
 from typing import cast
 
 from ovbench.pipelines.text.protocols import BatchingBackend, Flight, Submitter
-from ovbench.schema.backend import Demand, Prepared
+from ovbench.schema.backend import Demand, TurnInput
 from ovbench.schema.case import Workload
 from ovbench.schema.description import Description
 from ovbench.schema.input_limits import MAX_REQUESTS
@@ -19,7 +19,7 @@ from ovbench.schema.load import Load, LoadTest, Request
 from ovbench.schema.trial import Process
 from ovbench.worker.calls import Watched, WorkerState
 
-Mix = Sequence[tuple[Workload, Prepared]]
+Mix = Sequence[tuple[Workload, TurnInput]]
 PROGRESS_INTERVAL_S = 1.0
 # Without it, a closed loop would hammer a server that refuses at once.
 PAUSE_AFTER_REFUSAL_S = 0.1

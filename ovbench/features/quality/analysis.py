@@ -72,7 +72,9 @@ def scores_by_row(stored: Stored) -> dict[str, list[Trial]]:
     record = stored.record
     grouped: dict[tuple[str, str], list[Trial]] = defaultdict(list)
     # The latest, since --resume scores again what failed.
-    for trial in {trial.slot: trial for trial in stored.trials if trial.workload_id in record.exams}.values():
+    for trial in {
+        trial.schedule_key: trial for trial in stored.trials if trial.workload_id in record.exams
+    }.values():
         grouped[trial.host_id, trial.case_id].append(trial)
     return {
         content_id(record.started_at, *key, "quality"): grouped[key]

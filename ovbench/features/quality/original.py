@@ -10,7 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from ovbench.pipelines.text.logits import Logits, LogitScorer
-from ovbench.schema.backend import Demand, Prepared, TextSink
+from ovbench.schema.backend import Demand, TextSink, TurnInput
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.trial import Generation, Output
@@ -61,7 +61,7 @@ class Original(LogitScorer):
         logits: Logits = output.logits[0].numpy()
         return logits
 
-    def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
+    def generate(self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None) -> Generation:
         """Greedy. transformers' own loop would take a repetition penalty from the model's files."""
         prompt, end = prepared.token_ids or (), self._tokenizer.eos_token_id
         ids = [int(self.feed(prompt, 0)[-1].argmax())]

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from ovbench.features.quality.inputs import Item
 from ovbench.features.quality.worker import Diverged, diverge, score, spool
 from ovbench.pipelines.text.protocols import LogProbs, Span
-from ovbench.schema.backend import Demand, Prepared
+from ovbench.schema.backend import Demand, TurnInput
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Prompt, Workload
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError
@@ -98,7 +98,7 @@ class ScoringSession:
         workload = Workload(
             prompt=Prompt(id="quality", turns=("",)), max_new_tokens=max_new_tokens, **settings
         )
-        prepared = Prepared(token_ids=tuple(ids), templated=False)
+        prepared = TurnInput(token_ids=tuple(ids), templated=False)
         return self._timed.call(calls.generate, workload, prepared).payload.outputs[0]
 
     def fallback_reason(self) -> str | None:

@@ -12,7 +12,7 @@ from ovbench.features.servers.stream import Reply
 from ovbench.pipelines.text.prompting import check_context
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.rules import why_workload_is_impossible
-from ovbench.schema.backend import Backend, Demand, Prepared, TextSink
+from ovbench.schema.backend import Backend, Demand, TextSink, TurnInput
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Formatting, Message, Workload
 from ovbench.schema.description import Description
@@ -56,7 +56,7 @@ class ServerBackend:
             return raw_text(messages)
         raise UnavailableError("this server does not show what its chat template makes of a conversation.")
 
-    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
         served, prompter = self._server.served, self._server.prompter
         if reason := why_workload_is_impossible(self._case, workload, None):
             raise reason
@@ -78,7 +78,7 @@ class ServerBackend:
         # llama-server's chat endpoint drops a special token before it looks for stops.
         stops_unseen = served.kind == "llama-server" and workload.stop_tokens
         if sized or workload.max_input_tokens or stops_unseen:
-            return Prepared(token_ids=ids, templated=not workload.formatting.raw)
+            return TurnInput(token_ids=ids, templated=not workload.formatting.raw)
         return _as_written(workload, messages, ids)
 
     def load(self, demand: Demand) -> None:
@@ -88,7 +88,7 @@ class ServerBackend:
     def forget(self) -> None:
         self._salt = None
 
-    def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
+    def generate(self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None) -> Generation:
         if not self._server.prompter and prepared.messages is None and prepared.text is None:
             prepared = prepared.model_copy(update={"text": self.decode(prepared.token_ids)})
         first = self._salt is None or not self._keeps_cache
@@ -218,10 +218,10 @@ def characters_for(wanted: int, tokens_with: Callable[[int], int], least: int) -
     return min(seen, key=lambda length: abs(seen[length] - wanted))
 
 
-def _as_written(workload: Workload, messages: Sequence[Message], ids: tuple[int, ...] = ()) -> Prepared:
+def _as_written(workload: Workload, messages: Sequence[Message], ids: tuple[int, ...] = ()) -> TurnInput:
     if workload.formatting.raw:
-        return Prepared(token_ids=ids, templated=False, text=raw_text(messages))
-    return Prepared(token_ids=ids, templated=True, messages=tuple(messages))
+        return TurnInput(token_ids=ids, templated=False, text=raw_text(messages))
+    return TurnInput(token_ids=ids, templated=True, messages=tuple(messages))
 
 
 def _filler(text: str, characters: int) -> str:

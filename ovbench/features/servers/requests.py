@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from ovbench.schema.backend import Prepared
+from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Sampling, Workload
 from ovbench.schema.description import Forcing, Served, ServerKind
 from ovbench.schema.errors import InputError
@@ -28,7 +28,7 @@ class Request:
     body: bytes
     kind: ServerKind
     workload: Workload
-    prepared: Prepared
+    prepared: TurnInput
     defeats_cache: bool
     prompt_prefix: str | None = None
 
@@ -53,7 +53,7 @@ def check_supported(served: Served, workload: Workload) -> None:
 
 
 def request_body(
-    served: Served, workload: Workload, prepared: Prepared, stop_tokens: Mapping[int, str]
+    served: Served, workload: Workload, prepared: TurnInput, stop_tokens: Mapping[int, str]
 ) -> Body:
     kind = served.kind
     if kind == "ollama":
@@ -87,7 +87,7 @@ def prefix_of(salt: str) -> str:
     return f"{salt[-6:]}\n"
 
 
-def with_prefix(prepared: Prepared, prefix: str) -> Prepared:
+def with_prefix(prepared: TurnInput, prefix: str) -> TurnInput:
     """Before the system prompt, if there is one: a cache serves all up to the first difference."""
     if prepared.messages is None:
         return prepared.model_copy(update={"text": f"{prefix}{prepared.text}"})
@@ -125,7 +125,7 @@ def sampling_fields(served: Served, sampling: Sampling) -> Body:
     return fields
 
 
-def _ollama_body(served: Served, workload: Workload, prepared: Prepared) -> Body:
+def _ollama_body(served: Served, workload: Workload, prepared: TurnInput) -> Body:
     """For its own API. Its OpenAI endpoints template a raw prompt, cut a long one, and keep its penalty."""
     return {
         **_prompt(workload, prepared),
@@ -141,7 +141,7 @@ def _ollama_body(served: Served, workload: Workload, prepared: Prepared) -> Body
     }
 
 
-def _prompt(workload: Workload, prepared: Prepared) -> Body:
+def _prompt(workload: Workload, prepared: TurnInput) -> Body:
     if prepared.messages is None:
         return {"prompt": prepared.token_ids if prepared.text is None else prepared.text}
     variables = workload.formatting.variables

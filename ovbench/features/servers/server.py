@@ -23,7 +23,7 @@ from ovbench.features.servers.requests import (
 from ovbench.features.servers.wire import ListedModel, Listing, ModelFacts, Props, Text, Tokens, Version
 from ovbench.pipelines.text.prompting import Prompting
 from ovbench.schema.address import parse_address
-from ovbench.schema.backend import Prepared
+from ovbench.schema.backend import TurnInput
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Formatting, Message, Workload
 from ovbench.schema.description import Description, Served, ServerKind
@@ -88,7 +88,7 @@ class Server:
         return self.connection.ask(path, answer, {"model": self._model_id, **body}, timeout_s)
 
     def request(
-        self, workload: Workload, prepared: Prepared, salt: str | None = None, *, first: bool = False
+        self, workload: Workload, prepared: TurnInput, salt: str | None = None, *, first: bool = False
     ) -> Request:
         """Requests with the same `salt` may share the prompt cache; the `first` of them, and one without
         a salt, defeat it: by a field where the server has one, or else by the prompt's start."""

@@ -247,8 +247,8 @@ def _gain_json(gain: Gain) -> dict[str, Any]:
 PART = Part(
     narrow=without_the_search,
     analyse=_analyse,
-    conclusion=_conclusion,
-    code=lambda report: _winning_code(_tuned(report)),
+    own_conclusion=_conclusion,
+    snippet=lambda report: _winning_code(_tuned(report)),
     sections=_sections,
     json=lambda report: {"tuning": _json(_tuned(report))},
 )

@@ -15,7 +15,7 @@ from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.run import Run
 from ovbench.runner.schedule import Rounds, fit_in_memory_together
-from ovbench.schema.axes import NAMED_PROPERTIES, spelling
+from ovbench.schema.axes import NAMED_PROPERTIES, comparable_text
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Final, RunRecord, Schedule, Stored, Tuning
 from ovbench.schema.trial import Failure, Generation, Trial
@@ -263,5 +263,7 @@ def _restated_defaults(row: Row, space: Iterable[Changes]) -> set[Changes]:
     return {
         changes
         for changes in space
-        if any(key in chosen and spelling(value) == spelling(chosen[key]) for key, value in changes)
+        if any(
+            key in chosen and comparable_text(value) == comparable_text(chosen[key]) for key, value in changes
+        )
     }

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import headlines, metric_of, speed_metrics
+from ovbench.analysis.metrics import metric_of, speed_metrics
 from ovbench.analysis.names import Values, conditions
 from ovbench.analysis.rows import Row
 from ovbench.analysis.standings import Standing
@@ -79,7 +79,7 @@ def speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
         if row.readings and (row["host"], row["case"]) == place:
             alike[conditions(row.values)].append(row)
     (usual, rows), *others = alike.items()
-    decode, ttft = (_span(key, rows) for key in headlines())
+    decode, ttft = (_span(key, rows) for key in ("decode_tok_s", "ttft_ms"))
     length = _span("input_tokens", [row for row in rows if row["ttft_ms"]])
     batched = " for each sequence of a batch" if any(row["batch"] > 1 for row in rows) else ""
     facts = [

@@ -38,7 +38,7 @@ from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.scoring import EchoScorer, open_logit_source
 from ovbench.pipelines.text.sizing import attention_candidates, paged_cache, pipeline_properties
 from ovbench.pipelines.text.tokenizer import Prompter
-from ovbench.schema.backend import Backend, Demand, Prepared, TextSink
+from ovbench.schema.backend import Backend, Demand, TextSink, TurnInput
 from ovbench.schema.case import Case, Message, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.errors import BrokenModelError, InputError, gist
@@ -71,7 +71,7 @@ class GenAIBackend:
             self.prompter.decode,
         )
 
-    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
         if workload.input_tokens or workload.depth:
             check_context(
                 workload, (workload.input_tokens or 1) + workload.depth, self._case.model.context_length
@@ -109,7 +109,7 @@ class GenAIBackend:
     def forget(self) -> None:
         self._reuse.forget()
 
-    def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
+    def generate(self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None) -> Generation:
         stop_ids = set(self._description.stop_token_ids) | self.prompter.stop_ids(
             workload, self._case.model.vocab_size
         )

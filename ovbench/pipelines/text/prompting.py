@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 from ovbench.devices import kind_of
-from ovbench.schema.backend import Prepared
+from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Case, Formatting, Message, Workload
 from ovbench.schema.errors import InputError, TooLongError
 from ovbench.schema.text import excerpt
@@ -33,7 +33,7 @@ class Prompting(ABC):
     @abstractmethod
     def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str: ...
 
-    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
         templated = self.has_template(workload.formatting)
         if workload.formatting.require_template and not templated:
             raise InputError(
@@ -55,7 +55,7 @@ class Prompting(ABC):
             raise InputError(
                 f'prompt "{workload.prompt.id}" has no tokens.', "Check its text and the template."
             )
-        return Prepared(token_ids=tuple(ids), templated=templated, tokenize_ms=tokenize_ms)
+        return TurnInput(token_ids=tuple(ids), templated=templated, tokenize_ms=tokenize_ms)
 
     def token_id(self, token: str) -> int:
         """A token given as its id or as its text."""

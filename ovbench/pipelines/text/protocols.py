@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal, Protocol
 
-from ovbench.schema.backend import Demand, Prepared
+from ovbench.schema.backend import Demand, TurnInput
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Workload
 from ovbench.schema.description import Description, FirstTokenTime, Forcing
@@ -48,7 +48,7 @@ class Flight:
     """A request under way, which its Submitter fills in. Times are of time.perf_counter."""
 
     workload: Workload
-    prepared: Prepared
+    prepared: TurnInput
     sent_s: float | None = None
     connect_ms: float | None = None
     ended_s: float | None = None

@@ -49,7 +49,7 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
                 if turn == 1 and not session.prepared.case.prefix_cache:
                     worker.backend.forget()
                 started_at = timestamp()
-                measured = session.generate(workload, session.prepare(workload, messages))
+                measured = session.generate(workload, session.make_input(workload, messages))
             # A resumed conversation has to run its stored turns again, but only to get past them.
             if not session.stored_kind(slot, turn):
                 _record(session, slot, turn, "measured" if slot.repeat else "warm-up", started_at, measured)
@@ -79,7 +79,7 @@ def _warm_up(session: CaseSession, slot: Slot, workload: Workload) -> None:
     if slot.repeat:
         short, started_at = brief(workload), timestamp()
         with session.stage("warm-up"):
-            measured = session.generate(short, session.prepare(short, first_question(workload)))
+            measured = session.generate(short, session.make_input(short, first_question(workload)))
         _record(session, slot, 1, "warm-up", started_at, measured)
     if caches:
         # Only the latest prompt is sure to be cached.
@@ -100,7 +100,7 @@ def _ask_as_written(session: CaseSession, slot: Slot, workload: Workload) -> Non
         messages.append(Message(role="user", content=question))
         started_at = timestamp()
         with session.stage("warm-up"):
-            prepared = session.prepare(workload, messages)
+            prepared = session.make_input(workload, messages)
             measured = session.generate(workload, prepared.as_written or prepared)
         _record(session, Slot(slot.workload_id, 1), turn, "as-written", started_at, measured)
         messages.append(Message(role="assistant", content=measured.payload.outputs[0].answer))

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ovbench.pipelines.text.prompting import Prompting
-from ovbench.schema.backend import Prepared
+from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Formatting, Message, Workload
 from ovbench.schema.errors import InputError, gist
 
@@ -36,7 +36,7 @@ class Prompter(Prompting):
             ids.insert(0, self._bos_id)
         return ids
 
-    def prepare(self, workload: Workload, messages: Sequence[Message]) -> Prepared:
+    def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
         probed_s = self._whole_text.probing_s
         prepared = super().prepare(workload, messages)
         # Finding the tokenizer's limit is our work, and no part of its time.

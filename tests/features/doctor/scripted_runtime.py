@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ovbench.pipelines.text.backend import GenAIBackend
 from ovbench.pipelines.text.protocols import LogProbs, Span
-from ovbench.schema.backend import Demand, Prepared, TextSink
+from ovbench.schema.backend import Demand, TextSink, TurnInput
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.machine import Device
@@ -47,7 +47,7 @@ class Scripted(GenAIBackend):
         if (self.script == "crash" and self.faulty) or (self.script == "large" and self.device == "CPU"):
             crash(3)
 
-    def generate(self, workload: Workload, prepared: Prepared, sink: TextSink | None = None) -> Generation:
+    def generate(self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None) -> Generation:
         question = self.decode(prepared.token_ids)
         text = "The capital of Japan is Tokyo." if "Japan" in question else "The capital of France is Paris."
         if self.script == "nonsense":

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from ovbench.features.load.figures import level_figures
 from ovbench.features.load.worker import LoadGenerator, arrivals_s
-from ovbench.schema.backend import Prepared
+from ovbench.schema.backend import TurnInput
 from ovbench.schema.load import Load, Slo
 from tests.builders import workload
 from tests.scripted import ScriptedSubmitter
@@ -25,7 +25,7 @@ def level(prompts=(ORDINARY,), slots=2, oversleep_s=0.0, **asked):
         now_s[0] += seconds + oversleep_s + 1e-9
 
     load = Load(workload_ids=("w",) * len(prompts), **asked)
-    mix = [(workload(max_new_tokens=9), Prepared(token_ids=ids, templated=False)) for ids in prompts]
+    mix = [(workload(max_new_tokens=9), TurnInput(token_ids=ids, templated=False)) for ids in prompts]
     submitter = ScriptedSubmitter(slots, lambda: now_s[0], sleep)
     generator = LoadGenerator(submitter, load, mix, lambda share: None, lambda: now_s[0])
     generator.run()

@@ -45,7 +45,7 @@ def cells(result):
 
 def test_a_hundred_requests_give_percentiles_and_no_finding():
     result = analysed(level(4, [request(ttft_ms) for ttft_ms in range(1, 102)]))
-    (row,) = result.all_rows
+    (row,) = result.exported_rows
     keys = ("ttft_p50_ms", "ttft_p90_ms", "ttft_p99_ms", "tpot_p50_ms", "itl_p99_ms", "total_tok_s")
     assert [row[key] for key in keys] == [51, 91, 100, 20, 30, 303]
     assert (row["kind"], row["concurrency"], row["rate"], result.findings) == ("load", 4, None, [])

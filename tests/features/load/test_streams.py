@@ -12,7 +12,7 @@ from ovbench.features.load.worker import LoadGenerator
 from ovbench.features.servers import concurrent
 from ovbench.features.servers.server import Server
 from ovbench.pipelines.text.protocols import Flight
-from ovbench.schema.backend import Prepared
+from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Message
 from ovbench.schema.load import Load
 from tests.builders import workload
@@ -21,7 +21,7 @@ from tests.features.servers.llama import llama_server
 from tests.features.servers.scripted import WORDS, Script, serving
 from tests.gguf_files import cached_gguf
 
-QUESTION = Prepared(token_ids=(), templated=True, messages=(Message(role="user", content="Hello"),))
+QUESTION = TurnInput(token_ids=(), templated=True, messages=(Message(role="user", content="Hello"),))
 MIX = [(workload(mode="fixed", max_new_tokens=5), QUESTION)]
 
 

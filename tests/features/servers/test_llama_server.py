@@ -4,7 +4,7 @@ import pytest
 
 from ovbench.pipelines.text.protocols import Span
 from ovbench.runner.run import RunRequest, execute
-from ovbench.schema.backend import Demand, Prepared
+from ovbench.schema.backend import Demand, TurnInput
 from ovbench.schema.case import Sampling
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.plan import parse_plan
@@ -46,7 +46,7 @@ def test_its_cache_stops_and_errors_are_as_we_take_them(url):
     described = backend.describe()
     assert (described.eos_token_id, described.server.model.context_length) == (2, 1024)
     with pytest.raises(OvbenchError, match=r"400.*invalid tokens"):
-        backend.generate(workload(), Prepared(token_ids=(10**6,), templated=False))
+        backend.generate(workload(), TurnInput(token_ids=(10**6,), templated=False))
 
 
 def test_its_repetition_penalty_reaches_back_to_the_prompt(url):

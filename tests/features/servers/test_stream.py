@@ -13,7 +13,7 @@ from ovbench.features.servers.requests import Request
 from ovbench.features.servers.scoring import pieces_of
 from ovbench.features.servers.stream import Arrival, Reply, steps_of
 from ovbench.pipelines.text.metrics import came_in_bursts, estimated_keys, generation_figures
-from ovbench.schema.backend import Prepared
+from ovbench.schema.backend import TurnInput
 from tests.features.servers.asking import workload
 from tests.features.servers.scripted import END, held_back
 
@@ -34,7 +34,7 @@ def usage(count):
 
 
 def read(*timed, kind="plain", **settings):
-    prepared = Prepared(token_ids=(), templated=False, text="x" * 40)
+    prepared = TurnInput(token_ids=(), templated=False, text="x" * 40)
     request = Request("", b"", kind, workload(max_new_tokens=64, **settings), prepared, defeats_cache=True)
     reply = Reply(request, Credentials(None))
     for at_ms, data in timed:

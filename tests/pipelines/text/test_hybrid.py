@@ -10,7 +10,7 @@ from ovbench.models.resolve import locate, materialize
 from ovbench.pipelines.text.backend import GenAIBackend
 from ovbench.pipelines.text.sizing import memory_needs
 from ovbench.runner.run import RunRequest
-from ovbench.schema.backend import Demand, Prepared, Shape
+from ovbench.schema.backend import Demand, Shape, TurnInput
 from ovbench.schema.case import Case
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
@@ -55,7 +55,7 @@ def loaded(hybrid, shape, **settings):
 
 
 def generate(backend, tokens, batch=1):
-    prepared = Prepared(token_ids=range(100, 100 + tokens), templated=False)
+    prepared = TurnInput(token_ids=range(100, 100 + tokens), templated=False)
     return backend.generate(workload(mode="fixed", max_new_tokens=3, batch=batch), prepared)
 
 
