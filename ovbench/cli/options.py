@@ -36,7 +36,7 @@ class PromptOptions:
     )
     "A prompt. Repeat it for several."
     prompts: Annotated[list[str], Parameter(metavar="FILE|SUITE")] = field(default_factory=list)
-    "A JSONL, JSON, CSV or text file, or a suite: default, chat, code, summarize, multilingual."
+    "A JSONL, JSON, CSV or text file, or a suite: default, chat, code, summarize, multilingual. Repeatable."
     input_tokens: Numbers = None
     "A synthetic prompt of exactly N tokens, template included."
     depth: Numbers = None

@@ -189,7 +189,7 @@ def test_what_differed_between_two_folders_is_shown():
     for expected in (
         "different machines",
         "differ in cache state",
-        'did not both finish "p2"',
+        'do not both have figures for "p2"',
         "character 7",
     ):
         assert expected in messages

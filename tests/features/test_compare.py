@@ -80,3 +80,9 @@ def test_require_decided_needs_a_limit():
 def test_a_prompts_name_stays_text_in_the_gates_line(gate_of):
     first_line = comparison_markdown(gate_of({"p1": {}, "<b>*": {}}, {"p1": {}})).splitlines()[0]
     assert r"\<b\>\*" in first_line
+
+
+def test_a_run_that_is_compared_with_itself_is_told_so():
+    a, b = (analyse(stored(timed(case(), workload()))) for _ in "AB")
+    compared = compare([a, b], matches_between(a, b, ("A", "B")), Criteria())
+    assert "A and B are one and the same run." in [finding.message for finding in compared.findings]

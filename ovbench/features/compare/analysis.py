@@ -88,6 +88,8 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
         for side, run in zip("AB", runs, strict=False)
     }
     found = of_several(by_side) if len(runs) > 1 else by_side["A"]
+    if len(runs) > 1 and runs[0].trials == runs[1].trials:
+        found.append(NOT_COMPARABLE.about(rows, "A and B are one and the same run.", "Check both paths."))
     compared = {id(row) for match in matches for side in (match.a, match.b) for row in side.rows}
     if unmatched := [row for row in rows if id(row) not in compared]:
         cases = listed(dict.fromkeys(row["case"] for row in unmatched))
@@ -241,7 +243,7 @@ def _unlike_conditions(match: Match, differences: Differences) -> Iterator[Findi
             yield NOT_COMPARABLE.about(unlike, message, "Read the figures there with that in mind.")
     matched = {id(row) for pair in pairs for row in pair}
     if alone := [row for row in rows if id(row) not in matched and row.readings]:
-        lacking = "have no like figures for" if match.imported else "did not both finish"
+        lacking = "have no like figures for" if match.imported else "do not both have figures for"
         message = f"{sides} {lacking} {naming(alone)}, which is left out."
         yield NOT_COMPARABLE.about(alone, message, "Run both alike.")
 
