@@ -26,7 +26,7 @@ HOST, ENVIRONMENT = Host(name="bench", cpu="Some CPU"), Environment(versions={})
 STARTED = "2026-01-01T00:00:00.000+00:00"
 TOKENS, ROUNDS, REPEATS = 128, 3, 3
 WORKLOADS = [
-    Workload(prompt=Prompt(id=f"in={length}", turns=("prose",)), input_tokens=length, mode=mode)
+    Workload(prompt=Prompt(id=f"in{length}", turns=("prose",)), input_tokens=length, mode=mode)
     for length in (32, 128, 512, 2048)
     for mode in ("fixed", "eos")
 ]
@@ -97,10 +97,10 @@ def _trials(record: RunRecord) -> Iterator[Trial]:
                 )
 
 
-def report_cost(folder: Path) -> tuple[float, float]:
+def report_cost(folder: Path, *options: str) -> tuple[float, float]:
     """Seconds and peak MiB of the whole command, with every format."""
     started, peak = time.perf_counter(), 0
-    with psutil.Popen([*OVBENCH, "report", folder], stdout=subprocess.DEVNULL) as running:
+    with psutil.Popen([*OVBENCH, "report", folder, *options], stdout=subprocess.DEVNULL) as running:
         while running.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 peak = max(peak, running.memory_info().rss)
@@ -131,12 +131,17 @@ def page_waits_s(page_file: Path) -> dict[str, float]:
 def main(trials: int = 10_000, runs: int = 3) -> int:
     with tempfile.TemporaryDirectory() as scratch:
         small, large = Path(scratch, "small"), Path(scratch, "large")
+        write_store(six := Path(scratch, "six"), 6 * len(WORKLOADS) * ROUNDS * REPEATS)
+        six_s = statistics.median(
+            report_cost(six, "--x", "threads", "--y", "tpot_ms")[0] for _ in range(runs)
+        )
         write_store(small, trials)
         write_store(large, 10 * trials)
         costs = [(*report_cost(small), *report_cost(large)) for _ in range(runs)]
         small_s, small_mb, large_s, large_mb = map(statistics.median, zip(*costs, strict=True))
         waits, page_mb = page_waits_s(large / "report.html"), (large / "report.html").stat().st_size / 2**20
     met = [
+        judged("six cases, with a chart of one's own", f"{six_s:.1f} s, target 5 s", six_s < 5),
         judged(f"{trials:,} trials", f"{small_s:.1f} s, target 15 s", small_s < 15),
         judged("their memory", f"{small_mb:,.0f} MiB, target 1 GB", small_mb * 2**20 < 1e9),
         judged(

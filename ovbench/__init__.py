@@ -6,13 +6,25 @@ from typing import TYPE_CHECKING
 from ovbench.schema.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from ovbench.features.compare.api import compare
+    from ovbench.features.doctor.api import doctor
     from ovbench.features.quality.tasks import lm_eval_model
     from ovbench.report.results import Results, read_results
     from ovbench.runner.run import run
     from ovbench.schema.errors import InputError, OvbenchError
     from ovbench.schema.plan import Plan
 
-__all__ = ["InputError", "OvbenchError", "Plan", "Results", "lm_eval_model", "read_results", "run"]
+__all__ = [
+    "InputError",
+    "OvbenchError",
+    "Plan",
+    "Results",
+    "compare",
+    "doctor",
+    "lm_eval_model",
+    "read_results",
+    "run",
+]
 
 # Imported on first use, so that `--help` and the worker pay for none of it.
 _HOMES = {
@@ -29,4 +41,4 @@ def __getattr__(name: str) -> object:
     if name not in __all__:
         raise AttributeError(f"module 'ovbench' has no attribute {name!r}")
     registry = import_module("ovbench.registry")
-    return registry.load(_HOMES[name]) if name in _HOMES else registry.offered("lm-eval")
+    return registry.load(_HOMES[name]) if name in _HOMES else registry.offered(name)

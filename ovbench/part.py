@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ovbench.analysis.standings import Standing
     from ovbench.report.charts.style import Chart
     from ovbench.report.contents import Asked, Report, Section
+    from ovbench.report.overview import Cell
     from ovbench.runner.prepare import PreparedCase
     from ovbench.runner.session import CaseSession, Recorder, Slot
     from ovbench.schema.backend import Demand, MemoryNeed, Shape
@@ -59,16 +60,20 @@ class Part:
     """Lines for trials.csv."""
     speed_in_words: Callable[[Analysed, Standing], Iterable[str]] = _none
     """The speed of a case in words, where there is none to compare it with."""
+    output_in_words: Callable[[Analysed], Iterable[str]] = _none
+    """What is wrong with the output, and why."""
+    cost_in_words: Callable[[Analysed, Standing, Standing], Iterable[str]] = _none
+    """What a case loses against another, as a phrase such as "3% more perplexity"."""
     extra_sentences: Callable[[Report], Iterable[str]] = _none
-    """For the conclusion, after those about speed."""
+    """For the conclusion, where those about speed and output leave room."""
     own_conclusion: Callable[[Report], Iterable[str]] = _none
     """Sentences that take the place of all the others."""
     snippet: Callable[[Report], str | None] = lambda _: None
     """Python to show below the conclusion."""
     sections: Callable[[Report], Iterable[Section]] = _none
-    scores: Callable[[Analysed, Standing], Mapping[str, str]] = _empty
-    """Cells to show beside the speed of a case, by heading."""
-    score_notes: Callable[[Analysed], Iterable[str]] = _none
+    overview: Callable[[Analysed, Standing], Iterable[Cell]] = _none
+    """More cells for a case's line of the overview, as many for each."""
+    overview_notes: Callable[[Analysed], Iterable[str]] = _none
     json: Callable[[Report], Mapping[str, Any]] = _empty
     charts: Callable[[Report], Iterable[tuple[str, Chart | None]]] = _none
     """By file name. Only this may import Matplotlib."""

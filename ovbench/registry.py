@@ -28,20 +28,22 @@ COMMANDS = {
     "run": "cli.run:run",
     "sweep": "cli.run:sweep",
     "report": "cli.report:report",
+    "list": "cli.report:list_results",
     "export": "cli.models:export",
     "cache": "cli.models:cache",
+    "completion": "cli.main:completion",
 }
 PIPELINES = ("text",)
 """Folders of ovbench/pipelines, each with run.py for its PIPELINE and report.py for its PART."""
 GENAI_RUNTIME = "ovbench.pipelines.text.backend"
 FEATURES = {
-    "compare": Feature("compare"),
+    "compare": Feature("compare", offers={"compare": "api:compare"}),
     "tune": Feature("tune", part="report", when="tuning"),
-    "doctor": Feature("doctor"),
+    "doctor": Feature("doctor", offers={"doctor": "api:doctor"}),
     "chat": Feature("chat"),
     "limits": Feature("devices", part="report", when="workloads"),
     "quality": Feature(
-        "quality", "report", "exams", {"scoring": "run:Scoring", "lm-eval": "tasks:lm_eval_model"}
+        "quality", "report", "exams", {"scoring": "run:Scoring", "lm_eval_model": "tasks:lm_eval_model"}
     ),
     "load": Feature("load", part="report", when="loads"),
     "servers": Feature(None, "analysis", "servers", {"servers": "run:server_cases", "client": "backend"}),

@@ -118,7 +118,13 @@ def run_scripted(scripted_runtime, scripted_ir, tmp_path):
 
     def run(out="out", resume=False, **values):
         plan = parse_plan(
-            {"models": [str(scripted_ir)], "prompt": ["one two three"], "max_new_tokens": 16, **values}
+            {
+                "models": [str(scripted_ir)],
+                "prompt": ["one two three"],
+                "max_new_tokens": 16,
+                "repeats": 3,
+                **values,
+            }
         )
         return execute(RunRequest(plan, out=tmp_path / out, runtime=scripted_runtime, resume=resume))
 

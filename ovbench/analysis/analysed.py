@@ -15,7 +15,7 @@ from ovbench.schema.base import content_id
 from ovbench.schema.case import Case
 from ovbench.schema.finding import Finding, most_important_first, of_several
 from ovbench.schema.record import RunRecord, Stored
-from ovbench.schema.trial import Trial
+from ovbench.schema.trial import UNKNOWN, Trial
 
 
 @dataclass(frozen=True)
@@ -87,6 +87,7 @@ def analyse(whole: Stored) -> Analysed:
     analysed = Analysed(whole.record, whole.trials, rows, findings, names, lost_trials=whole.lost_trials)
     for part in parts:
         analysed = part.analyse(analysed, stored)
+    _add_dates_and_versions(analysed)
     by_id = {row["id"]: row for row in analysed.all_rows}
     findings = most_important_first(analysed.findings)
     # A row that is copied out of its report still says that something is wrong with it.
@@ -95,6 +96,20 @@ def analyse(whole: Stored) -> Analysed:
             if finding.code not in by_id[row_id]["warnings"]:
                 by_id[row_id]["warnings"].append(finding.code)
     return replace(analysed, findings=findings)
+
+
+def _add_dates_and_versions(analysed: Analysed) -> None:
+    record = analysed.record
+    firsts = {
+        (record.hosts[trial.host_id].name, analysed.case_names[trial.case_id]): trial
+        for trial in reversed(analysed.trials)
+    }
+    for row in analysed.all_rows:
+        first = firsts[row["host"], row["case"]]
+        is_local = record.cases[first.case_id].model.format != "server"
+        version = record.environments[first.environment_id].versions.get("openvino")
+        row["date"] = None if first.started_at == UNKNOWN else first.started_at[:10]
+        row["openvino_version"] = version if is_local else None
 
 
 def _place(row: Mapping[str, Any]) -> tuple[str | None, str, str]:

@@ -34,7 +34,7 @@ class Metric:
     formula: Callable[[Any], float | None] = lambda _: None
     """Of one sample: a pipeline's view of a trial, or the trials of a process."""
     middle: Callable[[Sequence[float]], float] = statistics.median
-    """From the samples' figures to the row's."""
+    """From the samples' figures to the row's. Times in ms and rates go by `typical` instead."""
     has_interval: bool = False
     headline: Headline | None = None
 
@@ -112,6 +112,7 @@ PROCESS_METRICS = (
 _SETTINGS = (
     *(Metric(axis.key, axis.title, axis.unit, digits=0) for axis in AXES.values() if axis.title),
     Metric("prompt_id", "Prompt"),
+    Metric("size_mb", "Size on disk", "MiB", "lower", 0),
     Metric("label", "Model"),
     Metric("ratio", "Ratio of int4 weights", digits=2),
     Metric("cache_size", "KV cache size", "GB", digits=0),

@@ -32,6 +32,13 @@ def with_turn(name: str, workload: Workload, turn: int) -> str:
     return f"{name} turn {turn}" if workload.is_conversation else name
 
 
+def prompt_in_words(row: Values, key: str = "workload") -> str:
+    """The name of a prompt that was made to a length says that length."""
+    name, length = str(row.get(key) or ""), row.get("input_tokens")
+    is_made_up = length and row.get("prompt_id") == f"in{length}"
+    return name.replace(row["prompt_id"], f"{length:,} input tokens", 1) if is_made_up else name
+
+
 def host_names(hosts: Mapping[str, Host]) -> dict[str, str]:
     """Two machines can have one name, as "localhost" or a cloud image's."""
     return _tell_apart(
@@ -103,6 +110,11 @@ def case_namer(rows: Iterable[Values], *, short: bool = False) -> Callable[[Valu
         return case or "plain"
 
     return name
+
+
+def some_are_warned(warnings: Iterable[object]) -> bool:
+    """A mark on every row would tell nothing."""
+    return len(set(map(bool, warnings))) > 1
 
 
 def flat(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -73,7 +73,7 @@ def noisy_machine(rows: Sequence[Row]) -> Iterator[Finding]:
 
 
 def unstable_timing(rows: Sequence[Row]) -> Iterator[Finding]:
-    remedy = "Let the machine idle and cool, and add --rounds. Trust the interval, not the median."
+    remedy = "Let the machine idle and cool, and add --rounds. Trust the interval, not the figure alone."
     spreads = {row["id"]: spread for row in rows if (spread := _spread(row)) > SPREAD}
     if scattered := [row for row in rows if row["id"] in spreads]:
         listed = naming(scattered, lambda row: f"{spreads[row['id']]:.0%}")

@@ -1,4 +1,4 @@
-"""From trials to rows: one per host, Case, Workload and turn, with medians over its measured trials."""
+"""From trials to rows: one per host, Case, Workload and turn, with the typical figures of its trials."""
 
 import functools
 from collections import defaultdict
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ovbench import registry
 from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric, speed_metrics, trial_metrics
 from ovbench.analysis.names import case_namer, case_names, with_turn, workload_names
-from ovbench.analysis.statistics import interval, values_by_process
+from ovbench.analysis.statistics import interval, typical, values_by_process
 from ovbench.part import Part
 from ovbench.schema.axes import case_traits, workload_traits
 from ovbench.schema.base import content_id
@@ -154,7 +154,10 @@ def _build_row(
             row.readings.append(row.samples[-1])
         elif not isinstance(trial.payload, Failure):
             row.readings.append(Reading(trial, dict.fromkeys(speed_metrics()) | figures_of(trial, parts)))
-    own = [processes(key) for key in dict.fromkeys(reading.trial.process_id for reading in row.readings)]
+    by_process: dict[str, list[Reading]] = defaultdict(list)
+    for reading in row.readings:
+        by_process[reading.trial.process_id].append(reading)
+    own = list(map(processes, by_process))
     row.process = own[0].loading if own else None
     row.values = {
         "id": content_id(record.started_at, first.host_id, first.case_id, first.workload_id, first.turn),
@@ -168,9 +171,9 @@ def _build_row(
         # Also those that --resume has made up for.
         "failed_trials": sum(isinstance(trial.payload, Failure) for trial in trials),
         "processes": len(own),
-        **_middles(trial_metrics(), [reading.figures for reading in row.readings]),
+        **_middles(trial_metrics(), [[one.figures for one in readings] for readings in by_process.values()]),
         # The worker that asks a server loads nothing, and its memory is not the model's.
-        **_middles(PROCESS_METRICS, [] if row.is_served else [one.figures for one in own]),
+        **_middles(PROCESS_METRICS, [] if row.is_served else [[one.figures] for one in own]),
     }
     row.values |= {**_intervals(row), "null_reasons": {}, "warnings": []}
     return row
@@ -204,6 +207,8 @@ def _settings(row: Row, turn: int) -> dict[str, Any]:
         "threads": case.threads or ran.threads,
         "attention": ran.attention or asked["attention"],
         "kv_precision": asked["kv_precision"] or ran.effective.get("KV_CACHE_PRECISION"),
+        "inference_precision": ran.effective.get("INFERENCE_PRECISION_HINT"),
+        "size_mb": case.model.size_bytes and case.model.size_bytes / 2**20,
         "properties": case.properties,
         "server": ran.server.kind if ran.server else None,
         "server_version": ran.server.version if ran.server else None,
@@ -218,17 +223,25 @@ def _settings(row: Row, turn: int) -> dict[str, Any]:
 def _intervals(row: Row) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key in (metric.key for metric in trial_metrics() if metric.has_interval):
-        values[f"{key}_low"], values[f"{key}_high"] = interval(values_by_process(row, key), row[key])
+        values[f"{key}_low"], values[f"{key}_high"] = interval(
+            values_by_process(row, key) if row[key] else ()
+        )
     basis = "processes" if row["processes"] > 1 else "single-process"
     return values | {"interval_basis": basis if row["trials"] > 1 else None}
 
 
-def _middles(metrics: Iterable[Metric], figures: Sequence[Figures]) -> Figures:
+def _middles(metrics: Iterable[Metric], by_process: Sequence[Sequence[Figures]]) -> Figures:
     """A figure that most trials lack, such as a loop, is null for the row."""
     middles: Figures = {}
     for metric in metrics:
-        known = [value for one in figures if (value := one.get(metric.key)) is not None]
-        middles[metric.key] = metric.middle(known) if known and 2 * len(known) >= len(figures) else None
+        known = [[value for one in own if (value := one.get(metric.key)) is not None] for own in by_process]
+        every = [value for own in known for value in own]
+        if not every or 2 * len(every) < sum(map(len, by_process)):
+            middles[metric.key] = None
+        elif metric.unit in ("ms", "tokens/s"):
+            middles[metric.key] = typical(list(filter(None, known)))
+        else:
+            middles[metric.key] = metric.middle(every)
     return middles
 
 

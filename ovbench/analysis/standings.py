@@ -1,8 +1,6 @@
-"""Each case in one figure over the work that the cases share, and its speed-up over the baseline."""
+"""The row that stands for each case, and its speed-up over the baseline."""
 
-import math
-import statistics
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -14,17 +12,16 @@ from ovbench.analysis.matching import (
     is_imported,
     lengths,
     matches_within,
+    same_work,
     without_uneven_answers,
 )
 from ovbench.analysis.metrics import headlines
-from ovbench.analysis.names import case_namer, conditions, marked
+from ovbench.analysis.names import case_namer, conditions, marked, prompt_in_words
 from ovbench.analysis.rows import Row, group_rows
 from ovbench.analysis.statistics import (
     CONFIDENCE,
     SpeedUp,
-    interval,
-    log_median,
-    ratio_of,
+    ratio_of_figures,
     speed_up_of,
     widened_confidence,
 )
@@ -32,15 +29,6 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
 
 Work = tuple[str, str, int]
-
-
-@dataclass(frozen=True)
-class Estimate:
-    value: float
-    low: float | None
-    high: float | None
-    over_processes: bool
-    """Otherwise the interval is within one process, and too narrow."""
 
 
 @dataclass
@@ -51,10 +39,11 @@ class Standing:
     short_name: str
     """Without a label that every case has."""
     side: Side
-    """Holds only the rows that its figures rest on."""
+    """Holds only the rows of the shared work, if it did that."""
     ranked: bool
     """Whether those rows are the work that the cases share. If not, its figures compare with no other's."""
-    figures: dict[str, Estimate]
+    leads: dict[str, Row]
+    """For each headline figure, the row that gives it: the first that the cases share, fixed mode first."""
     baseline: "Standing | None" = None
     is_baseline: bool = False
     """Of some other case. One that --baseline chose but no case met is neither this, nor has one."""
@@ -68,8 +57,18 @@ class Standing:
     def warnings(self) -> list[str]:
         return list(dict.fromkeys(code for row in self.side.rows for code in row["warnings"]))
 
+    @property
+    def lead(self) -> Row:
+        return next(iter(self.leads.values()), self.side.rows[0])
+
+    def at_its_most(self, key: str) -> Row:
+        return max(self.side.rows, key=lambda row: row[key] or 0)
+
+    def figure(self, key: str) -> float | None:
+        return self.leads[key][key] if key in self.leads else None
+
     def is_estimated(self, key: str) -> bool:
-        return any(key in row["estimates"] for row in self.side.rows)
+        return key in self.leads and key in self.leads[key]["estimates"]
 
 
 def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standing]:
@@ -85,7 +84,7 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
         name, short_name = (marked(namer(first), conditions(first)) for namer in namers)
         standings[_place(side)] = Standing(name, short_name, side, ranked, {})
     for key in headlines():
-        _add_figures(list(standings.values()), key)
+        _choose_leads(list(standings.values()), key)
     if len(standings) > 1:
         rows = [row for standing in standings.values() for row in standing.side.rows]
         matches = matches_within(replace(analysed, rows=rows), baseline)
@@ -104,11 +103,14 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
 
 
 def speed_up(one: Standing, over: Standing, key: str, confidence: float = CONFIDENCE) -> SpeedUp | None:
-    """By the statistics of `ovbench compare`. None where the two did no work alike."""
-    match = Match(over.side, one.side)
-    if not (pairs := [(a, b) for a, b in match.row_pairs if a[key] and b[key]]):
+    """The quotient of their figures, with the doubt of the rounds. None where those are of unlike work."""
+    if key not in one.leads or key not in over.leads:
         return None
-    ratio = ratio_of(pairs, key, confidence, paired=match.paired, alternated=match.alternated)
+    a, b = over.leads[key], one.leads[key]
+    if not same_work([a], [b]):
+        return None
+    match = Match(over.side, one.side)
+    ratio = ratio_of_figures([(a, b)], key, confidence, paired=match.paired, alternated=match.alternated)
     return speed_up_of(ratio, key)
 
 
@@ -142,40 +144,16 @@ def _shared_work(groups: Sequence[Sequence[Row]]) -> set[Work]:
     return {_work(rows[0]) for rows in without_uneven_answers(common)}
 
 
-def _add_figures(standings: Sequence[Standing], key: str) -> None:
-    known = [[row for row in standing.side.rows if row[key]] for standing in standings]
-    ranked = [
-        set(map(_work, rows)) for one, rows in zip(standings, known, strict=True) if one.ranked and rows
-    ]
-    shared = set.intersection(*ranked) if ranked else set()
+def _choose_leads(standings: Sequence[Standing], key: str) -> None:
+    known = [{_work(row): row for row in standing.side.rows if row[key]} for standing in standings]
+    ranked = [rows for one, rows in zip(standings, known, strict=True) if one.ranked and rows]
+    shared = [row for work, row in ranked[0].items() if all(work in own for own in ranked)] if ranked else []
     for standing, rows in zip(standings, known, strict=True):
-        if used := [row for row in rows if not standing.ranked or _work(row) in shared]:
-            standing.figures[key] = _estimate(used, key)
+        choices = shared if standing.ranked and rows else list(rows.values())
+        if choices:
+            standing.leads[key] = rows[_work(min(choices, key=lambda row: row["mode"] != "fixed"))]
 
 
-def _estimate(rows: Sequence[Row], key: str) -> Estimate:
-    """A round is one sample; with a single one, a repeat is."""
-    over_processes = all(row["processes"] > 1 for row in rows)
-    samples: dict[int, dict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for number, row in enumerate(rows):
-        for reading in row.readings:
-            if figure := reading.figures[key]:
-                samples[reading.trial.round if over_processes else reading.trial.repeat][number].append(
-                    figure
-                )
-    means = [
-        math.exp(statistics.fmean(map(log_median, by_row.values())))
-        for by_row in samples.values()
-        if len(by_row) == len(rows)
-    ]
-    # Over the rounds, as in a speed-up, so that this is the quotient of two figures.
-    value = statistics.geometric_mean(means if over_processes and means else [row[key] for row in rows])
-    return Estimate(value, *interval([means], value), over_processes)
-
-
-def standings_basis(standings: Sequence[Standing]) -> str:
-    first, *more = next(one for one in standings if one.ranked).side.rows
-    work = f"{len(more) + 1:,} workloads" if more else f'"{first["workload"]}", {first["mode"]} mode'
-    if first["processes"] > 1:
-        return f"Geometric means over the rounds of {work}; the rows have medians, which can differ."
-    return f"Geometric means over {work}." if more else f"Medians for {work}."
+def lead_in_words(standings: Sequence[Standing]) -> str:
+    row = next((one for one in standings if one.ranked), standings[0]).lead
+    return f'"{prompt_in_words(row.values)}" in {row["mode"]} mode'

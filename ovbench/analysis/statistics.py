@@ -42,22 +42,25 @@ def deviation(values: Sequence[float]) -> float:
     return math.dist(values, [statistics.fmean(values)] * len(values)) / math.sqrt(len(values) - 1)
 
 
-def interval(
-    by_process: Sequence[Sequence[float]], estimate: float | None
-) -> tuple[float | None, float | None]:
-    """Student's interval over the processes' medians; for one process, over its trials, which says less.
+def typical(by_process: Sequence[Sequence[float]]) -> float:
+    """The geometric mean of the processes' medians. A rate's is then exactly the inverse of its time's."""
+    middles = [math.sqrt(statistics.median_low(own) * statistics.median_high(own)) for own in by_process]
+    if len(set(middles)) == 1 or not all(middles):
+        # Too short for the clock, or the same throughout.
+        return statistics.median(middles)
+    return statistics.geometric_mean(middles)
 
-    Trials in one process share its memory layout and its moment, so they agree better than processes do.
+
+def interval(by_process: Sequence[Sequence[float]]) -> tuple[float | None, float | None]:
+    """Student's, over the processes' medians. Of one process, the range of its trials.
+
+    Those share its memory layout and its moment, so an interval over them would be too narrow.
     """
-    logs = (
-        [math.log(value) for value in by_process[0]]
-        if len(by_process) == 1
-        else list(map(log_median, by_process))
-    )
-    if len(logs) < 2 or estimate is None:
-        return None, None
-    centre, reach = statistics.fmean(logs), _half_width(deviation(logs), len(logs))
-    return min(math.exp(centre - reach), estimate), max(math.exp(centre + reach), estimate)
+    if len(by_process) < 2:
+        trials = [value for own in by_process for value in own]
+        return (min(trials), max(trials)) if len(trials) > 1 else (None, None)
+    reach = _half_width(deviation(list(map(log_median, by_process))), len(by_process))
+    return typical(by_process) / math.exp(reach), typical(by_process) * math.exp(reach)
 
 
 def rounds_for_precision(rows: Sequence[Row], precision: float) -> int:
@@ -134,6 +137,16 @@ def ratio_of(
     # No round holds every prompt, so there is only a point estimate.
     a, b = (statistics.geometric_mean(pair[side][key] for pair in pairs) for side in (0, 1))
     return Ratio(a, b, None, None, False, (len(a_logs), len(b_logs)))
+
+
+def ratio_of_figures(
+    pairs: Sequence[tuple[Row, Row]], key: str, confidence: float, *, paired: bool, alternated: bool
+) -> Ratio:
+    """The ratio of the rows' own figures. Its interval is that of the rounds, stretched to hold it."""
+    ratio = ratio_of(pairs, key, confidence, paired=paired, alternated=alternated)
+    a, b = (typical([[pair[side][key]] for pair in pairs]) for side in (0, 1))
+    low, high = ratio.low and min(ratio.low, b / a), ratio.high and max(ratio.high, b / a)
+    return replace(ratio, a=a, b=b, low=low, high=high)
 
 
 def ratio_from_logs(

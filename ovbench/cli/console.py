@@ -1,6 +1,7 @@
 """Everything that reaches the terminal. Text from users and models is shown, never interpreted."""
 
 import json
+import os
 import re
 import sys
 import time
@@ -24,7 +25,7 @@ PLAIN_STATUS_INTERVAL_S = 5.0
 
 def console(*, stderr: bool = False) -> Console:
     stream = sys.stderr if stderr else sys.stdout
-    width = None if stream.isatty() else PIPED_WIDTH
+    width = None if stream.isatty() or "COLUMNS" in os.environ else PIPED_WIDTH
     return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
 
 
@@ -49,17 +50,18 @@ def print_table(
     rows: Sequence[Sequence[str]],
     *,
     right: Collection[str] = (),
+    whole: Collection[str] = (),
     dense: bool = False,
     stderr: bool = False,
 ) -> None:
-    """`right` names the columns of numbers. Those are never wrapped or cut."""
+    """`right` names the columns of numbers. Those are never wrapped or cut, nor are those of `whole`."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0 if dense else 1, 0, 0))
     for header in headers:
         number = header in right
         table.add_column(
             as_shown(header, stderr=stderr),
             justify="right" if number else "left",
-            no_wrap=number,
+            no_wrap=number or header in whole,
             overflow="fold",
         )
     for row in rows:

@@ -3,8 +3,9 @@
 from collections.abc import Callable
 
 from ovbench.cli.console import print_json, print_table, print_text, progress_display
-from ovbench.cli.options import OutputOptions, PlanningOptions, command_line
+from ovbench.cli.options import OutputOptions, PlanningOptions, TableOptions, command_line
 from ovbench.cli.show import report_and_show, show_findings, show_paragraph
+from ovbench.report.overview import checked_columns
 from ovbench.report.results import Results
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.plan import Plan
@@ -13,21 +14,29 @@ from ovbench.schema.text import counted
 _MOST_CASES_SHOWN = 200
 
 
-def execute_and_show(plan: Plan, planning: PlanningOptions | None, output: OutputOptions | None) -> int:
+def execute_and_show(
+    plan: Plan, planning: PlanningOptions | None, output: OutputOptions | None, table: TableOptions | None
+) -> int:
     planning = planning or PlanningOptions()
     if planning.dry_run:
         _show_forecast(plan, as_json=bool(output and output.json))
         return 0
-    return run_and_show(execute, plan, output, resume=planning.resume)
+    return run_and_show(execute, plan, output, table, resume=planning.resume)
 
 
 def run_and_show(
-    runner: Callable[[RunRequest], Results], plan: Plan, output: OutputOptions | None, *, resume: bool = False
+    runner: Callable[[RunRequest], Results],
+    plan: Plan,
+    output: OutputOptions | None,
+    table: TableOptions | None = None,
+    *,
+    resume: bool = False,
 ) -> int:
-    output = output or OutputOptions()
+    output, table = output or OutputOptions(), table or TableOptions()
+    columns = checked_columns(table.columns)
     with progress_display() as progress:
         results = runner(RunRequest(plan, output.out, resume, command_line.get(), progress))
-    report_and_show(results, as_json=output.json)
+    report_and_show(results, as_json=output.json, columns=columns, verbose=table.verbose)
     return 0 if results.ok else 1
 
 

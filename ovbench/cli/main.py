@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 from cyclopts import App, CycloptsError, Parameter
 
@@ -46,10 +46,23 @@ def app_with(names: Iterable[str]) -> App:
         else:
             app.command(
                 command,
+                name=name,
                 sort_key=order,
                 usage=f"Usage: ovbench {' '.join([name, *_arguments(command)])} [OPTIONS]",
             )
     return app
+
+
+def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
+    """Print the script with which a shell completes ovbench's commands and options.
+
+    Parameters
+    ----------
+    shell
+        Your shell.
+    """
+    print(app_with(registry.commands()).generate_completion(shell=shell))
+    return 0
 
 
 def _arguments(command: Callable[..., int]) -> Iterator[str]:

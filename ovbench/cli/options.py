@@ -144,9 +144,11 @@ class RuntimeOptions:
 @dataclass(frozen=True, kw_only=True)
 class MeasureOptions:
     repeats: Number = None
-    "Measured trials in one process (default 3)."
+    "Measured trials in one process (default 3, or 1 where the run chooses its rounds)."
     rounds: Number = None
-    "Fresh processes for each case, interleaved (default 1 for one case, 3 for several)."
+    "Fresh processes for each case, interleaved (default: up to 5, by how long loading takes)."
+    isolate: bool = False
+    "Give each prompt or input length a process of its own, so that its peak memory is its own."
     timeout: Annotated[str | None, Parameter(metavar="SECONDS")] = None
     "For one trial (default 600)."
     precision: Annotated[str | None, Parameter(metavar="P%")] = None
@@ -169,7 +171,7 @@ class QualityOptions:
     include_path: Annotated[str | None, Parameter(metavar="DIR")] = None
     "A folder with lm-eval tasks of your own."
     limit: Number = None
-    "Score only the first N windows of the text, and the first N items of each set."
+    "Score only the first N windows of the text, N greedy passages, and the first N items of each set."
     window: Number = None
     "Tokens of the text that the model sees at once (default 1024)."
     stride: Number = None
@@ -197,6 +199,15 @@ class OutputOptions:
     "Write exactly this folder (default results/<time>-<name>)."
     json: bool = False
     "Print one JSON object, and nothing else, on stdout."
+
+
+@_flattened("Table", 9)
+@dataclass(frozen=True, kw_only=True)
+class TableOptions:
+    columns: Annotated[str | None, Parameter(metavar="KEY,...")] = None
+    "The keys of a row that the overview shows. With input_tokens or prompt_id, each workload gets a line."
+    verbose: bool = False
+    "Print every table, answer and finding, as the page has them."
 
 
 @_flattened("Planning", 8)

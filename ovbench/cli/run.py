@@ -21,6 +21,7 @@ from ovbench.cli.options import (
     PromptOptions,
     QualityBesideSpeed,
     RuntimeOptions,
+    TableOptions,
     TemplateOptions,
     plan_values,
 )
@@ -44,6 +45,7 @@ def run(
     scoring: QualityBesideSpeed | None = None,
     planning: PlanningOptions | None = None,
     files: FileOptions | None = None,
+    table: TableOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Benchmark models: first-token latency, tokens/s and repetition for each prompt.
@@ -62,7 +64,7 @@ def run(
         from ovbench.cli.execute import execute_and_show
         from ovbench.schema.plan import parse_plan
 
-        return execute_and_show(parse_plan({"models": models, **values}), planning, output)
+        return execute_and_show(parse_plan({"models": models, **values}), planning, output, table)
 
 
 def _refuse_stray_words(models: Sequence[str]) -> None:
@@ -87,6 +89,7 @@ def sweep(
     planning: PlanningOptions | None = None,
     fleet: FleetOptions | None = None,
     files: FileOptions | None = None,
+    table: TableOptions | None = None,
     output: OutputOptions | None = None,
 ) -> int:
     """Run the cases of a plan file.
@@ -105,5 +108,5 @@ def sweep(
         )
     planned = read_plan(plan, plan_values(measure, scoring, files))
     if fleet and plan_values(fleet):
-        return int(registry.offered("fleets")(planned, fleet, planning or PlanningOptions(), output))
-    return execute_and_show(planned, planning, output)
+        return int(registry.offered("fleets")(planned, fleet, planning or PlanningOptions(), output, table))
+    return execute_and_show(planned, planning, output, table)

@@ -1,5 +1,6 @@
 """Results and findings on the terminal."""
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -18,18 +19,22 @@ from ovbench.schema.finding import Finding
 from ovbench.schema.text import counted, excerpt
 
 if TYPE_CHECKING:
-    from ovbench.report.charts.style import Chart
+    from ovbench.report.write import Extras
 
 _SEVERITY_STYLES = {"error": "bold red", "warning": "bold yellow", "info": "bold cyan"}
 _MOST_LINES = 60
 _MOST_FINDINGS = 30
 _MOST_ANSWERS = 12
 _LONGEST_NAME = 50
+_MOST_LEADING = 4
 _WHO = ("host", "case", "timed by")
 
 
-def report_and_show(results: Results, *, as_json: bool) -> None:
-    write_and_show(Report(analysis_of(results)), results.folder, as_json=as_json)
+def report_and_show(
+    results: Results, *, as_json: bool, columns: Sequence[str] = (), verbose: bool = False
+) -> None:
+    report = Report(analysis_of(results), columns=columns)
+    write_and_show(report, results.folder, as_json=as_json, verbose=verbose)
 
 
 def write_and_show(
@@ -37,33 +42,44 @@ def write_and_show(
     folder: Path,
     *,
     as_json: bool,
-    all_formats: bool = False,
-    requested: Sequence[tuple[str, "Chart"]] = (),
+    verbose: bool = False,
+    extras: "Extras | None" = None,
 ) -> None:
     from ovbench.report.write import write_report
 
     # First the files: they must not depend on anyone still reading stdout.
-    for note in write_report(report, folder, all_formats=all_formats, requested=requested):
+    for note in write_report(report, folder, extras):
         show_paragraph(f"note: {note}", stderr=True)
     if as_json:
         print_json(report.as_json(folder))
         return
     analysed = report.analysed
     numbers: dict[str, int] = {}
-    for section in report.terminal_sections:
+    sections = [section for section in report.sections if verbose or not section.is_detail]
+    for section in sections:
         for table in section.tables:
             _show_fitted(replace(table, cells=table.cells[:_MOST_LINES]), numbers)
             _say_what_is_left(len(table.cells) - _MOST_LINES, "row")
         show_paragraph(section.legend, style="dim")
-    _show_answers(analysed.rows)
-    show_findings(analysed.findings[:_MOST_FINDINGS])
-    _say_what_is_left(len(analysed.findings) - _MOST_FINDINGS, "finding")
+    if verbose or len(report.standings) < 2:
+        _show_answers(analysed.rows)
+    findings = analysed.findings if verbose else _first_of_each_kind(analysed.findings)
+    show_findings(findings[:_MOST_FINDINGS])
+    _say_what_is_left(len(analysed.findings) - len(findings[:_MOST_FINDINGS]), "finding")
     show_paragraph("\n" + " ".join(report.conclusion), style="bold")
     if report.code:
         print_text(f"\n{report.code}")
     print_text(f"\nResults: {folder}\nReport:  {folder / 'report.html'}")
-    for name, _ in requested:
+    for name, _ in extras.requested if extras else ():
         print_text(f"Chart:   {folder / 'plots' / name}.png")
+
+
+def _first_of_each_kind(findings: Sequence[Finding]) -> list[Finding]:
+    """Each error may have a cure of its own, so all of those stay."""
+    kinds: dict[object, Finding] = {}
+    for number, finding in enumerate(findings):
+        kinds.setdefault(number if finding.severity == "error" else finding.code, finding)
+    return list(kinds.values())
 
 
 def _say_what_is_left(count: int, noun: str) -> None:
@@ -72,35 +88,49 @@ def _say_what_is_left(count: int, noun: str) -> None:
 
 
 def _show_fitted(table: Table, numbers: dict[str, int]) -> None:
-    """Names that would fold again and again, or within a word, are listed once and then go by `numbers`."""
+    """Names that would leave no room for the figures are listed once, and then go by `numbers`."""
     lead = len(list(takewhile(_WHO.__contains__, table.headings)))
     names = [", ".join(line[:lead]) for line in table.cells]
-    headings = [max(heading.rsplit(" ", 1), key=len) for heading in table.headings]
-    columns = list(zip(headings, *table.cells, strict=True))
-    if len(set(names)) == len(names):
-        columns[:lead] = [tuple(" ".join(column).split()) for column in columns[:lead]]
-    width = sum(1 + max(as_shown(cell).cell_len for cell in column) for column in columns)
-    if lead and width > console().width:
+    widths, room = _widths(table, stack_headings=True), console().width
+    if sum(widths) + len(widths) > room and sum(widths[:lead]) > room / 3:
         if new := [name for name in dict.fromkeys(names) if name not in numbers]:
             numbers |= {name: number for number, name in enumerate(new, start=len(numbers) + 1)}
             print_text("".join(f"\ncase {numbers[name]}: {name}" for name in new))
         cells = [[str(numbers[name]), *line[lead:]] for name, line in zip(names, table.cells, strict=True)]
-        table = Table(["case", *table.headings[lead:]], [True, *table.numeric[lead:]], cells)
+        table = Table(["case", *table.headings[lead:]], [False, *table.numeric[lead:]], cells)
     show_table(table)
 
 
+def _widths(table: Table, *, stack_headings: bool) -> list[int]:
+    return [
+        max(as_shown(text).cell_len for text in (*heading.rsplit(" ", int(stack_headings)), *cells))
+        for heading, *cells in zip(table.headings, *table.cells, strict=True)
+    ]
+
+
 def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = False) -> None:
-    numeric = [heading for heading, number in zip(table.headings, table.numeric, strict=True) if number]
-    # A heading of two words takes two lines, which is what makes a wide table fit.
-    stacked = {heading: "\n".join(heading.rsplit(" ", int(stack_headings))) for heading in table.headings}
-    print_text("", stderr=stderr)
-    print_table(
-        [stacked[heading] for heading in table.headings],
-        table.cells,
-        right=[stacked[heading] for heading in numeric],
-        dense=len(stacked) > 10,
-        stderr=stderr,
-    )
+    """One that is too wide goes on in a second, with its first columns again. No figure is ever cut."""
+    lead = list(range(len(list(takewhile(operator.not_, table.numeric[:_MOST_LEADING])))))
+    room = console(stderr=stderr).width
+    # Long text can be wrapped.
+    widths = [min(width, room // 3) for width in _widths(table, stack_headings=stack_headings)]
+    parts = [lead.copy()]
+    for column in range(len(lead), len(widths)):
+        if len(parts[-1]) > len(lead) and sum(widths[at] + 1 for at in (*parts[-1], column)) > room + 1:
+            parts.append(lead.copy())
+        parts[-1].append(column)
+    for part in parts:
+        # A heading of two words takes two lines, which is what makes a wide table fit.
+        stacked = {at: "\n".join(table.headings[at].rsplit(" ", int(stack_headings))) for at in part}
+        print_text("", stderr=stderr)
+        print_table(
+            list(stacked.values()),
+            [[line[at] for at in part] for line in table.cells],
+            right=[stacked[at] for at in part if table.numeric[at]],
+            whole=[stacked[at] for at in part if at not in lead and widths[at] < room // 3],
+            dense=len(part) > 10 or sum(widths[at] + 2 for at in part) > room,
+            stderr=stderr,
+        )
 
 
 def show_paragraph(text: str, *, style: str = "", indent: int = 0, stderr: bool = False) -> None:

@@ -19,6 +19,20 @@ from ovbench.schema.version import __version__
 
 _LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers", "numpy")
 _SPEED_VARIABLES = ("OMP_", "KMP_", "MKL_", "TBB_", "ONEDNN_", "DNNL_", "MALLOC_", "OV_", "LD_PRELOAD")
+# By their flags in /proc/cpuinfo.
+_INSTRUCTION_SETS = {
+    "avx2": "AVX2",
+    "avx_vnni": "AVX-VNNI",
+    "avx512f": "AVX-512",
+    "avx512_vnni": "AVX-512 VNNI",
+    "avx512_bf16": "AVX-512 BF16",
+    "amx_int8": "AMX INT8",
+    "amx_bf16": "AMX BF16",
+    "amx_fp16": "AMX FP16",
+    "asimd": "NEON",
+    "i8mm": "I8MM",
+    "sve": "SVE",
+}
 
 
 def describe_host() -> Host:
@@ -32,6 +46,8 @@ def describe_host() -> Host:
         logical_cores=psutil.cpu_count(),
         usable_cores=len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else None,
         memory_mb=psutil.virtual_memory().total >> 20,
+        instruction_sets=_instruction_sets(),
+        power_plan=_power_plan(),
     )
 
 
@@ -63,6 +79,24 @@ def _cpu_name() -> str | None:
                 if line.startswith("model name"):
                     return line.partition(":")[2].strip()
     return platform.processor() or None
+
+
+def _instruction_sets() -> tuple[str, ...]:
+    with contextlib.suppress(OSError):
+        flags = set(Path("/proc/cpuinfo").read_text(encoding="utf-8").split())
+        return tuple(name for flag, name in _INSTRUCTION_SETS.items() if flag in flags)
+    return ()
+
+
+def _power_plan() -> str | None:
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        if sys.platform == "win32":
+            said = subprocess.check_output(["powercfg", "/getactivescheme"], encoding="oem", errors="replace")
+            return said.partition("(")[2].rpartition(")")[0] or None
+        else:  # noqa: RET505 - mypy checks only the platform's own branch
+            files = Path("/sys/devices/system/cpu/cpufreq").glob("policy*/scaling_governor")
+            return ", ".join(sorted({file.read_text(encoding="utf-8").strip() for file in files})) or None
+    return None
 
 
 def install_hint(extra: Literal["export", "eval", "fleet"]) -> str:

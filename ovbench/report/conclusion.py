@@ -1,7 +1,7 @@
-"""The result in a few sentences. It names a winner only where the intervals and the findings allow one."""
+"""The result in three sentences. It says who measured fastest, and whether that can be believed."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
@@ -16,32 +16,38 @@ if TYPE_CHECKING:
     from ovbench.report.contents import Report
 
 MOST_NAMED = 3
+_MOST_SENTENCES = 3
 
 
 def conclude(report: "Report") -> list[str]:
-    analysed, standings = report.analysed, report.standings
-    if own := [sentence for part in analysed.parts for sentence in part.own_conclusion(report)]:
-        return [*own, *_trust(analysed)]
+    analysed, standings, parts = report.analysed, report.standings, report.analysed.parts
+    trust = list(_trust(analysed))
+    if own := [sentence for part in parts for sentence in part.own_conclusion(report)]:
+        return [*own, *trust]
     faulty, contenders = _faulty(analysed), contenders_of(report)
     sound = [one for one in standings if (one.first["host"], one.first["case"]) not in faulty]
     if len(contenders) > 1:
-        speed = list(_leads(contenders))
-        speed += _against_baseline(contenders) if report.baseline_chosen and len(contenders) > 2 else []
+        leads = list(_leads(contenders))
+        speed, later = leads[:1], leads[1:]
     else:
         described = (sound or standings)[:MOST_NAMED]
-        speed = [
-            text
-            for one in described
-            for part in analysed.parts
-            for text in part.speed_in_words(analysed, one)
-        ]
+        said = [text for one in described for part in parts for text in part.speed_in_words(analysed, one)]
+        speed, later = said[:2], said[2:]
     left_out = [*_left_out(analysed, standings, contenders, faulty)] if len(standings) > 1 or faulty else []
-    sentences = [
+    extra = [sentence for part in parts for sentence in part.extra_sentences(report)]
+    if not standings:
+        return [*([*left_out, *extra] or ["No trial was finished."]), *trust]
+    trade = list(_trade(analysed, contenders))
+    needed = [
         # Where no case is sound, that comes before any figure.
         *([*speed, *left_out] if sound else [*left_out, *speed]),
-        *(sentence for part in analysed.parts for sentence in part.extra_sentences(report)),
+        *trade,
+        *_load_times(contenders),
+        *(sentence for part in parts for sentence in part.output_in_words(analysed)),
+        *(_against_baseline(contenders) if report.baseline_chosen and len(contenders) > 2 else []),
     ]
-    return [*(sentences or ["No trial was finished."]), *_trust(analysed)]
+    room = max(0, _MOST_SENTENCES - len(needed) - len(trust))
+    return [*needed, *(later if trade else [*extra, *later])[:room], *trust][:_MOST_SENTENCES]
 
 
 def contenders_of(report: "Report") -> list[Standing]:
@@ -65,24 +71,59 @@ def joined_names(names: Iterable[str]) -> str:
 
 
 def ranked_by(standings: Sequence[Standing], key: str) -> list[Standing]:
-    known = [one for one in standings if key in one.figures]
-    return sorted(known, key=lambda one: one.figures[key].value, reverse=metric_of(key).better == "higher")
+    known = [one for one in standings if key in one.leads]
+    return sorted(known, key=lambda one: one.leads[key][key], reverse=metric_of(key).better == "higher")
 
 
 def _leads(contenders: Sequence[Standing]) -> Iterator[str]:
-    rankings = {key: ranking for key in headlines() if len(ranking := ranked_by(contenders, key)) > 1}
-    obstacles = {key: _obstacle(ranking, key) for key, ranking in rankings.items()}
-    for obstacle, keys in groupby(rankings, obstacles.__getitem__):
-        if obstacle:
-            yield from (f"{_measured(rankings[key], key)}." for key in keys)
-            where = "" if len(set(obstacles.values())) == 1 else " in this"
-            yield f"No winner is declared{where}, since {obstacle}."
+    told = None
+    for key in headlines():
+        if len(ranking := ranked_by(contenders, key)) < 2:
+            continue
+        if obstacle := _obstacle(ranking, key):
+            doubt = (
+                "with the same doubt" if obstacle == told else f"but that is not certain, since {obstacle}"
+            )
+            yield f"{_measured(ranking, key)}, {doubt}."
         else:
-            yield from (_lead(rankings[key], key) for key in keys)
+            yield _lead(ranking, key)
+        told = obstacle
+
+
+def _trade(analysed: Analysed, contenders: Sequence[Standing]) -> Iterator[str]:
+    """What each weight format gives and costs, by its fastest case."""
+    key = next(iter(headlines()))
+    fastest = {one.first["weights"]: one for one in reversed(ranked_by(contenders, key))}
+    clauses: dict[str, list[str]] = defaultdict(list)
+    for one in (one for one in contenders if fastest.get(one.first["weights"]) is one):
+        base = one.baseline and fastest.get(one.baseline.first["weights"])
+        if not base or base is one or not (gain := speed_up(one, base, key)):
+            continue
+        gain = one.speed_ups.get(key, gain) if base is one.baseline else gain
+        memory = [each.at_its_most("peak_rss_mb")["peak_rss_mb"] for each in (one, base)]
+        costs = [cost for part in analysed.parts for cost in part.cost_in_words(analysed, one, base)]
+        clauses[base.short_name].append(
+            f"{one.short_name} has {gain.times:.2f} times the speed"
+            + " (inconclusive)" * (gain.verdict == "inconclusive")
+            + (f" in {memory[0] / memory[1]:.0%} of the memory" if all(memory) else "")
+            + "".join(f", for {cost}" for cost in costs)
+        )
+    for name, own in list(clauses.items())[:1]:
+        yield f"Against {name}, {'; '.join(own[:MOST_NAMED])}."
+
+
+def _load_times(contenders: Sequence[Standing]) -> Iterator[str]:
+    timed = [one for one in contenders if one.lead["load_s"]]
+    if len({one.first["compile_cache"] for one in timed}) > 1:
+        quick, slow = (pick(timed, key=lambda one: one.lead["load_s"]) for pick in (min, max))
+        yield (
+            f"Loading takes {quick.lead['load_s']:.2f} s for {quick.short_name}, and "
+            f"{slow.lead['load_s']:.2f} s for {slow.short_name}."
+        )
 
 
 def _figure(standing: Standing, key: str) -> str:
-    return f"{metric_of(key).show(standing.figures[key].value)} {metric_of(key).unit}"
+    return f"{metric_of(key).show(standing.figure(key))} {metric_of(key).unit}"
 
 
 def _measured(ranking: Sequence[Standing], key: str) -> str:

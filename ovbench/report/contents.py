@@ -1,22 +1,23 @@
 """What a report says, in whatever form it is shown: its sections, and where its figures come from."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import headlines, metric_of
-from ovbench.analysis.names import marked
-from ovbench.analysis.standings import Standing, standings_basis, standings_of
+from ovbench.analysis.metrics import headlines
+from ovbench.analysis.rows import Row
+from ovbench.analysis.standings import Standing, standings_of
 from ovbench.report.conclusion import conclude
+from ovbench.report.overview import overview_of
 from ovbench.report.tables import Table
 from ovbench.schema.machine import Host
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted, listed, shell_line
 
-_COMPARISON = "Cases compared"
-_WORDS = ("case", "baseline", "!")
+OVERVIEW = "Overview"
 _MOST_IN_A_CAPTION = 3
 
 
@@ -26,36 +27,26 @@ class Section:
     tables: list[Table]
     legend: str
     leads: bool = False
-    """It stands before the comparison of the cases."""
-    brief: "Sequence[Section] | None" = None
-    """What the terminal shows in its place."""
+    """It stands with the overview, before the findings."""
+    is_detail: bool = False
+    """The overview has its main figures, so the terminal shows it only with --verbose."""
 
 
 class Report:
-    def __init__(self, analysed: Analysed, baseline: str | None = None) -> None:
+    def __init__(self, analysed: Analysed, baseline: str | None = None, columns: Sequence[str] = ()) -> None:
         self.analysed = analysed
         self.baseline_chosen = baseline is not None
         self.standings = standings_of(analysed, baseline)
+        self.overview = overview_of(analysed, self.standings, columns)
         self.conclusion = conclude(self)
         self.code = next(filter(None, (part.snippet(self) for part in analysed.parts)), None)
 
     @cached_property
     def sections(self) -> list[Section]:
         sections = [section for part in self.analysed.parts for section in part.sections(self)]
-        if len(self.standings) > 1:
-            tables = standings_tables(self.analysed, self.standings)
-            sections.insert(0, Section(_COMPARISON, tables, standings_legend(self.analysed, self.standings)))
+        if self.overview:
+            sections.insert(0, Section(OVERVIEW, [self.overview.table], self.overview.legend, leads=True))
         return sorted(sections, key=lambda section: not section.leads)
-
-    @property
-    def terminal_sections(self) -> list[Section]:
-        """The comparison comes last, where the eye lands."""
-        shown = [
-            one
-            for section in self.sections
-            for one in ([section] if section.brief is None else section.brief)
-        ]
-        return sorted(shown, key=lambda section: section.title == _COMPARISON)
 
     def as_json(self, folder: object) -> dict[str, Any]:
         return {
@@ -81,11 +72,9 @@ def _standing_row(standing: Standing) -> dict[str, Any]:
         "baseline": base and base.first["case"],
     }
     for key in headlines():
-        figure, gain = standing.figures.get(key), standing.speed_ups.get(key)
+        row, gain = standing.leads.get(key), standing.speed_ups.get(key)
         values |= {
-            key: figure and figure.value,
-            f"{key}_low": figure and figure.low,
-            f"{key}_high": figure and figure.high,
+            **{name: row and row[name] for name in (key, f"{key}_low", f"{key}_high")},
             f"{key}_speedup": gain and gain.times,
             f"{key}_speedup_low": gain and gain.low,
             f"{key}_speedup_high": gain and gain.high,
@@ -115,87 +104,12 @@ class Asked:
     outputs: list[Written]
 
 
-def standings_tables(analysed: Analysed, standings: Sequence[Standing]) -> list[Table]:
-    """Speed; and where cases were scored, what that speed costs."""
-    several_baselines = len({id(one.baseline) for one in standings if one.baseline}) > 1
-    lines = [
-        {
-            "case": marked(one.short_name, [] if one.ranked else ["other prompts"]),
-            "baseline": one.baseline.short_name if one.baseline and several_baselines else "-",
-            **{heading: cell for key in headlines() for heading, cell in _standing_cells(one, key).items()},
-            "!": "!" if one.warnings else "",
-        }
-        for one in standings
-    ]
-    first = next(iter(headlines().values()))
-    beside = [
-        {heading: line[heading] for heading in ("case", first.column, f"{first.word} speed-up")} | scores
-        for line, one in zip(lines, standings, strict=True)
-        if (
-            scores := {
-                key: cell for part in analysed.parts for key, cell in part.scores(analysed, one).items()
-            }
-        )
-    ]
-    return [_table(own) for own in (lines, beside) if own]
-
-
-def standings_legend(analysed: Analysed, standings: Sequence[Standing]) -> str:
-    gains = [gain for one in standings for gain in one.speed_ups.values()]
-    parts = [
-        standings_basis(standings),
-        "Speed-up: how many times as fast as the baseline, with the verdict of its interval.",
-        "It rests on the trials that pair up, so it can differ from the quotient of the figures."
-        if any(_is_no_quotient(one, key) for one in standings for key in one.speed_ups)
-        else "",
-        f"Intervals are widened for the {compared} cases that meet a baseline."
-        if (compared := sum(bool(one.baseline) for one in standings)) > 1 and any(gain.low for gain in gains)
-        else "",
-        "Inconclusive: the rounds cannot show a difference, and more of them may."
-        if any(gain.verdict == "inconclusive" for gain in gains)
-        else "",
-        "Other prompts: it ran other texts or lengths; a speed-up rests only on what both sides ran."
-        if not all(one.ranked for one in standings)
-        else "",
-        "Not all cases ran side by side, so differences between machines or times are in the speed-up."
-        if not all(gain.paired for gain in gains)
-        else "",
-        *(note for part in analysed.parts for note in part.score_notes(analysed)),
-    ]
-    return " ".join(filter(None, parts))
-
-
-def _is_no_quotient(standing: Standing, key: str) -> bool:
-    """As where trials took turns, or some are missing."""
-    own, base = standing.figures.get(key), standing.baseline and standing.baseline.figures.get(key)
-    if not own or not base:
-        return False
-    quotient = own.value / base.value if metric_of(key).better == "higher" else base.value / own.value
-    return abs(quotient - standing.speed_ups[key].times) > 0.005
-
-
-def _table(lines: Sequence[dict[str, str]]) -> Table:
-    headings = [heading for heading in lines[0] if any(line[heading] not in ("", "-") for line in lines)]
-    numeric = [heading not in _WORDS and not heading.endswith(" verdict") for heading in headings]
-    return Table(headings, numeric, [[line[heading] for heading in headings] for line in lines])
-
-
-def _standing_cells(standing: Standing, key: str) -> dict[str, str]:
-    word, heading = headlines()[key][:2]
-    figure, gain = standing.figures.get(key), standing.speed_ups.get(key)
-    return {
-        heading: "~" * standing.is_estimated(key) + metric_of(key).show(figure.value if figure else None),
-        f"{word} speed-up": f"{gain.times:.2f}x" if gain else "1.00x" if standing.is_baseline else "-",
-        f"{word} verdict": gain.verdict if gain else "baseline" if standing.is_baseline else "-",
-    }
-
-
 def provenance(result: Analysed) -> dict[str, str]:
     """By heading. What an imported file does not say is left out."""
     record = result.record
     facts = {"Started": record.started_at}
     for host in record.hosts.values():
-        facts[f"Host {host.name}"] = _machine(host)
+        facts[f"Host {host.name}"] = machine_in_words(host)
     for number, environment in enumerate(record.environments.values(), start=1):
         suffix = f" {number}" if len(record.environments) > 1 else ""
         facts[f"Versions{suffix}"] = ", ".join(
@@ -214,9 +128,13 @@ def provenance(result: Analysed) -> dict[str, str]:
             for model in (case.model for case in record.cases.values())
         )
     )
-    servers = [row for row in result.exported_rows if row.get("server")]
+    facts["Precision"] = _precisions(result.rows)
+    servers = (trial.process.description.server for trial in result.trials if trial.process)
     facts["Servers"] = "; ".join(
-        dict.fromkeys(_known([row["model"], row["server"], row.get("server_version")]) for row in servers)
+        dict.fromkeys(
+            _known([one.model.source, one.kind, one.version, f"serving {one.model_file or one.model.name}"])
+            for one in filter(None, servers)
+        )
     )
     return {heading: fact for heading, fact in facts.items() if fact}
 
@@ -255,10 +173,20 @@ def caption(analysed: Analysed, shown: Sequence[Mapping[str, Any]] = ()) -> str:
     return " · ".join(filter(None, [*shared, *machines, *runtimes, only]))
 
 
-def _machine(host: Host) -> str:
+def machine_in_words(host: Host) -> str:
     cores = counted(host.logical_cores, "logical core") if host.logical_cores else None
     memory = f"{host.memory_mb / 1024:.0f} GiB" if host.memory_mb else None
-    return _known([host.cpu, cores, memory, host.os]) or "not recorded"
+    power = host.power_plan and f"power plan {host.power_plan}"
+    return _known([host.cpu, cores, memory, host.os, power, *host.instruction_sets]) or "not recorded"
+
+
+def _precisions(rows: Sequence[Row]) -> str:
+    cases: dict[str, dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        kinds = {"inference": row["inference_precision"], "KV cache": row["kv_precision"]}
+        if said := _known(precision and f"{kind} {precision}" for kind, precision in kinds.items()):
+            cases[said][row["case"]] = None
+    return "; ".join(said + f" ({listed(own)})" * (len(cases) > 1) for said, own in cases.items())
 
 
 def _known(facts: Iterable[str | None]) -> str:

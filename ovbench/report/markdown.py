@@ -1,9 +1,9 @@
 """summary.md."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from ovbench.report.contents import Report, caption, provenance, reproduction
+from ovbench.report.contents import Report, Section, caption, provenance, reproduction
 from ovbench.report.tables import Table
 from ovbench.schema.finding import Finding
 from ovbench.schema.text import printable
@@ -40,15 +40,20 @@ def _code(text: str) -> str:
     return "    " + printable(text).replace("\n", "\n    ")
 
 
+def _sections(sections: Iterable[Section]) -> Iterator[str]:
+    for section in sections:
+        yield from (f"## {section.title}", *map(markdown_table, section.tables), _paragraph(section.legend))
+
+
 def summary_markdown(report: Report) -> str:
     analysed = report.analysed
     blocks = ["# ovbench results", _paragraph(caption(analysed)), _paragraph(" ".join(report.conclusion))]
     if report.code:
         blocks.append(_code(report.code))
+    blocks += _sections(section for section in report.sections if section.leads)
     if analysed.findings:
         blocks += ["## Findings", markdown_findings(analysed.findings)]
-    for section in report.sections:
-        blocks += [f"## {section.title}", *map(markdown_table, section.tables), _paragraph(section.legend)]
+    blocks += _sections(section for section in report.sections if not section.leads)
     blocks.append("## How it was measured")
     for name, result in analysed.results.items():
         lines = (f"- {escape(heading)}: {escape(fact)}" for heading, fact in provenance(result).items())

@@ -10,12 +10,14 @@ from ovbench import registry
 from ovbench.analysis.analysed import Analysed, analyse_together
 from ovbench.schema.errors import InputError
 from ovbench.schema.record import Stored
-from ovbench.schema.text import counted
+from ovbench.schema.text import counted, printable
+from ovbench.store.listing import named_folder
 from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_store
 from ovbench.store.writer import new_folder
 
 if TYPE_CHECKING:
     import pandas as pd
+    from matplotlib.figure import Figure
 
 
 class Results:
@@ -32,6 +34,14 @@ class Results:
             f"{counted(len(analysed.exported_rows), 'row')}, {counted(len(analysed.findings), 'finding')}"
         )
         return f"<Results {str(self.folder)!r}: {analysed.record.status}, {counts}>"
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        from ovbench.report.contents import Report
+        from ovbench.report.page import page_templates
+
+        report = Report(self._analysed)
+        return printable(page_templates().get_template("notebook.html").render(report=report))
 
     @property
     def rows(self) -> list[dict[str, Any]]:
@@ -62,6 +72,14 @@ class Results:
 
         return pd.DataFrame(trial_records(self._analysed))
 
+    def chart(self, x: str | None = None, y: str | None = None, hue: str | None = None) -> "Figure":
+        """The chart that `ovbench report` draws for --x, --y and --hue."""
+        from ovbench.report.charts.heat import described_chart
+        from ovbench.report.charts.style import house_style
+
+        with house_style():
+            return described_chart(self._analysed, x, y, hue)[1].laid_out()
+
     def write_report(
         self,
         out: str | os.PathLike[str] | None = None,
@@ -75,11 +93,11 @@ class Results:
         `all_formats` adds SVG, PDF, JSON and the workbook.
         """
         from ovbench.report.contents import Report
-        from ovbench.report.write import write_report
+        from ovbench.report.write import Extras, write_report
 
         report = Report(self._analysed, baseline)
         folder = report_folder(self.folder, self._analysed, None if out is None else Path(out))
-        for note in write_report(report, folder, all_formats=all_formats):
+        for note in write_report(report, folder, Extras(all_formats)):
             warnings.warn(note, stacklevel=2)
         return folder
 
@@ -91,7 +109,8 @@ def read_results(*places: str | os.PathLike[str], encoding: str | None = None) -
     """
     if not places:
         raise InputError("no result was given.", "Give the folder that `ovbench run` named when it finished.")
-    paths = [path.parent if path.name in (RUN_FILE, TRIALS_FILE) else path for path in map(Path, places)]
+    named = [named_folder(Path(place)) for place in places]
+    paths = [path.parent if path.name in (RUN_FILE, TRIALS_FILE) else path for path in named]
     stores: dict[Path, Stored] = {}
     for path in paths:
         # The same result twice, or a copy of it, is no second measurement.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import trial_metrics
+from ovbench.analysis.metrics import metric_of, trial_metrics
 from ovbench.analysis.names import Values, case_namer
 from ovbench.analysis.rows import Row, figures_of, varies
 from ovbench.schema.axes import workload_traits
@@ -39,6 +39,14 @@ def make_table(columns: Sequence[Column], rows: Sequence[Row]) -> Table:
         [column.numeric for column in columns],
         [[column.cell(row) for column in columns] for row in rows],
     )
+
+
+def span_of(row: Row, key: str, among_intervals: bool) -> str:
+    """Its interval, or the range of its trials, which is marked where it could be taken for one."""
+    if row[f"{key}_low"] is None:
+        return "-"
+    ends = (metric_of(key).show(row[f"{key}_{end}"]) for end in ("low", "high"))
+    return "range " * (among_intervals and row["interval_basis"] != "processes") + "-".join(ends)
 
 
 def text_column(heading: str, key: str) -> Column:
@@ -75,7 +83,8 @@ def to_csv(records: Sequence[Values]) -> str:
     writer = csv.writer(text, lineterminator="\r\n")
     writer.writerow(map(_cell, columns))
     writer.writerows(map(_cell, map(record.get, columns)) for record in records)
-    return text.getvalue()
+    # Without the mark, Excel reads all but ASCII in the system's own encoding.
+    return "\ufeff" * (not text.getvalue().isascii()) + text.getvalue()
 
 
 def _cell(value: Any) -> Any:

@@ -44,6 +44,8 @@ def workbook(report: Report, trials: Sequence[Values]) -> bytes:
         "Trials": trials[:_MOST_ROWS],
     }
     with Workbook(file, {"in_memory": True}) as book:
+        if report.overview:
+            _write_records(book, "Overview", report.overview.records)
         _write_summary(book, report)
         for name, records in sheets.items():
             if records:
@@ -103,7 +105,7 @@ def _style(key: str, records: Sequence[Values]) -> dict[str, Any]:
         return {"text_wrap": True, "valign": "top"}
     if not any(isinstance(record.get(key), float) for record in records[:100]):
         return {}
-    if not (metric := metric_of(key)).unit:
+    if not (metric := metric_of(key.partition("@")[0])).unit:
         return {"num_format": "#,##0.00##"}
     return {"num_format": "0.0#%" if metric.unit == "share" else f"#,##0.{'0' * metric.digits}".rstrip(".")}
 

@@ -1,37 +1,31 @@
 """Write all that is derived from a store: tables, charts, and a page that opens offline."""
 
-import base64
-import hashlib
+import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from importlib.resources import files
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-
-import jinja2
 
 from ovbench.report.charts.bars import cases_chart
 from ovbench.report.charts.style import IMAGE_FORMATS, Chart, house_style
-from ovbench.report.contents import Asked, Report, caption, provenance, reproduction
+from ovbench.report.contents import Report, caption
 from ovbench.report.markdown import summary_markdown
+from ovbench.report.page import Picture, render_page
 from ovbench.report.tables import to_csv, trial_records
 from ovbench.schema.errors import OvbenchError
-from ovbench.schema.text import counted, excerpt, printable
-from ovbench.schema.trial import UNKNOWN
-from ovbench.schema.version import __version__
-from ovbench.store.writer import ALWAYS_WRITTEN, PAGE, PLOTS, REPORT_NAMES, ReportFiles
-
-ROWS_AT_A_TIME = 100
-MOST_OUTPUTS = 1000
-_OPEN_FINDINGS = 8
-_MOST_FINDINGS = 500
-_OPEN_PROMPTS = 6
+from ovbench.schema.text import excerpt
+from ovbench.store.writer import ALWAYS_WRITTEN, OVERVIEW_CSV, PAGE, PLOTS, REPORT_NAMES, ReportFiles
 
 
 @dataclass(frozen=True)
-class Picture:
-    title: str
-    png: bytes
+class Extras:
+    """What `ovbench report` can add to the report that a run writes."""
+
+    all_formats: bool = False
+    """SVG, PDF, JSON and the workbook."""
+    requested: Sequence[tuple[str, Chart]] = ()
+    title: str | None = None
+    slide: bool = False
 
 
 @dataclass
@@ -55,21 +49,25 @@ class _Plots:
                 self.missing_glyphs |= chart.missing_glyphs()
 
 
-def write_report(
-    report: Report, out: Path, *, all_formats: bool = False, requested: Sequence[tuple[str, Chart]] = ()
-) -> list[str]:
-    """Returns what the user should be told. `all_formats` adds SVG, PDF, JSON and the workbook."""
+def write_report(report: Report, out: Path, extras: Extras | None = None) -> list[str]:
+    """Returns what the user should be told."""
+    extras = extras or Extras()
+    all_formats = extras.all_formats
     try:
         files = ReportFiles(out)
         files.refuse_foreign(REPORT_NAMES if all_formats else ALWAYS_WRITTEN)
         _write_tables(report, files, all_formats)
         plots = _Plots(files, IMAGE_FORMATS if all_formats else ("png",))
         with house_style():
-            for name, chart in requested:
-                plots.write(name, chart, requested=True)
-            for name, drawn in charts_for(report):
-                if drawn:
-                    plots.write(name, drawn, requested=False)
+            automatic = ((name, chart) for name, chart in charts_for(report) if chart)
+            for number, (name, drawn) in enumerate(itertools.chain(extras.requested, automatic)):
+                is_titled = extras.title and number < max(1, len(extras.requested))
+                chart = drawn.titled(str(extras.title)) if is_titled else drawn
+                plots.write(
+                    name,
+                    chart.as_slide() if extras.slide else chart,
+                    requested=number < len(extras.requested),
+                )
         files.remove_stale()
         notes = [_font_note(plots.missing_glyphs)] if plots.missing_glyphs else []
         files.write(PAGE, render_page(report, plots.pictures, notes))
@@ -93,6 +91,10 @@ def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
 def _write_tables(report: Report, files: ReportFiles, all_formats: bool) -> None:
     trials = trial_records(report.analysed)
     files.write("summary.csv", to_csv(report.analysed.exported_rows))
+    if report.overview:
+        files.write(OVERVIEW_CSV, to_csv(report.overview.records))
+    else:
+        files.remove(OVERVIEW_CSV)
     files.write("trials.csv", to_csv(trials))
     files.write("summary.md", summary_markdown(report))
     if not all_formats:
@@ -112,64 +114,3 @@ def _font_note(characters: set[str]) -> str:
         "and Korean, install Noto Sans CJK, delete fontlist-*.json from Matplotlib's cache folder, and run "
         "`ovbench report` again."
     )
-
-
-def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str] = ()) -> str:
-    templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("ovbench.report"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    templates.filters |= {
-        "base64": _base64,
-        "counted": counted,
-        "printable_cells": lambda lines: [list(map(printable, line)) for line in lines],
-    }
-    analysed = report.analysed
-    script = files("ovbench.report").joinpath("templates/page.js").read_text(encoding="utf-8")
-    day = analysed.record.started_at[:10]
-    prompts, outputs_left_out = _as_many_as_fit(
-        one for part in analysed.parts for one in part.outputs(analysed)
-    )
-    page = templates.get_template("page.html").render(
-        version=__version__,
-        script=script,
-        # The page's policy lets this one script run, and no other.
-        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
-        caption=caption(analysed),
-        day=counted(len(analysed.merged), "result") if analysed.merged else day * (day != UNKNOWN),
-        conclusion=report.conclusion,
-        code=report.code,
-        findings=analysed.findings[:_MOST_FINDINGS],
-        findings_left_out=len(analysed.findings[_MOST_FINDINGS:]),
-        open_findings=_OPEN_FINDINGS,
-        sections=report.sections,
-        rows_at_a_time=ROWS_AT_A_TIME,
-        pictures=pictures,
-        notes=notes,
-        prompts=prompts,
-        passages=_as_many_as_fit(one for part in analysed.parts for one in part.passages(analysed))[0],
-        open_prompts=_OPEN_PROMPTS,
-        outputs_left_out=outputs_left_out,
-        parts=[
-            (name, provenance(result), reproduction(result.record))
-            for name, result in analysed.results.items()
-        ],
-    )
-    return printable(page)
-
-
-def _as_many_as_fit(prompts: Iterable[Asked]) -> tuple[list[Asked], int]:
-    """With the number of outputs that were left out."""
-    shown, count = [], 0
-    for asked in prompts:
-        if count < MOST_OUTPUTS:
-            shown.append(replace(asked, outputs=asked.outputs[: MOST_OUTPUTS - count]))
-        count += len(asked.outputs)
-    return shown, max(0, count - MOST_OUTPUTS)
-
-
-def _base64(content: bytes) -> str:
-    return base64.b64encode(content).decode()

@@ -11,12 +11,13 @@ from ovbench.registry import GENAI_RUNTIME
 from ovbench.runner.expand import Skip, expand, runtime_for
 from ovbench.runner.prepare import skip_findings
 from ovbench.runner.run import RunRequest
-from ovbench.runner.schedule import DEFAULT_REPEATS, budget_s, first_schedule
+from ovbench.runner.schedule import DEFAULT_REPEATS, budget_s, first_schedule, rounds_of_three_repeats
 from ovbench.schema.axes import Traits, case_traits
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.plan import Plan
+from ovbench.schema.record import Schedule
 from ovbench.worker.supervisor import Worker
 
 # What one AVX2 core did with SmolLM2-135M. A faster machine, or a GPU, takes several times less.
@@ -64,6 +65,9 @@ def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
     with Worker(runtime) as worker:
         expansion = expand(plan, workloads, worker, runtime)
     schedule = first_schedule(plan, len(expansion.cases))
+    if not schedule.rounds and not budget_s(plan):
+        # The run chooses for itself, and takes about as long either way.
+        schedule = Schedule(rounds=rounds_of_three_repeats(len(expansion.cases)), repeats=DEFAULT_REPEATS)
     repeats, cores = schedule.repeats or DEFAULT_REPEATS, describe_host().physical_cores or 1
     names = case_names({str(number): case for number, (case, _) in enumerate(expansion.cases)})
     skips, cases, round_s = list(expansion.skips), [], 0.0

@@ -1,5 +1,6 @@
 """Make the cases of an Expansion ready: export each model once, and check each prompt with its tokenizer."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -57,16 +58,24 @@ class PreparedRun:
 
 
 def prepare(
-    expansion: Expansion, worker: Worker, progress: Progress, users: int | None = None
+    expansion: Expansion,
+    worker: Worker,
+    progress: Progress,
+    users: int | None = None,
+    *,
+    isolate: bool = False,
 ) -> PreparedRun:
-    """`users` is for a load test: the most requests at once, each as long as the longest."""
+    """`users` is for a load test: the most requests at once, each as long as the longest.
+
+    `isolate` gives each prompt a process of its own.
+    """
     preparer = _Preparer(expansion, worker, progress, users)
-    cases: dict[tuple[str, bool], PreparedCase] = {}
+    cases: dict[tuple[str, ...], PreparedCase] = {}
     skips = preparer.skips
     for stand_in, workload_ids in expansion.cases:
         try:
-            made = preparer.cases(stand_in, workload_ids)
-            cases |= {(prepared.case_id, prepared.demand.keep_history): prepared for prepared in made}
+            made = preparer.cases(stand_in, workload_ids, isolate)
+            cases |= {(prepared.case_id, *prepared.workloads): prepared for prepared in made}
         except WorkerKilledError:
             raise
         except WorkerLostError as lost:
@@ -120,7 +129,7 @@ class _Preparer:
         # Read once, and before a tokenizer takes some, so that all cases meet the same figure.
         self._available_bytes: int = psutil.virtual_memory().available
 
-    def cases(self, stand_in: Case, workload_ids: Sequence[str]) -> Iterator[PreparedCase]:
+    def cases(self, stand_in: Case, workload_ids: Sequence[str], isolate: bool) -> Iterator[PreparedCase]:
         """Conversations need a cache that single prompts must not meet, so they get their own process."""
         expansion, model, guessing = self._expansion, self.make(stand_in.model), stand_in.speculation
         if model.info.format == "server":
@@ -146,16 +155,18 @@ class _Preparer:
             else:
                 possible[key] = shape
         runtime = runtime_for([case.model.source], expansion.runtime)
-        for keep_history in (False, True):
-            workloads = {key: expansion.workloads[key] for key in possible}
-            if own := {key: each for key, each in workloads.items() if each.is_conversation == keep_history}:
-                demand = Demand(
-                    shapes=tuple(dict.fromkeys(possible[key] for key in own)),
-                    keep_history=keep_history,
-                    draft_location=str(draft.path) if draft else None,
-                    lora_location=str(adapter) if adapter else None,
-                )
-                yield PreparedCase(case.id, case, model.location, runtime, interpreter, own, demand)
+        by_process: dict[tuple[bool, str], dict[str, Workload]] = defaultdict(dict)
+        for key in sorted(possible, key=lambda key: expansion.workloads[key].is_conversation):
+            workload = expansion.workloads[key]
+            by_process[workload.is_conversation, workload.prompt.id * isolate][key] = workload
+        for (keep_history, _), own in by_process.items():
+            demand = Demand(
+                shapes=tuple(dict.fromkeys(possible[key] for key in own)),
+                keep_history=keep_history,
+                draft_location=str(draft.path) if draft else None,
+                lora_location=str(adapter) if adapter else None,
+            )
+            yield PreparedCase(case.id, case, model.location, runtime, interpreter, own, demand)
 
     def make(self, stand_in: ModelInfo) -> LocalModel:
         key = (stand_in.source, stand_in.recipe)

@@ -34,7 +34,9 @@ def resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
         what = workload_differences(stored.workloads.values(), now.workloads.values())
         raise InputError(f"that run has other workloads: they differ in {what}.", _FIX)
     before, wanted = stored.schedule, now.schedule
-    if wanted.repeats not in (None, before.repeats):
+    # Where the first run chose its repeats, a default of this one does not overrule them.
+    is_asked = now.plan is None or now.plan.repeats is not None or bool(stored.plan and stored.plan.repeats)
+    if is_asked and wanted.repeats not in (None, before.repeats):
         raise InputError(
             f"that run has {before.repeats} repeats in each process, not {wanted.repeats}.", _FIX
         )

@@ -78,7 +78,7 @@ class Run:
                 check_same_setup(earlier.record, record)
             if request.adjust:
                 request.adjust(expansion)
-            self.prepared = prepare(expansion, worker, request.progress, request.users)
+            self.prepared = prepare(expansion, worker, request.progress, request.users, isolate=plan.isolate)
             if scoring:
                 scoring.prepare(self.prepared.cases, worker)
         cases = {prepared.case_id: prepared.case for prepared in self.prepared.cases}

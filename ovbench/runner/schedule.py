@@ -16,7 +16,8 @@ from ovbench.analysis.statistics import rounds_for_precision
 from ovbench.devices import kind_of
 from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.session import CaseSession, Recorder, Slot
-from ovbench.schema.plan import Plan
+from ovbench.schema.address import is_address
+from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Schedule, Stored
 from ovbench.schema.trial import Failure, Generation
@@ -24,6 +25,8 @@ from ovbench.schema.trial import Failure, Generation
 DEFAULT_REPEATS = 3
 ROUNDS_FOR_SEVERAL_CASES = 3
 PILOT_ROUNDS = 3
+# Where nothing says how much to measure and loading is cheap: what fits in that time for each case.
+_FEWEST_ROUNDS, _MOST_ROUNDS, _DEFAULT_RUN_S = 3, 5, 52.0
 PRECISION_BUDGET_S = 600.0
 COMPARE_BUDGET_S = 120.0
 # Measured: a worker holds about three times its weights, once they are repacked, on top of the runtime.
@@ -40,11 +43,22 @@ def budget_s(plan: Plan, *, paired: bool = False) -> float | None:
 
 def first_schedule(plan: Plan, cases: int, *, paired: bool = False) -> Schedule:
     by_time = budget_s(plan, paired=paired) is not None
+    # A fresh worker of ours is no fresh process of a server.
+    if not (by_time or plan.rounds or any(map(_is_served, plan.models))) and plan.repeats is None:
+        return Schedule()
     default_repeats = None if paired and by_time else DEFAULT_REPEATS
     return Schedule(
-        rounds=None if by_time else plan.rounds or (ROUNDS_FOR_SEVERAL_CASES if cases > 1 else 1),
+        rounds=None if by_time else plan.rounds or rounds_of_three_repeats(cases),
         repeats=default_repeats if plan.repeats is None else plan.repeats,
     )
+
+
+def rounds_of_three_repeats(cases: int) -> int:
+    return ROUNDS_FOR_SEVERAL_CASES if cases > 1 else 1
+
+
+def _is_served(model: str) -> bool:
+    return is_address(split_label(model)[1])
 
 
 def fit_in_memory_together(cases: Sequence[PreparedCase]) -> bool:
@@ -182,24 +196,30 @@ class Rounds:
 
     def _choose_repeats(self, spent_s: float, slots_done: int) -> int:
         """Single trials are noisy and loading is dead time, so a few long rounds do best."""
-        assert self._budget_s
         generating_s = max(_loading_and_generating_s(self._recorder.stored)[1], 1e-3)
         loading_s = max(spent_s - generating_s, 0)
-        share_of_round = slots_done / self._slots_per_repeat
-        room_s = min(
-            2 * loading_s, share_of_round * self._budget_s / _ROUNDS_THAT_A_COMPARISON_WANTS - loading_s
-        )
-        repeats = max(1, min(int(room_s / generating_s), _MOST_CHOSEN_REPEATS))
+        if self._budget_s:
+            share_of_round = slots_done / self._slots_per_repeat
+            round_s = share_of_round * self._budget_s / _ROUNDS_THAT_A_COMPARISON_WANTS
+            room_s = min(2 * loading_s, round_s - loading_s)
+            repeats = max(1, min(int(room_s / generating_s), _MOST_CHOSEN_REPEATS))
+        else:
+            # Only fresh processes give a true interval, so they are worth some waiting.
+            repeats = 1 if loading_s <= 2 * generating_s else DEFAULT_REPEATS
         self._recorder.writer.update(schedule=self._schedule.model_copy(update={"repeats": repeats}))
         return repeats
 
     def _decide(self, finished: int) -> None:
         """Only time and the pilot decide. Stopping once an interval looks narrow would understate it."""
-        assert self._budget_s
         schedule, spent_s = self._schedule, time.monotonic() - self._began
         round_s = spent_s / finished
-        affordable = finished + max(0, math.floor((self._budget_s - spent_s) / round_s))
-        if self._plan.precision and (finished >= PILOT_ROUNDS or affordable == finished):
+        limit_s = self._budget_s or _DEFAULT_RUN_S * len(self._names)
+        affordable = finished + max(0, math.floor((limit_s - spent_s) / round_s))
+        if not self._budget_s:
+            rounds = min(max(affordable, _FEWEST_ROUNDS), _MOST_ROUNDS)
+            rounds = rounds if schedule.repeats == 1 else rounds_of_three_repeats(len(self._names))
+            schedule = schedule.model_copy(update={"rounds": max(rounds, finished)})
+        elif self._plan.precision and (finished >= PILOT_ROUNDS or affordable == finished):
             needed = rounds_for_precision(build_rows(self._recorder.stored), self._plan.precision)
             needed = max(needed, PILOT_ROUNDS)
             rounds = max(finished, min(needed, affordable))
@@ -217,6 +237,9 @@ class Rounds:
         elif self._budget_s:
             spent_s = min(time.monotonic() - self._began, self._budget_s)
             self._progress.status(f"round {number}: {what}", spent_s, self._budget_s)
+        else:
+            total = len(self._repeat_numbers(schedule.repeats or 1)) * self._slots_per_repeat
+            self._progress.status(f"round {number}: {what}", self._slots_done % total, total)
 
 
 def _loading_and_generating_s(stored: Stored) -> tuple[float, float]:

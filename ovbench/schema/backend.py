@@ -21,6 +21,8 @@ class TurnInput(Frozen):
     """Empty where a server has no tokenizer to ask."""
     templated: bool
     tokenize_ms: float | None = None
+    made_up: str | None = None
+    """Of a prompt that was made to a length: its text, with the template. A long one lacks its middle."""
     messages: tuple[Message, ...] | None = None
     """For a server's chat endpoint, which gets these in place of the ids."""
     text: str | None = None

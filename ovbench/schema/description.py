@@ -20,6 +20,7 @@ class Served(Frozen):
     version: str | None = None
     model: ModelInfo
     """Its `name` is the one that the server knows it by."""
+    model_file: str | None = None
     has_tokenizer: bool = False
     """It renders, encodes and decodes on request, and takes token ids as a prompt."""
 

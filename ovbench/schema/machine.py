@@ -32,14 +32,17 @@ class Host(Frozen):
     usable_cores: int | None = None
     """Logical cores that this process may run on."""
     memory_mb: int | None = None
+    instruction_sets: tuple[str, ...] = ()
+    """Those that decide the speed of inference."""
+    power_plan: str | None = None
+    """Or on Linux the frequency governor."""
     limits: tuple[Limits, ...] = ()
 
     @property
     def id(self) -> str:
         # The memory that a kernel reports can move by a few megabytes between boots.
-        return content_id(
-            self.model_dump(exclude={"memory_mb", "limits"}), round((self.memory_mb or 0) / 1024)
-        )
+        same_machine = self.model_dump(exclude={"memory_mb", "instruction_sets", "power_plan", "limits"})
+        return content_id(same_machine, round((self.memory_mb or 0) / 1024))
 
 
 class Device(Frozen):

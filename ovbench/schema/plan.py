@@ -183,6 +183,7 @@ class Plan(Frozen):
     warm_up: Literal["brief", "full"] = "brief"
     """A full one is a whole trial of each workload, and with 0 repeats it is all that runs."""
     order: Literal["interleaved", "by-prompt"] = "interleaved"
+    isolate: bool = False
     repeats: Annotated[Whole, Field(le=MAX_REPEATS)] | None = None
     rounds: Annotated[Count, Field(le=MAX_REPEATS)] | None = None
     precision: Share | None = None

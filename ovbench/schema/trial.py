@@ -91,6 +91,8 @@ class Generation(Frozen):
     drafted_tokens: int | None = None
     accepted_tokens: int | None = None
     device_memory_mb: float | None = None
+    made_up_prompt: str | None = None
+    """What --input-tokens sent, on the first repeat. A long one lacks its middle."""
     exchange: Exchange | None = None
     """Where a server generated."""
 

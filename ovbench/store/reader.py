@@ -33,7 +33,7 @@ HALF_WRITTEN_TRIAL = Code(
 
 
 def read_store(folder: Path) -> Stored:
-    record = _read_record(folder / RUN_FILE)
+    record = read_record(folder / RUN_FILE)
     path = folder / TRIALS_FILE
     trials: list[Trial] = []
     try:
@@ -63,7 +63,7 @@ def read_store(folder: Path) -> Stored:
     return Stored(record, tuple(trials), _count_lost(trials, record))
 
 
-def _read_record(path: Path) -> RunRecord:
+def read_record(path: Path) -> RunRecord:
     try:
         data = json.loads(path.read_bytes())
         version = data.get("format_version") if isinstance(data, dict) else None

@@ -20,14 +20,16 @@ from ovbench.host.privacy import without_home
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
 from ovbench.schema.trial import Trial
+from ovbench.store.listing import named_folder
 from ovbench.store.reader import HALF_WRITTEN_TRIAL, RUN_FILE, TRIALS_FILE, read_store
 
 _LOCK_FILE = ".ovbench.lock"
-PAGE, PLOTS = "report.html", "plots"
-ALWAYS_WRITTEN = ("summary.csv", "trials.csv", "summary.md", PAGE, PLOTS)
+PAGE, PLOTS, OVERVIEW_CSV = "report.html", "plots", "overview.csv"
+ALWAYS_WRITTEN = (OVERVIEW_CSV, "summary.csv", "trials.csv", "summary.md", PAGE, PLOTS)
 REPORT_NAMES = (*ALWAYS_WRITTEN, "summary.json", "summary.xlsx")
 COMPARISON = "comparison.md"
 SIGNATURE = '<meta name="generator" content="ovbench'
+_HAS_OVERVIEW = f'content="{OVERVIEW_CSV}"'.encode()
 _LIST = ".ovbench-report"
 _TRANSIENT = "\ttransient"
 DERIVED_NAMES = (*REPORT_NAMES, COMPARISON)
@@ -107,6 +109,7 @@ def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterat
     """Take `out`, or a new folder under results/. If nothing gets written, nothing is left behind."""
     if resume and out is None:
         raise InputError("--resume does not know which run to finish.", "Add --out with that run's folder.")
+    out = named_folder(out) if out and resume else out
     wanted = out or _default_folder(name)
     if re.search(r"[\ud800-\udfff]", str(wanted)):
         raise InputError(f"the name {wanted} is not UTF-8, so it cannot be stored.", "Choose another --out.")
@@ -249,10 +252,13 @@ class ReportFiles:
         if not (self.folder / PAGE).is_file():
             return set()
         with (self.folder / PAGE).open("rb") as page:
-            if SIGNATURE.encode() not in page.read(1024):
-                return set()
+            head = page.read(1024)
+        if SIGNATURE.encode() not in head:
+            return set()
         charts = (f"{PLOTS}/{path.name}" for path in (self.folder / PLOTS).glob("*"))
-        return {name for name in (*REPORT_NAMES, *charts) if (self.folder / name).exists()}
+        found = {name for name in (*REPORT_NAMES, *charts) if (self.folder / name).exists()}
+        # A page without an overview is no proof of that file.
+        return found - (set() if _HAS_OVERVIEW in head else {OVERVIEW_CSV})
 
     def _write_list(self, ours: dict[str, bool]) -> None:
         lines = (f"{name}{_TRANSIENT * transient}\n" for name, transient in sorted(ours.items()))

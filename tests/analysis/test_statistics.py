@@ -62,8 +62,9 @@ def is_consistent(count, tries, rate):
 def test_a_rows_interval_is_students_on_the_processes_medians():
     logs = [math.log(value) for value in (10, 12, 15)]
     expected = stats.t.interval(0.95, 2, sum(logs) / 3, stats.sem(logs))
-    assert interval([[9, 10, 99], [12], [15, 15]], 12) == pytest.approx([math.exp(end) for end in expected])
-    assert interval([[10]], 10) == (None, None)
+    assert interval([[9, 10, 99], [12], [15, 15]]) == pytest.approx([math.exp(end) for end in expected])
+    assert interval([[10]]) == (None, None)
+    assert interval([[10, 9, 14]]) == (9, 14)
 
 
 @pytest.mark.parametrize("processes", [2, 3, 8])
@@ -72,7 +73,7 @@ def test_intervals_cover_the_truth_19_times_in_20(processes):
     for _ in range(2000):
         levels = [rng.lognormvariate(0, BETWEEN) for _ in range(processes)]
         values = [[level * rng.lognormvariate(0, WITHIN) for _ in range(3)] for level in levels]
-        low, high = interval(values, sorted(value for own in values for value in own)[3 * processes // 2])
+        low, high = interval(values)
         covered += low <= 1 <= high
     assert is_consistent(covered, 2000, 0.95)
 
@@ -267,7 +268,7 @@ def test_answers_of_unlike_length_count_only_where_none_was_forced(modes, ratio)
         [(case(label), workload(mode=mode), answer(lengths[mode][label])) for label in "ab" for mode in modes]
     )
     a, b = standings_of(analyse(result))
-    figures = b.figures["decode_tok_s"].value / a.figures["decode_tok_s"].value
+    figures = b.figure("decode_tok_s") / a.figure("decode_tok_s")
     ratios = pooled(compared_within(result)).ratio, b.speed_ups["decode_tok_s"].times, figures
     assert ratios == pytest.approx([ratio] * 3)
 

@@ -2,10 +2,13 @@
 
 import json
 from pathlib import Path
+from statistics import median
 
 import pytest
 
+import ovbench
 from ovbench.inputs.plan_file import read_plan
+from ovbench.report.results import analysis_of
 from ovbench.schema.record import FORMAT_VERSION
 from ovbench.store.reader import read_store
 from tests.commands import stored_trials
@@ -69,6 +72,12 @@ def test_a_released_result_opens_whole(folder):
 @pytest.mark.parametrize("folder", RESULTS, ids=short)
 def test_a_released_result_gives_the_same_figures(folder):
     then, now = json.loads((folder / "figures.json").read_bytes()), figures(folder)
+    if folder.parent.name == "1":
+        # That release took a row's times as the median of all its trials, and its rates as their inverse.
+        for row in analysis_of(ovbench.read_results(folder)).rows:
+            for key, power in (("ttft_ms", 1), ("tpot_ms", 1), ("decode_tok_s", -1), ("total_tok_s", -1)):
+                if row[key]:
+                    now[row["id"]][key] = median(one.figures[key] ** power for one in row.readings) ** power
     assert {row: {key: now[row][key] for key in then[row]} for row in then} == {
         row: pytest.approx(values) for row, values in then.items()
     }

@@ -59,7 +59,7 @@ def sweep(weights=("int8", "int4"), threads=(1, 2, 4), works=(FIXED,), label="m"
     """Speed goes with the root of the threads. The first token takes a millisecond for each input token."""
     return stored(
         [
-            (*entry, {**fields, "memory": _holding(VARIANTS[name][1] + 300)})
+            (*entry, {**fields, "memory": holding(VARIANTS[name][1] + 300)})
             for name in weights
             for count in threads
             for asked in works
@@ -122,5 +122,5 @@ def under_load(labels=("m",)):
     return stored(entries, workloads={FIXED.id: FIXED})
 
 
-def _holding(mb):
+def holding(mb):
     return Memory(rss_before_mb=mb, rss_after_mb=mb, peak_rss_mb=mb, process_peak_rss_mb=mb)

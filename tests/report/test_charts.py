@@ -4,6 +4,7 @@ from itertools import combinations
 
 import pytest
 from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.colors import to_rgba
 
 from ovbench import InputError
 from ovbench.analysis.analysed import analyse, analyse_together
@@ -59,37 +60,40 @@ def test_one_case_shows_each_mode_and_marks_the_end_token():
 
 def test_bars_carry_intervals_and_the_speed_up_over_the_baseline():
     decode, _ = charts(speeds({"a": 20, "b": 40, "c": 80}), "b")["cases"].figure.axes
-    assert texts(decode)[3:] == ["c", "b", "a"]
-    assert tuple(float(text.split()[1][:-1]) for text in texts(decode)[:3]) == near(2, 1, 0.5)
+    assert texts(decode)[3:] == ["a", "b", "c"]
+    assert tuple(float(text.split()[1][1:-2]) for text in texts(decode)[:3:2]) == near(0.5, 2)
+    for bar, text in zip(decode.patches, decode.texts, strict=False):
+        assert bar.get_width() < text.get_position()[0] < 1.1 * bar.get_width()
     for bar, ((low, _), (high, _)) in zip(decode.patches, decode.collections[0].get_segments(), strict=True):
         assert 0.9 * bar.get_width() < low < bar.get_width() < high < 1.1 * bar.get_width()
     assert decode.get_xlabel() == "tokens/s, higher is better"
 
 
 def test_threads_and_lengths_get_curves_and_a_heat_map():
-    drawn = charts(sweep(["int8"], (1, 4), LENGTHS))
+    drawn = charts(sweep(["int8"], (1, 4, 16), LENGTHS))
     swept = {"speed_by_threads", "ttft_by_input_length", "heat_map"}
-    assert drawn.keys() == {"cases", "speed", "memory", *swept, *ALONG_THE_OUTPUT}
-    assert lines(drawn["speed_by_threads"].figure.axes[0]) == [((1, 4), near(50, 100))]
+    assert drawn.keys() == {"cases", "memory", "token_latency", *swept}
+    assert lines(drawn["speed_by_threads"].figure.axes[0]) == [((1, 4, 16), near(50, 100, 200))]
     (ttft,) = drawn["ttft_by_input_length"].figure.axes
-    assert lines(ttft) == [((32, 256, 2048), near(32, 256, 2048))] * 2
+    assert lines(ttft) == [((32, 256, 2048), near(32, 256, 2048))] * 3
     assert (ttft.get_xscale(), ttft.get_yscale()) == ("log", "log")
     assert "(ms, lower is better)" in " ".join(ttft.get_ylabel().split())
     cells = drawn["heat_map"].figure.axes[0].collections[0].get_array()
-    assert tuple(cells.flat) == near(32, 32, 256, 256, 2048, 2048)
-    assert [bar.get_width() for bar in drawn["memory"].figure.axes[0].patches] == [430, 430]
+    assert tuple(cells.flat) == near(*[32] * 3, *[256] * 3, *[2048] * 3)
+    assert [bar.get_width() for bar in drawn["memory"].figure.axes[0].patches] == [430] * 3
+    assert "heat_map" not in charts(sweep(["int8"], (1, 4), LENGTHS)), "the curves show six cells as well"
 
 
 def test_each_device_s_own_defaults_do_not_split_a_heat_map():
     entries = [
         entry
-        for weights in ("int8", "int4")
+        for weights in VARIANTS
         for settings in ({"threads": 8}, {"device": "GPU"})
         for entry in timed(variant(weights, **settings), FIXED, 50 + len(settings.get("device", "")) / 3)
     ]
     cells, _ = charts(stored(entries))["heat_map"].figure.axes
     (mesh,) = cells.collections
-    assert tuple(mesh.get_array().flat) == near(50, 50, 50, 50)
+    assert tuple(mesh.get_array().flat) == near(*[50] * 8)
     assert mesh.norm(mesh.get_array()).min() > 0.85, "2% apart is nearly one colour"
 
 
@@ -132,9 +136,23 @@ def test_batch_and_depth_get_a_panel_for_each_other():
 
 @pytest.mark.parametrize(("with_speed", "costs"), [(True, (80, 50, 25)), (False, (80, 130, 260))])
 def test_the_pareto_front_leaves_out_what_is_beaten_in_both(with_speed, costs):
-    axes, key = charts(quality(with_speed=with_speed))["quality"].figure.axes
+    (axes,) = charts(quality(with_speed=with_speed))["quality"].figure.axes
     assert lines(axes)[-1] == (near(*costs), near(26, 20.2, 20))
-    assert texts(key)[1::3] == ["int4 !", "int8", "fp16", "q4_0 !"]
+    named = ["q4_0 (warning): 28.000", "fp16: 20.000", "int8: 20.200", "int4 (warning): 26.000"]
+    assert texts(axes) == named
+
+
+def test_a_case_keeps_its_colour_in_every_chart():
+    drawn = charts(quality(with_speed=True))
+    bars = [bar.get_facecolor() for bar in drawn["cases"].figure.axes[0].patches]
+    curves = [to_rgba(line.get_color()) for line in drawn["token_latency"].figure.axes[0].lines]
+    dots = {
+        line.get_ydata()[0]: line
+        for line in drawn["quality"].figure.axes[0].lines
+        if len(line.get_ydata()) == 1
+    }
+    assert bars == curves == [to_rgba(dots[score].get_color()) for score in sorted(dots)]
+    assert len(set(bars)) == 4
 
 
 def test_equal_points_are_both_on_the_front():
@@ -171,7 +189,7 @@ def test_a_caption_tells_what_that_chart_s_names_leave_out():
 
 
 def test_characters_without_a_font_are_told():
-    assert charts(speeds({"é\U0010fffd": 1}))["speed"].missing_glyphs() == {"\U0010fffd"}
+    assert charts(speeds({"é\U0010fffd": 1, "b": 1}))["cases"].missing_glyphs() == {"\U0010fffd"}
 
 
 def test_x_y_and_hue_make_lines_bars_a_scatter_or_a_heat_map():
@@ -217,7 +235,7 @@ def test_a_chart_that_cannot_be_drawn_is_refused(keys, cause):
 def test_only_a_chart_that_needs_more_fonts_gets_them(monkeypatch):
     monkeypatch.setattr("ovbench.report.charts.style._fonts", lambda: ["DejaVu Sans", "STIXGeneral"])
     for label, fonts in (("é", 1), ("\N{MATHEMATICAL SCRIPT CAPITAL A}", 2)):
-        chart = charts(speeds({label: 1}))["speed"]
+        chart = charts(speeds({label: 1, "b": 1}))["cases"]
         chart.render("svg")
         assert (len(chart.figure.texts[1].get_fontfamily()), chart.missing_glyphs()) == (fonts, set())
 
@@ -237,4 +255,4 @@ def test_a_baseline_that_no_case_met_has_no_speed_up():
         [entry for rate, one in enumerate(cases, 1) for entry in timed(one, FIXED, rate, noise=0)]
     )
     decode, _ = charts(result, "old")["cases"].figure.axes
-    assert texts(decode)[:3] == ["3.0 1.50×", "2.0 1.00×", "1.0"]
+    assert texts(decode)[:3] == ["1.0", "2.0", "3.0 (1.50×)"]

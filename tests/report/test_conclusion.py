@@ -32,7 +32,7 @@ SAID = {
     "short names": (sweep(), "times as fast as the next, int4 2 threads ("),
     "price": (
         quality(with_speed=True),
-        "m int4 has a perplexity 30.0% above that of the reference, org/original.",
+        "int4 has 3.15 times the speed, for 30.0% more perplexity;",
     ),
     "damage is no bar": (quality(with_speed=True), "m int4 generates fastest"),
     "perplexity": (quality(with_speed=False), "ranges from 20.00 for m fp16 to 28.00 for m q4_0."),
@@ -56,7 +56,7 @@ UNDECIDED = {
     "one round": (speeds({"a": 20, "b": 50}, rounds=1), "a single process cannot show a difference"),
     "noise": (
         stored([*timed(case("b"), FIXED, 50), *((*entry, more | BUSY) for *entry, more in A)]),
-        "No winner is declared, since the figures carry a warning (noisy-machine).",
+        "but that is not certain, since the figures carry a warning (noisy-machine).",
     ),
     "streamed": (stored([*A, *timed(case("b"), FIXED, 50, streamed=True)]), "not measured alike (streamed)"),
     "other work": (stored([*A, *timed(case("b"), workload("other"), 50)]), "so they are not ranked"),
@@ -115,8 +115,8 @@ def test_where_every_case_is_broken_that_is_said_first_and_once():
     assert [len(found.rows) for found in report.analysed.findings if found.code == "broken-output"] == [2]
 
 
-def test_the_legend_says_where_a_speed_up_is_no_quotient():
+def test_it_is_that_quotient_also_where_a_round_is_missing():
     a = [*timed(case("a"), FIXED, 50)[:2], *timed(case("a"), FIXED, 100)[2:]]
-    b = timed(case("b"), FIXED)
-    legends = [Report(analyse(stored([*a, *own]))).sections[0].legend for own in (b, b[2:])]
-    assert ["quotient" in legend for legend in legends] == [False, True]
+    base, other = Report(analyse(stored([*a, *timed(case("b"), FIXED)[2:]]))).standing_rows
+    assert other["decode_tok_s_speedup"] == pytest.approx(other["decode_tok_s"] / base["decode_tok_s"])
+    assert other["decode_tok_s_verdict"] == "inconclusive", "the rounds that both ran show no difference"

@@ -64,7 +64,16 @@ def test_json_csv_and_the_workbook_hold_the_same_figures(merged):
     assert json.loads((out / "summary.json").read_text()) == printed
     assert [row["id"] for row in read_csv(out / "summary.csv")] == [row["id"] for row in printed["rows"]]
     book = openpyxl.load_workbook(out / "summary.xlsx")
-    assert book.sheetnames == ["Summary", "Cases", "Speed", "Quality", "Load", "Findings", "Trials"]
+    assert book.sheetnames == [
+        "Overview",
+        "Summary",
+        "Cases",
+        "Speed",
+        "Quality",
+        "Load",
+        "Findings",
+        "Trials",
+    ]
     assert book["Summary"]["B1"].value == printed["conclusion"][0]
 
     def column(sheet, key):
@@ -99,7 +108,7 @@ def test_every_chart_comes_in_three_formats(merged):
     [
         (
             quality(with_speed=True),
-            ["| int4 | 79.7 | 3.15x | 80 | 26.00 | +30.0% ±0.0% | 0.2624 | 100.0% | 50.0% ±5.0% |"],
+            ["| 3.15x | faster | 80 | +30.0% | 50.0% |"],
         ),
         (quality(with_speed=False), ["## Quality", "| m int4 | int4 | 80 | 26.00 ±0.00 |"]),
         (
@@ -118,7 +127,7 @@ def test_each_kind_of_result_has_its_tables(result, lines):
 @pytest.mark.parametrize("with_speed", [True, False])
 def test_the_terminal_shows_a_score_once(tmp_path, capsys, with_speed):
     main(["report", str(save(quality(with_speed=with_speed), tmp_path / "r"))])
-    assert capsys.readouterr().out.count(" 26.00 ") == 1
+    assert capsys.readouterr().out.count(" +30.0% ") == 1
 
 
 def test_a_half_written_line_is_a_warning_and_a_newer_format_is_refused(tmp_path, capsys):
@@ -189,7 +198,7 @@ def test_a_wide_sweep_fits_100_columns_with_every_number_whole(tmp_path, capsys)
 def test_names_too_long_for_the_terminal_s_table_are_listed_above_it(tmp_path, capsys):
     names = [f"DeepSeek-R1-Distill-Qwen-14B-Instruct-abliterated-{size}" for size in ("int4", "int8")]
     entries = [(case(name), workload(mode=mode), generation()) for name in names for mode in ("fixed", "eos")]
-    main(["report", str(save(stored(entries), tmp_path / "r"))])
+    main(["report", str(save(stored(entries), tmp_path / "r")), "--verbose"])
     lines = capsys.readouterr().out.splitlines()
     assert f"case 2: {names[1]}" in lines
     assert [line.split()[:3] for line in lines if " eos " in line] == [["1", "p1", "eos"], ["2", "p1", "eos"]]
@@ -199,7 +208,7 @@ def test_the_terminal_cuts_no_setting_in_two(tmp_path, capsys):
     key = "A_PROPERTY_WITH_A_RATHER_LONG_NAME_LIKE_DYNAMIC_QUANTIZATION_GROUP_SIZE"
     entries = [(case(properties={key: size}), workload(), generation()) for size in (32, 64)]
     main(["report", str(save(stored(entries), tmp_path / "r"))])
-    tables = capsys.readouterr().out.partition("Medians for")[0]
+    tables = capsys.readouterr().out.partition("TPOT and decode speed are")[0]
     assert [line for line in tables.splitlines() if "A_PROP" in line] == [
         f"case 1: {key}=32",
         f"case 2: {key}=64",

@@ -15,9 +15,10 @@ from ovbench.cli.main import main
 from ovbench.report.charts.style import house_style, labels
 from ovbench.report.contents import Report
 from ovbench.report.markdown import summary_markdown
+from ovbench.report.page import render_page
 from ovbench.report.tables import to_csv, trial_records
 from ovbench.report.workbook import workbook
-from ovbench.report.write import charts_for, render_page
+from ovbench.report.write import charts_for
 from ovbench.schema.text import printable
 from tests.builders import save
 from tests.report.samples import HOSTILE, hostile

@@ -44,10 +44,8 @@ def test_hosts_of_one_result_keep_their_order_and_are_named_in_findings():
 
 def test_quality_from_another_result_stands_beside_speed():
     both = analyse_together({"speed": sweep(threads=(1, 4)), "scores": quality(with_speed=False)})
-    beside = Report(both).sections[0].tables[1]
-    assert [line[beside.headings.index("perplexity")] for line in beside.cells] == ["20.20"] * 2 + [
-        "26.00"
-    ] * 2
+    changes = [line["perplexity_change"] for line in Report(both).overview.records]
+    assert changes == pytest.approx([0.01, 0.01, 0.3, 0.3])
     assert both.findings[0].message.startswith("In scores: m int4")
     assert set(both.findings[0].rows) < {row["id"] for row in both.exported_rows}
 

@@ -9,7 +9,7 @@ from playwright.sync_api import sync_playwright
 from ovbench import read_results
 from ovbench.analysis.analysed import analyse
 from ovbench.report.contents import Report
-from ovbench.report.write import render_page
+from ovbench.report.page import render_page
 from ovbench.schema.finding import Finding
 from ovbench.schema.trial import Output
 from tests.builders import case, generation, save, stored, timed, workload
@@ -70,7 +70,7 @@ def test_the_page_is_whole_when_it_is_sent_alone(show, tmp_path):
     read_results(folder).write_report()
     page = show((folder / "report.html").rename(tmp_path / "sent.html"))
     sections = page.locator("section").evaluate_all("all => all.map(one => one.id)")
-    assert sections == ["conclusion", "findings", "tables", "charts", "outputs", "method"]
+    assert sections == ["conclusion", "overview", "findings", "tables", "charts", "outputs", "method"]
     assert "b generates fastest" in page.inner_text("#conclusion")
     widths = page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)")
     assert len(widths) == len(list(folder.glob("plots/*.png")))
@@ -157,9 +157,9 @@ def test_a_long_table_has_its_headings_on_every_sheet(show):
     read = subprocess.run(
         [program("pdftotext"), "-layout", "-", "-"], input=printed, capture_output=True, check=True
     )
-    sheets = [sheet for sheet in read.stdout.decode().split("\f") if "not yet" in sheet]
+    sheets = [sheet for sheet in read.stdout.decode().split("\f") if "past 8" in sheet]
     assert len(sheets) > 1
-    assert all("mode" in sheet.partition("not yet")[0] for sheet in sheets)
+    assert all("mode" in sheet.partition("past 8")[0] for sheet in sheets)
 
 
 def test_what_is_folded_is_printed_and_folded_again(show):

@@ -14,7 +14,7 @@ from ovbench.analysis.differences import (
 from ovbench.analysis.matching import Match, Pair, Side, lengths, without_uneven_answers
 from ovbench.analysis.metrics import headlines
 from ovbench.analysis.rows import Row, naming
-from ovbench.analysis.statistics import ratio_of, verdict_on, widened_confidence
+from ovbench.analysis.statistics import ratio_of_figures, verdict_on, widened_confidence
 from ovbench.features.compare.gate import Comparison, Criteria, Gate, judge
 from ovbench.pipelines.text.findings import first_difference
 from ovbench.schema.axes import case_traits
@@ -141,7 +141,7 @@ def _comparisons(match: Match, pairs: Sequence[Pair], matches: int, margin: floa
     for group, pooled in ((wholes, True), (details, False)):
         confidence = widened_confidence(matches * (1 if pooled else len(details) or 1))
         for key, own in group:
-            ratio = ratio_of(own, key, confidence, paired=match.paired, alternated=match.alternated)
+            ratio = ratio_of_figures(own, key, confidence, paired=match.paired, alternated=match.alternated)
             row = own[0][1]
             yield Comparison(
                 a=match.a.name,

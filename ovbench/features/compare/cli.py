@@ -74,7 +74,7 @@ def compare(
     with progress_display() as progress:
         compared, folder = compare_sides(sides, values, criteria, output.out, command_line.get(), progress)
     if output.json:
-        print_json({"results": folder and str(folder), **comparison_json(compared)})
+        print_json(comparison_json(compared, folder))
     elif markdown:
         print_text(comparison_markdown(compared).rstrip())
     else:

@@ -160,4 +160,5 @@ def _bounds(one: Comparison) -> list[float]:
 
 def _change(one: Comparison) -> str:
     metric = metric_of(one.metric)
-    return f"{metric.show(one.a_value)} to {metric.show(one.b_value)} {metric.unit}, {one.ratio - 1:+.1%}"
+    figures = f"{metric.show(one.a_value)} to {metric.show(one.b_value)} {metric.unit}, "
+    return f"{figures * (len(one.b_rows) == 1)}{one.ratio - 1:+.1%}"

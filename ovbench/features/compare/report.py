@@ -46,8 +46,9 @@ def comparison_markdown(compared: Compared) -> str:
     )
 
 
-def comparison_json(compared: Compared) -> dict[str, Any]:
+def comparison_json(compared: Compared, folder: Path | None = None) -> dict[str, Any]:
     return {
+        "results": folder and str(folder),
         "rows": [row.values for row in compared.rows],
         "findings": [finding.model_dump(mode="json") for finding in compared.findings],
         "comparisons": [
@@ -121,11 +122,14 @@ def _gate_line(compared: Compared) -> str | None:
 
 def _table(comparisons: Sequence[Comparison], *, with_prompts: bool) -> Table:
     leading = ["prompt", "mode", "metric"] if with_prompts else ["all prompts"]
+    # A mean over prompts of unlike length is no time that anyone waited.
+    with_figures = all(len(one.b_rows) == 1 for one in comparisons)
+    figures = [*["A", "B"] * with_figures, "B/A", "interval"]
     cells = [
         [
             *([str(one.workload), str(one.mode)] if with_prompts else []),
             _SHORT_NAMES[one.metric],
-            *(metric_of(one.metric).show(value) for value in (one.a_value, one.b_value)),
+            *(metric_of(one.metric).show(value) for value in (one.a_value, one.b_value) if with_figures),
             f"{one.ratio:.3f}",
             _interval(one),
             one.verdict,
@@ -133,8 +137,8 @@ def _table(comparisons: Sequence[Comparison], *, with_prompts: bool) -> Table:
         for one in comparisons
     ]
     return Table(
-        [*leading, "A", "B", "B/A", "interval", "verdict"],
-        [*[False] * len(leading), True, True, True, True, False],
+        [*leading, *figures, "verdict"],
+        [*[False] * len(leading), *[True] * len(figures), False],
         cells,
     )
 

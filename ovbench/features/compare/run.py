@@ -17,6 +17,7 @@ from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import option_name, parse_plan, split_label
 from ovbench.schema.progress import Progress
+from ovbench.store.listing import LATEST, named_folder
 from ovbench.store.reader import RUN_FILE
 from ovbench.store.writer import COMPARISON, ReportFiles, disk_errors
 
@@ -36,7 +37,10 @@ def compare_sides(
     """The comparison, and its result folder if it has just one. `values` are fields of a Plan."""
     if not 1 <= len(sides) <= 2:
         raise InputError(f"compare takes one or two things, not {len(sides)}.", _USAGE)
-    parts = [split_label(side) for side in sides]
+    parts = [
+        (label, str(named_folder(Path(place))) if place == LATEST else place)
+        for label, place in map(split_label, sides)
+    ]
     stored = [_is_stored(place) for _, place in parts]
     if all(stored):
         values = dict(values)

@@ -22,11 +22,12 @@ def doctor(
         list[str] | None, Parameter(name=("--prompt", "-p"), metavar="TEXT", allow_leading_hyphen=True)
     ] = None,
     reference: Annotated[str | None, Parameter(metavar="MODEL")] = None,
-    device: Annotated[str, Parameter(metavar="D")] = "CPU",
+    device: Annotated[str | None, Parameter(metavar="D")] = None,
     weights: Literal["fp32", "fp16", "int8", "int4", "int4-npu"] | None = None,
     trust_remote_code: bool = False,
     fix: bool = False,
     out: Annotated[Path | None, Parameter(metavar="DIR")] = None,
+    report: Annotated[Path | None, Parameter(metavar="FILE")] = None,
     json: bool = False,
 ) -> int:
     """Say why a model's output is wrong, and what cures it.
@@ -35,6 +36,7 @@ def doctor(
     ----------
     model
         A Hugging Face id or folder, an OpenVINO IR folder, a GGUF file, or a server's address.
+        Or a result, whose model is then asked the prompts that looped.
     prompt
         A prompt that gives bad output. Repeat it for several.
     reference
@@ -49,20 +51,28 @@ def doctor(
         Write a repaired copy to --out, and examine it. MODEL is never changed.
     out
         A new or empty folder for the repaired copy.
+    report
+        Also write the whole diagnosis to this file, as a page to hand over.
     json
         Print one JSON object, and nothing else, on stdout.
     """
-    from ovbench.cli.console import print_json, progress_display
-    from ovbench.features.doctor import run
+    from ovbench.cli.console import print_json, print_text, progress_display
+    from ovbench.cli.options import command_line
+    from ovbench.features.doctor import page, run
     from ovbench.schema.errors import InputError
+    from ovbench.schema.model import Recipe
 
     if fix != (out is not None):
         raise InputError("--fix and --out go together.", "Write --fix --out DIR, or leave out both.")
-    if out:
-        out = out.expanduser()
-        run.check_out(out, model)
-    request = run.Request(model, tuple(prompt or ()), reference, device, weights, trust_remote_code)
+    if report:
+        page.check_place(report)
+    recipe = Recipe(weights=weights) if weights else None
+    request = run.Request(model, tuple(prompt or ()), reference, device, recipe, trust_remote_code)
     with progress_display() as progress:
+        request = run.for_a_result(request, progress)
+        if out:
+            out = out.expanduser()
+            run.check_out(out, request.model)
         diagnosis = run.diagnose(request, progress)
         fixed = run.fix(request, diagnosis, out, progress) if out else None
     if json:
@@ -71,6 +81,9 @@ def doctor(
         _show(diagnosis, {repair.code for repair in fixed.repairs} if fixed else ())
         if fix:
             _show_fix(fixed)
+    if report:
+        page.write_page(report, diagnosis, fixed, command_line.get())
+        print_text(f"\nReport: {report}", stderr=json)
     return 0 if (fixed.clean if fixed else diagnosis.ok) else 1
 
 
@@ -78,9 +91,7 @@ def _show(diagnosis: "Diagnosis", repaired: Collection[str] = ()) -> None:
     from ovbench.cli.console import print_text
     from ovbench.cli.show import show_findings
 
-    faults = [finding for finding in diagnosis.findings if finding.severity != "info"]
-    verdict = faults[0].code if faults else "no fault found"
-    print_text(f"{diagnosis.model}: {verdict}", style="bold")
+    print_text(f"{diagnosis.model}: {diagnosis.verdict}", style="bold")
     made = sum(check.status != "not checked" for check in diagnosis.checks)
     print_text(f"{made} of {len(diagnosis.checks)} checks were made.", style="dim")
     done = {"remedy": "It was repaired in the copy; see below."}
@@ -101,10 +112,9 @@ def _show_texts(diagnosis: "Diagnosis") -> None:
     def show(label: str, text: str) -> None:
         print_text(f"  {label:<8}{excerpt(text, _TEXT_WIDTH) or '(no text)'}")
 
-    outcomes = {True: "cured", False: "not cured", None: "nothing to cure"}
     for experiment in diagnosis.experiments:
         change = excerpt(experiment.change, _TEXT_WIDTH)
-        print_text(f"\nexperiment: {change}: {outcomes[experiment.cured]}", style="bold")
+        print_text(f"\nexperiment: {change}: {experiment.outcome}", style="bold")
         for label in ("prompt", "before", "after"):
             show(label, getattr(experiment, label))
     for answer in () if diagnosis.experiments else diagnosis.answers:

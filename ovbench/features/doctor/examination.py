@@ -26,6 +26,7 @@ from ovbench.pipelines.text.checks.facts import ChatTemplate
 from ovbench.pipelines.text.checks.remedies import has_error
 from ovbench.pipelines.text.checks.templates import TemplateResults
 from ovbench.pipelines.text.findings import FORCED_LENGTH
+from ovbench.pipelines.text.repetition import find_loop
 from ovbench.schema.case import Sampling, Scalar
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.finding import Finding
@@ -320,6 +321,7 @@ class Examination:
                     f"Judge the text with end tokens heeded:\n{command}",
                     end_token_at=end,
                     tail=forced.output.tail,
+                    loop_period=loop.period if (loop := find_loop(forced.ids)) else None,
                 )
                 self.notes.findings.append(finding)
                 break

@@ -63,6 +63,10 @@ class Experiment(Frozen):
     cured: bool | None
     """None where there was nothing to cure."""
 
+    @property
+    def outcome(self) -> str:
+        return {True: "cured", False: "not cured", None: "nothing to cure"}[self.cured]
+
 
 @dataclass
 class Notes:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from ovbench.analysis.rows import Row
 from ovbench.devices import kind_of, resolve_device
 from ovbench.features.doctor.answers import Answer
 from ovbench.features.doctor.examination import Examination
@@ -20,14 +21,20 @@ from ovbench.models.resolve import locate, materialize
 from ovbench.models.source import MODEL_XML, Source, display_name
 from ovbench.pipelines.text.checks.files import read_declared
 from ovbench.pipelines.text.checks.remedies import TRUST, Commands, has_error, root_cause_first
+from ovbench.pipelines.text.findings import made_up_prompt
+from ovbench.pipelines.text.prompting import question_in
 from ovbench.registry import GENAI_RUNTIME
+from ovbench.report.results import analysis_of, read_results
 from ovbench.runner.expand import runtime_for
 from ovbench.schema.address import SERVER_DEVICE, is_address
 from ovbench.schema.case import Case
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.finding import CODES, Finding
-from ovbench.schema.model import LocalModel, Recipe, Weights
+from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress
+from ovbench.schema.text import listed
+from ovbench.store.listing import LATEST, named_folder
+from ovbench.store.reader import RUN_FILE
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
@@ -40,8 +47,8 @@ class Request:
     model: str
     prompts: tuple[str, ...] = ()
     reference: str | None = None
-    device: str = "CPU"
-    weights: Weights | None = None
+    device: str | None = None
+    recipe: Recipe | None = None
     trust_remote_code: bool = False
     runtime: str = GENAI_RUNTIME
     moves_to: Path | None = None
@@ -59,6 +66,12 @@ class Diagnosis:
     answers: Sequence[Answer]
     experiments: list[Experiment]
     repairs: list[Repair] = field(default_factory=list)
+
+    @property
+    def verdict(self) -> str:
+        """The root cause. A loop is one, even where the model is sound."""
+        causes = (one for one in self.findings if one.severity != "info" or one.evidence.get("loop_period"))
+        return next((one.code for one in causes), "no fault found")
 
     @property
     def ok(self) -> bool:
@@ -109,11 +122,9 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
     with Worker(request.runtime) as worker:
         try:
             source = locate(request.model, trust_remote_code=request.trust_remote_code)
-            device = resolve_device(request.device, worker.call(calls.environment).devices)
-            weights = request.weights or (
-                "int4-npu" if source.needs_export and kind_of(device) == "NPU" else None
-            )
-            model = materialize(source, Recipe(weights=weights) if weights else None, progress)
+            device = resolve_device(request.device or "CPU", worker.call(calls.environment).devices)
+            for_npu = Recipe(weights="int4-npu") if source.needs_export and kind_of(device) == "NPU" else None
+            model = materialize(source, request.recipe or for_npu, progress)
         except BrokenModelError as error:
             return _cannot_run(error, request, commands, progress)
         original, origin = _original(request, model, progress)
@@ -132,6 +143,44 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
     diagnosis = _concluded(examination.notes, commands, "the model did not run")
     repairs = plan_repairs(inspected, examination.template_results, examination.scores, diagnosis.findings)
     return replace(diagnosis, repairs=repairs)
+
+
+def for_a_result(request: Request, progress: Progress) -> Request:
+    """Where MODEL is a result: its first case that looped, with the prompts that did."""
+    folder = named_folder(Path(request.model)) if request.model == LATEST else Path(request.model)
+    if not os.path.isfile(folder / RUN_FILE):  # noqa: PTH113 - no error for an address or a long name
+        return request
+    analysed = analysis_of(read_results(folder))
+    rows = [row for row in analysed.rows if row.samples and _question(row)]
+    looped = [row for key in ("answer_loop_period", "loop_period") for row in rows if row[key]]
+    if not looped:
+        raise InputError(
+            f"nothing loops in the result {folder}, conversations and long filled prompts aside.",
+            "Give doctor the model itself, and the prompt with -p.",
+        )
+    case = looped[0].case
+    prompts = {row["prompt_id"]: str(_question(row)) for row in looped if row.case == case}
+    progress.note(f"{looped[0]['case']} looped on {listed(prompts)} in {folder}")
+    recipe, plan = case.model.recipe, analysed.record.plan
+    if recipe and plan and not plan.group_size:
+        # As it was asked for, or else the cache would not know that export.
+        recipe = recipe.model_copy(update={"group_size": None})
+    return replace(
+        request,
+        model=case.model.source,
+        prompts=(*request.prompts, *prompts.values()),
+        device=request.device or (None if looped[0].is_served else case.device),
+        recipe=request.recipe or recipe,
+    )
+
+
+def _question(row: Row) -> str | None:
+    """None where the prompt was more than one question."""
+    workload = row.workload
+    if row["turn"] > 1 or workload.depth or workload.prompt.history:
+        return None
+    text = workload.prompt.turns[0]
+    return question_in(made_up_prompt(row) or "", text) if workload.input_tokens else text
 
 
 def check_out(out: Path, model: str) -> None:
@@ -163,7 +212,7 @@ def fix(request: Request, diagnosis: Diagnosis, out: Path, progress: Progress) -
     progress.status(f"copying the model to {out}")
     try:
         with drafted(model, out) as draft:
-            again = replace(request, model=str(draft / inside), moves_to=out / inside, weights=None)
+            again = replace(request, model=str(draft / inside), moves_to=out / inside, recipe=None)
             for _ in range(_ROUNDS):
                 # The same repair again would do no more than the first time.
                 earlier = {one.description for one in done}
@@ -182,9 +231,9 @@ def fix(request: Request, diagnosis: Diagnosis, out: Path, progress: Progress) -
 
 def _diagnose_server(request: Request, prompts: Sequence[str], progress: Progress) -> Diagnosis:
     model = materialize(locate(request.model), None, progress)
-    if request.weights or request.device != "CPU":
+    if request.recipe or request.device not in (None, "CPU"):
         raise InputError(
-            f"{'--weights' if request.weights else '--device'} does not reach a server.",
+            f"{'--weights' if request.recipe else '--device'} does not reach a server.",
             "Leave it out, and start the server with that setting.",
         )
     original = Original()
@@ -205,7 +254,7 @@ def _concluded(notes: Notes, commands: Commands, why_unchecked: str) -> Diagnosi
 
 
 def _commands(request: Request) -> Commands:
-    options = ["--weights", request.weights] if request.weights else []
+    options = ["--weights", request.recipe.weights] if request.recipe else []
     options += [TRUST] if request.trust_remote_code else []
     model = str(request.moves_to or request.model)
     folder = Path(model).expanduser() if model.startswith("~/") else Path(model)

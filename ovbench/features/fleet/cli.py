@@ -6,7 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
-from ovbench.cli.options import FleetOptions, OutputOptions, PlanningOptions, TrustOptions, plan_values
+from ovbench.cli.options import (
+    FleetOptions,
+    OutputOptions,
+    PlanningOptions,
+    TableOptions,
+    TrustOptions,
+    plan_values,
+)
 from ovbench.schema.errors import InputError
 
 if TYPE_CHECKING:
@@ -79,7 +86,11 @@ def certificates(folder: Annotated[Path, Parameter(name="DIR")], /) -> int:
 
 
 def sweep_on_fleet(
-    plan: "Plan", options: FleetOptions, planning: PlanningOptions, output: OutputOptions | None
+    plan: "Plan",
+    options: FleetOptions,
+    planning: PlanningOptions,
+    output: OutputOptions | None,
+    table: TableOptions | None,
 ) -> int:
     from ovbench.cli.execute import run_and_show
     from ovbench.schema.plan import option_name, parse_settings
@@ -98,7 +109,11 @@ def sweep_on_fleet(
         FleetPlan, {key: given[key] for key in FleetPlan.model_fields if key in given}
     )
     return run_and_show(
-        lambda request: execute_on_fleet(request, endpoint, fleet_plan), plan, output, resume=planning.resume
+        lambda request: execute_on_fleet(request, endpoint, fleet_plan),
+        plan,
+        output,
+        table,
+        resume=planning.resume,
     )
 
 

@@ -74,7 +74,7 @@ REFUSED = {
 }
 
 
-def llm_bench(*words: Annotated[str, Parameter(name="-m MODEL")]) -> int:
+def llm_bench(*words: Annotated[str, Parameter(name="FLAG")]) -> int:
     """Run with the flags of llm_bench, and write its reports."""
     flags = parse_flags(words)
     if flags is None:

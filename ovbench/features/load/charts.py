@@ -67,7 +67,7 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
         * (not annotated and any(row["too_few_samples"] for row in rows)),
         first_of(len(shown), len(every), "cases"),
     ]
-    title = "Latency against throughput under load"
+    title = f"Under load, throughput reaches {max(row['total_tok_s'] for row in rows):,.1f} tokens/s"
     figure = new_figure(title, [caption, " ".join(filter(None, notes))], 6.0, legend)
     for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _LATENCIES, strict=True):
         for number, curve in enumerate(shown):

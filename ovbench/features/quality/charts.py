@@ -13,6 +13,7 @@ from ovbench.analysis.names import Values, case_namer
 from ovbench.analysis.standings import Standing
 from ovbench.features.quality.analysis import accuracy_items, quality_of
 from ovbench.report.charts.against import in_a_title
+from ovbench.report.charts.bars import WARNED, case_colour
 from ovbench.report.charts.style import (
     COLOURS,
     FAINT,
@@ -20,6 +21,7 @@ from ovbench.report.charts.style import (
     MUTED,
     Chart,
     axis_title,
+    label,
     labels,
     new_figure,
     tick_format,
@@ -27,6 +29,7 @@ from ovbench.report.charts.style import (
 from ovbench.report.contents import Report, caption
 
 _MOST_NAMED = 11
+_MOST_AT_THEIR_POINT = 6
 _LEAST_RANGE = 0.05
 
 
@@ -36,6 +39,7 @@ class _Point:
     cost: float
     """Its speed, or its size."""
     scores: Values
+    colour: str
     low: float | None = None
     high: float | None = None
 
@@ -67,7 +71,7 @@ def _chart(report: Report, key: str) -> Chart | None:
     shown = max(by_data.values(), key=len)
     if key == "perplexity" and len({one.scores.get("tokenizer_id") for one in shown}) > 1:
         key, shown = "bits_per_byte", [one for one in shown if one.scores["bits_per_byte"]]
-    if not shown:
+    if len(shown) < 2:
         return None
     y = metric_of(key)
     signs = [1 if metric.better == "higher" else -1 for metric in (x, y)]
@@ -77,36 +81,44 @@ def _chart(report: Report, key: str) -> Chart | None:
         f"On {shown[0].scores['text_name']}." if key != "acc" else f"On {shown[0].scores['acc_task']}.",
         "Lines: the 95% interval of speed." * any(one.low for one in shown),
         "Vertical lines: one standard error." * (key == "acc"),
-        "!: has a warning or error in the findings." * any(one.name.endswith(" !") for one in shown),
-        "On the front, no other case measured better in both; cases close to it may be as good.",
+        "Cases close to the front may be as good.",
         f"{len(every) - len(shown):,} scores on other data are left out." * (len(shown) < len(every)),
     ]
-    legend = [(Line2D([], [], color=COLOURS[0], marker="o", markersize=9), "Pareto front")]
-    if len(front) < len(shown):
-        dot = Line2D([], [], color=MUTED, marker="o", markersize=9, linestyle="")
-        legend.append((dot, "measured worse in both"))
-    title = f"{y.title} against {in_a_title(x)}"
+    legend = [(Line2D([], [], color=COLOURS[0]), "Pareto front: no other case measured better in both")]
+    worst, best = (pick(shown, key=lambda one: signs[1] * one.scores[key]) for pick in (min, max))
+    ends = (f"{y.show(one.scores[key])} for {one.name.removesuffix(WARNED)}" for one in (best, worst))
+    title = f"{y.title} goes from {' to '.join(ends)}"
     provenance = caption(report.analysed, report.analysed.of_kind("quality"))
     figure = new_figure(title, [provenance, " ".join(filter(None, notes))], 5.0, legend)
-    axes, key_axes = figure.subplots(1, 2, width_ratios=(5, 3))
-    _draw(axes, ordered, len(front), x, y)
-    _list_names(key_axes, ordered, len(front), x, y)
+    if len(ordered) <= _MOST_AT_THEIR_POINT:
+        _draw(figure.subplots(), ordered, len(front), x, y)
+    else:
+        axes, key_axes = figure.subplots(1, 2, width_ratios=(5, 3))
+        _draw(axes, ordered, len(front), x, y)
+        _list_names(key_axes, ordered, len(front), x, y)
     return Chart(title, figure)
 
 
 def _points(analysed: Analysed, standings: Sequence[Standing], key: str) -> tuple[Metric, list[_Point]]:
     timed = []
-    for one in standings:
-        speed, scores = one.figures.get("decode_tok_s"), quality_of(analysed, one, key)
+    for number, one in enumerate(standings):
+        speed, scores = one.leads.get("decode_tok_s"), quality_of(analysed, one, key)
         if one.ranked and speed and scores:
-            marked = one.short_name + " !" * bool(one.warnings or scores["warnings"])
-            timed.append(_Point(marked, speed.value, scores, speed.low, speed.high))
+            marked = one.short_name + WARNED * bool(one.warnings or scores["warnings"])
+            has_interval = speed["interval_basis"] == "processes"
+            ends = (speed["decode_tok_s_low"], speed["decode_tok_s_high"]) if has_interval else ()
+            timed.append(
+                _Point(marked, speed["decode_tok_s"], scores, case_colour(number, len(standings)), *ends)
+            )
     sized = [row for row in analysed.of_kind("quality") if row.get(key) is not None and row.get("size_mb")]
     if len(timed) > 1 or (timed and len(sized) < 2):
         return metric_of("decode_tok_s"), timed
     name = case_namer(sized, short=len(sized) > 1)
     return metric_of("size_mb"), [
-        _Point(name(row) + " !" * bool(row["warnings"]), row["size_mb"], row) for row in sized
+        _Point(
+            name(row) + WARNED * bool(row["warnings"]), row["size_mb"], row, case_colour(number, len(sized))
+        )
+        for number, row in enumerate(sized)
     ]
 
 
@@ -115,18 +127,24 @@ def _draw(axes: Axes, points: Sequence[_Point], on_front: int, x: Metric, y: Met
     axes.plot(costs[:on_front], scores[:on_front], color=COLOURS[0], linewidth=1.5, gid="front")
     axes.plot(costs[_MOST_NAMED:], scores[_MOST_NAMED:], "o", color=MUTED, markersize=5)
     axes.plot(costs[_MOST_NAMED:on_front], scores[_MOST_NAMED:on_front], "o", color=COLOURS[0], markersize=5)
-    axes.set_xlim(0, 1.12 * max(costs))
+    axes.set_xlim(0, 1.2 * max(costs))
     for number, one in reversed(list(enumerate(points[:_MOST_NAMED]))):
         score, error = scores[number], one.scores.get("acc_stderr") if y.key == "acc" else None
         if one.low and one.high:
             axes.plot([one.low, one.high], [score, score], color=FAINT, linewidth=1)
         if error:
             axes.plot([one.cost] * 2, [score - error, score + error], color=FAINT, linewidth=1)
-        _badge(axes, one.cost, score, number, on_front)
+        if len(points) > _MOST_AT_THEIR_POINT:
+            _badge(axes, one.cost, score, number, on_front)
+            continue
+        axes.plot(one.cost, score, "o", color=one.colour, markersize=10)
+        # By turns above and below, since neighbours on the front often score alike.
+        name, offset = f"{label(one.name, 24, 1)}: {y.show(score)}", (0, -20 if number % 2 else 11)
+        axes.annotate(name, (one.cost, score), offset, textcoords="offset points", ha="center")
     axes.update_datalim(list(zip(costs, scores, strict=True)))
     # An axis that was stretched over a tiny difference would make it look large.
     axes.update_datalim([(costs[0], min(scores) + _LEAST_RANGE * abs(min(scores)))])
-    axes.margins(y=0.1)
+    axes.margins(y=0.15)
     for axis, metric in ((axes.xaxis, x), (axes.yaxis, y)):
         axis.set_label_text(axis_title(metric))
         axis.set_major_formatter(tick_format(metric))
@@ -147,7 +165,7 @@ def _list_names(axes: Axes, points: Sequence[_Point], on_front: int, x: Metric, 
         _badge(axes, 0.03, number, number, on_front)
         figures = f"{x.show(one.cost)} {x.unit}, {in_a_title(y)} {y.show(one.scores[y.key])}"
         axes.text(0.08, number - 0.08, name, in_layout=False)
-        axes.text(0.08, number + 0.3, figures, fontsize=8.5, color=FAINT, in_layout=False)
+        axes.text(0.08, number + 0.38, figures, fontsize=8.5, color=FAINT, in_layout=False)
     if left_out := len(points) - len(shown):
         axes.text(0.08, len(shown), f"and {left_out:,} more", va="center", color=FAINT)
     axes.set_ylim(_MOST_NAMED + 0.3, -0.5)

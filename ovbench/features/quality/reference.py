@@ -104,9 +104,11 @@ def spool_text(reference: ScoringSession, windows: Windows, folder: Path) -> Ref
     return ReferenceOutput(log_probs, files)
 
 
-def run_reference(reference: ScoringSession, windows: Windows, folder: Path) -> ReferenceOutput:
+def run_reference(
+    reference: ScoringSession, windows: Windows, folder: Path, limit: int | None
+) -> ReferenceOutput:
     spooled = spool_text(reference, windows, folder)
-    continuations, openings = [], _openings(windows)
+    continuations, openings = [], _openings(windows, limit)
     for done, ids in enumerate(openings):
         reference.show("continuing the text", done, len(openings))
         continuations.append((ids, reference.generate(ids, _greedy_tokens(windows))))
@@ -194,10 +196,10 @@ def _original(source: Source, progress: Progress) -> LocalModel:
     return LocalModel(folder, info)
 
 
-def _openings(windows: Windows) -> list[tuple[int, ...]]:
+def _openings(windows: Windows, limit: int | None) -> list[tuple[int, ...]]:
     """Passages from all over the text."""
     length, ids = _greedy_tokens(windows), windows.ids[len(windows.start) :]
-    count = max(1, min(_GREEDY_OPENINGS, len(ids) // length))
+    count = max(1, min(_GREEDY_OPENINGS, limit or _GREEDY_OPENINGS, len(ids) // length))
     starts = (number * len(ids) // count for number in range(count))
     return [(*windows.start, *ids[start : start + length])[:length] for start in starts]
 

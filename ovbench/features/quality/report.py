@@ -20,6 +20,7 @@ from ovbench.features.quality.metrics import QUALITY_METRICS, WINDOW_METRICS
 from ovbench.part import Part
 from ovbench.report.conclusion import MOST_NAMED, contenders_of, joined_names, ranked_by
 from ovbench.report.contents import Asked, Piece, Report, Section, Written
+from ovbench.report.overview import Cell
 from ovbench.report.tables import Table
 from ovbench.schema.quality import BUILT_IN_TEXT
 from ovbench.schema.record import Stored
@@ -42,9 +43,6 @@ _FORMATS = {
     "items": ("items", ",.0f"),
 }
 """The heading and the format of each figure."""
-_BESIDE_SPEED = ("size_mb", "perplexity", "perplexity_change", "kl_mean", "top1_agreement", "acc")
-# Those by which two cases are told apart.
-_WITH_ERROR = ("perplexity_change", "acc")
 
 
 def _analyse(analysed: Analysed, stored: Stored) -> Analysed:
@@ -63,14 +61,11 @@ def _sentences(report: Report) -> Iterator[str]:
 def _sections(report: Report) -> Iterator[Section]:
     if not (rows := report.analysed.of_kind("quality")):
         return
-    tables, brief = list(_tables(rows)), None
-    compared = {(one.first["host"], one.first["case"]) for one in report.standings}
-    # Scores that the comparison of the cases holds are not shown twice on the terminal.
-    if len(compared) > 1 and compared >= {(row["host"], row["case"]) for row in rows}:
-        brief = [
-            Section("Quality", [one], "±: one standard error.") for one in tables if "task" in one.headings
-        ]
-    yield Section("Quality", tables, _legend(rows), brief=brief)
+    timed = {(one.first["host"], one.first["case"]) for one in report.standings}
+    in_overview = len(timed) > 1 and timed >= {(row["host"], row["case"]) for row in rows}
+    # The overview has the accuracy of one task.
+    in_overview &= all(len(row["tasks"]) <= (row["acc"] is not None) for row in rows)
+    yield Section("Quality", list(_tables(rows)), _legend(rows), is_detail=in_overview)
 
 
 def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
@@ -79,21 +74,35 @@ def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
     return quality_charts(report)
 
 
-def _score_cells(analysed: Analysed, standing: Standing) -> dict[str, str]:
-    cells = {}
-    for key in _BESIDE_SPEED:
-        row = quality_of(analysed, standing, key) or {}
-        error = row.get(f"{key}_stderr") if key in _WITH_ERROR else None
-        cells[_FORMATS[key][0]] = _with_error(key, row.get(key), error)
-    return {} if set(cells.values()) == {"-"} else cells
+def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
+    has_reference = _known(analysed.of_kind("quality"), "reference_perplexity")
+    for key in ("perplexity", "perplexity_change", "acc"):
+        value = (quality_of(analysed, standing, key) or {}).get(key)
+        if key == "perplexity_change" and not has_reference and standing.baseline:
+            value = _change(analysed, standing, standing.baseline)
+        if key != "perplexity" or not has_reference:
+            yield Cell(_FORMATS[key][0], _with_error(key, value, None), {key: value})
 
 
-def _score_notes(analysed: Analysed) -> Iterator[str]:
+def _change(analysed: Analysed, standing: Standing, base: Standing) -> float | None:
+    """In perplexity, where both were scored on the same tokens."""
+    own, other = (quality_of(analysed, one, "perplexity") for one in (standing, base))
+    if own and other and all(own[key] == other[key] for key in ("text_id", "tokenizer_id")):
+        return float(own["perplexity"] / other["perplexity"] - 1)
+    return None
+
+
+def _cost(analysed: Analysed, standing: Standing, base: Standing) -> Iterator[str]:
+    if (change := _change(analysed, standing, base)) is not None:
+        yield f"{abs(change):.1%} {'less' if change < 0 else 'more'} perplexity"
+
+
+def _overview_notes(analysed: Analysed) -> Iterator[str]:
     rows = analysed.of_kind("quality")
     texts = {row["text_id"] for row in rows if row["text_id"]}
     tasks = {accuracy_items(row) for row in rows if row["acc"] is not None}
-    if any(row[key] is not None for row in rows for key in _WITH_ERROR):
-        yield "± of a score: one standard error."
+    if references := dict.fromkeys(row["reference"] for row in rows if row["reference_perplexity"]):
+        yield f"The change in perplexity is from the reference, {joined_names(references)}."
     if len(texts) > 1 or len(tasks) > 1:
         yield "The scores are not all of one text or task, and compare only within one."
 
@@ -257,8 +266,9 @@ PART = Part(
     analyse=_analyse,
     extra_sentences=_sentences,
     sections=_sections,
-    scores=_score_cells,
-    score_notes=_score_notes,
+    cost_in_words=_cost,
+    overview=_overview_cells,
+    overview_notes=_overview_notes,
     charts=_charts,
     passages=_differing_passages,
 )

@@ -107,7 +107,7 @@ class Scoring:
                 folder = stack.enter_context(spool_folder())
                 try:
                     self._reference_output = run_reference(
-                        self._open_reference(), self._reference_windows, folder
+                        self._open_reference(), self._reference_windows, folder, self._inputs.plan.limit
                     )
                 except OvbenchError as error:
                     self._reference_output = OvbenchError(f"the reference failed: {error.cause}", error.fix)

@@ -9,7 +9,7 @@ from ovbench.features.servers.requests import Request, check_supported, new_salt
 from ovbench.features.servers.scoring import EchoedText, EchoScorer, ForcingScorer
 from ovbench.features.servers.server import Server, cpu_s, cpu_s_since, raw_text
 from ovbench.features.servers.stream import Reply
-from ovbench.pipelines.text.prompting import check_context
+from ovbench.pipelines.text.prompting import abridged, check_context
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.rules import why_workload_is_impossible
 from ovbench.schema.backend import Backend, Demand, TextSink, TurnInput
@@ -62,23 +62,26 @@ class ServerBackend:
             raise reason
         check_supported(served, workload)
         self._server.stop_tokens(workload)
-        sized = workload.input_tokens or workload.depth
-        if sized:
+        has_length = workload.input_tokens or workload.depth
+        if has_length:
             check_context(
                 workload, (workload.input_tokens or 1) + workload.depth, served.model.context_length
             )
         if not prompter:
             prefix = _ANY_PREFIX if self._varies_prompts and not workload.interactive else ""
-            timed = _as_written(workload, self._sized(workload, messages, prefix))
+            sized = self._sized(workload, messages, prefix)
+            timed = _as_written(workload, sized)
             written = _as_written(workload, self._sized(workload, messages)) if prefix else None
-            return timed.model_copy(update={"as_written": written})
-        ids = prompter.prepare(workload, messages).token_ids
+            made_up = abridged(sized[-1].content) if workload.input_tokens else None
+            return timed.model_copy(update={"as_written": written, "made_up": made_up})
+        prepared = prompter.prepare(workload, messages)
+        ids = prepared.token_ids
         # llama-server would answer 200, with fewer tokens.
         check_context(workload, len(ids), served.model.context_length)
         # llama-server's chat endpoint drops a special token before it looks for stops.
         stops_unseen = served.kind == "llama-server" and workload.stop_tokens
-        if sized or workload.max_input_tokens or stops_unseen:
-            return TurnInput(token_ids=ids, templated=not workload.formatting.raw)
+        if has_length or workload.max_input_tokens or stops_unseen:
+            return TurnInput(token_ids=ids, templated=not workload.formatting.raw, made_up=prepared.made_up)
         return _as_written(workload, messages, ids)
 
     def load(self, demand: Demand) -> None:

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from http import HTTPStatus
+from pathlib import PureWindowsPath
 from typing import TypeVar
 from urllib.parse import urlencode
 
@@ -69,6 +70,8 @@ class Server:
                 context_length=props.default_generation_settings.n_ctx or model.max_model_len,
                 vocab_size=facts.n_vocab,
             ),
+            # Windows paths too, wherever the client runs.
+            model_file=hide(PureWindowsPath(props.model_path or "").name) or None,
             has_tokenizer=self.prompter is not None,
         )
         eos = self._token_id(props.eos_token)

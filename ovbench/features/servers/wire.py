@@ -44,6 +44,7 @@ class Props(BaseModel):
     bos_token: str | None = None
     eos_token: str | None = None
     build_info: str | None = None
+    model_path: str | None = None
 
 
 class Version(BaseModel):

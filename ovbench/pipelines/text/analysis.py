@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import metric_of, speed_metrics
-from ovbench.analysis.names import Values, conditions
-from ovbench.analysis.rows import Row
+from ovbench.analysis.names import Values, case_namer, conditions, prompt_in_words
+from ovbench.analysis.rows import Row, varies
 from ovbench.analysis.standings import Standing
 from ovbench.pipelines.text.metrics import estimated_keys, repetition_figures
 
@@ -92,6 +92,26 @@ def speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
             unusual = ", ".join(mark for mark in marks if mark not in usual) or "cold cache"
             sentence += f"; with a {unusual}, the first token takes {ttft}"
     yield sentence + "."
+
+
+def loops_in_words(analysed: Analysed) -> Iterator[str]:
+    if looping := [row for row in analysed.rows if row["answer_loop_period"]]:
+        first = looping[0]
+        name = case_namer((row.values for row in analysed.rows), short=varies(analysed.rows, "case"))
+        alike = [row for row in analysed.rows if row.samples and row.work == first.work]
+        sound = [row for row in alike if not row["answer_loop_period"]]
+        if sound:
+            cause = f"and that of {name(sound[0].values)} does not, so the cause is in what differs"
+        else:
+            cause = "before any end token, so fixed mode is not the cause; `ovbench doctor` looks for it"
+        asked = prompt_in_words(first.values)
+        yield f'The answer of {name(first.values)} to "{asked}" loops {cause}.'
+    elif tails := [row for row in analysed.rows if row["loop_period"] and row["end_token_at"]]:
+        asked, end = prompt_in_words(tails[0].values), tails[0]["end_token_at"]
+        yield (
+            f'The output for "{asked}" loops only because fixed mode forced it past its end token; '
+            f"the answer itself ends at token {end:,}."
+        )
 
 
 def _span(key: str, rows: Sequence[Row]) -> str:

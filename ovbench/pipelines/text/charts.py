@@ -11,17 +11,29 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from ovbench.analysis.metrics import headlines, metric_of
-from ovbench.analysis.names import Values, case_namer, conditions, flat, is_number, marked, method
+from ovbench.analysis.names import (
+    Values,
+    case_namer,
+    conditions,
+    flat,
+    is_number,
+    marked,
+    method,
+    prompt_in_words,
+    some_are_warned,
+)
 from ovbench.analysis.rows import Row, group_rows, one_mode, varies
 from ovbench.pipelines.text.metrics import gaps_ms, hides_its_end, repetition_units
 from ovbench.pipelines.text.repetition import repeat_flags
-from ovbench.report.charts.against import case_keys, chart_against, series_legend
+from ovbench.report.charts.against import case_keys, series_legend, trend_chart, words
 from ovbench.report.charts.bars import (
+    ALL_WARNED,
     MOST_BARS,
     WARNED,
     Bar,
     Panel,
     bar_chart,
+    case_colour,
     memory_chart,
     swatch,
     whisker_key,
@@ -46,6 +58,8 @@ from ovbench.schema.axes import WORKLOAD_AXES
 
 _WORK_AXES = tuple(dict.fromkeys(["batch", "depth", "input_tokens", *(axis.key for axis in WORKLOAD_AXES)]))
 REPETITION_WINDOW = 16
+# Fewer are read as well from the bars or lines that hold them already.
+_FEWEST_CELLS = 7
 _MOST_PROMPTS = 6
 _MOST_ENDS = 3
 _MOST_STACKED = 3
@@ -64,7 +78,7 @@ def text_charts(report: Report) -> Iterator[tuple[str, Chart | None]]:
         ("speed_by_batch", "batch", "total_tok_s", varies(steady, "batch")),
         ("speed_by_depth", "depth", "decode_tok_s", varies(steady, "depth")),
     ):
-        yield name, chart_against(points, x, y, None, line) if varied else None
+        yield name, trend_chart(points, x, y, line) if varied else None
     yield "heat_map", _two_axes(steady, points, line)
     yield "speed", speed_chart(rows, line)
     of_ours = caption(report.analysed, [row.values for row in rows if row.samples])
@@ -94,7 +108,7 @@ def _two_axes(rows: Sequence[Row], points: Sequence[Values], line: str) -> Chart
     grids = []
     for pair in combinations(levels, 2):
         cells = {cell for point in points if None not in (cell := (point.get(pair[0]), point.get(pair[1])))}
-        if len(cells) >= 0.75 * levels[pair[0]] * levels[pair[1]]:
+        if len(cells) >= max(_FEWEST_CELLS, 0.75 * levels[pair[0]] * levels[pair[1]]):
             grids.append((len(cells), pair))
     if not grids:
         return None
@@ -104,48 +118,76 @@ def _two_axes(rows: Sequence[Row], points: Sequence[Values], line: str) -> Chart
     # Names go down the side, where there is room for them.
     x, y = sorted(pair, key=lambda key: (not any(is_number(p.get(key)) for p in points), levels[key]))
     key = "total_tok_s" if "batch" in pair else "ttft_ms" if "input_tokens" in pair else "decode_tok_s"
-    return heat_map(points, x, y, key, line)
+    if not (chart := heat_map(points, x, y, key, line)):
+        return None
+    metric, known = metric_of(key), [point for point in points if point.get(key)]
+    best = (max if metric.better == "higher" else min)(known, key=lambda point: point[key])
+    return chart.titled(f"{metric.title} is best at {words(best, [y, x])}: {_span([best], key)}")
+
+
+def _span(points: Sequence[Values], key: str) -> str:
+    metric, values = metric_of(key), [point[key] for point in points if point[key]]
+    ends = dict.fromkeys(metric.show(pick(values, default=None)) for pick in (min, max))
+    return f"{' to '.join(ends)} {metric.unit}"
 
 
 def speed_chart(rows: Sequence[Row], caption: str) -> Chart | None:
-    if not rows:
+    if len(rows) < 2:
         return None
     every = [own for alike in group_rows(rows, "workload") for own in group_rows(alike, "host", "case")]
     modes = [mode for mode in MODE_COLOURS if any(row["mode"] == mode for row in rows)]
     groups = every[: MOST_BARS // len(modes)]
     cases = len(group_rows(rows, "host", "case"))
+    only_lengths = all(row["workload"] == f"in{row.workload.input_tokens}" for row in rows)
     if cases > len(groups) or (
-        cases > 1 and cases == len(rows) and len(group_rows(rows, "workload", "mode")) == 1
+        cases > 1 and (only_lengths or len(group_rows(rows, "workload", "mode")) == 1)
     ):
-        # The chart of the cases says all that this one could.
+        # The charts of the cases and of the lengths say what this one would.
         return None
     name = case_namer((row.values for row in rows), short=True)
+    is_marked = some_are_warned(any(row["warnings"] for row in own) for own in groups)
     names = [
-        marked(f"{name(row.values)}: " * (cases > 1) + row["workload"], _particulars(row))
-        + " !" * any(each["warnings"] for each in own)
+        marked(f"{name(row.values)}: " * (cases > 1) + prompt_in_words(row.values), _particulars(row))
+        + WARNED * (is_marked and any(each["warnings"] for each in own))
         for own in groups
         for row in own[:1]
     ]
     keys = [*headlines(), *(["total_tok_s"] if any(row["batch"] > 1 for row in rows) else [])]
-    panels = [Panel(metric_of(key), [[_row_bar(row, key) for row in own] for own in groups]) for key in keys]
+    # Colours are the cases' wherever they need not tell the modes apart.
+    numbers = {id(row): at for at, own in enumerate(group_rows(rows, "host", "case")) for row in own}
+    colours = {
+        id(row): MODE_COLOURS[row["mode"]] if len(modes) > 1 else case_colour(numbers[id(row)], cases)
+        for row in rows
+    }
+    panels = [
+        Panel(metric_of(key), [[_row_bar(row, key, colours[id(row)]) for row in own] for own in groups])
+        for key in keys
+    ]
     drawn = {row["interval_basis"] == "processes" for own in groups for row in own if row["interval_basis"]}
-    legend = [*(swatch(MODE_COLOURS[mode], MODE_NAMES[mode]) for mode in modes), *whisker_key(drawn)]
+    legend = [
+        *(swatch(MODE_COLOURS[mode], MODE_NAMES[mode]) for mode in modes if len(modes) > 1),
+        *whisker_key(drawn),
+    ]
     notes = [
-        "Bars are medians.",
-        WARNED * any(row["warnings"] for own in groups for row in own),
+        f"In {modes[0]} mode." * (len(modes) == 1),
+        ALL_WARNED * all(any(row["warnings"] for row in own) for own in groups),
         first_of(len(groups), len(every), "prompts and cases"),
     ]
-    return bar_chart("Speed by prompt", [caption, " ".join(filter(None, notes))], names, panels, legend)
+    title = f"Decode speed by prompt: {_span([row.values for own in groups for row in own], keys[0])}"
+    return bar_chart(title, [caption, " ".join(filter(None, notes))], names, panels, legend)
 
 
 def _particulars(row: Row) -> list[str]:
-    length = [f"{row['input_tokens']:,.0f} tokens"] if row["input_tokens"] else []
+    length = (
+        [f"{row['input_tokens']:,.0f} tokens"]
+        if row["input_tokens"] and not row.workload.input_tokens
+        else []
+    )
     return [*length, *conditions(row.values)]
 
 
-def _row_bar(row: Row, key: str) -> Bar:
-    colour, estimated = MODE_COLOURS[row["mode"]], key in row["estimates"]
-    return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], estimated=estimated)
+def _row_bar(row: Row, key: str, colour: str) -> Bar:
+    return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], estimated=key in row["estimates"])
 
 
 def token_latency_chart(rows: Sequence[Row], caption: str) -> Chart | None:
@@ -153,12 +195,18 @@ def token_latency_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     guessed = any(row.case.speculation for row in timed)
     captions = [caption, "Where a step gave several tokens, they share its time." * guessed]
     return _panels(
-        "Latency of each token after the first", captions, timed, _latency, "ms (median of trials)"
+        f"Each token after the first takes {_span([row.values for row in timed], 'tpot_ms')} on average",
+        captions,
+        timed,
+        _latency,
+        "ms (median of trials)",
     )
 
 
 def repetition_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     rows = [row for row in rows if row.samples and row["output_tokens"] > 1]
+    if not any(row["repeat_4gram"] for row in rows):
+        return None
     in_words = any(row.samples[0].generation.outputs[0].token_ids is None for row in rows)
     many = len(group_rows(rows, "host", "case")) > _MOST_STACKED
     notes = [
@@ -167,7 +215,11 @@ def repetition_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     ]
     captions = [caption, " ".join(filter(None, notes))]
     unit = f"% of the last {REPETITION_WINDOW} 4-grams\nthat stood earlier"
-    return _panels("Repetition along the output", captions, rows, _repetition, unit, top=104)
+    if looping := [row for row in rows if row["answer_loop_period"]]:
+        finding = f'the answer to "{prompt_in_words(looping[0].values)}" loops'
+    else:
+        finding = "only forced tails loop" if any(row["loop_period"] for row in rows) else "nothing loops"
+    return _panels(f"Repetition along the output: {finding}", captions, rows, _repetition, unit, top=104)
 
 
 def _latency(row: Row) -> Curve:
@@ -256,9 +308,9 @@ def _mark_ends(axes: Axes, rows: Sequence[Row], width: int, *, shade_tail: bool)
         ending = "answers end at many places"
     else:
         ending = (
-            "end not told" if any(hides_its_end(r.samples[0].generation) for r in rows) else "no end token"
+            "end unknown" if any(hides_its_end(r.samples[0].generation) for r in rows) else "no end token"
         )
-    axes.set_title(f"{label(rows[0]['workload'], width)}\n{ending}")
+    axes.set_title(f"{label(prompt_in_words(rows[0].values), width)}\n{ending}")
     axes.set_xlim(0, longest * 1.02 + 0.5)
     axes.set_xlabel("output token")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))

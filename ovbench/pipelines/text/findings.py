@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.pipelines.text.prompting import SHORTEST_REQUEST
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted, excerpt, shell_line
 from ovbench.schema.trial import Output
@@ -67,6 +68,14 @@ GUESSING_CHANGED_OUTPUT = Code(
     "out rounding.",
     bends_timings=False,
 )
+NO_ROOM_FOR_A_REQUEST = Code(
+    "no-room-for-a-request",
+    "info",
+    "empty",
+    "The chat template takes nearly all of `--input-tokens`, so the model was asked nothing that makes "
+    "sense. The timings hold.",
+    "Ask for a few more tokens, or use `--raw`.",
+)
 WARM_UP_ONLY = Code(
     "warm-up-only",
     "warning",
@@ -85,11 +94,31 @@ def text_findings(rows: Sequence[Row]) -> Iterator[Finding]:
         _nondeterministic,
         guessing_changed_output,
         _cache_hits,
+        _no_room,
         _forced_length,
         _looping_answer,
     ):
         yield from rule(sampled)
     yield from _warm_up_only(rows)
+
+
+def made_up_prompt(row: Row) -> str | None:
+    return next(filter(None, (sample.generation.made_up_prompt for sample in row.samples)), None)
+
+
+def _no_room(rows: Sequence[Row]) -> Iterator[Finding]:
+    cramped = [
+        row
+        for row in rows
+        if row["templated"]
+        and (sent := made_up_prompt(row))
+        and not any(start in sent for start in (SHORTEST_REQUEST, row.workload.prompt.turns[0][:40]))
+    ]
+    if cramped:
+        message = (
+            f"The template leaves no room for a request in {naming(cramped)}, so the answer means little."
+        )
+        yield NO_ROOM_FOR_A_REQUEST.about(cramped, message, "Ask for more --input-tokens, or use --raw.")
 
 
 def _forced_length(rows: Sequence[Row]) -> Iterator[Finding]:

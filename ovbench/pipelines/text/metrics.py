@@ -21,11 +21,6 @@ _BURST_GAP_MS, _FEWEST_STEPS_OF_A_BURST = 0.25, 8
 Formula = Callable[["Generated"], float | None]
 
 
-def _median_rate(rates: Sequence[float]) -> float:
-    """The rate of the median time, so that a row's rates and times are each other's inverse."""
-    return 1 / statistics.median(1 / rate for rate in rates)
-
-
 def gaps_ms(generation: Generation) -> list[float]:
     """None are known where a server's chunks were not its steps."""
     return [] if _chunks_are_not_steps(generation) else _intervals_ms(generation)
@@ -169,7 +164,7 @@ def _time(key: str, title: str, meaning: str, formula: Formula, digits: int = 2,
 
 
 def _rate(key: str, title: str, meaning: str, formula: Formula, **more: Any) -> Metric:
-    return Metric(key, title, "tokens/s", "higher", 1, meaning, formula, _median_rate, **more)
+    return Metric(key, title, "tokens/s", "higher", 1, meaning, formula, **more)
 
 
 def _of_repetition(prefix: str, scope: str) -> Iterator[Metric]:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -17,6 +18,13 @@ _UNLIKE_TEXTS = ("The", "A")
 _AMPLE_CHARACTERS_A_TOKEN = 16
 # A shorter text is quick to tokenize, and its refusal can then give the exact count.
 _HUGE_CHARACTERS = 100_000
+_LONGEST_SHOWN = 1500
+SHORTEST_REQUEST = "Explain rain"
+# A scrap of prose asks for nothing. This is a request wherever it is cut.
+_SHORT_REQUEST = (
+    f"{SHORTEST_REQUEST}, snow, wind, fog, ice, light, heat, sound, fire, smoke, waves, clouds, storms, "
+    "rivers, lakes, soil, sand, salt, stars and time."
+)
 
 
 class Prompting(ABC):
@@ -55,7 +63,8 @@ class Prompting(ABC):
             raise InputError(
                 f'prompt "{workload.prompt.id}" has no tokens.', "Check its text and the template."
             )
-        return TurnInput(token_ids=tuple(ids), templated=templated, tokenize_ms=tokenize_ms)
+        made_up = abridged(self.decode(ids, special_tokens=True)) if workload.input_tokens else None
+        return TurnInput(token_ids=tuple(ids), templated=templated, tokenize_ms=tokenize_ms, made_up=made_up)
 
     def token_id(self, token: str) -> int:
         """A token given as its id or as its text."""
@@ -115,14 +124,17 @@ class Prompting(ABC):
             )
 
     def _exactly(self, count: int, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
-        """The text of the only turn, repeated or cut, between whole template tokens."""
+        """The only turn repeated or cut, or else a short request, between whole template tokens."""
         head, foot, ids = self._frame(formatting, messages)
         if count <= head + foot:
             raise InputError(
                 f"--input-tokens {count} leaves no room for text: the template is {head + foot} tokens.",
                 f"Ask for {head + foot + 1} or more, or use --raw.",
             )
-        return ids[:head] + self._filler(count - head - foot, messages[-1].content) + ids[len(ids) - foot :]
+        room, request = count - head - foot, self.encode(_SHORT_REQUEST)
+        is_short = self.has_template(formatting) and room <= len(request)
+        body = request[:room] if is_short else self._filler(room, messages[-1].content)
+        return ids[:head] + body + ids[len(ids) - foot :]
 
     def _frame(self, formatting: Formatting, messages: Sequence[Message]) -> tuple[int, int, list[int]]:
         """How many tokens stand before and after the first question, and all ids with a stand-in for it."""
@@ -137,6 +149,21 @@ class Prompting(ABC):
 
     def _filler(self, count: int, text: str) -> list[int]:
         return list(itertools.islice(itertools.cycle(self.encode(text + "\n\n")), count))
+
+
+def question_in(made_up: str, prose: str) -> str | None:
+    """What a made-up prompt asks, without its template. None where only part of it was kept."""
+    if len(made_up) > _LONGEST_SHOWN:
+        return None
+    starts = ((made_up.find(text[: len(SHORTEST_REQUEST)]), text) for text in (_SHORT_REQUEST, prose))
+    return next((os.path.commonprefix([made_up[at:], text]) for at, text in starts if at >= 0), None)  # noqa: RUF071
+
+
+def abridged(text: str) -> str:
+    if len(text) <= _LONGEST_SHOWN:
+        return text
+    half = _LONGEST_SHOWN // 2
+    return f"{text[:half]}\n[{len(text) - 2 * half:,} more characters]\n{text[-half:]}"
 
 
 def _shared_start(one: list[int], other: list[int]) -> int:

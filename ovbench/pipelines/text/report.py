@@ -7,25 +7,27 @@ from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import metric_of
-from ovbench.analysis.names import case_namer, method
+from ovbench.analysis.names import case_namer, method, some_are_warned
 from ovbench.analysis.rows import Row, group_rows, varies
-from ovbench.analysis.statistics import relative_reach
+from ovbench.analysis.standings import Standing
 from ovbench.part import Part
-from ovbench.pipelines.text.analysis import row_values, speed_in_words
-from ovbench.pipelines.text.findings import text_findings
+from ovbench.pipelines.text.analysis import loops_in_words, row_values, speed_in_words
+from ovbench.pipelines.text.findings import made_up_prompt, text_findings
 from ovbench.pipelines.text.metrics import METRICS, hides_its_end, trial_figures
+from ovbench.pipelines.text.prompting import abridged
 from ovbench.pipelines.text.repetition import loop_in_text
 from ovbench.report.contents import Asked, Piece, Report, Section, Written
-from ovbench.report.tables import Column, Table, case_column, make_table, text_column
-from ovbench.schema.axes import RECIPE_KEYS, trait_word
+from ovbench.report.overview import Cell
+from ovbench.report.tables import Column, Table, case_column, make_table, span_of, text_column
+from ovbench.schema.axes import RECIPE_KEYS, WORKLOAD_AXES, trait_word
 from ovbench.schema.text import counted
 
 if TYPE_CHECKING:
     from ovbench.report.charts.style import Chart
 
 
-_LONGEST_PROMPT = 1500
 _MOST_WRITERS = 6
+_CASE_LEGEND = "First request: TTFT right after loading, before any warm-up."
 
 
 def metric_column(heading: str, key: str) -> Column:
@@ -44,10 +46,10 @@ def timing_table(rows: Sequence[Row]) -> Table:
         metric_column("out", "output_tokens"),
         Column("answer ends", _ending),
         Column("TTFT ms", _ttft),
-        *_reach_column(rows, "ttft_ms"),
-        *([] if several_cases else [metric_column("TPOT ms", "tpot_ms")]),
+        *_span_column(rows, "ttft_ms"),
+        metric_column("TPOT ms", "tpot_ms"),
         metric_column("tok/s", "decode_tok_s"),
-        *_reach_column(rows, "decode_tok_s"),
+        *_span_column(rows, "decode_tok_s"),
         *_column_if_known(rows, "guesses taken", "acceptance_rate"),
         *_column_if_known(rows, "joules /token", "joules_per_token"),
         *([metric_column("batch tok/s", "total_tok_s")] if any(row["batch"] > 1 for row in rows) else []),
@@ -55,7 +57,7 @@ def timing_table(rows: Sequence[Row]) -> Table:
     ]
     if any(row["tail_longest_run"] for row in rows):
         columns.append(Column("tail repeats", lambda row: _repetition(row, "tail_")))
-    if any(row["warnings"] for row in rows):
+    if some_are_warned(row["warnings"] for row in rows):
         columns.append(Column("!", lambda row: "!" if row["warnings"] else "", numeric=False))
     # The cases of one prompt and mode stand together, since those are what a reader compares.
     return make_table(columns, [row for alike in group_rows(rows, "workload", "mode") for row in alike])
@@ -82,20 +84,16 @@ def case_table(rows: Sequence[Row]) -> Table:
 def legend(rows: Sequence[Row]) -> str:
     fewest, most = (pick(row["trials"] for row in rows) for pick in (min, max))
     trials = f"{fewest} to {most}" if fewest < most else most
-    bases = {row["interval_basis"] for row in rows}
     parts = [
-        f"Medians of {trials} trials." if most > 1 else "",
+        f"Each row is of {trials} trials." if most > 1 else "",
         "No chat template was applied." if all(row["templated"] is False for row in rows) else "",
-        "±: the wider side of the 95% interval over processes." if "processes" in bases else "",
-        "±*: the 95% interval within a single process, which is too narrow; --rounds 3 gives a true one."
-        if "single-process" in bases
-        else "",
         "TTFT: time to the first token.",
-        "" if varies(rows, "case") else "TPOT: time for each later one.",
+        "TPOT: time for each later one.",
         "Answer ends: at which token the model stopped; what fixed mode forces after it is the tail.",
         "Repeats: share of token 4-grams seen before.",
-        "First request: TTFT right after loading, before any warm-up.",
-        "!: a warning or error concerns this row." if any(row["warnings"] for row in rows) else "",
+        "!: a warning or error concerns this row."
+        if some_are_warned(row["warnings"] for row in rows)
+        else "",
         "Warm: part of the prompt was cached." if any(row["cache"] == "warm" for row in rows) else "",
         *method_notes(rows),
     ]
@@ -141,7 +139,7 @@ def method_notes(rows: Sequence[Row]) -> Iterator[str]:
     if "none" in forced:
         yield "A server could not be held to the fixed length."
     if any(row.samples and hides_its_end(row.samples[0].generation) for row in rows):
-        yield "Not told: a server that runs on does not say where the answer ended."
+        yield "Unknown: a server that runs on does not say where the answer ended."
 
 
 def _figure(row: Row, key: str) -> str:
@@ -153,13 +151,10 @@ def _column_if_known(rows: Sequence[Row], heading: str, key: str) -> list[Column
     return [metric_column(heading, key)] if any(row[key] is not None for row in rows) else []
 
 
-def _reach_column(rows: Sequence[Row], key: str) -> list[Column]:
-    def cell(row: Row) -> str:
-        reach = relative_reach(row, key)
-        mark = "*" if row["interval_basis"] == "single-process" else ""
-        return "-" if reach is None else (f"{reach:.0%}" if reach < 1 else ">99%") + mark
-
-    return [Column("±", cell)] if any(row["interval_basis"] for row in rows) else []
+def _span_column(rows: Sequence[Row], key: str) -> list[Column]:
+    bases = {row["interval_basis"] for row in rows} - {None}
+    heading = "95% interval" if "processes" in bases else "trials' range"
+    return [Column(heading, lambda row: span_of(row, key, "processes" in bases))] if bases else []
 
 
 def _device(row: Row) -> str:
@@ -174,7 +169,7 @@ def _ending(row: Row) -> str:
         return "stopped"
     if row["end_token_at"]:
         return f"at {row['end_token_at']:,}"
-    return "not told" if hides_its_end(row.samples[0].generation) else "not yet"
+    return "unknown" if hides_its_end(row.samples[0].generation) else f"past {row['output_tokens']:,}"
 
 
 def _ttft(row: Row) -> str:
@@ -191,7 +186,11 @@ def outputs_by_prompt(analysed: Analysed) -> Iterator[Asked]:
     """Equal outputs are shown once."""
     rows = [row for row in analysed.rows if row.samples]
     name = case_namer(row.values for row in rows)
-    for own in group_rows(rows, "workload"):
+    # Two tokenizers or templates make two prompts of one length.
+    by_prompt: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    for row in (row for own in group_rows(rows, "workload") for row in own):
+        by_prompt[row["workload"], _prompt(row)].append(row)
+    for (workload, prompt), own in by_prompt.items():
         alike: dict[tuple[object, ...], list[Row]] = defaultdict(list)
         for row in own:
             output = row.shown.outputs[0]
@@ -200,7 +199,7 @@ def outputs_by_prompt(analysed: Analysed) -> Iterator[Asked]:
             Written(_writers([name(row.values) for row in same]), _remarks(same[0]), pieces_of(same[0]))
             for same in alike.values()
         ]
-        yield Asked(own[0]["workload"], _prompt(own[0]), outputs)
+        yield Asked(workload, prompt, outputs)
 
 
 def pieces_of(row: Row) -> list[Piece]:
@@ -244,19 +243,28 @@ def _remarks(row: Row) -> list[str]:
 
 def _prompt(row: Row) -> str:
     workload = row.workload
-    turns = workload.prompt.turns
-    text = turns[min(row["turn"], len(turns)) - 1]
-    if len(text) > _LONGEST_PROMPT:
-        half = _LONGEST_PROMPT // 2
-        text = f"{text[:half]}\n[{len(text) - 2 * half:,} more characters]\n{text[-half:]}"
     if workload.input_tokens:
-        return f"[Prose, cut or repeated to {counted(workload.input_tokens, 'token')}]"
+        return made_up_prompt(row) or f"[Prose, cut or repeated to {counted(workload.input_tokens, 'token')}]"
+    turns = workload.prompt.turns
+    text = abridged(turns[min(row["turn"], len(turns)) - 1])
     return (f"[After {counted(workload.depth, 'token')} of filler]\n" if workload.depth else "") + text
 
 
 def _sections(report: Report) -> Iterator[Section]:
     if rows := report.analysed.rows:
-        yield Section("Speed", [case_table(rows), timing_table(rows)], legend(rows))
+        only_prompts_vary = not any(varies(rows, key) for key in ("turn", *(a.key for a in WORKLOAD_AXES)))
+        all_ran = all(row.readings for row in rows)
+        in_overview = len(report.standings) > 1 and only_prompts_vary and all_ran
+        yield Section("Cases", [case_table(rows)], _CASE_LEGEND, is_detail=bool(report.standings))
+        yield Section("Speed", [timing_table(rows)], legend(rows), is_detail=in_overview)
+
+
+def _loop_cell(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
+    place = standing.first["host"], standing.first["case"]
+    own = [row for row in analysed.rows if row["loop_period"] or row["answer_loop_period"]]
+    own = [row for row in own if (row["host"], row["case"]) == place]
+    where = "answer" if any(row["answer_loop_period"] for row in own) else "tail" if own else None
+    yield Cell("loops in", where or "", {"loops_in": where})
 
 
 def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
@@ -271,6 +279,8 @@ PART = Part(
     row_values=row_values,
     findings=text_findings,
     speed_in_words=speed_in_words,
+    output_in_words=loops_in_words,
+    overview=_loop_cell,
     sections=_sections,
     charts=_charts,
     outputs=outputs_by_prompt,

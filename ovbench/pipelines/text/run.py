@@ -49,7 +49,11 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
                 if turn == 1 and not session.prepared.case.prefix_cache:
                     worker.backend.forget()
                 started_at = timestamp()
-                measured = session.generate(workload, session.make_input(workload, messages))
+                prepared = session.make_input(workload, messages)
+                measured = session.generate(workload, prepared)
+            if slot.repeat <= 1:
+                payload = measured.payload.model_copy(update={"made_up_prompt": prepared.made_up})
+                measured = measured.model_copy(update={"payload": payload})
             # A resumed conversation has to run its stored turns again, but only to get past them.
             if not session.stored_kind(slot, turn):
                 _record(session, slot, turn, "measured" if slot.repeat else "warm-up", started_at, measured)

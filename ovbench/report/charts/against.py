@@ -11,7 +11,7 @@ from matplotlib.ticker import LogLocator
 from matplotlib.transforms import ScaledTranslation
 
 from ovbench.analysis.metrics import Metric, metric_of
-from ovbench.analysis.names import Values, case_namer, conditions, is_number, marked
+from ovbench.analysis.names import Values, case_namer, conditions, is_number, marked, prompt_in_words
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
 from ovbench.report.charts.style import (
     COLOURS,
@@ -38,11 +38,12 @@ _PROPERTIES = {**NAMED_PROPERTIES, "threads": "INFERENCE_NUM_THREADS"}
 _IMPLIED = {
     **dict.fromkeys(("device", "host"), ("threads", "attention", "kv_precision")),
     **dict.fromkeys(("prompt_lookup", "draft_model"), ("assistant_tokens",)),
+    "weights": (*RECIPE_KEYS, "attention", "kv_precision"),
     "label": ("weights", *RECIPE_KEYS, "attention", "kv_precision"),
     **{name: (key,) for key, name in _PROPERTIES.items()},
 }
 _WORK_KEYS = ("prompt_id", "turn", *(axis.key for axis in WORKLOAD_AXES), "concurrency", "rate", "text_id")
-_PLAIN_WORDS = {"host", "result", "case", "label", "model", "workload", "prompt_id", "source"}
+_PLAIN_WORDS = {"host", "result", "case", "label", "model", "source"}
 _MOST_OWN_TICKS = 10
 _LOG_RANGE = 16
 
@@ -99,6 +100,8 @@ def _word(point: Values, key: str) -> str:
     value = point.get(key)
     if key == "text_id":
         return str(point.get("text_name") or "")
+    if key in ("prompt_id", "workload"):
+        return prompt_in_words(point, key)
     if key == "mode" and value:
         return f"{value} mode"
     return str(value or "") if key in _PLAIN_WORDS else trait_word(key, value)
@@ -131,6 +134,23 @@ def chart_against(points: Sequence[Values], x: str, y: str, hue: str | None, cap
     for point in points:
         series[marked(words(point, [hue]) if hue else name(point), conditions(point))].append(point)
     return _lines(title, {"": series}, x, y, caption, joined=False)
+
+
+def trend_chart(points: Sequence[Values], x: str, y: str, caption: str) -> Chart | None:
+    """With a title that says how far the best series of the first panel moves."""
+    points = [point for point in points if point.get(x) is not None and point.get(y) is not None]
+    if not (chart := chart_against(points, x, y, None, caption)):
+        return None
+    metric, series = metric_of(y), next(iter(arranged(points, [x]).values()))
+    ends = {name: [pick(own, key=lambda p: p[x]) for pick in (min, max)] for name, own in series.items()}
+    name = (max if metric.better == "higher" else min)(ends, key=lambda name: ends[name][1][y])
+    first, last = ends[name]
+    if first is last:
+        return chart
+    return chart.titled(
+        f"{metric.title}{f' of {name}' * bool(name)}: {metric.show(first[y])} to {metric.show(last[y])} "
+        f"{metric.unit}, with {in_a_title(metric_of(x))} {first[x]:,.0f} to {last[x]:,.0f}"
+    )
 
 
 def series_legend(names: Sequence[str], **style: Any) -> list[tuple[Any, str]]:
@@ -220,8 +240,7 @@ def _shared_work(points: Sequence[Values], x: str) -> str:
         for key in ("prompt_id", "mode")
         if x != key and len({point.get(key) for point in points}) == 1 and points[0].get(key)
     ]
-    lead = "Medians for" if points[0]["kind"] == "speed" else "For"
-    return f"{lead} {', '.join(shared)}." if shared else ""
+    return f"For {', '.join(shared)}." if shared else ""
 
 
 def _draw_series(

@@ -10,13 +10,12 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from ovbench.analysis.metrics import Metric, headlines, metric_of
-from ovbench.analysis.names import case_namer, marked, method
+from ovbench.analysis.names import case_namer, marked, method, some_are_warned
 from ovbench.analysis.rows import Row, group_rows
-from ovbench.analysis.standings import Standing, standings_basis
+from ovbench.analysis.standings import Standing, lead_in_words
 from ovbench.report.charts.style import (
     COLOURS,
     INK,
-    MUTED,
     Chart,
     axis_title,
     label,
@@ -25,13 +24,16 @@ from ovbench.report.charts.style import (
     room_for,
     tick_format,
 )
+from ovbench.report.conclusion import ranked_by
 
 MOST_BARS = 60
 _GAP = 0.45
 # An interval from two rounds can be many times the figure, and would squash every bar.
 _LONGEST_WHISKER = 1.4
-_VERDICT_MARKS = {"same": "\u200a=", "inconclusive": " ?\u200a"}
-WARNED = "!: has a warning or error in the findings."
+_VERDICT_MARKS = {"same": ", same", "inconclusive": ", inconclusive"}
+WARNED = " (warning)"
+"""After the name of what has a warning or an error, where others have none."""
+ALL_WARNED = "All have a warning or error in the findings."
 
 
 @dataclass(frozen=True)
@@ -57,12 +59,10 @@ def swatch(colour: str, name: str) -> tuple[Any, str]:
 
 
 def whisker_key(over_processes: set[bool]) -> list[tuple[Any, str]]:
-    """For the legend. The set says, of each interval drawn, whether it is over processes."""
-    if not over_processes:
-        return []
-    wording: dict[tuple[bool, ...], str] = {(True,): "", (False,): " in one process (too narrow)"}
-    scope = wording.get(tuple(over_processes), "; some in one process (too narrow)")
-    return [(Line2D([], [], color=INK, linewidth=1.2), f"95% interval{scope}")]
+    """For the legend. The set says, of each whisker drawn, whether it is over processes."""
+    meanings = {True: "95% interval", False: "range of the trials in one process"}
+    said = ", or ".join(meaning for kind, meaning in meanings.items() if kind in over_processes)
+    return [(Line2D([], [], color=INK, linewidth=1.2), said)] if said else []
 
 
 def bar_chart(
@@ -72,7 +72,7 @@ def bar_chart(
     panels: Sequence[Panel],
     legend: Sequence[tuple[Any, str]] = (),
 ) -> Chart:
-    """Names and figures stand in columns beside the bars, so that both stay readable."""
+    """The names stand in a column before the bars, and each figure at the end of its bar."""
     shown = labels(names, 44 if len(panels) < 3 else 34, 2)
     sizes = [len(group) for group in panels[0].groups]
     gap = _GAP if max(sizes) > 1 else 0
@@ -125,11 +125,14 @@ def _draw(
         cut = [y for y, _, high in spans if high > right]
         axes.plot([right] * len(cut), cut, ">", color=INK, markersize=4)
     texts = ["~" * bar.estimated + metric.show(bar.value) + bar.note for _, bar in placed]
-    for (y, _), text in zip(placed, texts, strict=True):
-        axes.text(1, y, text, transform=axes.get_yaxis_transform(), ha="right", va="center", in_layout=False)
-    text_share = min(0.6, (max(map(len, texts)) + 2) * panels / 82)
-    axes.set_xlim(left, left + (right - left) / (1 - text_share))
-    ticks = MaxNLocator(max(2, 9 // panels), steps=[1, 2, 5, 10]).tick_values(left, right)
+    width = right - left
+    for (y, bar), text in zip(placed, texts, strict=True):
+        end = max(0, bar.value or 0, min(bar.high or 0, right))
+        axes.text(end, y, f"  {text}", va="center", in_layout=False)
+        # Room for it also on a slide, where the type is larger.
+        width = max(width, (end - left) / (1 - min(0.6, (len(text) + 2) * panels / 84)))
+    axes.set_xlim(left, left + width)
+    ticks = MaxNLocator(max(4, 10 // panels), steps=[1, 2, 5, 10]).tick_values(left, right)
     axes.set_xticks([tick for tick in ticks if left <= tick <= right])
     axes.xaxis.set_major_formatter(tick_format(metric))
     axes.spines["bottom"].set_bounds(left, right)
@@ -141,31 +144,38 @@ def _draw(
 
 def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
     ranked = [one for one in standings if one.ranked]
-    if len(ranked) < 2:
+    keys = [key for key in headlines() if any(key in one.leads for one in ranked)]
+    if len(ranked) < 2 or not keys:
         return None
-    keys = [key for key in headlines() if any(key in one.figures for one in ranked)]
-    speeds = {id(one): figure.value for one in ranked if (figure := one.figures.get("decode_tok_s"))}
-    ranked.sort(key=lambda one: -speeds.get(id(one), 0))
-    baselines_first = sorted(ranked, key=lambda one: not one.is_baseline)
-    kept = {id(one) for one in baselines_first[: room_for(len(ranked))]}
+    order = ranked_by(ranked, keys[0])
+    by_need = [*(one for one in ranked if one.is_baseline), *order, *ranked]
+    kept = list(dict.fromkeys(map(id, by_need)))[: room_for(len(ranked))]
     shown = [one for one in ranked if id(one) in kept]
-    names = [one.short_name + " !" * bool(one.warnings) for one in shown]
+    colours = {id(one): case_colour(number, len(standings)) for number, one in enumerate(standings)}
+    is_marked = some_are_warned(one.warnings for one in shown)
+    names = [one.short_name + WARNED * (is_marked and bool(one.warnings)) for one in shown]
     bases = list(dict.fromkeys(one.baseline.short_name for one in standings if one.baseline))
-    verdicts = {gain.verdict for one in shown for gain in one.speed_ups.values()}
     notes = [
-        standings_basis(standings),
-        f"×: times as fast as the {'most alike ' * (len(bases) > 1)}baseline.",
-        "?: the rounds cannot show a difference." * ("inconclusive" in verdicts),
-        "=: the same speed." * ("same" in verdicts),
-        WARNED * any(one.warnings for one in shown),
-        f"{len(shown)} of {len(ranked):,} cases: baselines, then the fastest." * (len(shown) < len(ranked)),
+        f"For {lead_in_words(standings)}.",
+        f"×: times as fast as {bases[0] if len(bases) == 1 else 'the most alike baseline'}." if bases else "",
+        ALL_WARNED * all(one.warnings for one in shown),
+        f"{len(shown)} of {len(ranked):,} cases: baselines, and the fastest." * (len(shown) < len(ranked)),
         "Cases that ran other prompts are left out." * (len(ranked) < len(standings)),
     ]
-    drawn = {figure.over_processes for one in shown for figure in one.figures.values() if figure.low}
-    legend = [swatch(MUTED, f"baseline: {bases[0]}" if len(bases) == 1 else "baselines"), *whisker_key(drawn)]
-    panels = [Panel(metric_of(key), [[_standing_bar(one, key)] for one in shown]) for key in keys]
-    captions = [caption, " ".join(filter(None, notes))]
-    return bar_chart("Speed of each case", captions, names, panels, legend) if panels else None
+    rows = [row for one in shown for row in one.leads.values()]
+    legend = whisker_key({row["interval_basis"] == "processes" for row in rows if row["interval_basis"]})
+    panels = [
+        Panel(metric_of(key), [[_standing_bar(one, key, colours[id(one)])] for one in shown]) for key in keys
+    ]
+    best, metric = order[0], metric_of(keys[0])
+    figure = f"{metric.show(best.figure(metric.key))} {metric.unit}"
+    title = f"{best.short_name} measured {headlines()[metric.key].best}: {figure}"
+    return bar_chart(title, [caption, " ".join(filter(None, notes))], names, panels, legend)
+
+
+def case_colour(number: int, cases: int) -> str:
+    """As in a chart of lines. Where the colours would come round again, the names are enough."""
+    return COLOURS[number if cases <= len(COLOURS) else 0]
 
 
 def memory_chart(rows: Sequence[Row], caption: str) -> Chart | None:
@@ -177,23 +187,27 @@ def memory_chart(rows: Sequence[Row], caption: str) -> Chart | None:
         (own[0].values, {key: max((row[key] for row in own if row[key]), default=None) for key in keys})
         for own in group_rows(rows, "host", "case")
     ]
-    known = sorted((case for case in every if any(case[1].values())), key=lambda case: case[1][keys[0]] or 0)
-    name = case_namer((row.values for row in rows), short=len(every) > 1)
-    shown = known[: room_for(len(known))]
-    panels = [Panel(metric_of(key), [[Bar(most[key], COLOURS[2])] for _, most in shown]) for key in keys]
+    known = [number for number, (_, most) in enumerate(every) if most[keys[0]]]
+    if len(known) < 2:
+        return None
+    known.sort(key=lambda number: every[number][1][keys[0]] or 0)
+    name = case_namer((row.values for row in rows), short=True)
+    shown = sorted(known[: room_for(len(known))])
+    panels = [
+        Panel(metric_of(key), [[Bar(every[at][1][key], case_colour(at, len(every)))] for at in shown])
+        for key in keys
+    ]
     cut = f" The smallest {len(shown)} of {len(known):,} cases." * (len(shown) < len(known))
     note = f"Of the whole process, over all its prompts.{cut}"
-    names = [marked(name(first), method(first)) for first, _ in shown]
-    return bar_chart("Memory and load time" if "load_s" in keys else "Memory", [caption, note], names, panels)
+    names = [marked(name(every[at][0]), method(every[at][0])) for at in shown]
+    least, figures = every[known[0]]
+    title = f"{name(least)} needs the least memory: {figures[keys[0]]:,.0f} MiB"
+    return bar_chart(title, [caption, note], names, panels)
 
 
-def _standing_bar(standing: Standing, key: str) -> Bar:
-    colour = MUTED if standing.is_baseline else COLOURS[0]
-    if not (figure := standing.figures.get(key)):
+def _standing_bar(standing: Standing, key: str, colour: str) -> Bar:
+    if not (row := standing.leads.get(key)):
         return Bar(None, colour)
     gain = standing.speed_ups.get(key)
-    times = f"{gain.times:.2f}×" if gain else "1.00×" * standing.is_baseline
-    mark = _VERDICT_MARKS.get(gain.verdict if gain else "", " \u2007")
-    # Padded with spaces as wide as a digit, so that the columns line up.
-    note = f"{times:\u2007>7}{mark}"
-    return Bar(figure.value, colour, figure.low, figure.high, note, standing.is_estimated(key))
+    note = f" ({gain.times:.2f}×{_VERDICT_MARKS.get(gain.verdict, '')})" if gain else ""
+    return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], note, standing.is_estimated(key))

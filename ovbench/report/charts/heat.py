@@ -10,9 +10,10 @@ from matplotlib.colors import Normalize
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import Metric, metric_of
-from ovbench.analysis.names import Values, flat, is_number
+from ovbench.analysis.names import Values, flat, is_number, some_are_warned
 from ovbench.analysis.selection import checked_key
 from ovbench.report.charts.against import arranged, chart_against, in_a_title, is_setting
+from ovbench.report.charts.bars import ALL_WARNED
 from ovbench.report.charts.style import (
     INK,
     Chart,
@@ -82,10 +83,12 @@ def heat_map(points: Sequence[Values], x: str, y: str, key: str, caption: str) -
     most_columns = 1 if len(xs) > 6 or max(map(len, names)) > 20 else 2 if wide else 3
     lines, columns = grid_shape(len(maps), most_columns)
     drawn = [point for own in maps.values() for point in own]
+    is_marked = some_are_warned(point["warnings"] for point in drawn)
     notes = [
-        "Medians." * (points[0]["kind"] == "speed"),
         "Brighter is better." * bool(metric.better),
-        "!: has a warning or error in the findings." * any(point["warnings"] for point in drawn),
+        "!: has a warning or error in the findings."
+        if is_marked
+        else ALL_WARNED * bool(drawn[0]["warnings"]),
         first_of(len(maps), len(every), "panels"),
         first_of(len(xs), len(all_xs), "columns") or first_of(len(ys), len(all_ys), "lines"),
     ]
@@ -101,7 +104,7 @@ def heat_map(points: Sequence[Values], x: str, y: str, key: str, caption: str) -
         scale = Normalize(min(lowest, highest / _LEAST_RANGE), highest)
     for number, (axes, (heading, own)) in enumerate(zip(grid, maps.items(), strict=True)):
         cells = {(ys.index(p[y]), xs.index(p[x])): p for p in own if p[x] in xs and p[y] in ys}
-        mesh = _draw(axes, cells, (len(ys), len(xs)), metric, scale)
+        mesh = _draw(axes, cells, (len(ys), len(xs)), metric, scale, is_marked)
         axes.set_xticks(range(len(xs)), labels(list(map(str, xs)), max(6, 80 // columns // len(xs)), 3))
         axes.set_yticks(*((range(len(ys)), names) if number % columns == 0 else ([], [])))
         axes.set_xlabel(axis_title(metric_of(x)))
@@ -118,14 +121,19 @@ def _levels(points: Sequence[Values], key: str) -> list[Any]:
 
 
 def _draw(
-    axes: Axes, cells: dict[tuple[int, int], Values], shape: tuple[int, int], metric: Metric, scale: Normalize
+    axes: Axes,
+    cells: dict[tuple[int, int], Values],
+    shape: tuple[int, int],
+    metric: Metric,
+    scale: Normalize,
+    is_marked: bool,
 ) -> Any:
     values = np.full(shape, np.nan)
     reverse = metric.better == "lower"
     for (line, column), point in cells.items():
         value = values[line, column] = point[metric.key]
         bright = (scale(value) > 0.5) != reverse
-        text = metric.show(value) + " !" * bool(point["warnings"])
+        text = metric.show(value) + " !" * (is_marked and bool(point["warnings"]))
         axes.text(
             column, line, text, ha="center", va="center", color=INK if bright else "white", in_layout=False
         )

@@ -30,7 +30,11 @@ INK, FAINT, MUTED, SHADE = "#222222", "#666666", "#b4bac0", "#eeeeee"
 MOST_SERIES = 2 * len(COLOURS)
 MOST_PANELS = 9
 WIDTH_IN = 11.0
+_SLIDE_IN = 8.0
+# Of a chart's height, what its caption and its spare room take.
+_SLIDE_SAVES_IN = 1.5
 _MARKERS = "osD^vPX*"
+_TITLE_WIDTH = 84
 _CAPTION_WIDTH = 138
 _LEGEND_WIDTH = 126
 _FONT = "DejaVu Sans"
@@ -52,16 +56,47 @@ class Chart:
     title: str
     figure: Figure
 
-    def render(self, image_format: str) -> bytes:
+    def titled(self, title: str) -> "Chart":
+        self.figure.texts[0].update(_heading(title))
+        return Chart(title, self.figure)
+
+    def as_slide(self) -> "Chart":
+        """16:9, without the notes. A narrower figure with more dots makes all its type larger."""
+        figure, (heading, caption) = self.figure, self.figure.texts[:2]
+        width_in = min(WIDTH_IN, max(_SLIDE_IN, 16 / 9 * (figure.get_figheight() - _SLIDE_SAVES_IN)))
+        height_in = width_in * 9 / 16
+        figure.set_size_inches(width_in, height_in)
+        figure.set_dpi(1920 / width_in)
+        caption.set_text(
+            label(caption.get_text().partition("\n")[0], round(_CAPTION_WIDTH * width_in / WIDTH_IN), 1)
+        )
+        heading.update(
+            {"text": label(self.title, round(_TITLE_WIDTH * width_in / WIDTH_IN), 3), "fontsize": 14}
+        )
+        heading.set_y(1 - 0.1 / height_in)
+        header_in, legend_in = 0.42 + 0.25 * len(heading.get_text().splitlines()), 0.0
+        caption.set_y(1 - (header_in - 0.26) / height_in)
+        for old in list(figure.legends):
+            names = [text.get_text() for text in old.get_texts()]
+            old.remove()
+            legend_in = _add_legend(figure, old.legend_handles, names)
+        body_in = height_in - header_in - legend_in
+        figure.set_layout_engine("constrained", rect=(0, legend_in / height_in, 1, body_in / height_in))
+        return self
+
+    def laid_out(self) -> Figure:
         if engine := self.figure.get_layout_engine():
             # Every further font slows the drawing of every text, so only a chart that needs them gets them.
             for text in self.figure.findobj(Text) if self._missing_from([_FONT]) else ():
                 text.set_fontfamily(_fonts())
-            # Laid out once for all formats. With an engine, each savefig would draw twice.
+            # Once for all formats. With an engine, each savefig would draw twice.
             engine.execute(self.figure)
             self.figure.set_layout_engine(None)
+        return self.figure
+
+    def render(self, image_format: str) -> bytes:
         image = io.BytesIO()
-        self.figure.savefig(image, format=image_format, **_SAVING[image_format])
+        self.laid_out().savefig(image, format=image_format, dpi=self.figure.dpi, **_SAVING[image_format])
         return image.getvalue()
 
     def missing_glyphs(self) -> set[str]:
@@ -99,6 +134,7 @@ def house_style() -> Iterator[None]:
                 "figure.dpi": 150,
                 "figure.constrained_layout.w_pad": 0.1,
                 "svg.hashsalt": "ovbench",
+                "svg.fonttype": "none",
             }
         )
         # Told once, by `Chart.missing_glyphs`.
@@ -111,24 +147,34 @@ def new_figure(
 ) -> Figure:
     """`body_in` is the height for the axes. The heading and the legend get theirs besides."""
     caption = "\n".join(label(text, _CAPTION_WIDTH, 3) for text in captions if text)
+    figure = Figure(figsize=(WIDTH_IN, body_in))
+    # Matplotlib before 3.10 hides an entry that starts with an underscore.
     names = labels([name for _, name in legend], _LEGEND_WIDTH // 2 - 7, 2)
-    widest = max((_width(line) for name in names for line in name.split("\n")), default=0)
-    columns = max(1, min(len(names), _LEGEND_WIDTH // (widest + 7)))
-    if sum(_width(name) + 7 for name in names) <= _LEGEND_WIDTH:
-        columns = len(names)
-    name_lines = 1 + max((name.count("\n") for name in names), default=0)
-    header_in = 0.46 + 0.18 * len(caption.splitlines())
-    legend_in = 0.15 + math.ceil(len(names) / columns) * (0.07 + 0.16 * name_lines) if names else 0
-    height_in = header_in + body_in + legend_in
-    figure = Figure(figsize=(WIDTH_IN, height_in))
+    names = [f" {name}" if name.startswith("_") else name for name in names]
+    legend_in = _add_legend(figure, [handle for handle, _ in legend], names) if names else 0
+    height_in = 0.46 + 0.18 * len(caption.splitlines()) + body_in + legend_in
+    figure.set_figheight(height_in)
     figure.set_layout_engine("constrained", rect=(0, legend_in / height_in, 1, body_in / height_in))
-    figure.text(0.008, 1 - 0.08 / height_in, label(title, 84, 1), fontsize=14, fontweight="bold", va="top")
+    figure.text(0.008, 1 - 0.08 / height_in, "", fontweight="bold", va="top").update(_heading(title))
     figure.text(0.008, 1 - 0.38 / height_in, caption, color=FAINT, va="top", linespacing=1.25)
-    if names:
-        # Matplotlib before 3.10 hides an entry that starts with an underscore.
-        shown = [f" {name}" if name.startswith("_") else name for name in names]
-        figure.legend([handle for handle, _ in legend], shown, loc="lower center", ncols=columns)
     return figure
+
+
+def _heading(title: str) -> dict[str, Any]:
+    """A long one gets smaller type, since a cut could fall within a figure."""
+    text = label(title, _CAPTION_WIDTH, 1)
+    return {"text": text, "fontsize": 14 * min(1, _TITLE_WIDTH / max(1, _width(text)))}
+
+
+def _add_legend(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> float:
+    """Returns its height in inches."""
+    room = int(_LEGEND_WIDTH * figure.get_figwidth() / WIDTH_IN)
+    widest = max(_width(line) for name in names for line in name.split("\n"))
+    in_one_line = sum(_width(name) + 7 for name in names) <= room
+    columns = len(names) if in_one_line else max(1, min(len(names), room // (widest + 7)))
+    figure.legend(handles, names, loc="lower center", ncols=columns)
+    name_lines = 1 + max(name.count("\n") for name in names)
+    return 0.15 + math.ceil(len(names) / columns) * (0.07 + 0.16 * name_lines)
 
 
 def grid_shape(panels: int, most_columns: int = 3) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from ovbench.schema.machine import Device
 from ovbench.schema.trial import Generation, Output
 from tests.in_process import crash
 
+_LOOP = " one two three"
 WRONG_TEXTS = {
     "overflow": "!",
     "fluent": "The capital of France is Lyon.",
@@ -56,10 +57,12 @@ class Scripted(GenAIBackend):
             text = WRONG_TEXTS.get(self.script, text)
         if self.script == "blank" and workload.sampling.repetition_penalty == 1:
             text = "\n"
+        if self.script == "loop" and "Count" in question and workload.sampling.repetition_penalty == 1:
+            text = _LOOP
         if self.script == "late crash" and workload.mode == "fixed":
             crash(3)
         ids = self.encode(text) if text else []
-        ended = text not in ("!", "\n")
+        ended = text not in ("!", "\n", _LOOP)
         ids = [*ids, *self.describe().stop_token_ids] if ended else ids * workload.max_new_tokens
         output = Output(
             token_ids=tuple(ids),

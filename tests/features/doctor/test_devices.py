@@ -8,6 +8,7 @@ import pytest
 
 from ovbench.features.doctor import model as original
 from ovbench.features.doctor.cli import _show
+from ovbench.features.doctor.page import check_place, write_page
 from ovbench.features.doctor.repairs import Repair
 from ovbench.features.doctor.run import Diagnosis, Request, diagnose, fix
 from ovbench.features.doctor.source import SourceTokenizer
@@ -121,6 +122,16 @@ def test_an_end_token_that_wins_a_tie_is_not_blamed_on_the_device(examine: Exami
 def test_a_chat_of_line_breaks_is_no_greedy_loop_even_if_a_penalty_ends_it(examine: Examine) -> None:
     (finding,) = examine("blank").findings
     assert (finding.code, "nothing but spaces and line breaks" in finding.message) == ("unexplained", True)
+
+
+def test_a_loop_is_no_clean_bill_and_the_page_shows_it_as_text(examine: Examine, tmp_path: Path) -> None:
+    diagnosis = examine("loop", prompts=("Count <b>",))
+    assert (diagnosis.ok, diagnosis.verdict) == (True, "greedy-loop")
+    write_page(tmp_path / "page.html", diagnosis, None, ["ovbench", "doctor"])
+    page = (tmp_path / "page.html").read_text(encoding="utf-8")
+    assert "<h2>greedy-loop</h2>" in page
+    assert "Count &lt;b&gt;</blockquote>" in page
+    check_place(tmp_path / "page.html")
 
 
 def test_a_crash_in_an_experiment_loses_nothing_that_was_found(examine: Examine, copy: Path) -> None:

@@ -160,7 +160,7 @@ def test_a_prompt_from_the_cache_is_pointed_out(tmp_path, ttft_ms, cached):
 def test_joined_reports_are_rounds_and_other_models_stay_apart(tmp_path, write):
     text = write(one_run()) + write(one_run(step_ms=12.75)) + write(one_run(precision="INT4"))
     assert [(row["label"], row["processes"], row["tpot_ms"]) for row in imported(tmp_path, text).rows] == [
-        ("wren-1b (llm_bench)", 2, 12.5),
+        ("wren-1b (llm_bench)", 2, pytest.approx((12.25 * 12.75) ** 0.5)),
         ("wren-1b INT4 (llm_bench)", 1, 12.25),
     ]
 

@@ -58,6 +58,12 @@ def test_limit_takes_the_first_windows_and_items(score):
     assert row["warnings"] == ["few-items"]
 
 
+@pytest.mark.parametrize("limit", [1, 2])
+def test_limit_takes_as_many_greedy_passages(score, scripted_ir, limit):
+    (row,) = score(reference=scripted_ir, window=10, stride=9, limit=limit).rows
+    assert len(row["greedy_outputs"]) == limit
+
+
 def test_a_model_that_beats_its_reference_is_not_called_damaged(score, scripted_ir):
     (row,) = score(["fitted"], reference=scripted_ir).rows
     assert row["kl_mean"] > 0.05

@@ -191,3 +191,12 @@ def test_a_trial_marked_cold_really_reads_its_prompt(smol_ir):
     caching.forget()
     ttft_ms(plain)
     assert min(ttft_ms(caching), ttft_ms(plain)) > 5 * hit
+
+
+@pytest.mark.parametrize(
+    ("count", "asked"), [(32, "Explain rain"), (34, "Explain rain, snow"), (31, "Explain")]
+)
+def test_a_short_made_up_prompt_is_a_request(smol, count, asked):
+    prepared = smol.prepare(workload(input_tokens=count), user("For more than a century, rivers ran."))
+    assert len(prepared.token_ids) == count
+    assert f"<|im_start|>user\n{asked}<|im_end|>" in prepared.made_up

@@ -70,7 +70,7 @@ def test_percentiles_are_numpys(values, percent):
 @given(st.lists(st.tuples(st.floats(1, 1e4), st.floats(0.1, 1e3)), min_size=1, max_size=6))
 def test_a_rows_rates_are_the_inverse_of_its_median_times(timings):
     (row,) = analyse(stored([(case(), workload(), generation(*timing)) for timing in timings])).rows
-    assert row["tpot_ms"] == pytest.approx(np.median([step for _, step in timings]))
+    assert row["tpot_ms"] == pytest.approx(np.exp(np.median(np.log([step for _, step in timings]))))
     assert row["decode_tok_s"] == pytest.approx(1000 / row["tpot_ms"])
     assert row["total_tok_s"] == pytest.approx(row["decode_tok_s"])
     assert row["prefill_tok_s"] == pytest.approx(50_000 / row["ttft_ms"])
@@ -125,7 +125,7 @@ def test_warm_ups_and_failures_stay_out_of_the_medians():
         (case(), workload(), generation(120, text="second")),
     ]
     (row,) = analyse(stored(entries)).rows
-    assert (row["ttft_ms"], row["first_request_ttft_ms"]) == (110, 900)
+    assert (row["ttft_ms"], row["first_request_ttft_ms"]) == (pytest.approx((100 * 120) ** 0.5), 900)
     assert (row["trials"], row["failed_trials"], row["text"]) == (2, 1, "first")
 
 

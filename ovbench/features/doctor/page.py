@@ -1,0 +1,43 @@
+"""A diagnosis as a page to hand over."""
+
+import io
+import os
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from ovbench.features.doctor.run import Diagnosis, Fixed
+from ovbench.host.files import write_atomically
+from ovbench.host.machine import describe_environment, describe_host
+from ovbench.host.privacy import without_home
+from ovbench.report.contents import machine_in_words
+from ovbench.report.page import page_templates
+from ovbench.schema.errors import InputError
+from ovbench.schema.text import printable, shell_line
+from ovbench.store.writer import disk_errors, timestamp
+
+_TITLE = "<title>ovbench doctor: "
+
+
+def check_place(path: Path) -> None:
+    """Before the examination, which takes a while. Only an earlier diagnosis is written over."""
+    if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):  # noqa: PTH112
+        raise InputError(f"cannot write {path}.", "Give --report a file in a folder that you can write to.")
+    if os.path.lexists(path):
+        with disk_errors(path), path.open("rb") if path.is_file() else io.BytesIO() as file:
+            if _TITLE.encode() not in file.read(1024):
+                raise InputError(f"{path} would be written over.", "Give --report a new name.")
+
+
+def write_page(path: Path, diagnosis: Diagnosis, fixed: Fixed | None, command: Sequence[str]) -> None:
+    versions = describe_environment(()).versions
+    facts = {
+        "Date": timestamp()[:10],
+        "Machine": machine_in_words(describe_host()),
+        "Versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
+        "Command": shell_line(command),
+    }
+    template = files("ovbench.features.doctor").joinpath("page.html").read_text(encoding="utf-8")
+    page = page_templates().from_string(template).render(diagnosis=diagnosis, fixed=fixed, facts=facts)
+    with disk_errors(path):
+        write_atomically(path, printable(without_home(page)))

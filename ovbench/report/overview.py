@@ -1,0 +1,203 @@
+"""The one table: a line for each case, with speed, memory and quality side by side."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.metrics import feature_metrics, metric_of, speed_metrics
+from ovbench.analysis.names import Values, is_number, marked
+from ovbench.analysis.rows import Row, one_mode
+from ovbench.analysis.standings import Standing, lead_in_words
+from ovbench.report.tables import Table, span_of
+from ovbench.schema.axes import AXES, trait_word
+from ovbench.schema.errors import InputError
+from ovbench.schema.plan import nearest_key
+from ovbench.schema.text import excerpt
+
+_SPEED = "decode_tok_s"
+_MOST_LENGTHS = 6
+_MAY_DIFFER_UNASKED = ("weights", "threads", "attention", "inference_precision", "kv_precision")
+_OF_A_WORKLOAD = ("input_tokens", "workload", "prompt_id")
+_OF_A_CASE = (f"{_SPEED}_speedup", f"{_SPEED}_verdict", "loops_in", "perplexity", "perplexity_change", "acc")
+_OTHER_KEYS = (
+    *_OF_A_CASE,
+    *("case", "host", "label", "model", "workload", "prompt_id", "mode", "size_mb", "date"),
+    *("openvino_version", "execution_device", "inference_precision"),
+)
+_HEADINGS = {
+    "ttft_ms": "TTFT ms",
+    "tpot_ms": "TPOT ms",
+    _SPEED: "decode tok/s",
+    "peak_rss_mb": "peak MiB",
+    "size_mb": "size MiB",
+    "kv_precision": "KV cache",
+    "inference_precision": "infers in",
+}
+
+
+class Cell(NamedTuple):
+    heading: str
+    text: str
+    values: Values
+    """What overview.csv has for it."""
+
+
+@dataclass(frozen=True)
+class Overview:
+    table: Table
+    records: list[Values]
+    legend: str
+
+
+def checked_columns(typed: str | None) -> list[str]:
+    """Of --columns. It needs no result, so that a mistake shows before measuring."""
+    keys = [key.strip().replace("-", "_") for key in (typed or "").split(",") if key.strip()]
+    for key in keys:
+        if key not in (known := [*speed_metrics(), *feature_metrics(), *AXES, *_OTHER_KEYS]):
+            raise InputError(
+                f'--columns: there is no column "{excerpt(key)}".',
+                f"The nearest one is {nearest_key(key, known)}.",
+            )
+    return list(dict.fromkeys(keys))
+
+
+def overview_of(analysed: Analysed, standings: Sequence[Standing], columns: Sequence[str]) -> Overview | None:
+    if not standings:
+        return None
+    lengths, left_out = _lengths(standings)
+    by_row = any(key in _OF_A_WORKLOAD for key in columns)
+    unasked = [key for key in _MAY_DIFFER_UNASKED if _differs_unasked(standings, key)]
+    lines: list[list[Cell]] = []
+    for one in standings:
+        usual = list(_usual(analysed, one, standings, unasked, lengths))
+        if not columns:
+            lines.append([_name(one), *usual])
+            continue
+        of_case = {key: cell for cell in usual for key in cell.values if key in _OF_A_CASE}
+        for row in one_mode(one.side.rows) if by_row else [None]:
+            lines.append([_name(one)])
+            for key in (key for key in columns if key != "case"):
+                if key in of_case:
+                    lines[-1].append(of_case[key])
+                else:
+                    lines[-1] += [_cell(row, key)] if row else _chosen(one, [key], lengths)
+    shown = [
+        cells
+        for cells in zip(*lines, strict=True)
+        if columns or any(cell.text not in ("", "-") for cell in cells)
+    ]
+    table = Table(
+        [cells[0].heading for cells in shown],
+        [any(is_number(next(iter(cell.values.values()))) for cell in cells) for cells in shown],
+        [[cell.text for cell in line] for line in zip(*shown, strict=True)],
+    )
+    records = [
+        {key: value for cell in line for key, value in cell.values.items()}
+        for line in zip(*shown, strict=True)
+    ]
+    notes = [
+        "" if by_row else f"TPOT and decode speed are those of {lead_in_words(standings)}.",
+        f"TTFT is shown for {len(lengths)} of {len(lengths) + left_out:,} workloads." * bool(left_out),
+        "~: an estimate." * any(cell.text.startswith("~") for line in lines for cell in line[1:]),
+        *(() if columns else _usual_notes(analysed, standings)),
+    ]
+    return Overview(table, records, " ".join(filter(None, notes)))
+
+
+def _lengths(standings: Sequence[Standing]) -> tuple[dict[str, str], int]:
+    """The workloads that get a column of TTFT, with its heading; and how many do not."""
+    rows = next((one for one in standings if one.ranked), standings[0]).side.rows
+    timed = sorted(
+        (row for row in one_mode(rows) if row["ttft_ms"]), key=lambda row: row["input_tokens"] or 0
+    )
+    step = max(1, (len(timed) - 1) / (_MOST_LENGTHS - 1))
+    kept = [timed[round(number * step)] for number in range(min(len(timed), _MOST_LENGTHS))]
+    headings = {row["workload"]: f"TTFT ms {_length_name(row)}" for row in kept}
+    return headings, len(timed) - len(kept)
+
+
+def _length_name(row: Row) -> str:
+    length = row.workload.input_tokens
+    return f"{length:,}-token" if row["workload"] == f"in{length}" else excerpt(row["workload"], 24)
+
+
+def _name(standing: Standing) -> Cell:
+    text = marked(standing.short_name, [] if standing.ranked else ["other prompts"])
+    return Cell("case", text, {key: standing.first[key] for key in ("case", "host")})
+
+
+def _cell(row: Row | None, key: str) -> Cell:
+    value, metric = row.values.get(key) if row else None, metric_of(key)
+    text = metric.show(value) if value is None or is_number(value) else str(value)
+    estimated = row and value is not None and key in row["estimates"]
+    return Cell(_HEADINGS.get(key) or metric.heading, "~" * bool(estimated) + text, {key: value})
+
+
+def _chosen(standing: Standing, keys: Sequence[str], lengths: dict[str, str]) -> Iterator[Cell]:
+    by_name = {row["workload"]: row for row in one_mode(standing.side.rows)}
+    for key in keys:
+        if key == "ttft_ms":
+            for name, heading in lengths.items():
+                cell = _cell(standing.leads.get(key) if len(lengths) == 1 else by_name.get(name), key)
+                yield Cell(heading, cell.text, {f"{key}@{name}": cell.values[key]})
+        elif key in speed_metrics() and metric_of(key).unit == "MiB":
+            yield _cell(standing.at_its_most(key), key)
+        else:
+            yield _cell(standing.lead, key)
+
+
+def _usual(
+    analysed: Analysed,
+    standing: Standing,
+    standings: Sequence[Standing],
+    unasked: Sequence[str],
+    lengths: dict[str, str],
+) -> Iterator[Cell]:
+    lead = standing.lead
+    yield from _chosen(standing, [*unasked, "ttft_ms", "tpot_ms", _SPEED], lengths)
+    over_processes = any(one.lead["interval_basis"] == "processes" for one in standings)
+    ends = {key: lead[key] for key in (f"{_SPEED}_low", f"{_SPEED}_high", "interval_basis")}
+    yield Cell(
+        "95% interval" if over_processes else "trials' range", span_of(lead, _SPEED, over_processes), ends
+    )
+    if len(standings) > 1:
+        yield from _against_baseline(standing, standings)
+    yield from _chosen(standing, ["peak_rss_mb", "device_memory_mb", "size_mb"], lengths)
+    for part in analysed.parts:
+        yield from part.overview(analysed, standing)
+
+
+def _against_baseline(standing: Standing, standings: Sequence[Standing]) -> Iterator[Cell]:
+    gain, base = standing.speed_ups.get(_SPEED), standing.baseline
+    if len({id(one.baseline) for one in standings if one.baseline}) > 1:
+        yield Cell("baseline", base.short_name if base else "-", {"baseline": base and base.first["case"]})
+    times: Any = gain.times if gain else 1.0 if standing.is_baseline else None
+    verdict = gain.verdict if gain else "baseline" if standing.is_baseline else None
+    yield Cell("speed-up", f"{times:.2f}x" if times else "-", {f"{_SPEED}_speedup": times})
+    yield Cell("verdict", verdict or "-", {f"{_SPEED}_verdict": verdict})
+
+
+def _differs_unasked(standings: Sequence[Standing], key: str) -> bool:
+    """And so does not show in the names."""
+    values = [one.lead[key] for one in standings]
+    is_named = (
+        value is None or trait_word(key, value) in one.first["case"]
+        for one, value in zip(standings, values, strict=True)
+    )
+    return len(set(values) - {None}) > 1 and not all(is_named)
+
+
+def _usual_notes(analysed: Analysed, standings: Sequence[Standing]) -> Iterator[str]:
+    gains = [gain for one in standings if (gain := one.speed_ups.get(_SPEED))]
+    bases = {one.lead["interval_basis"] for one in standings}
+    if "single-process" in bases:
+        yield "A range is that of the trials in one process; --rounds 3 gives an interval."
+    if any(gain.verdict == "inconclusive" for gain in gains):
+        yield "Inconclusive: these rounds cannot show a difference. More may, and so may `ovbench compare`."
+    if not all(one.ranked for one in standings):
+        yield "Other prompts: it ran other texts or lengths, and its figures are those of its own first one."
+    if not all(gain.paired for gain in gains):
+        yield "Not all cases ran side by side, so differences between machines or times are in the speed-up."
+    for part in analysed.parts:
+        yield from part.overview_notes(analysed)
