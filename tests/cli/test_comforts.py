@@ -61,7 +61,8 @@ def test_latest_without_any_result(tmp_path, monkeypatch):
 
 
 def test_compare_from_python_gives_what_json_prints(three, capsys):
-    assert ovbench.compare("results/z", "mine") == printed(capsys, "compare", "results/z", "mine")
+    gated = printed(capsys, "compare", "mine", "results/z", "--fail-slower", "5%")
+    assert ovbench.compare("mine", "results/z", fail_slower="5%") == gated
     assert not ovbench.compare(three / "results/z", "mine", fail_slower="5%")["gate"]["passed"]
     with pytest.raises(ovbench.InputError, match="nearest one is fail_slower"):
         ovbench.compare("results/z", "mine", fail_slowr="5%")

@@ -1,5 +1,6 @@
 """ovbench.compare"""
 
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -23,8 +24,10 @@ def compare(
         nearest = nearest_key(key, [*Criteria.model_fields, *Plan.model_fields])
         raise InputError(f"compare has no option {key}.", f"The nearest one is {nearest}.")
     folder = None if out is None else Path(out)
-    return comparison_json(
+    compared = comparison_json(
         *compare_sides(
             [os.fspath(side) for side in sides], options, parse_settings(Criteria, verdict), folder
         )
     )
+    # With lists where it has tuples, as a reader of the JSON gets it.
+    return dict(json.loads(json.dumps(compared)))
