@@ -9,7 +9,7 @@ from typing import Any
 from ovbench import registry
 from ovbench.analysis.findings import all_findings
 from ovbench.analysis.names import Values, case_names, host_names, with_turn, workload_names
-from ovbench.analysis.rows import Row, build_rows
+from ovbench.analysis.rows import Row, build_rows, group_rows
 from ovbench.part import Part
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case
@@ -55,6 +55,14 @@ class Analysed:
     @cached_property
     def _cases_by_name(self) -> dict[str, Case]:
         return {name: self.record.cases[key] for key, name in self.case_names.items()}
+
+    def rows_of_case(self, row: Mapping[str, Any]) -> list[Row]:
+        """Those of speed with the host and the case of this one."""
+        return self._rows_by_case[row["host"], row["case"]]
+
+    @cached_property
+    def _rows_by_case(self) -> dict[tuple[str, str], list[Row]]:
+        return {(own[0]["host"], own[0]["case"]): own for own in group_rows(self.rows, "host", "case")}
 
     def with_more(self, rows: Iterable[Values], findings: Iterable[Finding]) -> "Analysed":
         return replace(self, other_rows=[*self.other_rows, *rows], findings=[*self.findings, *findings])

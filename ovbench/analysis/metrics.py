@@ -47,6 +47,11 @@ class Metric:
             return "-"
         return f"{value:.0%}" if self.unit == "share" else f"{value:,.{self.digits}f}"
 
+    def show_range(self, values: Sequence[float]) -> str:
+        """From the least to the most, with the unit."""
+        ends = dict.fromkeys(self.show(pick(values, default=None)) for pick in (min, max))
+        return f"{' to '.join(ends)} {self.unit}"
+
 
 def memory_metric(key: str, title: str, meaning: str, formula: Callable[[Any], float | None]) -> Metric:
     return Metric(key, title, "MiB", "lower", 0, meaning, formula)
@@ -109,10 +114,11 @@ PROCESS_METRICS = (
         _generation_increase_mb,
     ),
 )
+SIZE = Metric("size_mb", "Size on disk", "MiB", "lower", 0, "The size of the model's weights on disk.")
 _SETTINGS = (
     *(Metric(axis.key, axis.title, axis.unit, digits=0) for axis in AXES.values() if axis.title),
     Metric("prompt_id", "Prompt"),
-    Metric("size_mb", "Size on disk", "MiB", "lower", 0),
+    SIZE,
     Metric("label", "Model"),
     Metric("ratio", "Ratio of int4 weights", digits=2),
     Metric("cache_size", "KV cache size", "GB", digits=0),

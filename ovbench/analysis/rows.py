@@ -208,7 +208,7 @@ def _settings(row: Row, turn: int) -> dict[str, Any]:
         "attention": ran.attention or asked["attention"],
         "kv_precision": asked["kv_precision"] or ran.effective.get("KV_CACHE_PRECISION"),
         "inference_precision": ran.effective.get("INFERENCE_PRECISION_HINT"),
-        "size_mb": case.model.size_bytes and case.model.size_bytes / 2**20,
+        "size_mb": case.model.size_mb,
         "properties": case.properties,
         "server": ran.server.kind if ran.server else None,
         "server_version": ran.server.version if ran.server else None,

@@ -59,8 +59,9 @@ def interval(by_process: Sequence[Sequence[float]]) -> tuple[float | None, float
     if len(by_process) < 2:
         trials = [value for own in by_process for value in own]
         return (min(trials), max(trials)) if len(trials) > 1 else (None, None)
-    reach = _half_width(deviation(list(map(log_median, by_process))), len(by_process))
-    return typical(by_process) / math.exp(reach), typical(by_process) * math.exp(reach)
+    centre = typical(by_process)
+    factor = math.exp(_half_width(deviation(list(map(log_median, by_process))), len(by_process)))
+    return centre / factor, centre * factor
 
 
 def rounds_for_precision(rows: Sequence[Row], precision: float) -> int:

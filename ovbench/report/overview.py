@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import feature_metrics, metric_of, speed_metrics
@@ -67,21 +67,9 @@ def overview_of(analysed: Analysed, standings: Sequence[Standing], columns: Sequ
         return None
     lengths, left_out = _lengths(standings)
     by_row = any(key in _OF_A_WORKLOAD for key in columns)
-    unasked = [key for key in _MAY_DIFFER_UNASKED if _differs_unasked(standings, key)]
     lines: list[list[Cell]] = []
-    for one in standings:
-        usual = list(_usual(analysed, one, standings, unasked, lengths))
-        if not columns:
-            lines.append([_name(one), *usual])
-            continue
-        of_case = {key: cell for cell in usual for key in cell.values if key in _OF_A_CASE}
-        for row in one_mode(one.side.rows) if by_row else [None]:
-            lines.append([_name(one)])
-            for key in (key for key in columns if key != "case"):
-                if key in of_case:
-                    lines[-1].append(of_case[key])
-                else:
-                    lines[-1] += [_cell(row, key)] if row else _chosen(one, [key], lengths)
+    for one, usual in zip(standings, _usual(analysed, standings, lengths), strict=True):
+        lines += _with_columns(one, usual, columns, lengths, by_row) if columns else [[_name(one), *usual]]
     shown = [
         cells
         for cells in zip(*lines, strict=True)
@@ -147,32 +135,44 @@ def _chosen(standing: Standing, keys: Sequence[str], lengths: dict[str, str]) ->
             yield _cell(standing.lead, key)
 
 
+def _with_columns(
+    standing: Standing, usual: Sequence[Cell], columns: Sequence[str], lengths: dict[str, str], by_row: bool
+) -> Iterator[list[Cell]]:
+    of_case = {key: cell for cell in usual for key in cell.values if key in _OF_A_CASE}
+    for row in one_mode(standing.side.rows) if by_row else [None]:
+        line = [_name(standing)]
+        for key in columns:
+            if key in of_case:
+                line.append(of_case[key])
+            elif key != "case":
+                line += [_cell(row, key)] if row else _chosen(standing, [key], lengths)
+        yield line
+
+
 def _usual(
-    analysed: Analysed,
-    standing: Standing,
-    standings: Sequence[Standing],
-    unasked: Sequence[str],
-    lengths: dict[str, str],
-) -> Iterator[Cell]:
-    lead = standing.lead
-    yield from _chosen(standing, [*unasked, "ttft_ms", "tpot_ms", _SPEED], lengths)
+    analysed: Analysed, standings: Sequence[Standing], lengths: dict[str, str]
+) -> Iterator[list[Cell]]:
+    """The cells of each case, after its name."""
+    unasked = [key for key in _MAY_DIFFER_UNASKED if _differs_unasked(standings, key)]
     over_processes = any(one.lead["interval_basis"] == "processes" for one in standings)
-    ends = {key: lead[key] for key in (f"{_SPEED}_low", f"{_SPEED}_high", "interval_basis")}
-    yield Cell(
-        "95% interval" if over_processes else "trials' range", span_of(lead, _SPEED, over_processes), ends
-    )
-    if len(standings) > 1:
-        yield from _against_baseline(standing, standings)
-    yield from _chosen(standing, ["peak_rss_mb", "device_memory_mb", "size_mb"], lengths)
-    for part in analysed.parts:
-        yield from part.overview(analysed, standing)
+    several_baselines = len({id(one.baseline) for one in standings if one.baseline}) > 1
+    spread = "95% interval" if over_processes else "trials' range"
+    for one in standings:
+        ends = {key: one.lead[key] for key in (f"{_SPEED}_low", f"{_SPEED}_high", "interval_basis")}
+        yield [
+            *_chosen(one, [*unasked, "ttft_ms", "tpot_ms", _SPEED], lengths),
+            Cell(spread, span_of(one.lead, _SPEED, over_processes), ends),
+            *(_against_baseline(one, several_baselines) if len(standings) > 1 else ()),
+            *_chosen(one, ["peak_rss_mb", "device_memory_mb", "size_mb"], lengths),
+            *(cell for part in analysed.parts for cell in part.overview(analysed, one)),
+        ]
 
 
-def _against_baseline(standing: Standing, standings: Sequence[Standing]) -> Iterator[Cell]:
+def _against_baseline(standing: Standing, several_baselines: bool) -> Iterator[Cell]:
     gain, base = standing.speed_ups.get(_SPEED), standing.baseline
-    if len({id(one.baseline) for one in standings if one.baseline}) > 1:
+    if several_baselines:
         yield Cell("baseline", base.short_name if base else "-", {"baseline": base and base.first["case"]})
-    times: Any = gain.times if gain else 1.0 if standing.is_baseline else None
+    times = gain.times if gain else 1.0 if standing.is_baseline else None
     verdict = gain.verdict if gain else "baseline" if standing.is_baseline else None
     yield Cell("speed-up", f"{times:.2f}x" if times else "-", {f"{_SPEED}_speedup": times})
     yield Cell("verdict", verdict or "-", {f"{_SPEED}_verdict": verdict})

@@ -66,6 +66,10 @@ class ModelInfo(Frozen):
     vocab_size: int | None = None
     exporter_versions: dict[str, str] = {}
 
+    @property
+    def size_mb(self) -> float | None:
+        return self.size_bytes and self.size_bytes / 2**20
+
 
 @dataclass(frozen=True)
 class LocalModel:

@@ -1,6 +1,5 @@
 """A diagnosis as a page to hand over."""
 
-import io
 import os
 from collections.abc import Sequence
 from importlib.resources import files
@@ -23,10 +22,13 @@ def check_place(path: Path) -> None:
     """Before the examination, which takes a while. Only an earlier diagnosis is written over."""
     if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):  # noqa: PTH112
         raise InputError(f"cannot write {path}.", "Give --report a file in a folder that you can write to.")
-    if os.path.lexists(path):
-        with disk_errors(path), path.open("rb") if path.is_file() else io.BytesIO() as file:
-            if _TITLE.encode() not in file.read(1024):
-                raise InputError(f"{path} would be written over.", "Give --report a new name.")
+    if os.path.lexists(path) and not (path.is_file() and _is_a_diagnosis(path)):
+        raise InputError(f"{path} would be written over.", "Give --report a new name.")
+
+
+def _is_a_diagnosis(path: Path) -> bool:
+    with disk_errors(path), path.open("rb") as file:
+        return _TITLE.encode() in file.read(1024)
 
 
 def write_page(path: Path, diagnosis: Diagnosis, fixed: Fixed | None, command: Sequence[str]) -> None:

@@ -134,7 +134,7 @@ def _figures(case: Case, evaluations: Mapping[str, Evaluation], trials: Iterable
         reasons |= {metric.key: reasons["kl_mean"] for metric in metrics.CHANGE_METRICS}
     reasons["size_mb"] = "the server does not tell"
     values["reference"] = reference and reference.source
-    values["size_mb"] = case.model.size_bytes and case.model.size_bytes / 2**20
+    values["size_mb"] = case.model.size_mb
     return values | {"null_reasons": {key: reason for key, reason in reasons.items() if values[key] is None}}
 
 

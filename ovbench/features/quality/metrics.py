@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from ovbench.analysis.metrics import Figures, Metric, percentile
+from ovbench.analysis.metrics import SIZE, Figures, Metric, percentile
 from ovbench.schema.quality import ChoiceScore, Continuations, Divergence, GreedyOutputs, TextScore
 
 _BLOCK_TOKENS, _FEWEST_BLOCKS = 64, 10
@@ -147,7 +147,7 @@ QUALITY_METRICS = {
         *DIVERGENCE_METRICS,
         *GREEDY_METRICS,
         *ACCURACY_METRICS,
-        Metric("size_mb", "Size on disk", "MiB", "lower", 0, "The size of the model's weights on disk."),
+        SIZE,
     )
 }
 WINDOW_METRICS = (

@@ -73,10 +73,9 @@ def _estimates(row: Row) -> list[str]:
 
 def speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
     """Ranges over its rows, since there is nothing to compare it with."""
-    place = standing.first["host"], standing.first["case"]
     alike: dict[tuple[str, ...], list[Row]] = defaultdict(list)
-    for row in analysed.rows:
-        if row.readings and (row["host"], row["case"]) == place:
+    for row in analysed.rows_of_case(standing.first):
+        if row.readings:
             alike[conditions(row.values)].append(row)
     (usual, rows), *others = alike.items()
     decode, ttft = (_span(key, rows) for key in ("decode_tok_s", "ttft_ms"))
@@ -116,6 +115,5 @@ def loops_in_words(analysed: Analysed) -> Iterator[str]:
 
 def _span(key: str, rows: Sequence[Row]) -> str:
     values = [row[key] for row in rows if row[key] is not None]
-    ends = dict.fromkeys(metric_of(key).show(pick(values)) for pick in (min, max)) if values else ()
     about = "an estimated " * any(key in row["estimates"] for row in rows)
-    return f"{about}{' to '.join(ends)} {metric_of(key).unit}" if ends else ""
+    return about + metric_of(key).show_range(values) if values else ""

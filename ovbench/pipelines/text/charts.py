@@ -122,13 +122,7 @@ def _two_axes(rows: Sequence[Row], points: Sequence[Values], line: str) -> Chart
         return None
     metric, known = metric_of(key), [point for point in points if point.get(key)]
     best = (max if metric.better == "higher" else min)(known, key=lambda point: point[key])
-    return chart.titled(f"{metric.title} is best at {words(best, [y, x])}: {_span([best], key)}")
-
-
-def _span(points: Sequence[Values], key: str) -> str:
-    metric, values = metric_of(key), [point[key] for point in points if point[key]]
-    ends = dict.fromkeys(metric.show(pick(values, default=None)) for pick in (min, max))
-    return f"{' to '.join(ends)} {metric.unit}"
+    return chart.titled(f"{metric.title} is best at {words(best, [y, x])}: {metric.show_range([best[key]])}")
 
 
 def speed_chart(rows: Sequence[Row], caption: str) -> Chart | None:
@@ -173,7 +167,8 @@ def speed_chart(rows: Sequence[Row], caption: str) -> Chart | None:
         ALL_WARNED * all(any(row["warnings"] for row in own) for own in groups),
         first_of(len(groups), len(every), "prompts and cases"),
     ]
-    title = f"Decode speed by prompt: {_span([row.values for own in groups for row in own], keys[0])}"
+    speeds = [row[keys[0]] for own in groups for row in own if row[keys[0]]]
+    title = f"Decode speed by prompt: {metric_of(keys[0]).show_range(speeds)}"
     return bar_chart(title, [caption, " ".join(filter(None, notes))], names, panels, legend)
 
 
@@ -192,10 +187,11 @@ def _row_bar(row: Row, key: str, colour: str) -> Bar:
 
 def token_latency_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     timed = [row for row in rows if row.samples and gaps_ms(row.samples[0].generation)]
+    tpot = metric_of("tpot_ms").show_range([row["tpot_ms"] for row in timed if row["tpot_ms"]])
     guessed = any(row.case.speculation for row in timed)
     captions = [caption, "Where a step gave several tokens, they share its time." * guessed]
     return _panels(
-        f"Each token after the first takes {_span([row.values for row in timed], 'tpot_ms')} on average",
+        f"Each token after the first takes {tpot} on average",
         captions,
         timed,
         _latency,

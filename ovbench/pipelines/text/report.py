@@ -260,9 +260,8 @@ def _sections(report: Report) -> Iterator[Section]:
 
 
 def _loop_cell(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
-    place = standing.first["host"], standing.first["case"]
-    own = [row for row in analysed.rows if row["loop_period"] or row["answer_loop_period"]]
-    own = [row for row in own if (row["host"], row["case"]) == place]
+    rows = analysed.rows_of_case(standing.first)
+    own = [row for row in rows if row["loop_period"] or row["answer_loop_period"]]
     where = "answer" if any(row["answer_loop_period"] for row in own) else "tail" if own else None
     yield Cell("loops in", where or "", {"loops_in": where})
 
