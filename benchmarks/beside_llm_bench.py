@@ -60,7 +60,11 @@ class Bench:
 
     def timed(self, command: Sequence[str]) -> Done:
         folder, started = Path(tempfile.mkdtemp(dir=self.scratch)), time.perf_counter()
-        subprocess.run(command, cwd=folder, check=True, capture_output=True, stdin=subprocess.DEVNULL)
+        # An installed program has its bytecode, and a checkout gets it in the untimed round.
+        own = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
+        subprocess.run(
+            command, cwd=folder, env=own, check=True, capture_output=True, stdin=subprocess.DEVNULL
+        )
         return Done(time.perf_counter() - started, folder)
 
     def in_turns(self, commands: Mapping[str, list[str]], rounds: int) -> dict[str, list[Done]]:
@@ -81,7 +85,11 @@ def one_prompt(bench: Bench, rounds: int) -> Iterator[bool]:
     }
     done = bench.in_turns(commands, rounds)
     seconds = {side: [one.wall_s for one in own] for side, own in done.items()}
-    yield _at_most("one prompt, seconds", seconds, 1 / 2)
+    yield _at_most("one prompt, seconds", seconds, 0.42)
+    ratio = paired_ratio(seconds["bare"], seconds["run"])
+    yield judged(
+        "one prompt, seconds, run over a bare script, at most 1.10", shown(ratio), ratio.value <= 1.1
+    )
 
     # Apart from the timings, since watching costs time.
     peaks = _interleaved(
@@ -125,7 +133,7 @@ def sweep(bench: Bench, rounds: int) -> Iterator[bool]:
         zip(ours[0]["input_tokens"], ours[0]["output_tokens"], strict=True)
     )
     yield judged("the sweep's trials", f"{len(theirs)} with the same token counts on both sides", same)
-    yield _at_most("the sweep, seconds", seconds, 1 / 3)
+    yield _at_most("the sweep, seconds", seconds, 0.33)
 
 
 def help_text(bench: Bench, rounds: int) -> Iterator[bool]:

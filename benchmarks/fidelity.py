@@ -15,7 +15,7 @@ from pathlib import Path
 import cyclopts
 import psutil
 
-from benchmarks.common import PROMPT, SMOL, exported, holds_one, judged, paired_ratio, shown
+from benchmarks.common import PROMPT, SMOL, exported, judged, paired_ratio, shown
 from ovbench.host.children import NO_TELEMETRY
 from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.schema.backend import Demand, Shape
@@ -92,7 +92,7 @@ def against_a_bare_loop(model: str, minutes: float) -> Iterator[bool]:
     print(f"        {len(pairs)} pairs of processes, {TRIALS} trials of {NEW_TOKENS} tokens in each")
     for key in ("ttft_ms", "tpot_ms", "rss_mb"):
         ratio = paired_ratio(*([pair[side][key] for pair in pairs] for side in ("bare", "ours")))
-        met = ratio.value <= 1.1 if key == "rss_mb" else holds_one(ratio)
+        met = abs(ratio.value - 1) <= (0.1 if key == "rss_mb" else 0.02)
         yield judged(f"{key}, ours over bare", shown(ratio), met)
 
 

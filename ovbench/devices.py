@@ -1,14 +1,22 @@
-"""The names of devices. Free of OpenVINO, so that a plan can be checked anywhere."""
+"""The names and settings of devices. Free of OpenVINO, so that a plan can be checked anywhere."""
 
 from collections.abc import Sequence
 
 from ovbench.schema.axes import NAMED_PROPERTIES
+from ovbench.schema.case import Scalar
+from ovbench.schema.description import Description
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Device
 from ovbench.schema.text import excerpt
 
 ATTENTION = NAMED_PROPERTIES["attention"]
 VIRTUAL = ("AUTO", "HETERO", "MULTI")
+# With the runtime's defaults, a case that shared their rounding would look better than one without it.
+EXACT: dict[str, Scalar] = {
+    "INFERENCE_PRECISION_HINT": "f32",
+    "KV_CACHE_PRECISION": "f32",
+    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
+}
 
 
 def kind_of(device: str) -> str:
@@ -43,3 +51,17 @@ def _physical(name: str, available: Sequence[Device]) -> str:
 
 def runs_on_cpu_threads(device: str) -> bool:
     return kind_of(device) not in ("GPU", "NPU")
+
+
+def ran_on_gpu(device: str, description: Description) -> bool:
+    """Also by AUTO's choice."""
+    return "GPU" in map(kind_of, description.execution_devices or (device,))
+
+
+def auto_properties(device: str) -> dict[str, Scalar]:
+    """Otherwise the first trials run on the CPU while the GPU compiles, and a failing device is swapped."""
+    if kind_of(device) != "AUTO":
+        return {}
+    # With both off, AUTO takes the CPU out of its list.
+    stages = ("RUNTIME",) if device.startswith("AUTO:CPU") else ("RUNTIME", "STARTUP")
+    return {f"ENABLE_{stage}_FALLBACK": False for stage in stages}

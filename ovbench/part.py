@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from ovbench.schema.errors import InputError
     from ovbench.schema.finding import Finding
     from ovbench.schema.machine import Device
-    from ovbench.schema.model import LocalModel
+    from ovbench.schema.model import Kind, LocalModel
     from ovbench.schema.plan import Plan
     from ovbench.schema.record import RunRecord, Stored
     from ovbench.schema.trial import Trial
@@ -31,6 +31,10 @@ if TYPE_CHECKING:
 
 def _none(*_: object) -> tuple[()]:
     return ()
+
+
+def _null(*_: object) -> None:
+    return None
 
 
 def _empty(*_: object) -> dict[str, Any]:
@@ -42,6 +46,8 @@ class Part:
     """Additions to the analysis and the report of a result, in the order of their use. All are optional."""
 
     metrics: Sequence[Metric] = ()
+    overview_keys: Sequence[str] = ()
+    """Of a pipeline: its metrics in the overview, which end with its first headline."""
     how_to_get: str = ""
     """For a user who asks for one of them where no row has it."""
     narrow: Callable[[Stored], Stored] = lambda stored: stored
@@ -58,6 +64,8 @@ class Part:
     """The trials of its own rows with these ids, for --where."""
     trial_records: Callable[[Analysed], Iterable[Values]] = _none
     """Lines for trials.csv."""
+    answer: Callable[[Report], Iterable[str]] = _none
+    """To the question that its options ask. It opens the conclusion."""
     speed_in_words: Callable[[Analysed, Standing], Iterable[str]] = _none
     """The speed of a case in words, where there is none to compare it with."""
     output_in_words: Callable[[Analysed], Iterable[str]] = _none
@@ -87,20 +95,27 @@ class Part:
 class Pipeline:
     """How one kind of model is checked and measured."""
 
-    workloads: Callable[[Plan], list[Workload]]
+    options: Mapping[Kind, Collection[str]]
+    """For each of its kinds: the fields of a Plan that it takes, beside those that every model does."""
+    workloads: Callable[[Plan, Collection[Kind], Sequence[Workload]], list[Workload]]
+    """From those that the plan's prompts give a language model."""
     shape: Callable[[Worker, Workload], Shape]
     """The most room that a workload takes. The worker has the model open, but not loaded."""
-    inspect: Callable[[Worker, LocalModel, Sequence[Workload]], list[Finding]]
-    """What would spoil the output, as far as that worker can tell."""
-    why_case_is_impossible: Callable[[Case], InputError | None]
-    """By its settings alone, before its model is made."""
-    why_unloadable: Callable[[Case, int | None], InputError | None]
-    """Once its model is made. The number is that of the users in a load test."""
-    why_workload_is_impossible: Callable[[Case, Workload, int | None], InputError | None]
-    """The number is the length of the input, where that is known."""
-    memory_needs: Callable[[Case, Demand], dict[str, MemoryNeed]]
-    why_memory_is_short: Callable[[Case, Demand, Sequence[Device], int, str], InputError | None]
     run_trial: Callable[[CaseSession, Slot], None]
+    inspect: Callable[[Worker, LocalModel, Sequence[Workload]], Sequence[Finding]] = _none
+    """What would spoil the output, as far as that worker can tell."""
+    why_case_is_impossible: Callable[[Case], InputError | None] = _null
+    """By its settings alone, before its model is made."""
+    why_unloadable: Callable[[Case, int | None], InputError | None] = _null
+    """Once its model is made. The number is that of the users in a load test."""
+    why_workload_is_impossible: Callable[[Case, Workload, int | None], InputError | None] = _null
+    """The number is the length of the input, where that is known."""
+    memory_needs: Callable[[Case, Demand], dict[str, MemoryNeed]] = _empty
+    why_memory_is_short: Callable[[Case, Demand, Sequence[Device], int, str], InputError | None] = _null
+    cautions: Callable[[Sequence[Case]], Iterable[str]] = _none
+    """What the user should hear before waiting for these cases."""
+    add_reference: Callable[[LocalModel, PreparedCase, Worker], PreparedCase] | None = None
+    """Gives a case what --reference makes of its workloads. Without this, the quality feature does that."""
 
 
 class ScoringStage(Protocol):

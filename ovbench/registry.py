@@ -8,6 +8,7 @@ from ovbench.schema.errors import InputError
 
 if TYPE_CHECKING:
     from ovbench.part import Part, Pipeline
+    from ovbench.schema.model import Kind
     from ovbench.schema.record import Stored
 
 
@@ -33,11 +34,20 @@ COMMANDS = {
     "cache": "cli.models:cache",
     "completion": "cli.main:completion",
 }
-PIPELINES = ("text",)
-"""Folders of ovbench/pipelines, each with run.py for its PIPELINE and report.py for its PART."""
+PIPELINES: dict["Kind", str] = {
+    "text": "text",
+    "vision": "text",
+    "embedding": "retrieval",
+    "reranking": "retrieval",
+    "speech": "speech",
+}
+"""By the kind of model: folders of ovbench/pipelines, each with a run.py, a report.py and a backend.py."""
 GENAI_RUNTIME = "ovbench.pipelines.text.backend"
 FEATURES = {
     "compare": Feature("compare", offers={"compare": "api:compare"}),
+    "history": Feature("history"),
+    "sustained": Feature(None, "report", "duration", {"sustaining": "run:Sustained"}),
+    "cold_start": Feature(None, "report", "workloads"),
     "tune": Feature("tune", part="report", when="tuning"),
     "doctor": Feature("doctor", offers={"doctor": "api:doctor"}),
     "chat": Feature("chat"),
@@ -61,14 +71,14 @@ def commands() -> dict[str, str]:
     }
 
 
-def pipeline() -> "Pipeline":
-    """So far, every model that runs is a language model."""
-    found: Pipeline = load(f"pipelines.{PIPELINES[0]}.run:PIPELINE")
+def pipeline(kind: "Kind") -> "Pipeline":
+    found: Pipeline = load(f"pipelines.{PIPELINES[kind]}.run:PIPELINE")
     return found
 
 
-def pipeline_parts() -> list["Part"]:
-    return [load(f"pipelines.{name}.report:PART") for name in PIPELINES]
+def pipeline_part(kind: "Kind") -> "Part":
+    found: Part = load(f"pipelines.{PIPELINES[kind]}.report:PART")
+    return found
 
 
 def feature_parts(stored: "Stored | None" = None) -> list["Part"]:
@@ -82,7 +92,7 @@ def feature_parts(stored: "Stored | None" = None) -> list["Part"]:
 
 
 def parts(stored: "Stored") -> list["Part"]:
-    return [*pipeline_parts(), *feature_parts(stored)]
+    return [pipeline_part(stored.record.kind), *feature_parts(stored)]
 
 
 def place_of(offer: str) -> str:

@@ -42,7 +42,7 @@ def output(ids, end=None, text="text"):
 
 
 def generation(ttft_ms=100.0, step_ms=10.0, ids=tuple(range(20, 28)), end=None, text="text", **fields):
-    times = [ttft_ms + step_ms * step for step in range(len(ids))]
+    times = fields.get("step_times_ms") or [ttft_ms + step_ms * step for step in range(len(ids))]
     defaults = {
         "input_tokens": 50,
         "outputs": [output(ids, end, text)],

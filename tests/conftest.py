@@ -1,6 +1,7 @@
 """What every test may use: real models that are made once, and quick stand-ins for them."""
 
 import os
+import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 
+from ovbench.features.limits.check import MODEL_ZIP
 from ovbench.host.children import NO_TELEMETRY
 from ovbench.models.resolve import locate, materialize
 from ovbench.runner.run import RunRequest, execute
@@ -21,6 +23,8 @@ from tests.stub_ir import stub_ir
 from tests.tiny_models import SMOL, cached_tiny_llama
 
 os.environ.update(NO_TELEMETRY)
+# Tables are fitted to it, and readline sets it for the children of a pytest, such as the one under Wine.
+os.environ.pop("COLUMNS", None)
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.register_profile("long", derandomize=False, max_examples=2000, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -86,6 +90,14 @@ def smol_hf(session_cache: Path) -> Path:
 def smol_ir(smol_hf: Path) -> Path:
     """The int8 export of SmolLM2-135M-Instruct. Copy it before changing it."""
     return materialize(locate(SMOL), None, Progress()).path
+
+
+@pytest.fixture(scope="session")
+def check_ir(tmp_path_factory: pytest.TempPathFactory) -> Path:
+    """The model of `ovbench devices --check`: real IR that needs neither torch nor the Hub."""
+    folder = tmp_path_factory.mktemp("check") / "model"
+    shutil.unpack_archive(MODEL_ZIP, folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import contextlib
 import os
 import tempfile
 import threading
+import time
 
 from ovbench.worker.child import serve
 from ovbench.worker.launch import Launched
@@ -21,7 +22,7 @@ class WorkerThread:
     def _serve(self, runtime, incoming, replies):
         with replies, contextlib.suppress(OSError):
             try:
-                serve(runtime, incoming, replies, incoming.close)
+                serve(runtime, time.time() - 0.5, incoming, replies, incoming.close)
             except SystemExit as crash:
                 self.returncode = crash.code
 

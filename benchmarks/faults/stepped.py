@@ -16,7 +16,7 @@ from ovbench.host.children import take_stdout
 
 DISK_IS_FULL = b"full\n"
 """The answer after which no file or folder can be made, or opened for writing."""
-_CHILDREN = {"worker": r"worker\.child", "exporter": r"export_child|scripted_exporter"}
+_CHILDREN = {"worker": r"worker\.child", "exporter": r"exporter\.child|scripted_exporter"}
 _CHANGES = {"os.mkdir", "os.rename", "os.remove", "os.symlink", "shutil.rmtree"}
 
 

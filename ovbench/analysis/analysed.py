@@ -14,6 +14,7 @@ from ovbench.part import Part
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case
 from ovbench.schema.finding import Finding, most_important_first, of_several
+from ovbench.schema.model import require_alike
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.trial import UNKNOWN, Trial
 
@@ -128,6 +129,7 @@ def analyse_together(stores: Mapping[str, Stored]) -> Analysed:
     """By the names that a reader knows them by. Their rows stand side by side, and none is pooled."""
     if len(stores) == 1:
         return analyse(*stores.values())
+    require_alike({name: stored.record.kind for name, stored in stores.items()})
     records = [stored.record for stored in stores.values()]
     hosts = host_names({host.id: host for record in records for host in record.hosts.values()})
     results = {name: analyse(_with_host_names(stored, hosts)) for name, stored in stores.items()}

@@ -21,7 +21,7 @@ def setup_facts(hosts: Iterable[Host], environments: Iterable[Environment]) -> d
             **host.model_dump(exclude={"name", "memory_mb", "limits"}),
         }
         for key, value in described.items():
-            if value is not None:
+            if value not in (None, ()):
                 facts[key.replace("_", " ")][str(value)] = None
     for environment in environments:
         drivers = {f"{each.name} driver": each.driver for each in environment.devices if each.driver}

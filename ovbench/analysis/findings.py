@@ -62,8 +62,8 @@ def all_findings(stored: Stored, rows: Sequence[Row], parts: Sequence[Part]) -> 
         if several_cases and len({row.case_id for row in hit}) > 1:
             found[-1] = _saying_whose(found[-1], {", ".join(dict.fromkeys(row.case.label for row in hit))})
     for own in group_rows(rows, "host", "case"):
-        found += [*_failures(own), *_changed_settings([row for row in own if row.samples])]
-    sampled = [row for row in rows if row.samples]
+        found += [*_failures(own), *_changed_settings([row for row in own if row.measured])]
+    sampled = [row for row in rows if row.measured]
     found += [*noisy_machine(sampled), *unstable_timing(sampled)]
     found += [finding for part in parts for finding in part.findings([row for row in rows if row.readings])]
     if several_cases or varies(rows, "host"):

@@ -12,6 +12,7 @@ from ovbench.analysis.names import case_namer
 from ovbench.analysis.rows import Row, group_rows, varies
 from ovbench.schema.axes import RECIPE_KEYS, Traits, case_traits
 from ovbench.schema.errors import InputError
+from ovbench.schema.model import require_alike
 from ovbench.schema.text import excerpt, listed
 
 Pair = tuple[Row, Row]
@@ -151,6 +152,7 @@ def matches_within(run: Analysed, baseline: str | None) -> list[Match]:
 
 
 def matches_between(a: Analysed, b: Analysed, names: tuple[str, str]) -> list[Match]:
+    require_alike({names[0]: a.record.kind, names[1]: b.record.kind})
     of_a, of_b = sides_of(a), sides_of(b)
     found = [(alike, side) for side in of_b if of_a and _is_twin(alike := _most_alike(side, of_a), side)]
     if not found and 1 in (len(of_a), len(of_b)):

@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 from ovbench import registry
 from ovbench.schema.axes import AXES
-from ovbench.schema.trial import Generation, Memory, Trial
+from ovbench.schema.model import Kind
+from ovbench.schema.trial import Generation, Memory, Trial, why_steps_are_wrong
 
 Figures = dict[str, float | None]
 
@@ -17,7 +18,6 @@ class Headline(NamedTuple):
     """The words for a figure by which cases are ranked, compared and gated."""
 
     word: str
-    column: str
     claim: str
     best: str
 
@@ -42,6 +42,10 @@ class Metric:
     def heading(self) -> str:
         return f"{self.title} ({self.unit})" if self.unit else self.title
 
+    def loss(self, ratio: float) -> float:
+        """The share of speed that was lost, or of waiting that was added."""
+        return 1 - ratio if self.better == "higher" else ratio - 1
+
     def show(self, value: float | None) -> str:
         if value is None:
             return "-"
@@ -62,8 +66,20 @@ def _loading(trials: Sequence[Trial]) -> Memory | None:
 
 
 def _first_request_ttft_ms(trials: Sequence[Trial]) -> float | None:
-    steps = (trial.payload.step_times_ms for trial in trials if isinstance(trial.payload, Generation))
-    return next(iter(next(steps, ())), None)
+    first = next((trial.payload for trial in trials if isinstance(trial.payload, Generation)), None)
+    return (
+        first.step_times_ms[0] if first and first.step_times_ms and not why_steps_are_wrong(first) else None
+    )
+
+
+def cold_start_parts_s(trials: Sequence[Trial]) -> tuple[float, float, float] | None:
+    """Of one process: the imports, the load, and the first request from its text to its first token."""
+    process, ttft_ms = trials[0].process, _first_request_ttft_ms(trials)
+    if not (
+        process and process.import_s is not None and ttft_ms and isinstance(trials[0].payload, Generation)
+    ):
+        return None
+    return process.import_s, process.load_s, ((trials[0].payload.tokenize_ms or 0) + ttft_ms) / 1000
 
 
 def _generation_increase_mb(trials: Sequence[Trial]) -> float | None:
@@ -88,6 +104,18 @@ PROCESS_METRICS = (
         "lower",
         meaning="The TTFT of a process's very first request. It is slow, and no other figure includes it.",
         formula=_first_request_ttft_ms,
+    ),
+    Metric(
+        "cold_start_s",
+        "Cold start",
+        "s",
+        "lower",
+        digits=2,
+        meaning="From starting the process to its first token: [imports, load and first request]"
+        "(over-time.md#from-a-cold-start).",
+        formula=lambda trials: sum(cold_start_parts_s(trials) or ()) or None,
+        middle=statistics.geometric_mean,
+        has_interval=True,
     ),
     memory_metric(
         "peak_rss_mb",
@@ -127,39 +155,45 @@ _SETTINGS = (
 _SUFFIXES = {"_ms": "ms", "_mb": "MiB", "_tokens": "tokens"}
 
 
-@functools.cache
-def trial_metrics() -> tuple[Metric, ...]:
-    return tuple(metric for part in registry.pipeline_parts() for metric in part.metrics)
+def trial_metrics(kind: Kind = "text") -> Sequence[Metric]:
+    return registry.pipeline_part(kind).metrics
 
 
 @functools.cache
-def speed_metrics() -> dict[str, Metric]:
+def speed_metrics(kind: Kind = "text") -> dict[str, Metric]:
     """Those of a row of speed, in the order of its keys."""
-    return _by_key((*trial_metrics(), *PROCESS_METRICS))
+    return _by_key((*trial_metrics(kind), *PROCESS_METRICS))
 
 
 @functools.cache
-def headlines() -> dict[str, Headline]:
+def headlines(kind: Kind = "text") -> dict[str, Headline]:
     """By key, and rates before times."""
-    ordered = sorted(trial_metrics(), key=lambda metric: metric.better != "higher")
+    ordered = sorted(trial_metrics(kind), key=lambda metric: metric.better != "higher")
     return {metric.key: metric.headline for metric in ordered if metric.headline}
+
+
+def main_key(kind: Kind) -> str:
+    """The figure by which cases are ranked first."""
+    return next(iter(headlines(kind)))
 
 
 @functools.cache
 def metric_of(key: str) -> Metric:
     """The title and the unit of any key of a row."""
-    if found := speed_metrics().get(key) or _by_key(_SETTINGS).get(key) or feature_metrics().get(key):
+    if found := speed_metrics().get(key) or _by_key(_SETTINGS).get(key) or further_metrics().get(key):
         return found
     figure, _, end = key.rpartition("_")
-    if end in ("low", "high") and (found := speed_metrics().get(figure)):
+    if end in ("low", "high") and (found := speed_metrics().get(figure) or further_metrics().get(figure)):
         return replace(found, key=key, title=f"{found.title}, {end} end of its interval")
     suffix = next((suffix for suffix in _SUFFIXES if key.endswith(suffix)), "")
     words = key.removesuffix(suffix).replace("_", " ").capitalize()
     return Metric(key, key if key.isupper() else words, _SUFFIXES.get(suffix, ""), digits=2)
 
 
-def feature_metrics() -> dict[str, Metric]:
-    return _by_key(metric for part in registry.feature_parts() for metric in part.metrics)
+def further_metrics() -> dict[str, Metric]:
+    """Those of the features and of every pipeline, which takes importing them all."""
+    parts = (*map(registry.pipeline_part, registry.PIPELINES), *registry.feature_parts())
+    return _by_key(metric for part in parts for metric in part.metrics)
 
 
 def _by_key(metrics: Iterable[Metric]) -> dict[str, Metric]:

@@ -124,3 +124,8 @@ def flat(row: Mapping[str, Any]) -> dict[str, Any]:
 
 def is_number(value: object) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def in_mode(mode: str | None) -> str:
+    """Only a language model has modes."""
+    return f" in {mode} mode" if mode else ""

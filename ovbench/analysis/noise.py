@@ -4,8 +4,8 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ovbench.analysis.metrics import headlines
-from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.analysis.metrics import headlines, main_key, metric_of
+from ovbench.analysis.rows import Reading, Row, group_rows, naming
 from ovbench.analysis.statistics import deviation, log_median, relative_reach, rounds_for_precision
 from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Code, Finding
@@ -77,11 +77,11 @@ def unstable_timing(rows: Sequence[Row]) -> Iterator[Finding]:
     spreads = {row["id"]: spread for row in rows if (spread := _spread(row)) > SPREAD}
     if scattered := [row for row in rows if row["id"] in spreads]:
         listed = naming(scattered, lambda row: f"{spreads[row['id']]:.0%}")
-        message = f"Decode speed scattered widely between trials: {listed}."
+        message = f"{_title(rows)} scattered widely between trials: {listed}."
         yield UNSTABLE_TIMING.about(scattered, message, remedy, spread=max(spreads.values()))
     for own in group_rows(rows, "host", "case"):
         if drift := _drift(own):
-            message = f"Decode speed drifted by {drift:+.0%} over the rounds."
+            message = f"{_title(rows)} drifted by {drift:+.0%} over the rounds."
             yield UNSTABLE_TIMING.about(own, message, remedy, drift=drift)
     for own in group_rows(rows, "host"):
         mhz = {row["id"]: clocks for row in own if (clocks := _clocks_mhz(row))}
@@ -96,10 +96,11 @@ def missed_precision(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding
     precision, schedule = record.plan and record.plan.precision, record.schedule
     if not precision or not schedule.rounds or not schedule.rounds_needed:
         return
-    reaches = {row["id"]: max(relative_reach(row, key) or 0 for key in headlines()) for row in rows}
+    reaches = {row["id"]: max(relative_reach(row, key) or 0 for key in headlines(row.kind)) for row in rows}
     wide = [row for row in rows if reaches[row["id"]] > precision]
     widest = max(reaches.values(), default=0)
-    reached = f" Intervals reach {f'{widest:.1%}' if widest < 1 else 'over 99%'}." if wide else ""
+    spans = "Intervals" if schedule.rounds > 1 else "The trials' ranges"
+    reached = f" {spans} reach {f'{widest:.1%}' if widest < 1 else 'over 99%'}." if wide else ""
     needed = max(rounds_for_precision(rows, precision), schedule.rounds_needed)
     evidence = {"rounds": schedule.rounds, "rounds_needed": needed}
     if schedule.rounds < schedule.rounds_needed:
@@ -150,16 +151,20 @@ def beside_a_server(reading: Contention, server_cpu_s: float | None) -> Contenti
     )
 
 
+def counters_of(row: Row, sample: Reading) -> Contention | None:
+    """Those of this machine say nothing of a server on another."""
+    reading, exchange = sample.trial.contention, getattr(sample.trial.payload, "exchange", None)
+    if row.is_served and not parse_address(row.case.model.source).is_loopback:
+        return None
+    return beside_a_server(reading, exchange.server_cpu_s) if reading and exchange else reading
+
+
 def _disturbances(row: Row) -> dict[str, float]:
     """By round, so that one disturbed process is not averaged away by quiet ones."""
-    if row.is_served and not parse_address(row.case.model.source).is_loopback:
-        return {}
     found: dict[str, float] = {}
     by_process = defaultdict(list)
-    for sample in row.samples:
-        if reading := sample.trial.contention:
-            exchange = sample.generation.exchange
-            reading = beside_a_server(reading, exchange.server_cpu_s) if exchange else reading
+    for sample in row.measured:
+        if reading := counters_of(row, sample):
             by_process[sample.trial.process_id].append(reading)
     for readings in by_process.values():
         measured = disturbances(readings, row.host.logical_cores or 1)
@@ -169,21 +174,26 @@ def _disturbances(row: Row) -> dict[str, float]:
 
 def _clocks_mhz(row: Row) -> list[float]:
     """On a GPU the CPU mostly waits, and its clock says nothing."""
-    readings = [sample.trial.contention for sample in row.samples]
+    readings = [sample.trial.contention for sample in row.measured]
     return [reading.cpu_mhz for reading in readings if row.ran_on_cpu and reading and reading.cpu_mhz]
 
 
+def _title(rows: Sequence[Row]) -> str:
+    return metric_of(main_key(rows[0].kind)).title
+
+
 def _spread(row: Row) -> float:
-    logs = [math.log(speed) for sample in row.samples if (speed := sample.figures["decode_tok_s"])]
-    return deviation(logs) if len(logs) > 2 and row["output_tokens"] >= _FEWEST_TOKENS_FOR_SPREAD else 0
+    logs = [math.log(speed) for sample in row.measured if (speed := sample.figures[main_key(row.kind)])]
+    is_brief = row.samples and row["output_tokens"] < _FEWEST_TOKENS_FOR_SPREAD
+    return deviation(logs) if len(logs) > 2 and not is_brief else 0
 
 
 def _drift(rows: Sequence[Row]) -> float | None:
     relative: dict[int, list[float]] = defaultdict(list)
     for row in rows:
-        for sample in row.samples:
-            if (speed := sample.figures["decode_tok_s"]) and row["decode_tok_s"]:
-                relative[sample.trial.round].append(speed / row["decode_tok_s"])
+        for sample in row.measured:
+            if (speed := sample.figures[main_key(row.kind)]) and row[main_key(row.kind)]:
+                relative[sample.trial.round].append(speed / row[main_key(row.kind)])
     if len(relative) < _FEWEST_ROUNDS_FOR_DRIFT:
         return None
     from scipy.stats import linregress

@@ -17,6 +17,7 @@ from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.machine import Host
+from ovbench.schema.model import Kind
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.text import listed
 from ovbench.schema.trial import Failure, Generation, Imported, Process, Trial, unresolved_failures
@@ -46,7 +47,7 @@ class Row:
     workload: Workload
     readings: list[Reading] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
-    """The readings that we made ourselves."""
+    """Those that are our own generations of a language model."""
     failures: list[Failure] = field(default_factory=list)
     """Those that --resume has not made up for."""
     process: Process | None = None
@@ -59,6 +60,15 @@ class Row:
     def shown(self) -> Generation:
         """The one whose text is shown and judged. Only of a row that has samples."""
         return self.as_written or self.samples[0].generation
+
+    @property
+    def kind(self) -> Kind:
+        return self.case.model.kind
+
+    @property
+    def measured(self) -> list[Reading]:
+        """The readings that we made ourselves."""
+        return [one for one in self.readings if not isinstance(one.trial.payload, Imported)]
 
     @property
     def description(self) -> Description | None:
@@ -82,7 +92,8 @@ class Row:
         return "word" if self["repetition_basis"] == "text" else "token"
 
     def __getitem__(self, key: str) -> Any:
-        return self.values[key]
+        """Null where the key is one of another kind of model."""
+        return self.values.get(key)
 
 
 def build_rows(stored: Stored) -> list[Row]:
@@ -153,7 +164,9 @@ def _build_row(
             row.samples.append(Sample(trial, figures_of(trial, parts), trial.payload))
             row.readings.append(row.samples[-1])
         elif not isinstance(trial.payload, Failure):
-            row.readings.append(Reading(trial, dict.fromkeys(speed_metrics()) | figures_of(trial, parts)))
+            row.readings.append(
+                Reading(trial, dict.fromkeys(speed_metrics(row.kind)) | figures_of(trial, parts))
+            )
     by_process: dict[str, list[Reading]] = defaultdict(list)
     for reading in row.readings:
         by_process[reading.trial.process_id].append(reading)
@@ -171,11 +184,13 @@ def _build_row(
         # Also those that --resume has made up for.
         "failed_trials": sum(isinstance(trial.payload, Failure) for trial in trials),
         "processes": len(own),
-        **_middles(trial_metrics(), [[one.figures for one in readings] for readings in by_process.values()]),
+        **_middles(
+            trial_metrics(row.kind), [[one.figures for one in readings] for readings in by_process.values()]
+        ),
         # The worker that asks a server loads nothing, and its memory is not the model's.
         **_middles(PROCESS_METRICS, [] if row.is_served else [[one.figures] for one in own]),
     }
-    row.values |= {**_intervals(row), "null_reasons": {}, "warnings": []}
+    row.values |= {**_intervals(row, own), "null_reasons": {}, "warnings": []}
     return row
 
 
@@ -220,12 +235,15 @@ def _settings(row: Row, turn: int) -> dict[str, Any]:
     }
 
 
-def _intervals(row: Row) -> dict[str, Any]:
+def _intervals(row: Row, processes: Sequence[_Process]) -> dict[str, Any]:
     values: dict[str, Any] = {}
-    for key in (metric.key for metric in trial_metrics() if metric.has_interval):
+    for key in (metric.key for metric in trial_metrics(row.kind) if metric.has_interval):
         values[f"{key}_low"], values[f"{key}_high"] = interval(
             values_by_process(row, key) if row[key] else ()
         )
+    for key in (metric.key for metric in PROCESS_METRICS if metric.has_interval):
+        figures = [[figure] for one in processes if row[key] and (figure := one.figures[key])]
+        values[f"{key}_low"], values[f"{key}_high"] = interval(figures)
     basis = "processes" if row["processes"] > 1 else "single-process"
     return values | {"interval_basis": basis if row["trials"] > 1 else None}
 
@@ -238,7 +256,7 @@ def _middles(metrics: Iterable[Metric], by_process: Sequence[Sequence[Figures]])
         every = [value for own in known for value in own]
         if not every or 2 * len(every) < sum(map(len, by_process)):
             middles[metric.key] = None
-        elif metric.unit in ("ms", "tokens/s"):
+        elif metric.unit in ("ms", "tokens/s", "items/s"):
             middles[metric.key] = typical(list(filter(None, known)))
         else:
             middles[metric.key] = metric.middle(every)

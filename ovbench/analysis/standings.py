@@ -16,7 +16,7 @@ from ovbench.analysis.matching import (
     without_uneven_answers,
 )
 from ovbench.analysis.metrics import headlines
-from ovbench.analysis.names import case_namer, conditions, marked, prompt_in_words
+from ovbench.analysis.names import case_namer, conditions, in_mode, marked, prompt_in_words
 from ovbench.analysis.rows import Row, group_rows
 from ovbench.analysis.statistics import (
     CONFIDENCE,
@@ -26,6 +26,7 @@ from ovbench.analysis.statistics import (
     widened_confidence,
 )
 from ovbench.schema.errors import InputError
+from ovbench.schema.model import Kind
 from ovbench.schema.text import excerpt
 
 Work = tuple[str, str, int]
@@ -52,6 +53,10 @@ class Standing:
     @property
     def first(self) -> dict[str, Any]:
         return self.side.rows[0].values
+
+    @property
+    def kind(self) -> Kind:
+        return self.side.rows[0].kind
 
     @property
     def warnings(self) -> list[str]:
@@ -83,7 +88,8 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
         side = Side(first["case"], analysed.result_of(first), rows if ranked else own)
         name, short_name = (marked(namer(first), conditions(first)) for namer in namers)
         standings[_place(side)] = Standing(name, short_name, side, ranked, {})
-    for key in headlines():
+    keys = headlines(analysed.record.kind)
+    for key in keys:
         _choose_leads(list(standings.values()), key)
     if len(standings) > 1:
         rows = [row for standing in standings.values() for row in standing.side.rows]
@@ -92,7 +98,7 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
         for match in matches:
             base, own_standing = standings[_place(match.a)], standings[_place(match.b)]
             own_standing.baseline, base.is_baseline = base, True
-            found = {key: speed_up(own_standing, base, key, confidence) for key in headlines()}
+            found = {key: speed_up(own_standing, base, key, confidence) for key in keys}
             own_standing.speed_ups = {key: gain for key, gain in found.items() if gain}
     elif baseline is not None and not any(baseline in (row["label"], row["case"]) for row in measured):
         raise InputError(
@@ -156,4 +162,4 @@ def _choose_leads(standings: Sequence[Standing], key: str) -> None:
 
 def lead_in_words(standings: Sequence[Standing]) -> str:
     row = next((one for one in standings if one.ranked), standings[0]).lead
-    return f'"{prompt_in_words(row.values)}" in {row["mode"]} mode'
+    return f'"{prompt_in_words(row.values)}"{in_mode(row["mode"])}'

@@ -68,7 +68,7 @@ def rounds_for_precision(rows: Sequence[Row], precision: float) -> int:
     """By the pilot's spread: when a typical row of the noisiest case will be within `precision`."""
     variances: dict[tuple[str, str], list[float]] = defaultdict(list)
     for row in rows:
-        for key in headlines():
+        for key in headlines(row.kind):
             if len(by_process := values_by_process(row, key)) > 1:
                 variances[row.case_id, key].append(statistics.variance(map(log_median, by_process)))
     spread = math.sqrt(max(map(statistics.fmean, variances.values()), default=0))

@@ -16,7 +16,7 @@ from cyclopts import App, CycloptsError, Parameter
 
 from ovbench import registry
 from ovbench.cli.options import command_line, spell_out_switches
-from ovbench.schema.errors import GuessedEncodingWarning, InputError, OvbenchError
+from ovbench.schema.errors import InputError, InputWarning, OvbenchError
 from ovbench.schema.text import printable
 from ovbench.schema.version import __version__
 
@@ -74,24 +74,24 @@ def _arguments(command: Callable[..., int]) -> Iterator[str]:
 
 
 @contextmanager
-def _encoding_notes() -> Iterator[None]:
-    """Shows the warning about a guessed encoding as a note, once however often the file is read."""
+def _input_notes() -> Iterator[None]:
+    """Shows a warning about a file as a note, once however often the file is read."""
     said: set[str] = set()
     show_others = warnings.showwarning
 
     def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
-        if category is not GuessedEncodingWarning:
+        if not issubclass(category, InputWarning):
             show_others(message, category, *place, **more)
         elif str(message) not in said:
             said.add(str(message))
             print(f"note: {printable(str(message))}", file=sys.stderr)
 
-    with warnings.catch_warnings(action="always", category=GuessedEncodingWarning):
+    with warnings.catch_warnings(action="always", category=InputWarning):
         warnings.showwarning = show
         yield
 
 
-@_encoding_notes()
+@_input_notes()
 def main(argv: Sequence[str] | None = None) -> int:
     _prepare_process()
     typed = list(sys.argv[1:] if argv is None else argv)

@@ -1,29 +1,73 @@
 """ovbench export and ovbench cache. Each imports its work when it runs, so that --help stays quick."""
 
 import math
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
-from cyclopts import App, Parameter
+from cyclopts import App, Group, Parameter
 
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import shell_line
 
-_Flag = Annotated[bool, Parameter(negative="", show_default=False)]
+if TYPE_CHECKING:
+    from ovbench.schema.model import Recipe
+
 cache = App(name="cache", help="List or clear the exported models that ovbench keeps.")
+
+
+@Parameter(name="*", group=Group("Export", sort_key=1))
+@dataclass(frozen=True, kw_only=True)
+class RecipeOptions:
+    weights: Literal["fp32", "fp16", "int8", "int4", "int4-npu"] | None = None
+    "How to store the weights; int8 unless told. int4-npu is the symmetric int4 that NPUs need."
+    group_size: Annotated[int | None, Parameter(allow_leading_hyphen=True)] = None
+    "For int4: weights that share one scale, or -1 for a whole output channel. Chosen to fit unless told."
+    ratio: float | None = None
+    "For int4: the share of weights that become int4, the rest being int8; 1 unless told."
+    symmetric: bool = False
+    "For int8 and int4: quantize without zero points."
+    compression: Literal["plain", "awq", "awq+scale", "gptq"] | None = None
+    "For int4: plain (default) only rounds. The others fit the weights to a text, and take longer."
+    calibration: Annotated[str | None, Parameter(metavar="FILE")] = None
+    "That text, in place of the built-in one."
+    encoding: Annotated[str | None, Parameter(metavar="NAME")] = None
+    "Of that file, if it is not Unicode. Without it, one is guessed."
+    trust_remote_code: bool = False
+    "Let the export run Python code that comes with the model."
+
+    def read(self, *, random_weights: bool = False) -> tuple["Recipe | None", str | None]:
+        """The recipe, unless all is left open, and the user's calibration text."""
+        from ovbench.models.recipe import check_recipe, read_calibration
+        from ovbench.schema.base import content_id
+        from ovbench.schema.model import Recipe
+
+        if self.ratio is not None and not math.isfinite(self.ratio):
+            raise InputError(
+                f"--ratio {self.ratio} is not a number.", "Give one above 0 and at most 1, such as 0.8."
+            )
+        text = read_calibration(self.calibration, self.encoding) if self.calibration else None
+        recipe = Recipe(
+            weights=self.weights or "int8",
+            group_size=self.group_size,
+            ratio=self.ratio,
+            symmetric=self.symmetric or None,
+            compression=self.compression,
+            calibration=text and content_id(text),
+            random_weights=random_weights,
+        )
+        check_recipe(recipe)
+        return recipe if self.weights or recipe != Recipe() else None, text
 
 
 def export(
     model: str,
     /,
     *,
-    weights: Literal["fp32", "fp16", "int8", "int4", "int4-npu"] | None = None,
-    group_size: Annotated[int | None, Parameter(allow_leading_hyphen=True)] = None,
-    ratio: float | None = None,
-    symmetric: _Flag = False,
-    trust_remote_code: _Flag = False,
+    options: RecipeOptions | None = None,
+    random_weights: bool = False,
     out: Path | None = None,
-    json: _Flag = False,
+    json: bool = False,
 ) -> int:
     """Make stateful OpenVINO IR of a model, and print its folder.
 
@@ -31,16 +75,8 @@ def export(
     ----------
     model
         A Hugging Face id or folder. An IR folder, or a Hub repository of one, is checked and used as it is.
-    weights
-        How to store the weights; int8 unless told. int4-npu is the symmetric int4 that NPUs need.
-    group_size
-        For int4: weights that share one scale, or -1 for a whole output channel. Chosen to fit unless told.
-    ratio
-        For int4: the share of weights that become int4, the rest being int8; 1 unless told.
-    symmetric
-        For int8 and int4: quantize without zero points.
-    trust_remote_code
-        Let the export run Python code that comes with the model.
+    random_weights
+        Fetch only the config and tokenizer, and make up the weights. Such a model is only good for timing.
     out
         Write exactly this folder, which must be new or empty. Otherwise the export stays in the cache.
     json
@@ -48,20 +84,19 @@ def export(
     """
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.models.deliver import deliver
-    from ovbench.models.recipe import check_recipe
     from ovbench.models.resolve import locate, materialize
-    from ovbench.schema.model import Recipe
 
-    if ratio is not None and not math.isfinite(ratio):
-        raise InputError(f"--ratio {ratio} is not a number.", "Give one above 0 and at most 1, such as 0.8.")
-    recipe = None
-    if weights or symmetric or group_size is not None or ratio is not None:
-        recipe = Recipe(
-            weights=weights or "int8", group_size=group_size, ratio=ratio, symmetric=symmetric or None
-        )
-        check_recipe(recipe)
+    options = options or RecipeOptions()
     with progress_display() as progress:
-        source = locate(model, trust_remote_code=trust_remote_code, to_run=False)
+        recipe, text = options.read(random_weights=random_weights)
+        source = locate(
+            model,
+            trust_remote_code=options.trust_remote_code,
+            to_run=False,
+            random_weights=random_weights,
+            any_kind=True,
+        )
+        source = replace(source, calibration=text)
         if source.format != "ir":
             kind = "a GGUF file" if source.format == "gguf" else "a server"
             raise InputError(
@@ -79,7 +114,7 @@ def export(
 
 @cache.default
 @cache.command(name="list")
-def list_exports(*, json: _Flag = False) -> int:
+def list_exports(*, json: bool = False) -> int:
     """List the cached exports, newest first.
 
     Parameters
@@ -102,14 +137,14 @@ def list_exports(*, json: _Flag = False) -> int:
 
 
 @cache.command
-def clear(model: str | None = None, /, *, json: _Flag = False) -> int:
+def clear(model: str | None = None, /, *, json: bool = False) -> int:
     """Remove cached exports. Hugging Face's own cache of downloads is left alone.
 
     Parameters
     ----------
     model
         The id, folder or listed name of the model whose exports to remove. Without it, all are removed,
-        and what fleets have sent.
+        with the exporter's other transformers and what fleets have sent.
     json
         Print one JSON object with what was removed.
     """

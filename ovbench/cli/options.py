@@ -36,11 +36,34 @@ class PromptOptions:
     )
     "A prompt. Repeat it for several."
     prompts: Annotated[list[str], Parameter(metavar="FILE|SUITE")] = field(default_factory=list)
-    "A JSONL, JSON, CSV or text file, or a suite: default, chat, code, summarize, multilingual. Repeatable."
+    "A JSONL, JSON, CSV, Excel or text file, or a suite: default, chat, code, summarize, multilingual."
+    prompt_field: Annotated[str | None, Parameter(metavar="NAME")] = None
+    "The field or column of those files that holds the prompt, where its name is not a usual one."
+    sample: Number = None
+    "Take N prompts of each file, drawn by --seed."
     input_tokens: Numbers = None
     "A synthetic prompt of exactly N tokens, template included."
     depth: Numbers = None
     "Put N more tokens of text before each prompt, to see decode speed deep in the context."
+
+
+@_flattened("Other inputs", 2)
+@dataclass(frozen=True, kw_only=True)
+class MediaOptions:
+    image: Annotated[list[str], Parameter(metavar="FILE")] = field(default_factory=list)
+    "A picture that goes with each prompt of a vision-language model. Repeatable."
+    image_size: Numbers = None
+    "A made-up picture of N by N pixels."
+    audio: Annotated[list[str], Parameter(metavar="FILE")] = field(default_factory=list)
+    "A recording for a speech model: WAV, FLAC, OGG or MP3. Repeatable."
+    transcript: Annotated[list[str], Parameter(metavar="FILE")] = field(default_factory=list)
+    "What is said in it, for the word error rate. Give one for each --audio, in their order."
+    language: Annotated[str | None, Parameter(metavar="CODE")] = None
+    "The language that is spoken, such as en. Without it, the model guesses."
+    documents: Annotated[str | None, Parameter(metavar="FILE")] = None
+    "What a reranker ranks for each prompt, written as a prompt file."
+    pooling: Annotated[str | None, Parameter(metavar="cls|mean|last_token")] = None
+    "For an embedding model (default: as its own files ask)."
 
 
 @_flattened("Template", 2)
@@ -66,7 +89,7 @@ class DecodingOptions:
     top_k: Number = None
     "Sample from this many of the likeliest tokens."
     seed: Number = None
-    "For sampling (default 0)."
+    "For sampling, and for --sample (default 0)."
     repetition_penalty: Number = None
     "Above 1 discourages tokens that came before (default 1)."
     stop_token: Annotated[list[str], Parameter(metavar="TOKEN"), _FREE_TEXT] = field(default_factory=list)
@@ -75,7 +98,7 @@ class DecodingOptions:
     "Text that ends the answer."
 
 
-@_flattened("Length", 4)
+@_flattened("Length and form", 4)
 @dataclass(frozen=True, kw_only=True)
 class LengthOptions:
     mode: Annotated[str | None, Parameter(metavar="fixed|eos|both")] = None
@@ -86,6 +109,8 @@ class LengthOptions:
     "Copies of the prompt that are generated together (default 1)."
     beams: Numbers = None
     "Beam search with this many beams (default 1)."
+    json_schema: Annotated[str | None, Parameter(metavar="FILE|none,...")] = None
+    "Hold each answer to this JSON Schema. The default mode is then eos."
 
 
 @_flattened("Model and device", 5)
@@ -101,6 +126,12 @@ class ModelOptions:
     "For int4: the share of weights in int4; the rest are int8."
     symmetric: bool = False
     "Quantize without a zero point."
+    compression: Annotated[str | None, Parameter(metavar="METHOD,...")] = None
+    "For int4: plain (default) only rounds. awq, awq+scale and gptq fit the weights to a text first."
+    calibration: Annotated[str | None, Parameter(metavar="FILE")] = None
+    "That text, in place of the built-in one."
+    random_weights: bool = False
+    "Fetch only the config and tokenizer, and time the model with random weights, in fixed mode."
     trust_remote_code: bool = False
     "Let the export run Python code that comes with the model."
     threads: Numbers = None
@@ -155,6 +186,15 @@ class MeasureOptions:
     "Choose the rounds, from a pilot, so that intervals are about this narrow."
     budget: Annotated[str | None, Parameter(metavar="TIME")] = None
     "Measure for at most this long, such as 90s or 10m."
+    cooldown: Annotated[str | None, Parameter(metavar="TIME")] = None
+    "Pause so long between trials, or with --duration between cases."
+
+
+@_flattened("Sustained speed", 7)
+@dataclass(frozen=True, kw_only=True)
+class DurationOptions:
+    duration: Annotated[str | None, Parameter(metavar="TIME")] = None
+    "Let one process for each case generate without pause for this long, to see whether it holds its speed."
 
 
 @_flattened("Quality", 7)

@@ -40,7 +40,7 @@ def report(
     x
         Also draw a chart along this key of the rows (default: case).
     y
-        The figure that it shows (default: decode_tok_s). Several give a chart each.
+        The figure that it shows (default: decode_tok_s, or latency_ms). Several give a chart each.
     hue
         The key that gets colours. A figure here, with settings for --x and --y, makes a heat map.
     title

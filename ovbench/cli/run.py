@@ -11,10 +11,12 @@ from ovbench import registry
 from ovbench.cli.options import (
     MODEL_HELP,
     DecodingOptions,
+    DurationOptions,
     FileOptions,
     FleetOptions,
     LengthOptions,
     MeasureOptions,
+    MediaOptions,
     ModelOptions,
     OutputOptions,
     PlanningOptions,
@@ -36,12 +38,14 @@ _OPTION_VALUE = re.compile(
 def run(
     *models: Annotated[str, Parameter(name="MODEL", help=MODEL_HELP)],
     prompts: PromptOptions | None = None,
+    media: MediaOptions | None = None,
     template: TemplateOptions | None = None,
     decoding: DecodingOptions | None = None,
     length: LengthOptions | None = None,
     model: ModelOptions | None = None,
     runtime: RuntimeOptions | None = None,
     measure: MeasureOptions | None = None,
+    duration: DurationOptions | None = None,
     scoring: QualityBesideSpeed | None = None,
     planning: PlanningOptions | None = None,
     files: FileOptions | None = None,
@@ -59,7 +63,9 @@ def run(
             "there is no MODEL to run.", "Give one. To resume, repeat the whole command with --resume."
         )
     _refuse_stray_words(models)
-    values = plan_values(prompts, template, decoding, length, model, runtime, measure, scoring, files)
+    values = plan_values(
+        prompts, media, template, decoding, length, model, runtime, measure, duration, scoring, files
+    )
     with launched_ahead(() if planning and planning.dry_run else models):
         from ovbench.cli.execute import execute_and_show
         from ovbench.schema.plan import parse_plan
@@ -85,6 +91,7 @@ def sweep(
     /,
     *,
     measure: MeasureOptions | None = None,
+    duration: DurationOptions | None = None,
     scoring: QualityBesideSpeed | None = None,
     planning: PlanningOptions | None = None,
     fleet: FleetOptions | None = None,
@@ -97,7 +104,7 @@ def sweep(
     Parameters
     ----------
     plan
-        A TOML file whose keys are the options of `ovbench run`. An option given here wins over it.
+        A TOML file whose keys are the options of `ovbench run`. The options below win over it.
     """
     from ovbench.cli.execute import execute_and_show
     from ovbench.inputs.plan_file import read_plan
@@ -106,7 +113,7 @@ def sweep(
         raise InputError(
             f"{plan} is no plan file.", "sweep takes a TOML file. Give a model to `ovbench run`."
         )
-    planned = read_plan(plan, plan_values(measure, scoring, files))
+    planned = read_plan(plan, plan_values(measure, duration, scoring, files))
     if fleet and plan_values(fleet):
         return int(registry.offered("fleets")(planned, fleet, planning or PlanningOptions(), output, table))
     return execute_and_show(planned, planning, output, table)

@@ -154,7 +154,7 @@ def show_findings(findings: Sequence[Finding], *, stderr: bool = False) -> None:
 
 
 def _show_answers(rows: Sequence[Row]) -> None:
-    sampled = [row for row in rows if row.samples]
+    sampled = [row for row in rows if row["answer"] is not None]
     name_case, answers = case_namer((row.values for row in rows), short=True), {}
     for asked in group_rows(sampled, "prompt_id", "turn"):
         firsts = [own[0] for own in group_rows(asked, "host", "case")]

@@ -20,6 +20,7 @@ KILLED = -9
 """The return code after SIGKILL, which is how Linux and macOS end a process when memory runs out."""
 # Windows does not deliver Ctrl-C to a thread that is waiting, so no wait is longer than this.
 _WAKE_INTERVAL_S = 0.5
+_LONGEST_EXIT_S = 60
 
 
 def start_child(
@@ -47,15 +48,32 @@ def start_child(
     )
 
 
+def run_child(module: str, arguments: Sequence[str], log: IO[bytes]) -> int:
+    """To its end. Returns its exit status."""
+    child = start_child(module, arguments, stdout=log, stderr=log)
+    try:
+        # Not `wait`, during which Windows does not deliver Ctrl-C.
+        while child.poll() is None:
+            time.sleep(0.1)
+    finally:
+        end_child(child)
+    return child.returncode
+
+
 def end_child(child: subprocess.Popen[bytes]) -> None:
     """Kill a child with all that it started, and wait until it is gone."""
+    descendants = []
     if child.poll() is None:
         with contextlib.suppress(psutil.Error):
-            for descendant in psutil.Process(child.pid).children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    descendant.kill()
+            descendants = psutil.Process(child.pid).children(recursive=True)
+        for descendant in descendants:
+            with contextlib.suppress(psutil.Error):
+                descendant.kill()
         child.kill()
     child.wait()
+    if sys.platform == "win32":
+        # A virtual environment's python.exe only launches the interpreter, which holds the files and memory.
+        psutil.wait_procs(descendants, timeout=_LONGEST_EXIT_S)
     if child.stdin:
         with contextlib.suppress(OSError):
             child.stdin.close()

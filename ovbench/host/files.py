@@ -1,12 +1,15 @@
 """Files that are written whole or not at all, and temporary folders that a kill does not leave for good."""
 
 import contextlib
+import errno
 import os
 import platform
 import re
 import shutil
+import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
@@ -15,6 +18,32 @@ import psutil
 from ovbench.schema.base import content_id
 
 SCRATCH_PREFIX = ".ovbench-scratch-"
+PATIENCE_S = 5.0
+
+
+class HeldError(PermissionError):
+    """Another program has the file open, and Windows lets nobody replace or remove it meanwhile."""
+
+
+def patiently(path: Path, change: Callable[[], object]) -> None:
+    """A virus scanner or an indexer soon lets go. Raises HeldError if `path` is still held after that."""
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            change()
+        except PermissionError:
+            if sys.platform != "win32":
+                raise
+            if time.monotonic() > deadline:
+                why = f"{path.name} is open in another program, or is read-only"
+                raise HeldError(errno.EACCES, why, str(path)) from None
+            time.sleep(0.1)
+        else:
+            return
+
+
+def rename(path: Path, target: Path) -> None:
+    patiently(path, lambda: path.rename(target))
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
@@ -32,7 +61,7 @@ def open_atomically(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        patiently(path, lambda: draft.replace(path))
     finally:
         draft.unlink(missing_ok=True)
 

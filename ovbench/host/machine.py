@@ -18,7 +18,18 @@ from ovbench.schema.text import shell_line
 from ovbench.schema.version import __version__
 
 _LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers", "numpy")
-_SPEED_VARIABLES = ("OMP_", "KMP_", "MKL_", "TBB_", "ONEDNN_", "DNNL_", "MALLOC_", "OV_", "LD_PRELOAD")
+_SPEED_VARIABLES = (
+    "OMP_",
+    "KMP_",
+    "MKL_",
+    "TBB_",
+    "ONEDNN_",
+    "DNNL_",
+    "MALLOC_",
+    "OV_",
+    "NEO_",
+    "LD_PRELOAD",
+)
 # By their flags in /proc/cpuinfo.
 _INSTRUCTION_SETS = {
     "avx2": "AVX2",

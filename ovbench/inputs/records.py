@@ -13,21 +13,33 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_ID_CHARS, MAX_RECORDS, MAX_TURNS
 from ovbench.schema.text import excerpt
 
+# The field that holds a record's text, and those that follow it after a blank line. The first found is read.
+SHAPES: dict[str, tuple[str, ...]] = {
+    "prompt": (),  # llm_bench, HumanEval
+    "turns": (),  # MT-Bench
+    "messages": (),  # OpenAI
+    "conversations": (),  # ShareGPT
+    "instruction": ("input", "context", "instances"),  # Alpaca, Dolly, Alpaca's seed tasks
+    "question": (),  # GSM8K
+    "text": (),
+    "user": (),  # MLPerf Client
+}
+_IDS = ("id", "question_id", "task_id")
+_ANSWERS = ("output", "answer", "response", "completion")
+_MORE_TEXT = "Make it part of the text that is sent, or remove it."
 # The patterns match a name without its spaces and marks, so "Max Tokens" and maxTokens are max_tokens.
 _SYSTEM = re.compile(r"sys(tem)?(prompt|message|msg|instructions?|role|content|text)?")
 _FIX_FOR = {
     r"(user|input|system|source|extra|additional|retrieved)?(prompt|system|message|turn|followup|question|query"
     r"|instruction|input|context|content|text|passage|paragraph|article|document|example|fewshot(example)?"
-    r"|choice|prefix|suffix|prefill|preamble)s?(text)?\d*|user|targetdelimiter": (
-        "Make it part of the text that is sent, or remove it."
-    ),
+    r"|choice|prefix|suffix|prefill|preamble)s?(text)?\d*|user|targetdelimiter": _MORE_TEXT,
     r"(chat|conversation)?history|conversations?": 'Give earlier turns as "messages", or remove it.',
     r"(input)?(media|image|img|video|audio|attachment)s?(url|path|file)?s?\d*|files": (
-        "Remove it. Only text can be sent."
+        'Remove it, or give the path of a picture as "image".'
     ),
-    r"tools|tool(calls?|choice)|functions|functioncall|(response|output)?(format|schema)|jsonschema|grammar"
-    r"|guided(json|regex|choice|grammar)|logitbias": (
-        "Remove it. Tools and structured output are not supported."
+    r"tools|tool(calls?|choice)|functions|functioncall|logitbias": "Remove it. It is not supported.",
+    r"(response|output)?(format|schema)|jsonschema|grammar|guided(json|regex|choice|grammar)": (
+        'Remove it. A JSON schema goes into a prompt\'s "response_format", or into --json-schema for all.'
     ),
     r"(max|min)(new|output|completion|gen)?(tokens|len|length)|n(um)?predict|output(len|length)|ignoreeos": (
         "Remove it. --max-new-tokens and --mode set the length for all prompts."
@@ -50,6 +62,11 @@ _ROLES: dict[str, Literal["system", "user", "assistant"]] = {
     "user": "user",
     "assistant": "assistant",
 }
+_SPEAKERS = {**_ROLES, "human": "user", **dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")}
+
+
+class UnusableConversationError(InputError):
+    """A scraped set has thousands of these, so they are counted and left out."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -113,22 +130,39 @@ def is_message_list(value: object) -> bool:
     )
 
 
+def with_field(value: object, field: str) -> tuple[dict[str, object], list[str]]:
+    """The record with this field as its only text, and the names of the texts that it loses by that."""
+    fields = value if isinstance(value, dict) else {"prompt": value}
+    if field not in fields:
+        raise InputError(
+            f"there is no {shown(field)} among the fields {shown(list(fields))}.",
+            "Give --prompt-field one of them.",
+        )
+    texts = {name for name in fields if name in SHAPES or (name != "system" and _fix_for(name) == _MORE_TEXT)}
+    kept = {name: one for name, one in fields.items() if name != field and name not in texts}
+    _refuse_answer(fields[field], kept, field)
+    lost = [name for name in texts - {field} if not _adds_nothing(fields[name], [str(fields[field])])]
+    return kept | {field if field == "conversations" else "prompt": fields[field]}, lost
+
+
 def to_prompt(value: object, default_id: str) -> Prompt:
     """Errors give the cause alone; the caller knows the file and the line."""
     fields = value if isinstance(value, dict) else {"prompt": value}
-    body = _body(fields)
-    if isinstance(body, list) and len(body) > MAX_TURNS:
-        raise InputError(f"the prompt has more than {MAX_TURNS:,} turns or messages.", "Shorten it.")
-    if is_message_list(body) or fields.get("messages") is not None:
-        history, turns = _conversation(body)
-    elif isinstance(body, list) and body:
-        history, turns = [], [checked_text(turn, f"turn {number}") for number, turn in enumerate(body, 1)]
-    else:
-        history, turns = [], [checked_text(body, "the prompt")]
+    shape = _shape(fields)
+    history, turns = _history_and_turns(fields, shape)
     if fields.get("system") not in (None, ""):
         history.insert(0, Message(role="system", content=checked_text(fields["system"], '"system"')))
-    refuse_unread(fields, (*_TEXT_FIELDS, "system"), [*turns, *(each.content for each in history)])
-    return Prompt(id=_id(fields.get("id")) or default_id, turns=tuple(turns), history=tuple(history))
+    read = [shape, *SHAPES[shape], "system", "response_format"]
+    if shape == "instruction" and str(fields[shape]).strip() in str(fields.get("text")):
+        # Alpaca on the Hub has the whole training example there, answer included.
+        read.append("text")
+    refuse_unread(fields, read, [*turns, *(each.content for each in history)])
+    return Prompt(
+        id=next(filter(None, (_id(fields.get(name)) for name in _IDS)), default_id),
+        turns=tuple(turns),
+        history=tuple(history),
+        json_schema=_json_schema(fields.get("response_format")),
+    )
 
 
 def checked_text(value: object, what: str) -> str:
@@ -149,17 +183,98 @@ def shown(value: object) -> str:
     return excerpt(json.dumps(value, ensure_ascii=False))
 
 
-def _body(fields: dict[str, object]) -> object:
-    present = [name for name in _TEXT_FIELDS if name in fields]
-    if not present:
+def _shape(fields: dict[str, object]) -> str:
+    present = [name for name in SHAPES if name in fields]
+    # Beside other fields, "user" is more often someone's name.
+    if not present or (present == ["user"] and fields.keys() - {"user", "system", "assistant", "id"}):
         raise InputError(
             f'there is no "prompt" or "messages" among the fields {shown(list(fields))}.',
-            'Name the field that holds the text "prompt".',
+            'Name the field that holds the text "prompt", or give its name with --prompt-field.',
         )
-    filled = [name for name in present if fields[name] is not None] or present[:1]
-    if len(filled) > 1:
+    filled = [name for name in present if fields[name] is not None] or present
+    if len(filled) > 1 and filled[1] in _TEXT_FIELDS:
         raise InputError(f'the record has both "{filled[0]}" and "{filled[1]}".', "Keep one of them.")
-    return fields[filled[0]]
+    return filled[0]
+
+
+def _history_and_turns(fields: dict[str, object], shape: str) -> tuple[list[Message], list[str]]:
+    body = fields[shape]
+    if isinstance(body, list) and len(body) > MAX_TURNS:
+        raise InputError(f"the prompt has more than {MAX_TURNS:,} turns or messages.", "Shorten it.")
+    if shape == "conversations":
+        try:
+            return _users_side(body)
+        except InputError as error:
+            raise UnusableConversationError(error.cause) from None
+    if shape not in _TEXT_FIELDS:
+        _refuse_answer(body, fields, shape)
+        more = [_addition(name, fields.get(name)) for name in SHAPES[shape]]
+        return [], ["\n\n".join([checked_text(body, f'"{shape}"'), *filter(None, more)])]
+    if shape == "messages" or is_message_list(body):
+        return _conversation(body)
+    if isinstance(body, list) and body:
+        return [], [checked_text(turn, f"turn {number}") for number, turn in enumerate(body, 1)]
+    return [], [checked_text(body, "the prompt")]
+
+
+def _addition(name: str, value: object) -> str:
+    if name == "instances" and value:
+        match value:
+            case [{"input": only}]:
+                value = only
+            case _:
+                raise InputError('"instances" is not a list of one "input".', "Make a record of each.")
+    return "" if _adds_nothing(value, []) else checked_text(value, f'"{name}"')
+
+
+def _refuse_answer(text: object, fields: Mapping[str, object], name: str) -> None:
+    """A set for training may have whole examples in one field, or a record for each message."""
+    answers = tuple(
+        one.strip() for key in _ANSWERS if isinstance(one := fields.get(key), str) and one.strip()
+    )
+    if fields.get("role") == "assistant" or (name == "text" and str(text).rstrip().endswith(answers)):
+        raise InputError(
+            f"{shown(name)} holds a stored answer.",
+            "Keep only the questions, or name the field that has them with --prompt-field.",
+        )
+
+
+def _users_side(items: object) -> tuple[list[Message], list[str]]:
+    """Of a stored conversation. The model writes the answers anew."""
+    history: list[Message] = []
+    turns: list[str] = []
+    for number, item in enumerate(items if isinstance(items, list) else [items], 1):
+        match item:
+            case {"from": speaker, "value": text} | {"role": speaker, "content": text}:
+                role = _SPEAKERS.get(str(speaker).strip().lower())
+            case _:
+                raise InputError(f'message {number} has no "from" and "value".')
+        if role == "user":
+            turns.append(checked_text(text, f"message {number}"))
+        elif role == "system" and number == 1:
+            history = [Message(role="system", content=checked_text(text, "message 1"))] if text else []
+        elif role != "assistant":
+            raise InputError(f"message {number} is from {shown(speaker)}.")
+        elif not turns:
+            raise InputError("it starts with an answer.")
+    if not turns:
+        raise InputError("it has no question.")
+    return history, turns
+
+
+def _json_schema(response_format: object) -> str | None:
+    match response_format or None:
+        case None | {"type": "text"}:
+            return None
+        case {"type": "json_object", **rest} if not rest:
+            return json.dumps({"type": "object"})
+        case {"type": "json_schema", "json_schema": {"schema": dict(schema)}}:
+            return checked_text(json.dumps(schema, ensure_ascii=False), "the schema")
+    raise InputError(
+        f'"response_format" cannot be {shown(response_format)}.',
+        'In a JSON file, write {"type": "json_schema", "json_schema": {"schema": {...}}}, '
+        '{"type": "json_object"} or {"type": "text"}.',
+    )
 
 
 def _id(value: object) -> str:

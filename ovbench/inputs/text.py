@@ -1,22 +1,27 @@
 """A user's text file: finding it, reading it within limits, and decoding it."""
 
 import difflib
+import gzip
 import math
 import re
 import warnings
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BufferedIOBase
 from pathlib import Path
 
-from ovbench.schema.errors import GuessedEncodingWarning, InputError
+from ovbench.schema.errors import GuessedEncodingWarning, InputError, InputWarning
 from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINES
 from ovbench.schema.text import codec_name, excerpt
 
 _UNICODE = ("ascii", "utf_8", "utf_16", "utf_32")
 # Each further candidate makes the guess worse for these: with Windows-1250, French is misread.
 _LEGACY = {"cp1252": "Windows-1252", "cp1251": "Windows-1251", "gb18030": "GBK", "cp932": "Shift-JIS"}
+ZIP_START = b"PK\x03\x04"
 _NOT_TEXT = {
-    b"PK\x03\x04": "a workbook, a document or a zip archive",
+    ZIP_START: "a workbook, a document or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
-    b"\x1f\x8b": "a gzip archive",
     b"PAR1\x15": "a Parquet file",
     b"%PDF-": "a PDF file",
     b"{\\rtf": "a rich text (RTF) file",
@@ -26,12 +31,17 @@ _SAVE_AS_UTF8 = 'Save it as UTF-8 text (in Excel, as "CSV UTF-8").'
 _NAME_IT = "name its encoding, as in --encoding cp1250"
 
 
-def read_user_text(path: Path, encoding: str | None = None, *, max_bytes: int = MAX_FILE_BYTES) -> str:
+def read_user_text(
+    path: Path, encoding: str | None = None, *, max_bytes: int = MAX_FILE_BYTES, drop_colours: bool = False
+) -> str:
     """The file's text, with no byte order mark and with "\\n" for every line end.
 
     `encoding` is for a file that is not Unicode. Without it, one is guessed, and a warning says which.
     """
-    data = _read_bytes(path, max_bytes)
+    return as_text(read_bytes(path, max_bytes), path, encoding, drop_colours=drop_colours)
+
+
+def as_text(data: bytes, path: Path, encoding: str | None, *, drop_colours: bool = False) -> str:
     for signature, kind in _NOT_TEXT.items():
         if data.startswith(signature):
             raise InputError(f"{path} is {kind}, not plain text.", _SAVE_AS_UTF8)
@@ -40,6 +50,7 @@ def read_user_text(path: Path, encoding: str | None = None, *, max_bytes: int = 
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Joined files have a mark at the start of each part, and `copy a+b` on Windows ends with Ctrl-Z.
     text = re.sub(r"(?m)^\ufeff+", "", text).removesuffix("\x1a")
+    text = re.sub(r"\x1b\[[\d;]*[mK]", "", text) if drop_colours else text
     if control := _CONTROL.search(text):
         raise InputError(
             f"{path}, line {line_at(text, control.start())}: the control character "
@@ -52,6 +63,14 @@ def read_user_text(path: Path, encoding: str | None = None, *, max_bytes: int = 
     if not encoding and taken in _LEGACY:
         warnings.warn(_guess_note(text, path, _LEGACY[taken]), GuessedEncodingWarning, stacklevel=1)
     return text
+
+
+def note(text: str) -> None:
+    warnings.warn(text, InputWarning, stacklevel=1)
+
+
+def format_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def line_at(text: str, offset: int) -> int:
@@ -84,13 +103,25 @@ def nearest_path(path: Path) -> Path | None:
     return found if found != path else None
 
 
-def _read_bytes(path: Path, max_bytes: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
+    with open_user_file(path) as file:
+        # A bounded read, not a size check: a pipe has no size, and gzip hides it.
+        data = file.read(max_bytes + 1)
+    if len(data) > max_bytes:
+        raise InputError(f"{path} is larger than {max_bytes >> 20} MiB.", "Split it into smaller files.")
+    return data
+
+
+@contextmanager
+def open_user_file(path: Path) -> Iterator[BufferedIOBase]:
+    """Unpacks gzip. A failure to open or to read becomes an InputError."""
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder.", "Name a file in it.")
         with path.open("rb") as file:
-            # A bounded read, not a size check: a pipe has no size.
-            data = file.read(max_bytes + 1)
+            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is a damaged or cut-off gzip file.", "Fetch or pack it again.") from error
     except FileNotFoundError as error:
         near = nearest_path(path)
         fix = f"Did you mean {near}?" if near else "Check the path."
@@ -100,9 +131,6 @@ def _read_bytes(path: Path, max_bytes: int) -> bytes:
             f"cannot read {path}: {error.strerror}.",
             "Check the path and its permissions, and close any program that holds the file open.",
         ) from error
-    if len(data) > max_bytes:
-        raise InputError(f"{path} is larger than {max_bytes >> 20} MiB.", "Split it into smaller files.")
-    return data
 
 
 def _decode(data: bytes, path: Path, encoding: str | None) -> tuple[str, str]:

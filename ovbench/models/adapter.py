@@ -13,7 +13,7 @@ from typing import Any
 
 from ovbench.models.disk import hash_files
 from ovbench.models.ir import read_ir
-from ovbench.models.source import MODEL_XML
+from ovbench.models.source import graph_in
 from ovbench.schema.case import Adapter
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import LocalModel
@@ -70,7 +70,7 @@ def locate_adapter(typed: str, alpha: float | None) -> tuple[Adapter, Path]:
 
 
 def check_adapter_fits(adapter: Adapter, file: Path, model: LocalModel) -> None:
-    ir, name = read_ir(model.path / MODEL_XML), model.info.name
+    ir, name = read_ir(graph_in(model.path)), model.info.name
     awq = ir.compression.get("awq") == "True"
     for layer, (inputs, _, outputs) in _read_layers(adapter.source, file).items():
         # GenAI adapts every MatMul whose name holds the layer's.

@@ -4,6 +4,7 @@ exports/NAME       whole and verified: a folder gets here by one rename
 staging/NAME.SUM   work in progress, or what a killed command left
 locks/NAME         held by whoever may touch those two
 logs/NAME.SUM.log  the exporter's output
+overlays/NAME.SUM  another release of transformers, for the exporter
 
 Only what is proved ours is removed: an export by a manifest that gives its name, the rest by a signed name.
 """
@@ -19,7 +20,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from ovbench.host.files import remove_abandoned_scratch
+from ovbench.host.files import remove_abandoned_scratch, rename
 from ovbench.models.disk import cache_root, hash_files, signed, size_text, unreadable, unwritable_cache
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.recipe import Manifest, as_options, read_manifest, with_defaults
@@ -31,8 +32,8 @@ from ovbench.schema.progress import Progress
 from ovbench.schema.text import counted
 
 _PACKAGES = ("optimum-intel", "optimum", "transformers", "torch", "nncf", "openvino", "openvino-tokenizers")
-# Raise this when a change to export_child alters what an export holds.
-_PROCEDURE = 1
+# Raise this when a change to the exporter alters what an export holds.
+_PROCEDURE = 2
 
 
 @dataclass(frozen=True)
@@ -158,7 +159,7 @@ def clear(model: str | None, progress: Progress) -> list[Entry]:
         with reserve(entry.folder, progress) as staging:
             try:
                 # Renamed first, so that no command ever sees half of it. That works on a full disk too.
-                entry.folder.rename(staging)
+                rename(entry.folder, staging)
             except FileNotFoundError:
                 continue
             except OSError as error:
@@ -217,7 +218,7 @@ def _remove_leftovers() -> None:
         for name, log in _signed_paths("logs", ".log").items():
             if name not in _signed_paths("staging"):
                 log.unlink()
-        for folder in received_folders():
+        for folder in (*received_folders(), *_signed_paths("overlays").values()):
             shutil.rmtree(folder, ignore_errors=True)
 
 

@@ -1,18 +1,25 @@
 """What a Hugging Face config.json says about a model, across model families."""
 
-import ast
-import functools
+import contextlib
 import importlib.util
 import json
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_DESCRIPTION_BYTES
+from ovbench.schema.model import Kind
 
 Config = dict[str, Any]
 
-USE_A_DECODER = "ovbench runs decoder-only language models, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+USE_A_DECODER = (
+    "ovbench runs decoder-only language models, such as HuggingFaceTB/SmolLM2-135M-Instruct, and also "
+    "embedding models, rerankers and Whisper."
+)
+POOLING = "1_Pooling/config.json"
+EXPORTED_POOLING = "pooling_config.json"
+"""Our copy of that file, since an export has no subfolders."""
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -28,6 +35,7 @@ _ENCODER_TYPES = frozenset(
     {"albert", "bert", "big_bird", "camembert", "deberta", "deberta-v2", "distilbert", "electra", "ernie"}
     | {"modernbert", "mpnet", "nomic_bert", "roberta", "roformer", "xlm-roberta", "xlm-roberta-xl"}
 )
+_VISION_KEYS = ("vision_config", "thinker_config", "mm_vision_tower", "img_processor", "embd_layer")
 _OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice", "ForCTC")
 
 
@@ -70,12 +78,44 @@ def hidden_size(config: Config) -> int | None:
 
 
 def has_experts(config: Config) -> bool:
-    keys = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
-    return (_positive_int(config, keys) or 1) > 1
+    return _experts(config) > 1
+
+
+def rough_parameters(config: Config) -> int:
+    """As if it were a Llama."""
+    width, layers = (
+        hidden_size(config) or 0,
+        _positive_int(config, ("num_hidden_layers", "num_layers", "n_layer")),
+    )
+    inner = (
+        _positive_int(config, ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")) or 3 * width
+    )
+    return width * ((vocab_size(config) or 0) + 3 * (layers or 0) * (width + inner * _experts(config)))
+
+
+def _experts(config: Config) -> int:
+    return (
+        _positive_int(config, ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"))
+        or 1
+    )
+
+
+def has_mamba_layers(config: Config) -> bool:
+    return bool(_positive_int(config, ("mamba_d_state", "ssm_state_size")))
+
+
+def has_vision(config: Config) -> bool:
+    return any(config.get(key) for key in _VISION_KEYS)
+
+
+def stored_type(config: Config) -> str | None:
+    """Of the checkpoint's weights, where that is one of the usual three."""
+    stated = (section.get(key) for section in _sections(config) for key in ("dtype", "torch_dtype"))
+    return next((name for name in stated if name in ("float32", "float16", "bfloat16")), None)
 
 
 def is_16_bit(config: Config) -> bool:
-    return (config.get("dtype") or config.get("torch_dtype")) in ("float16", "bfloat16")
+    return stored_type(config) in ("float16", "bfloat16")
 
 
 def model_type(config: Config) -> str | None:
@@ -85,9 +125,7 @@ def model_type(config: Config) -> str | None:
 
 def why_not_a_decoder(config: Config) -> str | None:
     """What the model is instead, where its config shows that it does not continue text."""
-    kind = model_type(config)
-    heads = config.get("architectures")
-    head = str(heads[0]) if isinstance(heads, list) and heads else ""
+    kind, head = model_type(config), _head(config)
     if config.get("is_encoder_decoder"):
         return f"an encoder-decoder model ({kind}), which LLMPipeline cannot run"
     if head.endswith("ForMaskedLM") or (kind in _ENCODER_TYPES and not config.get("is_decoder")):
@@ -97,9 +135,31 @@ def why_not_a_decoder(config: Config) -> str | None:
     return None
 
 
-def check_exportable(config: Config, source: str, *, trust_remote_code: bool) -> None:
+def model_kind(config: Config, names: Collection[str], outputs: Collection[str] = ()) -> Kind:
+    """By its config, its files and, of an IR, the graph's outputs. What is none of the others is text."""
+    head, labels = _head(config), config.get("id2label")
+    if model_type(config) == "whisper":
+        return "speech"
+    if head.endswith("ForSequenceClassification") and isinstance(labels, dict) and len(labels) == 1:
+        return "reranking"
+    is_bare_encoder = (
+        model_type(config) in _ENCODER_TYPES and head.endswith("Model") and not config.get("is_decoder")
+    )
+    if "last_hidden_state" in outputs or is_bare_encoder or not {POOLING, EXPORTED_POOLING}.isdisjoint(names):
+        return "embedding"
+    return "vision" if has_vision(config) else "text"
+
+
+def _head(config: Config) -> str:
+    heads = config.get("architectures")
+    return str(heads[0]) if isinstance(heads, list) and heads else ""
+
+
+def check_exportable(
+    config: Config, source: str, *, trust_remote_code: bool, is_language: bool = True
+) -> None:
     """Refuse what the config alone rules out. The exporter has the last word on the rest."""
-    if reason := why_not_a_decoder(config):
+    if is_language and (reason := why_not_a_decoder(config)):
         raise InputError(f"{source} is {reason}.", USE_A_DECODER)
     kind = model_type(config)
     if kind is None:
@@ -112,21 +172,8 @@ def check_exportable(config: Config, source: str, *, trust_remote_code: bool) ->
             "so its weights cannot be stored as --weights asks.",
             "Give the unquantized model, or convert this one with optimum-cli and give the IR folder.",
         )
-    native = _native_decoders()
-    if native is None or kind in native:
-        return
-    if not config.get("auto_map"):
-        raise unsupported_architecture(source, kind)
-    if not trust_remote_code:
+    if config.get("auto_map") and not trust_remote_code and not _transformers_knows(kind):
         raise needs_remote_code(source)
-
-
-def unsupported_architecture(source: str, kind: str | None) -> InputError:
-    return InputError(
-        f'the architecture of {source}, "{kind}", is unsupported: the installed optimum-intel and '
-        "transformers cannot export it for text generation.",
-        "If it is a new language model, try `pip install --upgrade optimum-intel`, or an IR folder of it.",
-    )
 
 
 def needs_remote_code(source: str) -> InputError:
@@ -137,29 +184,24 @@ def needs_remote_code(source: str) -> InputError:
 
 
 def _positive_int(config: Config, keys: tuple[str, ...]) -> int | None:
-    for section in (config, config.get("text_config"), config.get("llm_config")):
-        for key in keys if isinstance(section, dict) else ():
-            value = section.get(key) if section else None
-            if type(value) is int and value > 0:
-                return value
-    return None
+    values = (section.get(key) for section in _sections(config) for key in keys)
+    return next((value for value in values if type(value) is int and value > 0), None)
 
 
-@functools.cache
-def _native_decoders() -> frozenset[str] | None:
-    """The model types that the installed transformers runs by itself; None where that is unknown.
+def _sections(config: Config) -> list[Config]:
+    """Where the language model's settings may stand, the most particular first."""
+    return [
+        one for one in (config.get("text_config"), config.get("llm_config"), config) if isinstance(one, dict)
+    ]
 
-    Read from its source, because importing the table takes seconds.
-    """
+
+def _transformers_knows(kind: str) -> bool:
+    """Read from its source, because importing its tables takes seconds. Without it, nothing is refused."""
     spec = importlib.util.find_spec("transformers")
-    if spec is None or spec.origin is None:
-        return None
-    try:
-        tree = ast.parse((Path(spec.origin).parent / "models/auto/modeling_auto.py").read_bytes())
-        for statement in tree.body:
-            match statement:
-                case ast.Assign([ast.Name("MODEL_FOR_CAUSAL_LM_MAPPING_NAMES")], ast.Call(args=[pairs])):
-                    return frozenset(dict(ast.literal_eval(pairs)))
-    except (OSError, SyntaxError, ValueError):
-        pass
-    return None
+    with contextlib.suppress(OSError):
+        if spec and spec.origin:
+            return (
+                f'("{kind}",'.encode()
+                in (Path(spec.origin).parent / "models/auto/modeling_auto.py").read_bytes()
+            )
+    return True

@@ -7,13 +7,13 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from ovbench.host.files import SCRATCH_PREFIX, remove_abandoned_scratch, scratch_folder
+from ovbench.host.files import SCRATCH_PREFIX, HeldError, remove_abandoned_scratch, rename, scratch_folder
 from ovbench.models.cache import request_id
 from ovbench.models.disk import Need, is_disk_full, nearest_existing, require_space
-from ovbench.models.inspect import IR_FILES, inspect_ir
+from ovbench.models.inspect import inspect_ir
 from ovbench.models.recipe import read_manifest
 from ovbench.models.resolve import check_request, materialize
-from ovbench.models.source import MODEL_XML, Source, part_names
+from ovbench.models.source import GRAPHS, Source, graph_in, ir_files, part_names
 from ovbench.schema.errors import BrokenModelError, InputError
 from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress
@@ -41,7 +41,7 @@ def deliver(source: Source, recipe: Recipe | None, out: Path, progress: Progress
             pass
     except OSError as error:
         # Another command may have delivered it meanwhile.
-        if (out / MODEL_XML).exists():
+        if graph_in(out).exists():
             return _already_there(source, recipe, out, progress)
         raise unwritable(out, error) from error
     return LocalModel(out, model.info)
@@ -66,7 +66,9 @@ def _already_there(source: Source, recipe: Recipe | None, out: Path, progress: P
 def _has_the_sizes(source: Source, out: Path) -> bool:
     """Tells most other IR folders from this one without a download."""
     sizes = {path.name: path.stat().st_size for path in out.glob("openvino_*") if path.is_file()}
-    return all(sizes.get(name) == source.files[name] for name in IR_FILES if name in source.files)
+    return all(
+        sizes.get(name) == source.files[name] for name in ir_files(source.files) if name in source.files
+    )
 
 
 def try_writing(out: Path) -> None:
@@ -108,13 +110,14 @@ def drafted(model: Path, out: Path) -> Iterator[Path]:
         if not is_free(out):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
         if not fill:
-            draft.rename(out)
+            rename(draft, out)
         else:
             # The model's XML goes last: without it, no program takes a folder for a model.
-            for path in sorted(draft.iterdir(), key=lambda path: path.name == MODEL_XML):
-                path.rename(out / path.name)
+            for path in sorted(draft.iterdir(), key=lambda path: path.name in GRAPHS):
+                rename(path, out / path.name)
 
 
 def unwritable(out: Path, error: OSError) -> InputError:
     fix = _MAKE_ROOM if is_disk_full(error) else "Give a new or empty folder that you can write to."
+    fix = "Run the command again; the export is kept." if isinstance(error, HeldError) else fix
     return InputError(f"cannot write to --out {out}: {error.strerror}.", fix)

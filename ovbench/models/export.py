@@ -1,28 +1,36 @@
 """Drive the exporter's process, from a Hugging Face model to a verified IR folder in the cache."""
 
-import functools
+import shutil
 import subprocess
 from pathlib import Path
 from typing import Literal
 
 from ovbench.host.children import KILLED, Messages, end_child, start_child
+from ovbench.host.files import HeldError, rename, write_atomically
 from ovbench.host.machine import install_hint
-from ovbench.models import cache
+from ovbench.models import cache, overlay
 from ovbench.models import config as configs
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, free_bytes, is_disk_full, require_space
 from ovbench.models.inspect import check_ir, weight_format
-from ovbench.models.recipe import MANIFEST, Manifest, is_compressed, stored_as, with_defaults
+from ovbench.models.recipe import (
+    MANIFEST,
+    Manifest,
+    calibration_text,
+    is_compressed,
+    stored_as,
+    with_defaults,
+)
 from ovbench.models.source import Source, weight_files
 from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.model import LocalModel, Recipe
+from ovbench.schema.model import LANGUAGE_KINDS, Kind, LocalModel, Recipe
 from ovbench.schema.progress import Progress
 
 # Above this, loading the exporter twice costs less than a download that turns out to be useless.
 CHECK_FIRST_BYTES = 10**9
 _BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 1.0}
 _TOKENIZER_BYTES = 50 * 10**6
-CHILD_MODULE = "ovbench.models.export_child"
+CHILD_MODULE = "ovbench.models.exporter.child"
 _OUT_OF_MEMORY = "That is how the system ends a process when memory runs out: export on a machine with more."
 _AS_GOOD_AS_FULL_BYTES = 1 << 20
 
@@ -34,8 +42,15 @@ class Job(Frozen):
     staging: Path
     recipe: Recipe
     trust_remote_code: bool
+    kind: Kind = "text"
     check_only: bool = False
     """Stop once it is known that the architecture and the tokenizer are supported. Needs no weights."""
+    overlay: str | None = None
+    """The release of transformers that stands in for the installed one."""
+
+    @property
+    def calibration(self) -> Path:
+        return self.staging / "calibration.txt"
 
     @property
     def output(self) -> Path:
@@ -43,9 +58,11 @@ class Job(Frozen):
 
 
 class Event(Frozen):
-    kind: Literal["stage", "note", "refused", "disk-full", "failed", "done"]
+    kind: Literal["stage", "note", "needs-transformers", "refused", "disk-full", "failed", "done"]
     text: str = ""
     fix: str = ""
+    done: int = 0
+    total: float | None = None
     recipe: Recipe | None = None
     """With `done`: the recipe as it was applied."""
 
@@ -53,6 +70,8 @@ class Event(Frozen):
 def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> LocalModel:
     """For a `request` that the cache could not answer."""
     recipe = with_defaults(recipe)
+    if recipe.compression and source.kind not in LANGUAGE_KINDS:
+        raise InputError("--compression fits only a language model to a text.", "Leave it out.")
     width = configs.hidden_size(source.config)
     if width and recipe.group_size and width % recipe.group_size:
         raise group_does_not_divide(source.typed, recipe.group_size, width)
@@ -72,14 +91,23 @@ def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> 
             staging.mkdir()
             made = _make(source, recipe, request, staging, cache.log_path(folder), progress)
             if folder.exists():
-                folder.rename(staging / "replaced")
-            made.rename(folder)
+                rename(folder, staging / "replaced")
+            _move_in(made, folder)
         except OSError as error:
             if is_disk_full(error):
                 raise _disk_filled_up(source.typed) from error
             cause = f"the export of {source.typed} could not be stored: {error}."
             raise OvbenchError(cause, "Check that folder, or set OVBENCH_CACHE to another.") from error
         return cache.open_export(folder, source, progress)
+
+
+def _move_in(made: Path, folder: Path) -> None:
+    try:
+        rename(made, folder)
+    except HeldError:
+        # A scanner can take minutes over large weights. A folder counts only once it has its manifest.
+        shutil.copytree(made, folder, ignore=shutil.ignore_patterns(MANIFEST))
+        write_atomically(folder / MANIFEST, (made / MANIFEST).read_bytes())
 
 
 def group_does_not_divide(source: str, group_size: int, width: int | None = None) -> InputError:
@@ -92,10 +120,18 @@ def group_does_not_divide(source: str, group_size: int, width: int | None = None
 
 def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path, progress: Progress) -> Path:
     room = Need("the export", cache_root(), _working_bytes(source, recipe), MOVE_CACHE)
-    job_for = functools.partial(
-        Job, typed=source.typed, staging=staging, recipe=recipe, trust_remote_code=source.trust_remote_code
+    job = Job(
+        typed=source.typed,
+        source=source.folder or Path(),
+        staging=staging,
+        recipe=recipe,
+        trust_remote_code=source.trust_remote_code,
+        kind=source.kind,
     )
-    if folder := source.folder:
+    if recipe.compression:
+        job.calibration.write_text(calibration_text(recipe, source.calibration), encoding="utf-8")
+    notes: list[str] = []
+    if source.folder:
         require_space(room)
     else:
         from ovbench.models import hub
@@ -104,10 +140,11 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
         require_space(need, room)
         if need.size_bytes > CHECK_FIRST_BYTES and not source.offline_reason:
             folder = hub.download(source, source.files.keys() - weight_files(source.files), progress)
-            _run_job(job_for(source=folder, check_only=True), source.name, log, progress)
+            job = job.model_copy(update={"source": folder, "check_only": True})
+            job = _run_job(job, source.name, notes, log, progress)
         folder = hub.download(source, source.files, progress)
-    job = job_for(source=folder)
-    applied, notes = _run_job(job, source.name, log, progress)
+        job = job.model_copy(update={"source": folder, "check_only": False})
+    applied = _run_job(job, source.name, notes, log, progress)
     if fault := _fault(job):
         raise _failure(job, log, "checking its files", Event(kind="failed", text=fault))
     if source.folder and cache.request_id(source, recipe) != request:
@@ -118,8 +155,9 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
         revision=source.revision,
         origin=source.origin,
         request=request,
-        recipe=applied,
-        notes=notes,
+        recipe=applied.recipe,
+        overlay=overlay.pins(applied.overlay) if applied.overlay else (),
+        notes=tuple(notes),
     )
     (job.output / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return job.output
@@ -127,10 +165,10 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
 
 def _working_bytes(source: Source, recipe: Recipe) -> int:
     """An upper estimate. A compressed model is made from an uncompressed IR that lies beside it."""
-    stored = sum(source.files[name] for name in weight_files(source.files))
+    stored = source.weight_bytes
     weights = stored / (2 if configs.is_16_bit(source.config) else 4)
     result = weights * _BYTES_PER_WEIGHT[stored_as(recipe)]
-    return int(1.05 * (result + (stored if is_compressed(recipe) else 0))) + _TOKENIZER_BYTES
+    return int(1.05 * (result + stored * (is_compressed(recipe) + recipe.random_weights))) + _TOKENIZER_BYTES
 
 
 def _fault(job: Job) -> str | None:
@@ -146,12 +184,23 @@ def _fault(job: Job) -> str | None:
     return None
 
 
-def _run_job(job: Job, name: str, log: Path, progress: Progress) -> tuple[Recipe, tuple[str, ...]]:
-    """The recipe as it was applied, and notes on the choices in it."""
+def _run_job(job: Job, name: str, notes: list[str], log: Path, progress: Progress) -> Job:
+    """The job as it was done: with its overlay, and the recipe that was applied. Adds to `notes`."""
+    event = _run_child(job, name, notes, log, progress)
+    if event.kind == "needs-transformers":
+        notes.append(f"exported with transformers {event.text}, which its family needs")
+        job = job.model_copy(update={"overlay": event.text})
+        event = _run_child(job, name, notes, log, progress)
+    return job.model_copy(update={"recipe": event.recipe})
+
+
+def _run_child(job: Job, name: str, notes: list[str], log: Path, progress: Progress) -> Event:
     # Temporary files go where the room was checked, and where they are cleaned up after a kill.
     temporary = job.staging / "tmp"
     temporary.mkdir(exist_ok=True)
     environment = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary)) | {"PYTHONUNBUFFERED": "1"}
+    if job.overlay:
+        environment |= overlay.first_on_path(overlay.install(job.overlay, job.typed, progress))
     if not job.trust_remote_code:
         # Everything is on disk by now. Only remote code can refer to a further repository.
         environment["HF_HUB_OFFLINE"] = "1"
@@ -160,18 +209,18 @@ def _run_job(job: Job, name: str, log: Path, progress: Progress) -> tuple[Recipe
         child = start_child(
             CHILD_MODULE, arguments, stdout=subprocess.PIPE, stderr=output, environment=environment
         )
-    notes, stage = [], "starting"
+    stage = "starting"
     try:
         messages = Messages(child)
         while line := messages.next():
             event = Event.model_validate_json(line)
             if event.kind == "stage":
                 stage = event.text
-                progress.status(f"exporting {name}: {stage}")
+                progress.status(f"exporting {name}: {stage}", event.done, event.total)
             elif event.kind == "note":
                 notes.append(event.text)
-            elif event.kind == "done" and event.recipe:
-                return event.recipe, tuple(notes)
+            elif event.kind in ("done", "needs-transformers"):
+                return event
             else:
                 raise _failure(job, log, stage, event)
         if (status := child.wait()) == KILLED:

@@ -1,4 +1,4 @@
-"""Check that an IR folder is a whole, stateful language model, and say what it is."""
+"""Check that an IR folder is a whole model that GenAI can run, and say what it is."""
 
 import contextlib
 import math
@@ -11,20 +11,28 @@ from ovbench.models.config import Config
 from ovbench.models.disk import hash_files, is_lfs_pointer, unreadable
 from ovbench.models.ir import Constant, Ir, read_ir
 from ovbench.models.recipe import as_options, read_manifest
-from ovbench.models.source import MODEL_XML, display_name, is_hub_id
-from ovbench.schema.errors import BrokenModelError
-from ovbench.schema.model import CacheLayout, Footprint, ModelInfo, Recipe
-
-IR_FILES = tuple(
-    f"openvino_{part}.{suffix}" for part in ("model", "tokenizer", "detokenizer") for suffix in ("xml", "bin")
+from ovbench.models.source import (
+    MODEL_XML,
+    SPEECH_XML,
+    VISION_XML,
+    display_name,
+    file_sizes,
+    graph_name,
+    ir_files,
+    is_hub_id,
 )
+from ovbench.schema.errors import BrokenModelError
+from ovbench.schema.model import LANGUAGE_KINDS, CacheLayout, Footprint, Kind, ModelInfo, Recipe
+
 # The runtime does without these, but reads them where they exist.
 _JSON_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
-_OPTIONAL_FILES = (*_JSON_FILES, "chat_template.jinja", "chat_template.json")
-_OTHER_PIPELINES = {
-    "openvino_language_model.xml": "a vision-language model",
-    "openvino_encoder_model.xml": "an encoder-decoder model",
-}
+_OPTIONAL_FILES = (
+    *_JSON_FILES,
+    "chat_template.jinja",
+    "chat_template.json",
+    configs.POOLING,
+    configs.EXPORTED_POOLING,
+)
 _FORMATS = {"f32": "fp32", "f16": "fp16", "f8e4m3": "fp8", "f8e5m2": "fp8", "f4e2m1": "fp4"}
 _FORMATS |= {"bf16": "bf16", "nf4": "nf4", "u2": "int2", "u3": "int3", "u6": "int6"}
 _FORMATS |= {"u8": "int8", "i8": "int8", "u4": "int4", "i4": "int4"}
@@ -34,9 +42,9 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
     """Identify the model in `folder`, which the user knows as `source`. Raises BrokenModelError."""
     model, config = check_ir(folder, source)
     manifest = read_manifest(folder)
-    present = [*IR_FILES, *(name for name in _OPTIONAL_FILES if (folder / name).is_file())]
     try:
-        content_hash = hash_files(folder, present)
+        files = ir_files(names := file_sizes(folder))
+        content_hash = hash_files(folder, [*files, *(name for name in _OPTIONAL_FILES if name in names)])
     except OSError as error:
         raise unreadable(error) from error
     return ModelInfo(
@@ -45,12 +53,13 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
         content_hash=content_hash,
         revision=manifest.revision if manifest else None,
         architecture=configs.model_type(config),
+        kind=(kind := ir_kind(model, config, names)),
         weights=weight_format(model),
         recipe=manifest.recipe if manifest else None,
         compression=None if manifest else _compression(model),
-        size_bytes=(folder / "openvino_model.bin").stat().st_size,
-        footprint=footprint_of(model, config),
-        cache_layout=_cache_layout(model),
+        size_bytes=sum((folder / name).stat().st_size for name in files if name.endswith("model.bin")),
+        footprint=footprint_of(model, config) if kind in LANGUAGE_KINDS else None,
+        cache_layout=_cache_layout(model, config) if kind in LANGUAGE_KINDS else None,
         context_length=configs.context_length(config),
         vocab_size=_logits_width(model) or configs.vocab_size(config),
         exporter_versions=_exporter_versions(model, read_ir(folder / "openvino_tokenizer.xml")),
@@ -60,9 +69,9 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
 def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
     """The checks of `inspect_ir` alone, which read no weights."""
     try:
-        sizes = {path.name: path.stat().st_size for path in folder.iterdir() if path.is_file()}
+        sizes = file_sizes(folder)
         model, config = check_graph(folder, source, sizes)
-        for xml in IR_FILES[::2]:
+        for xml in ir_files(sizes)[::2]:
             name = xml.removesuffix("xml") + "bin"
             needed = _read(folder, source, xml).bin_bytes
             if sizes[name] < needed:
@@ -76,28 +85,41 @@ def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
 
 def check_graph(folder: Path, source: str, names: Collection[str]) -> tuple[Ir, Config]:
     """The checks that need only the model's XML, its config and the names of the other files."""
-    if MODEL_XML not in names:
-        for name, kind in _OTHER_PIPELINES.items():
-            if name in names:
-                raise _not_a_language_model(source, f"it is {kind}, which LLMPipeline cannot run")
-        raise _incomplete(folder, source, MODEL_XML, "is missing")
+    if (graph := graph_name(names)) not in names:
+        beside = {"openvino_text_embeddings_model.xml": VISION_XML, "openvino_encoder_model.xml": SPEECH_XML}
+        raise _incomplete(
+            folder, source, next((beside[one] for one in beside if one in names), graph), "is missing"
+        )
     config = _read_config(folder, source, "config.json")
-    model = _read(folder, source, MODEL_XML)
-    if "input_ids" not in model.inputs or "logits" not in model.outputs:
-        raise _not_a_language_model(source, f"{MODEL_XML} does not turn input_ids into logits")
+    if graph == SPEECH_XML and configs.model_kind(config, names) != "speech":
+        raise _not_a_language_model(source, "it is an encoder-decoder model, which LLMPipeline cannot run")
+    model = _read(folder, source, graph)
+    if ir_kind(model, config, names) in LANGUAGE_KINDS:
+        _check_language_model(folder, source, graph, model, config)
+    for name in ir_files(names):
+        if name not in names:
+            raise _incomplete(folder, source, name, "is missing")
+    return model, config
+
+
+def ir_kind(model: Ir, config: Config, names: Collection[str]) -> Kind:
+    kind = configs.model_kind(config, names, model.outputs)
+    return kind if kind not in LANGUAGE_KINDS else "vision" if graph_name(names) == VISION_XML else "text"
+
+
+def _check_language_model(folder: Path, source: str, graph: str, model: Ir, config: Config) -> None:
+    takes = "input_ids" if graph == MODEL_XML else "inputs_embeds"
+    if takes not in model.inputs or "logits" not in model.outputs:
+        raise _not_a_language_model(source, f"{graph} does not turn {takes} into logits")
     if "ReadValue" not in model.layer_types:
         if reason := configs.why_not_a_decoder(config):
             raise _not_a_language_model(source, f"it is {reason}")
         raise BrokenModelError(
-            f"{MODEL_XML} in {source} is stateless: it keeps no KV cache inside, as OpenVINO GenAI needs. "
+            f"{graph} in {source} is stateless: it keeps no KV cache inside, as OpenVINO GenAI needs. "
             "optimum-cli makes such a model with --disable-stateful or --task text-generation.",
             _export_again(folder, source),
             code="stateless-model",
         )
-    for name in IR_FILES:
-        if name not in names:
-            raise _incomplete(folder, source, name, "is missing")
-    return model, config
 
 
 def layer_weights(model: Ir) -> list[Constant]:
@@ -110,7 +132,8 @@ def layer_weights(model: Ir) -> list[Constant]:
     # Norms and rotary frequencies are vectors, stored with extra axes of length 1.
     matrices = [c for c in stored_once if c.element_type in _FORMATS and sum(n > 1 for n in c.shape) >= 2]
     vocabulary = _logits_width(model)
-    return [matrix for matrix in matrices if vocabulary not in matrix.shape] or matrices
+    # An encoder has no logits to tell its vocabulary by.
+    return [one for one in matrices if vocabulary not in one.shape and "embed" not in one.name] or matrices
 
 
 def weight_format(model: Ir) -> str | None:
@@ -137,7 +160,7 @@ def footprint_of(model: Ir, config: Config) -> Footprint:
     )
 
 
-def _cache_layout(model: Ir) -> CacheLayout:
+def _cache_layout(model: Ir, config: Config) -> CacheLayout:
     # Every state has an open axis for the batch, and keys and values have another for the tokens.
     per_token, per_sequence = (
         sum(abs(math.prod(shape)) for shape in model.states.values() if shape.count(-1) == open_axes)
@@ -150,7 +173,14 @@ def _cache_layout(model: Ir) -> CacheLayout:
         precision=precision if isinstance(precision, str) else None,
         state_bytes=4 * per_sequence,
         pageable=not per_token or "ScaledDotProductAttention" in model.layer_types,
+        needs_prefix_cache=bool(per_sequence) and configs.has_mamba_layers(config),
     )
+
+
+def fitting_method(model: Ir) -> str | None:
+    """By NNCF's note. None is plain rounding."""
+    words = {"awq": "awq", "scale_estimation": "scale", "gptq": "gptq", "lora_correction": "lora"}
+    return "+".join(word for key, word in words.items() if model.compression.get(key) == "True") or None
 
 
 def _compression(model: Ir) -> Recipe | None:
@@ -158,7 +188,11 @@ def _compression(model: Ir) -> Recipe | None:
     try:
         weights, kind = noted["mode"].split("_")
         return Recipe(
-            weights=weights, symmetric=kind == "sym", group_size=noted["group_size"], ratio=noted["ratio"]
+            weights=weights,
+            symmetric=kind == "sym",
+            group_size=noted["group_size"],
+            ratio=noted["ratio"],
+            compression=fitting_method(model),
         )
     except (KeyError, AttributeError, ValueError):
         return None

@@ -4,18 +4,28 @@ from pathlib import Path
 
 from pydantic import ConfigDict
 
-from ovbench.schema.base import Frozen
+from ovbench.inputs.text import read_user_text
+from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Recipe
 
 PER_CHANNEL = -1
+_LEAST_CALIBRATION_CHARACTERS = 4000
+BEST_FOR_ITS_TIME = "awq+scale"
+"""It wins back a third of what int4 loses. gptq wins half in three times as long, and awq alone nothing."""
 MANIFEST = "ovbench_export.json"
 
 
 def check_recipe(recipe: Recipe) -> None:
     """Refuse options that contradict each other or that the exporter would ignore."""
+    if recipe.calibration and recipe.compression in (None, "plain"):
+        raise InputError("--calibration is the text for awq, awq+scale or gptq.", "Give --compression one.")
     if stored_as(recipe) != "int4":
-        for flag, value in (("--group-size", recipe.group_size), ("--ratio", recipe.ratio)):
+        for flag, value in (
+            ("--group-size", recipe.group_size),
+            ("--ratio", recipe.ratio),
+            ("--compression", recipe.compression),
+        ):
             if value is not None:
                 raise InputError(
                     f"{flag} applies to int4 weights, not to {recipe.weights}.",
@@ -54,12 +64,39 @@ def with_defaults(recipe: Recipe) -> Recipe:
     """Fill in all but the group size, which depends on the model, so that equal requests look equal."""
     if not is_compressed(recipe):
         return recipe
-    return Recipe(
-        weights=recipe.weights,
-        group_size=recipe.group_size,
-        ratio=(recipe.ratio or 1.0) if stored_as(recipe) == "int4" else None,
-        symmetric=recipe.weights == "int4-npu" or bool(recipe.symmetric),
-    )
+    method = None if recipe.compression == "plain" else recipe.compression
+    filled = {
+        "ratio": (recipe.ratio or 1.0) if stored_as(recipe) == "int4" else None,
+        "symmetric": recipe.weights == "int4-npu" or bool(recipe.symmetric),
+        "compression": method,
+        "calibration": method and (recipe.calibration or content_id(_built_in_calibration())),
+    }
+    return recipe.model_copy(update=filled)
+
+
+def read_calibration(file: str, encoding: str | None) -> str:
+    text = read_user_text(Path(file), encoding).strip()
+    if len(text) < _LEAST_CALIBRATION_CHARACTERS:
+        raise InputError(
+            f"{file} has {len(text):,} characters, which is too few to calibrate on.",
+            f"Give at least {_LEAST_CALIBRATION_CHARACTERS:,} of the kind of text that the model will meet.",
+        )
+    return text
+
+
+def calibration_text(recipe: Recipe, given: str | None) -> str:
+    text = given or _built_in_calibration()
+    if content_id(text) != recipe.calibration:
+        raise InputError(
+            "that export was calibrated on another text, and is no longer in the cache.",
+            "Export it again with --calibration FILE, and give its folder.",
+        )
+    return text
+
+
+def _built_in_calibration() -> str:
+    """Model-written. It shares no passage with the text that `quality` scores."""
+    return Path(__file__).with_name("calibration.txt").read_text(encoding="utf-8")
 
 
 def as_options(recipe: Recipe) -> str:
@@ -71,7 +108,17 @@ def as_options(recipe: Recipe) -> str:
         options.append(f"--ratio {recipe.ratio:g}")
     if recipe.symmetric and recipe.weights != "int4-npu":
         options.append("--symmetric")
-    return " ".join(options)
+    if recipe.compression:
+        options.append(f"--compression {recipe.compression}")
+    if recipe.calibration not in (None, content_id(_built_in_calibration())):
+        options.append("--calibration FILE")
+    return " ".join(options + ["--random-weights"] * recipe.random_weights)
+
+
+def option_words(recipe: Recipe | None) -> list[str]:
+    """For a command that is to find the same export. None are needed for the default one."""
+    words = as_options(recipe).split() if recipe else []
+    return [] if words == ["--weights", "int8"] else words
 
 
 class Manifest(Frozen):
@@ -87,6 +134,8 @@ class Manifest(Frozen):
     """A hash of the source's content and of the recipe that was asked for."""
     recipe: Recipe
     """As applied."""
+    overlay: tuple[str, ...] = ()
+    """The wheels that stood in for the installed ones."""
     notes: tuple[str, ...] = ()
     """The choices that were made for the user, to be said again whenever the export is used."""
 

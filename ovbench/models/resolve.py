@@ -9,15 +9,34 @@ from pathlib import Path
 from ovbench.inputs.text import nearest_path
 from ovbench.models import config as configs
 from ovbench.models.disk import require_space, unreadable
-from ovbench.models.inspect import check_graph, check_ir, inspect_ir, layer_weights, weight_format
+from ovbench.models.inspect import (
+    check_graph,
+    check_ir,
+    fitting_method,
+    inspect_ir,
+    ir_kind,
+    layer_weights,
+    weight_format,
+)
 from ovbench.models.ir import Ir, read_ir
-from ovbench.models.recipe import as_options, check_recipe, stored_as
+from ovbench.models.recipe import (
+    MANIFEST,
+    as_options,
+    check_recipe,
+    read_calibration,
+    read_manifest,
+    stored_as,
+    with_defaults,
+)
 from ovbench.models.source import (
+    GRAPHS,
     HUB_PREFIX,
     MODEL_MAY_BE,
     MODEL_XML,
     Source,
+    file_sizes,
     gguf_models,
+    graph_name,
     holds_ir,
     is_hub_id,
     needed_files,
@@ -26,11 +45,12 @@ from ovbench.models.source import (
 )
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.errors import InputError
-from ovbench.schema.model import LocalModel, ModelInfo, Recipe
+from ovbench.schema.model import KIND_NAMES, LANGUAGE_KINDS, LocalModel, ModelInfo, Recipe
+from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import listed
 
-_MARKERS = ("config.json", MODEL_XML)
+_MARKERS = ("config.json", *GRAPHS)
 _TOKENIZER_FILES = re.compile(r"tokenizer.*|vocab\..*|.*\.model|.*\.tiktoken")
 _HUB_PAGE = re.compile(
     r"https?://(?:www\.)?(?:huggingface|hf)\.co/([\w.-]+/[\w.-]+)(?:/(?:blob|resolve)/[^/]+/([^?#]+\.gguf))?",
@@ -38,11 +58,56 @@ _HUB_PAGE = re.compile(
 )
 
 
-def locate(source: str, *, trust_remote_code: bool = False, to_run: bool = True) -> Source:
+def locate(
+    source: str,
+    *,
+    trust_remote_code: bool = False,
+    to_run: bool = True,
+    random_weights: bool = False,
+    any_kind: bool = False,
+) -> Source:
     """Refuse all that can be refused without weights. A path on disk wins over a Hub id.
 
-    Without `to_run`, a GGUF file is taken even if OpenVINO GenAI cannot load it.
+    Without `to_run`, a GGUF file is taken even if OpenVINO GenAI cannot load it. With `random_weights`, a
+    model that is to be exported needs none of its own. Without `any_kind`, it has to be a language model.
     """
+    found = _find(source, trust_remote_code, to_run)
+    if found.needs_export:
+        found = dataclasses.replace(found, kind=configs.model_kind(found.config, found.files))
+    if not (is_language := found.kind in LANGUAGE_KINDS) and (random_weights or not any_kind):
+        what = "--random-weights" if any_kind else "this"
+        raise InputError(
+            f"{source} is {KIND_NAMES[found.kind]}, and {what} is only for language models.",
+            "`ovbench run` and `ovbench compare` measure it as it is.",
+        )
+    if not found.needs_export:
+        return found
+    config, files = found.config, found.files
+    if random_weights:
+        config = {key: value for key, value in config.items() if key != "quantization_config"}
+        unused = weight_files(files)
+        files = {name: size for name, size in files.items() if name not in unused and ".index." not in name}
+    configs.check_exportable(config, source, trust_remote_code=trust_remote_code, is_language=is_language)
+    if not random_weights:
+        _check_weights(found)
+    # Given no vocabulary, transformers builds an empty tokenizer without complaint.
+    if not any(_TOKENIZER_FILES.fullmatch(name) for name in files.keys() - {"tokenizer_config.json"}):
+        raise InputError(
+            f"{source} holds no tokenizer, such as tokenizer.json.",
+            "Save the model's tokenizer into the same folder, with tokenizer.save_pretrained.",
+        )
+    return dataclasses.replace(found, files=files)
+
+
+def locate_for(plan: Plan, typed: str, *, any_kind: bool = False) -> Source:
+    text = read_calibration(plan.calibration, plan.encoding) if plan.calibration else None
+    source = locate(
+        typed, trust_remote_code=plan.trust_remote_code, random_weights=plan.random_weights, any_kind=any_kind
+    )
+    return dataclasses.replace(source, calibration=text)
+
+
+def _find(source: str, trust_remote_code: bool, to_run: bool) -> Source:
     if not source.strip():
         raise InputError("MODEL is empty.", MODEL_MAY_BE)
     if is_address(source):
@@ -54,7 +119,7 @@ def locate(source: str, *, trust_remote_code: bool = False, to_run: bool = True)
         _refuse_mistyped_path(source)
         return _locate_on_hub(source, trust_remote_code)
     try:
-        if not path.is_dir() and path.name != MODEL_XML:
+        if not path.is_dir() and path.name not in GRAPHS:
             return _locate_file(source, path.absolute(), to_run)
         return _locate_folder(source, (path if path.is_dir() else path.parent).absolute(), trust_remote_code)
     except OSError as error:
@@ -74,7 +139,9 @@ def check_request(source: Source, recipe: Recipe | None) -> None:
             f"{source.name} is {kind}, whose weights are fixed, so it cannot run as {as_options(recipe)}.",
             "Drop those options, or give the original Hugging Face model.",
         )
-    if differs := _difference(read_ir(fetch(source, [MODEL_XML]) / MODEL_XML), recipe):
+    graph = graph_name(source.files)
+    folder = fetch(source, {graph, MANIFEST} & source.files.keys())
+    if differs := _difference(read_ir(folder / graph), recipe) or _difference_in_origin(folder, recipe):
         raise InputError(
             f"{source.typed} is already exported, {differs}, so it cannot run as {as_options(recipe)}.",
             "Drop those options to use it as it is, or give the original Hugging Face model.",
@@ -118,7 +185,13 @@ def _exported(source: Source, recipe: Recipe, progress: Progress) -> LocalModel:
 
     progress.status(f"checking {source.name}")
     request = cache.request_id(source, recipe)
-    if model := cache.find_export(source, request, progress):
+    model = cache.find_export(source, request, progress)
+    if not model and recipe.group_size:
+        # That size may be the one that was chosen when none was asked for.
+        chosen = cache.request_id(source, recipe.model_copy(update={"group_size": None}))
+        model = cache.find_export(source, chosen, Progress())
+        model = model if model and model.info.recipe == with_defaults(recipe) else None
+    if model:
         cache.remove_abandoned()
         return model
     from ovbench.models.export import export
@@ -160,7 +233,15 @@ def _difference(model: Ir, recipe: Recipe) -> str | None:
     for key, wanted in (("group_size", recipe.group_size), ("ratio", 1.0 if npu else recipe.ratio)):
         if wanted is not None and applied.get(key) not in (str(wanted), f"{wanted:g}"):
             return f"with {key.replace('_', ' ')} {applied.get(key, 'unknown')}"
-    return None
+    method = fitting_method(model) or "plain"
+    return None if recipe.compression in (None, method) else f"with {method} compression"
+
+
+def _difference_in_origin(folder: Path, recipe: Recipe) -> str | None:
+    made = manifest.recipe if (manifest := read_manifest(folder)) else Recipe()
+    if recipe.random_weights and not made.random_weights:
+        return "with real weights"
+    return None if recipe.calibration in (None, made.calibration) else "without that calibration text"
 
 
 def _locate_file(typed: str, path: Path, to_run: bool) -> Source:
@@ -178,10 +259,11 @@ def _locate_file(typed: str, path: Path, to_run: bool) -> Source:
 
 
 def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
-    sizes = {file.name: file.stat().st_size for file in path.iterdir() if file.is_file()}
+    sizes = file_sizes(path)
     files = needed_files(sizes, trust_remote_code=trust_remote_code)
     if holds_ir(sizes):
-        return Source(typed, needs_export=False, config=check_ir(path, typed)[1], files=files, folder=path)
+        model, config = check_ir(path, typed)
+        return Source(typed, False, config, files, folder=path, kind=ir_kind(model, config, sizes))
     if not weight_files(sizes) and (ggufs := gguf_models(sizes)):
         named = listed((str(Path(typed, name)) for name in ggufs), 6)
         raise InputError(f"{typed} is a folder of GGUF files.", f"Give one of them: {named}")
@@ -194,10 +276,7 @@ def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
             f"Did you mean {' or '.join(inside)}?" if inside else MODEL_MAY_BE,
         )
     config = _read_json(path / "config.json", typed)
-    source = Source(typed, True, config, files, folder=path, trust_remote_code=trust_remote_code)
-    _check_exportable(source)
-    _check_shards(source, path)
-    return source
+    return Source(typed, True, config, files, folder=path, trust_remote_code=trust_remote_code)
 
 
 def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
@@ -222,13 +301,12 @@ def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
         return dataclasses.replace(source, needs_export=False, files=files, format="gguf")
     if not source.needs_export:
         folder = fetch(source, [name for name in _MARKERS if name in source.files])
-        return dataclasses.replace(source, config=check_graph(folder, typed, listing.files)[1])
+        model, config = check_graph(folder, typed, listing.files)
+        return dataclasses.replace(source, config=config, kind=ir_kind(model, config, listing.files))
     if "config.json" not in source.files:
         raise InputError(f"the repository {hub_id} holds neither {MODEL_XML} nor config.json.", MODEL_MAY_BE)
     config = listing.config or _read_json(fetch(source, ["config.json"]) / "config.json", typed)
-    source = dataclasses.replace(source, config=config)
-    _check_exportable(source)
-    return source
+    return dataclasses.replace(source, config=config)
 
 
 def _read_json(path: Path, typed: str) -> configs.Config:
@@ -240,27 +318,17 @@ def _read_json(path: Path, typed: str) -> configs.Config:
         ) from error
 
 
-def _check_exportable(source: Source) -> None:
-    configs.check_exportable(source.config, source.typed, trust_remote_code=source.trust_remote_code)
+def _check_weights(source: Source) -> None:
     if not weight_files(source.files):
         raise InputError(
             f"{source.typed} holds no weights: model.safetensors, pytorch_model.bin or their shards.",
-            "Give the whole model, as save_pretrained writes it.",
+            "Give the whole model, as save_pretrained writes it. To time it without, add --random-weights.",
         )
-    # Given no vocabulary, transformers builds an empty tokenizer without complaint.
-    if not any(_TOKENIZER_FILES.fullmatch(name) for name in source.files.keys() - {"tokenizer_config.json"}):
-        raise InputError(
-            f"{source.typed} holds no tokenizer, such as tokenizer.json.",
-            "Save the model's tokenizer into the same folder, with tokenizer.save_pretrained.",
-        )
-
-
-def _check_shards(source: Source, folder: Path) -> None:
     first = weight_files(source.files)[0]
     single = "model.safetensors" if first.endswith(".safetensors") else "pytorch_model.bin"
-    if first == single:
+    if first == single or not source.folder:
         return
-    shards = _read_json(folder / f"{single}.index.json", source.typed).get("weight_map")
+    shards = _read_json(source.folder / f"{single}.index.json", source.typed).get("weight_map")
     if isinstance(shards, dict) and (missing := set(map(str, shards.values())) - source.files.keys()):
         raise InputError(
             f"{source.typed} is incomplete: {min(missing)} is missing.", "Fetch the model again."

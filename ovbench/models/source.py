@@ -2,16 +2,25 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ovbench.models import config as configs
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.base import content_id
-from ovbench.schema.model import Format
+from ovbench.schema.model import Format, Kind
 
 MODEL_XML = "openvino_model.xml"
+VISION_XML = "openvino_language_model.xml"
+SPEECH_XML = "openvino_decoder_model.xml"
+GRAPHS = (MODEL_XML, VISION_XML, SPEECH_XML)
+"""A folder has one of these. The last two have further graphs beside them."""
+_ALWAYS_BESIDE = {
+    VISION_XML: ("openvino_text_embeddings_model", "openvino_vision_embeddings_model"),
+    SPEECH_XML: ("openvino_encoder_model",),
+}
+TOKENIZER_IR = tuple(f"openvino_{part}tokenizer.{suffix}" for part in ("", "de") for suffix in ("xml", "bin"))
 HUB_PREFIX = "hf://"
 MODEL_MAY_BE = (
     "MODEL may be a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct, a Hugging Face folder, "
@@ -19,7 +28,7 @@ MODEL_MAY_BE = (
 )
 _HUB_ID = re.compile(r"(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
-_SMALL_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja")
+SMALL_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja")
 _NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
 
 
@@ -41,6 +50,9 @@ class Source:
     trust_remote_code: bool = False
     format: Format = "ir"
     """Once it is ready. The `files` of a GGUF model are its parts, in order."""
+    calibration: str | None = None
+    """The user's text for a recipe that is fitted to one."""
+    kind: Kind = "text"
 
     @property
     def name(self) -> str:
@@ -49,6 +61,12 @@ class Source:
     @property
     def context_length(self) -> int | None:
         return configs.context_length(self.config)
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of a model that needs exporting. Without its weights, a rough figure from its config."""
+        stored = sum(self.files[name] for name in weight_files(self.files))
+        return stored or configs.rough_parameters(self.config) * (2 if configs.is_16_bit(self.config) else 4)
 
     @property
     def origin(self) -> str:
@@ -73,7 +91,7 @@ def display_name(typed: str) -> str:
     path = Path(os.path.abspath(typed.removeprefix(HUB_PREFIX)))  # noqa: PTH100 - keep a symlink's own name
     if path.suffix == ".gguf":
         return part[1] if (part := _GGUF_PART.fullmatch(path.name)) else path.stem
-    folder = path.parent if path.name == MODEL_XML else path
+    folder = path.parent if path.name in GRAPHS else path
     if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
         return folder.parent.parent.name.rpartition("--")[2]
     return folder.name or typed
@@ -83,10 +101,34 @@ def is_hub_id(text: str) -> bool:
     return bool(_HUB_ID.fullmatch(text)) and "--" not in text and ".." not in text
 
 
+def graph_name(names: Iterable[str]) -> str:
+    """Of the main graph, among the files of an IR folder."""
+    return min(set(names) & set(GRAPHS), key=GRAPHS.index, default=MODEL_XML)
+
+
+def graph_in(folder: Path) -> Path:
+    return folder / graph_name(name for name in GRAPHS if (folder / name).exists())
+
+
+def ir_files(names: Collection[str]) -> list[str]:
+    """Those that a model needs, and that are its identity. Some may be missing from `names`."""
+    graphs = {graph_name(names)}
+    if always := _ALWAYS_BESIDE.get(graph_name(names)):
+        stems = (name[:-4] for name in names if re.fullmatch(r"openvino_\w+_model\.(xml|bin)", name))
+        graphs |= {f"{stem}.xml" for stem in (*stems, *always)}
+    pairs = ((xml, xml.removesuffix("xml") + "bin") for xml in sorted(graphs))
+    return [*(name for pair in pairs for name in pair), *TOKENIZER_IR]
+
+
+def file_sizes(folder: Path) -> dict[str, int]:
+    names = (*(path.name for path in folder.iterdir()), configs.POOLING)
+    return {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
+
+
 def holds_ir(names: Collection[str]) -> bool:
     """True also for what is left of an IR, so that the error can name the missing file."""
     remains = any(name.startswith("openvino_") and name.endswith((".xml", ".bin")) for name in names)
-    return MODEL_XML in names or (remains and not weight_files(names))
+    return graph_name(names) in names or (remains and not weight_files(names))
 
 
 def weight_files(names: Collection[str]) -> list[str]:
@@ -104,12 +146,14 @@ def weight_files(names: Collection[str]) -> list[str]:
 
 def needed_files(sizes: dict[str, int], *, trust_remote_code: bool) -> dict[str, int]:
     if holds_ir(sizes):
-        large = [name for name in sizes if re.fullmatch(r"openvino_(model|(de)?tokenizer)\.(xml|bin)", name)]
-        suffixes: tuple[str, ...] = _SMALL_FILES
+        large = [name for name in ir_files(sizes) if name in sizes]
+        suffixes: tuple[str, ...] = SMALL_FILES
     else:
         large = weight_files(sizes)
-        suffixes = (*_SMALL_FILES, ".py") if trust_remote_code else _SMALL_FILES
-    small = [name for name in sizes if name.endswith(suffixes) and "/" not in name]
+        suffixes = (*SMALL_FILES, ".py") if trust_remote_code else SMALL_FILES
+    small = [
+        name for name in sizes if name.endswith(suffixes) and ("/" not in name or name == configs.POOLING)
+    ]
     return {name: sizes[name] for name in (*sorted(small), *sorted(large))}
 
 

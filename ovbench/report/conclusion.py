@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import headlines, metric_of
+from ovbench.analysis.metrics import headlines, main_key, metric_of
 from ovbench.analysis.names import case_namer, conditions
 from ovbench.analysis.standings import Standing, speed_up
 from ovbench.analysis.statistics import MARGIN, SpeedUp, widened_confidence
@@ -39,10 +39,10 @@ def conclude(report: "Report") -> list[str]:
         return [*([*left_out, *extra] or ["No trial was finished."]), *trust]
     trade = list(_trade(analysed, contenders))
     needed = [
+        *(sentence for part in parts for sentence in part.answer(report) if sound),
         # Where no case is sound, that comes before any figure.
         *([*speed, *left_out] if sound else [*left_out, *speed]),
         *trade,
-        *_load_times(contenders),
         *(sentence for part in parts for sentence in part.output_in_words(analysed)),
         *(_against_baseline(contenders) if report.baseline_chosen and len(contenders) > 2 else []),
     ]
@@ -77,7 +77,7 @@ def ranked_by(standings: Sequence[Standing], key: str) -> list[Standing]:
 
 def _leads(contenders: Sequence[Standing]) -> Iterator[str]:
     told = None
-    for key in headlines():
+    for key in headlines(contenders[0].kind):
         if len(ranking := ranked_by(contenders, key)) < 2:
             continue
         if obstacle := _obstacle(ranking, key):
@@ -92,7 +92,7 @@ def _leads(contenders: Sequence[Standing]) -> Iterator[str]:
 
 def _trade(analysed: Analysed, contenders: Sequence[Standing]) -> Iterator[str]:
     """What each weight format gives and costs, by its fastest case."""
-    key = next(iter(headlines()))
+    key = main_key(analysed.record.kind)
     fastest = {one.first["weights"]: one for one in reversed(ranked_by(contenders, key))}
     clauses: dict[str, list[str]] = defaultdict(list)
     for one in (one for one in contenders if fastest.get(one.first["weights"]) is one):
@@ -112,16 +112,6 @@ def _trade(analysed: Analysed, contenders: Sequence[Standing]) -> Iterator[str]:
         yield f"Against {name}, {'; '.join(own[:MOST_NAMED])}."
 
 
-def _load_times(contenders: Sequence[Standing]) -> Iterator[str]:
-    timed = [one for one in contenders if one.lead["load_s"]]
-    if len({one.first["compile_cache"] for one in timed}) > 1:
-        quick, slow = (pick(timed, key=lambda one: one.lead["load_s"]) for pick in (min, max))
-        yield (
-            f"Loading takes {quick.lead['load_s']:.2f} s for {quick.short_name}, and "
-            f"{slow.lead['load_s']:.2f} s for {slow.short_name}."
-        )
-
-
 def _figure(standing: Standing, key: str) -> str:
     return f"{metric_of(key).show(standing.figure(key))} {metric_of(key).unit}"
 
@@ -129,12 +119,12 @@ def _figure(standing: Standing, key: str) -> str:
 def _measured(ranking: Sequence[Standing], key: str) -> str:
     best, second = ranking[:2]
     figures = f"{_figure(best, key)} against {_figure(second, key)}"
-    return f"{best.name} measured {headlines()[key].best}, {figures} for {second.short_name}"
+    return f"{best.name} measured {headlines(best.kind)[key].best}, {figures} for {second.short_name}"
 
 
 def _lead(ranking: Sequence[Standing], key: str) -> str:
     best, *rest = ranking
-    figure = _figure(best, key)
+    figure, words = _figure(best, key), headlines(best.kind)[key]
     gains = [speed_up(best, other, key, widened_confidence(len(rest))) for other in rest]
     close = [
         (other, gain) for other, gain in zip(rest, gains, strict=True) if not gain or gain.verdict != "faster"
@@ -144,15 +134,13 @@ def _lead(ranking: Sequence[Standing], key: str) -> str:
         return f"{_measured(ranking, key)}, but a single process cannot show a difference{against}."
     if close and all(gain and gain.verdict == "same" for _, gain in close):
         names = joined_names([best.name, *(other.short_name for other, _ in close)])
-        return f"{names} are level on {headlines()[key].best}: about {figure}, within {MARGIN:.0%}."
+        return f"{names} are level on {words.best}: about {figure}, within {MARGIN:.0%}."
     if close or not gains[0]:
         names = joined_names(other.short_name for other, _ in close)
-        return (
-            f"{best.name} measured {headlines()[key].best}, {figure}, but cannot be told apart from {names}."
-        )
+        return f"{best.name} measured {words.best}, {figure}, but cannot be told apart from {names}."
     rival = f"the next, {rest[0].short_name}" if len(rest) > 1 else rest[0].short_name
     return (
-        f"{best.name} {headlines()[key].claim}: {figure}, {gains[0].times:.2f} times as fast as {rival} "
+        f"{best.name} {words.claim}: {figure}, {gains[0].times:.2f} times as fast as {rival} "
         f"(95% interval {gains[0].low:.2f} to {gains[0].high:.2f}{_apart(best, rest[0], gains[0])})."
     )
 
@@ -178,7 +166,7 @@ def _obstacle(ranking: Sequence[Standing], key: str) -> str | None:
 
 
 def _against_baseline(contenders: Sequence[Standing]) -> list[str]:
-    key = next(iter(headlines()))
+    key = main_key(contenders[0].kind)
     compared = [one for one in contenders if one.baseline and key in one.speed_ups]
     bases = [one.baseline for one in compared if one.baseline]
     if not compared or _obstacle([*compared, *bases], key):
@@ -191,7 +179,8 @@ def _against_baseline(contenders: Sequence[Standing]) -> list[str]:
         if verdict in verdicts
     ]
     names = joined_names(one.short_name for one in bases)
-    return [f"Against the baseline, {names}, decode speed is {', '.join(counts)}."]
+    speed = "decode speed" if key == "decode_tok_s" else "speed"
+    return [f"Against the baseline, {names}, {speed} is {', '.join(counts)}."]
 
 
 def _left_out(

@@ -71,7 +71,7 @@ def _standing_row(standing: Standing) -> dict[str, Any]:
         "baseline_host": base and base.first["host"],
         "baseline": base and base.first["case"],
     }
-    for key in headlines():
+    for key in headlines(standing.kind):
         row, gain = standing.leads.get(key), standing.speed_ups.get(key)
         values |= {
             **{name: row and row[name] for name in (key, f"{key}_low", f"{key}_high")},
@@ -157,6 +157,8 @@ def caption(analysed: Analysed, shown: Sequence[Mapping[str, Any]] = ()) -> str:
         for key in ("label", "weights", "device")
         if len(values := {row[key] for row in rows}) == 1
     ]
+    if any(random := [analysed.case_of(row).model.has_random_weights for row in rows]):
+        shared.append("random weights" if all(random) else "some with random weights")
     # Our machine and OpenVINO say nothing about a server, or about another tool's rows.
     ours = [row for row in rows if row["source"] == "ovbench"]
     local = {row["host"] for row in ours if analysed.case_of(row).model.format != "server"}

@@ -5,30 +5,36 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import feature_metrics, metric_of, speed_metrics
+from ovbench.analysis.metrics import further_metrics, main_key, metric_of, speed_metrics
 from ovbench.analysis.names import Values, is_number, marked
 from ovbench.analysis.rows import Row, one_mode
 from ovbench.analysis.standings import Standing, lead_in_words
-from ovbench.report.tables import Table, span_of
+from ovbench.report.tables import Table, span_column
 from ovbench.schema.axes import AXES, trait_word
 from ovbench.schema.errors import InputError
+from ovbench.schema.model import LANGUAGE_KINDS
 from ovbench.schema.plan import nearest_key
 from ovbench.schema.text import excerpt
 
-_SPEED = "decode_tok_s"
 _MOST_LENGTHS = 6
 _MAY_DIFFER_UNASKED = ("weights", "threads", "attention", "inference_precision", "kv_precision")
 _OF_A_WORKLOAD = ("input_tokens", "workload", "prompt_id")
-_OF_A_CASE = (f"{_SPEED}_speedup", f"{_SPEED}_verdict", "loops_in", "perplexity", "perplexity_change", "acc")
+_OF_A_CASE = (
+    *(f"{key}_{what}" for key in ("decode_tok_s", "latency_ms") for what in ("speedup", "verdict")),
+    *("loops_in", "perplexity", "perplexity_change", "acc"),
+)
 _OTHER_KEYS = (
     *_OF_A_CASE,
     *("case", "host", "label", "model", "workload", "prompt_id", "mode", "size_mb", "date"),
-    *("openvino_version", "execution_device", "inference_precision"),
+    *("openvino_version", "pipeline", "execution_device", "inference_precision"),
 )
 _HEADINGS = {
     "ttft_ms": "TTFT ms",
     "tpot_ms": "TPOT ms",
-    _SPEED: "decode tok/s",
+    "latency_ms": "latency ms",
+    "items_per_s": "items /s",
+    "real_time_factor": "real-time factor",
+    "decode_tok_s": "decode tok/s",
     "peak_rss_mb": "peak MiB",
     "size_mb": "size MiB",
     "kv_precision": "KV cache",
@@ -54,7 +60,7 @@ def checked_columns(typed: str | None) -> list[str]:
     """Of --columns. It needs no result, so that a mistake shows before measuring."""
     keys = [key.strip().replace("-", "_") for key in (typed or "").split(",") if key.strip()]
     for key in keys:
-        if key not in (known := [*speed_metrics(), *feature_metrics(), *AXES, *_OTHER_KEYS]):
+        if key not in (known := [*speed_metrics(), *further_metrics(), *AXES, *_OTHER_KEYS]):
             raise InputError(
                 f'--columns: there is no column "{excerpt(key)}".',
                 f"The nearest one is {nearest_key(key, known)}.",
@@ -84,8 +90,9 @@ def overview_of(analysed: Analysed, standings: Sequence[Standing], columns: Sequ
         {key: value for cell in line for key, value in cell.values.items()}
         for line in zip(*shown, strict=True)
     ]
+    figures = "TPOT and decode speed" if standings[0].kind in LANGUAGE_KINDS else "The figures"
     notes = [
-        "" if by_row else f"TPOT and decode speed are those of {lead_in_words(standings)}.",
+        "" if by_row else f"{figures} are those of {lead_in_words(standings)}.",
         f"TTFT is shown for {len(lengths)} of {len(lengths) + left_out:,} workloads." * bool(left_out),
         "~: an estimate." * any(cell.text.startswith("~") for line in lines for cell in line[1:]),
         *(() if columns else _usual_notes(analysed, standings)),
@@ -154,14 +161,14 @@ def _usual(
 ) -> Iterator[list[Cell]]:
     """The cells of each case, after its name."""
     unasked = [key for key in _MAY_DIFFER_UNASKED if _differs_unasked(standings, key)]
-    over_processes = any(one.lead["interval_basis"] == "processes" for one in standings)
     several_baselines = len({id(one.baseline) for one in standings if one.baseline}) > 1
-    spread = "95% interval" if over_processes else "trials' range"
+    keys, main = analysed.parts[0].overview_keys, main_key(analysed.record.kind)
+    spread = span_column([one.lead for one in standings], main)
     for one in standings:
-        ends = {key: one.lead[key] for key in (f"{_SPEED}_low", f"{_SPEED}_high", "interval_basis")}
+        ends = {key: one.lead[key] for key in (f"{main}_low", f"{main}_high", "interval_basis")}
         yield [
-            *_chosen(one, [*unasked, "ttft_ms", "tpot_ms", _SPEED], lengths),
-            Cell(spread, span_of(one.lead, _SPEED, over_processes), ends),
+            *_chosen(one, [*unasked, *keys], lengths),
+            Cell(spread.heading, spread.cell(one.lead), ends),
             *(_against_baseline(one, several_baselines) if len(standings) > 1 else ()),
             *_chosen(one, ["peak_rss_mb", "device_memory_mb", "size_mb"], lengths),
             *(cell for part in analysed.parts for cell in part.overview(analysed, one)),
@@ -169,13 +176,14 @@ def _usual(
 
 
 def _against_baseline(standing: Standing, several_baselines: bool) -> Iterator[Cell]:
-    gain, base = standing.speed_ups.get(_SPEED), standing.baseline
+    main = main_key(standing.kind)
+    gain, base = standing.speed_ups.get(main), standing.baseline
     if several_baselines:
         yield Cell("baseline", base.short_name if base else "-", {"baseline": base and base.first["case"]})
     times = gain.times if gain else 1.0 if standing.is_baseline else None
     verdict = gain.verdict if gain else "baseline" if standing.is_baseline else None
-    yield Cell("speed-up", f"{times:.2f}x" if times else "-", {f"{_SPEED}_speedup": times})
-    yield Cell("verdict", verdict or "-", {f"{_SPEED}_verdict": verdict})
+    yield Cell("speed-up", f"{times:.2f}x" if times else "-", {f"{main}_speedup": times})
+    yield Cell("verdict", verdict or "-", {f"{main}_verdict": verdict})
 
 
 def _differs_unasked(standings: Sequence[Standing], key: str) -> bool:
@@ -189,7 +197,7 @@ def _differs_unasked(standings: Sequence[Standing], key: str) -> bool:
 
 
 def _usual_notes(analysed: Analysed, standings: Sequence[Standing]) -> Iterator[str]:
-    gains = [gain for one in standings if (gain := one.speed_ups.get(_SPEED))]
+    gains = [gain for one in standings if (gain := one.speed_ups.get(main_key(one.kind)))]
     bases = {one.lead["interval_basis"] for one in standings}
     if "single-process" in bases:
         yield "A range is that of the trials in one process; --rounds 3 gives an interval."

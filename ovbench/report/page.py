@@ -5,6 +5,7 @@ import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from importlib.resources import files
+from pathlib import Path
 
 import jinja2
 
@@ -12,6 +13,7 @@ from ovbench.report.contents import Asked, Report, caption, provenance, reproduc
 from ovbench.schema.text import counted, printable
 from ovbench.schema.trial import UNKNOWN
 from ovbench.schema.version import __version__
+from ovbench.store.writer import disk_errors
 
 ROWS_AT_A_TIME = 100
 MOST_OUTPUTS = 1000
@@ -41,6 +43,14 @@ def page_templates() -> jinja2.Environment:
     }
     templates.globals["version"] = __version__
     return templates
+
+
+def is_page(path: Path, title: str) -> bool:
+    """Whether we wrote that file, as a page whose title starts so."""
+    if not path.is_file():
+        return False
+    with disk_errors(path), path.open("rb") as file:
+        return f"<title>{title}".encode() in file.read(1024)
 
 
 def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str] = ()) -> str:

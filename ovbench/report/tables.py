@@ -41,22 +41,40 @@ def make_table(columns: Sequence[Column], rows: Sequence[Row]) -> Table:
     )
 
 
-def span_of(row: Row, key: str, among_intervals: bool) -> str:
-    """Its interval, or the range of its trials, which is marked where it could be taken for one."""
-    if row[f"{key}_low"] is None:
-        return "-"
-    ends = (metric_of(key).show(row[f"{key}_{end}"]) for end in ("low", "high"))
-    return "range " * (among_intervals and row["interval_basis"] != "processes") + "-".join(ends)
+def metric_column(heading: str, key: str) -> Column:
+    """An estimate is marked with ~."""
+
+    def cell(row: Row) -> str:
+        estimated = row[key] is not None and key in row["estimates"]
+        return ("~" if estimated else "") + metric_of(key).show(row[key])
+
+    return Column(heading, cell)
+
+
+def span_column(rows: Sequence[Row], key: str) -> Column:
+    """A row's interval, or the range of its trials, which is marked where it could be taken for one."""
+    among_intervals = any(row["interval_basis"] == "processes" for row in rows)
+
+    def cell(row: Row) -> str:
+        if row[f"{key}_low"] is None:
+            return "-"
+        ends = (metric_of(key).show(row[f"{key}_{end}"]) for end in ("low", "high"))
+        return "range " * (among_intervals and row["interval_basis"] != "processes") + "-".join(ends)
+
+    return Column("95% interval" if among_intervals else "trials' range", cell)
 
 
 def text_column(heading: str, key: str) -> Column:
     return Column(heading, lambda row: str(row[key] or "-"), numeric=False)
 
 
-def case_column(rows: Sequence[Row]) -> Column:
-    """Without a label that several cases share. The host has a column of its own."""
+def host_and_case_columns(rows: Sequence[Row], *, always_case: bool = False) -> list[Column]:
+    """Each only where the rows differ in it. A label that several cases share is left out."""
     name = case_namer((row.values | {"host": ""} for row in rows), short=varies(rows, "case"))
-    return Column("case", lambda row: name(row.values), numeric=False)
+    columns = [text_column("host", "host")] if varies(rows, "host") else []
+    if always_case or varies(rows, "case"):
+        columns.append(Column("case", lambda row: name(row.values), numeric=False))
+    return columns
 
 
 def trial_records(analysed: Analysed) -> list[dict[str, Any]]:
@@ -113,7 +131,7 @@ def _trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
             **workload_traits(workload),
             **{name: getattr(trial, name) for name in _TRIAL_FIELDS},
             **_OUTCOME,
-            **dict.fromkeys(metric.key for metric in trial_metrics()),
+            **dict.fromkeys(metric.key for metric in trial_metrics(record.kind)),
         }
         if isinstance(payload, Failure):
             values["error"] = payload.message
@@ -123,4 +141,6 @@ def _trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
             values |= known.get(id(trial)) or figures_of(trial, result.parts)
             values["finish_reason"] = payload.outputs[0].finish_reason
             values |= {"cache": payload.cache, "clock": payload.clock, "streamed": payload.streamed}
+        else:
+            values |= figures_of(trial, result.parts) | {"mode": None}
         yield values

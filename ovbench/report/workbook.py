@@ -18,13 +18,13 @@ _LONGEST_TEXT = 32_767
 _CUT = " [cut; the CSV file has it all]"
 _LEADING = (
     *("case", "host", "source", "workload", "prompt_id", "mode", "input_tokens", "output_tokens"),
-    *("ttft_ms", "tpot_ms", "decode_tok_s", "total_tok_s", "warnings"),
+    *("ttft_ms", "tpot_ms", "decode_tok_s", "total_tok_s", "latency_ms", "warnings"),
 )
 # Enough for a pivot table. Every cell takes time to write, and trials.csv has the rest.
 _OF_A_TRIAL = (
     *("result", "host", "case", "prompt_id", "turn", "mode", "batch", "depth", "beams"),
-    *("concurrency", "rate", "round", "phase", "cache", "input_tokens", "output_tokens"),
-    *("ttft_ms", "decode_tok_s", "total_tok_s", "e2e_ms", "outcome", "error"),
+    *("concurrency", "rate", "speed", "round", "phase", "cache", "input_tokens", "output_tokens"),
+    *("ttft_ms", "decode_tok_s", "total_tok_s", "e2e_ms", "latency_ms", "outcome", "error"),
 )
 # A column that holds nothing but this is left out of that sheet.
 _USUAL = {"turn": 1, "batch": 1, "depth": 0, "beams": 1, "cache": "cold"}

@@ -76,7 +76,7 @@ def write_report(report: Report, out: Path, extras: Extras | None = None) -> lis
             f"cannot write the report to {out}: {error.strerror}.",
             "The trials are safe. `ovbench report DIR --out OTHER` writes it elsewhere.",
         ) from error
-    return notes
+    return [*notes, *files.held_note()]
 
 
 def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:

@@ -9,6 +9,7 @@ from ovbench.host.machine import describe_host
 from ovbench.models.source import Source
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.runner.expand import Skip, expand, runtime_for
+from ovbench.runner.kinds import prompt_workloads
 from ovbench.runner.prepare import skip_findings
 from ovbench.runner.run import RunRequest
 from ovbench.runner.schedule import DEFAULT_REPEATS, budget_s, first_schedule, rounds_of_three_repeats
@@ -16,6 +17,7 @@ from ovbench.schema.axes import Traits, case_traits
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
+from ovbench.schema.model import LANGUAGE_KINDS
 from ovbench.schema.plan import Plan
 from ovbench.schema.record import Schedule
 from ovbench.worker.supervisor import Worker
@@ -26,12 +28,14 @@ _PREFILL_WEIGHT_BYTES_PER_S = 35e9
 _START_S, _LOAD_BYTES_PER_S = 3.0, 1e9
 # A server is not asked, so nothing is known of it.
 _SERVER_START_S, _SERVER_STEP_S, _SERVER_READ_TOKEN_S = 1.0, 1 / 30, 1 / 300
+# A trial or a warm-up of a model that writes no text step by step.
+_CALLS_S = 0.5
 _TEMPLATE_TOKENS, _CHARACTERS_PER_TOKEN = 30, 4
 # Of the source's size, which is nearly always 16 bits a weight.
 _SIZE_SHARE = {"fp32": 2.0, "fp16": 1.0, "int8": 0.5, "int4": 0.3, "int4-npu": 0.3}
 ESTIMATE_BASIS = (
     "a rough guess from model sizes and core count, or 30 tokens/s for a server, "
-    "with every answer at full length, and without export or quality scoring"
+    "with any answer at full length, and without export or quality scoring"
 )
 
 
@@ -52,6 +56,7 @@ class _Work:
     """What one process of a case does."""
 
     workloads: int = 0
+    calls: int = 0
     steps: float = 0
     tokens_read: float = 0
     """Those of prompts, and those that share a step with another sequence's."""
@@ -59,11 +64,11 @@ class _Work:
 
 
 def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
-    workloads, runtime = registry.pipeline().workloads(plan), runtime_for(plan.models, runtime)
+    workloads, runtime = prompt_workloads(plan), runtime_for(plan.models, runtime)
     if plan.wants_quality:
         registry.offered("scoring")(RunRequest(plan))
     with Worker(runtime) as worker:
-        expansion = expand(plan, workloads, worker, runtime)
+        expansion = expand(plan, workloads, worker, runtime, any_kind=True)
     schedule = first_schedule(plan, len(expansion.cases))
     if not schedule.rounds and not budget_s(plan):
         # The run chooses for itself, and takes about as long either way.
@@ -82,12 +87,20 @@ def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
         skips += [Skip(case, workload, reason) for workload, reason in work.impossible]
         if work.workloads:
             source = expansion.sources[case.model.source]
-            round_s += _process_s(case, source, work, cores) if plan.speed else _START_S
+            pauses = 1 if plan.duration else repeats * work.workloads
+            busy_s = _START_S + plan.duration if plan.duration else _process_s(case, source, work, cores)
+            round_s += busy_s + pauses * (plan.cooldown or 0) if plan.speed else _START_S
             identity = {"case": name, "label": case.label, "model": case.model.source}
             cases.append({**identity, **case_traits(case), "workloads": work.workloads})
     total_s = round_s * schedule.rounds if schedule.rounds else max(budget_s(plan) or 0, round_s)
     return Forecast(
-        cases, len(workloads), schedule.rounds, repeats, round_s, total_s, list(skip_findings(skips))
+        cases,
+        len(expansion.workloads),
+        schedule.rounds,
+        repeats,
+        round_s,
+        total_s,
+        list(skip_findings(skips)),
     )
 
 
@@ -96,7 +109,9 @@ def _work(case: Case, workloads: Sequence[Workload], repeats: int) -> _Work:
     for workload in workloads:
         # Without a tokenizer, only exact lengths are known.
         least_tokens = (workload.input_tokens or 1) + workload.depth
-        if reason := registry.pipeline().why_workload_is_impossible(case, workload, least_tokens):
+        if reason := registry.pipeline(case.model.kind).why_workload_is_impossible(
+            case, workload, least_tokens
+        ):
             work.impossible.append((workload, reason))
             continue
         turns = workload.prompt.turns
@@ -104,6 +119,7 @@ def _work(case: Case, workloads: Sequence[Workload], repeats: int) -> _Work:
         prompt_tokens = ((workload.input_tokens or written) + workload.depth) * workload.batch
         steps = repeats * len(turns) * workload.max_new_tokens
         work.workloads += 1
+        work.calls += 1 + repeats
         work.steps += steps
         work.tokens_read += (1 + repeats) * prompt_tokens + steps * (workload.batch * workload.beams - 1)
     return work
@@ -112,9 +128,11 @@ def _work(case: Case, workloads: Sequence[Workload], repeats: int) -> _Work:
 def _process_s(case: Case, source: Source, work: _Work, cores: int) -> float:
     if source.format == "server":
         return _SERVER_START_S + work.steps * _SERVER_STEP_S + work.tokens_read * _SERVER_READ_TOKEN_S
+    if source.kind not in LANGUAGE_KINDS:
+        return _START_S + work.calls * _CALLS_S
     size = float(sum(source.files.values()))
     if source.needs_export and case.model.recipe:
-        size *= _SIZE_SHARE[case.model.recipe.weights]
+        size = source.weight_bytes * _SIZE_SHARE[case.model.recipe.weights]
     cores = min(case.threads or cores, cores)
     step_s = size / (_WEIGHT_BYTES_PER_S * min(cores, _CORES_THAT_SATURATE_MEMORY))
     read_token_s = size / (_PREFILL_WEIGHT_BYTES_PER_S * cores)

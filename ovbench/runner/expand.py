@@ -3,31 +3,31 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ovbench import registry
 from ovbench.devices import kind_of, resolve_device, runs_on_cpu_threads
 from ovbench.models.recipe import check_recipe
-from ovbench.models.resolve import check_request, locate
+from ovbench.models.resolve import check_request, locate_for
 from ovbench.models.source import Source
 from ovbench.runner.environments import Interpreter, survey
+from ovbench.runner.exclude import kept_workloads
+from ovbench.runner.kinds import workloads_for
 from ovbench.schema.address import is_address
-from ovbench.schema.axes import CASE_AXES, Traits, case_traits, workload_traits
+from ovbench.schema.axes import CASE_AXES
+from ovbench.schema.base import content_id
 from ovbench.schema.case import Adapter, Case, Scalar, Speculation, Workload
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError
 from ovbench.schema.input_limits import MAX_CASES, MAX_TRIALS
 from ovbench.schema.machine import Environment
-from ovbench.schema.model import ModelInfo, Recipe
-from ovbench.schema.plan import Plan, nearest_key, split_label
+from ovbench.schema.model import LANGUAGE_KINDS, ModelInfo, Recipe
+from ovbench.schema.plan import NONE, Plan, split_label
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
-NONE = "none"
 _FIX = "Shorten a list, or split the plan."
-_ALIASES = {"models": "model", "prompt_id": "prompt"}
-_SYNONYMS = {"on": "true", "off": "false", "none": "false"}
 
 
 @dataclass(frozen=True)
@@ -68,16 +68,24 @@ class Expansion:
 
 
 def expand(
-    plan: Plan, workloads: Sequence[Workload], worker: Worker, runtime: str, supplied: HostFiles | None = None
+    plan: Plan,
+    workloads: Sequence[Workload],
+    worker: Worker,
+    runtime: str,
+    supplied: HostFiles | None = None,
+    *,
+    any_kind: bool = False,
 ) -> Expansion:
     refuse_too_many(plan, len(workloads))
     expansion = Expansion({workload.id: workload for workload in workloads}, runtime, supplied)
     expansion.sources |= supplied.sources if supplied else {}
-    models = _locate_models(plan, expansion)
+    models = _locate_models(plan, expansion, any_kind)
+    if any_kind:
+        expansion.workloads = {one.id: one for one in workloads_for(plan, expansion.sources, workloads)}
     local = [(label, source) for label, source in models if source.format != "server"]
     cases: list[Case] = registry.offered("servers")(plan, models) if len(local) < len(models) else []
     if local:
-        cases += _local_cases(plan, local, expansion, worker, runtime)
+        cases += _local_cases(plan, local, expansion, worker)
     else:
         expansion.own_environment = worker.call(calls.environment)
     if len(local) < len(models):
@@ -90,13 +98,13 @@ def expand(
 
 
 def _local_cases(
-    plan: Plan, models: Sequence[tuple[str, Source]], expansion: Expansion, worker: Worker, runtime: str
+    plan: Plan, models: Sequence[tuple[str, Source]], expansion: Expansion, worker: Worker
 ) -> list[Case]:
     drafts, adapters = _drafts(plan, expansion), _adapters(plan, expansion)
     # Last, since the worker has been starting meanwhile.
     expansion.own_environment = worker.call(calls.environment)
     expansion.interpreters = {
-        each.name: each for each in survey(plan.python, runtime, expansion.own_environment)
+        each.name: each for each in survey(plan.python, expansion.runtime, expansion.own_environment)
     }
     speculations = _speculations(plan, drafts, expansion.own_environment)
     cases: list[Case] = []
@@ -108,9 +116,9 @@ def _local_cases(
             _check_properties({device: settings[device] for device in present}, worker)
         # An IR is the same under every --weights, so the recipes are told apart first.
         variants = dict.fromkeys(
-            (label, source.typed, _recipe(plan, source, weights, device, expansion), device)
-            for (label, source), weights, device in itertools.product(
-                models, plan.weights or (None,), devices
+            (label, source.typed, _recipe(plan, source, weights, method, device, expansion), device)
+            for (label, source), weights, method, device in itertools.product(
+                models, plan.weights or (None,), plan.compression or (None,), devices
             )
         )
         for label, typed, recipe, device in variants:
@@ -136,6 +144,7 @@ def _local_cases(
                     speculation=speculation,
                     lora=lora,
                     scheduler_config=plan.scheduler_config,
+                    pooling=plan.pooling,
                     python=python,
                 )
                 cases.append(case)
@@ -156,7 +165,7 @@ def _device(typed: str, interpreter: Interpreter, expansion: Expansion) -> str:
 def _keep_the_possible(plan: Plan, cases: Sequence[Case], expansion: Expansion) -> None:
     for case, kept in zip(cases, kept_workloads(plan.exclude, cases, expansion.workloads), strict=True):
         reason = expansion.absent_devices.get((case.python, case.device))
-        reason = reason or registry.pipeline().why_case_is_impossible(case)
+        reason = reason or registry.pipeline(case.model.kind).why_case_is_impossible(case)
         if kept and reason:
             expansion.skips.append(Skip(case, None, reason))
         elif kept:
@@ -168,16 +177,18 @@ def _keep_the_possible(plan: Plan, cases: Sequence[Case], expansion: Expansion) 
     raise InputError("the plan excludes every case.", "Remove an exclude rule.")
 
 
-def _locate(plan: Plan, typed: str, expansion: Expansion) -> Source:
+def _locate(plan: Plan, typed: str, expansion: Expansion, any_kind: bool = False) -> Source:
     if typed not in expansion.sources:
-        expansion.sources[typed] = locate(typed, trust_remote_code=plan.trust_remote_code)
+        expansion.sources[typed] = locate_for(plan, typed, any_kind=any_kind)
     return expansion.sources[typed]
 
 
-def _locate_models(plan: Plan, expansion: Expansion) -> list[tuple[str, Source]]:
-    located = [(label, _locate(plan, typed, expansion)) for label, typed in map(split_label, plan.models)]
+def _locate_models(plan: Plan, expansion: Expansion, any_kind: bool) -> list[tuple[str, Source]]:
+    located = [
+        (label, _locate(plan, typed, expansion, any_kind)) for label, typed in map(split_label, plan.models)
+    ]
     longest = max(source.context_length or math.inf for _, source in located)
-    if min(plan.max_new_tokens) >= longest:
+    if min(plan.max_new_tokens) >= longest and located[0][1].kind in LANGUAGE_KINDS:
         raise TooLongError(
             f"{min(plan.max_new_tokens):,} new tokens were asked for, but this model holds {longest:,} "
             "with the prompt.",
@@ -195,25 +206,31 @@ def _stand_in(source: Source, recipe: Recipe | None) -> ModelInfo:
         source=source.typed,
         name=source.name,
         format=source.format,
+        kind=source.kind,
         recipe=recipe,
         context_length=source.context_length,
     )
 
 
 def _recipe(
-    plan: Plan, source: Source, weights: str | None, device: str, expansion: Expansion
+    plan: Plan, source: Source, weights: str | None, method: str | None, device: str, expansion: Expansion
 ) -> Recipe | None:
     """None uses an IR as it is."""
     options = plan.model_dump(include={"group_size", "ratio", "symmetric"}, exclude_none=True)
+    options |= {"compression": method} if method else {}
+    if source.calibration and method != "plain":
+        options["calibration"] = content_id(source.calibration)
     # Beside a model that can be exported, the export options are meant for that one.
     meant_for_another = any(expansion.sources[split_label(model)[1]].needs_export for model in plan.models)
-    if not source.needs_export and (meant_for_another or not (weights or options)):
+    if not source.needs_export and (meant_for_another or not (weights or options or plan.random_weights)):
         return None
-    weights = weights or ("int4-npu" if kind_of(device) == "NPU" else "int8")
+    # An IR cannot take the advice to add --weights, so it is held against what these options mean.
+    means_int4 = not source.needs_export and options.keys() - {"symmetric"}
+    weights = weights or ("int4-npu" if kind_of(device) == "NPU" else "int4" if means_int4 else "int8")
     # In a sweep over formats, the int4 options are meant for the int4 ones.
     if not weights.startswith("int4") and any(other.startswith("int4") for other in plan.weights):
         options = {}
-    recipe = Recipe.model_validate({"weights": weights, **options})
+    recipe = Recipe.model_validate({"weights": weights, "random_weights": plan.random_weights, **options})
     check_recipe(recipe)
     check_request(source, recipe)
     return recipe
@@ -327,73 +344,3 @@ def runtime_for(models: Iterable[str], runtime: str) -> str:
     """A worker that only asks servers starts sooner, and needs no OpenVINO."""
     only_servers = all(is_address(split_label(model)[1]) for model in models)
     return f"ovbench.{registry.place_of('client')}" if only_servers else runtime
-
-
-def kept_workloads(
-    rules: Sequence[Mapping[str, Sequence[Scalar]]], cases: Sequence[Case], workloads: Mapping[str, Workload]
-) -> list[tuple[str, ...]]:
-    """For each case, the ids of the workloads that no rule excludes."""
-    everything = tuple(workloads)
-    if not rules:
-        return [everything] * len(cases)
-    of_cases = [_of_case(case) for case in cases]
-    of_workloads = {key: _of_workload(workload) for key, workload in workloads.items()}
-    case_keys, workload_keys = _keys(of_cases), _keys(of_workloads.values())
-    excluded: list[set[str]] = [set() for _ in cases]
-    for number, rule in enumerate(rules, start=1):
-        wanted = {
-            _known(key, case_keys | workload_keys): set(map(_plain, values)) for key, values in rule.items()
-        }
-        hit_cases = [index for index, own in enumerate(of_cases) if _matches(own, wanted, case_keys)]
-        hit_workloads = {key for key, own in of_workloads.items() if _matches(own, wanted, workload_keys)}
-        if not hit_cases or not hit_workloads:
-            written = ", ".join(f"{key} = {'/'.join(map(str, values))}" for key, values in rule.items())
-            raise InputError(
-                f"exclude rule {number} ({written}) matches nothing.", "Check its values, or remove it."
-            )
-        for index in hit_cases:
-            excluded[index] |= hit_workloads
-    return [tuple(key for key in everything if key not in out) if out else everything for out in excluded]
-
-
-def _of_case(case: Case) -> dict[str, set[str]]:
-    values = _as_texts({"label": case.label, "model": case.model.source, **case_traits(case)})
-    values["model"] |= {_plain(case.model.name), _plain(case.label)}
-    # GPU also means GPU.0 and GPU.1.
-    values["device"].add(_plain(case.device.partition(".")[0]))
-    if case.speculation and case.speculation.draft:
-        values["draft_model"].add(_plain(case.speculation.draft.source))
-    if case.lora:
-        values["lora"].add(_plain(case.lora.source))
-    return values
-
-
-def _of_workload(workload: Workload) -> dict[str, set[str]]:
-    own: Traits = {"prompt": workload.prompt.id, "input_tokens": workload.input_tokens, "mode": workload.mode}
-    return _as_texts(own | workload_traits(workload))
-
-
-def _as_texts(traits: Traits) -> dict[str, set[str]]:
-    return {key: {_plain(value)} for key, value in traits.items()}
-
-
-def _plain(value: Scalar | None) -> str:
-    text = str(value).lower()
-    return _SYNONYMS.get(text, text)
-
-
-def _keys(all_values: Iterable[Mapping[str, object]]) -> set[str]:
-    return {key for values in all_values for key in values}
-
-
-def _known(written: str, keys: set[str]) -> str:
-    key = _ALIASES.get(written, written.replace("-", "_"))
-    if key not in keys:
-        raise InputError(
-            f'exclude has no key "{written}".', f'The nearest one is "{nearest_key(key, keys)}".'
-        )
-    return key
-
-
-def _matches(own: Mapping[str, set[str]], wanted: Mapping[str, set[str]], keys: set[str]) -> bool:
-    return all(values & own.get(key, set()) for key, values in wanted.items() if key in keys)

@@ -1,14 +1,15 @@
 """Make the cases of an Expansion ready: export each model once, and check each prompt with its tokenizer."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import psutil
 
 from ovbench import registry
 from ovbench.analysis.findings import CASE_FAILED
-from ovbench.models.resolve import materialize
+from ovbench.models.resolve import locate_for, materialize
+from ovbench.part import Pipeline
 from ovbench.runner.environments import Interpreter, tokenizer_is_newer
 from ovbench.runner.expand import Expansion, Skip, runtime_for
 from ovbench.schema.backend import Demand, Shape
@@ -16,7 +17,8 @@ from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.machine import Environment
-from ovbench.schema.model import LocalModel, ModelInfo, Recipe
+from ovbench.schema.model import LocalModel, ModelInfo, Recipe, require_alike
+from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import CaseFinding
 from ovbench.worker import calls
@@ -47,6 +49,8 @@ class PreparedCase:
     interpreter: Interpreter
     workloads: dict[str, Workload]
     demand: Demand
+    expected: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    """By workload id: what the pipeline's `add_reference` found."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +103,14 @@ def prepare(
         for finding in found
     ]
     return PreparedRun(list(cases.values()), tuple(skip_findings(skips)), tuple(about_models))
+
+
+def reference_model(plan: Plan, expansion: Expansion, progress: Progress) -> LocalModel:
+    """An original becomes fp32."""
+    typed = str(plan.reference)
+    source = expansion.sources.get(typed) or locate_for(plan, typed, any_kind=True)
+    require_alike({one.model.source: one.model.kind for one, _ in expansion.cases} | {typed: source.kind})
+    return materialize(source, Recipe(weights="fp32") if source.needs_export else None, progress)
 
 
 def skip_findings(skips: Sequence[Skip]) -> Iterator[Finding]:
@@ -163,6 +175,8 @@ class _Preparer:
             demand = Demand(
                 shapes=tuple(dict.fromkeys(possible[key] for key in own)),
                 keep_history=keep_history,
+                # Only the loaded model knows how many tokens a picture takes.
+                open_ended=any(workload.image_count for workload in own.values()),
                 draft_location=str(draft.path) if draft else None,
                 lora_location=str(adapter) if adapter else None,
             )
@@ -191,10 +205,11 @@ class _Preparer:
         if location not in self._shapes:
             self._progress.status(f"checking the inputs against {label}")
             self._worker.call(calls.open_model, Case(label=label, model=model.info), location)
-            self._shapes[location] = {key: self._shape(workload) for key, workload in workloads.items()}
-            self.findings[location] = registry.pipeline().inspect(
-                self._worker, model, list(workloads.values())
-            )
+            pipeline = registry.pipeline(model.info.kind)
+            self._shapes[location] = {
+                key: self._shape(pipeline, workload) for key, workload in workloads.items()
+            }
+            self.findings[location] = list(pipeline.inspect(self._worker, model, list(workloads.values())))
         return self._shapes[location]
 
     def _as_served(self, label: str, model: LocalModel) -> LocalModel:
@@ -214,7 +229,7 @@ class _Preparer:
         return self._served[model.location]
 
     def _fitted(self, case: Case, workload: Workload, shape: Shape | InputError) -> Shape | InputError:
-        pipeline, users = registry.pipeline(), self._users
+        pipeline, users = registry.pipeline(case.model.kind), self._users
         # The later turns of a conversation are only guessed at, so their length refuses nothing yet.
         tokens = shape.input_tokens if isinstance(shape, Shape) and not workload.is_conversation else None
         shape = (
@@ -230,9 +245,9 @@ class _Preparer:
         fix = _FEWER_USERS if users else _FEWER_TOKENS
         return pipeline.why_memory_is_short(case, alone, devices, self._available_bytes, fix) or shape
 
-    def _shape(self, workload: Workload) -> Shape | InputError:
+    def _shape(self, pipeline: Pipeline, workload: Workload) -> Shape | InputError:
         try:
-            return registry.pipeline().shape(self._worker, workload)
+            return pipeline.shape(self._worker, workload)
         except InputError as error:
             return error
 

@@ -70,7 +70,7 @@ def with_evaluations(stored: RunRecord, now: RunRecord) -> RunRecord:
         had = ", ".join(dict.fromkeys(evaluation.name for evaluation in stored.exams.values()))
         raise InputError(
             f"that run scores other data, or with another reference or limit. It has: {had}.",
-            "Give the same command as before, or another --out.",
+            _FIX,
         )
     added = [finding for finding in now.findings if finding not in stored.findings]
     return stored.model_copy(update={"exams": now.exams, "findings": (*stored.findings, *added)})

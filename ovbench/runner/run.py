@@ -14,7 +14,8 @@ from ovbench.part import ScoringStage
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import Results, read_results
 from ovbench.runner.expand import Expansion, HostFiles, expand, runtime_for
-from ovbench.runner.prepare import prepare
+from ovbench.runner.kinds import prompt_workloads
+from ovbench.runner.prepare import prepare, reference_model
 from ovbench.runner.schedule import Rounds, first_schedule, fit_in_memory_together
 from ovbench.runner.session import Recorder
 from ovbench.schema.address import is_address, parse_address
@@ -52,6 +53,8 @@ class RunRequest:
     users: int | None = None
     """In a load test: the most requests at once."""
     supplied: HostFiles | None = None
+    any_kind: bool = False
+    """Not only language models. The workloads are then fitted to the kind."""
 
 
 class Run:
@@ -70,7 +73,9 @@ class Run:
         plan = request.plan
         runtime = runtime_for(plan.models, request.runtime)
         with Worker(runtime) as worker:
-            expansion = expand(plan, request.workloads or (), worker, runtime, request.supplied)
+            expansion = expand(
+                plan, request.workloads or (), worker, runtime, request.supplied, any_kind=request.any_kind
+            )
             record = new_record(plan, expansion, request.command)
             if earlier:
                 from ovbench.runner.resume import check_same_setup
@@ -78,8 +83,15 @@ class Run:
                 check_same_setup(earlier.record, record)
             if request.adjust:
                 request.adjust(expansion)
+            pipeline = registry.pipeline(next(iter(expansion.sources.values())).kind)
+            for note in pipeline.cautions([case for case, _ in expansion.cases]):
+                request.progress.note(note)
             self.prepared = prepare(expansion, worker, request.progress, request.users, isolate=plan.isolate)
-            if scoring:
+            if plan.reference and pipeline.add_reference:
+                reference, self.scoring = reference_model(plan, expansion, request.progress), None
+                with_it = [pipeline.add_reference(reference, one, worker) for one in self.prepared.cases]
+                self.prepared = replace(self.prepared, cases=with_it)
+            elif scoring:
                 scoring.prepare(self.prepared.cases, worker)
         cases = {prepared.case_id: prepared.case for prepared in self.prepared.cases}
         found = {"findings": self.prepared.findings, "model_findings": self.prepared.model_findings}
@@ -118,7 +130,8 @@ class Run:
         """All that the store lacks."""
         request = self.request
         if request.plan.speed:
-            Rounds(
+            schedule = registry.offered("sustaining") if request.plan.duration else Rounds
+            schedule(
                 request.plan, self.prepared.cases, self.recorder, request.progress, paired=request.paired
             ).run()
         if self.scoring:
@@ -144,7 +157,7 @@ def open_run(
     A host of a fleet brings a writer of its own, and what it measured earlier.
     """
     plan = request.plan
-    request = replace(request, workloads=request.workloads or registry.pipeline().workloads(plan))
+    request = replace(request, workloads=request.workloads or prompt_workloads(plan))
     with contextlib.ExitStack() as stack:
         scoring: ScoringStage | None = None
         if request.scored or plan.wants_quality:
@@ -173,7 +186,7 @@ def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool =
         raise TypeError(
             f"run takes a Plan, not a {type(plan).__name__}: ovbench.run(ovbench.Plan(models=...))"
         )
-    results = execute(RunRequest(plan, None if out is None else Path(out), resume))
+    results = execute(RunRequest(plan, None if out is None else Path(out), resume, any_kind=True))
     results.write_report()
     return results
 

@@ -20,7 +20,7 @@ from ovbench.schema.address import is_address
 from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Schedule, Stored
-from ovbench.schema.trial import Failure, Generation
+from ovbench.schema.trial import Calls, Failure, Generation
 
 DEFAULT_REPEATS = 3
 ROUNDS_FOR_SEVERAL_CASES = 3
@@ -42,6 +42,8 @@ def budget_s(plan: Plan, *, paired: bool = False) -> float | None:
 
 
 def first_schedule(plan: Plan, cases: int, *, paired: bool = False) -> Schedule:
+    if plan.duration:
+        return Schedule(rounds=1, repeats=1)
     by_time = budget_s(plan, paired=paired) is not None
     # A fresh worker of ours is no fresh process of a server.
     if not (by_time or plan.rounds or any(map(_is_served, plan.models))) and plan.repeats is None:
@@ -62,16 +64,21 @@ def _is_served(model: str) -> bool:
 
 
 def fit_in_memory_together(cases: Sequence[PreparedCase]) -> bool:
-    # A case's conversations have a process of their own, which is never loaded beside its other one.
-    return all(
-        _fit_at_once([prepared for prepared in cases if prepared.demand.keep_history == kind])
-        for kind in (False, True)
-    )
+    return all(map(_fit_at_once, _loaded_together(cases)))
+
+
+def _loaded_together(cases: Sequence[PreparedCase]) -> list[list[PreparedCase]]:
+    """A case's conversations have a process of their own, which is never loaded beside its other one."""
+    groups = ([one for one in cases if one.demand.keep_history == kind] for kind in (False, True))
+    return list(filter(None, groups))
 
 
 def _fit_at_once(cases: Sequence[PreparedCase]) -> bool:
-    memory_needs = registry.pipeline().memory_needs
-    needs = [pair for each in cases for pair in memory_needs(each.case, each.demand).items()]
+    needs = [
+        pair
+        for each in cases
+        for pair in registry.pipeline(each.case.model.kind).memory_needs(each.case, each.demand).items()
+    ]
     for device in (device for prepared in cases for device in prepared.interpreter.environment.devices):
         on_device = sum(
             1.5 * need.weights_bytes + need.cache_bytes for name, need in needs if name == device.name
@@ -103,7 +110,7 @@ class Rounds:
         self._budget_s = budget_s(plan, paired=paired)
         self._began = time.monotonic() - sum(_loading_and_generating_s(recorder.stored))
         self._names = case_names(recorder.writer.record.cases)
-        self._slots_done = 0
+        self._slots_done, self._is_warm = 0, False
         self._slots_per_repeat = sum(len(prepared.workloads) for prepared in cases)
 
     @property
@@ -144,12 +151,7 @@ class Rounds:
     def _groups(self, shuffler: random.Random) -> list[list[PreparedCase]]:
         """Cases that are loaded together. Shuffled, so that no case always follows the same neighbour."""
         cases = shuffler.sample(self._cases, len(self._cases))
-        if not self._schedule.alternated:
-            return [[prepared] for prepared in cases]
-        groups = (
-            [prepared for prepared in cases if prepared.demand.keep_history == kind] for kind in (False, True)
-        )
-        return list(filter(None, groups))
+        return _loaded_together(cases) if self._schedule.alternated else [[prepared] for prepared in cases]
 
     def _run_group(self, cases: Sequence[PreparedCase], number: int, shuffler: random.Random) -> None:
         began, repeats = time.monotonic(), self._schedule.repeats
@@ -189,10 +191,17 @@ class Rounds:
         for slot in slots:
             for session in shuffler.sample(sessions, len(sessions)):
                 if session.is_missing(slot) and not self._enough():
+                    self._cool_down()
                     workload = session.prepared.workloads[slot.workload_id]
-                    self._show(session.prepared, number, f"{workload.prompt.id}, {workload.mode}")
-                    registry.pipeline().run_trial(session, slot)
+                    self._show(session.prepared, number, workload.prompt.id)
+                    registry.pipeline(session.prepared.case.model.kind).run_trial(session, slot)
                 self._slots_done += slot.workload_id in session.prepared.workloads
+
+    def _cool_down(self) -> None:
+        if self._plan.cooldown and self._is_warm:
+            self._progress.status(f"cooling down for {self._plan.cooldown:g} s")
+            time.sleep(self._plan.cooldown)
+        self._is_warm = True
 
     def _choose_repeats(self, spent_s: float, slots_done: int) -> int:
         """Single trials are noisy and loading is dead time, so a few long rounds do best."""
@@ -247,6 +256,6 @@ def _loading_and_generating_s(stored: Stored) -> tuple[float, float]:
     seconds = {"warm-up": 0.0, "measured": 0.0}
     for trial in stored.trials:
         seconds["warm-up"] += trial.process.load_s if trial.process else 0
-        if isinstance(trial.payload, Generation):
+        if isinstance(trial.payload, Generation | Calls):
             seconds["measured" if trial.phase == "measured" else "warm-up"] += trial.payload.e2e_ms / 1000
     return seconds["warm-up"], seconds["measured"]

@@ -43,6 +43,10 @@ class Recorder:
     def stored(self) -> Stored:
         return Stored(self.writer.record, tuple(self._trials))
 
+    @property
+    def last(self) -> Trial:
+        return self._trials[-1]
+
     def add(self, outcome: Watched | Failure | Score, **fields: object) -> Trial:
         fields |= dict(outcome) if isinstance(outcome, Watched) else {"payload": outcome}
         trial = Trial.model_validate({"host_id": self._host_id, **fields})
@@ -103,7 +107,7 @@ class CaseSession:
         self.description = Description(backend="")
         self._load_call = load
         self._tokenizer: Worker | None = None
-        self._belongings = contextlib.ExitStack()
+        self._resources = contextlib.ExitStack()
         self._process_id = ""
         self._unrecorded_process: Process | None = None
         self._load_failures: list[TrialFailedError] = []
@@ -111,13 +115,13 @@ class CaseSession:
 
     def load(self) -> Worker:
         """In a fresh process. Where that fails, nothing is left running."""
-        with contextlib.ExitStack() as belongings:
-            demand = self._with_compile_cache(self.prepared.demand, belongings)
-            worker = belongings.enter_context(self._new_worker())
+        with contextlib.ExitStack() as resources:
+            demand = self._with_compile_cache(self.prepared.demand, resources)
+            worker = resources.enter_context(self._new_worker())
             self._unrecorded_process = self._load_into(worker, demand)
             self.description = self._unrecorded_process.description
-            self._tokenizer = self._lender(belongings) if self.prepared.case.borrows_tokenizer else worker
-            self.loaded, self._belongings = worker, belongings.pop_all()
+            self._tokenizer = self._prompter(resources) if self.prepared.interpreter.executable else worker
+            self.loaded, self._resources = worker, resources.pop_all()
         return worker
 
     def worker(self) -> Worker:
@@ -144,7 +148,7 @@ class CaseSession:
             self.worker()
 
     def close(self) -> None:
-        self._belongings.close()
+        self._resources.close()
         self.loaded = self._tokenizer = None
         self.warmed.clear()
 
@@ -206,17 +210,21 @@ class CaseSession:
         worker.call(calls.open_model, self.prepared.case, self.prepared.location)
         return worker.call(self._load_call, demand)
 
-    def _lender(self, belongings: contextlib.ExitStack) -> Worker:
-        lender = belongings.enter_context(Worker(self.prepared.runtime))
+    def _prompter(self, resources: contextlib.ExitStack) -> Worker:
+        """Makes the prompts for another Python environment, which may lack Jinja or misread the tokenizer."""
+        worker = resources.enter_context(Worker(self.prepared.runtime))
         case = self.prepared.case.model_copy(update={"borrows_tokenizer": False})
-        lender.call(calls.open_model, case, self.prepared.location)
-        return lender
+        worker.call(calls.open_model, case, self.prepared.location)
+        return worker
 
-    def _with_compile_cache(self, demand: Demand, belongings: contextlib.ExitStack) -> Demand:
+    def _with_compile_cache(self, demand: Demand, resources: contextlib.ExitStack) -> Demand:
         """A new empty cache, which for "warm" another process fills first."""
+        demand = demand.model_copy(
+            update={"without_driver_cache": self.prepared.case.compile_cache != "warm"}
+        )
         if self.prepared.case.compile_cache == "off":
             return demand
-        folder = belongings.enter_context(scratch_folder())
+        folder = resources.enter_context(scratch_folder())
         demand = demand.model_copy(update={"compile_cache_location": str(folder)})
         if self.prepared.case.compile_cache == "warm":
             with self._new_worker() as primer:

@@ -55,6 +55,11 @@ def _of_recipe(key: str) -> Callable[[Case], Any]:
     return read
 
 
+def _compression(case: Case) -> str | None:
+    recipe = case.model.recipe or case.model.compression
+    return (recipe.compression or "plain") if recipe and recipe.weights.startswith("int4") else None
+
+
 def _of_guessing(key: str) -> Callable[[Case], Any]:
     return lambda case: getattr(case.speculation, key, None)
 
@@ -64,7 +69,14 @@ def _other_properties(case: Case) -> Traits:
 
 
 def _scheduler_settings(case: Case) -> Traits:
-    return case.scheduler_config.model_dump(exclude_none=True) if case.scheduler_config else {}
+    return _dotted(case.scheduler_config.model_dump(exclude_none=True)) if case.scheduler_config else {}
+
+
+def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Traits:
+    traits: Traits = {}
+    for key, value in settings.items():
+        traits |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return traits
 
 
 def _guess_length(case: Case) -> int | None:
@@ -103,12 +115,15 @@ CASE_AXES = (
     Axis("assistant_tokens", "guess {}", "Guess length", "tokens", read=_guess_length),
     Axis("lora", "LoRA {}", "LoRA adapter", read=lambda case: case.lora and case.lora.name),
     Axis("python", "{}"),
+    Axis("compression", "{}", read=_compression),
+    Axis("random_weights", ("", "random weights"), read=lambda case: case.model.has_random_weights),
     Axis("group_size", _group_words, "Group size", "weights", read=_of_recipe("group_size"), rare=True),
     Axis("ratio", "ratio {:g}", read=_of_recipe("ratio"), rare=True),
     Axis("symmetric", ("asymmetric", "symmetric"), read=_of_recipe("symmetric"), rare=True),
     Axis("draft_device", read=_of_guessing("draft_device"), rare=True),
     Axis("assistant_confidence", read=_of_guessing("confidence"), rare=True),
     Axis("lora_mode", read=_lora_mode, rare=True),
+    Axis("pooling", "{} pooling", rare=True),
 )
 # Each is applied as the field of Workload that has its key.
 WORKLOAD_AXES = (
@@ -116,10 +131,12 @@ WORKLOAD_AXES = (
     Axis("max_new_tokens", "out={}", "Output limit", "tokens"),
     Axis("batch", title="Batch size"),
     Axis("beams"),
+    Axis("json_schema", "as {}", "JSON Schema"),
+    Axis("image_size", "{} px", "Side of the picture", "pixels", rare=True),
 )
 AXES = {axis.key: axis for axis in (*CASE_AXES, *WORKLOAD_AXES)}
 NAMED_PROPERTIES = {axis.key: axis.property for axis in CASE_AXES if axis.property}
-RECIPE_KEYS = ("group_size", "ratio", "symmetric")
+RECIPE_KEYS = ("compression", "group_size", "ratio", "symmetric")
 
 
 def case_traits(case: Case) -> Traits:
@@ -134,7 +151,8 @@ def case_traits(case: Case) -> Traits:
 
 
 def workload_traits(workload: Workload) -> Traits:
-    return {axis.key: getattr(workload, axis.key) for axis in WORKLOAD_AXES}
+    values = ((axis, getattr(workload, axis.key)) for axis in WORKLOAD_AXES)
+    return {axis.key: value for axis, value in values if value is not None or not axis.rare}
 
 
 def trait_word(trait: str, value: Scalar | None) -> str:
@@ -144,4 +162,5 @@ def trait_word(trait: str, value: Scalar | None) -> str:
 def comparable_text(value: object) -> str:
     """The same for a value as it was asked for and as the runtime reports it."""
     text = str(value).lower()
-    return {"true": "yes", "false": "no"}.get(text, text)
+    # A GPU calls the CPU's u8 cache i8.
+    return {"true": "yes", "false": "no", "i8": "u8"}.get(text, text)

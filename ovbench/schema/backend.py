@@ -21,12 +21,13 @@ class TurnInput(Frozen):
     """Empty where a server has no tokenizer to ask."""
     templated: bool
     tokenize_ms: float | None = None
+    template_date: str | None = None
     made_up: str | None = None
     """Of a prompt that was made to a length: its text, with the template. A long one lacks its middle."""
     messages: tuple[Message, ...] | None = None
     """For a server's chat endpoint, which gets these in place of the ids."""
     text: str | None = None
-    """For a server's completions endpoint, which gets this in place of the ids and may add a BOS."""
+    """For VLMPipeline or a server's completions endpoint, which gets this for the ids and may add a BOS."""
     as_written: "TurnInput | None" = None
     """Set where this input gets a new number before it in each trial: the input to send without one."""
 
@@ -46,6 +47,8 @@ class Demand(Frozen):
     """Let one turn reuse the work of the turn before, as a chat application does."""
     open_ended: bool = False
     """Longer inputs than `shapes` may come, so the cache has to be free to grow."""
+    without_driver_cache: bool = False
+    """A GPU's or NPU's driver keeps compiled kernels by itself, which would make a cold load warm."""
     draft_location: str | None = None
     lora_location: str | None = None
     compile_cache_location: str | None = None

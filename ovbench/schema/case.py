@@ -2,20 +2,29 @@
 
 from typing import Any, Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field
 
 from ovbench.schema.base import Frozen, content_id
-from ovbench.schema.model import ModelInfo
+from ovbench.schema.model import ModelInfo, Pooling
+from ovbench.schema.scheduler import Scheduler
 
 Mode = Literal["fixed", "eos"]
 LoraMode = Literal["auto", "fuse", "static", "static_rank", "dynamic"]
 Scalar = bool | int | float | str
 _NOT_IDENTITY: dict[str, Any] = {"model": True, "speculation": {"draft"}, "lora": {"source", "name"}}
+_MEDIA_PATHS: dict[str, Any] = {"prompt": {"images": {"__all__": {"path"}}}, "audio": {"path"}}
 
 
 class Message(Frozen):
     role: Literal["system", "user", "assistant"]
     content: str
+
+
+class Media(Frozen):
+    """A picture or a sound. The result holds its name and its hash, but not the file."""
+
+    path: str
+    content_hash: str
 
 
 class Prompt(Frozen):
@@ -25,6 +34,10 @@ class Prompt(Frozen):
     turns: tuple[str, ...] = Field(min_length=1)
     history: tuple[Message, ...] = ()
     """Given messages that stand before the first turn, such as a system prompt or examples."""
+    images: tuple[Media, ...] = ()
+    """They stand before the text of the first turn."""
+    json_schema: str | None = None
+    """As JSON text. Each answer has to follow it."""
 
 
 class Speculation(Frozen):
@@ -47,17 +60,6 @@ class Adapter(Frozen):
     mode: LoraMode = "auto"
 
 
-class Scheduler(Frozen):
-    """Settings of GenAI's SchedulerConfig. What is None keeps that class's default."""
-
-    max_num_batched_tokens: PositiveInt | None = None
-    max_num_seqs: PositiveInt | None = None
-    dynamic_split_fuse: bool | None = None
-    num_kv_blocks: NonNegativeInt | None = None
-    cache_size: NonNegativeInt | None = None
-    """In GB."""
-
-
 class Case(Frozen):
     label: str
     model: ModelInfo
@@ -70,6 +72,8 @@ class Case(Frozen):
     speculation: Speculation | None = None
     lora: Adapter | None = None
     compile_cache: Literal["off", "cold", "warm"] = "off"
+    pooling: Pooling | None = None
+    """In place of what an embedding model's files ask for."""
     python: str | None = None
     """The name of the Python environment that the worker runs in, where the plan chose one."""
     borrows_tokenizer: bool = False
@@ -127,10 +131,25 @@ class Workload(Frozen):
     stop_strings: tuple[str, ...] = ()
     interactive: bool = False
     """The turns were typed one by one, and the cache was kept throughout."""
+    image_size: int | None = None
+    """Send a made-up square picture of so many pixels with the prompt."""
+    json_schema: str | None = None
+    """The name of the prompt's schema."""
+    documents: tuple[str, ...] = ()
+    """For a reranker, whose query is the prompt."""
+    audio: Media | None = None
+    """For a speech model. Without it, the built-in sound."""
+    language: str | None = None
+    transcript: str | None = None
 
     @property
     def id(self) -> str:
-        return content_id(self)
+        """The same wherever its pictures or its sound lie."""
+        return content_id(self.model_dump(mode="json", exclude=_MEDIA_PATHS, exclude_defaults=True))
+
+    @property
+    def image_count(self) -> int:
+        return len(self.prompt.images) + bool(self.image_size)
 
     @property
     def is_conversation(self) -> bool:

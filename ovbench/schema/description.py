@@ -4,7 +4,7 @@ from typing import Literal
 
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Scalar
-from ovbench.schema.model import ModelInfo
+from ovbench.schema.model import ModelInfo, Pooling
 
 ServerKind = Literal["llama-server", "vllm", "model-server", "ollama", "plain"]
 Forcing = Literal["ignore_eos", "masked_eos", "none"]
@@ -45,4 +45,8 @@ class Description(Frozen):
     requested: dict[str, Scalar] = {}
     effective: dict[str, str] = {}
     compile_cache_hit: bool | None = None
+    driver_cache: Literal["off"] | None = None
+    """Of a GPU or NPU. None where it was left as the driver has it."""
+    pooling: Pooling | None = None
+    pooling_is_guessed: bool = False
     server: Served | None = None

@@ -2,7 +2,7 @@
 
 import re
 
-_LOCATION = re.compile(r"^(?:Exception from|Check '.*' failed at) \S+:\d+:\s*", re.MULTILINE)
+_LOCATION = re.compile(r"^(?:Exception from|Check '.*' failed at|\[[\d:]+\]) \S+:\d+:\s*", re.MULTILINE)
 _LONGEST = 600
 
 
@@ -42,8 +42,12 @@ class TooLongError(InputError):
     """More tokens than the model or the device holds."""
 
 
-class GuessedEncodingWarning(UserWarning):
-    """A file is not Unicode, so its encoding was guessed. The command line shows it as a note."""
+class InputWarning(UserWarning):
+    """Something in a user's file was guessed or left out. The command line shows it as a note."""
+
+
+class GuessedEncodingWarning(InputWarning):
+    """A file is not Unicode, so its encoding was guessed."""
 
 
 def gist(error: BaseException) -> str:

@@ -10,6 +10,7 @@ MAX_TITLE_LINES = 20
 MAX_NESTING = 100
 MAX_JSON_VALUES = 5_000_000
 MAX_RECORDS = 100_000
+MAX_STREAMED_RECORD_CHARS = 4_000_000
 MAX_TURNS = 10_000
 MAX_ID_CHARS = 200
 
@@ -53,3 +54,6 @@ def levels_of(value: object) -> Iterator[list[object]]:
     while nested := [item for item in level if isinstance(item, (dict, list))]:
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
         yield level
+
+
+MAX_MEDIA_BYTES = 512 * 2**20

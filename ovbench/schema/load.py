@@ -12,6 +12,8 @@ Cache = Literal["cold", "warm"] | None
 # Among a Case's properties, these are for GenAI's scheduler and not for the device.
 KV_CACHE_TOKENS = "kv_cache_tokens"
 MAX_BATCHED_TOKENS = "max_batched_tokens"
+BLOCK_TOKENS = 512
+"""What one of a trace's hash ids stands for."""
 
 
 class Slo(Frozen):
@@ -28,8 +30,20 @@ class Slo(Frozen):
         return self.model_dump(exclude={"attainment"}, exclude_none=True)
 
 
+class Arrival(Frozen):
+    """One request of a trace."""
+
+    line: int
+    at_ms: float
+    """After the trace's first request, at its own speed."""
+    input_tokens: int
+    output_tokens: int
+    blocks: tuple[int, ...] = ()
+    """The input's hash ids, numbered from 0 as they first appear. What follows them is the request's own."""
+
+
 class Load(Frozen):
-    """One level of load: a closed loop of `concurrency` users, or an open one of `rate` requests a second."""
+    """One level: a closed loop of `concurrency` users, or an open one at a `rate` or a trace's `speed`."""
 
     workload_ids: tuple[str, ...]
     """Of the record's `workloads`. The requests take them in turn."""
@@ -43,6 +57,9 @@ class Load(Frozen):
     timeout_s: float = 600.0
     seed: int = 0
     slo: Slo | None = None
+    speed: float | None = None
+    trace: tuple[Arrival, ...] = ()
+    """The level's requests, in order. Its one workload then gives only their settings."""
 
     @property
     def id(self) -> str:

@@ -1,12 +1,25 @@
 """What a model is, and how it was or should be exported."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from ovbench.schema.base import Frozen
+from ovbench.schema.errors import InputError
 
 Weights = Literal["fp32", "fp16", "int8", "int4", "int4-npu"]
+Compression = Literal["plain", "awq", "awq+scale", "gptq"]
+Kind = Literal["text", "vision", "embedding", "reranking", "speech"]
+KIND_NAMES: dict[Kind, str] = {
+    "text": "a language model",
+    "vision": "a vision-language model",
+    "embedding": "an embedding model",
+    "reranking": "a reranker",
+    "speech": "a speech model",
+}
+LANGUAGE_KINDS = ("text", "vision")
+Pooling = Literal["cls", "mean", "last_token"]
 Format = Literal["ir", "gguf", "server", "transformers"]
 
 
@@ -19,6 +32,11 @@ class Recipe(Frozen):
     ratio: float | None = None
     """The share of weights that become int4; the rest stay int8."""
     symmetric: bool | None = None
+    compression: str | None = None
+    """How int4 is fitted to a text: a Compression, or another tool's mix. Once applied, plain is None."""
+    calibration: str | None = None
+    """A hash of that text."""
+    random_weights: bool = False
 
 
 class Footprint(Frozen):
@@ -41,6 +59,8 @@ class CacheLayout(Frozen):
     """What the linear-attention layers of a hybrid model keep for a sequence of any length."""
     pageable: bool = True
     """False where attention is written out as plain operations, which PagedAttention cannot replace."""
+    needs_prefix_cache: bool = False
+    """Without that cache, GenAI 2026.4's PagedAttention never updates the state of a Mamba layer."""
 
 
 class ModelInfo(Frozen):
@@ -53,6 +73,7 @@ class ModelInfo(Frozen):
     revision: str | None = None
     """The Hub commit, where the model came from the Hub."""
     architecture: str | None = None
+    kind: Kind = "text"
     weights: str | None = None
     """The format that holds most weights: fp16, int8, int4 and so on; of a GGUF file f16, q8_0, q4_k_m."""
     recipe: Recipe | None = None
@@ -65,6 +86,14 @@ class ModelInfo(Frozen):
     context_length: int | None = None
     vocab_size: int | None = None
     exporter_versions: dict[str, str] = {}
+
+    @property
+    def needs_prefix_cache(self) -> bool:
+        return bool(self.cache_layout and self.cache_layout.needs_prefix_cache)
+
+    @property
+    def has_random_weights(self) -> bool:
+        return bool(self.recipe and self.recipe.random_weights)
 
     @property
     def size_mb(self) -> float | None:
@@ -88,3 +117,14 @@ class LocalModel:
     def path(self) -> Path:
         assert isinstance(self.place, Path), "a server has no files here"
         return self.place
+
+
+def require_alike(kinds: Mapping[str, Kind]) -> None:
+    """By the names of models or results. Language models are alike with or without vision."""
+    (first, kind), *others = kinds.items()
+    for name, other in others:
+        if other != kind and not {kind, other} <= set(LANGUAGE_KINDS):
+            raise InputError(
+                f"{KIND_NAMES[kind]} ({first}) cannot be compared with {KIND_NAMES[other]} ({name}).",
+                "Take each kind by itself.",
+            )

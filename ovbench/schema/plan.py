@@ -4,19 +4,22 @@ import difflib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Annotated, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from ovbench.schema.axes import NAMED_PROPERTIES
 from ovbench.schema.base import Frozen
-from ovbench.schema.case import LoraMode, Prompt, Scalar, Scheduler
+from ovbench.schema.case import LoraMode, Prompt, Scalar
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_DAYS, MAX_REPEATS, MAX_SEQUENCES, MAX_TOKENS, MAX_WORKLOADS
-from ovbench.schema.model import Weights
+from ovbench.schema.model import Compression, Pooling, Weights
+from ovbench.schema.scheduler import Scheduler
 from ovbench.schema.text import codec_name, excerpt, require_whole_characters
 
+NONE = "none"
+"""In a list of draft models, adapters or schemas, it stands for running without."""
 _NUMBER = r"\d+(?:\.\d+)?"
 _DURATION = re.compile(rf"(?:({_NUMBER})h)?(?:({_NUMBER})m(?:in)?)?(?:({_NUMBER})s?)?")
 T = TypeVar("T")
@@ -113,6 +116,9 @@ class Plan(Frozen):
     group_size: int | None = None
     ratio: float | None = None
     symmetric: bool | None = None
+    compression: Swept[Annotated[Compression, BeforeValidator(_lower)]] = ()
+    calibration: Name | None = None
+    random_weights: bool = False
     trust_remote_code: bool = False
 
     device: Annotated[Swept[Name], Field(min_length=1)] = ("CPU",)
@@ -126,7 +132,6 @@ class Plan(Frozen):
     scheduler_config: Scheduler | None = None
     compile_cache: Swept[Literal["off", "cold", "warm"]] = ()
     draft_model: Swept[Name] = ()
-    """The name "none" stands for running without."""
     draft_device: Name | None = None
     assistant_confidence: Annotated[float, Field(gt=0, le=1)] | None = None
     prompt_lookup: Swept[bool] = ()
@@ -140,11 +145,20 @@ class Plan(Frozen):
 
     prompt: Several[str | Prompt] = ()
     prompts: Swept[Name] = ()
+    prompt_field: Name | None = None
+    sample: Count | None = None
     input_tokens: Swept[Tokens] = ()
     max_input_tokens: Tokens | None = None
     depth: Swept[Annotated[Whole, Field(le=MAX_TOKENS)]] = ()
     encoding: Annotated[Name, AfterValidator(codec_name)] | None = None
     """Of the files that the plan names, where they are not Unicode."""
+    image: Several[Name] = ()
+    image_size: Swept[Annotated[Count, Field(ge=28, le=8192)]] = ()
+    audio: Swept[Name] = ()
+    transcript: Several[Name] = ()
+    language: Name | None = None
+    documents: Name | None = None
+    pooling: Annotated[Pooling, BeforeValidator(_lower)] | None = None
     raw: bool = False
     require_template: bool = False
     """Refuse a model that has no chat template, instead of sending it bare text."""
@@ -156,6 +170,7 @@ class Plan(Frozen):
     max_new_tokens: Annotated[Swept[Tokens], Field(min_length=1)] = (128,)
     batch: Annotated[Swept[Count], Field(min_length=1)] = (1,)
     beams: Annotated[Swept[Count], Field(min_length=1)] = (1,)
+    json_schema: Swept[Name] = ()
     stop_token: Swept[Annotated[Name, BeforeValidator(_digits)]] = ()
     stop_string: Swept[Name] = ()
     temperature: Annotated[float, Field(ge=0)] = 0.0
@@ -188,12 +203,58 @@ class Plan(Frozen):
     rounds: Annotated[Count, Field(le=MAX_REPEATS)] | None = None
     precision: Share | None = None
     budget: Seconds | None = None
+    duration: Seconds | None = None
+    cooldown: Seconds | None = None
     timeout: Seconds = 600.0
 
     @property
     def wants_quality(self) -> bool:
         asked = (self.text, self.choices, self.tasks, self.include_path, self.reference)
         return self.quality or not self.speed or any((*asked, self.limit, self.window, self.stride))
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_out_prefix_caching(cls, values: Any) -> Any:
+        """It is one of the scheduler's settings in GenAI, and an axis here."""
+        settings = values.get("scheduler_config") if isinstance(values, Mapping) else None
+        if not isinstance(settings, Mapping) or "enable_prefix_caching" not in settings:
+            return values
+        if "prefix_cache" in values:
+            raise ValueError("prefix_cache and enable_prefix_caching set the same thing.\nKeep one of them.")
+        rest = dict(settings)
+        return {**values, "prefix_cache": rest.pop("enable_prefix_caching"), "scheduler_config": rest}
+
+    @model_validator(mode="after")
+    def _refuse_scores_of_another_model(self) -> Self:
+        scheduler = self.scheduler_config
+        if scheduler and (scheduler.evicts or scheduler.is_sparse) and self.wants_quality:
+            raise ValueError(
+                "quality is scored with full attention, so it would not show what cache eviction or sparse "
+                "attention costs.\nLeave out the quality options, or those settings."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_useless_exports(self) -> Self:
+        if self.calibration and set(self.compression) <= {"plain"}:
+            raise ValueError("--calibration is the text for awq, awq+scale or gptq.\nGive --compression one.")
+        if self.random_weights and (self.mode == "eos" or self.wants_quality):
+            raise ValueError(
+                "random weights write no answers, so they can only be timed in fixed mode.\n"
+                "Leave out --random-weights to judge text or quality."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_two_schedules(self) -> Self:
+        if self.precision and self.rounds:
+            raise ValueError("--precision chooses the number of rounds.\nLeave out --rounds, or --precision.")
+        for key in ("rounds", "repeats", "precision", "budget"):
+            if self.duration and (getattr(self, key) or 0) > (key == "rounds"):
+                raise ValueError(
+                    f"--duration measures one process until the time is up.\nLeave out {option_name(key)}."
+                )
+        return self
 
     @model_validator(mode="after")
     def _refuse_contradictions(self) -> Self:
@@ -218,8 +279,6 @@ class Plan(Frozen):
                 f"the batch and its beams are {sequences:,} sequences at once, and the limit is "
                 f"{MAX_SEQUENCES:,}.\nLower --batch or --beams."
             )
-        if self.precision and self.rounds:
-            raise ValueError("--precision chooses the number of rounds.\nLeave out --rounds, or --precision.")
         for key, name in {
             **NAMED_PROPERTIES,
             "threads": "INFERENCE_NUM_THREADS",
@@ -277,11 +336,13 @@ def _explain(error: ErrorDetails, name: Callable[[str], str], known: Iterable[st
         return InputError(
             f"{name(key)} is not a setting.", f"The nearest one is {name(nearest_key(key, known))}."
         )
+    inner = error["loc"][:0:-1] if key.endswith("_config") else ()
+    named = " of ".join([*map(str, inner), name(key)])
     if error["type"] == "missing":
-        return InputError(f"{name(key)} is missing.", "Give it a value.")
+        return InputError(f"{named} is missing.", "Give it a value.")
     if error["type"] in ("too_short", "string_too_short") or error["input"] == "":
         return InputError(f"{name(key)} is empty.", "Give it a value.")
     problem = problem.split(", unable to")[0].replace("a valid boolean", "on or off")
     if "," in str(error["input"]) and isinstance(error["input"], str):
         problem += '. In a plan, write a list as [1, 2] or ["a", "b"]'
-    return InputError(f"{name(key)} cannot be {excerpt(str(error['input']))}.", f"It {problem}.")
+    return InputError(f"{named} cannot be {excerpt(str(error['input']))}.", f"It {problem}.")

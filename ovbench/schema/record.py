@@ -8,6 +8,7 @@ from ovbench.schema.case import Case, Workload
 from ovbench.schema.finding import Finding
 from ovbench.schema.load import Load
 from ovbench.schema.machine import Environment, Host
+from ovbench.schema.model import Kind
 from ovbench.schema.plan import Plan, Share
 from ovbench.schema.quality import Evaluation
 from ovbench.schema.trial import Trial
@@ -124,6 +125,11 @@ class RunRecord(Frozen):
     fleet: Fleet | None = None
 
     @property
+    def kind(self) -> Kind:
+        """Of its first model. All of them run in one pipeline."""
+        return next((case.model.kind for case in self.cases.values()), "text")
+
+    @property
     def is_resumable(self) -> bool:
         """`chat` and `load` store no plan. `compare` has no --resume, since late trials would be unpaired."""
         return self.plan is not None and (self.command or ())[1:2] != ("compare",)
@@ -144,6 +150,7 @@ class Stored:
         record = self.record
         held = {
             **{table: getattr(record, table) for table in ("workloads", "exams", "loads", "tuning")},
+            "duration": record.plan and record.plan.duration,
             "servers": any(case.model.format == "server" for case in record.cases.values()),
             "imported": any(trial.payload.kind == "imported" for trial in self.trials),
         }

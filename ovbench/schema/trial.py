@@ -1,9 +1,10 @@
 """One line of trials.jsonl: the raw record from which every figure is derived."""
 
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Scalar
@@ -81,7 +82,13 @@ class Generation(Frozen):
     """Of the first step, the part that the device took: without scheduling and sampling."""
     later_inference_ms: float | None = None
     """The same, as the mean of the other steps."""
+    vision_ms: float | None = None
+    """Of the first step, the part that turned pictures into embeddings."""
+    grammar_compile_ms: float | None = None
+    """What this process took to compile the prompt's schema when it first met it, mostly in a warm-up."""
     templated: bool = False
+    template_date: str | None = None
+    """What stood for today's date, where the template asks for it."""
     stop_token_ids: tuple[int, ...] | None = None
     clock: Literal["runtime", "client"] = "runtime"
     cache: Literal["cold", "warm"] | None = "cold"
@@ -95,6 +102,35 @@ class Generation(Frozen):
     """What --input-tokens sent, on the first repeat. A long one lacks its middle."""
     exchange: Exchange | None = None
     """Where a server generated."""
+
+
+class Calls(Frozen):
+    """Equal calls of a model that writes no text step by step, made without a pause between them."""
+
+    calls_ms: tuple[PositiveFloat, ...] = Field(min_length=1)
+    device_memory_mb: float | None = None
+
+    @property
+    def e2e_ms(self) -> float:
+        return sum(self.calls_ms)
+
+
+class Retrieval(Calls):
+    kind: Literal["retrieval"] = "retrieval"
+    item_tokens: tuple[int, ...] = Field(min_length=1)
+    """Of each text, or of each document with the query."""
+    is_degenerate: bool = False
+    """Not a number, a vector of zeros, or one score for all documents."""
+    cosine_min: float | None = None
+    ranking: tuple[int, ...] | None = None
+    reference_ranking: tuple[int, ...] | None = None
+
+
+class Transcription(Calls):
+    kind: Literal["transcription"] = "transcription"
+    audio_s: PositiveFloat
+    text: str
+    step_times_ms: tuple[float, ...]
 
 
 class Failure(Frozen):
@@ -123,12 +159,17 @@ class Contention(Frozen):
     steal_s: float | None = None
     swapped_mb: float | None = None
     cpu_mhz: float | None = None
+    cpu_c: float | None = None
+    cpu_limit_c: float | None = None
+    """Where it throttles. Both are of the sensor that is hottest."""
     on_battery: bool | None = None
 
 
 class Process(Frozen):
     """One loading of one Case."""
 
+    import_s: float | None = None
+    """From starting the process until it had imported the runtime."""
     load_s: float
     memory: Memory | None = None
     description: Description
@@ -153,7 +194,14 @@ class Trial(Frozen):
     memory: Memory | None = None
     contention: Contention | None = None
     energy_j: float | None = None
-    payload: Annotated[Generation | Failure | Score | LoadTest | Imported, Field(discriminator="kind")]
+    payload: Annotated[
+        Generation | Retrieval | Transcription | Failure | Score | LoadTest | Imported,
+        Field(discriminator="kind"),
+    ]
+
+    @property
+    def wall_s(self) -> float:
+        return self.contention.wall_s if self.contention else 0
 
     @property
     def schedule_key(self) -> tuple[str, str, str, int, int, int]:
@@ -161,11 +209,34 @@ class Trial(Frozen):
         return self.host_id, self.case_id, self.workload_id, self.round, self.repeat, self.turn
 
 
+def seconds_between(first: Trial, later: Trial) -> float:
+    return (
+        datetime.fromisoformat(later.started_at) - datetime.fromisoformat(first.started_at)
+    ).total_seconds()
+
+
 def unresolved_failures(trials: Iterable[Trial]) -> list[Trial]:
     """The failed trials that --resume has not run again."""
     # A brief warm-up has the slot of the trial that it comes before. A full one is repeat 0.
     latest = {trial.schedule_key: trial for trial in trials if trial.phase == "measured" or trial.repeat == 0}
     return [trial for trial in latest.values() if isinstance(trial.payload, Failure)]
+
+
+def why_steps_are_wrong(generation: Generation) -> str | None:
+    """The runtime's record of its steps, against what we saw of the call ourselves."""
+    times, sizes = generation.step_times_ms, generation.step_tokens
+    if generation.exchange or not times:
+        return None
+    # The runtime's TTFT is a float32, and on another clock.
+    if times[0] < 0 or times[-1] > 1.01 * generation.e2e_ms + 1 or list(times) != sorted(times):
+        span = f"{times[0]:,.1f} to {times[-1]:,.1f} ms"
+        return f"its steps run from {span} in a call of {generation.e2e_ms:,.1f} ms"
+    tokens = sum(output.token_count for output in generation.outputs)
+    # A step may count guesses that were dropped, beams go on after the best has ended, and a cancel is late.
+    ends_evenly = generation.beams == 1 and generation.outputs[0].finish_reason != "cancelled"
+    if sum(sizes) < tokens or (ends_evenly and sum(map(bool, sizes)) > tokens):
+        return f"its {len(sizes):,} steps hold {sum(sizes):,} tokens, but {tokens:,} came"
+    return None
 
 
 def guess_counts(

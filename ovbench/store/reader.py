@@ -18,6 +18,8 @@ from ovbench.schema.text import require_whole_characters
 from ovbench.schema.trial import Failure, Generation, Trial
 
 RUN_FILE = "run.json"
+NEWER_RUN_FILE = "run.newer.json"
+"""Takes the place of a run.json that another program held open."""
 TRIALS_FILE = "trials.jsonl"
 # Wide enough for any float32, and narrow enough that no sum or quotient overflows.
 _SHORTEST, _LARGEST = 1e-60, 1e40
@@ -30,10 +32,24 @@ HALF_WRITTEN_TRIAL = Code(
     "The run was killed while it was writing a trial. That trial is left out.",
     "Nothing needs to be done, since the other trials are whole.",
 )
+FILE_HELD = Code(
+    "file-held",
+    "info",
+    "fails",
+    "On Windows, another program held `run.json` open, so the record was written to `run.newer.json`. "
+    "ovbench reads that one in its place.",
+    "Keep both files, or close that program and rename the newer one.",
+)
 
 
 def read_store(folder: Path) -> Stored:
     record = read_record(folder / RUN_FILE)
+    if (folder / NEWER_RUN_FILE).is_file():
+        message = f"Another program held {RUN_FILE} open, so this run's record is in {NEWER_RUN_FILE}."
+        held = FILE_HELD.finding(
+            message, f"Nothing is lost. Close that program, and rename it to {RUN_FILE}."
+        )
+        record = record.model_copy(update={"findings": (*record.findings, held)})
     path = folder / TRIALS_FILE
     trials: list[Trial] = []
     try:
@@ -64,8 +80,9 @@ def read_store(folder: Path) -> Stored:
 
 
 def read_record(path: Path) -> RunRecord:
+    newer = path.with_name(NEWER_RUN_FILE)
     try:
-        data = json.loads(path.read_bytes())
+        data = json.loads((newer if newer.is_file() else path).read_bytes())
         version = data.get("format_version") if isinstance(data, dict) else None
         if isinstance(version, int) and version > FORMAT_VERSION:
             raise InputError(
@@ -115,8 +132,8 @@ def _check_record(record: RunRecord) -> None:
     for load in record.loads.values():
         if not load.workload_ids or not record.workloads.keys() >= set(load.workload_ids):
             raise ValueError("a level of load lacks its workloads")
-        if not (load.concurrency or load.rate):
-            raise ValueError("a level of load has no concurrency and no rate")
+        if not (load.concurrency or load.rate or (load.speed and load.trace)):
+            raise ValueError("a level of load has no concurrency, no rate and no trace")
 
 
 def _check_trial(trial: Trial, record: RunRecord) -> None:
@@ -144,7 +161,9 @@ def _agreements(trial: Trial, record: RunRecord) -> Iterator[object]:
             yield outputs and (not times or 0 <= times[0] <= times[-1])
             yield sum(tokens[:1]) <= sum(output.token_count for output in outputs)
         case LoadTest(requests=requests, wall_ms=wall_ms):
-            prompts = len(record.loads[trial.workload_id].workload_ids)
+            load = record.loads[trial.workload_id]
+            prompts = len(load.workload_ids)
+            yield not load.trace or trial.phase != "measured" or len(requests) == len(load.trace)
             yield wall_ms > 0 and requests and all(request.workload < prompts for request in requests)
         case Score(result=TextScore(log_probs=own, reference_log_probs=other) as text):
             yield own and text.scored_bytes and (other is None or len(other) == len(own))

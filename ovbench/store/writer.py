@@ -15,13 +15,21 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from ovbench.host.files import write_atomically
+from ovbench.host.files import HeldError, patiently, write_atomically
 from ovbench.host.privacy import without_home
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
+from ovbench.schema.text import shell_line
 from ovbench.schema.trial import Trial
 from ovbench.store.listing import named_folder
-from ovbench.store.reader import HALF_WRITTEN_TRIAL, RUN_FILE, TRIALS_FILE, read_store
+from ovbench.store.reader import (
+    FILE_HELD,
+    HALF_WRITTEN_TRIAL,
+    NEWER_RUN_FILE,
+    RUN_FILE,
+    TRIALS_FILE,
+    read_store,
+)
 
 _LOCK_FILE = ".ovbench.lock"
 PAGE, PLOTS, OVERVIEW_CSV = "report.html", "plots", "overview.csv"
@@ -85,7 +93,9 @@ class ResultWriter(Writer):
             return None
         stored = read_store(self.folder)
         findings = tuple(
-            finding for finding in stored.record.findings if finding.code != HALF_WRITTEN_TRIAL.name
+            finding
+            for finding in stored.record.findings
+            if finding.code not in (HALF_WRITTEN_TRIAL.name, FILE_HELD.name)
         )
         self.record = stored.record.model_copy(update={"findings": findings})
         self._run_id, self._trial_count = self.record.run_id or self._run_id, len(stored.trials)
@@ -94,13 +104,25 @@ class ResultWriter(Writer):
     def _put_record(self, data: dict[str, Any]) -> None:
         data |= {"format_version": FORMAT_VERSION, "run_id": self._run_id, "trial_count": self._trial_count}
         with disk_errors(self.folder):
-            write_atomically(self.folder / RUN_FILE, json.dumps(data, indent=1, ensure_ascii=False) + "\n")
+            content, newer = (
+                json.dumps(data, indent=1, ensure_ascii=False) + "\n",
+                self.folder / NEWER_RUN_FILE,
+            )
+            if newer.exists():
+                write_atomically(newer, content)
+                with contextlib.suppress(PermissionError):
+                    newer.replace(self.folder / RUN_FILE)
+                return
+            try:
+                write_atomically(self.folder / RUN_FILE, content)
+            except HeldError:
+                write_atomically(newer, content)
 
     def _put_trial(self, data: dict[str, Any]) -> None:
         # ASCII only: some readers of JSON lines also split at U+2028.
         line = json.dumps(data | {"run_id": self._run_id}, separators=(",", ":")) + "\n"
         with disk_errors(self.folder):
-            _append_whole(self.folder / TRIALS_FILE, line.encode())
+            patiently(path := self.folder / TRIALS_FILE, lambda: _append_whole(path, line.encode()))
         self._trial_count += 1
 
 
@@ -208,7 +230,8 @@ def disk_errors(folder: Path) -> Iterator[None]:
         yield
     except OSError as error:
         cause = f"cannot write to {folder}: {error.strerror}."
-        raise OvbenchError(cause, "Make room there, or check that disk.") from error
+        fix = "Close it there." if isinstance(error, HeldError) else "Make room there, or check that disk."
+        raise OvbenchError(cause, fix) from error
 
 
 class ReportFiles:
@@ -216,6 +239,8 @@ class ReportFiles:
         self.folder = folder
         # Our files, and whether each is transient.
         self._ours = {line.removesuffix(_TRANSIENT): line.endswith(_TRANSIENT) for line in self._read_list()}
+        self.held: list[str] = []
+        """Those that another program has open. They are as they were."""
         self._stale = {name for name, transient in self._ours.items() if transient}
 
     def refuse_foreign(self, names: Iterable[str]) -> None:
@@ -234,12 +259,26 @@ class ReportFiles:
             # The list comes first, so that it is still true after a kill.
             self._write_list(self._ours | {name.partition("/")[0]: False, name: transient})
         (self.folder / name).parent.mkdir(exist_ok=True)
-        write_atomically(self.folder / name, content)
+        try:
+            write_atomically(self.folder / name, content)
+        except HeldError:
+            self.held.append(name)
 
     def remove(self, name: str) -> None:
         if name in self._ours:
-            (self.folder / name).unlink(missing_ok=True)
+            try:
+                patiently(path := self.folder / name, lambda: path.unlink(missing_ok=True))
+            except HeldError:
+                self.held.append(name)
+                return
             self._write_list({other: transient for other, transient in self._ours.items() if other != name})
+
+    def held_note(self) -> list[str]:
+        again = shell_line(["ovbench", "report", str(self.folder)])
+        return [
+            f"{name} is open in another program, and keeps its earlier figures. Close it and run: {again}"
+            for name in self.held
+        ]
 
     def remove_stale(self) -> None:
         for name in self._stale:

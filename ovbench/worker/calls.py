@@ -14,6 +14,7 @@ from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.machine import Environment
+from ovbench.schema.model import LANGUAGE_KINDS
 from ovbench.schema.trial import Contention, Generation, Memory, Process
 from ovbench.worker.watch import ContentionWatch, EnergyMeter, MemoryWatch
 
@@ -37,9 +38,10 @@ class WorkerState:
 
     backend: Backend
 
-    def __init__(self, runtime: Runtime, sink: TextSink) -> None:
+    def __init__(self, runtime: Runtime, sink: TextSink, import_s: float | None = None) -> None:
         self.runtime = runtime
         self.sink = sink
+        self.import_s = import_s
         self.open_s = 0.0
         self.kept: dict[str, Any] = {}
         """What features have made of the open model."""
@@ -60,6 +62,7 @@ class WorkerState:
             # The tokenizer was loaded by `open_model`, and an application waits for both.
             load_s = round(self.open_s + time.perf_counter() - started, 4)
         return Process(
+            import_s=self.import_s,
             load_s=load_s,
             memory=memory.reading,
             description=description,
@@ -84,9 +87,12 @@ def check_case(state: WorkerState, case: Case) -> None:
 def open_model(state: WorkerState, case: Case, location: str) -> None:
     # Only a server's case imports the client, so that a worker in another environment needs no HTTP library.
     runtime = registry.offered("client") if case.model.format == "server" else state.runtime
+    if case.model.kind not in LANGUAGE_KINDS:
+        runtime = registry.load(f"pipelines.{registry.PIPELINES[case.model.kind]}.backend")
     started = time.perf_counter()
     state.backend, state.kept = runtime.open_backend(case, location), {}
-    state.open_s = time.perf_counter() - started
+    # Only LLMPipeline takes a tokenizer. The others load one of their own.
+    state.open_s = time.perf_counter() - started if case.model.kind == "text" else 0.0
 
 
 def load_model(state: WorkerState, demand: Demand) -> Process:

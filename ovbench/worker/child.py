@@ -11,7 +11,9 @@ import pkgutil
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import IO, Any, cast
 
 from ovbench.host.children import send, take_stdin, take_stdout
@@ -20,8 +22,11 @@ from ovbench.schema.errors import pack_error
 from ovbench.worker.calls import WorkerState, declared_type
 
 
-def serve(runtime_name: str, incoming: IO[bytes], replies: IO[bytes], on_closed: Callable[[], None]) -> None:
+def serve(
+    runtime_name: str, started: float, incoming: IO[bytes], replies: IO[bytes], on_closed: Callable[[], None]
+) -> None:
     runtime = cast(Runtime, importlib.import_module(runtime_name))
+    import_s = max(round(time.time() - started - _waited_for_a_core_s(), 4), 0)
     requests: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
     cancelled = threading.Event()
 
@@ -43,12 +48,18 @@ def serve(runtime_name: str, incoming: IO[bytes], replies: IO[bytes], on_closed:
         send(replies, text=text)
         return not cancelled.is_set()
 
-    state = WorkerState(runtime, sink)
+    state = WorkerState(runtime, sink, import_s)
     while request := requests.get():
         try:
             send(replies, result=_answer(state, request["call"], request["arguments"]))
         except Exception as error:
             send(replies, error=pack_error(error))
+
+
+def _waited_for_a_core_s() -> float:
+    """A run's first workers start beside each other, which an application would not. Only Linux tells."""
+    counters = Path("/proc/thread-self/schedstat")
+    return int(counters.read_bytes().split()[1]) / 1e9 if sys.platform == "linux" and counters.exists() else 0
 
 
 def _answer(state: WorkerState, name: str, given: dict[str, Any]) -> object:
@@ -62,4 +73,10 @@ def _answer(state: WorkerState, name: str, given: dict[str, Any]) -> object:
 
 if __name__ == "__main__":
     # The pipe closes when the parent dies, even by kill -9. Do not wait for a generation to end.
-    serve(sys.argv[1], replies=take_stdout(), incoming=take_stdin(), on_closed=lambda: os._exit(0))
+    serve(
+        sys.argv[1],
+        float(sys.argv[2]),
+        replies=take_stdout(),
+        incoming=take_stdin(),
+        on_closed=lambda: os._exit(0),
+    )

@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import IO
@@ -50,7 +51,7 @@ def launched_ahead(models: Sequence[str]) -> Iterator[None]:
 
 
 def _start(runtime: str, python: str | None) -> Launched:
-    log = tempfile.TemporaryFile()  # noqa: SIM115
+    log, words = tempfile.TemporaryFile(), [runtime, str(time.time())]  # noqa: SIM115
     return Launched(
-        start_child("ovbench.worker.child", [runtime], stdout=subprocess.PIPE, stderr=log, python=python), log
+        start_child("ovbench.worker.child", words, stdout=subprocess.PIPE, stderr=log, python=python), log
     )

@@ -45,7 +45,7 @@ class Worker:
         self._launched = launch(runtime, python)
         self._child = self._launched.child
         self._replies = Messages(self._child)
-        self._patience: tuple[float, Callable[[str], None] | None, bool] = SETUP_TIMEOUT_S, None, False
+        self._call_settings: tuple[float, Callable[[str], None] | None, bool] = SETUP_TIMEOUT_S, None, False
 
     def __enter__(self) -> Self:
         return self
@@ -63,7 +63,7 @@ class Worker:
         bound = inspect.signature(function).bind(None, *args, **kwargs)
         _, *arguments = bound.arguments.items()
         self._send(call=f"{function.__module__}:{function.__qualname__}", arguments=dict(arguments))
-        timeout_s, on_text, renewed = self._patience
+        timeout_s, on_text, renewed = self._call_settings
         deadline = time.monotonic() + timeout_s
         while "text" in (reply := self._next_reply(deadline, timeout_s)):
             assert on_text
@@ -80,7 +80,7 @@ class Worker:
     ) -> Self:
         """The same worker, for calls with this time limit. If `renewed`, each piece of text restarts it."""
         limited = copy.copy(self)
-        limited._patience = timeout_s, on_text, renewed
+        limited._call_settings = timeout_s, on_text, renewed
         return limited
 
     @property

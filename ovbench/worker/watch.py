@@ -17,6 +17,7 @@ _MB = 2**20
 # A reading takes some tens of microseconds, so this costs under a thousandth of one core.
 _INTERVAL_S = 0.1
 POWERCAP = Path("/sys/class/powercap")
+_CPU_SENSORS = ("coretemp", "k10temp", "cpu_thermal")
 _BUSY_FIELDS = ("user", "nice", "system", "irq", "softirq")
 
 
@@ -109,15 +110,17 @@ class ContentionWatch:
         wall_s, own_s, busy_s, steal_s = (
             now - then for now, then in zip(_clocks(), self._before, strict=True)
         )
-        swapped = _swapped_bytes()
+        swapped, (cpu_c, cpu_limit_c) = _swapped_bytes(), _hottest_core_c()
         return Contention(
             wall_s=round(wall_s, 4),
             own_cpu_s=round(own_s, 4),
             # The system counts in ticks, so one reading can be below zero. Sums over trials are unbiased.
             other_cpu_s=round(busy_s - own_s, 4),
             steal_s=round(steal_s, 4) if sys.platform == "linux" else None,
-            swapped_mb=None if swapped is None else round((swapped - (self._swapped_before or 0)) / 2**20, 2),
+            swapped_mb=None if swapped is None else round((swapped - (self._swapped_before or 0)) / _MB, 2),
             cpu_mhz=_fastest_core_mhz(),
+            cpu_c=cpu_c,
+            cpu_limit_c=cpu_limit_c,
             on_battery=_on_battery(),
         )
 
@@ -141,6 +144,16 @@ def _fastest_core_mhz() -> float | None:
     with contextlib.suppress(AttributeError, OSError, NotImplementedError, RuntimeError, ValueError):
         return round(max(core.current for core in psutil.cpu_freq(percpu=True))) or None
     return None
+
+
+def _hottest_core_c() -> tuple[float | None, float | None]:
+    """With its limit. Only Linux tells them."""
+    if sys.platform == "linux":
+        sensors = psutil.sensors_temperatures()
+        if cores := [one for name in _CPU_SENSORS for one in sensors.get(name, ())]:
+            hottest = max(cores, key=lambda one: one.current)
+            return hottest.current, hottest.critical
+    return None, None
 
 
 def _on_battery() -> bool | None:

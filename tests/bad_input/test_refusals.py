@@ -1,15 +1,19 @@
 """Far past each limit, the refusal comes within a capped memory, and names the limit."""
 
 import contextlib
+import functools
+import gzip
 import http.server
 import itertools
 import json
 import struct
 import sys
 import threading
+import zipfile
 
 import pytest
 
+from ovbench.inputs.prompts import load_prompts
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_RECORDS
 from ovbench.store.reader import read_store
@@ -96,6 +100,19 @@ def test_files(refusal, tmp_path, name):
     (tmp_path / name).write_text(content(), encoding="ascii", newline="")
     assert limit in refusal(*words, tmp_path / name)
     (tmp_path / name).unlink()
+
+
+def test_a_sample_is_drawn_from_a_file_past_the_limit(capped, refusal, tmp_path):
+    record = json.dumps({"prompt": "Why?", "answer": "a" * 2**20}) + "\n"
+    (path := tmp_path / "large.jsonl.gz").write_bytes(gzip.compress(record.encode()) * 40)
+    assert "--sample N" in refusal(*PROMPTS, path)
+    assert len(capped(functools.partial(load_prompts, sample=3), str(path))) == 3
+
+
+def test_a_workbook_is_measured_unpacked(refusal, tmp_path):
+    with zipfile.ZipFile(tmp_path / "f.xlsx", "w", zipfile.ZIP_DEFLATED) as book:
+        book.writestr("xl/sharedStrings.xml", bytes(MAX_FILE_BYTES + 1))
+    assert "larger than 32 MiB unpacked" in refusal(*PROMPTS, tmp_path / "f.xlsx")
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import json
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -33,7 +34,11 @@ def printed(capsys, *words):
 
 
 def test_results_are_listed_by_when_they_ran(three, capsys):
-    assert [one["folder"] for one in printed(capsys, "list")["results"]] == ["results/z", "results/a", "mine"]
+    assert [Path(one["folder"]).as_posix() for one in printed(capsys, "list")["results"]] == [
+        "results/z",
+        "results/a",
+        "mine",
+    ]
     assert len(printed(capsys, "list", "results")["results"]) == 2
     assert main(["list"]) == 0
     assert "2026-02-03 00:00" in capsys.readouterr().out.splitlines()[-1]
@@ -49,8 +54,8 @@ def test_latest_is_the_newest_unless_a_folder_has_that_name(three, capsys):
 def test_a_damaged_result_is_named_and_never_passed_over_for_an_older_one(three, capsys):
     (three / "mine/run.json").write_text("{", encoding="utf-8")
     assert main(["list"]) == 0
-    assert "mine/run.json is damaged" in capsys.readouterr().err
-    with pytest.raises(ovbench.InputError, match=r"mine/run\.json is damaged"):
+    assert f"{Path('mine/run.json')} is damaged" in capsys.readouterr().err
+    with pytest.raises(ovbench.InputError, match=r"mine.run\.json is damaged"):
         ovbench.read_results("latest")
 
 

@@ -32,7 +32,7 @@ def as_record_and_column(name, value):
         *((name, "And?") for name in ("question", "follow_up", "prompt_2", "chat_history", "suffix")),
         *((name, 5) for name in ("max_tokens", "Max New Tokens", "maxOutputTokens", "top_k")),
         *((name, ["x"]) for name in ("stop", "tools", "functions", "images", "image_url", "choices")),
-        *((name, {"type": "json"}) for name in ("response_format", "generation_config", "options")),
+        *((name, {"type": "json"}) for name in ("guided_json", "generation_config", "options")),
         ("temperature", 0),
         ("enable_thinking", False),
     ],
@@ -85,7 +85,7 @@ def test_metadata_empty_fields_and_what_the_prompt_holds_already_are_harmless(tm
         "context": "The ferry is late.",
         "choices": ["a boat", "a bus"],
     }
-    assert load_prompts(str(saved(tmp_path, record))) == (Prompt(id="p1", turns=(text,)),)
+    assert load_prompts(str(saved(tmp_path, record))) == (Prompt(id="7", turns=(text,)),)
 
 
 @pytest.mark.parametrize("name", ["question", "passage", "prompt", "system", "image", "target_delimiter"])

@@ -136,7 +136,9 @@ def test_an_unknown_encoding(read, name):
         (bytes(64), r"line 1: the control character U\+0000"),
         ("東京".encode("iso2022_jp"), r"line 1: the control character U\+001B"),
         (b"PK\x03\x04\x14\0", "is a workbook"),
-        (gzip.compress(b"Hello", mtime=0), "is a gzip archive"),
+        (gzip.compress(b"Hello", mtime=0)[:-9], "is a damaged or cut-off gzip file"),
+        (gzip.compress(b"Hello", mtime=0)[:-8] + bytes(8), "is a damaged or cut-off gzip file"),
+        (gzip.compress(b"", mtime=0)[:10] + b"\xff" * 9, "is a damaged or cut-off gzip file"),
         (rb"{\rtf1\ansi Hello}", "is a rich text"),
     ],
 )
@@ -155,8 +157,9 @@ def test_damaged_and_binary_files_are_refused(read, data, cause):
 )
 def test_limits(read, unit, limit, cause):
     assert len(read(unit * limit)) == len(unit) * limit
-    with pytest.raises(InputError, match=cause):
-        read(unit * (limit + 1))
+    for data in (unit * (limit + 1), gzip.compress(unit * (limit + 1), 1)):
+        with pytest.raises(InputError, match=cause):
+            read(data)
 
 
 def test_unreadable_paths(tmp_path: Path):

@@ -26,9 +26,9 @@ class Heard(Progress):
         return any(text.startswith("exporting") for text in self.statuses)
 
 
-def get(model: Path | str, recipe: Recipe | None = None) -> tuple[LocalModel, Heard]:
+def get(model: Path | str, recipe: Recipe | None = None, **how: bool) -> tuple[LocalModel, Heard]:
     heard = Heard()
-    return materialize(locate(str(model)), recipe, heard), heard
+    return materialize(locate(str(model), **how), recipe, heard), heard
 
 
 def edit_config(folder: Path, **changes: object) -> None:

@@ -10,10 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-from ovbench.models import export_child
 from ovbench.models.export import Event, Job
+from ovbench.models.exporter import child
 from ovbench.schema.errors import InputError
-from ovbench.schema.model import Recipe
 
 
 def copy_in_halves(source: str, target: str) -> None:
@@ -26,7 +25,7 @@ def copy_in_halves(source: str, target: str) -> None:
             time.sleep(float(os.environ.get("SCRIPTED_PAUSE_S", "0")))
 
 
-def export(job: Job, tell: export_child.Tell) -> Recipe:
+def export(job: Job, tell: child.Tell) -> Event:
     fault = os.environ.get("SCRIPTED_FAULT")
     tell(Event(kind="stage", text="converting"))
     print("library noise")
@@ -37,7 +36,7 @@ def export(job: Job, tell: export_child.Tell) -> Recipe:
 
         model_info("acme/code")
     if job.check_only:
-        return job.recipe
+        return Event(kind="done", recipe=job.recipe)
     shutil.copytree(os.environ["SCRIPTED_IR"], job.output, copy_function=copy_in_halves)
     if fault == "crash":
         os._exit(3)
@@ -47,9 +46,9 @@ def export(job: Job, tell: export_child.Tell) -> Recipe:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     if fault == "cut":
         os.truncate(job.output / "openvino_model.bin", 1000)
-    return job.recipe
+    return Event(kind="done", recipe=job.recipe)
 
 
 if __name__ == "__main__":
-    export_child.export = export
-    sys.exit(export_child.main())
+    child.export = export
+    sys.exit(child.main())

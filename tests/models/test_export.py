@@ -107,10 +107,17 @@ def test_int4_npu_into_a_folder_without_running_untrusted_code(own_cache, hf_cop
     assert not marker.exists()
 
 
-def test_architecture_that_needs_an_older_transformers(own_cache, hf_copy):
-    edit_config(hf_copy, model_type="chatglm", auto_map={"AutoModel": "own.Own"})
-    with pytest.raises(InputError, match=r"(?s)only with transformers<=4\..*optimum-cli export openvino"):
-        materialize(locate(str(hf_copy), trust_remote_code=True), None, Heard())
+@pytest.mark.parametrize(
+    ("config", "lacking"),
+    [
+        ({"model_type": "newest"}, "optimum-intel"),
+        ({"model_type": "smolvlm", "vision_config": {"a": 1}}, "OpenVINO GenAI"),
+    ],
+)
+def test_an_unknown_family_names_who_lacks_it(own_cache, hf_copy, config, lacking):
+    edit_config(hf_copy, **config)
+    with pytest.raises(InputError, match=f"is unsupported: the installed {lacking} does not know it"):
+        materialize(locate(str(hf_copy)), None, Heard())
     assert left_in(own_cache) == []
 
 

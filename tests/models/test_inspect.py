@@ -7,8 +7,9 @@ import pytest
 
 from ovbench.models import disk
 from ovbench.models.config import context_length
-from ovbench.models.inspect import IR_FILES, inspect_ir
+from ovbench.models.inspect import inspect_ir
 from ovbench.models.ir import read_ir
+from ovbench.models.source import ir_files
 from ovbench.schema.errors import BrokenModelError
 from tests.models.common import edit_config
 
@@ -47,7 +48,7 @@ def test_reader_gives_the_tokenizers_metadata(tiny_hf, tiny_ir):
     assert rt_info["chat_template"] == (tiny_hf / "chat_template.jinja").read_text(encoding="utf-8")
 
 
-@pytest.mark.parametrize("name", IR_FILES)
+@pytest.mark.parametrize("name", ir_files([]))
 @pytest.mark.parametrize("damage", ["missing", "empty", "halved"])
 def test_damage_names_the_file(ir_copy, name, damage):
     path = ir_copy / name
@@ -101,7 +102,7 @@ def test_other_kinds_of_ir(ir_copy):
     with pytest.raises(BrokenModelError, match="does not turn input_ids into logits"):
         inspect_ir(ir_copy, "my-ir")
     (ir_copy / "openvino_model.xml").rename(ir_copy / "openvino_language_model.xml")
-    with pytest.raises(BrokenModelError, match="vision-language"):
+    with pytest.raises(BrokenModelError, match="does not turn inputs_embeds into logits"):
         inspect_ir(ir_copy, "my-ir")
 
 

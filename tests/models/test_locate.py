@@ -56,10 +56,10 @@ def test_mistakes_never_reach_the_hub(hub, ir_copy, monkeypatch, typed, message)
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "bert", "architectures": ["BertModel"]}, "encoder-only"),
+        ({"model_type": "bert", "architectures": ["BertForMaskedLM"]}, "encoder-only"),
+        ({"model_type": "bert", "architectures": ["BertModel"]}, "an embedding model, and this is only for"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "encoder-decoder"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "does not generate text"),
-        ({"model_type": "made-up"}, '"made-up", is unsupported'),
         ({"model_type": None}, "no model_type"),
         ({"model_type": "chatglm", "auto_map": REMOTE}, "--trust-remote-code"),
         ({"quantization_config": {"quant_method": "awq"}}, r"already quantized \(awq\)"),

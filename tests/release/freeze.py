@@ -18,6 +18,7 @@ from tests.release.surface import FROZEN, SURFACE, declared, printed
 FIGURES = (
     *("input_tokens", "output_tokens", "trials", "ttft_ms", "tpot_ms", "decode_tok_s", "total_tok_s"),
     *("repeat_4gram", "perplexity", "kl_mean", "acc", "completed", "ttft_p50_ms", "goodput_rps"),
+    *("latency_ms", "items_per_s", "real_time_factor", "wer", "valid_share", "shared_input_share"),
 )
 _PLAN = """\
 threads = [1, 2]
@@ -44,12 +45,24 @@ DYNAMIC_QUANTIZATION_GROUP_SIZE = 0
 threads = 1
 """
 _CHOICES = '{"context": "Ice is", "choices": ["frozen water", "hot sand"], "answer": 0}\n'
+_FILES = {
+    "plan.toml": _PLAN,
+    "choices.jsonl": _CHOICES,
+    "schema.json": '{"enum": [1, 2]}\n',
+    "trace.jsonl": '{"timestamp": 0, "input_length": 24, "output_length": 3, "hash_ids": [7]}\n' * 2,
+}
+_ONCE = ["--rounds", "1", "--repeats", "1"]
 _BRIEF = ["-p", "Name a river.", "--max-new-tokens", "4"]
 COMMANDS = {
     "run": ["sweep", "plan.toml"],
     "failed": ["run", "model", *_BRIEF, "--mode", "fixed", "--repeats", "1", "--timeout", "0.0001"],
     "quality": ["quality", "model", "--window", "32", "--limit", "1"],
     "load": ["load", "model", *_BRIEF, "--concurrency", "2", "--requests", "4", "--slo", "ttft=10s"],
+    "trace": ["load", "model", "--trace", "trace.jsonl"],
+    "schema": ["run", "model", *_BRIEF, "--json-schema", "none,schema.json", *_ONCE],
+    "embedding": ["run", "sentence-transformers/all-MiniLM-L6-v2", "-p", "Name a river.", *_ONCE],
+    "reranking": ["run", "cross-encoder/ms-marco-MiniLM-L6-v2", *_ONCE],
+    "speech": ["run", "openai/whisper-tiny", *_ONCE],
     "tune": [
         *("tune", "model", *_BRIEF, "--budget", "60s", "--limit", "1", "--text", "choices.jsonl"),
         *("--threads", "1,2", "--pinning", "off", "--attention", "PA", "--kv-precision", "u8"),
@@ -65,7 +78,7 @@ def figures(folder):
 
 def _freeze_results(home, target):
     target.mkdir(parents=True, exist_ok=True)
-    for name, content in (("plan.toml", _PLAN), ("choices.jsonl", _CHOICES)):
+    for name, content in _FILES.items():
         if not (target / name).exists():
             (target / name).write_text(content, encoding="utf-8", newline="\n")
         shutil.copyfile(target / name, home / name)

@@ -40,6 +40,7 @@ def _findings(symptom):
 
 def _metrics(kind):
     metrics = {"trial": trial_metrics(), "process": PROCESS_METRICS}.get(kind)
+    metrics = metrics or (trial_metrics(kind) if kind in registry.PIPELINES else None)
     metrics = metrics or registry.load(f"features.{kind}.report:PART").metrics
     lines = [(f"`{one.key}`", one.unit, one.meaning) for one in metrics if one.meaning]
     return _markdown(("Key", "Unit", "Meaning"), lines)

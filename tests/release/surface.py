@@ -47,6 +47,11 @@ def printed(model, scratch):
     calls = [
         *(["report", results / name, "--out", scratch / name] for name in ("run", "quality", "load", "tune")),
         ["compare", results / "run"],
+        ["history", FROZEN, "--out", scratch / "history"],
+        *(
+            ["report", FROZEN / "2" / name, "--out", scratch / name]
+            for name in ("embedding", "reranking", "speech")
+        ),
         ["doctor", model],
         ["export", model],
         ["devices"],

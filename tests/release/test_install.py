@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+import sysconfig
 import tarfile
 import tomllib
 import venv
@@ -16,13 +17,23 @@ from pathlib import Path
 import pytest
 
 from ovbench.schema.text import shell_line
+from tests.tiny_models import SMOL
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 PIP_INSTALL = ("python", "-m", "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt")
 # Each is pinned by, or has to suit, a library that we declare.
-BROUGHT_ALONG = {"openvino", "openvino-tokenizers", "pydantic-core", "optimum", "torch", "dask"}
+BROUGHT_ALONG = {
+    "openvino",
+    "openvino-tokenizers",
+    "pydantic-core",
+    "optimum",
+    "torch",
+    "dask",
+    "safetensors",
+    "packaging",
+}
 
 
 class Installed:
@@ -125,6 +136,38 @@ def test_a_missing_extra_gives_a_command_that_needs_no_clone(core, tiny_hf, tiny
     assert str(core.programs) in said
 
 
+def newest(folder, below, requirement):
+    """What pip gives a user today. Only libraries that are newer than those in `below` are installed."""
+    installed = Installed(folder)
+    venv.create(folder / "venv", with_pip=True, symlinks=os.name != "nt")
+    (site_packages(folder / "venv") / "below.pth").write_text(str(site_packages(below)), encoding="utf-8")
+    pip = ("python", "-m", "pip", "install", "--no-compile")
+    installed.call(*pip, "--force-reinstall", "--no-deps", requirement.partition("[")[0])
+    installed.call(*pip, "--upgrade", "--upgrade-strategy", "eager", requirement)
+    return installed
+
+
+def site_packages(environment):
+    return Path(sysconfig.get_path("purelib", "venv", {"base": str(environment)}))
+
+
+def test_the_core_without_constraints(core, tiny_ir, tmp_path):
+    installed = newest(tmp_path, core.folder / "venv", str(core.built("*.whl")))
+    assert installed.json("run", SMOL, "--dry-run")["cases"][0]["weights"] == "int8"
+    ran = installed.json("run", tiny_ir, "-p", "Hi", "--max-new-tokens", 8, "--repeats", 1, "--rounds", 1)
+    assert [row["output_tokens"] for row in ran["rows"]] == [8, 8]
+
+
+def test_the_extras_without_constraints(core, tiny_hf, tmp_path):
+    installed = newest(tmp_path, sys.prefix, f"{core.built('*.whl')}[export,eval,fleet]")
+    scoring = ("--reference", tiny_hf, "--limit", 1, "--window", 128)
+    (row,) = installed.json("quality", tiny_hf, "--weights", "int4", "--compression", "gptq", *scoring)[
+        "rows"
+    ]
+    assert row["compression"] == "gptq"
+    assert 0 < row["kl_mean"] < 0.01
+
+
 def library_name(requirement):
     return re.match(r"[\w-]+", requirement)[0].lower().replace("_", "-")
 
@@ -148,4 +191,5 @@ def test_what_is_imported_and_what_is_declared_agree():
         map(library_name, (*PROJECT["dependencies"], *EXTRAS["export"], *EXTRAS["eval"], *EXTRAS["fleet"]))
     )
     assert needed - declared <= BROUGHT_ALONG
-    assert declared - needed == {"openvino-telemetry"}
+    # The other two convert SentencePiece tokenizers, such as ChatGLM3's.
+    assert declared - needed == {"openvino-telemetry", "sentencepiece", "protobuf"}

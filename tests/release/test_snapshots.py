@@ -7,6 +7,7 @@ import json
 import shutil
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -32,7 +33,9 @@ def report(name, scratch):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_the_report_is_as_it_was(name, tmp_path):
+def test_the_report_is_as_it_was(name, tmp_path, monkeypatch):
+    # So that commands are quoted alike on Windows.
+    monkeypatch.setattr("ovbench.schema.text.sys", SimpleNamespace(platform="linux"))
     for file, text in report(name, tmp_path).items():
         assert text == (SNAPSHOTS / name / file).read_text(encoding="utf-8"), file
 

@@ -160,7 +160,8 @@ def test_equal_points_are_both_on_the_front():
 
 
 def test_load_is_latency_against_throughput():
-    ((name, chart),) = charts(under_load()).items()
+    (name, chart), (second, _) = charts(under_load()).items()
+    assert second == "timeline"
     limit, missed, curve = lines(chart.figure.axes[0])
     assert (name, curve) == ("load", (near(100, 400, 1600), near(50, 200, 800)))
     assert (missed, limit[1]) == ((near(1600), near(800)), (200, 200))

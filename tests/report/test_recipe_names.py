@@ -84,4 +84,5 @@ def test_another_tool_s_export_tells_its_own_recipe(tiny_hf, tmp_path):
     foreign = shutil.copytree(ours, tmp_path / "ir", ignore=shutil.ignore_patterns(MANIFEST))
     model = inspect_ir(foreign, "ir")
     assert model.recipe is None
-    assert case_traits(Case(label="m", model=model)).items() >= recipe.model_dump().items()
+    told = recipe.model_dump(exclude={"calibration"}) | {"compression": "plain"}
+    assert case_traits(Case(label="m", model=model)).items() >= told.items()

@@ -154,8 +154,9 @@ def test_gpu_and_npu_cases(run_scripted):
         ({"set": {"NONSENSE": 1}}, "no property NONSENSE"),
         ({"prompt": ["fits", "word " * 2040]}, 'prompt "p2" is 2,040 tokens and 16 more'),
         ({"weights": "int4"}, "already exported, with int8 weights"),
+        ({"compression": "awq"}, "already exported, with int8 weights"),
     ],
-    ids=range(6),
+    ids=range(7),
 )
 def test_refusals_leave_nothing_behind(run_scripted, tmp_path, values, message):
     with pytest.raises(InputError, match=message):

@@ -113,7 +113,7 @@ def clock(monkeypatch):
         now[0] += 10
         PIPELINE.run_trial(session, slot)
 
-    monkeypatch.setattr(registry, "pipeline", lambda: replace(PIPELINE, run_trial=run_trial))
+    monkeypatch.setattr(registry, "pipeline", lambda _: replace(PIPELINE, run_trial=run_trial))
     monkeypatch.setattr(rounds, "time", type("Time", (), {"monotonic": staticmethod(lambda: now[0])}))
 
 

@@ -1,7 +1,6 @@
 """Text is stored as it is. Credentials and the home directory are not stored."""
 
 import json
-import shlex
 from pathlib import Path
 
 import pytest
@@ -9,6 +8,7 @@ import pytest
 from ovbench.host.privacy import is_credential, without_home
 from ovbench.report.contents import reproduction
 from ovbench.schema.errors import InputError
+from ovbench.schema.text import shell_line
 from ovbench.store.reader import read_store
 from tests.builders import case, generation, save, stored, workload
 
@@ -32,7 +32,7 @@ def test_prompts_outputs_and_format_words_are_stored_as_they_are(monkeypatch, tm
     read = read_store(save(stored([(case(), asked, generation(text=text))], command=command), tmp_path / "r"))
     assert (read.record.workloads[asked.id], read.record.command) == (asked, command)
     assert (read.trials[0].phase, read.trials[0].payload.outputs[0].text) == ("measured", text)
-    assert reproduction(read.record)["Command"] == shlex.join(command)
+    assert reproduction(read.record)["Command"] == shell_line(command)
 
 
 def test_paths_and_messages_lose_the_home_directory():

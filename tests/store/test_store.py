@@ -28,6 +28,8 @@ LEAVES = {
     int: st.integers(1, 2**63),
     "workload": st.just(0),
     "wall_ms": st.floats(1e-9, 1e9),
+    "audio_s": st.floats(1e-9, 1e9),
+    "calls_ms": st.lists(st.floats(1e-9, 1e9), min_size=1),
     "step_tokens": st.just((1, 1)),
     "step_times_ms": st.lists(st.floats(1e-9, 1e9)).map(sorted),
     float: st.floats(1e-9, 1e38) | st.floats(-1e38, -1e-9),

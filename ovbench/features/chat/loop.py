@@ -86,7 +86,7 @@ class ChatLoop:
                 error = OvbenchError(error.cause, "The conversation is kept, without this turn.")
             print_text(f"error: {error}", stderr=True)
         else:
-            self._say(f"\n{_turn_line(row)}\n", style="dim")
+            self._say(f"\n{_turn_line(row, self._chat.room)}\n", style="dim")
 
     @contextlib.contextmanager
     def _streaming(self) -> Iterator[Callable[[str], None]]:
@@ -135,11 +135,11 @@ class ChatLoop:
             self._say("There has been no turn yet.")
 
 
-def _turn_line(row: Row) -> str:
+def _turn_line(row: Row, room: int | None) -> str:
     def shown(key: str) -> str:
         return ("~" if key in row["estimates"] else "") + metric_of(key).show(row[key])
 
-    used, room = row["input_tokens"] + row["output_tokens"], row.case.model.context_length
+    used = row["input_tokens"] + row["output_tokens"]
     parts = [
         f"{shown('input_tokens')} in, {shown('output_tokens')} out",
         f"first token {shown('ttft_ms')} ms ({row['cache'] or 'cache unknown'})",

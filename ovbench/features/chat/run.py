@@ -86,6 +86,12 @@ class Chat:
         self._history += [Message(role="user", content=question), Message(role="assistant", content=answer)]
         return build_rows(Stored(self.recorder.writer.record, (trial,)))[0]
 
+    @property
+    def room(self) -> int | None:
+        """An NPU takes no longer prompt than it was compiled for, and a prompt holds the whole chat."""
+        compiled = int(self._session.description.requested.get("MAX_PROMPT_LEN", 0))
+        return min(filter(None, (compiled, self.case.model.context_length)), default=None)
+
     def record_failure(self, question: str, error: OvbenchError) -> None:
         self._record(question, timestamp(), as_failure(error, "generate"))
         self._workload_id = None

@@ -100,10 +100,9 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
         pairs = match.row_pairs
         differences = _differences(match) if pairs else {}
         comparisons = list(_comparisons(match, pairs, len(matches), criteria.margin))
-        with_text = [(a, b) for a, b in pairs if _has_own_text(a) and _has_own_text(b)]
-        # Text, since two models need not share token ids.
-        changed = [(a, b) for a, b in with_text if a["text"] != b["text"]]
-        output_changed = bool(changed) if with_text else None
+        with_output = [(a, b) for a, b in pairs if None not in (_output(a), _output(b))]
+        changed = [(a, b) for a, b in with_output if _output(a) != _output(b)]
+        output_changed = bool(changed) if with_output else None
         outcomes.append(Outcome(match.a.name, match.b.name, comparisons, differences, output_changed))
         found += [*_unlike_conditions(match, differences), *_changed_output(match, changed)]
     judged = [(match, one.comparisons) for match, one in zip(matches, outcomes, strict=True)]
@@ -135,7 +134,7 @@ def _nothing_alike(match: Match) -> InputError:
 
 
 def _comparisons(match: Match, pairs: Sequence[Pair], matches: int, margin: float) -> Iterator[Comparison]:
-    known = {key: [(a, b) for a, b in pairs if a[key] and b[key]] for key in headlines()}
+    known = {key: [(a, b) for a, b in pairs if a[key] and b[key]] for key in headlines(match.a.rows[0].kind)}
     details = [(key, [pair]) for key, own in known.items() for pair in own]
     wholes = [(key, _poolable(key, own)) for key, own in known.items() if own]
     for group, pooled in ((wholes, True), (details, False)):
@@ -199,9 +198,10 @@ def _facts(side: Side) -> dict[str, str]:
     }
 
 
-def _has_own_text(row: Row) -> bool:
-    """A server that forbids end tokens writes other text by design."""
-    return bool(row.samples) and row["length_forced_by"] != "masked_eos"
+def _output(row: Row) -> object:
+    """Text, since two models need not share token ids. A server that forbids end tokens writes other text."""
+    is_own = not row["random_weights"] and row["length_forced_by"] != "masked_eos"
+    return (row["ranking"] or row["text"]) if is_own else None
 
 
 def _unlike_conditions(match: Match, differences: Differences) -> Iterator[Finding]:
@@ -270,6 +270,14 @@ def _few_or_unpaired_rounds(compared: Sequence[tuple[Match, Sequence[Comparison]
 
 def _changed_output(match: Match, changed: Sequence[Pair]) -> Iterator[Finding]:
     if not changed:
+        return
+    if not changed[0][0].samples:
+        message = (
+            f"{match.b.name} gave other output than {match.a.name} for {naming([b for _, b in changed])}."
+        )
+        yield OUTPUT_CHANGED.about(
+            [row for pair in changed for row in pair], message, "The report shows both."
+        )
         return
     where, evidence = first_difference(changed[0])
     yield OUTPUT_CHANGED.about(

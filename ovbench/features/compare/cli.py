@@ -10,6 +10,7 @@ from ovbench.cli.options import (
     FileOptions,
     LengthOptions,
     MeasureOptions,
+    MediaOptions,
     ModelOptions,
     OutputOptions,
     PromptOptions,
@@ -38,6 +39,7 @@ def compare(
     verdict: VerdictOptions | None = None,
     markdown: bool = False,
     prompts: PromptOptions | None = None,
+    media: MediaOptions | None = None,
     template: TemplateOptions | None = None,
     decoding: DecodingOptions | None = None,
     length: LengthOptions | None = None,
@@ -70,7 +72,7 @@ def compare(
     if markdown and output.json:
         raise InputError("--markdown and --json both want stdout.", "Choose one.")
     criteria = parse_settings(Criteria, plan_values(verdict))
-    values = plan_values(prompts, template, decoding, length, model, runtime, measure, files)
+    values = plan_values(prompts, media, template, decoding, length, model, runtime, measure, files)
     with progress_display() as progress:
         compared, folder = compare_sides(sides, values, criteria, output.out, command_line.get(), progress)
     if output.json:

@@ -8,6 +8,7 @@ from pydantic import model_validator
 
 from ovbench.analysis.matching import Match, without_uneven_answers
 from ovbench.analysis.metrics import headlines, metric_of
+from ovbench.analysis.names import in_mode
 from ovbench.analysis.rows import Row, naming
 from ovbench.analysis.statistics import MARGIN, Verdict
 from ovbench.schema.base import Frozen
@@ -15,7 +16,7 @@ from ovbench.schema.finding import Finding
 from ovbench.schema.plan import Share
 from ovbench.schema.text import listed
 
-_FIGURES = {"decode_tok_s": "decode speed", "ttft_ms": "TTFT"}
+_FIGURES = {"decode_tok_s": "decode speed", "ttft_ms": "TTFT", "latency_ms": "latency"}
 
 
 class Criteria(Frozen):
@@ -123,8 +124,8 @@ def _lacking(match: Match) -> Iterator[str]:
         partners[work(a)].append(b)
     measured = [row for row in match.a.rows if row.readings]
     if alone := [row for row in measured if not partners[work(row)]]:
-        yield f"lacks or could not run what A ran: {naming(alone, lambda row: row['mode'])}"
-    for key in headlines():
+        yield f"lacks or could not run what A ran: {naming(alone, lambda row: row['mode'] or row.kind)}"
+    for key in headlines(match.a.rows[0].kind):
         paired = [row for row in measured if row[key] and partners[work(row)]]
         if blank := [partners[work(a)][0] for a in paired if not any(b[key] for b in partners[work(a)])]:
             rows = naming(
@@ -137,9 +138,9 @@ def _too_slow(match: Match, comparisons: Sequence[Comparison], limit: float) -> 
     """The pooled estimate is enough. One prompt of many can be slow by chance, so it has to be sure."""
     even = {b["id"] for _, b in without_uneven_answers(match.row_pairs)}
     for key, figure in _FIGURES.items():
-        past = [one for one in comparisons if one.metric == key and _slowdown(key, one.ratio) > limit]
+        past = [one for one in comparisons if one.metric == key and metric_of(key).loss(one.ratio) > limit]
         sure = [
-            f'"{one.workload}" in {one.mode} mode ({_change(one)})'
+            f'"{one.workload}"{in_mode(one.mode)} ({_change(one)})'
             for one in past
             if min(_bounds(one), default=0) > 0 and (key == "ttft_ms" or one.b_rows[0] in even)
         ]
@@ -149,13 +150,8 @@ def _too_slow(match: Match, comparisons: Sequence[Comparison], limit: float) -> 
             yield f"is surely slower in {figure} on {listed(sure)}"
 
 
-def _slowdown(key: str, ratio: float) -> float:
-    """The share of speed that was lost, or of waiting that was added."""
-    return 1 - ratio if metric_of(key).better == "higher" else ratio - 1
-
-
 def _bounds(one: Comparison) -> list[float]:
-    return [_slowdown(one.metric, end) for end in (one.low, one.high) if end is not None]
+    return [metric_of(one.metric).loss(end) for end in (one.low, one.high) if end is not None]
 
 
 def _change(one: Comparison) -> str:

@@ -13,7 +13,7 @@ from ovbench.report.markdown import escape, markdown_findings, markdown_table
 from ovbench.report.tables import Table
 from ovbench.schema.text import counted, listed
 
-_SHORT_NAMES = {"decode_tok_s": "decode tok/s", "ttft_ms": "TTFT ms"}
+_SHORT_NAMES = {"decode_tok_s": "decode tok/s", "ttft_ms": "TTFT ms", "latency_ms": "latency ms"}
 
 
 def show_comparison(compared: Compared, folder: Path | None) -> None:
@@ -28,7 +28,7 @@ def show_comparison(compared: Compared, folder: Path | None) -> None:
     if line := _gate_line(compared):
         show_paragraph(f"\n{line}", style="bold")
     if folder:
-        print_text(f"\nResults: {folder}", style="bold")
+        print_text(f"\nResults: {folder}\nReport:  {folder / 'report.html'}")
 
 
 def comparison_markdown(compared: Compared) -> str:
@@ -127,7 +127,7 @@ def _table(comparisons: Sequence[Comparison], *, with_prompts: bool) -> Table:
     figures = [*["A", "B"] * with_figures, "B/A", "interval"]
     cells = [
         [
-            *([str(one.workload), str(one.mode)] if with_prompts else []),
+            *([str(one.workload), one.mode or "-"] if with_prompts else []),
             _SHORT_NAMES[one.metric],
             *(metric_of(one.metric).show(value) for value in (one.a_value, one.b_value) if with_figures),
             f"{one.ratio:.3f}",

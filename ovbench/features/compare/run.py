@@ -64,13 +64,15 @@ def compare_sides(
         {**values, "models": [f"{label}={model}" for label, (_, model) in zip(labels, parts, strict=True)]}
     )
     request = RunRequest(plan, out, command=command, progress=progress or Progress(), runtime=runtime)
-    results = execute(replace(request, adjust=_need_two_cases, paired=True))
+    results = execute(replace(request, adjust=_need_two_cases, paired=True, any_kind=True))
     results.write_report()
     # With two models and a list, each of B's cases meets the like case of A.
     baseline = labels[0] if len(labels) > 1 else None
     compared = _compare_within(results, criteria.model_copy(update={"baseline": baseline}))
     with disk_errors(results.folder):
-        ReportFiles(results.folder).write(COMPARISON, comparison_markdown(compared))
+        (files := ReportFiles(results.folder)).write(COMPARISON, comparison_markdown(compared))
+    if files.held:
+        request.progress.note(f"{COMPARISON} is open in another program, and keeps its earlier figures.")
     return compared, results.folder
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
+
+from ovbench.cli.models import RecipeOptions
 
 if TYPE_CHECKING:
     from ovbench.features.doctor.run import Diagnosis, Fixed
@@ -23,8 +25,7 @@ def doctor(
     ] = None,
     reference: Annotated[str | None, Parameter(metavar="MODEL")] = None,
     device: Annotated[str | None, Parameter(metavar="D")] = None,
-    weights: Literal["fp32", "fp16", "int8", "int4", "int4-npu"] | None = None,
-    trust_remote_code: bool = False,
+    export: RecipeOptions | None = None,
     fix: bool = False,
     out: Annotated[Path | None, Parameter(metavar="DIR")] = None,
     report: Annotated[Path | None, Parameter(metavar="FILE")] = None,
@@ -43,10 +44,6 @@ def doctor(
         The model that this one was made from, or a sound export of it, to compare with.
     device
         CPU (default), GPU, NPU: any other than the CPU is compared with the CPU at f32.
-    weights
-        What to export to, where MODEL needs exporting; int8 unless told.
-    trust_remote_code
-        Let the export run Python code that comes with the model.
     fix
         Write a repaired copy to --out, and examine it. MODEL is never changed.
     out
@@ -60,15 +57,17 @@ def doctor(
     from ovbench.cli.options import command_line
     from ovbench.features.doctor import page, run
     from ovbench.schema.errors import InputError
-    from ovbench.schema.model import Recipe
 
     if fix != (out is not None):
         raise InputError("--fix and --out go together.", "Write --fix --out DIR, or leave out both.")
     if report:
         page.check_place(report)
-    recipe = Recipe(weights=weights) if weights else None
-    request = run.Request(model, tuple(prompt or ()), reference, device, recipe, trust_remote_code)
+    export = export or RecipeOptions()
     with progress_display() as progress:
+        recipe, text = export.read()
+        request = run.Request(
+            model, tuple(prompt or ()), reference, device, recipe, export.trust_remote_code, calibration=text
+        )
         request = run.for_a_result(request, progress)
         if out:
             out = out.expanduser()

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ovbench.devices import ATTENTION, kind_of
+from ovbench.devices import ATTENTION, EXACT, kind_of
 from ovbench.features.doctor.answers import Answer, Probe, symptoms
 from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.notes import Notes
 from ovbench.features.doctor.session import ProbeSession, Scores, take_scores
 from ovbench.features.doctor.weights import total
-from ovbench.features.quality.reference import EXACT
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.schema.case import Scalar
 from ovbench.schema.errors import OvbenchError

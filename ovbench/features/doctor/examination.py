@@ -6,6 +6,7 @@ from contextlib import ExitStack, closing
 
 from ovbench.analysis.findings import CASE_FAILED
 from ovbench.analysis.metrics import Figures
+from ovbench.devices import EXACT
 from ovbench.features.doctor import rules, weights
 from ovbench.features.doctor.answers import (
     OPENINGS,
@@ -20,7 +21,6 @@ from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.notes import Notes, prompt_option
 from ovbench.features.doctor.session import ProbeSession, Scores, measure_loss
 from ovbench.features.quality.findings import has_lost_quality, loss_in_words
-from ovbench.features.quality.reference import EXACT
 from ovbench.pipelines.text.checks import files, templates, tokens
 from ovbench.pipelines.text.checks.facts import ChatTemplate
 from ovbench.pipelines.text.checks.remedies import has_error
@@ -171,7 +171,11 @@ class Examination:
         if figures := self._loss(session):
             # What the runtime makes of a file that it misreads says nothing of the file's format.
             misread = any(one.code == "gguf-misread" for one in notes.findings)
-            found = list(weights.against_reference(figures, None if misread else stored, commands))
+            recipe = self._model.info.recipe or self._model.info.compression
+            is_fitted = bool(recipe and recipe.compression not in (None, "awq"))
+            found = list(
+                weights.against_reference(figures, None if misread else stored, commands, is_fitted=is_fitted)
+            )
         else:
             verdicts = {answer.sound for answer in notes.questions}
             right = verdicts.pop() if len(verdicts) == 1 else None
@@ -230,7 +234,7 @@ class Examination:
         if has_error(found):
             return notes.skip("the template has to be right first", "BOS", "stop set")
         notes.findings += templates.overridden_file_findings(facts, commands)
-        notes.findings += rules.engine_findings(facts)
+        notes.findings += rules.engine_findings(self._inspected.engine_fault)
         notes.record("BOS", tokens.bos_findings(facts, commands, needed=self.scores.needs_bos))
         notes.findings += rules.caller_findings(facts)
         found = self._try_stop_set(session) if session else list(tokens.stop_findings(facts, commands))

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Self
 
 from ovbench.features.doctor.answers import QUESTIONS, Probe, new_tokens
-from ovbench.features.doctor.source import SourceTokenizer, render_with_jinja, tokenizer_files
+from ovbench.features.doctor.source import SourceTokenizer, tokenizer_files
+from ovbench.features.doctor.worker import EngineFault, engine_fault
 from ovbench.models.cache import installed_exporter
 from ovbench.models.gguf.model import read_gguf
 from ovbench.models.ir import read_ir
 from ovbench.models.resolve import materialize
 from ovbench.models.source import Source
+from ovbench.pipelines.text.chat_template import render
 from ovbench.pipelines.text.checks.facts import MARKER, ChatTemplate, Declared, Ids, PromptFacts
 from ovbench.pipelines.text.checks.files import TEMPLATE_KEY, read_declared
 from ovbench.pipelines.text.checks.quick import read_facts
@@ -72,6 +74,7 @@ class InspectedModel:
     tokenizer: Tokenizing
     """Of a worker that never loads the model."""
     environment: Environment
+    engine_fault: EngineFault | None
 
     def true_ids(self, text: str) -> Ids:
         """The source's where there is one, so that a faulty conversion is not blamed on the weights."""
@@ -130,7 +133,14 @@ def inspect_model(
     facts = source.compared(worker.tokenizer, facts) if source else facts
     commands = replace(commands, origin=commands.origin or declared.origin)
     return InspectedModel(
-        model, original, facts, source, commands, worker.tokenizer, worker.call(calls.environment)
+        model,
+        original,
+        facts,
+        source,
+        commands,
+        worker.tokenizer,
+        worker.call(calls.environment),
+        worker.call(engine_fault),
     )
 
 
@@ -172,9 +182,8 @@ class _AnyTemplate:
     def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
         if formatting.chat_template == _OWN:
             return self._lead(messages) + self._worker.tokenizer.render(Formatting(), messages, reply=reply)
-        text = render_with_jinja(formatting.chat_template or "", messages, self._bos, self._eos, reply=reply)
-        if text is None:
-            raise InputError("Jinja cannot render it.")
+        named = {"bos_token": self._bos, "eos_token": self._eos}
+        text = render(formatting.chat_template or "", messages, named, reply=reply)
         # vLLM shows its own only as token ids, and their text can have other spaces.
         return self.decode(self.encode(text), special_tokens=True) if self._kind == "vllm" else text
 

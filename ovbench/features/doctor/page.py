@@ -10,25 +10,18 @@ from ovbench.host.files import write_atomically
 from ovbench.host.machine import describe_environment, describe_host
 from ovbench.host.privacy import without_home
 from ovbench.report.contents import machine_in_words
-from ovbench.report.page import page_templates
+from ovbench.report.page import is_page, page_templates
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import printable, shell_line
 from ovbench.store.writer import disk_errors, timestamp
-
-_TITLE = "<title>ovbench doctor: "
 
 
 def check_place(path: Path) -> None:
     """Before the examination, which takes a while. Only an earlier diagnosis is written over."""
     if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):  # noqa: PTH112
         raise InputError(f"cannot write {path}.", "Give --report a file in a folder that you can write to.")
-    if os.path.lexists(path) and not (path.is_file() and _is_a_diagnosis(path)):
+    if os.path.lexists(path) and not is_page(path, "ovbench doctor: "):
         raise InputError(f"{path} would be written over.", "Give --report a new name.")
-
-
-def _is_a_diagnosis(path: Path) -> bool:
-    with disk_errors(path), path.open("rb") as file:
-        return _TITLE.encode() in file.read(1024)
 
 
 def write_page(path: Path, diagnosis: Diagnosis, fixed: Fixed | None, command: Sequence[str]) -> None:

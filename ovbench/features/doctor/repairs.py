@@ -4,7 +4,6 @@ import json
 import shutil
 import struct
 import tempfile
-import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,12 +14,12 @@ from xml.etree import ElementTree
 
 from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.session import Scores
-from ovbench.host.children import end_child, start_child
+from ovbench.host.children import run_child
 from ovbench.host.files import open_atomically
 from ovbench.host.machine import install_hint
 from ovbench.models.config import read_json_object
 from ovbench.models.gguf.header import STRING, UINT32, read_header
-from ovbench.models.inspect import IR_FILES
+from ovbench.models.source import TOKENIZER_IR
 from ovbench.pipelines.text.checks.facts import PromptFacts
 from ovbench.pipelines.text.checks.files import EOS_KEY, TEMPLATE_KEY, harmful_defaults, read_declared
 from ovbench.pipelines.text.checks.templates import TemplateResults, replacement
@@ -31,7 +30,6 @@ from ovbench.schema.finding import Finding
 _Step = tuple[str, Callable[[Path], None]]
 _CONVERTED = "converted the tokenizer again from tokenizer.json"
 _TAKEN = "took the reference's tokenizer"
-TOKENIZER_IR = tuple(name for name in IR_FILES if "tokenizer" in name)
 _TOKENIZER_SOURCES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt"),
@@ -170,14 +168,7 @@ def _convert_tokenizer(folder: Path, template: str | None = None) -> None:
             f"{install_hint('export')}\nOr give a sound IR folder of this model as --reference.",
         )
     with tempfile.TemporaryFile() as log:
-        child = start_child(f"{__package__}.convert_child", [str(folder)], stdout=log, stderr=log)
-        try:
-            # Not `wait`, during which Windows does not deliver Ctrl-C.
-            while child.poll() is None:
-                time.sleep(0.1)
-        finally:
-            end_child(child)
-        if child.returncode:
+        if run_child("ovbench.models.exporter.tokenizer", [str(folder)], log):
             log.seek(0)
             last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
             raise OvbenchError(

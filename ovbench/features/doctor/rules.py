@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ovbench.analysis.findings import ATTENTION_FALLBACK
-from ovbench.features.doctor.source import rendered_by_jinja
+from ovbench.features.doctor.worker import EngineFault
 from ovbench.pipelines.text.checks.facts import PromptFacts
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.checks.templates import TEMPLATE_CONFLICT, first_difference
@@ -103,16 +103,21 @@ def overflow_finding(prompt: str, tokens: int, context_length: int) -> Finding:
     )
 
 
-def engine_findings(facts: PromptFacts) -> Iterator[Finding]:
-    chat, expected = facts.chat, rendered_by_jinja(facts)
-    if chat and expected and expected != chat.continued:
-        yield TEMPLATE_CONFLICT.finding(
-            "OpenVINO GenAI renders the chat template differently from transformers' Jinja: "
-            f"{first_difference(chat.continued, expected)}.",
-            "Write it in simpler Jinja, and give that to `ovbench run` as --chat-template FILE.",
-            runtime=chat.continued,
-            jinja=expected,
-        )
+def engine_findings(fault: EngineFault | None) -> Iterator[Finding]:
+    if fault is None:
+        return
+    if fault.error:
+        what = f"cannot run it: {fault.error.rstrip('.')}"
+    else:
+        what = f"renders it differently from Jinja: {first_difference(fault.runtime, fault.jinja)}"
+    yield TEMPLATE_CONFLICT.finding(
+        f"The chat template is valid, but OpenVINO GenAI's template engine {what}. ovbench renders it with "
+        "Jinja, as transformers does. An application that leaves that to GenAI meets this fault.",
+        "In the application, render the prompt with Jinja and set apply_chat_template=False, or give "
+        "set_chat_template a simpler template.",
+        runtime=fault.error or fault.runtime,
+        jinja=fault.jinja,
+    )
 
 
 def caller_findings(facts: PromptFacts) -> Iterator[Finding]:

@@ -11,14 +11,14 @@ from ovbench.features.doctor.answers import Answer
 from ovbench.features.doctor.examination import Examination
 from ovbench.features.doctor.model import Original, inspect_model
 from ovbench.features.doctor.notes import Check, Experiment, Notes
-from ovbench.features.doctor.repairs import TOKENIZER_IR, Repair, plan_repairs, tokenizer_rebuild
+from ovbench.features.doctor.repairs import Repair, plan_repairs, tokenizer_rebuild
 from ovbench.features.doctor.server import ServerExamination
 from ovbench.features.doctor.source import tokenizer_files
 from ovbench.inputs.prompts import prompts_from_texts
 from ovbench.models.deliver import drafted, is_free, try_writing, unwritable
 from ovbench.models.recipe import as_options, read_manifest
 from ovbench.models.resolve import locate, materialize
-from ovbench.models.source import MODEL_XML, Source, display_name
+from ovbench.models.source import GRAPHS, TOKENIZER_IR, Source, display_name
 from ovbench.pipelines.text.checks.files import read_declared
 from ovbench.pipelines.text.checks.remedies import TRUST, Commands, has_error, root_cause_first
 from ovbench.pipelines.text.findings import made_up_prompt
@@ -51,6 +51,8 @@ class Request:
     recipe: Recipe | None = None
     trust_remote_code: bool = False
     runtime: str = GENAI_RUNTIME
+    calibration: str | None = None
+    """The user's text for the recipe."""
     moves_to: Path | None = None
     """Where a draft will lie once it is examined, which is what remedies have to name."""
 
@@ -124,9 +126,16 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
             source = locate(request.model, trust_remote_code=request.trust_remote_code)
             device = resolve_device(request.device or "CPU", worker.call(calls.environment).devices)
             for_npu = Recipe(weights="int4-npu") if source.needs_export and kind_of(device) == "NPU" else None
-            model = materialize(source, request.recipe or for_npu, progress)
+            model = materialize(
+                replace(source, calibration=request.calibration), request.recipe or for_npu, progress
+            )
         except BrokenModelError as error:
             return _cannot_run(error, request, commands, progress)
+        if model.info.has_random_weights:
+            raise InputError(
+                f"{request.model} has random weights, so its output is nonsense whatever else is right.",
+                "Give doctor the real model.",
+            )
         original, origin = _original(request, model, progress)
         # Neither an export nor a GGUF file can be exported again.
         origin = origin or (source.hub_id if source.needs_export else None)
@@ -161,16 +170,12 @@ def for_a_result(request: Request, progress: Progress) -> Request:
     case = looped[0].case
     prompts = {row["prompt_id"]: str(_question(row)) for row in looped if row.case == case}
     progress.note(f"{looped[0]['case']} looped on {listed(prompts)} in {folder}")
-    recipe, plan = case.model.recipe, analysed.record.plan
-    if recipe and plan and not plan.group_size:
-        # As it was asked for, or else the cache would not know that export.
-        recipe = recipe.model_copy(update={"group_size": None})
     return replace(
         request,
         model=case.model.source,
         prompts=(*request.prompts, *prompts.values()),
         device=request.device or (None if looped[0].is_served else case.device),
-        recipe=request.recipe or recipe,
+        recipe=request.recipe or case.model.recipe,
     )
 
 
@@ -189,7 +194,8 @@ def check_out(out: Path, model: str) -> None:
         raise InputError(
             "--fix cannot repair a model behind a server.", "Give doctor the server's model file or folder."
         )
-    folder = Path(os.path.expanduser(model.removesuffix(MODEL_XML)))  # noqa: PTH111 - no error for ~nobody
+    folder = Path(os.path.expanduser(model))  # noqa: PTH111 - no error for ~nobody
+    folder = folder.parent if folder.name in GRAPHS else folder
     try:
         if not is_free(out.resolve()):
             raise InputError(f"--out {out} is not an empty folder.", "Give --out a new or empty folder.")
@@ -254,7 +260,7 @@ def _concluded(notes: Notes, commands: Commands, why_unchecked: str) -> Diagnosi
 
 
 def _commands(request: Request) -> Commands:
-    options = ["--weights", request.recipe.weights] if request.recipe else []
+    options = as_options(request.recipe).split() if request.recipe else []
     options += [TRUST] if request.trust_remote_code else []
     model = str(request.moves_to or request.model)
     folder = Path(model).expanduser() if model.startswith("~/") else Path(model)

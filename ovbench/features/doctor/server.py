@@ -1,5 +1,6 @@
 """Examine a model that only a server can be asked about."""
 
+import contextlib
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -22,8 +23,8 @@ from ovbench.features.doctor.model import Original, read_server_facts
 from ovbench.features.doctor.notes import LOOP_BREAKERS, Notes
 from ovbench.features.doctor.rules import overflow_finding
 from ovbench.features.doctor.session import TIMEOUT_S
-from ovbench.features.doctor.source import render_with_jinja
 from ovbench.features.quality.worker import score
+from ovbench.pipelines.text.chat_template import render
 from ovbench.pipelines.text.checks import templates, tokens
 from ovbench.pipelines.text.checks.facts import QUESTION, ChatTemplate, PromptFacts
 from ovbench.pipelines.text.checks.quick import CONVERSATION
@@ -32,7 +33,7 @@ from ovbench.pipelines.text.checks.templates import TemplateResults
 from ovbench.pipelines.text.protocols import Span
 from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Message, Prompt, Workload
-from ovbench.schema.errors import OvbenchError
+from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Finding
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import excerpt
@@ -247,7 +248,9 @@ class ServerExamination:
     def _counted_template(self, chat_tokens: int, raw_tokens: int | None) -> None:
         notes, original = self.notes, self._original
         bos, eos = original.declared.bos_token or "", original.declared.eos_token or ""
-        prompt = original.template and render_with_jinja(original.template, CONVERSATION[:1], bos, eos)
+        prompt = None
+        with contextlib.suppress(InputError):
+            prompt = render(original.template or "", CONVERSATION[:1], {"bos_token": bos, "eos_token": eos})
         if prompt and (source := original.tokenizer):
             adds_bos = raw_tokens == len(source.encode(QUESTION)) + 1 or original.declared.adds_bos
             twice = adds_bos and bool(bos) and prompt.startswith(bos)

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ovbench.analysis.metrics import Figures
+from ovbench.devices import EXACT
 from ovbench.features.doctor.answers import SENTENCE_BYTES, SENTENCES, Answer, Probe
 from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.weights import POOR_BITS, Fluency, fluency, total
 from ovbench.features.quality.inputs import built_in_text
 from ovbench.features.quality.metrics import divergence_figures, text_figures
 from ovbench.features.quality.reference import (
-    EXACT,
     open_reference,
     require_spool_room,
     score_by_logits,

@@ -1,14 +1,9 @@
 """The source's tokenizer and template, run without transformers, beside the converted ones."""
 
-import json
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
-from typing import NoReturn
 
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from ovbench.features.doctor.answers import EVERYDAY, SENTENCES, UNUSUAL
@@ -18,9 +13,7 @@ from ovbench.models.resolve import fetch
 from ovbench.models.source import Source
 from ovbench.pipelines.text.checks.facts import Difference, Ids, PromptFacts
 from ovbench.pipelines.text.checks.gguf import added_tokens
-from ovbench.pipelines.text.checks.quick import CONVERSATION
 from ovbench.schema.backend import Tokenizing
-from ovbench.schema.case import Message
 from ovbench.schema.progress import Progress
 
 # Few enough that no tokenizer cuts the text.
@@ -132,39 +125,6 @@ def _with_metaspace(tokenizer: Tokenizer) -> Iterator[Tokenizer]:
         other.normalizer = None
         other.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         yield other
-
-
-def rendered_by_jinja(facts: PromptFacts) -> str | None:
-    """The conversation as transformers would write it; None where plain Jinja cannot."""
-    if facts.chat is None or not facts.chat.continued:
-        return None
-    return render_with_jinja(facts.chat.source, CONVERSATION, facts.bos_text, facts.eos_text)
-
-
-def render_with_jinja(
-    template: str, messages: Sequence[Message], bos: str, eos: str, *, reply: bool = True
-) -> str | None:
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(
-        value, **{"ensure_ascii": False, **options}
-    )
-    try:
-        return sandbox.from_string(template).render(
-            messages=[message.model_dump() for message in messages],
-            add_generation_prompt=reply,
-            tools=None,
-            bos_token=bos,
-            eos_token=eos,
-            raise_exception=refuse,
-            strftime_now=datetime.now().strftime,
-        )
-    except Exception:  # A template can raise anything.
-        return None
 
 
 def _differing_part(expected: list[int], found: list[int]) -> tuple[Ids, Ids]:

@@ -20,7 +20,8 @@ from ovbench.features.quality.findings import (
 from ovbench.models.gguf.model import Gguf, read_gguf
 from ovbench.models.inspect import layer_weights
 from ovbench.models.ir import Constant, Ir, read_ir
-from ovbench.models.source import MODEL_XML
+from ovbench.models.recipe import BEST_FOR_ITS_TIME
+from ovbench.models.source import graph_in
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.protocols import LogProbs
 from ovbench.schema.finding import Code, Finding
@@ -117,7 +118,9 @@ def is_the_better(figures: Figures, weights: str | None) -> bool:
     return beats_reference(figures) or (no_worse and has_lost_quality(figures))
 
 
-def against_reference(figures: Figures, weights: str | None, commands: Commands) -> Iterator[Finding]:
+def against_reference(
+    figures: Figures, weights: str | None, commands: Commands, *, is_fitted: bool = False
+) -> Iterator[Finding]:
     """`figures` are those of `ovbench quality`, and so is the rule for what counts as a loss."""
     if not has_lost_quality(figures):
         return
@@ -128,9 +131,13 @@ def against_reference(figures: Figures, weights: str | None, commands: Commands)
         yield _broken(f"{message}, or were not made from the reference.", weights, commands, **evidence)
     else:
         more_bits = "fp16" if weights in _MANY_BITS else "int8"
+        remedy = commands.export("Give the weights more bits", f"--weights {more_bits}")
+        if weights == "int4" and not is_fitted:
+            fitted = f"--weights int4 --compression {BEST_FOR_ITS_TIME}"
+            remedy += "\n" + commands.export("Or win back part of the loss at the same size", fitted)
         yield QUANTIZATION_DAMAGE.finding(
             f"{measured} Its answers may read well and still be worse.",
-            commands.export("Give the weights more bits", f"--weights {more_bits}"),
+            remedy,
             **evidence,
         )
 
@@ -162,8 +169,8 @@ def damaged_tensors(folder: Path) -> dict[str, str]:
     """What is wrong, by tensor name. Takes a GGUF file too."""
     if folder.is_file():
         return dict(_damaged_in_gguf(read_gguf(folder, folder.name)))
-    model = read_ir(folder / MODEL_XML)
-    data: Bytes = np.memmap(folder / "openvino_model.bin", np.uint8, "r")
+    model = read_ir(graph_in(folder))
+    data: Bytes = np.memmap(graph_in(folder).with_suffix(".bin"), np.uint8, "r")
     faults = dict([*_misfits(model, data), *_noise(model, data)])
     matrices = {constant.offset for constant in layer_weights(model)}
     for constant in {constant.offset: constant for constant in model.constants}.values():

@@ -13,7 +13,9 @@ from typing import IO, Any
 
 from ovbench.features.fleet.job import Job, own_release, require_same_release, share_of
 from ovbench.host.children import exit_with_parent, send, take_stdout
+from ovbench.host.files import scratch_folder
 from ovbench.host.privacy import without_home
+from ovbench.inputs.media import use_copies
 from ovbench.runner.expand import Expansion, expand
 from ovbench.runner.prepare import skip_findings
 from ovbench.runner.run import new_record, open_run
@@ -108,7 +110,9 @@ def main() -> None:
         if job.share is None:
             uplink.end_with(result=_survey(job, uplink).model_dump(mode="json"))
         else:
-            _measure(job, uplink)
+            with scratch_folder() as folder:
+                use_copies(job.media, folder)
+                _measure(job, uplink)
             uplink.end_with(result=None)
     except KeyboardInterrupt:
         # Not with 0: unless it was Dask that asked, the coordinator still waits for an answer.

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import platform
 import secrets
@@ -115,6 +116,8 @@ async def serve(endpoint: Endpoint, progress: Progress) -> None:
             host=endpoint.host, port=endpoint.port, plugins=[_JoinLog(progress)], **settings
         )
         scheduler.http_server.stop()
+        # At 0.0.0.0, Dask would name itself by its route to the internet, and warn in a lab that has none.
+        scheduler.listen = functools.partial(scheduler.listen, default_host=LOOPBACK)
         try:
             await scheduler
         except (OSError, RuntimeError) as error:

@@ -8,15 +8,17 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from ovbench import registry
 from ovbench.analysis.differences import differing
 from ovbench.features.fleet.received import Bundle
+from ovbench.inputs.media import media_bytes
 from ovbench.models.adapter import PEFT_CONFIG, locate_adapter
-from ovbench.models.resolve import locate
-from ovbench.models.source import MODEL_XML, Source
-from ovbench.runner.expand import NONE, HostFiles
+from ovbench.models.resolve import locate_for
+from ovbench.models.source import GRAPHS, Source
+from ovbench.runner.expand import HostFiles
+from ovbench.runner.kinds import prompt_workloads, workloads_for
 from ovbench.runner.run import RunRequest
 from ovbench.runner.schedule import ROUNDS_FOR_SEVERAL_CASES, budget_s
 from ovbench.schema.address import is_address
@@ -25,7 +27,7 @@ from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import ModelInfo
-from ovbench.schema.plan import Plan, nearest_key, split_label
+from ovbench.schema.plan import NONE, Plan, nearest_key, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.text import excerpt
@@ -35,7 +37,7 @@ from ovbench.schema.version import __version__
 _NOT_THE_REQUEST = {
     *("rounds", "repeats", "budget", "precision", "timeout"),
     *("models", "draft_model", "reference", "lora", "prompt", "prompts", "chat_template"),
-    *("text", "choices", "include_path"),
+    *("text", "choices", "include_path", "calibration", "image", "audio", "transcript", "documents"),
 }
 EVERYTHING = ""
 
@@ -56,8 +58,12 @@ class Upload(Frozen):
 
 
 class Job(Frozen):
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     plan: Plan
     workloads: tuple[Workload, ...]
+    media: tuple[bytes, ...] = ()
+    """The workloads' pictures and recordings, without their names."""
     runtime: str
     sources: dict[str, Source]
     """One on the Hub has its commit, so that every host fetches the same."""
@@ -82,7 +88,10 @@ class Job(Frozen):
         return content_id(
             self.plan.model_dump(mode="json", exclude=_NOT_THE_REQUEST, exclude_defaults=True),
             [split_label(model)[0] for model in self.plan.models],
-            [(source.name, source.revision) for source in self.sources.values()],
+            [
+                (source.name, source.revision, *filter(None, [source.calibration]))
+                for source in self.sources.values()
+            ],
             [each.bundle.id for each in self.uploads],
             [len(self.plan.draft_model), len(self.plan.lora), self.shared_by],
         )
@@ -106,7 +115,7 @@ class Job(Frozen):
 def pack(plan: Plan, shared_by: tuple[str, ...], runtime: str, progress: Progress) -> Job:
     """Refuses all that can be refused without a host."""
     plan = _for_hosts(plan)
-    workloads = registry.pipeline().workloads(plan)
+    workloads = prompt_workloads(plan)
     if plan.text or plan.choices:
         registry.offered("scoring")(RunRequest(plan.model_copy(update={"tasks": (), "include_path": None})))
 
@@ -116,12 +125,13 @@ def pack(plan: Plan, shared_by: tuple[str, ...], runtime: str, progress: Progres
 
     sources, models, adapters, quality_files = {}, {}, {}, {}
     for typed in _model_names(plan):
-        source = locate(typed, trust_remote_code=plan.trust_remote_code)
+        source = locate_for(plan, typed, any_kind=typed not in plan.draft_model)
         sources[typed] = dataclasses.replace(source, folder=None, offline_reason=None)
         if source.folder:
             models[typed] = send(source.name, source.folder, list(source.files))
         elif source.offline_reason:
             progress.note(f"{source.offline_reason}; using the revision of {typed} that is cached here")
+    workloads = workloads_for(plan, sources, workloads)
     for typed in (typed for typed in plan.lora if typed.lower() != NONE):
         adapter, file = locate_adapter(typed, plan.lora_alpha)
         config = [PEFT_CONFIG] if file.with_name(PEFT_CONFIG).is_file() else []
@@ -132,9 +142,11 @@ def pack(plan: Plan, shared_by: tuple[str, ...], runtime: str, progress: Progres
             quality_files[key] = send(file.name, file.parent, [file.name], file.name)
     if plan.include_path:
         quality_files["include_path"] = send(plan.include_path, *_task_files(Path(plan.include_path)))
+    media = {one.content_hash: one for each in workloads for one in (*each.prompt.images, each.audio) if one}
     return Job(
         plan=plan,
         workloads=tuple(workloads),
+        media=tuple(map(media_bytes, media.values())),
         runtime=runtime,
         sources=sources,
         models=models,
@@ -224,7 +236,7 @@ def _portable(typed: str) -> str:
     path = Path(typed)
     if not os.path.exists(os.path.expanduser(typed)):  # noqa: PTH110, PTH111
         return typed
-    if path.name in ("", "..", "~", MODEL_XML) or "=" in typed:
+    if path.name in ("", "..", "~", *GRAPHS) or "=" in typed:
         path = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 - keep a symlink's own name
     return path.as_posix()
 

@@ -15,6 +15,7 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, NonNegativeInt
 
+from ovbench.host.files import rename
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_file, require_space, signed
 from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.errors import InputError
@@ -71,7 +72,7 @@ def lacking(bundle: Bundle, host_name: str) -> dict[str, int]:
         if all(_is_whole(bundle.folder / name, file) for name, file in bundle.files.items()):
             return {}
         shutil.rmtree(arriving, ignore_errors=True)
-        bundle.folder.rename(arriving)
+        rename(bundle.folder, arriving)
     wanted = {}
     for name, file in bundle.files.items():
         path = arriving / name
@@ -86,7 +87,7 @@ def lacking(bundle: Bundle, host_name: str) -> dict[str, int]:
     elif bundle.folder.exists():
         shutil.rmtree(arriving)
     else:
-        arriving.rename(bundle.folder)
+        rename(arriving, bundle.folder)
     return wanted
 
 

@@ -5,9 +5,9 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from ovbench.features.fleet.agent import Survey
 from ovbench.features.fleet.job import EVERYTHING, Job, group_of
+from ovbench.models.recipe import as_options
 from ovbench.runner.resume import check_same_setup, resumed
 from ovbench.runner.schedule import first_schedule
-from ovbench.schema.axes import case_traits
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import Assignment, CaseFinding, Fleet, RunRecord, Status, Stored
@@ -264,7 +264,9 @@ def _host_differences(record: RunRecord, assignments: Sequence[Assignment]) -> I
         seen["OpenVINO GenAI"][" and ".join(sorted(map(str, releases)))].add(name)
         for case in (record.cases[key] for key in assignment.case_ids):
             if case.model.recipe:
-                what = f"the {case_traits(case)['weights']} export of {case.label}"
+                what = (
+                    f"the {as_options(case.model.recipe).removeprefix('--weights ')} export of {case.label}"
+                )
                 seen[what][str(case.model.content_hash)].add(name)
     for what, hosts_by_value in seen.items():
         if len(hosts_by_value) > 1:

@@ -52,8 +52,8 @@ class Link:
         self._inboxes: dict[str, asyncio.Queue[str]] = {}
 
     async def run_job(self, member: Member, job: Job, listener: Listener) -> Any:
-        text = job.model_copy(update={"host_name": member.name}).model_dump_json()
-        action = worker.run_job if job.share is None else worker.measure
+        action, media = (worker.run_job, ()) if job.share is None else (worker.measure, job.media)
+        text = job.model_copy(update={"host_name": member.name, "media": media}).model_dump_json()
         return await self._call(member, listener, action, self._release, text)
 
     async def supply(self, member: Member, upload: Upload, listener: Listener) -> None:

@@ -1,14 +1,22 @@
 """ovbench devices"""
 
+from typing import TYPE_CHECKING
+
 from ovbench.cli.options import Numbers
 from ovbench.schema.errors import InputError
 
+if TYPE_CHECKING:
+    from ovbench.features.limits.check import DeviceCheck
+    from ovbench.schema.machine import Environment, Host
 
-def devices(*, probe: bool = False, threads: Numbers = None, json: bool = False) -> int:
+
+def devices(*, check: bool = False, probe: bool = False, threads: Numbers = None, json: bool = False) -> int:
     """List the devices that OpenVINO can use here, with versions.
 
     Parameters
     ----------
+    check
+        Run a tiny model on each device, compare its tokens with the CPU's, and write a file for a bug report.
     probe
         Measure memory bandwidth and matrix throughput. Later runs then show their distance from these limits.
     threads
@@ -16,7 +24,8 @@ def devices(*, probe: bool = False, threads: Numbers = None, json: bool = False)
     json
         Print one JSON object, and nothing else, on stdout.
     """
-    from ovbench.cli.console import print_json, print_table, print_text, progress_display
+    from ovbench.cli.console import print_json, progress_display
+    from ovbench.features.limits.check import check_devices, write_check
     from ovbench.features.limits.run import probe_devices
     from ovbench.runner.run import probed_host
     from ovbench.schema.plan import parse_plan
@@ -29,9 +38,39 @@ def devices(*, probe: bool = False, threads: Numbers = None, json: bool = False)
     with Worker() as worker, progress_display() as progress:
         environment = worker.call(calls.environment)
         host = probe_devices(worker, environment, counts, progress) if probe else probed_host()
+        checks = check_devices(environment, progress) if check else []
+    printed = {"host": host.model_dump(mode="json"), **environment.model_dump(mode="json")}
+    if checks:
+        printed |= {"checks": [one.model_dump(mode="json") for one in checks]}
+        printed["file"] = str(write_check(host, environment, checks))
     if json:
-        print_json({"host": host.model_dump(mode="json"), **environment.model_dump(mode="json")})
-        return 0
+        print_json(printed)
+    else:
+        _show_devices(host, environment)
+        _show_limits(host)
+        if checks:
+            _show_checks(checks, printed["file"])
+    return int(any(one.fault for one in checks))
+
+
+def _show_checks(checks: "list[DeviceCheck]", file: str) -> None:
+    from ovbench.cli.console import print_table, print_text
+
+    lines = []
+    for one in checks:
+        ran = one.process.description if one.process else None
+        same = f"{one.shortfalls.count(0)} of {len(one.shortfalls)}" if one.shortfalls else "-"
+        fell_back = ", after PagedAttention did not load" if ran and ran.fallback_reason else ""
+        lines.append([one.device, (ran and ran.attention) or "-", same, (one.fault or "passed") + fell_back])
+    print_text("")
+    print_table(["device", "attention", "tokens as on the CPU", "result"], lines)
+    print_text("A token that differs still passes where the CPU at f32 found the two nearly as likely.")
+    print_text(f"For a bug report, attach {file}")
+
+
+def _show_devices(host: "Host", environment: "Environment") -> None:
+    from ovbench.cli.console import print_table, print_text
+
     lines = []
     for device in environment.devices:
         memory_mb = host.memory_mb if device.name == "CPU" else device.memory_mb
@@ -42,8 +81,13 @@ def devices(*, probe: bool = False, threads: Numbers = None, json: bool = False)
     print_text("\nAUTO lets OpenVINO choose among them.")
     print_text(f"{host.name}: {host.os}, {host.physical_cores} cores, {host.logical_cores} threads")
     print_text(", ".join(f"{name} {version}" for name, version in environment.versions.items()))
+
+
+def _show_limits(host: "Host") -> None:
+    from ovbench.cli.console import print_table, print_text
+
     if not host.limits:
-        return 0
+        return
     numbers = ["threads", "memory GB/s", "float GFLOP/s", "int8 weights GFLOP/s"]
     lines = [
         [
@@ -57,4 +101,3 @@ def devices(*, probe: bool = False, threads: Numbers = None, json: bool = False)
     print_text("")
     print_table(["device", *numbers, "probed"], lines, right=numbers)
     print_text("Runs with these devices and threads show their distance from these limits.")
-    return 0

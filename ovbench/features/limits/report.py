@@ -7,7 +7,7 @@ from ovbench.analysis.names import Values
 from ovbench.analysis.rows import Row, varies
 from ovbench.part import Part
 from ovbench.report.contents import Report, Section
-from ovbench.report.tables import Column, Table, case_column, make_table, text_column
+from ovbench.report.tables import Table, host_and_case_columns, make_table, metric_column, text_column
 from ovbench.schema.machine import Limits
 from ovbench.schema.model import Footprint
 from ovbench.schema.text import counted
@@ -131,18 +131,14 @@ def _why_not_decode(row: Row, footprint: Footprint, limits: Limits) -> str | Non
 
 
 def _table(rows: Sequence[Row], among: Sequence[Row]) -> Table:
-    def figure(heading: str, key: str, style: str) -> Column:
-        return Column(heading, lambda row: "-" if row[key] is None else format(row[key], style))
-
     columns = [
-        *([text_column("host", "host")] if varies(among, "host") else []),
-        *([case_column(among)] if varies(among, "case") else []),
+        *host_and_case_columns(among),
         text_column("prompt", "workload"),
         text_column("mode", "mode"),
-        figure("decode GB/s", "weights_gb_s", ",.1f"),
-        figure("of bandwidth", "bandwidth_share", ".0%"),
-        figure("prefill GFLOP/s", "prefill_gflop_s", ",.1f"),
-        figure("of compute", "compute_share", ".0%"),
+        metric_column("decode GB/s", "weights_gb_s"),
+        metric_column("of bandwidth", "bandwidth_share"),
+        metric_column("prefill GFLOP/s", "prefill_gflop_s"),
+        metric_column("of compute", "compute_share"),
     ]
     return make_table(columns, rows)
 

@@ -3,60 +3,52 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from typing import Annotated, NoReturn
 
 from cyclopts import Parameter
 
+from ovbench.features.llm_bench.tasks import TASKS
 from ovbench.schema.errors import InputError
-
-_TEXT_ONLY = "ovbench measures text generation only, so keep llm_bench for this run."
-CHAT_TASK = "text_gen_chat"
-DEFAULT_PROMPTS = {
-    "text_gen": "What is OpenVINO?",
-    CHAT_TASK: "What is OpenVINO?",
-    "code_gen": "def print_hello_world():",
-}
 
 
 def _flags(names: str, reason: str) -> dict[tuple[str, ...], str]:
     return {tuple(flag.split("/")): reason for flag in names.split()}
 
 
-REFUSED = {
+IGNORED = {
     **_flags(
-        "--media -i/--images -v/--video -vf/--video_frames --pruning_ratio --relevance_weight",
-        f"It is for images, video or speech as input. {_TEXT_ONLY}",
+        "--torch_compile_backend --torch_compile_dynamic --torch_compile_options "
+        "--torch_compile_input_module",
+        "OpenVINO GenAI is measured, where llm_bench may switch to PyTorch",
     ),
+    **_flags("--set_torch_thread --convert_tokenizer --full_chat", "it is for Optimum or PyTorch"),
+    **_flags("--memory_consumption_interval --memory_sampler", "peak memory is recorded without a sampler"),
     **_flags(
         "--num_steps --height --width --static_reshape --frame_rate --num_frames --negative_prompt "
         "-mi/--mask_image --strength --taylorseer_config",
-        f"It is for generating images or video. {_TEXT_ONLY}",
+        "it is for generating images or video",
     ),
     **_flags(
-        "--embedding_pooling --embedding_normalize --embedding_pad_to_max_length --embedding_max_length "
-        "--embedding_padding_side --embedding_prompt --reranking_max_length --reranking_top_n --texts "
-        "--texts_file",
-        f"It is for embedding or reranking. {_TEXT_ONLY}",
+        "--speaker_embeddings --vocoder_path --speech_language --speech_voice", "it is for generating speech"
     ),
+    **_flags("-vf/--video_frames", "it is for a video"),
+    **_flags("--relevance_weight", "it is for --pruning_ratio"),
+    **_flags("--embedding_prompt", "it is for embedding pictures"),
+    **_flags("--embedding_normalize", "vectors are normalized as the model's files ask"),
+    **_flags("--embedding_padding_side", "a batch holds copies of one text, so nothing is padded"),
+    **_flags("--reranking_top_n", "all documents are scored either way, and the result has their ranking"),
+}
+"""Each with the reason for its note."""
+REFUSED = {
     **_flags(
-        "--speaker_embeddings --vocoder_path --speech_language --speech_voice",
-        f"It is for generating speech. {_TEXT_ONLY}",
+        "--optimum --from_onnx",
+        "ovbench runs OpenVINO GenAI, not Optimum. Leave it out, or keep llm_bench for this run.",
     ),
+    **_flags("-v/--video", "Give pictures with --media, or keep llm_bench for this run."),
+    **_flags("--pruning_ratio", "All tokens of a picture are kept. Leave it out, or keep llm_bench."),
+    **_flags("--embedding_pad_to_max_length", "Measure that length with `ovbench run --input-tokens`."),
     **_flags(
-        "--optimum --torch_compile_backend --torch_compile_dynamic --torch_compile_options "
-        "--torch_compile_input_module",
-        "ovbench runs OpenVINO GenAI, not Optimum or PyTorch. Leave it out, or keep llm_bench for this run.",
-    ),
-    **_flags("--set_torch_thread", "The measuring process has no PyTorch. Leave it out."),
-    **_flags(
-        "--from_onnx --convert_tokenizer",
-        "Make the model and its tokenizer with `ovbench export`, and give that folder to -m.",
-    ),
-    **_flags(
-        "--memory_consumption_cooldown --memory_consumption_interval -mc_dir/--memory_consumption_dir "
-        "--memory_sampler",
-        "The process's peak memory is recorded for every trial, and needs no settings. Leave it out: "
-        "-mc puts it into the reports.",
+        "-mc_dir/--memory_consumption_dir", "Only the peak is recorded, which -mc reports. Leave it out."
     ),
     **_flags(
         "--streaming -tl/--tokens_len",
@@ -67,11 +59,8 @@ REFUSED = {
     **_flags(
         "--draft_cb_config", "The draft model gets its share of the main model's cache. Use --cb_config."
     ),
-    **_flags(
-        "--full_chat",
-        "Each turn gets the whole history, and the runtime reuses what it has read. Leave it out.",
-    ),
 }
+"""Where llm_bench would read them. Each with what to do instead."""
 
 
 def llm_bench(*words: Annotated[str, Parameter(name="FLAG")]) -> int:
@@ -92,24 +81,18 @@ class _Parser(argparse.ArgumentParser):
         raise InputError(f"{message}.", "See `ovbench llm-bench --help`.")
 
 
-class _Refuse(argparse.Action):
-    def __call__(self, _parser: Any, _namespace: Any, _values: Any, option_string: str | None = None) -> None:
-        names = tuple(self.option_strings)
-        raise InputError(f"{'/'.join(names)} is not supported.", REFUSED[names])
-
-
 def parse_flags(words: Sequence[str]) -> argparse.Namespace | None:
     """None if the help was asked for, and has been printed."""
     parser = _Parser(
         prog="ovbench llm-bench",
         usage="ovbench llm-bench -m MODEL [FLAGS]",
-        description="Run with the text-generation flags of llm_bench, and write its reports beside an "
-        "ordinary result. Its other flags are refused.",
+        description="Run with the flags of llm_bench, and write its reports beside an ordinary result. "
+        "A flag that is not listed here is ignored with a note, or refused by name.",
     )
-    for add in (_add_model, _add_prompts, _add_generation, _add_guessing, _add_output):
+    for add in (_add_model, _add_prompts, _add_other_inputs, _add_generation, _add_guessing, _add_output):
         add(parser)
-    for names in REFUSED:
-        parser.add_argument(*names, action=_Refuse, nargs="*", help=argparse.SUPPRESS)
+    for names in IGNORED | REFUSED:
+        parser.add_argument(*names, nargs="*", help=argparse.SUPPRESS)
     try:
         return parser.parse_args(words)
     except SystemExit:
@@ -131,14 +114,25 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
 
 def _add_prompts(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Prompts").add_argument
-    add("-p", "--prompt", metavar="TEXT", help=f'default "{DEFAULT_PROMPTS["text_gen"]}"')
+    add("-p", "--prompt", metavar="TEXT", help=f'default "{TASKS["text_gen"].prompt}"')
     add("-pf", "--prompt_file", nargs="+", metavar="FILE", help='JSON Lines, with the key "prompt"')
     add("-pi", "--prompt_index", nargs="+", type=int, metavar="N", help="only these prompts, counted from 0")
     add("-np", "--num_prefill_tokens", type=int, metavar="N", help="send only a prompt's first N tokens")
     add("--apply_chat_template", action="store_true", help="by default a prompt is sent as it is")
     add("--disable_prompt_permutation", action="store_true", help="no prompt is altered without it either")
-    add("-t", "--task", default="text_gen", help=", ".join(DEFAULT_PROMPTS))
+    add("-t", "--task", help=f"{', '.join(TASKS)} (default: by the model)")
     add("--chat_iter", type=int, metavar="N", help="in a chat, ask the one prompt N times")
+
+
+def _add_other_inputs(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("Pictures, speech and retrieval").add_argument
+    add("--media", metavar="PATH", help="a recording, a picture, or a folder of pictures")
+    add("-i", "--images", metavar="PATH", help="a picture, or a folder of pictures")
+    add("--embedding_pooling", metavar="NAME", help="cls, mean or last_token (default: the model's own)")
+    add("--embedding_max_length", type=int, metavar="N", help="a longer text is refused, not cut")
+    add("--reranking_max_length", type=int, metavar="N", help="the same, of a document with its query")
+    add("--texts", nargs="+", metavar="TEXT", help="the documents of a reranker")
+    add("--texts_file", nargs="+", metavar="FILE", help='or JSON Lines, with the key "text"')
 
 
 def _add_generation(parser: argparse.ArgumentParser) -> None:
@@ -175,6 +169,7 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="report memory: 1 or 3 for loading and the warm-up, 2 or 4 for all iterations",
     )
+    add("--memory_consumption_cooldown", type=int, metavar="SECONDS", help="a pause between two trials")
     add = parser.add_argument_group("As in `ovbench run`").add_argument
     add("--out", type=Path, metavar="DIR", help="the result folder (default results/<time>-<name>)")
     add("--resume", action="store_true", help="measure only what --out lacks")

@@ -10,7 +10,7 @@ from ovbench.schema.case import Case, Prompt, Scalar, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.text import excerpt
-from ovbench.schema.trial import Imported
+from ovbench.schema.trial import UNKNOWN, Imported
 
 # A short call can be much longer than its steps, and a spreadsheet may have rounded both.
 _STEP_TOLERANCE = 0.5
@@ -83,7 +83,9 @@ def _case(line: Iteration) -> Case:
     # The precision is a folder's name, which tells two models apart but proves nothing about their weights.
     name = " ".join(filter(None, [line.model, line.precision]))
     tool = "llm_bench, PyTorch" if line.framework.startswith("pt") else "llm_bench"
-    return Case(label=f"{name} ({tool})", model=ModelInfo(source=name, name=name), device=line.device.upper())
+    model = ModelInfo(source=name, name=name, kind="vision" if line.has_vision else "text")
+    device = line.device if line.device == UNKNOWN else line.device.upper()
+    return Case(label=f"{name} ({tool}{', vision' * line.has_vision})", model=model, device=device)
 
 
 def _workload(lines: Sequence[Iteration]) -> Workload:

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,10 @@ from ovbench.features.llm_bench.formats import (
     check_count,
     column_name,
     iso_time,
+    no_generation,
     validated,
 )
+from ovbench.features.llm_bench.tasks import VISION
 from ovbench.inputs.table_records import DELIMITERS, LONGEST_HEADER, check_width
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
@@ -33,7 +35,7 @@ _READ = (*_NUMBERS, *_TEXTS, "result_md5")
 _IN_EVERY_HEADER = {"iteration", "generation_time"}
 _MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "none", "-"}
 _SUMMARIES = {"avg", "mini", "median"}
-_MD5 = re.compile(r"[0-9a-f]{32}")
+MD5 = re.compile(r"[0-9a-f]{32}")
 _UNDO = (
     "A spreadsheet that expects another decimal mark does that. Give the report as llm_bench wrote it, or "
     "import it into the spreadsheet with the point as the decimal mark."
@@ -55,6 +57,17 @@ class _Row:
     """By field. A cell that was dropped from the row's end is empty."""
 
 
+def generation_of(values: Mapping[str, object], place: str, name: Callable[[str], str] = str) -> Iteration:
+    """All tasks share their columns, and only the empty ones tell them apart."""
+    for field, task in (("input_size", "speech to text"), ("output_size", "embedding or reranking")):
+        if field not in values:
+            raise no_generation(f"{place}: {field} is missing, as in {task}")
+    line = validated(Iteration, values, place, name)
+    if line.output_size and line.latency is None and line.first_latency is None:
+        raise no_generation(f"{place}: the latencies are missing, as in text to speech")
+    return line
+
+
 def json_run(report: Mapping[str, Any], path: Path) -> Run:
     match report:
         case {"metadata": dict(metadata), "perfdata": {"results": list(results), **process}}:
@@ -70,8 +83,8 @@ def json_run(report: Mapping[str, Any], path: Path) -> Run:
             raise InputError(f"{place} is no object.", AS_WRITTEN)
         values = metadata | result | (loading if number == 1 else {})
         stated = {key: values[key] for key in _READ if values.get(key) not in (None, "", -1)}
-        run.append(validated(Iteration, stated, place))
-        _check_times(run[-1], place, AS_WRITTEN)
+        run.append(generation_of(stated, place))
+        check_times(run[-1], place, AS_WRITTEN)
     return run
 
 
@@ -83,8 +96,16 @@ def csv_runs(text: str, path: Path) -> list[Run] | None:
     for table in _tables(text, path, *header):
         rows = [row for row in table if _is_iteration(row, path)]
         mark = _decimal_mark(rows, path)
-        lines += [_iteration(row, mark, f"{path}, line {row.line}") for row in rows]
+        vision = _is_of_vision([row.cells["iteration"] for row in table])
+        lines += [_iteration(row, mark, f"{path}, line {row.line}", has_vision=vision) for row in rows]
     return _split_into_runs(lines, path)
+
+
+def _is_of_vision(first_cells: Sequence[str]) -> bool:
+    """llm_bench's legend explains input_size only for language models. Ours names the task."""
+    explained = {cell.partition(":")[0] for cell in first_cells}
+    named = any(cell.endswith(f" {VISION}.") for cell in first_cells)
+    return named or ("tokenization_time" in explained and "input_size" not in explained)
 
 
 def _plain(heading: str) -> str:
@@ -115,9 +136,10 @@ def _is_iteration(row: _Row, path: Path) -> bool:
     return False
 
 
-def _iteration(row: _Row, mark: str, place: str) -> Iteration:
+def _iteration(row: _Row, mark: str, place: str, *, has_vision: bool) -> Iteration:
     values: dict[str, object] = {field: row.cells[field] for field in _TEXTS if row.cells.get(field)}
-    values["result_md5"] = _MD5.findall(row.cells.get("result_md5", "").lower())
+    values["has_vision"] = has_vision
+    values["result_md5"] = MD5.findall(row.cells.get("result_md5", "").lower())
     for field in _NUMBERS:
         if (cell := row.cells.get(field, "")).lower() not in _MISSING:
             number = read_number(cell, mark)
@@ -128,15 +150,15 @@ def _iteration(row: _Row, mark: str, place: str) -> Iteration:
                 )
             if number != -1:
                 values[field] = number
-    line = validated(Iteration, values, place, column_name)
+    line = generation_of(values, place, column_name)
     times = [time for field in _TIMES if (time := getattr(line, field))]
     if len(times) > 2 and all(time.is_integer() and time > 1000 for time in times):
         raise InputError(f"{place}: the times have lost their decimal marks.", _UNDO)
-    _check_times(line, place, _UNDO, [row.cells.get(field, "").partition(mark)[2] for field in _TIMES[:2]])
+    check_times(line, place, _UNDO, [row.cells.get(field, "").partition(mark)[2] for field in _TIMES[:2]])
     return line
 
 
-def _check_times(line: Iteration, place: str, fix: str, decimals: Sequence[str] = ()) -> None:
+def check_times(line: Iteration, place: str, fix: str, decimals: Sequence[str] = ()) -> None:
     """The columns repeat each other, so a cell that was damaged or shifted shows."""
     outputs, whole_ms = line.outputs, 1000 * line.generation_time
     whole_step, latency_step = (10.0 ** -len(digits) for digits in decimals or ("00000", "00000"))

@@ -1,5 +1,6 @@
 """The formats of llm_bench's reports, and the entries that an imported result is assembled from."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +28,10 @@ Value = TypeVar("Value")
 UNSTATED: dict[str, Scalar | None] = dict.fromkeys(("prefix_cache", "compile_cache", "prompt_lookup"))
 """Settings for which a Case has a default, and of which no other tool's file tells."""
 AS_WRITTEN = "Give the report as the tool wrote it."
+PRECISION_FOLDER = re.compile(
+    r"(?:(?:OV|PT)_)?FP(?:16|32)(?:-(?:INT[48]\w*|4BIT_\w+))?|INT[48]|INT8_(?:quantized|compressed_weights)"
+    r"|PT_compressed_weights|GPTQ_INT4-FP(?:16|32)"
+)
 
 
 class Iteration(Frozen):
@@ -44,6 +49,8 @@ class Iteration(Frozen):
     prompt_idx: NonNegativeInt
     """In a chat, the turn."""
     chat_idx: NonNegativeInt | None = None
+    has_vision: bool = False
+    """No column says so, but the log and the legend of the CSV report do."""
 
     input_size: Size
     """Over the whole batch. In a chat, only what this turn added."""
@@ -165,11 +172,17 @@ def validated(
         error = invalid.errors()[0]
     key = name(str(error["loc"][0]))
     if error["type"] == "missing":
-        raise InputError(
-            f"{place}: {key} is missing.", f"{AS_WRITTEN} Only reports of text generation can be read."
-        )
+        raise InputError(f"{place}: {key} is missing.", AS_WRITTEN)
     problem = error["msg"].removeprefix("Input ").split(",")[0]
     raise InputError(f'{place}: {key} is "{excerpt(str(error["input"]))}", but {problem}.', AS_WRITTEN)
+
+
+def no_generation(cause: str) -> InputError:
+    return InputError(
+        f"{cause}, and only reports of text generation can be read.",
+        "For speech, embedding or reranking, measure with `ovbench llm-bench` and the same flags, and give "
+        "its result folder.",
+    )
 
 
 def check_count(measurements: int, path: Path) -> None:

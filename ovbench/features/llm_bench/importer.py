@@ -20,6 +20,7 @@ from ovbench.features.llm_bench.formats import (
     known,
     validated,
 )
+from ovbench.features.llm_bench.log import log_runs
 from ovbench.inputs.text import read_user_text
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Prompt, Scalar, Workload
@@ -32,28 +33,28 @@ from ovbench.schema.text import require_whole_characters
 from ovbench.schema.trial import UNKNOWN, Imported
 
 _WHAT_IS_READ = (
-    "Give a result folder, a report of llm_bench (-r or -rj), or the output of `llama-bench -o json`."
+    "Give a result folder, llm_bench's report (-r or -rj) or log, or the output of `llama-bench -o json`."
 )
 _NO_SETTINGS = {"model_n_params", "gpu_info", "avg_ns", "stddev_ns", "avg_ts", "stddev_ts"}
 _CPU_BACKENDS = {"CPU", "BLAS", "RPC"}
 
 
 def import_report(path: Path, encoding: str | None = None) -> Stored:
-    """An llm_bench CSV or JSON report, or llama-bench's JSON. The content tells which, not the name."""
-    text = read_user_text(path, encoding)
-    if (runs := csv_runs(text, path)) is not None:
+    """llm_bench's CSV, JSON or log, or llama-bench's JSON. The content tells which, not the name."""
+    text = read_user_text(path, encoding, drop_colours=True)
+    if (runs := csv_runs(text, path)) is not None or (runs := log_runs(text, path)) is not None:
         entries = llm_bench_entries(runs, path)
     elif text.lstrip().startswith(("{", "[")):
         entries = _json_entries(_json_values(text, path), path)
     else:
         raise InputError(
-            f"{path} is no benchmark report: it neither starts as JSON nor has llm_bench's header row.",
+            f"{path} is no benchmark report: it is neither JSON, nor llm_bench's CSV or log.",
             _WHAT_IS_READ,
         )
     if not entries:
         raise InputError(
             f"{path} holds no measurement.",
-            f"{AS_WRITTEN} Of llm_bench, the numbered iterations are needed.",
+            f"{AS_WRITTEN} Of llm_bench, the numbered iterations are needed, not only averages.",
         )
     return assemble(entries, content_id(text))
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from ovbench.features.llm_bench.formats import Iteration, column_name
 from ovbench.features.llm_bench.iterations import Heading, Line
+from ovbench.features.llm_bench.tasks import TASKS
 from ovbench.schema.text import as_cell_text, excerpt
 
 _LOAD_MEMORY = (
@@ -34,13 +35,14 @@ _SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "median": lambda values: float(statistics.median(values)),
 }
 _LEGEND = (
-    "Measured by ovbench. Times are in ms unless a heading names another unit.",
+    "Times are in ms unless a heading names another unit.",
     "iteration 0 warms up. The avg and mini and median rows leave it out.",
     "input_size and output_size count tokens over the batch. In a chat input_size is what the turn added.",
     "infer_count is the length of the longest output.",
     "latency is the whole call over the tokens of one sequence.",
     "1st_latency ends at the first token. In a chat it and 1st_infer_latency are divided by input_size.",
     "2nd_avg_latency is how long each sequence waited for each later token.",
+    "In embedding and reranking the latencies are those of one whole call.",
     "The two infer latencies leave out scheduling and sampling.",
     "pretrain_time is how long the model took to load and compile.",
     "The rss columns are of the measuring process and need -mc. The sys columns are not measured.",
@@ -58,8 +60,11 @@ def csv_report(lines: Sequence[Line]) -> str:
     writer = csv.writer(text)
     first_unit = "(ms)" if iterations[0].chat_idx is None else "(ms/token)"
     writer.writerow(re.sub(r"(^1st.*)\(ms\)", rf"\1{first_unit}", column_name(field)) for field in _CSV_ORDER)
-    writer.writerows([_cell(field, row.get(field)) for field in _CSV_ORDER] for row in rows)
-    writer.writerows([note, *[""] * (len(_CSV_ORDER) - 1)] for note in ("", *_LEGEND))
+    writer.writerows(
+        [_cell(field, (row | lines[0].blanks).get(field)) for field in _CSV_ORDER] for row in rows
+    )
+    legend = ("", f"Measured by ovbench for the task {lines[0].task}.", *_LEGEND)
+    writer.writerows([note, *[""] * (len(_CSV_ORDER) - 1)] for note in legend)
     return text.getvalue()
 
 
@@ -76,7 +81,9 @@ def json_report(lines: Sequence[Line]) -> str:
         perfdata |= _json_memory(lines[0], _LOAD_MEMORY, "compile_max_")
     if len(lines) > 1:
         measured = [line for line in lines if line.figures.iteration] or lines
-        means = {field: _json_number(_mean(measured, field)) for field in _TIMES}
+        means = {
+            field: _json_number(_mean(measured, field)) for field in _TIMES if field not in lines[0].blanks
+        }
         perfdata["results_averaged"] = means | _json_throughput(measured)
     return json.dumps({"metadata": metadata, "perfdata": perfdata}, indent=4)
 
@@ -95,14 +102,14 @@ def text_files(lines: Sequence[Line]) -> Iterator[tuple[str, str]]:
             ):
                 yield f"{stem}{name}.json", json.dumps(value, ensure_ascii=False, indent=4)
             continue
-        for index, output in enumerate(line.generation.outputs):
+        for index, text in enumerate(line.texts):
             stem = f"{model}_p{one.prompt_idx}" + (f"_bs{index}" if one.batch_size > 1 else "")
             yield f"{stem}_{process}_input.txt", line.workload.prompt.turns[0]
-            yield f"{stem}{number}_{process}_output.txt", output.text
+            yield f"{stem}{number}_{process}_output.txt", text
 
 
 def log_lines(lines: Sequence[Line]) -> list[str]:
-    texts = [f"Pipeline initialization time: {line.figures.compile_time:.2f}s" for line in lines[:1]]
+    texts = [text for line in lines[:1] for text in _about_process(line)]
     for line in lines:
         one = line.figures
         chat = "" if one.chat_idx is None else f"[C{one.chat_idx}]"
@@ -158,6 +165,7 @@ def _json_result(line: Line) -> dict[str, Any]:
     return {
         "iteration": one.iteration,
         **{field: _json_number(getattr(one, field)) for field in (*_SIZES, *_TIMES)},
+        **{field: "" for field in line.blanks if field != "result_md5"},
         "prompt_idx": one.prompt_idx,
         "chat_idx": "" if one.chat_idx is None else one.chat_idx,
         "result_md5": one.result_md5,
@@ -181,48 +189,63 @@ def _json_throughput(lines: Sequence[Line]) -> dict[str, float]:
     return {"second_token_throughput": _json_number(rate)} if rate else {}
 
 
-def _units(one: Iteration) -> tuple[str, str]:
+def _units(line: Line) -> tuple[str, str]:
     """Of the first token and of the others."""
-    per_token = f" ms/{one.batch_size}tokens" if one.batch_size > 1 else " ms/token"
-    return " ms" if one.chat_idx is None else per_token, per_token
+    one, item = line.figures, "token" if TASKS[line.task].step == "token" else "prompt"
+    per_item = f" ms/{one.batch_size}{item}s" if one.batch_size > 1 else f" ms/{item}"
+    return " ms" if one.chat_idx is None else per_item, per_item
 
 
 def _shown(value: float | None, unit: str, digits: int = 2) -> str:
     return "NA" if value is None else f"{value:.{digits}f}{unit}"
 
 
+def _about_process(line: Line) -> Iterator[str]:
+    one = line.figures
+    yield (
+        f"Measured by ovbench on {one.device}, use_case: {line.task}, Numbeams: {one.num_beams}, "
+        f"model_Name: {one.model}"
+    )
+    yield f"Pipeline initialization time: {one.compile_time:.2f}s"
+
+
 def _about_iteration(line: Line) -> Iterator[str]:
     one = line.figures
-    first, later = _units(one)
+    first, later = _units(line)
     turns, prefill = line.workload.prompt.turns, _shown(one.first_infer_latency, "ms")
-    if one.iteration == 0:
+    if one.iteration == 0 and turns[0]:
         yield f"Input text: {excerpt(turns[0 if one.chat_idx is None else one.prompt_idx], _PROMPT_CHARS)}"
+    parts = {
+        "input_size": f"Input token size: {one.input_size}, ",
+        "output_size": f"Output size: {one.output_size}, ",
+        "infer_count": f"Infer count: {one.infer_count}, ",
+        "tokenization_time": f"Tokenization Time: {_shown(one.tokenization_time, 'ms')}, ",
+        "detokenization_time": f"Detokenization Time: {_shown(one.detokenization_time, 'ms')}, ",
+        "generation_time": f"Generation Time: {one.generation_time:.2f}s, ",
+        "prefill": f"Prefill Time: {prefill}, " if line.workload.max_input_tokens else "",
+        "latency": f"Latency: {_shown(one.latency, later, 4)}",
+    }
+    yield "".join(part for field, part in parts.items() if field not in line.blanks)
+    step, length = TASKS[line.task].step, line.blanks.get("input_size", one.input_size // one.batch_size)
     yield (
-        f"Input token size: {one.input_size}, Output size: {one.output_size}, "
-        f"Infer count: {one.infer_count}, Tokenization Time: {_shown(one.tokenization_time, 'ms')}, "
-        f"Detokenization Time: {_shown(one.detokenization_time, 'ms')}, "
-        f"Generation Time: {one.generation_time:.2f}s, "
-        + (f"Prefill Time: {prefill}, " if line.workload.max_input_tokens else "")
-        + f"Latency: {_shown(one.latency, later, 4)}"
-    )
-    yield (
-        f"First token latency: {_shown(one.first_latency, first)}, "
-        f"other tokens latency: {_shown(one.second_avg_latency, later)}, "
-        f"len of input tokens: {one.input_size // one.batch_size} * {one.batch_size}"
+        f"First {step} latency: {_shown(one.first_latency, first)}, "
+        f"other {step}s latency: {_shown(one.second_avg_latency, later)}, "
+        f"len of input tokens: {length} * {one.batch_size}"
     )
     yield (
         f"First infer latency: {_shown(one.first_infer_latency, first)}, "
         f"other infers latency: {_shown(one.second_infer_avg_latency, ' ms/infer')}, "
-        f"inference count: {len(line.generation.step_times_ms)}"
+        f"inference count: {line.steps}"
     )
     if one.max_rss_mem:
         yield (
             f"Max rss memory cost: {one.max_rss_mem:.2f}MBytes, "
             f"rss memory increase: {_shown(one.max_increase_rss_mem, 'MBytes')}, "
         )
-    yield f"Result MD5:{list(one.result_md5)}"
-    if one.iteration == 0:
-        yield f"Generated: {line.generation.outputs[0].text}"
+    if line.texts:
+        yield f"Result MD5:{list(one.result_md5)}"
+    if line.texts and one.iteration == 0:
+        yield f"Generated: {line.texts[0]}"
     yield f"start: {one.start}, end: {one.end}"
 
 
@@ -237,14 +260,16 @@ def _averages(lines: Sequence[Line]) -> Iterator[str]:
         by_prompt[line.workload.prompt.id].append(line)
     for name, own in by_prompt.items():
         one = own[0].figures
-        first, later = _units(one)
+        first, later = _units(own[0])
         size = f"size: {one.input_size}"
         if one.chat_idx is not None:
             turns = [line.figures.input_size for line in own if line.figures.iteration == one.iteration]
             size = f"sizes: {sum(turns)}({', '.join(map(str, turns))})"
+        size = "" if "input_size" in own[0].blanks else f" Input token {size},"
+        step, rate = TASKS[own[0].task].step, _shown(_mean_throughput(own), " tokens/s")
         yield (
-            f"[Average] {name[0]}[{name[1:]}] Input token {size}, "
-            f"1st token latency: {_shown(_mean(own, 'first_latency'), first)}, "
-            f"2nd token latency: {_shown(_mean(own, 'second_avg_latency'), later)}, "
-            f"2nd tokens throughput: {_shown(_mean_throughput(own), ' tokens/s')}"
+            f"[Average] {name[0]}[{name[1:]}]{size} "
+            f"1st {step} latency: {_shown(_mean(own, 'first_latency'), first)}, "
+            f"2nd {step} latency: {_shown(_mean(own, 'second_avg_latency'), later)}, "
+            f"2nd {'tokens' if step == 'token' else step} throughput: {rate}"
         )

@@ -7,21 +7,25 @@ import functools
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from ovbench.cli.console import print_text, progress_display
 from ovbench.cli.show import report_and_show, show_findings
 from ovbench.features.llm_bench.importer import import_report
+from ovbench.features.llm_bench.inputs import own_workloads
 from ovbench.features.llm_bench.iterations import Line, report_lines
 from ovbench.features.llm_bench.report import csv_report, json_report, log_lines, text_files
+from ovbench.features.llm_bench.tasks import TASKS
 from ovbench.features.llm_bench.translate import flags_note, heading_of, to_plan
 from ovbench.models.resolve import locate, materialize
 from ovbench.registry import GENAI_RUNTIME
-from ovbench.report.results import analysis_of
+from ovbench.report.results import Results, analysis_of, read_results
 from ovbench.runner.expand import runtime_for
-from ovbench.runner.run import RunRequest, execute
+from ovbench.runner.run import RunRequest, open_run
 from ovbench.schema.case import Formatting, Message
 from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.model import LANGUAGE_KINDS, Kind
 from ovbench.schema.plan import split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord
@@ -30,22 +34,22 @@ from ovbench.store.writer import DERIVED_NAMES
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
+_ABOUT_WHISPER = (
+    "ovbench transcribes without timestamps. llm_bench translates into English, by default with timestamps."
+)
+
 
 def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME, words: Sequence[str] = ()) -> int:
     try:
-        plan = to_plan(flags)
-        check_destinations(flags)
-        with progress_display() as progress:
-            results = execute(
-                RunRequest(plan, flags.out, flags.resume, ("ovbench", "llm-bench", *words), progress, runtime)
-            )
+        results = _measure(flags, runtime, words)
     except InputError as error:
         if note := flags_note(error.fix):
             error.add_note(note)
         raise
     analysed = analysis_of(results)
     with _chat_renderer(analysed.record, split_label(flags.model)[1], runtime) as render:
-        lines = report_lines(analysed, heading_of(flags), flags.memory_consumption, render)
+        lines = report_lines(analysed, heading_of(flags), flags.task, flags.memory_consumption, render)
+    lines = [line for line in lines if line.figures.iteration <= flags.num_iters]
     _write_files(flags, lines, results.folder)
     if flags.json:
         report_and_show(results, as_json=True)
@@ -58,6 +62,37 @@ def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME, words: Sequenc
             print_text(f"\n{note}", stderr=True)
         print_text(f"\nResults: {results.folder}\nReport:  {results.folder / 'report.html'}", stderr=True)
     return 0 if results.ok else 1
+
+
+def _measure(flags: Namespace, runtime: str, words: Sequence[str]) -> Results:
+    plan = to_plan(flags, _kind_of(flags.model))
+    workloads, kind = own_workloads(flags), TASKS[flags.task].kind
+    check_destinations(flags)
+    with progress_display() as progress:
+        for note in (*flags.notes, *[_ABOUT_WHISPER] * (kind == "speech")):
+            progress.note(f"note: {note}")
+        request = RunRequest(
+            plan, flags.out, flags.resume, ("ovbench", "llm-bench", *words), progress, runtime
+        )
+        with open_run(replace(request, workloads=workloads, any_kind=kind not in LANGUAGE_KINDS)) as run:
+            shapes = [shape for prepared in run.prepared.cases for shape in prepared.demand.shapes]
+            longest = max((shape.input_tokens for shape in shapes), default=0)
+            if (limit := getattr(flags, f"{kind}_max_length", None)) is not None and longest > limit:
+                raise InputError(
+                    f"a text has {longest:,} tokens, and --{kind}_max_length would cut it to {limit:,}.",
+                    "Shorten the text, or raise the limit.",
+                )
+            run.start_with_schedule()
+            run.measure()
+    return read_results(run.folder)
+
+
+def _kind_of(model: str) -> Kind | None:
+    """None for a model that is not found. The run says why, after the flags have been checked."""
+    try:
+        return locate(split_label(model)[1], any_kind=True).kind
+    except OvbenchError:
+        return None
 
 
 def _write_files(flags: Namespace, lines: list[Line], result_folder: Path) -> None:
@@ -108,6 +143,9 @@ def _is_input(file: Path, flags: Namespace) -> bool:
     names = [
         *models,
         *(flags.prompt_file or ()),
+        *(flags.texts_file or ()),
+        flags.media,
+        flags.images,
         flags.load_config,
         flags.cb_config,
         flags.sd_generation_config,

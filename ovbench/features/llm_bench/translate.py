@@ -1,27 +1,38 @@
-"""llm_bench's flags as a Plan. What llm_bench would pass over in silence is refused."""
+"""llm_bench's flags as a Plan. What llm_bench would pass over in silence gets a note."""
 
 import json
 import os
-import re
 from argparse import Namespace
 from pathlib import Path, PurePath
 from typing import Any
 
-from ovbench.features.llm_bench.cli import CHAT_TASK, DEFAULT_PROMPTS
-from ovbench.features.llm_bench.iterations import Heading, prompt_id
-from ovbench.inputs.prompts import load_prompts, prompts_from_texts
+from ovbench.features.llm_bench.cli import IGNORED, REFUSED, parse_flags
+from ovbench.features.llm_bench.formats import PRECISION_FOLDER
+from ovbench.features.llm_bench.inputs import is_templated, prompts_of
+from ovbench.features.llm_bench.iterations import Heading
+from ovbench.features.llm_bench.tasks import CHAT, TASKS
 from ovbench.inputs.text import read_user_text
-from ovbench.schema.case import Prompt, Scheduler
 from ovbench.schema.errors import InputError
-from ovbench.schema.input_limits import MAX_PLAN_BYTES, MAX_TURNS
+from ovbench.schema.input_limits import MAX_PLAN_BYTES
+from ovbench.schema.model import KIND_NAMES, LANGUAGE_KINDS, Kind
 from ovbench.schema.plan import Plan, option_name, parse_plan, parse_settings, split_label
-from ovbench.schema.text import counted, excerpt
+from ovbench.schema.scheduler import Scheduler
+from ovbench.schema.text import excerpt
 
 _GUESSING_KEYS = ("num_assistant_tokens", "assistant_confidence_threshold")
-_PRECISION_FOLDER = re.compile(
-    r"(?:(?:OV|PT)_)?FP(?:16|32)(?:-(?:INT[48]\w*|4BIT_\w+))?|INT[48]|INT8_(?:quantized|compressed_weights)"
-    r"|PT_compressed_weights|GPTQ_INT4-FP(?:16|32)"
-)
+_NEEDS = {
+    "max_ngram_size": ("num_assistant_tokens", "sd_generation_config"),
+    **dict.fromkeys(("num_assistant_tokens", "sd_generation_config"), ("draft_model", "max_ngram_size")),
+    **dict.fromkeys(("assistant_confidence_threshold", "draft_device", "draft_cb_config"), ("draft_model",)),
+    **dict.fromkeys(("lora_alphas", "lora_mode", "empty_lora"), ("lora",)),
+    "memory_consumption_dir": ("memory_consumption",),
+}
+"""A flag does nothing without one of these."""
+_GIVES_WAY = {
+    "images": ("prompt_file", "media"),
+    **dict.fromkeys(("prompt", "media", "chat_iter"), ("prompt_file",)),
+}
+"""A flag does nothing beside one of these."""
 _LAYOUT_FOLDERS = {"pytorch", "ov", "dldt", "compressed_weights"}
 _FLAG_NAMES = {
     "models": "--model",
@@ -36,38 +47,42 @@ _FLAG_NAMES = {
     "lookup_ngram": "--max_ngram_size",
     "lora_alpha": "--lora_alphas",
     "prompts": "--prompt_file",
+    "pooling": "--embedding_pooling",
+    "cooldown": "--memory_consumption_cooldown",
     **{key: f"--{key}" for key in ("lora_mode", "draft_model", "draft_device")},
 }
 """By the fields of a Plan, where the option of `ovbench run` is another."""
 
 
-def to_plan(flags: Namespace) -> Plan:
-    _refuse_other_tasks(flags)
-    chat = flags.task == CHAT_TASK
-    properties = _json_object(flags, "load_config")
+def to_plan(flags: Namespace, kind: Kind | None = None) -> Plan:
+    """For a model of that kind, if it is known.
+
+    It also settles `flags`: they get their task, lose what is ignored, and say so in `flags.notes`.
+    """
+    flags.task = _task(flags, kind)
+    flags.notes = _drop_ignored(flags)
+    kind, properties = TASKS[flags.task].kind, _json_object(flags, "load_config")
+    for key in (key for key, value in properties.items() if not isinstance(value, bool | int | float | str)):
+        raise InputError(
+            f"{excerpt(key)} in --load_config is not supported.",
+            "Give each key one value: text, a number, true or false.",
+        )
     values = {
         "models": _labelled(flags),
         "device": flags.device,
         # An empty CACHE_DIR is how llm_bench says that there is no compile cache.
         "set": {key: value for key, value in properties.items() if (key, value) != ("CACHE_DIR", "")},
-        **_scheduling(flags),
-        **_guessing(flags),
-        **_adapter(flags),
-        "prompt": _prompts(flags),
-        "raw": not (chat or flags.apply_chat_template),
-        "require_template": chat or flags.apply_chat_template,
-        "max_input_tokens": flags.num_prefill_tokens,
-        "mode": "eos" if chat or flags.end_token_stopping else "fixed",
-        "max_new_tokens": flags.infer_count,
+        "prompt": None if kind == "speech" else prompts_of(flags),
         "batch": flags.batch_size,
-        "beams": flags.num_beams,
-        "seed": flags.seed,
-        "warm_up": "full",
+        "pooling": flags.embedding_pooling,
         "order": "by-prompt" if flags.subsequent else "interleaved",
-        "repeats": flags.num_iters,
+        # The warm-up of a plain call comes with its first trial.
+        "repeats": flags.num_iters or 1,
         "rounds": 1,
+        "cooldown": flags.memory_consumption_cooldown or None,
         "timeout": flags.timeout,
         "encoding": flags.encoding,
+        **(_generating(flags) if kind in LANGUAGE_KINDS else {}),
     }
     given = {key: value for key, value in values.items() if value is not None}
     return parse_plan(given, name=lambda key: _FLAG_NAMES.get(key, f"--{key}"))
@@ -77,12 +92,12 @@ def heading_of(flags: Namespace) -> Heading:
     """llm_bench reads these from the model's path, as in llama-2-7b/pytorch/ov/FP16."""
     label, model = split_label(flags.model)
     parts = PurePath(model).parts
-    precisions = [part for part in parts if _PRECISION_FOLDER.fullmatch(part)]
+    precisions = [part for part in parts if PRECISION_FOLDER.fullmatch(part)]
     names = [
         part
         for part in PurePath(os.path.abspath(model)).parts  # noqa: PTH100
         if part.lower() not in _LAYOUT_FOLDERS
-        and not _PRECISION_FOLDER.fullmatch(part.upper())
+        and not PRECISION_FOLDER.fullmatch(part.upper())
         and part not in precisions
     ]
     after_name = parts[parts.index(names[-1]) + 1 :] if names[-1] in parts else ()
@@ -111,63 +126,76 @@ def _labelled(flags: Namespace) -> str:
     return f"{heading.model}={model}"
 
 
-def _refuse_other_tasks(flags: Namespace) -> None:
+def _task(flags: Namespace, kind: Kind | None) -> str:
     if flags.framework != "ov":
         raise InputError(
             f"-f/--framework {excerpt(flags.framework)} is not supported.",
             "ovbench runs OpenVINO GenAI only. Give -f ov, or keep llm_bench for this run.",
         )
-    if flags.task not in DEFAULT_PROMPTS:
+    usual = next(name for name, task in TASKS.items() if task.kind == (kind or "text"))
+    if (name := flags.task or usual) not in TASKS:
+        raise InputError(f"-t/--task {excerpt(name)} is not supported.", f"These are: {', '.join(TASKS)}.")
+    if kind and TASKS[name].kind not in (kind, "text" if kind == "vision" else kind):
         raise InputError(
-            f"-t/--task {excerpt(flags.task)} is not supported.",
-            f"ovbench measures text generation only: {', '.join(DEFAULT_PROMPTS)}.",
+            f"-t/--task {name} is for {KIND_NAMES[TASKS[name].kind]}, and this is {KIND_NAMES[kind]}.",
+            f"Give -t {usual}, or leave it out.",
         )
-    chat = flags.task == CHAT_TASK
-    _refuse_first(
-        (flags.chat_iter is not None and not chat, "--chat_iter is for a chat.", f"Add -t {CHAT_TASK}."),
-        (chat and flags.batch_size != 1, "a chat has no -bs/--batch_size.", "Leave it out."),
-        (chat and flags.num_prefill_tokens, "a chat has no -np/--num_prefill_tokens.", "Leave it out."),
-    )
+    return str(name)
 
 
-def _prompts(flags: Namespace) -> list[Prompt]:
-    chat, turns = flags.task == CHAT_TASK, 1 if flags.chat_iter is None else flags.chat_iter
-    _refuse_first(
-        (flags.prompt_file and flags.prompt is not None, "-p and -pf both give the prompts.", "Keep one."),
-        (flags.prompt_file and flags.chat_iter, "--chat_iter and -pf both give a chat's turns.", "Keep one."),
-        (
-            not 0 < turns <= MAX_TURNS,
-            f"--chat_iter cannot be {turns}.",
-            f"Give 1 to {MAX_TURNS:,}.",
-        ),
-    )
-    if flags.prompt_file:
-        prompts = [prompt for file in flags.prompt_file for prompt in load_prompts(file, flags.encoding)]
-    else:
-        (one,) = prompts_from_texts([DEFAULT_PROMPTS[flags.task] if flags.prompt is None else flags.prompt])
-        prompts = [one.model_copy(update={"turns": one.turns * turns})]
-    chosen = []
-    for index in dict.fromkeys(flags.prompt_index or range(len(prompts))):
-        if not 0 <= index < len(prompts):
+def _drop_ignored(flags: Namespace) -> list[str]:
+    """Gives such flags their defaults, and returns a note for each. Refuses what cannot be followed."""
+    defaults, notes = vars(parse_flags(["-m", flags.model])), []
+    for name, default in defaults.items():
+        if getattr(flags, name) != default and (why := _why_ignored(name, flags)):
+            notes.append(f"--{name} is ignored: {why}.")
+            setattr(flags, name, default)
+    for names, fix in REFUSED.items():
+        if getattr(flags, names[-1][2:]) is not None:
+            raise InputError(f"{'/'.join(names)} is not supported.", fix)
+    for name in TASKS[flags.task].refused.split():
+        if getattr(flags, name) != defaults[name]:
             raise InputError(
-                f"-pi/--prompt_index {index} is not among the {counted(len(prompts), 'prompt')}.",
-                f"Give 0 to {len(prompts) - 1}.",
+                f"--{name} is not supported for {flags.task}.",
+                "Leave it out, or keep llm_bench for this run.",
             )
-        if len(prompts[index].turns) > 1 and not chat:
-            raise InputError(f"prompt {index} is a list of turns.", f"Add -t {CHAT_TASK}.")
-        if prompts[index].history and not (chat or flags.apply_chat_template):
-            raise InputError(
-                f"prompt {index} has a system prompt or earlier messages, which need a chat template.",
-                "Add --apply_chat_template, or remove them.",
-            )
-        chosen.append(prompts[index].model_copy(update={"id": prompt_id(index, chat=chat)}))
-    return chosen
+    if flags.texts and flags.texts_file:
+        raise InputError("--texts and --texts_file both give the documents.", "Keep one.")
+    return notes
+
+
+def _why_ignored(name: str, flags: Namespace) -> str | None:
+    readers = [key for key, task in TASKS.items() if name in f"{task.flags} {task.refused}".split()]
+    if readers and flags.task not in readers:
+        return f"llm_bench does not read it for {flags.task}"
+    if name in _NEEDS and not any(getattr(flags, other) for other in _NEEDS[name]):
+        return f"it does nothing without --{' or --'.join(_NEEDS[name])}"
+    if other := next((other for other in _GIVES_WAY.get(name, ()) if getattr(flags, other)), None):
+        return f"--{other} takes its place"
+    return next((why for names, why in IGNORED.items() if names[-1] == f"--{name}"), None)
+
+
+def _generating(flags: Namespace) -> dict[str, object]:
+    return {
+        **_scheduling(flags),
+        **_guessing(flags),
+        **_adapter(flags),
+        "raw": not is_templated(flags),
+        "require_template": is_templated(flags),
+        "max_input_tokens": flags.num_prefill_tokens,
+        "mode": "eos" if flags.task == CHAT or flags.end_token_stopping else "fixed",
+        "max_new_tokens": flags.infer_count,
+        "beams": flags.num_beams,
+        "seed": flags.seed,
+        "warm_up": "full",
+        "repeats": flags.num_iters,
+    }
 
 
 def _scheduling(flags: Namespace) -> dict[str, object]:
     if flags.cb_config is None:
         return {}
-    settings = _json_object(flags, "cb_config", (*Scheduler.model_fields, "enable_prefix_caching"))
+    settings = _json_object(flags, "cb_config")
     caching = settings.pop("enable_prefix_caching", False)
     if not isinstance(caching, bool):
         raise InputError("enable_prefix_caching in --cb_config is no switch.", "Give it true or false.")
@@ -188,22 +216,10 @@ def _guessing(flags: Namespace) -> dict[str, object]:
     asked |= _json_object(flags, "sd_generation_config", _GUESSING_KEYS)
     tokens, confidence = (asked.get(key) for key in _GUESSING_KEYS)
     draft, lookup = flags.draft_model, flags.max_ngram_size is not None
-    needs_draft = "Add --draft_model, or leave it out."
     _refuse_first(
         (tokens and confidence, " and ".join(_GUESSING_KEYS) + " exclude each other.", "Keep one."),
         (draft and lookup, "--draft_model and --max_ngram_size are two ways to guess.", "Keep one."),
-        (
-            confidence is not None and not draft,
-            "--assistant_confidence_threshold is for a draft model.",
-            needs_draft,
-        ),
-        (flags.draft_device and not draft, "--draft_device is for a draft model.", needs_draft),
-        (lookup and tokens is None, "--max_ngram_size needs --num_assistant_tokens.", "Add that flag."),
-        (
-            tokens and not (draft or lookup),
-            "--num_assistant_tokens does nothing alone.",
-            "Add --draft_model or --max_ngram_size.",
-        ),
+        (lookup and tokens is None, "--max_ngram_size needs num_assistant_tokens.", "Add that setting."),
     )
     return {
         "draft_model": draft,
@@ -223,11 +239,6 @@ def _adapter(flags: Namespace) -> dict[str, object]:
             len(flags.lora_alphas) > len(flags.lora),
             "--lora_alphas has more values than --lora.",
             "Give one each.",
-        ),
-        (
-            flags.lora_mode and not flags.lora,
-            "--lora_mode is for an adapter.",
-            "Add --lora, or leave it out.",
         ),
     )
     return {
@@ -253,14 +264,8 @@ def _json_object(flags: Namespace, name: str, keys: tuple[str, ...] = ()) -> dic
         ) from None
     if not isinstance(value, dict):
         raise InputError(f"{flag} {excerpt(typed)} is no JSON object.", 'Write it as {"KEY": "VALUE"}.')
-    for key, setting in value.items():
-        if keys and key not in keys:
-            raise InputError(f"{excerpt(key)} in {flag} is not supported.", f"These are: {', '.join(keys)}.")
-        if not isinstance(setting, bool | int | float | str):
-            raise InputError(
-                f"{excerpt(key)} in {flag} is not supported.",
-                "Give each key one value: text, a number, true or false.",
-            )
+    if keys and (other := next((key for key in value if key not in keys), None)) is not None:
+        raise InputError(f"{excerpt(other)} in {flag} is not supported.", f"These are: {', '.join(keys)}.")
     return value
 
 

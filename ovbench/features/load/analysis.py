@@ -12,7 +12,7 @@ from ovbench.schema.axes import case_traits
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
-from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Load, LoadTest, Request
+from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Arrival, Load, LoadTest, Request
 from ovbench.schema.machine import Host
 from ovbench.schema.record import Stored
 from ovbench.schema.text import counted
@@ -52,6 +52,14 @@ class Level:
     def requests(self, *outcomes: str) -> list[Request]:
         return [request for test in self.tests for request in test.requests if request.outcome in outcomes]
 
+    @property
+    def replayed(self) -> list[tuple[Arrival, Request]]:
+        """The completed requests of a trace whose tokens were counted, each with what its line asked for."""
+        pairs = (pair for test in self.tests for pair in zip(self.load.trace, test.requests, strict=False))
+        return [
+            (asked, got) for asked, got in pairs if got.outcome == "completed" and not got.counts_estimated
+        ]
+
     @cached_property
     def values(self) -> Values:
         load, first, trial = self.load, self.workloads[0], self.trials[0]
@@ -63,15 +71,16 @@ class Level:
             "source": "ovbench",
             "host": self.host.name,
             "case": self.case_name,
-            "workload": _traffic_name(self.workloads),
+            "workload": first.prompt.id if load.trace else _traffic_name(self.workloads),
             "curve": content_id(trial.host_id, trial.case_id, load.workload_ids, load.slo, not load.rate),
             "level": level_name(load),
             "concurrency": load.concurrency,
             "rate": load.rate,
+            "speed": load.speed,
             **_settings(self),
             "prompt_id": first.prompt.id if len(self.workloads) == 1 else None,
             "mode": first.mode,
-            "max_new_tokens": first.max_new_tokens,
+            "max_new_tokens": None if load.trace else first.max_new_tokens,
             "depth": first.depth,
             "slo": load.slo.model_dump(exclude_none=True) if load.slo else None,
             "trials": len(self.tests),
@@ -91,6 +100,8 @@ class Level:
 
 
 def level_name(load: Load) -> str:
+    if load.speed:
+        return f"{load.speed:g}x speed"
     return counted(load.concurrency, "user") if load.concurrency else f"{load.rate:g} requests/s"
 
 
@@ -132,7 +143,10 @@ def curves(rows: Iterable[RowT]) -> list[list[RowT]]:
     grouped: dict[str, list[RowT]] = defaultdict(list)
     for row in rows:
         grouped[row["curve"]].append(row)
-    return [sorted(own, key=lambda row: row["concurrency"] or row["rate"]) for own in grouped.values()]
+    return [
+        sorted(own, key=lambda row: row["concurrency"] or row["rate"] or row["speed"])
+        for own in grouped.values()
+    ]
 
 
 def curve_name(row: RowT, among: Sequence[RowT]) -> str:

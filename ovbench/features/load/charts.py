@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
@@ -21,9 +22,15 @@ from ovbench.report.charts.style import (
     series_style,
     tick_format,
 )
+from ovbench.report.charts.timeline import Trace, timeline_chart
+from ovbench.schema.load import LoadTest, Request
 
 _THROUGHPUT = Metric("total_tok_s", "Throughput of all requests", "tokens/s", "higher")
 _LATENCIES = [metric_of(key) for key in ("ttft_p50_ms", "tpot_p50_ms", "ttft_p99_ms", "tpot_p99_ms")]
+_WAIT = Metric("ttft_ms", "First token of each request, from when it was due", "ms", "lower")
+_CACHE_USE = Metric("", "KV cache in use", "share")
+_MARKS = {"concurrency": "concurrent users", "rate": "requests a second (/s)", "speed": "trace's speed (x)"}
+_MOST_SPANS = 60
 _MOST_ANNOTATED = 4
 _LIMIT: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.2}
 
@@ -32,12 +39,12 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
     rows = [row for row in rows if row.get("total_tok_s")]
     if not rows:
         return None
-    by_rate, every = {not row["concurrency"] for row in rows}, curves(rows)
+    marks, every = [text for key, text in _MARKS.items() if any(row[key] for row in rows)], curves(rows)
     shown = every[: room_for(len(every))]
     names = [
         marked(
             curve_name(first, rows) or first["case"],
-            [*conditions(first), *(["by rate"] if len(by_rate) > 1 and first["rate"] else [])],
+            [*conditions(first), *(["by rate"] if len(marks) > 1 and first["rate"] else [])],
         )
         for first, *_ in shown
     ]
@@ -57,7 +64,7 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
     }
     if limits:
         legend.append((Line2D([], [], **_LIMIT), "limit of the SLO"))
-    levels = " or ".join("requests a second (/s)" if rate else "concurrent users" for rate in sorted(by_rate))
+    levels = " or ".join(marks)
     notes = [
         f"Points are marked with the {levels}." if annotated else "The load rises along each line.",
         "Some of these rows have a warning or error in the findings." * any(row["warnings"] for row in rows),
@@ -92,7 +99,36 @@ def _draw_curve(axes: Axes, rows: Sequence[dict[str, Any]], key: str, number: in
         hollow: dict[str, Any] = style | {"linestyle": "", "markerfacecolor": "white"}
         axes.plot([row["total_tok_s"] for row in missed], [row[key] for row in missed], **hollow)
     for row in rows if annotated else ():
-        level = str(row.get("concurrency") or f"{row['rate']:g}/s") + "*" * (key in row["too_few_samples"])
-        level += " overloaded" * bool(row["overloaded"])
+        level = str(row["concurrency"] or (f"{row['rate']:g}/s" if row["rate"] else f"{row['speed']:g}x"))
+        level += "*" * (key in row["too_few_samples"]) + " overloaded" * bool(row["overloaded"])
         look = {"ha": "right", "fontsize": 9, "color": style["color"], "in_layout": False}
         axes.annotate(level, (row["total_tok_s"], row[key]), (-4, 5), textcoords="offset points").set(**look)
+
+
+def load_timeline(levels: Sequence[tuple[str, LoadTest]], caption: str) -> Chart | None:
+    shown = levels[:MOST_SERIES]
+    panels: dict[Metric, list[Trace]] = {_THROUGHPUT: [], _WAIT: [], _CACHE_USE: []}
+    for number, (_, test) in enumerate(shown):
+        done = [one for one in test.requests if one.outcome == "completed" and one.step_times_ms]
+        waits = [
+            (one.due_ms / 1000, one.step_times_ms[0] - one.due_ms)
+            for one in done
+            if one.first_token_time != "unseen"
+        ]
+        panels[_THROUGHPUT].append(Trace(number, _throughput(done, test.wall_ms)))
+        panels[_WAIT].append(Trace(number, waits, joined=False))
+        panels[_CACHE_USE].append(Trace(number, [(ms / 1000, share) for ms, share in test.kv_cache_use]))
+    captions = [caption, f"Of completed requests. {first_of(len(shown), len(levels), 'levels')}"]
+    names = [name for name, _ in shown]
+    return timeline_chart(
+        "Under load, over time", captions, names, list(panels.items()), "Seconds from the start of the level"
+    )
+
+
+def _throughput(done: Sequence[Request], wall_ms: float) -> list[tuple[float, float]]:
+    times = [ms / 1000 for one in done for ms in one.step_times_ms]
+    sizes = [(one.output_tokens or 0) / len(one.step_times_ms) for one in done for _ in one.step_times_ms]
+    # A short span would hold only a prefill, or only decoding.
+    spans = min(max(round(wall_ms / 1000), 1), _MOST_SPANS)
+    tokens, edges = np.histogram(times, spans, (0, wall_ms / 1000), weights=sizes)
+    return list(zip((edges[:-1] + edges[1:]) / 2, tokens / np.diff(edges), strict=True)) if done else []

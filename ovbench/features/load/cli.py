@@ -27,8 +27,12 @@ class LoadOptions:
     "A closed loop: users who each ask again as soon as they have their answer (default 1,4,16)."
     rate: Annotated[str | None, Parameter(metavar="R,...")] = None
     "An open loop: requests a second, arriving at random whether or not others have been answered."
+    trace: Annotated[str | None, Parameter(metavar="FILE")] = None
+    "Replay the times and lengths of real requests: Mooncake's JSON Lines, or a CSV as Azure publishes."
+    speed: Annotated[str | None, Parameter(metavar="X,...")] = None
+    "Replay the trace this many times as fast (default 1)."
     requests: Number = None
-    "For each level (default 4 for each user and 20 at least; 50 with --rate)."
+    "For each level (default 4 for each user and 20 at least; 50 with --rate; all of a trace)."
     duration: Annotated[str | None, Parameter(metavar="TIME")] = None
     "Send for this long at each level, such as 30s, then wait for the answers."
     slo: Annotated[list[str], Parameter(metavar="KEY=TIME,...")] = field(default_factory=list)
@@ -36,7 +40,7 @@ class LoadOptions:
     attainment: Annotated[str | None, Parameter(metavar="P%")] = None
     "The share of good requests with which a level meets the SLO (default 99%)."
     max_in_flight: Number = None
-    "With --rate, drop an arrival that finds this many unanswered (default 512)."
+    "With --rate or --trace, drop an arrival that finds this many unanswered (default 512)."
     rounds: Number = None
     "Fresh processes for each case, interleaved; their requests are pooled (default 1)."
     timeout: Annotated[str | None, Parameter(metavar="SECONDS")] = None
@@ -51,7 +55,7 @@ class LoadOptions:
 @dataclass(frozen=True, kw_only=True)
 class BatchingOptions:
     kv_cache_tokens: Numbers = None
-    "The size of the KV cache (default: room for every user, or for 64 requests with --rate)."
+    "The size of the KV cache (default: room for every user, or for 64 requests in an open loop)."
     max_batched_tokens: Numbers = None
     "The most tokens in one step; longer prompts are read in parts (default 256)."
     prefix_cache: SwitchList = None

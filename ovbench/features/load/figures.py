@@ -8,7 +8,7 @@ from typing import Any
 
 from ovbench.analysis.metrics import Metric, percentile
 from ovbench.pipelines.text.metrics import is_one_burst
-from ovbench.schema.load import Load, LoadTest, Request, Slo
+from ovbench.schema.load import BLOCK_TOKENS, Load, LoadTest, Request, Slo
 
 PERCENTS = (50, 90, 99)
 _FEWEST_FOR_A_MEDIAN = 5
@@ -31,6 +31,9 @@ _STATISTICS = {
 LOAD_METRICS = (
     Metric("kv_cache_tokens", "KV cache size", "tokens", digits=0),
     Metric("rate", "Arrival rate", "requests/s", digits=2),
+    Metric("speed", "Speed of the trace", "", digits=2),
+    Metric("trace_s", "From the first arrival to the last", "s"),
+    Metric("shared_input_share", "Input that repeats earlier requests", "share"),
     *(
         Metric(f"{latency}_{statistic}_ms", f"{title}, {word}", "ms", "lower", digits=2)
         for latency, title in _LATENCIES.items()
@@ -48,7 +51,7 @@ LOAD_METRICS = (
 
 def latencies_ms(load: Load, request: Request) -> dict[str, float | None]:
     """An open loop counts from the scheduled arrival, so that a request that had to wait shows it."""
-    start_ms = request.due_ms if load.rate or request.sent_ms is None else request.sent_ms
+    start_ms = request.due_ms if not load.concurrency or request.sent_ms is None else request.sent_ms
     times = request.step_times_ms
     gained = (request.output_tokens or 0) - (request.first_step_tokens or 1)
     # Only a server's request has connected.
@@ -100,9 +103,28 @@ def level_figures(load: Load, tests: Sequence[LoadTest]) -> dict[str, Any]:
         "total_tok_s": per_second(sum(outputs)),
         **_percentiles(load, completed),
         "overloaded": overloaded,
+        **_of_the_trace(load),
         **_against_slo(load, requests, wall_s, bool(overloaded)),
         **_kv_cache(tests),
         **_client(tests),
+    }
+
+
+def _of_the_trace(load: Load) -> dict[str, float | None]:
+    if not load.speed:
+        return dict.fromkeys(("trace_s", "shared_input_share"))
+    # The most tokens of each block that have come after the same blocks, as a prefix cache needs it.
+    seen: dict[tuple[int, int], int] = {}
+    shared = 0
+    for each in load.trace:
+        path = 0
+        for place, block in enumerate(each.blocks):
+            tokens = min(BLOCK_TOKENS, each.input_tokens - place * BLOCK_TOKENS)
+            shared += min(tokens, before := seen.get(key := (path, block), 0))
+            seen[key], path = max(tokens, before), hash(key)
+    return {
+        "trace_s": load.trace[-1].at_ms / 1000 / load.speed,
+        "shared_input_share": shared / sum(each.input_tokens for each in load.trace),
     }
 
 

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from ovbench.analysis.findings import CASE_FAILED, SERVER_REMEDIES
+from ovbench.analysis.findings import CASE_FAILED, SERVER_REMEDIES, SETTING_CHANGED
 from ovbench.analysis.noise import NOISY_MACHINE, beside_a_server, disturbances, told
 from ovbench.features.load.analysis import Level, curve_name, curves
 from ovbench.features.load.figures import samples_needed
@@ -93,7 +93,7 @@ REQUESTS_DROPPED = Code(
 def load_findings(levels: Sequence[Level]) -> Iterator[Finding]:
     faults = (_failed_levels, _unanswered, _broken_answers)
     of_the_client = (_client_behind, _noisy_machine, _slow_connect)
-    of_the_answers = (_bursts, _short_answers, _cache_hits, _server_unknowns)
+    of_the_answers = (_bursts, _short_answers, _other_lengths, _cache_hits, _server_unknowns)
     limits = (_overloaded, _full_cache, _full_slots, _capacity)
     for curve in curves(levels):
         name = curve_name(curve[0], levels)
@@ -125,7 +125,7 @@ def _failed_levels(curve: Sequence[Level]) -> Iterator[Finding]:
 
 def _unanswered(curve: Sequence[Level]) -> Iterator[Finding]:
     room = "the server's own limit" if curve[0].is_served else "--kv-cache-tokens"
-    room += " or --max-in-flight" if curve[0]["rate"] else ""
+    room += "" if curve[0]["concurrency"] else " or --max-in-flight"
     kinds: list[tuple[str, tuple[str, ...], str]] = [
         ("failed", ("failed", "timeout"), "Change what the message names; for a timeout, raise --timeout."),
         ("dropped", ("dropped",), f"Lower the load, or raise {room}."),
@@ -159,7 +159,8 @@ def _broken_answers(curve: Sequence[Level]) -> Iterator[Finding]:
         return broken_output(output)
 
     faults = {row: list(filter(None, map(fault, row.requests("completed")))) for row in curve}
-    if hit := [row for row in curve if faults[row]]:
+    # A trace's prompts ask for nothing, so a sound model may answer some with nothing.
+    if hit := [row for row in curve if len(faults[row]) > (row["completed"] / 2 if row["speed"] else 0)]:
         named = _level_names(hit, lambda row: f"{len(faults[row]):,} of {row['completed']:,} answers")
         message = f"These timings are of broken output at {named}, such as {faults[hit[0]][0]}."
         remedy = "To find the cause:\n" + shell_line(["ovbench", "doctor", curve[0].case.model.source])
@@ -239,6 +240,7 @@ def _short_answers(curve: Sequence[Level]) -> Iterator[Finding]:
         row
         for row in curve
         if row["mode"] == "fixed"
+        and not row["speed"]
         and row["completed"]
         and not row["counts_estimated"]
         and row["output_tokens"] < row["max_new_tokens"]
@@ -248,7 +250,31 @@ def _short_answers(curve: Sequence[Level]) -> Iterator[Finding]:
         remedy = (
             "Lower --max-new-tokens, or give the server a larger context. Some servers cannot force a length."
         )
+        if hit[0].is_served and any(one.prompt.json_schema for one in hit[0].workloads):
+            remedy = "A server cannot be held to both a length and a schema, so use --mode eos."
         yield SHORT_OUTPUT.about(hit, message, remedy)
+
+
+def _other_lengths(curve: Sequence[Level]) -> Iterator[Finding]:
+    def differing(key: str) -> tuple[list[Level], str]:
+        pairs = {
+            row: [(getattr(got, key), getattr(asked, key)) for asked, got in row.replayed] for row in curve
+        }
+        hit = [row for row in curve if any(got != asked for got, asked in pairs[row])]
+        totals = {row: map(sum, zip(*pairs[row], strict=True)) for row in hit}
+        return hit, _level_names(hit, lambda row: "{:,} tokens for {:,}".format(*totals[row]))
+
+    hit, named = differing("input_tokens")
+    if hit:
+        message = f"The inputs that were counted differ from the trace's at {named}."
+        remedy = "Only token ids give exact lengths, and text had to be sent. The rows hold the true counts."
+        yield SETTING_CHANGED.about(hit, message, remedy, key="input_tokens")
+    hit, named = differing("output_tokens")
+    if hit:
+        message = f"The answers were not as long as the trace's at {named}, so this was another load."
+        yield SHORT_OUTPUT.about(
+            hit, message, "Give the server a larger context. Some cannot force a length."
+        )
 
 
 def _cache_hits(curve: Sequence[Level]) -> Iterator[Finding]:
@@ -256,6 +282,9 @@ def _cache_hits(curve: Sequence[Level]) -> Iterator[Finding]:
         message = (
             f"At {_level_names(hit)}, repeated prompts met the prefix cache, so TTFT leaves out reading them."
         )
+        if hit[0]["speed"]:
+            named = _level_names(hit, lambda row: f"{row['shared_input_share']:.0%} of the input")
+            message = f"TTFT leaves out what the prefix cache held of the blocks that repeat at {named}."
         remedy = "Compare this TTFT only with other warm ones."
         code = PREFIX_CACHE_HIT.at("info" if curve[0].case.prefix_cache else "warning")
         yield code.about(hit, message, remedy)
@@ -311,7 +340,9 @@ def _capacity(curve: Sequence[Level]) -> Iterator[Finding]:
     if not rows:
         return
     slo, best = slo_text(rows[0]["slo"]), next((row for row in rows if row["highest_within_slo"]), None)
-    evidence = {key: best and best[key] for key in ("concurrency", "rate", "goodput_rps", "total_tok_s")}
+    evidence = {
+        key: best and best[key] for key in ("concurrency", "rate", "speed", "goodput_rps", "total_tok_s")
+    }
     if not best:
         message = (
             f"No load that was tried meets the SLO of {slo}: "
@@ -346,7 +377,7 @@ def _too_few(rows: Sequence[Level]) -> Iterator[Finding]:
             hit,
             f"With as few as {fewest}, the percentiles marked * rest on one or two of them. "
             f"A median takes {samples_needed(50)} at least, and a p99 {samples_needed(99)}.",
-            "Raise --requests or --duration.",
+            "Replay more requests." if hit[0]["speed"] else "Raise --requests or --duration.",
             completed=[row["completed"] for row in hit],
         )
 

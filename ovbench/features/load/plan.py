@@ -1,22 +1,31 @@
 """What `load` is asked for beside its Plan, and the levels, prompts and cases that follow from it."""
 
 import itertools
+import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
 from typing import Annotated, Literal, Self
 
+import psutil
 from pydantic import BeforeValidator, Field, model_validator
 
 from ovbench.analysis.findings import SETTING_CHANGED
 from ovbench.devices import ATTENTION, kind_of
+from ovbench.pipelines.text.rules import why_memory_is_short
+from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.runner.expand import Expansion, Skip
-from ovbench.schema.base import Frozen
-from ovbench.schema.case import Case, Workload
-from ovbench.schema.errors import InputError
+from ovbench.runner.prepare import PreparedCase
+from ovbench.schema.backend import Demand, Shape
+from ovbench.schema.base import Frozen, content_id
+from ovbench.schema.case import Case, Prompt, Workload
+from ovbench.schema.errors import InputError, TooLongError
 from ovbench.schema.finding import Finding
-from ovbench.schema.input_limits import MAX_REQUESTS, MAX_SEQUENCES
-from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Load, Slo
-from ovbench.schema.plan import Count, Seconds, Several, Share, Swept, Tokens, option_name
+from ovbench.schema.input_limits import MAX_DAYS, MAX_REQUESTS, MAX_SEQUENCES
+from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Arrival, Load, Slo
+from ovbench.schema.plan import Count, Name, Plan, Seconds, Several, Share, Swept, Tokens, option_name
 from ovbench.schema.text import counted
 
 DEFAULT_CONCURRENCY = (1, 4, 16)
@@ -28,6 +37,16 @@ _LIMIT = re.compile(r"(ttft|tpot|e2e)(?:[_-]ms)?(?:<=|[=:<])(\d+(?:\.\d+)?)(ms|s
 InFlight = Annotated[Count, Field(le=MAX_SEQUENCES)]
 # An open loop has no highest concurrency to size the KV cache for.
 OPEN_LOOP_CACHE_REQUESTS = 64
+_NOT_WITH_A_TRACE = {
+    "a trace gives each request its lengths, and its text is made up": (
+        *("prompt", "prompts", "prompt_field", "sample", "input_tokens", "depth", "max_new_tokens"),
+        *("system", "chat_template", "template_var", "stop_token", "stop_string", "json_schema"),
+    ),
+    "the gain from guessing tokens depends on the text, and a trace has none": (
+        "draft_model",
+        "prompt_lookup",
+    ),
+}
 
 
 def _limit(text: object) -> tuple[str, float]:
@@ -42,6 +61,8 @@ class LoadPlan(Frozen):
 
     concurrency: Swept[InFlight] = ()
     rate: Swept[Annotated[float, Field(ge=0.001, le=100_000)]] = ()
+    trace: Name | None = None
+    speed: Swept[Annotated[float, Field(ge=0.001, le=100_000)]] = ()
     requests: Annotated[Count, Field(le=MAX_REQUESTS)] | None = None
     duration: Seconds | None = None
     max_in_flight: InFlight | None = None
@@ -51,11 +72,20 @@ class LoadPlan(Frozen):
     max_batched_tokens: Swept[Tokens] = ()
 
     @model_validator(mode="after")
-    def _refuse_contradictions(self) -> Self:
+    def _refuse_two_loops(self) -> Self:
         if self.concurrency and self.rate:
             raise ValueError("--concurrency is a closed loop, and --rate an open one.\nGive one of them.")
-        if self.max_in_flight and not self.rate:
-            raise ValueError("--max-in-flight limits an open loop.\nAdd --rate, or leave it out.")
+        if self.trace and (self.concurrency or self.rate):
+            other = "--rate" if self.rate else "--concurrency"
+            raise ValueError(f"a trace has its own arrival times.\nLeave out {other}. --speed scales them.")
+        if self.speed and not self.trace:
+            raise ValueError("--speed scales the times of a trace.\nAdd --trace FILE, or leave it out.")
+        if self.max_in_flight and not (self.rate or self.trace):
+            raise ValueError("--max-in-flight limits an open loop.\nAdd --rate or --trace, or leave it out.")
+        return self
+
+    @model_validator(mode="after")
+    def _refuse_contradictions(self) -> Self:
         if self.attainment and not self.slo:
             raise ValueError("--attainment is the share of requests within --slo.\nAdd --slo ttft=500ms.")
         if len(dict(self.slo)) < len(self.slo):
@@ -80,7 +110,9 @@ class LoadPlan(Frozen):
         feasible = [users for users in DEFAULT_CONCURRENCY if users <= (self.requests or users)]
         return tuple(sorted(self.concurrency or feasible))
 
-    def levels(self, workload_ids: tuple[str, ...], timeout_s: float, seed: int) -> list[Load]:
+    def levels(
+        self, workload_ids: tuple[str, ...], timeout_s: float, seed: int, trace: Sequence[Arrival] = ()
+    ) -> list[Load]:
         """From the lightest to the heaviest."""
         share = {"attainment": 1.0 if self.attainment == "100%" else self.attainment}
         slo = Slo.model_validate(dict(self.slo) | (share if self.attainment else {})) if self.slo else None
@@ -92,13 +124,76 @@ class LoadPlan(Frozen):
             requests = self.requests or (None if self.duration else default_requests)
             return shared.model_copy(update={"requests": requests, **loop})
 
+        most = self.max_in_flight or DEFAULT_MAX_IN_FLIGHT
+        if trace:
+            return [
+                shared.model_copy(
+                    update={"speed": speed, "trace": sent, "requests": len(sent), "max_in_flight": most}
+                )
+                for speed in sorted(self.speed or (1.0,))
+                for sent in [self._start_of(trace, speed)]
+            ]
         if self.rate:
-            most = self.max_in_flight or DEFAULT_MAX_IN_FLIGHT
             return [level(_DEFAULT_ARRIVALS, rate=rate, max_in_flight=most) for rate in sorted(self.rate)]
         return [
             level(max(_FEWEST_DEFAULT_REQUESTS, _DEFAULT_REQUESTS_PER_USER * users), concurrency=users)
             for users in self.users
         ]
+
+    def _start_of(self, trace: Sequence[Arrival], speed: float) -> tuple[Arrival, ...]:
+        end_ms = 1000 * speed * (self.duration or math.inf)
+        sent = tuple(each for each in trace[: self.requests] if each.at_ms < end_ms)
+        if len(sent) > MAX_REQUESTS or sent[-1].at_ms / speed > MAX_DAYS * 86_400_000:
+            raise InputError(
+                f"{self.trace}, line {sent[-1].line}: a level ends at {MAX_REQUESTS:,} requests or "
+                f"{MAX_DAYS} days, and this one comes later.",
+                "Check the timestamps, or take the trace's start with --requests or --duration.",
+            )
+        return sent
+
+
+def trace_workload(plan: Plan, file: str, trace: Sequence[Arrival]) -> Workload:
+    """What the requests have in common: the settings, and as `filler` the text that they are made of."""
+    for reason, keys in _NOT_WITH_A_TRACE.items():
+        if given := [key for key in keys if key in plan.model_fields_set]:
+            raise InputError(f"{reason}.", f"Leave out {option_name(given[0])}, or --trace.")
+    if plan.mode != "fixed":
+        raise InputError("a trace fixes the length of each answer.", "Leave out --mode, or --trace.")
+    (made_up,) = expand_workloads(plan.model_copy(update={"input_tokens": (1,), "raw": True}))
+    # By its content, so that two traces of one name never share a curve.
+    prompt = Prompt(id=Path(file).name, turns=(content_id(*trace),))
+    own = {"prompt": prompt, "filler": made_up.prompt.turns[0], "input_tokens": None, "max_new_tokens": 1}
+    return made_up.model_copy(update=own)
+
+
+def fit_case_for_trace(
+    prepared: PreparedCase, file: str, trace: Sequence[Arrival], users: int
+) -> PreparedCase:
+    """Refuses a request that is too long, and makes room for `users` of mean length, or for the longest."""
+    case, room = prepared.case, prepared.case.model.context_length or math.inf
+    if over := [each for each in trace if each.input_tokens + each.output_tokens > room]:
+        first, before = over[0], trace.index(over[0])
+        raise TooLongError(
+            f"{file}, line {first.line}: the request is {first.input_tokens:,} tokens and asks for "
+            f"{first.output_tokens:,} more, but {case.label} holds {room:,}. That rules out {len(over):,} of "
+            f"{counted(len(trace), 'request')}.",
+            "Remove such lines, "
+            + f"end before the first with --requests {before}, " * bool(before)
+            + "or use a larger context.",
+        )
+    longest = max(trace, key=lambda each: each.input_tokens + each.output_tokens)
+    mean_input = math.ceil(fmean(each.input_tokens for each in trace))
+    mean_output = math.ceil(fmean(each.output_tokens for each in trace))
+    shapes = (
+        Shape(batch=users, input_tokens=mean_input, new_tokens=mean_output),
+        Shape(input_tokens=longest.input_tokens, new_tokens=longest.output_tokens),
+    )
+    devices, available = prepared.interpreter.environment.devices, psutil.virtual_memory().available
+    for shape in () if case.model.format == "server" else shapes:
+        fix = "Give a smaller --kv-cache-tokens."
+        if short := why_memory_is_short(case, Demand(shapes=(shape,)), devices, available, fix):
+            raise short
+    return replace(prepared, demand=prepared.demand.model_copy(update={"shapes": shapes}))
 
 
 def first_turns(workloads: Sequence[Workload]) -> tuple[list[Workload], list[Finding]]:
@@ -117,7 +212,7 @@ def first_turns(workloads: Sequence[Workload]) -> tuple[list[Workload], list[Fin
 
 
 def left_out_levels(load_plan: LoadPlan) -> list[Finding]:
-    if load_plan.rate or load_plan.concurrency or load_plan.users == DEFAULT_CONCURRENCY:
+    if load_plan.rate or load_plan.trace or load_plan.concurrency or load_plan.users == DEFAULT_CONCURRENCY:
         return []
     left_out = " or ".join(map(str, DEFAULT_CONCURRENCY[len(load_plan.users) :]))
     note = SETTING_CHANGED.at("info").finding(

@@ -1,6 +1,7 @@
 """Load rows as people read them, the same on the terminal, in Markdown and on the page."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
 from ovbench.analysis.analysed import Analysed
@@ -40,6 +41,9 @@ def load_tables(analysed: Analysed) -> list[Table]:
         _number("req/s", "completed_rps", ",.2f"),
         _number("total tok/s", "total_tok_s", ",.1f"),
         *_if_known(rows, "KV peak", "kv_cache_peak_share", ".0%"),
+        # A share of another size is no saving.
+        *[_number("of tokens", "kv_cache_tokens")]
+        * (len({row["kv_cache_tokens"] for row in rows} - {None}) > 1),
         *_if_known(rows, "good req/s", "goodput_rps", ",.2f"),
         *([("within SLO", True, _verdict)] if any(row["slo"] for row in rows) else []),
     ]
@@ -69,6 +73,7 @@ def load_legend(analysed: Analysed) -> str:
     parts = [
         where("concurrency", "Users: each asks again as soon as it has its answer."),
         where("rate", "Requests/s: Poisson arrivals, timed from when they were due, so waiting counts."),
+        where("speed", "Speed: of the trace's arrivals, timed from when they were due, so waiting counts."),
         "In, out: mean tokens of a request. Total tok/s: output tokens of completed requests over the whole "
         "level, prefill included. Gap: between one request's tokens. Whole: from start to end, or E2E.",
         f"SLO: {'; '.join(slos)}. Good: completed within it." if slos else "",
@@ -84,7 +89,7 @@ def load_legend(analysed: Analysed) -> str:
 def request_lines(analysed: Analysed) -> list[dict[str, Any]]:
     """For trials.csv: one for each measured request."""
     levels = levels_of(Stored(analysed.record, analysed.trials))
-    shared = ("host", "case", "label", "device", "mode", "max_new_tokens", "concurrency", "rate")
+    shared = ("host", "case", "label", "device", "mode", "max_new_tokens", "concurrency", "rate", "speed")
     own = {"outcome", "error", "due_ms", "sent_ms", "input_tokens", "output_tokens", "cache"}
     return [
         {
@@ -92,12 +97,13 @@ def request_lines(analysed: Analysed) -> list[dict[str, Any]]:
             "prompt_id": level.workloads[request.workload].prompt.id,
             **trial.model_dump(include={"process_id", "round", "phase", "started_at"}),
             **request.model_dump(include=own),
+            **({"trace_line": asked.line, "max_new_tokens": asked.output_tokens} if asked else {}),
             **(latencies_ms(level.load, request) if request.outcome == "completed" else {}),
         }
         for row, level in zip(analysed.of_kind("load"), levels, strict=True)
         for trial in level.trials
         if isinstance(trial.payload, LoadTest)
-        for request in trial.payload.requests
+        for request, asked in zip_longest(trial.payload.requests, level.load.trace)
     ]
 
 
@@ -146,6 +152,11 @@ def _sentences(report: Report) -> Iterator[str]:
         )
         if peak["rate"] and not peak["overloaded"] and peak["completed"] == peak["requests"]:
             sentence += ", which is all that was asked of it"
+        if peak["speed"]:
+            took_s = peak["wall_s"] / peak["trials"]
+            sentence += (
+                f", and took {took_s:,.1f} s over requests that arrived within {peak['trace_s']:,.1f} s"
+            )
         if met := [row for row in curve if row["meets_slo"]]:
             sentence += f"; the highest load that met the SLO was {met[-1]['level']}"
         elif peak["slo"]:
@@ -174,10 +185,19 @@ def _sections(report: Report) -> Iterator[Section]:
 
 
 def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
-    from ovbench.features.load.charts import load_chart
+    from ovbench.features.load.charts import load_chart, load_timeline
 
     rows = report.analysed.of_kind("load")
     yield "load", load_chart(rows, caption(report.analysed, rows))
+    levels = [
+        (" ".join(filter(None, [curve_name(row, rows), row["level"]])), test)
+        for result in report.analysed.results.values()
+        for row, level in zip(
+            result.of_kind("load"), levels_of(Stored(result.record, result.trials)), strict=True
+        )
+        for test in level.tests
+    ]
+    yield "timeline", load_timeline(levels, caption(report.analysed, rows))
 
 
 PART = Part(

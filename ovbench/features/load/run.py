@@ -4,17 +4,22 @@ import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from ovbench.analysis.names import case_names
+from ovbench.devices import ran_on_gpu
 from ovbench.features.load.analysis import level_name
 from ovbench.features.load.plan import (
     LoadPlan,
     first_turns,
+    fit_case_for_trace,
     fit_cases_for_load,
     left_out_levels,
     mixes_of,
     most_users,
+    trace_workload,
 )
+from ovbench.features.load.trace import read_trace
 from ovbench.features.load.worker import LoadTested, Mix, apply_load, load_for_many
 from ovbench.pipelines.text.run import WARM_UP_TOKENS, first_question
 from ovbench.pipelines.text.workloads import expand_workloads
@@ -24,7 +29,7 @@ from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.run import Run, RunRequest, open_run
 from ovbench.runner.session import CaseSession, TrialFailedError
 from ovbench.schema.errors import InputError
-from ovbench.schema.load import Load, LoadTest
+from ovbench.schema.load import BLOCK_TOKENS, Load, LoadTest
 from ovbench.schema.record import Schedule
 from ovbench.schema.trial import Failure, Trial
 from ovbench.store.writer import timestamp
@@ -39,21 +44,26 @@ _SILENCE_GRACE_S = 60.0
 
 def execute_load(request: RunRequest, load_plan: LoadPlan) -> Results:
     plan = request.plan
-    workloads, notes = first_turns(expand_workloads(plan))
-    levels = len(load_plan.rate or load_plan.concurrency) or 1
+    file = load_plan.trace
+    trace = read_trace(Path(file), plan.encoding) if file else []
+    workloads, notes = first_turns([trace_workload(plan, file, trace)] if file else expand_workloads(plan))
+    levels = len(load_plan.rate or load_plan.concurrency or load_plan.speed) or 1
     refuse_too_many(plan, len(workloads) * levels, load_plan.kv_cache_tokens, load_plan.max_batched_tokens)
-    loads = [load for mix in mixes_of(workloads) for load in load_plan.levels(mix, plan.timeout, plan.seed)]
+    loads = [
+        load for mix in mixes_of(workloads) for load in load_plan.levels(mix, plan.timeout, plan.seed, trace)
+    ]
+    users = most_users(loads, load_plan)
     request = replace(
         request,
         name="load-",
         workloads=workloads,
         adjust=lambda expansion: fit_cases_for_load(expansion, load_plan),
-        users=most_users(loads, load_plan),
+        users=users,
     )
     with open_run(request) as run:
         # A curve with part of its prompts would not be the same traffic as the others.
         curves = [
-            (prepared, own)
+            (fit_case_for_trace(prepared, file, loads[-1].trace, users) if file else prepared, own)
             for prepared in run.prepared.cases
             if (own := [load for load in loads if prepared.workloads.keys() >= set(load.workload_ids)])
         ]
@@ -66,6 +76,8 @@ def execute_load(request: RunRequest, load_plan: LoadPlan) -> Results:
             "schedule": Schedule(rounds=plan.rounds or 1, repeats=1),
             "loads": {load.id: load for load in loads},
             "findings": (*run.record.findings, *notes, *left_out_levels(load_plan)),
+            # These are about templates and end tokens, and a trace uses neither.
+            **({"model_findings": ()} if file else {}),
         }
         run.failures = lambda trials: any(map(_has_failed, trials))
         run.start(run.record.model_copy(update=changes))
@@ -114,7 +126,9 @@ def _measure(session: CaseSession, load: Load, show: Callable[[float], None]) ->
         with session.stage("warm-up"):
             workloads = (session.prepared.workloads[key] for key in load.workload_ids[: load.requests])
             mix = [(each, worker.backend.prepare(each, first_question(each))) for each in workloads]
-            warm_up = apply(*_warm_up(load, mix), lambda _: show(0))
+            # A GPU builds kernels for each shape, and only the level itself has all of its shapes.
+            in_full = ran_on_gpu(session.prepared.case.device, session.description)
+            warm_up = apply(*((load, mix) if in_full else _warm_up(load, mix)), lambda _: show(0))
         session.record(warm_up, workload_id=load.id, phase="warm-up", started_at=started_at)
         if all(request.outcome == "timeout" for request in warm_up.payload.requests):
             late = WorkerLostError(f"no request was answered within {load.timeout_s:g} s.", how="timeout")
@@ -133,11 +147,22 @@ def _measure(session: CaseSession, load: Load, show: Callable[[float], None]) ->
 def _warm_up(load: Load, mix: Mix) -> tuple[Load, Mix]:
     """The first call of each shape is slow, and a server's connections have to be opened."""
     users = load.concurrency or min(_OPEN_LOOP_WARM_UP_USERS, load.max_in_flight or 1)
+    users = min(users, len(load.trace) or users)
     level = Load(
         workload_ids=load.workload_ids,
         concurrency=users,
         requests=max(users, min(len(mix), _MOST_WARMED_PROMPTS)),
         timeout_s=load.timeout_s,
+        trace=tuple(
+            each.model_copy(
+                update={
+                    "input_tokens": min(each.input_tokens, BLOCK_TOKENS),
+                    "output_tokens": min(each.output_tokens, WARM_UP_TOKENS),
+                    "blocks": (),
+                }
+            )
+            for each in load.trace[:users]
+        ),
     )
     length = min(WARM_UP_TOKENS, *(workload.max_new_tokens for workload, _ in mix))
     short = {"mode": "fixed", "max_new_tokens": length}

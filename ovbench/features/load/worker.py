@@ -10,8 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from heapq import heappop, heappush
 from typing import cast
 
+from ovbench.features.load.replay import Replay
 from ovbench.pipelines.text.protocols import BatchingBackend, Flight, Submitter
-from ovbench.schema.backend import Demand, TurnInput
+from ovbench.schema.backend import Demand, Tokenizing, TurnInput
 from ovbench.schema.case import Workload
 from ovbench.schema.description import Description
 from ovbench.schema.input_limits import MAX_REQUESTS
@@ -23,6 +24,7 @@ Mix = Sequence[tuple[Workload, TurnInput]]
 PROGRESS_INTERVAL_S = 1.0
 # Without it, a closed loop would hammer a server that refuses at once.
 PAUSE_AFTER_REFUSAL_S = 0.1
+_FORGOTTEN = TurnInput(token_ids=(), templated=False)
 
 
 class LoadTested(Watched):
@@ -39,7 +41,11 @@ def load_for_many(state: WorkerState, demand: Demand) -> Process:
 
 def apply_load(state: WorkerState, load: Load, mix: Mix) -> LoadTested:
     """Its pieces of text are the share that is done."""
-    generator = LoadGenerator(state.kept["submitter"], load, mix, lambda share: state.sink(str(share)))
+    requests: Mix | Replay = mix
+    if load.trace:
+        tokenizer = cast(Tokenizing, state.backend)
+        requests = state.kept["replay"] = Replay(load.trace, *mix[0], tokenizer, state.kept.get("replay"))
+    generator = LoadGenerator(state.kept["submitter"], load, requests, lambda share: state.sink(str(share)))
     _, watched = state.watch(generator.run)
     return LoadTested(payload=generator.result(), **watched)
 
@@ -50,6 +56,9 @@ def arrivals_s(load: Load) -> tuple[list[float], float]:
     Given their number, Poisson arrivals are uniform over the span. Drawn so, the mean rate is the one that
     was asked for; twenty exponential gaps would miss it by a fifth.
     """
+    if load.speed:
+        times_s = [each.at_ms / 1000 / load.speed for each in load.trace]
+        return times_s, times_s[-1]
     assert load.rate
     in_time = max(1, round(load.rate * load.duration_s)) if load.duration_s else MAX_REQUESTS
     count = min(load.requests or MAX_REQUESTS, in_time)
@@ -64,7 +73,7 @@ class LoadGenerator:
         self,
         submitter: Submitter,
         load: Load,
-        mix: Mix,
+        mix: Mix | Replay,
         on_progress: Callable[[float], object],
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
@@ -74,8 +83,8 @@ class LoadGenerator:
         self._on_progress = on_progress
         self._clock = clock
         starts_s = [user * submitter.spacing_s for user in range(load.concurrency or 0)]
-        self._due_s, self._span_s = arrivals_s(load) if load.rate else (starts_s, 0.0)
-        self._most = len(self._due_s) if load.rate else load.requests or MAX_REQUESTS
+        self._due_s, self._span_s = (starts_s, 0.0) if load.concurrency else arrivals_s(load)
+        self._most = (load.requests or MAX_REQUESTS) if load.concurrency else len(self._due_s)
         self._flights: list[tuple[float, Flight]] = []
         self._deadlines_s: deque[tuple[float, Flight]] = deque()
         self._in_flight = 0
@@ -124,6 +133,7 @@ class LoadGenerator:
             if self._in_flight == self._load.max_in_flight:
                 error = f"it was not sent, since --max-in-flight {self._in_flight} were still unanswered."
                 flight.end(self._clock(), "dropped", error)
+                flight.prepared = _FORGOTTEN
                 continue
             self._in_flight += 1
             self._deadlines_s.append((self._now_s() + self._load.timeout_s, flight))
@@ -132,6 +142,8 @@ class LoadGenerator:
     def _on_ended(self, flight: Flight) -> None:
         assert flight.ended_s is not None
         self._in_flight -= 1
+        # The prompts of a long trace would add up to gigabytes.
+        flight.prepared = _FORGOTTEN
         if self._load.concurrency:
             pause_s = 0 if flight.outcome == "completed" else PAUSE_AFTER_REFUSAL_S
             due_s = flight.ended_s - self._started_s + pause_s
@@ -162,7 +174,7 @@ class LoadGenerator:
         return Request.model_validate(
             {key: value for key, value in vars(flight).items() if key in Request.model_fields}
             | {
-                "workload": index % len(self._mix),
+                "workload": index % len(self._load.workload_ids),
                 "due_ms": _ms(due_s),
                 "sent_ms": None if flight.sent_s is None else self._since_start_ms(flight.sent_s),
                 "ended_ms": self._since_start_ms(flight.ended_s),

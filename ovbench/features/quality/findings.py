@@ -6,6 +6,7 @@ from typing import Any
 
 from ovbench.analysis.findings import ATTENTION_FALLBACK, CASE_FAILED
 from ovbench.analysis.names import Values
+from ovbench.models.recipe import BEST_FOR_ITS_TIME
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.quality import Evaluation, Score, Unavailable
 from ovbench.schema.record import RunRecord
@@ -21,6 +22,7 @@ _SCORE_NAMES = {"text": "perplexity", "divergence": "KL divergence", "greedy": "
 _Scored = Sequence[tuple[Values, Sequence[Trial]]]
 """Each row with its trials."""
 
+FITTING_HINT = f"At the same size, --compression {BEST_FOR_ITS_TIME} or gptq wins back part of the loss."
 QUANTIZATION_DAMAGE = Code(
     "quantization-damage",
     "warning",
@@ -28,7 +30,8 @@ QUANTIZATION_DAMAGE = Code(
     "The model predicts text worse than its reference: its perplexity is higher by more than 5% and two "
     "standard errors, or its mean KL divergence is above 0.05. Without a reference, `doctor` reports this "
     "where the weights have fewer than 8 bits and the perplexity is poor.",
-    "Use `--weights int8`, or keep more layers in 8 bits with a lower `--ratio`.",
+    "Use `--weights int8`, or keep more layers in 8 bits with a lower `--ratio`. `--compression awq+scale` "
+    "or `gptq` [wins back some](models.md#better-int4) at the same size.",
     bends_timings=False,
     check="quantization",
 )
@@ -169,7 +172,8 @@ def _damage(rows: Sequence[Values]) -> Iterator[Finding]:
             yield QUANTIZATION_DAMAGE.about(
                 [row],
                 f"{row['case']}: {loss_in_words(row)}. Its text may read well and still be worse.",
-                "If the reference is this model's source, give the weights or the KV cache more bits.",
+                "If the reference is this model's source, give the weights or the KV cache more bits."
+                + (f" {FITTING_HINT}" if row["compression"] in ("plain", "awq") else ""),
                 **evidence,
             )
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from ovbench.pipelines.text.logits import Logits, LogitScorer
 from ovbench.schema.backend import Demand, TextSink, TurnInput
@@ -47,7 +47,11 @@ class Original(LogitScorer):
 
     def load(self, demand: Demand | None = None) -> None:
         if self._model is None:
-            self._model = AutoModelForCausalLM.from_pretrained(**self._source, dtype=torch.float32)
+            config = AutoConfig.from_pretrained(**self._source)
+            is_vision = hasattr(config, "vision_config") and not hasattr(config, "auto_map")
+            self._model = (
+                AutoModelForImageTextToText if is_vision else AutoModelForCausalLM
+            ).from_pretrained(**self._source, dtype=torch.float32)
 
     def logit_source(self) -> "Original":
         self.load()

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 
+from ovbench.devices import EXACT
 from ovbench.features.quality.inputs import Item
 from ovbench.features.quality.session import ScoringSession, Windows, checked
 from ovbench.host.files import scratch_folder
@@ -16,7 +17,7 @@ from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_files, requir
 from ovbench.models.resolve import materialize
 from ovbench.models.source import Source, weight_files
 from ovbench.pipelines.text.protocols import Span
-from ovbench.schema.case import Case, Scalar
+from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError, OvbenchError, UnavailableError
 from ovbench.schema.model import LocalModel, ModelInfo
 from ovbench.schema.progress import Progress
@@ -33,12 +34,6 @@ from ovbench.worker.supervisor import Worker
 
 _GREEDY_OPENINGS, _GREEDY_TOKENS = 8, 32
 _TRANSFORMERS_RUNTIME = "ovbench.features.quality.original"
-# With the runtime's defaults, a case that shared their rounding would look better than one without it.
-EXACT: dict[str, Scalar] = {
-    "INFERENCE_PRECISION_HINT": "f32",
-    "KV_CACHE_PRECISION": "f32",
-    "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0,
-}
 
 
 @dataclass(frozen=True)

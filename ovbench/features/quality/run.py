@@ -127,6 +127,10 @@ class Scoring:
             self._reference_windows = text_windows(reference, self._inputs.text, self._plan, self._context)
             require_spool_room(self._reference, self._reference_windows)
         for prepared in {prepared.location: prepared for prepared in self._cases.values()}.values():
+            if prepared.case.model.has_random_weights:
+                why = f"{prepared.case.label} has random weights, so a score would mean nothing."
+                self._refusals[prepared.location] = UnavailableError(why, "Give the real model.")
+                continue
             self._progress.status(f"checking what is scored against {prepared.case.label}")
             try:
                 session = self._session(worker, prepared, prepared.case.label)

@@ -80,7 +80,8 @@ class ServerSubmitter:
         self._streams.pop(flight).cancel()
 
     def settle(self, flights: list[Flight]) -> Gauges:
-        self._gauges.forcing = FORCING[self._server.kind]
+        has_schema = any(flight.workload.prompt.json_schema for flight in flights)
+        self._gauges.forcing = "none" if has_schema else FORCING[self._server.kind]
         self._gauges.server_cpu_s = cpu_s_since(self._processes, self._server_cpu_s)
         for watcher in self._watchers:
             watcher.cancel()

@@ -1,5 +1,6 @@
 """A Workload as the request that each kind of server understands. No I/O."""
 
+import json
 import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -65,9 +66,17 @@ def request_body(
         "stream_options": {"include_usage": True},
         **sampling_fields(served, workload.sampling),
         **(_stops(kind, workload, stop_tokens) if workload.mode == "eos" else {}),
-        **({"ignore_eos": workload.mode == "fixed"} if kind != "plain" else {}),
+        **({"ignore_eos": forcing(kind, workload) not in (None, "none")} if kind != "plain" else {}),
+        **_schema(kind, workload, prepared),
         **({"return_token_ids": True} if kind == "vllm" else {}),
     }
+
+
+def forcing(kind: ServerKind, workload: Workload) -> Forcing | None:
+    if workload.mode != "fixed":
+        return None
+    # llama-server crashes where a grammar allows only the end token, and that is masked.
+    return "none" if workload.prompt.json_schema else FORCING[kind]
 
 
 def cache_fields(kind: ServerKind, salt: str, *, cold: bool) -> Body:
@@ -130,6 +139,7 @@ def _ollama_body(served: Served, workload: Workload, prepared: TurnInput) -> Bod
     return {
         **_prompt(workload, prepared),
         **({"raw": True} if prepared.messages is None else {}),
+        **_schema(served.kind, workload, prepared),
         "stream": True,
         "truncate": False,
         "shift": False,
@@ -149,6 +159,18 @@ def _prompt(workload: Workload, prepared: TurnInput) -> Body:
         "messages": [message.model_dump() for message in prepared.messages],
         **({"chat_template_kwargs": variables} if variables else {}),
     }
+
+
+def _schema(kind: ServerKind, workload: Workload, prepared: TurnInput) -> Body:
+    if not workload.prompt.json_schema:
+        return {}
+    schema = json.loads(workload.prompt.json_schema)
+    if kind == "ollama":
+        return {"format": schema}
+    if kind == "llama-server" and prepared.messages is None:
+        # Its completions endpoint ignores response_format.
+        return {"json_schema": schema}
+    return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
 
 def _stops(kind: ServerKind, workload: Workload, tokens: Mapping[int, str]) -> Body:

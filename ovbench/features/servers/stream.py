@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ovbench.features.servers.connection import ServerError, quoted
 from ovbench.features.servers.keys import Credentials
-from ovbench.features.servers.requests import FORCING, Request
+from ovbench.features.servers.requests import Request, forcing
 from ovbench.features.servers.wire import Choice, Chunk, OllamaLine, Usage
 from ovbench.schema.description import FirstTokenTime
 from ovbench.schema.input_limits import (
@@ -108,7 +108,7 @@ class Reply:
             streamed=True,
             exchange=Exchange(
                 endpoint=request.endpoint,
-                length_forced_by=FORCING[request.kind] if request.workload.mode == "fixed" else None,
+                length_forced_by=forcing(request.kind, request.workload),
                 prompt_prefix=request.prompt_prefix,
                 cached_tokens=self._cached_tokens,
                 counts_estimated=not (usage.prompt_tokens and usage.completion_tokens),

@@ -13,6 +13,8 @@ _MOST_CHOICES = 100
 
 
 class ModelFacts(BaseModel):
+    """Every field goes into the content hash of a served model, and so into the ids of its cases."""
+
     n_vocab: Count | None = None
     n_params: int | None = None
     size: int | None = None

@@ -11,7 +11,7 @@ from ovbench.analysis.metrics import Figures, metric_of
 from ovbench.analysis.rows import Row, build_rows
 from ovbench.features.quality.metrics import text_figures
 from ovbench.pipelines.text.findings import broken_output
-from ovbench.schema.axes import RECIPE_KEYS, case_traits
+from ovbench.schema.axes import RECIPE_KEYS, Traits, case_traits
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.quality import Score, TextScore, Unavailable
 from ovbench.schema.record import Stored
@@ -56,12 +56,27 @@ class Candidate:
 
 
 def changes_of(case: Case, defaults: Case) -> Changes:
-    usual = case_traits(defaults)
+    usual = _traits(defaults)
     return frozenset(
         (key, value)
-        for key, value in case_traits(case).items()
+        for key, value in _traits(case).items()
         if value is not None and value != usual.get(key) and key not in ("assistant_tokens", *RECIPE_KEYS)
     )
+
+
+def as_settings(changes: Changes) -> dict[str, Scalar]:
+    """By the keys of a plan."""
+    settings = dict(sorted(changes))
+    if "weights" in settings:
+        settings |= zip(("weights", "compression"), str(settings["weights"]).split(), strict=False)
+    return settings
+
+
+def _traits(case: Case) -> Traits:
+    """A fitted int4 is a format of its own: that plain int4 loses too much says nothing of it."""
+    traits = case_traits(case)
+    method = traits["compression"]
+    return traits if method in (None, "plain") else traits | {"weights": f"{traits['weights']} {method}"}
 
 
 def arithmetic(changes: Changes) -> Changes:

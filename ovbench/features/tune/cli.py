@@ -63,7 +63,7 @@ def tune(
     """Find the fastest settings that keep a model's quality, and confirm them against the defaults.
 
     A list in an option of the model or device gives the values to try, and one value fixes it.
-    Without one, tune tries int8 and int4, the CPU and every GPU, and the usual values of the others.
+    Without one, tune tries int8 and a fitted int4, the CPU and every GPU, and the usual values of the others.
     The first --weights and --device are the defaults.
 
     Parameters

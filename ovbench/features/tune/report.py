@@ -10,7 +10,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import metric_of
 from ovbench.analysis.rows import Row
 from ovbench.features.tune.analysis import Gain, Outcome, outcome_of, tuning_findings, without_the_search
-from ovbench.features.tune.candidates import Candidate, Changes, arithmetic
+from ovbench.features.tune.candidates import Candidate, Changes, arithmetic, as_settings
 from ovbench.part import Part
 from ovbench.report.contents import Report, Section
 from ovbench.report.tables import Table
@@ -64,7 +64,7 @@ def pipeline_code(row: Row, location: str) -> str | None:
         ]
     lines += [
         f"model = {place}",
-        f"pipe = ov_genai.LLMPipeline(model, {row.case.device!r}, **properties)",
+        f"pipe = ov_genai.{row['pipeline']}(model, {row.case.device!r}, **properties)",
         f"config = ov_genai.GenerationConfig(max_new_tokens={row.workload.max_new_tokens})",
     ]
     if guessing := row.case.speculation:
@@ -141,7 +141,7 @@ def _json(tuned: Outcome) -> dict[str, Any]:
         **tuning.aim.model_dump(),
         "metric": tuning.aim.key,
         "winner": tuned.winner,
-        "settings": dict(sorted(choice.changes)) if choice and tuned.winner == "tuned" else {},
+        "settings": as_settings(choice.changes) if choice and tuned.winner == "tuned" else {},
         "python": _winning_code(tuned),
         "choice": _candidate_json(choice, tuned) if choice else None,
         "gains": {key: _gain_json(gain) for key, gain in tuned.gains.items()},
@@ -228,7 +228,7 @@ def _is_notable(candidate: Candidate, tuned: Outcome) -> bool:
 def _candidate_json(candidate: Candidate, tuned: Outcome) -> dict[str, Any]:
     rejection = candidate.rejection or (tuned.fault if candidate is tuned.choice else None)
     return {
-        "settings": dict(sorted(candidate.changes)),
+        "settings": as_settings(candidate.changes),
         "search_rounds": len(candidate.gains),
         "search_speedup": _seeming_speed_up(candidate, tuned),
         "perplexity_change": candidate.perplexity_change,

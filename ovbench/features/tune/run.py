@@ -7,6 +7,7 @@ from ovbench.devices import kind_of, runs_on_cpu_threads
 from ovbench.features.tune.candidates import changes_of
 from ovbench.features.tune.tuner import Tuner
 from ovbench.host.machine import describe_host
+from ovbench.models.recipe import BEST_FOR_ITS_TIME
 from ovbench.models.resolve import locate
 from ovbench.report.results import Results, read_results
 from ovbench.runner.expand import Expansion
@@ -65,6 +66,8 @@ def _widened(plan: Plan, aim: Aim, runtime: str) -> Plan:
     properties: dict[str, tuple[object, ...]] = {_GROUP_SIZE: (0, 32, 64)}
     if source.needs_export:
         usual["weights"] = ("int8", "int4")
+    if source.needs_export and not plan.weights:
+        usual["compression"] = (BEST_FOR_ITS_TIME,)
     if any(runs_on_cpu_threads(device.upper()) for device in devices):
         cores = min(filter(None, (host.physical_cores, host.usable_cores)), default=1)
         usual["threads"] = tuple(dict.fromkeys(max(1, cores * quarters // 4) for quarters in (4, 3, 2)))
@@ -75,7 +78,9 @@ def _widened(plan: Plan, aim: Aim, runtime: str) -> Plan:
     axes = {
         key: values
         for key, values in usual.items()
-        if not getattr(plan, key) and names.get(key) not in plan.set and len(values) > 1
+        if not getattr(plan, key)
+        and names.get(key) not in plan.set
+        and (len(values) > 1 or key == "compression")
     }
     lookup = any(plan.prompt_lookup) if plan.prompt_lookup else aim.goal != "ttft"
     return plan.model_copy(

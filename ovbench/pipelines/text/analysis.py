@@ -9,7 +9,8 @@ from ovbench.analysis.metrics import metric_of, speed_metrics
 from ovbench.analysis.names import Values, case_namer, conditions, prompt_in_words
 from ovbench.analysis.rows import Row, varies
 from ovbench.analysis.standings import Standing
-from ovbench.pipelines.text.metrics import estimated_keys, repetition_figures
+from ovbench.pipelines.text.metrics import REPETITION_KEYS, estimated_keys, repetition_figures
+from ovbench.pipelines.text.structured import valid_share
 
 
 def row_values(row: Row) -> Values:
@@ -22,6 +23,8 @@ def row_values(row: Row) -> Values:
     }
     return {
         **(repetition_figures(row.as_written) if row.as_written else {}),
+        **(dict.fromkeys(REPETITION_KEYS) if row.case.model.has_random_weights else {}),
+        "valid_share": valid_share(row),
         "null_reasons": null_reasons(row, reasons),
         **_outcome(row),
         **_method(row),
@@ -54,11 +57,20 @@ def _outcome(row: Row) -> Values:
 def _method(row: Row) -> Values:
     """What a reader must know before setting these figures beside another row's."""
     if not row.samples:
-        return {"endpoint": None, "length_forced_by": None, "repetition_basis": None, "estimates": []}
+        return {
+            "pipeline": None,
+            "endpoint": None,
+            "length_forced_by": None,
+            "repetition_basis": None,
+            "estimates": [],
+        }
     exchange = row.samples[0].generation.exchange
     own_way = "ignore_eos" if row.workload.mode == "fixed" else None
     lacks_ids = any(sample.generation.outputs[0].token_ids is None for sample in row.samples)
+    date = row.samples[0].generation.template_date
     return {
+        "pipeline": None if exchange else "VLMPipeline" if row.case.model.kind == "vision" else "LLMPipeline",
+        **({"template_date": date} if date else {}),
         "endpoint": exchange.endpoint if exchange else None,
         "length_forced_by": exchange.length_forced_by if exchange else own_way,
         "repetition_basis": "text" if lacks_ids else "tokens",

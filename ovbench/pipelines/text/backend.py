@@ -24,6 +24,7 @@ from ovbench.pipelines.text.decoding import (
     base_config,
     drafting_counts,
     generation_config,
+    grammar_ms,
     inference_times,
 )
 from ovbench.pipelines.text.loading import (
@@ -32,12 +33,13 @@ from ovbench.pipelines.text.loading import (
     memory_in_use_mb,
     pipeline_objects,
     recording_settings,
+    turn_off_driver_cache,
 )
 from ovbench.pipelines.text.prompting import check_context, check_length, refuse_huge_prompt
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.scoring import EchoScorer, open_logit_source
 from ovbench.pipelines.text.sizing import attention_candidates, paged_cache, pipeline_properties
-from ovbench.pipelines.text.tokenizer import Prompter
+from ovbench.pipelines.text.tokenizer import Prompter, TextPrompter
 from ovbench.schema.backend import Backend, Demand, TextSink, TurnInput
 from ovbench.schema.case import Case, Message, Workload
 from ovbench.schema.description import Description
@@ -64,7 +66,8 @@ class GenAIBackend:
             ) from None
         self._pipeline: Any = None
         self._reuse: Reuse = NoReuse()
-        self._description = _describe_files(path, self.prompter.tokenizer)
+        self._grammars_ms: dict[str, float | None] = {}
+        self._description = _describe_files(path, self.prompter)
         self.render, self.encode, self.decode = (
             self.prompter.render,
             self.prompter.encode,
@@ -93,13 +96,21 @@ class GenAIBackend:
         return self._with_fallback(
             lambda attention: (
                 EchoScorer(self._case, self._path, self.prompter.tokenizer)
-                if attention == "PA"
+                if attention == "PA" and not self._case.model.needs_prefix_cache
                 else self.logit_source()
             )
         )
 
     def logit_source(self) -> LogitSource:
-        return open_logit_source(self._case, self._path, self.prompter.tokenizer)
+        """Plain inference. A GPU is told the KV precision of the timed run, or it would take another."""
+        case, key = self._case, "KV_CACHE_PRECISION"
+        may_page = "PA" in attention_candidates(case) and not self._description.fallback_reason
+        if may_page and key not in case.properties and kind_of(chosen_device(case.device)) == "GPU":
+            self.load(Demand(shapes=(), open_ended=True))
+            self._pipeline = None
+            if timed := self._description.effective.get(key):
+                case = case.model_copy(update={"properties": case.properties | {key: timed}})
+        return open_logit_source(case, self._path, self.prompter.tokenizer)
 
     def submitter(self, demand: Demand) -> Submitter:
         return BatchingSubmitter(
@@ -115,11 +126,11 @@ class GenAIBackend:
         )
         config = generation_config(self._case, workload, stop_ids)
         to_send, warm = self._reuse.begin(prepared.token_ids, workload.batch * workload.beams)
-        inputs = _as_inputs([to_send] * workload.batch)
-        stream = _Stream(sink) if sink else None
+        stream = Stream(sink) if sink else None
+        call = self._request(prepared, to_send, workload, config, stream)
 
         started = time.perf_counter()
-        result = self._pipeline.generate(inputs, config, stream.write if stream else None)
+        result = call()
         e2e_ms = 1000 * (time.perf_counter() - started)
 
         self._reuse.end(prepared.token_ids, result.tokens[0])
@@ -128,17 +139,18 @@ class GenAIBackend:
         texts = [self.prompter.decode(ids) for ids in result.tokens]
         detokenize_ms = 1000 * (time.perf_counter() - started)
         return Generation(
-            input_tokens=len(prepared.token_ids),
+            input_tokens=self._input_tokens(prepared, result),
             outputs=tuple(
                 self._output(ids, text, workload, stop_ids, cancelled)
                 for ids, text in zip(result.tokens, texts, strict=True)
             ),
-            step_times_ms=_step_times_ms(result.perf_metrics),
+            step_times_ms=step_times_ms(result.perf_metrics),
             step_tokens=tuple(result.perf_metrics.raw_metrics.m_batch_sizes),
             e2e_ms=round(e2e_ms, _TIME_DIGITS),
             tokenize_ms=prepared.tokenize_ms and round(prepared.tokenize_ms, _TIME_DIGITS),
             detokenize_ms=round(detokenize_ms, _TIME_DIGITS),
             templated=prepared.templated,
+            template_date=prepared.template_date,
             stop_token_ids=tuple(sorted(stop_ids)),
             cache="warm" if warm else "cold",
             streamed=sink is not None,
@@ -148,7 +160,15 @@ class GenAIBackend:
             ),
             **drafting_counts(self._case, result),
             **inference_times(result),
+            vision_ms=getattr(result, "vision_ms", None),
+            grammar_compile_ms=self._first_compile_ms(workload.prompt.json_schema, result),
         )
+
+    def _first_compile_ms(self, schema: str | None, result: Any) -> float | None:
+        if schema and schema not in self._grammars_ms:
+            is_first = not self._grammars_ms
+            self._grammars_ms[schema] = grammar_ms(result, self._description.attention, is_first=is_first)
+        return self._grammars_ms.get(schema or "")
 
     def _with_fallback(self, load: Callable[[str], T]) -> T:
         first, *others = attention_candidates(self._case)
@@ -162,21 +182,22 @@ class GenAIBackend:
         return load(others[0])
 
     def _load(self, demand: Demand, attention: str) -> None:
+        driver_cache = turn_off_driver_cache(self._case.device, demand)
         properties = pipeline_properties(self._case, demand, attention)
         device = chosen_device(self._case.device)
         cache = paged_cache(self._case, demand, device) if attention == "PA" else None
         objects = pipeline_objects(self._case, demand, cache)
         blobs_before = _blobs(demand.compile_cache_location)
         with recording_settings() as effective:
-            self._pipeline = genai.LLMPipeline(
-                self._path, self.prompter.tokenizer, self._case.device, **properties, **objects
-            )
+            self._pipeline = self._open_pipeline(properties | objects)
         if cache and cache.prefix_caching:
             self._reuse = PrefixReuse(cache, effective.get("EXECUTION_DEVICES", device), self._occupy_blocks)
         elif kind_of(self._case.device) == "NPU":
             # The lengths that it was compiled for now bind every later prompt.
             self._case = self._case.model_copy(update={"properties": properties})
-        elif demand.keep_history and hasattr(self._pipeline, "start_chat"):
+        elif (
+            demand.keep_history and self._case.model.kind == "text" and hasattr(self._pipeline, "start_chat")
+        ):
             self._reuse = StateReuse(self._pipeline)
         self._description = self._description.model_copy(
             update={
@@ -189,6 +210,7 @@ class GenAIBackend:
                 "prefix_cache": bool(cache and cache.prefix_caching),
                 "requested": properties | ({"num_kv_blocks": cache.blocks} if cache else {}),
                 "effective": effective,
+                "driver_cache": driver_cache,
                 # A cache that is not used is written again.
                 "compile_cache_hit": bool(blobs_before)
                 and blobs_before == _blobs(demand.compile_cache_location)
@@ -196,6 +218,24 @@ class GenAIBackend:
                 else None,
             }
         )
+
+    def _open_pipeline(self, settings: dict[str, Any]) -> Any:
+        return genai.LLMPipeline(self._path, self.prompter.tokenizer, self._case.device, **settings)
+
+    def _request(
+        self,
+        prepared: TurnInput,
+        ids: Sequence[int],
+        workload: Workload,
+        config: Any,
+        stream: "Stream | None",
+    ) -> Callable[[], Any]:
+        """The call that is timed. `ids` are those of the prompt that the pipeline does not hold yet."""
+        inputs = _as_inputs([ids] * workload.batch)
+        return lambda: self._pipeline.generate(inputs, config, stream.write if stream else None)
+
+    def _input_tokens(self, prepared: TurnInput, result: Any) -> int:
+        return len(prepared.token_ids)
 
     def _occupy_blocks(self, prompts: Sequence[Sequence[int]]) -> None:
         self._pipeline.generate(_as_inputs(prompts), base_config(self._case, 1))
@@ -223,7 +263,7 @@ class GenAIBackend:
         )
 
 
-class _Stream:
+class Stream:
     def __init__(self, sink: TextSink) -> None:
         self._sink = sink
         self.cancelled = False
@@ -236,7 +276,9 @@ class _Stream:
 def _prompter(case: Case, path: Path) -> Prompter:
     if case.model.format == "gguf":
         return _gguf_prompter(path, case.model.content_hash)
-    return Prompter(_detokenizer(path) if case.borrows_tokenizer else genai.Tokenizer(path))
+    if case.model.kind == "vision":
+        return TextPrompter(genai.Tokenizer(path), folder=path)
+    return Prompter(_detokenizer(path) if case.borrows_tokenizer else genai.Tokenizer(path), folder=path)
 
 
 @functools.lru_cache(maxsize=1)
@@ -254,7 +296,8 @@ def _detokenizer(path: Path) -> Any:
         return genai.Tokenizer(folder)
 
 
-def _describe_files(path: Path, tokenizer: Any) -> Description:
+def _describe_files(path: Path, prompter: Prompter) -> Description:
+    tokenizer = prompter.tokenizer
     bos, eos = (
         token if token >= 0 else None
         for token in (tokenizer.get_bos_token_id(), tokenizer.get_eos_token_id())
@@ -264,7 +307,7 @@ def _describe_files(path: Path, tokenizer: Any) -> Description:
     stated = genai.GenerationConfig(file).stop_token_ids if file.is_file() else ()
     return Description(
         backend="genai",
-        chat_template=tokenizer.chat_template or None,
+        chat_template=prompter.template or None,
         bos_token_id=bos,
         eos_token_id=eos,
         stop_token_ids=tuple(sorted(stated or ([] if eos is None else [eos]))),
@@ -281,7 +324,7 @@ def _as_inputs(prompts: Sequence[Sequence[int]]) -> Any:
     return genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(np.ones_like(ids)))
 
 
-def _step_times_ms(metrics: Any) -> tuple[float, ...]:
+def step_times_ms(metrics: Any) -> tuple[float, ...]:
     """The runtime stamps each step on its own clock, and its TTFT ties that clock to the start."""
     stamps = metrics.raw_metrics.m_new_token_times
     ttft_ms = metrics.get_ttft().mean
@@ -302,6 +345,10 @@ def check_case(case: Case) -> None:
 
 
 def open_backend(case: Case, location: str) -> Backend:
+    if case.model.kind == "vision":
+        from ovbench.pipelines.text.vision import VisionBackend
+
+        return VisionBackend(case, Path(location))
     return GenAIBackend(case, Path(location))
 
 

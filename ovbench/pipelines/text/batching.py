@@ -15,14 +15,20 @@ import openvino_genai as genai
 
 from ovbench.devices import ATTENTION
 from ovbench.pipelines.text.decoding import NoReuse, PrefixReuse, Reuse, generation_config
-from ovbench.pipelines.text.loading import chosen_device, draft_model, recording_settings, scheduler_for
+from ovbench.pipelines.text.loading import (
+    chosen_device,
+    draft_model,
+    recording_settings,
+    scheduler_for,
+    turn_off_driver_cache,
+)
 from ovbench.pipelines.text.protocols import Flight, Gauges
 from ovbench.pipelines.text.sizing import block_tokens, paged_cache, pipeline_properties
-from ovbench.pipelines.text.tokenizer import Prompter
+from ovbench.pipelines.text.tokenizer import Prompter, TextPrompter
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
-from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS
+from ovbench.schema.load import BLOCK_TOKENS, KV_CACHE_TOKENS, MAX_BATCHED_TOKENS
 
 _NO_ROOM = "GenAI's scheduler found no room for it in the KV cache."
 
@@ -35,6 +41,7 @@ class BatchingSubmitter:
     ) -> None:
         self._case = case
         self._prompter = prompter
+        driver_cache = turn_off_driver_cache(case.device, demand)
         properties = pipeline_properties(case, demand, "PA")
         del properties[ATTENTION]
         properties.pop(KV_CACHE_TOKENS, None)
@@ -49,6 +56,8 @@ class BatchingSubmitter:
             self._pipeline = genai.ContinuousBatchingPipeline(
                 path, prompter.tokenizer, scheduler, case.device, **properties, **draft_model(case, demand)
             )
+        if isinstance(prompter, TextPrompter):
+            prompter.share(self._pipeline.get_tokenizer())
         device = effective.get("EXECUTION_DEVICES", device)
         # Nothing is ever forgotten under load, so no prompts are run for it.
         self._reuse: Reuse = PrefixReuse(cache, device, lambda _: None) if case.prefix_cache else NoReuse()
@@ -66,6 +75,7 @@ class BatchingSubmitter:
                 MAX_BATCHED_TOKENS: scheduler.max_num_batched_tokens,
             },
             effective=effective,
+            driver_cache=driver_cache,
         )
         self._numbers = itertools.count()
         self._handles: dict[Flight, Any] = {}
@@ -81,8 +91,11 @@ class BatchingSubmitter:
         flight.sent_s, flight.input_tokens, flight.token_ids = time.perf_counter(), len(ids), []
         flight.cache = "warm" if self._reuse.begin(ids, 1)[1] else "cold"
         config = generation_config(self._case, flight.workload, self._stop_set(flight.workload))
-        tensor = ov.Tensor(np.array([ids], dtype=np.int64))
-        self._handles[flight] = self._pipeline.add_request(next(self._numbers), tensor, config)
+        if isinstance(self._prompter, TextPrompter):
+            prompt, config.apply_chat_template = self._prompter.as_text(flight.prepared)
+        else:
+            prompt = ov.Tensor(np.array([ids], dtype=np.int64))
+        self._handles[flight] = self._pipeline.add_request(next(self._numbers), prompt, config)
 
     def advance(self, wait_s: float) -> list[Flight]:
         if not self._handles:
@@ -95,6 +108,12 @@ class BatchingSubmitter:
         now_s = self._stepped_s = time.perf_counter()
         self._gauges.kv_cache_use.append((now_s, self._pipeline.get_metrics().cache_usage / 100))
         ended = [flight for flight, handle in self._handles.items() if _drain(flight, handle, now_s)]
+        # Blocks can be shared once they are read, and prompts are read in their order.
+        for flight in self._handles if self._case.prefix_cache else ():
+            if len(flight.step_times_s) <= 1 and len(flight.prepared.token_ids) >= BLOCK_TOKENS:
+                self._reuse.end(flight.prepared.token_ids, ())
+            if not flight.step_times_s:
+                break
         for flight in ended:
             del self._handles[flight]
             self._reuse.end(flight.prepared.token_ids, flight.token_ids or ())

@@ -34,6 +34,8 @@ def generation_config(case: Case, workload: Workload, stop_ids: set[int]) -> Any
     if workload.mode == "eos" and workload.stop_strings:
         config.stop_strings = set(workload.stop_strings)
         config.include_stop_str_in_output = True
+    if schema := workload.prompt.json_schema:
+        config.structured_output_config = genai.StructuredOutputConfig(json_schema=schema)
     sampling = workload.sampling
     config.repetition_penalty = sampling.repetition_penalty
     if sampling.temperature > 0:
@@ -50,6 +52,18 @@ def inference_times(result: Any) -> dict[str, float]:
     first, *later = list(result.perf_metrics.raw_metrics.token_infer_durations) or [0]
     times = {"first_inference_ms": first, "later_inference_ms": statistics.fmean(later or [0])}
     return {key: round(microseconds / 1000, 4) for key, microseconds in times.items() if microseconds > 0}
+
+
+def grammar_ms(result: Any, attention: str | None, *, is_first: bool) -> float | None:
+    """Of a call that had to compile its grammar. The first of a process also sets up the compiler."""
+    metrics = result.perf_metrics
+    if attention == "SDPA":
+        # It has no counter, but compiles between the first inference and the first token.
+        inference_ms = inference_times(result).get("first_inference_ms")
+        return inference_ms and round(metrics.get_ttft().mean - inference_ms, 4)
+    compiling_us = list(metrics.raw_metrics.grammar_compile_times)
+    setting_up_us = sum(metrics.get_grammar_compiler_init_times().values()) * is_first
+    return (max(compiling_us) + setting_up_us) / 1000 if compiling_us else None
 
 
 def drafting_counts(case: Case, result: Any) -> dict[str, int]:

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
 from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.models.recipe import as_options
 from ovbench.pipelines.text.prompting import SHORTEST_REQUEST
+from ovbench.pipelines.text.structured import invalid_json
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted, excerpt, shell_line
-from ovbench.schema.trial import Output
+from ovbench.schema.trial import Output, why_steps_are_wrong
 
 _MOST_EVIDENCE = 50
 _LONG_RUN = 8
@@ -76,6 +78,23 @@ NO_ROOM_FOR_A_REQUEST = Code(
     "sense. The timings hold.",
     "Ask for a few more tokens, or use `--raw`.",
 )
+IMPOSSIBLE_TIMING = Code(
+    "impossible-timing",
+    "error",
+    "figures",
+    "The runtime reported steps that do not add up to the trial's tokens, or do not fit inside its call. "
+    "That trial's TTFT and speeds are left out.",
+    "Report it with the file from `ovbench devices --check`. `e2e_ms` is timed by ovbench, and holds.",
+)
+RANDOM_WEIGHTS = Code(
+    "random-weights",
+    "info",
+    "figures",
+    "The model has [random weights](models.md#without-the-weights), so only its timings and memory mean "
+    "anything. This is a warning for a mixture of experts, which then chooses other experts than it would.",
+    "Confirm what you choose with the real weights.",
+    bends_timings=False,
+)
 WARM_UP_ONLY = Code(
     "warm-up-only",
     "warning",
@@ -87,19 +106,40 @@ WARM_UP_ONLY = Code(
 
 def text_findings(rows: Sequence[Row]) -> Iterator[Finding]:
     sampled = [row for row in rows if row.samples]
-    for own in group_rows(sampled, "model", "weights", "device"):
+    judged = [row for row in sampled if not row.case.model.has_random_weights]
+    yield from _random_weights([row for row in sampled if row.case.model.has_random_weights])
+    for own in group_rows(judged, "model", "weights", "device"):
         yield from _broken_output(own)
-    for rule in (
-        _short_output,
-        _nondeterministic,
-        guessing_changed_output,
-        _cache_hits,
-        _no_room,
-        _forced_length,
-        _looping_answer,
-    ):
-        yield from rule(sampled)
+    yield from _impossible_timing(sampled)
+    yield from _short_output(sampled)
+    yield from _nondeterministic(judged)
+    yield from guessing_changed_output(judged)
+    yield from _cache_hits(sampled)
+    for rule in (invalid_json, _no_room, _forced_length, _looping_answer):
+        yield from rule(judged)
     yield from _warm_up_only(rows)
+
+
+def _impossible_timing(rows: Sequence[Row]) -> Iterator[Finding]:
+    def why(row: Row) -> str:
+        return next(filter(None, (why_steps_are_wrong(sample.generation) for sample in row.samples)), "")
+
+    if wrong := list(filter(why, rows)):
+        message = f"The runtime's own timings cannot be right, and are left out: {naming(wrong, why)}."
+        yield IMPOSSIBLE_TIMING.about(wrong, message, "Use e2e_ms, which ovbench timed itself.")
+
+
+def _random_weights(rows: Sequence[Row]) -> Iterator[Finding]:
+    for own in group_rows(rows, "label"):
+        code, footprint = RANDOM_WEIGHTS, own[0].case.model.footprint
+        message = f"{own[0]['label']} ran with random weights. Its text is nonsense, and is not judged."
+        if footprint and footprint.has_experts:
+            code = code.at("warning")
+            message += (
+                " It is a mixture of experts, and a random router spreads tokens over them differently, so "
+                "the real model may be faster or slower."
+            )
+        yield code.about(own, message, "Confirm what you choose with the real weights.")
 
 
 def made_up_prompt(row: Row) -> str | None:
@@ -166,6 +206,8 @@ def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
 
 
 def _why_short(row: Row) -> str:
+    if row.is_served and row["json_schema"]:
+        return "A server cannot be held to both a length and a schema, so use --mode eos."
     if row["length_forced_by"] == "none":
         return "This server cannot force a length. Ask for a long answer, or lower --max-new-tokens."
     if row.is_served:
@@ -183,7 +225,7 @@ def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
     if broken := [row for row in rows if faults[row["id"]] and not _only_lacked_its_template(row)]:
         case = broken[0].case
         options = [] if broken[0].is_served else ["--device", case.device]
-        options += ["--weights", case.model.recipe.weights] if case.model.recipe else []
+        options += as_options(case.model.recipe).split() if case.model.recipe else []
         lead = "To find the cause:\n"
         if all(row.workload.formatting.raw and not row["answer"].strip() for row in broken):
             lead = "A sound chat model may end at once on a prompt without its template. If that is not it:\n"

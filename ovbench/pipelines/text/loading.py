@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import openvino as ov
@@ -18,17 +18,28 @@ import openvino_genai as genai
 from ovbench.devices import ATTENTION, VIRTUAL, kind_of
 from ovbench.pipelines.text.sizing import PagedCache, pipeline_properties
 from ovbench.schema.backend import Demand
-from ovbench.schema.case import Case, Scheduler
+from ovbench.schema.case import Case
 from ovbench.schema.machine import Device
+from ovbench.schema.scheduler import Scheduler
 
 _LOG_LEVEL, _INFO = "OPENVINO_LOG_LEVEL", "2"
 _SETTING = re.compile(r"^ {2,}([A-Z][A-Z0-9_]+): (\S.*?)\s*$", re.MULTILINE)
-# To fuse or fix a LoRA adapter, GenAI first compiles small models of its own.
+# To fuse or fix a LoRA adapter, GenAI first compiles small models of its own. A tokenizer is one too.
 _HELPER_MODEL = re.compile(
-    r"^Model: Infer Request Signature Cache.*?(?=^Model: |\Z)", re.MULTILINE | re.DOTALL
+    r"^Model: (?:Infer Request Signature Cache|OV Tokenizer|OV Detokenizer).*?(?=^Model: |\Z)",
+    re.MULTILINE | re.DOTALL,
 )
 _UNINFORMATIVE = {"SUPPORTED_PROPERTIES", "NETWORK_NAME", "LOG_LEVEL", "PERF_COUNT"}
 _STDOUT = 1
+_SCHEDULER_CLASSES = {
+    "cache_eviction_config": "CacheEvictionConfig",
+    "aggregation_mode": "AggregationMode",
+    "kvcrush_config": "KVCrushConfig",
+    "anchor_point_mode": "KVCrushAnchorPointMode",
+    "adaptive_rkv_config": "AdaptiveRKVConfig",
+    "sparse_attention_config": "SparseAttentionConfig",
+    "mode": "SparseAttentionMode",
+}
 
 
 @functools.cache
@@ -48,6 +59,14 @@ def chosen_device(device: str) -> str:
     settings = {"ENABLE_STARTUP_FALLBACK": False} if kind_of(device) == "AUTO" else {}
     compiled = core().compile_model(ov.Model([ops.relu(given)], [given]), device, settings)
     return str(compiled.get_property("EXECUTION_DEVICES")[0])
+
+
+def turn_off_driver_cache(device: str, demand: Demand) -> Literal["off"] | None:
+    """Before anything opens a GPU, whose driver reads this once. An NPU's is among `pipeline_objects`."""
+    if not demand.without_driver_cache or kind_of(device) == "CPU":
+        return None
+    os.environ["NEO_CACHE_PERSISTENT"] = "0"
+    return "off"
 
 
 def memory_in_use_mb(device: str) -> float | None:
@@ -86,6 +105,8 @@ def pipeline_objects(case: Case, demand: Demand, cache: PagedCache | None) -> di
         objects["scheduler_config"] = _scheduler_config(cache, case.scheduler_config)
     if demand.compile_cache_location:
         objects["CACHE_DIR"] = demand.compile_cache_location
+    if demand.without_driver_cache and kind_of(case.device) == "NPU":
+        objects["NPU_BYPASS_UMD_CACHING"] = True
     objects |= draft_model(case, demand)
     if case.lora and demand.lora_location:
         mode = getattr(genai.AdapterConfig.Mode, f"MODE_{case.lora.mode.upper()}")
@@ -124,10 +145,26 @@ def _scheduler_config(cache: PagedCache, asked: Scheduler | None) -> Any:
     if asked is None:
         # A bare SchedulerConfig would cut prefill into steps of 256 tokens, which LLMPipeline does not.
         scheduler.max_num_batched_tokens = sys.maxsize
-    else:
-        for key, value in asked.model_dump(exclude_none=True, exclude={"num_kv_blocks"}).items():
-            setattr(scheduler, key, value)
+        return scheduler
+    for key, value in asked.model_dump(exclude_none=True, exclude={"num_kv_blocks"}).items():
+        setattr(scheduler, key, _as_genai_takes(key, value))
+    scheduler.use_cache_eviction, scheduler.use_sparse_attention = asked.evicts, asked.is_sparse
     return scheduler
+
+
+def _as_genai_takes(key: str, value: Any) -> Any:
+    if key not in _SCHEDULER_CLASSES:
+        return value
+    kind = getattr(genai.py_openvino_genai, _SCHEDULER_CLASSES[key])
+    if isinstance(value, str):
+        return getattr(kind, value)
+    settings = {name: _as_genai_takes(name, inner) for name, inner in value.items()}
+    # The one setting that no constructor takes.
+    adaptive = settings.pop("adaptive_rkv_config", None)
+    made = kind(**settings)
+    if adaptive:
+        made.adaptive_rkv_config = adaptive
+    return made
 
 
 @contextmanager

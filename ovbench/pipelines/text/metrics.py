@@ -10,7 +10,7 @@ from typing import Any
 
 from ovbench.analysis.metrics import Figures, Headline, Metric, memory_metric, percentile
 from ovbench.pipelines.text import repetition
-from ovbench.schema.trial import Generation, Output, Trial, guess_counts
+from ovbench.schema.trial import Generation, Output, Trial, guess_counts, why_steps_are_wrong
 
 # Words and single marks. Scripts that put no space between words go by the character.
 _UNSPACED = "\\u0e00-\\u0eff\\u1000-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff"
@@ -142,6 +142,8 @@ class Generated:
     """A generation as the formulas see it, with what several of them need."""
 
     def __init__(self, generation: Generation, trial: Trial | None = None) -> None:
+        if why_steps_are_wrong(generation):
+            generation = generation.model_copy(update={"step_times_ms": (), "step_tokens": ()})
         self.generation = generation
         self.output = generation.outputs[0]
         self.times_ms, exchange = generation.step_times_ms, generation.exchange
@@ -197,6 +199,7 @@ _REPETITION = (
         )
     ),
 )
+REPETITION_KEYS = [prefix + metric.key for prefix in ("", "answer_", "tail_") for metric in _REPETITION]
 METRICS = (
     _count(
         "input_tokens",
@@ -219,11 +222,12 @@ METRICS = (
     _time(
         "ttft_ms",
         "Time to first token",
-        "TTFT: from the start of generation, with the prompt already tokenized, to the first token.",
+        "TTFT: from the start of generation, with the prompt already tokenized, to the first token. "
+        "VLMPipeline takes text, so its TTFT includes tokenizing.",
         lambda one: one.ttft_ms,
         digits=1,
         has_interval=True,
-        headline=Headline("TTFT", "TTFT ms", "starts answering soonest", "the shortest time to first token"),
+        headline=Headline("TTFT", "starts answering soonest", "the shortest time to first token"),
     ),
     _time(
         "tpot_ms",
@@ -239,7 +243,7 @@ METRICS = (
         "1000 / `tpot_ms`, which is the speed that one user sees.",
         lambda one: _per_second(1, one.tpot_ms),
         has_interval=True,
-        headline=Headline("decode", "tok/s", "generates fastest", "the highest decode speed"),
+        headline=Headline("decode", "generates fastest", "the highest decode speed"),
     ),
     _rate(
         "total_tok_s",
@@ -299,6 +303,27 @@ METRICS = (
         "GPU or NPU memory",
         "What the GPU or NPU plugin reports as in use after a trial.",
         lambda one: one.generation.device_memory_mb,
+    ),
+    _time(
+        "vision_ms",
+        "Time for the pictures",
+        "Of TTFT, the part that turned the pictures and the text into embeddings. Null without a picture.",
+        lambda one: one.generation.vision_ms,
+    ),
+    Metric(
+        "valid_share",
+        "Valid answers",
+        "share",
+        "higher",
+        meaning="The share of answers that are JSON and follow [their schema](structured-output.md).",
+    ),
+    _time(
+        "grammar_compile_ms",
+        "First compiling of the grammar",
+        "What a schema's first use in a process took to compile it, which TTFT does not include. Null for a "
+        "server, and with guessing.",
+        lambda one: one.generation.grammar_compile_ms,
+        digits=1,
     ),
     Metric(
         "joules_per_token",

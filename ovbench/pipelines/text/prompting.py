@@ -212,6 +212,11 @@ def check_length(case: Case, workload: Workload, input_tokens: int) -> None:
         limit = case.properties.get(key, needed)
         if not isinstance(limit, int):
             raise InputError(f"{key} cannot be {limit}.", "It should be a whole number of tokens.")
+        if limit < needed and workload.interactive:
+            raise TooLongError(
+                f"{_subject(workload)} needs {key}={needed} on the NPU, which was compiled for {limit}. "
+                f"A new chat with --set {key}={2 * limit} has more room."
+            )
         if limit < needed:
             raise TooLongError(
                 f"{_subject(workload)} needs {key}={needed} on the NPU, but it is set to {limit}.",

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
@@ -18,7 +19,15 @@ from ovbench.pipelines.text.prompting import abridged
 from ovbench.pipelines.text.repetition import loop_in_text
 from ovbench.report.contents import Asked, Piece, Report, Section, Written
 from ovbench.report.overview import Cell
-from ovbench.report.tables import Column, Table, case_column, make_table, span_of, text_column
+from ovbench.report.tables import (
+    Column,
+    Table,
+    host_and_case_columns,
+    make_table,
+    metric_column,
+    span_column,
+    text_column,
+)
 from ovbench.schema.axes import RECIPE_KEYS, WORKLOAD_AXES, trait_word
 from ovbench.schema.text import counted
 
@@ -30,27 +39,25 @@ _MOST_WRITERS = 6
 _CASE_LEGEND = "First request: TTFT right after loading, before any warm-up."
 
 
-def metric_column(heading: str, key: str) -> Column:
-    return Column(heading, lambda row: _figure(row, key))
-
-
 def timing_table(rows: Sequence[Row]) -> Table:
-    several_cases = varies(rows, "case")
+    ttft = metric_column("TTFT ms", "ttft_ms")
     columns = [
-        *([text_column("host", "host")] if varies(rows, "host") else []),
-        *([case_column(rows)] if several_cases else []),
+        *host_and_case_columns(rows),
         *_method_column(rows),
         text_column("prompt", "workload"),
         text_column("mode", "mode"),
         metric_column("in", "input_tokens"),
         metric_column("out", "output_tokens"),
         Column("answer ends", _ending),
-        Column("TTFT ms", _ttft),
+        Column(ttft.heading, lambda row: "warm " * (row["cache"] == "warm") + ttft.cell(row)),
         *_span_column(rows, "ttft_ms"),
+        *_column_if_known(rows, "vision ms", "vision_ms"),
         metric_column("TPOT ms", "tpot_ms"),
         metric_column("tok/s", "decode_tok_s"),
         *_span_column(rows, "decode_tok_s"),
         *_column_if_known(rows, "guesses taken", "acceptance_rate"),
+        *_column_if_known(rows, "valid JSON", "valid_share"),
+        *_column_if_known(rows, "grammar ms", "grammar_compile_ms"),
         *_column_if_known(rows, "joules /token", "joules_per_token"),
         *([metric_column("batch tok/s", "total_tok_s")] if any(row["batch"] > 1 for row in rows) else []),
         Column("answer repeats", lambda row: _repetition(row, "answer_")),
@@ -66,8 +73,7 @@ def timing_table(rows: Sequence[Row]) -> Table:
 def case_table(rows: Sequence[Row]) -> Table:
     firsts = [next((row for row in own if row.readings), own[0]) for own in group_rows(rows, "host", "case")]
     columns = [
-        *([text_column("host", "host")] if varies(rows, "host") else []),
-        case_column(rows),
+        *host_and_case_columns(rows, always_case=True),
         *_method_column(firsts),
         _weights_column(firsts),
         Column("device", _device, numeric=False),
@@ -94,6 +100,8 @@ def legend(rows: Sequence[Row]) -> str:
         "!: a warning or error concerns this row."
         if some_are_warned(row["warnings"] for row in rows)
         else "",
+        "Grammar: the first compiling of the schema, which TTFT does not include."
+        * any(row["grammar_compile_ms"] is not None for row in rows),
         "Warm: part of the prompt was cached." if any(row["cache"] == "warm" for row in rows) else "",
         *method_notes(rows),
     ]
@@ -142,19 +150,12 @@ def method_notes(rows: Sequence[Row]) -> Iterator[str]:
         yield "Unknown: a server that runs on does not say where the answer ended."
 
 
-def _figure(row: Row, key: str) -> str:
-    estimated = row[key] is not None and key in row["estimates"]
-    return ("~" if estimated else "") + metric_of(key).show(row[key])
-
-
 def _column_if_known(rows: Sequence[Row], heading: str, key: str) -> list[Column]:
     return [metric_column(heading, key)] if any(row[key] is not None for row in rows) else []
 
 
 def _span_column(rows: Sequence[Row], key: str) -> list[Column]:
-    bases = {row["interval_basis"] for row in rows} - {None}
-    heading = "95% interval" if "processes" in bases else "trials' range"
-    return [Column(heading, lambda row: span_of(row, key, "processes" in bases))] if bases else []
+    return [span_column(rows, key)] if any(row["interval_basis"] for row in rows) else []
 
 
 def _device(row: Row) -> str:
@@ -170,10 +171,6 @@ def _ending(row: Row) -> str:
     if row["end_token_at"]:
         return f"at {row['end_token_at']:,}"
     return "unknown" if hides_its_end(row.samples[0].generation) else f"past {row['output_tokens']:,}"
-
-
-def _ttft(row: Row) -> str:
-    return ("warm " if row["cache"] == "warm" else "") + _figure(row, "ttft_ms")
 
 
 def _repetition(row: Row, part: str) -> str:
@@ -247,6 +244,9 @@ def _prompt(row: Row) -> str:
         return made_up_prompt(row) or f"[Prose, cut or repeated to {counted(workload.input_tokens, 'token')}]"
     turns = workload.prompt.turns
     text = abridged(turns[min(row["turn"], len(turns)) - 1])
+    pictures = [PurePath(one.path).name for one in workload.prompt.images]
+    pictures += [f"a made-up picture of {workload.image_size} pixels"] * bool(workload.image_size)
+    text = f"[With {', '.join(pictures)}]\n" * bool(pictures and row["turn"] == 1) + text
     return (f"[After {counted(workload.depth, 'token')} of filler]\n" if workload.depth else "") + text
 
 
@@ -254,7 +254,8 @@ def _sections(report: Report) -> Iterator[Section]:
     if rows := report.analysed.rows:
         only_prompts_vary = not any(varies(rows, key) for key in ("turn", *(a.key for a in WORKLOAD_AXES)))
         all_ran = all(row.readings for row in rows)
-        in_overview = len(report.standings) > 1 and only_prompts_vary and all_ran
+        has_schema = any(row["json_schema"] for row in rows)
+        in_overview = len(report.standings) > 1 and only_prompts_vary and all_ran and not has_schema
         yield Section("Cases", [case_table(rows)], _CASE_LEGEND, is_detail=bool(report.standings))
         yield Section("Speed", [timing_table(rows)], legend(rows), is_detail=in_overview)
 
@@ -274,6 +275,7 @@ def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
 
 PART = Part(
     metrics=METRICS,
+    overview_keys=("ttft_ms", "tpot_ms", "decode_tok_s"),
     figures=trial_figures,
     row_values=row_values,
     findings=text_findings,

@@ -1,6 +1,6 @@
 """Which cases and workloads cannot run, and why. Free of OpenVINO, so that a plan can be checked anywhere."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from ovbench.devices import ATTENTION, VIRTUAL, kind_of, runs_on_cpu_threads
 from ovbench.pipelines.text.prompting import check_length
@@ -20,6 +20,10 @@ def why_case_is_impossible(case: Case) -> InputError | None:
         (case.threads and not runs_on_cpu_threads(case.device), f"--threads means nothing on {case.device}."),
         (on_npu and attention == "PA", "an NPU has no PagedAttention."),
         (
+            on_npu and str(case.properties.get("KV_CACHE_PRECISION")).lower().startswith(("u", "i")),
+            "an NPU's KV cache has no scales, so whole numbers in it would give wrong tokens.",
+        ),
+        (
             case.prefix_cache and (on_npu or attention == "SDPA"),
             "--prefix-cache needs PagedAttention, not SDPA.",
         ),
@@ -28,7 +32,13 @@ def why_case_is_impossible(case: Case) -> InputError | None:
             "a draft model and prompt lookup exclude each other.",
         ),
         (
-            guessing and attention == "SDPA" and not on_npu,
+            guessing
+            and guessing.draft
+            and "NPU" in (kind_of(case.device), kind_of(guessing.draft_device or "")),
+            "with a draft model and an NPU, OpenVINO GenAI misses end tokens and reports wrong timings.",
+        ),
+        (
+            guessing and attention == "SDPA",
             "speculative decoding needs PagedAttention, not SDPA.",
         ),
         (
@@ -69,17 +79,57 @@ def why_workload_is_impossible(case: Case, workload: Workload, input_tokens: int
         )
     if kind_of(case.device) == "NPU" and workload.batch * workload.beams > 1:
         return InputError("an NPU runs one sequence at a time.", "Use --batch 1 and --beams 1.")
+    if case.model.kind == "vision" and workload.batch * workload.beams > 1:
+        return InputError(
+            "VLMPipeline gives the tokens of one sequence at a time.",
+            "Use --batch 1 and --beams 1. `ovbench load` sends many requests at once.",
+        )
     if workload.beams > 1 and case.speculation:
         return InputError("beam search does not work with speculative decoding.", "Use --beams 1.")
+    if workload.beams > 1 and workload.prompt.json_schema:
+        return InputError(
+            "OpenVINO GenAI's beam search would silently ignore a JSON Schema.", "Use --beams 1."
+        )
     if workload.beams > 1 and workload.sampling.temperature:
         return InputError("beam search does not sample.", "Use --beams 1, or leave out --temperature.")
+    return _why_pictures_are_impossible(case, workload) if workload.image_count else None
+
+
+def _why_pictures_are_impossible(case: Case, workload: Workload) -> InputError | None:
+    if case.model.kind != "vision":
+        return InputError(
+            f'prompt "{workload.prompt.id}" has a picture, which {case.model.name} cannot take.',
+            "Give a vision-language model on this machine, or remove the picture.",
+        )
+    if workload.input_tokens or workload.depth or workload.max_input_tokens:
+        return InputError(
+            "a prompt with a picture cannot be made to a length.",
+            "Leave out --input-tokens and --depth. --image-size sets the size of a picture.",
+        )
     return None
 
 
-def why_attention_is_missing(case: Case, users: int | None) -> InputError | None:
+def why_unloadable(case: Case, users: int | None) -> InputError | None:
+    draft = case.speculation and case.speculation.draft
+    if draft and "vision" in (case.model.kind, draft.kind):
+        return InputError(
+            "OpenVINO GenAI takes no draft model for a vision-language model, and none as a draft.",
+            "Use --prompt-lookup, or language models.",
+        )
+    if case.speculation and (case.model.has_random_weights or (draft and draft.has_random_weights)):
+        return InputError(
+            "the gain from guessing tokens depends on the text, and random weights write none.",
+            "Leave out --draft-model and --prompt-lookup, or use the real weights.",
+        )
+    has_mamba = case.model.needs_prefix_cache or (draft and draft.needs_prefix_cache)
+    if has_mamba and (case.speculation or (users and not case.prefix_cache)):
+        return InputError(
+            "OpenVINO GenAI computes Mamba layers wrongly under PagedAttention without its prefix cache.",
+            "Leave out guessing, and give `ovbench load` --prefix-cache.",
+        )
     if "SDPA" in attention_candidates(case) and not users:
         return None
-    for model in (case.model, case.speculation and case.speculation.draft):
+    for model in (case.model, draft):
         if model and model.cache_layout and not model.cache_layout.pageable:
             return InputError(
                 f"{model.source} has no fused attention in its graph, so PagedAttention cannot take it. "
@@ -128,3 +178,12 @@ def _room_bytes(device: str, devices: Sequence[Device], available_bytes: int) ->
 
 def _size(size_bytes: float) -> str:
     return f"{size_bytes / GIB:,.1f} GiB" if size_bytes >= GIB else f"{size_bytes / 2**20:,.0f} MiB"
+
+
+def cautions(cases: Sequence[Case]) -> Iterator[str]:
+    warm = [case for case in cases if case.compile_cache == "warm" and kind_of(case.device) == "CPU"]
+    if any(ATTENTION not in case.properties and attention_candidates(case)[0] == "PA" for case in warm):
+        yield (
+            "On a CPU the default attention, PagedAttention, compiles the model again even with a full "
+            "compile cache, so warm will be no faster than cold. --attention SDPA uses the cache."
+        )

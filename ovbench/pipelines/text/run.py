@@ -1,18 +1,21 @@
 """One trial of a language model: warm up, then answer each turn of the prompt."""
 
+from ovbench.devices import ran_on_gpu
 from ovbench.part import Pipeline
 from ovbench.pipelines.text.checks.quick import quick_findings
 from ovbench.pipelines.text.rules import (
-    why_attention_is_missing,
+    cautions,
     why_case_is_impossible,
     why_memory_is_short,
+    why_unloadable,
     why_workload_is_impossible,
 )
 from ovbench.pipelines.text.sizing import memory_needs
-from ovbench.pipelines.text.workloads import expand_workloads, opening_messages
+from ovbench.pipelines.text.workloads import opening_messages, with_a_picture
 from ovbench.runner.session import CaseSession, Slot, TrialFailedError
 from ovbench.schema.backend import Shape
 from ovbench.schema.case import Message, Workload
+from ovbench.schema.plan import Plan
 from ovbench.schema.trial import Failure, Phase
 from ovbench.store.writer import timestamp
 from ovbench.worker.calls import Measured
@@ -39,8 +42,9 @@ def shape_of(worker: Worker, workload: Workload) -> Shape:
 def run_trial(session: CaseSession, slot: Slot) -> None:
     workload, turn, started_at = session.prepared.workloads[slot.workload_id], 1, timestamp()
     try:
-        worker, messages = session.worker(), opening_messages(workload)
+        session.worker()
         _warm_up(session, slot, workload)
+        worker, messages = session.worker(), opening_messages(workload)
         if session.description.varies_prompts:
             _ask_as_written(session, slot, workload)
         for turn, question in enumerate(workload.prompt.turns, start=1):
@@ -77,10 +81,19 @@ def first_question(workload: Workload) -> list[Message]:
 def _warm_up(session: CaseSession, slot: Slot, workload: Workload) -> None:
     """The first call after loading is slow, and so is the first of each input shape."""
     caches = session.prepared.case.prefix_cache
-    key = slot.workload_id if caches else (workload.prompt.id, workload.depth, workload.batch, workload.beams)
+    # A GPU builds kernels in the background for each shape that it meets, also those of later turns.
+    # With a picture, the KV cache has to grow to its size.
+    in_full = workload.image_count or ran_on_gpu(session.prepared.case.device, session.description)
+    key = (
+        slot.workload_id
+        if caches or in_full
+        else (workload.prompt.id, workload.prompt.json_schema, workload.depth, workload.batch, workload.beams)
+    )
     if key in session.warmed:
         return
-    if slot.repeat:
+    if slot.repeat and in_full:
+        run_trial(session, Slot(slot.workload_id, 0))
+    elif slot.repeat:
         short, started_at = brief(workload), timestamp()
         with session.stage("warm-up"):
             measured = session.generate(short, session.make_input(short, first_question(workload)))
@@ -123,14 +136,18 @@ def _record(
     )
 
 
+_OF_OTHER_KINDS = {"audio", "transcript", "language", "documents", "pooling"}
+_OPTIONS = Plan.model_fields.keys() - _OF_OTHER_KINDS
 PIPELINE = Pipeline(
-    workloads=expand_workloads,
+    options={"vision": _OPTIONS, "text": _OPTIONS - {"image", "image_size"}},
+    workloads=with_a_picture,
     shape=shape_of,
     inspect=quick_findings,
     why_case_is_impossible=why_case_is_impossible,
-    why_unloadable=why_attention_is_missing,
+    why_unloadable=why_unloadable,
     why_workload_is_impossible=why_workload_is_impossible,
     memory_needs=memory_needs,
     why_memory_is_short=why_memory_is_short,
     run_trial=run_trial,
+    cautions=cautions,
 )

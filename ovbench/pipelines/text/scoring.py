@@ -13,7 +13,8 @@ import openvino_genai as genai
 
 from ovbench.devices import ATTENTION, kind_of
 from ovbench.host.files import scratch_folder
-from ovbench.models.source import MODEL_XML, part_names
+from ovbench.models.graph_inputs import GraphInputs
+from ovbench.models.source import MODEL_XML, graph_in, part_names
 from ovbench.pipelines.text.logits import Logits, LogitScorer, finite
 from ovbench.pipelines.text.protocols import LogitSource, LogProbs, Span
 from ovbench.pipelines.text.sizing import pipeline_properties
@@ -28,10 +29,9 @@ _TOKENS_IN_A_STEP = 256
 def open_logit_source(case: Case, path: Path, tokenizer: Any) -> LogitSource:
     properties = _properties(case)
     if path.is_dir():
-        return StatefulScorer(ov.Core().compile_model(path / MODEL_XML, case.device, properties))
+        return StatefulScorer(graph_in(path), case.device, properties)
     with scratch_folder() as folder:
-        xml = _converted(path, folder, tokenizer)
-        return StatefulScorer(ov.Core().compile_model(xml, case.device, properties))
+        return StatefulScorer(_converted(path, folder, tokenizer), case.device, properties)
 
 
 class EchoScorer:
@@ -69,21 +69,15 @@ class EchoScorer:
 class StatefulScorer(LogitScorer):
     """Plain inference, which runs SDPA."""
 
-    def __init__(self, compiled: Any) -> None:
+    def __init__(self, xml: Path, device: str, properties: dict[str, Scalar]) -> None:
+        compiled = ov.Core().compile_model(xml, device, properties)
         self._request = compiled.create_infer_request()
-        self._inputs = {name for port in compiled.inputs for name in port.get_names()}
+        self._inputs = GraphInputs(xml.parent, compiled.inputs)
 
     def feed(self, ids: Sequence[int], position: int) -> Logits:
         if position == 0:
             self._request.reset_state()
-        end = position + len(ids)
-        inputs = {
-            "input_ids": np.array([ids], dtype=np.int64),
-            "attention_mask": np.ones((1, end), dtype=np.int64),
-            "position_ids": np.arange(position, end, dtype=np.int64)[None],
-            "beam_idx": np.zeros(1, dtype=np.int32),
-        }
-        outputs = self._request.infer({name: inputs[name] for name in self._inputs & inputs.keys()})
+        outputs = self._request.infer(self._inputs(ids, position))
         logits: Logits = outputs["logits"][0].astype(np.float32, copy=False)
         if len(logits) != len(ids):
             raise UnavailableError("this export gives the logits of the last token only.")

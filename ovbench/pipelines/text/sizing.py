@@ -1,9 +1,10 @@
 """The properties and the KV cache that a pipeline is loaded with, and the memory that they take."""
 
 import math
+import platform
 from dataclasses import dataclass
 
-from ovbench.devices import ATTENTION, kind_of
+from ovbench.devices import ATTENTION, auto_properties, kind_of
 from ovbench.schema.backend import Demand, MemoryNeed
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.load import KV_CACHE_TOKENS
@@ -37,7 +38,10 @@ def attention_candidates(case: Case) -> tuple[str, ...]:
         return ("SDPA",)
     if ATTENTION in case.properties:
         return (str(case.properties[ATTENTION]),)
-    return ("PA",) if case.prefix_cache or case.speculation or case.scheduler_config else ("PA", "SDPA")
+    if case.prefix_cache or case.speculation or case.scheduler_config:
+        return ("PA",)
+    # OpenVINO has no PagedAttention for Apple silicon, so SDPA is no fall-back there.
+    return ("SDPA",) if (platform.system(), platform.machine()) == ("Darwin", "arm64") else ("PA", "SDPA")
 
 
 def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str, Scalar]:
@@ -52,12 +56,7 @@ def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str,
         ours["MIN_RESPONSE_LEN"] = _npu_length(longest_output, NPU_DEFAULT_RESPONSE_TOKENS)
     else:
         ours[ATTENTION] = attention
-    if kind == "AUTO":
-        # Otherwise the first trials run on the CPU while the GPU compiles, and a failing device is swapped.
-        ours["ENABLE_RUNTIME_FALLBACK"] = False
-        # With both off, AUTO takes the CPU out of its list.
-        if not case.device.startswith("AUTO:CPU"):
-            ours["ENABLE_STARTUP_FALLBACK"] = False
+    ours |= auto_properties(case.device)
     if case.speculation and not case.speculation.draft:
         ours["prompt_lookup"] = True
     if case.threads:
@@ -72,7 +71,8 @@ def block_tokens(device: str) -> int:
 def paged_cache(case: Case, demand: Demand, device: str) -> PagedCache:
     """Without a fixed size, the runtime frees the cache after each call and regrows it inside the next."""
     block, given = block_tokens(device), case.scheduler_config
-    caching = case.prefix_cache or demand.keep_history
+    # Unless the user asked for it, that cache is emptied before each trial.
+    caching = case.prefix_cache or demand.keep_history or case.model.needs_prefix_cache
     guessed = case.speculation.tokens if case.speculation else 0
 
     def pieces(tokens_in_each: int) -> int:
@@ -98,7 +98,10 @@ def paged_cache(case: Case, demand: Demand, device: str) -> PagedCache:
     # The runtime's own rule: a checkpoint is to cost about as much as one block.
     apart = math.ceil(layout.state_bytes / (block * token_bytes(case, case.model, device)))
     apart = min(max(apart, _FEWEST_BLOCKS_APART), _MOST_BLOCKS_APART)
-    if demand.open_ended:
+    apart = (given and given.cache_interval_multiplier) or apart
+    if given and given.num_linear_attention_blocks:
+        states = given.num_linear_attention_blocks
+    elif demand.open_ended:
         states = 0
     elif caching:
         states = max(pieces(apart * block), math.ceil(blocks / apart))

@@ -3,19 +3,24 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from ovbench.inputs.prompts import load_prompts, prompts_from_texts
-from ovbench.inputs.text import read_user_text
+from ovbench.inputs.pictures import describe_picture
+from ovbench.inputs.prompts import load_prompts, prompts_from_texts, suite_names
+from ovbench.inputs.text import read_user_text, without_fence
+from ovbench.pipelines.text.json_schema import checked_schema
 from ovbench.schema.axes import WORKLOAD_AXES
 from ovbench.schema.case import Formatting, Message, Mode, Prompt, Sampling, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_WORKLOAD_CHARS, MAX_WORKLOADS
-from ovbench.schema.plan import Plan
+from ovbench.schema.model import Kind
+from ovbench.schema.plan import NONE, Plan
 
 # A plan is checked by way of its workloads. Any model can run this one, and none has to.
 STAND_IN_WORKLOAD = Workload(prompt=Prompt(id="quality", turns=("Hello",)), max_new_tokens=1)
+_ABOUT_A_PICTURE = Prompt(id="picture", turns=("Describe this picture in detail.",))
+_USUAL_PICTURE_PIXELS = 448
 
 
 def expand_workloads(plan: Plan) -> list[Workload]:
@@ -35,9 +40,16 @@ def expand_workloads(plan: Plan) -> list[Workload]:
     )
     sampling = Sampling(**plan.model_dump(include=set(Sampling.model_fields)))
     modes: tuple[Mode, ...] = ("fixed", "eos") if plan.mode == "both" else (plan.mode,)
+    modes = ("fixed",) if plan.random_weights else modes
+    has_default_modes = len(modes) > 1 and "mode" not in plan.model_fields_set
     prompts = [*((prompt, None) for prompt in _written_prompts(plan)), *_synthetic_prompts(plan.input_tokens)]
+    if images := tuple(describe_picture(Path(file)) for file in plan.image):
+        prompts = [
+            (one.model_copy(update={"images": one.images + images}), length) for one, length in prompts
+        ]
     swept = {axis.key: values for axis in WORKLOAD_AXES if (values := getattr(plan, axis.key))}
-    axes = (prompts, *swept.values(), modes)
+    schemas = _schemas(plan, swept.pop("json_schema", ()), [prompt for prompt, _ in prompts])
+    axes = (prompts, *swept.values(), schemas, modes)
     if (count := math.prod(map(len, axes))) > MAX_WORKLOADS:
         raise InputError(
             f"prompts, lengths and modes make {count:,} workloads, and the limit is {MAX_WORKLOADS:,}.",
@@ -46,7 +58,8 @@ def expand_workloads(plan: Plan) -> list[Workload]:
     _refuse_too_much_text(plan, [prompt for prompt, _ in prompts], formatting, count)
     return [
         Workload(
-            prompt=prompt,
+            prompt=prompt.model_copy(update={"json_schema": schema}) if plan.json_schema else prompt,
+            json_schema=name if plan.json_schema else prompt.json_schema and "response_format",
             input_tokens=input_tokens,
             max_input_tokens=plan.max_input_tokens,
             filler=_prose() if settings.get("depth") else None,
@@ -57,11 +70,27 @@ def expand_workloads(plan: Plan) -> list[Workload]:
             stop_strings=plan.stop_string,
             **settings,
         )
-        for (prompt, input_tokens), chosen, mode in itertools.product(
-            prompts, itertools.product(*swept.values()), modes
+        for (prompt, input_tokens), chosen, (name, schema), mode in itertools.product(
+            prompts, itertools.product(*swept.values()), schemas, modes
         )
+        # No grammar holds after the end token, so fixed mode would time a mix of both kinds of step.
+        if not (mode == "fixed" and has_default_modes and (plan.json_schema or prompt.json_schema))
         for settings in [dict(zip(swept, chosen, strict=True))]
     ]
+
+
+def with_a_picture(plan: Plan, kinds: Collection[Kind], workloads: Sequence[Workload]) -> list[Workload]:
+    """For vision-language models that were given no input."""
+    picture = {"prompt": _ABOUT_A_PICTURE, "image_size": _USUAL_PICTURE_PIXELS}
+    is_bare = set(kinds) == {"vision"} and plan.speed and not (_names_an_input(plan) or plan.depth)
+    more = (
+        one.model_copy(update=picture) for one in workloads if is_bare and one.prompt == workloads[0].prompt
+    )
+    return [*workloads, *more]
+
+
+def _names_an_input(plan: Plan) -> bool:
+    return any((plan.prompt, plan.prompts, plan.input_tokens, plan.image, plan.image_size))
 
 
 def opening_messages(workload: Workload) -> list[Message]:
@@ -73,6 +102,23 @@ def opening_messages(workload: Workload) -> list[Message]:
             "Leave out --system, or remove that one.",
         )
     return [*([Message(role="system", content=system)] if system else []), *history]
+
+
+def _schemas(plan: Plan, files: Sequence[str], prompts: Sequence[Prompt]) -> list[tuple[str | None, ...]]:
+    """The name and the text of each value of --json-schema. Those of the prompts are checked too."""
+    named = [Path(file) for file in files if file.lower() != NONE]
+    for schema, prompt_id in {one.json_schema: one.id for one in prompts if one.json_schema}.items():
+        checked_schema(schema, f'the response_format of prompt "{prompt_id}"')
+        if named:
+            raise InputError(
+                f'prompt "{prompt_id}" has a response_format of its own.',
+                "Leave out --json-schema, or remove that one.",
+            )
+    read = [
+        (path.name, checked_schema(without_fence(read_user_text(path, plan.encoding)), str(path)))
+        for path in named
+    ]
+    return [*[(None, None)] * (len(named) < len(files) or not files), *read]
 
 
 def _refuse_too_much_text(plan: Plan, prompts: Sequence[Prompt], formatting: Formatting, count: int) -> None:
@@ -87,14 +133,21 @@ def _refuse_too_much_text(plan: Plan, prompts: Sequence[Prompt], formatting: For
 
 
 def _written_prompts(plan: Plan) -> list[Prompt]:
-    files = plan.prompts or (() if plan.prompt or plan.input_tokens else ("default",))
+    if (plan.sample and not plan.prompts) or (plan.prompt_field and set(plan.prompts) <= set(suite_names())):
+        option = "--prompt-field" if plan.prompt_field else "--sample"
+        raise InputError(f"{option} is for a prompt file.", "Name one with --prompts, or leave it out.")
+    if (plan.image or plan.image_size) and not (plan.prompt or plan.prompts or plan.input_tokens):
+        return [_ABOUT_A_PICTURE]
+    files = plan.prompts or (() if _names_an_input(plan) else ("default",))
     texts = prompts_from_texts([each for each in plan.prompt if isinstance(each, str)])
     given = [*texts, *(each for each in plan.prompt if isinstance(each, Prompt))]
     prompts = {prompt.id: prompt for prompt in given}
     if len(prompts) < len(given):
         raise InputError("two prompts of the plan have the same id.", "Give each an id of its own.")
     for file in files:
-        for prompt in load_prompts(file, plan.encoding):
+        for prompt in load_prompts(
+            file, plan.encoding, field=plan.prompt_field, sample=plan.sample, seed=plan.seed
+        ):
             unique_id = prompt.id if prompt.id not in prompts else f"{Path(file).stem}/{prompt.id}"
             unique_id = unique_id if unique_id not in prompts else f"{file}/{prompt.id}"
             prompts[unique_id] = prompt.model_copy(update={"id": unique_id})

@@ -42,7 +42,15 @@ _IMPLIED = {
     "label": ("weights", *RECIPE_KEYS, "attention", "kv_precision"),
     **{name: (key,) for key, name in _PROPERTIES.items()},
 }
-_WORK_KEYS = ("prompt_id", "turn", *(axis.key for axis in WORKLOAD_AXES), "concurrency", "rate", "text_id")
+_WORK_KEYS = (
+    "prompt_id",
+    "turn",
+    *(axis.key for axis in WORKLOAD_AXES),
+    "concurrency",
+    "rate",
+    "speed",
+    "text_id",
+)
 _PLAIN_WORDS = {"host", "result", "case", "label", "model", "source"}
 _MOST_OWN_TICKS = 10
 _LOG_RANGE = 16

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 from matplotlib.axes import Axes
@@ -44,6 +45,8 @@ class Bar:
     high: float | None = None
     note: str = ""
     estimated: bool = False
+    parts: Sequence[float] = ()
+    """It is split in these proportions, which take the colours in turn."""
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,10 @@ def _draw(
         ys, values, colours = zip(*known, strict=True)
         for patch in axes.barh(ys, values, 0.8, color=colours):
             patch.set_in_layout(False)
+    for y, bar in placed:
+        if bar.value and bar.parts:
+            widths = [bar.value * part / sum(bar.parts) for part in bar.parts]
+            axes.barh(y, widths, 0.8, left=[0, *accumulate(widths[:-1])], color=COLOURS[: len(widths)])
     if spans := [(y, bar.low, bar.high) for y, bar in placed if bar.low and bar.high]:
         ys, lows, highs = zip(*spans, strict=True)
         axes.hlines(ys, lows, [min(high, right) for high in highs], color=INK, linewidth=1.2)
@@ -144,7 +151,11 @@ def _draw(
 
 def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
     ranked = [one for one in standings if one.ranked]
-    keys = [key for key in headlines() if any(key in one.leads for one in ranked)]
+    keys = (
+        [key for key in headlines(ranked[0].kind) if any(key in one.leads for one in ranked)]
+        if ranked
+        else []
+    )
     if len(ranked) < 2 or not keys:
         return None
     order = ranked_by(ranked, keys[0])
@@ -169,7 +180,7 @@ def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
     ]
     best, metric = order[0], metric_of(keys[0])
     figure = f"{metric.show(best.figure(metric.key))} {metric.unit}"
-    title = f"{best.short_name} measured {headlines()[metric.key].best}: {figure}"
+    title = f"{best.short_name} measured {headlines(best.kind)[metric.key].best}: {figure}"
     return bar_chart(title, [caption, " ".join(filter(None, notes))], names, panels, legend)
 
 

@@ -41,7 +41,9 @@ def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str |
     kinds = [[flat(row) for row in rows] for rows in kinds]
     every = [point for points in kinds for point in points]
     x = checked_key("--x", x or "case", every)
-    y = checked_key("--y", y or "decode_tok_s", every)
+    y = checked_key(
+        "--y", y or ("latency_ms" if any(row.get("latency_ms") for row in every) else "decode_tok_s"), every
+    )
     hue = hue and checked_key("--hue", hue, every)
     name = f"{y}_by_{x}" + (f"_and_{hue}" if hue else "")
     for points in kinds:

@@ -12,7 +12,6 @@ from ovbench.features.doctor import repairs as edits
 from ovbench.features.doctor.answers import Answer
 from ovbench.features.doctor.model import InspectedModel, Original, inspect_model
 from ovbench.features.doctor.rules import caller_findings, stale_file_findings
-from ovbench.features.doctor.source import rendered_by_jinja
 from ovbench.pipelines.text.checks.quick import quick_findings
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.checks.templates import TemplateResults, overridden_file_findings, replacement
@@ -73,7 +72,7 @@ def test_a_healthy_family_has_no_fault(worker: Worker, built: Copy, name: str) -
     inspected = inspected_model(worker, built(name))
     assert inspected.source
     assert inspected.facts.differences == ()
-    assert rendered_by_jinja(inspected.facts) == (inspected.chat and inspected.chat.continued)
+    assert inspected.engine_fault is None
 
 
 @pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.turn_end])

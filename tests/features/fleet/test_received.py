@@ -1,14 +1,18 @@
 """What a host does with the files that it is sent."""
 
 import json
+import os
+from unittest import mock
 
 import pytest
+import soundfile
 from hypothesis import given
 from hypothesis import strategies as st
 
 from ovbench.cli.main import main
 from ovbench.features.fleet.job import Job, pack
 from ovbench.features.fleet.received import Bundle, add_piece, lacking
+from ovbench.inputs.media import media_bytes, use_copies
 from ovbench.models.cache import received_folders
 from ovbench.runner.expand import expand
 from ovbench.schema.errors import InputError
@@ -138,3 +142,31 @@ def test_a_host_makes_the_cases_of_a_local_run_from_its_copies(
         for source in (*there.sources.values(), request.supplied.sources[request.plan.reference])
     ]
     assert all(tmp_path / "cache" in path.parents for path in (*used, *there.adapter_files.values()))
+
+
+def test_recordings_travel_once_and_their_names_stay_off_the_hosts_disk(tmp_path, monkeypatch):
+    (model := tmp_path / "whisper").mkdir()
+    (model / "config.json").write_text('{"model_type": "whisper"}')
+    (model / "model.safetensors").touch()
+    (model / "tokenizer.json").write_text("{}")
+    (mine := tmp_path / "mine").mkdir()
+    monkeypatch.chdir(mine)
+    names = ["../你好.wav", "same.wav", "other.wav"]
+    for name, level in zip(names, (-0.3, -0.3, 0.7), strict=True):
+        soundfile.write(name, [level] * 160, 16000)
+    contents = [(mine / name).read_bytes() for name in names]
+    sent = pack(parse_plan({"models": [model], "audio": names}), (), "any", Progress())
+    for name in names:
+        (mine / name).unlink()
+
+    job, before = Job.model_validate_json(sent.model_dump_json()), set(tmp_path.rglob("*"))
+    (copies := tmp_path / "copies").mkdir()
+    with mock.patch.dict(os.environ):
+        use_copies(job.media, copies)
+        assert [media_bytes(each.audio) for each in job.workloads] == contents
+    assert [each.id for each in job.workloads] == [each.id for each in sent.workloads]
+    assert len(job.media) == 2
+    assert set(tmp_path.rglob("*")) - before == {
+        copies,
+        *(copies / each.audio.content_hash for each in job.workloads),
+    }

@@ -12,10 +12,14 @@ import pytest
 
 from ovbench.features.fleet.endpoint import parse_endpoint
 from ovbench.features.fleet.run import FleetPlan, execute_on_fleet
+from ovbench.models.resolve import locate, materialize
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
+from ovbench.schema.model import Recipe
 from ovbench.schema.plan import parse_plan
+from ovbench.schema.progress import Progress
 from tests.commands import OVBENCH, is_gone, stored_trials, wait_until
+from tests.families import tiny_family
 from tests.features.fleet.lab import Lab, measured_by_host, write_plan
 from tests.models.mock_hub import MockHub
 from tests.scripted import RUNTIME
@@ -87,6 +91,33 @@ def test_real_hosts_give_the_rows_of_a_local_run_without_the_users_files(lab, ti
     for table in ("environments", "cases", "workloads", "exams"):
         assert theirs[table] == ours[table]
     assert (tmp_path / "out" / "report.html").exists()
+
+
+@pytest.mark.slow
+def test_pictures_reach_a_hosts_worker_and_are_gone_afterwards(lab, session_cache, tmp_path):
+    from PIL import Image
+
+    model = materialize(
+        locate(str(tiny_family(session_cache, "qwen3_5"))), Recipe(weights="fp32"), Progress()
+    )
+    (scratch := tmp_path / "scratch").mkdir()
+    lab.keep_only()
+    lab.join("seeing", TMPDIR=str(scratch))
+    (mine := tmp_path / "mine").mkdir()
+    for colour in ("red", "blue"):
+        Image.new("RGB", (64, 64), colour).save(mine / f"{colour}.png")
+    (mine / "prompts.jsonl").write_text('{"prompt": "What is this?", "image": "red.png"}')
+    values = {"models": [model.path], "prompts": mine / "prompts.jsonl", "image": mine / "blue.png", **BRIEF}
+    (expected,) = execute(RunRequest(parse_plan(values), out=tmp_path / "local", any_kind=True)).rows
+
+    before = set(scratch.rglob("*"))
+    sweep = lab.sweep(write_plan(tmp_path, **values), tmp_path / "out", command=OVBENCH)
+    sweep.until_it_says("takes part")
+    shutil.rmtree(mine)
+    (row,) = sweep.result()["rows"]
+    assert (row["input_tokens"], row["text"]) == (expected["input_tokens"], expected["text"])
+    assert record_of(tmp_path / "out")["workloads"] == record_of(tmp_path / "local")["workloads"]
+    assert set(scratch.rglob("*")) == before
 
 
 def test_each_host_runs_what_its_devices_allow_and_fetches_hub_models_itself(lab, hub, scripted_ir, tmp_path):

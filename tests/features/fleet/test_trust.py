@@ -9,6 +9,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -225,6 +226,18 @@ def test_insecure_needs_no_keys(tmp_path):
         lab.join("a")
         assert lab.address.startswith("tcp://127.0.0.1:")
         assert names_at(parse_endpoint(lab.address, insecure=True)) == ["a"]
+
+
+@pytest.mark.slow
+def test_a_scheduler_on_every_interface_needs_no_route_to_the_internet(keys, monkeypatch):
+    # It only believes so, and listens on loopback.
+    monkeypatch.setattr("distributed.comm.tcp.BaseTCPListener.get_host_port", lambda _: ("0.0.0.0", 8786))
+    monkeypatch.setattr("distributed.comm.utils.get_ip", find_route := mock.Mock(return_value="127.0.0.1"))
+    progress = mock.Mock(**{"note.side_effect": InterruptedError})
+    with pytest.raises(InterruptedError):
+        asyncio.run(cluster.serve(Endpoint("127.0.0.1", 0, keys), progress))
+    progress.note.assert_called_once_with("The scheduler listens at tls://0.0.0.0:8786")
+    find_route.assert_not_called()
 
 
 def test_a_coordinator_opens_no_port(lab):

@@ -87,6 +87,8 @@ def test_the_reports_have_its_columns_keys_and_row_order(llm_bench, tmp_path, ca
         for name in ("out", "r.csv", "r.json")
     )
     assert ours == from_csv == from_json
+    from_log = read_results(written(tmp_path, log, "r.log")).rows
+    assert [[row[key] for key in keys] for row in from_log] == ours
 
 
 def test_by_default_only_the_warm_up_runs_and_the_result_says_so(llm_bench, tmp_path):
@@ -136,6 +138,13 @@ def test_a_failed_prompt_fails_the_run_and_the_others_are_reported(llm_bench, tm
     rows, _ = llm_bench("-pf", "two.jsonl", "-n", 1, exit_code=1)
     assert set(column(rows, "prompt_idx")) == {"1"}
     assert "case-failed" in capsys.readouterr().err
+
+
+def test_a_note_about_an_ignored_flag_goes_to_stderr(llm_bench, capsys):
+    llm_bench("--torch_compile_backend", "openvino")
+    shown = capsys.readouterr()
+    assert "note: --torch_compile_backend is ignored" in shown.err
+    assert "torch" not in shown.out
 
 
 def test_resuming_a_finished_run_writes_the_same_reports_again(llm_bench, tmp_path):

@@ -1,6 +1,7 @@
 """-r, -rj and -od replace a plain file, and nothing that a run reads or that a result owns."""
 
 import shlex
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +55,8 @@ def check(tmp_path, monkeypatch):
     ],
 )
 def test_a_clash_is_refused(check, words, cause):
+    if "to-" in words and not Path("to-old").is_symlink():
+        pytest.skip("Wine makes no symbolic links")
     with pytest.raises(InputError, match=cause):
         check(words)
 

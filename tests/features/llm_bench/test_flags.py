@@ -4,17 +4,23 @@ import json
 
 import pytest
 
-from ovbench.features.llm_bench.cli import REFUSED, parse_flags
+from ovbench.features.llm_bench.cli import IGNORED, REFUSED, parse_flags
 from ovbench.features.llm_bench.translate import heading_of, to_plan
 from ovbench.schema.errors import InputError
 from tests.commands import ROOT
 
 CHAT = ["-t", "text_gen_chat"]
+OF_VISION = ("-v", "--video", "--pruning_ratio")
 CACHING = ["--cb_config", '{"enable_prefix_caching": true}']
 
 
 def plan_of(*words):
     return to_plan(parse_flags(["-m", "model", *map(str, words)]))
+
+
+def settled(*words, kind=None):
+    flags = parse_flags(["-m", "model", *map(str, words)])
+    return to_plan(flags, kind), flags
 
 
 def prompt_file(path, *records):
@@ -42,6 +48,7 @@ def test_the_defaults_are_those_of_llm_bench():
             ["--apply_chat_template", "-np", 5],
             {"raw": False, "require_template": True, "max_input_tokens": 5},
         ),
+        (["--memory_consumption_cooldown", 2], {"cooldown": 2}),
         (["--subsequent"], {"order": "by-prompt"}),
         (["-lc", '{"NUM_STREAMS": 1, "CACHE_DIR": ""}'], {"set": {"NUM_STREAMS": (1,)}}),
         (["--genai", "--use_cb", "-f", "ov", "--disable_prompt_permutation"], {}),
@@ -75,10 +82,43 @@ def test_a_config_may_be_a_file_and_cache_hits_are_measured_on_request(tmp_path)
 
 @pytest.mark.parametrize("flag", [flag for names in REFUSED for flag in names])
 def test_a_flag_that_is_not_followed_is_refused_by_name(flag):
+    task = "text_embed" if "embed" in flag else "visual_text_gen" if flag in OF_VISION else "text_gen"
     for words in ([flag], [flag, "1"]):
         with pytest.raises(InputError) as refused:
-            plan_of(*words)
+            plan_of("-t", task, "-mc", 3, "--lora", "a", "--draft_model", "d", *words)
         assert flag in refused.value.cause.removesuffix(" is not supported.").split("/")
+
+
+@pytest.mark.parametrize(
+    ("others", "ignored"),
+    [
+        *(([], [names[-1], "1"]) for names in IGNORED),
+        *(
+            ([], [flag])
+            for flag in ("--torch_compile_dynamic", "--empty_lora", "--embedding_pad_to_max_length")
+        ),
+        *(
+            ([], [flag, 2])
+            for flag in ("--chat_iter", "--num_assistant_tokens", "--max_ngram_size", "--media")
+        ),
+        *(([], [flag, 1]) for flag in ("--lora_alphas", "--draft_device", "--draft_cb_config", "--video")),
+        ([], ["--assistant_confidence_threshold", 0]),
+        ([], ["--memory_consumption_dir", "logs"]),
+        (["-pf", "chat", "-pi", 0, *CHAT], ["--prompt", "a"]),
+        (["-pf", "chat", "-pi", 0, *CHAT], ["--chat_iter", 2]),
+        (CHAT, ["--batch_size", 2]),
+        (CHAT, ["--num_prefill_tokens", 2]),
+        (["-t", "visual_text_gen"], ["--batch_size", 2]),
+        (["-t", "text_rerank"], ["--batch_size", 2]),
+        (["-t", "embed"], ["--infer_count", 2]),
+        (["-t", "speech_to_text"], ["--num_beams", 2]),
+    ],
+    ids=str,
+)
+def test_a_flag_that_is_ignored_changes_nothing_and_gets_a_note(others, ignored):
+    (plan, flags), (plain, without) = settled(*others, *ignored), settled(*others)
+    assert (plan, without.notes) == (plain, [])
+    assert [note.partition(":")[0] for note in flags.notes] == [f"{ignored[0]} is ignored"]
 
 
 def test_the_page_has_every_flag(capsys):
@@ -86,7 +126,9 @@ def test_the_page_has_every_flag(capsys):
     shown = {word.strip(",") for word in capsys.readouterr().out.split() if word.startswith("--")}
     page = (ROOT / "docs/llm-bench.md").read_text(encoding="utf-8")
     assert "--infer_count" in shown
-    assert [flag for flag in {*shown, *(names[-1] for names in REFUSED)} if f"{flag}`" not in page] == []
+    assert [
+        flag for flag in {*shown, *(names[-1] for names in IGNORED | REFUSED)} if f"{flag}`" not in page
+    ] == []
 
 
 @pytest.mark.parametrize(
@@ -102,29 +144,27 @@ def test_the_page_has_every_flag(capsys):
         (["-mc", 5], "--memory_consumption"),
         (["-p", ""], "is empty"),
         (["-pi", 1], "--prompt_index 1"),
-        (["-p", "a", "-pf", "b.jsonl"], "-p and -pf"),
-        (["--chat_iter", 2], "--chat_iter"),
-        ([*CHAT, "-bs", 2], "--batch_size"),
         ([*CHAT, "--chat_iter", 0], "--chat_iter"),
         (["-lc", "missing.json"], "--load_config missing.json is neither a file nor JSON"),
         (["-lc", "[1]"], "no JSON object"),
         (["-lc", '{"A": {"B": 1}}'], "A in --load_config"),
-        (["--cb_config", '{"use_cache_eviction": true}'], "use_cache_eviction in --cb_config"),
+        (["--cb_config", '{"cache_sise": 1}'], "cache_sise in --cb_config"),
         (["--cb_config", '{"max_num_seqs": 0}'], "max_num_seqs in --cb_config"),
         (CACHING, "--disable_prompt_permutation"),
-        (["--num_assistant_tokens", 3], "--num_assistant_tokens"),
-        (["--num_assistant_tokens", 0], "--num_assistant_tokens"),
-        (["--assistant_confidence_threshold", 0], "--assistant_confidence_threshold"),
-        (["--max_ngram_size", 3], "--max_ngram_size"),
+        (["--draft_model", "d", "--num_assistant_tokens", 0], "--num_assistant_tokens"),
         (["--draft_model", "d", "--max_ngram_size", 3, "--num_assistant_tokens", 2], "--max_ngram_size"),
-        (["--draft_device", "GPU"], "--draft_device"),
-        (["--sd_generation_config", '{"tree_depth": 2}'], "tree_depth"),
+        (["--draft_model", "d", "--sd_generation_config", '{"tree_depth": 2}'], "tree_depth"),
         (["--lora", "a", "b"], "--lora"),
-        (["--lora_alphas", 1], "--lora_alphas"),
+        (["--lora", "a", "--lora_alphas", 1, 2], "--lora_alphas"),
+        (["-t", "speech_to_text", "-ic", 9], "--infer_count is not supported for speech_to_text"),
+        (["-t", "text_embed", "--media", "a.png"], "--media is not supported for text_embed"),
+        (["-t", "text_embed", "--embedding_pooling", "max"], "--embedding_pooling cannot be max"),
+        (["-t", "text_rerank", "--texts", "a", "--texts_file", "b"], "--texts and --texts_file"),
+        (["-t", "visual_text_gen", "--media", "http://127.0.0.1/a.png"], "is a web address"),
         (["--lora", "a", "--lora_mode", "x"], "--lora_mode"),
     ],
 )
-def test_what_would_be_ignored_or_makes_no_sense_is_refused(words, named):
+def test_what_cannot_be_followed_or_makes_no_sense_is_refused(words, named):
     with pytest.raises(InputError) as refused:
         plan_of(*words)
     assert named in refused.value.cause

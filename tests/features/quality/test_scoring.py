@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 
 import pytest
 
@@ -126,8 +127,8 @@ def test_bad_input_is_refused_before_anything_is_stored(score, tmp_path, values,
 def test_different_tokenizers_are_never_compared_token_by_token(score, scripted_ir, tmp_path):
     with pytest.raises(InputError, match="different tokenizers"):
         score(["foreign"], reference=scripted_ir)
-    (copy := tmp_path / "copy").symlink_to(scripted_ir)
-    (other := tmp_path / "other").symlink_to(scripted_ir)
+    copy = shutil.copytree(scripted_ir, tmp_path / "copy")
+    other = shutil.copytree(scripted_ir, tmp_path / "other")
     models = [f"same={scripted_ir}", f"foreign={copy}", f"lossy={other}"]
     results = score(models=models, reference=scripted_ir)
     same, foreign, lossy = results.rows

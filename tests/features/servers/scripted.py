@@ -15,6 +15,7 @@ import itertools
 import json
 import re
 import threading
+import time
 from dataclasses import dataclass
 
 END = "<end>"
@@ -127,7 +128,7 @@ class ScriptedServer:
                 first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
                 headers = {name.lower(): value for name, value in (line.split(": ", 1) for line in lines)}
                 body = await reader.readexactly(int(headers.get("content-length", 0)))
-                came = asyncio.get_running_loop().time()
+                came = time.perf_counter()
                 self.requests.append(Received(first.split()[1], headers, json.loads(body or "{}")))
                 try:
                     await self._serve(self.requests[-1], writer, came)
@@ -157,9 +158,7 @@ class ScriptedServer:
             self._running += 1
             self.most_at_once = max(self.most_at_once, self._running)
             try:
-                return await self._stream(
-                    prompt, body, writer, asyncio.get_running_loop().time() if waits else came
-                )
+                return await self._stream(prompt, body, writer, time.perf_counter() if waits else came)
             finally:
                 self._running -= 1
 
@@ -322,7 +321,10 @@ class ScriptedServer:
 
 
 async def _sleep_until(moment):
-    await asyncio.sleep(moment - asyncio.get_running_loop().time())
+    await asyncio.sleep(moment - time.perf_counter())
+    # On Windows, asyncio's clock is so coarse that it wakes early.
+    while (left_s := moment - time.perf_counter()) > 0:
+        await asyncio.sleep(left_s)
 
 
 def _send_json(writer, value, status=200, headers=""):

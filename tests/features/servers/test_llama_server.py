@@ -1,16 +1,19 @@
 """A real llama-server with SmolLM2 in F16."""
 
+import json
+
 import pytest
 
 from ovbench.pipelines.text.protocols import Span
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.backend import Demand, TurnInput
-from ovbench.schema.case import Sampling
+from ovbench.schema.case import Formatting, Sampling, Workload
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.plan import parse_plan
-from tests.features.servers.asking import ask, backend_at, workload
+from tests.features.servers.asking import ask, backend_at, prepare, workload
 from tests.features.servers.llama import llama_server
 from tests.gguf_files import cached_gguf
+from tests.pipelines.text.test_structured import ASKED
 
 QUESTION = "What is the capital of France?"
 
@@ -68,3 +71,12 @@ def test_its_log_probabilities_agree_with_transformers(smol_hf, url):
         ).logits
     expected = logits[0, :-1].log_softmax(-1)[range(len(ids) - 1), ids[1:]].tolist()
     assert scored == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("raw", [False, True])
+def test_a_schema_holds_on_both_endpoints_and_is_not_forced_past_its_end(url, raw):
+    backend = backend_at(url)
+    asked = Workload(prompt=ASKED, mode="fixed", max_new_tokens=64, formatting=Formatting(raw=raw))
+    made = backend.generate(asked, prepare(backend, asked))
+    assert list(json.loads(made.outputs[0].answer)) == ["name", "age"]
+    assert made.exchange.length_forced_by == "none"

@@ -6,12 +6,13 @@ import pytest
 
 from ovbench.cli.main import main
 from ovbench.features.doctor.run import Request, diagnose
-from ovbench.schema.case import Formatting, Sampling
+from ovbench.schema.case import Formatting, Sampling, Workload
 from ovbench.schema.errors import OvbenchError, UnavailableError
 from ovbench.schema.progress import Progress
-from tests.features.servers.asking import ask, backend_at
+from tests.features.servers.asking import ask, backend_at, prepare
 from tests.features.servers.ollama import ollama
 from tests.gguf_files import cached_gguf
+from tests.pipelines.text.test_structured import ASKED
 
 QUESTION = "What is the capital of France?"
 
@@ -56,3 +57,11 @@ def test_doctor_tells_whether_it_has_a_template(url, model, outcome, monkeypatch
     monkeypatch.setattr("ovbench.features.doctor.server.new_tokens", lambda text: 8)
     diagnosis = diagnose(Request(f"{url}#{model}:latest"), Progress())
     assert [check.status for check in diagnosis.checks if check.name == "template"] == [outcome]
+
+
+def test_a_schema_holds_the_answer(url):
+    backend, asked = backend_at(f"{url}#smol:latest"), Workload(prompt=ASKED, max_new_tokens=64)
+    assert list(json.loads(backend.generate(asked, prepare(backend, asked)).outputs[0].answer)) == [
+        "name",
+        "age",
+    ]

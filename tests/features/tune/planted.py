@@ -62,7 +62,8 @@ class Planted(scripted.ScriptedBackend):
         if self.planted("loops") or (self.is_final and self.planted("loops_later")):
             self.words.append("loop")
         made = super().generate(workload, prepared, sink)
-        return made.model_copy(update={"step_times_ms": [ms / self.speed for ms in made.step_times_ms]})
+        times = [ms / self.speed for ms in made.step_times_ms]
+        return made.model_copy(update={"step_times_ms": times, "e2e_ms": made.e2e_ms / self.speed})
 
     def scorer(self):
         return self

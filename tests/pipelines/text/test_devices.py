@@ -1,15 +1,19 @@
-"""GPU and NPU paths, through the seam: what LLMPipeline and Core would be asked."""
+"""What the emulated devices cannot show: what PagedAttention on a GPU, or a real driver, would be asked."""
 
 from types import SimpleNamespace
 
+import numpy as np
 import openvino_genai
 import pytest
 
 from ovbench.devices import resolve_device
+from ovbench.features.limits import probe
 from ovbench.pipelines.text import loading as openvino_devices
 from ovbench.pipelines.text.backend import GenAIBackend
 from ovbench.pipelines.text.prompting import check_length
+from ovbench.pipelines.text.sizing import attention_candidates
 from ovbench.schema.backend import Demand, Shape
+from ovbench.schema.description import Description
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Device
 from tests.builders import case, workload
@@ -88,21 +92,9 @@ def test_under_load_auto_gets_the_cache_that_it_records(tiny_ir, monkeypatch):
     assert (backend.submitter(DEMAND).describe().requested["kv_cache_tokens"], blocks) == (640, [20])
 
 
-def test_an_npu_is_compiled_for_the_lengths_to_come(load):
-    calls, description = load(case(device="NPU"))
-    assert calls == [("NPU", {"MAX_PROMPT_LEN": 1152, "MIN_RESPONSE_LEN": 256})]
-    assert description.attention == "SDPA"
-
-
 def test_npu_limits_that_the_user_set_too_low_are_refused():
     with pytest.raises(InputError, match="needs MAX_PROMPT_LEN=600 on the NPU, but it is set to 512"):
         check_length(case(device="NPU", properties={"MAX_PROMPT_LEN": 512}), workload(), 600)
-
-
-def test_falling_back_to_sdpa_is_recorded(load):
-    calls, description = load(case(device="GPU"), refused=["PA"])
-    assert calls[1] == ("GPU", {"ATTENTION_BACKEND": "SDPA"})
-    assert (description.attention, description.fallback_reason) == ("SDPA", "no such kernel")
 
 
 @pytest.mark.parametrize("settings", [{"properties": {"ATTENTION_BACKEND": "PA"}}, {"prefix_cache": True}])
@@ -131,3 +123,27 @@ def test_driver_and_memory_are_read_where_the_plugin_gives_them(monkeypatch):
     assert openvino_devices.memory_in_use_mb("GPU.1") is None
     known["GPU_MEMORY_STATISTICS"] = {"usm_device": 3 * 2**20, "cl_mem": 2**20}
     assert (openvino_devices.memory_in_use_mb("GPU.1"), openvino_devices.memory_in_use_mb("CPU")) == (4, None)
+
+
+def test_apple_silicon_has_no_paged_attention_to_fall_back_from(monkeypatch):
+    monkeypatch.setattr("platform.system", lambda: "Darwin")
+    monkeypatch.setattr("platform.machine", lambda: "arm64")
+    assert attention_candidates(case()) == ("SDPA",)
+
+
+def test_divergence_on_a_gpu_has_the_kv_precision_of_the_timed_run(tiny_ir, monkeypatch):
+    backend, asked = GenAIBackend(case(device="GPU"), tiny_ir), []
+    timed = Description(backend="genai", effective={"KV_CACHE_PRECISION": "u4"})
+    monkeypatch.setattr(backend, "load", lambda _: setattr(backend, "_description", timed))
+    monkeypatch.setattr(
+        "ovbench.pipelines.text.backend.open_logit_source", lambda case, *_: asked.append(case)
+    )
+    backend.logit_source()
+    assert asked[0].properties == {"KV_CACHE_PRECISION": "u4"}
+
+
+def test_the_probe_chains_products_until_a_calls_copies_do_not_count(monkeypatch):
+    """As on a GPU that takes 1 ms for the copies and 0.1 ms for a product."""
+    monkeypatch.setattr(probe, "_product", lambda *arguments: arguments[-1])
+    monkeypatch.setattr(probe, "_shortest_s", lambda depth: 0.001 + 0.0001 * depth)
+    assert probe._depth(np.zeros(1, np.float32), "GPU", {}) == 1024

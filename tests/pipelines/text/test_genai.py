@@ -10,9 +10,11 @@ from ovbench.models.inspect import inspect_ir
 from ovbench.pipelines.text.backend import GenAIBackend
 from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.schema.backend import Demand, Shape
-from ovbench.schema.case import Case, Formatting, Message, Sampling, Speculation
+from ovbench.schema.case import Case, Formatting, Message, Sampling, Speculation, Workload
 from ovbench.schema.errors import InputError
+from ovbench.schema.scheduler import Scheduler
 from tests.builders import workload
+from tests.pipelines.text.test_structured import ASKED
 
 CAPITAL = "What is the capital of France?"
 
@@ -200,3 +202,32 @@ def test_a_short_made_up_prompt_is_a_request(smol, count, asked):
     prepared = smol.prepare(workload(input_tokens=count), user("For more than a century, rivers ran."))
     assert len(prepared.token_ids) == count
     assert f"<|im_start|>user\n{asked}<|im_end|>" in prepared.made_up
+
+
+@pytest.mark.parametrize("attention", ["PA", "SDPA"])
+def test_a_schema_holds_the_answer_and_its_first_compiling_is_kept(smol_ir, attention):
+    backend = loaded(smol_ir, properties={"ATTENTION_BACKEND": attention})
+    asked = Workload(prompt=ASKED, max_new_tokens=32)
+    first, second = (backend.generate(asked, backend.prepare(asked, user(ASKED.turns[0]))) for _ in range(2))
+    assert list(json.loads(second.outputs[0].answer)) == ["name", "age"]
+    assert 0 < first.grammar_compile_ms == second.grammar_compile_ms < first.e2e_ms
+    plain = ask(backend, user(ASKED.turns[0]))
+    assert (plain.outputs[0].answer[:3], plain.grammar_compile_ms) == ("```", None)
+
+
+def test_cache_eviction_lets_an_output_outgrow_its_cache(smol_ir):
+    """Five blocks hold 160 tokens, and the prompt takes 37."""
+    eviction = {"start_size": 32, "recent_size": 32, "max_cache_size": 96, "aggregation_mode": "SUM"}
+    eviction["kvcrush_config"] = {"budget": 0, "anchor_point_mode": "MEAN"}
+    backend = loaded(smol_ir, scheduler_config=Scheduler(num_kv_blocks=5, cache_eviction_config=eviction))
+    assert ask(backend, mode="fixed", max_new_tokens=150).outputs[0].token_count == 150
+
+
+def test_sparse_attention_changes_what_a_long_prompt_gives(smol_ir):
+    sparse = {"mode": "XATTENTION", "xattention_threshold": 0.1}
+    backends = [
+        loaded(smol_ir, tokens=600, scheduler_config=Scheduler(sparse_attention_config=sparse, **switch))
+        for switch in ({}, {"use_sparse_attention": False})
+    ]
+    long = user(f"{CAPITAL} " * 70)
+    assert len({ask(backend, long).outputs[0].token_ids for backend in backends}) == 2

@@ -1,7 +1,9 @@
 """A GGUF file on GenAI, and texts that are longer than a tokenizer returns."""
 
 import random
+from unittest import mock
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer
 
@@ -51,14 +53,17 @@ def test_a_long_text_keeps_all_its_tokens(smol_hf, tiny_hf, tiny_ir):
 @pytest.mark.parametrize("words", [10, 1021, 1022, 1023, 1024, 1025, 3000])
 def test_a_limit_that_counts_special_tokens(words):
     class Cutting(Prompter):
+        def __init__(self):
+            self._bos_id, self._whole_text = None, WholeText(self._encode)
+
         def _encode(self, text, add_special_tokens=False):
             ids = [len(word) for word in text.split()]
             return [98, *ids[:1022], 99] if add_special_tokens else ids[:1024]
 
     lengths = [1 + number % 5 for number in range(words)]
     text = " ".join("x" * length for length in lengths)
-    assert Cutting(None).encode(text) == lengths
-    assert Cutting(None).encode(text, add_special_tokens=True) == [98, *lengths, 99]
+    assert Cutting().encode(text) == lengths
+    assert Cutting().encode(text, add_special_tokens=True) == [98, *lengths, 99]
 
 
 def test_a_text_that_cannot_be_split_is_refused():
@@ -85,3 +90,13 @@ def test_run_takes_a_split_file_and_tells_what_is_misread(tiny_hf, tmp_path):
         ("long", "f16", 6)
     ]
     assert "gguf-misread" in [finding["code"] for finding in result["findings"]]
+
+
+def test_ids_that_a_tokenizer_cannot_leave_out_are_taken_off():
+    """As ChatGLM3's converted one puts [gMASK] and sop before every text."""
+    tokenizer = mock.Mock()
+    tokenizer.encode = lambda text, **_: mock.Mock(
+        **{"input_ids.data": np.array([[90, 92, *map(ord, text)]])}
+    )
+    prompter = Prompter(tokenizer)
+    assert (prompter.encode("a"), prompter.encode("a", add_special_tokens=True)) == ([97], [90, 92, 97])

@@ -2,50 +2,29 @@
 
 import openvino_genai
 import pytest
-from filelock import FileLock
 
 from ovbench.features.load.plan import LoadPlan
 from ovbench.features.load.run import execute_load
 from ovbench.models.resolve import locate, materialize
 from ovbench.pipelines.text.backend import GenAIBackend
 from ovbench.pipelines.text.sizing import memory_needs
-from ovbench.runner.run import RunRequest
+from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.backend import Demand, Shape, TurnInput
 from ovbench.schema.case import Case
+from ovbench.schema.errors import InputError
+from ovbench.schema.model import Recipe
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
 from tests.builders import workload
-from tests.tiny_models import SMOL
+from tests.families import tiny_family
 
-STATE_BYTES = 4 * (160 * 4 + 8 * 16 * 16)
+STATE_BYTES = 4 * (128 * 4 + 4 * 16 * 16)
 
 
 @pytest.fixture(scope="module")
 def hybrid(session_cache):
-    """A Granite with one Mamba layer and one of attention."""
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
-    folder = session_cache / "sources" / "tiny-hybrid"
-    with FileLock(session_cache / "tiny-hybrid.lock"):
-        if not (folder / "tokenizer.json").exists():
-            tokenizer = AutoTokenizer.from_pretrained(SMOL)
-            config = AutoConfig.for_model(
-                "granitemoehybrid",
-                vocab_size=len(tokenizer),
-                hidden_size=64,
-                shared_intermediate_size=128,
-                num_hidden_layers=2,
-                layer_types=["mamba", "attention"],
-                num_attention_heads=4,
-                num_key_value_heads=2,
-                num_local_experts=0,
-                mamba_n_heads=8,
-                mamba_d_state=16,
-                tie_word_embeddings=True,
-            )
-            AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-            tokenizer.save_pretrained(folder)
-    return materialize(locate(str(folder)), None, Progress())
+    source = locate(str(tiny_family(session_cache, "qwen3_next")))
+    return materialize(source, Recipe(weights="fp32"), Progress())
 
 
 def loaded(hybrid, shape, **settings):
@@ -71,7 +50,7 @@ def test_it_reserves_a_state_for_each_sequence_and_one_spare(hybrid, monkeypatch
     assert generate(loaded(hybrid, shape), 20, batch=4).step_tokens == (4, 4, 4)
     assert asked == [5]
     need = memory_needs(Case(label="m", model=hybrid.info), Demand(shapes=[shape]))["CPU"]
-    assert need.cache_bytes == 5 * STATE_BYTES + 4 * 2 * 32 * 64 * 9 / 8
+    assert need.cache_bytes == 5 * STATE_BYTES + 4 * 2 * 32 * 128 * 2
 
 
 def test_a_batch_stays_one_batch_with_a_prefix_cache(hybrid):
@@ -96,3 +75,13 @@ def test_short_prompts_are_cold_under_load_too(hybrid, tmp_path):
     plan = parse_plan({"models": str(hybrid.path), **values})
     results = execute_load(RunRequest(plan, out=tmp_path / "out"), LoadPlan(concurrency=(2,), requests=4))
     assert [(row["completed"], row["cache"]) for row in results.rows] == [(4, "cold"), (4, "warm")]
+
+
+@pytest.mark.slow
+def test_mamba_layers_get_the_prefix_cache_that_they_need_but_no_hit(session_cache, tmp_path):
+    values = {"models": tiny_family(session_cache, "granitemoehybrid"), "weights": "fp32", "mode": "fixed"}
+    values |= {"input_tokens": 600, "max_new_tokens": 3, "rounds": 1, "repeats": 2}
+    (row,) = execute(RunRequest(parse_plan(values), out=tmp_path / "out")).rows
+    assert (row["attention"], row["cache"], row["prefix_cache"]) == ("PA", "cold", False)
+    with pytest.raises(InputError, match="computes Mamba layers wrongly"):
+        execute_load(RunRequest(parse_plan(values), out=tmp_path / "load"), LoadPlan(concurrency=(2,)))

@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+import openvino_genai as genai
 import psutil
 import pytest
 
@@ -12,13 +13,15 @@ from ovbench.pipelines.text.backend import GenAIBackend
 from ovbench.pipelines.text.rules import why_memory_is_short
 from ovbench.pipelines.text.sizing import memory_needs
 from ovbench.runner.run import RunRequest, execute
+from ovbench.schema.axes import case_traits
 from ovbench.schema.backend import Demand, Shape
-from ovbench.schema.case import Case, Message, Scheduler, Speculation
+from ovbench.schema.case import Case, Message, Speculation
 from ovbench.schema.errors import InputError, TooLongError
 from ovbench.schema.machine import Device
 from ovbench.schema.model import CacheLayout, ModelInfo
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
+from ovbench.schema.scheduler import Scheduler
 from tests.builders import case, workload
 
 GIB = 2**30
@@ -143,3 +146,20 @@ def test_long_texts_that_fit_are_not_refused(prepare):
     assert len(prepare("#" * 200_000)) < 8000
     assert len(prepare("word " * 40_000, max_input_tokens=100)) == 100
     assert len(prepare("word " * 40_000, input_tokens=100)) == 100
+
+
+def test_a_plan_takes_all_of_the_schedulers_settings():
+    eviction = {"start_size": 32, "recent_size": 64, "max_cache_size": 256, "aggregation_mode": "SUM"}
+    settings = {"enable_prefix_caching": True, "cache_eviction_config": eviction}
+    plan = parse_plan({"models": "m", "scheduler_config": settings})
+    assert (plan.prefix_cache, plan.scheduler_config.evicts) == ((True,), True)
+    traits = case_traits(case(scheduler_config=plan.scheduler_config))
+    assert traits["cache_eviction_config.max_cache_size"] == 256
+    theirs = {name for name in dir(genai.SchedulerConfig) if name[0] != "_"}
+    assert theirs - set(Scheduler.model_fields) == {"enable_prefix_caching", "to_string"}
+    with pytest.raises(InputError, match="quality is scored with full attention"):
+        parse_plan({"models": "m", "scheduler_config": settings, "quality": True})
+    with pytest.raises(InputError, match="above start_size plus recent_size"):
+        parse_plan(
+            {"models": "m", "scheduler_config": {"cache_eviction_config": eviction | {"recent_size": 224}}}
+        )

@@ -139,3 +139,18 @@ def test_a_case_id_follows_label_and_content_but_not_the_path():
     changed = case().model_copy(update={"model": case().model.model_copy(update={"content_hash": "new"})})
     assert case().id == moved.id
     assert len({case().id, case("other").id, changed.id, case(threads=1).id}) == 4
+
+
+@pytest.mark.parametrize(
+    ("wrong", "why"),
+    [
+        ({"e2e_ms": 50}, "run from 100.0 to 170.0 ms in a call of 50.0 ms"),
+        ({"step_times_ms": range(100, 116), "step_tokens": [1] * 16}, "16 steps hold 16 tokens, but 8 came"),
+        ({"step_times_ms": (100, 110), "step_tokens": (1, 1)}, "2 steps hold 2 tokens, but 8 came"),
+    ],
+)
+def test_steps_that_cannot_be_true_become_no_number(wrong, why):
+    analysed = analyse(stored([(case(), workload(), generation(**wrong))]))
+    (row,), (finding,) = analysed.rows, (one for one in analysed.findings if one.code == "impossible-timing")
+    assert [row[key] for key in ("ttft_ms", "decode_tok_s", "first_request_ttft_ms")] == [None] * 3
+    assert (row["output_tokens"], why in finding.message) == (8, True)

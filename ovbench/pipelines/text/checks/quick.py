@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from ovbench.models.recipe import option_words
 from ovbench.pipelines.text.checks.facts import (
     ANSWER,
     FOLLOW_UP,
@@ -17,7 +18,7 @@ from ovbench.pipelines.text.checks.facts import (
     generation_prompt,
 )
 from ovbench.pipelines.text.checks.files import misreading_findings, read_declared, sampling_findings
-from ovbench.pipelines.text.checks.remedies import Commands, has_error, root_cause_first
+from ovbench.pipelines.text.checks.remedies import TRUST, Commands, has_error, root_cause_first
 from ovbench.pipelines.text.checks.templates import (
     TemplateResults,
     overridden_file_findings,
@@ -48,12 +49,14 @@ _PLAIN = "The water in the old harbour was cold, and 12 boats lay still."
 
 def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Workload]) -> list[Finding]:
     """What would spoil these workloads' output. `worker` is open on `model`, and needs no weights."""
-    if model.info.format == "server":
+    if model.info.format == "server" or model.info.has_random_weights:
         return []
     declared = read_declared(model.path)
     info = model.info
     # Without it, a pasted command would export a Hugging Face model again, as int8.
-    options = ("--weights", info.recipe.weights) if info.recipe and info.recipe.weights != "int8" else ()
+    options = tuple(option_words(info.recipe))
+    # The exporter keeps a model's own code only where that was trusted.
+    options += (TRUST,) if info.recipe and any(model.path.glob("*.py")) else ()
     commands = Commands(
         info.source, info.name, model.path, options, origin=declared.origin, format=info.format
     )
@@ -152,7 +155,7 @@ def _rendered(tokenizer: Tokenizing, chat: ChatTemplate, formatting: Formatting)
     try:
         prompt = tokenizer.render(using, CONVERSATION[:1])
     except InputError as error:
-        return replace(chat, error=error.cause.rpartition("error: ")[2].partition(" at row ")[0])
+        return replace(chat, error=error.cause.removeprefix("the chat template failed: "))
 
     def attempt(length: int, *, reply: bool) -> str:
         # A template for single questions may refuse a conversation.

@@ -37,8 +37,8 @@ TEMPLATE_CONFLICT = Code(
     "warning",
     "empty",
     "A template file differs from the template inside `openvino_tokenizer.xml`, which is the one that is "
-    "used. Or the runtime renders the template differently from Jinja.",
-    "Try the template that you want with `--chat-template FILE`.",
+    "used. Or GenAI's template engine fails on a valid template, or renders it differently from Jinja.",
+    "Try the template that you want with `--chat-template FILE`. The engine affects only applications.",
     check="template",
 )
 

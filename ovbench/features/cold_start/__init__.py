@@ -1,0 +1,1 @@
+"""The wait from starting a process to its first token."""

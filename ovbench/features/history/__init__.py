@@ -1,0 +1,1 @@
+"""When it got slower, and what changed."""

@@ -1,0 +1,1 @@
+"""Whether a case holds its speed."""

@@ -1,0 +1,52 @@
+"""The schedule of --duration: one process generates until the time is up."""
+
+import contextlib
+import itertools
+import random
+from collections import defaultdict
+from collections.abc import Sequence
+
+from ovbench import registry
+from ovbench.runner.prepare import PreparedCase
+from ovbench.runner.schedule import Rounds
+from ovbench.runner.session import CaseSession, Slot
+from ovbench.schema.trial import Trial, seconds_between
+
+
+class Sustained(Rounds):
+    def _run_group(self, cases: Sequence[PreparedCase], number: int, shuffler: random.Random) -> None:
+        (prepared,), duration_s = cases, self._plan.duration or 0
+        with contextlib.closing(CaseSession(prepared, self._recorder, self._plan.timeout, number)) as session:
+            # A resumed case starts anew, since a new process on a rested machine is no continuation.
+            if self._has_lasted(session, duration_s):
+                return
+            self._cool_down()
+            slots = (Slot(key, repeat) for repeat in itertools.count(1) for key in prepared.workloads)
+            first, name = None, self._names[prepared.case_id]
+            self._progress.status(f"{name}, loading")
+            for done, slot in enumerate(filter(session.is_missing, slots), start=1):
+                registry.pipeline(prepared.case.model.kind).run_trial(session, slot)
+                trial = self._recorder.last
+                spent_s = _span_s(first := first or trial, trial)
+                if trial.payload.kind == "failure" or (
+                    spent_s >= duration_s and done >= len(prepared.workloads)
+                ):
+                    return
+                self._progress.status(f"{name}, {spent_s:.0f} of {duration_s:g} s", spent_s, duration_s)
+
+    def _has_lasted(self, session: CaseSession, duration_s: float) -> bool:
+        by_process: dict[str, list[Trial]] = defaultdict(list)
+        for trial in self._recorder.stored.trials:
+            is_own = (
+                trial.case_id == session.prepared.case_id and trial.workload_id in session.prepared.workloads
+            )
+            if is_own and trial.phase == "measured":
+                by_process[trial.process_id].append(trial)
+        return any(
+            own[-1].payload.kind != "failure" and _span_s(own[0], own[-1]) >= duration_s
+            for own in by_process.values()
+        )
+
+
+def _span_s(first: Trial, last: Trial) -> float:
+    return seconds_between(first, last) + last.wall_s

@@ -1,0 +1,1 @@
+"""What runs in the process that imports torch, transformers, optimum-intel and NNCF."""

@@ -1,0 +1,92 @@
+"""Another release of transformers in a folder of the cache, which goes first on the exporter's path."""
+
+import contextlib
+import os
+import runpy
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from ovbench.host.children import exit_with_parent, run_child
+from ovbench.host.files import rename, scratch_folder
+from ovbench.models.disk import cache_root, signed, unwritable_cache
+from ovbench.schema.errors import InputError
+from ovbench.schema.progress import Progress
+from ovbench.schema.text import shell_line
+
+# By release of transformers, newest first: the two libraries that it is strict about. The releases are the
+# limits that optimum-intel states for its families.
+RELEASES = {
+    "5.20.0": ("tokenizers==0.23.3", "huggingface_hub==1.33.0"),
+    "5.4.0": ("tokenizers==0.22.2", "huggingface_hub==1.33.0"),
+    "5.3.0": ("tokenizers==0.22.2", "huggingface_hub==1.33.0"),
+    "5.0.0": ("tokenizers==0.22.2", "huggingface_hub==1.33.0"),
+    "4.57.6": ("tokenizers==0.22.2", "huggingface_hub==0.36.2"),
+    "4.55.4": ("tokenizers==0.21.4", "huggingface_hub==0.36.2"),
+    "4.53.3": ("tokenizers==0.21.4", "huggingface_hub==0.36.2"),
+    "4.51.3": ("tokenizers==0.21.4", "huggingface_hub==0.36.2"),
+}
+
+
+def pins(release: str) -> tuple[str, ...]:
+    return (f"transformers=={release}", *RELEASES[release])
+
+
+def overlay_folder(release: str) -> Path:
+    return cache_root() / "overlays" / signed(f"transformers-{release}-{sysconfig.get_platform()}")
+
+
+def install(release: str, model: str, progress: Progress) -> Path:
+    """The folder that holds it. pip runs only the first time, and with the user's own settings."""
+    folder = overlay_folder(release)
+    if _is_whole(folder, release):
+        return folder
+    from huggingface_hub import constants
+
+    from ovbench.models.credentials import without_credentials
+
+    def refusal(why: str) -> InputError:
+        command = shell_line([sys.executable, "-m", "pip", *_pip_arguments(release, folder)])
+        return InputError(
+            f"{model} is exported with transformers {release}, which is not in the cache yet, and {why}",
+            f"Run this where pip finds these wheels, if need be with --find-links FOLDER:\n{command}",
+        )
+
+    if constants.HF_HUB_OFFLINE:
+        raise refusal("HF_HUB_OFFLINE is set.")
+    progress.note(f"installing transformers {release} into the cache, for the exporter alone")
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(cache_root()) as scratch, tempfile.TemporaryFile() as log:
+            if run_child(__name__, _pip_arguments(release, scratch / "new"), log):
+                log.seek(0)
+                last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
+                raise refusal(f"pip could not install it: {without_credentials(last)[:300]}")
+            # Another command may have installed it meanwhile, and be using it.
+            if not _is_whole(folder, release):
+                with contextlib.suppress(FileNotFoundError):
+                    rename(folder, scratch / "damaged")
+                rename(scratch / "new", folder)
+    except OSError as error:
+        raise unwritable_cache(error) from error
+    return folder
+
+
+def first_on_path(folder: Path) -> dict[str, str]:
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+
+
+def _pip_arguments(release: str, folder: Path) -> list[str]:
+    # Wheels only, since a source package would run its build script.
+    options = ["--no-deps", "--only-binary", ":all:", "--no-user", "--upgrade"]
+    return ["install", *options, "--target", str(folder), *pins(release)]
+
+
+def _is_whole(folder: Path, release: str) -> bool:
+    return all((folder / f"{pin.replace('==', '-')}.dist-info").is_dir() for pin in pins(release))
+
+
+if __name__ == "__main__":
+    exit_with_parent()
+    runpy.run_module("pip", run_name="__main__", alter_sys=True)

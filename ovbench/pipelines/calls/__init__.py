@@ -1,0 +1,1 @@
+"""What the pipelines share whose trial is a plain call, and no generation."""

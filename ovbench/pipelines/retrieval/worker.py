@@ -1,0 +1,51 @@
+"""The calls of a worker that holds an embedding model or a reranker."""
+
+import time
+from typing import TYPE_CHECKING, cast
+
+from ovbench.schema.case import Workload
+from ovbench.schema.trial import Retrieval
+from ovbench.worker.calls import Watched, WorkerState
+
+if TYPE_CHECKING:
+    from ovbench.pipelines.retrieval.backend import Retriever
+
+# A call takes milliseconds, and one that follows a pause is slower than those of a busy application.
+_TRIAL_S = 0.5
+_MOST_CALLS = 200
+
+
+class Retrieved(Watched):
+    payload: Retrieval
+
+
+def text_and_lengths(state: WorkerState, workload: Workload) -> tuple[str, tuple[int, ...]]:
+    return cast("Retriever", state.backend).text_and_lengths(workload)
+
+
+def values(state: WorkerState, workload: Workload) -> tuple[float, ...]:
+    backend = cast("Retriever", state.backend)
+    return tuple(backend.values(backend.request(workload.prompt.turns[0], workload)())[0].tolist())
+
+
+def measure(state: WorkerState, workload: Workload, expected: tuple[float, ...] | None) -> Retrieved:
+    backend = cast("Retriever", state.backend)
+    text, lengths = backend.text_and_lengths(workload)
+    call, calls_ms = backend.request(text, workload), list[float]()
+
+    def call_for_a_while() -> object:
+        while True:
+            started = time.perf_counter()
+            result = call()
+            calls_ms.append(round(1000 * (time.perf_counter() - started), 4))
+            if sum(calls_ms) >= 1000 * _TRIAL_S or len(calls_ms) == _MOST_CALLS:
+                return result
+
+    result, watched = state.watch(call_for_a_while)
+    payload = Retrieval(
+        calls_ms=tuple(calls_ms),
+        item_tokens=lengths,
+        device_memory_mb=backend.device_memory_mb(),
+        **backend.judged(backend.values(result), expected),
+    )
+    return Retrieved(payload=payload, **watched)

@@ -1,0 +1,45 @@
+"""The share of a row's answers that follow their schema, and why the others do not."""
+
+from collections.abc import Iterator, Sequence
+
+from ovbench.analysis.rows import Row, naming
+from ovbench.pipelines.text.json_schema import CUT, fault_of
+from ovbench.schema.finding import Code, Finding
+
+INVALID_JSON = Code(
+    "invalid-json",
+    "warning",
+    "empty",
+    "An answer does not follow its [JSON Schema](structured-output.md). It was cut off, or the runtime or "
+    "server does not enforce all of the schema.",
+    "Raise `--max-new-tokens`, or write the schema in simpler terms.",
+    bends_timings=False,
+)
+
+
+def valid_share(row: Row) -> float | None:
+    faults = _faults(row)
+    return faults.count(None) / len(faults) if faults else None
+
+
+def invalid_json(rows: Sequence[Row]) -> Iterator[Finding]:
+    faults = {row["id"]: fault for row in rows if (fault := next(filter(None, _faults(row)), None))}
+    cut = [row for row in rows if faults.get(row["id"]) == CUT]
+    if cut:
+        message = f"The answer to {naming(cut)} was cut off before its JSON was complete."
+        yield INVALID_JSON.about(
+            cut, message, "Raise --max-new-tokens, or bound the schema's texts and lists."
+        )
+    if wrong := [row for row in rows if faults.get(row["id"], CUT) != CUT]:
+        yield INVALID_JSON.about(
+            wrong,
+            f"An answer does not follow its schema: {naming(wrong, lambda row: faults[row['id']])}.",
+            "Not every keyword is enforced while generating, and a server may ignore the schema. "
+            "Say it with type, properties, required, items and enum.",
+        )
+
+
+def _faults(row: Row) -> list[str | None]:
+    if not (schema := row.workload.prompt.json_schema) or row.case.model.has_random_weights:
+        return []
+    return [fault_of(schema, output) for sample in row.samples for output in sample.generation.outputs]

@@ -1,0 +1,44 @@
+"""Which pipeline a plan's models run in, and whether its options are meant for them."""
+
+from collections.abc import Mapping, Sequence
+
+from ovbench import registry
+from ovbench.models.source import Source
+from ovbench.schema.case import Workload
+from ovbench.schema.errors import InputError
+from ovbench.schema.model import KIND_NAMES, require_alike
+from ovbench.schema.plan import Plan, option_name, split_label
+
+_FOR_ANY_MODEL = {
+    *("models", "weights", "group_size", "ratio", "symmetric", "trust_remote_code", "encoding", "exclude"),
+    *("device", "threads", "core_type", "pinning", "set", "compile_cache", "python"),
+    *("order", "isolate", "repeats", "rounds", "precision", "budget", "cooldown", "timeout"),
+}
+
+
+def prompt_workloads(plan: Plan) -> list[Workload]:
+    """As for a language model. That needs no model, so a bad file is refused before the Hub is asked."""
+    workloads: list[Workload] = registry.load("pipelines.text.workloads:expand_workloads")(plan)
+    return workloads
+
+
+def workloads_for(
+    plan: Plan, sources: Mapping[str, Source], of_prompts: Sequence[Workload]
+) -> list[Workload]:
+    """Refuses models of unlike kinds, and an option of another kind."""
+    kinds = {typed: sources[typed].kind for _, typed in map(split_label, plan.models)}
+    require_alike(kinds)
+    first, kind = next(iter(kinds.items()))
+    pipeline = registry.pipeline(kind)
+    taken = _FOR_ANY_MODEL.union(*(pipeline.options[one] for one in kinds.values()))
+    for key in plan.model_dump(exclude_defaults=True):
+        if key not in taken:
+            meant = [name for one, name in KIND_NAMES.items() if key in registry.pipeline(one).options[one]]
+            raise InputError(
+                f"{first} is {KIND_NAMES[kind]}, and {option_name(key)} is for {' or '.join(meant)}.",
+                "Leave it out.",
+            )
+    # A caller may bring workloads that have their recordings or documents already.
+    if any(one.audio or one.documents for one in of_prompts):
+        return list(of_prompts)
+    return pipeline.workloads(plan, set(kinds.values()), of_prompts)

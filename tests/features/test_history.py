@@ -1,0 +1,173 @@
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from ovbench.analysis.steps import find_levels
+from ovbench.cli.main import main
+from ovbench.features.history.analysis import Trends
+from ovbench.schema.machine import Environment
+from ovbench.schema.model import Recipe
+from ovbench.schema.plan import Plan
+from tests.builders import HOST, case
+from tests.commands import ROOT
+from tests.features.nights import noisy_series, save_night
+
+FLAT = [100, 101, 99, 100.5, 99.5, 100, 101, 99]
+
+
+@pytest.fixture
+def history(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("ovbench.features.history.report._chart", lambda *_: None)
+
+    def run(*words, speeds=()):
+        for number, tok_s in enumerate(speeds):
+            save_night(tmp_path, number, tok_s)
+        code = main(["history", str(tmp_path), "--json", *words])
+        return code, json.loads(capsys.readouterr().out)
+
+    return run
+
+
+def with_model(**changes):
+    return case().model_copy(update={"model": case().model.model_copy(update=changes)})
+
+
+def test_a_step_is_followed_through_new_files_releases_and_kernels(history, tmp_path):
+    for number, tok_s in enumerate(FLAT):
+        late = number >= 5
+        save_night(
+            tmp_path / f"deep/{number % 2}",
+            number,
+            tok_s * (0.8 if late else 1),
+            with_model(content_hash=f"hash{late}", weights="fp16" if late else "int4"),
+            name=f"n{9 - number}",
+            environment=Environment(versions={"openvino": "2026.5" if late else "2026.4"}),
+            host=HOST.model_copy(update={"os": f"Linux {number // 7}"}),
+        )
+    code, printed = history()
+    (change,) = printed["changes"]
+    assert (code, change["metric"], Path(change["first_result"]).name) == (0, "decode_tok_s", "n4")
+    assert change["low"] < change["ratio"] == pytest.approx(0.8, abs=0.002)
+    assert change["low"] < 0.8 < change["high"] < 0.82
+    assert change["differences"] == {
+        "model files": ["hashFalse", "hashTrue"],
+        "weights": ["int4", "fp16"],
+        "openvino": ["2026.4", "2026.5"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("later", "steps", "lasting"),
+    [
+        ([100, 100], 0, []),
+        ([60, 100, 101], 0, []),
+        ([100, 60], 0, [False]),
+        ([100, 140], 0, []),
+        ([80, 81, 80], 1, [True]),
+        ([96.5, 96, 96.5, 96], 1, []),
+        ([96.5, 96, 96.5, 96, 92, 92.5, 92, 92.5], 2, [True]),
+        ([80, 81, 80, 100, 101, 100], 2, []),
+        ([130, 131, 130, 110, 111, 110], 2, [True]),
+    ],
+)
+def test_the_gate(history, later, steps, lasting):
+    code, printed = history("--fail-slower", "5%", speeds=FLAT + later)
+    assert [one["lasting"] for one in printed["gate"]["failures"]] == lasting
+    assert (code, printed["gate"]["passed"], len(printed["changes"])) == (len(lasting), not lasting, steps)
+
+
+@pytest.mark.parametrize("since", ["night-08", "2026-03-09"])
+def test_since_accepts_a_step(history, since):
+    assert history("--fail-slower", "5%", speeds=[*FLAT, 80, 81, 80])[0] == 1
+    code, printed = history("--fail-slower", "5%", "--since", since)
+    assert (code, len(printed["results"])) == (0, 3)
+
+
+def test_a_case_that_is_no_longer_run_fails_nothing(history, tmp_path):
+    save_night(tmp_path, 30, one=case("other"))
+    code, printed = history("--fail-slower", "5%", speeds=[*FLAT, 80, 81, 80])
+    assert (code, len(printed["changes"])) == (0, 1)
+
+
+def test_a_runner_with_a_new_name_each_night_is_one_host(history, tmp_path):
+    for number, tok_s in enumerate([*FLAT, 80, 81]):
+        save_night(tmp_path, number, tok_s, host=HOST.model_copy(update={"name": f"runner-{number}"}))
+    assert history("--fail-slower", "5%")[0] == 1
+
+
+@pytest.mark.parametrize("apart_by", ["host", "threads", "weights"])
+def test_unlike_things_are_not_one_series(history, tmp_path, apart_by):
+    for number, tok_s in enumerate(FLAT):
+        weights = "int4" if number >= 4 else "fp16"
+        settings = {
+            "host": {"host": HOST.model_copy(update={"name": weights})},
+            "threads": {"one": case(threads=1 + number // 4)},
+            "weights": {
+                "one": with_model(recipe=Recipe(weights=weights)),
+                "plan": Plan(models="m", weights=weights),
+            },
+        }
+        save_night(tmp_path, number, tok_s * (1 + number // 4), **settings[apart_by])
+    assert history()[1]["changes"] == []
+
+
+def test_damaged_folders_are_named_copies_count_once_and_every_format_opens(history, tmp_path):
+    shutil.copytree(ROOT / "tests/release/frozen", tmp_path / "frozen")
+    frozen = len(list(tmp_path.rglob("run.json")))
+    history(speeds=FLAT)
+    shutil.copytree(tmp_path / "night-00", tmp_path / "copy")
+    (tmp_path / "night-01/run.json").write_text("{")
+    (tmp_path / "night-02/run.json").unlink()
+    code, printed = history()
+    assert [Path(one["folder"]).name for one in printed["passed_over"]] == ["night-01", "night-02"]
+    assert (code, len(printed["results"])) == (0, frozen + 6)
+
+
+@pytest.mark.charts
+def test_the_page_and_the_terminal_keep_text_as_text(tmp_path, capsys):
+    for number, tok_s in enumerate([*FLAT, 80, 81]):
+        save_night(tmp_path, number, tok_s, case("<b>$m$"))
+    assert main(["history", str(tmp_path), "--fail-slower", "5%"]) == 1
+    assert "-19.5%" in (said := capsys.readouterr().out)
+    assert "To accept that: --since" in said
+    page = (tmp_path / "history.html").read_text(encoding="utf-8")
+    assert ("<b>" in page, page.count("<img"), "2026-03-09" in page) == (False, 1, True)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ([], "there is no result under"),
+        (["--since", "tuesday"], "no result and no date"),
+        (["--fail-slower", "5"], "percentage"),
+        (["--out", "mine"], "would be written over"),
+    ],
+)
+def test_bad_input(tmp_path, monkeypatch, capsys, words, cause):
+    monkeypatch.chdir(tmp_path)
+    Path("mine").mkdir()
+    Path("mine/history.html").write_text("my own")
+    assert main(["history", ".", *words]) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_steps_are_placed_rightly_and_flat_histories_are_quiet():
+    nights = [random.Random(seed).randrange(5, 16) for seed in range(60)]
+    found = [Trends(noisy_series(seed, step_at=night)).changes for seed, night in enumerate(nights)]
+    places = [{one.at for one in own if one.series.metric == "decode_tok_s"} for own in found]
+    assert sum(own == {night} for own, night in zip(places, nights, strict=True)) >= 54
+    flat = [Trends(noisy_series(seed)) for seed in range(60)]
+    assert sum(bool(one.changes or list(one.slowdowns(0.05))) for one in flat) <= 3
+
+
+@given(st.lists(st.floats(0.01, 1e6), min_size=1, max_size=30))
+def test_levels_are_in_order_and_each_step_is_between_two(figures):
+    levels = find_levels(figures, 0.05)
+    places = [at for level in levels.places for at in level]
+    assert (places, len(levels.steps)) == (sorted(set(places)), len(levels.places) - 1)
+    assert all(step.low <= step.ratio <= step.high for step in levels.steps)
