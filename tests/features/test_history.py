@@ -13,6 +13,7 @@ from ovbench.features.history.analysis import Trends
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import Recipe
 from ovbench.schema.plan import Plan
+from ovbench.schema.quality import ChoiceScore, Evaluation, Score, ScoredItem, TextScore
 from tests.builders import HOST, case
 from tests.commands import ROOT
 from tests.features.nights import noisy_series, save_night
@@ -114,6 +115,31 @@ def test_unlike_things_are_not_one_series(history, tmp_path, apart_by):
         }
         save_night(tmp_path, number, tok_s * (1 + number // 4), **settings[apart_by])
     assert history()[1]["changes"] == []
+
+
+def accuracy(right, items):
+    answers = [int(number >= right) for number in range(items)]
+    result = ChoiceScore(
+        items=[ScoredItem(answer=one, log_likelihoods=(-1, -2), characters=(1, 1)) for one in answers]
+    )
+    return case(), Evaluation(kind="choices", name="quiz", limit=items), Score(elapsed_s=1, result=result)
+
+
+@pytest.mark.parametrize(("later", "ratios"), [((10, 50), [0.5]), ((0, 50), [0.025]), ((20, 100), [])])
+def test_accuracy_is_followed_on_the_same_items_and_down_to_zero(history, tmp_path, later, ratios):
+    for number in range(8):
+        save_night(tmp_path, number, entries=[accuracy(*(later if number >= 4 else (20, 50)))])
+    assert [one["ratio"] for one in history()[1]["changes"]] == pytest.approx(ratios)
+
+
+def test_a_step_in_perplexity_names_a_new_tokenizer(history, tmp_path):
+    for number, tokens in enumerate("aaaabbbb"):
+        log_probs = (-2.0 if tokens == "a" else -3.0,) * 9
+        text = TextScore(log_probs=log_probs, scored_bytes=40, window=8, stride=4, tokens_hash=tokens)
+        scored = case(), Evaluation(kind="text", name="prose"), Score(elapsed_s=1, result=text)
+        save_night(tmp_path, number, entries=[scored])
+    (change,) = history()[1]["changes"]
+    assert (change["metric"], change["differences"]) == ("perplexity", {"tokenizer": ["a", "b"]})
 
 
 def test_damaged_folders_are_named_copies_count_once_and_every_format_opens(history, tmp_path):

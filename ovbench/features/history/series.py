@@ -23,9 +23,7 @@ from ovbench.store.listing import named_folder
 from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_record, read_store
 
 SPEEDS = ("decode_tok_s", "latency_ms", "ttft_ms")
-# Each with the key that says what was scored, since a score compares only with its like.
-_QUALITIES = {"perplexity": "text_id", "acc": "acc_task"}
-METRICS = (*SPEEDS, "peak_rss_mb", *_QUALITIES)
+METRICS = (*SPEEDS, "peak_rss_mb", "perplexity", "acc")
 _AS_RUN = ("weights", "execution_device", "threads", "attention", "kv_precision", "server_version")
 
 
@@ -125,8 +123,13 @@ class History:
             self._workloads[row.work[0]] = row.workload
             yield from ((_Figure(key, *row.work), row[key]) for key in SPEEDS)
         yield _Figure("peak_rss_mb"), max(row.get("peak_rss_mb") or 0 for row in rows)
-        for key, scored in _QUALITIES.items():
-            yield from ((_Figure(key, row[scored]), row[key]) for row in rows if row.get(key))
+        # A score compares only with one of the same text, or of the same items.
+        for row in (row for row in rows if row["kind"] == "quality"):
+            yield _Figure("perplexity", row["text_id"]), row["perplexity"]
+            if task := row["acc_task"]:
+                items = row["tasks"][task].get("items")
+                # Zero has no logarithm, so it counts as half an item.
+                yield _Figure("acc", f"{task} {items}"), row["acc"] or (items and 0.5 / items)
 
 
 def _case_keys(analysed: Analysed) -> dict[str, str]:
@@ -179,6 +182,7 @@ def _facts(analysed: Analysed, host: Host, rows: Sequence[Values]) -> dict[str, 
         "model": case.model.source,
         "model files": (case.model.content_hash or "")[:12],
         "model revision": (case.model.revision or "")[:12],
+        "tokenizer": rows[-1].get("tokenizer_id"),
         **{key.replace("_", " "): rows[0].get(key) for key in (*_AS_RUN, *RECIPE_KEYS)},
         **setup_facts([host], used.values()),
         "workloads": listed(dict.fromkeys(row["workload"] for row in rows if "workload" in row), 8),
