@@ -10,9 +10,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from ovbench.inputs.text import read_user_text
+from ovbench.inputs.text import as_text, note, open_user_file
 from ovbench.schema.errors import InputError
-from ovbench.schema.input_limits import MAX_REQUESTS, MAX_TITLE_LINES, MAX_TOKENS
+from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_REQUESTS, MAX_TITLE_LINES, MAX_TOKENS
 from ovbench.schema.load import BLOCK_TOKENS, Arrival
 from ovbench.schema.text import counted, excerpt
 
@@ -31,7 +31,7 @@ _Fields = Mapping[str | None, Any]
 
 def read_trace(path: Path, encoding: str | None = None) -> list[Arrival]:
     """In order of time, and no more than one over what a level takes."""
-    lines = read_user_text(path, encoding).split("\n")
+    lines = _first_lines(path, encoding)
     filled = [(number, line) for number, line in enumerate(lines, 1) if re.match(r"[\s,;\"]*+[^#]", line)]
     is_json = any(line.lstrip().startswith("{") for _, line in filled[:MAX_TITLE_LINES])
     header, delimiter = ([], "") if is_json else _header(filled, path)
@@ -57,6 +57,19 @@ def read_trace(path: Path, encoding: str | None = None) -> list[Arrival]:
         )
         for at_ms, line, input_tokens, output_tokens, hash_ids in requests
     ]
+
+
+def _first_lines(path: Path, encoding: str | None) -> list[str]:
+    """Azure's week of traffic is a gigabyte, and far more than a level takes."""
+    with open_user_file(path) as file:
+        start, has_more = file.read(MAX_FILE_BYTES), file.read(1)
+    lines = as_text(start, path, encoding).split("\n")
+    if has_more:
+        del lines[-1]
+        note(
+            f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, so only {len(lines):,} lines of it are read."
+        )
+    return lines
 
 
 def _name(written: str) -> str | None:

@@ -17,7 +17,7 @@ from ovbench.features.load.trace import read_trace
 from ovbench.features.load.worker import LoadGenerator
 from ovbench.report.results import read_results
 from ovbench.schema.backend import TurnInput
-from ovbench.schema.errors import InputError
+from ovbench.schema.errors import InputError, InputWarning
 from ovbench.schema.load import Arrival, Load, LoadTest, Request
 from tests.builders import case, stored, workload
 from tests.commands import stored_trials
@@ -89,6 +89,14 @@ def each(key, levels):
 )
 def test_each_shape_gives_the_same_requests(text, written):
     assert [(one.at_ms, one.input_tokens, one.output_tokens) for one in read_trace(written(text))] == ASKED
+
+
+def test_a_large_trace_gives_its_first_whole_lines(written, monkeypatch):
+    # The limit falls within the last number, where 5 would pass for 512.
+    monkeypatch.setattr("ovbench.features.load.trace.MAX_FILE_BYTES", len(AZURE) - 1)
+    (path := written()).write_bytes(AZURE.replace(",5\n", ",512\n").encode())
+    with pytest.warns(InputWarning, match="only 3 lines"):
+        assert [one.output_tokens for one in read_trace(path)] == [12, 30]
 
 
 def test_lines_and_equal_blocks_are_kept(written):
