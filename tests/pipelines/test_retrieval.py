@@ -10,7 +10,7 @@ from ovbench.models.resolve import locate, materialize
 from ovbench.pipelines.retrieval.backend import open_backend
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Prompt, Workload
-from ovbench.schema.errors import InputError
+from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.model import Recipe
 from ovbench.schema.progress import Progress
 from tests.commands import ovbench, ovbench_json
@@ -113,6 +113,15 @@ def test_a_wrong_or_unknown_pooling_is_seen(tmp_path):
     (copy / "pooling_config.json").write_text('{"pooling_mode_max_tokens": true}')
     with pytest.raises(InputError, match="pools by max_tokens"):
         loaded(materialize(locate(str(copy), any_kind=True), None, Progress()))
+
+
+def test_steps_that_the_runtime_lacks_and_a_damaged_list_of_them_are_refused(tmp_path):
+    copy = shutil.copytree(exported(EMBEDDER).path, tmp_path / "copy")
+    causes = dict.fromkeys(("[{", "[{}]", '{"type": "Pooling"}'), "modules.json of .* is damaged")
+    for text, cause in (causes | {'[{"type": "models.Dense"}]': "has a Dense step"}).items():
+        (copy / "modules.json").write_text(text)
+        with pytest.raises(OvbenchError, match=cause):
+            loaded(materialize(locate(str(copy), any_kind=True), None, Progress()))
 
 
 @pytest.mark.parametrize(

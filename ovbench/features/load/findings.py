@@ -9,7 +9,13 @@ from ovbench.analysis.noise import NOISY_MACHINE, beside_a_server, disturbances,
 from ovbench.features.load.analysis import Level, curve_name, curves
 from ovbench.features.load.figures import samples_needed
 from ovbench.features.servers.analysis import buffered_stream, estimated_tokens, unknown_cache, varied_prompts
-from ovbench.pipelines.text.findings import BROKEN_OUTPUT, PREFIX_CACHE_HIT, SHORT_OUTPUT, broken_output
+from ovbench.pipelines.text.findings import (
+    BROKEN_OUTPUT,
+    PREFIX_CACHE_HIT,
+    SCHEMA_REMEDY,
+    SHORT_OUTPUT,
+    broken_output,
+)
 from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.load import LoadTest, Request
@@ -251,7 +257,7 @@ def _short_answers(curve: Sequence[Level]) -> Iterator[Finding]:
             "Lower --max-new-tokens, or give the server a larger context. Some servers cannot force a length."
         )
         if hit[0].is_served and any(one.prompt.json_schema for one in hit[0].workloads):
-            remedy = "A server cannot be held to both a length and a schema, so use --mode eos."
+            remedy = SCHEMA_REMEDY
         yield SHORT_OUTPUT.about(hit, message, remedy)
 
 

@@ -69,7 +69,7 @@ class Embedder(Retriever):
         file = self.path / "modules.json"
         try:
             steps = json.loads(read_description(file)) if file.is_file() else ()
-            kinds = [step["type"].rpartition(".")[2] for step in steps]
+            kinds = [str(step["type"]).rpartition(".")[2] for step in steps]
         except (ValueError, LookupError, TypeError):
             raise BrokenModelError(
                 f"modules.json of {case.model.source} is damaged.", "Fetch it again."

@@ -53,6 +53,7 @@ SHORT_OUTPUT = Code(
     "Fixed mode gave fewer tokens than were asked for, usually at a device's length limit.",
     "Raise that limit, or lower `--max-new-tokens`.",
 )
+SCHEMA_REMEDY = "A server cannot be held to both a length and a schema, so use --mode eos."
 NONDETERMINISTIC_OUTPUT = Code(
     "nondeterministic-output",
     "warning",
@@ -207,7 +208,7 @@ def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
 
 def _why_short(row: Row) -> str:
     if row.is_served and row["json_schema"]:
-        return "A server cannot be held to both a length and a schema, so use --mode eos."
+        return SCHEMA_REMEDY
     if row["length_forced_by"] == "none":
         return "This server cannot force a length. Ask for a long answer, or lower --max-new-tokens."
     if row.is_served:

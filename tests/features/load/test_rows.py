@@ -5,7 +5,7 @@ import pytest
 from ovbench.analysis.analysed import analyse
 from ovbench.features.load.report import load_legend, load_tables, request_lines
 from ovbench.report.contents import Report
-from ovbench.schema.case import Case
+from ovbench.schema.case import Case, Prompt
 from ovbench.schema.load import Load, LoadTest, Request, Slo
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.trial import Contention
@@ -153,3 +153,14 @@ def test_a_rate_that_was_kept_up_is_not_called_a_capacity():
     load = Load(workload_ids=(ASKED.id,), rate=2)
     result = analysed((case(), load, LoadTest(requests=[request(), request(due_ms=500)], wall_ms=1000)))
     assert "6.0 tokens/s in all, at 2 requests/s, which is all that was asked" in Report(result).conclusion[0]
+
+
+@pytest.mark.parametrize(
+    ("schema", "advice"), [(None, "larger context"), ('{"type": "object"}', "--mode eos")]
+)
+def test_short_answers_of_a_server_name_a_schema_as_their_cause(schema, advice):
+    asked = ASKED.model_copy(update={"prompt": Prompt(id="p", turns=("Hi",), json_schema=schema)})
+    load = Load(workload_ids=(asked.id,), concurrency=1)
+    short = LoadTest(requests=[request(output_tokens=2)], wall_ms=1000)
+    result = analyse(stored([(SERVER, load, short)], workloads={asked.id: asked}))
+    assert advice in finding(result, "short-output").remedy
