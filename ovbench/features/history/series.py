@@ -124,12 +124,12 @@ class History:
             yield from ((_Figure(key, *row.work), row[key]) for key in SPEEDS)
         yield _Figure("peak_rss_mb"), max(row.get("peak_rss_mb") or 0 for row in rows)
         # A score compares only with one of the same text, or of the same items.
-        for row in (row for row in rows if row["kind"] == "quality"):
-            yield _Figure("perplexity", row["text_id"]), row["perplexity"]
-            if task := row["acc_task"]:
-                items = row["tasks"][task].get("items")
+        for scores in (row for row in rows if row["kind"] == "quality"):
+            yield _Figure("perplexity", scores["text_id"]), scores["perplexity"]
+            if task := scores["acc_task"]:
+                items = scores["tasks"][task].get("items")
                 # Zero has no logarithm, so it counts as half an item.
-                yield _Figure("acc", f"{task} {items}"), row["acc"] or (items and 0.5 / items)
+                yield _Figure("acc", f"{task} {items}"), scores["acc"] or (items and 0.5 / items)
 
 
 def _case_keys(analysed: Analysed) -> dict[str, str]:
