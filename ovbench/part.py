@@ -65,7 +65,7 @@ class Part:
     trial_records: Callable[[Analysed], Iterable[Values]] = _none
     """Lines for trials.csv."""
     answer: Callable[[Report], Iterable[str]] = _none
-    """To the question that its options ask. It opens the conclusion."""
+    """To the question that its options ask. It opens the conclusion, and its charts come first."""
     speed_in_words: Callable[[Analysed, Standing], Iterable[str]] = _none
     """The speed of a case in words, where there is none to compare it with."""
     output_in_words: Callable[[Analysed], Iterable[str]] = _none

@@ -60,6 +60,7 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
     prompts, outputs_left_out = _as_many_as_fit(
         one for part in analysed.parts for one in part.outputs(analysed)
     )
+    pieces = (piece for asked in prompts for written in asked.outputs for piece in written.pieces)
     page = (
         page_templates()
         .get_template("page.html")
@@ -80,6 +81,7 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
             pictures=pictures,
             notes=notes,
             prompts=prompts,
+            marks={mark for piece in pieces for mark in piece.marks},
             passages=_as_many_as_fit(one for part in analysed.parts for one in part.passages(analysed))[0],
             open_prompts=_OPEN_PROMPTS,
             outputs_left_out=outputs_left_out,

@@ -80,12 +80,13 @@ def write_report(report: Report, out: Path, extras: Extras | None = None) -> lis
 
 
 def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
-    """By file name, with None where this result has nothing for one. Those across the cases come first."""
-    analysed = report.analysed
+    """By file name, with None where this result has nothing for one. The conclusion's subject comes first."""
+    analysed, parts = report.analysed, report.analysed.parts[::-1]
+    answering = [part for part in parts if any(part.answer(report))]
+    yield from (chart for part in answering for chart in part.charts(report))
     timed = [row.values for row in analysed.rows if row.readings]
     yield "cases", cases_chart(report.standings, caption(analysed, timed))
-    for part in reversed(analysed.parts):
-        yield from part.charts(report)
+    yield from (chart for part in parts if part not in answering for chart in part.charts(report))
 
 
 def _write_tables(report: Report, files: ReportFiles, all_formats: bool) -> None:

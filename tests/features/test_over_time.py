@@ -11,6 +11,7 @@ import pytest
 
 from ovbench.analysis.analysed import analyse
 from ovbench.report.contents import Report
+from ovbench.report.write import charts_for
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import Plan, parse_plan
@@ -135,7 +136,9 @@ def test_a_cold_start_is_the_sum_of_its_parts_and_opens_the_conclusion(run_scrip
             0.5 + row["load_s"] + row["first_request_ttft_ms"] / 1000, abs=0.25
         )
         assert row["cold_start_s_low"] <= row["cold_start_s"] <= row["cold_start_s_high"]
-    said = Report(analyse(read_store(results.folder))).conclusion[0]
+    report = Report(analyse(read_store(results.folder)))
+    assert [name for name, _ in charts_for(report)][:2] == ["cold_start", "cases"]
+    said = report.conclusion[0]
     assert said.startswith("From starting the process, the first token takes")
     assert all(
         f"{row['cold_start_s']:.2f} s for compile cache {row['compile_cache']}" in said

@@ -84,6 +84,17 @@ def test_threads_and_lengths_get_curves_and_a_heat_map():
     assert "heat_map" not in charts(sweep(["int8"], (1, 4), LENGTHS)), "the curves show six cells as well"
 
 
+def test_a_title_names_the_panel_that_its_figures_are_from():
+    works = [
+        workload(f"in{length}", mode="fixed", input_tokens=length, batch=batch)
+        for batch in (1, 4)
+        for length in (32, 256)
+    ]
+    chart = charts(sweep(["int8", "int4"], (1,), works))["ttft_by_input_length"]
+    panels = [axes.get_title(loc="left") for axes in chart.figure.axes]
+    assert [panel for panel in panels if f"({panel}): " in chart.title] == ["batch=1"]
+
+
 def test_each_device_s_own_defaults_do_not_split_a_heat_map():
     entries = [
         entry

@@ -126,6 +126,12 @@ def test_end_token_tail_and_loop_are_highlighted(show):
     assert len(set(colours)) == 3
 
 
+def test_only_the_marks_that_occur_are_explained(show):
+    said = Output(token_ids=(5, 2), token_count=2, finish_reason="stop", end_token_at=2, text="a", answer="a")
+    page = show(stored([(case(), workload(), generation(ids=(5, 2), outputs=[said]))]))
+    assert page.locator("#outputs > p span").all_text_contents() == ["End token"]
+
+
 @pytest.mark.parametrize("text", [HOSTILE, '</script><img src=x onerror="console.log(1)"><!--<script>'])
 def test_no_markup_runs(show, text):
     page = show(hostile(text))

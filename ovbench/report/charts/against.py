@@ -149,15 +149,16 @@ def trend_chart(points: Sequence[Values], x: str, y: str, caption: str) -> Chart
     points = [point for point in points if point.get(x) is not None and point.get(y) is not None]
     if not (chart := chart_against(points, x, y, None, caption)):
         return None
-    metric, series = metric_of(y), next(iter(arranged(points, [x]).values()))
+    metric, (panel, series) = metric_of(y), next(iter(arranged(points, [x]).items()))
     ends = {name: [pick(own, key=lambda p: p[x]) for pick in (min, max)] for name, own in series.items()}
     name = (max if metric.better == "higher" else min)(ends, key=lambda name: ends[name][1][y])
     first, last = ends[name]
     if first is last:
         return chart
     return chart.titled(
-        f"{metric.title}{f' of {name}' * bool(name)}: {metric.show(first[y])} to {metric.show(last[y])} "
-        f"{metric.unit}, with {in_a_title(metric_of(x))} {first[x]:,.0f} to {last[x]:,.0f}"
+        f"{metric.title}{f' of {name}' * bool(name)}{f' ({panel})' * bool(panel)}: "
+        f"{metric.show(first[y])} to {metric.show(last[y])} {metric.unit}, "
+        f"with {in_a_title(metric_of(x))} {first[x]:,.0f} to {last[x]:,.0f}"
     )
 
 
