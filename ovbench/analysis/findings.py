@@ -46,8 +46,9 @@ SETTING_CHANGED = Code(
     "warning",
     "figures",
     "The runtime used another value than was asked for, such as fewer threads, or it did not use a warm "
-    "compile cache. It is only info where an older OpenVINO borrows the newer tokenizer, or where a server's"
-    " prompts [start with a number](servers.md#prompts-that-start-with-a-number).",
+    "compile cache. It is only info where an f16 KV cache became bf16, where an older OpenVINO borrows the "
+    "newer tokenizer, or where a server's prompts "
+    "[start with a number](servers.md#prompts-that-start-with-a-number).",
     "Read the rows by the value that was used.",
 )
 
@@ -108,11 +109,13 @@ def _changed_settings(rows: Sequence[Row]) -> Iterator[Finding]:
         )
     case = rows[0].case
     for key, asked in {"INFERENCE_NUM_THREADS": case.threads, **case.properties}.items():
-        used = ran.threads if key == "INFERENCE_NUM_THREADS" else ran.effective.get(key)
+        used = ran.threads if key == "INFERENCE_NUM_THREADS" else ran.used(key)
         if asked is not None and used is not None and comparable_text(asked) != comparable_text(used):
             message = f"{key}={asked} was asked for, but the runtime used {used}."
             remedy = f"Read these rows as {key}={used}. The device or the machine does not offer the other."
-            yield SETTING_CHANGED.about(rows, message, remedy, key=key, asked=asked, used=used)
+            is_as_large = key.endswith("_CACHE_PRECISION") and (asked, used) == ("f16", "bf16")
+            code = SETTING_CHANGED.at("info") if is_as_large else SETTING_CHANGED
+            yield code.about(rows, message, remedy, key=key, asked=asked, used=used)
     if case.borrows_tokenizer:
         message = (
             "This OpenVINO is older than the model's tokenizer, which ours ran for it. Speeds are its own."

@@ -221,7 +221,7 @@ def _settings(row: Row, turn: int) -> dict[str, Any]:
         "execution_device": ",".join(ran.execution_devices) or None,
         "threads": case.threads or ran.threads,
         "attention": ran.attention or asked["attention"],
-        "kv_precision": asked["kv_precision"] or ran.effective.get("KV_CACHE_PRECISION"),
+        "kv_precision": asked["kv_precision"] or ran.used("KV_CACHE_PRECISION"),
         "inference_precision": ran.effective.get("INFERENCE_PRECISION_HINT"),
         "size_mb": case.model.size_mb,
         "properties": case.properties,

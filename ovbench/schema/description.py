@@ -50,3 +50,11 @@ class Description(Frozen):
     pooling: Pooling | None = None
     pooling_is_guessed: bool = False
     server: Served | None = None
+
+    def used(self, key: str) -> str | None:
+        """A CPU keeps a float KV cache as it computes, whatever it reports. Only f16 beside f32 is real."""
+        value, computes_in = self.effective.get(key), self.effective.get("INFERENCE_PRECISION_HINT")
+        is_float_cache = key.endswith("_CACHE_PRECISION") and {value, computes_in} <= {"f32", "f16", "bf16"}
+        if is_float_cache and self.execution_devices == ("CPU",) and (value, computes_in) != ("f16", "f32"):
+            return computes_in
+        return value

@@ -21,3 +21,27 @@ def test_a_chat_model_that_ends_at_once_on_bare_text_is_not_broken(raw, template
     asked = workload(mode="fixed", max_new_tokens=8, formatting={"raw": raw})
     findings = analyse(stored([(case(), asked, generation(outputs=[written]), loaded)])).findings
     assert ("broken-output" in [finding.code for finding in findings]) == broken
+
+
+@pytest.mark.parametrize(
+    ("device", "computes_in", "reported", "real", "severity"),
+    [
+        ("CPU", "bf16", "f32", "bf16", "warning"),
+        ("CPU", "bf16", "f16", "bf16", "info"),
+        ("CPU", "bf16", "u8", "u8", None),
+        ("CPU", "f32", "bf16", "f32", "warning"),
+        ("CPU", "f32", "f16", "f16", None),
+        ("GPU.0", "f32", "bf16", "bf16", None),
+    ],
+)
+def test_a_cpu_keeps_a_float_cache_as_it_computes(device, computes_in, reported, real, severity):
+    cache = {"KV_CACHE_PRECISION": reported}
+    effective = cache | {"INFERENCE_PRECISION_HINT": computes_in}
+    ran = Description(backend="genai", execution_devices=(device,), effective=effective)
+    unasked, asked = (
+        analyse(stored([(one, workload(), generation(), {"process": Process(load_s=1, description=ran)})]))
+        for one in (case(), case(properties=cache))
+    )
+    assert unasked.rows[0]["kv_precision"] == real
+    told = [(one.severity, one.evidence["used"]) for one in asked.findings if one.code == "setting-changed"]
+    assert told == [(severity, real)] * bool(severity)

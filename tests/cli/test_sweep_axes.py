@@ -44,6 +44,8 @@ def test_device_settings_reach_the_runtime(rows_of, tiny_ir, tmp_path):
         "any",
         "--threads",
         1,
+        "--set",
+        "INFERENCE_PRECISION_HINT=f32",
     ]
     rows = rows_of(tiny_ir, "-p", "Hi", *options, "--set", "DYNAMIC_QUANTIZATION_GROUP_SIZE=0")
     assert [(row["attention"], row["kv_precision"], row["pinning"]) for row in rows] == [

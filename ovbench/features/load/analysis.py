@@ -181,7 +181,7 @@ def _settings(level: Level) -> dict[str, Any]:
         "server_slots": int(slots) if (slots := ran.effective.get("slots")) else None,
         "execution_device": ",".join(ran.execution_devices) or None,
         "threads": case.threads or ran.threads,
-        "kv_precision": asked["kv_precision"] or ran.effective.get("KV_CACHE_PRECISION"),
+        "kv_precision": asked["kv_precision"] or ran.used("KV_CACHE_PRECISION"),
         **{key: asked[key] for key in ("prefix_cache", "draft_model", "prompt_lookup", "assistant_tokens")},
         **{key: ran.requested.get(key) for key in (KV_CACHE_TOKENS, MAX_BATCHED_TOKENS)},
         "properties": case.properties,

@@ -1,6 +1,7 @@
 """Pictures, speech, embedding and reranking by llm_bench's flags. The sizes are those that it reports."""
 
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 from PIL import Image
@@ -51,7 +52,7 @@ def test_a_folder_of_pictures_goes_with_one_templated_prompt(tmp_path):
     plan, _ = settled("-i", tmp_path, kind="vision")
     (prompt,) = plan.prompt
     assert (prompt.turns, plan.raw) == (("Describe image",), False)
-    assert [one.path for one in prompt.images] == [str(tmp_path / "a.png"), str(tmp_path / "b.png")]
+    assert [Path(one.path).expanduser() for one in prompt.images] == [tmp_path / "a.png", tmp_path / "b.png"]
 
 
 def test_each_recording_has_its_language_and_lies_beside_its_file(tmp_path):

@@ -22,6 +22,8 @@ ITEMS = [
     {"context": "A cow gives", "choices": ["up on all of the things that it has", "qz"], "answer": 1},
     {"context": "", "choices": ["Once upon a time", "time a upon Once"], "answer": 0},
 ]
+# Some CPUs would compute in bf16.
+IN_F32 = {"set": {"INFERENCE_PRECISION_HINT": "f32"}}
 TASK = """
 task: {name}
 dataset_path: json
@@ -57,7 +59,7 @@ def write_task(folder, name, output_type, documents, rest):
 def test_fp16_ir_and_f16_gguf_match_transformers(smol_gguf, tmp_path):
     (tmp_path / "text.txt").write_text(TEXT)
     plan = {"models": [SMOL, smol_gguf], "weights": "fp16", "text": tmp_path / "text.txt", "speed": False}
-    ir, gguf = execute(RunRequest(parse_plan(plan), out=tmp_path / "out")).rows
+    ir, gguf = execute(RunRequest(parse_plan(plan | IN_F32), out=tmp_path / "out")).rows
     (expected,) = by_transformers(TEXT)
     for row in (ir, gguf):
         assert (row["scoring_path"], row["scored_tokens"]) == ("echo", len(expected))
@@ -75,7 +77,7 @@ def test_both_paths_agree_with_the_original_and_show_the_cache_precision(tiny_hf
         "window": 48,
         "speed": False,
     }
-    rows = execute(RunRequest(parse_plan(plan), out=tmp_path / "out")).rows
+    rows = execute(RunRequest(parse_plan(plan | IN_F32), out=tmp_path / "out")).rows
     assert [row["scoring_path"] for row in rows] == ["echo", "echo", "logits", "logits"]
     for exact, rounded in (rows[:2], rows[2:]):
         assert abs(exact["perplexity_change"]) < 1e-5
@@ -83,6 +85,26 @@ def test_both_paths_agree_with_the_original_and_show_the_cache_precision(tiny_hf
         assert (exact["top1_agreement"], exact["greedy_identical"]) == (1, 1)
         assert exact["kl_mean"] < 1e-6
     assert not list(tiny_gguf.parent.glob("openvino_model.*"))
+
+
+def test_caches_score_alike_just_where_they_are_said_to_be_alike(tiny_ir, tmp_path):
+    (tmp_path / "text.txt").write_text(TEXT)
+    plan = {"models": tiny_ir, "attention": "SDPA", "kv_precision": ["f32", "f16", "bf16", "u8"]}
+    plan |= {
+        "text": tmp_path / "text.txt",
+        "quality": True,
+        "prompt": "Hi",
+        "max_new_tokens": 2,
+        "repeats": 1,
+    }
+    results = execute(RunRequest(parse_plan(plan), out=tmp_path / "out"))
+    changed = [one["evidence"] for one in results.findings if one["code"] == "setting-changed"]
+    used = {one["asked"]: one["used"] for one in changed}
+    scores = {
+        (used.get(row["kv_precision"], row["kv_precision"]), row["mean_log_likelihood"])
+        for row in results.rows
+    }
+    assert 1 < len(scores) == len(dict(scores)) == len({score for _, score in scores}) < 4
 
 
 def test_choices_and_lm_eval_agree_on_the_command_line(smol_ir, tmp_path):

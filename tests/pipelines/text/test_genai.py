@@ -6,6 +6,7 @@ import shutil
 import pytest
 from tokenizers import Tokenizer
 
+from ovbench.devices import EXACT
 from ovbench.models.inspect import inspect_ir
 from ovbench.pipelines.text.backend import GenAIBackend
 from ovbench.pipelines.text.metrics import generation_figures
@@ -166,7 +167,7 @@ def test_effective_settings_come_from_the_compiled_model(tiny_ir):
 
 @pytest.mark.parametrize("attention", ["PA", "SDPA"])
 def test_a_later_turn_reuses_history_and_answers_as_a_cold_one(smol_ir, attention):
-    backend = loaded(smol_ir, True, properties={"ATTENTION_BACKEND": attention, "KV_CACHE_PRECISION": "f32"})
+    backend = loaded(smol_ir, True, properties={"ATTENTION_BACKEND": attention, **EXACT})
     first = ask(backend)
     history = [
         *user(CAPITAL),
