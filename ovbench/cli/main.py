@@ -137,13 +137,19 @@ def _named(words: Sequence[str]) -> list[str]:
 
 def _fail(error: Exception) -> int:
     from ovbench.cli.console import print_text
+    from ovbench.models.disk import is_disk_full
 
     if isinstance(error, BrokenPipeError):
         # The reader has left, as `| head` does. Keep Python from complaining again at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     notes = getattr(error, "__notes__", [])
-    if not isinstance(error, OvbenchError):
+    if isinstance(error, OSError) and is_disk_full(error):
+        error = OvbenchError(
+            f"cannot write to {error.filename or 'a disk'}: {error.strerror or error}.",
+            "Make room there. Temporary files go where TMPDIR points.",
+        )
+    elif not isinstance(error, OvbenchError):
         error = OvbenchError(f"{type(error).__name__}: {error}", "Run again with --debug for the traceback.")
     print_text("\n".join([f"error: {error}", *notes]), stderr=True)
     return error.exit_code
