@@ -67,7 +67,13 @@ def test_compare_with_the_cpu_and_a_gpus_name_for_u8(check_ir, device):
     kv = ("--kv-precision", "u8" if device == "GPU" else "f16", "--attention", "SDPA")
     compared = ovbench_json("compare", check_ir, "--device", f"CPU,{device}", "-p", TURNS[0], *ONCE, *kv)
     assert [pair["output_changed"] for pair in compared["pairs"]] == [False]
-    assert "setting-changed" not in {finding["code"] for finding in compared["findings"]}
+    # A CPU that computes in bf16 keeps an f16 cache as bf16. Nothing else may have changed.
+    cpu = [row for row in compared["rows"] if row["device"] == "CPU"]
+    became_bf16 = device == "NPU" and cpu[0]["inference_precision"] == "bf16"
+    changed = [one for one in compared["findings"] if one["code"] == "setting-changed"]
+    assert [(one["severity"], one["evidence"]["used"], len(one["rows"])) for one in changed] == (
+        [("info", "bf16", len(cpu))] if became_bf16 else []
+    )
 
 
 def test_llm_bench_and_a_plan(check_ir, npu):
