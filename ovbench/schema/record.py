@@ -15,7 +15,7 @@ from ovbench.schema.trial import Trial
 
 Goal = Literal["decode", "ttft", "throughput"]
 GOAL_KEYS: dict[Goal, str] = {"decode": "decode_tok_s", "ttft": "ttft_ms", "throughput": "total_tok_s"}
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 """Goes up whenever the last release could not read what is written, so that it says "newer"."""
 Status = Literal["running", "complete", "failed", "interrupted"]
 

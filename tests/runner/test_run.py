@@ -170,7 +170,7 @@ def test_the_record_says_where_it_ran_and_keeps_the_home_directory_out(run_scrip
         models=[f"one={scripted_ir}", f"two={scripted_ir}"], prompt=["raise", "a"], rounds=1
     ).folder
     record = json.loads((folder / "run.json").read_text())
-    assert (record["format_version"], record["status"]) == (2, "failed")
+    assert (record["format_version"], record["status"]) == (3, "failed")
     assert [case["label"] for case in record["cases"].values()] == ["one", "two"]
     (host,), (environment,) = record["hosts"].values(), record["environments"].values()
     assert host["logical_cores"] == psutil.cpu_count()
