@@ -117,7 +117,7 @@ def test_a_held_run_json_loses_nothing(run_scripted, monkeypatch, tmp_path):
 def test_a_table_that_is_open_is_named_and_the_rest_is_written(run_scripted, monkeypatch):
     monkeypatch.setattr(files, "PATIENCE_S", 0.2)
     folder = (results := run_scripted()).write_report()
-    (folder / "report.html").write_text("old", encoding="utf-8")
+    (folder / "report.html").unlink()
     with (
         (folder / "summary.csv").open("rb"),
         pytest.warns(UserWarning, match="summary.csv is open in another"),

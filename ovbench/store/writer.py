@@ -6,7 +6,7 @@ import json
 import os
 import re
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, datetime
 from itertools import count
@@ -19,7 +19,6 @@ from ovbench.host.files import HeldError, patiently, write_atomically
 from ovbench.host.privacy import without_home
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.record import FORMAT_VERSION, RunRecord, Stored
-from ovbench.schema.text import shell_line
 from ovbench.schema.trial import Trial
 from ovbench.store.listing import named_folder
 from ovbench.store.reader import (
@@ -30,17 +29,9 @@ from ovbench.store.reader import (
     TRIALS_FILE,
     read_store,
 )
+from ovbench.store.report_files import ALWAYS_WRITTEN, DERIVED_NAMES, ReportFiles
 
 _LOCK_FILE = ".ovbench.lock"
-PAGE, PLOTS, OVERVIEW_CSV = "report.html", "plots", "overview.csv"
-ALWAYS_WRITTEN = (OVERVIEW_CSV, "summary.csv", "trials.csv", "summary.md", PAGE, PLOTS)
-REPORT_NAMES = (*ALWAYS_WRITTEN, "summary.json", "summary.xlsx")
-COMPARISON = "comparison.md"
-SIGNATURE = '<meta name="generator" content="ovbench'
-_HAS_OVERVIEW = f'content="{OVERVIEW_CSV}"'.encode()
-_LIST = ".ovbench-report"
-_TRANSIENT = "\ttransient"
-DERIVED_NAMES = (*REPORT_NAMES, COMPARISON)
 
 
 def timestamp() -> str:
@@ -232,74 +223,3 @@ def disk_errors(folder: Path) -> Iterator[None]:
         cause = f"cannot write to {folder}: {error.strerror}."
         fix = "Close it there." if isinstance(error, HeldError) else "Make room there, or check that disk."
         raise OvbenchError(cause, fix) from error
-
-
-class ReportFiles:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        # Our files, and whether each is transient.
-        self._ours = {line.removesuffix(_TRANSIENT): line.endswith(_TRANSIENT) for line in self._read_list()}
-        self.held: list[str] = []
-        """Those that another program has open. They are as they were."""
-        self._stale = {name for name, transient in self._ours.items() if transient}
-
-    def refuse_foreign(self, names: Iterable[str]) -> None:
-        for name in names:
-            if name not in self._ours and os.path.lexists(self.folder / name):
-                raise InputError(
-                    f"{self.folder / name} would be written over, and is not from an earlier report.",
-                    "Choose another --out, or move that away.",
-                )
-
-    def write(self, name: str, content: str | bytes, *, transient: bool = False) -> None:
-        """A `transient` file is stale once a later report does not write it again."""
-        self._stale.discard(name)
-        if self._ours.get(name) != transient:
-            self.refuse_foreign([name])
-            # The list comes first, so that it is still true after a kill.
-            self._write_list(self._ours | {name.partition("/")[0]: False, name: transient})
-        (self.folder / name).parent.mkdir(exist_ok=True)
-        try:
-            write_atomically(self.folder / name, content)
-        except HeldError:
-            self.held.append(name)
-
-    def remove(self, name: str) -> None:
-        if name in self._ours:
-            try:
-                patiently(path := self.folder / name, lambda: path.unlink(missing_ok=True))
-            except HeldError:
-                self.held.append(name)
-                return
-            self._write_list({other: transient for other, transient in self._ours.items() if other != name})
-
-    def held_note(self) -> list[str]:
-        again = shell_line(["ovbench", "report", str(self.folder)])
-        return [
-            f"{name} is open in another program, and keeps its earlier figures. Close it and run: {again}"
-            for name in self.held
-        ]
-
-    def remove_stale(self) -> None:
-        for name in self._stale:
-            self.remove(name)
-
-    def _read_list(self) -> set[str]:
-        if (self.folder / _LIST).is_file():
-            return set((self.folder / _LIST).read_text(encoding="utf-8", errors="replace").splitlines())
-        # A copy often lacks hidden files, and format 1 had no list. Our page is then proof of the rest.
-        if not (self.folder / PAGE).is_file():
-            return set()
-        with (self.folder / PAGE).open("rb") as page:
-            head = page.read(1024)
-        if SIGNATURE.encode() not in head:
-            return set()
-        charts = (f"{PLOTS}/{path.name}" for path in (self.folder / PLOTS).glob("*"))
-        found = {name for name in (*REPORT_NAMES, *charts) if (self.folder / name).exists()}
-        # A page without an overview is no proof of that file.
-        return found - (set() if _HAS_OVERVIEW in head else {OVERVIEW_CSV})
-
-    def _write_list(self, ours: dict[str, bool]) -> None:
-        lines = (f"{name}{_TRANSIENT * transient}\n" for name, transient in sorted(ours.items()))
-        write_atomically(self.folder / _LIST, "".join(lines))
-        self._ours = ours

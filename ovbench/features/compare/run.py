@@ -19,7 +19,8 @@ from ovbench.schema.plan import option_name, parse_plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.store.listing import LATEST, named_folder
 from ovbench.store.reader import RUN_FILE
-from ovbench.store.writer import COMPARISON, ReportFiles, disk_errors
+from ovbench.store.report_files import COMPARISON, ReportFiles
+from ovbench.store.writer import disk_errors
 
 _MODEL_FILES = (".gguf", ".xml", ".bin", ".safetensors")
 _USAGE = "Give two models, two results, or the folder of one sweep."

@@ -30,7 +30,7 @@ from ovbench.schema.plan import split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord
 from ovbench.store.reader import RUN_FILE, TRIALS_FILE
-from ovbench.store.writer import DERIVED_NAMES
+from ovbench.store.report_files import DERIVED_NAMES
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 

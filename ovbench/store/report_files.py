@@ -1,0 +1,186 @@
+"""The files of a report. One is replaced or removed only while it holds what ovbench wrote into it."""
+
+import hashlib
+import html
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ovbench.host.files import HeldError, patiently, write_atomically
+from ovbench.schema.errors import InputError
+from ovbench.schema.text import shell_line
+from ovbench.store.unhashed_reports import unhashed_report_files
+
+PAGE = "report.html"
+PLOTS = "plots"
+OVERVIEW_CSV = "overview.csv"
+COMPARISON = "comparison.md"
+ALWAYS_WRITTEN = (OVERVIEW_CSV, "summary.csv", "trials.csv", "summary.md", PAGE, PLOTS)
+REPORT_NAMES = (*ALWAYS_WRITTEN, "summary.json", "summary.xlsx")
+DERIVED_NAMES = (*REPORT_NAMES, COMPARISON)
+
+_LIST = ".ovbench-report"
+_TRANSIENT = "transient"
+_SIGNATURE = b'<meta name="generator" content="ovbench'
+_LIST_IN_PAGE = re.compile(rb'<meta name="files" content="([^"]*)">')
+_CHART = re.compile(rf"{PLOTS}/[^/\\:]+")
+
+
+@dataclass
+class _Entry:
+    hashes: set[str] = field(default_factory=set)
+    """Of the latest content, and of the one before, which a kill may have left in place."""
+    transient: bool = False
+
+
+class ReportFiles:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._entries = _read_entries(folder)
+        self._stale = {name for name, entry in self._entries.items() if entry.transient}
+        self.held: list[str] = []
+        """Those that another program has open. They are as they were."""
+        self._edited: list[str] = []
+
+    def refuse_foreign(self, names: Iterable[str]) -> None:
+        for name in names:
+            path = self.folder / name
+            if not os.path.lexists(path) or self._is_ours(name):
+                continue
+            if name in self._entries:
+                raise InputError(
+                    f"{path} would be written over, and was changed after ovbench wrote it.",
+                    "Rename it to keep the changes, or delete it.",
+                )
+            raise InputError(
+                f"{path} would be written over, and is not from an earlier report.",
+                "Choose another --out, or move that away.",
+            )
+
+    def write(self, name: str, content: str | bytes, *, transient: bool = False) -> None:
+        """A `transient` file is stale once a later report does not write it again."""
+        self.refuse_foreign([name])
+        self._stale.discard(name)
+        path = self.folder / name
+        data = content.encode() if isinstance(content, str) else content
+        # The list comes first, so that it is still true after a kill.
+        self._entries[name] = _Entry({_hash(data)} | self._present_hashes(name), transient)
+        self._write_list()
+        path.parent.mkdir(exist_ok=True)
+        try:
+            write_atomically(path, data)
+        except HeldError:
+            self.held.append(name)
+
+    def remove(self, name: str) -> None:
+        if name not in self._entries:
+            return
+        path = self.folder / name
+        if os.path.lexists(path) and not self._is_ours(name):
+            self._edited.append(name)
+            return
+        try:
+            patiently(path, lambda: path.unlink(missing_ok=True))
+        except HeldError:
+            self.held.append(name)
+            return
+        del self._entries[name]
+        self._write_list()
+
+    def remove_stale(self) -> None:
+        for name in sorted(self._stale):
+            self.remove(name)
+
+    def notes(self) -> list[str]:
+        """Name the files that still show the figures of an earlier report."""
+        again = shell_line(["ovbench", "report", str(self.folder)])
+        notes = []
+        for name in dict.fromkeys(self.held):
+            notes.append(
+                f"{name} is open in another program, and keeps its earlier figures. Close it and run: {again}"
+            )
+        for name in dict.fromkeys(self._edited):
+            notes.append(f"{name} was changed after ovbench wrote it, so it stays, with its earlier figures.")
+        return notes
+
+    def list_for_page(self) -> str:
+        """The page carries the list too, since a copy of a folder often lacks its hidden files."""
+        beside_page = {name: entry for name, entry in self._entries.items() if name != PAGE}
+        return _as_text(beside_page)
+
+    def _is_ours(self, name: str) -> bool:
+        if name == PLOTS:
+            # Each chart in it needs a proof of its own.
+            return bool(self._entries) and (self.folder / PLOTS).is_dir()
+        return bool(self._present_hashes(name))
+
+    def _present_hashes(self, name: str) -> set[str]:
+        """Those of the file's listed hashes that it may have now."""
+        path = self.folder / name
+        if name not in self._entries or not path.is_file():
+            return set()
+        listed = self._entries[name].hashes
+        try:
+            return listed & {_hash(path.read_bytes())}
+        except PermissionError:
+            # On Windows, a file that is held so tightly cannot be replaced either.
+            return listed
+
+    def _write_list(self) -> None:
+        write_atomically(self.folder / _LIST, _as_text(self._entries))
+
+
+def _hash(content: bytes) -> str:
+    # Git on Windows changes line ends, which is no edit.
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]
+
+
+def _as_text(entries: dict[str, _Entry]) -> str:
+    lines = []
+    for name, entry in sorted(entries.items()):
+        words = [name, *sorted(entry.hashes)]
+        if entry.transient:
+            words.append(_TRANSIENT)
+        lines.append("\t".join(words) + "\n")
+    return "".join(lines)
+
+
+def _from_text(text: str) -> dict[str, _Entry]:
+    entries = {}
+    for line in text.splitlines():
+        name, *words = line.split("\t")
+        # The list may come with somebody else's result, so it cannot name just any path.
+        if name in DERIVED_NAMES or _CHART.fullmatch(name):
+            entries[name] = _Entry(set(words) - {_TRANSIENT}, _TRANSIENT in words)
+    return entries
+
+
+def _read_entries(folder: Path) -> dict[str, _Entry]:
+    listed = {}
+    if (folder / _LIST).is_file():
+        listed = _from_text((folder / _LIST).read_text(encoding="utf-8", errors="replace"))
+    if any(entry.hashes for entry in listed.values()):
+        return listed
+    page = _our_page(folder)
+    if not page and not listed:
+        return {}
+    if in_page := _LIST_IN_PAGE.search(page.partition(b"</head>")[0]):
+        entries = _from_text(html.unescape(in_page[1].decode(errors="replace")))
+    else:
+        entries = {}
+        for name, content in unhashed_report_files(folder, page, listed):
+            is_transient = name in listed and listed[name].transient
+            entries[name] = _Entry({_hash(content)}, is_transient)
+    if page:
+        entries[PAGE] = _Entry({_hash(page)})
+    return entries
+
+
+def _our_page(folder: Path) -> bytes:
+    """Empty where the folder has no page, or somebody else's."""
+    if not (folder / PAGE).is_file():
+        return b""
+    page = (folder / PAGE).read_bytes()
+    return page if _SIGNATURE in page[:1024] else b""
