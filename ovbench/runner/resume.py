@@ -1,14 +1,95 @@
 """Whether a stored run may be added to, and the record to go on with."""
 
+from typing import Any
+
 from ovbench.analysis.differences import setup_differences, workload_differences
 from ovbench.analysis.names import case_names
+from ovbench.host.privacy import without_home
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Finding
+from ovbench.schema.plan import Plan, option_name
 from ovbench.schema.record import RunRecord, Stored
-from ovbench.schema.text import listed
+from ovbench.schema.text import excerpt, listed
 from ovbench.schema.trial import unresolved_failures
 
 _FIX = "Give the same command as before, or another --out."
+# Every field of a plan that is not named here has to stay as it was.
+_HOW_LONG = {"rounds", "precision", "budget"}
+_MAY_CHANGE = {*_HOW_LONG, "timeout"}
+# Files may have moved, so the ids of cases and workloads compare what they hold.
+# The repeats are compared with those that the stored schedule chose.
+_COMPARED_LATER = {
+    "models",
+    "draft_model",
+    "lora",
+    "python",
+    "calibration",
+    "prompt",
+    "prompts",
+    "chat_template",
+    "json_schema",
+    "image",
+    "audio",
+    "transcript",
+    "documents",
+    "repeats",
+}
+_SCORING_FILES = {"text", "choices", "include_path", "reference"}
+_SCORING = {*_SCORING_FILES, "quality", "tasks", "limit", "window", "stride"}
+_IN_SECONDS = {"budget", "duration", "cooldown"}
+
+
+def check_same_plan(stored: RunRecord, now: Plan, *, is_scored_apart: bool) -> None:
+    """Refuse a plan that asks for anything else than the stored run did.
+
+    Scores that are made apart from the timed trials may be added to a run that has none.
+    """
+    if stored.plan is None or not stored.is_resumable:
+        raise InputError(
+            "only a result of `run`, `sweep`, `quality` or `tune` can be resumed, and that is none.",
+            "Leave out --resume, and choose another --out.",
+        )
+    free = _MAY_CHANGE | _COMPARED_LATER
+    if is_scored_apart and stored.plan.wants_quality:
+        free |= {*_SCORING_FILES, "quality"}
+    elif is_scored_apart:
+        free |= _SCORING
+    before = _settings(stored.plan)
+    after = _settings(now)
+    for key in Plan.model_fields:
+        if key not in free and before.get(key) != after.get(key):
+            raise InputError(
+                f"that run has other settings: it had {_as_option(key, before)}, "
+                f"and this command has {_as_option(key, after)}.",
+                _FIX,
+            )
+
+
+def _settings(plan: Plan) -> dict[str, Any]:
+    """Those that are not the default, as they are stored."""
+    settings: dict[str, Any] = without_home(plan.model_dump(mode="json", exclude_defaults=True))
+    return settings
+
+
+def _as_option(key: str, settings: dict[str, Any]) -> str:
+    if key not in settings:
+        return f"no {option_name(key)}"
+    value = settings[key]
+    if key in _IN_SECONDS:
+        return f"{option_name(key)} {value:g}s"
+    if key == "precision":
+        return f"--precision {100 * value:g}%"
+    return f"{option_name(key)} {excerpt(_as_typed(value))}"
+
+
+def _as_typed(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, list):
+        return ",".join(map(_as_typed, value))
+    if isinstance(value, dict):
+        return " ".join(f"{name}={_as_typed(item)}" for name, item in value.items())
+    return str(value)
 
 
 def check_same_setup(stored: RunRecord, now: RunRecord) -> None:
@@ -40,18 +121,23 @@ def resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
         raise InputError(
             f"that run has {before.repeats} repeats in each process, not {wanted.repeats}.", _FIX
         )
-    limits = {"precision", "budget", "rounds"}
-    if (
-        stored.plan
-        and now.plan
-        and stored.plan.model_dump(include=limits) != now.plan.model_dump(include=limits)
-    ):
+    if stored.plan and now.plan and _length(stored.plan) != _length(now.plan):
+        if not _length(now.plan):
+            had = " and ".join(_as_option(key, _length(stored.plan)) for key in _length(stored.plan))
+            raise InputError(
+                f"that run had {had}, and this command does not say how long to measure.",
+                "Give that again, or more.",
+            )
         if wanted.rounds and before.rounds and wanted.rounds < before.rounds:
             raise InputError(f"that run has {before.rounds} rounds, and rounds can only be added.", _FIX)
         before = before.model_copy(update={"rounds": wanted.rounds, "rounds_needed": None})
     return stored.model_copy(
         update={"schedule": before, "plan": now.plan, "status": "running", "finished_at": None}
     )
+
+
+def _length(plan: Plan) -> dict[str, Any]:
+    return plan.model_dump(include=_HOW_LONG, exclude_none=True)
 
 
 def resumed_rounds(earlier: Stored, now: RunRecord) -> RunRecord:

@@ -104,6 +104,8 @@ class CaseSession:
         self.loaded: Worker | None = None
         self.warmed: set[object] = set()
         """What this process has been warmed up for."""
+        self.measured: set[str] = set()
+        """The ids of the workloads of which it has recorded a measured trial."""
         self.description = Description(backend="")
         self._load_call = load
         self._tokenizer: Worker | None = None
@@ -175,7 +177,7 @@ class CaseSession:
     def record(self, outcome: Watched | Failure, **fields: object) -> Trial:
         """As a trial of the latest process, even if that is gone."""
         process, self._unrecorded_process = self._unrecorded_process, None
-        return self.recorder.add(
+        trial = self.recorder.add(
             outcome,
             case_id=self.prepared.case_id,
             environment_id=self.prepared.interpreter.environment.id,
@@ -184,6 +186,9 @@ class CaseSession:
             round=self.round,
             **fields,
         )
+        if trial.phase == "measured" and not isinstance(outcome, Failure):
+            self.measured.add(trial.workload_id)
+        return trial
 
     def stored_kind(self, slot: Slot, turn: int) -> str | None:
         return self.recorder.kind(self.prepared.case_id, slot.workload_id, self.round, slot.repeat, turn)

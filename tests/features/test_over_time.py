@@ -1,5 +1,6 @@
 """--duration, --cooldown and cold starts."""
 
+import json
 import subprocess
 import sys
 import time
@@ -116,6 +117,33 @@ def test_one_process_generates_until_the_time_is_up_and_a_finished_one_is_not_re
     assert before_last < 2 <= last
     assert [(row["sustained_ratio"], row["slowdown_at_s"]) for row in results.rows] == [(1, None)] * 2
     assert measured(run_scripted(resume=True, **settings)) == trials
+
+
+def cut_short(folder, lines):
+    """Leaves the folder as a kill after so many trials would have."""
+    kept = (folder / "trials.jsonl").read_bytes().splitlines(keepends=True)[:lines]
+    (folder / "trials.jsonl").write_bytes(b"".join(kept))
+    record = json.loads((folder / "run.json").read_bytes())
+    (folder / "run.json").write_text(json.dumps(record | {"status": "running", "trial_count": 0}))
+
+
+def test_a_restarted_case_is_not_pooled_with_its_killed_process(run_scripted):
+    settings = {"duration": "1s", "repeats": None, "mode": "fixed", "set": {"PAUSE_S": 0.05}}
+    folder = run_scripted(**settings).folder
+    cut_short(folder, 4)
+    (killed,) = {trial["process_id"] for trial in stored_trials(folder)}
+    results = run_scripted(resume=True, **settings)
+    restarted = [trial for trial in measured(results) if trial.process_id != killed]
+    assert seconds_between(restarted[0], restarted[-1]) + restarted[-1].wall_s >= 1
+    assert [(row["processes"], row["trials"]) for row in results.rows] == [(1, len(restarted))]
+    assert results.ok
+
+
+def test_a_process_that_was_killed_before_its_last_prompt_has_not_lasted(run_scripted):
+    settings = {"duration": 0.01, "repeats": None, "mode": "fixed", "set": {"PAUSE_S": 0.05}}
+    cut_short(run_scripted(prompt=["a", "b"], **settings).folder, 2)
+    results = run_scripted(resume=True, prompt=["a", "b"], **settings)
+    assert [(row["prompt_id"], row["trials"]) for row in results.rows] == [("p1", 1), ("p2", 1)]
 
 
 def test_cooldown_pauses_between_trials(run_scripted):

@@ -2,8 +2,9 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from ovbench.analysis.noise import NOISY_MACHINE, UNSTABLE_TIMING, counters_of, 
 from ovbench.analysis.rows import Row, group_rows
 from ovbench.analysis.statistics import MARGIN
 from ovbench.schema.finding import Code, Finding
+from ovbench.schema.record import Stored
 from ovbench.schema.trial import Contention, Trial, seconds_between
 
 _STRETCHES = 5
@@ -74,17 +76,32 @@ class Course:
         return _speed(self.moments[edge:][-stretch:]) / _speed(self.moments[: min(stretch, edge or stretch)])
 
 
+def without_abandoned_processes(stored: Stored) -> Stored:
+    """Keep the timings of each workload's last process alone, since --resume starts a case anew."""
+    last_process = {}
+    for trial in filter(_is_timed, stored.trials):
+        last_process[trial.host_id, trial.case_id, trial.workload_id] = trial.process_id
+    kept = []
+    for trial in stored.trials:
+        place = (trial.host_id, trial.case_id, trial.workload_id)
+        if not _is_timed(trial) or trial.process_id == last_process[place]:
+            kept.append(trial)
+    return replace(stored, trials=tuple(kept))
+
+
+def _is_timed(trial: Trial) -> bool:
+    return trial.phase == "measured" and trial.payload.kind == "generation"
+
+
 def courses_of(rows: Sequence[Row]) -> Iterator[Course]:
-    """A conversation or an isolated prompt has its own process. Of a resumed case, the longest counts."""
-
-    def longest_process(row: Row) -> str:
-        return statistics.mode(sample.trial.process_id for sample in row.samples)
-
-    for of_case in group_rows([row for row in rows if row.samples], "host", "case"):
-        for process in dict.fromkeys(map(longest_process, of_case)):
-            own = [row for row in of_case if longest_process(row) == process]
-            if moments := _moments(own, process):
-                yield Course(own, moments)
+    """Yield one course for each process. A conversation or an isolated prompt has its own."""
+    for case_rows in group_rows([row for row in rows if row.samples], "host", "case"):
+        by_process: dict[str, list[Row]] = defaultdict(list)
+        for row in case_rows:
+            by_process[row.samples[0].trial.process_id].append(row)
+        for process_rows in by_process.values():
+            if moments := _moments(process_rows):
+                yield Course(process_rows, moments)
 
 
 def slowdown_finding(course: Course, name: str) -> Finding | None:
@@ -125,8 +142,8 @@ def _speed(moments: Sequence[Moment]) -> float:
     return statistics.median(moment.speed for moment in moments)
 
 
-def _moments(rows: Sequence[Row], process: str) -> list[Moment]:
-    by_row = [[one for one in row.samples if one.trial.process_id == process] for row in rows]
+def _moments(rows: Sequence[Row]) -> list[Moment]:
+    by_row = [row.samples for row in rows]
     first = min((one.trial for own in by_row for one in own), key=lambda trial: trial.started_at)
     timed = [[(one, speed) for one in own if (speed := one.figures["decode_tok_s"])] for own in by_row]
     usual = [statistics.geometric_mean(speed for _, speed in own) for own in timed if own]

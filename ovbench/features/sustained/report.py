@@ -8,7 +8,12 @@ from typing import TYPE_CHECKING
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import Metric, metric_of
 from ovbench.analysis.names import case_namer
-from ovbench.features.sustained.analysis import Course, courses_of, slowdown_finding
+from ovbench.features.sustained.analysis import (
+    Course,
+    courses_of,
+    slowdown_finding,
+    without_abandoned_processes,
+)
 from ovbench.part import Part
 from ovbench.report.conclusion import MOST_NAMED
 from ovbench.report.contents import Report, caption
@@ -124,4 +129,6 @@ def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
     )
 
 
-PART = Part(metrics=_METRICS, analyse=_analyse, answer=_sentences, charts=_charts)
+PART = Part(
+    metrics=_METRICS, narrow=without_abandoned_processes, analyse=_analyse, answer=_sentences, charts=_charts
+)

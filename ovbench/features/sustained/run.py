@@ -3,7 +3,6 @@
 import contextlib
 import itertools
 import random
-from collections import defaultdict
 from collections.abc import Sequence
 
 from ovbench import registry
@@ -35,17 +34,18 @@ class Sustained(Rounds):
                 self._progress.status(f"{name}, {spent_s:.0f} of {duration_s:g} s", spent_s, duration_s)
 
     def _has_lasted(self, session: CaseSession, duration_s: float) -> bool:
-        by_process: dict[str, list[Trial]] = defaultdict(list)
-        for trial in self._recorder.stored.trials:
-            is_own = (
-                trial.case_id == session.prepared.case_id and trial.workload_id in session.prepared.workloads
-            )
-            if is_own and trial.phase == "measured":
-                by_process[trial.process_id].append(trial)
-        return any(
-            own[-1].payload.kind != "failure" and _span_s(own[0], own[-1]) >= duration_s
-            for own in by_process.values()
-        )
+        """Whether the case's last process ran every workload, and ended only when the time was up."""
+        case_id, workloads = session.prepared.case_id, session.prepared.workloads
+        trials = [
+            trial
+            for trial in self._recorder.stored.trials
+            if trial.case_id == case_id and trial.workload_id in workloads and trial.phase == "measured"
+        ]
+        if not trials or trials[-1].payload.kind == "failure":
+            return False
+        of_last_process = [trial for trial in trials if trial.process_id == trials[-1].process_id]
+        ran_all = {trial.workload_id for trial in of_last_process} == workloads.keys()
+        return ran_all and _span_s(of_last_process[0], of_last_process[-1]) >= duration_s
 
 
 def _span_s(first: Trial, last: Trial) -> float:

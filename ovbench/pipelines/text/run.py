@@ -55,7 +55,7 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
                 started_at = timestamp()
                 prepared = session.make_input(workload, messages)
                 measured = session.generate(workload, prepared)
-            if slot.repeat <= 1:
+            if slot.repeat <= 1 or slot.workload_id not in session.measured:
                 payload = measured.payload.model_copy(update={"made_up_prompt": prepared.made_up})
                 measured = measured.model_copy(update={"payload": payload})
             # A resumed conversation has to run its stored turns again, but only to get past them.
