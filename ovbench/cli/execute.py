@@ -9,7 +9,7 @@ from ovbench.report.overview import checked_columns
 from ovbench.report.results import Results
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.plan import Plan
-from ovbench.schema.text import counted
+from ovbench.schema.text import counted, listed
 
 _MOST_CASES_SHOWN = 200
 
@@ -19,7 +19,7 @@ def execute_and_show(
 ) -> int:
     planning = planning or PlanningOptions()
     if planning.dry_run:
-        _show_forecast(plan, as_json=bool(output and output.json))
+        _show_forecast(plan, output or OutputOptions(), resume=planning.resume)
         return 0
     return run_and_show(execute, plan, output, table, resume=planning.resume, any_kind=True)
 
@@ -43,11 +43,12 @@ def run_and_show(
     return 0 if results.ok else 1
 
 
-def _show_forecast(plan: Plan, *, as_json: bool) -> None:
+def _show_forecast(plan: Plan, output: OutputOptions, *, resume: bool) -> None:
     from ovbench.runner.dry_run import ESTIMATE_BASIS, forecast
 
-    ahead = forecast(plan)
-    if as_json:
+    with progress_display() as progress:
+        ahead = forecast(RunRequest(plan, output.out, resume, progress=progress))
+    if output.json:
         findings = [finding.model_dump(mode="json") for finding in ahead.findings]
         print_json(vars(ahead) | {"findings": findings, "estimate_basis": ESTIMATE_BASIS})
         return
@@ -61,6 +62,11 @@ def _show_forecast(plan: Plan, *, as_json: bool) -> None:
         f"\n{counted(len(ahead.cases), 'case')}, {rounds}, {counted(ahead.repeats, 'repeat')} in each."
     )
     show_paragraph(f"Estimated time: {_duration(ahead.estimated_s)} ({ESTIMATE_BASIS}).")
+    if ahead.unchecked:
+        show_paragraph(
+            f"Not opened, and checked only by an estimate: {listed(ahead.unchecked, 5)}. "
+            "The run can still refuse a prompt or a case that is near a limit."
+        )
     show_findings(ahead.findings)
 
 

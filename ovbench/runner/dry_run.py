@@ -1,26 +1,19 @@
-"""What a Plan would run, and roughly for how long. Nothing is downloaded, exported or loaded."""
+"""What a Plan would run, and roughly for how long. No weights are downloaded, exported or loaded."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 
-from ovbench import registry
 from ovbench.analysis.names import case_names
 from ovbench.host.machine import describe_host
 from ovbench.models.source import Source
-from ovbench.registry import GENAI_RUNTIME
-from ovbench.runner.expand import Skip, expand, runtime_for
-from ovbench.runner.kinds import prompt_workloads
-from ovbench.runner.prepare import skip_findings
-from ovbench.runner.run import RunRequest
+from ovbench.runner.run import RunRequest, open_run
 from ovbench.runner.schedule import DEFAULT_REPEATS, budget_s, first_schedule, rounds_of_three_repeats
 from ovbench.schema.axes import Traits, case_traits
 from ovbench.schema.case import Case, Workload
-from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LANGUAGE_KINDS
-from ovbench.schema.plan import Plan
 from ovbench.schema.record import Schedule
-from ovbench.worker.supervisor import Worker
 
 # What one AVX2 core did with SmolLM2-135M. A faster machine, or a GPU, takes several times less.
 _WEIGHT_BYTES_PER_S, _CORES_THAT_SATURATE_MEMORY = 4.5e9, 8
@@ -49,6 +42,8 @@ class Forecast:
     round_s: float
     estimated_s: float
     findings: list[Finding]
+    unchecked: list[str]
+    """The models and servers that were not opened, so that the run may still refuse something about them."""
 
 
 @dataclass
@@ -60,39 +55,36 @@ class _Work:
     steps: float = 0
     tokens_read: float = 0
     """Those of prompts, and those that share a step with another sequence's."""
-    impossible: list[tuple[Workload, InputError]] = field(default_factory=list)
 
 
-def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
-    workloads, runtime = prompt_workloads(plan), runtime_for(plan.models, runtime)
-    if plan.wants_quality:
-        registry.offered("scoring")(RunRequest(plan))
-    with Worker(runtime) as worker:
-        expansion = expand(plan, workloads, worker, runtime, any_kind=True)
-    schedule = first_schedule(plan, len(expansion.cases))
+def forecast(request: RunRequest) -> Forecast:
+    """Refuse what the run would refuse, by its own checks, and estimate the rest."""
+    plan = request.plan
+    with open_run(replace(request, dry_run=True, any_kind=True)) as run:
+        if run.earlier and run.is_checked_in_full:
+            run.start_with_schedule()
+    expansion, possible = run.expansion, run.prepared.possible
+    schedule = first_schedule(plan, len(possible))
     if not schedule.rounds and not budget_s(plan):
         # The run chooses for itself, and takes about as long either way.
-        schedule = Schedule(rounds=rounds_of_three_repeats(len(expansion.cases)), repeats=DEFAULT_REPEATS)
+        schedule = Schedule(rounds=rounds_of_three_repeats(len(possible)), repeats=DEFAULT_REPEATS)
     repeats, cores = schedule.repeats or DEFAULT_REPEATS, describe_host().physical_cores or 1
-    names = case_names({str(number): case for number, (case, _) in enumerate(expansion.cases)})
-    skips, cases, round_s = list(expansion.skips), [], 0.0
-    work_by_kind: dict[object, _Work] = {}
-    for name, (case, workload_ids) in zip(names.values(), expansion.cases, strict=True):
-        # All that decides what a case can run. Most cases share it, and a plan may have thousands.
-        limits = (case.properties.get("MAX_PROMPT_LEN"), case.properties.get("MIN_RESPONSE_LEN"))
-        kind = (case.model.source, case.device, bool(case.speculation), limits, workload_ids)
-        if kind not in work_by_kind:
-            work_by_kind[kind] = _work(case, [expansion.workloads[key] for key in workload_ids], repeats)
-        work = work_by_kind[kind]
-        skips += [Skip(case, workload, reason) for workload, reason in work.impossible]
-        if work.workloads:
-            source = expansion.sources[case.model.source]
-            pauses = 1 if plan.duration else repeats * work.workloads
-            busy_s = _START_S + plan.duration if plan.duration else _process_s(case, source, work, cores)
-            round_s += busy_s + pauses * (plan.cooldown or 0) if plan.speed else _START_S
-            identity = {"case": name, "label": case.label, "model": case.model.source}
-            cases.append({**identity, **case_traits(case), "workloads": work.workloads})
+    names = case_names({str(number): case for number, (case, _) in enumerate(possible)})
+    # Most cases share their workloads, and a plan may have thousands.
+    work_of = functools.cache(lambda ids: _work([expansion.workloads[key] for key in ids], repeats))
+    cases, round_s = [], 0.0
+    for name, (case, workload_ids) in zip(names.values(), possible, strict=True):
+        work = work_of(workload_ids)
+        source = expansion.sources[case.model.source]
+        pauses = 1 if plan.duration else repeats * work.workloads
+        busy_s = _START_S + plan.duration if plan.duration else _process_s(case, source, work, cores)
+        round_s += busy_s + pauses * (plan.cooldown or 0) if plan.speed else _START_S
+        identity = {"case": name, "label": case.label, "model": case.model.source}
+        cases.append({**identity, **case_traits(case), "workloads": work.workloads})
     total_s = round_s * schedule.rounds if schedule.rounds else max(budget_s(plan) or 0, round_s)
+    unchecked = [case.model.source for case in run.prepared.unmade]
+    if plan.reference:
+        unchecked.append(plan.reference)
     return Forecast(
         cases,
         len(expansion.workloads),
@@ -100,20 +92,14 @@ def forecast(plan: Plan, runtime: str = GENAI_RUNTIME) -> Forecast:
         repeats,
         round_s,
         total_s,
-        list(skip_findings(skips)),
+        list(run.prepared.findings),
+        list(dict.fromkeys(unchecked)),
     )
 
 
-def _work(case: Case, workloads: Sequence[Workload], repeats: int) -> _Work:
+def _work(workloads: Sequence[Workload], repeats: int) -> _Work:
     work = _Work()
     for workload in workloads:
-        # Without a tokenizer, only exact lengths are known.
-        least_tokens = (workload.input_tokens or 1) + workload.depth
-        if reason := registry.pipeline(case.model.kind).why_workload_is_impossible(
-            case, workload, least_tokens
-        ):
-            work.impossible.append((workload, reason))
-            continue
         turns = workload.prompt.turns
         written = _TEMPLATE_TOKENS + sum(map(len, turns)) / _CHARACTERS_PER_TOKEN
         prompt_tokens = ((workload.input_tokens or written) + workload.depth) * workload.batch

@@ -4,14 +4,16 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-import psutil
-
 from ovbench import registry
 from ovbench.analysis.findings import CASE_FAILED
+from ovbench.host.memory import available_bytes
+from ovbench.models.estimate import check_makeable, with_estimated_weights
 from ovbench.models.resolve import locate_for, materialize
+from ovbench.models.source import Source
 from ovbench.part import Pipeline
 from ovbench.runner.environments import Interpreter, tokenizer_is_newer
 from ovbench.runner.expand import Expansion, Skip, runtime_for
+from ovbench.runner.fit import Fitter, models_of
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError, OvbenchError
@@ -25,8 +27,7 @@ from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker, WorkerKilledError, WorkerLostError
 
 _NAMED_CASES = 3
-_FEWER_TOKENS = "Lower --batch, --beams or --max-new-tokens, or shorten the prompts."
-_FEWER_USERS = "Lower --concurrency or --max-in-flight, or give a smaller --kv-cache-tokens."
+_REFERENCE_RECIPE = Recipe(weights="fp32")
 
 CASE_SKIPPED = Code(
     "case-skipped",
@@ -59,6 +60,10 @@ class PreparedRun:
     findings: tuple[Finding, ...]
     """Of what was skipped."""
     model_findings: tuple[CaseFinding, ...]
+    possible: Sequence[tuple[Case, tuple[str, ...]]] = ()
+    """The cases as the plan asked for them, each with the ids of the workloads that it can run."""
+    unmade: Sequence[Case] = ()
+    """In a dry run: those of them that only an estimate has checked."""
 
 
 def prepare(
@@ -68,18 +73,29 @@ def prepare(
     users: int | None = None,
     *,
     isolate: bool = False,
+    dry_run: bool = False,
 ) -> PreparedRun:
     """`users` is for a load test: the most requests at once, each as long as the longest.
 
-    `isolate` gives each prompt a process of its own.
+    `isolate` gives each prompt a process of its own. A dry run makes no model and asks no server.
     """
-    preparer = _Preparer(expansion, worker, progress, users)
-    cases: dict[tuple[str, ...], PreparedCase] = {}
+    fitter = Fitter(expansion, users)
+    preparer = _Preparer(expansion, worker, progress, fitter)
     skips = preparer.skips
-    for stand_in, workload_ids in expansion.cases:
+    hopeful = _without_foreseen_skips(expansion, fitter, skips)
+    _refuse_prompts_that_run_nowhere(expansion, hopeful, skips)
+    cases: dict[tuple[str, ...], PreparedCase] = {}
+    possible = []
+    unmade = []
+    for stand_in, workload_ids in hopeful:
         try:
-            made = preparer.cases(stand_in, workload_ids, isolate)
-            cases |= {(prepared.case_id, *prepared.workloads): prepared for prepared in made}
+            if dry_run and not fitter.has_models(stand_in):
+                preparer.check_unmade(stand_in)
+                possible.append((stand_in, workload_ids))
+                unmade.append(stand_in)
+            elif made := list(preparer.cases(stand_in, workload_ids, isolate)):
+                possible.append((stand_in, tuple(key for prepared in made for key in prepared.workloads)))
+                cases |= {(prepared.case_id, *prepared.workloads): prepared for prepared in made}
         except WorkerKilledError:
             raise
         except WorkerLostError as lost:
@@ -93,7 +109,7 @@ def prepare(
                 raise
             # A model that cannot be made costs its own cases, unless that leaves none.
             skips.append(Skip(stand_in, None, error, failed=True))
-    _refuse_prompts_that_run_nowhere(expansion, list(cases.values()), skips)
+    _refuse_prompts_that_run_nowhere(expansion, possible, skips)
     about_models = [
         CaseFinding(
             finding=finding,
@@ -102,15 +118,43 @@ def prepare(
         for location, found in preparer.findings.items()
         for finding in found
     ]
-    return PreparedRun(list(cases.values()), tuple(skip_findings(skips)), tuple(about_models))
+    return PreparedRun(
+        list(cases.values()), tuple(skip_findings(skips)), tuple(about_models), possible, unmade
+    )
 
 
-def reference_model(plan: Plan, expansion: Expansion, progress: Progress) -> LocalModel:
-    """An original becomes fp32."""
+def _without_foreseen_skips(
+    expansion: Expansion, fitter: Fitter, skips: list[Skip]
+) -> list[tuple[Case, tuple[str, ...]]]:
+    """Add to `skips` what needs no model to be ruled out, and return the rest."""
+    hopeful = []
+    for stand_in, workload_ids in expansion.cases:
+        foreseen = fitter.foreseen_skips(stand_in, workload_ids)
+        skips += foreseen.values()
+        if left := tuple(key for key in workload_ids if key not in foreseen):
+            hopeful.append((stand_in, left))
+    return hopeful
+
+
+def locate_reference(plan: Plan, expansion: Expansion, *, any_kind: bool) -> Source:
+    """Refuse a --reference that is not there, is of another kind, or does not fit in memory."""
     typed = str(plan.reference)
-    source = expansion.sources.get(typed) or locate_for(plan, typed, any_kind=True)
-    require_alike({one.model.source: one.model.kind for one, _ in expansion.cases} | {typed: source.kind})
-    return materialize(source, Recipe(weights="fp32") if source.needs_export else None, progress)
+    source = expansion.sources.get(typed) or locate_for(plan, typed, any_kind=any_kind)
+    require_alike({case.model.source: case.model.kind for case, _ in expansion.cases} | {typed: source.kind})
+    as_run = ModelInfo(source=typed, name=source.name, recipe=_REFERENCE_RECIPE)
+    needed_bytes = with_estimated_weights(source, as_run).size_bytes or 0
+    if needed_bytes > (room_bytes := available_bytes()):
+        precision = " in float32" if source.needs_export else ""
+        raise InputError(
+            f"the reference {typed} takes {needed_bytes / 2**30:,.1f} GiB{precision}, "
+            f"but this machine has {room_bytes / 2**30:,.1f} GiB of memory available.",
+            "Give an fp16 or int8 export of it as the --reference, or free some memory.",
+        )
+    return source
+
+
+def reference_model(source: Source, progress: Progress) -> LocalModel:
+    return materialize(source, _REFERENCE_RECIPE if source.needs_export else None, progress)
 
 
 def skip_findings(skips: Sequence[Skip]) -> Iterator[Finding]:
@@ -127,19 +171,18 @@ def skip_findings(skips: Sequence[Skip]) -> Iterator[Finding]:
 class _Preparer:
     """Makes and examines each model once, however many cases use it."""
 
-    def __init__(self, expansion: Expansion, worker: Worker, progress: Progress, users: int | None) -> None:
+    def __init__(self, expansion: Expansion, worker: Worker, progress: Progress, fitter: Fitter) -> None:
         self.skips = list(expansion.skips)
-        self._users = users
+        self._fitter = fitter
         self._expansion = expansion
         self._worker = worker
         self._progress = progress
         self._made: dict[tuple[str, Recipe | None], LocalModel | OvbenchError] = {}
+        self._makeable: set[tuple[str, Recipe | None]] = set()
         self._shapes: dict[str, dict[str, Shape | InputError]] = {}
         self._served: dict[str, LocalModel] = {}
         self._unreachable: set[str] = set()
         self.findings: dict[str, list[Finding]] = {}
-        # Read once, and before a tokenizer takes some, so that all cases meet the same figure.
-        self._available_bytes: int = psutil.virtual_memory().available
 
     def cases(self, stand_in: Case, workload_ids: Sequence[str], isolate: bool) -> Iterator[PreparedCase]:
         """Conversations need a cache that single prompts must not meet, so they get their own process."""
@@ -161,7 +204,7 @@ class _Preparer:
         )
         shapes, possible = self._shapes_on(case.label, model), {}
         for key in workload_ids:
-            shape = self._fitted(case, expansion.workloads[key], shapes[key])
+            shape = self._fitter.fitted(case, expansion.workloads[key], shapes[key])
             if isinstance(shape, InputError):
                 self.skips.append(Skip(case, expansion.workloads[key], shape))
             else:
@@ -181,6 +224,14 @@ class _Preparer:
                 lora_location=str(adapter) if adapter else None,
             )
             yield PreparedCase(case.id, case, model.location, runtime, interpreter, own, demand)
+
+    def check_unmade(self, stand_in: Case) -> None:
+        """Raise what making the case's models would raise before it began."""
+        for model in models_of(stand_in):
+            key = (model.source, model.recipe)
+            if key not in self._makeable and not self._fitter.has_model(model):
+                check_makeable(self._expansion.sources[model.source], model.recipe)
+            self._makeable.add(key)
 
     def make(self, stand_in: ModelInfo) -> LocalModel:
         key = (stand_in.source, stand_in.recipe)
@@ -228,23 +279,6 @@ class _Preparer:
                 self._unreachable.add(model.location)
         return self._served[model.location]
 
-    def _fitted(self, case: Case, workload: Workload, shape: Shape | InputError) -> Shape | InputError:
-        pipeline, users = registry.pipeline(case.model.kind), self._users
-        # The later turns of a conversation are only guessed at, so their length refuses nothing yet.
-        tokens = shape.input_tokens if isinstance(shape, Shape) and not workload.is_conversation else None
-        shape = (
-            pipeline.why_unloadable(case, users)
-            or pipeline.why_workload_is_impossible(case, workload, tokens)
-            or shape
-        )
-        if isinstance(shape, InputError) or case.model.format == "server":
-            return shape
-        shape = shape.model_copy(update={"batch": users or shape.batch})
-        alone = Demand(shapes=(shape,), keep_history=workload.is_conversation)
-        devices = self._expansion.interpreters[case.python].environment.devices
-        fix = _FEWER_USERS if users else _FEWER_TOKENS
-        return pipeline.why_memory_is_short(case, alone, devices, self._available_bytes, fix) or shape
-
     def _shape(self, pipeline: Pipeline, workload: Workload) -> Shape | InputError:
         try:
             return pipeline.shape(self._worker, workload)
@@ -262,18 +296,18 @@ def _tokenizer_crashed(model: ModelInfo, environment: Environment, lost: WorkerL
 
 
 def _refuse_prompts_that_run_nowhere(
-    expansion: Expansion, cases: Sequence[PreparedCase], skips: Sequence[Skip]
+    expansion: Expansion, cases: Sequence[tuple[Case, tuple[str, ...]]], skips: Sequence[Skip]
 ) -> None:
     """A sweep may have holes. A prompt that nothing can run is a mistake. Exact lengths are one axis."""
 
     def question(workload: Workload) -> str | None:
         return None if workload.input_tokens else workload.prompt.id
 
-    running = {
-        question(expansion.workloads[key]) for key in set().union(*(prepared.workloads for prepared in cases))
-    }
+    running_ids = {key for _, workload_ids in cases for key in workload_ids}
+    asked = {question(expansion.workloads[key]) for key in running_ids}
     for skip in skips:
-        if skip.workload and question(skip.workload) not in running:
+        if skip.workload and question(skip.workload) not in asked:
             raise skip.reason
     if not cases:
-        raise next(skip.reason for skip in skips if skip.failed)
+        failures = [skip for skip in skips if skip.failed]
+        raise (failures or skips)[0].reason

@@ -10,12 +10,12 @@ from ovbench import registry
 from ovbench.host.machine import describe_host
 from ovbench.host.privacy import is_credential
 from ovbench.models.disk import cache_root
-from ovbench.part import ScoringStage
+from ovbench.part import Pipeline, ScoringStage
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import Results, read_results
 from ovbench.runner.expand import Expansion, HostFiles, expand, runtime_for
 from ovbench.runner.kinds import prompt_workloads
-from ovbench.runner.prepare import prepare, reference_model
+from ovbench.runner.prepare import PreparedRun, locate_reference, prepare, reference_model
 from ovbench.runner.schedule import Rounds, first_schedule, fit_in_memory_together
 from ovbench.runner.session import Recorder
 from ovbench.schema.address import is_address, parse_address
@@ -55,6 +55,8 @@ class RunRequest:
     supplied: HostFiles | None = None
     any_kind: bool = False
     """Not only language models. The workloads are then fitted to the kind."""
+    dry_run: bool = False
+    """Check all that needs no download, no export and no server. Such a run stores nothing."""
 
 
 class Run:
@@ -68,6 +70,8 @@ class Run:
         self.earlier = earlier
         self.scoring = scoring
         self.is_started = False
+        self.is_checked_in_full = True
+        """False in a dry run that lacks a model."""
         self.failures: Callable[[Sequence[Trial]], object] = unresolved_failures
         """Finds the trials for which the run counts as failed."""
         plan = request.plan
@@ -76,28 +80,43 @@ class Run:
             expansion = expand(
                 plan, request.workloads or (), worker, runtime, request.supplied, any_kind=request.any_kind
             )
+            self.expansion = expansion
             record = new_record(plan, expansion, request.command)
+            pipeline = registry.pipeline(next(iter(expansion.sources.values())).kind)
             if earlier:
-                from ovbench.runner.resume import check_same_setup
+                from ovbench.runner.resume import check_same_plan, check_same_setup
 
                 check_same_setup(earlier.record, record)
+                check_same_plan(earlier.record, plan, is_scored_apart=pipeline.add_reference is None)
             if request.adjust:
                 request.adjust(expansion)
-            pipeline = registry.pipeline(next(iter(expansion.sources.values())).kind)
-            for note in pipeline.cautions([case for case, _ in expansion.cases]):
-                request.progress.note(note)
-            self.prepared = prepare(expansion, worker, request.progress, request.users, isolate=plan.isolate)
-            if plan.reference and pipeline.add_reference:
-                reference, self.scoring = reference_model(plan, expansion, request.progress), None
-                with_it = [pipeline.add_reference(reference, one, worker) for one in self.prepared.cases]
-                self.prepared = replace(self.prepared, cases=with_it)
-            elif scoring:
-                scoring.prepare(self.prepared.cases, worker)
+            self.prepared = self._prepare(pipeline, worker)
         cases = {prepared.case_id: prepared.case for prepared in self.prepared.cases}
         found = {"findings": self.prepared.findings, "model_findings": self.prepared.model_findings}
         self.record = record.model_copy(update={"cases": cases, **found})
         """What a plain run would store."""
         self.recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
+
+    def _prepare(self, pipeline: Pipeline, worker: Worker) -> PreparedRun:
+        request, plan, expansion = self.request, self.request.plan, self.expansion
+        for note in pipeline.cautions([case for case, _ in expansion.cases]):
+            request.progress.note(note)
+        reference = None
+        if plan.reference:
+            reference = locate_reference(plan, expansion, any_kind=pipeline.add_reference is not None)
+        prepared = prepare(
+            expansion, worker, request.progress, request.users, isolate=plan.isolate, dry_run=request.dry_run
+        )
+        if request.dry_run and (reference or prepared.unmade):
+            self.is_checked_in_full = False
+        elif reference and pipeline.add_reference:
+            self.scoring = None
+            model = reference_model(reference, request.progress)
+            cases = [pipeline.add_reference(model, case, worker) for case in prepared.cases]
+            return replace(prepared, cases=cases)
+        elif self.scoring:
+            self.scoring.prepare(prepared.cases, worker)
+        return prepared
 
     def start(
         self, record: RunRecord, resume: Callable[[Stored, RunRecord], RunRecord] | None = None
@@ -108,8 +127,9 @@ class Run:
             from ovbench.runner.resume import resumed_rounds, with_evaluations
 
             record = with_evaluations((resume or resumed_rounds)(self.earlier, record), record)
-        self.writer.start(record)
-        self.is_started = True
+        if not self.request.dry_run:
+            self.writer.start(record)
+            self.is_started = True
 
     def start_with_schedule(self) -> None:
         """With the schedule that the plan asks for. Trials that failed earlier will be run again."""
@@ -173,7 +193,8 @@ def open_run(
             if run.is_started and isinstance(writer, ResultWriter):
                 mark_interrupted(writer, stop)
             raise
-        run.finish()
+        if not request.dry_run:
+            run.finish()
 
 
 def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool = False) -> Results:

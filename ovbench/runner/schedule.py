@@ -7,13 +7,12 @@ import random
 import time
 from collections.abc import Callable, Sequence
 
-import psutil
-
 from ovbench import registry
 from ovbench.analysis.names import case_names
 from ovbench.analysis.rows import build_rows
 from ovbench.analysis.statistics import rounds_for_precision
 from ovbench.devices import kind_of
+from ovbench.host.memory import available_bytes
 from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.session import CaseSession, Recorder, Slot
 from ovbench.schema.address import is_address
@@ -86,7 +85,7 @@ def _fit_at_once(cases: Sequence[PreparedCase]) -> bool:
         if kind_of(device.name) != "CPU" and device.memory_mb and on_device > device.memory_mb * 2**20:
             return False
     held = sum(_MEMORY_PER_WEIGHT_BYTE * need.weights_bytes + need.cache_bytes for _, need in needs)
-    return held + _RUNTIME_BYTES * len(cases) < psutil.virtual_memory().available
+    return held + _RUNTIME_BYTES * len(cases) < available_bytes()
 
 
 class Rounds:

@@ -13,6 +13,7 @@ from ovbench.models.inspect import inspect_ir
 from ovbench.models.recipe import MANIFEST, Manifest, as_options, calibration_text, with_defaults
 from ovbench.models.resolve import locate
 from ovbench.runner.dry_run import forecast
+from ovbench.runner.run import RunRequest
 from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import ModelInfo, Recipe
@@ -58,7 +59,10 @@ def test_quality_scores_nothing_that_was_calibrated_on():
 
 def test_compression_is_an_axis_of_int4_alone(unexported, scripted_runtime):
     plan = parse_plan({"models": unexported, "weights": ["int8", "int4"], "compression": ["plain", "AWQ"]})
-    assert [(one["case"], one["compression"]) for one in forecast(plan, scripted_runtime).cases] == [
+    assert [
+        (one["case"], one["compression"])
+        for one in forecast(RunRequest(plan, runtime=scripted_runtime)).cases
+    ] == [
         ("source int8", None),
         ("source int4 plain", "plain"),
         ("source int4 awq", "awq"),
@@ -79,7 +83,7 @@ def test_refusals(unexported, scripted_runtime, monkeypatch, values, message):
     monkeypatch.chdir(unexported.parent)
     (unexported.parent / "short.txt").write_text("Hello", encoding="utf-8")
     with pytest.raises(InputError, match=message):
-        forecast(parse_plan({"models": unexported, **values}), scripted_runtime)
+        forecast(RunRequest(parse_plan({"models": unexported, **values}), runtime=scripted_runtime))
 
 
 def test_for_tune_a_fitted_int4_does_not_share_the_fate_of_a_plain_one():

@@ -9,6 +9,7 @@ import sys
 from collections import Counter
 from dataclasses import replace
 
+import psutil
 import pytest
 
 from ovbench import registry
@@ -21,6 +22,7 @@ from ovbench.report.results import analysis_of
 from ovbench.runner import prepare as prepare
 from ovbench.runner import schedule as rounds
 from ovbench.runner.dry_run import forecast
+from ovbench.runner.run import RunRequest
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.record import FORMAT_VERSION
@@ -210,11 +212,12 @@ def test_compare_ends_once_a_side_cannot_load(scripted_runtime, scripted_ir, tmp
     assert (len(measured(folder)), compared.gate.trials_failed) == (2, True)
 
 
-def test_resume_refuses_to_mix(run_scripted, monkeypatch):
+def test_resume_refuses_to_mix(run_scripted, scripted_ir, monkeypatch):
     folder = run_scripted(mode="eos").folder
     before = {path.name: path.read_bytes() for path in folder.iterdir()}
     for values, message in [
-        ({"threads": 1}, "other cases"),
+        ({"threads": 1}, "it had no --threads, and this command has --threads 1"),
+        ({"models": f"another={scripted_ir}"}, "other cases"),
         ({"prompt": "x"}, "other workloads"),
         ({"repeats": 4}, "3 repeats"),
     ]:
@@ -264,7 +267,7 @@ def test_compare_alternates_single_trials_where_memory_allows(
 ):
     if not fits:
         monkeypatch.setattr(
-            rounds.psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2**28, "total": 2**30})
+            psutil, "virtual_memory", lambda: type("Memory", (), {"available": 2**28, "total": 2**30})
         )
     values = {"prompt": "a", "mode": "fixed", "set": {"STEP_MS": [10, 12.5]}, "rounds": 3, "repeats": 4}
     compared, folder = compare_sides(
@@ -350,7 +353,7 @@ def test_exclusions_and_impossible_combinations_in_a_dry_run(plan_of, scripted_r
             { threads = 2, attention = "sdpa" },
         ]
     """
-    ahead = forecast(plan_of(text), scripted_runtime)
+    ahead = forecast(RunRequest(plan_of(text), runtime=scripted_runtime))
     assert {case["case"]: case["workloads"] for case in ahead.cases} == {
         "m CPU 1 thread PA": 1,
         "m CPU 1 thread PA lookup": 1,
@@ -367,13 +370,15 @@ def test_exclusions_and_impossible_combinations_in_a_dry_run(plan_of, scripted_r
         ("threads = 3", "rule 1 .* matches nothing"),
     ):
         with pytest.raises(InputError, match=message):
-            forecast(plan_of(text.replace("threads = 1, batch = 4", wrong)), scripted_runtime)
+            forecast(
+                RunRequest(plan_of(text.replace("threads = 1, batch = 4", wrong)), runtime=scripted_runtime)
+            )
 
 
 def test_a_plan_with_too_many_cases_is_refused_before_anything_is_looked_up(scripted_runtime):
     plan = parse_plan({"models": "./no-such-model", "set": {key: range(1000) for key in "ABCD"}})
     with pytest.raises(InputError, match="1,000,000,000,000 cases, and the limit is 20,000"):
-        forecast(plan, scripted_runtime)
+        forecast(RunRequest(plan, runtime=scripted_runtime))
 
 
 def test_compare_gives_every_round_the_repeats_that_the_first_one_chose(

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
-import psutil
 
 from ovbench.devices import kind_of
+from ovbench.host.memory import available_bytes
 from ovbench.pipelines.text.loading import core
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.machine import Limits
@@ -32,7 +32,7 @@ def measure_limits(device: str, threads: int | None) -> Limits:
     on_cpu = kind_of(device) == "CPU"
     cache_bytes = last_level_cache_bytes() if on_cpu else None
     size_bytes = max(_LEAST_BYTES, _TIMES_THE_CACHE * (cache_bytes or 0))
-    if _COPIES * size_bytes > psutil.virtual_memory().available:
+    if _COPIES * size_bytes > available_bytes():
         raise OvbenchError(
             f"the probe needs {_COPIES * size_bytes / 2**30:.1f} GiB of free memory.", "Close other programs."
         )

@@ -151,10 +151,10 @@ def why_memory_is_short(
         room = _room_bytes(device, devices, available_bytes)
         if need.weights_bytes + need.cache_bytes <= room:
             continue
-        cause = (
-            f"the weights take {_size(need.weights_bytes)} and the KV cache {_size(need.cache_bytes)}, "
-            f"but {device} has {_size(room)} of memory available."
-        )
+        taken = f"the weights take {_size(need.weights_bytes)}"
+        if need.cache_bytes:
+            taken += f" and the KV cache {_size(need.cache_bytes)}"
+        cause = f"{taken}, but {device} has {_size(room)} of memory available."
         if need.weights_bytes > room:
             return InputError(cause, "Use a smaller model or fewer bits, or free some memory.")
         if KV_CACHE_TOKENS in case.properties:

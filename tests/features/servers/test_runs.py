@@ -192,7 +192,8 @@ def test_load_time_axes_are_for_the_local_model(scripted_runtime, scripted_ir):
     server = f"far=http://127.0.0.1:{free_port()}"
     plan = parse_plan({"models": [server, f"near={scripted_ir}"], "threads": [1, 2], "attention": "SDPA"})
     cases = [
-        (each["case"], each["device"], each["attention"]) for each in forecast(plan, scripted_runtime).cases
+        (each["case"], each["device"], each["attention"])
+        for each in forecast(RunRequest(plan, runtime=scripted_runtime)).cases
     ]
     assert cases == [
         ("far", "server", None),

@@ -1,7 +1,5 @@
 """What cannot fit is refused before it is loaded or tokenized, and what fits is not."""
 
-from types import SimpleNamespace
-
 import openvino_genai as genai
 import psutil
 import pytest
@@ -92,7 +90,7 @@ def test_each_device_is_held_to_its_own_memory(device, available_gib, fits):
 def plan(tiny_ir, monkeypatch):
     """On a machine with 256 MiB to spare, so that a check that fails cannot fill the real one."""
     memory = psutil.virtual_memory()._replace(available=2**28)
-    monkeypatch.setattr("ovbench.runner.prepare.psutil", SimpleNamespace(virtual_memory=lambda: memory))
+    monkeypatch.setattr(psutil, "virtual_memory", lambda: memory)
     usual = {"models": str(tiny_ir), "prompt": ["Hi"], "max_new_tokens": 2000, "mode": "eos", "repeats": 1}
     return lambda **values: parse_plan(usual | values)
 

@@ -1,0 +1,66 @@
+"""The memory that a new process can get, also inside a container."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import psutil
+
+_OWN_GROUPS = Path("/proc/self/cgroup")
+_GROUPS = Path("/sys/fs/cgroup")
+
+
+@dataclass(frozen=True)
+class _Controller:
+    """Where one version of Linux's control groups keeps its figures."""
+
+    folder: str
+    limit_file: str
+    usage_file: str
+    file_cache_keys: tuple[str, ...]
+
+
+_VERSION_1 = _Controller(
+    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+)
+_VERSION_2 = _Controller("", "memory.max", "memory.current", ("active_file", "inactive_file"))
+
+
+def available_bytes() -> int:
+    """Return what the system can give without swapping, or less where a control group sets a limit."""
+    return min([psutil.virtual_memory().available, *_room_in_groups()])
+
+
+def _room_in_groups() -> Iterator[int]:
+    try:
+        memberships = _OWN_GROUPS.read_text(encoding="utf-8", errors="replace").splitlines()
+    except OSError:
+        return
+    for membership in memberships:
+        _, controllers, path = membership.split(":", 2)
+        if "memory" in controllers.split(","):
+            controller = _VERSION_1
+        elif not controllers:
+            controller = _VERSION_2
+        else:
+            continue
+        # Any group above may hold the limit. A container often sees only its own group, as the topmost.
+        group = PurePosixPath(path.lstrip("/"))
+        for level in (group, *group.parents):
+            room = _room_in(_GROUPS / controller.folder / level, controller)
+            if room is not None:
+                yield room
+
+
+def _room_in(group: Path, controller: _Controller) -> int | None:
+    try:
+        limit = int((group / controller.limit_file).read_bytes())
+        usage = int((group / controller.usage_file).read_bytes())
+        lines = (group / "memory.stat").read_text(encoding="ascii").splitlines()
+    except (OSError, ValueError):
+        # The group is not visible here, or its limit is "max".
+        return None
+    counters = dict(line.split() for line in lines)
+    # The usage counts cached files, which give way to a process that needs the room.
+    file_cache = sum(int(counters.get(key, 0)) for key in controller.file_cache_keys)
+    return max(0, limit - usage + file_cache)

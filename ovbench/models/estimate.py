@@ -1,0 +1,86 @@
+"""What can be told of a model before it is downloaded or exported. Every figure errs on the small side."""
+
+from typing import TYPE_CHECKING
+
+from ovbench.models import config as configs
+from ovbench.models.disk import require_space
+from ovbench.models.recipe import stored_as
+from ovbench.models.resolve import fetch
+from ovbench.models.source import Source
+from ovbench.schema.model import CacheLayout, ModelInfo, Recipe
+from ovbench.schema.progress import Progress
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+_BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 0.5}
+_TOKENIZER = "tokenizer.json"
+_ATTENTION_LAYERS = ("full_attention", "sliding_attention")
+# Settings of models in which some layers keep a compressed cache, share one, or keep none.
+_OF_A_SMALLER_CACHE = ("kv_lora_rank", "num_kv_shared_layers", "full_attention_interval", "full_attn_idxs")
+
+
+def is_at_hand(source: Source, recipe: Recipe | None) -> bool:
+    """Tell whether a model can be opened without a download, an export or a request to a server."""
+    if source.format == "server":
+        return False
+    if source.needs_export:
+        from ovbench.models import cache
+
+        request = cache.request_id(source, recipe or Recipe())
+        return cache.find_export(source, request, Progress()) is not None
+    if source.folder:
+        return True
+    from ovbench.models import hub
+
+    return hub.download_need(source).size_bytes == 0
+
+
+def check_makeable(source: Source, recipe: Recipe | None) -> None:
+    """Raise what the download or the export of a model would raise before it began."""
+    if source.hub_id:
+        from ovbench.models import hub
+
+        require_space(hub.download_need(source))
+
+
+def with_estimated_weights(source: Source, stand_in: ModelInfo) -> ModelInfo:
+    if not source.needs_export:
+        return stand_in.model_copy(update={"size_bytes": sum(source.files.values())})
+    weights = stored_as(stand_in.recipe or Recipe())
+    parameters = source.weight_bytes / (2 if configs.is_16_bit(source.config) else 4)
+    size_bytes = int(parameters * _BYTES_PER_WEIGHT[weights])
+    return stand_in.model_copy(update={"size_bytes": size_bytes, "weights": weights})
+
+
+def estimated_cache_layout(source: Source) -> CacheLayout | None:
+    """Work out the KV cache of a model whose every layer has ordinary attention."""
+    nested = source.config.get("text_config")
+    config = nested if isinstance(nested, dict) else source.config
+    if configs.has_mamba_layers(config) or any(config.get(key) for key in _OF_A_SMALLER_CACHE):
+        return None
+    layer_types = config.get("layer_types") or []
+    if not isinstance(layer_types, list) or any(kind not in _ATTENTION_LAYERS for kind in layer_types):
+        return None
+    sizes = {key: size for key, size in config.items() if type(size) is int and size > 0}
+    if not sizes.keys() >= {"num_hidden_layers", "num_key_value_heads", "num_attention_heads", "hidden_size"}:
+        return None
+    head_size = sizes.get("head_dim", sizes["hidden_size"] // sizes["num_attention_heads"])
+    keys_per_token = sizes["num_hidden_layers"] * sizes["num_key_value_heads"] * head_size
+    return CacheLayout(values_per_token=2 * keys_per_token)
+
+
+def original_tokenizer(source: Source) -> "Tokenizer | None":
+    """Open the model's tokenizer.json. Without a sound one, the exported tokenizer has to be waited for."""
+    if _TOKENIZER not in source.files:
+        return None
+    from tokenizers import Tokenizer
+
+    path = fetch(source, [_TOKENIZER]) / _TOKENIZER
+    try:
+        tokenizer = Tokenizer.from_file(str(path))
+    except Exception:  # The library raises nothing more particular.
+        return None
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
