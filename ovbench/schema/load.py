@@ -13,7 +13,7 @@ Cache = Literal["cold", "warm"] | None
 KV_CACHE_TOKENS = "kv_cache_tokens"
 MAX_BATCHED_TOKENS = "max_batched_tokens"
 BLOCK_TOKENS = 512
-"""What one of a trace's hash ids stands for."""
+"""What one of a trace's hash ids stands for, unless its Arrival says otherwise."""
 
 
 class Slo(Frozen):
@@ -40,6 +40,8 @@ class Arrival(Frozen):
     output_tokens: int
     blocks: tuple[int, ...] = ()
     """The input's hash ids, numbered from 0 as they first appear. What follows them is the request's own."""
+    block_tokens: int = BLOCK_TOKENS
+    """How many tokens each of `blocks` stands for."""
 
 
 class Load(Frozen):

@@ -28,7 +28,7 @@ class LoadOptions:
     rate: Annotated[str | None, Parameter(metavar="R,...")] = None
     "An open loop: requests a second, arriving at random whether or not others have been answered."
     trace: Annotated[str | None, Parameter(metavar="FILE")] = None
-    "Replay the times and lengths of real requests: Mooncake's JSON Lines, or a CSV as Azure publishes."
+    "Replay the times and lengths of real requests, as Mooncake, Bailian, Azure or BurstGPT publish them."
     speed: Annotated[str | None, Parameter(metavar="X,...")] = None
     "Replay the trace this many times as fast (default 1)."
     requests: Number = None

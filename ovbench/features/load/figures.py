@@ -8,7 +8,7 @@ from typing import Any
 
 from ovbench.analysis.metrics import Metric, percentile
 from ovbench.pipelines.text.metrics import is_one_burst
-from ovbench.schema.load import BLOCK_TOKENS, Load, LoadTest, Request, Slo
+from ovbench.schema.load import Load, LoadTest, Request, Slo
 
 PERCENTS = (50, 90, 99)
 _FEWEST_FOR_A_MEDIAN = 5
@@ -116,10 +116,10 @@ def _of_the_trace(load: Load) -> dict[str, float | None]:
     # The most tokens of each block that have come after the same blocks, as a prefix cache needs it.
     seen: dict[tuple[int, int], int] = {}
     shared = 0
-    for each in load.trace:
+    for arrival in load.trace:
         path = 0
-        for place, block in enumerate(each.blocks):
-            tokens = min(BLOCK_TOKENS, each.input_tokens - place * BLOCK_TOKENS)
+        for place, block in enumerate(arrival.blocks):
+            tokens = min(arrival.block_tokens, arrival.input_tokens - place * arrival.block_tokens)
             shared += min(tokens, before := seen.get(key := (path, block), 0))
             seen[key], path = max(tokens, before), hash(key)
     return {

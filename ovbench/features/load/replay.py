@@ -1,6 +1,5 @@
 """Prompts for a trace, which has only their lengths and says which of their blocks are equal."""
 
-import itertools
 import re
 import secrets
 from collections.abc import Sequence
@@ -47,8 +46,12 @@ class Replay:
 
     def __getitem__(self, index: int) -> tuple[Workload, TurnInput]:
         asked = self._trace[index]
-        blocks = map(self._block, itertools.chain(asked.blocks, itertools.repeat(self._shared + index)))
-        tokens = tuple(itertools.islice(itertools.chain.from_iterable(blocks), asked.input_tokens))
+        made: list[Any] = []
+        for block in asked.blocks:
+            made += self._block(block, asked.block_tokens)
+        while len(made) < asked.input_tokens:
+            made += self._block(self._shared + index, BLOCK_TOKENS)
+        tokens = tuple(made[: asked.input_tokens])
         text = "".join(tokens) if self._as_text else None
         if text:
             tokens = tuple(self._tokenizer.encode(text)) if self._sample.token_ids else ()
@@ -57,9 +60,9 @@ class Replay:
             self._sample.model_copy(update={"token_ids": tokens, "text": text}),
         )
 
-    def _block(self, block: int) -> list[Any]:
+    def _block(self, block: int, size: int) -> list[Any]:
         # The lowest digit comes first, so that two blocks part as early as they can.
         number, base = self._first + block, len(self._digits)
         spelled = [self._digits[number // base**place % base] for place in range(_NUMBER_TOKENS)]
-        start = block * BLOCK_TOKENS % (len(self._prose) - BLOCK_TOKENS)
-        return spelled + self._prose[start : start + BLOCK_TOKENS - _NUMBER_TOKENS]
+        start = block * size % (len(self._prose) - BLOCK_TOKENS)
+        return spelled + self._prose[start : start + size - _NUMBER_TOKENS]

@@ -1,141 +1,139 @@
-"""A trace of real traffic: Mooncake's JSON Lines, or a CSV of times and lengths as Azure publishes."""
+"""A trace of real traffic, as Mooncake, Bailian, Azure or BurstGPT publish it, or as a user writes it."""
 
-import contextlib
-import csv
 import heapq
-import json
 import re
-from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import Literal, NamedTuple
 
-from ovbench.inputs.text import as_text, note, open_user_file
+from ovbench.features.load.trace_lines import INPUT, OUTPUT, SHAPES, TIME, Fields, TraceLines, at_line
+from ovbench.inputs.text import note
 from ovbench.schema.errors import InputError
-from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_REQUESTS, MAX_TITLE_LINES, MAX_TOKENS
+from ovbench.schema.input_limits import MAX_REQUESTS, MAX_TOKENS
 from ovbench.schema.load import BLOCK_TOKENS, Arrival
 from ovbench.schema.text import counted, excerpt
 
-_TIME = ("timestamp", "timestamp_ms", "timestamp_s")
-_INPUT = ("input_length", "ContextTokens", "input_tokens")
-_OUTPUT = ("output_length", "GeneratedTokens", "output_tokens")
-_NAMES = {
-    name.lower().replace("_", ""): name for name in (*_TIME, *_INPUT, *_OUTPUT, "hash_ids", "NumImages")
-}
-_SHAPES = (
-    "A trace is JSON Lines with timestamp, input_length and output_length, or a CSV with the columns "
-    "TIMESTAMP, ContextTokens and GeneratedTokens."
-)
-_Fields = Mapping[str | None, Any]
+_Publisher = Literal["Bailian", "BurstGPT", "Mooncake"] | None
+_BAILIAN_BLOCK_TOKENS = 16
+_NUMBER = re.compile(r"-?\d{1,20}(\.\d+)?(e-\d+)?")
+# Not 1.000, which is a thousand in much of Europe.
+_WHOLE_NUMBER = re.compile(r"(\d{1,9})(\.00?)?")
+_HASH_ID = re.compile(r"[^\s,;\[\]'\"]+")
+
+
+class _Request(NamedTuple):
+    """Requests sort by their time, and then by their line."""
+
+    at_ms: float
+    line: int
+    input_tokens: int
+    output_tokens: int
+    hash_ids: str
+    """As written, since millions of separate ids would fill the memory."""
+    has_pictures: bool
 
 
 def read_trace(path: Path, encoding: str | None = None) -> list[Arrival]:
-    """In order of time, and no more than one over what a level takes."""
-    lines = _first_lines(path, encoding)
-    filled = [(number, line) for number, line in enumerate(lines, 1) if re.match(r"[\s,;\"]*+[^#]", line)]
-    is_json = any(line.lstrip().startswith("{") for _, line in filled[:MAX_TITLE_LINES])
-    header, delimiter = ([], "") if is_json else _header(filled, path)
+    """Read the requests in order of time, and no more than one over what a level takes."""
+    lines = TraceLines(path, encoding)
+    publisher = _publisher(lines.names())
+    block_tokens = _BAILIAN_BLOCK_TOKENS if publisher == "Bailian" else BLOCK_TOKENS
     requests = []
-    for number, line in filled:
-        try:
-            if fields := _json_fields(line) if is_json else _row_fields(line, header, delimiter):
-                lengths = _length(fields, _INPUT), _length(fields, _OUTPUT)
-                requests.append((_time_ms(fields), number, *lengths, _hash_ids(fields, lengths[0])))
-        except InputError as error:
-            raise InputError(f"{path}, line {number}: {error.cause}", error.fix) from None
-    if not requests:
-        raise InputError(f"{path} has no request.", _SHAPES)
-    requests = heapq.nsmallest(MAX_REQUESTS + 1, requests)
-    blocks: dict[object, int] = {}
-    return [
-        Arrival(
-            line=line,
-            at_ms=round(at_ms - requests[0][0], 3),
-            input_tokens=input_tokens,
-            output_tokens=output_tokens,
-            blocks=tuple(blocks.setdefault(each, len(blocks)) for each in hash_ids),
-        )
-        for at_ms, line, input_tokens, output_tokens, hash_ids in requests
-    ]
-
-
-def _first_lines(path: Path, encoding: str | None) -> list[str]:
-    """Azure's week of traffic is a gigabyte, and far more than a level takes."""
-    with open_user_file(path) as file:
-        start, has_more = file.read(MAX_FILE_BYTES), file.read(1)
-    lines = as_text(start, path, encoding).split("\n")
-    if has_more:
-        del lines[-1]
+    for number, fields in lines:
+        with at_line(path, number):
+            requests.append(_request(number, fields, publisher, block_tokens))
+    requests = _without_failed(requests, path)
+    if pictured := sum(request.has_pictures for request in requests):
         note(
-            f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB, so only {len(lines):,} lines of it are read."
+            f"{path}: {pictured:,} of {counted(len(requests), 'request')} had pictures. Text of the same "
+            "length is sent in their place."
         )
-    return lines
+    return _arrivals(heapq.nsmallest(MAX_REQUESTS + 1, requests), block_tokens)
 
 
-def _name(written: str) -> str | None:
-    return _NAMES.get(re.sub(r"[\W_]", "", written.lower()))
+def _publisher(names: set[str]) -> _Publisher:
+    """Tell by its fields whose trace this is. All three write `timestamp`, but not in one unit."""
+    if "parent_chat_id" in names:
+        return "Bailian"
+    if "Request tokens" in names:
+        return "BurstGPT"
+    if "hash_ids" in names:
+        return "Mooncake"
+    return None
 
 
-def _header(filled: list[tuple[int, str]], path: Path) -> tuple[list[str | None], str]:
-    """Takes it off `filled`, with any title above it."""
-    for index, (_, line) in enumerate(filled[: MAX_TITLE_LINES + 1]):
-        for delimiter in ",;\t|":
-            names = list(map(_name, line.split(delimiter)))
-            if sum(map(bool, names)) > 1:
-                del filled[: index + 1]
-                return names, delimiter
-    raise InputError(f"{path} has neither a JSON object on each line nor a trace's columns.", _SHAPES)
+def _request(line: int, fields: Fields, publisher: _Publisher, block_tokens: int) -> _Request:
+    if fields.get("NumImages", "") not in ("", "0"):
+        raise InputError("the request has pictures, which are not replayed.", "Remove the lines with any.")
+    input_tokens = _length(fields, INPUT)
+    output_tokens = _length(fields, OUTPUT)
+    at_ms = _time_ms(fields, publisher)
+    hash_ids = fields.get("hash_ids", "")
+    if hash_ids:
+        _check_hash_ids(hash_ids, input_tokens, block_tokens)
+    has_pictures = fields.get("type") == "image"
+    return _Request(at_ms, line, input_tokens, output_tokens, hash_ids, has_pictures)
 
 
-def _row_fields(line: str, header: list[str | None], delimiter: str) -> _Fields | None:
-    try:
-        cells = [
-            cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
-        ]
-    except csv.Error as error:
-        raise InputError(f"this is no row of a table: {error}.", _SHAPES) from None
-    if any(cells[len(header) :]):
-        raise InputError("the row has more cells than the header.", "Write numbers without commas.")
-    fields = dict(zip(header, cells, strict=False))
-    # The header comes again where two files were joined.
-    return None if any(name and _name(cell) == name for name, cell in fields.items()) else fields
+def _without_failed(requests: list[_Request], path: Path) -> list[_Request]:
+    """Leave out the requests that lack an input or an answer, which is how a trace records a failure."""
+    answered = []
+    failed = []
+    for request in requests:
+        if request.input_tokens and request.output_tokens:
+            answered.append(request)
+        else:
+            failed.append(request)
+    if not answered:
+        raise InputError(f"{path} has no request with both input and output tokens.", SHAPES)
+    if failed:
+        note(
+            f"{path}: {len(failed):,} of {counted(len(requests), 'request')} failed, with 0 input or output "
+            f"tokens, and will be left out. The first is on line {failed[0].line}."
+        )
+    return answered
 
 
-def _json_fields(line: str) -> _Fields:
-    with contextlib.suppress(ValueError, RecursionError):
-        if isinstance(record := json.loads(line), dict) and record:
-            return {_name(key): value for key, value in record.items()}
-    raise InputError("this is not one whole JSON object.", _SHAPES)
+def _arrivals(requests: list[_Request], block_tokens: int) -> list[Arrival]:
+    """Count the times from the first request, and number the hash ids as they first appear."""
+    block_numbers: dict[str, int] = {}
+    arrivals = []
+    for request in requests:
+        hash_ids = _HASH_ID.findall(request.hash_ids)
+        blocks = tuple(block_numbers.setdefault(hash_id, len(block_numbers)) for hash_id in hash_ids)
+        arrivals.append(
+            Arrival(
+                line=request.line,
+                at_ms=round(request.at_ms - requests[0].at_ms, 3),
+                input_tokens=request.input_tokens,
+                output_tokens=request.output_tokens,
+                blocks=blocks,
+                block_tokens=block_tokens,
+            )
+        )
+    return arrivals
 
 
-def _field(fields: _Fields, names: tuple[str, ...]) -> tuple[str, str]:
+def _field(fields: Fields, names: tuple[str, ...]) -> tuple[str, str]:
     for name in names:
-        if fields.get(name) not in (None, ""):
-            return name, str(fields[name])
-    raise InputError(f"the request has no {names[0]} or {names[1]}.", _SHAPES)
+        if fields.get(name):
+            return name, fields[name]
+    raise InputError(f"the request has no {names[0]} or {names[1]}.", SHAPES)
 
 
-def _length(fields: _Fields, names: tuple[str, ...]) -> int:
+def _length(fields: Fields, names: tuple[str, ...]) -> int:
     name, text = _field(fields, names)
-    # Not 1.000, which is a thousand in much of Europe.
-    if not (found := re.fullmatch(r"(\d{1,9})(\.00?)?", text)) or not 0 < int(found[1]) <= MAX_TOKENS:
-        fix = f"It should be a whole number from 1 to {MAX_TOKENS}. Correct the line, or remove it."
+    found = _WHOLE_NUMBER.fullmatch(text)
+    if not found or int(found[1]) > MAX_TOKENS:
+        fix = f"It should be a whole number up to {MAX_TOKENS}. Correct the line, or remove it."
         raise InputError(f'{name} cannot be "{excerpt(text)}".', fix)
     return int(found[1])
 
 
-def _time_ms(fields: _Fields) -> float:
-    name, text = _field(fields, _TIME)
-    if re.fullmatch(r"-?\d{1,20}(\.\d+)?(e-\d+)?", text):
-        # Mooncake counts milliseconds, but most tables of other origin count seconds.
-        as_mooncake = not isinstance(fields[name], str) or ("input_length" in fields and text.isdigit())
-        is_unix_time_in_s = 1e9 < float(text) < 1e10
-        if name == "timestamp" and (is_unix_time_in_s or not as_mooncake):
-            raise InputError(
-                f"the timestamp {text} could be seconds or milliseconds.",
-                "Name it timestamp_s or timestamp_ms.",
-            )
-        return float(text) * (1000 if name == "timestamp_s" else 1)
+def _time_ms(fields: Fields, publisher: _Publisher) -> float:
+    name, text = _field(fields, TIME)
+    if _NUMBER.fullmatch(text):
+        return float(text) * _unit_ms(name, text, publisher)
     try:
         time = datetime.fromisoformat(text)
     except ValueError:
@@ -144,14 +142,31 @@ def _time_ms(fields: _Fields) -> float:
     return 1000 * time.replace(tzinfo=time.tzinfo or UTC).timestamp()
 
 
-def _hash_ids(fields: _Fields, input_tokens: int) -> list[str]:
-    if fields.get("NumImages") not in (None, "", "0", 0):
-        raise InputError("the request has pictures, which are not replayed.", "Remove the lines with any.")
-    ids = re.findall(r"[^\s,;\[\]'\"]+", str("" if fields.get("hash_ids") is None else fields["hash_ids"]))
+def _unit_ms(name: str, number: str, publisher: _Publisher) -> int:
+    """Return the milliseconds in a time's unit, which its field's name or else its publisher tells."""
+    if name == "timestamp_ms":
+        return 1
+    if name == "timestamp_s" or publisher in ("Bailian", "BurstGPT"):
+        return 1000
+    # Other tools write seconds under Mooncake's names. Its own times are whole, and count from 0.
+    is_unix_time_in_s = 1e9 < float(number) < 1e10
+    if publisher == "Mooncake" and number.isdigit() and not is_unix_time_in_s:
+        return 1
+    raise InputError(
+        f"the timestamp {number} could be seconds or milliseconds.",
+        "Rename the field to timestamp_s or timestamp_ms.",
+    )
+
+
+def _check_hash_ids(written: str, input_tokens: int, block_tokens: int) -> None:
+    # As an id, a spreadsheet's error would make every request that has it share its input.
+    if "#" in written:
+        raise InputError(f'hash_ids cannot be "{excerpt(written)}".', "Correct the cell, or empty it.")
+    count = len(_HASH_ID.findall(written))
     # The last block may be a part of one, with or without an id.
-    if ids and abs(len(ids) - input_tokens / BLOCK_TOKENS) >= 1:
+    if count and abs(count - input_tokens / block_tokens) >= 1:
         raise InputError(
-            f"{counted(input_tokens, 'token')} do not make {counted(len(ids), 'block')} of {BLOCK_TOKENS}.",
-            f"Give hash_ids one id for every {BLOCK_TOKENS} tokens of the input, or leave them out.",
+            f"{counted(input_tokens, 'token')} do not make {counted(count, 'block')} of {block_tokens}.",
+            f"Give hash_ids one id for every {block_tokens} tokens of the input. Or leave them out, and "
+            "name the time timestamp_s or timestamp_ms.",
         )
-    return ids

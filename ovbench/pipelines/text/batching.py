@@ -28,7 +28,7 @@ from ovbench.pipelines.text.tokenizer import Prompter, TextPrompter
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
-from ovbench.schema.load import BLOCK_TOKENS, KV_CACHE_TOKENS, MAX_BATCHED_TOKENS
+from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS
 
 _NO_ROOM = "GenAI's scheduler found no room for it in the KV cache."
 
@@ -61,6 +61,7 @@ class BatchingSubmitter:
         device = effective.get("EXECUTION_DEVICES", device)
         # Nothing is ever forgotten under load, so no prompts are run for it.
         self._reuse: Reuse = PrefixReuse(cache, device, lambda _: None) if case.prefix_cache else NoReuse()
+        self._fewest_shared_tokens = block_tokens(device) * (cache.checkpoint_blocks or 1)
         self._description = Description(
             backend="genai",
             execution_devices=tuple(effective.get("EXECUTION_DEVICES", "").split()),
@@ -110,7 +111,7 @@ class BatchingSubmitter:
         ended = [flight for flight, handle in self._handles.items() if _drain(flight, handle, now_s)]
         # Blocks can be shared once they are read, and prompts are read in their order.
         for flight in self._handles if self._case.prefix_cache else ():
-            if len(flight.step_times_s) <= 1 and len(flight.prepared.token_ids) >= BLOCK_TOKENS:
+            if len(flight.step_times_s) <= 1 and len(flight.prepared.token_ids) >= self._fewest_shared_tokens:
                 self._reuse.end(flight.prepared.token_ids, ())
             if not flight.step_times_s:
                 break

@@ -36,9 +36,32 @@ TIMESTAMP,ContextTokens,GeneratedTokens
 2024-02-29 23:59:59.7500010,40,30
 2024-03-01 00:00:00.4000010,700,5
 """
+BURSTGPT = """\
+Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type
+7,small,600,12,612,API log
+7.25,large,40,30,70,Conversation log
+7.9,small,700,5,705,API log
+"""
+BURSTGPT_WITH_SESSIONS = """\
+Timestamp,Session ID,Elapsed time,Model,Request tokens,Response tokens,Total tokens,Log Type
+19000007.0,,3,small,600,12,612,API log
+19000007.25,0a1b-2c3d,41,large,40,30,70,Conversation log
+19000007.9,,0,small,700,5,705,API log
+"""
 HEADER = AZURE.partition("\n")[0] + "\n"
 ASKED = [(0, 600, 12), (250, 40, 30), (900, 700, 5)]
 SETTINGS = workload(mode="fixed", filler=" ".join(f"w{number}" for number in range(700)))
+
+
+def bailian(*requests):
+    """Each request is its time in seconds, its two lengths and its hash ids."""
+    keys = ("timestamp", "input_length", "output_length", "hash_ids")
+    chat = {"chat_id": 1, "parent_chat_id": -1, "type": "text", "turn": 1}
+    return "".join(json.dumps(chat | dict(zip(keys, request, strict=True))) + "\n" for request in requests)
+
+
+# The second repeats 48 tokens of the first. The third has those blocks too, but after another start.
+BAILIAN = bailian((3, 70, 4, [1, 2, 3, 4, 5]), (4, 90, 4, [1, 2, 3, 6, 7, 8]), (5, 40, 4, [9, 2, 3]))
 
 
 @pytest.fixture
@@ -52,8 +75,8 @@ def written(tmp_path):
 
 @pytest.fixture
 def replayed(written, tmp_path, capsys):
-    def run(model, *words):
-        words = [model, "--trace", written(), *words, "--out", tmp_path / "out", "--json"]
+    def run(model, *words, text=MOONCAKE):
+        words = [model, "--trace", written(text), *words, "--out", tmp_path / "out", "--json"]
         assert main(["load", *map(str, words)]) == 0
         trials = [trial for trial in stored_trials(tmp_path / "out") if trial["phase"] == "measured"]
         return json.loads(capsys.readouterr().out), [trial["payload"]["requests"] for trial in trials]
@@ -85,6 +108,14 @@ def each(key, levels):
         AZURE.replace("010,", "+02:00,") + HEADER,
         "timestamp_s,input_tokens,output_tokens,user\n7,600,12,a\n7.25,40.0,30,b\n7.9,700,5,c",
         'timestamp,input_length,output_length,hash_ids\n0,600,12,"[0, 1]"\n250,40,30,\n900,700,5,0',
+        MOONCAKE.replace(', "hash_ids": [70, 71]', ""),
+        MOONCAKE.replace("timestamp", "timestamp_ms").replace("250", "250.0").replace("hash_ids", "other"),
+        BURSTGPT,
+        BURSTGPT_WITH_SESSIONS,
+        bailian((20.125, 600, 12, list(range(38))), (20.375, 40, 30, [0, 1, 50]), (21.025, 700, 5, [])),
+        "# Exported on Monday\n" + AZURE + "# The end\n#\n",
+        "share,timestamp_ms,input_tokens,output_tokens\n0.5,0,600,12\n#DIV/0!,250,40,30\n#N/A,900,700,5",
+        "timestamp_s,input_tokens,output_tokens\n0,600,12\noutput_tokens,input_tokens,timestamp_s\n30,40,0.25\n5,700,0.9",
     ],
 )
 def test_each_shape_gives_the_same_requests(text, written):
@@ -93,10 +124,46 @@ def test_each_shape_gives_the_same_requests(text, written):
 
 def test_a_large_trace_gives_its_first_whole_lines(written, monkeypatch):
     # The limit falls within the last number, where 5 would pass for 512.
-    monkeypatch.setattr("ovbench.features.load.trace.MAX_FILE_BYTES", len(AZURE) - 1)
+    monkeypatch.setattr("ovbench.features.load.trace_lines.MAX_FILE_BYTES", len(AZURE) - 1)
     (path := written()).write_bytes(AZURE.replace(",5\n", ",512\n").encode())
     with pytest.warns(InputWarning, match="only 3 lines"):
         assert [one.output_tokens for one in read_trace(path)] == [12, 30]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+def test_a_trace_of_too_many_lines_gives_its_first_whole_lines(encoding, written, monkeypatch):
+    monkeypatch.setattr("ovbench.features.load.trace_lines.MAX_LINES", 50)
+    monkeypatch.setattr("ovbench.inputs.text.MAX_LINES", 50)
+    rows = "".join(f"{second},small,10,512,522,API log\n" for second in range(99))
+    path = written()
+    path.write_text(BURSTGPT.splitlines(keepends=True)[0] + rows, encoding=encoding)
+    with pytest.warns(InputWarning, match="only (49|50) lines"):
+        trace = read_trace(path)
+    assert [arrival.at_ms for arrival in trace[:48]] == list(range(0, 48_000, 1000))
+    assert {arrival.output_tokens for arrival in trace} == {512}
+
+
+def test_failed_requests_are_left_out_and_counted(written):
+    header = BURSTGPT.splitlines()[0]
+    rows = ["29,a,80,0,80,API log", "30,a,24,5,29,API log", "31,a,0,0,0,API log", "34,b,48,9,57,API log"]
+    with pytest.warns(InputWarning, match="2 of 4 requests .* left out. The first is on line 2"):
+        trace = read_trace(written("\n".join([header, *rows])))
+    assert [(arrival.line, arrival.at_ms) for arrival in trace] == [(3, 0), (5, 4000)]
+
+
+def test_bailians_pictures_are_sent_as_text_with_a_note(written):
+    with pytest.warns(InputWarning, match="1 of 3 requests had pictures"):
+        trace = read_trace(written(BAILIAN.replace('"text"', '"image"', 1)))
+    assert [arrival.input_tokens for arrival in trace] == [70, 90, 40]
+
+
+def test_bailian_counts_seconds_and_shares_blocks_of_16_tokens(written):
+    load = Load(workload_ids=("w",), speed=1, trace=read_trace(written(BAILIAN)))
+    first, second, third = (prepared.token_ids for _, prepared in replay(load.trace))
+    assert (len(first), len(second), len(third)) == (70, 90, 40)
+    assert (shared(first, second), shared(first, third)) == (48, 0)
+    figures = level_figures(Load.model_validate_json(load.model_dump_json()), [])
+    assert (figures["trace_s"], figures["shared_input_share"]) == (2, 48 / 200)
 
 
 def test_lines_and_equal_blocks_are_kept(written):
@@ -111,7 +178,21 @@ def test_lines_and_equal_blocks_are_kept(written):
         (HEADER, "no request"),
         (MOONCAKE[:-9], "line 3: this is not one whole JSON"),
         ('{"prompt": "Hi"}', "line 1: the request has no input_length"),
-        (MOONCAKE.replace(": 30", ": 0"), 'line 2: output_length cannot be "0"'),
+        (MOONCAKE.replace(": 30", ": -1"), 'line 2: output_length cannot be "-1"'),
+        (HEADER + "2024-03-01 00:00:00,600,0", "no request with both"),
+        (MOONCAKE.replace("250", "0.25"), "line 2: the timestamp 0.25 could be seconds or milliseconds"),
+        (MOONCAKE.replace("250", "2.0"), "line 2: the timestamp 2.0 could be seconds or milliseconds"),
+        (MOONCAKE.replace(": 0,", ": 1700000005,"), "line 1: the timestamp 1700000005 could be seconds"),
+        ('{"timestamp": 20.125, "input_length": 40, "output_length": 4}', "could be seconds"),
+        ('{"timestamp": 20, "input_length": 40, "output_length": 4}', "could be seconds"),
+        (AZURE + "#DIV/0!,5,5", 'line 5: timestamp cannot be "#DIV/0!"'),
+        (AZURE + '"#N/A",5,5', 'line 5: timestamp cannot be "#N/A"'),
+        (AZURE + "########,5,5", 'line 5: timestamp cannot be "########"'),
+        (AZURE + ",#WERT!,5", 'line 5: ContextTokens cannot be "#WERT!"'),
+        (MOONCAKE + "#REF!", "line 4: this is not one whole JSON"),
+        ("timestamp_s,input_tokens,output_tokens,hash_ids\n0,5,5,#N/A", 'line 2: hash_ids cannot be "#N/A"'),
+        ("timestamp_s,input_tokens,output_tokens,Input tokens\n0,5,5,6", "line 1: two columns are named"),
+        (bailian((0, 600, 5, [1, 2])), "line 1: 600 tokens do not make 2 blocks of 16"),
         (MOONCAKE.replace("250", "NaN"), 'line 2: timestamp cannot be "nan"'),
         (MOONCAKE.replace("[9]", "[9, 8, 7]"), "line 2: 40 tokens do not make 3 blocks of 512"),
         (AZURE.replace(",600", ",1.000"), 'line 2: ContextTokens cannot be "1.000"'),
@@ -249,6 +330,15 @@ def test_genai_replays_exact_lengths_and_meets_its_cache_only_where_blocks_repea
     assert each("output_tokens", levels) == 4 * [[12, 30, 5]]
     assert each("cache", levels) == 2 * [["cold"] * 3] + 2 * [["cold", "cold", "warm"]]
     assert "no-chat-template" not in {finding["code"] for finding in printed["findings"]}
+
+
+def test_genai_meets_its_cache_in_a_short_prompt_that_is_still_being_answered(tiny_ir, replayed):
+    # The second is due just after the first was sent, and long before its 400 tokens are written.
+    text = bailian((0, 70, 400, [1, 2, 3, 4, 5]), (0.02, 90, 4, [1, 2, 3, 6, 7, 8]), (0.02, 40, 4, [9, 2, 3]))
+    printed, levels = replayed(tiny_ir, "--prefix-cache", text=text)
+    assert each("input_tokens", levels) == [[70, 90, 40]]
+    assert each("cache", levels) == [["cold", "warm", "cold"]]
+    assert printed["rows"][0]["shared_input_share"] == 48 / 200
 
 
 def test_llama_server_counts_the_lengths_of_the_trace(tiny_gguf, replayed):
