@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ovbench.inputs.text import as_text, note, open_user_file
+from ovbench.inputs.text import as_text, note, open_user_file, without_fence
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINES, MAX_TITLE_LINES
 
@@ -101,7 +101,7 @@ def _first_lines(path: Path, encoding: str | None) -> list[str]:
         # UTF-16 and UTF-32 can be cut only between their units.
         start = start[: end - end % 4]
         has_more = True
-    lines = as_text(start, path, encoding).split("\n")
+    lines = without_fence(as_text(start, path, encoding)).split("\n")
     if has_more:
         del lines[-1]
         note(

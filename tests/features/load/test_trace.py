@@ -111,6 +111,7 @@ def each(key, levels):
         MOONCAKE.replace(', "hash_ids": [70, 71]', ""),
         MOONCAKE.replace("timestamp", "timestamp_ms").replace("250", "250.0").replace("hash_ids", "other"),
         BURSTGPT,
+        f"```csv\n{BURSTGPT}```\n",
         BURSTGPT_WITH_SESSIONS,
         bailian((20.125, 600, 12, list(range(38))), (20.375, 40, 30, [0, 1, 50]), (21.025, 700, 5, [])),
         "# Exported on Monday\n" + AZURE + "# The end\n#\n",
@@ -333,8 +334,8 @@ def test_genai_replays_exact_lengths_and_meets_its_cache_only_where_blocks_repea
 
 
 def test_genai_meets_its_cache_in_a_short_prompt_that_is_still_being_answered(tiny_ir, replayed):
-    # The second is due just after the first was sent, and long before its 400 tokens are written.
-    text = bailian((0, 70, 400, [1, 2, 3, 4, 5]), (0.02, 90, 4, [1, 2, 3, 6, 7, 8]), (0.02, 40, 4, [9, 2, 3]))
+    # The second is due after the first was read, and before its 600 tokens are written.
+    text = bailian((0, 70, 600, [1, 2, 3, 4, 5]), (0.2, 90, 4, [1, 2, 3, 6, 7, 8]), (0.2, 40, 4, [9, 2, 3]))
     printed, levels = replayed(tiny_ir, "--prefix-cache", text=text)
     assert each("input_tokens", levels) == [[70, 90, 40]]
     assert each("cache", levels) == [["cold", "warm", "cold"]]
