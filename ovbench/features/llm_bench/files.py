@@ -68,7 +68,8 @@ def generation_of(values: Mapping[str, object], place: str, name: Callable[[str]
     return line
 
 
-def json_run(report: Mapping[str, Any], path: Path) -> Run:
+def json_runs(report: Mapping[str, Any], path: Path) -> list[Run]:
+    """Read one report. It holds one run, unless the results of others were added to it."""
     match report:
         case {"metadata": dict(metadata), "perfdata": {"results": list(results), **process}}:
             pass
@@ -81,11 +82,11 @@ def json_run(report: Mapping[str, Any], path: Path) -> Run:
         place = f"{path}, result {number}"
         if not isinstance(result, dict):
             raise InputError(f"{place} is no object.", AS_WRITTEN)
-        values = metadata | result | (loading if number == 1 else {})
+        values = metadata | result | (loading if result == results[0] else {})
         stated = {key: values[key] for key in _READ if values.get(key) not in (None, "", -1)}
         run.append(generation_of(stated, place))
         check_times(run[-1], place, AS_WRITTEN)
-    return run
+    return _split_into_runs(run, path)
 
 
 def csv_runs(text: str, path: Path) -> list[Run] | None:

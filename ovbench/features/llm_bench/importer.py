@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from ovbench.features.llm_bench.convert import llm_bench_entries
-from ovbench.features.llm_bench.files import csv_runs, json_run
+from ovbench.features.llm_bench.files import csv_runs, json_runs
 from ovbench.features.llm_bench.formats import (
     AS_WRITTEN,
     UNSTATED,
@@ -61,7 +61,7 @@ def import_report(path: Path, encoding: str | None = None) -> Stored:
 
 def _json_entries(values: list[Any], path: Path) -> list[Entry]:
     if all(isinstance(value, dict) and "perfdata" in value for value in values):
-        runs = [json_run(value, path) for value in values]
+        runs = [run for value in values for run in json_runs(value, path)]
         check_count(sum(map(len, runs)), path)
         return llm_bench_entries(runs, path)
     if all(isinstance(value, dict) and "n_gen" in value for value in values):

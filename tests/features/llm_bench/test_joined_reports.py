@@ -5,7 +5,7 @@ import random
 import pytest
 
 from ovbench.schema.errors import InputError
-from tests.features.llm_bench.reports import HEADER, csv_text, imported, line
+from tests.features.llm_bench.reports import HEADER, csv_text, imported, json_text, line
 
 KEYS = ("label", "prompt_id", "turn", "processes", "trials", "load_s", "tpot_ms_low", "tpot_ms_high")
 
@@ -68,3 +68,17 @@ def test_sorted_rows_without_usable_times_are_refused(tmp_path, order, header):
     text = csv_text(order(undated(one for run in RUNS for one in run)), header)
     with pytest.raises(InputError, match="several runs of wren-1b, and which row belongs to which"):
         imported(tmp_path, text)
+
+
+@pytest.mark.parametrize("write", [csv_text, json_text])
+def test_rows_that_stand_twice_count_once(tmp_path, write):
+    doubled = [row for row in RUNS[0] for _ in range(2)]
+    assert figures(tmp_path, write(doubled)) == figures(tmp_path, write(RUNS[0]))
+    assert figures(tmp_path, 2 * write(RUNS[0])) == figures(tmp_path, write(RUNS[0]))
+
+
+@pytest.mark.parametrize("write", [csv_text, json_text])
+def test_the_rows_of_runs_at_the_same_time_are_not_pooled_as_one_process(tmp_path, write):
+    mixed = [row for pair in zip(process(1, 10.0), process(1, 20.0), strict=True) for row in pair]
+    with pytest.raises(InputError, match="several runs of wren-1b, and which row belongs to which"):
+        imported(tmp_path, write(mixed))

@@ -1,5 +1,7 @@
 """llm_bench's console log reads like its CSV, and reports of other tasks are not taken for text."""
 
+from itertools import chain, zip_longest
+
 import pytest
 
 from ovbench.schema.errors import InputError
@@ -38,6 +40,7 @@ def log_text(lines, task="text_gen"):
 
 AVERAGE = "[ INFO ] [Average] P[0] Input token size: 40, 1st token latency: 999.00 ms\n"
 LOG = log_text(one_run())
+LINES = LOG.splitlines(keepends=True)
 
 
 def figures(results):
@@ -72,8 +75,26 @@ def test_a_log_reads_like_the_csv(tmp_path, lines):
         (LOG.replace("[ INFO ]", "[03:04:05] \x1b[32m[ INFO ]\x1b[0m"), "utf-8"),
         (f"It is slow, see:\n```\n$ python benchmark.py\n{LOG}```\nThanks", "utf-8"),
         (LOG + LOG, "utf-8"),
+        ("".join(text + text for text in LINES), "utf-8"),
+        ("".join(f"{text}12:00:01 {text}" for text in LINES), "utf-8"),
+        ("".join(2 * "".join(LINES[at : at + 14]) for at in range(0, len(LINES), 14)), "utf-8"),
+        ("".join(LINES[:19]) + LOG, "utf-8"),
+        ("".join(LINES[17:]) + LOG, "utf-8"),
+        (LOG + "".join(LINES[17:]), "utf-8"),
     ],
-    ids=["powershell", "timestamps", "colours", "in a message", "twice"],
+    ids=[
+        "powershell",
+        "timestamps",
+        "colours",
+        "in a message",
+        "twice",
+        "each line twice",
+        "two handlers",
+        "each buffer twice",
+        "its start and then all",
+        "its end and then all",
+        "all and then its end",
+    ],
 )
 def test_a_pasted_log_reads_the_same(tmp_path, text, encoding):
     assert same(tmp_path, text, csv_text(one_run()), encoding=encoding)
@@ -82,6 +103,56 @@ def test_a_pasted_log_reads_the_same(tmp_path, text, encoding):
 def test_runs_in_one_log_are_rounds_or_cases(tmp_path):
     runs = [one_run(), one_run(step_ms=12.75), one_run(model="auk")]
     assert same(tmp_path, "".join(map(log_text, runs)), "".join(map(csv_text, runs)))
+
+
+@pytest.mark.parametrize("model", ["auk", "wren-1b"])
+@pytest.mark.parametrize("prompt", [0, 1])
+def test_two_runs_that_share_a_log_are_read_rightly_or_refused(tmp_path, model, prompt):
+    other = one_run(model=model, step_ms=30.5, ttft_ms=200.5, prompt_idx=prompt)
+    other_log = log_text(other).replace("2.75s", "3.50s")
+    expected = figures(imported(tmp_path, LOG + other_log))
+    other_lines = other_log.splitlines(keepends=True)
+    causes = []
+    for head_start in range(len(LINES)):
+        pairs = zip_longest(LINES[head_start:], other_lines, fillvalue="")
+        text = "".join([*LINES[:head_start], *chain.from_iterable(pairs)])
+        try:
+            assert figures(imported(tmp_path, text)) == expected
+        except InputError as error:
+            causes.append(error.cause)
+    assert all("several runs are mixed" in cause for cause in causes)
+    # Once the first run's last latencies are written, what is left of it cannot be mistaken.
+    assert 20 < len(causes) < len(LINES)
+
+
+OTHER = log_text(one_run(model="auk", step_ms=30.5)).splitlines(keepends=True)
+
+
+@pytest.mark.parametrize(
+    ("lines", "cause"),
+    [
+        (LINES[5:] + OTHER[5:], "line 26: iteration 0 comes again with other figures"),
+        (LINES[:1] + OTHER[:1] + LINES[1:] + OTHER[1:], "parted from the start of their run"),
+        (
+            LINES[:5] + log_text(one_run(model="auk", prompt_idx=1)).splitlines(keepends=True) + LINES[5:],
+            "more prompts than it states",
+        ),
+        (LINES[:17] + OTHER[:5] + LINES[17:], "line 23: iteration 2 of one run comes after the start"),
+    ],
+    ids=[
+        "without their starts",
+        "one loads while the other runs",
+        "both load first",
+        "one dies while the other runs",
+    ],
+)
+def test_iterations_are_not_given_to_another_run(tmp_path, lines, cause):
+    with pytest.raises(InputError, match=cause):
+        imported(tmp_path, "".join(lines))
+
+
+def test_a_run_that_died_before_its_warm_up_costs_the_next_nothing(tmp_path):
+    assert same(tmp_path, "".join(OTHER[:5]) + LOG, csv_text(one_run()))
 
 
 def test_a_log_that_is_cut_anywhere_gives_only_whole_iterations(tmp_path):
