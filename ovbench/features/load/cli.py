@@ -46,7 +46,7 @@ class LoadOptions:
     timeout: Annotated[str | None, Parameter(metavar="SECONDS")] = None
     "For one request (default 600)."
     mode: Annotated[str | None, Parameter(metavar="fixed|eos|both")] = None
-    "fixed (default): exactly --max-new-tokens, running past end tokens. eos: stop at one."
+    "fixed (default): exactly --max-new-tokens, past end tokens. eos (default with a schema): stop at one."
     max_new_tokens: Numbers = None
     "Default: 128."
 
@@ -99,5 +99,5 @@ def load(
     values = plan_values(levels, prompts, template, decoding, model, batching, files)
     own = {key: values.pop(key) for key in LoadPlan.model_fields if key in values}
     load_plan = parse_settings(LoadPlan, own)
-    plan = parse_plan({"models": models, "mode": "fixed", **values})
+    plan = parse_plan({"models": models, **values})
     return run_and_show(lambda request: execute_load(request, load_plan), plan, output)

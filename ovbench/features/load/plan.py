@@ -152,14 +152,27 @@ class LoadPlan(Frozen):
         return sent
 
 
+def load_workloads(plan: Plan) -> list[Workload]:
+    """Expand the prompts as `run` does. Without --mode, keep one mode, since the prompts share a level.
+
+    That is `fixed`, unless `run` would measure a prompt only in `eos`, as it does under a schema.
+    """
+    workloads = expand_workloads(plan)
+    if "mode" in plan.model_fields_set:
+        return workloads
+    fixed = [workload for workload in workloads if workload.mode == "fixed"]
+    eos = [workload for workload in workloads if workload.mode == "eos"]
+    return fixed if len(fixed) >= len(eos) else eos
+
+
 def trace_workload(plan: Plan, file: str, trace: Sequence[Arrival]) -> Workload:
     """What the requests have in common: the settings, and as `filler` the text that they are made of."""
     for reason, keys in _NOT_WITH_A_TRACE.items():
         if given := [key for key in keys if key in plan.model_fields_set]:
             raise InputError(f"{reason}.", f"Leave out {option_name(given[0])}, or --trace.")
-    if plan.mode != "fixed":
+    if "mode" in plan.model_fields_set and plan.mode != "fixed":
         raise InputError("a trace fixes the length of each answer.", "Leave out --mode, or --trace.")
-    (made_up,) = expand_workloads(plan.model_copy(update={"input_tokens": (1,), "raw": True}))
+    (made_up,) = load_workloads(plan.model_copy(update={"input_tokens": (1,), "raw": True}))
     # By its content, so that two traces of one name never share a curve.
     prompt = Prompt(id=Path(file).name, turns=(content_id(*trace),))
     own = {"prompt": prompt, "filler": made_up.prompt.turns[0], "input_tokens": None, "max_new_tokens": 1}

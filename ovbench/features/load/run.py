@@ -15,6 +15,7 @@ from ovbench.features.load.plan import (
     fit_case_for_trace,
     fit_cases_for_load,
     left_out_levels,
+    load_workloads,
     mixes_of,
     most_users,
     trace_workload,
@@ -22,7 +23,6 @@ from ovbench.features.load.plan import (
 from ovbench.features.load.trace import read_trace
 from ovbench.features.load.worker import LoadTested, Mix, apply_load, load_for_many
 from ovbench.pipelines.text.run import WARM_UP_TOKENS, first_question
-from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.report.results import Results, read_results
 from ovbench.runner.expand import refuse_too_many
 from ovbench.runner.prepare import PreparedCase
@@ -46,7 +46,7 @@ def execute_load(request: RunRequest, load_plan: LoadPlan) -> Results:
     plan = request.plan
     file = load_plan.trace
     trace = read_trace(Path(file), plan.encoding) if file else []
-    workloads, notes = first_turns([trace_workload(plan, file, trace)] if file else expand_workloads(plan))
+    workloads, notes = first_turns([trace_workload(plan, file, trace)] if file else load_workloads(plan))
     levels = len(load_plan.rate or load_plan.concurrency or load_plan.speed) or 1
     refuse_too_many(plan, len(workloads) * levels, load_plan.kv_cache_tokens, load_plan.max_batched_tokens)
     loads = [

@@ -17,7 +17,7 @@ import aiohttp
 import httpx
 
 from ovbench.features.servers.connection import ServerError
-from ovbench.features.servers.requests import FORCING, Request, new_salt
+from ovbench.features.servers.requests import FORCING, Request, forcing, new_salt
 from ovbench.features.servers.server import Server, cpu_s, cpu_s_since
 from ovbench.features.servers.stream import Reply
 from ovbench.pipelines.text.protocols import Flight, Gauges
@@ -80,8 +80,9 @@ class ServerSubmitter:
         self._streams.pop(flight).cancel()
 
     def settle(self, flights: list[Flight]) -> Gauges:
-        has_schema = any(flight.workload.prompt.json_schema for flight in flights)
-        self._gauges.forcing = "none" if has_schema else FORCING[self._server.kind]
+        kind = self._server.kind
+        forcings = {forcing(kind, flight.workload) for flight in flights}
+        self._gauges.forcing = "none" if "none" in forcings else FORCING[kind]
         self._gauges.server_cpu_s = cpu_s_since(self._processes, self._server_cpu_s)
         for watcher in self._watchers:
             watcher.cancel()

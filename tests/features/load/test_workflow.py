@@ -15,6 +15,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan, parse_settings
 from ovbench.schema.progress import Progress
 from tests.commands import stored_trials
+from tests.features.servers.scripted import Script, serving
 
 
 @pytest.fixture
@@ -150,3 +151,39 @@ def test_default_levels_that_too_few_requests_rule_out_are_named(load_scripted):
     (note,) = [finding for finding in results.findings if finding["code"] == "setting-changed"]
     assert [row["concurrency"] for row in results.rows] == note["evidence"]["used"] == [1]
     assert "cannot keep 4 or 16 users busy" in note["message"]
+
+
+@pytest.fixture
+def prompts_with_a_schema(tmp_path):
+    asked = {"type": "json_schema", "json_schema": {"schema": {"enum": ["yes"]}}}
+    records = [{"prompt": "Is it so?", "response_format": asked}, {"prompt": "Tell me more."}]
+    path = tmp_path / "prompts.jsonl"
+    path.write_text("\n".join(map(json.dumps, records)), encoding="utf-8")
+    return path
+
+
+def loaded_rows(model, prompts, out, capsys, *words):
+    levels = ["--concurrency", "1", "--requests", "2", "--max-new-tokens", "40"]
+    main(["load", str(model), "--prompts", str(prompts), *levels, *words, "--out", str(out), "--json"])
+    return json.loads(capsys.readouterr().out)["rows"]
+
+
+def test_a_local_answer_ends_with_its_schema_by_default(tiny_ir, prompts_with_a_schema, tmp_path, capsys):
+    (row,) = loaded_rows(tiny_ir, prompts_with_a_schema, tmp_path / "out", capsys)
+    assert (row["mode"], row["length_forced_by"], row["completed"]) == ("eos", None, 2)
+    constrained = stored_trials(tmp_path / "out")[-1]["payload"]["requests"][0]
+    assert json.loads(constrained["answer"]) == "yes"
+    assert constrained["output_tokens"] == constrained["end_token_at"] < 40
+
+
+@pytest.mark.parametrize(
+    ("words", "mode", "forced_by", "ignore_eos"),
+    [([], "eos", None, [False, False]), (["--mode", "fixed"], "fixed", "none", [False, True])],
+)
+def test_a_server_gets_the_same_default_mode_under_a_schema(
+    words, mode, forced_by, ignore_eos, prompts_with_a_schema, tmp_path, capsys
+):
+    with serving(Script(dialect="vllm")) as server:
+        (row,) = loaded_rows(server.url, prompts_with_a_schema, tmp_path / "out", capsys, *words)
+    assert (row["mode"], row["length_forced_by"]) == (mode, forced_by)
+    assert [body["ignore_eos"] for body in server.generations[-2:]] == ignore_eos
