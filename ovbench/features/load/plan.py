@@ -9,11 +9,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Annotated, Literal, Self
 
-import psutil
 from pydantic import BeforeValidator, Field, model_validator
 
 from ovbench.analysis.findings import SETTING_CHANGED
 from ovbench.devices import ATTENTION, kind_of
+from ovbench.host.memory import available_bytes
 from ovbench.pipelines.text.rules import why_memory_is_short
 from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.runner.expand import Expansion, Skip
@@ -201,7 +201,7 @@ def fit_case_for_trace(
         Shape(batch=users, input_tokens=mean_input, new_tokens=mean_output),
         Shape(input_tokens=longest.input_tokens, new_tokens=longest.output_tokens),
     )
-    devices, available = prepared.interpreter.environment.devices, psutil.virtual_memory().available
+    devices, available = prepared.interpreter.environment.devices, available_bytes()
     for shape in () if case.model.format == "server" else shapes:
         fix = "Give a smaller --kv-cache-tokens."
         if short := why_memory_is_short(case, Demand(shapes=(shape,)), devices, available, fix):

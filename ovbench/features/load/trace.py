@@ -15,6 +15,9 @@ from ovbench.schema.text import counted, excerpt
 
 _Publisher = Literal["Bailian", "BurstGPT", "Mooncake"] | None
 _BAILIAN_BLOCK_TOKENS = 16
+# Traffic whose requests are further apart than this on average would be no load.
+_LONGEST_USUAL_GAP_S = 30
+_NAME_THE_UNIT = "Rename the field to timestamp_s or timestamp_ms."
 _NUMBER = re.compile(r"-?\d{1,20}(\.\d+)?(e-\d+)?")
 # Not 1.000, which is a thousand in much of Europe.
 _WHOLE_NUMBER = re.compile(r"(\d{1,9})(\.00?)?")
@@ -36,12 +39,15 @@ class _Request(NamedTuple):
 def read_trace(path: Path, encoding: str | None = None) -> list[Arrival]:
     """Read the requests in order of time, and no more than one over what a level takes."""
     lines = TraceLines(path, encoding)
-    publisher = _publisher(lines.names())
+    names = lines.names()
+    publisher = _publisher(names)
     block_tokens = _BAILIAN_BLOCK_TOKENS if publisher == "Bailian" else BLOCK_TOKENS
     requests = []
     for number, fields in lines:
         with at_line(path, number):
             requests.append(_request(number, fields, publisher, block_tokens))
+    if publisher == "Mooncake" and "hash_ids" not in names and _counts_time(lines):
+        _check_milliseconds(requests, path)
     requests = _without_failed(requests, path)
     if pictured := sum(request.has_pictures for request in requests):
         note(
@@ -57,9 +63,32 @@ def _publisher(names: set[str]) -> _Publisher:
         return "Bailian"
     if "Request tokens" in names:
         return "BurstGPT"
-    if "hash_ids" in names:
+    if "hash_ids" in names or "input_length" in names:
         return "Mooncake"
     return None
+
+
+def _counts_time(lines: TraceLines) -> bool:
+    """Tell whether the first request has a bare number as its `timestamp`."""
+    _, fields = next(iter(lines), (0, {}))
+    return fields.get("timestamp", "").isdigit()
+
+
+def _check_milliseconds(requests: list[_Request], path: Path) -> None:
+    """Refuse whole numbers under Mooncake's names that would make sense as seconds too."""
+    times_ms = [request.at_ms for request in requests]
+    span_ms = max(times_ms) - min(times_ms)
+    if span_ms == 0:
+        return
+    if span_ms / (len(requests) - 1) < _LONGEST_USUAL_GAP_S:
+        raise InputError(
+            f"{path}: the timestamps, which span {span_ms:,.0f}, could be seconds or milliseconds.",
+            _NAME_THE_UNIT,
+        )
+    note(
+        f"{path}: timestamp is read as milliseconds, as in Mooncake's traces, so this one lasts "
+        f"{span_ms / 1000:,.1f} s. If it counts seconds, rename it to timestamp_s."
+    )
 
 
 def _request(line: int, fields: Fields, publisher: _Publisher, block_tokens: int) -> _Request:
@@ -152,10 +181,7 @@ def _unit_ms(name: str, number: str, publisher: _Publisher) -> int:
     is_unix_time_in_s = 1e9 < float(number) < 1e10
     if publisher == "Mooncake" and number.isdigit() and not is_unix_time_in_s:
         return 1
-    raise InputError(
-        f"the timestamp {number} could be seconds or milliseconds.",
-        "Rename the field to timestamp_s or timestamp_ms.",
-    )
+    raise InputError(f"the timestamp {number} could be seconds or milliseconds.", _NAME_THE_UNIT)
 
 
 def _check_hash_ids(written: str, input_tokens: int, block_tokens: int) -> None:
@@ -167,6 +193,5 @@ def _check_hash_ids(written: str, input_tokens: int, block_tokens: int) -> None:
     if count and abs(count - input_tokens / block_tokens) >= 1:
         raise InputError(
             f"{counted(input_tokens, 'token')} do not make {counted(count, 'block')} of {block_tokens}.",
-            f"Give hash_ids one id for every {block_tokens} tokens of the input. Or leave them out, and "
-            "name the time timestamp_s or timestamp_ms.",
+            f"Give hash_ids one id for every {block_tokens} tokens of the input, or leave them out.",
         )

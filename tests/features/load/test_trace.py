@@ -167,6 +167,16 @@ def test_bailian_counts_seconds_and_shares_blocks_of_16_tokens(written):
     assert (figures["trace_s"], figures["shared_input_share"]) == (2, 48 / 200)
 
 
+def without_hash_ids(*times):
+    return "".join(f'{{"timestamp": {time}, "input_length": 40, "output_length": 4}}\n' for time in times)
+
+
+def test_mooncakes_milliseconds_need_no_hash_ids(written):
+    with pytest.warns(InputWarning, match=r"read as milliseconds.* lasts 1\.5 s"):
+        trace = read_trace(written(without_hash_ids(0, 250, 1500)))
+    assert [arrival.at_ms for arrival in trace] == [0, 250, 1500]
+
+
 def test_lines_and_equal_blocks_are_kept(written):
     trace = read_trace(written("\n" + MOONCAKE))
     assert [(one.line, one.blocks) for one in trace] == [(2, (0, 1)), (3, (2,)), (4, (0, 3))]
@@ -185,7 +195,8 @@ def test_lines_and_equal_blocks_are_kept(written):
         (MOONCAKE.replace("250", "2.0"), "line 2: the timestamp 2.0 could be seconds or milliseconds"),
         (MOONCAKE.replace(": 0,", ": 1700000005,"), "line 1: the timestamp 1700000005 could be seconds"),
         ('{"timestamp": 20.125, "input_length": 40, "output_length": 4}', "could be seconds"),
-        ('{"timestamp": 20, "input_length": 40, "output_length": 4}', "could be seconds"),
+        (without_hash_ids(20, 21, 45), "span 25, could be seconds"),
+        ('{"timestamp": 20, "input_tokens": 40, "output_tokens": 4}', "could be seconds"),
         (AZURE + "#DIV/0!,5,5", 'line 5: timestamp cannot be "#DIV/0!"'),
         (AZURE + '"#N/A",5,5', 'line 5: timestamp cannot be "#N/A"'),
         (AZURE + "########,5,5", 'line 5: timestamp cannot be "########"'),
