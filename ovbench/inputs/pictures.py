@@ -1,41 +1,138 @@
 """Pictures as a model gets them: upright, opaque, and in 8-bit RGB. Pillow is imported only for one."""
 
 import io
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from ovbench.inputs.media import describe_media, media_bytes
+from ovbench.inputs.text import note
 from ovbench.schema.case import Media
 from ovbench.schema.errors import InputError
+from ovbench.schema.input_limits import MAX_PICTURE_PIXELS
 
 # Pillow would hand some other formats to Ghostscript.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
+_WHITE_OF_16_BITS = 2**16 - 1
+# A file of 16 or 32 bits often holds fewer, and does not say which value is white.
+_USUAL_WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1, _WHITE_OF_16_BITS, 2**31 - 1, 2**32 - 1)
+_DARKEST_SHARE = 1 / 16
+_TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
+_TIFF_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)
 
 
 def describe_picture(path: Path) -> Media:
-    """Refuses a file that cannot be read as one."""
-    read_picture(media := describe_media(path))
+    """Refuse a file that cannot be read as a picture, and say how an unusual range of greys is taken."""
+    media = describe_media(path)
+    _, remark = _decode(media)
+    if remark:
+        note(f"{media.path}: {remark}")
     return media
 
 
 def read_picture(media: Media) -> Any:
-    """An array of height, width and colour."""
+    """Give an array of height, width and colour."""
     import numpy as np
+
+    picture, _ = _decode(media)
+    return np.asarray(picture)
+
+
+def _decode(media: Media) -> tuple[Any, str | None]:
+    """Give the picture in RGB, and what a user should know about its conversion."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     content = io.BytesIO(media_bytes(media))
     try:
-        picture = ImageOps.exif_transpose(Image.open(content, formats=_FORMATS))
-        if picture.mode.startswith("I;16"):
-            # Pillow would clip these to white.
-            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        white = Image.new("RGBA", picture.size, "white")
-        return np.asarray(Image.alpha_composite(white, picture.convert("RGBA")).convert("RGB"))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        with _without_pillows_alarms():
+            picture: Any = Image.open(content, formats=_FORMATS)
+            _refuse_too_many_pixels(picture.size, media)
+            ImageOps.exif_transpose(picture, in_place=True)
+            remark = None
+            if picture.mode.startswith(("I", "F")):
+                picture, remark = _as_8_bits(picture)
+            return _as_opaque_rgb(picture), remark
+    except (OSError, ValueError, SyntaxError) as error:
         why = "" if isinstance(error, UnidentifiedImageError) else f": {error}"
         raise InputError(
-            f"{media.path} is no picture that can be read{why}.", f"Save it as one of {', '.join(_FORMATS)}."
+            f"{media.path} is no picture that can be read{why}.",
+            f"Save it as one of {', '.join(_FORMATS)}, with 8 bits for each colour.",
         ) from None
+
+
+@contextmanager
+def _without_pillows_alarms() -> Iterator[None]:
+    """Pillow takes a phone's large photo for an attack, and warns of odd metadata that is never sent."""
+    from PIL import Image
+
+    pillows_limit = Image.MAX_IMAGE_PIXELS
+    Image.MAX_IMAGE_PIXELS = None
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        Image.MAX_IMAGE_PIXELS = pillows_limit
+
+
+def _refuse_too_many_pixels(size: tuple[int, int], media: Media) -> None:
+    width, height = size
+    if width * height > MAX_PICTURE_PIXELS:
+        raise InputError(
+            f"{media.path} has {width:,} by {height:,} pixels, and the limit is {MAX_PICTURE_PIXELS:,}.",
+            "Scale it down.",
+        )
+
+
+def _as_opaque_rgb(picture: Any) -> Any:
+    from PIL import Image
+
+    if picture.has_transparency_data:
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    picture.load()
+    # Converting would copy it, and a large photo takes hundreds of megabytes.
+    return picture if picture.mode == "RGB" else picture.convert("RGB")
+
+
+def _as_8_bits(picture: Any) -> tuple[Any, str | None]:
+    """Scale greys of more than 8 bits, which Pillow would clip to black or white."""
+    import numpy as np
+    from PIL import Image
+
+    tags = getattr(picture, "tag_v2", None)
+    samples = np.asarray(picture)
+    if picture.mode == "I" and tags and tags.get(_TIFF_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED:
+        # Pillow reads the upper half of these as negative.
+        samples = samples.view(np.uint32)
+    is_number = np.isfinite(samples)
+    darkest = float(samples.min(initial=0, where=is_number))
+    brightest = float(samples.max(initial=darkest, where=is_number))
+    black, white = _grey_range(darkest, brightest, is_float=picture.mode == "F")
+
+    levels = samples.astype(np.float32)
+    levels -= black
+    levels *= 256 / (white - black)
+    greys = np.nan_to_num(levels, copy=False).clip(0, 255).astype(np.uint8)
+    if tags and tags.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO:
+        greys = 255 - greys
+        black, white = white, black
+    remark = None
+    if not (picture.mode.startswith("I;16") and _WHITE_OF_16_BITS in (black, white)):
+        remark = f"its greys are scaled to 8 bits, with {black:.10g} as black and {white:.10g} as white."
+    return Image.fromarray(greys), remark
+
+
+def _grey_range(darkest: float, brightest: float, *, is_float: bool) -> tuple[float, float]:
+    """Choose the smallest usual range that holds the values and leaves them visible, or else their own."""
+    if darkest == brightest:
+        return darkest, darkest + max(255, abs(darkest))
+    whites = (1, *_USUAL_WHITES) if is_float else _USUAL_WHITES
+    for white in whites:
+        if darkest >= 0 and white * _DARKEST_SHARE <= brightest <= white:
+            return 0, white
+    return darkest, brightest
 
 
 def made_up_picture(size: int) -> Any:

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 MAX_FILE_BYTES = 32 * 2**20
 MAX_PLAN_BYTES = 2**20
+MAX_MEDIA_BYTES = 512 * 2**20
+MAX_PICTURE_PIXELS = 250_000_000
 MAX_LINES = 1_000_000
 MAX_COLUMNS = 16_384
 MAX_TITLE_LINES = 20
@@ -54,6 +56,3 @@ def levels_of(value: object) -> Iterator[list[object]]:
     while nested := [item for item in level if isinstance(item, (dict, list))]:
         level = [child for item in nested for child in (item.values() if isinstance(item, dict) else item)]
         yield level
-
-
-MAX_MEDIA_BYTES = 512 * 2**20
