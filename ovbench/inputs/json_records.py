@@ -5,8 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ovbench.inputs.records import Record, field_name, is_message_list, is_metadata, shown
-from ovbench.inputs.text import format_suffix, line_at, note
+from ovbench.inputs.error_values import ERROR_VALUE
+from ovbench.inputs.messages import is_message_list
+from ovbench.inputs.records import Fields, Record, field_name, filled_names, note_unused, shown
+from ovbench.inputs.shapes import ID_FIELDS, TEXT_FIELDS, may_be_used
+from ovbench.inputs.text import format_suffix, line_at
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import (
     MAX_NESTING,
@@ -17,8 +20,10 @@ from ovbench.schema.input_limits import (
 )
 
 JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
-# What may stand between two records: blank space, a comma, a comment.
-_GAP = re.compile(r"(?:[\s,]++|(?:#|//).*+)*+")
+# What may stand between two records: blank space, a comma, a comment. In a file that was made in a
+# spreadsheet, a line such as #REF! is a lost record and no comment.
+_GAP = re.compile(rf"(?:[\s,]++|(?!{ERROR_VALUE}[ ,]*+$)(?:#|//).*+)*+", re.MULTILINE)
+_SCHEMA_FIELDS = ("response_format", "schema")
 
 
 def json_records(text: str, path: Path) -> Iterator[Record]:
@@ -30,9 +35,10 @@ def json_records(text: str, path: Path) -> Iterator[Record]:
     first, end = _value_at(text, start, path)
     alone = _skip_gap(text, end) == len(text)
     match first:
-        case {"prompts": list(items), **rest} if alone:
-            _check_beside_prompts(rest, items, path)
-            yield from (Record(f"item {number}", item) for number, item in enumerate(items, 1))
+        case {"prompts": list(items)} if alone:
+            yield from _listed_records(first, "prompts", items, path)
+        case {"data": list(items)} if alone and _is_squad(items):
+            yield from _listed_records(first, "data", items, path)
         case list() if alone and not _is_conversation(first, text, start, end, path):
             for number, record in enumerate(_sequence(text, start + 1, end - 1, path), 1):
                 yield Record(f"{record.place}, item {number}", record.value)
@@ -69,25 +75,40 @@ def streamed_records(pieces: Iterator[str], path: Path) -> Iterator[Record]:
         yield Record(place, value)
 
 
-def _check_beside_prompts(fields: dict[object, object], items: list[object], path: Path) -> None:
-    if fields.get("prompt_files"):
+def _is_squad(items: list[object]) -> bool:
+    return bool(items) and all(isinstance(item, dict) and "paragraphs" in item for item in items)
+
+
+def _listed_records(file: Fields, key: str, items: list[object], path: Path) -> Iterator[Record]:
+    """Give the items of a file that is one object. A system prompt or a length beside them is for each."""
+    beside = {name: file[name] for name in filled_names(file) if name != key}
+    if beside.get("prompt_files"):
         raise InputError(
             f'{path}: with "prompt_files", its prompts are the names of files, as in an agent\'s scenario.',
             "Put their text into the records.",
         )
-    if shared := next((name for name in map(str, fields) if name != "id" and not is_metadata(name)), None):
-        raise InputError(
-            f'{path}: {shown(shared)} stands beside "prompts", and would be left out.',
-            "Put it into each record, or remove it.",
-        )
-    # MLPerf Client's. Before its version 2, each prompt was a string with one model's template in it.
-    match fields:
-        case {"model_config": {"search": {"max_length": int(length)}}}:
-            is_raw = not fields.get("apply_chat_template") and all(isinstance(one, str) for one in items)
-            note(
-                f'{path}: its "model_config" is not applied. '
-                f"It asks for --max-new-tokens {length}{' --raw' * is_raw}."
-            )
+    shared = _take_mlperf_settings(beside, items)
+    for name in list(beside):
+        if may_be_used(name) and name not in (*ID_FIELDS, *TEXT_FIELDS):
+            shared[name] = beside.pop(name)
+    note_unused(f'{path}, beside "{key}"', beside)
+    for number, item in enumerate(items, 1):
+        fields = item if isinstance(item, dict) else {"prompt": item}
+        yield Record(f"item {number}", shared | fields)
+
+
+def _take_mlperf_settings(beside: Fields, items: list[object]) -> Fields:
+    match beside:
+        case {"model_config": {"search": {"max_length": int(length), **search}, **config}}:
+            del beside["model_config"]
+            beside |= {f"model_config.{name}": value for name, value in config.items()}
+            beside |= {f"model_config.search.{name}": value for name, value in search.items()}
+            # Before MLPerf Client 2, each prompt was a string with one model's chat template in it.
+            wants_template = beside.pop("apply_chat_template", False)
+            if not wants_template and all(isinstance(item, str) for item in items):
+                return {"max_new_tokens": length, "raw": True}
+            return {"max_new_tokens": length}
+    return {}
 
 
 def _is_conversation(items: list[object], text: str, start: int, end: int, path: Path) -> bool:
@@ -182,9 +203,9 @@ def _with_field_names(value: object, depth: int = 0, as_written: bool = False) -
     fields: dict[str, object] = {}
     for written, item in value:
         name = written if as_written else field_name(written)
-        if name in fields and (as_written or name == "answer" or not is_metadata(name)):
+        if name in fields and (as_written or name == "answer" or may_be_used(name)):
             raise InputError(f"one object has {shown(name)} twice.", "Keep one, or make two records.")
-        fields[name] = _with_field_names(item, depth + 1, as_written or name == "response_format")
+        fields[name] = _with_field_names(item, depth + 1, as_written or name in _SCHEMA_FIELDS)
     return fields
 
 

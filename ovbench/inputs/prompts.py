@@ -10,38 +10,29 @@ import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ovbench.inputs.messages import UnusableConversationError
 from ovbench.inputs.pictures import describe_picture
-from ovbench.inputs.records import (
-    Record,
-    UnusableConversationError,
-    checked_text,
-    field_name,
-    shown,
-    to_prompt,
-    with_field,
-)
+from ovbench.inputs.records import Record, checked_text, field_name, note_unused
+from ovbench.inputs.shapes import Reading, plain_records, read_prompt
 from ovbench.inputs.text import ZIP_START, as_text, nearest_path, note, open_user_file, without_fence
 from ovbench.schema.case import Prompt
 from ovbench.schema.errors import InputError
-from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINES, MAX_RECORDS
-from ovbench.schema.text import counted, listed
+from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINES, MAX_RECORDS, MAX_WORKLOAD_CHARS
+from ovbench.schema.text import counted
 
 # Brackets and then a key, a string or nothing: "[INST] Hello" and "{name} is here" are prose.
 _JSON_START = re.compile(r"""\s*+[\[{][\s\[\]{}]*+(?:["'“]|\w+\s*:\s*["']|\Z)""")
-_PICTURE_FIELDS = ("image", "media")
 _PIECE_BYTES = 4 * 2**20
 
 
 class _Entry(NamedTuple):
     position: int
     place: str
-    prompt: Prompt
-    pictures: list[str]
-    """Their files are read only if the prompt is drawn."""
+    reading: Reading
 
 
 def suite_names() -> list[str]:
@@ -59,6 +50,7 @@ def load_prompts(
     """The prompts of a suite or a file. Those without an id get p1, p2, ... by position.
 
     `field` holds the text in a file's records. `sample` draws that many prompts, and keeps their order.
+    One note names the fields of these prompts that are not used.
     """
     # os.path, since pathlib raises on an unknown ~user or a name that is too long.
     path = Path(os.path.expanduser(file_or_suite))  # noqa: PTH111
@@ -71,26 +63,17 @@ def load_prompts(
         entries = _entries(_records(path, encoding, field, bool(sample)), path, field)
     else:
         raise _not_found(file_or_suite, path)
-    taken = (
-        _draw(entries, min(sample, MAX_RECORDS + 1), seed)
-        if sample
-        else list(islice(entries, MAX_RECORDS + 1))
-    )
+    taken = _draw(entries, min(sample, MAX_RECORDS + 1), seed) if sample else _take_all(entries, path)
     if not taken:
         raise InputError(f"{path} holds no prompts.", "Add one, or name a built-in suite.")
     if len(taken) > MAX_RECORDS:
         raise InputError(f"{path} holds more than {MAX_RECORDS:,} prompts.", "Draw fewer with --sample N.")
     if sample and len(taken) < sample:
         note(f"{path} has only {counted(len(taken), 'prompt')}, so --sample {sample} takes all.")
-    places: dict[str, str] = {}
-    for _, place, prompt, _ in taken:
-        if prompt.id in places:
-            raise InputError(
-                f'{path}, {place}: the id "{prompt.id}" is already used by {places[prompt.id]}.',
-                "Give each prompt an id of its own.",
-            )
-        places[prompt.id] = place
-    return tuple(_with_pictures(entry, path) for entry in taken)
+    _refuse_repeated_ids(taken, path)
+    prompts = tuple(_with_pictures(entry, path) for entry in taken)
+    note_unused(path, chain.from_iterable(entry.reading.unused for entry in taken))
+    return prompts
 
 
 def prompts_from_texts(texts: Sequence[str]) -> tuple[Prompt, ...]:
@@ -103,15 +86,14 @@ def prompts_from_texts(texts: Sequence[str]) -> tuple[Prompt, ...]:
 
 def _entries(records: Iterable[Record], path: Path, field: str | None) -> Iterator[_Entry]:
     unusable, example, position = 0, "", 0
-    left_out: set[str] = set()
-    for position, (place, value) in enumerate(records, 1):
+    for place, value in records:
         try:
-            fields, lost = with_field(value, field) if field else (value, [])
-            left_out.update(lost)
-            pictures = _take_pictures(fields)
-            yield _Entry(position, place, to_prompt(fields, f"p{position}"), pictures)
+            for fields in plain_records(value, field):
+                position += 1
+                yield _Entry(position, place, read_prompt(fields, f"p{position}", field))
         except UnusableConversationError as error:
-            unusable, example = unusable + 1, example or f"{place}: {error.cause}"
+            unusable += 1
+            example = example or f"{place}: {error.cause}"
         except InputError as error:
             raise InputError(f"{path}, {place}: {error.cause}", error.fix) from error
     if unusable and unusable == position:
@@ -121,8 +103,20 @@ def _entries(records: Iterable[Record], path: Path, field: str | None) -> Iterat
         )
     if unusable:
         note(f"{path}: left out {unusable:,} of {position:,} conversations as unusable, such as {example}")
-    if left_out:
-        note(f"{path}: --prompt-field sends {shown(field)} without {listed(map(shown, sorted(left_out)))}.")
+
+
+def _take_all(entries: Iterable[_Entry], path: Path) -> list[_Entry]:
+    """A small file can hold much text, where many questions share a passage or a merged cell."""
+    taken, characters = [], 0
+    for entry in islice(entries, MAX_RECORDS + 1):
+        characters += sum(map(len, entry.reading.prompt.turns))
+        if characters > MAX_WORKLOAD_CHARS:
+            raise InputError(
+                f"the prompts of {path} hold more than {MAX_WORKLOAD_CHARS:,} characters together.",
+                "Draw some of them with --sample N.",
+            )
+        taken.append(entry)
+    return taken
 
 
 def _draw(entries: Iterable[_Entry], count: int, seed: int) -> list[_Entry]:
@@ -132,22 +126,26 @@ def _draw(entries: Iterable[_Entry], count: int, seed: int) -> list[_Entry]:
     return sorted(heapq.nsmallest(count, entries, key=lambda _: lot()))
 
 
-def _take_pictures(fields: object) -> list[str]:
-    named = [fields.pop(key, None) for key in _PICTURE_FIELDS] if isinstance(fields, dict) else []
-    return [
-        checked_text(file, "a picture's path")
-        for one in filter(None, named)
-        for file in (one if isinstance(one, list) else [one])
-    ]
+def _refuse_repeated_ids(entries: Iterable[_Entry], path: Path) -> None:
+    places: dict[str, str] = {}
+    for entry in entries:
+        prompt_id = entry.reading.prompt.id
+        if prompt_id in places:
+            raise InputError(
+                f'{path}, {entry.place}: the id "{prompt_id}" is already used by {places[prompt_id]}.',
+                "Give each prompt an id of its own.",
+            )
+        places[prompt_id] = entry.place
 
 
 def _with_pictures(entry: _Entry, path: Path) -> Prompt:
     """A picture's path is counted from the prompt file's folder."""
+    prompt = entry.reading.prompt
     try:
-        images = tuple(describe_picture(path.parent / file) for file in entry.pictures)
+        images = tuple(describe_picture(path.parent / file) for file in entry.reading.pictures)
     except InputError as error:
         raise InputError(f"{path}, {entry.place}: {error.cause}", error.fix) from error
-    return entry.prompt.model_copy(update={"images": images}) if images else entry.prompt
+    return prompt.model_copy(update={"images": images}) if images else prompt
 
 
 def _suite_folder() -> Path:

@@ -8,8 +8,11 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ovbench.inputs.error_values import refuse_error_value
 from ovbench.inputs.json_records import JSON_LINES_SUFFIXES, json_records
-from ovbench.inputs.records import SHAPES, Record, field_name, is_metadata, shown
+from ovbench.inputs.records import Record, field_name, shown
+from ovbench.inputs.shapes import TEXT_FIELDS, may_be_used
+from ovbench.inputs.sheets import Row, Sheet, with_merged_cells
 from ovbench.inputs.text import format_suffix, note
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_COLUMNS, MAX_FILE_BYTES, MAX_TITLE_LINES
@@ -21,15 +24,18 @@ LONGEST_HEADER = 10_000
 # read_user_text refuses this character, so as a delimiter it leaves each line whole, commas and all.
 _ONE_COLUMN = "\x1f"
 _JSON_SUFFIXES = (".json", *JSON_LINES_SUFFIXES)
-_TABLE_SUFFIXES = (".csv", ".tsv")
+TABLE_SUFFIXES = (".csv", ".tsv")
 # Read line by line, these would give prompts made of markup.
 _FOREIGN_SUFFIXES = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm")
 _JSON_RECORD = re.compile(r'(?:\{.*)?"(?:prompt|messages|turns)"\s*:', re.IGNORECASE)
 _QUOTED = re.compile(r'"(?:[^"\\]|\\.|"")*+",?')
 _COLUMN_NAMES = re.compile(rf'"?\w+"?(?:[{DELIMITERS}]"?\w+"?)++', re.ASCII)
-_OTHER_COLUMNS = SHAPES.keys() - {"turns", "messages", "conversations", "user"}
+_OTHER_COLUMNS = set(TEXT_FIELDS) - {"turns", "messages", "conversations", "user"}
 _SENTENCE_ENDS = (".", "?", "!", "。", "？", "！")
-Row = tuple[int, list[str]]
+
+
+class NoColumnError(InputError):
+    """The table has no column that is known to hold its text."""
 
 
 class _Header(NamedTuple):
@@ -43,9 +49,12 @@ def check_width(cells: list[str], place: str) -> None:
         raise InputError(f"{place}: the row has more than {MAX_COLUMNS:,} cells.", "Remove the empty ones.")
 
 
-def sheet_records(sheets: dict[str, Iterator[Row]], path: Path, field: str | None) -> Iterator[Record]:
+def sheet_records(sheets: dict[str, Sheet], path: Path, field: str | None) -> Iterator[Record]:
     """Of the first sheet that has a header, or else of the first that is not empty."""
-    tops = {name: top for name, rows in sheets.items() if (top := list(islice(rows, MAX_TITLE_LINES + 1)))}
+    tops = {}
+    for name, sheet in sheets.items():
+        if top := list(islice(sheet.rows, MAX_TITLE_LINES + 1)):
+            tops[name] = top
     if not tops:
         return iter(())
     headers = {
@@ -59,15 +68,24 @@ def sheet_records(sheets: dict[str, Iterator[Row]], path: Path, field: str | Non
         note(f"{path}: of its {len(tops)} sheets, only {shown(name)} is read.")
     if not (header := headers[name]):
         number, first = tops[name][0]
+        refuse_error_value(first[-1], f"{path}, line {number}", "the cell")
         if field or len(_named(first)) > 1 or not first[-1].rstrip().endswith(_SENTENCE_ENDS):
             raise _no_column(f"{path}, line {number}", ", ".join(first), field)
         header = _Header(0, "", [""] * (len(first) - 1) + ["prompt"])
-    padded = (
-        (number, [*map(_unpadded, cells), *[""] * (len(header.names) - len(cells))])
-        for number, cells in chain(tops[name], sheets[name])
-        if number > header.line
-    )
-    return _table_records(padded, header, path, field)
+    rows = _rows_below(header, chain(tops[name], sheets[name].rows), sheets[name], path)
+    return _table_records(rows, header, path, field)
+
+
+def _rows_below(header: _Header, rows: Iterable[Row], sheet: Sheet, path: Path) -> Iterator[Row]:
+    """Give a sheet's rows with a cell for each column. A merged title or header reaches none of them."""
+    merges = [merge for merge in sheet.merges if merge.first_row > header.line]
+    for number, cells in with_merged_cells(rows, merges):
+        if number == header.line:
+            for cell in cells:
+                refuse_error_value(cell, f"{path}, line {number}", "a column's name")
+        elif number > header.line:
+            missing = len(header.names) - len(cells)
+            yield number, [*map(_unpadded, cells), *[""] * missing]
 
 
 def line_records(text: str, path: Path, field: str | None) -> Iterator[Record]:
@@ -84,7 +102,7 @@ def line_records(text: str, path: Path, field: str | None) -> Iterator[Record]:
         return json_records(text, path)
     if header:
         # In a text file, the lines above a lone word "prompt" may be prompts, not a title.
-        if suffix not in _TABLE_SUFFIXES and len(header.names) == 1 and header.line != first_line:
+        if suffix not in TABLE_SUFFIXES and len(header.names) == 1 and header.line != first_line:
             raise InputError(
                 f"{path}, line {header.line}: this line could be a column's header or a prompt.",
                 "End the file's name in .csv if the lines above it are a title. Otherwise remove the line.",
@@ -97,7 +115,7 @@ def line_records(text: str, path: Path, field: str | None) -> Iterator[Record]:
 
 def _headerless_records(text: str, top: list[str], path: Path, field: str | None) -> Iterator[Record]:
     where = f"{path}, line {next(_filled_lines(text))[0]}"
-    named_as_table = format_suffix(path) in _TABLE_SUFFIXES
+    named_as_table = format_suffix(path) in TABLE_SUFFIXES
     if field or _may_have_columns(top, named_as_table):
         raise _no_column(where, top[0], field)
     if named_as_table:
@@ -108,11 +126,17 @@ def _headerless_records(text: str, top: list[str], path: Path, field: str | None
             f"{where}: every line is in quotes, which may or may not be part of the prompts.",
             "Remove the quotes, or end the file's name in .jsonl or .csv.",
         )
-    return (Record(f"line {number}", line) for number, line in _filled_lines(text))
+    return _text_records(text, path)
 
 
-def _no_column(where: str, first_line: str, field: str | None) -> InputError:
-    return InputError(
+def _text_records(text: str, path: Path) -> Iterator[Record]:
+    for number, line in _filled_lines(text):
+        refuse_error_value(line, f"{path}, line {number}", "the prompt")
+        yield Record(f"line {number}", line)
+
+
+def _no_column(where: str, first_line: str, field: str | None) -> NoColumnError:
+    return NoColumnError(
         f"{where}: the table has no {shown(field or 'prompt')} column; it starts with {shown(first_line)}.",
         'Head the column that holds the text "prompt", or name it with --prompt-field. If every line is one '
         'whole prompt, add a first line that says "prompt".',
@@ -177,8 +201,9 @@ def _has_other_column(header: _Header, readings: list[_Header]) -> bool:
 
 
 def _table_records(rows: Iterable[Row], header: _Header, path: Path, field: str | None) -> Iterator[Record]:
-    for name in header.names:
-        if (name == field or not is_metadata(name)) and header.names.count(name) > 1:
+    used_names = [name for name in header.names if name == field or may_be_used(name)]
+    for name in used_names:
+        if header.names.count(name) > 1:
             raise InputError(f'{path}, line {header.line}: two columns are named "{name}".', "Rename one.")
     needed = max(index for index, name in enumerate(header.names) if name) + 1
     for line, cells in rows:
@@ -200,7 +225,10 @@ def _table_records(rows: Iterable[Row], header: _Header, path: Path, field: str 
                 if header.delimiter
                 else "Give each column a name.",
             )
-        yield Record(f"line {line}", dict(zip(header.names, cells, strict=False)))
+        fields = dict(zip(header.names, cells, strict=False))
+        for name in used_names:
+            refuse_error_value(fields[name], f"{path}, line {line}", shown(name))
+        yield Record(f"line {line}", fields)
 
 
 def _column_names(cells: list[str], field: str | None) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from ovbench.schema.base import Frozen, content_id
+from ovbench.schema.input_limits import MAX_TOKENS
 from ovbench.schema.model import ModelInfo, Pooling
 from ovbench.schema.scheduler import Scheduler
 
@@ -38,6 +39,10 @@ class Prompt(Frozen):
     """They stand before the text of the first turn."""
     json_schema: str | None = None
     """As JSON text. Each answer has to follow it."""
+    max_new_tokens: int | None = Field(default=None, gt=0, le=MAX_TOKENS)
+    """The length that the prompt asks for. In a Workload this is unset, and the Workload has the length."""
+    raw: bool = False
+    """The prompt asks for no chat template. In a Workload this is unset too, and its Formatting says so."""
 
 
 class Speculation(Frozen):

@@ -1,20 +1,15 @@
-"""A field that changes the question is used, or refused by its name. Metadata is harmless."""
-
-import json
+"""A field is sent, or one note names it. Tools are refused by their name."""
 
 import pytest
 
-from ovbench.features.quality.inputs import load_choices
 from ovbench.inputs.prompts import load_prompts
 from ovbench.schema.case import Message, Prompt
 from ovbench.schema.errors import InputError
+from tests.inputs.files import prompts_and_notes, saved
 
-ITEM = {"context": "Question: What is ice?\nAnswer:", "choices": ["frozen water", "sand"], "answer": 0}
-
-
-def saved(folder, content):
-    (folder / "file").write_text(content if isinstance(content, str) else json.dumps(content))
-    return folder / "file"
+BRIEF = (Message(role="system", content="Be brief."),)
+ASKED = {"role": "user", "content": "Why?"}
+TOOL = {"type": "function", "function": {"name": "tide"}}
 
 
 def as_record_and_column(name, value):
@@ -24,41 +19,72 @@ def as_record_and_column(name, value):
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        *((name, "The ferry is late.") for name in ("context", "input", "instruction", "passage", "text")),
-        *(
-            (name, "Ferry")
-            for name in ("Context 1", "input_text", "retrieved-contexts", "Context (optional)")
-        ),
-        *((name, "And?") for name in ("question", "follow_up", "prompt_2", "chat_history", "suffix")),
-        *((name, 5) for name in ("max_tokens", "Max New Tokens", "maxOutputTokens", "top_k")),
-        *((name, ["x"]) for name in ("stop", "tools", "functions", "images", "image_url", "choices")),
-        *((name, {"type": "json"}) for name in ("guided_json", "generation_config", "options")),
+        *((name, "The ferry is late.") for name in ("input", "instruction", "text", "Background", "hint")),
+        *((name, "And?") for name in ("question", "follow_up", "history", "suffix", "answer", "Größe")),
+        *((name, ["x"]) for name in ("stop", "image_url", "video")),
+        ("guided_json", {"type": "object"}),
         ("temperature", 0),
         ("enable_thinking", False),
+        ("max_length", 50),
     ],
 )
-def test_what_would_be_left_out_is_refused_by_its_name(tmp_path, name, value):
+def test_a_field_that_is_not_sent_is_named(tmp_path, name, value):
     for content in as_record_and_column(name, value):
-        with pytest.raises(InputError) as refusal:
-            load_prompts(str(saved(tmp_path, content)))
-        assert f': "{name.lower()}" would' in refusal.value.cause
+        prompts, notes = prompts_and_notes(tmp_path, content)
+        assert prompts == (Prompt(id="p1", turns=("Summarize this.",)),)
+        assert notes == [f'one field is not used: "{name.lower()}".']
+
+
+def test_one_note_names_the_fields_of_all_records_and_of_their_messages(tmp_path):
+    records = [
+        {"prompt": "Why?", "topic": "sky", "empty": "", "options": {"top_k": 1}},
+        {"messages": [ASKED | {"name": "ann"}], "topic": "sea", "context": "It rains."},
+        {"conversations": [{"from": "human", "value": "Why?", "weight": 0}]},
+    ]
+    prompts, notes = prompts_and_notes(tmp_path, records)
+    assert [prompt.turns for prompt in prompts] == [("Why?",)] * 3
+    assert notes == [
+        'these fields are not used: "topic", "options", "context", "messages.name", "conversations.weight".'
+    ]
+
+
+def test_a_system_prompt_and_a_length_beside_the_list_are_for_each_prompt(tmp_path):
+    own = {"prompt": "b", "max_tokens": 9}
+    file = {"prompts": ["a", own], "System Message": "Be brief.", "max_tokens": 5, "id": "set"}
+    prompts, notes = prompts_and_notes(tmp_path, file)
+    assert prompts == (
+        Prompt(id="p1", turns=("a",), history=BRIEF, max_new_tokens=5),
+        Prompt(id="p2", turns=("b",), history=BRIEF, max_new_tokens=9),
+    )
+    assert notes == ['one field is not used: "id".']
 
 
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ({"prompts": ["a"], "max_tokens": 5}, '"max_tokens" stands beside "prompts"'),
-        ({"prompts": ["a"], "System Message": "b"}, '"system" stands beside "prompts"'),
-        ("prompt,context,context\na,b,\n", 'two columns are named "context"'),
-        ('{"prompt": "a", "input": "b", "Input": ""}', 'has "input" twice'),
-        ({"prompt": "Add 12 and 3.", "input": "2"}, '"input" would'),
-        *(
-            ({"messages": [{"role": "user", "content": "a", name: "b"}]}, f'"{name}" in message 1 would')
-            for name in ("name", "images", "function_call", "reasoning_content", "context", "system")
-        ),
+        ({"messages": [ASKED], "tools": [TOOL]}, 'the record has "tools"'),
+        ({"prompts": ["a"], "tools": [TOOL]}, 'the record has "tools"'),
+        ({"body": {"messages": [ASKED], "functions": [TOOL]}}, 'the record has "functions"'),
+        ([ASKED, {"role": "assistant", "content": None, "tool_calls": [TOOL]}], 'message 2 has "tool_calls"'),
+        ([ASKED, {"role": "tool", "content": "14:05"}], 'message 2 has the role "tool"'),
+        ({"body": {"input": [ASKED, {"type": "function_call"}]}}, 'message 2 has a "function_call"'),
+        ([{"role": "user", "content": [{"type": "tool_result"}]}], 'message 1 has a "tool_result"'),
     ],
 )
-def test_so_is_one_elsewhere_in_the_file(tmp_path, content, cause):
+def test_tools_are_refused_by_their_name(tmp_path, content, cause):
+    with pytest.raises(InputError, match=f"{cause}, and tools are not supported"):
+        load_prompts(str(saved(tmp_path, content)))
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("prompt,context,context\na,b,\n", 'two columns are named "context"'),
+        ("question,A,B,C,C\nWhich?,w,x,y,z\n", 'two columns are named "c"'),
+        ('{"instruction": "a", "input": "b", "Input": ""}', 'has "input" twice'),
+    ],
+)
+def test_a_field_that_may_be_sent_cannot_come_twice(tmp_path, content, cause):
     with pytest.raises(InputError, match=cause):
         load_prompts(str(saved(tmp_path, content)))
 
@@ -69,28 +95,18 @@ def test_so_is_one_elsewhere_in_the_file(tmp_path, content, cause):
 def test_a_system_prompt_is_used_under_its_other_names(tmp_path, name):
     for content in as_record_and_column(name, "Be brief."):
         (prompt,) = load_prompts(str(saved(tmp_path, content)))
-        assert prompt.history == (Message(role="system", content="Be brief."),)
+        assert prompt.history == BRIEF
 
 
-def test_metadata_empty_fields_and_what_the_prompt_holds_already_are_harmless(tmp_path):
+def test_empty_fields_and_what_the_prompt_holds_already_change_nothing(tmp_path):
     text = "The ferry is late. Is it a boat or a bus?"
     record = {
-        **dict.fromkeys(("category", "source", "answer", "output", "response", "reference", "name"), "x"),
-        **dict.fromkeys(("model", "context_length", "input_tokens", "image_id", "question_id"), "7"),
+        "question_id": "7",
         "prompt": text,
         "input": "",
         "tools": [],
         "max_tokens": None,
-        "metadata": {"context": "x"},
         "context": "The ferry is late.",
         "choices": ["a boat", "a bus"],
     }
-    assert load_prompts(str(saved(tmp_path, record))) == (Prompt(id="7", turns=(text,)),)
-
-
-@pytest.mark.parametrize("name", ["question", "passage", "prompt", "system", "image", "target_delimiter"])
-def test_a_multiple_choice_item_loses_no_part_of_its_question(tmp_path, name):
-    with pytest.raises(InputError, match=f'line 1: "{name}" would'):
-        load_choices(saved(tmp_path, ITEM | {name: "Why?"}))
-    (item,) = load_choices(saved(tmp_path, ITEM | {"question": "What is ice?", "subject": "physics"}))
-    assert item.context == ITEM["context"]
+    assert prompts_and_notes(tmp_path, record) == ((Prompt(id="7", turns=(text,)),), [])

@@ -145,7 +145,7 @@ def test_a_cell_may_pass_the_csv_modules_default_limit(load):
         ("f.jsonl", '"\\ud83d"', "line 1: the prompt holds U+D83D"),
         ("f.jsonl", '{"prompt": "a", "Prompt": "b"}', 'line 1: one object has "prompt" twice'),
         ("f.jsonl", f'{{"prompt": "a", "messages": [{USER}]}}', 'has both "prompt" and "messages"'),
-        ("f.jsonl", '{"prompt": "a", "video": "cat.mp4"}', 'line 1: "video" would be left out'),
+        ("f.jsonl", '"a"\n#REF!\n"b"', "line 2: not valid JSON"),
         ("f.jsonl", '{"prompt": "a", "id": true}', "line 1: true cannot be an id"),
         ("f.jsonl", '{"messages": "a"}', 'line 1: "messages" is "a", not a list'),
         (

@@ -17,7 +17,10 @@ from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.schema.case import Message, Prompt
 from ovbench.schema.errors import InputError, InputWarning
 
-pytestmark = pytest.mark.filterwarnings("error::ovbench.schema.errors.InputWarning")
+# test_fields checks the note about unused fields.
+pytestmark = pytest.mark.filterwarnings(
+    "error::ovbench.schema.errors.InputWarning", "ignore:.* not used:ovbench.schema.errors.InputWarning"
+)
 BRIEF = (Message(role="system", content="Be brief."),)
 NUMBERED = [f"Say {number}." for number in range(1, 51)]
 
@@ -69,6 +72,26 @@ def talk(*messages):
             one("Why?", "And?", name="81"),
         ),
         ({"system": "Be brief.", "user": "Why?", "assistant": "So."}, one("Why?", history=BRIEF)),
+        (
+            {"question": "Why?", "context": "It rains.", "answers": {"text": ["So."]}},
+            one("It rains.\n\nWhy?"),
+        ),
+        ({"question": "is it wet", "passage": "It rains.", "answer": True}, one("It rains.\n\nis it wet")),
+        (
+            {"prompt": "Why?", "context": ["It rains.", "It is cold."]},
+            one("It rains.\n\nIt is cold.\n\nWhy?"),
+        ),
+        (
+            {"instruction": "And?", "system": "Be brief.", "history": [["Why?", "So."]]},
+            one(
+                "And?",
+                history=(
+                    *BRIEF,
+                    Message(role="user", content="Why?"),
+                    Message(role="assistant", content="So."),
+                ),
+            ),
+        ),
     ],
 )
 def test_each_shape_gives_its_question_and_no_answer(load, record, expected):
@@ -91,19 +114,16 @@ def test_so_does_a_table(load, text):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        ({"question": "Why?", "context": "It rains."}, '"context" would be left out'),
-        ({"question": "Why?", "text": "It rains."}, '"text" would be left out'),
-        ({"instruction": "Sum up.", "text": "It rains."}, '"text" would be left out'),
         ({"instruction": "Add 1.", "input": 2}, '"input" is 2, not text'),
         ({"instruction": "Add 1.", "instances": [{"input": "1"}, {"input": "2"}]}, "not a list of one"),
         ({"text": "Why? So.", "output": "So."}, '"text" holds a stored answer'),
         ({"text": "So.", "role": "assistant"}, '"text" holds a stored answer'),
         ({"user": "ann", "post": "Why?"}, "with --prompt-field"),
+        ({"user": "ann", "content": "Why?"}, "with --prompt-field"),
         ("query,kind\nWhy?,text\nHow?,code", "with --prompt-field"),
         ("Why?,text\nHow?,code", "with --prompt-field"),
         ([talk(), talk("gpt:So.")], "no conversation that can be used. See line 1, item 1"),
         ({"prompt_files": True, "prompts": ["a.md"]}, "the names of files"),
-        ({"prompt": "Why?", "guided_json": {"type": "object"}}, '"response_format", or into --json-schema'),
         ({"prompt": "Why?", "response_format": {"type": "json"}}, '"response_format" cannot be'),
         ({"prompt": "Why?", "response_format": {"type": "json_schema"}}, '"response_format" cannot be'),
         ({"prompt": "Why?", "response_format": {"type": "json_object", "schema": {}}}, "cannot be"),
@@ -112,6 +132,27 @@ def test_so_does_a_table(load, text):
 def test_refusals(load, content, cause):
     with pytest.raises(InputError, match=cause):
         load(content, "f.csv")
+
+
+def test_squads_own_file_gives_each_question_with_its_paragraph(load):
+    questions = [
+        {"id": "a", "question": "Why?", "answers": [{"text": "rain"}]},
+        {"id": "b", "question": "Where?", "answers": []},
+    ]
+    file = {
+        "version": "1",
+        "data": [{"title": "T", "paragraphs": [{"context": "It rains.", "qas": questions}]}],
+    }
+    assert load(file) == one("It rains.\n\nWhy?", name="a") + one("It rains.\n\nWhere?", name="b")
+    assert load(file, field="question") == one("Why?", name="a") + one("Where?", name="b")
+
+
+def test_a_passage_counts_towards_the_limit_for_each_of_its_questions(load, monkeypatch):
+    monkeypatch.setattr(prompts, "MAX_WORKLOAD_CHARS", 1000)
+    article = {"paragraphs": [{"context": "x" * 100, "qas": [{"question": "Why?"}] * 10}]}
+    with pytest.raises(InputError, match="more than 1,000 characters together"):
+        load(article)
+    assert len(load(article, sample=2)) == 2
 
 
 def test_a_line_of_text_is_no_header_for_holding_such_a_word(load):
@@ -135,17 +176,18 @@ def test_unusable_conversations_are_counted_and_never_drawn(load):
             assert load([*bad, talk("human:Why?")], sample=sample) == one("Why?", name="p6")
 
 
-@pytest.mark.parametrize(("prompt", "options"), [({"user": "Why?"}, "256"), ("Why?", "256 --raw")])
-def test_mlperf_clients_settings_are_named(load, prompt, options):
-    with pytest.warns(InputWarning, match=rf"not applied. It asks for --max-new-tokens {options}\.$"):
-        assert load({"model_config": {"search": {"max_length": 256}}, "prompts": [prompt]}) == one("Why?")
+@pytest.mark.parametrize(("prompt", "raw"), [({"user": "Why?"}, False), ("Why?", True)])
+def test_mlperf_clients_length_is_used_and_its_other_settings_are_named(load, prompt, raw):
+    file = {"model_config": {"search": {"max_length": 256, "top_k": 1}}, "prompts": [prompt]}
+    with pytest.warns(InputWarning, match='one field is not used: "model_config.search.top_k"'):
+        assert load(file) == one("Why?", max_new_tokens=256, raw=raw)
 
 
 def test_a_named_field(load):
     expected = one("Why?", history=BRIEF)
     assert load({"Problem": "Why?", "system": "Be brief.", "answer": "So."}, field="PROBLEM") == expected
     assert load("Title\nsystem;My problem\nBe brief.;Why?", "f.csv", field="My problem") == expected
-    with pytest.warns(InputWarning, match='sends "german" without "context", "prompt"'):
+    with pytest.warns(InputWarning, match='not used: "prompt", "context"'):
         assert load({"prompt": "Why?", "german": "Wieso?", "context": "x"}, field="german") == one("Wieso?")
 
 
@@ -155,7 +197,7 @@ def test_a_named_field(load):
         ({"prompt": "Why?"}, r'no "problem" among the fields \["prompt"\]'),
         ("Why?\nHow?", 'no "problem" column'),
         ("problem,problem\na,b", "two columns"),
-        ({"problem": "Why?", "max_tokens": 5}, '"max_tokens" would be left out'),
+        ({"problem": "Why?", "tools": [{"type": "function"}]}, 'has "tools"'),
     ],
 )
 def test_a_named_field_that_cannot_be_used(load, content, cause):
@@ -308,7 +350,10 @@ def test_several_sheets_a_formula_without_a_result_and_a_cut_off_workbook(tmp_pa
         assert load_prompts(str(file)) == one("Why?")
     sheet["A3"] = "=A2"
     book.save(file)
-    with pytest.raises(InputError, match="the formula in A3 has no stored result"):
+    with (
+        pytest.warns(InputWarning),
+        pytest.raises(InputError, match="the formula in A3 has no stored result"),
+    ):
         load_prompts(str(file))
     file.write_bytes(file.read_bytes()[:-30])
     with pytest.raises(InputError, match="a damaged workbook"):

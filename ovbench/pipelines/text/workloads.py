@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ovbench.inputs.pictures import describe_picture
 from ovbench.inputs.prompts import load_prompts, prompts_from_texts, suite_names
-from ovbench.inputs.text import read_user_text, without_fence
+from ovbench.inputs.text import note, read_user_text, without_fence
 from ovbench.pipelines.text.json_schema import checked_schema
 from ovbench.schema.axes import WORKLOAD_AXES
 from ovbench.schema.case import Formatting, Message, Mode, Prompt, Sampling, Workload
@@ -16,6 +16,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_WORKLOAD_CHARS, MAX_WORKLOADS
 from ovbench.schema.model import Kind
 from ovbench.schema.plan import NONE, Plan
+from ovbench.schema.text import counted
 
 # A plan is checked by way of its workloads. Any model can run this one, and none has to.
 STAND_IN_WORKLOAD = Workload(prompt=Prompt(id="quality", turns=("Hello",)), max_new_tokens=1)
@@ -56,27 +57,57 @@ def expand_workloads(plan: Plan) -> list[Workload]:
             "Shorten a list, or split the plan.",
         )
     _refuse_too_much_text(plan, [prompt for prompt, _ in prompts], formatting, count)
-    return [
-        Workload(
-            prompt=prompt.model_copy(update={"json_schema": schema}) if plan.json_schema else prompt,
+    _note_replaced_lengths(plan, [prompt for prompt, _ in prompts])
+    workloads = []
+    for (prompt, input_tokens), chosen, (name, schema), mode in itertools.product(
+        prompts, itertools.product(*swept.values()), schemas, modes
+    ):
+        # No grammar holds after the end token, so fixed mode would time a mix of both kinds of step.
+        if mode == "fixed" and has_default_modes and (plan.json_schema or prompt.json_schema):
+            continue
+        settings = dict(zip(swept, chosen, strict=True))
+        if prompt.max_new_tokens and not _gives_length(plan):
+            settings["max_new_tokens"] = prompt.max_new_tokens
+        workload = Workload(
+            prompt=_as_sent(prompt, schema if plan.json_schema else prompt.json_schema),
             json_schema=name if plan.json_schema else prompt.json_schema and "response_format",
             input_tokens=input_tokens,
             max_input_tokens=plan.max_input_tokens,
             filler=_prose() if settings.get("depth") else None,
             mode=mode,
-            formatting=formatting,
+            formatting=_formatting_of(prompt, formatting),
             sampling=sampling,
             stop_tokens=plan.stop_token,
             stop_strings=plan.stop_string,
             **settings,
         )
-        for (prompt, input_tokens), chosen, (name, schema), mode in itertools.product(
-            prompts, itertools.product(*swept.values()), schemas, modes
-        )
-        # No grammar holds after the end token, so fixed mode would time a mix of both kinds of step.
-        if not (mode == "fixed" and has_default_modes and (plan.json_schema or prompt.json_schema))
-        for settings in [dict(zip(swept, chosen, strict=True))]
-    ]
+        workloads.append(workload)
+    return workloads
+
+
+def _gives_length(plan: Plan) -> bool:
+    """A length that the user gave holds for every prompt. The default gives way to a prompt's own."""
+    return "max_new_tokens" in plan.model_fields_set
+
+
+def _note_replaced_lengths(plan: Plan, prompts: Sequence[Prompt]) -> None:
+    count = sum(prompt.max_new_tokens is not None for prompt in prompts)
+    if count and _gives_length(plan):
+        note(f"the command's output length replaces that of {counted(count, 'prompt')}.")
+
+
+def _as_sent(prompt: Prompt, schema: str | None) -> Prompt:
+    """Drop what the Workload says itself, so that the same work has one id however it was asked for."""
+    if prompt.json_schema == schema and prompt.max_new_tokens is None and not prompt.raw:
+        return prompt
+    return prompt.model_copy(update={"json_schema": schema, "max_new_tokens": None, "raw": False})
+
+
+def _formatting_of(prompt: Prompt, formatting: Formatting) -> Formatting:
+    """An option about the chat template holds for every prompt, even for one that asks for none."""
+    if prompt.raw and formatting == Formatting():
+        return Formatting(raw=True)
+    return formatting
 
 
 def with_a_picture(plan: Plan, kinds: Collection[Kind], workloads: Sequence[Workload]) -> list[Workload]:

@@ -1,0 +1,41 @@
+"""A sheet of a workbook, and how a merged cell reaches each of its rows."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+Row = tuple[int, list[str]]
+"""A row's number, counted from 1, and its cells."""
+
+
+class Merge(NamedTuple):
+    """A cell that spans several rows. If it spans several columns too, it counts for the first."""
+
+    first_row: int
+    last_row: int
+    column: int
+    """Counted from 0."""
+
+
+class Sheet(NamedTuple):
+    rows: Iterator[Row]
+    """Those that are not empty, without the empty cells at their end."""
+    merges: Iterator[Merge]
+
+
+def with_merged_cells(rows: Iterable[Row], merges: Iterable[Merge]) -> Iterator[Row]:
+    """Repeat the text of each merged cell in all rows that it spans, as a person reads the sheet."""
+    waiting = deque(sorted(merges))
+    spans_by_column: dict[int, tuple[int, str]] = {}
+    for number, cells in rows:
+        while waiting and waiting[0].first_row <= number:
+            merge = waiting.popleft()
+            has_text = merge.first_row == number and merge.column < len(cells)
+            spans_by_column[merge.column] = (merge.last_row, cells[merge.column] if has_text else "")
+        for column, (last_row, text) in list(spans_by_column.items()):
+            if last_row < number:
+                del spans_by_column[column]
+            else:
+                cells.extend([""] * (column + 1 - len(cells)))
+                cells[column] = text
+        yield number, cells
