@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovbench import read_results
-from ovbench.features.quality.inputs import load_choices
+from ovbench.inputs.choice_items import load_choices
 from ovbench.inputs.plan_file import read_plan
 from ovbench.models.gguf.model import inspect_gguf, read_gguf, require_loadable
 from ovbench.models.inspect import inspect_ir

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from ovbench.devices import EXACT
-from ovbench.features.quality.inputs import Item
 from ovbench.features.quality.session import ScoringSession, Windows, checked
 from ovbench.host.files import scratch_folder
 from ovbench.host.machine import install_hint
+from ovbench.inputs.choice_items import Item
 from ovbench.models import config as configs
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_files, require_space
 from ovbench.models.resolve import materialize

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ovbench.features.quality.inputs import Item
 from ovbench.features.quality.worker import Diverged, diverge, score, spool
+from ovbench.inputs.choice_items import Item
 from ovbench.pipelines.text.protocols import LogProbs, Span
 from ovbench.schema.backend import Demand, TurnInput
 from ovbench.schema.base import content_id

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbench.features.quality.inputs import load_choices
 from ovbench.features.quality.metrics import choice_figures, running_stderr, text_figures
 from ovbench.features.quality.session import Windows
+from ovbench.inputs.choice_items import load_choices
 from ovbench.pipelines.text.logits import LogitScorer
 from ovbench.pipelines.text.protocols import Span
 from ovbench.schema.errors import InputError
@@ -88,8 +88,8 @@ def test_acc_norm_divides_by_characters():
         ('{"context": "c", "choices": ["1", "0"], "answer": "1"}', '"answer" is "1"'),
         ('{"context": "c", "choices": ["a", "b"], "answer": 0, "answer": 1}', '"answer" twice'),
         ('{"context": "c", "choices": ["a"], "answer": 0}', "two or more"),
-        ('{"context": "c", "choices": ["a", " "], "answer": 0}', 'choice 1 is " "'),
-        ('{"context": "\\ud800", "choices": ["a", "b"], "answer": 0}', "surrogate"),
+        ('{"context": "c", "choices": ["a", " "], "answer": 0}', "choice 1 is empty"),
+        ('{"context": "\\ud800", "choices": ["a", "b"], "answer": 0}', "half a character"),
         ('{"context": "c", "choices": ["a", "b"], "answer": 0', "not valid JSON"),
         ("7", "not an object"),
     ],
