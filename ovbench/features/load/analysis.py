@@ -65,6 +65,7 @@ class Level:
         load, first, trial = self.load, self.workloads[0], self.trials[0]
         completed = self.requests("completed")
         caches = {request.cache for request in completed}
+        has_one_length = not load.trace and len({workload.max_new_tokens for workload in self.workloads}) == 1
         return {
             "id": self.id,
             "kind": "load",
@@ -80,7 +81,7 @@ class Level:
             **_settings(self),
             "prompt_id": first.prompt.id if len(self.workloads) == 1 else None,
             "mode": first.mode,
-            "max_new_tokens": None if load.trace else first.max_new_tokens,
+            "max_new_tokens": first.max_new_tokens if has_one_length else None,
             "depth": first.depth,
             "slo": load.slo.model_dump(exclude_none=True) if load.slo else None,
             "trials": len(self.tests),
@@ -157,10 +158,11 @@ def curve_name(row: RowT, among: Sequence[RowT]) -> str:
 
 def _traffic_name(workloads: Sequence[Workload]) -> str:
     first = workloads[0]
+    lengths = sorted({workload.max_new_tokens for workload in workloads})
     words = [
         first.prompt.id if len(workloads) == 1 else counted(len(workloads), "prompt"),
         f"depth={first.depth}" if first.depth else "",
-        f"out={first.max_new_tokens}",
+        f"out={lengths[0]}" if len(lengths) == 1 else f"out={lengths[0]}-{lengths[-1]}",
         "eos" if first.mode == "eos" else "",
     ]
     return " ".join(filter(None, words))

@@ -48,7 +48,7 @@ class LoadOptions:
     mode: Annotated[str | None, Parameter(metavar="fixed|eos|both")] = None
     "fixed (default): exactly --max-new-tokens, past end tokens. eos (default with a schema): stop at one."
     max_new_tokens: Numbers = None
-    "Default: 128."
+    "For every prompt. Default: the length in its prompt file, or else 128."
 
 
 @Parameter(name="*", group=Group("Batching", sort_key=6))

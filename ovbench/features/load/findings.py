@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from statistics import fmean
 
 from ovbench.analysis.findings import CASE_FAILED, SERVER_REMEDIES, SETTING_CHANGED
 from ovbench.analysis.noise import NOISY_MACHINE, beside_a_server, disturbances, told
@@ -241,6 +242,16 @@ def _bursts(curve: Sequence[Level]) -> Iterator[Finding]:
         yield buffered_stream(hit, _level_names(hit))
 
 
+def _mean_asked_length(level: Level) -> float:
+    """Average the lengths that the completed requests asked for, since each prompt may have its own."""
+    completed = level.requests("completed")
+    return fmean(level.workloads[request.workload].max_new_tokens for request in completed)
+
+
+def _shortfall(level: Level) -> str:
+    return f"{level['output_tokens']:.1f} of {round(_mean_asked_length(level), 1):.10g} tokens"
+
+
 def _short_answers(curve: Sequence[Level]) -> Iterator[Finding]:
     if hit := [
         row
@@ -249,9 +260,9 @@ def _short_answers(curve: Sequence[Level]) -> Iterator[Finding]:
         and not row["speed"]
         and row["completed"]
         and not row["counts_estimated"]
-        and row["output_tokens"] < row["max_new_tokens"]
+        and row["output_tokens"] < _mean_asked_length(row)
     ]:
-        named = _level_names(hit, lambda row: f"{row['output_tokens']:.1f} of {row['max_new_tokens']} tokens")
+        named = _level_names(hit, _shortfall)
         message = f"Fixed mode came back short on average at {named}, so the load was lighter than asked."
         remedy = (
             "Lower --max-new-tokens, or give the server a larger context. Some servers cannot force a length."

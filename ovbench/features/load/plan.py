@@ -239,10 +239,13 @@ def left_out_levels(load_plan: LoadPlan) -> list[Finding]:
 
 
 def mixes_of(workloads: Sequence[Workload]) -> list[tuple[str, ...]]:
-    """The written prompts are mixed. Lengths and modes are swept, as everywhere."""
+    """The written prompts are mixed, each with its own length. Given lengths and modes are swept."""
+    prompt_ids = {each.prompt.id for each in workloads}
+    sweeps_length = len({(each.prompt.id, each.max_new_tokens) for each in workloads}) > len(prompt_ids)
     mixes: dict[object, list[str]] = {}
     for each in workloads:
-        mixes.setdefault((each.input_tokens, each.depth, each.max_new_tokens, each.mode), []).append(each.id)
+        length = each.max_new_tokens if sweeps_length else None
+        mixes.setdefault((each.input_tokens, each.depth, length, each.mode), []).append(each.id)
     return [tuple(ids) for ids in mixes.values()]
 
 

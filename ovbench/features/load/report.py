@@ -95,6 +95,7 @@ def request_lines(analysed: Analysed) -> list[dict[str, Any]]:
         {
             **{key: row[key] for key in shared},
             "prompt_id": level.workloads[request.workload].prompt.id,
+            "max_new_tokens": level.workloads[request.workload].max_new_tokens,
             **trial.model_dump(include={"process_id", "round", "phase", "started_at"}),
             **request.model_dump(include=own),
             **({"trace_line": asked.line, "max_new_tokens": asked.output_tokens} if asked else {}),

@@ -22,7 +22,7 @@ from ovbench.features.load.plan import (
 )
 from ovbench.features.load.trace import read_trace
 from ovbench.features.load.worker import LoadTested, Mix, apply_load, load_for_many
-from ovbench.pipelines.text.run import WARM_UP_TOKENS, first_question
+from ovbench.pipelines.text.run import WARM_UP_TOKENS, brief, first_question
 from ovbench.report.results import Results, read_results
 from ovbench.runner.expand import refuse_too_many
 from ovbench.runner.prepare import PreparedCase
@@ -164,6 +164,4 @@ def _warm_up(load: Load, mix: Mix) -> tuple[Load, Mix]:
             for each in load.trace[:users]
         ),
     )
-    length = min(WARM_UP_TOKENS, *(workload.max_new_tokens for workload, _ in mix))
-    short = {"mode": "fixed", "max_new_tokens": length}
-    return level, [(workload.model_copy(update=short), prepared) for workload, prepared in mix]
+    return level, [(brief(workload), prepared) for workload, prepared in mix]
