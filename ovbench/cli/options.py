@@ -104,7 +104,7 @@ class LengthOptions:
     mode: Annotated[str | None, Parameter(metavar="fixed|eos|both")] = None
     "fixed: exactly --max-new-tokens, running past end tokens. eos: stop at one. Default: both."
     max_new_tokens: Numbers = None
-    "Default: 128."
+    "For every prompt. Default: the length in its prompt file, or else 128."
     batch: Numbers = None
     "Copies of the prompt that are generated together (default 1)."
     beams: Numbers = None

@@ -188,10 +188,10 @@ def _locate_models(plan: Plan, expansion: Expansion, any_kind: bool) -> list[tup
         (label, _locate(plan, typed, expansion, any_kind)) for label, typed in map(split_label, plan.models)
     ]
     longest = max(source.context_length or math.inf for _, source in located)
-    if min(plan.max_new_tokens) >= longest and located[0][1].kind in LANGUAGE_KINDS:
+    fewest = min((workload.max_new_tokens for workload in expansion.workloads.values()), default=0)
+    if fewest >= longest and located[0][1].kind in LANGUAGE_KINDS:
         raise TooLongError(
-            f"{min(plan.max_new_tokens):,} new tokens were asked for, but this model holds {longest:,} "
-            "with the prompt.",
+            f"{fewest:,} new tokens were asked for, but this model holds {longest:,} with the prompt.",
             "Lower --max-new-tokens.",
         )
     uses = Counter(source.name for label, source in located if not label)
