@@ -35,9 +35,9 @@ def json_records(text: str, path: Path) -> Iterator[Record]:
     first, end = _value_at(text, start, path)
     alone = _skip_gap(text, end) == len(text)
     match first:
-        case {"prompts": list(items)} if alone:
+        case {"prompts": list(items)} if alone and isinstance(first, dict):
             yield from _listed_records(first, "prompts", items, path)
-        case {"data": list(items)} if alone and _is_squad(items):
+        case {"data": list(items)} if alone and isinstance(first, dict) and _is_squad(items):
             yield from _listed_records(first, "data", items, path)
         case list() if alone and not _is_conversation(first, text, start, end, path):
             for number, record in enumerate(_sequence(text, start + 1, end - 1, path), 1):

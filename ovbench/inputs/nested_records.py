@@ -10,9 +10,8 @@ def unwrapped(fields: Fields) -> list[Fields]:
     """Give a plain record for each prompt inside this one. Any other record comes back as it is."""
     if isinstance(body := fields.get("body"), dict):
         return _batch_prompts(fields, body)
-    match fields:
-        case {"paragraphs": [_, *_] as paragraphs}:
-            return _squad_questions(_without(fields, "paragraphs"), paragraphs) or [fields]
+    if isinstance(paragraphs := fields.get("paragraphs"), list):
+        return _squad_questions(_without(fields, "paragraphs"), paragraphs) or [fields]
     return [fields]
 
 

@@ -58,6 +58,8 @@ _LENGTH_FIELDS = (
     *("maxnewtokens", "maxcompletiontokens", "maxoutputtokens", "maxtokens", "maxgenlen"),
     *("numpredict", "npredict", "outputtokens", "outputtokenscount", "outputlength", "outputlen"),
 )
+# As in 1200, 1200.0 and 1.2E+03. Not 1.000, which is a thousand in much of Europe.
+_COUNT = re.compile(r"-?[0-9]+(\.00?|(\.[0-9]+)?[eE]\+?[0-9]+)?")
 _USED_FIELDS = {
     *TEXT_FIELDS,
     *ID_FIELDS,
@@ -241,18 +243,22 @@ def _take_id(fields: Fields) -> str | None:
 def _take_length(fields: Fields) -> int | None:
     names = [name for name in filled_names(fields) if bare_name(name) in _LENGTH_FIELDS]
     for name in sorted(names, key=lambda name: _LENGTH_FIELDS.index(bare_name(name))):
-        # Not 1.000, which is a thousand in much of Europe.
-        found = re.fullmatch(r"(-?[0-9]{1,9})(?:\.00?)?", str(fields[name]).strip())
-        if not found or int(found[1]) > MAX_TOKENS:
-            raise InputError(
-                f"{shown(name)} cannot be {shown(fields[name])}.",
-                f"Give a whole number of tokens from 1 to {MAX_TOKENS}, or leave it empty.",
-            )
+        length = _token_count(fields[name], name)
         # Servers write -1 for no limit, and logs have 0 for a request that failed.
-        if int(found[1]) > 0:
+        if length > 0:
             del fields[name]
-            return int(found[1])
+            return length
     return None
+
+
+def _token_count(value: object, name: str) -> int:
+    text = str(value).strip()
+    if _COUNT.fullmatch(text) and float(text).is_integer() and float(text) <= MAX_TOKENS:
+        return int(float(text))
+    raise InputError(
+        f"{shown(name)} cannot be {shown(value)}.",
+        f"Give a whole number of tokens from 1 to {MAX_TOKENS}, or leave it empty.",
+    )
 
 
 def _take_raw(fields: Fields) -> bool:
@@ -260,7 +266,7 @@ def _take_raw(fields: Fields) -> bool:
 
 
 def _take_pictures(fields: Fields) -> list[str]:
-    paths = []
+    paths: list[object] = []
     for name in _PICTURE_FIELDS:
         value = fields.pop(name, None) or []
         paths += value if isinstance(value, list) else [value]

@@ -3,10 +3,13 @@
 import pytest
 
 from ovbench import Plan
+from ovbench.features.fleet.job import Job, pack
 from ovbench.inputs.prompts import load_prompts
 from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
+from ovbench.schema.progress import Progress
+from tests.features.servers.scripted import Script, serving
 from tests.inputs.files import prompts_and_notes, saved, with_notes
 
 RECORDS = [{"prompt": "Name three rivers.", "output_tokens": 3}, {"prompt": "Why?"}]
@@ -24,9 +27,10 @@ def workloads(folder, content, **values):
     ],
 )
 def test_each_usual_name_gives_the_length(tmp_path, name):
-    for content in ({"prompt": "Why?", name: 7}, f"prompt,{name}\nWhy?,7\n", f"prompt,{name}\nWhy?,7.0\n"):
+    tables = [f"prompt,{name}\nWhy?,{cell}\n" for cell in ("70", "70.0", "7.0E+01")]
+    for content in ({"prompt": "Why?", name: 70}, *tables):
         (prompt,), notes = prompts_and_notes(tmp_path, content)
-        assert (prompt.max_new_tokens, notes) == (7, [])
+        assert (prompt.max_new_tokens, notes) == (70, [])
 
 
 @pytest.mark.parametrize(
@@ -71,3 +75,18 @@ def test_a_run_writes_as_many_tokens_as_each_prompt_asks_for(scripted_runtime, s
     plan = Plan(models=scripted_ir, prompts=file, mode="fixed", repeats=1, rounds=1)
     results = execute(RunRequest(plan, out=tmp_path / "out", runtime=scripted_runtime))
     assert [(row["max_new_tokens"], row["output_tokens"]) for row in results.rows] == [(3, 3), (7, 7)]
+
+
+def test_so_does_a_server(tmp_path):
+    file = saved(tmp_path, [{"prompt": "Why?", "max_tokens": count} for count in (3, 7)])
+    with serving(Script("llama-server")) as server:
+        plan = Plan(models=server.url, prompts=file, mode="fixed", repeats=1, rounds=1)
+        results = execute(RunRequest(plan, out=tmp_path / "out"))
+    assert [row["output_tokens"] for row in results.rows] == [3, 7]
+
+
+def test_a_fleets_hosts_get_each_prompts_length(scripted_runtime, scripted_ir, tmp_path):
+    plan = Plan(models=scripted_ir, prompts=saved(tmp_path, RECORDS), mode="fixed")
+    sent = pack(plan, (), scripted_runtime, Progress()).model_dump_json()
+    request = Job.model_validate_json(sent).unpacked(Progress())
+    assert [workload.max_new_tokens for workload in request.workloads] == [3, 128]
