@@ -17,6 +17,7 @@ _MB = 2**20
 # A reading takes some tens of microseconds, so this costs under a thousandth of one core.
 _INTERVAL_S = 0.1
 POWERCAP = Path("/sys/class/powercap")
+POWER_SUPPLIES = Path("/sys/class/power_supply")
 _CPU_SENSORS = ("coretemp", "k10temp", "cpu_thermal")
 _BUSY_FIELDS = ("user", "nice", "system", "irq", "softirq")
 
@@ -150,14 +151,42 @@ def _hottest_core_c() -> tuple[float | None, float | None]:
     """With its limit. Only Linux tells them."""
     if sys.platform == "linux":
         sensors = psutil.sensors_temperatures()
-        if cores := [one for name in _CPU_SENSORS for one in sensors.get(name, ())]:
-            hottest = max(cores, key=lambda one: one.current)
+        cores = [sensor for name in _CPU_SENSORS for sensor in sensors.get(name, ())]
+        # Where AMD gives both, Tctl is the die's temperature plus an offset for the fans.
+        if any(sensor.label == "Tdie" for sensor in cores):
+            cores = [sensor for sensor in cores if sensor.label != "Tctl"]
+        if cores:
+            hottest = max(cores, key=lambda sensor: sensor.current)
             return hottest.current, hottest.critical
     return None, None
 
 
 def _on_battery() -> bool | None:
+    if sys.platform == "linux":
+        return on_battery_in_sysfs(POWER_SUPPLIES)
     with contextlib.suppress(AttributeError, OSError, NotImplementedError):
         if (battery := psutil.sensors_battery()) and battery.power_plugged is not None:
             return not battery.power_plugged
     return None
+
+
+def on_battery_in_sysfs(root: Path) -> bool | None:
+    """Tell whether a battery powers the machine, or None if it has none.
+
+    psutil takes any battery for the machine's, also that of a mouse, which has the scope "Device".
+    """
+    supplies = [supply for supply in root.glob("*") if _attribute(supply, "scope") != "Device"]
+    batteries = [supply for supply in supplies if _attribute(supply, "type") == "Battery"]
+    if not batteries:
+        return None
+    chargers = [supply for supply in supplies if _attribute(supply, "type") == "Mains"]
+    if any(_attribute(charger, "online") == "1" for charger in chargers):
+        return False
+    return any(_attribute(battery, "status") == "Discharging" for battery in batteries)
+
+
+def _attribute(supply: Path, name: str) -> str:
+    try:
+        return (supply / name).read_text(encoding="ascii", errors="replace").strip()
+    except OSError:
+        return ""
