@@ -17,6 +17,8 @@ UNKNOWN = "unknown"
 Tool = Literal["llm_bench", "llama-bench"]
 Phase = Literal["warm-up", "as-written", "measured"]
 """Where the measured prompts are varied, the one as written gives the row its text, and no timing."""
+FinishReason = Literal["stop", "length", "cancelled", "repetition"]
+"""The last is of a server that cut the output because it repeated itself."""
 
 
 class Imported(Frozen):
@@ -37,7 +39,7 @@ class Output(Frozen):
 
     token_ids: tuple[int, ...] | None
     token_count: int
-    finish_reason: Literal["stop", "length", "cancelled"]
+    finish_reason: FinishReason
     end_token_at: int | None = None
     """Tokens up to and including the first end token, or the one that completed a stop string."""
     end_token: str | None = None
@@ -59,7 +61,7 @@ class Exchange(Frozen):
     """What was put before the prompt, so that the server's cache did not hold it."""
     cached_tokens: int | None = None
     counts_estimated: bool = False
-    """The server sent no usage."""
+    """The server sent no usage, or one that covers only part of the stream."""
     steps_estimated: bool = False
     """Its chunks were not one token each. Where it did not say, `step_tokens` go by their text's length."""
     first_token_time: FirstTokenTime = None

@@ -168,6 +168,8 @@ def _ending(row: Row) -> str:
         return "-" if row.readings else "FAILED"
     if row["finish_reason"] == "cancelled":
         return "stopped"
+    if row["finish_reason"] == "repetition":
+        return f"cut at {row['output_tokens']:,}"
     if row["end_token_at"]:
         return f"at {row['end_token_at']:,}"
     return "unknown" if hides_its_end(row.samples[0].generation) else f"past {row['output_tokens']:,}"
