@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 import openvino_genai as genai
 
+from ovbench.pipelines.text.grammar import schema_for_genai
 from ovbench.pipelines.text.sizing import PagedCache, block_tokens
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.trial import guess_counts
@@ -35,7 +36,8 @@ def generation_config(case: Case, workload: Workload, stop_ids: set[int]) -> Any
         config.stop_strings = set(workload.stop_strings)
         config.include_stop_str_in_output = True
     if schema := workload.prompt.json_schema:
-        config.structured_output_config = genai.StructuredOutputConfig(json_schema=schema)
+        reworded = schema_for_genai(schema, genai.__version__)
+        config.structured_output_config = genai.StructuredOutputConfig(json_schema=reworded)
     sampling = workload.sampling
     config.repetition_penalty = sampling.repetition_penalty
     if sampling.temperature > 0:

@@ -11,6 +11,7 @@ from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Output
 
 CUT = "it was cut off"
+REPEATED = "the server cut it for repeating one token"
 
 
 def checked_schema(text: str, what: str) -> str:
@@ -57,6 +58,8 @@ def fault_of(schema: str, output: Output) -> str | None:
         errors = _validator(schema).iter_errors(json.loads(output.answer, parse_constant=int))
         return next((excerpt(error.message, 120) for error in errors), None)
     except (ValueError, RecursionError):
+        if output.finish_reason == "repetition":
+            return REPEATED
         is_cut = output.end_token_at is None and output.finish_reason != "stop"
         return CUT if is_cut and output.answer.lstrip()[:1] in '{["' else "it is not JSON"
 

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.rows import Row, naming
-from ovbench.pipelines.text.json_schema import CUT, fault_of
+from ovbench.pipelines.text.grammar import may_be_misread
+from ovbench.pipelines.text.json_schema import CUT, REPEATED, fault_of
 from ovbench.schema.finding import Code, Finding
 
 INVALID_JSON = Code(
@@ -30,13 +31,31 @@ def invalid_json(rows: Sequence[Row]) -> Iterator[Finding]:
         yield INVALID_JSON.about(
             cut, message, "Raise --max-new-tokens, or bound the schema's texts and lists."
         )
-    if wrong := [row for row in rows if faults.get(row["id"], CUT) != CUT]:
-        yield INVALID_JSON.about(
-            wrong,
-            f"An answer does not follow its schema: {naming(wrong, lambda row: faults[row['id']])}.",
-            "Not every keyword is enforced while generating, and a server may ignore the schema. "
-            "Say it with type, properties, required, items and enum.",
+    by_remedy: dict[str, list[Row]] = {}
+    for row in rows:
+        fault = faults.get(row["id"])
+        if fault and fault != CUT:
+            by_remedy.setdefault(_remedy(row, fault), []).append(row)
+    for remedy, wrong in by_remedy.items():
+        message = f"An answer does not follow its schema: {naming(wrong, lambda row: faults[row['id']])}."
+        yield INVALID_JSON.about(wrong, message, remedy)
+
+
+def _remedy(row: Row, fault: str) -> str:
+    if fault == REPEATED:
+        return "A schema allows white space without end, so ask for JSON in the prompt too."
+    remedy = (
+        "Not every keyword is enforced while generating, and a server may ignore the schema. "
+        "Say it with type, properties, required, items and enum."
+    )
+    runs_on_genai = not row.is_served or row["server"] == "model-server"
+    if runs_on_genai and may_be_misread(row.workload.prompt.json_schema or "{}"):
+        return (
+            'If a key or a value came out altered, the schema is not at fault: GenAI misreads "ß", "é" and '
+            "their like before a digit or a letter from a to f. ovbench prevents that only for a local "
+            f"model on GenAI up to 2026.4. Otherwise: {remedy}"
         )
+    return remedy
 
 
 def _faults(row: Row) -> list[str | None]:

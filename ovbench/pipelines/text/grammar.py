@@ -1,0 +1,116 @@
+r"""A JSON Schema, reworded so that GenAI's grammar holds the text that the schema has.
+
+GenAI's xgrammar prints a grammar and reads it again. It prints a character up to U+00FF as \xNN, and reads
+every hex digit after that as part of the number, so the "ße" of "größe" becomes U+0DFE. It also pastes keys
+into the grammar without escaping them.
+"""
+
+import json
+import re
+from typing import Any
+
+_MISREAD = re.compile(r"[\x7f-\xff](?=[0-9A-Fa-f])")
+_NAMED_SCHEMAS = ("$defs", "definitions")
+_PLAIN_VALUES = ("const", "enum", "default", "examples")
+_REGEX_SIGN = re.compile(r"[\^$.*+?\\()\[\]{}|]")
+_ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?P<negation>\^?)(?P<members>(?:\\.|[^\]\\])+)\]", re.DOTALL)
+_CHARACTER = r"(?:\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\.|[^\\])"
+_CLASS_MEMBER = re.compile(rf"\\[dDsSwW]|{_CHARACTER}(?:-{_CHARACTER})?", re.DOTALL)
+# \s ends in the no-break space.
+_PRINTED_IN_HEX = re.compile(r"[\x7f-\xff]|\\[sx]|\\u00")
+_STARTS_WITH_HEX_DIGIT = re.compile(r"[0-9A-Fa-f]|\\[dw]")
+# The xgrammar after this release's escapes keys by itself, and would take our quotes for part of a key.
+_LAST_RELEASE = (2026, 4)
+
+
+def schema_for_genai(schema: str, genai_version: str) -> str:
+    """Return the text that makes this release of GenAI write what `schema` asks for."""
+    year, release = genai_version.split(".")[:2]
+    if (int(year), int(release)) > _LAST_RELEASE:
+        return schema
+    return json.dumps(_reworded(json.loads(schema)))
+
+
+def may_be_misread(schema: str) -> bool:
+    """Tell whether GenAI's grammar can alter this schema's text if it is given as it stands."""
+    parsed = json.loads(schema)
+    return bool(_reworded(parsed) != parsed)
+
+
+def _reworded(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return [_reworded(item) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    result = {keyword: _reworded_keyword(keyword, value) for keyword, value in schema.items()}
+    choices = [schema["const"]] if "const" in schema else schema.get("enum")
+    if isinstance(choices, list) and _has_misread_text(choices):
+        result.pop("const", None)
+        result.pop("enum", None)
+        result["anyOf"] = [_schema_of_value(choice) for choice in choices]
+    return result
+
+
+def _reworded_keyword(keyword: str, value: Any) -> Any:
+    if keyword in _PLAIN_VALUES:
+        return value
+    if keyword == "properties" and isinstance(value, dict):
+        return {_key(name): _reworded(schema) for name, schema in value.items()}
+    if keyword == "patternProperties" and isinstance(value, dict):
+        return {_pattern(pattern): _reworded(schema) for pattern, schema in value.items()}
+    if keyword in _NAMED_SCHEMAS and isinstance(value, dict):
+        return {name: _reworded(schema) for name, schema in value.items()}
+    if keyword == "required" and isinstance(value, list):
+        return [_key(str(name)) for name in value]
+    if keyword == "pattern" and isinstance(value, str):
+        return _pattern(value)
+    if keyword == "$ref" and isinstance(value, str):
+        return re.sub(r"(?<=/properties/)[^/]+", lambda name: _key(name[0]), value)
+    return _reworded(value)
+
+
+def _schema_of_value(value: Any) -> dict[str, Any]:
+    """Return a schema that allows only this value. The grammar keeps each character of a pattern apart."""
+    if not _has_misread_text(value):
+        return {"const": value}
+    if isinstance(value, str):
+        return {"type": "string", "pattern": _REGEX_SIGN.sub(r"\\\g<0>", _escaped(value))}
+    if isinstance(value, list):
+        items = [_schema_of_value(item) for item in value]
+        return {"type": "array", "prefixItems": items, "items": False, "minItems": len(items)}
+    properties = {_key(name): _schema_of_value(item) for name, item in value.items()}
+    return {"type": "object", "properties": properties, "required": list(properties)}
+
+
+def _has_misread_text(value: Any) -> bool:
+    return bool(_MISREAD.search(json.dumps(value, ensure_ascii=False)))
+
+
+def _key(name: str) -> str:
+    """Escape a key for JSON and for the grammar, and start a new literal wherever it would be misread."""
+    literal = _escaped(_escaped(name))
+    return _MISREAD.sub(r'\g<0>" "', literal)
+
+
+def _escaped(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)[1:-1]
+
+
+def _pattern(pattern: str) -> str:
+    return _ESCAPE_OR_CLASS.sub(_with_hex_digits_first, pattern)
+
+
+def _with_hex_digits_first(found: re.Match[str]) -> str:
+    """Order a character class so that no hex digit follows a character that is printed in hex."""
+    if not _PRINTED_IN_HEX.search(found["members"] or ""):
+        return found[0]
+    first, rest = "", ""
+    for member in _CLASS_MEMBER.findall(found["members"]):
+        if _STARTS_WITH_HEX_DIGIT.match(member):
+            first += member
+        elif member == "-":
+            # In another place it would make a range.
+            rest += r"\-"
+        else:
+            rest += member
+    return f"[{found['negation']}{first}{rest}]"
