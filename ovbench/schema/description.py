@@ -23,6 +23,9 @@ class Served(Frozen):
     model_file: str | None = None
     has_tokenizer: bool = False
     """It renders, encodes and decodes on request, and takes token ids as a prompt."""
+    turn_end_token: str | None = None
+    """What its chat template closes an answer with, for a server that sends token ids."""
+    turn_end_token_id: int | None = None
 
 
 class Description(Frozen):

@@ -144,7 +144,7 @@ def _turn_line(row: Row, room: int | None) -> str:
         f"{shown('input_tokens')} in, {shown('output_tokens')} out",
         f"first token {shown('ttft_ms')} ms ({row['cache'] or 'cache unknown'})",
         f"{shown('decode_tok_s')} tok/s",
-        row["finish_reason"],
+        "cut for repeating" if row["finish_reason"] == "repetition" else row["finish_reason"],
         f"context {used:,}" + (f" of {room:,}" if room else ""),
         f"LOOPS every {counted(row['loop_period'], row.repetition_unit)}" if row["loop_period"] else "",
     ]

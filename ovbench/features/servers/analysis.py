@@ -9,10 +9,11 @@ from ovbench.analysis.names import Values
 from ovbench.analysis.rows import Row, group_rows, naming
 from ovbench.part import Part
 from ovbench.pipelines.text.analysis import null_reasons
+from ovbench.pipelines.text.checks.tokens import END_TOKEN_NOT_STOP
 from ovbench.pipelines.text.findings import FORCED_LENGTH, PREFIX_CACHE_HIT
 from ovbench.pipelines.text.metrics import came_in_bursts, gaps_ms, hides_its_end
 from ovbench.schema.finding import Code, Finding, Severity
-from ovbench.schema.text import excerpt
+from ovbench.schema.text import excerpt, shell_line
 
 _CACHE_SWITCHES = {
     "model-server": "Start it with --enable_prefix_caching false; it is on by default.",
@@ -39,9 +40,20 @@ ESTIMATED_TOKENS = Code(
     "estimated-tokens",
     "warning",
     "serving",
-    "The server did not report its token counts in `usage`, so they are guessed from the text.",
+    "The server sent no `usage`, or one that covers only part of its stream, so the token counts are "
+    "estimated.",
     "Trust only TTFT and the time of the whole request.",
 )
+REPETITION_CUT = Code(
+    "repetition-cut",
+    "warning",
+    "repeats",
+    "The model repeated one token until the server ended the answer, as Ollama does after 30 repeats. The "
+    "timings cover the tokens that came.",
+    "Run `ovbench doctor URL`, or try `--repetition-penalty 1.2`.",
+)
+# A line break and the model's own end token may follow the end of a turn.
+_MOST_CLOSING_TOKENS = 2
 
 
 def server_findings(rows: Sequence[Row]) -> Iterator[Finding]:
@@ -55,14 +67,18 @@ def server_findings(rows: Sequence[Row]) -> Iterator[Finding]:
         yield from _other_length(own)
         if held := [row for row in own if any(came_in_bursts(each.generation) for each in row.samples)]:
             yield buffered_stream(held, naming(held))
-        if uncounted := [row for row in own if "output_tokens" in row["estimates"]]:
+        cut = [row for row in own if _repeating_text(row) is not None]
+        if cut:
+            yield repetition_cut(cut, naming(cut), _repeating_text(cut[0]) or "")
+        if uncounted := [row for row in own if "output_tokens" in row["estimates"] and row not in cut]:
             cancelled = all(row["finish_reason"] == "cancelled" for row in uncounted)
             yield estimated_tokens(uncounted, naming(uncounted), "info" if cancelled else "warning")
         yield from _forced(own)
+        yield from _missed_end(own)
 
 
 def unknown_cache(rows: Sequence[Any]) -> Finding:
-    """This and the next three are also about the rows of a load test."""
+    """This and the next four are also about the rows of a load test."""
     return PREFIX_CACHE_UNKNOWN.at("info" if rows[0].case.prefix_cache else "warning").about(
         rows,
         "The server was free to use its prompt cache, but does not report whether it did.",
@@ -90,10 +106,59 @@ def buffered_stream(rows: Sequence[Any], named: str) -> Finding:
 def estimated_tokens(rows: Sequence[Any], named: str, severity: Severity = "warning") -> Finding:
     return ESTIMATED_TOKENS.at(severity).about(
         rows,
-        f"The server sent no usage for {named}, so token counts, and the speeds that rest on them, are "
-        "guessed from the text.",
-        "Trust only TTFT and the whole call's time, or use a server that reports usage.",
+        f"The server sent no usage for {named}, or one that covers only part of its stream. The token "
+        "counts, and the speeds that rest on them, are estimated from what came.",
+        "TTFT and the whole call's time are exact. For exact counts, use a server that reports all of them.",
     )
+
+
+def repetition_cut(rows: Sequence[Any], named: str, text: str) -> Finding:
+    return REPETITION_CUT.about(
+        rows,
+        f"The model repeated one token until the server cut its answer: {named}. The timings cover the "
+        "tokens that came.",
+        "A repetition penalty may end it. To find the cause:\n"
+        + shell_line(["ovbench", "doctor", rows[0].case.model.source]),
+        text=excerpt(text, 200),
+    )
+
+
+def _repeating_text(row: Row) -> str | None:
+    """Return the text of an output that the server cut for repeating, if the row has one."""
+    for generation in (row.as_written, *(sample.generation for sample in row.samples)):
+        if generation and generation.outputs[0].finish_reason == "repetition":
+            return generation.outputs[0].text
+    return None
+
+
+def _missed_end(rows: Sequence[Row]) -> Iterator[Finding]:
+    served = rows[0].description and rows[0].description.server
+    if not served or served.turn_end_token_id is None:
+        return
+
+    def turn_ends_at(row: Row) -> int | None:
+        generation = row.shown
+        output = generation.outputs[0]
+        if not generation.templated or hides_its_end(generation):
+            return None
+        answer_ids = (output.token_ids or ())[: output.end_token_at]
+        if served.turn_end_token_id not in answer_ids:
+            return None
+        position = answer_ids.index(served.turn_end_token_id) + 1
+        return position if len(answer_ids) - position > _MOST_CLOSING_TOKENS else None
+
+    if missed := [row for row in rows if turn_ends_at(row)]:
+        marker = served.turn_end_token or ""
+        listed = naming(missed, lambda row: f"at token {turn_ends_at(row)}")
+        yield END_TOKEN_NOT_STOP.about(
+            missed,
+            f'The model ended its turn with "{excerpt(marker)}" (id {served.turn_end_token_id}), but the '
+            f"server does not stop there: {listed}. The model runs on, and repeats or talks to itself.",
+            "Add that id to eos_token_id in the served model's generation_config.json, or add this to the "
+            f"command: {shell_line(['--stop-token', marker])}",
+            end_token=marker,
+            end_token_id=served.turn_end_token_id,
+        )
 
 
 def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:

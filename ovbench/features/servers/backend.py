@@ -5,10 +5,12 @@ from collections.abc import Callable, Sequence
 import psutil
 
 from ovbench.features.servers.connection import CutError, ServerError
+from ovbench.features.servers.endings import Endings
 from ovbench.features.servers.requests import Request, check_supported, new_salt, prefix_of, with_prefix
 from ovbench.features.servers.scoring import EchoedText, EchoScorer, ForcingScorer
 from ovbench.features.servers.server import Server, cpu_s, cpu_s_since, raw_text
 from ovbench.features.servers.stream import Reply
+from ovbench.pipelines.text.metrics import hides_its_end
 from ovbench.pipelines.text.prompting import abridged, check_context
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.rules import why_workload_is_impossible
@@ -38,6 +40,7 @@ class ServerBackend:
         self._echoed = EchoedText(self._server)
         tokenizer = self._server.prompter or self._echoed
         self.encode, self.decode = tokenizer.encode, tokenizer.decode
+        self._endings = Endings(self._server, self._server.prompter) if self._server.prompter else None
         self._processes: list[psutil.Process] = []
         self._lengths: dict[str, int] = {}
         self._keeps_cache = case.prefix_cache
@@ -98,7 +101,12 @@ class ServerBackend:
         self._salt = new_salt() if first else self._salt
         request = self._server.request(workload, prepared, self._salt, first=first)
         before_s = cpu_s(self._processes)
-        generation = self._send(request, sink)
+        reply = Reply(request, self._server.connection.credentials)
+        generation = self._send(request, reply, sink)
+        if self._endings and hides_its_end(generation) and generation.outputs[0].token_ids:
+            generation = self._endings.marked(generation, workload, reply.pieces)
+        if request.kind == "ollama":
+            generation = self._with_counted_prompt(generation, workload, prepared)
         assert generation.exchange
         used_s = cpu_s_since(self._processes, before_s)
         exchange = generation.exchange.model_copy(update={"server_cpu_s": used_s})
@@ -119,9 +127,25 @@ class ServerBackend:
 
         return ServerSubmitter(self._server, prefix_cache=self._case.prefix_cache)
 
-    def _send(self, request: Request, sink: TextSink | None, timeout_s: float | None = None) -> Generation:
+    def _with_counted_prompt(
+        self, generation: Generation, workload: Workload, prepared: TurnInput
+    ) -> Generation:
+        """Ask Ollama for the prompt's length where it counted none, or counted its own reasoning in."""
+        assert generation.exchange
+        if not generation.exchange.counts_estimated or generation.outputs[0].finish_reason == "cancelled":
+            return generation
+        counted = self._one_token(self._server.request(_brief(workload), prepared, self._salt))
+        return generation.model_copy(update={"input_tokens": counted.input_tokens})
+
+    def _one_token(self, request: Request) -> Generation:
+        reply = Reply(request, self._server.connection.credentials)
+        return self._send(request, reply, None, _SIZING_TIMEOUT_S)
+
+    def _send(
+        self, request: Request, reply: Reply, sink: TextSink | None, timeout_s: float | None = None
+    ) -> Generation:
         connection, credentials = self._server.connection, self._server.connection.credentials
-        reply, cancelled, unshown = Reply(request, credentials), False, ""
+        cancelled, unshown = False, ""
         try:
             with connection.exchange(request.url, request.body, timeout_s) as pieces:
                 for piece in pieces:
@@ -179,9 +203,9 @@ class ServerBackend:
         return [*opening(self._lengths[key]), *messages[first + 1 :]]
 
     def _count(self, workload: Workload, messages: Sequence[Message], prefix: str = "") -> int:
-        brief = workload.model_copy(update={"mode": "eos", "max_new_tokens": 1})
+        brief = _brief(workload)
         request = self._server.request(brief, with_prefix(_as_written(brief, messages), prefix))
-        generation = self._send(request, None, _SIZING_TIMEOUT_S)
+        generation = self._one_token(request)
         if generation.exchange and generation.exchange.counts_estimated:
             raise InputError(
                 "this server neither lends its tokenizer nor reports usage, so no prompt's length is known.",
@@ -219,6 +243,10 @@ def characters_for(wanted: int, tokens_with: Callable[[int], int], least: int) -
         seen[guess] = tokens_with(guess)
         low, high = (guess, high) if seen[guess] < wanted else (low, guess)
     return min(seen, key=lambda length: abs(seen[length] - wanted))
+
+
+def _brief(workload: Workload) -> Workload:
+    return workload.model_copy(update={"mode": "eos", "max_new_tokens": 1})
 
 
 def _as_written(workload: Workload, messages: Sequence[Message], ids: tuple[int, ...] = ()) -> TurnInput:

@@ -22,6 +22,7 @@ from ovbench.features.servers.requests import (
     with_prefix,
 )
 from ovbench.features.servers.wire import ListedModel, Listing, ModelFacts, Props, Text, Tokens, Version
+from ovbench.pipelines.text.checks.facts import ANSWER, MARKER, QUESTION
 from ovbench.pipelines.text.prompting import Prompting
 from ovbench.schema.address import parse_address
 from ovbench.schema.backend import TurnInput
@@ -57,6 +58,7 @@ class Server:
             model.meta or ModelFacts(),
             self.connection.credentials.hide_in_text,
         )
+        turn_end = self._turn_end()
         self.served = Served(
             kind=self.kind,
             version=hide(props.build_info or self._version() or "") or None,
@@ -73,6 +75,8 @@ class Server:
             # Windows paths too, wherever the client runs.
             model_file=hide(PureWindowsPath(props.model_path or "").name) or None,
             has_tokenizer=self.prompter is not None,
+            turn_end_token=turn_end and hide(turn_end),
+            turn_end_token_id=self._token_id(turn_end),
         )
         eos = self._token_id(props.eos_token)
         self.description = Description(
@@ -144,6 +148,19 @@ class Server:
     def _version(self) -> str | None:
         path = _VERSION_PATHS.get(self.kind)
         return path and _if_offered(lambda: self.connection.ask(self.root + path, Version).version)
+
+    def _turn_end(self) -> str | None:
+        """Return the marker that vLLM's template puts after an answer. No other server's ids can show it."""
+        if self.kind != "vllm" or not self.prompter:
+            return None
+        turns = [Message(role="user", content=QUESTION), Message(role="assistant", content=ANSWER)]
+        try:
+            answered = self.prompter.render(Formatting(), turns, reply=False)
+        except (InputError, ServerError):
+            # A base model has no template, and some templates refuse to end on an answer.
+            return None
+        marker = MARKER.match(answered.partition(ANSWER)[2].lstrip())
+        return marker[0] if marker else None
 
     def _token_id(self, text: str | None) -> int | None:
         ids = self.prompter.encode(text) if self.prompter and text else []

@@ -21,13 +21,14 @@ from ovbench.schema.input_limits import (
     has_too_many_values,
 )
 from ovbench.schema.text import counted
-from ovbench.schema.trial import Exchange, Generation, Output
+from ovbench.schema.trial import Exchange, FinishReason, Generation, Output
 
 _MOST_LINES_OF_AN_EVENT = 200
 _TEXT_BYTES_PER_TOKEN = 4
 _BROKEN_OFF = ("error", "abort", "aborted", "content_filter")
 _IGNORED_FIELDS = (":", "event:", "id:", "retry:")
 _FIRST_TEXT_AT_TOKEN = 3
+_OLLAMA_REPEAT_LIMIT = 30
 
 
 class Arrival(NamedTuple):
@@ -36,6 +37,15 @@ class Arrival(NamedTuple):
     ids: int
     """How many token ids came with it."""
     finishes: bool
+
+
+class Piece(NamedTuple):
+    """What one chunk held."""
+
+    text: str
+    content: str
+    """The text without any reasoning."""
+    ids: Sequence[int]
 
 
 class Steps(NamedTuple):
@@ -47,6 +57,7 @@ class Steps(NamedTuple):
 class Reply:
     def __init__(self, request: Request, credentials: Credentials) -> None:
         self.done = False
+        self.pieces: list[Piece] = []
         self._request = request
         self._credentials = credentials
         # vLLM's first chunk repeats the prompt's ids; any other takes a few hundred bytes.
@@ -55,9 +66,6 @@ class Reply:
         self._event: list[str] = []
         self._stray = ""
         self._arrivals: list[Arrival] = []
-        self._text: list[str] = []
-        self._answer: list[str] = []
-        self._ids: list[int] = []
         self._finish: str | None = None
         self._usage: Usage | None = None
         self._cached_tokens: int | None = None
@@ -70,12 +78,12 @@ class Reply:
             raise ServerError(
                 f"the server sent over {MAX_STREAM_BYTES >> 20} MiB, far more than the tokens asked for."
             )
-        known = len(self._text)
+        known = len(self.pieces)
         if b"\n" in data:
             *lines, self._unfinished = self._unfinished.split(b"\n")
             for line in lines:
                 self._read_line(line.decode(errors="replace"), at_ms)
-        return "".join(self._text[known:])
+        return "".join(piece.text for piece in self.pieces[known:])
 
     def raise_trailing_error(self, at_ms: float) -> None:
         """Once no more can come. An error may lack its line end, and says more than a cut connection."""
@@ -87,13 +95,16 @@ class Reply:
     def generation(self, e2e_ms: float, *, cancelled: bool = False) -> Generation:
         if not cancelled:
             self.raise_trailing_error(e2e_ms)
-            self._check_whole()
+            if self._was_cut_for_repeating():
+                self._finish = "repetition"
+            else:
+                self._check_whole()
         request, usage = self._request, self._usage or Usage()
-        count = usage.completion_tokens or self._estimated_output()
+        count = self._output_tokens(usage.completion_tokens)
         output = self._output(count, cancelled)
         if request.kind == "model-server":
             stops = request.workload.mode == "eos" and bool(request.workload.stop_strings)
-            steps = held_back_steps(self._arrivals, count, self._text[0], stop_strings=stops)
+            steps = held_back_steps(self._arrivals, count, self.pieces[0].text, stop_strings=stops)
         else:
             steps = steps_of(self._arrivals, count, stopped=output.finish_reason == "stop")
         return Generation(
@@ -111,7 +122,7 @@ class Reply:
                 length_forced_by=forcing(request.kind, request.workload),
                 prompt_prefix=request.prompt_prefix,
                 cached_tokens=self._cached_tokens,
-                counts_estimated=not (usage.prompt_tokens and usage.completion_tokens),
+                counts_estimated=not usage.prompt_tokens or count != usage.completion_tokens,
                 steps_estimated=any(tokens != 1 for tokens in steps.tokens),
                 first_token_time=steps.first_token_time,
             ),
@@ -188,48 +199,91 @@ class Reply:
         # After the finish, some servers send an empty choice to carry the usage.
         if text or not self._finish:
             self._arrivals.append(Arrival(at_ms, len(text.encode()), len(ids), bool(choice.finish_reason)))
-            self._text.append(text)
-            self._answer.append(content)
-            self._ids += ids
+            self.pieces.append(Piece(text, content, ids))
         self._finish = choice.finish_reason or self._finish
 
+    def _was_cut_for_repeating(self) -> bool:
+        """Ollama ends a stream with no last line once a token has repeated, white space aside."""
+        if self._request.kind != "ollama" or self.done:
+            return False
+        last = [piece.text.strip() for piece in self.pieces[-_OLLAMA_REPEAT_LIMIT:]]
+        return len(last) == _OLLAMA_REPEAT_LIMIT and len(set(last)) == 1
+
     def _check_whole(self) -> None:
+        fix = ""
+        if self._request.kind == "ollama":
+            fix = (
+                f"Ollama does this after {_OLLAMA_REPEAT_LIMIT} tokens in a row that have no text, which "
+                "points to a damaged model or a wrong template."
+            )
         if not self._arrivals:
-            raise ServerError("the server ended its stream without an answer.")
+            raise ServerError("the server ended its stream without an answer.", fix)
         # Two of the three signs of an end, since some servers leave one out.
         signs = (self.done, self._finish, self._usage and self._usage.completion_tokens)
         if self._event or sum(map(bool, signs)) < 2:
             chunks = counted(sum(bool(each.text_bytes) for each in self._arrivals), "chunk")
-            raise ServerError(f"the server's stream was cut after {chunks} of text.")
+            raise ServerError(f"the server's stream was cut after {chunks} of text.", fix)
 
     def _output(self, count: int, cancelled: bool) -> Output:
         at_limit = (
             self._finish == "length" if self._finish else count >= self._request.workload.max_new_tokens
         )
-        reason: Literal["stop", "length", "cancelled"] = "length" if at_limit else "stop"
-        reason = "cancelled" if cancelled else reason
+        reason: FinishReason = "length" if at_limit else "stop"
+        if cancelled:
+            reason = "cancelled"
+        elif self._finish == "repetition":
+            reason = "repetition"
+        ids = self._ids()
         return Output(
-            token_ids=tuple(self._ids) if len(self._ids) == count else None,
+            token_ids=ids if len(ids) == count else None,
             token_count=count,
             finish_reason=reason,
             end_token_at=count if reason == "stop" else None,
-            text=self._credentials.hide_in_text("".join(self._text)),
-            answer=self._credentials.hide_in_text("".join(self._answer)),
+            text=self._credentials.hide_in_text(self._text()),
+            answer=self._credentials.hide_in_text("".join(piece.content for piece in self.pieces)),
         )
+
+    def _text(self) -> str:
+        return "".join(piece.text for piece in self.pieces)
+
+    def _ids(self) -> tuple[int, ...]:
+        return tuple(itertools.chain.from_iterable(piece.ids for piece in self.pieces))
 
     def _cache(self) -> Literal["cold", "warm"] | None:
         if self._cached_tokens is None:
             return "cold" if self._request.defeats_cache else None
         return "warm" if self._cached_tokens else "cold"
 
+    def _output_tokens(self, reported: int | None) -> int:
+        """Return the server's count, unless it gave none or one that cannot cover the chunks that came."""
+        is_ollama = self._request.kind == "ollama"
+        chunks = sum(bool(piece.text) for piece in self.pieces)
+        if not reported:
+            # Ollama sends each token by itself.
+            return max(chunks, 1) if is_ollama else self._estimated_output()
+        if chunks <= reported:
+            return reported
+        # The count is then that of the answer alone, as where Ollama starts anew to apply a schema.
+        reasoning_chunks = sum(piece.text != piece.content for piece in self.pieces)
+        counted_here = chunks
+        if chunks - reasoning_chunks <= reported:
+            counted_here = reasoning_chunks + reported
+        # A gateway may cut text finer than tokens, to let it flow. The text's length tells which it is.
+        by_length = _tokens_in(self._text())
+        if not is_ollama and abs(reported - by_length) <= abs(counted_here - by_length):
+            return reported
+        return counted_here
+
     def _estimated_output(self) -> int:
         limit = self._request.workload.max_new_tokens
         if self._finish == "length":
             return limit
-        return len(self._ids) or min(_tokens_in("".join(self._text)), limit)
+        return len(self._ids()) or min(_tokens_in(self._text()), limit)
 
     def _estimated_input(self) -> int:
-        prepared = self._request.prepared
+        prepared, workload = self._request.prepared, self._request.workload
+        if workload.input_tokens and not prepared.token_ids:
+            return workload.input_tokens + workload.depth
         texts = [prepared.text or "", *(message.content for message in prepared.messages or ())]
         return len(prepared.token_ids) or _tokens_in("".join(texts))
 

@@ -195,7 +195,7 @@ def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
 
     by_remedy: dict[str, list[Row]] = {}
     for row in rows:
-        forced = row["mode"] == "fixed" and row["finish_reason"] != "cancelled"
+        forced = row["mode"] == "fixed" and row["finish_reason"] not in ("cancelled", "repetition")
         if forced and shortest(row) < row["max_new_tokens"]:
             by_remedy.setdefault(_why_short(row), []).append(row)
     for remedy, short in by_remedy.items():
@@ -345,6 +345,8 @@ def broken_output(output: Output, *, templated: bool = False) -> str | None:
     if len(ids) >= _LONG_RUN and len(set(ids)) == 1 and not answer.isspace():
         shown = f'"{excerpt(answer, 16)}"' if answer else "no text"
         return f"one token (id {ids[0]}) {len(ids)} times over, giving {shown}"
+    if output.token_ids is None and (token := _only_token(output)):
+        return f'one token, "{excerpt(token, 16)}", {output.token_count} times over'
     # Where logits are NaN, no id beats the first.
     zeros = len(list(takewhile(lambda token: token == 0, reversed(ids))))
     if zeros >= 2 * _LONG_RUN:
@@ -355,6 +357,16 @@ def broken_output(output: Output, *, templated: bool = False) -> str | None:
     if answer.count("\ufffd") >= max(_LONG_RUN, len(answer) / 3):
         return "bytes that are not valid text"
     return None
+
+
+def _only_token(output: Output) -> str | None:
+    """Return the text that each of a server's tokens had, if they all had the same."""
+    if output.token_count < _LONG_RUN:
+        return None
+    # The first token may have lost its space.
+    text = "".join(output.text.split())
+    token = text[: len(text) // output.token_count]
+    return token if token and text == token * output.token_count else None
 
 
 def _warm_up_only(rows: Sequence[Row]) -> Iterator[Finding]:

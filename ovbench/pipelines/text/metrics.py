@@ -15,6 +15,7 @@ from ovbench.schema.trial import Generation, Output, Trial, guess_counts, why_st
 # Words and single marks. Scripts that put no space between words go by the character.
 _UNSPACED = "\\u0e00-\\u0eff\\u1000-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff"
 _TEXT_UNIT = re.compile(rf"[^\W_{_UNSPACED}]{{1,32}}|\S|\n")
+_UNSPACED_RUN = re.compile(rf"([^\W_]{{1,16}}?)\1{{{repetition.MIN_LOOP_TOKENS - 1},}}")
 # No model takes a step in this time, but a client reads a buffered chunk in it.
 _BURST_GAP_MS, _FEWEST_STEPS_OF_A_BURST = 0.25, 8
 
@@ -54,19 +55,29 @@ def is_one_burst(times_ms: Sequence[float]) -> bool:
 
 
 def hides_its_end(generation: Generation) -> bool:
-    """A server that is made to go on does not tell where the answer would have ended."""
+    """A server was made to go on, and no token ids show where the answer would have ended."""
     forced = generation.exchange and generation.exchange.length_forced_by not in (None, "none")
-    return bool(forced) and generation.outputs[0].end_token_at is None
+    return bool(forced) and generation.outputs[0].end_token_at is None and generation.stop_token_ids is None
 
 
 def repetition_units(output: Output) -> repetition.Tokens:
     """The token ids, or where a server sent none, the words of the text."""
     if output.token_ids is not None:
         return output.token_ids
-    words = _TEXT_UNIT.findall(output.text)
+    words = _words(output.text)
     # The limit may have cut the last word, which would hide a loop that runs to the end.
     cut = output.finish_reason != "stop" and not repetition.find_loop(words)
     return words[:-1] if cut and repetition.find_loop(words[:-1]) else words
+
+
+def _words(text: str) -> list[str]:
+    """Split a text into words and marks, and a run such as GGGGGGGG into its repeats."""
+    words, position = [], 0
+    for run in _UNSPACED_RUN.finditer(text):
+        words += _TEXT_UNIT.findall(text[position : run.start()])
+        words += _TEXT_UNIT.findall(run[1]) * (len(run[0]) // len(run[1]))
+        position = run.end()
+    return words + _TEXT_UNIT.findall(text[position:])
 
 
 def _chunks_are_not_steps(generation: Generation) -> bool:

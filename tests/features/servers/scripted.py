@@ -54,6 +54,9 @@ class Script:
     legacy: bool = False
     """Model Server's pipeline that does not mark the first token."""
     obeys_ignore_eos: bool = True
+    end_token: str = END
+    """What the server stops at. Its template closes a turn with END in any case."""
+    obeys_allowed_token_ids: bool = True
     key: str = ""
     fault: str = ""
     fault_from: int = 1
@@ -150,6 +153,8 @@ class ScriptedServer:
         if body.get("repeat_last_n", 0) < 0:
             raise RefusedError(400, "repeat_last_n must not be negative")
         prompt = self._prompt(body)
+        if "allowed_token_ids" in body:
+            return _send_json(writer, self._allowed_only(body))
         if not body.get("stream"):
             return _send_json(writer, self._echo(prompt, body))
         self.generations.append(body)
@@ -220,6 +225,12 @@ class ScriptedServer:
         choice = {"text": "".join(shown), "logprobs": {"tokens": shown, "token_logprobs": values}}
         return {"choices": [choice], "usage": {"prompt_tokens": len(prompt)}}
 
+    def _allowed_only(self, body):
+        token = self._decode(body["allowed_token_ids"])[0] if self.script.obeys_allowed_token_ids else " la"
+        stops = token == self.script.end_token
+        ids = self._encode([token] * (1 if stops else body["max_tokens"]))
+        return {"choices": [{"text": "", "token_ids": ids, "finish_reason": "stop" if stops else "length"}]}
+
     def _tokens(self, body):
         """Each with the field of a chat delta that it goes in."""
         script = self.script
@@ -228,10 +239,10 @@ class ScriptedServer:
         answer = script.answer.replace("{asked}", body.get("messages", [{}])[-1].get("content", ""))
         tokens += [("content", each) for part in answer.split("|") for each in split(part)]
         goes_on = body.get("ignore_eos") and script.obeys_ignore_eos
-        tokens += [] if goes_on and script.dialect == "llama-server" else [("content", END)]
+        tokens += [] if goes_on and script.dialect == "llama-server" else [("content", script.end_token)]
         tail = itertools.cycle(("content", each) for each in split(" la di da")) if goes_on else ()
         tokens = list(itertools.islice(itertools.chain(tokens, tail), body["max_tokens"]))
-        return tokens, "stop" if not goes_on and tokens[-1][1] == END else "length"
+        return tokens, "stop" if not goes_on and tokens[-1][1] == script.end_token else "length"
 
     def _usage(self, prompt, body, count):
         dialect, key = self.script.dialect, (tuple(prompt), body.get("cache_salt"))
@@ -288,7 +299,7 @@ class ScriptedServer:
             shown = {"delta": {tokens[0][0]: text} if text else {}} if "messages" in body else {"text": text}
             return {**shown, "finish_reason": reason}
 
-        text = "".join(token for _, token in tokens if token != END)
+        text = "".join(token for _, token in tokens if token not in (END, self.script.end_token))
         if self.script.dialect == "vllm":
             ids = self._encode(token for _, token in tokens) if body.get("return_token_ids") else None
             return [choice(text, reason) | {"token_ids": ids}]

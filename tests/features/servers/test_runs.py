@@ -20,7 +20,7 @@ from ovbench.schema.progress import Progress
 from ovbench.schema.trial import Contention
 from tests.commands import stored_trials
 from tests.features.servers.llama import free_port
-from tests.features.servers.scripted import WORDS, Script, serving
+from tests.features.servers.scripted import END, WORDS, Script, serving
 
 KEY = "sk-test-0123456789"
 
@@ -239,3 +239,74 @@ def test_a_servers_worker_imports_no_openvino():
         "import sys, ovbench.worker.child, ovbench.features.servers.backend; print('openvino' in sys.modules)"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"
+
+
+@pytest.mark.parametrize("tokens_per_chunk", [1, 3, 4])
+def test_vllms_token_ids_show_where_a_forced_answer_ended(tmp_path, tokens_per_chunk):
+    with serving(Script("vllm", tokens_per_chunk=tokens_per_chunk)) as server:
+        results = run(tmp_path, [server.url])
+    fixed, eos = results.rows
+    assert (fixed["output_tokens"], fixed["end_token_at"], eos["end_token_at"]) == (16, 7, 7)
+    assert fixed["answer"] == eos["answer"] == "Paris is the capital of France."
+    assert (fixed["answer_loop_period"], fixed["tail_loop_period"]) == (None, 3)
+    outputs = [trial["payload"]["outputs"][0] for trial in stored_trials(results.folder)]
+    output = max(outputs, key=lambda output: output["token_count"])
+    assert (output["end_token"], output["tail"]) == (END, " la di da" * 3)
+    rows, message = about(results, "forced-length")
+    assert (len(rows), "ended at token 7 of 16" in message) == (1, True)
+    assert not about(results, "end-token-not-stop")[0]
+    assert sum("allowed_token_ids" in request.body for request in server.requests) == 1
+
+
+@pytest.mark.parametrize(
+    ("script", "values", "end", "answer"),
+    [
+        ({"reasoning": "Let me see."}, {}, 10, "Paris is the capital of France."),
+        ({}, {"stop_string": [" the"]}, 3, "Paris is the"),
+        ({}, {"stop_token": [" is"]}, 2, "Paris is"),
+        ({"answer": "A <b> tag."}, {}, 4, "A <b> tag."),
+        ({"end_token": "[e~["}, {}, 7, "Paris is the capital of France."),
+    ],
+)
+def test_a_forced_answer_of_vllm_ends_where_it_would_have_stopped(tmp_path, script, values, end, answer):
+    with serving(Script("vllm", **script)) as server:
+        (row,) = run(tmp_path, [server.url], mode="fixed", **values).rows
+    assert (row["end_token_at"], row["answer"]) == (end, answer)
+
+
+def test_a_loop_of_vllm_before_any_end_token_is_the_models_own(tmp_path):
+    with serving(Script("vllm", answer=" on and" * 20)) as server:
+        results = run(tmp_path, [server.url], mode="fixed")
+    assert (results.rows[0]["end_token_at"], results.rows[0]["answer_loop_period"]) == (None, 2)
+    assert about(results, "greedy-loop")[0]
+    assert not about(results, "forced-length")[0]
+
+
+def test_the_end_is_unknown_where_vllm_cannot_be_asked_about_a_token(tmp_path):
+    with serving(Script("vllm", obeys_allowed_token_ids=False)) as server:
+        results = run(tmp_path, [server.url], mode="fixed")
+    assert (results.rows[0]["end_token_at"], results.rows[0]["answer_repeat_4gram"]) == (None, None)
+    assert "without telling where" in about(results, "forced-length")[1]
+
+
+def test_a_forced_tail_of_vllm_stays_out_of_the_history(tmp_path):
+    (prompts := tmp_path / "talk.jsonl").write_text('{"turns": ["Where?", "Sure?"]}', encoding="utf-8")
+    with serving(Script("vllm", answer="Paris.")) as server:
+        run(tmp_path, [server.url], prompt=[], prompts=str(prompts), mode="fixed")
+    assert [each["content"] for each in server.generations[-1]["messages"]] == ["Where?", "Paris.", "Sure?"]
+
+
+@pytest.mark.parametrize(("after", "modes"), [(" And then some", {"fixed", "eos"}), ("\n", set())])
+def test_vllm_is_seen_to_run_past_the_end_of_a_turn(tmp_path, after, modes):
+    with serving(Script("vllm", answer=f"In Paris.{END}{after}", end_token="<eos>")) as server:
+        rows, message = about(run(tmp_path, [server.url]), "end-token-not-stop")
+    assert {mode for _, mode in rows} == modes
+    assert ("at token 3" in message) == bool(modes)
+
+
+@pytest.mark.parametrize("token", ["G", " the", "!"])
+def test_one_token_over_and_over_is_broken_output_without_ids_too(tmp_path, token):
+    with serving(Script("llama-server", answer="|".join([token] * 40))) as server:
+        results = run(tmp_path, [server.url], mode="eos")
+    assert f'one token, "{token.strip()}", 16 times over' in about(results, "broken-output")[1]
+    assert results.rows[0]["loop_period"] == 1

@@ -137,6 +137,64 @@ def test_ollamas_own_stream_must_be_whole_too(line, words):
         read((100, b'{"response":"a","done":false}\n'), (110, line), kind="ollama")
 
 
+def ollama_line(done=False, message=None, **fields):
+    return json.dumps({"message": message or {"content": ""}, "done": done, **fields}).encode() + b"\n"
+
+
+def from_ollama(messages, ending=b""):
+    """The first token at 100 ms, and then 50 a second."""
+    lines = [(100 + 20 * index, ollama_line(message=message)) for index, message in enumerate(messages)]
+    return read(*lines, (100 + 20 * len(messages), ending), kind="ollama")
+
+
+@pytest.mark.parametrize(
+    ("field", "texts", "period"),
+    [
+        ("content", ["G"] * 31, 1),
+        ("content", ["Hello", *["ab"] * 31], 1),
+        ("thinking", ["So", "no", *[" no"] * 30], 1),
+        ("content", ["\n"] * 30, 1),
+        ("content", ["{", *[" ", "\t"] * 15, " "], None),
+    ],
+)
+def test_ollamas_cut_after_a_repeated_token_keeps_the_text_and_the_timing(field, texts, period):
+    generation = from_ollama([{field: text} for text in texts])
+    figures, output = generation_figures(generation), generation.outputs[0]
+    assert (output.finish_reason, output.text, output.end_token_at) == ("repetition", "".join(texts), None)
+    assert (figures["ttft_ms"], figures["decode_tok_s"], figures["output_tokens"]) == (100, 50, len(texts))
+    assert figures["loop_period"] == period
+
+
+def test_fewer_repeats_or_a_last_line_are_no_such_cut():
+    with pytest.raises(ServerError, match="cut after 29 chunks"):
+        from_ollama([{"content": "G"}] * 29)
+    ending = ollama_line(True, done_reason="length", prompt_eval_count=9, eval_count=30)
+    assert from_ollama([{"content": "G"}] * 30, ending).outputs[0].finish_reason == "length"
+    with pytest.raises(ServerError, match="without an answer") as raised:
+        from_ollama([])
+    assert "30 tokens in a row that have no text" in raised.value.fix
+
+
+def test_reasoning_that_ollama_does_not_count_is_counted():
+    messages = [{"thinking": " hm"}] * 25 + [{"content": "1"}] * 10
+    generation = from_ollama(
+        messages, ollama_line(True, done_reason="stop", prompt_eval_count=9, eval_count=11)
+    )
+    figures = generation_figures(generation)
+    assert (figures["output_tokens"], figures["decode_tok_s"], figures["itl_p99_ms"]) == (36, 50, 20)
+    assert "output_tokens" in estimated_keys(generation)
+
+
+@pytest.mark.parametrize(
+    ("texts", "reported", "count"),
+    [([" word"] * 40, 12, 40), (list("A gateway lets this flow letter by letter."), 9, 9)],
+)
+def test_more_chunks_than_tokens_are_believed_if_the_text_is_that_long(texts, reported, count):
+    generation = spoken(texts, count=reported)
+    assert generation.outputs[0].token_count == count
+    assert generation.exchange.counts_estimated == (count != reported)
+
+
 def test_a_special_token_without_text_is_a_step():
     generation = spoken(["a", "", "b", ""])
     assert (generation.step_times_ms, estimated_keys(generation)) == ((100, 110, 120, 130), set())
