@@ -88,7 +88,7 @@ class Request(Frozen):
     output_tokens: int | None = None
     first_step_tokens: int | None = None
     counts_estimated: bool = False
-    """The server sent no usage."""
+    """The server sent no usage, or one that covers only part of the stream."""
     steps_estimated: bool = False
     """Its chunks were not one token each."""
     first_token_time: FirstTokenTime = None
@@ -99,6 +99,8 @@ class Request(Frozen):
     end_token_at: int | None = None
     answer: str = ""
     """The text, up to `end_token_at` where that is known."""
+    cut_for_repeating: bool = False
+    """The server ended it because one token kept repeating."""
 
 
 class LoadTest(Frozen):

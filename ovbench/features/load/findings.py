@@ -9,7 +9,13 @@ from ovbench.analysis.findings import CASE_FAILED, SERVER_REMEDIES, SETTING_CHAN
 from ovbench.analysis.noise import NOISY_MACHINE, beside_a_server, disturbances, told
 from ovbench.features.load.analysis import Level, curve_name, curves
 from ovbench.features.load.figures import samples_needed
-from ovbench.features.servers.analysis import buffered_stream, estimated_tokens, unknown_cache, varied_prompts
+from ovbench.features.servers.analysis import (
+    buffered_stream,
+    estimated_tokens,
+    repetition_cut,
+    unknown_cache,
+    varied_prompts,
+)
 from ovbench.pipelines.text.findings import (
     BROKEN_OUTPUT,
     PREFIX_CACHE_HIT,
@@ -98,7 +104,7 @@ REQUESTS_DROPPED = Code(
 
 
 def load_findings(levels: Sequence[Level]) -> Iterator[Finding]:
-    faults = (_failed_levels, _unanswered, _broken_answers)
+    faults = (_failed_levels, _unanswered, _broken_answers, _cut_answers)
     of_the_client = (_client_behind, _noisy_machine, _slow_connect)
     of_the_answers = (_bursts, _short_answers, _other_lengths, _cache_hits, _server_unknowns)
     limits = (_overloaded, _full_cache, _full_slots, _capacity)
@@ -172,6 +178,15 @@ def _broken_answers(curve: Sequence[Level]) -> Iterator[Finding]:
         message = f"These timings are of broken output at {named}, such as {faults[hit[0]][0]}."
         remedy = "To find the cause:\n" + shell_line(["ovbench", "doctor", curve[0].case.model.source])
         yield BROKEN_OUTPUT.about(hit, message, remedy)
+
+
+def _cut_answers(curve: Sequence[Level]) -> Iterator[Finding]:
+    def cut(row: Level) -> list[Request]:
+        return [request for request in row.requests("completed") if request.cut_for_repeating]
+
+    if hit := [row for row in curve if cut(row)]:
+        named = _level_names(hit, lambda row: f"{len(cut(row)):,} of {row['completed']:,} answers")
+        yield repetition_cut(hit, named, cut(hit[0])[0].answer)
 
 
 def _client_behind(curve: Sequence[Level]) -> Iterator[Finding]:
@@ -312,8 +327,12 @@ def _server_unknowns(curve: Sequence[Level]) -> Iterator[Finding]:
         yield unknown_cache(hit)
     if hit := [row for row in curve if any(each.prompt_prefix for each in row.requests("completed"))]:
         yield varied_prompts(hit)
-    if hit := [row for row in curve if row["counts_estimated"]]:
+    if hit := [row for row in curve if any(map(_lacks_usage, row.requests("completed")))]:
         yield estimated_tokens(hit, _level_names(hit))
+
+
+def _lacks_usage(request: Request) -> bool:
+    return request.counts_estimated and not request.cut_for_repeating
 
 
 def _overloaded(curve: Sequence[Level]) -> Iterator[Finding]:

@@ -177,6 +177,7 @@ def _fill(flight: Flight, sent_s: float, generation: Generation) -> None:
     flight.prompt_prefix = exchange.prompt_prefix
     flight.token_ids = None if output.token_ids is None else list(output.token_ids)
     flight.end_token_at, flight.answer = output.end_token_at, output.answer or output.text
+    flight.cut_for_repeating = output.finish_reason == "repetition"
     flight.end(sent_s + generation.e2e_ms / 1000)
 
 

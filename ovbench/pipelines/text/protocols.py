@@ -66,6 +66,7 @@ class Flight:
     token_ids: list[int] | None = None
     end_token_at: int | None = None
     answer: str = ""
+    cut_for_repeating: bool = False
 
     def end(self, at_s: float, outcome: Outcome = "completed", error: str | None = None) -> None:
         self.ended_s, self.outcome, self.error = at_s, outcome, error
