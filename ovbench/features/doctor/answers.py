@@ -1,11 +1,11 @@
 """The texts that a model is tried with, all model-written, and what counts as a good answer to them."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ovbench.pipelines.text.checks.facts import Ids
 from ovbench.pipelines.text.findings import broken_output
+from ovbench.pipelines.text.metrics import repetition_units
 from ovbench.pipelines.text.repetition import find_loop
 from ovbench.schema.text import counted
 from ovbench.schema.trial import Output
@@ -84,8 +84,9 @@ class Answer:
 
     @property
     def loop_period(self) -> int | None:
-        # Words and signs stand in where a server gives no ids.
-        loop = None if self.ended else find_loop(self.ids or re.findall(r"\w+|\S", self.shown))
+        if self.output.finish_reason == "repetition":
+            return 1
+        loop = None if self.ended else find_loop(repetition_units(self.output))
         return loop.period if loop else None
 
     @property
