@@ -21,6 +21,7 @@ from ovbench.models.recipe import (
     with_defaults,
 )
 from ovbench.models.source import Source, weight_files
+from ovbench.models.whisper import check_generation_config
 from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.model import LANGUAGE_KINDS, Kind, LocalModel, Recipe
@@ -144,6 +145,8 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
             job = _run_job(job, source.name, notes, log, progress)
         folder = hub.download(source, source.files, progress)
         job = job.model_copy(update={"source": folder, "check_only": False})
+        if source.kind == "speech":
+            check_generation_config(folder, source.typed)
     applied = _run_job(job, source.name, notes, log, progress)
     if fault := _fault(job):
         raise _failure(job, log, "checking its files", Event(kind="failed", text=fault))

@@ -21,6 +21,7 @@ from ovbench.models.source import (
     ir_files,
     is_hub_id,
 )
+from ovbench.models.whisper import check_generation_config
 from ovbench.schema.errors import BrokenModelError
 from ovbench.schema.model import LANGUAGE_KINDS, CacheLayout, Footprint, Kind, ModelInfo, Recipe
 
@@ -78,6 +79,8 @@ def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
                 raise _incomplete(folder, source, name, f"is cut short: {sizes[name]:,} of {needed:,} bytes")
         for name in _JSON_FILES[1:]:
             _read_config(folder, source, name)
+        if SPEECH_XML in sizes:
+            check_generation_config(folder, source)
     except OSError as error:
         raise unreadable(error) from error
     return model, config
@@ -96,6 +99,13 @@ def check_graph(folder: Path, source: str, names: Collection[str]) -> tuple[Ir, 
     model = _read(folder, source, graph)
     if ir_kind(model, config, names) in LANGUAGE_KINDS:
         _check_language_model(folder, source, graph, model, config)
+    elif graph == SPEECH_XML and "ReadValue" not in model.layer_types:
+        raise BrokenModelError(
+            f"{graph} in {source} is stateless: it keeps no KV cache inside, as OpenVINO GenAI needs. "
+            "optimum-cli makes such a model with --disable-stateful or a task without -with-past.",
+            _export_again(folder, source),
+            code="stateless-model",
+        )
     for name in ir_files(names):
         if name not in names:
             raise _incomplete(folder, source, name, "is missing")

@@ -43,6 +43,7 @@ from ovbench.models.source import (
     split_file,
     weight_files,
 )
+from ovbench.models.whisper import check_generation_config
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import KIND_NAMES, LANGUAGE_KINDS, LocalModel, ModelInfo, Recipe
@@ -276,6 +277,8 @@ def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
             f"Did you mean {' or '.join(inside)}?" if inside else MODEL_MAY_BE,
         )
     config = _read_json(path / "config.json", typed)
+    if configs.model_kind(config, sizes) == "speech" and weight_files(sizes):
+        check_generation_config(path, typed)
     return Source(typed, True, config, files, folder=path, trust_remote_code=trust_remote_code)
 
 

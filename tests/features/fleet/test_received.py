@@ -147,6 +147,7 @@ def test_a_host_makes_the_cases_of_a_local_run_from_its_copies(
 def test_recordings_travel_once_and_their_names_stay_off_the_hosts_disk(tmp_path, monkeypatch):
     (model := tmp_path / "whisper").mkdir()
     (model / "config.json").write_text('{"model_type": "whisper"}')
+    (model / "generation_config.json").write_text('{"is_multilingual": false, "no_timestamps_token_id": 9}')
     (model / "model.safetensors").touch()
     (model / "tokenizer.json").write_text("{}")
     (mine := tmp_path / "mine").mkdir()
