@@ -128,11 +128,26 @@ class Retrieval(Calls):
     reference_ranking: tuple[int, ...] | None = None
 
 
+class Segment(Frozen):
+    """The text between two of Whisper's timestamps."""
+
+    start_s: float
+    end_s: float
+    text: str
+    loudness_range_db: float | None = None
+    """Of its sound, from the quiet moments to the loudest. None where it is too short to tell."""
+    sound_repeats: bool = False
+    """The window that begins with it is one short clip, played again and again."""
+
+
 class Transcription(Calls):
     kind: Literal["transcription"] = "transcription"
     audio_s: PositiveFloat
     text: str
     step_times_ms: tuple[float, ...]
+    language: str | None = None
+    """The code of the language that the model was given or detected."""
+    segments: tuple[Segment, ...] = ()
 
 
 class Failure(Frozen):

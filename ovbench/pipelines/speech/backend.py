@@ -1,14 +1,23 @@
 """WhisperPipeline."""
 
+from array import array
 from typing import Any
 
+import numpy as np
 import openvino_genai as genai
 
 from ovbench.pipelines.calls.backend import CallBackend
+from ovbench.pipelines.speech.loudness import Samples, is_repeated_clip, loudness_range_db
+from ovbench.pipelines.speech.worker import SAMPLES_PER_S, WINDOW_S
 from ovbench.pipelines.text.backend import step_times_ms
 from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt, listed
+from ovbench.schema.trial import Segment, Transcription
+
+# The runtime counts a recording in whole frames of 10 ms.
+_SAMPLES_PER_FRAME = 160
+_FRAMES_PER_WINDOW = WINDOW_S * SAMPLES_PER_S // _SAMPLES_PER_FRAME
 
 
 class Transcriber(CallBackend):
@@ -27,8 +36,48 @@ class Transcriber(CallBackend):
             )
         return token if known else None
 
-    def text_and_steps(self, result: Any) -> tuple[str, tuple[float, ...]]:
-        return result.texts[0].strip(), step_times_ms(result.perf_metrics)
+    def generation_config(self, sample_count: int, language: str | None) -> Any:
+        config = self.pipeline.get_generation_config()
+        if language and (token := self.language_token(language)):
+            config.language, config.task = token, "transcribe"
+        # Beyond one window the model writes timestamps anyway, so asking for them changes no token.
+        config.return_timestamps = sample_count // _SAMPLES_PER_FRAME > _FRAMES_PER_WINDOW
+        return config
+
+    def transcription(self, result: Any, samples: "array[float]", call_ms: float) -> Transcription:
+        return Transcription(
+            calls_ms=(round(call_ms, 4),),
+            audio_s=len(samples) / SAMPLES_PER_S,
+            text=result.texts[0].strip(),
+            step_times_ms=step_times_ms(result.perf_metrics),
+            # A release under --python may be too old to tell it.
+            language=getattr(result, "language", None) or None,
+            segments=_segments(result, samples),
+            device_memory_mb=self.device_memory_mb(),
+        )
+
+
+def _segments(result: Any, samples: "array[float]") -> tuple[Segment, ...]:
+    """Split the text by its timestamps. Without any, all of it is one segment."""
+    sound = np.frombuffer(samples, np.float32)
+    spans = [(0.0, len(samples) / SAMPLES_PER_S, result.texts[0])]
+    if result.chunks:
+        spans = [(chunk.start_ts, chunk.end_ts, chunk.text) for chunk in result.chunks]
+    return tuple(_segment(sound, *span) for span in spans)
+
+
+def _segment(sound: Samples, start_s: float, end_s: float, text: str) -> Segment:
+    # A segment that ran out of tokens has no end.
+    if end_s < start_s:
+        end_s = start_s + WINDOW_S
+    start, end = round(start_s * SAMPLES_PER_S), round(end_s * SAMPLES_PER_S)
+    return Segment(
+        start_s=round(start_s, 2),
+        end_s=round(end_s, 2),
+        text=text,
+        loudness_range_db=loudness_range_db(sound[start:end]),
+        sound_repeats=is_repeated_clip(sound[start : start + WINDOW_S * SAMPLES_PER_S]),
+    )
 
 
 def open_backend(case: Case, location: str) -> Transcriber:

@@ -1,8 +1,6 @@
 """The figures of a transcription, and whether its text can be right."""
 
-import re
 import statistics
-import unicodedata
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import PurePath
@@ -14,7 +12,8 @@ from ovbench.analysis.rows import Row, group_rows, naming
 from ovbench.analysis.standings import Standing
 from ovbench.part import Part
 from ovbench.pipelines.calls.report import DEVICE_MEMORY, LATENCY, NO_GENERATION, charts, span, speed_section
-from ovbench.pipelines.text.repetition import find_loop
+from ovbench.pipelines.speech.faults import find_invented, find_loop, has_letters
+from ovbench.pipelines.speech.word_errors import error_rate
 from ovbench.report.contents import Asked, Piece, Report, Section, Written
 from ovbench.report.overview import Cell
 from ovbench.schema.finding import Code, Finding
@@ -22,15 +21,14 @@ from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Transcription, Trial
 
 _HIGH_WER = 0.3
-# Chinese and Japanese have no spaces, so each of their characters counts as a word.
-_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_BY_CHARACTER = "Text in a script without spaces is scored by character."
 
 WRONG_TRANSCRIPT = Code(
     "wrong-transcript",
     "warning",
     "worse",
-    "A speech model's text loops, or is empty, or over 30% of its words differ from the transcript. A loop "
-    "also makes the call longer.",
+    "A speech model's text loops, is empty, has words where nobody speaks, or differs from the transcript in "
+    "over 30% of its words. A loop also makes the call longer.",
     "Give `--language`, and check that the recording holds speech. Then try a larger model or weights.",
     bends_timings=False,
 )
@@ -39,8 +37,8 @@ _WER = Metric(
     "Word error rate",
     "share",
     "lower",
-    meaning="Wrong, missing and added words, over the words of `--transcript`. Letter case and punctuation "
-    'do not count, but "7" for "seven" does. A Chinese or Japanese character is a word.',
+    meaning="Wrong, missing and added words, over the words of `--transcript`. Both texts are "
+    "[normalised](other-models.md#word-error-rate) as for Whisper's published figures.",
 )
 
 
@@ -88,81 +86,104 @@ _METRICS = (
 )
 
 
-def words_of(text: str) -> list[str]:
-    folded = re.sub("['’]", "", unicodedata.normalize("NFKC", text).casefold())
-    spaced = "".join(" " if unicodedata.category(char)[0] in "PS" else char for char in folded)
-    return re.findall(f"[{_UNSPACED}]|[^\\s{_UNSPACED}]+", spaced)
-
-
 def _figures(trial: Trial) -> Figures:
     is_ours = isinstance(trial.payload, Transcription)
     return {metric.key: metric.formula(trial.payload) for metric in _METRICS if is_ours}
 
 
-def _texts(row: Row) -> list[str]:
-    return [one.trial.payload.text for one in row.readings if isinstance(one.trial.payload, Transcription)]
+def _usual_transcription(row: Row) -> Transcription | None:
+    """Choose a trial that has the row's most frequent text."""
+    payloads = [reading.trial.payload for reading in row.readings]
+    transcriptions = [payload for payload in payloads if isinstance(payload, Transcription)]
+    if not transcriptions:
+        return None
+    text = statistics.mode(heard.text for heard in transcriptions)
+    return next(heard for heard in transcriptions if heard.text == text)
 
 
 def _row_values(row: Row) -> Values:
-    texts, workload = _texts(row), row.workload
-    text = statistics.mode(texts) if texts else None
-    values = NO_GENERATION | {
-        "pipeline": "WhisperPipeline",
-        "language": workload.language,
-        "text": text,
-        "answer": text,
-    }
-    if text is None:
-        return values | {"loop_period": None}
+    workload = row.workload
+    values = NO_GENERATION | {"pipeline": "WhisperPipeline", "language": workload.language}
+    values |= dict.fromkeys(("text", "answer", "loop_period", "wer_unit"))
+    heard = _usual_transcription(row)
+    if heard is None:
+        return values
+    values["text"] = values["answer"] = heard.text
+    values["real_time_factor"] = row["latency_ms"] / 1000 / row["audio_s"]
+    if loop := find_loop(heard, workload.transcript):
+        values["loop_period"] = len(loop.phrase)
     if workload.transcript:
-        import jiwer
-
-        values["wer"] = float(jiwer.wer(" ".join(words_of(workload.transcript)), " ".join(words_of(text))))
-    return values | {
-        "real_time_factor": row["latency_ms"] / 1000 / row["audio_s"],
-        "loop_period": loop.period if (loop := find_loop(words_of(text))) else None,
-    }
+        rate = error_rate(workload.transcript, heard.text, workload.language or heard.language)
+        if rate:
+            values["wer"], values["wer_unit"] = rate
+    return values
 
 
 def _fault(row: Row) -> str:
-    if row["loop_period"]:
-        return f'it loops on "{excerpt(" ".join(words_of(row["text"])[-row["loop_period"] :]), 30)}"'
-    if not words_of(row["text"]):
+    """Say why the row's text cannot be right. The result is empty if it can."""
+    heard = _usual_transcription(row)
+    if heard is None or row["wer"] == 0:
+        return ""
+    if loop := find_loop(heard, row.workload.transcript):
+        phrase = excerpt(" ".join(loop.phrase), 30)
+        where = f" after {_clock(loop.after_s)}" if loop.after_s else ""
+        return f'it loops on "{phrase}", {loop.cycles} times{where}'
+    if invented := find_invented(heard):
+        words = excerpt(invented.text.strip(), 30)
+        return f'it has "{words}" at {_clock(invented.start_s)}, where nobody speaks'
+    if not has_letters(heard.text):
         return "it is empty"
-    return f"word error rate {row['wer']:.0%}" if (row["wer"] or 0) > _HIGH_WER else ""
+    if (row["wer"] or 0) > _HIGH_WER:
+        return f"{row['wer_unit']} error rate {row['wer']:.0%}"
+    return ""
+
+
+def _clock(seconds: float) -> str:
+    minutes, rest = divmod(int(seconds), 60)
+    return f"{minutes}:{rest:02}"
 
 
 def _findings(rows: Sequence[Row]) -> Iterator[Finding]:
-    for own in group_rows(rows, "host", "case"):
-        if wrong := list(filter(_fault, own)):
+    for case_rows in group_rows(rows, "host", "case"):
+        if wrong := list(filter(_fault, case_rows)):
             message = f"The text cannot be right for {naming(wrong, _fault)}."
-            yield WRONG_TRANSCRIPT.about(
-                wrong, message, "Read it in the report. Give --language, or try larger weights."
-            )
+            remedy = "Read it in the report. Cut long silences out, give --language, or try larger weights."
+            yield WRONG_TRANSCRIPT.about(wrong, message, remedy)
 
 
 def _speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
     rows = analysed.rows_of_case(standing.first)
-    audio, latency, factor, wer = (
-        span(key, rows) for key in ("audio_s", "latency_ms", "real_time_factor", "wer")
-    )
-    errors = f", with a word error rate of {wer.removesuffix(' share')}" * any(
-        row["wer"] is not None for row in rows
-    )
-    yield f"{standing.name} transcribes {audio} in {latency}, a real-time factor of {factor.strip()}{errors}."
+    audio, latency, factor = (span(key, rows) for key in ("audio_s", "latency_ms", "real_time_factor"))
+    rates = []
+    for unit in ("word", "character"):
+        if scored := [row for row in rows if row["wer_unit"] == unit]:
+            rates.append(f"a {unit} error rate of {span('wer', scored).removesuffix(' share')}")
+    sentence = f"{standing.name} transcribes {audio} in {latency}, a real-time factor of {factor.strip()}"
+    if rates:
+        sentence += f", with {' and '.join(rates)}"
+    yield f"{sentence}."
+
+
+def _errors_heading(rows: Sequence[Row]) -> str:
+    units = {row["wer_unit"] for row in rows}
+    if "character" not in units:
+        return "word errors"
+    return "word or character errors" if "word" in units else "character errors"
 
 
 def _worst_wer(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
     worst = max(
         (row["wer"] for row in analysed.rows_of_case(standing.first) if row["wer"] is not None), default=None
     )
-    yield Cell("word errors", _WER.show(worst), {"wer": worst})
+    yield Cell(_errors_heading(analysed.rows), _WER.show(worst), {"wer": worst})
 
 
 def _sections(report: Report) -> Iterator[Section]:
     headings = {"audio_s": "audio s", "real_time_factor": "real-time factor", "ttft_ms": "TTFT ms"}
-    headings |= {"tpot_ms": "TPOT ms", "wer": "word errors", "load_s": "load s"}
+    headings |= {"tpot_ms": "TPOT ms", "wer": _errors_heading(report.analysed.rows), "load_s": "load s"}
     legend = "Real-time factor: latency over the length of the recording."
+    if any(row["wer_unit"] == "character" for row in report.analysed.rows):
+        legend += f" {_BY_CHARACTER}"
     return speed_section(report, headings, legend)
 
 

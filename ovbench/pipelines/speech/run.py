@@ -1,13 +1,13 @@
 """The workloads of a speech model, and its trials."""
 
+import base64
 from pathlib import Path
 
-from ovbench.inputs.media import describe_media
-from ovbench.inputs.text import read_user_text
 from ovbench.part import Pipeline
 from ovbench.pipelines.calls.run import memory_needs, run_call
 from ovbench.pipelines.speech import worker as speech
-from ovbench.pipelines.speech.sound import BUILT_IN_TRANSCRIPT, encoded_sound
+from ovbench.pipelines.speech.sound import BUILT_IN_TRANSCRIPT, describe_recording, sample_blocks
+from ovbench.pipelines.speech.transcripts import read_transcript
 from ovbench.runner.session import CaseSession, Slot
 from ovbench.schema.backend import Shape
 from ovbench.schema.case import Prompt, Workload
@@ -33,10 +33,10 @@ def _workloads(plan: Plan, *_: object) -> list[Workload]:
         ]
     workloads, stems = [], [Path(file).stem for file in plan.audio]
     for at, (file, stem) in enumerate(zip(plan.audio, stems, strict=True)):
-        encoded_sound(audio := describe_media(Path(file)))
-        said = read_user_text(Path(plan.transcript[at]), plan.encoding).strip() if plan.transcript else None
-        if said is not None and not any(map(str.isalnum, said)):
-            raise InputError(f"{plan.transcript[at]} holds no word.", "Write into it what is said.")
+        audio = describe_recording(Path(file))
+        said = None
+        if plan.transcript:
+            said = read_transcript(Path(plan.transcript[at]), plan.encoding, language)
         prompt = Prompt(id=stem if stems.count(stem) == 1 else file, turns=("",))
         workloads.append(Workload(prompt=prompt, audio=audio, language=language, transcript=said))
     return workloads
@@ -52,8 +52,11 @@ def _run_trial(session: CaseSession, slot: Slot) -> None:
     workload = session.prepared.workloads[slot.workload_id]
 
     def call() -> speech.Transcribed:
-        timed = session.worker().within(session.timeout_s)
-        return timed.call(speech.transcribe, encoded_sound(workload.audio), workload.language)
+        worker = session.worker()
+        worker.call(speech.begin_recording)
+        for block in sample_blocks(workload.audio):
+            worker.call(speech.add_samples, base64.b64encode(block.tobytes()).decode())
+        return worker.within(session.timeout_s).call(speech.transcribe, workload.language)
 
     run_call(session, slot, call)
 

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 SAMPLES_PER_S = 16_000
 """Any other rate gives wrong text, with no error."""
+WINDOW_S = 30
+"""Whisper hears so much of a recording at a time."""
 
 
 class Transcribed(Watched):
@@ -23,27 +25,25 @@ def language_token(state: WorkerState, language: str) -> str | None:
     return cast("Transcriber", state.backend).language_token(language)
 
 
-def transcribe(state: WorkerState, sound: str, language: str | None) -> Transcribed:
-    """`sound` is float32 samples in Base64."""
+def begin_recording(state: WorkerState) -> None:
+    # A list would take eight times the memory, and the runtime reads a NumPy array more slowly.
+    state.kept["samples"] = array.array("f")
+
+
+def add_samples(state: WorkerState, block: str) -> None:
+    """Append float32 samples, given in Base64. Small blocks keep the transfer out of the peak memory."""
+    state.kept["samples"].frombytes(base64.b64decode(block))
+
+
+def transcribe(state: WorkerState, language: str | None) -> Transcribed:
+    """Time one call on the samples that were added."""
     backend = cast("Transcriber", state.backend)
-    samples, config = (
-        array.array("f", base64.b64decode(sound)).tolist(),
-        backend.pipeline.get_generation_config(),
-    )
-    if language and (token := backend.language_token(language)):
-        config.language, config.task = token, "transcribe"
+    samples = state.kept.pop("samples")
+    config = backend.generation_config(len(samples), language)
 
     def call() -> tuple[object, float]:
         started = time.perf_counter()
         return backend.pipeline.generate(samples, config), 1000 * (time.perf_counter() - started)
 
     (result, call_ms), watched = state.watch(call)
-    text, step_times_ms = backend.text_and_steps(result)
-    payload = Transcription(
-        calls_ms=(round(call_ms, 4),),
-        audio_s=len(samples) / SAMPLES_PER_S,
-        text=text,
-        step_times_ms=step_times_ms,
-        device_memory_mb=backend.device_memory_mb(),
-    )
-    return Transcribed(payload=payload, **watched)
+    return Transcribed(payload=backend.transcription(result, samples, call_ms), **watched)

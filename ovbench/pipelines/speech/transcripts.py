@@ -1,0 +1,46 @@
+"""The spoken words of a --transcript file, which is plain text or subtitles in SRT or WebVTT."""
+
+import html
+import re
+from itertools import groupby
+from pathlib import Path
+
+from ovbench.inputs.text import read_user_text
+from ovbench.pipelines.speech.word_errors import has_words
+from ovbench.schema.errors import InputError
+
+_TIME = r"(?:\d+:)?\d\d?:\d\d?(?:[.,]\d+)?"
+_TIMING = rf"[ \t]*{_TIME}[ \t]*-->[ \t]*{_TIME}.*$"
+# The number of an SRT cue stands on the line above its timing.
+_CUE_START = re.compile(rf"^(?:[ \t]*\d+[ \t]*\n\n?)?{_TIMING}", re.MULTILINE)
+_MARKUP = re.compile(r"<rt>[^<]*|<[^<>\n]*>|\{\\[^{}\n]*\}")
+_TIME_OF_A_WORD = re.compile(f"<{_TIME}>")
+
+
+def read_transcript(path: Path, encoding: str | None, language: str | None) -> str:
+    text = read_user_text(path, encoding).strip()
+    if _CUE_START.search(text):
+        text = "\n".join(_subtitle_lines(text))
+    if not has_words(text, language):
+        raise InputError(
+            f"{path} holds no word.", "Write into it what is said. Text in brackets does not count."
+        )
+    return text
+
+
+def _subtitle_lines(subtitles: str) -> list[str]:
+    header, *cues = _CUE_START.split(subtitles)
+    lines = []
+    for cue in cues:
+        if "WEBVTT" in header:
+            # After an empty line come notes, styles and the name of the next cue.
+            spoken, _, _ = cue.partition("\n\n")
+        else:
+            spoken = cue
+        for line in spoken.splitlines():
+            if words := html.unescape(_MARKUP.sub("", line)).strip():
+                lines.append(words)
+    if _TIME_OF_A_WORD.search(subtitles):
+        # Captions that appear word by word, as YouTube's do, show each line again as it scrolls up.
+        return [line for line, _ in groupby(lines)]
+    return lines
