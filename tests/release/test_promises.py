@@ -78,6 +78,10 @@ def test_a_released_result_gives_the_same_figures(folder):
             for key, power in (("ttft_ms", 1), ("tpot_ms", 1), ("decode_tok_s", -1), ("total_tok_s", -1)):
                 if row[key]:
                     now[row["id"]][key] = median(one.figures[key] ** power for one in row.readings) ** power
+    if short(folder) == "2/speech":
+        # That release counted "7" for "seven" as a second wrong word of the 28.
+        (speech_row,) = then.values()
+        speech_row["wer"] = 1 / 28
     assert {row: {key: now[row][key] for key in then[row]} for row in then} == {
         row: pytest.approx(values) for row, values in then.items()
     }

@@ -12,7 +12,6 @@ from typing import Any, TypeVar
 from ovbench.features.llm_bench.iterations import prompt_id
 from ovbench.features.llm_bench.tasks import CHAT, DOCUMENTS, TASKS, VISION
 from ovbench.inputs.json_records import json_records
-from ovbench.inputs.media import describe_media
 from ovbench.inputs.pictures import describe_picture
 from ovbench.inputs.prompts import load_prompts, prompts_from_texts
 from ovbench.inputs.records import all_records, checked_text
@@ -76,12 +75,12 @@ def _typed_prompt(flags: Namespace) -> Prompt:
 
 
 def _recordings(flags: Namespace) -> Iterator[Workload]:
-    from ovbench.pipelines.speech.sound import encoded_sound
+    from ovbench.pipelines.speech.sound import describe_recording
 
     typed = flags.media or str(files("ovbench.pipelines.speech") / "built_in.ogg")
     records = list(_records(flags.prompt_file or (), "media", flags.encoding)) or [(Path(), {"media": typed})]
     for index, (folder, record) in _chosen(records, flags):
-        encoded_sound(audio := describe_media(_local(record["media"], folder)))
+        audio = describe_recording(_local(record["media"], folder))
         language = checked_text(record.get("language", "en"), f"the language of recording {index}")
         prompt = Prompt(id=prompt_id(index, chat=False), turns=("",))
         yield Workload(prompt=prompt, audio=audio, language=language.strip("<|>").lower())
