@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 from ovbench import registry
 from ovbench.schema.axes import AXES
 from ovbench.schema.model import Kind
-from ovbench.schema.trial import Generation, Memory, Trial, why_steps_are_wrong
+from ovbench.schema.trial import Calls, Generation, Memory, Transcription, Trial, why_steps_are_wrong
 
 Figures = dict[str, float | None]
 
@@ -66,6 +66,8 @@ def _loading(trials: Sequence[Trial]) -> Memory | None:
 
 
 def _first_request_ttft_ms(trials: Sequence[Trial]) -> float | None:
+    if isinstance(heard := trials[0].payload, Transcription):
+        return next(iter(heard.step_times_ms), None)
     first = next((trial.payload for trial in trials if isinstance(trial.payload, Generation)), None)
     return (
         first.step_times_ms[0] if first and first.step_times_ms and not why_steps_are_wrong(first) else None
@@ -73,13 +75,20 @@ def _first_request_ttft_ms(trials: Sequence[Trial]) -> float | None:
 
 
 def cold_start_parts_s(trials: Sequence[Trial]) -> tuple[float, float, float] | None:
-    """Of one process: the imports, the load, and the first request from its text to its first token."""
-    process, ttft_ms = trials[0].process, _first_request_ttft_ms(trials)
-    if not (
-        process and process.import_s is not None and ttft_ms and isinstance(trials[0].payload, Generation)
-    ):
+    """Of one process: the imports, the load, and the first request from its input to its first token."""
+    process, first = trials[0].process, trials[0].payload
+    if not process or process.import_s is None:
         return None
-    return process.import_s, process.load_s, ((trials[0].payload.tokenize_ms or 0) + ttft_ms) / 1000
+    if isinstance(first, Transcription) and first.step_times_ms:
+        request_ms = first.step_times_ms[0]
+    elif isinstance(first, Calls):
+        # Without tokens, the whole result comes at once.
+        request_ms = first.calls_ms[0]
+    elif isinstance(first, Generation) and (ttft_ms := _first_request_ttft_ms(trials)):
+        request_ms = (first.tokenize_ms or 0) + ttft_ms
+    else:
+        return None
+    return process.import_s, process.load_s, request_ms / 1000
 
 
 def _generation_increase_mb(trials: Sequence[Trial]) -> float | None:
@@ -111,8 +120,8 @@ PROCESS_METRICS = (
         "s",
         "lower",
         digits=2,
-        meaning="From starting the process to its first token: [imports, load and first request]"
-        "(over-time.md#from-a-cold-start).",
+        meaning="From starting the process to its first token or result: "
+        "[imports, load and first request](over-time.md#from-a-cold-start).",
         formula=lambda trials: sum(cold_start_parts_s(trials) or ()) or None,
         middle=statistics.geometric_mean,
         has_interval=True,
