@@ -1,16 +1,18 @@
 """Which case is compared with which, and which of their rows did the same work."""
 
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import headlines
 from ovbench.analysis.names import case_namer
 from ovbench.analysis.rows import Row, group_rows, varies
 from ovbench.schema.axes import RECIPE_KEYS, Traits, case_traits
+from ovbench.schema.case import Media, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import require_alike
 from ovbench.schema.text import excerpt, listed
@@ -24,13 +26,60 @@ def is_imported(row: Row) -> bool:
     return bool(row["source"] != "ovbench")
 
 
+class Work(NamedTuple):
+    """What a row asked of its case, by which it is found again in another case or result."""
+
+    content: str
+    twin: int
+    """Tells apart the rows of one case that have the same content under different names."""
+    turn: int
+
+
+def without_names(workload: Workload) -> Workload:
+    """Leave only what the model is sent. A file's name, a prompt's id and a transcript change no work."""
+
+    def unnamed(media: Media) -> Media:
+        return media.model_copy(update={"path": ""})
+
+    images = tuple(map(unnamed, workload.prompt.images))
+    return workload.model_copy(
+        update={
+            "prompt": workload.prompt.model_copy(update={"id": "", "images": images}),
+            "audio": unnamed(workload.audio) if workload.audio else None,
+            "json_schema": None,
+            "transcript": None,
+        }
+    )
+
+
+def rows_by_work(case_rows: Sequence[Row]) -> dict[Work, Row]:
+    """Key the rows of one case by their work, and keep their order."""
+    works: dict[int, Work] = {}
+    seen: Counter[tuple[str, int]] = Counter()
+    # Twins are numbered by name, so that the order in which they were given does not matter.
+    for row in sorted(case_rows, key=lambda row: (row.workload.prompt.id, row.work)):
+        content, turn = without_names(row.workload).id, row["turn"]
+        works[id(row)] = Work(content, seen[content, turn], turn)
+        seen[content, turn] += 1
+    return {works[id(row)]: row for row in case_rows}
+
+
 def same_work(a_rows: Sequence[Row], b_rows: Sequence[Row]) -> list[Pair]:
-    """Of rows that have figures, in the order of B."""
-    a_rows, b_rows = ([row for row in rows if row.readings] for rows in (a_rows, b_rows))
-    if any(map(is_imported, (*a_rows, *b_rows))):
-        return _by_lengths(a_rows, b_rows)
-    of_a = {row.work: row for row in a_rows}
-    return [(twin, row) for row in b_rows if (twin := of_a.get(row.work))]
+    """Pair the rows of two cases that did the same work and have figures, in the order of B."""
+    a_finished = [row for row in a_rows if row.readings]
+    b_finished = [row for row in b_rows if row.readings]
+    if any(map(is_imported, (*a_finished, *b_finished))):
+        return _by_lengths(a_finished, b_finished)
+    # Rows that also have the same name go together first.
+    named_alike = {row.work: row for row in a_rows}
+    partners = {id(row): named_alike[row.work] for row in b_rows if row.work in named_alike}
+    taken = set(map(id, partners.values()))
+    left_in_a = rows_by_work([row for row in a_rows if id(row) not in taken])
+    left_in_b = rows_by_work([row for row in b_rows if id(row) not in partners])
+    for work in left_in_a.keys() & left_in_b.keys():
+        partners[id(left_in_b[work])] = left_in_a[work]
+    pairs = [(partners[id(row)], row) for row in b_finished if id(row) in partners]
+    return [(a, b) for a, b in pairs if a.readings]
 
 
 def without_uneven_answers(alike: Sequence[Alike]) -> list[Alike]:

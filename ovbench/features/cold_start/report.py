@@ -25,11 +25,16 @@ _PARTS = ("imports", "load", "first request")
 def _starts(standing: Standing, report: Report) -> list[tuple[float, float, float]]:
     """Of the processes behind its row."""
     processes: dict[str, list[Trial]] = defaultdict(list)
-    own = {sample.trial.process_id for sample in standing.lead.samples}
+    own = {reading.trial.process_id for reading in standing.lead.measured}
     for trial in report.analysed.result_of(standing.first).trials:
         if trial.process_id in own:
             processes[trial.process_id].append(trial)
     return list(filter(None, map(cold_start_parts_s, processes.values())))
+
+
+def _first_output(standing: Standing) -> str:
+    """An embedder or a reranker writes no tokens."""
+    return "first result" if standing.lead.kind in ("embedding", "reranking") else "first token"
 
 
 def _sentences(report: Report) -> Iterator[str]:
@@ -58,7 +63,7 @@ def _sentences(report: Report) -> Iterator[str]:
         verdict = ", but that is not certain, since the figures carry a warning"
     else:
         verdict = f": {ratio.value:.2f} times as fast (95% interval {ratio.low:.2f} to {ratio.high:.2f})"
-    yield f"From starting the process, the first token takes {said}{verdict}."
+    yield f"From starting the process, the {_first_output(quick)} takes {said}{verdict}."
 
 
 def _charts(report: Report) -> Iterator[tuple[str, "Chart"]]:
@@ -71,7 +76,9 @@ def _charts(report: Report) -> Iterator[tuple[str, "Chart"]]:
     shown = timed[: room_for(len(timed))]
     parts = [list(map(statistics.fmean, zip(*_starts(one, report), strict=True))) for one in shown]
     best = min(shown, key=lambda one: one.lead[_KEY])
-    title = f"{best.short_name} gives its first token {best.lead[_KEY]:.2f} s after the process starts"
+    title = (
+        f"{best.short_name} gives its {_first_output(best)} {best.lead[_KEY]:.2f} s after the process starts"
+    )
     note = f"With the model's files in the system's disk cache. {first_of(len(shown), len(timed), 'cases')}"
     bars = [
         [Bar(row[_KEY], COLOURS[0], row[f"{_KEY}_low"], row[f"{_KEY}_high"], parts=own)]

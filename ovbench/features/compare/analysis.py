@@ -11,7 +11,7 @@ from ovbench.analysis.differences import (
     setup_facts,
     workload_differences,
 )
-from ovbench.analysis.matching import Match, Pair, Side, lengths, without_uneven_answers
+from ovbench.analysis.matching import Match, Pair, Side, lengths, without_names, without_uneven_answers
 from ovbench.analysis.metrics import headlines
 from ovbench.analysis.rows import Row, naming
 from ovbench.analysis.statistics import ratio_of_figures, verdict_on, widened_confidence
@@ -118,7 +118,9 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
 
 def _nothing_alike(match: Match) -> InputError:
     if not match.imported:
-        what = workload_differences(*([row.workload for row in side.rows] for side in (match.a, match.b)))
+        a_work = [without_names(row.workload) for row in match.a.rows]
+        b_work = [without_names(row.workload) for row in match.b.rows]
+        what = workload_differences(a_work, b_work)
         return InputError(
             f"the two sides ran nothing alike: they differ in {what}.",
             "Run both with the same options, or give two models to have them run side by side.",

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from ovbench.analysis.analysed import Analysed, analyse
 from ovbench.analysis.differences import setup_facts
+from ovbench.analysis.matching import rows_by_work
 from ovbench.analysis.names import Values, case_names, host_names, with_turn, workload_names
 from ovbench.schema.axes import RECIPE_KEYS, case_traits
 from ovbench.schema.base import content_id
@@ -119,9 +120,12 @@ class History:
                     self._points.append((figure, Point(measurement, value)))
 
     def _figures(self, analysed: Analysed, rows: Sequence[Values]) -> Iterator[tuple[_Figure, float | None]]:
-        for row in analysed.rows_of_case(rows[0]) if rows[0]["kind"] == "speed" else ():
-            self._workloads[row.work[0]] = row.workload
-            yield from ((_Figure(key, *row.work), row[key]) for key in SPEEDS)
+        speed_rows = analysed.rows_of_case(rows[0]) if rows[0]["kind"] == "speed" else []
+        for work, row in rows_by_work(speed_rows).items():
+            workload_key = f"{work.content} {work.twin}"
+            self._workloads[workload_key] = row.workload
+            for metric in SPEEDS:
+                yield _Figure(metric, workload_key, work.turn), row[metric]
         yield _Figure("peak_rss_mb"), max(row.get("peak_rss_mb") or 0 for row in rows)
         # A score compares only with one of the same text, or of the same items.
         for scores in (row for row in rows if row["kind"] == "quality"):
