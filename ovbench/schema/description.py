@@ -52,6 +52,10 @@ class Description(Frozen):
     """Of a GPU or NPU. None where it was left as the driver has it."""
     pooling: Pooling | None = None
     pooling_is_guessed: bool = False
+    max_seq_length: int | None = None
+    """The tokens at which sentence-transformers cuts this embedder's texts."""
+    instruction: str | None = None
+    """An embedder's default prompt, or the task in a reranker's instruction."""
     server: Served | None = None
 
     def used(self, key: str) -> str | None:

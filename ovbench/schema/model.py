@@ -63,6 +63,14 @@ class CacheLayout(Frozen):
     """Without that cache, GenAI 2026.4's PagedAttention never updates the state of a Mamba layer."""
 
 
+class Activations(Frozen):
+    """How many values an embedding model or a reranker holds at the peak of a call, for each text."""
+
+    per_token: int
+    per_token_pair: int = 0
+    logits_per_token: int = 0
+
+
 class ModelInfo(Frozen):
     """A model's identity, read from its files. It holds no path but the one that the user typed."""
 
@@ -83,6 +91,7 @@ class ModelInfo(Frozen):
     size_bytes: int | None = None
     footprint: Footprint | None = None
     cache_layout: CacheLayout | None = None
+    activations: Activations | None = None
     context_length: int | None = None
     vocab_size: int | None = None
     exporter_versions: dict[str, str] = {}

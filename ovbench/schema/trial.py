@@ -121,6 +121,8 @@ class Retrieval(Calls):
     kind: Literal["retrieval"] = "retrieval"
     item_tokens: tuple[int, ...] = Field(min_length=1)
     """Of each text, or of each document with the query."""
+    uncut_tokens: int | None = None
+    """Of an embedder's text that was cut to `item_tokens`."""
     is_degenerate: bool = False
     """Not a number, a vector of zeros, or one score for all documents."""
     cosine_min: float | None = None
