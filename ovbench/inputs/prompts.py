@@ -76,6 +76,17 @@ def load_prompts(
     return prompts
 
 
+def has_field(file_or_suite: str, encoding: str | None, field: str | None) -> bool:
+    """Tell whether a file's texts can be read from that field."""
+    if field is None or file_or_suite.lower() in suite_names():
+        return False
+    try:
+        load_prompts(file_or_suite, encoding, field=field, sample=1)
+    except InputError:
+        return False
+    return True
+
+
 def prompts_from_texts(texts: Sequence[str]) -> tuple[Prompt, ...]:
     """One prompt for each text, exactly as given."""
     return tuple(

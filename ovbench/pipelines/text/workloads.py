@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from ovbench.inputs.pictures import describe_picture
-from ovbench.inputs.prompts import load_prompts, prompts_from_texts, suite_names
+from ovbench.inputs.prompts import has_field, load_prompts, prompts_from_texts, suite_names
 from ovbench.inputs.text import note, read_user_text, without_fence
 from ovbench.pipelines.text.json_schema import checked_schema
 from ovbench.schema.axes import WORKLOAD_AXES
@@ -164,8 +164,11 @@ def _refuse_too_much_text(plan: Plan, prompts: Sequence[Prompt], formatting: For
 
 
 def _written_prompts(plan: Plan) -> list[Prompt]:
-    if (plan.sample and not plan.prompts) or (plan.prompt_field and set(plan.prompts) <= set(suite_names())):
-        option = "--prompt-field" if plan.prompt_field else "--sample"
+    field = plan.prompt_field
+    if plan.documents and not any(has_field(file, plan.encoding, field) for file in plan.prompts):
+        field = None  # It is meant for the documents.
+    if (plan.sample and not plan.prompts) or (field and set(plan.prompts) <= set(suite_names())):
+        option = "--prompt-field" if field else "--sample"
         raise InputError(f"{option} is for a prompt file.", "Name one with --prompts, or leave it out.")
     if (plan.image or plan.image_size) and not (plan.prompt or plan.prompts or plan.input_tokens):
         return [_ABOUT_A_PICTURE]
@@ -176,9 +179,7 @@ def _written_prompts(plan: Plan) -> list[Prompt]:
     if len(prompts) < len(given):
         raise InputError("two prompts of the plan have the same id.", "Give each an id of its own.")
     for file in files:
-        for prompt in load_prompts(
-            file, plan.encoding, field=plan.prompt_field, sample=plan.sample, seed=plan.seed
-        ):
+        for prompt in load_prompts(file, plan.encoding, field=field, sample=plan.sample, seed=plan.seed):
             unique_id = prompt.id if prompt.id not in prompts else f"{Path(file).stem}/{prompt.id}"
             unique_id = unique_id if unique_id not in prompts else f"{file}/{prompt.id}"
             prompts[unique_id] = prompt.model_copy(update={"id": unique_id})
