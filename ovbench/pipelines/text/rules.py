@@ -148,7 +148,7 @@ def why_memory_is_short(
     """
     (shape,) = demand.shapes
     for device, need in memory_needs(case, demand).items():
-        room = _room_bytes(device, devices, available_bytes)
+        room = room_bytes(device, devices, available_bytes)
         if need.weights_bytes + need.cache_bytes <= room:
             continue
         taken = f"the weights take {_size(need.weights_bytes)}"
@@ -166,7 +166,7 @@ def why_memory_is_short(
     return None
 
 
-def _room_bytes(device: str, devices: Sequence[Device], available_bytes: int) -> float:
+def room_bytes(device: str, devices: Sequence[Device], available_bytes: int) -> float:
     """AUTO and HETERO may use any device that they list. A GPU that states no size refuses nothing."""
     names = [device]
     if kind_of(device) in VIRTUAL:
