@@ -9,7 +9,7 @@ from typing import Any
 
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_DESCRIPTION_BYTES
-from ovbench.schema.model import Kind
+from ovbench.schema.model import Activations, Kind
 
 Config = dict[str, Any]
 
@@ -20,6 +20,15 @@ USE_A_DECODER = (
 POOLING = "1_Pooling/config.json"
 EXPORTED_POOLING = "pooling_config.json"
 """Our copy of that file, since an export has no subfolders."""
+MODULES = "modules.json"
+PROMPTS = "config_sentence_transformers.json"
+TRANSFORMER_SETTINGS = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
+"""The first is the usual name. Early releases of sentence-transformers wrote the others."""
+EMBEDDER_FILES = (POOLING, MODULES, PROMPTS, *TRANSFORMER_SETTINGS)
+"""Those that sentence-transformers adds to a model."""
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",
@@ -100,6 +109,24 @@ def _experts(config: Config) -> int:
     )
 
 
+def activations(config: Config, *, has_fused_attention: bool) -> Activations | None:
+    """Estimate them from the widths. Layers reuse each other's memory, so their number does not count.
+
+    The factors are fitted to the peaks of BERT, MPNet and Qwen3 models on a CPU.
+    """
+    width = hidden_size(config) or _positive_int(config, ("dim",))
+    if width is None:
+        return None
+    heads = _positive_int(config, ("num_attention_heads", "n_heads", "n_head")) or 1
+    attention_width = max(width, heads * (_positive_int(config, ("head_dim",)) or 0))
+    inner_width = _positive_int(config, ("intermediate_size", "hidden_dim", "n_inner")) or 4 * width
+    per_token_pair = 0 if has_fused_attention else heads
+    if _positive_int(config, ("num_key_value_heads",)):
+        # A decoder writes out its causal mask.
+        per_token_pair += 2
+    return Activations(per_token=14 * attention_width + inner_width, per_token_pair=per_token_pair)
+
+
 def has_mamba_layers(config: Config) -> bool:
     return bool(_positive_int(config, ("mamba_d_state", "ssm_state_size")))
 
@@ -125,10 +152,10 @@ def model_type(config: Config) -> str | None:
 
 def why_not_a_decoder(config: Config) -> str | None:
     """What the model is instead, where its config shows that it does not continue text."""
-    kind, head = model_type(config), _head(config)
+    kind, head = model_type(config), head_of(config)
     if config.get("is_encoder_decoder"):
         return f"an encoder-decoder model ({kind}), which LLMPipeline cannot run"
-    if head.endswith("ForMaskedLM") or (kind in _ENCODER_TYPES and not config.get("is_decoder")):
+    if is_masked_encoder(config) or (kind in _ENCODER_TYPES and not config.get("is_decoder")):
         return f"an encoder-only model ({kind}), which does not generate text"
     if head.endswith(_OTHER_HEADS):
         return f"a {head}, which does not generate text"
@@ -137,7 +164,7 @@ def why_not_a_decoder(config: Config) -> str | None:
 
 def model_kind(config: Config, names: Collection[str], outputs: Collection[str] = ()) -> Kind:
     """By its config, its files and, of an IR, the graph's outputs. What is none of the others is text."""
-    head, labels = _head(config), config.get("id2label")
+    head, labels = head_of(config), config.get("id2label")
     if model_type(config) == "whisper":
         return "speech"
     if head.endswith("ForSequenceClassification") and isinstance(labels, dict) and len(labels) == 1:
@@ -150,7 +177,16 @@ def model_kind(config: Config, names: Collection[str], outputs: Collection[str] 
     return "vision" if has_vision(config) else "text"
 
 
-def _head(config: Config) -> str:
+def is_masked_encoder(config: Config) -> bool:
+    return head_of(config).endswith("ForMaskedLM")
+
+
+def can_rerank_as_language_model(config: Config) -> bool:
+    """Qwen3's original rerankers are language models that answer "yes" or "no". GenAI runs no others."""
+    return model_type(config) == "qwen3" and head_of(config).endswith("ForCausalLM")
+
+
+def head_of(config: Config) -> str:
     heads = config.get("architectures")
     return str(heads[0]) if isinstance(heads, list) and heads else ""
 

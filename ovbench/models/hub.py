@@ -18,7 +18,17 @@ from typing import Any
 from ovbench.host.children import NO_TELEMETRY
 from ovbench.models.config import Config
 from ovbench.models.disk import Need, cache_root, is_disk_full, remember, size_text
-from ovbench.models.source import HUB_PREFIX, Source, gguf_models, origin_id, part_names
+from ovbench.models.source import (
+    HUB_PREFIX,
+    Source,
+    file_sizes,
+    gguf_models,
+    holds_ir,
+    is_ever_read,
+    origin_id,
+    part_names,
+    weight_files,
+)
 from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
@@ -58,7 +68,7 @@ class Listing(Frozen):
 
 def list_repository(hub_id: str) -> tuple[Listing, str | None]:
     """The newest commit; or else the cached one, with the reason why the Hub was of no use."""
-    cached = _remembered(hub_id) or _downloaded(hub_id)
+    cached = _cached(hub_id)
     if constants.HF_HUB_OFFLINE:
         if cached is None:
             raise _not_cached(hub_id, "HF_HUB_OFFLINE is set")
@@ -99,8 +109,11 @@ def download(source: Source, names: Iterable[str], progress: Progress) -> Path:
     """Fetch those of the files that are not cached, and return the folder that holds them."""
     assert source.hub_id is not None
     absent = {name: source.files[name] for name in names if not (_snapshot(source) / name).is_file()}
-    if absent and source.offline_reason:
-        raise _not_cached(f"{list(absent)[-1]} of {source.hub_id}", source.offline_reason)
+    if source.offline_reason:
+        # Another program fetches only what it reads, and a repository holds other small files too.
+        if lacking := [name for name in absent if is_ever_read(name)]:
+            raise _not_cached(f"{lacking[-1]} of {source.hub_id}", source.offline_reason)
+        return _snapshot(source)
     done, total = 0, sum(absent.values())
     show = functools.partial(
         progress.status, f"downloading {source.name} ({size_text(total)})", total=total or None
@@ -170,6 +183,14 @@ def _listing_path(hub_id: str) -> Path:
     return cache_root() / "listings" / f"{origin_id(hub_id)}.json"
 
 
+def _cached(hub_id: str) -> Listing | None:
+    """The commit that ovbench last used, with any files that came since. Or else another program's."""
+    remembered, downloaded = _remembered(hub_id), _downloaded(hub_id)
+    if remembered and downloaded and remembered.revision == downloaded.revision:
+        return remembered.model_copy(update={"files": downloaded.files | remembered.files})
+    return remembered or downloaded
+
+
 def _remembered(hub_id: str) -> Listing | None:
     try:
         return Listing.model_validate_json(_listing_path(hub_id).read_bytes())
@@ -178,14 +199,16 @@ def _remembered(hub_id: str) -> Listing | None:
 
 
 def _downloaded(hub_id: str) -> Listing | None:
-    """The latest snapshot with weights in it, whichever program downloaded it."""
-    patterns = ("*/*.safetensors", "*/*.bin", "*/*.gguf")
+    """The latest snapshot with a model in it, whichever program downloaded it."""
     with contextlib.suppress(OSError):
-        folders = {path.parent for pattern in patterns for path in _snapshots(hub_id).glob(pattern)}
-        if folders:
-            latest = max(folders, key=lambda folder: folder.stat().st_mtime)
-            sizes = {path.name: path.stat().st_size for path in latest.iterdir() if path.is_file()}
-            return Listing(revision=latest.name, files=sizes)
+        folders = [path for path in _snapshots(hub_id).iterdir() if path.is_dir()]
+        for folder in sorted(folders, key=lambda folder: folder.stat().st_mtime, reverse=True):
+            sizes = file_sizes(folder)
+            # transformers may fetch converted weights, and nothing else, from a commit of their own.
+            has_checkpoint = "config.json" in sizes and weight_files(sizes)
+            has_ir = holds_ir(sizes) and any(name.endswith("model.bin") for name in sizes)
+            if has_checkpoint or has_ir or gguf_models(sizes):
+                return Listing(revision=folder.name, files=sizes)
     return None
 
 

@@ -46,7 +46,7 @@ from ovbench.models.source import (
 from ovbench.models.whisper import check_generation_config
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.errors import InputError
-from ovbench.schema.model import KIND_NAMES, LANGUAGE_KINDS, LocalModel, ModelInfo, Recipe
+from ovbench.schema.model import KIND_NAMES, LANGUAGE_KINDS, Kind, LocalModel, ModelInfo, Recipe
 from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import listed
@@ -66,15 +66,19 @@ def locate(
     to_run: bool = True,
     random_weights: bool = False,
     any_kind: bool = False,
+    to_rerank: bool = False,
 ) -> Source:
     """Refuse all that can be refused without weights. A path on disk wins over a Hub id.
 
     Without `to_run`, a GGUF file is taken even if OpenVINO GenAI cannot load it. With `random_weights`, a
     model that is to be exported needs none of its own. Without `any_kind`, it has to be a language model.
+    With `to_rerank`, a language model that can rank documents is taken as a reranker.
     """
     found = _find(source, trust_remote_code, to_run)
     if found.needs_export:
-        found = dataclasses.replace(found, kind=configs.model_kind(found.config, found.files))
+        found = dataclasses.replace(found, kind=_checkpoint_kind(found, any_kind))
+    if to_rerank and found.kind == "text" and configs.can_rerank_as_language_model(found.config):
+        found = dataclasses.replace(found, kind="reranking")
     if not (is_language := found.kind in LANGUAGE_KINDS) and (random_weights or not any_kind):
         what = "--random-weights" if any_kind else "this"
         raise InputError(
@@ -100,12 +104,30 @@ def locate(
     return dataclasses.replace(found, files=files)
 
 
-def locate_for(plan: Plan, typed: str, *, any_kind: bool = False) -> Source:
+def locate_for(plan: Plan, typed: str, *, any_kind: bool = False, to_rerank: bool = False) -> Source:
+    """Locate a model of the plan. `to_rerank` is for documents that the plan does not name."""
     text = read_calibration(plan.calibration, plan.encoding) if plan.calibration else None
     source = locate(
-        typed, trust_remote_code=plan.trust_remote_code, random_weights=plan.random_weights, any_kind=any_kind
+        typed,
+        trust_remote_code=plan.trust_remote_code,
+        random_weights=plan.random_weights,
+        any_kind=any_kind,
+        to_rerank=any_kind and (to_rerank or bool(plan.documents)),
     )
+    # Offline, the export may be all that is left of the model. Its files are checked when it is opened.
+    if source.kind == "embedding" and not source.offline_reason:
+        from ovbench.models.embedder import read_embedder_settings
+
+        names = source.files.keys() & {*configs.EMBEDDER_FILES, configs.EXPORTED_POOLING}
+        read_embedder_settings(fetch(source, names), typed)
     return dataclasses.replace(source, calibration=text)
+
+
+def _checkpoint_kind(source: Source, any_kind: bool) -> Kind:
+    # Only its pooling file marks such an encoder as an embedder, and transformers does not download that.
+    if any_kind and source.offline_reason and configs.is_masked_encoder(source.config):
+        return "embedding"
+    return configs.model_kind(source.config, source.files)
 
 
 def _find(source: str, trust_remote_code: bool, to_run: bool) -> Source:
@@ -165,7 +187,14 @@ def materialize(source: Source, recipe: Recipe | None, progress: Progress) -> Lo
         from ovbench.models import hub
 
         hub.keep_for_offline(source)
-    return model
+    return _as_retriever(model, source) if source.kind in ("embedding", "reranking") else model
+
+
+def _as_retriever(model: LocalModel, source: Source) -> LocalModel:
+    """Add what its calls hold in memory. A language model that is to rank becomes a reranker here."""
+    is_fused = "ScaledDotProductAttention" in read_ir(model.path / MODEL_XML).layer_types
+    known = {"kind": source.kind, "activations": source.activations(has_fused_attention=is_fused)}
+    return LocalModel(model.place, model.info.model_copy(update=known))
 
 
 def fetch(source: Source, names: Iterable[str], progress: Progress | None = None) -> Path:
@@ -184,6 +213,8 @@ def served_model(source: Source) -> LocalModel:
 def _exported(source: Source, recipe: Recipe, progress: Progress) -> LocalModel:
     from ovbench.models import cache
 
+    if source.reranks_as_language_model:
+        source = dataclasses.replace(source, kind="text")
     progress.status(f"checking {source.name}")
     request = cache.request_id(source, recipe)
     model = cache.find_export(source, request, progress)

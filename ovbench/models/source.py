@@ -9,7 +9,7 @@ from pathlib import Path
 from ovbench.models import config as configs
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.base import content_id
-from ovbench.schema.model import Format, Kind
+from ovbench.schema.model import Activations, Format, Kind
 
 MODEL_XML = "openvino_model.xml"
 VISION_XML = "openvino_language_model.xml"
@@ -29,6 +29,11 @@ MODEL_MAY_BE = (
 _HUB_ID = re.compile(r"(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
 _GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
 SMALL_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja")
+_READ_BY_LIBRARIES = re.compile(
+    r"((generation|processor|preprocessor|video_preprocessor|pooling)_)?config\.json|.*\.index\.json"
+    r"|(.*tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|normalizer|openvino|ovbench).*"
+    r"|.*\.(model|tiktoken)"
+)
 _NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
 
 
@@ -55,6 +60,10 @@ class Source:
     kind: Kind = "text"
 
     @property
+    def reranks_as_language_model(self) -> bool:
+        return self.kind == "reranking" and configs.can_rerank_as_language_model(self.config)
+
+    @property
     def name(self) -> str:
         return display_name(self.typed)
 
@@ -71,6 +80,16 @@ class Source:
     @property
     def origin(self) -> str:
         return origin_id(self.folder or self.hub_id or self.typed)
+
+    def activations(self, *, has_fused_attention: bool = True) -> Activations | None:
+        """Estimate those of an embedding model or a reranker. Only its graph tells how it attends."""
+        if self.kind not in ("embedding", "reranking"):
+            return None
+        estimate = configs.activations(self.config, has_fused_attention=has_fused_attention)
+        if estimate and self.reranks_as_language_model:
+            # It scores its whole vocabulary at every position, though only two scores of the last are read.
+            return estimate.model_copy(update={"logits_per_token": configs.vocab_size(self.config) or 0})
+        return estimate
 
 
 def origin_id(place: Path | str) -> str:
@@ -155,6 +174,13 @@ def needed_files(sizes: dict[str, int], *, trust_remote_code: bool) -> dict[str,
         name for name in sizes if name.endswith(suffixes) and ("/" not in name or name == configs.POOLING)
     ]
     return {name: sizes[name] for name in (*sorted(small), *sorted(large))}
+
+
+def is_ever_read(name: str) -> bool:
+    """Tell a file that shapes the model from one such as data_config.json, which only lies beside it."""
+    if not name.endswith(SMALL_FILES) or name in configs.EMBEDDER_FILES:
+        return True
+    return bool(_READ_BY_LIBRARIES.fullmatch(name))
 
 
 def split_file(typed: str) -> tuple[str, str | None]:

@@ -41,7 +41,9 @@ class MockHub(ThreadingHTTPServer):
         return f"http://127.0.0.1:{self.server_port}"
 
     def add(self, hub_id: str, folder: Path) -> Repository:
-        self.repositories[hub_id] = Repository({path.name: path.read_bytes() for path in folder.iterdir()})
+        paths = [path for path in folder.rglob("*") if path.is_file()]
+        files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in paths}
+        self.repositories[hub_id] = Repository(files)
         return self.repositories[hub_id]
 
 

@@ -1,4 +1,5 @@
 import base64
+import os
 import shutil
 import subprocess
 import time
@@ -6,16 +7,19 @@ import traceback
 from pathlib import Path
 
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, hf_hub_download
 
 from ovbench.models import disk, export
 from ovbench.models import hub as hub_module
+from ovbench.models.cache import request_id
 from ovbench.models.deliver import deliver
-from ovbench.models.resolve import locate, materialize
+from ovbench.models.resolve import fetch, locate, materialize
 from ovbench.schema.errors import BrokenModelError, InputError, OvbenchError
+from ovbench.schema.model import Recipe
 from ovbench.schema.progress import Progress
 from tests.commands import OVBENCH
 from tests.models.common import Heard, get, left_in
+from tests.tiny_retrievers import modules, write_json_files
 
 
 def test_missing(hub):
@@ -103,6 +107,65 @@ def test_offline_export_from_an_earlier_download(hub, scripted, own_cache, tiny_
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     model, heard = get("acme/tiny")
     assert (heard.exported, model.info.revision) == (True, "a" * 40)
+
+
+def _downloaded_by_another_program(hub, folder, names):
+    hub.add("acme/embedder", folder)
+    for name in names:
+        hf_hub_download("acme/embedder", name)
+
+
+@pytest.fixture
+def mpnet(tmp_path):
+    """Its config.json names a masked language model, as that of all-mpnet-base-v2 does."""
+    files = {
+        "config.json": {"model_type": "mpnet", "architectures": ["MPNetForMaskedLM"]},
+        "model.safetensors": "weights",
+        "tokenizer.json": {},
+        "data_config.json": [],
+        "modules.json": modules("Transformer", "Pooling"),
+        "1_Pooling/config.json": {"pooling_mode_mean_tokens": True},
+    }
+    write_json_files(tmp_path / "mpnet", files)
+    return tmp_path / "mpnet"
+
+
+OF_TRANSFORMERS = ["config.json", "model.safetensors", "tokenizer.json"]
+OF_SENTENCE_TRANSFORMERS = [*OF_TRANSFORMERS, "modules.json", "1_Pooling/config.json"]
+
+
+def test_offline_an_embedder_is_found_with_whatever_another_program_downloaded(hub, mpnet, monkeypatch):
+    requests = set()
+    for names in (OF_TRANSFORMERS, OF_SENTENCE_TRANSFORMERS):
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        _downloaded_by_another_program(hub, mpnet, names)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+        source = locate("acme/embedder", any_kind=True)
+        assert (source.kind, set(source.files)) == ("embedding", set(names))
+        hub_module.keep_for_offline(source)
+        requests.add(request_id(source, Recipe()))
+    assert len(requests) == 2, "an export without the pooling must not serve once that is known"
+
+
+def test_offline_only_a_file_that_is_read_is_missed(hub, mpnet, monkeypatch):
+    _downloaded_by_another_program(hub, mpnet, OF_SENTENCE_TRANSFORMERS)
+    hub_module.keep_for_offline(locate("acme/embedder", any_kind=True))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    source = locate("acme/embedder", any_kind=True)
+    snapshot = fetch(source, source.files)
+    assert "data_config.json" in source.files
+    (snapshot / "1_Pooling" / "config.json").unlink()
+    with pytest.raises(InputError, match=r"1_Pooling/config\.json of acme/embedder is not cached"):
+        fetch(source, source.files)
+
+
+def test_offline_a_later_snapshot_of_weights_alone_does_not_hide_the_model(hub, mpnet, monkeypatch):
+    _downloaded_by_another_program(hub, mpnet, OF_SENTENCE_TRANSFORMERS)
+    (snapshots,) = Path(constants.HF_HUB_CACHE).glob("models--*/snapshots")
+    write_json_files(snapshots / ("b" * 40), {"model.safetensors": "weights"})
+    os.utime(snapshots / ("a" * 40), (1, 1))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert locate("acme/embedder", any_kind=True).revision == "a" * 40
 
 
 def test_new_revision_is_exported(hub, scripted, tiny_hf):

@@ -1,0 +1,192 @@
+"""What the files of a sentence-transformers model ask for, as far as OpenVINO GenAI can do it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, PositiveInt, TypeAdapter
+
+from ovbench.models import config as configs
+from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.model import Pooling
+from ovbench.schema.text import excerpt
+
+_Content = TypeVar("_Content")
+
+# Dropout does nothing outside training.
+_KNOWN_STEPS = ("Transformer", "Pooling", "Normalize", "Dropout")
+_POOLINGS: dict[str, Pooling] = {
+    "cls": "cls",
+    "cls_token": "cls",
+    "mean": "mean",
+    "mean_tokens": "mean",
+    "lasttoken": "last_token",
+}
+# These change neither the tokens of an unpadded text nor the model's arithmetic. The length is followed.
+_HARMLESS_ARGUMENTS = frozenset(
+    {"model_max_length", "padding", "padding_side", "trust_remote_code"}
+    | {"dtype", "torch_dtype", "attn_implementation"}
+)
+
+
+class _Step(BaseModel):
+    type: str
+
+
+class _Pooling(BaseModel, extra="allow"):
+    """Older releases have a flag for each mode, such as `pooling_mode_cls_token`."""
+
+    pooling_mode: str | list[str] | None = None
+    include_prompt: bool = True
+
+    def modes(self) -> list[str]:
+        if isinstance(self.pooling_mode, str):
+            return [self.pooling_mode]
+        if self.pooling_mode:
+            return self.pooling_mode
+        flags = [key for key, is_on in (self.model_extra or {}).items() if is_on]
+        modes = [key.removeprefix("pooling_mode_") for key in flags if key.startswith("pooling_mode_")]
+        return modes or ["mean"]
+
+
+class _Transformer(BaseModel, extra="allow"):
+    max_seq_length: PositiveInt | None = None
+    do_lower_case: bool = False
+    transformer_task: str = "feature-extraction"
+    modality_config: dict[str, Any] = {}
+
+    def arguments(self) -> dict[str, Any]:
+        """Collect what is passed on to transformers, under keys such as `tokenizer_args`."""
+        arguments: dict[str, Any] = {}
+        for key, group in (self.model_extra or {}).items():
+            if key.endswith(("_args", "_kwargs")) and isinstance(group, dict):
+                arguments |= group
+        return arguments
+
+
+class _WholeModel(BaseModel):
+    prompts: dict[str, str | None] = {}
+    default_prompt_name: str | None = None
+    truncate_dim: PositiveInt | None = None
+
+
+@dataclass(frozen=True)
+class EmbedderSettings:
+    """The defaults are those of a model that has none of these files."""
+
+    pooling: Pooling | None = None
+    normalizes: bool = True
+    prompt: str = ""
+    lower_case: bool = False
+    cuts_long_texts: bool = False
+    max_tokens: int | None = None
+    """Where it cuts them. None leaves that to the tokenizer and the model's positions."""
+    dimensions: int | None = None
+    """Only the first so many values of a vector are used."""
+
+    def text_to_send(self, text: str) -> str:
+        """Put the default prompt before a text, and lower its case if the model asks for that."""
+        text = self.prompt + text
+        if self.lower_case:
+            # Letter by letter, as a tokenizer does it. `str.lower` has a rule for a final sigma.
+            return "".join(map(str.lower, text))
+        return text
+
+
+def read_embedder_settings(folder: Path, source: str) -> EmbedderSettings:
+    """Read a Hugging Face or IR folder. Refuse a model whose vectors GenAI would get wrong."""
+    steps = _read_steps(folder, source)
+    normalizes = not steps or "Normalize" in steps
+    pooling_file = _read(folder, (configs.POOLING, configs.EXPORTED_POOLING), _Pooling, source)
+    pooling = _pooling_of(pooling_file, normalizes, source) if pooling_file else None
+    if not steps:
+        # Without modules.json, sentence-transformers reads none of its other files.
+        return EmbedderSettings(pooling=pooling)
+
+    transformer = _read(folder, configs.TRANSFORMER_SETTINGS, _Transformer, source) or _Transformer()
+    _check_transformer(transformer, source)
+    whole_model = _read(folder, (configs.PROMPTS,), _WholeModel, source) or _WholeModel()
+    prompt = _default_prompt(whole_model, source)
+    if prompt and pooling_file and not pooling_file.include_prompt and pooling != "last_token":
+        raise _cannot(source, "leaves its prompt out of its pooling")
+    tokenizer_limit = transformer.arguments().get("model_max_length")
+    return EmbedderSettings(
+        pooling=pooling,
+        normalizes=normalizes,
+        prompt=prompt,
+        lower_case=transformer.do_lower_case,
+        cuts_long_texts=True,
+        max_tokens=tokenizer_limit if isinstance(tokenizer_limit, int) else transformer.max_seq_length,
+        dimensions=whole_model.truncate_dim,
+    )
+
+
+def usual_pooling(config: configs.Config) -> Pooling:
+    """Choose the pooling that sentence-transformers gives a model whose files name none."""
+    if configs.head_of(config).endswith("ForCausalLM") and config.get("is_causal", True):
+        return "last_token"
+    return "mean"
+
+
+def _read_steps(folder: Path, source: str) -> list[str]:
+    names = []
+    for step in _read(folder, (configs.MODULES,), list[_Step], source) or ():
+        name = step.type.rpartition(".")[2]
+        if name not in _KNOWN_STEPS:
+            raise _cannot(source, f"has a {excerpt(name)} step")
+        if not step.type.startswith("sentence_transformers."):
+            raise _cannot(source, f"runs code of its own, {excerpt(step.type)}")
+        names.append(name)
+    return names
+
+
+def _pooling_of(stated: _Pooling, normalizes: bool, source: str) -> Pooling:
+    modes = stated.modes()
+    if modes == ["mean_sqrt_len_tokens"] and normalizes:
+        # It differs from the mean only by a factor, which normalizing removes.
+        return "mean"
+    if len(modes) > 1 or modes[0] not in _POOLINGS:
+        raise _cannot(source, f"pools by {excerpt(' and '.join(modes))}")
+    return _POOLINGS[modes[0]]
+
+
+def _check_transformer(transformer: _Transformer, source: str) -> None:
+    if transformer.transformer_task != "feature-extraction":
+        raise _cannot(source, f"embeds with the head for {excerpt(transformer.transformer_task)}")
+    if "message" in transformer.modality_config:
+        raise _cannot(source, "puts each text into its chat template")
+    if unknown := transformer.arguments().keys() - _HARMLESS_ARGUMENTS:
+        raise _cannot(source, f'passes "{excerpt(min(unknown))}" to transformers')
+
+
+def _default_prompt(whole_model: _WholeModel, source: str) -> str:
+    name = whole_model.default_prompt_name
+    if name is None:
+        return ""
+    # These two always exist, and are empty unless the file fills them.
+    prompts = {"query": "", "document": ""} | whole_model.prompts
+    if name not in prompts:
+        raise BrokenModelError(
+            f'{configs.PROMPTS} of {source} has no prompt "{excerpt(name)}", which it names as its default.',
+            "Add that prompt, or set default_prompt_name to null.",
+        )
+    return prompts[name] or ""
+
+
+def _read(folder: Path, names: tuple[str, ...], shape: type[_Content], source: str) -> _Content | None:
+    """Read the first of these files that exists."""
+    name = next((name for name in names if (folder / name).is_file()), None)
+    if name is None:
+        return None
+    try:
+        return TypeAdapter(shape).validate_python(json.loads(configs.read_description(folder / name)))
+    except (OSError, ValueError, RecursionError):
+        raise BrokenModelError(f"{name} of {source} is damaged.", "Fetch it again.") from None
+
+
+def _cannot(source: str, what: str) -> InputError:
+    return InputError(
+        f"{source} {what}, which OpenVINO GenAI cannot do.",
+        "Its vectors would be wrong, so choose another model.",
+    )
