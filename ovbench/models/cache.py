@@ -21,6 +21,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ovbench.host.files import remove_abandoned_scratch, rename
+from ovbench.models.config import EMBEDDER_FILES
 from ovbench.models.disk import cache_root, hash_files, signed, size_text, unreadable, unwritable_cache
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.recipe import Manifest, as_options, read_manifest, with_defaults
@@ -74,6 +75,9 @@ def request_id(source: Source, recipe: Recipe) -> str:
     except OSError as error:
         raise unreadable(error) from error
     runs_own_code = source.trust_remote_code and bool(source.config.get("auto_map"))
+    # An export keeps these files. Offline, a snapshot may lack them, and its export must not serve later.
+    if source.kind == "embedding":
+        content = content_id(content, sorted(source.files.keys() & EMBEDDER_FILES))
     return content_id(source.origin, content, with_defaults(recipe), runs_own_code)
 
 

@@ -33,6 +33,8 @@ _OPTIONAL_FILES = (
     "chat_template.json",
     configs.POOLING,
     configs.EXPORTED_POOLING,
+    configs.PROMPTS,
+    *configs.TRANSFORMER_SETTINGS,
 )
 _FORMATS = {"f32": "fp32", "f16": "fp16", "f8e4m3": "fp8", "f8e5m2": "fp8", "f4e2m1": "fp4"}
 _FORMATS |= {"bf16": "bf16", "nf4": "nf4", "u2": "int2", "u3": "int3", "u6": "int6"}

@@ -79,9 +79,10 @@ def export(job: Job, tell: Tell) -> Event:
     converted = job.staging / "uncompressed" if is_compressed(recipe) else job.output
     _convert(job, source, task, config, converted)
     shutil.copytree(tokenizer, converted, dirs_exist_ok=True)
-    # optimum-intel drops what says how token vectors become one vector.
-    for name, copy in ((configs.POOLING, configs.EXPORTED_POOLING), ("modules.json", "modules.json")):
+    # optimum-intel drops what says how a text becomes one vector.
+    for name in configs.EMBEDDER_FILES:
         if (job.source / name).is_file():
+            copy = configs.EXPORTED_POOLING if name == configs.POOLING else name
             shutil.copyfile(job.source / name, converted / copy)
     if is_compressed(recipe):
         from ovbench.models.exporter.compress import compress
