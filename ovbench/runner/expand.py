@@ -179,7 +179,8 @@ def _keep_the_possible(plan: Plan, cases: Sequence[Case], expansion: Expansion) 
 
 def _locate(plan: Plan, typed: str, expansion: Expansion, any_kind: bool = False) -> Source:
     if typed not in expansion.sources:
-        expansion.sources[typed] = locate_for(plan, typed, any_kind=any_kind)
+        to_rerank = any(workload.documents for workload in expansion.workloads.values())
+        expansion.sources[typed] = locate_for(plan, typed, any_kind=any_kind, to_rerank=to_rerank)
     return expansion.sources[typed]
 
 
@@ -208,6 +209,7 @@ def _stand_in(source: Source, recipe: Recipe | None) -> ModelInfo:
         format=source.format,
         kind=source.kind,
         recipe=recipe,
+        activations=source.activations(),
         context_length=source.context_length,
     )
 

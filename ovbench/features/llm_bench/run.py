@@ -65,7 +65,7 @@ def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME, words: Sequenc
 
 
 def _measure(flags: Namespace, runtime: str, words: Sequence[str]) -> Results:
-    plan = to_plan(flags, _kind_of(flags.model))
+    plan = to_plan(flags, _kind_of(flags))
     workloads, kind = own_workloads(flags), TASKS[flags.task].kind
     check_destinations(flags)
     with progress_display() as progress:
@@ -87,10 +87,11 @@ def _measure(flags: Namespace, runtime: str, words: Sequence[str]) -> Results:
     return read_results(run.folder)
 
 
-def _kind_of(model: str) -> Kind | None:
+def _kind_of(flags: Namespace) -> Kind | None:
     """None for a model that is not found. The run says why, after the flags have been checked."""
+    to_rerank = flags.task == "text_rerank"
     try:
-        return locate(split_label(model)[1], any_kind=True).kind
+        return locate(split_label(flags.model)[1], any_kind=True, to_rerank=to_rerank).kind
     except OvbenchError:
         return None
 
