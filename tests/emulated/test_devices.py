@@ -153,5 +153,7 @@ def test_an_npu_chat_shows_the_room_that_it_has(check_ir, npu):
 def test_an_npu_embeds_as_the_cpu_does(npu):
     model = "sentence-transformers/all-MiniLM-L6-v2"
     asked = ("--weights", "fp32", "-p", "Cats sleep.", "--reference", model, "--rounds", 1, "--repeats", 1)
-    (row,) = ovbench_json("run", model, "--device", npu, *asked)["rows"]
-    assert (row["execution_device"], row["cosine_min"] > 0.999) == ("NPU", True)
+    ran = ovbench_json("run", model, "--device", npu, *asked, "--input-tokens", 100, "--batch", "1,2")
+    assert [(row["batch"], row["input_tokens"]) for row in ran["rows"]] == [(1, 5), (1, 100)]
+    assert all(row["execution_device"] == "NPU" and row["cosine_min"] > 0.999 for row in ran["rows"])
+    assert any("one text at a time" in finding["message"] for finding in ran["findings"])

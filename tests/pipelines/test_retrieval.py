@@ -4,15 +4,21 @@ import json
 import shutil
 
 import numpy as np
+import psutil
 import pytest
 
 from ovbench.models.resolve import locate, materialize
 from ovbench.pipelines.retrieval.backend import open_backend
-from ovbench.schema.backend import Demand
+from ovbench.pipelines.retrieval.run import PIPELINE
+from ovbench.pipelines.retrieval.worker import measure
+from ovbench.runner.run import GENAI_RUNTIME
+from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Prompt, Workload
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.model import Recipe
 from ovbench.schema.progress import Progress
+from ovbench.worker import calls
+from ovbench.worker.supervisor import Worker
 from tests.commands import ovbench, ovbench_json
 
 pytestmark = pytest.mark.slow
@@ -46,7 +52,8 @@ def test_vectors_are_those_of_transformers_with_the_models_own_pooling():
     backend, tokenizer = loaded(exported(EMBEDDER)), transformers.AutoTokenizer.from_pretrained(EMBEDDER)
     model = transformers.AutoModel.from_pretrained(EMBEDDER)
     for text in TEXTS:
-        mean = model(**tokenizer(text, return_tensors="pt")).last_hidden_state[0].mean(0).detach().numpy()
+        inputs = tokenizer(text, truncation=True, max_length=256, return_tensors="pt")
+        mean = model(**inputs).last_hidden_state[0].mean(0).detach().numpy()
         ours = backend.request(text, Workload(prompt=Prompt(id="p", turns=(text,)), batch=2))()
         np.testing.assert_allclose(ours, [mean / np.linalg.norm(mean)] * 2, atol=1e-4)
     for length in (3, 4, 77, 512):
@@ -102,14 +109,74 @@ def test_a_sweep_with_its_reference_compare_and_history():
     assert ovbench("history", "all").returncode == 0
 
 
+def test_a_long_text_is_cut_as_sentence_transformers_cuts_it_and_that_is_said():
+    asked = ("run", EMBEDDER, "--weights", "fp32", "--reference", EMBEDDER, *ONCE)
+    ran = ovbench_json(*asked, "-p", TEXTS[0], "-p", "word " * 600)
+    assert [row["input_tokens"] for row in ran["rows"]] == [9, 256]
+    assert ["max-seq-length" in row["warnings"] for row in ran["rows"]] == [False, True]
+    assert any("602 to 256 tokens" in finding["message"] for finding in ran["findings"])
+    (row,) = ovbench_json(*asked, "--input-tokens", 512)["rows"]
+    assert (row["input_tokens"], "max-seq-length" in row["warnings"]) == (512, True)
+    assert row["cosine_min"] > 0.9995
+
+
+@pytest.mark.parametrize(("device", "compiled_for"), [("NPU", 100), ("CPU", 256)])
+def test_an_npu_is_compiled_for_the_longest_input(device, compiled_for, monkeypatch):
+    import openvino_genai
+
+    lengths = []
+
+    class Recording(openvino_genai.TextEmbeddingPipeline):
+        def __init__(self, path, device, config, **properties):
+            lengths.append(config.max_length)
+
+    monkeypatch.setattr(openvino_genai, "TextEmbeddingPipeline", Recording)
+    model = exported(EMBEDDER)
+    backend = open_backend(Case(label="", model=model.info, device=device), model.location)
+    backend.load(Demand(shapes=tuple(Shape(input_tokens=tokens, new_tokens=0) for tokens in (5, 100))))
+    assert lengths == [compiled_for]
+
+
+def test_without_its_own_files_a_text_beyond_the_positions_is_refused(tmp_path):
+    copy = shutil.copytree(exported(EMBEDDER).path, tmp_path / "copy")
+    (copy / "modules.json").unlink()
+    backend = loaded(materialize(locate(str(copy), any_kind=True), None, Progress()))
+    with pytest.raises(InputError, match="has 602 tokens, and copy takes 512"):
+        backend.text_and_lengths(Workload(prompt=Prompt(id="p", turns=("word " * 600,))))
+
+
+@pytest.mark.parametrize(("name", "batch", "tokens"), [(RERANKER, 24, 512), (EMBEDDER, 200, 64)])
+def test_the_memory_of_a_call_is_near_its_estimate(name, batch, tokens):
+    model = exported(name)
+    case = Case(label="", model=model.info, properties={"INFERENCE_PRECISION_HINT": "f32"})
+    prompt, process = Prompt(id="p", turns=("a",)), psutil.Process()
+    small = Workload(prompt=prompt, documents=("a",))
+    large = Workload(
+        prompt=prompt, documents=("a " * (tokens - 4),) * batch, batch=batch, input_tokens=tokens
+    )
+    with Worker(GENAI_RUNTIME) as worker:
+        worker.call(calls.open_model, case, model.location)
+        demand = Demand(shapes=(PIPELINE.shape(worker, large),))
+        worker.call(calls.load_model, demand)
+        held = []
+        for workload in (small, large):
+            worker.call(measure, workload, None)
+            held.append(sum(child.memory_info().rss for child in process.children(recursive=True)))
+    estimate = PIPELINE.memory_needs(case, demand)["CPU"].cache_bytes
+    assert estimate == pytest.approx(held[1] - held[0], rel=0.2)
+
+
 def test_a_wrong_or_unknown_pooling_is_seen(tmp_path):
     copy = shutil.copytree(exported(EMBEDDER).path, tmp_path / "bare")
     (copy / "pooling_config.json").unlink()
     asked = ("run", copy, "-p", TEXTS[0], "--reference", EMBEDDER, *ONCE)
     (row,) = ovbench_json(*asked)["rows"]
-    assert (row["pooling"], row["cosine_min"] < 0.95) == ("cls", True)
-    assert {"pooling-unknown", "differs-from-reference"} <= set(row["warnings"])
-    assert ovbench_json(*asked, "--pooling", "mean")["rows"][0]["cosine_min"] > 0.999
+    assert (row["pooling"], row["cosine_min"] > 0.999) == ("mean", True)
+    assert "pooling-unknown" in row["warnings"]
+    (row,) = ovbench_json(*asked, "--pooling", "cls")["rows"]
+    assert row["cosine_min"] < 0.95
+    assert "differs-from-reference" in row["warnings"]
+    assert "pooling-unknown" not in row["warnings"]
     (copy / "pooling_config.json").write_text('{"pooling_mode_max_tokens": true}')
     with pytest.raises(InputError, match="pools by max_tokens"):
         loaded(materialize(locate(str(copy), any_kind=True), None, Progress()))
@@ -127,7 +194,7 @@ def test_steps_that_the_runtime_lacks_and_a_damaged_list_of_them_are_refused(tmp
 @pytest.mark.parametrize(
     ("words", "cause"),
     [
-        (["run", EMBEDDER, "-p", "word " * 600], "has 602 tokens, and all-MiniLM-L6-v2 takes 512"),
+        (["run", EMBEDDER, "--input-tokens", 600], "were asked for, and all-MiniLM-L6-v2 takes 512"),
         (
             ["run", EMBEDDER, "--max-new-tokens", 4],
             "is an embedding model, and --max-new-tokens is for a language",

@@ -34,9 +34,18 @@ POOLING_UNKNOWN = Code(
     "pooling-unknown",
     "warning",
     "quality",
-    "An embedding model's files do not say how it pools, so the first token was taken. The timings hold, but "
+    "An embedding model's files do not say how it pools, so the pooling was guessed. The timings hold, but "
     "the vectors may be wrong.",
     "Give `--pooling`, or the original Hugging Face model.",
+    bends_timings=False,
+)
+MAX_SEQ_LENGTH = Code(
+    "max-seq-length",
+    "warning",
+    "figures",
+    "A text is longer than an embedding model's `max_seq_length`. It was cut there, as sentence-transformers "
+    "does, unless `--input-tokens` asked for more.",
+    "Split the text into shorter ones, or lower `--input-tokens`.",
     bends_timings=False,
 )
 
@@ -134,6 +143,30 @@ def _difference(row: Row) -> str:
     return f"{row['rank_agreement']:.0%} of the pairs agree" if is_low else ""
 
 
+def _cut(row: Row) -> str:
+    """Say from which length to which the row's text was cut. Empty if it was read whole."""
+    for calls in _payloads(row):
+        if calls.uncut_tokens:
+            return f"{calls.uncut_tokens:,} to {calls.item_tokens[0]:,} tokens"
+    return ""
+
+
+def _length_findings(case_rows: Sequence[Row]) -> Iterator[Finding]:
+    description = case_rows[0].description
+    if not (description and description.max_seq_length):
+        return
+    limit = description.max_seq_length
+    rule = f"sentence-transformers reads only {limit:,} tokens of a text with this model"
+    if cut := [row for row in case_rows if _cut(row)]:
+        message = f"{rule}, so these were cut: {naming(cut, _cut)}."
+        yield MAX_SEQ_LENGTH.about(cut, message, "To embed all of a text, split it.")
+    if longer := [row for row in case_rows if (row["input_tokens"] or 0) > limit]:
+        message = f"{rule}, but --input-tokens raised that for {naming(longer)}."
+        yield MAX_SEQ_LENGTH.about(
+            longer, message, f"To measure what it would send, ask for {limit} at most."
+        )
+
+
 def _findings(rows: Sequence[Row]) -> Iterator[Finding]:
     for own in group_rows(rows, "host", "case"):
         if broken := [row for row in own if any(one.is_degenerate for one in _payloads(row))]:
@@ -144,9 +177,11 @@ def _findings(rows: Sequence[Row]) -> Iterator[Finding]:
         if differing := list(filter(_difference, own)):
             message = f"The output differs from the reference's: {naming(differing, _difference)}."
             yield DIFFERS_FROM_REFERENCE.about(differing, message, "Use larger weights, or check --pooling.")
+        yield from _length_findings(own)
         if own[0].description and own[0].description.pooling_is_guessed:
+            pooling = own[0].description.pooling
             message = (
-                "The model's files do not say how it pools, so the first token was taken, which may be wrong."
+                f"The model's files do not say how it pools, so {pooling} was taken, which may be wrong."
             )
             yield POOLING_UNKNOWN.about(
                 own, message, "Give --pooling mean, cls or last_token, as its card says."
@@ -183,12 +218,15 @@ def _sections(report: Report) -> Iterator[Section]:
     rows = report.analysed.rows
     poolings = " and ".join(dict.fromkeys(row["pooling"] for row in rows if row["pooling"]))
     is_checked = any(row[key] is not None for row in rows for key in _LEAST)
-    notes = [
-        "A trial is half a second of equal calls, and gives their median.",
-        f"Pooling: {poolings}." * bool(poolings),
-        "--reference MODEL checks the output." * (not is_checked),
-    ]
-    return speed_section(report, _HEADINGS, " ".join(filter(None, notes)))
+    notes = ["A trial is half a second of equal calls, and gives their median."]
+    if poolings:
+        notes.append(f"Pooling: {poolings}.")
+    instructions = [row.description.instruction for row in rows if row.description]
+    for instruction in dict.fromkeys(filter(None, instructions)):
+        notes.append(f'The input includes the model\'s own instruction, "{excerpt(instruction, 80)}".')
+    if not is_checked:
+        notes.append("--reference MODEL checks the output.")
+    return speed_section(report, _HEADINGS, " ".join(notes))
 
 
 def _rankings(analysed: Analysed) -> Iterator[Asked]:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from ovbench.devices import EXACT
-from ovbench.inputs.prompts import load_prompts
+from ovbench.devices import EXACT, kind_of
+from ovbench.inputs.prompts import has_field, load_prompts
 from ovbench.part import Pipeline
-from ovbench.pipelines.calls.run import memory_needs, run_call
+from ovbench.pipelines.calls.run import run_call
 from ovbench.pipelines.retrieval import worker as retrieval
+from ovbench.pipelines.retrieval.memory import memory_needs, why_memory_is_short
 from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.session import CaseSession, Slot
 from ovbench.schema.backend import Demand, Shape
@@ -41,16 +42,23 @@ def _workloads(plan: Plan, kinds: Collection[Kind], of_prompts: Sequence[Workloa
                 "a reranker needs both a query and its documents.",
                 "Give -p QUERY and --documents FILE, or neither for the built-in ones.",
             )
-        documents = (
-            tuple(map(_text_of, load_prompts(plan.documents, plan.encoding)))
-            if plan.documents
-            else _DOCUMENTS
-        )
+        documents = _read_documents(plan, plan.documents) if plan.documents else _DOCUMENTS
         of_prompts = of_prompts if plan.documents else [Workload(prompt=_QUERY)]
     for workload in of_prompts:
         _text_of(workload.prompt)
     own = {"documents": documents, "max_new_tokens": 1}
     return [workload.model_copy(update=own) for workload in of_prompts if workload.mode == "eos"]
+
+
+def _read_documents(plan: Plan, file: str) -> tuple[str, ...]:
+    """--prompt-field may be meant for the documents, for a file of queries, or for both."""
+    try:
+        documents = load_prompts(file, plan.encoding, field=plan.prompt_field)
+    except InputError:
+        if not any(has_field(queries, plan.encoding, plan.prompt_field) for queries in plan.prompts):
+            raise
+        documents = load_prompts(file, plan.encoding)
+    return tuple(_text_of(document) for document in documents)
 
 
 def _text_of(prompt: Prompt) -> str:
@@ -67,8 +75,10 @@ def _shape(worker: Worker, workload: Workload) -> Shape:
     return Shape(batch=len(lengths), input_tokens=max(lengths), new_tokens=0)
 
 
-def _why_too_long(case: Case, workload: Workload, _: int | None) -> InputError | None:
+def _why_impossible(case: Case, workload: Workload, _: int | None) -> InputError | None:
     """Known without a tokenizer, so --dry-run sees it too."""
+    if workload.batch > 1 and kind_of(case.device) == "NPU":
+        return InputError("an NPU embeds one text at a time.", "Use --batch 1, or another device.")
     if (workload.input_tokens or 0) > (limit := case.model.context_length or math.inf):
         return TooLongError(
             f"{workload.input_tokens:,} input tokens were asked for, and {case.model.name} takes {limit:,}.",
@@ -97,9 +107,12 @@ def _add_reference(reference: LocalModel, prepared: PreparedCase, worker: Worker
         prompt = Prompt(id=workload.prompt.id, turns=(worker.call(retrieval.text_and_lengths, workload)[0],))
         asked[key] = workload.model_copy(update={"prompt": prompt, "input_tokens": None, "batch": 1})
     worker.call(calls.open_model, Case(label="", model=reference.info, properties=EXACT), reference.location)
-    shapes = tuple(_shape(worker, one) for one in asked.values())
-    worker.call(calls.load_model, Demand(shapes=shapes))
-    return replace(prepared, expected={key: worker.call(retrieval.values, one) for key, one in asked.items()})
+    shapes = [_shape(worker, workload) for workload in asked.values()]
+    # With these, the reference cuts no text of --input-tokens either.
+    shapes += [_shape(worker, workload) for workload in prepared.workloads.values() if workload.input_tokens]
+    worker.call(calls.load_model, Demand(shapes=tuple(shapes)))
+    expected = {key: worker.call(retrieval.values, workload) for key, workload in asked.items()}
+    return replace(prepared, expected=expected)
 
 
 _OF_BOTH = ("prompt", "prompts", "prompt_field", "sample", "seed", "reference")
@@ -111,7 +124,8 @@ PIPELINE = Pipeline(
     workloads=_workloads,
     shape=_shape,
     run_trial=_run_trial,
-    why_workload_is_impossible=_why_too_long,
+    why_workload_is_impossible=_why_impossible,
     memory_needs=memory_needs,
+    why_memory_is_short=why_memory_is_short,
     add_reference=_add_reference,
 )

@@ -8,7 +8,7 @@ from ovbench.schema.trial import Retrieval
 from ovbench.worker.calls import Watched, WorkerState
 
 if TYPE_CHECKING:
-    from ovbench.pipelines.retrieval.backend import Retriever
+    from ovbench.pipelines.retrieval.retriever import Retriever
 
 # A call takes milliseconds, and one that follows a pause is slower than those of a busy application.
 _TRIAL_S = 0.5
@@ -24,8 +24,7 @@ def text_and_lengths(state: WorkerState, workload: Workload) -> tuple[str, tuple
 
 
 def values(state: WorkerState, workload: Workload) -> tuple[float, ...]:
-    backend = cast("Retriever", state.backend)
-    return tuple(backend.values(backend.request(workload.prompt.turns[0], workload)())[0].tolist())
+    return tuple(cast("Retriever", state.backend).reference_values(workload))
 
 
 def measure(state: WorkerState, workload: Workload, expected: tuple[float, ...] | None) -> Retrieved:
@@ -42,9 +41,13 @@ def measure(state: WorkerState, workload: Workload, expected: tuple[float, ...] 
                 return result
 
     result, watched = state.watch(call_for_a_while)
+    # Asked after the calls, so that the first of them is the model's very first.
+    if backend.adapt_to_runtime():
+        return measure(state, workload, expected)
     payload = Retrieval(
         calls_ms=tuple(calls_ms),
         item_tokens=lengths,
+        uncut_tokens=backend.uncut_tokens(text),
         device_memory_mb=backend.device_memory_mb(),
         **backend.judged(backend.values(result), expected),
     )

@@ -1,0 +1,81 @@
+"""The memory that one call takes. The runtime computes all its texts at once, each as long as the longest."""
+
+from collections.abc import Sequence
+
+from ovbench.devices import kind_of
+from ovbench.models.disk import size_text
+from ovbench.pipelines.text.rules import room_bytes
+from ovbench.pipelines.text.sizing import token_bytes
+from ovbench.schema.backend import Demand, MemoryNeed, Shape
+from ovbench.schema.case import Case
+from ovbench.schema.errors import InputError
+from ovbench.schema.machine import Device
+from ovbench.schema.text import counted
+
+# At 16 bits some values are kept as f32 too, and the logits always are.
+_BYTES_PER_VALUE = {32: 4.0, 16: 2.4}
+_BYTES_PER_LOGIT = {32: 4, 16: 6}
+# The advice leaves room for the error of the estimate.
+_ADVISED_SHARE = 0.7
+
+
+def memory_needs(case: Case, demand: Demand, devices: Sequence[Device] = ()) -> dict[str, MemoryNeed]:
+    """Estimate the weights and the largest call. Without `devices`, a CPU is taken to compute at f32."""
+    bits = _bits(case, devices)
+    calls = [shape.batch * _item_bytes(case, shape, bits) for shape in demand.shapes]
+    return {case.device: MemoryNeed(case.model.size_bytes or 0, max(calls, default=0))}
+
+
+def why_memory_is_short(
+    case: Case, demand: Demand, devices: Sequence[Device], available_bytes: int, _: str
+) -> InputError | None:
+    """Refuse a demand of one shape that does not fit, and say how many of its items would."""
+    (shape,) = demand.shapes
+    need = memory_needs(case, demand, devices)[case.device]
+    room = room_bytes(case.device, devices, available_bytes)
+    if need.weights_bytes + need.cache_bytes <= room:
+        return None
+    lack = f"but {case.device} has {size_text(room)} of memory available."
+    if need.weights_bytes > room:
+        return InputError(
+            f"the weights take {size_text(need.weights_bytes)}, {lack}",
+            "Use a smaller model or fewer bits, or free some memory.",
+        )
+    items = counted(shape.batch, "document" if case.model.kind == "reranking" else "text")
+    total = size_text(need.weights_bytes + need.cache_bytes)
+    fitting = int(_ADVISED_SHARE * shape.batch * (room - need.weights_bytes) / need.cache_bytes)
+    return InputError(
+        f"one call with {items} of up to {shape.input_tokens:,} tokens takes about {total}, {lack}",
+        _fix(case, fitting),
+    )
+
+
+def _fix(case: Case, fitting: int) -> str:
+    if not fitting:
+        return "Shorten the longest text, or free some memory."
+    if case.model.kind == "reranking":
+        return f"Give {counted(fitting, 'document')} at most, or shorten the longest: all are padded to it."
+    return f"Lower --batch to {fitting} or less, or shorten the text."
+
+
+def _item_bytes(case: Case, shape: Shape, bits: int) -> float:
+    activations = case.model.activations
+    if activations is None:
+        return 0
+    values = activations.per_token + activations.per_token_pair * shape.input_tokens
+    per_token = values * _BYTES_PER_VALUE[bits] + activations.logits_per_token * _BYTES_PER_LOGIT[bits]
+    return shape.input_tokens * (per_token + token_bytes(case, case.model, case.device))
+
+
+def _bits(case: Case, devices: Sequence[Device]) -> int:
+    """Tell the width of the numbers that the device computes with."""
+    if hint := case.properties.get("INFERENCE_PRECISION_HINT"):
+        return 32 if hint == "f32" else 16
+    if case.properties.get("EXECUTION_MODE_HINT") == "ACCURACY":
+        return 32
+    if kind_of(case.device) in ("GPU", "NPU"):
+        return 16
+    for device in devices:
+        if device.name == "CPU" and {"BF16", "FP16"} & set(device.capabilities):
+            return 16
+    return 32
