@@ -124,9 +124,11 @@ def test_a_long_text_is_cut_as_sentence_transformers_cuts_it_and_that_is_said():
 def test_an_npu_is_compiled_for_the_longest_input(device, compiled_for, monkeypatch):
     import openvino_genai
 
-    lengths = []
+    lengths, real = [], openvino_genai.TextEmbeddingPipeline
 
-    class Recording(openvino_genai.TextEmbeddingPipeline):
+    class Recording:
+        Config, PoolingType = real.Config, real.PoolingType
+
         def __init__(self, path, device, config, **properties):
             lengths.append(config.max_length)
 
