@@ -35,7 +35,7 @@ class Fitter:
         self._available_bytes = available_bytes()
         self._is_at_hand = functools.cache(self._look_for)
         self._tokenizer = functools.cache(lambda typed: original_tokenizer(expansion.sources[typed]))
-        self._least_tokens = functools.cache(self._count_least_tokens)
+        self._count_tokens = functools.cache(self._tokenize_start)
         self._weighed: dict[object, InputError | None] = {}
 
     def fitted(self, case: Case, workload: Workload, shape: Shape | InputError) -> Shape | InputError:
@@ -97,31 +97,39 @@ class Fitter:
 
     def _foreseen_reason(self, case: Case, workload_id: str) -> InputError | None:
         workload, context = self._expansion.workloads[workload_id], case.model.context_length
-        exact_tokens = None
-        if workload.input_tokens:
-            exact_tokens = workload.input_tokens + workload.depth
-        elif context and case.model.kind in LANGUAGE_KINDS and not workload.max_input_tokens:
-            least_tokens = self._least_tokens(case.model.source, workload_id, context)
+        is_language = case.model.kind in LANGUAGE_KINDS
+        exact_tokens = workload.input_tokens + workload.depth if workload.input_tokens else None
+        least_tokens = exact_tokens or workload.depth + 1
+        if context and not exact_tokens and workload.documents:
+            # Every document is padded to the longest.
+            longest = max(workload.documents, key=len)
+            least_tokens = min(self._count_tokens(case.model.source, longest, context), context)
+        elif context and not exact_tokens and is_language and not workload.max_input_tokens:
+            least_tokens = workload.depth + self._least_prompt_tokens(case.model.source, workload, context)
             if least_tokens + workload.max_new_tokens > context:
                 return _too_long(workload, least_tokens, context)
         shape = Shape(
-            batch=workload.batch * workload.beams,
-            input_tokens=exact_tokens or workload.depth + 1,
-            new_tokens=workload.max_new_tokens if case.model.kind in LANGUAGE_KINDS else 0,
+            batch=len(workload.documents) or workload.batch * workload.beams,
+            input_tokens=least_tokens,
+            new_tokens=workload.max_new_tokens if is_language else 0,
         )
         outcome = self._fitted(case, workload, shape, exact_tokens)
         return outcome if isinstance(outcome, InputError) else None
 
-    def _count_least_tokens(self, typed: str, workload_id: str, context: int) -> int:
+    def _least_prompt_tokens(self, typed: str, workload: Workload, context: int) -> int:
         """Count the first turn without its template, and only where it could be too long."""
-        workload = self._expansion.workloads[workload_id]
         earlier = [message.content for message in workload.prompt.history]
-        text = "\n".join([*earlier, workload.prompt.turns[0]])[: _CHARACTERS_PER_TOKEN * context]
+        text = "\n".join([*earlier, workload.prompt.turns[0]])
         # No token is shorter than a byte.
-        surely_fits = workload.depth + len(text.encode()) + workload.max_new_tokens <= context
-        if surely_fits or (tokenizer := self._tokenizer(typed)) is None:
-            return workload.depth + 1
-        return workload.depth + len(tokenizer.encode(text, add_special_tokens=False))
+        if workload.depth + len(text.encode()) + workload.max_new_tokens <= context:
+            return 1
+        return self._count_tokens(typed, text, context)
+
+    def _tokenize_start(self, typed: str, text: str, context: int) -> int:
+        tokenizer = self._tokenizer(typed)
+        if tokenizer is None:
+            return 1
+        return len(tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * context], add_special_tokens=False))
 
     def _fitted(
         self, case: Case, workload: Workload, shape: Shape | InputError, tokens: int | None

@@ -139,7 +139,8 @@ def _without_foreseen_skips(
 def locate_reference(plan: Plan, expansion: Expansion, *, any_kind: bool) -> Source:
     """Refuse a --reference that is not there, is of another kind, or does not fit in memory."""
     typed = str(plan.reference)
-    source = expansion.sources.get(typed) or locate_for(plan, typed, any_kind=any_kind)
+    to_rerank = any(workload.documents for workload in expansion.workloads.values())
+    source = expansion.sources.get(typed) or locate_for(plan, typed, any_kind=any_kind, to_rerank=to_rerank)
     require_alike({case.model.source: case.model.kind for case, _ in expansion.cases} | {typed: source.kind})
     as_run = ModelInfo(source=typed, name=source.name, recipe=_REFERENCE_RECIPE)
     needed_bytes = with_estimated_weights(source, as_run).size_bytes or 0

@@ -66,6 +66,11 @@ def test_joined_files_are_read_to_their_end(read):
         assert len(read(content)) / RATE == pytest.approx(6, abs=0.25)
 
 
+def test_joined_wav_files_are_not_taken_for_the_first(read):
+    with pytest.raises(InputError, match="is several WAV files"):
+        read(2 * encoded(tone(RATE), RATE, "WAV"))
+
+
 def test_a_file_that_was_streamed_has_no_length_in_its_header(read):
     flac = bytearray(encoded(tone(RATE), RATE, "FLAC"))
     flac[22:26] = bytes(4)

@@ -81,6 +81,7 @@ def test_a_released_result_gives_the_same_figures(folder):
     if short(folder) == "2/speech":
         # That release counted "7" for "seven" as a second wrong word of the 28.
         (speech_row,) = then.values()
+        assert speech_row["wer"] == pytest.approx(2 / 28)
         speech_row["wer"] = 1 / 28
     assert {row: {key: now[row][key] for key in then[row]} for row in then} == {
         row: pytest.approx(values) for row, values in then.items()

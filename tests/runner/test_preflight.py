@@ -52,7 +52,7 @@ def large(tmp_path):
 def request_for(scripted_runtime):
     def request_for(values, **fields):
         plan = parse_plan({"prompt": "one two", "rounds": 1, "repeats": 1, **values})
-        return RunRequest(plan, runtime=scripted_runtime, **fields)
+        return RunRequest(plan, runtime=scripted_runtime, any_kind=True, **fields)
 
     return request_for
 
@@ -82,6 +82,28 @@ def refusal_of_both(request):
 def test_a_model_that_cannot_run_is_not_exported(large, request_for, values, cause, tmp_path):
     assert cause in refusal_of_both(request_for(large | values))
     assert not (tmp_path / "results").exists()
+
+
+def reconfigured(large, tmp_path, **config):
+    (tmp_path / "large/config.json").write_text(json.dumps(CONFIG | config))
+    (tmp_path / "large/model.safetensors").write_bytes(b"weights")
+    return {"models": large["models"]}
+
+
+def test_a_reranker_is_not_exported_for_documents_that_do_not_fit(large, request_for, tmp_path):
+    head = {"architectures": ["LlamaForSequenceClassification"], "id2label": {"0": "score"}}
+    values = reconfigured(large, tmp_path, **head) | {"documents": tmp_path / "documents.jsonl"}
+    lines = [json.dumps({"text": "word " * length}) for length in range(1, 1001)]
+    values["documents"].write_text("\n".join(lines))
+    assert "1,000 documents of up to 1,000 tokens takes about" in refusal_of_both(request_for(values))
+
+
+def test_a_speech_model_that_does_not_fit_is_not_exported(large, request_for, tmp_path, monkeypatch):
+    values = reconfigured(large, tmp_path, model_type="whisper") | {"prompt": (), "weights": "fp32"}
+    settings = {"no_timestamps_token_id": 1, "is_multilingual": False}
+    (tmp_path / "large/generation_config.json").write_text(json.dumps(settings))
+    monkeypatch.setattr("ovbench.models.source.Source.weight_bytes", 16 * 10**9)
+    assert "the weights take 29.8 GiB, but CPU has 24.0 GiB" in refusal_of_both(request_for(values))
 
 
 def test_a_sweep_keeps_what_fits_and_names_what_was_only_estimated(large, request_for):

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 
 from ovbench.runner.session import CaseSession, FailedStage, Slot, TrialFailedError
-from ovbench.schema.backend import Demand, MemoryNeed
-from ovbench.schema.case import Case
 from ovbench.store.writer import timestamp
 from ovbench.worker.calls import Watched
 
@@ -26,7 +24,3 @@ def run_call(session: CaseSession, slot: Slot, call: Callable[[], Watched]) -> N
         session.warmed.add(slot.workload_id)
     except TrialFailedError as failed:
         session.record(failed.failure, started_at=started_at, **place)
-
-
-def memory_needs(case: Case, _: Demand) -> dict[str, MemoryNeed]:
-    return {case.device: MemoryNeed(case.model.size_bytes or 0, 0)}

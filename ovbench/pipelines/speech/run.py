@@ -4,10 +4,12 @@ import base64
 from pathlib import Path
 
 from ovbench.part import Pipeline
-from ovbench.pipelines.calls.run import memory_needs, run_call
+from ovbench.pipelines.calls.run import run_call
 from ovbench.pipelines.speech import worker as speech
 from ovbench.pipelines.speech.sound import BUILT_IN_TRANSCRIPT, describe_recording, sample_blocks
 from ovbench.pipelines.speech.transcripts import read_transcript
+from ovbench.pipelines.text.rules import why_memory_is_short
+from ovbench.pipelines.text.sizing import memory_needs
 from ovbench.runner.session import CaseSession, Slot
 from ovbench.schema.backend import Shape
 from ovbench.schema.case import Prompt, Workload
@@ -67,4 +69,5 @@ PIPELINE = Pipeline(
     shape=_shape,
     run_trial=_run_trial,
     memory_needs=memory_needs,
+    why_memory_is_short=why_memory_is_short,
 )

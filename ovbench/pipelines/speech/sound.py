@@ -36,6 +36,7 @@ _LONGEST_S = 3600 * MAX_RECORDING_HOURS
 def describe_recording(path: Path) -> Media:
     """Check that the file is a recording that can be decoded to its end and is not too long."""
     recording = describe_media(path)
+    _refuse_joined_wavs(recording)
     with _opened(recording) as container:
         stated_s = _stated_length_s(container)
     if stated_s > _LONGEST_S:
@@ -83,6 +84,17 @@ def _opened(recording: Media | None) -> Iterator[InputContainer]:
             yield container
         except (av.FFmpegError, ValueError):
             raise InputError(f"{name} is damaged or cut off.", "Fetch or convert it again.") from None
+
+
+def _refuse_joined_wavs(recording: Media) -> None:
+    """FFmpeg would stop at the end that the first one's header states."""
+    content = media_bytes(recording)
+    first_end = 8 + int.from_bytes(content[4:8], "little")
+    if content.startswith(b"RIFF") and content.startswith(b"RIFF", first_end):
+        raise InputError(
+            f"{recording.path} is several WAV files, one after the other.",
+            "Join them with a sound editor, or give each to --audio.",
+        )
 
 
 def _stated_length_s(container: InputContainer) -> float:
