@@ -33,8 +33,9 @@ from ovbench.schema.progress import Progress
 from ovbench.schema.text import counted
 
 _PACKAGES = ("optimum-intel", "optimum", "transformers", "torch", "nncf", "openvino", "openvino-tokenizers")
-# Raise this when a change to the exporter alters what an export holds.
-_PROCEDURE = 2
+# Raise this when a change to the exporter alters what an export holds, or refuses what it once made.
+# It is part of the request, so that older exports are passed over even where no exporter is installed.
+_PROCEDURE = 3
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Entry:
 
 
 def request_id(source: Source, recipe: Recipe) -> str:
-    """The same for requests that give the same export, the exporter's version aside."""
+    """The same for requests that give the same export, the versions of the exporter's packages aside."""
     try:
         content = hash_files(source.folder, source.files) if source.folder else source.revision
     except OSError as error:
@@ -78,13 +79,13 @@ def request_id(source: Source, recipe: Recipe) -> str:
     # An export keeps these files. Offline, a snapshot may lack them, and its export must not serve later.
     if source.kind == "embedding":
         content = content_id(content, sorted(source.files.keys() & EMBEDDER_FILES))
-    return content_id(source.origin, content, with_defaults(recipe), runs_own_code)
+    return content_id(_PROCEDURE, source.origin, content, with_defaults(recipe), runs_own_code)
 
 
 def installed_exporter() -> str | None:
     """Changes with every package that shapes an export. None without the `export` extra."""
     try:
-        return content_id(_PROCEDURE, [metadata.version(package) for package in _PACKAGES])[:6]
+        return content_id([metadata.version(package) for package in _PACKAGES])[:6]
     except metadata.PackageNotFoundError:
         return None
 

@@ -59,8 +59,13 @@ def _already_there(source: Source, recipe: Recipe | None, out: Path, progress: P
                 return LocalModel(out, info)
     except BrokenModelError as error:
         raise InputError(f"--out {out} holds a damaged export.", _CHOOSE_ANOTHER) from error
-    held = f"another export ({manifest.name}, {manifest.recipe.weights})" if manifest else "other files"
-    raise InputError(f"--out {out} already holds {held}.", _CHOOSE_ANOTHER)
+    if manifest is None:
+        raise InputError(f"--out {out} already holds other files.", _CHOOSE_ANOTHER)
+    raise InputError(
+        f"--out {out} already holds another export ({manifest.name}, {manifest.recipe.weights}). "
+        "It was made from other files, with other settings or by an older ovbench.",
+        _CHOOSE_ANOTHER,
+    )
 
 
 def _has_the_sizes(source: Source, out: Path) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
+from ovbench.models.checkpoint import load_whole
 from ovbench.pipelines.text.logits import Logits, LogitScorer
 from ovbench.schema.backend import Demand, TextSink, TurnInput
 from ovbench.schema.case import Case, Workload
@@ -17,13 +18,15 @@ from ovbench.schema.trial import Generation, Output
 
 
 def open_backend(case: Case, location: str) -> "Original":
-    return Original(location, trust_remote_code=bool(case.properties.get("trust_remote_code")))
+    trust_remote_code = bool(case.properties.get("trust_remote_code"))
+    return Original(location, case.model.source, trust_remote_code=trust_remote_code)
 
 
 class Original(LogitScorer):
     path = "transformers"
 
-    def __init__(self, location: str, *, trust_remote_code: bool) -> None:
+    def __init__(self, location: str, typed: str, *, trust_remote_code: bool) -> None:
+        self._typed = typed
         self._source = {"pretrained_model_name_or_path": location, "trust_remote_code": trust_remote_code}
         self._tokenizer = AutoTokenizer.from_pretrained(**self._source)
         self._model: Any = None
@@ -49,9 +52,10 @@ class Original(LogitScorer):
         if self._model is None:
             config = AutoConfig.from_pretrained(**self._source)
             is_vision = hasattr(config, "vision_config") and not hasattr(config, "auto_map")
-            self._model = (
-                AutoModelForImageTextToText if is_vision else AutoModelForCausalLM
-            ).from_pretrained(**self._source, dtype=torch.float32)
+            auto_class = AutoModelForImageTextToText if is_vision else AutoModelForCausalLM
+            self._model = load_whole(
+                auto_class.from_pretrained, self._typed, "text", **self._source, dtype=torch.float32
+            )
 
     def logit_source(self) -> "Original":
         self.load()

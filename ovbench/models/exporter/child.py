@@ -1,6 +1,7 @@
 """The steps of an export: check the family, convert, compress, and try the result."""
 
 import contextlib
+import functools
 import gc
 import io
 import json
@@ -8,13 +9,15 @@ import re
 import shutil
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from ovbench.host.children import exit_with_parent, take_stdout
 from ovbench.host.machine import install_hint
 from ovbench.models import config as configs
+from ovbench.models.checkpoint import load_whole
 from ovbench.models.credentials import without_credentials
 from ovbench.models.disk import is_disk_full
 from ovbench.models.export import Event, Job
@@ -77,7 +80,8 @@ def export(job: Job, tell: Tell) -> Event:
         write_checkpoint(job.source, source, vision=task == _VISION, trust_remote_code=job.trust_remote_code)
     tell(Event(kind="stage", text="converting to OpenVINO IR"))
     converted = job.staging / "uncompressed" if is_compressed(recipe) else job.output
-    _convert(job, source, task, config, converted)
+    with _only_a_whole_checkpoint(job):
+        _convert(job, source, task, config, converted)
     shutil.copytree(tokenizer, converted, dirs_exist_ok=True)
     # optimum-intel drops what says how a text becomes one vector.
     for name in configs.EMBEDDER_FILES:
@@ -173,6 +177,24 @@ def _convert_tokenizer(job: Job, folder: Path, tell: Tell) -> None:
         ) from error
     for note in check_ids(tokenizer, folder, job.typed):
         tell(Event(kind="note", text=note))
+
+
+@contextlib.contextmanager
+def _only_a_whole_checkpoint(job: Job) -> Iterator[None]:
+    """Check the user's checkpoint as optimum-intel loads it, since only that knows the model's class."""
+    from transformers import PreTrainedModel
+
+    unchecked = vars(PreTrainedModel)["from_pretrained"].__func__
+
+    def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
+        load = functools.partial(unchecked, cls, pretrained_model_name_or_path, *args)
+        # Random weights lie elsewhere, and so does any further model that remote code loads.
+        if str(pretrained_model_name_or_path) != str(job.source):
+            return load(**options)
+        return load_whole(load, job.typed, job.kind, **options)
+
+    with mock.patch.object(PreTrainedModel, "from_pretrained", classmethod(from_pretrained)):
+        yield
 
 
 def _convert(job: Job, source: Path, task: str, config: configs.Config, folder: Path) -> None:

@@ -1,0 +1,76 @@
+"""Load a Hugging Face checkpoint only if it holds the whole model.
+
+transformers fills every tensor that it does not find with random numbers, and only logs that it did.
+"""
+
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from ovbench.schema.errors import InputError
+from ovbench.schema.model import Kind
+from ovbench.schema.text import counted, listed
+
+_MOST_NAMES = 3
+
+
+def load_whole(from_pretrained: Callable[..., Any], typed: str, kind: Kind, **options: Any) -> Any:
+    """Call transformers' loader, and refuse the model if any tensor that it uses was made up."""
+    # Wrong shapes are let through, since transformers' own error does not name them.
+    options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    try:
+        model, report = from_pretrained(**options)
+    except FileNotFoundError as error:
+        name = Path(error.filename or str(error)).name
+        raise InputError(f"{typed} is incomplete: {name} is missing.", "Fetch the model again.") from error
+
+    missing = sorted(name for name in report["missing_keys"] if _is_needed(name, kind))
+    if missing:
+        raise _lacks_tensors(typed, missing, report["unexpected_keys"])
+    # transformers 5 gives each name together with its two shapes, and some releases of 4 the name alone.
+    misshapen = sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"])
+    if misshapen:
+        raise InputError(
+            f"the weights of {typed} do not fit its config.json: the shape differs for "
+            f"{counted(len(misshapen), 'tensor')} ({listed(misshapen, _MOST_NAMES)}).",
+            "Use the config.json that was saved with them. After adding tokens, check its vocab_size.",
+        )
+    return model
+
+
+def _is_needed(name: str, kind: Kind) -> bool:
+    # An embedding is made from the token vectors, so many embedders are saved without BERT's pooler.
+    if kind == "embedding" and name.startswith("pooler."):
+        return False
+    # Rotary frequencies are computed from the config.
+    return not name.endswith(".inv_freq")
+
+
+def _lacks_tensors(typed: str, missing: list[str], unused: Collection[str]) -> InputError:
+    cause = (
+        f"the weights of {typed} lack {counted(len(missing), 'tensor')} of the model "
+        f"({listed(missing, _MOST_NAMES)}), which would be filled with random numbers."
+    )
+    if prefix := _extra_prefix(missing, unused):
+        return InputError(
+            f'{cause} Its names start with "{prefix}", as when a model is saved inside a wrapper such as '
+            "torch.compile.",
+            "Remove that prefix from the names, or call save_pretrained on the unwrapped model.",
+        )
+    if unused:
+        cause += f" It holds others, which the model does not use ({listed(sorted(unused), _MOST_NAMES)})."
+    return InputError(
+        cause,
+        "Give the whole model as save_pretrained writes it, with its head and its own config.json.",
+    )
+
+
+def _extra_prefix(missing: list[str], unused: Collection[str]) -> str | None:
+    """Find what stands before a missing name in the name of a tensor that the model did not take."""
+    wanted = set(missing)
+    for name in sorted(unused):
+        parts = name.split(".")
+        for cut in range(1, len(parts)):
+            if ".".join(parts[cut:]) in wanted:
+                return ".".join(parts[:cut]) + "."
+    return None
