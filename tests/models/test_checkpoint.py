@@ -1,5 +1,6 @@
 """A checkpoint that lacks tensors of its model is refused wherever it is loaded."""
 
+import copy
 import functools
 import json
 
@@ -34,7 +35,7 @@ def saved(folder, kind, shard_size="1GB", **changes):
 
     class_name, family, settings = MODELS[kind]
     auto_class = getattr(transformers, class_name)
-    config = transformers.AutoConfig.for_model(family, **settings | changes)
+    config = transformers.AutoConfig.for_model(family, **copy.deepcopy(settings) | changes)
     auto_class.from_config(config).save_pretrained(folder, max_shard_size=shard_size)
     return functools.partial(load_whole, functools.partial(auto_class.from_pretrained, folder), "mine", kind)
 

@@ -17,6 +17,7 @@ from ovbench.models.disk import MOVE_CACHE, Need, cache_root, hash_files, requir
 from ovbench.models.resolve import materialize
 from ovbench.models.source import Source, weight_files
 from ovbench.pipelines.text.protocols import Span
+from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError, OvbenchError, UnavailableError
 from ovbench.schema.model import LocalModel, ModelInfo
@@ -30,6 +31,7 @@ from ovbench.schema.quality import (
     TextScore,
 )
 from ovbench.schema.trial import Output
+from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
 _GREEDY_OPENINGS, _GREEDY_TOKENS = 8, 32
@@ -67,6 +69,9 @@ def open_reference(
         try:
             case = Case(label="reference", model=model.info, properties=properties)
             session = ScoringSession(worker, case, model.location, timeout_s, progress)
+            if model.info.format == "transformers":
+                # Only loading shows whether the checkpoint is whole, which is to be known before any trial.
+                worker.within(timeout_s).call(calls.load_model, Demand(shapes=()))
         except OvbenchError as error:
             raise InputError(
                 f"the reference {model.info.source} does not load: {error.cause}", error.fix
