@@ -5,12 +5,11 @@ import os
 import subprocess
 import sys
 import tempfile
-from typing import Any, get_args
+from typing import Any
 
 import cyclopts
 
 from benchmarks.common import OVBENCH, PROMPT, SMOL, exported, judged
-from ovbench.schema.model import Compression
 
 app = cyclopts.App()
 
@@ -25,7 +24,7 @@ def ovbench(*words: str) -> Any:
 def compression(model: str = SMOL) -> None:
     """Exports that are cached take no time, so set OVBENCH_CACHE to an empty folder."""
     took_s = {}
-    for method in get_args(Compression):
+    for method in ("plain", "awq", "awq+scale", "gptq"):
         started = os.times().children_user
         ovbench("export", model, "--weights", "int4", "--compression", method)
         took_s[method] = os.times().children_user - started

@@ -27,8 +27,8 @@ class RecipeOptions:
     "For int4: the share of weights that become int4, the rest being int8; 1 unless told."
     symmetric: bool = False
     "For int8 and int4: quantize without zero points."
-    compression: Literal["plain", "awq", "awq+scale", "gptq"] | None = None
-    "For int4: plain (default) only rounds. The others fit the weights to a text, and take longer."
+    compression: Literal["plain", "awq", "awq+scale", "gptq", "preset"] | None = None
+    "For int4: plain (default) only rounds, and preset is optimum-cli's recipe. The rest fit to a text."
     calibration: Annotated[str | None, Parameter(metavar="FILE")] = None
     "That text, in place of the built-in one."
     encoding: Annotated[str | None, Parameter(metavar="NAME")] = None

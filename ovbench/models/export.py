@@ -14,13 +14,15 @@ from ovbench.models.disk import MOVE_CACHE, Need, cache_root, free_bytes, is_dis
 from ovbench.models.inspect import check_ir, weight_format
 from ovbench.models.recipe import (
     MANIFEST,
+    PRESET,
     Manifest,
     calibration_text,
     is_compressed,
+    is_fitted,
     stored_as,
     with_defaults,
 )
-from ovbench.models.source import Source, weight_files
+from ovbench.models.source import Source, display_name, weight_files
 from ovbench.models.whisper import check_generation_config
 from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError, OvbenchError
@@ -39,6 +41,8 @@ _AS_GOOD_AS_FULL_BYTES = 1 << 20
 class Job(Frozen):
     typed: str
     """The model as the user named it, for messages."""
+    names: tuple[str, ...]
+    """What optimum-intel may list the model under."""
     source: Path
     staging: Path
     recipe: Recipe
@@ -71,8 +75,9 @@ class Event(Frozen):
 def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> LocalModel:
     """For a `request` that the cache could not answer."""
     recipe = with_defaults(recipe)
-    if recipe.compression and source.kind not in LANGUAGE_KINDS:
-        raise InputError("--compression fits only a language model to a text.", "Leave it out.")
+    if is_fitted(recipe) and source.kind not in LANGUAGE_KINDS:
+        cause = f"--compression {recipe.compression} fits only a language model to a text."
+        raise InputError(cause, "Leave it out.")
     width = configs.hidden_size(source.config)
     if width and recipe.group_size and width % recipe.group_size:
         raise group_does_not_divide(source.typed, recipe.group_size, width)
@@ -123,13 +128,14 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
     room = Need("the export", cache_root(), _working_bytes(source, recipe), MOVE_CACHE)
     job = Job(
         typed=source.typed,
+        names=_names(source),
         source=source.folder or Path(),
         staging=staging,
         recipe=recipe,
         trust_remote_code=source.trust_remote_code,
         kind=source.kind,
     )
-    if recipe.compression:
+    if is_fitted(recipe):
         job.calibration.write_text(calibration_text(recipe, source.calibration), encoding="utf-8")
     notes: list[str] = []
     if source.folder:
@@ -148,7 +154,7 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
         if source.kind == "speech":
             check_generation_config(folder, source.typed)
     applied = _run_job(job, source.name, notes, log, progress)
-    if fault := _fault(job):
+    if fault := _fault(applied):
         raise _failure(job, log, "checking its files", Event(kind="failed", text=fault))
     if source.folder and cache.request_id(source, recipe) != request:
         raise OvbenchError(f"{source.typed} changed during its export.", "Run the command again.")
@@ -166,6 +172,15 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
     return job.output
 
 
+def _names(source: Source) -> tuple[str, ...]:
+    """Return the Hub id, or a folder's name and the id in its config. The request covers all three."""
+    if not source.folder:
+        return (str(source.hub_id),)
+    name = display_name(str(source.folder.resolve()))
+    saved_from = source.config.get("_name_or_path")
+    return (name, saved_from) if isinstance(saved_from, str) else (name,)
+
+
 def _working_bytes(source: Source, recipe: Recipe) -> int:
     """An upper estimate. A compressed model is made from an uncompressed IR that lies beside it."""
     stored = source.weight_bytes
@@ -179,9 +194,11 @@ def _fault(job: Job) -> str | None:
         model, _ = check_ir(job.output, "the result")
     except InputError as error:
         return error.cause
+    if job.recipe.compression == PRESET:
+        return None
     found = weight_format(model)
-    # Under a ratio below 1, most weights can rightly be int8.
-    mixed = found == "int8" and job.recipe.ratio not in (None, 1)
+    # Under a ratio below 1, or with protected layers, most weights can rightly be int8.
+    mixed = found == "int8" and (job.recipe.ratio not in (None, 1) or job.recipe.protected)
     if found != stored_as(job.recipe) and not mixed:
         return f"its weights came out as {found}, not {stored_as(job.recipe)}."
     return None
@@ -204,7 +221,10 @@ def _run_child(job: Job, name: str, notes: list[str], log: Path, progress: Progr
     environment = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary)) | {"PYTHONUNBUFFERED": "1"}
     if job.overlay:
         environment |= overlay.first_on_path(overlay.install(job.overlay, job.typed, progress))
-    if not job.trust_remote_code:
+    if job.recipe.compression == PRESET:
+        # A preset may download its dataset, which is then not reported to the Hub's counter.
+        environment["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+    elif not job.trust_remote_code:
         # Everything is on disk by now. Only remote code can refer to a further repository.
         environment["HF_HUB_OFFLINE"] = "1"
     with log.open("wb") as output:

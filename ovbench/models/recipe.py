@@ -13,12 +13,17 @@ PER_CHANNEL = -1
 _LEAST_CALIBRATION_CHARACTERS = 4000
 BEST_FOR_ITS_TIME = "awq+scale"
 """It wins back a third of what int4 loses. gptq wins half in three times as long, and awq alone nothing."""
+PRESET = "preset"
+"""The compression that leaves every choice to optimum-intel."""
 MANIFEST = "ovbench_export.json"
 
 
 def check_recipe(recipe: Recipe) -> None:
     """Refuse options that contradict each other or that the exporter would ignore."""
-    if recipe.calibration and recipe.compression in (None, "plain"):
+    recipe = as_requested(recipe)
+    if recipe.compression == PRESET:
+        _check_preset(recipe)
+    if recipe.calibration and not is_fitted(recipe):
         raise InputError("--calibration is the text for awq, awq+scale or gptq.", "Give --compression one.")
     if stored_as(recipe) != "int4":
         for flag, value in (
@@ -51,6 +56,34 @@ def check_recipe(recipe: Recipe) -> None:
         )
 
 
+def _check_preset(recipe: Recipe) -> None:
+    choices = {
+        "--weights int4-npu": recipe.weights == "int4-npu",
+        "--group-size": recipe.group_size is not None,
+        "--ratio": recipe.ratio is not None,
+        "--symmetric": recipe.symmetric is not None,
+        "--calibration": recipe.calibration is not None,
+    }
+    for flag, is_given in choices.items():
+        if is_given:
+            raise InputError(
+                f"--compression preset is exactly optimum-cli's int4, so it takes no {flag}.",
+                "Drop one of the two.",
+            )
+
+
+def as_requested(recipe: Recipe) -> Recipe:
+    """Take out of an applied recipe what optimum-intel chose for the model, which nobody can ask for."""
+    if recipe.preset:
+        return Recipe(weights=recipe.weights, compression=PRESET, random_weights=recipe.random_weights)
+    return recipe.model_copy(update={"protected": ()})
+
+
+def is_fitted(recipe: Recipe) -> bool:
+    """Whether the weights are fitted to the built-in text or to the user's."""
+    return recipe.compression not in (None, "plain", PRESET)
+
+
 def stored_as(recipe: Recipe) -> str:
     """The format that the IR's constants have."""
     return recipe.weights.removesuffix("-npu")
@@ -62,7 +95,8 @@ def is_compressed(recipe: Recipe) -> bool:
 
 def with_defaults(recipe: Recipe) -> Recipe:
     """Fill in all but the group size, which depends on the model, so that equal requests look equal."""
-    if not is_compressed(recipe):
+    recipe = as_requested(recipe)
+    if not is_compressed(recipe) or recipe.compression == PRESET:
         return recipe
     method = None if recipe.compression == "plain" else recipe.compression
     filled = {
@@ -101,6 +135,7 @@ def _built_in_calibration() -> str:
 
 def as_options(recipe: Recipe) -> str:
     """The recipe as it is typed, without what is the default."""
+    recipe = as_requested(recipe)
     options = [f"--weights {recipe.weights}"]
     if recipe.group_size is not None:
         options.append(f"--group-size={recipe.group_size}")

@@ -9,7 +9,7 @@ from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError
 
 Weights = Literal["fp32", "fp16", "int8", "int4", "int4-npu"]
-Compression = Literal["plain", "awq", "awq+scale", "gptq"]
+Compression = Literal["plain", "awq", "awq+scale", "gptq", "preset"]
 Kind = Literal["text", "vision", "embedding", "reranking", "speech"]
 KIND_NAMES: dict[Kind, str] = {
     "text": "a language model",
@@ -37,6 +37,10 @@ class Recipe(Frozen):
     calibration: str | None = None
     """A hash of that text."""
     random_weights: bool = False
+    protected: tuple[str, ...] = ()
+    """Once applied: patterns for the layers that kept more bits, as optimum-intel advises for this model."""
+    preset: str | None = None
+    """Once the compression "preset" is applied: optimum-intel's settings, as JSON."""
 
 
 class Footprint(Frozen):
@@ -61,6 +65,8 @@ class CacheLayout(Frozen):
     """False where attention is written out as plain operations, which PagedAttention cannot replace."""
     needs_prefix_cache: bool = False
     """Without that cache, GenAI 2026.4's PagedAttention never updates the state of a Mamba layer."""
+    paging_loses_positions: bool = False
+    """PagedAttention would run the graph, but with all tokens of a prompt at the same position."""
 
 
 class Activations(Frozen):
@@ -99,6 +105,10 @@ class ModelInfo(Frozen):
     @property
     def needs_prefix_cache(self) -> bool:
         return bool(self.cache_layout and self.cache_layout.needs_prefix_cache)
+
+    @property
+    def paging_loses_positions(self) -> bool:
+        return bool(self.cache_layout and self.cache_layout.paging_loses_positions)
 
     @property
     def has_random_weights(self) -> bool:

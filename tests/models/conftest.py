@@ -25,6 +25,16 @@ def hf_copy(tiny_hf: Path, tmp_path: Path) -> Path:
 
 
 @pytest.fixture
+def unexported(tmp_path: Path) -> Path:
+    folder = tmp_path / "source"
+    folder.mkdir()
+    (folder / "config.json").write_text('{"model_type": "llama"}', encoding="utf-8")
+    for name in ("model.safetensors", "tokenizer.json"):
+        (folder / name).write_bytes(b"{}")
+    return folder
+
+
+@pytest.fixture
 def ir_copy(tiny_ir: Path, tmp_path: Path) -> Path:
     return Path(shutil.copytree(tiny_ir, tmp_path / "my-ir"))
 

@@ -25,16 +25,6 @@ METHODS = ("plain", "awq", "awq+scale", "gptq")
 BRIEF = ("-p", "Hi", "--max-new-tokens", 8, "--rounds", 1, "--repeats", 1)
 
 
-@pytest.fixture
-def unexported(tmp_path):
-    folder = tmp_path / "source"
-    folder.mkdir()
-    (folder / "config.json").write_text('{"model_type": "llama"}', encoding="utf-8")
-    for name in ("model.safetensors", "tokenizer.json"):
-        (folder / name).write_bytes(b"{}")
-    return folder
-
-
 def test_the_cache_tells_every_recipe_apart(unexported):
     recipes = [
         Recipe(weights="int4", compression=method, calibration=text, random_weights=random)

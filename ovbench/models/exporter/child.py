@@ -23,7 +23,7 @@ from ovbench.models.disk import is_disk_full
 from ovbench.models.export import Event, Job
 from ovbench.models.exporter.tokenizer import check_ids, convert
 from ovbench.models.overlay import RELEASES
-from ovbench.models.recipe import is_compressed, stored_as
+from ovbench.models.recipe import PRESET, is_compressed, stored_as
 from ovbench.schema.errors import InputError
 
 # Plain "text-generation" gives a stateless model.
@@ -69,6 +69,10 @@ def export(job: Job, tell: Tell) -> Event:
         _convert_tokenizer(job, tokenizer, tell)
     if release:
         return Event(kind="needs-transformers", text=release)
+    if job.recipe.compression == PRESET:
+        from ovbench.models.exporter.presets import check_preset
+
+        check_preset(job)
     if job.check_only:
         return Event(kind="done", recipe=job.recipe)
     source, recipe = job.source, job.recipe
@@ -92,7 +96,7 @@ def export(job: Job, tell: Tell) -> Event:
         from ovbench.models.exporter.compress import compress
 
         tell(Event(kind="stage", text=f"compressing to {stored_as(recipe)}"))
-        recipe = compress(job, converted, tell)
+        recipe = compress(job, converted, task, tell)
     if job.kind not in _OTHER_TASKS:
         gc.collect()
         tell(Event(kind="stage", text="checking that it generates"))

@@ -1,0 +1,183 @@
+"""optimum-intel's settings for single models: the layers that they protect, and the whole int4 preset."""
+
+import importlib.util
+import json
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+from unittest import mock
+
+from huggingface_hub.constants import HF_HUB_CACHE
+from optimum.intel.openvino import configuration as optimum
+
+from ovbench.models.disk import is_disk_full
+from ovbench.models.export import Event, Job
+from ovbench.models.inspect import weight_format
+from ovbench.models.ir import read_ir
+from ovbench.models.recipe import BEST_FOR_ITS_TIME
+from ovbench.models.source import graph_in
+from ovbench.schema.errors import InputError
+from ovbench.schema.model import Recipe
+
+Settings = dict[str, Any]
+_WITHOUT_A_DATASET = f"Or use --compression {BEST_FOR_ITS_TIME}, which brings its own text."
+
+
+@dataclass(frozen=True)
+class Protection:
+    """Patterns for the names of layers in the main graph."""
+
+    uncompressed: tuple[str, ...]
+    as_int8: tuple[str, ...]
+
+
+def protection(job: Job) -> Protection:
+    """Find the layers that optimum-cli keeps out of this format."""
+    scopes = _ignored_scopes(job)
+    uncompressed = _patterns(scopes.get("lm_model") or scopes.get("model"))
+    # The command in OpenVINO's NPU guide sets options of its own, so no preset applies to it.
+    if job.recipe.weights != "int4":
+        return Protection(uncompressed, ())
+    first_pass, *later_passes = _passes(_preset(job))
+    left_out = _patterns(first_pass.get("ignored_scope"))
+    if later_passes:
+        return Protection(uncompressed, left_out)
+    return Protection(uncompressed + left_out, ())
+
+
+def check_preset(job: Job) -> None:
+    """Refuse early a preset whose dataset this process has no way to load."""
+    dataset = _dataset(job)
+    if not dataset:
+        return
+    cause = f"optimum-intel's preset for {job.typed} is fitted to the dataset {dataset}"
+    if job.overlay:
+        raise InputError(
+            f"{cause}, which cannot be loaded beside transformers {job.overlay}, as its family needs.",
+            f"Export it with optimum-cli, and give the IR folder. {_WITHOUT_A_DATASET}",
+        )
+    if not importlib.util.find_spec("datasets"):
+        raise InputError(
+            f"{cause}, and the package that loads it is not installed.",
+            f"Run `pip install datasets`. {_WITHOUT_A_DATASET}",
+        )
+
+
+def apply_preset(job: Job, task: str, tell: Callable[[Event], None]) -> Recipe:
+    """Compress `job.output` in place as `optimum-cli --weight-format int4` does, and return the recipe."""
+    preset = _preset(job)
+    settings = json.dumps(preset, sort_keys=True)
+    if model_id := _listed_id(job, optimum._DEFAULT_4BIT_WQ_CONFIGS):
+        tell(Event(kind="note", text=f"compressed with optimum-intel's preset for {model_id}: {settings}"))
+    else:
+        text = f"optimum-intel has no preset for it, so optimum-cli's general int4 is used: {settings}"
+        tell(Event(kind="note", text=text))
+
+    if dataset := _dataset(job):
+        with mock.patch("datasets.load_dataset", _dataset_loader(job, dataset)):
+            _run_optimum(job, task, preset)
+    else:
+        _run_optimum(job, task, preset)
+
+    stored = weight_format(read_ir(graph_in(job.output)))
+    if stored != "int4":
+        tell(Event(kind="note", text=f"that recipe leaves most of its layers' weights as {stored}"))
+    first_pass = optimum.OVWeightQuantizationConfig.from_dict(_passes(preset)[0])
+    applied = {
+        "group_size": first_pass.group_size,
+        "ratio": first_pass.ratio,
+        "symmetric": first_pass.sym,
+        "preset": settings,
+    }
+    return job.recipe.model_copy(update=applied)
+
+
+def _run_optimum(job: Job, task: str, preset: Settings) -> None:
+    from optimum.exporters.openvino.__main__ import _apply_model_size_based_quantization, _main_quantize
+
+    config = optimum.OVConfig(quantization_config=preset)
+    if isinstance(config.quantization_config, optimum._GPTOSSQuantizationConfig):
+        _apply_model_size_based_quantization([graph_in(job.output).name], config, job.output)
+        return
+    # optimum-intel looks these up by the name that it loads from, which here is a folder.
+    with mock.patch.dict(optimum._DEFAULT_IGNORED_SCOPE_CONFIGS, {str(job.source): _ignored_scopes(job)}):
+        _main_quantize(
+            model_name_or_path=str(job.source),
+            task=task,
+            library_name="transformers",
+            quantization_config=config.quantization_config,
+            output=job.output,
+            cache_dir=HF_HUB_CACHE,
+            trust_remote_code=job.trust_remote_code,
+        )
+    # It names the source's folder, and an export holds no path. The manifest has the settings.
+    (job.output / config.CONFIG_NAME).unlink(missing_ok=True)
+
+
+def _dataset_loader(job: Job, dataset: str) -> Callable[..., Any]:
+    """Wrap `datasets.load_dataset`, so that its failure is told from one of the compression."""
+    from datasets import load_dataset
+
+    def load(*args: Any, **options: Any) -> Any:
+        try:
+            return load_dataset(*args, **options)
+        except OSError as error:
+            if is_disk_full(error):
+                raise
+            raise InputError(
+                f"optimum-intel's preset for {job.typed} is fitted to the dataset {dataset}, which could "
+                f"not be downloaded ({type(error).__name__}).",
+                f"Export it where the Hugging Face Hub can be reached. {_WITHOUT_A_DATASET}",
+            ) from error
+
+    return load
+
+
+def _listed_id(job: Job, model_ids: Collection[str]) -> str | None:
+    """Match as optimum-intel does: by the whole id, or else by its last part. Hub ids ignore letter case."""
+    by_id = {model_id.lower(): model_id for model_id in model_ids}
+    for name in job.names:
+        if name.lower() in by_id:
+            return by_id[name.lower()]
+    short_name = job.names[0].rpartition("/")[2].lower()
+    for model_id in model_ids:
+        if model_id.rpartition("/")[2].lower() == short_name:
+            return model_id
+    return None
+
+
+def _preset(job: Job) -> Settings:
+    presets = optimum._DEFAULT_4BIT_WQ_CONFIGS
+    preset: Settings = presets.get(_listed_id(job, presets), optimum._DEFAULT_4BIT_WQ_CONFIG)
+    return preset
+
+
+def _ignored_scopes(job: Job) -> dict[str, Settings]:
+    """Return what optimum-intel never compresses in this model, by the name of the graph."""
+    listed = optimum._DEFAULT_IGNORED_SCOPE_CONFIGS
+    scopes: dict[str, Settings] = listed.get(_listed_id(job, listed), {})
+    return scopes
+
+
+def _passes(preset: Settings) -> list[Settings]:
+    """Return the settings of each pass over the main graph. A second makes int8 of what the first left."""
+    settings = preset.get("quantization_configs", {}).get("lm_model", preset)
+    if "quantization_config1" in settings:
+        return [settings["quantization_config1"], settings["quantization_config2"]]
+    if settings.get("config_class") == "minicpm_ocr":
+        stages = optimum._MiniCPMOCRQuantizationConfig
+        return [stages.DEFAULT_FIRST_STAGE, stages.DEFAULT_SECOND_STAGE]
+    return [settings]
+
+
+def _dataset(job: Job) -> str | None:
+    return _passes(_preset(job))[0].get("dataset")
+
+
+def _patterns(scope: Settings | None) -> tuple[str, ...]:
+    if not scope:
+        return ()
+    # A name goes on with its operation, which is another one in a 16-bit export.
+    modules = [name.partition("/")[0] for name in scope.get("names", ())]
+    return (*scope.get("patterns", ()), *(f"{re.escape(module)}/.*" for module in modules))
