@@ -127,7 +127,7 @@ class ModelOptions:
     symmetric: bool = False
     "Quantize without a zero point."
     compression: Annotated[str | None, Parameter(metavar="METHOD,...")] = None
-    "For int4: plain (default) only rounds. awq, awq+scale and gptq fit the weights to a text first."
+    "For int4: plain (default) only rounds. awq, awq+scale and gptq fit to a text. preset is optimum-cli's."
     calibration: Annotated[str | None, Parameter(metavar="FILE")] = None
     "That text, in place of the built-in one."
     random_weights: bool = False

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ovbench import registry
 from ovbench.devices import kind_of, resolve_device, runs_on_cpu_threads
-from ovbench.models.recipe import check_recipe
+from ovbench.models.recipe import PRESET, check_recipe
 from ovbench.models.resolve import check_request, locate_for
 from ovbench.models.source import Source
 from ovbench.runner.environments import Interpreter, survey
@@ -220,7 +220,7 @@ def _recipe(
     """None uses an IR as it is."""
     options = plan.model_dump(include={"group_size", "ratio", "symmetric"}, exclude_none=True)
     options |= {"compression": method} if method else {}
-    if source.calibration and method != "plain":
+    if source.calibration and method not in ("plain", PRESET):
         options["calibration"] = content_id(source.calibration)
     # Beside a model that can be exported, the export options are meant for that one.
     meant_for_another = any(expansion.sources[split_label(model)[1]].needs_export for model in plan.models)
@@ -229,13 +229,24 @@ def _recipe(
     # An IR cannot take the advice to add --weights, so it is held against what these options mean.
     means_int4 = not source.needs_export and options.keys() - {"symmetric"}
     weights = weights or ("int4-npu" if kind_of(device) == "NPU" else "int4" if means_int4 else "int8")
-    # In a sweep over formats, the int4 options are meant for the int4 ones.
-    if not weights.startswith("int4") and any(other.startswith("int4") for other in plan.weights):
-        options = {}
+    options = _meant_for(plan, weights, options)
     recipe = Recipe.model_validate({"weights": weights, "random_weights": plan.random_weights, **options})
     check_recipe(recipe)
     check_request(source, recipe)
     return recipe
+
+
+def _meant_for(plan: Plan, weights: str, options: dict[str, object]) -> dict[str, object]:
+    """In a sweep, an export drops an option that it cannot take only if another export takes it."""
+    options = dict(options)
+    if not weights.startswith("int4") and any(other.startswith("int4") for other in plan.weights):
+        for key in ("group_size", "ratio", "compression", "calibration"):
+            options.pop(key, None)
+    if not weights.startswith("int") and any(other.startswith("int") for other in plan.weights):
+        options.pop("symmetric", None)
+    if options.get("compression") == PRESET and any(other != PRESET for other in plan.compression):
+        return {"compression": PRESET}
+    return options
 
 
 def _device_settings(

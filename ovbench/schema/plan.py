@@ -236,7 +236,7 @@ class Plan(Frozen):
 
     @model_validator(mode="after")
     def _refuse_useless_exports(self) -> Self:
-        if self.calibration and set(self.compression) <= {"plain"}:
+        if self.calibration and set(self.compression) <= {"plain", "preset"}:
             raise ValueError("--calibration is the text for awq, awq+scale or gptq.\nGive --compression one.")
         if self.random_weights and (self.mode == "eos" or self.wants_quality):
             raise ValueError(
