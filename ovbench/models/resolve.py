@@ -21,6 +21,7 @@ from ovbench.models.inspect import (
 from ovbench.models.ir import Ir, read_ir
 from ovbench.models.recipe import (
     MANIFEST,
+    PRESET,
     as_options,
     check_recipe,
     read_calibration,
@@ -164,7 +165,11 @@ def check_request(source: Source, recipe: Recipe | None) -> None:
         )
     graph = graph_name(source.files)
     folder = fetch(source, {graph, MANIFEST} & source.files.keys())
-    if differs := _difference(read_ir(folder / graph), recipe) or _difference_in_origin(folder, recipe):
+    differs = _difference_in_origin(folder, recipe)
+    # What a preset does to the graph depends on the model, so only the manifest tells.
+    if recipe.compression != PRESET:
+        differs = _difference(read_ir(folder / graph), recipe) or differs
+    if differs:
         raise InputError(
             f"{source.typed} is already exported, {differs}, so it cannot run as {as_options(recipe)}.",
             "Drop those options to use it as it is, or give the original Hugging Face model.",
@@ -222,7 +227,9 @@ def _exported(source: Source, recipe: Recipe, progress: Progress) -> LocalModel:
         # That size may be the one that was chosen when none was asked for.
         chosen = cache.request_id(source, recipe.model_copy(update={"group_size": None}))
         model = cache.find_export(source, chosen, Progress())
-        model = model if model and model.info.recipe == with_defaults(recipe) else None
+        applied = model.info.recipe if model else None
+        if not applied or with_defaults(applied) != with_defaults(recipe):
+            model = None
     if model:
         cache.remove_abandoned()
         return model
@@ -273,6 +280,10 @@ def _difference_in_origin(folder: Path, recipe: Recipe) -> str | None:
     made = manifest.recipe if (manifest := read_manifest(folder)) else Recipe()
     if recipe.random_weights and not made.random_weights:
         return "with real weights"
+    if recipe.compression == PRESET and made.compression != PRESET:
+        return "with no record of a preset"
+    if made.compression == PRESET and recipe.compression not in (None, PRESET):
+        return "with preset compression"
     return None if recipe.calibration in (None, made.calibration) else "without that calibration text"
 
 
