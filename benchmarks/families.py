@@ -40,6 +40,7 @@ def table_line(name: str) -> list[str]:
         if not done.stdout or "rows" not in json.loads(done.stdout):
             return [name, KINDS[name], done.stderr.partition("error: ")[2].partition("\n")[0], "", "", ""]
         stored = read_store(out)
+    codes = {finding["code"] for finding in json.loads(done.stdout)["findings"]}
     outcomes: dict[str, list[str]] = {"PA": [], "SDPA": []}
     for trial in (trial for trial in stored.trials if trial.phase == "measured"):
         case, made = stored.record.cases[trial.case_id], trial.payload
@@ -51,6 +52,8 @@ def table_line(name: str) -> list[str]:
                 if (made.input_tokens, same) == (len(asked), NEW_TOKENS)
                 else f"differs at token {same + 1}"
             )
+        if outcome.startswith("differs") and "wrong-positions" in codes:
+            outcome += ", and says so"
         outcomes[str(case.properties["ATTENTION_BACKEND"])].append(outcome)
     pipelines = {row["pipeline"] for row in json.loads(done.stdout)["rows"]} - {None}
     cells = [" or ".join(sorted(set(own))) or "refused" for own in outcomes.values()]
@@ -60,16 +63,17 @@ def table_line(name: str) -> list[str]:
 def main(*names: str) -> int:
     os.environ.update(NO_TELEMETRY)
     print("| Family | Kind | Exported with transformers | Pipeline | PA | SDPA |\n|---|---|---|---|---|---|")
-    equal = 0
+    equal = unsaid = 0
     for name in names or KINDS:
         line = table_line(name)
         equal += "equal" in line[-2:]
+        unsaid += sum("differs" in cell and "says so" not in cell for cell in line[-2:])
         print(f"| {' | '.join(line)} |", flush=True)
-    return int(
-        not judged(
-            "families that give transformers' tokens", str(equal), equal >= min(15, len(names or KINDS))
-        )
+    enough = judged(
+        "families that give transformers' tokens", str(equal), equal >= min(15, len(names or KINDS))
     )
+    honest = judged("backends that give other tokens unsaid", str(unsaid), unsaid == 0)
+    return int(not (enough and honest))
 
 
 if __name__ == "__main__":

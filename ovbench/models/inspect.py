@@ -10,6 +10,7 @@ from ovbench.models import config as configs
 from ovbench.models.config import Config
 from ovbench.models.disk import hash_files, is_lfs_pointer, unreadable
 from ovbench.models.ir import Constant, Ir, read_ir
+from ovbench.models.paging import loses_positions
 from ovbench.models.recipe import as_options, read_manifest
 from ovbench.models.source import (
     MODEL_XML,
@@ -17,6 +18,7 @@ from ovbench.models.source import (
     VISION_XML,
     display_name,
     file_sizes,
+    graph_in,
     graph_name,
     ir_files,
     is_hub_id,
@@ -62,7 +64,7 @@ def inspect_ir(folder: Path, source: str) -> ModelInfo:
         compression=None if manifest else _compression(model),
         size_bytes=sum((folder / name).stat().st_size for name in files if name.endswith("model.bin")),
         footprint=footprint_of(model, config) if kind in LANGUAGE_KINDS else None,
-        cache_layout=_cache_layout(model, config) if kind in LANGUAGE_KINDS else None,
+        cache_layout=_cache_layout(folder, model, config) if kind in LANGUAGE_KINDS else None,
         context_length=configs.context_length(config),
         vocab_size=_logits_width(model) or configs.vocab_size(config),
         exporter_versions=_exporter_versions(model, read_ir(folder / "openvino_tokenizer.xml")),
@@ -172,7 +174,7 @@ def footprint_of(model: Ir, config: Config) -> Footprint:
     )
 
 
-def _cache_layout(model: Ir, config: Config) -> CacheLayout:
+def _cache_layout(folder: Path, model: Ir, config: Config) -> CacheLayout:
     # Every state has an open axis for the batch, and keys and values have another for the tokens.
     per_token, per_sequence = (
         sum(abs(math.prod(shape)) for shape in model.states.values() if shape.count(-1) == open_axes)
@@ -186,6 +188,7 @@ def _cache_layout(model: Ir, config: Config) -> CacheLayout:
         state_bytes=4 * per_sequence,
         pageable=not per_token or "ScaledDotProductAttention" in model.layer_types,
         needs_prefix_cache=bool(per_sequence) and configs.has_mamba_layers(config),
+        paging_loses_positions=loses_positions(graph_in(folder), model),
     )
 
 

@@ -29,6 +29,8 @@ class Constant:
 class Ir:
     constants: tuple[Constant, ...]
     inputs: tuple[str, ...]
+    used_inputs: frozenset[str]
+    """Those that a layer reads."""
     outputs: dict[str, tuple[int, ...]]
     """Shapes by name; -1 is a dynamic axis."""
     layer_types: frozenset[str]
@@ -80,7 +82,8 @@ class _Reader:
 
     def __init__(self) -> None:
         self.constants: list[Constant] = []
-        self.inputs: list[str] = []
+        self.inputs: dict[str, str] = {}
+        self._feeding_layers: set[str] = set()
         self.layer_types: set[str] = set()
         self.states: dict[str, tuple[int, ...]] = {}
         self.rt_info: dict[str, Any] = {}
@@ -106,8 +109,8 @@ class _Reader:
         elif tag == "data" and "variable_shape" in attributes:
             axes = attributes["variable_shape"].split(",")
             self.states[attributes["variable_id"]] = tuple(int(n) if n.isdigit() else -1 for n in axes)
-        elif tag == "edge" and self._depth == 3 and attributes["to-layer"] in self._result_shapes:
-            self._result_sources[attributes["to-layer"]] = (attributes["from-layer"], attributes["from-port"])
+        elif tag == "edge" and self._depth == 3:
+            self._start_edge(attributes)
         elif tag == "rt_info" and self._depth == 2:
             self._rt_path.append(self.rt_info)
 
@@ -137,7 +140,8 @@ class _Reader:
         }
         return Ir(
             tuple(self.constants),
-            tuple(self.inputs),
+            tuple(self.inputs.values()),
+            frozenset(name for layer, name in self.inputs.items() if layer in self._feeding_layers),
             outputs,
             layer_types,
             self.states,
@@ -150,7 +154,12 @@ class _Reader:
         self.layer_types.add(attributes["type"])
         # Deeper layers belong to the body of a Loop or an If, which has parameters and results of its own.
         if self._depth == 3 and attributes["type"] == "Parameter":
-            self.inputs.append(attributes["name"])
+            self.inputs[attributes["id"]] = attributes["name"]
+
+    def _start_edge(self, attributes: dict[str, str]) -> None:
+        self._feeding_layers.add(attributes["from-layer"])
+        if attributes["to-layer"] in self._result_shapes:
+            self._result_sources[attributes["to-layer"]] = (attributes["from-layer"], attributes["from-port"])
 
     def _start_port(self, attributes: dict[str, str]) -> None:
         if self._depth != 5:
@@ -165,7 +174,8 @@ class _Reader:
             if self._layer["type"] == "Parameter":
                 # The runtime knows an input by its tensor's name, which can differ from the layer's.
                 names = attributes["names"].split(",")
-                self.inputs[-1] = self.inputs[-1] if self.inputs[-1] in names else names[0]
+                if self._layer["name"] not in names:
+                    self.inputs[self._layer["id"]] = names[0]
 
     def _start_rt_entry(self, tag: str, attributes: dict[str, str]) -> None:
         # A key that is not a valid XML name is written as <info name="...">.
