@@ -9,6 +9,7 @@ from ovbench.pipelines.text.checks.facts import PromptFacts
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.checks.templates import TEMPLATE_CONFLICT, first_difference
 from ovbench.pipelines.text.checks.tokens import DOUBLE_BOS, STOP_SET_CONFLICT, stop_evidence, where_it_stops
+from ovbench.pipelines.text.findings import WRONG_POSITIONS
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.text import excerpt
@@ -66,6 +67,12 @@ def attention_findings(model: ModelInfo) -> Iterator[Finding]:
             "The graph has no fused attention, so PagedAttention cannot take it and SDPA runs. It "
             "has no prefix cache, guessing or continuous batching.",
             "Its output is not harmed. A newer optimum-intel may export it with fused attention.",
+        )
+    if model.paging_loses_positions:
+        yield WRONG_POSITIONS.finding(
+            "The graph ignores position_ids, so PagedAttention would put a whole prompt at one position. "
+            "ovbench runs it with SDPA, but OpenVINO GenAI by itself takes PagedAttention.",
+            'In your application, give the pipeline ATTENTION_BACKEND="SDPA".',
         )
 
 

@@ -87,6 +87,16 @@ IMPOSSIBLE_TIMING = Code(
     "That trial's TTFT and speeds are left out.",
     "Report it with the file from `ovbench devices --check`. `e2e_ms` is timed by ovbench, and holds.",
 )
+WRONG_POSITIONS = Code(
+    "wrong-positions",
+    "warning",
+    "figures",
+    "One attention backend gives this model's tokens the wrong positions, so its text is not quite the "
+    "model's. The timings hold. `doctor` reports it where ovbench avoids that backend, but GenAI would not.",
+    "Use the other `--attention`.",
+    check="files",
+    bends_timings=False,
+)
 RANDOM_WEIGHTS = Code(
     "random-weights",
     "info",
@@ -116,7 +126,7 @@ def text_findings(rows: Sequence[Row]) -> Iterator[Finding]:
     yield from _nondeterministic(judged)
     yield from guessing_changed_output(judged)
     yield from _cache_hits(sampled)
-    for rule in (invalid_json, _no_room, _forced_length, _looping_answer):
+    for rule in (invalid_json, _wrong_positions, _no_room, _forced_length, _looping_answer):
         yield from rule(judged)
     yield from _warm_up_only(rows)
 
@@ -128,6 +138,22 @@ def _impossible_timing(rows: Sequence[Row]) -> Iterator[Finding]:
     if wrong := list(filter(why, rows)):
         message = f"The runtime's own timings cannot be right, and are left out: {naming(wrong, why)}."
         yield IMPOSSIBLE_TIMING.about(wrong, message, "Use e2e_ms, which ovbench timed itself.")
+
+
+def _wrong_positions(rows: Sequence[Row]) -> Iterator[Finding]:
+    # With SDPA, GenAI 2026.4 counts the prompt of this one family from 1, and its answer from 0.
+    shifted = []
+    for row in rows:
+        is_gemma3 = (row.case.model.kind, row.case.model.architecture) == ("vision", "gemma3")
+        if is_gemma3 and row.description and row.description.attention == "SDPA":
+            shifted.append(row)
+    if shifted:
+        yield WRONG_POSITIONS.about(
+            shifted,
+            "With SDPA, OpenVINO GenAI puts each token of Gemma 3's answer one position too early, so the "
+            "text can differ from the model's. The timings hold.",
+            "Judge its text with --attention PA, on a device that has it.",
+        )
 
 
 def _random_weights(rows: Sequence[Row]) -> Iterator[Finding]:

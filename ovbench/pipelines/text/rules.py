@@ -136,6 +136,12 @@ def why_unloadable(case: Case, users: int | None) -> InputError | None:
                 "--attention PA, --prefix-cache, guessing, scheduler settings and `ovbench load` need that.",
                 "Run it without those. A newer optimum-intel may export it with fused attention.",
             )
+        if model and model.paging_loses_positions:
+            return InputError(
+                f"the graph of {model.source} ignores position_ids, so PagedAttention would give wrong text. "
+                "--attention PA, --prefix-cache, guessing, scheduler settings and `ovbench load` need that.",
+                "Run it without those, and it uses SDPA. A newer OpenVINO or optimum-intel may mend it.",
+            )
     return None
 
 

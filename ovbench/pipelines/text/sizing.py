@@ -40,6 +40,8 @@ def attention_candidates(case: Case) -> tuple[str, ...]:
         return (str(case.properties[ATTENTION]),)
     if case.prefix_cache or case.speculation or case.scheduler_config:
         return ("PA",)
+    if case.model.paging_loses_positions:
+        return ("SDPA",)
     # OpenVINO has no PagedAttention for Apple silicon, so SDPA is no fall-back there.
     return ("SDPA",) if (platform.system(), platform.machine()) == ("Darwin", "arm64") else ("PA", "SDPA")
 
