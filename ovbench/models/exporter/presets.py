@@ -67,7 +67,10 @@ def check_preset(job: Job) -> None:
 def apply_preset(job: Job, task: str, tell: Callable[[Event], None]) -> Recipe:
     """Compress `job.output` in place as `optimum-cli --weight-format int4` does, and return the recipe."""
     preset = _preset(job)
-    settings = json.dumps(preset, sort_keys=True)
+    recorded = dict(preset)
+    if scopes := _ignored_scopes(job):
+        recorded["ignored_scopes"] = scopes
+    settings = json.dumps(recorded, sort_keys=True)
     if model_id := _listed_id(job, optimum._DEFAULT_4BIT_WQ_CONFIGS):
         tell(Event(kind="note", text=f"compressed with optimum-intel's preset for {model_id}: {settings}"))
     else:
