@@ -116,6 +116,12 @@ def _changed_settings(rows: Sequence[Row]) -> Iterator[Finding]:
             is_as_large = key.endswith("_CACHE_PRECISION") and (asked, used) == ("f16", "bf16")
             code = SETTING_CHANGED.at("info") if is_as_large else SETTING_CHANGED
             yield code.about(rows, message, remedy, key=key, asked=asked, used=used)
+    if case.model.recipe and case.model.recipe.preset and case.model.weights != "int4":
+        message = f"int4 was asked for, but optimum-cli's recipe left most weights as {case.model.weights}."
+        remedy = "Read these rows as that format. --compression plain chooses groups that fit every layer."
+        yield SETTING_CHANGED.about(
+            rows, message, remedy, key="weights", asked="int4", used=case.model.weights
+        )
     if case.borrows_tokenizer:
         message = (
             "This OpenVINO is older than the model's tokenizer, which ours ran for it. Speeds are its own."

@@ -10,7 +10,7 @@ import pytest
 from ovbench.models import cache
 from ovbench.models.inspect import layer_weights
 from ovbench.models.ir import read_ir
-from ovbench.models.recipe import as_options
+from ovbench.models.recipe import MANIFEST, Manifest, as_options
 from ovbench.models.resolve import locate
 from ovbench.runner.dry_run import forecast
 from ovbench.schema.errors import InputError
@@ -76,6 +76,16 @@ def test_an_applied_preset_asks_for_the_same_export(unexported):
     assert as_options(applied) == "--weights int4 --compression preset"
     assert cache.request_id(source, applied) == cache.request_id(source, PRESET)
     assert cache.request_id(source, PRESET) != cache.request_id(source, Recipe(weights="int4"))
+
+
+def test_a_preset_that_left_the_weights_alone_is_a_finding(run_scripted, scripted_ir, tmp_path):
+    folder = shutil.copytree(scripted_ir, tmp_path / "not-int4")
+    named = dict.fromkeys(("name", "hub_id", "revision", "origin", "request"), "")
+    manifest = Manifest(**named, recipe=PRESET.model_copy(update={"preset": "{}"}))
+    (folder / MANIFEST).write_text(manifest.model_dump_json(), encoding="utf-8")
+    results = run_scripted(models=[str(folder), str(scripted_ir)], mode="fixed", rounds=1)
+    changed = [finding["rows"] for finding in results.findings if finding["code"] == "setting-changed"]
+    assert changed == [[results.rows[0]["id"]]]
 
 
 @pytest.mark.slow
