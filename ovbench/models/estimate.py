@@ -38,7 +38,11 @@ def is_at_hand(source: Source, recipe: Recipe | None) -> bool:
 
 def check_makeable(source: Source, recipe: Recipe | None) -> None:
     """Raise what the download or the export of a model would raise before it began."""
-    if source.hub_id:
+    if source.needs_export:
+        from ovbench.models.export import check_export
+
+        check_export(source, recipe or Recipe())
+    elif source.hub_id:
         from ovbench.models import hub
 
         require_space(hub.download_need(source))

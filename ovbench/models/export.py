@@ -23,7 +23,6 @@ from ovbench.models.recipe import (
     with_defaults,
 )
 from ovbench.models.source import Source, display_name, weight_files
-from ovbench.models.whisper import check_generation_config
 from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.model import LANGUAGE_KINDS, Kind, LocalModel, Recipe
@@ -72,21 +71,42 @@ class Event(Frozen):
     """With `done`: the recipe as it was applied."""
 
 
-def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> LocalModel:
-    """For a `request` that the cache could not answer."""
+def check_export(source: Source, recipe: Recipe) -> None:
+    """Refuse an export that is sure to fail. This needs neither the weights nor the exporter's process."""
     recipe = with_defaults(recipe)
+    _check_request(source, recipe)
+    _require_room(source, recipe)
+
+
+def _check_request(source: Source, recipe: Recipe) -> None:
     if is_fitted(recipe) and source.kind not in LANGUAGE_KINDS:
         cause = f"--compression {recipe.compression} fits only a language model to a text."
         raise InputError(cause, "Leave it out.")
     width = configs.hidden_size(source.config)
     if width and recipe.group_size and width % recipe.group_size:
         raise group_does_not_divide(source.typed, recipe.group_size, width)
-    if (exporter := cache.installed_exporter()) is None:
+    if cache.installed_exporter() is None:
         raise InputError(
             f"{source.typed} has to be exported to OpenVINO IR, and the exporter is not installed.",
             f"{install_hint('export')}\nOr give an IR folder, which needs none.",
         )
-    folder = cache.entry_folder(source.name, recipe.weights, request, exporter)
+
+
+def _require_room(source: Source, recipe: Recipe) -> None:
+    room = Need("the export", cache_root(), _working_bytes(source, recipe), MOVE_CACHE)
+    if source.folder:
+        require_space(room)
+    else:
+        from ovbench.models import hub
+
+        require_space(hub.download_need(source), room)
+
+
+def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> LocalModel:
+    """For a `request` that the cache could not answer."""
+    recipe = with_defaults(recipe)
+    _check_request(source, recipe)
+    folder = cache.entry_folder(source.name, recipe.weights, request, str(cache.installed_exporter()))
     with cache.reserve(folder, progress) as staging:
         # Another command may have made it while this one waited.
         if model := cache.find_export(source, request, progress):
@@ -125,7 +145,7 @@ def group_does_not_divide(source: str, group_size: int, width: int | None = None
 
 
 def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path, progress: Progress) -> Path:
-    room = Need("the export", cache_root(), _working_bytes(source, recipe), MOVE_CACHE)
+    _require_room(source, recipe)
     job = Job(
         typed=source.typed,
         names=_names(source),
@@ -138,21 +158,15 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
     if is_fitted(recipe):
         job.calibration.write_text(calibration_text(recipe, source.calibration), encoding="utf-8")
     notes: list[str] = []
-    if source.folder:
-        require_space(room)
-    else:
+    if not source.folder:
         from ovbench.models import hub
 
-        need = hub.download_need(source)
-        require_space(need, room)
-        if need.size_bytes > CHECK_FIRST_BYTES and not source.offline_reason:
+        if hub.download_need(source).size_bytes > CHECK_FIRST_BYTES and not source.offline_reason:
             folder = hub.download(source, source.files.keys() - weight_files(source.files), progress)
             job = job.model_copy(update={"source": folder, "check_only": True})
             job = _run_job(job, source.name, notes, log, progress)
         folder = hub.download(source, source.files, progress)
         job = job.model_copy(update={"source": folder, "check_only": False})
-        if source.kind == "speech":
-            check_generation_config(folder, source.typed)
     applied = _run_job(job, source.name, notes, log, progress)
     if fault := _fault(applied):
         raise _failure(job, log, "checking its files", Event(kind="failed", text=fault))

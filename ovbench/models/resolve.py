@@ -96,6 +96,9 @@ def locate(
     configs.check_exportable(config, source, trust_remote_code=trust_remote_code, is_language=is_language)
     if not random_weights:
         _check_weights(found)
+    # Offline, the export may be all that is left of the model. It is checked when it is opened.
+    if found.kind == "speech" and not found.offline_reason:
+        check_generation_config(fetch(found, files.keys() & {"generation_config.json"}), source)
     # Given no vocabulary, transformers builds an empty tokenizer without complaint.
     if not any(_TOKENIZER_FILES.fullmatch(name) for name in files.keys() - {"tokenizer_config.json"}):
         raise InputError(
@@ -319,8 +322,6 @@ def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
             f"Did you mean {' or '.join(inside)}?" if inside else MODEL_MAY_BE,
         )
     config = _read_json(path / "config.json", typed)
-    if configs.model_kind(config, sizes) == "speech" and weight_files(sizes):
-        check_generation_config(path, typed)
     return Source(typed, True, config, files, folder=path, trust_remote_code=trust_remote_code)
 
 

@@ -153,7 +153,10 @@ def site_packages(environment):
 
 def test_the_core_without_constraints(core, tiny_ir, tmp_path):
     installed = newest(tmp_path, core.folder / "venv", str(core.built("*.whl")))
-    assert installed.json("run", SMOL, "--dry-run")["cases"][0]["weights"] == "int8"
+    # The Hub is asked first, so this refusal shows that the model was found there.
+    assert (
+        "exporter is not installed" in installed.call("ovbench", "run", SMOL, "--dry-run", exit_code=2).stderr
+    )
     ran = installed.json("run", tiny_ir, "-p", "Hi", "--max-new-tokens", 8, "--repeats", 1, "--rounds", 1)
     assert [row["output_tokens"] for row in ran["rows"]] == [8, 8]
 

@@ -84,6 +84,14 @@ def test_a_model_that_cannot_run_is_not_exported(large, request_for, values, cau
     assert not (tmp_path / "results").exists()
 
 
+def test_what_an_export_needs_is_checked(large, request_for, monkeypatch):
+    assert "does not divide" in refusal_of_both(request_for(large | {"weights": "int4", "group_size": 96}))
+    monkeypatch.setattr("ovbench.models.disk.free_bytes", lambda _: 10**9)
+    assert "too little disk space" in refusal_of_both(request_for(large))
+    monkeypatch.setattr("ovbench.models.cache.installed_exporter", lambda: None)
+    assert "the exporter is not installed" in refusal_of_both(request_for(large))
+
+
 def reconfigured(large, tmp_path, **config):
     (tmp_path / "large/config.json").write_text(json.dumps(CONFIG | config))
     (tmp_path / "large/model.safetensors").write_bytes(b"weights")
