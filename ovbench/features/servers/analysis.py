@@ -48,8 +48,8 @@ REPETITION_CUT = Code(
     "repetition-cut",
     "warning",
     "repeats",
-    "The model repeated one token until the server ended the answer, as Ollama does after 30 repeats. The "
-    "timings cover the tokens that came.",
+    "The model repeated one token until the server ended the answer, as Ollama does. The timings "
+    "cover the tokens that came.",
     "Run `ovbench doctor URL`, or try `--repetition-penalty 1.2`.",
 )
 # A line break and the model's own end token may follow the end of a turn.

@@ -29,6 +29,7 @@ _BROKEN_OFF = ("error", "abort", "aborted", "content_filter")
 _IGNORED_FIELDS = (":", "event:", "id:", "retry:")
 _FIRST_TEXT_AT_TOKEN = 3
 _OLLAMA_REPEAT_LIMIT = 30
+_OLLAMA_REPEAT_ERROR = "token repeat limit reached"
 
 
 class Arrival(NamedTuple):
@@ -134,6 +135,9 @@ class Reply:
             return
         if line.startswith("data:"):
             self._read_data(line[5:].lstrip(), at_ms)
+        elif self._is_cut_for_repeating(line):
+            self._finish = "repetition"
+            self.done = True
         elif line.startswith("error:") or (line.startswith('{"error"') and line.endswith("}")):
             raise self._error("the server broke off", line.removeprefix("error:"))
         elif line and self._request.kind == "ollama":
@@ -202,8 +206,15 @@ class Reply:
             self.pieces.append(Piece(text, content, ids))
         self._finish = choice.finish_reason or self._finish
 
+    def _is_cut_for_repeating(self, line: str) -> bool:
+        """Recognize the error with which newer releases of Ollama end an answer that repeats a token."""
+        is_error = self._request.kind == "ollama" and line.startswith('{"error"')
+        return is_error and _OLLAMA_REPEAT_ERROR in line and bool(self._text())
+
     def _was_cut_for_repeating(self) -> bool:
-        """Ollama ends a stream with no last line once a token has repeated, white space aside."""
+        """Older releases of Ollama send no last line once a token has repeated, white space aside."""
+        if self._finish == "repetition":
+            return True
         if self._request.kind != "ollama" or self.done:
             return False
         last = [piece.text.strip() for piece in self.pieces[-_OLLAMA_REPEAT_LIMIT:]]

@@ -165,6 +165,18 @@ def test_ollamas_cut_after_a_repeated_token_keeps_the_text_and_the_timing(field,
     assert figures["loop_period"] == period
 
 
+def test_a_newer_ollamas_error_for_that_cut_keeps_them_too():
+    error = b'{"error":"prediction aborted, token repeat limit reached"}\n'
+    generation = from_ollama([{"content": "G"}] * 101, error)
+    figures, output = generation_figures(generation), generation.outputs[0]
+    assert (output.finish_reason, output.text) == ("repetition", "G" * 101)
+    assert (figures["decode_tok_s"], figures["output_tokens"]) == (50, 101)
+    with pytest.raises(ServerError, match="token repeat limit reached"):
+        from_ollama([], error)
+    with pytest.raises(ServerError, match="out of memory"):
+        from_ollama([{"content": "G"}] * 101, b'{"error":"out of memory"}\n')
+
+
 def test_fewer_repeats_or_a_last_line_are_no_such_cut():
     with pytest.raises(ServerError, match="cut after 29 chunks"):
         from_ollama([{"content": "G"}] * 29)
