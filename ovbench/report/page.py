@@ -53,9 +53,7 @@ def is_page(path: Path, title: str) -> bool:
         return f"<title>{title}".encode() in file.read(1024)
 
 
-def render_page(
-    report: Report, pictures: Sequence[Picture], notes: Sequence[str] = (), files_beside: str = ""
-) -> str:
+def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str] = ()) -> str:
     analysed = report.analysed
     script = files("ovbench.report").joinpath("templates/page.js").read_text(encoding="utf-8")
     day = analysed.record.started_at[:10]
@@ -78,7 +76,6 @@ def render_page(
             findings_left_out=len(analysed.findings[_MOST_FINDINGS:]),
             open_findings=_OPEN_FINDINGS,
             sections=report.sections,
-            files_beside=files_beside,
             rows_at_a_time=ROWS_AT_A_TIME,
             pictures=pictures,
             notes=notes,

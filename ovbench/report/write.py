@@ -14,7 +14,7 @@ from ovbench.report.page import Picture, render_page
 from ovbench.report.tables import to_csv, trial_records
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.text import excerpt
-from ovbench.store.report_files import ALWAYS_WRITTEN, OVERVIEW_CSV, PAGE, PLOTS, REPORT_NAMES, ReportFiles
+from ovbench.store.report_files import ALWAYS_WRITTEN, OVERVIEW_CSV, PLOTS, REPORT_NAMES, ReportFiles
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def write_report(report: Report, out: Path, extras: Extras | None = None) -> lis
                 )
         files.remove_stale()
         notes = [_font_note(plots.missing_glyphs)] if plots.missing_glyphs else []
-        files.write(PAGE, render_page(report, plots.pictures, notes, files.list_for_page()))
+        files.write_page(render_page(report, plots.pictures, notes))
     except OSError as error:
         raise OvbenchError(
             f"cannot write the report to {out}: {error.strerror}.",

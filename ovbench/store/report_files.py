@@ -25,6 +25,7 @@ _LIST = ".ovbench-report"
 _TRANSIENT = "transient"
 _SIGNATURE = b'<meta name="generator" content="ovbench'
 _LIST_IN_PAGE = re.compile(rb'<meta name="files" content="([^"]*)">')
+_EMPTY_LIST = b'<meta name="files" content="">'
 _CHART = re.compile(rf"{PLOTS}/[^/\\:]+")
 
 
@@ -105,10 +106,12 @@ class ReportFiles:
             notes.append(f"{name} was changed after ovbench wrote it, so it stays, with its earlier figures.")
         return notes
 
-    def list_for_page(self) -> str:
-        """The page carries the list too, since a copy of a folder often lacks its hidden files."""
-        beside_page = {name: entry for name, entry in self._entries.items() if name != PAGE}
-        return _as_text(beside_page)
+    def write_page(self, page: str) -> None:
+        """Write the page with the list inside, since a copy of a folder often lacks its hidden files."""
+        content = page.encode()
+        entries = self._entries | {PAGE: _Entry({_hash(content)})}
+        filled_list = f'<meta name="files" content="{html.escape(_as_text(entries))}">'
+        self.write(PAGE, content.replace(_EMPTY_LIST, filled_list.encode(), 1))
 
     def _is_ours(self, name: str) -> bool:
         if name == PLOTS:
@@ -133,6 +136,9 @@ class ReportFiles:
 
 
 def _hash(content: bytes) -> str:
+    if _is_our_page(content):
+        # The page's list holds the page's hash.
+        content = _LIST_IN_PAGE.sub(_EMPTY_LIST, content, count=1)
     # Git on Windows changes line ends, which is no edit.
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]
 
@@ -161,18 +167,19 @@ def _read_entries(folder: Path) -> dict[str, _Entry]:
     listed = {}
     if (folder / _LIST).is_file():
         listed = _from_text((folder / _LIST).read_text(encoding="utf-8", errors="replace"))
+    page = _our_page(folder)
+    if in_page := _LIST_IN_PAGE.search(page.partition(b"</head>")[0]):
+        # Either list may be the newer, as after a kill, or where a folder was copied over another.
+        for name, entry in _from_text(html.unescape(in_page[1].decode(errors="replace"))).items():
+            listed.setdefault(name, entry).hashes |= entry.hashes
     if any(entry.hashes for entry in listed.values()):
         return listed
-    page = _our_page(folder)
     if not page and not listed:
         return {}
-    if in_page := _LIST_IN_PAGE.search(page.partition(b"</head>")[0]):
-        entries = _from_text(html.unescape(in_page[1].decode(errors="replace")))
-    else:
-        entries = {}
-        for name, content in unhashed_report_files(folder, page, listed):
-            is_transient = name in listed and listed[name].transient
-            entries[name] = _Entry({_hash(content)}, is_transient)
+    entries = {}
+    for name, content in unhashed_report_files(folder, page, listed):
+        is_transient = name in listed and listed[name].transient
+        entries[name] = _Entry({_hash(content)}, is_transient)
     if page:
         entries[PAGE] = _Entry({_hash(page)})
     return entries
@@ -183,4 +190,8 @@ def _our_page(folder: Path) -> bytes:
     if not (folder / PAGE).is_file():
         return b""
     page = (folder / PAGE).read_bytes()
-    return page if _SIGNATURE in page[:1024] else b""
+    return page if _is_our_page(page) else b""
+
+
+def _is_our_page(content: bytes) -> bool:
+    return _SIGNATURE in content[:1024]

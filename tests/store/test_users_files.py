@@ -182,6 +182,26 @@ def test_a_released_report_is_known_file_by_file(tmp_path):
     assert {(folder / name).read_text() for name in derived} == {"new"}
 
 
+@pytest.mark.parametrize("proof", [as_it_is, without_hidden_files])
+def test_an_edited_page_is_kept(folder, proof):
+    ovbench.read_results(folder).write_report()
+    proof(folder)
+    page = folder / "report.html"
+    page.write_bytes(page.read_bytes().replace(b"<body>", b"<body>The fan was broken."))
+    with pytest.raises(InputError, match=r"report\.html would be written over, and was changed"):
+        ovbench.read_results(folder).write_report()
+    assert b"The fan was broken." in page.read_bytes()
+
+
+def test_a_report_that_was_copied_over_an_older_one_is_still_ours(folder, tmp_path):
+    ovbench.read_results(folder).write_report()
+    newer = save(stored([(case("newer"), workload(), generation())]), tmp_path / "newer")
+    ovbench.read_results(newer).write_report()
+    shutil.copytree(newer, folder, ignore=shutil.ignore_patterns(".*"), dirs_exist_ok=True)
+    ovbench.read_results(folder).write_report(all_formats=True)
+    assert "newer" in (folder / "summary.json").read_text()
+
+
 def test_other_line_ends_are_no_edit(tmp_path):
     ReportFiles(tmp_path).write("summary.md", "a\nb\n")
     (tmp_path / "summary.md").write_bytes(b"a\r\nb\r\n")
