@@ -28,6 +28,7 @@ from ovbench.inputs.table_records import TABLE_SUFFIXES, NoColumnError, line_rec
 from ovbench.inputs.text import ZIP_START, as_text, format_suffix, read_bytes, without_fence
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_FILE_BYTES
+from ovbench.schema.text import listed
 
 _SHAPE = (
     'Write one object a line, such as {"context": "Two and two is", "choices": ["four", "six"], '
@@ -111,11 +112,18 @@ def _take_answer(fields: Fields, choices: Choices) -> int:
     names = [name for name in _ANSWER_FIELDS if not is_empty(fields.get(name))]
     if not names:
         raise InputError('"answer" is missing.', _SHAPE)
-    for name in names:
-        index = _index_of(fields[name], choices)
-        if index is not None:
-            del fields[name]
+    meant = {name: index for name in names if (index := _index_of(fields[name], choices)) is not None}
+    for name, index in meant.items():
+        # "answer" may be a choice's text that looks like another's label, such as blood group "B".
+        is_confirmed = name != "answer" and fields.get("answer") == choices.texts[index]
+        if is_confirmed or len(set(meant.values())) == 1:
+            for used in meant:
+                del fields[used]
             return index
+    if meant:
+        raise InputError(
+            f"{listed(map(shown, meant))} mean different choices.", "Keep the one that is right."
+        )
     labels = f"{choices.labels[0]} to {choices.labels[-1]}"
     cause = f"{shown(names[0])} is {shown(fields[names[0]])}, but "
     if _is_numbered(choices):

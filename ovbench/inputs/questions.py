@@ -51,12 +51,29 @@ def take_passages(fields: Fields, question: str) -> list[str]:
     """Take the texts that the question is about, and give those that it does not hold already."""
     passages = []
     for name in PASSAGE_FIELDS:
-        value = fields.get(name)
-        parts = value if isinstance(value, list) else [value]
+        parts = _paragraphs(fields.get(name))
         if all(isinstance(part, str) for part in parts):
             fields.pop(name)
             passages += [checked_text(part, f'"{name}"') for part in parts if not is_empty(part)]
     return [passage for passage in passages if not is_phrase_of(passage, question)]
+
+
+def _paragraphs(value: object) -> list[object]:
+    """List a passage's parts. HotpotQA has a title and a list of sentences for each, in two forms."""
+    match value:
+        case {"title": list(titles), "sentences": list(bodies)} if len(titles) == len(bodies):
+            return [_paragraph(list(pair)) for pair in zip(titles, bodies, strict=True)]
+        case list():
+            return [_paragraph(item) for item in value]
+    return [value]
+
+
+def _paragraph(item: object) -> object:
+    match item:
+        case [str(title), list(sentences)] if all(isinstance(sentence, str) for sentence in sentences):
+            body = " ".join(sentence.strip() for sentence in sentences)
+            return f"{title}\n{body}"
+    return item
 
 
 def take_choices(fields: Fields) -> Choices | None:

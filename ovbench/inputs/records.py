@@ -19,7 +19,7 @@ from ovbench.schema.text import excerpt, listed
 Fields = dict[str, object]
 _SYSTEM = re.compile(r"sys(tem)?(prompt|message|msg|instructions?|role|content|text)?")
 _MOST_NAMED_FIELDS = 50
-_LONGEST_WORD = 12
+_LONGEST_WORD_BYTES = 12
 
 
 class Record(NamedTuple):
@@ -64,8 +64,8 @@ def is_empty(value: object) -> bool:
 def is_phrase_of(part: str, text: str) -> bool:
     """Tell whether the text holds the part already. A single word could be in it by chance."""
     phrase = part.strip()
-    # Chinese and Japanese have no spaces between words.
-    is_more_than_a_word = " " in phrase or len(phrase) > _LONGEST_WORD
+    # Chinese and Japanese have no spaces, and say in three bytes about as much as three letters do.
+    is_more_than_a_word = " " in phrase or len(phrase.encode(errors="replace")) > _LONGEST_WORD_BYTES
     return is_more_than_a_word and phrase in text
 
 

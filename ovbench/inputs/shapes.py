@@ -153,6 +153,9 @@ def _whole_question(text: str, name: str, fields: Fields) -> str:
 
 def _text_field(fields: Fields) -> str:
     present = [name for name in TEXT_FIELDS if name in fields]
+    if not present and fields.keys() >= {"input", "context"}:
+        # LongBench. Its tasks of summing up have no question.
+        return "context" if is_empty(fields["input"]) else "input"
     if not present or (present == ["user"] and not _is_mlperf_record(fields)):
         raise InputError(
             f'there is no "prompt" or "messages" among the fields {shown(list(fields))}.',
@@ -160,7 +163,10 @@ def _text_field(fields: Fields) -> str:
         )
     filled = [name for name in present if fields[name] is not None] or present
     if len(filled) > 1 and filled[1] in TURN_FIELDS:
-        raise InputError(f'the record has both "{filled[0]}" and "{filled[1]}".', "Keep one of them.")
+        raise InputError(
+            f'the record has both "{filled[0]}" and "{filled[1]}".',
+            "Keep one of them, or name the one to send with --prompt-field.",
+        )
     return filled[0]
 
 
@@ -178,9 +184,16 @@ def _conversation(body: object, name: str) -> Conversation:
     if name == "messages" or is_message_list(body):
         return read_messages(body)
     if isinstance(body, list) and body:
-        turns = [checked_text(turn, f"turn {number}") for number, turn in enumerate(body, 1)]
+        turns = [_turn_text(turn, number) for number, turn in enumerate(body, 1)]
         return Conversation([], turns, [])
     return Conversation([], [checked_text(body, "the prompt")], [])
+
+
+def _turn_text(turn: object, number: int) -> str:
+    match turn:
+        case {"content": content, **rest} if not rest:  # Arena-Hard
+            turn = content
+    return checked_text(turn, f"turn {number}")
 
 
 def _take_inputs(fields: Fields) -> list[str]:

@@ -75,6 +75,15 @@ def test_an_item_keeps_its_own_context_and_names_what_is_not_scored(tmp_path):
     assert (item.context, notes) == (context, ['one field is not used: "system".'])
 
 
+def test_an_answers_own_label_counts_before_a_text_that_looks_like_one(tmp_path):
+    groups = {"A": "O", "B": "A", "C": "B"}
+    record = {"question": "Which blood group?", "options": groups, "answer": "B", "answer_idx": "C"}
+    (item,), _ = with_notes(load_choices, saved(tmp_path, record, "quiz.jsonl"))
+    assert item.answer == 2
+    with pytest.raises(InputError, match="mean different choices"):
+        load_choices(saved(tmp_path, record | {"answer": "O"}, "quiz.jsonl"))
+
+
 def test_an_items_passage_stands_before_its_question(tmp_path):
     (item,) = load_choices(saved(tmp_path, SHAPES["MMLU"] | {"context": "It is May."}))
     assert item.context == f"It is May.\nQuestion: {QUESTION}\nAnswer:"

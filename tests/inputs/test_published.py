@@ -81,6 +81,19 @@ def talk(*messages):
             {"prompt": "Why?", "context": ["It rains.", "It is cold."]},
             one("It rains.\n\nIt is cold.\n\nWhy?"),
         ),
+        ({"turns": [{"content": "Why?"}, {"content": "And?"}]}, one("Why?", "And?")),
+        (
+            {"question": "Why?", "context": [["Rain", ["It falls.", " It is wet."]], ["Ice", ["It melts."]]]},
+            one("Rain\nIt falls. It is wet.\n\nIce\nIt melts.\n\nWhy?"),
+        ),
+        (
+            {"question": "Why?", "context": {"title": ["Rain"], "sentences": [["It falls.", " It is wet."]]}},
+            one("Rain\nIt falls. It is wet.\n\nWhy?"),
+        ),
+        ({"input": "Why?", "context": "It rains.", "answers": ["So."]}, one("It rains.\n\nWhy?")),
+        ({"input": "", "context": "It rains.", "answers": ["Rain."]}, one("It rains.")),
+        ({"prompt": "今天下雨了。为什么", "context": "今天下雨了。"}, one("今天下雨了。为什么")),
+        ({"prompt": "北京在哪里", "context": "北京"}, one("北京\n\n北京在哪里")),
         (
             {"instruction": "And?", "system": "Be brief.", "history": [["Why?", "So."]]},
             one(
