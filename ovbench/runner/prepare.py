@@ -64,6 +64,8 @@ class PreparedRun:
     """The cases as the plan asked for them, each with the ids of the workloads that it can run."""
     unmade: Sequence[Case] = ()
     """In a dry run: those of them that only an estimate has checked."""
+    reference: ModelInfo | None = None
+    """The model that gave the cases' `expected` values."""
 
 
 def prepare(

@@ -54,6 +54,9 @@ def check_same_plan(stored: RunRecord, now: Plan, *, is_scored_apart: bool) -> N
         free |= {*_SCORING_FILES, "quality"}
     elif is_scored_apart:
         free |= _SCORING
+    elif stored.reference and now.reference:
+        # `resumed` compares its content.
+        free |= {"reference"}
     before = _settings(stored.plan)
     after = _settings(now)
     for key in Plan.model_fields:
@@ -114,6 +117,10 @@ def resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
     if stored.workloads.keys() != now.workloads.keys():
         what = workload_differences(stored.workloads.values(), now.workloads.values())
         raise InputError(f"that run has other workloads: they differ in {what}.", _FIX)
+    if stored.reference and now.reference and stored.reference.content_hash != now.reference.content_hash:
+        raise InputError(
+            f"that run had another --reference, or the files of {stored.reference.source} have changed.", _FIX
+        )
     before, wanted = stored.schedule, now.schedule
     # Where the first run chose its repeats, a default of this one does not overrule them.
     is_asked = now.plan is None or now.plan.repeats is not None or bool(stored.plan and stored.plan.repeats)

@@ -92,8 +92,14 @@ class Run:
                 request.adjust(expansion)
             self.prepared = self._prepare(pipeline, worker)
         cases = {prepared.case_id: prepared.case for prepared in self.prepared.cases}
-        found = {"findings": self.prepared.findings, "model_findings": self.prepared.model_findings}
-        self.record = record.model_copy(update={"cases": cases, **found})
+        self.record = record.model_copy(
+            update={
+                "cases": cases,
+                "reference": self.prepared.reference,
+                "findings": self.prepared.findings,
+                "model_findings": self.prepared.model_findings,
+            }
+        )
         """What a plain run would store."""
         self.recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
 
@@ -113,7 +119,7 @@ class Run:
             self.scoring = None
             model = reference_model(reference, request.progress)
             cases = [pipeline.add_reference(model, case, worker) for case in prepared.cases]
-            return replace(prepared, cases=cases)
+            return replace(prepared, cases=cases, reference=model.info)
         elif self.scoring:
             self.scoring.prepare(prepared.cases, worker)
         return prepared

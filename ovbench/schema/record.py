@@ -8,7 +8,7 @@ from ovbench.schema.case import Case, Workload
 from ovbench.schema.finding import Finding
 from ovbench.schema.load import Load
 from ovbench.schema.machine import Environment, Host
-from ovbench.schema.model import Kind
+from ovbench.schema.model import Kind, ModelInfo
 from ovbench.schema.plan import Plan, Share
 from ovbench.schema.quality import Evaluation
 from ovbench.schema.trial import Trial
@@ -117,6 +117,8 @@ class RunRecord(Frozen):
     workloads: dict[str, Workload] = {}
     exams: dict[str, Evaluation] = {}
     """What the quality feature scores each case on."""
+    reference: ModelInfo | None = None
+    """The model that the timed trials of an embedding model or a reranker are held against."""
     loads: dict[str, Load] = {}
     tuning: Tuning | None = None
     findings: tuple[Finding, ...] = ()

@@ -168,6 +168,17 @@ def test_the_memory_of_a_call_is_near_its_estimate(name, batch, tokens):
     assert estimate == pytest.approx(held[1] - held[0], rel=0.2)
 
 
+def test_a_resumed_run_knows_its_reference_by_its_content(tmp_path):
+    reference = shutil.copytree(exported(EMBEDDER).path, tmp_path / "reference")
+    asked = ("run", exported(EMBEDDER).path, "-p", TEXTS[0], *ONCE, "--out", tmp_path / "out")
+    ovbench_json(*asked, "--reference", reference)
+    moved = reference.rename(tmp_path / "moved")
+    assert ovbench(*asked, "--reference", moved, "--resume").returncode == 0
+    (moved / "pooling_config.json").write_text('{"pooling_mode_cls_token": true}')
+    refused = ovbench(*asked, "--reference", moved, "--resume")
+    assert (refused.returncode, "another --reference" in refused.stderr) == (2, True)
+
+
 def test_a_wrong_or_unknown_pooling_is_seen(tmp_path):
     copy = shutil.copytree(exported(EMBEDDER).path, tmp_path / "bare")
     (copy / "pooling_config.json").unlink()
