@@ -17,13 +17,15 @@ class _Controller:
     folder: str
     limit_file: str
     usage_file: str
-    file_cache_keys: tuple[str, ...]
+    cache_keys: tuple[str, ...]
 
 
 _VERSION_1 = _Controller(
     "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
 )
-_VERSION_2 = _Controller("", "memory.max", "memory.current", ("active_file", "inactive_file"))
+_VERSION_2 = _Controller(
+    "", "memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")
+)
 
 
 def available_bytes() -> int:
@@ -61,6 +63,6 @@ def _room_in(group: Path, controller: _Controller) -> int | None:
         # The group is not visible here, or its limit is "max".
         return None
     counters = dict(line.split() for line in lines)
-    # The usage counts cached files, which give way to a process that needs the room.
-    file_cache = sum(int(counters.get(key, 0)) for key in controller.file_cache_keys)
-    return max(0, limit - usage + file_cache)
+    # The usage counts cached files and folders, which give way to a process that needs the room.
+    cached = sum(int(counters.get(key, 0)) for key in controller.cache_keys)
+    return max(0, limit - usage + cached)

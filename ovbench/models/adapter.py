@@ -13,6 +13,7 @@ from typing import Any
 
 from ovbench.models.disk import hash_files
 from ovbench.models.ir import read_ir
+from ovbench.models.safetensors import DAMAGED, read_header
 from ovbench.models.source import graph_in
 from ovbench.schema.case import Adapter
 from ovbench.schema.errors import InputError
@@ -20,7 +21,6 @@ from ovbench.schema.model import LocalModel
 from ovbench.schema.text import excerpt
 
 _PEFT_WEIGHTS, PEFT_CONFIG = "adapter_model.safetensors", "adapter_config.json"
-_LONGEST_HEADER_BYTES = 100_000_000
 _TENSOR = re.compile(r"base_model\.model\.(.+)\.lora_[AB]\.weight")
 _NEVER_RESCALED_BY_AWQ = ("q_proj", "k_proj", "v_proj")
 _MERGE = "Merge it into its model with PEFT's merge_and_unload(), and give the saved folder as MODEL."
@@ -57,7 +57,7 @@ def locate_adapter(typed: str, alpha: float | None) -> tuple[Adapter, Path]:
         scale = _trained_scale(typed, config, layers) if config_file.is_file() else 1.0
     except OSError as error:
         problem = error.strerror
-    except (ValueError, TypeError, KeyError, AttributeError, ArithmeticError, RecursionError, re.error):
+    except (*DAMAGED, ArithmeticError, re.error):
         problem = f"it or its {PEFT_CONFIG} is damaged"
     else:
         if layers:
@@ -100,11 +100,7 @@ def _check_settings(typed: str, config: dict[str, Any]) -> None:
 
 
 def _read_layers(typed: str, file: Path) -> Layers:
-    with file.open("rb") as stream:
-        header = stream.read(min(int.from_bytes(stream.read(8), "little"), _LONGEST_HEADER_BYTES))
-        data_bytes = file.stat().st_size - stream.tell()
-    tensors = json.loads(header)
-    tensors.pop("__metadata__", None)
+    tensors, data_bytes = read_header(file)
     # GenAI would read on past the end.
     if any(tensor["data_offsets"][1] > data_bytes for tensor in tensors.values()):
         raise _refusal(typed, "its file is cut short", "Copy or download it again.")

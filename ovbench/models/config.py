@@ -90,16 +90,22 @@ def has_experts(config: Config) -> bool:
     return _experts(config) > 1
 
 
-def rough_parameters(config: Config) -> int:
-    """As if it were a Llama."""
-    width, layers = (
-        hidden_size(config) or 0,
-        _positive_int(config, ("num_hidden_layers", "num_layers", "n_layer")),
-    )
-    inner = (
-        _positive_int(config, ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")) or 3 * width
-    )
-    return width * ((vocab_size(config) or 0) + 3 * (layers or 0) * (width + inner * _experts(config)))
+def least_parameters(config: Config) -> int:
+    """Estimate the number of weights from the widths. It errs low, since it can get a model refused."""
+    width = hidden_size(config) or 0
+    layers = _positive_int(config, ("num_hidden_layers", "num_layers", "n_layer")) or 0
+    embedding = width * (vocab_size(config) or 0)
+    attention = 2 * width * width
+    if config.get("hybrid_override_pattern") or config.get("layers_block_type"):
+        # A layer of such a hybrid may have a mixer and no feed-forward part.
+        return embedding + layers * attention
+    inner_keys = ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
+    inner_width = _positive_int(config, inner_keys) or 3 * width
+    is_gated = config.get("hidden_act") == "silu"
+    feed_forward = (3 if is_gated else 2) * width * inner_width
+    # Some families have experts only in every other layer.
+    experts = max(1, _experts(config) // 2)
+    return embedding + layers * (attention + experts * feed_forward)
 
 
 def _experts(config: Config) -> int:

@@ -50,10 +50,11 @@ def check_makeable(source: Source, recipe: Recipe | None) -> None:
 
 def with_estimated_weights(source: Source, stand_in: ModelInfo) -> ModelInfo:
     if not source.needs_export:
-        return stand_in.model_copy(update={"size_bytes": sum(source.files.values())})
+        return stand_in.model_copy(
+            update={"size_bytes": sum(source.files.values()), "weights": source.ir_weights}
+        )
     weights = stored_as(stand_in.recipe or Recipe())
-    parameters = source.weight_bytes / (2 if configs.is_16_bit(source.config) else 4)
-    size_bytes = int(parameters * _BYTES_PER_WEIGHT[weights])
+    size_bytes = int(source.parameters * _BYTES_PER_WEIGHT[weights])
     return stand_in.model_copy(update={"size_bytes": size_bytes, "weights": weights})
 
 

@@ -113,6 +113,7 @@ def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> 
             return model
         if folder.exists():
             progress.note(f"the cached export of {source.name} is damaged; exporting it again")
+        _require_room(source, recipe)
         try:
             staging.mkdir()
             made = _make(source, recipe, request, staging, cache.log_path(folder), progress)
@@ -145,7 +146,6 @@ def group_does_not_divide(source: str, group_size: int, width: int | None = None
 
 
 def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path, progress: Progress) -> Path:
-    _require_room(source, recipe)
     job = Job(
         typed=source.typed,
         names=_names(source),
@@ -198,8 +198,7 @@ def _names(source: Source) -> tuple[str, ...]:
 def _working_bytes(source: Source, recipe: Recipe) -> int:
     """An upper estimate. A compressed model is made from an uncompressed IR that lies beside it."""
     stored = source.weight_bytes
-    weights = stored / (2 if configs.is_16_bit(source.config) else 4)
-    result = weights * _BYTES_PER_WEIGHT[stored_as(recipe)]
+    result = source.parameters * _BYTES_PER_WEIGHT[stored_as(recipe)]
     return int(1.05 * (result + stored * (is_compressed(recipe) + recipe.random_weights))) + _TOKENIZER_BYTES
 
 

@@ -64,6 +64,7 @@ class Listing(Frozen):
     revision: str
     files: dict[str, int]
     config: Config | None = None
+    parameters: int | None = None
 
 
 def list_repository(hub_id: str) -> tuple[Listing, str | None]:
@@ -96,7 +97,9 @@ def keep_for_offline(source: Source) -> None:
     # One repository can hold several GGUF models, and they are used one at a time.
     if (earlier := _remembered(source.hub_id)) and earlier.revision == source.revision:
         files, config = earlier.files | files, config or earlier.config
-    listing = Listing(revision=source.revision, files=files, config=config)
+    listing = Listing(
+        revision=source.revision, files=files, config=config, parameters=source.counted_parameters
+    )
     remember(_listing_path(source.hub_id), listing.model_dump_json())
 
 
@@ -167,7 +170,11 @@ def _ask(hub_id: str, patience_s: float) -> Listing:
         # Some mirrors give sizes only in the tree.
         tree = api.list_repo_tree(hub_id, revision=info.sha)
         sizes |= {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
-    return Listing(revision=info.sha, files={name: size or 0 for name, size in sizes.items()})
+    return Listing(
+        revision=info.sha,
+        files={name: size or 0 for name, size in sizes.items()},
+        parameters=info.safetensors.total if info.safetensors else None,
+    )
 
 
 def _snapshot(source: Source) -> Path:

@@ -29,6 +29,7 @@ from ovbench.models.recipe import (
     stored_as,
     with_defaults,
 )
+from ovbench.models.safetensors import count_values
 from ovbench.models.source import (
     GRAPHS,
     HUB_PREFIX,
@@ -322,7 +323,16 @@ def _locate_folder(typed: str, path: Path, trust_remote_code: bool) -> Source:
             f"Did you mean {' or '.join(inside)}?" if inside else MODEL_MAY_BE,
         )
     config = _read_json(path / "config.json", typed)
-    return Source(typed, True, config, files, folder=path, trust_remote_code=trust_remote_code)
+    parameters = count_values(path / name for name in weight_files(sizes) if name.endswith(".safetensors"))
+    return Source(
+        typed,
+        True,
+        config,
+        files,
+        folder=path,
+        trust_remote_code=trust_remote_code,
+        counted_parameters=parameters,
+    )
 
 
 def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
@@ -348,11 +358,12 @@ def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
     if not source.needs_export:
         folder = fetch(source, [name for name in _MARKERS if name in source.files])
         model, config = check_graph(folder, typed, listing.files)
-        return dataclasses.replace(source, config=config, kind=ir_kind(model, config, listing.files))
+        kind = ir_kind(model, config, listing.files)
+        return dataclasses.replace(source, config=config, kind=kind, ir_weights=weight_format(model))
     if "config.json" not in source.files:
         raise InputError(f"the repository {hub_id} holds neither {MODEL_XML} nor config.json.", MODEL_MAY_BE)
     config = listing.config or _read_json(fetch(source, ["config.json"]) / "config.json", typed)
-    return dataclasses.replace(source, config=config)
+    return dataclasses.replace(source, config=config, counted_parameters=listing.parameters)
 
 
 def _read_json(path: Path, typed: str) -> configs.Config:

@@ -58,6 +58,10 @@ class Source:
     calibration: str | None = None
     """The user's text for a recipe that is fitted to one."""
     kind: Kind = "text"
+    counted_parameters: int | None = None
+    """Of a checkpoint, by its headers or as the Hub counted them."""
+    ir_weights: str | None = None
+    """The format that holds most weights of an IR on the Hub."""
 
     @property
     def reranks_as_language_model(self) -> bool:
@@ -73,9 +77,18 @@ class Source:
 
     @property
     def weight_bytes(self) -> int:
-        """Of a model that needs exporting. Without its weights, a rough figure from its config."""
+        """Of a model that needs exporting. Without its weights, a low figure from its config."""
         stored = sum(self.files[name] for name in weight_files(self.files))
-        return stored or configs.rough_parameters(self.config) * (2 if configs.is_16_bit(self.config) else 4)
+        return stored or configs.least_parameters(self.config) * self._stated_bytes_per_weight
+
+    @property
+    def parameters(self) -> int:
+        """Of a model that needs exporting. A config may state another type than the weights have."""
+        return self.counted_parameters or self.weight_bytes // self._stated_bytes_per_weight
+
+    @property
+    def _stated_bytes_per_weight(self) -> int:
+        return 2 if configs.is_16_bit(self.config) else 4
 
     @property
     def origin(self) -> str:

@@ -47,16 +47,15 @@ class Fitter:
     def foreseen_skips(self, stand_in: Case, workload_ids: Sequence[str]) -> dict[str, Skip]:
         """Find the workloads that are sure not to run, by their ids, so that no model is made in vain."""
         workloads = self._expansion.workloads
-        if too_heavy := self._why_weights_do_not_fit(stand_in):
-            return {key: Skip(stand_in, workloads[key], too_heavy) for key in workload_ids}
         sources = [self._source(model) for model in models_of(stand_in)]
         # A model that is at hand will tell more exactly, and at once.
         if all(source.folder and not source.needs_export for source in sources):
             return {}
+        too_heavy = self._why_weights_do_not_fit(stand_in)
         case = self._estimated(stand_in, with_cache=True)
         skips = {}
         for key in workload_ids:
-            if reason := self._foreseen_reason(case, key):
+            if reason := too_heavy or self._foreseen_reason(case, key):
                 skips[key] = Skip(stand_in, workloads[key], reason)
         return {} if skips and self.has_models(stand_in) else skips
 

@@ -29,7 +29,7 @@ def version_2(folder, limit):
     return {
         f"{folder}memory.max": limit,
         f"{folder}memory.current": 4 * GIB,
-        f"{folder}memory.stat": f"anon {GIB}\nactive_file {GIB}\ninactive_file {2 * GIB}",
+        f"{folder}memory.stat": f"anon {GIB}\nactive_file {GIB}\ninactive_file {GIB}\nslab_reclaimable {GIB}",
     }
 
 

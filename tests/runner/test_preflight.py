@@ -1,5 +1,6 @@
 """--dry-run refuses what the run refuses, and the run makes no model in vain."""
 
+import dataclasses
 import json
 from types import SimpleNamespace
 
@@ -7,15 +8,19 @@ import psutil
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from ovbench.models.config import least_parameters
+from ovbench.models.resolve import locate, materialize
 from ovbench.runner.dry_run import forecast
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
+from ovbench.schema.progress import Progress
 
 # The sizes of Llama 3 8B.
 CONFIG = {
     "model_type": "llama",
     "dtype": "bfloat16",
+    "hidden_act": "silu",
     "vocab_size": 128_256,
     "hidden_size": 4096,
     "intermediate_size": 14_336,
@@ -70,9 +75,9 @@ def refusal_of_both(request):
 @pytest.mark.parametrize(
     ("values", "cause"),
     [
-        ({"weights": "fp32"}, "the weights take 29.0 GiB, but CPU has 24.0 GiB"),
+        ({"weights": "fp32"}, "the weights take 27.0 GiB, but CPU has 24.0 GiB"),
         # 64 sequences of 255 blocks of 32 tokens, each with 65,536 values of 9 bits.
-        ({"batch": 64, "input_tokens": 8000}, "the weights take 7.2 GiB and the KV cache 35.9 GiB"),
+        ({"batch": 64, "input_tokens": 8000}, "the weights take 6.7 GiB and the KV cache 35.9 GiB"),
         ({"input_tokens": 9000}, "is 9,000 tokens and 128 more"),
         ({"prompt": "word " * 9000}, "is at least 9,000 tokens and 128 more"),
         ({"prompt_lookup": True}, "random weights write none"),
@@ -112,6 +117,49 @@ def test_a_speech_model_that_does_not_fit_is_not_exported(large, request_for, tm
     (tmp_path / "large/generation_config.json").write_text(json.dumps(settings))
     monkeypatch.setattr("ovbench.models.source.Source.weight_bytes", 16 * 10**9)
     assert "the weights take 29.8 GiB, but CPU has 24.0 GiB" in refusal_of_both(request_for(values))
+
+
+def test_a_checkpoint_is_weighed_by_its_tensors_and_not_by_its_config(large, request_for, tmp_path):
+    values = reconfigured(large, tmp_path) | {"weights": "fp32"}
+    weights = 4 * 10**9
+    header = json.dumps({"all": {"dtype": "F32", "shape": [4, weights // 4]}}).encode()
+    with (tmp_path / "large/model.safetensors").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+    source = locate(values["models"])
+    as_on_disk = dataclasses.replace(source, files=source.files | {"model.safetensors": 4 * weights})
+    assert as_on_disk.parameters == weights
+    assert forecast(request_for(values)).unchecked == [large["models"]]
+
+
+def test_an_export_at_hand_overrules_the_estimate(large, request_for, scripted_ir, monkeypatch):
+    monkeypatch.setattr("ovbench.runner.fit.is_at_hand", lambda *_: True)
+    made = materialize(locate(str(scripted_ir)), None, Progress())
+    monkeypatch.setattr("ovbench.runner.prepare.materialize", lambda *_: made)
+    assert len(forecast(request_for(large | {"weights": "fp32"})).cases) == 1
+
+
+@pytest.mark.parametrize(
+    ("family", "least_share"),
+    [
+        ("llama", 0.8),
+        ("qwen3", 0.8),
+        ("gemma2", 0.6),
+        ("gpt2", 0.6),
+        ("starcoder2", 0.8),
+        ("mixtral", 0.4),
+        ("qwen3_moe", 0.4),
+        ("jamba", 0.8),
+        ("nemotron_h", 0),
+    ],
+)
+def test_the_weights_of_a_bare_config_are_never_overestimated(family, least_share):
+    import torch
+    import transformers
+
+    config = transformers.AutoConfig.for_model(family)
+    with torch.device("meta"):
+        parameters = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
+    assert least_share * parameters < least_parameters(config.to_dict()) <= parameters
 
 
 def test_a_sweep_keeps_what_fits_and_names_what_was_only_estimated(large, request_for):
