@@ -35,7 +35,35 @@ def load_whole(from_pretrained: Callable[..., Any], typed: str, kind: Kind, **op
             f"{counted(len(misshapen), 'tensor')} ({listed(misshapen, _MOST_NAMES)}).",
             "Use the config.json that was saved with them. After adding tokens, check its vocab_size.",
         )
+    dropped = sorted(name for name in report["unexpected_keys"] if _belongs_in(model, name))
+    if dropped:
+        raise InputError(
+            f"the weights of {typed} do not fit its config.json, which has no place for "
+            f"{counted(len(dropped), 'tensor')} of its layers ({listed(dropped, _MOST_NAMES)}). "
+            "The model would run without them.",
+            "Use the config.json that was saved with them, and check its number of layers and its biases. "
+            "If they are meant to go, load the model with transformers and save it again.",
+        )
     return model
+
+
+def _belongs_in(model: Any, name: str) -> bool:
+    """Tell an unused bias or a further layer from a spare head or a stored buffer, which change nothing."""
+    import torch
+
+    *path, leaf = name.split(".")
+    # A checkpoint of the bare model lacks the prefix, and one with a head has it.
+    prefix = model.base_model_prefix
+    if path[:1] == [prefix] and not hasattr(model, prefix):
+        path = path[1:]
+    module = model if not path or hasattr(model, path[0]) else model.base_model
+    for part in path:
+        if isinstance(module, torch.nn.ModuleList) and part.isdigit() and int(part) >= len(module):
+            # Layers that only guess further tokens are stored after the others.
+            guessing_layers = getattr(model.config, "num_nextn_predict_layers", None) or 0
+            return int(part) >= len(module) + guessing_layers
+        module = getattr(module, part, None)
+    return leaf == "bias" and isinstance(module, torch.nn.Linear)
 
 
 def _is_needed(name: str, kind: Kind) -> bool:

@@ -110,6 +110,32 @@ def test_tied_weights_are_stored_once(tmp_path, stored_as):
         load()
 
 
+@pytest.mark.parametrize(
+    ("kind", "saved_with", "stated", "named"),
+    [
+        ("text", {}, {"num_hidden_layers": 1}, "model.layers.1.input_layernorm"),
+        ("text", {"mlp_bias": True}, {"mlp_bias": False}, "model.layers.0.mlp.down_proj.bias"),
+        ("embedding", {}, {"num_hidden_layers": 1}, "encoder.layer.1.attention"),
+    ],
+)
+def test_layers_and_biases_that_would_be_dropped_are_named(tmp_path, kind, saved_with, stated, named):
+    load = saved(tmp_path, kind, **saved_with)
+    edit_config(tmp_path, **stated)
+    with pytest.raises(InputError, match=f"no place for .*{named}"):
+        load()
+
+
+def test_a_spare_head_and_layers_that_guess_tokens_may_be_dropped(tmp_path):
+    import transformers
+
+    saved(tmp_path / "ranker", "reranking")
+    load_bare = functools.partial(transformers.AutoModel.from_pretrained, tmp_path / "ranker")
+    assert type(load_whole(load_bare, "mine", "embedding")).__name__ == "BertModel"
+    load = saved(tmp_path / "guesser", "text")
+    edit_config(tmp_path / "guesser", num_hidden_layers=1, num_nextn_predict_layers=1)
+    assert len(load().model.layers) == 1
+
+
 def test_wrong_shapes_are_named(tmp_path):
     load = saved(tmp_path, "text")
     edit_config(tmp_path, vocab_size=70)
