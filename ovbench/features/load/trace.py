@@ -46,7 +46,7 @@ def read_trace(path: Path, encoding: str | None = None) -> list[Arrival]:
     for number, fields in lines:
         with at_line(path, number):
             requests.append(_request(number, fields, publisher, block_tokens))
-    if publisher == "Mooncake" and "hash_ids" not in names and _counts_time(lines):
+    if publisher == "Mooncake" and _counts_time(lines):
         _check_milliseconds(requests, path)
     requests = _without_failed(requests, path)
     if pictured := sum(request.has_pictures for request in requests):

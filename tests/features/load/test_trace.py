@@ -196,6 +196,7 @@ def test_lines_and_equal_blocks_are_kept(written):
         (MOONCAKE.replace(": 0,", ": 1700000005,"), "line 1: the timestamp 1700000005 could be seconds"),
         ('{"timestamp": 20.125, "input_length": 40, "output_length": 4}', "could be seconds"),
         (without_hash_ids(20, 21, 45), "span 25, could be seconds"),
+        (MOONCAKE.replace("250", "2").replace("900", "8"), "span 8, could be seconds"),
         ('{"timestamp": 20, "input_tokens": 40, "output_tokens": 4}', "could be seconds"),
         (AZURE + "#DIV/0!,5,5", 'line 5: timestamp cannot be "#DIV/0!"'),
         (AZURE + '"#N/A",5,5', 'line 5: timestamp cannot be "#N/A"'),
