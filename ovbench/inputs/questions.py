@@ -13,6 +13,7 @@ PASSAGE_FIELDS = ("context", "passage", "article")  # SQuAD, BoolQ, RACE
 CHOICES_FIELDS = ("choices", "options")  # MMLU and ARC, MMLU-Pro
 # As in A, "Option A", choice_1 and MedMCQA's opa.
 _CHOICE_COLUMN = re.compile(r"(?:option|choice|op)([a-j]|[0-9]{1,2})|([a-j])")
+_BEFORE_A_CHOICE = r"(?:(?<!\w)\w{1,2}[.):\]]\s*|\n[-*• \t]*)"
 
 
 class Choices(NamedTuple):
@@ -25,12 +26,9 @@ class Choices(NamedTuple):
         return "\n".join(f"{label}. {text}" for label, text in zip(self.labels, self.texts, strict=True))
 
     def are_in(self, question: str) -> bool:
-        """Tell whether the question lists them already, as in a set that keeps its parts beside it."""
-        for label, text in zip(self.labels, self.texts, strict=True):
-            if text.strip() not in question:
-                return False
-            with_label = rf"(?<!\w){re.escape(label)}[.):\]]\s*{re.escape(text)}"
-            if not is_phrase_of(text, question) and not re.search(with_label, question):
+        """Tell whether the question lists them already, each after a label or at the start of a line."""
+        for text in map(str.strip, self.texts):
+            if text not in question or not re.search(_BEFORE_A_CHOICE + re.escape(text), question):
                 return False
         return True
 

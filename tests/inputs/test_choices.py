@@ -48,6 +48,11 @@ def test_the_same_files_can_be_scored(tmp_path, shape):
     [
         ({"article": "It is May.", "question": QUESTION, "options": TEXTS}, f"It is May.\n\n{LISTED}"),
         ({"question": "3 or 5?", "choices": [3, 5]}, "3 or 5?\n\nA. 3\nB. 5"),
+        (
+            {"question": "The sun, or the moon?", "choices": ["The sun", "the moon"]},
+            "The sun, or the moon?\n\nA. The sun\nB. the moon",
+        ),
+        ({"question": "Which?\n- x\n- y", "choices": ["x", "y"]}, "Which?\n- x\n- y"),
         ({"question": "Which?", "option2": "y", "option1": "x"}, "Which?\n\n1. x\n2. y"),
         ({"question": "Which?", "options": "a ) 1 , b ) 2"}, "Which?\n\na ) 1 , b ) 2"),
         (
