@@ -71,6 +71,23 @@ def test_joined_wav_files_are_not_taken_for_the_first(read):
         read(2 * encoded(tone(RATE), RATE, "WAV"))
 
 
+def test_a_wav_whose_header_states_only_its_start_is_refused(read):
+    start = encoded(tone(RATE), RATE, "WAV")
+    with pytest.raises(InputError, match=r"ends it after 1\.0 s, but the file goes on"):
+        read(start + start[44:])
+    assert len(read(start + b"ID3".ljust(50_000, b"\0"))) == RATE
+
+
+def test_channels_that_cancel_each_other_are_refused(read):
+    with pytest.raises(InputError, match="cancel each other"):
+        read(encoded(np.column_stack([tone(RATE), -tone(RATE)]), RATE, "WAV"))
+
+
+def test_whole_numbers_that_were_saved_as_floats_are_refused(read):
+    with pytest.raises(InputError, match="samples of up to 16,384"):
+        read(encoded(32768 * tone(RATE), RATE, "WAV", subtype="FLOAT"))
+
+
 def test_a_file_that_was_streamed_has_no_length_in_its_header(read):
     flac = bytearray(encoded(tone(RATE), RATE, "FLAC"))
     flac[22:26] = bytes(4)

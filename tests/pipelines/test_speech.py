@@ -1,4 +1,6 @@
 import json
+import shutil
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ from scipy.signal import resample_poly
 from ovbench.analysis.analysed import analyse
 from ovbench.inputs.media import describe_media, media_bytes
 from ovbench.models.resolve import locate
+from ovbench.pipelines.speech.languages import CODES_BY_NAME
 from ovbench.pipelines.speech.sound import BUILT_IN_TRANSCRIPT, sample_blocks
 from ovbench.report.contents import Report
 from ovbench.schema.case import Prompt, Workload
@@ -195,6 +198,22 @@ def test_whisper_invents_words_for_silence_but_not_for_a_clip_on_repeat(session_
     assert ["wrong-transcript" in row["warnings"] for row in result["rows"]] == [True, True, False]
     (finding,) = (finding for finding in result["findings"] if finding["code"] == "wrong-transcript")
     assert finding["message"].count("where nobody speaks") == 2
+
+
+@pytest.mark.slow
+def test_a_models_own_language_is_used_unless_another_is_asked_for(session_cache, tmp_path):
+    from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+
+    assert CODES_BY_NAME == TO_LANGUAGE_CODE
+    pinned = shutil.copytree(ovbench_json("export", WHISPER)["path"], tmp_path / "pinned")
+    settings = json.loads((pinned / "generation_config.json").read_bytes())
+    (pinned / "generation_config.json").write_text(json.dumps(settings | {"language": "german"}))
+
+    def text(model, *words):
+        once = ("--rounds", 1, "--repeats", 1, "--out", tempfile.mkdtemp(dir=tmp_path))
+        return ovbench_json("run", model, *words, *once)["rows"][0]["text"]
+
+    assert text(pinned) == text(WHISPER, "--language", "de") != text(pinned, "--language", "en")
 
 
 def test_a_file_is_the_same_workload_wherever_it_lies_and_names_no_home(tmp_path, monkeypatch):

@@ -73,6 +73,20 @@ def test_the_rate_and_its_unit(said, heard, language, rate):
     assert error_rate(said, heard, language) == rate
 
 
+@pytest.mark.parametrize(
+    ("said", "heard", "language", "share"),
+    [
+        ("किताब मेला दिन", "कातिब माली दान", "hi", 1),
+        ("किताब मेला दिन।", "किताब मेला दिन", "hi", 0),
+        ("ป่า", "ป้า", "th", 1 / 3),
+        ("ذَهَبَ الوَلَدُ", "ذهب الولد", "ar", 0),
+        ("İstanbul güzel", "istanbul güzel", "tr", 0),
+    ],
+)
+def test_a_mark_counts_only_where_it_is_part_of_the_spelling(said, heard, language, share):
+    assert error_rate(said, heard, language).share == pytest.approx(share)
+
+
 def test_a_loop_of_digits_is_scored():
     assert error_rate("nothing", "9" * 5000, "en").share >= 1
 
@@ -92,7 +106,8 @@ def test_the_words_are_those_of_whispers_own_normalisers():
     for _ in range(2000):
         text = " ".join(chance.choices(pieces.split("|"), k=6))
         assert normalised_words(text, is_english=True) == english(text).split()
-        assert normalised_words(text, is_english=False) == basic(text).split()
+        without_marks = text.replace("सेब", "").replace("ท่า", "")
+        assert normalised_words(without_marks, is_english=False) == basic(without_marks).split()
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import numpy as np
 import openvino_genai as genai
 
 from ovbench.pipelines.calls.backend import CallBackend
+from ovbench.pipelines.speech.languages import language_code
 from ovbench.pipelines.speech.loudness import Samples, is_repeated_clip, loudness_range_db
 from ovbench.pipelines.speech.worker import SAMPLES_PER_S, WINDOW_S
 from ovbench.pipelines.text.backend import step_times_ms
@@ -38,8 +39,14 @@ class Transcriber(CallBackend):
 
     def generation_config(self, sample_count: int, language: str | None) -> Any:
         config = self.pipeline.get_generation_config()
+        stated = self.settings_in("generation_config.json")
+        task = "transcribe"
+        # transformers follows these two settings, and GenAI does not read them.
+        if not language and stated.get("lang_to_id") and isinstance(stated.get("language"), str):
+            language = language_code(stated["language"])
+            task = stated.get("task") or task
         if language and (token := self.language_token(language)):
-            config.language, config.task = token, "transcribe"
+            config.language, config.task = token, task
         # Beyond one window the model writes timestamps anyway, so asking for them changes no token.
         config.return_timestamps = sample_count // _SAMPLES_PER_FRAME > _FRAMES_PER_WINDOW
         return config

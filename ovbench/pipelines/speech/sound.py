@@ -31,6 +31,11 @@ _ONLY_SOUND_FILES = {
 }
 _BLOCK_SAMPLES = 10 * SAMPLES_PER_S
 _LONGEST_S = 3600 * MAX_RECORDING_HOURS
+# Full scale is 1, which a loud recording in floats may pass by a little.
+_HIGHEST_PEAK = 64
+# Of the channels' energy. Twelve channels of which one has sound keep 8%.
+_LEAST_LEFT_BY_MIXING = 0.01
+_LONGEST_WAV_TAIL_BYTES = 4096
 
 
 def describe_recording(path: Path) -> Media:
@@ -43,23 +48,51 @@ def describe_recording(path: Path) -> Media:
         raise _too_long(recording)
     # A header has no length if the file was streamed, and a wrong one if files were joined.
     sample_count = 0
-    for block in sample_blocks(recording):
-        sample_count += len(block)
+    channel_energy = mixed_energy = 0.0
+    for channels in _channel_blocks(recording):
+        sample_count += len(channels)
         if sample_count > _LONGEST_S * SAMPLES_PER_S:
             raise _too_long(recording)
-        if not np.isfinite(block).all():
-            raise InputError(f"{recording.path} has samples that are not numbers.", "Convert it again.")
+        _check_samples(channels, recording)
+        channel_energy += float(np.square(channels).sum()) / channels.shape[1]
+        mixed_energy += float(np.square(_mixed(channels)).sum())
     if not sample_count:
         raise _no_sound(recording.path)
+    if mixed_energy < _LEAST_LEFT_BY_MIXING * channel_energy:
+        raise InputError(
+            f"the channels of {recording.path} cancel each other when they are mixed, since one is inverted.",
+            "Save one of them as a mono recording.",
+        )
+    _refuse_unread_tail(recording, sample_count / SAMPLES_PER_S)
     return recording
 
 
 def sample_blocks(recording: Media | None) -> Iterator[Samples]:
     """Decode a recording, or for None the built-in one."""
+    return map(_mixed, _channel_blocks(recording))
+
+
+def _channel_blocks(recording: Media | None) -> Iterator[Samples]:
+    """Yield blocks with a column for each channel."""
     with _opened(recording) as container:
         # The parts of a joined file can differ in their rate and channels.
         for _, frames in groupby(_frames(container), key=_format_of):
             yield from _resampled(frames)
+
+
+def _mixed(channels: Samples) -> Samples:
+    mixed: Samples = channels.mean(axis=1, dtype=np.float32)
+    return mixed
+
+
+def _check_samples(samples: Samples, recording: Media) -> None:
+    if not np.isfinite(samples).all():
+        raise InputError(f"{recording.path} has samples that are not numbers.", "Convert it again.")
+    if (peak := np.abs(samples).max()) > _HIGHEST_PEAK:
+        raise InputError(
+            f"{recording.path} has samples of up to {peak:,.0f}, where floats go from -1 to 1.",
+            "Whole numbers were saved as floats. Save them as integers, or divide 16-bit ones by 32,768.",
+        )
 
 
 @contextmanager
@@ -97,6 +130,24 @@ def _refuse_joined_wavs(recording: Media) -> None:
         )
 
 
+def _refuse_unread_tail(recording: Media, decoded_s: float) -> None:
+    """A recorder that was stopped hard leaves a header that states only part of the file."""
+    content = media_bytes(recording)
+    stated_end = 8 + int.from_bytes(content[4:8], "little")
+    has_tail = len(content) > stated_end + _LONGEST_WAV_TAIL_BYTES and not content.startswith(
+        b"ID3", stated_end
+    )
+    if not content.startswith(b"RIFF") or not has_tail:
+        return
+    with _opened(recording) as container:
+        decoded_bytes = decoded_s * (container.streams.audio[0].bit_rate or 0) / 8
+    if 0 < decoded_bytes <= stated_end:
+        raise InputError(
+            f"the header of {recording.path} ends it after {decoded_s:,.1f} s, but the file goes on.",
+            "Repair it, as with `ffmpeg -ignore_length 1 -i OLD.wav NEW.wav`.",
+        )
+
+
 def _stated_length_s(container: InputContainer) -> float:
     """Give the length that the file's header states, or else 0."""
     # These need not state one, and FFmpeg's estimate can be several times too long.
@@ -124,8 +175,7 @@ def _resampled(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
     # None makes the resampler give up what it still holds.
     for frame in chain(frames, [None]):
         for block in resampler.resample(frame):
-            channels = block.to_ndarray().reshape(block.samples, -1)
-            yield channels.mean(axis=1, dtype=np.float32)
+            yield block.to_ndarray().reshape(block.samples, -1).astype(np.float32, copy=False)
 
 
 def _too_long(recording: Media) -> InputError:

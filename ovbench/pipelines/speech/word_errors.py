@@ -10,6 +10,8 @@ import regex
 UNSPACED_LETTER = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
 # The library has these beside Whisper's own rules.
 _ADDED_RULES = (r"\bkinda\b", r"\bsorta\b", r"\bdunno\b", r"\bcause\b")
+# Arabic and Hebrew are written with or without their vowel points.
+_OPTIONAL_MARKS = regex.compile(r"(?<=[\p{Arabic}\p{Hebrew}])\p{Mn}+")
 
 
 class ErrorRate(NamedTuple):
@@ -39,6 +41,8 @@ def has_words(said: str, language: str | None) -> bool:
 def normalised_words(text: str, is_english: bool) -> list[str]:
     # A word processor curls apostrophes, and the normaliser knows only straight ones.
     text = text.replace("’", "'")
+    if not is_english:
+        text = _OPTIONAL_MARKS.sub("", text.replace("İ", "I"))
     # It also fails on a number of over 4,300 digits, which a loop can write.
     text = regex.sub(r"\d{1000}", r"\g<0> ", text)
     return _normaliser(is_english)(text).split()
@@ -49,7 +53,8 @@ def _normaliser(is_english: bool) -> Callable[[str], str]:
     from whisper_normalizer.basic import BasicTextNormalizer
     from whisper_normalizer.english import EnglishTextNormalizer
 
-    normaliser: Callable[[str], str] = BasicTextNormalizer()
+    # Whisper's own makes a space of each mark, which cuts a Hindi word apart and loses its vowels.
+    normaliser: Callable[[str], str] = BasicTextNormalizer(preserve_marks=True)
     if is_english:
         english = EnglishTextNormalizer()
         for pattern in _ADDED_RULES:
