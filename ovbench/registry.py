@@ -51,7 +51,7 @@ FEATURES = {
     "tune": Feature("tune", part="report", when="tuning"),
     "doctor": Feature("doctor", offers={"doctor": "api:doctor"}),
     "chat": Feature("chat"),
-    "limits": Feature("devices", part="report", when="workloads"),
+    "devices": Feature("devices", part="report", when="workloads"),
     "quality": Feature(
         "quality", "report", "exams", {"scoring": "run:Scoring", "lm_eval_model": "tasks:lm_eval_model"}
     ),

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from hypothesis import settings
 
-from ovbench.features.limits.check import MODEL_ZIP
+from ovbench.features.devices.check import MODEL_ZIP
 from ovbench.host.children import NO_TELEMETRY
 from ovbench.models.resolve import locate, materialize
 from ovbench.runner.run import RunRequest, execute

@@ -7,7 +7,7 @@ import tempfile
 import zipfile
 from pathlib import Path
 
-from ovbench.features.limits.check import MODEL_ZIP
+from ovbench.features.devices.check import MODEL_ZIP
 from ovbench.models.resolve import locate, materialize
 from ovbench.schema.model import Recipe
 from ovbench.schema.progress import Progress

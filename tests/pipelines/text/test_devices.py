@@ -7,7 +7,7 @@ import openvino_genai
 import pytest
 
 from ovbench.devices import resolve_device
-from ovbench.features.limits import probe
+from ovbench.features.devices import probe
 from ovbench.pipelines.text import loading as openvino_devices
 from ovbench.pipelines.text.backend import GenAIBackend
 from ovbench.pipelines.text.prompting import check_length

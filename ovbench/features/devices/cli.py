@@ -6,7 +6,7 @@ from ovbench.cli.options import Numbers
 from ovbench.schema.errors import InputError
 
 if TYPE_CHECKING:
-    from ovbench.features.limits.check import DeviceCheck
+    from ovbench.features.devices.check import DeviceCheck
     from ovbench.schema.machine import Environment, Host
 
 
@@ -25,8 +25,8 @@ def devices(*, check: bool = False, probe: bool = False, threads: Numbers = None
         Print one JSON object, and nothing else, on stdout.
     """
     from ovbench.cli.console import print_json, progress_display
-    from ovbench.features.limits.check import check_devices, write_check
-    from ovbench.features.limits.run import probe_devices
+    from ovbench.features.devices.check import check_devices, write_check
+    from ovbench.features.devices.run import probe_devices
     from ovbench.runner.run import probed_host
     from ovbench.schema.plan import parse_plan
     from ovbench.worker import calls

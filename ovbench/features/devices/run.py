@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ovbench.analysis.noise import disturbances, told
 from ovbench.devices import kind_of
-from ovbench.features.limits.worker import probe
+from ovbench.features.devices.worker import probe
 from ovbench.models.disk import cache_root, remember
 from ovbench.runner.run import limits_file, probed_host
 from ovbench.schema.errors import OvbenchError

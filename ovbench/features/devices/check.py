@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 
 from ovbench.devices import ATTENTION, EXACT, kind_of
-from ovbench.features.limits.worker import shortfalls
+from ovbench.features.devices.worker import shortfalls
 from ovbench.host.files import scratch_folder
 from ovbench.host.privacy import without_home
 from ovbench.models.inspect import inspect_ir

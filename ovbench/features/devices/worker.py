@@ -18,7 +18,7 @@ class Probed(Frozen):
 
 def probe(state: WorkerState, device: str, threads: int | None) -> Probed:
     # Only here, since the parent imports this module, and never OpenVINO.
-    from ovbench.features.limits.probe import measure_limits
+    from ovbench.features.devices.probe import measure_limits
 
     contention = ContentionWatch()
     return Probed(limits=measure_limits(device, threads), contention=contention.read())

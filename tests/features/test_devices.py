@@ -5,7 +5,7 @@ import json
 import pytest
 
 from ovbench.analysis.analysed import analyse
-from ovbench.features.limits.run import with_limits
+from ovbench.features.devices.run import with_limits
 from ovbench.models.gguf.model import read_gguf
 from ovbench.models.inspect import inspect_ir
 from ovbench.report.contents import Report
