@@ -12,7 +12,7 @@ from pathlib import Path
 import cyclopts
 
 from benchmarks.common import SMOL, judged, shown
-from ovbench.analysis.rows import Row
+from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.statistics import ratio_of
 from ovbench.cli.options import ModelOptions, RuntimeOptions, plan_values
 from ovbench.features.tune.candidates import Baseline
@@ -85,7 +85,7 @@ def main(
     return 0 if close and quick else 1
 
 
-def _settings(row: Row) -> tuple[object, ...]:
+def _settings(row: SpeedRow) -> tuple[object, ...]:
     """As they ran, whether they were asked for or left to the runtime."""
     assert row.description
     effective = ("KV_CACHE_PRECISION", "ENABLE_CPU_PINNING", "DYNAMIC_QUANTIZATION_GROUP_SIZE")
@@ -95,11 +95,11 @@ def _settings(row: Row) -> tuple[object, ...]:
     )
 
 
-def _same_in(grid: list[Row], row: Row) -> Row:
+def _same_in(grid: list[SpeedRow], row: SpeedRow) -> SpeedRow:
     return next(one for one in grid if one.samples and _settings(one) == _settings(row))
 
 
-def _only(rows: list[Row], plan: Plan, out: Path) -> Results:
+def _only(rows: list[SpeedRow], plan: Plan, out: Path) -> Results:
     """Runs just these cases of the grid, taking turns."""
 
     def keep(outline: Expansion) -> None:
@@ -115,7 +115,7 @@ def _only(rows: list[Row], plan: Plan, out: Path) -> Results:
     return execute(RunRequest(plan, out=out, adjust=keep, paired=True))
 
 
-def _best(grid: list[Row], defaults: Row, baseline: Baseline, plan: Plan, folder: Path) -> Row:
+def _best(grid: list[SpeedRow], defaults: SpeedRow, baseline: Baseline, plan: Plan, folder: Path) -> SpeedRow:
     @functools.cache
     def perplexity(case_id: str) -> float:
         rows = [row for row in grid if row.case_id == case_id]
@@ -135,7 +135,7 @@ def _best(grid: list[Row], defaults: Row, baseline: Baseline, plan: Plan, folder
     return defaults
 
 
-def _is_close(best: Row, ours: Row, plan: Plan, folder: Path) -> bool:
+def _is_close(best: SpeedRow, ours: SpeedRow, plan: Plan, folder: Path) -> bool:
     what = "decode speed of tune's answer over the grid's best, measured again"
     if best is ours:
         return judged(what, "they are the same case", True)

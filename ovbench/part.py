@@ -2,31 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ovbench.analysis.analysed import Analysed
     from ovbench.analysis.metrics import Figures, Metric
     from ovbench.analysis.names import Values
-    from ovbench.analysis.rows import Row
+    from ovbench.analysis.rows import SpeedRow
     from ovbench.analysis.standings import Standing
     from ovbench.report.charts.style import Chart
     from ovbench.report.contents import Asked, Report, Section
     from ovbench.report.overview import Cell
-    from ovbench.runner.prepare import PreparedCase
-    from ovbench.runner.session import CaseSession, Recorder, Slot
-    from ovbench.schema.backend import Demand, MemoryNeed, Shape
-    from ovbench.schema.case import Case, Workload
-    from ovbench.schema.errors import InputError
     from ovbench.schema.finding import Finding
-    from ovbench.schema.machine import Device
-    from ovbench.schema.model import Kind, LocalModel
-    from ovbench.schema.plan import Plan
-    from ovbench.schema.record import RunRecord, Stored
+    from ovbench.schema.record import Stored
     from ovbench.schema.trial import Trial
-    from ovbench.worker.supervisor import Worker
 
 
 def _none(*_: object) -> tuple[()]:
@@ -54,9 +45,9 @@ class Part:
     """Takes away the trials that no row is to be made of."""
     figures: Callable[[Trial], Figures] = _empty
     """Of a trial that it knows. A row has the middle of each."""
-    row_values: Callable[[Row], Values] = _empty
+    row_values: Callable[[SpeedRow], Values] = _empty
     """More keys for a row of speed, or other values for those that it has."""
-    findings: Callable[[Sequence[Row]], Iterable[Finding]] = _none
+    findings: Callable[[Sequence[SpeedRow]], Iterable[Finding]] = _none
     """About the rows of speed that have figures."""
     analyse: Callable[[Analysed, Stored], Analysed] = lambda analysed, _: analysed
     """Adds rows of a kind of its own, and findings about them. It gets the narrowed store."""
@@ -89,44 +80,3 @@ class Part:
     """What the models wrote, for the page."""
     passages: Callable[[Analysed], Iterable[Asked]] = _none
     """Likewise, beside what a reference wrote."""
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """How one kind of model is checked and measured."""
-
-    options: Mapping[Kind, Collection[str]]
-    """For each of its kinds: the fields of a Plan that it takes, beside those that every model does."""
-    workloads: Callable[[Plan, Collection[Kind], Sequence[Workload]], list[Workload]]
-    """From those that the plan's prompts give a language model."""
-    shape: Callable[[Worker, Workload], Shape]
-    """The most room that a workload takes. The worker has the model open, but not loaded."""
-    run_trial: Callable[[CaseSession, Slot], None]
-    inspect: Callable[[Worker, LocalModel, Sequence[Workload]], Sequence[Finding]] = _none
-    """What would spoil the output, as far as that worker can tell."""
-    why_case_is_impossible: Callable[[Case], InputError | None] = _null
-    """By its settings alone, before its model is made."""
-    why_unloadable: Callable[[Case, int | None], InputError | None] = _null
-    """Once its model is made. The number is that of the users in a load test."""
-    why_workload_is_impossible: Callable[[Case, Workload, int | None], InputError | None] = _null
-    """The number is the length of the input, where that is known."""
-    memory_needs: Callable[[Case, Demand], dict[str, MemoryNeed]] = _empty
-    why_memory_is_short: Callable[[Case, Demand, Sequence[Device], int, str], InputError | None] = _null
-    cautions: Callable[[Sequence[Case]], Iterable[str]] = _none
-    """What the user should hear before waiting for these cases."""
-    add_reference: Callable[[LocalModel, PreparedCase, Worker], PreparedCase] | None = None
-    """Gives a case what --reference makes of its workloads. Without this, the quality feature does that."""
-
-
-class ScoringStage(Protocol):
-    """Work on the cases after they were timed. It is made from a RunRequest, and reads its files then."""
-
-    def prepare(self, cases: Sequence[PreparedCase], worker: Worker) -> None:
-        """Refuses bad input, before anything is measured."""
-
-    def written_into(self, record: RunRecord) -> RunRecord: ...
-
-    def run(self, recorder: Recorder, only: Sequence[str] = ()) -> None:
-        """For the cases with these ids, or else for all."""
-
-    def close(self) -> None: ...

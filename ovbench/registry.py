@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from ovbench.schema.errors import InputError
 
 if TYPE_CHECKING:
-    from ovbench.part import Part, Pipeline
+    from ovbench.part import Part
     from ovbench.schema.model import Kind
     from ovbench.schema.record import Stored
 
@@ -69,11 +69,6 @@ def commands() -> dict[str, str]:
         for name, feature in FEATURES.items()
         if feature.command
     }
-
-
-def pipeline(kind: "Kind") -> "Pipeline":
-    found: Pipeline = load(f"pipelines.{PIPELINES[kind]}.run:PIPELINE")
-    return found
 
 
 def pipeline_part(kind: "Kind") -> "Part":

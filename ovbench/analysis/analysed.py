@@ -9,7 +9,7 @@ from typing import Any
 from ovbench import registry
 from ovbench.analysis.findings import all_findings
 from ovbench.analysis.names import Values, case_names, host_names, with_turn, workload_names
-from ovbench.analysis.rows import Row, build_rows, group_rows
+from ovbench.analysis.rows import SpeedRow, build_rows, group_rows
 from ovbench.part import Part
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case
@@ -23,7 +23,7 @@ from ovbench.schema.trial import UNKNOWN, Trial
 class Analysed:
     record: RunRecord
     trials: tuple[Trial, ...]
-    rows: list[Row]
+    rows: list[SpeedRow]
     """Of speed. Where a case was scored, they hold its quality too."""
     findings: list[Finding]
     case_names: dict[str, str]
@@ -57,12 +57,12 @@ class Analysed:
     def _cases_by_name(self) -> dict[str, Case]:
         return {name: self.record.cases[key] for key, name in self.case_names.items()}
 
-    def rows_of_case(self, row: Mapping[str, Any]) -> list[Row]:
+    def rows_of_case(self, row: Mapping[str, Any]) -> list[SpeedRow]:
         """Those of speed with the host and the case of this one."""
         return self._rows_by_case[row["host"], row["case"]]
 
     @cached_property
-    def _rows_by_case(self) -> dict[tuple[str, str], list[Row]]:
+    def _rows_by_case(self) -> dict[tuple[str, str], list[SpeedRow]]:
         return {(own[0]["host"], own[0]["case"]): own for own in group_rows(self.rows, "host", "case")}
 
     def with_more(self, rows: Iterable[Values], findings: Iterable[Finding]) -> "Analysed":

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.names import case_namer
 from ovbench.analysis.noise import missed_precision, noisy_machine, unstable_timing
-from ovbench.analysis.rows import Row, group_rows, naming, varies
+from ovbench.analysis.rows import SpeedRow, group_rows, naming, varies
 from ovbench.part import Part
 from ovbench.schema.axes import comparable_text
 from ovbench.schema.finding import Code, Finding
@@ -53,7 +53,7 @@ SETTING_CHANGED = Code(
 )
 
 
-def all_findings(stored: Stored, rows: Sequence[Row], parts: Sequence[Part]) -> list[Finding]:
+def all_findings(stored: Stored, rows: Sequence[SpeedRow], parts: Sequence[Part]) -> list[Finding]:
     record, several_cases = stored.record, varies(rows, "case")
     found = [*_incomplete(stored), *record.findings, *missed_precision(record, rows)]
     # Where only quality was scored, they are told of its rows instead.
@@ -81,7 +81,7 @@ def _saying_whose(finding: Finding, cases: set[str]) -> Finding:
     return finding.model_copy(update={"message": f"{min(cases)}: {finding.message}"})
 
 
-def _failures(rows: Sequence[Row]) -> Iterator[Finding]:
+def _failures(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     elsewhere = "" if rows[0].case.device == "CPU" else " Check the device's driver, and try --device CPU."
     remedies = {
         "timeout": "Raise --timeout, or ask for fewer tokens.",
@@ -97,7 +97,7 @@ def _failures(rows: Sequence[Row]) -> Iterator[Finding]:
         yield CASE_FAILED.about(hit, message, remedies[failure.cause], **evidence)
 
 
-def _changed_settings(rows: Sequence[Row]) -> Iterator[Finding]:
+def _changed_settings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     if not rows or not (ran := rows[0].description):
         return
     if ran.fallback_reason:

@@ -10,19 +10,19 @@ from typing import NamedTuple, TypeVar
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import headlines
 from ovbench.analysis.names import case_namer
-from ovbench.analysis.rows import Row, group_rows, varies
+from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.schema.axes import RECIPE_KEYS, Traits, case_traits
 from ovbench.schema.case import Media, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import require_alike
 from ovbench.schema.text import excerpt, listed
 
-Pair = tuple[Row, Row]
-Alike = TypeVar("Alike", bound=Sequence[Row])
+Pair = tuple[SpeedRow, SpeedRow]
+Alike = TypeVar("Alike", bound=Sequence[SpeedRow])
 _LISTED_CASES = 12
 
 
-def is_imported(row: Row) -> bool:
+def is_imported(row: SpeedRow) -> bool:
     return bool(row["source"] != "ovbench")
 
 
@@ -52,7 +52,7 @@ def without_names(workload: Workload) -> Workload:
     )
 
 
-def rows_by_work(case_rows: Sequence[Row]) -> dict[Work, Row]:
+def rows_by_work(case_rows: Sequence[SpeedRow]) -> dict[Work, SpeedRow]:
     """Key the rows of one case by their work, and keep their order."""
     works: dict[int, Work] = {}
     seen: Counter[tuple[str, int]] = Counter()
@@ -64,7 +64,7 @@ def rows_by_work(case_rows: Sequence[Row]) -> dict[Work, Row]:
     return {works[id(row)]: row for row in case_rows}
 
 
-def same_work(a_rows: Sequence[Row], b_rows: Sequence[Row]) -> list[Pair]:
+def same_work(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow]) -> list[Pair]:
     """Pair the rows of two cases that did the same work and have figures, in the order of B."""
     a_finished = [row for row in a_rows if row.readings]
     b_finished = [row for row in b_rows if row.readings]
@@ -95,12 +95,12 @@ def without_uneven_answers(alike: Sequence[Alike]) -> list[Alike]:
     ]
 
 
-def lengths(row: Row) -> str:
+def lengths(row: SpeedRow) -> str:
     sizes = [f"{row['input_tokens']:.0f} in", f"{row['output_tokens']:.0f} out"]
     return " ".join([*sizes, *(f"{key} {row[key]}" for key in ("batch", "beams", "turn") if row[key] > 1)])
 
 
-def _by_lengths(a_rows: Sequence[Row], b_rows: Sequence[Row]) -> list[Pair]:
+def _by_lengths(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow]) -> list[Pair]:
     """Another tool's prompts are unknown. Each figure of a row is used once, with the row most like it."""
     candidates = [pair for pair in itertools.product(a_rows, b_rows) if _same_size(*pair)]
     used: set[tuple[int, str]] = set()
@@ -114,11 +114,11 @@ def _by_lengths(a_rows: Sequence[Row], b_rows: Sequence[Row]) -> list[Pair]:
     return sorted(pairs, key=lambda pair: order[id(pair[1])])
 
 
-def _shared_keys(a: Row, b: Row) -> list[str]:
+def _shared_keys(a: SpeedRow, b: SpeedRow) -> list[str]:
     return [key for key in headlines() if a[key] and b[key]]
 
 
-def _same_size(a: Row, b: Row) -> bool:
+def _same_size(a: SpeedRow, b: SpeedRow) -> bool:
     if any(a[key] != b[key] for key in ("batch", "beams", "turn")):
         return False
     same_input, same_output = (a[key] == b[key] for key in ("input_tokens", "output_tokens"))
@@ -144,7 +144,7 @@ class Side:
 
     name: str
     source: Analysed
-    rows: list[Row]
+    rows: list[SpeedRow]
 
     @property
     def imported(self) -> bool:

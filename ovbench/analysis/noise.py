@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from ovbench.analysis.metrics import headlines, main_key, metric_of
-from ovbench.analysis.rows import Reading, Row, group_rows, naming
+from ovbench.analysis.rows import Reading, SpeedRow, group_rows, naming
 from ovbench.analysis.statistics import deviation, log_median, relative_reach, rounds_for_precision
 from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Code, Finding
@@ -59,7 +59,7 @@ BUDGET_TOO_SMALL = Code(
 )
 
 
-def noisy_machine(rows: Sequence[Row]) -> Iterator[Finding]:
+def noisy_machine(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     causes = {row["id"]: found for row in rows if (found := _disturbances(row))}
     if not causes:
         return
@@ -72,7 +72,7 @@ def noisy_machine(rows: Sequence[Row]) -> Iterator[Finding]:
     yield NOISY_MACHINE.about(hit, message, "Stop other work, plug in, and run again.", **worst)
 
 
-def unstable_timing(rows: Sequence[Row]) -> Iterator[Finding]:
+def unstable_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     remedy = "Let the machine idle and cool, and add --rounds. Trust the interval, not the figure alone."
     spreads = {row["id"]: spread for row in rows if (spread := _spread(row)) > SPREAD}
     if scattered := [row for row in rows if row["id"] in spreads]:
@@ -92,7 +92,7 @@ def unstable_timing(rows: Sequence[Row]) -> Iterator[Finding]:
             yield UNSTABLE_TIMING.about(slowed, message, remedy, cpu_mhz=[bottom, top])
 
 
-def missed_precision(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
+def missed_precision(record: RunRecord, rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     precision, schedule = record.plan and record.plan.precision, record.schedule
     if not precision or not schedule.rounds or not schedule.rounds_needed:
         return
@@ -151,7 +151,7 @@ def beside_a_server(reading: Contention, server_cpu_s: float | None) -> Contenti
     )
 
 
-def counters_of(row: Row, sample: Reading) -> Contention | None:
+def counters_of(row: SpeedRow, sample: Reading) -> Contention | None:
     """Those of this machine say nothing of a server on another."""
     reading, exchange = sample.trial.contention, getattr(sample.trial.payload, "exchange", None)
     if row.is_served and not parse_address(row.case.model.source).is_loopback:
@@ -159,7 +159,7 @@ def counters_of(row: Row, sample: Reading) -> Contention | None:
     return beside_a_server(reading, exchange.server_cpu_s) if reading and exchange else reading
 
 
-def _disturbances(row: Row) -> dict[str, float]:
+def _disturbances(row: SpeedRow) -> dict[str, float]:
     """By round, so that one disturbed process is not averaged away by quiet ones."""
     found: dict[str, float] = {}
     by_process = defaultdict(list)
@@ -172,23 +172,23 @@ def _disturbances(row: Row) -> dict[str, float]:
     return found
 
 
-def _clocks_mhz(row: Row) -> list[float]:
+def _clocks_mhz(row: SpeedRow) -> list[float]:
     """On a GPU the CPU mostly waits, and its clock says nothing."""
     readings = [sample.trial.contention for sample in row.measured]
     return [reading.cpu_mhz for reading in readings if row.ran_on_cpu and reading and reading.cpu_mhz]
 
 
-def _title(rows: Sequence[Row]) -> str:
+def _title(rows: Sequence[SpeedRow]) -> str:
     return metric_of(main_key(rows[0].kind)).title
 
 
-def _spread(row: Row) -> float:
+def _spread(row: SpeedRow) -> float:
     logs = [math.log(speed) for sample in row.measured if (speed := sample.figures[main_key(row.kind)])]
     is_brief = row.samples and row["output_tokens"] < _FEWEST_TOKENS_FOR_SPREAD
     return deviation(logs) if len(logs) > 2 and not is_brief else 0
 
 
-def _drift(rows: Sequence[Row]) -> float | None:
+def _drift(rows: Sequence[SpeedRow]) -> float | None:
     relative: dict[int, list[float]] = defaultdict(list)
     for row in rows:
         for sample in row.measured:

@@ -37,7 +37,7 @@ class Sample(Reading):
 
 
 @dataclass
-class Row:
+class SpeedRow:
     """`values` is what tables and JSON show; the rest is what it was made from."""
 
     host: Host
@@ -96,7 +96,7 @@ class Row:
         return self.values.get(key)
 
 
-def build_rows(stored: Stored) -> list[Row]:
+def build_rows(stored: Stored) -> list[SpeedRow]:
     record = stored.record
     grouped: dict[tuple[str, str, str, int], list[Trial]] = defaultdict(list)
     counted = "warm-up" if record.schedule.repeats == 0 else "measured"
@@ -125,21 +125,21 @@ def build_rows(stored: Stored) -> list[Row]:
     return rows
 
 
-def group_rows(rows: Iterable[Row], *keys: str) -> list[list[Row]]:
+def group_rows(rows: Iterable[SpeedRow], *keys: str) -> list[list[SpeedRow]]:
     """Rows that agree in the given values, in order of first appearance."""
-    groups: dict[tuple[object, ...], list[Row]] = defaultdict(list)
+    groups: dict[tuple[object, ...], list[SpeedRow]] = defaultdict(list)
     for row in rows:
         groups[tuple(row[key] for key in keys)].append(row)
     return list(groups.values())
 
 
-def one_mode(rows: Iterable[Row]) -> list[Row]:
+def one_mode(rows: Iterable[SpeedRow]) -> list[SpeedRow]:
     """Fixed mode where there are both: its outputs are equally long, and hold the other mode's tokens."""
     alike = group_rows(rows, "host", "case", "workload")
     return [min(own, key=lambda row: row["mode"] != "fixed") for own in alike]
 
 
-def varies(rows: Iterable[Row], key: str) -> bool:
+def varies(rows: Iterable[SpeedRow], key: str) -> bool:
     return len({row[key] for row in rows}) > 1
 
 
@@ -154,10 +154,10 @@ def _build_row(
     names: Mapping[str, str],
     processes: Callable[[str], _Process],
     parts: Sequence[Part],
-) -> Row:
+) -> SpeedRow:
     first = trials[0]
     case, workload = record.cases[first.case_id], record.workloads[first.workload_id]
-    row = Row(record.hosts[first.host_id], first.case_id, case, first.workload_id, workload)
+    row = SpeedRow(record.hosts[first.host_id], first.case_id, case, first.workload_id, workload)
     row.failures = [one.payload for one in unresolved_failures(trials) if isinstance(one.payload, Failure)]
     for trial in trials:
         if isinstance(trial.payload, Generation):
@@ -205,7 +205,7 @@ def _process(trials: Sequence[Trial]) -> _Process:
     return _Process(next((trial.process for trial in trials if trial.process), None), figures)
 
 
-def _settings(row: Row, turn: int) -> dict[str, Any]:
+def _settings(row: SpeedRow, turn: int) -> dict[str, Any]:
     """As asked for; what was left to the runtime, as it chose."""
     case, ran = row.case, row.description or Description(backend="")
     asked = {
@@ -235,7 +235,7 @@ def _settings(row: Row, turn: int) -> dict[str, Any]:
     }
 
 
-def _intervals(row: Row, processes: Sequence[_Process]) -> dict[str, Any]:
+def _intervals(row: SpeedRow, processes: Sequence[_Process]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key in (metric.key for metric in trial_metrics(row.kind) if metric.has_interval):
         values[f"{key}_low"], values[f"{key}_high"] = interval(
@@ -263,10 +263,10 @@ def _middles(metrics: Iterable[Metric], by_process: Sequence[Sequence[Figures]])
     return middles
 
 
-def naming(rows: Sequence[Row], detail: Callable[[Row], str] | None = None) -> str:
+def naming(rows: Sequence[SpeedRow], detail: Callable[[SpeedRow], str] | None = None) -> str:
     several_cases = varies(rows, "case") or varies(rows, "host")
     full, short = (case_namer((row.values for row in rows), short=short) for short in (False, True))
-    by_name: dict[tuple[str, str, str], Row] = {}
+    by_name: dict[tuple[str, str, str], SpeedRow] = {}
     for row in rows:
         by_name.setdefault((row["workload"], row["host"], row["case"]), row)
     # A label that all have is said once.

@@ -17,7 +17,7 @@ from ovbench.analysis.matching import (
 )
 from ovbench.analysis.metrics import headlines
 from ovbench.analysis.names import case_namer, conditions, in_mode, marked, prompt_in_words
-from ovbench.analysis.rows import Row, group_rows
+from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.analysis.statistics import (
     CONFIDENCE,
     SpeedUp,
@@ -43,7 +43,7 @@ class Standing:
     """Holds only the rows of the shared work, if it did that."""
     ranked: bool
     """Whether those rows are the work that the cases share. If not, its figures compare with no other's."""
-    leads: dict[str, Row]
+    leads: dict[str, SpeedRow]
     """For each headline figure, the row that gives it: the first that the cases share, fixed mode first."""
     baseline: "Standing | None" = None
     is_baseline: bool = False
@@ -63,10 +63,10 @@ class Standing:
         return list(dict.fromkeys(code for row in self.side.rows for code in row["warnings"]))
 
     @property
-    def lead(self) -> Row:
+    def lead(self) -> SpeedRow:
         return next(iter(self.leads.values()), self.side.rows[0])
 
-    def at_its_most(self, key: str) -> Row:
+    def at_its_most(self, key: str) -> SpeedRow:
         return max(self.side.rows, key=lambda row: row[key] or 0)
 
     def figure(self, key: str) -> float | None:
@@ -124,7 +124,7 @@ def _place(side: Side) -> tuple[str, str]:
     return side.rows[0]["host"], side.rows[0]["case"]
 
 
-def _work(row: Row) -> Work:
+def _work(row: SpeedRow) -> Work:
     # Another tool's prompts are unknown, so their names do not show that two are the same.
     return (
         row["workload"],
@@ -133,13 +133,13 @@ def _work(row: Row) -> Work:
     )
 
 
-def _measured_alike(rows: Sequence[Row]) -> list[Row]:
+def _measured_alike(rows: Sequence[SpeedRow]) -> list[SpeedRow]:
     """The later turns of a conversation are warm, and are not pooled with the first."""
     first = conditions(rows[0].values)
     return [row for row in rows if conditions(row.values) == first]
 
 
-def _shared_work(groups: Sequence[Sequence[Row]]) -> set[Work]:
+def _shared_work(groups: Sequence[Sequence[SpeedRow]]) -> set[Work]:
     """All that is common to the cases which did the most widely done workload."""
     done = Counter(_work(row) for own in groups for row in own)
     if not done:

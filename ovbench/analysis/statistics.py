@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 from ovbench.analysis.metrics import headlines, metric_of
 
 if TYPE_CHECKING:
-    from ovbench.analysis.rows import Row
+    from ovbench.analysis.rows import SpeedRow
 
 
 CONFIDENCE = 0.95
@@ -25,7 +25,7 @@ Logs = dict[int, dict[int, float]]
 """The logarithm of a figure, by round and repeat."""
 
 
-def values_by_process(row: Row, key: str) -> list[list[float]]:
+def values_by_process(row: SpeedRow, key: str) -> list[list[float]]:
     grouped: dict[str, list[float]] = defaultdict(list)
     for reading in row.readings:
         if value := reading.figures[key]:
@@ -64,7 +64,7 @@ def interval(by_process: Sequence[Sequence[float]]) -> tuple[float | None, float
     return centre / factor, centre * factor
 
 
-def rounds_for_precision(rows: Sequence[Row], precision: float) -> int:
+def rounds_for_precision(rows: Sequence[SpeedRow], precision: float) -> int:
     """By the pilot's spread: when a typical row of the noisiest case will be within `precision`."""
     variances: dict[tuple[str, str], list[float]] = defaultdict(list)
     for row in rows:
@@ -76,7 +76,7 @@ def rounds_for_precision(rows: Sequence[Row], precision: float) -> int:
     return next(enough, MOST_ROUNDS)
 
 
-def relative_reach(row: Row, key: str) -> float | None:
+def relative_reach(row: SpeedRow, key: str) -> float | None:
     """From the row's figure to the farther end of its interval, as a share of the figure."""
     low, high = row[f"{key}_low"], row[f"{key}_high"]
     return max(high / row[key] - 1, 1 - low / row[key]) if low and high else None
@@ -124,7 +124,7 @@ class SpeedUp:
 
 
 def ratio_of(
-    pairs: Sequence[tuple[Row, Row]], key: str, confidence: float, *, paired: bool, alternated: bool
+    pairs: Sequence[tuple[SpeedRow, SpeedRow]], key: str, confidence: float, *, paired: bool, alternated: bool
 ) -> Ratio:
     """B over A, as the geometric mean over the pairs of rows."""
     logs = [(_logs(a, key), _logs(b, key)) for a, b in pairs]
@@ -141,7 +141,7 @@ def ratio_of(
 
 
 def ratio_of_figures(
-    pairs: Sequence[tuple[Row, Row]], key: str, confidence: float, *, paired: bool, alternated: bool
+    pairs: Sequence[tuple[SpeedRow, SpeedRow]], key: str, confidence: float, *, paired: bool, alternated: bool
 ) -> Ratio:
     """The ratio of the rows' own figures. Its interval is that of the rounds, stretched to hold it."""
     ratio = ratio_of(pairs, key, confidence, paired=paired, alternated=alternated)
@@ -197,7 +197,7 @@ def _welch_error(a: Sequence[float], b: Sequence[float]) -> tuple[float, float]:
     return math.sqrt(of_a + of_b), (of_a + of_b) ** 2 / weight if weight else 1
 
 
-def _logs(row: Row, key: str) -> Logs:
+def _logs(row: SpeedRow, key: str) -> Logs:
     logs: Logs = defaultdict(dict)
     for reading in row.readings:
         if value := reading.figures[key]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from rich.cells import cell_len, set_cell_size
 
 from ovbench.analysis.names import case_namer
-from ovbench.analysis.rows import Row, group_rows, varies
+from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.cli.console import as_shown, console, print_json, print_table, print_text
 from ovbench.report.contents import Report
 from ovbench.report.results import Results, analysis_of
@@ -153,7 +153,7 @@ def show_findings(findings: Sequence[Finding], *, stderr: bool = False) -> None:
                 show_paragraph(line, indent=2, stderr=stderr)
 
 
-def _show_answers(rows: Sequence[Row]) -> None:
+def _show_answers(rows: Sequence[SpeedRow]) -> None:
     sampled = [row for row in rows if row["answer"] is not None]
     name_case, answers = case_namer((row.values for row in rows), short=True), {}
     for asked in group_rows(sampled, "prompt_id", "turn"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import headlines
-from ovbench.analysis.rows import Row
+from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.standings import Standing, standings_of
 from ovbench.report.conclusion import conclude
 from ovbench.report.overview import overview_of
@@ -182,7 +182,7 @@ def machine_in_words(host: Host) -> str:
     return _known([host.cpu, cores, memory, host.os, power, *host.instruction_sets]) or "not recorded"
 
 
-def _precisions(rows: Sequence[Row]) -> str:
+def _precisions(rows: Sequence[SpeedRow]) -> str:
     cases: dict[str, dict[str, None]] = defaultdict(dict)
     for row in rows:
         kinds = {"inference": row["inference_precision"], "KV cache": row["kv_precision"]}

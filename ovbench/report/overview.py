@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import further_metrics, main_key, metric_of, speed_metrics
 from ovbench.analysis.names import Values, is_number, marked
-from ovbench.analysis.rows import Row, one_mode
+from ovbench.analysis.rows import SpeedRow, one_mode
 from ovbench.analysis.standings import Standing, lead_in_words
 from ovbench.report.tables import Table, span_column
 from ovbench.schema.axes import AXES, trait_word
@@ -112,7 +112,7 @@ def _lengths(standings: Sequence[Standing]) -> tuple[dict[str, str], int]:
     return headings, len(timed) - len(kept)
 
 
-def _length_name(row: Row) -> str:
+def _length_name(row: SpeedRow) -> str:
     length = row.workload.input_tokens
     return f"{length:,}-token" if row["workload"] == f"in{length}" else excerpt(row["workload"], 24)
 
@@ -122,7 +122,7 @@ def _name(standing: Standing) -> Cell:
     return Cell("case", text, {key: standing.first[key] for key in ("case", "host")})
 
 
-def _cell(row: Row | None, key: str) -> Cell:
+def _cell(row: SpeedRow | None, key: str) -> Cell:
     value, metric = row.values.get(key) if row else None, metric_of(key)
     text = metric.show(value) if value is None or is_number(value) else str(value)
     estimated = row and value is not None and key in row["estimates"]

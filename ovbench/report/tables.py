@@ -10,7 +10,7 @@ from typing import Any
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import metric_of, trial_metrics
 from ovbench.analysis.names import Values, case_namer
-from ovbench.analysis.rows import Row, figures_of, varies
+from ovbench.analysis.rows import SpeedRow, figures_of, varies
 from ovbench.schema.axes import workload_traits
 from ovbench.schema.text import as_cell_text
 from ovbench.schema.trial import Failure, Generation, Imported
@@ -22,7 +22,7 @@ _OUTCOME = dict.fromkeys(("error", "finish_reason", "cache", "clock", "streamed"
 @dataclass(frozen=True)
 class Column:
     heading: str
-    cell: Callable[[Row], str]
+    cell: Callable[[SpeedRow], str]
     numeric: bool = True
 
 
@@ -33,7 +33,7 @@ class Table:
     cells: list[list[str]]
 
 
-def make_table(columns: Sequence[Column], rows: Sequence[Row]) -> Table:
+def make_table(columns: Sequence[Column], rows: Sequence[SpeedRow]) -> Table:
     return Table(
         [column.heading for column in columns],
         [column.numeric for column in columns],
@@ -44,18 +44,18 @@ def make_table(columns: Sequence[Column], rows: Sequence[Row]) -> Table:
 def metric_column(heading: str, key: str) -> Column:
     """An estimate is marked with ~."""
 
-    def cell(row: Row) -> str:
+    def cell(row: SpeedRow) -> str:
         estimated = row[key] is not None and key in row["estimates"]
         return ("~" if estimated else "") + metric_of(key).show(row[key])
 
     return Column(heading, cell)
 
 
-def span_column(rows: Sequence[Row], key: str) -> Column:
+def span_column(rows: Sequence[SpeedRow], key: str) -> Column:
     """A row's interval, or the range of its trials, which is marked where it could be taken for one."""
     among_intervals = any(row["interval_basis"] == "processes" for row in rows)
 
-    def cell(row: Row) -> str:
+    def cell(row: SpeedRow) -> str:
         if row[f"{key}_low"] is None:
             return "-"
         ends = (metric_of(key).show(row[f"{key}_{end}"]) for end in ("low", "high"))
@@ -68,7 +68,7 @@ def text_column(heading: str, key: str) -> Column:
     return Column(heading, lambda row: str(row[key] or "-"), numeric=False)
 
 
-def host_and_case_columns(rows: Sequence[Row], *, always_case: bool = False) -> list[Column]:
+def host_and_case_columns(rows: Sequence[SpeedRow], *, always_case: bool = False) -> list[Column]:
     """Each only where the rows differ in it. A label that several cases share is left out."""
     name = case_namer((row.values | {"host": ""} for row in rows), short=varies(rows, "case"))
     columns = [text_column("host", "host")] if varies(rows, "host") else []

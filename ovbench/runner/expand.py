@@ -15,6 +15,7 @@ from ovbench.models.source import Source
 from ovbench.runner.environments import Interpreter, survey
 from ovbench.runner.exclude import kept_workloads
 from ovbench.runner.kinds import workloads_for
+from ovbench.runner.pipeline import pipeline_for
 from ovbench.schema.address import is_address
 from ovbench.schema.axes import CASE_AXES
 from ovbench.schema.base import content_id
@@ -165,7 +166,7 @@ def _device(typed: str, interpreter: Interpreter, expansion: Expansion) -> str:
 def _keep_the_possible(plan: Plan, cases: Sequence[Case], expansion: Expansion) -> None:
     for case, kept in zip(cases, kept_workloads(plan.exclude, cases, expansion.workloads), strict=True):
         reason = expansion.absent_devices.get((case.python, case.device))
-        reason = reason or registry.pipeline(case.model.kind).why_case_is_impossible(case)
+        reason = reason or pipeline_for(case.model.kind).why_case_is_impossible(case)
         if kept and reason:
             expansion.skips.append(Skip(case, None, reason))
         elif kept:

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 
-from ovbench import registry
 from ovbench.host.memory import available_bytes
 from ovbench.models.estimate import (
     estimated_cache_layout,
@@ -13,6 +12,7 @@ from ovbench.models.estimate import (
 )
 from ovbench.models.source import Source
 from ovbench.runner.expand import Expansion, Skip
+from ovbench.runner.pipeline import pipeline_for
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError, TooLongError
@@ -133,7 +133,7 @@ class Fitter:
     def _fitted(
         self, case: Case, workload: Workload, shape: Shape | InputError, tokens: int | None
     ) -> Shape | InputError:
-        pipeline = registry.pipeline(case.model.kind)
+        pipeline = pipeline_for(case.model.kind)
         reason = pipeline.why_unloadable(case, self._users)
         reason = reason or pipeline.why_workload_is_impossible(case, workload, tokens)
         if reason:
@@ -148,7 +148,7 @@ class Fitter:
     def _why_memory_is_short(self, case: Case, demand: Demand) -> InputError | None:
         if case.model.format == "server":
             return None
-        pipeline = registry.pipeline(case.model.kind)
+        pipeline = pipeline_for(case.model.kind)
         devices = self._expansion.interpreters[case.python].environment.devices
         fix = _FEWER_USERS if self._users else _FEWER_TOKENS
         return pipeline.why_memory_is_short(case, demand, devices, self._available_bytes, fix)

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from ovbench import registry
 from ovbench.models.source import Source
+from ovbench.runner.pipeline import pipeline_for
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import KIND_NAMES, require_alike
@@ -29,11 +30,11 @@ def workloads_for(
     kinds = {typed: sources[typed].kind for _, typed in map(split_label, plan.models)}
     require_alike(kinds)
     first, kind = next(iter(kinds.items()))
-    pipeline = registry.pipeline(kind)
+    pipeline = pipeline_for(kind)
     taken = _FOR_ANY_MODEL.union(*(pipeline.options[one] for one in kinds.values()))
     for key in plan.model_dump(exclude_defaults=True):
         if key not in taken:
-            meant = [name for one, name in KIND_NAMES.items() if key in registry.pipeline(one).options[one]]
+            meant = [name for one, name in KIND_NAMES.items() if key in pipeline_for(one).options[one]]
             raise InputError(
                 f"{first} is {KIND_NAMES[kind]}, and {option_name(key)} is for {' or '.join(meant)}.",
                 "Leave it out.",

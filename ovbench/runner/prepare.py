@@ -4,16 +4,15 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from ovbench import registry
 from ovbench.analysis.findings import CASE_FAILED
 from ovbench.host.memory import available_bytes
 from ovbench.models.estimate import check_makeable, with_estimated_weights
 from ovbench.models.resolve import locate_for, materialize
 from ovbench.models.source import Source
-from ovbench.part import Pipeline
 from ovbench.runner.environments import Interpreter, tokenizer_is_newer
 from ovbench.runner.expand import Expansion, Skip, runtime_for
 from ovbench.runner.fit import Fitter, models_of
+from ovbench.runner.pipeline import Pipeline, pipeline_for
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError, OvbenchError
@@ -259,7 +258,7 @@ class _Preparer:
         if location not in self._shapes:
             self._progress.status(f"checking the inputs against {label}")
             self._worker.call(calls.open_model, Case(label=label, model=model.info), location)
-            pipeline = registry.pipeline(model.info.kind)
+            pipeline = pipeline_for(model.info.kind)
             self._shapes[location] = {
                 key: self._shape(pipeline, workload) for key, workload in workloads.items()
             }

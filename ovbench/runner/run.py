@@ -10,11 +10,11 @@ from ovbench import registry
 from ovbench.host.machine import describe_host
 from ovbench.host.privacy import is_credential
 from ovbench.models.disk import cache_root
-from ovbench.part import Pipeline, ScoringStage
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import Results, read_results
 from ovbench.runner.expand import Expansion, HostFiles, expand, runtime_for
 from ovbench.runner.kinds import prompt_workloads
+from ovbench.runner.pipeline import Pipeline, ScoringStage, pipeline_for
 from ovbench.runner.prepare import PreparedRun, locate_reference, prepare, reference_model
 from ovbench.runner.schedule import Rounds, first_schedule, fit_in_memory_together
 from ovbench.runner.session import Recorder
@@ -82,7 +82,7 @@ class Run:
             )
             self.expansion = expansion
             record = new_record(plan, expansion, request.command)
-            pipeline = registry.pipeline(next(iter(expansion.sources.values())).kind)
+            pipeline = pipeline_for(next(iter(expansion.sources.values())).kind)
             if earlier:
                 from ovbench.runner.resume import check_same_plan, check_same_setup
 

@@ -7,12 +7,12 @@ import random
 import time
 from collections.abc import Callable, Sequence
 
-from ovbench import registry
 from ovbench.analysis.names import case_names
 from ovbench.analysis.rows import build_rows
 from ovbench.analysis.statistics import rounds_for_precision
 from ovbench.devices import kind_of
 from ovbench.host.memory import available_bytes
+from ovbench.runner.pipeline import pipeline_for
 from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.session import CaseSession, Recorder, Slot
 from ovbench.schema.address import is_address
@@ -76,7 +76,7 @@ def _fit_at_once(cases: Sequence[PreparedCase]) -> bool:
     needs = [
         pair
         for each in cases
-        for pair in registry.pipeline(each.case.model.kind).memory_needs(each.case, each.demand).items()
+        for pair in pipeline_for(each.case.model.kind).memory_needs(each.case, each.demand).items()
     ]
     for device in (device for prepared in cases for device in prepared.interpreter.environment.devices):
         on_device = sum(
@@ -193,7 +193,7 @@ class Rounds:
                     self._cool_down()
                     workload = session.prepared.workloads[slot.workload_id]
                     self._show(session.prepared, number, workload.prompt.id)
-                    registry.pipeline(session.prepared.case.model.kind).run_trial(session, slot)
+                    pipeline_for(session.prepared.case.model.kind).run_trial(session, slot)
                 self._slots_done += slot.workload_id in session.prepared.workloads
 
     def _cool_down(self) -> None:

@@ -1,5 +1,6 @@
 """Something that a reader of the figures has to know, and how its kinds are declared."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ Severity = Literal["info", "warning", "error"]
 Symptom = Literal[
     "repeats", "empty", "gibberish", "worse", "fails", "figures", "serving", "quality", "imported"
 ]
+_LINK = re.compile(r"\[([^]]*)]\([^)]*\)")
 _RANK = {"error": 0, "warning": 1, "info": 2}
 
 
@@ -24,6 +26,9 @@ class Finding(Frozen):
     rows: tuple[str, ...] = ()
     """Ids of the rows concerned."""
 
+    def is_of(self, *codes: "Code") -> bool:
+        return any(self.code == code.name for code in codes)
+
 
 @dataclass(frozen=True)
 class Code:
@@ -35,7 +40,7 @@ class Code:
     symptom: Symptom
     cause: str
     cure: str
-    """With `cause`, for the manual. A finding brings a message and a remedy of its own."""
+    """With `cause`, for the manual. It is also the remedy of a finding that brings no better one."""
     bends_timings: bool = True
     """Whether a warning of this kind stands in the way of naming the fastest case."""
     check: str | None = None
@@ -48,19 +53,30 @@ class Code:
         """With another severity than the usual one."""
         return replace(self, severity=severity)
 
-    def finding(self, message: str, remedy: str = "", /, **evidence: Any) -> Finding:
+    @property
+    def remedy(self) -> str:
+        """The cure as plain text, without the manual's Markdown."""
+        return _LINK.sub(r"\1", self.cure).replace("`", "")
+
+    def finding(self, message: str, remedy: str | None = None, /, **evidence: Any) -> Finding:
         return self.about((), message, remedy, **evidence)
 
-    def about(self, rows: Iterable[Any], message: str, remedy: str = "", /, **evidence: Any) -> Finding:
-        """Each of `rows` is a row of any kind, or its id."""
+    def about(
+        self, rows: Iterable[Any], message: str, remedy: str | None = None, /, **evidence: Any
+    ) -> Finding:
+        """Make a finding about these rows, each of which is a row of any kind or its id."""
         return Finding(
             code=self.name,
             severity=self.severity,
             message=message,
             evidence=evidence,
-            remedy=remedy,
+            remedy=self.remedy if remedy is None else remedy,
             rows=tuple(row if isinstance(row, str) else row["id"] for row in rows),
         )
+
+    def among(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Pick out the findings of this kind."""
+        return [finding for finding in findings if finding.is_of(self)]
 
 
 CODES: dict[str, Code] = {}

@@ -103,6 +103,11 @@ class ModelInfo(Frozen):
     exporter_versions: dict[str, str] = {}
 
     @property
+    def runs_in_worker(self) -> bool:
+        """Whether our worker holds the model, so that its memory, libraries and settings are the model's."""
+        return self.format != "server"
+
+    @property
     def needs_prefix_cache(self) -> bool:
         return bool(self.cache_layout and self.cache_layout.needs_prefix_cache)
 

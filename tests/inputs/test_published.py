@@ -9,11 +9,12 @@ import xlsxwriter
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from ovbench import Plan, registry
+from ovbench import Plan
 from ovbench.cli.main import main
 from ovbench.inputs import json_records, prompts
 from ovbench.inputs.prompts import load_prompts
 from ovbench.pipelines.text.workloads import expand_workloads
+from ovbench.runner.pipeline import pipeline_for
 from ovbench.schema.case import Message, Prompt
 from ovbench.schema.errors import InputError, InputWarning
 
@@ -293,7 +294,7 @@ def test_the_plans_options_reach_the_file(load, tmp_path):
     plan = Plan(models="m", prompts=str(file), prompt_field="problem", sample=3, seed=5, mode="eos")
     assert tuple(each.prompt for each in expand_workloads(plan)) == load(NUMBERED, sample=3, seed=5)
     for kind in ("embedding", "reranking"):
-        assert {"prompt_field", "sample", "seed"} <= set(registry.pipeline(kind).options[kind])
+        assert {"prompt_field", "sample", "seed"} <= set(pipeline_for(kind).options[kind])
 
 
 @pytest.mark.parametrize("words", ["--sample 2", "-p Hi --prompt-field a", "--prompts chat --prompt-field a"])

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 
 from ovbench.analysis.metrics import metric_of
-from ovbench.analysis.rows import Row, build_rows
+from ovbench.analysis.rows import SpeedRow, build_rows
 from ovbench.cli.console import print_text
 from ovbench.cli.show import show_findings, show_paragraph, show_table
 from ovbench.features.chat.run import Chat
@@ -135,7 +135,7 @@ class ChatLoop:
             self._say("There has been no turn yet.")
 
 
-def _turn_line(row: Row, room: int | None) -> str:
+def _turn_line(row: SpeedRow, room: int | None) -> str:
     def shown(key: str) -> str:
         return ("~" if key in row["estimates"] else "") + metric_of(key).show(row[key])
 

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ovbench.analysis.rows import Row, build_rows
+from ovbench.analysis.rows import SpeedRow, build_rows
 from ovbench.pipelines.text.run import WARM_UP_TOKENS
 from ovbench.pipelines.text.workloads import opening_messages
 from ovbench.runner.expand import Expansion
@@ -64,7 +64,7 @@ class Chat:
     def close(self) -> None:
         self._session.close()
 
-    def ask(self, question: str, on_text: Callable[[str], None]) -> Row:
+    def ask(self, question: str, on_text: Callable[[str], None]) -> SpeedRow:
         """Raises TooLongError where the context is full. After any error the conversation is as it was."""
         started_at = timestamp()
         try:

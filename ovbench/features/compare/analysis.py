@@ -13,7 +13,7 @@ from ovbench.analysis.differences import (
 )
 from ovbench.analysis.matching import Match, Pair, Side, lengths, without_names, without_uneven_answers
 from ovbench.analysis.metrics import headlines
-from ovbench.analysis.rows import Row, naming
+from ovbench.analysis.rows import SpeedRow, naming
 from ovbench.analysis.statistics import ratio_of_figures, verdict_on, widened_confidence
 from ovbench.features.compare.gate import Comparison, Criteria, Gate, judge
 from ovbench.pipelines.text.findings import first_difference
@@ -73,7 +73,7 @@ class Outcome:
 @dataclass(frozen=True)
 class Compared:
     criteria: Criteria
-    rows: list[Row]
+    rows: list[SpeedRow]
     outcomes: list[Outcome]
     findings: list[Finding]
     gate: Gate | None
@@ -200,7 +200,7 @@ def _facts(side: Side) -> dict[str, str]:
     }
 
 
-def _output(row: Row) -> object:
+def _output(row: SpeedRow) -> object:
     """Text, since two models need not share token ids. A server that forbids end tokens writes other text."""
     is_own = not row["random_weights"] and row["length_forced_by"] != "masked_eos"
     return (row["ranking"] or row["text"]) if is_own else None
@@ -295,5 +295,5 @@ def _sides(matches: Sequence[Match]) -> str:
     return f"{matches[0].a.name} and {matches[0].b.name}{more}"
 
 
-def _rows(matches: Sequence[Match]) -> list[Row]:
+def _rows(matches: Sequence[Match]) -> list[SpeedRow]:
     return list({id(row): row for match in matches for row in (*match.a.rows, *match.b.rows)}.values())

@@ -9,7 +9,7 @@ from pydantic import model_validator
 from ovbench.analysis.matching import Match, without_uneven_answers
 from ovbench.analysis.metrics import headlines, metric_of
 from ovbench.analysis.names import in_mode
-from ovbench.analysis.rows import Row, naming
+from ovbench.analysis.rows import SpeedRow, naming
 from ovbench.analysis.statistics import MARGIN, Verdict
 from ovbench.schema.base import Frozen
 from ovbench.schema.finding import Finding
@@ -72,7 +72,7 @@ def judge(
     compared: Sequence[tuple[Match, Sequence[Comparison]]],
     findings: Sequence[Finding],
     criteria: Criteria,
-    only_in_a: Sequence[Row],
+    only_in_a: Sequence[SpeedRow],
     *,
     b_has_more: bool,
 ) -> Gate:
@@ -115,11 +115,11 @@ def judge(
 
 
 def _lacking(match: Match) -> Iterator[str]:
-    def work(row: Row) -> str:
+    def work(row: SpeedRow) -> str:
         # Another tool has one mode, which answers for both of ours.
         return str(row["workload" if match.imported else "id"])
 
-    partners: dict[str, list[Row]] = defaultdict(list)
+    partners: dict[str, list[SpeedRow]] = defaultdict(list)
     for a, b in match.row_pairs:
         partners[work(a)].append(b)
     measured = [row for row in match.a.rows if row.readings]

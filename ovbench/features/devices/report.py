@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.names import Values
-from ovbench.analysis.rows import Row, varies
+from ovbench.analysis.rows import SpeedRow, varies
 from ovbench.part import Part
 from ovbench.report.contents import Report, Section
 from ovbench.report.tables import Table, host_and_case_columns, make_table, metric_column, text_column
@@ -53,7 +53,7 @@ _METRICS = (
 )
 
 
-def _row_values(row: Row) -> Values:
+def _row_values(row: SpeedRow) -> Values:
     """Reasons for nulls are added only where the host was probed."""
     values: Values = dict.fromkeys(metric.key for metric in _METRICS)
     footprint, limits = row.case.model.footprint, _limits_for(row)
@@ -94,21 +94,21 @@ def _sections(report: Report) -> Iterator[Section]:
         yield Section("Distance from the limit", [_table(limited, rows)], _legend(limited))
 
 
-def _limits_for(row: Row) -> Limits | None:
+def _limits_for(row: SpeedRow) -> Limits | None:
     device = row["execution_device"] or row["device"]
     # One GPU is listed as GPU, and a compiled model calls it GPU.0.
     alike = (one for one in row.host.limits if one.device in (device, str(device).removesuffix(".0")))
     return next((one for one in alike if one.threads in (None, row["threads"])), None)
 
 
-def _is_converted(row: Row) -> bool:
+def _is_converted(row: SpeedRow) -> bool:
     """GenAI widens a GGUF file's K-quants, and a device that infers in 16 bits narrows fp32."""
     weights = row.case.model.weights or ""
     infers_in = row.description.effective.get("INFERENCE_PRECISION_HINT") if row.description else None
     return "_k" in weights or (weights == "fp32" and infers_in in ("f16", "bf16"))
 
 
-def _why_neither(row: Row, limits: Limits | None) -> str | None:
+def _why_neither(row: SpeedRow, limits: Limits | None) -> str | None:
     if not (footprint := row.case.model.footprint):
         return "the model's weights are not known"
     if footprint.has_experts:
@@ -120,7 +120,7 @@ def _why_neither(row: Row, limits: Limits | None) -> str | None:
     return "its device was not probed"
 
 
-def _why_not_decode(row: Row, footprint: Footprint, limits: Limits) -> str | None:
+def _why_not_decode(row: SpeedRow, footprint: Footprint, limits: Limits) -> str | None:
     if _is_converted(row):
         return "the runtime converts these weights, so the bytes that it reads are not known"
     if row.case.speculation:
@@ -130,7 +130,7 @@ def _why_not_decode(row: Row, footprint: Footprint, limits: Limits) -> str | Non
     return None if row["decode_tok_s"] else "there is no decode speed"
 
 
-def _table(rows: Sequence[Row], among: Sequence[Row]) -> Table:
+def _table(rows: Sequence[SpeedRow], among: Sequence[SpeedRow]) -> Table:
     columns = [
         *host_and_case_columns(among),
         text_column("prompt", "workload"),
@@ -143,7 +143,7 @@ def _table(rows: Sequence[Row], among: Sequence[Row]) -> Table:
     return make_table(columns, rows)
 
 
-def _legend(rows: Sequence[Row]) -> str:
+def _legend(rows: Sequence[SpeedRow]) -> str:
     hosts = varies(rows, "host")
     probes = dict.fromkeys(
         f"{row.host.name} " * hosts + _probe_words(limits) for row in rows if (limits := _limits_for(row))

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from ovbench.analysis.rows import Row
+from ovbench.analysis.rows import SpeedRow
 from ovbench.devices import kind_of, resolve_device
 from ovbench.features.doctor.answers import Answer
 from ovbench.features.doctor.examination import Examination
@@ -179,7 +179,7 @@ def for_a_result(request: Request, progress: Progress) -> Request:
     )
 
 
-def _question(row: Row) -> str | None:
+def _question(row: SpeedRow) -> str | None:
     """None where the prompt was more than one question."""
     workload = row.workload
     if row["turn"] > 1 or workload.depth or workload.prompt.history:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.metrics import speed_metrics
 from ovbench.analysis.names import Values
-from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.analysis.rows import SpeedRow, group_rows, naming
 from ovbench.part import Part
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.trial import Imported
@@ -46,7 +46,7 @@ IMPORTED_PROMPT_CACHED = Code(
 )
 
 
-def imported_findings(rows: Sequence[Row]) -> Iterator[Finding]:
+def imported_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     foreign = [row for row in rows if _payloads(row)]
     for own in group_rows(foreign, "source"):
         yield _source(own)
@@ -54,11 +54,11 @@ def imported_findings(rows: Sequence[Row]) -> Iterator[Finding]:
     yield from _maybe_cached(foreign)
 
 
-def _payloads(row: Row) -> list[Imported]:
+def _payloads(row: SpeedRow) -> list[Imported]:
     return [each.trial.payload for each in row.readings if isinstance(each.trial.payload, Imported)]
 
 
-def _source(rows: Sequence[Row]) -> Finding:
+def _source(rows: Sequence[SpeedRow]) -> Finding:
     source = rows[0]["source"]
     *most, last = lacks = _LACKS[source]
     return IMPORTED_RESULT.about(
@@ -72,8 +72,8 @@ def _source(rows: Sequence[Row]) -> Finding:
     )
 
 
-def _false_throughput(rows: Sequence[Row]) -> Iterator[Finding]:
-    def claimed(row: Row) -> float | None:
+def _false_throughput(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    def claimed(row: SpeedRow) -> float | None:
         rates = [each.claimed_tok_s for each in _payloads(row) if each.claimed_tok_s]
         return statistics.median(rates) if rates and row["total_tok_s"] else None
 
@@ -89,7 +89,7 @@ def _false_throughput(rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def _maybe_cached(rows: Sequence[Row]) -> Iterator[Finding]:
+def _maybe_cached(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     if cached := [
         row for row in rows if row["turn"] == 1 and any(one.maybe_cached for one in _payloads(row))
     ]:
@@ -102,7 +102,7 @@ def _maybe_cached(rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def _row_values(row: Row) -> Values:
+def _row_values(row: SpeedRow) -> Values:
     if not (payloads := _payloads(row)):
         return {}
     reasons = {key: f"{row['source']} does not report it" for key in speed_metrics() if row[key] is None}

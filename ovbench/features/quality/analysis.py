@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.names import Values, case_names
-from ovbench.analysis.rows import Row
+from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.standings import Standing
 from ovbench.features.quality import metrics
 from ovbench.schema.axes import NAMED_PROPERTIES, case_traits
@@ -84,7 +84,7 @@ def scores_by_row(stored: Stored) -> dict[str, list[Trial]]:
 
 
 def put_beside_speed(
-    quality: Sequence[Values], findings: list[Finding], rows: Sequence[Row]
+    quality: Sequence[Values], findings: list[Finding], rows: Sequence[SpeedRow]
 ) -> list[Finding]:
     """Copies each case's quality into its speed rows, and points the findings at those."""
     by_case = {(row["host"], row["case"]): row for row in quality}

@@ -132,7 +132,7 @@ def _missing_scores(record: RunRecord, scored: _Scored) -> Iterator[Finding]:
         what = dict.fromkeys(_SCORE_NAMES.get(one.kind, f"score on {one.name}") for _, one in hits)
         message = f"There is no {' or '.join(what)} for {listed(cases.values())}: {reason}"
         if failed:
-            yield CASE_FAILED.about(cases, message, stage="score")
+            yield CASE_FAILED.about(cases, message, "", stage="score")
         else:
             yield NOT_SCORED.about(cases, message, "Those figures are null. The others hold.")
 

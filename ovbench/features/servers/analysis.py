@@ -6,7 +6,7 @@ from typing import Any
 from ovbench.analysis.findings import SETTING_CHANGED
 from ovbench.analysis.metrics import PROCESS_METRICS
 from ovbench.analysis.names import Values
-from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.analysis.rows import SpeedRow, group_rows, naming
 from ovbench.part import Part
 from ovbench.pipelines.text.analysis import null_reasons
 from ovbench.pipelines.text.checks.tokens import END_TOKEN_NOT_STOP
@@ -56,7 +56,7 @@ REPETITION_CUT = Code(
 _MOST_CLOSING_TOKENS = 2
 
 
-def server_findings(rows: Sequence[Row]) -> Iterator[Finding]:
+def server_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     for own in group_rows((row for row in rows if row.is_served), "host", "case"):
         yield from _cache_hits(own)
         first_turns = [row for row in own if row["turn"] == 1 and not row.workload.interactive]
@@ -123,7 +123,7 @@ def repetition_cut(rows: Sequence[Any], named: str, text: str) -> Finding:
     )
 
 
-def _repeating_text(row: Row) -> str | None:
+def _repeating_text(row: SpeedRow) -> str | None:
     """Return the text of an output that the server cut for repeating, if the row has one."""
     for generation in (row.as_written, *(sample.generation for sample in row.samples)):
         if generation and generation.outputs[0].finish_reason == "repetition":
@@ -131,12 +131,12 @@ def _repeating_text(row: Row) -> str | None:
     return None
 
 
-def _missed_end(rows: Sequence[Row]) -> Iterator[Finding]:
+def _missed_end(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     served = rows[0].description and rows[0].description.server
     if not served or served.turn_end_token_id is None:
         return
 
-    def turn_ends_at(row: Row) -> int | None:
+    def turn_ends_at(row: SpeedRow) -> int | None:
         generation = row.shown
         output = generation.outputs[0]
         if not generation.templated or hides_its_end(generation):
@@ -161,11 +161,11 @@ def _missed_end(rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
+def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     """A later turn may reuse the turn before it, but not its own self from an earlier repeat."""
     held = {(row.workload_id, row["turn"] + 1): row["input_tokens"] + row["output_tokens"] for row in rows}
 
-    def cached(row: Row) -> int:
+    def cached(row: SpeedRow) -> int:
         return max(
             (each.generation.exchange and each.generation.exchange.cached_tokens) or 0 for each in row.samples
         )
@@ -185,8 +185,8 @@ def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
         yield PREFIX_CACHE_HIT.about(hit, message, remedy, cached_tokens=[*map(cached, hit)])
 
 
-def _other_length(rows: Sequence[Row]) -> Iterator[Finding]:
-    def asked(row: Row) -> int:
+def _other_length(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    def asked(row: SpeedRow) -> int:
         return (row.workload.input_tokens or 0) + row.workload.depth
 
     if other := [row for row in rows if row.workload.input_tokens and row["input_tokens"] != asked(row)]:
@@ -196,13 +196,13 @@ def _other_length(rows: Sequence[Row]) -> Iterator[Finding]:
         yield SETTING_CHANGED.about(other, message, remedy, key="input_tokens")
 
 
-def _forced(rows: Sequence[Row]) -> Iterator[Finding]:
+def _forced(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     natural = {(row["workload"], row["turn"]): row for row in rows if row["mode"] == "eos"}
 
-    def twin(row: Row) -> Row | None:
+    def twin(row: SpeedRow) -> SpeedRow | None:
         return natural.get((row["workload"], row["turn"]))
 
-    def parting(row: Row) -> str:
+    def parting(row: SpeedRow) -> str:
         if not (other := twin(row)):
             return "end unknown"
         ended = f"ended at token {other.shown.outputs[0].token_count} in eos mode"
@@ -230,7 +230,7 @@ def _forced(rows: Sequence[Row]) -> Iterator[Finding]:
         yield FORCED_LENGTH.about(forced, message, remedy, by=forced[0]["length_forced_by"])
 
 
-def _row_values(row: Row) -> Values:
+def _row_values(row: SpeedRow) -> Values:
     if not row.is_served:
         return {}
     of_the_worker = ("generation_peak_rss_mb", "device_memory_mb", "joules_per_token")

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ovbench.analysis.noise import NOISY_MACHINE, UNSTABLE_TIMING, counters_of, disturbances, told
-from ovbench.analysis.rows import Row, group_rows
+from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.analysis.statistics import MARGIN
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import Stored
@@ -44,7 +44,7 @@ class Moment(NamedTuple):
 class Course:
     """The measured trials of one process, and the rows that they belong to."""
 
-    rows: Sequence[Row]
+    rows: Sequence[SpeedRow]
     moments: Sequence[Moment]
 
     @cached_property
@@ -93,10 +93,10 @@ def _is_timed(trial: Trial) -> bool:
     return trial.phase == "measured" and trial.payload.kind == "generation"
 
 
-def courses_of(rows: Sequence[Row]) -> Iterator[Course]:
+def courses_of(rows: Sequence[SpeedRow]) -> Iterator[Course]:
     """Yield one course for each process. A conversation or an isolated prompt has its own."""
     for case_rows in group_rows([row for row in rows if row.samples], "host", "case"):
-        by_process: dict[str, list[Row]] = defaultdict(list)
+        by_process: dict[str, list[SpeedRow]] = defaultdict(list)
         for row in case_rows:
             by_process[row.samples[0].trial.process_id].append(row)
         for process_rows in by_process.values():
@@ -142,7 +142,7 @@ def _speed(moments: Sequence[Moment]) -> float:
     return statistics.median(moment.speed for moment in moments)
 
 
-def _moments(rows: Sequence[Row]) -> list[Moment]:
+def _moments(rows: Sequence[SpeedRow]) -> list[Moment]:
     by_row = [row.samples for row in rows]
     first = min((one.trial for own in by_row for one in own), key=lambda trial: trial.started_at)
     timed = [[(one, speed) for one in own if (speed := one.figures["decode_tok_s"])] for own in by_row]

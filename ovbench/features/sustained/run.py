@@ -5,7 +5,7 @@ import itertools
 import random
 from collections.abc import Sequence
 
-from ovbench import registry
+from ovbench.runner.pipeline import pipeline_for
 from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.schedule import Rounds
 from ovbench.runner.session import CaseSession, Slot
@@ -24,7 +24,7 @@ class Sustained(Rounds):
             first, name = None, self._names[prepared.case_id]
             self._progress.status(f"{name}, loading")
             for done, slot in enumerate(filter(session.is_missing, slots), start=1):
-                registry.pipeline(prepared.case.model.kind).run_trial(session, slot)
+                pipeline_for(prepared.case.model.kind).run_trial(session, slot)
                 trial = self._recorder.last
                 spent_s = _span_s(first := first or trial, trial)
                 if trial.payload.kind == "failure" or (

@@ -6,7 +6,7 @@ from typing import Literal
 
 from ovbench.analysis.metrics import headlines
 from ovbench.analysis.noise import BUDGET_TOO_SMALL
-from ovbench.analysis.rows import Row
+from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.statistics import CONFIDENCE, SpeedUp, ratio_of, speed_up_of
 from ovbench.features.tune.candidates import Baseline, Candidate, Rejection, arithmetic, assess, prompt_turn
 from ovbench.schema.finding import Code, Finding
@@ -44,7 +44,7 @@ class Outcome:
     """What the final rounds found wrong with the choice."""
     winner: Literal["tuned", "defaults"] | None = None
     """None where the run has not come so far."""
-    winning_row: Row | None = None
+    winning_row: SpeedRow | None = None
 
     @property
     def choice(self) -> Candidate | None:
@@ -78,7 +78,7 @@ def without_the_search(stored: Stored) -> Stored:
     return Stored(record.model_copy(update={"model_findings": about_shown}), tuple(trials))
 
 
-def outcome_of(stored: Stored, rows: Sequence[Row]) -> Outcome:
+def outcome_of(stored: Stored, rows: Sequence[SpeedRow]) -> Outcome:
     """`rows` are those without the search."""
     tuning = stored.record.tuning
     assert tuning
@@ -121,7 +121,7 @@ def tuning_findings(tuned: Outcome, record: RunRecord) -> Iterator[Finding]:
 
 
 def _gains(
-    usual: Sequence[Row], ours: Sequence[Row], baseline: Baseline, record: RunRecord
+    usual: Sequence[SpeedRow], ours: Sequence[SpeedRow], baseline: Baseline, record: RunRecord
 ) -> Iterator[tuple[str, Gain]]:
     assert record.tuning
     theirs = {prompt_turn(row): row for row in usual if prompt_turn(row) in baseline.counted}

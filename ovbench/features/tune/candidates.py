@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ovbench.analysis.metrics import Figures, metric_of
-from ovbench.analysis.rows import Row, build_rows
+from ovbench.analysis.rows import SpeedRow, build_rows
 from ovbench.features.quality.metrics import text_figures
 from ovbench.pipelines.text.findings import broken_output
 from ovbench.schema.axes import RECIPE_KEYS, Traits, case_traits
@@ -84,14 +84,14 @@ def arithmetic(changes: Changes) -> Changes:
     return frozenset(change for change in changes if change[0] not in _SAME_PROBABILITIES)
 
 
-def prompt_turn(row: Row) -> PromptTurn:
+def prompt_turn(row: SpeedRow) -> PromptTurn:
     return row.workload_id, row["turn"]
 
 
 class Baseline:
     """The defaults' speed and text on each prompt, by which every candidate is judged."""
 
-    def __init__(self, rows: Iterable[Row], key: str) -> None:
+    def __init__(self, rows: Iterable[SpeedRow], key: str) -> None:
         self._key = key
         self._rows = {prompt_turn(row): row for row in rows if row.samples}
         timed = {turn: row for turn, row in self._rows.items() if row[key]}
@@ -109,7 +109,7 @@ class Baseline:
         log = math.log(value / self.counted[turn][self._key])
         return log if metric_of(self._key).better == "higher" else -log
 
-    def fault(self, rows: Sequence[Row]) -> Rejection | None:
+    def fault(self, rows: Sequence[SpeedRow]) -> Rejection | None:
         if failures := [failure for row in rows for failure in row.failures]:
             return Rejection("failed", failures[0].message, inherited=True)
         for row in rows:
@@ -128,7 +128,7 @@ def assess(stored: Stored) -> tuple[Baseline, dict[str, Candidate]]:
         for key, case in record.cases.items()
         if key not in finalists
     }
-    rows: dict[str, list[Row]] = defaultdict(list)
+    rows: dict[str, list[SpeedRow]] = defaultdict(list)
     for row in build_rows(stored):
         rows[row.case_id].append(row)
     scores = {
@@ -148,7 +148,7 @@ def assess(stored: Stored) -> tuple[Baseline, dict[str, Candidate]]:
     return baseline, candidates
 
 
-def _gains(rows: Sequence[Row], baseline: Baseline) -> tuple[float, ...]:
+def _gains(rows: Sequence[SpeedRow], baseline: Baseline) -> tuple[float, ...]:
     by_round: dict[int, list[float]] = defaultdict(list)
     for row in rows:
         for sample in row.samples:
@@ -157,14 +157,14 @@ def _gains(rows: Sequence[Row], baseline: Baseline) -> tuple[float, ...]:
     return tuple(map(statistics.fmean, by_round.values()))
 
 
-def _loops(row: Row) -> bool:
+def _loops(row: SpeedRow) -> bool:
     return any(
         sample.figures["answer_loop_period"] or (sample.figures["answer_repeat_4gram"] or 0) > _MOSTLY_REPEATS
         for sample in row.samples
     )
 
 
-def _degeneration(row: Row, usual: Row) -> Rejection | None:
+def _degeneration(row: SpeedRow, usual: SpeedRow) -> Rejection | None:
     """What the defaults do too is no fault of a candidate."""
     where = f'its answer to "{row["workload"]}"'
     if broken_output(usual.samples[0].generation.outputs[0]):

@@ -8,7 +8,7 @@ from typing import Any
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import metric_of
-from ovbench.analysis.rows import Row
+from ovbench.analysis.rows import SpeedRow
 from ovbench.features.tune.analysis import Gain, Outcome, outcome_of, tuning_findings, without_the_search
 from ovbench.features.tune.candidates import Candidate, Changes, arithmetic, as_settings
 from ovbench.part import Part
@@ -41,7 +41,7 @@ def tuning_conclusion(tuned: Outcome, *, disturbed: bool) -> list[str]:
     ]
 
 
-def pipeline_code(row: Row, location: str) -> str | None:
+def pipeline_code(row: SpeedRow, location: str) -> str | None:
     """From what the worker gave to LLMPipeline. Every value is written as a literal."""
     if not (ran := row.description):
         return None

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from ovbench.analysis.rows import Row, build_rows
+from ovbench.analysis.rows import SpeedRow, build_rows
 from ovbench.features.tune.candidates import LOOKUP, Baseline, Changes, assess, changes_of
 from ovbench.features.tune.report import setting_words
 from ovbench.features.tune.search import DEFAULTS, Search, Step
@@ -183,7 +183,7 @@ class Tuner:
             trial.workload_id in self._record.exams for trial in self._trials_of(self._tuning.defaults_id)
         )
 
-    def _rows_of(self, case_id: str) -> list[Row]:
+    def _rows_of(self, case_id: str) -> list[SpeedRow]:
         return build_rows(Stored(self._record, self._trials_of(case_id)))
 
     def _cost_s(self, step: Step | None) -> float:
@@ -254,7 +254,7 @@ def _is_lost(trials: Sequence[Trial], baseline: Baseline | None) -> bool:
     return any(map(_failed, trials)) or (len(gains) > 1 and statistics.fmean(gains) < _HOPELESS_GAIN)
 
 
-def _restated_defaults(row: Row, space: Iterable[Changes]) -> set[Changes]:
+def _restated_defaults(row: SpeedRow, space: Iterable[Changes]) -> set[Changes]:
     """The candidates that ask this row's device for what it chose by itself, and so have a plainer twin."""
     if not (ran := row.description):
         return set()

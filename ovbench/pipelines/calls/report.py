@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from ovbench.analysis.metrics import Headline, Metric, memory_metric, metric_of
 from ovbench.analysis.names import Values, flat
-from ovbench.analysis.rows import Row, varies
+from ovbench.analysis.rows import SpeedRow, varies
 from ovbench.report.contents import Report, Section, caption
 from ovbench.report.tables import (
     Column,
@@ -38,7 +38,7 @@ NO_GENERATION: Values = {**dict.fromkeys(("mode", "max_new_tokens", "kv_precisio
 """In place of a workload's defaults, which are a language model's."""
 
 
-def span(key: str, rows: Sequence[Row]) -> str:
+def span(key: str, rows: Sequence[SpeedRow]) -> str:
     return metric_of(key).show_range([row[key] for row in rows if row[key] is not None])
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import Figures, Metric, metric_of
 from ovbench.analysis.names import Values, case_namer
-from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.analysis.rows import SpeedRow, group_rows, naming
 from ovbench.analysis.standings import Standing
 from ovbench.part import Part
 from ovbench.pipelines.calls.report import DEVICE_MEMORY, LATENCY, NO_GENERATION, charts, span, speed_section
@@ -118,11 +118,11 @@ def _figures(trial: Trial) -> Figures:
     return {metric.key: metric.formula(trial.payload) for metric in _METRICS if is_ours}
 
 
-def _payloads(row: Row) -> list[Retrieval]:
+def _payloads(row: SpeedRow) -> list[Retrieval]:
     return [one.trial.payload for one in row.readings if isinstance(one.trial.payload, Retrieval)]
 
 
-def _row_values(row: Row) -> Values:
+def _row_values(row: SpeedRow) -> Values:
     if row.kind == "embedding":
         pooling = row.description and row.description.pooling
         return NO_GENERATION | {"pipeline": "TextEmbeddingPipeline", "pooling": pooling}
@@ -131,7 +131,7 @@ def _row_values(row: Row) -> Values:
     return NO_GENERATION | {"pipeline": "TextRerankPipeline", "ranking": ranking, "answer": best}
 
 
-def _difference(row: Row) -> str:
+def _difference(row: SpeedRow) -> str:
     if any(
         one.ranking and one.reference_ranking and one.ranking[0] != one.reference_ranking[0]
         for one in _payloads(row)
@@ -143,7 +143,7 @@ def _difference(row: Row) -> str:
     return f"{row['rank_agreement']:.0%} of the pairs agree" if is_low else ""
 
 
-def _cut(row: Row) -> str:
+def _cut(row: SpeedRow) -> str:
     """Say from which length to which the row's text was cut. Empty if it was read whole."""
     for calls in _payloads(row):
         if calls.uncut_tokens:
@@ -151,7 +151,7 @@ def _cut(row: Row) -> str:
     return ""
 
 
-def _length_findings(case_rows: Sequence[Row]) -> Iterator[Finding]:
+def _length_findings(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     description = case_rows[0].description
     if not (description and description.max_seq_length):
         return
@@ -167,7 +167,7 @@ def _length_findings(case_rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def _findings(rows: Sequence[Row]) -> Iterator[Finding]:
+def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     for own in group_rows(rows, "host", "case"):
         if broken := [row for row in own if any(one.is_degenerate for one in _payloads(row))]:
             message = f"The output for {naming(broken)} is not a number, or is the same throughout."
@@ -232,7 +232,7 @@ def _sections(report: Report) -> Iterator[Section]:
 def _rankings(analysed: Analysed) -> Iterator[Asked]:
     name = case_namer(row.values for row in analysed.rows)
 
-    def written(row: Row) -> Written:
+    def written(row: SpeedRow) -> Written:
         lines = (
             f"{at}: {excerpt(row.workload.documents[at], 120)}" for at in row["ranking"][:_DOCUMENTS_SHOWN]
         )

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 from ovbench.devices import EXACT, kind_of
 from ovbench.inputs.prompts import has_field, load_prompts
-from ovbench.part import Pipeline
 from ovbench.pipelines.calls.run import run_call
 from ovbench.pipelines.retrieval import worker as retrieval
 from ovbench.pipelines.retrieval.memory import memory_needs, why_memory_is_short
+from ovbench.runner.pipeline import Pipeline
 from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.session import CaseSession, Slot
 from ovbench.schema.backend import Demand, Shape

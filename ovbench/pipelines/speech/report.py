@@ -8,7 +8,7 @@ from pathlib import PurePath
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import Figures, Metric
 from ovbench.analysis.names import Values, case_namer
-from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.analysis.rows import SpeedRow, group_rows, naming
 from ovbench.analysis.standings import Standing
 from ovbench.part import Part
 from ovbench.pipelines.calls.report import DEVICE_MEMORY, LATENCY, NO_GENERATION, charts, span, speed_section
@@ -91,7 +91,7 @@ def _figures(trial: Trial) -> Figures:
     return {metric.key: metric.formula(trial.payload) for metric in _METRICS if is_ours}
 
 
-def _usual_transcription(row: Row) -> Transcription | None:
+def _usual_transcription(row: SpeedRow) -> Transcription | None:
     """Choose a trial that has the row's most frequent text."""
     payloads = [reading.trial.payload for reading in row.readings]
     transcriptions = [payload for payload in payloads if isinstance(payload, Transcription)]
@@ -101,7 +101,7 @@ def _usual_transcription(row: Row) -> Transcription | None:
     return next(heard for heard in transcriptions if heard.text == text)
 
 
-def _row_values(row: Row) -> Values:
+def _row_values(row: SpeedRow) -> Values:
     workload = row.workload
     values = NO_GENERATION | {"pipeline": "WhisperPipeline", "language": workload.language}
     values |= dict.fromkeys(("text", "answer", "loop_period", "wer_unit"))
@@ -119,7 +119,7 @@ def _row_values(row: Row) -> Values:
     return values
 
 
-def _fault(row: Row) -> str:
+def _fault(row: SpeedRow) -> str:
     """Say why the row's text cannot be right. The result is empty if it can."""
     heard = _usual_transcription(row)
     if heard is None or row["wer"] == 0:
@@ -143,7 +143,7 @@ def _clock(seconds: float) -> str:
     return f"{minutes}:{rest:02}"
 
 
-def _findings(rows: Sequence[Row]) -> Iterator[Finding]:
+def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     for case_rows in group_rows(rows, "host", "case"):
         if wrong := list(filter(_fault, case_rows)):
             message = f"The text cannot be right for {naming(wrong, _fault)}."
@@ -164,7 +164,7 @@ def _speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
     yield f"{sentence}."
 
 
-def _errors_heading(rows: Sequence[Row]) -> str:
+def _errors_heading(rows: Sequence[SpeedRow]) -> str:
     units = {row["wer_unit"] for row in rows}
     if "character" not in units:
         return "word errors"

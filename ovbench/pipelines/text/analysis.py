@@ -7,13 +7,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import metric_of, speed_metrics
 from ovbench.analysis.names import Values, case_namer, conditions, prompt_in_words
-from ovbench.analysis.rows import Row, varies
+from ovbench.analysis.rows import SpeedRow, varies
 from ovbench.analysis.standings import Standing
 from ovbench.pipelines.text.metrics import REPETITION_KEYS, estimated_keys, repetition_figures
 from ovbench.pipelines.text.structured import valid_share
 
 
-def row_values(row: Row) -> Values:
+def row_values(row: SpeedRow) -> Values:
     reasons = {
         "device_memory_mb": "it ran on the CPU"
         if row.ran_on_cpu
@@ -31,13 +31,13 @@ def row_values(row: Row) -> Values:
     }
 
 
-def null_reasons(row: Row, reasons: Mapping[str, str]) -> dict[str, str]:
+def null_reasons(row: SpeedRow, reasons: Mapping[str, str]) -> dict[str, str]:
     return {
         key: why if row.samples else "no trial finished" for key, why in reasons.items() if row[key] is None
     }
 
 
-def _outcome(row: Row) -> Values:
+def _outcome(row: SpeedRow) -> Values:
     if not row.samples:
         return dict.fromkeys(("finish_reason", "cache", "streamed", "clock", "templated", "text", "answer"))
     generation, caches = row.shown, {sample.generation.cache for sample in row.samples}
@@ -54,7 +54,7 @@ def _outcome(row: Row) -> Values:
     }
 
 
-def _method(row: Row) -> Values:
+def _method(row: SpeedRow) -> Values:
     """What a reader must know before setting these figures beside another row's."""
     if not row.samples:
         return {
@@ -78,14 +78,14 @@ def _method(row: Row) -> Values:
     }
 
 
-def _estimates(row: Row) -> list[str]:
+def _estimates(row: SpeedRow) -> list[str]:
     keys = {key for sample in row.samples for key in estimated_keys(sample.generation)}
     return [key for key in speed_metrics() if key in keys and row[key] is not None]
 
 
 def speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
     """Ranges over its rows, since there is nothing to compare it with."""
-    alike: dict[tuple[str, ...], list[Row]] = defaultdict(list)
+    alike: dict[tuple[str, ...], list[SpeedRow]] = defaultdict(list)
     for row in analysed.rows_of_case(standing.first):
         if row.readings:
             alike[conditions(row.values)].append(row)
@@ -125,7 +125,7 @@ def loops_in_words(analysed: Analysed) -> Iterator[str]:
         )
 
 
-def _span(key: str, rows: Sequence[Row]) -> str:
+def _span(key: str, rows: Sequence[SpeedRow]) -> str:
     values = [row[key] for row in rows if row[key] is not None]
     about = "an estimated " * any(key in row["estimates"] for row in rows)
     return about + metric_of(key).show_range(values) if values else ""

@@ -22,7 +22,7 @@ from ovbench.analysis.names import (
     prompt_in_words,
     some_are_warned,
 )
-from ovbench.analysis.rows import Row, group_rows, one_mode, varies
+from ovbench.analysis.rows import SpeedRow, group_rows, one_mode, varies
 from ovbench.pipelines.text.metrics import gaps_ms, hides_its_end, repetition_units
 from ovbench.pipelines.text.repetition import repeat_flags
 from ovbench.report.charts.against import case_keys, series_legend, trend_chart, words
@@ -87,7 +87,7 @@ def text_charts(report: Report) -> Iterator[tuple[str, Chart | None]]:
     yield "memory", memory_chart(rows, line)
 
 
-def _lengths_vary(rows: Sequence[Row]) -> bool:
+def _lengths_vary(rows: Sequence[SpeedRow]) -> bool:
     """Within a case, since two tokenizers give one prompt two lengths."""
     if len({row.workload.input_tokens for row in rows} - {None}) > 1:
         return True
@@ -95,11 +95,11 @@ def _lengths_vary(rows: Sequence[Row]) -> bool:
     return any(lengths and max(lengths) >= 2 * min(lengths) for lengths in by_case)
 
 
-def _threads_vary(rows: Sequence[Row]) -> bool:
+def _threads_vary(rows: Sequence[SpeedRow]) -> bool:
     return any(len({row["threads"] for row in own} - {None}) > 1 for own in group_rows(rows, "host", "label"))
 
 
-def _two_axes(rows: Sequence[Row], points: Sequence[Values], line: str) -> Chart | None:
+def _two_axes(rows: Sequence[SpeedRow], points: Sequence[Values], line: str) -> Chart | None:
     """Of the pairs of axes that were swept as a grid, the one with the most cells."""
     # Prompts that merely differ in length are no axis.
     synthetic = all(row.workload.input_tokens and not row["depth"] for row in rows)
@@ -125,7 +125,7 @@ def _two_axes(rows: Sequence[Row], points: Sequence[Values], line: str) -> Chart
     return chart.titled(f"{metric.title} is best at {words(best, [y, x])}: {metric.show_range([best[key]])}")
 
 
-def speed_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+def speed_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     if len(rows) < 2:
         return None
     every = [own for alike in group_rows(rows, "workload") for own in group_rows(alike, "host", "case")]
@@ -172,7 +172,7 @@ def speed_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     return bar_chart(title, [caption, " ".join(filter(None, notes))], names, panels, legend)
 
 
-def _particulars(row: Row) -> list[str]:
+def _particulars(row: SpeedRow) -> list[str]:
     length = (
         [f"{row['input_tokens']:,.0f} tokens"]
         if row["input_tokens"] and not row.workload.input_tokens
@@ -181,11 +181,11 @@ def _particulars(row: Row) -> list[str]:
     return [*length, *conditions(row.values)]
 
 
-def _row_bar(row: Row, key: str, colour: str) -> Bar:
+def _row_bar(row: SpeedRow, key: str, colour: str) -> Bar:
     return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], estimated=key in row["estimates"])
 
 
-def token_latency_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+def token_latency_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     timed = [row for row in rows if row.samples and gaps_ms(row.samples[0].generation)]
     tpot = metric_of("tpot_ms").show_range([row["tpot_ms"] for row in timed if row["tpot_ms"]])
     guessed = any(row.case.speculation for row in timed)
@@ -199,7 +199,7 @@ def token_latency_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     )
 
 
-def repetition_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+def repetition_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     rows = [row for row in rows if row.samples and row["output_tokens"] > 1]
     if not any(row["repeat_4gram"] for row in rows):
         return None
@@ -218,7 +218,7 @@ def repetition_chart(rows: Sequence[Row], caption: str) -> Chart | None:
     return _panels(f"Repetition along the output: {finding}", captions, rows, _repetition, unit, top=104)
 
 
-def _latency(row: Row) -> Curve:
+def _latency(row: SpeedRow) -> Curve:
     generations = [sample.generation for sample in row.samples]
     first = generations[0]
     alike = [gaps for one in generations if one.step_tokens == first.step_tokens and (gaps := gaps_ms(one))]
@@ -227,7 +227,7 @@ def _latency(row: Row) -> Curve:
     return np.cumsum(gained)[1:], np.median(alike, axis=0) / gained[1:]
 
 
-def _repetition(row: Row) -> Curve:
+def _repetition(row: SpeedRow) -> Curve:
     flags = repeat_flags(repetition_units(row.shown.outputs[0]))
     ends = np.arange(1, len(flags) + 1)
     repeated = np.convolve(flags or [False], np.ones(REPETITION_WINDOW))[: len(flags)]
@@ -238,8 +238,8 @@ def _repetition(row: Row) -> Curve:
 def _panels(
     title: str,
     captions: Sequence[str],
-    rows: Sequence[Row],
-    curve: Callable[[Row], Curve],
+    rows: Sequence[SpeedRow],
+    curve: Callable[[SpeedRow], Curve],
     unit: str,
     top: float | None = None,
 ) -> Chart | None:
@@ -249,7 +249,7 @@ def _panels(
     rows = rows if one_case else one_mode(rows)
     name_case = case_namer((row.values for row in rows), short=True)
 
-    def series(row: Row) -> str:
+    def series(row: SpeedRow) -> str:
         return marked(MODE_NAMES[row["mode"]] if one_case else name_case(row.values), method(row.values))
 
     every = group_rows(rows, "workload")
@@ -285,13 +285,13 @@ def _draw_lines(axes: Axes, curves: Sequence[tuple[Curve, int]]) -> None:
         axes.plot(positions, values, **style)
 
 
-def _ends(rows: Sequence[Row]) -> list[int]:
+def _ends(rows: Sequence[SpeedRow]) -> list[int]:
     """Where the answers end, if there are few enough places to mark."""
     ends = sorted({row["end_token_at"] for row in rows if row["end_token_at"]})
     return ends if len(ends) <= _MOST_ENDS else []
 
 
-def _mark_ends(axes: Axes, rows: Sequence[Row], width: int, *, shade_tail: bool) -> None:
+def _mark_ends(axes: Axes, rows: Sequence[SpeedRow], width: int, *, shade_tail: bool) -> None:
     longest, ends = max(row["output_tokens"] for row in rows), _ends(rows)
     for end in ends:
         axes.axvline(end, color=INK, linestyle=":", linewidth=1.2)

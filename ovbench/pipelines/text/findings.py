@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from ovbench.analysis.rows import Row, group_rows, naming
+from ovbench.analysis.rows import SpeedRow, group_rows, naming
 from ovbench.models.recipe import as_options
 from ovbench.pipelines.text.prompting import SHORTEST_REQUEST
 from ovbench.pipelines.text.structured import invalid_json
@@ -115,7 +115,7 @@ WARM_UP_ONLY = Code(
 )
 
 
-def text_findings(rows: Sequence[Row]) -> Iterator[Finding]:
+def text_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     sampled = [row for row in rows if row.samples]
     judged = [row for row in sampled if not row.case.model.has_random_weights]
     yield from _random_weights([row for row in sampled if row.case.model.has_random_weights])
@@ -131,8 +131,8 @@ def text_findings(rows: Sequence[Row]) -> Iterator[Finding]:
     yield from _warm_up_only(rows)
 
 
-def _impossible_timing(rows: Sequence[Row]) -> Iterator[Finding]:
-    def why(row: Row) -> str:
+def _impossible_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    def why(row: SpeedRow) -> str:
         return next(filter(None, (why_steps_are_wrong(sample.generation) for sample in row.samples)), "")
 
     if wrong := list(filter(why, rows)):
@@ -140,7 +140,7 @@ def _impossible_timing(rows: Sequence[Row]) -> Iterator[Finding]:
         yield IMPOSSIBLE_TIMING.about(wrong, message, "Use e2e_ms, which ovbench timed itself.")
 
 
-def _wrong_positions(rows: Sequence[Row]) -> Iterator[Finding]:
+def _wrong_positions(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     # With SDPA, GenAI 2026.4 counts the prompt of this one family from 1, and its answer from 0.
     shifted = []
     for row in rows:
@@ -156,7 +156,7 @@ def _wrong_positions(rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def _random_weights(rows: Sequence[Row]) -> Iterator[Finding]:
+def _random_weights(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     for own in group_rows(rows, "label"):
         code, footprint = RANDOM_WEIGHTS, own[0].case.model.footprint
         message = f"{own[0]['label']} ran with random weights. Its text is nonsense, and is not judged."
@@ -169,11 +169,11 @@ def _random_weights(rows: Sequence[Row]) -> Iterator[Finding]:
         yield code.about(own, message, "Confirm what you choose with the real weights.")
 
 
-def made_up_prompt(row: Row) -> str | None:
+def made_up_prompt(row: SpeedRow) -> str | None:
     return next(filter(None, (sample.generation.made_up_prompt for sample in row.samples)), None)
 
 
-def _no_room(rows: Sequence[Row]) -> Iterator[Finding]:
+def _no_room(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     cramped = [
         row
         for row in rows
@@ -188,7 +188,7 @@ def _no_room(rows: Sequence[Row]) -> Iterator[Finding]:
         yield NO_ROOM_FOR_A_REQUEST.about(cramped, message, "Ask for more --input-tokens, or use --raw.")
 
 
-def _forced_length(rows: Sequence[Row]) -> Iterator[Finding]:
+def _forced_length(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     forced = [row for row in rows if row["end_token_at"] and row["end_token_at"] < row["output_tokens"]]
     if not forced:
         return
@@ -215,11 +215,11 @@ def _forced_length(rows: Sequence[Row]) -> Iterator[Finding]:
     )
 
 
-def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
-    def shortest(row: Row) -> int:
+def _short_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    def shortest(row: SpeedRow) -> int:
         return min(output.token_count for sample in row.samples for output in sample.generation.outputs)
 
-    by_remedy: dict[str, list[Row]] = {}
+    by_remedy: dict[str, list[SpeedRow]] = {}
     for row in rows:
         forced = row["mode"] == "fixed" and row["finish_reason"] not in ("cancelled", "repetition")
         if forced and shortest(row) < row["max_new_tokens"]:
@@ -232,7 +232,7 @@ def _short_output(rows: Sequence[Row]) -> Iterator[Finding]:
         yield SHORT_OUTPUT.about(short, message, remedy, output_tokens=[*map(shortest, short)])
 
 
-def _why_short(row: Row) -> str:
+def _why_short(row: SpeedRow) -> str:
     if row.is_served and row["json_schema"]:
         return SCHEMA_REMEDY
     if row["length_forced_by"] == "none":
@@ -244,7 +244,7 @@ def _why_short(row: Row) -> str:
     return "The device has probably reached its length limit. Raise that, or lower --max-new-tokens."
 
 
-def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
+def _broken_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     firsts = {row["id"]: row.shown for row in rows}
     faults = {
         key: broken_output(first.outputs[0], templated=first.templated) for key, first in firsts.items()
@@ -264,14 +264,14 @@ def _broken_output(rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def _only_lacked_its_template(row: Row) -> bool:
+def _only_lacked_its_template(row: SpeedRow) -> bool:
     """It ended at once on bare text, as a chat model may, and what was forced after that is text."""
     is_chat_model = bool(row.description and row.description.chat_template)
     ended_at_once = row.workload.formatting.raw and not row["answer"].strip() and row["end_token_at"]
     return bool(is_chat_model and ended_at_once and row["text"].strip())
 
 
-def _looping_answer(rows: Sequence[Row]) -> Iterator[Finding]:
+def _looping_answer(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     looping = [row for row in rows if row["answer_loop_period"] and row.workload.sampling.temperature == 0]
     if looping:
         yield GREEDY_LOOP.about(
@@ -284,8 +284,8 @@ def _looping_answer(rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def _nondeterministic(rows: Sequence[Row]) -> Iterator[Finding]:
-    def variants(row: Row) -> int:
+def _nondeterministic(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    def variants(row: SpeedRow) -> int:
         return len(
             {
                 (sample.generation.outputs[0].token_ids, sample.generation.outputs[0].text)
@@ -308,7 +308,7 @@ def _nondeterministic(rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
+def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     warm = [
         row
         for row in rows
@@ -325,14 +325,14 @@ def _cache_hits(rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def guessing_changed_output(rows: Sequence[Row]) -> Iterator[Finding]:
+def guessing_changed_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     """Guesses are checked by the model, so greedy text ought to be what it writes without them."""
 
-    def without_guessing(row: Row) -> tuple[str, str, str, int]:
+    def without_guessing(row: SpeedRow) -> tuple[str, str, str, int]:
         case = row.case.model_copy(update={"speculation": None})
         return row["host"], case.id, row.workload_id, row["turn"]
 
-    def texts(row: Row) -> set[str]:
+    def texts(row: SpeedRow) -> set[str]:
         return {sample.generation.outputs[0].text for sample in row.samples}
 
     greedy = [row for row in rows if row.workload.sampling.temperature == 0]
@@ -350,7 +350,7 @@ def guessing_changed_output(rows: Sequence[Row]) -> Iterator[Finding]:
         )
 
 
-def first_difference(pair: tuple[Row, Row]) -> tuple[str, dict[str, int | str]]:
+def first_difference(pair: tuple[SpeedRow, SpeedRow]) -> tuple[str, dict[str, int | str]]:
     one, other = (row["text"] for row in pair)
     parting = next(
         (index for index, (x, y) in enumerate(zip(one, other, strict=False)) if x != y),
@@ -395,7 +395,7 @@ def _only_token(output: Output) -> str | None:
     return token if token and text == token * output.token_count else None
 
 
-def _warm_up_only(rows: Sequence[Row]) -> Iterator[Finding]:
+def _warm_up_only(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     if cold := [row for row in rows if row.readings and row.readings[0].trial.phase == "warm-up"]:
         yield WARM_UP_ONLY.about(
             cold,

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import metric_of
 from ovbench.analysis.names import case_namer, method, some_are_warned
-from ovbench.analysis.rows import Row, group_rows, varies
+from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.analysis.standings import Standing
 from ovbench.part import Part
 from ovbench.pipelines.text.analysis import loops_in_words, row_values, speed_in_words
@@ -39,7 +39,7 @@ _MOST_WRITERS = 6
 _CASE_LEGEND = "First request: TTFT right after loading, before any warm-up."
 
 
-def timing_table(rows: Sequence[Row]) -> Table:
+def timing_table(rows: Sequence[SpeedRow]) -> Table:
     ttft = metric_column("TTFT ms", "ttft_ms")
     columns = [
         *host_and_case_columns(rows),
@@ -70,7 +70,7 @@ def timing_table(rows: Sequence[Row]) -> Table:
     return make_table(columns, [row for alike in group_rows(rows, "workload", "mode") for row in alike])
 
 
-def case_table(rows: Sequence[Row]) -> Table:
+def case_table(rows: Sequence[SpeedRow]) -> Table:
     firsts = [next((row for row in own if row.readings), own[0]) for own in group_rows(rows, "host", "case")]
     columns = [
         *host_and_case_columns(rows, always_case=True),
@@ -87,7 +87,7 @@ def case_table(rows: Sequence[Row]) -> Table:
     return make_table(columns, firsts)
 
 
-def legend(rows: Sequence[Row]) -> str:
+def legend(rows: Sequence[SpeedRow]) -> str:
     fewest, most = (pick(row["trials"] for row in rows) for pick in (min, max))
     trials = f"{fewest} to {most}" if fewest < most else most
     parts = [
@@ -108,10 +108,10 @@ def legend(rows: Sequence[Row]) -> str:
     return " ".join(filter(None, parts))
 
 
-def _weights_column(rows: Sequence[Row]) -> Column:
+def _weights_column(rows: Sequence[SpeedRow]) -> Column:
     """With what differs among the exports of one format, unless the case's name says it."""
 
-    def cell(row: Row) -> str:
+    def cell(row: SpeedRow) -> str:
         alike = [other.values for other in rows if other["weights"] == row["weights"]]
         differing = [key for key in RECIPE_KEYS if len({values.get(key) for values in alike}) > 1]
         words = [trait_word(key, row.values.get(key)) for key in differing]
@@ -120,8 +120,8 @@ def _weights_column(rows: Sequence[Row]) -> Column:
     return Column("weights", cell, numeric=False)
 
 
-def _method_column(rows: Sequence[Row]) -> list[Column]:
-    def cell(row: Row) -> str:
+def _method_column(rows: Sequence[SpeedRow]) -> list[Column]:
+    def cell(row: SpeedRow) -> str:
         return (", ".join(method(row.values)) or "runtime").removeprefix("from ").removesuffix(" clock")
 
     # Every turn of a chat is streamed, and its table has no room to say so in each row.
@@ -129,7 +129,7 @@ def _method_column(rows: Sequence[Row]) -> list[Column]:
     return [] if alike else [Column("timed by", cell, numeric=False)]
 
 
-def method_notes(rows: Sequence[Row]) -> Iterator[str]:
+def method_notes(rows: Sequence[SpeedRow]) -> Iterator[str]:
     methods = {mark for row in rows for mark in method(row.values)}
     if "client clock" in methods:
         yield "Client: timed as the stream arrived, so HTTP and the server's queue and tokenizer are in it."
@@ -150,20 +150,20 @@ def method_notes(rows: Sequence[Row]) -> Iterator[str]:
         yield "Unknown: a server that runs on does not say where the answer ended."
 
 
-def _column_if_known(rows: Sequence[Row], heading: str, key: str) -> list[Column]:
+def _column_if_known(rows: Sequence[SpeedRow], heading: str, key: str) -> list[Column]:
     return [metric_column(heading, key)] if any(row[key] is not None for row in rows) else []
 
 
-def _span_column(rows: Sequence[Row], key: str) -> list[Column]:
+def _span_column(rows: Sequence[SpeedRow], key: str) -> list[Column]:
     return [span_column(rows, key)] if any(row["interval_basis"] for row in rows) else []
 
 
-def _device(row: Row) -> str:
+def _device(row: SpeedRow) -> str:
     ran_on = row["execution_device"]
     return str(row["device"] or "-") + (f" ({ran_on})" if ran_on and ran_on != row["device"] else "")
 
 
-def _ending(row: Row) -> str:
+def _ending(row: SpeedRow) -> str:
     if not row.samples:
         return "-" if row.readings else "FAILED"
     if row["finish_reason"] == "cancelled":
@@ -175,7 +175,7 @@ def _ending(row: Row) -> str:
     return "unknown" if hides_its_end(row.samples[0].generation) else f"past {row['output_tokens']:,}"
 
 
-def _repetition(row: Row, part: str) -> str:
+def _repetition(row: SpeedRow, part: str) -> str:
     share = metric_of("repeat_4gram").show(row[f"{part}repeat_4gram"])
     share += "t" if share != "-" and row["repetition_basis"] == "text" else ""
     return f"loop {share}" if row[f"{part}loop_period"] else share
@@ -186,11 +186,11 @@ def outputs_by_prompt(analysed: Analysed) -> Iterator[Asked]:
     rows = [row for row in analysed.rows if row.samples]
     name = case_namer(row.values for row in rows)
     # Two tokenizers or templates make two prompts of one length.
-    by_prompt: dict[tuple[str, str], list[Row]] = defaultdict(list)
+    by_prompt: dict[tuple[str, str], list[SpeedRow]] = defaultdict(list)
     for row in (row for own in group_rows(rows, "workload") for row in own):
         by_prompt[row["workload"], _prompt(row)].append(row)
     for (workload, prompt), own in by_prompt.items():
-        alike: dict[tuple[object, ...], list[Row]] = defaultdict(list)
+        alike: dict[tuple[object, ...], list[SpeedRow]] = defaultdict(list)
         for row in own:
             output = row.shown.outputs[0]
             alike[row["mode"], output.answer, output.tail, output.end_token_at].append(row)
@@ -201,7 +201,7 @@ def outputs_by_prompt(analysed: Analysed) -> Iterator[Asked]:
         yield Asked(workload, prompt, outputs)
 
 
-def pieces_of(row: Row) -> list[Piece]:
+def pieces_of(row: SpeedRow) -> list[Piece]:
     output = row.shown.outputs[0]
     answer, tail = output.answer, output.tail or ""
     # The text of an end token is not in the answer, but that of a stop string may be.
@@ -229,7 +229,7 @@ def _writers(names: Sequence[str]) -> str:
     return "; ".join(names[:_MOST_WRITERS]) + more
 
 
-def _remarks(row: Row) -> list[str]:
+def _remarks(row: SpeedRow) -> list[str]:
     output = row.shown.outputs[0]
     remarks = [f"{row['mode']} mode", counted(output.token_count, "token")]
     if output.end_token_at:
@@ -240,7 +240,7 @@ def _remarks(row: Row) -> list[str]:
     return remarks
 
 
-def _prompt(row: Row) -> str:
+def _prompt(row: SpeedRow) -> str:
     workload = row.workload
     if workload.input_tokens:
         return made_up_prompt(row) or f"[Prose, cut or repeated to {counted(workload.input_tokens, 'token')}]"

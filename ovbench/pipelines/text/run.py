@@ -1,7 +1,6 @@
 """One trial of a language model: warm up, then answer each turn of the prompt."""
 
 from ovbench.devices import ran_on_gpu
-from ovbench.part import Pipeline
 from ovbench.pipelines.text.checks.quick import quick_findings
 from ovbench.pipelines.text.rules import (
     cautions,
@@ -12,6 +11,7 @@ from ovbench.pipelines.text.rules import (
 )
 from ovbench.pipelines.text.sizing import memory_needs
 from ovbench.pipelines.text.workloads import opening_messages, with_a_picture
+from ovbench.runner.pipeline import Pipeline
 from ovbench.runner.session import CaseSession, Slot, TrialFailedError
 from ovbench.schema.backend import Shape
 from ovbench.schema.case import Message, Workload

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ovbench.analysis.rows import Row, naming
+from ovbench.analysis.rows import SpeedRow, naming
 from ovbench.pipelines.text.grammar import may_be_misread
 from ovbench.pipelines.text.json_schema import CUT, REPEATED, fault_of
 from ovbench.schema.finding import Code, Finding
@@ -18,12 +18,12 @@ INVALID_JSON = Code(
 )
 
 
-def valid_share(row: Row) -> float | None:
+def valid_share(row: SpeedRow) -> float | None:
     faults = _faults(row)
     return faults.count(None) / len(faults) if faults else None
 
 
-def invalid_json(rows: Sequence[Row]) -> Iterator[Finding]:
+def invalid_json(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     faults = {row["id"]: fault for row in rows if (fault := next(filter(None, _faults(row)), None))}
     cut = [row for row in rows if faults.get(row["id"]) == CUT]
     if cut:
@@ -31,7 +31,7 @@ def invalid_json(rows: Sequence[Row]) -> Iterator[Finding]:
         yield INVALID_JSON.about(
             cut, message, "Raise --max-new-tokens, or bound the schema's texts and lists."
         )
-    by_remedy: dict[str, list[Row]] = {}
+    by_remedy: dict[str, list[SpeedRow]] = {}
     for row in rows:
         fault = faults.get(row["id"])
         if fault and fault != CUT:
@@ -41,7 +41,7 @@ def invalid_json(rows: Sequence[Row]) -> Iterator[Finding]:
         yield INVALID_JSON.about(wrong, message, remedy)
 
 
-def _remedy(row: Row, fault: str) -> str:
+def _remedy(row: SpeedRow, fault: str) -> str:
     if fault == REPEATED:
         return "A schema allows white space without end, so ask for JSON in the prompt too."
     remedy = (
@@ -58,7 +58,7 @@ def _remedy(row: Row, fault: str) -> str:
     return remedy
 
 
-def _faults(row: Row) -> list[str | None]:
+def _faults(row: SpeedRow) -> list[str | None]:
     if not (schema := row.workload.prompt.json_schema) or row.case.model.has_random_weights:
         return []
     return [fault_of(schema, output) for sample in row.samples for output in sample.generation.outputs]

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 
 from ovbench.analysis.metrics import Metric, headlines, metric_of
 from ovbench.analysis.names import case_namer, marked, method, some_are_warned
-from ovbench.analysis.rows import Row, group_rows
+from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.analysis.standings import Standing, lead_in_words
 from ovbench.report.charts.style import (
     COLOURS,
@@ -189,7 +189,7 @@ def case_colour(number: int, cases: int) -> str:
     return COLOURS[number if cases <= len(COLOURS) else 0]
 
 
-def memory_chart(rows: Sequence[Row], caption: str) -> Chart | None:
+def memory_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     """The most over each case's rows, which is what a machine has to hold."""
     keys = [key for key in ("peak_rss_mb", "device_memory_mb", "load_s") if any(row[key] for row in rows)]
     if keys in ([], ["load_s"]):

@@ -1,0 +1,80 @@
+"""What a pipeline, or the scoring of quality, hands to the runner."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ovbench import registry
+
+if TYPE_CHECKING:
+    from ovbench.runner.prepare import PreparedCase
+    from ovbench.runner.session import CaseSession, Recorder, Slot
+    from ovbench.schema.backend import Demand, MemoryNeed, Shape
+    from ovbench.schema.case import Case, Workload
+    from ovbench.schema.errors import InputError
+    from ovbench.schema.finding import Finding
+    from ovbench.schema.machine import Device
+    from ovbench.schema.model import Kind, LocalModel
+    from ovbench.schema.plan import Plan
+    from ovbench.schema.record import RunRecord
+    from ovbench.worker.supervisor import Worker
+
+
+def _none(*_: object) -> tuple[()]:
+    return ()
+
+
+def _null(*_: object) -> None:
+    return None
+
+
+def _empty(*_: object) -> dict[str, Any]:
+    return {}
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """How one kind of model is checked and measured."""
+
+    options: Mapping[Kind, Collection[str]]
+    """For each of its kinds: the fields of a Plan that it takes, beside those that every model does."""
+    workloads: Callable[[Plan, Collection[Kind], Sequence[Workload]], list[Workload]]
+    """From those that the plan's prompts give a language model."""
+    shape: Callable[[Worker, Workload], Shape]
+    """The most room that a workload takes. The worker has the model open, but not loaded."""
+    run_trial: Callable[[CaseSession, Slot], None]
+    inspect: Callable[[Worker, LocalModel, Sequence[Workload]], Sequence[Finding]] = _none
+    """What would spoil the output, as far as that worker can tell."""
+    why_case_is_impossible: Callable[[Case], InputError | None] = _null
+    """By its settings alone, before its model is made."""
+    why_unloadable: Callable[[Case, int | None], InputError | None] = _null
+    """Once its model is made. The number is that of the users in a load test."""
+    why_workload_is_impossible: Callable[[Case, Workload, int | None], InputError | None] = _null
+    """The number is the length of the input, where that is known."""
+    memory_needs: Callable[[Case, Demand], dict[str, MemoryNeed]] = _empty
+    why_memory_is_short: Callable[[Case, Demand, Sequence[Device], int, str], InputError | None] = _null
+    cautions: Callable[[Sequence[Case]], Iterable[str]] = _none
+    """What the user should hear before waiting for these cases."""
+    add_reference: Callable[[LocalModel, PreparedCase, Worker], PreparedCase] | None = None
+    """Gives a case what --reference makes of its workloads. Without this, the quality feature does that."""
+
+
+class ScoringStage(Protocol):
+    """Work on the cases after they were timed. It is made from a RunRequest, and reads its files then."""
+
+    def prepare(self, cases: Sequence[PreparedCase], worker: Worker) -> None:
+        """Refuses bad input, before anything is measured."""
+
+    def written_into(self, record: RunRecord) -> RunRecord: ...
+
+    def run(self, recorder: Recorder, only: Sequence[str] = ()) -> None:
+        """For the cases with these ids, or else for all."""
+
+    def close(self) -> None: ...
+
+
+def pipeline_for(kind: Kind) -> Pipeline:
+    pipeline: Pipeline = registry.load(f"pipelines.{registry.PIPELINES[kind]}.run:PIPELINE")
+    return pipeline
