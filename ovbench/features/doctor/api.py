@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from ovbench.features.doctor.run import Request, diagnose, for_a_result
+from ovbench.features.doctor.run import DoctorRequest, diagnose, for_a_result
 from ovbench.schema.model import Recipe, Weights
 from ovbench.schema.plan import parse_settings
 from ovbench.schema.progress import Progress
@@ -20,7 +20,7 @@ def doctor(
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
     """Examine a model as `ovbench doctor` does, and return what its --json prints."""
-    request = Request(
+    request = DoctorRequest(
         os.fspath(model),
         (prompt,) if isinstance(prompt, str) else tuple(prompt),
         None if reference is None else os.fspath(reference),

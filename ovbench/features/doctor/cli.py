@@ -65,7 +65,7 @@ def doctor(
     export = export or RecipeOptions()
     with progress_display() as progress:
         recipe, text = export.read()
-        request = run.Request(
+        request = run.DoctorRequest(
             model, tuple(prompt or ()), reference, device, recipe, export.trust_remote_code, calibration=text
         )
         request = run.for_a_result(request, progress)

@@ -43,7 +43,7 @@ _ROUNDS = 3
 
 
 @dataclass(frozen=True)
-class Request:
+class DoctorRequest:
     model: str
     prompts: tuple[str, ...] = ()
     reference: str | None = None
@@ -112,7 +112,7 @@ class Fixed:
         return {"out": str(self.out), "repairs": repairs, "clean": self.clean, **self.proof.as_json()}
 
 
-def diagnose(request: Request, progress: Progress) -> Diagnosis:
+def diagnose(request: DoctorRequest, progress: Progress) -> Diagnosis:
     if is_address(request.reference or ""):
         raise InputError(
             "--reference cannot be a server.", "Give the original's Hub id, folder or GGUF file."
@@ -154,7 +154,7 @@ def diagnose(request: Request, progress: Progress) -> Diagnosis:
     return replace(diagnosis, repairs=repairs)
 
 
-def for_a_result(request: Request, progress: Progress) -> Request:
+def for_a_result(request: DoctorRequest, progress: Progress) -> DoctorRequest:
     """Where MODEL is a result: its first case that looped, with the prompts that did."""
     folder = named_folder(Path(request.model)) if request.model == LATEST else Path(request.model)
     if not os.path.isfile(folder / RUN_FILE):  # noqa: PTH113 - no error for an address or a long name
@@ -208,7 +208,7 @@ def check_out(out: Path, model: str) -> None:
         raise unwritable(out, error) from error
 
 
-def fix(request: Request, diagnosis: Diagnosis, out: Path, progress: Progress) -> Fixed | None:
+def fix(request: DoctorRequest, diagnosis: Diagnosis, out: Path, progress: Progress) -> Fixed | None:
     """None, with nothing written, where no repair is certain."""
     if not diagnosis.repairs:
         return None
@@ -235,7 +235,7 @@ def fix(request: Request, diagnosis: Diagnosis, out: Path, progress: Progress) -
     return Fixed(out / inside, done, diagnosis)
 
 
-def _diagnose_server(request: Request, prompts: Sequence[str], progress: Progress) -> Diagnosis:
+def _diagnose_server(request: DoctorRequest, prompts: Sequence[str], progress: Progress) -> Diagnosis:
     model = materialize(locate(request.model), None, progress)
     if request.recipe or request.device not in (None, "CPU"):
         raise InputError(
@@ -259,7 +259,7 @@ def _concluded(notes: Notes, commands: Commands, why_unchecked: str) -> Diagnosi
     return Diagnosis(commands.model, commands.folder, findings, checks, notes.answers, notes.experiments)
 
 
-def _commands(request: Request) -> Commands:
+def _commands(request: DoctorRequest) -> Commands:
     options = as_options(request.recipe).split() if request.recipe else []
     options += [TRUST] if request.trust_remote_code else []
     model = str(request.moves_to or request.model)
@@ -267,11 +267,13 @@ def _commands(request: Request) -> Commands:
     return Commands(model, display_name(model), folder, tuple(options), request.reference)
 
 
-def _locate_reference(request: Request, *, to_run: bool) -> Source:
+def _locate_reference(request: DoctorRequest, *, to_run: bool) -> Source:
     return locate(str(request.reference), trust_remote_code=request.trust_remote_code, to_run=to_run)
 
 
-def _original(request: Request, model: LocalModel | None, progress: Progress) -> tuple[Original, str | None]:
+def _original(
+    request: DoctorRequest, model: LocalModel | None, progress: Progress
+) -> tuple[Original, str | None]:
     """With the name of what can be exported again, where that is known."""
     if request.reference is None:
         return Original(), None
@@ -291,7 +293,7 @@ def _original(request: Request, model: LocalModel | None, progress: Progress) ->
 
 
 def _cannot_run(
-    error: BrokenModelError, request: Request, commands: Commands, progress: Progress
+    error: BrokenModelError, request: DoctorRequest, commands: Commands, progress: Progress
 ) -> Diagnosis:
     folder, remedy, repairs = commands.folder, error.fix, []
     about_the_tokenizer = error.cause.startswith("the tokenizer") or any(

@@ -6,7 +6,7 @@ import psutil
 
 from ovbench.features.servers.connection import CutError, ServerError
 from ovbench.features.servers.endings import Endings
-from ovbench.features.servers.requests import Request, check_supported, new_salt, prefix_of, with_prefix
+from ovbench.features.servers.requests import ServerRequest, check_supported, new_salt, prefix_of, with_prefix
 from ovbench.features.servers.scoring import EchoedText, EchoScorer, ForcingScorer
 from ovbench.features.servers.server import Server, cpu_s, cpu_s_since, raw_text
 from ovbench.features.servers.stream import Reply
@@ -137,12 +137,12 @@ class ServerBackend:
         counted = self._one_token(self._server.request(_brief(workload), prepared, self._salt))
         return generation.model_copy(update={"input_tokens": counted.input_tokens})
 
-    def _one_token(self, request: Request) -> Generation:
+    def _one_token(self, request: ServerRequest) -> Generation:
         reply = Reply(request, self._server.connection.credentials)
         return self._send(request, reply, None, _SIZING_TIMEOUT_S)
 
     def _send(
-        self, request: Request, reply: Reply, sink: TextSink | None, timeout_s: float | None = None
+        self, request: ServerRequest, reply: Reply, sink: TextSink | None, timeout_s: float | None = None
     ) -> Generation:
         connection, credentials = self._server.connection, self._server.connection.credentials
         cancelled, unshown = False, ""

@@ -17,7 +17,7 @@ import aiohttp
 import httpx
 
 from ovbench.features.servers.connection import ServerError
-from ovbench.features.servers.requests import FORCING, Request, forcing, new_salt
+from ovbench.features.servers.requests import FORCING, ServerRequest, forcing, new_salt
 from ovbench.features.servers.server import Server, cpu_s, cpu_s_since
 from ovbench.features.servers.stream import Reply
 from ovbench.pipelines.text.protocols import Flight, Gauges
@@ -109,7 +109,7 @@ class ServerSubmitter:
                 self._ended.append(flight)
                 self._loop.stop()
 
-    async def _stream(self, request: Request, flight: Flight) -> None:
+    async def _stream(self, request: ServerRequest, flight: Flight) -> None:
         connection = self._server.connection
         reply, begun_s = Reply(request, connection.credentials), time.perf_counter()
 

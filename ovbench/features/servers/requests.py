@@ -24,7 +24,7 @@ _LONG_CONTEXT = 2**17
 
 
 @dataclass(frozen=True)
-class Request:
+class ServerRequest:
     url: str
     body: bytes
     kind: ServerKind

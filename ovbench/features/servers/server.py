@@ -14,7 +14,7 @@ import psutil
 from ovbench.features.servers.connection import Answer, Connection, ServerError
 from ovbench.features.servers.requests import (
     Body,
-    Request,
+    ServerRequest,
     cache_fields,
     new_salt,
     prefix_of,
@@ -96,7 +96,7 @@ class Server:
 
     def request(
         self, workload: Workload, prepared: TurnInput, salt: str | None = None, *, first: bool = False
-    ) -> Request:
+    ) -> ServerRequest:
         """Requests with the same `salt` may share the prompt cache; the `first` of them, and one without
         a salt, defeat it: by a field where the server has one, or else by the prompt's start."""
         kind, cold, salt = self.kind, first or salt is None, salt or new_salt()
@@ -110,7 +110,7 @@ class Server:
             path = self.base + ("/completions" if prepared.messages is None else "/chat/completions")
         content = json.dumps({"model": self._model_id, **body, **caching}).encode()
         url, defeats_cache = self.connection.address.origin + path, cold and bool(caching or prefix)
-        return Request(url, content, kind, workload, prepared, defeats_cache, prefix)
+        return ServerRequest(url, content, kind, workload, prepared, defeats_cache, prefix)
 
     def stop_tokens(self, workload: Workload) -> dict[int, str]:
         """Their ids and texts. The server is asked only the first time, which is in `prepare`."""

@@ -11,7 +11,7 @@ from pydantic import ValidationError
 
 from ovbench.features.servers.connection import ServerError, quoted
 from ovbench.features.servers.keys import Credentials
-from ovbench.features.servers.requests import Request, forcing
+from ovbench.features.servers.requests import ServerRequest, forcing
 from ovbench.features.servers.wire import Choice, Chunk, OllamaLine, Usage
 from ovbench.schema.description import FirstTokenTime
 from ovbench.schema.input_limits import (
@@ -56,7 +56,7 @@ class Steps(NamedTuple):
 
 
 class Reply:
-    def __init__(self, request: Request, credentials: Credentials) -> None:
+    def __init__(self, request: ServerRequest, credentials: Credentials) -> None:
         self.done = False
         self.pieces: list[Piece] = []
         self._request = request

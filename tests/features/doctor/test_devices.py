@@ -10,7 +10,7 @@ from ovbench.features.doctor import model as original
 from ovbench.features.doctor.cli import _show
 from ovbench.features.doctor.page import check_place, write_page
 from ovbench.features.doctor.repairs import Repair
-from ovbench.features.doctor.run import Diagnosis, Request, diagnose, fix
+from ovbench.features.doctor.run import Diagnosis, DoctorRequest, diagnose, fix
 from ovbench.features.doctor.source import SourceTokenizer
 from ovbench.models import cache
 from ovbench.schema.progress import Progress
@@ -29,7 +29,7 @@ def examine(tiny_ir: Path, monkeypatch: pytest.MonkeyPatch) -> Examine:
 
     def run(script: str, device: str = "CPU", model: Path = tiny_ir, **more: Any) -> Diagnosis:
         monkeypatch.setenv("DOCTOR_SCRIPT", script)
-        request = Request(str(model), device=device, runtime=RUNTIME, **more)
+        request = DoctorRequest(str(model), device=device, runtime=RUNTIME, **more)
         return diagnose(request, Progress())
 
     return run
@@ -165,7 +165,7 @@ def test_a_lost_tokenizer_is_taken_from_the_reference(examine: Examine, copy: Pa
     seen = []
     watched = Repair("", "looked", lambda draft: seen.append(out.exists()))
     diagnosis.repairs.append(watched)
-    fixed = fix(Request(str(copy), runtime=RUNTIME), diagnosis, out, Progress())
+    fixed = fix(DoctorRequest(str(copy), runtime=RUNTIME), diagnosis, out, Progress())
     assert (out / "openvino_tokenizer.xml").read_bytes() == (tiny_ir / "openvino_tokenizer.xml").read_bytes()
     # A kill at any moment of the work would have left no half-repaired model.
     assert (seen, fixed.clean, fixed.proof.model) == ([False], True, str(out))

@@ -5,7 +5,7 @@ import json
 import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
-from ovbench.features.doctor.run import Request, check_out, diagnose
+from ovbench.features.doctor.run import DoctorRequest, check_out, diagnose
 from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
 from tests.features.servers import scripted
@@ -18,7 +18,7 @@ TEMPLATE = "<bos> " + TURNS + "{% if add_generation_prompt %}[assistant]{% endif
 
 def examined(dialect, reference=None, **script):
     with serving(Script(dialect=dialect, ttft_ms=0, gap_ms=0, **script)) as server:
-        return diagnose(Request(server.url, reference=reference and str(reference)), Progress())
+        return diagnose(DoctorRequest(server.url, reference=reference and str(reference)), Progress())
 
 
 def codes(diagnosis):
@@ -99,9 +99,9 @@ def test_a_failed_request_is_a_finding_in_the_server_s_words():
 def test_what_does_not_reach_a_server_is_refused(tmp_path):
     with serving() as server:
         with pytest.raises(InputError, match="--device does not reach"):
-            diagnose(Request(server.url, device="GPU"), Progress())
+            diagnose(DoctorRequest(server.url, device="GPU"), Progress())
         with pytest.raises(InputError, match="--reference cannot be a server"):
-            diagnose(Request(server.url, reference=server.url), Progress())
+            diagnose(DoctorRequest(server.url, reference=server.url), Progress())
         with pytest.raises(InputError, match="--fix cannot repair"):
             check_out(tmp_path, server.url)
 

@@ -4,7 +4,7 @@ import pytest
 
 import ovbench
 from ovbench.features.doctor.page import check_place
-from ovbench.features.doctor.run import Request, for_a_result
+from ovbench.features.doctor.run import DoctorRequest, for_a_result
 from ovbench.schema.progress import Progress
 from tests.builders import case, generation, save, stored, workload
 from tests.report.samples import LOOPING
@@ -16,7 +16,7 @@ def test_the_case_and_the_prompts_that_looped_are_taken(tmp_path):
         (case("looping", device="GPU"), workload("a", "First"), generation()),
         (case("looping", device="GPU"), workload("b", "Second"), generation(ids=LOOPING)),
     ]
-    request = for_a_result(Request(str(save(stored(entries), tmp_path / "r")), ("Mine",)), Progress())
+    request = for_a_result(DoctorRequest(str(save(stored(entries), tmp_path / "r")), ("Mine",)), Progress())
     assert (request.model, request.prompts, request.device) == ("org/m", ("Mine", "Second"), "GPU")
 
 
@@ -35,4 +35,4 @@ def test_the_page_replaces_nothing_of_the_users(name, tmp_path):
 def test_a_made_up_prompt_is_taken_without_its_template(tmp_path):
     said = generation(ids=LOOPING, made_up_prompt="<user>Explain rain, snow</user>")
     folder = save(stored([(case(), workload("in34", "Some prose", input_tokens=34), said)]), tmp_path / "r")
-    assert for_a_result(Request(str(folder)), Progress()).prompts == ("Explain rain, snow",)
+    assert for_a_result(DoctorRequest(str(folder)), Progress()).prompts == ("Explain rain, snow",)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ovbench.cli.main import main
-from ovbench.features.doctor.run import Request, diagnose
+from ovbench.features.doctor.run import DoctorRequest, diagnose
 from ovbench.models.gguf.header import read_header
 from ovbench.schema.case import Formatting, Prompt, Sampling, Workload
 from ovbench.schema.errors import OvbenchError, UnavailableError
@@ -78,7 +78,7 @@ def test_prompts_that_start_differently_have_the_length_that_was_asked_for(url, 
 @pytest.mark.parametrize(("model", "outcome"), [("smol", "passed"), ("bare", "failed")])
 def test_doctor_tells_whether_it_has_a_template(url, model, outcome, monkeypatch):
     monkeypatch.setattr("ovbench.features.doctor.server.new_tokens", lambda text: 8)
-    diagnosis = diagnose(Request(f"{url}#{model}:latest"), Progress())
+    diagnosis = diagnose(DoctorRequest(f"{url}#{model}:latest"), Progress())
     assert [check.status for check in diagnosis.checks if check.name == "template"] == [outcome]
 
 
@@ -123,7 +123,7 @@ def test_a_chat_shows_the_cut_and_goes_on(url, tmp_path, capsys, monkeypatch):
 
 
 def test_doctor_names_the_repeated_token(url):
-    diagnosis = diagnose(Request(f"{url}#damaged:latest"), Progress())
+    diagnosis = diagnose(DoctorRequest(f"{url}#damaged:latest"), Progress())
     assert "case-failed" not in {finding.code for finding in diagnosis.findings}
     assert any("31 times over" in finding.message for finding in diagnosis.findings)
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ovbench.features.servers.backend import characters_for
 from ovbench.features.servers.connection import ServerError
 from ovbench.features.servers.keys import Credentials
-from ovbench.features.servers.requests import Request
+from ovbench.features.servers.requests import ServerRequest
 from ovbench.features.servers.scoring import pieces_of
 from ovbench.features.servers.stream import Arrival, Reply, steps_of
 from ovbench.pipelines.text.metrics import came_in_bursts, estimated_keys, generation_figures
@@ -35,7 +35,9 @@ def usage(count):
 
 def read(*timed, kind="plain", **settings):
     prepared = TurnInput(token_ids=(), templated=False, text="x" * 40)
-    request = Request("", b"", kind, workload(max_new_tokens=64, **settings), prepared, defeats_cache=True)
+    request = ServerRequest(
+        "", b"", kind, workload(max_new_tokens=64, **settings), prepared, defeats_cache=True
+    )
     reply = Reply(request, Credentials(None))
     for at_ms, data in timed:
         reply.feed(data, at_ms)

@@ -6,7 +6,7 @@ import openvino as ov
 import openvino.opset13 as ops
 import pytest
 
-from ovbench.features.doctor.run import Request, diagnose
+from ovbench.features.doctor.run import DoctorRequest, diagnose
 from ovbench.features.load.plan import LoadPlan
 from ovbench.features.load.run import execute_load
 from ovbench.runner.run import RunRequest, execute
@@ -68,5 +68,5 @@ def test_quality_tells_of_a_fall_back_but_not_of_sdpa_that_was_asked_for(unfused
 
 
 def test_doctor_names_it(unfused):
-    findings = diagnose(Request(unfused), Progress()).findings
+    findings = diagnose(DoctorRequest(unfused), Progress()).findings
     assert [one.severity for one in findings if one.code == "attention-fallback"] == ["warning"]
