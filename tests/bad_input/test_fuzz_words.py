@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from ovbench.analysis.analysed import analyse
 from ovbench.analysis.selection import select
 from ovbench.cli import options
-from ovbench.features.llm_bench.cli import parse_flags
+from ovbench.features.llm_bench.flags import parse_flags
 from ovbench.features.llm_bench.translate import to_plan
 from ovbench.features.load.cli import BatchingOptions, LoadOptions
 from ovbench.features.load.plan import LoadPlan

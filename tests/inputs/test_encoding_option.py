@@ -6,7 +6,7 @@ import pytest
 
 from ovbench import InputError, Plan, read_results
 from ovbench.cli.main import main
-from ovbench.features.llm_bench.cli import parse_flags
+from ovbench.features.llm_bench.flags import parse_flags
 from ovbench.features.llm_bench.translate import to_plan
 from ovbench.features.quality.inputs import read_inputs
 from ovbench.inputs.plan_file import read_plan

@@ -95,7 +95,7 @@ def _options():
         yield "commands", name
         for option in (option for group in option_groups(one).values() for option in group):
             yield from ((f"options of {name}", flag) for flag in option.names if flag.startswith("-"))
-    flags = (ROOT / "ovbench/features/llm_bench/cli.py").read_text(encoding="utf-8")
+    flags = (ROOT / "ovbench/features/llm_bench/flags.py").read_text(encoding="utf-8")
     yield from (("options of llm-bench", flag) for flag in re.findall(r'"(--?[a-z_]+)"', flags))
 
 

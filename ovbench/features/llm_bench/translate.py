@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path, PurePath
 from typing import Any
 
-from ovbench.features.llm_bench.cli import IGNORED, REFUSED, parse_flags
+from ovbench.features.llm_bench.flags import IGNORED, REFUSED, parse_flags
 from ovbench.features.llm_bench.formats import PRECISION_FOLDER
 from ovbench.features.llm_bench.inputs import is_templated, prompts_of
 from ovbench.features.llm_bench.iterations import Heading

@@ -7,10 +7,10 @@ import numpy as np
 import openvino_genai as genai
 
 from ovbench.pipelines.calls.backend import CallBackend
+from ovbench.pipelines.genai.timing import step_times_ms
+from ovbench.pipelines.speech.hearing import SAMPLES_PER_S, WINDOW_S
 from ovbench.pipelines.speech.languages import language_code
 from ovbench.pipelines.speech.loudness import Samples, is_repeated_clip, loudness_range_db
-from ovbench.pipelines.speech.worker import SAMPLES_PER_S, WINDOW_S
-from ovbench.pipelines.text.backend import step_times_ms
 from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt, listed

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import regex
 
+from ovbench.pipelines.speech.hearing import WINDOW_S
 from ovbench.pipelines.speech.word_errors import UNSPACED_LETTER
-from ovbench.pipelines.speech.worker import WINDOW_S
 from ovbench.schema.trial import Segment, Transcription
 
 # No word is longer than 30 letters, so "hahaha..." falls into pieces that repeat.

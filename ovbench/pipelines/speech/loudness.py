@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ovbench.pipelines.speech.worker import SAMPLES_PER_S
+from ovbench.pipelines.speech.hearing import SAMPLES_PER_S
 
 _VOICE_HZ = (300, 3400)
 # Well under the power of the last bit of 16-bit sound.

@@ -12,8 +12,8 @@ import numpy as np
 from av.container import InputContainer
 
 from ovbench.inputs.media import describe_media, media_bytes
+from ovbench.pipelines.speech.hearing import SAMPLES_PER_S
 from ovbench.pipelines.speech.loudness import Samples
-from ovbench.pipelines.speech.worker import SAMPLES_PER_S
 from ovbench.schema.case import Media
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_RECORDING_HOURS

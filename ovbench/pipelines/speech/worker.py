@@ -11,11 +11,6 @@ from ovbench.worker.calls import Watched, WorkerState
 if TYPE_CHECKING:
     from ovbench.pipelines.speech.backend import Transcriber
 
-SAMPLES_PER_S = 16_000
-"""Any other rate gives wrong text, with no error."""
-WINDOW_S = 30
-"""Whisper hears so much of a recording at a time."""
-
 
 class Transcribed(Watched):
     payload: Transcription

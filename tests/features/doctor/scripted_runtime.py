@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from ovbench.pipelines.text.backend import GenAIBackend
+from ovbench.pipelines.text.llm import GenAIBackend
 from ovbench.pipelines.text.protocols import LogProbs, Span
 from ovbench.schema.backend import Demand, TextSink, TurnInput
 from ovbench.schema.case import Case, Workload

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from ovbench import read_results
-from ovbench.features.llm_bench.cli import parse_flags
+from ovbench.features.llm_bench.flags import parse_flags
 from ovbench.features.llm_bench.run import execute_flags
 from ovbench.features.llm_bench.translate import flags_note
 from ovbench.pipelines.text.checks.templates import raw_prompt_finding

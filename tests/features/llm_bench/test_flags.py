@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ovbench.features.llm_bench.cli import IGNORED, REFUSED, parse_flags
+from ovbench.features.llm_bench.flags import IGNORED, REFUSED, parse_flags
 from ovbench.features.llm_bench.translate import heading_of, to_plan
 from ovbench.schema.errors import InputError
 from tests.commands import ROOT

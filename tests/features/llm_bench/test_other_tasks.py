@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from ovbench import read_results
-from ovbench.features.llm_bench.cli import parse_flags
+from ovbench.features.llm_bench.flags import parse_flags
 from ovbench.features.llm_bench.inputs import own_workloads
 from ovbench.features.llm_bench.run import execute_flags
 from ovbench.report.results import Results

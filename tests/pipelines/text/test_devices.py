@@ -9,7 +9,7 @@ import pytest
 from ovbench.devices import resolve_device
 from ovbench.features.devices import probe
 from ovbench.pipelines.text import loading as openvino_devices
-from ovbench.pipelines.text.backend import GenAIBackend
+from ovbench.pipelines.text.llm import GenAIBackend
 from ovbench.pipelines.text.prompting import check_length
 from ovbench.pipelines.text.sizing import attention_candidates
 from ovbench.schema.backend import Demand, Shape
@@ -135,9 +135,7 @@ def test_divergence_on_a_gpu_has_the_kv_precision_of_the_timed_run(tiny_ir, monk
     backend, asked = GenAIBackend(case(device="GPU"), tiny_ir), []
     timed = Description(backend="genai", effective={"KV_CACHE_PRECISION": "u4"})
     monkeypatch.setattr(backend, "load", lambda _: setattr(backend, "_description", timed))
-    monkeypatch.setattr(
-        "ovbench.pipelines.text.backend.open_logit_source", lambda case, *_: asked.append(case)
-    )
+    monkeypatch.setattr("ovbench.pipelines.text.llm.open_logit_source", lambda case, *_: asked.append(case))
     backend.logit_source()
     assert asked[0].properties == {"KV_CACHE_PRECISION": "u4"}
 

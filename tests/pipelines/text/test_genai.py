@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from ovbench.devices import EXACT
 from ovbench.models.inspect import inspect_ir
-from ovbench.pipelines.text.backend import GenAIBackend
+from ovbench.pipelines.text.llm import GenAIBackend
 from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Formatting, Message, Sampling, Speculation, Workload

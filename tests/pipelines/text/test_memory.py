@@ -7,7 +7,7 @@ import pytest
 from ovbench.features.load.plan import LoadPlan
 from ovbench.features.load.run import execute_load
 from ovbench.models.resolve import locate, materialize
-from ovbench.pipelines.text.backend import GenAIBackend
+from ovbench.pipelines.text.llm import GenAIBackend
 from ovbench.pipelines.text.rules import why_memory_is_short
 from ovbench.pipelines.text.sizing import memory_needs
 from ovbench.runner.run import RunRequest, execute
