@@ -12,7 +12,7 @@ import openvino.opset13 as ops
 
 from ovbench.devices import kind_of
 from ovbench.host.memory import available_bytes
-from ovbench.pipelines.text.loading import core
+from ovbench.pipelines.genai.loading import core
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.machine import Limits
 

@@ -6,9 +6,9 @@ from typing import Any
 
 from ovbench.devices import auto_properties
 from ovbench.models.config import Config, read_json_object
-from ovbench.pipelines.text.loading import (
+from ovbench.pipelines.genai.loading import (
+    compile_cache_settings,
     memory_in_use_mb,
-    pipeline_objects,
     recording_settings,
     turn_off_driver_cache,
 )
@@ -36,7 +36,7 @@ class CallBackend(abc.ABC):
         properties = auto_properties(case.device) | case.properties
         properties |= {"INFERENCE_NUM_THREADS": case.threads} if case.threads else {}
         with recording_settings() as effective:
-            self.pipeline = self.open_pipeline(properties | pipeline_objects(case, demand, None))
+            self.pipeline = self.open_pipeline(properties | compile_cache_settings(case.device, demand))
         self.description = self.description.model_copy(
             update={
                 "execution_devices": tuple(effective.get("EXECUTION_DEVICES", "").split()),

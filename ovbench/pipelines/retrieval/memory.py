@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from ovbench.devices import kind_of
 from ovbench.models.disk import size_text
-from ovbench.pipelines.text.rules import room_bytes
-from ovbench.pipelines.text.sizing import token_bytes
+from ovbench.pipelines.genai.memory import SMALLER_WEIGHTS, room_bytes, token_bytes
 from ovbench.schema.backend import Demand, MemoryNeed, Shape
 from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError
@@ -39,7 +38,7 @@ def why_memory_is_short(
     if need.weights_bytes > room:
         return InputError(
             f"the weights take {size_text(need.weights_bytes)}, {lack}",
-            "Use a smaller model or fewer bits, or free some memory.",
+            SMALLER_WEIGHTS,
         )
     items = counted(shape.batch, "document" if case.model.kind == "reranking" else "text")
     total = size_text(need.weights_bytes + need.cache_bytes)

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from ovbench.pipelines.calls.run import run_call
 from ovbench.pipelines.speech import worker as speech
+from ovbench.pipelines.speech.memory import memory_needs, why_memory_is_short
 from ovbench.pipelines.speech.sound import BUILT_IN_TRANSCRIPT, describe_recording, sample_blocks
 from ovbench.pipelines.speech.transcripts import read_transcript
-from ovbench.pipelines.text.rules import why_memory_is_short
-from ovbench.pipelines.text.sizing import memory_needs
 from ovbench.runner.pipeline import Pipeline
 from ovbench.runner.session import CaseSession, Slot
 from ovbench.schema.backend import Shape

@@ -1,30 +1,14 @@
 """The Runtime of language models: the devices, the check of their settings, and the backend to open."""
 
-import difflib
 from pathlib import Path
 
-import openvino as ov
-
-from ovbench.devices import ATTENTION, kind_of
+from ovbench.pipelines.genai.loading import list_devices
+from ovbench.pipelines.genai.properties import check_case
 from ovbench.pipelines.text.llm import GenAIBackend
-from ovbench.pipelines.text.loading import (
-    list_devices,
-)
 from ovbench.schema.backend import Backend
 from ovbench.schema.case import Case
-from ovbench.schema.errors import InputError, gist
 
 __all__ = ["check_case", "list_devices", "open_backend"]
-
-
-def check_case(case: Case) -> None:
-    for key, value in case.properties.items():
-        if key == ATTENTION:
-            if value not in ("PA", "SDPA"):
-                raise InputError(f"there is no attention backend {value}.", "Choose PA or SDPA.")
-        # AUTO and NPU pass keys on to layers that cannot be asked before a model is compiled.
-        elif kind_of(case.device) in ("CPU", "GPU"):
-            _check_property(case.device, key, value)
 
 
 def open_backend(case: Case, location: str) -> Backend:
@@ -33,19 +17,3 @@ def open_backend(case: Case, location: str) -> Backend:
 
         return VisionBackend(case, Path(location))
     return GenAIBackend(case, Path(location))
-
-
-def _check_property(device: str, key: str, value: object) -> None:
-    core = ov.Core()
-    supported = core.get_property(device, "SUPPORTED_PROPERTIES")
-    try:
-        core.set_property(device, {key: value})
-    except (RuntimeError, TypeError) as error:
-        if key in supported:
-            raise InputError(
-                f"{device} refuses {key}={value}: {gist(error)}", "Give it another value."
-            ) from None
-        writable = [name for name, access in supported.items() if "W" in access]
-        nearest = difflib.get_close_matches(key.upper(), writable, 1)
-        fix = f"The nearest one is {nearest[0]}." if nearest else f"It has {', '.join(writable)}."
-        raise InputError(f"{device} has no property {key}.", fix) from None

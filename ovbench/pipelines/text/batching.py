@@ -14,14 +14,9 @@ import openvino as ov
 import openvino_genai as genai
 
 from ovbench.devices import ATTENTION
+from ovbench.pipelines.genai.loading import chosen_device, recording_settings, turn_off_driver_cache
 from ovbench.pipelines.text.decoding import NoReuse, PrefixReuse, Reuse, generation_config
-from ovbench.pipelines.text.loading import (
-    chosen_device,
-    draft_model,
-    recording_settings,
-    scheduler_for,
-    turn_off_driver_cache,
-)
+from ovbench.pipelines.text.objects import draft_model, scheduler_for
 from ovbench.pipelines.text.protocols import Flight, Gauges
 from ovbench.pipelines.text.sizing import block_tokens, paged_cache, pipeline_properties
 from ovbench.pipelines.text.tokenizer import Prompter, TextPrompter

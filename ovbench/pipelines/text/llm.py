@@ -14,6 +14,13 @@ import openvino_genai as genai
 
 from ovbench.devices import kind_of
 from ovbench.host.files import scratch_folder
+from ovbench.pipelines.genai.loading import (
+    chosen_device,
+    memory_in_use_mb,
+    recording_settings,
+    turn_off_driver_cache,
+)
+from ovbench.pipelines.genai.timing import TIME_DIGITS, step_times_ms
 from ovbench.pipelines.text.batching import BatchingSubmitter
 from ovbench.pipelines.text.decoding import (
     NoReuse,
@@ -26,13 +33,7 @@ from ovbench.pipelines.text.decoding import (
     grammar_ms,
     inference_times,
 )
-from ovbench.pipelines.text.loading import (
-    chosen_device,
-    memory_in_use_mb,
-    pipeline_objects,
-    recording_settings,
-    turn_off_driver_cache,
-)
+from ovbench.pipelines.text.objects import pipeline_objects
 from ovbench.pipelines.text.prompting import check_context, check_length, refuse_huge_prompt
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.scoring import EchoScorer, open_logit_source
@@ -45,7 +46,6 @@ from ovbench.schema.errors import BrokenModelError, gist
 from ovbench.schema.trial import Generation, Output
 
 T = TypeVar("T")
-_TIME_DIGITS = 4
 _NO_MEMORY = re.compile("than available|(failed to|cannot) allocate|out of memory|bad_alloc", re.IGNORECASE)
 
 
@@ -144,9 +144,9 @@ class GenAIBackend:
             ),
             step_times_ms=step_times_ms(result.perf_metrics),
             step_tokens=tuple(result.perf_metrics.raw_metrics.m_batch_sizes),
-            e2e_ms=round(e2e_ms, _TIME_DIGITS),
-            tokenize_ms=prepared.tokenize_ms and round(prepared.tokenize_ms, _TIME_DIGITS),
-            detokenize_ms=round(detokenize_ms, _TIME_DIGITS),
+            e2e_ms=round(e2e_ms, TIME_DIGITS),
+            tokenize_ms=prepared.tokenize_ms and round(prepared.tokenize_ms, TIME_DIGITS),
+            detokenize_ms=round(detokenize_ms, TIME_DIGITS),
             templated=prepared.templated,
             template_date=prepared.template_date,
             stop_token_ids=tuple(sorted(stop_ids)),
@@ -320,10 +320,3 @@ def _as_inputs(prompts: Sequence[Sequence[int]]) -> Any:
     # PagedAttention takes a batch only with a mask.
     ids = np.array(prompts, dtype=np.int64)
     return genai.TokenizedInputs(ov.Tensor(ids), ov.Tensor(np.ones_like(ids)))
-
-
-def step_times_ms(metrics: Any) -> tuple[float, ...]:
-    """The runtime stamps each step on its own clock, and its TTFT ties that clock to the start."""
-    stamps = metrics.raw_metrics.m_new_token_times
-    ttft_ms = metrics.get_ttft().mean
-    return tuple(round(ttft_ms + (stamp - stamps[0]), _TIME_DIGITS) for stamp in stamps)

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from ovbench.devices import ATTENTION, VIRTUAL, kind_of, runs_on_cpu_threads
+from ovbench.devices import ATTENTION, kind_of, runs_on_cpu_threads
+from ovbench.pipelines.genai.memory import SMALLER_WEIGHTS, memory_text, room_bytes
 from ovbench.pipelines.text.prompting import check_length
-from ovbench.pipelines.text.sizing import GIB, attention_candidates, memory_needs
+from ovbench.pipelines.text.sizing import attention_candidates, memory_needs
 from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
@@ -157,12 +158,12 @@ def why_memory_is_short(
         room = room_bytes(device, devices, available_bytes)
         if need.weights_bytes + need.cache_bytes <= room:
             continue
-        taken = f"the weights take {_size(need.weights_bytes)}"
+        taken = f"the weights take {memory_text(need.weights_bytes)}"
         if need.cache_bytes:
-            taken += f" and the KV cache {_size(need.cache_bytes)}"
-        cause = f"{taken}, but {device} has {_size(room)} of memory available."
+            taken += f" and the KV cache {memory_text(need.cache_bytes)}"
+        cause = f"{taken}, but {device} has {memory_text(room)} of memory available."
         if need.weights_bytes > room:
-            return InputError(cause, "Use a smaller model or fewer bits, or free some memory.")
+            return InputError(cause, SMALLER_WEIGHTS)
         if KV_CACHE_TOKENS in case.properties:
             return InputError(cause, "Lower --kv-cache-tokens.")
         tokens = shape.input_tokens + shape.new_tokens
@@ -170,20 +171,6 @@ def why_memory_is_short(
             f"for {counted(shape.batch, 'sequence')} of {tokens:,} tokens, {cause}", lengths_fix
         )
     return None
-
-
-def room_bytes(device: str, devices: Sequence[Device], available_bytes: int) -> float:
-    """AUTO and HETERO may use any device that they list. A GPU that states no size refuses nothing."""
-    names = [device]
-    if kind_of(device) in VIRTUAL:
-        names = device.partition(":")[2].split(",") if ":" in device else [each.name for each in devices]
-    gpus = [each for each in devices if each.name in names and kind_of(each.name) == "GPU"]
-    on_gpus = sum((each.memory_mb or float("inf")) * 2**20 for each in gpus)
-    return on_gpus + (available_bytes if len(gpus) < len(names) else 0)
-
-
-def _size(size_bytes: float) -> str:
-    return f"{size_bytes / GIB:,.1f} GiB" if size_bytes >= GIB else f"{size_bytes / 2**20:,.0f} MiB"
 
 
 def cautions(cases: Sequence[Case]) -> Iterator[str]:

@@ -5,10 +5,10 @@ import platform
 from dataclasses import dataclass
 
 from ovbench.devices import ATTENTION, auto_properties, kind_of
+from ovbench.pipelines.genai.memory import GIB, token_bytes, weights_bytes
 from ovbench.schema.backend import Demand, MemoryNeed
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.load import KV_CACHE_TOKENS
-from ovbench.schema.model import ModelInfo
 
 NPU_DEFAULT_PROMPT_TOKENS = 1024
 NPU_DEFAULT_RESPONSE_TOKENS = 128
@@ -16,9 +16,6 @@ _NPU_LENGTH_STEP = 64
 _CPU_BLOCK_TOKENS = 32
 _GPU_BLOCK_TOKENS = 16
 _FEWEST_BLOCKS_APART, _MOST_BLOCKS_APART = 8, 256
-# Scales and zero points add a bit or more to each quantized value.
-_BITS = {"f32": 32, "f16": 16, "bf16": 16, "u8": 9, "i8": 9, "u4": 5}
-GIB = 2**30
 
 
 @dataclass(frozen=True)
@@ -115,16 +112,6 @@ def paged_cache(case: Case, demand: Demand, device: str) -> PagedCache:
     return PagedCache(caching, blocks, states, apart if caching else None)
 
 
-def token_bytes(case: Case, model: ModelInfo, device: str) -> float:
-    """What one token takes in the KV cache of the case's model, or of its draft model."""
-    if not (layout := model.cache_layout):
-        return 0
-    four_bits = kind_of(device) == "GPU" and str(model.weights).startswith(("int4", "q4"))
-    both = case.properties.get("KV_CACHE_PRECISION") or layout.precision or ("u4" if four_bits else "u8")
-    precisions = (case.properties.get(f"{half}_CACHE_PRECISION", both) for half in ("KEY", "VALUE"))
-    return sum(layout.values_per_token / 2 * _BITS.get(str(each), _BITS["u4"]) / 8 for each in precisions)
-
-
 def _npu_length(tokens: int, default: int) -> int:
     return max(default, math.ceil(tokens / _NPU_LENGTH_STEP) * _NPU_LENGTH_STEP)
 
@@ -142,8 +129,7 @@ def memory_needs(case: Case, demand: Demand) -> dict[str, MemoryNeed]:
     if guessing and guessing.draft:
         models.append((guessing.draft, guessing.draft_device or case.device))
     for model, device in models:
-        # Only a CPU keeps fp32 weights as they are.
-        weights = (model.size_bytes or 0) / (2 if model.weights == "fp32" and device != "CPU" else 1)
+        weights = weights_bytes(model, device)
         blocks = cache.blocks * block_tokens(device) * token_bytes(case, model, device)
         before = needs.get(device, MemoryNeed(0, 0))
         needs[device] = MemoryNeed(before.weights_bytes + weights, before.cache_bytes + blocks)

@@ -8,7 +8,7 @@ import pytest
 
 from ovbench.devices import resolve_device
 from ovbench.features.devices import probe
-from ovbench.pipelines.text import loading as openvino_devices
+from ovbench.pipelines.genai import loading as openvino_devices
 from ovbench.pipelines.text.llm import GenAIBackend
 from ovbench.pipelines.text.prompting import check_length
 from ovbench.pipelines.text.sizing import attention_candidates

@@ -1,0 +1,1 @@
+"""What every pipeline of OpenVINO GenAI needs, whatever its model."""
