@@ -1,25 +1,20 @@
 """What a pipeline, or the scoring of quality, hands to the runner."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from ovbench import registry
-
-if TYPE_CHECKING:
-    from ovbench.runner.prepare import PreparedCase
-    from ovbench.runner.session import CaseSession, Recorder, Slot
-    from ovbench.schema.backend import Demand, MemoryNeed, Shape
-    from ovbench.schema.case import Case, Workload
-    from ovbench.schema.errors import InputError
-    from ovbench.schema.finding import Finding
-    from ovbench.schema.machine import Device
-    from ovbench.schema.model import Kind, LocalModel
-    from ovbench.schema.plan import Plan
-    from ovbench.schema.record import RunRecord
-    from ovbench.worker.supervisor import Worker
+from ovbench.runner.session import CaseSession, PreparedCase, Recorder, Slot
+from ovbench.schema.backend import Demand, MemoryNeed, Shape
+from ovbench.schema.case import Case, Workload
+from ovbench.schema.errors import InputError
+from ovbench.schema.finding import Finding
+from ovbench.schema.machine import Device
+from ovbench.schema.model import Kind, LocalModel
+from ovbench.schema.plan import Plan
+from ovbench.schema.record import RunRecord
+from ovbench.worker.supervisor import Worker
 
 
 def _none(*_: object) -> tuple[()]:

@@ -1,18 +1,19 @@
 """Make the cases of an Expansion ready: export each model once, and check each prompt with its tokenizer."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from ovbench.analysis.findings import CASE_FAILED
 from ovbench.host.memory import available_bytes
 from ovbench.models.estimate import check_makeable, with_estimated_weights
 from ovbench.models.resolve import locate_for, materialize
 from ovbench.models.source import Source
-from ovbench.runner.environments import Interpreter, tokenizer_is_newer
+from ovbench.runner.environments import tokenizer_is_newer
 from ovbench.runner.expand import Expansion, Skip, runtime_for
 from ovbench.runner.fit import Fitter, models_of
 from ovbench.runner.pipeline import Pipeline, pipeline_for
+from ovbench.runner.session import PreparedCase
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError, OvbenchError
@@ -36,21 +37,6 @@ CASE_SKIPPED = Code(
     "fit in [memory](devices.md#memory).",
     "Read the message. The rest of the sweep holds.",
 )
-
-
-@dataclass(frozen=True)
-class PreparedCase:
-    """What one worker process does in one round."""
-
-    case_id: str
-    case: Case
-    location: str
-    runtime: str
-    interpreter: Interpreter
-    workloads: dict[str, Workload]
-    demand: Demand
-    expected: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
-    """By workload id: what the pipeline's `add_reference` found."""
 
 
 @dataclass(frozen=True)

@@ -13,8 +13,7 @@ from ovbench.analysis.statistics import rounds_for_precision
 from ovbench.devices import kind_of
 from ovbench.host.memory import available_bytes
 from ovbench.runner.pipeline import pipeline_for
-from ovbench.runner.prepare import PreparedCase
-from ovbench.runner.session import CaseSession, Recorder, Slot
+from ovbench.runner.session import CaseSession, PreparedCase, Recorder, Slot
 from ovbench.schema.address import is_address
 from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress

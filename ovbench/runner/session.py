@@ -1,14 +1,14 @@
 """One case in one worker, and the recorder of its trials. A lost worker costs one trial and is replaced."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 from ovbench.host.files import scratch_folder
-from ovbench.runner.prepare import PreparedCase
+from ovbench.runner.environments import Interpreter
 from ovbench.schema.backend import Demand, TurnInput
-from ovbench.schema.case import Message, Workload
+from ovbench.schema.case import Case, Message, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.quality import Score
@@ -21,6 +21,21 @@ from ovbench.worker.supervisor import Worker, WorkerLostError
 
 _LOAD_ATTEMPTS = 2
 FailedStage = Literal["load", "warm-up", "generate", "score"]
+
+
+@dataclass(frozen=True)
+class PreparedCase:
+    """What one worker process does in one round."""
+
+    case_id: str
+    case: Case
+    location: str
+    runtime: str
+    interpreter: Interpreter
+    workloads: dict[str, Workload]
+    demand: Demand
+    expected: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    """By workload id: what the pipeline's `add_reference` found."""
 
 
 class Recorder:

@@ -8,9 +8,8 @@ from ovbench.analysis.rows import SpeedRow, build_rows
 from ovbench.pipelines.text.run import WARM_UP_TOKENS
 from ovbench.pipelines.text.workloads import opening_messages
 from ovbench.runner.expand import Expansion
-from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.run import Run, RunRequest, open_run
-from ovbench.runner.session import CaseSession, as_failure
+from ovbench.runner.session import CaseSession, PreparedCase, as_failure
 from ovbench.schema.backend import TurnInput
 from ovbench.schema.case import Message, Prompt, Workload
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError

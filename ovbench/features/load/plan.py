@@ -17,7 +17,7 @@ from ovbench.host.memory import available_bytes
 from ovbench.pipelines.text.rules import why_memory_is_short
 from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.runner.expand import Expansion, Skip
-from ovbench.runner.prepare import PreparedCase
+from ovbench.runner.session import PreparedCase
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.case import Case, Prompt, Workload

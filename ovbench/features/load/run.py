@@ -25,9 +25,8 @@ from ovbench.features.load.worker import LoadTested, Mix, apply_load, load_for_m
 from ovbench.pipelines.text.run import WARM_UP_TOKENS, brief, first_question
 from ovbench.report.results import Results, read_results
 from ovbench.runner.expand import refuse_too_many
-from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.run import Run, RunRequest, open_run
-from ovbench.runner.session import CaseSession, TrialFailedError
+from ovbench.runner.session import CaseSession, PreparedCase, TrialFailedError
 from ovbench.schema.errors import InputError
 from ovbench.schema.load import BLOCK_TOKENS, Load, LoadTest
 from ovbench.schema.record import Schedule

@@ -24,9 +24,8 @@ from ovbench.features.quality.session import ScoringSession, Windows, choice_spa
 from ovbench.models.resolve import locate
 from ovbench.pipelines.text.checks.tokens import TOKENIZER_MISMATCH
 from ovbench.pipelines.text.protocols import Span
-from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.run import RunRequest
-from ovbench.runner.session import Recorder, as_failure
+from ovbench.runner.session import PreparedCase, Recorder, as_failure
 from ovbench.schema.errors import InputError, OvbenchError, UnavailableError
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel

@@ -6,9 +6,8 @@ import random
 from collections.abc import Sequence
 
 from ovbench.runner.pipeline import pipeline_for
-from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.schedule import Rounds
-from ovbench.runner.session import CaseSession, Slot
+from ovbench.runner.session import CaseSession, PreparedCase, Slot
 from ovbench.schema.trial import Trial, seconds_between
 
 

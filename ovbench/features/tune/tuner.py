@@ -12,9 +12,9 @@ from ovbench.features.tune.candidates import LOOKUP, Baseline, Changes, assess, 
 from ovbench.features.tune.report import setting_words
 from ovbench.features.tune.search import DEFAULTS, Search, Step
 from ovbench.pipelines.text.metrics import generation_figures
-from ovbench.runner.prepare import PreparedCase
 from ovbench.runner.run import Run
 from ovbench.runner.schedule import Rounds, fit_in_memory_together
+from ovbench.runner.session import PreparedCase
 from ovbench.schema.axes import NAMED_PROPERTIES, comparable_text
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Final, RunRecord, Schedule, Stored, Tuning

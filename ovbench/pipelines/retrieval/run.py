@@ -10,8 +10,7 @@ from ovbench.pipelines.calls.run import run_call
 from ovbench.pipelines.retrieval import worker as retrieval
 from ovbench.pipelines.retrieval.memory import memory_needs, why_memory_is_short
 from ovbench.runner.pipeline import Pipeline
-from ovbench.runner.prepare import PreparedCase
-from ovbench.runner.session import CaseSession, Slot
+from ovbench.runner.session import CaseSession, PreparedCase, Slot
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Prompt, Workload
 from ovbench.schema.errors import InputError, TooLongError
