@@ -22,7 +22,7 @@ _OF_A_SMALLER_CACHE = ("kv_lora_rank", "num_kv_shared_layers", "full_attention_i
 
 def is_at_hand(source: Source, recipe: Recipe | None) -> bool:
     """Tell whether a model can be opened without a download, an export or a request to a server."""
-    if source.format == "server":
+    if not source.runs_in_worker:
         return False
     if source.needs_export:
         from ovbench.models import cache

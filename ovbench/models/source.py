@@ -9,7 +9,7 @@ from pathlib import Path
 from ovbench.models import config as configs
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.base import content_id
-from ovbench.schema.model import Activations, Format, Kind
+from ovbench.schema.model import WORKER_FORMATS, Activations, Format, Kind
 
 MODEL_XML = "openvino_model.xml"
 VISION_XML = "openvino_language_model.xml"
@@ -62,6 +62,11 @@ class Source:
     """Of a checkpoint, by its headers or as the Hub counted them."""
     ir_weights: str | None = None
     """The format that holds most weights of an IR on the Hub."""
+
+    @property
+    def runs_in_worker(self) -> bool:
+        """Whether a worker of ours will load it, as `ModelInfo.runs_in_worker` says once it is ready."""
+        return self.format in WORKER_FORMATS
 
     @property
     def reranks_as_language_model(self) -> bool:

@@ -64,7 +64,7 @@ def forecast(request: RunRequest) -> Forecast:
         if run.earlier and run.is_checked_in_full:
             run.start_with_schedule()
     expansion, possible = run.expansion, run.prepared.possible
-    schedule = first_schedule(plan, len(possible))
+    schedule = first_schedule(plan, [case for case, _ in possible])
     if not schedule.rounds and not budget_s(plan):
         # The run chooses for itself, and takes about as long either way.
         schedule = Schedule(rounds=rounds_of_three_repeats(len(possible)), repeats=DEFAULT_REPEATS)
@@ -112,7 +112,7 @@ def _work(workloads: Sequence[Workload], repeats: int) -> _Work:
 
 
 def _process_s(case: Case, source: Source, work: _Work, cores: int) -> float:
-    if source.format == "server":
+    if not source.runs_in_worker:
         return _SERVER_START_S + work.steps * _SERVER_STEP_S + work.tokens_read * _SERVER_READ_TOKEN_S
     if source.kind not in LANGUAGE_KINDS:
         return _START_S + work.calls * _CALLS_S

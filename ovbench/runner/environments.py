@@ -4,10 +4,12 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from ovbench import registry
+from ovbench.schema.address import is_address
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import ModelInfo
@@ -85,3 +87,9 @@ def tokenizer_is_newer(model: ModelInfo, environment: Environment) -> str | None
 
 def _release(version: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"\d+", version)[:2]))
+
+
+def runtime_for(models: Iterable[str], runtime: str) -> str:
+    """Choose a worker's runtime. One that only asks servers starts sooner, and needs no OpenVINO."""
+    only_servers = all(is_address(split_label(model)[1]) for model in models)
+    return f"ovbench.{registry.place_of('client')}" if only_servers else runtime

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from ovbench.runner.environments import Interpreter, survey
 from ovbench.runner.exclude import kept_workloads
 from ovbench.runner.kinds import workloads_for
 from ovbench.runner.pipeline import pipeline_for
-from ovbench.schema.address import is_address
 from ovbench.schema.axes import CASE_AXES
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Adapter, Case, Scalar, Speculation, Workload
@@ -83,7 +82,7 @@ def expand(
     models = _locate_models(plan, expansion, any_kind)
     if any_kind:
         expansion.workloads = {one.id: one for one in workloads_for(plan, expansion.sources, workloads)}
-    local = [(label, source) for label, source in models if source.format != "server"]
+    local = [(label, source) for label, source in models if source.runs_in_worker]
     cases: list[Case] = registry.offered("servers")(plan, models) if len(local) < len(models) else []
     if local:
         cases += _local_cases(plan, local, expansion, worker)
@@ -293,7 +292,7 @@ def _drafts(plan: Plan, expansion: Expansion) -> list[ModelInfo | None]:
         None if typed.lower() == NONE else _stand_in(_locate(plan, typed, expansion), None)
         for typed in plan.draft_model or (NONE,)
     ]
-    if any(draft and draft.format == "server" for draft in drafts):
+    if any(draft and not draft.runs_in_worker for draft in drafts):
         raise InputError("a server cannot be a draft model.", "Give --draft-model a model's files.")
     return drafts
 
@@ -352,9 +351,3 @@ def refuse_too_many(plan: Plan, workloads: int, *more_axes: Sized) -> None:
             f"the plan has {trials:,} trials, and the limit is {MAX_TRIALS:,}.",
             "Lower --repeats or --rounds." if cases * workloads <= MAX_TRIALS else _FIX,
         )
-
-
-def runtime_for(models: Iterable[str], runtime: str) -> str:
-    """A worker that only asks servers starts sooner, and needs no OpenVINO."""
-    only_servers = all(is_address(split_label(model)[1]) for model in models)
-    return f"ovbench.{registry.place_of('client')}" if only_servers else runtime

@@ -140,13 +140,13 @@ class Fitter:
             return reason
         if isinstance(shape, InputError):
             return shape
-        if self._users and case.model.format != "server":
+        if self._users and case.model.runs_in_worker:
             shape = shape.model_copy(update={"batch": self._users})
         alone = Demand(shapes=(shape,), keep_history=workload.is_conversation)
         return self._why_memory_is_short(case, alone) or shape
 
     def _why_memory_is_short(self, case: Case, demand: Demand) -> InputError | None:
-        if case.model.format == "server":
+        if not case.model.runs_in_worker:
             return None
         pipeline = pipeline_for(case.model.kind)
         devices = self._expansion.interpreters[case.python].environment.devices

@@ -9,8 +9,8 @@ from ovbench.host.memory import available_bytes
 from ovbench.models.estimate import check_makeable, with_estimated_weights
 from ovbench.models.resolve import locate_for, materialize
 from ovbench.models.source import Source
-from ovbench.runner.environments import tokenizer_is_newer
-from ovbench.runner.expand import Expansion, Skip, runtime_for
+from ovbench.runner.environments import runtime_for, tokenizer_is_newer
+from ovbench.runner.expand import Expansion, Skip
 from ovbench.runner.fit import Fitter, models_of
 from ovbench.runner.pipeline import Pipeline, pipeline_for
 from ovbench.runner.session import PreparedCase
@@ -86,13 +86,13 @@ def prepare(
         except WorkerKilledError:
             raise
         except WorkerLostError as lost:
-            if stand_in.model.format == "server":
+            if not stand_in.model.runs_in_worker:
                 raise
             raise _tokenizer_crashed(
                 preparer.make(stand_in.model).info, expansion.own_environment, lost
             ) from None
         except OvbenchError as error:
-            if stand_in.model.format == "server":
+            if not stand_in.model.runs_in_worker:
                 raise
             # A model that cannot be made costs its own cases, unless that leaves none.
             skips.append(Skip(stand_in, None, error, failed=True))
@@ -175,7 +175,7 @@ class _Preparer:
     def cases(self, stand_in: Case, workload_ids: Sequence[str], isolate: bool) -> Iterator[PreparedCase]:
         """Conversations need a cache that single prompts must not meet, so they get their own process."""
         expansion, model, guessing = self._expansion, self.make(stand_in.model), stand_in.speculation
-        if model.info.format == "server":
+        if not model.info.runs_in_worker:
             model = self._as_served(stand_in.label, model)
         adapter = expansion.adapter_files[stand_in.lora.source] if stand_in.lora else None
         if stand_in.lora and adapter:

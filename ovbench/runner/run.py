@@ -12,7 +12,8 @@ from ovbench.host.privacy import is_credential
 from ovbench.models.disk import cache_root
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import Results, read_results
-from ovbench.runner.expand import Expansion, HostFiles, expand, runtime_for
+from ovbench.runner.environments import runtime_for
+from ovbench.runner.expand import Expansion, HostFiles, expand
 from ovbench.runner.kinds import prompt_workloads
 from ovbench.runner.pipeline import Pipeline, ScoringStage, pipeline_for
 from ovbench.runner.prepare import PreparedRun, locate_reference, prepare, reference_model
@@ -147,7 +148,7 @@ class Run:
                 findings[0].remedy if findings else "Give two different models or settings.",
             )
         alternated = request.paired and fit_in_memory_together(self.prepared.cases)
-        schedule = first_schedule(request.plan, len(self.record.cases), paired=request.paired)
+        schedule = first_schedule(request.plan, self.record.cases.values(), paired=request.paired)
         schedule = schedule.model_copy(update={"alternated": alternated})
         self.start(self.record.model_copy(update={"schedule": schedule}))
         self.recorder.reopen_failures()

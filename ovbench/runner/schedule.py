@@ -5,7 +5,7 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ovbench.analysis.names import case_names
 from ovbench.analysis.rows import build_rows
@@ -14,8 +14,8 @@ from ovbench.devices import kind_of
 from ovbench.host.memory import available_bytes
 from ovbench.runner.pipeline import pipeline_for
 from ovbench.runner.session import CaseSession, PreparedCase, Recorder, Slot
-from ovbench.schema.address import is_address
-from ovbench.schema.plan import Plan, split_label
+from ovbench.schema.case import Case
+from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Schedule, Stored
 from ovbench.schema.trial import Calls, Failure, Generation
@@ -39,26 +39,23 @@ def budget_s(plan: Plan, *, paired: bool = False) -> float | None:
     return plan.budget or (COMPARE_BUDGET_S if paired and not plan.rounds else None)
 
 
-def first_schedule(plan: Plan, cases: int, *, paired: bool = False) -> Schedule:
+def first_schedule(plan: Plan, cases: Collection[Case], *, paired: bool = False) -> Schedule:
     if plan.duration:
         return Schedule(rounds=1, repeats=1)
     by_time = budget_s(plan, paired=paired) is not None
     # A fresh worker of ours is no fresh process of a server.
-    if not (by_time or plan.rounds or any(map(_is_served, plan.models))) and plan.repeats is None:
+    can_load_afresh = all(case.model.runs_in_worker for case in cases)
+    if can_load_afresh and not (by_time or plan.rounds) and plan.repeats is None:
         return Schedule()
     default_repeats = None if paired and by_time else DEFAULT_REPEATS
     return Schedule(
-        rounds=None if by_time else plan.rounds or rounds_of_three_repeats(cases),
+        rounds=None if by_time else plan.rounds or rounds_of_three_repeats(len(cases)),
         repeats=default_repeats if plan.repeats is None else plan.repeats,
     )
 
 
 def rounds_of_three_repeats(cases: int) -> int:
     return ROUNDS_FOR_SEVERAL_CASES if cases > 1 else 1
-
-
-def _is_served(model: str) -> bool:
-    return is_address(split_label(model)[1])
 
 
 def fit_in_memory_together(cases: Sequence[PreparedCase]) -> bool:

@@ -21,6 +21,7 @@ KIND_NAMES: dict[Kind, str] = {
 LANGUAGE_KINDS = ("text", "vision")
 Pooling = Literal["cls", "mean", "last_token"]
 Format = Literal["ir", "gguf", "server", "transformers"]
+WORKER_FORMATS = ("ir", "gguf", "transformers")
 
 
 class Recipe(Frozen):
@@ -105,7 +106,7 @@ class ModelInfo(Frozen):
     @property
     def runs_in_worker(self) -> bool:
         """Whether our worker holds the model, so that its memory, libraries and settings are the model's."""
-        return self.format != "server"
+        return self.format in WORKER_FORMATS
 
     @property
     def needs_prefix_cache(self) -> bool:

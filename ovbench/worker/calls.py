@@ -86,7 +86,7 @@ def check_case(state: WorkerState, case: Case) -> None:
 
 def open_model(state: WorkerState, case: Case, location: str) -> None:
     # Only a server's case imports the client, so that a worker in another environment needs no HTTP library.
-    runtime = registry.offered("client") if case.model.format == "server" else state.runtime
+    runtime = state.runtime if case.model.runs_in_worker else registry.offered("client")
     if case.model.kind not in LANGUAGE_KINDS:
         runtime = registry.load(f"pipelines.{registry.PIPELINES[case.model.kind]}.backend")
     started = time.perf_counter()

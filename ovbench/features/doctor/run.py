@@ -25,7 +25,7 @@ from ovbench.pipelines.text.findings import made_up_prompt
 from ovbench.pipelines.text.prompting import question_in
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import analysis_of, read_results
-from ovbench.runner.expand import runtime_for
+from ovbench.runner.environments import runtime_for
 from ovbench.schema.address import SERVER_DEVICE, is_address
 from ovbench.schema.case import Case
 from ovbench.schema.errors import BrokenModelError, InputError

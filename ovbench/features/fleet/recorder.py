@@ -56,7 +56,7 @@ class FleetRecorder:
             started_at=timestamp(),
             command=None if command is None else tuple(command),
             plan=job.plan,
-            schedule=first_schedule(job.plan, 1),
+            schedule=first_schedule(job.plan, cases=()),
             workloads={each.id: each for each in job.workloads} if job.plan.speed else {},
         )
         self._work: dict[str, tuple[str, ...]] = {}

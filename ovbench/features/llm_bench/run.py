@@ -21,7 +21,7 @@ from ovbench.features.llm_bench.translate import flags_note, heading_of, to_plan
 from ovbench.models.resolve import locate, materialize
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import Results, analysis_of, read_results
-from ovbench.runner.expand import runtime_for
+from ovbench.runner.environments import runtime_for
 from ovbench.runner.run import RunRequest, open_run
 from ovbench.schema.case import Formatting, Message
 from ovbench.schema.errors import InputError, OvbenchError

@@ -202,7 +202,7 @@ def fit_case_for_trace(
         Shape(input_tokens=longest.input_tokens, new_tokens=longest.output_tokens),
     )
     devices, available = prepared.interpreter.environment.devices, available_bytes()
-    for shape in () if case.model.format == "server" else shapes:
+    for shape in shapes if case.model.runs_in_worker else ():
         fix = "Give a smaller --kv-cache-tokens."
         if short := why_memory_is_short(case, Demand(shapes=(shape,)), devices, available, fix):
             raise short
@@ -262,7 +262,7 @@ def fit_cases_for_load(expansion: Expansion, load_plan: LoadPlan) -> None:
     axes = {
         key: values for key in (KV_CACHE_TOKENS, MAX_BATCHED_TOKENS) if (values := getattr(load_plan, key))
     }
-    if axes and all(case.model.format == "server" for case, _ in expansion.cases):
+    if axes and not any(case.model.runs_in_worker for case, _ in expansion.cases):
         raise InputError(
             f"{option_name(next(iter(axes)))} is for a local model.",
             "A server takes that when it is started.",
@@ -272,9 +272,9 @@ def fit_cases_for_load(expansion: Expansion, load_plan: LoadPlan) -> None:
         if reason := _why_it_cannot_batch(case):
             expansion.skips.append(Skip(case, None, reason))
             continue
-        own = {} if case.model.format == "server" else axes
-        for values in itertools.product(*own.values()):
-            properties = case.properties | dict(zip(own, values, strict=True))
+        case_axes = axes if case.model.runs_in_worker else {}
+        for values in itertools.product(*case_axes.values()):
+            properties = case.properties | dict(zip(case_axes, values, strict=True))
             expansion.cases.append((case.model_copy(update={"properties": properties}), workload_ids))
     if not expansion.cases:
         raise expansion.skips[-1].reason

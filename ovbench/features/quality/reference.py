@@ -49,7 +49,7 @@ class ReferenceOutput:
 
 
 def find_reference(source: Source, progress: Progress) -> LocalModel:
-    if source.format == "server":
+    if not source.runs_in_worker:
         raise InputError(
             "a server gives no logits, so it cannot be the --reference.",
             "Give the original Hugging Face model, an IR folder or a GGUF file.",

@@ -117,7 +117,7 @@ class ScoringSession:
         if purpose == self._purpose:
             return
         # Each compiles the model for itself, and opening it again lets go of the other's memory.
-        if self._purpose and self.case.model.format != "server":
+        if self._purpose and self.case.model.runs_in_worker:
             self.worker.call(calls.open_model, self.case, self._location)
         if purpose == "generate":
             self.worker.call(calls.load_model, self._demand)

@@ -16,7 +16,7 @@ _LOAD_TIME = (*(axis.key for axis in CASE_AXES if axis.key != "prefix_cache"), "
 
 def server_cases(plan: Plan, models: Sequence[tuple[str, Source]]) -> list[Case]:
     """Beside a local model, the load-time options are meant for that one."""
-    servers = [(label, source) for label, source in models if source.format == "server"]
+    servers = [(label, source) for label, source in models if not source.runs_in_worker]
     addresses = [parse_address(source.typed) for _, source in servers]
     sharing = {each.origin: each for each in addresses if api_key(each) and key_variable(each) == ANY_SERVER}
     if len(sharing) > 1:

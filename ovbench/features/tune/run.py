@@ -59,7 +59,7 @@ def _with_workload_defaults(plan: Plan, aim: Aim) -> Plan:
 def _widened(plan: Plan, aim: Aim, runtime: str) -> Plan:
     """With values to try for each setting that the user left open."""
     source = locate(split_label(plan.models[0])[1], trust_remote_code=plan.trust_remote_code)
-    if source.format == "server":
+    if not source.runs_in_worker:
         raise InputError("a server's settings are its own.", "Give tune a model's files or its Hub id.")
     host, devices = describe_host(), plan.device if "device" in plan.model_fields_set else _devices(runtime)
     usual: dict[str, tuple[object, ...]] = {"attention": ("PA", "SDPA"), "kv_precision": ("u8", "f16")}

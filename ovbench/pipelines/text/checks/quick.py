@@ -49,7 +49,7 @@ _PLAIN = "The water in the old harbour was cold, and 12 boats lay still."
 
 def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Workload]) -> list[Finding]:
     """What would spoil these workloads' output. `worker` is open on `model`, and needs no weights."""
-    if model.info.format == "server" or model.info.has_random_weights:
+    if not model.info.runs_in_worker or model.info.has_random_weights:
         return []
     declared = read_declared(model.path)
     info = model.info
