@@ -12,7 +12,6 @@ from dataclasses import replace
 import psutil
 import pytest
 
-from ovbench import registry
 from ovbench.analysis.matching import matches_within
 from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.run import compare_sides
@@ -115,7 +114,7 @@ def clock(monkeypatch):
         now[0] += 10
         PIPELINE.run_trial(session, slot)
 
-    monkeypatch.setattr(registry, "pipeline", lambda _: replace(PIPELINE, run_trial=run_trial))
+    monkeypatch.setattr(rounds, "pipeline_for", lambda _: replace(PIPELINE, run_trial=run_trial))
     monkeypatch.setattr(rounds, "time", type("Time", (), {"monotonic": staticmethod(lambda: now[0])}))
 
 
