@@ -17,9 +17,8 @@ from ovbench.analysis.statistics import ratio_of
 from ovbench.cli.options import ModelOptions, RuntimeOptions, plan_values
 from ovbench.features.tune.candidates import Baseline
 from ovbench.features.tune.run import tune
-from ovbench.report.results import Results, analysis_of
-from ovbench.runner.expand import Expansion
-from ovbench.runner.run import RunRequest, execute
+from ovbench.report.results import Results, analysis_of, read_results
+from ovbench.runner.run import RunRequest, execute, open_run
 from ovbench.schema.axes import case_traits, comparable_text
 from ovbench.schema.plan import Plan, parse_plan
 from ovbench.schema.record import Aim
@@ -102,17 +101,17 @@ def _same_in(grid: list[SpeedRow], row: SpeedRow) -> SpeedRow:
 def _only(rows: list[SpeedRow], plan: Plan, out: Path) -> Results:
     """Runs just these cases of the grid, taking turns."""
 
-    def keep(outline: Expansion) -> None:
-        wanted = [
-            {**case_traits(row.case), "weights": row["weights"] if plan.weights else None} for row in rows
-        ]
-        outline.cases = [
+    wanted = [{**case_traits(row.case), "weights": row["weights"] if plan.weights else None} for row in rows]
+    with open_run(RunRequest(plan, out=out)) as run:
+        run.expansion.cases = [
             each
-            for each in outline.cases
+            for each in run.expansion.cases
             if {**case_traits(each[0]), **({} if plan.weights else {"weights": None})} in wanted
         ]
-
-    return execute(RunRequest(plan, out=out, adjust=keep, paired=True))
+        run.prepare()
+        run.start_with_schedule(paired=True)
+        run.measure(paired=True)
+    return read_results(run.folder)
 
 
 def _best(grid: list[SpeedRow], defaults: SpeedRow, baseline: Baseline, plan: Plan, folder: Path) -> SpeedRow:

@@ -21,7 +21,7 @@ def execute_and_show(
     if planning.dry_run:
         _show_forecast(plan, output or OutputOptions(), resume=planning.resume)
         return 0
-    return run_and_show(execute, plan, output, table, resume=planning.resume, any_kind=True)
+    return run_and_show(execute, plan, output, table, resume=planning.resume)
 
 
 def run_and_show(
@@ -31,14 +31,11 @@ def run_and_show(
     table: TableOptions | None = None,
     *,
     resume: bool = False,
-    any_kind: bool = False,
 ) -> int:
     output, table = output or OutputOptions(), table or TableOptions()
     columns = checked_columns(table.columns)
     with progress_display() as progress:
-        results = runner(
-            RunRequest(plan, output.out, resume, command_line.get(), progress, any_kind=any_kind)
-        )
+        results = runner(RunRequest(plan, output.out, resume, command_line.get(), progress))
     report_and_show(results, as_json=output.json, columns=columns, verbose=table.verbose)
     return 0 if results.ok else 1
 

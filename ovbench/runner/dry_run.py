@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ovbench.analysis.names import case_names
 from ovbench.host.machine import describe_host
@@ -60,9 +60,12 @@ class _Work:
 def forecast(request: RunRequest) -> Forecast:
     """Refuse what the run would refuse, by its own checks, and estimate the rest."""
     plan = request.plan
-    with open_run(replace(request, dry_run=True, any_kind=True)) as run:
-        if run.earlier and run.is_checked_in_full:
-            run.start_with_schedule()
+    with open_run(request) as run:
+        run.prepare(dry_run=True)
+        is_checked_in_full = not (plan.reference or run.prepared.unmade)
+        if run.earlier and is_checked_in_full:
+            # This refuses an earlier run with other cases or workloads.
+            run.record_to_store(run.scheduled_record())
     expansion, possible = run.expansion, run.prepared.possible
     schedule = first_schedule(plan, [case for case, _ in possible])
     if not schedule.rounds and not budget_s(plan):

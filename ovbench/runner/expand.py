@@ -3,31 +3,28 @@
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ovbench import registry
 from ovbench.devices import kind_of, resolve_device, runs_on_cpu_threads
 from ovbench.models.recipe import PRESET, check_recipe
-from ovbench.models.resolve import check_request, locate_for
+from ovbench.models.resolve import check_request
 from ovbench.models.source import Source
 from ovbench.runner.environments import Interpreter, survey
 from ovbench.runner.exclude import kept_workloads
-from ovbench.runner.kinds import workloads_for
+from ovbench.runner.locate import Located
 from ovbench.runner.pipeline import pipeline_for
 from ovbench.schema.axes import CASE_AXES
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Adapter, Case, Scalar, Speculation, Workload
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError
-from ovbench.schema.input_limits import MAX_CASES, MAX_TRIALS
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import LANGUAGE_KINDS, ModelInfo, Recipe
 from ovbench.schema.plan import NONE, Plan, split_label
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
-
-_FIX = "Shorten a list, or split the plan."
 
 
 @dataclass(frozen=True)
@@ -39,27 +36,16 @@ class Skip:
     """It is possible, but its model could not be made."""
 
 
-@dataclass(frozen=True)
-class HostFiles:
-    """On a host of a fleet: what the coordinator found under each typed name, with this host's copies."""
-
-    host_name: str
-    sources: dict[str, Source]
-    adapters: dict[str, tuple[str, Path]]
-    """Each with its name, which may be that of its folder."""
-
-
 @dataclass
 class Expansion:
     """The cases' models are stand-ins: each has its name, and the recipe that was asked for."""
 
     workloads: dict[str, Workload]
     runtime: str
-    supplied: HostFiles | None = None
+    sources: dict[str, Source]
+    adapters: dict[str, tuple[Adapter, Path]]
     own_environment: Environment = field(init=False)
     interpreters: dict[str | None, Interpreter] = field(default_factory=dict)
-    sources: dict[str, Source] = field(default_factory=dict)
-    adapter_files: dict[str, Path] = field(default_factory=dict)
     cases: list[tuple[Case, tuple[str, ...]]] = field(default_factory=list)
     """Each with the ids of its workloads."""
     skips: list[Skip] = field(default_factory=list)
@@ -68,27 +54,20 @@ class Expansion:
 
 
 def expand(
-    plan: Plan,
-    workloads: Sequence[Workload],
-    worker: Worker,
-    runtime: str,
-    supplied: HostFiles | None = None,
-    *,
-    any_kind: bool = False,
+    plan: Plan, located: Located, worker: Worker, runtime: str, *, skip_absent_devices: bool = False
 ) -> Expansion:
-    refuse_too_many(plan, len(workloads))
-    expansion = Expansion({workload.id: workload for workload in workloads}, runtime, supplied)
-    expansion.sources |= supplied.sources if supplied else {}
-    models = _locate_models(plan, expansion, any_kind)
-    if any_kind:
-        expansion.workloads = {one.id: one for one in workloads_for(plan, expansion.sources, workloads)}
+    """Multiply the plan's axes into cases, and set aside those that their settings rule out."""
+    workloads = {workload.id: workload for workload in located.workloads}
+    expansion = Expansion(workloads, runtime, located.sources, located.adapters)
+    models = _labelled_models(plan, located.sources)
+    _refuse_too_many_new_tokens(located.workloads, [source for _, source in models])
     local = [(label, source) for label, source in models if source.runs_in_worker]
-    cases: list[Case] = registry.offered("servers")(plan, models) if len(local) < len(models) else []
+    has_remote_models = len(local) < len(models)
+    cases: list[Case] = registry.offered("servers")(plan, models) if has_remote_models else []
+    expansion.own_environment = worker.call(calls.environment)
     if local:
-        cases += _local_cases(plan, local, expansion, worker)
-    else:
-        expansion.own_environment = worker.call(calls.environment)
-    if len(local) < len(models):
+        cases += _local_cases(plan, local, expansion, worker, skip_absent_devices)
+    if has_remote_models:
         expansion.interpreters.setdefault(None, Interpreter(None, None, expansion.own_environment))
         # As they were given, since the first is the baseline of a comparison.
         order = [(label, source.typed) for label, source in models]
@@ -98,18 +77,20 @@ def expand(
 
 
 def _local_cases(
-    plan: Plan, models: Sequence[tuple[str, Source]], expansion: Expansion, worker: Worker
+    plan: Plan,
+    models: Sequence[tuple[str, Source]],
+    expansion: Expansion,
+    worker: Worker,
+    skip_absent_devices: bool,
 ) -> list[Case]:
     drafts, adapters = _drafts(plan, expansion), _adapters(plan, expansion)
-    # Last, since the worker has been starting meanwhile.
-    expansion.own_environment = worker.call(calls.environment)
     expansion.interpreters = {
         each.name: each for each in survey(plan.python, expansion.runtime, expansion.own_environment)
     }
     speculations = _speculations(plan, drafts, expansion.own_environment)
     cases: list[Case] = []
     for python, interpreter in expansion.interpreters.items():
-        devices = list(dict.fromkeys(_device(name, interpreter, expansion) for name in plan.device))
+        devices = _devices(plan, interpreter, expansion, skip_absent_devices)
         settings = {device: list(_device_settings(plan, device, devices)) for device in devices}
         if interpreter.executable is None:
             present = [device for device in devices if (python, device) not in expansion.absent_devices]
@@ -151,15 +132,18 @@ def _local_cases(
     return cases
 
 
-def _device(typed: str, interpreter: Interpreter, expansion: Expansion) -> str:
-    try:
-        return resolve_device(typed, interpreter.environment.devices)
-    except InputError as absent:
-        if not expansion.supplied:
-            raise
-        # Another host may have it. Its cases are made all the same, for the exclude rules to match.
-        expansion.absent_devices[interpreter.name, typed.upper()] = absent
-        return typed.upper()
+def _devices(plan: Plan, interpreter: Interpreter, expansion: Expansion, skip_absent: bool) -> list[str]:
+    devices = []
+    for typed in plan.device:
+        try:
+            devices.append(resolve_device(typed, interpreter.environment.devices))
+        except InputError as absent:
+            if not skip_absent:
+                raise
+            # Its cases are made all the same, for the exclude rules to match.
+            expansion.absent_devices[interpreter.name, typed.upper()] = absent
+            devices.append(typed.upper())
+    return list(dict.fromkeys(devices))
 
 
 def _keep_the_possible(plan: Plan, cases: Sequence[Case], expansion: Expansion) -> None:
@@ -177,24 +161,18 @@ def _keep_the_possible(plan: Plan, cases: Sequence[Case], expansion: Expansion) 
     raise InputError("the plan excludes every case.", "Remove an exclude rule.")
 
 
-def _locate(plan: Plan, typed: str, expansion: Expansion, any_kind: bool = False) -> Source:
-    if typed not in expansion.sources:
-        to_rerank = any(workload.documents for workload in expansion.workloads.values())
-        expansion.sources[typed] = locate_for(plan, typed, any_kind=any_kind, to_rerank=to_rerank)
-    return expansion.sources[typed]
-
-
-def _locate_models(plan: Plan, expansion: Expansion, any_kind: bool) -> list[tuple[str, Source]]:
-    located = [
-        (label, _locate(plan, typed, expansion, any_kind)) for label, typed in map(split_label, plan.models)
-    ]
-    longest = max(source.context_length or math.inf for _, source in located)
-    fewest = min((workload.max_new_tokens for workload in expansion.workloads.values()), default=0)
-    if fewest >= longest and located[0][1].kind in LANGUAGE_KINDS:
+def _refuse_too_many_new_tokens(workloads: Sequence[Workload], models: Sequence[Source]) -> None:
+    longest = max(source.context_length or math.inf for source in models)
+    fewest = min((workload.max_new_tokens for workload in workloads), default=0)
+    if fewest >= longest and models[0].kind in LANGUAGE_KINDS:
         raise TooLongError(
             f"{fewest:,} new tokens were asked for, but this model holds {longest:,} with the prompt.",
             "Lower --max-new-tokens.",
         )
+
+
+def _labelled_models(plan: Plan, sources: Mapping[str, Source]) -> list[tuple[str, Source]]:
+    located = [(label, sources[typed]) for label, typed in map(split_label, plan.models)]
     uses = Counter(source.name for label, source in located if not label)
     return [
         (label or (source.name if uses[source.name] == 1 else source.typed), source)
@@ -288,13 +266,10 @@ def _check_properties(
 
 
 def _drafts(plan: Plan, expansion: Expansion) -> list[ModelInfo | None]:
-    drafts = [
-        None if typed.lower() == NONE else _stand_in(_locate(plan, typed, expansion), None)
+    return [
+        None if typed.lower() == NONE else _stand_in(expansion.sources[typed], None)
         for typed in plan.draft_model or (NONE,)
     ]
-    if any(draft and not draft.runs_in_worker for draft in drafts):
-        raise InputError("a server cannot be a draft model.", "Give --draft-model a model's files.")
-    return drafts
 
 
 def _speculations(
@@ -323,31 +298,13 @@ def _adapters(plan: Plan, expansion: Expansion) -> list[Adapter | None]:
     for typed in plan.lora or (NONE,):
         if typed.lower() == NONE:
             adapters.append(None)
-        else:
-            from ovbench.models.adapter import locate_adapter
-
-            name, place = expansion.supplied.adapters[typed] if expansion.supplied else (None, typed)
-            adapter, expansion.adapter_files[typed] = locate_adapter(str(place), plan.lora_alpha)
-            own = {"source": typed, "name": name or adapter.name, "mode": plan.lora_mode}
-            for other in filter(None, adapters):
-                if (other.content_hash, other.alpha) == (adapter.content_hash, adapter.alpha):
-                    raise InputError(
-                        f"the LoRA adapters {other.source} and {typed} have the same tensors and scale.",
-                        "They would be one case. Leave one out.",
-                    )
-            adapters.append(adapter.model_copy(update=own))
+            continue
+        adapter, _ = expansion.adapters[typed]
+        for other in filter(None, adapters):
+            if (other.content_hash, other.alpha) == (adapter.content_hash, adapter.alpha):
+                raise InputError(
+                    f"the LoRA adapters {other.source} and {typed} have the same tensors and scale.",
+                    "They would be one case. Leave one out.",
+                )
+        adapters.append(adapter.model_copy(update={"mode": plan.lora_mode}))
     return adapters
-
-
-def refuse_too_many(plan: Plan, workloads: int, *more_axes: Sized) -> None:
-    lists = (values for axis in CASE_AXES if isinstance(values := getattr(plan, axis.key), tuple))
-    axes = (plan.models, *lists, *plan.set.values(), *more_axes)
-    cases = math.prod(len(axis) or 1 for axis in axes)
-    if cases > MAX_CASES:
-        count = f"{cases:,}" if cases < 10**18 else "countless"
-        raise InputError(f"the plan has {count} cases, and the limit is {MAX_CASES:,}.", _FIX)
-    if (trials := cases * workloads * (plan.repeats or 1) * (plan.rounds or 1)) > MAX_TRIALS:
-        raise InputError(
-            f"the plan has {trials:,} trials, and the limit is {MAX_TRIALS:,}.",
-            "Lower --repeats or --rounds." if cases * workloads <= MAX_TRIALS else _FIX,
-        )

@@ -1,13 +1,11 @@
 """Which pipeline a plan's models run in, and whether its options are meant for them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-from ovbench import registry
 from ovbench.models.source import Source
 from ovbench.runner.pipeline import pipeline_for
-from ovbench.schema.case import Workload
 from ovbench.schema.errors import InputError
-from ovbench.schema.model import KIND_NAMES, require_alike
+from ovbench.schema.model import KIND_NAMES, Kind, require_alike
 from ovbench.schema.plan import Plan, option_name, split_label
 
 _FOR_ANY_MODEL = {
@@ -17,16 +15,8 @@ _FOR_ANY_MODEL = {
 }
 
 
-def prompt_workloads(plan: Plan) -> list[Workload]:
-    """As for a language model. That needs no model, so a bad file is refused before the Hub is asked."""
-    workloads: list[Workload] = registry.load("pipelines.text.workloads:expand_workloads")(plan)
-    return workloads
-
-
-def workloads_for(
-    plan: Plan, sources: Mapping[str, Source], of_prompts: Sequence[Workload]
-) -> list[Workload]:
-    """Refuses models of unlike kinds, and an option of another kind."""
+def checked_kinds(plan: Plan, sources: Mapping[str, Source]) -> list[Kind]:
+    """List the kinds of the plan's models. Refuse unlike ones, and an option of another kind."""
     kinds = {typed: sources[typed].kind for _, typed in map(split_label, plan.models)}
     require_alike(kinds)
     first, kind = next(iter(kinds.items()))
@@ -39,7 +29,4 @@ def workloads_for(
                 f"{first} is {KIND_NAMES[kind]}, and {option_name(key)} is for {' or '.join(meant)}.",
                 "Leave it out.",
             )
-    # A caller may bring workloads that have their recordings or documents already.
-    if any(one.audio or one.documents for one in of_prompts):
-        return list(of_prompts)
-    return pipeline.workloads(plan, set(kinds.values()), of_prompts)
+    return list(kinds.values())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from ovbench import registry
+from ovbench.models.source import Source
 from ovbench.runner.session import CaseSession, PreparedCase, Recorder, Slot
 from ovbench.schema.backend import Demand, MemoryNeed, Shape
 from ovbench.schema.case import Case, Workload
@@ -35,8 +36,8 @@ class Pipeline:
 
     options: Mapping[Kind, Collection[str]]
     """For each of its kinds: the fields of a Plan that it takes, beside those that every model does."""
-    workloads: Callable[[Plan, Collection[Kind], Sequence[Workload]], list[Workload]]
-    """From those that the plan's prompts give a language model."""
+    workloads: Callable[[Plan, Collection[Kind]], list[Workload]]
+    """What the plan asks of models of these kinds."""
     shape: Callable[[Worker, Workload], Shape]
     """The most room that a workload takes. The worker has the model open, but not loaded."""
     run_trial: Callable[[CaseSession, Slot], None]
@@ -57,9 +58,9 @@ class Pipeline:
 
 
 class ScoringStage(Protocol):
-    """Work on the cases after they were timed. It is made from a RunRequest, and reads its files then."""
+    """Work on the cases after they were timed. It reads its files when it is made."""
 
-    def prepare(self, cases: Sequence[PreparedCase], worker: Worker) -> None:
+    def prepare(self, cases: Sequence[PreparedCase], worker: Worker, reference: Source | None) -> None:
         """Refuses bad input, before anything is measured."""
 
     def written_into(self, record: RunRecord) -> RunRecord: ...

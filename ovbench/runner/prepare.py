@@ -177,10 +177,11 @@ class _Preparer:
         expansion, model, guessing = self._expansion, self.make(stand_in.model), stand_in.speculation
         if not model.info.runs_in_worker:
             model = self._as_served(stand_in.label, model)
-        adapter = expansion.adapter_files[stand_in.lora.source] if stand_in.lora else None
-        if stand_in.lora and adapter:
+        adapter = None
+        if stand_in.lora:
             from ovbench.models.adapter import check_adapter_fits
 
+            _, adapter = expansion.adapters[stand_in.lora.source]
             check_adapter_fits(stand_in.lora, adapter, model)
         draft = self.make(guessing.draft) if guessing and guessing.draft else None
         if guessing and draft:

@@ -13,9 +13,9 @@ from ovbench.models.disk import cache_root
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import Results, read_results
 from ovbench.runner.environments import runtime_for
-from ovbench.runner.expand import Expansion, HostFiles, expand
-from ovbench.runner.kinds import prompt_workloads
-from ovbench.runner.pipeline import Pipeline, ScoringStage, pipeline_for
+from ovbench.runner.expand import Expansion, expand
+from ovbench.runner.locate import locate_inputs
+from ovbench.runner.pipeline import ScoringStage, pipeline_for
 from ovbench.runner.prepare import PreparedRun, locate_reference, prepare, reference_model
 from ovbench.runner.schedule import Rounds, first_schedule, fit_in_memory_together
 from ovbench.runner.session import Recorder
@@ -31,9 +31,14 @@ from ovbench.schema.trial import Trial, unresolved_failures
 from ovbench.store.writer import ResultWriter, Writer, claim_folder, timestamp
 from ovbench.worker.supervisor import Worker
 
+_Resume = Callable[[Stored, RunRecord], RunRecord]
+"""Refuses an earlier run that is another one, or gives the record to go on with."""
+
 
 @dataclass(frozen=True)
 class RunRequest:
+    """What every command that measures is given."""
+
     plan: Plan
     out: Path | None = None
     resume: bool = False
@@ -41,126 +46,115 @@ class RunRequest:
     progress: Progress = field(default_factory=Progress)
     runtime: str = GENAI_RUNTIME
     """The name of the module that gives a worker its backend."""
-    name: str = ""
-    """Goes before the model's name in that of a new folder."""
-    workloads: Sequence[Workload] | None = None
-    """In place of the plan's own."""
-    adjust: Callable[[Expansion], None] | None = None
-    """May refuse the cases, change them or take some away, before any model is made."""
-    paired: bool = False
-    """For a comparison: time decides the rounds, and the cases take turns if memory allows."""
-    scored: bool = False
-    """Even if the plan does not ask for quality."""
-    users: int | None = None
-    """In a load test: the most requests at once."""
-    supplied: HostFiles | None = None
-    any_kind: bool = False
-    """Not only language models. The workloads are then fitted to the kind."""
-    dry_run: bool = False
-    """Check all that needs no download, no export and no server. Such a run stores nothing."""
 
 
 class Run:
-    """A run whose cases are ready. Its folder is as it was until `start`."""
+    """A run whose cases are known. Call `prepare`, and then `start`. Until then, its folder is as it was."""
+
+    prepared: PreparedRun
 
     def __init__(
-        self, request: RunRequest, writer: Writer, earlier: Stored | None, scoring: ScoringStage | None
+        self,
+        request: RunRequest,
+        expansion: Expansion,
+        worker: Worker,
+        *,
+        host: Host,
+        writer: Writer,
+        earlier: Stored | None,
+        scoring: ScoringStage | None,
     ) -> None:
+        """Refuse an earlier run that was made with another setup or plan."""
         self.request = request
+        self.expansion = expansion
+        """Until `prepare`, a feature may change its cases or take some away."""
         self.writer = writer
         self.earlier = earlier
         self.scoring = scoring
         self.is_started = False
-        self.is_checked_in_full = True
-        """False in a dry run that lacks a model."""
         self.failures: Callable[[Sequence[Trial]], object] = unresolved_failures
         """Finds the trials for which the run counts as failed."""
-        plan = request.plan
-        runtime = runtime_for(plan.models, request.runtime)
-        with Worker(runtime) as worker:
-            expansion = expand(
-                plan, request.workloads or (), worker, runtime, request.supplied, any_kind=request.any_kind
-            )
-            self.expansion = expansion
-            record = new_record(plan, expansion, request.command)
-            pipeline = pipeline_for(next(iter(expansion.sources.values())).kind)
-            if earlier:
-                from ovbench.runner.resume import check_same_plan, check_same_setup
+        self.record = new_record(request.plan, expansion, request.command, host)
+        """What a plain run would store. `prepare` adds the cases."""
+        self.recorder = Recorder(writer, host.id, earlier.trials if earlier else ())
+        self._worker = worker
+        self._pipeline = pipeline_for(next(iter(expansion.sources.values())).kind)
+        if earlier:
+            from ovbench.runner.resume import check_same_plan, check_same_setup
 
-                check_same_setup(earlier.record, record)
-                check_same_plan(earlier.record, plan, is_scored_apart=pipeline.add_reference is None)
-            if request.adjust:
-                request.adjust(expansion)
-            self.prepared = self._prepare(pipeline, worker)
-        cases = {prepared.case_id: prepared.case for prepared in self.prepared.cases}
-        self.record = record.model_copy(
+            check_same_setup(earlier.record, self.record)
+            check_same_plan(
+                earlier.record, request.plan, is_scored_apart=self._pipeline.add_reference is None
+            )
+
+    def prepare(self, *, users: int | None = None, dry_run: bool = False) -> None:
+        """Make the models, and check that each case has room for its workloads, or for `users` at once.
+
+        A dry run checks only what needs no download, no export and no server.
+        """
+        # The worker ends here, so that it holds no memory while trials are timed.
+        with self._worker:
+            self.prepared = self._prepare_cases(users, dry_run)
+        self.record = self.record.model_copy(
             update={
-                "cases": cases,
+                "cases": {prepared.case_id: prepared.case for prepared in self.prepared.cases},
                 "reference": self.prepared.reference,
                 "findings": self.prepared.findings,
                 "model_findings": self.prepared.model_findings,
             }
         )
-        """What a plain run would store."""
-        self.recorder = Recorder(writer, next(iter(record.hosts)), earlier.trials if earlier else ())
 
-    def _prepare(self, pipeline: Pipeline, worker: Worker) -> PreparedRun:
-        request, plan, expansion = self.request, self.request.plan, self.expansion
+    def _prepare_cases(self, users: int | None, dry_run: bool) -> PreparedRun:
+        plan, progress = self.request.plan, self.request.progress
+        pipeline, expansion, worker = self._pipeline, self.expansion, self._worker
         for note in pipeline.cautions([case for case, _ in expansion.cases]):
-            request.progress.note(note)
+            progress.note(note)
         reference = None
         if plan.reference:
             reference = locate_reference(plan, expansion, any_kind=pipeline.add_reference is not None)
-        prepared = prepare(
-            expansion, worker, request.progress, request.users, isolate=plan.isolate, dry_run=request.dry_run
-        )
-        if request.dry_run and (reference or prepared.unmade):
-            self.is_checked_in_full = False
-        elif reference and pipeline.add_reference:
+        prepared = prepare(expansion, worker, progress, users, isolate=plan.isolate, dry_run=dry_run)
+        if dry_run and (reference or prepared.unmade):
+            return prepared
+        if reference and pipeline.add_reference:
             self.scoring = None
-            model = reference_model(reference, request.progress)
+            model = reference_model(reference, progress)
             cases = [pipeline.add_reference(model, case, worker) for case in prepared.cases]
             return replace(prepared, cases=cases, reference=model.info)
-        elif self.scoring:
-            self.scoring.prepare(prepared.cases, worker)
+        if self.scoring:
+            self.scoring.prepare(prepared.cases, worker, reference)
         return prepared
 
-    def start(
-        self, record: RunRecord, resume: Callable[[Stored, RunRecord], RunRecord] | None = None
-    ) -> None:
-        """`resume` refuses an earlier run that is another one, or gives the record to go on with."""
-        record = self.scoring.written_into(record) if self.scoring else record
-        if self.earlier:
-            from ovbench.runner.resume import resumed_rounds, with_evaluations
-
-            record = with_evaluations((resume or resumed_rounds)(self.earlier, record), record)
-        if not self.request.dry_run:
-            self.writer.start(record)
-            self.is_started = True
-
-    def start_with_schedule(self) -> None:
-        """With the schedule that the plan asks for. Trials that failed earlier will be run again."""
-        request, findings = self.request, self.prepared.findings
-        if request.paired and len(self.record.cases) < 2:
-            why = findings[0].message if findings else ""
-            raise OvbenchError(
-                f"only one case is left, so there is nothing to compare. {why}".strip(),
-                findings[0].remedy if findings else "Give two different models or settings.",
-            )
-        alternated = request.paired and fit_in_memory_together(self.prepared.cases)
-        schedule = first_schedule(request.plan, self.record.cases.values(), paired=request.paired)
+    def scheduled_record(self, *, paired: bool = False) -> RunRecord:
+        """Give the record the schedule that the plan asks for. Paired cases take turns if memory allows."""
+        schedule = first_schedule(self.request.plan, self.record.cases.values(), paired=paired)
+        alternated = paired and fit_in_memory_together(self.prepared.cases)
         schedule = schedule.model_copy(update={"alternated": alternated})
-        self.start(self.record.model_copy(update={"schedule": schedule}))
+        return self.record.model_copy(update={"schedule": schedule})
+
+    def record_to_store(self, record: RunRecord, resume: _Resume | None = None) -> RunRecord:
+        """Add what is to be scored, and join the record with that of the earlier run."""
+        record = self.scoring.written_into(record) if self.scoring else record
+        if not self.earlier:
+            return record
+        from ovbench.runner.resume import resumed_rounds, with_evaluations
+
+        return with_evaluations((resume or resumed_rounds)(self.earlier, record), record)
+
+    def start(self, record: RunRecord, resume: _Resume | None = None) -> None:
+        self.writer.start(self.record_to_store(record, resume))
+        self.is_started = True
+
+    def start_with_schedule(self, *, paired: bool = False) -> None:
+        """Start as the plan says. Trials that failed earlier will be run again."""
+        self.start(self.scheduled_record(paired=paired))
         self.recorder.reopen_failures()
 
-    def measure(self) -> None:
-        """All that the store lacks."""
-        request = self.request
-        if request.plan.speed:
-            schedule = registry.offered("sustaining") if request.plan.duration else Rounds
-            schedule(
-                request.plan, self.prepared.cases, self.recorder, request.progress, paired=request.paired
-            ).run()
+    def measure(self, *, paired: bool = False) -> None:
+        """Measure all that the store lacks."""
+        plan, progress = self.request.plan, self.request.progress
+        if plan.speed:
+            schedule = registry.offered("sustaining") if plan.duration else Rounds
+            schedule(plan, self.prepared.cases, self.recorder, progress, paired=paired).run()
         if self.scoring:
             self.scoring.run(self.recorder)
 
@@ -171,37 +165,45 @@ class Run:
 
     @property
     def folder(self) -> Path:
-        assert isinstance(self.writer, ResultWriter), "a host of a fleet has none"
+        assert isinstance(self.writer, ResultWriter), "only a ResultWriter has a folder"
         return self.writer.folder
 
 
 @contextlib.contextmanager
 def open_run(
-    request: RunRequest, writer: Writer | None = None, earlier: Stored | None = None
+    request: RunRequest, workloads: Sequence[Workload] | None = None, *, folder_prefix: str = ""
 ) -> Iterator[Run]:
-    """Refuses bad input, claims the folder and makes the models. On leaving, it stores how the run ended.
+    """Refuse bad input, claim the folder and work out the cases. On leaving, store how a started run ended.
 
-    A host of a fleet brings a writer of its own, and what it measured earlier.
+    `workloads` stand in for those that the plan gives its models.
     """
     plan = request.plan
-    request = replace(request, workloads=request.workloads or prompt_workloads(plan))
-    with contextlib.ExitStack() as stack:
-        scoring: ScoringStage | None = None
-        if request.scored or plan.wants_quality:
-            scoring = stack.enter_context(contextlib.closing(registry.offered("scoring")(request)))
-        if writer is None:
-            claim = claim_folder(request.out, request.name + folder_name(plan), resume=request.resume)
-            writer = stack.enter_context(claim)
-            earlier = writer.reopen() if request.resume else None
-        run = Run(request, writer, earlier, scoring)
+    runtime = runtime_for(plan.models, request.runtime)
+    with (
+        open_scoring(request) as scoring,
+        claim_folder(request.out, folder_prefix + folder_name(plan), resume=request.resume) as writer,
+        Worker(runtime) as worker,
+    ):
+        earlier = writer.reopen() if request.resume else None
+        expansion = expand(plan, locate_inputs(plan, workloads), worker, runtime)
+        run = Run(
+            request, expansion, worker, host=probed_host(), writer=writer, earlier=earlier, scoring=scoring
+        )
         try:
             yield run
         except BaseException as stop:
-            if run.is_started and isinstance(writer, ResultWriter):
+            if run.is_started:
                 mark_interrupted(writer, stop)
             raise
-        if not request.dry_run:
+        if run.is_started:
             run.finish()
+
+
+def open_scoring(request: RunRequest) -> contextlib.AbstractContextManager[ScoringStage | None]:
+    """Read what the plan wants scored, if anything."""
+    if not request.plan.wants_quality:
+        return contextlib.nullcontext()
+    return contextlib.closing(registry.offered("scoring")(request))
 
 
 def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool = False) -> Results:
@@ -214,13 +216,14 @@ def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool =
         raise TypeError(
             f"run takes a Plan, not a {type(plan).__name__}: ovbench.run(ovbench.Plan(models=...))"
         )
-    results = execute(RunRequest(plan, None if out is None else Path(out), resume, any_kind=True))
+    results = execute(RunRequest(plan, None if out is None else Path(out), resume))
     results.write_report()
     return results
 
 
-def execute(request: RunRequest) -> Results:
-    with open_run(request) as opened:
+def execute(request: RunRequest, workloads: Sequence[Workload] | None = None) -> Results:
+    with open_run(request, workloads) as opened:
+        opened.prepare()
         opened.start_with_schedule()
         opened.measure()
     return read_results(opened.folder)
@@ -240,16 +243,13 @@ def folder_name(plan: Plan) -> str:
     return label or (parse_address(model).name if is_address(model) else PurePath(model).name)
 
 
-def new_record(plan: Plan, expansion: Expansion, command: Sequence[str] | None) -> RunRecord:
+def new_record(plan: Plan, expansion: Expansion, command: Sequence[str] | None, host: Host) -> RunRecord:
     for key, values in plan.set.items():
         if any(is_credential(key, value) for value in values):
             raise InputError(
                 f"the setting {key} holds a credential, which would be stored with the results.",
                 "Leave it out: OpenVINO needs none. A server's key goes into the variable OVBENCH_API_KEY.",
             )
-    host = probed_host()
-    if expansion.supplied:
-        host = host.model_copy(update={"name": expansion.supplied.host_name})
     return RunRecord(
         started_at=timestamp(),
         command=None if command is None else tuple(command),

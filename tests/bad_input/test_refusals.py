@@ -20,6 +20,7 @@ from ovbench.store.reader import read_store
 from tests.bad_input.capped import CAP_BYTES, ask_server, capped_child, command
 from tests.builders import case, generation, stored, workload
 from tests.features.llm_bench.reports import HEADER, llama_test
+from tests.stub_ir import stub_ir
 
 PROMPTS, CHOICES = ("run", "m", "--prompts"), ("quality", "m", "--choices")
 PLAN, REPORT = ("sweep",), ("report",)
@@ -42,8 +43,11 @@ def sparse(path, start, size):
 
 
 @pytest.fixture(scope="module")
-def capped():
-    with capped_child() as call:
+def capped(tmp_path_factory):
+    """The child works in a folder that holds the model "m"."""
+    folder = tmp_path_factory.mktemp("capped")
+    stub_ir(folder / "m")
+    with contextlib.chdir(folder), capped_child() as call:
         yield call
 
 

@@ -14,13 +14,14 @@ from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.schema.errors import GuessedEncodingWarning
 from ovbench.schema.progress import Progress
 from tests.features.llm_bench.reports import csv_text, one_run
+from tests.stub_ir import stub_ir
 
 pytestmark = pytest.mark.filterwarnings("error::ovbench.schema.errors.GuessedEncodingWarning")
 CZECH = "Proč mají zebry pruhy, řekneš mi to?"
 COMMANDS = [
-    "run m --prompts czech.csv --prompts ./czech.csv",
+    "run ir --prompts czech.csv --prompts ./czech.csv --max-new-tokens 1000000",
     "sweep plan.toml",
-    "compare m n --prompts czech.csv",
+    "compare ir ir --prompts czech.csv --max-new-tokens 1000000",
     "load m --prompts czech.csv",
     "chat m --chat-template czech.csv",
     "quality m --text czech.csv",
@@ -39,13 +40,14 @@ def files(tmp_path, monkeypatch):
         "choices.jsonl": json.dumps(item, ensure_ascii=False),
         "report.csv": csv_text(one_run(model="český")),
         "czech.toml": f'models = "m"\nprompt = "{CZECH}"',
-        "plan.toml": 'models = "m"\nprompts = "czech.csv"',
+        "plan.toml": 'models = "ir"\nprompts = "czech.csv"\nmax_new_tokens = 1000000',
     }.items():
         (tmp_path / name).write_bytes(text.encode("cp1250"))
     (tmp_path / "unicode.txt").write_bytes(CZECH.encode())
     # An empty folder is refused as a model, after the files were read.
     (tmp_path / "m").mkdir()
-    (tmp_path / "n").mkdir()
+    # Commands that take any kind of model look at it first. They refuse the length last.
+    stub_ir(tmp_path / "ir")
 
 
 @pytest.mark.parametrize("command", COMMANDS)

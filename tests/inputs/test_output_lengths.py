@@ -88,5 +88,5 @@ def test_so_does_a_server(tmp_path):
 def test_a_fleets_hosts_get_each_prompts_length(scripted_runtime, scripted_ir, tmp_path):
     plan = Plan(models=scripted_ir, prompts=saved(tmp_path, RECORDS), mode="fixed")
     sent = pack(plan, (), scripted_runtime, Progress()).model_dump_json()
-    request = Job.model_validate_json(sent).unpacked(Progress())
-    assert [workload.max_new_tokens for workload in request.workloads] == [3, 128]
+    located = Job.model_validate_json(sent).located()
+    assert [workload.max_new_tokens for workload in located.workloads] == [3, 128]

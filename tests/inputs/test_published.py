@@ -298,8 +298,8 @@ def test_the_plans_options_reach_the_file(load, tmp_path):
 
 
 @pytest.mark.parametrize("words", ["--sample 2", "-p Hi --prompt-field a", "--prompts chat --prompt-field a"])
-def test_either_option_needs_a_file(capsys, words):
-    assert main(["run", "m", *words.split()]) == 2
+def test_either_option_needs_a_file(capsys, scripted_ir, words):
+    assert main(["run", str(scripted_ir), *words.split()]) == 2
     assert "is for a prompt file" in capsys.readouterr().err
 
 

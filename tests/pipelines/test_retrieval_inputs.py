@@ -5,7 +5,6 @@ import pytest
 from ovbench.models.embedder import EmbedderSettings, read_embedder_settings, usual_pooling
 from ovbench.models.resolve import locate_for
 from ovbench.pipelines.retrieval.run import PIPELINE
-from ovbench.runner.kinds import prompt_workloads
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError
@@ -111,7 +110,7 @@ def read_pairs(tmp_path, monkeypatch):
 
     def read(**settings):
         plan = Plan(models=("model",), **settings)
-        (workload,) = PIPELINE.workloads(plan, {"reranking"}, prompt_workloads(plan))
+        (workload,) = PIPELINE.workloads(plan, {"reranking"})
         return (*workload.prompt.turns, *workload.documents)
 
     return read

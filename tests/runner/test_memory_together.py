@@ -6,7 +6,8 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from ovbench.runner.run import RunRequest, execute
+from ovbench.features.compare.measure import measure_in_pairs
+from ovbench.runner.run import RunRequest
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.plan import parse_plan
 
@@ -27,7 +28,7 @@ def compare(scripted_ir, scripted_runtime, tmp_path, monkeypatch):
             "repeats": 1,
         }
         plan = parse_plan({"models": str(scripted_ir), **usual, **values})
-        return execute(RunRequest(plan, out=tmp_path / "out", paired=True, runtime=scripted_runtime))
+        return measure_in_pairs(RunRequest(plan, out=tmp_path / "out", runtime=scripted_runtime))
 
     return compare
 

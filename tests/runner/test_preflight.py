@@ -57,7 +57,7 @@ def large(tmp_path):
 def request_for(scripted_runtime):
     def request_for(values, **fields):
         plan = parse_plan({"prompt": "one two", "rounds": 1, "repeats": 1, **values})
-        return RunRequest(plan, runtime=scripted_runtime, any_kind=True, **fields)
+        return RunRequest(plan, runtime=scripted_runtime, **fields)
 
     return request_for
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ovbench.analysis.rows import SpeedRow, build_rows
 from ovbench.pipelines.text.run import WARM_UP_TOKENS
-from ovbench.pipelines.text.workloads import opening_messages
+from ovbench.pipelines.text.workloads import expand_workloads, opening_messages
 from ovbench.runner.expand import Expansion
 from ovbench.runner.run import Run, RunRequest, open_run
 from ovbench.runner.session import CaseSession, PreparedCase, as_failure
@@ -148,7 +148,9 @@ class Chat:
 @contextlib.contextmanager
 def open_chat(request: RunRequest) -> Iterator[Chat]:
     """Its plan gives the model and settings; the prompt only stands in while they are checked."""
-    with open_run(replace(request, name="chat-", adjust=_need_one_case)) as run:
+    with open_run(request, expand_workloads(request.plan), folder_prefix="chat-") as run:
+        _need_one_case(run.expansion)
+        run.prepare()
         (prepared,) = run.prepared.cases
         demand = prepared.demand.model_copy(update={"keep_history": True, "open_ended": True})
         with contextlib.closing(Chat(replace(prepared, demand=demand), run)) as chat:

@@ -2,18 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ovbench.analysis.matching import matches_between, matches_within
 from ovbench.features.compare.analysis import Compared, compare
 from ovbench.features.compare.gate import Criteria
+from ovbench.features.compare.measure import measure_in_pairs
 from ovbench.features.compare.report import comparison_markdown
 from ovbench.models.source import display_name
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import Results, analysis_of, read_results
-from ovbench.runner.expand import Expansion
-from ovbench.runner.run import RunRequest, execute
+from ovbench.runner.run import RunRequest
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import option_name, parse_plan, split_label
 from ovbench.schema.progress import Progress
@@ -65,7 +64,7 @@ def compare_sides(
         {**values, "models": [f"{label}={model}" for label, (_, model) in zip(labels, parts, strict=True)]}
     )
     request = RunRequest(plan, out, command=command, progress=progress or Progress(), runtime=runtime)
-    results = execute(replace(request, adjust=_need_two_cases, paired=True, any_kind=True))
+    results = measure_in_pairs(request)
     results.write_report()
     # With two models and a list, each of B's cases meets the like case of A.
     baseline = labels[0] if len(labels) > 1 else None
@@ -109,12 +108,3 @@ def _compare_stored(
 def _compare_within(results: Results, criteria: Criteria) -> Compared:
     run = analysis_of(results)
     return compare([run], matches_within(run, criteria.baseline), criteria)
-
-
-def _need_two_cases(expansion: Expansion) -> None:
-    if len(expansion.cases) < 2:
-        raise InputError(
-            "one model with one setting leaves nothing to compare.",
-            "Give a second model, or a list in a load-time setting such as --threads 1,2. "
-            "Lengths and batches are different work, which `ovbench run` shows side by side.",
-        )

@@ -3,7 +3,6 @@
 Its JSON lines are any number of "note", "status", "done", "record" and "trial", then "result" or "error".
 """
 
-import dataclasses
 import json
 import math
 import signal
@@ -18,10 +17,12 @@ from ovbench.host.privacy import without_home
 from ovbench.inputs.media import use_copies
 from ovbench.runner.expand import Expansion, expand
 from ovbench.runner.prepare import skip_findings
-from ovbench.runner.run import new_record, open_run
+from ovbench.runner.run import Run, new_record, open_scoring, probed_host
 from ovbench.schema.base import Frozen
 from ovbench.schema.errors import pack_error
 from ovbench.schema.finding import Finding
+from ovbench.schema.machine import Host
+from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord
 from ovbench.store.writer import Writer
@@ -75,26 +76,41 @@ class _Uplink(Writer, Progress):
 
 def _survey(job: Job, uplink: _Uplink) -> Survey:
     uplink.status("looking at its devices")
-    request = job.unpacked(uplink)
-    with Worker(request.runtime) as worker:
-        expansion = expand(request.plan, job.workloads, worker, request.runtime, request.supplied)
+    plan = job.run_request(uplink).plan
+    with Worker(job.runtime) as worker:
+        expansion = _expand_here(job, plan, worker)
     return Survey(
-        setup=new_record(request.plan, expansion, None).model_copy(update=_COORDINATOR_HAS),
+        setup=new_record(plan, expansion, None, _this_host(job)).model_copy(update=_COORDINATOR_HAS),
         shares=tuple(dict.fromkeys(share_of(case, job.shared_by) for case, _ in expansion.cases)),
         skipped=tuple(skip_findings(expansion.skips)),
     )
 
 
 def _measure(job: Job, uplink: _Uplink) -> None:
-    def keep_the_share(expansion: Expansion) -> None:
-        expansion.cases = [each for each in expansion.cases if share_of(each[0], job.shared_by) == job.share]
-
-    with open_run(
-        dataclasses.replace(job.unpacked(uplink), adjust=keep_the_share), uplink, job.earlier
-    ) as run:
+    request = job.run_request(uplink)
+    with open_scoring(request) as scoring, Worker(job.runtime) as worker:
+        expansion = _expand_here(job, request.plan, worker)
+        expansion.cases = [
+            (case, workload_ids)
+            for case, workload_ids in expansion.cases
+            if share_of(case, job.shared_by) == job.share
+        ]
+        host = _this_host(job)
+        run = Run(request, expansion, worker, host=host, writer=uplink, earlier=job.earlier, scoring=scoring)
+        run.prepare()
         run.start_with_schedule()
         uplink.measuring = True
         run.measure()
+        run.finish()
+
+
+def _expand_here(job: Job, plan: Plan, worker: Worker) -> Expansion:
+    # Another host may have a device that this one lacks.
+    return expand(plan, job.located(), worker, job.runtime, skip_absent_devices=True)
+
+
+def _this_host(job: Job) -> Host:
+    return probed_host().model_copy(update={"name": job.host_name})
 
 
 def main() -> None:

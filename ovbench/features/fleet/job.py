@@ -17,8 +17,7 @@ from ovbench.inputs.media import media_bytes
 from ovbench.models.adapter import PEFT_CONFIG, locate_adapter
 from ovbench.models.resolve import locate_for
 from ovbench.models.source import GRAPHS, Source
-from ovbench.runner.expand import HostFiles
-from ovbench.runner.kinds import prompt_workloads, workloads_for
+from ovbench.runner.locate import Located, locate_inputs
 from ovbench.runner.run import RunRequest
 from ovbench.runner.schedule import ROUNDS_FOR_SEVERAL_CASES, budget_s
 from ovbench.schema.address import is_address
@@ -96,26 +95,27 @@ class Job(Frozen):
             [len(self.plan.draft_model), len(self.plan.lora), self.shared_by],
         )
 
-    def unpacked(self, progress: Progress) -> RunRequest:
-        """On a host that has every bundle."""
-        sources = self.sources | {
-            typed: dataclasses.replace(self.sources[typed], folder=upload.path)
-            for typed, upload in self.models.items()
-        }
-        adapters = {typed: (upload.title, upload.path) for typed, upload in self.adapters.items()}
-        plan = self.plan.model_copy(
-            update={key: str(upload.path) for key, upload in self.quality_files.items()}
-        )
-        supplied = HostFiles(self.host_name, sources, adapters)
-        return RunRequest(
-            plan, progress=progress, runtime=self.runtime, workloads=self.workloads, supplied=supplied
-        )
+    def run_request(self, progress: Progress) -> RunRequest:
+        """Give a host the plan, with its own copies of the files that are scored."""
+        copies = {key: str(upload.path) for key, upload in self.quality_files.items()}
+        return RunRequest(self.plan.model_copy(update=copies), progress=progress, runtime=self.runtime)
+
+    def located(self) -> Located:
+        """Give a host that has every bundle what the coordinator found, with its own copies."""
+        sources = dict(self.sources)
+        for typed, upload in self.models.items():
+            sources[typed] = dataclasses.replace(sources[typed], folder=upload.path)
+        adapters = {}
+        for typed, upload in self.adapters.items():
+            adapter, file = locate_adapter(str(upload.path), self.plan.lora_alpha)
+            # An adapter may be named after its folder, which the copy is not.
+            adapters[typed] = adapter.model_copy(update={"source": typed, "name": upload.title}), file
+        return Located(self.workloads, sources, adapters)
 
 
 def pack(plan: Plan, shared_by: tuple[str, ...], runtime: str, progress: Progress) -> Job:
     """Refuses all that can be refused without a host."""
     plan = _for_hosts(plan)
-    workloads = prompt_workloads(plan)
     if plan.text or plan.choices:
         registry.offered("scoring")(RunRequest(plan.model_copy(update={"tasks": (), "include_path": None})))
 
@@ -123,17 +123,17 @@ def pack(plan: Plan, shared_by: tuple[str, ...], runtime: str, progress: Progres
         progress.status(f"checking {title}")
         return Upload(title=title, bundle=Bundle.of(folder, names), origin=folder, name=meant)
 
+    located = locate_inputs(plan)
+    workloads = located.workloads
     sources, models, adapters, quality_files = {}, {}, {}, {}
     for typed in _model_names(plan):
-        source = locate_for(plan, typed, any_kind=typed not in plan.draft_model)
+        source = located.sources.get(typed) or locate_for(plan, typed, any_kind=True)
         sources[typed] = dataclasses.replace(source, folder=None, offline_reason=None)
         if source.folder:
             models[typed] = send(source.name, source.folder, list(source.files))
         elif source.offline_reason:
             progress.note(f"{source.offline_reason}; using the revision of {typed} that is cached here")
-    workloads = workloads_for(plan, sources, workloads)
-    for typed in (typed for typed in plan.lora if typed.lower() != NONE):
-        adapter, file = locate_adapter(typed, plan.lora_alpha)
+    for typed, (adapter, file) in located.adapters.items():
         config = [PEFT_CONFIG] if file.with_name(PEFT_CONFIG).is_file() else []
         adapters[typed] = send(adapter.name, file.parent, [file.name, *config], file.name)
     for key in ("text", "choices"):

@@ -75,6 +75,7 @@ def _typed_prompt(flags: Namespace) -> Prompt:
 
 
 def _recordings(flags: Namespace) -> Iterator[Workload]:
+    from ovbench.pipelines.speech.run import recording_named
     from ovbench.pipelines.speech.sound import describe_recording
 
     typed = flags.media or str(files("ovbench.pipelines.speech") / "built_in.ogg")
@@ -82,7 +83,7 @@ def _recordings(flags: Namespace) -> Iterator[Workload]:
     for index, (folder, record) in _chosen(records, flags):
         audio = describe_recording(_local(record["media"], folder))
         language = checked_text(record.get("language", "en"), f"the language of recording {index}")
-        prompt = Prompt(id=prompt_id(index, chat=False), turns=("",))
+        prompt = recording_named(prompt_id(index, chat=False))
         yield Workload(prompt=prompt, audio=audio, language=language.strip("<|>").lower())
 
 

@@ -7,7 +7,6 @@ import functools
 import os
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ovbench.cli.console import print_text, progress_display
@@ -19,6 +18,7 @@ from ovbench.features.llm_bench.report import csv_report, json_report, log_lines
 from ovbench.features.llm_bench.tasks import TASKS
 from ovbench.features.llm_bench.translate import flags_note, heading_of, to_plan
 from ovbench.models.resolve import locate, materialize
+from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import Results, analysis_of, read_results
 from ovbench.runner.environments import runtime_for
@@ -71,10 +71,13 @@ def _measure(flags: Namespace, runtime: str, words: Sequence[str]) -> Results:
     with progress_display() as progress:
         for note in (*flags.notes, *[_ABOUT_WHISPER] * (kind == "speech")):
             progress.note(f"note: {note}")
+        if kind in LANGUAGE_KINDS:
+            workloads = expand_workloads(plan)
         request = RunRequest(
             plan, flags.out, flags.resume, ("ovbench", "llm-bench", *words), progress, runtime
         )
-        with open_run(replace(request, workloads=workloads, any_kind=kind not in LANGUAGE_KINDS)) as run:
+        with open_run(request, workloads) as run:
+            run.prepare()
             shapes = [shape for prepared in run.prepared.cases for shape in prepared.demand.shapes]
             longest = max((shape.input_tokens for shape in shapes), default=0)
             if (limit := getattr(flags, f"{kind}_max_length", None)) is not None and longest > limit:

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from pathlib import Path
 
 from ovbench.analysis.names import case_names
@@ -24,7 +23,7 @@ from ovbench.features.load.trace import read_trace
 from ovbench.features.load.worker import LoadTested, Mix, apply_load, load_for_many
 from ovbench.pipelines.text.run import WARM_UP_TOKENS, brief, first_question
 from ovbench.report.results import Results, read_results
-from ovbench.runner.expand import refuse_too_many
+from ovbench.runner.plan_size import refuse_too_many
 from ovbench.runner.run import Run, RunRequest, open_run
 from ovbench.runner.session import CaseSession, PreparedCase, TrialFailedError
 from ovbench.schema.errors import InputError
@@ -52,14 +51,9 @@ def execute_load(request: RunRequest, load_plan: LoadPlan) -> Results:
         load for mix in mixes_of(workloads) for load in load_plan.levels(mix, plan.timeout, plan.seed, trace)
     ]
     users = most_users(loads, load_plan)
-    request = replace(
-        request,
-        name="load-",
-        workloads=workloads,
-        adjust=lambda expansion: fit_cases_for_load(expansion, load_plan),
-        users=users,
-    )
-    with open_run(request) as run:
+    with open_run(request, workloads, folder_prefix="load-") as run:
+        fit_cases_for_load(run.expansion, load_plan)
+        run.prepare(users=users)
         # A curve with part of its prompts would not be the same traffic as the others.
         curves = [
             (fit_case_for_trace(prepared, file, loads[-1].trace, users) if file else prepared, own)

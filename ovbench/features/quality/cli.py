@@ -39,6 +39,7 @@ def quality(
     With no data of yours, it gives the perplexity of a small built-in text.
     """
     from ovbench.cli.execute import run_and_show
+    from ovbench.pipelines.text.workloads import STAND_IN_WORKLOAD
     from ovbench.runner.run import execute
     from ovbench.schema.plan import parse_plan
 
@@ -47,4 +48,4 @@ def quality(
     plan = parse_plan(
         {"models": models, "quality": True, "speed": False, **plan_values(scoring, model, running, files)}
     )
-    return run_and_show(execute, plan, output, resume=resume)
+    return run_and_show(lambda request: execute(request, [STAND_IN_WORKLOAD]), plan, output, resume=resume)

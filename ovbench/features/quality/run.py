@@ -21,7 +21,7 @@ from ovbench.features.quality.reference import (
     spool_folder,
 )
 from ovbench.features.quality.session import ScoringSession, Windows, choice_spans, text_windows
-from ovbench.models.resolve import locate
+from ovbench.models.source import Source
 from ovbench.pipelines.text.checks.tokens import TOKENIZER_MISMATCH
 from ovbench.pipelines.text.protocols import Span
 from ovbench.runner.run import RunRequest
@@ -54,7 +54,7 @@ class Scoring:
 
     def __init__(self, request: RunRequest) -> None:
         self._inputs, self._plan = read_inputs(request.plan, request.progress), request.plan
-        self._request = request
+        self._runtime = request.runtime
         self._progress = request.progress
         self._cases: dict[str, PreparedCase] = {}
         self._reference: LocalModel | None = None
@@ -68,12 +68,10 @@ class Scoring:
         self._reference_session: ScoringSession | None = None
         self._reference_stack = contextlib.ExitStack()
 
-    def prepare(self, cases: Sequence[PreparedCase], worker: Worker) -> None:
+    def prepare(self, cases: Sequence[PreparedCase], worker: Worker, reference: Source | None) -> None:
         self._cases = {prepared.case_id: prepared for prepared in cases}
-        if typed := self._plan.reference:
-            supplied, trust = self._request.supplied, self._plan.trust_remote_code
-            source = supplied.sources[typed] if supplied else locate(typed, trust_remote_code=trust)
-            self._reference = find_reference(source, self._progress)
+        if reference:
+            self._reference = find_reference(reference, self._progress)
         info = self._reference.info if self._reference else None
         self._evaluations = {evaluation.id: evaluation for evaluation in self._inputs.evaluations(info)}
         models = filter(None, [info, *(prepared.case.model for prepared in cases)])
@@ -194,7 +192,7 @@ class Scoring:
     def _open_reference(self) -> ScoringSession:
         assert self._reference
         if not self._reference_session:
-            plan, runtime = self._plan, self._request.runtime
+            plan, runtime = self._plan, self._runtime
             opened = open_reference(
                 self._reference,
                 runtime,

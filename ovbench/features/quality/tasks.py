@@ -18,6 +18,7 @@ from ovbench.host.machine import install_hint
 from ovbench.pipelines.text.workloads import STAND_IN_WORKLOAD
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.runner.expand import expand
+from ovbench.runner.locate import locate_inputs
 from ovbench.runner.prepare import prepare
 from ovbench.schema.errors import InputError, OvbenchError, gist
 from ovbench.schema.plan import parse_plan
@@ -108,7 +109,7 @@ def lm_eval_model(model: str | os.PathLike[str], **settings: Any) -> "HarnessMod
     plan, progress = parse_plan({**settings, "models": model}, name=str), Progress()
     with contextlib.ExitStack() as stack:
         worker = stack.enter_context(Worker())
-        expansion = expand(plan, [STAND_IN_WORKLOAD], worker, GENAI_RUNTIME)
+        expansion = expand(plan, locate_inputs(plan, [STAND_IN_WORKLOAD]), worker, GENAI_RUNTIME)
         if len(expansion.cases) > 1:
             raise InputError("lm-eval takes one model with one setting.", "Give each setting a single value.")
         (prepared,) = prepare(expansion, worker, progress).cases

@@ -9,6 +9,7 @@ from ovbench.features.tune.tuner import Tuner
 from ovbench.host.machine import describe_host
 from ovbench.models.recipe import BEST_FOR_ITS_TIME
 from ovbench.models.resolve import locate
+from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.report.results import Results, read_results
 from ovbench.runner.expand import Expansion
 from ovbench.runner.prepare import PreparedRun
@@ -32,15 +33,12 @@ _THREADS = "INFERENCE_NUM_THREADS"
 def tune(request: RunRequest, aim: Aim) -> Results:
     """The plan's lists are the values to try. Exports and checks come before its budget begins."""
     plan = _with_workload_defaults(request.plan, aim)
-    asked_first: list[Case] = []
-
-    def open_up(expansion: Expansion) -> None:
-        _leave_settings_open(request.plan, expansion)
-        asked_first.append(expansion.cases[0][0])
-
-    request = replace(request, plan=_widened(plan, aim, request.runtime), adjust=open_up, scored=True)
-    with open_run(request) as run:
-        _need_the_defaults(asked_first[0], run.prepared)
+    plan = _widened(plan, aim, request.runtime)
+    with open_run(replace(request, plan=plan), expand_workloads(plan)) as run:
+        _leave_settings_open(request.plan, run.expansion)
+        asked_first, _ = run.expansion.cases[0]
+        run.prepare()
+        _need_the_defaults(asked_first, run.prepared)
         run.failures = lambda trials: _failures(run.writer.record, trials)
         run.start(_with_space(run.record, aim, run.prepared), _resumed)
         Tuner(run).run()

@@ -1,7 +1,7 @@
 """The workloads of an embedding model or a reranker, its trials, and its reference."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import replace
 
 from ovbench.devices import EXACT, kind_of
@@ -9,6 +9,7 @@ from ovbench.inputs.prompts import has_field, load_prompts
 from ovbench.pipelines.calls.run import run_call
 from ovbench.pipelines.retrieval import worker as retrieval
 from ovbench.pipelines.retrieval.memory import memory_needs, why_memory_is_short
+from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.runner.pipeline import Pipeline
 from ovbench.runner.session import CaseSession, PreparedCase, Slot
 from ovbench.schema.backend import Demand, Shape
@@ -33,7 +34,7 @@ _DOCUMENTS = (
 )
 
 
-def _workloads(plan: Plan, kinds: Collection[Kind], of_prompts: Sequence[Workload]) -> list[Workload]:
+def _workloads(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
     documents: tuple[str, ...] = ()
     if "reranking" in kinds:
         if bool(plan.documents) != bool(plan.prompt or plan.prompts):
@@ -42,7 +43,11 @@ def _workloads(plan: Plan, kinds: Collection[Kind], of_prompts: Sequence[Workloa
                 "Give -p QUERY and --documents FILE, or neither for the built-in ones.",
             )
         documents = _read_documents(plan, plan.documents) if plan.documents else _DOCUMENTS
-        of_prompts = of_prompts if plan.documents else [Workload(prompt=_QUERY)]
+    if "reranking" in kinds and not plan.documents:
+        of_prompts = [Workload(prompt=_QUERY)]
+    else:
+        # Texts and queries are given by the same options as a language model's prompts.
+        of_prompts = expand_workloads(plan)
     for workload in of_prompts:
         _text_of(workload.prompt)
     own = {"documents": documents, "max_new_tokens": 1}

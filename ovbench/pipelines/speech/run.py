@@ -1,6 +1,7 @@
 """The workloads of a speech model, and its trials."""
 
 import base64
+from collections.abc import Collection
 from pathlib import Path
 
 from ovbench.pipelines.calls.run import run_call
@@ -13,12 +14,18 @@ from ovbench.runner.session import CaseSession, Slot
 from ovbench.schema.backend import Shape
 from ovbench.schema.case import Prompt, Workload
 from ovbench.schema.errors import InputError
+from ovbench.schema.model import Kind
 from ovbench.schema.plan import Plan
 from ovbench.schema.text import counted
 from ovbench.worker.supervisor import Worker
 
 
-def _workloads(plan: Plan, *_: object) -> list[Workload]:
+def recording_named(name: str) -> Prompt:
+    """Give a recording its name. A stored workload has to have one turn, and its id covers that."""
+    return Prompt(id=name, turns=("",))
+
+
+def _workloads(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
     if plan.transcript and len(plan.transcript) != len(plan.audio):
         given = counted(len(plan.transcript), "transcript")
         raise InputError(
@@ -27,18 +34,14 @@ def _workloads(plan: Plan, *_: object) -> list[Workload]:
         )
     language = plan.language and plan.language.strip("<|>").lower()
     if not plan.audio:
-        return [
-            Workload(
-                prompt=Prompt(id="train", turns=("",)), language=language, transcript=BUILT_IN_TRANSCRIPT
-            )
-        ]
+        return [Workload(prompt=recording_named("train"), language=language, transcript=BUILT_IN_TRANSCRIPT)]
     workloads, stems = [], [Path(file).stem for file in plan.audio]
     for at, (file, stem) in enumerate(zip(plan.audio, stems, strict=True)):
         audio = describe_recording(Path(file))
         said = None
         if plan.transcript:
             said = read_transcript(Path(plan.transcript[at]), plan.encoding, language)
-        prompt = Prompt(id=stem if stems.count(stem) == 1 else file, turns=("",))
+        prompt = recording_named(stem if stems.count(stem) == 1 else file)
         workloads.append(Workload(prompt=prompt, audio=audio, language=language, transcript=said))
     return workloads
 

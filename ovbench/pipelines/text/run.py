@@ -10,7 +10,7 @@ from ovbench.pipelines.text.rules import (
     why_workload_is_impossible,
 )
 from ovbench.pipelines.text.sizing import memory_needs
-from ovbench.pipelines.text.workloads import opening_messages, with_a_picture
+from ovbench.pipelines.text.workloads import opening_messages, workloads_for
 from ovbench.runner.pipeline import Pipeline
 from ovbench.runner.session import CaseSession, Slot, TrialFailedError
 from ovbench.schema.backend import Shape
@@ -140,7 +140,7 @@ _OF_OTHER_KINDS = {"audio", "transcript", "language", "documents", "pooling"}
 _OPTIONS = Plan.model_fields.keys() - _OF_OTHER_KINDS
 PIPELINE = Pipeline(
     options={"vision": _OPTIONS, "text": _OPTIONS - {"image", "image_size"}},
-    workloads=with_a_picture,
+    workloads=workloads_for,
     shape=shape_of,
     inspect=quick_findings,
     why_case_is_impossible=why_case_is_impossible,

@@ -110,14 +110,14 @@ def _formatting_of(prompt: Prompt, formatting: Formatting) -> Formatting:
     return formatting
 
 
-def with_a_picture(plan: Plan, kinds: Collection[Kind], workloads: Sequence[Workload]) -> list[Workload]:
-    """For vision-language models that were given no input."""
+def workloads_for(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
+    """Expand the prompts, and add a picture for vision-language models that were given no input."""
+    workloads = expand_workloads(plan)
+    if set(kinds) != {"vision"} or not plan.speed or _names_an_input(plan) or plan.depth:
+        return workloads
     picture = {"prompt": _ABOUT_A_PICTURE, "image_size": _USUAL_PICTURE_PIXELS}
-    is_bare = set(kinds) == {"vision"} and plan.speed and not (_names_an_input(plan) or plan.depth)
-    more = (
-        one.model_copy(update=picture) for one in workloads if is_bare and one.prompt == workloads[0].prompt
-    )
-    return [*workloads, *more]
+    of_first_prompt = [workload for workload in workloads if workload.prompt == workloads[0].prompt]
+    return [*workloads, *(workload.model_copy(update=picture) for workload in of_first_prompt)]
 
 
 def _names_an_input(plan: Plan) -> bool:

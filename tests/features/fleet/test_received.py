@@ -15,6 +15,7 @@ from ovbench.features.fleet.received import Bundle, add_piece, lacking
 from ovbench.inputs.media import media_bytes, use_copies
 from ovbench.models.cache import received_folders
 from ovbench.runner.expand import expand
+from ovbench.runner.locate import locate_inputs
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
@@ -128,20 +129,19 @@ def test_a_host_makes_the_cases_of_a_local_run_from_its_copies(
     monkeypatch.chdir(tmp_path)
 
     with Worker(scripted_runtime) as worker:
-        local = expand(job.plan, job.workloads, worker, scripted_runtime)
+        local = expand(job.plan, locate_inputs(job.plan), worker, scripted_runtime)
         adapter.rename(tmp_path / "gone")
-        request = Job.model_validate_json(job.model_dump_json()).unpacked(Progress())
-        there = expand(request.plan, request.workloads, worker, scripted_runtime, request.supplied)
+        received = Job.model_validate_json(job.model_dump_json())
+        plan = received.run_request(Progress()).plan
+        there = expand(plan, received.located(), worker, scripted_runtime)
     assert there.cases == local.cases
     assert {(case.label, case.lora and (case.lora.name, case.lora.alpha)) for case, _ in there.cases} == {
         (scripted_ir.name, None),
         (scripted_ir.name, ("polite", 2.0)),
     }
-    used = [
-        source.folder
-        for source in (*there.sources.values(), request.supplied.sources[request.plan.reference])
-    ]
-    assert all(tmp_path / "cache" in path.parents for path in (*used, *there.adapter_files.values()))
+    used = [source.folder for source in (*there.sources.values(), there.sources[plan.reference])]
+    used += [file for _, file in there.adapters.values()]
+    assert all(tmp_path / "cache" in path.parents for path in used)
 
 
 def test_recordings_travel_once_and_their_names_stay_off_the_hosts_disk(tmp_path, monkeypatch):

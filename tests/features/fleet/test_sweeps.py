@@ -108,7 +108,7 @@ def test_pictures_reach_a_hosts_worker_and_are_gone_afterwards(lab, session_cach
         Image.new("RGB", (64, 64), colour).save(mine / f"{colour}.png")
     (mine / "prompts.jsonl").write_text('{"prompt": "What is this?", "image": "red.png"}')
     values = {"models": [model.path], "prompts": mine / "prompts.jsonl", "image": mine / "blue.png", **BRIEF}
-    (expected,) = execute(RunRequest(parse_plan(values), out=tmp_path / "local", any_kind=True)).rows
+    (expected,) = execute(RunRequest(parse_plan(values), out=tmp_path / "local")).rows
 
     before = set(scratch.rglob("*"))
     sweep = lab.sweep(write_plan(tmp_path, **values), tmp_path / "out", command=OVBENCH)

@@ -1,0 +1,74 @@
+"""Find what a plan names: its models, its adapters, and the workloads for that kind of model."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from ovbench.models.resolve import locate_for
+from ovbench.models.source import Source
+from ovbench.runner.kinds import checked_kinds
+from ovbench.runner.pipeline import pipeline_for
+from ovbench.runner.plan_size import refuse_too_many
+from ovbench.schema.case import Adapter, Workload
+from ovbench.schema.errors import InputError
+from ovbench.schema.plan import NONE, Plan, split_label
+
+
+@dataclass(frozen=True)
+class Located:
+    """The inputs of a plan. Models and adapters stand under the names that were typed."""
+
+    workloads: Sequence[Workload]
+    sources: dict[str, Source]
+    adapters: dict[str, tuple[Adapter, Path]]
+
+
+def locate_inputs(plan: Plan, workloads: Sequence[Workload] | None = None) -> Located:
+    """Find the plan's models, and have their pipeline make the workloads.
+
+    A caller may bring workloads instead. Without recordings or documents, they need language models.
+    """
+    refuse_too_many(plan, len(workloads) if workloads else 1)
+    if workloads is None:
+        sources = _locate_models(plan, any_kind=True)
+        kinds = checked_kinds(plan, sources)
+        workloads = pipeline_for(kinds[0]).workloads(plan, kinds)
+        refuse_too_many(plan, len(workloads))
+    elif any(workload.audio or workload.documents for workload in workloads):
+        to_rerank = any(workload.documents for workload in workloads)
+        sources = _locate_models(plan, any_kind=True, to_rerank=to_rerank)
+        checked_kinds(plan, sources)
+    else:
+        sources = _locate_models(plan, any_kind=False)
+    if not any(source.runs_in_worker for source in sources.values()):
+        return Located(workloads, sources, adapters={})
+    sources |= _locate_drafts(plan, sources)
+    return Located(workloads, sources, _locate_adapters(plan))
+
+
+def _locate_models(plan: Plan, *, any_kind: bool, to_rerank: bool = False) -> dict[str, Source]:
+    sources = {}
+    for _, typed in map(split_label, plan.models):
+        if typed not in sources:
+            sources[typed] = locate_for(plan, typed, any_kind=any_kind, to_rerank=to_rerank)
+    return sources
+
+
+def _locate_drafts(plan: Plan, models: dict[str, Source]) -> dict[str, Source]:
+    drafts = {}
+    for typed in plan.draft_model:
+        if typed.lower() == NONE:
+            continue
+        drafts[typed] = models.get(typed) or locate_for(plan, typed)
+        if not drafts[typed].runs_in_worker:
+            raise InputError("a server cannot be a draft model.", "Give --draft-model a model's files.")
+    return drafts
+
+
+def _locate_adapters(plan: Plan) -> dict[str, tuple[Adapter, Path]]:
+    named = [typed for typed in plan.lora if typed.lower() != NONE]
+    if not named:
+        return {}
+    from ovbench.models.adapter import locate_adapter
+
+    return {typed: locate_adapter(typed, plan.lora_alpha) for typed in named}
