@@ -5,7 +5,7 @@ from typing import Literal
 from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.description import FirstTokenTime, Forcing
 
-Outcome = Literal["completed", "dropped", "failed", "timeout"]
+RequestOutcome = Literal["completed", "dropped", "failed", "timeout"]
 """Dropped: turned away for lack of room, which is no fault. A timeout counts as failed."""
 Cache = Literal["cold", "warm"] | None
 """Whether the prompt could come from a prefix cache. None where a server neither lets us decide nor tells."""
@@ -73,7 +73,7 @@ class Request(Frozen):
 
     workload: int = 0
     """Its place in the Load's `workload_ids`."""
-    outcome: Outcome
+    outcome: RequestOutcome
     error: str | None = None
     due_ms: float
     """The scheduled arrival. In a closed loop, when its user was free to ask."""

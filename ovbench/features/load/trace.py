@@ -24,8 +24,8 @@ _WHOLE_NUMBER = re.compile(r"(\d{1,9})(\.00?)?")
 _HASH_ID = re.compile(r"[^\s,;\[\]'\"]+")
 
 
-class _Request(NamedTuple):
-    """Requests sort by their time, and then by their line."""
+class _TraceEntry(NamedTuple):
+    """The requests of a trace sort by their time, and then by their line."""
 
     at_ms: float
     line: int
@@ -74,7 +74,7 @@ def _counts_time(lines: TraceLines) -> bool:
     return fields.get("timestamp", "").isdigit()
 
 
-def _check_milliseconds(requests: list[_Request], path: Path) -> None:
+def _check_milliseconds(requests: list[_TraceEntry], path: Path) -> None:
     """Refuse whole numbers under Mooncake's names that would make sense as seconds too."""
     times_ms = [request.at_ms for request in requests]
     span_ms = max(times_ms) - min(times_ms)
@@ -91,7 +91,7 @@ def _check_milliseconds(requests: list[_Request], path: Path) -> None:
     )
 
 
-def _request(line: int, fields: Fields, publisher: _Publisher, block_tokens: int) -> _Request:
+def _request(line: int, fields: Fields, publisher: _Publisher, block_tokens: int) -> _TraceEntry:
     if fields.get("NumImages", "") not in ("", "0"):
         raise InputError("the request has pictures, which are not replayed.", "Remove the lines with any.")
     input_tokens = _length(fields, INPUT)
@@ -101,10 +101,10 @@ def _request(line: int, fields: Fields, publisher: _Publisher, block_tokens: int
     if hash_ids:
         _check_hash_ids(hash_ids, input_tokens, block_tokens)
     has_pictures = fields.get("type") == "image"
-    return _Request(at_ms, line, input_tokens, output_tokens, hash_ids, has_pictures)
+    return _TraceEntry(at_ms, line, input_tokens, output_tokens, hash_ids, has_pictures)
 
 
-def _without_failed(requests: list[_Request], path: Path) -> list[_Request]:
+def _without_failed(requests: list[_TraceEntry], path: Path) -> list[_TraceEntry]:
     """Leave out the requests that lack an input or an answer, which is how a trace records a failure."""
     answered = []
     failed = []
@@ -123,7 +123,7 @@ def _without_failed(requests: list[_Request], path: Path) -> list[_Request]:
     return answered
 
 
-def _arrivals(requests: list[_Request], block_tokens: int) -> list[Arrival]:
+def _arrivals(requests: list[_TraceEntry], block_tokens: int) -> list[Arrival]:
     """Count the times from the first request, and number the hash ids as they first appear."""
     block_numbers: dict[str, int] = {}
     arrivals = []

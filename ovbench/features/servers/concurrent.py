@@ -24,7 +24,7 @@ from ovbench.pipelines.text.protocols import Flight, Gauges
 from ovbench.schema.address import Address
 from ovbench.schema.description import Description
 from ovbench.schema.input_limits import MAX_ERROR_BYTES, MAX_SEQUENCES
-from ovbench.schema.load import Outcome
+from ovbench.schema.load import RequestOutcome
 from ovbench.schema.trial import Generation
 
 _NO_ROOM = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
@@ -102,7 +102,7 @@ class ServerSubmitter:
             request = self._server.request(flight.workload, flight.prepared, self._salt)
             await self._stream(request, flight)
         except ServerError as error:
-            outcome: Outcome = "dropped" if error.status in _NO_ROOM else "failed"
+            outcome: RequestOutcome = "dropped" if error.status in _NO_ROOM else "failed"
             flight.end(time.perf_counter(), outcome, error.cause)
         finally:
             if flight in self._streams:

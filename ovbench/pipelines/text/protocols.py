@@ -8,7 +8,7 @@ from ovbench.schema.backend import Demand, TurnInput
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Workload
 from ovbench.schema.description import Description, FirstTokenTime, Forcing
-from ovbench.schema.load import Cache, Outcome
+from ovbench.schema.load import Cache, RequestOutcome
 
 if TYPE_CHECKING:
     import numpy as np
@@ -52,7 +52,7 @@ class Flight:
     sent_s: float | None = None
     connect_ms: float | None = None
     ended_s: float | None = None
-    outcome: Outcome = "completed"
+    outcome: RequestOutcome = "completed"
     error: str | None = None
     step_times_s: list[float] = field(default_factory=list)
     input_tokens: int | None = None
@@ -68,7 +68,7 @@ class Flight:
     answer: str = ""
     cut_for_repeating: bool = False
 
-    def end(self, at_s: float, outcome: Outcome = "completed", error: str | None = None) -> None:
+    def end(self, at_s: float, outcome: RequestOutcome = "completed", error: str | None = None) -> None:
         self.ended_s, self.outcome, self.error = at_s, outcome, error
 
 
