@@ -59,7 +59,7 @@ OUTPUT_CHANGED = Code(
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ComparedPair:
     """Of one pair of cases."""
 
     a: str
@@ -74,7 +74,7 @@ class Outcome:
 class Compared:
     criteria: Criteria
     rows: list[SpeedRow]
-    outcomes: list[Outcome]
+    outcomes: list[ComparedPair]
     findings: list[Finding]
     gate: Gate | None
 
@@ -103,7 +103,7 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
         with_output = [(a, b) for a, b in pairs if None not in (_output(a), _output(b))]
         changed = [(a, b) for a, b in with_output if _output(a) != _output(b)]
         output_changed = bool(changed) if with_output else None
-        outcomes.append(Outcome(match.a.name, match.b.name, comparisons, differences, output_changed))
+        outcomes.append(ComparedPair(match.a.name, match.b.name, comparisons, differences, output_changed))
         found += [*_unlike_conditions(match, differences), *_changed_output(match, changed)]
     judged = [(match, one.comparisons) for match, one in zip(matches, outcomes, strict=True)]
     found += _few_or_unpaired_rounds(judged)

@@ -7,7 +7,7 @@ from typing import Any
 from ovbench.analysis.metrics import metric_of
 from ovbench.cli.console import print_text
 from ovbench.cli.show import show_findings, show_paragraph, show_table
-from ovbench.features.compare.analysis import Compared, Outcome
+from ovbench.features.compare.analysis import Compared, ComparedPair
 from ovbench.features.compare.gate import Comparison
 from ovbench.report.markdown import escape, markdown_findings, markdown_table
 from ovbench.report.tables import Table
@@ -63,7 +63,7 @@ def comparison_json(compared: Compared, folder: Path | None = None) -> dict[str,
     }
 
 
-def notes(outcome: Outcome) -> list[str]:
+def notes(outcome: ComparedPair) -> list[str]:
     if outcome.output_changed is None and not outcome.comparisons:
         return ["Nothing was finished on both sides."]
     changes = "; ".join(f"{what}: {a} to {b}" for what, (a, b) in outcome.differences.items())
@@ -80,15 +80,15 @@ def notes(outcome: Outcome) -> list[str]:
     return lines
 
 
-def _heading(outcome: Outcome) -> str:
+def _heading(outcome: ComparedPair) -> str:
     return f"B = {outcome.b}  against  A = {outcome.a}"
 
 
-def _pooled_table(outcome: Outcome) -> Table:
+def _pooled_table(outcome: ComparedPair) -> Table:
     return _table([one for one in outcome.comparisons if one.prompt_id is None], with_prompts=False)
 
 
-def _detail_table(outcome: Outcome) -> Table | None:
+def _detail_table(outcome: ComparedPair) -> Table | None:
     details = [one for one in outcome.comparisons if one.prompt_id is not None]
     return _table(details, with_prompts=True) if 2 * len(details) > len(outcome.comparisons) else None
 
