@@ -24,7 +24,7 @@ from ovbench.models.source import (
     is_hub_id,
 )
 from ovbench.models.whisper import check_generation_config
-from ovbench.schema.errors import BrokenModelError
+from ovbench.schema.errors import BrokenModelError, StatelessModelError
 from ovbench.schema.model import LANGUAGE_KINDS, CacheLayout, Footprint, Kind, ModelInfo, Recipe
 
 # The runtime does without these, but reads them where they exist.
@@ -104,11 +104,10 @@ def check_graph(folder: Path, source: str, names: Collection[str]) -> tuple[Ir, 
     if ir_kind(model, config, names) in LANGUAGE_KINDS:
         _check_language_model(folder, source, graph, model, config)
     elif graph == SPEECH_XML and "ReadValue" not in model.layer_types:
-        raise BrokenModelError(
+        raise StatelessModelError(
             f"{graph} in {source} is stateless: it keeps no KV cache inside, as OpenVINO GenAI needs. "
             "optimum-cli makes such a model with --disable-stateful or a task without -with-past.",
             _export_again(folder, source),
-            code="stateless-model",
         )
     for name in ir_files(names):
         if name not in names:
@@ -128,11 +127,10 @@ def _check_language_model(folder: Path, source: str, graph: str, model: Ir, conf
     if "ReadValue" not in model.layer_types:
         if reason := configs.why_not_a_decoder(config):
             raise _not_a_language_model(source, f"it is {reason}")
-        raise BrokenModelError(
+        raise StatelessModelError(
             f"{graph} in {source} is stateless: it keeps no KV cache inside, as OpenVINO GenAI needs. "
             "optimum-cli makes such a model with --disable-stateful or --task text-generation.",
             _export_again(folder, source),
-            code="stateless-model",
         )
 
 

@@ -17,26 +17,17 @@ from ovbench.runner.session import PreparedCase
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.finding import Code, Finding
+from ovbench.schema.finding import Finding
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import LocalModel, ModelInfo, Recipe, require_alike
 from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
-from ovbench.schema.record import CaseFinding
+from ovbench.schema.record import CASE_SKIPPED, CaseFinding
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker, WorkerKilledError, WorkerLostError
 
 _NAMED_CASES = 3
 _REFERENCE_RECIPE = Recipe(weights="fp32")
-
-CASE_SKIPPED = Code(
-    "case-skipped",
-    "warning",
-    "fails",
-    "One combination of a sweep cannot run. A batch on an NPU is an example, and so is a case that does not "
-    "fit in [memory](devices.md#memory).",
-    "Read the message. The rest of the sweep holds.",
-)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from ovbench.analysis.differences import setup_differences, workload_differences
+from ovbench.analysis.findings import CASE_FAILED
 from ovbench.analysis.names import case_names
 from ovbench.host.privacy import without_home
 from ovbench.schema.errors import InputError, OvbenchError
@@ -188,4 +189,4 @@ def _with_late_cases(stored: RunRecord, now: RunRecord) -> RunRecord:
 
 
 def _unmade(record: RunRecord) -> list[Finding]:
-    return [finding for finding in record.findings if finding.code == "case-failed"]
+    return CASE_FAILED.among(record.findings)

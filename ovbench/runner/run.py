@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePath
 
 from ovbench import registry
+from ovbench.analysis.findings import CASE_FAILED
 from ovbench.host.machine import describe_host
 from ovbench.host.privacy import is_credential
 from ovbench.models.disk import cache_root
@@ -159,7 +160,7 @@ class Run:
             self.scoring.run(self.recorder)
 
     def finish(self) -> None:
-        not_run = any(finding.code == "case-failed" for finding in self.writer.record.findings)
+        not_run = CASE_FAILED.among(self.writer.record.findings)
         failed = not_run or self.failures(self.recorder.stored.trials)
         self.writer.update(status="failed" if failed else "complete", finished_at=timestamp())
 

@@ -27,11 +27,15 @@ class InputError(OvbenchError):
 
 
 class BrokenModelError(InputError):
-    """A model folder that cannot run. `code` is the finding that names the fault."""
+    """The model's files cannot be run."""
 
-    def __init__(self, cause: str, fix: str = "", code: str = "incomplete-export") -> None:
-        super().__init__(cause, fix)
-        self.code = code
+
+class StatelessModelError(BrokenModelError):
+    """The model keeps no KV cache inside."""
+
+
+class UnsupportedGgufError(BrokenModelError):
+    """The GGUF file is whole, but OpenVINO GenAI cannot load it."""
 
 
 class UnavailableError(OvbenchError):
@@ -57,7 +61,15 @@ def gist(error: BaseException) -> str:
 
 _KINDS = {
     kind.__name__: kind
-    for kind in (OvbenchError, InputError, BrokenModelError, TooLongError, UnavailableError)
+    for kind in (
+        OvbenchError,
+        InputError,
+        BrokenModelError,
+        StatelessModelError,
+        UnsupportedGgufError,
+        TooLongError,
+        UnavailableError,
+    )
 }
 
 

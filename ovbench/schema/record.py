@@ -5,7 +5,7 @@ from typing import Literal
 
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Case, Workload
-from ovbench.schema.finding import Finding
+from ovbench.schema.finding import Code, Finding
 from ovbench.schema.load import Load
 from ovbench.schema.machine import Environment, Host
 from ovbench.schema.model import Kind, ModelInfo
@@ -18,6 +18,15 @@ GOAL_KEYS: dict[Goal, str] = {"decode": "decode_tok_s", "ttft": "ttft_ms", "thro
 FORMAT_VERSION = 3
 """Goes up whenever the last release could not read what is written, so that it says "newer"."""
 Status = Literal["running", "complete", "failed", "interrupted"]
+
+CASE_SKIPPED = Code(
+    "case-skipped",
+    "warning",
+    "fails",
+    "One combination of a sweep cannot run. A batch on an NPU is an example, and so is a case that does not "
+    "fit in [memory](devices.md#memory).",
+    "Read the message. The rest of the sweep holds.",
+)
 
 
 class Aim(Frozen):

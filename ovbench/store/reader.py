@@ -13,7 +13,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.load import LoadTest
 from ovbench.schema.quality import ChoiceScore, Divergence, GreedyOutputs, Score, TextScore
-from ovbench.schema.record import FORMAT_VERSION, RunRecord, Schedule, Stored
+from ovbench.schema.record import CASE_SKIPPED, FORMAT_VERSION, RunRecord, Schedule, Stored
 from ovbench.schema.text import require_whole_characters
 from ovbench.schema.trial import Failure, Generation, Trial
 
@@ -38,7 +38,7 @@ FILE_HELD = Code(
     "fails",
     "On Windows, another program held `run.json` open, so the record was written to `run.newer.json`. "
     "ovbench reads that one in its place.",
-    "Keep both files, or close that program and rename the newer one.",
+    "Nothing is lost. Keep both files, or close that program and rename the newer one to `run.json`.",
 )
 
 
@@ -46,9 +46,7 @@ def read_store(folder: Path) -> Stored:
     record = read_record(folder / RUN_FILE)
     if (folder / NEWER_RUN_FILE).is_file():
         message = f"Another program held {RUN_FILE} open, so this run's record is in {NEWER_RUN_FILE}."
-        held = FILE_HELD.finding(
-            message, f"Nothing is lost. Close that program, and rename it to {RUN_FILE}."
-        )
+        held = FILE_HELD.finding(message)
         record = record.model_copy(update={"findings": (*record.findings, held)})
     path = folder / TRIALS_FILE
     trials: list[Trial] = []
@@ -120,7 +118,6 @@ def _reason(error: Exception) -> str:
 def _torn(number: int) -> Finding:
     return HALF_WRITTEN_TRIAL.finding(
         f"The last line of {TRIALS_FILE} was cut off while it was being written, and is left out.",
-        "Every trial before it is whole.",
         line=number,
     )
 
@@ -261,7 +258,7 @@ def _count_unfilled(trials: Sequence[Trial], record: RunRecord, schedule: Schedu
 def _scheduled(seen: set[str], record: RunRecord, schedule: Schedule) -> Iterator[tuple[str, int, int]]:
     # Which combinations were left out on purpose is not stored, so then only those that ran at all count.
     has_holes = bool(record.plan and record.plan.exclude) or any(
-        finding.code == "case-skipped" for finding in record.findings
+        finding.is_of(CASE_SKIPPED) for finding in record.findings
     )
     timed = [key for key in record.loads or record.workloads if key in seen or not has_holes]
     yield from itertools.product(

@@ -84,9 +84,7 @@ class ResultWriter(Writer):
             return None
         stored = read_store(self.folder)
         findings = tuple(
-            finding
-            for finding in stored.record.findings
-            if finding.code not in (HALF_WRITTEN_TRIAL.name, FILE_HELD.name)
+            finding for finding in stored.record.findings if not finding.is_of(HALF_WRITTEN_TRIAL, FILE_HELD)
         )
         self.record = stored.record.model_copy(update={"findings": findings})
         self._run_id, self._trial_count = self.record.run_id or self._run_id, len(stored.trials)

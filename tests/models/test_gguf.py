@@ -21,7 +21,7 @@ from ovbench.models.gguf.header import read_header, read_settings
 from ovbench.models.gguf.model import read_gguf
 from ovbench.models.resolve import check_request, locate
 from ovbench.pipelines.text.checks.gguf import misreadings
-from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.errors import BrokenModelError, InputError, UnsupportedGgufError
 from ovbench.schema.model import Recipe
 from tests.gguf_files import TEMPLATE, cached_gguf, edited, stored, with_few_tokens
 from tests.models.common import get
@@ -90,7 +90,7 @@ def test_what_the_runtime_cannot_load_is_sent_to_llama_server(small, tmp_path, m
     file = edited(small, tmp_path / "my model.gguf", metadata, tensors)
     with pytest.raises(BrokenModelError, match=re.escape(reason)) as refusal:
         locate(str(file))
-    assert refusal.value.code == "gguf-unsupported"
+    assert refusal.type is UnsupportedGgufError
     assert f"llama-server -m '{file}'" in refusal.value.fix
     # When a release learns to load one of these, the refusal has to go.
     if "llama.expert_count" not in metadata:

@@ -10,7 +10,7 @@ from ovbench.models.config import context_length
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.ir import read_ir
 from ovbench.models.source import ir_files
-from ovbench.schema.errors import BrokenModelError
+from ovbench.schema.errors import BrokenModelError, StatelessModelError
 from tests.models.common import edit_config
 
 
@@ -58,7 +58,7 @@ def test_damage_names_the_file(ir_copy, name, damage):
         os.truncate(path, path.stat().st_size // 2 if damage == "halved" else 0)
     with pytest.raises(BrokenModelError, match=rf"(?s){name} is .*ovbench export") as caught:
         inspect_ir(ir_copy, "my-ir")
-    assert caught.value.code == "incomplete-export"
+    assert caught.type is BrokenModelError
 
 
 @pytest.mark.parametrize("name", ["config.json", "generation_config.json"])
@@ -90,7 +90,7 @@ def test_stateless_model_gets_a_command_to_paste(ir_copy):
     edit_config(ir_copy, _name_or_path="acme/chat-1b")
     with pytest.raises(BrokenModelError, match="ovbench export acme/chat-1b --weights int8") as caught:
         inspect_ir(ir_copy, "my-ir")
-    assert caught.value.code == "stateless-model"
+    assert caught.type is StatelessModelError
 
 
 def test_other_kinds_of_ir(ir_copy):

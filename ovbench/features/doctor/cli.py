@@ -10,6 +10,7 @@ from ovbench.cli.models import RecipeOptions
 
 if TYPE_CHECKING:
     from ovbench.features.doctor.run import Diagnosis, Fixed
+    from ovbench.schema.finding import Code
 
 
 _STATUS_STYLES = {"passed": "", "failed": "bold red", "not checked": "dim"}
@@ -86,17 +87,20 @@ def doctor(
     return 0 if (fixed.clean if fixed else diagnosis.ok) else 1
 
 
-def _show(diagnosis: "Diagnosis", repaired: Collection[str] = ()) -> None:
+def _show(diagnosis: "Diagnosis", repaired: Collection["Code"] = ()) -> None:
     from ovbench.cli.console import print_text
     from ovbench.cli.show import show_findings
 
     print_text(f"{diagnosis.model}: {diagnosis.verdict}", style="bold")
     made = sum(check.status != "not checked" for check in diagnosis.checks)
     print_text(f"{made} of {len(diagnosis.checks)} checks were made.", style="dim")
-    done = {"remedy": "It was repaired in the copy; see below."}
-    show_findings(
-        [one.model_copy(update=done) if one.code in repaired else one for one in diagnosis.findings]
-    )
+    findings = []
+    for finding in diagnosis.findings:
+        if finding.is_of(*repaired):
+            findings.append(finding.model_copy(update={"remedy": "It was repaired in the copy; see below."}))
+        else:
+            findings.append(finding)
+    show_findings(findings)
     _show_texts(diagnosis)
     print_text("")
     for check in diagnosis.checks:
@@ -131,7 +135,7 @@ def _show_fix(fixed: "Fixed | None") -> None:
         return
     print_text(f"\nWrote {fixed.out}:", style="bold")
     for repair in fixed.repairs:
-        print_text(f"  {repair.code}: {repair.description}")
+        print_text(f"  {repair.code.name}: {repair.description}")
     show_findings(fixed.proof.findings)
     _show_texts(fixed.proof)
     print_text(

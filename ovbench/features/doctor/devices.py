@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from ovbench.devices import ATTENTION, EXACT, kind_of
 from ovbench.features.doctor.answers import Answer, Probe, symptoms
+from ovbench.features.doctor.causes import DEVICE_MISMATCH
 from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.notes import Notes
 from ovbench.features.doctor.session import ProbeSession, Scores, take_scores
@@ -12,7 +13,6 @@ from ovbench.features.doctor.weights import total
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.schema.case import Scalar
 from ovbench.schema.errors import OvbenchError
-from ovbench.schema.finding import Code
 from ovbench.schema.text import excerpt
 
 # Rounding makes greedy texts part ways where two tokens are nearly tied. This, in nats, is no tie.
@@ -23,16 +23,6 @@ _CURES: tuple[tuple[str, str, Scalar], ...] = (
     ("KV precision", "KV_CACHE_PRECISION", "f16"),
     ("activation precision", "DYNAMIC_QUANTIZATION_GROUP_SIZE", 0),
     ("attention", ATTENTION, "SDPA"),
-)
-
-DEVICE_MISMATCH = Code(
-    "device-mismatch",
-    "error",
-    "gibberish",
-    "On this device the model fails, overflows (`!!!!`) or writes other text, while on the CPU at f32 it is "
-    "right.",
-    "Add the `--set` option that `doctor` found. If it found none, try another driver or device.",
-    check="device",
 )
 
 

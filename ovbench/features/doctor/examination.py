@@ -16,6 +16,7 @@ from ovbench.features.doctor.answers import (
     does_better,
     symptoms,
 )
+from ovbench.features.doctor.causes import BROKEN_WEIGHTS
 from ovbench.features.doctor.devices import Observation, compare_device, observe
 from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.notes import Notes, prompt_option
@@ -52,7 +53,7 @@ class Examination:
                 session = self._observe(stack, self._probes(prompts))
                 self._tokenizer(session)
                 self._perplexity(session)
-                self._prompt_format(None if self.notes.has_error("broken-weights") else session)
+                self._prompt_format(None if self.notes.has_error(BROKEN_WEIGHTS) else session)
                 if session:
                     if not self.notes.explained:
                         self._try_sampling_defaults(session)
@@ -170,7 +171,7 @@ class Examination:
         stored = self._model.info.weights
         if figures := self._loss(session):
             # What the runtime makes of a file that it misreads says nothing of the file's format.
-            misread = any(one.code == "gguf-misread" for one in notes.findings)
+            misread = files.GGUF_MISREAD.among(notes.findings)
             recipe = self._model.info.recipe or self._model.info.compression
             is_fitted = bool(recipe and recipe.compression not in (None, "awq"))
             found = list(
@@ -182,8 +183,8 @@ class Examination:
             found = list(weights.on_its_own(ours, _size(self._model), stored, commands, answers_right=right))
         poor = ours.absurd if figures else bool(found)
         # A wrong tokenizer, or a tensor that was already named, says more than its perplexity does.
-        if notes.has_error("broken-weights") or (
-            notes.has_error("tokenizer-mismatch") and not self._inspected.source
+        if notes.has_error(BROKEN_WEIGHTS) or (
+            notes.has_error(tokens.TOKENIZER_MISMATCH) and not self._inspected.source
         ):
             found = []
         return notes.record("perplexity", found, f"{ours} on plain sentences", failed=poor)
@@ -223,7 +224,7 @@ class Examination:
         notes, facts, commands = self.notes, self._facts, self._commands
         # Splitting words by the wrong rule leaves the template's markers whole.
         misread = [key for finding in notes.findings for key in finding.evidence.get("misread", ())]
-        if notes.has_error("tokenizer-mismatch") and _PRE_TOKENIZER_KEY not in misread:
+        if notes.has_error(tokens.TOKENIZER_MISMATCH) and _PRE_TOKENIZER_KEY not in misread:
             return notes.skip("the tokenizer has to be right first", "template", "BOS", "stop set")
         if session:
             self.template_results = self._try_templates(session)

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from ovbench.features.doctor.answers import Answer, symptoms
-from ovbench.pipelines.text.checks.remedies import Commands, has_error, root_cause_first
+from ovbench.features.doctor.causes import CONTEXT_OVERFLOW, SPOILERS, UNEXPLAINED, code_of, root_cause_first
+from ovbench.pipelines.text.checks.remedies import Commands, has_error
 from ovbench.pipelines.text.findings import GREEDY_LOOP
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Sampling
-from ovbench.schema.finding import CODES, Code, Finding
+from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted, excerpt
 
 _CHECKS = (
@@ -27,22 +28,8 @@ _CHECKS = (
     "device",
     "answers",
 )
-# Faults that explain any bad answer, even at the level of a warning.
-_SPOILERS = (
-    *("wrong-chat-template", "end-token-not-stop", "stop-set-conflict", "missing-bos", "double-bos"),
-    *("broken-weights", "quantization-damage", "gguf-misread"),
-)
 LOOP_BREAKERS = {"repetition_penalty": 1.2, "temperature": 0.7}
 _LONGEST_PROMPT = 200
-
-UNEXPLAINED = Code(
-    "unexplained",
-    "warning",
-    "worse",
-    "The output is bad, and no check or experiment explains it. The finding lists what was ruled out.",
-    "Run `doctor` again with `--reference`, and try the same prompt on the original model.",
-    check="answers",
-)
 
 
 class Check(Frozen):
@@ -83,12 +70,13 @@ class Notes:
 
     @property
     def explained(self) -> bool:
+        faults = [finding for finding in self.findings if finding.severity != "info"]
         # A prompt that was too long was not run, so it explains no answer.
-        faults = [one for one in self.findings if one.severity != "info" and one.code != "context-overflow"]
-        return has_error(faults) or any(one.code in _SPOILERS for one in faults)
+        faults = [fault for fault in faults if not fault.is_of(CONTEXT_OVERFLOW)]
+        return has_error(faults) or any(fault.is_of(*SPOILERS) for fault in faults)
 
-    def has_error(self, *codes: str) -> bool:
-        return has_error(one for one in self.findings if one.code in codes)
+    def has_error(self, *codes: Code) -> bool:
+        return has_error(finding for finding in self.findings if finding.is_of(*codes))
 
     def record(
         self, name: str, findings: Iterable[Finding] = (), detail: str | None = None, *, failed: bool = False
@@ -117,7 +105,7 @@ class Notes:
         checks = {name: Check(name=name, status="not checked", detail=why_not_reached) for name in _CHECKS}
         checks |= self._checks
         for finding in reversed(root_cause_first(self.findings)):
-            if finding.severity != "info" and (name := CODES[finding.code].check):
+            if finding.severity != "info" and (name := code_of(finding).check):
                 checks[name] = Check(name=name, status="failed", detail=finding.code)
         return list(checks.values())
 
@@ -133,11 +121,11 @@ class Notes:
             cured = ["cured by " + excerpt(one.change) for one in self.experiments if one.cured]
             wrong = [*(symptom for _, symptom in bad), *cured]
             return self.record("answers", (), wrong[0] if wrong else tried, failed=bool(wrong))
-        found: dict[str, Finding] = {}
+        found: dict[Code, Finding] = {}
         for answer, symptom in bad:
             loop = self._end_loop(answer, ask, breakers, commands) if answer.may_be_a_greedy_loop else None
             finding = loop or self._unexplained(answer, symptom, commands)
-            found.setdefault(finding.code, finding)
+            found.setdefault(code_of(finding), finding)
         return self.record("answers", found.values(), tried)
 
     def _end_loop(

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from ovbench.features.doctor.causes import code_of
 from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.session import Scores
 from ovbench.host.children import run_child
@@ -21,11 +22,30 @@ from ovbench.models.config import read_json_object
 from ovbench.models.gguf.header import STRING, UINT32, read_header
 from ovbench.models.source import TOKENIZER_IR
 from ovbench.pipelines.text.checks.facts import PromptFacts
-from ovbench.pipelines.text.checks.files import EOS_KEY, TEMPLATE_KEY, harmful_defaults, read_declared
-from ovbench.pipelines.text.checks.templates import TemplateResults, replacement
-from ovbench.pipelines.text.checks.tokens import unheeded_marker, with_one_bos
+from ovbench.pipelines.text.checks.files import (
+    EOS_KEY,
+    SAMPLING_DEFAULTS,
+    TEMPLATE_KEY,
+    harmful_defaults,
+    read_declared,
+)
+from ovbench.pipelines.text.checks.templates import (
+    NO_CHAT_TEMPLATE,
+    WRONG_CHAT_TEMPLATE,
+    TemplateResults,
+    replacement,
+)
+from ovbench.pipelines.text.checks.tokens import (
+    DOUBLE_BOS,
+    END_TOKEN_NOT_STOP,
+    MISSING_BOS,
+    STOP_SET_CONFLICT,
+    TOKENIZER_MISMATCH,
+    unheeded_marker,
+    with_one_bos,
+)
 from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.finding import Finding
+from ovbench.schema.finding import Code, Finding
 
 _Step = tuple[str, Callable[[Path], None]]
 _CONVERTED = "converted the tokenizer again from tokenizer.json"
@@ -34,14 +54,14 @@ _TOKENIZER_SOURCES = (
     *("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "special_tokens_map.json"),
     *("added_tokens.json", "vocab.json", "merges.txt"),
 )
-_BOS_CODES = ("double-bos", "missing-bos")
+_BOS_CODES = (DOUBLE_BOS, MISSING_BOS)
 # Where a GGUF file gives its number of metadata entries.
 _COUNT_AT = 16
 
 
 @dataclass(frozen=True)
 class Repair:
-    code: str
+    code: Code
     description: str
     apply: Callable[[Path], None]
 
@@ -49,16 +69,18 @@ class Repair:
 def plan_repairs(
     inspected: InspectedModel, results: TemplateResults, scores: Scores, findings: Sequence[Finding]
 ) -> list[Repair]:
-    faults = (finding for finding in findings if finding.severity != "info")
-    return [
-        Repair(finding.code, description, apply)
-        for finding in faults
-        for description, apply in _steps(finding, inspected, results)
-        if not (scores.source_is_wrong and finding.code == "tokenizer-mismatch")
-    ]
+    repairs = []
+    for finding in findings:
+        if finding.severity == "info":
+            continue
+        if scores.source_is_wrong and finding.is_of(TOKENIZER_MISMATCH):
+            continue
+        for description, apply in _steps(finding, inspected, results):
+            repairs.append(Repair(code_of(finding), description, apply))
+    return repairs
 
 
-def tokenizer_rebuild(folder: Path, code: str, sound: Path | None) -> list[Repair]:
+def tokenizer_rebuild(folder: Path, code: Code, sound: Path | None) -> list[Repair]:
     """For a folder whose tokenizer IR is missing or does not load. `sound` is the reference's IR folder."""
     if sound:
         return [Repair(code, _TAKEN, partial(_copy_tokenizer, source=sound))]
@@ -100,38 +122,39 @@ def set_key(path: Path, key: str, value: str | int) -> None:
 
 
 def _steps(finding: Finding, inspected: InspectedModel, results: TemplateResults) -> Iterator[_Step]:
-    facts, code = inspected.facts, finding.code
+    facts = inspected.facts
     gguf = inspected.model.path.name if inspected.model.info.format == "gguf" else None
 
     def setting(key: str, value: str | int) -> Callable[[Path], None]:
         return lambda folder: set_key(folder / str(gguf), key, value)
 
-    for description, text in _templates(code, facts, results):
+    for description, text in _templates(finding, facts, results):
         yield description, setting(TEMPLATE_KEY, text) if gguf else partial(set_template, template=text)
-    if not gguf and (code == "tokenizer-mismatch" or (code in _BOS_CODES and not facts.chat)):
+    tokenizer_gives_wrong_bos = finding.is_of(*_BOS_CODES) and not facts.chat
+    if not gguf and (finding.is_of(TOKENIZER_MISMATCH) or tokenizer_gives_wrong_bos):
         if sound := inspected.original.ir_folder:
             yield _TAKEN, partial(_copy_tokenizer, source=sound)
         elif inspected.source and (facts.differences or facts.declared.adds_bos):
             template = facts.chat.source if facts.chat else None
             yield _CONVERTED, partial(_convert_tokenizer, template=template)
-    elif code in ("end-token-not-stop", "stop-set-conflict") and "stop_string" not in finding.evidence:
+    elif finding.is_of(END_TOKEN_NOT_STOP, STOP_SET_CONFLICT) and "stop_string" not in finding.evidence:
         if (ids := _stop_ids(facts)) and gguf:
             # The runtime reads one end token from a GGUF file.
             yield f"made {ids[0]} the end token", setting(EOS_KEY, ids[0])
         elif ids:
             yield f"made {ids} the end tokens", partial(_set_stop_ids, ids=ids)
-    elif code == "sampling-defaults":
+    elif finding.is_of(SAMPLING_DEFAULTS):
         keys = list(harmful_defaults(facts.declared.generation))
         yield f"removed {' and '.join(keys)} from the defaults", partial(_drop_defaults, keys=keys)
 
 
-def _templates(code: str, facts: PromptFacts, results: TemplateResults) -> Iterator[tuple[str, str]]:
-    if code in ("wrong-chat-template", "no-chat-template"):
+def _templates(finding: Finding, facts: PromptFacts, results: TemplateResults) -> Iterator[tuple[str, str]]:
+    if finding.is_of(WRONG_CHAT_TEMPLATE, NO_CHAT_TEMPLATE):
         other = replacement(facts, results)
         # A known format is only a guess until the model has been seen to work with it.
         if other and (other.kind != "format" or results.works.get(other.name)):
             yield f"put in {other.name}", other.source
-    elif code in _BOS_CODES and (other := with_one_bos(facts)):
+    elif finding.is_of(*_BOS_CODES) and (other := with_one_bos(facts)):
         yield "made the template write one BOS", other.source
 
 

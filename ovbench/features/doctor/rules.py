@@ -4,61 +4,18 @@ import re
 from collections.abc import Iterator, Mapping
 
 from ovbench.analysis.findings import ATTENTION_FALLBACK
+from ovbench.features.doctor.causes import CONTEXT_OVERFLOW, VERSION_MISMATCH
 from ovbench.features.doctor.worker import EngineFault
 from ovbench.pipelines.text.checks.facts import PromptFacts
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.checks.templates import TEMPLATE_CONFLICT, first_difference
 from ovbench.pipelines.text.checks.tokens import DOUBLE_BOS, STOP_SET_CONFLICT, stop_evidence, where_it_stops
 from ovbench.pipelines.text.findings import WRONG_POSITIONS
-from ovbench.schema.finding import Code, Finding
+from ovbench.schema.finding import Finding
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.text import excerpt
 
 _STACK = ("openvino", "openvino-genai", "openvino-tokenizers")
-
-INCOMPLETE_EXPORT = Code(
-    "incomplete-export",
-    "error",
-    "fails",
-    "A file of the model is missing, is cut short, or is a Git LFS pointer.",
-    "Export the model again. If only the tokenizer is affected, `doctor --fix` rebuilds it.",
-    check="files",
-)
-GGUF_UNSUPPORTED = Code(
-    "gguf-unsupported",
-    "error",
-    "fails",
-    "OpenVINO GenAI does not support the GGUF file's [architecture, tokenizer or weight "
-    "type](models.md#gguf).",
-    "Run the `llama-server` command that is printed, and give ovbench its address as the model.",
-    check="files",
-)
-STATELESS_MODEL = Code(
-    "stateless-model",
-    "error",
-    "fails",
-    "The model keeps no KV cache, because it was exported with `--disable-stateful` or `--task "
-    "text-generation`.",
-    "Export it again with `ovbench export`.",
-    check="files",
-)
-VERSION_MISMATCH = Code(
-    "version-mismatch",
-    "warning",
-    "fails",
-    "The installed OpenVINO packages are of different releases, or the model was converted by a newer "
-    "release, or its tokenizer by one older than 2024.5.",
-    "Upgrade `openvino-genai`, or export the model again.",
-    check="versions",
-)
-CONTEXT_OVERFLOW = Code(
-    "context-overflow",
-    "error",
-    "gibberish",
-    "The prompt fills the model's context and leaves no room for an answer. The runtime does not check this.",
-    "Shorten the prompt.",
-    check="context",
-)
 
 
 def attention_findings(model: ModelInfo) -> Iterator[Finding]:
@@ -104,7 +61,6 @@ def overflow_finding(prompt: str, tokens: int, context_length: int) -> Finding:
     return CONTEXT_OVERFLOW.finding(
         f'The prompt "{excerpt(prompt, 40)}" is {tokens:,} tokens, but this model holds '
         f"{context_length:,} with its answer. Beyond that it gives garbage or nothing.",
-        "Shorten the prompt, or use a model with a longer context.",
         input_tokens=tokens,
         context_length=context_length,
     )

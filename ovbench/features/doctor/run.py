@@ -8,6 +8,7 @@ from pathlib import Path
 from ovbench.analysis.rows import SpeedRow
 from ovbench.devices import kind_of, resolve_device
 from ovbench.features.doctor.answers import Answer
+from ovbench.features.doctor.causes import code_for_error, root_cause_first
 from ovbench.features.doctor.examination import Examination
 from ovbench.features.doctor.model import Original, inspect_model
 from ovbench.features.doctor.notes import Check, Experiment, Notes
@@ -20,7 +21,7 @@ from ovbench.models.recipe import as_options, read_manifest
 from ovbench.models.resolve import locate, materialize
 from ovbench.models.source import GRAPHS, TOKENIZER_IR, Source, display_name
 from ovbench.pipelines.text.checks.files import read_declared
-from ovbench.pipelines.text.checks.remedies import TRUST, Commands, has_error, root_cause_first
+from ovbench.pipelines.text.checks.remedies import TRUST, Commands, has_error
 from ovbench.pipelines.text.findings import made_up_prompt
 from ovbench.pipelines.text.prompting import question_in
 from ovbench.registry import GENAI_RUNTIME
@@ -29,7 +30,7 @@ from ovbench.runner.environments import runtime_for
 from ovbench.schema.address import SERVER_DEVICE, is_address
 from ovbench.schema.case import Case
 from ovbench.schema.errors import BrokenModelError, InputError
-from ovbench.schema.finding import CODES, Finding
+from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel, Recipe
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import listed
@@ -108,7 +109,7 @@ class Fixed:
         return self.proof.ok and not self.proof.repairs
 
     def as_json(self) -> dict[str, object]:
-        repairs = [{"code": repair.code, "description": repair.description} for repair in self.repairs]
+        repairs = [{"code": repair.code.name, "description": repair.description} for repair in self.repairs]
         return {"out": str(self.out), "repairs": repairs, "clean": self.clean, **self.proof.as_json()}
 
 
@@ -226,7 +227,7 @@ def fix(request: DoctorRequest, diagnosis: Diagnosis, out: Path, progress: Progr
                 if not new:
                     break
                 for repair in new.values():
-                    progress.status(f"repairing {repair.code}")
+                    progress.status(f"repairing {repair.code.name}")
                     repair.apply(draft)
                     done.append(repair)
                 diagnosis = diagnose(again, progress)
@@ -295,12 +296,13 @@ def _original(
 def _cannot_run(
     error: BrokenModelError, request: DoctorRequest, commands: Commands, progress: Progress
 ) -> Diagnosis:
+    code = code_for_error(error)
     folder, remedy, repairs = commands.folder, error.fix, []
     about_the_tokenizer = error.cause.startswith("the tokenizer") or any(
         name in error.cause for name in TOKENIZER_IR
     )
     if about_the_tokenizer and folder.is_dir():
-        repairs = tokenizer_rebuild(folder, error.code, _original(request, None, progress)[0].ir_folder)
+        repairs = tokenizer_rebuild(folder, code, _original(request, None, progress)[0].ir_folder)
     if repairs:
         remedy = commands.fix_tokenizer(has_source=True)
     elif "ovbench export" in remedy:
@@ -312,5 +314,5 @@ def _cannot_run(
             )
             manifest = read_manifest(folder)
             remedy = commands.export(recipe=as_options(manifest.recipe)) if manifest else commands.export()
-    notes = Notes([CODES[error.code].finding(error.cause, remedy)])
+    notes = Notes([code.finding(error.cause, remedy)])
     return replace(_concluded(notes, commands, "the model cannot be loaded"), repairs=repairs)

@@ -19,6 +19,7 @@ from ovbench.features.doctor.answers import (
     new_tokens,
     symptoms,
 )
+from ovbench.features.doctor.causes import BROKEN_WEIGHTS, CONTEXT_OVERFLOW, code_of
 from ovbench.features.doctor.model import Original, read_server_facts
 from ovbench.features.doctor.notes import LOOP_BREAKERS, Notes
 from ovbench.features.doctor.rules import overflow_finding
@@ -58,15 +59,16 @@ _TEMPLATE = (
     "--chat-template FILE for vLLM, a TEMPLATE in the Modelfile for Ollama."
 )
 _REMEDIES = {
-    "no-chat-template": f"{_TEMPLATE} For a base model, give ovbench --raw.",
-    "wrong-chat-template": _TEMPLATE,
-    "double-bos": "Take one BOS out of the server's chat template.",
-    "missing-bos": "Make the server's chat template start with the BOS.",
-    "tokenizer-mismatch": "If the server should hold the reference, convert or download its model again.",
-    "end-token-not-stop": "Make the token that ends a turn an end token of the served model: "
+    templates.NO_CHAT_TEMPLATE: f"{_TEMPLATE} Measure a base model with ovbench run --raw.",
+    templates.WRONG_CHAT_TEMPLATE: _TEMPLATE,
+    tokens.DOUBLE_BOS: "Take one BOS out of the server's chat template.",
+    tokens.MISSING_BOS: "Make the server's chat template start with the BOS.",
+    tokens.TOKENIZER_MISMATCH: "If the server should hold the reference, convert or download its "
+    "model again.",
+    tokens.END_TOKEN_NOT_STOP: "Make the token that ends a turn an end token of the served model: "
     "tokenizer.ggml.eos_token_id in a GGUF file, or eos_token_id in generation_config.json.",
-    "broken-weights": "Serve a fresh copy of the model, or one with more bits.",
-    "context-overflow": "Shorten the prompt, or start the server with a longer context.",
+    BROKEN_WEIGHTS: "Serve a fresh copy of the model, or one with more bits.",
+    CONTEXT_OVERFLOW: "Shorten the prompt, or start the server with a longer context.",
 }
 # A server leaves special tokens out of the text, so only the role's name is left of a new turn.
 _NEXT_TURN = re.compile(
@@ -97,11 +99,7 @@ class ServerExamination:
         except OvbenchError as error:
             message = f"A request failed: {error.cause}"
             self.notes.findings.append(CASE_FAILED.finding(message, "See the server's log."))
-        # The remedies for a local model need its files.
-        self.notes.findings = [
-            one.model_copy(update={"remedy": _REMEDIES.get(one.code, one.remedy)})
-            for one in self.notes.findings
-        ]
+        self.notes.findings = [_with_server_remedy(finding) for finding in self.notes.findings]
 
     def _examine(self, prompts: Sequence[str]) -> None:
         self._progress.status("questioning the server's tokenizer and template")
@@ -194,7 +192,7 @@ class ServerExamination:
     def _prompt_format(self, chat_tokens: int | None, raw_tokens: int | None) -> None:
         """The counts are those of QUESTION, as a chat and as a completion."""
         notes, facts = self.notes, self._facts
-        if notes.has_error("tokenizer-mismatch"):
+        if notes.has_error(tokens.TOKENIZER_MISMATCH):
             return notes.skip("the tokenizer has to be right first", "template", "BOS", "stop set")
         shown = facts.chat.prompt.removeprefix(facts.bos_text) if facts and facts.chat else ""
         if (
@@ -216,7 +214,7 @@ class ServerExamination:
             self._counted_template(chat_tokens, raw_tokens)
         else:
             notes.skip("this server reports no token counts", "template", "BOS")
-        if notes.has_error("no-chat-template", "wrong-chat-template"):
+        if notes.has_error(templates.NO_CHAT_TEMPLATE, templates.WRONG_CHAT_TEMPLATE):
             return notes.skip("the template has to be right first", "BOS", "stop set")
         return self._stop_set()
 
@@ -328,6 +326,12 @@ class ServerExamination:
         right = all(answer.sound for answer in self.notes.questions)
         found = list(weights.on_its_own(ours, 0, None, self._commands, answers_right=right or None))
         return self.notes.record("perplexity", found, f"{ours} on plain sentences", failed=bool(found))
+
+
+def _with_server_remedy(finding: Finding) -> Finding:
+    """The remedies for a local model need its files, so a server has its own."""
+    remedy = _REMEDIES.get(code_of(finding), finding.remedy)
+    return finding.model_copy(update={"remedy": remedy})
 
 
 def _count_findings(sent: int, expected: int, whose: str, *, bos_twice: bool) -> Iterator[Finding]:

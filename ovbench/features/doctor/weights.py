@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ovbench.analysis.metrics import Figures
+from ovbench.features.doctor.causes import BROKEN_WEIGHTS
 from ovbench.features.quality.findings import (
     LOSS_KEYS,
     QUANTIZATION_DAMAGE,
@@ -24,7 +25,7 @@ from ovbench.models.recipe import BEST_FOR_ITS_TIME
 from ovbench.models.source import graph_in
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.protocols import LogProbs
-from ovbench.schema.finding import Code, Finding
+from ovbench.schema.finding import Finding
 from ovbench.schema.model import LocalModel
 from ovbench.schema.text import counted
 
@@ -52,18 +53,6 @@ _LEAST_ROWS = 128
 _LIVE_SCALE = 1e-6
 _SAMPLE_SIDE = 2048
 Bytes = NDArray[np.uint8]
-
-BROKEN_WEIGHTS = Code(
-    "broken-weights",
-    "error",
-    "gibberish",
-    "A tensor holds NaN or infinity, is blank or mere noise, or no longer fits its int8 scales. Or the "
-    "perplexity is absurd, is poor while easy answers are wrong, or exceeds the reference's by more than the "
-    "weight format explains. This is only a warning if the perplexity is merely poor and no reference was "
-    "given.",
-    "Export the model again. To settle a warning, give `--reference`.",
-    check="weights",
-)
 
 
 @dataclass(frozen=True)

@@ -235,12 +235,12 @@ def host_failed(share: str, error: OvbenchError, *, missed: bool) -> Finding:
 
 def hosts_lost(names: Collection[str], *, missed: bool) -> Finding:
     """`missed` is whether work is left that no other host could take over."""
-    outcome = "Some cases are left unmeasured" if missed else "Identical hosts measured what was left"
-    return HOST_LOST.at("error" if missed else "info").finding(
-        f"{_listed(names) or 'A host'} left the fleet. {outcome}; the trials so far are stored.",
-        "Join again under the same name, and give the same command with --resume." if missed else "",
-        hosts=sorted(names),
-    )
+    loss = f"{_listed(names) or 'A host'} left the fleet."
+    if missed:
+        message = f"{loss} Some cases are left unmeasured; the trials so far are stored."
+        return HOST_LOST.finding(message, hosts=sorted(names))
+    message = f"{loss} Identical hosts measured what was left; the trials so far are stored."
+    return HOST_LOST.at("info").finding(message, "", hosts=sorted(names))
 
 
 def _merged(about_models: Iterable[CaseFinding]) -> tuple[CaseFinding, ...]:
@@ -273,7 +273,6 @@ def _host_differences(record: RunRecord, assignments: Sequence[Assignment]) -> I
             values = "; ".join(f"{value} on {_listed(names)}" for value, names in hosts_by_value.items())
             yield HOSTS_DIFFER.finding(
                 f"The hosts differ in more than hardware: {what} is {values}.",
-                "Install the same versions on each, and give the plan a folder from `ovbench export`.",
                 **{value: sorted(names) for value, names in hosts_by_value.items()},
             )
 

@@ -22,6 +22,7 @@ from ovbench.features.quality.reference import (
 )
 from ovbench.features.quality.session import ScoringSession, Windows, choice_spans, text_windows
 from ovbench.models.source import Source
+from ovbench.pipelines.text.checks.files import GGUF_MISREAD
 from ovbench.pipelines.text.checks.tokens import TOKENIZER_MISMATCH
 from ovbench.pipelines.text.protocols import Span
 from ovbench.runner.run import RunRequest
@@ -36,7 +37,7 @@ from ovbench.schema.trial import Failure
 from ovbench.store.writer import timestamp
 from ovbench.worker.supervisor import Worker, WorkerLostError
 
-_BEARING_ON_SCORES = ("tokenizer-mismatch", "gguf-misread")
+_BEARING_ON_SCORES = (TOKENIZER_MISMATCH, GGUF_MISREAD)
 
 
 @dataclass
@@ -86,7 +87,7 @@ class Scoring:
         }
         if not self._plan.speed:
             # The others are about templates and end tokens, which no score depends on.
-            kept = tuple(each for each in record.model_findings if each.finding.code in _BEARING_ON_SCORES)
+            kept = tuple(each for each in record.model_findings if each.finding.is_of(*_BEARING_ON_SCORES))
             changes |= {"workloads": {}, "schedule": Schedule(rounds=1, repeats=1), "model_findings": kept}
         return record.model_copy(update=changes)
 

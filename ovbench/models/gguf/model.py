@@ -15,7 +15,7 @@ from ovbench.models.disk import hash_file, is_lfs_pointer
 from ovbench.models.gguf.header import Header, Tensor, UnreadableGgufError, read_header
 from ovbench.models.source import display_name, part_names
 from ovbench.schema.base import content_id
-from ovbench.schema.errors import BrokenModelError, InputError
+from ovbench.schema.errors import BrokenModelError, InputError, UnsupportedGgufError
 from ovbench.schema.model import CacheLayout, Footprint, ModelInfo
 from ovbench.schema.text import excerpt, shell_line
 
@@ -164,9 +164,7 @@ def require_loadable(model: Gguf, source: str) -> None:
     if reason := next(_contradictions(model), None):
         raise BrokenModelError(f"{source} is damaged: {reason}.", _FETCH_AGAIN)
     if reason := next(_obstacles(model), None):
-        raise BrokenModelError(
-            f"OpenVINO GenAI cannot load {source}: {reason}.", serve_instead(model), code="gguf-unsupported"
-        )
+        raise UnsupportedGgufError(f"OpenVINO GenAI cannot load {source}: {reason}.", serve_instead(model))
     if model.path.suffix != ".gguf":
         raise InputError(
             f"{source} is a GGUF file, which OpenVINO GenAI knows only by the ending .gguf.",

@@ -7,6 +7,7 @@ from typing import Any
 import pytest
 
 from ovbench.features.doctor import model as original
+from ovbench.features.doctor.causes import INCOMPLETE_EXPORT
 from ovbench.features.doctor.cli import _show
 from ovbench.features.doctor.page import check_place, write_page
 from ovbench.features.doctor.repairs import Repair
@@ -163,7 +164,7 @@ def test_a_lost_tokenizer_is_taken_from_the_reference(examine: Examine, copy: Pa
         (copy / name).unlink()
     diagnosis, out = examine("", model=copy, reference=str(tiny_ir)), copy.parent / "out"
     seen = []
-    watched = Repair("", "looked", lambda draft: seen.append(out.exists()))
+    watched = Repair(INCOMPLETE_EXPORT, "looked", lambda draft: seen.append(out.exists()))
     diagnosis.repairs.append(watched)
     fixed = fix(DoctorRequest(str(copy), runtime=RUNTIME), diagnosis, out, Progress())
     assert (out / "openvino_tokenizer.xml").read_bytes() == (tiny_ir / "openvino_tokenizer.xml").read_bytes()

@@ -1,10 +1,12 @@
 """`doctor URL` on the scripted server, in the dialects of the servers that cannot be run here."""
 
 import json
+import re
 
 import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
+from ovbench.features.doctor.causes import code_of
 from ovbench.features.doctor.run import DoctorRequest, check_out, diagnose
 from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
@@ -18,7 +20,12 @@ TEMPLATE = "<bos> " + TURNS + "{% if add_generation_prompt %}[assistant]{% endif
 
 def examined(dialect, reference=None, **script):
     with serving(Script(dialect=dialect, ttft_ms=0, gap_ms=0, **script)) as server:
-        return diagnose(DoctorRequest(server.url, reference=reference and str(reference)), Progress())
+        diagnosis = diagnose(DoctorRequest(server.url, reference=reference and str(reference)), Progress())
+    for finding in diagnosis.findings:
+        # A code's own cure is for a local model.
+        assert finding.remedy not in ("", code_of(finding).remedy)
+        assert not re.search("--fix|--device|ovbench export", finding.remedy)
+    return diagnosis
 
 
 def codes(diagnosis):

@@ -18,7 +18,7 @@ from ovbench.pipelines.text.checks.facts import (
     generation_prompt,
 )
 from ovbench.pipelines.text.checks.files import misreading_findings, read_declared, sampling_findings
-from ovbench.pipelines.text.checks.remedies import TRUST, Commands, has_error, root_cause_first
+from ovbench.pipelines.text.checks.remedies import TRUST, Commands, has_error
 from ovbench.pipelines.text.checks.templates import (
     TemplateResults,
     overridden_file_findings,
@@ -35,7 +35,7 @@ from ovbench.pipelines.text.checks.tokens import (
 from ovbench.schema.backend import Tokenizing
 from ovbench.schema.case import Formatting, Message, Workload
 from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.finding import Finding
+from ovbench.schema.finding import Finding, most_important_first
 from ovbench.schema.model import LocalModel
 from ovbench.worker.supervisor import Worker, WorkerLostError
 
@@ -60,7 +60,7 @@ def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Worklo
     commands = Commands(
         info.source, info.name, model.path, options, origin=declared.origin, format=info.format
     )
-    found = [*sampling_findings(declared.generation, commands), *misreading_findings(model)]
+    found: list[Finding] = []
     setups = {(w.formatting.model_dump_json(), w.stop_tokens, w.stop_strings): w for w in workloads}
     for workload in setups.values():
         try:
@@ -70,7 +70,9 @@ def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Worklo
         except OvbenchError:
             # A tokenizer that refuses a probe may still take the user's prompts, and `prepare` tells.
             continue
-    return root_cause_first(found)
+    found += misreading_findings(model)
+    found += sampling_findings(declared.generation, commands)
+    return most_important_first(found)
 
 
 def read_facts(
@@ -127,6 +129,7 @@ def read_facts(
 def _check(
     worker: Worker, model: LocalModel, declared: Declared, commands: Commands, workload: Workload
 ) -> Iterator[Finding]:
+    """Yield the faults in this workload's prompts, with each cause before its effects."""
     formatting = workload.formatting
     facts = read_facts(
         worker.tokenizer, declared, model.info.vocab_size, formatting, stop_tokens=workload.stop_tokens
@@ -144,10 +147,10 @@ def _check(
     yield from causes
     if not has_error(causes):
         yield from stop_findings(facts, commands, stop_strings=workload.stop_strings)
+        yield from bos_findings(facts, commands)
+        yield from ordinary_stop_findings(facts, commands)
         if not formatting.raw and not formatting.chat_template:
             yield from overridden_file_findings(facts, commands)
-        yield from ordinary_stop_findings(facts, commands)
-        yield from bos_findings(facts, commands)
 
 
 def _rendered(tokenizer: Tokenizing, chat: ChatTemplate, formatting: Formatting) -> ChatTemplate:

@@ -1,39 +1,14 @@
-"""Commands that can be pasted, and the order in which causes are told."""
+"""Commands that can be pasted as a remedy."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from ovbench.schema.finding import Finding, most_important_first
+from ovbench.schema.finding import Finding
 from ovbench.schema.model import Format
 from ovbench.schema.text import shell_line
 
 TRUST = "--trust-remote-code"
-_CAUSES_FIRST = (
-    "incomplete-export",
-    "stateless-model",
-    "gguf-unsupported",
-    "tokenizer-mismatch",
-    "broken-weights",
-    "device-mismatch",
-    "context-overflow",
-    "wrong-chat-template",
-    "end-token-not-stop",
-    "case-failed",
-    "greedy-loop",
-    "forced-length",
-    "no-chat-template",
-    "gguf-misread",
-    "missing-bos",
-    "double-bos",
-    "sampling-defaults",
-    "quantization-damage",
-    "stop-set-conflict",
-    "template-conflict",
-    "attention-fallback",
-    "version-mismatch",
-    "unexplained",
-)
 
 
 @dataclass(frozen=True)
@@ -81,11 +56,6 @@ class Commands:
     def _with_original(self, lead: str, *words: str) -> str:
         unknown = "" if self.origin else ", with the original's Hub id or folder as ORIGINAL"
         return f"{lead}{unknown}:\n{shell_line(words)}"
-
-
-def root_cause_first(findings: Iterable[Finding]) -> list[Finding]:
-    places = {code: place for place, code in enumerate(_CAUSES_FIRST)}
-    return most_important_first(sorted(findings, key=lambda finding: places.get(finding.code, len(places))))
 
 
 def has_error(findings: Iterable[Finding]) -> bool:

@@ -70,7 +70,8 @@ def template_findings(facts: PromptFacts, commands: Commands, results: TemplateR
     elif chat is None:
         yield NO_CHAT_TEMPLATE.at("info").finding(
             "There is no chat template, as is normal for a base model: it continues text, "
-            "and does not answer questions."
+            "and does not answer questions.",
+            "",
         )
     elif reason := _why_wrong(chat, facts, results):
         works = results.own_works and not _fault(chat)
