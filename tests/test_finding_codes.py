@@ -1,9 +1,12 @@
-"""The source knows a kind of finding by its Code, so that a misspelt or renamed one cannot go unnoticed."""
+"""A kind of finding has its name and its remedy in its Code, and the source repeats neither."""
 
 import ast
+import re
 
 import pytest
 
+from ovbench.features.doctor.causes import CONTEXT_OVERFLOW
+from ovbench.features.quality.findings import QUANTIZATION_DAMAGE
 from tests.release.surface import ROOT, all_codes
 
 EXCEPTIONS = (
@@ -75,3 +78,57 @@ def test_no_code_is_compared_or_listed_as_a_string(names):
 )
 def test_the_search_tells_a_code_from_other_text(names, source, lines):
     assert lines_with_a_code_as_text(source, names) == lines
+
+
+def test_a_finding_takes_the_cure_of_its_code_as_plain_text():
+    remedy = QUANTIZATION_DAMAGE.at("info").about(["row"], "It is worse.").remedy
+    assert remedy.startswith("Use --weights int8, or")
+    assert remedy.endswith("gptq wins back some at the same size.")
+
+
+@pytest.mark.parametrize("remedy", ["Cut it to 2,048 tokens.", ""])
+def test_a_remedy_that_is_given_replaces_the_cure(remedy):
+    assert CONTEXT_OVERFLOW.finding("It is too long.", remedy).remedy == remedy
+
+
+def sentences_of_cures():
+    sentences = set()
+    for code in all_codes():
+        sentences.update(re.split(r"(?<=\.) ", code.remedy))
+    return sentences
+
+
+def lines_that_repeat_a_cure(source, sentences):
+    """Find where one of these sentences stands outside the declaration of a code."""
+    lines = set()
+    declared = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) == "Code":
+            declared.update(node.args)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in declared:
+            text = node.value.replace("`", "")
+            if any(sentence in text for sentence in sentences):
+                lines.add(node.lineno)
+    return sorted(lines)
+
+
+def test_no_cure_is_written_twice():
+    sentences = sentences_of_cures()
+    places = []
+    for path in sorted((ROOT / "ovbench").rglob("*.py")):
+        for line in lines_that_repeat_a_cure(path.read_text(encoding="utf-8"), sentences):
+            places.append(f"{path.relative_to(ROOT).as_posix()}:{line}")
+    assert places == [], "Leave the remedy out, or start it from Code.remedy."
+
+
+@pytest.mark.parametrize(
+    ("source", "lines"),
+    [
+        ('FEW_ITEMS.finding(message, "Score some hundreds of items.")', [1]),
+        ('remedy = f"Score some hundreds of items. There are {count}."', [1]),
+        ('remedy = f"{FEW_ITEMS.remedy} There are {count}."', []),
+        ('FEW_ITEMS = Code("few-items", "Score some hundreds of items.")', []),
+    ],
+)
+def test_the_search_tells_a_repeated_cure_from_its_declaration(source, lines):
+    assert lines_that_repeat_a_cure(source, sentences_of_cures()) == lines

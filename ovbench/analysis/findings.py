@@ -104,7 +104,7 @@ def _changed_settings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         yield ATTENTION_FALLBACK.about(
             rows,
             f"PagedAttention did not load, so {ran.attention} ran: {excerpt(ran.fallback_reason, 300)}",
-            f"Compare only with other {ran.attention} rows. To ask for it: --attention SDPA.",
+            f"{ATTENTION_FALLBACK.remedy} To ask for it: --attention SDPA.",
             reason=ran.fallback_reason,
         )
     case = rows[0].case

@@ -69,27 +69,26 @@ def noisy_machine(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     hit = [row for row in rows if row["id"] in causes]
     named = "every prompt" if len(hit) == len(rows) > 2 else naming(hit)
     message = f"While {named} ran, {told(worst)}. These timings may be far too slow, even if they agree."
-    yield NOISY_MACHINE.about(hit, message, "Stop other work, plug in, and run again.", **worst)
+    yield NOISY_MACHINE.about(hit, message, **worst)
 
 
 def unstable_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    remedy = "Let the machine idle and cool, and add --rounds. Trust the interval, not the figure alone."
     spreads = {row["id"]: spread for row in rows if (spread := _spread(row)) > SPREAD}
     if scattered := [row for row in rows if row["id"] in spreads]:
         listed = naming(scattered, lambda row: f"{spreads[row['id']]:.0%}")
         message = f"{_title(rows)} scattered widely between trials: {listed}."
-        yield UNSTABLE_TIMING.about(scattered, message, remedy, spread=max(spreads.values()))
+        yield UNSTABLE_TIMING.about(scattered, message, spread=max(spreads.values()))
     for own in group_rows(rows, "host", "case"):
         if drift := _drift(own):
             message = f"{_title(rows)} drifted by {drift:+.0%} over the rounds."
-            yield UNSTABLE_TIMING.about(own, message, remedy, drift=drift)
+            yield UNSTABLE_TIMING.about(own, message, drift=drift)
     for own in group_rows(rows, "host"):
         mhz = {row["id"]: clocks for row in own if (clocks := _clocks_mhz(row))}
         top = max(map(max, mhz.values()), default=0)
         if slowed := [row for row in own if min(mhz.get(row["id"], [top])) < (1 - FREQUENCY_DROP) * top]:
             bottom = min(map(min, mhz.values()))
             message = f"The CPU's clock fell from {top:,.0f} to {bottom:,.0f} MHz on {naming(slowed)}."
-            yield UNSTABLE_TIMING.about(slowed, message, remedy, cpu_mhz=[bottom, top])
+            yield UNSTABLE_TIMING.about(slowed, message, cpu_mhz=[bottom, top])
 
 
 def missed_precision(record: RunRecord, rows: Sequence[SpeedRow]) -> Iterator[Finding]:
@@ -108,8 +107,7 @@ def missed_precision(record: RunRecord, rows: Sequence[SpeedRow]) -> Iterator[Fi
             f"The budget allowed {counted(schedule.rounds, 'round')}. A precision of {100 * precision:g}% "
             f"takes {'about' if schedule.rounds > 1 else 'at least'} {counted(needed, 'round')}.{reached}"
         )
-        remedy = "Give the command again with --resume and a larger --budget, or ask for less precision."
-        yield BUDGET_TOO_SMALL.about(wide or rows, message, remedy, **evidence)
+        yield BUDGET_TOO_SMALL.about(wide or rows, message, **evidence)
     elif wide:
         message = f"A precision of {100 * precision:g}% was missed on {naming(wide)}.{reached}"
         yield UNSTABLE_TIMING.about(wide, message, "Add rounds with --resume and --rounds.", **evidence)

@@ -258,16 +258,13 @@ def _few_or_unpaired_rounds(compared: Sequence[tuple[Match, Sequence[Comparison]
         message = (
             f"{_sides(few)} share {counted(fewest, 'complete round')}. One process cannot show a difference."
         )
-        remedy = (
-            "Measure with --rounds 5 or more, or give `ovbench compare` two models and a larger --budget."
-        )
+        remedy = f"{TOO_FEW_ROUNDS.remedy} Or give `ovbench compare` two models and a larger --budget."
         if any(match.imported for match in few):
             remedy += "\nReports of several llm_bench runs, joined into one file, count as a round each."
         yield TOO_FEW_ROUNDS.about(_rows(few), message, remedy, rounds=fewest)
     if apart := [match for match, count in rounds if count >= 2 and not match.paired]:
         message = f"{_sides(apart)} did not run side by side, so the machine's drift is in the ratio."
-        remedy = "For a close call, give `ovbench compare` the two models."
-        yield UNPAIRED_COMPARISON.about(_rows(apart), message, remedy)
+        yield UNPAIRED_COMPARISON.about(_rows(apart), message)
 
 
 def _changed_output(match: Match, changed: Sequence[Pair]) -> Iterator[Finding]:

@@ -66,7 +66,6 @@ def _source(rows: Sequence[SpeedRow]) -> Finding:
         f"These figures come from a report of {source}, converted to our definitions. It does not hold "
         f"{', '.join(most)} or {last}, so neither the output nor the machine's noise was checked. "
         + _METHODS[source],
-        IMPORTED_RESULT.cure,
         source=source,
         lacks=list(lacks),
     )
@@ -84,7 +83,6 @@ def _false_throughput(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             "takes a step of prompt lookup for one token: "
             + naming(wrong, lambda row: f"it says {claimed(row):,.0f} tokens/s for {row['total_tok_s']:,.0f}")
             + ". The figures here agree with its own generation time.",
-            "Quote these figures, and not those of the file.",
             claimed_tok_s=[claimed(row) for row in wrong],
         )
 
@@ -98,7 +96,6 @@ def _maybe_cached(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             f"The prompt of {naming(cached)} may have come from the prefix cache, as with llm_bench's "
             "--disable_prompt_permutation: the output never changed, and the first token took less than half "
             "as long as in the warm-up. Then TTFT and prefill speed are far too good. Decode speed holds.",
-            IMPORTED_PROMPT_CACHED.cure,
         )
 
 

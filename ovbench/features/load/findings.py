@@ -42,7 +42,7 @@ CLIENT_BEHIND = Code(
     "warning",
     "serving",
     "ovbench itself was late in sending requests or reading tokens, and its delays are part of the figures.",
-    "Give ovbench a core or a machine of its own.",
+    "Give ovbench a core that nothing else uses, or another machine than the server's, or lower the load.",
 )
 SLOW_CONNECT = Code(
     "slow-connect",
@@ -56,21 +56,21 @@ OVERLOADED = Code(
     "warning",
     "serving",
     "Requests arrived faster than they were answered, so the latencies depend on how long the level ran.",
-    "Try a longer `--duration`, or a lower `--rate`.",
+    "Try a longer `--duration`. If the latencies grow with it, the load is beyond capacity, so lower it.",
 )
 KV_CACHE_FULL = Code(
     "kv-cache-full",
     "warning",
     "serving",
     "The KV cache filled up, so requests waited or were computed again.",
-    "Raise `--kv-cache-tokens`, or give the server a larger cache.",
+    "To measure without that limit, raise `--kv-cache-tokens`, or start a server with a larger cache.",
 )
 SERVER_SLOTS_FULL = Code(
     "server-slots-full",
     "info",
     "serving",
     "llama-server got more requests at once than it has slots, so TTFT includes a wait for a slot.",
-    "Start the server with a higher `--parallel`.",
+    "To batch more, start the server with a higher `--parallel`, and a `--ctx-size` for all of its slots.",
 )
 FEW_REQUESTS = Code(
     "few-requests",
@@ -139,8 +139,8 @@ def _failed_levels(curve: Sequence[Level]) -> Iterator[Finding]:
 def _unanswered(curve: Sequence[Level]) -> Iterator[Finding]:
     room = "the server's own limit" if curve[0].is_served else "--kv-cache-tokens"
     room += "" if curve[0]["concurrency"] else " or --max-in-flight"
-    kinds: list[tuple[str, tuple[str, ...], str]] = [
-        ("failed", ("failed", "timeout"), "Change what the message names; for a timeout, raise --timeout."),
+    kinds: list[tuple[str, tuple[str, ...], str | None]] = [
+        ("failed", ("failed", "timeout"), None),
         ("dropped", ("dropped",), f"Lower the load, or raise {room}."),
     ]
     for key, outcomes, remedy in kinds:
@@ -211,11 +211,7 @@ def _client_behind(curve: Sequence[Level]) -> Iterator[Finding]:
             f"The load generator itself fell behind at {named}. Its delays are part of these figures, so the "
             "tails and the throughput may look worse than they are."
         )
-        remedy = (
-            "Give ovbench a core that nothing else uses, or another machine than the server's, or lower "
-            "the load."
-        )
-        yield CLIENT_BEHIND.about(hit, message, remedy, **{key: [row[key] for row in hit] for key in keys})
+        yield CLIENT_BEHIND.about(hit, message, **{key: [row[key] for row in hit] for key in keys})
 
 
 def _noisy_machine(curve: Sequence[Level]) -> Iterator[Finding]:
@@ -232,7 +228,7 @@ def _noisy_machine(curve: Sequence[Level]) -> Iterator[Finding]:
                 worst[kind], hit[row["id"]] = max(value, worst.get(kind, 0)), row
     if rows := list(hit.values()):
         message = f"At {_level_names(rows)}, {told(worst)}. These timings may be far too slow."
-        yield NOISY_MACHINE.about(rows, message, "Stop other work, plug in, and run again.", **worst)
+        yield NOISY_MACHINE.about(rows, message, **worst)
 
 
 def _slow_connect(curve: Sequence[Level]) -> Iterator[Finding]:
@@ -241,8 +237,7 @@ def _slow_connect(curve: Sequence[Level]) -> Iterator[Finding]:
     ]:
         named = _level_names(hit, lambda row: f"up to {row['connect_p99_ms']:,.0f} ms")
         message = f"Connecting was slow at {named}. TTFT starts after that, so users wait longer."
-        remedy = "The server's listen queue may be full. With --rate, connecting is part of TTFT."
-        yield SLOW_CONNECT.about(hit, message, remedy)
+        yield SLOW_CONNECT.about(hit, message)
 
 
 def _bursts(curve: Sequence[Level]) -> Iterator[Finding]:
@@ -317,9 +312,8 @@ def _cache_hits(curve: Sequence[Level]) -> Iterator[Finding]:
         if hit[0]["speed"]:
             named = _level_names(hit, lambda row: f"{row['shared_input_share']:.0%} of the input")
             message = f"TTFT leaves out what the prefix cache held of the blocks that repeat at {named}."
-        remedy = "Compare this TTFT only with other warm ones."
         code = PREFIX_CACHE_HIT.at("info" if curve[0].case.prefix_cache else "warning")
-        yield code.about(hit, message, remedy)
+        yield code.about(hit, message)
 
 
 def _server_unknowns(curve: Sequence[Level]) -> Iterator[Finding]:
@@ -342,8 +336,7 @@ def _overloaded(curve: Sequence[Level]) -> Iterator[Finding]:
             f"No steady state was reached at {named}. Requests piled up, so the latencies depend on how "
             "long the level ran."
         )
-        remedy = "Try a longer --duration. If the latencies grow with it, this rate is beyond capacity."
-        yield OVERLOADED.about(hit, message, remedy, completed_rps=[row["completed_rps"] for row in hit])
+        yield OVERLOADED.about(hit, message, completed_rps=[row["completed_rps"] for row in hit])
 
 
 def _full_cache(curve: Sequence[Level]) -> Iterator[Finding]:
@@ -352,10 +345,7 @@ def _full_cache(curve: Sequence[Level]) -> Iterator[Finding]:
             f"The KV cache filled up at {_level_names(hit)}. Requests then wait, or are put back and "
             "computed again."
         )
-        remedy = "To measure without that limit, " + (
-            "give the server a larger cache." if curve[0].is_served else "raise --kv-cache-tokens."
-        )
-        yield KV_CACHE_FULL.about(hit, message, remedy, kv_cache_tokens=hit[0]["kv_cache_tokens"])
+        yield KV_CACHE_FULL.about(hit, message, kv_cache_tokens=hit[0]["kv_cache_tokens"])
 
 
 def _full_slots(curve: Sequence[Level]) -> Iterator[Finding]:
@@ -367,8 +357,7 @@ def _full_slots(curve: Sequence[Level]) -> Iterator[Finding]:
     ]:
         slots, named = hit[0]["server_slots"], _level_names(hit)
         message = f"The server answers {slots} at a time, so at {named} TTFT is partly a wait for a slot."
-        remedy = "To batch more, start it with a higher --parallel, and a --ctx-size for all of them."
-        yield SERVER_SLOTS_FULL.about(hit, message, remedy, server_slots=slots)
+        yield SERVER_SLOTS_FULL.about(hit, message, server_slots=slots)
 
 
 def _capacity(curve: Sequence[Level]) -> Iterator[Finding]:
@@ -413,7 +402,7 @@ def _too_few(rows: Sequence[Level]) -> Iterator[Finding]:
             hit,
             f"With as few as {fewest}, the percentiles marked * rest on one or two of them. "
             f"A median takes {samples_needed(50)} at least, and a p99 {samples_needed(99)}.",
-            "Replay more requests." if hit[0]["speed"] else "Raise --requests or --duration.",
+            "Replay more requests." if hit[0]["speed"] else None,
             completed=[row["completed"] for row in hit],
         )
 

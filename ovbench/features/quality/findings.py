@@ -48,7 +48,7 @@ UNLIKE_TOKENIZERS = Code(
     "warning",
     "quality",
     "The models split the text into different tokens, so their perplexities cannot be compared.",
-    "Compare their bits per byte instead.",
+    "Compare their bits per byte instead, on the whole text.",
     bends_timings=False,
 )
 REFERENCE_WORSE = Code(
@@ -57,7 +57,7 @@ REFERENCE_WORSE = Code(
     "quality",
     "The model predicts text better than its reference, by more than 5% of perplexity and two standard "
     "errors. Its distance from that reference therefore does not measure a loss.",
-    "Give `--reference` the original that the model was made from.",
+    "Give `--reference` the original that the model was made from, with more bits than the model has.",
     bends_timings=False,
 )
 FEW_ITEMS = Code(
@@ -134,7 +134,7 @@ def _missing_scores(record: RunRecord, scored: _Scored) -> Iterator[Finding]:
         if failed:
             yield CASE_FAILED.about(cases, message, "", stage="score")
         else:
-            yield NOT_SCORED.about(cases, message, "Those figures are null. The others hold.")
+            yield NOT_SCORED.about(cases, message)
 
 
 def _about_models(record: RunRecord, scored: _Scored) -> Iterator[Finding]:
@@ -152,7 +152,6 @@ def _fallbacks(scored: _Scored) -> Iterator[Finding]:
             yield ATTENTION_FALLBACK.about(
                 [row],
                 f"PagedAttention did not load, so {row['case']} was scored with SDPA: {excerpt(reason, 300)}",
-                "Compare only with other SDPA rows. To ask for it: --attention SDPA.",
                 reason=reason,
             )
 
@@ -165,7 +164,6 @@ def _damage(rows: Sequence[Values]) -> Iterator[Finding]:
                 [row],
                 f"{row['case']} is the better model: {loss_in_words(row)}. Its distance from the "
                 "reference is no measure of loss.",
-                "Give --reference the model that it was made from, with more bits than it has.",
                 **evidence,
             )
         elif has_lost_quality(row):
@@ -184,7 +182,6 @@ def _unlike_tokenizers(rows: Sequence[Values]) -> Iterator[Finding]:
         yield UNLIKE_TOKENIZERS.about(
             scored,
             "These models have different tokens, so their perplexities cannot be compared.",
-            "Compare bits per byte, on the whole text.",
             **{row["case"]: row["scored_tokens"] for row in scored},
         )
 
@@ -194,7 +191,6 @@ def _short_text(rows: Sequence[Values]) -> Iterator[Finding]:
         yield SHORT_TEXT.about(
             short,
             f"Only {short[0]['scored_tokens']} tokens were scored, so even the errors are rough.",
-            "Give --text a thousand words or more.",
         )
 
 
@@ -210,6 +206,5 @@ def _few_items(rows: Sequence[Values]) -> Iterator[Finding]:
             counts,
             f"Accuracy on {task} rests on {counted(items, 'item')}. By chance alone it may be "
             f"up to {100 / items**0.5:.0f} points off, whatever its standard error says.",
-            "Score some hundreds of items.",
             items=items,
         )

@@ -82,7 +82,7 @@ def unknown_cache(rows: Sequence[Any]) -> Finding:
     return PREFIX_CACHE_UNKNOWN.at("info" if rows[0].case.prefix_cache else "warning").about(
         rows,
         "The server was free to use its prompt cache, but does not report whether it did.",
-        "Take this TTFT as warm. vLLM reports hits with --enable-prompt-tokens-details.",
+        f"{PREFIX_CACHE_UNKNOWN.remedy} vLLM reports hits with --enable-prompt-tokens-details.",
     )
 
 
@@ -99,7 +99,7 @@ def buffered_stream(rows: Sequence[Any], named: str) -> Finding:
     return BUFFERED_STREAM.about(
         rows,
         f"The chunks of {named} came in bursts, so TTFT may be too high and decoding too fast.",
-        "Turn off buffering in any proxy, or avoid it. Speculative decoding and a slow client do this too.",
+        f"{BUFFERED_STREAM.remedy} Speculative decoding and a slow client cause bursts too.",
     )
 
 
@@ -108,7 +108,7 @@ def estimated_tokens(rows: Sequence[Any], named: str, severity: Severity = "warn
         rows,
         f"The server sent no usage for {named}, or one that covers only part of its stream. The token "
         "counts, and the speeds that rest on them, are estimated from what came.",
-        "TTFT and the whole call's time are exact. For exact counts, use a server that reports all of them.",
+        f"{ESTIMATED_TOKENS.remedy} For exact counts, use a server that reports all of them.",
     )
 
 
@@ -181,7 +181,7 @@ def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         listed = naming(hit, lambda row: f"{cached(row):,} of {row['input_tokens']:,} tokens")
         message = f"The server took {listed} from its prompt cache, so TTFT does not include reading them."
         switch = _CACHE_SWITCHES.get(hit[0]["server"], "Turn its prompt cache off.")
-        remedy = f"Compare this TTFT only with other warm ones. {switch}"
+        remedy = f"{PREFIX_CACHE_HIT.remedy} {switch}"
         yield PREFIX_CACHE_HIT.about(hit, message, remedy, cached_tokens=[*map(cached, hit)])
 
 
@@ -226,8 +226,7 @@ def _forced(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             f"{how}: {naming(forced, parting)}. What follows an answer is made up and may repeat. "
             "That is no fault of the model, and the timings hold."
         )
-        remedy = "Judge the text by the eos rows, or run with --mode eos."
-        yield FORCED_LENGTH.about(forced, message, remedy, by=forced[0]["length_forced_by"])
+        yield FORCED_LENGTH.about(forced, message, by=forced[0]["length_forced_by"])
 
 
 def _row_values(row: SpeedRow) -> Values:

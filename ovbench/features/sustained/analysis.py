@@ -116,12 +116,9 @@ def slowdown_finding(course: Course, name: str) -> Finding | None:
     # What was there from the start explains no step.
     if new := {kind: value for kind, value in later.items() if value > 1.3 * earlier.get(kind, 0)}:
         message = f"{said}, when {told(new)}."
-        return NOISY_MACHINE.about(rows, message, "Stop other work, plug in, and run again.", **evidence)
+        return NOISY_MACHINE.about(rows, message, **evidence)
     if rows[0].ran_on_cpu and (signs := " and ".join(_signs_of_heat(before, after))):
-        remedy = (
-            "Quote the later speed for long work. Better cooling or a higher power limit may keep the first."
-        )
-        return THERMAL_THROTTLING.about(rows, f"{said}, when {signs}.", remedy, **evidence)
+        return THERMAL_THROTTLING.about(rows, f"{said}, when {signs}.", **evidence)
     message = f"{said}. The cause is not known: no counter that can be read here changed with it."
     return UNSTABLE_TIMING.about(
         rows, message, "Run it again, to see whether it comes at the same time.", **evidence

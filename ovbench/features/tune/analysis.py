@@ -107,14 +107,12 @@ def tuning_findings(tuned: Outcome, record: RunRecord) -> Iterator[Finding]:
             f"With the defaults, {counted(len(baseline.looping), 'answer')} looped ({prompts}), "
             "which would flatter prompt lookup. "
             + ("The gain leaves such prompts out." if baseline.can_judge_lookup else "It was not tried."),
-            LOOPING_PROMPTS.cure,
         )
     cut_short = not tuned.tuning.settled if not tuned.tuning.final else rounds < FEWEST_FINAL_ROUNDS
     if record.status == "complete" and cut_short and baseline.counted and not tuned.fault:
         yield BUDGET_TOO_SMALL.finding(
             f"The budget allowed {counted(len(tuned.candidates), 'candidate')} and "
             f"{counted(rounds, 'final round')}.",
-            "Go on with --resume and a larger --budget, or tune on fewer or shorter prompts.",
             rounds=rounds,
             rounds_needed=FEWEST_FINAL_ROUNDS,
         )

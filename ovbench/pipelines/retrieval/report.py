@@ -176,7 +176,7 @@ def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             )
         if differing := list(filter(_difference, own)):
             message = f"The output differs from the reference's: {naming(differing, _difference)}."
-            yield DIFFERS_FROM_REFERENCE.about(differing, message, "Use larger weights, or check --pooling.")
+            yield DIFFERS_FROM_REFERENCE.about(differing, message)
         yield from _length_findings(own)
         if own[0].description and own[0].description.pooling_is_guessed:
             pooling = own[0].description.pooling
@@ -184,7 +184,7 @@ def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
                 f"The model's files do not say how it pools, so {pooling} was taken, which may be wrong."
             )
             yield POOLING_UNKNOWN.about(
-                own, message, "Give --pooling mean, cls or last_token, as its card says."
+                own, message, f"{POOLING_UNKNOWN.remedy} Its card names the pooling: mean, cls or last_token."
             )
 
 

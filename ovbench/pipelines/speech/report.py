@@ -147,7 +147,7 @@ def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     for case_rows in group_rows(rows, "host", "case"):
         if wrong := list(filter(_fault, case_rows)):
             message = f"The text cannot be right for {naming(wrong, _fault)}."
-            remedy = "Read it in the report. Cut long silences out, give --language, or try larger weights."
+            remedy = f"Read it in the report, and cut long silences out. {WRONG_TRANSCRIPT.remedy}"
             yield WRONG_TRANSCRIPT.about(wrong, message, remedy)
 
 

@@ -20,7 +20,7 @@ FORCED_LENGTH = Code(
     "repeats",
     "Fixed mode went on after the model had ended its answer. What follows the end token is made up and may "
     "repeat. The timings hold.",
-    "Judge the text with `--mode eos`.",
+    "Judge the text by the eos rows, or run with `--mode eos`.",
 )
 GREEDY_LOOP = Code(
     "greedy-loop",
@@ -59,7 +59,7 @@ NONDETERMINISTIC_OUTPUT = Code(
     "warning",
     "figures",
     "Greedy decoding gave different outputs for one input.",
-    "Compare with `--device CPU --set INFERENCE_PRECISION_HINT=f32`.",
+    "Compare with `--device CPU --set INFERENCE_PRECISION_HINT=f32`. `trials.jsonl` has each output.",
     bends_timings=False,
 )
 GUESSING_CHANGED_OUTPUT = Code(
@@ -67,8 +67,8 @@ GUESSING_CHANGED_OUTPUT = Code(
     "warning",
     "figures",
     "A draft model or prompt lookup gave other greedy text than the same case without it.",
-    "Compare both with `--weights fp32 --set INFERENCE_PRECISION_HINT=f32 --kv-precision f32`, which rules "
-    "out rounding.",
+    "Checking several tokens at once rounds differently, which can turn a close choice. To tell that from a "
+    "fault, compare both with `--weights fp32 --set INFERENCE_PRECISION_HINT=f32 --kv-precision f32`.",
     bends_timings=False,
 )
 NO_ROOM_FOR_A_REQUEST = Code(
@@ -77,7 +77,7 @@ NO_ROOM_FOR_A_REQUEST = Code(
     "empty",
     "The chat template takes nearly all of `--input-tokens`, so the model was asked nothing that makes "
     "sense. The timings hold.",
-    "Ask for a few more tokens, or use `--raw`.",
+    "Ask for more `--input-tokens`, or use `--raw`.",
 )
 IMPOSSIBLE_TIMING = Code(
     "impossible-timing",
@@ -111,7 +111,7 @@ WARM_UP_ONLY = Code(
     "warning",
     "imported",
     "Only the warm-up was run, so each figure is that of one first call, which is slow.",
-    "Give `ovbench llm-bench` the flag `-n 3` or more.",
+    "Run `ovbench llm-bench` with `-n 3` or more.",
 )
 
 
@@ -137,7 +137,7 @@ def _impossible_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 
     if wrong := list(filter(why, rows)):
         message = f"The runtime's own timings cannot be right, and are left out: {naming(wrong, why)}."
-        yield IMPOSSIBLE_TIMING.about(wrong, message, "Use e2e_ms, which ovbench timed itself.")
+        yield IMPOSSIBLE_TIMING.about(wrong, message)
 
 
 def _wrong_positions(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
@@ -166,7 +166,7 @@ def _random_weights(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
                 " It is a mixture of experts, and a random router spreads tokens over them differently, so "
                 "the real model may be faster or slower."
             )
-        yield code.about(own, message, "Confirm what you choose with the real weights.")
+        yield code.about(own, message)
 
 
 def made_up_prompt(row: SpeedRow) -> str | None:
@@ -185,7 +185,7 @@ def _no_room(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         message = (
             f"The template leaves no room for a request in {naming(cramped)}, so the answer means little."
         )
-        yield NO_ROOM_FOR_A_REQUEST.about(cramped, message, "Ask for more --input-tokens, or use --raw.")
+        yield NO_ROOM_FOR_A_REQUEST.about(cramped, message)
 
 
 def _forced_length(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
@@ -201,7 +201,6 @@ def _forced_length(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         )
         + ". What follows an end token is made up and may repeat. That is no fault of the model, "
         "and the timings hold.",
-        "Judge the text by the eos rows, or run with --mode eos.",
         tails=[
             {
                 **{
@@ -241,7 +240,7 @@ def _why_short(row: SpeedRow) -> str:
         return "The server ignored ignore_eos, or reached its context or token limit. Raise that."
     if row["beams"] > 1:
         return "Beam search always stops at an end token, so use --mode eos with it."
-    return "The device has probably reached its length limit. Raise that, or lower --max-new-tokens."
+    return f"The device has probably reached its length limit. {SHORT_OUTPUT.remedy}"
 
 
 def _broken_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
@@ -279,7 +278,6 @@ def _looping_answer(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             "The answer itself loops, before any end token: "
             + naming(looping, lambda row: f"every {counted(row['answer_loop_period'], row.repetition_unit)}")
             + ". Small and base models do this under greedy decoding, and so do damaged ones.",
-            "Try --repetition-penalty 1.2 or --temperature 0.7.",
             text=excerpt(looping[0]["answer"], 200),
         )
 
@@ -303,7 +301,7 @@ def _nondeterministic(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             + ". The text shown is the first trial's.",
             "A server's answers vary with its cache and its other requests. trials.jsonl has each."
             if all(row.is_served for row in changing)
-            else "Compare with --device CPU --set INFERENCE_PRECISION_HINT=f32; trials.jsonl has each.",
+            else None,
             distinct_outputs=[variants(row) for row in changing],
         )
 
@@ -321,7 +319,7 @@ def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         yield PREFIX_CACHE_HIT.at("info" if all(row.case.prefix_cache for row in warm) else "warning").about(
             warm,
             f"The prompt of {naming(warm)} came from the prefix cache, so TTFT does not include reading it.",
-            "Compare this TTFT only with other warm ones. Without --prefix-cache it is the cold figure.",
+            f"{PREFIX_CACHE_HIT.remedy} Without --prefix-cache it is the cold figure.",
         )
 
 
@@ -344,8 +342,6 @@ def guessing_changed_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         yield GUESSING_CHANGED_OUTPUT.about(
             hit,
             f"Guessing changed the greedy text of {naming(hit)}, so its speed is that of other text. {where}",
-            "Checking several tokens at once rounds differently, which can turn a close choice. To tell that "
-            "from a fault, add --set INFERENCE_PRECISION_HINT=f32 --kv-precision f32 with --weights fp32.",
             **evidence,
         )
 
@@ -401,5 +397,4 @@ def _warm_up_only(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             cold,
             "Only the warm-up was run, so these figures are of one first call each. Its first token can take "
             "many times as long as later ones.",
-            "Give llm-bench -n 3 or more.",
         )

@@ -13,7 +13,7 @@ INVALID_JSON = Code(
     "empty",
     "An answer does not follow its [JSON Schema](structured-output.md). It was cut off, or the runtime or "
     "server does not enforce all of the schema.",
-    "Raise `--max-new-tokens`, or write the schema in simpler terms.",
+    "Raise `--max-new-tokens`, or simplify the schema and bound its texts and lists.",
     bends_timings=False,
 )
 
@@ -28,9 +28,7 @@ def invalid_json(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     cut = [row for row in rows if faults.get(row["id"]) == CUT]
     if cut:
         message = f"The answer to {naming(cut)} was cut off before its JSON was complete."
-        yield INVALID_JSON.about(
-            cut, message, "Raise --max-new-tokens, or bound the schema's texts and lists."
-        )
+        yield INVALID_JSON.about(cut, message)
     by_remedy: dict[str, list[SpeedRow]] = {}
     for row in rows:
         fault = faults.get(row["id"])
