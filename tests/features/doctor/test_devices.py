@@ -14,6 +14,7 @@ from ovbench.features.doctor.repairs import Repair
 from ovbench.features.doctor.run import Diagnosis, DoctorRequest, diagnose, fix
 from ovbench.features.doctor.source import SourceTokenizer
 from ovbench.models import cache
+from ovbench.pipelines.text.checks.files import SAMPLING_DEFAULTS
 from ovbench.schema.progress import Progress
 from tests.commands import ROOT
 from tests.features.doctor import damage
@@ -97,7 +98,7 @@ def test_bad_output_without_a_cause_is_unexplained(
     assert {"device", "template", "weights"} <= set(finding.evidence["ruled_out"])
     # One was not checked, and the other failed.
     assert not {"tokenizer", "sampling defaults"} & set(finding.evidence["ruled_out"])
-    _show(diagnosis, repaired={"sampling-defaults"})
+    _show(diagnosis, repaired={SAMPLING_DEFAULTS})
     shown = capsys.readouterr().out
     assert ("11 of 13 checks" in shown, "--fix" in shown) == (True, False)
     assert "\\x1b[2J" in shown

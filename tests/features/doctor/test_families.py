@@ -14,7 +14,12 @@ from ovbench.features.doctor.model import InspectedModel, Original, inspect_mode
 from ovbench.features.doctor.rules import caller_findings, stale_file_findings
 from ovbench.pipelines.text.checks.quick import quick_findings
 from ovbench.pipelines.text.checks.remedies import Commands
-from ovbench.pipelines.text.checks.templates import TemplateResults, overridden_file_findings, replacement
+from ovbench.pipelines.text.checks.templates import (
+    TemplateResults,
+    overridden_file_findings,
+    replacement,
+    template_findings,
+)
 from ovbench.pipelines.text.checks.tokens import tokenizer_findings, with_one_bos
 from ovbench.schema.case import Case, Formatting, Prompt, Workload
 from ovbench.schema.finding import Finding
@@ -194,6 +199,13 @@ def test_a_chat_model_without_its_template(worker: Worker, copy: Copy, built: Co
     assert quick(worker, folder, formatting=Formatting(chat_template=FAMILIES["thinking"].template)) == []
     assert codes(quick(worker, built("llama3"), formatting=Formatting(raw=True))) == ["info no-chat-template"]
     assert quick(worker, built("base"), formatting=Formatting(raw=True)) == []
+
+
+def test_a_base_model_is_not_told_to_get_a_template(worker: Worker, built: Copy) -> None:
+    folder = built("base")
+    facts = inspected_model(worker, folder).facts
+    (finding,) = template_findings(facts, Commands(str(folder), folder.name, folder), TemplateResults())
+    assert (finding.code, finding.severity, finding.remedy) == ("no-chat-template", "info", "")
 
 
 @pytest.mark.parametrize("name", ["llama3", "openchat", "gemma", "mistral"])
