@@ -14,12 +14,13 @@ import cyclopts
 from benchmarks.common import SMOL, judged, shown
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.statistics import ratio_of
-from ovbench.cli.options import ModelOptions, RuntimeOptions, plan_values
+from ovbench.cli.option_group import parse_value
 from ovbench.features.tune.candidates import Baseline
 from ovbench.features.tune.run import tune
 from ovbench.report.results import Results, analysis_of, read_results
 from ovbench.runner.run import RunRequest, execute, open_run
 from ovbench.schema.axes import case_traits, comparable_text
+from ovbench.schema.options import OPTIONS
 from ovbench.schema.plan import Plan, parse_plan
 from ovbench.schema.record import Aim
 
@@ -44,17 +45,19 @@ def main(
     out: Path | None = None,
 ) -> int:
     """Each list is an axis of the grid, and should hold the runtime's default."""
-    axes = ModelOptions(
-        weights=weights,
-        device="CPU",
-        threads=threads,
-        pinning=pinning,
-        attention=attention,
-        kv_precision=kv_precision,
-        set=[f"DYNAMIC_QUANTIZATION_GROUP_SIZE={group_size}", "ENABLE_HYPER_THREADING=false"],
-    )
+    typed = {
+        "weights": weights,
+        "device": "CPU",
+        "threads": threads,
+        "pinning": pinning,
+        "attention": attention,
+        "kv_precision": kv_precision,
+        "set": [f"DYNAMIC_QUANTIZATION_GROUP_SIZE={group_size}", "ENABLE_HYPER_THREADING=false"],
+        "prompt_lookup": prompt_lookup,
+    }
+    axes = {key: parse_value(OPTIONS[key], text) for key, text in typed.items() if text is not None}
     work = {"models": model, "prompt": prompt, "mode": "eos", "max_new_tokens": max_new_tokens}
-    plan = parse_plan(work | plan_values(axes, RuntimeOptions(prompt_lookup=prompt_lookup)))
+    plan = parse_plan(work | axes)
     timing = plan.model_copy(update={"rounds": grid_rounds})
     with tempfile.TemporaryDirectory() as scratch:
         folder = out or Path(scratch)

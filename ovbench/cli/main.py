@@ -15,7 +15,8 @@ from typing import Any, Literal
 from cyclopts import App, CycloptsError, Parameter
 
 from ovbench import registry
-from ovbench.cli.options import command_line, spell_out_switches
+from ovbench.cli.option_group import spell_out_switches
+from ovbench.cli.options import command_line
 from ovbench.schema.errors import InputError, InputWarning, OvbenchError
 from ovbench.schema.text import printable
 from ovbench.schema.version import __version__

@@ -5,9 +5,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from cyclopts import App, Group, Parameter
+from cyclopts import App, Parameter
 
+from ovbench.cli.option_group import help_section
 from ovbench.schema.errors import InputError
+from ovbench.schema.options import OPTIONS
 from ovbench.schema.text import shell_line
 
 if TYPE_CHECKING:
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 cache = App(name="cache", help="List or clear the exported models that ovbench keeps.")
 
 
-@Parameter(name="*", group=Group("Export", sort_key=1))
+@help_section("Export", 1)
 @dataclass(frozen=True, kw_only=True)
 class RecipeOptions:
     weights: Literal["fp32", "fp16", "int8", "int4", "int4-npu"] | None = None
@@ -29,12 +31,10 @@ class RecipeOptions:
     "For int8 and int4: quantize without zero points."
     compression: Literal["plain", "awq", "awq+scale", "gptq", "preset"] | None = None
     "For int4: plain (default) only rounds, and preset is optimum-cli's recipe. The rest fit to a text."
-    calibration: Annotated[str | None, Parameter(metavar="FILE")] = None
-    "That text, in place of the built-in one."
+    calibration: Annotated[str | None, Parameter(metavar="FILE", help=OPTIONS["calibration"].help)] = None
     encoding: Annotated[str | None, Parameter(metavar="NAME")] = None
     "Of that file, if it is not Unicode. Without it, one is guessed."
-    trust_remote_code: bool = False
-    "Let the export run Python code that comes with the model."
+    trust_remote_code: Annotated[bool, Parameter(help=OPTIONS["trust_remote_code"].help)] = False
 
     def read(self, *, random_weights: bool = False) -> tuple["Recipe | None", str | None]:
         """The recipe, unless all is left open, and the user's calibration text."""

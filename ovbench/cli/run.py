@@ -8,6 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 from ovbench import registry
+from ovbench.cli.option_group import plan_values
 from ovbench.cli.options import (
     MODEL_HELP,
     DecodingOptions,
@@ -25,7 +26,6 @@ from ovbench.cli.options import (
     RuntimeOptions,
     TableOptions,
     TemplateOptions,
-    plan_values,
 )
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt

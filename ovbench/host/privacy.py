@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from ovbench.schema.options import OPTIONS
 from ovbench.schema.text import are_texts
 
 _SECRET_NAME = re.compile(
@@ -13,10 +14,8 @@ _SECRET_NAME = re.compile(
 )
 _URL_LOGIN = re.compile(r"://[^/\s]+@")
 # What is sent to a model, and what comes back.
-_TEXT_KEYS = {
-    *("workloads", "prompt", "system", "template_var", "stop_string", "stop_token"),
-    *("outputs", "answer", "result"),
-}
+_TEXT_OPTIONS = {key for key, option in OPTIONS.items() if option.is_text}
+_TEXT_KEYS = {*_TEXT_OPTIONS, "workloads", "outputs", "answer", "result"}
 
 
 def is_credential(name: str, value: object) -> bool:

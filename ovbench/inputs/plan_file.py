@@ -9,27 +9,9 @@ from pathlib import Path
 from ovbench.inputs.text import read_user_text
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_NESTING, MAX_PLAN_BYTES, TOO_DEEP, is_too_deep, levels_of
+from ovbench.schema.options import OPTIONS, Option
 from ovbench.schema.plan import Plan, parse_plan, split_label
 
-_PATH_KEYS = (
-    "models",
-    "draft_model",
-    "lora",
-    "prompts",
-    "chat_template",
-    "json_schema",
-    "calibration",
-    "image",
-    "audio",
-    "transcript",
-    "documents",
-    "python",
-    "text",
-    "choices",
-    "include_path",
-    "reference",
-)
-_LABELLED_KEYS = ("models", "python")
 # tomllib takes memory by the square of a key's parts, so these are looked for first.
 _DEEP_KEY = re.compile(
     rf"""(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){{{MAX_NESTING}}}""",
@@ -46,7 +28,9 @@ def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan
         key = written.replace("-", "_")
         if key in values:
             raise InputError(f"{path} sets {key} twice.", "Keep one, with a list of all its values.")
-        values[key] = _with_paths(key, value, path.parent) if key in _PATH_KEYS else value
+        values[key] = value
+        if key in OPTIONS and OPTIONS[key].is_path:
+            values[key] = _with_paths(OPTIONS[key], value, path.parent)
     _refuse_keys_under_a_table(path, table)
     try:
         return parse_plan({**values, **overrides}, name=lambda key: f'"{key}"')
@@ -79,7 +63,8 @@ def _table(text: str, path: Path) -> dict[str, object]:
 
 def _refuse_keys_under_a_table(path: Path, table: Mapping[str, object]) -> None:
     """A TOML table takes every key below it, which would turn a setting into a model or property."""
-    for heading in ("models", "python", "set", "template_var"):
+    headings = [key for key, option in OPTIONS.items() if option.is_labelled or option.is_keyed]
+    for heading in headings:
         inner = table.get(heading)
         for key in inner if isinstance(inner, dict) else ():
             if key.replace("-", "_") in Plan.model_fields:
@@ -88,19 +73,15 @@ def _refuse_keys_under_a_table(path: Path, table: Mapping[str, object]) -> None:
                 )
 
 
-def _with_paths(key: str, value: object, folder: Path) -> object:
+def _with_paths(option: Option, value: object, folder: Path) -> object:
     """Paths are relative to the plan, so that it runs from any working directory."""
-    if (
-        isinstance(value, dict)
-        and key in _LABELLED_KEYS
-        and all(isinstance(one, str) for one in value.values())
-    ):
+    if option.is_labelled and isinstance(value, dict) and all(isinstance(one, str) for one in value.values()):
         value = [f"{label}={one}" for label, one in value.items()]
     if isinstance(value, list):
-        return [_with_paths(key, one, folder) if isinstance(one, str) else one for one in value]
+        return [_with_paths(option, one, folder) if isinstance(one, str) else one for one in value]
     if not isinstance(value, str):
         return value
-    label, place = split_label(value) if key in _LABELLED_KEYS else (None, value)
+    label, place = split_label(value) if option.is_labelled else (None, value)
     if place and folder != Path() and os.path.exists(folder / place):  # noqa: PTH110
         place = str(folder / place)
     return f"{label}={place}" if label else place

@@ -3,30 +3,28 @@
 from collections.abc import Mapping
 
 from ovbench.models.source import Source
-from ovbench.runner.pipeline import pipeline_for
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import KIND_NAMES, Kind, require_alike
-from ovbench.schema.plan import Plan, option_name, split_label
-
-_FOR_ANY_MODEL = {
-    *("models", "weights", "group_size", "ratio", "symmetric", "trust_remote_code", "encoding", "exclude"),
-    *("device", "threads", "core_type", "pinning", "set", "compile_cache", "python"),
-    *("order", "isolate", "repeats", "rounds", "precision", "budget", "cooldown", "timeout"),
-}
+from ovbench.schema.options import OPTIONS, option_name
+from ovbench.schema.plan import Plan, split_label
 
 
 def checked_kinds(plan: Plan, sources: Mapping[str, Source]) -> list[Kind]:
     """List the kinds of the plan's models. Refuse unlike ones, and an option of another kind."""
     kinds = {typed: sources[typed].kind for _, typed in map(split_label, plan.models)}
     require_alike(kinds)
-    first, kind = next(iter(kinds.items()))
-    pipeline = pipeline_for(kind)
-    taken = _FOR_ANY_MODEL.union(*(pipeline.options[one] for one in kinds.values()))
+    _refuse_options_of_other_kinds(plan, kinds)
+    return list(kinds.values())
+
+
+def _refuse_options_of_other_kinds(plan: Plan, kinds: Mapping[str, Kind]) -> None:
+    """An option passes if any of the models takes it."""
+    first_model, first_kind = next(iter(kinds.items()))
     for key in plan.model_dump(exclude_defaults=True):
-        if key not in taken:
-            meant = [name for one, name in KIND_NAMES.items() if key in pipeline_for(one).options[one]]
+        meant_for = OPTIONS[key].kinds
+        if set(meant_for).isdisjoint(kinds.values()):
+            names = " or ".join(KIND_NAMES[kind] for kind in meant_for)
             raise InputError(
-                f"{first} is {KIND_NAMES[kind]}, and {option_name(key)} is for {' or '.join(meant)}.",
+                f"{first_model} is {KIND_NAMES[first_kind]}, and {option_name(key)} is for {names}.",
                 "Leave it out.",
             )
-    return list(kinds.values())

@@ -1,6 +1,6 @@
 """What a pipeline, or the scoring of quality, hands to the runner."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -34,8 +34,6 @@ def _empty(*_: object) -> dict[str, Any]:
 class Pipeline:
     """How one kind of model is checked and measured."""
 
-    options: Mapping[Kind, Collection[str]]
-    """For each of its kinds: the fields of a Plan that it takes, beside those that every model does."""
     workloads: Callable[[Plan, Collection[Kind]], list[Workload]]
     """What the plan asks of models of these kinds."""
     shape: Callable[[Worker, Workload], Shape]

@@ -8,7 +8,8 @@ from ovbench.analysis.names import case_names
 from ovbench.host.privacy import without_home
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Finding
-from ovbench.schema.plan import Plan, option_name
+from ovbench.schema.options import OPTIONS, QUALITY, option_name
+from ovbench.schema.plan import Plan
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.text import excerpt, listed
 from ovbench.schema.trial import unresolved_failures
@@ -16,27 +17,13 @@ from ovbench.schema.trial import unresolved_failures
 _FIX = "Give the same command as before, or another --out."
 # Every field of a plan that is not named here has to stay as it was.
 _HOW_LONG = {"rounds", "precision", "budget"}
-_MAY_CHANGE = {*_HOW_LONG, "timeout"}
+MAY_CHANGE = {*_HOW_LONG, "timeout"}
+_FILES = {key for key, option in OPTIONS.items() if option.is_path}
+_SCORING = {option.key for option in QUALITY}
+_SCORING_FILES = _FILES & _SCORING
 # Files may have moved, so the ids of cases and workloads compare what they hold.
 # The repeats are compared with those that the stored schedule chose.
-_COMPARED_LATER = {
-    "models",
-    "draft_model",
-    "lora",
-    "python",
-    "calibration",
-    "prompt",
-    "prompts",
-    "chat_template",
-    "json_schema",
-    "image",
-    "audio",
-    "transcript",
-    "documents",
-    "repeats",
-}
-_SCORING_FILES = {"text", "choices", "include_path", "reference"}
-_SCORING = {*_SCORING_FILES, "quality", "tasks", "limit", "window", "stride"}
+_COMPARED_LATER = (_FILES - _SCORING) | {"prompt", "repeats"}
 _IN_SECONDS = {"budget", "duration", "cooldown"}
 
 
@@ -50,7 +37,7 @@ def check_same_plan(stored: RunRecord, now: Plan, *, is_scored_apart: bool) -> N
             "only a result of `run`, `sweep`, `quality` or `tune` can be resumed, and that is none.",
             "Leave out --resume, and choose another --out.",
         )
-    free = _MAY_CHANGE | _COMPARED_LATER
+    free = MAY_CHANGE | _COMPARED_LATER
     if is_scored_apart and stored.plan.wants_quality:
         free |= {*_SCORING_FILES, "quality"}
     elif is_scored_apart:

@@ -1,4 +1,4 @@
-"""What the user asked for. A field has the name of its command-line option."""
+"""What the user asked for. A field has the name of its option, which options.py declares."""
 
 import difflib
 import os
@@ -15,6 +15,7 @@ from ovbench.schema.case import LoraMode, Prompt, Scalar
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_DAYS, MAX_REPEATS, MAX_SEQUENCES, MAX_TOKENS, MAX_WORKLOADS
 from ovbench.schema.model import Compression, Pooling, Weights
+from ovbench.schema.options import QUALITY, option_name
 from ovbench.schema.scheduler import Scheduler
 from ovbench.schema.text import codec_name, excerpt, require_whole_characters
 
@@ -209,8 +210,7 @@ class Plan(Frozen):
 
     @property
     def wants_quality(self) -> bool:
-        asked = (self.text, self.choices, self.tasks, self.include_path, self.reference)
-        return self.quality or not self.speed or any((*asked, self.limit, self.window, self.stride))
+        return not self.speed or any(getattr(self, option.key) for option in QUALITY)
 
     @model_validator(mode="before")
     @classmethod
@@ -299,10 +299,6 @@ def split_label(argument: str) -> tuple[str | None, str]:
     if not label.strip() or not model:
         raise InputError(f'"{argument}" lacks a label or a model.', "Write LABEL=MODEL, or the model alone.")
     return label, model
-
-
-def option_name(key: str) -> str:
-    return "MODEL" if key == "models" else "--" + key.replace("_", "-")
 
 
 def parse_plan(values: Mapping[str, object], name: Callable[[str], str] = option_name) -> Plan:

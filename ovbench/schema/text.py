@@ -9,11 +9,12 @@ import sys
 from collections.abc import Iterable, Sequence
 
 from ovbench.schema.errors import InputError
+from ovbench.schema.options import OPTIONS
 
 # C0 and C1 controls but tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-_TEXT_OPTIONS = ("-p", "--prompt", "--system", "--template-var", "--stop-string", "--stop-token")
+_TEXT_OPTIONS = [flag for option in OPTIONS.values() if option.is_text for flag in option.flags]
 _TEXT_OPTIONS_WITH_VALUE = tuple(f"{option}=" for option in _TEXT_OPTIONS)
 _BARE_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")

@@ -6,9 +6,10 @@ import json
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.analysis.selection import select
 from ovbench.cli import options
+from ovbench.cli.option_group import plan_values
 from ovbench.features.llm_bench.flags import parse_flags
 from ovbench.features.llm_bench.translate import to_plan
 from ovbench.features.load.cli import BatchingOptions, LoadOptions
@@ -50,7 +51,7 @@ def groups_with_one_option(groups, known):
 @given(groups_with_one_option(RUN_GROUPS, Plan.model_fields))
 def test_options_of_run(group):
     with may_be_refused():
-        plan = parse_plan({"models": "m", **options.plan_values(group)})
+        plan = parse_plan({"models": "m", **plan_values(group)})
         assert all(one.id for one in expand_workloads(plan))
         assert Plan.model_validate_json(plan.model_dump_json()) == plan
 
@@ -58,7 +59,7 @@ def test_options_of_run(group):
 @given(st.lists(groups_with_one_option((LoadOptions, BatchingOptions), LoadPlan.model_fields), max_size=2))
 def test_options_of_load(groups):
     with may_be_refused():
-        levels = parse_settings(LoadPlan, options.plan_values(*groups)).levels(("w",), 1, 0)
+        levels = parse_settings(LoadPlan, plan_values(*groups)).levels(("w",), 1, 0)
         assert levels
         assert all(level.id and (level.requests or level.duration_s) for level in levels)
 

@@ -14,9 +14,9 @@ from ovbench.cli.main import main
 from ovbench.inputs import json_records, prompts
 from ovbench.inputs.prompts import load_prompts
 from ovbench.pipelines.text.workloads import expand_workloads
-from ovbench.runner.pipeline import pipeline_for
 from ovbench.schema.case import Message, Prompt
 from ovbench.schema.errors import InputError, InputWarning
+from ovbench.schema.options import OPTIONS
 
 # test_fields checks the note about unused fields.
 pytestmark = pytest.mark.filterwarnings(
@@ -293,8 +293,8 @@ def test_the_plans_options_reach_the_file(load, tmp_path):
     (file := tmp_path / "f.json").write_text(json.dumps([{"problem": text} for text in NUMBERED]))
     plan = Plan(models="m", prompts=str(file), prompt_field="problem", sample=3, seed=5, mode="eos")
     assert tuple(each.prompt for each in expand_workloads(plan)) == load(NUMBERED, sample=3, seed=5)
-    for kind in ("embedding", "reranking"):
-        assert {"prompt_field", "sample", "seed"} <= set(pipeline_for(kind).options[kind])
+    for key in ("prompt_field", "sample", "seed"):
+        assert {"embedding", "reranking"} <= set(OPTIONS[key].kinds)
 
 
 @pytest.mark.parametrize("words", ["--sample 2", "-p Hi --prompt-field a", "--prompts chat --prompt-field a"])

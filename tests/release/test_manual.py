@@ -9,7 +9,8 @@ from markdown_it import MarkdownIt
 
 from ovbench.inputs.plan_file import read_plan
 from ovbench.schema.axes import AXES
-from ovbench.schema.plan import Plan, option_name
+from ovbench.schema.options import option_name
+from ovbench.schema.plan import Plan
 from tests.release import generated
 from tests.release.commands import commands, option_groups
 from tests.release.surface import all_codes

@@ -4,14 +4,13 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+from ovbench.cli.option_group import plan_values
 from ovbench.cli.options import (
     DecodingOptions,
     FileOptions,
     ModelOptions,
-    Number,
     OutputOptions,
     TemplateOptions,
-    plan_values,
 )
 
 
@@ -19,7 +18,7 @@ def chat(
     source: Annotated[str, Parameter(name="MODEL")],
     /,
     *,
-    max_new_tokens: Number = None,
+    max_new_tokens: Annotated[str | None, Parameter(metavar="N")] = None,
     timeout: Annotated[str | None, Parameter(metavar="SECONDS")] = None,
     template: TemplateOptions | None = None,
     decoding: DecodingOptions | None = None,

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from cyclopts import Group, Parameter
 
+from ovbench.cli.option_group import plan_values
 from ovbench.cli.options import (
     DecodingOptions,
     FileOptions,
@@ -16,7 +17,6 @@ from ovbench.cli.options import (
     PromptOptions,
     RuntimeOptions,
     TemplateOptions,
-    plan_values,
 )
 from ovbench.schema.errors import InputError
 

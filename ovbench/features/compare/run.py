@@ -14,7 +14,8 @@ from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import Results, analysis_of, read_results
 from ovbench.runner.run import RunRequest
 from ovbench.schema.errors import InputError
-from ovbench.schema.plan import option_name, parse_plan, split_label
+from ovbench.schema.options import option_name
+from ovbench.schema.plan import parse_plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.store.listing import LATEST, named_folder
 from ovbench.store.reader import RUN_FILE

@@ -1,16 +1,25 @@
 """ovbench devices"""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated
 
-from ovbench.cli.options import Numbers
+from cyclopts import Parameter
+
+from ovbench.cli.option_group import parse_value
 from ovbench.schema.errors import InputError
+from ovbench.schema.options import OPTIONS
 
 if TYPE_CHECKING:
     from ovbench.features.devices.check import DeviceCheck
     from ovbench.schema.machine import Environment, Host
 
 
-def devices(*, check: bool = False, probe: bool = False, threads: Numbers = None, json: bool = False) -> int:
+def devices(
+    *,
+    check: bool = False,
+    probe: bool = False,
+    threads: Annotated[str | None, Parameter(metavar="N,...")] = None,
+    json: bool = False,
+) -> int:
     """List the devices that OpenVINO can use here, with versions.
 
     Parameters
@@ -34,7 +43,9 @@ def devices(*, check: bool = False, probe: bool = False, threads: Numbers = None
 
     if threads is not None and not probe:
         raise InputError("--threads is for the probe.", "Add --probe, or leave it out.")
-    counts = () if threads is None else parse_plan({"models": "any", "threads": threads.split(",")}).threads
+    counts: tuple[int, ...] = ()
+    if threads is not None:
+        counts = parse_plan({"models": "any", "threads": parse_value(OPTIONS["threads"], threads)}).threads
     with Worker() as worker, progress_display() as progress:
         environment = worker.call(calls.environment)
         host = probe_devices(worker, environment, counts, progress) if probe else probed_host()

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import App, Parameter
 
+from ovbench.cli.option_group import plan_values
 from ovbench.cli.options import (
     FleetOptions,
     OutputOptions,
     PlanningOptions,
     TableOptions,
     TrustOptions,
-    plan_values,
 )
 from ovbench.schema.errors import InputError
 
@@ -93,7 +93,8 @@ def sweep_on_fleet(
     table: TableOptions | None,
 ) -> int:
     from ovbench.cli.execute import run_and_show
-    from ovbench.schema.plan import option_name, parse_settings
+    from ovbench.schema.options import option_name
+    from ovbench.schema.plan import parse_settings
 
     given = plan_values(options)
     if options.scheduler is None:

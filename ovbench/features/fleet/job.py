@@ -18,6 +18,7 @@ from ovbench.models.adapter import PEFT_CONFIG, locate_adapter
 from ovbench.models.resolve import locate_for
 from ovbench.models.source import GRAPHS, Source
 from ovbench.runner.locate import Located, locate_inputs
+from ovbench.runner.resume import MAY_CHANGE
 from ovbench.runner.run import RunRequest
 from ovbench.runner.schedule import ROUNDS_FOR_SEVERAL_CASES, budget_s
 from ovbench.schema.address import is_address
@@ -26,18 +27,17 @@ from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import ModelInfo
+from ovbench.schema.options import OPTIONS
 from ovbench.schema.plan import NONE, Plan, nearest_key, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import RunRecord, Stored
 from ovbench.schema.text import excerpt
 from ovbench.schema.version import __version__
 
-# What a resumed run may change, and what `Job.request` has by its content.
-_NOT_THE_REQUEST = {
-    *("rounds", "repeats", "budget", "precision", "timeout"),
-    *("models", "draft_model", "reference", "lora", "prompt", "prompts", "chat_template"),
-    *("text", "choices", "include_path", "calibration", "image", "audio", "transcript", "documents"),
-}
+# Hosts are sent what every path holds, except for an environment, which each has for itself.
+_SENT_FILES = {key for key, option in OPTIONS.items() if option.is_path} - {"python"}
+# What a resumed run may change, and what is compared by its content or with the stored schedule.
+_NOT_THE_REQUEST = {*MAY_CHANGE, *_SENT_FILES, "prompt", "repeats"}
 EVERYTHING = ""
 
 

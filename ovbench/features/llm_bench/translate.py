@@ -15,7 +15,8 @@ from ovbench.inputs.text import read_user_text
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_PLAN_BYTES
 from ovbench.schema.model import KIND_NAMES, LANGUAGE_KINDS, Kind
-from ovbench.schema.plan import Plan, option_name, parse_plan, parse_settings, split_label
+from ovbench.schema.options import option_name
+from ovbench.schema.plan import Plan, parse_plan, parse_settings, split_label
 from ovbench.schema.scheduler import Scheduler
 from ovbench.schema.text import excerpt
 

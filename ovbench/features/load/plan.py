@@ -25,7 +25,8 @@ from ovbench.schema.errors import InputError, TooLongError
 from ovbench.schema.finding import Finding
 from ovbench.schema.input_limits import MAX_DAYS, MAX_REQUESTS, MAX_SEQUENCES
 from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Arrival, Load, Slo
-from ovbench.schema.plan import Count, Name, Plan, Seconds, Several, Share, Swept, Tokens, option_name
+from ovbench.schema.options import option_name
+from ovbench.schema.plan import Count, Name, Plan, Seconds, Several, Share, Swept, Tokens
 from ovbench.schema.text import counted
 
 DEFAULT_CONCURRENCY = (1, 4, 16)

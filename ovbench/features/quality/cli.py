@@ -1,28 +1,29 @@
 """ovbench quality"""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Annotated
 
-from cyclopts import Group, Parameter
+from cyclopts import Parameter
 
+from ovbench.cli.option_group import option_group, plan_values
 from ovbench.cli.options import (
     MODEL_HELP,
     FileOptions,
     ModelOptions,
     OutputOptions,
     QualityOptions,
-    plan_values,
 )
 from ovbench.schema.errors import InputError
+from ovbench.schema.options import OPTIONS
+
+_RUNNING = (
+    replace(OPTIONS["timeout"], help="For one window or batch of items (default 600)."),
+    OPTIONS["python"],
+)
 
 
-@Parameter(name="*", group=Group("Running", sort_key=8))
-@dataclass(frozen=True, kw_only=True)
-class RunningOptions:
-    timeout: Annotated[str | None, Parameter(metavar="SECONDS")] = None
-    "For one window or batch of items (default 600)."
-    python: Annotated[str | None, Parameter(metavar="PATH|current,...")] = None
-    "The Python environment that the worker runs in, to compare OpenVINO releases."
+@option_group("Running", 8, _RUNNING)
+class RunningOptions: ...
 
 
 def quality(

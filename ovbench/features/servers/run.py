@@ -6,12 +6,12 @@ from ovbench.features.servers.keys import ANY_SERVER, api_key, key_variable, own
 from ovbench.models.resolve import served_model
 from ovbench.models.source import Source
 from ovbench.schema.address import SERVER_DEVICE, parse_address
-from ovbench.schema.axes import CASE_AXES
 from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError
-from ovbench.schema.plan import Plan, option_name
+from ovbench.schema.options import OPTIONS, option_name
+from ovbench.schema.plan import Plan
 
-_LOAD_TIME = (*(axis.key for axis in CASE_AXES if axis.key != "prefix_cache"), "lookup_ngram", "lora_alpha")
+_LOAD_TIME = [key for key in Plan.model_fields if OPTIONS[key].is_load_time]
 
 
 def server_cases(plan: Plan, models: Sequence[tuple[str, Source]]) -> list[Case]:

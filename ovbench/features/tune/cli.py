@@ -1,49 +1,63 @@
 """ovbench tune"""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Annotated
 
-from cyclopts import Group, Parameter
+from cyclopts import Parameter
 
+from ovbench.cli.option_group import option_group, plan_values
 from ovbench.cli.options import (
     DecodingOptions,
     FileOptions,
     ModelOptions,
-    Number,
     OutputOptions,
     PromptOptions,
-    SwitchList,
     TemplateOptions,
-    plan_values,
+)
+from ovbench.schema.options import OPTIONS, Option
+
+_AIM = (
+    Option(
+        "goal",
+        "Tokens/s for one user (default), time to the first token, or tokens/s of a whole --batch.",
+        metavar="decode|ttft|throughput",
+    ),
+    Option("max_quality_loss", "How far perplexity may rise above the defaults' (default 2%).", metavar="P%"),
 )
 
 
-@Parameter(name="*", group=Group("Aim", sort_key=0))
-@dataclass(frozen=True, kw_only=True)
-class AimOptions:
-    goal: Annotated[str | None, Parameter(metavar="decode|ttft|throughput")] = None
-    "Tokens/s for one user (default), time to the first token, or tokens/s of a whole --batch."
-    max_quality_loss: Annotated[str | None, Parameter(metavar="P%")] = None
-    "How far perplexity may rise above the defaults' (default 2%)."
+@option_group("Aim", 0, _AIM)
+class AimOptions: ...
 
 
-@Parameter(name="*", group=Group("Search", sort_key=4))
-@dataclass(frozen=True, kw_only=True)
-class SearchOptions:
-    budget: Annotated[str | None, Parameter(metavar="TIME")] = None
-    "For the search, the scores and the final rounds (default 10m). Exports and the report come on top."
-    max_new_tokens: Number = None
-    "Where an answer that has not stopped is cut (default 128)."
-    batch: Number = None
-    "Copies of the prompt that are generated together (default 1; 8 for --goal throughput)."
-    prompt_lookup: SwitchList = None
-    "--prompt-lookup off leaves it out (default: on, but not for --goal ttft)."
-    text: Annotated[str | None, Parameter(metavar="FILE")] = None
-    "Plain text for perplexity, in place of the built-in one."
-    limit: Number = None
-    "Score only the first N windows of the text."
-    timeout: Annotated[str | None, Parameter(metavar="SECONDS")] = None
-    "For one trial (default 600)."
+_SEARCH = (
+    replace(
+        OPTIONS["budget"],
+        help="For the search, the scores and the final rounds (default 10m). "
+        "Exports and the report come on top.",
+    ),
+    replace(
+        OPTIONS["max_new_tokens"],
+        help="Where an answer that has not stopped is cut (default 128).",
+        is_list=False,
+    ),
+    replace(
+        OPTIONS["batch"],
+        help="Copies of the prompt that are generated together (default 1; 8 for --goal throughput).",
+        is_list=False,
+    ),
+    replace(
+        OPTIONS["prompt_lookup"],
+        help="--prompt-lookup off leaves it out (default: on, but not for --goal ttft).",
+    ),
+    replace(OPTIONS["text"], help="Plain text for perplexity, in place of the built-in one."),
+    replace(OPTIONS["limit"], help="Score only the first N windows of the text."),
+    OPTIONS["timeout"],
+)
+
+
+@option_group("Search", 4, _SEARCH)
+class SearchOptions: ...
 
 
 def tune(

@@ -119,12 +119,7 @@ def _add_reference(reference: LocalModel, prepared: PreparedCase, worker: Worker
     return replace(prepared, expected=expected)
 
 
-_OF_BOTH = ("prompt", "prompts", "prompt_field", "sample", "seed", "reference")
 PIPELINE = Pipeline(
-    options={
-        "embedding": (*_OF_BOTH, "input_tokens", "batch", "pooling"),
-        "reranking": (*_OF_BOTH, "documents"),
-    },
     workloads=_workloads,
     shape=_shape,
     run_trial=_run_trial,

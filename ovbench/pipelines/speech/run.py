@@ -66,7 +66,6 @@ def _run_trial(session: CaseSession, slot: Slot) -> None:
 
 
 PIPELINE = Pipeline(
-    options={"speech": ("audio", "transcript", "language")},
     workloads=_workloads,
     shape=_shape,
     run_trial=_run_trial,

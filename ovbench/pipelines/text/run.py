@@ -15,7 +15,6 @@ from ovbench.runner.pipeline import Pipeline
 from ovbench.runner.session import CaseSession, Slot, TrialFailedError
 from ovbench.schema.backend import Shape
 from ovbench.schema.case import Message, Workload
-from ovbench.schema.plan import Plan
 from ovbench.schema.trial import Failure, Phase
 from ovbench.store.writer import timestamp
 from ovbench.worker.calls import Measured
@@ -136,10 +135,7 @@ def _record(
     )
 
 
-_OF_OTHER_KINDS = {"audio", "transcript", "language", "documents", "pooling"}
-_OPTIONS = Plan.model_fields.keys() - _OF_OTHER_KINDS
 PIPELINE = Pipeline(
-    options={"vision": _OPTIONS, "text": _OPTIONS - {"image", "image_size"}},
     workloads=workloads_for,
     shape=shape_of,
     inspect=quick_findings,

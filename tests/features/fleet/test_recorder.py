@@ -99,6 +99,18 @@ def test_shares_that_are_named_by_paths_are_not_measured_again(tmp_path):
     assert (again.unfinished(), again.begun_by(group, share_of(cases[0], by))) == ([], {"a"})
 
 
+@pytest.mark.parametrize("key", ["json_schema", "chat_template", "prompts"])
+def test_a_file_that_is_part_of_the_workloads_may_move_before_a_resume(tmp_path, key):
+    visit(open_recorder(tmp_path, **{key: "old/input.json"}), "a")
+    assert open_recorder(tmp_path, **{key: "new/input.json"}).unfinished() == []
+
+
+def test_a_resumed_sweep_keeps_the_environments_of_its_hosts(tmp_path):
+    visit(open_recorder(tmp_path, python="old/venv"), "a")
+    with pytest.raises(InputError, match="other settings"):
+        open_recorder(tmp_path, python="new/venv")
+
+
 def test_what_a_resumed_sweep_may_change(tmp_path):
     visit(open_recorder(tmp_path), "a")
     assert open_recorder(tmp_path).unfinished() == []
