@@ -97,6 +97,19 @@ def test_on_a_quiet_machine_it_ends_by_itself_with_no_needless_change():
     assert len(taken) < len(SPACE) / 2
 
 
+def test_it_goes_on_from_timings_that_it_would_not_have_chosen():
+    """A stored run may have been searched in another order, and with a candidate that was dropped since."""
+    winner = frozenset([("attention", "SDPA"), ("GROUP", 0), ("threads", 6)])
+    tried = [
+        Candidate(DEFAULTS, (0.0,), perplexity_change=0),
+        Candidate(winner, (0.5,) * 7),
+        Candidate(frozenset([("weights", "int4")]), (-0.3,)),
+        Candidate(frozenset([("kv_precision", "u8")]), (0.9,), perplexity_change=0),
+        Candidate(frozenset([("pinning", False)]), perplexity_change=0),
+    ]
+    assert Search(SPACE, tried).next_step() == Step("score", winner)
+
+
 def test_a_property_that_one_candidate_leaves_to_the_runtime_is_in_the_other_name():
     cases = {"a": builders.case(), "b": builders.case(properties={"GROUP": 0})}
     assert case_names(cases) == {"a": "m", "b": "m GROUP=0"}
