@@ -88,7 +88,7 @@ def one_prompt(bench: Bench, rounds: int) -> Iterator[bool]:
     yield _at_most("one prompt, seconds", seconds, 0.42)
     ratio = paired_ratio(seconds["bare"], seconds["run"])
     yield judged(
-        "one prompt, seconds, run over a bare script, at most 1.10", shown(ratio), ratio.value <= 1.1
+        "one prompt, seconds, run over a bare script, at most 1.10", shown(ratio), ratio.ratio <= 1.1
     )
 
     # Apart from the timings, since watching costs time.
@@ -188,7 +188,7 @@ def _at_most(what: str, figures: Mapping[str, Sequence[float]], share: float) ->
         side: paired_ratio(figures["llm_bench"], own) for side, own in figures.items() if side != "llm_bench"
     }
     ours = ratios.pop("run")
-    met = judged(f"{what}, run over llm_bench, at most {share:.2f}", shown(ours), ours.value <= share)
+    met = judged(f"{what}, run over llm_bench, at most {share:.2f}", shown(ours), ours.ratio <= share)
     for side, ratio in ratios.items():
         print(f"        {side}: {shown(ratio)}", flush=True)
     return met

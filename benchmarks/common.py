@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import statistics
 import subprocess
 import sys
 import time
@@ -9,7 +10,9 @@ from collections.abc import Sequence
 
 import psutil
 
-from ovbench.analysis.statistics import Ratio, ratio_from_logs
+from ovbench.analysis.comparison import Comparison
+from ovbench.analysis.metrics import Metric
+from ovbench.analysis.statistics import CONFIDENCE, difference_reach
 from ovbench.models.resolve import locate, materialize
 from ovbench.schema.model import LocalModel, Recipe, Weights
 from ovbench.schema.progress import Progress
@@ -36,17 +39,20 @@ def peak_mb(command: Sequence[str], folder: str | None = None) -> float:
     return peak / 2**20
 
 
-def paired_ratio(a_values: Sequence[float], b_values: Sequence[float]) -> Ratio:
-    """B over A with its 95% interval. Each pair of values must come from fresh processes."""
-    return ratio_from_logs(list(map(math.log, a_values)), list(map(math.log, b_values)), 0.95, paired=True)
+def paired_ratio(a_values: Sequence[float], b_values: Sequence[float]) -> Comparison:
+    """Compare B with A. Each pair of values must come from fresh processes."""
+    a_logs, b_logs = list(map(math.log, a_values)), list(map(math.log, b_values))
+    reach = difference_reach(a_logs, b_logs, CONFIDENCE, paired=True)
+    a, b = statistics.geometric_mean(a_values), statistics.geometric_mean(b_values)
+    return Comparison(Metric("", "Measured", better="lower"), a, b, reach, paired=True)
 
 
-def holds_one(ratio: Ratio) -> bool:
+def holds_one(ratio: Comparison) -> bool:
     return ratio.low is not None and ratio.high is not None and ratio.low <= 1 <= ratio.high
 
 
-def shown(ratio: Ratio) -> str:
-    return f"{ratio.b:.4g} / {ratio.a:.4g} = {ratio.value:.3f} ({ratio.low:.3f} to {ratio.high:.3f})"
+def shown(ratio: Comparison) -> str:
+    return f"{ratio.b:.4g} / {ratio.a:.4g} = {ratio.ratio:.3f} ({ratio.low:.3f} to {ratio.high:.3f})"
 
 
 def judged(what: str, figure: str, met: bool) -> bool:

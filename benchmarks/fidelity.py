@@ -92,7 +92,7 @@ def against_a_bare_loop(model: str, minutes: float) -> Iterator[bool]:
     print(f"        {len(pairs)} pairs of processes, {TRIALS} trials of {NEW_TOKENS} tokens in each")
     for key in ("ttft_ms", "tpot_ms", "rss_mb"):
         ratio = paired_ratio(*([pair[side][key] for pair in pairs] for side in ("bare", "ours")))
-        met = abs(ratio.value - 1) <= (0.1 if key == "rss_mb" else 0.02)
+        met = abs(ratio.ratio - 1) <= (0.1 if key == "rss_mb" else 0.02)
         yield judged(f"{key}, ours over bare", shown(ratio), met)
 
 

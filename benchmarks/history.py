@@ -12,9 +12,8 @@ from pathlib import Path
 import cyclopts
 
 from benchmarks.common import OVBENCH, judged
-from ovbench.features.history.analysis import Trends
 from ovbench.store.reader import RUN_FILE, read_record
-from tests.features.nights import FIRST_NIGHT, noisy_series
+from tests.features.nights import FIRST_NIGHT, noisy_history
 
 app = cyclopts.App()
 EXAMPLE = Path(__file__).parents[1] / "results" / "example"
@@ -26,15 +25,11 @@ def steps(histories: int = 300) -> None:
         placed = alarms = 0
         for seed in range(histories):
             night = random.Random(seed).randrange(5, 16)
-            changes = Trends(noisy_series(seed, workloads, 20, night, shared)).changes  # type: ignore[no-untyped-call]
-            first = [
-                one.at
-                for one in changes
-                if (one.series.workload, one.series.metric) == ("p0", "decode_tok_s")
-            ]
-            placed += night in first
-            flat = Trends(noisy_series(seed, workloads, 20, None, shared))  # type: ignore[no-untyped-call]
-            alarms += bool(flat.changes or list(flat.slowdowns(0.05)))
+            changes = noisy_history(seed, workloads, 20, night, shared).trends.changes  # type: ignore[no-untyped-call]
+            for change in changes:
+                is_first = (change.series.workload, change.series.metric.key) == ("p0", "decode_tok_s")
+                placed += is_first and change.at == night
+            alarms += noisy_history(seed, workloads, 20, None, shared).raises_an_alarm  # type: ignore[no-untyped-call]
         what = f"{2 * workloads} series with {'the same' if shared else 'their own'} noise"
         judged(f"{what}, placed rightly", f"{placed / histories:.1%}", placed >= 0.9 * histories)
         judged(f"{what}, false alarms", f"{alarms / histories:.1%}", alarms < 0.05 * histories)

@@ -150,14 +150,14 @@ def beside_guidellm(program: str, gguf: Path, pairs: int, requests: int) -> list
     ]
     for key in ("ttft_mean_ms", "tpot_mean_ms", "total_tok_s"):
         ratio = paired_ratio([each[key] for each in theirs], [each[key] for each in ours])
-        agree = holds_one(ratio) or abs(ratio.value - 1) <= CLOSE_ENOUGH
+        agree = holds_one(ratio) or abs(ratio.ratio - 1) <= CLOSE_ENOUGH
         verdicts.append(judged(f"{key}, ours over guidellm's", shown(ratio), agree))
     ratio = paired_ratio([each["cpu_s"] for each in theirs], [each["cpu_s"] for each in ours])
     during = statistics.fmean(each["client_cpu_share"] for each in ours)
     figure = f"{shown(ratio)}; while it measures, ours uses {during:.1%} of a core"
     return [
         *verdicts,
-        judged("CPU seconds of the whole command, ours over guidellm's", figure, ratio.value < 1),
+        judged("CPU seconds of the whole command, ours over guidellm's", figure, ratio.ratio < 1),
     ]
 
 

@@ -78,10 +78,10 @@ def beside(script: Path, *, python: str = sys.executable, rounds: int = 6, visio
             seconds = {side: [one.wall_s for one in own] for side, own in done.items()}
             for side in ("run", "llm-bench"):
                 ratio = paired_ratio(seconds["llm_bench"], seconds[side])
-                figure = shown(ratio) if rounds > 1 else f"{ratio.value:.3f}"
+                figure = shown(ratio) if rounds > 1 else f"{ratio.ratio:.3f}"
                 met.append(
                     judged(
-                        f"{kind}, seconds, {side} over llm_bench, at most 0.50", figure, ratio.value <= 0.5
+                        f"{kind}, seconds, {side} over llm_bench, at most 0.50", figure, ratio.ratio <= 0.5
                     )
                 )
     return 0 if all(met) else 1

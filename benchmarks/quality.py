@@ -79,7 +79,7 @@ def speed(piqa: Path, items: int = 200, rounds: int = 3, batch_sizes: tuple[int,
                 *([each[index] for each in times[side]] for side in ("ours", (backend, size)))
             )
             name = f"{backend} at batch {size} over ours, {what}, 1.5 or more"
-            met.append(judged(name, shown(ratio), ratio.value >= 1.5))
+            met.append(judged(name, shown(ratio), ratio.ratio >= 1.5))
     return 0 if all(met) else 1
 
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import cyclopts
 
 from benchmarks.common import SMOL, judged, shown
+from ovbench.analysis.comparison import compare_rows
 from ovbench.analysis.rows import SpeedRow
-from ovbench.analysis.statistics import ratio_of
 from ovbench.cli.option_group import parse_value
 from ovbench.features.tune.candidates import Baseline
 from ovbench.features.tune.run import tune
@@ -142,8 +142,8 @@ def _is_close(best: SpeedRow, ours: SpeedRow, plan: Plan, folder: Path) -> bool:
     if best is ours:
         return judged(what, "they are the same case", True)
     rows = {row.case_id: row for row in analysis_of(_only([best, ours], plan, folder / "again")).rows}
-    ratio = ratio_of([(rows[best.case_id], rows[ours.case_id])], KEY, 0.95, paired=True, alternated=True)
-    return judged(what, shown(ratio), ratio.value >= 0.95)
+    ratio = compare_rows([(rows[best.case_id], rows[ours.case_id])], KEY)
+    return judged(what, shown(ratio), ratio.ratio >= 0.95)
 
 
 if __name__ == "__main__":

@@ -1,15 +1,13 @@
 """All that the core knows of pipelines and features: their names. Each is imported when it is needed."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ovbench.schema.errors import InputError
 
 if TYPE_CHECKING:
-    from ovbench.part import Part
     from ovbench.schema.model import Kind
-    from ovbench.schema.record import Stored
 
 
 class Feature(NamedTuple):
@@ -58,7 +56,7 @@ FEATURES = {
     "load": Feature("load", part="report", when="loads"),
     "servers": Feature(None, "analysis", "servers", {"servers": "run:server_cases", "client": "backend"}),
     "llm_bench": Feature("llm-bench", "analysis", "imported", {"importing": "importer:import_report"}),
-    "fleet": Feature("fleet", offers={"fleets": "cli:sweep_on_fleet"}),
+    "fleet": Feature("fleet", "analysis", "fleet", offers={"fleets": "cli:sweep_on_fleet"}),
 }
 
 
@@ -71,23 +69,17 @@ def commands() -> dict[str, str]:
     }
 
 
-def pipeline_part(kind: "Kind") -> "Part":
-    found: Part = load(f"pipelines.{PIPELINES[kind]}.report:PART")
-    return found
+def pipeline_part(kind: "Kind") -> Any:
+    return load(f"pipelines.{PIPELINES[kind]}.report:PART")
 
 
-def feature_parts(stored: "Stored | None" = None) -> list["Part"]:
-    """Those that a result needs, or else all of them."""
-    contents = stored.contents if stored else None
+def feature_parts(contents: Collection[str] | None = None) -> list[Any]:
+    """Give the parts that a result with these `Stored.contents` needs, or else all of them."""
     return [
         load(f"features.{name}.{feature.part}:PART")
         for name, feature in FEATURES.items()
         if feature.part and (contents is None or feature.when in contents)
     ]
-
-
-def parts(stored: "Stored") -> list["Part"]:
-    return [pipeline_part(stored.record.kind), *feature_parts(stored)]
 
 
 def place_of(offer: str) -> str:

@@ -9,13 +9,6 @@ from ovbench.features.doctor.causes import CONTEXT_OVERFLOW
 from ovbench.features.quality.findings import QUANTIZATION_DAMAGE
 from tests.release.surface import ROOT, all_codes
 
-EXCEPTIONS = (
-    "ovbench/features/compare/analysis.py",
-    "ovbench/features/compare/cli.py",
-    "ovbench/features/compare/gate.py",
-    "ovbench/features/tune/report.py",
-)
-
 
 @pytest.fixture(scope="module")
 def names():
@@ -55,8 +48,6 @@ def test_no_code_is_compared_or_listed_as_a_string(names):
     places = []
     for path in sorted((ROOT / "ovbench").rglob("*.py")):
         file = path.relative_to(ROOT).as_posix()
-        if file in EXCEPTIONS:
-            continue
         for line in lines_with_a_code_as_text(path.read_text(encoding="utf-8"), names):
             places.append(f"{file}:{line}")
     assert places == [], "Use Finding.is_of or Code.among."

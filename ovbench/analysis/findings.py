@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 
-from ovbench.analysis.names import case_namer
 from ovbench.analysis.noise import missed_precision, noisy_machine, unstable_timing
-from ovbench.analysis.rows import SpeedRow, group_rows, naming, varies
-from ovbench.part import Part
+from ovbench.analysis.part import AnalysisPart
+from ovbench.analysis.row_names import case_namer, naming
+from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.schema.axes import comparable_text
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import Stored
@@ -53,11 +53,11 @@ SETTING_CHANGED = Code(
 )
 
 
-def all_findings(stored: Stored, rows: Sequence[SpeedRow], parts: Sequence[Part]) -> list[Finding]:
+def all_findings(stored: Stored, rows: Sequence[SpeedRow], parts: Sequence[AnalysisPart]) -> list[Finding]:
     record, several_cases = stored.record, varies(rows, "case")
     found = [*_incomplete(stored), *record.findings, *missed_precision(record, rows)]
-    # Where only quality was scored, they are told of its rows instead.
-    for each in () if record.exams and not record.workloads else record.model_findings:
+    # A run without workloads has no rows of speed. The feature that makes its rows tells of them.
+    for each in record.model_findings if record.workloads else ():
         hit = [row for row in rows if row.case_id in each.case_ids]
         found.append(each.finding.model_copy(update={"rows": tuple(row["id"] for row in hit)}))
         if several_cases and len({row.case_id for row in hit}) > 1:
@@ -68,8 +68,8 @@ def all_findings(stored: Stored, rows: Sequence[SpeedRow], parts: Sequence[Part]
     found += [*noisy_machine(sampled), *unstable_timing(sampled)]
     found += [finding for part in parts for finding in part.findings([row for row in rows if row.readings])]
     if several_cases or varies(rows, "host"):
-        name = case_namer(row.values for row in rows)
-        case_of = {row["id"]: name(row.values) for row in rows}
+        name = case_namer(rows)
+        case_of = {row["id"]: name(row) for row in rows}
         found = [_saying_whose(finding, {case_of[row_id] for row_id in finding.rows}) for finding in found]
     return found
 
@@ -88,7 +88,8 @@ def _failures(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         "crash": f"Check that memory did not run out.{elsewhere}",
         "error": f"Change what the message names.{elsewhere}",
     }
-    remedies |= SERVER_REMEDIES if rows[0].is_served else {}
+    if not rows[0].runs_in_worker:
+        remedies |= SERVER_REMEDIES
     for failure in dict.fromkeys(failure for row in rows for failure in row.failures):
         hit = [row for row in rows if failure in row.failures]
         count = sum(row.failures.count(failure) for row in hit)

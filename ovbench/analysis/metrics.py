@@ -1,14 +1,10 @@
 """How a figure is declared, and the figures that every loaded model has."""
 
-import functools
 import statistics
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from ovbench import registry
-from ovbench.schema.axes import AXES
-from ovbench.schema.model import Kind
 from ovbench.schema.trial import Calls, Generation, Memory, Transcription, Trial, why_steps_are_wrong
 
 Figures = dict[str, float | None]
@@ -20,6 +16,8 @@ class Headline(NamedTuple):
     word: str
     claim: str
     best: str
+    waits_for_the_prompt: bool = True
+    """Whether a prefix cache or a client's clock changes it, as they do TTFT but not decode speed."""
 
 
 @dataclass(frozen=True)
@@ -34,9 +32,21 @@ class Metric:
     formula: Callable[[Any], float | None] = lambda _: None
     """Of one sample: a pipeline's view of a trial, or the trials of a process."""
     middle: Callable[[Sequence[float]], float] = statistics.median
-    """From the samples' figures to the row's. Times in ms and rates go by `typical` instead."""
+    """From the samples' figures to the row's. Timings go by `typical` instead."""
     has_interval: bool = False
     headline: Headline | None = None
+    in_overview: bool = False
+    of_process: bool = False
+    """Whether it covers all the workloads that a process ran."""
+    tolerance: float | None = None
+    """Of a figure that says how right the output is: by how much it may worsen before the gate fails."""
+    how_to_get: str = ""
+    """For a user who asks for it where no row has it."""
+
+    @property
+    def is_timing(self) -> bool:
+        """Whether its noise grows with its size, so that it is averaged on logarithms."""
+        return self.headline is not None or self.unit in ("ms", "tokens/s", "items/s")
 
     @property
     def heading(self) -> str:
@@ -58,7 +68,8 @@ class Metric:
 
 
 def memory_metric(key: str, title: str, meaning: str, formula: Callable[[Any], float | None]) -> Metric:
-    return Metric(key, title, "MiB", "lower", 0, meaning, formula)
+    # A worker keeps the memory that its longest workload took, even while it runs a short one.
+    return Metric(key, title, "MiB", "lower", 0, meaning, formula, of_process=True)
 
 
 def _loading(trials: Sequence[Trial]) -> Memory | None:
@@ -96,7 +107,7 @@ def _generation_increase_mb(trials: Sequence[Trial]) -> float | None:
     return max(max(peaks) - loading.rss_after_mb, 0) if loading and peaks else None
 
 
-PROCESS_METRICS = (
+_OF_A_PROCESS = (
     Metric(
         "load_s",
         "Load time",
@@ -151,62 +162,8 @@ PROCESS_METRICS = (
         _generation_increase_mb,
     ),
 )
+PROCESS_METRICS = tuple(replace(metric, of_process=True) for metric in _OF_A_PROCESS)
 SIZE = Metric("size_mb", "Size on disk", "MiB", "lower", 0, "The size of the model's weights on disk.")
-_SETTINGS = (
-    *(Metric(axis.key, axis.title, axis.unit, digits=0) for axis in AXES.values() if axis.title),
-    Metric("prompt_id", "Prompt"),
-    SIZE,
-    Metric("label", "Model"),
-    Metric("ratio", "Ratio of int4 weights", digits=2),
-    Metric("cache_size", "KV cache size", "GB", digits=0),
-)
-# Not _s, which may be seconds or anything per second.
-_SUFFIXES = {"_ms": "ms", "_mb": "MiB", "_tokens": "tokens"}
-
-
-def trial_metrics(kind: Kind = "text") -> Sequence[Metric]:
-    return registry.pipeline_part(kind).metrics
-
-
-@functools.cache
-def speed_metrics(kind: Kind = "text") -> dict[str, Metric]:
-    """Those of a row of speed, in the order of its keys."""
-    return _by_key((*trial_metrics(kind), *PROCESS_METRICS))
-
-
-@functools.cache
-def headlines(kind: Kind = "text") -> dict[str, Headline]:
-    """By key, and rates before times."""
-    ordered = sorted(trial_metrics(kind), key=lambda metric: metric.better != "higher")
-    return {metric.key: metric.headline for metric in ordered if metric.headline}
-
-
-def main_key(kind: Kind) -> str:
-    """The figure by which cases are ranked first."""
-    return next(iter(headlines(kind)))
-
-
-@functools.cache
-def metric_of(key: str) -> Metric:
-    """The title and the unit of any key of a row."""
-    if found := speed_metrics().get(key) or _by_key(_SETTINGS).get(key) or further_metrics().get(key):
-        return found
-    figure, _, end = key.rpartition("_")
-    if end in ("low", "high") and (found := speed_metrics().get(figure) or further_metrics().get(figure)):
-        return replace(found, key=key, title=f"{found.title}, {end} end of its interval")
-    suffix = next((suffix for suffix in _SUFFIXES if key.endswith(suffix)), "")
-    words = key.removesuffix(suffix).replace("_", " ").capitalize()
-    return Metric(key, key if key.isupper() else words, _SUFFIXES.get(suffix, ""), digits=2)
-
-
-def further_metrics() -> dict[str, Metric]:
-    """Those of the features and of every pipeline, which takes importing them all."""
-    parts = (*map(registry.pipeline_part, registry.PIPELINES), *registry.feature_parts())
-    return _by_key(metric for part in parts for metric in part.metrics)
-
-
-def _by_key(metrics: Iterable[Metric]) -> dict[str, Metric]:
-    return {metric.key: metric for metric in metrics}
 
 
 def percentile(values: Sequence[float], percent: int) -> float | None:

@@ -1,12 +1,14 @@
 """Findings that say when timings should not be believed."""
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
-from ovbench.analysis.metrics import headlines, main_key, metric_of
-from ovbench.analysis.rows import Reading, SpeedRow, group_rows, naming
-from ovbench.analysis.statistics import deviation, log_median, relative_reach, rounds_for_precision
+from ovbench.analysis.catalogue import headlines, main_key, metric_of
+from ovbench.analysis.row_names import naming
+from ovbench.analysis.rows import Reading, SpeedRow, group_rows
+from ovbench.analysis.statistics import deviation, half_width, log_median
 from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import RunRecord
@@ -21,6 +23,7 @@ SWAPPED_MB = 1.0
 FREQUENCY_DROP = 0.2
 SPREAD = 0.1
 DRIFT = 0.05
+_MOST_ROUNDS = 10_000
 _PROXY_CORES = 0.04
 _DRIFT_P_VALUE = 0.01
 _FEWEST_ROUNDS_FOR_DRIFT = 4
@@ -38,14 +41,14 @@ NOISY_MACHINE = Code(
     "figures",
     "Other work or the hypervisor took CPU time, memory was swapped, or the machine ran on battery. "
     "[Watching the machine](metrics.md#watching-the-machine) gives the limits.",
-    "Stop that work and run again.",
+    "Stop other work, plug in, and run again.",
 )
 UNSTABLE_TIMING = Code(
     "unstable-timing",
     "warning",
     "figures",
     "Trials of the same work differ widely, or their speed drifts over the rounds, or the CPU's clock fell.",
-    "Let the machine idle and cool, or raise `--rounds`.",
+    "Let the machine idle and cool, and add `--rounds`. Trust the interval, not the figure alone.",
     bends_timings=False,
 )
 BUDGET_TOO_SMALL = Code(
@@ -54,7 +57,7 @@ BUDGET_TOO_SMALL = Code(
     "figures",
     "The budget allowed fewer rounds than `--precision` needs, or it left `tune` fewer than four final "
     "rounds.",
-    "Use `--resume` with a larger `--budget`, or ask for fewer tokens.",
+    "Give the command again with `--resume` and a larger `--budget`, or ask for less work or precision.",
     bends_timings=False,
 )
 
@@ -91,11 +94,34 @@ def unstable_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             yield UNSTABLE_TIMING.about(slowed, message, cpu_mhz=[bottom, top])
 
 
+def rounds_for_precision(rows: Sequence[SpeedRow], precision: float) -> int:
+    """Tell from a pilot's spread when a typical row of the noisiest case will be within `precision`."""
+    variances: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for row in rows:
+        for key in headlines(row.model_kind):
+            logs = [log_median(values) for _, values in row.by_process(key)]
+            if len(logs) > 1:
+                variances[row.case_id, key].append(statistics.variance(logs))
+    spread = math.sqrt(max(map(statistics.fmean, variances.values()), default=0))
+    for rounds in range(2, _MOST_ROUNDS):
+        if half_width(spread, rounds) <= math.log1p(precision):
+            return rounds
+    return _MOST_ROUNDS
+
+
+def _relative_reach(row: SpeedRow, key: str) -> float | None:
+    """Measure from the row's figure to the farther end of its interval, as a share of the figure."""
+    low, high = row[f"{key}_low"], row[f"{key}_high"]
+    return max(high / row[key] - 1, 1 - low / row[key]) if low and high else None
+
+
 def missed_precision(record: RunRecord, rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     precision, schedule = record.plan and record.plan.precision, record.schedule
     if not precision or not schedule.rounds or not schedule.rounds_needed:
         return
-    reaches = {row["id"]: max(relative_reach(row, key) or 0 for key in headlines(row.kind)) for row in rows}
+    reaches = {
+        row["id"]: max(_relative_reach(row, key) or 0 for key in headlines(row.model_kind)) for row in rows
+    }
     wide = [row for row in rows if reaches[row["id"]] > precision]
     widest = max(reaches.values(), default=0)
     spans = "Intervals" if schedule.rounds > 1 else "The trials' ranges"
@@ -152,7 +178,7 @@ def beside_a_server(reading: Contention, server_cpu_s: float | None) -> Contenti
 def counters_of(row: SpeedRow, sample: Reading) -> Contention | None:
     """Those of this machine say nothing of a server on another."""
     reading, exchange = sample.trial.contention, getattr(sample.trial.payload, "exchange", None)
-    if row.is_served and not parse_address(row.case.model.source).is_loopback:
+    if not row.runs_in_worker and not parse_address(row.case.model.source).is_loopback:
         return None
     return beside_a_server(reading, exchange.server_cpu_s) if reading and exchange else reading
 
@@ -177,11 +203,11 @@ def _clocks_mhz(row: SpeedRow) -> list[float]:
 
 
 def _title(rows: Sequence[SpeedRow]) -> str:
-    return metric_of(main_key(rows[0].kind)).title
+    return metric_of(main_key(rows[0].model_kind)).title
 
 
 def _spread(row: SpeedRow) -> float:
-    logs = [math.log(speed) for sample in row.measured if (speed := sample.figures[main_key(row.kind)])]
+    logs = [math.log(speed) for sample in row.measured if (speed := sample.figures[main_key(row.model_kind)])]
     is_brief = row.samples and row["output_tokens"] < _FEWEST_TOKENS_FOR_SPREAD
     return deviation(logs) if len(logs) > 2 and not is_brief else 0
 
@@ -190,8 +216,8 @@ def _drift(rows: Sequence[SpeedRow]) -> float | None:
     relative: dict[int, list[float]] = defaultdict(list)
     for row in rows:
         for sample in row.measured:
-            if (speed := sample.figures[main_key(row.kind)]) and row[main_key(row.kind)]:
-                relative[sample.trial.round].append(speed / row[main_key(row.kind)])
+            if (speed := sample.figures[main_key(row.model_kind)]) and row[main_key(row.model_kind)]:
+                relative[sample.trial.round].append(speed / row[main_key(row.model_kind)])
     if len(relative) < _FEWEST_ROUNDS_FOR_DRIFT:
         return None
     from scipy.stats import linregress

@@ -1,26 +1,100 @@
-"""From trials to rows: one per host, Case, Workload and turn, with the typical figures of its trials."""
+"""A row: the figures of one case on one host, for one workload, one level of load, or its scores."""
 
-import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from ovbench import registry
-from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric, speed_metrics, trial_metrics
-from ovbench.analysis.names import case_namer, case_names, with_turn, workload_names
-from ovbench.analysis.statistics import interval, typical, values_by_process
-from ovbench.part import Part
-from ovbench.schema.axes import case_traits, workload_traits
-from ovbench.schema.base import content_id
+from ovbench.analysis.catalogue import is_key
+from ovbench.analysis.metrics import PROCESS_METRICS, Figures
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
+from ovbench.schema.finding import Code
 from ovbench.schema.machine import Host
 from ovbench.schema.model import Kind
-from ovbench.schema.record import RunRecord, Stored
-from ovbench.schema.text import listed
-from ovbench.schema.trial import Failure, Generation, Imported, Process, Trial, unresolved_failures
+from ovbench.schema.record import RunRecord
+from ovbench.schema.trial import Failure, Generation, Process, Trial
+
+Values = dict[str, Any]
+"""Figures and settings by their keys, as --json shows them."""
+_PROCESS_KEYS = {metric.key for metric in PROCESS_METRICS}
+
+
+@dataclass(eq=False, kw_only=True)
+class Row:
+    """`values` is what tables and JSON show. The other fields say whose they are, and what they came from."""
+
+    id: str
+    kind: str
+    record: RunRecord
+    """Of the run that measured it."""
+    host: Host
+    case_id: str
+    case: Case
+    trials: Sequence[Trial]
+    process: Process | None = None
+    """The first one that it was measured in."""
+    stands_in_speed_rows: bool = False
+    """Whether its values are copied into the rows of speed of its case, which then stand for it."""
+    values: Values = field(default_factory=dict)
+
+    def __getitem__(self, key: str) -> Any:
+        """Give a value, or None for a key of another kind of row. A key that no row can have raises."""
+        if key in self.values:
+            return self.values[key]
+        if is_key(key):
+            return None
+        raise KeyError(f"no row has the key {key!r}")
+
+    # Python would otherwise try to loop over a row by asking for the key 0.
+    __iter__ = None
+
+    def get(self, key: str) -> Any:
+        """Look up a key that a user chose. It may be an OpenVINO property, which only some cases set."""
+        return self.values.get(key, self.case.properties.get(key))
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys for which `get` has a value."""
+        return [*self.values, *self.case.properties]
+
+    @property
+    def place(self) -> tuple[str, str]:
+        """The names of its host and its case."""
+        return self.values["host"], self.values["case"]
+
+    @property
+    def model_kind(self) -> Kind:
+        return self.case.model.kind
+
+    @property
+    def description(self) -> Description | None:
+        return self.process.description if self.process else None
+
+    @property
+    def runs_in_worker(self) -> bool:
+        return self.case.model.runs_in_worker
+
+    @property
+    def is_imported(self) -> bool:
+        """Whether another tool measured it, so that only the lengths of its prompt and output are known."""
+        return bool(self.values["source"] != "ovbench")
+
+    def has(self, code: Code) -> bool:
+        """Tell whether a warning or an error of this kind concerns the row."""
+        return code.name in self.values["warnings"]
+
+    def trial_lines(self) -> Iterable[Values]:
+        """Give lines for trials.csv, where its trials are not those of a single workload."""
+        return ()
+
+    def join(self, result: str, case_name: str) -> None:
+        """Take the names that the row has among several results."""
+        self.values.update(case=case_name, result=result)
+
+
+RowT = TypeVar("RowT", bound=Row)
 
 
 @dataclass(frozen=True)
@@ -36,52 +110,47 @@ class Sample(Reading):
     generation: Generation
 
 
-@dataclass
-class SpeedRow:
-    """`values` is what tables and JSON show; the rest is what it was made from."""
+class ProcessReading(NamedTuple):
+    """A process in which a row was measured, with all its trials and the figures of the whole."""
 
-    host: Host
-    case_id: str
-    case: Case
+    round: int
+    trials: Sequence[Trial]
+    figures: Figures
+
+
+@dataclass(eq=False, kw_only=True)
+class SpeedRow(Row):
+    """The row of one workload, or of one turn of a conversation."""
+
     workload_id: str
     workload: Workload
     readings: list[Reading] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
-    """Those that are our own generations of a language model."""
+    """The readings that are our own generations of a language model."""
     failures: list[Failure] = field(default_factory=list)
     """Those that --resume has not made up for."""
-    process: Process | None = None
-    """The first one that it was measured in."""
+    processes: list[ProcessReading] = field(default_factory=list)
     as_written: Generation | None = None
     """The answer to the prompt itself, where each sample's prompt was made to start differently."""
-    values: dict[str, Any] = field(default_factory=dict)
 
     @property
     def shown(self) -> Generation:
-        """The one whose text is shown and judged. Only of a row that has samples."""
+        """The generation whose text is shown and judged. Only a row with samples has one."""
         return self.as_written or self.samples[0].generation
-
-    @property
-    def kind(self) -> Kind:
-        return self.case.model.kind
 
     @property
     def measured(self) -> list[Reading]:
         """The readings that we made ourselves."""
-        return [one for one in self.readings if not isinstance(one.trial.payload, Imported)]
-
-    @property
-    def description(self) -> Description | None:
-        return self.process.description if self.process else None
+        return [] if self.is_imported else self.readings
 
     @cached_property
     def work(self) -> tuple[str, int]:
-        """By content, not by the stored key: two chats call their first conversation the same."""
+        """Its workload by content, not by the stored key: two chats call their first conversation alike."""
         return self.workload.id, self["turn"]
 
-    @property
-    def is_served(self) -> bool:
-        return self.case.model.format == "server"
+    @cached_property
+    def process_ids(self) -> frozenset[str]:
+        return frozenset(reading.trial.process_id for reading in self.readings)
 
     @property
     def ran_on_cpu(self) -> bool:
@@ -91,188 +160,35 @@ class SpeedRow:
     def repetition_unit(self) -> str:
         return "word" if self["repetition_basis"] == "text" else "token"
 
-    def __getitem__(self, key: str) -> Any:
-        """Null where the key is one of another kind of model."""
-        return self.values.get(key)
+    def by_process(self, key: str) -> list[tuple[int, list[float]]]:
+        """Give the round of each process, and the values that this figure had in it."""
+        if key in _PROCESS_KEYS:
+            return [(process.round, [value]) for process in self.processes if (value := process.figures[key])]
+        grouped: dict[str, tuple[int, list[float]]] = {}
+        for reading in self.readings:
+            if value := reading.figures[key]:
+                trial = reading.trial
+                grouped.setdefault(trial.process_id, (trial.round, []))[1].append(value)
+        return list(grouped.values())
 
 
-def build_rows(stored: Stored) -> list[SpeedRow]:
-    record = stored.record
-    grouped: dict[tuple[str, str, str, int], list[Trial]] = defaultdict(list)
-    counted = "warm-up" if record.schedule.repeats == 0 else "measured"
-    for trial in stored.trials:
-        if trial.workload_id in record.workloads and (
-            trial.phase == counted or trial.payload.kind == "failure"
-        ):
-            grouped[trial.host_id, trial.case_id, trial.workload_id, trial.turn].append(trial)
-    order = {key: index for index, key in enumerate([*record.hosts, *record.cases, *record.workloads])}
-    names = case_names(record.cases) | workload_names(record.workloads)
-    processes: dict[str, list[Trial]] = defaultdict(list)
-    for trial in stored.trials:
-        processes[trial.process_id].append(trial)
-    keys = sorted(grouped, key=lambda key: (*map(order.__getitem__, key[:3]), key[3]))
-    written = {
-        (trial.host_id, trial.case_id, trial.workload_id, trial.turn): trial.payload
-        for trial in stored.trials
-        if trial.phase == "as-written" and isinstance(trial.payload, Generation)
-    }
-    parts, process = registry.parts(stored), functools.cache(lambda key: _process(processes[key]))
-    rows = [_build_row(record, grouped[key], names, process, parts) for key in keys]
-    for key, row in zip(keys, rows, strict=True):
-        row.as_written = written.get(key) if row.samples else None
-        for part in parts:
-            row.values |= part.row_values(row)
-    return rows
-
-
-def group_rows(rows: Iterable[SpeedRow], *keys: str) -> list[list[SpeedRow]]:
-    """Rows that agree in the given values, in order of first appearance."""
-    groups: dict[tuple[object, ...], list[SpeedRow]] = defaultdict(list)
+def group_rows(rows: Iterable[RowT], *keys: str) -> list[list[RowT]]:
+    """Group the rows that agree in the given values, in order of first appearance."""
+    groups: dict[tuple[object, ...], list[RowT]] = defaultdict(list)
     for row in rows:
         groups[tuple(row[key] for key in keys)].append(row)
     return list(groups.values())
 
 
 def one_mode(rows: Iterable[SpeedRow]) -> list[SpeedRow]:
-    """Fixed mode where there are both: its outputs are equally long, and hold the other mode's tokens."""
+    """Keep fixed mode where both ran: its outputs are equally long, and hold the other mode's tokens."""
     alike = group_rows(rows, "host", "case", "workload")
-    return [min(own, key=lambda row: row["mode"] != "fixed") for own in alike]
+    return [min(modes, key=lambda row: row["mode"] != "fixed") for modes in alike]
 
 
-def varies(rows: Iterable[SpeedRow], key: str) -> bool:
+def varies(rows: Iterable[Row], key: str) -> bool:
     return len({row[key] for row in rows}) > 1
 
 
-class _Process(NamedTuple):
-    loading: Process | None
-    figures: Figures
-
-
-def _build_row(
-    record: RunRecord,
-    trials: Sequence[Trial],
-    names: Mapping[str, str],
-    processes: Callable[[str], _Process],
-    parts: Sequence[Part],
-) -> SpeedRow:
-    first = trials[0]
-    case, workload = record.cases[first.case_id], record.workloads[first.workload_id]
-    row = SpeedRow(record.hosts[first.host_id], first.case_id, case, first.workload_id, workload)
-    row.failures = [one.payload for one in unresolved_failures(trials) if isinstance(one.payload, Failure)]
-    for trial in trials:
-        if isinstance(trial.payload, Generation):
-            row.samples.append(Sample(trial, figures_of(trial, parts), trial.payload))
-            row.readings.append(row.samples[-1])
-        elif not isinstance(trial.payload, Failure):
-            row.readings.append(
-                Reading(trial, dict.fromkeys(speed_metrics(row.kind)) | figures_of(trial, parts))
-            )
-    by_process: dict[str, list[Reading]] = defaultdict(list)
-    for reading in row.readings:
-        by_process[reading.trial.process_id].append(reading)
-    own = list(map(processes, by_process))
-    row.process = own[0].loading if own else None
-    row.values = {
-        "id": content_id(record.started_at, first.host_id, first.case_id, first.workload_id, first.turn),
-        "kind": "speed",
-        "source": getattr(first.payload, "source", "ovbench"),
-        "host": row.host.name,
-        "case": names[first.case_id],
-        "workload": with_turn(names[first.workload_id], workload, first.turn),
-        **_settings(row, first.turn),
-        "trials": len(row.readings),
-        # Also those that --resume has made up for.
-        "failed_trials": sum(isinstance(trial.payload, Failure) for trial in trials),
-        "processes": len(own),
-        **_middles(
-            trial_metrics(row.kind), [[one.figures for one in readings] for readings in by_process.values()]
-        ),
-        # The worker that asks a server loads nothing, and its memory is not the model's.
-        **_middles(PROCESS_METRICS, [] if row.is_served else [[one.figures] for one in own]),
-    }
-    row.values |= {**_intervals(row, own), "null_reasons": {}, "warnings": []}
-    return row
-
-
-def figures_of(trial: Trial, parts: Sequence[Part]) -> Figures:
-    return next(filter(None, (part.figures(trial) for part in parts)), {})
-
-
-def _process(trials: Sequence[Trial]) -> _Process:
-    figures = {metric.key: metric.formula(trials) for metric in PROCESS_METRICS}
-    for trial in trials:
-        figures |= trial.payload.figures if isinstance(trial.payload, Imported) else {}
-    return _Process(next((trial.process for trial in trials if trial.process), None), figures)
-
-
-def _settings(row: SpeedRow, turn: int) -> dict[str, Any]:
-    """As asked for; what was left to the runtime, as it chose."""
-    case, ran = row.case, row.description or Description(backend="")
-    asked = {
-        key: value for key, value in case_traits(case).items() if key.islower() and key not in case.properties
-    }
-    if row.is_served:
-        asked = dict.fromkeys(asked) | {key: asked[key] for key in ("device", "prefix_cache")}
-    return {
-        "label": case.label,
-        "model": case.model.source,
-        **asked,
-        "weights": case.model.weights,
-        "execution_device": ",".join(ran.execution_devices) or None,
-        "threads": case.threads or ran.threads,
-        "attention": ran.attention or asked["attention"],
-        "kv_precision": asked["kv_precision"] or ran.used("KV_CACHE_PRECISION"),
-        "inference_precision": ran.effective.get("INFERENCE_PRECISION_HINT"),
-        "size_mb": case.model.size_mb,
-        "properties": case.properties,
-        "server": ran.server.kind if ran.server else None,
-        "server_version": ran.server.version if ran.server else None,
-        "served_model": ran.server.model.name if ran.server else None,
-        "prompt_id": row.workload.prompt.id,
-        "turn": turn,
-        "mode": row.workload.mode,
-        **workload_traits(row.workload),
-    }
-
-
-def _intervals(row: SpeedRow, processes: Sequence[_Process]) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for key in (metric.key for metric in trial_metrics(row.kind) if metric.has_interval):
-        values[f"{key}_low"], values[f"{key}_high"] = interval(
-            values_by_process(row, key) if row[key] else ()
-        )
-    for key in (metric.key for metric in PROCESS_METRICS if metric.has_interval):
-        figures = [[figure] for one in processes if row[key] and (figure := one.figures[key])]
-        values[f"{key}_low"], values[f"{key}_high"] = interval(figures)
-    basis = "processes" if row["processes"] > 1 else "single-process"
-    return values | {"interval_basis": basis if row["trials"] > 1 else None}
-
-
-def _middles(metrics: Iterable[Metric], by_process: Sequence[Sequence[Figures]]) -> Figures:
-    """A figure that most trials lack, such as a loop, is null for the row."""
-    middles: Figures = {}
-    for metric in metrics:
-        known = [[value for one in own if (value := one.get(metric.key)) is not None] for own in by_process]
-        every = [value for own in known for value in own]
-        if not every or 2 * len(every) < sum(map(len, by_process)):
-            middles[metric.key] = None
-        elif metric.unit in ("ms", "tokens/s", "items/s"):
-            middles[metric.key] = typical(list(filter(None, known)))
-        else:
-            middles[metric.key] = metric.middle(every)
-    return middles
-
-
-def naming(rows: Sequence[SpeedRow], detail: Callable[[SpeedRow], str] | None = None) -> str:
-    several_cases = varies(rows, "case") or varies(rows, "host")
-    full, short = (case_namer((row.values for row in rows), short=short) for short in (False, True))
-    by_name: dict[tuple[str, str, str], SpeedRow] = {}
-    for row in rows:
-        by_name.setdefault((row["workload"], row["host"], row["case"]), row)
-    # A label that all have is said once.
-    return listed(
-        f'"{row["workload"]}"'
-        + (f" on {(short if number else full)(row.values)}" if several_cases else "")
-        + (f" ({detail(row)})" if detail else "")
-        for number, row in enumerate(by_name.values())
-    )
+def is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)

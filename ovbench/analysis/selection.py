@@ -2,35 +2,34 @@
 
 import operator
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ovbench import registry
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.names import flat, is_number
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.rows import Row, is_number
+from ovbench.schema.axes import case_traits
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import nearest_key
 from ovbench.schema.text import excerpt, listed
-from ovbench.schema.trial import Trial
 
-Test = Callable[[Mapping[str, Any]], bool]
+Test = Callable[[Row], bool]
 
 _CONDITION = re.compile(r"\s*([\w-]+)\s*(!=|<=|>=|==?|<|>)(.*)", re.DOTALL)
 _ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _MOST_VALUES_LISTED = 8
 
 
-def checked_key(option: str, key: str, rows: Iterable[Mapping[str, Any]]) -> str:
+def checked_key(option: str, key: str, rows: Iterable[Row]) -> str:
     """The row key that the user means, who may spell it as an option: input-tokens."""
-    known = {name for row in rows for name, value in row.items() if not isinstance(value, dict | list)}
+    known = {name for row in rows for name in row.keys if not isinstance(row.get(name), dict | list)}
     for spelling in (key, key.replace("-", "_")):
         if spelling in known:
             return spelling
     hint = f"The nearest one is {nearest_key(key, known)}. " if known else ""
-    for part in registry.feature_parts():
-        if part.how_to_get and any(metric.key == key.replace("-", "_") for metric in part.metrics):
-            hint = f"{part.how_to_get} "
+    if how_to_get := metric_of(key.replace("-", "_")).how_to_get:
+        hint = f"{how_to_get} "
     raise InputError(f'{option}: no row has a key "{excerpt(key)}".', f"{hint}summary.csv has every key.")
 
 
@@ -38,13 +37,13 @@ def select(analysed: Analysed, conditions: Sequence[str]) -> Analysed:
     """The rows that meet every condition. One about a key that a kind of row lacks does not concern it."""
     if not conditions:
         return analysed
-    rows = [flat(row) for row in analysed.all_rows]
+    rows = analysed.all_rows
     for condition in conditions:
         rows = list(filter(_test(condition, rows), rows))
-    return replace(_narrowed(analysed, {row["id"] for row in rows}), selection=tuple(conditions))
+    return replace(_narrowed(analysed, {row.id for row in rows}), selection=tuple(conditions))
 
 
-def _test(condition: str, rows: Sequence[Mapping[str, Any]]) -> Test:
+def _test(condition: str, rows: Sequence[Row]) -> Test:
     if not (parts := _CONDITION.fullmatch(condition)):
         raise InputError(
             f'--where "{excerpt(condition)}" is not a condition.',
@@ -52,12 +51,15 @@ def _test(condition: str, rows: Sequence[Mapping[str, Any]]) -> Test:
         )
     key, relation, wanted = checked_key("--where", parts[1], rows), parts[2], parts[3].strip()
     holds = _comparison(relation, wanted)
-    concerned = {row["kind"] for row in rows if key in row}
-    values = [row.get(key) for row in rows if row["kind"] in concerned]
+    concerned = {row.kind for row in rows if key in row.values}
+    if any(key in row.case.properties or key in case_traits(row.case) for row in rows):
+        # Every row is of a case, and so has its settings, even where they are not set.
+        concerned = {row.kind for row in rows}
+    values = [row.get(key) for row in rows if row.kind in concerned]
     if not any(map(holds, values)):
         seen = listed(dict.fromkeys(excerpt(_spelled(value), 40) for value in values), _MOST_VALUES_LISTED)
         raise InputError(f'--where "{excerpt(condition)}" leaves no row.', f"The rows have {key}: {seen}.")
-    return lambda row: row["kind"] not in concerned or holds(row.get(key))
+    return lambda row: row.kind not in concerned or holds(row.get(key))
 
 
 def _comparison(relation: str, wanted: str) -> Callable[[Any], bool]:
@@ -85,8 +87,8 @@ def _narrowed(analysed: Analysed, ids: set[str]) -> Analysed:
     results = {name: _narrowed(result, ids) for name, result in analysed.merged.items()}
     narrowed = replace(
         analysed,
-        rows=[row for row in analysed.rows if row["id"] in ids],
-        other_rows=[row for row in analysed.other_rows if row["id"] in ids],
+        rows=[row for row in analysed.rows if row.id in ids],
+        other_rows=[row for row in analysed.other_rows if row.id in ids],
         findings=[
             finding.model_copy(update={"rows": tuple(own for own in finding.rows if own in ids)})
             for finding in analysed.findings
@@ -94,25 +96,5 @@ def _narrowed(analysed: Analysed, ids: set[str]) -> Analysed:
         ],
         merged=results,
     )
-    trials = (
-        [trial for result in results.values() for trial in result.trials]
-        if results
-        else _trials_of(analysed, ids)
-    )
-    return replace(narrowed, trials=tuple(trials))
-
-
-def _trials_of(result: Analysed, ids: set[str]) -> list[Trial]:
-    """The timed trials of these rows."""
-    timed = {
-        (row["host"], row.case_id, row.workload_id, row["turn"]) for row in result.rows if row["id"] in ids
-    }
-    return [
-        *(
-            trial
-            for trial in result.trials
-            if (result.record.hosts[trial.host_id].name, trial.case_id, trial.workload_id, trial.turn)
-            in timed
-        ),
-        *(trial for part in result.parts for trial in part.trials_of(result, ids)),
-    ]
+    kept = {id(trial) for row in narrowed.all_rows for trial in row.trials}
+    return replace(narrowed, trials=tuple(trial for trial in analysed.trials if id(trial) in kept))

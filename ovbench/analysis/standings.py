@@ -3,28 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.matching import (
-    Match,
-    Side,
-    is_imported,
-    lengths,
-    matches_within,
-    same_work,
-    without_uneven_answers,
-)
-from ovbench.analysis.metrics import headlines
-from ovbench.analysis.names import case_namer, conditions, in_mode, marked, prompt_in_words
+from ovbench.analysis.catalogue import headlines, metric_of
+from ovbench.analysis.comparison import Comparison, compare_rows
+from ovbench.analysis.matching import Side, matches_within
+from ovbench.analysis.row_names import case_namer, conditions, in_mode, marked, prompt_in_words
 from ovbench.analysis.rows import SpeedRow, group_rows
-from ovbench.analysis.statistics import (
-    CONFIDENCE,
-    SpeedUp,
-    ratio_of_figures,
-    speed_up_of,
-    widened_confidence,
-)
+from ovbench.analysis.same_work import lengths, same_work, without_uneven_answers
+from ovbench.analysis.statistics import CONFIDENCE, widened_confidence
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Kind
 from ovbench.schema.text import excerpt
@@ -48,15 +35,16 @@ class Standing:
     baseline: "Standing | None" = None
     is_baseline: bool = False
     """Of some other case. One that --baseline chose but no case met is neither this, nor has one."""
-    speed_ups: dict[str, SpeedUp] = field(default_factory=dict)
+    comparisons: dict[str, Comparison] = field(default_factory=dict)
+    """Of each headline figure with the baseline's."""
 
     @property
-    def first(self) -> dict[str, Any]:
-        return self.side.rows[0].values
+    def first(self) -> SpeedRow:
+        return self.side.first
 
     @property
     def kind(self) -> Kind:
-        return self.side.rows[0].kind
+        return self.side.rows[0].model_kind
 
     @property
     def warnings(self) -> list[str]:
@@ -80,14 +68,14 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
     measured = [row for row in analysed.rows if row.readings]
     groups = [_measured_alike(own) for own in group_rows(measured, "host", "case")]
     shared = _shared_work(groups)
-    namers = [case_namer((row.values for row in measured), short=short) for short in (False, len(groups) > 1)]
+    namers = [case_namer(measured, short=short) for short in (False, len(groups) > 1)]
     standings = {}
     for own in groups:
         rows = [row for row in own if _work(row) in shared]
-        ranked, first = len(rows) >= len(shared), own[0].values
-        side = Side(first["case"], analysed.result_of(first), rows if ranked else own)
+        ranked, first = len(rows) >= len(shared), own[0]
+        side = Side(first["case"], rows if ranked else own)
         name, short_name = (marked(namer(first), conditions(first)) for namer in namers)
-        standings[_place(side)] = Standing(name, short_name, side, ranked, {})
+        standings[first.place] = Standing(name, short_name, side, ranked, {})
     keys = headlines(analysed.record.kind)
     for key in keys:
         _choose_leads(list(standings.values()), key)
@@ -96,10 +84,11 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
         matches = matches_within(replace(analysed, rows=rows), baseline)
         confidence = widened_confidence(len(matches))
         for match in matches:
-            base, own_standing = standings[_place(match.a)], standings[_place(match.b)]
+            base, own_standing = standings[match.a.first.place], standings[match.b.first.place]
             own_standing.baseline, base.is_baseline = base, True
-            found = {key: speed_up(own_standing, base, key, confidence) for key in keys}
-            own_standing.speed_ups = {key: gain for key, gain in found.items() if gain}
+            for key in keys:
+                if comparison := compare_standings(base, own_standing, key, confidence):
+                    own_standing.comparisons[key] = comparison
     elif baseline is not None and not any(baseline in (row["label"], row["case"]) for row in measured):
         raise InputError(
             f'no case with timings is called "{excerpt(baseline)}".',
@@ -108,35 +97,36 @@ def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standi
     return list(standings.values())
 
 
-def speed_up(one: Standing, over: Standing, key: str, confidence: float = CONFIDENCE) -> SpeedUp | None:
-    """The quotient of their figures, with the doubt of the rounds. None where those are of unlike work."""
-    if key not in one.leads or key not in over.leads:
+def compare_standings(
+    a: Standing, b: Standing, key: str, confidence: float = CONFIDENCE
+) -> Comparison | None:
+    """Compare the rows that stand for two cases, unless those are of unlike work."""
+    if key not in a.leads or key not in b.leads:
         return None
-    a, b = over.leads[key], one.leads[key]
-    if not same_work([a], [b]):
-        return None
-    match = Match(over.side, one.side)
-    ratio = ratio_of_figures([(a, b)], key, confidence, paired=match.paired, alternated=match.alternated)
-    return speed_up_of(ratio, key)
+    pairs = same_work([a.leads[key]], [b.leads[key]])
+    return compare_rows(pairs, key, confidence) if pairs else None
 
 
-def _place(side: Side) -> tuple[str, str]:
-    return side.rows[0]["host"], side.rows[0]["case"]
+def ranked_by(standings: Sequence[Standing], key: str) -> list[Standing]:
+    """Sort the cases that have this figure, the best first."""
+    known = [standing for standing in standings if key in standing.leads]
+    highest_first = metric_of(key).better == "higher"
+    return sorted(known, key=lambda standing: standing.leads[key][key], reverse=highest_first)
 
 
 def _work(row: SpeedRow) -> Work:
     # Another tool's prompts are unknown, so their names do not show that two are the same.
     return (
         row["workload"],
-        f"{row['source']} {lengths(row)}" if is_imported(row) else row["mode"],
+        f"{row['source']} {lengths(row)}" if row.is_imported else row["mode"],
         row["turn"],
     )
 
 
 def _measured_alike(rows: Sequence[SpeedRow]) -> list[SpeedRow]:
     """The later turns of a conversation are warm, and are not pooled with the first."""
-    first = conditions(rows[0].values)
-    return [row for row in rows if conditions(row.values) == first]
+    first = conditions(rows[0])
+    return [row for row in rows if conditions(row) == first]
 
 
 def _shared_work(groups: Sequence[Sequence[SpeedRow]]) -> set[Work]:
@@ -162,4 +152,4 @@ def _choose_leads(standings: Sequence[Standing], key: str) -> None:
 
 def lead_in_words(standings: Sequence[Standing]) -> str:
     row = next((one for one in standings if one.ranked), standings[0]).lead
-    return f'"{prompt_in_words(row.values)}"{in_mode(row["mode"])}'
+    return f'"{prompt_in_words(row)}"{in_mode(row["mode"])}'

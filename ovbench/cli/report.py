@@ -54,7 +54,7 @@ def report(
     """
     from ovbench.analysis.selection import select
     from ovbench.cli.show import write_and_show
-    from ovbench.report.charts.heat import described_chart
+    from ovbench.report.charts.described import described_chart
     from ovbench.report.charts.style import house_style
     from ovbench.report.contents import Report
     from ovbench.report.overview import checked_columns

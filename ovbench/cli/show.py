@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len, set_cell_size
 
-from ovbench.analysis.names import case_namer
+from ovbench.analysis.gate import Decision
+from ovbench.analysis.row_names import case_namer
 from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.cli.console import as_shown, console, print_json, print_table, print_text
 from ovbench.report.contents import Report
@@ -155,14 +156,12 @@ def show_findings(findings: Sequence[Finding], *, stderr: bool = False) -> None:
 
 def _show_answers(rows: Sequence[SpeedRow]) -> None:
     sampled = [row for row in rows if row["answer"] is not None]
-    name_case, answers = case_namer((row.values for row in rows), short=True), {}
+    name_case, answers = case_namer(rows, short=True), {}
     for asked in group_rows(sampled, "prompt_id", "turn"):
         firsts = [own[0] for own in group_rows(asked, "host", "case")]
         differ = varies(firsts, "answer")
         for row in firsts if differ else firsts[:1]:
-            name = (
-                f"{name_case(row.values) if differ else 'each case'}, " * (len(firsts) > 1) + row["workload"]
-            )
+            name = f"{name_case(row) if differ else 'each case'}, " * (len(firsts) > 1) + row["workload"]
             answers[as_shown(name).plain] = excerpt(row["answer"], 200) or "(no text)"
     width = max(map(cell_len, answers), default=0)
     # Otherwise no room is left for the text, which the report has.
@@ -171,3 +170,11 @@ def _show_answers(rows: Sequence[SpeedRow]) -> None:
         for name, answer in answers.items():
             line = as_shown(f"{set_cell_size(name, width)}  {answer}")
             console().print(line, no_wrap=True, overflow="ellipsis")
+
+
+def show_gate(decision: Decision) -> None:
+    show_paragraph(f"\n{decision.heading}", style="bold" if decision.passed else "bold red")
+    for reason in decision.reasons:
+        show_paragraph(reason, indent=2)
+    for sentence in decision.coverage:
+        show_paragraph(sentence, style="dim")

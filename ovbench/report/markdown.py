@@ -3,7 +3,9 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
-from ovbench.report.contents import Report, Section, caption, provenance, reproduction
+from ovbench.report.contents import Report
+from ovbench.report.part import Section
+from ovbench.report.provenance import caption, provenance, reproduction
 from ovbench.report.tables import Table
 from ovbench.schema.finding import Finding
 from ovbench.schema.text import printable

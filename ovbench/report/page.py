@@ -9,7 +9,9 @@ from pathlib import Path
 
 import jinja2
 
-from ovbench.report.contents import Asked, Report, caption, provenance, reproduction
+from ovbench.report.contents import Report
+from ovbench.report.part import Asked
+from ovbench.report.provenance import caption, provenance, reproduction
 from ovbench.schema.text import counted, printable
 from ovbench.schema.trial import UNKNOWN
 from ovbench.schema.version import __version__
@@ -57,9 +59,9 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
     analysed = report.analysed
     script = files("ovbench.report").joinpath("templates/page.js").read_text(encoding="utf-8")
     day = analysed.record.started_at[:10]
-    prompts, outputs_left_out = _as_many_as_fit(
-        one for part in analysed.parts for one in part.outputs(analysed)
-    )
+    outputs = [asked for part in report.parts for asked in part.outputs(analysed)]
+    prompts, outputs_left_out = _as_many_as_fit(asked for asked in outputs if not asked.beside_reference)
+    passages, _ = _as_many_as_fit(asked for asked in outputs if asked.beside_reference)
     pieces = (piece for asked in prompts for written in asked.outputs for piece in written.pieces)
     page = (
         page_templates()
@@ -81,7 +83,7 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
             notes=notes,
             prompts=prompts,
             marks={mark for piece in pieces for mark in piece.marks},
-            passages=_as_many_as_fit(one for part in analysed.parts for one in part.passages(analysed))[0],
+            passages=passages,
             open_prompts=_OPEN_PROMPTS,
             outputs_left_out=outputs_left_out,
             parts=[

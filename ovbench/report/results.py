@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ovbench import registry
-from ovbench.analysis.analysed import Analysed, analyse_together
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.merging import analyse_together
 from ovbench.schema.errors import InputError
 from ovbench.schema.record import Stored
 from ovbench.schema.text import counted, printable
@@ -46,7 +47,7 @@ class Results:
     @property
     def rows(self) -> list[dict[str, Any]]:
         """As in --json: those of speed, and any of quality or load."""
-        return [dict(row) for row in self._analysed.exported_rows]
+        return [dict(row) for row in self._analysed.exported_values]
 
     @property
     def findings(self) -> list[dict[str, Any]]:
@@ -62,7 +63,7 @@ class Results:
         """The rows."""
         import pandas as pd
 
-        return pd.DataFrame(self._analysed.exported_rows)
+        return pd.DataFrame(self._analysed.exported_values)
 
     def trial_frame(self) -> "pd.DataFrame":
         """Every trial with its own figures, warm-ups and failures included."""
@@ -74,7 +75,7 @@ class Results:
 
     def chart(self, x: str | None = None, y: str | None = None, hue: str | None = None) -> "Figure":
         """The chart that `ovbench report` draws for --x, --y and --hue."""
-        from ovbench.report.charts.heat import described_chart
+        from ovbench.report.charts.described import described_chart
         from ovbench.report.charts.style import house_style
 
         with house_style():

@@ -8,14 +8,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import metric_of, trial_metrics
-from ovbench.analysis.names import Values, case_namer
-from ovbench.analysis.rows import SpeedRow, figures_of, varies
+from ovbench.analysis.catalogue import metric_of, trial_metrics
+from ovbench.analysis.part import parts_of
+from ovbench.analysis.row_names import case_namer
+from ovbench.analysis.rows import SpeedRow, Values, varies
+from ovbench.analysis.speed_rows import figures_of
 from ovbench.schema.axes import workload_traits
 from ovbench.schema.text import as_cell_text
 from ovbench.schema.trial import Failure, Generation, Imported
 
 _TRIAL_FIELDS = ("turn", "process_id", "round", "repeat", "phase", "started_at")
+_SHORT_HEADINGS = {
+    "ttft_ms": "TTFT ms",
+    "tpot_ms": "TPOT ms",
+    "latency_ms": "latency ms",
+    "items_per_s": "items /s",
+    "real_time_factor": "real-time factor",
+    "decode_tok_s": "decode tok/s",
+    "peak_rss_mb": "peak MiB",
+    "size_mb": "size MiB",
+    "kv_precision": "KV cache",
+    "inference_precision": "infers in",
+}
 _OUTCOME = dict.fromkeys(("error", "finish_reason", "cache", "clock", "streamed"))
 
 
@@ -39,6 +53,10 @@ def make_table(columns: Sequence[Column], rows: Sequence[SpeedRow]) -> Table:
         [column.numeric for column in columns],
         [[column.cell(row) for column in columns] for row in rows],
     )
+
+
+def short_heading(key: str) -> str:
+    return _SHORT_HEADINGS.get(key) or metric_of(key).heading
 
 
 def metric_column(heading: str, key: str) -> Column:
@@ -70,10 +88,10 @@ def text_column(heading: str, key: str) -> Column:
 
 def host_and_case_columns(rows: Sequence[SpeedRow], *, always_case: bool = False) -> list[Column]:
     """Each only where the rows differ in it. A label that several cases share is left out."""
-    name = case_namer((row.values | {"host": ""} for row in rows), short=varies(rows, "case"))
+    name = case_namer(rows, short=varies(rows, "case"), with_host=False)
     columns = [text_column("host", "host")] if varies(rows, "host") else []
     if always_case or varies(rows, "case"):
-        columns.append(Column("case", lambda row: name(row.values), numeric=False))
+        columns.append(Column("case", name, numeric=False))
     return columns
 
 
@@ -82,7 +100,7 @@ def trial_records(analysed: Analysed) -> list[dict[str, Any]]:
     return [
         {"result": name, **record} if name else record
         for name, result in analysed.results.items()
-        for records in (_trial_records(result), *(part.trial_records(result) for part in result.parts))
+        for records in (_trial_records(result), *(row.trial_lines() for row in result.other_rows))
         for record in records
     ]
 
@@ -114,7 +132,7 @@ def _cell(value: Any) -> Any:
 
 
 def _trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
-    record = result.record
+    record, parts = result.record, parts_of(result.stored)
     known = {id(sample.trial): sample.figures for row in result.rows for sample in row.samples}
     for trial in result.trials:
         if not (workload := record.workloads.get(trial.workload_id)):
@@ -138,9 +156,9 @@ def _trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
         elif isinstance(payload, Imported):
             values |= payload.figures
         elif isinstance(payload, Generation):
-            values |= known.get(id(trial)) or figures_of(trial, result.parts)
+            values |= known.get(id(trial)) or figures_of(trial, parts)
             values["finish_reason"] = payload.outputs[0].finish_reason
             values |= {"cache": payload.cache, "clock": payload.clock, "streamed": payload.streamed}
         else:
-            values |= figures_of(trial, result.parts) | {"mode": None}
+            values |= figures_of(trial, parts) | {"mode": None}
         yield values

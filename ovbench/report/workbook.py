@@ -6,9 +6,10 @@ from typing import Any
 
 from xlsxwriter import Workbook
 
-from ovbench.analysis.metrics import metric_of
-from ovbench.analysis.names import Values
-from ovbench.report.contents import Report, provenance, reproduction
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.rows import Values
+from ovbench.report.contents import Report
+from ovbench.report.provenance import provenance, reproduction
 from ovbench.report.tables import columns_of, nested_as_text
 from ovbench.schema.text import printable
 
@@ -39,7 +40,7 @@ def workbook(report: Report, trials: Sequence[Values]) -> bytes:
     sheets: dict[str, Sequence[Values]] = {
         "Cases": [{k: v for k, v in row.items() if k != "rows"} for row in report.standing_rows],
         "Speed": [row.values for row in analysed.rows],
-        **{kind.capitalize(): rows for kind, rows in analysed.by_kind().items()},
+        **{kind.capitalize(): [row.values for row in rows] for kind, rows in analysed.by_kind().items()},
         "Findings": findings,
         "Trials": trials[:_MOST_ROWS],
     }

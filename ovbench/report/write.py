@@ -8,9 +8,11 @@ from pathlib import Path
 
 from ovbench.report.charts.bars import cases_chart
 from ovbench.report.charts.style import IMAGE_FORMATS, Chart, house_style
-from ovbench.report.contents import Report, caption
+from ovbench.report.contents import Report
 from ovbench.report.markdown import summary_markdown
 from ovbench.report.page import Picture, render_page
+from ovbench.report.provenance import caption
+from ovbench.report.statements import Rank
 from ovbench.report.tables import to_csv, trial_records
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.text import excerpt
@@ -81,17 +83,17 @@ def write_report(report: Report, out: Path, extras: Extras | None = None) -> lis
 
 def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
     """By file name, with None where this result has nothing for one. The conclusion's subject comes first."""
-    analysed, parts = report.analysed, report.analysed.parts[::-1]
-    answering = [part for part in parts if any(part.answer(report))]
+    analysed, parts = report.analysed, report.parts[::-1]
+    answering = [part for part in parts if Rank.ANSWER in {said.rank for said in part.statements(report)}]
     yield from (chart for part in answering for chart in part.charts(report))
-    timed = [row.values for row in analysed.rows if row.readings]
-    yield "cases", cases_chart(report.standings, caption(analysed, timed))
+    timed = [row for row in analysed.rows if row.readings]
+    yield "cases", cases_chart(report, caption(analysed, timed))
     yield from (chart for part in parts if part not in answering for chart in part.charts(report))
 
 
 def _write_tables(report: Report, files: ReportFiles, all_formats: bool) -> None:
     trials = trial_records(report.analysed)
-    files.write("summary.csv", to_csv(report.analysed.exported_rows))
+    files.write("summary.csv", to_csv(report.analysed.exported_values))
     if report.overview:
         files.write(OVERVIEW_CSV, to_csv(report.overview.records))
     else:

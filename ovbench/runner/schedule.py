@@ -8,8 +8,8 @@ import time
 from collections.abc import Callable, Collection, Sequence
 
 from ovbench.analysis.names import case_names
-from ovbench.analysis.rows import build_rows
-from ovbench.analysis.statistics import rounds_for_precision
+from ovbench.analysis.noise import rounds_for_precision
+from ovbench.analysis.speed_rows import build_rows
 from ovbench.devices import kind_of
 from ovbench.host.memory import available_bytes
 from ovbench.runner.pipeline import pipeline_for

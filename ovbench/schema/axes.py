@@ -28,8 +28,6 @@ class Axis:
     """In a sweep over several kinds of device, it is meant for the CPU."""
     read: Callable[[Case], Any] | None = None
     """Its value in a case, where that is neither a property nor the field of the same name."""
-    rare: bool = False
-    """Rows have the key only where it was set."""
 
     def value_in(self, case: Case) -> Any:
         if self.property:
@@ -117,13 +115,13 @@ CASE_AXES = (
     Axis("python", "{}"),
     Axis("compression", "{}", read=_compression),
     Axis("random_weights", ("", "random weights"), read=lambda case: case.model.has_random_weights),
-    Axis("group_size", _group_words, "Group size", "weights", read=_of_recipe("group_size"), rare=True),
-    Axis("ratio", "ratio {:g}", read=_of_recipe("ratio"), rare=True),
-    Axis("symmetric", ("asymmetric", "symmetric"), read=_of_recipe("symmetric"), rare=True),
-    Axis("draft_device", read=_of_guessing("draft_device"), rare=True),
-    Axis("assistant_confidence", read=_of_guessing("confidence"), rare=True),
-    Axis("lora_mode", read=_lora_mode, rare=True),
-    Axis("pooling", "{} pooling", rare=True),
+    Axis("group_size", _group_words, "Group size", "weights", read=_of_recipe("group_size")),
+    Axis("ratio", "ratio {:g}", read=_of_recipe("ratio")),
+    Axis("symmetric", ("asymmetric", "symmetric"), read=_of_recipe("symmetric")),
+    Axis("draft_device", read=_of_guessing("draft_device")),
+    Axis("assistant_confidence", read=_of_guessing("confidence")),
+    Axis("lora_mode", read=_lora_mode),
+    Axis("pooling", "{} pooling"),
 )
 # Each is applied as the field of Workload that has its key.
 WORKLOAD_AXES = (
@@ -132,7 +130,7 @@ WORKLOAD_AXES = (
     Axis("batch", title="Batch size"),
     Axis("beams"),
     Axis("json_schema", "as {}", "JSON Schema"),
-    Axis("image_size", "{} px", "Side of the picture", "pixels", rare=True),
+    Axis("image_size", "{} px", "Side of the picture", "pixels"),
 )
 AXES = {axis.key: axis for axis in (*CASE_AXES, *WORKLOAD_AXES)}
 NAMED_PROPERTIES = {axis.key: axis.property for axis in CASE_AXES if axis.property}
@@ -145,14 +143,13 @@ def case_traits(case: Case) -> Traits:
         value = axis.value_in(case)
         if isinstance(value, dict):
             traits |= value
-        elif value is not None or not axis.rare:
+        else:
             traits[axis.key] = value
     return traits
 
 
 def workload_traits(workload: Workload) -> Traits:
-    values = ((axis, getattr(workload, axis.key)) for axis in WORKLOAD_AXES)
-    return {axis.key: value for axis, value in values if value is not None or not axis.rare}
+    return {axis.key: getattr(workload, axis.key) for axis in WORKLOAD_AXES}
 
 
 def trait_word(trait: str, value: Scalar | None) -> str:

@@ -43,6 +43,8 @@ class Code:
     """With `cause`, for the manual. It is also the remedy of a finding that brings no better one."""
     bends_timings: bool = True
     """Whether a warning of this kind stands in the way of naming the fastest case."""
+    spoils_output: bool = False
+    """Whether a row with a warning of this kind has wrong output, which a gate lets no change bring."""
     check: str | None = None
     """The check of `doctor` that it fails."""
 

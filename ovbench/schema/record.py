@@ -160,7 +160,7 @@ class Stored:
         """Words for what it holds, by which the registry chooses the parts of its report."""
         record = self.record
         held = {
-            **{table: getattr(record, table) for table in ("workloads", "exams", "loads", "tuning")},
+            **{table: getattr(record, table) for table in ("workloads", "exams", "loads", "tuning", "fleet")},
             "duration": record.plan and record.plan.duration,
             "servers": any(case.model.format == "server" for case in record.cases.values()),
             "imported": any(trial.payload.kind == "imported" for trial in self.trials),

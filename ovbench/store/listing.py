@@ -1,23 +1,43 @@
 """The results that lie near the working directory, and the newest of them."""
 
 import os
+from collections import deque
 from collections.abc import Iterable
 from pathlib import Path
 
 from ovbench.schema.errors import InputError
 from ovbench.schema.record import RunRecord
-from ovbench.store.reader import RUN_FILE, read_record
+from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_record
 
 LATEST = "latest"
 USUAL_PLACES = (Path(), Path("results"))
 
 
+def result_folders(places: Iterable[Path], *, at_any_depth: bool = False) -> list[Path]:
+    """Find the result folders at or in these places, also behind links, and each only once."""
+    found = []
+    visited = set()
+    waiting = deque((place, 0) for place in places)
+    while waiting:
+        folder, depth = waiting.popleft()
+        is_new = folder.resolve() not in visited
+        visited.add(folder.resolve())
+        if is_new and any(os.path.lexists(folder / name) for name in (RUN_FILE, TRIALS_FILE)):
+            found.append(folder)
+        # A link may lead back up, so only a place that was asked for is entered again.
+        if depth == 0 or (at_any_depth and is_new):
+            waiting += [(inner, depth + 1) for inner in sorted(folder.glob("*/"))]
+    return found
+
+
 def find_results(places: Iterable[Path]) -> tuple[dict[Path, RunRecord], list[InputError]]:
     """The result folders at or directly in these places, oldest first; and why any cannot be read."""
     records, errors = {}, []
-    for path in (path for place in places for name in ("", "*/") for path in place.glob(name + RUN_FILE)):
+    for folder in result_folders(places):
+        if not os.path.lexists(folder / RUN_FILE):
+            continue
         try:
-            records[path.parent] = read_record(path)
+            records[folder] = read_record(folder / RUN_FILE)
         except InputError as error:
             errors.append(error)
     return dict(sorted(records.items(), key=lambda found: found[1].started_at)), errors

@@ -1,6 +1,6 @@
 import pytest
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.schema.description import Description
 from ovbench.schema.trial import Process
 from tests.builders import case, generation, output, stored, workload

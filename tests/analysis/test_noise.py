@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.schema.description import Description
 from ovbench.schema.trial import Contention, Memory, Process
 from ovbench.worker.watch import ContentionWatch, EnergyMeter, MemoryWatch

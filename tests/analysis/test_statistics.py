@@ -6,11 +6,14 @@ import random
 import pytest
 from scipy import stats
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.matching import matches_between, matches_within
-from ovbench.analysis.rows import build_rows
+from ovbench.analysis.noise import rounds_for_precision
+from ovbench.analysis.speed_rows import build_rows
 from ovbench.analysis.standings import standings_of
-from ovbench.analysis.statistics import Ratio, interval, rounds_for_precision, verdict_on
+from ovbench.analysis.statistics import interval
 from ovbench.features.compare.analysis import compare
 from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.report import notes
@@ -51,8 +54,7 @@ def compared_within(result, **criteria):
 
 
 def pooled(compared, key="decode_tok_s"):
-    comparisons = [one for outcome in compared.outcomes for one in outcome.comparisons]
-    return next(one for one in comparisons if one.metric == key and one.prompt_id is None)
+    return next(one for pair in compared.pairs for one in pair.pooled if one.metric.key == key)
 
 
 def is_consistent(count, tries, rate):
@@ -104,7 +106,7 @@ def test_identical_cases_are_called_different_once_in_20(paired):
             compared = compare([a, b], matches_between(a, b, ("a", "b")), Criteria(margin=0.001))
         assert pooled(compared).paired == paired
         alarms += pooled(compared).verdict in ("faster", "slower")
-        details = [one for one in compared.outcomes[0].comparisons if one.prompt_id]
+        details = compared.pairs[0].by_prompt
         detail_alarms += any(one.verdict in ("faster", "slower") for one in details)
     assert is_consistent(alarms, tries, 0.05)
     assert stats.binomtest(detail_alarms, tries, 0.05, alternative="greater").pvalue > 0.005
@@ -116,7 +118,7 @@ def test_pairing_finds_10_percent_under_noise_that_both_sides_share():
     results = [pooled(compared_within(run)) for run in runs]
     assert sum(one.verdict == "slower" for one in results) >= 36
     assert sum(one.low <= 1 / 1.1 <= one.high for one in results) >= 35
-    assert all(one.ratio == pytest.approx(one.b_value / one.a_value) for one in results)
+    assert all(one.ratio == pytest.approx(one.b / one.a) for one in results)
 
 
 def test_one_round_is_inconclusive_however_many_repeats_agree():
@@ -132,18 +134,16 @@ def test_one_round_is_inconclusive_however_many_repeats_agree():
     ("low", "high", "on_speed", "on_time"),
     [
         (1.01, 1.04, "same", "same"),
-        (0.96, 1.05, "same", "same"),
+        (0.96, 1.0499, "same", "same"),
         (0.99, 1.06, "inconclusive", "inconclusive"),
         (1.01, 1.20, "faster", "slower"),
         (0.50, 0.99, "slower", "faster"),
     ],
 )
 def test_verdicts(low, high, on_speed, on_time):
-    ratio = Ratio(1, math.sqrt(low * high), low, high, True, (5, 5))
-    assert (verdict_on(ratio, "decode_tok_s", 0.05), verdict_on(ratio, "ttft_ms", 0.05)) == (
-        on_speed,
-        on_time,
-    )
+    middle, reach = math.sqrt(low * high), math.log(high / low) / 2
+    verdicts = [Comparison(metric_of(key), 1, middle, reach).verdict for key in ("decode_tok_s", "ttft_ms")]
+    assert verdicts == [on_speed, on_time]
 
 
 @pytest.mark.parametrize(("slowness", "passed"), [(0.8, True), (1.0, True), (1.02, True), (1.1, False)])
@@ -181,7 +181,7 @@ def test_what_differed_between_two_folders_is_shown():
     host = HOST.model_copy(update={"name": "bench-2"})
     b = analyse(stored(entries, host, ENVIRONMENT.model_copy(update={"versions": {"openvino": "2027.0"}})))
     compared = compare([a, b], matches_between(a, b, ("A", "B")), Criteria())
-    (outcome,) = compared.outcomes
+    (outcome,) = compared.pairs
     assert outcome.differences == {"host": ("bench-1", "bench-2"), "openvino": ("2026.4.1", "2027.0")}
     assert outcome.output_changed
     messages = " ".join(
@@ -215,8 +215,8 @@ def test_trials_that_did_not_take_turns_are_not_paired_one_by_one():
         for label, steps in steps_ms.items()
         for repeat, step in enumerate(steps, start=1)
     ]
-    decode = [outcome.comparisons[0] for outcome in compared_within(stored(entries)).outcomes]
-    assert [(one.a_value, one.b_value) for one in decode] == [
+    decode = [outcome.comparisons[0] for outcome in compared_within(stored(entries)).pairs]
+    assert [(one.a, one.b) for one in decode] == [
         pytest.approx((100, 1000 / 12)),
         pytest.approx((100, 1000 / 11)),
     ]
@@ -230,7 +230,7 @@ def test_a_case_without_a_partner_is_named_and_fails_the_gate_where_b_lacks_it()
     for a, b, gate in ((both, one, (False, True)), (one, both, (True, False))):
         compared = compare([a, b], matches_between(a, b, ("A", "B")), Criteria(fail_slower="5%"))
         assert "no such case: b." in compared.findings[0].message
-        assert (len(compared.outcomes), compared.gate.passed, compared.gate.decided) == (1, *gate)
+        assert (len(compared.pairs), compared.gate.passed, compared.gate.decided) == (1, *gate)
 
 
 def test_a_failed_trial_fails_the_gate():
@@ -252,8 +252,8 @@ def test_a_warm_first_token_is_not_pooled_with_a_cold_one():
     ]
     compared = compared_within(stored(entries))
     ttft, decode = pooled(compared, "ttft_ms"), pooled(compared)
-    assert (ttft.a_value, ttft.ratio, len(decode.b_rows)) == pytest.approx((100, 2, 2))
-    assert notes(compared.outcomes[0])[-1].endswith(": TTFT ms of p1 in eos mode.")
+    assert (ttft.a, ttft.ratio, len(decode.pairs)) == pytest.approx((100, 2, 2))
+    assert notes(compared.pairs[0])[-1].endswith(": TTFT ms of p1 in eos mode.")
 
 
 @pytest.mark.parametrize(("modes", "ratio"), [(("fixed", "eos"), 1), (("eos",), 0.5)])
@@ -269,7 +269,7 @@ def test_answers_of_unlike_length_count_only_where_none_was_forced(modes, ratio)
     )
     a, b = standings_of(analyse(result))
     figures = b.figure("decode_tok_s") / a.figure("decode_tok_s")
-    ratios = pooled(compared_within(result)).ratio, b.speed_ups["decode_tok_s"].times, figures
+    ratios = pooled(compared_within(result)).ratio, b.comparisons["decode_tok_s"].speed_up, figures
     assert ratios == pytest.approx([ratio] * 3)
 
 
@@ -283,10 +283,13 @@ def test_what_a_server_does_not_tell_is_no_difference():
         )
 
     def differences(a, b):
-        return compare([a, b], matches_between(a, b, ("A", "B")), Criteria()).outcomes[0].differences
+        return compare([a, b], matches_between(a, b, ("A", "B")), Criteria()).pairs[0].differences
 
     local = analyse(stored([(case(threads=2), workload(), generation())]))
-    assert differences(local, served("1")) == {"device": ("CPU", "server")}
+    assert differences(local, served("1")) == {
+        "engine": ("OpenVINO GenAI", "vllm"),
+        "model source": ("org/m", "http://127.0.0.1:8080"),
+    }
     assert differences(served("1"), served("2")) == {"server version": ("1", "2")}
 
 
@@ -294,12 +297,15 @@ def test_a_probe_is_no_difference_between_hosts():
     limits = Limits(device="CPU", bandwidth_gb_s=1, float_gflop_s=1, quantized_gflop_s=1, measured_at="2026")
     hosts = HOST, HOST.model_copy(update={"limits": (limits,)})
     a, b = (analyse(stored([(case(), workload(), generation())], host)) for host in hosts)
-    assert compare([a, b], matches_between(a, b, ("A", "B")), Criteria()).outcomes[0].differences == {}
+    assert compare([a, b], matches_between(a, b, ("A", "B")), Criteria()).pairs[0].differences == {}
 
 
 def test_hosts_are_named_and_too_few_rounds_are_told_once():
     compared = compared_within(on_hosts({name: [(case(), workload(), generation())] for name in "xyz"}))
-    assert [(one.a, one.b) for one in compared.outcomes] == [("m on x", "m on y"), ("m on x", "m on z")]
+    assert [(one.match.a.name, one.match.b.name) for one in compared.pairs] == [
+        ("m on x", "m on y"),
+        ("m on x", "m on z"),
+    ]
     (few,) = (finding for finding in compared.findings if finding.code == "too-few-rounds")
     assert few.message.startswith("m on x and m on y, like 1 more pair, share 1 complete round.")
 

@@ -1,8 +1,10 @@
 """What --fail-slower has to fail, each for its own reason, and what it has to pass."""
 
+import re
+
 import pytest
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.analysis.matching import matches_between, matches_within
 from ovbench.features.compare.analysis import compare
 from ovbench.features.compare.gate import Criteria
@@ -39,14 +41,15 @@ def gate_of(request):
 
 def test_a_prompt_that_b_lacks(gate_of):
     (reason,) = gate_of(FOUR, {"p1": {}}).gate.reasons
-    assert reason == 'B lacks or could not run what A ran: "p2" (fixed), "p3" (fixed), "p4" (fixed).'
+    prompts = '"p2" (fixed), "p3" (fixed), "p4" (fixed)'
+    assert reason == f"There is no figure of B for {prompts}: it lacks or could not run what A ran."
     assert gate_of({"p1": {}}, FOUR).gate.passed
 
 
 def test_one_token_gives_no_decode_figure(gate_of):
     one_token = {"p1": {"ids": (5,)}}
     (reason,) = gate_of({"p1": {}}, one_token).gate.reasons
-    assert reason == 'B has no decode speed where A has one: "p1" (it gave one token).'
+    assert reason == 'There is no decode speed of B for "p1" (it gave one token): A has one.'
     assert gate_of(one_token, one_token).gate.passed
 
 
@@ -56,13 +59,16 @@ def test_one_token_gives_no_decode_figure(gate_of):
 )
 def test_one_prompt_that_is_surely_slower_among_faster_ones(gate_of, faster, slower, figure):
     (reason,) = gate_of(FOUR, dict.fromkeys(FOUR, faster) | {"p3": slower}).gate.reasons
-    assert reason.startswith(f'B is surely slower in {figure} on "p3" in fixed mode (')
+    assert re.fullmatch(
+        f'The {figure} of B measured .* worse for "p3" in fixed mode, .* is "slower".', reason
+    )
 
 
 def test_a_pooled_estimate_past_the_limit_needs_no_interval(gate_of):
     compared = gate_of({"p1": {"tok_s": 86}}, {"p1": {"tok_s": 10}}, rounds=1, noise=0)
     assert compared.gate.reasons == (
-        "B is slower in decode speed over all prompts (86.0 to 10.0 tokens/s, -88.4%).",
+        "The decode speed of B measured 88.4% worse over all prompts, which is past the limit. "
+        'That is 0.12 times as fast (no interval), and the verdict is "inconclusive".',
     )
 
 
@@ -78,8 +84,9 @@ def test_require_decided_needs_a_limit():
 
 
 def test_a_prompts_name_stays_text_in_the_gates_line(gate_of):
-    first_line = comparison_markdown(gate_of({"p1": {}, "<b>*": {}}, {"p1": {}})).splitlines()[0]
-    assert r"\<b\>\*" in first_line
+    _, reason, *rest = comparison_markdown(gate_of({"p1": {}, "<b>*": {}}, {"p1": {}})).split("\n\n")
+    assert r"\<b\>\*" in reason
+    assert "<b>" not in "".join(rest)
 
 
 def test_a_run_that_is_compared_with_itself_is_told_so():

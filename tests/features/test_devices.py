@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.features.devices.run import with_limits
 from ovbench.models.gguf.model import read_gguf
 from ovbench.models.inspect import inspect_ir

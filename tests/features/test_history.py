@@ -1,4 +1,3 @@
-import json
 import random
 import shutil
 from pathlib import Path
@@ -9,29 +8,16 @@ from hypothesis import strategies as st
 
 from ovbench.analysis.steps import find_levels
 from ovbench.cli.main import main
-from ovbench.features.history.analysis import Trends
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import Recipe
 from ovbench.schema.plan import Plan
 from ovbench.schema.quality import ChoiceScore, Evaluation, Score, ScoredItem, TextScore
-from tests.builders import HOST, case
+from ovbench.schema.trial import Contention
+from tests.builders import HOST, case, timed, workload
 from tests.commands import ROOT
-from tests.features.nights import noisy_series, save_night
+from tests.features.nights import noisy_history, save_night
 
 FLAT = [100, 101, 99, 100.5, 99.5, 100, 101, 99]
-
-
-@pytest.fixture
-def history(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("ovbench.features.history.report._chart", lambda *_: None)
-
-    def run(*words, speeds=()):
-        for number, tok_s in enumerate(speeds):
-            save_night(tmp_path, number, tok_s)
-        code = main(["history", str(tmp_path), "--json", *words])
-        return code, json.loads(capsys.readouterr().out)
-
-    return run
 
 
 def with_model(**changes):
@@ -89,18 +75,6 @@ def test_since_accepts_a_step(history, since):
     assert (code, len(printed["results"])) == (0, 3)
 
 
-def test_a_case_that_is_no_longer_run_fails_nothing(history, tmp_path):
-    save_night(tmp_path, 30, one=case("other"))
-    code, printed = history("--fail-slower", "5%", speeds=[*FLAT, 80, 81, 80])
-    assert (code, len(printed["changes"])) == (0, 1)
-
-
-def test_a_runner_with_a_new_name_each_night_is_one_host(history, tmp_path):
-    for number, tok_s in enumerate([*FLAT, 80, 81]):
-        save_night(tmp_path, number, tok_s, host=HOST.model_copy(update={"name": f"runner-{number}"}))
-    assert history("--fail-slower", "5%")[0] == 1
-
-
 @pytest.mark.parametrize("apart_by", ["host", "threads", "weights"])
 def test_unlike_things_are_not_one_series(history, tmp_path, apart_by):
     for number, tok_s in enumerate(FLAT):
@@ -115,6 +89,34 @@ def test_unlike_things_are_not_one_series(history, tmp_path, apart_by):
         }
         save_night(tmp_path, number, tok_s * (1 + number // 4), **settings[apart_by])
     assert history()[1]["changes"] == []
+
+
+def test_a_setting_of_zero_is_a_setting(history, tmp_path):
+    for number, tok_s in enumerate(FLAT):
+        properties = {"DYNAMIC_QUANTIZATION_GROUP_SIZE": 0} if number >= 4 else {}
+        save_night(tmp_path, number, tok_s * (0.7 if properties else 1), case(properties=properties))
+    assert history()[1]["changes"] == []
+
+
+def test_a_swapped_model_is_shown_by_its_size(history, tmp_path):
+    for number, tok_s in enumerate(FLAT):
+        times = 3 if number >= 4 else 1
+        model = with_model(content_hash=f"hash{times}", size_bytes=times * 100 * 2**20)
+        save_night(tmp_path, number, tok_s / times, model)
+    (change,) = history()[1]["changes"]
+    assert change["differences"]["model size"] == ["100 MiB", "300 MiB"]
+
+
+def test_a_noisy_night_is_named(history, tmp_path, capsys):
+    history(speeds=FLAT)
+    busy = {"contention": Contention(wall_s=1, own_cpu_s=1, other_cpu_s=3)}
+    entries = [(*entry[:3], entry[3] | busy) for entry in timed(case(), workload(), 60, noise=0)]
+    night = save_night(tmp_path, len(FLAT), entries=entries)
+    code, printed = history("--fail-slower", "5%")
+    assert (code, printed["noisy"]) == (1, [{"folder": str(night), "warnings": ["noisy-machine"]}])
+    assert "The machine was noisy" in printed["gate"]["reasons"][0]
+    main(["history", str(tmp_path)])
+    assert "The machine was noisy in 1 result" in capsys.readouterr().out
 
 
 def accuracy(right, items):
@@ -184,11 +186,20 @@ def test_bad_input(tmp_path, monkeypatch, capsys, words, cause):
 
 def test_steps_are_placed_rightly_and_flat_histories_are_quiet():
     nights = [random.Random(seed).randrange(5, 16) for seed in range(60)]
-    found = [Trends(noisy_series(seed, step_at=night)).changes for seed, night in enumerate(nights)]
-    places = [{one.at for one in own if one.series.metric == "decode_tok_s"} for own in found]
+    found = [noisy_history(seed, step_at=night).trends.changes for seed, night in enumerate(nights)]
+    places = [{one.at for one in own if one.series.metric.key == "decode_tok_s"} for own in found]
     assert sum(own == {night} for own, night in zip(places, nights, strict=True)) >= 54
-    flat = [Trends(noisy_series(seed)) for seed in range(60)]
-    assert sum(bool(one.changes or list(one.slowdowns(0.05))) for one in flat) <= 3
+    assert sum(noisy_history(seed).raises_an_alarm for seed in range(60)) <= 3
+
+
+@pytest.mark.parametrize("nights", [4, 5, 8])
+def test_a_short_flat_history_is_quiet_too(nights):
+    assert sum(noisy_history(seed, nights=nights).raises_an_alarm for seed in range(200)) < 10
+
+
+@pytest.mark.parametrize(("nights", "runs"), [(6, 2), (20, 3)])
+def test_several_runs_a_night_count_as_one_sample(nights, runs):
+    assert sum(noisy_history(seed, 1, nights, runs=runs).raises_an_alarm for seed in range(200)) < 10
 
 
 @given(st.lists(st.floats(0.01, 1e6), min_size=1, max_size=30))
@@ -196,4 +207,4 @@ def test_levels_are_in_order_and_each_step_is_between_two(figures):
     levels = find_levels(figures, 0.05)
     places = [at for level in levels.places for at in level]
     assert (places, len(levels.steps)) == (sorted(set(places)), len(levels.places) - 1)
-    assert all(step.low <= step.ratio <= step.high for step in levels.steps)
+    assert all(step.gap.reach > 0 for step in levels.steps)

@@ -2,11 +2,12 @@
 
 import pytest
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.analysis.matching import matches_between
 from ovbench.features.compare.analysis import compare
 from ovbench.features.compare.gate import Criteria
-from ovbench.features.history.series import History
+from ovbench.features.history.results import History
+from ovbench.features.history.series import series_of, tracks_of
 from ovbench.report.contents import Report
 from ovbench.schema.case import Media, Prompt, Workload
 from ovbench.schema.description import Description
@@ -14,7 +15,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
 from ovbench.schema.trial import Process, Retrieval, Transcription
 from tests.builders import case, generation, stored
-from tests.features.nights import save_night
+from tests.features.nights import FIRST_NIGHT, save_night
 
 PAYLOADS = {
     "speech": Transcription(calls_ms=(900,), audio_s=10, text="Hello", step_times_ms=(250, 260)),
@@ -35,7 +36,9 @@ def entry(kind, name, content="same"):
         "speech": Workload(prompt=prompt, audio=media, transcript=f"Hello {name}"),
         "reranking": Workload(prompt=prompt, documents=(content,)),
         "vision": Workload(prompt=prompt.model_copy(update={"images": (media,)})),
-        "text": Workload(prompt=prompt.model_copy(update={"json_schema": content}), json_schema=name),
+        "text": Workload(
+            prompt=prompt.model_copy(update={"json_schema": f'{{"title": "{content}"}}'}), json_schema=name
+        ),
     }
     return case_of(kind), asked[kind], PAYLOADS[kind]
 
@@ -70,8 +73,9 @@ def test_history_follows_an_input_through_its_names(tmp_path, kind):
     for night, names in enumerate([["monday"], ["tuesday", "twin"], ["wednesday"]]):
         save_night(tmp_path, night, entries=[entry(kind, name) for name in names])
     metric = "latency_ms" if kind in ("speech", "reranking") else "ttft_ms"
-    series = [one for one in History(tmp_path, None, Progress()).series() if one.metric == metric]
-    assert {one.workload: len(one.points) for one in series} == {"wednesday": 3, "twin": 1}
+    history = History(sorted(tmp_path.iterdir()), FIRST_NIGHT, Progress())
+    series = [one for one in series_of(tracks_of(history), history.workloads) if one.metric.key == metric]
+    assert {one.workload: len(one.measurements) for one in series} == {"wednesday": 3, "twin": 1}
 
 
 @pytest.mark.parametrize(("kind", "output"), [("speech", "first token"), ("reranking", "first result")])

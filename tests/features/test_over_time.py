@@ -1,6 +1,7 @@
 """--duration, --cooldown and cold starts."""
 
 import json
+import random
 import subprocess
 import sys
 import time
@@ -10,7 +11,7 @@ from itertools import pairwise
 import psutil
 import pytest
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.report.contents import Report
 from ovbench.report.write import charts_for
 from ovbench.runner.run import RunRequest, execute
@@ -89,6 +90,22 @@ def test_only_a_lasting_fall_is_a_slowdown(speeds, ratio, at_s):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells temperatures")
+def test_a_slow_start_hides_no_later_slowdown():
+    analysed = sustained([60] * 3 + [100] * 17 + [70] * 20)
+    assert Report(analysed).conclusion[0].startswith("m slowed after 40 s of 80 s, and ended at")
+    assert analysed.rows[0]["sustained_ratio"] == pytest.approx(0.7, abs=0.02)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_a_run_that_ended_slower_is_never_said_to_have_held_its_speed(seed):
+    chance = random.Random(seed)
+    levels = [chance.choice([60, 70, 100]) for _ in range(8)]
+    analysed = sustained([level * chance.lognormvariate(0, 0.1) for level in levels for _ in range(3)])
+    has_held = "no lasting slowdown" in Report(analysed).conclusion[0]
+    row = analysed.rows[0]
+    assert has_held == (row["slowdown_at_s"] is None and row["sustained_ratio"] >= 0.95)
+
+
 def test_the_hottest_core_is_read_from_sysfs(tmp_path, monkeypatch):
     # psutil would take an underscore in the path for that of a sensor's file.
     monkeypatch.chdir(tmp_path)

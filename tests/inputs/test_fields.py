@@ -99,7 +99,7 @@ def test_a_system_prompt_is_used_under_its_other_names(tmp_path, name):
 
 
 def test_empty_fields_and_what_the_prompt_holds_already_change_nothing(tmp_path):
-    text = "The ferry is late. Is it a boat or a bus?"
+    text = "The ferry is late. Is it (a) a boat, or (b) a bus?"
     record = {
         "question_id": "7",
         "prompt": text,

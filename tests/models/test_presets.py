@@ -13,6 +13,7 @@ from ovbench.models.ir import read_ir
 from ovbench.models.recipe import MANIFEST, Manifest, as_options
 from ovbench.models.resolve import locate
 from ovbench.runner.dry_run import forecast
+from ovbench.runner.run import RunRequest
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Recipe
 from ovbench.schema.plan import parse_plan
@@ -49,7 +50,7 @@ def optimum_cli_int4(source, out):
 )
 def test_symmetric_reaches_each_format_that_has_it(unexported, scripted_runtime, values, expected):
     plan = parse_plan({"models": unexported, "symmetric": True, **values})
-    cases = forecast(plan, scripted_runtime).cases
+    cases = forecast(RunRequest(plan, runtime=scripted_runtime)).cases
     assert [(case["weights"], case.get("symmetric")) for case in cases] == expected
 
 
@@ -67,7 +68,7 @@ def test_symmetric_reaches_each_format_that_has_it(unexported, scripted_runtime,
 def test_a_preset_takes_no_other_choice(unexported, scripted_runtime, values, message):
     values = {"models": unexported, "weights": "int4", "compression": "preset"} | values
     with pytest.raises(InputError, match=message):
-        forecast(parse_plan(values), scripted_runtime)
+        forecast(RunRequest(parse_plan(values), runtime=scripted_runtime))
 
 
 def test_an_applied_preset_asks_for_the_same_export(unexported):

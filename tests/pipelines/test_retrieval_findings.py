@@ -2,8 +2,8 @@
 
 import pytest
 
-from ovbench.analysis.analysed import analyse
-from ovbench.report.charts.heat import described_chart
+from ovbench.analysis.analyse import analyse
+from ovbench.report.charts.described import described_chart
 from ovbench.schema.trial import Retrieval
 from tests.builders import case, stored, workload
 

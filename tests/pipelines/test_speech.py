@@ -8,7 +8,7 @@ import pytest
 import soundfile
 from scipy.signal import resample_poly
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.inputs.media import describe_media, media_bytes
 from ovbench.models.resolve import locate
 from ovbench.pipelines.speech.languages import CODES_BY_NAME

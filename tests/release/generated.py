@@ -6,7 +6,8 @@ from collections import defaultdict
 from pathlib import Path
 
 from ovbench import registry
-from ovbench.analysis.metrics import PROCESS_METRICS, trial_metrics
+from ovbench.analysis.catalogue import trial_metrics
+from ovbench.analysis.metrics import PROCESS_METRICS
 from tests.release.commands import commands, option_groups
 from tests.release.surface import all_codes
 

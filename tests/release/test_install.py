@@ -25,6 +25,7 @@ EXTRAS = PROJECT["optional-dependencies"]
 PIP_INSTALL = ("python", "-m", "pip", "install", "--no-compile", "--constraint", ROOT / "constraints.txt")
 # Each is pinned by, or has to suit, a library that we declare.
 BROUGHT_ALONG = {
+    "datasets",
     "openvino",
     "openvino-tokenizers",
     "pydantic-core",

@@ -7,10 +7,11 @@ from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.colors import to_rgba
 
 from ovbench import InputError
-from ovbench.analysis.analysed import analyse, analyse_together
+from ovbench.analysis.analyse import analyse
+from ovbench.analysis.merging import analyse_together
 from ovbench.features.load.charts import load_chart
 from ovbench.features.quality.charts import pareto_front
-from ovbench.report.charts.heat import described_chart
+from ovbench.report.charts.described import described_chart
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
 from ovbench.report.write import charts_for
@@ -254,10 +255,11 @@ def test_only_a_chart_that_needs_more_fonts_gets_them(monkeypatch):
 
 def test_a_limit_that_is_off_the_scale_is_not_in_the_legend():
     rows = analyse(under_load()).of_kind("load")
-    legends = [
-        texts(load_chart([row | {"slo": {"ttft_ms": ms}} for row in rows], "").figure.legends[0])
-        for ms in (200, 9000)
-    ]
+    legends = []
+    for ms in (200, 9000):
+        for row in rows:
+            row.values["slo"] = {"ttft_ms": ms}
+        legends.append(texts(load_chart(rows, "").figure.legends[0]))
     assert ["limit of the SLO" in legend for legend in legends] == [True, False]
 
 

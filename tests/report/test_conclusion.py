@@ -3,7 +3,7 @@
 import pytest
 
 from ovbench import InputError
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.report.contents import Report
 from ovbench.schema.load import Load, LoadTest, Request
 from ovbench.schema.trial import Contention, Failure

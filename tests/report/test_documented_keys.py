@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.analysis.matching import matches_within
 from ovbench.features.compare.analysis import compare
 from ovbench.features.compare.gate import Criteria
@@ -34,7 +34,7 @@ def undocumented(keys, *pages):
     ids=["speed", "quality", "load"],
 )
 def test_the_keys_of_a_row(result, pages):
-    assert undocumented(analyse(result).exported_rows[0], "metrics", *pages) == []
+    assert undocumented(analyse(result).exported_values[0], "metrics", *pages) == []
 
 
 def test_the_keys_of_a_report():

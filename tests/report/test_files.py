@@ -11,7 +11,7 @@ import pytest
 from matplotlib.image import imread
 
 import ovbench
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.cli.main import main
 from ovbench.report.contents import Report
 from ovbench.report.markdown import summary_markdown

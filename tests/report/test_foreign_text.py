@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from matplotlib.text import Text
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.cli.main import main
 from ovbench.report.charts.style import house_style, labels
 from ovbench.report.contents import Report

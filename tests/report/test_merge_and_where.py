@@ -5,7 +5,8 @@ import shutil
 import pytest
 
 import ovbench
-from ovbench.analysis.analysed import analyse, analyse_together
+from ovbench.analysis.analyse import analyse
+from ovbench.analysis.merging import analyse_together
 from ovbench.analysis.selection import select
 from ovbench.report.contents import Report
 from ovbench.report.tables import trial_records

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import ovbench
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.cli.main import main
 from ovbench.cli.show import show_table
 from ovbench.report.contents import Report

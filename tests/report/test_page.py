@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 from ovbench import read_results
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.report.contents import Report
 from ovbench.report.page import render_page
 from ovbench.schema.finding import Finding

@@ -4,8 +4,9 @@ import shutil
 
 import pytest
 
-from ovbench.analysis.analysed import analyse, analyse_together
+from ovbench.analysis.analyse import analyse
 from ovbench.analysis.matching import matches_between
+from ovbench.analysis.merging import analyse_together
 from ovbench.features.compare.analysis import compare
 from ovbench.features.compare.gate import Criteria
 from ovbench.models.inspect import inspect_ir
@@ -62,7 +63,7 @@ def test_where_labels_tell_them_apart_the_table_says_what_differs():
 
 def differences(ones, others):
     runs = [analyse(result(*cases)) for cases in (ones, others)]
-    outcomes = compare(runs, matches_between(*runs, ("A", "B")), Criteria()).outcomes
+    outcomes = compare(runs, matches_between(*runs, ("A", "B")), Criteria()).pairs
     return [{key: pair for key, pair in one.differences.items() if key != "model files"} for one in outcomes]
 
 
@@ -84,5 +85,5 @@ def test_another_tool_s_export_tells_its_own_recipe(tiny_hf, tmp_path):
     foreign = shutil.copytree(ours, tmp_path / "ir", ignore=shutil.ignore_patterns(MANIFEST))
     model = inspect_ir(foreign, "ir")
     assert model.recipe is None
-    told = recipe.model_dump(exclude={"calibration"}) | {"compression": "plain"}
+    told = recipe.model_dump(exclude={"calibration", "preset", "protected"}) | {"compression": "plain"}
     assert case_traits(Case(label="m", model=model)).items() >= told.items()

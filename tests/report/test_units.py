@@ -6,9 +6,9 @@ import re
 import openpyxl
 import pytest
 
-from ovbench.analysis.analysed import analyse
-from ovbench.analysis.metrics import metric_of
-from ovbench.report.charts.heat import described_chart
+from ovbench.analysis.analyse import analyse
+from ovbench.analysis.catalogue import metric_of
+from ovbench.report.charts.described import described_chart
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
 from ovbench.report.workbook import workbook
@@ -41,7 +41,7 @@ def true_unit(key):
 
 @pytest.mark.parametrize("result", [sweep(), quality(with_speed=True), under_load()], ids=[*"123"])
 def test_every_key_has_its_unit(result):
-    keys = {key for row in analyse(result).exported_rows for key in row}
+    keys = {key for row in analyse(result).exported_values for key in row}
     assert {key: metric_of(key).unit for key in keys} == {key: true_unit(key) for key in keys}
 
 

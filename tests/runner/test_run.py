@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import ovbench
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
 from tests.builders import case, generation, stored, workload

@@ -12,6 +12,7 @@ from dataclasses import replace
 import psutil
 import pytest
 
+from ovbench.analysis.comparison import ran_side_by_side
 from ovbench.analysis.matching import matches_within
 from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.run import compare_sides
@@ -94,7 +95,8 @@ def test_resume_takes_in_a_model_that_could_not_be_made(run_scripted, scripted_i
     assert [(row["label"], row["trials"]) for row in results.rows] == [("late", 6), ("model", 6)]
     assert results.ok
     assert "case-failed" not in [finding["code"] for finding in results.findings]
-    assert [match.paired for match in matches_within(analysis_of(results), None)] == [False]
+    (match,) = matches_within(analysis_of(results), None)
+    assert not ran_side_by_side(match.a.first, match.b.first)
     with pytest.raises(OvbenchError, match=r"cannot go on.*the download broke off"):
         run_without_it(resume=True)
 
@@ -272,14 +274,14 @@ def test_compare_alternates_single_trials_where_memory_allows(
     compared, folder = compare_sides(
         [str(scripted_ir)], values, Criteria(fail_slower="5%"), tmp_path / "c", runtime=scripted_runtime
     )
-    decode, ttft = compared.outcomes[0].comparisons[:2]
+    decode, ttft = compared.pairs[0].pooled
     assert (decode.ratio, decode.verdict, ttft.ratio, ttft.verdict) == (
         pytest.approx(0.8),
         "slower",
         1,
         "same",
     )
-    assert (decode.paired, decode.a_rounds, compared.gate.passed) == (True, 3, False)
+    assert (decode.paired, decode.rounds, compared.gate.passed) == (True, (3, 3), False)
     repeats = [trial["repeat"] for trial in measured(folder)[:8]]
     assert repeats == ([1, 1, 2, 2, 3, 3, 4, 4] if fits else [1, 2, 3, 4] * 2)
     assert "Gate FAILED" in (folder / "comparison.md").read_text()
@@ -290,8 +292,14 @@ def test_compare_fills_its_budget(scripted_runtime, scripted_ir, tmp_path, clock
     compared, _ = compare_sides(
         [str(scripted_ir)] * 2, values, Criteria(), tmp_path / "c", runtime=scripted_runtime
     )
-    decode = compared.outcomes[0].comparisons[0]
-    assert (decode.a, decode.b, decode.verdict, decode.a_rounds) == ("A", "B", "same", 120 // 20)
+    (pair,) = compared.pairs
+    decode = pair.pooled[0]
+    assert (pair.match.a.name, pair.match.b.name, decode.verdict, decode.rounds[0]) == (
+        "A",
+        "B",
+        "same",
+        120 // 20,
+    )
 
 
 @pytest.fixture

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from ovbench.host.privacy import is_credential, without_home
-from ovbench.report.contents import reproduction
+from ovbench.report.provenance import reproduction
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import shell_line
 from ovbench.store.reader import read_store

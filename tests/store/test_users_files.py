@@ -17,7 +17,7 @@ from ovbench.store.report_files import DERIVED_NAMES, ReportFiles
 from ovbench.store.writer import claim_folder
 from tests.builders import case, generation, save, stored, workload
 
-EXAMPLE = Path(__file__).parents[2] / "results" / "example"
+RELEASED_REPORT = Path(__file__).with_name("released_report")
 
 
 def contents(folder):
@@ -172,9 +172,8 @@ def test_our_own_files_are_known_and_a_users_chart_is_not(tmp_path, proof):
 
 
 def test_a_released_report_is_known_file_by_file(tmp_path):
-    folder = shutil.copytree(EXAMPLE, tmp_path / "example")
-    without_hidden_files(folder)
-    derived = {name.as_posix() for name in contents(folder)} - {"run.json", "trials.jsonl"}
+    folder = shutil.copytree(RELEASED_REPORT, tmp_path / "report")
+    derived = {name.as_posix() for name in contents(folder)}
     assert {"overview.csv", "plots/cases.png"} < derived
     files = ReportFiles(folder)
     for name in derived:

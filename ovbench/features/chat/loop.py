@@ -7,8 +7,9 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 
-from ovbench.analysis.metrics import metric_of
-from ovbench.analysis.rows import SpeedRow, build_rows
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.rows import SpeedRow
+from ovbench.analysis.speed_rows import build_rows
 from ovbench.cli.console import print_text
 from ovbench.cli.show import show_findings, show_paragraph, show_table
 from ovbench.features.chat.run import Chat

@@ -4,7 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from ovbench.analysis.rows import SpeedRow, build_rows
+from ovbench.analysis.rows import SpeedRow
+from ovbench.analysis.speed_rows import build_rows
 from ovbench.pipelines.text.run import WARM_UP_TOKENS
 from ovbench.pipelines.text.workloads import expand_workloads, opening_messages
 from ovbench.runner.expand import Expansion

@@ -27,9 +27,9 @@ class VerdictOptions:
     baseline: Annotated[str | None, Parameter(metavar="LABEL")] = None
     "Within one result: the label, case or setting that the others are compared with (default: the first)."
     margin: Annotated[str | None, Parameter(metavar="P%")] = None
-    "A difference that is surely smaller is `same` (default 5%)."
+    "A difference that is surely smaller is `same` (default 5%, or a smaller --fail-slower)."
     fail_slower: Annotated[str | None, Parameter(metavar="P%")] = None
-    "Exit with 1 if B is slower by more than this, or lacks something that A measured."
+    "Exit with 1 if B is slower by more than this, lacks something that A measured, or gives wrong output."
     require_decided: bool = False
     "Also exit with 1 if the data cannot rule such a slowdown out."
 
@@ -61,6 +61,7 @@ def compare(
     markdown
         Print Markdown, as for a pull request.
     """
+    from ovbench.analysis.findings import CASE_FAILED
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.cli.options import command_line
     from ovbench.features.compare.gate import Criteria
@@ -81,5 +82,5 @@ def compare(
         print_text(comparison_markdown(compared).rstrip())
     else:
         show_comparison(compared, folder)
-    failed = any(finding.code == "case-failed" for finding in compared.findings)
+    failed = CASE_FAILED.among(compared.findings)
     return 1 if failed or (compared.gate and not compared.gate.passed) else 0

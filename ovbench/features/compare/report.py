@@ -4,146 +4,169 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ovbench.analysis.metrics import metric_of
+from ovbench.analysis.comparison import Comparison
+from ovbench.analysis.differences import differences_in_words
+from ovbench.analysis.row_names import in_mode
 from ovbench.cli.console import print_text
-from ovbench.cli.show import show_findings, show_paragraph, show_table
-from ovbench.features.compare.analysis import Compared, ComparedPair
-from ovbench.features.compare.gate import Comparison
+from ovbench.cli.show import show_findings, show_gate, show_paragraph, show_table
+from ovbench.features.compare.analysis import Compared
+from ovbench.features.compare.pairs import ComparedPair
 from ovbench.report.markdown import escape, markdown_findings, markdown_table
-from ovbench.report.tables import Table
+from ovbench.report.tables import Table, short_heading
 from ovbench.schema.text import counted, listed
 
-_SHORT_NAMES = {"decode_tok_s": "decode tok/s", "ttft_ms": "TTFT ms", "latency_ms": "latency ms"}
+_WIDEST_SHOWN = 20
 
 
 def show_comparison(compared: Compared, folder: Path | None) -> None:
-    for outcome in compared.outcomes:
-        print_text(f"\n{_heading(outcome)}", style="bold")
-        if outcome.comparisons:
-            for table in filter(None, (_pooled_table(outcome), _detail_table(outcome))):
+    for pair in compared.pairs:
+        print_text(f"\n{_heading(pair)}", style="bold")
+        if pair.comparisons:
+            for table in filter(None, (_pooled_table(pair), _prompt_table(pair))):
                 show_table(table, stack_headings=False)
-        show_paragraph("\n".join(["", *notes(outcome)]))
+        show_paragraph("\n".join(["", *notes(pair)]))
     show_paragraph(_method(compared), style="dim")
     show_findings(compared.findings)
-    if line := _gate_line(compared):
-        show_paragraph(f"\n{line}", style="bold")
+    if compared.gate:
+        show_gate(compared.gate)
     if folder:
         print_text(f"\nResults: {folder}\nReport:  {folder / 'report.html'}")
 
 
 def comparison_markdown(compared: Compared) -> str:
-    blocks = [f"**{escape(line)}**" for line in [_gate_line(compared)] if line]
-    for outcome in compared.outcomes:
-        blocks += [
-            f"### {escape(_heading(outcome))}",
-            markdown_table(_pooled_table(outcome)),
-            *map(escape, notes(outcome)),
-        ]
-        if details := _detail_table(outcome):
-            blocks += ["<details><summary>By prompt</summary>", markdown_table(details), "</details>"]
-    return (
-        "\n\n".join(filter(None, [*blocks, _method(compared), markdown_findings(compared.findings)])) + "\n"
-    )
+    blocks = []
+    if gate := compared.gate:
+        blocks.append(f"**{escape(gate.heading)}**")
+        blocks += map(escape, [*gate.reasons, *gate.coverage])
+    for pair in compared.pairs:
+        blocks.append(f"### {escape(_heading(pair))}")
+        blocks.append(markdown_table(_pooled_table(pair)))
+        blocks += map(escape, notes(pair))
+        if table := _prompt_table(pair):
+            blocks += ["<details><summary>By prompt</summary>", markdown_table(table), "</details>"]
+    blocks += [_method(compared), markdown_findings(compared.findings)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
 
 
 def comparison_json(compared: Compared, folder: Path | None = None) -> dict[str, Any]:
+    comparisons = []
+    for pair in compared.pairs:
+        comparisons += [_comparison_json(pair, whole, is_pooled=True) for whole in pair.pooled]
+        comparisons += [_comparison_json(pair, single, is_pooled=False) for single in pair.by_prompt]
     return {
         "results": folder and str(folder),
         "rows": [row.values for row in compared.rows],
         "findings": [finding.model_dump(mode="json") for finding in compared.findings],
-        "comparisons": [
-            one.model_dump(mode="json") for outcome in compared.outcomes for one in outcome.comparisons
-        ],
-        "pairs": [
-            {"a": each.a, "b": each.b, "differences": each.differences, "output_changed": each.output_changed}
-            for each in compared.outcomes
-        ],
-        "margin": compared.criteria.margin,
-        "gate": compared.gate and compared.gate.model_dump(),
+        "comparisons": comparisons,
+        "pairs": [_pair_json(pair) for pair in compared.pairs],
+        "margin": compared.criteria.same_within,
+        "gate": compared.gate and compared.gate.model_dump(mode="json"),
     }
 
 
-def notes(outcome: ComparedPair) -> list[str]:
-    if outcome.output_changed is None and not outcome.comparisons:
+def notes(pair: ComparedPair) -> list[str]:
+    if pair.output_changed is None and not pair.comparisons:
         return ["Nothing was finished on both sides."]
-    changes = "; ".join(f"{what}: {a} to {b}" for what, (a, b) in outcome.differences.items())
-    output = {True: "changed", False: "identical", None: "not compared"}[outcome.output_changed]
-    pooled = {(one.metric, key) for one in outcome.comparisons if one.prompt_id is None for key in one.b_rows}
-    apart = dict.fromkeys(
-        f"{_SHORT_NAMES[one.metric]} of {one.workload} in {one.mode} mode"
-        for one in outcome.comparisons
-        if (one.metric, one.b_rows[0]) not in pooled
-    )
-    lines = [f"Differences from A to B: {changes or 'none that is known'}.", f"Output: {output}."]
+    changes = differences_in_words(pair.differences) or "none that is known"
+    output = {True: "changed", False: "identical", None: "not compared"}[pair.output_changed]
+    lines = [f"Differences from A to B: {changes}.", f"Output: {output}."]
+    pooled = {(whole.metric.key, b) for whole in pair.pooled for _, b in whole.pairs}
+    apart = []
+    for single in pair.by_prompt:
+        key, row = single.metric.key, single.pairs[0][1]
+        if (key, row) not in pooled:
+            apart.append(f"{short_heading(key)} of {row['workload']}{in_mode(row['mode'])}")
     if apart:
         lines.append(f"Not pooled, for a warm cache or answers of unlike length: {listed(apart, 2)}.")
     return lines
 
 
-def _heading(outcome: ComparedPair) -> str:
-    return f"B = {outcome.b}  against  A = {outcome.a}"
+def _pair_json(pair: ComparedPair) -> dict[str, Any]:
+    return {
+        "a": pair.match.a.name,
+        "b": pair.match.b.name,
+        "differences": pair.differences,
+        "output_changed": pair.output_changed,
+    }
 
 
-def _pooled_table(outcome: ComparedPair) -> Table:
-    return _table([one for one in outcome.comparisons if one.prompt_id is None], with_prompts=False)
+def _comparison_json(pair: ComparedPair, comparison: Comparison, *, is_pooled: bool) -> dict[str, Any]:
+    row = comparison.pairs[0][1]
+    a_rounds, b_rounds = comparison.rounds
+    return {
+        "a": pair.match.a.name,
+        "b": pair.match.b.name,
+        "a_rows": [a.id for a, _ in comparison.pairs],
+        "b_rows": [b.id for _, b in comparison.pairs],
+        "metric": comparison.metric.key,
+        **{key: None if is_pooled else row[key] for key in ("prompt_id", "workload", "mode")},
+        "a_value": comparison.a,
+        "b_value": comparison.b,
+        "ratio": comparison.ratio,
+        "low": comparison.low,
+        "high": comparison.high,
+        "speedup": comparison.speed_up,
+        "speedup_low": comparison.speed_up_low,
+        "speedup_high": comparison.speed_up_high,
+        "confidence": comparison.confidence,
+        "verdict": comparison.verdict,
+        "paired": comparison.paired,
+        "a_rounds": a_rounds,
+        "b_rounds": b_rounds,
+    }
 
 
-def _detail_table(outcome: ComparedPair) -> Table | None:
-    details = [one for one in outcome.comparisons if one.prompt_id is not None]
-    return _table(details, with_prompts=True) if 2 * len(details) > len(outcome.comparisons) else None
+def _heading(pair: ComparedPair) -> str:
+    return f"B = {pair.match.b.name}  against  A = {pair.match.a.name}"
 
 
 def _method(compared: Compared) -> str:
-    with_interval = (one for outcome in compared.outcomes for one in outcome.comparisons if one.low)
-    if not (first := next(with_interval, None)):
+    wholes = [whole for pair in compared.pairs for whole in pair.pooled if whole.reach is not None]
+    if not wholes:
         return ""
-    rounds = (
-        counted(first.a_rounds, "paired round")
-        if first.paired
-        else f"{first.a_rounds} and {counted(first.b_rounds, 'round')}"
-    )
+    a_rounds, b_rounds = wholes[0].rounds
+    if wholes[0].paired:
+        rounds = counted(a_rounds, "paired round")
+    else:
+        rounds = f"{a_rounds} and {counted(b_rounds, 'round')}"
+    if all(pair.match.is_of_our_processes for pair in compared.pairs):
+        rounds += " of fresh processes"
     return (
-        f"From {rounds} of fresh processes. The verdict is on B; same means surely within "
-        f"{100 * compared.criteria.margin:g}%. Pooled intervals are {100 * first.confidence:.4g}%; "
-        "those of single prompts are widened for their number."
+        f"From {rounds}. Speed-up: how many times as fast B is. Same means surely within "
+        f"{100 * compared.criteria.same_within:g}%. Intervals are widened for their number."
     )
 
 
-def _gate_line(compared: Compared) -> str | None:
-    if not (gate := compared.gate):
-        return None
-    limit = f"{100 * gate.fail_slower:g}%"
-    if not gate.passed:
-        return f"Gate FAILED, at a limit of {limit}. {' '.join(gate.reasons)}"
-    if gate.decided:
-        return f"Gate passed: not more than {limit} slower."
-    return f"Gate passed, but undecided: the data can neither show nor rule out a slowdown of {limit}."
+def _pooled_table(pair: ComparedPair) -> Table:
+    return _table(pair.pooled, with_prompts=False)
+
+
+def _prompt_table(pair: ComparedPair) -> Table | None:
+    return _table(pair.by_prompt, with_prompts=True) if len(pair.by_prompt) > len(pair.pooled) else None
 
 
 def _table(comparisons: Sequence[Comparison], *, with_prompts: bool) -> Table:
-    leading = ["prompt", "mode", "metric"] if with_prompts else ["all prompts"]
+    """All comparisons of one table have the same confidence."""
     # A mean over prompts of unlike length is no time that anyone waited.
-    with_figures = all(len(one.b_rows) == 1 for one in comparisons)
-    figures = [*["A", "B"] * with_figures, "B/A", "interval"]
-    cells = [
-        [
-            *([str(one.workload), one.mode or "-"] if with_prompts else []),
-            _SHORT_NAMES[one.metric],
-            *(metric_of(one.metric).show(value) for value in (one.a_value, one.b_value) if with_figures),
-            f"{one.ratio:.3f}",
-            _interval(one),
-            one.verdict,
-        ]
-        for one in comparisons
-    ]
-    return Table(
-        [*leading, *figures, "verdict"],
-        [*[False] * len(leading), *[True] * len(figures), False],
-        cells,
-    )
+    with_figures = all(len(comparison.pairs) == 1 for comparison in comparisons)
+    cells = []
+    for comparison in comparisons:
+        metric, row = comparison.metric, comparison.pairs[0][1]
+        line = [row["workload"], row["mode"] or "-"] if with_prompts else []
+        line.append(short_heading(metric.key))
+        if with_figures:
+            line += [metric.show(comparison.a), metric.show(comparison.b)]
+        line += [f"{comparison.speed_up:.3f}x", _interval(comparison), comparison.verdict]
+        cells.append(line)
+    words = ["prompt", "mode", "metric"] if with_prompts else ["all prompts"]
+    figures = ["A", "B"] if with_figures else []
+    figures += ["speed-up", f"{comparisons[0].confidence_in_words} interval" if comparisons else "interval"]
+    numeric = [False] * len(words) + [True] * len(figures) + [False]
+    return Table([*words, *figures, "verdict"], numeric, cells)
 
 
-def _interval(one: Comparison) -> str:
-    if one.low is None or one.high is None:
+def _interval(comparison: Comparison) -> str:
+    low, high = comparison.speed_up_low, comparison.speed_up_high
+    if low is None or high is None:
         return "-"
-    return f"{one.low:.3f} to {one.high:.3f}" if one.high < 20 * one.low else "very wide"
+    return f"{low:.3f} to {high:.3f}" if high < _WIDEST_SHOWN * low else "very wide"

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.metrics import Metric
-from ovbench.analysis.names import Values
-from ovbench.analysis.rows import SpeedRow, varies
-from ovbench.part import Part
-from ovbench.report.contents import Report, Section
+from ovbench.analysis.rows import SpeedRow, Values, varies
+from ovbench.report.part import Part, Section
+from ovbench.report.subject import Subject
 from ovbench.report.tables import Table, host_and_case_columns, make_table, metric_column, text_column
 from ovbench.schema.machine import Limits
 from ovbench.schema.model import Footprint
@@ -88,9 +87,9 @@ def _row_values(row: SpeedRow) -> Values:
     return values | {"null_reasons": reasons}
 
 
-def _sections(report: Report) -> Iterator[Section]:
-    rows = report.analysed.rows
-    if limited := [row for row in rows if row.samples and row.host.limits and not row.is_served]:
+def _sections(subject: Subject) -> Iterator[Section]:
+    rows = subject.analysed.rows
+    if limited := [row for row in rows if row.samples and row.host.limits and row.runs_in_worker]:
         yield Section("Distance from the limit", [_table(limited, rows)], _legend(limited))
 
 

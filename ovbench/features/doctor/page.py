@@ -9,8 +9,8 @@ from ovbench.features.doctor.run import Diagnosis, Fixed
 from ovbench.host.files import write_atomically
 from ovbench.host.machine import describe_environment, describe_host
 from ovbench.host.privacy import without_home
-from ovbench.report.contents import machine_in_words
 from ovbench.report.page import is_page, page_templates
+from ovbench.report.provenance import machine_in_words
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import printable, shell_line
 from ovbench.store.writer import disk_errors, timestamp

@@ -175,7 +175,7 @@ def for_a_result(request: DoctorRequest, progress: Progress) -> DoctorRequest:
         request,
         model=case.model.source,
         prompts=(*request.prompts, *prompts.values()),
-        device=request.device or (None if looped[0].is_served else case.device),
+        device=request.device or (case.device if looped[0].runs_in_worker else None),
         recipe=request.recipe or case.model.recipe,
     )
 

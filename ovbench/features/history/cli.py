@@ -7,15 +7,15 @@ from cyclopts import Parameter
 
 from ovbench.schema.errors import InputError
 
-_MOST_SHOWN = 10
-
 
 def history(
-    folder: Annotated[Path, Parameter(name="DIR")],
+    folder: Annotated[Path | None, Parameter(name="DIR")] = None,
     /,
     *,
     fail_slower: Annotated[str | None, Parameter(metavar="P%")] = None,
+    require_decided: bool = False,
     since: Annotated[str | None, Parameter(metavar="RESULT|DATE")] = None,
+    retire: Annotated[list[str] | None, Parameter(metavar="NAME")] = None,
     out: Annotated[Path | None, Parameter(metavar="DIR")] = None,
     json: bool = False,
 ) -> int:
@@ -24,64 +24,67 @@ def history(
     Parameters
     ----------
     folder
-        Every result under it is read, at any depth.
+        Every result under it is read, at any depth (default: those that `ovbench list` shows).
     fail_slower
-        Exit with 1 if the newest results are slower than earlier ones by more than this.
+        Exit with 1 if the newest results are slower by more than this, failed, or give wrong output.
+    require_decided
+        Also exit with 1 if the data cannot rule such a slowdown out, as in a history that is too short.
     since
         Leave out earlier results, which accepts a known step.
+    retire
+        A case as the gate names it, or a label, model or host, that is no longer run. Repeatable.
     out
         The folder for history.html (default: DIR).
     json
         Print one JSON object, and nothing else, on stdout.
     """
-    from ovbench.cli.console import print_json, print_text, progress_display
-    from ovbench.cli.show import show_paragraph, show_table
+    from ovbench.analysis.gate import Gate, GateOptions
+    from ovbench.cli.console import print_json, progress_display
     from ovbench.features.history import report
-    from ovbench.features.history.analysis import Gate, Trends
-    from ovbench.features.history.series import SPEEDS, History
+    from ovbench.features.history.analysis import Trends
+    from ovbench.features.history.gate import judge, tracks_called
+    from ovbench.features.history.results import History, start_of
+    from ovbench.features.history.series import series_of, tracks_of
     from ovbench.schema.plan import parse_settings
+    from ovbench.store.listing import USUAL_PLACES, result_folders
 
-    limit, page = (
-        parse_settings(Gate, {"fail_slower": fail_slower}).fail_slower,
-        (out or folder) / report.PAGE,
-    )
+    options = parse_settings(GateOptions, {"fail_slower": fail_slower, "require_decided": require_decided})
+    if retire and not options.fail_slower:
+        raise InputError("--retire is a setting of the gate.", "Add --fail-slower 5%.")
+    home = folder or Path()
+    page = (out or home) / report.PAGE
     report.check_place(page)
+    folders = result_folders([folder], at_any_depth=True) if folder else result_folders(USUAL_PLACES)
     with progress_display() as progress:
-        found = History(folder, since, progress)
-        for reason in found.passed_over.values():
-            progress.note(f"passed over: {reason}")
+        found = History(folders, start_of(since, home), progress)
+        tracks = tracks_of(found)
+        for result in found.unreadable:
+            progress.note(f"passed over: {result.reason}")
+        # It is no error, since the results of a retired case may have been cleared away.
+        retired = {name: tracks_called(name, tracks) for name in retire or ()}
+        for name, called in retired.items():
+            if not called:
+                progress.note(f'--retire: no case, label, model or host is called "{name}".')
     if not found.results:
-        raise InputError(
-            f"there is no result under {folder}{f' since {since}' if since else ''}.",
-            "Give the folder that holds the results of `ovbench run`"
-            + (", or an earlier --since." if since else "."),
+        raise _no_results(folder, since)
+    trends = Trends(series_of(tracks, found.workloads))
+    decision = None
+    if options.fail_slower:
+        gate = Gate(options.fail_slower, require_decided=options.require_decided)
+        decision = judge(
+            gate, found, tracks, trends, {track for called in retired.values() for track in called}
         )
-    trends = Trends(found.series())
-    slowdowns = list(trends.slowdowns(limit)) if limit else None
-    failures = list(map(report.slowdown_in_words, slowdowns or ()))
-    report.write_page(page, found, trends, failures)
+    report.write_page(page, found, trends, decision)
     if json:
-        print_json(report.as_json(found, trends, slowdowns) | {"page": str(page)})
-        return int(bool(failures))
-    show_paragraph(report.summary(found, trends), style="bold")
-    events = list(report.events(trends))
-    if len(events) > _MOST_SHOWN:
-        print_text("The newest are below, and the page has all.")
-    for heading, differences, table in events[-_MOST_SHOWN:]:
-        print_text(f"\n{heading}", style="bold")
-        show_paragraph(differences)
-        show_table(table, stack_headings=False)
-    if limit and not slowdowns:
-        judged = sum(
-            len(one.points) >= report.FEWEST_RESULTS for one in trends.series if one.metric in SPEEDS
-        )
-        print_text(
-            f"\nGate passed. {judged:,} series of speed had enough results to be judged.", style="bold"
-        )
-    if slowdowns:
-        print_text(f"\nSlower by more than {fail_slower}:", style="bold red")
-        for failure in failures[:_MOST_SHOWN]:
-            show_paragraph(failure, indent=2)
-        print_text(f"To accept that: {report.accepting(slowdowns)}")
-    print_text(f"\nPage: {page}")
-    return int(bool(failures))
+        print_json(report.as_json(found, trends, decision) | {"page": str(page)})
+    else:
+        report.show_history(found, trends, decision, page)
+    return 1 if decision and not decision.passed else 0
+
+
+def _no_results(folder: Path | None, since: str | None) -> InputError:
+    place = f"under {folder}" if folder else "in this folder or in results/"
+    fix = "Give the folder that holds the results of `ovbench run`"
+    if since:
+        return InputError(f"there is no result {place} since {since}.", f"{fix}, or an earlier --since.")
+    return InputError(f"there is no result {place}.", f"{fix}.")

@@ -7,9 +7,15 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from ovbench.analysis.metrics import metric_of
-from ovbench.features.history.analysis import Change, Slowdown, Trends, loss
-from ovbench.features.history.series import METRICS, History, Series
+from ovbench.analysis.differences import differences_in_words
+from ovbench.analysis.gate import Decision
+from ovbench.analysis.metrics import Metric
+from ovbench.cli.console import print_text
+from ovbench.cli.show import show_gate, show_paragraph, show_table
+from ovbench.features.history.analysis import Change, Trends
+from ovbench.features.history.missing import standing_faults
+from ovbench.features.history.results import History, Measurement
+from ovbench.features.history.series import FEWEST_RESULTS, Series, Track, tracks_of
 from ovbench.host.files import write_atomically
 from ovbench.host.privacy import without_home
 from ovbench.report.charts.style import MOST_SERIES, Chart, house_style
@@ -17,95 +23,101 @@ from ovbench.report.charts.timeline import Trace, timeline_chart
 from ovbench.report.page import Picture, is_page, page_templates
 from ovbench.report.tables import Table
 from ovbench.schema.errors import InputError
-from ovbench.schema.text import counted, printable, shell_line
+from ovbench.schema.text import counted, listed, printable, shell_line
 from ovbench.store.writer import disk_errors
 
 PAGE = "history.html"
-FEWEST_RESULTS = 4
+_MOST_SHOWN = 10
+
+
+def show_history(history: History, trends: Trends, decision: Decision | None, page: Path) -> None:
+    show_paragraph(summary(history, trends), style="bold")
+    if noise := noise_in_words(history):
+        show_paragraph(noise)
+    all_events = list(events(trends))
+    if len(all_events) > _MOST_SHOWN:
+        print_text("The newest are below, and the page has all.")
+    for heading, differences, table in all_events[-_MOST_SHOWN:]:
+        print_text(f"\n{heading}", style="bold")
+        show_paragraph(differences)
+        show_table(table, stack_headings=False)
+    if decision:
+        show_gate(decision)
+        if not decision.passed and (decision.decided or not decision.judged):
+            print_text(way_out(history, trends, decision))
+    print_text(f"\nPage: {page}")
 
 
 def summary(history: History, trends: Trends) -> str:
-    first, last = (f"{pick(history.results.values()):%Y-%m-%d}" for pick in (min, max))
-    span = f"{counted(len(history.results), 'result')} " + (
-        f"of {last}" if first == last else f"from {first} to {last}"
-    )
-    if all(len(one.points) < FEWEST_RESULTS for one in trends.series):
-        return f"{span}. A step shows only once {FEWEST_RESULTS} of them share a host, label and settings."
+    first = f"{min(history.results.values()):%Y-%m-%d}"
+    last = f"{max(history.results.values()):%Y-%m-%d}"
+    days = f"of {last}" if first == last else f"from {first} to {last}"
+    span = f"{counted(len(history.results), 'result')} {days}"
+    if all(len(series.measurements) < FEWEST_RESULTS for series in trends.series):
+        return f"{span}. A step shows only once {FEWEST_RESULTS} of them share a machine, model and settings."
     if not trends.changes:
         return f"{span}: no lasting step."
-    worse = sum(loss(change.series, change.step.ratio) > 0 for change in trends.changes)
+    worse = sum(change.comparison.loss > 0 for change in trends.changes)
     return f"{span}: {counted(len(trends.changes), 'lasting step')}, {worse:,} for the worse."
 
 
+def noise_in_words(history: History) -> str:
+    if not (noisy := _noisy_results(history)):
+        return ""
+    codes = ", ".join(dict.fromkeys(code for codes in noisy.values() for code in codes))
+    newest_first = listed(map(str, reversed(noisy)))
+    return f"The machine was noisy in {counted(len(noisy), 'result')} ({codes}): {newest_first}."
+
+
 def events(trends: Trends) -> Iterator[tuple[str, str, Table]]:
-    """For each case and result with steps: a heading, what differed, and the steps."""
-    grouped: dict[tuple[Path, str, str], list[Change]] = defaultdict(list)
+    """For each case and result with steps, yield a heading, what differed, and the steps."""
+    grouped: dict[Measurement, list[Change]] = defaultdict(list)
     for change in trends.changes:
-        grouped[change.first.folder, change.series.host, change.series.case].append(change)
-    for (folder, host, case), own in grouped.items():
-        differences = (f"{what}: {then} to {now}" for what, (then, now) in own[0].differences.items())
-        cells = [
-            [
-                metric_of(one.series.metric).title,
-                _work(one.series),
-                f"{one.step.ratio - 1:+.1%}",
-                f"{one.step.low - 1:+.1%} to {one.step.high - 1:+.1%}",
-                "worse" if loss(one.series, one.step.ratio) > 0 else "better",
-            ]
-            for one in own
+        grouped[change.first].append(change)
+    for first, changes in grouped.items():
+        heading = f"{changes[0].series.track.name}, from {first.folder} ({first.time:%Y-%m-%d %H:%M} UTC)"
+        differences = differences_in_words(changes[0].differences) or "nothing that is recorded differs"
+        headings = [
+            "figure",
+            "workload",
+            "change",
+            f"{changes[0].comparison.confidence_in_words} interval",
+            "",
         ]
-        yield (
-            f"{case} on {host}, from {folder} ({own[0].first.time:%Y-%m-%d %H:%M} UTC)",
-            f"Against the result before: {'; '.join(differences) or 'nothing that is recorded differs'}.",
-            Table(
-                ["figure", "workload", "change", "95% interval", ""], [False, False, True, True, False], cells
-            ),
+        table = Table(
+            headings, [False, False, True, True, False], [_step_cells(change) for change in changes]
         )
+        yield heading, f"Against the result before: {differences}.", table
 
 
-def slowdown_in_words(one: Slowdown) -> str:
-    series = one.series
-    when = (
-        f"since {one.first.folder}" if one.is_lasting else f"in the newest result alone, {one.first.folder}"
+def way_out(history: History, trends: Trends, decision: Decision) -> str:
+    """Say how to go on after a failure."""
+    results = list(map(str, history.results))
+    if decision.failures and len(decision.failures) == len(decision.reasons):
+        # From the newest step on, the history is flat.
+        firsts = {failure["first_result"] for failure in decision.failures}
+        firsts.update(str(change.first.folder) for change in trends.changes)
+        results = [folder for folder in results if folder in firsts]
+    elif history.unreadable or any(any(standing_faults(track)) for track in tracks_of(history)):
+        return "After a failed, unfinished or damaged result: run its command again, or move it away."
+    elif not decision.decided:
+        return "A series needs four results. A model whose path changes needs a label: nightly=builds/1042"
+    return (
+        f"To accept that: {shell_line(['--since', results[-1]])}\n"
+        "For a case or a host that you no longer run: --retire NAME"
     )
-    what = f"{metric_of(series.metric).title} of {series.case} on {series.host} ({_work(series)})"
-    return f"{what} is {loss(series, one.ratio):.1%} worse {when}."
 
 
-def accepting(slowdowns: Sequence[Slowdown]) -> str:
-    return shell_line(["--since", str(max(slowdowns, key=lambda one: one.first.time).first.folder)])
-
-
-def as_json(history: History, trends: Trends, slowdowns: Sequence[Slowdown] | None) -> dict[str, Any]:
-    def whose(series: Series) -> dict[str, str | None]:
-        return {key: getattr(series, key) for key in ("metric", "host", "case", "workload", "mode")}
-
-    changes = [
-        {
-            **whose(one.series),
-            **{key: getattr(one.step, key) for key in ("ratio", "low", "high")},
-            "first_result": str(one.first.folder),
-            "started_at": one.first.time.isoformat(timespec="milliseconds"),
-            "differences": one.differences,
-        }
-        for one in trends.changes
-    ]
-    failures = [
-        {
-            **whose(one.series),
-            "ratio": one.ratio,
-            "first_result": str(one.first.folder),
-            "lasting": one.is_lasting,
-        }
-        for one in slowdowns or ()
-    ]
+def as_json(history: History, trends: Trends, decision: Decision | None) -> dict[str, Any]:
+    noisy = _noisy_results(history)
     return {
         "results": list(map(str, history.results)),
         "passed_over": [
-            {"folder": str(folder), "reason": why} for folder, why in history.passed_over.items()
+            {"folder": str(result.folder), "reason": result.reason} for result in history.unreadable
         ],
-        "changes": changes,
-        "gate": None if slowdowns is None else {"passed": not failures, "failures": failures},
+        "noisy": [{"folder": str(folder), "warnings": codes} for folder, codes in noisy.items()],
+        "changes": [_change_json(change) for change in trends.changes],
+        "gate": decision and decision.model_dump(mode="json"),
     }
 
 
@@ -114,15 +126,13 @@ def check_place(page: Path) -> None:
         raise InputError(f"{page} would be written over.", "Choose another --out, or move that away.")
 
 
-def write_page(page: Path, history: History, trends: Trends, failures: Sequence[str]) -> None:
-    by_case: dict[tuple[str, str], list[Series]] = defaultdict(list)
+def write_page(page: Path, history: History, trends: Trends, decision: Decision | None) -> None:
     # The cases with a step come first.
-    for change in reversed(trends.changes):
-        by_case[change.series.host, change.series.case] = []
+    by_track: dict[Track, list[Series]] = {change.series.track: [] for change in reversed(trends.changes)}
     for series in trends.series:
-        by_case[series.host, series.case].append(series)
+        by_track.setdefault(series.track, []).append(series)
     with house_style():
-        charts = (_chart(own, trends.changes) for own in list(by_case.values())[:MOST_SERIES])
+        charts = [_chart(of_track, trends) for of_track in list(by_track.values())[:MOST_SERIES]]
         pictures = [Picture(chart.title, chart.render("png")) for chart in charts if chart]
     template = files("ovbench.features.history").joinpath("page.html").read_text(encoding="utf-8")
     text = (
@@ -130,11 +140,12 @@ def write_page(page: Path, history: History, trends: Trends, failures: Sequence[
         .from_string(template)
         .render(
             summary=summary(history, trends),
-            failures=failures,
+            noise=noise_in_words(history),
+            gate=decision,
             events=list(events(trends))[::-1],
             pictures=pictures,
-            cases=len(by_case),
-            passed_over=history.passed_over.values(),
+            cases=len(by_track),
+            passed_over=[result.reason for result in history.unreadable],
         )
     )
     with disk_errors(page):
@@ -142,19 +153,52 @@ def write_page(page: Path, history: History, trends: Trends, failures: Sequence[
         write_atomically(page, printable(without_home(text)))
 
 
+def _noisy_results(history: History) -> dict[Path, list[str]]:
+    noisy: dict[Path, list[str]] = {}
+    for measurement in history.measurements:
+        if measurement.noise:
+            noisy[measurement.folder] = sorted({*noisy.get(measurement.folder, ()), *measurement.noise})
+    return noisy
+
+
+def _step_cells(change: Change) -> list[str]:
+    step = change.comparison
+    assert step.low
+    assert step.high
+    return [
+        step.metric.title,
+        _work(change.series),
+        f"{step.ratio - 1:+.1%}",
+        f"{step.low - 1:+.1%} to {step.high - 1:+.1%}",
+        "worse" if step.loss > 0 else "better",
+    ]
+
+
+def _change_json(change: Change) -> dict[str, Any]:
+    return {
+        **change.series.keys,
+        "ratio": change.comparison.ratio,
+        "low": change.comparison.low,
+        "high": change.comparison.high,
+        "first_result": str(change.first.folder),
+        "started_at": change.first.time.isoformat(timespec="milliseconds"),
+        "differences": change.differences,
+    }
+
+
 def _work(series: Series) -> str:
     return ", ".join(filter(None, (series.workload, series.mode))) or "all"
 
 
-def _chart(own: Sequence[Series], changes: Sequence[Change]) -> Chart | None:
-    def trace(series: Series) -> Trace:
-        steps = [change.first.time for change in changes if change.series is series]
-        return Trace(names.index(_work(series)), [(of.time, value) for of, value in series.points], steps)
-
-    own = sorted(own, key=lambda series: series.workload is None)
-    names = list(dict.fromkeys(map(_work, own)))
-    panels = [(metric_of(key), [trace(one) for one in own if one.metric == key]) for key in METRICS]
+def _chart(of_track: Sequence[Series], trends: Trends) -> Chart | None:
+    ordered = sorted(of_track, key=lambda series: series.workload is None)
+    names = list(dict.fromkeys(map(_work, ordered)))
+    panels: dict[Metric, list[Trace]] = defaultdict(list)
+    for series in ordered:
+        times = [measurement.time for measurement in series.measurements]
+        steps = [change.first.time for change in trends.changes_of[series]]
+        points = list(zip(times, series.values, strict=True))
+        panels[series.metric].append(Trace(names.index(_work(series)), points, steps))
     legend = ["the whole case" if name == "all" else name for name in names]
-    return timeline_chart(
-        f"{own[0].case} on {own[0].host}", ["Each point is one result."], legend, panels, "UTC"
-    )
+    title = ordered[0].track.name
+    return timeline_chart(title, ["Each point is one result."], legend, list(panels.items()), "UTC")

@@ -3,10 +3,10 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from ovbench.analysis.metrics import speed_metrics
-from ovbench.analysis.names import Values
-from ovbench.analysis.rows import SpeedRow, group_rows, naming
-from ovbench.part import Part
+from ovbench.analysis.catalogue import speed_metrics
+from ovbench.analysis.part import AnalysisPart
+from ovbench.analysis.row_names import naming
+from ovbench.analysis.rows import SpeedRow, Values, group_rows
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.trial import Imported
 
@@ -106,7 +106,7 @@ def _row_values(row: SpeedRow) -> Values:
     return {"null_reasons": reasons, **payloads[0].row_values}
 
 
-PART = Part(
+PART = AnalysisPart(
     figures=lambda trial: dict(trial.payload.figures) if isinstance(trial.payload, Imported) else {},
     row_values=_row_values,
     findings=imported_findings,

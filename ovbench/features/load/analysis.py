@@ -1,41 +1,53 @@
-"""From trials to load rows: one for each host, Case and level of load."""
+"""From trials to load rows: one for each host, case and level of load."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, TypeVar
+from itertools import zip_longest
 
-from ovbench.analysis.names import Values, case_names
-from ovbench.features.load.figures import level_figures
-from ovbench.schema.axes import case_traits
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.names import case_names
+from ovbench.analysis.rows import Row, Values
+from ovbench.analysis.settings import case_settings, identity_values
+from ovbench.features.load.figures import latencies_ms, level_figures
+from ovbench.schema.axes import Traits, workload_traits
 from ovbench.schema.base import content_id
-from ovbench.schema.case import Case, Workload
+from ovbench.schema.case import Workload
 from ovbench.schema.description import Description
 from ovbench.schema.load import KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, Arrival, Load, LoadTest, Request
-from ovbench.schema.machine import Host
 from ovbench.schema.record import Stored
 from ovbench.schema.text import counted
-from ovbench.schema.trial import Failure, Process, Trial
+from ovbench.schema.trial import Failure, Trial
 
-RowT = TypeVar("RowT", Values, "Level")
+# These settings lead, in the order that summary.csv has for them.
+_FIRST_SETTINGS = (
+    *("label", "model", "device", "weights", "server", "server_version", "served_model", "server_slots"),
+    *("execution_device", "threads", "kv_precision", "prefix_cache", "draft_model", "prompt_lookup"),
+    *("assistant_tokens", KV_CACHE_TOKENS, MAX_BATCHED_TOKENS, "properties"),
+)
+KEYS = (
+    *("curve", "level", "concurrency", "server_slots", MAX_BATCHED_TOKENS, "slo", "meets_slo", "overloaded"),
+    *(
+        "requests",
+        "completed",
+        "failed",
+        "dropped",
+        "mean_in_flight",
+        "too_few_samples",
+        "highest_within_slo",
+    ),
+    *("client_lag_p99_ms", "send_delay_p99_ms", "connect_p99_ms", "counts_estimated", "steps_estimated"),
+)
+_IN_EACH_LINE = ("host", "case", "label", "device", "mode", "max_new_tokens", "concurrency", "rate", "speed")
+_OF_A_REQUEST = {"outcome", "error", "due_ms", "sent_ms", "input_tokens", "output_tokens", "cache"}
 
 
-@dataclass(frozen=True, eq=False)
-class Level:
-    """The trials of one case at one level of load. Its `values` are the row."""
+@dataclass(eq=False, kw_only=True)
+class LoadRow(Row):
+    """The row of one level of load."""
 
-    id: str
-    host: Host
-    case: Case
-    case_name: str
     load: Load
     workloads: Sequence[Workload]
-    trials: Sequence[Trial]
-    process: Process | None
-
-    def __getitem__(self, key: str) -> Any:
-        return self.values[key]
 
     @property
     def tests(self) -> list[LoadTest]:
@@ -44,10 +56,6 @@ class Level:
     @property
     def failures(self) -> list[Failure]:
         return [trial.payload for trial in self.trials if isinstance(trial.payload, Failure)]
-
-    @property
-    def is_served(self) -> bool:
-        return self.case.model.format == "server"
 
     def requests(self, *outcomes: str) -> list[Request]:
         return [request for test in self.tests for request in test.requests if request.outcome in outcomes]
@@ -60,44 +68,28 @@ class Level:
             (asked, got) for asked, got in pairs if got.outcome == "completed" and not got.counts_estimated
         ]
 
-    @cached_property
-    def values(self) -> Values:
-        load, first, trial = self.load, self.workloads[0], self.trials[0]
-        completed = self.requests("completed")
-        caches = {request.cache for request in completed}
-        has_one_length = not load.trace and len({workload.max_new_tokens for workload in self.workloads}) == 1
-        return {
-            "id": self.id,
-            "kind": "load",
-            "source": "ovbench",
-            "host": self.host.name,
-            "case": self.case_name,
-            "workload": first.prompt.id if load.trace else _traffic_name(self.workloads),
-            "curve": content_id(trial.host_id, trial.case_id, load.workload_ids, load.slo, not load.rate),
-            "level": level_name(load),
-            "concurrency": load.concurrency,
-            "rate": load.rate,
-            "speed": load.speed,
-            **_settings(self),
-            "prompt_id": first.prompt.id if len(self.workloads) == 1 else None,
-            "mode": first.mode,
-            "max_new_tokens": first.max_new_tokens if has_one_length else None,
-            "depth": first.depth,
-            "slo": load.slo.model_dump(exclude_none=True) if load.slo else None,
-            "trials": len(self.tests),
-            "failed_trials": len(self.trials) - len(self.tests),
-            **level_figures(load, self.tests),
-            **_resources(self),
-            "clock": self.tests[0].clock if self.tests else None,
-            "length_forced_by": self.tests[0].length_forced_by if self.tests else None,
-            "cache": "warm" if "warm" in caches else "cold" if caches == {"cold"} else None,
-            "counts_estimated": any(request.counts_estimated for request in completed),
-            "steps_estimated": any(
-                each.steps_estimated and each.first_token_time != "marked" for each in completed
-            ),
-            "warnings": [],
-            "answer": completed[0].answer if completed else None,
-        }
+    def trial_lines(self) -> Iterator[Values]:
+        """Give a line for each measured request."""
+        for trial in self.trials:
+            if isinstance(trial.payload, LoadTest):
+                for request, asked in zip_longest(trial.payload.requests, self.load.trace):
+                    yield self._request_line(trial, request, asked)
+
+    def join(self, result: str, case_name: str) -> None:
+        super().join(result, case_name)
+        self.values["curve"] = content_id(result, self["curve"])
+
+    def _request_line(self, trial: Trial, request: Request, asked: Arrival | None) -> Values:
+        workload = self.workloads[request.workload]
+        line = {key: self[key] for key in _IN_EACH_LINE}
+        line |= {"prompt_id": workload.prompt.id, "max_new_tokens": workload.max_new_tokens}
+        line |= trial.model_dump(include={"process_id", "round", "phase", "started_at"})
+        line |= request.model_dump(include=_OF_A_REQUEST)
+        if asked:
+            line |= {"trace_line": asked.line, "max_new_tokens": asked.output_tokens}
+        if request.outcome == "completed":
+            line |= latencies_ms(self.load, request)
+        return line
 
 
 def level_name(load: Load) -> str:
@@ -106,7 +98,7 @@ def level_name(load: Load) -> str:
     return counted(load.concurrency, "user") if load.concurrency else f"{load.rate:g} requests/s"
 
 
-def levels_of(stored: Stored) -> list[Level]:
+def build_load_rows(stored: Stored) -> list[LoadRow]:
     record = stored.record
     grouped: dict[tuple[str, str, str], list[Trial]] = defaultdict(list)
     for trial in stored.trials:
@@ -115,33 +107,35 @@ def levels_of(stored: Stored) -> list[Level]:
     processes = {trial.process_id: trial.process for trial in stored.trials if trial.process}
     names = case_names(record.cases)
     order = {key: index for index, key in enumerate([*record.hosts, *record.cases, *record.loads])}
-    return [
-        Level(
-            content_id(record.started_at, host, case, load),
-            record.hosts[host],
-            record.cases[case],
-            names[case],
-            record.loads[load],
-            [record.workloads[key] for key in record.loads[load].workload_ids],
-            grouped[host, case, load],
-            processes.get(grouped[host, case, load][0].process_id),
+    rows = []
+    for host_id, case_id, load_id in sorted(grouped, key=lambda key: [order[part] for part in key]):
+        trials, load = grouped[host_id, case_id, load_id], record.loads[load_id]
+        row = LoadRow(
+            id=content_id(record.started_at, host_id, case_id, load_id),
+            kind="load",
+            record=record,
+            host=record.hosts[host_id],
+            case_id=case_id,
+            case=record.cases[case_id],
+            trials=trials,
+            process=processes.get(trials[0].process_id),
+            load=load,
+            workloads=[record.workloads[key] for key in load.workload_ids],
         )
-        for host, case, load in sorted(grouped, key=lambda key: [order[part] for part in key])
-    ]
-
-
-def load_rows(levels: Sequence[Level]) -> list[Values]:
-    rows = [level.values for level in levels]
+        row.values = _values(row, names[case_id])
+        rows.append(row)
     for curve in curves(rows):
-        within = [row for row in curve if row["meets_slo"]]
-        for row in curve:
-            row["highest_within_slo"] = None if row["slo"] is None else bool(within) and row is within[-1]
+        _mark_highest_within_slo(curve)
     return rows
 
 
-def curves(rows: Iterable[RowT]) -> list[list[RowT]]:
+def load_rows(analysed: Analysed) -> list[LoadRow]:
+    return [row for row in analysed.other_rows if isinstance(row, LoadRow)]
+
+
+def curves(rows: Iterable[LoadRow]) -> list[list[LoadRow]]:
     """Rows that differ only in their level of load, from the lightest to the heaviest."""
-    grouped: dict[str, list[RowT]] = defaultdict(list)
+    grouped: dict[str, list[LoadRow]] = defaultdict(list)
     for row in rows:
         grouped[row["curve"]].append(row)
     return [
@@ -150,10 +144,72 @@ def curves(rows: Iterable[RowT]) -> list[list[RowT]]:
     ]
 
 
-def curve_name(row: RowT, among: Sequence[RowT]) -> str:
+def curve_name(row: LoadRow, among: Sequence[LoadRow]) -> str:
     """By what tells it from the others; empty where there are none."""
     keys = [key for key in ("host", "case", "workload") if any(other[key] != row[key] for other in among)]
     return ", ".join(row[key] for key in keys)
+
+
+def _mark_highest_within_slo(curve: Sequence[LoadRow]) -> None:
+    within = [row for row in curve if row["meets_slo"]]
+    for row in curve:
+        row.values["highest_within_slo"] = None if row["slo"] is None else row in within[-1:]
+
+
+def _values(row: LoadRow, case_name: str) -> Values:
+    load, first, trial = row.load, row.workloads[0], row.trials[0]
+    shared_traits = _shared_traits(row.workloads)
+    values = {
+        **identity_values(row, case_name),
+        "workload": first.prompt.id if load.trace else _traffic_name(row.workloads),
+        "curve": content_id(trial.host_id, trial.case_id, load.workload_ids, load.slo, not load.rate),
+        "level": level_name(load),
+        "concurrency": load.concurrency,
+        "rate": load.rate,
+        "speed": load.speed,
+        **_settings(row),
+        "prompt_id": first.prompt.id if len(row.workloads) == 1 else None,
+        "mode": first.mode,
+        "max_new_tokens": None if load.trace else shared_traits["max_new_tokens"],
+        "depth": first.depth,
+    }
+    values |= {key: value for key, value in shared_traits.items() if key not in values}
+    return values | {
+        "slo": load.slo.model_dump(exclude_none=True) if load.slo else None,
+        "trials": len(row.tests),
+        "failed_trials": len(row.trials) - len(row.tests),
+        **level_figures(load, row.tests),
+        **_resources(row),
+        **_method(row),
+    }
+
+
+def _shared_traits(workloads: Sequence[Workload]) -> Traits:
+    """Give the value of each axis, or None where the requests differ in it."""
+    first, *others = map(workload_traits, workloads)
+    return {
+        key: value if all(other[key] == value for other in others) else None for key, value in first.items()
+    }
+
+
+def _method(row: LoadRow) -> Values:
+    completed = row.requests("completed")
+    caches = {request.cache for request in completed}
+    cache = None
+    if "warm" in caches:
+        cache = "warm"
+    elif caches == {"cold"}:
+        cache = "cold"
+    unmarked = [request for request in completed if request.first_token_time != "marked"]
+    return {
+        "clock": row.tests[0].clock if row.tests else None,
+        "length_forced_by": row.tests[0].length_forced_by if row.tests else None,
+        "cache": cache,
+        "counts_estimated": any(request.counts_estimated for request in completed),
+        "steps_estimated": any(request.steps_estimated for request in unmarked),
+        "warnings": [],
+        "answer": completed[0].answer if completed else None,
+    }
 
 
 def _traffic_name(workloads: Sequence[Workload]) -> str:
@@ -168,34 +224,20 @@ def _traffic_name(workloads: Sequence[Workload]) -> str:
     return " ".join(filter(None, words))
 
 
-def _settings(level: Level) -> dict[str, Any]:
-    """As asked for; what was left to the runtime, as it chose."""
-    case, ran = level.case, level.process.description if level.process else Description(backend="")
-    asked = case_traits(case)
-    return {
-        "label": case.label,
-        "model": case.model.source,
-        "device": case.device,
-        "weights": case.model.weights,
-        "server": ran.server.kind if ran.server else None,
-        "server_version": ran.server.version if ran.server else None,
-        "served_model": ran.server.model.name if ran.server else None,
-        "server_slots": int(slots) if (slots := ran.effective.get("slots")) else None,
-        "execution_device": ",".join(ran.execution_devices) or None,
-        "threads": case.threads or ran.threads,
-        "kv_precision": asked["kv_precision"] or ran.used("KV_CACHE_PRECISION"),
-        **{key: asked[key] for key in ("prefix_cache", "draft_model", "prompt_lookup", "assistant_tokens")},
-        **{key: ran.requested.get(key) for key in (KV_CACHE_TOKENS, MAX_BATCHED_TOKENS)},
-        "properties": case.properties,
-    }
+def _settings(row: LoadRow) -> Values:
+    ran = row.description or Description(backend="")
+    slots = ran.effective.get("slots")
+    settings = case_settings(row) | {"server_slots": int(slots) if slots else None}
+    settings |= {key: ran.requested.get(key) for key in (KV_CACHE_TOKENS, MAX_BATCHED_TOKENS)}
+    return dict.fromkeys(_FIRST_SETTINGS) | settings
 
 
-def _resources(level: Level) -> dict[str, float | None]:
+def _resources(level: LoadRow) -> dict[str, float | None]:
     """Before a server, the worker is only the client."""
     readings = [trial.contention for trial in level.trials if trial.contention]
     cpu_s, wall_s = sum(each.own_cpu_s for each in readings), sum(each.wall_s for each in readings)
     peaks = [trial.memory.peak_rss_mb for trial in level.trials if trial.memory]
-    local = not level.is_served
+    local = level.runs_in_worker
     return {
         "load_s": level.process.load_s if local and level.process else None,
         "peak_rss_mb": max(peaks, default=None) if local else None,

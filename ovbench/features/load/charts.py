@@ -7,9 +7,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from ovbench.analysis.metrics import Metric, metric_of
-from ovbench.analysis.names import conditions, marked
-from ovbench.features.load.analysis import curve_name, curves
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.metrics import Metric
+from ovbench.analysis.row_names import conditions, marked
+from ovbench.features.load.analysis import LoadRow, curve_name, curves
 from ovbench.report.charts.against import series_legend
 from ovbench.report.charts.style import (
     INK,
@@ -35,8 +36,8 @@ _MOST_ANNOTATED = 4
 _LIMIT: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.2}
 
 
-def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
-    rows = [row for row in rows if row.get("total_tok_s")]
+def load_chart(rows: Sequence[LoadRow], caption: str) -> Chart | None:
+    rows = [row for row in rows if row["total_tok_s"]]
     if not rows:
         return None
     marks, every = [text for key, text in _MARKS.items() if any(row[key] for row in rows)], curves(rows)
@@ -50,12 +51,12 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
     ]
     annotated = len(shown) <= _MOST_ANNOTATED
     legend = series_legend(names)
-    if any(row.get("meets_slo") is False for row in rows):
+    if any(row["meets_slo"] is False for row in rows):
         hollow = Line2D([], [], marker="o", linestyle="", color=INK, markerfacecolor="white")
         legend.append((hollow, "misses the SLO"))
     # One limit is drawn only where it is that of every curve.
     limits = rows[0]["slo"] if all(row["slo"] == rows[0]["slo"] for row in rows) else None
-    highest = {metric.key: max(row.get(metric.key) or 0 for row in rows) for metric in _LATENCIES}
+    highest = {metric.key: max(row[metric.key] or 0 for row in rows) for metric in _LATENCIES}
     # A limit far above every point would press the curves flat.
     limits = {
         key: limit
@@ -78,7 +79,7 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
     figure = new_figure(title, [caption, " ".join(filter(None, notes))], 6.0, legend)
     for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _LATENCIES, strict=True):
         for number, curve in enumerate(shown):
-            _draw_curve(axes, [row for row in curve if row.get(metric.key)], metric.key, number, annotated)
+            _draw_curve(axes, [row for row in curve if row[metric.key]], metric.key, number, annotated)
         if limit := limits.get(metric.key):
             axes.axhline(limit, **_LIMIT)
         axes.set_title(metric.title)
@@ -92,10 +93,10 @@ def load_chart(rows: Sequence[dict[str, Any]], caption: str) -> Chart | None:
     return Chart(title, figure)
 
 
-def _draw_curve(axes: Axes, rows: Sequence[dict[str, Any]], key: str, number: int, annotated: bool) -> None:
+def _draw_curve(axes: Axes, rows: Sequence[LoadRow], key: str, number: int, annotated: bool) -> None:
     style = series_style(number)
     axes.plot([row["total_tok_s"] for row in rows], [row[key] for row in rows], **style)
-    if number < MOST_SERIES and (missed := [row for row in rows if row.get("meets_slo") is False]):
+    if number < MOST_SERIES and (missed := [row for row in rows if row["meets_slo"] is False]):
         hollow: dict[str, Any] = style | {"linestyle": "", "markerfacecolor": "white"}
         axes.plot([row["total_tok_s"] for row in missed], [row[key] for row in missed], **hollow)
     for row in rows if annotated else ():

@@ -7,7 +7,7 @@ from statistics import fmean
 
 from ovbench.analysis.findings import CASE_FAILED, SERVER_REMEDIES, SETTING_CHANGED
 from ovbench.analysis.noise import NOISY_MACHINE, beside_a_server, disturbances, told
-from ovbench.features.load.analysis import Level, curve_name, curves
+from ovbench.features.load.analysis import LoadRow, curve_name, curves
 from ovbench.features.load.figures import samples_needed
 from ovbench.features.servers.analysis import (
     buffered_stream,
@@ -103,7 +103,7 @@ REQUESTS_DROPPED = Code(
 )
 
 
-def load_findings(levels: Sequence[Level]) -> Iterator[Finding]:
+def load_findings(levels: Sequence[LoadRow]) -> Iterator[Finding]:
     faults = (_failed_levels, _unanswered, _broken_answers, _cut_answers)
     of_the_client = (_client_behind, _noisy_machine, _slow_connect)
     of_the_answers = (_bursts, _short_answers, _other_lengths, _cache_hits, _server_unknowns)
@@ -121,13 +121,13 @@ def slo_text(slo: Mapping[str, float]) -> str:
     return f"{' and '.join(limits)} for {100 * slo['attainment']:g}% of the requests"
 
 
-def _failed_levels(curve: Sequence[Level]) -> Iterator[Finding]:
+def _failed_levels(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     remedies = {
         "timeout": "Raise --timeout, or lower the load.",
         "crash": "Check that memory did not run out; --kv-cache-tokens makes the cache smaller.",
         "error": "Change what the message names.",
     }
-    remedies |= SERVER_REMEDIES if curve[0].is_served else {}
+    remedies |= SERVER_REMEDIES if not curve[0].runs_in_worker else {}
     for failure in dict.fromkeys(failure for row in curve for failure in row.failures):
         hit = [row for row in curve if failure in row.failures]
         message = f"The level of {_level_names(hit)} failed at {failure.stage}: {failure.message}"
@@ -136,8 +136,8 @@ def _failed_levels(curve: Sequence[Level]) -> Iterator[Finding]:
         )
 
 
-def _unanswered(curve: Sequence[Level]) -> Iterator[Finding]:
-    room = "the server's own limit" if curve[0].is_served else "--kv-cache-tokens"
+def _unanswered(curve: Sequence[LoadRow]) -> Iterator[Finding]:
+    room = "the server's own limit" if not curve[0].runs_in_worker else "--kv-cache-tokens"
     room += "" if curve[0]["concurrency"] else " or --max-in-flight"
     kinds: list[tuple[str, tuple[str, ...], str | None]] = [
         ("failed", ("failed", "timeout"), None),
@@ -159,7 +159,7 @@ def _unanswered(curve: Sequence[Level]) -> Iterator[Finding]:
         yield code.at("error" if severe else "warning").about(hit, message, remedy, reasons=evidence)
 
 
-def _broken_answers(curve: Sequence[Level]) -> Iterator[Finding]:
+def _broken_answers(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     def fault(request: Request) -> str | None:
         output = Output(
             token_ids=request.token_ids,
@@ -180,8 +180,8 @@ def _broken_answers(curve: Sequence[Level]) -> Iterator[Finding]:
         yield BROKEN_OUTPUT.about(hit, message, remedy)
 
 
-def _cut_answers(curve: Sequence[Level]) -> Iterator[Finding]:
-    def cut(row: Level) -> list[Request]:
+def _cut_answers(curve: Sequence[LoadRow]) -> Iterator[Finding]:
+    def cut(row: LoadRow) -> list[Request]:
         return [request for request in row.requests("completed") if request.cut_for_repeating]
 
     if hit := [row for row in curve if cut(row)]:
@@ -189,10 +189,10 @@ def _cut_answers(curve: Sequence[Level]) -> Iterator[Finding]:
         yield repetition_cut(hit, named, cut(hit[0])[0].answer)
 
 
-def _client_behind(curve: Sequence[Level]) -> Iterator[Finding]:
+def _client_behind(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     keys = ("client_lag_p99_ms", "send_delay_p99_ms", "client_cpu_share")
 
-    def causes(row: Level) -> list[str]:
+    def causes(row: LoadRow) -> list[str]:
         lag_ms, late_ms, cpu = (row[key] or 0 for key in keys)
         token_ms, first_ms = row["tpot_p50_ms"] or row["ttft_p50_ms"] or 0, row["ttft_p50_ms"] or 0
         signs = [
@@ -214,8 +214,8 @@ def _client_behind(curve: Sequence[Level]) -> Iterator[Finding]:
         yield CLIENT_BEHIND.about(hit, message, **{key: [row[key] for row in hit] for key in keys})
 
 
-def _noisy_machine(curve: Sequence[Level]) -> Iterator[Finding]:
-    if curve[0].is_served and not parse_address(curve[0].case.model.source).is_loopback:
+def _noisy_machine(curve: Sequence[LoadRow]) -> Iterator[Finding]:
+    if not curve[0].runs_in_worker and not parse_address(curve[0].case.model.source).is_loopback:
         return
     worst: dict[str, float] = {}
     hit = {}
@@ -223,7 +223,7 @@ def _noisy_machine(curve: Sequence[Level]) -> Iterator[Finding]:
         for trial in row.trials:
             if not (ours := trial.contention) or not isinstance(trial.payload, LoadTest):
                 continue
-            ours = beside_a_server(ours, trial.payload.server_cpu_s) if row.is_served else ours
+            ours = beside_a_server(ours, trial.payload.server_cpu_s) if not row.runs_in_worker else ours
             for kind, value in disturbances([ours], row.host.logical_cores or 1).items():
                 worst[kind], hit[row["id"]] = max(value, worst.get(kind, 0)), row
     if rows := list(hit.values()):
@@ -231,7 +231,7 @@ def _noisy_machine(curve: Sequence[Level]) -> Iterator[Finding]:
         yield NOISY_MACHINE.about(rows, message, **worst)
 
 
-def _slow_connect(curve: Sequence[Level]) -> Iterator[Finding]:
+def _slow_connect(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     if hit := [
         row for row in curve if row["concurrency"] and (row["connect_p99_ms"] or 0) > _SLOW_CONNECT_MS
     ]:
@@ -240,7 +240,7 @@ def _slow_connect(curve: Sequence[Level]) -> Iterator[Finding]:
         yield SLOW_CONNECT.about(hit, message)
 
 
-def _bursts(curve: Sequence[Level]) -> Iterator[Finding]:
+def _bursts(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     if hit := [
         row
         for row in curve
@@ -252,17 +252,17 @@ def _bursts(curve: Sequence[Level]) -> Iterator[Finding]:
         yield buffered_stream(hit, _level_names(hit))
 
 
-def _mean_asked_length(level: Level) -> float:
+def _mean_asked_length(level: LoadRow) -> float:
     """Average the lengths that the completed requests asked for, since each prompt may have its own."""
     completed = level.requests("completed")
     return fmean(level.workloads[request.workload].max_new_tokens for request in completed)
 
 
-def _shortfall(level: Level) -> str:
+def _shortfall(level: LoadRow) -> str:
     return f"{level['output_tokens']:.1f} of {round(_mean_asked_length(level), 1):.10g} tokens"
 
 
-def _short_answers(curve: Sequence[Level]) -> Iterator[Finding]:
+def _short_answers(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     if hit := [
         row
         for row in curve
@@ -277,13 +277,13 @@ def _short_answers(curve: Sequence[Level]) -> Iterator[Finding]:
         remedy = (
             "Lower --max-new-tokens, or give the server a larger context. Some servers cannot force a length."
         )
-        if hit[0].is_served and any(one.prompt.json_schema for one in hit[0].workloads):
+        if not hit[0].runs_in_worker and any(one.prompt.json_schema for one in hit[0].workloads):
             remedy = SCHEMA_REMEDY
         yield SHORT_OUTPUT.about(hit, message, remedy)
 
 
-def _other_lengths(curve: Sequence[Level]) -> Iterator[Finding]:
-    def differing(key: str) -> tuple[list[Level], str]:
+def _other_lengths(curve: Sequence[LoadRow]) -> Iterator[Finding]:
+    def differing(key: str) -> tuple[list[LoadRow], str]:
         pairs = {
             row: [(getattr(got, key), getattr(asked, key)) for asked, got in row.replayed] for row in curve
         }
@@ -304,7 +304,7 @@ def _other_lengths(curve: Sequence[Level]) -> Iterator[Finding]:
         )
 
 
-def _cache_hits(curve: Sequence[Level]) -> Iterator[Finding]:
+def _cache_hits(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     if hit := [row for row in curve if row["cache"] == "warm"]:
         message = (
             f"At {_level_names(hit)}, repeated prompts met the prefix cache, so TTFT leaves out reading them."
@@ -316,7 +316,7 @@ def _cache_hits(curve: Sequence[Level]) -> Iterator[Finding]:
         yield code.about(hit, message)
 
 
-def _server_unknowns(curve: Sequence[Level]) -> Iterator[Finding]:
+def _server_unknowns(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     if hit := [row for row in curve if row["completed"] and not row["cache"]]:
         yield unknown_cache(hit)
     if hit := [row for row in curve if any(each.prompt_prefix for each in row.requests("completed"))]:
@@ -329,7 +329,7 @@ def _lacks_usage(request: Request) -> bool:
     return request.counts_estimated and not request.cut_for_repeating
 
 
-def _overloaded(curve: Sequence[Level]) -> Iterator[Finding]:
+def _overloaded(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     if hit := [row for row in curve if row["overloaded"]]:
         named = _level_names(hit, lambda row: f"{row['completed_rps']:.3g} a second were served")
         message = (
@@ -339,7 +339,7 @@ def _overloaded(curve: Sequence[Level]) -> Iterator[Finding]:
         yield OVERLOADED.about(hit, message, completed_rps=[row["completed_rps"] for row in hit])
 
 
-def _full_cache(curve: Sequence[Level]) -> Iterator[Finding]:
+def _full_cache(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     if hit := [row for row in curve if row["kv_cache_peak_share"] == 1]:
         message = (
             f"The KV cache filled up at {_level_names(hit)}. Requests then wait, or are put back and "
@@ -348,7 +348,7 @@ def _full_cache(curve: Sequence[Level]) -> Iterator[Finding]:
         yield KV_CACHE_FULL.about(hit, message, kv_cache_tokens=hit[0]["kv_cache_tokens"])
 
 
-def _full_slots(curve: Sequence[Level]) -> Iterator[Finding]:
+def _full_slots(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     if hit := [
         row
         for row in curve
@@ -360,7 +360,7 @@ def _full_slots(curve: Sequence[Level]) -> Iterator[Finding]:
         yield SERVER_SLOTS_FULL.about(hit, message, server_slots=slots)
 
 
-def _capacity(curve: Sequence[Level]) -> Iterator[Finding]:
+def _capacity(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     rows = [row for row in curve if row["meets_slo"] is not None]
     if not rows:
         return
@@ -395,7 +395,7 @@ def _capacity(curve: Sequence[Level]) -> Iterator[Finding]:
     yield SLO_CAPACITY.about([best], message, remedy, **evidence)
 
 
-def _too_few(rows: Sequence[Level]) -> Iterator[Finding]:
+def _too_few(rows: Sequence[LoadRow]) -> Iterator[Finding]:
     if hit := [row for row in rows if row["too_few_samples"]]:
         fewest = counted(min(row["completed"] for row in hit), "completed request")
         yield FEW_REQUESTS.about(
@@ -407,5 +407,5 @@ def _too_few(rows: Sequence[Level]) -> Iterator[Finding]:
         )
 
 
-def _level_names(rows: Sequence[Level], detail: Callable[[Level], str] | None = None) -> str:
+def _level_names(rows: Sequence[LoadRow], detail: Callable[[LoadRow], str] | None = None) -> str:
     return listed([row["level"] + (f" ({detail(row)})" if detail else "") for row in rows])

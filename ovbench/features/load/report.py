@@ -1,34 +1,32 @@
 """Load rows as people read them, the same on the terminal, in Markdown and on the page."""
 
 from collections.abc import Callable, Iterator, Sequence
-from itertools import zip_longest
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.names import Values, conditions, marked
-from ovbench.features.load.analysis import curve_name, curves, levels_of, load_rows
-from ovbench.features.load.figures import LOAD_METRICS, latencies_ms
+from ovbench.analysis.row_names import conditions, marked
+from ovbench.features.load.analysis import KEYS, LoadRow, build_load_rows, curve_name, curves, load_rows
+from ovbench.features.load.figures import LOAD_METRICS
 from ovbench.features.load.findings import load_findings, slo_text
-from ovbench.part import Part
-from ovbench.report.conclusion import MOST_NAMED, joined_names
-from ovbench.report.contents import Report, Section, caption
+from ovbench.report.part import Part, Section
+from ovbench.report.provenance import caption
+from ovbench.report.statements import Rank, Statement, joined_names
+from ovbench.report.subject import MOST_NAMED, Subject
 from ovbench.report.tables import Table
-from ovbench.schema.load import LoadTest
 from ovbench.schema.record import Stored
 from ovbench.schema.text import counted
-from ovbench.schema.trial import Trial
 
 if TYPE_CHECKING:
     from ovbench.report.charts.style import Chart
 
 
-_Column = tuple[str, bool, Callable[[Values], str]]
+_Column = tuple[str, bool, Callable[[LoadRow], str]]
 """A heading, whether it holds numbers, and its cell."""
 
 
 def load_tables(analysed: Analysed) -> list[Table]:
     """What was served, then how long it took. One table for both would not fit a terminal."""
-    rows = [row for curve in curves(analysed.of_kind("load")) for row in curve]
+    rows = [row for curve in curves(load_rows(analysed)) for row in curve]
     lead: list[_Column] = [("load", False, lambda row: row["level"])]
     if analysed.merged or any(curve_name(row, rows) for row in rows):
         lead.insert(0, ("case", False, lambda row: curve_name(row, rows) or row["case"]))
@@ -64,7 +62,7 @@ def load_tables(analysed: Analysed) -> list[Table]:
 
 
 def load_legend(analysed: Analysed) -> str:
-    rows = analysed.of_kind("load")
+    rows = load_rows(analysed)
 
     def where(key: str, text: str) -> str:
         return text if any(row[key] for row in rows) else ""
@@ -86,29 +84,7 @@ def load_legend(analysed: Analysed) -> str:
     return " ".join(filter(None, parts))
 
 
-def request_lines(analysed: Analysed) -> list[dict[str, Any]]:
-    """For trials.csv: one for each measured request."""
-    levels = levels_of(Stored(analysed.record, analysed.trials))
-    shared = ("host", "case", "label", "device", "mode", "max_new_tokens", "concurrency", "rate", "speed")
-    own = {"outcome", "error", "due_ms", "sent_ms", "input_tokens", "output_tokens", "cache"}
-    return [
-        {
-            **{key: row[key] for key in shared},
-            "prompt_id": level.workloads[request.workload].prompt.id,
-            "max_new_tokens": level.workloads[request.workload].max_new_tokens,
-            **trial.model_dump(include={"process_id", "round", "phase", "started_at"}),
-            **request.model_dump(include=own),
-            **({"trace_line": asked.line, "max_new_tokens": asked.output_tokens} if asked else {}),
-            **(latencies_ms(level.load, request) if request.outcome == "completed" else {}),
-        }
-        for row, level in zip(analysed.of_kind("load"), levels, strict=True)
-        for trial in level.trials
-        if isinstance(trial.payload, LoadTest)
-        for request, asked in zip_longest(trial.payload.requests, level.load.trace)
-    ]
-
-
-def _table(columns: Sequence[_Column], rows: Sequence[Values]) -> Table:
+def _table(columns: Sequence[_Column], rows: Sequence[LoadRow]) -> Table:
     return Table(
         [heading for heading, _, _ in columns],
         [numeric for _, numeric, _ in columns],
@@ -117,7 +93,7 @@ def _table(columns: Sequence[_Column], rows: Sequence[Values]) -> Table:
 
 
 def _number(heading: str, key: str, spec: str = ",.0f") -> _Column:
-    def cell(row: Values) -> str:
+    def cell(row: LoadRow) -> str:
         if row[key] is None or not row["trials"]:
             return "-"
         from_counts = key in ("output_tokens", "total_tok_s") and row["counts_estimated"]
@@ -129,11 +105,11 @@ def _number(heading: str, key: str, spec: str = ",.0f") -> _Column:
     return heading, True, cell
 
 
-def _if_known(rows: Sequence[Values], heading: str, key: str, spec: str) -> list[_Column]:
+def _if_known(rows: Sequence[LoadRow], heading: str, key: str, spec: str) -> list[_Column]:
     return [_number(heading, key, spec)] if any(row[key] is not None for row in rows) else []
 
 
-def _verdict(row: Values) -> str:
+def _verdict(row: LoadRow) -> str:
     if row["meets_slo"] is None:
         return "-"
     if row["overloaded"]:
@@ -142,71 +118,64 @@ def _verdict(row: Values) -> str:
     return f"{int(100 * row['slo_attainment'] + 1e-9)}% " + ("met" if row["meets_slo"] else "missed")
 
 
-def _sentences(report: Report) -> Iterator[str]:
-    rows = report.analysed.of_kind("load")
+def _statements(subject: Subject) -> Iterator[Statement]:
+    rows = load_rows(subject.analysed)
     served = curves(row for row in rows if row["total_tok_s"])
     for curve in served[:MOST_NAMED]:
-        name = marked(curve_name(curve[0], rows) or curve[0]["case"], conditions(curve[0]))
-        peak = max(curve, key=lambda row: row["total_tok_s"])
-        sentence = (
-            f"Under load, {name} reached {peak['total_tok_s']:,.1f} tokens/s in all, at {peak['level']}"
-        )
-        if peak["rate"] and not peak["overloaded"] and peak["completed"] == peak["requests"]:
-            sentence += ", which is all that was asked of it"
-        if peak["speed"]:
-            took_s = peak["wall_s"] / peak["trials"]
-            sentence += (
-                f", and took {took_s:,.1f} s over requests that arrived within {peak['trace_s']:,.1f} s"
-            )
-        if met := [row for row in curve if row["meets_slo"]]:
-            sentence += f"; the highest load that met the SLO was {met[-1]['level']}"
-        elif peak["slo"]:
-            sentence += "; no load met the SLO"
-        yield sentence + "."
+        yield Statement(Rank.DETAIL, _curve_in_words(curve, rows))
     if unserved := [curve[0] for curve in curves(rows) if not any(row["completed"] for row in curve)]:
         names = joined_names(curve_name(row, rows) or row["case"] for row in unserved)
-        yield f"Under load, {names} completed no request."
+        yield Statement(Rank.DETAIL, f"Under load, {names} completed no request.", is_caveat=True)
     if len(served) > MOST_NAMED:
-        yield f"The tables have {counted(len(served) - MOST_NAMED, 'more load curve')}."
+        yield Statement(
+            Rank.DETAIL, f"The tables have {counted(len(served) - MOST_NAMED, 'more load curve')}."
+        )
+
+
+def _curve_in_words(curve: Sequence[LoadRow], among: Sequence[LoadRow]) -> str:
+    name = marked(curve_name(curve[0], among) or curve[0]["case"], conditions(curve[0]))
+    peak = max(curve, key=lambda row: row["total_tok_s"])
+    sentence = f"Under load, {name} reached {peak['total_tok_s']:,.1f} tokens/s in all, at {peak['level']}"
+    if peak["rate"] and not peak["overloaded"] and peak["completed"] == peak["requests"]:
+        sentence += ", which is all that was asked of it"
+    if peak["speed"]:
+        took_s = peak["wall_s"] / peak["trials"]
+        sentence += f", and took {took_s:,.1f} s over requests that arrived within {peak['trace_s']:,.1f} s"
+    if met := [row for row in curve if row["meets_slo"]]:
+        sentence += f"; the highest load that met the SLO was {met[-1]['level']}"
+    elif peak["slo"]:
+        sentence += "; no load met the SLO"
+    return f"{sentence}."
 
 
 def _analyse(analysed: Analysed, stored: Stored) -> Analysed:
-    levels = levels_of(stored)
-    return analysed.with_more(load_rows(levels), load_findings(levels))
+    rows = build_load_rows(stored)
+    return analysed.with_more(rows, load_findings(rows))
 
 
-def _trials_of(analysed: Analysed, ids: set[str]) -> list[Trial]:
-    levels = zip(analysed.of_kind("load"), levels_of(Stored(analysed.record, analysed.trials)), strict=True)
-    return [trial for row, level in levels if row["id"] in ids for trial in level.trials]
+def _sections(subject: Subject) -> Iterator[Section]:
+    if load_rows(subject.analysed):
+        yield Section("Under load", load_tables(subject.analysed), load_legend(subject.analysed))
 
 
-def _sections(report: Report) -> Iterator[Section]:
-    if report.analysed.of_kind("load"):
-        yield Section("Under load", load_tables(report.analysed), load_legend(report.analysed))
-
-
-def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
+def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
     from ovbench.features.load.charts import load_chart, load_timeline
 
-    rows = report.analysed.of_kind("load")
-    yield "load", load_chart(rows, caption(report.analysed, rows))
+    rows = load_rows(subject.analysed)
+    yield "load", load_chart(rows, caption(subject.analysed, rows))
     levels = [
         (" ".join(filter(None, [curve_name(row, rows), row["level"]])), test)
-        for result in report.analysed.results.values()
-        for row, level in zip(
-            result.of_kind("load"), levels_of(Stored(result.record, result.trials)), strict=True
-        )
-        for test in level.tests
+        for row in rows
+        for test in row.tests
     ]
-    yield "timeline", load_timeline(levels, caption(report.analysed, rows))
+    yield "timeline", load_timeline(levels, caption(subject.analysed, rows))
 
 
 PART = Part(
     metrics=LOAD_METRICS,
     analyse=_analyse,
-    trials_of=_trials_of,
-    trial_records=request_lines,
-    extra_sentences=_sentences,
+    keys=KEYS,
+    statements=_statements,
     sections=_sections,
     charts=_charts,
 )

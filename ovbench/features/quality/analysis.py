@@ -2,15 +2,16 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import Metric
-from ovbench.analysis.names import Values, case_names
-from ovbench.analysis.rows import SpeedRow
+from ovbench.analysis.names import case_names
+from ovbench.analysis.rows import Row, SpeedRow, Values
+from ovbench.analysis.settings import case_settings, identity_values
 from ovbench.analysis.standings import Standing
 from ovbench.features.quality import metrics
-from ovbench.schema.axes import NAMED_PROPERTIES, case_traits
+from ovbench.schema.axes import NAMED_PROPERTIES
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case
 from ovbench.schema.finding import Finding
@@ -24,13 +25,14 @@ from ovbench.schema.quality import (
     TextScore,
     Unavailable,
 )
-from ovbench.schema.record import RunRecord, Stored
+from ovbench.schema.record import Stored
 from ovbench.schema.trial import Failure, Trial
 
 _FACTS = (
     *("text_name", "text_id", "tokenizer_id", "window", "stride", "reference", "acc_task"),
     *("scoring_path", "divergence_path", "greedy_outputs"),
 )
+KEYS = (*_FACTS, "tasks")
 _METRICS_OF: dict[str, Sequence[Metric]] = {
     "text": (*metrics.TEXT_METRICS, *metrics.CHANGE_METRICS),
     "divergence": metrics.DIVERGENCE_METRICS,
@@ -47,51 +49,46 @@ _NOT_ASKED = (
 _PLACEMENT = {NAMED_PROPERTIES["core_type"], NAMED_PROPERTIES["pinning"]}
 
 
-def quality_rows(record: RunRecord, scores: Mapping[str, Sequence[Trial]]) -> Iterator[Values]:
-    names = case_names(record.cases)
-    for row_id, trials in scores.items():
-        case = record.cases[trials[0].case_id]
-        yield {
-            "id": row_id,
-            "kind": "quality",
-            "source": "ovbench",
-            "host": record.hosts[trials[0].host_id].name,
-            "case": names[trials[0].case_id],
-            "label": case.label,
-            "model": case.model.source,
-            **{key: value for key, value in case_traits(case).items() if key not in case.properties},
-            "weights": case.model.weights,
-            "properties": case.properties,
-            **_figures(case, record.exams, trials),
-            "warnings": [],
-        }
-
-
-def scores_by_row(stored: Stored) -> dict[str, list[Trial]]:
-    """The scoring trials of each host and case, by the id of their row."""
+def quality_rows(stored: Stored) -> list[Row]:
     record = stored.record
-    grouped: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    names = case_names(record.cases)
     # The latest, since --resume scores again what failed.
-    for trial in {
-        trial.schedule_key: trial for trial in stored.trials if trial.workload_id in record.exams
-    }.values():
+    latest = {trial.schedule_key: trial for trial in stored.trials if trial.workload_id in record.exams}
+    grouped: dict[tuple[str, str], list[Trial]] = defaultdict(list)
+    for trial in latest.values():
         grouped[trial.host_id, trial.case_id].append(trial)
-    return {
-        content_id(record.started_at, *key, "quality"): grouped[key]
-        for key in itertools.product(record.hosts, record.cases)
-        if key in grouped
-    }
+    rows = []
+    for host_id, case_id in itertools.product(record.hosts, record.cases):
+        if (host_id, case_id) not in grouped:
+            continue
+        row = Row(
+            id=content_id(record.started_at, host_id, case_id, "quality"),
+            kind="quality",
+            record=record,
+            host=record.hosts[host_id],
+            case_id=case_id,
+            case=record.cases[case_id],
+            trials=grouped[host_id, case_id],
+            stands_in_speed_rows=True,
+        )
+        settings = case_settings(row)
+        # summary.csv has the size among the figures.
+        del settings["size_mb"]
+        figures = _figures(row.case, record.exams, row.trials)
+        row.values = {**identity_values(row, names[case_id]), **settings, **figures, "warnings": []}
+        rows.append(row)
+    return rows
 
 
 def put_beside_speed(
-    quality: Sequence[Values], findings: list[Finding], rows: Sequence[SpeedRow]
+    quality: Sequence[Row], findings: list[Finding], rows: Sequence[SpeedRow]
 ) -> list[Finding]:
     """Copies each case's quality into its speed rows, and points the findings at those."""
-    by_case = {(row["host"], row["case"]): row for row in quality}
+    by_case = {row.place: row for row in quality}
     speed_ids: dict[str, list[str]] = defaultdict(list)
     for row in rows:
-        if scored := by_case.get((row["host"], row["case"])):
-            row.values |= {key: scored[key] for key in (*metrics.QUALITY_METRICS, *_FACTS, "tasks")}
+        if scored := by_case.get(row.place):
+            row.values |= {key: scored[key] for key in (*metrics.QUALITY_METRICS, *KEYS)}
             row.values["null_reasons"] |= scored["null_reasons"]
             speed_ids[scored["id"]].append(row["id"])
     return [
@@ -102,17 +99,17 @@ def put_beside_speed(
     ]
 
 
-def quality_of(analysed: Analysed, standing: Standing, key: str) -> Values | None:
+def quality_of(analysed: Analysed, standing: Standing, key: str) -> Row | None:
     """The scores that hold `key`: of this very case, else of one that computes the same."""
     first = standing.first
     known = [row for row in analysed.of_kind("quality") if row[key] is not None]
-    wanted = _computation(standing.side.rows[0].case)
-    own = (row for row in known if (row["host"], row["case"]) == (first["host"], first["case"]))
-    alike = (row for row in known if _computation(analysed.case_of(row)) == wanted)
+    wanted = _computation(first.case)
+    own = (row for row in known if row.place == first.place)
+    alike = (row for row in known if _computation(row.case) == wanted)
     return next(own, None) or next(alike, None)
 
 
-def accuracy_items(scores: Values) -> tuple[str, float | None]:
+def accuracy_items(scores: Row) -> tuple[str, float | None]:
     """Accuracies compare only on the same items of one task."""
     return scores["acc_task"], scores["tasks"][scores["acc_task"]].get("items")
 

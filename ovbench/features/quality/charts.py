@@ -8,8 +8,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import Metric, metric_of
-from ovbench.analysis.names import Values, case_namer
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.metrics import Metric
+from ovbench.analysis.row_names import case_namer
+from ovbench.analysis.rows import Row
 from ovbench.analysis.standings import Standing
 from ovbench.features.quality.analysis import accuracy_items, quality_of
 from ovbench.report.charts.against import in_a_title
@@ -26,7 +28,8 @@ from ovbench.report.charts.style import (
     new_figure,
     tick_format,
 )
-from ovbench.report.contents import Report, caption
+from ovbench.report.provenance import caption
+from ovbench.report.subject import Subject
 
 _MOST_NAMED = 11
 _MOST_AT_THEIR_POINT = 6
@@ -38,15 +41,15 @@ class _Point:
     name: str
     cost: float
     """Its speed, or its size."""
-    scores: Values
+    scores: Row
     colour: str
     low: float | None = None
     high: float | None = None
 
 
-def quality_charts(report: Report) -> Iterator[tuple[str, Chart | None]]:
+def quality_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
     for name, key in (("quality", "perplexity"), ("quality_kl", "kl_mean"), ("quality_accuracy", "acc")):
-        yield name, _chart(report, key)
+        yield name, _chart(subject, key)
 
 
 def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
@@ -59,8 +62,8 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
     return sorted(front, key=points.__getitem__)
 
 
-def _chart(report: Report, key: str) -> Chart | None:
-    x, every = _points(report.analysed, report.standings, key)
+def _chart(subject: Subject, key: str) -> Chart | None:
+    x, every = _points(subject.analysed, subject.standings, key)
     if not every:
         return None
     # Scores compare only on one text or task. The one that most cases share is drawn.
@@ -69,7 +72,7 @@ def _chart(report: Report, key: str) -> Chart | None:
         text = one.scores["text_id"], one.scores["reference"] if key == "kl_mean" else None
         by_data[accuracy_items(one.scores) if key == "acc" else text].append(one)
     shown = max(by_data.values(), key=len)
-    if key == "perplexity" and len({one.scores.get("tokenizer_id") for one in shown}) > 1:
+    if key == "perplexity" and len({one.scores["tokenizer_id"] for one in shown}) > 1:
         key, shown = "bits_per_byte", [one for one in shown if one.scores["bits_per_byte"]]
     if len(shown) < 2:
         return None
@@ -88,7 +91,7 @@ def _chart(report: Report, key: str) -> Chart | None:
     worst, best = (pick(shown, key=lambda one: signs[1] * one.scores[key]) for pick in (min, max))
     ends = (f"{y.show(one.scores[key])} for {one.name.removesuffix(WARNED)}" for one in (best, worst))
     title = f"{y.title} goes from {' to '.join(ends)}"
-    provenance = caption(report.analysed, report.analysed.of_kind("quality"))
+    provenance = caption(subject.analysed, subject.analysed.of_kind("quality"))
     figure = new_figure(title, [provenance, " ".join(filter(None, notes))], 5.0, legend)
     if len(ordered) <= _MOST_AT_THEIR_POINT:
         _draw(figure.subplots(), ordered, len(front), x, y)
@@ -110,7 +113,7 @@ def _points(analysed: Analysed, standings: Sequence[Standing], key: str) -> tupl
             timed.append(
                 _Point(marked, speed["decode_tok_s"], scores, case_colour(number, len(standings)), *ends)
             )
-    sized = [row for row in analysed.of_kind("quality") if row.get(key) is not None and row.get("size_mb")]
+    sized = [row for row in analysed.of_kind("quality") if row[key] is not None and row["size_mb"]]
     if len(timed) > 1 or (timed and len(sized) < 2):
         return metric_of("decode_tok_s"), timed
     name = case_namer(sized, short=len(sized) > 1)
@@ -129,7 +132,7 @@ def _draw(axes: Axes, points: Sequence[_Point], on_front: int, x: Metric, y: Met
     axes.plot(costs[_MOST_NAMED:on_front], scores[_MOST_NAMED:on_front], "o", color=COLOURS[0], markersize=5)
     axes.set_xlim(0, 1.2 * max(costs))
     for number, one in reversed(list(enumerate(points[:_MOST_NAMED]))):
-        score, error = scores[number], one.scores.get("acc_stderr") if y.key == "acc" else None
+        score, error = scores[number], one.scores["acc_stderr"] if y.key == "acc" else None
         if one.low and one.high:
             axes.plot([one.low, one.high], [score, score], color=FAINT, linewidth=1)
         if error:

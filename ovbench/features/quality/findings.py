@@ -5,13 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ovbench.analysis.findings import ATTENTION_FALLBACK, CASE_FAILED
-from ovbench.analysis.names import Values
+from ovbench.analysis.rows import Row
 from ovbench.models.recipe import BEST_FOR_ITS_TIME
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.quality import Evaluation, Score, Unavailable
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted, excerpt, listed
-from ovbench.schema.trial import Failure, Trial
+from ovbench.schema.trial import Failure
 
 # Measured on SmolLM2-135M with the built-in text: int8 stays far below both, and int4 is far above.
 NOTICEABLE_CHANGE = 0.05
@@ -19,8 +19,6 @@ NOTICEABLE_KL = 0.05
 LOSS_KEYS = ("perplexity_change", "kl_mean", "top1_agreement")
 _FEW_TOKENS, _FEW_ITEMS = 200, 100
 _SCORE_NAMES = {"text": "perplexity", "divergence": "KL divergence", "greedy": "greedy comparison"}
-_Scored = Sequence[tuple[Values, Sequence[Trial]]]
-"""Each row with its trials."""
 
 FITTING_HINT = f"At the same size, --compression {BEST_FOR_ITS_TIME} or gptq wins back part of the loss."
 QUANTIZATION_DAMAGE = Code(
@@ -77,12 +75,11 @@ SHORT_TEXT = Code(
 )
 
 
-def quality_findings(record: RunRecord, scored: _Scored) -> list[Finding]:
-    rows = [row for row, _ in scored]
+def quality_findings(record: RunRecord, rows: Sequence[Row]) -> list[Finding]:
     return [
-        *_missing_scores(record, scored),
-        *_about_models(record, scored),
-        *_fallbacks(scored),
+        *_missing_scores(record, rows),
+        *_about_models(record, rows),
+        *_fallbacks(rows),
         *_damage(rows),
         *_unlike_tokenizers(rows),
         *_short_text(rows),
@@ -118,11 +115,11 @@ def _sure_change(figures: Mapping[str, Any]) -> float:
     return float(change) if sure else 0.0
 
 
-def _missing_scores(record: RunRecord, scored: _Scored) -> Iterator[Finding]:
+def _missing_scores(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
     """One finding for each reason."""
-    alike: dict[tuple[bool, str], list[tuple[Values, Evaluation]]] = defaultdict(list)
-    for row, trials in scored:
-        for trial in trials:
+    alike: dict[tuple[bool, str], list[tuple[Row, Evaluation]]] = defaultdict(list)
+    for row in rows:
+        for trial in row.trials:
             match trial.payload:
                 case Failure(message=reason) | Score(result=Unavailable(reason=reason)):
                     failed = isinstance(trial.payload, Failure)
@@ -137,17 +134,17 @@ def _missing_scores(record: RunRecord, scored: _Scored) -> Iterator[Finding]:
             yield NOT_SCORED.about(cases, message)
 
 
-def _about_models(record: RunRecord, scored: _Scored) -> Iterator[Finding]:
+def _about_models(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
     """Only for a run that timed nothing. Otherwise the rows of speed have these findings."""
     for each in () if record.workloads else record.model_findings:
-        if cases := {row["id"]: row["case"] for row, trials in scored if trials[0].case_id in each.case_ids}:
+        if cases := {row["id"]: row["case"] for row in rows if row.case_id in each.case_ids}:
             message = f"{listed(cases.values())}: {each.finding.message}"
             yield each.finding.model_copy(update={"message": message, "rows": tuple(cases)})
 
 
-def _fallbacks(scored: _Scored) -> Iterator[Finding]:
-    for row, trials in scored:
-        reasons = (trial.payload.fallback_reason for trial in trials if isinstance(trial.payload, Score))
+def _fallbacks(rows: Sequence[Row]) -> Iterator[Finding]:
+    for row in rows:
+        reasons = (trial.payload.fallback_reason for trial in row.trials if isinstance(trial.payload, Score))
         if reason := next(filter(None, reasons), None):
             yield ATTENTION_FALLBACK.about(
                 [row],
@@ -156,27 +153,27 @@ def _fallbacks(scored: _Scored) -> Iterator[Finding]:
             )
 
 
-def _damage(rows: Sequence[Values]) -> Iterator[Finding]:
+def _damage(rows: Sequence[Row]) -> Iterator[Finding]:
     for row in rows:
         evidence = {key: row[key] for key in LOSS_KEYS}
-        if beats_reference(row):
+        if beats_reference(row.values):
             yield REFERENCE_WORSE.about(
                 [row],
-                f"{row['case']} is the better model: {loss_in_words(row)}. Its distance from the "
+                f"{row['case']} is the better model: {loss_in_words(row.values)}. Its distance from the "
                 "reference is no measure of loss.",
                 **evidence,
             )
-        elif has_lost_quality(row):
+        elif has_lost_quality(row.values):
             yield QUANTIZATION_DAMAGE.about(
                 [row],
-                f"{row['case']}: {loss_in_words(row)}. Its text may read well and still be worse.",
+                f"{row['case']}: {loss_in_words(row.values)}. Its text may read well and still be worse.",
                 "If the reference is this model's source, give the weights or the KV cache more bits."
                 + (f" {FITTING_HINT}" if row["compression"] in ("plain", "awq") else ""),
                 **evidence,
             )
 
 
-def _unlike_tokenizers(rows: Sequence[Values]) -> Iterator[Finding]:
+def _unlike_tokenizers(rows: Sequence[Row]) -> Iterator[Finding]:
     scored = [row for row in rows if row["tokenizer_id"]]
     if len({row["tokenizer_id"] for row in scored}) > 1:
         yield UNLIKE_TOKENIZERS.about(
@@ -186,7 +183,7 @@ def _unlike_tokenizers(rows: Sequence[Values]) -> Iterator[Finding]:
         )
 
 
-def _short_text(rows: Sequence[Values]) -> Iterator[Finding]:
+def _short_text(rows: Sequence[Row]) -> Iterator[Finding]:
     if short := [row for row in rows if row["scored_tokens"] and row["scored_tokens"] < _FEW_TOKENS]:
         yield SHORT_TEXT.about(
             short,
@@ -194,7 +191,7 @@ def _short_text(rows: Sequence[Values]) -> Iterator[Finding]:
         )
 
 
-def _few_items(rows: Sequence[Values]) -> Iterator[Finding]:
+def _few_items(rows: Sequence[Row]) -> Iterator[Finding]:
     counts = {
         row["id"]: (int(items), row["acc_task"])
         for row in rows

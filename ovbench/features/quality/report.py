@@ -3,24 +3,25 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.names import Values, case_namer
-from ovbench.analysis.standings import Standing
+from ovbench.analysis.row_names import case_namer
+from ovbench.analysis.rows import Row, Values
+from ovbench.analysis.standings import Standing, ranked_by
 from ovbench.features.quality.analysis import (
+    KEYS,
     accuracy_items,
     put_beside_speed,
     quality_of,
     quality_rows,
-    scores_by_row,
 )
 from ovbench.features.quality.findings import quality_findings
 from ovbench.features.quality.metrics import QUALITY_METRICS, WINDOW_METRICS
-from ovbench.part import Part
-from ovbench.report.conclusion import MOST_NAMED, contenders_of, joined_names, ranked_by
-from ovbench.report.contents import Asked, Piece, Report, Section, Written
-from ovbench.report.overview import Cell
+from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
+from ovbench.report.statements import Rank, Statement, joined_names
+from ovbench.report.subject import MOST_NAMED, Subject
 from ovbench.report.tables import Table
 from ovbench.schema.quality import BUILT_IN_TEXT
 from ovbench.schema.record import Stored
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
     from ovbench.report.charts.style import Chart
 
 
+_HOW_TO_GET = "It comes from scoring: run with --quality, or add a result of `ovbench quality`."
 _FORMATS = {
     "size_mb": ("size MiB", ",.0f"),
     "perplexity": ("perplexity", ",.2f"),
@@ -46,42 +48,47 @@ _FORMATS = {
 
 
 def _analyse(analysed: Analysed, stored: Stored) -> Analysed:
-    scores = scores_by_row(stored)
-    rows = list(quality_rows(stored.record, scores))
-    findings = quality_findings(stored.record, [(row, scores[row["id"]]) for row in rows])
+    rows = quality_rows(stored)
+    findings = quality_findings(stored.record, rows)
     return analysed.with_more(rows, put_beside_speed(rows, findings, analysed.rows))
 
 
-def _sentences(report: Report) -> Iterator[str]:
-    yield from _loss_of_the_fastest(report.analysed, contenders_of(report))
-    yield from _perplexity(report.analysed.of_kind("quality"))
-    yield from _accuracy(report.analysed.of_kind("quality"))
+def _statements(subject: Subject) -> Iterator[Statement]:
+    rows = subject.analysed.of_kind("quality")
+    for text in (
+        *_loss_of_the_fastest(subject.analysed, subject.contenders),
+        *_perplexity(rows),
+        *_accuracy(rows),
+    ):
+        yield Statement(Rank.DETAIL, text)
 
 
-def _sections(report: Report) -> Iterator[Section]:
-    if not (rows := report.analysed.of_kind("quality")):
+def _sections(subject: Subject) -> Iterator[Section]:
+    if not (rows := subject.analysed.of_kind("quality")):
         return
-    timed = {(one.first["host"], one.first["case"]) for one in report.standings}
-    in_overview = len(timed) > 1 and timed >= {(row["host"], row["case"]) for row in rows}
+    timed = {one.first.place for one in subject.standings}
+    in_overview = len(timed) > 1 and timed >= {row.place for row in rows}
     # The overview has the accuracy of one task.
     in_overview &= all(len(row["tasks"]) <= (row["acc"] is not None) for row in rows)
     yield Section("Quality", list(_tables(rows)), _legend(rows), is_detail=in_overview)
 
 
-def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
+def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
     from ovbench.features.quality.charts import quality_charts
 
-    return quality_charts(report)
+    return quality_charts(subject)
 
 
 def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
     has_reference = _known(analysed.of_kind("quality"), "reference_perplexity")
+    note = " ".join(_overview_notes(analysed))
     for key in ("perplexity", "perplexity_change", "acc"):
-        value = (quality_of(analysed, standing, key) or {}).get(key)
+        scores = quality_of(analysed, standing, key)
+        value = scores[key] if scores else None
         if key == "perplexity_change" and not has_reference and standing.baseline:
             value = _change(analysed, standing, standing.baseline)
         if key != "perplexity" or not has_reference:
-            yield Cell(_FORMATS[key][0], _with_error(key, value, None), {key: value})
+            yield Cell(_FORMATS[key][0], _with_error(key, value, None), {key: value}, note)
 
 
 def _change(analysed: Analysed, standing: Standing, base: Standing) -> float | None:
@@ -117,26 +124,28 @@ def _differing_passages(analysed: Analysed) -> list[Asked]:
         key = row["reference"], one["opening"], one["reference_text"]
         if key not in asked:
             reference = Written(row["reference"], ["the reference"], [Piece(one["reference_text"], ())])
-            asked[key] = Asked(f"Passage {len(asked) + 1}", one["opening"], [reference])
+            asked[key] = Asked(
+                f"Passage {len(asked) + 1}", one["opening"], [reference], beside_reference=True
+            )
         remark = f"parts from the reference at token {one['parts_at']:,}"
         asked[key].outputs.append(Written(name(row), [remark], [Piece(one["text"], ())]))
     return list(asked.values())
 
 
-def _tables(rows: Sequence[Values]) -> Iterator[Table]:
+def _tables(rows: Sequence[Row]) -> Iterator[Table]:
     if _known(rows, "perplexity") or not _known(rows, "tasks"):
         figures = ("size_mb", "perplexity", "bits_per_byte")
-        yield _table(rows, [_cells(row, figures) | {"scored by": row["scoring_path"] or "-"} for row in rows])
+        cells = [_cells(row.values, figures) | {"scored by": row["scoring_path"] or "-"} for row in rows]
+        yield _table([row.values for row in rows], cells)
     if compared := [row for row in rows if row["reference"]]:
         distances = ("perplexity_change", "kl_mean", "kl_p99", "top1_agreement")
-        yield _table(
-            compared, [_cells(row, distances) | {"greedy outputs": _greedy(row)} for row in compared]
-        )
+        cells = [_cells(row.values, distances) | {"greedy outputs": _greedy(row)} for row in compared]
+        yield _table([row.values for row in compared], cells)
     if lines := list(_task_lines(rows)):
         yield _table(lines, [_cells(line, ("value", "items", "size_mb")) for line in lines], "task", "metric")
 
 
-def _legend(rows: Sequence[Values]) -> str:
+def _legend(rows: Sequence[Row]) -> str:
     texts = {row["text_id"]: row for row in rows if row["text_id"]}.values()
     references = {row["reference"]: row for row in rows if row["reference_perplexity"]}.values()
     parts = [
@@ -165,7 +174,7 @@ def _legend(rows: Sequence[Values]) -> str:
     return " ".join(filter(None, parts))
 
 
-def _known(rows: Sequence[Values], key: str) -> bool:
+def _known(rows: Sequence[Row], key: str) -> bool:
     return any(row[key] for row in rows)
 
 
@@ -180,7 +189,7 @@ def _with_error(key: str, value: float | None, error: float | None) -> str:
     return f"{value:{form}}" + ("" if error is None else f" ±{error:{form.removeprefix('+')}}")
 
 
-def _greedy(row: Values) -> str:
+def _greedy(row: Row) -> str:
     if not (outputs := row["greedy_outputs"]):
         return "-"
     same = f"{sum(output['parts_at'] is None for output in outputs)} of {len(outputs)} same"
@@ -202,7 +211,7 @@ def _table(rows: Sequence[Values], figures: Sequence[dict[str, str]], *more_word
     )
 
 
-def _task_lines(rows: Sequence[Values]) -> Iterator[Values]:
+def _task_lines(rows: Sequence[Row]) -> Iterator[Values]:
     """One for each task, case and metric. lm-eval names a filtered metric "metric,filter"."""
     tasks = dict.fromkeys(task for row in rows for task in row["tasks"])
     for task, row in itertools.product(tasks, rows):
@@ -211,10 +220,10 @@ def _task_lines(rows: Sequence[Values]) -> Iterator[Values]:
             if metric != "items" and "_stderr" not in metric:
                 name, comma, kept_by = metric.partition(",")
                 figures = {"value": value, "value_stderr": own.get(f"{name}_stderr{comma}{kept_by}")}
-                yield row | figures | {"task": task, "metric": metric, "items": own.get("items")}
+                yield row.values | figures | {"task": task, "metric": metric, "items": own.get("items")}
 
 
-def _range(rows: Sequence[Values], key: str) -> str:
+def _range(rows: Sequence[Row], key: str) -> str:
     name, style = case_namer(rows), _FORMATS[key][1]
     low, high = (pick(rows, key=lambda row: row[key]) for pick in (min, max))
     if low[key] == high[key]:
@@ -222,8 +231,8 @@ def _range(rows: Sequence[Values], key: str) -> str:
     return f"ranges from {low[key]:{style}} for {name(low)} to {high[key]:{style}} for {name(high)}"
 
 
-def _perplexity(quality: Sequence[Values]) -> Iterator[str]:
-    by_text: dict[str, list[Values]] = defaultdict(list)
+def _perplexity(quality: Sequence[Row]) -> Iterator[str]:
+    by_text: dict[str, list[Row]] = defaultdict(list)
     for row in quality:
         if row["perplexity"]:
             by_text[row["text_id"]].append(row)
@@ -249,8 +258,8 @@ def _loss_of_the_fastest(analysed: Analysed, contenders: Sequence[Standing]) -> 
             )
 
 
-def _accuracy(quality: Sequence[Values]) -> Iterator[str]:
-    by_items: dict[object, list[Values]] = defaultdict(list)
+def _accuracy(quality: Sequence[Row]) -> Iterator[str]:
+    by_items: dict[object, list[Row]] = defaultdict(list)
     for row in quality:
         if row["acc"] is not None:
             by_items[accuracy_items(row)].append(row)
@@ -261,14 +270,15 @@ def _accuracy(quality: Sequence[Values]) -> Iterator[str]:
 
 
 PART = Part(
-    metrics=(*QUALITY_METRICS.values(), *WINDOW_METRICS),
-    how_to_get="It comes from scoring: run with --quality, or add a result of `ovbench quality`.",
+    metrics=[
+        replace(metric, how_to_get=_HOW_TO_GET) for metric in (*QUALITY_METRICS.values(), *WINDOW_METRICS)
+    ],
+    keys=KEYS,
     analyse=_analyse,
-    extra_sentences=_sentences,
-    sections=_sections,
-    cost_in_words=_cost,
+    statements=_statements,
+    costs=_cost,
     overview=_overview_cells,
-    overview_notes=_overview_notes,
+    sections=_sections,
     charts=_charts,
-    passages=_differing_passages,
+    outputs=_differing_passages,
 )

@@ -1,13 +1,12 @@
 """What a server did, or did not tell, that bears on its rows."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from ovbench.analysis.findings import SETTING_CHANGED
 from ovbench.analysis.metrics import PROCESS_METRICS
-from ovbench.analysis.names import Values
-from ovbench.analysis.rows import SpeedRow, group_rows, naming
-from ovbench.part import Part
+from ovbench.analysis.part import AnalysisPart
+from ovbench.analysis.row_names import naming
+from ovbench.analysis.rows import Row, SpeedRow, Values, group_rows
 from ovbench.pipelines.text.analysis import null_reasons
 from ovbench.pipelines.text.checks.tokens import END_TOKEN_NOT_STOP
 from ovbench.pipelines.text.findings import FORCED_LENGTH, PREFIX_CACHE_HIT
@@ -51,13 +50,14 @@ REPETITION_CUT = Code(
     "The model repeated one token until the server ended the answer, as Ollama does. The timings "
     "cover the tokens that came.",
     "Run `ovbench doctor URL`, or try `--repetition-penalty 1.2`.",
+    spoils_output=True,
 )
 # A line break and the model's own end token may follow the end of a turn.
 _MOST_CLOSING_TOKENS = 2
 
 
 def server_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    for own in group_rows((row for row in rows if row.is_served), "host", "case"):
+    for own in group_rows((row for row in rows if not row.runs_in_worker), "host", "case"):
         yield from _cache_hits(own)
         first_turns = [row for row in own if row["turn"] == 1 and not row.workload.interactive]
         if unknown := [row for row in first_turns if row["cache"] is None]:
@@ -77,7 +77,7 @@ def server_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         yield from _missed_end(own)
 
 
-def unknown_cache(rows: Sequence[Any]) -> Finding:
+def unknown_cache(rows: Sequence[Row]) -> Finding:
     """This and the next four are also about the rows of a load test."""
     return PREFIX_CACHE_UNKNOWN.at("info" if rows[0].case.prefix_cache else "warning").about(
         rows,
@@ -86,7 +86,7 @@ def unknown_cache(rows: Sequence[Any]) -> Finding:
     )
 
 
-def varied_prompts(rows: Sequence[Any], note: str = "") -> Finding:
+def varied_prompts(rows: Sequence[Row], note: str = "") -> Finding:
     message = (
         "No request can turn this server's prompt cache off, so each timed prompt started with a new number, "
         "which its input length includes."
@@ -95,7 +95,7 @@ def varied_prompts(rows: Sequence[Any], note: str = "") -> Finding:
     return SETTING_CHANGED.at("info").about(rows, message, remedy, key="prompt")
 
 
-def buffered_stream(rows: Sequence[Any], named: str) -> Finding:
+def buffered_stream(rows: Sequence[Row], named: str) -> Finding:
     return BUFFERED_STREAM.about(
         rows,
         f"The chunks of {named} came in bursts, so TTFT may be too high and decoding too fast.",
@@ -103,7 +103,7 @@ def buffered_stream(rows: Sequence[Any], named: str) -> Finding:
     )
 
 
-def estimated_tokens(rows: Sequence[Any], named: str, severity: Severity = "warning") -> Finding:
+def estimated_tokens(rows: Sequence[Row], named: str, severity: Severity = "warning") -> Finding:
     return ESTIMATED_TOKENS.at(severity).about(
         rows,
         f"The server sent no usage for {named}, or one that covers only part of its stream. The token "
@@ -112,7 +112,7 @@ def estimated_tokens(rows: Sequence[Any], named: str, severity: Severity = "warn
     )
 
 
-def repetition_cut(rows: Sequence[Any], named: str, text: str) -> Finding:
+def repetition_cut(rows: Sequence[Row], named: str, text: str) -> Finding:
     return REPETITION_CUT.about(
         rows,
         f"The model repeated one token until the server cut its answer: {named}. The timings cover the "
@@ -230,7 +230,7 @@ def _forced(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 
 
 def _row_values(row: SpeedRow) -> Values:
-    if not row.is_served:
+    if row.runs_in_worker:
         return {}
     of_the_worker = ("generation_peak_rss_mb", "device_memory_mb", "joules_per_token")
     reasons = dict.fromkeys(
@@ -245,4 +245,4 @@ def _row_values(row: SpeedRow) -> Values:
     return {"null_reasons": null_reasons(row, reasons)}
 
 
-PART = Part(row_values=_row_values, findings=server_findings)
+PART = AnalysisPart(row_values=_row_values, findings=server_findings)

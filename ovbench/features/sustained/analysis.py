@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from ovbench.analysis.comparison import MARGIN
 from ovbench.analysis.noise import NOISY_MACHINE, UNSTABLE_TIMING, counters_of, disturbances, told
 from ovbench.analysis.rows import SpeedRow, group_rows
-from ovbench.analysis.statistics import MARGIN
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import Stored
 from ovbench.schema.trial import Contention, Trial, seconds_between
@@ -58,8 +58,10 @@ class Course:
     def slowdown(self) -> int | None:
         """The first step to a speed that stays lower."""
         for edge, end in zip(self._edges, [*self._edges[1:], None], strict=False):
-            before = _speed(self.moments[: self._edges[0]])
-            if max(_speed(self.moments[edge:end]), _speed(self.moments[edge:])) < (1 - MARGIN) * before:
+            # A slow start is no excuse for a later fall, and neither is an earlier fall.
+            before = max(self._first_speed(edge), _speed(self.moments[:edge]))
+            after = max(_speed(self.moments[edge:end]), _speed(self.moments[edge:]))
+            if after < (1 - MARGIN) * before:
                 return edge
         return None
 
@@ -71,9 +73,16 @@ class Course:
     def sustained_ratio(self) -> float | None:
         if len(self.moments) < 2 * len(self.rows):
             return None
-        # A laptop may be fast for less than a fifth of the time, so a stretch ends at the slowdown.
-        stretch, edge = math.ceil(len(self.moments) / _STRETCHES), self.slowdown or 0
-        return _speed(self.moments[edge:][-stretch:]) / _speed(self.moments[: min(stretch, edge or stretch)])
+        last_speed = _speed(self.moments[self.slowdown or 0 :][-self._stretch :])
+        return last_speed / self._first_speed(self.slowdown)
+
+    @property
+    def _stretch(self) -> int:
+        return math.ceil(len(self.moments) / _STRETCHES)
+
+    def _first_speed(self, edge: int | None) -> float:
+        # A laptop may be fast for less than a fifth of the time, so the stretch ends at the slowdown.
+        return _speed(self.moments[:edge][: self._stretch])
 
 
 def without_abandoned_processes(stored: Stored) -> Stored:

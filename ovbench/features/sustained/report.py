@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import Metric, metric_of
-from ovbench.analysis.names import case_namer
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.comparison import MARGIN
+from ovbench.analysis.metrics import Metric
+from ovbench.analysis.row_names import case_namer
 from ovbench.features.sustained.analysis import (
     Course,
     courses_of,
     slowdown_finding,
     without_abandoned_processes,
 )
-from ovbench.part import Part
-from ovbench.report.conclusion import MOST_NAMED
-from ovbench.report.contents import Report, caption
+from ovbench.report.part import Part
+from ovbench.report.provenance import caption
+from ovbench.report.statements import Rank, Statement
+from ovbench.report.subject import MOST_NAMED, Subject
 from ovbench.schema.record import Stored
 from ovbench.schema.trial import Contention
 
@@ -30,7 +33,8 @@ _METRICS = (
         better="higher",
         digits=2,
         meaning="The decode speed of the last fifth of the trials, over that of the first fifth. "
-        "Neither stretch reaches across the slowdown. Null unless each workload ran twice.",
+        "Where it slowed, the first stretch ends there and the last begins there. "
+        "Null unless each workload ran twice.",
     ),
     Metric(
         "slowdown_at_s",
@@ -62,34 +66,36 @@ def _analyse(analysed: Analysed, _: Stored) -> Analysed:
 
 
 def _named(analysed: Analysed) -> dict[str, Course]:
-    name, named = case_namer(row.values for row in analysed.rows), {}
+    name, named = case_namer(analysed.rows), {}
     for course in analysed.derived.get("sustained", ()):
         first = course.rows[0]
-        alone = len(course.rows) == len(analysed.rows_of_case(first.values))
-        named[name(first.values) + ("" if alone else f" ({first['workload']})")] = course
+        alone = len(course.rows) == len(analysed.rows_of_case(first))
+        named[name(first) + ("" if alone else f" ({first['workload']})")] = course
     return named
 
 
 def _in_words(name: str, course: Course) -> str:
-    ratio, span = (
-        course.sustained_ratio,
-        f"{course.moments[-1].at_s + course.moments[-1].trial.wall_s:,.0f} s",
-    )
+    last = course.moments[-1]
+    span = f"{last.at_s + last.trial.wall_s:,.0f} s"
+    ratio = course.sustained_ratio
     if ratio is None:
         return f"{name} made too few trials in {span} to show whether it holds its speed"
-    step = (
-        f"slowed after {course.slowdown_at_s:,.0f} s of" if course.slowdown else "had no lasting slowdown in"
-    )
-    return f"{name} {step} {span}, and ended at {ratio:.0%} of its first speed"
+    ending = f"ended at {ratio:.0%} of its first speed"
+    if course.slowdown:
+        return f"{name} slowed after {course.slowdown_at_s:,.0f} s of {span}, and {ending}"
+    if ratio < 1 - MARGIN:
+        return f"{name} {ending} after {span}, though its trials scatter too much to show when it slowed"
+    return f"{name} had no lasting slowdown in {span}, and {ending}"
 
 
 def _worst_first(analysed: Analysed) -> list[tuple[str, Course]]:
     return sorted(_named(analysed).items(), key=lambda pair: pair[1].sustained_ratio or 1)
 
 
-def _sentences(report: Report) -> Iterator[str]:
-    if courses := _worst_first(report.analysed)[:MOST_NAMED]:
-        yield "; ".join(_in_words(*pair) for pair in courses) + "."
+def _statements(subject: Subject) -> Iterator[Statement]:
+    if courses := _worst_first(subject.analysed)[:MOST_NAMED]:
+        clauses = [_in_words(name, course) for name, course in courses]
+        yield Statement(Rank.ANSWER, f"{'; '.join(clauses)}.", title=clauses[0])
 
 
 def _readings(course: Course, read: _Counter) -> Iterator[tuple[float, float]]:
@@ -105,10 +111,10 @@ def _readings(course: Course, read: _Counter) -> Iterator[tuple[float, float]]:
             yield times[0], max(statistics.fmean(values, weights), 0)
 
 
-def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
+def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
     from ovbench.report.charts.timeline import Trace, timeline_chart
 
-    if not (named := _named(report.analysed)):
+    if not (named := _named(subject.analysed)):
         return
     courses = list(enumerate(named.values()))
     speeds = [
@@ -122,7 +128,8 @@ def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
     note += " Each workload is scaled to the mean speed of all." * any(
         len(own.rows) > 1 for _, own in courses
     )
-    title, captions = _in_words(*_worst_first(report.analysed)[0]), [caption(report.analysed), note]
+    title = next(_statements(subject)).title
+    captions = [caption(subject.analysed), note]
     yield (
         "timeline",
         timeline_chart(title, captions, list(named), panels, "Seconds from the first measured trial"),
@@ -130,5 +137,9 @@ def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
 
 
 PART = Part(
-    metrics=_METRICS, narrow=without_abandoned_processes, analyse=_analyse, answer=_sentences, charts=_charts
+    metrics=_METRICS,
+    narrow=without_abandoned_processes,
+    analyse=_analyse,
+    statements=_statements,
+    charts=_charts,
 )

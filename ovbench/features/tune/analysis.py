@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ovbench.analysis.metrics import headlines
+from ovbench.analysis.catalogue import headlines
+from ovbench.analysis.comparison import Comparison, compare_rows
 from ovbench.analysis.noise import BUDGET_TOO_SMALL
 from ovbench.analysis.rows import SpeedRow
-from ovbench.analysis.statistics import CONFIDENCE, SpeedUp, ratio_of, speed_up_of
 from ovbench.features.tune.candidates import Baseline, Candidate, Rejection, arithmetic, assess, prompt_turn
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import RunRecord, Stored, Tuning
@@ -26,19 +26,11 @@ LOOPING_PROMPTS = Code(
 
 
 @dataclass(frozen=True)
-class Gain:
-    speed_up: SpeedUp
-    defaults: float
-    tuned: float
-    rounds: int
-
-
-@dataclass(frozen=True)
-class Outcome:
+class Tuned:
     tuning: Tuning
     baseline: Baseline
     candidates: dict[str, Candidate]
-    gains: dict[str, Gain] = field(default_factory=dict)
+    gains: dict[str, Comparison] = field(default_factory=dict)
     """Of the choice over the defaults, by metric."""
     fault: Rejection | None = None
     """What the final rounds found wrong with the choice."""
@@ -51,7 +43,7 @@ class Outcome:
         return self.candidates[self.tuning.final.chosen_id] if self.tuning.final else None
 
     @property
-    def gain(self) -> Gain | None:
+    def gain(self) -> Comparison | None:
         return self.gains.get(self.tuning.aim.key)
 
 
@@ -78,29 +70,29 @@ def without_the_search(stored: Stored) -> Stored:
     return Stored(record.model_copy(update={"model_findings": about_shown}), tuple(trials))
 
 
-def outcome_of(stored: Stored, rows: Sequence[SpeedRow]) -> Outcome:
+def outcome_of(stored: Stored, rows: Sequence[SpeedRow]) -> Tuned:
     """`rows` are those without the search."""
     tuning = stored.record.tuning
     assert tuning
     baseline, candidates = assess(stored)
-    tuned = Outcome(tuning, baseline, candidates)
+    tuned = Tuned(tuning, baseline, candidates)
     if not tuning.final:
         is_over = tuning.settled and bool(baseline.counted)
         return replace(tuned, winner="defaults", winning_row=rows[0]) if is_over else tuned
     usual = [row for row in rows if row.case_id == tuning.final.defaults_id]
     ours = [row for row in rows if row.case_id == tuning.final.tuned_id]
-    gains = dict(_gains(usual, ours, baseline, stored.record))
+    gains = dict(_gains(usual, ours, baseline, tuning.aim.key))
     tuned = replace(tuned, gains=gains, fault=baseline.fault(ours))
     if not tuned.fault:
-        if not tuned.gain or tuned.gain.speed_up.low is None:
+        if not tuned.gain or tuned.gain.reach is None:
             return tuned
-        if tuned.gain.speed_up.verdict == "faster":
+        if tuned.gain.verdict == "faster":
             return replace(tuned, winner="tuned", winning_row=ours[0])
     return replace(tuned, winner="defaults", winning_row=usual[0] if usual else None)
 
 
-def tuning_findings(tuned: Outcome, record: RunRecord) -> Iterator[Finding]:
-    baseline, rounds = tuned.baseline, tuned.gain.rounds if tuned.gain else 0
+def tuning_findings(tuned: Tuned, record: RunRecord) -> Iterator[Finding]:
+    baseline, rounds = tuned.baseline, min(tuned.gain.rounds) if tuned.gain else 0
     if baseline.looping:
         prompts = ", ".join(f'"{row["workload"]}"' for row in baseline.looping[:4])
         yield LOOPING_PROMPTS.at("info" if baseline.can_judge_lookup else "warning").finding(
@@ -119,12 +111,10 @@ def tuning_findings(tuned: Outcome, record: RunRecord) -> Iterator[Finding]:
 
 
 def _gains(
-    usual: Sequence[SpeedRow], ours: Sequence[SpeedRow], baseline: Baseline, record: RunRecord
-) -> Iterator[tuple[str, Gain]]:
-    assert record.tuning
+    usual: Sequence[SpeedRow], ours: Sequence[SpeedRow], baseline: Baseline, aim_key: str
+) -> Iterator[tuple[str, Comparison]]:
     theirs = {prompt_turn(row): row for row in usual if prompt_turn(row) in baseline.counted}
     alike = [(theirs[prompt_turn(row)], row) for row in ours if prompt_turn(row) in theirs]
-    for key in dict.fromkeys([record.tuning.aim.key, *headlines()]):
+    for key in dict.fromkeys([aim_key, *headlines()]):
         if pairs := [(a, b) for a, b in alike if a[key] and b[key]]:
-            ratio = ratio_of(pairs, key, CONFIDENCE, paired=True, alternated=record.schedule.alternated)
-            yield key, Gain(speed_up_of(ratio, key), ratio.a, ratio.b, min(ratio.rounds))
+            yield key, compare_rows(pairs, key)

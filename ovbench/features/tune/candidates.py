@@ -7,8 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from ovbench.analysis.metrics import Figures, metric_of
-from ovbench.analysis.rows import SpeedRow, build_rows
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.metrics import Figures
+from ovbench.analysis.rows import SpeedRow
+from ovbench.analysis.speed_rows import build_rows
 from ovbench.features.quality.metrics import text_figures
 from ovbench.pipelines.text.findings import broken_output
 from ovbench.schema.axes import RECIPE_KEYS, Traits, case_traits

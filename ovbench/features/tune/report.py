@@ -3,16 +3,18 @@
 import math
 import statistics
 from collections.abc import Iterator
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import metric_of
+from ovbench.analysis.comparison import Comparison
+from ovbench.analysis.noise import NOISY_MACHINE
 from ovbench.analysis.rows import SpeedRow
-from ovbench.features.tune.analysis import Gain, Outcome, outcome_of, tuning_findings, without_the_search
+from ovbench.features.tune.analysis import Tuned, outcome_of, tuning_findings, without_the_search
 from ovbench.features.tune.candidates import Candidate, Changes, arithmetic, as_settings
-from ovbench.part import Part
-from ovbench.report.contents import Report, Section
+from ovbench.report.part import Part, Section
+from ovbench.report.statements import Rank, Statement
+from ovbench.report.subject import Subject
 from ovbench.report.tables import Table
 from ovbench.schema.axes import trait_word
 from ovbench.schema.record import Stored
@@ -27,7 +29,7 @@ def setting_words(changes: Changes) -> str:
     return ", ".join(trait_word(key, value) for key, value in sorted(changes)) or "the defaults"
 
 
-def tuning_conclusion(tuned: Outcome, *, disturbed: bool) -> list[str]:
+def tuning_conclusion(tuned: Tuned, *, disturbed: bool) -> list[str]:
     tuning, timed = tuned.tuning, sum(bool(one.gains) for one in tuned.candidates.values())
     effort = f"{timed:,} of {counted(tuning.candidates, 'candidate')} ran, in {tuning.spent_s:,.0f} s in all"
     ending = "" if tuning.settled or not tuned.winner else "; more time might have found a better one"
@@ -86,30 +88,34 @@ def pipeline_code(row: SpeedRow, location: str) -> str | None:
 
 
 def _analyse(analysed: Analysed, _: Stored) -> Analysed:
-    tuned = outcome_of(Stored(analysed.record, analysed.trials), analysed.rows)
+    tuned = outcome_of(analysed.stored, analysed.rows)
     findings = [*tuning_findings(tuned, analysed.record), *analysed.findings]
     return replace(analysed, findings=findings, derived=analysed.derived | {"tune": tuned})
 
 
-def _tuned(report: Report) -> Outcome:
-    tuned: Outcome = report.analysed.derived["tune"]
+def _tuned(subject: Subject) -> Tuned:
+    tuned: Tuned = subject.analysed.derived["tune"]
     return tuned
 
 
-def _conclusion(report: Report) -> list[str]:
-    disturbed = any(finding.code == "noisy-machine" for finding in report.analysed.findings)
-    return tuning_conclusion(_tuned(report), disturbed=disturbed)
+def _statements(subject: Subject) -> Iterator[Statement]:
+    tuned = _tuned(subject)
+    is_disturbed = bool(NOISY_MACHINE.among(subject.analysed.findings))
+    answer, *further = tuning_conclusion(tuned, disturbed=is_disturbed)
+    yield Statement(Rank.VERDICT, answer, code=_winning_code(tuned))
+    for text in further:
+        yield Statement(Rank.VERDICT, text)
 
 
-def _winning_code(tuned: Outcome) -> str | None:
+def _winning_code(tuned: Tuned) -> str | None:
     row, final = tuned.winning_row, tuned.tuning.final
     location = final.location if final and tuned.winner == "tuned" else tuned.tuning.defaults_location
     code = pipeline_code(row, location) if row else None
     return code and f"# The {'tuned settings' if tuned.winner == 'tuned' else 'defaults'}\n{code}"
 
 
-def _sections(report: Report) -> Iterator[Section]:
-    tuned = _tuned(report)
+def _sections(subject: Subject) -> Iterator[Section]:
+    tuned = _tuned(subject)
     ranking = _ranking(tuned)
     shown = [one for place, one in enumerate(ranking) if place < _MOST_LINES or _is_notable(one, tuned)]
     cells = [
@@ -135,7 +141,7 @@ def _sections(report: Report) -> Iterator[Section]:
     yield Section("Search", [Table(headings, [False, True, True, True, False], cells)], legend, leads=True)
 
 
-def _json(tuned: Outcome) -> dict[str, Any]:
+def _json(tuned: Tuned) -> dict[str, Any]:
     tuning, choice = tuned.tuning, tuned.choice
     return {
         **tuning.aim.model_dump(),
@@ -152,8 +158,8 @@ def _json(tuned: Outcome) -> dict[str, Any]:
     }
 
 
-def _answer(tuned: Outcome) -> Iterator[str]:
-    choice, gain, key = tuned.choice, tuned.gain, tuned.tuning.aim.key
+def _answer(tuned: Tuned) -> Iterator[str]:
+    choice, gain = tuned.choice, tuned.gain
     if not tuned.winner:
         yield "There is no verdict: " + (
             "no candidate has had two paired rounds against the defaults."
@@ -166,27 +172,28 @@ def _answer(tuned: Outcome) -> Iterator[str]:
         reason = tuned.fault.reason.rstrip(".") if tuned.fault else "it has no timings"
         yield f"Keep the defaults. The final rounds rejected {setting_words(choice.changes)}: {reason}."
     elif tuned.winner == "defaults":
-        if gain.speed_up.verdict != "inconclusive":
+        if gain.verdict != "inconclusive":
             yield "The defaults are best."
-        elif gain.speed_up.times < _PROMISING:
+        elif gain.speed_up < _PROMISING:
             yield "The defaults are best, as far as this run can tell."
         else:
             yield "Keep the defaults: the final rounds were too few or too noisy to confirm a gain."
-        yield f'The finalist was "{setting_words(choice.changes)}". {_gain_words(key, gain)}'
+        yield f'The finalist was "{setting_words(choice.changes)}". {_gain_words(gain)}'
     else:
-        yield f"Use {setting_words(choice.changes)}. {_gain_words(key, gain)}"
+        yield f"Use {setting_words(choice.changes)}. {_gain_words(gain)}"
         yield _cost_words(choice, tuned)
-        for other, side_effect in tuned.gains.items():
-            if side_effect.speed_up.verdict == "slower":
-                yield f"It has a price. {_gain_words(other, side_effect)}"
+        for side_effect in tuned.gains.values():
+            if side_effect.verdict == "slower":
+                yield f"It has a price. {_gain_words(side_effect)}"
 
 
-def _gain_words(key: str, gain: Gain) -> str:
-    metric, speed_up = metric_of(key), gain.speed_up
+def _gain_words(gain: Comparison) -> str:
+    metric = gain.metric
+    pooled = f", as a mean over {len(gain.pairs):,} answers," if len(gain.pairs) > 1 else ""
+    rounds = counted(min(gain.rounds), "fresh paired round" if gain.paired else "fresh round")
     return (
-        f"{metric.title} with it is {metric.show(gain.tuned)} {metric.unit} against the defaults' "
-        f"{metric.show(gain.defaults)}: {speed_up.times:.2f} times as fast (95% interval "
-        f"{speed_up.low:.2f} to {speed_up.high:.2f}, from {counted(gain.rounds, 'fresh paired round')})."
+        f"{metric.title} with it{pooled} is {metric.show(gain.b)} {metric.unit} against the defaults' "
+        f"{metric.show(gain.a)}: {gain.speed_up:.2f} times as fast ({gain.interval_in_words}, from {rounds})."
     )
 
 
@@ -196,7 +203,7 @@ def _change_cell(candidate: Candidate) -> str:
     return "-" if candidate.perplexity_change is None else f"{candidate.perplexity_change:+z.1%}"
 
 
-def _cost_words(choice: Candidate, tuned: Outcome) -> str:
+def _cost_words(choice: Candidate, tuned: Tuned) -> str:
     if not arithmetic(choice.changes):
         return "It costs no quality, since the weights and the arithmetic are the defaults'."
     error = f" ± {choice.perplexity_change_stderr:.2%}" if choice.perplexity_change_stderr else ""
@@ -204,28 +211,28 @@ def _cost_words(choice: Candidate, tuned: Outcome) -> str:
     return f"Perplexity changes by {choice.perplexity_change:+z.2%}{error}, where {limit:g}% is allowed."
 
 
-def _rejected_rival(tuned: Outcome) -> Iterator[str]:
+def _rejected_rival(tuned: Tuned) -> Iterator[str]:
     for fastest in _ranking(tuned)[:1]:
         if fastest.rejection and fastest.changes and fastest.gains:
             reason = excerpt(fastest.rejection.reason, 200).rstrip(".")
             yield f"With {setting_words(fastest.changes)} it seemed fastest, but that cannot win: {reason}."
 
 
-def _seeming_speed_up(candidate: Candidate, tuned: Outcome) -> float | None:
+def _seeming_speed_up(candidate: Candidate, tuned: Tuned) -> float | None:
     usual = tuned.candidates[tuned.tuning.defaults_id].gains
     return math.exp(statistics.fmean(candidate.gains) - statistics.fmean(usual)) if candidate.gains else None
 
 
-def _ranking(tuned: Outcome) -> list[Candidate]:
+def _ranking(tuned: Tuned) -> list[Candidate]:
     return sorted(tuned.candidates.values(), key=lambda one: _seeming_speed_up(one, tuned) or 0, reverse=True)
 
 
-def _is_notable(candidate: Candidate, tuned: Outcome) -> bool:
+def _is_notable(candidate: Candidate, tuned: Tuned) -> bool:
     alone = len(candidate.changes) == 1
     return not candidate.changes or candidate is tuned.choice or (alone and candidate.rejection is not None)
 
 
-def _candidate_json(candidate: Candidate, tuned: Outcome) -> dict[str, Any]:
+def _candidate_json(candidate: Candidate, tuned: Tuned) -> dict[str, Any]:
     rejection = candidate.rejection or (tuned.fault if candidate is tuned.choice else None)
     return {
         "settings": as_settings(candidate.changes),
@@ -238,17 +245,23 @@ def _candidate_json(candidate: Candidate, tuned: Outcome) -> dict[str, Any]:
     }
 
 
-def _gain_json(gain: Gain) -> dict[str, Any]:
-    speed_up = asdict(gain.speed_up)
-    figures = {"defaults": gain.defaults, "tuned": gain.tuned, "rounds": gain.rounds}
-    return {"speedup": speed_up.pop("times"), **speed_up, **figures}
+def _gain_json(gain: Comparison) -> dict[str, Any]:
+    return {
+        "speedup": gain.speed_up,
+        "low": gain.speed_up_low,
+        "high": gain.speed_up_high,
+        "verdict": gain.verdict,
+        "paired": gain.paired,
+        "defaults": gain.a,
+        "tuned": gain.b,
+        "rounds": min(gain.rounds),
+    }
 
 
 PART = Part(
     narrow=without_the_search,
     analyse=_analyse,
-    own_conclusion=_conclusion,
-    snippet=lambda report: _winning_code(_tuned(report)),
+    statements=_statements,
     sections=_sections,
-    json=lambda report: {"tuning": _json(_tuned(report))},
+    json=lambda subject: {"tuning": _json(_tuned(subject))},
 )

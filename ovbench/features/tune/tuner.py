@@ -7,7 +7,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from ovbench.analysis.rows import SpeedRow, build_rows
+from ovbench.analysis.rows import SpeedRow
+from ovbench.analysis.speed_rows import build_rows
 from ovbench.features.tune.candidates import LOOKUP, Baseline, Changes, assess, changes_of
 from ovbench.features.tune.report import setting_words
 from ovbench.features.tune.search import DEFAULTS, Search, Step

@@ -4,10 +4,12 @@ import statistics
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ovbench.analysis.metrics import Headline, Metric, memory_metric, metric_of
-from ovbench.analysis.names import Values, flat
-from ovbench.analysis.rows import SpeedRow, varies
-from ovbench.report.contents import Report, Section, caption
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.metrics import Headline, Metric, memory_metric
+from ovbench.analysis.rows import SpeedRow, Values, varies
+from ovbench.report.part import Section
+from ovbench.report.provenance import caption
+from ovbench.report.subject import Subject
 from ovbench.report.tables import (
     Column,
     host_and_case_columns,
@@ -42,9 +44,9 @@ def span(key: str, rows: Sequence[SpeedRow]) -> str:
     return metric_of(key).show_range([row[key] for row in rows if row[key] is not None])
 
 
-def speed_section(report: Report, headings: dict[str, str], legend: str) -> Iterator[Section]:
+def speed_section(subject: Subject, headings: dict[str, str], legend: str) -> Iterator[Section]:
     """A column that no row has a figure for is left out."""
-    if not (rows := report.analysed.rows):
+    if not (rows := subject.analysed.rows):
         return
     columns = [
         *host_and_case_columns(rows),
@@ -56,13 +58,12 @@ def speed_section(report: Report, headings: dict[str, str], legend: str) -> Iter
     yield Section("Speed", [make_table(columns, rows)], legend)
 
 
-def charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
+def charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
     from ovbench.report.charts.against import trend_chart
     from ovbench.report.charts.bars import memory_chart
 
-    rows = [row for row in report.analysed.rows if row.readings]
-    points = [flat(row.values) for row in rows]
-    line = caption(report.analysed, points)
+    rows = [row for row in subject.analysed.rows if row.readings]
+    line = caption(subject.analysed, rows)
     for name, x, y, is_swept in (
         (
             "latency_by_input_length",
@@ -73,5 +74,5 @@ def charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
         ("speed_by_batch", "batch", "items_per_s", varies(rows, "batch")),
         ("speed_by_threads", "threads", "latency_ms", len({row.case.threads for row in rows}) > 1),
     ):
-        yield name, trend_chart(points, x, y, line) if is_swept else None
+        yield name, trend_chart(rows, x, y, line) if is_swept else None
     yield "memory", memory_chart(rows, line)

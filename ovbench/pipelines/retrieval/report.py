@@ -5,15 +5,16 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import Figures, Metric, metric_of
-from ovbench.analysis.names import Values, case_namer
-from ovbench.analysis.rows import SpeedRow, group_rows, naming
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.metrics import Figures, Metric
+from ovbench.analysis.row_names import case_namer, naming
+from ovbench.analysis.rows import SpeedRow, Values, group_rows
 from ovbench.analysis.standings import Standing
-from ovbench.part import Part
 from ovbench.pipelines.calls.report import DEVICE_MEMORY, LATENCY, NO_GENERATION, charts, span, speed_section
 from ovbench.pipelines.text.findings import BROKEN_OUTPUT
-from ovbench.report.contents import Asked, Piece, Report, Section, Written
-from ovbench.report.overview import Cell
+from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
+from ovbench.report.ranking import speed_statements
+from ovbench.report.subject import Subject
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Retrieval, Trial
@@ -73,6 +74,7 @@ _METRICS = (
         meaning="The texts of a batch, or the documents, over the latency.",
         formula=lambda calls: _per_second(len(calls.item_tokens), calls),
         has_interval=True,
+        in_overview=True,
     ),
     Metric(
         "total_tok_s",
@@ -99,6 +101,7 @@ _METRICS = (
         meaning="The least cosine between a vector and that of `--reference`.",
         formula=lambda calls: calls.cosine_min,
         middle=min,
+        tolerance=0.02,
     ),
     Metric(
         "rank_agreement",
@@ -108,6 +111,7 @@ _METRICS = (
         meaning="The share of all pairs of documents that `--reference` orders the same way.",
         formula=_rank_agreement,
         middle=min,
+        tolerance=0.1,
     ),
     DEVICE_MEMORY,
 )
@@ -123,7 +127,7 @@ def _payloads(row: SpeedRow) -> list[Retrieval]:
 
 
 def _row_values(row: SpeedRow) -> Values:
-    if row.kind == "embedding":
+    if row.model_kind == "embedding":
         pooling = row.description and row.description.pooling
         return NO_GENERATION | {"pipeline": "TextEmbeddingPipeline", "pooling": pooling}
     ranking = next((list(one.ranking or ()) for one in _payloads(row)), None)
@@ -188,11 +192,11 @@ def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             )
 
 
-def _speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
+def _speed_in_words(analysed: Analysed, standing: Standing) -> str:
     rows = analysed.rows_of_case(standing.first)
     items = "embeds {} texts" if standing.kind == "embedding" else "ranks {} documents"
     rate = items.format(span("items_per_s", rows).removesuffix(" items/s"))
-    yield f"{standing.name} takes {span('latency_ms', rows)} for a call, and {rate} a second."
+    return f"{standing.name} takes {span('latency_ms', rows)} for a call, and {rate} a second."
 
 
 def _agreement(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
@@ -214,8 +218,8 @@ _HEADINGS = {
 }
 
 
-def _sections(report: Report) -> Iterator[Section]:
-    rows = report.analysed.rows
+def _sections(subject: Subject) -> Iterator[Section]:
+    rows = subject.analysed.rows
     poolings = " and ".join(dict.fromkeys(row["pooling"] for row in rows if row["pooling"]))
     is_checked = any(row[key] is not None for row in rows for key in _LEAST)
     notes = ["A trial is half a second of equal calls, and gives their median."]
@@ -226,17 +230,17 @@ def _sections(report: Report) -> Iterator[Section]:
         notes.append(f'The input includes the model\'s own instruction, "{excerpt(instruction, 80)}".')
     if not is_checked:
         notes.append("--reference MODEL checks the output.")
-    return speed_section(report, _HEADINGS, " ".join(notes))
+    return speed_section(subject, _HEADINGS, " ".join(notes))
 
 
 def _rankings(analysed: Analysed) -> Iterator[Asked]:
-    name = case_namer(row.values for row in analysed.rows)
+    name = case_namer(analysed.rows)
 
     def written(row: SpeedRow) -> Written:
         lines = (
             f"{at}: {excerpt(row.workload.documents[at], 120)}" for at in row["ranking"][:_DOCUMENTS_SHOWN]
         )
-        return Written(name(row.values), ["its ranking, best first"], [Piece("\n".join(lines), ())])
+        return Written(name(row), ["its ranking, best first"], [Piece("\n".join(lines), ())])
 
     for own in group_rows([row for row in analysed.rows if row["ranking"]], "workload"):
         yield Asked(own[0]["workload"], own[0].workload.prompt.turns[0], list(map(written, own)))
@@ -244,11 +248,11 @@ def _rankings(analysed: Analysed) -> Iterator[Asked]:
 
 PART = Part(
     metrics=_METRICS,
-    overview_keys=("items_per_s", "latency_ms"),
+    keys=("ranking",),
     figures=_figures,
     row_values=_row_values,
     findings=_findings,
-    speed_in_words=_speed_in_words,
+    statements=lambda subject: speed_statements(subject, _speed_in_words),
     overview=_agreement,
     sections=_sections,
     charts=charts,

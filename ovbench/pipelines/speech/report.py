@@ -7,15 +7,15 @@ from pathlib import PurePath
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.metrics import Figures, Metric
-from ovbench.analysis.names import Values, case_namer
-from ovbench.analysis.rows import SpeedRow, group_rows, naming
+from ovbench.analysis.row_names import case_namer, naming
+from ovbench.analysis.rows import SpeedRow, Values, group_rows, varies
 from ovbench.analysis.standings import Standing
-from ovbench.part import Part
 from ovbench.pipelines.calls.report import DEVICE_MEMORY, LATENCY, NO_GENERATION, charts, span, speed_section
 from ovbench.pipelines.speech.faults import find_invented, find_loop, has_letters
 from ovbench.pipelines.speech.word_errors import error_rate
-from ovbench.report.contents import Asked, Piece, Report, Section, Written
-from ovbench.report.overview import Cell
+from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
+from ovbench.report.ranking import speed_statements
+from ovbench.report.subject import Subject
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Transcription, Trial
@@ -31,6 +31,7 @@ WRONG_TRANSCRIPT = Code(
     "over 30% of its words. A loop also makes the call longer.",
     "Give `--language`, and check that the recording holds speech. Then try a larger model or weights.",
     bends_timings=False,
+    spoils_output=True,
 )
 _WER = Metric(
     "wer",
@@ -39,6 +40,7 @@ _WER = Metric(
     "lower",
     meaning="Wrong, missing and added words, over the words of `--transcript`. Both texts are "
     "[normalised](other-models.md#word-error-rate) as for Whisper's published figures.",
+    tolerance=0.1,
 )
 
 
@@ -55,6 +57,7 @@ _METRICS = (
         digits=3,
         meaning="The latency over the length of the recording. Under 1 is faster than it is spoken.",
         formula=lambda heard: heard.e2e_ms / 1000 / heard.audio_s,
+        in_overview=True,
     ),
     Metric(
         "audio_s",
@@ -80,6 +83,7 @@ _METRICS = (
         digits=2,
         meaning="The median time between two tokens, which leaves out encoding each further 30 s.",
         formula=_tpot_ms,
+        in_overview=True,
     ),
     _WER,
     DEVICE_MEMORY,
@@ -151,7 +155,7 @@ def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             yield WRONG_TRANSCRIPT.about(wrong, message, remedy)
 
 
-def _speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
+def _speed_in_words(analysed: Analysed, standing: Standing) -> str:
     rows = analysed.rows_of_case(standing.first)
     audio, latency, factor = (span(key, rows) for key in ("audio_s", "latency_ms", "real_time_factor"))
     rates = []
@@ -161,7 +165,7 @@ def _speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
     sentence = f"{standing.name} transcribes {audio} in {latency}, a real-time factor of {factor.strip()}"
     if rates:
         sentence += f", with {' and '.join(rates)}"
-    yield f"{sentence}."
+    return f"{sentence}."
 
 
 def _errors_heading(rows: Sequence[SpeedRow]) -> str:
@@ -175,34 +179,37 @@ def _worst_wer(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
     worst = max(
         (row["wer"] for row in analysed.rows_of_case(standing.first) if row["wer"] is not None), default=None
     )
-    yield Cell(_errors_heading(analysed.rows), _WER.show(worst), {"wer": worst})
+    heading = _errors_heading(analysed.rows)
+    if varies(analysed.rows, "workload"):
+        heading = f"most {heading}"
+    yield Cell(heading, _WER.show(worst), {"wer": worst})
 
 
-def _sections(report: Report) -> Iterator[Section]:
+def _sections(subject: Subject) -> Iterator[Section]:
     headings = {"audio_s": "audio s", "real_time_factor": "real-time factor", "ttft_ms": "TTFT ms"}
-    headings |= {"tpot_ms": "TPOT ms", "wer": _errors_heading(report.analysed.rows), "load_s": "load s"}
+    headings |= {"tpot_ms": "TPOT ms", "wer": _errors_heading(subject.analysed.rows), "load_s": "load s"}
     legend = "Real-time factor: latency over the length of the recording."
-    if any(row["wer_unit"] == "character" for row in report.analysed.rows):
+    if any(row["wer_unit"] == "character" for row in subject.analysed.rows):
         legend += f" {_BY_CHARACTER}"
-    return speed_section(report, headings, legend)
+    return speed_section(subject, headings, legend)
 
 
 def _transcripts(analysed: Analysed) -> Iterator[Asked]:
-    name = case_namer(row.values for row in analysed.rows)
+    name = case_namer(analysed.rows)
     for own in group_rows([row for row in analysed.rows if row.readings], "workload"):
         workload = own[0].workload
         heard = f"[{PurePath(workload.audio.path).name if workload.audio else 'The built-in recording'}]"
-        outputs = [Written(name(row.values), [], [Piece(row["text"], ())]) for row in own]
+        outputs = [Written(name(row), [], [Piece(row["text"], ())]) for row in own]
         yield Asked(own[0]["workload"], f"{heard}\n{workload.transcript or ''}".strip(), outputs)
 
 
 PART = Part(
     metrics=_METRICS,
-    overview_keys=("real_time_factor", "tpot_ms", "latency_ms"),
+    keys=("language", "wer_unit"),
     figures=_figures,
     row_values=_row_values,
     findings=_findings,
-    speed_in_words=_speed_in_words,
+    statements=lambda subject: speed_statements(subject, _speed_in_words),
     overview=_worst_wer,
     sections=_sections,
     charts=charts,

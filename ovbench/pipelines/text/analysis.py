@@ -5,12 +5,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import metric_of, speed_metrics
-from ovbench.analysis.names import Values, case_namer, conditions, prompt_in_words
-from ovbench.analysis.rows import SpeedRow, varies
+from ovbench.analysis.catalogue import metric_of, speed_metrics
+from ovbench.analysis.row_names import case_namer, conditions, prompt_in_words
+from ovbench.analysis.rows import SpeedRow, Values, varies
 from ovbench.analysis.standings import Standing
 from ovbench.pipelines.text.metrics import REPETITION_KEYS, estimated_keys, repetition_figures
 from ovbench.pipelines.text.structured import valid_share
+
+KEYS = ("finish_reason", "templated", "template_date", "endpoint", "length_forced_by", "repetition_basis")
 
 
 def row_values(row: SpeedRow) -> Values:
@@ -83,12 +85,12 @@ def _estimates(row: SpeedRow) -> list[str]:
     return [key for key in speed_metrics() if key in keys and row[key] is not None]
 
 
-def speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
-    """Ranges over its rows, since there is nothing to compare it with."""
+def speed_in_words(analysed: Analysed, standing: Standing) -> str:
+    """Give ranges over a case's rows, since there is nothing to compare it with."""
     alike: dict[tuple[str, ...], list[SpeedRow]] = defaultdict(list)
     for row in analysed.rows_of_case(standing.first):
         if row.readings:
-            alike[conditions(row.values)].append(row)
+            alike[conditions(row)].append(row)
     (usual, rows), *others = alike.items()
     decode, ttft = (_span(key, rows) for key in ("decode_tok_s", "ttft_ms"))
     length = _span("input_tokens", [row for row in rows if row["ttft_ms"]])
@@ -102,23 +104,23 @@ def speed_in_words(analysed: Analysed, standing: Standing) -> Iterator[str]:
         if ttft := _span("ttft_ms", own):
             unusual = ", ".join(mark for mark in marks if mark not in usual) or "cold cache"
             sentence += f"; with a {unusual}, the first token takes {ttft}"
-    yield sentence + "."
+    return sentence + "."
 
 
 def loops_in_words(analysed: Analysed) -> Iterator[str]:
     if looping := [row for row in analysed.rows if row["answer_loop_period"]]:
         first = looping[0]
-        name = case_namer((row.values for row in analysed.rows), short=varies(analysed.rows, "case"))
+        name = case_namer(analysed.rows, short=varies(analysed.rows, "case"))
         alike = [row for row in analysed.rows if row.samples and row.work == first.work]
         sound = [row for row in alike if not row["answer_loop_period"]]
         if sound:
-            cause = f"and that of {name(sound[0].values)} does not, so the cause is in what differs"
+            cause = f"and that of {name(sound[0])} does not, so the cause is in what differs"
         else:
             cause = "before any end token, so fixed mode is not the cause; `ovbench doctor` looks for it"
-        asked = prompt_in_words(first.values)
-        yield f'The answer of {name(first.values)} to "{asked}" loops {cause}.'
+        asked = prompt_in_words(first)
+        yield f'The answer of {name(first)} to "{asked}" loops {cause}.'
     elif tails := [row for row in analysed.rows if row["loop_period"] and row["end_token_at"]]:
-        asked, end = prompt_in_words(tails[0].values), tails[0]["end_token_at"]
+        asked, end = prompt_in_words(tails[0]), tails[0]["end_token_at"]
         yield (
             f'The output for "{asked}" loops only because fixed mode forced it past its end token; '
             f"the answer itself ends at token {end:,}."

@@ -10,19 +10,16 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ovbench.analysis.metrics import headlines, metric_of
-from ovbench.analysis.names import (
-    Values,
+from ovbench.analysis.catalogue import headlines, metric_of
+from ovbench.analysis.row_names import (
     case_namer,
     conditions,
-    flat,
-    is_number,
     marked,
     method,
     prompt_in_words,
     some_are_warned,
 )
-from ovbench.analysis.rows import SpeedRow, group_rows, one_mode, varies
+from ovbench.analysis.rows import SpeedRow, group_rows, is_number, one_mode, varies
 from ovbench.pipelines.text.metrics import gaps_ms, hides_its_end, repetition_units
 from ovbench.pipelines.text.repetition import repeat_flags
 from ovbench.report.charts.against import case_keys, series_legend, trend_chart, words
@@ -53,7 +50,8 @@ from ovbench.report.charts.style import (
     room_for,
     series_style,
 )
-from ovbench.report.contents import Report, caption
+from ovbench.report.provenance import caption
+from ovbench.report.subject import Subject
 from ovbench.schema.axes import WORKLOAD_AXES
 
 _WORK_AXES = tuple(dict.fromkeys(["batch", "depth", "input_tokens", *(axis.key for axis in WORKLOAD_AXES)]))
@@ -66,22 +64,21 @@ _MOST_STACKED = 3
 Curve = tuple[Any, Any]
 
 
-def text_charts(report: Report) -> Iterator[tuple[str, Chart | None]]:
-    rows = [row for row in report.analysed.rows if row.readings]
+def text_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
+    rows = [row for row in subject.analysed.rows if row.readings]
     steady = one_mode(rows)
-    points = [flat(row.values) for row in steady]
     # Names in a chart leave out what its caption says, so the caption is of that chart's own rows.
-    line = caption(report.analysed, points)
+    line = caption(subject.analysed, steady)
     for name, x, y, varied in (
         ("ttft_by_input_length", "input_tokens", "ttft_ms", _lengths_vary(steady)),
         ("speed_by_threads", "threads", "decode_tok_s", _threads_vary(steady)),
         ("speed_by_batch", "batch", "total_tok_s", varies(steady, "batch")),
         ("speed_by_depth", "depth", "decode_tok_s", varies(steady, "depth")),
     ):
-        yield name, trend_chart(points, x, y, line) if varied else None
-    yield "heat_map", _two_axes(steady, points, line)
+        yield name, trend_chart(steady, x, y, line) if varied else None
+    yield "heat_map", _two_axes(steady, line)
     yield "speed", speed_chart(rows, line)
-    of_ours = caption(report.analysed, [row.values for row in rows if row.samples])
+    of_ours = caption(subject.analysed, [row for row in rows if row.samples])
     yield "token_latency", token_latency_chart(rows, of_ours)
     yield "repetition", repetition_chart(rows, of_ours)
     yield "memory", memory_chart(rows, line)
@@ -99,10 +96,10 @@ def _threads_vary(rows: Sequence[SpeedRow]) -> bool:
     return any(len({row["threads"] for row in own} - {None}) > 1 for own in group_rows(rows, "host", "label"))
 
 
-def _two_axes(rows: Sequence[SpeedRow], points: Sequence[Values], line: str) -> Chart | None:
+def _two_axes(points: Sequence[SpeedRow], line: str) -> Chart | None:
     """Of the pairs of axes that were swept as a grid, the one with the most cells."""
     # Prompts that merely differ in length are no axis.
-    synthetic = all(row.workload.input_tokens and not row["depth"] for row in rows)
+    synthetic = all(row.workload.input_tokens and not row["depth"] for row in points)
     keys = ["host", *case_keys(points), *(key for key in _WORK_AXES if synthetic or key != "input_tokens")]
     levels = {key: count for key in keys if (count := len({point.get(key) for point in points} - {None})) > 1}
     grids = []
@@ -138,10 +135,10 @@ def speed_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     ):
         # The charts of the cases and of the lengths say what this one would.
         return None
-    name = case_namer((row.values for row in rows), short=True)
+    name = case_namer(rows, short=True)
     is_marked = some_are_warned(any(row["warnings"] for row in own) for own in groups)
     names = [
-        marked(f"{name(row.values)}: " * (cases > 1) + prompt_in_words(row.values), _particulars(row))
+        marked(f"{name(row)}: " * (cases > 1) + prompt_in_words(row), _particulars(row))
         + WARNED * (is_marked and any(each["warnings"] for each in own))
         for own in groups
         for row in own[:1]
@@ -178,7 +175,7 @@ def _particulars(row: SpeedRow) -> list[str]:
         if row["input_tokens"] and not row.workload.input_tokens
         else []
     )
-    return [*length, *conditions(row.values)]
+    return [*length, *conditions(row)]
 
 
 def _row_bar(row: SpeedRow, key: str, colour: str) -> Bar:
@@ -212,7 +209,7 @@ def repetition_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     captions = [caption, " ".join(filter(None, notes))]
     unit = f"% of the last {REPETITION_WINDOW} 4-grams\nthat stood earlier"
     if looping := [row for row in rows if row["answer_loop_period"]]:
-        finding = f'the answer to "{prompt_in_words(looping[0].values)}" loops'
+        finding = f'the answer to "{prompt_in_words(looping[0])}" loops'
     else:
         finding = "only forced tails loop" if any(row["loop_period"] for row in rows) else "nothing loops"
     return _panels(f"Repetition along the output: {finding}", captions, rows, _repetition, unit, top=104)
@@ -247,10 +244,10 @@ def _panels(
         return None
     one_case = len(group_rows(rows, "host", "case")) == 1
     rows = rows if one_case else one_mode(rows)
-    name_case = case_namer((row.values for row in rows), short=True)
+    name_case = case_namer(rows, short=True)
 
     def series(row: SpeedRow) -> str:
-        return marked(MODE_NAMES[row["mode"]] if one_case else name_case(row.values), method(row.values))
+        return marked(MODE_NAMES[row["mode"]] if one_case else name_case(row), method(row))
 
     every = group_rows(rows, "workload")
     names = list(dict.fromkeys(series(row) for own in every[:_MOST_PROMPTS] for row in own))
@@ -306,7 +303,7 @@ def _mark_ends(axes: Axes, rows: Sequence[SpeedRow], width: int, *, shade_tail: 
         ending = (
             "end unknown" if any(hides_its_end(r.samples[0].generation) for r in rows) else "no end token"
         )
-    axes.set_title(f"{label(prompt_in_words(rows[0].values), width)}\n{ending}")
+    axes.set_title(f"{label(prompt_in_words(rows[0]), width)}\n{ending}")
     axes.set_xlim(0, longest * 1.02 + 0.5)
     axes.set_xlabel("output token")
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 
-from ovbench.analysis.rows import SpeedRow, group_rows, naming
+from ovbench.analysis.row_names import naming
+from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.models.recipe import as_options
 from ovbench.pipelines.text.prompting import SHORTEST_REQUEST
 from ovbench.pipelines.text.structured import invalid_json
@@ -37,6 +38,7 @@ BROKEN_OUTPUT = Code(
     "The answer was empty, or nothing but line breaks, or one token over and over, or bytes that are not "
     "text.",
     "Run `ovbench doctor MODEL` to find the cause.",
+    spoils_output=True,
 )
 PREFIX_CACHE_HIT = Code(
     "prefix-cache-hit",
@@ -232,11 +234,11 @@ def _short_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 
 
 def _why_short(row: SpeedRow) -> str:
-    if row.is_served and row["json_schema"]:
+    if not row.runs_in_worker and row["json_schema"]:
         return SCHEMA_REMEDY
     if row["length_forced_by"] == "none":
         return "This server cannot force a length. Ask for a long answer, or lower --max-new-tokens."
-    if row.is_served:
+    if not row.runs_in_worker:
         return "The server ignored ignore_eos, or reached its context or token limit. Raise that."
     if row["beams"] > 1:
         return "Beam search always stops at an end token, so use --mode eos with it."
@@ -250,7 +252,7 @@ def _broken_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     }
     if broken := [row for row in rows if faults[row["id"]] and not _only_lacked_its_template(row)]:
         case = broken[0].case
-        options = [] if broken[0].is_served else ["--device", case.device]
+        options = [] if not broken[0].runs_in_worker else ["--device", case.device]
         options += as_options(case.model.recipe).split() if case.model.recipe else []
         lead = "To find the cause:\n"
         if all(row.workload.formatting.raw and not row["answer"].strip() for row in broken):
@@ -300,7 +302,7 @@ def _nondeterministic(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             + naming(changing, lambda row: f"{variants(row)} in {row['trials']} trials")
             + ". The text shown is the first trial's.",
             "A server's answers vary with its cache and its other requests. trials.jsonl has each."
-            if all(row.is_served for row in changing)
+            if not any(row.runs_in_worker for row in changing)
             else None,
             distinct_outputs=[variants(row) for row in changing],
         )
@@ -313,7 +315,7 @@ def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         if row["cache"] == "warm"
         and row["turn"] == 1
         and not row.workload.interactive
-        and (row.case.prefix_cache or not row.is_served)
+        and (row.case.prefix_cache or row.runs_in_worker)
     ]
     if warm:
         yield PREFIX_CACHE_HIT.at("info" if all(row.case.prefix_cache for row in warm) else "warning").about(

@@ -247,6 +247,7 @@ METRICS = (
         "Null for an output of one token. Of beams, only the returned sequence counts.",
         lambda one: one.tpot_ms,
         has_interval=True,
+        in_overview=True,
     ),
     _rate(
         "decode_tok_s",
@@ -254,7 +255,9 @@ METRICS = (
         "1000 / `tpot_ms`, which is the speed that one user sees.",
         lambda one: _per_second(1, one.tpot_ms),
         has_interval=True,
-        headline=Headline("decode", "generates fastest", "the highest decode speed"),
+        headline=Headline(
+            "decode speed", "generates fastest", "the highest decode speed", waits_for_the_prompt=False
+        ),
     ),
     _rate(
         "total_tok_s",
@@ -327,6 +330,7 @@ METRICS = (
         "share",
         "higher",
         meaning="The share of answers that are JSON and follow [their schema](structured-output.md).",
+        tolerance=0.1,
     ),
     _time(
         "grammar_compile_ms",

@@ -7,18 +7,19 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import metric_of
-from ovbench.analysis.names import case_namer, method, some_are_warned
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.row_names import case_namer, method, some_are_warned
 from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.analysis.standings import Standing
-from ovbench.part import Part
-from ovbench.pipelines.text.analysis import loops_in_words, row_values, speed_in_words
+from ovbench.pipelines.text.analysis import KEYS, loops_in_words, row_values, speed_in_words
 from ovbench.pipelines.text.findings import made_up_prompt, text_findings
 from ovbench.pipelines.text.metrics import METRICS, hides_its_end, trial_figures
 from ovbench.pipelines.text.prompting import abridged
 from ovbench.pipelines.text.repetition import loop_in_text
-from ovbench.report.contents import Asked, Piece, Report, Section, Written
-from ovbench.report.overview import Cell
+from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
+from ovbench.report.ranking import speed_statements
+from ovbench.report.statements import Rank, Statement
+from ovbench.report.subject import Subject
 from ovbench.report.tables import (
     Column,
     Table,
@@ -122,7 +123,7 @@ def _weights_column(rows: Sequence[SpeedRow]) -> Column:
 
 def _method_column(rows: Sequence[SpeedRow]) -> list[Column]:
     def cell(row: SpeedRow) -> str:
-        return (", ".join(method(row.values)) or "runtime").removeprefix("from ").removesuffix(" clock")
+        return (", ".join(method(row)) or "runtime").removeprefix("from ").removesuffix(" clock")
 
     # Every turn of a chat is streamed, and its table has no room to say so in each row.
     alike = {cell(row) for row in rows} in ({"runtime"}, {"streamed"})
@@ -130,7 +131,7 @@ def _method_column(rows: Sequence[SpeedRow]) -> list[Column]:
 
 
 def method_notes(rows: Sequence[SpeedRow]) -> Iterator[str]:
-    methods = {mark for row in rows for mark in method(row.values)}
+    methods = {mark for row in rows for mark in method(row)}
     if "client clock" in methods:
         yield "Client: timed as the stream arrived, so HTTP and the server's queue and tokenizer are in it."
     if "streamed" in methods:
@@ -141,7 +142,7 @@ def method_notes(rows: Sequence[SpeedRow]) -> Iterator[str]:
         yield "~: an estimate."
     if any(_repetition(row, "answer_").endswith("t") for row in rows):
         yield "t: repeats were counted on the words of the text, since there are no token ids."
-    forced = {row["length_forced_by"] for row in rows if row.is_served}
+    forced = {row["length_forced_by"] for row in rows if not row.runs_in_worker}
     if "masked_eos" in forced:
         yield "A server held the fixed length by forbidding end tokens, which changes its text."
     if "none" in forced:
@@ -184,7 +185,7 @@ def _repetition(row: SpeedRow, part: str) -> str:
 def outputs_by_prompt(analysed: Analysed) -> Iterator[Asked]:
     """Equal outputs are shown once."""
     rows = [row for row in analysed.rows if row.samples]
-    name = case_namer(row.values for row in rows)
+    name = case_namer(rows)
     # Two tokenizers or templates make two prompts of one length.
     by_prompt: dict[tuple[str, str], list[SpeedRow]] = defaultdict(list)
     for row in (row for own in group_rows(rows, "workload") for row in own):
@@ -195,7 +196,7 @@ def outputs_by_prompt(analysed: Analysed) -> Iterator[Asked]:
             output = row.shown.outputs[0]
             alike[row["mode"], output.answer, output.tail, output.end_token_at].append(row)
         outputs = [
-            Written(_writers([name(row.values) for row in same]), _remarks(same[0]), pieces_of(same[0]))
+            Written(_writers([name(row) for row in same]), _remarks(same[0]), pieces_of(same[0]))
             for same in alike.values()
         ]
         yield Asked(workload, prompt, outputs)
@@ -252,13 +253,19 @@ def _prompt(row: SpeedRow) -> str:
     return (f"[After {counted(workload.depth, 'token')} of filler]\n" if workload.depth else "") + text
 
 
-def _sections(report: Report) -> Iterator[Section]:
-    if rows := report.analysed.rows:
+def _statements(subject: Subject) -> Iterator[Statement]:
+    yield from speed_statements(subject, speed_in_words)
+    for text in loops_in_words(subject.analysed):
+        yield Statement(Rank.OUTPUT, text)
+
+
+def _sections(subject: Subject) -> Iterator[Section]:
+    if rows := subject.analysed.rows:
         only_prompts_vary = not any(varies(rows, key) for key in ("turn", *(a.key for a in WORKLOAD_AXES)))
         all_ran = all(row.readings for row in rows)
         has_schema = any(row["json_schema"] for row in rows)
-        in_overview = len(report.standings) > 1 and only_prompts_vary and all_ran and not has_schema
-        yield Section("Cases", [case_table(rows)], _CASE_LEGEND, is_detail=bool(report.standings))
+        in_overview = len(subject.standings) > 1 and only_prompts_vary and all_ran and not has_schema
+        yield Section("Cases", [case_table(rows)], _CASE_LEGEND, is_detail=bool(subject.standings))
         yield Section("Speed", [timing_table(rows)], legend(rows), is_detail=in_overview)
 
 
@@ -269,20 +276,19 @@ def _loop_cell(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
     yield Cell("loops in", where or "", {"loops_in": where})
 
 
-def _charts(report: Report) -> Iterator[tuple[str, "Chart | None"]]:
+def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
     from ovbench.pipelines.text.charts import text_charts
 
-    return text_charts(report)
+    return text_charts(subject)
 
 
 PART = Part(
     metrics=METRICS,
-    overview_keys=("ttft_ms", "tpot_ms", "decode_tok_s"),
+    keys=KEYS,
     figures=trial_figures,
     row_values=row_values,
     findings=text_findings,
-    speed_in_words=speed_in_words,
-    output_in_words=loops_in_words,
+    statements=_statements,
     overview=_loop_cell,
     sections=_sections,
     charts=_charts,

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ovbench.analysis.rows import SpeedRow, naming
+from ovbench.analysis.row_names import naming
+from ovbench.analysis.rows import SpeedRow
 from ovbench.pipelines.text.grammar import may_be_misread
 from ovbench.pipelines.text.json_schema import CUT, REPEATED, fault_of
 from ovbench.schema.finding import Code, Finding
@@ -46,7 +47,7 @@ def _remedy(row: SpeedRow, fault: str) -> str:
         "Not every keyword is enforced while generating, and a server may ignore the schema. "
         "Say it with type, properties, required, items and enum."
     )
-    runs_on_genai = not row.is_served or row["server"] == "model-server"
+    runs_on_genai = row.runs_in_worker or row["server"] == "model-server"
     if runs_on_genai and may_be_misread(row.workload.prompt.json_schema or "{}"):
         return (
             'If a key or a value came out altered, the schema is not at fault: GenAI misreads "ß", "é" and '

@@ -10,8 +10,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator
 from matplotlib.transforms import ScaledTranslation
 
-from ovbench.analysis.metrics import Metric, metric_of
-from ovbench.analysis.names import Values, case_namer, conditions, is_number, marked, prompt_in_words
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.metrics import Metric
+from ovbench.analysis.row_names import case_namer, conditions, marked, prompt_in_words
+from ovbench.analysis.rows import Row, is_number
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
 from ovbench.report.charts.style import (
     COLOURS,
@@ -30,7 +32,7 @@ from ovbench.report.charts.style import (
 )
 from ovbench.schema.axes import CASE_AXES, NAMED_PROPERTIES, RECIPE_KEYS, WORKLOAD_AXES, trait_word
 
-Panels = dict[str, dict[str, list[Values]]]
+Panels = dict[str, dict[str, list[Row]]]
 """By the panel's title, then by the name of the series."""
 _CASE_KEYS = ("label", *(axis.key for axis in CASE_AXES))
 _PROPERTIES = {**NAMED_PROPERTIES, "threads": "INFERENCE_NUM_THREADS"}
@@ -60,19 +62,19 @@ def in_a_title(metric: Metric) -> str:
     return metric.title if metric.title[:2].isupper() else metric.title[0].lower() + metric.title[1:]
 
 
-def case_keys(points: Iterable[Values]) -> list[str]:
-    properties = dict.fromkeys(key for point in points for key in point.get("properties") or ())
+def case_keys(points: Iterable[Row]) -> list[str]:
+    properties = dict.fromkeys(key for point in points for key in point.case.properties)
     return [*_CASE_KEYS, *(name for name in properties if name not in _PROPERTIES.values())]
 
 
-def is_setting(key: str, points: Sequence[Values]) -> bool:
+def is_setting(key: str, points: Sequence[Row]) -> bool:
     """Chosen by the plan, as opposed to measured."""
     return key in (*case_keys(points), *_PROPERTIES.values(), *_WORK_KEYS, "input_tokens") or not all(
-        is_number(point[key]) for point in points if point.get(key) is not None
+        is_number(point.get(key)) for point in points if point.get(key) is not None
     )
 
 
-def arranged(points: Sequence[Values], axes: Sequence[str], hue: str | None = None) -> Panels:
+def arranged(points: Sequence[Row], axes: Sequence[str], hue: str | None = None) -> Panels:
     """What differs among the cases makes series, and what differs in their work makes panels."""
     taken = {*axes, *filter(None, [hue])}
     if "case" in taken:
@@ -98,16 +100,16 @@ def arranged(points: Sequence[Values], axes: Sequence[str], hue: str | None = No
     return panels
 
 
-def words(point: Values, keys: Iterable[str]) -> str:
+def words(point: Row, keys: Iterable[str]) -> str:
     keys = list(keys)
     said = ", ".join(filter(None, (_word(point, key) for key in keys)))
     return said or ("default" if keys else "")
 
 
-def _word(point: Values, key: str) -> str:
+def _word(point: Row, key: str) -> str:
     value = point.get(key)
     if key == "text_id":
-        return str(point.get("text_name") or "")
+        return str(point["text_name"] or "")
     if key in ("prompt_id", "workload"):
         return prompt_in_words(point, key)
     if key == "mode" and value:
@@ -116,7 +118,7 @@ def _word(point: Values, key: str) -> str:
 
 
 def _splitting(
-    points: Sequence[Values], given: Sequence[str], candidates: Iterable[str], taken: Collection[str]
+    points: Sequence[Row], given: Sequence[str], candidates: Iterable[str], taken: Collection[str]
 ) -> list[str]:
     """The candidates that tell apart points which the keys before them do not."""
     groups: list[object] = [tuple(point.get(key) for key in given) for point in points]
@@ -129,12 +131,12 @@ def _splitting(
     return found
 
 
-def chart_against(points: Sequence[Values], x: str, y: str, hue: str | None, caption: str) -> Chart | None:
+def chart_against(points: Sequence[Row], x: str, y: str, hue: str | None, caption: str) -> Chart | None:
     points = [point for point in points if point.get(x) is not None and point.get(y) is not None]
     if not points:
         return None
     title = f"{metric_of(y).title} by {in_a_title(metric_of(x))}"
-    if not all(is_number(point[x]) for point in points):
+    if not all(is_number(point.get(x)) for point in points):
         return _bars(title, points, x, y, hue, caption)
     if is_setting(x, points):
         return _lines(title, arranged(points, [x], hue), x, y, caption, joined=True)
@@ -144,21 +146,21 @@ def chart_against(points: Sequence[Values], x: str, y: str, hue: str | None, cap
     return _lines(title, {"": series}, x, y, caption, joined=False)
 
 
-def trend_chart(points: Sequence[Values], x: str, y: str, caption: str) -> Chart | None:
+def trend_chart(points: Sequence[Row], x: str, y: str, caption: str) -> Chart | None:
     """With a title that says how far the best series of the first panel moves."""
     points = [point for point in points if point.get(x) is not None and point.get(y) is not None]
     if not (chart := chart_against(points, x, y, None, caption)):
         return None
     metric, (panel, series) = metric_of(y), next(iter(arranged(points, [x]).items()))
-    ends = {name: [pick(own, key=lambda p: p[x]) for pick in (min, max)] for name, own in series.items()}
-    name = (max if metric.better == "higher" else min)(ends, key=lambda name: ends[name][1][y])
+    ends = {name: [pick(own, key=lambda p: p.get(x)) for pick in (min, max)] for name, own in series.items()}
+    name = (max if metric.better == "higher" else min)(ends, key=lambda name: ends[name][1].get(y))
     first, last = ends[name]
     if first is last:
         return chart
     return chart.titled(
         f"{metric.title}{f' of {name}' * bool(name)}{f' ({panel})' * bool(panel)}: "
-        f"{metric.show(first[y])} to {metric.show(last[y])} {metric.unit}, "
-        f"with {in_a_title(metric_of(x))} {first[x]:,.0f} to {last[x]:,.0f}"
+        f"{metric.show(first.get(y))} to {metric.show(last.get(y))} {metric.unit}, "
+        f"with {in_a_title(metric_of(x))} {first.get(x):,.0f} to {last.get(x):,.0f}"
     )
 
 
@@ -169,14 +171,14 @@ def series_legend(names: Sequence[str], **style: Any) -> list[tuple[Any, str]]:
     return entries
 
 
-def _interval_key(points: Sequence[Values], y: str) -> list[tuple[Any, str]]:
+def _interval_key(points: Sequence[Row], y: str) -> list[tuple[Any, str]]:
     return whisker_key({point["interval_basis"] == "processes" for point in points if point.get(f"{y}_low")})
 
 
-def _warned(points: Sequence[Values], y: str) -> str:
+def _warned(points: Sequence[Row], y: str) -> str:
     notes = [
         "Some of these rows have a warning or error in the findings." * any(p["warnings"] for p in points),
-        "Some figures are estimates." * any(y in (point.get("estimates") or ()) for point in points),
+        "Some figures are estimates." * any(y in (point["estimates"] or ()) for point in points),
     ]
     return " ".join(filter(None, notes))
 
@@ -186,7 +188,7 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
     figures: dict[str, list[float]] = defaultdict(list)
     for series in panels.values():
         for name, own in series.items():
-            figures[name] += [point[y] for point in own]
+            figures[name] += [point.get(y) for point in own]
     names = list(figures)
     if len(names) > MOST_SERIES:
         names.sort(key=lambda name: -max(figures[name]) if metric.better == "higher" else min(figures[name]))
@@ -206,7 +208,7 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
     whiskers = _interval_key(points, y)
     figure = new_figure(title, [caption, " ".join(filter(None, notes))], body_in, [*legend, *whiskers])
     grid = panel_grid(figure, len(panels), sharey=True)
-    log_x = joined and len({point[x] for point in points}) > 2 and _spans(points, x, _LOG_RANGE)
+    log_x = joined and len({point.get(x) for point in points}) > 2 and _spans(points, x, _LOG_RANGE)
     # With only x logarithmic, a time that grows in proportion would look as if it exploded.
     log_y = log_x and metric.better == "lower" and _spans(points, y, 4)
     _scale_y(grid[0], points, y, log_y)
@@ -216,7 +218,7 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
             drawn = _draw_series(axes, series[name], x, y, series_style(place) | plain, place)
             if whiskers and joined and place < MOST_SERIES:
                 _dodge(axes, drawn, place, min(len(numbers), MOST_SERIES))
-        values = sorted({p[x] for own in series.values() for p in own})
+        values = sorted({p.get(x) for own in series.values() for p in own})
         _scale_x(axes, values if joined else (), metric_of(x), columns, log_x)
         axes.set_title(label(heading, 108 // columns))
         if number % columns == 0:
@@ -226,14 +228,14 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
     return Chart(title, figure)
 
 
-def _spans(points: Sequence[Values], key: str, factor: float) -> bool:
-    values = [point[key] for point in points]
+def _spans(points: Sequence[Row], key: str, factor: float) -> bool:
+    values = [point.get(key) for point in points]
     return bool(0 < factor * min(values) <= max(values))
 
 
-def _scale_y(axes: Axes, points: Sequence[Values], y: str, logarithmic: bool) -> None:
-    values = [point[y] for point in points]
-    top = min(max(point.get(f"{y}_high") or point[y] for point in points), 1.4 * max(values))
+def _scale_y(axes: Axes, points: Sequence[Row], y: str, logarithmic: bool) -> None:
+    values = [point.get(y) for point in points]
+    top = min(max(point.get(f"{y}_high") or point.get(y) for point in points), 1.4 * max(values))
     if logarithmic:
         axes.set_yscale("log")
         axes.set_ylim(min(values) / 1.4, 1.2 * top)
@@ -242,7 +244,7 @@ def _scale_y(axes: Axes, points: Sequence[Values], y: str, logarithmic: bool) ->
         axes.set_ylim(min(0, 1.08 * min(values)), 1.06 * max(top, *values, 0) or 1)
 
 
-def _shared_work(points: Sequence[Values], x: str) -> str:
+def _shared_work(points: Sequence[Row], x: str) -> str:
     """Where one panel holds all, no title says what was asked."""
     shared = [
         words(points[0], [key])
@@ -253,11 +255,11 @@ def _shared_work(points: Sequence[Values], x: str) -> str:
 
 
 def _draw_series(
-    axes: Axes, points: Sequence[Values], x: str, y: str, style: dict[str, Any], number: int
+    axes: Axes, points: Sequence[Row], x: str, y: str, style: dict[str, Any], number: int
 ) -> list[Artist]:
-    points = sorted(points, key=lambda point: point[x])
-    drawn: list[Artist] = [*axes.plot([p[x] for p in points], [p[y] for p in points], **style)]
-    spans = [(p[x], p[f"{y}_low"], p[f"{y}_high"]) for p in points if p.get(f"{y}_low")]
+    points = sorted(points, key=lambda point: point.get(x))
+    drawn: list[Artist] = [*axes.plot([p.get(x) for p in points], [p.get(y) for p in points], **style)]
+    spans = [(p.get(x), p[f"{y}_low"], p[f"{y}_high"]) for p in points if p.get(f"{y}_low")]
     if spans and number < MOST_SERIES:
         places, lows, highs = zip(*spans, strict=True)
         drawn.append(axes.vlines(places, lows, highs, color=style["color"], linewidth=1.2))
@@ -290,12 +292,12 @@ def _scale_x(axes: Axes, values: Sequence[float], metric: Metric, columns: int, 
     axes.set_xlabel(label(axis_title(metric) + ", log scale" * logarithmic, 110 // columns))
 
 
-def _bars(title: str, points: Sequence[Values], x: str, y: str, hue: str | None, caption: str) -> Chart:
+def _bars(title: str, points: Sequence[Row], x: str, y: str, hue: str | None, caption: str) -> Chart:
     """Where there are too many panels or series for colours, they become part of the bars' names."""
     panels = arranged(points, [x], hue)
     series = list(dict.fromkeys(name for own in panels.values() for name in own))
     coloured = len(series) <= len(COLOURS)
-    groups: dict[str, list[tuple[int, Values]]] = defaultdict(list)
+    groups: dict[str, list[tuple[int, Row]]] = defaultdict(list)
     for heading, own in panels.items():
         for name, members in own.items():
             for point in members:
@@ -303,7 +305,10 @@ def _bars(title: str, points: Sequence[Values], x: str, y: str, hue: str | None,
                 groups[group].append((series.index(name) if coloured else 0, point))
     shown = dict(list(groups.items())[: MOST_BARS // max(map(len, groups.values())) or 1])
     bars = [
-        [Bar(p[y], COLOURS[number], p.get(f"{y}_low"), p.get(f"{y}_high")) for number, p in own[:MOST_BARS]]
+        [
+            Bar(p.get(y), COLOURS[number], p.get(f"{y}_low"), p.get(f"{y}_high"))
+            for number, p in own[:MOST_BARS]
+        ]
         for own in shown.values()
     ]
     drawn = [point for own in shown.values() for _, point in own]

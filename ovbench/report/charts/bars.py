@@ -10,10 +10,11 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ovbench.analysis.metrics import Metric, headlines, metric_of
-from ovbench.analysis.names import case_namer, marked, method, some_are_warned
+from ovbench.analysis.catalogue import headlines, metric_of
+from ovbench.analysis.metrics import Metric
+from ovbench.analysis.row_names import case_namer, marked, method, some_are_warned
 from ovbench.analysis.rows import SpeedRow, group_rows
-from ovbench.analysis.standings import Standing, lead_in_words
+from ovbench.analysis.standings import Standing, lead_in_words, ranked_by
 from ovbench.report.charts.style import (
     COLOURS,
     INK,
@@ -25,7 +26,8 @@ from ovbench.report.charts.style import (
     room_for,
     tick_format,
 )
-from ovbench.report.conclusion import ranked_by
+from ovbench.report.ranking import lead_statements
+from ovbench.report.subject import Subject
 
 MOST_BARS = 60
 _GAP = 0.45
@@ -149,7 +151,8 @@ def _draw(
     axes.grid(axis="x")
 
 
-def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
+def cases_chart(subject: Subject, caption: str) -> Chart | None:
+    standings = subject.standings
     ranked = [one for one in standings if one.ranked]
     keys = (
         [key for key in headlines(ranked[0].kind) if any(key in one.leads for one in ranked)]
@@ -178,9 +181,8 @@ def cases_chart(standings: Sequence[Standing], caption: str) -> Chart | None:
     panels = [
         Panel(metric_of(key), [[_standing_bar(one, key, colours[id(one)])] for one in shown]) for key in keys
     ]
-    best, metric = order[0], metric_of(keys[0])
-    figure = f"{metric.show(best.figure(metric.key))} {metric.unit}"
-    title = f"{best.short_name} measured {headlines(best.kind)[metric.key].best}: {figure}"
+    lead = next(lead_statements(subject), None)
+    title = lead.title if lead else f"{metric_of(keys[0]).title} by case"
     return bar_chart(title, [caption, " ".join(filter(None, notes))], names, panels, legend)
 
 
@@ -195,14 +197,14 @@ def memory_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     if keys in ([], ["load_s"]):
         return None
     every = [
-        (own[0].values, {key: max((row[key] for row in own if row[key]), default=None) for key in keys})
+        (own[0], {key: max((row[key] for row in own if row[key]), default=None) for key in keys})
         for own in group_rows(rows, "host", "case")
     ]
     known = [number for number, (_, most) in enumerate(every) if most[keys[0]]]
     if len(known) < 2:
         return None
     known.sort(key=lambda number: every[number][1][keys[0]] or 0)
-    name = case_namer((row.values for row in rows), short=True)
+    name = case_namer(rows, short=True)
     shown = sorted(known[: room_for(len(known))])
     panels = [
         Panel(metric_of(key), [[Bar(every[at][1][key], case_colour(at, len(every)))] for at in shown])
@@ -219,6 +221,6 @@ def memory_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
 def _standing_bar(standing: Standing, key: str, colour: str) -> Bar:
     if not (row := standing.leads.get(key)):
         return Bar(None, colour)
-    gain = standing.speed_ups.get(key)
-    note = f" ({gain.times:.2f}×{_VERDICT_MARKS.get(gain.verdict, '')})" if gain else ""
+    gain = standing.comparisons.get(key)
+    note = f" ({gain.speed_up:.2f}×{_VERDICT_MARKS.get(gain.verdict, '')})" if gain else ""
     return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], note, standing.is_estimated(key))

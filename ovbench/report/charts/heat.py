@@ -1,6 +1,5 @@
-"""Heat maps, and the chart that a user describes, which may be one."""
+"""Heat maps: one figure over two settings."""
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,11 +7,11 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import Normalize
 
-from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import Metric, metric_of
-from ovbench.analysis.names import Values, flat, is_number, some_are_warned
-from ovbench.analysis.selection import checked_key
-from ovbench.report.charts.against import arranged, chart_against, in_a_title, is_setting
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.metrics import Metric
+from ovbench.analysis.row_names import some_are_warned
+from ovbench.analysis.rows import Row, is_number
+from ovbench.report.charts.against import arranged, in_a_title
 from ovbench.report.charts.bars import ALL_WARNED
 from ovbench.report.charts.style import (
     INK,
@@ -27,46 +26,13 @@ from ovbench.report.charts.style import (
     room_for,
     tick_format,
 )
-from ovbench.report.contents import caption
-from ovbench.schema.errors import InputError
 
 _MOST_COLUMNS, _MOST_CELLS, _MOST_MAPS = 16, 160, 6
 # Colours that were stretched over a few percent would make noise look like a difference.
 _LEAST_RANGE = 1.5
 
 
-def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str | None) -> tuple[str, Chart]:
-    """Of --x, --y and --hue. Two settings with a figure for --hue make a heat map."""
-    kinds = [[row.values for row in analysed.rows if row.readings], *analysed.by_kind().values()]
-    kinds = [[flat(row) for row in rows] for rows in kinds]
-    every = [point for points in kinds for point in points]
-    x = checked_key("--x", x or "case", every)
-    y = checked_key(
-        "--y", y or ("latency_ms" if any(row.get("latency_ms") for row in every) else "decode_tok_s"), every
-    )
-    hue = hue and checked_key("--hue", hue, every)
-    name = f"{y}_by_{x}" + (f"_and_{hue}" if hue else "")
-    for points in kinds:
-        if not any(point.get(x) is not None and point.get(y) is not None for point in points):
-            continue
-        if hue and not is_setting(hue, points) and is_setting(x, points) and is_setting(y, points):
-            name, chart = f"{hue}_by_{y}_and_{x}", heat_map(points, x, y, hue, caption(analysed, points))
-        elif all(is_number(point[y]) for point in points if point.get(y) is not None):
-            chart = chart_against(points, x, y, hue, caption(analysed, points))
-        else:
-            raise InputError(
-                f"--y {y} is not a number.",
-                "Give --y a figure such as decode_tok_s, or give --hue one for a heat map.",
-            )
-        if chart:
-            return re.sub(r"\W", "_", name), chart
-    raise InputError(
-        f"no row has a value for each of {', '.join(filter(None, [x, y, hue]))}.",
-        "Choose keys that summary.csv fills in the same rows.",
-    )
-
-
-def heat_map(points: Sequence[Values], x: str, y: str, key: str, caption: str) -> Chart | None:
+def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> Chart | None:
     points = [point for point in points if all(point.get(name) is not None for name in (x, y, key))]
     if not points:
         return None
@@ -99,13 +65,15 @@ def heat_map(points: Sequence[Values], x: str, y: str, key: str, caption: str) -
     body_in = max(3.0, lines * (1.1 + line_in * len(ys)))
     figure = new_figure(title, [caption, " ".join(filter(None, notes))], body_in)
     grid = panel_grid(figure, len(maps), most_columns)
-    lowest, highest = (pick(point[key] for point in drawn) for pick in (min, max))
+    lowest, highest = (pick(point.get(key) for point in drawn) for pick in (min, max))
     if metric.better == "lower":
         scale = Normalize(lowest, max(highest, lowest * _LEAST_RANGE))
     else:
         scale = Normalize(min(lowest, highest / _LEAST_RANGE), highest)
     for number, (axes, (heading, own)) in enumerate(zip(grid, maps.items(), strict=True)):
-        cells = {(ys.index(p[y]), xs.index(p[x])): p for p in own if p[x] in xs and p[y] in ys}
+        cells = {
+            (ys.index(p.get(y)), xs.index(p.get(x))): p for p in own if p.get(x) in xs and p.get(y) in ys
+        }
         mesh = _draw(axes, cells, (len(ys), len(xs)), metric, scale, is_marked)
         axes.set_xticks(range(len(xs)), labels(list(map(str, xs)), max(6, 80 // columns // len(xs)), 3))
         axes.set_yticks(*((range(len(ys)), names) if number % columns == 0 else ([], [])))
@@ -117,14 +85,14 @@ def heat_map(points: Sequence[Values], x: str, y: str, key: str, caption: str) -
     return Chart(title, figure)
 
 
-def _levels(points: Sequence[Values], key: str) -> list[Any]:
-    levels = list(dict.fromkeys(point[key] for point in points))
+def _levels(points: Sequence[Row], key: str) -> list[Any]:
+    levels = list(dict.fromkeys(point.get(key) for point in points))
     return sorted(levels) if all(map(is_number, levels)) else levels
 
 
 def _draw(
     axes: Axes,
-    cells: dict[tuple[int, int], Values],
+    cells: dict[tuple[int, int], Row],
     shape: tuple[int, int],
     metric: Metric,
     scale: Normalize,
@@ -133,7 +101,7 @@ def _draw(
     values = np.full(shape, np.nan)
     reverse = metric.better == "lower"
     for (line, column), point in cells.items():
-        value = values[line, column] = point[metric.key]
+        value = values[line, column] = point.get(metric.key)
         bright = (scale(value) > 0.5) != reverse
         text = metric.show(value) + " !" * (is_marked and bool(point["warnings"]))
         axes.text(

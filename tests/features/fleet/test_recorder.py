@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.analysis.matching import matches_within
 from ovbench.features.fleet.agent import Survey
 from ovbench.features.fleet.job import Job, share_of

@@ -2,8 +2,8 @@
 
 import pytest
 
-from ovbench.analysis.analysed import analyse
-from ovbench.features.load.report import load_legend, load_tables, request_lines
+from ovbench.analysis.analyse import analyse
+from ovbench.features.load.report import load_legend, load_tables
 from ovbench.report.contents import Report
 from ovbench.schema.case import Case, Prompt
 from ovbench.schema.load import Load, LoadTest, Request, Slo
@@ -49,7 +49,7 @@ def test_a_hundred_requests_give_percentiles_and_no_finding():
     keys = ("ttft_p50_ms", "ttft_p90_ms", "ttft_p99_ms", "tpot_p50_ms", "itl_p99_ms", "total_tok_s")
     assert [row[key] for key in keys] == [51, 91, 100, 20, 30, 303]
     assert (row["kind"], row["concurrency"], row["rate"], result.findings) == ("load", 4, None, [])
-    assert [line["ttft_ms"] for line in request_lines(result)] == list(range(1, 102))
+    assert [line["ttft_ms"] for line in row.trial_lines()] == list(range(1, 102))
 
 
 def test_percentiles_from_too_few_requests_are_marked():

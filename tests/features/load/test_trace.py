@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.cli.main import main
 from ovbench.features.load.figures import level_figures
 from ovbench.features.load.plan import LoadPlan

@@ -1,6 +1,6 @@
 import pytest
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.schema.case import Speculation
 from ovbench.schema.trial import guess_counts

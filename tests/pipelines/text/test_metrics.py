@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.analysis.metrics import percentile
 from ovbench.analysis.names import case_names
 from ovbench.pipelines.text.metrics import METRICS, generation_figures

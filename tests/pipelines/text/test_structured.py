@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from ovbench.analysis.analysed import analyse
+from ovbench.analysis.analyse import analyse
 from ovbench.pipelines.text.json_schema import checked_schema
 from ovbench.pipelines.text.rules import why_workload_is_impossible
 from ovbench.pipelines.text.workloads import expand_workloads

@@ -1,0 +1,148 @@
+"""How B's figure stands to A's. Every ratio, speed-up and verdict that ovbench shows comes from here."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from ovbench.analysis.catalogue import speed_metrics
+from ovbench.analysis.metrics import Metric
+from ovbench.analysis.rows import SpeedRow
+from ovbench.analysis.statistics import CONFIDENCE, difference_reach, log_median, typical
+
+MARGIN = 0.05
+"""A difference that is surely smaller than this is `same`."""
+Verdict = Literal["faster", "slower", "same", "inconclusive"]
+Pair = tuple[SpeedRow, SpeedRow]
+"""A row of A, and the row of B that did the same work."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    metric: Metric
+    a: float
+    b: float
+    reach: float | None
+    """From the logarithm of the ratio to either end of its interval. A single round has none."""
+    confidence: float = CONFIDENCE
+    paired: bool = False
+    rounds: tuple[int, int] = (0, 0)
+    margin: float = MARGIN
+    pairs: Sequence[Pair] = ()
+    """The rows that it is of. A comparison of two stretches of a history has none."""
+
+    @property
+    def ratio(self) -> float:
+        """B over A."""
+        return self.b / self.a
+
+    @property
+    def low(self) -> float | None:
+        return self._end(self.ratio, -1)
+
+    @property
+    def high(self) -> float | None:
+        return self._end(self.ratio, 1)
+
+    @property
+    def speed_up(self) -> float:
+        """How many times as fast B is. Above 1 is better, also for a time."""
+        return self.ratio if self.metric.better == "higher" else self.a / self.b
+
+    @property
+    def speed_up_low(self) -> float | None:
+        return self._end(self.speed_up, -1)
+
+    @property
+    def speed_up_high(self) -> float | None:
+        return self._end(self.speed_up, 1)
+
+    @property
+    def loss(self) -> float:
+        """The share of speed that B lost, or of waiting that it added."""
+        return self.metric.loss(self.ratio)
+
+    @property
+    def is_surely_worse(self) -> bool:
+        return self.speed_up_high is not None and self.speed_up_high < 1
+
+    def rules_out(self, loss: float) -> bool:
+        """Tell whether the whole interval stays within this loss."""
+        if self.low is None or self.high is None:
+            return False
+        return max(self.metric.loss(self.low), self.metric.loss(self.high)) <= loss
+
+    @property
+    def verdict(self) -> Verdict:
+        low, high = self.speed_up_low, self.speed_up_high
+        if low is None or high is None:
+            return "inconclusive"
+        if 1 / (1 + self.margin) <= low and high <= 1 + self.margin:
+            return "same"
+        if low > 1:
+            return "faster"
+        if high < 1:
+            return "slower"
+        return "inconclusive"
+
+    @property
+    def confidence_in_words(self) -> str:
+        return f"{100 * self.confidence:.5g}%"
+
+    @property
+    def interval_in_words(self) -> str:
+        """The interval of the speed-up, with its true confidence."""
+        if self.reach is None:
+            return "no interval"
+        return f"{self.confidence_in_words} interval {self.speed_up_low:.2f} to {self.speed_up_high:.2f}"
+
+    def _end(self, centre: float, side: int) -> float | None:
+        return None if self.reach is None else centre * math.exp(side * self.reach)
+
+
+def compare_rows(
+    pairs: Sequence[Pair], key: str, confidence: float = CONFIDENCE, margin: float = MARGIN
+) -> Comparison:
+    """Compare a figure that all these rows have. The ratio is that of the rows' own figures.
+
+    Several pairs are pooled by their geometric mean. For the interval, each round is one sample.
+    """
+    a_rows = [a for a, _ in pairs]
+    b_rows = [b for _, b in pairs]
+    a_rounds = _deviations_by_round(a_rows, key)
+    b_rounds = _deviations_by_round(b_rows, key)
+    # The ratio rests on every round, so pairing only some would give the interval of another ratio.
+    paired = ran_side_by_side(*pairs[0]) and a_rounds.keys() == b_rounds.keys()
+    return Comparison(
+        metric=speed_metrics(a_rows[0].model_kind)[key],
+        a=typical([[row[key]] for row in a_rows]),
+        b=typical([[row[key]] for row in b_rows]),
+        reach=difference_reach(list(a_rounds.values()), list(b_rounds.values()), confidence, paired=paired),
+        confidence=confidence,
+        paired=paired,
+        rounds=(len(a_rounds), len(b_rounds)),
+        margin=margin,
+        pairs=pairs,
+    )
+
+
+def ran_side_by_side(a: SpeedRow, b: SpeedRow) -> bool:
+    """Tell whether their rounds were interleaved, as only those of one of our runs on one host can be."""
+    return a.record is b.record and a.host == b.host and a.record.schedule.interleaved and not a.is_imported
+
+
+def _deviations_by_round(rows: Sequence[SpeedRow], key: str) -> dict[int, float]:
+    """For each round that has every row, say how far it was from the rows' figures, on average."""
+    by_row = []
+    for row in rows:
+        deviations = defaultdict(list)
+        for round_number, values in row.by_process(key):
+            deviations[round_number].append(log_median(values) - math.log(row[key]))
+        by_row.append(deviations)
+    complete_rounds = set.intersection(*map(set, by_row))
+    return {
+        number: statistics.fmean(statistics.fmean(deviations[number]) for deviations in by_row)
+        for number in sorted(complete_rounds)
+    }

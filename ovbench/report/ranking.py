@@ -1,0 +1,166 @@
+"""The ranking of the cases in words: who measured fastest, and whether that can be believed."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.catalogue import headlines, main_key, metric_of
+from ovbench.analysis.comparison import MARGIN, Comparison
+from ovbench.analysis.row_names import conditions
+from ovbench.analysis.standings import Standing, compare_standings, ranked_by
+from ovbench.analysis.statistics import widened_confidence
+from ovbench.report.statements import Rank, Statement, joined_names
+from ovbench.report.subject import MOST_NAMED, Subject
+from ovbench.schema.finding import bends_timings
+from ovbench.schema.text import counted
+
+# These change the wait for the first token, and not the speed after it.
+_BEFORE_THE_FIRST_TOKEN = {"warm cache", "client clock"}
+_VERDICT_WORDS = {"faster": "higher", "same": "the same", "slower": "lower", "inconclusive": "undecided"}
+
+
+def lead_statements(subject: Subject) -> Iterator[Statement]:
+    """Say for each headline figure which case leads."""
+    rank = Rank.SPEED
+    earlier_obstacle = None
+    for key in headlines(subject.analysed.record.kind):
+        ranking = ranked_by(subject.contenders, key)
+        if len(ranking) < 2:
+            continue
+        obstacle = obstacle_to_ranking(ranking, key)
+        if obstacle is None:
+            text = _lead(ranking, key)
+        elif obstacle == earlier_obstacle:
+            text = f"{_measured(ranking, key)}, with the same doubt."
+        else:
+            text = f"{_measured(ranking, key)}, but that is not certain, since {obstacle}."
+        best = ranking[0]
+        title = f"{best.short_name} measured {headlines(best.kind)[key].best}: {_figure(best, key)}"
+        yield Statement(rank, text, title=title)
+        rank = Rank.FURTHER_SPEED
+        earlier_obstacle = obstacle
+
+
+def speed_statements(subject: Subject, in_words: Callable[[Analysed, Standing], str]) -> Iterator[Statement]:
+    """Let a pipeline put each case's speed in words, where there is no ranking."""
+    if len(subject.contenders) > 1:
+        return
+    for number, standing in enumerate((subject.sound or subject.standings)[:MOST_NAMED]):
+        rank = Rank.SPEED if number < MOST_NAMED - 1 else Rank.FURTHER_SPEED
+        yield Statement(rank, in_words(subject.analysed, standing))
+
+
+def trade_statements(
+    subject: Subject, costs: Callable[[Standing, Standing], Iterable[str]]
+) -> Iterator[Statement]:
+    """Say what each weight format gives and costs, by its fastest case."""
+    key = main_key(subject.analysed.record.kind)
+    fastest = {
+        standing.first["weights"]: standing for standing in reversed(ranked_by(subject.contenders, key))
+    }
+    clauses_by_base: dict[str, list[str]] = defaultdict(list)
+    for standing in subject.contenders:
+        if fastest.get(standing.first["weights"]) is not standing or standing.baseline is None:
+            continue
+        base = fastest.get(standing.baseline.first["weights"])
+        if base is None or base is standing:
+            continue
+        if comparison := compare_standings(base, standing, key, subject.confidence):
+            clause = _gain(standing, base, comparison)
+            clause += "".join(f", for {cost}" for cost in costs(standing, base))
+            clauses_by_base[base.short_name].append(clause)
+    for name, clauses in list(clauses_by_base.items())[:1]:
+        yield Statement(Rank.TRADE, f"Against {name}, {'; '.join(clauses[:MOST_NAMED])}.")
+
+
+def baseline_statements(subject: Subject) -> Iterator[Statement]:
+    """Count the verdicts against a baseline that the user chose."""
+    if not subject.baseline_chosen or len(subject.contenders) < 3:
+        return
+    kind = subject.analysed.record.kind
+    key = main_key(kind)
+    compared = [standing for standing in subject.contenders if key in standing.comparisons]
+    bases = [standing.baseline for standing in compared if standing.baseline]
+    if not compared or obstacle_to_ranking([*compared, *bases], key):
+        return
+    verdicts: Counter[str] = Counter(standing.comparisons[key].verdict for standing in compared)
+    counts = []
+    for verdict, word in _VERDICT_WORDS.items():
+        if verdicts[verdict]:
+            counts.append(f"{word} in {counted(verdicts[verdict], 'case')}")
+    names = joined_names(base.short_name for base in bases)
+    speed = headlines(kind)[key].word if metric_of(key).better == "higher" else "speed"
+    yield Statement(Rank.BASELINE, f"Against the baseline, {names}, {speed} is {', '.join(counts)}.")
+
+
+def obstacle_to_ranking(standings: Sequence[Standing], key: str) -> str | None:
+    """Say why these cases cannot be ranked. Any case counts, since a disturbed one may be the fastest."""
+    headline = headlines(standings[0].kind).get(key)
+    harmless = _BEFORE_THE_FIRST_TOKEN if headline and not headline.waits_for_the_prompt else set()
+    ways = {frozenset(conditions(standing.first)) - harmless for standing in standings}
+    if len(ways) > 1:
+        return f"the cases were not measured alike ({', '.join(sorted(set().union(*ways)))})"
+    if codes := [code for standing in standings for code in standing.warnings if bends_timings(code)]:
+        return f"the figures carry a warning ({joined_names(codes)})"
+    if any(standing.is_estimated(key) for standing in standings):
+        return "some figures are estimates"
+    return None
+
+
+def _gain(standing: Standing, base: Standing, comparison: Comparison) -> str:
+    clause = f"{standing.short_name} has {comparison.speed_up:.2f} times the speed"
+    if comparison.verdict == "inconclusive":
+        clause += " (inconclusive)"
+    memory_mb = standing.at_its_most("peak_rss_mb")["peak_rss_mb"]
+    base_memory_mb = base.at_its_most("peak_rss_mb")["peak_rss_mb"]
+    if memory_mb and base_memory_mb:
+        clause += f" in {memory_mb / base_memory_mb:.0%} of the memory"
+    return clause
+
+
+def _figure(standing: Standing, key: str) -> str:
+    return f"{metric_of(key).show(standing.figure(key))} {metric_of(key).unit}"
+
+
+def _measured(ranking: Sequence[Standing], key: str) -> str:
+    best, second = ranking[:2]
+    figures = f"{_figure(best, key)} against {_figure(second, key)}"
+    return f"{best.name} measured {headlines(best.kind)[key].best}, {figures} for {second.short_name}"
+
+
+def _lead(ranking: Sequence[Standing], key: str) -> str:
+    best, *rivals = ranking
+    figure = _figure(best, key)
+    words = headlines(best.kind)[key]
+    comparisons = []
+    unsure = []
+    for rival in rivals:
+        comparison = compare_standings(rival, best, key, widened_confidence(len(rivals)))
+        if comparison is None or comparison.reach is None:
+            unsure.append(rival.short_name)
+        else:
+            comparisons.append((rival, comparison))
+    if unsure:
+        against = f" from {joined_names(unsure)}" if comparisons else ""
+        return f"{_measured(ranking, key)}, but a single process cannot show a difference{against}."
+    close = [(rival.short_name, comparison.verdict) for rival, comparison in comparisons]
+    close = [(name, verdict) for name, verdict in close if verdict != "faster"]
+    close_names = [name for name, _ in close]
+    if close and all(verdict == "same" for _, verdict in close):
+        names = joined_names([best.name, *close_names])
+        return f"{names} are level on {words.best}: about {figure}, within {MARGIN:.0%}."
+    if close:
+        names = joined_names(close_names)
+        return f"{best.name} measured {words.best}, {figure}, but cannot be told apart from {names}."
+    second, lead = comparisons[0]
+    rival_name = f"the next, {second.short_name}" if len(rivals) > 1 else second.short_name
+    return (
+        f"{best.name} {words.claim}: {figure}, {lead.speed_up:.2f} times as fast as {rival_name} "
+        f"({lead.interval_in_words}{_apart(best, second, lead)})."
+    )
+
+
+def _apart(standing: Standing, other: Standing, comparison: Comparison) -> str:
+    if standing.first["host"] != other.first["host"]:
+        return "; on different machines"
+    return "" if comparison.paired else "; measured at different times"
