@@ -6,6 +6,7 @@ import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import datetime, time
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import iterparse
@@ -73,6 +74,9 @@ def _text(cell: Any, formula: Any, is_calculated: bool) -> str:
             return without_result(formula.coordinate)
     if cell.value is None:
         return ""
+    if isinstance(cell.value, datetime) and cell.value.time() == time.min:
+        # A workbook stores a date as its midnight.
+        return cell.value.date().isoformat()
     return _LINE_END.sub("\n", str(cell.value))
 
 

@@ -1,5 +1,8 @@
 """Multiple choice in its published shapes, as a prompt and as an item to score. The data is model-written."""
 
+from datetime import date, datetime
+
+import openpyxl
 import pytest
 import xlsxwriter
 
@@ -92,6 +95,15 @@ def test_an_answers_own_label_counts_before_a_text_that_looks_like_one(tmp_path)
 def test_an_items_passage_stands_before_its_question(tmp_path):
     (item,) = load_choices(saved(tmp_path, SHAPES["MMLU"] | {"context": "It is May."}))
     assert item.context == f"It is May.\nQuestion: {QUESTION}\nAnswer:"
+
+
+def test_a_date_in_a_workbook_gains_no_time(tmp_path):
+    book = openpyxl.Workbook()
+    book.active.append(["question", "option 1", "option 2", "answer"])
+    book.active.append(["When?", date(2020, 1, 2), datetime(2020, 1, 2, 9, 30), 1])
+    book.save(tmp_path / "quiz.xlsx")
+    (item,) = load_choices(tmp_path / "quiz.xlsx")
+    assert item.choices == ("2020-01-02", "2020-01-02 09:30:00")
 
 
 def test_items_in_a_workbook_with_numbered_choices(tmp_path):

@@ -120,6 +120,24 @@ def test_subtitles_give_their_words(tmp_path, content):
     assert " ".join(read_transcript(file, None, "en").split()) == "The ferry leaves at 12 Bring a warm coat."
 
 
+@pytest.mark.parametrize(
+    "content",
+    [
+        '{"text": " Note: it leaves at 12.", "segments": [{"id": 0}], "language": "en"}',
+        "1\n00:00:00,000 --> 00:00:03,000\n- ANN: Note: it leaves\nSPEAKER 2: at 12.\n",
+    ],
+)
+def test_neither_a_files_keys_nor_a_speakers_name_count_as_words(tmp_path, content):
+    (file := tmp_path / "talk").write_text(content, encoding="utf-8")
+    assert " ".join(read_transcript(file, None, "en").split()) == "Note: it leaves at 12."
+
+
+def test_other_json_is_refused(tmp_path):
+    (file := tmp_path / "talk").write_text('[{"word": "Note"}]', encoding="utf-8")
+    with pytest.raises(InputError, match='not one object with a "text"'):
+        read_transcript(file, None, "en")
+
+
 @pytest.mark.parametrize("content", ["...", "[music]", "1\n00:00:00,000 --> 00:00:03,000\n"])
 def test_a_transcript_without_a_word_is_refused(tmp_path, content):
     (file := tmp_path / "talk.srt").write_text(content, encoding="utf-8")

@@ -1,10 +1,13 @@
-"""The spoken words of a --transcript file, which is plain text or subtitles in SRT or WebVTT."""
+"""The spoken words of a --transcript file, which is plain text, subtitles or Whisper's JSON."""
 
+import contextlib
 import html
+import json
 import re
 from itertools import groupby
 from pathlib import Path
 
+from ovbench.inputs.records import checked_text
 from ovbench.inputs.text import read_user_text
 from ovbench.pipelines.speech.word_errors import has_words
 from ovbench.schema.errors import InputError
@@ -14,18 +17,33 @@ _TIMING = rf"[ \t]*{_TIME}[ \t]*-->[ \t]*{_TIME}.*$"
 # The number of an SRT cue stands on the line above its timing.
 _CUE_START = re.compile(rf"^(?:[ \t]*\d+[ \t]*\n\n?)?{_TIMING}", re.MULTILINE)
 _MARKUP = re.compile(r"<rt>[^<]*|<[^<>\n]*>|\{\\[^{}\n]*\}")
+_SPEAKER = re.compile(r"^[-> ]*[A-Z][A-Z.'_]+\d*(?: [A-Z\d]+)?: ")
+_JSON_START = re.compile(r'\[?\s*\{\s*"')
 _TIME_OF_A_WORD = re.compile(f"<{_TIME}>")
 
 
 def read_transcript(path: Path, encoding: str | None, language: str | None) -> str:
     text = read_user_text(path, encoding).strip()
-    if _CUE_START.search(text):
+    if _JSON_START.match(text):
+        text = _text_field(text, path)
+    elif _CUE_START.search(text):
         text = "\n".join(_subtitle_lines(text))
     if not has_words(text, language):
         raise InputError(
             f"{path} holds no word.", "Write into it what is said. Text in brackets does not count."
         )
     return text
+
+
+def _text_field(content: str, path: Path) -> str:
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(content):
+            case {"text": str(text)}:
+                return checked_text(text, f'"text" in {path}').strip()
+    raise InputError(
+        f'{path} is JSON, but not one object with a "text".',
+        "Save what is said as plain text or as subtitles.",
+    )
 
 
 def _subtitle_lines(subtitles: str) -> list[str]:
@@ -38,7 +56,8 @@ def _subtitle_lines(subtitles: str) -> list[str]:
         else:
             spoken = cue
         for line in spoken.splitlines():
-            if words := html.unescape(_MARKUP.sub("", line)).strip():
+            plain = html.unescape(_MARKUP.sub("", line)).strip()
+            if words := _SPEAKER.sub("", plain):
                 lines.append(words)
     if _TIME_OF_A_WORD.search(subtitles):
         # Captions that appear word by word, as YouTube's do, show each line again as it scrolls up.
