@@ -3,7 +3,7 @@ import re
 from ovbench.schema import input_limits
 from tests.commands import ROOT
 
-UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "s": 1, "days": 1}
+UNITS = {"": 1, "KiB": 2**10, "MiB": 2**20, "s": 1, "hours": 1, "days": 1}
 ROW_STARTS = {
     "MAX_FILE_BYTES": "File size |",
     "MAX_PLAN_BYTES": "File size of a plan",
@@ -29,6 +29,8 @@ ROW_STARTS = {
     "MAX_GGUF_ENTRIES": "Keys and tensors",
     "MAX_GGUF_ITEMS": "Items",
     "MAX_MEDIA_BYTES": "A picture",
+    "MAX_PICTURE_PIXELS": "Pixels of a picture",
+    "MAX_RECORDING_HOURS": "Length of a recording",
     "MAX_REPLY_BYTES": "A reply",
     "MAX_STREAM_BYTES": "A stream",
     "MAX_STREAM_BYTES_PER_TOKEN": "What a stream",

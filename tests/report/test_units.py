@@ -26,6 +26,8 @@ UNITS = {
     r".*_rps|rate": "requests/s",
     r".*_mb": "MiB",
     r"joules_per_token": "J",
+    r"image_size": "pixels",
+    r"group_size": "weights",
     r"kl_.*|mean_log_likelihood": "nats",
     r".*(_share|_rate|repeat_4gram|distinct_\d)|slo_attainment|acc|acc_norm|top1_agreement|perplexity_change"
     r"|greedy_identical": "share",

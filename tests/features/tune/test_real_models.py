@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from ovbench.features.tune.report import pipeline_code
-from ovbench.pipelines.text import backend
+from ovbench.pipelines.text import backend, llm
 from ovbench.report.results import analysis_of
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.backend import Demand, Shape
@@ -22,7 +22,7 @@ FIXED += " --set DYNAMIC_QUANTIZATION_GROUP_SIZE=32 --set ENABLE_HYPER_THREADING
 @pytest.fixture
 def built(monkeypatch):
     """What each LLMPipeline was given."""
-    real, calls = backend.genai.LLMPipeline, []
+    real, calls = llm.genai.LLMPipeline, []
 
     def pipeline(path, *rest, **properties):
         plain = dict(properties)
@@ -31,7 +31,7 @@ def built(monkeypatch):
         calls.append((path, rest[-1], plain))
         return real(path, *rest, **properties)
 
-    monkeypatch.setattr(backend.genai, "LLMPipeline", pipeline)
+    monkeypatch.setattr(llm.genai, "LLMPipeline", pipeline)
     return calls
 
 
