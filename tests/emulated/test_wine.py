@@ -18,6 +18,8 @@ LEFT_OUT = (
     "tests/features/fleet/test_trust.py::test_insecure_needs_no_keys",
     # It needs the export extra, which is not installed there.
     "tests/release/test_install.py::test_what_is_imported_and_what_is_declared_agree",
+    # It needs the library of import-linter, which is not installed there either.
+    "tests/test_import_circles.py",
 )
 
 
