@@ -307,6 +307,8 @@ def test_history_finds_results_wherever_list_does(tmp_path, monkeypatch, capsys)
     for night, tok_s in enumerate(FLAT):
         save_night(Path("results") if night % 2 else Path(), night, tok_s)
     Path("results/linked").symlink_to(save_night(tmp_path / "elsewhere", 6, 50))
+    if not Path("results/linked").is_symlink():
+        pytest.skip("Wine makes no symbolic links")
     Path("results/back").symlink_to(tmp_path / "work")
     main(["list", "--json"])
     listed = [result["folder"] for result in json.loads(capsys.readouterr().out)["results"]]

@@ -89,7 +89,6 @@ def test_only_a_lasting_fall_is_a_slowdown(speeds, ratio, at_s):
     assert (analysed.rows[0]["slowdown_at_s"], len(causes(analysed))) == (at_s, int(bool(at_s)))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells temperatures")
 def test_a_slow_start_hides_no_later_slowdown():
     analysed = sustained([60] * 3 + [100] * 17 + [70] * 20)
     assert Report(analysed).conclusion[0].startswith("m slowed after 40 s of 80 s, and ended at")
@@ -106,6 +105,7 @@ def test_a_run_that_ended_slower_is_never_said_to_have_held_its_speed(seed):
     assert has_held == (row["slowdown_at_s"] is None and row["sustained_ratio"] >= 0.95)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells temperatures")
 def test_the_hottest_core_is_read_from_sysfs(tmp_path, monkeypatch):
     # psutil would take an underscore in the path for that of a sensor's file.
     monkeypatch.chdir(tmp_path)

@@ -48,7 +48,10 @@ def optimum_cli_int4(source, out):
         ({"weights": "int4", "compression": ["plain", "preset"]}, [("int4", True), ("int4", None)]),
     ],
 )
-def test_symmetric_reaches_each_format_that_has_it(unexported, scripted_runtime, values, expected):
+def test_symmetric_reaches_each_format_that_has_it(
+    unexported, scripted_runtime, monkeypatch, values, expected
+):
+    monkeypatch.setattr("ovbench.models.cache.installed_exporter", lambda: "abcdef")
     plan = parse_plan({"models": unexported, "symmetric": True, **values})
     cases = forecast(RunRequest(plan, runtime=scripted_runtime)).cases
     assert [(case["weights"], case.get("symmetric")) for case in cases] == expected

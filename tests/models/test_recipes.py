@@ -47,7 +47,8 @@ def test_quality_scores_nothing_that_was_calibrated_on():
     assert not passages(own) & passages(built_in_text())
 
 
-def test_compression_is_an_axis_of_int4_alone(unexported, scripted_runtime):
+def test_compression_is_an_axis_of_int4_alone(unexported, scripted_runtime, monkeypatch):
+    monkeypatch.setattr("ovbench.models.cache.installed_exporter", lambda: "abcdef")
     plan = parse_plan({"models": unexported, "weights": ["int8", "int4"], "compression": ["plain", "AWQ"]})
     assert [
         (one["case"], one["compression"])

@@ -138,6 +138,7 @@ def test_an_export_at_hand_overrules_the_estimate(large, request_for, scripted_i
     assert len(forecast(request_for(large | {"weights": "fp32"})).cases) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "least_share"),
     [
