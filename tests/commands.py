@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -81,6 +82,7 @@ def program(name):
 
 
 def our_children():
-    """Without the one that multiprocessing keeps for itself once any test has used it."""
+    """Without multiprocessing's tracker, and the desktop that Wine starts once FFmpeg is loaded."""
     children = psutil.Process().children(recursive=True)
-    return [child for child in children if is_gone(child) or "resource_tracker" not in child.cmdline()[-1]]
+    not_ours = re.compile(r"resource_tracker|^/desktop$")
+    return [child for child in children if is_gone(child) or not not_ours.search(child.cmdline()[-1])]
