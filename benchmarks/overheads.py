@@ -28,13 +28,21 @@ def command_s(*words: str) -> float:
 
 
 def repetition_s() -> float:
-    ids = tuple(random.Random(0).choices(range(50_000), k=50_000)) + (7, 8) * 25_000
+    # Another output each time, since the figures of one are remembered.
+    ids = tuple(random.choices(range(50_000), k=50_000)) + (7, 8) * 25_000
     output = Output(
         token_ids=ids, token_count=len(ids), finish_reason="length", end_token_at=40_000, text="", answer=""
     )
-    generation = Generation(input_tokens=1, outputs=(output,), step_times_ms=(1,), step_tokens=(1,), e2e_ms=1)
+    generation = Generation(
+        input_tokens=1,
+        outputs=(output,),
+        step_times_ms=tuple(range(1, len(ids) + 1)),
+        step_tokens=(1,) * len(ids),
+        e2e_ms=len(ids) + 1,
+    )
     started = time.perf_counter()
-    generation_figures(generation)
+    figures = generation_figures(generation)
+    assert figures["repeat_4gram"], "the figures were not worked out"
     return time.perf_counter() - started
 
 
