@@ -39,7 +39,7 @@ class Metric:
     of_process: bool = False
     """Whether it covers all the workloads that a process ran."""
     tolerance: float | None = None
-    """Of a figure that says how right the output is: by how much it may worsen before the gate fails."""
+    """How much worse this figure may get before the gate calls the output wrong. A speed has none."""
     how_to_get: str = ""
     """For a user who asks for it where no row has it."""
 
@@ -86,7 +86,7 @@ def _first_request_ttft_ms(trials: Sequence[Trial]) -> float | None:
 
 
 def cold_start_parts_s(trials: Sequence[Trial]) -> tuple[float, float, float] | None:
-    """Of one process: the imports, the load, and the first request from its input to its first token."""
+    """Split a process's start into its imports, its load, and its first request up to the first token."""
     process, first = trials[0].process, trials[0].payload
     if not process or process.import_s is None:
         return None

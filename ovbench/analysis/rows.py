@@ -28,7 +28,7 @@ class Row:
     id: str
     kind: str
     record: RunRecord
-    """Of the run that measured it."""
+    """The record of the run that measured this row."""
     host: Host
     case_id: str
     case: Case

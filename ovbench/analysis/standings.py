@@ -36,7 +36,7 @@ class Standing:
     is_baseline: bool = False
     """Of some other case. One that --baseline chose but no case met is neither this, nor has one."""
     comparisons: dict[str, Comparison] = field(default_factory=dict)
-    """Of each headline figure with the baseline's."""
+    """Compares each headline figure with the baseline's, by the figure's key."""
 
     @property
     def first(self) -> SpeedRow:

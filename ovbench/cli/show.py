@@ -161,7 +161,10 @@ def _show_answers(rows: Sequence[SpeedRow]) -> None:
         firsts = [own[0] for own in group_rows(asked, "host", "case")]
         differ = varies(firsts, "answer")
         for row in firsts if differ else firsts[:1]:
-            name = f"{name_case(row) if differ else 'each case'}, " * (len(firsts) > 1) + row["workload"]
+            name = row["workload"]
+            if len(firsts) > 1:
+                writer = name_case(row) if differ else "each case"
+                name = f"{writer}, {name}"
             answers[as_shown(name).plain] = excerpt(row["answer"], 200) or "(no text)"
     width = max(map(cell_len, answers), default=0)
     # Otherwise no room is left for the text, which the report has.

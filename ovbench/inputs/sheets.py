@@ -19,7 +19,7 @@ class Merge(NamedTuple):
 
 class Sheet(NamedTuple):
     rows: Iterator[Row]
-    """Those that are not empty, without the empty cells at their end."""
+    """The rows that are not empty. Empty cells at the end of a row are left out."""
     merges: Iterator[Merge]
 
 
@@ -36,6 +36,7 @@ def with_merged_cells(rows: Iterable[Row], merges: Iterable[Merge]) -> Iterator[
             if last_row < number:
                 del spans_by_column[column]
             else:
-                cells.extend([""] * (column + 1 - len(cells)))
+                missing_cells = column + 1 - len(cells)
+                cells.extend([""] * missing_cells)
                 cells[column] = text
         yield number, cells

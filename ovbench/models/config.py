@@ -28,7 +28,7 @@ TRANSFORMER_SETTINGS = tuple(
 )
 """The first is the usual name. Early releases of sentence-transformers wrote the others."""
 EMBEDDER_FILES = (POOLING, MODULES, PROMPTS, *TRANSFORMER_SETTINGS)
-"""Those that sentence-transformers adds to a model."""
+"""The files that sentence-transformers adds to a model."""
 
 _CONTEXT_KEYS = (
     "max_position_embeddings",

@@ -83,7 +83,7 @@ class EmbedderSettings:
     max_tokens: int | None = None
     """Where it cuts them. None leaves that to the tokenizer and the model's positions."""
     dimensions: int | None = None
-    """Only the first so many values of a vector are used."""
+    """If this is set, each vector is cut to this length."""
 
     def text_to_send(self, text: str) -> str:
         """Put the default prompt before a text, and lower its case if the model asks for that."""

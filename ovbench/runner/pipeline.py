@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 from ovbench import registry
+from ovbench.analysis.part import no_values, nothing
 from ovbench.models.source import Source
 from ovbench.runner.session import CaseSession, PreparedCase, Recorder, Slot
 from ovbench.schema.backend import Demand, MemoryNeed, Shape
@@ -18,16 +19,8 @@ from ovbench.schema.record import RunRecord
 from ovbench.worker.supervisor import Worker
 
 
-def _none(*_: object) -> tuple[()]:
-    return ()
-
-
 def _null(*_: object) -> None:
     return None
-
-
-def _empty(*_: object) -> dict[str, Any]:
-    return {}
 
 
 @dataclass(frozen=True)
@@ -39,7 +32,7 @@ class Pipeline:
     shape: Callable[[Worker, Workload], Shape]
     """The most room that a workload takes. The worker has the model open, but not loaded."""
     run_trial: Callable[[CaseSession, Slot], None]
-    inspect: Callable[[Worker, LocalModel, Sequence[Workload]], Sequence[Finding]] = _none
+    inspect: Callable[[Worker, LocalModel, Sequence[Workload]], Sequence[Finding]] = nothing
     """What would spoil the output, as far as that worker can tell."""
     why_case_is_impossible: Callable[[Case], InputError | None] = _null
     """By its settings alone, before its model is made."""
@@ -47,9 +40,9 @@ class Pipeline:
     """Once its model is made. The number is that of the users in a load test."""
     why_workload_is_impossible: Callable[[Case, Workload, int | None], InputError | None] = _null
     """The number is the length of the input, where that is known."""
-    memory_needs: Callable[[Case, Demand], dict[str, MemoryNeed]] = _empty
+    memory_needs: Callable[[Case, Demand], dict[str, MemoryNeed]] = no_values
     why_memory_is_short: Callable[[Case, Demand, Sequence[Device], int, str], InputError | None] = _null
-    cautions: Callable[[Sequence[Case]], Iterable[str]] = _none
+    cautions: Callable[[Sequence[Case]], Iterable[str]] = nothing
     """What the user should hear before waiting for these cases."""
     add_reference: Callable[[LocalModel, PreparedCase, Worker], PreparedCase] | None = None
     """Gives a case what --reference makes of its workloads. Without this, the quality feature does that."""

@@ -26,7 +26,7 @@ _Steps = Sequence[tuple[Series, Step]]
 class Change:
     series: Series
     comparison: Comparison
-    """Of the level after the step with the level before it."""
+    """Compares the level after the step with the level before it."""
     at: int
     """The place of the first measurement that has it."""
 
@@ -75,7 +75,10 @@ def _levels_of(all_series: Sequence[Series]) -> list[Levels]:
 
 
 def _place(series: Series, step: Step, siblings: _Steps) -> int:
-    """Of the places that fit, choose one that the case's other steps support, and where something changed."""
+    """Choose the result at which a step began.
+
+    Several may fit. It prefers one at which the case's other figures step too, and something changed.
+    """
     times = _likely_times(series, step).keys()
     alike = [likely for sibling in siblings if (likely := _likely_times(*sibling)).keys() & times]
 

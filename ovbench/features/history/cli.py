@@ -78,7 +78,7 @@ def history(
     if json:
         print_json(report.as_json(found, trends, decision) | {"page": str(page)})
     else:
-        report.show_history(found, trends, decision, page)
+        report.show_history(found, tracks, trends, decision, page)
     return 1 if decision and not decision.passed else 0
 
 

@@ -10,7 +10,7 @@ from ovbench.analysis.row_names import in_mode
 from ovbench.analysis.steps import Places, Points
 from ovbench.features.history.analysis import Trends, comparison_of
 from ovbench.features.history.missing import Commands, standing_faults
-from ovbench.features.history.results import History, Measurement, day_numbers
+from ovbench.features.history.results import History, Measurement, day_numbers, is_later_day
 from ovbench.features.history.series import FEWEST_RESULTS, Series, Track
 
 _FEWEST_DAYS = 4
@@ -90,7 +90,7 @@ def _show_speed(gate: Gate, series: Series, trends: Trends, series_count: int, n
         comparison_of(series, points.gap(earlier, places, newest)) for places in (*starts, *earlier)
     ]
     name = _name(series)
-    if max(day_numbers([last.time, newest_time])) > 1:
+    if is_later_day(last.time, newest_time):
         name += f" (as of {last.time:%Y-%m-%d})"
     gate.check_speed(name, evidence, max(against_each, key=lambda comparison: comparison.loss))
 

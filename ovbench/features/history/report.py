@@ -15,7 +15,7 @@ from ovbench.cli.show import show_gate, show_paragraph, show_table
 from ovbench.features.history.analysis import Change, Trends
 from ovbench.features.history.missing import standing_faults
 from ovbench.features.history.results import History, Measurement
-from ovbench.features.history.series import FEWEST_RESULTS, Series, Track, tracks_of
+from ovbench.features.history.series import FEWEST_RESULTS, Series, Track
 from ovbench.host.files import write_atomically
 from ovbench.host.privacy import without_home
 from ovbench.report.charts.style import MOST_SERIES, Chart, house_style
@@ -30,7 +30,9 @@ PAGE = "history.html"
 _MOST_SHOWN = 10
 
 
-def show_history(history: History, trends: Trends, decision: Decision | None, page: Path) -> None:
+def show_history(
+    history: History, tracks: Sequence[Track], trends: Trends, decision: Decision | None, page: Path
+) -> None:
     show_paragraph(summary(history, trends), style="bold")
     if noise := noise_in_words(history):
         show_paragraph(noise)
@@ -44,7 +46,7 @@ def show_history(history: History, trends: Trends, decision: Decision | None, pa
     if decision:
         show_gate(decision)
         if not decision.passed and (decision.decided or not decision.judged):
-            print_text(way_out(history, trends, decision))
+            print_text(way_out(history, tracks, trends, decision))
     print_text(f"\nPage: {page}")
 
 
@@ -90,7 +92,7 @@ def events(trends: Trends) -> Iterator[tuple[str, str, Table]]:
         yield heading, f"Against the result before: {differences}.", table
 
 
-def way_out(history: History, trends: Trends, decision: Decision) -> str:
+def way_out(history: History, tracks: Sequence[Track], trends: Trends, decision: Decision) -> str:
     """Say how to go on after a failure."""
     results = list(map(str, history.results))
     if decision.failures and len(decision.failures) == len(decision.reasons):
@@ -98,7 +100,7 @@ def way_out(history: History, trends: Trends, decision: Decision) -> str:
         firsts = {failure["first_result"] for failure in decision.failures}
         firsts.update(str(change.first.folder) for change in trends.changes)
         results = [folder for folder in results if folder in firsts]
-    elif history.unreadable or any(any(standing_faults(track)) for track in tracks_of(history)):
+    elif history.unreadable or any(any(standing_faults(track)) for track in tracks):
         return "After a failed, unfinished or damaged result: run its command again, or move it away."
     elif not decision.decided:
         return "A series needs four results. A model whose path changes needs a label: nightly=builds/1042"

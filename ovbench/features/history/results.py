@@ -171,12 +171,16 @@ class History:
         return speeds
 
 
+def is_later_day(earlier: datetime, later: datetime) -> bool:
+    return later - earlier >= _HALF_A_DAY
+
+
 def day_numbers(times: Iterable[datetime]) -> list[int]:
     """Number the days of sorted times. A day begins with its first result, as a job may cross midnight."""
     numbers = []
     day, day_began = 0, _EARLIEST
     for time in times:
-        if time - day_began >= _HALF_A_DAY:
+        if is_later_day(day_began, time):
             day, day_began = day + 1, time
         numbers.append(day)
     return numbers

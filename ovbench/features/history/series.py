@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ovbench.analysis.identity import Identity, identity_names
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.names import host_names, with_turn, workload_names
-from ovbench.features.history.results import Figure, History, Measurement, day_numbers
+from ovbench.features.history.results import Figure, History, Measurement, day_numbers, is_later_day
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Workload
 from ovbench.schema.machine import Host
@@ -55,7 +55,7 @@ class Series:
     """This is None for a figure of the whole case."""
     mode: str | None
     measurements: list[Measurement]
-    """Those that have the figure."""
+    """The track's measurements that have this figure."""
 
     @property
     def metric(self) -> Metric:
@@ -132,7 +132,7 @@ def _names_that_count(measurements: Sequence[Measurement]) -> set[str]:
         meanwhile = measurements[bisect_left(times, first) : bisect_right(times, last)]
         company = [other for other in meanwhile if kind.is_host(other.host) and other.host.name != name]
         shares_a_result = any(other.folder == of_host[0].folder for other in company)
-        is_lasting = bool(company) or day_numbers([first, last]) == [1, 2]
+        is_lasting = bool(company) or is_later_day(first, last)
         most_of_one_work = max(Counter(measurement.work for measurement in of_host).values())
         if shares_a_result or (is_lasting and most_of_one_work >= FEWEST_RESULTS):
             named.add(name)
