@@ -1,7 +1,6 @@
 """What the benchmarks share."""
 
 import contextlib
-import math
 import statistics
 import subprocess
 import sys
@@ -12,7 +11,7 @@ import psutil
 
 from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.metrics import Metric
-from ovbench.analysis.statistics import CONFIDENCE, difference_reach
+from ovbench.analysis.statistics import mean_reach
 from ovbench.models.resolve import locate, materialize
 from ovbench.schema.model import LocalModel, Recipe, Weights
 from ovbench.schema.progress import Progress
@@ -41,8 +40,7 @@ def peak_mb(command: Sequence[str], folder: str | None = None) -> float:
 
 def paired_ratio(a_values: Sequence[float], b_values: Sequence[float]) -> Comparison:
     """Compare B with A. Each pair of values must come from fresh processes."""
-    a_logs, b_logs = list(map(math.log, a_values)), list(map(math.log, b_values))
-    reach = difference_reach(a_logs, b_logs, CONFIDENCE, paired=True)
+    reach = mean_reach([b / a for a, b in zip(a_values, b_values, strict=True)])
     a, b = statistics.geometric_mean(a_values), statistics.geometric_mean(b_values)
     return Comparison(Metric("", "Measured", better="lower"), a, b, reach, paired=True)
 

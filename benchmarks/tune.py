@@ -112,8 +112,8 @@ def _only(rows: list[SpeedRow], plan: Plan, out: Path) -> Results:
             if {**case_traits(each[0]), **({} if plan.weights else {"weights": None})} in wanted
         ]
         run.prepare()
-        run.start_with_schedule(paired=True)
-        run.measure(paired=True)
+        run.start_with_schedule()
+        run.measure()
     return read_results(run.folder)
 
 

@@ -1,4 +1,7 @@
-"""Can `ovbench compare` be believed? It is run again and again on cases whose truth is known."""
+"""Does ovbench decide, and can it be believed? Default commands run again and again where the truth is known.
+
+With --bursts, each try has other work beside it, seeded by its number.
+"""
 
 import contextlib
 import json
@@ -13,112 +16,131 @@ from pathlib import Path
 from typing import Any
 
 import cyclopts
-from scipy import stats
 
-from benchmarks.common import OVBENCH, PROMPT, SMOL, exported, judged
+from benchmarks.common import OVBENCH, SMOL, exported, judged
+from ovbench.analysis.comparison import compare_rows
+from ovbench.analysis.rows import group_rows
+from ovbench.analysis.statistics import widened_confidence
 from ovbench.models.disk import cache_root
+from ovbench.report.results import analysis_of, read_results
 
 app = cyclopts.App()
 METRICS = ("decode_tok_s", "ttft_ms")
-# Bursts of work and rest of uneven length, as another user of the machine would make.
-BACKGROUND_LOAD = """
-import random, time
-while True:
-    end = time.monotonic() + random.uniform(0.2, 3)
-    while time.monotonic() < end:
-        pass
-    time.sleep(random.uniform(0.2, 3))
-"""
-
-
-def compare(a: Path, b: Path, options: Sequence[str]) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as folder:
-        command = [*OVBENCH, "compare", f"a={a}", f"b={b}", *options, "--fail-slower", "5%", "--out", folder]
-        started = time.perf_counter()
-        printed = json.loads(subprocess.run([*command, "--json"], check=False, capture_output=True).stdout)
-    result = {one["metric"]: one for one in printed["comparisons"] if one["prompt_id"] is None}
-    result["noisy"] = any(finding["code"] == "noisy-machine" for finding in printed["findings"])
-    result["gate"] = printed["gate"]
-    result["wall_s"] = time.perf_counter() - started
-    figures = (f"{key} {result[key]['ratio']:.3f} {result[key]['verdict']:12}" for key in METRICS)
-    print(
-        *figures,
-        f"{result[METRICS[0]]['a_rounds']} rounds, {result['wall_s']:.0f} s",
-        "noisy" * result["noisy"],
-        *result["gate"]["reasons"],
-        flush=True,
-    )
-    return result
-
-
-def brief(budget: str) -> list[str]:
-    return ["-p", PROMPT, "--mode", "fixed", "--max-new-tokens", "16", "--budget", budget]
 
 
 @contextlib.contextmanager
-def background_load() -> Iterator[None]:
-    with subprocess.Popen([sys.executable, "-c", BACKGROUND_LOAD]) as load:
+def _other_work(seed: int) -> Iterator[None]:
+    script = Path(__file__).with_name("other_work.py")
+    with subprocess.Popen([sys.executable, script, str(seed)]) as load:
         try:
             yield
         finally:
             load.kill()
 
 
-@app.command
-def identical(model: str = SMOL, tries: int = 40, budget: str = "32s") -> int:
-    """A model against itself; every fourth time beside a background load."""
-    path = exported(model).path
-    results: list[dict[str, Any]] = []
-    for number in range(tries):
-        loaded = number % 4 == 3
-        with background_load() if loaded else contextlib.nullcontext():
-            results.append(compare(path, path, brief(budget)) | {"loaded": loaded})
-    met = []
-    for key in METRICS:
-        # Only a comparison with an interval could have raised a false alarm.
-        tested = [result[key] for result in results if result[key]["low"] is not None]
-        called = sum(one["verdict"] in ("faster", "slower") for one in tested)
-        missing_one = sum(not one["low"] <= 1 <= one["high"] for one in tested)
-        p_value = stats.binomtest(missing_one, len(tested), 0.05, alternative="greater").pvalue
-        figure = (
-            f"{called} of {len(tested)}; {missing_one} intervals miss 1 (p = {p_value:.2f} against 1 in 20)"
-        )
-        met.append(judged(f"{key} called different", figure, p_value > 0.05))
-    for loaded in (True, False):
-        own = [result["noisy"] for result in results if result["loaded"] == loaded]
-        print(f"        noisy-machine {'with' if loaded else 'without'} the load: {sum(own)} of {len(own)}")
-    return 0 if all(met) else 1
+def _tries(words: Sequence[str], tries: int, bursts: bool) -> Iterator[tuple[dict[str, Any], float]]:
+    """Give what each try printed, and how long it took. Its folder is there until the next one begins."""
+    for seed in range(tries):
+        with tempfile.TemporaryDirectory() as folder:
+            with _other_work(seed) if bursts else contextlib.nullcontext():
+                started = time.perf_counter()
+                command = [*OVBENCH, *words, "--out", folder, "--json"]
+                printed = subprocess.run(command, check=False, capture_output=True).stdout
+                wall_s = time.perf_counter() - started
+            yield json.loads(printed), wall_s
+
+
+def _say(printed: dict[str, Any], wall_s: float, *figures: str) -> None:
+    set_aside = statistics.fmean(row["disturbed_share"] for row in printed["rows"])
+    codes = {finding["code"] for finding in printed["findings"]} & {"noisy-machine", "unstable-timing"}
+    print(f"        {wall_s:.0f} s, {set_aside:.0%} set aside", *figures, *codes, sep="; ", flush=True)
+
+
+def _nine_in_ten(what: str, events: Sequence[bool]) -> bool:
+    return judged(what, f"{sum(events)} of {len(events)}", sum(events) >= 0.9 * len(events))
 
 
 @app.command
-def gate(model: str = SMOL, tries: int = 10, budget: str | None = None) -> int:
-    """How often a model passes --fail-slower 5% against itself: by default, or on brief work for --budget."""
-    path = exported(model).path
-    gates = [compare(path, path, brief(budget) if budget else [])["gate"] for _ in range(tries)]
-    passed = [one for one in gates if one["passed"]]
-    figure = f"{len(passed)} of {tries}, {sum(one['decided'] for one in passed)} of them decided"
-    return 0 if judged("identical models pass", figure, len(passed) >= 0.9 * tries) else 1
+def single(tries: int = 10, bursts: bool = False) -> int:
+    """A default run of one model."""
+    path = exported(SMOL).path
+    are_precise = []
+    for printed, wall_s in _tries(["run", str(path)], tries, bursts):
+        rows = [row for row in printed["rows"] if row["mode"] == "fixed"]
+        reach = max((row["decode_tok_s_high"] or math.inf) / row["decode_tok_s"] - 1 for row in rows)
+        speeds = ", ".join(f"{row['decode_tok_s']:.1f}" for row in rows)
+        _say(printed, wall_s, f"{speeds} tokens/s within {reach:.1%}")
+        are_precise.append(reach <= 0.05 and wall_s <= 60)
+    return int(not _nine_in_ten("each prompt's decode speed within 5% in a minute", are_precise))
 
 
 @app.command
-def slower(tries: int = 10, budget: str = "80s", extra_layers: int = 4) -> int:
-    """SmolLM2 against itself with idle layers added: the same text for about a tenth more work."""
+def sweep(tries: int = 10, bursts: bool = False) -> int:
+    """Three formats at two lengths. Each speed-up over fp16 counts, at the confidence of the overview."""
+    for weights in ("fp16", "int8", "int4"):
+        exported(SMOL, weights)
+    words = ["run", SMOL, "--weights", "fp16,int8,int4", "--input-tokens", "32,256"]
+    reaches: dict[str, list[float]] = {key: [] for key in METRICS}
+    times_s = []
+    for printed, wall_s in _tries(words, tries, bursts):
+        rows = [row for row in analysis_of(read_results(printed["results"])).rows if row["mode"] == "fixed"]
+        pairs = [(base, row) for base, *others in group_rows(rows, "workload") for row in others]
+        figures = []
+        for key in METRICS:
+            gains = [compare_rows([pair], key, widened_confidence(2)) for pair in pairs]
+            widths = [math.expm1(gain.reach or math.inf) for gain in gains]
+            reaches[key].append(max(widths))
+            shown = (f"{gain.speed_up:.3f} ± {width:.1%}" for gain, width in zip(gains, widths, strict=True))
+            figures.append(f"{key} {', '.join(shown)}")
+        _say(printed, wall_s, f"{rows[0]['processes']} rounds", *figures)
+        times_s.append(wall_s)
+    met = [
+        _nine_in_ten("decode speed-ups within 5%", [reach <= 0.05 for reach in reaches["decode_tok_s"]]),
+        _nine_in_ten("TTFT speed-ups within 8%", [reach <= 0.08 for reach in reaches["ttft_ms"]]),
+        _nine_in_ten("in 3 minutes", [wall_s <= 180 for wall_s in times_s]),
+    ]
+    return int(not all(met))
+
+
+def _comparisons(words: Sequence[str], tries: int, bursts: bool) -> list[dict[str, Any]]:
+    results = []
+    for printed, wall_s in _tries(["compare", *words], tries, bursts):
+        pooled = {one["metric"]: one for one in printed["comparisons"] if one["prompt_id"] is None}
+        figures = [
+            f"{key} {one['ratio']:.3f} ({one['low'] or 0:.3f} to {one['high'] or 0:.3f}) {one['verdict']}"
+            for key, one in pooled.items()
+        ]
+        _say(printed, wall_s, f"{pooled[METRICS[0]]['a_rounds']} rounds", *figures)
+        results.append(pooled | {"gate": printed["gate"], "wall_s": wall_s})
+    return results
+
+
+@app.command
+def identical(tries: int = 20, bursts: bool = False) -> int:
+    """A model against itself, with a gate of 5%."""
+    path = exported(SMOL).path
+    results = _comparisons([f"a={path}", f"b={path}", "--fail-slower", "5%"], tries, bursts)
+    verdicts = [{result[key]["verdict"] for key in METRICS} for result in results]
+    median_s = statistics.median(result["wall_s"] for result in results)
+    different = sum(bool(both & {"faster", "slower"}) for both in verdicts)
+    failed = sum(not result["gate"]["passed"] for result in results)
+    met = [
+        _nine_in_ten("called the same", [both == {"same"} for both in verdicts]),
+        judged("in 60 s at the median", f"{median_s:.0f} s", median_s <= 60),
+        judged("called different under 1 time in 20", f"{different} of {tries}", different < tries / 20),
+        judged("fail the gate under 1 time in 20", f"{failed} of {tries}", failed < tries / 20),
+    ]
+    return int(not all(met))
+
+
+@app.command
+def slower(tries: int = 10, bursts: bool = False, extra_layers: int = 2) -> int:
+    """SmolLM2 against itself with idle layers added: the same text for about a twentieth more work."""
     a, b = exported(SMOL).path, exported(str(with_idle_layers(extra_layers))).path
-    results = [compare(a, b, brief(budget)) for _ in range(tries)]
-    decode = [result["decode_tok_s"] for result in results]
-    found = sum(one["verdict"] == "slower" for one in decode)
-    truth = 1 / statistics.geometric_mean(one["ratio"] for one in decode) - 1
-    longest_s = max(result["wall_s"] for result in results)
-    figure = f"{found} of {tries}, in at most {longest_s:.0f} s each"
-    return (
-        0
-        if judged(
-            f"{truth:.1%} more time a token is found",
-            figure,
-            found >= math.ceil(0.8 * tries) and longest_s < 180,
-        )
-        else 1
-    )
+    results = _comparisons([f"a={a}", f"b={b}"], tries, bursts)
+    truth = 1 / statistics.geometric_mean(result["decode_tok_s"]["ratio"] for result in results) - 1
+    found = [result["decode_tok_s"]["verdict"] == "slower" and result["wall_s"] <= 120 for result in results]
+    return int(not _nine_in_ten(f"{truth:.1%} more time a token is found in 2 minutes", found))
 
 
 def with_idle_layers(count: int) -> Path:

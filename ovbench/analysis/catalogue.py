@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Protocol
 
 from ovbench import registry
-from ovbench.analysis.metrics import PROCESS_METRICS, SIZE, Headline, Metric
+from ovbench.analysis.metrics import DISTURBED_SHARE, PROCESS_METRICS, SIZE, Headline, Metric
 from ovbench.schema.axes import AXES
 from ovbench.schema.model import Kind
 
@@ -16,6 +16,7 @@ _CORE_KEYS = frozenset(
         *("label", "model", "execution_device", "inference_precision", "size_mb", "properties"),
         *("server", "server_version", "served_model", "prompt_id", "turn", "mode", *AXES),
         *("trials", "failed_trials", "processes", "interval_basis", "null_reasons", "warnings"),
+        "disturbed_share",
         *("estimates", "cache", "clock", "streamed", "pipeline", "text", "answer"),
     )
 )
@@ -23,6 +24,7 @@ _SETTINGS = (
     *(Metric(axis.key, axis.title, axis.unit, digits=0) for axis in AXES.values() if axis.title),
     Metric("prompt_id", "Prompt"),
     SIZE,
+    DISTURBED_SHARE,
     Metric("label", "Model"),
     Metric("ratio", "Ratio of int4 weights", digits=2),
     Metric("cache_size", "KV cache size", "GB", digits=0),

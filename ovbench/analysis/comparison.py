@@ -4,13 +4,13 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ovbench.analysis.catalogue import speed_metrics
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.rows import SpeedRow
-from ovbench.analysis.statistics import CONFIDENCE, difference_reach, log_median, typical
+from ovbench.analysis.statistics import CONFIDENCE, Series, borrowed_reach, difference_reach, typical
 
 MARGIN = 0.05
 """A difference that is surely smaller than this is `same`."""
@@ -111,21 +111,30 @@ def compare_rows(
     """
     a_rows = [a for a, _ in pairs]
     b_rows = [b for _, b in pairs]
-    a_rounds = _deviations_by_round(a_rows, key)
-    b_rounds = _deviations_by_round(b_rows, key)
-    # The ratio rests on every round, so pairing only some would give the interval of another ratio.
-    paired = ran_side_by_side(*pairs[0]) and a_rounds.keys() == b_rounds.keys()
+    a_series = [_by_round(row, key) for row in a_rows]
+    b_series = [_by_round(row, key) for row in b_rows]
+    paired = ran_side_by_side(*pairs[0])
     return Comparison(
         metric=speed_metrics(a_rows[0].model_kind)[key],
-        a=typical([[row[key]] for row in a_rows]),
-        b=typical([[row[key]] for row in b_rows]),
-        reach=difference_reach(list(a_rounds.values()), list(b_rounds.values()), confidence, paired=paired),
+        a=typical([row[key] for row in a_rows]),
+        b=typical([row[key] for row in b_rows]),
+        reach=difference_reach(a_series, b_series, confidence, paired=paired),
         confidence=confidence,
         paired=paired,
-        rounds=(len(a_rounds), len(b_rounds)),
+        rounds=(_count_rounds(a_series), _count_rounds(b_series)),
         margin=margin,
         pairs=pairs,
     )
+
+
+def compare_one_of(pair: Pair, whole: Comparison, confidence: float) -> Comparison:
+    """Compare one pair of rows. If it was in only some rounds, the others help with its interval."""
+    key = whole.metric.key
+    single = compare_rows([pair], key, confidence, whole.margin)
+    if not whole.paired or pair not in whole.pairs or max(single.rounds) == max(whole.rounds):
+        return single
+    among = [(_by_round(a, key), _by_round(b, key)) for a, b in whole.pairs]
+    return replace(single, reach=borrowed_reach(among[whole.pairs.index(pair)], among, confidence))
 
 
 def ran_side_by_side(a: SpeedRow, b: SpeedRow) -> bool:
@@ -133,16 +142,13 @@ def ran_side_by_side(a: SpeedRow, b: SpeedRow) -> bool:
     return a.record is b.record and a.host == b.host and a.record.schedule.interleaved and not a.is_imported
 
 
-def _deviations_by_round(rows: Sequence[SpeedRow], key: str) -> dict[int, float]:
-    """For each round that has every row, say how far it was from the rows' figures, on average."""
-    by_row = []
-    for row in rows:
-        deviations = defaultdict(list)
-        for round_number, values in row.by_process(key):
-            deviations[round_number].append(log_median(values) - math.log(row[key]))
-        by_row.append(deviations)
-    complete_rounds = set.intersection(*map(set, by_row))
-    return {
-        number: statistics.fmean(statistics.fmean(deviations[number]) for deviations in by_row)
-        for number in sorted(complete_rounds)
-    }
+def _by_round(row: SpeedRow, key: str) -> Series:
+    """A round has several processes only where a worker was replaced."""
+    logs = defaultdict(list)
+    for process in row.by_process(key):
+        logs[process.round].append(math.log(process.figure))
+    return {number: statistics.fmean(of_round) for number, of_round in logs.items()}
+
+
+def _count_rounds(rows: Sequence[Series]) -> int:
+    return len({number for series in rows for number in series})

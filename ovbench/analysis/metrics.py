@@ -8,6 +8,17 @@ from typing import Any, Literal, NamedTuple
 from ovbench.schema.trial import Calls, Generation, Memory, Transcription, Trial, why_steps_are_wrong
 
 Figures = dict[str, float | None]
+Span = Literal["wait", "steps"]
+"""A part of a trial that can be disturbed by itself."""
+
+
+class Timing(NamedTuple):
+    """Where the time of a trial went."""
+
+    wait_ms: float
+    """For the first token, or for a call's whole result."""
+    steps_ms: Sequence[float] = ()
+    is_one_call: bool = False
 
 
 class Headline(NamedTuple):
@@ -34,6 +45,8 @@ class Metric:
     middle: Callable[[Sequence[float]], float] = statistics.median
     """From the samples' figures to the row's. Timings go by `typical` instead."""
     has_interval: bool = False
+    span: Span | None = None
+    """The part of a trial that it times. Where that was disturbed, the trial does not count for it."""
     headline: Headline | None = None
     in_overview: bool = False
     of_process: bool = False
@@ -76,6 +89,11 @@ def _loading(trials: Sequence[Trial]) -> Memory | None:
     return next((trial.process.memory for trial in trials if trial.process), None)
 
 
+def _load_s(trials: Sequence[Trial]) -> float | None:
+    process = next((trial.process for trial in trials if trial.process), None)
+    return process.load_s if process and process.loaded_alone else None
+
+
 def _first_request_ttft_ms(trials: Sequence[Trial]) -> float | None:
     if isinstance(heard := trials[0].payload, Transcription):
         return next(iter(heard.step_times_ms), None)
@@ -88,7 +106,7 @@ def _first_request_ttft_ms(trials: Sequence[Trial]) -> float | None:
 def cold_start_parts_s(trials: Sequence[Trial]) -> tuple[float, float, float] | None:
     """Split a process's start into its imports, its load, and its first request up to the first token."""
     process, first = trials[0].process, trials[0].payload
-    if not process or process.import_s is None:
+    if not process or process.import_s is None or not process.loaded_alone:
         return None
     if isinstance(first, Transcription) and first.step_times_ms:
         request_ms = first.step_times_ms[0]
@@ -114,8 +132,8 @@ _OF_A_PROCESS = (
         "s",
         "lower",
         digits=2,
-        meaning="The time to load the tokenizer and the pipeline.",
-        formula=lambda trials: next((trial.process.load_s for trial in trials if trial.process), None),
+        meaning="The time to load the tokenizer and the pipeline, where nothing else was loading.",
+        formula=_load_s,
     ),
     Metric(
         "first_request_ttft_ms",
@@ -163,6 +181,13 @@ _OF_A_PROCESS = (
     ),
 )
 PROCESS_METRICS = tuple(replace(metric, of_process=True) for metric in _OF_A_PROCESS)
+DISTURBED_SHARE = Metric(
+    "disturbed_share",
+    "Time set aside",
+    "share",
+    "lower",
+    meaning="The share of measured time that was set aside.",
+)
 SIZE = Metric("size_mb", "Size on disk", "MiB", "lower", 0, "The size of the model's weights on disk.")
 
 

@@ -3,43 +3,35 @@
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.catalogue import headlines, main_key, metric_of
+from ovbench.analysis.counters import counters_of, disturbances, told
 from ovbench.analysis.row_names import naming
 from ovbench.analysis.rows import Reading, SpeedRow, group_rows
-from ovbench.analysis.statistics import deviation, half_width, log_median
-from ovbench.schema.address import parse_address
+from ovbench.analysis.statistics import deviation, half_width, log_median, student_reach
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted
 from ovbench.schema.trial import Contention
 
-OTHER_CORES = 0.2
-# CPU time is counted in ticks of 10 ms, so less than this proves nothing.
-LEAST_CPU_S = 0.08
-STEAL_SHARE = 0.05
-SWAPPED_MB = 1.0
+MOST_SET_ASIDE = 2 / 3
 FREQUENCY_DROP = 0.2
 SPREAD = 0.1
 DRIFT = 0.05
+_LEAST_SHARE_TO_SAY = 0.01
 _MOST_ROUNDS = 10_000
-_PROXY_CORES = 0.04
 _DRIFT_P_VALUE = 0.01
 _FEWEST_ROUNDS_FOR_DRIFT = 4
 _FEWEST_TOKENS_FOR_SPREAD = 16
-_WORDING = {
-    "other_cores": "other processes kept {:.1f} cores busy",
-    "steal_share": "the hypervisor took {:.0%} of the CPU time",
-    "swapped_mb": "{:.0f} MiB were swapped",
-    "on_battery": "the machine ran on battery",
-}
+_PASSING = ("other_cores", "steal_share")
 
 NOISY_MACHINE = Code(
     "noisy-machine",
     "warning",
     "figures",
-    "Other work or the hypervisor took CPU time, memory was swapped, or the machine ran on battery. "
+    "The figures may be wrong: other work or the hypervisor took more CPU time than could be set aside, the "
+    "machine was hardly ever calm, memory was swapped, or the machine ran on battery. "
     "[Watching the machine](metrics.md#watching-the-machine) gives the limits.",
     "Stop other work, plug in, and run again.",
 )
@@ -63,7 +55,15 @@ BUDGET_TOO_SMALL = Code(
 
 
 def noisy_machine(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    causes = {row["id"]: found for row in rows if (found := _disturbances(row))}
+    causes = {}
+    for case_rows in group_rows(rows, "host", "case"):
+        share = share_set_aside(case_rows)
+        for row in case_rows:
+            found = _disturbances(row)
+            if share > MOST_SET_ASIDE or _lost_most_processes(row):
+                found["disturbed_share"] = max(share, row["disturbed_share"])
+            if found:
+                causes[row["id"]] = found
     if not causes:
         return
     worst = {
@@ -99,7 +99,7 @@ def rounds_for_precision(rows: Sequence[SpeedRow], precision: float) -> int:
     variances: dict[tuple[str, str], list[float]] = defaultdict(list)
     for row in rows:
         for key in headlines(row.model_kind):
-            logs = [log_median(values) for _, values in row.by_process(key)]
+            logs = [math.log(process.figure) for process in row.by_process(key)]
             if len(logs) > 1:
                 variances[row.case_id, key].append(statistics.variance(logs))
     spread = math.sqrt(max(map(statistics.fmean, variances.values()), default=0))
@@ -139,61 +139,55 @@ def missed_precision(record: RunRecord, rows: Sequence[SpeedRow]) -> Iterator[Fi
         yield UNSTABLE_TIMING.about(wide, message, "Add rounds with --resume and --rounds.", **evidence)
 
 
-def told(worst: Mapping[str, float]) -> str:
-    return "; ".join(text.format(worst[kind]) for kind, text in _WORDING.items() if kind in worst)
-
-
-def disturbances(readings: Sequence[Contention], cores: int) -> dict[str, float]:
-    wall_s = sum(each.wall_s for each in readings) or math.inf
-    own_s, other_s = sum(each.own_cpu_s for each in readings), sum(each.other_cpu_s for each in readings)
-    steal_s, swapped_mb = (
-        sum(getattr(each, key) or 0 for each in readings) for key in ("steal_s", "swapped_mb")
-    )
-    # On a large machine with cores to spare, a little other work does no harm.
-    crowded = other_s >= 0.05 * cores * wall_s or own_s + other_s >= 0.9 * cores * wall_s
-    measured = {
-        "other_cores": other_s / wall_s
-        if crowded and other_s >= max(LEAST_CPU_S, OTHER_CORES * wall_s)
-        else 0,
-        "steal_share": steal_s / (own_s + steal_s) if steal_s >= max(LEAST_CPU_S, STEAL_SHARE * own_s) else 0,
-        "swapped_mb": swapped_mb if swapped_mb >= SWAPPED_MB else 0,
-        "on_battery": any(each.on_battery for each in readings),
-    }
-    return {kind: value for kind, value in measured.items() if value}
-
-
-def beside_a_server(reading: Contention, server_cpu_s: float | None) -> Contention:
-    """A server's work counts as our own. Where it could not be seen, all other work may have been its."""
-    # A listener that did next to nothing is a container's port, or a proxy.
-    if server_cpu_s is None or server_cpu_s < _PROXY_CORES * reading.wall_s:
-        server_cpu_s = max(reading.other_cpu_s, 0)
-    return reading.model_copy(
-        update={
-            "own_cpu_s": reading.own_cpu_s + server_cpu_s,
-            "other_cpu_s": reading.other_cpu_s - server_cpu_s,
-        }
-    )
-
-
-def counters_of(row: SpeedRow, sample: Reading) -> Contention | None:
-    """Those of this machine say nothing of a server on another."""
-    reading, exchange = sample.trial.contention, getattr(sample.trial.payload, "exchange", None)
-    if not row.runs_in_worker and not parse_address(row.case.model.source).is_loopback:
-        return None
-    return beside_a_server(reading, exchange.server_cpu_s) if reading and exchange else reading
-
-
 def _disturbances(row: SpeedRow) -> dict[str, float]:
-    """By round, so that one disturbed process is not averaged away by quiet ones."""
-    found: dict[str, float] = {}
+    """Find what may have bent a row's figures, in spite of all that was set aside."""
     by_process = defaultdict(list)
-    for sample in row.measured:
-        if reading := counters_of(row, sample):
-            by_process[sample.trial.process_id].append(reading)
-    for readings in by_process.values():
-        measured = disturbances(readings, row.host.logical_cores or 1)
-        found |= {kind: max(value, found.get(kind, 0)) for kind, value in measured.items()}
+    cores = row.host.logical_cores or 1
+    for reading in row.measured:
+        if counters := counters_of(row.case, reading.trial):
+            by_process[reading.trial.process_id].append(_beyond_set_aside(counters, reading, cores))
+    # By process, so that a disturbed one is not averaged away by quiet ones.
+    of_processes = [disturbances(counters, cores) for counters in by_process.values()]
+    found = {}
+    for kind in set().union(*of_processes):
+        amounts = [seen[kind] for seen in of_processes if kind in seen]
+        # The quiet processes are the measure for the others, and the interval holds what is left.
+        is_mostly_quiet = 2 * len(amounts) <= len(of_processes)
+        if not (row.record.schedule.sets_aside and kind in _PASSING and is_mostly_quiet):
+            found[kind] = max(amounts)
     return found
+
+
+def _beyond_set_aside(counters: Contention, reading: Reading, cores: int) -> Contention:
+    """Take away as much other work as could have fallen into the time that was set aside."""
+    room_s = cores * reading.set_aside_ms / 1000
+    if not room_s:
+        return counters
+    other_cpu_s = max(counters.other_cpu_s - room_s, 0)
+    steal_s = max((counters.steal_s or 0) - room_s, 0)
+    return counters.model_copy(update={"other_cpu_s": other_cpu_s, "steal_s": steal_s})
+
+
+def share_set_aside(rows: Sequence[SpeedRow]) -> float:
+    """Take several rows together, since one burst can cover much of a short one."""
+    weights = [sum(reading.trial.wall_s for reading in row.measured) for row in rows]
+    shares = [row["disturbed_share"] for row in rows]
+    return statistics.fmean(shares, weights if any(weights) else None)
+
+
+def set_aside_in_words(rows: Sequence[SpeedRow]) -> str:
+    """Say how much was set aside, unless that is next to nothing."""
+    share = share_set_aside(rows) if rows else 0
+    if share < _LEAST_SHARE_TO_SAY:
+        return ""
+    return f"The machine was disturbed for {share:.0%} of the measured time, which is set aside."
+
+
+def _lost_most_processes(row: SpeedRow) -> bool:
+    if not row["disturbed_share"]:
+        return False
+    keys = [key for key in headlines(row.model_kind) if row[key]]
+    return any(2 * len(row.by_process(key)) < row["processes"] for key in keys)
 
 
 def _clocks_mhz(row: SpeedRow) -> list[float]:
@@ -220,8 +214,12 @@ def _drift(rows: Sequence[SpeedRow]) -> float | None:
                 relative[sample.trial.round].append(speed / row[main_key(row.model_kind)])
     if len(relative) < _FEWEST_ROUNDS_FOR_DRIFT:
         return None
-    from scipy.stats import linregress
-
-    trend = linregress(list(relative), [log_median(values) for values in relative.values()])
-    change = math.expm1(trend.slope * (max(relative) - min(relative)))
-    return change if abs(change) > DRIFT and trend.pvalue < _DRIFT_P_VALUE else None
+    rounds = list(relative)
+    logs = [log_median(values) for values in relative.values()]
+    slope, intercept = statistics.linear_regression(rounds, logs)
+    residuals = [log - intercept - slope * number for number, log in zip(rounds, logs, strict=True)]
+    freedom = len(rounds) - 2
+    error = math.hypot(*residuals) / math.sqrt(freedom) / (deviation(rounds) * math.sqrt(len(rounds) - 1))
+    is_sure = abs(slope) > student_reach(error, freedom, 1 - _DRIFT_P_VALUE)
+    change = math.expm1(slope * (max(rounds) - min(rounds)))
+    return change if is_sure and abs(change) > DRIFT else None

@@ -6,7 +6,7 @@ from typing import Any
 
 from ovbench import registry
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.metrics import Figures, Metric
+from ovbench.analysis.metrics import Figures, Metric, Timing
 from ovbench.analysis.rows import SpeedRow, Values
 from ovbench.schema.finding import Finding
 from ovbench.schema.record import Stored
@@ -30,6 +30,8 @@ class AnalysisPart:
     """The other keys that it gives to rows."""
     narrow: Callable[[Stored], Stored] = lambda stored: stored
     """Takes away the trials that no row is to be made of."""
+    timing: Callable[[Trial], Timing | None] = lambda _: None
+    """Says where the time of a trial went, so that what was disturbed can be set aside."""
     figures: Callable[[Trial], Figures] = no_values
     """Gives the figures of a trial that it knows. A row has the middle of each."""
     row_values: Callable[[SpeedRow], Values] = no_values

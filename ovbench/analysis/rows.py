@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
-from ovbench.analysis.catalogue import is_key
-from ovbench.analysis.metrics import PROCESS_METRICS, Figures
+from ovbench.analysis.catalogue import is_key, speed_metrics
+from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric, Span
+from ovbench.analysis.statistics import middle_of_process
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.finding import Code
@@ -97,17 +98,30 @@ class Row:
 RowT = TypeVar("RowT", bound=Row)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading:
     """A trial that gave figures. One that another tool measured has nothing else."""
 
     trial: Trial
     figures: Figures
+    """Without what was set aside."""
+    set_aside_ms: float = 0
+    lost: frozenset[Span] = frozenset()
+    """The spans that were too disturbed to give their figures."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sample(Reading):
     generation: Generation
+    """As it was measured."""
+
+
+class ProcessFigure(NamedTuple):
+    """What one process gave for one figure."""
+
+    round: int
+    figure: float
+    of_trials: Sequence[float]
 
 
 class ProcessReading(NamedTuple):
@@ -127,6 +141,8 @@ class SpeedRow(Row):
     readings: list[Reading] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     """The readings that are our own generations of a language model."""
+    first_tokens: list[Reading] = field(default_factory=list)
+    """The short trials that make up for a disturbed TTFT."""
     failures: list[Failure] = field(default_factory=list)
     """Those that --resume has not made up for."""
     processes: list[ProcessReading] = field(default_factory=list)
@@ -160,16 +176,30 @@ class SpeedRow(Row):
     def repetition_unit(self) -> str:
         return "word" if self["repetition_basis"] == "text" else "token"
 
-    def by_process(self, key: str) -> list[tuple[int, list[float]]]:
-        """Give the round of each process, and the values that this figure had in it."""
-        if key in _PROCESS_KEYS:
-            return [(process.round, [value]) for process in self.processes if (value := process.figures[key])]
-        grouped: dict[str, tuple[int, list[float]]] = {}
-        for reading in self.readings:
-            if value := reading.figures[key]:
-                trial = reading.trial
-                grouped.setdefault(trial.process_id, (trial.round, []))[1].append(value)
+    def readings_by_process(self, metric: Metric) -> list[list[Reading]]:
+        """Group the readings that count for this figure."""
+        readings = self.readings
+        if metric.span == "wait":
+            readings = [*readings, *self.first_tokens]
+        grouped = defaultdict(list)
+        for reading in readings:
+            if metric.span not in reading.lost:
+                grouped[reading.trial.process_id].append(reading)
         return list(grouped.values())
+
+    def by_process(self, key: str) -> list[ProcessFigure]:
+        """Give the samples of a timing: one for each process that has it."""
+        samples = []
+        if key in _PROCESS_KEYS:
+            for process in self.processes:
+                if figure := process.figures[key]:
+                    samples.append(ProcessFigure(process.round, figure, [figure]))
+            return samples
+        for readings in self.readings_by_process(speed_metrics(self.model_kind)[key]):
+            if values := [value for reading in readings if (value := reading.figures[key])]:
+                figure = middle_of_process(values, is_cleaned=self.record.schedule.sets_aside)
+                samples.append(ProcessFigure(readings[0].trial.round, figure, values))
+        return samples
 
 
 def group_rows(rows: Iterable[RowT], *keys: str) -> list[list[RowT]]:

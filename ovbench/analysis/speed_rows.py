@@ -1,15 +1,18 @@
 """From trials to rows of speed: one for each host, case, workload and turn, with its typical figures."""
 
+import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from ovbench.analysis.catalogue import speed_metrics, trial_metrics
+from ovbench.analysis.catalogue import main_key, speed_metrics, trial_metrics
+from ovbench.analysis.disturbance import row_key
 from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric
 from ovbench.analysis.names import case_names, with_turn, workload_names
-from ovbench.analysis.part import AnalysisPart, parts_of
-from ovbench.analysis.rows import ProcessReading, Reading, Sample, SpeedRow, Values
+from ovbench.analysis.part import parts_of
+from ovbench.analysis.readings import Readings
+from ovbench.analysis.rows import ProcessReading, Sample, SpeedRow, Values
 from ovbench.analysis.settings import case_settings, identity_values
-from ovbench.analysis.statistics import interval, typical
+from ovbench.analysis.statistics import mean_reach, middle_of_process, typical
 from ovbench.schema.axes import workload_traits
 from ovbench.schema.base import content_id
 from ovbench.schema.record import Stored
@@ -21,7 +24,7 @@ def build_rows(stored: Stored) -> list[SpeedRow]:
     by_row: dict[tuple[str, str, str, int], list[Trial]] = defaultdict(list)
     for trial in stored.trials:
         if trial.workload_id in record.workloads:
-            by_row[trial.host_id, trial.case_id, trial.workload_id, trial.turn].append(trial)
+            by_row[row_key(trial)].append(trial)
     order = {key: index for index, key in enumerate([*record.hosts, *record.cases, *record.workloads])}
     builder = _RowBuilder(stored)
     rows = []
@@ -31,20 +34,13 @@ def build_rows(stored: Stored) -> list[SpeedRow]:
     return rows
 
 
-def figures_of(trial: Trial, parts: Sequence[AnalysisPart]) -> Figures:
-    """Ask the parts for a trial's figures, until one knows its kind."""
-    for part in parts:
-        if figures := part.figures(trial):
-            return figures
-    return {}
-
-
 class _RowBuilder:
     """Holds what the rows of one result share."""
 
     def __init__(self, stored: Stored) -> None:
         self._record = stored.record
         self._parts = parts_of(stored)
+        self._readings = Readings(stored)
         self._case_names = case_names(stored.record.cases)
         self._workload_names = workload_names(stored.record.workloads)
         self._counted_phase = "warm-up" if stored.record.schedule.repeats == 0 else "measured"
@@ -80,7 +76,8 @@ class _RowBuilder:
             "processes": len(row.processes),
             **_typical_figures(row),
         }
-        row.values |= {**_intervals(row), "null_reasons": {}, "warnings": []}
+        row.values |= {**_intervals(row), "disturbed_share": self._readings.disturbed_share(trials)}
+        row.values |= {"null_reasons": {}, "warnings": []}
         for part in self._parts:
             row.values |= part.row_values(row)
         return row
@@ -89,14 +86,14 @@ class _RowBuilder:
         for trial in unresolved_failures(counted):
             if isinstance(trial.payload, Failure):
                 row.failures.append(trial.payload)
-        for trial in counted:
-            if isinstance(trial.payload, Generation):
-                sample = Sample(trial, figures_of(trial, self._parts), trial.payload)
-                row.samples.append(sample)
-                row.readings.append(sample)
-            elif not _has_failed(trial):
-                unknown = dict.fromkeys(speed_metrics(row.model_kind))
-                row.readings.append(Reading(trial, unknown | figures_of(trial, self._parts)))
+        timed = [trial for trial in counted if not _has_failed(trial)]
+        first_tokens = [
+            trial for trial in row.trials if trial.phase == "first-token" and not _has_failed(trial)
+        ]
+        readings = self._readings.of_row([*timed, *first_tokens], row.model_kind)
+        row.readings = readings[: len(timed)]
+        row.first_tokens = readings[len(timed) :]
+        row.samples = [reading for reading in row.readings if isinstance(reading, Sample)]
         for trial in row.trials:
             if row.samples and trial.phase == "as-written" and isinstance(trial.payload, Generation):
                 row.as_written = trial.payload
@@ -137,25 +134,32 @@ def _process_figures(trials: Sequence[Trial]) -> Figures:
 
 
 def _typical_figures(row: SpeedRow) -> Figures:
-    of_trials: dict[str, list[Figures]] = defaultdict(list)
-    for reading in row.readings:
-        of_trials[reading.trial.process_id].append(reading.figures)
+    figures = {}
+    for metric in trial_metrics(row.model_kind):
+        by_process = [
+            [reading.figures.get(metric.key) for reading in readings]
+            for readings in row.readings_by_process(metric)
+        ]
+        figures[metric.key] = _middle(row, metric, by_process)
     # A worker that only asks for answers loads nothing, and its memory is not the model's.
-    of_processes = [[process.figures] for process in row.processes if row.runs_in_worker]
-    figures = {metric.key: _middle(metric, of_trials.values()) for metric in trial_metrics(row.model_kind)}
-    return figures | {metric.key: _middle(metric, of_processes) for metric in PROCESS_METRICS}
+    processes = row.processes if row.runs_in_worker else []
+    for metric in PROCESS_METRICS:
+        known = [process.figures[metric.key] for process in processes]
+        figures[metric.key] = _middle(row, metric, [[value] for value in known if value is not None])
+    return figures
 
 
-def _middle(metric: Metric, by_process: Collection[Sequence[Figures]]) -> float | None:
+def _middle(row: SpeedRow, metric: Metric, by_process: Sequence[Sequence[float | None]]) -> float | None:
     """Give a row's figure from those of its trials. One that most trials lack, such as a loop, is null."""
     known = []
-    for trials in by_process:
-        if values := [value for figures in trials if (value := figures.get(metric.key)) is not None]:
+    for of_trials in by_process:
+        if values := [value for value in of_trials if value is not None]:
             known.append(values)
     if not known or 2 * sum(map(len, known)) < sum(map(len, by_process)):
         return None
     if metric.is_timing:
-        return typical(known)
+        is_cleaned = row.record.schedule.sets_aside and metric.span is not None
+        return typical([middle_of_process(values, is_cleaned=is_cleaned) for values in known])
     return metric.middle([value for values in known for value in values])
 
 
@@ -163,12 +167,29 @@ def _intervals(row: SpeedRow) -> Values:
     values: Values = {}
     for key, metric in speed_metrics(row.model_kind).items():
         if metric.has_interval or metric.headline:
-            by_process = [figures for _, figures in row.by_process(key)] if row[key] else []
-            values[f"{key}_low"], values[f"{key}_high"] = interval(by_process)
-    if len(row.readings) < 2:
+            values[f"{key}_low"], values[f"{key}_high"] = _interval(row, key)
+    main_metric = speed_metrics(row.model_kind)[main_key(row.model_kind)]
+    by_process = row.readings_by_process(main_metric)
+    if sum(map(len, by_process)) < 2:
         values["interval_basis"] = None
-    elif len(row.processes) < 2:
-        values["interval_basis"] = "single-process"
+    elif len(by_process) < 2:
+        values["interval_basis"] = "single-process" if len(row.processes) == 1 else None
     else:
         values["interval_basis"] = "processes"
     return values
+
+
+def _interval(row: SpeedRow, key: str) -> tuple[float | None, float | None]:
+    """Give Student's interval over the processes, or else the range of a single process's trials.
+
+    Those share its memory layout and its moment, so an interval over them would be too narrow.
+    """
+    processes = row.by_process(key) if row[key] else []
+    if len(processes) > 1:
+        figures = [process.figure for process in processes]
+        factor = math.exp(mean_reach(figures))
+        return typical(figures) / factor, typical(figures) * factor
+    # Where the other processes were set aside, a range would pass for an interval.
+    if processes and len(row.processes) == 1 and len(processes[0].of_trials) > 1:
+        return min(processes[0].of_trials), max(processes[0].of_trials)
+    return None, None

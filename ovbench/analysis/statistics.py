@@ -1,11 +1,18 @@
 """Middles and intervals. A process is one sample, and all is done on logarithms, since noise scales."""
 
+import itertools
 import math
 import statistics
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 CONFIDENCE = 0.95
 _WIDEST_LOG = 50.0
+# Measuring ends at the first look that passes, so each look has to be this much surer than the result.
+_LOOKS = 5
+
+Series = Mapping[int, float]
+"""The logarithms of one row's figure, by round."""
 
 
 def log_median(values: Sequence[float]) -> float:
@@ -17,28 +24,33 @@ def deviation(values: Sequence[float]) -> float:
     return math.dist(values, [statistics.fmean(values)] * len(values)) / math.sqrt(len(values) - 1)
 
 
-def typical(by_process: Sequence[Sequence[float]]) -> float:
-    """Take the geometric mean of the processes' medians, so that a rate is the inverse of its time."""
-    middles = []
-    for values in by_process:
-        middles.append(math.sqrt(statistics.median_low(values) * statistics.median_high(values)))
-    if len(set(middles)) == 1 or not all(middles):
-        # Too short for the clock, or the same throughout.
-        return statistics.median(middles)
-    return statistics.geometric_mean(middles)
+def middle_of_process(values: Sequence[float], *, is_cleaned: bool) -> float:
+    """Take the mean of trials that were cleaned of disturbances, and else the median, which resists them.
 
-
-def interval(by_process: Sequence[Sequence[float]]) -> tuple[float | None, float | None]:
-    """Give Student's interval over the processes' medians, or else the range of a single process's trials.
-
-    Those share its memory layout and its moment, so an interval over them would be too narrow.
+    A median would also hide a stall of the model's own that few trials have.
     """
-    if len(by_process) < 2:
-        trials = [value for values in by_process for value in values]
-        return (min(trials), max(trials)) if len(trials) > 1 else (None, None)
-    centre = typical(by_process)
-    factor = math.exp(half_width(deviation(list(map(log_median, by_process))), len(by_process)))
-    return centre / factor, centre * factor
+    if is_cleaned:
+        return typical(values)
+    return math.sqrt(statistics.median_low(values) * statistics.median_high(values))
+
+
+def typical(values: Sequence[float]) -> float:
+    """Take the geometric mean, so that a rate is the inverse of its time."""
+    if len(set(values)) == 1 or not all(values):
+        # Too short for the clock, or the same throughout.
+        return statistics.median(values)
+    return statistics.geometric_mean(values)
+
+
+def mean_reach(values: Sequence[float], confidence: float = CONFIDENCE) -> float:
+    """Give half of Student's interval around the mean of the logarithms of at least two values."""
+    logs = list(map(math.log, values))
+    return half_width(deviation(logs), len(logs), confidence)
+
+
+def confidence_to_stop(confidence: float = CONFIDENCE) -> float:
+    """Give the confidence at which an answer must stand for measuring to end early."""
+    return 1 - (1 - confidence) / _LOOKS
 
 
 def widened_confidence(comparisons: int) -> float:
@@ -58,18 +70,73 @@ def half_width(spread: float, count: int, confidence: float = CONFIDENCE) -> flo
 
 
 def difference_reach(
-    a: Sequence[float], b: Sequence[float], confidence: float, *, paired: bool
+    a: Sequence[Series], b: Sequence[Series], confidence: float, *, paired: bool
 ) -> float | None:
-    """Give half the interval of the difference of two means: by Student's paired test, or else by Welch's."""
-    if min(len(a), len(b)) < 2:
+    """Give half the interval of the mean of B's rows less that of A's. Each round is one sample.
+
+    Where every round has every row, this is Student's paired test, or else Welch's.
+    """
+    if min(map(len, [*a, *b])) < 2:
         return None
     if paired:
-        differences = [later - earlier for earlier, later in zip(a, b, strict=True)]
-        return half_width(deviation(differences), len(differences), confidence)
-    a_variance = deviation(a) ** 2 / len(a)
-    b_variance = deviation(b) ** 2 / len(b)
-    weight = a_variance**2 / (len(a) - 1) + b_variance**2 / (len(b) - 1)
+        return student_reach(_paired_error(a, b), _freedom([*a, *b]), confidence)
+    a_variance = math.hypot(*_errors_by_round(a).values()) ** 2
+    b_variance = math.hypot(*_errors_by_round(b).values()) ** 2
+    weight = a_variance**2 / _freedom(a) + b_variance**2 / _freedom(b)
     if not weight:
         return 0.0
     freedom = (a_variance + b_variance) ** 2 / weight
     return student_reach(math.sqrt(a_variance + b_variance), freedom, confidence)
+
+
+def borrowed_reach(
+    pair: tuple[Series, Series], among: Sequence[tuple[Series, Series]], confidence: float
+) -> float | None:
+    """Give half the interval of one pair's difference, with the spread of all pairs unless its own is wider.
+
+    A pair that was in only two or three of the rounds cannot tell its spread by itself.
+    """
+    usable = [(a, b) for a, b in among if min(len(a), len(b)) > 1]
+    if pair not in usable:
+        return None
+    shared_variance = statistics.fmean(_variance_of_a_round(a, b) for a, b in usable)
+    variance = max(shared_variance, _variance_of_a_round(*pair))
+    error = math.sqrt(variance / min(map(len, pair)))
+    return student_reach(error, _freedom([series for both in usable for series in both]), confidence)
+
+
+def _variance_of_a_round(a: Series, b: Series) -> float:
+    return _paired_error([a], [b]) ** 2 * min(len(a), len(b))
+
+
+def _paired_error(a: Sequence[Series], b: Sequence[Series]) -> float:
+    a_errors = _errors_by_round(a)
+    b_errors = _errors_by_round(b)
+    rounds = sorted({*a_errors, *b_errors})
+    return math.hypot(*(b_errors[number] - a_errors[number] for number in rounds))
+
+
+def _errors_by_round(rows: Sequence[Series]) -> dict[int, float]:
+    """Say how far each round pulls the mean of the rows. The squares add up to that mean's variance."""
+    errors: dict[int, float] = defaultdict(float)
+    for series in rows:
+        centre = statistics.fmean(series.values())
+        scale = len(rows) * math.sqrt(len(series) * (len(series) - 1))
+        for number, value in series.items():
+            errors[number] += (value - centre) / scale
+    return errors
+
+
+def _freedom(rows: Sequence[Series]) -> float:
+    """Count the degrees of freedom of that variance, as Bell and McCaffrey do for clusters."""
+    patterns = Counter(frozenset(series) for series in rows)
+    if len(patterns) == 1:
+        return len(rows[0]) - 1
+    weights: dict[tuple[int, int], float] = defaultdict(float)
+    for rounds, row_count in patterns.items():
+        count = len(rounds)
+        for first, second in itertools.product(rounds, repeat=2):
+            centred = float(first == second) - 1 / count
+            weights[first, second] += row_count * centred / (count * (count - 1))
+    trace = sum(weight for (first, second), weight in weights.items() if first == second)
+    return trace**2 / sum(weight**2 for weight in weights.values())

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from ovbench import registry
 from ovbench.analysis.catalogue import all_keys, is_key, main_key, metric_of, trial_metrics
+from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.row_names import marked
 from ovbench.analysis.rows import SpeedRow, Values, is_number, one_mode
 from ovbench.analysis.standings import Standing, lead_in_words
@@ -208,6 +209,8 @@ def _usual_notes(standings: Sequence[Standing]) -> Iterator[str]:
     bases = {one.lead["interval_basis"] for one in standings}
     if "single-process" in bases:
         yield "A range is that of the trials in one process; --rounds 3 gives an interval."
+    if set_aside := set_aside_in_words([row for one in standings for row in one.side.rows]):
+        yield set_aside
     if any(gain.verdict == "inconclusive" for gain in gains):
         yield "Inconclusive: these rounds cannot show a difference. More may, and so may `ovbench compare`."
     if not all(one.ranked for one in standings):

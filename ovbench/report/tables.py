@@ -10,9 +10,9 @@ from typing import Any
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of, trial_metrics
 from ovbench.analysis.part import parts_of
+from ovbench.analysis.readings import figures_of
 from ovbench.analysis.row_names import case_namer
 from ovbench.analysis.rows import SpeedRow, Values, varies
-from ovbench.analysis.speed_rows import figures_of
 from ovbench.schema.axes import workload_traits
 from ovbench.schema.text import as_cell_text
 from ovbench.schema.trial import Failure, Generation, Imported
@@ -133,11 +133,14 @@ def _cell(value: Any) -> Any:
 
 def _trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
     record, parts = result.record, parts_of(result.stored)
-    known = {id(sample.trial): sample.figures for row in result.rows for sample in row.samples}
+    readings = {
+        id(reading.trial): reading for row in result.rows for reading in (*row.readings, *row.first_tokens)
+    }
     for trial in result.trials:
         if not (workload := record.workloads.get(trial.workload_id)):
             continue
         case, payload = record.cases[trial.case_id], trial.payload
+        reading = readings.get(id(trial))
         values = {
             "source": payload.source if isinstance(payload, Imported) else "ovbench",
             "host": record.hosts[trial.host_id].name,
@@ -156,9 +159,12 @@ def _trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
         elif isinstance(payload, Imported):
             values |= payload.figures
         elif isinstance(payload, Generation):
-            values |= known.get(id(trial)) or figures_of(trial, parts)
+            # A trial's line has its figures as they were measured.
+            values |= reading.figures if reading and not reading.set_aside_ms else figures_of(trial, parts)
             values["finish_reason"] = payload.outputs[0].finish_reason
             values |= {"cache": payload.cache, "clock": payload.clock, "streamed": payload.streamed}
         else:
             values |= figures_of(trial, parts) | {"mode": None}
+        values["set_aside_ms"] = reading.set_aside_ms if reading else 0
+        values["is_copy"] = trial.copy_of is not None
         yield values

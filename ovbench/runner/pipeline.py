@@ -16,6 +16,7 @@ from ovbench.schema.machine import Device
 from ovbench.schema.model import Kind, LocalModel
 from ovbench.schema.plan import Plan
 from ovbench.schema.record import RunRecord
+from ovbench.schema.trial import Trial
 from ovbench.worker.supervisor import Worker
 
 
@@ -32,6 +33,10 @@ class Pipeline:
     shape: Callable[[Worker, Workload], Shape]
     """The most room that a workload takes. The worker has the model open, but not loaded."""
     run_trial: Callable[[CaseSession, Slot], None]
+    same_trials: Callable[[CaseSession, Slot], Sequence[Trial]] = nothing
+    """Finds trials of this process that did a slot's very work for another workload."""
+    run_first_token: Callable[[CaseSession, Slot], bool] = lambda *_: False
+    """Times only the first token of a trial, and tells whether that can be done."""
     inspect: Callable[[Worker, LocalModel, Sequence[Workload]], Sequence[Finding]] = nothing
     """What would spoil the output, as far as that worker can tell."""
     why_case_is_impossible: Callable[[Case], InputError | None] = _null

@@ -18,8 +18,9 @@ from ovbench.runner.expand import Expansion, expand
 from ovbench.runner.locate import locate_inputs
 from ovbench.runner.pipeline import ScoringStage, pipeline_for
 from ovbench.runner.prepare import PreparedRun, locate_reference, prepare, reference_model
-from ovbench.runner.schedule import Rounds, first_schedule, fit_in_memory_together
-from ovbench.runner.session import Recorder
+from ovbench.runner.rounds import Rounds
+from ovbench.runner.schedule import first_schedule
+from ovbench.runner.session import PreparedCase, Recorder
 from ovbench.schema.address import is_address, parse_address
 from ovbench.schema.case import Workload
 from ovbench.schema.errors import InputError, OvbenchError
@@ -34,6 +35,7 @@ from ovbench.worker.supervisor import Worker
 
 _Resume = Callable[[Stored, RunRecord], RunRecord]
 """Refuses an earlier run that is another one, or gives the record to go on with."""
+_MakeRounds = Callable[[Plan, Sequence[PreparedCase], Recorder, Progress], Rounds]
 
 
 @dataclass(frozen=True)
@@ -125,11 +127,11 @@ class Run:
             self.scoring.prepare(prepared.cases, worker, reference)
         return prepared
 
-    def scheduled_record(self, *, paired: bool = False) -> RunRecord:
-        """Give the record the schedule that the plan asks for. Paired cases take turns if memory allows."""
-        schedule = first_schedule(self.request.plan, self.record.cases.values(), paired=paired)
-        alternated = paired and fit_in_memory_together(self.prepared.cases)
-        schedule = schedule.model_copy(update={"alternated": alternated})
+    def scheduled_record(self, *, sets_aside: bool = True) -> RunRecord:
+        """Give the record the schedule that the plan asks for."""
+        schedule = first_schedule(self.request.plan, self.record.cases.values())
+        if not sets_aside:
+            schedule = schedule.model_copy(update={"sets_aside": False})
         return self.record.model_copy(update={"schedule": schedule})
 
     def record_to_store(self, record: RunRecord, resume: _Resume | None = None) -> RunRecord:
@@ -145,17 +147,17 @@ class Run:
         self.writer.start(self.record_to_store(record, resume))
         self.is_started = True
 
-    def start_with_schedule(self, *, paired: bool = False) -> None:
+    def start_with_schedule(self, *, sets_aside: bool = True) -> None:
         """Start as the plan says. Trials that failed earlier will be run again."""
-        self.start(self.scheduled_record(paired=paired))
+        self.start(self.scheduled_record(sets_aside=sets_aside))
         self.recorder.reopen_failures()
 
-    def measure(self, *, paired: bool = False) -> None:
+    def measure(self, rounds: _MakeRounds = Rounds) -> None:
         """Measure all that the store lacks."""
         plan, progress = self.request.plan, self.request.progress
         if plan.speed:
-            schedule = registry.offered("sustaining") if plan.duration else Rounds
-            schedule(plan, self.prepared.cases, self.recorder, progress, paired=paired).run()
+            make_rounds = registry.offered("sustaining") if plan.duration else rounds
+            make_rounds(plan, self.prepared.cases, self.recorder, progress).run()
         if self.scoring:
             self.scoring.run(self.recorder)
 

@@ -13,7 +13,7 @@ from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.quality import Score
 from ovbench.schema.record import Stored
-from ovbench.schema.trial import Failure, Process, Trial, unresolved_failures
+from ovbench.schema.trial import Failure, Phase, Process, Trial, unresolved_failures
 from ovbench.store.writer import Writer
 from ovbench.worker import calls
 from ovbench.worker.calls import Measured, Watched
@@ -64,7 +64,9 @@ class Recorder:
 
     def add(self, outcome: Watched | Failure | Score, **fields: object) -> Trial:
         fields |= dict(outcome) if isinstance(outcome, Watched) else {"payload": outcome}
-        trial = Trial.model_validate({"host_id": self._host_id, **fields})
+        return self.keep(Trial.model_validate({"host_id": self._host_id, **fields}))
+
+    def keep(self, trial: Trial) -> Trial:
         self.writer.append(trial)
         self._remember(trial)
         return trial
@@ -101,6 +103,13 @@ class TrialFailedError(OvbenchError):
         self.failure = as_failure(error, stage)
 
 
+@dataclass(frozen=True)
+class _Loading:
+    worker: Worker
+    finish: Callable[[], Process]
+    is_alone: bool
+
+
 class CaseSession:
     """A case in one round. Each trial that it records says which process made it."""
 
@@ -121,25 +130,41 @@ class CaseSession:
         """What this process has been warmed up for."""
         self.measured: set[str] = set()
         """The ids of the workloads of which it has recorded a measured trial."""
+        self.trials: list[Trial] = []
+        """Those of its latest process."""
+        self.process_id = ""
         self.description = Description(backend="")
         self._load_call = load
         self._tokenizer: Worker | None = None
         self._resources = contextlib.ExitStack()
-        self._process_id = ""
+        self._loading: _Loading | None = None
         self._unrecorded_process: Process | None = None
         self._load_failures: list[TrialFailedError] = []
         self._started = False
 
-    def load(self) -> Worker:
-        """In a fresh process. Where that fails, nothing is left running."""
+    def begin_loading(self, *, is_alone: bool = True) -> None:
+        """Start a fresh process, and let it load while we do something else."""
+        if self._loading:
+            return
         with contextlib.ExitStack() as resources:
             demand = self._with_compile_cache(self.prepared.demand, resources)
             worker = resources.enter_context(self._new_worker())
-            self._unrecorded_process = self._load_into(worker, demand)
-            self.description = self._unrecorded_process.description
-            self._tokenizer = self._prompter(resources) if self.prepared.interpreter.executable else worker
-            self.loaded, self._resources = worker, resources.pop_all()
-        return worker
+            self._loading = _Loading(worker, self._begin_loading_into(worker, demand), is_alone)
+            self._resources = resources.pop_all()
+
+    def load(self) -> Worker:
+        """Load in a fresh process. Where that fails, nothing is left running."""
+        self.begin_loading()
+        loading, self._loading = self._loading, None
+        assert loading
+        with self._resources as resources:
+            process = loading.finish()
+            self._unrecorded_process = process.model_copy(update={"loaded_alone": loading.is_alone})
+            self.description = process.description
+            is_foreign = bool(self.prepared.interpreter.executable)
+            self._tokenizer = self._prompter(resources) if is_foreign else loading.worker
+            self.loaded, self._resources = loading.worker, resources.pop_all()
+        return loading.worker
 
     def worker(self) -> Worker:
         """The one that is loaded, or else a new one. Raises TrialFailedError."""
@@ -166,7 +191,7 @@ class CaseSession:
 
     def close(self) -> None:
         self._resources.close()
-        self.loaded = self._tokenizer = None
+        self.loaded = self._tokenizer = self._loading = None
         self.warmed.clear()
 
     @contextlib.contextmanager
@@ -196,14 +221,28 @@ class CaseSession:
             outcome,
             case_id=self.prepared.case_id,
             environment_id=self.prepared.interpreter.environment.id,
-            process_id=self._process_id,
+            process_id=self.process_id,
             process=process,
             round=self.round,
             **fields,
         )
         if trial.phase == "measured" and not isinstance(outcome, Failure):
             self.measured.add(trial.workload_id)
+        self.trials.append(trial)
         return trial
+
+    def record_copies(self, trials: Sequence[Trial], slot: Slot) -> None:
+        """Fill a slot with the trials of another workload, which was the same work."""
+        for trial in trials:
+            if trial.phase == "measured" and self.stored_kind(slot, trial.turn):
+                continue
+            copy = {"workload_id": slot.workload_id, "copy_of": trial.workload_id, "process": None}
+            self.trials.append(self.recorder.keep(trial.model_copy(update=copy)))
+
+    def trials_of(self, workload_id: str, repeat: int, phase: Phase = "measured") -> list[Trial]:
+        """Give the trials that the latest process made for a slot."""
+        wanted = (workload_id, repeat, phase)
+        return [trial for trial in self.trials if (trial.workload_id, trial.repeat, trial.phase) == wanted]
 
     def stored_kind(self, slot: Slot, turn: int) -> str | None:
         return self.recorder.kind(self.prepared.case_id, slot.workload_id, self.round, slot.repeat, turn)
@@ -223,12 +262,18 @@ class CaseSession:
 
     def _new_worker(self) -> Worker:
         worker = Worker(self.prepared.runtime, self.prepared.interpreter.executable)
-        self._process_id = worker.process_id
+        self.process_id, self.trials = worker.process_id, []
         return worker
 
-    def _load_into(self, worker: Worker, demand: Demand) -> Process:
-        worker.call(calls.open_model, self.prepared.case, self.prepared.location)
-        return worker.call(self._load_call, demand)
+    def _begin_loading_into(self, worker: Worker, demand: Demand) -> Callable[[], Process]:
+        wait_until_open = worker.begin(calls.open_model, self.prepared.case, self.prepared.location)
+        wait_until_loaded = worker.begin(self._load_call, demand)
+
+        def finish() -> Process:
+            wait_until_open()
+            return wait_until_loaded()
+
+        return finish
 
     def _prompter(self, resources: contextlib.ExitStack) -> Worker:
         """Makes the prompts for another Python environment, which may lack Jinja or misread the tokenizer."""
@@ -248,5 +293,6 @@ class CaseSession:
         demand = demand.model_copy(update={"compile_cache_location": str(folder)})
         if self.prepared.case.compile_cache == "warm":
             with self._new_worker() as primer:
-                self._load_into(primer, demand)
+                finish = self._begin_loading_into(primer, demand)
+                finish()
         return demand

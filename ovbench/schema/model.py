@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from ovbench.schema.address import parse_address
 from ovbench.schema.base import Frozen
 from ovbench.schema.errors import InputError
 
@@ -107,6 +108,10 @@ class ModelInfo(Frozen):
     def runs_in_worker(self) -> bool:
         """Whether our worker holds the model, so that its memory, libraries and settings are the model's."""
         return self.format in WORKER_FORMATS
+
+    @property
+    def is_on_this_machine(self) -> bool:
+        return self.format != "server" or parse_address(self.source).is_loopback
 
     @property
     def needs_prefix_cache(self) -> bool:

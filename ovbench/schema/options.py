@@ -379,13 +379,13 @@ RUNTIME = (
 MEASURING = (
     Option(
         "repeats",
-        "Measured trials in one process (default 3, or 1 where the run chooses its rounds).",
+        "Measured trials in one process (default 3 with --rounds, and else chosen by their length).",
         metavar="N",
         kinds=ANY_KIND,
     ),
     Option(
         "rounds",
-        "Fresh processes for each case, interleaved (default: up to 5, by how long loading takes).",
+        "Fresh processes for each case, interleaved (default: 3 to 10, until the answer is clear).",
         metavar="N",
         kinds=ANY_KIND,
     ),

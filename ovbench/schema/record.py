@@ -73,7 +73,11 @@ class Schedule(Frozen):
     repeats: int | None = None
     """None until the length of the first repeat has decided."""
     alternated: bool = False
-    """The cases of a round were loaded together, and took turns trial by trial."""
+    """The cases of a round were loaded together as far as they fitted, and took turns trial by trial."""
+    sets_aside: bool = False
+    """What the machine disturbed is left out of the figures. Results of formats 1 and 2 keep theirs."""
+    ends_when_decided: bool = False
+    """A comparison looked at its verdicts after each round, which its intervals have to allow for."""
     interleaved: bool = True
     """False once a resumed run has added cases or made up for failed trials, long after the others."""
     rounds_needed: int | None = None

@@ -15,8 +15,11 @@ from ovbench.schema.quality import Score
 UNKNOWN = "unknown"
 """Stands where a name or a time is required, and the other tool's file has none."""
 Tool = Literal["llm_bench", "llama-bench"]
-Phase = Literal["warm-up", "as-written", "measured"]
-"""Where the measured prompts are varied, the one as written gives the row its text, and no timing."""
+Phase = Literal["warm-up", "as-written", "measured", "first-token"]
+"""Where the measured prompts are varied, the one as written gives the row its text, and no timing.
+
+A trial of the last kind is cut short, and only makes up for a TTFT that was disturbed.
+"""
 FinishReason = Literal["stop", "length", "cancelled", "repetition"]
 """The last is of a server that cut the output because it repeated itself."""
 
@@ -193,6 +196,8 @@ class Process(Frozen):
     memory: Memory | None = None
     description: Description
     energy_unavailable: str | None = None
+    loaded_alone: bool = True
+    """Beside other loading, the times of its start say nothing."""
 
 
 class Trial(Frozen):
@@ -213,6 +218,8 @@ class Trial(Frozen):
     memory: Memory | None = None
     contention: Contention | None = None
     energy_j: float | None = None
+    copy_of: str | None = None
+    """The workload whose trial stands for this one too, since it was the same work."""
     payload: Annotated[
         Generation | Retrieval | Transcription | Failure | Score | LoadTest | Imported,
         Field(discriminator="kind"),

@@ -60,9 +60,18 @@ class Worker:
         self, function: Callable[Concatenate[WorkerState, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """Run a function in the worker. Its annotations say how the arguments and the result travel."""
+        return self.begin(function, *args, **kwargs)()
+
+    def begin(
+        self, function: Callable[Concatenate[WorkerState, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> Callable[[], R]:
+        """Send a call, and give what waits for its result. Results come in the order of their calls."""
         bound = inspect.signature(function).bind(None, *args, **kwargs)
         _, *arguments = bound.arguments.items()
         self._send(call=f"{function.__module__}:{function.__qualname__}", arguments=dict(arguments))
+        return lambda: self._result_of(function)
+
+    def _result_of(self, function: Callable[..., R]) -> R:
         timeout_s, on_text, renewed = self._call_settings
         deadline = time.monotonic() + timeout_s
         while "text" in (reply := self._next_reply(deadline, timeout_s)):

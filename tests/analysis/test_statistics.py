@@ -2,6 +2,7 @@
 
 import math
 import random
+from statistics import fmean
 
 import pytest
 from scipy import stats
@@ -13,7 +14,7 @@ from ovbench.analysis.matching import matches_between, matches_within
 from ovbench.analysis.noise import rounds_for_precision
 from ovbench.analysis.speed_rows import build_rows
 from ovbench.analysis.standings import standings_of
-from ovbench.analysis.statistics import interval
+from ovbench.analysis.statistics import difference_reach, mean_reach, middle_of_process, typical
 from ovbench.features.compare.analysis import compare
 from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.report import notes
@@ -61,6 +62,21 @@ def is_consistent(count, tries, rate):
     return stats.binomtest(count, tries, rate).pvalue > 0.005
 
 
+def interval(ttfts_by_process):
+    entries = [
+        (
+            case(),
+            workload(),
+            generation(ttft_ms),
+            {"round": number, "repeat": repeat, "process_id": str(number)},
+        )
+        for number, ttfts in enumerate(ttfts_by_process, start=1)
+        for repeat, ttft_ms in enumerate(ttfts, start=1)
+    ]
+    (row,) = build_rows(stored(entries))
+    return row["ttft_ms_low"], row["ttft_ms_high"]
+
+
 def test_a_rows_interval_is_students_on_the_processes_medians():
     logs = [math.log(value) for value in (10, 12, 15)]
     expected = stats.t.interval(0.95, 2, sum(logs) / 3, stats.sem(logs))
@@ -75,8 +91,39 @@ def test_intervals_cover_the_truth_19_times_in_20(processes):
     for _ in range(2000):
         levels = [rng.lognormvariate(0, BETWEEN) for _ in range(processes)]
         values = [[level * rng.lognormvariate(0, WITHIN) for _ in range(3)] for level in levels]
-        low, high = interval(values)
-        covered += low <= 1 <= high
+        middles = [middle_of_process(of_process, is_cleaned=False) for of_process in values]
+        covered += abs(math.log(typical(middles))) <= mean_reach(middles)
+    assert is_consistent(covered, 2000, 0.95)
+
+
+def test_whole_rounds_give_students_paired_test_or_welchs():
+    a, b = [0.1, 0.3, 0.2, 0.6], [0.4, 0.5, 0.3, 1.1]
+    for paired, test in ((True, stats.ttest_rel(b, a)), (False, stats.ttest_ind(b, a, equal_var=False))):
+        low, high = test.confidence_interval()
+        reach = difference_reach([dict(enumerate(a))], [dict(enumerate(b))], 0.95, paired=paired)
+        assert reach == pytest.approx((high - low) / 2)
+
+
+@pytest.mark.parametrize(
+    "rounds_of_rows",
+    [
+        ([[1, 4], [2, 5], [3, 6]], [[1, 4], [2, 5], [3, 6]]),
+        ([[1, 4, 7], [2, 5], [3, 6]], [[1, 4, 7], [2, 5], [3, 6]]),
+        ([[1, 2, 3, 4, 5, 6]], [[1, 2, 3, 5, 6]]),
+    ],
+)
+def test_intervals_hold_where_rounds_lack_some_rows(rounds_of_rows):
+    rng, covered = random.Random(0), 0
+    for _ in range(2000):
+        machine = [rng.gauss(0, 1) for _ in range(8)]
+        sides = []
+        for rows in rounds_of_rows:
+            process = [rng.gauss(0, 1) for _ in range(8)]
+            sides.append(
+                [{at: 10 * row + machine[at] + process[at] for at in ats} for row, ats in enumerate(rows)]
+            )
+        a, b = (fmean(fmean(series.values()) for series in side) for side in sides)
+        covered += abs(b - a) <= difference_reach(*sides, 0.95, paired=True)
     assert is_consistent(covered, 2000, 0.95)
 
 

@@ -1,24 +1,18 @@
 """What a run does where nothing says how much to measure, and with --isolate."""
 
-import time
-
-from tests.scripted import ScriptedBackend
-
 
 def counts(results):
     return {(row["processes"], row["trials"], row["interval_basis"]) for row in results.rows}
 
 
-def test_cheap_loading_gives_several_processes(run_scripted):
-    assert counts(run_scripted(repeats=None, max_new_tokens=200)) == {(5, 5, "processes")}
-    assert counts(run_scripted("two", repeats=None, max_new_tokens=200, threads=[1, 2])) == {
-        (5, 5, "processes")
-    }
+def test_a_run_ends_after_five_rounds_that_agree(run_scripted):
+    assert counts(run_scripted(repeats=None, max_new_tokens=200, mode="fixed")) == {(5, 5, "processes")}
+    two_cases = run_scripted("two", repeats=None, max_new_tokens=200, threads=[1, 2])
+    assert counts(two_cases) == {(5, 5, "processes")}
 
 
-def test_dear_loading_gives_one(run_scripted, monkeypatch):
-    monkeypatch.setattr(ScriptedBackend, "load", lambda *_: time.sleep(0.2))
-    assert counts(run_scripted(repeats=None, max_new_tokens=2, mode="fixed")) == {(1, 3, "single-process")}
+def test_brief_work_is_repeated_in_each_process(run_scripted):
+    assert counts(run_scripted(repeats=None, max_new_tokens=2, mode="fixed")) == {(5, 15, "processes")}
 
 
 def test_rounds_can_be_added_to_a_run_that_chose_its_own(run_scripted):

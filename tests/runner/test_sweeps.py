@@ -8,6 +8,7 @@ import shutil
 import sys
 from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -20,7 +21,6 @@ from ovbench.inputs.plan_file import read_plan
 from ovbench.pipelines.text.run import PIPELINE
 from ovbench.report.results import analysis_of
 from ovbench.runner import prepare as prepare
-from ovbench.runner import schedule as rounds
 from ovbench.runner.dry_run import forecast
 from ovbench.runner.run import RunRequest
 from ovbench.schema.errors import InputError, OvbenchError
@@ -116,8 +116,9 @@ def clock(monkeypatch):
         now[0] += 10
         PIPELINE.run_trial(session, slot)
 
-    monkeypatch.setattr(rounds, "pipeline_for", lambda _: replace(PIPELINE, run_trial=run_trial))
-    monkeypatch.setattr(rounds, "time", type("Time", (), {"monotonic": staticmethod(lambda: now[0])}))
+    monkeypatch.setattr("ovbench.runner.turns.pipeline_for", lambda _: replace(PIPELINE, run_trial=run_trial))
+    for module in ("runner.schedule", "runner.turns", "features.compare.rounds"):
+        monkeypatch.setattr(f"ovbench.{module}.time", SimpleNamespace(monotonic=lambda: now[0]))
 
 
 @pytest.mark.parametrize(
@@ -287,7 +288,7 @@ def test_compare_alternates_single_trials_where_memory_allows(
     assert "Gate FAILED" in (folder / "comparison.md").read_text()
 
 
-def test_compare_fills_its_budget(scripted_runtime, scripted_ir, tmp_path, clock):
+def test_compare_ends_once_its_verdicts_stand(scripted_runtime, scripted_ir, tmp_path, clock):
     values = {"prompt": "a", "mode": "fixed", "repeats": 1}
     compared, _ = compare_sides(
         [str(scripted_ir)] * 2, values, Criteria(), tmp_path / "c", runtime=scripted_runtime
@@ -298,7 +299,7 @@ def test_compare_fills_its_budget(scripted_runtime, scripted_ir, tmp_path, clock
         "A",
         "B",
         "same",
-        120 // 20,
+        3,
     )
 
 
@@ -391,9 +392,9 @@ def test_a_plan_with_too_many_cases_is_refused_before_anything_is_looked_up(scri
 def test_compare_gives_every_round_the_repeats_that_the_first_one_chose(
     scripted_runtime, scripted_ir, tmp_path, clock
 ):
-    values = {"prompt": "a", "mode": "fixed", "budget": "5m", "set": {"STEP_MS": 20}}
+    values = {"prompt": "a", "mode": "fixed", "budget": "5m", "set": {"STEP_MS": 5.5}}
     _, folder = compare_sides(
         [str(scripted_ir)] * 2, values, Criteria(), tmp_path / "c", runtime=scripted_runtime
     )
-    # The first repeat takes 20 s, 5.1 s of them generating. Twice the other 14.9 s holds five repeats.
-    assert Counter(trial["round"] for trial in measured(folder)) == {1: 10, 2: 10, 3: 10}
+    # A case's first repeat takes 10 s, 0.7 s of them generating. A quarter of the rest holds four repeats.
+    assert Counter(trial["round"] for trial in measured(folder)) == {1: 8, 2: 8, 3: 8}

@@ -51,7 +51,7 @@ def compare(
 ) -> int:
     """Say whether B is faster than A, slower, or the same.
 
-    Models are run in paired rounds for --budget, by default 2 minutes.
+    Models are run in paired rounds until that is decided, or for --budget (default 2 minutes).
 
     Parameters
     ----------

@@ -1,20 +1,35 @@
 """Measure the cases of a comparison in paired rounds."""
 
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+from ovbench.features.compare.rounds import ComparisonRounds
 from ovbench.report.results import Results, read_results
 from ovbench.runner.expand import Expansion
 from ovbench.runner.run import Run, RunRequest, open_run
 from ovbench.schema.errors import InputError, OvbenchError
+from ovbench.schema.plan import Plan
+from ovbench.schema.record import Stored
+
+_BUDGET_S = 120.0
 
 
-def measure_in_pairs(request: RunRequest) -> Results:
-    """Let time decide the rounds, and let the cases take turns if memory allows."""
-    with open_run(request) as run:
+def measure_in_pairs(request: RunRequest, is_decided: Callable[[Stored], bool] = lambda _: False) -> Results:
+    """Measure for the rounds that were asked for, or else until it is decided or the budget is spent."""
+    with open_run(replace(request, plan=with_default_budget(request.plan))) as run:
         _need_two_cases(run.expansion)
         run.prepare()
         _need_two_cases_left(run)
-        run.start_with_schedule(paired=True)
-        run.measure(paired=True)
+        run.start_with_schedule()
+        run.measure(functools.partial(ComparisonRounds, is_decided=is_decided))
     return read_results(run.folder)
+
+
+def with_default_budget(plan: Plan) -> Plan:
+    if plan.rounds or plan.budget or plan.precision:
+        return plan
+    return plan.model_copy(update={"budget": _BUDGET_S})
 
 
 def _need_two_cases(expansion: Expansion) -> None:

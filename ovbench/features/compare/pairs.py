@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.catalogue import headlines
-from ovbench.analysis.comparison import Comparison, Pair, compare_rows
+from ovbench.analysis.comparison import Comparison, Pair, compare_one_of, compare_rows
 from ovbench.analysis.differences import MACHINE_FACTS, Differences, case_facts, differing
 from ovbench.analysis.matching import Match
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.same_work import without_uneven_answers
 from ovbench.analysis.statistics import widened_confidence
+
+# Intervals of runs that ended when they looked good miss more often. benchmarks/simulated.py has the rates.
+_FOR_LOOKING = 2
 
 
 @dataclass(frozen=True)
@@ -43,12 +46,16 @@ def compare_pair(match: Match, pair_count: int, margin: float) -> ComparedPair:
         if pairs := [(a, b) for a, b in match.row_pairs if a[key] and b[key]]:
             known[key] = pairs
     prompt_count = sum(map(len, known.values()))
+    verdict_count = pair_count
+    if match.a.first.record.schedule.ends_when_decided:
+        verdict_count *= _FOR_LOOKING
     pooled = []
     by_prompt = []
     for key, pairs in known.items():
-        pooled.append(compare_rows(_poolable(pairs, key), key, widened_confidence(pair_count), margin))
+        whole = compare_rows(_poolable(pairs, key), key, widened_confidence(verdict_count), margin)
+        pooled.append(whole)
         confidence = widened_confidence(pair_count * prompt_count)
-        by_prompt += [compare_rows([pair], key, confidence, margin) for pair in pairs]
+        by_prompt += [compare_one_of(pair, whole, confidence) for pair in pairs]
     differences = _differences(match) if match.row_pairs else {}
     outputs = [(a, b) for a, b in match.row_pairs if None not in (_output(a), _output(b))]
     return ComparedPair(match, pooled, by_prompt, differences, outputs)

@@ -6,6 +6,7 @@ from typing import Any
 
 from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.differences import differences_in_words
+from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.row_names import in_mode
 from ovbench.cli.console import print_text
 from ovbench.cli.show import show_findings, show_gate, show_paragraph, show_table
@@ -131,10 +132,18 @@ def _method(compared: Compared) -> str:
         rounds = f"{a_rounds} and {counted(b_rounds, 'round')}"
     if all(pair.match.is_of_our_processes for pair in compared.pairs):
         rounds += " of fresh processes"
-    return (
-        f"From {rounds}. Speed-up: how many times as fast B is. Same means surely within "
-        f"{100 * compared.criteria.same_within:g}%. Intervals are widened for their number."
-    )
+    sentences = [
+        f"From {rounds}.",
+        set_aside_in_words(compared.rows),
+        "Speed-up: how many times as fast B is.",
+        f"Same means surely within {100 * compared.criteria.same_within:g}%.",
+        "Intervals are widened for their number.",
+    ]
+    singles = [single for pair in compared.pairs for single in pair.by_prompt]
+    is_rotated = any(max(single.rounds) < a_rounds for single in singles)
+    if is_rotated and compared.rows[0].record.schedule.ends_when_decided:
+        sentences.append("Each prompt was in only some rounds. With --rounds, each is in all.")
+    return " ".join(filter(None, sentences))
 
 
 def _pooled_table(pair: ComparedPair) -> Table:

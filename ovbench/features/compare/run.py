@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ovbench.analysis.matching import matches_between, matches_within
 from ovbench.features.compare.analysis import Compared, compare
+from ovbench.features.compare.decided import verdicts_stand
 from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.measure import measure_in_pairs
 from ovbench.features.compare.report import comparison_markdown
@@ -65,11 +66,11 @@ def compare_sides(
         {**values, "models": [f"{label}={model}" for label, (_, model) in zip(labels, parts, strict=True)]}
     )
     request = RunRequest(plan, out, command=command, progress=progress or Progress(), runtime=runtime)
-    results = measure_in_pairs(request)
-    results.write_report()
     # With two models and a list, each of B's cases meets the like case of A.
-    baseline = labels[0] if len(labels) > 1 else None
-    compared = _compare_within(results, criteria.model_copy(update={"baseline": baseline}))
+    criteria = criteria.model_copy(update={"baseline": labels[0] if len(labels) > 1 else None})
+    results = measure_in_pairs(request, lambda stored: verdicts_stand(stored, criteria))
+    results.write_report()
+    compared = _compare_within(results, criteria)
     with disk_errors(results.folder):
         (files := ReportFiles(results.folder)).write(COMPARISON, comparison_markdown(compared))
     if files.held:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ovbench.analysis.noise import disturbances, told
+from ovbench.analysis.counters import disturbances, told
 from ovbench.devices import kind_of
 from ovbench.features.devices.worker import probe
 from ovbench.models.disk import cache_root, remember

@@ -85,7 +85,8 @@ def _measure(flags: Namespace, runtime: str, words: Sequence[str]) -> Results:
                     f"a text has {longest:,} tokens, and --{kind}_max_length would cut it to {limit:,}.",
                     "Shorten the text, or raise the limit.",
                 )
-            run.start_with_schedule()
+            # llm_bench's figures are of whole iterations, whatever disturbed them.
+            run.start_with_schedule(sets_aside=False)
             run.measure()
     return read_results(run.folder)
 

@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 
+from ovbench.analysis.counters import beside_a_server, disturbances, told
 from ovbench.analysis.findings import CASE_FAILED, SERVER_REMEDIES, SETTING_CHANGED
-from ovbench.analysis.noise import NOISY_MACHINE, beside_a_server, disturbances, told
+from ovbench.analysis.noise import NOISY_MACHINE
 from ovbench.features.load.analysis import LoadRow, curve_name, curves
 from ovbench.features.load.figures import samples_needed
 from ovbench.features.servers.analysis import (

@@ -9,7 +9,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ovbench.analysis.comparison import MARGIN
-from ovbench.analysis.noise import NOISY_MACHINE, UNSTABLE_TIMING, counters_of, disturbances, told
+from ovbench.analysis.counters import counters_of, disturbances, told
+from ovbench.analysis.noise import NOISY_MACHINE, UNSTABLE_TIMING
 from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import Stored
@@ -158,7 +159,7 @@ def _moments(rows: Sequence[SpeedRow]) -> list[Moment]:
             seconds_between(first, one.trial),
             speed / own_usual * statistics.geometric_mean(usual),
             one.trial,
-            counters_of(rows[0], one),
+            counters_of(rows[0].case, one.trial),
         )
         for own, own_usual in zip(filter(None, timed), usual, strict=True)
         for one, speed in own

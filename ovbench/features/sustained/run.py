@@ -6,15 +6,15 @@ import random
 from collections.abc import Sequence
 
 from ovbench.runner.pipeline import pipeline_for
-from ovbench.runner.schedule import Rounds
+from ovbench.runner.rounds import Rounds
 from ovbench.runner.session import CaseSession, PreparedCase, Slot
 from ovbench.schema.trial import Trial, seconds_between
 
 
 class Sustained(Rounds):
     def _run_group(self, cases: Sequence[PreparedCase], number: int, shuffler: random.Random) -> None:
-        (prepared,), duration_s = cases, self._plan.duration or 0
-        with contextlib.closing(CaseSession(prepared, self._recorder, self._plan.timeout, number)) as session:
+        (prepared,), duration_s = cases, self.plan.duration or 0
+        with contextlib.closing(CaseSession(prepared, self.recorder, self.plan.timeout, number)) as session:
             # A resumed case starts anew, since a new process on a rested machine is no continuation.
             if self._has_lasted(session, duration_s):
                 return
@@ -24,7 +24,7 @@ class Sustained(Rounds):
             self._progress.status(f"{name}, loading")
             for done, slot in enumerate(filter(session.is_missing, slots), start=1):
                 pipeline_for(prepared.case.model.kind).run_trial(session, slot)
-                trial = self._recorder.last
+                trial = self.recorder.last
                 spent_s = _span_s(first := first or trial, trial)
                 if trial.payload.kind == "failure" or (
                     spent_s >= duration_s and done >= len(prepared.workloads)
@@ -37,7 +37,7 @@ class Sustained(Rounds):
         case_id, workloads = session.prepared.case_id, session.prepared.workloads
         trials = [
             trial
-            for trial in self._recorder.stored.trials
+            for trial in self.recorder.stored.trials
             if trial.case_id == case_id and trial.workload_id in workloads and trial.phase == "measured"
         ]
         if not trials or trials[-1].payload.kind == "failure":

@@ -142,7 +142,7 @@ def _with_space(record: RunRecord, aim: Aim, prepared: PreparedRun) -> RunRecord
             "cases": {first.case_id: first.case},
             "model_findings": (),
             # One process tells more than one repeat, since processes differ more.
-            "schedule": Schedule(repeats=1),
+            "schedule": Schedule(repeats=1, sets_aside=True),
         }
     )
 

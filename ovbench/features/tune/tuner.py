@@ -14,11 +14,11 @@ from ovbench.features.tune.report import setting_words
 from ovbench.features.tune.search import DEFAULTS, Search, Step
 from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.runner.run import Run
-from ovbench.runner.schedule import Rounds, fit_in_memory_together
 from ovbench.runner.session import PreparedCase
+from ovbench.runner.turns import Turns
 from ovbench.schema.axes import NAMED_PROPERTIES, comparable_text
 from ovbench.schema.progress import Progress
-from ovbench.schema.record import Final, RunRecord, Schedule, Stored, Tuning
+from ovbench.schema.record import Final, RunRecord, Stored, Tuning
 from ovbench.schema.trial import Failure, Generation, Trial
 
 _WANTED_FINAL_ROUNDS, _MOST_FINAL_ROUNDS = 6, 10
@@ -124,10 +124,10 @@ class Tuner:
         generating_ms = sum(row["e2e_ms"] or 0 for row in self._rows_of(self._tuning.defaults_id))
         generating_s = max(generating_ms, 1) / 1000
         spare_s = self._left_s / _WANTED_FINAL_ROUNDS / 2 - process_s
-        # Loading is dead time, and trials that take turns cancel the machine's drift.
-        more = int(min(spare_s, 2 * (process_s - generating_s)) / generating_s)
+        # Loading is dead time, but more processes tell more than longer ones.
+        more = int(min(spare_s, (process_s - generating_s) / 2) / generating_s)
         repeats = max(1, min(1 + more, _MOST_FINAL_REPEATS))
-        schedule = Schedule(repeats=repeats, alternated=fit_in_memory_together([*defaults, *tuned]))
+        schedule = self._record.schedule.model_copy(update={"repeats": repeats})
         chosen = self._space[choice][0]
         final = Final(
             chosen_id=chosen.case_id,
@@ -160,8 +160,10 @@ class Tuner:
     def _run_round(self, cases: Sequence[PreparedCase], enough: Callable[[], bool]) -> None:
         """Always a new one: the rest of an interrupted round would meet another machine."""
         number = 1 + max((trial.round for trial in self._recorder.stored.trials), default=0)
-        rounds = Rounds(self._run.request.plan, cases, self._recorder, Progress(), paired=True, enough=enough)
-        rounds.run_round(number)
+        turns = Turns(
+            self._run.request.plan, cases, self._recorder, Progress(), memory_share=1, enough=enough
+        )
+        turns.run_round(number)
 
     def _whole_rounds(self, *sides: Sequence[PreparedCase]) -> int:
         last = self._record.schedule.repeats or 1

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.catalogue import metric_of
-from ovbench.analysis.metrics import Headline, Metric, memory_metric
+from ovbench.analysis.metrics import Headline, Metric, Timing, memory_metric
 from ovbench.analysis.rows import SpeedRow, Values, varies
 from ovbench.report.part import Section
 from ovbench.report.provenance import caption
@@ -18,6 +18,7 @@ from ovbench.report.tables import (
     span_column,
     text_column,
 )
+from ovbench.schema.trial import Calls, Trial
 
 if TYPE_CHECKING:
     from ovbench.report.charts.style import Chart
@@ -31,6 +32,7 @@ LATENCY = Metric(
     meaning="The time of one call, as ovbench timed it.",
     formula=lambda calls: statistics.median(calls.calls_ms),
     has_interval=True,
+    span="wait",
     headline=Headline("latency", "is the fastest", "the lowest latency"),
 )
 DEVICE_MEMORY = memory_metric(
@@ -38,6 +40,12 @@ DEVICE_MEMORY = memory_metric(
 )
 NO_GENERATION: Values = {**dict.fromkeys(("mode", "max_new_tokens", "kv_precision")), "estimates": []}
 """In place of a workload's defaults, which are a language model's."""
+
+
+def call_timing(trial: Trial) -> Timing | None:
+    if not isinstance(trial.payload, Calls):
+        return None
+    return Timing(statistics.median(trial.payload.calls_ms), is_one_call=True)
 
 
 def span(key: str, rows: Sequence[SpeedRow]) -> str:

@@ -10,7 +10,15 @@ from ovbench.analysis.metrics import Figures, Metric
 from ovbench.analysis.row_names import case_namer, naming
 from ovbench.analysis.rows import SpeedRow, Values, group_rows
 from ovbench.analysis.standings import Standing
-from ovbench.pipelines.calls.report import DEVICE_MEMORY, LATENCY, NO_GENERATION, charts, span, speed_section
+from ovbench.pipelines.calls.report import (
+    DEVICE_MEMORY,
+    LATENCY,
+    NO_GENERATION,
+    call_timing,
+    charts,
+    span,
+    speed_section,
+)
 from ovbench.pipelines.text.findings import BROKEN_OUTPUT
 from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
 from ovbench.report.ranking import speed_statements
@@ -73,6 +81,7 @@ _METRICS = (
         "higher",
         meaning="The texts of a batch, or the documents, over the latency.",
         formula=lambda calls: _per_second(len(calls.item_tokens), calls),
+        span="wait",
         has_interval=True,
         in_overview=True,
     ),
@@ -83,6 +92,7 @@ _METRICS = (
         "higher",
         meaning="Their tokens, without padding, over the latency.",
         formula=lambda calls: _per_second(sum(calls.item_tokens), calls),
+        span="wait",
     ),
     Metric(
         "input_tokens",
@@ -249,6 +259,7 @@ def _rankings(analysed: Analysed) -> Iterator[Asked]:
 PART = Part(
     metrics=_METRICS,
     keys=("ranking",),
+    timing=call_timing,
     figures=_figures,
     row_values=_row_values,
     findings=_findings,

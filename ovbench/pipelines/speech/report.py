@@ -10,7 +10,15 @@ from ovbench.analysis.metrics import Figures, Metric
 from ovbench.analysis.row_names import case_namer, naming
 from ovbench.analysis.rows import SpeedRow, Values, group_rows, varies
 from ovbench.analysis.standings import Standing
-from ovbench.pipelines.calls.report import DEVICE_MEMORY, LATENCY, NO_GENERATION, charts, span, speed_section
+from ovbench.pipelines.calls.report import (
+    DEVICE_MEMORY,
+    LATENCY,
+    NO_GENERATION,
+    call_timing,
+    charts,
+    span,
+    speed_section,
+)
 from ovbench.pipelines.speech.faults import find_invented, find_loop, has_letters
 from ovbench.pipelines.speech.word_errors import error_rate
 from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
@@ -57,6 +65,7 @@ _METRICS = (
         digits=3,
         meaning="The latency over the length of the recording. Under 1 is faster than it is spoken.",
         formula=lambda heard: heard.e2e_ms / 1000 / heard.audio_s,
+        span="wait",
         in_overview=True,
     ),
     Metric(
@@ -73,6 +82,7 @@ _METRICS = (
         "lower",
         meaning="As the runtime reports it.",
         formula=lambda heard: next(iter(heard.step_times_ms), None),
+        span="wait",
         has_interval=True,
     ),
     Metric(
@@ -83,6 +93,7 @@ _METRICS = (
         digits=2,
         meaning="The median time between two tokens, which leaves out encoding each further 30 s.",
         formula=_tpot_ms,
+        span="wait",
         in_overview=True,
     ),
     _WER,
@@ -206,6 +217,7 @@ def _transcripts(analysed: Analysed) -> Iterator[Asked]:
 PART = Part(
     metrics=_METRICS,
     keys=("language", "wer_unit"),
+    timing=call_timing,
     figures=_figures,
     row_values=_row_values,
     findings=_findings,

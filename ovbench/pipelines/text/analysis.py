@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of, speed_metrics
+from ovbench.analysis.metrics import percentile
 from ovbench.analysis.row_names import case_namer, conditions, prompt_in_words
 from ovbench.analysis.rows import SpeedRow, Values, varies
 from ovbench.analysis.standings import Standing
-from ovbench.pipelines.text.metrics import REPETITION_KEYS, estimated_keys, repetition_figures
+from ovbench.pipelines.text.metrics import REPETITION_KEYS, estimated_keys, gaps_ms, repetition_figures
 from ovbench.pipelines.text.structured import valid_share
+from ovbench.schema.trial import why_steps_are_wrong
 
 KEYS = ("finish_reason", "templated", "template_date", "endpoint", "length_forced_by", "repetition_basis")
 
@@ -26,6 +28,7 @@ def row_values(row: SpeedRow) -> Values:
     return {
         **(repetition_figures(row.as_written) if row.as_written else {}),
         **(dict.fromkeys(REPETITION_KEYS) if row.case.model.has_random_weights else {}),
+        **_gaps(row),
         "valid_share": valid_share(row),
         "null_reasons": null_reasons(row, reasons),
         **_outcome(row),
@@ -37,6 +40,17 @@ def null_reasons(row: SpeedRow, reasons: Mapping[str, str]) -> dict[str, str]:
     return {
         key: why if row.samples else "no trial finished" for key, why in reasons.items() if row[key] is None
     }
+
+
+def _gaps(row: SpeedRow) -> Values:
+    """Give the percentiles of all the gaps that were measured, since a reader waits for each."""
+    if not row.record.schedule.sets_aside or row["itl_p99_ms"] is None:
+        return {}
+    gaps = []
+    for sample in row.samples:
+        if not why_steps_are_wrong(sample.generation):
+            gaps += gaps_ms(sample.generation)
+    return {"itl_p50_ms": percentile(gaps, 50), "itl_p99_ms": percentile(gaps, 99)}
 
 
 def _outcome(row: SpeedRow) -> Values:

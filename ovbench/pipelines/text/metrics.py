@@ -8,7 +8,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from ovbench.analysis.metrics import Figures, Headline, Metric, memory_metric, percentile
+from ovbench.analysis.metrics import Figures, Headline, Metric, Timing, memory_metric, percentile
 from ovbench.pipelines.text import repetition
 from ovbench.schema.trial import Generation, Output, Trial, guess_counts, why_steps_are_wrong
 
@@ -238,6 +238,7 @@ METRICS = (
         lambda one: one.ttft_ms,
         digits=1,
         has_interval=True,
+        span="wait",
         headline=Headline("TTFT", "starts answering soonest", "the shortest time to first token"),
     ),
     _time(
@@ -247,6 +248,7 @@ METRICS = (
         "Null for an output of one token. Of beams, only the returned sequence counts.",
         lambda one: one.tpot_ms,
         has_interval=True,
+        span="steps",
         in_overview=True,
     ),
     _rate(
@@ -255,6 +257,7 @@ METRICS = (
         "1000 / `tpot_ms`, which is the speed that one user sees.",
         lambda one: _per_second(1, one.tpot_ms),
         has_interval=True,
+        span="steps",
         headline=Headline(
             "decode speed", "generates fastest", "the highest decode speed", waits_for_the_prompt=False
         ),
@@ -265,6 +268,7 @@ METRICS = (
         "The tokens that the whole batch gained after its first step, per second.",
         lambda one: _per_second(_gained(one.generation), one.tpot_ms and one.times_ms[-1] - one.times_ms[0]),
         has_interval=True,
+        span="steps",
     ),
     _rate(
         "prefill_tok_s",
@@ -273,8 +277,16 @@ METRICS = (
         lambda one: (
             None if one.generation.cache == "warm" else _per_second(one.generation.input_tokens, one.ttft_ms)
         ),
+        span="wait",
     ),
-    _time("e2e_ms", "Whole call", "The time of the whole call.", lambda one: one.generation.e2e_ms, digits=1),
+    _time(
+        "e2e_ms",
+        "Whole call",
+        "The time of the whole call.",
+        lambda one: one.generation.e2e_ms,
+        digits=1,
+        span="steps",
+    ),
     _time(
         "itl_p50_ms",
         "Median gap between steps",
@@ -323,6 +335,7 @@ METRICS = (
         "Time for the pictures",
         "Of TTFT, the part that turned the pictures and the text into embeddings. Null without a picture.",
         lambda one: one.generation.vision_ms,
+        span="wait",
     ),
     Metric(
         "valid_share",
@@ -360,3 +373,14 @@ def generation_figures(generation: Generation, trial: Trial | None = None) -> Fi
 
 def trial_figures(trial: Trial) -> Figures:
     return generation_figures(trial.payload, trial) if isinstance(trial.payload, Generation) else {}
+
+
+def trial_timing(trial: Trial) -> Timing | None:
+    generation = trial.payload
+    if not isinstance(generation, Generation) or not generation.step_times_ms:
+        return None
+    if why_steps_are_wrong(generation) or _chunks_are_not_steps(generation):
+        return None
+    steps_ms = _intervals_ms(generation)
+    # Tokens with one stamp are no steps that could be judged.
+    return Timing(generation.step_times_ms[0], steps_ms if min(steps_ms, default=0) > 0 else ())

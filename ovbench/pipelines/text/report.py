@@ -13,7 +13,7 @@ from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.analysis.standings import Standing
 from ovbench.pipelines.text.analysis import KEYS, loops_in_words, row_values, speed_in_words
 from ovbench.pipelines.text.findings import made_up_prompt, text_findings
-from ovbench.pipelines.text.metrics import METRICS, hides_its_end, trial_figures
+from ovbench.pipelines.text.metrics import METRICS, hides_its_end, trial_figures, trial_timing
 from ovbench.pipelines.text.prompting import abridged
 from ovbench.pipelines.text.repetition import loop_in_text
 from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
@@ -285,6 +285,7 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
 PART = Part(
     metrics=METRICS,
     keys=KEYS,
+    timing=trial_timing,
     figures=trial_figures,
     row_values=row_values,
     findings=text_findings,

@@ -15,7 +15,7 @@ from ovbench.runner.pipeline import Pipeline
 from ovbench.runner.session import CaseSession, Slot, TrialFailedError
 from ovbench.schema.backend import Shape
 from ovbench.schema.case import Message, Workload
-from ovbench.schema.trial import Failure, Phase
+from ovbench.schema.trial import Failure, Generation, Phase, Trial
 from ovbench.store.writer import timestamp
 from ovbench.worker.calls import Measured
 from ovbench.worker.supervisor import Worker
@@ -65,6 +65,54 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
         while session.stored_kind(slot, turn):
             turn += 1
         _record(session, slot, turn, "measured", started_at, failed.failure)
+
+
+def same_trials(session: CaseSession, slot: Slot) -> list[Trial]:
+    """Where fixed mode met no end token, eos mode would be the same work again."""
+    trials = _in_fixed_mode(session, slot, "measured")
+    is_whole = len(trials) == len(session.prepared.workloads[slot.workload_id].prompt.turns)
+    return trials if is_whole and all(map(_met_no_end, trials)) else []
+
+
+def _in_fixed_mode(session: CaseSession, slot: Slot, phase: Phase) -> list[Trial]:
+    """Find the trials that did the same as this slot of eos mode would, up to an end token."""
+    workload = session.prepared.workloads[slot.workload_id]
+    # Stop strings are looked for at each step, beams end by their scores, and a server may hide its end.
+    is_alike = (
+        session.prepared.case.model.runs_in_worker and workload.beams == 1 and not workload.stop_strings
+    )
+    if workload.mode != "eos" or not is_alike or not slot.repeat:
+        return []
+    return session.trials_of(workload.model_copy(update={"mode": "fixed"}).id, slot.repeat, phase)
+
+
+def _met_no_end(trial: Trial) -> bool:
+    if not isinstance(trial.payload, Generation):
+        return False
+    return all(output.end_token_at is None for output in trial.payload.outputs)
+
+
+def run_first_token(session: CaseSession, slot: Slot) -> bool:
+    workload = session.prepared.workloads[slot.workload_id]
+    # A later turn needs the answers before it, and what is guessed in the first step depends on the length.
+    if workload.is_conversation or session.prepared.case.speculation:
+        return False
+    if same := _in_fixed_mode(session, slot, "first-token"):
+        session.record_copies(same, slot)
+        return True
+    short = workload.model_copy(update={"max_new_tokens": min(WARM_UP_TOKENS, workload.max_new_tokens)})
+    started_at = timestamp()
+    try:
+        _warm_up(session, slot, workload)
+        with session.stage("generate"):
+            if not session.prepared.case.prefix_cache:
+                session.worker().backend.forget()
+            measured = session.generate(short, session.make_input(workload, first_question(workload)))
+    except TrialFailedError as failed:
+        _record(session, slot, 1, "measured", started_at, failed.failure)
+    else:
+        _record(session, slot, 1, "first-token", started_at, measured)
+    return True
 
 
 def brief(workload: Workload) -> Workload:
@@ -145,5 +193,7 @@ PIPELINE = Pipeline(
     memory_needs=memory_needs,
     why_memory_is_short=why_memory_is_short,
     run_trial=run_trial,
+    same_trials=same_trials,
+    run_first_token=run_first_token,
     cautions=cautions,
 )

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from ovbench.analysis.noise import beside_a_server, disturbances
+from ovbench.analysis.counters import beside_a_server, disturbances
 from ovbench.cli.main import main
 from ovbench.features.chat.run import open_chat
 from ovbench.report.results import read_results

@@ -163,11 +163,11 @@ def test_a_spent_budget_starts_nothing_and_claims_nothing(tuned, tmp_path):
 
 def test_the_budget_holds_and_leaves_room_for_the_final_rounds(tuned, tmp_path, monkeypatch):
     class Clock:
-        """Each stored trial takes 5 s."""
+        """Each stored trial takes 5 s, but for the brief ones that only add a first token."""
 
         @staticmethod
         def monotonic():
-            return 5.0 * len(stored_trials(tmp_path / "out"))
+            return 5.0 * sum(trial["phase"] != "first-token" for trial in stored_trials(tmp_path / "out"))
 
     monkeypatch.setattr(tuner, "time", Clock)
     tuning = tuned({"threads=2": {"speed": 2}}, threads=[1, 2, 3], pinning=[True, False], budget=130)[

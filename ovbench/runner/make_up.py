@@ -1,0 +1,103 @@
+"""Measure what a process still lacks before it ends: what a burst has spoilt, and more of a short TTFT."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from ovbench.analysis.disturbance import JudgedTrial, find_slow_parts, row_key
+from ovbench.analysis.part import parts_of
+from ovbench.runner.pipeline import pipeline_for
+from ovbench.runner.session import CaseSession, Slot
+from ovbench.schema.trial import Trial
+
+# Enough to wait out most bursts. A longer round has more to make up for.
+_PATIENCE_S, _SHARE_OF_A_ROUND = 3.0, 0.25
+_MOST_TRIES = 15
+# A trial has many steps but one first token, and a short wait scatters most.
+_ENOUGH_WAITING_MS, _ENOUGH_WAITS = 200.0, 4
+
+
+@dataclass
+class _Calm:
+    """What one process has of one workload, or of one of its turns."""
+
+    waits_ms: list[float] = field(default_factory=list)
+    has_steps: bool = False
+
+    def add(self, entry: JudgedTrial, *, has_a_measure: bool) -> None:
+        # In a row's first process there is nothing to hold a trial against, so only the counters can tell.
+        doubts_the_wait = not has_a_measure and entry.has_other_work_for(entry.wait_ms / 2)
+        doubts_the_steps = not has_a_measure and entry.has_other_work_for(entry.measured_ms)
+        if "wait" not in entry.lost and not doubts_the_wait:
+            self.waits_ms.append(entry.wait_ms)
+        if "steps" not in entry.lost and not doubts_the_steps and entry.trial.phase == "measured":
+            self.has_steps = True
+
+    @property
+    def has_enough_waits(self) -> bool:
+        return len(self.waits_ms) >= _ENOUGH_WAITS or sum(self.waits_ms) >= _ENOUGH_WAITING_MS
+
+
+def make_up(
+    sessions: Sequence[CaseSession], repeats: int, shuffler: random.Random, must_stop: Callable[[], bool]
+) -> None:
+    """Let the cases take more turns until each has enough that is calm, or until the time for that is up."""
+    round_s = sum(_seconds(session.trials) for session in sessions)
+    left_s = max(_PATIENCE_S, _SHARE_OF_A_ROUND * round_s)
+    for repeat in range(repeats + 1, repeats + 1 + _MOST_TRIES):
+        calm = _calm_by_workload(sessions)
+        has_measured = False
+        for workload_id, by_process in calm.items():
+            for session in shuffler.sample(sessions, len(sessions)):
+                if left_s <= 0 or must_stop():
+                    return
+                before = len(session.trials)
+                _add_to(session, Slot(workload_id, repeat), by_process.get(session.process_id, []), left_s)
+                left_s -= _seconds(session.trials[before:])
+                has_measured |= len(session.trials) > before
+        if not has_measured:
+            return
+
+
+def _calm_by_workload(sessions: Sequence[CaseSession]) -> dict[str, dict[str, list[_Calm]]]:
+    """Say for each workload and process what is calm, turn by turn."""
+    process_ids = {session.process_id for session in sessions}
+    case_ids = {session.prepared.case_id for session in sessions}
+    stored = sessions[0].recorder.stored
+    trials = [trial for trial in stored.trials if trial.case_id in case_ids]
+    judged = find_slow_parts(stored.record, trials, parts_of(stored)[0].timing)
+    seen_before = {row_key(entry.trial) for entry in judged if entry.trial.process_id not in process_ids}
+    by_turn: dict[tuple[str, str, int], _Calm] = defaultdict(_Calm)
+    for entry in judged:
+        trial = entry.trial
+        if trial.process_id in process_ids:
+            calm = by_turn[trial.workload_id, trial.process_id, trial.turn]
+            calm.add(entry, has_a_measure=row_key(trial) in seen_before)
+    by_workload: dict[str, dict[str, list[_Calm]]] = defaultdict(dict)
+    for (workload_id, process_id, _), calm in by_turn.items():
+        by_workload[workload_id].setdefault(process_id, []).append(calm)
+    return by_workload
+
+
+def _add_to(session: CaseSession, slot: Slot, turns: Sequence[_Calm], left_s: float) -> None:
+    """Run the shortest trial that gives what is lacking, if anything is."""
+    has_steps = all(turn.has_steps for turn in turns)
+    if has_steps and all(turn.has_enough_waits for turn in turns):
+        return
+    if not session.loaded or any(trial.payload.kind == "failure" for trial in session.trials):
+        return
+    pipeline = pipeline_for(session.prepared.case.model.kind)
+    if has_steps and pipeline.run_first_token(session, slot):
+        return
+    if has_steps and all(turn.waits_ms for turn in turns):
+        return
+    if same := pipeline.same_trials(session, slot):
+        session.record_copies(same, slot)
+    # It took that long while it was disturbed, and would take about half of that now.
+    elif sum(trial.wall_s for trial in session.trials_of(slot.workload_id, 1)) / 2 <= left_s:
+        pipeline.run_trial(session, slot)
+
+
+def _seconds(trials: Sequence[Trial]) -> float:
+    return sum(trial.wall_s for trial in trials if trial.copy_of is None)

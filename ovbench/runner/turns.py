@@ -1,0 +1,183 @@
+"""One round: its cases are loaded in fresh processes, and take turns trial by trial."""
+
+import contextlib
+import random
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from ovbench.analysis.names import case_names
+from ovbench.host.memory import available_bytes
+from ovbench.runner.make_up import make_up
+from ovbench.runner.pipeline import pipeline_for
+from ovbench.runner.schedule import FEWEST_ROUNDS, Clock, chosen_by_first_pass, generating_s
+from ovbench.runner.session import CaseSession, PreparedCase, Recorder, Slot
+from ovbench.runner.together import groups_of
+from ovbench.schema.plan import Plan
+from ovbench.schema.progress import Progress
+from ovbench.schema.record import Schedule
+
+# The estimate of a case's memory lacks its activations, and a sweep that ran one by one must not fail.
+_SAFE_MEMORY_SHARE = 0.5
+
+
+class Turns:
+    def __init__(
+        self,
+        plan: Plan,
+        cases: Sequence[PreparedCase],
+        recorder: Recorder,
+        progress: Progress,
+        *,
+        memory_share: float = _SAFE_MEMORY_SHARE,
+        enough: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """Cases are loaded together within `memory_share` of what is free. `enough` ends a round early."""
+        self.plan = plan
+        self.cases = cases
+        self.recorder = recorder
+        self.clock = Clock(plan, recorder.stored)
+        self._progress = progress
+        self._memory_share = memory_share
+        self._enough = enough
+        self._names = case_names(recorder.writer.record.cases)
+        self._slots_done, self._is_warm = 0, False
+        self._slots_per_repeat = sum(len(prepared.workloads) for prepared in cases)
+        self._loaded_alone = {trial.case_id for trial in recorder.stored.trials if trial.process}
+
+    @property
+    def schedule(self) -> Schedule:
+        return self.recorder.writer.record.schedule
+
+    @property
+    def _goes_by_time(self) -> bool:
+        """Where the user or a slow load has fixed the amount, exactly that is measured."""
+        is_open = self.clock.budget_s is not None or self.schedule.rounds is None
+        return self.schedule.sets_aside and is_open and self.plan.rounds is None
+
+    def run_round(self, number: int) -> None:
+        shuffler = random.Random(f"{self.recorder.writer.record.started_at} {number}")
+        for group in self._groups(shuffler):
+            self._run_group(group, number, shuffler)
+
+    def _groups(self, shuffler: random.Random) -> list[list[PreparedCase]]:
+        """Shuffle the cases, so that none always follows the same neighbour, and group them."""
+        cases = shuffler.sample(self.cases, len(self.cases))
+        if not (self.schedule.sets_aside and self.schedule.interleaved):
+            return [[prepared] for prepared in cases]
+        groups = groups_of(cases, self._memory_share * available_bytes(), isolate=self.plan.isolate)
+        if len(groups) < len(cases) and not self.schedule.alternated:
+            self.recorder.writer.update(schedule=self.schedule.model_copy(update={"alternated": True}))
+        return groups
+
+    def _run_group(self, cases: Sequence[PreparedCase], number: int, shuffler: random.Random) -> None:
+        began = time.monotonic()
+        generated_before_s = generating_s(self.recorder.stored)
+        repeats = self.schedule.repeats
+        slots = self._slots(cases, 1 if repeats is None else repeats)
+        with contextlib.ExitStack() as stack:
+            sessions = [CaseSession(prepared, self.recorder, self.plan.timeout, number) for prepared in cases]
+            for session in sessions:
+                stack.callback(session.close)
+            needed = [session for session in sessions if repeats == 0 or any(map(session.is_missing, slots))]
+            self._load(needed)
+            loading_s = time.monotonic() - began
+            self._measure(sessions, self._of_this_round(cases, slots, loading_s), shuffler)
+            if repeats is None:
+                pass_s = generating_s(self.recorder.stored) - generated_before_s
+                repeats = self._choose_repeats(len(cases), time.monotonic() - began, pass_s)
+                self._measure(
+                    sessions, [slot for slot in self._slots(cases, repeats) if slot.repeat > 1], shuffler
+                )
+            if needed and self._goes_by_time and self.plan.repeats is None and not self.plan.cooldown:
+                make_up(needed, repeats, shuffler, lambda: self._enough() or self.clock.left_s <= 0)
+
+    def _load(self, sessions: Sequence[CaseSession]) -> None:
+        """Load as many at once as there are cores, but each case's first time alone, for its load time."""
+        cores = next(iter(self.recorder.writer.record.hosts.values())).usable_cores or 1
+        is_timed = bool(self.plan.compile_cache) or not self._goes_by_time
+        is_first = any(session.prepared.case_id not in self._loaded_alone for session in sessions)
+        at_once = 1 if is_timed or is_first else min(cores, len(sessions))
+        for position, session in enumerate(sessions):
+            if self._enough():
+                return
+            self._show(session, "loading")
+            if at_once > 1:
+                for ahead in sessions[position : position + at_once]:
+                    ahead.begin_loading(is_alone=False)
+            session.start()
+            self._loaded_alone.add(session.prepared.case_id)
+
+    def _slots(self, cases: Sequence[PreparedCase], repeats: int) -> list[Slot]:
+        workload_ids = dict.fromkeys(key for prepared in cases for key in prepared.workloads)
+        numbers = self._repeat_numbers(repeats)
+        # With a prefix cache, another prompt in between would push this one out of it.
+        if self.plan.order == "by-prompt" or any(prepared.case.prefix_cache for prepared in cases):
+            return [Slot(key, repeat) for key in workload_ids for repeat in numbers]
+        # Interleaved, so that a slow spell of the machine does not fall on one prompt.
+        return [Slot(key, repeat) for repeat in numbers for key in workload_ids]
+
+    def _of_this_round(
+        self, cases: Sequence[PreparedCase], slots: Sequence[Slot], loading_s: float
+    ) -> Iterable[Slot]:
+        """A round has all the slots, except in `compare`."""
+        return slots
+
+    def _repeat_numbers(self, repeats: int) -> range:
+        return range(0 if self.plan.warm_up == "full" else 1, repeats + 1)
+
+    def _measure(
+        self, sessions: Sequence[CaseSession], slots: Iterable[Slot], shuffler: random.Random
+    ) -> None:
+        for slot in slots:
+            for session in shuffler.sample(sessions, len(sessions)):
+                if session.is_missing(slot) and not self._enough():
+                    self._fill(session, slot)
+                self._slots_done += slot.workload_id in session.prepared.workloads
+
+    def _fill(self, session: CaseSession, slot: Slot) -> None:
+        pipeline = pipeline_for(session.prepared.case.model.kind)
+        if self.schedule.sets_aside and (same := pipeline.same_trials(session, slot)):
+            session.record_copies(same, slot)
+            return
+        self._cool_down()
+        self._show(session, session.prepared.workloads[slot.workload_id].prompt.id)
+        pipeline.run_trial(session, slot)
+
+    def _cool_down(self) -> None:
+        if self.plan.cooldown and self._is_warm:
+            self._progress.status(f"cooling down for {self.plan.cooldown:g} s")
+            time.sleep(self.plan.cooldown)
+        self._is_warm = True
+
+    def _choose_repeats(self, cases: int, spent_s: float, pass_s: float) -> int:
+        """Warm-ups count as loading."""
+        pass_s = max(pass_s, 1e-3)
+        loading_s = max(spent_s - pass_s, 0)
+        if self.schedule.repeats is None:
+            schedule = chosen_by_first_pass(
+                self.plan, self.recorder.stored, loading_s / cases, pass_s / cases
+            )
+            self.recorder.writer.update(schedule=schedule)
+        assert self.schedule.repeats is not None
+        return self.schedule.repeats
+
+    def _show(self, session: CaseSession, what: str) -> None:
+        schedule, what = self.schedule, f"{self._names[session.prepared.case_id]}, {what}"
+        if schedule.rounds and schedule.repeats is not None:
+            total = schedule.rounds * len(self._repeat_numbers(schedule.repeats)) * self._slots_per_repeat
+            self._progress.status(f"trial {self._slots_done + 1} of {total}: {what}", self._slots_done, total)
+        elif self.clock.budget_s or session.round > 1:
+            expected_s = self._expected_s(session.round)
+            spent_s = min(self.clock.spent_s, expected_s)
+            self._progress.status(f"round {session.round}: {what}", spent_s, expected_s)
+        else:
+            total = len(self._repeat_numbers(schedule.repeats or 1)) * self._slots_per_repeat
+            self._progress.status(f"round 1: {what}", self._slots_done % total, total)
+
+    def _expected_s(self, round_number: int) -> float:
+        """Give the time limit, unless a default run's fewest rounds take longer."""
+        if self.clock.budget_s:
+            return self.clock.budget_s
+        per_round = len(self._repeat_numbers(self.schedule.repeats or 1)) * self._slots_per_repeat
+        round_s = self.clock.spent_s * per_round / max(self._slots_done, 1)
+        return max(self.clock.limit_s, round_s * max(round_number, FEWEST_ROUNDS))

@@ -1,0 +1,226 @@
+"""The default schedules and the analysis together, on machines whose true speeds are known."""
+
+import functools
+import itertools
+
+import numpy as np
+import pytest
+
+from ovbench.analysis.metrics import percentile
+from ovbench.analysis.standings import standings_of
+from ovbench.pipelines.text.metrics import gaps_ms
+from ovbench.report.tables import trial_records
+from tests.simulated import machines
+from tests.simulated.machines import MACHINES, calm
+from tests.simulated.runs import TWO_LENGTHS, Model, run, run_comparison
+
+ONE_PROMPT = {"p": (32, None)}
+TPOT_MS = Model().tpot_ms()
+
+
+def pooled(compared):
+    decode, ttft = compared.pairs[0].pooled
+    return decode, ttft
+
+
+@pytest.mark.parametrize("machine", ["bursts", "unseen bursts"])
+def test_bursts_are_set_aside_but_stay_stored_and_in_the_gaps(machine):
+    outcome = run(MACHINES[machine], {"m": Model()})
+    row = outcome.row("m", "story")
+    assert row["tpot_ms"] == pytest.approx(TPOT_MS, rel=0.02)
+    assert row["ttft_ms"] == pytest.approx(58, rel=0.03)
+    assert row["tpot_ms_high"] < 1.05 * row["tpot_ms"]
+    assert outcome.seconds < 55
+    assert "noisy-machine" not in outcome.codes
+    all_gaps = [gap for sample in row.samples for gap in gaps_ms(sample.generation)]
+    assert row["itl_p99_ms"] == percentile(all_gaps, 99) > 1.5 * TPOT_MS
+    lines = [line for line in trial_records(outcome.analysed) if line["prompt_id"] == "story"]
+    lines = [line for line in lines if line["mode"] == "fixed" and line["phase"] != "warm-up"]
+    assert max(line["tpot_ms"] for line in lines if line["phase"] == "measured") > 1.1 * TPOT_MS
+    measured_ms = sum(line["e2e_ms"] - 1 for line in lines)
+    assert row["disturbed_share"] == pytest.approx(sum(line["set_aside_ms"] for line in lines) / measured_ms)
+    assert row["disturbed_share"] > 0.1
+
+
+@pytest.mark.parametrize("machine", ["calm", "recorded quiet"])
+def test_on_a_quiet_machine_the_figures_are_the_plain_means(machine):
+    ratios = []
+    for seed in range(5):
+        row = run(MACHINES[machine], {"m": Model()}, seed, ONE_PROMPT).row("m")
+        steps_ms = [gap for sample in row.samples for gap in gaps_ms(sample.generation)]
+        waits_ms = [reading.trial.payload.step_times_ms[0] for reading in (*row.readings, *row.first_tokens)]
+        ratios.append((row["tpot_ms"] / np.mean(steps_ms), row["ttft_ms"] / np.mean(waits_ms)))
+    assert np.mean(ratios, axis=0) == pytest.approx([1, 1], abs=0.02)
+
+
+def test_a_sweep_beside_bursts_is_decided_in_three_minutes():
+    models = {"a": Model(20), "b": Model(13), "c": Model(11.5)}
+    outcome = run(MACHINES["bursts"], models, prompts=TWO_LENGTHS)
+    assert outcome.seconds < 175
+    for standing, truth in zip(standings_of(outcome.analysed)[1:], (20 / 13, 20 / 11.5), strict=True):
+        gain = standing.comparisons["decode_tok_s"]
+        assert gain.low < truth < gain.high < gain.ratio * 1.05
+        assert standing.comparisons["ttft_ms"].reach < 0.08
+
+
+def stall_at_one_token(steps_ms, chance, calls):
+    steps_ms[70:71] += 300
+    return steps_ms
+
+
+def stalls_anywhere(steps_ms, chance, calls):
+    return steps_ms + 50 * (chance.random(len(steps_ms)) < 0.05)
+
+
+def slow_stretches_anywhere(steps_ms, chance, calls):
+    if len(steps_ms) > 100:
+        steps_ms[chance.integers(100) :][:20] *= 2.2
+    return steps_ms
+
+
+def slow_from_one_token_on(steps_ms, chance, calls):
+    steps_ms[64:] *= 1.4
+    return steps_ms
+
+
+@pytest.mark.parametrize("machine", ["calm", "bursts"])
+@pytest.mark.parametrize(
+    "own_cost", [stall_at_one_token, stalls_anywhere, slow_stretches_anywhere, slow_from_one_token_on]
+)
+def test_a_cost_that_only_b_has_is_its_own(machine, own_cost):
+    """Each costs a little under a fifth more."""
+    b = Model(own_cost=own_cost)
+    _, compared = run_comparison(MACHINES[machine], Model(), b, prompts=ONE_PROMPT, fail_slower="5%")
+    decode, _ = pooled(compared)
+    assert not compared.gate.passed
+    assert decode.low < 1 / 1.19 < decode.high or decode.ratio == pytest.approx(1 / 1.19, rel=0.02)
+
+
+def test_a_stall_that_few_trials_have_is_not_lost_in_a_median():
+    def in_one_trial_of_three(steps_ms, chance, calls):
+        steps_ms[10:11] += 400 * (calls == 2)
+        return steps_ms
+
+    row = run(calm, {"m": Model(own_cost=in_one_trial_of_three)}, 0, ONE_PROMPT, rounds=3, mode="fixed").row(
+        "m"
+    )
+    assert row["tpot_ms"] == pytest.approx(TPOT_MS + 400 / 127 / 3, rel=0.02)
+
+
+def test_a_process_that_slows_down_for_good_is_not_disturbed():
+    def after_the_first_trial(steps_ms, chance, calls):
+        return steps_ms * (1.5 if calls > 1 else 1)
+
+    model = Model(step_ms=1, own_cost=after_the_first_trial)
+    row = run(calm, {"m": model}, prompts=ONE_PROMPT, rounds=3, mode="fixed").row("m")
+    assert row["disturbed_share"] == 0
+    assert row["tpot_ms"] == pytest.approx(model.tpot_ms() * 1.5 ** (2 / 3), rel=0.02)
+
+
+def test_a_slowdown_that_lasts_with_nothing_to_blame_stays_in_the_figures():
+    outcome = run(
+        functools.partial(machines.busy_from, start_s=12, seen=False), {"m": Model()}, 0, ONE_PROMPT
+    )
+    row = outcome.row("m")
+    assert row["tpot_ms"] > 1.3 * TPOT_MS
+    assert row["tpot_ms_high"] > 1.1 * row["tpot_ms"]
+    assert "unstable-timing" in outcome.codes
+
+
+@pytest.mark.parametrize("start_s", [0, 6])
+def test_a_machine_that_never_calms_down_is_named(start_s):
+    outcome = run(
+        functools.partial(machines.busy_from, start_s=start_s, seen=True), {"m": Model()}, 0, ONE_PROMPT
+    )
+    assert "noisy-machine" in outcome.codes
+    if start_s:
+        row = outcome.row("m")
+        assert row["tpot_ms"] == pytest.approx(TPOT_MS, rel=0.04)
+        assert (row["tpot_ms_low"], row["interval_basis"]) == (None, None)
+
+
+def test_the_recorded_machine_that_was_hardly_calm_is_named():
+    outcome = run(MACHINES["recorded disturbed"], {"m": Model()})
+    (finding,) = (finding for finding in outcome.analysed.findings if finding.code == "noisy-machine")
+    assert "hardly ever calm" in finding.message
+
+
+@pytest.mark.parametrize("machine", ["calm", "bursts"])
+@pytest.mark.parametrize(("slower", "verdict"), [(1, "same"), (1.07, "slower")])
+def test_compare_ends_when_its_verdicts_stand(machine, slower, verdict):
+    outcome, compared = run_comparison(MACHINES[machine], Model(), Model(13 * slower))
+    decode, ttft = pooled(compared)
+    assert (decode.verdict, ttft.verdict, decode.confidence) == (verdict, "same", 0.975)
+    assert outcome.seconds < 100
+    # Each round had one prompt, and each prompt had at least two rounds.
+    prompts = {
+        (trial.round, outcome.analysed.record.workloads[trial.workload_id].prompt.id)
+        for trial in outcome.analysed.trials
+    }
+    assert len(prompts) == decode.rounds[0] >= 6
+    # With two rounds and no help from the other prompts, these would reach past 100%.
+    assert max(single.reach for single in compared.pairs[0].by_prompt) < 0.4
+
+
+def test_compare_spends_its_budget_where_it_cannot_decide():
+    outcome, compared = run_comparison(functools.partial(calm, process_spread=0.06), Model(), Model())
+    assert pooled(compared)[0].verdict == "inconclusive"
+    assert 110 < outcome.seconds < 122
+
+
+def test_compare_measures_the_rounds_that_were_asked_for():
+    outcome, compared = run_comparison(calm, Model(), Model(), rounds=4)
+    assert {(row["processes"], row["trials"]) for row in outcome.analysed.rows} == {(4, 12)}
+    assert pooled(compared)[0].confidence == 0.95
+
+
+def test_compare_measures_every_prompt_however_small_its_budget():
+    outcome, _ = run_comparison(calm, Model(), Model(), budget="5s")
+    assert [row["trials"] for row in outcome.analysed.rows] == [1] * 12
+
+
+def test_loading_overlaps_other_loading_and_never_measuring():
+    outcome = run(calm, {"a": Model(), "b": Model(10, load_s=5)}, prompts=ONE_PROMPT)
+    loads = [worker.loading_ms for worker in outcome.workers]
+    trials = [span for worker in outcome.workers for span in worker.generating_ms]
+
+    def overlap(first, second):
+        return first[0] < second[1] and second[0] < first[1]
+
+    assert not any(itertools.starmap(overlap, itertools.product(loads, trials)))
+    assert [overlap(*loads[at : at + 2]) for at in (0, 2, 4)] == [False, True, True]
+    alone_s = sorted((end - start) / 1000 for start, end in loads[:2])
+    assert [outcome.row(label)["load_s"] for label in "ab"] == pytest.approx(alone_s)
+
+
+def test_cases_take_turns():
+    outcome = run(calm, {"a": Model(), "b": Model()}, mode="fixed", rounds=1, repeats=1)
+    order = [trial.workload_id for trial in outcome.analysed.trials if trial.phase == "measured"]
+    assert [len(list(turns)) for _, turns in itertools.groupby(order)] == [2, 2, 2]
+
+
+@pytest.mark.parametrize(
+    ("step_ms", "labels", "processes", "trials"), [(13, "a", 1, 3), (13, "ab", 3, 9), (150, "a", 3, 3)]
+)
+def test_a_model_that_loads_for_a_minute_gets_no_more_than_the_least(step_ms, labels, processes, trials):
+    outcome = run(MACHINES["bursts"], dict.fromkeys(labels, Model(step_ms, load_s=60)))
+    assert {(row["processes"], row["trials"]) for row in outcome.analysed.rows} == {(processes, trials)}
+    assert "first-token" not in {trial.phase for trial in outcome.analysed.trials}
+
+
+def test_a_sweep_goes_on_a_little_where_that_would_settle_its_ranking():
+    """Three rounds fill its time. Only a gap that is neither plain nor hopeless gets more."""
+
+    def rounds(slower, seed):
+        models = {"a": Model(40), "b": Model(40 * slower)}
+        outcome = run(functools.partial(calm, process_spread=0.025), models, seed, mode="fixed")
+        return outcome.analysed.record.schedule.rounds
+
+    assert {rounds(2, seed) for seed in range(4)} == {3}
+    assert {rounds(1.08, seed) for seed in range(6)} <= {3, 4, 5}
+    assert max(rounds(1.08, seed) for seed in range(6)) > 3
+
+
+def test_a_run_goes_on_while_its_rounds_disagree():
+    outcome = run(functools.partial(calm, process_spread=0.06), {"m": Model()}, 1, ONE_PROMPT)
+    assert outcome.row("m")["processes"] == 10

@@ -1,0 +1,1 @@
+"""The real scheduler and analysis, on made-up machines whose true speeds are known."""
