@@ -13,7 +13,7 @@ import numpy as np
 from ovbench.analysis.analyse import analyse
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.matching import matches_within
-from ovbench.features.compare.analysis import compare
+from ovbench.features.compare.analysis import Compared, compare
 from ovbench.features.compare.decided import verdicts_stand
 from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.measure import with_default_budget
@@ -55,7 +55,7 @@ class Model:
         steps[:1] *= 1.6
         return steps
 
-    def tpot_ms(self, tokens=128):
+    def tpot_ms(self, tokens=128) -> float:
         return self.steps_ms(tokens - 1).mean()
 
 
@@ -144,7 +144,7 @@ class _Worker:
         )
 
 
-def run(make_machine, models, seed=0, prompts=None, rounds_class=Rounds, plan=None, **settings):
+def run(make_machine, models, seed=0, prompts=None, rounds_class=Rounds, plan=None, **settings) -> Outcome:
     """Measure `models`, which are by label, with the settings of a Plan."""
     plan = plan or Plan(models="m", **settings)
     chance = np.random.default_rng(seed)
@@ -173,7 +173,9 @@ def run(make_machine, models, seed=0, prompts=None, rounds_class=Rounds, plan=No
     return Outcome(analyse(recorder.stored), world.machine.monotonic(), world.workers)
 
 
-def run_comparison(make_machine, a, b, seed=0, prompts=None, fail_slower=None, **settings):
+def run_comparison(
+    make_machine, a, b, seed=0, prompts=None, fail_slower=None, **settings
+) -> tuple[Outcome, Compared]:
     """Give the outcome of `ovbench compare`, and what it says."""
     criteria = Criteria(baseline="a", fail_slower=fail_slower)
     rounds = functools.partial(ComparisonRounds, is_decided=lambda stored: verdicts_stand(stored, criteria))
