@@ -10,7 +10,7 @@ from typing import Literal
 from ovbench.analysis.catalogue import speed_metrics
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.rows import SpeedRow
-from ovbench.analysis.statistics import CONFIDENCE, Series, borrowed_reach, difference_reach, typical
+from ovbench.analysis.statistics import CONFIDENCE, Series, borrowed_reaches, difference_reach, typical
 
 MARGIN = 0.05
 """A difference that is surely smaller than this is `same`."""
@@ -114,6 +114,10 @@ def compare_rows(
     a_series = [_by_round(row, key) for row in a_rows]
     b_series = [_by_round(row, key) for row in b_rows]
     paired = ran_side_by_side(*pairs[0])
+    if not any(row.record.schedule.sets_aside for row in pairs[0]):
+        # Such a result lacks a round only by a failure, and its intervals have always rested on whole rounds.
+        a_series, b_series = _in_whole_rounds(a_series), _in_whole_rounds(b_series)
+        paired = paired and a_series[0].keys() == b_series[0].keys()
     return Comparison(
         metric=speed_metrics(a_rows[0].model_kind)[key],
         a=typical([row[key] for row in a_rows]),
@@ -127,14 +131,18 @@ def compare_rows(
     )
 
 
-def compare_one_of(pair: Pair, whole: Comparison, confidence: float) -> Comparison:
-    """Compare one pair of rows. If it was in only some rounds, the others help with its interval."""
+def compare_one_by_one(pairs: Sequence[Pair], whole: Comparison, confidence: float) -> list[Comparison]:
+    """Compare each pair of rows. Where one was in only some rounds, the others help with its interval."""
     key = whole.metric.key
-    single = compare_rows([pair], key, confidence, whole.margin)
-    if not whole.paired or pair not in whole.pairs or max(single.rounds) == max(whole.rounds):
-        return single
-    among = [(_by_round(a, key), _by_round(b, key)) for a, b in whole.pairs]
-    return replace(single, reach=borrowed_reach(among[whole.pairs.index(pair)], among, confidence))
+    singles = [compare_rows([pair], key, confidence, whole.margin) for pair in pairs]
+    if not whole.paired:
+        return singles
+    series = [(_by_round(a, key), _by_round(b, key)) for a, b in whole.pairs]
+    borrowed = dict(zip(whole.pairs, borrowed_reaches(series, confidence), strict=True))
+    for place, (pair, single) in enumerate(zip(pairs, singles, strict=True)):
+        if pair in borrowed and max(single.rounds) < max(whole.rounds):
+            singles[place] = replace(single, reach=borrowed[pair])
+    return singles
 
 
 def ran_side_by_side(a: SpeedRow, b: SpeedRow) -> bool:
@@ -148,6 +156,11 @@ def _by_round(row: SpeedRow, key: str) -> Series:
     for process in row.by_process(key):
         logs[process.round].append(math.log(process.figure))
     return {number: statistics.fmean(of_round) for number, of_round in logs.items()}
+
+
+def _in_whole_rounds(rows: Sequence[Series]) -> list[Series]:
+    whole = sorted(set.intersection(*map(set, rows)))
+    return [{number: series[number] for number in whole} for series in rows]
 
 
 def _count_rounds(rows: Sequence[Series]) -> int:

@@ -2,9 +2,10 @@
 
 import itertools
 import statistics
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -17,8 +18,8 @@ from ovbench.schema.trial import Trial
 # CPU time is counted in ticks of 10 ms.
 _LEAST_OTHER_WORK_S = 0.03
 _LASTING_S = 3.0
-_FEWEST_OWN_STALLS = 3
-_OWN_STALLS_P_VALUE = 0.01
+_FAR_MORE = 3
+_STALLS_OF_A_HABIT, _SHARE_OF_A_HABIT = 3, 0.05
 
 TimingOf = Callable[[Trial], Timing | None]
 
@@ -83,13 +84,9 @@ class JudgedTrial:
 def judge_trials(record: RunRecord, trials: Iterable[Trial], timing_of: TimingOf) -> list[JudgedTrial]:
     """Mark what is set aside in these trials, which are in the order in which they ran."""
     judged = find_slow_parts(record, trials, timing_of)
-    for of_case in _grouped(judged, lambda trial: (trial.host_id, trial.case_id)):
-        _keep_lasting_slowdowns(of_case)
     for on_host in _grouped(judged, lambda trial: trial.host_id):
-        # To set aside in some cases and not in another would favour those.
-        if _has_a_case_that_stalls([entry for entry in on_host if _was_scheduled(record, entry.trial)]):
-            for entry in on_host:
-                entry.keep_all()
+        _keep_lasting_slowdowns(on_host)
+        _keep_stalls_of_one_case(record, on_host)
     for of_row in _grouped(judged, row_key):
         if _has_too_little_calm([entry for entry in of_row if entry.trial.phase == "measured"]):
             for entry in of_row:
@@ -164,32 +161,35 @@ def _mark_slow_waits(on_host: Sequence[JudgedTrial]) -> None:
             entry.is_wait_slow = slow_before_start.get(start, False) or is_slow_after or has_other_work
 
 
-def _keep_lasting_slowdowns(of_case: Sequence[JudgedTrial]) -> None:
+def _keep_lasting_slowdowns(on_host: Sequence[JudgedTrial]) -> None:
     """A burst ends. Where a process stayed slow to its own end, that is how fast it was.
 
-    A brief end may have met a burst, unless all the later processes ended slowly too.
+    The cases beside it then keep their slow ends too, since they may have met the same spell.
     """
-    ends = [_slow_end(of_process) for of_process in _grouped(of_case, lambda trial: trial.process_id)]
-    lasting = [end for end in ends if _is_longer_than_a_burst(end)]
+    lasting_rounds = set()
+    for of_case in _grouped(on_host, lambda trial: trial.case_id):
+        lasting_rounds |= _rounds_that_stayed_slow(of_case)
+    for of_process in _grouped(on_host, lambda trial: trial.process_id):
+        if of_process[0].trial.round in lasting_rounds:
+            for entry in _slow_end(of_process):
+                entry.keep_all()
+
+
+def _rounds_that_stayed_slow(of_case: Sequence[JudgedTrial]) -> set[int]:
+    """A brief slow end may have met a burst, unless all the later processes ended slowly too."""
+    ends = []
+    for of_process in _grouped(of_case, lambda trial: trial.process_id):
+        end = [entry for entry in _slow_end(of_process) if entry.trial.copy_of is None]
+        ends.append([entry.trial for entry in end if not entry.is_explained])
+    lasting = [end for end in ends if sum(trial.wall_s for trial in end) >= _LASTING_S]
     last_ends = list(itertools.takewhile(bool, reversed(ends)))
-    if sum(entry.trial.phase == "measured" for end in last_ends for entry in _without_copies(end)) > 1:
+    if sum(trial.phase == "measured" for end in last_ends for trial in end) > 1:
         lasting += last_ends
-    for end in lasting:
-        for entry in end:
-            entry.keep_all()
+    return {end[0].round for end in lasting}
 
 
 def _slow_end(of_process: Sequence[JudgedTrial]) -> list[JudgedTrial]:
-    end = itertools.takewhile(lambda entry: entry.was_never_calm, reversed(of_process))
-    return [entry for entry in end if not entry.is_explained]
-
-
-def _is_longer_than_a_burst(end: Sequence[JudgedTrial]) -> bool:
-    return sum(entry.trial.wall_s for entry in _without_copies(end)) >= _LASTING_S
-
-
-def _without_copies(judged: Sequence[JudgedTrial]) -> list[JudgedTrial]:
-    return [entry for entry in judged if entry.trial.copy_of is None]
+    return list(itertools.takewhile(lambda entry: entry.was_never_calm, reversed(of_process)))
 
 
 def _has_too_little_calm(of_row: Sequence[JudgedTrial]) -> bool:
@@ -211,28 +211,34 @@ def _was_scheduled(record: RunRecord, trial: Trial) -> bool:
     return not is_extra and trial.copy_of is None
 
 
-def _has_a_case_that_stalls(on_host: Sequence[JudgedTrial]) -> bool:
-    """Tell whether one case is slow far more often than the cases beside it, with no other work to show."""
-    stalls: Counter[str] = Counter()
-    measured_ms: dict[str, float] = defaultdict(float)
+def _keep_stalls_of_one_case(record: RunRecord, on_host: Sequence[JudgedTrial]) -> None:
+    """What one case has and the cases beside it lack is its own, unless the counters show other work.
+
+    All cases are then treated alike, since to set aside only in the others would favour those.
+    """
+    scheduled = [entry for entry in on_host if _was_scheduled(record, entry.trial)]
+    cases = [_Unexplained.of(of_case) for of_case in _grouped(scheduled, lambda trial: trial.case_id)]
+    if len(cases) < 2:
+        return
+    *others, worst = sorted(cases, key=lambda case: case.share)
+    if worst.share <= _FAR_MORE * statistics.fmean(case.share for case in others):
+        return
+    # Stalls that come again and again also hide in the trials that met other work.
+    is_a_habit = worst.stalls >= _STALLS_OF_A_HABIT and worst.share >= _SHARE_OF_A_HABIT
     for entry in on_host:
-        measured_ms[entry.trial.case_id] += entry.measured_ms
-        if not entry.is_explained:
-            stalls[entry.trial.case_id] += entry.stalls
-    if len(measured_ms) < 2:
-        return False
-    for case_id, count in stalls.items():
-        if count < _FEWEST_OWN_STALLS:
-            continue
-        if count == stalls.total():
-            return True
-        fair_share = measured_ms[case_id] / sum(measured_ms.values())
-        if _chance_of_at_least(count, stalls.total(), fair_share) < _OWN_STALLS_P_VALUE / len(measured_ms):
-            return True
-    return False
+        if is_a_habit or not entry.is_explained:
+            entry.keep_all()
 
 
-def _chance_of_at_least(count: int, tries: int, chance: float) -> float:
-    from scipy.special import bdtrc
+class _Unexplained(NamedTuple):
+    """The slow stretches of one case for which the counters show no cause."""
 
-    return float(bdtrc(count - 1, tries, chance))
+    stalls: int
+    share: float
+
+    @classmethod
+    def of(cls, of_case: Sequence[JudgedTrial]) -> Self:
+        unexplained = [entry for entry in of_case if entry.stalls and not entry.is_explained]
+        slow_ms = sum(entry.set_aside_ms for entry in unexplained)
+        measured_ms = sum(entry.measured_ms for entry in of_case)
+        return cls(sum(entry.stalls for entry in unexplained), slow_ms / measured_ms if slow_ms else 0)

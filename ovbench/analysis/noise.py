@@ -153,7 +153,7 @@ def _disturbances(row: SpeedRow) -> dict[str, float]:
         amounts = [seen[kind] for seen in of_processes if kind in seen]
         # The quiet processes are the measure for the others, and the interval holds what is left.
         is_mostly_quiet = 2 * len(amounts) <= len(of_processes)
-        if not (row.record.schedule.sets_aside and kind in _PASSING and is_mostly_quiet):
+        if not (row.is_cleaned and kind in _PASSING and is_mostly_quiet):
             found[kind] = max(amounts)
     return found
 
@@ -180,7 +180,14 @@ def set_aside_in_words(rows: Sequence[SpeedRow]) -> str:
     share = share_set_aside(rows) if rows else 0
     if share < _LEAST_SHARE_TO_SAY:
         return ""
-    return f"The machine was disturbed for {share:.0%} of the measured time, which is set aside."
+    readings = [reading for row in rows for reading in row.readings]
+    explained_ms = sum(reading.set_aside_ms for reading in readings if reading.is_explained)
+    if 2 * explained_ms >= sum(reading.set_aside_ms for reading in readings):
+        return f"Other work disturbed {share:.0%} of the measured time, which is set aside."
+    return (
+        f"Slow stretches of unknown cause took {share:.0%} of the measured time. They are set aside as the "
+        "machine's, and trials.csv has the figures with them."
+    )
 
 
 def _lost_most_processes(row: SpeedRow) -> bool:

@@ -1,13 +1,14 @@
 """From trials to their figures, without what the machine disturbed."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from ovbench.analysis import bursts
 from ovbench.analysis.catalogue import speed_metrics
 from ovbench.analysis.disturbance import JudgedTrial, judge_trials
-from ovbench.analysis.metrics import Figures, Span
+from ovbench.analysis.metrics import Figures
 from ovbench.analysis.part import AnalysisPart, parts_of
 from ovbench.analysis.rows import Reading, Sample
 from ovbench.schema.model import Kind
@@ -46,18 +47,23 @@ class Readings:
         return [self._judged[id(trial)] for trial in trials if id(trial) in self._judged]
 
     def _read(self, trial: Trial, repaired: Trial, kind: Kind) -> Reading:
-        entry = self._judged.get(id(trial))
-        lost: frozenset[Span] = entry.lost if entry else frozenset()
-        set_aside_ms = entry.set_aside_ms if entry else 0
         figures = figures_of(repaired, self._parts)
-        if lost:
-            figures |= {key: None for key, metric in speed_metrics(kind).items() if metric.span in lost}
         if isinstance(trial.payload, Generation):
-            return Sample(
-                trial=trial, figures=figures, set_aside_ms=set_aside_ms, lost=lost, generation=trial.payload
-            )
-        figures = dict.fromkeys(speed_metrics(kind)) | figures
-        return Reading(trial=trial, figures=figures, set_aside_ms=set_aside_ms, lost=lost)
+            reading: Reading = Sample(trial=trial, figures=figures, generation=trial.payload)
+        else:
+            reading = Reading(trial=trial, figures=dict.fromkeys(speed_metrics(kind)) | figures)
+        if not (entry := self._judged.get(id(trial))):
+            return reading
+        lost = entry.lost
+        lost_keys = [key for key, metric in speed_metrics(kind).items() if metric.span in lost]
+        return replace(
+            reading,
+            figures=reading.figures | dict.fromkeys(lost_keys),
+            is_cleaned=True,
+            set_aside_ms=entry.set_aside_ms,
+            is_explained=entry.is_explained,
+            lost=lost,
+        )
 
 
 def _repaired_trials(of_row: Sequence[JudgedTrial]) -> dict[int, Trial]:

@@ -105,7 +105,11 @@ class Reading:
     trial: Trial
     figures: Figures
     """Without what was set aside."""
+    is_cleaned: bool = False
+    """Whether it was searched for disturbances."""
     set_aside_ms: float = 0
+    is_explained: bool = False
+    """Whether the system's counters show the cause of what was set aside."""
     lost: frozenset[Span] = frozenset()
     """The spans that were too disturbed to give their figures."""
 
@@ -159,6 +163,10 @@ class SpeedRow(Row):
         """The readings that we made ourselves."""
         return [] if self.is_imported else self.readings
 
+    @property
+    def is_cleaned(self) -> bool:
+        return any(reading.is_cleaned for reading in self.readings)
+
     @cached_property
     def work(self) -> tuple[str, int]:
         """Its workload by content, not by the stored key: two chats call their first conversation alike."""
@@ -197,7 +205,7 @@ class SpeedRow(Row):
             return samples
         for readings in self.readings_by_process(speed_metrics(self.model_kind)[key]):
             if values := [value for reading in readings if (value := reading.figures[key])]:
-                figure = middle_of_process(values, is_cleaned=self.record.schedule.sets_aside)
+                figure = middle_of_process(values, is_cleaned=self.is_cleaned)
                 samples.append(ProcessFigure(readings[0].trial.round, figure, values))
         return samples
 

@@ -158,7 +158,7 @@ def _middle(row: SpeedRow, metric: Metric, by_process: Sequence[Sequence[float |
     if not known or 2 * sum(map(len, known)) < sum(map(len, by_process)):
         return None
     if metric.is_timing:
-        is_cleaned = row.record.schedule.sets_aside and metric.span is not None
+        is_cleaned = row.is_cleaned and metric.span is not None
         return typical([middle_of_process(values, is_cleaned=is_cleaned) for values in known])
     return metric.middle([value for values in known for value in values])
 

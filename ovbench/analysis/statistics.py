@@ -13,6 +13,7 @@ _LOOKS = 5
 
 Series = Mapping[int, float]
 """The logarithms of one row's figure, by round."""
+SeriesPair = tuple[Series, Series]
 
 
 def log_median(values: Sequence[float]) -> float:
@@ -76,10 +77,10 @@ def difference_reach(
 
     Where every round has every row, this is Student's paired test, or else Welch's.
     """
+    if paired:
+        return _paired_reach(list(zip(a, b, strict=True)), confidence)
     if min(map(len, [*a, *b])) < 2:
         return None
-    if paired:
-        return student_reach(_paired_error(a, b), _freedom([*a, *b]), confidence)
     a_variance = math.hypot(*_errors_by_round(a).values()) ** 2
     b_variance = math.hypot(*_errors_by_round(b).values()) ** 2
     weight = a_variance**2 / _freedom(a) + b_variance**2 / _freedom(b)
@@ -89,29 +90,59 @@ def difference_reach(
     return student_reach(math.sqrt(a_variance + b_variance), freedom, confidence)
 
 
-def borrowed_reach(
-    pair: tuple[Series, Series], among: Sequence[tuple[Series, Series]], confidence: float
-) -> float | None:
-    """Give half the interval of one pair's difference, with the spread of all pairs unless its own is wider.
+def borrowed_reaches(pairs: Sequence[SeriesPair], confidence: float) -> list[float | None]:
+    """Give half the interval of each pair's difference, with the spread of all unless its own is wider.
 
     A pair that was in only two or three of the rounds cannot tell its spread by itself.
     """
-    usable = [(a, b) for a, b in among if min(len(a), len(b)) > 1]
-    if pair not in usable:
+    repeated = list(filter(_is_repeated, pairs))
+    if not repeated:
+        return [None] * len(pairs)
+    shared_variance = statistics.fmean(map(_variance_of_a_round, repeated))
+    freedom = _freedom(_rows_of(repeated))
+    reaches: list[float | None] = []
+    for pair in pairs:
+        if _is_repeated(pair):
+            variance = max(shared_variance, _variance_of_a_round(pair))
+            reaches.append(student_reach(math.sqrt(variance / min(map(len, pair))), freedom, confidence))
+        else:
+            reaches.append(None)
+    return reaches
+
+
+def _paired_reach(pairs: Sequence[SeriesPair], confidence: float) -> float | None:
+    """Rows that were in a single round are taken to scatter as the others do."""
+    repeated = list(filter(_is_repeated, pairs))
+    if not repeated:
         return None
-    shared_variance = statistics.fmean(_variance_of_a_round(a, b) for a, b in usable)
-    variance = max(shared_variance, _variance_of_a_round(*pair))
-    error = math.sqrt(variance / min(map(len, pair)))
-    return student_reach(error, _freedom([series for both in usable for series in both]), confidence)
+    widening = _exposure(_rows_of(pairs)) / _exposure(_rows_of(repeated))
+    return student_reach(widening * _paired_error(repeated), _freedom(_rows_of(repeated)), confidence)
 
 
-def _variance_of_a_round(a: Series, b: Series) -> float:
-    return _paired_error([a], [b]) ** 2 * min(len(a), len(b))
+def _is_repeated(pair: SeriesPair) -> bool:
+    return min(map(len, pair)) > 1
 
 
-def _paired_error(a: Sequence[Series], b: Sequence[Series]) -> float:
-    a_errors = _errors_by_round(a)
-    b_errors = _errors_by_round(b)
+def _rows_of(pairs: Sequence[SeriesPair]) -> list[Series]:
+    return [series for pair in pairs for series in pair]
+
+
+def _exposure(rows: Sequence[Series]) -> float:
+    """Say how much of one round's noise is left in the mean of these rows."""
+    weights: dict[int, float] = defaultdict(float)
+    for series in rows:
+        for number in series:
+            weights[number] += 1 / (len(rows) * len(series))
+    return math.hypot(*weights.values())
+
+
+def _variance_of_a_round(pair: SeriesPair) -> float:
+    return _paired_error([pair]) ** 2 * min(map(len, pair))
+
+
+def _paired_error(pairs: Sequence[SeriesPair]) -> float:
+    a_errors = _errors_by_round([a for a, _ in pairs])
+    b_errors = _errors_by_round([b for _, b in pairs])
     rounds = sorted({*a_errors, *b_errors})
     return math.hypot(*(b_errors[number] - a_errors[number] for number in rounds))
 

@@ -58,6 +58,8 @@ def _show_forecast(plan: Plan, output: OutputOptions, *, resume: bool) -> None:
     print_text(
         f"\n{counted(len(ahead.cases), 'case')}, {rounds}, {counted(ahead.repeats, 'repeat')} in each."
     )
+    if not (plan.rounds or plan.repeats or plan.duration):
+        print_text("The run may choose other numbers, by how long its trials take and how well they agree.")
     show_paragraph(f"Estimated time: {_duration(ahead.estimated_s)} ({ESTIMATE_BASIS}).")
     if ahead.unchecked:
         show_paragraph(

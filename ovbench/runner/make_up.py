@@ -82,20 +82,20 @@ def _calm_by_workload(sessions: Sequence[CaseSession]) -> dict[str, dict[str, li
 
 def _add_to(session: CaseSession, slot: Slot, turns: Sequence[_Calm], left_s: float) -> None:
     """Run the shortest trial that gives what is lacking, if anything is."""
-    has_steps = all(turn.has_steps for turn in turns)
-    if has_steps and all(turn.has_enough_waits for turn in turns):
-        return
-    if not session.loaded or any(trial.payload.kind == "failure" for trial in session.trials):
+    if not session.loaded or any(trial.payload.kind == "failure" for trial in session.trials) or not turns:
         return
     pipeline = pipeline_for(session.prepared.case.model.kind)
-    if has_steps and pipeline.run_first_token(session, slot):
-        return
-    if has_steps and all(turn.waits_ms for turn in turns):
-        return
+    # Also where nothing is lacking, so that rows of the same work stay equal.
     if same := pipeline.same_trials(session, slot):
         session.record_copies(same, slot)
+        return
+    if all(turn.has_steps for turn in turns):
+        if all(turn.has_enough_waits for turn in turns) or pipeline.run_first_token(session, slot):
+            return
+        if all(turn.waits_ms for turn in turns):
+            return
     # It took that long while it was disturbed, and would take about half of that now.
-    elif sum(trial.wall_s for trial in session.trials_of(slot.workload_id, 1)) / 2 <= left_s:
+    if sum(trial.wall_s for trial in session.trials_of(slot.workload_id, 1)) / 2 <= left_s:
         pipeline.run_trial(session, slot)
 
 

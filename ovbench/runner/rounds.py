@@ -6,13 +6,12 @@ import math
 from ovbench.analysis.noise import rounds_for_precision
 from ovbench.analysis.settled import is_settled, would_settle_ranking
 from ovbench.analysis.speed_rows import build_rows
-from ovbench.runner.schedule import FEWEST_ROUNDS
+from ovbench.runner.schedule import FEWEST_ROUNDS, USUAL_ROUNDS
 from ovbench.runner.session import PreparedCase
 from ovbench.runner.turns import Turns
 from ovbench.schema.trial import Failure
 
-# Among fewer than the usual rounds, an interval is too often narrow by chance to stop on it.
-_USUAL_ROUNDS, _MOST_DEFAULT_ROUNDS = 5, 10
+_MOST_DEFAULT_ROUNDS = 10
 
 
 class Rounds(Turns):
@@ -23,7 +22,7 @@ class Rounds(Turns):
         for number in itertools.count(1):
             self.run_round(number)
             if self.schedule.rounds is None or self.clock.budget_s:
-                self.cases = [prepared for prepared in self.cases if not self._cannot_run(prepared)]
+                self.cases = [prepared for prepared in self.cases if not self._cannot_run(prepared, number)]
             if len({prepared.case_id for prepared in self.cases}) < self.fewest_cases:
                 return
             if self.schedule.rounds is None and number >= resumed_in:
@@ -31,15 +30,18 @@ class Rounds(Turns):
             if self.schedule.rounds and number >= self.schedule.rounds:
                 return
 
-    def _cannot_run(self, prepared: PreparedCase) -> bool:
+    def _cannot_run(self, prepared: PreparedCase, number: int) -> bool:
         """It would spend the time on failing again. A crash in mid-trial may have been bad luck."""
+        last_rounds: dict[str, int] = {}
         latest = {}
         for trial in self.recorder.stored.trials:
-            if trial.case_id == prepared.case_id and trial.phase == "measured":
-                latest[trial.workload_id, trial.turn, trial.repeat] = trial.payload
-        payloads = [payload for key, payload in latest.items() if key[0] in prepared.workloads]
-        has_tried_all = prepared.workloads.keys() <= {workload_id for workload_id, _, _ in latest}
-        return has_tried_all and all(map(_will_fail_again, payloads))
+            is_its_own = trial.case_id == prepared.case_id and trial.workload_id in prepared.workloads
+            if is_its_own and trial.phase == "measured" and trial.round <= number:
+                last_rounds[trial.workload_id] = max(trial.round, last_rounds.get(trial.workload_id, 0))
+                latest[trial.schedule_key] = trial
+        last_trials = [trial for trial in latest.values() if trial.round == last_rounds[trial.workload_id]]
+        has_tried_all = len(last_rounds) == len(prepared.workloads)
+        return has_tried_all and all(_will_fail_again(trial.payload) for trial in last_trials)
 
     def _decide(self, finished: int) -> None:
         if self.plan.precision:
@@ -53,8 +55,8 @@ class Rounds(Turns):
             return has_time
         if finished < FEWEST_ROUNDS:
             return True
-        if finished < _USUAL_ROUNDS:
-            return has_time or would_settle_ranking(self.recorder.stored, _USUAL_ROUNDS)
+        if finished < USUAL_ROUNDS:
+            return has_time or would_settle_ranking(self.recorder.stored, USUAL_ROUNDS)
         return has_time and finished < _MOST_DEFAULT_ROUNDS and not is_settled(self.recorder.stored)
 
     def _affordable_rounds(self, finished: int) -> int:

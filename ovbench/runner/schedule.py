@@ -2,16 +2,18 @@
 
 import math
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from ovbench.schema.case import Case
 from ovbench.schema.plan import Plan
 from ovbench.schema.record import Schedule, Stored
-from ovbench.schema.trial import Calls, Generation
+from ovbench.schema.trial import Calls, Generation, Trial
 
 DEFAULT_REPEATS = 3
 ROUNDS_FOR_SEVERAL_CASES = 3
 FEWEST_ROUNDS = 3
+# Among fewer rounds, an interval is too often narrow by chance to stop on it.
+USUAL_ROUNDS = 5
 PRECISION_BUDGET_S = 600.0
 # A default run has a minute for each case, of which starting and the report take a little.
 _CASE_S, _START_AND_REPORT_S = 60.0, 6.0
@@ -28,7 +30,7 @@ class Clock:
         self.budget_s = budget_s(plan)
         self.limit_s = self.budget_s or default_limit_s(len(stored.record.cases))
         loading_s = sum(trial.process.load_s for trial in stored.trials if trial.process)
-        self._began = time.monotonic() - loading_s - generating_s(stored, warm_ups=True)
+        self._began = time.monotonic() - loading_s - generating_s(stored.trials, warm_ups=True)
 
     @property
     def spent_s(self) -> float:
@@ -57,7 +59,9 @@ def first_schedule(plan: Plan, cases: Collection[Case]) -> Schedule:
         return Schedule(repeats=plan.repeats, sets_aside=True)
     # A fresh worker of ours is no fresh process of a server.
     can_load_afresh = all(case.model.runs_in_worker for case in cases)
-    if can_load_afresh and plan.rounds is None and plan.repeats is None:
+    # But rounds do tell servers apart. A remote one may charge for each request.
+    is_a_local_sweep = len(cases) > 1 and all(case.model.is_on_this_machine for case in cases)
+    if (can_load_afresh or is_a_local_sweep) and plan.rounds is None and plan.repeats is None:
         return Schedule(sets_aside=True)
     return Schedule(
         rounds=plan.rounds or rounds_of_three_repeats(len(cases)),
@@ -75,14 +79,18 @@ def time_for_a_process_s(loading_s: float) -> float:
     return max(_PROCESS_S, loading_s / 4)
 
 
-def chosen_by_first_pass(plan: Plan, stored: Stored, loading_s: float, pass_s: float) -> Schedule:
+def chosen_by_first_pass(
+    plan: Plan, stored: Stored, loading_s: float, pass_s: float, *, is_of_all: bool
+) -> Schedule:
     """Choose the repeats, from what one case took to load and to go through its prompts once.
 
     Where loading is slow, the rounds are chosen too, so that the run does not go on to settle anything.
     """
     schedule = stored.record.schedule
     if budget_s(plan):
-        repeats = min(math.ceil(time_for_a_process_s(loading_s) / pass_s), _MOST_CHOSEN_REPEATS)
+        # A case that has not run yet may be far slower.
+        most = _MOST_CHOSEN_REPEATS if is_of_all else DEFAULT_REPEATS
+        repeats = min(math.ceil(time_for_a_process_s(loading_s) / pass_s), most)
         return schedule.model_copy(update={"repeats": repeats})
     rounds = None
     if FEWEST_ROUNDS * (loading_s + pass_s) <= default_limit_s(1):
@@ -97,9 +105,9 @@ def chosen_by_first_pass(plan: Plan, stored: Stored, loading_s: float, pass_s: f
     return schedule.model_copy(update={"repeats": repeats, "rounds": schedule.rounds or rounds})
 
 
-def generating_s(stored: Stored, *, warm_ups: bool = False) -> float:
+def generating_s(trials: Iterable[Trial], *, warm_ups: bool = False) -> float:
     total_ms = 0.0
-    for trial in stored.trials:
+    for trial in trials:
         is_counted = trial.copy_of is None and (warm_ups or trial.phase == "measured")
         if is_counted and isinstance(trial.payload, Generation | Calls):
             total_ms += trial.payload.e2e_ms

@@ -8,6 +8,7 @@ from ovbench.runner.pipeline import pipeline_for
 from ovbench.runner.session import PreparedCase
 from ovbench.schema.address import parse_address
 from ovbench.schema.backend import MemoryNeed
+from ovbench.schema.machine import Device
 
 # Measured: a worker holds about three times its weights, once they are repacked, on top of the runtime.
 _MEMORY_PER_WEIGHT_BYTE, _RUNTIME_BYTES = 3, 300 * 2**20
@@ -16,43 +17,42 @@ _DEVICE_MEMORY_PER_WEIGHT_BYTE = 1.5
 _MOST_TOGETHER = 8
 
 
-def groups_of(cases: Sequence[PreparedCase], room_bytes: float, *, isolate: bool) -> list[list[PreparedCase]]:
-    """Fill one group after another, in the given order."""
-    # A case's conversations have a process of their own, and with --isolate so has each prompt.
-    by_work: dict[tuple[bool, str], list[list[PreparedCase]]] = defaultdict(list)
+def groups_of(cases: Sequence[PreparedCase], free_bytes: int, share: float) -> list[list[PreparedCase]]:
+    """Fill one group after another, in the given order, within this share of each kind of memory."""
+    # A case's conversations have a process of their own, which is never loaded beside its other one.
+    by_kind: dict[bool, list[list[PreparedCase]]] = defaultdict(list)
     for prepared in cases:
-        prompt_id = next(iter(prepared.workloads.values())).prompt.id if isolate else ""
-        groups = by_work[prepared.demand.keep_history, prompt_id]
-        if groups and _can_be_together([*groups[-1], prepared], room_bytes):
+        groups = by_kind[prepared.demand.keep_history]
+        if groups and _can_be_together([*groups[-1], prepared], free_bytes, share):
             groups[-1].append(prepared)
         else:
             groups.append([prepared])
-    return [group for groups in by_work.values() for group in groups]
+    return [group for groups in by_kind.values() for group in groups]
 
 
-def _can_be_together(cases: Sequence[PreparedCase], room_bytes: float) -> bool:
+def _can_be_together(cases: Sequence[PreparedCase], free_bytes: int, share: float) -> bool:
     if len(cases) > _MOST_TOGETHER or _would_make_a_server_swap(cases):
         return False
     needs: list[tuple[str, MemoryNeed]] = []
     for prepared in cases:
         needs += pipeline_for(prepared.case.model.kind).memory_needs(prepared.case, prepared.demand).items()
     held_bytes = sum(_MEMORY_PER_WEIGHT_BYTE * need.weights_bytes + need.cache_bytes for _, need in needs)
-    return held_bytes + _RUNTIME_BYTES * len(cases) < room_bytes and _fit_their_devices(cases, needs)
-
-
-def _fit_their_devices(cases: Sequence[PreparedCase], needs: Sequence[tuple[str, MemoryNeed]]) -> bool:
+    if held_bytes + _RUNTIME_BYTES * len(cases) >= share * free_bytes:
+        return False
     devices = {device for prepared in cases for device in prepared.interpreter.environment.devices}
-    for device in devices:
-        if kind_of(device.name) == "CPU":
-            continue
-        # AUTO and HETERO may have chosen this device.
-        there = [need for name, need in needs if name == device.name or kind_of(name) in VIRTUAL]
-        taken_bytes = sum(
-            _DEVICE_MEMORY_PER_WEIGHT_BYTE * need.weights_bytes + need.cache_bytes for need in there
-        )
-        if device.memory_mb and taken_bytes > device.memory_mb * 2**20:
-            return False
-    return True
+    return all(_fits(device, needs, share) for device in devices)
+
+
+def _fits(device: Device, needs: Sequence[tuple[str, MemoryNeed]], share: float) -> bool:
+    """A GPU that is too full does not fail, but moves weights to the host and gets slow."""
+    if kind_of(device.name) == "CPU" or not device.memory_mb:
+        return True
+    # AUTO and HETERO may have chosen this device.
+    there = [need for name, need in needs if name == device.name or kind_of(name) in VIRTUAL]
+    taken_bytes = sum(
+        _DEVICE_MEMORY_PER_WEIGHT_BYTE * need.weights_bytes + need.cache_bytes for need in there
+    )
+    return len(there) < 2 or taken_bytes <= share * device.memory_mb * 2**20
 
 
 def _would_make_a_server_swap(cases: Sequence[PreparedCase]) -> bool:

@@ -9,7 +9,7 @@ from ovbench.analysis.names import case_names
 from ovbench.host.memory import available_bytes
 from ovbench.runner.make_up import make_up
 from ovbench.runner.pipeline import pipeline_for
-from ovbench.runner.schedule import FEWEST_ROUNDS, Clock, chosen_by_first_pass, generating_s
+from ovbench.runner.schedule import FEWEST_ROUNDS, USUAL_ROUNDS, Clock, chosen_by_first_pass, generating_s
 from ovbench.runner.session import CaseSession, PreparedCase, Recorder, Slot
 from ovbench.runner.together import groups_of
 from ovbench.schema.plan import Plan
@@ -62,18 +62,19 @@ class Turns:
     def _groups(self, shuffler: random.Random) -> list[list[PreparedCase]]:
         """Shuffle the cases, so that none always follows the same neighbour, and group them."""
         cases = shuffler.sample(self.cases, len(self.cases))
-        if not (self.schedule.sets_aside and self.schedule.interleaved):
+        if self.plan.isolate or not (self.schedule.sets_aside and self.schedule.interleaved):
             return [[prepared] for prepared in cases]
-        groups = groups_of(cases, self._memory_share * available_bytes(), isolate=self.plan.isolate)
+        groups = groups_of(cases, available_bytes(), self._memory_share)
         if len(groups) < len(cases) and not self.schedule.alternated:
             self.recorder.writer.update(schedule=self.schedule.model_copy(update={"alternated": True}))
         return groups
 
     def _run_group(self, cases: Sequence[PreparedCase], number: int, shuffler: random.Random) -> None:
         began = time.monotonic()
-        generated_before_s = generating_s(self.recorder.stored)
+        generated_before_s = generating_s(self.recorder.stored.trials)
         repeats = self.schedule.repeats
         slots = self._slots(cases, 1 if repeats is None else repeats)
+        slots += self._failed_extra_slots(cases, number, slots)
         with contextlib.ExitStack() as stack:
             sessions = [CaseSession(prepared, self.recorder, self.plan.timeout, number) for prepared in cases]
             for session in sessions:
@@ -83,8 +84,8 @@ class Turns:
             loading_s = time.monotonic() - began
             self._measure(sessions, self._of_this_round(cases, slots, loading_s), shuffler)
             if repeats is None:
-                pass_s = generating_s(self.recorder.stored) - generated_before_s
-                repeats = self._choose_repeats(len(cases), time.monotonic() - began, pass_s)
+                generated_s = generating_s(self.recorder.stored.trials) - generated_before_s
+                repeats = self._choose_repeats(cases, number, time.monotonic() - began - generated_s)
                 self._measure(
                     sessions, [slot for slot in self._slots(cases, repeats) if slot.repeat > 1], shuffler
                 )
@@ -115,6 +116,17 @@ class Turns:
             return [Slot(key, repeat) for key in workload_ids for repeat in numbers]
         # Interleaved, so that a slow spell of the machine does not fall on one prompt.
         return [Slot(key, repeat) for repeat in numbers for key in workload_ids]
+
+    def _failed_extra_slots(
+        self, cases: Sequence[PreparedCase], number: int, slots: Sequence[Slot]
+    ) -> list[Slot]:
+        """Find the trials that were to make up for others and failed, which --resume runs again too."""
+        case_ids = {prepared.case_id for prepared in cases}
+        extra = []
+        for case_id, workload_id, round_number, repeat in sorted(self.recorder.reopened):
+            if case_id in case_ids and round_number == number and Slot(workload_id, repeat) not in slots:
+                extra.append(Slot(workload_id, repeat))
+        return extra
 
     def _of_this_round(
         self, cases: Sequence[PreparedCase], slots: Sequence[Slot], loading_s: float
@@ -149,35 +161,37 @@ class Turns:
             time.sleep(self.plan.cooldown)
         self._is_warm = True
 
-    def _choose_repeats(self, cases: int, spent_s: float, pass_s: float) -> int:
-        """Warm-ups count as loading."""
-        pass_s = max(pass_s, 1e-3)
-        loading_s = max(spent_s - pass_s, 0)
-        if self.schedule.repeats is None:
+    def _choose_repeats(self, cases: Sequence[PreparedCase], number: int, loading_s: float) -> int:
+        """Choose by the first pass of these cases. Their warm-ups count as loading."""
+        stored = self.recorder.stored
+        case_ids = {prepared.case_id for prepared in cases}
+        pass_s = generating_s(
+            trial for trial in stored.trials if trial.case_id in case_ids and trial.round == number
+        )
+        # Cases that failed say nothing of the others.
+        if self.schedule.repeats is None and pass_s:
+            is_of_all = len(cases) == len(self.cases)
             schedule = chosen_by_first_pass(
-                self.plan, self.recorder.stored, loading_s / cases, pass_s / cases
+                self.plan, stored, max(loading_s, 0) / len(cases), pass_s / len(cases), is_of_all=is_of_all
             )
             self.recorder.writer.update(schedule=schedule)
-        assert self.schedule.repeats is not None
-        return self.schedule.repeats
+        return self.schedule.repeats or 1
 
     def _show(self, session: CaseSession, what: str) -> None:
         schedule, what = self.schedule, f"{self._names[session.prepared.case_id]}, {what}"
         if schedule.rounds and schedule.repeats is not None:
             total = schedule.rounds * len(self._repeat_numbers(schedule.repeats)) * self._slots_per_repeat
             self._progress.status(f"trial {self._slots_done + 1} of {total}: {what}", self._slots_done, total)
-        elif self.clock.budget_s or session.round > 1:
-            expected_s = self._expected_s(session.round)
+        else:
+            expected_s = self.clock.budget_s or self._expected_s(session.round)
             spent_s = min(self.clock.spent_s, expected_s)
             self._progress.status(f"round {session.round}: {what}", spent_s, expected_s)
-        else:
-            total = len(self._repeat_numbers(schedule.repeats or 1)) * self._slots_per_repeat
-            self._progress.status(f"round 1: {what}", self._slots_done % total, total)
 
     def _expected_s(self, round_number: int) -> float:
-        """Give the time limit, unless a default run's fewest rounds take longer."""
-        if self.clock.budget_s:
-            return self.clock.budget_s
+        """Guess how long a default run will take, if it needs no more than its usual rounds."""
+        if not self._slots_done:
+            return self.clock.limit_s
         per_round = len(self._repeat_numbers(self.schedule.repeats or 1)) * self._slots_per_repeat
-        round_s = self.clock.spent_s * per_round / max(self._slots_done, 1)
-        return max(self.clock.limit_s, round_s * max(round_number, FEWEST_ROUNDS))
+        round_s = self.clock.spent_s * per_round / self._slots_done
+        usual_s = min(self.clock.limit_s, USUAL_ROUNDS * round_s)
+        return max(usual_s, round_s * max(round_number, FEWEST_ROUNDS))

@@ -391,7 +391,7 @@ MEASURING = (
     ),
     Option(
         "isolate",
-        "Give each prompt or input length a process of its own, so that its peak memory is its own.",
+        "Give each prompt or input length a process of its own, for its peak memory, and load one at a time.",
         is_switch=True,
         kinds=ANY_KIND,
     ),

@@ -1,5 +1,10 @@
 """What a run does where nothing says how much to measure, and with --isolate."""
 
+import itertools
+
+from tests.in_process import crash
+from tests.scripted import ScriptedBackend
+
 
 def counts(results):
     return {(row["processes"], row["trials"], row["interval_basis"]) for row in results.rows}
@@ -28,3 +33,32 @@ def test_each_length_can_have_a_process_of_its_own(run_scripted):
         trials = run_scripted(str(isolate), prompt=[], input_tokens=[8, 64], isolate=isolate).trial_frame()
         assert trials.process_id.nunique() == processes
         assert set(trials.groupby("prompt_id").process_id.nunique()) == {1}
+
+
+def test_resume_loads_again_where_a_later_round_failed_to(run_scripted, monkeypatch):
+    loads = itertools.count(1)
+
+    def load(self, demand):
+        if next(loads) == 3:
+            raise RuntimeError("no room just now")
+
+    monkeypatch.setattr(ScriptedBackend, "load", load)
+    values = {"repeats": None, "max_new_tokens": 200, "mode": "fixed"}
+    assert not run_scripted(**values).ok
+    resumed = run_scripted(resume=True, **values)
+    assert (resumed.ok, counts(resumed)) == (True, {(5, 5, "processes")})
+
+
+def test_resume_clears_a_crash_in_a_trial_for_the_first_token(run_scripted, monkeypatch):
+    generate, calls = ScriptedBackend.generate, itertools.count(1)
+
+    def crash_after_the_first_trial(self, *arguments):
+        if next(calls) == 3:
+            crash(3)
+        return generate(self, *arguments)
+
+    monkeypatch.setattr(ScriptedBackend, "generate", crash_after_the_first_trial)
+    values = {"repeats": None, "max_new_tokens": 200, "mode": "fixed"}
+    first = run_scripted(**values)
+    assert (first.ok, first.rows[0]["trials"]) == (False, 5)
+    assert run_scripted(resume=True, **values).ok

@@ -96,6 +96,20 @@ def test_a_cost_that_only_b_has_is_its_own(machine, own_cost):
     assert decode.low < 1 / 1.19 < decode.high or decode.ratio == pytest.approx(1 / 1.19, rel=0.02)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_compare_does_not_call_b_the_same_by_dropping_its_slow_requests(seed):
+    slow_requests = []
+
+    def now_and_then(steps_ms, chance, calls):
+        is_slow = len(steps_ms) > 100 and chance.random() < 0.25
+        slow_requests.append(is_slow)
+        return steps_ms * (2 if is_slow else 1)
+
+    outcome, compared = run_comparison(calm, Model(), Model(own_cost=now_and_then), seed)
+    assert (pooled(compared)[0].verdict == "same") == (not any(slow_requests))
+    assert not any(row["disturbed_share"] for row in outcome.analysed.rows)
+
+
 def test_a_stall_that_few_trials_have_is_not_lost_in_a_median():
     def in_one_trial_of_three(steps_ms, chance, calls):
         steps_ms[10:11] += 400 * (calls == 2)
@@ -168,6 +182,14 @@ def test_compare_spends_its_budget_where_it_cannot_decide():
     assert 110 < outcome.seconds < 122
 
 
+def test_compare_decides_where_its_budget_holds_some_prompts_only_once():
+    prompts = {f"p{number}": (32, None) for number in range(10)}
+    outcome, compared = run_comparison(calm, Model(), Model(13 * 1.3), prompts=prompts)
+    assert pooled(compared)[0].verdict == "slower"
+    assert min(row["processes"] for row in outcome.analysed.rows) == 1
+    assert "too-few-rounds" not in {finding.code for finding in compared.findings}
+
+
 def test_compare_measures_the_rounds_that_were_asked_for():
     outcome, compared = run_comparison(calm, Model(), Model(), rounds=4)
     assert {(row["processes"], row["trials"]) for row in outcome.analysed.rows} == {(4, 12)}
@@ -191,6 +213,29 @@ def test_loading_overlaps_other_loading_and_never_measuring():
     assert [overlap(*loads[at : at + 2]) for at in (0, 2, 4)] == [False, True, True]
     alone_s = sorted((end - start) / 1000 for start, end in loads[:2])
     assert [outcome.row(label)["load_s"] for label in "ab"] == pytest.approx(alone_s)
+
+
+def test_rows_of_the_same_work_stay_equal_beside_bursts():
+    extra_trials = 0
+    for seed in range(5):
+        outcome = run(MACHINES["bursts"], {"m": Model()}, seed, ONE_PROMPT, max_new_tokens=16)
+        fixed, eos = outcome.analysed.rows
+        assert all(fixed[key] == eos[key] for key in ("trials", "ttft_ms", "tpot_ms", "disturbed_share"))
+        extra_trials += fixed["trials"] - 3 * fixed["processes"]
+    assert extra_trials
+
+
+def test_isolated_cases_are_never_loaded_together():
+    outcome = run(calm, {"a": Model(), "b": Model()}, prompts=ONE_PROMPT, isolate=True)
+    for earlier, later in itertools.pairwise(outcome.workers):
+        assert earlier.generating_ms[-1][1] <= later.loading_ms[0]
+
+
+def test_a_quick_case_does_not_choose_the_repeats_of_a_slow_one():
+    models = {"quick": Model(0.1, 0.01), "slow": Model()}
+    for seed in range(3):
+        outcome = run(calm, models, seed, ONE_PROMPT, isolate=True, budget="40s")
+        assert outcome.analysed.record.schedule.repeats <= 3
 
 
 def test_cases_take_turns():

@@ -13,21 +13,22 @@ GIB = 2**30
 ENVIRONMENT = Environment(versions={}, devices=(Device(name="CPU"), Device(name="GPU", memory_mb=4096)))
 
 
-def prepared(source="m", device="CPU", prompt="p", **model):
+def prepared(source="m", device="CPU", **model):
     case = Case(label=source, device=device, model=ModelInfo(source=source, name=source, **model))
     demand = Demand(shapes=(Shape(input_tokens=8, new_tokens=8),))
     return PreparedCase(
-        case.id, case, "", "", Interpreter(None, None, ENVIRONMENT), {prompt: workload(prompt)}, demand
+        case.id, case, "", "", Interpreter(None, None, ENVIRONMENT), {"p": workload()}, demand
     )
 
 
-def sizes(cases, room_gib=1000, isolate=False):
-    return [len(group) for group in groups_of(cases, room_gib * GIB, isolate=isolate)]
+def sizes(cases, free_gib=1000, share=1):
+    return [len(group) for group in groups_of(cases, free_gib * GIB, share)]
 
 
 def test_as_many_as_fit_are_loaded_together():
     cases = [prepared(size_bytes=GIB)] * 5
     assert sizes(cases, 7) == [2, 2, 1]
+    assert sizes(cases, 14, share=0.5) == [2, 2, 1]
     assert sizes(cases, 2) == [1] * 5
     assert sizes(cases * 2) == [8, 2]
 
@@ -35,10 +36,7 @@ def test_as_many_as_fit_are_loaded_together():
 def test_a_gpu_holds_only_what_fits_its_own_memory():
     for device in ("GPU", "AUTO"):
         assert sizes([prepared(device=device, size_bytes=GIB)] * 3) == [2, 1]
-
-
-def test_isolated_prompts_take_turns_only_with_the_same_prompt():
-    assert sizes([prepared(prompt=prompt) for prompt in "abab"], isolate=True) == [2, 2]
+        assert sizes([prepared(device=device, size_bytes=GIB)] * 3, share=0.5) == [1, 1, 1]
 
 
 def test_two_models_of_one_server_do_not_take_turns():

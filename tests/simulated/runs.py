@@ -13,6 +13,7 @@ import numpy as np
 from ovbench.analysis.analyse import analyse
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.matching import matches_within
+from ovbench.analysis.rows import SpeedRow
 from ovbench.features.compare.analysis import Compared, compare
 from ovbench.features.compare.decided import verdicts_stand
 from ovbench.features.compare.gate import Criteria
@@ -65,7 +66,7 @@ class Outcome:
     seconds: float
     workers: list
 
-    def row(self, label, prompt=None, mode="fixed"):
+    def row(self, label, prompt=None, mode="fixed") -> SpeedRow:
         rows = [row for row in self.analysed.rows if (row["label"], row["mode"]) == (label, mode)]
         return next(row for row in rows if prompt in (None, row["prompt_id"]))
 

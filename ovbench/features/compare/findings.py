@@ -100,7 +100,9 @@ def _unlike_conditions(match: Match, differences: Differences) -> Iterator[Findi
 
 
 def _fewest_rounds(pair: ComparedPair) -> int:
-    return min(min(comparison.rounds) for comparison in pair.comparisons)
+    """Count the rounds of the scarcest prompt only where the pooled figures have no interval."""
+    has_intervals = all(whole.reach is not None for whole in pair.pooled)
+    return min(min(comparison.rounds) for comparison in (pair.pooled if has_intervals else pair.comparisons))
 
 
 def _few_or_unpaired_rounds(pairs: Sequence[ComparedPair]) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.catalogue import headlines
-from ovbench.analysis.comparison import Comparison, Pair, compare_one_of, compare_rows
+from ovbench.analysis.comparison import Comparison, Pair, compare_one_by_one, compare_rows
 from ovbench.analysis.differences import MACHINE_FACTS, Differences, case_facts, differing
 from ovbench.analysis.matching import Match
 from ovbench.analysis.rows import SpeedRow
@@ -55,7 +55,7 @@ def compare_pair(match: Match, pair_count: int, margin: float) -> ComparedPair:
         whole = compare_rows(_poolable(pairs, key), key, widened_confidence(verdict_count), margin)
         pooled.append(whole)
         confidence = widened_confidence(pair_count * prompt_count)
-        by_prompt += [compare_one_of(pair, whole, confidence) for pair in pairs]
+        by_prompt += compare_one_by_one(pairs, whole, confidence)
     differences = _differences(match) if match.row_pairs else {}
     outputs = [(a, b) for a, b in match.row_pairs if None not in (_output(a), _output(b))]
     return ComparedPair(match, pooled, by_prompt, differences, outputs)

@@ -68,7 +68,9 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
 
 
 def same_trials(session: CaseSession, slot: Slot) -> list[Trial]:
-    """Where fixed mode met no end token, eos mode would be the same work again."""
+    """Where fixed mode met no end token, eos mode would be the same work again. So is any first token."""
+    if first_tokens := _in_fixed_mode(session, slot, "first-token"):
+        return first_tokens
     trials = _in_fixed_mode(session, slot, "measured")
     is_whole = len(trials) == len(session.prepared.workloads[slot.workload_id].prompt.turns)
     return trials if is_whole and all(map(_met_no_end, trials)) else []
@@ -97,9 +99,6 @@ def run_first_token(session: CaseSession, slot: Slot) -> bool:
     # A later turn needs the answers before it, and what is guessed in the first step depends on the length.
     if workload.is_conversation or session.prepared.case.speculation:
         return False
-    if same := _in_fixed_mode(session, slot, "first-token"):
-        session.record_copies(same, slot)
-        return True
     short = workload.model_copy(update={"max_new_tokens": min(WARM_UP_TOKENS, workload.max_new_tokens)})
     started_at = timestamp()
     try:

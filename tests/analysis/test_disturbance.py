@@ -1,0 +1,69 @@
+"""What is set aside in trials that are written by hand."""
+
+import pytest
+
+from ovbench.analysis.noise import set_aside_in_words
+from ovbench.analysis.speed_rows import build_rows
+from ovbench.schema.case import Case
+from ovbench.schema.model import ModelInfo
+from ovbench.schema.record import Schedule
+from ovbench.schema.trial import Contention
+from tests.builders import case, generation, stored, workload
+
+SETS_ASIDE = Schedule(repeats=3, sets_aside=True)
+
+
+def trials(measured_case, steps_by_round, other_cores=0.0):
+    """Other work shows in the trials that are slow."""
+    entries = []
+    for number, steps in enumerate(steps_by_round, start=1):
+        for repeat, step_ms in enumerate(steps, start=1):
+            other_cpu_s = other_cores * (step_ms > 10)
+            where = {
+                "round": number,
+                "repeat": repeat,
+                "process_id": f"{measured_case.label}{number}",
+                "contention": Contention(wall_s=1, own_cpu_s=1, other_cpu_s=other_cpu_s),
+            }
+            entries.append((measured_case, workload(), generation(100, step_ms, tuple(range(20))), where))
+    return entries
+
+
+def rows(entries, schedule=SETS_ASIDE):
+    return build_rows(stored(sorted(entries, key=lambda entry: entry[3]["round"]), schedule=schedule))
+
+
+def test_an_earlier_result_sets_nothing_aside():
+    entries = trials(case(), [[20, 20, 10], [10, 10, 10]])
+    (new,), (old,) = rows(entries), rows(entries, Schedule(repeats=3))
+    assert (new["tpot_ms"], new["disturbed_share"]) == pytest.approx((10, 2 * 380 / 2120))
+    assert (old["tpot_ms"], old["disturbed_share"]) == pytest.approx((200**0.5, 0))
+
+
+def test_a_remote_server_keeps_all_its_trials_and_their_median():
+    remote = Case(label="m", model=ModelInfo(source="https://example.org", name="m", format="server"))
+    (row,) = rows(trials(remote, [[20, 80, 10]]))
+    assert (row["tpot_ms"], row["disturbed_share"]) == pytest.approx((20, 0))
+
+
+def test_a_spell_that_lasts_for_one_case_stays_for_its_neighbour_too():
+    spell = [[10, 10, 10], [20, 20, 20]]
+    a, b = rows([*trials(case("a"), spell), *trials(case("b"), spell, other_cores=1)])
+    assert a["tpot_ms"] == b["tpot_ms"] == pytest.approx(200**0.5)
+
+
+def test_a_case_that_stalls_far_more_keeps_that_although_the_other_has_a_stall():
+    a_steps = [[10, 13, 10], [10, 10, 10], [10, 10, 10]]
+    a, b = rows([*trials(case("a"), a_steps), *trials(case("b"), [[20, 20, 10]] * 3)])
+    assert (a["disturbed_share"], b["disturbed_share"]) == (0, 0)
+    assert b["tpot_ms"] == pytest.approx(4000 ** (1 / 3))
+
+
+def test_one_lucky_process_does_not_give_the_figure():
+    (row,) = rows(trials(case(), [[20], [30], [10]]))
+    assert (row["tpot_ms"], row["interval_basis"]) == (pytest.approx(6000 ** (1 / 3)), "processes")
+
+
+@pytest.mark.parametrize(("other_cores", "words"), [(1, "Other work disturbed"), (0, "of unknown cause")])
+def test_the_machine_is_blamed_only_where_the_counters_agree(other_cores, words):
+    assert words in set_aside_in_words(rows(trials(case(), [[10, 20, 10]], other_cores)))
