@@ -7,10 +7,11 @@ import numpy as np
 
 from ovbench.analysis import bursts
 from ovbench.analysis.catalogue import speed_metrics
-from ovbench.analysis.disturbance import JudgedTrial, judge_trials
+from ovbench.analysis.disturbance import judge_trials
 from ovbench.analysis.metrics import Figures
 from ovbench.analysis.part import AnalysisPart, parts_of
 from ovbench.analysis.rows import Reading, Sample
+from ovbench.analysis.slow_parts import JudgedTrial
 from ovbench.schema.model import Kind
 from ovbench.schema.record import Stored
 from ovbench.schema.trial import Generation, Trial

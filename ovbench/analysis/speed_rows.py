@@ -5,13 +5,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from ovbench.analysis.catalogue import main_key, speed_metrics, trial_metrics
-from ovbench.analysis.disturbance import row_key
 from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric
 from ovbench.analysis.names import case_names, with_turn, workload_names
 from ovbench.analysis.part import parts_of
 from ovbench.analysis.readings import Readings
 from ovbench.analysis.rows import ProcessReading, Sample, SpeedRow, Values
 from ovbench.analysis.settings import case_settings, identity_values
+from ovbench.analysis.slow_parts import row_key
 from ovbench.analysis.statistics import mean_reach, middle_of_process, typical
 from ovbench.schema.axes import workload_traits
 from ovbench.schema.base import content_id

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from ovbench.analysis.disturbance import JudgedTrial, find_slow_parts, row_key
 from ovbench.analysis.part import parts_of
+from ovbench.analysis.slow_parts import JudgedTrial, find_slow_parts, row_key
 from ovbench.runner.pipeline import pipeline_for
 from ovbench.runner.session import CaseSession, Slot
 from ovbench.schema.trial import Trial

@@ -1,0 +1,143 @@
+"""Find what was slow in each trial, and how much other work the counters show beside it."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ovbench.analysis import bursts
+from ovbench.analysis.counters import counters_of
+from ovbench.analysis.metrics import Span, Timing
+from ovbench.schema.record import RunRecord
+from ovbench.schema.trial import Trial
+
+# CPU time is counted in ticks of 10 ms.
+_LEAST_OTHER_WORK_S = 0.03
+
+TimingOf = Callable[[Trial], Timing | None]
+
+
+@dataclass(eq=False)
+class JudgedTrial:
+    """A trial, held against the others of its row."""
+
+    trial: Trial
+    wait_ms: float
+    steps_ms: bursts.Times
+    is_one_call: bool
+    slow_steps: bursts.Mask = field(init=False)
+    best_wait_ms: float = field(init=False)
+    is_wait_slow: bool = False
+    extra_work_s: float = 0.0
+    """The CPU time that others took from the machine, beyond what they take beside a calm trial."""
+
+    @property
+    def lost(self) -> frozenset[Span]:
+        """The spans of which too little is left to give a figure."""
+        spans: set[Span] = set()
+        if self.is_wait_slow:
+            spans.add("wait")
+        if not bursts.is_calm_enough(self.slow_steps):
+            spans.add("steps")
+        return frozenset(spans)
+
+    @property
+    def measured_ms(self) -> float:
+        return self.wait_ms + float(self.steps_ms.sum())
+
+    @property
+    def set_aside_ms(self) -> float:
+        steps_ms = self.steps_ms if "steps" in self.lost else self.steps_ms[self.slow_steps]
+        return float(steps_ms.sum()) + (self.wait_ms if self.is_wait_slow else 0)
+
+    @property
+    def stalls(self) -> int:
+        return int(self.is_wait_slow) if self.is_one_call else bursts.count_stretches(self.slow_steps)
+
+    @property
+    def was_never_calm(self) -> bool:
+        return self.is_wait_slow if self.is_one_call else "steps" in self.lost
+
+    @property
+    def is_explained(self) -> bool:
+        """Whether the system's counters show enough other work to be the cause."""
+        slow_ms = float(self.steps_ms[self.slow_steps].sum())
+        if self.is_wait_slow:
+            slow_ms += self.wait_ms - self.best_wait_ms
+        return self.has_other_work_for(slow_ms)
+
+    def has_other_work_for(self, slow_ms: float) -> bool:
+        return self.extra_work_s >= max(_LEAST_OTHER_WORK_S, slow_ms / 1000 / 2)
+
+    def keep_all(self) -> None:
+        self.is_wait_slow = False
+        self.slow_steps = np.zeros_like(self.slow_steps)
+
+
+def find_slow_parts(record: RunRecord, trials: Iterable[Trial], timing_of: TimingOf) -> list[JudgedTrial]:
+    """Mark what was slow, whatever the cause."""
+    judged = []
+    for trial in trials:
+        is_timed = trial.phase in ("measured", "first-token") and trial.workload_id in record.workloads
+        # How a remote server's speed varies is what its users get.
+        if is_timed and record.cases[trial.case_id].model.is_on_this_machine and (timing := timing_of(trial)):
+            steps_ms = np.array(timing.steps_ms, dtype=float)
+            judged.append(JudgedTrial(trial, timing.wait_ms, steps_ms, timing.is_one_call))
+    for of_row in grouped(judged, row_key):
+        _mark_slow_steps(of_row)
+    for on_host in grouped(judged, lambda trial: trial.host_id):
+        _add_extra_work(record, on_host)
+        _mark_slow_waits(on_host)
+    return judged
+
+
+def row_key(trial: Trial) -> tuple[str, str, str, int]:
+    return trial.host_id, trial.case_id, trial.workload_id, trial.turn
+
+
+def grouped(judged: Iterable[JudgedTrial], key: Callable[[Trial], object]) -> list[list[JudgedTrial]]:
+    groups: dict[object, list[JudgedTrial]] = defaultdict(list)
+    for entry in judged:
+        groups[key(entry.trial)].append(entry)
+    return list(groups.values())
+
+
+def _mark_slow_steps(of_row: Sequence[JudgedTrial]) -> None:
+    masks = bursts.slow_steps([entry.steps_ms for entry in of_row])
+    best_wait_ms = bursts.best_of([entry.wait_ms for entry in of_row])
+    for entry, slow in zip(of_row, masks, strict=True):
+        entry.slow_steps = slow
+        entry.best_wait_ms = best_wait_ms
+        # A call is as long as a stretch of steps, so it can be judged by itself.
+        entry.is_wait_slow = entry.is_one_call and entry.wait_ms > bursts.SLOW * best_wait_ms
+
+
+def _add_extra_work(record: RunRecord, on_host: Sequence[JudgedTrial]) -> None:
+    watched = []
+    for entry in on_host:
+        counters = counters_of(record.cases[entry.trial.case_id], entry.trial)
+        if counters and counters.wall_s:
+            other_cores = (counters.other_cpu_s + (counters.steal_s or 0)) / counters.wall_s
+            watched.append((entry, other_cores, counters.wall_s))
+    beside_calm_trials = [other_cores for entry, other_cores, _ in watched if not entry.stalls]
+    usual_cores = max(statistics.median_low(beside_calm_trials or [0.0]), 0)
+    for entry, other_cores, wall_s in watched:
+        entry.extra_work_s = (other_cores - usual_cores) * wall_s
+
+
+def _mark_slow_waits(on_host: Sequence[JudgedTrial]) -> None:
+    """One late first token may be the model's own, so the steps around it or the counters have to agree."""
+    was_slow_before = False
+    # A copy does not stand where it ran, and has the start of its original.
+    slow_before_start: dict[tuple[str, str], bool] = {}
+    for entry in on_host:
+        start = (entry.trial.process_id, entry.trial.started_at)
+        if entry.trial.copy_of is None:
+            slow_before_start[start] = was_slow_before
+            was_slow_before = bool(entry.slow_steps[-1:].any())
+        if not entry.is_one_call and entry.wait_ms > bursts.SLIGHTLY_SLOW * entry.best_wait_ms:
+            is_slow_after = bool(entry.slow_steps[:1].any())
+            has_other_work = entry.has_other_work_for(entry.wait_ms - entry.best_wait_ms)
+            entry.is_wait_slow = slow_before_start.get(start, False) or is_slow_after or has_other_work
