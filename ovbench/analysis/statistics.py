@@ -111,12 +111,25 @@ def borrowed_reaches(pairs: Sequence[SeriesPair], confidence: float) -> list[flo
 
 
 def _paired_reach(pairs: Sequence[SeriesPair], confidence: float) -> float | None:
-    """Rows that were in a single round are taken to scatter as the others do."""
+    """Pairs that were in a single round scatter as the others do, and by how far they lie from those."""
     repeated = list(filter(_is_repeated, pairs))
     if not repeated:
         return None
     widening = _exposure(_rows_of(pairs)) / _exposure(_rows_of(repeated))
-    return student_reach(widening * _paired_error(repeated), _freedom(_rows_of(repeated)), confidence)
+    centre = statistics.fmean(map(_difference, repeated))
+    # Nothing can be set aside in a row's only trial, so a burst in it shows only here.
+    pulls: dict[int, float] = defaultdict(float)
+    for pair in pairs:
+        if not _is_repeated(pair):
+            (only_round,) = min(pair, key=len)
+            pulls[only_round] += (_difference(pair) - centre) / len(pairs)
+    error = math.hypot(widening * _paired_error(repeated), *pulls.values())
+    return student_reach(error, _freedom(_rows_of(repeated)), confidence)
+
+
+def _difference(pair: SeriesPair) -> float:
+    a, b = pair
+    return statistics.fmean(b.values()) - statistics.fmean(a.values())
 
 
 def _is_repeated(pair: SeriesPair) -> bool:

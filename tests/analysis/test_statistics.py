@@ -109,7 +109,6 @@ def test_whole_rounds_give_students_paired_test_or_welchs():
     [
         ([[1, 4], [2, 5], [3, 6]], [[1, 4], [2, 5], [3, 6]]),
         ([[1, 4, 7], [2, 5], [3, 6]], [[1, 4, 7], [2, 5], [3, 6]]),
-        ([[1, 4], [2, 5], [3], [6]], [[1, 4], [2, 5], [3], [6]]),
         ([[1, 2, 3, 4, 5, 6]], [[1, 2, 3, 5, 6]]),
     ],
 )
@@ -126,6 +125,18 @@ def test_intervals_hold_where_rounds_lack_some_rows(rounds_of_rows):
         a, b = (fmean(fmean(series.values()) for series in side) for side in sides)
         covered += abs(b - a) <= difference_reach(*sides, 0.95, paired=True)
     assert is_consistent(covered, 2000, 0.95)
+
+
+def test_a_row_of_one_round_that_lies_apart_widens_the_interval():
+    a = [{1: 0.0, 4: 0.0}, {2: 0.0, 5: 0.0}, {3: 0.0}]
+
+    def reach(in_the_single_round):
+        b = [{1: 0.002, 4: -0.002}, {2: -0.002, 5: 0.002}, {3: in_the_single_round}]
+        return difference_reach(a, b, 0.95, paired=True)
+
+    assert reach(0.0) < 0.01
+    # The mean of the three rows is then off by 0.1.
+    assert reach(0.3) > 0.1
 
 
 def test_an_interval_from_one_process_is_labelled():

@@ -176,6 +176,13 @@ def test_compare_ends_when_its_verdicts_stand(machine, slower, verdict):
     assert max(single.reach for single in compared.pairs[0].by_prompt) < 0.4
 
 
+@pytest.mark.parametrize("seed", [1, 40])
+def test_a_burst_in_a_prompts_first_trial_does_not_end_a_comparison(seed):
+    outcome, compared = run_comparison(MACHINES["bursts"], Model(), Model(), seed)
+    assert [whole.verdict for whole in pooled(compared)] == ["same", "same"]
+    assert min(row["processes"] for row in outcome.analysed.rows) >= 2
+
+
 def test_compare_spends_its_budget_where_it_cannot_decide():
     outcome, compared = run_comparison(functools.partial(calm, process_spread=0.06), Model(), Model())
     assert pooled(compared)[0].verdict == "inconclusive"

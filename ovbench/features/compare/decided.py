@@ -20,6 +20,9 @@ def verdicts_stand(stored: Stored, criteria: Criteria) -> bool:
 
 
 def _stands(pair: ComparedPair, confidence: float, limit: float | None) -> bool:
+    # A disturbance can be seen only in a prompt that has run twice.
+    if any(min(single.rounds) < 2 for single in pair.by_prompt):
+        return False
     for whole in pair.pooled:
         strict = compare_rows(whole.pairs, whole.metric.key, confidence, whole.margin)
         if strict.verdict == "inconclusive" or (limit and not _is_on_one_side(strict, limit)):
