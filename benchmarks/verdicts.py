@@ -6,6 +6,7 @@ With --bursts, each try has other work beside it, seeded by its number.
 import contextlib
 import json
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -17,10 +18,11 @@ from typing import Any
 
 import cyclopts
 
-from benchmarks.common import OVBENCH, SMOL, exported, judged
+from benchmarks.common import OVBENCH, PROMPT, SMOL, exported, judged, paired_ratio, shown
 from ovbench.analysis.comparison import compare_rows
 from ovbench.analysis.rows import group_rows
 from ovbench.analysis.statistics import widened_confidence
+from ovbench.host.children import NO_TELEMETRY
 from ovbench.models.disk import cache_root
 from ovbench.report.results import analysis_of, read_results
 
@@ -90,8 +92,10 @@ def sweep(tries: int = 10, bursts: bool = False) -> int:
             gains = [compare_rows([pair], key, widened_confidence(2)) for pair in pairs]
             widths = [math.expm1(gain.reach or math.inf) for gain in gains]
             reaches[key].append(max(widths))
-            shown = (f"{gain.speed_up:.3f} ± {width:.1%}" for gain, width in zip(gains, widths, strict=True))
-            figures.append(f"{key} {', '.join(shown)}")
+            speed_ups = (
+                f"{gain.speed_up:.3f} ± {width:.1%}" for gain, width in zip(gains, widths, strict=True)
+            )
+            figures.append(f"{key} {', '.join(speed_ups)}")
         _say(printed, wall_s, f"{rows[0]['processes']} rounds", *figures)
         times_s.append(wall_s)
     met = [
@@ -99,6 +103,25 @@ def sweep(tries: int = 10, bursts: bool = False) -> int:
         _nine_in_ten("TTFT speed-ups within 8%", [reach <= 0.08 for reach in reaches["ttft_ms"]]),
         _nine_in_ten("in 3 minutes", [wall_s <= 180 for wall_s in times_s]),
     ]
+    return int(not all(met))
+
+
+@app.command
+def bare(tries: int = 5) -> int:
+    """A default run against the plain mean of a bare loop, in turns. This needs a quiet machine."""
+    path = str(exported(SMOL).path)
+    loop = [sys.executable, str(Path(__file__).with_name("bare_loop.py")), path, PROMPT, "128", "4"]
+    ours: list[dict[str, float]] = []
+    theirs: list[dict[str, float]] = []
+    for printed, _ in _tries(["run", path, "-p", PROMPT, "--mode", "fixed"], tries, bursts=False):
+        ours.append(printed["rows"][0])
+        lines = subprocess.run(loop, check=True, capture_output=True, env=os.environ | NO_TELEMETRY).stdout
+        _, *warm = map(json.loads, lines.splitlines())
+        theirs.append({key: statistics.fmean(figures[key] for figures in warm) for key in warm[0]})
+    met = []
+    for key in ("ttft_ms", "tpot_ms"):
+        ratio = paired_ratio([figures[key] for figures in theirs], [row[key] for row in ours])
+        met.append(judged(f"{key} within 2% of the bare loop", shown(ratio), abs(ratio.ratio - 1) <= 0.02))
     return int(not all(met))
 
 

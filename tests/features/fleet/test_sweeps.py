@@ -228,11 +228,12 @@ def test_identical_hosts_share_and_take_over_with_each_comparison_on_one_host(la
     plan = write_plan(tmp_path, models=models, threads=[1, 2], **HANGING)
     hangs = lab.will_hang("b")
     sweep = lab.sweep(plan, out, "--share", "model")
-    wait_until(lambda: hangs() and measured_by_host(out).get("b") == 1)
+    # Its two cases take turns, so both have answered the prompt before the one that hangs.
+    wait_until(lambda: hangs() and measured_by_host(out).get("b") == 2)
     lab.kill("b")
     result = sweep.result()
 
-    assert measured_by_host(out) == {"a": 16, "b": 1}
+    assert measured_by_host(out) == {"a": 16, "b": 2}
     whole = {(row["label"], row["threads"]) for row in result["rows"] if row["host"] == "a"}
     assert whole == {("x", 1), ("x", 2), ("y", 1), ("y", 2)}
     assert [finding["severity"] for finding in found(result, "host-lost")] == ["info"]
