@@ -29,6 +29,7 @@ class JudgedTrial:
     is_one_call: bool
     slow_steps: bursts.Mask = field(init=False)
     best_wait_ms: float = field(init=False)
+    best_step_ms: float = field(init=False)
     is_wait_slow: bool = False
     extra_work_s: float = 0.0
     """The CPU time that others took from the machine, beyond what they take beside a calm trial."""
@@ -63,13 +64,14 @@ class JudgedTrial:
     @property
     def is_explained(self) -> bool:
         """Whether the system's counters show enough other work to be the cause."""
-        slow_ms = float(self.steps_ms[self.slow_steps].sum())
+        lost_ms = float((self.steps_ms[self.slow_steps] - self.best_step_ms).sum())
         if self.is_wait_slow:
-            slow_ms += self.wait_ms - self.best_wait_ms
-        return self.has_other_work_for(slow_ms)
+            lost_ms += self.wait_ms - self.best_wait_ms
+        return self.has_other_work_for(lost_ms)
 
-    def has_other_work_for(self, slow_ms: float) -> bool:
-        return self.extra_work_s >= max(_LEAST_OTHER_WORK_S, slow_ms / 1000 / 2)
+    def has_other_work_for(self, lost_ms: float) -> bool:
+        # Measured on two cores: other work takes about one and a half times what it costs a trial.
+        return self.extra_work_s >= max(_LEAST_OTHER_WORK_S, lost_ms / 1000 / 2)
 
     def keep_all(self) -> None:
         self.is_wait_slow = False
@@ -107,9 +109,12 @@ def grouped(judged: Iterable[JudgedTrial], key: Callable[[Trial], object]) -> li
 def _mark_slow_steps(of_row: Sequence[JudgedTrial]) -> None:
     masks = bursts.slow_steps([entry.steps_ms for entry in of_row])
     best_wait_ms = bursts.best_of([entry.wait_ms for entry in of_row])
+    usual_steps_ms = [statistics.median(entry.steps_ms.tolist()) for entry in of_row if len(entry.steps_ms)]
+    best_step_ms = bursts.best_of(usual_steps_ms or [0.0])
     for entry, slow in zip(of_row, masks, strict=True):
         entry.slow_steps = slow
         entry.best_wait_ms = best_wait_ms
+        entry.best_step_ms = best_step_ms
         # A call is as long as a stretch of steps, so it can be judged by itself.
         entry.is_wait_slow = entry.is_one_call and entry.wait_ms > bursts.SLOW * best_wait_ms
 

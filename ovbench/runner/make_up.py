@@ -3,7 +3,7 @@
 import random
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from ovbench.analysis.part import parts_of
 from ovbench.analysis.slow_parts import JudgedTrial, find_slow_parts, row_key
@@ -22,21 +22,27 @@ _ENOUGH_WAITING_MS, _ENOUGH_WAITS = 200.0, 4
 class _Calm:
     """What one process has of one workload, or of one of its turns."""
 
-    waits_ms: list[float] = field(default_factory=list)
+    has_a_wait: bool = False
     has_steps: bool = False
+    tries: int = 0
+    best_wait_ms: float = 0
 
     def add(self, entry: JudgedTrial, *, has_a_measure: bool) -> None:
         # In a row's first process there is nothing to hold a trial against, so only the counters can tell.
         doubts_the_wait = not has_a_measure and entry.has_other_work_for(entry.wait_ms / 2)
         doubts_the_steps = not has_a_measure and entry.has_other_work_for(entry.measured_ms)
         if "wait" not in entry.lost and not doubts_the_wait:
-            self.waits_ms.append(entry.wait_ms)
+            self.has_a_wait = True
         if "steps" not in entry.lost and not doubts_the_steps and entry.trial.phase == "measured":
             self.has_steps = True
+        self.tries += 1
+        self.best_wait_ms = entry.best_wait_ms
 
     @property
     def has_enough_waits(self) -> bool:
-        return len(self.waits_ms) >= _ENOUGH_WAITS or sum(self.waits_ms) >= _ENOUGH_WAITING_MS
+        """Only the first calm wait is worth waiting out a burst for."""
+        has_tried_enough = self.tries >= _ENOUGH_WAITS or self.tries * self.best_wait_ms >= _ENOUGH_WAITING_MS
+        return self.has_a_wait and has_tried_enough
 
 
 def make_up(
@@ -88,11 +94,13 @@ def _add_to(session: CaseSession, slot: Slot, turns: Sequence[_Calm], left_s: fl
     # Also where nothing is lacking, so that rows of the same work stay equal.
     if same := pipeline.same_trials(session, slot):
         session.record_copies(same, slot)
+    has_steps = all(turn.has_steps for turn in turns)
+    if same and (has_steps or same[0].phase == "measured"):
         return
-    if all(turn.has_steps for turn in turns):
+    if has_steps:
         if all(turn.has_enough_waits for turn in turns) or pipeline.run_first_token(session, slot):
             return
-        if all(turn.waits_ms for turn in turns):
+        if all(turn.has_a_wait for turn in turns):
             return
     # It took that long while it was disturbed, and would take about half of that now.
     if sum(trial.wall_s for trial in session.trials_of(slot.workload_id, 1)) / 2 <= left_s:

@@ -56,7 +56,7 @@ def _machine(chance, is_busy, seen, process_spread):
     slowdown = np.exp(chance.normal(0, 0.02, _SLICES))
     slowdown[is_busy] *= chance.uniform(1.3, 2.4, is_busy.sum())
     taken_ms = np.full(_SLICES, _SLICE_MS)
-    return Machine(taken_ms / slowdown, taken_ms, 0.9 * taken_ms * is_busy * seen, process_spread)
+    return Machine(taken_ms / slowdown, taken_ms, 0.6 * taken_ms * is_busy * seen, process_spread)
 
 
 def recorded(chance, name):
