@@ -159,13 +159,14 @@ def _disturbances(row: SpeedRow) -> dict[str, float]:
 
 
 def _beyond_set_aside(counters: Contention, reading: Reading, cores: int) -> Contention:
-    """Take away as much other work as could have fallen into the time that was set aside."""
-    room_s = cores * reading.set_aside_ms / 1000
-    if not room_s:
+    """Take away the other work that fell into the time set aside. What is always there did not."""
+    accounted_s = min(cores * reading.set_aside_ms / 1000, reading.extra_work_s)
+    if accounted_s <= 0:
         return counters
-    other_cpu_s = max(counters.other_cpu_s - room_s, 0)
-    steal_s = max((counters.steal_s or 0) - room_s, 0)
-    return counters.model_copy(update={"other_cpu_s": other_cpu_s, "steal_s": steal_s})
+    steal_s = counters.steal_s or 0
+    share_left = 1 - accounted_s / (counters.other_cpu_s + steal_s)
+    left = {"other_cpu_s": share_left * counters.other_cpu_s, "steal_s": share_left * steal_s}
+    return counters.model_copy(update=left)
 
 
 def share_set_aside(rows: Sequence[SpeedRow]) -> float:

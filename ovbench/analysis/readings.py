@@ -62,6 +62,7 @@ class Readings:
             figures=reading.figures | dict.fromkeys(lost_keys),
             is_cleaned=True,
             set_aside_ms=entry.set_aside_ms,
+            extra_work_s=entry.extra_work_s,
             is_explained=entry.is_explained,
             lost=lost,
         )

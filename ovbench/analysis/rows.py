@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from ovbench.analysis.catalogue import is_key, speed_metrics
 from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric, Span
-from ovbench.analysis.statistics import middle_of_process
+from ovbench.analysis.statistics import geometric_median, typical
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.finding import Code
@@ -108,6 +108,8 @@ class Reading:
     is_cleaned: bool = False
     """Whether it was searched for disturbances."""
     set_aside_ms: float = 0
+    extra_work_s: float = 0
+    """The CPU time that others took, beyond what they take beside a calm trial."""
     is_explained: bool = False
     """Whether the system's counters show the cause of what was set aside."""
     lost: frozenset[Span] = frozenset()
@@ -195,6 +197,15 @@ class SpeedRow(Row):
                 grouped[reading.trial.process_id].append(reading)
         return list(grouped.values())
 
+    def middle_of_process(self, metric: Metric, values: Sequence[float]) -> float:
+        """Take the median, which resists disturbances, or the mean of steps that were cleaned of them.
+
+        There a median would only hide a stall of the model's own that few trials have.
+        """
+        if self.is_cleaned and metric.span == "steps":
+            return typical(values)
+        return geometric_median(values)
+
     def by_process(self, key: str) -> list[ProcessFigure]:
         """Give the samples of a timing: one for each process that has it."""
         samples = []
@@ -203,9 +214,10 @@ class SpeedRow(Row):
                 if figure := process.figures[key]:
                     samples.append(ProcessFigure(process.round, figure, [figure]))
             return samples
-        for readings in self.readings_by_process(speed_metrics(self.model_kind)[key]):
+        metric = speed_metrics(self.model_kind)[key]
+        for readings in self.readings_by_process(metric):
             if values := [value for reading in readings if (value := reading.figures[key])]:
-                figure = middle_of_process(values, is_cleaned=self.is_cleaned)
+                figure = self.middle_of_process(metric, values)
                 samples.append(ProcessFigure(readings[0].trial.round, figure, values))
         return samples
 

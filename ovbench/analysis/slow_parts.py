@@ -127,7 +127,8 @@ def _add_extra_work(record: RunRecord, on_host: Sequence[JudgedTrial]) -> None:
             other_cores = (counters.other_cpu_s + (counters.steal_s or 0)) / counters.wall_s
             watched.append((entry, other_cores, counters.wall_s))
     beside_calm_trials = [other_cores for entry, other_cores, _ in watched if not entry.stalls]
-    usual_cores = max(statistics.median_low(beside_calm_trials or [0.0]), 0)
+    least_cores = min((other_cores for _, other_cores, _ in watched), default=0.0)
+    usual_cores = max(statistics.median_low(beside_calm_trials or [least_cores]), 0)
     for entry, other_cores, wall_s in watched:
         entry.extra_work_s = (other_cores - usual_cores) * wall_s
 

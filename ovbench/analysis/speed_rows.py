@@ -12,7 +12,7 @@ from ovbench.analysis.readings import Readings
 from ovbench.analysis.rows import ProcessReading, Sample, SpeedRow, Values
 from ovbench.analysis.settings import case_settings, identity_values
 from ovbench.analysis.slow_parts import row_key
-from ovbench.analysis.statistics import mean_reach, middle_of_process, typical
+from ovbench.analysis.statistics import mean_reach, typical
 from ovbench.schema.axes import workload_traits
 from ovbench.schema.base import content_id
 from ovbench.schema.record import Stored
@@ -158,8 +158,7 @@ def _middle(row: SpeedRow, metric: Metric, by_process: Sequence[Sequence[float |
     if not known or 2 * sum(map(len, known)) < sum(map(len, by_process)):
         return None
     if metric.is_timing:
-        is_cleaned = row.is_cleaned and metric.span is not None
-        return typical([middle_of_process(values, is_cleaned=is_cleaned) for values in known])
+        return typical([row.middle_of_process(metric, values) for values in known])
     return metric.middle([value for values in known for value in values])
 
 

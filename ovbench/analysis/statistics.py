@@ -25,13 +25,7 @@ def deviation(values: Sequence[float]) -> float:
     return math.dist(values, [statistics.fmean(values)] * len(values)) / math.sqrt(len(values) - 1)
 
 
-def middle_of_process(values: Sequence[float], *, is_cleaned: bool) -> float:
-    """Take the mean of trials that were cleaned of disturbances, and else the median, which resists them.
-
-    A median would also hide a stall of the model's own that few trials have.
-    """
-    if is_cleaned:
-        return typical(values)
+def geometric_median(values: Sequence[float]) -> float:
     return math.sqrt(statistics.median_low(values) * statistics.median_high(values))
 
 

@@ -15,7 +15,7 @@ from ovbench.schema.trial import Trial
 _PATIENCE_S, _SHARE_OF_A_ROUND = 3.0, 0.25
 _MOST_TRIES = 15
 # A trial has many steps but one first token, and a short wait scatters most.
-_ENOUGH_WAITING_MS, _ENOUGH_WAITS = 200.0, 4
+_ENOUGH_WAITING_MS, _ENOUGH_WAITS = 400.0, 3
 
 
 @dataclass

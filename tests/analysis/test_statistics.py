@@ -14,7 +14,7 @@ from ovbench.analysis.matching import matches_between, matches_within
 from ovbench.analysis.noise import rounds_for_precision
 from ovbench.analysis.speed_rows import build_rows
 from ovbench.analysis.standings import standings_of
-from ovbench.analysis.statistics import difference_reach, mean_reach, middle_of_process, typical
+from ovbench.analysis.statistics import difference_reach, geometric_median, mean_reach, typical
 from ovbench.features.compare.analysis import compare
 from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.report import notes
@@ -91,7 +91,7 @@ def test_intervals_cover_the_truth_19_times_in_20(processes):
     for _ in range(2000):
         levels = [rng.lognormvariate(0, BETWEEN) for _ in range(processes)]
         values = [[level * rng.lognormvariate(0, WITHIN) for _ in range(3)] for level in levels]
-        middles = [middle_of_process(of_process, is_cleaned=False) for of_process in values]
+        middles = list(map(geometric_median, values))
         covered += abs(math.log(typical(middles))) <= mean_reach(middles)
     assert is_consistent(covered, 2000, 0.95)
 

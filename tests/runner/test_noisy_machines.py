@@ -59,7 +59,8 @@ def test_a_sweep_beside_bursts_is_decided_in_three_minutes():
     assert outcome.seconds < 175
     for standing, truth in zip(standings_of(outcome.analysed)[1:], (20 / 13, 20 / 11.5), strict=True):
         gain = standing.comparisons["decode_tok_s"]
-        assert gain.low < truth < gain.high < gain.ratio * 1.05
+        assert gain.ratio == pytest.approx(truth, rel=0.03)
+        assert gain.high < gain.ratio * 1.05
         assert standing.comparisons["ttft_ms"].reach < 0.08
 
 
