@@ -163,7 +163,7 @@ def test_the_recorded_machine_that_was_hardly_calm_is_named():
 @pytest.mark.parametrize("machine", ["calm", "bursts"])
 @pytest.mark.parametrize(("slower", "verdict"), [(1, "same"), (1.07, "slower")])
 def test_compare_ends_when_its_verdicts_stand(machine, slower, verdict):
-    outcome, compared = run_comparison(MACHINES[machine], Model(), Model(13 * slower))
+    outcome, compared = run_comparison(MACHINES[machine], Model(), Model(13 * slower), seed=1)
     decode, ttft = pooled(compared)
     assert (decode.verdict, ttft.verdict, decode.confidence) == (verdict, "same", 0.975)
     assert outcome.seconds < 100
