@@ -20,8 +20,11 @@ def judge_trials(record: RunRecord, trials: Iterable[Trial], timing_of: TimingOf
     for on_host in grouped(judged, lambda trial: trial.host_id):
         _keep_lasting_slowdowns(on_host)
         _keep_stalls_of_one_case(record, on_host)
+    # Where the user has fixed the amount, nothing was made up for.
+    is_fixed = bool(record.plan and (record.plan.rounds or record.plan.repeats))
     for of_row in grouped(judged, row_key):
-        if _has_too_little_calm([entry for entry in of_row if entry.trial.phase == "measured"]):
+        measured = [entry for entry in of_row if entry.trial.phase == "measured"]
+        if _has_too_little_calm(measured) or (is_fixed and _would_lose_its_interval(measured)):
             for entry in of_row:
                 entry.keep_all()
     return judged
@@ -65,6 +68,16 @@ def _has_too_little_calm(of_row: Sequence[JudgedTrial]) -> bool:
     processes = grouped(of_row, lambda trial: trial.process_id)
     slow = [entries for entries in processes if all(map(_is_slow_without_cause, entries))]
     return 2 * len(slow) > len(processes)
+
+
+def _would_lose_its_interval(of_row: Sequence[JudgedTrial]) -> bool:
+    """A wide interval says more than none, and an interval needs two processes."""
+    if len({entry.trial.process_id for entry in of_row}) < 2:
+        return False
+    for span in ("wait", "steps"):
+        if len({entry.trial.process_id for entry in of_row if span not in entry.lost}) < 2:
+            return True
+    return False
 
 
 def _is_slow_without_cause(entry: JudgedTrial) -> bool:

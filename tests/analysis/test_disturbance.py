@@ -6,6 +6,7 @@ from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.speed_rows import build_rows
 from ovbench.schema.case import Case
 from ovbench.schema.model import ModelInfo
+from ovbench.schema.plan import Plan
 from ovbench.schema.record import Schedule
 from ovbench.schema.trial import Contention
 from tests.builders import case, generation, stored, workload
@@ -57,6 +58,13 @@ def test_a_case_that_stalls_far_more_keeps_that_although_the_other_has_a_stall()
     a, b = rows([*trials(case("a"), a_steps), *trials(case("b"), [[20, 20, 10]] * 3)])
     assert (a["disturbed_share"], b["disturbed_share"]) == (0, 0)
     assert b["tpot_ms"] == pytest.approx(4000 ** (1 / 3))
+
+
+def test_two_rounds_that_were_asked_for_always_give_an_interval():
+    entries = trials(case(), [[20], [10]], other_cores=1)
+    (row,) = build_rows(stored(entries, schedule=SETS_ASIDE, plan=Plan(models="m", rounds=2)))
+    assert (row["disturbed_share"], row["interval_basis"]) == (0, "processes")
+    assert row["tpot_ms_low"] < 10 < 20 < row["tpot_ms_high"]
 
 
 def test_one_lucky_process_does_not_give_the_figure():
