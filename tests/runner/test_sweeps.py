@@ -1,7 +1,6 @@
 """Plans, rounds, resuming and comparing, through the real worker and store on the scripted backend."""
 
 import errno
-import itertools
 import json
 import os
 import shutil
@@ -155,10 +154,8 @@ def test_resume_runs_only_what_is_missing(run_scripted, tmp_path, lines, torn):
 
 
 def test_resume_after_a_full_disk(run_scripted, monkeypatch, tmp_path):
-    syncs = itertools.count()
-
     def fsync(descriptor):
-        if next(syncs) >= 4:
+        if len(measured(tmp_path / "out")) >= 2:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch:
