@@ -15,9 +15,9 @@ Times = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
 SLOW = 1.2
-"""So many times as long as the same work took at its best."""
+"""Work counts as slow if it takes this many times as long as it did at its best."""
 SLIGHTLY_SLOW = 1.08
-"""This is enough at the edge of a burst."""
+"""At the edge of a burst, this smaller factor is enough."""
 WINDOW = 9
 """A step's pace is the median of this many steps around it, so a stall of under five steps is never slow."""
 # Among many trials, the very best would be luck.

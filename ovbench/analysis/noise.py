@@ -9,7 +9,7 @@ from ovbench.analysis.catalogue import headlines, main_key, metric_of
 from ovbench.analysis.counters import counters_of, disturbances, told
 from ovbench.analysis.row_names import naming
 from ovbench.analysis.rows import Reading, SpeedRow, group_rows
-from ovbench.analysis.statistics import deviation, half_width, log_median, student_reach
+from ovbench.analysis.statistics import deviation, geometric_median, half_width, student_reach
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted
@@ -223,7 +223,7 @@ def _drift(rows: Sequence[SpeedRow]) -> float | None:
     if len(relative) < _FEWEST_ROUNDS_FOR_DRIFT:
         return None
     rounds = list(relative)
-    logs = [log_median(values) for values in relative.values()]
+    logs = [math.log(geometric_median(values)) for values in relative.values()]
     slope, intercept = statistics.linear_regression(rounds, logs)
     residuals = [log - intercept - slope * number for number, log in zip(rounds, logs, strict=True)]
     freedom = len(rounds) - 2

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from ovbench.analysis.analysed import Analysed
@@ -10,7 +11,7 @@ from ovbench.analysis.comparison import MARGIN, Comparison
 from ovbench.analysis.names import case_names
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.speed_rows import build_rows
-from ovbench.analysis.standings import compare_standings, ranked_by, standings_of
+from ovbench.analysis.standings import Standing, compare_standings, ranked_by, standings_of
 from ovbench.analysis.statistics import confidence_to_stop, half_width, mean_reach, widened_confidence
 from ovbench.schema.model import Kind
 from ovbench.schema.record import Stored
@@ -29,17 +30,19 @@ def is_settled(stored: Stored) -> bool:
     analysed = with_rows_only(stored)
     if not all(map(_is_precise, analysed.rows)):
         return False
-    for standing in standings_of(analysed):
+    standings = standings_of(analysed)
+    for standing in standings:
         for key, gain in standing.comparisons.items():
             if gain.reach is None or gain.reach > _widest_reach(standing.kind, key):
                 return False
-    neighbours = _compare_neighbours(analysed, is_a_look=True)
+    neighbours = _compare_neighbours(standings, stored.record.kind, is_a_look=True)
     return all(comparison.verdict != "inconclusive" for comparison in neighbours)
 
 
 def would_settle_ranking(stored: Stored, rounds: int) -> bool:
     """Tell whether the ranking is open, and this many rounds like the past ones would settle it."""
-    neighbours = _compare_neighbours(with_rows_only(stored), is_a_look=False)
+    standings = standings_of(with_rows_only(stored))
+    neighbours = _compare_neighbours(standings, stored.record.kind, is_a_look=False)
     still_open = [comparison for comparison in neighbours if comparison.verdict == "inconclusive"]
     return bool(still_open) and all(_after(rounds, pair).verdict != "inconclusive" for pair in still_open)
 
@@ -58,9 +61,9 @@ def _widest_reach(kind: Kind, key: str) -> float:
     return math.log1p(MARGIN if key == main_key(kind) else _FURTHER_MARGIN)
 
 
-def _compare_neighbours(analysed: Analysed, *, is_a_look: bool) -> list[Comparison]:
-    key = main_key(analysed.record.kind)
-    ranking = ranked_by([standing for standing in standings_of(analysed) if standing.ranked], key)
+def _compare_neighbours(standings: Sequence[Standing], kind: Kind, *, is_a_look: bool) -> list[Comparison]:
+    key = main_key(kind)
+    ranking = ranked_by([standing for standing in standings if standing.ranked], key)
     if len(ranking) < 2:
         return []
     confidence = widened_confidence(len(ranking) - 1)

@@ -16,10 +16,6 @@ Series = Mapping[int, float]
 SeriesPair = tuple[Series, Series]
 
 
-def log_median(values: Sequence[float]) -> float:
-    return statistics.median(map(math.log, values))
-
-
 def deviation(values: Sequence[float]) -> float:
     # statistics.stdev works in fractions, which takes seconds over a large sweep.
     return math.dist(values, [statistics.fmean(values)] * len(values)) / math.sqrt(len(values) - 1)

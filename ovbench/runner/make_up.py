@@ -40,7 +40,7 @@ class _Calm:
 
     @property
     def has_enough_waits(self) -> bool:
-        """Only the first calm wait is worth waiting out a burst for."""
+        """Whether one first token was calm, and enough were tried. The others need not be calm."""
         has_tried_enough = self.tries >= _ENOUGH_WAITS or self.tries * self.best_wait_ms >= _ENOUGH_WAITING_MS
         return self.has_a_wait and has_tried_enough
 

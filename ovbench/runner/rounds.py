@@ -31,7 +31,7 @@ class Rounds(Turns):
                 return
 
     def _cannot_run(self, prepared: PreparedCase, number: int) -> bool:
-        """It would spend the time on failing again. A crash in mid-trial may have been bad luck."""
+        """Tell whether the case would only fail again. A crash in mid-trial may have been bad luck."""
         last_rounds: dict[str, int] = {}
         latest = {}
         for trial in self.recorder.stored.trials:
@@ -47,7 +47,7 @@ class Rounds(Turns):
         if self.plan.precision:
             self._decide_by_pilot(finished)
         elif finished == self.plan.rounds or not self._goes_on(finished):
-            self.recorder.writer.update(schedule=self.schedule.model_copy(update={"rounds": finished}))
+            self._change_schedule(rounds=finished)
 
     def _goes_on(self, finished: int) -> bool:
         has_time = self._affordable_rounds(finished) > finished
@@ -67,15 +67,16 @@ class Rounds(Turns):
         """Fix the rounds once, since to stop when an interval looks narrow would understate it."""
         assert self.plan.precision
         affordable = self._affordable_rounds(finished)
+        has_time = affordable > finished
+        if has_time and finished < FEWEST_ROUNDS:
+            return
         rows = build_rows(self.recorder.stored)
         lacks_a_spread = any(row["processes"] > 1 and row["interval_basis"] is None for row in rows)
-        if (finished < FEWEST_ROUNDS or lacks_a_spread) and affordable > finished:
+        if has_time and lacks_a_spread:
             return
-        needed = rounds_for_precision(rows, self.plan.precision)
-        needed = max(needed, FEWEST_ROUNDS)
+        needed = max(rounds_for_precision(rows, self.plan.precision), FEWEST_ROUNDS)
         rounds = max(finished, min(needed, affordable))
-        schedule = self.schedule.model_copy(update={"rounds": rounds, "rounds_needed": needed})
-        self.recorder.writer.update(schedule=schedule)
+        self._change_schedule(rounds=rounds, rounds_needed=needed)
 
 
 def _will_fail_again(payload: object) -> bool:

@@ -131,7 +131,7 @@ class CaseSession:
         self.measured: set[str] = set()
         """The ids of the workloads of which it has recorded a measured trial."""
         self.trials: list[Trial] = []
-        """Those of its latest process."""
+        """The trials that the latest process of this case has made."""
         self.process_id = ""
         self.description = Description(backend="")
         self._load_call = load

@@ -54,6 +54,9 @@ class Turns:
         is_open = self.clock.budget_s is not None or self.schedule.rounds is None
         return self.schedule.sets_aside and is_open and self.plan.rounds is None
 
+    def _change_schedule(self, **changes: object) -> None:
+        self.recorder.writer.update(schedule=self.schedule.model_copy(update=changes))
+
     def run_round(self, number: int) -> None:
         shuffler = random.Random(f"{self.recorder.writer.record.started_at} {number}")
         for group in self._groups(shuffler):
@@ -66,7 +69,7 @@ class Turns:
             return [[prepared] for prepared in cases]
         groups = groups_of(cases, available_bytes(), self._memory_share)
         if len(groups) < len(cases) and not self.schedule.alternated:
-            self.recorder.writer.update(schedule=self.schedule.model_copy(update={"alternated": True}))
+            self._change_schedule(alternated=True)
         return groups
 
     def _run_group(self, cases: Sequence[PreparedCase], number: int, shuffler: random.Random) -> None:

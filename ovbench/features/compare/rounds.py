@@ -30,7 +30,7 @@ class ComparisonRounds(Rounds):
 
     def run(self) -> None:
         if self.plan.rounds is None and self.plan.precision is None:
-            self.recorder.writer.update(schedule=self.schedule.model_copy(update={"ends_when_decided": True}))
+            self._change_schedule(ends_when_decided=True)
         super().run()
 
     def _of_this_round(
@@ -67,7 +67,7 @@ class ComparisonRounds(Rounds):
 
     def _keep_to_one_repeat(self) -> None:
         if self.schedule.repeats is None:
-            self.recorder.writer.update(schedule=self.schedule.model_copy(update={"repeats": 1}))
+            self._change_schedule(repeats=1)
 
     def _goes_on(self, finished: int) -> bool:
         if self._prompts_done < self._prompts_in_a_pass:
