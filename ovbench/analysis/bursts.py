@@ -20,20 +20,28 @@ SLIGHTLY_SLOW = 1.08
 """At the edge of a burst, this smaller factor is enough."""
 WINDOW = 9
 """A step's pace is the median of this many steps around it, so a stall of under five steps is never slow."""
-# Among many trials, the very best would be luck.
-_BEST_QUANTILE = 0.1
+LUCKY_SHARE = 0.1
+"""Among many trials, the very best would be luck."""
 _CALM_QUANTILE = 0.25
 
 
-def best_of(times_ms: Sequence[float]) -> float:
-    return sorted(times_ms)[int(_BEST_QUANTILE * len(times_ms))]
+def best_of(times_ms: Sequence[float], lucky: int = 0) -> float:
+    """Give the shortest time, after passing over `lucky` of them."""
+    return sorted(times_ms)[min(lucky, len(times_ms) - 1)]
 
 
-def slow_steps(trials: Sequence[Times]) -> list[Mask]:
-    """Mark the slow stretches in the steps of each trial."""
+def slow_steps(trials: Sequence[Times], lucky: int = 0) -> list[Mask]:
+    """Mark the slow stretches in the steps of each trial. The `lucky` fastest trials are not the measure."""
     paces = [_pace(steps) for steps in trials]
-    best = _best_at_each_step(paces)
+    best = _best_at_each_step(paces, lucky)
     return [_slow_stretches(pace, best[: len(pace)]) for pace in paces]
+
+
+def slow_beside(steps: Times, others: Sequence[Times]) -> Mask:
+    """Mark the slow stretches of a trial by trials of similar work, which are scaled to its calm pace."""
+    calm_ms = np.quantile(steps, _CALM_QUANTILE)
+    scaled = [other * calm_ms / np.quantile(other, _CALM_QUANTILE) for other in others]
+    return slow_steps([steps, *scaled])[0]
 
 
 def count_stretches(slow: Mask) -> int:
@@ -87,11 +95,12 @@ def _as_table(trials: Sequence[Times]) -> Times:
     return table
 
 
-def _best_at_each_step(paces: Sequence[Times]) -> Times:
+def _best_at_each_step(paces: Sequence[Times], lucky: int) -> Times:
     # NaN is sorted last.
     ordered = np.sort(_as_table(paces), axis=0)
     counts = np.isfinite(ordered).sum(axis=0)
-    places = (_BEST_QUANTILE * counts).astype(int)
+    # A step that few trials reached has fewer lucky ones.
+    places = np.minimum(lucky, (LUCKY_SHARE * counts).astype(int))
     best: Times = ordered[places, np.arange(len(places))]
     return best
 

@@ -16,7 +16,7 @@ _CORE_KEYS = frozenset(
         *("label", "model", "execution_device", "inference_precision", "size_mb", "properties"),
         *("server", "server_version", "served_model", "prompt_id", "turn", "mode", *AXES),
         *("trials", "failed_trials", "processes", "interval_basis", "null_reasons", "warnings"),
-        "disturbed_share",
+        *("disturbed_share", "short_trials"),
         *("estimates", "cache", "clock", "streamed", "pipeline", "text", "answer"),
     )
 )

@@ -118,11 +118,12 @@ def compare_rows(
         # Such a result lacks a round only by a failure, and its intervals have always rested on whole rounds.
         a_series, b_series = _in_whole_rounds(a_series), _in_whole_rounds(b_series)
         paired = paired and a_series[0].keys() == b_series[0].keys()
+    reach = difference_reach(a_series, b_series, confidence, paired=paired)
     return Comparison(
         metric=speed_metrics(a_rows[0].model_kind)[key],
         a=typical([row[key] for row in a_rows]),
         b=typical([row[key] for row in b_rows]),
-        reach=difference_reach(a_series, b_series, confidence, paired=paired),
+        reach=_with_completing(reach, pairs, key, confidence),
         confidence=confidence,
         paired=paired,
         rounds=(_count_rounds(a_series), _count_rounds(b_series)),
@@ -141,13 +142,22 @@ def compare_one_by_one(pairs: Sequence[Pair], whole: Comparison, confidence: flo
     borrowed = dict(zip(whole.pairs, borrowed_reaches(series, confidence), strict=True))
     for place, (pair, single) in enumerate(zip(pairs, singles, strict=True)):
         if pair in borrowed and max(single.rounds) < max(whole.rounds):
-            singles[place] = replace(single, reach=borrowed[pair])
+            reach = _with_completing(borrowed[pair], [pair], key, confidence)
+            singles[place] = replace(single, reach=reach)
     return singles
 
 
 def ran_side_by_side(a: SpeedRow, b: SpeedRow) -> bool:
     """Tell whether their rounds were interleaved, as only those of one of our runs on one host can be."""
     return a.record is b.record and a.host == b.host and a.record.schedule.interleaved and not a.is_imported
+
+
+def _with_completing(reach: float | None, pairs: Sequence[Pair], key: str, confidence: float) -> float | None:
+    """Add the doubt from completing short trials. All rounds share it, so their spread does not show it."""
+    if reach is None:
+        return None
+    of_rows = [row.reach_of_completing(key, confidence) / len(pairs) for pair in pairs for row in pair]
+    return math.hypot(reach, *of_rows)
 
 
 def _by_round(row: SpeedRow, key: str) -> Series:

@@ -9,7 +9,7 @@ from ovbench.analysis.slow_parts import JudgedTrial, TimingOf, find_slow_parts, 
 from ovbench.schema.record import RunRecord
 from ovbench.schema.trial import Trial
 
-_LASTING_S = 3.0
+_LASTING_SHARE = 0.2
 _FAR_MORE = 3
 _STALLS_OF_A_HABIT, _SHARE_OF_A_HABIT = 3, 0.05
 
@@ -23,8 +23,7 @@ def judge_trials(record: RunRecord, trials: Iterable[Trial], timing_of: TimingOf
     # Where the user has fixed the amount, nothing was made up for.
     is_fixed = bool(record.plan and (record.plan.rounds or record.plan.repeats))
     for of_row in grouped(judged, row_key):
-        measured = [entry for entry in of_row if entry.trial.phase == "measured"]
-        if _has_too_little_calm(measured) or (is_fixed and _would_lose_its_interval(measured)):
+        if _has_too_little_calm(of_row) or (is_fixed and _would_lose_its_interval(of_row)):
             for entry in of_row:
                 entry.keep_all()
     return judged
@@ -45,16 +44,16 @@ def _keep_lasting_slowdowns(on_host: Sequence[JudgedTrial]) -> None:
 
 
 def _rounds_that_stayed_slow(of_case: Sequence[JudgedTrial]) -> set[int]:
-    """A brief slow end may have met a burst, unless all the later processes ended slowly too."""
+    """Find the last processes, if they all ended slowly. A brief end of only the very last met a burst."""
+    originals = [entry for entry in of_case if entry.trial.copy_of is None]
     ends = []
-    for of_process in grouped(of_case, lambda trial: trial.process_id):
-        end = [entry for entry in _slow_end(of_process) if entry.trial.copy_of is None]
-        ends.append([entry.trial for entry in end if not entry.is_explained])
-    lasting = [end for end in ends if sum(trial.wall_s for trial in end) >= _LASTING_S]
+    for of_process in grouped(originals, lambda trial: trial.process_id):
+        ends.append([entry for entry in _slow_end(of_process) if not entry.is_explained])
     last_ends = list(itertools.takewhile(bool, reversed(ends)))
-    if sum(trial.phase == "measured" for end in last_ends for trial in end) > 1:
-        lasting += last_ends
-    return {end[0].round for end in lasting}
+    slow_ms = sum(entry.measured_ms for end in last_ends for entry in end)
+    if len(last_ends) > 1 or slow_ms >= _LASTING_SHARE * sum(entry.measured_ms for entry in originals):
+        return {end[0].trial.round for end in last_ends}
+    return set()
 
 
 def _slow_end(of_process: Sequence[JudgedTrial]) -> list[JudgedTrial]:
@@ -63,7 +62,7 @@ def _slow_end(of_process: Sequence[JudgedTrial]) -> list[JudgedTrial]:
 
 def _has_too_little_calm(of_row: Sequence[JudgedTrial]) -> bool:
     """Where most processes were slow throughout with nothing to blame, the few others may have been lucky."""
-    if all(entry.was_never_calm for entry in of_row):
+    if all(entry.was_never_calm for entry in of_row if entry.trial.phase == "measured"):
         return True
     processes = grouped(of_row, lambda trial: trial.process_id)
     slow = [entries for entries in processes if all(map(_is_slow_without_cause, entries))]
@@ -86,8 +85,7 @@ def _is_slow_without_cause(entry: JudgedTrial) -> bool:
 
 def _was_scheduled(record: RunRecord, trial: Trial) -> bool:
     """Leave out copies, and the trials that make up for others: those meet the same burst again."""
-    is_extra = trial.phase == "first-token" or trial.repeat > (record.schedule.repeats or 1)
-    return not is_extra and trial.copy_of is None
+    return not record.schedule.is_extra(trial.repeat) and trial.copy_of is None
 
 
 def _keep_stalls_of_one_case(record: RunRecord, on_host: Sequence[JudgedTrial]) -> None:

@@ -120,8 +120,22 @@ def cold_start_parts_s(trials: Sequence[Trial]) -> tuple[float, float, float] | 
     return process.import_s, process.load_s, request_ms / 1000
 
 
+def _memory_of_whole_work(trials: Sequence[Trial]) -> list[Memory]:
+    """A process that gave only the start of some answer never needed its full KV cache."""
+    whole = {trial.workload_id for trial in trials if trial.phase == "measured"}
+    if any(trial.phase == "short" and trial.workload_id not in whole for trial in trials):
+        return []
+    return [trial.memory for trial in trials if trial.memory]
+
+
+def _peak_mb(trials: Sequence[Trial]) -> float | None:
+    readings = _memory_of_whole_work(trials)
+    return readings[-1].process_peak_rss_mb if readings else None
+
+
 def _generation_increase_mb(trials: Sequence[Trial]) -> float | None:
-    loading, peaks = _loading(trials), [trial.memory.peak_rss_mb for trial in trials if trial.memory]
+    loading = _loading(trials)
+    peaks = [memory.peak_rss_mb for memory in _memory_of_whole_work(trials)]
     return max(max(peaks) - loading.rss_after_mb, 0) if loading and peaks else None
 
 
@@ -159,7 +173,7 @@ _OF_A_PROCESS = (
         "peak_rss_mb",
         "Peak memory",
         "The most memory that the worker process ever held.",
-        lambda trials: next((one.memory.process_peak_rss_mb for one in reversed(trials) if one.memory), None),
+        _peak_mb,
     ),
     memory_metric(
         "load_peak_rss_mb",

@@ -143,7 +143,7 @@ def _disturbances(row: SpeedRow) -> dict[str, float]:
     """Find what may have bent a row's figures, in spite of all that was set aside."""
     by_process = defaultdict(list)
     cores = row.host.logical_cores or 1
-    for reading in row.measured:
+    for reading in row.timed:
         if counters := counters_of(row.case, reading.trial):
             by_process[reading.trial.process_id].append(_beyond_set_aside(counters, reading, cores))
     # By process, so that a disturbed one is not averaged away by quiet ones.
@@ -171,7 +171,7 @@ def _beyond_set_aside(counters: Contention, reading: Reading, cores: int) -> Con
 
 def share_set_aside(rows: Sequence[SpeedRow]) -> float:
     """Take several rows together, since one burst can cover much of a short one."""
-    weights = [sum(reading.trial.wall_s for reading in row.measured) for row in rows]
+    weights = [sum(reading.trial.wall_s for reading in row.timed) for row in rows]
     shares = [row["disturbed_share"] for row in rows]
     return statistics.fmean(shares, weights if any(weights) else None)
 
@@ -181,7 +181,7 @@ def set_aside_in_words(rows: Sequence[SpeedRow]) -> str:
     share = share_set_aside(rows) if rows else 0
     if share < _LEAST_SHARE_TO_SAY:
         return ""
-    readings = [reading for row in rows for reading in row.readings]
+    readings = [reading for row in rows for reading in row.timed]
     explained_ms = sum(reading.set_aside_ms for reading in readings if reading.is_explained)
     if 2 * explained_ms >= sum(reading.set_aside_ms for reading in readings):
         return f"Other work disturbed {share:.0%} of the measured time, which is set aside."
@@ -200,7 +200,7 @@ def _lost_most_processes(row: SpeedRow) -> bool:
 
 def _clocks_mhz(row: SpeedRow) -> list[float]:
     """On a GPU the CPU mostly waits, and its clock says nothing."""
-    readings = [sample.trial.contention for sample in row.measured]
+    readings = [sample.trial.contention for sample in row.timed]
     return [reading.cpu_mhz for reading in readings if row.ran_on_cpu and reading and reading.cpu_mhz]
 
 
@@ -209,7 +209,7 @@ def _title(rows: Sequence[SpeedRow]) -> str:
 
 
 def _spread(row: SpeedRow) -> float:
-    logs = [math.log(speed) for sample in row.measured if (speed := sample.figures[main_key(row.model_kind)])]
+    logs = [math.log(speed) for sample in row.timed if (speed := sample.figures[main_key(row.model_kind)])]
     is_brief = row.samples and row["output_tokens"] < _FEWEST_TOKENS_FOR_SPREAD
     return deviation(logs) if len(logs) > 2 and not is_brief else 0
 
@@ -217,7 +217,7 @@ def _spread(row: SpeedRow) -> float:
 def _drift(rows: Sequence[SpeedRow]) -> float | None:
     relative: dict[int, list[float]] = defaultdict(list)
     for row in rows:
-        for sample in row.measured:
+        for sample in row.timed:
             if (speed := sample.figures[main_key(row.model_kind)]) and row[main_key(row.model_kind)]:
                 relative[sample.trial.round].append(speed / row[main_key(row.model_kind)])
     if len(relative) < _FEWEST_ROUNDS_FOR_DRIFT:

@@ -1,5 +1,6 @@
 """A row: the figures of one case on one host, for one workload, one level of load, or its scores."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -8,7 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 
 from ovbench.analysis.catalogue import is_key, speed_metrics
 from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric, Span
-from ovbench.analysis.statistics import geometric_median, typical
+from ovbench.analysis.profiles import Profile
+from ovbench.analysis.statistics import CONFIDENCE, geometric_median, mean_reach, typical
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.finding import Code
@@ -147,8 +149,9 @@ class SpeedRow(Row):
     readings: list[Reading] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     """The readings that are our own generations of a language model."""
-    first_tokens: list[Reading] = field(default_factory=list)
-    """The short trials that make up for a disturbed TTFT."""
+    short: list[Reading] = field(default_factory=list)
+    """Its short trials. They count only for timings, and are completed by the profile."""
+    profile: Profile | None = None
     failures: list[Failure] = field(default_factory=list)
     """Those that --resume has not made up for."""
     processes: list[ProcessReading] = field(default_factory=list)
@@ -164,6 +167,11 @@ class SpeedRow(Row):
     def measured(self) -> list[Reading]:
         """The readings that we made ourselves."""
         return [] if self.is_imported else self.readings
+
+    @property
+    def timed(self) -> list[Reading]:
+        """The readings that we made ourselves, whole or short."""
+        return [*self.measured, *self.short]
 
     @property
     def is_cleaned(self) -> bool:
@@ -189,8 +197,8 @@ class SpeedRow(Row):
     def readings_by_process(self, metric: Metric) -> list[list[Reading]]:
         """Group the readings that count for this figure."""
         readings = self.readings
-        if metric.span == "wait":
-            readings = [*readings, *self.first_tokens]
+        if metric.span:
+            readings = [*readings, *self.short]
         grouped = defaultdict(list)
         for reading in readings:
             if metric.span not in reading.lost:
@@ -205,6 +213,21 @@ class SpeedRow(Row):
         if self.is_cleaned and metric.span == "steps":
             return typical(values)
         return geometric_median(values)
+
+    def reach_of_completing(self, key: str, confidence: float) -> float:
+        """Say how far a figure may be off because its short trials were completed, as a logarithm."""
+        metric = speed_metrics(self.model_kind)[key]
+        has_completed = any("steps" not in reading.lost for reading in self.short)
+        if metric.span != "steps" or not has_completed or not self.profile:
+            return 0
+        return self.profile.reach(len(self.readings_by_process(metric)), confidence)
+
+    def reach(self, key: str, confidence: float = CONFIDENCE) -> float | None:
+        """Give half of a figure's interval, as a logarithm. That takes two processes."""
+        figures = [process.figure for process in self.by_process(key)]
+        if len(figures) < 2:
+            return None
+        return math.hypot(mean_reach(figures, confidence), self.reach_of_completing(key, confidence))
 
     def by_process(self, key: str) -> list[ProcessFigure]:
         """Give the samples of a timing: one for each process that has it."""

@@ -12,7 +12,7 @@ from ovbench.analysis.names import case_names
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.speed_rows import build_rows
 from ovbench.analysis.standings import Standing, compare_standings, ranked_by, standings_of
-from ovbench.analysis.statistics import confidence_to_stop, half_width, mean_reach, widened_confidence
+from ovbench.analysis.statistics import confidence_to_stop, half_width, widened_confidence
 from ovbench.schema.model import Kind
 from ovbench.schema.record import Stored
 
@@ -51,8 +51,8 @@ def _is_precise(row: SpeedRow) -> bool:
     for key in headlines(row.model_kind):
         if not row[key]:
             continue
-        figures = [process.figure for process in row.by_process(key)]
-        if len(figures) < 2 or mean_reach(figures, confidence_to_stop()) > _widest_reach(row.model_kind, key):
+        reach = row.reach(key, confidence_to_stop())
+        if reach is None or reach > _widest_reach(row.model_kind, key):
             return False
     return True
 

@@ -11,10 +11,11 @@ from ovbench.analysis import bursts
 from ovbench.analysis.counters import counters_of
 from ovbench.analysis.metrics import Span, Timing
 from ovbench.schema.record import RunRecord
-from ovbench.schema.trial import Trial
+from ovbench.schema.trial import TIMED_PHASES, Trial
 
 # CPU time is counted in ticks of 10 ms.
 _LEAST_OTHER_WORK_S = 0.03
+_MOST_WITNESSES = 5
 
 TimingOf = Callable[[Trial], Timing | None]
 
@@ -82,15 +83,19 @@ def find_slow_parts(record: RunRecord, trials: Iterable[Trial], timing_of: Timin
     """Mark what was slow, whatever the cause."""
     judged = []
     for trial in trials:
-        is_timed = trial.phase in ("measured", "first-token") and trial.workload_id in record.workloads
+        is_timed = trial.phase in TIMED_PHASES and trial.workload_id in record.workloads
         # How a remote server's speed varies is what its users get.
         if is_timed and record.cases[trial.case_id].model.is_on_this_machine and (timing := timing_of(trial)):
             steps_ms = np.array(timing.steps_ms, dtype=float)
             judged.append(JudgedTrial(trial, timing.wait_ms, steps_ms, timing.is_one_call))
     for of_row in grouped(judged, row_key):
-        _mark_slow_steps(of_row)
+        _mark_slow_steps(record, of_row)
     for on_host in grouped(judged, lambda trial: trial.host_id):
+        by_own_row = _mark_lone_trials(on_host)
         _add_extra_work(record, on_host)
+        for entry, slow_steps in by_own_row.items():
+            if not entry.is_explained:
+                entry.slow_steps = slow_steps
         _mark_slow_waits(on_host)
     return judged
 
@@ -106,17 +111,38 @@ def grouped(judged: Iterable[JudgedTrial], key: Callable[[Trial], object]) -> li
     return list(groups.values())
 
 
-def _mark_slow_steps(of_row: Sequence[JudgedTrial]) -> None:
-    masks = bursts.slow_steps([entry.steps_ms for entry in of_row])
-    best_wait_ms = bursts.best_of([entry.wait_ms for entry in of_row])
+def _mark_slow_steps(record: RunRecord, of_row: Sequence[JudgedTrial]) -> None:
+    # Extra trials pile up in a long burst, and would make the calm ones look like luck.
+    scheduled = sum(not record.schedule.is_extra(entry.trial.repeat) for entry in of_row)
+    lucky = int(bursts.LUCKY_SHARE * scheduled)
+    masks = bursts.slow_steps([entry.steps_ms for entry in of_row], lucky)
+    best_wait_ms = bursts.best_of([entry.wait_ms for entry in of_row], lucky)
     usual_steps_ms = [statistics.median(entry.steps_ms.tolist()) for entry in of_row if len(entry.steps_ms)]
-    best_step_ms = bursts.best_of(usual_steps_ms or [0.0])
+    best_step_ms = bursts.best_of(usual_steps_ms or [0.0], lucky)
     for entry, slow in zip(of_row, masks, strict=True):
         entry.slow_steps = slow
         entry.best_wait_ms = best_wait_ms
         entry.best_step_ms = best_step_ms
         # A call is as long as a stretch of steps, so it can be judged by itself.
         entry.is_wait_slow = entry.is_one_call and entry.wait_ms > bursts.SLOW * best_wait_ms
+
+
+def _mark_lone_trials(on_host: Sequence[JudgedTrial]) -> dict[JudgedTrial, bursts.Mask]:
+    """Hold a row's only whole trial against the case's other prompts, and give the marks that it had before.
+
+    Those are other work, so the new marks stand only where the counters explain them.
+    """
+    whole = [entry for entry in on_host if entry.trial.phase == "measured" and len(entry.steps_ms)]
+    earlier_marks = {}
+    for of_case in grouped(whole, lambda trial: trial.case_id):
+        originals = [entry for entry in of_case if entry.trial.copy_of is None]
+        for entry, *repeats in grouped(of_case, row_key):
+            others = [other.steps_ms for other in originals if len(other.steps_ms) == len(entry.steps_ms)]
+            if not repeats and len(others) > 1:
+                earlier_marks[entry] = entry.slow_steps
+                slow_beside_others = bursts.slow_beside(entry.steps_ms, others[:_MOST_WITNESSES])
+                entry.slow_steps = entry.slow_steps | slow_beside_others
+    return earlier_marks
 
 
 def _add_extra_work(record: RunRecord, on_host: Sequence[JudgedTrial]) -> None:

@@ -12,7 +12,7 @@ from ovbench.analysis.readings import Readings
 from ovbench.analysis.rows import ProcessReading, Sample, SpeedRow, Values
 from ovbench.analysis.settings import case_settings, identity_values
 from ovbench.analysis.slow_parts import row_key
-from ovbench.analysis.statistics import mean_reach, typical
+from ovbench.analysis.statistics import typical
 from ovbench.schema.axes import workload_traits
 from ovbench.schema.base import content_id
 from ovbench.schema.record import Stored
@@ -77,7 +77,7 @@ class _RowBuilder:
             **_typical_figures(row),
         }
         row.values |= {**_intervals(row), "disturbed_share": self._readings.disturbed_share(trials)}
-        row.values |= {"null_reasons": {}, "warnings": []}
+        row.values |= {"short_trials": len(row.short), "null_reasons": {}, "warnings": []}
         for part in self._parts:
             row.values |= part.row_values(row)
         return row
@@ -87,19 +87,18 @@ class _RowBuilder:
             if isinstance(trial.payload, Failure):
                 row.failures.append(trial.payload)
         timed = [trial for trial in counted if not _has_failed(trial)]
-        first_tokens = [
-            trial for trial in row.trials if trial.phase == "first-token" and not _has_failed(trial)
-        ]
-        readings = self._readings.of_row([*timed, *first_tokens], row.model_kind)
+        short = [trial for trial in row.trials if trial.phase == "short"]
+        readings, row.profile = self._readings.of_row([*timed, *short], row.model_kind)
         row.readings = readings[: len(timed)]
-        row.first_tokens = readings[len(timed) :]
+        row.short = readings[len(timed) :]
         row.samples = [reading for reading in row.readings if isinstance(reading, Sample)]
         for trial in row.trials:
             if row.samples and trial.phase == "as-written" and isinstance(trial.payload, Generation):
                 row.as_written = trial.payload
 
     def _read_processes(self, row: SpeedRow) -> None:
-        rounds = {reading.trial.process_id: reading.trial.round for reading in row.readings}
+        readings = [*row.readings, *row.short]
+        rounds = {reading.trial.process_id: reading.trial.round for reading in readings}
         for process_id, round_number in rounds.items():
             trials = self._trials_by_process[process_id]
             if process_id not in self._figures_by_process:
@@ -183,11 +182,12 @@ def _interval(row: SpeedRow, key: str) -> tuple[float | None, float | None]:
 
     Those share its memory layout and its moment, so an interval over them would be too narrow.
     """
-    processes = row.by_process(key) if row[key] else []
-    if len(processes) > 1:
-        figures = [process.figure for process in processes]
-        factor = math.exp(mean_reach(figures))
-        return typical(figures) / factor, typical(figures) * factor
+    if not row[key]:
+        return None, None
+    processes = row.by_process(key)
+    if (reach := row.reach(key)) is not None:
+        middle = typical([process.figure for process in processes])
+        return middle / math.exp(reach), middle * math.exp(reach)
     # Where the other processes were set aside, a range would pass for an interval.
     if processes and len(row.processes) == 1 and len(processes[0].of_trials) > 1:
         return min(processes[0].of_trials), max(processes[0].of_trials)

@@ -133,9 +133,7 @@ def _cell(value: Any) -> Any:
 
 def _trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
     record, parts = result.record, parts_of(result.stored)
-    readings = {
-        id(reading.trial): reading for row in result.rows for reading in (*row.readings, *row.first_tokens)
-    }
+    readings = {id(reading.trial): reading for row in result.rows for reading in (*row.readings, *row.short)}
     for trial in result.trials:
         if not (workload := record.workloads.get(trial.workload_id)):
             continue
@@ -160,7 +158,10 @@ def _trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
             values |= payload.figures
         elif isinstance(payload, Generation):
             # A trial's line has its figures as they were measured.
-            values |= reading.figures if reading and not reading.set_aside_ms else figures_of(trial, parts)
+            if reading and not reading.set_aside_ms and trial.phase != "short":
+                values |= reading.figures
+            else:
+                values |= figures_of(trial, parts)
             values["finish_reason"] = payload.outputs[0].finish_reason
             values |= {"cache": payload.cache, "clock": payload.clock, "streamed": payload.streamed}
         else:

@@ -2,20 +2,25 @@
 
 import random
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from ovbench.analysis.bursts import is_calm_enough
 from ovbench.analysis.part import parts_of
+from ovbench.analysis.profiles import SHORT_TOKENS, START_STEPS
 from ovbench.analysis.slow_parts import JudgedTrial, find_slow_parts, row_key
 from ovbench.runner.pipeline import pipeline_for
 from ovbench.runner.session import CaseSession, Slot
+from ovbench.runner.short_turns import Work
 from ovbench.schema.trial import Trial
 
 # Enough to wait out most bursts. A longer round has more to make up for.
 _PATIENCE_S, _SHARE_OF_A_ROUND = 3.0, 0.25
 _MOST_TRIES = 15
 # A trial has many steps but one first token, and a short wait scatters most.
-_ENOUGH_WAITING_MS, _ENOUGH_WAITS = 400.0, 3
+_ENOUGH_WAITING_MS, _ENOUGH_WAITS = 100.0, 3
+# The steps after a first token show whether the machine was calm.
+_TOKENS_FOR_A_WAIT = 4
 
 
 @dataclass
@@ -23,6 +28,7 @@ class _Calm:
     """What one process has of one workload, or of one of its turns."""
 
     has_a_wait: bool = False
+    has_a_start: bool = False
     has_steps: bool = False
     tries: int = 0
     best_wait_ms: float = 0
@@ -33,6 +39,10 @@ class _Calm:
         doubts_the_steps = not has_a_measure and entry.has_other_work_for(entry.measured_ms)
         if "wait" not in entry.lost and not doubts_the_wait:
             self.has_a_wait = True
+        slow_at_the_start = entry.slow_steps[:START_STEPS]
+        is_long_enough = entry.trial.phase == "measured" or len(slow_at_the_start) == START_STEPS
+        if is_long_enough and is_calm_enough(slow_at_the_start) and not doubts_the_wait:
+            self.has_a_start = True
         if "steps" not in entry.lost and not doubts_the_steps and entry.trial.phase == "measured":
             self.has_steps = True
         self.tries += 1
@@ -46,7 +56,11 @@ class _Calm:
 
 
 def make_up(
-    sessions: Sequence[CaseSession], repeats: int, shuffler: random.Random, must_stop: Callable[[], bool]
+    sessions: Sequence[CaseSession],
+    repeats: int,
+    short: Collection[Work],
+    shuffler: random.Random,
+    must_stop: Callable[[], bool],
 ) -> None:
     """Let the cases take more turns until each has enough that is calm, or until the time for that is up."""
     round_s = sum(_seconds(session.trials) for session in sessions)
@@ -59,7 +73,9 @@ def make_up(
                 if left_s <= 0 or must_stop():
                     return
                 before = len(session.trials)
-                _add_to(session, Slot(workload_id, repeat), by_process.get(session.process_id, []), left_s)
+                turns = by_process.get(session.process_id, [])
+                is_short = (session.prepared.case_id, workload_id) in short
+                _add_to(session, Slot(workload_id, repeat), turns, left_s, is_short=is_short)
                 left_s -= _seconds(session.trials[before:])
                 has_measured |= len(session.trials) > before
         if not has_measured:
@@ -86,7 +102,9 @@ def _calm_by_workload(sessions: Sequence[CaseSession]) -> dict[str, dict[str, li
     return by_workload
 
 
-def _add_to(session: CaseSession, slot: Slot, turns: Sequence[_Calm], left_s: float) -> None:
+def _add_to(
+    session: CaseSession, slot: Slot, turns: Sequence[_Calm], left_s: float, *, is_short: bool
+) -> None:
     """Run the shortest trial that gives what is lacking, if anything is."""
     if not session.loaded or any(trial.payload.kind == "failure" for trial in session.trials) or not turns:
         return
@@ -94,14 +112,18 @@ def _add_to(session: CaseSession, slot: Slot, turns: Sequence[_Calm], left_s: fl
     # Also where nothing is lacking, so that rows of the same work stay equal.
     if same := pipeline.same_trials(session, slot):
         session.record_copies(same, slot)
-    has_steps = all(turn.has_steps for turn in turns)
-    if same and (has_steps or same[0].phase == "measured"):
         return
-    if has_steps:
-        if all(turn.has_enough_waits for turn in turns) or pipeline.run_first_token(session, slot):
-            return
-        if all(turn.has_a_wait for turn in turns):
-            return
+    has_steps = all(turn.has_steps for turn in turns)
+    workload = session.prepared.workloads[slot.workload_id]
+    if (has_steps or is_short) and pipeline.has_short_trials(session.prepared.case, workload):
+        (calm,) = turns
+        if not calm.has_a_start:
+            pipeline.run_short(session, slot, SHORT_TOKENS)
+        elif not calm.has_enough_waits:
+            pipeline.run_short(session, slot, _TOKENS_FOR_A_WAIT)
+        return
+    if has_steps and all(turn.has_a_wait for turn in turns):
+        return
     # It took that long while it was disturbed, and would take about half of that now.
     if sum(trial.wall_s for trial in session.trials_of(slot.workload_id, 1)) / 2 <= left_s:
         pipeline.run_trial(session, slot)

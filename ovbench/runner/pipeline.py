@@ -35,8 +35,10 @@ class Pipeline:
     run_trial: Callable[[CaseSession, Slot], None]
     same_trials: Callable[[CaseSession, Slot], Sequence[Trial]] = nothing
     """Finds trials of this process that did a slot's very work for another workload."""
-    run_first_token: Callable[[CaseSession, Slot], bool] = lambda *_: False
-    """Times only the first token of a trial, and tells whether that can be done."""
+    has_short_trials: Callable[[Case, Workload], bool] = lambda *_: False
+    """Whether a trial's first tokens are the same work without the later ones."""
+    run_short: Callable[[CaseSession, Slot, int], None] = _null
+    """Times only this many tokens of a trial."""
     inspect: Callable[[Worker, LocalModel, Sequence[Workload]], Sequence[Finding]] = nothing
     """What would spoil the output, as far as that worker can tell."""
     why_case_is_impossible: Callable[[Case], InputError | None] = _null

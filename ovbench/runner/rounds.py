@@ -8,8 +8,9 @@ from ovbench.analysis.settled import is_settled, would_settle_ranking
 from ovbench.analysis.speed_rows import build_rows
 from ovbench.runner.schedule import FEWEST_ROUNDS, USUAL_ROUNDS
 from ovbench.runner.session import PreparedCase
+from ovbench.runner.short_turns import Work, expected_round_s, short_work
 from ovbench.runner.turns import Turns
-from ovbench.schema.trial import Failure
+from ovbench.schema.trial import TIMED_PHASES, Failure
 
 _MOST_DEFAULT_ROUNDS = 10
 
@@ -20,7 +21,7 @@ class Rounds(Turns):
     def run(self) -> None:
         resumed_in = max((trial.round for trial in self.recorder.stored.trials), default=0)
         for number in itertools.count(1):
-            self.run_round(number)
+            self.run_round(number, self._short_work())
             if self.schedule.rounds is None or self.clock.budget_s:
                 self.cases = [prepared for prepared in self.cases if not self._cannot_run(prepared, number)]
             if len({prepared.case_id for prepared in self.cases}) < self.fewest_cases:
@@ -30,13 +31,19 @@ class Rounds(Turns):
             if self.schedule.rounds and number >= self.schedule.rounds:
                 return
 
+    def _short_work(self) -> set[Work]:
+        """An amount or a precision that the user asked for is one of whole trials."""
+        if not self._goes_by_time or self.plan.repeats is not None or self.plan.precision:
+            return set()
+        return short_work(build_rows(self.recorder.stored))
+
     def _cannot_run(self, prepared: PreparedCase, number: int) -> bool:
         """Tell whether the case would only fail again. A crash in mid-trial may have been bad luck."""
         last_rounds: dict[str, int] = {}
         latest = {}
         for trial in self.recorder.stored.trials:
             is_its_own = trial.case_id == prepared.case_id and trial.workload_id in prepared.workloads
-            if is_its_own and trial.phase == "measured" and trial.round <= number:
+            if is_its_own and trial.phase in TIMED_PHASES and trial.round <= number:
                 last_rounds[trial.workload_id] = max(trial.round, last_rounds.get(trial.workload_id, 0))
                 latest[trial.schedule_key] = trial
         last_trials = [trial for trial in latest.values() if trial.round == last_rounds[trial.workload_id]]
@@ -60,7 +67,8 @@ class Rounds(Turns):
         return has_time and finished < _MOST_DEFAULT_ROUNDS and not is_settled(self.recorder.stored)
 
     def _affordable_rounds(self, finished: int) -> int:
-        round_s = self.clock.spent_s / finished
+        short = self._short_work()
+        round_s = expected_round_s(self.recorder.stored, self.clock.spent_s, short)
         return finished + max(0, math.floor(self.clock.left_s / round_s))
 
     def _decide_by_pilot(self, finished: int) -> None:

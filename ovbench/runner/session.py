@@ -13,7 +13,7 @@ from ovbench.schema.description import Description
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.quality import Score
 from ovbench.schema.record import Stored
-from ovbench.schema.trial import Failure, Phase, Process, Trial, unresolved_failures
+from ovbench.schema.trial import TIMED_PHASES, Failure, Phase, Process, Trial, unresolved_failures
 from ovbench.store.writer import Writer
 from ovbench.worker import calls
 from ovbench.worker.calls import Measured, Watched
@@ -77,7 +77,7 @@ class Recorder:
 
     def _remember(self, trial: Trial) -> None:
         self._trials.append(trial)
-        if trial.phase == "measured":
+        if trial.phase in TIMED_PHASES:
             self._kinds[trial.case_id, trial.workload_id, trial.round, trial.repeat, trial.turn] = (
                 trial.payload.kind
             )
@@ -234,7 +234,7 @@ class CaseSession:
     def record_copies(self, trials: Sequence[Trial], slot: Slot) -> None:
         """Fill a slot with the trials of another workload, which was the same work."""
         for trial in trials:
-            if trial.phase == "measured" and self.stored_kind(slot, trial.turn):
+            if self.stored_kind(slot, trial.turn):
                 continue
             copy = {"workload_id": slot.workload_id, "copy_of": trial.workload_id, "process": None}
             self.trials.append(self.recorder.keep(trial.model_copy(update=copy)))

@@ -3,14 +3,16 @@
 import contextlib
 import random
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from ovbench.analysis.names import case_names
+from ovbench.analysis.profiles import SHORT_TOKENS
 from ovbench.host.memory import available_bytes
 from ovbench.runner.make_up import make_up
 from ovbench.runner.pipeline import pipeline_for
 from ovbench.runner.schedule import FEWEST_ROUNDS, USUAL_ROUNDS, Clock, chosen_by_first_pass, generating_s
 from ovbench.runner.session import CaseSession, PreparedCase, Recorder, Slot
+from ovbench.runner.short_turns import Work
 from ovbench.runner.together import groups_of
 from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
@@ -42,6 +44,7 @@ class Turns:
         self._names = case_names(recorder.writer.record.cases)
         self._slots_done, self._is_warm = 0, False
         self._slots_per_repeat = sum(len(prepared.workloads) for prepared in cases)
+        self._short: Collection[Work] = ()
         self._loaded_alone = {trial.case_id for trial in recorder.stored.trials if trial.process}
 
     @property
@@ -57,7 +60,9 @@ class Turns:
     def _change_schedule(self, **changes: object) -> None:
         self.recorder.writer.update(schedule=self.schedule.model_copy(update=changes))
 
-    def run_round(self, number: int) -> None:
+    def run_round(self, number: int, short: Collection[Work] = ()) -> None:
+        """Measure each case once more. Of the work in `short`, only the start is run."""
+        self._short = short
         shuffler = random.Random(f"{self.recorder.writer.record.started_at} {number}")
         for group in self._groups(shuffler):
             self._run_group(group, number, shuffler)
@@ -93,7 +98,10 @@ class Turns:
                     sessions, [slot for slot in self._slots(cases, repeats) if slot.repeat > 1], shuffler
                 )
             if needed and self._goes_by_time and self.plan.repeats is None and not self.plan.cooldown:
-                make_up(needed, repeats, shuffler, lambda: self._enough() or self.clock.left_s <= 0)
+                make_up(needed, repeats, self._short, shuffler, self._must_stop)
+
+    def _must_stop(self) -> bool:
+        return self._enough() or self.clock.left_s <= 0
 
     def _load(self, sessions: Sequence[CaseSession]) -> None:
         """Load as many at once as there are cores, but each case's first time alone, for its load time."""
@@ -151,12 +159,17 @@ class Turns:
 
     def _fill(self, session: CaseSession, slot: Slot) -> None:
         pipeline = pipeline_for(session.prepared.case.model.kind)
-        if self.schedule.sets_aside and (same := pipeline.same_trials(session, slot)):
+        is_short = (session.prepared.case_id, slot.workload_id) in self._short and slot.repeat > 0
+        same = pipeline.same_trials(session, slot) if self.schedule.sets_aside else ()
+        if same and (is_short or same[0].phase == "measured"):
             session.record_copies(same, slot)
             return
         self._cool_down()
         self._show(session, session.prepared.workloads[slot.workload_id].prompt.id)
-        pipeline.run_trial(session, slot)
+        if is_short:
+            pipeline.run_short(session, slot, SHORT_TOKENS)
+        else:
+            pipeline.run_trial(session, slot)
 
     def _cool_down(self) -> None:
         if self.plan.cooldown and self._is_warm:

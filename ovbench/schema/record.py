@@ -83,6 +83,10 @@ class Schedule(Frozen):
     rounds_needed: int | None = None
     """What the pilot found that the asked precision takes."""
 
+    def is_extra(self, repeat: int) -> bool:
+        """Tell whether a trial with this number only made up for a disturbed one."""
+        return repeat > (self.repeats or 1)
+
 
 class CaseFinding(Frozen):
     """A finding that was made before there were rows. It concerns every row of its cases."""

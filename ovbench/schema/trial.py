@@ -15,11 +15,12 @@ from ovbench.schema.quality import Score
 UNKNOWN = "unknown"
 """Stands where a name or a time is required, and the other tool's file has none."""
 Tool = Literal["llm_bench", "llama-bench"]
-Phase = Literal["warm-up", "as-written", "measured", "first-token"]
+Phase = Literal["warm-up", "as-written", "measured", "short"]
 """Where the measured prompts are varied, the one as written gives the row its text, and no timing.
 
-A trial of the last kind is cut short, and only makes up for a TTFT that was disturbed.
+A short trial is the start of a measured one, and may take its place in the schedule.
 """
+TIMED_PHASES = ("measured", "short")
 FinishReason = Literal["stop", "length", "cancelled", "repetition"]
 """The last is of a server that cut the output because it repeated itself."""
 
@@ -244,7 +245,8 @@ def seconds_between(first: Trial, later: Trial) -> float:
 def unresolved_failures(trials: Iterable[Trial]) -> list[Trial]:
     """The failed trials that --resume has not run again."""
     # A brief warm-up has the slot of the trial that it comes before. A full one is repeat 0.
-    latest = {trial.schedule_key: trial for trial in trials if trial.phase == "measured" or trial.repeat == 0}
+    scheduled = [trial for trial in trials if trial.phase in TIMED_PHASES or trial.repeat == 0]
+    latest = {trial.schedule_key: trial for trial in scheduled}
     return [trial for trial in latest.values() if isinstance(trial.payload, Failure)]
 
 

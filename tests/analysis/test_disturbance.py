@@ -1,5 +1,6 @@
 """What is set aside in trials that are written by hand."""
 
+import numpy as np
 import pytest
 
 from ovbench.analysis.noise import set_aside_in_words
@@ -8,7 +9,7 @@ from ovbench.schema.case import Case
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.plan import Plan
 from ovbench.schema.record import Schedule
-from ovbench.schema.trial import Contention
+from ovbench.schema.trial import Contention, Memory
 from tests.builders import case, generation, stored, workload
 
 SETS_ASIDE = Schedule(repeats=3, sets_aside=True)
@@ -75,3 +76,35 @@ def test_one_lucky_process_does_not_give_the_figure():
 @pytest.mark.parametrize(("other_cores", "words"), [(1, "Other work disturbed"), (0, "of unknown cause")])
 def test_the_machine_is_blamed_only_where_the_counters_agree(other_cores, words):
     assert words in set_aside_in_words(rows(trials(case(), [[10, 20, 10]], other_cores)))
+
+
+def whole_trial(prompt_id, steps_ms, other_cpu_s=0.0, **where):
+    times_ms = np.cumsum([100, *steps_ms]).tolist()
+    payload = generation(ids=tuple(range(len(times_ms))), step_times_ms=times_ms, e2e_ms=times_ms[-1] + 1)
+    contention = Contention(wall_s=1, own_cpu_s=1, other_cpu_s=other_cpu_s)
+    return case(), workload(prompt_id), payload, {"round": 1, "contention": contention, **where}
+
+
+@pytest.mark.parametrize(("other_cpu_s", "tpot_ms"), [(0.5, 10), (0, 13)])
+def test_a_rows_only_trial_is_held_against_other_prompts_if_the_counters_agree(other_cpu_s, tpot_ms):
+    with_a_burst = [10] * 40 + [20] * 30 + [10] * 30
+    entries = [whole_trial("a", with_a_burst, other_cpu_s), whole_trial("b", [8] * 100)]
+    assert [row["tpot_ms"] for row in rows(entries)] == pytest.approx([tpot_ms, 8])
+
+
+def test_a_calm_trial_is_no_luck_however_many_made_up_for_a_burst():
+    entries = [whole_trial("a", [10] * 20)]
+    for repeat in range(4, 16):
+        entries.append(whole_trial("a", [20] * 20, 1.0, round=2, repeat=repeat, process_id="second"))
+    assert rows(entries)[0]["tpot_ms"] == pytest.approx(10)
+
+
+def test_peak_memory_is_of_processes_that_did_the_whole_work():
+    def memory(peak_mb):
+        return Memory(rss_before_mb=1, rss_after_mb=1, peak_rss_mb=peak_mb, process_peak_rss_mb=peak_mb)
+
+    whole = whole_trial("a", [10] * 100, memory=memory(500))
+    short = whole_trial("a", [11] * 15, round=2, process_id="second", phase="short", memory=memory(300))
+    (row,) = rows([whole, short])
+    assert (row["processes"], row["peak_rss_mb"], row["generation_peak_rss_mb"]) == (2, 500, 500)
+    assert row["tpot_ms"] == pytest.approx(110**0.5)

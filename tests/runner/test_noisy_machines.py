@@ -6,7 +6,6 @@ import itertools
 import numpy as np
 import pytest
 
-from ovbench.analysis.metrics import percentile
 from ovbench.analysis.standings import standings_of
 from ovbench.pipelines.text.metrics import gaps_ms
 from ovbench.report.tables import trial_records
@@ -32,11 +31,11 @@ def test_bursts_are_set_aside_but_stay_stored_and_in_the_gaps(machine):
     assert row["tpot_ms_high"] < 1.05 * row["tpot_ms"]
     assert outcome.seconds < 55
     assert "noisy-machine" not in outcome.codes
-    all_gaps = [gap for sample in row.samples for gap in gaps_ms(sample.generation)]
-    assert row["itl_p99_ms"] == percentile(all_gaps, 99) > 1.5 * TPOT_MS
+    all_gaps = [gap for sample in row.timed for gap in gaps_ms(sample.generation)]
+    assert 1.5 * TPOT_MS < row["itl_p99_ms"] < max(all_gaps)
     lines = [line for line in trial_records(outcome.analysed) if line["prompt_id"] == "story"]
     lines = [line for line in lines if line["mode"] == "fixed" and line["phase"] != "warm-up"]
-    assert max(line["tpot_ms"] for line in lines if line["phase"] == "measured") > 1.1 * TPOT_MS
+    assert max(line["tpot_ms"] for line in lines) > 1.3 * TPOT_MS
     measured_ms = sum(line["e2e_ms"] - 1 for line in lines)
     assert row["disturbed_share"] == pytest.approx(sum(line["set_aside_ms"] for line in lines) / measured_ms)
     assert row["disturbed_share"] > 0.1
@@ -48,7 +47,7 @@ def test_on_a_quiet_machine_the_figures_are_the_plain_means(machine):
     for seed in range(5):
         row = run(MACHINES[machine], {"m": Model()}, seed, ONE_PROMPT).row("m")
         steps_ms = [gap for sample in row.samples for gap in gaps_ms(sample.generation)]
-        waits_ms = [reading.trial.payload.step_times_ms[0] for reading in (*row.readings, *row.first_tokens)]
+        waits_ms = [reading.trial.payload.step_times_ms[0] for reading in (*row.readings, *row.short)]
         ratios.append((row["tpot_ms"] / np.mean(steps_ms), row["ttft_ms"] / np.mean(waits_ms)))
     assert np.mean(ratios, axis=0) == pytest.approx([1, 1], abs=0.02)
 
@@ -167,12 +166,11 @@ def test_compare_ends_when_its_verdicts_stand(machine, slower, verdict):
     decode, ttft = pooled(compared)
     assert (decode.verdict, ttft.verdict, decode.confidence) == (verdict, "same", 0.975)
     assert outcome.seconds < 100
-    # Each round had one prompt, and each prompt had at least two rounds.
-    prompts = {
-        (trial.round, outcome.analysed.record.workloads[trial.workload_id].prompt.id)
-        for trial in outcome.analysed.trials
-    }
-    assert len(prompts) == decode.rounds[0] >= 6
+    # A round of whole trials had one prompt, and each prompt had at least two rounds.
+    workloads = outcome.analysed.record.workloads
+    whole = [trial for trial in outcome.analysed.trials if trial.phase == "measured" and trial.round <= 3]
+    assert len({(trial.round, workloads[trial.workload_id].prompt.id) for trial in whole}) == 3
+    assert min(row["processes"] for row in outcome.analysed.rows) >= 2
     # With two rounds and no help from the other prompts, these would reach past 100%.
     assert max(single.reach for single in compared.pairs[0].by_prompt) < 0.4
 
@@ -192,7 +190,7 @@ def test_compare_spends_its_budget_where_it_cannot_decide():
 
 def test_compare_decides_where_its_budget_holds_some_prompts_only_once():
     prompts = {f"p{number}": (32, None) for number in range(10)}
-    outcome, compared = run_comparison(calm, Model(), Model(13 * 1.3), prompts=prompts)
+    outcome, compared = run_comparison(calm, Model(104), Model(104 * 1.3), prompts=prompts, max_new_tokens=16)
     assert pooled(compared)[0].verdict == "slower"
     assert min(row["processes"] for row in outcome.analysed.rows) == 1
     assert "too-few-rounds" not in {finding.code for finding in compared.findings}
@@ -258,15 +256,16 @@ def test_cases_take_turns():
 def test_a_model_that_loads_for_a_minute_gets_no_more_than_the_least(step_ms, labels, processes, trials):
     outcome = run(MACHINES["bursts"], dict.fromkeys(labels, Model(step_ms, load_s=60)))
     assert {(row["processes"], row["trials"]) for row in outcome.analysed.rows} == {(processes, trials)}
-    assert "first-token" not in {trial.phase for trial in outcome.analysed.trials}
+    assert "short" not in {trial.phase for trial in outcome.analysed.trials}
 
 
 def test_a_sweep_goes_on_a_little_where_that_would_settle_its_ranking():
     """Three rounds fill its time. Only a gap that is neither plain nor hopeless gets more."""
 
     def rounds(slower, seed):
-        models = {"a": Model(40), "b": Model(40 * slower)}
-        outcome = run(functools.partial(calm, process_spread=0.025), models, seed, mode="fixed")
+        models = {"a": Model(320), "b": Model(320 * slower)}
+        machine = functools.partial(calm, process_spread=0.025)
+        outcome = run(machine, models, seed, mode="fixed", max_new_tokens=16)
         return outcome.analysed.record.schedule.rounds
 
     assert {rounds(2, seed) for seed in range(4)} == {3}

@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+from scipy.signal import lfilter
 
 _SLICE_MS = 20.0
 _SLICES = 40_000
@@ -47,6 +48,15 @@ def bursts(chance, seen=True, process_spread=0.01):
     return _machine(chance, np.roll(is_busy, -chance.integers(500))[:_SLICES], seen, process_spread)
 
 
+def spells(chance, spread=0.04):
+    """The speed wanders up and down with nothing to blame, and forgets its level in about three seconds."""
+    memory = np.exp(-_SLICE_MS / 3000)
+    pushes = chance.normal(0, spread * np.sqrt(1 - memory**2), _SLICES)
+    slowdown = np.exp(lfilter([1], [1, -memory], pushes) + chance.normal(0, 0.02, _SLICES))
+    taken_ms = np.full(_SLICES, _SLICE_MS)
+    return Machine(taken_ms / slowdown, taken_ms, np.zeros(_SLICES), process_spread=0.01)
+
+
 def busy_from(chance, start_s, seen):
     """Other work begins and never ends."""
     return _machine(chance, np.arange(_SLICES) * _SLICE_MS >= 1000 * start_s, seen, 0.01)
@@ -82,6 +92,7 @@ MACHINES = {
     "calm": calm,
     "bursts": bursts,
     "unseen bursts": functools.partial(bursts, seen=False),
+    "spells": spells,
     "recorded quiet": functools.partial(recorded, name="quiet"),
     "recorded disturbed": functools.partial(recorded, name="disturbed"),
 }

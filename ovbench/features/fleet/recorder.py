@@ -12,7 +12,7 @@ from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import Assignment, CaseFinding, Fleet, RunRecord, Status, Stored
 from ovbench.schema.text import listed
-from ovbench.schema.trial import Trial
+from ovbench.schema.trial import TIMED_PHASES, Trial
 from ovbench.store.writer import Writer, timestamp
 
 _FINISHED = ("complete", "failed")
@@ -76,7 +76,7 @@ class FleetRecorder:
     @property
     def trial_count(self) -> int:
         """Without warm-ups."""
-        return sum(trial.phase == "measured" for own in self._trials.values() for trial in own)
+        return sum(trial.phase in TIMED_PHASES for own in self._trials.values() for trial in own)
 
     @property
     def share_count(self) -> int:

@@ -1,5 +1,6 @@
 """What a row of generated text has beside its metrics, and its speed in words."""
 
+import itertools
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -8,7 +9,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of, speed_metrics
 from ovbench.analysis.metrics import percentile
 from ovbench.analysis.row_names import case_namer, conditions, prompt_in_words
-from ovbench.analysis.rows import SpeedRow, Values, varies
+from ovbench.analysis.rows import Sample, SpeedRow, Values, varies
 from ovbench.analysis.standings import Standing
 from ovbench.pipelines.text.metrics import REPETITION_KEYS, estimated_keys, gaps_ms, repetition_figures
 from ovbench.pipelines.text.structured import valid_share
@@ -46,10 +47,15 @@ def _gaps(row: SpeedRow) -> Values:
     """Give the percentiles of all the gaps that were measured, since a reader waits for each."""
     if not row.record.schedule.sets_aside or row["itl_p99_ms"] is None:
         return {}
-    gaps = []
-    for sample in row.samples:
-        if not why_steps_are_wrong(sample.generation):
-            gaps += gaps_ms(sample.generation)
+    whole = [
+        gaps_ms(sample.generation) for sample in row.samples if not why_steps_are_wrong(sample.generation)
+    ]
+    gaps = list(itertools.chain(*whole))
+    # A short trial goes on with the gaps of a whole one, or the dear first gap would count too often.
+    for short, whole_gaps in zip(row.short, itertools.cycle(whole)):
+        if isinstance(short, Sample) and not why_steps_are_wrong(short.generation):
+            first_gaps = gaps_ms(short.generation)
+            gaps += first_gaps + whole_gaps[len(first_gaps) :]
     return {"itl_p50_ms": percentile(gaps, 50), "itl_p99_ms": percentile(gaps, 99)}
 
 

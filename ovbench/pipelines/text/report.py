@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.profiles import SHORT_TOKENS
 from ovbench.analysis.row_names import case_namer, method, some_are_warned
 from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.analysis.standings import Standing
@@ -88,11 +89,21 @@ def case_table(rows: Sequence[SpeedRow]) -> Table:
     return make_table(columns, firsts)
 
 
+def _trials_in_words(rows: Sequence[SpeedRow]) -> str:
+    """A short trial counts only where it stands in for a whole one."""
+    short = [sum("steps" not in reading.lost for reading in row.short) for row in rows]
+    counts = [row["trials"] + count for row, count in zip(rows, short, strict=True)]
+    if max(counts) < 2:
+        return ""
+    trials = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else max(counts)
+    if any(short):
+        return f"Each row is of {trials} trials, up to {max(short)} of them only {SHORT_TOKENS} tokens long."
+    return f"Each row is of {trials} trials."
+
+
 def legend(rows: Sequence[SpeedRow]) -> str:
-    fewest, most = (pick(row["trials"] for row in rows) for pick in (min, max))
-    trials = f"{fewest} to {most}" if fewest < most else most
     parts = [
-        f"Each row is of {trials} trials." if most > 1 else "",
+        _trials_in_words(rows),
         "No chat template was applied." if all(row["templated"] is False for row in rows) else "",
         "TTFT: time to the first token.",
         "TPOT: time for each later one.",

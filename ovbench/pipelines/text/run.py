@@ -14,7 +14,7 @@ from ovbench.pipelines.text.workloads import opening_messages, workloads_for
 from ovbench.runner.pipeline import Pipeline
 from ovbench.runner.session import CaseSession, Slot, TrialFailedError
 from ovbench.schema.backend import Shape
-from ovbench.schema.case import Message, Workload
+from ovbench.schema.case import Case, Message, Workload
 from ovbench.schema.trial import Failure, Generation, Phase, Trial
 from ovbench.store.writer import timestamp
 from ovbench.worker.calls import Measured
@@ -68,9 +68,9 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
 
 
 def same_trials(session: CaseSession, slot: Slot) -> list[Trial]:
-    """Where fixed mode met no end token, eos mode would be the same work again. So is any first token."""
-    if first_tokens := _in_fixed_mode(session, slot, "first-token"):
-        return first_tokens
+    """Where fixed mode met no end token, eos mode would be the same work again. So is any start."""
+    if short := _in_fixed_mode(session, slot, "short"):
+        return short
     trials = _in_fixed_mode(session, slot, "measured")
     is_whole = len(trials) == len(session.prepared.workloads[slot.workload_id].prompt.turns)
     return trials if is_whole and all(map(_met_no_end, trials)) else []
@@ -94,24 +94,27 @@ def _met_no_end(trial: Trial) -> bool:
     return all(output.end_token_at is None for output in trial.payload.outputs)
 
 
-def run_first_token(session: CaseSession, slot: Slot) -> bool:
+def has_short_trials(case: Case, workload: Workload) -> bool:
+    """A later turn needs the answers before it, and what is guessed in a step depends on the length."""
+    return not workload.is_conversation and not case.speculation
+
+
+def run_short(session: CaseSession, slot: Slot, tokens: int) -> None:
     workload = session.prepared.workloads[slot.workload_id]
-    # A later turn needs the answers before it, and what is guessed in the first step depends on the length.
-    if workload.is_conversation or session.prepared.case.speculation:
-        return False
-    short = workload.model_copy(update={"max_new_tokens": min(WARM_UP_TOKENS, workload.max_new_tokens)})
+    short = workload.model_copy(update={"max_new_tokens": min(tokens, workload.max_new_tokens)})
     started_at = timestamp()
     try:
+        session.worker()
         _warm_up(session, slot, workload)
         with session.stage("generate"):
             if not session.prepared.case.prefix_cache:
                 session.worker().backend.forget()
+            started_at = timestamp()
             measured = session.generate(short, session.make_input(workload, first_question(workload)))
     except TrialFailedError as failed:
         _record(session, slot, 1, "measured", started_at, failed.failure)
     else:
-        _record(session, slot, 1, "first-token", started_at, measured)
-    return True
+        _record(session, slot, 1, "short", started_at, measured)
 
 
 def brief(workload: Workload) -> Workload:
@@ -193,6 +196,7 @@ PIPELINE = Pipeline(
     why_memory_is_short=why_memory_is_short,
     run_trial=run_trial,
     same_trials=same_trials,
-    run_first_token=run_first_token,
+    has_short_trials=has_short_trials,
+    run_short=run_short,
     cautions=cautions,
 )

@@ -167,7 +167,7 @@ def test_the_budget_holds_and_leaves_room_for_the_final_rounds(tuned, tmp_path, 
 
         @staticmethod
         def monotonic():
-            return 5.0 * sum(trial["phase"] != "first-token" for trial in stored_trials(tmp_path / "out"))
+            return 5.0 * sum(trial["phase"] != "short" for trial in stored_trials(tmp_path / "out"))
 
     monkeypatch.setattr(tuner, "time", Clock)
     tuning = tuned({"threads=2": {"speed": 2}}, threads=[1, 2, 3], pinning=[True, False], budget=130)[
