@@ -36,7 +36,7 @@ def _keep_lasting_slowdowns(on_host: Sequence[JudgedTrial]) -> None:
     """
     lasting_rounds = set()
     for of_case in grouped(on_host, lambda trial: trial.case_id):
-        lasting_rounds |= _rounds_that_stayed_slow(of_case)
+        lasting_rounds |= _rounds_that_stayed_slow(of_case) | _rounds_of_slow_processes(of_case)
     for of_process in grouped(on_host, lambda trial: trial.process_id):
         if of_process[0].trial.round in lasting_rounds:
             for entry in _slow_end(of_process):
@@ -54,6 +54,18 @@ def _rounds_that_stayed_slow(of_case: Sequence[JudgedTrial]) -> set[int]:
     if len(last_ends) > 1 or slow_ms >= _LASTING_SHARE * sum(entry.measured_ms for entry in originals):
         return {end[0].trial.round for end in last_ends}
     return set()
+
+
+def _rounds_of_slow_processes(of_case: Sequence[JudgedTrial]) -> set[int]:
+    """Bursts begin and end at any time. A slowness that comes and goes only with a process is that one's."""
+    slow_rounds = set()
+    stalls_in_others = 0
+    for of_process in grouped(of_case, lambda trial: trial.process_id):
+        if all(map(_is_slow_without_cause, of_process)):
+            slow_rounds.add(of_process[0].trial.round)
+        else:
+            stalls_in_others += any(entry.stalls and not entry.is_explained for entry in of_process)
+    return slow_rounds if len(slow_rounds) > stalls_in_others else set()
 
 
 def _slow_end(of_process: Sequence[JudgedTrial]) -> list[JudgedTrial]:

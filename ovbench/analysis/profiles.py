@@ -55,7 +55,8 @@ def starts_ms(of_row: Sequence[JudgedTrial]) -> dict[JudgedTrial, float]:
     times_ms = {}
     for entry, steps_ms in zip(long_enough, starts, strict=True):
         if steps_ms is not None:
-            times_ms[entry] = float(steps_ms.sum())
+            # The first step often stalls, and one such stall would scale the whole answer.
+            times_ms[entry] = float(steps_ms[1:].sum())
     return times_ms
 
 

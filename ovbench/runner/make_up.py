@@ -70,15 +70,15 @@ def make_up(
         has_measured = False
         for workload_id, by_process in calm.items():
             for session in shuffler.sample(sessions, len(sessions)):
-                if left_s <= 0 or must_stop():
-                    return
+                if must_stop():
+                    left_s = 0
                 before = len(session.trials)
                 turns = by_process.get(session.process_id, [])
                 is_short = (session.prepared.case_id, workload_id) in short
                 _add_to(session, Slot(workload_id, repeat), turns, left_s, is_short=is_short)
                 left_s -= _seconds(session.trials[before:])
                 has_measured |= len(session.trials) > before
-        if not has_measured:
+        if not has_measured or left_s <= 0:
             return
 
 
@@ -109,9 +109,11 @@ def _add_to(
     if not session.loaded or any(trial.payload.kind == "failure" for trial in session.trials) or not turns:
         return
     pipeline = pipeline_for(session.prepared.case.model.kind)
-    # Also where nothing is lacking, so that rows of the same work stay equal.
+    # Also where nothing is lacking or the time is up, so that rows of the same work stay equal.
     if same := pipeline.same_trials(session, slot):
         session.record_copies(same, slot)
+        return
+    if left_s <= 0:
         return
     has_steps = all(turn.has_steps for turn in turns)
     workload = session.prepared.workloads[slot.workload_id]

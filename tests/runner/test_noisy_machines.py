@@ -90,10 +90,16 @@ def slow_from_one_token_on(steps_ms, chance, calls):
 def test_a_cost_that_only_b_has_is_its_own(machine, own_cost):
     """Each costs a little under a fifth more."""
     b = Model(own_cost=own_cost)
-    _, compared = run_comparison(MACHINES[machine], Model(), b, prompts=ONE_PROMPT, fail_slower="5%")
-    decode, _ = pooled(compared)
-    assert not compared.gate.passed
-    assert decode.low < 1 / 1.19 < decode.high or decode.ratio == pytest.approx(1 / 1.19, rel=0.02)
+    holds = []
+    for seed in range(5):
+        _, compared = run_comparison(
+            MACHINES[machine], Model(), b, seed, prompts=ONE_PROMPT, fail_slower="5%"
+        )
+        decode, _ = pooled(compared)
+        assert not compared.gate.passed
+        is_close = decode.ratio == pytest.approx(1 / 1.19, rel=0.02)
+        holds.append(decode.low < 1 / 1.19 < decode.high or is_close)
+    assert sum(holds) >= 4
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -276,3 +282,10 @@ def test_a_sweep_goes_on_a_little_where_that_would_settle_its_ranking():
 def test_a_run_goes_on_while_its_rounds_disagree():
     outcome = run(functools.partial(calm, process_spread=0.06), {"m": Model()}, 1, ONE_PROMPT)
     assert outcome.row("m")["processes"] == 10
+
+
+def test_rows_of_the_same_work_stay_equal_when_the_time_to_make_up_runs_out():
+    machine = functools.partial(machines.busy_from, start_s=8, seen=True)
+    fixed, eos = run(machine, {"m": Model(22, 2)}, prompts=ONE_PROMPT).analysed.rows
+    for key in ("trials", "short_trials", "disturbed_share", "ttft_ms", "tpot_ms"):
+        assert fixed[key] == eos[key]

@@ -1,6 +1,7 @@
 """Later rounds run only the start of a long answer, and the figures stay those of the whole one."""
 
 import functools
+import itertools
 import statistics
 
 import numpy as np
@@ -94,3 +95,32 @@ def test_the_interval_holds_the_doubt_of_completing():
     assert all(map(completed, rows))
     holds = [row["tpot_ms_low"] < SLOW_MODEL.tpot_ms() < row["tpot_ms_high"] for row in rows]
     assert statistics.fmean(holds) >= 0.93
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_stall_in_the_first_step_does_not_scale_the_short_trials(seed):
+    whole_trials = itertools.count(1)
+
+    def stall_once(steps_ms, chance, calls):
+        if len(steps_ms) > 100 and next(whole_trials) == 3:
+            steps_ms[0] += 30
+        return steps_ms
+
+    rows = run(calm, {"m": Model(own_cost=stall_once)}, seed, mode="fixed").analysed.rows
+    assert all(map(completed, rows))
+    assert [row["tpot_ms"] for row in rows] == pytest.approx([Model().tpot_ms()] * 3, rel=0.03)
+
+
+def test_a_model_that_is_slow_in_some_processes_is_not_given_the_speed_of_the_others():
+    processes = itertools.count()
+    factors = []
+
+    def slow_in_the_second_and_fourth(steps_ms, chance, calls):
+        if calls == 0:
+            factors.append(1.5 if next(processes) in (1, 3) else 1)
+        return steps_ms * factors[-1]
+
+    outcome = run(calm, {"m": Model(own_cost=slow_in_the_second_and_fourth)}, mode="fixed")
+    truth_ms = Model().tpot_ms() * statistics.geometric_mean(factors)
+    assert outcome.row("m", "story")["tpot_ms"] == pytest.approx(truth_ms, rel=0.02)
+    assert "unstable-timing" in outcome.codes

@@ -8,6 +8,7 @@ from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.differences import differences_in_words
 from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.row_names import in_mode
+from ovbench.analysis.rows import varies
 from ovbench.cli.console import print_text
 from ovbench.cli.show import show_findings, show_gate, show_paragraph, show_table
 from ovbench.features.compare.analysis import Compared
@@ -141,7 +142,7 @@ def _method(compared: Compared) -> str:
     ]
     singles = [single for pair in compared.pairs for single in pair.by_prompt]
     is_rotated = any(max(single.rounds) < a_rounds for single in singles)
-    if is_rotated and compared.rows[0].record.schedule.ends_when_decided:
+    if is_rotated and varies(compared.rows, "prompt_id") and compared.rows[0].record.schedule.ends_when_decided:
         sentences.append("Each prompt was in only some rounds. With --rounds, each is in all.")
     return " ".join(filter(None, sentences))
 
