@@ -42,3 +42,7 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"module 'ovbench' has no attribute {name!r}")
     registry = import_module("ovbench.registry")
     return registry.load(_HOMES[name]) if name in _HOMES else registry.offered(name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -27,11 +27,18 @@ COMMANDS = {
     "run": "cli.run:run",
     "sweep": "cli.run:sweep",
     "report": "cli.report:report",
-    "list": "cli.report:list_results",
+    "list": "cli.listing:list_results",
     "export": "cli.models:export",
     "cache": "cli.models:cache",
     "completion": "cli.main:completion",
 }
+HELP_GROUPS = {
+    "Main commands": ("run", "compare", "doctor", "report"),
+    "Further questions": ("sweep", "quality", "tune", "load", "history", "chat"),
+    "Models, machines and results": ("export", "cache", "devices", "fleet", "list"),
+    "Other commands": ("llm-bench", "completion"),
+}
+"""The order of --help."""
 PIPELINES: dict["Kind", str] = {
     "text": "text",
     "vision": "text",
@@ -61,7 +68,7 @@ FEATURES = {
 
 
 def commands() -> dict[str, str]:
-    """By what is typed, in the order of --help."""
+    """By what is typed."""
     return COMMANDS | {
         feature.command: f"features.{name}.cli:{feature.command.replace('-', '_')}"
         for name, feature in FEATURES.items()

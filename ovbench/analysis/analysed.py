@@ -41,7 +41,7 @@ class Analysed:
 
     def rows_of_case(self, row: Row) -> list[SpeedRow]:
         """Give the rows of speed that have the host and the case of this row."""
-        return self._rows_by_case[row.place]
+        return self._rows_by_case.get(row.place, [])
 
     @cached_property
     def _rows_by_case(self) -> dict[tuple[str, str], list[SpeedRow]]:

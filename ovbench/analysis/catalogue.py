@@ -14,7 +14,7 @@ _CORE_KEYS = frozenset(
     (
         *("id", "kind", "source", "result", "host", "case", "workload", "date", "openvino_version"),
         *("label", "model", "execution_device", "inference_precision", "size_mb", "properties"),
-        *("server", "server_version", "served_model", "prompt_id", "turn", "mode", *AXES),
+        *("server", "server_version", "served_model", "model_file", "prompt_id", "turn", "mode", *AXES),
         *("trials", "failed_trials", "processes", "interval_basis", "null_reasons", "warnings"),
         *("disturbed_share", "short_trials"),
         *("estimates", "cache", "clock", "streamed", "pipeline", "text", "answer"),
@@ -66,10 +66,10 @@ def main_key(kind: Kind) -> str:
 @functools.cache
 def metric_of(key: str) -> Metric:
     """Give the title and the unit of any key, also of one that a user chose, such as a property."""
-    if found := speed_metrics().get(key) or _by_key(_SETTINGS).get(key) or _all_metrics().get(key):
+    if found := speed_metrics().get(key) or _by_key(_SETTINGS).get(key) or all_metrics().get(key):
         return found
     figure, _, end = key.rpartition("_")
-    if end in ("low", "high") and (found := speed_metrics().get(figure) or _all_metrics().get(figure)):
+    if end in ("low", "high") and (found := speed_metrics().get(figure) or all_metrics().get(figure)):
         return replace(found, key=key, title=f"{found.title}, {end} end of its interval")
     suffix = next((suffix for suffix in _SUFFIXES if key.endswith(suffix)), "")
     words = key.removesuffix(suffix).replace("_", " ").capitalize()
@@ -84,7 +84,7 @@ def is_key(key: str) -> bool:
 
 
 def all_keys() -> set[str]:
-    keys = _keys_of([*PROCESS_METRICS, *_all_metrics().values()]) | _CORE_KEYS
+    keys = _keys_of([*PROCESS_METRICS, *all_metrics().values()]) | _CORE_KEYS
     for part in _all_parts():
         keys.update(part.keys)
     return keys
@@ -98,7 +98,7 @@ def _all_parts() -> list[_Declarations]:
     return [*map(registry.pipeline_part, registry.PIPELINES), *registry.feature_parts()]
 
 
-def _all_metrics() -> dict[str, Metric]:
+def all_metrics() -> dict[str, Metric]:
     return _by_key(metric for part in _all_parts() for metric in part.metrics)
 
 

@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
 from ovbench.schema.trial import Calls, Generation, Memory, Transcription, Trial, why_steps_are_wrong
@@ -38,6 +39,7 @@ class Metric:
     unit: str = ""
     better: Literal["higher", "lower"] | None = None
     digits: int = 1
+    """The most decimals that it is shown with."""
     meaning: str = ""
     """For the manual's table."""
     formula: Callable[[Any], float | None] = lambda _: None
@@ -55,6 +57,8 @@ class Metric:
     """How much worse this figure may get before the gate calls the output wrong. A speed has none."""
     how_to_get: str = ""
     """For a user who asks for it where no row has it."""
+    percent_digits: int = 0
+    """The decimals of a share, which is shown as a percentage."""
 
     @property
     def is_timing(self) -> bool:
@@ -72,7 +76,16 @@ class Metric:
     def show(self, value: float | None) -> str:
         if value is None:
             return "-"
-        return f"{value:.0%}" if self.unit == "share" else f"{value:,.{self.digits}f}"
+        if self.unit == "share":
+            return f"{value:.{self.percent_digits}%}"
+        decimals = self.decimals(value)
+        return f"{round(value, decimals):,.{max(0, decimals)}f}"
+
+    def decimals(self, value: float) -> int:
+        """No timing is known to a thousandth, so it gets three significant digits."""
+        if not (self.is_timing or self.unit == "s"):
+            return self.digits
+        return min(self.digits, -Decimal(f"{value:.2e}").adjusted() + 2)
 
     def show_range(self, values: Sequence[float]) -> str:
         """From the least to the most, with the unit."""

@@ -186,8 +186,8 @@ def set_aside_in_words(rows: Sequence[SpeedRow]) -> str:
     if 2 * explained_ms >= sum(reading.set_aside_ms for reading in readings):
         return f"Other work disturbed {share:.0%} of the measured time, which is set aside."
     return (
-        f"Slow stretches of unknown cause took {share:.0%} of the measured time. They are set aside as the "
-        "machine's, and trials.csv has the figures with them."
+        f"Slow stretches of unknown cause took {share:.0%} of the time. They are set aside, "
+        "but not in trials.csv."
     )
 
 

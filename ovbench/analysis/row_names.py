@@ -34,6 +34,12 @@ def conditions(row: Row) -> tuple[str, ...]:
     return method(row)
 
 
+def engine_name(row: Row) -> str:
+    if row.is_imported:
+        return str(row["source"])
+    return "unknown" if row["server"] == "plain" else row["server"] or "OpenVINO"
+
+
 def marked(name: str, marks: Iterable[str]) -> str:
     # An imported case's label names its tool already.
     said = ", ".join(mark for mark in marks if f"({mark.removeprefix('from ')})" not in name)

@@ -23,7 +23,7 @@ def case_settings(row: Row) -> Values:
         "label": case.label,
         "model": case.model.source,
         **asked,
-        "weights": case.model.weights,
+        "weights": ran.server.weights if ran.server else case.model.weights,
         "execution_device": ",".join(ran.execution_devices) or None,
         "threads": case.threads or ran.threads,
         "attention": ran.attention or asked["attention"],
@@ -34,4 +34,5 @@ def case_settings(row: Row) -> Values:
         "server": ran.server.kind if ran.server else None,
         "server_version": ran.server.version if ran.server else None,
         "served_model": ran.server.model.name if ran.server else None,
+        "model_file": ran.server.model_file if ran.server else None,
     }

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
-from cyclopts import App, CycloptsError, Parameter
+from cyclopts import App, CycloptsError, Group, Parameter
 
 from ovbench import registry
 from ovbench.cli.option_group import spell_out_switches
@@ -39,19 +39,27 @@ def app_with(names: Iterable[str]) -> App:
         suppress_keyboard_interrupt=False,
         result_action="return_value",
     )
-    for order, name in enumerate(names):
+    places = _places_in_help()
+    for name in names:
+        group, order = places[name]
         command = registry.load(registry.commands()[name])
         if isinstance(command, App):
-            command.sort_key = order
+            command.group, command.sort_key = group, order
             app.command(command)
         else:
-            app.command(
-                command,
-                name=name,
-                sort_key=order,
-                usage=f"Usage: ovbench {' '.join([name, *_arguments(command)])} [OPTIONS]",
-            )
+            usage = f"Usage: ovbench {' '.join([name, *_arguments(command)])} [OPTIONS]"
+            app.command(command, name=name, group=group, sort_key=order, usage=usage)
+    for flag in ("--help", "--version"):
+        app[flag].group = places["completion"][0]
     return app
+
+
+def _places_in_help() -> dict[str, tuple[Group, int]]:
+    places: dict[str, tuple[Group, int]] = {}
+    for number, (title, names) in enumerate(registry.HELP_GROUPS.items()):
+        group = Group(title, sort_key=number)
+        places |= {name: (group, order) for order, name in enumerate(names)}
+    return places
 
 
 def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:

@@ -79,7 +79,7 @@ class OutputOptions:
 @dataclass(frozen=True, kw_only=True)
 class TableOptions:
     columns: Annotated[str | None, Parameter(metavar="KEY,...")] = None
-    "The keys of a row that the overview shows. With input_tokens or prompt_id, each workload gets a line."
+    "The keys of a row that the overview and the workbook show. Later reports remember them."
     verbose: bool = False
     "Print every table, answer and finding, as the page has them."
 

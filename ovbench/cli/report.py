@@ -1,4 +1,4 @@
-"""ovbench report and ovbench list"""
+"""ovbench report"""
 
 import gc
 from pathlib import Path
@@ -21,6 +21,7 @@ def report(
     hue: Key = None,
     title: Annotated[str | None, Parameter(metavar="TEXT")] = None,
     slide: bool = False,
+    max_quality_loss: Annotated[str | None, Parameter(metavar="P%")] = None,
     table: TableOptions | None = None,
     encoding: Annotated[str | None, Parameter(metavar="NAME")] = None,
     json: bool = False,
@@ -46,7 +47,9 @@ def report(
     title
         The title of your charts, or else of the first chart.
     slide
-        Draw every chart in 16:9, with large type and no footnotes.
+        Draw every chart in 16:9, with large type and one small line for its conditions.
+    max_quality_loss
+        The loss in perplexity that the recommended case may have (default: the run's, or 2%).
     encoding
         The encoding of report files that are not Unicode, such as cp1250. Without it, one is guessed.
     json
@@ -58,11 +61,16 @@ def report(
     from ovbench.report.charts.style import house_style
     from ovbench.report.contents import Report
     from ovbench.report.overview import checked_columns
-    from ovbench.report.results import analysis_of, read_results, report_folder
+    from ovbench.report.results import analysis_of, columns_for, read_results, report_folder
     from ovbench.report.write import Extras
+    from ovbench.schema.plan import parse_settings
+    from ovbench.schema.record import Aim
 
     table = table or TableOptions()
     columns = checked_columns(table.columns)
+    limit = None
+    if max_quality_loss is not None:
+        limit = parse_settings(Aim, {"max_quality_loss": max_quality_loss}).max_quality_loss
     # Millions of stored numbers stay to the end, and each collection would go through them all.
     gc.disable()
     try:
@@ -71,7 +79,7 @@ def report(
         gc.freeze()
         gc.enable()
     analysed = select(analysis_of(results), where or ())
-    contents = Report(analysed, baseline, columns)
+    contents = Report(analysed, baseline, columns_for(results.folder, columns), limit)
     figures = dict.fromkeys(key.strip() for typed in y or () for key in typed.split(","))
     with house_style():
         requested = [described_chart(analysed, x, key, hue) for key in figures or [""] * bool(x or hue)]
@@ -79,54 +87,4 @@ def report(
     write_and_show(
         contents, folder, as_json=json, verbose=table.verbose, extras=Extras(True, requested, title, slide)
     )
-    return 0
-
-
-def list_results(*folders: Annotated[Path, Parameter(name="DIR")], json: bool = False) -> int:
-    """Show the stored results, the newest last.
-
-    Parameters
-    ----------
-    folders
-        Where to look (default: this folder and results/).
-    json
-        Print one JSON object, and nothing else, on stdout.
-    """
-    from ovbench.analysis.names import case_names
-    from ovbench.cli.console import print_json, print_table, print_text
-    from ovbench.schema.errors import InputError
-    from ovbench.schema.text import counted, listed
-    from ovbench.store.listing import USUAL_PLACES, find_results
-
-    if missing := [folder for folder in folders if not folder.is_dir()]:
-        raise InputError(f"{missing[0]} is no folder.", "Give the folder that holds your results.")
-    records, errors = find_results(folders or USUAL_PLACES)
-    for error in errors:
-        print_text(f"note: {error.cause}", stderr=True)
-    if json:
-        results = [
-            {"folder": str(folder), "cases": list(case_names(record.cases).values())}
-            | record.model_dump(include={"started_at", "status"})
-            for folder, record in records.items()
-        ]
-        print_json({"results": results})
-    elif records:
-        lines = [
-            [
-                str(folder),
-                record.started_at[:16].replace("T", " "),
-                record.status,
-                f"{counted(len(record.cases), 'case')} of "
-                + listed(dict.fromkeys(case.label for case in record.cases.values()), 2)
-                + "".join(
-                    dict.fromkeys(
-                        f", {one.model.weights}" for one in record.cases.values() if one.model.weights
-                    )
-                ),
-            ]
-            for folder, record in records.items()
-        ]
-        print_table(["folder", "started (UTC)", "status", "holds"], lines, whole=["folder"])
-    else:
-        print_text(f"There are no results in {' or '.join(map(str, folders)) or 'this folder or results/'}.")
     return 0

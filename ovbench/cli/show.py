@@ -14,7 +14,8 @@ from ovbench.analysis.row_names import case_namer
 from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.cli.console import as_shown, console, print_json, print_table, print_text
 from ovbench.report.contents import Report
-from ovbench.report.results import Results, analysis_of
+from ovbench.report.part import Section
+from ovbench.report.results import Results, analysis_of, columns_for
 from ovbench.report.tables import Table
 from ovbench.schema.finding import Finding
 from ovbench.schema.text import counted, excerpt
@@ -32,9 +33,9 @@ _WHO = ("host", "case", "timed by")
 
 
 def report_and_show(
-    results: Results, *, as_json: bool, columns: Sequence[str] = (), verbose: bool = False
+    results: Results, *, as_json: bool, columns: Sequence[str] | None = None, verbose: bool = False
 ) -> None:
-    report = Report(analysis_of(results), columns=columns)
+    report = Report(analysis_of(results), columns=columns_for(results.folder, columns))
     write_and_show(report, results.folder, as_json=as_json, verbose=verbose)
 
 
@@ -54,25 +55,55 @@ def write_and_show(
     if as_json:
         print_json(report.as_json(folder))
         return
-    analysed = report.analysed
-    numbers: dict[str, int] = {}
-    sections = [section for section in report.sections if verbose or not section.is_detail]
-    for section in sections:
-        for table in section.tables:
-            _show_fitted(replace(table, cells=table.cells[:_MOST_LINES]), numbers)
-            _say_what_is_left(len(table.cells) - _MOST_LINES, "row")
-        show_paragraph(section.legend, style="dim")
-    if verbose or len(report.standings) < 2:
-        _show_answers(analysed.rows)
-    findings = analysed.findings if verbose else _first_of_each_kind(analysed.findings)
-    show_findings(findings[:_MOST_FINDINGS])
-    _say_what_is_left(len(analysed.findings) - len(findings[:_MOST_FINDINGS]), "finding")
+    if report.glance and not verbose:
+        _show_at_a_glance(report, report.glance)
+    else:
+        _show_in_full(report, verbose=verbose)
     show_paragraph("\n" + " ".join(report.conclusion), style="bold")
     if report.code:
         print_text(f"\n{report.code}")
     print_text(f"\nResults: {folder}\nReport:  {folder / 'report.html'}")
     for name, _ in extras.requested if extras else ():
         print_text(f"Chart:   {folder / 'plots' / name}.png")
+
+
+def _show_at_a_glance(report: Report, glance: Section) -> None:
+    _show_sections([glance])
+    _show_answers(report.analysed.rows)
+    findings = _first_of_each_kind(report.analysed.findings)
+    if findings:
+        print_text("")
+    for finding in findings:
+        if finding.severity != "info":
+            _show_briefly(finding)
+    if notes := [finding.code for finding in findings if finding.severity == "info"]:
+        show_paragraph(f"Notes, which --verbose and the report explain: {', '.join(notes)}.", style="dim")
+
+
+def _show_briefly(finding: Finding) -> None:
+    advice, *further_lines = finding.remedy.splitlines() or [""]
+    text = f"{finding.severity}: {finding.code}: {finding.message} {advice}"
+    show_paragraph(text, style=_SEVERITY_STYLES[finding.severity].removeprefix("bold "))
+    _show_remedy(further_lines)
+
+
+def _show_in_full(report: Report, *, verbose: bool) -> None:
+    analysed = report.analysed
+    _show_sections([section for section in report.sections if verbose or not section.is_detail])
+    if verbose or len(report.standings) < 2:
+        _show_answers(analysed.rows)
+    findings = analysed.findings if verbose else _first_of_each_kind(analysed.findings)
+    show_findings(findings[:_MOST_FINDINGS])
+    _say_what_is_left(len(analysed.findings) - len(findings[:_MOST_FINDINGS]), "finding")
+
+
+def _show_sections(sections: Sequence[Section]) -> None:
+    numbers: dict[str, int] = {}
+    for section in sections:
+        for table in section.tables:
+            _show_fitted(replace(table, cells=table.cells[:_MOST_LINES]), numbers)
+            _say_what_is_left(len(table.cells) - _MOST_LINES, "row")
+        show_paragraph(section.legend, style="dim")
 
 
 def _first_of_each_kind(findings: Sequence[Finding]) -> list[Finding]:
@@ -102,9 +133,15 @@ def _show_fitted(table: Table, numbers: dict[str, int]) -> None:
     show_table(table)
 
 
+def _heading_lines(heading: str, is_stacked: bool) -> list[str]:
+    if "\n" in heading or not is_stacked:
+        return heading.split("\n")
+    return heading.rsplit(" ", 1)
+
+
 def _widths(table: Table, *, stack_headings: bool) -> list[int]:
     return [
-        max(as_shown(text).cell_len for text in (*heading.rsplit(" ", int(stack_headings)), *cells))
+        max(as_shown(text).cell_len for text in (*_heading_lines(heading, stack_headings), *cells))
         for heading, *cells in zip(table.headings, *table.cells, strict=True)
     ]
 
@@ -122,7 +159,7 @@ def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = Fals
         parts[-1].append(column)
     for part in parts:
         # A heading of two words takes two lines, which is what makes a wide table fit.
-        stacked = {at: "\n".join(table.headings[at].rsplit(" ", int(stack_headings))) for at in part}
+        stacked = {at: "\n".join(_heading_lines(table.headings[at], stack_headings)) for at in part}
         print_text("", stderr=stderr)
         print_table(
             list(stacked.values()),
@@ -146,12 +183,16 @@ def show_findings(findings: Sequence[Finding], *, stderr: bool = False) -> None:
             f"\n{finding.severity}: {finding.code}", style=_SEVERITY_STYLES[finding.severity], stderr=stderr
         )
         show_paragraph(finding.message, indent=2, stderr=stderr)
-        for line in finding.remedy.splitlines():
-            # A command is not wrapped, so that it can be pasted.
-            if line.startswith("ovbench "):
-                print_text(f"    {line}", stderr=stderr)
-            else:
-                show_paragraph(line, indent=2, stderr=stderr)
+        _show_remedy(finding.remedy.splitlines(), stderr=stderr)
+
+
+def _show_remedy(lines: Sequence[str], *, stderr: bool = False) -> None:
+    for line in lines:
+        # A command is not wrapped, so that it can be pasted.
+        if line.startswith("ovbench "):
+            print_text(f"    {line}", stderr=stderr)
+        else:
+            show_paragraph(line, indent=2, stderr=stderr)
 
 
 def _show_answers(rows: Sequence[SpeedRow]) -> None:

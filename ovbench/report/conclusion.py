@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.row_names import case_namer
-from ovbench.analysis.standings import Standing
 from ovbench.report.part import Part
 from ovbench.report.ranking import baseline_statements, lead_statements, trade_statements
 from ovbench.report.statements import Rank, Statement, chosen, joined_names
@@ -13,13 +12,10 @@ from ovbench.schema.text import counted
 
 
 def conclude(subject: Subject, parts: Sequence[Part]) -> list[Statement]:
-    def costs(standing: Standing, base: Standing) -> list[str]:
-        return [cost for part in parts for cost in part.costs(subject.analysed, standing, base)]
-
     statements = [
         *lead_statements(subject),
         *_left_out(subject),
-        *trade_statements(subject, costs),
+        *trade_statements(subject),
         *baseline_statements(subject),
     ]
     for part in parts:

@@ -10,19 +10,28 @@ from ovbench.analysis.standings import Standing
 from ovbench.report.conclusion import conclude
 from ovbench.report.overview import overview_of
 from ovbench.report.part import Section, report_parts
+from ovbench.report.statements import joined_names
 from ovbench.report.subject import Subject
 
 OVERVIEW = "Overview"
 
 
 class Report(Subject):
-    def __init__(self, analysed: Analysed, baseline: str | None = None, columns: Sequence[str] = ()) -> None:
-        super().__init__(analysed, baseline)
+    def __init__(
+        self,
+        analysed: Analysed,
+        baseline: str | None = None,
+        columns: Sequence[str] = (),
+        max_quality_loss: float | None = None,
+    ) -> None:
+        super().__init__(analysed, baseline, columns, max_quality_loss)
         self.parts = report_parts(analysed)
-        self.overview = overview_of(self, self.parts, columns)
-        statements = conclude(self, self.parts)
+        self.overview = overview_of(self, self.parts)
+        self.statements = statements = conclude(self, self.parts)
         self.conclusion = [statement.text for statement in statements]
         self.code = next((statement.code for statement in statements if statement.code), None)
+        questions = [statement.question for statement in statements if statement.question]
+        self.title = _title(analysed, questions[0] if questions else "How fast is it?")
 
     @cached_property
     def sections(self) -> list[Section]:
@@ -30,6 +39,18 @@ class Report(Subject):
         if self.overview:
             sections.insert(0, Section(OVERVIEW, [self.overview.table], self.overview.legend, leads=True))
         return sorted(sections, key=lambda section: not section.leads)
+
+    @cached_property
+    def glance(self) -> Section | None:
+        """One table for the terminal, unless the user asked for columns or a feature has more to show."""
+        pipeline, *features = self.parts
+        for feature in features:
+            cells = [
+                cell for standing in self.standings for cell in feature.overview(self.analysed, standing)
+            ]
+            if cells or any(feature.sections(self)):
+                return None
+        return None if self.columns else pipeline.glance(self)
 
     def as_json(self, folder: object) -> dict[str, Any]:
         return {
@@ -44,6 +65,13 @@ class Report(Subject):
     @property
     def standing_rows(self) -> list[dict[str, Any]]:
         return [_standing_row(standing) for standing in self.standings]
+
+
+def _title(analysed: Analysed, question: str) -> str:
+    # A label of tune or compare, such as "tuned" or "B", may say nothing of the model.
+    cases = [row.case for row in analysed.all_rows] or analysed.record.cases.values()
+    models = [case.model.name or case.label for case in cases]
+    return f"{joined_names(models)}: {question}" if models else question
 
 
 def _standing_row(standing: Standing) -> dict[str, Any]:

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from ovbench.report.conditions import setting
 from ovbench.report.contents import Report
 from ovbench.report.part import Section
-from ovbench.report.provenance import caption, provenance, reproduction
+from ovbench.report.provenance import provenance, reproduction
 from ovbench.report.tables import Table
 from ovbench.schema.finding import Finding
 from ovbench.schema.text import printable
@@ -49,7 +50,12 @@ def _sections(sections: Iterable[Section]) -> Iterator[str]:
 
 def summary_markdown(report: Report) -> str:
     analysed = report.analysed
-    blocks = ["# ovbench results", _paragraph(caption(analysed)), _paragraph(" ".join(report.conclusion))]
+    blocks = [
+        "# ovbench results",
+        _paragraph(report.title),
+        _paragraph(setting(analysed)),
+        _paragraph(" ".join(report.conclusion)),
+    ]
     if report.code:
         blocks.append(_code(report.code))
     blocks += _sections(section for section in report.sections if section.leads)

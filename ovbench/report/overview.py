@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from ovbench import registry
 from ovbench.analysis.catalogue import all_keys, is_key, main_key, metric_of, trial_metrics
 from ovbench.analysis.noise import set_aside_in_words
-from ovbench.analysis.row_names import marked
+from ovbench.analysis.row_names import engine_name, marked
 from ovbench.analysis.rows import SpeedRow, Values, is_number, one_mode
 from ovbench.analysis.standings import Standing, lead_in_words
 from ovbench.report.part import Cell, Part
@@ -32,16 +32,22 @@ class Overview:
     legend: str
 
 
-def checked_columns(typed: str | None) -> list[str]:
+def checked_columns(typed: str | None) -> list[str] | None:
     """Of --columns. It needs no result, so that a mistake shows before measuring."""
-    keys = [key.strip().replace("-", "_") for key in (typed or "").split(",") if key.strip()]
+    if typed is None:
+        return None
+    keys = [key.strip().replace("-", "_") for key in typed.split(",") if key.strip()]
     for key in keys:
-        if not is_key(key) and key not in (known := _column_keys()):
+        if not is_column(key):
             raise InputError(
                 f'--columns: there is no column "{excerpt(key)}".',
-                f"The nearest one is {nearest_key(key, known)}.",
+                f"The nearest one is {nearest_key(key, _column_keys())}.",
             )
     return list(dict.fromkeys(keys))
+
+
+def is_column(key: str) -> bool:
+    return is_key(key) or key in _column_keys()
 
 
 def _column_keys() -> list[str]:
@@ -49,8 +55,8 @@ def _column_keys() -> list[str]:
     return [*sorted(all_keys()), *_OF_A_CASE, *compared]
 
 
-def overview_of(subject: Subject, parts: Sequence[Part], columns: Sequence[str]) -> Overview | None:
-    standings = subject.standings
+def overview_of(subject: Subject, parts: Sequence[Part]) -> Overview | None:
+    standings, columns = subject.standings, subject.columns
     if not standings:
         return None
     lengths, left_out = _lengths(standings)
@@ -58,11 +64,12 @@ def overview_of(subject: Subject, parts: Sequence[Part], columns: Sequence[str])
     lines: list[list[Cell]] = []
     for one, usual in zip(standings, _usual(subject, parts, lengths), strict=True):
         lines += _with_columns(one, usual, columns, lengths, by_row) if columns else [[_name(one), *usual]]
-    shown = [
+    filled = [
         cells
         for cells in zip(*lines, strict=True)
         if columns or any(cell.text not in ("", "-") for cell in cells)
     ]
+    shown = [cells for cells in filled if columns or cells[0].is_usual]
     table = Table(
         [cells[0].heading for cells in shown],
         [any(is_number(next(iter(cell.values.values()))) for cell in cells) for cells in shown],
@@ -70,7 +77,7 @@ def overview_of(subject: Subject, parts: Sequence[Part], columns: Sequence[str])
     )
     records = [
         {key: value for cell in line for key, value in cell.values.items()}
-        for line in zip(*shown, strict=True)
+        for line in zip(*filled, strict=True)
     ]
     figures = "TPOT and decode speed" if standings[0].kind in LANGUAGE_KINDS else "The figures"
     notes = [
@@ -105,7 +112,7 @@ def _name(standing: Standing) -> Cell:
     return Cell("case", text, {key: standing.first[key] for key in ("case", "host")})
 
 
-def _cell(row: SpeedRow | None, key: str) -> Cell:
+def figure_cell(row: SpeedRow | None, key: str) -> Cell:
     value, metric = row[key] if row else None, metric_of(key)
     text = metric.show(value) if value is None or is_number(value) else str(value)
     estimated = row and value is not None and key in row["estimates"]
@@ -117,12 +124,12 @@ def _chosen(standing: Standing, keys: Sequence[str], lengths: dict[str, str]) ->
     for key in keys:
         if key == "ttft_ms":
             for name, heading in lengths.items():
-                cell = _cell(standing.leads.get(key) if len(lengths) == 1 else by_name.get(name), key)
+                cell = figure_cell(standing.leads.get(key) if len(lengths) == 1 else by_name.get(name), key)
                 yield Cell(heading, cell.text, {f"{key}@{name}": cell.values[key]})
         elif metric_of(key).of_process and metric_of(key).unit == "MiB":
-            yield _cell(standing.at_its_most(key), key)
+            yield figure_cell(standing.at_its_most(key), key)
         else:
-            yield _cell(standing.lead, key)
+            yield figure_cell(standing.lead, key)
 
 
 def _with_columns(
@@ -149,7 +156,7 @@ def _is_of_a_case(key: str) -> bool:
 
 def _workload_cell(row: SpeedRow, key: str, standing: Standing) -> Cell:
     """Make a cell for a line of one workload. A figure of a process that ran several is marked as shared."""
-    cell = _cell(row, key)
+    cell = figure_cell(row, key)
     if not metric_of(key).of_process or row[key] is None:
         return cell
     workloads = {other["workload"] for other in standing.side.rows if other.process_ids & row.process_ids}
@@ -163,6 +170,10 @@ def _usual(subject: Subject, parts: Sequence[Part], lengths: dict[str, str]) -> 
     """Give the cells of each case, after its name."""
     analysed, standings = subject.analysed, subject.standings
     unasked = [key for key in _MAY_DIFFER_UNASKED if _differs_unasked(standings, key)]
+    has_a_server = any(standing.first["server"] for standing in standings)
+    if has_a_server:
+        # A server's name does not tell what runs there.
+        unasked = list(dict.fromkeys(["model_file", "weights", *unasked]))
     several_baselines = len({id(one.baseline) for one in standings if one.baseline}) > 1
     main = main_key(analysed.record.kind)
     metrics = trial_metrics(analysed.record.kind)
@@ -175,6 +186,11 @@ def _usual(subject: Subject, parts: Sequence[Part], lengths: dict[str, str]) -> 
     for one in standings:
         ends = {key: one.lead[key] for key in (f"{main}_low", f"{main}_high", "interval_basis")}
         yield [
+            *(
+                [Cell("engine", engine_name(one.first), {"server": one.first["server"]})]
+                if has_a_server
+                else ()
+            ),
             *_chosen(one, [*unasked, *keys], lengths),
             Cell(spread.heading, spread.cell(one.lead), ends),
             *(_against_baseline(one, several_baselines) if len(standings) > 1 else ()),
@@ -212,7 +228,7 @@ def _usual_notes(standings: Sequence[Standing]) -> Iterator[str]:
     if set_aside := set_aside_in_words([row for one in standings for row in one.side.rows]):
         yield set_aside
     if any(gain.verdict == "inconclusive" for gain in gains):
-        yield "Inconclusive: these rounds cannot show a difference. More may, and so may `ovbench compare`."
+        yield "Inconclusive: these rounds cannot show a difference. More may, and so may ovbench compare."
     if not all(one.ranked for one in standings):
         yield "Other prompts: it ran other texts or lengths, and its figures are those of its own first one."
     if not all(gain.paired for gain in gains):

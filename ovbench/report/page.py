@@ -9,9 +9,10 @@ from pathlib import Path
 
 import jinja2
 
+from ovbench.report.conditions import setting
 from ovbench.report.contents import Report
 from ovbench.report.part import Asked
-from ovbench.report.provenance import caption, provenance, reproduction
+from ovbench.report.provenance import provenance, reproduction
 from ovbench.schema.text import counted, printable
 from ovbench.schema.trial import UNKNOWN
 from ovbench.schema.version import __version__
@@ -70,7 +71,9 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
             script=script,
             # The page's policy lets this one script run, and no other.
             script_hash=_base64(hashlib.sha256(script.encode()).digest()),
-            caption=caption(analysed),
+            title=report.title,
+            columns=report.columns,
+            caption=setting(analysed),
             day=counted(len(analysed.merged), "result") if analysed.merged else day * (day != UNKNOWN),
             conclusion=report.conclusion,
             code=report.code,

@@ -34,6 +34,8 @@ class Cell(NamedTuple):
     """What overview.csv has for it."""
     note: str = ""
     """What the legend has to say about its column."""
+    is_usual: bool = True
+    """If not, the table has it only where --columns asks for it."""
 
 
 @dataclass(frozen=True)
@@ -65,10 +67,10 @@ class Part(AnalysisPart):
 
     statements: Callable[[Subject], Iterable[Statement]] = nothing
     """For the conclusion. The charts of a part that gives an answer come first."""
-    costs: Callable[[Analysed, Standing, Standing], Iterable[str]] = nothing
-    """Says what a case loses against another, as a phrase such as "3% more perplexity"."""
     overview: Callable[[Analysed, Standing], Iterable[Cell]] = nothing
     """Gives more cells for a case's line of the overview, as many for each case."""
+    glance: Callable[[Subject], Section | None] = lambda _: None
+    """Gives a table that can take the place of all its own sections on the terminal, and of the overview."""
     sections: Callable[[Subject], Iterable[Section]] = nothing
     charts: Callable[[Subject], Iterable[tuple[str, "Chart | None"]]] = nothing
     """Gives them by file name. Only this may import Matplotlib."""

@@ -4,12 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.rows import Row, SpeedRow
+from ovbench.analysis.rows import SpeedRow
 from ovbench.schema.machine import Host
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted, listed, shell_line
-
-_MOST_IN_A_CAPTION = 3
 
 
 def provenance(result: Analysed) -> dict[str, str]:
@@ -55,32 +53,6 @@ def reproduction(record: RunRecord) -> dict[str, str]:
         arguments = ", ".join(f"{key}={value!r}" for key, value in settings.items())
         ways["In Python"] = f"ovbench.run(ovbench.Plan({arguments}))"
     return ways
-
-
-def caption(analysed: Analysed, shown: Sequence[Row] = ()) -> str:
-    """One line for a chart that is seen without its report: what the rows shown, or all, have in common."""
-    rows, record = shown or analysed.exported_rows, analysed.record
-    shared = [
-        values.pop()
-        for key in ("label", "weights", "device")
-        if len(values := {row[key] for row in rows}) == 1
-    ]
-    if any(random := [row.case.model.has_random_weights for row in rows]):
-        shared.append("random weights" if all(random) else "some with random weights")
-    # Our machine and OpenVINO say nothing about a server, or about another tool's rows.
-    ours = [row for row in rows if not row.is_imported]
-    local = {row["host"] for row in ours if row.runs_in_worker}
-    hosts = [host for host in record.hosts.values() if host.name in local]
-    cpus = list(dict.fromkeys(host.cpu for host in hosts if host.cpu))
-    machines = [f"hosts {listed(host.name for host in hosts)}"] if len(hosts) > 1 else []
-    machines += cpus if len(cpus) <= _MOST_IN_A_CAPTION else []
-    versions = dict.fromkeys(each.versions.get("openvino") for each in record.environments.values())
-    runtimes = [f"OpenVINO {version.partition('-')[0]}" for version in versions if version and local]
-    runtimes += dict.fromkeys(row["server"] for row in rows if row["server"] not in (None, "plain"))
-    if tools := dict.fromkeys(row["source"] for row in rows if row.is_imported):
-        runtimes.append(f"{'beside rows ' * bool(ours)}imported from {' and '.join(tools)}")
-    only = f"only {' and '.join(analysed.selection)}" if analysed.selection else None
-    return " · ".join(filter(None, [*shared, *machines, *runtimes, only]))
 
 
 def machine_in_words(host: Host) -> str:

@@ -1,7 +1,7 @@
 """The ranking of the cases in words: who measured fastest, and whether that can be believed."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import headlines, main_key, metric_of
@@ -16,6 +16,13 @@ from ovbench.schema.text import counted
 
 # These change the wait for the first token, and not the speed after it.
 _BEFORE_THE_FIRST_TOKEN = {"warm cache", "client clock"}
+_VARIED = {
+    "label": "model",
+    "host": "machine",
+    "device": "device",
+    "weights": "weight format",
+    "threads": "number of threads",
+}
 _VERDICT_WORDS = {"faster": "higher", "same": "the same", "slower": "lower", "inconclusive": "undecided"}
 
 
@@ -28,15 +35,14 @@ def lead_statements(subject: Subject) -> Iterator[Statement]:
         if len(ranking) < 2:
             continue
         obstacle = obstacle_to_ranking(ranking, key)
+        title = _title_without_a_lead(ranking, key)
         if obstacle is None:
-            text = _lead(ranking, key)
+            text, title = _lead(ranking, key)
         elif obstacle == earlier_obstacle:
             text = f"{_measured(ranking, key)}, with the same doubt."
         else:
             text = f"{_measured(ranking, key)}, but that is not certain, since {obstacle}."
-        best = ranking[0]
-        title = f"{best.short_name} measured {headlines(best.kind)[key].best}: {_figure(best, key)}"
-        yield Statement(rank, text, title=title)
+        yield Statement(rank, text, title=title, question=_question(ranking))
         rank = Rank.FURTHER_SPEED
         earlier_obstacle = obstacle
 
@@ -50,10 +56,8 @@ def speed_statements(subject: Subject, in_words: Callable[[Analysed, Standing], 
         yield Statement(rank, in_words(subject.analysed, standing))
 
 
-def trade_statements(
-    subject: Subject, costs: Callable[[Standing, Standing], Iterable[str]]
-) -> Iterator[Statement]:
-    """Say what each weight format gives and costs, by its fastest case."""
+def trade_statements(subject: Subject) -> Iterator[Statement]:
+    """Say what each weight format gives, by its fastest case."""
     key = main_key(subject.analysed.record.kind)
     fastest = {
         standing.first["weights"]: standing for standing in reversed(ranked_by(subject.contenders, key))
@@ -66,9 +70,8 @@ def trade_statements(
         if base is None or base is standing:
             continue
         if comparison := compare_standings(base, standing, key, subject.confidence):
-            clause = _gain(standing, base, comparison)
-            clause += "".join(f", for {cost}" for cost in costs(standing, base))
-            clauses_by_base[base.short_name].append(clause)
+            gain = gain_in_words(standing, base, comparison)
+            clauses_by_base[base.short_name].append(f"{standing.short_name} {gain}")
     for name, clauses in list(clauses_by_base.items())[:1]:
         yield Statement(Rank.TRADE, f"Against {name}, {'; '.join(clauses[:MOST_NAMED])}.")
 
@@ -107,8 +110,8 @@ def obstacle_to_ranking(standings: Sequence[Standing], key: str) -> str | None:
     return None
 
 
-def _gain(standing: Standing, base: Standing, comparison: Comparison) -> str:
-    clause = f"{standing.short_name} has {comparison.speed_up:.2f} times the speed"
+def gain_in_words(standing: Standing, base: Standing, comparison: Comparison) -> str:
+    clause = f"has {comparison.speed_up:.2f} times the speed"
     if comparison.verdict == "inconclusive":
         clause += " (inconclusive)"
     memory_mb = standing.at_its_most("peak_rss_mb")["peak_rss_mb"]
@@ -128,7 +131,22 @@ def _measured(ranking: Sequence[Standing], key: str) -> str:
     return f"{best.name} measured {headlines(best.kind)[key].best}, {figures} for {second.short_name}"
 
 
-def _lead(ranking: Sequence[Standing], key: str) -> str:
+def _question(ranking: Sequence[Standing]) -> str:
+    for key, noun in _VARIED.items():
+        if len({standing.first[key] for standing in ranking}) == len(ranking):
+            return f"Which {noun} is fastest?"
+    return "Which case is fastest?"
+
+
+def _title_without_a_lead(ranking: Sequence[Standing], key: str) -> str:
+    metric = metric_of(key)
+    figures = metric.show_range([standing.leads[key][key] for standing in ranking])
+    return f"{metric.title} is {figures}, and no case is shown to lead"
+
+
+def _lead(ranking: Sequence[Standing], key: str) -> tuple[str, str]:
+    """Give the sentence, and a title that claims no more."""
+    no_lead = _title_without_a_lead(ranking, key)
     best, *rivals = ranking
     figure = _figure(best, key)
     words = headlines(best.kind)[key]
@@ -142,22 +160,25 @@ def _lead(ranking: Sequence[Standing], key: str) -> str:
             comparisons.append((rival, comparison))
     if unsure:
         against = f" from {joined_names(unsure)}" if comparisons else ""
-        return f"{_measured(ranking, key)}, but a single process cannot show a difference{against}."
+        return f"{_measured(ranking, key)}, but a single process cannot show a difference{against}.", no_lead
     close = [(rival.short_name, comparison.verdict) for rival, comparison in comparisons]
     close = [(name, verdict) for name, verdict in close if verdict != "faster"]
     close_names = [name for name, _ in close]
     if close and all(verdict == "same" for _, verdict in close):
         names = joined_names([best.name, *close_names])
-        return f"{names} are level on {words.best}: about {figure}, within {MARGIN:.0%}."
+        level = f"are level on {words.best}: about {figure}"
+        short_names = joined_names([best.short_name, *close_names])
+        return f"{names} {level}, within {MARGIN:.0%}.", f"{short_names} {level}"
     if close:
         names = joined_names(close_names)
-        return f"{best.name} measured {words.best}, {figure}, but cannot be told apart from {names}."
+        return f"{best.name} measured {words.best}, {figure}, but cannot be told apart from {names}.", no_lead
     second, lead = comparisons[0]
     rival_name = f"the next, {second.short_name}" if len(rivals) > 1 else second.short_name
-    return (
+    text = (
         f"{best.name} {words.claim}: {figure}, {lead.speed_up:.2f} times as fast as {rival_name} "
         f"({lead.interval_in_words}{_apart(best, second, lead)})."
     )
+    return text, f"{best.short_name} {words.claim}: {figure}"
 
 
 def _apart(standing: Standing, other: Standing, comparison: Comparison) -> str:

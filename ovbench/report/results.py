@@ -14,6 +14,7 @@ from ovbench.schema.record import Stored
 from ovbench.schema.text import counted, printable
 from ovbench.store.listing import named_folder
 from ovbench.store.reader import RUN_FILE, TRIALS_FILE, read_store
+from ovbench.store.report_files import earlier_columns
 from ovbench.store.writer import new_folder
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ class Results:
         from ovbench.report.contents import Report
         from ovbench.report.page import page_templates
 
-        report = Report(self._analysed)
+        report = Report(self._analysed, columns=columns_for(self.folder, None))
         return printable(page_templates().get_template("notebook.html").render(report=report))
 
     @property
@@ -73,13 +74,16 @@ class Results:
 
         return pd.DataFrame(trial_records(self._analysed))
 
-    def chart(self, x: str | None = None, y: str | None = None, hue: str | None = None) -> "Figure":
-        """The chart that `ovbench report` draws for --x, --y and --hue."""
+    def chart(
+        self, x: str | None = None, y: str | None = None, hue: str | None = None, title: str | None = None
+    ) -> "Figure":
+        """The chart that `ovbench report` draws for --x, --y, --hue and --title."""
         from ovbench.report.charts.described import described_chart
         from ovbench.report.charts.style import house_style
 
         with house_style():
-            return described_chart(self._analysed, x, y, hue)[1].laid_out()
+            _, chart = described_chart(self._analysed, x, y, hue)
+            return (chart.titled(title) if title else chart).laid_out()
 
     def write_report(
         self,
@@ -91,12 +95,12 @@ class Results:
         """Write the tables, plots and page, and return their folder.
 
         Without `out` that is the result folder, or a new one where there is not just one.
-        `all_formats` adds SVG, PDF, JSON and the workbook.
+        `all_formats` adds SVG, PDF and JSON.
         """
         from ovbench.report.contents import Report
         from ovbench.report.write import Extras, write_report
 
-        report = Report(self._analysed, baseline)
+        report = Report(self._analysed, baseline, columns_for(self.folder, None))
         folder = report_folder(self.folder, self._analysed, None if out is None else Path(out))
         for note in write_report(report, folder, Extras(all_formats)):
             warnings.warn(note, stacklevel=2)
@@ -117,7 +121,18 @@ def read_results(*places: str | os.PathLike[str], encoding: str | None = None) -
         # The same result twice, or a copy of it, is no second measurement.
         if (stored := _read(path, encoding)) not in stores.values():
             stores[path] = stored
-    return Results(paths[0], analyse_together(dict(zip(_names(list(stores)), stores.values(), strict=True))))
+    return Results(
+        paths[0], analyse_together(dict(zip(result_names(list(stores)), stores.values(), strict=True)))
+    )
+
+
+def columns_for(folder: Path, asked: Sequence[str] | None) -> Sequence[str]:
+    """Give the columns that were asked for, or else those of the folder's last report."""
+    from ovbench.report.overview import is_column
+
+    if asked is not None:
+        return asked
+    return [key for key in earlier_columns(folder) if is_column(key)]
 
 
 def analysis_of(results: Results) -> Analysed:
@@ -132,7 +147,7 @@ def _read(path: Path, encoding: str | None) -> Stored:
     return read_store(path)
 
 
-def _names(paths: Sequence[Path]) -> list[str]:
+def result_names(paths: Sequence[Path]) -> list[str]:
     """As few of each path's last parts as tell them apart."""
     parts = [path.resolve().parts for path in paths]
     candidates = (["/".join(own[-depth:]) for own in parts] for depth in range(1, max(map(len, parts)) + 1))

@@ -16,6 +16,8 @@ class Rank(IntEnum):
     """No case is sound, which comes before any figure."""
     VERDICT = auto()
     """It is the whole answer, so that only caveats stand beside it."""
+    RECOMMENDATION = auto()
+    """It weighs speed against quality, and so takes the place of what only speaks of speed."""
     ANSWER = auto()
     """It answers the question that an option asked."""
     SPEED = auto()
@@ -29,6 +31,9 @@ class Rank(IntEnum):
     TRUST = auto()
 
 
+_ONLY_OF_SPEED = (Rank.SPEED, Rank.TRADE, Rank.FURTHER_SPEED)
+
+
 @dataclass(frozen=True)
 class Statement:
     rank: Rank
@@ -37,6 +42,8 @@ class Statement:
     """A caveat is never cut."""
     title: str = ""
     """Its short form, for the chart that shows it."""
+    question: str = ""
+    """What it answers, for the title of the page."""
     code: str | None = None
     """Python to show below the conclusion."""
 
@@ -46,6 +53,8 @@ def chosen(statements: Iterable[Statement]) -> list[Statement]:
     ordered = sorted(statements, key=lambda statement: statement.rank)
     if any(statement.rank == Rank.VERDICT for statement in ordered):
         return [statement for statement in ordered if statement.rank == Rank.VERDICT or statement.is_caveat]
+    if any(statement.rank == Rank.RECOMMENDATION for statement in ordered):
+        ordered = [statement for statement in ordered if statement.rank not in _ONLY_OF_SPEED]
     claims = [statement for statement in ordered if not statement.is_caveat]
     details = [statement for statement in claims if statement.rank >= Rank.DETAIL]
     if len(details) == len(claims):

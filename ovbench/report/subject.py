@@ -1,5 +1,6 @@
 """What a report is about: a result, and the standing of each of its cases."""
 
+from collections.abc import Sequence
 from functools import cached_property
 
 from ovbench.analysis.analysed import Analysed
@@ -10,8 +11,17 @@ MOST_NAMED = 3
 
 
 class Subject:
-    def __init__(self, analysed: Analysed, baseline: str | None = None) -> None:
+    def __init__(
+        self,
+        analysed: Analysed,
+        baseline: str | None = None,
+        columns: Sequence[str] = (),
+        max_quality_loss: float | None = None,
+    ) -> None:
         self.analysed = analysed
+        self.columns = columns
+        """The keys that the user asked to see."""
+        self.max_quality_loss = max_quality_loss
         self.baseline_chosen = baseline is not None
         self.standings = standings_of(analysed, baseline)
 

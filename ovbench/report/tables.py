@@ -27,6 +27,8 @@ _SHORT_HEADINGS = {
     "decode_tok_s": "decode tok/s",
     "peak_rss_mb": "peak MiB",
     "size_mb": "size MiB",
+    "model_file": "model file",
+    "weights": "weights",
     "kv_precision": "KV cache",
     "inference_precision": "infers in",
 }

@@ -6,17 +6,19 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ovbench.report.charts.bars import cases_chart
+from ovbench.report.charts.cases import cases_chart, memory_chart
 from ovbench.report.charts.style import IMAGE_FORMATS, Chart, house_style
 from ovbench.report.contents import Report
 from ovbench.report.markdown import summary_markdown
 from ovbench.report.page import Picture, render_page
-from ovbench.report.provenance import caption
 from ovbench.report.statements import Rank
 from ovbench.report.tables import to_csv, trial_records
+from ovbench.report.workbook import workbook
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.text import excerpt
 from ovbench.store.report_files import ALWAYS_WRITTEN, OVERVIEW_CSV, PLOTS, REPORT_NAMES, ReportFiles
+
+_ANSWERS = (Rank.RECOMMENDATION, Rank.ANSWER)
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Extras:
     """What `ovbench report` can add to the report that a run writes."""
 
     all_formats: bool = False
-    """SVG, PDF, JSON and the workbook."""
+    """SVG, PDF and JSON."""
     requested: Sequence[tuple[str, Chart]] = ()
     title: str | None = None
     slide: bool = False
@@ -83,12 +85,17 @@ def write_report(report: Report, out: Path, extras: Extras | None = None) -> lis
 
 def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
     """By file name, with None where this result has nothing for one. The conclusion's subject comes first."""
-    analysed, parts = report.analysed, report.parts[::-1]
-    answering = [part for part in parts if Rank.ANSWER in {said.rank for said in part.statements(report)}]
-    yield from (chart for part in answering for chart in part.charts(report))
-    timed = [row for row in analysed.rows if row.readings]
-    yield "cases", cases_chart(report, caption(analysed, timed))
-    yield from (chart for part in parts if part not in answering for chart in part.charts(report))
+    parts = report.parts[::-1]
+    answering = [part for part in parts if any(said.rank in _ANSWERS for said in part.statements(report))]
+    for part in answering:
+        yield from part.charts(report)
+    yield "cases", cases_chart(report)
+    for part in parts:
+        if part not in answering:
+            yield from part.charts(report)
+    # The chart of a recommendation shows the memory too.
+    if all(statement.rank != Rank.RECOMMENDATION for statement in report.statements):
+        yield "memory", memory_chart(report.analysed, [row for row in report.analysed.rows if row.readings])
 
 
 def _write_tables(report: Report, files: ReportFiles, all_formats: bool) -> None:
@@ -100,14 +107,11 @@ def _write_tables(report: Report, files: ReportFiles, all_formats: bool) -> None
         files.remove(OVERVIEW_CSV)
     files.write("trials.csv", to_csv(trials))
     files.write("summary.md", summary_markdown(report))
-    if not all_formats:
-        for name in ("summary.json", "summary.xlsx"):
-            files.remove(name)
-        return
-    from ovbench.report.workbook import workbook
-
-    files.write("summary.json", json.dumps(report.as_json(files.folder), allow_nan=False) + "\n")
-    files.write("summary.xlsx", workbook(report, trials))
+    files.write_unless_edited("summary.xlsx", workbook(report, trials))
+    if all_formats:
+        files.write("summary.json", json.dumps(report.as_json(files.folder), allow_nan=False) + "\n")
+    else:
+        files.remove("summary.json")
 
 
 def _font_note(characters: set[str]) -> str:
@@ -115,5 +119,5 @@ def _font_note(characters: set[str]) -> str:
     return (
         f'No font that the charts can use has "{sample}", so they show boxes there. For Chinese, Japanese '
         "and Korean, install Noto Sans CJK, delete fontlist-*.json from Matplotlib's cache folder, and run "
-        "`ovbench report` again."
+        "ovbench report again."
     )

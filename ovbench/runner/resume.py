@@ -17,7 +17,7 @@ from ovbench.schema.trial import unresolved_failures
 _FIX = "Give the same command as before, or another --out."
 # Every field of a plan that is not named here has to stay as it was.
 _HOW_LONG = {"rounds", "precision", "budget"}
-MAY_CHANGE = {*_HOW_LONG, "timeout"}
+MAY_CHANGE = {*_HOW_LONG, "timeout", "max_quality_loss"}
 _FILES = {key for key, option in OPTIONS.items() if option.is_path}
 _SCORING = {option.key for option in QUALITY}
 _SCORING_FILES = _FILES & _SCORING

@@ -21,6 +21,8 @@ class Served(Frozen):
     model: ModelInfo
     """Its `name` is the one that the server knows it by."""
     model_file: str | None = None
+    weights: str | None = None
+    """Their type as the file's name gives it, or else their mean number of bits."""
     has_tokenizer: bool = False
     """It renders, encodes and decodes on request, and takes token ids as a prompt."""
     turn_end_token: str | None = None

@@ -89,6 +89,10 @@ def bends_timings(code: str) -> bool:
     return code not in CODES or CODES[code].bends_timings
 
 
+def spoils_output(code: str) -> bool:
+    return code in CODES and CODES[code].spoils_output
+
+
 def most_important_first(findings: Iterable[Finding]) -> list[Finding]:
     """By severity; within one, the order stays, so that a cause stands before its effects."""
     return sorted(findings, key=lambda finding: _RANK[finding.severity])

@@ -447,6 +447,11 @@ SCORING = (
     ),
     Option("window", "Tokens of the text that the model sees at once (default 1024).", metavar="N"),
     Option("stride", "Tokens by which the window moves (default: half of it).", metavar="N"),
+    Option(
+        "max_quality_loss",
+        "How far the recommended case's perplexity may lie over the best, or the reference's (default 2%).",
+        metavar="P%",
+    ),
 )
 QUALITY = (
     *SCORING,

@@ -192,6 +192,7 @@ class Plan(Frozen):
     limit: Count | None = None
     window: Tokens | None = None
     stride: Tokens | None = None
+    max_quality_loss: Share | None = None
 
     exclude: Several[Annotated[dict[Name, Several[Value]], Field(min_length=1)]] = ()
     """Combinations to leave out: those that have one of the given values for every given key."""

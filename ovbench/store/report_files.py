@@ -26,6 +26,7 @@ _TRANSIENT = "transient"
 _SIGNATURE = b'<meta name="generator" content="ovbench'
 _LIST_IN_PAGE = re.compile(rb'<meta name="files" content="([^"]*)">')
 _EMPTY_LIST = b'<meta name="files" content="">'
+_COLUMNS_IN_PAGE = re.compile(rb'<meta name="columns" content="([\w,]*)">')
 _CHART = re.compile(rf"{PLOTS}/[^/\\:]+")
 
 
@@ -74,6 +75,13 @@ class ReportFiles:
             write_atomically(path, data)
         except HeldError:
             self.held.append(name)
+
+    def write_unless_edited(self, name: str, content: bytes) -> None:
+        """For a file that people go on working in, which must not stand in the way of a run."""
+        if not os.path.lexists(self.folder / name) or self._is_ours(name):
+            self.write(name, content)
+        elif name in self._entries:
+            self._edited.append(name)
 
     def remove(self, name: str) -> None:
         if name not in self._entries:
@@ -133,6 +141,12 @@ class ReportFiles:
 
     def _write_list(self) -> None:
         write_atomically(self.folder / _LIST, _as_text(self._entries))
+
+
+def earlier_columns(folder: Path) -> list[str]:
+    """Give the --columns of the report that this folder holds."""
+    found = _COLUMNS_IN_PAGE.search(_our_page(folder).partition(b"</head>")[0])
+    return found[1].decode().split(",") if found else []
 
 
 def _hash(content: bytes) -> str:

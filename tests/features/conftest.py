@@ -8,7 +8,7 @@ from tests.features.nights import save_night
 
 @pytest.fixture
 def history(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("ovbench.features.history.report._chart", lambda *_: None)
+    monkeypatch.setattr("ovbench.features.history.page._chart", lambda *_: None)
 
     def run(*words, speeds=()):
         for number, tok_s in enumerate(speeds):

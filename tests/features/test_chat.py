@@ -97,9 +97,7 @@ def scripted_chat(scripted_runtime, scripted_ir, tmp_path, monkeypatch, capsys):
 
 def test_the_turn_line_has_runs_figures_and_marks_a_loop(scripted_chat):
     _, printed = scripted_chat("/system be brief", "one two", "loop")
-    assert (
-        "[4 in, 4 out | first token 1.0 ms (warm) | 100.0 tok/s | stop | context 8 of 2,048]" in printed.out
-    )
+    assert "[4 in, 4 out | first token 1.0 ms (warm) | 100 tok/s | stop | context 8 of 2,048]" in printed.out
     assert "length | context 24 of 2,048 | LOOPS every 3 tokens]" in printed.out
 
 

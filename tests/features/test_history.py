@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from ovbench.analysis.steps import find_levels
 from ovbench.cli.main import main
+from ovbench.report.charts.style import Chart
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import Recipe
 from ovbench.schema.plan import Plan
@@ -165,6 +166,23 @@ def test_the_page_and_the_terminal_keep_text_as_text(tmp_path, capsys):
     assert "To accept that: --since" in said
     page = (tmp_path / "history.html").read_text(encoding="utf-8")
     assert ("<b>" in page, page.count("<img"), "2026-03-09" in page) == (False, 1, True)
+
+
+@pytest.mark.charts
+@pytest.mark.parametrize(
+    ("gate", "opening"),
+    [(["--fail-slower", "5%"], "Gate FAILED"), (["--fail-slower", "50%"], "Gate passed"), ([], "10 results")],
+)
+def test_the_page_opens_with_the_gate_and_its_points_name_their_results(tmp_path, monkeypatch, gate, opening):
+    drawn = []
+    monkeypatch.setattr(Chart, "render", lambda chart, _: drawn.append(chart.laid_out()) or b"")
+    nights = [save_night(tmp_path, number, tok_s).name for number, tok_s in enumerate([*FLAT, 80, 81])]
+    main(["history", str(tmp_path), *gate])
+    page = (tmp_path / "history.html").read_text(encoding="utf-8")
+    assert page.partition("<h2>")[2].startswith(opening)
+    assert ("No gate was applied" in page) == (not gate)
+    assert sorted(text.get_text() for text in drawn[0].axes[0].texts if text.get_visible()) == nights
+    assert "<td>night-09</td><td>2026-03-10 00:00</td>" in page
 
 
 @pytest.mark.parametrize(

@@ -133,6 +133,9 @@ def test_one_process_generates_until_the_time_is_up_and_a_finished_one_is_not_re
     before_last, last = (seconds_between(trials[0], trial) + trial.wall_s for trial in trials[-2:])
     assert before_last < 2 <= last
     assert [(row["sustained_ratio"], row["slowdown_at_s"]) for row in results.rows] == [(1, None)] * 2
+    report = Report(analyse(read_store(results.folder)))
+    assert (report.overview.table.headings[-1], report.overview.table.cells[0][-1]) == ("speed kept", "100%")
+    assert report.glance is None
     assert measured(run_scripted(resume=True, **settings)) == trials
 
 
@@ -183,6 +186,9 @@ def test_a_cold_start_is_the_sum_of_its_parts_and_opens_the_conclusion(run_scrip
         assert row["cold_start_s_low"] <= row["cold_start_s"] <= row["cold_start_s_high"]
     report = Report(analyse(read_store(results.folder)))
     assert [name for name, _ in charts_for(report)][:2] == ["cold_start", "cases"]
+    assert [line["cold_start_s"] for line in report.overview.records] == [
+        standing.lead["cold_start_s"] for standing in report.standings
+    ]
     said = report.conclusion[0]
     assert said.startswith("From starting the process, the first token takes")
     assert all(

@@ -18,6 +18,7 @@ from ovbench.analysis.selection import select
 from ovbench.analysis.standings import compare_standings
 from ovbench.analysis.statistics import widened_confidence
 from ovbench.cli.main import main
+from ovbench.features.quality.change import change_from, change_from_reference
 from ovbench.pipelines.text import metrics as text_metrics
 from ovbench.pipelines.text import report as text_report
 from ovbench.report.charts.described import described_chart
@@ -60,6 +61,10 @@ def known_figures(report):
     """Gather the figures of all rows, and those of every comparison that the report may make."""
     figures = numbers_in([row.values for row in report.analysed.all_rows])
     figures += numbers_in(report.as_json("").get("tuning"))
+    scored = [row for row in report.analysed.of_kind("quality") if row["perplexity"]]
+    changes = [change_from(a, b) for a in scored for b in scored] + list(map(change_from_reference, scored))
+    for change in filter(None, changes):
+        figures += [change.low, change.high, change.low and (change.high - change.low) / 2]
     perplexities = [row["perplexity"] for row in report.analysed.of_kind("quality") if row["perplexity"]]
     figures += [b / a - 1 for a in perplexities for b in perplexities]
     for count in range(1, len(report.standings)):

@@ -1,5 +1,6 @@
 """Which charts are drawn, and that they show the rows' figures."""
 
+import re
 from itertools import combinations
 
 import pytest
@@ -22,6 +23,7 @@ from tests.report.samples import FIXED, VARIANTS, both_modes, quality, speeds, s
 pytestmark = pytest.mark.charts
 
 LENGTHS = [workload(f"in{length}", mode="fixed", input_tokens=length) for length in (32, 256, 2048)]
+GAPS = ["itl_p99_ms"]
 ALONG_THE_OUTPUT = {"token_latency", "repetition"}
 
 
@@ -31,8 +33,8 @@ def _styled():
         yield
 
 
-def charts(result, baseline=None):
-    return {name: chart for name, chart in charts_for(Report(analyse(result), baseline)) if chart}
+def charts(result, baseline=None, columns=()):
+    return {name: chart for name, chart in charts_for(Report(analyse(result), baseline, columns)) if chart}
 
 
 def near(*values):
@@ -49,7 +51,8 @@ def lines(axes):
 
 
 def test_one_case_shows_each_mode_and_marks_the_end_token():
-    drawn = charts(both_modes())
+    assert charts(both_modes()).keys() == {"speed", "repetition"}
+    drawn = charts(both_modes(), columns=GAPS)
     assert drawn.keys() == {"speed", *ALONG_THE_OUTPUT}
     decode, ttft = drawn["speed"].figure.axes
     assert [bar.get_width() for bar in (*decode.patches, *ttft.patches)] == pytest.approx([100, 50, 100, 90])
@@ -64,36 +67,42 @@ def test_bars_carry_intervals_and_the_speed_up_over_the_baseline():
     assert texts(decode)[3:] == ["a", "b", "c"]
     assert tuple(float(text.split()[1][1:-2]) for text in texts(decode)[:3:2]) == near(0.5, 2)
     for bar, text in zip(decode.patches, decode.texts, strict=False):
-        assert bar.get_width() < text.get_position()[0] < 1.1 * bar.get_width()
+        assert text.xy[0] == bar.get_width()
     for bar, ((low, _), (high, _)) in zip(decode.patches, decode.collections[0].get_segments(), strict=True):
         assert 0.9 * bar.get_width() < low < bar.get_width() < high < 1.1 * bar.get_width()
     assert decode.get_xlabel() == "tokens/s, higher is better"
 
 
-def test_threads_and_lengths_get_curves_and_a_heat_map():
+def test_threads_and_lengths_get_their_curves_and_nothing_else():
     drawn = charts(sweep(["int8"], (1, 4, 16), LENGTHS))
-    swept = {"speed_by_threads", "ttft_by_input_length", "heat_map"}
-    assert drawn.keys() == {"cases", "memory", "token_latency", *swept}
+    by_length = {f"{figure}_by_input_length" for figure in ("decode", "prefill", "ttft")}
+    assert drawn.keys() == {"cases", "speed_by_threads", *by_length}
+    assert lines(drawn["decode_by_input_length"].figure.axes[0])[1] == ((32, 256, 2048), near(100, 100, 100))
+    assert lines(drawn["prefill_by_input_length"].figure.axes[0])[0][1] == near(1000, 1000, 1000)
     assert lines(drawn["speed_by_threads"].figure.axes[0]) == [((1, 4, 16), near(50, 100, 200))]
     (ttft,) = drawn["ttft_by_input_length"].figure.axes
     assert lines(ttft) == [((32, 256, 2048), near(32, 256, 2048))] * 3
     assert (ttft.get_xscale(), ttft.get_yscale()) == ("log", "log")
     assert "(ms, lower is better)" in " ".join(ttft.get_ylabel().split())
-    cells = drawn["heat_map"].figure.axes[0].collections[0].get_array()
-    assert tuple(cells.flat) == near(*[32] * 3, *[256] * 3, *[2048] * 3)
-    assert [bar.get_width() for bar in drawn["memory"].figure.axes[0].patches] == [430] * 3
-    assert "heat_map" not in charts(sweep(["int8"], (1, 4), LENGTHS)), "the curves show six cells as well"
 
 
-def test_a_title_names_the_panel_that_its_figures_are_from():
-    works = [
-        workload(f"in{length}", mode="fixed", input_tokens=length, batch=batch)
-        for batch in (1, 4)
-        for length in (32, 256)
-    ]
-    chart = charts(sweep(["int8", "int4"], (1,), works))["ttft_by_input_length"]
-    panels = [axes.get_title(loc="left") for axes in chart.figure.axes]
-    assert [panel for panel in panels if f"({panel}): " in chart.title] == ["batch=1"]
+def test_more_cases_than_curves_can_show_get_a_heat_map():
+    cells = (
+        charts(sweep(["int8"], range(1, 18), LENGTHS))["heat_map"].figure.axes[0].collections[0].get_array()
+    )
+    assert tuple(cells.flat) == near(*[32, 256, 2048] * 17)
+
+
+def test_memory_is_drawn_where_it_differs():
+    assert "memory" not in charts(sweep(["int8"]))
+    bars = charts(sweep(threads=(1,)))["memory"].figure.axes[0].patches
+    assert [bar.get_width() for bar in bars] == [430, 380]
+
+
+def test_the_title_of_curves_singles_out_none_of_several():
+    several = charts(sweep(threads=(1, 4)))["speed_by_threads"].title
+    assert re.fullmatch(r"Decode speed by threads: \S+ to 1\d\d tokens/s", several)
+    assert charts(sweep(["int8"], (1, 4)))["speed_by_threads"].title.endswith("with threads 1 to 4")
 
 
 def test_each_device_s_own_defaults_do_not_split_a_heat_map():
@@ -132,7 +141,7 @@ def test_intervals_of_two_series_do_not_hide_each_other():
 def test_guessed_tokens_share_the_time_of_their_step():
     guessed = generation(ids=tuple(range(20, 26)), step_times_ms=[100, 112, 124], step_tokens=[1, 4, 1])
     lookup = case(speculation=Speculation(tokens=3, lookup_ngram=3))
-    axes = charts(stored([(lookup, FIXED, guessed)]))["token_latency"].figure.axes[0]
+    axes = charts(stored([(lookup, FIXED, guessed)]), columns=GAPS)["token_latency"].figure.axes[0]
     assert lines(axes) == [((5, 6), (3, 12))]
 
 
@@ -150,12 +159,12 @@ def test_batch_and_depth_get_a_panel_for_each_other():
 def test_the_pareto_front_leaves_out_what_is_beaten_in_both(with_speed, costs):
     (axes,) = charts(quality(with_speed=with_speed))["quality"].figure.axes
     assert lines(axes)[-1] == (near(*costs), near(26, 20.2, 20))
-    named = ["q4_0 (warning): 28.000", "fp16: 20.000", "int8: 20.200", "int4 (warning): 26.000"]
+    named = ["q4_0: 28.00", "fp16: 20.00", "int8: 20.20", "int4: 26.00"]
     assert texts(axes) == named
 
 
 def test_a_case_keeps_its_colour_in_every_chart():
-    drawn = charts(quality(with_speed=True))
+    drawn = charts(quality(with_speed=True), columns=GAPS)
     bars = [bar.get_facecolor() for bar in drawn["cases"].figure.axes[0].patches]
     curves = [to_rgba(line.get_color()) for line in drawn["token_latency"].figure.axes[0].lines]
     dots = {

@@ -8,7 +8,7 @@ from ovbench.report.contents import Report
 from ovbench.schema.load import Load, LoadTest, Request
 from ovbench.schema.trial import Contention, Failure
 from tests.builders import case, generation, stored, timed, workload
-from tests.report.samples import FIXED, both_modes, quality, speeds, sweep, under_load
+from tests.report.samples import FIXED, both_modes, scores, speeds, sweep, under_load, variant
 
 A = timed(case("a"), FIXED, 20, noise=0)
 BUSY = {"contention": Contention(wall_s=1, own_cpu_s=1, other_cpu_s=3)}
@@ -19,7 +19,7 @@ DROPPED = (
 SAID = {
     "one case": (
         both_modes(),
-        "m generates 50.0 to 100.0 tokens/s, and gives its first token after 90.0 to 100.0 ms",
+        "m generates 50.0 to 100 tokens/s, and gives its first token after 90.0 to 100 ms",
     ),
     "winner": (
         speeds({"a": 20, "b": 50}, noise=0),
@@ -27,18 +27,13 @@ SAID = {
     ),
     "soonest": (
         speeds({"a": 20, "b": 50}, noise=0),
-        "b starts answering soonest: 200.0 ms, 2.50 times as fast",
+        "b starts answering soonest: 200 ms, 2.50 times as fast",
     ),
     "short names": (sweep(), "times as fast as the next, int4 2 threads ("),
-    "price": (
-        quality(with_speed=True),
-        "int4 has 3.15 times the speed, for 30.0% more perplexity;",
-    ),
-    "damage is no bar": (quality(with_speed=True), "m int4 generates fastest"),
-    "perplexity": (quality(with_speed=False), "ranges from 20.00 for m fp16 to 28.00 for m q4_0."),
+    "perplexity": (stored(scores(variant("int8"), 20.2)), "is 20.20 for m."),
     "load": (
         under_load(),
-        "1,600.0 tokens/s in all, at 16 users; the highest load that met the SLO was 4 users.",
+        "1,600 tokens/s in all, at 16 users; the highest load that met the SLO was 4 users.",
     ),
     "a server": (
         stored([*A, *timed(case("b"), FIXED, 50, noise=0, clock="client")]),
@@ -86,6 +81,12 @@ def test_it_says_what_was_found(result, words):
 def test_no_winner_is_named_without_evidence(result, words):
     assert words in conclusion(result)
     assert "fastest" not in conclusion(result)
+
+
+@pytest.mark.parametrize("name", ["level", "scatter", "one round", "noise", "streamed"])
+def test_a_title_claims_no_lead_that_the_conclusion_does_not(name):
+    title = Report(analyse(UNDECIDED[name][0])).statements[0].title
+    assert "are level" in title or title.endswith("no case is shown to lead")
 
 
 def test_a_baseline_by_a_setting_meets_the_most_alike_case():

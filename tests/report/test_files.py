@@ -41,8 +41,8 @@ def test_the_folder_has_tables_plots_and_a_page(tmp_path):
     assert list(fixed) == list(results.rows[0]) == list(results.frame().columns)
     assert (fixed["decode_tok_s"], fixed["loop_period"], eos["loop_period"]) == ("100", "3", "")
     assert [line["ttft_ms"] for line in read_csv(results.folder / "trials.csv")] == ["100", "90"]
-    assert "| p1 | fixed | 50 | 34 | at 4 | 100.0 |" in (results.folder / "summary.md").read_text()
-    for name in ("speed", "token_latency", "repetition"):
+    assert "| p1 | fixed | 50 | 34 | at 4 | 100 |" in (results.folder / "summary.md").read_text()
+    for name in ("speed", "repetition"):
         assert imread(results.folder / "plots" / f"{name}.png").std() > 0.05
 
 
@@ -79,18 +79,24 @@ def test_json_csv_and_the_workbook_hold_the_same_figures(merged):
     def column(sheet, key):
         return list(next(own[1:] for own in zip(*book[sheet].values, strict=True) if own[0] == key))
 
-    assert [gain and round(gain, 1) for gain in column("Cases", "decode_tok_s_speedup")] == [
+    assert [gain and round(gain, 1) for gain in column("Cases", "Decode speed, speed-up (times)")] == [
         0.5,
         None,
         1.6,
         0.8,
     ]
-    assert column("Speed", "decode_tok_s") == pytest.approx(
+    assert column("Speed", "Decode speed (tokens/s)") == pytest.approx(
         [row["decode_tok_s"] for row in printed["rows"][:4]]
     )
-    assert column("Speed", "size_mb") == column("Quality", "size_mb") == [260, 130, 80, 90]
-    assert column("Load", "meets_slo") == [True, True, False]
-    assert len(column("Trials", "ttft_ms")) == len(read_csv(out / "trials.csv")) == 4 * 6 + 300
+    assert (
+        column("Overview", "Size on disk (MiB)")
+        == column("Quality", "Size on disk (MiB)")
+        == [260, 130, 80, 90]
+    )
+    assert column("Load", "Meets the SLO") == [True, True, False]
+    assert (
+        len(column("Trials", "Time to first token (ms)")) == len(read_csv(out / "trials.csv")) == 4 * 6 + 300
+    )
 
 
 def test_every_chart_comes_in_three_formats(merged):
@@ -108,12 +114,12 @@ def test_every_chart_comes_in_three_formats(merged):
     [
         (
             quality(with_speed=True),
-            ["| 3.15x | faster | 80 | +30.0% | 50.0% |"],
+            ["| 3.15x | faster | 80 | +30.0% ±0.0% | 50.0% |"],
         ),
-        (quality(with_speed=False), ["## Quality", "| m int4 | int4 | 80 | 26.00 ±0.00 |"]),
+        (quality(with_speed=False), ["## Quality", "| m int4 | int4 | 80 | 26.00 |"]),
         (
             under_load(),
-            ["## Under load", "| 4 users | 100 | 0 | 0 | 5 | 10 | 40.00 | 400.0 | 40.00 | 100% met |"],
+            ["## Under load", "| 4 users | 100 | 0 | 0 | 5 | 10 | 40.00 | 400 | 40.00 | 100% met |"],
         ),
     ],
     ids=["both", "quality", "load"],
@@ -127,7 +133,7 @@ def test_each_kind_of_result_has_its_tables(result, lines):
 @pytest.mark.parametrize("with_speed", [True, False])
 def test_the_terminal_shows_a_score_once(tmp_path, capsys, with_speed):
     main(["report", str(save(quality(with_speed=with_speed), tmp_path / "r"))])
-    assert capsys.readouterr().out.count(" +30.0% ") == 1
+    assert sum(" +30.0% " in line for line in capsys.readouterr().out.partition("Ship ")[0].splitlines()) == 1
 
 
 def test_a_half_written_line_is_a_warning_and_a_newer_format_is_refused(tmp_path, capsys):
@@ -164,7 +170,14 @@ def test_charts_that_no_longer_apply_are_removed(tmp_path):
     )
     ovbench.read_results(save(stored([]), tmp_path / "empty")).write_report(tmp_path / "out")
     left = {path.name for path in (tmp_path / "out").rglob("*.*")}
-    assert left == {".ovbench-report", "report.html", "summary.csv", "summary.md", "trials.csv"}
+    assert left == {
+        ".ovbench-report",
+        "report.html",
+        "summary.csv",
+        "summary.md",
+        "summary.xlsx",
+        "trials.csv",
+    }
 
 
 @pytest.mark.parametrize(
@@ -192,7 +205,7 @@ def test_a_wide_sweep_fits_100_columns_with_every_number_whole(tmp_path, capsys)
     main(["report", str(save(stored(entries), tmp_path / "r"))])
     lines = [line for line in capsys.readouterr().out.splitlines() if str(tmp_path) not in line]
     assert max(map(len, lines)) <= 100
-    assert sum("12,345.6" in line and "16,000" in line for line in lines) == 4
+    assert sum("12,300" in line and "16,000" in line for line in lines) == 4
 
 
 def test_names_too_long_for_the_terminal_s_table_are_listed_above_it(tmp_path, capsys):

@@ -97,7 +97,7 @@ def test_the_workbook_has_no_formula_and_no_link(text):
     book = openpyxl.load_workbook(io.BytesIO(workbook(report, trial_records(report.analysed))))
     cells = [cell for sheet in book for line in sheet for cell in line]
     assert {(cell.data_type, cell.hyperlink) for cell in cells} <= {("s", None), ("n", None), ("b", None)}
-    label = next(own[1] for own in zip(*book["Speed"].values, strict=True) if own[0] == "label")
+    label = next(own[1] for own in zip(*book["Speed"].values, strict=True) if own[0] == "Case")
     assert label.replace("_xFFFE_", "\ufffe").rstrip()[:30_000] == printable(text).rstrip()[:30_000]
 
 
@@ -108,7 +108,7 @@ def test_charts_draw_dollars_as_dollars():
             # As mathtext, this would not parse.
             chart.render("svg")
             assert any("_$\\frac{$" in text.get_text() for text in chart.figure.findobj(Text))
-    assert len(charts) == 3
+    assert len(charts) == 2
 
 
 @given(st.lists(st.text("ab 你\n", max_size=70), max_size=6), st.integers(6, 30), st.integers(1, 3))

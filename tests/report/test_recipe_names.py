@@ -12,7 +12,7 @@ from ovbench.features.compare.gate import Criteria
 from ovbench.models.inspect import inspect_ir
 from ovbench.models.recipe import MANIFEST
 from ovbench.models.resolve import locate, materialize
-from ovbench.pipelines.text.report import case_table
+from ovbench.pipelines.text.tables import case_table
 from ovbench.schema.axes import case_traits
 from ovbench.schema.case import Case
 from ovbench.schema.model import ModelInfo, Recipe

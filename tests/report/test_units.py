@@ -81,6 +81,6 @@ def test_the_workbook_shows_shares_and_nothing_else_as_percent(result):
         for column in sheet.columns
         if column[1].data_type == "n" and column[1].value is not None
     }
-    shares = {key for key in formats if true_unit(key) == "share"}
+    shares = {heading for heading in formats if heading.endswith("(%)")}
     assert shares
     assert {key for key, form in formats.items() if "%" in form} == shares

@@ -9,7 +9,7 @@ import pytest
 
 from ovbench.analysis.metrics import percentile
 from ovbench.pipelines.text.metrics import gaps_ms
-from ovbench.pipelines.text.report import legend
+from ovbench.pipelines.text.tables import legend
 from ovbench.report.tables import trial_records
 from tests.simulated.machines import calm, spells
 from tests.simulated.runs import Model, run

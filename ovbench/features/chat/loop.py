@@ -13,7 +13,7 @@ from ovbench.analysis.speed_rows import build_rows
 from ovbench.cli.console import print_text
 from ovbench.cli.show import show_findings, show_paragraph, show_table
 from ovbench.features.chat.run import Chat
-from ovbench.pipelines.text.report import method_notes, timing_table
+from ovbench.pipelines.text.tables import method_notes, timing_table
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError
 from ovbench.schema.text import counted, excerpt, printable
 

@@ -4,12 +4,14 @@ import statistics
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.comparison import compare_rows
 from ovbench.analysis.metrics import cold_start_parts_s
 from ovbench.analysis.standings import Standing
-from ovbench.report.part import Part
-from ovbench.report.provenance import caption
+from ovbench.report.conditions import caption
+from ovbench.report.overview import figure_cell
+from ovbench.report.part import Cell, Part
 from ovbench.report.statements import Rank, Statement
 from ovbench.report.subject import Subject
 from ovbench.schema.finding import bends_timings
@@ -43,12 +45,25 @@ def _statements(subject: Subject) -> Iterator[Statement]:
     if not others:
         return
     quick, slow = timed[0], others[0]
-    said = f"{quick.lead[key]:.2f} s for {quick.short_name}, and {slow.lead[key]:.2f} s for {slow.short_name}"
+    said = f"{_seconds(quick, key)} for {quick.short_name}, and {_seconds(slow, key)} for {slow.short_name}"
     if key == _KEY:
         text = f"From starting the process, the {_first_output(quick)} takes {said}{_verdict(quick, slow)}."
     else:
         text = f"Loading takes {said}."
-    yield Statement(Rank.ANSWER, text)
+    yield Statement(Rank.ANSWER, text, question="How soon does it start?")
+
+
+def _seconds(standing: Standing, key: str = _KEY) -> str:
+    return f"{metric_of(key).show(standing.lead[key])} s"
+
+
+def _uses_a_compile_cache(analysed: Analysed) -> bool:
+    return any(row["compile_cache"] not in (None, "off") for row in analysed.rows)
+
+
+def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
+    if _uses_a_compile_cache(analysed):
+        yield figure_cell(standing.lead, _KEY)._replace(heading="cold start s")
 
 
 def _verdict(quick: Standing, slow: Standing) -> str:
@@ -67,14 +82,13 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart"]]:
     from ovbench.report.charts.style import COLOURS, first_of, room_for
 
     timed = [one for one in subject.standings if one.lead[_KEY]]
-    if len(timed) < 2 and not any(one.first["compile_cache"] != "off" for one in timed):
+    is_asked_about = _uses_a_compile_cache(subject.analysed) or {_KEY, "load_s"} & set(subject.columns)
+    if not timed or not is_asked_about:
         return
     shown = timed[: room_for(len(timed))]
     parts = list(map(_mean_parts_s, shown))
-    best = min(shown, key=lambda one: one.lead[_KEY])
-    title = (
-        f"{best.short_name} gives its {_first_output(best)} {best.lead[_KEY]:.2f} s after the process starts"
-    )
+    waits = metric_of(_KEY).show_range([standing.lead[_KEY] for standing in shown])
+    title = f"The {_first_output(shown[0])} comes {waits} after the process starts"
     note = f"With the model's files in the system's disk cache. {first_of(len(shown), len(timed), 'cases')}"
     bars = [
         [Bar(row[_KEY], COLOURS[0], row[f"{_KEY}_low"], row[f"{_KEY}_high"], parts=own)]
@@ -88,4 +102,4 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart"]]:
     )
 
 
-PART = Part(statements=_statements, charts=_charts)
+PART = Part(statements=_statements, overview=_overview_cells, charts=_charts)

@@ -112,7 +112,7 @@ def _few_or_unpaired_rounds(pairs: Sequence[ComparedPair]) -> Iterator[Finding]:
         message = (
             f"{_sides(few)} share {counted(fewest, 'complete round')}. One process cannot show a difference."
         )
-        remedy = f"{TOO_FEW_ROUNDS.remedy} Or give `ovbench compare` two models and a larger --budget."
+        remedy = f"{TOO_FEW_ROUNDS.remedy} Or give ovbench compare two models and a larger --budget."
         if any(match.imported for match in few):
             remedy += "\nReports of several llm_bench runs, joined into one file, count as a round each."
         yield TOO_FEW_ROUNDS.about(_rows(few), message, remedy, rounds=fewest)
@@ -137,7 +137,7 @@ def _changed_output(match: Match, changed: Sequence[Pair]) -> Iterator[Finding]:
     yield OUTPUT_CHANGED.about(
         [row for pair in changed for row in pair],
         f"{match.b.name} wrote other text than {match.a.name} for {naming([b for _, b in changed])}. {where}",
-        "Other weights or kernels do that. `ovbench doctor B --reference A` checks whether it is damage.",
+        "Other weights or kernels do that. ovbench doctor B --reference A checks whether it is damage.",
         **evidence,
     )
 

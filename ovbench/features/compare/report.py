@@ -142,7 +142,11 @@ def _method(compared: Compared) -> str:
     ]
     singles = [single for pair in compared.pairs for single in pair.by_prompt]
     is_rotated = any(max(single.rounds) < a_rounds for single in singles)
-    if is_rotated and varies(compared.rows, "prompt_id") and compared.rows[0].record.schedule.ends_when_decided:
+    if (
+        is_rotated
+        and varies(compared.rows, "prompt_id")
+        and compared.rows[0].record.schedule.ends_when_decided
+    ):
         sentences.append("Each prompt was in only some rounds. With --rounds, each is in all.")
     return " ".join(filter(None, sentences))
 

@@ -115,7 +115,7 @@ def _why_neither(row: SpeedRow, limits: Limits | None) -> str | None:
     if limits:
         return "the probe ran on the runtime's own choice of cores" if row["core_type"] else None
     if (row["execution_device"] or row["device"]) == "CPU" and row["threads"]:
-        return f"`ovbench devices --probe --threads {row['threads']}` has not been run"
+        return f"ovbench devices --probe --threads {row['threads']} has not been run"
     return "its device was not probed"
 
 

@@ -24,6 +24,7 @@ from ovbench.pipelines.text.checks.files import read_declared
 from ovbench.pipelines.text.checks.remedies import TRUST, Commands, has_error
 from ovbench.pipelines.text.findings import made_up_prompt
 from ovbench.pipelines.text.prompting import question_in
+from ovbench.pipelines.text.twins import sound_with_larger_weights
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.report.results import analysis_of, read_results
 from ovbench.runner.environments import runtime_for
@@ -71,10 +72,16 @@ class Diagnosis:
     repairs: list[Repair] = field(default_factory=list)
 
     @property
+    def root_cause(self) -> Finding | None:
+        """A loop is one, even where the model is sound."""
+        for finding in self.findings:
+            if finding.severity != "info" or finding.evidence.get("loop_period"):
+                return finding
+        return None
+
+    @property
     def verdict(self) -> str:
-        """The root cause. A loop is one, even where the model is sound."""
-        causes = (one for one in self.findings if one.severity != "info" or one.evidence.get("loop_period"))
-        return next((one.code for one in causes), "no fault found")
+        return self.root_cause.code if self.root_cause else "no fault found"
 
     @property
     def ok(self) -> bool:
@@ -171,8 +178,13 @@ def for_a_result(request: DoctorRequest, progress: Progress) -> DoctorRequest:
     case = looped[0].case
     prompts = {row["prompt_id"]: str(_question(row)) for row in looped if row.case == case}
     progress.note(f"{looped[0]['case']} looped on {listed(prompts)} in {folder}")
+    reference = request.reference
+    if not reference and (sound := sound_with_larger_weights(looped[0], rows)):
+        reference = sound.case.model.source
+        progress.note(f"{sound['case']} did not, so the reference is {reference}")
     return replace(
         request,
+        reference=reference,
         model=case.model.source,
         prompts=(*request.prompts, *prompts.values()),
         device=request.device or (case.device if looped[0].runs_in_worker else None),

@@ -48,8 +48,8 @@ _UNSEEN = {
     "versions": "they are the server's own",
     "sampling defaults": "a server's are not read; ovbench sends its own",
     "weights": "a server's tensors cannot be read",
-    "perplexity": "a server is scored only to explain bad answers; use `ovbench quality`",
-    "quantization": "for a server, use `ovbench quality --reference`",
+    "perplexity": "a server is scored only to explain bad answers; use ovbench quality",
+    "quantization": "for a server, use ovbench quality --reference",
     "device": "the server chose it",
 }
 

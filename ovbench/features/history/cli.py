@@ -43,6 +43,7 @@ def history(
     from ovbench.features.history import report
     from ovbench.features.history.analysis import Trends
     from ovbench.features.history.gate import judge, tracks_called
+    from ovbench.features.history.page import PAGE, check_place, write_page
     from ovbench.features.history.results import History, start_of
     from ovbench.features.history.series import series_of, tracks_of
     from ovbench.schema.plan import parse_settings
@@ -52,8 +53,8 @@ def history(
     if retire and not options.fail_slower:
         raise InputError("--retire is a setting of the gate.", "Add --fail-slower 5%.")
     home = folder or Path()
-    page = (out or home) / report.PAGE
-    report.check_place(page)
+    page = (out or home) / PAGE
+    check_place(page)
     folders = result_folders([folder], at_any_depth=True) if folder else result_folders(USUAL_PLACES)
     with progress_display() as progress:
         found = History(folders, start_of(since, home), progress)
@@ -74,7 +75,7 @@ def history(
         decision = judge(
             gate, found, tracks, trends, {track for called in retired.values() for track in called}
         )
-    report.write_page(page, found, trends, decision)
+    write_page(page, found, trends, decision)
     if json:
         print_json(report.as_json(found, trends, decision) | {"page": str(page)})
     else:

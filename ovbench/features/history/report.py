@@ -1,32 +1,21 @@
-"""A history in words, as JSON and as a page."""
+"""A history in words and as JSON."""
 
-import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from ovbench.analysis.differences import differences_in_words
 from ovbench.analysis.gate import Decision
-from ovbench.analysis.metrics import Metric
 from ovbench.cli.console import print_text
 from ovbench.cli.show import show_gate, show_paragraph, show_table
 from ovbench.features.history.analysis import Change, Trends
 from ovbench.features.history.missing import standing_faults
 from ovbench.features.history.results import History, Measurement
 from ovbench.features.history.series import FEWEST_RESULTS, Series, Track
-from ovbench.host.files import write_atomically
-from ovbench.host.privacy import without_home
-from ovbench.report.charts.style import MOST_SERIES, Chart, house_style
-from ovbench.report.charts.timeline import Trace, timeline_chart
-from ovbench.report.page import Picture, is_page, page_templates
 from ovbench.report.tables import Table
-from ovbench.schema.errors import InputError
-from ovbench.schema.text import counted, listed, printable, shell_line
-from ovbench.store.writer import disk_errors
+from ovbench.schema.text import counted, listed, shell_line
 
-PAGE = "history.html"
 _MOST_SHOWN = 10
 
 
@@ -123,38 +112,6 @@ def as_json(history: History, trends: Trends, decision: Decision | None) -> dict
     }
 
 
-def check_place(page: Path) -> None:
-    if os.path.lexists(page) and not is_page(page, "ovbench history"):
-        raise InputError(f"{page} would be written over.", "Choose another --out, or move that away.")
-
-
-def write_page(page: Path, history: History, trends: Trends, decision: Decision | None) -> None:
-    # The cases with a step come first.
-    by_track: dict[Track, list[Series]] = {change.series.track: [] for change in reversed(trends.changes)}
-    for series in trends.series:
-        by_track.setdefault(series.track, []).append(series)
-    with house_style():
-        charts = [_chart(of_track, trends) for of_track in list(by_track.values())[:MOST_SERIES]]
-        pictures = [Picture(chart.title, chart.render("png")) for chart in charts if chart]
-    template = files("ovbench.features.history").joinpath("page.html").read_text(encoding="utf-8")
-    text = (
-        page_templates()
-        .from_string(template)
-        .render(
-            summary=summary(history, trends),
-            noise=noise_in_words(history),
-            gate=decision,
-            events=list(events(trends))[::-1],
-            pictures=pictures,
-            cases=len(by_track),
-            passed_over=[result.reason for result in history.unreadable],
-        )
-    )
-    with disk_errors(page):
-        page.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(page, printable(without_home(text)))
-
-
 def _noisy_results(history: History) -> dict[Path, list[str]]:
     noisy: dict[Path, list[str]] = {}
     for measurement in history.measurements:
@@ -169,7 +126,7 @@ def _step_cells(change: Change) -> list[str]:
     assert step.high
     return [
         step.metric.title,
-        _work(change.series),
+        work_in_words(change.series),
         f"{step.ratio - 1:+.1%}",
         f"{step.low - 1:+.1%} to {step.high - 1:+.1%}",
         "worse" if step.loss > 0 else "better",
@@ -188,19 +145,5 @@ def _change_json(change: Change) -> dict[str, Any]:
     }
 
 
-def _work(series: Series) -> str:
+def work_in_words(series: Series) -> str:
     return ", ".join(filter(None, (series.workload, series.mode))) or "all"
-
-
-def _chart(of_track: Sequence[Series], trends: Trends) -> Chart | None:
-    ordered = sorted(of_track, key=lambda series: series.workload is None)
-    names = list(dict.fromkeys(map(_work, ordered)))
-    panels: dict[Metric, list[Trace]] = defaultdict(list)
-    for series in ordered:
-        times = [measurement.time for measurement in series.measurements]
-        steps = [change.first.time for change in trends.changes_of[series]]
-        points = list(zip(times, series.values, strict=True))
-        panels[series.metric].append(Trace(names.index(_work(series)), points, steps))
-    legend = ["the whole case" if name == "all" else name for name in names]
-    title = ordered[0].track.name
-    return timeline_chart(title, ["Each point is one result."], legend, list(panels.items()), "UTC")

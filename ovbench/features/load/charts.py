@@ -12,8 +12,10 @@ from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import conditions, marked
 from ovbench.features.load.analysis import LoadRow, curve_name, curves
 from ovbench.report.charts.against import series_legend
+from ovbench.report.charts.placing import add_label
 from ovbench.report.charts.style import (
     INK,
+    LIMIT_LINE,
     MOST_SERIES,
     Chart,
     axis_title,
@@ -33,7 +35,6 @@ _CACHE_USE = Metric("", "KV cache in use", "share")
 _MARKS = {"concurrency": "concurrent users", "rate": "requests a second (/s)", "speed": "trace's speed (x)"}
 _MOST_SPANS = 60
 _MOST_ANNOTATED = 4
-_LIMIT: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.2}
 
 
 def load_chart(rows: Sequence[LoadRow], caption: str) -> Chart | None:
@@ -64,24 +65,24 @@ def load_chart(rows: Sequence[LoadRow], caption: str) -> Chart | None:
         if 0 < (limit := (limits or {}).get(f"{key[:4]}_ms", 0)) < 3 * ms
     }
     if limits:
-        legend.append((Line2D([], [], **_LIMIT), "limit of the SLO"))
+        legend.append((Line2D([], [], **LIMIT_LINE), "limit of the SLO"))
     levels = " or ".join(marks)
     notes = [
         f"Points are marked with the {levels}." if annotated else "The load rises along each line.",
-        "Some of these rows have a warning or error in the findings." * any(row["warnings"] for row in rows),
         "*: too few requests for this percentile."
         * (annotated and any(row["too_few_samples"] for row in rows)),
         "Some percentiles rest on too few requests."
         * (not annotated and any(row["too_few_samples"] for row in rows)),
         first_of(len(shown), len(every), "cases"),
     ]
-    title = f"Under load, throughput reaches {max(row['total_tok_s'] for row in rows):,.1f} tokens/s"
+    peak = _THROUGHPUT.show(max(row["total_tok_s"] for row in rows))
+    title = f"Under load, throughput reaches {peak} tokens/s"
     figure = new_figure(title, [caption, " ".join(filter(None, notes))], 6.0, legend)
     for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _LATENCIES, strict=True):
         for number, curve in enumerate(shown):
             _draw_curve(axes, [row for row in curve if row[metric.key]], metric.key, number, annotated)
         if limit := limits.get(metric.key):
-            axes.axhline(limit, **_LIMIT)
+            axes.axhline(limit, **LIMIT_LINE)
         axes.set_title(metric.title)
         axes.set_ylabel("ms, lower is better")
         axes.set_xlabel(axis_title(_THROUGHPUT) if "p99" in metric.key else "")
@@ -90,7 +91,7 @@ def load_chart(rows: Sequence[LoadRow], caption: str) -> Chart | None:
         axes.yaxis.set_major_formatter(tick_format(metric))
         axes.xaxis.set_major_formatter(tick_format(_THROUGHPUT))
         axes.grid()
-    return Chart(title, figure)
+    return Chart(title, figure, least_body_in=4.2)
 
 
 def _draw_curve(axes: Axes, rows: Sequence[LoadRow], key: str, number: int, annotated: bool) -> None:
@@ -102,8 +103,7 @@ def _draw_curve(axes: Axes, rows: Sequence[LoadRow], key: str, number: int, anno
     for row in rows if annotated else ():
         level = str(row["concurrency"] or (f"{row['rate']:g}/s" if row["rate"] else f"{row['speed']:g}x"))
         level += "*" * (key in row["too_few_samples"]) + " overloaded" * bool(row["overloaded"])
-        look = {"ha": "right", "fontsize": 9, "color": style["color"], "in_layout": False}
-        axes.annotate(level, (row["total_tok_s"], row[key]), (-4, 5), textcoords="offset points").set(**look)
+        add_label(axes, level, (row["total_tok_s"], row[key]), fontsize=9, color=style["color"])
 
 
 def load_timeline(levels: Sequence[tuple[str, LoadTest]], caption: str) -> Chart | None:

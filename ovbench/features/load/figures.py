@@ -39,6 +39,8 @@ LOAD_METRICS = (
         for latency, title in _LATENCIES.items()
         for statistic, word in _STATISTICS.items()
     ),
+    *(Metric(key, f"{key.capitalize()} requests", digits=0) for key in ("completed", "failed", "dropped")),
+    Metric("meets_slo", "Meets the SLO"),
     Metric("wall_s", "Duration", "s"),
     Metric("completed_rps", "Completed requests", "requests/s", "higher", digits=2),
     Metric("goodput_rps", "Requests within the SLO", "requests/s", "higher", digits=2),

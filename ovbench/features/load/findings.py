@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from statistics import fmean
 
+from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.counters import beside_a_server, disturbances, told
 from ovbench.analysis.findings import CASE_FAILED, SERVER_REMEDIES, SETTING_CHANGED
 from ovbench.analysis.noise import NOISY_MACHINE
@@ -377,10 +378,8 @@ def _capacity(curve: Sequence[LoadRow]) -> Iterator[Finding]:
         yield SLO_CAPACITY.about(rows, message, "Try a lighter load, or a wider --slo.", **evidence)
         return
     place = rows.index(best)
-    message = (
-        f"The highest load that meets the SLO of {slo} is {best['level']}, at {best['total_tok_s']:,.1f} "
-        "tokens/s."
-    )
+    throughput = metric_of("total_tok_s").show(best["total_tok_s"])
+    message = f"The highest load that meets the SLO of {slo} is {best['level']}, at {throughput} tokens/s."
     share = best["slo"]["attainment"]
     # With fewer, the share allows no miss, and a level that truly has some may well show none.
     if share < 1 and best["requests"] < (needed := round(1 / (1 - share))):

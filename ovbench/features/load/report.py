@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.row_names import conditions, marked
 from ovbench.features.load.analysis import KEYS, LoadRow, build_load_rows, curve_name, curves, load_rows
 from ovbench.features.load.figures import LOAD_METRICS
 from ovbench.features.load.findings import load_findings, slo_text
+from ovbench.report.conditions import caption
 from ovbench.report.part import Part, Section
-from ovbench.report.provenance import caption
 from ovbench.report.statements import Rank, Statement, joined_names
 from ovbench.report.subject import MOST_NAMED, Subject
 from ovbench.report.tables import Table
@@ -36,25 +37,20 @@ def load_tables(analysed: Analysed) -> list[Table]:
         _number("dropped", "dropped"),
         _number("in", "input_tokens"),
         _number("out", "output_tokens"),
-        _number("req/s", "completed_rps", ",.2f"),
-        _number("total tok/s", "total_tok_s", ",.1f"),
-        *_if_known(rows, "KV peak", "kv_cache_peak_share", ".0%"),
+        _number("req/s", "completed_rps"),
+        _number("total tok/s", "total_tok_s"),
+        *_if_known(rows, "KV peak", "kv_cache_peak_share"),
         # A share of another size is no saving.
         *[_number("of tokens", "kv_cache_tokens")]
         * (len({row["kv_cache_tokens"] for row in rows} - {None}) > 1),
-        *_if_known(rows, "good req/s", "goodput_rps", ",.2f"),
+        *_if_known(rows, "good req/s", "goodput_rps"),
         *([("within SLO", True, _verdict)] if any(row["slo"] for row in rows) else []),
     ]
     if any(row["warnings"] for row in rows):
         served.append(("!", False, lambda row: "!" if row["warnings"] else ""))
     waits = [
-        _number(f"{title} p{percent}", f"{name}_p{percent}_ms", spec)
-        for title, name, spec in (
-            ("TTFT ms", "ttft", ",.1f"),
-            ("TPOT ms", "tpot", ",.2f"),
-            ("gap ms", "itl", ",.1f"),
-            ("whole ms", "e2e", ",.0f"),
-        )
+        _number(f"{title} p{percent}", f"{name}_p{percent}_ms")
+        for title, name in (("TTFT ms", "ttft"), ("TPOT ms", "tpot"), ("gap ms", "itl"), ("whole ms", "e2e"))
         for percent in (50, 99)
     ]
     answered = any(row["completed"] for row in rows)
@@ -92,7 +88,7 @@ def _table(columns: Sequence[_Column], rows: Sequence[LoadRow]) -> Table:
     )
 
 
-def _number(heading: str, key: str, spec: str = ",.0f") -> _Column:
+def _number(heading: str, key: str) -> _Column:
     def cell(row: LoadRow) -> str:
         if row[key] is None or not row["trials"]:
             return "-"
@@ -100,13 +96,14 @@ def _number(heading: str, key: str, spec: str = ",.0f") -> _Column:
         from_steps = key.startswith("tpot") and (row["counts_estimated"] or row["steps_estimated"])
         before = "~" if from_counts or from_steps else ""
         warm = "warm " if key == "ttft_p50_ms" and row["cache"] == "warm" else ""
-        return f"{warm}{before}{row[key]:{spec}}" + ("*" if key in row["too_few_samples"] else "")
+        after = "*" if key in row["too_few_samples"] else ""
+        return f"{warm}{before}{metric_of(key).show(row[key])}{after}"
 
     return heading, True, cell
 
 
-def _if_known(rows: Sequence[LoadRow], heading: str, key: str, spec: str) -> list[_Column]:
-    return [_number(heading, key, spec)] if any(row[key] is not None for row in rows) else []
+def _if_known(rows: Sequence[LoadRow], heading: str, key: str) -> list[_Column]:
+    return [_number(heading, key)] if any(row[key] is not None for row in rows) else []
 
 
 def _verdict(row: LoadRow) -> str:
@@ -122,7 +119,7 @@ def _statements(subject: Subject) -> Iterator[Statement]:
     rows = load_rows(subject.analysed)
     served = curves(row for row in rows if row["total_tok_s"])
     for curve in served[:MOST_NAMED]:
-        yield Statement(Rank.DETAIL, _curve_in_words(curve, rows))
+        yield Statement(Rank.DETAIL, _curve_in_words(curve, rows), question="How much load can it serve?")
     if unserved := [curve[0] for curve in curves(rows) if not any(row["completed"] for row in curve)]:
         names = joined_names(curve_name(row, rows) or row["case"] for row in unserved)
         yield Statement(Rank.DETAIL, f"Under load, {names} completed no request.", is_caveat=True)
@@ -135,7 +132,8 @@ def _statements(subject: Subject) -> Iterator[Statement]:
 def _curve_in_words(curve: Sequence[LoadRow], among: Sequence[LoadRow]) -> str:
     name = marked(curve_name(curve[0], among) or curve[0]["case"], conditions(curve[0]))
     peak = max(curve, key=lambda row: row["total_tok_s"])
-    sentence = f"Under load, {name} reached {peak['total_tok_s']:,.1f} tokens/s in all, at {peak['level']}"
+    throughput = metric_of("total_tok_s").show(peak["total_tok_s"])
+    sentence = f"Under load, {name} reached {throughput} tokens/s in all, at {peak['level']}"
     if peak["rate"] and not peak["overloaded"] and peak["completed"] == peak["requests"]:
         sentence += ", which is all that was asked of it"
     if peak["speed"]:

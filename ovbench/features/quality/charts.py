@@ -14,8 +14,10 @@ from ovbench.analysis.row_names import case_namer
 from ovbench.analysis.rows import Row
 from ovbench.analysis.standings import Standing
 from ovbench.features.quality.analysis import accuracy_items, quality_of
+from ovbench.features.quality.decision_chart import decision_chart
 from ovbench.report.charts.against import in_a_title
-from ovbench.report.charts.bars import WARNED, case_colour
+from ovbench.report.charts.bars import case_colour
+from ovbench.report.charts.placing import Place, add_label
 from ovbench.report.charts.style import (
     COLOURS,
     FAINT,
@@ -28,12 +30,18 @@ from ovbench.report.charts.style import (
     new_figure,
     tick_format,
 )
-from ovbench.report.provenance import caption
+from ovbench.report.conditions import caption
 from ovbench.report.subject import Subject
 
 _MOST_NAMED = 11
 _MOST_AT_THEIR_POINT = 6
-_LEAST_RANGE = 0.05
+_LEAST_RANGE, _LEAST_FACTOR = 0.05, 1.5
+_AROUND_A_DOT = [
+    Place((0, side * distance), ha, "center")
+    for distance in (14, 28, 42)
+    for ha in ("center", "right", "left")
+    for side in (1, -1)
+]
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class _Point:
     name: str
     cost: float
     """Its speed, or its size."""
+    row: Row
+    """The one that gives the cost."""
     scores: Row
     colour: str
     low: float | None = None
@@ -48,6 +58,7 @@ class _Point:
 
 
 def quality_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
+    yield "decision", decision_chart(subject)
     for name, key in (("quality", "perplexity"), ("quality_kl", "kl_mean"), ("quality_accuracy", "acc")):
         yield name, _chart(subject, key)
 
@@ -84,14 +95,13 @@ def _chart(subject: Subject, key: str) -> Chart | None:
         f"On {shown[0].scores['text_name']}." if key != "acc" else f"On {shown[0].scores['acc_task']}.",
         "Lines: the 95% interval of speed." * any(one.low for one in shown),
         "Vertical lines: one standard error." * (key == "acc"),
-        "Cases close to the front may be as good.",
         f"{len(every) - len(shown):,} scores on other data are left out." * (len(shown) < len(every)),
     ]
     legend = [(Line2D([], [], color=COLOURS[0]), "Pareto front: no other case measured better in both")]
     worst, best = (pick(shown, key=lambda one: signs[1] * one.scores[key]) for pick in (min, max))
-    ends = (f"{y.show(one.scores[key])} for {one.name.removesuffix(WARNED)}" for one in (best, worst))
+    ends = (f"{y.show(one.scores[key])} for {one.name}" for one in (best, worst))
     title = f"{y.title} goes from {' to '.join(ends)}"
-    provenance = caption(subject.analysed, subject.analysed.of_kind("quality"))
+    provenance = caption(subject.analysed, [point.row for point in shown])
     figure = new_figure(title, [provenance, " ".join(filter(None, notes))], 5.0, legend)
     if len(ordered) <= _MOST_AT_THEIR_POINT:
         _draw(figure.subplots(), ordered, len(front), x, y)
@@ -99,6 +109,7 @@ def _chart(subject: Subject, key: str) -> Chart | None:
         axes, key_axes = figure.subplots(1, 2, width_ratios=(5, 3))
         _draw(axes, ordered, len(front), x, y)
         _list_names(key_axes, ordered, len(front), x, y)
+        return Chart(title, figure, least_body_in=5.0)
     return Chart(title, figure)
 
 
@@ -107,20 +118,16 @@ def _points(analysed: Analysed, standings: Sequence[Standing], key: str) -> tupl
     for number, one in enumerate(standings):
         speed, scores = one.leads.get("decode_tok_s"), quality_of(analysed, one, key)
         if one.ranked and speed and scores:
-            marked = one.short_name + WARNED * bool(one.warnings or scores["warnings"])
             has_interval = speed["interval_basis"] == "processes"
             ends = (speed["decode_tok_s_low"], speed["decode_tok_s_high"]) if has_interval else ()
-            timed.append(
-                _Point(marked, speed["decode_tok_s"], scores, case_colour(number, len(standings)), *ends)
-            )
+            colour = case_colour(number, len(standings))
+            timed.append(_Point(one.short_name, speed["decode_tok_s"], speed, scores, colour, *ends))
     sized = [row for row in analysed.of_kind("quality") if row[key] is not None and row["size_mb"]]
     if len(timed) > 1 or (timed and len(sized) < 2):
         return metric_of("decode_tok_s"), timed
     name = case_namer(sized, short=len(sized) > 1)
     return metric_of("size_mb"), [
-        _Point(
-            name(row) + WARNED * bool(row["warnings"]), row["size_mb"], row, case_colour(number, len(sized))
-        )
+        _Point(name(row), row["size_mb"], row, row, case_colour(number, len(sized)))
         for number, row in enumerate(sized)
     ]
 
@@ -130,7 +137,6 @@ def _draw(axes: Axes, points: Sequence[_Point], on_front: int, x: Metric, y: Met
     axes.plot(costs[:on_front], scores[:on_front], color=COLOURS[0], linewidth=1.5, gid="front")
     axes.plot(costs[_MOST_NAMED:], scores[_MOST_NAMED:], "o", color=MUTED, markersize=5)
     axes.plot(costs[_MOST_NAMED:on_front], scores[_MOST_NAMED:on_front], "o", color=COLOURS[0], markersize=5)
-    axes.set_xlim(0, 1.2 * max(costs))
     for number, one in reversed(list(enumerate(points[:_MOST_NAMED]))):
         score, error = scores[number], one.scores["acc_stderr"] if y.key == "acc" else None
         if one.low and one.high:
@@ -141,13 +147,13 @@ def _draw(axes: Axes, points: Sequence[_Point], on_front: int, x: Metric, y: Met
             _badge(axes, one.cost, score, number, on_front)
             continue
         axes.plot(one.cost, score, "o", color=one.colour, markersize=10)
-        # By turns above and below, since neighbours on the front often score alike.
-        name, offset = f"{label(one.name, 24, 1)}: {y.show(score)}", (0, -20 if number % 2 else 11)
-        axes.annotate(name, (one.cost, score), offset, textcoords="offset points", ha="center")
+        name = f"{label(one.name, 24, 1)}: {y.show(score)}"
+        add_label(axes, name, (one.cost, score), _AROUND_A_DOT, is_needed=True)
     axes.update_datalim(list(zip(costs, scores, strict=True)))
     # An axis that was stretched over a tiny difference would make it look large.
     axes.update_datalim([(costs[0], min(scores) + _LEAST_RANGE * abs(min(scores)))])
-    axes.margins(y=0.15)
+    axes.update_datalim([(max(costs) / _LEAST_FACTOR, scores[0])])
+    axes.margins(0.15)
     for axis, metric in ((axes.xaxis, x), (axes.yaxis, y)):
         axis.set_label_text(axis_title(metric))
         axis.set_major_formatter(tick_format(metric))

@@ -102,8 +102,8 @@ def loss_in_words(figures: Mapping[str, Any]) -> str:
         words.append(f"perplexity is {abs(change):.1%} {'above' if change > 0 else 'below'} the reference's")
     if figures["kl_mean"] is not None:
         words += [
-            f"mean KL divergence is {figures['kl_mean']:.3f}",
-            f"{figures['top1_agreement']:.0%} of the top tokens agree",
+            f"mean KL divergence is {figures['kl_mean']:.4f}",
+            f"{figures['top1_agreement']:.1%} of the top tokens agree",
         ]
     return ", ".join(words)
 

@@ -16,21 +16,21 @@ TEXT_METRICS = (
         "Perplexity",
         "",
         "lower",
-        3,
+        2,
         "How hard the model finds the text to predict: exp(-`mean_log_likelihood`). It compares only models "
         "that have the same tokenizer.",
     ),
-    Metric("perplexity_stderr", "Standard error of perplexity", digits=3),
+    Metric("perplexity_stderr", "Standard error of perplexity", digits=2),
     Metric(
         "bits_per_byte",
         "Bits per byte",
         "",
         "lower",
-        4,
+        3,
         "The bits that the model needs to predict the scored text, divided by the text's size in UTF-8 "
         "bytes. It compares any two models.",
     ),
-    Metric("bits_per_byte_stderr", "Standard error of bits per byte", digits=4),
+    Metric("bits_per_byte_stderr", "Standard error of bits per byte", digits=3),
     Metric(
         "mean_log_likelihood",
         "Mean log-likelihood of a token",
@@ -51,7 +51,7 @@ CHANGE_METRICS = (
     Metric(
         "reference_perplexity",
         "Perplexity of the reference",
-        digits=3,
+        digits=2,
         meaning="The perplexity of the reference on the same tokens.",
     ),
     Metric(
@@ -61,8 +61,11 @@ CHANGE_METRICS = (
         "lower",
         meaning="`perplexity` divided by `reference_perplexity`, less 1. The two are paired token by token, "
         "so this has a far smaller error than either.",
+        percent_digits=1,
     ),
-    Metric("perplexity_change_stderr", "Standard error of the change in perplexity", "share"),
+    Metric(
+        "perplexity_change_stderr", "Standard error of the change in perplexity", "share", percent_digits=1
+    ),
 )
 DIVERGENCE_METRICS = (
     Metric(
@@ -70,17 +73,17 @@ DIVERGENCE_METRICS = (
         "Mean KL divergence",
         "nats",
         "lower",
-        5,
+        4,
         "The KL divergence from the reference's next-token distribution to the model's, averaged over the "
         "scored tokens. It is 0 where the two agree exactly.",
     ),
-    Metric("kl_mean_stderr", "Standard error of mean KL divergence", "nats", digits=5),
+    Metric("kl_mean_stderr", "Standard error of mean KL divergence", "nats", digits=4),
     Metric(
         "kl_p99",
         "99th percentile of KL divergence",
         "nats",
         "lower",
-        4,
+        3,
         "The KL divergence that only one scored token in a hundred exceeds.",
     ),
     Metric(
@@ -88,7 +91,7 @@ DIVERGENCE_METRICS = (
         "Largest KL divergence",
         "nats",
         "lower",
-        4,
+        3,
         "The largest KL divergence at any scored token.",
     ),
     Metric(
@@ -98,8 +101,9 @@ DIVERGENCE_METRICS = (
         "higher",
         meaning="The share of positions at which the model and the reference find the same token the most "
         "likely.",
+        percent_digits=1,
     ),
-    Metric("top1_agreement_stderr", "Standard error of top-token agreement", "share"),
+    Metric("top1_agreement_stderr", "Standard error of top-token agreement", "share", percent_digits=1),
 )
 GREEDY_METRICS = (
     Metric(
@@ -128,16 +132,18 @@ ACCURACY_METRICS = (
         "higher",
         meaning="The share of items whose right choice has the largest summed log-probability. For an "
         "lm-eval task it is the task's own `acc`. `acc_task` names the task or file.",
+        percent_digits=1,
     ),
-    Metric("acc_stderr", "Standard error of accuracy", "share"),
+    Metric("acc_stderr", "Standard error of accuracy", "share", percent_digits=1),
     Metric(
         "acc_norm",
         "Length-normalized accuracy",
         "share",
         "higher",
         meaning="Like `acc`, but each choice's log-probability is first divided by its length in characters.",
+        percent_digits=1,
     ),
-    Metric("acc_norm_stderr", "Standard error of length-normalized accuracy", "share"),
+    Metric("acc_norm_stderr", "Standard error of length-normalized accuracy", "share", percent_digits=1),
 )
 QUALITY_METRICS = {
     metric.key: metric
@@ -224,9 +230,13 @@ def choice_figures(score: ChoiceScore) -> Figures:
 
 def running_stderr(values: Sequence[float]) -> float | None:
     """Of the mean over a text. Neighbouring tokens are easy or hard together, so blocks are the samples."""
-    blocks = min(len(values), max(_FEWEST_BLOCKS, len(values) // _BLOCK_TOKENS))
+    blocks = block_count(len(values))
     cut = [len(values) * number // blocks for number in range(blocks + 1)]
     return _stderr([statistics.fmean(values[cut[number] : cut[number + 1]]) for number in range(blocks)])
+
+
+def block_count(tokens: int) -> int:
+    return min(tokens, max(_FEWEST_BLOCKS, tokens // _BLOCK_TOKENS))
 
 
 def _stderr(values: Sequence[float]) -> float | None:

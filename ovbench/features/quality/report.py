@@ -7,9 +7,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import case_namer
 from ovbench.analysis.rows import Row, Values
-from ovbench.analysis.standings import Standing, ranked_by
+from ovbench.analysis.standings import Standing
+from ovbench.analysis.statistics import CONFIDENCE
 from ovbench.features.quality.analysis import (
     KEYS,
     accuracy_items,
@@ -17,8 +19,10 @@ from ovbench.features.quality.analysis import (
     quality_of,
     quality_rows,
 )
+from ovbench.features.quality.change import Change, change_from_reference, paired_change
 from ovbench.features.quality.findings import quality_findings
 from ovbench.features.quality.metrics import QUALITY_METRICS, WINDOW_METRICS
+from ovbench.features.quality.reasons import recommendation_json, recommendation_statements
 from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
 from ovbench.report.statements import Rank, Statement, joined_names
 from ovbench.report.subject import MOST_NAMED, Subject
@@ -32,19 +36,24 @@ if TYPE_CHECKING:
 
 
 _HOW_TO_GET = "It comes from scoring: run with --quality, or add a result of `ovbench quality`."
-_FORMATS = {
-    "size_mb": ("size MiB", ",.0f"),
-    "perplexity": ("perplexity", ",.2f"),
-    "bits_per_byte": ("bits /byte", ".3f"),
-    "perplexity_change": ("perplexity change", "+z.1%"),
-    "kl_mean": ("mean KL", ".4f"),
-    "kl_p99": ("p99 KL", ".3f"),
-    "top1_agreement": ("top-1 agrees", ".1%"),
-    "acc": ("accuracy", ".1%"),
-    "value": ("value", ".4f"),
-    "items": ("items", ",.0f"),
+_HEADINGS = {
+    "size_mb": "size MiB",
+    "perplexity": "perplexity",
+    "bits_per_byte": "bits /byte",
+    "perplexity_change": "perplexity change",
+    "kl_mean": "mean KL",
+    "kl_p99": "p99 KL",
+    "top1_agreement": "top-1 agrees",
+    "acc": "accuracy",
+    "value": "value",
+    "items": "items",
 }
-"""The heading and the format of each figure."""
+_METRICS = {
+    **QUALITY_METRICS,
+    "value": Metric("value", "Value", digits=4),
+    "items": Metric("items", "Items", digits=0),
+}
+_TOO_LONG_TO_SPELL_OUT = 1e6
 
 
 def _analyse(analysed: Analysed, stored: Stored) -> Analysed:
@@ -55,12 +64,9 @@ def _analyse(analysed: Analysed, stored: Stored) -> Analysed:
 
 def _statements(subject: Subject) -> Iterator[Statement]:
     rows = subject.analysed.of_kind("quality")
-    for text in (
-        *_loss_of_the_fastest(subject.analysed, subject.contenders),
-        *_perplexity(rows),
-        *_accuracy(rows),
-    ):
-        yield Statement(Rank.DETAIL, text)
+    yield from recommendation_statements(subject)
+    for text in (*_perplexity(rows), *_accuracy(rows)):
+        yield Statement(Rank.DETAIL, text, question="How well does it score?")
 
 
 def _sections(subject: Subject) -> Iterator[Section]:
@@ -70,7 +76,7 @@ def _sections(subject: Subject) -> Iterator[Section]:
     in_overview = len(timed) > 1 and timed >= {row.place for row in rows}
     # The overview has the accuracy of one task.
     in_overview &= all(len(row["tasks"]) <= (row["acc"] is not None) for row in rows)
-    yield Section("Quality", list(_tables(rows)), _legend(rows), is_detail=in_overview)
+    yield Section("Quality", list(_tables(subject, rows)), _legend(rows), is_detail=in_overview)
 
 
 def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
@@ -80,28 +86,42 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
 
 
 def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
-    has_reference = _known(analysed.of_kind("quality"), "reference_perplexity")
     note = " ".join(_overview_notes(analysed))
-    for key in ("perplexity", "perplexity_change", "acc"):
-        scores = quality_of(analysed, standing, key)
-        value = scores[key] if scores else None
-        if key == "perplexity_change" and not has_reference and standing.baseline:
-            value = _change(analysed, standing, standing.baseline)
-        if key != "perplexity" or not has_reference:
-            yield Cell(_FORMATS[key][0], _with_error(key, value, None), {key: value}, note)
+    scores = quality_of(analysed, standing, "perplexity")
+    change = _overview_change(analysed, standing, scores)
+    rows = [row for row in analysed.of_kind("quality") if row["perplexity"]]
+    is_all_one_text = len({(row["text_id"], row["tokenizer_id"]) for row in rows}) == 1
+    has_changes = _known(rows, "reference_perplexity") or (len(rows) > 1 and is_all_one_text)
+    yield _score_cell("perplexity", scores, note)._replace(is_usual=not has_changes)
+    yield _change_cell(change, note)
+    yield _score_cell("acc", quality_of(analysed, standing, "acc"), note)
 
 
-def _change(analysed: Analysed, standing: Standing, base: Standing) -> float | None:
-    """In perplexity, where both were scored on the same tokens."""
-    own, other = (quality_of(analysed, one, "perplexity") for one in (standing, base))
-    if own and other and all(own[key] == other[key] for key in ("text_id", "tokenizer_id")):
-        return float(own["perplexity"] / other["perplexity"] - 1)
-    return None
+def _score_cell(key: str, scores: Row | None, note: str) -> Cell:
+    value = scores[key] if scores else None
+    return Cell(_HEADINGS[key], _with_error(key, value, None), {key: value}, note)
 
 
-def _cost(analysed: Analysed, standing: Standing, base: Standing) -> Iterator[str]:
-    if (change := _change(analysed, standing, base)) is not None:
-        yield f"{abs(change):.1%} {'less' if change < 0 else 'more'} perplexity"
+def _change_cell(change: Change | None, note: str) -> Cell:
+    text = change.signed if change else "-"
+    if change and change.low is not None and change.high is not None:
+        text += f" ±{(change.high - change.low) / 2:.1%}"
+        note = f"{note} ±: the {CONFIDENCE:.0%} interval, paired token by token.".strip()
+    values = {
+        "perplexity_change": change and change.share,
+        "perplexity_change_low": change and change.low,
+        "perplexity_change_high": change and change.high,
+    }
+    return Cell(_HEADINGS["perplexity_change"], text, values, note)
+
+
+def _overview_change(analysed: Analysed, standing: Standing, scores: Row | None) -> Change | None:
+    if not scores:
+        return None
+    if _known(analysed.of_kind("quality"), "reference_perplexity"):
+        return change_from_reference(scores)
+    base = standing.baseline and quality_of(analysed, standing.baseline, "perplexity")
+    return paired_change(scores, base) if base else None
 
 
 def _overview_notes(analysed: Analysed) -> Iterator[str]:
@@ -132,24 +152,52 @@ def _differing_passages(analysed: Analysed) -> list[Asked]:
     return list(asked.values())
 
 
-def _tables(rows: Sequence[Row]) -> Iterator[Table]:
+def _tables(subject: Subject, rows: Sequence[Row]) -> Iterator[Table]:
     if _known(rows, "perplexity") or not _known(rows, "tasks"):
-        figures = ("size_mb", "perplexity", "bits_per_byte")
-        cells = [_cells(row.values, figures) | {"scored by": row["scoring_path"] or "-"} for row in rows]
-        yield _table([row.values for row in rows], cells)
+        yield _table([row.values for row in rows], _text_cells(subject, rows))
     if compared := [row for row in rows if row["reference"]]:
-        distances = ("perplexity_change", "kl_mean", "kl_p99", "top1_agreement")
-        cells = [_cells(row.values, distances) | {"greedy outputs": _greedy(row)} for row in compared]
+        cells = []
+        for row in compared:
+            distances = _cells(row.values, ("kl_mean", "kl_p99", "top1_agreement"))
+            change = _change_cells(change_from_reference(row))
+            cells.append(change | distances | {"greedy outputs": _greedy(row)})
         yield _table([row.values for row in compared], cells)
     if lines := list(_task_lines(rows)):
         yield _table(lines, [_cells(line, ("value", "items", "size_mb")) for line in lines], "task", "metric")
+
+
+def _text_cells(subject: Subject, rows: Sequence[Row]) -> list[dict[str, str]]:
+    """A perplexity's own error is mostly the text's, so where there is a paired change it is left out."""
+    baselines = {standing.first.place for standing in subject.standings if standing.is_baseline}
+    base = next((row for row in rows if row.place in baselines), rows[0])
+    changes = [None if row is base else paired_change(row, base) for row in rows]
+    has_reference = _known(rows, "reference_perplexity")
+    lines = []
+    for row, change in zip(rows, changes, strict=True):
+        values = row.values
+        if has_reference or any(changes):
+            values = values | {"perplexity_stderr": None, "bits_per_byte_stderr": None}
+        cells = _cells(values, ("size_mb", "perplexity", "bits_per_byte"))
+        if any(changes) and not has_reference:
+            cells |= _change_cells(change)
+            if row is base:
+                cells[_HEADINGS["perplexity_change"]] = "baseline"
+        lines.append(cells | {"scored by": row["scoring_path"] or "-"})
+    return lines
+
+
+def _change_cells(change: Change | None) -> dict[str, str]:
+    return {
+        _HEADINGS["perplexity_change"]: change.signed if change else "-",
+        f"{CONFIDENCE:.0%} interval": change.interval if change else "-",
+    }
 
 
 def _legend(rows: Sequence[Row]) -> str:
     texts = {row["text_id"]: row for row in rows if row["text_id"]}.values()
     references = {row["reference"]: row for row in rows if row["reference_perplexity"]}.values()
     parts = [
-        "± in quality tables: one standard error.",
+        "± in quality tables: one standard error. A change is paired token by token.",
         *(
             f"Perplexity: of {row['text_name']}, {counted(row['scored_tokens'], 'token')}, in windows of "
             f"{row['window']:,} with a stride of {row['stride']:,}."
@@ -179,14 +227,17 @@ def _known(rows: Sequence[Row], key: str) -> bool:
 
 
 def _cells(row: Values, keys: Iterable[str]) -> dict[str, str]:
-    return {_FORMATS[key][0]: _with_error(key, row[key], row.get(f"{key}_stderr")) for key in keys}
+    return {_HEADINGS[key]: _with_error(key, row[key], row.get(f"{key}_stderr")) for key in keys}
 
 
 def _with_error(key: str, value: float | None, error: float | None) -> str:
     if value is None:
         return "-"
-    form = _FORMATS[key][1] if abs(value) < 1e6 else ".3g"
-    return f"{value:{form}}" + ("" if error is None else f" ±{error:{form.removeprefix('+')}}")
+    shown = []
+    for figure in (value, error):
+        if figure is not None:
+            shown.append(_METRICS[key].show(figure) if value < _TOO_LONG_TO_SPELL_OUT else f"{figure:.3g}")
+    return " ±".join(shown)
 
 
 def _greedy(row: Row) -> str:
@@ -224,11 +275,11 @@ def _task_lines(rows: Sequence[Row]) -> Iterator[Values]:
 
 
 def _range(rows: Sequence[Row], key: str) -> str:
-    name, style = case_namer(rows), _FORMATS[key][1]
+    name, show = case_namer(rows), _METRICS[key].show
     low, high = (pick(rows, key=lambda row: row[key]) for pick in (min, max))
     if low[key] == high[key]:
-        return f"is {low[key]:{style}} for {joined_names(map(name, rows))}"
-    return f"ranges from {low[key]:{style}} for {name(low)} to {high[key]:{style}} for {name(high)}"
+        return f"is {show(low[key])} for {joined_names(map(name, rows))}"
+    return f"ranges from {show(low[key])} for {name(low)} to {show(high[key])} for {name(high)}"
 
 
 def _perplexity(quality: Sequence[Row]) -> Iterator[str]:
@@ -246,16 +297,6 @@ def _perplexity(quality: Sequence[Row]) -> Iterator[str]:
         if len({row["reference"] for row in agreeing}) == 1:
             share = _range(agreeing, "top1_agreement")
             yield f"The share of top tokens that agree with {agreeing[0]['reference']} {share}."
-
-
-def _loss_of_the_fastest(analysed: Analysed, contenders: Sequence[Standing]) -> Iterator[str]:
-    for fastest in ranked_by(contenders, "decode_tok_s")[:1] if len(contenders) > 1 else ():
-        row = quality_of(analysed, fastest, "perplexity_change")
-        if row and (change := row["perplexity_change"]):
-            yield (
-                f"{fastest.name} has a perplexity {abs(change):.1%} {'above' if change > 0 else 'below'} "
-                f"that of the reference, {row['reference']}."
-            )
 
 
 def _accuracy(quality: Sequence[Row]) -> Iterator[str]:
@@ -276,9 +317,9 @@ PART = Part(
     keys=KEYS,
     analyse=_analyse,
     statements=_statements,
-    costs=_cost,
     overview=_overview_cells,
     sections=_sections,
     charts=_charts,
     outputs=_differing_passages,
+    json=recommendation_json,
 )

@@ -148,7 +148,7 @@ class Scoring:
             raise InputError(
                 str(unlike[0]),
                 "Give the model that it was made from as --reference, or leave that out and compare bits per "
-                "byte. If it is that model, `ovbench doctor` examines the tokenizer.",
+                "byte. If it is that model, ovbench doctor examines the tokenizer.",
             )
 
     def _checked_tokens(self, session: ScoringSession, reference: ScoringSession | None) -> _Tokenized:
@@ -174,7 +174,7 @@ class Scoring:
                 TOKENIZER_MISMATCH.at("warning").finding(
                     f"{label} has the reference's vocabulary but splits the text differently, first "
                     f"{where}. It was scored on the reference's tokens, so only its weights are judged.",
-                    "`ovbench doctor` with this --reference examines the tokenizer.",
+                    "ovbench doctor with this --reference examines the tokenizer.",
                 )
             )
         return tokenized

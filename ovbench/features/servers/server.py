@@ -40,6 +40,7 @@ _VERSION = re.compile(r"/v\d+$")
 _LISTED_MODELS = 12
 _OLLAMA_GREETING = b"Ollama is running"
 _VERSION_PATHS = {"vllm": "/version", "model-server": "/v2", "ollama": "/api/version"}
+_WEIGHT_TYPE = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]{1,3}){1,2}|b?f16|f32|mxfp4)(?![a-z0-9])")
 
 
 class Server:
@@ -59,6 +60,8 @@ class Server:
             self.connection.credentials.hide_in_text,
         )
         turn_end = self._turn_end()
+        # Windows paths too, wherever the client runs.
+        model_file = hide(PureWindowsPath(props.model_path or "").name)
         self.served = Served(
             kind=self.kind,
             version=hide(props.build_info or self._version() or "") or None,
@@ -72,8 +75,8 @@ class Server:
                 context_length=props.default_generation_settings.n_ctx or model.max_model_len,
                 vocab_size=facts.n_vocab,
             ),
-            # Windows paths too, wherever the client runs.
-            model_file=hide(PureWindowsPath(props.model_path or "").name) or None,
+            model_file=model_file or None,
+            weights=_weight_type(model_file, facts),
             has_tokenizer=self.prompter is not None,
             turn_end_token=turn_end and hide(turn_end),
             turn_end_token_id=self._token_id(turn_end),
@@ -310,3 +313,11 @@ def _if_offered(ask: Callable[[], T]) -> T | None:
         if error.not_offered or error.status == HTTPStatus.FORBIDDEN:
             return None
         raise
+
+
+def _weight_type(model_file: str, facts: ModelFacts) -> str | None:
+    if named := _WEIGHT_TYPE.findall(model_file.lower()):
+        return str(named[-1])
+    if facts.size and facts.n_params:
+        return f"{8 * facts.size / facts.n_params:.1f} bits"
+    return None

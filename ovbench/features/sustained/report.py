@@ -1,6 +1,7 @@
 """What --duration adds to a report: two row keys, a finding, a sentence and the timeline."""
 
 import itertools
+import math
 import statistics
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
@@ -10,14 +11,16 @@ from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.comparison import MARGIN
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import case_namer
+from ovbench.analysis.standings import Standing
 from ovbench.features.sustained.analysis import (
     Course,
     courses_of,
     slowdown_finding,
     without_abandoned_processes,
 )
-from ovbench.report.part import Part
-from ovbench.report.provenance import caption
+from ovbench.report.conditions import caption
+from ovbench.report.overview import figure_cell
+from ovbench.report.part import Cell, Part
 from ovbench.report.statements import Rank, Statement
 from ovbench.report.subject import MOST_NAMED, Subject
 from ovbench.schema.record import Stored
@@ -95,7 +98,18 @@ def _worst_first(analysed: Analysed) -> list[tuple[str, Course]]:
 def _statements(subject: Subject) -> Iterator[Statement]:
     if courses := _worst_first(subject.analysed)[:MOST_NAMED]:
         clauses = [_in_words(name, course) for name, course in courses]
-        yield Statement(Rank.ANSWER, f"{'; '.join(clauses)}.", title=clauses[0])
+        yield Statement(
+            Rank.ANSWER, f"{'; '.join(clauses)}.", title=clauses[0], question="Does it hold its speed?"
+        )
+
+
+def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
+    """With --isolate a case has several courses, and the worst is shown."""
+    worst = min(analysed.rows_of_case(standing.first), key=lambda row: row["sustained_ratio"] or math.inf)
+    ratio = worst["sustained_ratio"]
+    note = "Speed kept: the speed at the end, over that at the start."
+    yield Cell("speed kept", f"{ratio:.0%}" if ratio else "-", {"sustained_ratio": ratio}, note)
+    yield figure_cell(worst, "slowdown_at_s")._replace(heading="slows after s")
 
 
 def _readings(course: Course, read: _Counter) -> Iterator[tuple[float, float]]:
@@ -141,5 +155,6 @@ PART = Part(
     narrow=without_abandoned_processes,
     analyse=_analyse,
     statements=_statements,
+    overview=_overview_cells,
     charts=_charts,
 )

@@ -102,7 +102,7 @@ def _statements(subject: Subject) -> Iterator[Statement]:
     tuned = _tuned(subject)
     is_disturbed = bool(NOISY_MACHINE.among(subject.analysed.findings))
     answer, *further = tuning_conclusion(tuned, disturbed=is_disturbed)
-    yield Statement(Rank.VERDICT, answer, code=_winning_code(tuned))
+    yield Statement(Rank.VERDICT, answer, question="Which settings are best?", code=_winning_code(tuned))
     for text in further:
         yield Statement(Rank.VERDICT, text)
 

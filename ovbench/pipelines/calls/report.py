@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Headline, Metric, Timing, memory_metric
 from ovbench.analysis.rows import SpeedRow, Values, varies
+from ovbench.report.conditions import caption
 from ovbench.report.part import Section
-from ovbench.report.provenance import caption
 from ovbench.report.subject import Subject
 from ovbench.report.tables import (
     Column,
@@ -68,7 +68,6 @@ def speed_section(subject: Subject, headings: dict[str, str], legend: str) -> It
 
 def charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
     from ovbench.report.charts.against import trend_chart
-    from ovbench.report.charts.bars import memory_chart
 
     rows = [row for row in subject.analysed.rows if row.readings]
     line = caption(subject.analysed, rows)
@@ -83,4 +82,3 @@ def charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
         ("speed_by_threads", "threads", "latency_ms", len({row.case.threads for row in rows}) > 1),
     ):
         yield name, trend_chart(rows, x, y, line) if is_swept else None
-    yield "memory", memory_chart(rows, line)

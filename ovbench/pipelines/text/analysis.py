@@ -136,7 +136,7 @@ def loops_in_words(analysed: Analysed) -> Iterator[str]:
         if sound:
             cause = f"and that of {name(sound[0])} does not, so the cause is in what differs"
         else:
-            cause = "before any end token, so fixed mode is not the cause; `ovbench doctor` looks for it"
+            cause = "before any end token, so fixed mode is not the cause; ovbench doctor looks for it"
         asked = prompt_in_words(first)
         yield f'The answer of {name(first)} to "{asked}" loops {cause}.'
     elif tails := [row for row in analysed.rows if row["loop_period"] and row["end_token_at"]]:

@@ -1,6 +1,6 @@
 """The charts of generated text: along each axis that was swept, and along the output."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import combinations
 from typing import Any
 
@@ -17,21 +17,17 @@ from ovbench.analysis.row_names import (
     marked,
     method,
     prompt_in_words,
-    some_are_warned,
 )
 from ovbench.analysis.rows import SpeedRow, group_rows, is_number, one_mode, varies
 from ovbench.pipelines.text.metrics import gaps_ms, hides_its_end, repetition_units
 from ovbench.pipelines.text.repetition import repeat_flags
-from ovbench.report.charts.against import case_keys, series_legend, trend_chart, words
+from ovbench.report.charts.against import case_keys, series_legend, trend_chart
 from ovbench.report.charts.bars import (
-    ALL_WARNED,
     MOST_BARS,
-    WARNED,
     Bar,
     Panel,
     bar_chart,
     case_colour,
-    memory_chart,
     swatch,
     whisker_key,
 )
@@ -50,7 +46,7 @@ from ovbench.report.charts.style import (
     room_for,
     series_style,
 )
-from ovbench.report.provenance import caption
+from ovbench.report.conditions import caption
 from ovbench.report.subject import Subject
 from ovbench.schema.axes import WORKLOAD_AXES
 
@@ -58,6 +54,7 @@ _WORK_AXES = tuple(dict.fromkeys(["batch", "depth", "input_tokens", *(axis.key f
 REPETITION_WINDOW = 16
 # Fewer are read as well from the bars or lines that hold them already.
 _FEWEST_CELLS = 7
+_LENGTHS_FAR_APART = 4
 _MOST_PROMPTS = 6
 _MOST_ENDS = 3
 _MOST_STACKED = 3
@@ -69,41 +66,56 @@ def text_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
     steady = one_mode(rows)
     # Names in a chart leave out what its caption says, so the caption is of that chart's own rows.
     line = caption(subject.analysed, steady)
-    for name, x, y, varied in (
-        ("ttft_by_input_length", "input_tokens", "ttft_ms", _lengths_vary(steady)),
-        ("speed_by_threads", "threads", "decode_tok_s", _threads_vary(steady)),
-        ("speed_by_batch", "batch", "total_tok_s", varies(steady, "batch")),
-        ("speed_by_depth", "depth", "decode_tok_s", varies(steady, "depth")),
-    ):
-        yield name, trend_chart(steady, x, y, line) if varied else None
-    yield "heat_map", _two_axes(steady, line)
-    yield "speed", speed_chart(rows, line)
-    of_ours = caption(subject.analysed, [row for row in rows if row.samples])
-    yield "token_latency", token_latency_chart(rows, of_ours)
+    curves = {
+        "decode_by_input_length": ("input_tokens", "decode_tok_s", _lengths_vary(steady)),
+        "prefill_by_input_length": ("input_tokens", "prefill_tok_s", _lengths_vary(steady)),
+        "ttft_by_input_length": ("input_tokens", "ttft_ms", _lengths_vary(steady)),
+        "speed_by_threads": ("threads", "decode_tok_s", _threads_vary(steady)),
+        "speed_by_batch": ("batch", "total_tok_s", varies(steady, "batch")),
+        "speed_by_depth": ("depth", "decode_tok_s", varies(steady, "depth")),
+    }
+    for name, (x, y, is_varied) in curves.items():
+        yield name, trend_chart(steady, x, y, line) if is_varied else None
+    yield "heat_map", _two_axes(steady, line, {x for x, _, is_varied in curves.values() if is_varied})
+    yield "speed", speed_chart(rows, caption(subject.analysed, rows))
+    ours = [row for row in rows if row.samples]
+    of_ours = caption(subject.analysed, one_mode(ours) if varies(ours, "case") else ours)
+    if _is_token_latency_asked_about(subject):
+        yield "token_latency", token_latency_chart(rows, of_ours)
     yield "repetition", repetition_chart(rows, of_ours)
-    yield "memory", memory_chart(rows, line)
+
+
+def _is_token_latency_asked_about(subject: Subject) -> bool:
+    is_a_column = any(key.startswith("itl_") for key in subject.columns)
+    return is_a_column or varies(subject.analysed.rows, "max_new_tokens")
 
 
 def _lengths_vary(rows: Sequence[SpeedRow]) -> bool:
     """Within a case, since two tokenizers give one prompt two lengths."""
     if len({row.workload.input_tokens for row in rows} - {None}) > 1:
         return True
-    by_case = [{row["input_tokens"] for row in own} - {None, 0} for own in group_rows(rows, "host", "case")]
-    return any(lengths and max(lengths) >= 2 * min(lengths) for lengths in by_case)
+    for case_rows in group_rows([row for row in rows if not row["depth"]], "host", "case"):
+        lengths = {row["input_tokens"] for row in case_rows} - {None, 0}
+        if lengths and max(lengths) >= _LENGTHS_FAR_APART * min(lengths):
+            return True
+    return False
 
 
 def _threads_vary(rows: Sequence[SpeedRow]) -> bool:
     return any(len({row["threads"] for row in own} - {None}) > 1 for own in group_rows(rows, "host", "label"))
 
 
-def _two_axes(points: Sequence[SpeedRow], line: str) -> Chart | None:
-    """Of the pairs of axes that were swept as a grid, the one with the most cells."""
+def _two_axes(points: Sequence[SpeedRow], line: str, with_curves: Collection[str]) -> Chart | None:
+    """Of the pairs of axes that were swept as a grid and that no curves show, the one with the most cells."""
     # Prompts that merely differ in length are no axis.
     synthetic = all(row.workload.input_tokens and not row["depth"] for row in points)
     keys = ["host", *case_keys(points), *(key for key in _WORK_AXES if synthetic or key != "input_tokens")]
     levels = {key: count for key in keys if (count := len({point.get(key) for point in points} - {None})) > 1}
     grids = []
+    is_readable_as_curves = len(group_rows(points, "host", "case")) <= MOST_SERIES
     for pair in combinations(levels, 2):
+        if is_readable_as_curves and any(key in with_curves for key in pair):
+            continue
         cells = {cell for point in points if None not in (cell := (point.get(pair[0]), point.get(pair[1])))}
         if len(cells) >= max(_FEWEST_CELLS, 0.75 * levels[pair[0]] * levels[pair[1]]):
             grids.append((len(cells), pair))
@@ -115,11 +127,7 @@ def _two_axes(points: Sequence[SpeedRow], line: str) -> Chart | None:
     # Names go down the side, where there is room for them.
     x, y = sorted(pair, key=lambda key: (not any(is_number(p.get(key)) for p in points), levels[key]))
     key = "total_tok_s" if "batch" in pair else "ttft_ms" if "input_tokens" in pair else "decode_tok_s"
-    if not (chart := heat_map(points, x, y, key, line)):
-        return None
-    metric, known = metric_of(key), [point for point in points if point.get(key)]
-    best = (max if metric.better == "higher" else min)(known, key=lambda point: point[key])
-    return chart.titled(f"{metric.title} is best at {words(best, [y, x])}: {metric.show_range([best[key]])}")
+    return heat_map(points, x, y, key, line)
 
 
 def speed_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
@@ -136,12 +144,8 @@ def speed_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
         # The charts of the cases and of the lengths say what this one would.
         return None
     name = case_namer(rows, short=True)
-    is_marked = some_are_warned(any(row["warnings"] for row in own) for own in groups)
     names = [
-        marked(f"{name(row)}: " * (cases > 1) + prompt_in_words(row), _particulars(row))
-        + WARNED * (is_marked and any(each["warnings"] for each in own))
-        for own in groups
-        for row in own[:1]
+        marked(f"{name(row)}: " * (cases > 1) + prompt_in_words(row), _particulars(row)) for row, *_ in groups
     ]
     keys = [*headlines(), *(["total_tok_s"] if any(row["batch"] > 1 for row in rows) else [])]
     # Colours are the cases' wherever they need not tell the modes apart.
@@ -159,14 +163,10 @@ def speed_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
         *(swatch(MODE_COLOURS[mode], MODE_NAMES[mode]) for mode in modes if len(modes) > 1),
         *whisker_key(drawn),
     ]
-    notes = [
-        f"In {modes[0]} mode." * (len(modes) == 1),
-        ALL_WARNED * all(any(row["warnings"] for row in own) for own in groups),
-        first_of(len(groups), len(every), "prompts and cases"),
-    ]
+    note = first_of(len(groups), len(every), "prompts and cases")
     speeds = [row[keys[0]] for own in groups for row in own if row[keys[0]]]
     title = f"Decode speed by prompt: {metric_of(keys[0]).show_range(speeds)}"
-    return bar_chart(title, [caption, " ".join(filter(None, notes))], names, panels, legend)
+    return bar_chart(title, [caption, note], names, panels, legend)
 
 
 def _particulars(row: SpeedRow) -> list[str]:
@@ -198,7 +198,7 @@ def token_latency_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
 
 def repetition_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     rows = [row for row in rows if row.samples and row["output_tokens"] > 1]
-    if not any(row["repeat_4gram"] for row in rows):
+    if not any(row["loop_period"] or row["answer_loop_period"] for row in rows):
         return None
     in_words = any(row.samples[0].generation.outputs[0].token_ids is None for row in rows)
     many = len(group_rows(rows, "host", "case")) > _MOST_STACKED
@@ -209,9 +209,10 @@ def repetition_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     captions = [caption, " ".join(filter(None, notes))]
     unit = f"% of the last {REPETITION_WINDOW} 4-grams\nthat stood earlier"
     if looping := [row for row in rows if row["answer_loop_period"]]:
-        finding = f'the answer to "{prompt_in_words(looping[0])}" loops'
+        whose = f" of {case_namer(rows, short=True)(looping[0])}" if varies(rows, "case") else ""
+        finding = f'the answer{whose} to "{prompt_in_words(looping[0])}" loops'
     else:
-        finding = "only forced tails loop" if any(row["loop_period"] for row in rows) else "nothing loops"
+        finding = "only forced tails loop"
     return _panels(f"Repetition along the output: {finding}", captions, rows, _repetition, unit, top=104)
 
 
@@ -269,7 +270,7 @@ def _panels(
         axes.set_ylabel(unit)
     ceiling = top or max(1e-3, *(1.08 * axes.dataLim.y1 for axes in grid))
     grid[0].set_ylim(-0.02 * ceiling, ceiling)
-    return Chart(title, figure)
+    return Chart(title, figure, least_body_in=0.3 + 2.3 * lines)
 
 
 def _draw_lines(axes: Axes, curves: Sequence[tuple[Curve, int]]) -> None:

@@ -8,6 +8,7 @@ from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.models.recipe import as_options
 from ovbench.pipelines.text.prompting import SHORTEST_REQUEST
 from ovbench.pipelines.text.structured import invalid_json
+from ovbench.pipelines.text.twins import sound_with_larger_weights
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted, excerpt, shell_line
 from ovbench.schema.trial import Output, why_steps_are_wrong
@@ -274,14 +275,26 @@ def _only_lacked_its_template(row: SpeedRow) -> bool:
 
 def _looping_answer(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     looping = [row for row in rows if row["answer_loop_period"] and row.workload.sampling.temperature == 0]
-    if looping:
+    sound_twins = {row: twin for row in looping if (twin := sound_with_larger_weights(row, rows))}
+    if damaged := list(sound_twins):
+        twin = sound_twins[damaged[0]]
         yield GREEDY_LOOP.about(
-            looping,
-            "The answer itself loops, before any end token: "
-            + naming(looping, lambda row: f"every {counted(row['answer_loop_period'], row.repetition_unit)}")
-            + ". Small and base models do this under greedy decoding, and so do damaged ones.",
-            text=excerpt(looping[0]["answer"], 200),
+            damaged,
+            f"{_loops(damaged)} With {twin['weights']} weights it does not, so these may be damaged.",
+            "Give this result's folder to ovbench doctor, which holds the two against each other.",
+            text=excerpt(damaged[0]["answer"], 200),
         )
+    if others := [row for row in looping if row not in sound_twins]:
+        yield GREEDY_LOOP.about(
+            others,
+            f"{_loops(others)} Small and base models do this under greedy decoding, and so do damaged ones.",
+            text=excerpt(others[0]["answer"], 200),
+        )
+
+
+def _loops(rows: Sequence[SpeedRow]) -> str:
+    named = naming(rows, lambda row: f"every {counted(row['answer_loop_period'], row.repetition_unit)}")
+    return f"The answer itself loops, before any end token: {named}."
 
 
 def _nondeterministic(rows: Sequence[SpeedRow]) -> Iterator[Finding]:

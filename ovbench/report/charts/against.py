@@ -13,8 +13,9 @@ from matplotlib.transforms import ScaledTranslation
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import case_namer, conditions, marked, prompt_in_words
-from ovbench.analysis.rows import Row, is_number
+from ovbench.analysis.rows import Row, is_number, varies
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
+from ovbench.report.charts.placing import add_label
 from ovbench.report.charts.style import (
     COLOURS,
     MOST_PANELS,
@@ -55,6 +56,7 @@ _WORK_KEYS = (
 )
 _PLAIN_WORDS = {"host", "result", "case", "label", "model", "source"}
 _MOST_OWN_TICKS = 10
+_MOST_WITH_VALUES = 4
 _LOG_RANGE = 16
 
 
@@ -147,19 +149,16 @@ def chart_against(points: Sequence[Row], x: str, y: str, hue: str | None, captio
 
 
 def trend_chart(points: Sequence[Row], x: str, y: str, caption: str) -> Chart | None:
-    """With a title that says how far the best series of the first panel moves."""
+    """With a title that gives the figures. To single out one of several series would claim a lead."""
     points = [point for point in points if point.get(x) is not None and point.get(y) is not None]
     if not (chart := chart_against(points, x, y, None, caption)):
         return None
-    metric, (panel, series) = metric_of(y), next(iter(arranged(points, [x]).items()))
-    ends = {name: [pick(own, key=lambda p: p.get(x)) for pick in (min, max)] for name, own in series.items()}
-    name = (max if metric.better == "higher" else min)(ends, key=lambda name: ends[name][1].get(y))
-    first, last = ends[name]
-    if first is last:
-        return chart
+    metric = metric_of(y)
+    first, last = (pick(points, key=lambda point: point.get(x)) for pick in (min, max))
+    if first is last or sum(map(len, arranged(points, [x]).values())) > 1:
+        return chart.titled(f"{chart.title}: {metric.show_range([point.get(y) for point in points])}")
     return chart.titled(
-        f"{metric.title}{f' of {name}' * bool(name)}{f' ({panel})' * bool(panel)}: "
-        f"{metric.show(first.get(y))} to {metric.show(last.get(y))} {metric.unit}, "
+        f"{metric.title}: {metric.show(first.get(y))} to {metric.show(last.get(y))} {metric.unit}, "
         f"with {in_a_title(metric_of(x))} {first.get(x):,.0f} to {last.get(x):,.0f}"
     )
 
@@ -175,12 +174,8 @@ def _interval_key(points: Sequence[Row], y: str) -> list[tuple[Any, str]]:
     return whisker_key({point["interval_basis"] == "processes" for point in points if point.get(f"{y}_low")})
 
 
-def _warned(points: Sequence[Row], y: str) -> str:
-    notes = [
-        "Some of these rows have a warning or error in the findings." * any(p["warnings"] for p in points),
-        "Some figures are estimates." * any(y in (point["estimates"] or ()) for point in points),
-    ]
-    return " ".join(filter(None, notes))
+def _estimates(points: Sequence[Row], y: str) -> str:
+    return "Some figures are estimates." if any(y in (point["estimates"] or ()) for point in points) else ""
 
 
 def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: bool) -> Chart:
@@ -199,7 +194,7 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
     fate = "drawn" if len(numbers) < len(names) else "named"
     notes = [
         _shared_work(points, x),
-        _warned(points, y),
+        _estimates(points, y),
         first_of(len(panels), len(every), "panels"),
         f"The best {MOST_SERIES} of {len(names):,} series are {fate}." * (len(names) > MOST_SERIES),
     ]
@@ -216,16 +211,18 @@ def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: b
         for name in sorted(series.keys() & numbers.keys(), key=numbers.__getitem__, reverse=True):
             place = numbers[name]
             drawn = _draw_series(axes, series[name], x, y, series_style(place) | plain, place)
+            if len(panels) == 1 and len(numbers) <= _MOST_WITH_VALUES:
+                _write_values(axes, series[name], x, y, series_style(place)["color"])
             if whiskers and joined and place < MOST_SERIES:
                 _dodge(axes, drawn, place, min(len(numbers), MOST_SERIES))
         values = sorted({p.get(x) for own in series.values() for p in own})
         _scale_x(axes, values if joined else (), metric_of(x), columns, log_x)
         axes.set_title(label(heading, 108 // columns))
         if number % columns == 0:
-            axes.set_ylabel(label(axis_title(metric) + ", log scale" * log_y, 56 if len(grid) == 1 else 32))
+            axes.set_ylabel(label(axis_title(metric) + ", log scale" * log_y, 28, 3))
         axes.yaxis.set_major_formatter(tick_format(metric))
         axes.grid(axis="y")
-    return Chart(title, figure)
+    return Chart(title, figure, least_body_in=0.4 + 2.2 * lines)
 
 
 def _spans(points: Sequence[Row], key: str, factor: float) -> bool:
@@ -241,17 +238,14 @@ def _scale_y(axes: Axes, points: Sequence[Row], y: str, logarithmic: bool) -> No
         axes.set_ylim(min(values) / 1.4, 1.2 * top)
         axes.yaxis.set_major_locator(LogLocator(subs=(1,) if _spans(points, y, 1000) else (1, 2, 5)))
     else:
-        axes.set_ylim(min(0, 1.08 * min(values)), 1.06 * max(top, *values, 0) or 1)
+        axes.set_ylim(min(0, 1.08 * min(values)), 1.1 * max(top, *values, 0) or 1)
 
 
 def _shared_work(points: Sequence[Row], x: str) -> str:
     """Where one panel holds all, no title says what was asked."""
-    shared = [
-        words(points[0], [key])
-        for key in ("prompt_id", "mode")
-        if x != key and len({point.get(key) for point in points}) == 1 and points[0].get(key)
-    ]
-    return f"For {', '.join(shared)}." if shared else ""
+    if x == "prompt_id" or varies(points, "prompt_id") or not points[0]["prompt_id"]:
+        return ""
+    return f"For {words(points[0], ['prompt_id'])}."
 
 
 def _draw_series(
@@ -269,6 +263,13 @@ def _draw_series(
     return drawn
 
 
+def _write_values(axes: Axes, points: Sequence[Row], x: str, y: str, colour: str) -> None:
+    for point in points if len(points) <= _MOST_OWN_TICKS else ():
+        add_label(
+            axes, metric_of(y).show(point.get(y)), (point.get(x), point.get(y)), color=colour, fontsize=9
+        )
+
+
 def _dodge(axes: Axes, drawn: Sequence[Artist], number: int, series: int) -> None:
     """Series stand a little apart, or their intervals would hide each other."""
     shift_in = (number - (series - 1) / 2) * min(0.05, 0.4 / series)
@@ -281,6 +282,8 @@ def _scale_x(axes: Axes, values: Sequence[float], metric: Metric, columns: int, 
         axes.set_xscale("log", base=2)
         axes.minorticks_off()
     if 0 < len(values) <= _MOST_OWN_TICKS:
+        # Room for the values beside the outer points.
+        axes.margins(x=0.08)
         # The values that were set are the ticks, but for those too close to the one before.
         places = axes.xaxis.get_transform().transform(values)
         ticks = [0]
@@ -313,7 +316,7 @@ def _bars(title: str, points: Sequence[Row], x: str, y: str, hue: str | None, ca
     ]
     drawn = [point for own in shown.values() for _, point in own]
     legend = [swatch(colour, name or "the rest") for name, colour in zip(series, COLOURS, strict=False)]
-    notes = [_shared_work(drawn, x), _warned(drawn, y), first_of(len(shown), len(groups), "groups")]
+    notes = [_shared_work(drawn, x), _estimates(drawn, y), first_of(len(shown), len(groups), "groups")]
     return bar_chart(
         title,
         [caption, " ".join(filter(None, notes))],

@@ -1,4 +1,4 @@
-"""Bar charts: in general, of the cases against their baseline, and of memory."""
+"""Bar charts in general."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,37 +6,34 @@ from itertools import accumulate
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
-from ovbench.analysis.catalogue import headlines, metric_of
 from ovbench.analysis.metrics import Metric
-from ovbench.analysis.row_names import case_namer, marked, method, some_are_warned
-from ovbench.analysis.rows import SpeedRow, group_rows
-from ovbench.analysis.standings import Standing, lead_in_words, ranked_by
+from ovbench.report.charts.placing import Place, add_label
 from ovbench.report.charts.style import (
     COLOURS,
     INK,
+    LIMIT_LINE,
     Chart,
     axis_title,
     label,
     labels,
     new_figure,
-    room_for,
     tick_format,
 )
-from ovbench.report.ranking import lead_statements
-from ovbench.report.subject import Subject
 
 MOST_BARS = 60
 _GAP = 0.45
+_THICKNESS = 0.8
 # An interval from two rounds can be many times the figure, and would squash every bar.
-_LONGEST_WHISKER = 1.4
-_VERDICT_MARKS = {"same": ", same", "inconclusive": ", inconclusive"}
-WARNED = " (warning)"
-"""After the name of what has a warning or an error, where others have none."""
-ALL_WARNED = "All have a warning or error in the findings."
+_LONGEST_WHISKER = 1.2
+_BEHIND_THE_BARS = 0.9
+_CHARACTER_IN = 0.085
+_BRIGHT = 0.55
+_AFTER_THE_BAR = Place((4, 0), "left", "center")
 
 
 @dataclass(frozen=True)
@@ -49,6 +46,8 @@ class Bar:
     estimated: bool = False
     parts: Sequence[float] = ()
     """It is split in these proportions, which take the colours in turn."""
+    text: str = ""
+    """In place of its value."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +56,11 @@ class Panel:
     groups: Sequence[Sequence[Bar]]
     """The bars of each name. Every panel has as many for it."""
     title: str = ""
+    limit: float | None = None
+
+    @property
+    def bars(self) -> list[Bar]:
+        return [bar for group in self.groups for bar in group]
 
 
 def swatch(colour: str, name: str) -> tuple[Any, str]:
@@ -68,6 +72,11 @@ def whisker_key(over_processes: set[bool]) -> list[tuple[Any, str]]:
     meanings = {True: "95% interval", False: "range of the trials in one process"}
     said = ", or ".join(meaning for kind, meaning in meanings.items() if kind in over_processes)
     return [(Line2D([], [], color=INK, linewidth=1.2), said)] if said else []
+
+
+def case_colour(number: int, cases: int) -> str:
+    """As in a chart of lines. Where the colours would come round again, the names are enough."""
+    return COLOURS[number if cases <= len(COLOURS) else 0]
 
 
 def bar_chart(
@@ -86,8 +95,8 @@ def bar_chart(
         max(size + gap, 0.5 + 0.6 * len(name.split("\n"))) for size, name in zip(sizes, shown, strict=True)
     ]
     centres = [sum(heights[:number]) + height / 2 for number, height in enumerate(heights)]
-    unit_in = 0.24 if sum(heights) > 14 else 0.34
-    estimates = any(bar.estimated for panel in panels for group in panel.groups for bar in group)
+    unit_in = 0.28 if sum(heights) > 8 else 0.48
+    estimates = any(bar.estimated for panel in panels for bar in panel.bars)
     figure = new_figure(
         title, [*captions, "~: an estimate." * estimates], 1.05 + unit_in * sum(heights), legend
     )
@@ -98,129 +107,94 @@ def bar_chart(
             for centre, group in zip(centres, panel.groups, strict=True)
             for number, bar in enumerate(group)
         ]
-        same_scale = [other for other in panels if other.metric == panel.metric]
-        _draw(axes, panel, placed, _reach(same_scale), len(panels))
         axes.set_ylim(sum(heights) + 0.1, -0.1)
         axes.set_yticks([])
+        _scale(axes, panel, panels)
+        _draw_bars(axes, placed)
+        _draw_whiskers(axes, placed)
+        for y, bar in placed:
+            _write_value(axes, y, bar, panel.metric)
     # Plain text costs a fraction of a tick, which shows with sixty names in three formats.
     for centre, name in zip(centres, shown, strict=True):
         grid[0].text(-0.02, centre, name, transform=grid[0].get_yaxis_transform(), ha="right", va="center")
-    return Chart(title, figure)
+    return Chart(title, figure, 0.85 + 0.24 * sum(heights), _least_width_in(shown, panels))
+
+
+def _least_width_in(names: Sequence[str], panels: Sequence[Panel]) -> float:
+    longest_name = max(len(line) for name in names for line in name.split("\n"))
+    longest_value = max(len(_value_text(bar, panel.metric)) for panel in panels for bar in panel.bars)
+    return _CHARACTER_IN * (longest_name + len(panels) * (longest_value + 4))
 
 
 def _reach(panels: Sequence[Panel]) -> tuple[float, float]:
-    bars = [bar for panel in panels for group in panel.groups for bar in group]
+    bars = [bar for panel in panels for bar in panel.bars]
     values = [0, *(bar.value for bar in bars if bar.value is not None)]
-    high = min(max(bar.high or 0 for bar in bars), _LONGEST_WHISKER * max(values))
-    return min(values), max(*values, high) or 1
+    longest = max(*values, *(panel.limit or 0 for panel in panels))
+    high = min(max(bar.high or 0 for bar in bars), _LONGEST_WHISKER * longest)
+    # A split bar has no room for its value inside.
+    room = 1.1 if any(bar.parts for bar in bars) else 1.02
+    lows = [bar.low for bar in bars if bar.low is not None]
+    return min(values + lows), max(room * longest, 1.01 * high) or 1
 
 
-def _draw(
-    axes: Axes, panel: Panel, placed: Sequence[tuple[float, Bar]], reach: tuple[float, float], panels: int
-) -> None:
-    metric, (left, right) = panel.metric, reach
-    known = [(y, bar.value, bar.colour) for y, bar in placed if bar.value is not None]
-    if known:
+def _scale(axes: Axes, panel: Panel, among: Sequence[Panel]) -> None:
+    metric = panel.metric
+    left, right = _reach([other for other in among if other.metric == metric])
+    ticks = MaxNLocator(max(4, 10 // len(among)), steps=[1, 2, 5, 10]).tick_values(left, right)
+    axes.set_xticks([tick for tick in ticks if left <= tick <= right])
+    axes.set_xlim(left, right)
+    axes.xaxis.set_major_formatter(tick_format(metric))
+    axes.set_title(label(panel.title or metric.title, 72 // len(among), 2))
+    unit = axis_title(metric)
+    if not panel.title:
+        unit = unit.partition("(")[2][:-1]
+    axes.set_xlabel(label(unit, 84 // len(among)), loc="left")
+    axes.grid(axis="x")
+    if panel.limit is not None:
+        axes.axvline(panel.limit, zorder=_BEHIND_THE_BARS, **LIMIT_LINE)
+
+
+def _draw_bars(axes: Axes, placed: Sequence[tuple[float, Bar]]) -> None:
+    if known := [(y, bar.value, bar.colour) for y, bar in placed if bar.value is not None]:
         ys, values, colours = zip(*known, strict=True)
-        for patch in axes.barh(ys, values, 0.8, color=colours):
+        for patch in axes.barh(ys, values, _THICKNESS, color=colours):
             patch.set_in_layout(False)
     for y, bar in placed:
         if bar.value and bar.parts:
             widths = [bar.value * part / sum(bar.parts) for part in bar.parts]
-            axes.barh(y, widths, 0.8, left=[0, *accumulate(widths[:-1])], color=COLOURS[: len(widths)])
-    if spans := [(y, bar.low, bar.high) for y, bar in placed if bar.low and bar.high]:
-        ys, lows, highs = zip(*spans, strict=True)
-        axes.hlines(ys, lows, [min(high, right) for high in highs], color=INK, linewidth=1.2)
-        cut = [y for y, _, high in spans if high > right]
-        axes.plot([right] * len(cut), cut, ">", color=INK, markersize=4)
-    texts = ["~" * bar.estimated + metric.show(bar.value) + bar.note for _, bar in placed]
-    width = right - left
-    for (y, bar), text in zip(placed, texts, strict=True):
-        end = max(0, bar.value or 0, min(bar.high or 0, right))
-        axes.text(end, y, f"  {text}", va="center", in_layout=False)
-        # Room for it also on a slide, where the type is larger.
-        width = max(width, (end - left) / (1 - min(0.6, (len(text) + 2) * panels / 84)))
-    axes.set_xlim(left, left + width)
-    ticks = MaxNLocator(max(4, 10 // panels), steps=[1, 2, 5, 10]).tick_values(left, right)
-    axes.set_xticks([tick for tick in ticks if left <= tick <= right])
-    axes.xaxis.set_major_formatter(tick_format(metric))
-    axes.spines["bottom"].set_bounds(left, right)
-    axes.set_title(label(panel.title or metric.title, 78 // panels, 2))
-    unit = axis_title(metric)
-    axes.set_xlabel(label(unit if panel.title else unit.partition("(")[2][:-1], 90 // panels), loc="left")
-    axes.grid(axis="x")
+            axes.barh(y, widths, _THICKNESS, left=[0, *accumulate(widths[:-1])], color=COLOURS[: len(widths)])
 
 
-def cases_chart(subject: Subject, caption: str) -> Chart | None:
-    standings = subject.standings
-    ranked = [one for one in standings if one.ranked]
-    keys = (
-        [key for key in headlines(ranked[0].kind) if any(key in one.leads for one in ranked)]
-        if ranked
-        else []
-    )
-    if len(ranked) < 2 or not keys:
-        return None
-    order = ranked_by(ranked, keys[0])
-    by_need = [*(one for one in ranked if one.is_baseline), *order, *ranked]
-    kept = list(dict.fromkeys(map(id, by_need)))[: room_for(len(ranked))]
-    shown = [one for one in ranked if id(one) in kept]
-    colours = {id(one): case_colour(number, len(standings)) for number, one in enumerate(standings)}
-    is_marked = some_are_warned(one.warnings for one in shown)
-    names = [one.short_name + WARNED * (is_marked and bool(one.warnings)) for one in shown]
-    bases = list(dict.fromkeys(one.baseline.short_name for one in standings if one.baseline))
-    notes = [
-        f"For {lead_in_words(standings)}.",
-        f"×: times as fast as {bases[0] if len(bases) == 1 else 'the most alike baseline'}." if bases else "",
-        ALL_WARNED * all(one.warnings for one in shown),
-        f"{len(shown)} of {len(ranked):,} cases: baselines, and the fastest." * (len(shown) < len(ranked)),
-        "Cases that ran other prompts are left out." * (len(ranked) < len(standings)),
-    ]
-    rows = [row for one in shown for row in one.leads.values()]
-    legend = whisker_key({row["interval_basis"] == "processes" for row in rows if row["interval_basis"]})
-    panels = [
-        Panel(metric_of(key), [[_standing_bar(one, key, colours[id(one)])] for one in shown]) for key in keys
-    ]
-    lead = next(lead_statements(subject), None)
-    title = lead.title if lead else f"{metric_of(keys[0]).title} by case"
-    return bar_chart(title, [caption, " ".join(filter(None, notes))], names, panels, legend)
+def _draw_whiskers(axes: Axes, placed: Sequence[tuple[float, Bar]]) -> None:
+    """They run along the lower edge, which leaves the end of the bar to its value."""
+    right = axes.get_xlim()[1]
+    spans = []
+    for y, bar in placed:
+        if bar.low is not None and bar.high is not None:
+            spans.append((y + _THICKNESS / 2 - 0.06, bar.low, bar.high))
+    if not spans:
+        return
+    ys, lows, highs = zip(*spans, strict=True)
+    axes.hlines(ys, lows, [min(high, right) for high in highs], color=INK, linewidth=1.4)
+    if cut := [y for y, _, high in spans if high > right]:
+        axes.plot([right] * len(cut), cut, ">", color=INK, markersize=4, clip_on=False, in_layout=False)
 
 
-def case_colour(number: int, cases: int) -> str:
-    """As in a chart of lines. Where the colours would come round again, the names are enough."""
-    return COLOURS[number if cases <= len(COLOURS) else 0]
+def _value_text(bar: Bar, metric: Metric) -> str:
+    mark = "~" if bar.estimated else ""
+    return mark + (bar.text or metric.show(bar.value)) + bar.note
 
 
-def memory_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
-    """The most over each case's rows, which is what a machine has to hold."""
-    keys = [key for key in ("peak_rss_mb", "device_memory_mb", "load_s") if any(row[key] for row in rows)]
-    if keys in ([], ["load_s"]):
-        return None
-    every = [
-        (own[0], {key: max((row[key] for row in own if row[key]), default=None) for key in keys})
-        for own in group_rows(rows, "host", "case")
-    ]
-    known = [number for number, (_, most) in enumerate(every) if most[keys[0]]]
-    if len(known) < 2:
-        return None
-    known.sort(key=lambda number: every[number][1][keys[0]] or 0)
-    name = case_namer(rows, short=True)
-    shown = sorted(known[: room_for(len(known))])
-    panels = [
-        Panel(metric_of(key), [[Bar(every[at][1][key], case_colour(at, len(every)))] for at in shown])
-        for key in keys
-    ]
-    cut = f" The smallest {len(shown)} of {len(known):,} cases." * (len(shown) < len(known))
-    note = f"Of the whole process, over all its prompts.{cut}"
-    names = [marked(name(every[at][0]), method(every[at][0])) for at in shown]
-    least, figures = every[known[0]]
-    title = f"{name(least)} needs the least memory: {figures[keys[0]]:,.0f} MiB"
-    return bar_chart(title, [caption, note], names, panels)
+def _write_value(axes: Axes, y: float, bar: Bar, metric: Metric) -> None:
+    left, right = axes.get_xlim()
+    end = max(0, bar.value or 0)
+    places = [_AFTER_THE_BAR]
+    # A label may not leave the frame, which keeps it on its bar only where that starts near the frame.
+    if not bar.parts and end and -left < 0.02 * right:
+        places.insert(0, Place((-4, 0), "right", "center", _ink_on(bar.colour)))
+    add_label(axes, _value_text(bar, metric), (end, y), places, is_needed=True)
 
 
-def _standing_bar(standing: Standing, key: str, colour: str) -> Bar:
-    if not (row := standing.leads.get(key)):
-        return Bar(None, colour)
-    gain = standing.comparisons.get(key)
-    note = f" ({gain.speed_up:.2f}×{_VERDICT_MARKS.get(gain.verdict, '')})" if gain else ""
-    return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], note, standing.is_estimated(key))
+def _ink_on(colour: str) -> str:
+    red, green, blue = to_rgb(colour)
+    return INK if 0.3 * red + 0.59 * green + 0.11 * blue > _BRIGHT else "white"

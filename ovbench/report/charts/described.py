@@ -12,7 +12,7 @@ from ovbench.analysis.selection import checked_key
 from ovbench.report.charts.against import chart_against, is_setting
 from ovbench.report.charts.heat import heat_map
 from ovbench.report.charts.style import Chart
-from ovbench.report.provenance import caption
+from ovbench.report.conditions import caption
 from ovbench.schema.axes import WORKLOAD_AXES
 from ovbench.schema.errors import InputError
 

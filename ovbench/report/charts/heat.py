@@ -12,7 +12,6 @@ from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import some_are_warned
 from ovbench.analysis.rows import Row, is_number
 from ovbench.report.charts.against import arranged, in_a_title
-from ovbench.report.charts.bars import ALL_WARNED
 from ovbench.report.charts.style import (
     INK,
     Chart,
@@ -54,9 +53,7 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
     is_marked = some_are_warned(point["warnings"] for point in drawn)
     notes = [
         "Brighter is better." * bool(metric.better),
-        "!: has a warning or error in the findings."
-        if is_marked
-        else ALL_WARNED * bool(drawn[0]["warnings"]),
+        "!: has a warning or error." if is_marked else "",
         first_of(len(maps), len(every), "panels"),
         first_of(len(xs), len(all_xs), "columns") or first_of(len(ys), len(all_ys), "lines"),
     ]
@@ -82,7 +79,7 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
         axes.set_title(label(heading, 84 // columns))
     bar = figure.colorbar(mesh, ax=grid, format=tick_format(metric), shrink=min(1, 4 / body_in), pad=0.02)
     bar.set_label(label(axis_title(metric), 30))
-    return Chart(title, figure)
+    return Chart(title, figure, least_body_in=0.7 * body_in)
 
 
 def _levels(points: Sequence[Row], key: str) -> list[Any]:

@@ -9,17 +9,19 @@ import unicodedata
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import matplotlib
 from matplotlib import font_manager
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import FuncFormatter
 
 from ovbench.analysis.metrics import Metric
+from ovbench.report.charts.placing import place_labels
 from ovbench.schema.text import printable
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -30,9 +32,13 @@ INK, FAINT, MUTED, SHADE = "#222222", "#666666", "#b4bac0", "#eeeeee"
 MOST_SERIES = 2 * len(COLOURS)
 MOST_PANELS = 9
 WIDTH_IN = 11.0
+LIMIT_LINE: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.2}
 _SLIDE_IN = 8.0
-# Of a chart's height, what its caption and its spare room take.
-_SLIDE_SAVES_IN = 1.5
+_SLIDE_PIXELS = 1920
+# The sizes of a slide's small line, in points on a slide of `_SLIDE_IN`.
+_LARGEST_SMALL_PRINT, _WRAPPED_SMALL_PRINT, _SMALLEST_SMALL_PRINT = 8.0, 7.0, 5.5
+_CHARACTERS_AT_ONE_POINT = 1020
+_SLIDE_TITLE_WIDTH, _SLIDE_TITLE_SIZE = 66, 13
 _MARKERS = "osD^vPX*"
 _TITLE_WIDTH = 84
 _CAPTION_WIDTH = 138
@@ -51,47 +57,66 @@ _SAVING: dict[str, dict[str, Any]] = {
 IMAGE_FORMATS = tuple(_SAVING)
 
 
+class NotebookFigure(Figure):
+    """A notebook shows a plain Figure only once pyplot has been used there."""
+
+    def _repr_png_(self) -> bytes:
+        with house_style():
+            return Chart("", self).render("png")
+
+
 @dataclass(frozen=True)
 class Chart:
     title: str
     figure: Figure
+    least_body_in: float = 2.5
+    least_width_in: float = 0
+    """The sizes below which its labels would meet."""
 
     def titled(self, title: str) -> "Chart":
         self.figure.texts[0].update(_heading(title))
-        return Chart(title, self.figure)
+        return replace(self, title=title)
 
     def as_slide(self) -> "Chart":
-        """16:9, without the notes. A narrower figure with more dots makes all its type larger."""
+        """16:9, and as narrow as its labels allow. With more dots to the inch, its type is larger."""
+        width_in = max(_SLIDE_IN, self.least_width_in)
+        while (body_in := self._fit_to_a_slide(width_in)) < self.least_body_in:
+            width_in += max(0.2, 16 / 9 * (self.least_body_in - body_in))
+        return self
+
+    def _fit_to_a_slide(self, width_in: float) -> float:
+        """Give the height that is left for the axes."""
         figure, (heading, caption) = self.figure, self.figure.texts[:2]
-        width_in = min(WIDTH_IN, max(_SLIDE_IN, 16 / 9 * (figure.get_figheight() - _SLIDE_SAVES_IN)))
         height_in = width_in * 9 / 16
         figure.set_size_inches(width_in, height_in)
-        figure.set_dpi(1920 / width_in)
-        caption.set_text(
-            label(caption.get_text().partition("\n")[0], round(_CAPTION_WIDTH * width_in / WIDTH_IN), 1)
-        )
-        heading.update(
-            {"text": label(self.title, round(_TITLE_WIDTH * width_in / WIDTH_IN), 3), "fontsize": 14}
-        )
+        figure.set_dpi(_SLIDE_PIXELS / width_in)
+        scale = width_in / _SLIDE_IN
+        heading.set(text=label(self.title, _SLIDE_TITLE_WIDTH, 3), fontsize=_SLIDE_TITLE_SIZE * scale)
         heading.set_y(1 - 0.1 / height_in)
-        header_in, legend_in = 0.42 + 0.25 * len(heading.get_text().splitlines()), 0.0
-        caption.set_y(1 - (header_in - 0.26) / height_in)
+        header_in = 0.14 + _height_in(heading)
+        caption.update(_small_print(str(caption.get_label()), scale))
+        caption.set_y(1 - header_in / height_in)
+        header_in += _height_in(caption)
+        legend_in = 0.0
         for old in list(figure.legends):
             names = [text.get_text() for text in old.get_texts()]
             old.remove()
             legend_in = _add_legend(figure, old.legend_handles, names)
         body_in = height_in - header_in - legend_in
         figure.set_layout_engine("constrained", rect=(0, legend_in / height_in, 1, body_in / height_in))
-        return self
+        return body_in
 
     def laid_out(self) -> Figure:
         if engine := self.figure.get_layout_engine():
             # Every further font slows the drawing of every text, so only a chart that needs them gets them.
             for text in self.figure.findobj(Text) if self._missing_from([_FONT]) else ():
                 text.set_fontfamily(_fonts())
+            renderer = FigureCanvasAgg(self.figure).get_renderer()  # type: ignore[no-untyped-call]
             # Once for all formats. With an engine, each savefig would draw twice.
             engine.execute(self.figure)
             self.figure.set_layout_engine(None)
+            for axes in self.figure.axes:
+                place_labels(axes, renderer)
         return self.figure
 
     def render(self, image_format: str) -> bytes:
@@ -146,8 +171,9 @@ def new_figure(
     title: str, captions: Sequence[str], body_in: float, legend: Sequence[tuple[Any, str]] = ()
 ) -> Figure:
     """`body_in` is the height for the axes. The heading and the legend get theirs besides."""
-    caption = "\n".join(label(text, _CAPTION_WIDTH, 3) for text in captions if text)
-    figure = Figure(figsize=(WIDTH_IN, body_in))
+    captions = list(filter(None, captions))
+    caption = "\n".join(label(text, _CAPTION_WIDTH, 4) for text in captions)
+    figure = NotebookFigure(figsize=(WIDTH_IN, body_in))
     # Matplotlib before 3.10 hides an entry that starts with an underscore.
     names = labels([name for _, name in legend], _LEGEND_WIDTH // 2 - 7, 2)
     names = [f" {name}" if name.startswith("_") else name for name in names]
@@ -157,7 +183,21 @@ def new_figure(
     figure.set_layout_engine("constrained", rect=(0, legend_in / height_in, 1, body_in / height_in))
     figure.text(0.008, 1 - 0.08 / height_in, "", fontweight="bold", va="top").update(_heading(title))
     figure.text(0.008, 1 - 0.38 / height_in, caption, color=FAINT, va="top", linespacing=1.25)
+    # A slide wraps it anew.
+    figure.texts[1].set_label(" · ".join(captions))
     return figure
+
+
+def _small_print(caption: str, scale: float) -> dict[str, Any]:
+    """Fit it on one line if smaller type allows that. It makes the figures true, so none of it is cut."""
+    size = min(_LARGEST_SMALL_PRINT, _CHARACTERS_AT_ONE_POINT / max(1, _width(caption)))
+    if size < _SMALLEST_SMALL_PRINT:
+        size = _WRAPPED_SMALL_PRINT
+    return {"text": label(caption, math.ceil(_CHARACTERS_AT_ONE_POINT / size), 4), "fontsize": size * scale}
+
+
+def _height_in(text: Text) -> float:
+    return len(text.get_text().splitlines()) * 1.3 * float(text.get_fontsize()) / 72
 
 
 def _heading(title: str) -> dict[str, Any]:

@@ -55,7 +55,7 @@ def test_a_hundred_requests_give_percentiles_and_no_finding():
 def test_percentiles_from_too_few_requests_are_marked():
     result = analysed(level(1, [request()] * 99))
     assert result.of_kind("load")[0]["too_few_samples"] == ["ttft_p99_ms", "tpot_p99_ms", "e2e_p99_ms"]
-    assert (cells(result)[0]["TTFT ms p50"], cells(result)[0]["TTFT ms p99"]) == ("100.0", "100.0*")
+    assert (cells(result)[0]["TTFT ms p50"], cells(result)[0]["TTFT ms p99"]) == ("100", "100*")
     assert "99 completed requests" in finding(result, "few-requests").message
     assert "*: too few" in load_legend(result)
 
@@ -99,7 +99,7 @@ def test_each_case_has_its_own_curve_and_rounds_are_pooled():
 
 def test_chunks_of_several_tokens_give_no_gaps_and_an_estimated_tpot():
     result = analysed(level(1, [request(steps_estimated=True)] * 5))
-    assert (cells(result)[0]["gap ms p50"], cells(result)[0]["TPOT ms p50"]) == ("-", "~20.00")
+    assert (cells(result)[0]["gap ms p50"], cells(result)[0]["TPOT ms p50"]) == ("-", "~20.0")
 
 
 def test_the_mean_use_of_the_cache_leaves_out_no_idle_time():

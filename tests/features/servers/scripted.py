@@ -39,6 +39,7 @@ class Script:
     """Requests that are served at once. The others wait."""
     models: tuple[str, ...] = ("scripted",)
     context: int = 4096
+    model_path: str | None = None
     answer: str = "Paris is the capital of France."
     """A | also parts two tokens, and is not sent. {asked} stands for the last message."""
     reasoning: str = ""
@@ -179,7 +180,8 @@ class ScriptedServer:
             case "llama-server", "/props":
                 settings = {"n_ctx": self.script.context}
                 tokens = {"bos_token": "<bos>", "eos_token": END}
-                return {"default_generation_settings": settings, "build_info": "b1", **tokens}
+                facts = {"build_info": "b1", "model_path": self.script.model_path}
+                return {"default_generation_settings": settings, **facts, **tokens}
             case "llama-server", "/apply-template":
                 return {"prompt": render(body["messages"], reply)}
             case "llama-server", "/tokenize":

@@ -5,13 +5,16 @@ import json
 import math
 import subprocess
 import sys
+from pathlib import PureWindowsPath
 
 import pytest
 
 from ovbench.analysis.counters import beside_a_server, disturbances
 from ovbench.cli.main import main
 from ovbench.features.chat.run import open_chat
-from ovbench.report.results import read_results
+from ovbench.report.conditions import caption
+from ovbench.report.contents import Report
+from ovbench.report.results import analysis_of, read_results
 from ovbench.runner.dry_run import forecast
 from ovbench.runner.run import RunRequest, execute
 from ovbench.schema.errors import InputError
@@ -310,3 +313,27 @@ def test_one_token_over_and_over_is_broken_output_without_ids_too(tmp_path, toke
         results = run(tmp_path, [server.url], mode="eos")
     assert f'one token, "{token.strip()}", 16 times over' in about(results, "broken-output")[1]
     assert results.rows[0]["loop_period"] == 1
+
+
+@pytest.mark.parametrize(
+    ("path", "weights"),
+    [
+        ("/models/Qwen3-8B-Q4_K_M.gguf", "q4_k_m"),
+        ("C:\\models\\smol.Q8_0.gguf", "q8_0"),
+        ("big-IQ2_XXS-00001-of-00002.gguf", "iq2_xxs"),
+        ("smol-f16.gguf", "f16"),
+        ("model.gguf", "-"),
+    ],
+)
+def test_the_overview_names_a_servers_engine_file_and_weights(tmp_path, path, weights):
+    with serving(Script("llama-server", model_path=path)) as server:
+        results = run(tmp_path, [f"llama={server.url}"], mode="fixed")
+    report = Report(analysis_of(results))
+    cells = dict(zip(report.overview.table.headings, report.overview.table.cells[0], strict=True))
+    file = PureWindowsPath(path).name
+    assert (cells["engine"], cells["model file"], cells.get("weights", "-")) == (
+        "llama-server",
+        file,
+        weights,
+    )
+    assert f"llama-server with {file}" in caption(report.analysed)

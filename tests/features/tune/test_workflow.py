@@ -81,7 +81,7 @@ def test_the_planted_winner_is_found_and_a_faster_damaged_one_rejected(tuned, tm
         ("m tuned", "eos"),
     ]
     assert shown["rows"][1]["perplexity"] / shown["rows"][0]["perplexity"] == pytest.approx(1.01)
-    assert shown["conclusion"][0].startswith("Use KV f16, 2 threads. Decode speed with it is 150.0 ")
+    assert shown["conclusion"][0].startswith("Use KV f16, 2 threads. Decode speed with it is 150 ")
     assert shown["ok"]
 
     read_results(tmp_path / "out").write_report()

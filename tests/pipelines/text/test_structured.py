@@ -8,6 +8,7 @@ from ovbench.analysis.analyse import analyse
 from ovbench.pipelines.text.json_schema import checked_schema
 from ovbench.pipelines.text.rules import why_workload_is_impossible
 from ovbench.pipelines.text.workloads import expand_workloads
+from ovbench.report.contents import Report
 from ovbench.schema.case import Prompt, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import parse_plan
@@ -92,5 +93,6 @@ def test_the_share_counts_each_trial_and_the_finding_says_why(answer, end, why):
         stored([(case(), Workload(prompt=ASKED), one, {"repeat": at}) for at, one in enumerate(made, 1)])
     )
     assert analysed.rows[0]["valid_share"] == 0.75
+    assert Report(analysed).overview.records[0]["valid_share"] == 0.75
     (finding,) = [one for one in analysed.findings if one.code == "invalid-json"]
     assert why in finding.message

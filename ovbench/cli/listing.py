@@ -1,0 +1,87 @@
+"""ovbench list"""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from cyclopts import Parameter
+
+if TYPE_CHECKING:
+    from ovbench.schema.record import RunRecord
+
+_MOST_NAMED = 4
+
+
+def list_results(
+    *folders: Annotated[Path, Parameter(name="DIR")],
+    match: Annotated[list[str] | None, Parameter(metavar="TEXT")] = None,
+    json: bool = False,
+) -> int:
+    """Show the stored results, the newest last.
+
+    Parameters
+    ----------
+    folders
+        Where to look (default: this folder and results/).
+    match
+        Show only the results that have this text in their folder, date, status, models or cases. Repeatable.
+    json
+        Print one JSON object, and nothing else, on stdout.
+    """
+    from ovbench.cli.console import print_json, print_table, print_text
+    from ovbench.schema.errors import InputError
+    from ovbench.store.listing import USUAL_PLACES, find_results
+
+    if missing := [folder for folder in folders if not folder.is_dir()]:
+        raise InputError(f"{missing[0]} is no folder.", "Give the folder that holds your results.")
+    found, errors = find_results(folders or USUAL_PLACES)
+    for error in errors:
+        print_text(f"note: {error.cause}", stderr=True)
+    records = {folder: record for folder, record in found.items() if _matches(folder, record, match or [])}
+    if json:
+        results = []
+        for folder, record in records.items():
+            facts = record.model_dump(include={"started_at", "status"})
+            results.append({"folder": str(folder), "cases": _case_names(record), **facts})
+        print_json({"results": results})
+    elif records:
+        lines = []
+        for folder, record in records.items():
+            lines.append([str(folder), _start(record), record.status, _contents(record)])
+        print_table(["folder", "started (UTC)", "status", "holds"], lines, whole=["folder"])
+    elif found:
+        print_text(f"No result matches {' and '.join(match or ())}.")
+    else:
+        print_text(f"There are no results in {' or '.join(map(str, folders)) or 'this folder or results/'}.")
+    return 0
+
+
+def _case_names(record: "RunRecord") -> list[str]:
+    from ovbench.analysis.names import case_names
+
+    return list(case_names(record.cases).values())
+
+
+def _start(record: "RunRecord") -> str:
+    return record.started_at[:16].replace("T", " ")
+
+
+def _matches(folder: Path, record: "RunRecord", wanted: list[str]) -> bool:
+    if not wanted:
+        return True
+    facts = [str(folder), _start(record), record.status, *_case_names(record)]
+    for case in record.cases.values():
+        facts += [case.model.source, case.model.weights or "", case.device]
+    text = "\n".join(facts).casefold()
+    return all(word.casefold() in text for word in wanted)
+
+
+def _contents(record: "RunRecord") -> str:
+    """Name the labels, and the weight formats that those do not name."""
+    from ovbench.schema.text import counted, listed
+
+    cases = record.cases.values()
+    labels = listed(dict.fromkeys(case.label for case in cases), _MOST_NAMED)
+    formats = dict.fromkeys(case.model.weights or "" for case in cases)
+    unnamed = [weights for weights in formats if weights not in labels]
+    text = f"{labels} in {listed(unnamed, _MOST_NAMED)}" if unnamed else labels
+    return f"{text} ({counted(len(cases), 'case')})" if len(cases) > 1 else text

@@ -1,0 +1,90 @@
+"""One case at a glance: a line for each prompt, with its modes side by side."""
+
+from collections.abc import Iterator, Sequence
+
+from ovbench.analysis.catalogue import metric_of
+from ovbench.analysis.noise import set_aside_in_words
+from ovbench.analysis.row_names import prompt_in_words
+from ovbench.analysis.rows import SpeedRow, group_rows, varies
+from ovbench.pipelines.text.tables import OCCASIONAL_COLUMNS, method_notes, repetition_cell
+from ovbench.report.part import Section
+from ovbench.report.subject import Subject
+from ovbench.report.tables import Column, Table, metric_column, span_column
+from ovbench.schema.axes import WORKLOAD_AXES
+
+
+def glance(subject: Subject) -> Section | None:
+    """Give None where such a table would leave out something that was asked for."""
+    rows = subject.analysed.rows
+    if len(subject.standings) != 1 or not _is_plain(rows):
+        return None
+    by_mode = {mode: [row for row in rows if row["mode"] == mode] for mode in ("fixed", "eos")}
+    prompts = [modes[0] for modes in group_rows(rows, "workload")]
+    if any(len(mode_rows) not in (0, len(prompts)) for mode_rows in by_mode.values()):
+        return None
+    columns = [
+        (Column("prompt", prompt_in_words, numeric=False), prompts),
+        (metric_column("tokens\nin", "input_tokens"), prompts),
+    ]
+    if fixed := by_mode["fixed"]:
+        columns += [(column, fixed) for column in _fixed_columns(fixed)]
+    if natural := by_mode["eos"]:
+        columns += [(column, natural) for column in _natural_columns(natural, with_interval=not fixed)]
+    table = Table(
+        [column.heading for column, _ in columns],
+        [column.numeric for column, _ in columns],
+        [[column.cell(mode_rows[line]) for column, mode_rows in columns] for line in range(len(prompts))],
+    )
+    return Section("Prompts", [table], " ".join(filter(None, _notes(rows, by_mode["fixed"], by_mode["eos"]))))
+
+
+def _is_plain(rows: Sequence[SpeedRow]) -> bool:
+    if any(varies(rows, key) for key in ("case", "turn", *(axis.key for axis in WORKLOAD_AXES))):
+        return False
+    for row in rows:
+        if not row.samples or row["batch"] > 1 or row["cache"] == "warm":
+            return False
+        if any(row[key] is not None for key in OCCASIONAL_COLUMNS):
+            return False
+    return True
+
+
+def _fixed_columns(rows: Sequence[SpeedRow]) -> list[Column]:
+    return [
+        _first_token_column("fixed"),
+        metric_column("fixed\ntokens/s", "decode_tok_s"),
+        span_column(rows, "decode_tok_s"),
+        Column("fixed\nrepeats", lambda row: repetition_cell(row, "")),
+    ]
+
+
+def _natural_columns(rows: Sequence[SpeedRow], *, with_interval: bool) -> Iterator[Column]:
+    yield Column("natural\ntokens", _length_cell)
+    yield _first_token_column("natural")
+    yield metric_column("natural\ntokens/s", "decode_tok_s")
+    if with_interval:
+        yield span_column(rows, "decode_tok_s")
+    yield Column("natural\nrepeats", lambda row: repetition_cell(row, "answer_"))
+
+
+def _first_token_column(mode: str) -> Column:
+    ttft = metric_column("", "ttft_ms")
+    return Column(f"{mode}\nfirst token", lambda row: f"{ttft.cell(row)} ms" if row["ttft_ms"] else "-")
+
+
+def _length_cell(row: SpeedRow) -> str:
+    tokens = metric_of("output_tokens").show(row["output_tokens"])
+    return f"{tokens} (cut)" if row["finish_reason"] in ("length", "repetition") else tokens
+
+
+def _notes(rows: Sequence[SpeedRow], fixed: Sequence[SpeedRow], natural: Sequence[SpeedRow]) -> Iterator[str]:
+    if fixed:
+        yield f"Fixed: made to write {fixed[0]['max_new_tokens']:,} tokens."
+    if natural:
+        yield "Natural: free to stop (eos mode)."
+    if peak_mb := max(row["peak_rss_mb"] or 0 for row in rows):
+        yield f"Peak memory: {peak_mb:,.0f} MiB."
+    if all(row["templated"] is False for row in rows):
+        yield "No chat template was applied."
+    yield from method_notes(rows)
+    yield set_aside_in_words(rows)

@@ -1,0 +1,102 @@
+"""Labels that find a free place beside their point, once the layout has decided where that point is."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from matplotlib.axes import Axes
+from matplotlib.backend_bases import RendererBase
+from matplotlib.text import Annotation
+from matplotlib.transforms import Bbox
+
+
+class Place(NamedTuple):
+    offset: tuple[float, float]
+    """From the label's point, in points."""
+    ha: str
+    va: str
+    colour: str | None = None
+    """Where the background there needs another one than the label's."""
+
+
+AROUND_A_POINT = (
+    Place((-5, 4), "right", "bottom"),
+    Place((5, 4), "left", "bottom"),
+    Place((5, -4), "left", "top"),
+    Place((-5, -4), "right", "top"),
+    Place((-7, 0), "right", "center"),
+    Place((7, 0), "left", "center"),
+)
+
+
+class _Label(Annotation):
+    places: Sequence[Place]
+    is_needed: bool
+
+
+def add_label(
+    axes: Axes,
+    text: str,
+    point: tuple[Any, float],
+    places: Sequence[Place] = AROUND_A_POINT,
+    *,
+    is_needed: bool = False,
+    **look: Any,
+) -> None:
+    """It takes the first of `places` that is free. If none is, it is left out unless it `is_needed`."""
+    label = _Label(text, point, places[0].offset, textcoords="offset points", in_layout=False, **look)
+    label.places = places
+    label.is_needed = is_needed
+    axes.add_artist(label)
+    label.set_clip_on(False)
+
+
+def place_labels(axes: Axes, renderer: RendererBase) -> None:
+    labels = [text for text in axes.texts if isinstance(text, _Label)]
+    if not labels:
+        return
+    room = _Room(axes, renderer)
+    for label in labels:
+        if room.place(label, may_cross_lines=False):
+            continue
+        if not label.is_needed:
+            label.set_visible(False)
+            continue
+        if not room.place(label, may_cross_lines=True):
+            room.push_inside(label)
+        # It now covers a line or the end of its bar.
+        label.set_bbox({"facecolor": "white", "edgecolor": "none", "pad": 0.5})
+
+
+class _Room:
+    """What is still free within the frame of one panel."""
+
+    def __init__(self, axes: Axes, renderer: RendererBase) -> None:
+        self._frame = axes.bbox
+        self._renderer = renderer
+        self._taken: list[Bbox] = []
+        self._lines = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
+
+    def place(self, label: _Label, *, may_cross_lines: bool) -> bool:
+        for place in label.places:
+            label.xyann = place.offset
+            label.set(horizontalalignment=place.ha, verticalalignment=place.va)
+            box = label.get_window_extent(self._renderer)
+            # A place with a colour of its own is on a bar, which hides the lines.
+            if self._is_free(box) and (may_cross_lines or place.colour or not self._crosses_a_line(box)):
+                label.set_color(place.colour or label.get_color())
+                self._taken.append(box)
+                return True
+        return False
+
+    def push_inside(self, label: _Label) -> None:
+        beyond = max(0, label.get_window_extent(self._renderer).x1 - self._frame.x1)
+        x, y = label.xyann
+        label.xyann = (x - beyond * 72 / label.figure.dpi, y)
+        self._taken.append(label.get_window_extent(self._renderer))
+
+    def _is_free(self, box: Bbox) -> bool:
+        is_inside = self._frame.contains(box.x0, box.y0) and self._frame.contains(box.x1, box.y1)
+        return is_inside and not box.count_overlaps(self._taken)
+
+    def _crosses_a_line(self, box: Bbox) -> bool:
+        return any(line.intersects_bbox(box.padded(2), filled=False) for line in self._lines)

@@ -1,0 +1,176 @@
+"""The case to ship, on scores and speeds whose truth is known."""
+
+import json
+import math
+import random
+
+import pytest
+
+from ovbench.analysis.analyse import analyse
+from ovbench.cli.main import main
+from ovbench.features.quality.change import change_from, paired_change
+from ovbench.report.contents import Report
+from ovbench.report.write import charts_for
+from ovbench.schema.plan import Plan
+from ovbench.schema.quality import Evaluation, Score, TextScore
+from ovbench.schema.trial import Failure
+from tests.builders import save, stored, timed
+from tests.report.samples import FIXED, LOOPING, holding, quality, variant
+
+TOKENS = 1280
+SOUND = tuple(range(20, 54))
+TEXT = Evaluation(kind="text", name="a text")
+
+
+def text_score(loss, seed, tokens=TOKENS, scatter=0.02):
+    """The passages differ widely in difficulty, alike for every model."""
+    of_text, of_model = random.Random(0), random.Random(seed)
+    difficulties = [of_text.uniform(1, 5) for _ in range(tokens // 64)]
+    nats = [difficulties[at // 64] + math.log1p(loss) + of_model.gauss(0, scatter) for at in range(tokens)]
+    windows = {"window": 512, "stride": 256, "scored_bytes": 5000, "tokens_hash": str(tokens)}
+    return Score(elapsed_s=1, result=TextScore(log_probs=[-value for value in nats], **windows))
+
+
+def result(loops=(), more=(), plan=None, noise=0.01, **formats):
+    """Each format has its speed, or None, and its loss."""
+    entries = []
+    for weights, (tok_s, loss) in formats.items():
+        if loss is not None:
+            entries.append((variant(weights), TEXT, text_score(loss, weights)))
+        ids = LOOPING if weights in loops else SOUND
+        for *entry, fields in timed(variant(weights), FIXED, tok_s, ids=ids, noise=noise) if tok_s else ():
+            entries.append((*entry, fields | {"memory": holding(variant(weights).model.size_mb + 300)}))
+    return stored([*entries, *more], plan=plan)
+
+
+def recommended(scored, **options):
+    report = Report(analyse(scored), **options)
+    recommendation = report.as_json("")["recommendation"]
+    assert report.conclusion[: len(recommendation["reasons"])] == recommendation["reasons"]
+    return recommendation["case"], " ".join(recommendation["reasons"])
+
+
+USUAL = {"fp16": (25, 0), "int8": (50, 0.005), "int4": (80, 0.25)}
+CHOICES = {
+    "a loss rules out": (result(**USUAL), "m int8", "int4 is ruled out: it has 2"),
+    "the order is of no account": (result(**dict(reversed(USUAL.items()))), "m int8", "Against fp16"),
+    "a loop rules out": (
+        result(["int4"], fp16=(25, 0), int8=(50, 0), int4=(80, 0.01)),
+        "m int8",
+        "int4 is ruled out: it loops.",
+    ),
+    "a loop of the best case does not": (
+        result(["fp16", "int8"], fp16=(25, 0), int8=(50, 0.01), int4=(80, 0.25)),
+        "m int8",
+        "it is the fastest case",
+    ),
+    "the smaller of two level ones": (
+        result(fp16=(51, 0), int8=(50, 0.005), noise=0.03),
+        "m int8",
+        "It is smaller than fp16, and their speeds cannot be told apart",
+    ),
+    "the faster before the smaller": (
+        result(fp16=(60, 0), int8=(50, 0.005)),
+        "m fp16",
+        "int8 is smaller, but has 0.8",
+    ),
+    "no score is no pass": (
+        result(fp16=(25, 0), int8=(50, 0.005), int4=(80, None)),
+        "m int8",
+        "int4 is ruled out: it has no score",
+    ),
+    "a failure rules out": (
+        result(more=[(variant("int8"), FIXED, Failure(cause="crash", stage="load", message=""))], **USUAL),
+        "m fp16",
+        "int8 is ruled out: it fails",
+    ),
+    "a close call is said": (
+        result(fp16=(25, 0), int8=(50, 0.0195)),
+        "m int8",
+        "That interval reaches past the limit",
+    ),
+    "without speed": (
+        result(fp16=(None, 0), int8=(None, 0.005), int4=(None, 0.25)),
+        "m int8",
+        "it is the smallest case",
+    ),
+    "against a reference": (quality(with_speed=True), "m int8", "1.0% more perplexity than the reference"),
+    "the plan's limit": (
+        result(plan=Plan(models="m", max_quality_loss="30%"), **USUAL),
+        "m int4",
+        "within 30% of the best",
+    ),
+}
+
+
+@pytest.mark.parametrize(("scored", "case", "words"), CHOICES.values(), ids=CHOICES)
+def test_the_case_to_ship(scored, case, words):
+    chosen, reasons = recommended(scored)
+    assert (chosen, words in reasons) == (case, True), reasons
+    assert reasons.startswith(f"Ship {case}: ")
+
+
+def test_where_no_case_is_within_the_limit_none_is_recommended():
+    scored = quality(with_speed=True)
+    trials = tuple(trial for trial in scored.trials if trial.case_id != variant("fp16").id)
+    chosen, reasons = recommended(type(scored)(scored.record, trials), max_quality_loss=0.005)
+    assert (chosen, reasons.startswith("None can be recommended")) == (None, True)
+
+
+def test_one_score_leaves_nothing_to_choose():
+    assert Report(analyse(result(fp16=(25, 0), int8=(50, None)))).as_json("")["recommendation"] is None
+
+
+def test_a_report_can_choose_again_with_another_limit(tmp_path, capsys):
+    folder = str(save(result(**USUAL), tmp_path / "r"))
+    assert main(["report", folder, "--json", "--max-quality-loss", "30%"]) == 0
+    assert json.loads(capsys.readouterr().out)["recommendation"]["case"] == "m int4"
+    assert main(["report", folder, "--max-quality-loss", "30"]) == 2
+    assert "--max-quality-loss cannot be 30" in capsys.readouterr().err
+
+
+def scores_of(*payloads):
+    entries = [(variant(name), TEXT, score) for name, score in zip(("fp16", "int8"), payloads, strict=True)]
+    return analyse(stored(entries)).of_kind("quality")
+
+
+def test_the_paired_interval_is_narrow_and_holds_the_truth():
+    holds = []
+    for seed in range(100):
+        base, other = scores_of(text_score(0, -seed - 1, scatter=0.3), text_score(0.1, seed, scatter=0.3))
+        change = paired_change(other, base)
+        assert change.high - change.low < base["perplexity_stderr"] / base["perplexity"]
+        holds.append(change.low < 0.1 < change.high)
+    assert 90 <= sum(holds) < 100
+
+
+def test_other_tokens_are_compared_by_the_bits_for_the_same_text():
+    base, other = scores_of(text_score(0, 1, scatter=0), text_score(0, 1, tokens=TOKENS + 64, scatter=0))
+    nats = [-row["mean_log_likelihood"] * row["scored_tokens"] for row in (base, other)]
+    assert paired_change(other, base) is None
+    assert change_from(other, base).share == pytest.approx(math.expm1((nats[1] - nats[0]) / TOKENS))
+
+
+def test_the_tables_give_the_change_its_interval_and_not_the_texts_own_spread():
+    overview, *sections = Report(analyse(result(**USUAL))).sections
+    (table,) = next(section for section in sections if section.title == "Quality").tables
+    cells = dict(zip(table.headings, table.cells[2], strict=True))
+    assert "±" not in cells["perplexity"]
+    low, high = (float(end.strip("%")) for end in cells["95% interval"].split(" to "))
+    assert 24.5 < low < 25 < high < 25.5
+    assert overview.tables[0].cells[2][-1].startswith(f"{cells['perplexity change']} ±0.")
+
+
+@pytest.mark.charts
+def test_the_decision_leads_the_charts_and_marks_its_case():
+    name, chart = next(charts_for(Report(analyse(result(["int4"], **USUAL)))))
+    speed, memory, loss = ([bar.get_width() for bar in axes.patches] for axes in chart.figure.axes)
+    assert (name, chart.title.partition(":")[0]) == ("decision", "Ship int8")
+    assert speed == pytest.approx([25, 50, 80], rel=0.02)
+    assert memory == [560, 430, 380]
+    assert loss == pytest.approx([0, 0.005, 0.25], abs=0.003)
+    assert [text.get_text() for text in chart.figure.axes[0].texts[3:]] == [
+        "fp16",
+        "► int8",
+        "int4, which loops",
+    ]
