@@ -141,7 +141,7 @@ def main(trials: int = 10_000, runs: int = 3) -> int:
         small_s, small_mb, large_s, large_mb = map(statistics.median, zip(*costs, strict=True))
         waits, page_mb = page_waits_s(large / "report.html"), (large / "report.html").stat().st_size / 2**20
     met = [
-        judged("six cases, with a chart of one's own", f"{six_s:.1f} s, target 5 s", six_s < 5),
+        judged("six cases, with a chart of one's own", f"{six_s:.1f} s, target 3 s", six_s < 3),
         judged(f"{trials:,} trials", f"{small_s:.1f} s, target 15 s", small_s < 15),
         judged("their memory", f"{small_mb:,.0f} MiB, target 1 GB", small_mb * 2**20 < 1e9),
         judged(
