@@ -98,6 +98,25 @@ def test_bars_fill_their_frames_and_hold_their_values_however_wide_the_intervals
             assert boxes[value].padded(0.1 * figure.dpi).contains(bar.get_window_extent().x1, boxes[value].y0)
 
 
+def test_values_of_close_points_stand_in_the_order_of_their_points(monkeypatch):
+    entries = []
+    for label, ttft_ms in {"a": 20.4, "b": 17.8, "c": 18.8}.items():
+        for asked, growth in zip(LENGTHS, (1, 4), strict=True):
+            entries += timed(
+                variant("int8", label), asked, 50, ttft_ms * growth, input_tokens=asked.input_tokens
+            )
+    figures = dict(drawn(stored(entries), as_slide=False))
+    stacked = []
+    for name in ("ttft_by_input_length", "prefill_by_input_length"):
+        boxes = visible_texts(figures[name], monkeypatch)
+        values = [text for text in figures[name].axes[0].texts if text in boxes]
+        for a, b in combinations(values, 2):
+            if abs(boxes[a].x0 - boxes[b].x0) < boxes[a].width:
+                stacked.append((a.xy[1] > b.xy[1], boxes[a].y0 > boxes[b].y0))
+    assert stacked
+    assert all(point_is_higher == label_is_higher for point_is_higher, label_is_higher in stacked)
+
+
 def test_a_slide_keeps_what_makes_its_figures_true():
     for name, figure in drawn(scored_sweep(["a", "b"], contention=BUSY), as_slide=True):
         small_print = " ".join(figure.texts[1].get_text().split())

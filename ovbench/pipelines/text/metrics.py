@@ -277,6 +277,7 @@ METRICS = (
         lambda one: (
             None if one.generation.cache == "warm" else _per_second(one.generation.input_tokens, one.ttft_ms)
         ),
+        has_interval=True,
         span="wait",
     ),
     _time(

@@ -55,7 +55,8 @@ def place_labels(axes: Axes, renderer: RendererBase) -> None:
     if not labels:
         return
     room = _Room(axes, renderer)
-    for label in labels:
+    # From the top down, since a label's first choice is above its point.
+    for label in sorted(labels, key=room.height_of_point, reverse=True):
         if room.place(label, may_cross_lines=False):
             continue
         if not label.is_needed:
@@ -73,7 +74,8 @@ class _Room:
     def __init__(self, axes: Axes, renderer: RendererBase) -> None:
         self._frame = axes.bbox
         self._renderer = renderer
-        self._taken: list[Bbox] = []
+        self._to_pixels = axes.transData
+        self._taken: dict[_Label, Bbox] = {}
         self._lines = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
 
     def place(self, label: _Label, *, may_cross_lines: bool) -> bool:
@@ -81,10 +83,12 @@ class _Room:
             label.xyann = place.offset
             label.set(horizontalalignment=place.ha, verticalalignment=place.va)
             box = label.get_window_extent(self._renderer)
+            if not self._is_free(box) or self._is_out_of_order(label, box):
+                continue
             # A place with a colour of its own is on a bar, which hides the lines.
-            if self._is_free(box) and (may_cross_lines or place.colour or not self._crosses_a_line(box)):
+            if may_cross_lines or place.colour or not self._crosses_a_line(box):
                 label.set_color(place.colour or label.get_color())
-                self._taken.append(box)
+                self._taken[label] = box
                 return True
         return False
 
@@ -92,11 +96,24 @@ class _Room:
         beyond = max(0, label.get_window_extent(self._renderer).x1 - self._frame.x1)
         x, y = label.xyann
         label.xyann = (x - beyond * 72 / label.figure.dpi, y)
-        self._taken.append(label.get_window_extent(self._renderer))
+        self._taken[label] = label.get_window_extent(self._renderer)
 
     def _is_free(self, box: Bbox) -> bool:
         is_inside = self._frame.contains(box.x0, box.y0) and self._frame.contains(box.x1, box.y1)
-        return is_inside and not box.count_overlaps(self._taken)
+        return is_inside and not box.count_overlaps(list(self._taken.values()))
+
+    def _is_out_of_order(self, label: _Label, box: Bbox) -> bool:
+        """Tell whether the label would stand above that of a higher point, or below that of a lower one."""
+        for other, other_box in self._taken.items():
+            points_rise = self.height_of_point(label) - self.height_of_point(other)
+            labels_rise = box.y0 - other_box.y0
+            is_stacked = box.x0 < other_box.x1 and other_box.x0 < box.x1
+            if is_stacked and points_rise * labels_rise < 0:
+                return True
+        return False
+
+    def height_of_point(self, label: _Label) -> float:
+        return float(self._to_pixels.transform(label.xy)[1])
 
     def _crosses_a_line(self, box: Bbox) -> bool:
         return any(line.intersects_bbox(box.padded(2), filled=False) for line in self._lines)
