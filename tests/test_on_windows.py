@@ -70,7 +70,7 @@ def test_a_cp1252_console_gets_the_table_and_no_traceback(check_ir, monkeypatch)
         [*OVBENCH, "run", f"模型={check_ir}", *map(str, ONCE)], capture_output=True, check=False
     )
     assert done.returncode == 0, done.stderr
-    assert "tok/s" in done.stdout.decode("cp1252")
+    assert "tokens/s" in done.stdout.decode("cp1252")
 
 
 @pytest.mark.parametrize("how", ["kill the worker", "kill the parent", "ctrl-c"])

@@ -15,6 +15,9 @@ from ovbench.analysis.rows import Row, Values
 from ovbench.schema.base import Frozen
 from ovbench.schema.finding import CODES, Finding
 from ovbench.schema.plan import Share
+from ovbench.schema.text import listed
+
+_MOST_NAMED = 6
 
 
 class GateOptions(Frozen):
@@ -110,7 +113,7 @@ class Decision(Frozen):
         for left_out in self.not_judged:
             by_reason[left_out.reason].append(left_out.series)
         for reason, names in by_reason.items():
-            sentences.append(f"Not judged, since {reason}: {'; '.join(names)}.")
+            sentences.append(f"Not judged, since {reason}: {listed(names, _MOST_NAMED, '; ')}.")
         return sentences
 
 

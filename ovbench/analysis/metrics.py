@@ -22,6 +22,9 @@ class Timing(NamedTuple):
     is_one_call: bool = False
 
 
+_MOST_DECIMALS_OF_A_RATE = 3
+
+
 class Headline(NamedTuple):
     """The words for a figure by which cases are ranked, compared and gated."""
 
@@ -83,9 +86,11 @@ class Metric:
 
     def decimals(self, value: float) -> int:
         """No timing is known to a thousandth, so it gets three significant digits."""
-        if not (self.is_timing or self.unit == "s"):
+        if not value or not (self.is_timing or self.unit == "s"):
             return self.digits
-        return min(self.digits, -Decimal(f"{value:.2e}").adjusted() + 2)
+        # A large model writes less than a token a second, but no clock here is finer than a time's decimals.
+        most = _MOST_DECIMALS_OF_A_RATE if self.better == "higher" else self.digits
+        return min(most, -Decimal(f"{value:.2e}").adjusted() + 2)
 
     def show_range(self, values: Sequence[float]) -> str:
         """From the least to the most, with the unit."""

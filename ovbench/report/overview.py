@@ -85,7 +85,7 @@ def overview_of(subject: Subject, parts: Sequence[Part]) -> Overview | None:
         f"TTFT is shown for {len(lengths)} of {len(lengths) + left_out:,} workloads." * bool(left_out),
         "~: an estimate." * any(cell.text.startswith("~") for line in lines for cell in line[1:]),
         *(() if columns else _usual_notes(standings)),
-        *dict.fromkeys(cell.note for cells in shown for cell in cells),
+        *dict.fromkeys(note for cells in shown for cell in cells for note in cell.notes),
     ]
     return Overview(table, records, " ".join(filter(None, notes)))
 
@@ -163,7 +163,7 @@ def _workload_cell(row: SpeedRow, key: str, standing: Standing) -> Cell:
     if len(workloads) == 1:
         return cell
     note = "Shared: of a process that ran several workloads. --isolate gives each its own."
-    return cell._replace(text=f"shared {cell.text}", note=note)
+    return cell._replace(text=f"shared {cell.text}", notes=(note,))
 
 
 def _usual(subject: Subject, parts: Sequence[Part], lengths: dict[str, str]) -> Iterator[list[Cell]]:

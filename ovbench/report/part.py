@@ -32,8 +32,8 @@ class Cell(NamedTuple):
     text: str
     values: Values
     """What overview.csv has for it."""
-    note: str = ""
-    """What the legend has to say about its column."""
+    notes: tuple[str, ...] = ()
+    """What the legend has to say about its column. A sentence that several cells have is given once."""
     is_usual: bool = True
     """If not, the table has it only where --columns asks for it."""
 

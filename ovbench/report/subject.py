@@ -30,7 +30,7 @@ class Subject:
         """The hosts and cases that an error concerns."""
         errors = [finding for finding in self.analysed.findings if finding.severity == "error"]
         row_ids = {row_id for finding in errors for row_id in finding.rows}
-        return {row.place for row in self.analysed.rows if row.id in row_ids}
+        return {row.place for row in self.analysed.all_rows if row.id in row_ids}
 
     @cached_property
     def sound(self) -> list[Standing]:

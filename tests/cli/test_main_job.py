@@ -33,7 +33,11 @@ def test_from_a_hub_id_to_tables_and_plots(tmp_path):
 
     (folder,) = (tmp_path / "results").iterdir()
     names = {"run.json", "trials.jsonl", "summary.csv", "trials.csv", "summary.md", "plots", "report.html"}
-    assert {path.name for path in folder.iterdir()} == names | {".ovbench-report", "overview.csv"}
+    assert {path.name for path in folder.iterdir()} == names | {
+        ".ovbench-report",
+        "overview.csv",
+        "summary.xlsx",
+    }
     moved = shutil.move(folder, tmp_path / "moved 结果")
     rows = {(row["prompt_id"], row["mode"]): row for row in ovbench_json("report", moved)["rows"]}
     assert all(set(ROW_KEYS.split()) <= row.keys() for row in rows.values())

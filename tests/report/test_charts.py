@@ -101,7 +101,7 @@ def test_memory_is_drawn_where_it_differs():
 
 def test_the_title_of_curves_singles_out_none_of_several():
     several = charts(sweep(threads=(1, 4)))["speed_by_threads"].title
-    assert re.fullmatch(r"Decode speed by threads: \S+ to 1\d\d tokens/s", several)
+    assert re.fullmatch(r"Decode speed by threads: \S+ to 1\d\d tokens/s over all lines", several)
     assert charts(sweep(["int8"], (1, 4)))["speed_by_threads"].title.endswith("with threads 1 to 4")
 
 
@@ -278,4 +278,4 @@ def test_a_baseline_that_no_case_met_has_no_speed_up():
         [entry for rate, one in enumerate(cases, 1) for entry in timed(one, FIXED, rate, noise=0)]
     )
     decode, _ = charts(result, "old")["cases"].figure.axes
-    assert texts(decode)[:3] == ["1.0", "2.0", "3.0 (1.50×)"]
+    assert texts(decode)[:3] == ["1.00", "2.00", "3.00 (1.50×)"]

@@ -64,6 +64,11 @@ def test_a_timing_has_three_digits(value, shown):
     assert metric_of("ttft_ms").show(value) == shown
 
 
+@pytest.mark.parametrize(("value", "shown"), [(1.04, "1.04"), (0.96, "0.960"), (0.051, "0.051"), (0, "0.0")])
+def test_a_low_speed_keeps_its_digits(value, shown):
+    assert metric_of("decode_tok_s").show(value) == shown
+
+
 @given(st.floats(10, 1e9))
 def test_rounding_moves_a_timing_by_half_a_percent_at_most(value):
     assert float(metric_of("tpot_ms").show(value).replace(",", "")) == pytest.approx(value, rel=0.005001)

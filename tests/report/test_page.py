@@ -70,7 +70,8 @@ def test_the_page_is_whole_when_it_is_sent_alone(show, tmp_path):
     read_results(folder).write_report()
     page = show((folder / "report.html").rename(tmp_path / "sent.html"))
     sections = page.locator("section").evaluate_all("all => all.map(one => one.id)")
-    assert sections == ["conclusion", "overview", "findings", "tables", "charts", "outputs", "method"]
+    # Its only chart stands with the conclusion.
+    assert sections == ["conclusion", "overview", "findings", "tables", "outputs", "method"]
     assert "b generates fastest" in page.inner_text("#conclusion")
     widths = page.locator("img").evaluate_all("all => all.map(image => image.naturalWidth)")
     assert len(widths) == len(list(folder.glob("plots/*.png")))
@@ -87,9 +88,9 @@ def test_a_click_sorts_by_the_figure_and_what_has_none_comes_last(show):
     entries = [entry for label, rate in rates.items() for entry in timed(case(label), FIXED, rate, noise=0)]
     table = show(stored([*entries, (case("one"), FIXED, generation(ids=(1,)))])).locator(".table").last
     table.get_by_role("button", name="tok/s").click()
-    assert column(table, "tok/s") == ["9.0", "80.0", "1,000.0", "-"]
+    assert column(table, "tok/s") == ["9.00", "80.0", "1,000", "-"]
     table.get_by_role("button", name="tok/s").press("Enter")
-    assert column(table, "tok/s") == ["1,000.0", "80.0", "9.0", "-"]
+    assert column(table, "tok/s") == ["1,000", "80.0", "9.00", "-"]
     table.get_by_role("button", name="case").click()
     assert column(table, "case") == ["m2", "m9", "m10", "one"]
 

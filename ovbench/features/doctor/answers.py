@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from ovbench.pipelines.text.broken import broken_output
 from ovbench.pipelines.text.checks.facts import Ids
-from ovbench.pipelines.text.findings import broken_output
 from ovbench.pipelines.text.metrics import repetition_units
 from ovbench.pipelines.text.repetition import find_loop
 from ovbench.schema.text import counted

@@ -181,7 +181,9 @@ def for_a_result(request: DoctorRequest, progress: Progress) -> DoctorRequest:
     reference = request.reference
     if not reference and (sound := sound_with_larger_weights(looped[0], rows)):
         reference = sound.case.model.source
-        progress.note(f"{sound['case']} did not, so the reference is {reference}")
+        progress.note(f"{sound['case']} did not on {sound['prompt_id']}, so the reference is {reference}")
+        if sound["model"] != looped[0]["model"]:
+            progress.note("Only its shape says that it is the same model. If it is not, give --reference")
     return replace(
         request,
         reference=reference,

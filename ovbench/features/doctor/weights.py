@@ -125,7 +125,7 @@ def against_reference(
             fitted = f"--weights int4 --compression {BEST_FOR_ITS_TIME}"
             remedy += "\n" + commands.export("Or win back part of the loss at the same size", fitted)
         yield QUANTIZATION_DAMAGE.finding(
-            f"{measured} Its answers may read well and still be worse.",
+            f"The {weights or 'compressed'} weights have lost quality. {measured}",
             remedy,
             **evidence,
         )

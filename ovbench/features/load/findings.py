@@ -18,12 +18,12 @@ from ovbench.features.servers.analysis import (
     unknown_cache,
     varied_prompts,
 )
+from ovbench.pipelines.text.broken import broken_output
 from ovbench.pipelines.text.findings import (
     BROKEN_OUTPUT,
     PREFIX_CACHE_HIT,
     SCHEMA_REMEDY,
     SHORT_OUTPUT,
-    broken_output,
 )
 from ovbench.schema.address import parse_address
 from ovbench.schema.finding import Code, Finding

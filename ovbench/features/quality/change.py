@@ -8,6 +8,9 @@ from ovbench.analysis.statistics import CONFIDENCE, student_reach
 from ovbench.features.quality.metrics import block_count, text_figures
 from ovbench.schema.quality import Score, TextScore
 
+# From here on, a percentage is hard to read.
+_TENFOLD = 9
+
 
 @dataclass(frozen=True)
 class Change:
@@ -17,19 +20,40 @@ class Change:
 
     @property
     def signed(self) -> str:
-        return f"{self.share:+z.1%}"
+        return _signed(self.share)
 
     @property
     def interval(self) -> str:
-        return "-" if self.low is None else f"{self.low:+z.1%} to {self.high:+z.1%}"
+        if self.low is None or self.high is None:
+            return "-"
+        return f"{_signed(self.low)} to {_signed(self.high)}"
+
+    @property
+    def with_reach(self) -> str:
+        if self.low is None or self.high is None or self.high >= _TENFOLD:
+            return self.signed
+        return f"{self.signed} ±{(self.high - self.low) / 2:.1%}"
 
     def in_words(self, than: str = "") -> str:
-        words = f"{abs(self.share):.1%} {'less' if self.share < 0 else 'more'} perplexity"
+        if self.share >= _TENFOLD:
+            words, link = f"{_factor(self.share)} times the perplexity", "of"
+        elif round(self.share, 3) == 0:
+            words, link = "the same perplexity", "as"
+        else:
+            words, link = f"{abs(self.share):.1%} {'less' if self.share < 0 else 'more'} perplexity", "than"
         if than:
-            words += f" than {than}"
+            words += f" {link} {than}"
         if self.low is None:
             return words
         return f"{words} ({CONFIDENCE:.0%} interval {self.interval})"
+
+
+def _signed(share: float) -> str:
+    return f"{_factor(share)}x" if share >= _TENFOLD else f"{share:+z.1%}"
+
+
+def _factor(share: float) -> str:
+    return f"{1 + share:.3g}"
 
 
 def change_from_reference(scores: Row) -> Change | None:
@@ -58,6 +82,12 @@ def change_from(scores: Row, base: Row) -> Change:
     return Change(base["perplexity"] ** more_bits - 1)
 
 
+def change_by_way_of(scores: Row, referenced: Row) -> Change:
+    """Give the change from a reference with other tokens, through a score that was held against it."""
+    ratio = (1 + change_from(scores, referenced).share) * (1 + referenced["perplexity_change"])
+    return Change(ratio - 1)
+
+
 def _text_score(scores: Row) -> TextScore | None:
     for trial in scores.trials:
         match trial.payload:
@@ -67,8 +97,8 @@ def _text_score(scores: Row) -> TextScore | None:
 
 
 def _with_interval(share: float, stderr: float | None, tokens: int) -> Change:
-    if stderr is None:
-        return Change(share)
     ratio = 1 + share
+    if stderr is None or ratio == 0:
+        return Change(share)
     reach = student_reach(stderr / ratio, block_count(tokens) - 1, CONFIDENCE)
     return Change(share, ratio * math.exp(-reach) - 1, ratio * math.exp(reach) - 1)

@@ -11,11 +11,12 @@ from ovbench.features.quality.reasons import title_of
 from ovbench.features.quality.recommendation import SPEED_KEY, Choice, Recommendation, recommend
 from ovbench.report.charts.bars import Bar, Panel, bar_chart, swatch, whisker_key
 from ovbench.report.charts.cases import baseline_note, standing_bar
-from ovbench.report.charts.style import COLOURS, LIMIT_LINE, MOST_SERIES, MUTED, Chart
+from ovbench.report.charts.style import LIMIT_LINE, MOST_SERIES, Chart
 from ovbench.report.conditions import caption
 from ovbench.report.subject import Subject
 
-_COLOURS = {"to ship": COLOURS[2], "would do too": COLOURS[4], "ruled out": MUTED}
+# None of these is the colour of a case in the other charts.
+_COLOURS = {"to ship": "#5b4bb7", "would do too": "#bcb4ea", "ruled out": "#d3d6d9"}
 
 
 def decision_chart(subject: Subject) -> Chart | None:
@@ -34,7 +35,8 @@ def decision_chart(subject: Subject) -> Chart | None:
     rows = [choice.standing.lead if choice.standing else choice.row for choice in shown]
     whiskers = {True, *(row["interval_basis"] == "processes" for row in rows if row["interval_basis"])}
     legend: list[tuple[Any, str]] = [swatch(_COLOURS[role], role) for role in _COLOURS if role in roles]
-    legend += [*whisker_key(whiskers), (Line2D([], [], **LIMIT_LINE), "limit")]
+    legend += whisker_key(whiskers)
+    legend.append((Line2D([], [], **LIMIT_LINE), f"limit, {100 * recommendation.limit:g}%"))
     captions = [caption(subject.analysed, rows), " ".join(filter(None, notes))]
     names = [_name(choice, recommendation) for choice in shown]
     return bar_chart(title_of(recommendation), captions, names, panels, legend)
@@ -64,11 +66,15 @@ def _cost_panels(shown: Sequence[Choice], colours: Sequence[str]) -> list[Panel]
     speeds, peaks, sizes = [], [], []
     for choice, colour in zip(shown, colours, strict=True):
         sizes.append([Bar(choice.row["size_mb"], colour)])
-        if standing := choice.standing:
+        if not (standing := choice.standing):
+            speeds.append([Bar(None, colour)])
+            peaks.append([Bar(None, colour)])
+        else:
             speeds.append([standing_bar(standing, SPEED_KEY, colour)])
             peaks.append([Bar(standing.at_its_most("peak_rss_mb")["peak_rss_mb"], colour)])
-    panels = [Panel(metric_of(SPEED_KEY), speeds)] if speeds else []
-    if peaks and all(bar.value for (bar,) in peaks):
+    timed_peaks = [bar.value for choice, (bar,) in zip(shown, peaks, strict=True) if choice.standing]
+    panels = [Panel(metric_of(SPEED_KEY), speeds)] if timed_peaks else []
+    if timed_peaks and all(timed_peaks):
         return [*panels, Panel(metric_of("peak_rss_mb"), peaks)]
     return [*panels, Panel(metric_of("size_mb"), sizes)]
 
@@ -82,7 +88,6 @@ def _loss_panel(recommendation: Recommendation, shown: Sequence[Choice], colours
             bars.append([Bar(0, colour, text="best")])
         else:
             bars.append([Bar(loss.share, colour, loss.low, loss.high, text=loss.signed)])
-    metric = metric_of("perplexity_change")
-    if not recommendation.has_reference:
-        metric = replace(metric, title="Perplexity over the best")
+    yardstick = "the reference" if recommendation.has_reference else "the best"
+    metric = replace(metric_of("perplexity_change"), title=f"Perplexity over {yardstick}")
     return Panel(metric, bars, limit=recommendation.limit)

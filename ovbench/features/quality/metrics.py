@@ -56,7 +56,7 @@ CHANGE_METRICS = (
     ),
     Metric(
         "perplexity_change",
-        "Perplexity over the reference's",
+        "Perplexity change",
         "share",
         "lower",
         meaning="`perplexity` divided by `reference_perplexity`, less 1. The two are paired token by token, "

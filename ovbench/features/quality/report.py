@@ -21,7 +21,7 @@ from ovbench.features.quality.analysis import (
 )
 from ovbench.features.quality.change import Change, change_from_reference, paired_change
 from ovbench.features.quality.findings import quality_findings
-from ovbench.features.quality.metrics import QUALITY_METRICS, WINDOW_METRICS
+from ovbench.features.quality.metrics import CHANGE_METRICS, QUALITY_METRICS, WINDOW_METRICS
 from ovbench.features.quality.reasons import recommendation_json, recommendation_statements
 from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
 from ovbench.report.statements import Rank, Statement, joined_names
@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 
 _HOW_TO_GET = "It comes from scoring: run with --quality, or add a result of `ovbench quality`."
+_NEEDS_A_REFERENCE = "It comes from scoring against a reference: run with --quality and --reference."
 _HEADINGS = {
     "size_mb": "size MiB",
     "perplexity": "perplexity",
@@ -86,33 +87,32 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
 
 
 def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
-    note = " ".join(_overview_notes(analysed))
+    notes = tuple(_overview_notes(analysed))
     scores = quality_of(analysed, standing, "perplexity")
     change = _overview_change(analysed, standing, scores)
     rows = [row for row in analysed.of_kind("quality") if row["perplexity"]]
     is_all_one_text = len({(row["text_id"], row["tokenizer_id"]) for row in rows}) == 1
     has_changes = _known(rows, "reference_perplexity") or (len(rows) > 1 and is_all_one_text)
-    yield _score_cell("perplexity", scores, note)._replace(is_usual=not has_changes)
-    yield _change_cell(change, note)
-    yield _score_cell("acc", quality_of(analysed, standing, "acc"), note)
+    yield _score_cell("perplexity", scores, notes)._replace(is_usual=not has_changes)
+    yield _change_cell(change, notes)
+    yield _score_cell("acc", quality_of(analysed, standing, "acc"), notes)
 
 
-def _score_cell(key: str, scores: Row | None, note: str) -> Cell:
+def _score_cell(key: str, scores: Row | None, notes: tuple[str, ...]) -> Cell:
     value = scores[key] if scores else None
-    return Cell(_HEADINGS[key], _with_error(key, value, None), {key: value}, note)
+    return Cell(_HEADINGS[key], _with_error(key, value, None), {key: value}, notes)
 
 
-def _change_cell(change: Change | None, note: str) -> Cell:
-    text = change.signed if change else "-"
-    if change and change.low is not None and change.high is not None:
-        text += f" ±{(change.high - change.low) / 2:.1%}"
-        note = f"{note} ±: the {CONFIDENCE:.0%} interval, paired token by token.".strip()
+def _change_cell(change: Change | None, notes: tuple[str, ...]) -> Cell:
+    text = change.with_reach if change else "-"
+    if "±" in text:
+        notes += (f"±: the {CONFIDENCE:.0%} interval, paired token by token.",)
     values = {
         "perplexity_change": change and change.share,
         "perplexity_change_low": change and change.low,
         "perplexity_change_high": change and change.high,
     }
-    return Cell(_HEADINGS["perplexity_change"], text, values, note)
+    return Cell(_HEADINGS["perplexity_change"], text, values, notes)
 
 
 def _overview_change(analysed: Analysed, standing: Standing, scores: Row | None) -> Change | None:
@@ -197,7 +197,7 @@ def _legend(rows: Sequence[Row]) -> str:
     texts = {row["text_id"]: row for row in rows if row["text_id"]}.values()
     references = {row["reference"]: row for row in rows if row["reference_perplexity"]}.values()
     parts = [
-        "± in quality tables: one standard error. A change is paired token by token.",
+        "A change is paired token by token. Any ± in these tables is one standard error.",
         *(
             f"Perplexity: of {row['text_name']}, {counted(row['scored_tokens'], 'token')}, in windows of "
             f"{row['window']:,} with a stride of {row['stride']:,}."
@@ -312,7 +312,8 @@ def _accuracy(quality: Sequence[Row]) -> Iterator[str]:
 
 PART = Part(
     metrics=[
-        replace(metric, how_to_get=_HOW_TO_GET) for metric in (*QUALITY_METRICS.values(), *WINDOW_METRICS)
+        replace(metric, how_to_get=_NEEDS_A_REFERENCE if metric in CHANGE_METRICS else _HOW_TO_GET)
+        for metric in (*QUALITY_METRICS.values(), *WINDOW_METRICS)
     ],
     keys=KEYS,
     analyse=_analyse,

@@ -40,7 +40,9 @@ _VERSION = re.compile(r"/v\d+$")
 _LISTED_MODELS = 12
 _OLLAMA_GREETING = b"Ollama is running"
 _VERSION_PATHS = {"vllm": "/version", "model-server": "/v2", "ollama": "/api/version"}
-_WEIGHT_TYPE = re.compile(r"(?<![a-z0-9])(?:[it]?q\d(?:_[a-z0-9]{1,3}){1,2}|b?f16|f32|mxfp4)(?![a-z0-9])")
+_WEIGHT_TYPE = re.compile(
+    r"(?<![a-z0-9])(?:[it]?q|b?fp?|mxfp|nvfp)(?P<bits>16|32|\d)(?:_(?:[01klm]|nl|x{0,2}s|xl)){0,2}(?![a-z0-9])"
+)
 
 
 class Server:
@@ -316,8 +318,9 @@ def _if_offered(ask: Callable[[], T]) -> T | None:
 
 
 def _weight_type(model_file: str, facts: ModelFacts) -> str | None:
-    if named := _WEIGHT_TYPE.findall(model_file.lower()):
-        return str(named[-1])
-    if facts.size and facts.n_params:
-        return f"{8 * facts.size / facts.n_params:.1f} bits"
-    return None
+    bits = 8 * facts.size / facts.n_params if facts.size and facts.n_params else None
+    named = list(_WEIGHT_TYPE.finditer(model_file.lower()))
+    # A name may tell only what the file was quantized from.
+    if named and (bits is None or int(named[-1]["bits"]) <= bits + 1):
+        return named[-1][0]
+    return f"{bits:.1f} bits" if bits else None

@@ -87,7 +87,7 @@ def _in_words(name: str, course: Course) -> str:
     if course.slowdown:
         return f"{name} slowed after {course.slowdown_at_s:,.0f} s of {span}, and {ending}"
     if ratio < 1 - MARGIN:
-        return f"{name} {ending} after {span}, though its trials scatter too much to show when it slowed"
+        return f"{name} {ending} after {span}, though its trials scatter too much to show a slowdown"
     return f"{name} had no lasting slowdown in {span}, and {ending}"
 
 
@@ -108,7 +108,7 @@ def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
     worst = min(analysed.rows_of_case(standing.first), key=lambda row: row["sustained_ratio"] or math.inf)
     ratio = worst["sustained_ratio"]
     note = "Speed kept: the speed at the end, over that at the start."
-    yield Cell("speed kept", f"{ratio:.0%}" if ratio else "-", {"sustained_ratio": ratio}, note)
+    yield Cell("speed kept", f"{ratio:.0%}" if ratio else "-", {"sustained_ratio": ratio}, (note,))
     yield figure_cell(worst, "slowdown_at_s")._replace(heading="slows after s")
 
 

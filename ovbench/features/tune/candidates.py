@@ -12,7 +12,7 @@ from ovbench.analysis.metrics import Figures
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.speed_rows import build_rows
 from ovbench.features.quality.metrics import text_figures
-from ovbench.pipelines.text.findings import broken_output
+from ovbench.pipelines.text.broken import broken_output
 from ovbench.schema.axes import RECIPE_KEYS, Traits, case_traits
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.quality import Score, TextScore, Unavailable

@@ -82,6 +82,7 @@ def _notes(rows: Sequence[SpeedRow], fixed: Sequence[SpeedRow], natural: Sequenc
         yield f"Fixed: made to write {fixed[0]['max_new_tokens']:,} tokens."
     if natural:
         yield "Natural: free to stop (eos mode)."
+    yield "Repeats: phrases that it had written before."
     if peak_mb := max(row["peak_rss_mb"] or 0 for row in rows):
         yield f"Peak memory: {peak_mb:,.0f} MiB."
     if all(row["templated"] is False for row in rows):

@@ -156,7 +156,8 @@ def trend_chart(points: Sequence[Row], x: str, y: str, caption: str) -> Chart | 
     metric = metric_of(y)
     first, last = (pick(points, key=lambda point: point.get(x)) for pick in (min, max))
     if first is last or sum(map(len, arranged(points, [x]).values())) > 1:
-        return chart.titled(f"{chart.title}: {metric.show_range([point.get(y) for point in points])}")
+        figures = metric.show_range([point.get(y) for point in points])
+        return chart.titled(f"{chart.title}: {figures}" + ("" if first is last else " over all lines"))
     return chart.titled(
         f"{metric.title}: {metric.show(first.get(y))} to {metric.show(last.get(y))} {metric.unit}, "
         f"with {in_a_title(metric_of(x))} {first.get(x):,.0f} to {last.get(x):,.0f}"

@@ -57,12 +57,12 @@ def place_labels(axes: Axes, renderer: RendererBase) -> None:
     room = _Room(axes, renderer)
     # From the top down, since a label's first choice is above its point.
     for label in sorted(labels, key=room.height_of_point, reverse=True):
-        if room.place(label, may_cross_lines=False):
+        if room.place(label, is_last_try=False):
             continue
         if not label.is_needed:
             label.set_visible(False)
             continue
-        if not room.place(label, may_cross_lines=True):
+        if not room.place(label, is_last_try=True):
             room.push_inside(label)
         # It now covers a line or the end of its bar.
         label.set_bbox({"facecolor": "white", "edgecolor": "none", "pad": 0.5})
@@ -78,15 +78,15 @@ class _Room:
         self._taken: dict[_Label, Bbox] = {}
         self._lines = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
 
-    def place(self, label: _Label, *, may_cross_lines: bool) -> bool:
+    def place(self, label: _Label, *, is_last_try: bool) -> bool:
         for place in label.places:
             label.xyann = place.offset
             label.set(horizontalalignment=place.ha, verticalalignment=place.va)
             box = label.get_window_extent(self._renderer)
-            if not self._is_free(box) or self._is_out_of_order(label, box):
-                continue
             # A place with a colour of its own is on a bar, which hides the lines.
-            if may_cross_lines or place.colour or not self._crosses_a_line(box):
+            is_clear = place.colour or not self._crosses_a_line(box)
+            is_good = is_clear and not self._is_out_of_order(label, box)
+            if self._is_free(box) and (is_good or is_last_try):
                 label.set_color(place.colour or label.get_color())
                 self._taken[label] = box
                 return True

@@ -131,7 +131,7 @@ def test_a_loop_is_no_clean_bill_and_the_page_shows_it_as_text(examine: Examine,
     assert (diagnosis.ok, diagnosis.verdict) == (True, "greedy-loop")
     write_page(tmp_path / "page.html", diagnosis, None, ["ovbench", "doctor"])
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
-    assert "<h2>greedy-loop</h2>" in page
+    assert "Its code is <code>greedy-loop</code>" in page
     assert "Count &lt;b&gt;</blockquote>" in page
     check_place(tmp_path / "page.html")
 

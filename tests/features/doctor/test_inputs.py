@@ -8,7 +8,7 @@ from ovbench.features.doctor.page import check_place, write_page
 from ovbench.features.doctor.run import Diagnosis, DoctorRequest, for_a_result
 from ovbench.features.quality.findings import QUANTIZATION_DAMAGE
 from ovbench.schema.description import Description
-from ovbench.schema.model import Footprint
+from ovbench.schema.model import Footprint, Recipe
 from ovbench.schema.progress import Progress
 from ovbench.schema.trial import Process
 from tests.builders import case, generation, output, save, stored, workload
@@ -43,6 +43,12 @@ def test_a_made_up_prompt_is_taken_without_its_template(tmp_path):
     assert for_a_result(DoctorRequest(str(folder)), Progress()).prompts == ("Explain rain, snow",)
 
 
+def with_random_weights(weights):
+    recipe = Recipe(weights=weights, random_weights=True)
+    model = variant(weights).model.model_copy(update={"recipe": recipe})
+    return variant(weights).model_copy(update={"model": model})
+
+
 def as_a_folder(weights, parameters=100):
     facts = {"source": f"./{weights}", "architecture": "llama", "vocab_size": 99}
     footprint = Footprint(bytes_per_token=1, layer_parameters=parameters)
@@ -57,6 +63,8 @@ def as_a_folder(weights, parameters=100):
         (as_a_folder("int4"), as_a_folder("fp16"), False, "./fp16"),
         (as_a_folder("int4"), as_a_folder("fp16", parameters=300), False, None),
         (variant("int4"), variant("fp16"), True, None),
+        (variant("int4").model_copy(update={"device": "GPU"}), variant("fp16"), False, None),
+        (variant("int4"), with_random_weights("fp16"), False, None),
         (variant("fp16"), variant("int4"), False, None),
     ],
 )
@@ -72,6 +80,13 @@ def test_the_same_model_with_larger_weights_is_the_reference_if_it_does_not_loop
     (advice,) = (found for found in ovbench.read_results(folder).findings if found["code"] == "greedy-loop")
     assert ("Small and base models" in advice["message"]) == (reference is None)
     assert ("With fp16 weights it does not" in advice["message"]) == (reference is not None)
+
+
+def test_a_case_with_broken_output_is_no_reference(tmp_path):
+    broken = generation(ids=tuple(range(20, 54)), text="\ufffd" * 60)
+    entries = [(variant("int4"), workload(), generation(ids=LOOPING)), (variant("fp16"), workload(), broken)]
+    folder = save(stored(entries), tmp_path / "r")
+    assert for_a_result(DoctorRequest(str(folder)), Progress()).reference is None
 
 
 def test_the_page_opens_with_the_cause_in_words_and_highlights_the_loop(tmp_path):

@@ -8,9 +8,9 @@ import pytest
 
 from ovbench.features.doctor.rules import version_findings
 from ovbench.features.doctor.weights import Fluency, against_reference, fluency, is_the_better, on_its_own
+from ovbench.pipelines.text.broken import broken_output
 from ovbench.pipelines.text.checks.files import harmful_defaults, read_declared
 from ovbench.pipelines.text.checks.remedies import Commands
-from ovbench.pipelines.text.findings import broken_output
 from ovbench.schema.trial import Output
 
 COMMANDS = Commands("model", "model", Path("model"))

@@ -152,7 +152,9 @@ def test_an_slo_that_was_met_by_too_few_requests_says_so(count, hedged):
 def test_a_rate_that_was_kept_up_is_not_called_a_capacity():
     load = Load(workload_ids=(ASKED.id,), rate=2)
     result = analysed((case(), load, LoadTest(requests=[request(), request(due_ms=500)], wall_ms=1000)))
-    assert "6.0 tokens/s in all, at 2 requests/s, which is all that was asked" in Report(result).conclusion[0]
+    assert (
+        "6.00 tokens/s in all, at 2 requests/s, which is all that was asked" in Report(result).conclusion[0]
+    )
 
 
 @pytest.mark.parametrize(

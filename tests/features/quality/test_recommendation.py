@@ -7,6 +7,7 @@ import random
 import pytest
 
 from ovbench.analysis.analyse import analyse
+from ovbench.analysis.merging import analyse_together
 from ovbench.cli.main import main
 from ovbench.features.quality.change import change_from, paired_change
 from ovbench.report.contents import Report
@@ -14,12 +15,16 @@ from ovbench.report.write import charts_for
 from ovbench.schema.plan import Plan
 from ovbench.schema.quality import Evaluation, Score, TextScore
 from ovbench.schema.trial import Failure
-from tests.builders import save, stored, timed
+from tests.builders import HOST, generation, save, stored, timed
 from tests.report.samples import FIXED, LOOPING, holding, quality, variant
 
 TOKENS = 1280
 SOUND = tuple(range(20, 54))
 TEXT = Evaluation(kind="text", name="a text")
+CHOICE_TASK = Evaluation(kind="choices", name="a task")
+CRASH = Failure(cause="crash", stage="load", message="")
+PHRASE = (20, 21, 22, 23, 24, 25) * 2
+REPEATING = (*PHRASE, 30, *PHRASE, 31, *PHRASE, 32, 33, 34, 35, 36)
 
 
 def text_score(loss, seed, tokens=TOKENS, scatter=0.02):
@@ -43,6 +48,10 @@ def result(loops=(), more=(), plan=None, noise=0.01, **formats):
     return stored([*entries, *more], plan=plan)
 
 
+def once(weights, step_ms):
+    return [(variant(weights), FIXED, generation(step_ms=step_ms, ids=SOUND))]
+
+
 def recommended(scored, **options):
     report = Report(analyse(scored), **options)
     recommendation = report.as_json("")["recommendation"]
@@ -59,10 +68,45 @@ CHOICES = {
         "m int8",
         "int4 is ruled out: it loops.",
     ),
-    "a loop of the best case does not": (
+    "a loop that every good case has does not, and is not called sound": (
         result(["fp16", "int8"], fp16=(25, 0), int8=(50, 0.01), int4=(80, 0.25)),
         "m int8",
-        "it is the fastest case",
+        "the best choice with a perplexity within 2% of the best. It loops, but no case within that limit",
+    ),
+    "the best score excuses no loop": (
+        result(["int8"], fp16=(25, 0.004), int8=(50, 0)),
+        "m fp16",
+        "int8 is ruled out: it loops.",
+    ),
+    "an answer of mostly repeats rules out": (
+        result(more=timed(variant("int8"), FIXED, 50, ids=REPEATING), fp16=(25, 0), int8=(None, 0)),
+        "m fp16",
+        "int8 is ruled out: it repeats itself.",
+    ),
+    "a wide lead is no tie for want of rounds": (
+        result(more=[*once("fp16", 10), *once("int8", 50)], fp16=(None, 0), int8=(None, 0.005)),
+        "m fp16",
+        "Its lead over int8 is not certain (5.00 times as fast, no interval)",
+    ),
+    "a case that was only scored still sets the standard": (
+        result(fp16=(None, 0), int8=(50, 0.015), int4=(80, 0.03)),
+        "m int8",
+        "int4 is ruled out: it has 3.1% more perplexity than fp16",
+    ),
+    "a failed task rules out where nothing was timed": (
+        result(more=[(variant("int8"), CHOICE_TASK, CRASH)], fp16=(None, 0), int8=(None, 0.005)),
+        "m fp16",
+        "int8 is ruled out: it fails",
+    ),
+    "a near miss is said": (
+        result(fp16=(25, 0), int8=(50, 0.021)),
+        "m fp16",
+        "a longer --text might show it to be within the limit",
+    ),
+    "a ruined case is said in times": (
+        result(fp16=(25, 0), int8=(50, 499)),
+        "m fp16",
+        "it has 500 times the perplexity of fp16",
     ),
     "the smaller of two level ones": (
         result(fp16=(51, 0), int8=(50, 0.005), noise=0.03),
@@ -80,7 +124,7 @@ CHOICES = {
         "int4 is ruled out: it has no score",
     ),
     "a failure rules out": (
-        result(more=[(variant("int8"), FIXED, Failure(cause="crash", stage="load", message=""))], **USUAL),
+        result(more=[(variant("int8"), FIXED, CRASH)], **USUAL),
         "m fp16",
         "int8 is ruled out: it fails",
     ),
@@ -127,6 +171,46 @@ def test_a_report_can_choose_again_with_another_limit(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["recommendation"]["case"] == "m int4"
     assert main(["report", folder, "--max-quality-loss", "30"]) == 2
     assert "--max-quality-loss cannot be 30" in capsys.readouterr().err
+
+
+def test_a_model_with_other_tokens_is_held_to_the_reference_too():
+    text = Evaluation(kind="text", name="a text", reference=variant("fp16").model)
+    reference = {"reference_log_probs": text_score(0, 0).result.log_probs}
+    entries = [(variant("fp16", "other"), text, text_score(0.9, 1, tokens=TOKENS + 64))]
+    for weights, loss in {"int8": 0.1, "int4": 0.11}.items():
+        score = text_score(loss, weights)
+        held = score.model_copy(update={"result": score.result.model_copy(update=reference)})
+        entries.append((variant(weights), text, held))
+    assert recommended(stored(entries))[0] is None
+    assert recommended(stored(entries), max_quality_loss=0.2)[0] == "m int4"
+
+
+def test_merged_results_keep_the_strictest_limit_and_say_that_their_machines_differ():
+    strict = result(plan=Plan(models="m", max_quality_loss="3%"), **USUAL)
+    elsewhere = stored(
+        timed(variant("int8", "n"), FIXED, 10, ids=SOUND),
+        HOST.model_copy(update={"name": "other", "cpu": "Another CPU"}),
+        plan=Plan(models="m", max_quality_loss="60%"),
+    )
+    for results in ({"a": strict, "b": elsewhere}, {"b": elsewhere, "a": strict}):
+        recommendation = Report(analyse_together(results)).as_json("")["recommendation"]
+        assert (recommendation["case"], recommendation["max_quality_loss"]) == ("m int8", 0.03)
+        assert recommendation["reasons"][-1].startswith("The cases ran on different machines.")
+
+
+def test_a_choice_among_some_rows_says_so(tmp_path, capsys):
+    folder = str(save(result(**USUAL), tmp_path / "r"))
+    assert main(["report", folder, "--json", "--where", "weights=int8,int4", "--out", f"{folder}2"]) == 0
+    reasons = json.loads(capsys.readouterr().out)["recommendation"]["reasons"]
+    assert reasons[-1] == "Only the rows with weights=int8,int4 were considered."
+
+
+def test_a_ruined_baseline_leaves_the_report_whole():
+    assert recommended(result(fp16=(25, 1e20), int8=(50, 0)))[0] == "m int8"
+
+
+def test_the_overview_says_once_what_the_change_is_from():
+    assert Report(analyse(quality(with_speed=True))).overview.legend.count("is from the reference") == 1
 
 
 def scores_of(*payloads):

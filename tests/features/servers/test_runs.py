@@ -322,6 +322,11 @@ def test_one_token_over_and_over_is_broken_output_without_ids_too(tmp_path, toke
         ("C:\\models\\smol.Q8_0.gguf", "q8_0"),
         ("big-IQ2_XXS-00001-of-00002.gguf", "iq2_xxs"),
         ("smol-f16.gguf", "f16"),
+        ("smol-fp16.gguf", "fp16"),
+        ("smol-f16-NVFP4.gguf", "nvfp4"),
+        ("smol.f16.q6.gguf", "q6"),
+        ("smol-Q8_0_v2.gguf", "q8_0"),
+        ("smol-UD-Q4_K_XL.gguf", "q4_k_xl"),
         ("model.gguf", "-"),
     ],
 )
