@@ -61,7 +61,8 @@ def _runtimes(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
     if _local_hosts(rows):
         environments = analysed.record.environments.values()
         versions = dict.fromkeys(environment.versions.get("openvino") for environment in environments)
-        yield from (f"OpenVINO {version.partition('-')[0]}" for version in versions if version)
+        models = f" with {_local_models(rows)}" if _is_beside_a_server(rows) else ""
+        yield from (f"OpenVINO {version.partition('-')[0]}{models}" for version in versions if version)
     engines = []
     for row in rows:
         if row["server"] not in (None, "plain"):
@@ -72,12 +73,26 @@ def _runtimes(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
         yield f"{beside}imported from {' and '.join(tools)}"
 
 
+def _is_beside_a_server(rows: Sequence[Row]) -> bool:
+    return bool(_local_hosts(rows)) and any(row["server"] for row in rows)
+
+
+def _local_models(rows: Sequence[Row]) -> str:
+    models = []
+    for row in rows:
+        if row.runs_in_worker:
+            name = " ".join(filter(None, [row.case.model.name, row["weights"]]))
+            models.append(f"{name} on {row['device']}")
+    return joined_names(models)
+
+
 def _precision(rows: Sequence[Row]) -> str:
     facts = []
     for key, noun in (("inference_precision", "arithmetic"), ("kv_precision", "KV cache")):
         if precisions := _distinct(rows, key):
             facts.append(f"{' or '.join(precisions)} {noun}")
-    return ", ".join(facts)
+    whose = " in OpenVINO" if facts and _is_beside_a_server(rows) else ""
+    return ", ".join(facts) + whose
 
 
 def _lengths(rows: Sequence[Row]) -> str:

@@ -10,7 +10,9 @@ from ovbench.analysis.analyse import analyse
 from ovbench.report.charts.style import house_style
 from ovbench.report.contents import Report
 from ovbench.report.write import charts_for
-from ovbench.schema.description import Description
+from ovbench.schema.case import Case
+from ovbench.schema.description import Description, Served
+from ovbench.schema.model import ModelInfo
 from ovbench.schema.trial import Contention, Process
 from tests.builders import stored, timed, workload
 from tests.report.samples import LOOPING, holding, scores, speeds, under_load, variant
@@ -130,3 +132,21 @@ def test_a_slide_keeps_what_makes_its_figures_true():
 def test_the_usual_conditions_of_a_slide_take_one_line():
     figure = dict(drawn(speeds({"a": 20, "b": 50}), as_slide=True))["cases"]
     assert figure.texts[1].get_text().count("\n") == 0
+
+
+def test_beside_a_server_a_chart_says_what_openvino_ran():
+    served = ModelInfo(source="http://127.0.0.1:8080", name="s", format="server", content_hash="s")
+    described = Description(
+        backend="openai", server=Served(kind="llama-server", model=served, model_file="s.gguf")
+    )
+    entries = []
+    for case, process in (
+        (variant("int8", "ours"), LOADING),
+        (Case(label="theirs", model=served), LOADING.model_copy(update={"description": described})),
+    ):
+        entries += [(*entry, fields | {"process": process}) for *entry, fields in timed(case, LENGTHS[0], 50)]
+    small_print = " ".join(dict(drawn(stored(entries), as_slide=True))["cases"].texts[1].get_text().split())
+    assert (
+        "with m int8 on CPU · llama-server with s.gguf · bf16 arithmetic, u8 KV cache in OpenVINO"
+        in small_print
+    )
