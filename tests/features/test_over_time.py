@@ -214,8 +214,9 @@ def test_a_real_competing_load_is_named(check_ir, tmp_path):
     with subprocess.Popen([*OVBENCH, *map(str, words), "--out", tmp_path / "r"]) as command:
         wait_until(lambda: len(stored_trials(tmp_path / "r")) >= 2)
         time.sleep(3)
+        # Linux shares the CPU out by session, and other tests may already use all of this one's share.
         busy = [
-            subprocess.Popen([sys.executable, "-c", "while True: pass"])
+            subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
             for _ in range(2 * psutil.cpu_count())
         ]
         try:
