@@ -211,12 +211,14 @@ def test_a_cache_that_would_be_ignored_is_told_before_measuring(
 @pytest.mark.slow
 def test_a_real_competing_load_is_named(check_ir, tmp_path):
     words = ["run", check_ir, "-p", "Hi", "--mode", "fixed", "--max-new-tokens", 128, "--duration", "8s"]
+    # It ends by itself, since a kill of the tests does not reach another session.
+    busy_loop = "import time\nwhile time.process_time() < 60: pass"
     with subprocess.Popen([*OVBENCH, *map(str, words), "--out", tmp_path / "r"]) as command:
         wait_until(lambda: len(stored_trials(tmp_path / "r")) >= 2)
         time.sleep(3)
         # Linux shares the CPU out by session, and other tests may already use all of this one's share.
         busy = [
-            subprocess.Popen([sys.executable, "-c", "while True: pass"], start_new_session=True)
+            subprocess.Popen([sys.executable, "-c", busy_loop], start_new_session=True)
             for _ in range(2 * psutil.cpu_count())
         ]
         try:
