@@ -1,6 +1,7 @@
 """summary.xlsx. Text is only ever written as a string, so no cell is a formula or a link."""
 
 import io
+from datetime import datetime
 from typing import Any
 
 from xlsxwriter import Workbook
@@ -20,11 +21,14 @@ _CUT = " [cut; the CSV file has it all]"
 _WIDTHS = {"message": 90, "remedy": 60}
 _NARROWEST, _WIDEST = 14, 40
 _SAMPLE = 100
+# XlsxWriter would store the time of writing, and the same report would differ from one second to the next.
+_CREATED = datetime(1980, 1, 1)
 
 
 def workbook(report: Report, trials: list[Values]) -> bytes:
     file = io.BytesIO()
     with Workbook(file, {"in_memory": True}) as book:
+        book.set_properties({"created": _CREATED})
         if overview := overview_sheet(report):
             _write_sheet(book, overview)
         _write_summary(book, report)

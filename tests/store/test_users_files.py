@@ -69,6 +69,16 @@ def test_a_report_spares_files_that_came_after_the_last_one(folder):
     assert contents(folder) == before
 
 
+@pytest.mark.charts
+def test_a_report_that_is_written_again_later_has_the_same_bytes(folder):
+    ovbench.read_results(folder).write_report(all_formats=True)
+    before = contents(folder)
+    # Dates in files count whole seconds.
+    time.sleep(1.1)
+    ovbench.read_results(folder).write_report(all_formats=True)
+    assert contents(folder) == before
+
+
 def as_it_is(folder):
     pass
 
