@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 
 import cyclopts
 
+from ovbench.analysis.case_summaries import summarize_cases
 from ovbench.analysis.comparison import Comparison
-from ovbench.analysis.standings import standings_of
 from tests.simulated.machines import MACHINES
 from tests.simulated.runs import TWO_LENGTHS, Model, run, run_comparison
 
@@ -72,16 +72,16 @@ def sweep(*machines: str, tries: int = 200) -> None:
 
     def figures(name: str) -> dict[str, str]:
         outcomes = [run(MACHINES[name], _FORMATS, seed, TWO_LENGTHS) for seed in range(tries)]
-        gains = [standings_of(outcome.analysed)[1:] for outcome in outcomes]
+        gains = [summarize_cases(outcome.analysed)[1:] for outcome in outcomes]
         found = {"median": f"{statistics.median(outcome.seconds for outcome in outcomes):.0f} s"}
         for key, target in zip(_KEYS, (0.05, 0.08), strict=True):
             found[f"{key} within {target:.0%}"] = _share(
-                all(_is_within(standing.comparisons[key], target) for standing in both) for both in gains
+                all(_is_within(summary.comparisons[key], target) for summary in both) for both in gains
             )
             found[f"{key} both covered"] = _share(
                 all(
-                    _holds(standing.comparisons[key], _true_ratio(standing.first["label"], key))
-                    for standing in both
+                    _holds(summary.comparisons[key], _true_ratio(summary.first["label"], key))
+                    for summary in both
                 )
                 for both in gains
             )

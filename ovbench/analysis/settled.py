@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary, compare_summaries, ranked_by, summarize_cases
 from ovbench.analysis.catalogue import headlines, main_key
 from ovbench.analysis.comparison import MARGIN, Comparison
 from ovbench.analysis.names import case_names
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.speed_rows import build_rows
-from ovbench.analysis.standings import Standing, compare_standings, ranked_by, standings_of
 from ovbench.analysis.statistics import confidence_to_stop, half_width, widened_confidence
 from ovbench.schema.model import Kind
 from ovbench.schema.record import Stored
@@ -30,19 +30,19 @@ def is_settled(stored: Stored) -> bool:
     analysed = with_rows_only(stored)
     if not all(map(_is_precise, analysed.rows)):
         return False
-    standings = standings_of(analysed)
-    for standing in standings:
-        for key, gain in standing.comparisons.items():
-            if gain.reach is None or gain.reach > _widest_reach(standing.kind, key):
+    summaries = summarize_cases(analysed)
+    for summary in summaries:
+        for key, gain in summary.comparisons.items():
+            if gain.reach is None or gain.reach > _widest_reach(summary.kind, key):
                 return False
-    neighbours = _compare_neighbours(standings, stored.record.kind, is_a_look=True)
+    neighbours = _compare_neighbours(summaries, stored.record.kind, is_a_look=True)
     return all(comparison.verdict != "inconclusive" for comparison in neighbours)
 
 
 def would_settle_ranking(stored: Stored, rounds: int) -> bool:
     """Tell whether the ranking is open, and this many rounds like the past ones would settle it."""
-    standings = standings_of(with_rows_only(stored))
-    neighbours = _compare_neighbours(standings, stored.record.kind, is_a_look=False)
+    summaries = summarize_cases(with_rows_only(stored))
+    neighbours = _compare_neighbours(summaries, stored.record.kind, is_a_look=False)
     still_open = [comparison for comparison in neighbours if comparison.verdict == "inconclusive"]
     return bool(still_open) and all(_after(rounds, pair).verdict != "inconclusive" for pair in still_open)
 
@@ -61,15 +61,15 @@ def _widest_reach(kind: Kind, key: str) -> float:
     return math.log1p(MARGIN if key == main_key(kind) else _FURTHER_MARGIN)
 
 
-def _compare_neighbours(standings: Sequence[Standing], kind: Kind, *, is_a_look: bool) -> list[Comparison]:
+def _compare_neighbours(summaries: Sequence[CaseSummary], kind: Kind, *, is_a_look: bool) -> list[Comparison]:
     key = main_key(kind)
-    ranking = ranked_by([standing for standing in standings if standing.ranked], key)
+    ranking = ranked_by([summary for summary in summaries if summary.ranked], key)
     if len(ranking) < 2:
         return []
     confidence = widened_confidence(len(ranking) - 1)
     if is_a_look:
         confidence = confidence_to_stop(confidence)
-    comparisons = [compare_standings(*pair, key, confidence) for pair in itertools.pairwise(ranking)]
+    comparisons = [compare_summaries(*pair, key, confidence) for pair in itertools.pairwise(ranking)]
     return [comparison for comparison in comparisons if comparison]
 
 

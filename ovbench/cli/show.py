@@ -90,7 +90,7 @@ def _show_briefly(finding: Finding) -> None:
 def _show_in_full(report: Report, *, verbose: bool) -> None:
     analysed = report.analysed
     _show_sections([section for section in report.sections if verbose or not section.is_detail])
-    if verbose or len(report.standings) < 2:
+    if verbose or len(report.summaries) < 2:
         _show_answers(analysed.rows)
     findings = analysed.findings if verbose else _first_of_each_kind(analysed.findings)
     show_findings(findings[:_MOST_FINDINGS])

@@ -20,7 +20,7 @@ def conclude(subject: Subject, parts: Sequence[Part]) -> list[Statement]:
     ]
     for part in parts:
         statements += part.statements(subject)
-    if not statements and not subject.standings:
+    if not statements and not subject.summaries:
         statements.append(Statement(Rank.FAILURE, "No trial was finished.", is_caveat=True))
     return chosen([*statements, *_trust(subject.analysed)])
 
@@ -32,7 +32,7 @@ def _left_out(subject: Subject) -> Iterator[Statement]:
     if broken := [name(row) for row in subject.analysed.rows if row.place in subject.faulty]:
         outcome = ", and took no part in the ranking." if is_ranked else "; see the findings."
         yield Statement(rank, f"{joined_names(broken)} failed or gave wrong output{outcome}", is_caveat=True)
-    unlike = [standing.name for standing in subject.standings if not standing.ranked]
+    unlike = [summary.name for summary in subject.summaries if not summary.ranked]
     if unlike and is_ranked:
         text = f"{joined_names(unlike)} ran other prompts or lengths, and took no part in the ranking."
         yield Statement(rank, text, is_caveat=True)

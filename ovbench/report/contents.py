@@ -5,8 +5,8 @@ from functools import cached_property
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.catalogue import headlines
-from ovbench.analysis.standings import Standing
 from ovbench.report.conclusion import conclude
 from ovbench.report.overview import overview_of
 from ovbench.report.part import Section, report_parts
@@ -45,9 +45,7 @@ class Report(Subject):
         """One table for the terminal, unless the user asked for columns or a feature has more to show."""
         pipeline, *features = self.parts
         for feature in features:
-            cells = [
-                cell for standing in self.standings for cell in feature.overview(self.analysed, standing)
-            ]
+            cells = [cell for summary in self.summaries for cell in feature.overview(self.analysed, summary)]
             if cells or any(feature.sections(self)):
                 return None
         return None if self.columns else pipeline.glance(self)
@@ -58,13 +56,13 @@ class Report(Subject):
             "rows": self.analysed.exported_values,
             "findings": [finding.model_dump(mode="json") for finding in self.analysed.findings],
             "conclusion": self.conclusion,
-            "standings": self.standing_rows,
+            "standings": self.summary_records,
             **{key: value for part in self.parts for key, value in part.json(self).items()},
         }
 
     @property
-    def standing_rows(self) -> list[dict[str, Any]]:
-        return [_standing_row(standing) for standing in self.standings]
+    def summary_records(self) -> list[dict[str, Any]]:
+        return [_summary_record(summary) for summary in self.summaries]
 
 
 def _title(analysed: Analysed, question: str) -> str:
@@ -74,16 +72,16 @@ def _title(analysed: Analysed, question: str) -> str:
     return f"{joined_names(models)}: {question}" if models else question
 
 
-def _standing_row(standing: Standing) -> dict[str, Any]:
-    base = standing.baseline
+def _summary_record(summary: CaseSummary) -> dict[str, Any]:
+    base = summary.baseline
     values = {
-        **{key: standing.first[key] for key in ("host", "case", "label", "source")},
-        "ranked": standing.ranked,
+        **{key: summary.first[key] for key in ("host", "case", "label", "source")},
+        "ranked": summary.ranked,
         "baseline_host": base and base.first["host"],
         "baseline": base and base.first["case"],
     }
-    for key in headlines(standing.kind):
-        row, gain = standing.leads.get(key), standing.comparisons.get(key)
+    for key in headlines(summary.kind):
+        row, gain = summary.leads.get(key), summary.comparisons.get(key)
         values |= {
             **{name: row and row[name] for name in (key, f"{key}_low", f"{key}_high")},
             f"{key}_speedup": gain and gain.speed_up,
@@ -91,4 +89,4 @@ def _standing_row(standing: Standing) -> dict[str, Any]:
             f"{key}_speedup_high": gain and gain.speed_up_high,
             f"{key}_verdict": gain and gain.verdict,
         }
-    return values | {"rows": [row.id for row in standing.side.rows]}
+    return values | {"rows": [row.id for row in summary.side.rows]}

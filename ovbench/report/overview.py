@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ovbench import registry
+from ovbench.analysis.case_summaries import CaseSummary, lead_in_words
 from ovbench.analysis.catalogue import all_keys, is_key, main_key, metric_of, trial_metrics
 from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.row_names import engine_name, marked
 from ovbench.analysis.rows import SpeedRow, Values, is_number, one_mode
-from ovbench.analysis.standings import Standing, lead_in_words
 from ovbench.report.part import Cell, Part
 from ovbench.report.subject import Subject
 from ovbench.report.tables import Table, short_heading, span_column
@@ -56,13 +56,13 @@ def _column_keys() -> list[str]:
 
 
 def overview_of(subject: Subject, parts: Sequence[Part]) -> Overview | None:
-    standings, columns = subject.standings, subject.columns
-    if not standings:
+    summaries, columns = subject.summaries, subject.columns
+    if not summaries:
         return None
-    lengths, left_out = _lengths(standings)
+    lengths, left_out = _lengths(summaries)
     by_row = any(key in _OF_A_WORKLOAD for key in columns)
     lines: list[list[Cell]] = []
-    for one, usual in zip(standings, _usual(subject, parts, lengths), strict=True):
+    for one, usual in zip(summaries, _usual(subject, parts, lengths), strict=True):
         lines += _with_columns(one, usual, columns, lengths, by_row) if columns else [[_name(one), *usual]]
     filled = [
         cells
@@ -79,20 +79,20 @@ def overview_of(subject: Subject, parts: Sequence[Part]) -> Overview | None:
         {key: value for cell in line for key, value in cell.values.items()}
         for line in zip(*filled, strict=True)
     ]
-    figures = "TPOT and decode speed" if standings[0].kind in LANGUAGE_KINDS else "The figures"
+    figures = "TPOT and decode speed" if summaries[0].kind in LANGUAGE_KINDS else "The figures"
     notes = [
-        "" if by_row else f"{figures} are those of {lead_in_words(standings)}.",
+        "" if by_row else f"{figures} are those of {lead_in_words(summaries)}.",
         f"TTFT is shown for {len(lengths)} of {len(lengths) + left_out:,} workloads." * bool(left_out),
         "~: an estimate." * any(cell.text.startswith("~") for line in lines for cell in line[1:]),
-        *(() if columns else _usual_notes(standings)),
+        *(() if columns else _usual_notes(summaries)),
         *dict.fromkeys(note for cells in shown for cell in cells for note in cell.notes),
     ]
     return Overview(table, records, " ".join(filter(None, notes)))
 
 
-def _lengths(standings: Sequence[Standing]) -> tuple[dict[str, str], int]:
+def _lengths(summaries: Sequence[CaseSummary]) -> tuple[dict[str, str], int]:
     """The workloads that get a column of TTFT, with its heading; and how many do not."""
-    rows = next((one for one in standings if one.ranked), standings[0]).side.rows
+    rows = next((one for one in summaries if one.ranked), summaries[0]).side.rows
     timed = sorted(
         (row for row in one_mode(rows) if row["ttft_ms"]), key=lambda row: row["input_tokens"] or 0
     )
@@ -107,9 +107,9 @@ def _length_name(row: SpeedRow) -> str:
     return f"{length:,}-token" if row["workload"] == f"in{length}" else excerpt(row["workload"], 24)
 
 
-def _name(standing: Standing) -> Cell:
-    text = marked(standing.short_name, [] if standing.ranked else ["other prompts"])
-    return Cell("case", text, {key: standing.first[key] for key in ("case", "host")})
+def _name(summary: CaseSummary) -> Cell:
+    text = marked(summary.short_name, [] if summary.ranked else ["other prompts"])
+    return Cell("case", text, {key: summary.first[key] for key in ("case", "host")})
 
 
 def figure_cell(row: SpeedRow | None, key: str) -> Cell:
@@ -119,34 +119,34 @@ def figure_cell(row: SpeedRow | None, key: str) -> Cell:
     return Cell(short_heading(key), "~" * bool(estimated) + text, {key: value})
 
 
-def _chosen(standing: Standing, keys: Sequence[str], lengths: dict[str, str]) -> Iterator[Cell]:
-    by_name = {row["workload"]: row for row in one_mode(standing.side.rows)}
+def _chosen(summary: CaseSummary, keys: Sequence[str], lengths: dict[str, str]) -> Iterator[Cell]:
+    by_name = {row["workload"]: row for row in one_mode(summary.side.rows)}
     for key in keys:
         if key == "ttft_ms":
             for name, heading in lengths.items():
-                cell = figure_cell(standing.leads.get(key) if len(lengths) == 1 else by_name.get(name), key)
+                cell = figure_cell(summary.leads.get(key) if len(lengths) == 1 else by_name.get(name), key)
                 yield Cell(heading, cell.text, {f"{key}@{name}": cell.values[key]})
         elif metric_of(key).of_process and metric_of(key).unit == "MiB":
-            yield figure_cell(standing.at_its_most(key), key)
+            yield figure_cell(summary.at_its_most(key), key)
         else:
-            yield figure_cell(standing.lead, key)
+            yield figure_cell(summary.lead, key)
 
 
 def _with_columns(
-    standing: Standing, usual: Sequence[Cell], columns: Sequence[str], lengths: dict[str, str], by_row: bool
+    summary: CaseSummary, usual: Sequence[Cell], columns: Sequence[str], lengths: dict[str, str], by_row: bool
 ) -> Iterator[list[Cell]]:
     of_case = {key: cell for cell in usual for key in cell.values if _is_of_a_case(key)}
-    for row in one_mode(standing.side.rows) if by_row else [None]:
-        line = [_name(standing)]
+    for row in one_mode(summary.side.rows) if by_row else [None]:
+        line = [_name(summary)]
         for key in columns:
             if key in of_case:
                 line.append(of_case[key])
             elif key == "case":
                 continue
             elif row:
-                line.append(_workload_cell(row, key, standing))
+                line.append(_workload_cell(row, key, summary))
             else:
-                line += _chosen(standing, [key], lengths)
+                line += _chosen(summary, [key], lengths)
         yield line
 
 
@@ -154,12 +154,12 @@ def _is_of_a_case(key: str) -> bool:
     return key in _OF_A_CASE or key.endswith(_OF_A_COMPARISON)
 
 
-def _workload_cell(row: SpeedRow, key: str, standing: Standing) -> Cell:
+def _workload_cell(row: SpeedRow, key: str, summary: CaseSummary) -> Cell:
     """Make a cell for a line of one workload. A figure of a process that ran several is marked as shared."""
     cell = figure_cell(row, key)
     if not metric_of(key).of_process or row[key] is None:
         return cell
-    workloads = {other["workload"] for other in standing.side.rows if other.process_ids & row.process_ids}
+    workloads = {other["workload"] for other in summary.side.rows if other.process_ids & row.process_ids}
     if len(workloads) == 1:
         return cell
     note = "Shared: of a process that ran several workloads. --isolate gives each its own."
@@ -168,13 +168,13 @@ def _workload_cell(row: SpeedRow, key: str, standing: Standing) -> Cell:
 
 def _usual(subject: Subject, parts: Sequence[Part], lengths: dict[str, str]) -> Iterator[list[Cell]]:
     """Give the cells of each case, after its name."""
-    analysed, standings = subject.analysed, subject.standings
-    unasked = [key for key in _MAY_DIFFER_UNASKED if _differs_unasked(standings, key)]
-    has_a_server = any(standing.first["server"] for standing in standings)
+    analysed, summaries = subject.analysed, subject.summaries
+    unasked = [key for key in _MAY_DIFFER_UNASKED if _differs_unasked(summaries, key)]
+    has_a_server = any(summary.first["server"] for summary in summaries)
     if has_a_server:
         # A server's name does not tell what runs there.
         unasked = list(dict.fromkeys(["model_file", "weights", *unasked]))
-    several_baselines = len({id(one.baseline) for one in standings if one.baseline}) > 1
+    several_baselines = len({id(one.baseline) for one in summaries if one.baseline}) > 1
     main = main_key(analysed.record.kind)
     metrics = trial_metrics(analysed.record.kind)
     # The main figure comes last, so that its interval stands beside it.
@@ -182,8 +182,8 @@ def _usual(subject: Subject, parts: Sequence[Part], lengths: dict[str, str]) -> 
         metric.key for metric in metrics if (metric.in_overview or metric.headline) and metric.key != main
     ]
     keys.append(main)
-    spread = span_column([one.lead for one in standings], main)
-    for one in standings:
+    spread = span_column([one.lead for one in summaries], main)
+    for one in summaries:
         ends = {key: one.lead[key] for key in (f"{main}_low", f"{main}_high", "interval_basis")}
         yield [
             *(
@@ -193,43 +193,43 @@ def _usual(subject: Subject, parts: Sequence[Part], lengths: dict[str, str]) -> 
             ),
             *_chosen(one, [*unasked, *keys], lengths),
             Cell(spread.heading, spread.cell(one.lead), ends),
-            *(_against_baseline(one, several_baselines) if len(standings) > 1 else ()),
+            *(_against_baseline(one, several_baselines) if len(summaries) > 1 else ()),
             *_chosen(one, ["peak_rss_mb", "device_memory_mb", "size_mb"], lengths),
             *(cell for part in parts for cell in part.overview(analysed, one)),
         ]
 
 
-def _against_baseline(standing: Standing, several_baselines: bool) -> Iterator[Cell]:
-    main = main_key(standing.kind)
-    gain, base = standing.comparisons.get(main), standing.baseline
+def _against_baseline(summary: CaseSummary, several_baselines: bool) -> Iterator[Cell]:
+    main = main_key(summary.kind)
+    gain, base = summary.comparisons.get(main), summary.baseline
     if several_baselines:
         yield Cell("baseline", base.short_name if base else "-", {"baseline": base and base.first["case"]})
-    times = gain.speed_up if gain else 1.0 if standing.is_baseline else None
-    verdict = gain.verdict if gain else "baseline" if standing.is_baseline else None
+    times = gain.speed_up if gain else 1.0 if summary.is_baseline else None
+    verdict = gain.verdict if gain else "baseline" if summary.is_baseline else None
     yield Cell("speed-up", f"{times:.2f}x" if times else "-", {f"{main}_speedup": times})
     yield Cell("verdict", verdict or "-", {f"{main}_verdict": verdict})
 
 
-def _differs_unasked(standings: Sequence[Standing], key: str) -> bool:
+def _differs_unasked(summaries: Sequence[CaseSummary], key: str) -> bool:
     """Tell whether the cases differ in a setting that their names do not show."""
-    values = [one.lead[key] for one in standings]
+    values = [one.lead[key] for one in summaries]
     is_named = (
         value is None or trait_word(key, value) in one.first["case"]
-        for one, value in zip(standings, values, strict=True)
+        for one, value in zip(summaries, values, strict=True)
     )
     return len(set(values) - {None}) > 1 and not all(is_named)
 
 
-def _usual_notes(standings: Sequence[Standing]) -> Iterator[str]:
-    gains = [gain for one in standings if (gain := one.comparisons.get(main_key(one.kind)))]
-    bases = {one.lead["interval_basis"] for one in standings}
+def _usual_notes(summaries: Sequence[CaseSummary]) -> Iterator[str]:
+    gains = [gain for one in summaries if (gain := one.comparisons.get(main_key(one.kind)))]
+    bases = {one.lead["interval_basis"] for one in summaries}
     if "single-process" in bases:
         yield "A range is that of the trials in one process; --rounds 3 gives an interval."
-    if set_aside := set_aside_in_words([row for one in standings for row in one.side.rows]):
+    if set_aside := set_aside_in_words([row for one in summaries for row in one.side.rows]):
         yield set_aside
     if any(gain.verdict == "inconclusive" for gain in gains):
         yield "Inconclusive: these rounds cannot show a difference. More may, and so may ovbench compare."
-    if not all(one.ranked for one in standings):
+    if not all(one.ranked for one in summaries):
         yield "Other prompts: it ran other texts or lengths, and its figures are those of its own first one."
     if not all(gain.paired for gain in gains):
         yield "Not all cases ran side by side, so differences between machines or times are in the speed-up."

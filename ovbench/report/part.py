@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.part import AnalysisPart, no_values, nothing, parts_of
 from ovbench.analysis.rows import Values
-from ovbench.analysis.standings import Standing
 from ovbench.report.statements import Statement
 from ovbench.report.subject import Subject
 from ovbench.report.tables import Table
@@ -67,7 +67,7 @@ class Part(AnalysisPart):
 
     statements: Callable[[Subject], Iterable[Statement]] = nothing
     """For the conclusion. The charts of a part that gives an answer come first."""
-    overview: Callable[[Analysed, Standing], Iterable[Cell]] = nothing
+    overview: Callable[[Analysed, CaseSummary], Iterable[Cell]] = nothing
     """Gives more cells for a case's line of the overview, as many for each case."""
     glance: Callable[[Subject], Section | None] = lambda _: None
     """Gives a table that can take the place of all its own sections on the terminal, and of the overview."""

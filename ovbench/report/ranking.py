@@ -4,10 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary, compare_summaries, ranked_by
 from ovbench.analysis.catalogue import headlines, main_key, metric_of
 from ovbench.analysis.comparison import MARGIN, Comparison
 from ovbench.analysis.row_names import conditions
-from ovbench.analysis.standings import Standing, compare_standings, ranked_by
 from ovbench.analysis.statistics import widened_confidence
 from ovbench.report.statements import Rank, Statement, joined_names
 from ovbench.report.subject import MOST_NAMED, Subject
@@ -47,31 +47,31 @@ def lead_statements(subject: Subject) -> Iterator[Statement]:
         earlier_obstacle = obstacle
 
 
-def speed_statements(subject: Subject, in_words: Callable[[Analysed, Standing], str]) -> Iterator[Statement]:
+def speed_statements(
+    subject: Subject, in_words: Callable[[Analysed, CaseSummary], str]
+) -> Iterator[Statement]:
     """Let a pipeline put each case's speed in words, where there is no ranking."""
     if len(subject.contenders) > 1:
         return
-    for number, standing in enumerate((subject.sound or subject.standings)[:MOST_NAMED]):
+    for number, summary in enumerate((subject.sound or subject.summaries)[:MOST_NAMED]):
         rank = Rank.SPEED if number < MOST_NAMED - 1 else Rank.FURTHER_SPEED
-        yield Statement(rank, in_words(subject.analysed, standing))
+        yield Statement(rank, in_words(subject.analysed, summary))
 
 
 def trade_statements(subject: Subject) -> Iterator[Statement]:
     """Say what each weight format gives, by its fastest case."""
     key = main_key(subject.analysed.record.kind)
-    fastest = {
-        standing.first["weights"]: standing for standing in reversed(ranked_by(subject.contenders, key))
-    }
+    fastest = {summary.first["weights"]: summary for summary in reversed(ranked_by(subject.contenders, key))}
     clauses_by_base: dict[str, list[str]] = defaultdict(list)
-    for standing in subject.contenders:
-        if fastest.get(standing.first["weights"]) is not standing or standing.baseline is None:
+    for summary in subject.contenders:
+        if fastest.get(summary.first["weights"]) is not summary or summary.baseline is None:
             continue
-        base = fastest.get(standing.baseline.first["weights"])
-        if base is None or base is standing:
+        base = fastest.get(summary.baseline.first["weights"])
+        if base is None or base is summary:
             continue
-        if comparison := compare_standings(base, standing, key, subject.confidence):
-            gain = gain_in_words(standing, base, comparison)
-            clauses_by_base[base.short_name].append(f"{standing.short_name} {gain}")
+        if comparison := compare_summaries(base, summary, key, subject.confidence):
+            gain = gain_in_words(summary, base, comparison)
+            clauses_by_base[base.short_name].append(f"{summary.short_name} {gain}")
     for name, clauses in list(clauses_by_base.items())[:1]:
         yield Statement(Rank.TRADE, f"Against {name}, {'; '.join(clauses[:MOST_NAMED])}.")
 
@@ -82,11 +82,11 @@ def baseline_statements(subject: Subject) -> Iterator[Statement]:
         return
     kind = subject.analysed.record.kind
     key = main_key(kind)
-    compared = [standing for standing in subject.contenders if key in standing.comparisons]
-    bases = [standing.baseline for standing in compared if standing.baseline]
+    compared = [summary for summary in subject.contenders if key in summary.comparisons]
+    bases = [summary.baseline for summary in compared if summary.baseline]
     if not compared or obstacle_to_ranking([*compared, *bases], key):
         return
-    verdicts: Counter[str] = Counter(standing.comparisons[key].verdict for standing in compared)
+    verdicts: Counter[str] = Counter(summary.comparisons[key].verdict for summary in compared)
     counts = []
     for verdict, word in _VERDICT_WORDS.items():
         if verdicts[verdict]:
@@ -96,55 +96,55 @@ def baseline_statements(subject: Subject) -> Iterator[Statement]:
     yield Statement(Rank.BASELINE, f"Against the baseline, {names}, {speed} is {', '.join(counts)}.")
 
 
-def obstacle_to_ranking(standings: Sequence[Standing], key: str) -> str | None:
+def obstacle_to_ranking(summaries: Sequence[CaseSummary], key: str) -> str | None:
     """Say why these cases cannot be ranked. Any case counts, since a disturbed one may be the fastest."""
-    headline = headlines(standings[0].kind).get(key)
+    headline = headlines(summaries[0].kind).get(key)
     harmless = _BEFORE_THE_FIRST_TOKEN if headline and not headline.waits_for_the_prompt else set()
-    ways = {frozenset(conditions(standing.first)) - harmless for standing in standings}
+    ways = {frozenset(conditions(summary.first)) - harmless for summary in summaries}
     if len(ways) > 1:
         return f"the cases were not measured alike ({', '.join(sorted(set().union(*ways)))})"
-    if codes := [code for standing in standings for code in standing.warnings if bends_timings(code)]:
+    if codes := [code for summary in summaries for code in summary.warnings if bends_timings(code)]:
         return f"the figures carry a warning ({joined_names(codes)})"
-    if any(standing.is_estimated(key) for standing in standings):
+    if any(summary.is_estimated(key) for summary in summaries):
         return "some figures are estimates"
     return None
 
 
-def gain_in_words(standing: Standing, base: Standing, comparison: Comparison) -> str:
+def gain_in_words(summary: CaseSummary, base: CaseSummary, comparison: Comparison) -> str:
     clause = f"has {comparison.speed_up:.2f} times the speed"
     if comparison.verdict == "inconclusive":
         clause += " (inconclusive)"
-    memory_mb = standing.at_its_most("peak_rss_mb")["peak_rss_mb"]
+    memory_mb = summary.at_its_most("peak_rss_mb")["peak_rss_mb"]
     base_memory_mb = base.at_its_most("peak_rss_mb")["peak_rss_mb"]
     if memory_mb and base_memory_mb:
         clause += f" in {memory_mb / base_memory_mb:.0%} of the memory"
     return clause
 
 
-def _figure(standing: Standing, key: str) -> str:
-    return f"{metric_of(key).show(standing.figure(key))} {metric_of(key).unit}"
+def _figure(summary: CaseSummary, key: str) -> str:
+    return f"{metric_of(key).show(summary.figure(key))} {metric_of(key).unit}"
 
 
-def _measured(ranking: Sequence[Standing], key: str) -> str:
+def _measured(ranking: Sequence[CaseSummary], key: str) -> str:
     best, second = ranking[:2]
     figures = f"{_figure(best, key)} against {_figure(second, key)}"
     return f"{best.name} measured {headlines(best.kind)[key].best}, {figures} for {second.short_name}"
 
 
-def _question(ranking: Sequence[Standing]) -> str:
+def _question(ranking: Sequence[CaseSummary]) -> str:
     for key, noun in _VARIED.items():
-        if len({standing.first[key] for standing in ranking}) == len(ranking):
+        if len({summary.first[key] for summary in ranking}) == len(ranking):
             return f"Which {noun} is fastest?"
     return "Which case is fastest?"
 
 
-def _title_without_a_lead(ranking: Sequence[Standing], key: str) -> str:
+def _title_without_a_lead(ranking: Sequence[CaseSummary], key: str) -> str:
     metric = metric_of(key)
-    figures = metric.show_range([standing.leads[key][key] for standing in ranking])
+    figures = metric.show_range([summary.leads[key][key] for summary in ranking])
     return f"{metric.title} is {figures}, and no case is shown to lead"
 
 
-def _lead(ranking: Sequence[Standing], key: str) -> tuple[str, str]:
+def _lead(ranking: Sequence[CaseSummary], key: str) -> tuple[str, str]:
     """Give the sentence, and a title that claims no more."""
     no_lead = _title_without_a_lead(ranking, key)
     best, *rivals = ranking
@@ -153,7 +153,7 @@ def _lead(ranking: Sequence[Standing], key: str) -> tuple[str, str]:
     comparisons = []
     unsure = []
     for rival in rivals:
-        comparison = compare_standings(rival, best, key, widened_confidence(len(rivals)))
+        comparison = compare_summaries(rival, best, key, widened_confidence(len(rivals)))
         if comparison is None or comparison.reach is None:
             unsure.append(rival.short_name)
         else:
@@ -181,7 +181,7 @@ def _lead(ranking: Sequence[Standing], key: str) -> tuple[str, str]:
     return text, f"{best.short_name} {words.claim}: {figure}"
 
 
-def _apart(standing: Standing, other: Standing, comparison: Comparison) -> str:
-    if standing.first["host"] != other.first["host"]:
+def _apart(summary: CaseSummary, other: CaseSummary, comparison: Comparison) -> str:
+    if summary.first["host"] != other.first["host"]:
         return "; on different machines"
     return "" if comparison.paired else "; measured at different times"

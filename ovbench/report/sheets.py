@@ -53,8 +53,8 @@ def overview_sheet(report: Report) -> Sheet | None:
 def data_sheets(report: Report, trials: Sequence[Values]) -> Iterator[Sheet]:
     """Give each sheet its usual figures, or with --columns only those. One that has none is left out."""
     analysed = report.analysed
-    if len(report.standings) > 1:
-        cases = report.standing_rows
+    if len(report.summaries) > 1:
+        cases = report.summary_records
         compared = [key for key in columns_of(cases) if key.endswith(tuple(_SUFFIXES))]
         yield from _sheet(report, "Cases", cases, _names(cases), ["baseline", *compared])
     speed = [row.values for row in analysed.rows]

@@ -1,10 +1,10 @@
-"""What a report is about: a result, and the standing of each of its cases."""
+"""What a report is about: a result, and the summary of each of its cases."""
 
 from collections.abc import Sequence
 from functools import cached_property
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.analysis.standings import Standing, standings_of
+from ovbench.analysis.case_summaries import CaseSummary, summarize_cases
 from ovbench.analysis.statistics import widened_confidence
 
 MOST_NAMED = 3
@@ -23,7 +23,7 @@ class Subject:
         """The keys that the user asked to see."""
         self.max_quality_loss = max_quality_loss
         self.baseline_chosen = baseline is not None
-        self.standings = standings_of(analysed, baseline)
+        self.summaries = summarize_cases(analysed, baseline)
 
     @cached_property
     def faulty(self) -> set[tuple[str, str]]:
@@ -33,15 +33,15 @@ class Subject:
         return {row.place for row in self.analysed.all_rows if row.id in row_ids}
 
     @cached_property
-    def sound(self) -> list[Standing]:
-        return [standing for standing in self.standings if standing.first.place not in self.faulty]
+    def sound(self) -> list[CaseSummary]:
+        return [summary for summary in self.summaries if summary.first.place not in self.faulty]
 
     @cached_property
-    def contenders(self) -> list[Standing]:
+    def contenders(self) -> list[CaseSummary]:
         """The cases that did the shared work without an error."""
-        return [standing for standing in self.sound if standing.ranked]
+        return [summary for summary in self.sound if summary.ranked]
 
     @property
     def confidence(self) -> float:
         """That of each comparison with a baseline."""
-        return widened_confidence(sum(standing.baseline is not None for standing in self.standings) or 1)
+        return widened_confidence(sum(summary.baseline is not None for summary in self.summaries) or 1)

@@ -267,7 +267,7 @@ def why_steps_are_wrong(generation: Generation) -> str | None:
     return None
 
 
-def guess_counts(
+def speculation_counts(
     lengths: Sequence[int], step_tokens: Sequence[int], drafted: int, accepted: int
 ) -> tuple[int, int] | None:
     """Completes counts that may lack the last step, as the runtime's do. None where that cannot be done.

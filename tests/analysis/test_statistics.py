@@ -8,12 +8,12 @@ import pytest
 from scipy import stats
 
 from ovbench.analysis.analyse import analyse
+from ovbench.analysis.case_summaries import summarize_cases
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.matching import matches_between, matches_within
 from ovbench.analysis.noise import rounds_for_precision
 from ovbench.analysis.speed_rows import build_rows
-from ovbench.analysis.standings import standings_of
 from ovbench.analysis.statistics import difference_reach, geometric_median, mean_reach, typical
 from ovbench.features.compare.analysis import compare
 from ovbench.features.compare.gate import Criteria
@@ -326,7 +326,7 @@ def test_answers_of_unlike_length_count_only_where_none_was_forced(modes, ratio)
     result = stored(
         [(case(label), workload(mode=mode), answer(lengths[mode][label])) for label in "ab" for mode in modes]
     )
-    a, b = standings_of(analyse(result))
+    a, b = summarize_cases(analyse(result))
     figures = b.figure("decode_tok_s") / a.figure("decode_tok_s")
     ratios = pooled(compared_within(result)).ratio, b.comparisons["decode_tok_s"].speed_up, figures
     assert ratios == pytest.approx([ratio] * 3)

@@ -187,7 +187,7 @@ def test_a_cold_start_is_the_sum_of_its_parts_and_opens_the_conclusion(run_scrip
     report = Report(analyse(read_store(results.folder)))
     assert [name for name, _ in charts_for(report)][:2] == ["cold_start", "cases"]
     assert [line["cold_start_s"] for line in report.overview.records] == [
-        standing.lead["cold_start_s"] for standing in report.standings
+        summary.lead["cold_start_s"] for summary in report.summaries
     ]
     said = report.conclusion[0]
     assert said.startswith("From starting the process, the first token takes")

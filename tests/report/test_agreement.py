@@ -10,12 +10,12 @@ import pytest
 
 from ovbench.analysis import catalogue
 from ovbench.analysis.analyse import analyse
+from ovbench.analysis.case_summaries import compare_summaries
 from ovbench.analysis.catalogue import headlines, is_key
 from ovbench.analysis.merging import analyse_together
 from ovbench.analysis.metrics import Headline, Metric
 from ovbench.analysis.rows import is_number
 from ovbench.analysis.selection import select
-from ovbench.analysis.standings import compare_standings
 from ovbench.analysis.statistics import widened_confidence
 from ovbench.cli.main import main
 from ovbench.features.quality.change import change_from, change_from_reference
@@ -67,13 +67,13 @@ def known_figures(report):
         figures += [change.low, change.high, change.low and (change.high - change.low) / 2]
     perplexities = [row["perplexity"] for row in report.analysed.of_kind("quality") if row["perplexity"]]
     figures += [b / a - 1 for a in perplexities for b in perplexities]
-    for count in range(1, len(report.standings)):
+    for count in range(1, len(report.summaries)):
         confidence = widened_confidence(count)
         figures.append(confidence)
-        for a in report.standings:
-            for b in report.standings:
+        for a in report.summaries:
+            for b in report.summaries:
                 for key in headlines(a.kind):
-                    if comparison := compare_standings(a, b, key, confidence):
+                    if comparison := compare_summaries(a, b, key, confidence):
                         figures += [comparison.speed_up, comparison.speed_up_low, comparison.speed_up_high]
     return [abs(figure) for figure in figures if figure is not None]
 
@@ -145,12 +145,12 @@ def test_a_report_compare_and_the_gate_give_one_ratio_for_one_pair(tmp_path, cap
     ):
         (failure,) = [failure for failure in printed["gate"]["failures"] if failure["metric"] == key]
         pooled = next(comparison for comparison in printed["comparisons"] if comparison["metric"] == key)
-        standing = report.standing_rows[1]
-        assert [standing[f"{key}_speedup"], pooled["speedup"], failure["speedup"]] == pytest.approx(
+        summary = report.summary_records[1]
+        assert [summary[f"{key}_speedup"], pooled["speedup"], failure["speedup"]] == pytest.approx(
             [expected] * 3
         )
         for end in ("low", "high"):
-            assert standing[f"{key}_speedup_{end}"] == pytest.approx(pooled[f"speedup_{end}"])
+            assert summary[f"{key}_speedup_{end}"] == pytest.approx(pooled[f"speedup_{end}"])
         assert f"{expected:.3f}x" in table
 
 

@@ -91,7 +91,7 @@ def test_a_title_claims_no_lead_that_the_conclusion_does_not(name):
 
 def test_a_baseline_by_a_setting_meets_the_most_alike_case():
     report = Report(analyse(sweep(threads=(1, 4))), "int8")
-    gains = {row["case"]: (row["baseline"], row["decode_tok_s_speedup"]) for row in report.standing_rows}
+    gains = {row["case"]: (row["baseline"], row["decode_tok_s_speedup"]) for row in report.summary_records}
     assert gains["m int4 4 threads"] == ("m int8 4 threads", pytest.approx(1.6, rel=0.03))
     assert gains["m int8 4 threads"] == (None, None)
     assert "decode speed is higher in 2 cases." in " ".join(report.conclusion)
@@ -104,7 +104,7 @@ def test_an_unknown_baseline_is_refused(result):
 
 
 def test_a_speed_up_is_the_quotient_of_the_figures_beside_it():
-    base, other = Report(analyse(speeds({"a": 50, "b": 55}, noise=0.2))).standing_rows
+    base, other = Report(analyse(speeds({"a": 50, "b": 55}, noise=0.2))).summary_records
     assert other["decode_tok_s_speedup"] == pytest.approx(other["decode_tok_s"] / base["decode_tok_s"])
     assert other["ttft_ms_speedup"] == pytest.approx(base["ttft_ms"] / other["ttft_ms"])
 
@@ -118,6 +118,6 @@ def test_where_every_case_is_broken_that_is_said_first_and_once():
 
 def test_it_is_that_quotient_also_where_a_round_is_missing():
     a = [*timed(case("a"), FIXED, 50)[:2], *timed(case("a"), FIXED, 100)[2:]]
-    base, other = Report(analyse(stored([*a, *timed(case("b"), FIXED)[2:]]))).standing_rows
+    base, other = Report(analyse(stored([*a, *timed(case("b"), FIXED)[2:]]))).summary_records
     assert other["decode_tok_s_speedup"] == pytest.approx(other["decode_tok_s"] / base["decode_tok_s"])
     assert other["decode_tok_s_verdict"] == "inconclusive", "the rounds that both ran show no difference"

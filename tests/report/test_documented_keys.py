@@ -39,8 +39,8 @@ def test_the_keys_of_a_row(result, pages):
 
 def test_the_keys_of_a_report():
     printed = Report(analyse(quality(with_speed=True))).as_json("folder")
-    standing = [re.sub(r"^(decode_tok_s|ttft_ms)", "KEY", key) for key in printed["standings"][0]]
-    assert undocumented([*printed, *printed["findings"][0], *standing], "results") == []
+    summary = [re.sub(r"^(decode_tok_s|ttft_ms)", "KEY", key) for key in printed["standings"][0]]
+    assert undocumented([*printed, *printed["findings"][0], *summary], "results") == []
 
 
 def test_the_keys_of_a_comparison():

@@ -24,7 +24,7 @@ def test_a_case_that_was_measured_twice_is_not_pooled():
     assert figures(both) == {("bench-1", "a [old]"): 20, ("bench-1", "a [new]"): 30, ("bench-1", "b"): 40}
     assert len({row["id"] for row in both.rows}) == 3
     assert [line["result"] for line in trial_records(both)] == ["old"] * 6 + ["new"] * 12
-    assert Report(both, "old").standing_rows[1]["decode_tok_s_speedup"] == pytest.approx(1.5)
+    assert Report(both, "old").summary_records[1]["decode_tok_s_speedup"] == pytest.approx(1.5)
 
 
 def test_two_machines_of_one_name_stay_two():

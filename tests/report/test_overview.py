@@ -56,15 +56,15 @@ def test_one_process_gives_a_range_and_no_interval():
     assert not any("interval" in heading for one in report.sections for heading in one.tables[0].headings)
 
 
-def test_every_figure_of_the_overview_and_the_standings_is_a_rows_own():
+def test_every_figure_of_the_overview_and_the_ranking_is_a_rows_own():
     report = Report(analyse(formats()))
     rows = {(row["case"], row["workload"]): row for row in report.analysed.rows}
     base = report.overview.records[0]
-    for line, standing in zip(report.overview.records, report.standing_rows, strict=True):
+    for line, summary in zip(report.overview.records, report.summary_records, strict=True):
         short, long = (rows[line["case"], name] for name in ("in32", "in256"))
         assert (line["ttft_ms@in32"], line["ttft_ms@in256"]) == (short["ttft_ms"], long["ttft_ms"])
         assert (line["tpot_ms"], line["decode_tok_s"]) == (short["tpot_ms"], short["decode_tok_s"])
-        assert (standing["ttft_ms"], standing["decode_tok_s"]) == (short["ttft_ms"], short["decode_tok_s"])
+        assert (summary["ttft_ms"], summary["decode_tok_s"]) == (short["ttft_ms"], short["decode_tok_s"])
         assert line["decode_tok_s_speedup"] == pytest.approx(line["decode_tok_s"] / base["decode_tok_s"])
 
 

@@ -6,7 +6,7 @@ import itertools
 import numpy as np
 import pytest
 
-from ovbench.analysis.standings import standings_of
+from ovbench.analysis.case_summaries import summarize_cases
 from ovbench.pipelines.text.metrics import gaps_ms
 from ovbench.report.tables import trial_records
 from tests.simulated import machines
@@ -56,11 +56,11 @@ def test_a_sweep_beside_bursts_is_decided_in_three_minutes():
     models = {"a": Model(20), "b": Model(13), "c": Model(11.5)}
     outcome = run(MACHINES["bursts"], models, prompts=TWO_LENGTHS)
     assert outcome.seconds < 175
-    for standing, truth in zip(standings_of(outcome.analysed)[1:], (20 / 13, 20 / 11.5), strict=True):
-        gain = standing.comparisons["decode_tok_s"]
+    for summary, truth in zip(summarize_cases(outcome.analysed)[1:], (20 / 13, 20 / 11.5), strict=True):
+        gain = summary.comparisons["decode_tok_s"]
         assert gain.ratio == pytest.approx(truth, rel=0.03)
         assert gain.high < gain.ratio * 1.05
-        assert standing.comparisons["ttft_ms"].reach < 0.08
+        assert summary.comparisons["ttft_ms"].reach < 0.08
 
 
 def stall_at_one_token(steps_ms, chance, calls):

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.comparison import compare_rows
 from ovbench.analysis.metrics import cold_start_parts_s
-from ovbench.analysis.standings import Standing
 from ovbench.report.conditions import caption
 from ovbench.report.overview import figure_cell
 from ovbench.report.part import Cell, Part
@@ -23,24 +23,24 @@ _KEY = "cold_start_s"
 _PARTS = ("imports", "load", "first request")
 
 
-def _mean_parts_s(standing: Standing) -> list[float]:
+def _mean_parts_s(summary: CaseSummary) -> list[float]:
     """Average the imports, the load and the first request over the processes behind its row."""
-    starts = filter(None, (cold_start_parts_s(process.trials) for process in standing.lead.processes))
+    starts = filter(None, (cold_start_parts_s(process.trials) for process in summary.lead.processes))
     return [statistics.fmean(part) for part in zip(*starts, strict=True)]
 
 
-def _first_output(standing: Standing) -> str:
+def _first_output(summary: CaseSummary) -> str:
     """An embedder or a reranker writes no tokens."""
-    return "first result" if standing.lead.model_kind in ("embedding", "reranking") else "first token"
+    return "first result" if summary.lead.model_kind in ("embedding", "reranking") else "first token"
 
 
 def _statements(subject: Subject) -> Iterator[Statement]:
     # A result of format 1 has only the load.
-    key = _KEY if any(standing.lead[_KEY] for standing in subject.contenders) else "load_s"
-    timed = [standing for standing in subject.contenders if standing.lead[key]]
-    timed.sort(key=lambda standing: standing.lead[key])
+    key = _KEY if any(summary.lead[_KEY] for summary in subject.contenders) else "load_s"
+    timed = [summary for summary in subject.contenders if summary.lead[key]]
+    timed.sort(key=lambda summary: summary.lead[key])
     others = [
-        standing for standing in timed if standing.first["compile_cache"] != timed[0].first["compile_cache"]
+        summary for summary in timed if summary.first["compile_cache"] != timed[0].first["compile_cache"]
     ]
     if not others:
         return
@@ -53,20 +53,20 @@ def _statements(subject: Subject) -> Iterator[Statement]:
     yield Statement(Rank.ANSWER, text, question="How soon does it start?")
 
 
-def _seconds(standing: Standing, key: str = _KEY) -> str:
-    return f"{metric_of(key).show(standing.lead[key])} s"
+def _seconds(summary: CaseSummary, key: str = _KEY) -> str:
+    return f"{metric_of(key).show(summary.lead[key])} s"
 
 
 def _uses_a_compile_cache(analysed: Analysed) -> bool:
     return any(row["compile_cache"] not in (None, "off") for row in analysed.rows)
 
 
-def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
+def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
     if _uses_a_compile_cache(analysed):
-        yield figure_cell(standing.lead, _KEY)._replace(heading="cold start s")
+        yield figure_cell(summary.lead, _KEY)._replace(heading="cold start s")
 
 
-def _verdict(quick: Standing, slow: Standing) -> str:
+def _verdict(quick: CaseSummary, slow: CaseSummary) -> str:
     comparison = compare_rows([(slow.lead, quick.lead)], _KEY)
     if comparison.reach is None:
         return ", but a single process cannot show a difference"
@@ -81,13 +81,13 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart"]]:
     from ovbench.report.charts.bars import Bar, Panel, bar_chart, swatch, whisker_key
     from ovbench.report.charts.style import COLOURS, first_of, room_for
 
-    timed = [one for one in subject.standings if one.lead[_KEY]]
+    timed = [one for one in subject.summaries if one.lead[_KEY]]
     is_asked_about = _uses_a_compile_cache(subject.analysed) or {_KEY, "load_s"} & set(subject.columns)
     if not timed or not is_asked_about:
         return
     shown = timed[: room_for(len(timed))]
     parts = list(map(_mean_parts_s, shown))
-    waits = metric_of(_KEY).show_range([standing.lead[_KEY] for standing in shown])
+    waits = metric_of(_KEY).show_range([summary.lead[_KEY] for summary in shown])
     title = f"The {_first_output(shown[0])} comes {waits} after the process starts"
     note = f"With the model's files in the system's disk cache. {first_of(len(shown), len(timed), 'cases')}"
     bars = [

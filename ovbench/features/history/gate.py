@@ -9,7 +9,7 @@ from ovbench.analysis.gate import Decision, Evidence, Gate
 from ovbench.analysis.row_names import in_mode
 from ovbench.analysis.steps import Places, Points
 from ovbench.features.history.analysis import Trends, comparison_of
-from ovbench.features.history.missing import Commands, standing_faults
+from ovbench.features.history.missing import Commands, unresolved_faults
 from ovbench.features.history.results import History, Measurement, day_numbers, is_later_day
 from ovbench.features.history.series import FEWEST_RESULTS, Series, Track
 
@@ -27,7 +27,7 @@ def judge(
     for track in tracks:
         if track not in retired:
             active.add(track)
-            for measurement in standing_faults(track):
+            for measurement in unresolved_faults(track):
                 gate.check_findings(measurement.faults, f"In {measurement.folder}: ")
         else:
             gate.pass_over(track.name, "it is retired", on_request=True)

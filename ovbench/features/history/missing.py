@@ -47,7 +47,7 @@ def _speeds(measurement: Measurement) -> set[tuple[Identity, Figure]]:
     return {(measurement.identity, figure) for figure in measurement.outputs}
 
 
-def standing_faults(track: Track) -> Iterator[Measurement]:
+def unresolved_faults(track: Track) -> Iterator[Measurement]:
     """Yield the faulty measurements whose command has not run again, and whose work was not done later."""
     later_commands: set[Command] = set()
     later_work: set[str] = set()

@@ -10,7 +10,7 @@ from ovbench.analysis.gate import Decision
 from ovbench.cli.console import print_text
 from ovbench.cli.show import show_gate, show_paragraph, show_table
 from ovbench.features.history.analysis import Change, Trends
-from ovbench.features.history.missing import standing_faults
+from ovbench.features.history.missing import unresolved_faults
 from ovbench.features.history.results import History, Measurement
 from ovbench.features.history.series import FEWEST_RESULTS, Series, Track
 from ovbench.report.tables import Table
@@ -89,7 +89,7 @@ def way_out(history: History, tracks: Sequence[Track], trends: Trends, decision:
         firsts = {failure["first_result"] for failure in decision.failures}
         firsts.update(str(change.first.folder) for change in trends.changes)
         results = [folder for folder in results if folder in firsts]
-    elif history.unreadable or any(any(standing_faults(track)) for track in tracks):
+    elif history.unreadable or any(any(unresolved_faults(track)) for track in tracks):
         return "After a failed, unfinished or damaged result: run its command again, or move it away."
     elif not decision.decided:
         return "A series needs four results. A model whose path changes needs a label: nightly=builds/1042"

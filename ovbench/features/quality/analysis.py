@@ -5,11 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.names import case_names
 from ovbench.analysis.rows import Row, SpeedRow, Values
 from ovbench.analysis.settings import case_settings, identity_values
-from ovbench.analysis.standings import Standing
 from ovbench.features.quality import metrics
 from ovbench.schema.axes import NAMED_PROPERTIES
 from ovbench.schema.base import content_id
@@ -99,9 +99,9 @@ def put_beside_speed(
     ]
 
 
-def quality_of(analysed: Analysed, standing: Standing, key: str) -> Row | None:
+def quality_of(analysed: Analysed, summary: CaseSummary, key: str) -> Row | None:
     """The scores that hold `key`: of this very case, else of one that computes the same."""
-    first = standing.first
+    first = summary.first
     known = [row for row in analysed.of_kind("quality") if row[key] is not None]
     wanted = _computation(first.case)
     own = (row for row in known if row.place == first.place)

@@ -8,11 +8,11 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import case_namer
 from ovbench.analysis.rows import Row
-from ovbench.analysis.standings import Standing
 from ovbench.features.quality.analysis import accuracy_items, quality_of
 from ovbench.features.quality.decision_chart import decision_chart
 from ovbench.report.charts.against import in_a_title
@@ -74,7 +74,7 @@ def pareto_front(points: Sequence[tuple[float, float]]) -> list[int]:
 
 
 def _chart(subject: Subject, key: str) -> Chart | None:
-    x, every = _points(subject.analysed, subject.standings, key)
+    x, every = _points(subject.analysed, subject.summaries, key)
     if not every:
         return None
     # Scores compare only on one text or task. The one that most cases share is drawn.
@@ -113,14 +113,14 @@ def _chart(subject: Subject, key: str) -> Chart | None:
     return Chart(title, figure)
 
 
-def _points(analysed: Analysed, standings: Sequence[Standing], key: str) -> tuple[Metric, list[_Point]]:
+def _points(analysed: Analysed, summaries: Sequence[CaseSummary], key: str) -> tuple[Metric, list[_Point]]:
     timed = []
-    for number, one in enumerate(standings):
+    for number, one in enumerate(summaries):
         speed, scores = one.leads.get("decode_tok_s"), quality_of(analysed, one, key)
         if one.ranked and speed and scores:
             has_interval = speed["interval_basis"] == "processes"
             ends = (speed["decode_tok_s_low"], speed["decode_tok_s_high"]) if has_interval else ()
-            colour = case_colour(number, len(standings))
+            colour = case_colour(number, len(summaries))
             timed.append(_Point(one.short_name, speed["decode_tok_s"], speed, scores, colour, *ends))
     sized = [row for row in analysed.of_kind("quality") if row[key] is not None and row["size_mb"]]
     if len(timed) > 1 or (timed and len(sized) < 2):

@@ -10,7 +10,7 @@ from ovbench.analysis.catalogue import metric_of
 from ovbench.features.quality.reasons import title_of
 from ovbench.features.quality.recommendation import SPEED_KEY, Choice, Recommendation, recommend
 from ovbench.report.charts.bars import Bar, Panel, bar_chart, swatch, whisker_key
-from ovbench.report.charts.cases import baseline_note, standing_bar
+from ovbench.report.charts.cases import baseline_note, case_bar
 from ovbench.report.charts.style import LIMIT_LINE, MOST_SERIES, Chart
 from ovbench.report.conditions import caption
 from ovbench.report.subject import Subject
@@ -25,14 +25,14 @@ def decision_chart(subject: Subject) -> Chart | None:
     shown = _most_needed(recommendation)
     roles = [_role(choice, recommendation) for choice in shown]
     colours = [_COLOURS[role] for role in roles]
-    standings = [choice.standing for choice in shown if choice.standing]
+    summaries = [choice.summary for choice in shown if choice.summary]
     panels = [*_cost_panels(shown, colours), _loss_panel(recommendation, shown, colours)]
     scores = recommendation.best.scores
     assert scores
-    notes = [baseline_note(standings), f"Perplexity on {scores['text_name']}."]
+    notes = [baseline_note(summaries), f"Perplexity on {scores['text_name']}."]
     if len(shown) < len(recommendation.choices):
         notes.append(f"{len(shown)} of {len(recommendation.choices):,} cases.")
-    rows = [choice.standing.lead if choice.standing else choice.row for choice in shown]
+    rows = [choice.summary.lead if choice.summary else choice.row for choice in shown]
     whiskers = {True, *(row["interval_basis"] == "processes" for row in rows if row["interval_basis"])}
     legend: list[tuple[Any, str]] = [swatch(_COLOURS[role], role) for role in _COLOURS if role in roles]
     legend += whisker_key(whiskers)
@@ -66,13 +66,13 @@ def _cost_panels(shown: Sequence[Choice], colours: Sequence[str]) -> list[Panel]
     speeds, peaks, sizes = [], [], []
     for choice, colour in zip(shown, colours, strict=True):
         sizes.append([Bar(choice.row["size_mb"], colour)])
-        if not (standing := choice.standing):
+        if not (summary := choice.summary):
             speeds.append([Bar(None, colour)])
             peaks.append([Bar(None, colour)])
         else:
-            speeds.append([standing_bar(standing, SPEED_KEY, colour)])
-            peaks.append([Bar(standing.at_its_most("peak_rss_mb")["peak_rss_mb"], colour)])
-    timed_peaks = [bar.value for choice, (bar,) in zip(shown, peaks, strict=True) if choice.standing]
+            speeds.append([case_bar(summary, SPEED_KEY, colour)])
+            peaks.append([Bar(summary.at_its_most("peak_rss_mb")["peak_rss_mb"], colour)])
+    timed_peaks = [bar.value for choice, (bar,) in zip(shown, peaks, strict=True) if choice.summary]
     panels = [Panel(metric_of(SPEED_KEY), speeds)] if timed_peaks else []
     if timed_peaks and all(timed_peaks):
         return [*panels, Panel(metric_of("peak_rss_mb"), peaks)]

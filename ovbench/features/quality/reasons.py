@@ -84,16 +84,16 @@ def _merit(recommendation: Recommendation) -> str:
 
 
 def _obstacle(recommendation: Recommendation) -> str | None:
-    standings = [choice.standing for choice in recommendation.allowed if choice.standing]
-    return obstacle_to_ranking(standings, SPEED_KEY) if len(standings) > 1 else None
+    summaries = [choice.summary for choice in recommendation.allowed if choice.summary]
+    return obstacle_to_ranking(summaries, SPEED_KEY) if len(summaries) > 1 else None
 
 
 def _gain_and_loss(subject: Subject, recommendation: Recommendation, chosen: Choice) -> Iterator[str]:
     best, loss = recommendation.best, chosen.loss
     assert loss
     comparison = speed_against(chosen, best, subject.confidence)
-    if chosen is not best and comparison and chosen.standing and best.standing:
-        gain = gain_in_words(chosen.standing, best.standing, comparison)
+    if chosen is not best and comparison and chosen.summary and best.summary:
+        gain = gain_in_words(chosen.summary, best.summary, comparison)
         than = "the reference" if recommendation.has_reference else ""
         yield f"Against {best.short_name}, it {gain}, for {loss.in_words(than)}."
     elif chosen is not best or recommendation.has_reference:
@@ -107,7 +107,7 @@ def _yardstick(recommendation: Recommendation) -> str:
 
 
 def _against_the_allowed(recommendation: Recommendation, chosen: Choice) -> Iterator[str]:
-    if not chosen.standing:
+    if not chosen.summary:
         yield "Speed and answers were not compared."
         return
     others = [choice for choice in recommendation.allowed if choice is not chosen]
@@ -165,7 +165,7 @@ def _excess(recommendation: Recommendation, loss: Change) -> str:
 
 
 def _scope(subject: Subject, recommendation: Recommendation) -> Iterator[str]:
-    if len({choice.row["host"] for choice in recommendation.choices if choice.standing}) > 1:
+    if len({choice.row["host"] for choice in recommendation.choices if choice.summary}) > 1:
         yield "The cases ran on different machines. To choose for one, give report --where host=NAME."
     if subject.analysed.selection:
         yield f"Only the rows with {' and '.join(subject.analysed.selection)} were considered."

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ovbench.analysis.case_summaries import CaseSummary, compare_summaries
 from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.row_names import case_namer
 from ovbench.analysis.rows import Row
-from ovbench.analysis.standings import Standing, compare_standings
 from ovbench.analysis.statistics import widened_confidence
 from ovbench.features.quality.analysis import quality_of
 from ovbench.features.quality.change import Change, change_by_way_of, change_from, change_from_reference
@@ -31,7 +31,7 @@ class Choice:
     short_name: str
     row: Row
     scores: Row | None
-    standing: Standing | None = None
+    summary: CaseSummary | None = None
     """None where nothing was timed."""
     loss: Change | None = None
     fault: str | None = None
@@ -41,7 +41,7 @@ class Choice:
 
     @property
     def speed(self) -> float:
-        return (self.standing and self.standing.figure(SPEED_KEY)) or 0.0
+        return (self.summary and self.summary.figure(SPEED_KEY)) or 0.0
 
     @property
     def size_mb(self) -> float:
@@ -63,7 +63,7 @@ class Recommendation:
 
     @property
     def is_timed(self) -> bool:
-        return any(choice.standing for choice in self.choices)
+        return any(choice.summary for choice in self.choices)
 
     @cached_property
     def undecided(self) -> list[Choice]:
@@ -114,9 +114,9 @@ def recommend(subject: Subject) -> Recommendation | None:
 
 
 def speed_against(choice: Choice, other: Choice, confidence: float) -> Comparison | None:
-    if not choice.standing or not other.standing:
+    if not choice.summary or not other.summary:
         return None
-    return compare_standings(other.standing, choice.standing, SPEED_KEY, confidence)
+    return compare_summaries(other.summary, choice.summary, SPEED_KEY, confidence)
 
 
 def _limit(subject: Subject) -> float:
@@ -139,10 +139,10 @@ def _choices(subject: Subject) -> list[Choice]:
 
 def _timed_choices(subject: Subject) -> list[Choice]:
     choices = []
-    for standing in subject.standings:
-        if standing.ranked:
-            scores = quality_of(subject.analysed, standing, "perplexity")
-            choices.append(Choice(standing.name, standing.short_name, standing.first, scores, standing))
+    for summary in subject.summaries:
+        if summary.ranked:
+            scores = quality_of(subject.analysed, summary, "perplexity")
+            choices.append(Choice(summary.name, summary.short_name, summary.first, scores, summary))
     return choices
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import case_namer
 from ovbench.analysis.rows import Row, Values
-from ovbench.analysis.standings import Standing
 from ovbench.analysis.statistics import CONFIDENCE
 from ovbench.features.quality.analysis import (
     KEYS,
@@ -73,7 +73,7 @@ def _statements(subject: Subject) -> Iterator[Statement]:
 def _sections(subject: Subject) -> Iterator[Section]:
     if not (rows := subject.analysed.of_kind("quality")):
         return
-    timed = {one.first.place for one in subject.standings}
+    timed = {one.first.place for one in subject.summaries}
     in_overview = len(timed) > 1 and timed >= {row.place for row in rows}
     # The overview has the accuracy of one task.
     in_overview &= all(len(row["tasks"]) <= (row["acc"] is not None) for row in rows)
@@ -86,16 +86,16 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
     return quality_charts(subject)
 
 
-def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
+def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
     notes = tuple(_overview_notes(analysed))
-    scores = quality_of(analysed, standing, "perplexity")
-    change = _overview_change(analysed, standing, scores)
+    scores = quality_of(analysed, summary, "perplexity")
+    change = _overview_change(analysed, summary, scores)
     rows = [row for row in analysed.of_kind("quality") if row["perplexity"]]
     is_all_one_text = len({(row["text_id"], row["tokenizer_id"]) for row in rows}) == 1
     has_changes = _known(rows, "reference_perplexity") or (len(rows) > 1 and is_all_one_text)
     yield _score_cell("perplexity", scores, notes)._replace(is_usual=not has_changes)
     yield _change_cell(change, notes)
-    yield _score_cell("acc", quality_of(analysed, standing, "acc"), notes)
+    yield _score_cell("acc", quality_of(analysed, summary, "acc"), notes)
 
 
 def _score_cell(key: str, scores: Row | None, notes: tuple[str, ...]) -> Cell:
@@ -115,12 +115,12 @@ def _change_cell(change: Change | None, notes: tuple[str, ...]) -> Cell:
     return Cell(_HEADINGS["perplexity_change"], text, values, notes)
 
 
-def _overview_change(analysed: Analysed, standing: Standing, scores: Row | None) -> Change | None:
+def _overview_change(analysed: Analysed, summary: CaseSummary, scores: Row | None) -> Change | None:
     if not scores:
         return None
     if _known(analysed.of_kind("quality"), "reference_perplexity"):
         return change_from_reference(scores)
-    base = standing.baseline and quality_of(analysed, standing.baseline, "perplexity")
+    base = summary.baseline and quality_of(analysed, summary.baseline, "perplexity")
     return paired_change(scores, base) if base else None
 
 
@@ -168,7 +168,7 @@ def _tables(subject: Subject, rows: Sequence[Row]) -> Iterator[Table]:
 
 def _text_cells(subject: Subject, rows: Sequence[Row]) -> list[dict[str, str]]:
     """A perplexity's own error is mostly the text's, so where there is a paired change it is left out."""
-    baselines = {standing.first.place for standing in subject.standings if standing.is_baseline}
+    baselines = {summary.first.place for summary in subject.summaries if summary.is_baseline}
     base = next((row for row in rows if row.place in baselines), rows[0])
     changes = [None if row is base else paired_change(row, base) for row in rows]
     has_reference = _known(rows, "reference_perplexity")

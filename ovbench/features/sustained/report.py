@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.comparison import MARGIN
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import case_namer
-from ovbench.analysis.standings import Standing
 from ovbench.features.sustained.analysis import (
     Course,
     courses_of,
@@ -103,9 +103,9 @@ def _statements(subject: Subject) -> Iterator[Statement]:
         )
 
 
-def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
+def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
     """With --isolate a case has several courses, and the worst is shown."""
-    worst = min(analysed.rows_of_case(standing.first), key=lambda row: row["sustained_ratio"] or math.inf)
+    worst = min(analysed.rows_of_case(summary.first), key=lambda row: row["sustained_ratio"] or math.inf)
     ratio = worst["sustained_ratio"]
     note = "Speed kept: the speed at the end, over that at the start."
     yield Cell("speed kept", f"{ratio:.0%}" if ratio else "-", {"sustained_ratio": ratio}, (note,))

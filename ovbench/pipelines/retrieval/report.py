@@ -5,11 +5,11 @@ import statistics
 from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Figures, Metric
 from ovbench.analysis.row_names import case_namer, naming
 from ovbench.analysis.rows import SpeedRow, Values, group_rows
-from ovbench.analysis.standings import Standing
 from ovbench.pipelines.calls.report import (
     DEVICE_MEMORY,
     LATENCY,
@@ -202,17 +202,17 @@ def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             )
 
 
-def _speed_in_words(analysed: Analysed, standing: Standing) -> str:
-    rows = analysed.rows_of_case(standing.first)
-    items = "embeds {} texts" if standing.kind == "embedding" else "ranks {} documents"
+def _speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
+    rows = analysed.rows_of_case(summary.first)
+    items = "embeds {} texts" if summary.kind == "embedding" else "ranks {} documents"
     rate = items.format(span("items_per_s", rows).removesuffix(" items/s"))
-    return f"{standing.name} takes {span('latency_ms', rows)} for a call, and {rate} a second."
+    return f"{summary.name} takes {span('latency_ms', rows)} for a call, and {rate} a second."
 
 
-def _agreement(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
-    metric = metric_of("cosine_min" if standing.kind == "embedding" else "rank_agreement")
+def _agreement(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
+    metric = metric_of("cosine_min" if summary.kind == "embedding" else "rank_agreement")
     least = min(
-        (row[metric.key] for row in analysed.rows_of_case(standing.first) if row[metric.key] is not None),
+        (row[metric.key] for row in analysed.rows_of_case(summary.first) if row[metric.key] is not None),
         default=None,
     )
     yield Cell(_HEADINGS[metric.key], metric.show(least), {metric.key: least})

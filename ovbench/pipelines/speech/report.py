@@ -6,10 +6,10 @@ from itertools import pairwise
 from pathlib import PurePath
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.metrics import Figures, Metric
 from ovbench.analysis.row_names import case_namer, naming
 from ovbench.analysis.rows import SpeedRow, Values, group_rows, varies
-from ovbench.analysis.standings import Standing
 from ovbench.pipelines.calls.report import (
     DEVICE_MEMORY,
     LATENCY,
@@ -166,14 +166,14 @@ def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             yield WRONG_TRANSCRIPT.about(wrong, message, remedy)
 
 
-def _speed_in_words(analysed: Analysed, standing: Standing) -> str:
-    rows = analysed.rows_of_case(standing.first)
+def _speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
+    rows = analysed.rows_of_case(summary.first)
     audio, latency, factor = (span(key, rows) for key in ("audio_s", "latency_ms", "real_time_factor"))
     rates = []
     for unit in ("word", "character"):
         if scored := [row for row in rows if row["wer_unit"] == unit]:
             rates.append(f"a {unit} error rate of {span('wer', scored).removesuffix(' share')}")
-    sentence = f"{standing.name} transcribes {audio} in {latency}, a real-time factor of {factor.strip()}"
+    sentence = f"{summary.name} transcribes {audio} in {latency}, a real-time factor of {factor.strip()}"
     if rates:
         sentence += f", with {' and '.join(rates)}"
     return f"{sentence}."
@@ -186,9 +186,9 @@ def _errors_heading(rows: Sequence[SpeedRow]) -> str:
     return "word or character errors" if "word" in units else "character errors"
 
 
-def _worst_wer(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
+def _worst_wer(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
     worst = max(
-        (row["wer"] for row in analysed.rows_of_case(standing.first) if row["wer"] is not None), default=None
+        (row["wer"] for row in analysed.rows_of_case(summary.first) if row["wer"] is not None), default=None
     )
     heading = _errors_heading(analysed.rows)
     if varies(analysed.rows, "workload"):

@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.catalogue import metric_of, speed_metrics
 from ovbench.analysis.metrics import percentile
 from ovbench.analysis.row_names import case_namer, conditions, prompt_in_words
 from ovbench.analysis.rows import Sample, SpeedRow, Values, varies
-from ovbench.analysis.standings import Standing
 from ovbench.pipelines.text.metrics import REPETITION_KEYS, estimated_keys, gaps_ms, repetition_figures
 from ovbench.pipelines.text.structured import valid_share
 from ovbench.schema.trial import why_steps_are_wrong
@@ -105,10 +105,10 @@ def _estimates(row: SpeedRow) -> list[str]:
     return [key for key in speed_metrics() if key in keys and row[key] is not None]
 
 
-def speed_in_words(analysed: Analysed, standing: Standing) -> str:
+def speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
     """Give ranges over a case's rows, since there is nothing to compare it with."""
     alike: dict[tuple[str, ...], list[SpeedRow]] = defaultdict(list)
-    for row in analysed.rows_of_case(standing.first):
+    for row in analysed.rows_of_case(summary.first):
         if row.readings:
             alike[conditions(row)].append(row)
     (usual, rows), *others = alike.items()
@@ -119,7 +119,7 @@ def speed_in_words(analysed: Analysed, standing: Standing) -> str:
         decode and f"generates {decode}{batched}",
         ttft and f"gives its first token after {ttft}" + (f" for prompts of {length}" if length else ""),
     ]
-    sentence = f"{standing.name} {', and '.join(filter(None, facts)) or 'has no timing to quote'}"
+    sentence = f"{summary.name} {', and '.join(filter(None, facts)) or 'has no timing to quote'}"
     for marks, own in others:
         if ttft := _span("ttft_ms", own):
             unusual = ", ".join(mark for mark in marks if mark not in usual) or "cold cache"

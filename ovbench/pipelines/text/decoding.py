@@ -9,7 +9,7 @@ import openvino_genai as genai
 from ovbench.pipelines.text.grammar import schema_for_genai
 from ovbench.pipelines.text.sizing import PagedCache, block_tokens
 from ovbench.schema.case import Case, Workload
-from ovbench.schema.trial import guess_counts
+from ovbench.schema.trial import speculation_counts
 
 Ids = tuple[int, ...]
 
@@ -82,7 +82,7 @@ def drafting_counts(case: Case, result: Any) -> dict[str, int]:
         # where it found too few.
         drafted = (len(steps) - 1) * len(lengths) * case.speculation.tokens
         accepted = sum(lengths) - len(lengths) * len(steps)
-    counts = guess_counts(lengths, steps, drafted, accepted)
+    counts = speculation_counts(lengths, steps, drafted, accepted)
     return {"drafted_tokens": counts[0], "accepted_tokens": counts[1]} if counts else {}
 
 

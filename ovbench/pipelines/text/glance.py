@@ -16,7 +16,7 @@ from ovbench.schema.axes import WORKLOAD_AXES
 def glance(subject: Subject) -> Section | None:
     """Give None where such a table would leave out something that was asked for."""
     rows = subject.analysed.rows
-    if len(subject.standings) != 1 or not _is_plain(rows):
+    if len(subject.summaries) != 1 or not _is_plain(rows):
         return None
     by_mode = {mode: [row for row in rows if row["mode"] == mode] for mode in ("fixed", "eos")}
     prompts = [modes[0] for modes in group_rows(rows, "workload")]

@@ -10,7 +10,7 @@ from typing import Any
 
 from ovbench.analysis.metrics import Figures, Headline, Metric, Timing, memory_metric, percentile
 from ovbench.pipelines.text import repetition
-from ovbench.schema.trial import Generation, Output, Trial, guess_counts, why_steps_are_wrong
+from ovbench.schema.trial import Generation, Output, Trial, speculation_counts, why_steps_are_wrong
 
 # Words and single marks. Scripts that put no space between words go by the character.
 _UNSPACED = "\\u0e00-\\u0eff\\u1000-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff"
@@ -109,7 +109,7 @@ def _acceptance_rate(generation: Generation) -> float | None:
     if generation.drafted_tokens is None or generation.accepted_tokens is None:
         return None
     lengths = [output.token_count for output in generation.outputs]
-    counts = guess_counts(
+    counts = speculation_counts(
         lengths, generation.step_tokens, generation.drafted_tokens, generation.accepted_tokens
     )
     return counts[1] / counts[0] if counts and counts[0] else None

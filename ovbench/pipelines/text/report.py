@@ -7,9 +7,9 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.row_names import case_namer
 from ovbench.analysis.rows import SpeedRow, group_rows, varies
-from ovbench.analysis.standings import Standing
 from ovbench.pipelines.text.analysis import KEYS, loops_in_words, row_values, speed_in_words
 from ovbench.pipelines.text.findings import made_up_prompt, text_findings
 from ovbench.pipelines.text.glance import glance
@@ -115,13 +115,13 @@ def _sections(subject: Subject) -> Iterator[Section]:
         only_prompts_vary = not any(varies(rows, key) for key in ("turn", *(a.key for a in WORKLOAD_AXES)))
         all_ran = all(row.readings for row in rows)
         has_schema = any(row["json_schema"] for row in rows)
-        in_overview = len(subject.standings) > 1 and only_prompts_vary and all_ran and not has_schema
-        yield Section("Cases", [case_table(rows)], _CASE_LEGEND, is_detail=bool(subject.standings))
+        in_overview = len(subject.summaries) > 1 and only_prompts_vary and all_ran and not has_schema
+        yield Section("Cases", [case_table(rows)], _CASE_LEGEND, is_detail=bool(subject.summaries))
         yield Section("Speed", [timing_table(rows)], legend(rows), is_detail=in_overview)
 
 
-def _overview_cells(analysed: Analysed, standing: Standing) -> Iterator[Cell]:
-    rows = analysed.rows_of_case(standing.first)
+def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
+    rows = analysed.rows_of_case(summary.first)
     own = [row for row in rows if row["loop_period"] or row["answer_loop_period"]]
     where = "answer" if any(row["answer_loop_period"] for row in own) else "tail" if own else None
     yield Cell("loops in", where or "", {"loops_in": where})

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from ovbench.analysis.analysed import Analysed
+from ovbench.analysis.case_summaries import CaseSummary, ranked_by
 from ovbench.analysis.catalogue import headlines, metric_of
 from ovbench.analysis.row_names import case_namer, marked, method
 from ovbench.analysis.rows import SpeedRow, group_rows
-from ovbench.analysis.standings import Standing, ranked_by
 from ovbench.report.charts.bars import Bar, Panel, bar_chart, case_colour, whisker_key
 from ovbench.report.charts.style import Chart, room_for
 from ovbench.report.conditions import caption
@@ -18,48 +18,48 @@ _DIFFERENT_MEMORY = 1.1
 
 
 def cases_chart(subject: Subject) -> Chart | None:
-    standings = subject.standings
-    ranked = [standing for standing in standings if standing.ranked]
+    summaries = subject.summaries
+    ranked = [summary for summary in summaries if summary.ranked]
     if len(ranked) < 2:
         return None
-    keys = [key for key in headlines(ranked[0].kind) if any(key in standing.leads for standing in ranked)]
+    keys = [key for key in headlines(ranked[0].kind) if any(key in summary.leads for summary in ranked)]
     if not keys:
         return None
-    baselines = [standing for standing in ranked if standing.is_baseline]
+    baselines = [summary for summary in ranked if summary.is_baseline]
     by_need = [*baselines, *ranked_by(ranked, keys[0]), *ranked]
     kept = list(dict.fromkeys(map(id, by_need)))[: room_for(len(ranked))]
-    shown = [standing for standing in ranked if id(standing) in kept]
-    colours = {id(standing): case_colour(place, len(standings)) for place, standing in enumerate(standings)}
-    notes = [baseline_note(standings)]
+    shown = [summary for summary in ranked if id(summary) in kept]
+    colours = {id(summary): case_colour(place, len(summaries)) for place, summary in enumerate(summaries)}
+    notes = [baseline_note(summaries)]
     if len(shown) < len(ranked):
         notes.append(f"{len(shown)} of {len(ranked):,} cases: baselines, and the fastest.")
-    if len(ranked) < len(standings):
+    if len(ranked) < len(summaries):
         notes.append("Cases that ran other prompts are left out.")
-    rows = [row for standing in shown for row in standing.leads.values()]
+    rows = [row for summary in shown for row in summary.leads.values()]
     legend = whisker_key({row["interval_basis"] == "processes" for row in rows if row["interval_basis"]})
     panels = []
     for key in keys:
-        bars = [[standing_bar(standing, key, colours[id(standing)])] for standing in shown]
+        bars = [[case_bar(summary, key, colours[id(summary)])] for summary in shown]
         panels.append(Panel(metric_of(key), bars))
     lead = next(lead_statements(subject), None)
     title = lead.title if lead else f"{metric_of(keys[0]).title} by case"
     captions = [caption(subject.analysed, rows), " ".join(filter(None, notes))]
-    return bar_chart(title, captions, [standing.short_name for standing in shown], panels, legend)
+    return bar_chart(title, captions, [summary.short_name for summary in shown], panels, legend)
 
 
-def baseline_note(standings: Sequence[Standing]) -> str:
-    names = {standing.baseline.short_name for standing in standings if standing.baseline}
+def baseline_note(summaries: Sequence[CaseSummary]) -> str:
+    names = {summary.baseline.short_name for summary in summaries if summary.baseline}
     if len(names) > 1:
         return "×: times as fast as the most alike baseline."
     return f"×: times as fast as {names.pop()}." if names else ""
 
 
-def standing_bar(standing: Standing, key: str, colour: str) -> Bar:
-    if not (row := standing.leads.get(key)):
+def case_bar(summary: CaseSummary, key: str, colour: str) -> Bar:
+    if not (row := summary.leads.get(key)):
         return Bar(None, colour)
-    gain = standing.comparisons.get(key)
+    gain = summary.comparisons.get(key)
     note = f" ({gain.speed_up:.2f}×{_VERDICT_MARKS.get(gain.verdict, '')})" if gain else ""
-    return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], note, standing.is_estimated(key))
+    return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], note, summary.is_estimated(key))
 
 
 def memory_chart(analysed: Analysed, rows: Sequence[SpeedRow]) -> Chart | None:

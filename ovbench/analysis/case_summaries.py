@@ -20,7 +20,7 @@ Work = tuple[str, str, int]
 
 
 @dataclass
-class Standing:
+class CaseSummary:
     """One case on one host."""
 
     name: str
@@ -32,7 +32,7 @@ class Standing:
     """Whether those rows are the work that the cases share. If not, its figures compare with no other's."""
     leads: dict[str, SpeedRow]
     """For each headline figure, the row that gives it: the first that the cases share, fixed mode first."""
-    baseline: "Standing | None" = None
+    baseline: "CaseSummary | None" = None
     is_baseline: bool = False
     """Of some other case. One that --baseline chose but no case met is neither this, nor has one."""
     comparisons: dict[str, Comparison] = field(default_factory=dict)
@@ -64,41 +64,41 @@ class Standing:
         return key in self.leads and key in self.leads[key]["estimates"]
 
 
-def standings_of(analysed: Analysed, baseline: str | None = None) -> list[Standing]:
+def summarize_cases(analysed: Analysed, baseline: str | None = None) -> list[CaseSummary]:
     measured = [row for row in analysed.rows if row.readings]
     groups = [_measured_alike(own) for own in group_rows(measured, "host", "case")]
     shared = _shared_work(groups)
     namers = [case_namer(measured, short=short) for short in (False, len(groups) > 1)]
-    standings = {}
+    summaries = {}
     for own in groups:
         rows = [row for row in own if _work(row) in shared]
         ranked, first = len(rows) >= len(shared), own[0]
         side = Side(first["case"], rows if ranked else own)
         name, short_name = (marked(namer(first), conditions(first)) for namer in namers)
-        standings[first.place] = Standing(name, short_name, side, ranked, {})
+        summaries[first.place] = CaseSummary(name, short_name, side, ranked, {})
     keys = headlines(analysed.record.kind)
     for key in keys:
-        _choose_leads(list(standings.values()), key)
-    if len(standings) > 1:
-        rows = [row for standing in standings.values() for row in standing.side.rows]
+        _choose_leads(list(summaries.values()), key)
+    if len(summaries) > 1:
+        rows = [row for summary in summaries.values() for row in summary.side.rows]
         matches = matches_within(replace(analysed, rows=rows), baseline)
         confidence = widened_confidence(len(matches))
         for match in matches:
-            base, own_standing = standings[match.a.first.place], standings[match.b.first.place]
-            own_standing.baseline, base.is_baseline = base, True
+            base, variant = summaries[match.a.first.place], summaries[match.b.first.place]
+            variant.baseline, base.is_baseline = base, True
             for key in keys:
-                if comparison := compare_standings(base, own_standing, key, confidence):
-                    own_standing.comparisons[key] = comparison
+                if comparison := compare_summaries(base, variant, key, confidence):
+                    variant.comparisons[key] = comparison
     elif baseline is not None and not any(baseline in (row["label"], row["case"]) for row in measured):
         raise InputError(
             f'no case with timings is called "{excerpt(baseline)}".',
             "Leave out --baseline: speed-ups need two cases that were timed.",
         )
-    return list(standings.values())
+    return list(summaries.values())
 
 
-def compare_standings(
-    a: Standing, b: Standing, key: str, confidence: float = CONFIDENCE
+def compare_summaries(
+    a: CaseSummary, b: CaseSummary, key: str, confidence: float = CONFIDENCE
 ) -> Comparison | None:
     """Compare the rows that stand for two cases, unless those are of unlike work."""
     if key not in a.leads or key not in b.leads:
@@ -107,11 +107,11 @@ def compare_standings(
     return compare_rows(pairs, key, confidence) if pairs else None
 
 
-def ranked_by(standings: Sequence[Standing], key: str) -> list[Standing]:
+def ranked_by(summaries: Sequence[CaseSummary], key: str) -> list[CaseSummary]:
     """Sort the cases that have this figure, the best first."""
-    known = [standing for standing in standings if key in standing.leads]
+    known = [summary for summary in summaries if key in summary.leads]
     highest_first = metric_of(key).better == "higher"
-    return sorted(known, key=lambda standing: standing.leads[key][key], reverse=highest_first)
+    return sorted(known, key=lambda summary: summary.leads[key][key], reverse=highest_first)
 
 
 def _work(row: SpeedRow) -> Work:
@@ -140,16 +140,16 @@ def _shared_work(groups: Sequence[Sequence[SpeedRow]]) -> set[Work]:
     return {_work(rows[0]) for rows in without_uneven_answers(common)}
 
 
-def _choose_leads(standings: Sequence[Standing], key: str) -> None:
-    known = [{_work(row): row for row in standing.side.rows if row[key]} for standing in standings]
-    ranked = [rows for one, rows in zip(standings, known, strict=True) if one.ranked and rows]
+def _choose_leads(summaries: Sequence[CaseSummary], key: str) -> None:
+    known = [{_work(row): row for row in summary.side.rows if row[key]} for summary in summaries]
+    ranked = [rows for one, rows in zip(summaries, known, strict=True) if one.ranked and rows]
     shared = [row for work, row in ranked[0].items() if all(work in own for own in ranked)] if ranked else []
-    for standing, rows in zip(standings, known, strict=True):
-        choices = shared if standing.ranked and rows else list(rows.values())
+    for summary, rows in zip(summaries, known, strict=True):
+        choices = shared if summary.ranked and rows else list(rows.values())
         if choices:
-            standing.leads[key] = rows[_work(min(choices, key=lambda row: row["mode"] != "fixed"))]
+            summary.leads[key] = rows[_work(min(choices, key=lambda row: row["mode"] != "fixed"))]
 
 
-def lead_in_words(standings: Sequence[Standing]) -> str:
-    row = next((one for one in standings if one.ranked), standings[0]).lead
+def lead_in_words(summaries: Sequence[CaseSummary]) -> str:
+    row = next((one for one in summaries if one.ranked), summaries[0]).lead
     return f'"{prompt_in_words(row)}"{in_mode(row["mode"])}'

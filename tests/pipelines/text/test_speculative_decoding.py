@@ -3,7 +3,7 @@ import pytest
 from ovbench.analysis.analyse import analyse
 from ovbench.pipelines.text.metrics import generation_figures
 from ovbench.schema.case import Speculation
-from ovbench.schema.trial import guess_counts
+from ovbench.schema.trial import speculation_counts
 from tests.builders import case, generation, output, stored, workload
 
 
@@ -23,7 +23,7 @@ from tests.builders import case, generation, output, stored, workload
     ],
 )
 def test_counts_and_the_rate_of_old_and_new_trials(lengths, steps, counters, expected):
-    assert guess_counts(lengths, steps, *counters) == expected
+    assert speculation_counts(lengths, steps, *counters) == expected
     rate = expected[1] / expected[0] if expected and expected[0] else None
     for drafted, accepted in (counters, expected or (None, None)):
         trial = generation(
@@ -37,7 +37,7 @@ def test_counts_and_the_rate_of_old_and_new_trials(lengths, steps, counters, exp
 
 
 def test_counters_that_never_moved_give_no_counts():
-    assert guess_counts([12], [1, 6, 5], 0, 9) is None
+    assert speculation_counts([12], [1, 6, 5], 0, 9) is None
 
 
 @pytest.mark.parametrize("guesser", [{"lookup_ngram": 3}, {"draft": case().model}])
