@@ -9,16 +9,12 @@ from ovbench.devices import EXACT
 from ovbench.features.doctor.answers import SENTENCE_BYTES, SENTENCES, Answer, Probe
 from ovbench.features.doctor.model import InspectedModel
 from ovbench.features.doctor.weights import POOR_BITS, Fluency, fluency, total
+from ovbench.features.quality.evaluations import score_by_logits, spool_text
 from ovbench.features.quality.inputs import built_in_text
 from ovbench.features.quality.metrics import divergence_figures, text_figures
-from ovbench.features.quality.reference import (
-    open_reference,
-    require_spool_room,
-    score_by_logits,
-    spool_folder,
-    spool_text,
-)
-from ovbench.features.quality.session import ScoringSession, text_windows
+from ovbench.features.quality.reference import open_reference, require_spool_room, spool_folder
+from ovbench.features.quality.session import ScoringSession
+from ovbench.features.quality.spans import text_windows
 from ovbench.pipelines.text.checks.facts import ANSWER, Ids
 from ovbench.pipelines.text.protocols import LogProbs, Span
 from ovbench.schema.backend import Demand, Shape

@@ -1,4 +1,7 @@
-"""How much one score's perplexity lies over another's, and how sure that is."""
+"""The change in perplexity from one scored case to another, with its confidence interval.
+
+`scores` and `base` are quality rows: each holds the scores of one case.
+"""
 
 import math
 from dataclasses import dataclass
@@ -8,39 +11,54 @@ from ovbench.analysis.statistics import CONFIDENCE, student_reach
 from ovbench.features.quality.metrics import block_count, text_figures
 from ovbench.schema.quality import Score, TextScore
 
-# From here on, a percentage is hard to read.
+# A change of +900%. From here on a percentage is hard to read, so a factor is shown.
 _TENFOLD = 9
 
 
 @dataclass(frozen=True)
 class Change:
+    """A relative change in perplexity. A `share` of 0.05 means 5% more perplexity, which is worse."""
+
     share: float
     low: float | None = None
+    """The lower end of the confidence interval, or None if there is no interval."""
     high: float | None = None
 
     @property
     def signed(self) -> str:
+        """The change as text, such as "+2.5%" or "12x"."""
         return _signed(self.share)
 
     @property
     def interval(self) -> str:
+        """The interval as text, such as "+2.1% to +2.9%", or "-" if there is none."""
         if self.low is None or self.high is None:
             return "-"
         return f"{_signed(self.low)} to {_signed(self.high)}"
 
     @property
-    def with_reach(self) -> str:
+    def with_margin(self) -> str:
+        """The change with half the width of its interval, such as "+2.5% ±0.4%"."""
         if self.low is None or self.high is None or self.high >= _TENFOLD:
             return self.signed
-        return f"{self.signed} ±{(self.high - self.low) / 2:.1%}"
+        margin = (self.high - self.low) / 2
+        return f"{self.signed} ±{margin:.1%}"
 
     def in_words(self, than: str = "") -> str:
+        """Word the change for a sentence, such as "2.5% more perplexity than fp16", with its interval.
+
+        `than` names what the change is measured from, and may be left out.
+        """
         if self.share >= _TENFOLD:
-            words, link = f"{_factor(self.share)} times the perplexity", "of"
+            words = f"{_factor(self.share)} times the perplexity"
+            link = "of"
         elif round(self.share, 3) == 0:
-            words, link = "the same perplexity", "as"
+            words = "the same perplexity"
+            link = "as"
         else:
-            words, link = f"{abs(self.share):.1%} {'less' if self.share < 0 else 'more'} perplexity", "than"
+            direction = "less" if self.share < 0 else "more"
+            words = f"{abs(self.share):.1%} {direction} perplexity"
+            link = "than"
         if than:
             words += f" {link} {than}"
         if self.low is None:
@@ -49,7 +67,9 @@ class Change:
 
 
 def _signed(share: float) -> str:
-    return f"{_factor(share)}x" if share >= _TENFOLD else f"{share:+z.1%}"
+    if share >= _TENFOLD:
+        return f"{_factor(share)}x"
+    return f"{share:+z.1%}"
 
 
 def _factor(share: float) -> str:
@@ -57,38 +77,52 @@ def _factor(share: float) -> str:
 
 
 def change_from_reference(scores: Row) -> Change | None:
-    if scores["perplexity_change"] is None:
+    """Return the change from the --reference, or None if this case was not compared with one."""
+    share = scores["perplexity_change"]
+    if share is None:
         return None
-    return _with_interval(
-        scores["perplexity_change"], scores["perplexity_change_stderr"], scores["scored_tokens"]
-    )
+    return _with_interval(share, scores["perplexity_change_stderr"], scores["scored_tokens"])
 
 
 def paired_change(scores: Row, base: Row) -> Change | None:
-    """Compare token by token, where both were scored on the same tokens."""
-    ours, theirs = _text_score(scores), _text_score(base)
-    if not ours or not theirs or any(scores[key] != base[key] for key in ("text_id", "tokenizer_id")):
+    """Compare two cases token by token. Return None unless both were scored on the same tokens."""
+    text_score = _text_score(scores)
+    base_text_score = _text_score(base)
+    if not text_score or not base_text_score:
         return None
-    figures = text_figures(ours.model_copy(update={"reference_log_probs": theirs.log_probs}))
+    if scores["text_id"] != base["text_id"] or scores["tokenizer_id"] != base["tokenizer_id"]:
+        return None
+    against_base = text_score.model_copy(update={"reference_log_probs": base_text_score.log_probs})
+    figures = text_figures(against_base)
     share = figures["perplexity_change"] or 0.0
-    return _with_interval(share, figures["perplexity_change_stderr"], len(ours.log_probs))
+    return _with_interval(share, figures["perplexity_change_stderr"], len(text_score.log_probs))
 
 
 def change_from(scores: Row, base: Row) -> Change:
-    """Compare two scores of one text. Where their tokens differ, those of `base` count for both."""
+    """Compare two cases that were scored on one text.
+
+    Where their tokens differ, their bits per byte are compared. The result is then put as a change in
+    perplexity over the tokens of `base`, and has no interval.
+    """
     if paired := paired_change(scores, base):
         return paired
-    more_bits = scores["bits_per_byte"] / base["bits_per_byte"] - 1
-    return Change(base["perplexity"] ** more_bits - 1)
+    extra_bits_share = scores["bits_per_byte"] / base["bits_per_byte"] - 1
+    return Change(base["perplexity"] ** extra_bits_share - 1)
 
 
-def change_by_way_of(scores: Row, referenced: Row) -> Change:
-    """Give the change from a reference with other tokens, through a score that was held against it."""
-    ratio = (1 + change_from(scores, referenced).share) * (1 + referenced["perplexity_change"])
-    return Change(ratio - 1)
+def change_from_reference_through(scores: Row, intermediate: Row) -> Change:
+    """Estimate the change from a reference that has other tokens than this case.
+
+    It chains two changes: from the reference to `intermediate`, a case that was compared with it, and from
+    there to `scores`.
+    """
+    ratio_to_intermediate = 1 + change_from(scores, intermediate).share
+    intermediate_ratio = 1 + intermediate["perplexity_change"]
+    return Change(ratio_to_intermediate * intermediate_ratio - 1)
 
 
 def _text_score(scores: Row) -> TextScore | None:
+    """Return the raw log-probabilities behind a row's perplexity, or None if it has no perplexity."""
     for trial in scores.trials:
         match trial.payload:
             case Score(result=TextScore() as score):
@@ -96,9 +130,13 @@ def _text_score(scores: Row) -> TextScore | None:
     return None
 
 
-def _with_interval(share: float, stderr: float | None, tokens: int) -> Change:
+def _with_interval(share: float, stderr: float | None, token_count: int) -> Change:
+    """Give a change its Student's t interval, which is symmetric in the logarithm of the ratio."""
     ratio = 1 + share
     if stderr is None or ratio == 0:
         return Change(share)
-    reach = student_reach(stderr / ratio, block_count(tokens) - 1, CONFIDENCE)
-    return Change(share, ratio * math.exp(-reach) - 1, ratio * math.exp(reach) - 1)
+    degrees_of_freedom = block_count(token_count) - 1
+    log_margin = student_reach(stderr / ratio, degrees_of_freedom, CONFIDENCE)
+    low = ratio * math.exp(-log_margin) - 1
+    high = ratio * math.exp(log_margin) - 1
+    return Change(share, low, high)

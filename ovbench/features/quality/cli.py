@@ -1,4 +1,4 @@
-"""ovbench quality"""
+"""The `ovbench quality` command, which is a run that scores its cases and times nothing."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -46,7 +46,7 @@ def quality(
 
     if not models:
         raise InputError("there is no MODEL to score.", "Give one or more.")
-    plan = parse_plan(
-        {"models": models, "quality": True, "speed": False, **plan_values(scoring, model, running, files)}
-    )
+    option_values = plan_values(scoring, model, running, files)
+    plan = parse_plan({"models": models, "quality": True, "speed": False, **option_values})
+    # Nothing is timed, but the runner prepares its cases for a workload.
     return run_and_show(lambda request: execute(request, [STAND_IN_WORKLOAD]), plan, output, resume=resume)

@@ -1,8 +1,11 @@
-"""Findings about quality: damage by quantization, and scores that are missing or mean little."""
+"""Findings about quality: damage by quantization, and scores that are missing or mean little.
+
+`rows` are quality rows, each with the scores of one case. `figures` are such scores by metric key.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovbench.analysis.findings import ATTENTION_FALLBACK, CASE_FAILED
 from ovbench.analysis.rows import Row
@@ -17,7 +20,9 @@ from ovbench.schema.trial import Failure
 NOTICEABLE_CHANGE = 0.05
 NOTICEABLE_KL = 0.05
 LOSS_KEYS = ("perplexity_change", "kl_mean", "top1_agreement")
-_FEW_TOKENS, _FEW_ITEMS = 200, 100
+"""The figures that a finding about a loss of quality gives as evidence."""
+_LEAST_TOKENS = 200
+_LEAST_ITEMS = 100
 _SCORE_NAMES = {"text": "perplexity", "divergence": "KL divergence", "greedy": "greedy comparison"}
 
 FITTING_HINT = f"At the same size, --compression {BEST_FOR_ITS_TIME} or gptq wins back part of the loss."
@@ -75,77 +80,103 @@ SHORT_TEXT = Code(
 )
 
 
+class _MissingScore(NamedTuple):
+    row: Row
+    evaluation: Evaluation
+
+
 def quality_findings(record: RunRecord, rows: Sequence[Row]) -> list[Finding]:
+    """Apply every rule of this file to the quality rows of a run."""
     return [
-        *_missing_scores(record, rows),
-        *_about_models(record, rows),
-        *_fallbacks(rows),
-        *_damage(rows),
-        *_unlike_tokenizers(rows),
-        *_short_text(rows),
-        *_few_items(rows),
+        *_missing_score_findings(record, rows),
+        *_stored_model_findings(record, rows),
+        *_attention_fallback_findings(rows),
+        *_damage_findings(rows),
+        *_unlike_tokenizer_findings(rows),
+        *_short_text_findings(rows),
+        *_few_item_findings(rows),
     ]
 
 
 def has_lost_quality(figures: Mapping[str, Any]) -> bool:
-    return _sure_change(figures) > 0 or (figures["kl_mean"] or 0) > NOTICEABLE_KL
+    """Tell whether a model has clearly more perplexity than its reference, or diverges noticeably from it."""
+    if _significant_change(figures) > 0:
+        return True
+    return (figures["kl_mean"] or 0) > NOTICEABLE_KL
 
 
 def beats_reference(figures: Mapping[str, Any]) -> bool:
-    """Then it is the reference that is damaged or quantized, and how far the two diverge proves nothing."""
-    return _sure_change(figures) < 0
+    """Tell whether a model has clearly less perplexity than its reference.
+
+    Then it is the reference that is damaged or quantized, and how far the two diverge proves nothing.
+    """
+    return _significant_change(figures) < 0
 
 
 def loss_in_words(figures: Mapping[str, Any]) -> str:
-    change, words = figures["perplexity_change"], []
+    """Word how far a model is from its reference, in clauses that are joined by commas."""
+    clauses = []
+    change = figures["perplexity_change"]
     if change is not None:
-        words.append(f"perplexity is {abs(change):.1%} {'above' if change > 0 else 'below'} the reference's")
+        side = "above" if change > 0 else "below"
+        clauses.append(f"perplexity is {abs(change):.1%} {side} the reference's")
     if figures["kl_mean"] is not None:
-        words += [
-            f"mean KL divergence is {figures['kl_mean']:.4f}",
-            f"{figures['top1_agreement']:.1%} of the top tokens agree",
-        ]
-    return ", ".join(words)
+        clauses.append(f"mean KL divergence is {figures['kl_mean']:.4f}")
+        clauses.append(f"{figures['top1_agreement']:.1%} of the top tokens agree")
+    return ", ".join(clauses)
 
 
-def _sure_change(figures: Mapping[str, Any]) -> float:
-    """In perplexity; 0 where it is small, or may be chance."""
-    change, error = figures["perplexity_change"], figures["perplexity_change_stderr"]
-    sure = change is not None and error is not None and abs(change) > max(NOTICEABLE_CHANGE, 2 * error)
-    return float(change) if sure else 0.0
+def _significant_change(figures: Mapping[str, Any]) -> float:
+    """Return the change in perplexity from the reference, or 0 if it is unknown, small or may be chance."""
+    change = figures["perplexity_change"]
+    stderr = figures["perplexity_change_stderr"]
+    if change is None or stderr is None:
+        return 0.0
+    if abs(change) > max(NOTICEABLE_CHANGE, 2 * stderr):
+        return float(change)
+    return 0.0
 
 
-def _missing_scores(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
-    """One finding for each reason."""
-    alike: dict[tuple[bool, str], list[tuple[Row, Evaluation]]] = defaultdict(list)
+def _missing_score_findings(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
+    """Report the evaluations that failed or could not be done, with one finding for each reason."""
+    missing_by_cause: dict[tuple[bool, str], list[_MissingScore]] = defaultdict(list)
     for row in rows:
         for trial in row.trials:
             match trial.payload:
                 case Failure(message=reason) | Score(result=Unavailable(reason=reason)):
                     failed = isinstance(trial.payload, Failure)
-                    alike[failed, reason].append((row, record.exams[trial.workload_id]))
-    for (failed, reason), hits in alike.items():
-        cases = {row["id"]: row["case"] for row, _ in hits}
-        what = dict.fromkeys(_SCORE_NAMES.get(one.kind, f"score on {one.name}") for _, one in hits)
-        message = f"There is no {' or '.join(what)} for {listed(cases.values())}: {reason}"
+                    evaluation = record.exams[trial.workload_id]
+                    missing_by_cause[failed, reason].append(_MissingScore(row, evaluation))
+
+    for (failed, reason), missing in missing_by_cause.items():
+        cases_by_row_id = {score.row["id"]: score.row["case"] for score in missing}
+        score_names = dict.fromkeys(_score_name(score.evaluation) for score in missing)
+        message = f"There is no {' or '.join(score_names)} for {listed(cases_by_row_id.values())}: {reason}"
         if failed:
-            yield CASE_FAILED.about(cases, message, "", stage="score")
+            yield CASE_FAILED.about(cases_by_row_id, message, "", stage="score")
         else:
-            yield NOT_SCORED.about(cases, message)
+            yield NOT_SCORED.about(cases_by_row_id, message)
 
 
-def _about_models(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
-    """Only for a run that timed nothing. Otherwise the rows of speed have these findings."""
-    for each in () if record.workloads else record.model_findings:
-        if cases := {row["id"]: row["case"] for row in rows if row.case_id in each.case_ids}:
-            message = f"{listed(cases.values())}: {each.finding.message}"
-            yield each.finding.model_copy(update={"message": message, "rows": tuple(cases)})
+def _score_name(evaluation: Evaluation) -> str:
+    return _SCORE_NAMES.get(evaluation.kind, f"score on {evaluation.name}")
 
 
-def _fallbacks(rows: Sequence[Row]) -> Iterator[Finding]:
+def _stored_model_findings(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
+    """Attach what was found about the models before the run to their quality rows, if nothing was timed."""
+    # Otherwise the rows of speed have these findings.
+    if record.workloads:
+        return
+    for stored in record.model_findings:
+        cases_by_row_id = {row["id"]: row["case"] for row in rows if row.case_id in stored.case_ids}
+        if cases_by_row_id:
+            message = f"{listed(cases_by_row_id.values())}: {stored.finding.message}"
+            yield stored.finding.model_copy(update={"message": message, "rows": tuple(cases_by_row_id)})
+
+
+def _attention_fallback_findings(rows: Sequence[Row]) -> Iterator[Finding]:
     for row in rows:
-        reasons = (trial.payload.fallback_reason for trial in row.trials if isinstance(trial.payload, Score))
-        if reason := next(filter(None, reasons), None):
+        if reason := _fallback_reason(row):
             yield ATTENTION_FALLBACK.about(
                 [row],
                 f"PagedAttention did not load, so {row['case']} was scored with SDPA: {excerpt(reason, 300)}",
@@ -153,7 +184,15 @@ def _fallbacks(rows: Sequence[Row]) -> Iterator[Finding]:
             )
 
 
-def _damage(rows: Sequence[Row]) -> Iterator[Finding]:
+def _fallback_reason(row: Row) -> str | None:
+    for trial in row.trials:
+        if isinstance(trial.payload, Score) and trial.payload.fallback_reason:
+            return trial.payload.fallback_reason
+    return None
+
+
+def _damage_findings(rows: Sequence[Row]) -> Iterator[Finding]:
+    """Report each case that is clearly worse than its reference, or clearly better."""
     for row in rows:
         evidence = {key: row[key] for key in LOSS_KEYS}
         if beats_reference(row.values):
@@ -164,44 +203,56 @@ def _damage(rows: Sequence[Row]) -> Iterator[Finding]:
                 **evidence,
             )
         elif has_lost_quality(row.values):
+            remedy = "If the reference is this model's source, give the weights or the KV cache more bits."
+            if row["compression"] in ("plain", "awq"):
+                remedy += f" {FITTING_HINT}"
             yield QUANTIZATION_DAMAGE.about(
                 [row],
                 f"{row['case']}: {loss_in_words(row.values)}. Its text may read well and still be worse.",
-                "If the reference is this model's source, give the weights or the KV cache more bits."
-                + (f" {FITTING_HINT}" if row["compression"] in ("plain", "awq") else ""),
+                remedy,
                 **evidence,
             )
 
 
-def _unlike_tokenizers(rows: Sequence[Row]) -> Iterator[Finding]:
-    scored = [row for row in rows if row["tokenizer_id"]]
-    if len({row["tokenizer_id"] for row in scored}) > 1:
+def _unlike_tokenizer_findings(rows: Sequence[Row]) -> Iterator[Finding]:
+    scored_rows = [row for row in rows if row["tokenizer_id"]]
+    tokenizers = {row["tokenizer_id"] for row in scored_rows}
+    if len(tokenizers) > 1:
+        tokens_by_case = {row["case"]: row["scored_tokens"] for row in scored_rows}
         yield UNLIKE_TOKENIZERS.about(
-            scored,
+            scored_rows,
             "These models have different tokens, so their perplexities cannot be compared.",
-            **{row["case"]: row["scored_tokens"] for row in scored},
+            **tokens_by_case,
         )
 
 
-def _short_text(rows: Sequence[Row]) -> Iterator[Finding]:
-    if short := [row for row in rows if row["scored_tokens"] and row["scored_tokens"] < _FEW_TOKENS]:
+def _short_text_findings(rows: Sequence[Row]) -> Iterator[Finding]:
+    short_rows = [row for row in rows if row["scored_tokens"] and row["scored_tokens"] < _LEAST_TOKENS]
+    if short_rows:
         yield SHORT_TEXT.about(
-            short,
-            f"Only {short[0]['scored_tokens']} tokens were scored, so even the errors are rough.",
+            short_rows,
+            f"Only {short_rows[0]['scored_tokens']} tokens were scored, so even the errors are rough.",
         )
 
 
-def _few_items(rows: Sequence[Row]) -> Iterator[Finding]:
-    counts = {
-        row["id"]: (int(items), row["acc_task"])
-        for row in rows
-        if row["acc_task"] and 0 < (items := row["tasks"][row["acc_task"]].get("items") or 0) < _FEW_ITEMS
-    }
-    if counts:
-        items, task = min(counts.values())
-        yield FEW_ITEMS.about(
-            counts,
-            f"Accuracy on {task} rests on {counted(items, 'item')}. By chance alone it may be "
-            f"up to {100 / items**0.5:.0f} points off, whatever its standard error says.",
-            items=items,
-        )
+def _few_item_findings(rows: Sequence[Row]) -> Iterator[Finding]:
+    """Report the accuracies that rest on few items, in one finding that names the task with the fewest."""
+    items_and_task_by_row_id = {}
+    for row in rows:
+        task = row["acc_task"]
+        if not task:
+            continue
+        items = row["tasks"][task].get("items") or 0
+        if 0 < items < _LEAST_ITEMS:
+            items_and_task_by_row_id[row["id"]] = (int(items), task)
+    if not items_and_task_by_row_id:
+        return
+    items, task = min(items_and_task_by_row_id.values())
+    # Two standard errors at an accuracy of one half, where they are largest.
+    margin_points = 100 / items**0.5
+    yield FEW_ITEMS.about(
+        items_and_task_by_row_id,
+        f"Accuracy on {task} rests on {counted(items, 'item')}. By chance alone it may be "
+        f"up to {margin_points:.0f} points off, whatever its standard error says.",
+        items=items,
+    )

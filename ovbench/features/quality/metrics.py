@@ -1,5 +1,9 @@
-"""Every figure of quality, declared once, as a pure function of raw scores."""
+"""The metrics of quality, and the pure functions that compute them from a trial's raw scores.
 
+`Figures` maps a metric's key to its value. Log-probabilities are in nats.
+"""
+
+import itertools
 import math
 import statistics
 from collections.abc import Sequence
@@ -7,7 +11,8 @@ from collections.abc import Sequence
 from ovbench.analysis.metrics import SIZE, Figures, Metric, percentile
 from ovbench.schema.quality import ChoiceScore, Continuations, Divergence, GreedyOutputs, TextScore
 
-_BLOCK_TOKENS, _FEWEST_BLOCKS = 64, 10
+_BLOCK_TOKENS = 64
+_FEWEST_BLOCKS = 10
 # Beyond this, exp() overflows.
 _MOST_NATS = 700.0
 TEXT_METRICS = (
@@ -163,89 +168,121 @@ WINDOW_METRICS = (
 
 
 def text_figures(score: TextScore) -> Figures:
-    count = len(score.log_probs)
-    mean, error = statistics.fmean(score.log_probs), running_stderr(score.log_probs)
-    perplexity, to_bits_per_byte = _exp(-mean), count / math.log(2) / score.scored_bytes
+    """Compute perplexity and bits per byte, and the change from the reference if its scores are there."""
+    token_count = len(score.log_probs)
+    mean = statistics.fmean(score.log_probs)
+    stderr = block_stderr(score.log_probs)
+    perplexity = _capped_exp(-mean)
+    # The factor from nats per token to bits per byte.
+    to_bits_per_byte = token_count / math.log(2) / score.scored_bytes
     figures = {
         "perplexity": perplexity,
-        "perplexity_stderr": error and error * perplexity,
+        "perplexity_stderr": _scaled(stderr, perplexity),
         "bits_per_byte": -mean * to_bits_per_byte,
-        "bits_per_byte_stderr": error and error * to_bits_per_byte,
+        "bits_per_byte_stderr": _scaled(stderr, to_bits_per_byte),
         "mean_log_likelihood": mean,
-        "scored_tokens": count,
+        "scored_tokens": token_count,
     }
     if score.reference_log_probs is None:
         return figures
+    return figures | _change_figures(score.log_probs, score.reference_log_probs)
+
+
+def _change_figures(log_probs: Sequence[float], reference_log_probs: Sequence[float]) -> Figures:
     # Token by token: most of a text's difficulty is the same for both, and cancels.
-    lost = [theirs - ours for ours, theirs in zip(score.log_probs, score.reference_log_probs, strict=True)]
-    ratio, error = _exp(statistics.fmean(lost)), running_stderr(lost)
-    return figures | {
-        "reference_perplexity": _exp(-statistics.fmean(score.reference_log_probs)),
-        "perplexity_change": ratio - 1,
-        "perplexity_change_stderr": error and error * ratio,
+    pairs = zip(log_probs, reference_log_probs, strict=True)
+    lost_nats = [reference - model for model, reference in pairs]
+    perplexity_ratio = _capped_exp(statistics.fmean(lost_nats))
+    return {
+        "reference_perplexity": _capped_exp(-statistics.fmean(reference_log_probs)),
+        "perplexity_change": perplexity_ratio - 1,
+        "perplexity_change_stderr": _scaled(block_stderr(lost_nats), perplexity_ratio),
     }
 
 
 def divergence_figures(score: Divergence) -> Figures:
+    """Sum up the KL divergence from the reference, and the agreement with its top token, over a text."""
     return {
         "kl_mean": statistics.fmean(score.kl),
-        "kl_mean_stderr": running_stderr(score.kl),
+        "kl_mean_stderr": block_stderr(score.kl),
         "kl_p99": percentile(score.kl, 99),
         "kl_max": max(score.kl),
         "top1_agreement": statistics.fmean(score.same_top),
-        "top1_agreement_stderr": running_stderr(score.same_top),
+        "top1_agreement_stderr": block_stderr(score.same_top),
     }
 
 
 def greedy_figures(score: GreedyOutputs) -> Figures:
-    differences = [first_differing_token(output) for output in score.outputs]
-    middle = statistics.median_low(math.inf if at is None else at for at in differences)
+    """Compute how many greedy continuations equal the reference's, and where they typically differ."""
+    # A continuation that never differs counts as differing infinitely late.
+    positions = [first_differing_token(output) or math.inf for output in score.outputs]
+    median = statistics.median_low(positions)
     return {
-        "greedy_identical": differences.count(None) / len(differences),
-        "greedy_first_difference": None if middle == math.inf else middle,
+        "greedy_identical": positions.count(math.inf) / len(positions),
+        "greedy_first_difference": None if median == math.inf else median,
     }
 
 
 def first_differing_token(output: Continuations) -> int | None:
-    """Counted from 1. An output that only stops earlier does not differ."""
+    """Return the position, counted from 1, at which a continuation first differs from the reference's.
+
+    Return None if it never does. An output that only stops earlier does not differ.
+    """
     pairs = zip(output.token_ids, output.reference_token_ids, strict=False)
-    return next((number for number, (ours, theirs) in enumerate(pairs, start=1) if ours != theirs), None)
+    for position, (token, reference_token) in enumerate(pairs, start=1):
+        if token != reference_token:
+            return position
+    return None
 
 
 def choice_figures(score: ChoiceScore) -> Figures:
-    plain = [_best(item.log_likelihoods) == item.answer for item in score.items]
-    normalized = [
-        _best([value / length for value, length in zip(item.log_likelihoods, item.characters, strict=True)])
-        == item.answer
-        for item in score.items
-    ]
+    """Compute the accuracy on multiple-choice items, both plain and normalized by the choices' lengths."""
+    is_right = []
+    is_right_normalized = []
+    for item in score.items:
+        pairs = zip(item.log_likelihoods, item.characters, strict=True)
+        per_character = [log_likelihood / length for log_likelihood, length in pairs]
+        is_right.append(_argmax(item.log_likelihoods) == item.answer)
+        is_right_normalized.append(_argmax(per_character) == item.answer)
     return {
-        "acc": statistics.fmean(plain),
-        "acc_stderr": _stderr(plain),
-        "acc_norm": statistics.fmean(normalized),
-        "acc_norm_stderr": _stderr(normalized),
-        "items": len(plain),
+        "acc": statistics.fmean(is_right),
+        "acc_stderr": _stderr(is_right),
+        "acc_norm": statistics.fmean(is_right_normalized),
+        "acc_norm_stderr": _stderr(is_right_normalized),
+        "items": len(is_right),
     }
 
 
-def running_stderr(values: Sequence[float]) -> float | None:
-    """Of the mean over a text. Neighbouring tokens are easy or hard together, so blocks are the samples."""
+def block_stderr(values: Sequence[float]) -> float | None:
+    """Return the standard error of the mean of a text's per-token values, or None for a single value.
+
+    Neighbouring tokens are easy or hard together, so the samples are the means of consecutive blocks.
+    """
     blocks = block_count(len(values))
-    cut = [len(values) * number // blocks for number in range(blocks + 1)]
-    return _stderr([statistics.fmean(values[cut[number] : cut[number + 1]]) for number in range(blocks)])
+    edges = [len(values) * number // blocks for number in range(blocks + 1)]
+    block_means = [statistics.fmean(values[start:end]) for start, end in itertools.pairwise(edges)]
+    return _stderr(block_means)
 
 
-def block_count(tokens: int) -> int:
-    return min(tokens, max(_FEWEST_BLOCKS, tokens // _BLOCK_TOKENS))
+def block_count(token_count: int) -> int:
+    """Return how many blocks a text is cut into for its standard error. No block is empty."""
+    wanted = max(_FEWEST_BLOCKS, token_count // _BLOCK_TOKENS)
+    return min(token_count, wanted)
 
 
 def _stderr(values: Sequence[float]) -> float | None:
-    return statistics.stdev(map(float, values)) / math.sqrt(len(values)) if len(values) > 1 else None
+    if len(values) < 2:
+        return None
+    return statistics.stdev(map(float, values)) / math.sqrt(len(values))
 
 
-def _best(values: Sequence[float]) -> int:
+def _scaled(stderr: float | None, factor: float) -> float | None:
+    return None if stderr is None else stderr * factor
+
+
+def _argmax(values: Sequence[float]) -> int:
     return values.index(max(values))
 
 
-def _exp(nats: float) -> float:
+def _capped_exp(nats: float) -> float:
     return math.exp(min(nats, _MOST_NATS))

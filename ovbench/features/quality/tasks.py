@@ -1,4 +1,7 @@
-"""Loading and running lm-eval's tasks, and a model for those who call lm-eval themselves."""
+"""Load and run tasks of lm-eval (the LM Evaluation Harness), and offer a model to those who call it directly.
+
+lm-eval is an optional dependency, so it is imported only where it is used.
+"""
 
 import contextlib
 import difflib
@@ -31,18 +34,22 @@ if TYPE_CHECKING:
 
 
 # The seeds of lm-eval's own command, so that few-shot examples are the ones that it picks.
-_SEED, _FEWSHOT_SEED = 0, 1234
+_SEED = 0
+_FEWSHOT_SEED = 1234
 _BOOTSTRAP_SAMPLES = 1000
+_LOADING_FIX = "Check the task's definition, and that its data can be reached."
 
 
 @dataclass(frozen=True)
 class HarnessTask:
-    """A task, or a group of them, with its data."""
+    """An lm-eval task, or a group of them, with its data."""
 
     name: str
     loaded: Any
+    """What lm-eval's `TaskManager.load` returned. Its "tasks" entry has the member tasks by name."""
 
     def score(self, session: ScoringSession, limit: int | None) -> TaskScore:
+        """Let lm-eval evaluate the session's model, on at most `limit` documents of each member task."""
         from lm_eval import evaluator
 
         from ovbench.features.quality.harness import HarnessModel
@@ -52,53 +59,43 @@ class HarnessTask:
         for task in members:
             task.set_config(key="num_fewshot", value=task.get_config("num_fewshot") or 0)
             task.set_fewshot_seed(seed=_FEWSHOT_SEED)
-        model = HarnessModel(session, tells_greedy=not all(map(_only_ranks_choices, members)))
-        with _running(OvbenchError, f"lm-eval failed on {self.name}", "Check the task's definition."):
+        needs_greedy_flag = not all(_only_ranks_choices(task) for task in members)
+        model = HarnessModel(session, tells_greedy=needs_greedy_flag)
+        with _calling_lm_eval(OvbenchError, f"lm-eval failed on {self.name}", "Check the task's definition."):
             results = evaluator.evaluate(
                 model, self.loaded, limit=limit, bootstrap_iters=_BOOTSTRAP_SAMPLES, log_samples=False
             )
-        figures = {name: _figures(values) for name, values in results["results"].items()}
+        figures = {name: _task_figures(values) for name, values in results["results"].items()}
         return TaskScore(figures=figures, lm_eval_version=metadata.version("lm_eval"))
 
 
 def load_tasks(names: Sequence[str], include_path: str | None) -> dict[str, HarnessTask]:
+    """Load tasks with their data, by name. `include_path` is a folder with the user's own task files."""
     _require_lm_eval()
     if include_path and not Path(include_path).is_dir():
         raise InputError(
             f"--include-path {include_path} is not a folder.", "Give the folder of the YAML files."
         )
-    from lm_eval.tasks import TaskManager
+    manager = _task_manager(names, include_path)
+    for name in names:
+        if name not in manager.all_tasks:
+            raise _unknown_task_error(name, manager.all_tasks)
 
-    fix = "Check the task's definition, and that its data can be reached."
-    # Indexing the thousands of tasks that lm-eval ships takes a long time, so the user's own come first.
-    for with_defaults in (False, True):
-        with _running(InputError, "lm-eval cannot read its tasks", fix):
-            manager = TaskManager(include_path=include_path, include_defaults=with_defaults)
-        unknown = [name for name in names if name not in manager.all_tasks]
-        # A group of the user's may have members of lm-eval's.
-        if not unknown and set(names).isdisjoint(manager.all_groups):
-            break
-    if unknown:
-        nearest = difflib.get_close_matches(unknown[0], manager.all_tasks, 1)
-        raise InputError(
-            f'lm-eval has no task "{unknown[0]}".',
-            (f'The nearest one is "{nearest[0]}". ' if nearest else "")
-            + "For your own, give --include-path the folder of a valid YAML file with that `task`.",
-        )
     tasks = {}
     for name in names:
-        with _running(InputError, f"lm-eval cannot load {name}", fix):
-            tasks[name] = HarnessTask(name, manager.load(name))
-        if any(getattr(task, "UNSAFE_CODE", False) for task in tasks[name].loaded["tasks"].values()):
+        with _calling_lm_eval(InputError, f"lm-eval cannot load {name}", _LOADING_FIX):
+            loaded = manager.load(name)
+        if any(getattr(member, "UNSAFE_CODE", False) for member in loaded["tasks"].values()):
             raise InputError(
                 f"the task {name} runs code that the model writes.",
                 "To allow that, give `ovbench.lm_eval_model` to lm-eval's simple_evaluate yourself.",
             )
+        tasks[name] = HarnessTask(name, loaded)
     return tasks
 
 
 def lm_eval_model(model: str | os.PathLike[str], **settings: Any) -> "HarnessModel":
-    """A model to give to lm-eval's `simple_evaluate`. Close it, or use it in a `with`.
+    """Return a model to give to lm-eval's `simple_evaluate`. Close it, or use it in a `with`.
 
     `settings` are fields of a Plan, one value each, such as weights="int4" or device="GPU".
     Where SDPA has to stand in for PagedAttention, the first requests give a RuntimeWarning.
@@ -106,7 +103,8 @@ def lm_eval_model(model: str | os.PathLike[str], **settings: Any) -> "HarnessMod
     _require_lm_eval()
     from ovbench.features.quality.harness import HarnessModel
 
-    plan, progress = parse_plan({**settings, "models": model}, name=str), Progress()
+    plan = parse_plan({**settings, "models": model}, name=str)
+    progress = Progress()
     with contextlib.ExitStack() as stack:
         worker = stack.enter_context(Worker())
         expansion = expand(plan, locate_inputs(plan, [STAND_IN_WORKLOAD]), worker, GENAI_RUNTIME)
@@ -118,10 +116,11 @@ def lm_eval_model(model: str | os.PathLike[str], **settings: Any) -> "HarnessMod
         session = ScoringSession(
             worker, prepared.case, prepared.location, plan.timeout, progress, prepared.demand
         )
-        return HarnessModel(session, owns=stack.pop_all())
+        return HarnessModel(session, cleanup=stack.pop_all())
 
 
 def _require_lm_eval() -> None:
+    """Raise an error unless lm-eval is installed, and set the environment for it."""
     if importlib.util.find_spec("lm_eval") is None:
         raise InputError("lm-eval is not installed.", install_hint("eval"))
     # Otherwise `datasets` reports each use to its makers, and standard errors are worked out in forks.
@@ -129,9 +128,38 @@ def _require_lm_eval() -> None:
     os.environ.setdefault("DISABLE_MULTIPROC", "1")
 
 
+def _task_manager(names: Sequence[str], include_path: str | None) -> Any:
+    """Return an lm-eval `TaskManager` that knows only the user's tasks if those suffice, and else all.
+
+    Indexing the thousands of tasks that lm-eval ships takes a long time.
+    """
+    from lm_eval.tasks import TaskManager
+
+    def index_tasks(include_defaults: bool) -> Any:
+        with _calling_lm_eval(InputError, "lm-eval cannot read its tasks", _LOADING_FIX):
+            return TaskManager(include_path=include_path, include_defaults=include_defaults)
+
+    manager = index_tasks(include_defaults=False)
+    knows_all = all(name in manager.all_tasks for name in names)
+    # A group of the user's may have members of lm-eval's.
+    if knows_all and set(names).isdisjoint(manager.all_groups):
+        return manager
+    return index_tasks(include_defaults=True)
+
+
+def _unknown_task_error(name: str, known_names: Sequence[str]) -> InputError:
+    fix = "For your own, give --include-path the folder of a valid YAML file with that `task`."
+    if nearest := difflib.get_close_matches(name, known_names, 1):
+        fix = f'The nearest one is "{nearest[0]}". {fix}'
+    return InputError(f'lm-eval has no task "{name}".', fix)
+
+
 @contextlib.contextmanager
-def _running(kind: type[OvbenchError], cause: str, fix: str) -> Iterator[None]:
-    """lm-eval prints to stdout, where --json has to be alone, and draws bars over our progress."""
+def _calling_lm_eval(error_type: type[OvbenchError], cause: str, fix: str) -> Iterator[None]:
+    """Silence lm-eval, and turn any exception of its own into an `error_type` with this cause and fix.
+
+    It prints to stdout, where --json has to be alone, and draws bars over our progress.
+    """
     with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
         try:
             yield
@@ -140,25 +168,32 @@ def _running(kind: type[OvbenchError], cause: str, fix: str) -> Iterator[None]:
         except Exception as error:
             from ovbench.models.credentials import without_credentials
 
-            said = gist(Exception(without_credentials(str(error))))
-            raise kind(f"{cause}: {type(error).__name__}: {said}", fix) from None
+            detail = gist(Exception(without_credentials(str(error))))
+            raise error_type(f"{cause}: {type(error).__name__}: {detail}", fix) from None
 
 
 def _only_ranks_choices(task: Any) -> bool:
+    """Tell whether a task only compares log-likelihoods, and never asks whether a continuation is greedy."""
     metrics = {metric.get("metric") for metric in task.get_config("metric_list") or ()}
-    by_own_code = task.get_config("process_results") is not None
-    return task.OUTPUT_TYPE == "multiple_choice" and "exact_match" not in metrics and not by_own_code
+    has_own_scoring_code = task.get_config("process_results") is not None
+    return task.OUTPUT_TYPE == "multiple_choice" and "exact_match" not in metrics and not has_own_scoring_code
 
 
-def _figures(values: dict[str, Any]) -> dict[str, float | None]:
-    """lm-eval's keys are "metric,filter", and what it cannot give is "N/A"."""
-    figures = {
-        key.removesuffix(",none"): float(value) if _is_number(value) else None
-        for key, value in values.items()
-        if "," in key
-    }
-    return figures | {"items": values.get("sample_len")}
+def _task_figures(results: dict[str, Any]) -> dict[str, float | None]:
+    """Pick the metrics and the number of items out of lm-eval's results for one task.
+
+    lm-eval's keys are "metric,filter", and what it cannot give is "N/A", which becomes None.
+    """
+    figures = {}
+    for key, value in results.items():
+        if "," in key:
+            metric = key.removesuffix(",none")
+            figures[metric] = float(value) if _is_finite_number(value) else None
+    figures["items"] = results.get("sample_len")
+    return figures
 
 
-def _is_number(value: object) -> bool:
-    return not isinstance(value, str | list | dict | None) and math.isfinite(value)  # type: ignore[arg-type]
+def _is_finite_number(value: Any) -> bool:
+    if isinstance(value, str | list | dict | None):
+        return False
+    return math.isfinite(value)

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbench.features.quality.metrics import choice_figures, running_stderr, text_figures
-from ovbench.features.quality.session import Windows
+from ovbench.features.quality.metrics import block_stderr, choice_figures, text_figures
+from ovbench.features.quality.spans import Windows
 from ovbench.inputs.choice_items import load_choices
 from ovbench.pipelines.text.logits import LogitScorer
 from ovbench.pipelines.text.protocols import Span
@@ -48,7 +48,7 @@ def test_the_standard_error_holds_for_a_text_with_easy_and_hard_stretches():
     rng = random.Random(0)
     texts = [[level for _ in range(128) for level in [rng.gauss(3, 1)] * 16] for _ in range(150)]
     true_error = statistics.stdev(map(statistics.fmean, texts))
-    assert statistics.fmean(map(running_stderr, texts)) == pytest.approx(true_error, rel=0.15)
+    assert statistics.fmean(map(block_stderr, texts)) == pytest.approx(true_error, rel=0.15)
 
 
 def test_the_change_in_perplexity_is_paired():

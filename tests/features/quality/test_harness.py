@@ -22,7 +22,7 @@ def test_a_fall_back_to_sdpa_gives_one_warning(scripted_runtime, kind, count):
     with Worker(RUNTIME) as worker, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         session = ScoringSession(worker, builders.case(properties={"MODEL": kind}), "", 60, Progress())
-        model = HarnessModel(session, tells_greedy=False, owns=contextlib.ExitStack())
+        model = HarnessModel(session, tells_greedy=False, cleanup=contextlib.ExitStack())
         for _ in range(2):
             model.loglikelihood([Instance("loglikelihood", {}, ("ab", "c"), 0)])
     said = [str(one.message) for one in caught if one.category is RuntimeWarning]
