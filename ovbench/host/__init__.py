@@ -1,1 +1,5 @@
-"""This machine: its hardware, library versions, child processes, and what must not leave it."""
+"""This machine: its hardware and memory, its files, our child processes, and what must not leave it.
+
+The modules hardly depend on each other. `machine.py` describes the machine for a result, `children.py` starts
+and ends processes, and `files.py` writes files safely.
+"""

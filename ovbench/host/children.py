@@ -1,4 +1,7 @@
-"""Child processes that never outlive us and never report home."""
+"""Start and end child processes that never outlive us and send no telemetry, and talk to them in JSON lines.
+
+The functions from `take_stdin` on are for the child's side. `send` is used by both sides.
+"""
 
 import contextlib
 import json
@@ -21,6 +24,7 @@ KILLED = -9
 # Windows does not deliver Ctrl-C to a thread that is waiting, so no wait is longer than this.
 _WAKE_INTERVAL_S = 0.5
 _LONGEST_EXIT_S = 60
+_POLL_INTERVAL_S = 0.1
 
 
 def start_child(
@@ -36,25 +40,30 @@ def start_child(
 
     It gets a process group of its own, so that Ctrl-C reaches only the parent, which decides what ends.
     """
+    launcher = Path(__file__).with_name("launcher.py")
+    # -P: the launcher's neighbours must not shadow a library.
+    command = [python or sys.executable, "-P", str(launcher), module, *arguments]
+    variables = {**os.environ, **NO_TELEMETRY, "PYTHONUTF8": "1"}
+    if environment:
+        variables.update(environment)
     return subprocess.Popen(
-        # -P: the launcher's neighbours must not shadow a library.
-        [python or sys.executable, "-P", str(Path(__file__).with_name("launcher.py")), module, *arguments],
+        command,
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,
-        env={**os.environ, **NO_TELEMETRY, "PYTHONUTF8": "1", **(environment or {})},
+        env=variables,
         start_new_session=True,
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
     )
 
 
 def run_child(module: str, arguments: Sequence[str], log: IO[bytes]) -> int:
-    """To its end. Returns its exit status."""
+    """Run a module of ours to its end, with all its output going to `log`. Return its exit status."""
     child = start_child(module, arguments, stdout=log, stderr=log)
     try:
         # Not `wait`, during which Windows does not deliver Ctrl-C.
         while child.poll() is None:
-            time.sleep(0.1)
+            time.sleep(_POLL_INTERVAL_S)
     finally:
         end_child(child)
     return child.returncode
@@ -80,36 +89,54 @@ def end_child(child: subprocess.Popen[bytes]) -> None:
 
 
 class Messages:
-    """The JSON lines of a child. A thread reads them, because on Windows Ctrl-C does not interrupt a read."""
+    """The JSON lines that a child writes to its stdout.
+
+    A thread reads them, because on Windows Ctrl-C does not interrupt a read.
+    """
 
     def __init__(self, child: subprocess.Popen[bytes]) -> None:
         self._lines: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         threading.Thread(target=self._listen, args=(child.stdout,), daemon=True).start()
 
     def next(self, deadline: float = math.inf) -> bytes | None:
-        """None once the child has ended. Raises TimeoutError at that time of `time.monotonic`."""
-        while (left_s := deadline - time.monotonic()) > 0:
-            with contextlib.suppress(queue.Empty):
+        """Wait for the next line. Return None once the child has ended.
+
+        Raise TimeoutError at `deadline`, which is a value of `time.monotonic`.
+        """
+        while True:
+            left_s = deadline - time.monotonic()
+            if left_s <= 0:
+                raise TimeoutError
+            try:
                 line = self._lines.get(timeout=min(left_s, _WAKE_INTERVAL_S))
-                if line is None:
-                    self._lines.put(None)
-                return line
-        raise TimeoutError
+            except queue.Empty:
+                continue
+            if line is None:
+                # Later calls have to see the end too.
+                self._lines.put(None)
+            return line
 
     def _listen(self, pipe: IO[bytes]) -> None:
         with pipe:
-            for line in filter(is_message, pipe):
-                self._lines.put(line)
+            for line in pipe:
+                if is_message(line):
+                    self._lines.put(line)
         self._lines.put(None)
 
 
 def is_message(line: bytes) -> bool:
-    """Not one that a kill cut off, nor what a sitecustomize module printed before `take_stdout`."""
+    """Tell whether a line of a child's stdout is a whole message.
+
+    A kill may cut a line off, and a sitecustomize module may print before the child calls `take_stdout`.
+    """
     return line.startswith(b'{"') and line.endswith(b"\n")
 
 
 def take_stdin() -> IO[bytes]:
-    """On Windows a DLL can block while it loads, if a thread waits on stdin. So wait on a copy of it."""
+    """Return a copy of stdin to read from, and point the real one at the null device.
+
+    On Windows, a DLL can block while it loads if a thread is waiting on the real stdin.
+    """
     pipe = os.fdopen(os.dup(sys.stdin.fileno()), "rb")
     with Path(os.devnull).open("rb") as nothing:
         os.dup2(nothing.fileno(), sys.stdin.fileno())
@@ -117,14 +144,17 @@ def take_stdin() -> IO[bytes]:
 
 
 def take_stdout() -> IO[bytes]:
-    """Libraries print to stdout. Keep the real one for messages, and send their noise to stderr."""
+    """Return a copy of stdout for our messages, and send what libraries print there to stderr."""
     pipe = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
     return pipe
 
 
 def exit_with_parent() -> None:
-    """For a child that reads nothing from stdin: end at once when the parent dies, even by kill -9."""
+    """Make this process end at once when its parent dies, even by kill -9.
+
+    This takes over stdin, so it is for a child that has nothing more to read from there.
+    """
     pipe = take_stdin()
 
     def watch() -> None:
@@ -136,7 +166,8 @@ def exit_with_parent() -> None:
 
 
 def send(pipe: IO[bytes], **message: Any) -> None:
-    # Only now, since a command starts its first workers before it imports pydantic.
+    """Write the keyword arguments to the pipe as one line of JSON."""
+    # Imported here, since a command starts its first workers before it imports pydantic.
     from pydantic_core import to_jsonable_python
 
     pipe.write(json.dumps(message, default=to_jsonable_python).encode() + b"\n")

@@ -1,4 +1,4 @@
-"""Files that are written whole or not at all, and temporary folders that a kill does not leave for good."""
+"""Write files whole or not at all, and make temporary folders that are cleaned up even after a kill."""
 
 import contextlib
 import errno
@@ -19,6 +19,7 @@ from ovbench.schema.base import content_id
 
 SCRATCH_PREFIX = ".ovbench-scratch-"
 PATIENCE_S = 5.0
+_RETRY_INTERVAL_S = 0.1
 
 
 class HeldError(PermissionError):
@@ -26,7 +27,10 @@ class HeldError(PermissionError):
 
 
 def patiently(path: Path, change: Callable[[], object]) -> None:
-    """A virus scanner or an indexer soon lets go. Raises HeldError if `path` is still held after that."""
+    """Call `change`, and on Windows try again for a few seconds while another program holds `path` open.
+
+    A virus scanner or an indexer soon lets go. Raise HeldError if the file is still held after that.
+    """
     deadline = time.monotonic() + PATIENCE_S
     while True:
         try:
@@ -35,25 +39,27 @@ def patiently(path: Path, change: Callable[[], object]) -> None:
             if sys.platform != "win32":
                 raise
             if time.monotonic() > deadline:
-                why = f"{path.name} is open in another program, or is read-only"
-                raise HeldError(errno.EACCES, why, str(path)) from None
-            time.sleep(0.1)
+                reason = f"{path.name} is open in another program, or is read-only"
+                raise HeldError(errno.EACCES, reason, str(path)) from None
+            time.sleep(_RETRY_INTERVAL_S)
         else:
             return
 
 
 def rename(path: Path, target: Path) -> None:
+    """Rename a file or a folder, waiting a little if another program holds it open."""
     patiently(path, lambda: path.rename(target))
 
 
 def write_atomically(path: Path, content: str | bytes) -> None:
     with open_atomically(path) as file:
-        file.write(content.encode() if isinstance(content, str) else content)
+        data = content.encode() if isinstance(content, str) else content
+        file.write(data)
 
 
 @contextlib.contextmanager
 def open_atomically(path: Path) -> Iterator[IO[bytes]]:
-    """A draft that replaces `path` if the block ends well."""
+    """Open a draft file for writing, which replaces `path` if the block ends without an error."""
     # Always the same name, so that the next write removes a draft that a kill left.
     draft = path.with_name(f".{path.name}.ovbench.draft")
     try:
@@ -68,22 +74,28 @@ def open_atomically(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
-    """By default in the system's folder for temporary files."""
+    """Make a temporary folder in `parent`, which by default is the system's folder for temporary files.
+
+    Its name holds this machine and this process's id, so that a later call can remove it after a kill.
+    """
     parent = parent or Path(tempfile.gettempdir())
     remove_abandoned_scratch(parent)
-    prefix = f"{_of_this_machine()}{os.getpid()}-"
+    prefix = f"{_machine_prefix()}{os.getpid()}-"
     with tempfile.TemporaryDirectory(prefix=prefix, dir=parent, ignore_cleanup_errors=True) as folder:
         yield Path(folder)
 
 
 def remove_abandoned_scratch(parent: Path) -> None:
-    prefix = _of_this_machine()
+    """Remove the scratch folders in `parent` that were made by processes which no longer run."""
+    prefix = _machine_prefix()
     for folder in parent.glob(f"{prefix}*"):
-        owner = re.match(r"(\d{1,9})-", folder.name.removeprefix(prefix))
-        if owner and not psutil.pid_exists(int(owner[1])):
+        pid_match = re.match(r"(\d{1,9})-", folder.name.removeprefix(prefix))
+        if pid_match and not psutil.pid_exists(int(pid_match[1])):
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _of_this_machine() -> str:
+def _machine_prefix() -> str:
+    """Return how the names of this machine's scratch folders begin."""
     # On a shared disk, another machine's process ids say nothing here.
-    return f"{SCRATCH_PREFIX}{content_id(platform.node())[:6]}-"
+    machine_id = content_id(platform.node())[:6]
+    return f"{SCRATCH_PREFIX}{machine_id}-"

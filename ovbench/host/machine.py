@@ -18,6 +18,7 @@ from ovbench.schema.text import shell_line
 from ovbench.schema.version import __version__
 
 _LIBRARIES = ("openvino", "openvino-genai", "openvino-tokenizers", "numpy")
+# Environment variables whose names begin like this can change the speed.
 _SPEED_VARIABLES = (
     "OMP_",
     "KMP_",
@@ -30,7 +31,7 @@ _SPEED_VARIABLES = (
     "NEO_",
     "LD_PRELOAD",
 )
-# By their flags in /proc/cpuinfo.
+# The keys are flags in /proc/cpuinfo.
 _INSTRUCTION_SETS = {
     "avx2": "AVX2",
     "avx_vnni": "AVX-VNNI",
@@ -48,6 +49,9 @@ _INSTRUCTION_SETS = {
 
 def describe_host() -> Host:
     process = psutil.Process()
+    usable_cores = None
+    if hasattr(process, "cpu_affinity"):
+        usable_cores = len(process.cpu_affinity())
     return Host(
         name=platform.node(),
         os=f"{platform.system()} {platform.release()}",
@@ -55,14 +59,15 @@ def describe_host() -> Host:
         cpu=_cpu_name(),
         physical_cores=psutil.cpu_count(logical=False),
         logical_cores=psutil.cpu_count(),
-        usable_cores=len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else None,
-        memory_mb=psutil.virtual_memory().total >> 20,
+        usable_cores=usable_cores,
+        memory_mb=psutil.virtual_memory().total // 2**20,
         instruction_sets=_instruction_sets(),
         power_plan=_power_plan(),
     )
 
 
 def describe_environment(devices: Sequence[Device]) -> Environment:
+    """Describe this Python environment: its library versions, and the variables that can change the speed."""
     versions = {"ovbench": __version__, "python": platform.python_version()}
     for library in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
@@ -93,6 +98,7 @@ def _cpu_name() -> str | None:
 
 
 def _instruction_sets() -> tuple[str, ...]:
+    """List the CPU's instruction sets that matter for inference. Only Linux reports them."""
     with contextlib.suppress(OSError):
         flags = set(Path("/proc/cpuinfo").read_text(encoding="utf-8").split())
         return tuple(name for flag, name in _INSTRUCTION_SETS.items() if flag in flags)
@@ -100,23 +106,45 @@ def _instruction_sets() -> tuple[str, ...]:
 
 
 def _power_plan() -> str | None:
+    """Return the name of Windows' power plan, or Linux's CPU governors, or None if there are none to read."""
     with contextlib.suppress(OSError, subprocess.SubprocessError):
         if sys.platform == "win32":
-            said = subprocess.check_output(["powercfg", "/getactivescheme"], encoding="oem", errors="replace")
-            return said.partition("(")[2].rpartition(")")[0] or None
+            command = ["powercfg", "/getactivescheme"]
+            output = subprocess.check_output(command, encoding="oem", errors="replace")
+            # The name stands in parentheses, and may hold some itself.
+            _, _, after_opening = output.partition("(")
+            name, _, _ = after_opening.rpartition(")")
+            return name or None
         else:  # noqa: RET505 - mypy checks only the platform's own branch
             files = Path("/sys/devices/system/cpu/cpufreq").glob("policy*/scaling_governor")
-            return ", ".join(sorted({file.read_text(encoding="utf-8").strip() for file in files})) or None
+            governors = {file.read_text(encoding="utf-8").strip() for file in files}
+            return ", ".join(sorted(governors)) or None
     return None
 
 
 def install_hint(extra: Literal["export", "eval", "fleet"]) -> str:
-    """Names the libraries, not "ovbench[extra]": no index holds ovbench, and its clone may be gone."""
+    """Return a sentence with the pip command that installs one of ovbench's extras.
+
+    The command names the libraries, not "ovbench[extra]": no index holds ovbench, and its clone may be gone.
+    """
+    pip_install = [sys.executable, "-m", "pip", "install"]
+    libraries = _libraries_of_extra(extra)
+    if libraries:
+        command = shell_line([*pip_install, *libraries])
+        return f"Install the {extra} extra:\n  {command}"
+    command = shell_line([*pip_install, f".[{extra}]"])
+    return f"Install the {extra} extra, in the clone of ovbench:\n  {command}"
+
+
+def _libraries_of_extra(extra: str) -> list[str]:
+    """List the requirements of an extra. The list is empty if ovbench itself is not installed."""
     try:
-        declared = [line.partition(";") for line in metadata.requires("ovbench") or ()]
+        requirements = metadata.requires("ovbench") or []
     except metadata.PackageNotFoundError:
-        declared = []
-    libraries = [library for library, _, marker in declared if extra in marker]
-    where = "" if libraries else ", in the clone of ovbench"
-    command = shell_line([sys.executable, "-m", "pip", "install", *(libraries or [f".[{extra}]"])])
-    return f"Install the {extra} extra{where}:\n  {command}"
+        return []
+    libraries = []
+    for requirement in requirements:
+        library, _, marker = requirement.partition(";")
+        if extra in marker:
+            libraries.append(library)
+    return libraries

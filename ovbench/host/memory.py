@@ -1,4 +1,7 @@
-"""The memory that a new process can get, also inside a container."""
+"""Find how much memory a new process can get, also inside a container.
+
+A container's limit is set by a control group (cgroup) of Linux, which has two versions with different files.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,13 +21,20 @@ class _Controller:
     limit_file: str
     usage_file: str
     cache_keys: tuple[str, ...]
+    """The counters in memory.stat of memory that can be reclaimed."""
 
 
 _VERSION_1 = _Controller(
-    "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
+    folder="memory",
+    limit_file="memory.limit_in_bytes",
+    usage_file="memory.usage_in_bytes",
+    cache_keys=("total_active_file", "total_inactive_file"),
 )
 _VERSION_2 = _Controller(
-    "", "memory.max", "memory.current", ("active_file", "inactive_file", "slab_reclaimable")
+    folder="",
+    limit_file="memory.max",
+    usage_file="memory.current",
+    cache_keys=("active_file", "inactive_file", "slab_reclaimable"),
 )
 
 
@@ -34,6 +44,7 @@ def available_bytes() -> int:
 
 
 def _room_in_groups() -> Iterator[int]:
+    """Yield the bytes that are left under each control group that limits this process's memory."""
     try:
         memberships = _OWN_GROUPS.read_text(encoding="utf-8", errors="replace").splitlines()
     except OSError:
@@ -55,6 +66,7 @@ def _room_in_groups() -> Iterator[int]:
 
 
 def _room_in(group: Path, controller: _Controller) -> int | None:
+    """Return the bytes that are left under a group's limit, or None if it has no limit that we can read."""
     try:
         limit = int((group / controller.limit_file).read_bytes())
         usage = int((group / controller.usage_file).read_bytes())

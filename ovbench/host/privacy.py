@@ -1,4 +1,4 @@
-"""Results get shared, so neither a credential nor the home directory may be in one."""
+"""Keep credentials and the user's home directory out of results, since results get shared."""
 
 import functools
 import os
@@ -13,38 +13,59 @@ _SECRET_NAME = re.compile(
     r"(?:^|[_-])(?:(?<!EOS_)token|secret|passw(?:or)?d|credentials?|(?:api|access)[_-]?key)$", re.IGNORECASE
 )
 _URL_LOGIN = re.compile(r"://[^/\s]+@")
-# What is sent to a model, and what comes back.
 _TEXT_OPTIONS = {key for key, option in OPTIONS.items() if option.is_text}
+# These JSON keys hold what is sent to a model and what comes back, which has to stay exactly as it is.
 _TEXT_KEYS = {*_TEXT_OPTIONS, "workloads", "outputs", "answer", "result"}
 
 
 def is_credential(name: str, value: object) -> bool:
-    """Of an OpenVINO property or an environment variable."""
-    return bool(_SECRET_NAME.search(name) or _URL_LOGIN.search(str(value)))
+    """Tell whether an OpenVINO property or an environment variable seems to hold a secret."""
+    if _SECRET_NAME.search(name):
+        return True
+    return _URL_LOGIN.search(str(value)) is not None
 
 
 def without_home(data: Any, key: str = "") -> Any:
-    """The same JSON, with ~ for the home directory in paths and messages."""
+    """Return a copy of JSON data with ~ in place of the home directory in paths and messages.
+
+    `key` is the key under which `data` stands in its parent.
+    """
     if key in _TEXT_KEYS:
         return data
     if isinstance(data, dict):
         return {name: without_home(item, name) for name, item in data.items()}
     if isinstance(data, list):
-        return _command_without_home(data) if key == "command" else list(map(without_home, data))
-    return _home_pattern(os.path.expanduser("~")).sub("~", data) if isinstance(data, str) else data  # noqa: PTH111
+        if key == "command":
+            return _command_without_home(data)
+        return [without_home(item) for item in data]
+    if isinstance(data, str):
+        home = os.path.expanduser("~")  # noqa: PTH111
+        return _home_pattern(home).sub("~", data)
+    return data
 
 
 def _command_without_home(words: Sequence[str]) -> list[str]:
-    return [word if text else without_home(word) for word, text in zip(words, are_texts(words), strict=True)]
+    """Replace the home directory in a command line, except in the words that are text for the model."""
+    cleaned = []
+    for word, is_text in zip(words, are_texts(words), strict=True):
+        if is_text:
+            cleaned.append(word)
+        else:
+            cleaned.append(without_home(word))
+    return cleaned
 
 
 @functools.cache
 def _home_pattern(home: str) -> re.Pattern[str]:
-    spellings = {
-        spelling
-        for path in (home, os.path.realpath(home))
-        if os.path.basename(path)  # noqa: PTH119 - a home that is the root would match every path
-        for spelling in (path, path.replace("\\", "/"), path.replace("\\", "\\\\"))
-    }
-    either = "|".join(map(re.escape, sorted(spellings, key=len, reverse=True))) or "~"
-    return re.compile(rf"(?<![\w.~-])(?:{either})(?![\w-])")
+    """Build a pattern that finds the home directory in any spelling, but not as part of a longer name."""
+    spellings = set()
+    for path in (home, os.path.realpath(home)):
+        if not os.path.basename(path):  # noqa: PTH119 - a home that is the root would match every path
+            continue
+        spellings.add(path)
+        spellings.add(path.replace("\\", "/"))
+        spellings.add(path.replace("\\", "\\\\"))
+    longest_first = sorted(spellings, key=len, reverse=True)
+    # With no spelling, the pattern finds only ~, so that replacing it changes nothing.
+    alternatives = "|".join(map(re.escape, longest_first)) or "~"
+    return re.compile(rf"(?<![\w.~-])(?:{alternatives})(?![\w-])")
