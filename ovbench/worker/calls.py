@@ -1,4 +1,8 @@
-"""The calls that every worker answers. A feature's own are functions like these, in its worker.py."""
+"""The functions that every worker process can be asked to run, and the state that they share.
+
+The parent names one in `Worker.call`, and the worker runs it with its `WorkerState` as the first argument.
+A feature keeps further functions like these in its own worker.py.
+"""
 
 import functools
 import time
@@ -22,7 +26,7 @@ T = TypeVar("T")
 
 
 class Watched(Frozen):
-    """What was seen of the process and the machine in a trial. A subclass adds the trial's `payload`."""
+    """What was seen of the process and the machine during a trial. A subclass adds the trial's `payload`."""
 
     memory: Memory
     contention: Contention
@@ -30,6 +34,8 @@ class Watched(Frozen):
 
 
 class Measured(Watched):
+    """One generation, with what was seen while it ran."""
+
     payload: Generation
 
 
@@ -37,25 +43,34 @@ class WorkerState:
     """What a worker holds from one call to the next. Each call gets it as its first argument."""
 
     backend: Backend
+    """The model that `open_model` has opened."""
 
     def __init__(self, runtime: Runtime, sink: TextSink, import_s: float | None = None) -> None:
         self.runtime = runtime
         self.sink = sink
+        """Sends a piece of text to the parent, and returns False once the parent has cancelled the call."""
         self.import_s = import_s
         self.open_s = 0.0
+        """The time that `open_model` took, where that counts as part of the load time."""
         self.kept: dict[str, Any] = {}
-        """What features have made of the open model."""
+        """Objects that features keep between calls. They are dropped when another model is opened."""
         self._energy = EnergyMeter()
 
     def watch(self, work: Callable[[], T]) -> tuple[T, dict[str, Any]]:
-        """Its result, and the fields of a Watched."""
-        with MemoryWatch() as memory:
-            contention, energy = ContentionWatch(), self._energy.start()
+        """Run `work` while watching memory, energy and other load on the machine.
+
+        Return its result, and the readings as keyword arguments for a `Watched`.
+        """
+        with MemoryWatch() as memory_watch:
+            contention_watch = ContentionWatch()
+            energy_before = self._energy.start()
             result = work()
-            energy_j, meanwhile = self._energy.joules_since(energy), contention.read()
-        return result, {"memory": memory.reading, "contention": meanwhile, "energy_j": energy_j}
+            energy_j = self._energy.joules_since(energy_before)
+            contention = contention_watch.read()
+        return result, {"memory": memory_watch.reading, "contention": contention, "energy_j": energy_j}
 
     def watch_loading(self, start: Callable[[], Description]) -> Process:
+        """Run `start`, which loads a model and describes it, and record its time and memory."""
         with MemoryWatch() as memory:
             started = time.perf_counter()
             description = start()
@@ -72,30 +87,46 @@ class WorkerState:
 
 @functools.cache
 def declared_type(function: Callable[..., object], name: str) -> TypeAdapter[Any]:
-    """Turns the JSON of an argument, or of "return", back into what the function declares."""
+    """Return the adapter that turns JSON back into the type that a function declares.
+
+    `name` is that of a parameter, or "return".
+    """
     return TypeAdapter(get_type_hints(function)[name])
 
 
 def environment(state: WorkerState) -> Environment:
+    """Describe the worker's Python environment, with the devices that its runtime sees."""
     return describe_environment(state.runtime.list_devices())
 
 
 def check_case(state: WorkerState, case: Case) -> None:
+    """Raise InputError if the runtime refuses the case's device or properties."""
     state.runtime.check_case(case)
 
 
 def open_model(state: WorkerState, case: Case, location: str) -> None:
-    # Only a server's case imports the client, so that a worker in another environment needs no HTTP library.
-    runtime = state.runtime if case.model.runs_in_worker else registry.offered("client")
+    """Open the backend for a case's model. It can then prepare inputs, but has not loaded the model yet."""
+    runtime = state.runtime
+    if not case.model.runs_in_worker:
+        # Only a server's case imports the client, so that a worker elsewhere needs no HTTP library.
+        runtime = registry.offered("client")
     if case.model.kind not in LANGUAGE_KINDS:
-        runtime = registry.load(f"pipelines.{registry.PIPELINES[case.model.kind]}.backend")
+        pipeline_name = registry.PIPELINES[case.model.kind]
+        runtime = registry.load(f"pipelines.{pipeline_name}.backend")
+
     started = time.perf_counter()
-    state.backend, state.kept = runtime.open_backend(case, location), {}
-    # Only LLMPipeline takes a tokenizer. The others load one of their own.
-    state.open_s = time.perf_counter() - started if case.model.kind == "text" else 0.0
+    state.backend = runtime.open_backend(case, location)
+    state.kept = {}
+    # Only LLMPipeline takes the tokenizer that was just opened. The others load one of their own.
+    if case.model.kind == "text":
+        state.open_s = time.perf_counter() - started
+    else:
+        state.open_s = 0.0
 
 
 def load_model(state: WorkerState, demand: Demand) -> Process:
+    """Load the open model with room for `demand`, and return the time and the memory that this took."""
+
     def start() -> Description:
         state.backend.load(demand)
         return state.backend.describe()
@@ -104,6 +135,7 @@ def load_model(state: WorkerState, demand: Demand) -> Process:
 
 
 def generate(state: WorkerState, workload: Workload, prepared: TurnInput, stream: bool = False) -> Measured:
+    """Run and watch one generation. With `stream`, its text goes to the parent piece by piece."""
     sink = state.sink if stream else None
     generation, watched = state.watch(lambda: state.backend.generate(workload, prepared, sink))
     return Measured(payload=generation, **watched)

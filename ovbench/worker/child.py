@@ -1,7 +1,7 @@
-"""The worker's entry point: answer the supervisor's JSON lines, and end when it is gone.
+"""The worker process's entry point: answer the parent's JSON lines, and end when the parent is gone.
 
-Down:  {"call": "MODULE:FUNCTION", "arguments": {...}}  or  {"cancel": true}
-Up:    any number of {"text": PIECE}, then {"result": ...} or {"error": {"kind", "cause", "fix"}}
+From the parent:  {"call": "MODULE:FUNCTION", "arguments": {...}}  or  {"cancel": true}
+To the parent:    any number of {"text": PIECE}, then {"result": ...} or {"error": {"kind", "cause", "fix"}}
 """
 
 import importlib
@@ -25,14 +25,21 @@ from ovbench.worker.calls import WorkerState, declared_type
 def serve(
     runtime_name: str, started: float, incoming: IO[bytes], replies: IO[bytes], on_closed: Callable[[], None]
 ) -> None:
+    """Import the runtime's module, and answer one call after another until `incoming` closes.
+
+    `started` is the `time.time()` at which the parent launched us. `on_closed` is called from another thread
+    as soon as `incoming` closes, even in the middle of a call.
+    """
     runtime = cast(Runtime, importlib.import_module(runtime_name))
-    import_s = max(round(time.time() - started - _waited_for_a_core_s(), 4), 0)
+    elapsed_s = time.time() - started - _waited_for_a_core_s()
+    import_s = max(round(elapsed_s, 4), 0)
     requests: queue.SimpleQueue[dict[str, Any] | None] = queue.SimpleQueue()
     cancelled = threading.Event()
 
     def listen() -> None:
         try:
-            for message in map(json.loads, incoming):
+            for line in incoming:
+                message = json.loads(line)
                 if "cancel" in message:
                     cancelled.set()
                 else:
@@ -51,31 +58,44 @@ def serve(
     state = WorkerState(runtime, sink, import_s)
     while request := requests.get():
         try:
-            send(replies, result=_answer(state, request["call"], request["arguments"]))
+            result = _run_call(state, request["call"], request["arguments"])
+            send(replies, result=result)
         except Exception as error:
             send(replies, error=pack_error(error))
 
 
 def _waited_for_a_core_s() -> float:
-    """A run's first workers start beside each other, which an application would not. Only Linux tells."""
-    counters = Path("/proc/thread-self/schedstat")
-    return int(counters.read_bytes().split()[1]) / 1e9 if sys.platform == "linux" and counters.exists() else 0
+    """Return how long this thread has waited for a free core. Only Linux reports that, so elsewhere it is 0.
+
+    A run's first workers start beside each other, which an application would not, so this is no import time.
+    """
+    schedstat = Path("/proc/thread-self/schedstat")
+    if not (sys.platform == "linux" and schedstat.exists()):
+        return 0
+    waited_ns = int(schedstat.read_bytes().split()[1])
+    return waited_ns / 1e9
 
 
-def _answer(state: WorkerState, name: str, given: dict[str, Any]) -> object:
+def _run_call(state: WorkerState, name: str, json_arguments: dict[str, Any]) -> object:
+    """Run the function "MODULE:FUNCTION", with its arguments turned into the types that it declares."""
     function = pkgutil.resolve_name(name)
-    arguments = {key: declared_type(function, key).validate_python(value) for key, value in given.items()}
-    # `Backend.x` stands for the method of the open backend. Any other call is a module's function.
-    if function.__name__ != function.__qualname__:
-        return getattr(state.backend, function.__name__)(**arguments)
+    arguments = {}
+    for parameter, value in json_arguments.items():
+        arguments[parameter] = declared_type(function, parameter).validate_python(value)
+
+    # A method of a protocol, such as `Backend.describe`, stands for that method of the open backend.
+    is_method = function.__name__ != function.__qualname__
+    if is_method:
+        method = getattr(state.backend, function.__name__)
+        return method(**arguments)
     return function(state, **arguments)
 
 
 if __name__ == "__main__":
     # The pipe closes when the parent dies, even by kill -9. Do not wait for a generation to end.
     serve(
-        sys.argv[1],
-        float(sys.argv[2]),
+        runtime_name=sys.argv[1],
+        started=float(sys.argv[2]),
         replies=take_stdout(),
         incoming=take_stdin(),
         on_closed=lambda: os._exit(0),

@@ -1,4 +1,8 @@
-"""Start a worker's process. This imports little, so that a command can do it before its own imports."""
+"""Start the process of a worker, which is the child that holds a model and measures it.
+
+This module imports little, so that a command can start its first workers before its own imports. A worker's
+`runtime` is the name of the module that gives it its backend.
+"""
 
 import contextlib
 import subprocess
@@ -13,11 +17,13 @@ from ovbench.registry import GENAI_RUNTIME
 from ovbench.schema.address import is_address
 
 # One checks the prompts, and one measures the first case.
-_AHEAD = 2
+_SPARE_WORKERS = 2
 
 
 @dataclass(frozen=True)
 class Launched:
+    """A worker's process, and the temporary file that takes its stderr."""
+
     child: subprocess.Popen[bytes]
     log: IO[bytes]
 
@@ -26,32 +32,42 @@ class Launched:
         self.log.close()
 
 
-_waiting: list[Launched] = []
+_spares: list[Launched] = []
 
 
 def launch(runtime: str, python: str | None = None) -> Launched:
-    """A process that has been asked nothing yet."""
-    return (
-        _waiting.pop(0)
-        if _waiting and (runtime, python) == (GENAI_RUNTIME, None)
-        else _start(runtime, python)
-    )
+    """Return a worker that has been asked nothing yet: a spare from `launched_ahead`, or else a new one."""
+    if _spares and runtime == GENAI_RUNTIME and python is None:
+        return _spares.pop(0)
+    return _start(runtime, python)
 
 
 @contextlib.contextmanager
 def launched_ahead(models: Sequence[str]) -> Iterator[None]:
-    """A run's first workers import OpenVINO while we import and check. Nothing is being timed by then."""
+    """Start spare workers for `launch` to hand out, and end the unused ones on leaving.
+
+    They import OpenVINO while the parent does its own imports and checks, when nothing is being timed yet.
+    None are started if one of the models is a server.
+    """
     try:
-        if models and not any(is_address(part) for model in models for part in model.partition("=")):
-            _waiting.extend(_start(GENAI_RUNTIME, None) for _ in range(_AHEAD))
+        if models and not any(_names_a_server(model) for model in models):
+            for _ in range(_SPARE_WORKERS):
+                _spares.append(_start(GENAI_RUNTIME, None))
         yield
     finally:
-        while _waiting:
-            _waiting.pop().end()
+        while _spares:
+            _spares.pop().end()
+
+
+def _names_a_server(model: str) -> bool:
+    """Tell whether a model as it was typed is URL or LABEL=URL."""
+    before, _, after = model.partition("=")
+    return is_address(before) or is_address(after)
 
 
 def _start(runtime: str, python: str | None) -> Launched:
-    log, words = tempfile.TemporaryFile(), [runtime, str(time.time())]  # noqa: SIM115
-    return Launched(
-        start_child("ovbench.worker.child", words, stdout=subprocess.PIPE, stderr=log, python=python), log
-    )
+    log = tempfile.TemporaryFile()  # noqa: SIM115
+    # The worker counts its import time from this moment.
+    arguments = [runtime, str(time.time())]
+    child = start_child("ovbench.worker.child", arguments, stdout=subprocess.PIPE, stderr=log, python=python)
+    return Launched(child, log)

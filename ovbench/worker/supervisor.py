@@ -1,15 +1,20 @@
-"""The parent's side of a worker: it sleeps on the pipe, owns the deadlines, and leaves no process behind."""
+"""The parent's handle on a worker, which is the child process that holds a model and measures it.
+
+The parent sleeps on the pipe while a call runs, enforces the time limits, and leaves no process behind.
+"""
 
 import contextlib
 import copy
 import functools
 import inspect
 import json
+import os
 import secrets
 import signal
 import subprocess
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import IO, Any, Concatenate, Literal, ParamSpec, Self, TypeVar, cast
 
 from ovbench.host.children import KILLED, Messages, end_child, send
@@ -19,9 +24,10 @@ from ovbench.schema.errors import OvbenchError, unpack_error
 from ovbench.worker.calls import WorkerState, declared_type
 from ovbench.worker.launch import launch
 
-# For all but generation. Compiling a large model for an NPU can take many minutes.
+# The limit for every call but generation. Compiling a large model for an NPU can take many minutes.
 SETUP_TIMEOUT_S = 3600.0
 _LOG_TAIL_BYTES = 2000
+_EXIT_WAIT_S = 2
 P = ParamSpec("P")
 R = TypeVar("R")
 
@@ -35,17 +41,27 @@ class WorkerLostError(OvbenchError):
 
 
 class WorkerKilledError(WorkerLostError):
-    """It was ended from outside, so what it was doing is not to blame."""
+    """The worker was killed from outside, so what it was doing is not to blame."""
+
+
+@dataclass(frozen=True)
+class _CallSettings:
+    timeout_s: float = SETUP_TIMEOUT_S
+    on_text: Callable[[str], None] | None = None
+    """Takes each piece of text that the worker streams before its result."""
+    text_restarts_timeout: bool = False
 
 
 class Worker:
+    """A running worker. `runtime` names the module with its backend, and `python` is its interpreter."""
+
     def __init__(self, runtime: str = GENAI_RUNTIME, python: str | None = None) -> None:
         # Not the system's pid, which can come again and would merge two samples.
         self.process_id = secrets.token_hex(6)
         self._launched = launch(runtime, python)
         self._child = self._launched.child
         self._replies = Messages(self._child)
-        self._call_settings: tuple[float, Callable[[str], None] | None, bool] = SETUP_TIMEOUT_S, None, False
+        self._call_settings = _CallSettings()
 
     def __enter__(self) -> Self:
         return self
@@ -59,26 +75,35 @@ class Worker:
     def call(
         self, function: Callable[Concatenate[WorkerState, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
-        """Run a function in the worker. Its annotations say how the arguments and the result travel."""
+        """Run a function in the worker, and return its result.
+
+        The function's annotations say how the arguments and the result travel as JSON.
+        """
         return self.begin(function, *args, **kwargs)()
 
     def begin(
         self, function: Callable[Concatenate[WorkerState, P], R], *args: P.args, **kwargs: P.kwargs
     ) -> Callable[[], R]:
-        """Send a call, and give what waits for its result. Results come in the order of their calls."""
+        """Send a call without waiting, and return a function that waits for its result.
+
+        Results come in the order of their calls, and have to be waited for in that order.
+        """
+        # The first parameter is the worker's state, which the worker fills in itself.
         bound = inspect.signature(function).bind(None, *args, **kwargs)
         _, *arguments = bound.arguments.items()
         self._send(call=f"{function.__module__}:{function.__qualname__}", arguments=dict(arguments))
-        return lambda: self._result_of(function)
+        return lambda: self._wait_for_result(function)
 
-    def _result_of(self, function: Callable[..., R]) -> R:
-        timeout_s, on_text, renewed = self._call_settings
-        deadline = time.monotonic() + timeout_s
-        while "text" in (reply := self._next_reply(deadline, timeout_s)):
-            assert on_text
-            on_text(reply["text"])
-            if renewed:
-                deadline = time.monotonic() + timeout_s
+    def _wait_for_result(self, function: Callable[..., R]) -> R:
+        settings = self._call_settings
+        deadline = time.monotonic() + settings.timeout_s
+        reply = self._next_reply(deadline, settings.timeout_s)
+        while "text" in reply:
+            assert settings.on_text
+            settings.on_text(reply["text"])
+            if settings.text_restarts_timeout:
+                deadline = time.monotonic() + settings.timeout_s
+            reply = self._next_reply(deadline, settings.timeout_s)
         if "error" in reply:
             raise unpack_error(reply["error"])
         result: R = declared_type(function, "return").validate_python(reply["result"])
@@ -87,19 +112,23 @@ class Worker:
     def within(
         self, timeout_s: float, on_text: Callable[[str], None] | None = None, *, renewed: bool = False
     ) -> Self:
-        """The same worker, for calls with this time limit. If `renewed`, each piece of text restarts it."""
+        """Return another handle on the same process, whose calls have this time limit.
+
+        `on_text` takes each piece of streamed text. If `renewed`, each piece restarts the time limit.
+        """
         limited = copy.copy(self)
-        limited._call_settings = timeout_s, on_text, renewed
+        limited._call_settings = _CallSettings(timeout_s, on_text, text_restarts_timeout=renewed)
         return limited
 
     @property
     def backend(self) -> Backend:
-        """That of the model which `open_model` has opened."""
-        return cast(Backend, _Remote(self, Backend))
+        """Return a proxy whose methods run in the worker, on the model that `open_model` has opened."""
+        return cast(Backend, _Proxy(self, Backend))
 
     @property
     def tokenizer(self) -> Tokenizing:
-        return cast(Tokenizing, _Remote(self, Tokenizing))
+        """Return a proxy like `backend`, for the methods that tokenize."""
+        return cast(Tokenizing, _Proxy(self, Tokenizing))
 
     def cancel(self) -> None:
         """End the streamed answer that is under way; `generate` then returns what there is."""
@@ -112,12 +141,13 @@ class Worker:
             send(self._child.stdin, **message)
 
     def _next_reply(self, deadline: float, timeout_s: float) -> dict[str, Any]:
+        """Wait for the next message. Raise WorkerLostError if the worker dies or misses the deadline."""
         try:
             line = self._replies.next(deadline)
         except TimeoutError:
             end_child(self._child)
-            late = f"no answer within {timeout_s:g} s, so the worker was ended."
-            raise WorkerLostError(late, how="timeout") from None
+            cause = f"no answer within {timeout_s:g} s, so the worker was ended."
+            raise WorkerLostError(cause, how="timeout") from None
         if line is None:
             cause = how_it_died("the worker", self._child, self._launched.log)
             if self._child.returncode == KILLED:
@@ -126,8 +156,8 @@ class Worker:
         return dict(json.loads(line))
 
 
-class _Remote:
-    """Turns the methods of a protocol into calls."""
+class _Proxy:
+    """A stand-in for the worker's backend, which turns each method of a protocol into a remote call."""
 
     def __init__(self, worker: Worker, protocol: type) -> None:
         self._worker = worker
@@ -138,13 +168,22 @@ class _Remote:
 
 
 def how_it_died(who: str, child: subprocess.Popen[bytes], log: IO[bytes]) -> str:
+    """Make sure that a child is gone, and say how it ended, with the last line of its log.
+
+    `who` is the subject of the sentence, such as "the worker".
+    """
     with contextlib.suppress(subprocess.TimeoutExpired):
-        child.wait(timeout=2)
+        child.wait(timeout=_EXIT_WAIT_S)
     end_child(child)
-    code = child.returncode
-    how = f"exited with code {code}"
-    if code < 0:
-        how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
-    log.seek(max(0, log.seek(0, 2) - _LOG_TAIL_BYTES))
-    last_words = log.read().decode(errors="replace").strip().splitlines()[-1:]
-    return " Its last words: ".join([f"{who} {how}.", *last_words])
+    if child.returncode < 0:
+        signal_number = -child.returncode
+        ending = f"{who} was ended by signal {signal_number} ({signal.strsignal(signal_number)})."
+    else:
+        ending = f"{who} exited with code {child.returncode}."
+
+    log_size = log.seek(0, os.SEEK_END)
+    log.seek(max(0, log_size - _LOG_TAIL_BYTES))
+    lines = log.read().decode(errors="replace").strip().splitlines()
+    if not lines:
+        return ending
+    return f"{ending} Its last words: {lines[-1]}"

@@ -1,4 +1,4 @@
-"""What is watched around a trial: memory, energy, and what else the machine does."""
+"""Read the system's counters around a trial: memory, energy, and what else the machine does meanwhile."""
 
 import contextlib
 import re
@@ -7,7 +7,7 @@ import threading
 import time
 import warnings
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 
 import psutil
 
@@ -15,7 +15,7 @@ from ovbench.schema.trial import Contention, Memory
 
 _MB = 2**20
 # A reading takes some tens of microseconds, so this costs under a thousandth of one core.
-_INTERVAL_S = 0.1
+_SAMPLE_INTERVAL_S = 0.1
 POWERCAP = Path("/sys/class/powercap")
 POWER_SUPPLIES = Path("/sys/class/power_supply")
 _CPU_SENSORS = ("coretemp", "k10temp", "cpu_thermal")
@@ -23,13 +23,18 @@ _BUSY_FIELDS = ("user", "nice", "system", "irq", "softirq")
 
 
 class MemoryWatch:
-    """Around a piece of work. The peak is exact where it is the process's highest yet, and else sampled."""
+    """A context manager that records this process's resident memory (RSS) before, during and after a block.
+
+    The peak is sampled. It is exact where it is the process's highest yet, since the system keeps that.
+    """
 
     reading: Memory
+    """The result, which is there once the block has ended."""
 
     def __enter__(self) -> Self:
         self._process = psutil.Process()
-        self._before_mb = self._highest_mb = self._rss_mb()
+        self._before_mb = self._rss_mb()
+        self._highest_mb = self._before_mb
         self._process_peak_before_mb = _peak_rss_mb()
         self._finished = threading.Event()
         self._sampler = threading.Thread(target=self._sample, daemon=True)
@@ -39,17 +44,20 @@ class MemoryWatch:
     def __exit__(self, *_: object) -> None:
         self._finished.set()
         self._sampler.join()
-        after_mb, process_peak_mb = self._rss_mb(), _peak_rss_mb()
-        new_record_mb = process_peak_mb if process_peak_mb > self._process_peak_before_mb else 0
+        after_mb = self._rss_mb()
+        process_peak_mb = _peak_rss_mb()
+        peak_mb = max(self._highest_mb, after_mb)
+        if process_peak_mb > self._process_peak_before_mb:
+            peak_mb = max(peak_mb, process_peak_mb)
         self.reading = Memory(
             rss_before_mb=self._before_mb,
             rss_after_mb=after_mb,
-            peak_rss_mb=max(self._highest_mb, after_mb, new_record_mb),
+            peak_rss_mb=peak_mb,
             process_peak_rss_mb=process_peak_mb or None,
         )
 
     def _sample(self) -> None:
-        while not self._finished.wait(_INTERVAL_S):
+        while not self._finished.wait(_SAMPLE_INTERVAL_S):
             self._highest_mb = max(self._highest_mb, self._rss_mb())
 
     def _rss_mb(self) -> float:
@@ -57,28 +65,31 @@ class MemoryWatch:
 
 
 def _peak_rss_mb() -> float:
+    """Return the most memory that this process has held since it started, or 0 if that is unknown."""
     if sys.platform == "win32":
-        peak = psutil.Process().memory_info().peak_wset
+        peak_bytes = psutil.Process().memory_info().peak_wset
     elif sys.platform == "linux":
         # Not getrusage: on Linux its peak includes what the parent held when it started us.
-        found = re.search(rb"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_bytes())
-        peak = int(found[1]) * 1024 if found else 0
+        status = Path("/proc/self/status").read_bytes()
+        match = re.search(rb"VmHWM:\s*(\d+) kB", status)
+        peak_bytes = int(match[1]) * 1024 if match else 0
     else:
         import resource
 
-        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return round(peak / _MB, 1)
+        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return round(peak_bytes / _MB, 1)
 
 
 class EnergyMeter:
+    """The energy that the CPU packages use, from the RAPL counters of Linux."""
+
     def __init__(self, root: Path = POWERCAP) -> None:
         self.unavailable: str | None = None
+        """Why energy cannot be measured here, or None if it can."""
         self._ranges_uj: dict[Path, int] = {}
+        """For each counter's file, the number of microjoules at which it starts again from zero."""
         try:
-            # Packages only: core, uncore and psys zones, and the mmio twins, count the same energy again.
-            for zone in sorted(root.glob("intel-rapl:*")):
-                if (zone / "name").read_text(encoding="ascii").startswith("package"):
-                    self._ranges_uj[zone / "energy_uj"] = int((zone / "max_energy_range_uj").read_bytes())
+            self._find_counters(root)
             if not self._read():
                 self.unavailable = "this machine has no RAPL energy counter"
         except PermissionError:
@@ -87,38 +98,66 @@ class EnergyMeter:
             self.unavailable = f"the RAPL counters cannot be read: {error}"
 
     def start(self) -> list[int]:
-        return [] if self.unavailable else self._read()
+        """Read the counters, for a later call of `joules_since`."""
+        if self.unavailable:
+            return []
+        return self._read()
 
     def joules_since(self, start: list[int]) -> float | None:
+        """Return the energy used since `start` was read, or None if it cannot be measured."""
         if self.unavailable:
             return None
-        spans = zip(start, self._read(), self._ranges_uj.values(), strict=True)
-        # A counter starts again at zero when it reaches its range. One that stands still is not real.
-        return sum((after - before) % range_uj for before, after, range_uj in spans) / 1e6 or None
+        used_uj = 0
+        for before, after, range_uj in zip(start, self._read(), self._ranges_uj.values(), strict=True):
+            used_uj += (after - before) % range_uj
+        if used_uj == 0:
+            # A counter that stands still is not real.
+            return None
+        return used_uj / 1e6
+
+    def _find_counters(self, root: Path) -> None:
+        # Packages only: core, uncore and psys zones, and the mmio twins, count the same energy again.
+        for zone in sorted(root.glob("intel-rapl:*")):
+            name = (zone / "name").read_text(encoding="ascii")
+            if name.startswith("package"):
+                range_uj = int((zone / "max_energy_range_uj").read_bytes())
+                self._ranges_uj[zone / "energy_uj"] = range_uj
 
     def _read(self) -> list[int]:
         return [int(counter.read_bytes()) for counter in self._ranges_uj]
 
 
 class ContentionWatch:
-    """Counters are read before and after a trial, never while it runs."""
+    """What else the machine does between making this object and calling `read`.
+
+    The counters are read only at those two moments, never while a trial runs.
+    """
 
     def __init__(self) -> None:
         self._swapped_before = _swapped_bytes()
-        self._before = _clocks()
+        self._before = _read_clocks()
 
     def read(self) -> Contention:
-        wall_s, own_s, busy_s, steal_s = (
-            now - then for now, then in zip(_clocks(), self._before, strict=True)
-        )
-        swapped, (cpu_c, cpu_limit_c) = _swapped_bytes(), _hottest_core_c()
+        now = _read_clocks()
+        swapped = _swapped_bytes()
+        cpu_c, cpu_limit_c = _hottest_core_c()
+
+        own_cpu_s = now.own_cpu_s - self._before.own_cpu_s
+        busy_cpu_s = now.busy_cpu_s - self._before.busy_cpu_s
+        steal_s = None
+        if sys.platform == "linux":
+            steal_s = round(now.steal_s - self._before.steal_s, 4)
+        swapped_mb = None
+        if swapped is not None and self._swapped_before is not None:
+            swapped_mb = round((swapped - self._swapped_before) / _MB, 2)
+
         return Contention(
-            wall_s=round(wall_s, 4),
-            own_cpu_s=round(own_s, 4),
+            wall_s=round(now.wall_s - self._before.wall_s, 4),
+            own_cpu_s=round(own_cpu_s, 4),
             # The system counts in ticks, so one reading can be below zero. Sums over trials are unbiased.
-            other_cpu_s=round(busy_s - own_s, 4),
-            steal_s=round(steal_s, 4) if sys.platform == "linux" else None,
-            swapped_mb=None if swapped is None else round((swapped - (self._swapped_before or 0)) / _MB, 2),
+            other_cpu_s=round(busy_cpu_s - own_cpu_s, 4),
+            steal_s=steal_s,
+            swapped_mb=swapped_mb,
             cpu_mhz=_fastest_core_mhz(),
             cpu_c=cpu_c,
             cpu_limit_c=cpu_limit_c,
@@ -126,13 +165,28 @@ class ContentionWatch:
         )
 
 
-def _clocks() -> tuple[float, float, float, float]:
+class _Clocks(NamedTuple):
+    wall_s: float
+    own_cpu_s: float
+    busy_cpu_s: float
+    """The CPU time of the whole machine, with ours in it."""
+    steal_s: float
+    """The CPU time that a hypervisor gave to other virtual machines."""
+
+
+def _read_clocks() -> _Clocks:
     system = psutil.cpu_times()
-    busy_s = sum(getattr(system, field, 0.0) for field in _BUSY_FIELDS)
-    return time.perf_counter(), time.process_time(), busy_s, getattr(system, "steal", 0.0)
+    busy_cpu_s = sum(getattr(system, field, 0.0) for field in _BUSY_FIELDS)
+    return _Clocks(
+        wall_s=time.perf_counter(),
+        own_cpu_s=time.process_time(),
+        busy_cpu_s=busy_cpu_s,
+        steal_s=getattr(system, "steal", 0.0),
+    )
 
 
 def _swapped_bytes() -> int | None:
+    """Return the bytes that were swapped in or out since the machine started, or None except on Linux."""
     # Windows has no such counter, and that of macOS includes ordinary reading of files.
     if sys.platform != "linux":
         return None
@@ -143,15 +197,18 @@ def _swapped_bytes() -> int | None:
 
 def _fastest_core_mhz() -> float | None:
     with contextlib.suppress(AttributeError, OSError, NotImplementedError, RuntimeError, ValueError):
-        return round(max(core.current for core in psutil.cpu_freq(percpu=True))) or None
+        fastest_mhz = max(core.current for core in psutil.cpu_freq(percpu=True))
+        return round(fastest_mhz) or None
     return None
 
 
 def _hottest_core_c() -> tuple[float | None, float | None]:
-    """With its limit. Only Linux tells them."""
+    """Return the temperature of the hottest CPU sensor, and its critical limit. Only Linux reports them."""
     if sys.platform == "linux":
         sensors = psutil.sensors_temperatures()
-        cores = [sensor for name in _CPU_SENSORS for sensor in sensors.get(name, ())]
+        cores = []
+        for name in _CPU_SENSORS:
+            cores += sensors.get(name, [])
         # Where AMD gives both, Tctl is the die's temperature plus an offset for the fans.
         if any(sensor.label == "Tdie" for sensor in cores):
             cores = [sensor for sensor in cores if sensor.label != "Tctl"]
@@ -162,10 +219,12 @@ def _hottest_core_c() -> tuple[float | None, float | None]:
 
 
 def _on_battery() -> bool | None:
+    """Tell whether a battery powers the machine. None means that it has none, or does not say."""
     if sys.platform == "linux":
         return on_battery_in_sysfs(POWER_SUPPLIES)
     with contextlib.suppress(AttributeError, OSError, NotImplementedError):
-        if (battery := psutil.sensors_battery()) and battery.power_plugged is not None:
+        battery = psutil.sensors_battery()
+        if battery and battery.power_plugged is not None:
             return not battery.power_plugged
     return None
 
@@ -186,6 +245,7 @@ def on_battery_in_sysfs(root: Path) -> bool | None:
 
 
 def _attribute(supply: Path, name: str) -> str:
+    """Read one attribute of a power supply, or return "" if it cannot be read."""
     try:
         return (supply / name).read_text(encoding="ascii", errors="replace").strip()
     except OSError:
