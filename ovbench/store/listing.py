@@ -1,4 +1,4 @@
-"""The results that lie near the working directory, and the newest of them."""
+"""Find the result folders near the working directory, and the newest of them."""
 
 import os
 from collections import deque
@@ -14,25 +14,35 @@ USUAL_PLACES = (Path(), Path("results"))
 
 
 def result_folders(places: Iterable[Path], *, at_any_depth: bool = False) -> list[Path]:
-    """Find the result folders at or in these places, also behind links, and each only once."""
-    found = []
+    """Find the result folders at or directly in these places, also behind links, and each only once."""
+    folders = []
     visited = set()
     waiting = deque((place, 0) for place in places)
     while waiting:
         folder, depth = waiting.popleft()
-        is_new = folder.resolve() not in visited
-        visited.add(folder.resolve())
-        if is_new and any(os.path.lexists(folder / name) for name in (RUN_FILE, TRIALS_FILE)):
-            found.append(folder)
+        real_path = folder.resolve()
+        is_new = real_path not in visited
+        visited.add(real_path)
+        if is_new and _is_result_folder(folder):
+            folders.append(folder)
         # A link may lead back up, so only a place that was asked for is entered again.
         if depth == 0 or (at_any_depth and is_new):
-            waiting += [(inner, depth + 1) for inner in sorted(folder.glob("*/"))]
-    return found
+            for subfolder in sorted(folder.glob("*/")):
+                waiting.append((subfolder, depth + 1))
+    return folders
+
+
+def _is_result_folder(folder: Path) -> bool:
+    return os.path.lexists(folder / RUN_FILE) or os.path.lexists(folder / TRIALS_FILE)
 
 
 def find_results(places: Iterable[Path]) -> tuple[dict[Path, RunRecord], list[InputError]]:
-    """The result folders at or directly in these places, oldest first; and why any cannot be read."""
-    records, errors = {}, []
+    """Read the records of the result folders at or directly in these places.
+
+    Return the records by folder, oldest first, and an error for each record that cannot be read.
+    """
+    records = {}
+    errors = []
     for folder in result_folders(places):
         if not os.path.lexists(folder / RUN_FILE):
             continue
@@ -40,11 +50,12 @@ def find_results(places: Iterable[Path]) -> tuple[dict[Path, RunRecord], list[In
             records[folder] = read_record(folder / RUN_FILE)
         except InputError as error:
             errors.append(error)
-    return dict(sorted(records.items(), key=lambda found: found[1].started_at)), errors
+    oldest_first = sorted(records, key=lambda folder: records[folder].started_at)
+    return {folder: records[folder] for folder in oldest_first}, errors
 
 
 def named_folder(typed: Path) -> Path:
-    """`latest` is the newest result, unless something has that name."""
+    """Return the folder that is meant. `latest` is the newest result, unless something has that name."""
     if str(typed) != LATEST or os.path.lexists(typed):
         return typed
     records, errors = find_results(USUAL_PLACES)

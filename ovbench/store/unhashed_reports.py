@@ -1,4 +1,8 @@
-"""Know the report files of formats 1 and 2 by their content, since those releases kept no hashes."""
+"""Recognise by their content the report files that old releases wrote, and that nobody has edited since.
+
+ovbench replaces only files that it wrote, and knows them by their hashes. The releases with result formats
+1 and 2 kept none. The "page" is report.html, which has the charts inside it.
+"""
 
 import base64
 import io
@@ -7,6 +11,7 @@ import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+# How each text file began, as a regular expression.
 _OPENINGS = {
     "summary.csv": rb"(result,)?id,kind,source,|\r?\n\Z",
     "trials.csv": rb"[\w,]*host,case,label,device,[\w,]*process_id,round,|\r?\n\Z",
@@ -23,22 +28,24 @@ _COPYING_S = 10
 def unhashed_report_files(folder: Path, page: bytes, listed: Collection[str]) -> Iterator[tuple[str, bytes]]:
     """Yield the name and the content of each file that such a report wrote, apart from its page.
 
-    `listed` has the names that format 2 noted in a hidden file.
+    `page` is the content of the page. `listed` has the names that format 2 noted in a hidden file.
     """
     for name, opening in _OPENINGS.items():
-        if (folder / name).is_file() and not _is_newer_than_page(folder / name):
-            content = (folder / name).read_bytes()
+        path = folder / name
+        if path.is_file() and not _is_newer_than_page(path):
+            content = path.read_bytes()
             if re.match(opening, content.removeprefix(_BYTE_ORDER_MARK)):
                 yield name, content
-    if (folder / _WORKBOOK).is_file():
-        content = (folder / _WORKBOOK).read_bytes()
+    workbook = folder / _WORKBOOK
+    if workbook.is_file():
+        content = workbook.read_bytes()
         if _is_our_workbook(content):
             yield _WORKBOOK, content
     yield from _charts(folder, page, listed)
 
 
 def _is_newer_than_page(path: Path) -> bool:
-    """The page was written last, so a table that is much newer has been edited."""
+    """Tell whether a file is much newer than the page. That was written last, so the file has been edited."""
     page = path.with_name("report.html")
     return page.is_file() and path.stat().st_mtime > page.stat().st_mtime + _COPYING_S
 
@@ -56,19 +63,26 @@ def _is_our_workbook(content: bytes) -> bool:
 
 
 def _charts(folder: Path, page: bytes, listed: Collection[str]) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and the content of each chart of the report, in every format that it was saved in."""
     for png in sorted(folder.glob("plots/*.png")):
         if not png.is_file():
             continue
         # The page shows the charts of the latest report. One that was asked for earlier is only listed.
-        is_in_page = b'base64,%s"' % base64.b64encode(png.read_bytes()) in page
-        if not is_in_page and f"plots/{png.name}" not in listed:
+        embedded = b'base64,%s"' % base64.b64encode(png.read_bytes())
+        if embedded not in page and f"plots/{png.name}" not in listed:
             continue
         for path in (png, png.with_suffix(".svg"), png.with_suffix(".pdf")):
-            if path.is_file() and _is_our_drawing(content := path.read_bytes()):
+            if not path.is_file():
+                continue
+            content = path.read_bytes()
+            if _is_our_drawing(content):
                 yield f"plots/{path.name}", content
 
 
 def _is_our_drawing(content: bytes) -> bool:
-    """Matplotlib names itself in every format, and adds a date unless it is told not to, as we did."""
+    """Tell whether Matplotlib wrote this file for us.
+
+    It names itself in every format, and adds a date unless it is told not to, as we did.
+    """
     is_dated = b"<dc:date>" in content or b"/CreationDate" in content
     return b"Matplotlib v" in content and not is_dated
