@@ -1,4 +1,7 @@
-"""The items of a --choices file: a context, the choices that may follow it, and which one is right."""
+"""The items of a --choices file: a context, the choices that may follow it, and which one is right.
+
+A `take_` function removes the fields that it reads from the record, so that unused fields can be reported.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -30,7 +33,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_FILE_BYTES
 from ovbench.schema.text import listed
 
-_SHAPE = (
+_FORMAT_ADVICE = (
     'Write one object a line, such as {"context": "Two and two is", "choices": ["four", "six"], '
     '"answer": 0}, or a table with the columns question, A, B, C, D and answer.'
 )
@@ -40,19 +43,24 @@ _ANSWER_FIELDS = ("answer", "answerkey", "answer_index", "answer_idx")
 
 @dataclass(frozen=True)
 class Item:
+    """One multiple-choice question."""
+
     place: str
     """The file and the line."""
     context: str
     choices: tuple[str, ...]
     answer: int
+    """The index of the right choice."""
 
 
 def load_choices(path: Path, encoding: str | None = None) -> list[Item]:
-    items, unused = [], []
-    for record in all_records(_records(path, encoding), path, "items", _SHAPE):
+    """Read the items of a JSON file, a table or a workbook, and warn of the fields that are not used."""
+    items = []
+    unused = []
+    for record in all_records(_records(path, encoding), path, "items", _FORMAT_ADVICE):
         place = f"{path}, {record.place}"
         if not isinstance(record.value, dict):
-            raise InputError(f"{place}: this is not an object.", _SHAPE)
+            raise InputError(f"{place}: this is not an object.", _FORMAT_ADVICE)
         fields = with_plain_question(record.value)
         try:
             items.append(_take_item(fields, place))
@@ -74,7 +82,7 @@ def _records(path: Path, encoding: str | None) -> Iterator[Record]:
         if format_suffix(path) in TABLE_SUFFIXES and not text.lstrip().startswith(("{", "[")):
             return line_records(text, path, None)
     except NoColumnError:
-        raise InputError(f'{path} has no "question" column.', _SHAPE) from None
+        raise InputError(f'{path} has no "question" column.', _FORMAT_ADVICE) from None
     return json_records(text, path)
 
 
@@ -84,59 +92,78 @@ def _take_item(fields: Fields, place: str) -> Item:
     context = _take_context(fields)
     choices = take_choices(fields)
     if not choices:
-        raise InputError('there is no list of two or more "choices".', _SHAPE)
+        raise InputError('there is no list of two or more "choices".', _FORMAT_ADVICE)
     if is_question:
         choices = without_repeated_labels(choices)
     return Item(place, context, tuple(choices.texts), _take_answer(fields, choices))
 
 
 def _take_context(fields: Fields) -> str:
-    """Take "context" as it is written, unless there is a question to put after it."""
+    """Take the text that the choices follow.
+
+    That is "context" as it is written, unless the record has a question that the context does not hold.
+    """
     written = fields.get("context")
     if written is not None and not isinstance(written, str):
-        raise InputError('"context" is not text.', _SHAPE)
+        raise InputError('"context" is not text.', _FORMAT_ADVICE)
     for name in _QUESTION_FIELDS:
         if is_empty(fields.get(name)):
             continue
         question = checked_text(fields.pop(name), f'"{name}"')
         if not is_phrase_of(question, written or ""):
             # In the words of lm-eval's ARC task, so that the figures can be compared.
-            return "\n".join([*take_passages(fields, question), f"Question: {question}", "Answer:"])
+            passages = take_passages(fields, question)
+            return "\n".join([*passages, f"Question: {question}", "Answer:"])
     if written is None:
-        raise InputError('"question" or "context" is missing.', _SHAPE)
+        raise InputError('"question" or "context" is missing.', _FORMAT_ADVICE)
     del fields["context"]
-    return written if is_empty(written) else checked_text(written, '"context"')
+    if is_empty(written):
+        return written
+    return checked_text(written, '"context"')
 
 
 def _take_answer(fields: Fields, choices: Choices) -> int:
+    """Take the index of the right choice. Where several fields give an answer, they have to agree."""
     names = [name for name in _ANSWER_FIELDS if not is_empty(fields.get(name))]
     if not names:
-        raise InputError('"answer" is missing.', _SHAPE)
-    meant = {name: index for name in names if (index := _index_of(fields[name], choices)) is not None}
-    for name, index in meant.items():
+        raise InputError('"answer" is missing.', _FORMAT_ADVICE)
+    indexes_by_field = {}
+    for name in names:
+        index = _index_of(fields[name], choices)
+        if index is not None:
+            indexes_by_field[name] = index
+    if not indexes_by_field:
+        raise _unknown_answer_error(names[0], fields[names[0]], choices)
+
+    all_agree = len(set(indexes_by_field.values())) == 1
+    for name, index in indexes_by_field.items():
         # "answer" may be a choice's text that looks like another's label, such as blood group "B".
         is_confirmed = name != "answer" and fields.get("answer") == choices.texts[index]
-        if is_confirmed or len(set(meant.values())) == 1:
-            for used in meant:
-                del fields[used]
+        if is_confirmed or all_agree:
+            for used_name in indexes_by_field:
+                del fields[used_name]
             return index
-    if meant:
-        raise InputError(
-            f"{listed(map(shown, meant))} mean different choices.", "Keep the one that is right."
-        )
-    labels = f"{choices.labels[0]} to {choices.labels[-1]}"
-    cause = f"{shown(names[0])} is {shown(fields[names[0]])}, but "
-    if _is_numbered(choices):
-        raise InputError(f"{cause}the choices are numbered from {labels}.", "Give the right choice's number.")
-    count = len(choices.texts)
     raise InputError(
+        f"{listed(map(shown, indexes_by_field))} mean different choices.", "Keep the one that is right."
+    )
+
+
+def _unknown_answer_error(name: str, answer: object, choices: Choices) -> InputError:
+    labels = f"{choices.labels[0]} to {choices.labels[-1]}"
+    cause = f"{shown(name)} is {shown(answer)}, but "
+    if _is_numbered(choices):
+        return InputError(
+            f"{cause}the choices are numbered from {labels}.", "Give the right choice's number."
+        )
+    count = len(choices.texts)
+    return InputError(
         f"{cause}with {count} choices it is a number from 0 to {count - 1}, or one of {labels}.",
         "Give the right choice's letter. In JSON, its index from 0 will do too, without quotes.",
     )
 
 
 def _index_of(answer: object, choices: Choices) -> int | None:
-    """Find the choice that an index, a label or a choice's own text means, if that is beyond doubt."""
+    """Return the index of the choice that an index, a label or a choice's text means, or None if in doubt."""
     if isinstance(answer, bool):
         return None
     if isinstance(answer, int | float) and not _is_numbered(choices):
@@ -145,14 +172,15 @@ def _index_of(answer: object, choices: Choices) -> int | None:
     by_label = {index for index, label in enumerate(choices.labels) if label.upper() == written.upper()}
     by_text = {index for index, text in enumerate(choices.texts) if text.strip() == written}
     if by_label and choices.has_own_labels:
-        meant = by_label
+        candidates = by_label
     elif written.isdigit():
         # "1" in quotes may be an index from 0, a place from 1, or the text of a choice.
-        meant = set()
+        candidates = set()
     else:
-        meant = by_label | by_text
-    return meant.pop() if len(meant) == 1 else None
+        candidates = by_label | by_text
+    return candidates.pop() if len(candidates) == 1 else None
 
 
 def _is_numbered(choices: Choices) -> bool:
+    """Tell whether the file labels its choices with numbers, so that a number is a label and no index."""
     return choices.has_own_labels and choices.labels[0].isdigit()

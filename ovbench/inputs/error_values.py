@@ -16,7 +16,8 @@ def without_result(coordinate: str) -> str:
     return _NO_RESULT + coordinate
 
 
-def refuse_error_value(cell: str, place: str, what: str) -> None:
+def refuse_error_value(cell: str, place: str, subject: str) -> None:
+    """Refuse a cell with a failed formula, or one without a stored result. `subject` names it in errors."""
     if cell.startswith(_NO_RESULT):
         raise InputError(
             f"{place}: the formula in {cell.removeprefix(_NO_RESULT)} has no stored result.",
@@ -24,6 +25,6 @@ def refuse_error_value(cell: str, place: str, what: str) -> None:
         )
     if _ERROR_VALUE.fullmatch(cell):
         raise InputError(
-            f"{place}: {what} is {cell}, which a spreadsheet shows for a formula that failed.",
+            f"{place}: {subject} is {cell}, which a spreadsheet shows for a formula that failed.",
             "Mend the formula, or remove the row. To send this very text, use a JSON file.",
         )

@@ -1,4 +1,8 @@
-"""The records of a JSON Lines or JSON file."""
+"""The records of a JSON Lines or JSON file.
+
+A record is one JSON value, with the place where a user finds it. The names of its fields are put in lower
+case. A gap is the blank space, commas and comments between two records.
+"""
 
 import json
 import re
@@ -24,46 +28,79 @@ JSON_LINES_SUFFIXES = (".jsonl", ".ndjson")
 # spreadsheet, a line such as #REF! is a lost record and no comment.
 _GAP = re.compile(rf"(?:[\s,]++|(?!{ERROR_VALUE}[ ,]*+$)(?:#|//).*+)*+", re.MULTILINE)
 _SCHEMA_FIELDS = ("response_format", "schema")
+# It gives an object as a tuple of (name, value) pairs, in which a repeated name can still be seen.
+_DECODER = json.JSONDecoder(object_pairs_hook=tuple)
 
 
 def json_records(text: str, path: Path) -> Iterator[Record]:
+    """Yield the records of a JSON text.
+
+    If the text is a single value, they are the items of its "prompts", of SQuAD's "data", or of the array
+    that it is. Otherwise each value is a record, as in JSON Lines.
+    """
     if has_too_many_values(text):
         raise InputError(f"{path} {TOO_MANY_VALUES}.", "Split it, or remove the fields that are not read.")
     start = _skip_gap(text, 0)
     if start == len(text):
         return
-    first, end = _value_at(text, start, path)
-    alone = _skip_gap(text, end) == len(text)
-    match first:
-        case {"prompts": list(items)} if alone and isinstance(first, dict):
-            yield from _listed_records(first, "prompts", items, path)
-        case {"data": list(items)} if alone and isinstance(first, dict) and _is_squad(items):
-            yield from _listed_records(first, "data", items, path)
-        case list() if alone and not _is_conversation(first, text, start, end, path):
-            for number, record in enumerate(_sequence(text, start + 1, end - 1, path), 1):
-                yield Record(f"{record.place}, item {number}", record.value)
-        case _:
-            yield from _sequence(text, start, len(text), path)
+    first_value, end = _value_at(text, start, path)
+    is_only_value = _skip_gap(text, end) == len(text)
+
+    if is_only_value and isinstance(first_value, dict):
+        prompts = first_value.get("prompts")
+        if isinstance(prompts, list):
+            yield from _wrapped_records(first_value, "prompts", prompts, path)
+            return
+        articles = first_value.get("data")
+        if isinstance(articles, list) and _is_squad(articles):
+            yield from _wrapped_records(first_value, "data", articles, path)
+            return
+
+    if (
+        is_only_value
+        and isinstance(first_value, list)
+        and not _is_conversation(first_value, text, start, end, path)
+    ):
+        items = _records_between(text, start + 1, end - 1, path)
+        for number, item in enumerate(items, 1):
+            yield Record(f"{item.place}, item {number}", item.value)
+    else:
+        yield from _records_between(text, start, len(text), path)
 
 
 def streamed_records(pieces: Iterator[str], path: Path) -> Iterator[Record]:
-    """Of an array or of JSON Lines, with only a window of the text in memory."""
-    text, counted, line, number = next(pieces), 0, 1, 0
-    in_array = text.lstrip().startswith("[") and format_suffix(path) not in JSON_LINES_SUFFIXES
-    start = text.index("[") + 1 if in_array else 0
-    end = re.compile(r"\]\s*" if in_array else "")
+    """Yield the records of an array or of JSON Lines, with only a window of the text in memory."""
+    window = next(pieces)
+    is_array = window.lstrip().startswith("[") and format_suffix(path) not in JSON_LINES_SUFFIXES
+    if is_array:
+        offset = window.index("[") + 1
+        end_of_file = re.compile(r"\]\s*")
+    else:
+        offset = 0
+        end_of_file = re.compile("")
+
+    line = 1
+    lines_counted_to = 0
+    item_number = 0
     while True:
-        start = _skip_gap(text, start)
-        line, counted = line + text.count("\n", counted, start), start
-        if len(text) - start < MAX_STREAMED_RECORD_CHARS and (piece := next(pieces, "")):
-            text, counted, start = text[start:] + piece, 0, 0
-            continue
-        if end.fullmatch(text, start):
+        offset = _skip_gap(window, offset)
+        line += window.count("\n", lines_counted_to, offset)
+        lines_counted_to = offset
+        # Move the window on until it can hold the longest record, or the file ends.
+        if len(window) - offset < MAX_STREAMED_RECORD_CHARS:
+            piece = next(pieces, "")
+            if piece:
+                window = window[offset:] + piece
+                offset = 0
+                lines_counted_to = 0
+                continue
+        if end_of_file.fullmatch(window, offset):
             return
-        number += 1
-        place = f"line {line}, item {number}" if in_array else f"line {line}"
+
+        item_number += 1
+        place = f"line {line}, item {item_number}" if is_array else f"line {line}"
         try:
-            value, start = _decode(text, start)
+            value, offset = _decode(window, offset)
         except json.JSONDecodeError as error:
             raise InputError(
                 f"{path}, {place}: not valid JSON, or over {MAX_STREAMED_RECORD_CHARS:,} characters.",
@@ -79,32 +116,39 @@ def _is_squad(items: list[object]) -> bool:
     return bool(items) and all(isinstance(item, dict) and "paragraphs" in item for item in items)
 
 
-def _listed_records(file: Fields, key: str, items: list[object], path: Path) -> Iterator[Record]:
-    """Give the items of a file that is one object. A system prompt or a length beside them is for each."""
-    beside = {name: file[name] for name in filled_names(file) if name != key}
-    if beside.get("prompt_files"):
+def _wrapped_records(wrapper: Fields, key: str, items: list[object], path: Path) -> Iterator[Record]:
+    """Yield the items that a file's only object lists under `key`.
+
+    A setting beside the list, such as a system prompt or a length, applies to each item.
+    """
+    other_fields = {name: wrapper[name] for name in filled_names(wrapper) if name != key}
+    if other_fields.get("prompt_files"):
         raise InputError(
             f'{path}: with "prompt_files", its prompts are the names of files, as in an agent\'s scenario.',
             "Put their text into the records.",
         )
-    shared = _take_mlperf_settings(beside, items)
-    for name in list(beside):
+    shared_fields = _take_mlperf_settings(other_fields, items)
+    for name in list(other_fields):
         if may_be_used(name) and name not in (*ID_FIELDS, *TEXT_FIELDS):
-            shared[name] = beside.pop(name)
-    note_unused(f'{path}, beside "{key}"', beside)
+            shared_fields[name] = other_fields.pop(name)
+    note_unused(f'{path}, beside "{key}"', other_fields)
     for number, item in enumerate(items, 1):
         fields = item if isinstance(item, dict) else {"prompt": item}
-        yield Record(f"item {number}", shared | fields)
+        yield Record(f"item {number}", shared_fields | fields)
 
 
-def _take_mlperf_settings(beside: Fields, items: list[object]) -> Fields:
-    match beside:
+def _take_mlperf_settings(fields: Fields, items: list[object]) -> Fields:
+    """Take MLPerf Client's settings out of the fields, and return what they mean for each prompt.
+
+    The rest of "model_config" stays under dotted names, so that it is reported as unused.
+    """
+    match fields:
         case {"model_config": {"search": {"max_length": int(length), **search}, **config}}:
-            del beside["model_config"]
-            beside |= {f"model_config.{name}": value for name, value in config.items()}
-            beside |= {f"model_config.search.{name}": value for name, value in search.items()}
+            del fields["model_config"]
+            fields |= {f"model_config.{name}": value for name, value in config.items()}
+            fields |= {f"model_config.search.{name}": value for name, value in search.items()}
             # Before MLPerf Client 2, each prompt was a string with one model's chat template in it.
-            wants_template = beside.pop("apply_chat_template", False)
+            wants_template = fields.pop("apply_chat_template", False)
             if not wants_template and all(isinstance(item, str) for item in items):
                 return {"max_new_tokens": length, "raw": True}
             return {"max_new_tokens": length}
@@ -112,7 +156,7 @@ def _take_mlperf_settings(beside: Fields, items: list[object]) -> Fields:
 
 
 def _is_conversation(items: list[object], text: str, start: int, end: int, path: Path) -> bool:
-    """Whether a file's only array holds one prompt's turns rather than several prompts."""
+    """Tell whether a file's only array, `text[start:end]`, is one prompt's turns and not several prompts."""
     if is_message_list(items):
         return True
     suffix = format_suffix(path)
@@ -127,22 +171,28 @@ def _is_conversation(items: list[object], text: str, start: int, end: int, path:
     )
 
 
-def _sequence(text: str, offset: int, stop: int, path: Path) -> Iterator[Record]:
-    line, counted = 1, 0
-    while (start := _skip_gap(text, offset)) < stop:
-        line += text.count("\n", counted, start)
-        counted = start
-        value, offset = _value_at(text, start, path)
-        if isinstance(value, str) and stop == len(text) and not _ends_line(text, offset):
+def _records_between(text: str, offset: int, stop: int, path: Path) -> Iterator[Record]:
+    """Yield each JSON value from `offset` to `stop`, which span the file or the inside of its array."""
+    is_top_level = stop == len(text)
+    line = 1
+    lines_counted_to = 0
+    start = _skip_gap(text, offset)
+    while start < stop:
+        line += text.count("\n", lines_counted_to, start)
+        lines_counted_to = start
+        value, end = _value_at(text, start, path)
+        if isinstance(value, str) and is_top_level and not _ends_line(text, end):
             # Otherwise "id","text" or "say ""hi""" from a spreadsheet would become several prompts.
             raise InputError(
                 f"{path}, line {line}: more text follows the closing quote.",
                 'Put one string on each line, and write a quote inside it as \\".',
             )
         yield Record(f"line {line}", value)
+        start = _skip_gap(text, end)
 
 
 def _ends_line(text: str, offset: int) -> bool:
+    """Tell whether only a gap lies between this offset and the end of its line."""
     gap_end = _skip_gap(text, offset)
     return gap_end == len(text) or "\n" in text[offset:gap_end]
 
@@ -153,6 +203,7 @@ def _skip_gap(text: str, offset: int) -> int:
 
 
 def _value_at(text: str, start: int, path: Path) -> tuple[object, int]:
+    """Return the JSON value at an offset, and the offset of its end. Errors name the file and the line."""
     try:
         return _decode(text, start)
     except json.JSONDecodeError as error:
@@ -162,22 +213,26 @@ def _value_at(text: str, start: int, path: Path) -> tuple[object, int]:
 
 
 def _decode(text: str, start: int) -> tuple[object, int]:
+    """Return the JSON value at an offset, and the offset of its end. The caller words a syntax error."""
+    fix = "Remove the field that holds it."
     try:
         value, end = _DECODER.raw_decode(text, start)
         return _with_field_names(value), end
     except json.JSONDecodeError:
+        # It is a ValueError too, and must not be taken for the one below.
         raise
-    except (RecursionError, ValueError) as error:
-        cause = (
-            "a number has too many digits." if isinstance(error, ValueError) else f"a value is {TOO_DEEP}."
-        )
-        raise InputError(cause, "Remove the field that holds it.") from error
+    except ValueError as error:
+        raise InputError("a number has too many digits.", fix) from error
+    except RecursionError as error:
+        raise InputError(f"a value is {TOO_DEEP}.", fix) from error
 
 
 def _syntax_error(error: json.JSONDecodeError, start: int, path: Path) -> InputError:
-    # Python points at the bracket before 3.13, and at the comma since.
+    """Word the error for invalid JSON in the value that begins at the offset `start`."""
+    # For a trailing comma, Python points at the bracket before 3.13, and at the comma since.
     before = error.doc[: error.pos].rstrip().removesuffix(",")
-    if re.match(r",\s*[\]}]", error.doc[len(before) :].lstrip()):
+    after = error.doc[len(before) :].lstrip()
+    if re.match(r",\s*[\]}]", after):
         return InputError(
             f"{path}, line {line_at(before, len(before))}: JSON allows no comma before a closing bracket.",
             "Remove the comma.",
@@ -192,21 +247,23 @@ def _syntax_error(error: json.JSONDecodeError, start: int, path: Path) -> InputE
     )
 
 
-def _with_field_names(value: object, depth: int = 0, as_written: bool = False) -> object:
-    """Turns the decoder's tuples of pairs into objects. The names in a schema are the user's own."""
+def _with_field_names(value: object, depth: int = 0, keep_names: bool = False) -> object:
+    """Turn the decoder's tuples of pairs into dicts, with each name in its usual form.
+
+    The names inside a JSON schema are the user's own, and are kept as written. A name that comes twice is
+    refused where its value could matter.
+    """
     if not isinstance(value, (list, tuple)):
         return value
     if depth >= MAX_NESTING:
         raise RecursionError
     if isinstance(value, list):
-        return [_with_field_names(item, depth + 1, as_written) for item in value]
+        return [_with_field_names(item, depth + 1, keep_names) for item in value]
     fields: dict[str, object] = {}
-    for written, item in value:
-        name = written if as_written else field_name(written)
-        if name in fields and (as_written or name == "answer" or may_be_used(name)):
+    for written_name, item in value:
+        name = written_name if keep_names else field_name(written_name)
+        if name in fields and (keep_names or name == "answer" or may_be_used(name)):
             raise InputError(f"one object has {shown(name)} twice.", "Keep one, or make two records.")
-        fields[name] = _with_field_names(item, depth + 1, as_written or name in _SCHEMA_FIELDS)
+        is_in_schema = keep_names or name in _SCHEMA_FIELDS
+        fields[name] = _with_field_names(item, depth + 1, keep_names=is_in_schema)
     return fields
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=tuple)

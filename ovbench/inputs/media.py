@@ -11,16 +11,22 @@ from ovbench.schema.case import Media
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_MEDIA_BYTES
 
-_COPIES = "OVBENCH_MEDIA_COPIES"
+_COPIES_VARIABLE = "OVBENCH_MEDIA_COPIES"
 
 
 def describe_media(path: Path) -> Media:
+    """Read a file, and return the path and the hash by which it is known from then on."""
     return Media(path=without_home(str(path)), content_hash=_hash(_content(str(path))))
 
 
 def media_bytes(media: Media) -> bytes:
-    path = str(Path(os.environ[_COPIES], media.content_hash)) if _COPIES in os.environ else media.path
-    if _hash(content := _content(path)) != media.content_hash:
+    """Read a file, or its copy after `use_copies`. Refuse it if it has changed since it was described."""
+    if _COPIES_VARIABLE in os.environ:
+        path = str(Path(os.environ[_COPIES_VARIABLE], media.content_hash))
+    else:
+        path = media.path
+    content = _content(path)
+    if _hash(content) != media.content_hash:
         raise InputError(
             f"{media.path} is not the file that it was when the run began.", "Leave it as it is."
         )
@@ -28,10 +34,13 @@ def media_bytes(media: Media) -> bytes:
 
 
 def use_copies(contents: Iterable[bytes], folder: Path) -> None:
-    """From now on, here and in new workers."""
+    """Write these files into a folder under their hashes, and have `media_bytes` read only from there.
+
+    That holds from now on, in this process and in the workers that it starts.
+    """
     for content in contents:
         (folder / _hash(content)).write_bytes(content)
-    os.environ[_COPIES] = str(folder)
+    os.environ[_COPIES_VARIABLE] = str(folder)
 
 
 def _content(path: str) -> bytes:

@@ -1,4 +1,7 @@
-"""The conversations in a prompt file: OpenAI's messages, ShareGPT's, and Alpaca's history."""
+"""The conversations in a prompt file: OpenAI's messages, ShareGPT's conversations, and Alpaca's history.
+
+A `take_` function removes the field that it reads from the record, so that unused fields can be reported.
+"""
 
 from typing import Literal, NamedTuple
 
@@ -18,24 +21,36 @@ _ROLES: dict[str, Literal["system", "user", "assistant"]] = {
     "user": "user",
     "assistant": "assistant",
 }
-_SPEAKERS = {**_ROLES, "human": "user", **dict.fromkeys(("gpt", "chatgpt", "bing", "bard"), "assistant")}
+_ROLES_BY_SPEAKER = {
+    **_ROLES,
+    "human": "user",
+    "gpt": "assistant",
+    "chatgpt": "assistant",
+    "bing": "assistant",
+    "bard": "assistant",
+}
 
 
 class Conversation(NamedTuple):
     history: list[Message]
+    """The messages before the first turn, which are sent as they are."""
     turns: list[str]
+    """The user's messages that the model answers, one after another."""
     unused: list[str]
     """The names of the fields inside its messages that are not sent."""
 
 
 class UnusableConversationError(InputError):
-    """A scraped set has thousands of these, so they are counted and left out."""
+    """A stored conversation that cannot be used. A scraped set has thousands, so they are only counted."""
 
 
 def is_message_list(value: object) -> bool:
-    return isinstance(value, list) and any(
-        isinstance(item, dict) and "role" in item and item.keys().isdisjoint(TURN_FIELDS) for item in value
-    )
+    """Tell whether a value is a list of chat messages, and not a list of turns or of records."""
+    return isinstance(value, list) and any(_is_message(item) for item in value)
+
+
+def _is_message(item: object) -> bool:
+    return isinstance(item, dict) and "role" in item and item.keys().isdisjoint(TURN_FIELDS)
 
 
 def refuse_tools(fields: Fields, owner: str = "the record") -> None:
@@ -52,10 +67,11 @@ def read_messages(items: object) -> Conversation:
             f'"messages" is {shown(items)}, not a list of messages.',
             'Write it as [{"role": "user", "content": "..."}].',
         )
-    messages, unused = [], []
+    messages = []
+    unused = []
     for number, item in enumerate(items, 1):
-        messages.append(_message(item, f"message {number}"))
-        unused += _other_fields(item, ("role", "content", "type"), "messages")
+        messages.append(_read_message(item, f"message {number}"))
+        unused += _unused_field_names(item, used=("role", "content", "type"), list_name="messages")
     *history, last = messages
     if last.role != "user":
         raise InputError(
@@ -66,15 +82,19 @@ def read_messages(items: object) -> Conversation:
 
 
 def read_users_side(items: object) -> Conversation:
-    """Read the questions of a stored conversation. The model writes the answers anew."""
+    """Read only the questions of a stored conversation, since the model writes the answers anew."""
+    messages = items if isinstance(items, list) else [items]
     try:
-        return _users_side(items if isinstance(items, list) else [items])
+        return _users_side(messages)
     except InputError as error:
         raise UnusableConversationError(error.cause) from None
 
 
 def take_history(fields: Fields) -> list[Message]:
-    """Take the earlier turns that Alpaca's form keeps as pairs of a question and its answer."""
+    """Take the earlier turns that Alpaca's form keeps as pairs of a question and its answer.
+
+    A "history" of any other form stays in the record, and gives no messages.
+    """
     pairs = fields.get("history")
     if not isinstance(pairs, list):
         return []
@@ -82,10 +102,9 @@ def take_history(fields: Fields) -> list[Message]:
     for pair in pairs:
         match pair:
             case [str(question), str(answer)]:
-                messages.append(Message(role="user", content=checked_text(question, 'a turn of "history"')))
-                messages.append(
-                    Message(role="assistant", content=checked_text(answer, 'a turn of "history"'))
-                )
+                subject = 'a turn of "history"'
+                messages.append(Message(role="user", content=checked_text(question, subject)))
+                messages.append(Message(role="assistant", content=checked_text(answer, subject)))
             case _:
                 return []
     del fields["history"]
@@ -93,14 +112,15 @@ def take_history(fields: Fields) -> list[Message]:
 
 
 def _users_side(items: list[object]) -> Conversation:
-    conversation = Conversation([], [], [])
+    """Keep the user's messages and an opening system message, and drop the stored answers."""
+    conversation = Conversation(history=[], turns=[], unused=[])
     for number, item in enumerate(items, 1):
         match item:
             case {"from": speaker, "value": text, **rest} | {"role": speaker, "content": text, **rest}:
-                role = _SPEAKERS.get(str(speaker).strip().lower())
+                role = _ROLES_BY_SPEAKER.get(str(speaker).strip().lower())
             case _:
                 raise InputError(f'message {number} has no "from" and "value".')
-        conversation.unused.extend(_other_fields(rest, (), "conversations"))
+        conversation.unused.extend(_unused_field_names(rest, used=(), list_name="conversations"))
         if role == "user":
             conversation.turns.append(checked_text(text, f"message {number}"))
         elif role == "system" and number == 1:
@@ -115,44 +135,49 @@ def _users_side(items: list[object]) -> Conversation:
     return conversation
 
 
-def _other_fields(message: dict[object, object], used: tuple[str, ...], list_name: str) -> list[str]:
+def _unused_field_names(message: dict[object, object], used: tuple[str, ...], list_name: str) -> list[str]:
+    """Name a message's filled fields other than the used ones, as in "messages.name"."""
     fields = {str(name): value for name, value in message.items() if name not in used}
     return [f"{list_name}.{name}" for name in filled_names(fields)]
 
 
-def _message(item: object, what: str) -> Message:
-    _refuse_tool_item(item, what)
+def _read_message(item: object, subject: str) -> Message:
+    """Check and read one message in OpenAI's form. `subject` is what errors call it, as in "message 2"."""
+    _refuse_tool_item(item, subject)
     if not isinstance(item, dict) or "role" not in item:
-        raise InputError(f'{what} has no "role".', 'Write it as {"role": "user", "content": "..."}.')
-    refuse_tools(item, what)
+        raise InputError(f'{subject} has no "role".', 'Write it as {"role": "user", "content": "..."}.')
+    refuse_tools(item, subject)
     written_role = str(item["role"]).strip().lower()
     if written_role in _TOOL_ROLES:
         raise InputError(
-            f'{what} has the role "{written_role}", and tools are not supported.', _WITHOUT_TOOLS
+            f'{subject} has the role "{written_role}", and tools are not supported.', _WITHOUT_TOOLS
         )
     role = _ROLES.get(written_role)
     if role is None:
-        raise InputError(f"{what} has the role {shown(item['role'])}.", f"Use one of: {', '.join(_ROLES)}.")
+        raise InputError(
+            f"{subject} has the role {shown(item['role'])}.", f"Use one of: {', '.join(_ROLES)}."
+        )
     content = item.get("content")
     if isinstance(content, list):
-        content = "\n".join(_part_text(part, what) for part in content)
+        content = "\n".join(_part_text(part, subject) for part in content)
     if role == "system" and content == "":
         # An empty system message is how a template's default one is switched off.
         return Message(role=role, content="")
-    return Message(role=role, content=checked_text(content, f"the content of {what}"))
+    return Message(role=role, content=checked_text(content, f"the content of {subject}"))
 
 
-def _refuse_tool_item(item: object, what: str) -> None:
+def _refuse_tool_item(item: object, subject: str) -> None:
     if isinstance(item, dict) and item.get("type") in _TOOL_TYPES:
-        raise InputError(f'{what} has a "{item["type"]}", and tools are not supported.', _WITHOUT_TOOLS)
+        raise InputError(f'{subject} has a "{item["type"]}", and tools are not supported.', _WITHOUT_TOOLS)
 
 
-def _part_text(part: object, what: str) -> str:
-    _refuse_tool_item(part, what)
+def _part_text(part: object, subject: str) -> str:
+    """Return the text of one part of a message whose content is a list of parts."""
+    _refuse_tool_item(part, subject)
     match part:
         case {"type": "text" | "input_text" | "output_text", "text": str(text)} | str(text):
             return text
     raise InputError(
-        f"{what} has a part that is not text: {shown(part)}.",
+        f"{subject} has a part that is not text: {shown(part)}.",
         'Keep only parts like {"type": "text", "text": "..."}.',
     )

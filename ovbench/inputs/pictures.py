@@ -1,4 +1,7 @@
-"""Pictures as a model gets them: upright, opaque, and in 8-bit RGB. Pillow is imported only for one."""
+"""Pictures as a model gets them: upright, opaque, and in 8-bit RGB.
+
+Pillow and numpy are imported inside the functions, so that a run without pictures does not load them.
+"""
 
 import io
 import warnings
@@ -18,13 +21,20 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _WHITE_OF_16_BITS = 2**16 - 1
 # A file of 16 or 32 bits often holds fewer, and does not say which value is white.
 _USUAL_WHITES = (2**8 - 1, 2**10 - 1, 2**12 - 1, _WHITE_OF_16_BITS, 2**31 - 1, 2**32 - 1)
-_DARKEST_SHARE = 1 / 16
-_TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 262, 0
-_TIFF_SAMPLE_FORMAT, _UNSIGNED = 339, (1,)
+# A picture whose brightest value is below this share of white would look black.
+_LEAST_VISIBLE_SHARE = 1 / 16
+# Two TIFF tags, each followed by the value that matters here.
+_TIFF_PHOTOMETRIC = 262
+_WHITE_IS_ZERO = 0
+_TIFF_SAMPLE_FORMAT = 339
+_UNSIGNED = (1,)
 
 
 def describe_picture(path: Path) -> Media:
-    """Refuse a file that cannot be read as a picture, and say how an unusual range of greys is taken."""
+    """Return the path and hash of a picture, and refuse a file that cannot be read as one.
+
+    If its greys have an unusual range, a note tells the user how they are scaled.
+    """
     media = describe_media(path)
     _, remark = _decode(media)
     if remark:
@@ -33,7 +43,7 @@ def describe_picture(path: Path) -> Media:
 
 
 def read_picture(media: Media) -> Any:
-    """Give an array of height, width and colour."""
+    """Return the picture as an array of height, width and colour."""
     import numpy as np
 
     picture, _ = _decode(media)
@@ -41,7 +51,7 @@ def read_picture(media: Media) -> Any:
 
 
 def _decode(media: Media) -> tuple[Any, str | None]:
-    """Give the picture in RGB, and what a user should know about its conversion."""
+    """Return the picture in RGB, and a remark for the user on its conversion, or None if it needs none."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     content = io.BytesIO(media_bytes(media))
@@ -51,6 +61,7 @@ def _decode(media: Media) -> tuple[Any, str | None]:
             _refuse_too_many_pixels(picture.size, media)
             ImageOps.exif_transpose(picture, in_place=True)
             remark = None
+            # These are Pillow's modes for greys in wide integers and in floats.
             if picture.mode.startswith(("I", "F")):
                 picture, remark = _as_8_bits(picture)
             return _as_opaque_rgb(picture), remark
@@ -64,7 +75,10 @@ def _decode(media: Media) -> tuple[Any, str | None]:
 
 @contextmanager
 def _without_pillows_alarms() -> Iterator[None]:
-    """Pillow takes a phone's large photo for an attack, and warns of odd metadata that is never sent."""
+    """Lift Pillow's limit on pixels, and silence its warnings.
+
+    Pillow takes a phone's large photo for an attack, and warns of odd metadata that is never sent.
+    """
     from PIL import Image
 
     pillows_limit = Image.MAX_IMAGE_PIXELS
@@ -86,6 +100,7 @@ def _refuse_too_many_pixels(size: tuple[int, int], media: Media) -> None:
 
 
 def _as_opaque_rgb(picture: Any) -> Any:
+    """Convert a picture to RGB, with white behind whatever is transparent."""
     from PIL import Image
 
     if picture.has_transparency_data:
@@ -97,7 +112,10 @@ def _as_opaque_rgb(picture: Any) -> Any:
 
 
 def _as_8_bits(picture: Any) -> tuple[Any, str | None]:
-    """Scale greys of more than 8 bits, which Pillow would clip to black or white."""
+    """Scale greys of more than 8 bits, which Pillow would clip to black or white.
+
+    Return the picture and a remark that names the range. The remark is None for the ordinary 16-bit range.
+    """
     import numpy as np
     from PIL import Image
 
@@ -118,32 +136,38 @@ def _as_8_bits(picture: Any) -> tuple[Any, str | None]:
     if tags and tags.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO:
         greys = 255 - greys
         black, white = white, black
+    is_ordinary_range = picture.mode.startswith("I;16") and _WHITE_OF_16_BITS in (black, white)
     remark = None
-    if not (picture.mode.startswith("I;16") and _WHITE_OF_16_BITS in (black, white)):
+    if not is_ordinary_range:
         remark = f"its greys are scaled to 8 bits, with {black:.10g} as black and {white:.10g} as white."
     return Image.fromarray(greys), remark
 
 
 def _grey_range(darkest: float, brightest: float, *, is_float: bool) -> tuple[float, float]:
-    """Choose the smallest usual range that holds the values and leaves them visible, or else their own."""
+    """Return the values to take as black and as white.
+
+    They are the smallest usual range that holds the picture's values and leaves them visible, or else the
+    picture's own darkest and brightest.
+    """
     if darkest == brightest:
         return darkest, darkest + max(255, abs(darkest))
     whites = (1, *_USUAL_WHITES) if is_float else _USUAL_WHITES
     for white in whites:
-        if darkest >= 0 and white * _DARKEST_SHARE <= brightest <= white:
+        if darkest >= 0 and white * _LEAST_VISIBLE_SHARE <= brightest <= white:
             return 0, white
     return darkest, brightest
 
 
 def made_up_picture(size: int) -> Any:
-    """A house on grass, under a sun."""
+    """Draw a house on grass under a sun, as a square RGB array with `size` pixels to a side."""
     import numpy as np
     from PIL import Image, ImageDraw
 
     def scaled(*shares: float) -> list[float]:
         return [share * size for share in shares]
 
-    draw = ImageDraw.Draw(picture := Image.new("RGB", (size, size), "skyblue"))
+    picture = Image.new("RGB", (size, size), "skyblue")
+    draw = ImageDraw.Draw(picture)
     draw.rectangle(scaled(0, 0.7, 1, 1), "forestgreen")
     draw.ellipse(scaled(0.72, 0.08, 0.92, 0.28), "gold")
     draw.rectangle(scaled(0.2, 0.48, 0.56, 0.8), "white")

@@ -1,4 +1,4 @@
-"""A Plan from a TOML file. Its keys are the options of `ovbench run`."""
+"""Reading a Plan from a TOML file, whose keys are the options of `ovbench run`."""
 
 import os
 import re
@@ -12,7 +12,8 @@ from ovbench.schema.input_limits import MAX_NESTING, MAX_PLAN_BYTES, TOO_DEEP, i
 from ovbench.schema.options import OPTIONS, Option
 from ovbench.schema.plan import Plan, parse_plan, split_label
 
-# tomllib takes memory by the square of a key's parts, so these are looked for first.
+# A dotted key with too many parts. tomllib takes memory by the square of their number, so this is looked for
+# before the file is parsed.
 _DEEP_KEY = re.compile(
     rf"""(?:^|[\[{{,])(?:[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\.){{{MAX_NESTING}}}""",
     re.ASCII | re.MULTILINE,
@@ -20,25 +21,31 @@ _DEEP_KEY = re.compile(
 
 
 def read_plan(path: Path, overrides: Mapping[str, object] | None = None) -> Plan:
+    """Read and check a plan file. `overrides` are values by option name that replace those in the file."""
     overrides = overrides or {}
     encoding = str(overrides.get("encoding", "")) or None
-    table = _table(read_user_text(path, encoding, max_bytes=MAX_PLAN_BYTES), path)
+    text = read_user_text(path, encoding, max_bytes=MAX_PLAN_BYTES)
+    table = _parse_toml(text, path)
+
     values: dict[str, object] = {}
-    for written, value in table.items():
-        key = written.replace("-", "_")
+    for written_key, value in table.items():
+        key = written_key.replace("-", "_")
         if key in values:
             raise InputError(f"{path} sets {key} twice.", "Keep one, with a list of all its values.")
-        values[key] = value
         if key in OPTIONS and OPTIONS[key].is_path:
-            values[key] = _with_paths(OPTIONS[key], value, path.parent)
-    _refuse_keys_under_a_table(path, table)
+            values[key] = _resolve_paths(OPTIONS[key], value, path.parent)
+        else:
+            values[key] = value
+    _refuse_options_under_a_table(path, table)
+
     try:
         return parse_plan({**values, **overrides}, name=lambda key: f'"{key}"')
     except InputError as error:
         raise InputError(f"{path}: {error.cause}", error.fix) from None
 
 
-def _table(text: str, path: Path) -> dict[str, object]:
+def _parse_toml(text: str, path: Path) -> dict[str, object]:
+    """Parse TOML, and refuse it if it is invalid, too deeply nested or holds a huge number."""
     too_deep = InputError(f"{path} is {TOO_DEEP}.", "A plan holds only values and lists of them.")
     too_large = InputError(f"{path} holds a whole number of more than 64 bits.", "Correct it.")
     if _DEEP_KEY.search(text):
@@ -56,32 +63,53 @@ def _table(text: str, path: Path) -> dict[str, object]:
         raise too_large from None
     if is_too_deep(table):
         raise too_deep
-    if any(isinstance(one, int) and one.bit_length() > 64 for level in levels_of(table) for one in level):
-        raise too_large
+    for level in levels_of(table):
+        if any(isinstance(value, int) and value.bit_length() > 64 for value in level):
+            raise too_large
     return table
 
 
-def _refuse_keys_under_a_table(path: Path, table: Mapping[str, object]) -> None:
-    """A TOML table takes every key below it, which would turn a setting into a model or property."""
+def _refuse_options_under_a_table(path: Path, table: Mapping[str, object]) -> None:
+    """Refuse an option that was written below a heading such as [models].
+
+    A TOML table takes every key below it, which would turn the option into a model or a property.
+    """
     headings = [key for key, option in OPTIONS.items() if option.is_labelled or option.is_keyed]
     for heading in headings:
-        inner = table.get(heading)
-        for key in inner if isinstance(inner, dict) else ():
+        inner_table = table.get(heading)
+        if not isinstance(inner_table, dict):
+            continue
+        for key in inner_table:
             if key.replace("-", "_") in Plan.model_fields:
                 raise InputError(
                     f'{path}: "{key}" stands under [{heading}].', "Move it above the first [table]."
                 )
 
 
-def _with_paths(option: Option, value: object, folder: Path) -> object:
-    """Paths are relative to the plan, so that it runs from any working directory."""
-    if option.is_labelled and isinstance(value, dict) and all(isinstance(one, str) for one in value.values()):
-        value = [f"{label}={one}" for label, one in value.items()]
+def _resolve_paths(option: Option, value: object, folder: Path) -> object:
+    """Look for an option's paths in the plan's folder, so that the plan runs from any working directory.
+
+    A table of labels and paths becomes a list of LABEL=PATH. Whatever is not text comes back as it is.
+    """
+    if (
+        option.is_labelled
+        and isinstance(value, dict)
+        and all(isinstance(path, str) for path in value.values())
+    ):
+        value = [f"{label}={path}" for label, path in value.items()]
     if isinstance(value, list):
-        return [_with_paths(option, one, folder) if isinstance(one, str) else one for one in value]
+        return [_resolve_path(option, item, folder) for item in value]
+    return _resolve_path(option, value, folder)
+
+
+def _resolve_path(option: Option, value: object, folder: Path) -> object:
+    """Put the folder before a path that exists in it. A LABEL= before the path is kept."""
     if not isinstance(value, str):
         return value
-    label, place = split_label(value) if option.is_labelled else (None, value)
-    if place and folder != Path() and os.path.exists(folder / place):  # noqa: PTH110
-        place = str(folder / place)
-    return f"{label}={place}" if label else place
+    label = None
+    path = value
+    if option.is_labelled:
+        label, path = split_label(value)
+    if path and folder != Path() and os.path.exists(folder / path):  # noqa: PTH110
+        path = str(folder / path)
+    return f"{label}={path}" if label else path

@@ -1,4 +1,8 @@
-"""Prompts from a built-in suite, a user's file or the command line."""
+"""Prompts from a built-in suite, a user's file or the command line.
+
+A file is split into records (JSON values, rows or lines) by the reader of its format. A record holds one
+prompt, or a few.
+"""
 
 import codecs
 import difflib
@@ -9,7 +13,6 @@ import os
 import random
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
@@ -30,8 +33,12 @@ _PIECE_BYTES = 4 * 2**20
 
 
 class _Entry(NamedTuple):
+    """A prompt as it was read, with where it came from. Entries sort by their position."""
+
     position: int
+    """Its number among the file's prompts, counted from 1."""
     place: str
+    """Where a user finds it, such as "line 3"."""
     reading: Reading
 
 
@@ -47,32 +54,40 @@ def load_prompts(
     sample: int | None = None,
     seed: int = 0,
 ) -> tuple[Prompt, ...]:
-    """The prompts of a suite or a file. Those without an id get p1, p2, ... by position.
+    """Load the prompts of a suite or a file. Those without an id get p1, p2, ... by position.
 
-    `field` holds the text in a file's records. `sample` draws that many prompts, and keeps their order.
-    One note names the fields of these prompts that are not used.
+    `field` names the field of a file's records that holds the text. `sample` draws that many prompts, and
+    keeps their order. One note to the user names the fields of these prompts that are not used.
     """
     # os.path, since pathlib raises on an unknown ~user or a name that is too long.
     path = Path(os.path.expanduser(file_or_suite))  # noqa: PTH111
     exists = bool(file_or_suite) and os.path.exists(path)  # noqa: PTH110
-    if (suite := file_or_suite if exists else file_or_suite.lower()) in suite_names():
-        lines = (_suite_folder() / f"{suite}.jsonl").read_bytes().splitlines()
-        entries = _entries((Record("", json.loads(line)) for line in lines), path, None)
+    # A suite's name may be typed in any case, unless a file is spelled that way.
+    suite = file_or_suite if exists else file_or_suite.lower()
+    if suite in suite_names():
+        all_entries = _read_entries(_suite_records(suite), path, field=None)
     elif exists:
-        field = field and field_name(field)
-        entries = _entries(_records(path, encoding, field, bool(sample)), path, field)
+        if field:
+            field = field_name(field)
+        records = _file_records(path, encoding, field, is_sampled=bool(sample))
+        all_entries = _read_entries(records, path, field)
     else:
-        raise _not_found(file_or_suite, path)
-    taken = _draw(entries, min(sample, MAX_RECORDS + 1), seed) if sample else _take_all(entries, path)
-    if not taken:
+        raise _not_found_error(file_or_suite, path)
+
+    if sample:
+        entries = _draw_sample(all_entries, min(sample, MAX_RECORDS + 1), seed)
+    else:
+        entries = _take_all(all_entries, path)
+    if not entries:
         raise InputError(f"{path} holds no prompts.", "Add one, or name a built-in suite.")
-    if len(taken) > MAX_RECORDS:
+    if len(entries) > MAX_RECORDS:
         raise InputError(f"{path} holds more than {MAX_RECORDS:,} prompts.", "Draw fewer with --sample N.")
-    if sample and len(taken) < sample:
-        note(f"{path} has only {counted(len(taken), 'prompt')}, so --sample {sample} takes all.")
-    _refuse_repeated_ids(taken, path)
-    prompts = tuple(_with_pictures(entry, path) for entry in taken)
-    note_unused(path, chain.from_iterable(entry.reading.unused for entry in taken))
+    if sample and len(entries) < sample:
+        note(f"{path} has only {counted(len(entries), 'prompt')}, so --sample {sample} takes all.")
+    _refuse_repeated_ids(entries, path)
+
+    prompts = tuple(_with_pictures(entry, path) for entry in entries)
+    note_unused(path, chain.from_iterable(entry.reading.unused for entry in entries))
     return prompts
 
 
@@ -88,37 +103,52 @@ def has_field(file_or_suite: str, encoding: str | None, field: str | None) -> bo
 
 
 def prompts_from_texts(texts: Sequence[str]) -> tuple[Prompt, ...]:
-    """One prompt for each text, exactly as given."""
-    return tuple(
-        Prompt(id=f"p{position}", turns=(checked_text(text, f"prompt {position}"),))
-        for position, text in enumerate(texts, 1)
-    )
+    """Make one prompt of each text, exactly as it was given."""
+    prompts = []
+    for position, text in enumerate(texts, 1):
+        turn = checked_text(text, f"prompt {position}")
+        prompts.append(Prompt(id=f"p{position}", turns=(turn,)))
+    return tuple(prompts)
 
 
-def _entries(records: Iterable[Record], path: Path, field: str | None) -> Iterator[_Entry]:
-    unusable, example, position = 0, "", 0
+def _read_entries(records: Iterable[Record], path: Path, field: str | None) -> Iterator[_Entry]:
+    """Yield the prompts of the records. Unusable conversations are left out, and reported at the end."""
+    position = 0
+    unusable_count = 0
+    first_problem = ""
     for place, value in records:
         try:
             for fields in plain_records(value, field):
                 position += 1
-                yield _Entry(position, place, read_prompt(fields, f"p{position}", field))
+                reading = read_prompt(fields, f"p{position}", field)
+                yield _Entry(position, place, reading)
         except UnusableConversationError as error:
-            unusable += 1
-            example = example or f"{place}: {error.cause}"
+            unusable_count += 1
+            if not first_problem:
+                first_problem = f"{place}: {error.cause}"
         except InputError as error:
             raise InputError(f"{path}, {place}: {error.cause}", error.fix) from error
-    if unusable and unusable == position:
+
+    if not unusable_count:
+        return
+    if unusable_count == position:
         raise InputError(
-            f"{path} has no conversation that can be used. See {example}",
+            f"{path} has no conversation that can be used. See {first_problem}",
             'Start each with {"from": "human", "value": "..."}.',
         )
-    if unusable:
-        note(f"{path}: left out {unusable:,} of {position:,} conversations as unusable, such as {example}")
+    note(
+        f"{path}: left out {unusable_count:,} of {position:,} conversations as unusable, "
+        f"such as {first_problem}"
+    )
 
 
 def _take_all(entries: Iterable[_Entry], path: Path) -> list[_Entry]:
-    """A small file can hold much text, where many questions share a passage or a merged cell."""
-    taken, characters = [], 0
+    """List the entries, up to one more than is allowed, and refuse too much text.
+
+    A small file can hold much text, where many questions share a passage or a merged cell.
+    """
+    taken = []
+    characters = 0
     for entry in islice(entries, MAX_RECORDS + 1):
         characters += sum(map(len, entry.reading.prompt.turns))
         if characters > MAX_WORKLOAD_CHARS:
@@ -130,75 +160,95 @@ def _take_all(entries: Iterable[_Entry], path: Path) -> list[_Entry]:
     return taken
 
 
-def _draw(entries: Iterable[_Entry], count: int, seed: int) -> list[_Entry]:
-    """Those with the lowest lots, so a larger sample holds the smaller one."""
+def _draw_sample(entries: Iterable[_Entry], count: int, seed: int) -> list[_Entry]:
+    """Draw a random sample, in the file's order.
+
+    Each entry gets a random number and the lowest are kept, so a larger sample holds the smaller one.
+    """
     # Of this module, only random() is promised to give the same numbers in every Python.
-    lot = random.Random(seed).random
-    return sorted(heapq.nsmallest(count, entries, key=lambda _: lot()))
+    generator = random.Random(seed)
+    drawn = heapq.nsmallest(count, entries, key=lambda _: generator.random())
+    return sorted(drawn)
 
 
 def _refuse_repeated_ids(entries: Iterable[_Entry], path: Path) -> None:
-    places: dict[str, str] = {}
+    places_by_id: dict[str, str] = {}
     for entry in entries:
         prompt_id = entry.reading.prompt.id
-        if prompt_id in places:
+        if prompt_id in places_by_id:
             raise InputError(
-                f'{path}, {entry.place}: the id "{prompt_id}" is already used by {places[prompt_id]}.',
+                f'{path}, {entry.place}: the id "{prompt_id}" is already used by {places_by_id[prompt_id]}.',
                 "Give each prompt an id of its own.",
             )
-        places[prompt_id] = entry.place
+        places_by_id[prompt_id] = entry.place
 
 
 def _with_pictures(entry: _Entry, path: Path) -> Prompt:
-    """A picture's path is counted from the prompt file's folder."""
+    """Return the entry's prompt with its pictures, whose paths are relative to the prompt file's folder."""
     prompt = entry.reading.prompt
     try:
         images = tuple(describe_picture(path.parent / file) for file in entry.reading.pictures)
     except InputError as error:
         raise InputError(f"{path}, {entry.place}: {error.cause}", error.fix) from error
-    return prompt.model_copy(update={"images": images}) if images else prompt
+    if not images:
+        return prompt
+    return prompt.model_copy(update={"images": images})
 
 
 def _suite_folder() -> Path:
-    """The wheel carries the suites inside the package; a checkout has them at its top."""
+    """Return the folder of the built-in suites: inside the package in a wheel, at the top in a checkout."""
     package = Path(__file__).resolve().parent
     packaged = package / "builtin"
     return packaged if packaged.is_dir() else package.parents[1] / "prompts"
 
 
-def _not_found(name: str, path: Path) -> InputError:
+def _suite_records(suite: str) -> Iterator[Record]:
+    lines = (_suite_folder() / f"{suite}.jsonl").read_bytes().splitlines()
+    return (Record(place="", value=json.loads(line)) for line in lines)
+
+
+def _not_found_error(name: str, path: Path) -> InputError:
+    """Make the error for an unknown name. It suggests a similar file, or else a similar suite."""
     suites = suite_names()
-    alike = difflib.get_close_matches(path.stem.lower(), suites, n=1) if len(path.parts) == 1 else []
-    nearest = nearest_path(path) or next(iter(alike), None)
-    hint = f'Did you mean "{nearest}"?' if nearest else "Check the path; to give a prompt's text, use -p."
+    similar_suites = difflib.get_close_matches(path.stem.lower(), suites, n=1)
+    is_bare_name = len(path.parts) == 1
+    if similar_path := nearest_path(path):
+        hint = f'Did you mean "{similar_path}"?'
+    elif is_bare_name and similar_suites:
+        hint = f'Did you mean "{similar_suites[0]}"?'
+    else:
+        hint = "Check the path; to give a prompt's text, use -p."
     return InputError(
         f'there is no prompt file or suite "{name}".', f"{hint} The suites are: {', '.join(suites)}."
     )
 
 
-def _records(path: Path, encoding: str | None, field: str | None, sampled: bool) -> Iterator[Record]:
-    """Each reader is imported only for a file that needs it."""
+def _file_records(path: Path, encoding: str | None, field: str | None, is_sampled: bool) -> Iterator[Record]:
+    """Yield the records of a workbook, of JSON, or of a table or plain text, as its content shows it to be.
+
+    JSON that is too large to read whole is streamed, if only a sample of it is wanted. Each reader is
+    imported only for a file that needs it.
+    """
     with open_user_file(path) as file:
         data = file.read(MAX_FILE_BYTES + 1)
-        is_json = _JSON_START.match(data[:_PIECE_BYTES].decode("utf-8-sig", "replace"))
-        too_large = len(data) > MAX_FILE_BYTES
-        if too_large or (is_json and data.count(b"\n") > MAX_LINES):
-            if not (is_json and sampled):
-                excess = (
-                    f"is larger than {MAX_FILE_BYTES >> 20} MiB"
-                    if too_large
-                    else f"has more than {MAX_LINES:,} lines"
-                )
-                fix = "Draw" if is_json else "Split it, or save it as JSON Lines in UTF-8 and draw"
-                raise InputError(f"{path} {excess}.", f"{fix} some of its prompts with --sample N.")
-            yield from _streamed([io.BytesIO(data), file], path)
+        start = data[:_PIECE_BYTES].decode("utf-8-sig", "replace")
+        is_json = bool(_JSON_START.match(start))
+        has_too_many_bytes = len(data) > MAX_FILE_BYTES
+        if has_too_many_bytes or (is_json and data.count(b"\n") > MAX_LINES):
+            if not (is_json and is_sampled):
+                raise _too_large_error(path, has_too_many_bytes, is_json)
+            yield from _streamed_json_records([io.BytesIO(data), file], path)
             return
+
     if data.startswith(ZIP_START):
         from ovbench.inputs.table_records import sheet_records
         from ovbench.inputs.workbook import read_sheets
 
         yield from sheet_records(read_sheets(data, path), path, field)
-    elif _JSON_START.match(text := without_fence(as_text(data, path, encoding))):
+        return
+
+    text = without_fence(as_text(data, path, encoding))
+    if _JSON_START.match(text):
         from ovbench.inputs.json_records import json_records
 
         yield from json_records(text, path)
@@ -208,13 +258,29 @@ def _records(path: Path, encoding: str | None, field: str | None, sampled: bool)
         yield from line_records(text, path, field)
 
 
-def _streamed(parts: list[io.BufferedIOBase], path: Path) -> Iterator[Record]:
+def _too_large_error(path: Path, has_too_many_bytes: bool, is_json: bool) -> InputError:
+    if has_too_many_bytes:
+        excess = f"is larger than {MAX_FILE_BYTES >> 20} MiB"
+    else:
+        excess = f"has more than {MAX_LINES:,} lines"
+    fix = "Draw" if is_json else "Split it, or save it as JSON Lines in UTF-8 and draw"
+    return InputError(f"{path} {excess}.", f"{fix} some of its prompts with --sample N.")
+
+
+def _streamed_json_records(streams: list[io.BufferedIOBase], path: Path) -> Iterator[Record]:
+    """Yield the records of the UTF-8 JSON that these streams hold, one stream after the other."""
     from ovbench.inputs.json_records import streamed_records
 
-    pieces = (piece for part in parts for piece in iter(partial(part.read, _PIECE_BYTES), b""))
+    text_pieces = codecs.iterdecode(_read_pieces(streams), "utf-8-sig")
     try:
-        yield from streamed_records(codecs.iterdecode(pieces, "utf-8-sig"), path)
+        yield from streamed_records(text_pieces, path)
     except UnicodeDecodeError as error:
         raise InputError(
             f"{path} is not UTF-8, or it is damaged.", "A file of this size must be UTF-8."
         ) from error
+
+
+def _read_pieces(streams: list[io.BufferedIOBase]) -> Iterator[bytes]:
+    for stream in streams:
+        while piece := stream.read(_PIECE_BYTES):
+            yield piece

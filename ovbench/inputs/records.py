@@ -1,6 +1,7 @@
 """The records of a user's file, and what all their readers share.
 
-A reader takes each field that it uses out of the record. Whatever is left is named in a note.
+A record is one JSON value, one row of a table or one line of text. A reader takes each field that it uses out
+of the record. Whatever is left is named in a note, which is a warning to the user.
 """
 
 import functools
@@ -17,7 +18,8 @@ from ovbench.schema.input_limits import MAX_RECORDS
 from ovbench.schema.text import excerpt, listed
 
 Fields = dict[str, object]
-_SYSTEM = re.compile(r"sys(tem)?(prompt|message|msg|instructions?|role|content|text)?")
+"""The values of a record, by field name."""
+_SYSTEM_PROMPT_NAME = re.compile(r"sys(tem)?(prompt|message|msg|instructions?|role|content|text)?")
 _MOST_NAMED_FIELDS = 50
 _LONGEST_WORD_BYTES = 12
 
@@ -32,7 +34,7 @@ class Record(NamedTuple):
 def field_name(written: str) -> str:
     """Give a field's name in lower case, and "system" for each usual name of a system prompt."""
     without_remark = re.sub(r"\([^()]*\)", "", written)
-    if _SYSTEM.fullmatch(bare_name(without_remark)):
+    if _SYSTEM_PROMPT_NAME.fullmatch(bare_name(without_remark)):
         return "system"
     return written.strip().lower()
 
@@ -44,16 +46,20 @@ def bare_name(name: str) -> str:
 
 
 def all_records(records: Iterable[Record], path: Path, noun: str, fix: str) -> list[Record]:
-    """List the records, if there are some and not too many. `fix` is for a file that has none."""
-    found = list(islice(records, MAX_RECORDS + 1))
-    if not found:
+    """List a file's records, and refuse a file that has none or too many.
+
+    `noun` is what the errors call the records, and `fix` is the advice for a file that has none.
+    """
+    first_records = list(islice(records, MAX_RECORDS + 1))
+    if not first_records:
         raise InputError(f"{path} holds no {noun}.", fix)
-    if len(found) > MAX_RECORDS:
+    if len(first_records) > MAX_RECORDS:
         raise InputError(f"{path} holds more than {MAX_RECORDS:,} {noun}.", "Split it into smaller files.")
-    return found
+    return first_records
 
 
 def is_empty(value: object) -> bool:
+    """Tell whether a value is null, blank text, an empty object, or a list of only such values."""
     if isinstance(value, str):
         return not value.strip()
     if isinstance(value, list):
@@ -62,7 +68,7 @@ def is_empty(value: object) -> bool:
 
 
 def is_phrase_of(part: str, text: str) -> bool:
-    """Tell whether the text holds the part already. A single word could be in it by chance."""
+    """Tell whether the text holds the part already. A single word does not count, as it may be chance."""
     phrase = part.strip()
     # Chinese and Japanese have no spaces, and say in three bytes about as much as three letters do.
     is_more_than_a_word = " " in phrase or len(phrase.encode(errors="replace")) > _LONGEST_WORD_BYTES
@@ -70,31 +76,36 @@ def is_phrase_of(part: str, text: str) -> bool:
 
 
 def filled_names(fields: Mapping[str, object]) -> list[str]:
+    """Return the names of the fields that are not empty."""
     return [name for name, value in fields.items() if not is_empty(value)]
 
 
 def note_unused(place: object, names: Iterable[str]) -> None:
-    """Name the fields that were not used, each once."""
-    distinct = [shown(name) if name else "one without a name" for name in dict.fromkeys(names)]
+    """Warn the user of the fields at this place that were not used, and name each once."""
+    distinct = []
+    for name in dict.fromkeys(names):
+        distinct.append(shown(name) if name else "one without a name")
     if len(distinct) == 1:
         note(f"{place}: one field is not used: {distinct[0]}.")
     elif distinct:
         note(f"{place}: these fields are not used: {listed(distinct, _MOST_NAMED_FIELDS)}.")
 
 
-def checked_text(value: object, what: str) -> str:
+def checked_text(value: object, subject: str) -> str:
+    """Return the value if it is valid text and not blank, or else refuse it. `subject` names it in errors."""
     if not isinstance(value, str):
-        raise InputError(f"{what} is {shown(value)}, not text.", "Write it as a string in double quotes.")
+        raise InputError(f"{subject} is {shown(value)}, not text.", "Write it as a string in double quotes.")
     if not value.strip():
-        raise InputError(f"{what} is empty.", "Give it some text, or remove it.")
+        raise InputError(f"{subject} is empty.", "Give it some text, or remove it.")
     if surrogate := re.search(r"[\ud800-\udfff]", value):
+        code_point = f"U+{ord(surrogate[0]):04X}"
         raise InputError(
-            f"{what} holds U+{ord(surrogate[0]):04X}, which is half a character or a byte that is not UTF-8.",
+            f"{subject} holds {code_point}, which is half a character or a byte that is not UTF-8.",
             "Retype the character, and use UTF-8.",
         )
     return value
 
 
 def shown(value: object) -> str:
-    """Give the start of a value, as JSON spells it."""
+    """Return the start of a value as JSON spells it, for use in a message."""
     return excerpt(json.dumps(value, ensure_ascii=False))

@@ -1,4 +1,8 @@
-"""One record of a prompt file as a Prompt, by the shapes in which prompts are published."""
+"""Turning one record of a prompt file into a Prompt, in any of the shapes in which prompts are published.
+
+A record is a dict of fields. A `take_` function removes the fields that it reads, so that those left at the
+end can be reported as unused.
+"""
 
 import json
 import re
@@ -53,10 +57,20 @@ ID_FIELDS = ("id", "question_id", "task_id")
 _AFTER_AN_INSTRUCTION = ("input", "context", "instances")  # Alpaca, Dolly, Alpaca's seed tasks
 _PICTURE_FIELDS = ("image", "media")
 _ANSWER_FIELDS = ("output", "answer", "response", "completion")
-# As bare names. The first that a record has counts, so a limit goes before the length of a stored answer.
+# The fields that can say how many tokens to generate, without their spaces and marks. The first that a record
+# has counts, so a limit goes before the length of a stored answer.
 _LENGTH_FIELDS = (
-    *("maxnewtokens", "maxcompletiontokens", "maxoutputtokens", "maxtokens", "maxgenlen"),
-    *("numpredict", "npredict", "outputtokens", "outputtokenscount", "outputlength", "outputlen"),
+    "maxnewtokens",
+    "maxcompletiontokens",
+    "maxoutputtokens",
+    "maxtokens",
+    "maxgenlen",
+    "numpredict",
+    "npredict",
+    "outputtokens",
+    "outputtokenscount",
+    "outputlength",
+    "outputlen",
 )
 # As in 1200, 1200.0 and 1.2E+03. Not 1.000, which is a thousand in much of Europe.
 _COUNT = re.compile(r"-?[0-9]+(\.00?|(\.[0-9]+)?[eE]\+?[0-9]+)?")
@@ -68,15 +82,24 @@ _USED_FIELDS = {
     *PASSAGE_FIELDS,
     *CHOICES_FIELDS,
     *TOOL_FIELDS,
-    *("system", "history", "response_format", "role", "content", "body", "custom_id"),
+    "system",
+    "history",
+    "response_format",
+    "role",
+    "content",
+    "body",
+    "custom_id",
 }
 
 
 class Reading(NamedTuple):
+    """What was read from one record."""
+
     prompt: Prompt
     pictures: list[str]
-    """Their files are read only if the prompt is drawn."""
+    """The paths of its pictures. Their files are read only if the prompt is drawn."""
     unused: list[str]
+    """The names of the filled fields that were not used."""
 
 
 def may_be_used(name: str) -> bool:
@@ -85,7 +108,10 @@ def may_be_used(name: str) -> bool:
 
 
 def plain_records(value: object, field: str | None) -> list[Fields]:
-    """Give the fields of each prompt that a record holds. Most records hold one."""
+    """Return the fields of each prompt that a record holds. Most records hold one.
+
+    `field` is the field that the user named as holding the text, if any.
+    """
     if not isinstance(value, dict):
         return [{"prompt": value}]
     if field in value or not value.keys().isdisjoint(TEXT_FIELDS):
@@ -94,7 +120,7 @@ def plain_records(value: object, field: str | None) -> list[Fields]:
 
 
 def read_prompt(record: Fields, default_id: str, field: str | None) -> Reading:
-    """Read a plain record. Errors give the cause alone, since the caller knows the file and the line.
+    """Read one prompt's fields. Errors do not name the file and the line, which the caller knows.
 
     With `field`, that field's text is sent without a passage, an input or choices.
     """
@@ -103,7 +129,8 @@ def read_prompt(record: Fields, default_id: str, field: str | None) -> Reading:
     conversation = _take_named_text(fields, field) if field else _take_text(fields)
     system = fields.pop("system", None)
     if system not in (None, ""):
-        conversation.history.insert(0, Message(role="system", content=checked_text(system, '"system"')))
+        system_message = Message(role="system", content=checked_text(system, '"system"'))
+        conversation.history.insert(0, system_message)
     prompt = Prompt(
         id=_take_id(fields) or default_id,
         turns=tuple(conversation.turns),
@@ -113,20 +140,24 @@ def read_prompt(record: Fields, default_id: str, field: str | None) -> Reading:
         raw=_take_raw(fields),
     )
     pictures = _take_pictures(fields)
-    return Reading(prompt, pictures, [*filled_names(fields), *conversation.unused])
+    unused = filled_names(fields) + conversation.unused
+    return Reading(prompt, pictures, unused)
 
 
 def _take_named_text(fields: Fields, field: str) -> Conversation:
+    """Take the text or the conversation from the field that --prompt-field names."""
     if field not in fields:
         raise InputError(
             f"there is no {shown(field)} among the fields {shown(list(fields))}.",
             "Give --prompt-field one of them.",
         )
     _refuse_answer(fields, field)
-    return _conversation(fields.pop(field), "conversations" if field == "conversations" else "prompt")
+    shape = "conversations" if field == "conversations" else "prompt"
+    return _conversation(fields.pop(field), shape)
 
 
 def _take_text(fields: Fields) -> Conversation:
+    """Take the text or the conversation from whichever of the usual fields holds it."""
     name = _text_field(fields)
     if name in ("turns", "messages", "conversations"):
         return _conversation(fields.pop(name), name)
@@ -137,21 +168,29 @@ def _take_text(fields: Fields) -> Conversation:
     else:
         _refuse_answer(fields, name)
         text = checked_text(fields.pop(name), f'"{name}"')
-    return Conversation(take_history(fields), [_whole_question(text, name, fields)], [])
+    history = take_history(fields)
+    question = _whole_question(text, name, fields)
+    return Conversation(history, turns=[question], unused=[])
 
 
-def _whole_question(text: str, name: str, fields: Fields) -> str:
-    """Join a text with what belongs to it. An instruction goes before its input, and a question after."""
-    parts = [text]
-    if name == "instruction":
-        parts += _take_inputs(fields)
+def _whole_question(text: str, text_field: str, fields: Fields) -> str:
+    """Join a text with what belongs to it, which is taken out of the fields.
+
+    An instruction goes before its input, and a question after its passage. Choices come last.
+    """
+    if text_field == "instruction":
+        parts = [text, *_take_inputs(fields)]
     else:
-        parts = take_passages(fields, text) + parts
-    parts += _take_unlisted_choices(fields, "\n\n".join(parts))
-    return "\n\n".join(parts)
+        parts = [*take_passages(fields, text), text]
+    question = "\n\n".join(parts)
+    choices = _take_unlisted_choices(fields, question)
+    if choices:
+        return f"{question}\n\n{choices}"
+    return question
 
 
 def _text_field(fields: Fields) -> str:
+    """Return the name of the field that holds the text. Refuse a record with none, or with two."""
     present = [name for name in TEXT_FIELDS if name in fields]
     if not present and fields.keys() >= {"input", "context"}:
         # LongBench. Its tasks of summing up have no question.
@@ -161,7 +200,9 @@ def _text_field(fields: Fields) -> str:
             f'there is no "prompt" or "messages" among the fields {shown(list(fields))}.',
             'Name the field that holds the text "prompt", or give its name with --prompt-field.',
         )
-    filled = [name for name in present if fields[name] is not None] or present
+    filled = [name for name in present if fields[name] is not None]
+    if not filled:
+        filled = present
     if len(filled) > 1 and filled[1] in TURN_FIELDS:
         raise InputError(
             f'the record has both "{filled[0]}" and "{filled[1]}".',
@@ -171,22 +212,24 @@ def _text_field(fields: Fields) -> str:
 
 
 def _is_mlperf_record(fields: Fields) -> bool:
-    """Beside other fields than these, "user" is more often someone's name."""
+    """Tell whether a record has only MLPerf Client's fields. Beside others, "user" is more often a name."""
     others = fields.keys() - {"user", "system", "assistant", "id"}
     return all(bare_name(name) in _LENGTH_FIELDS for name in others)
 
 
-def _conversation(body: object, name: str) -> Conversation:
+def _conversation(body: object, shape: str) -> Conversation:
+    """Read a text, a list of turns or a list of messages. `shape` is the name of the field to read it as."""
     if isinstance(body, list) and len(body) > MAX_TURNS:
         raise InputError(f"the prompt has more than {MAX_TURNS:,} turns or messages.", "Shorten it.")
-    if name == "conversations":
+    if shape == "conversations":
         return read_users_side(body)
-    if name == "messages" or is_message_list(body):
+    if shape == "messages" or is_message_list(body):
         return read_messages(body)
     if isinstance(body, list) and body:
         turns = [_turn_text(turn, number) for number, turn in enumerate(body, 1)]
-        return Conversation([], turns, [])
-    return Conversation([], [checked_text(body, "the prompt")], [])
+    else:
+        turns = [checked_text(body, "the prompt")]
+    return Conversation(history=[], turns=turns, unused=[])
 
 
 def _turn_text(turn: object, number: int) -> str:
@@ -203,8 +246,8 @@ def _take_inputs(fields: Fields) -> list[str]:
         value = fields.pop(name, None)
         if name == "instances" and value:
             match value:
-                case [{"input": only}]:
-                    value = only
+                case [{"input": only_input}]:
+                    value = only_input
                 case _:
                     raise InputError('"instances" is not a list of one "input".', "Make a record of each.")
         if not is_empty(value):
@@ -212,24 +255,30 @@ def _take_inputs(fields: Fields) -> list[str]:
     return inputs
 
 
-def _take_unlisted_choices(fields: Fields, question: str) -> list[str]:
-    """Take the choices, and give them as one text unless the question lists them already."""
+def _take_unlisted_choices(fields: Fields, question: str) -> str | None:
+    """Take the choices, and return them as one text. None means none, or that the question lists them."""
     if choices := take_choices(fields):
         choices = without_repeated_labels(choices)
-        return [] if choices.are_in(question) else [choices.lines()]
+        return None if choices.are_in(question) else choices.lines()
     for name in CHOICES_FIELDS:
         # MathQA and many tables have all choices in one text.
         if isinstance(fields.get(name), str) and not is_empty(fields[name]):
             text = checked_text(fields.pop(name), f'"{name}"')
-            return [] if is_phrase_of(text, question) else [text]
-    return []
+            return None if is_phrase_of(text, question) else text
+    return None
 
 
 def _refuse_answer(fields: Fields, name: str) -> None:
-    """A set for training may have whole examples in one field, or a record for each message."""
-    stored = [fields.get(key) for key in _ANSWER_FIELDS]
-    answers = tuple(answer.strip() for answer in stored if isinstance(answer, str) and answer.strip())
-    ends_in_answer = name == "text" and str(fields[name]).rstrip().endswith(answers)
+    """Refuse a field that holds a stored answer, which must not be sent as a prompt.
+
+    A set for training may have whole examples in one field, or a record for each message.
+    """
+    answers = []
+    for answer_field in _ANSWER_FIELDS:
+        answer = fields.get(answer_field)
+        if isinstance(answer, str) and answer.strip():
+            answers.append(answer.strip())
+    ends_in_answer = name == "text" and str(fields[name]).rstrip().endswith(tuple(answers))
     if ends_in_answer or fields.get("role") == "assistant":
         raise InputError(
             f"{shown(name)} holds a stored answer.",
@@ -238,6 +287,7 @@ def _refuse_answer(fields: Fields, name: str) -> None:
 
 
 def _take_id(fields: Fields) -> str | None:
+    """Take the first id that is not blank, or return None if there is none."""
     for name in ID_FIELDS:
         value = fields.pop(name, None)
         if value is None:
@@ -254,8 +304,10 @@ def _take_id(fields: Fields) -> str | None:
 
 
 def _take_length(fields: Fields) -> int | None:
+    """Take the number of tokens to generate, or return None if no field gives a positive one."""
     names = [name for name in filled_names(fields) if bare_name(name) in _LENGTH_FIELDS]
-    for name in sorted(names, key=lambda name: _LENGTH_FIELDS.index(bare_name(name))):
+    names.sort(key=lambda name: _LENGTH_FIELDS.index(bare_name(name)))
+    for name in names:
         length = _token_count(fields[name], name)
         # Servers write -1 for no limit, and logs have 0 for a request that failed.
         if length > 0:
@@ -275,20 +327,29 @@ def _token_count(value: object, name: str) -> int:
 
 
 def _take_raw(fields: Fields) -> bool:
-    return isinstance(fields.get("raw"), bool) and bool(fields.pop("raw"))
+    """Take "raw", which asks for no chat template. A value other than true or false stays, and is unused."""
+    if not isinstance(fields.get("raw"), bool):
+        return False
+    return bool(fields.pop("raw"))
 
 
 def _take_pictures(fields: Fields) -> list[str]:
     paths: list[object] = []
     for name in _PICTURE_FIELDS:
-        value = fields.pop(name, None) or []
-        paths += value if isinstance(value, list) else [value]
+        value = fields.pop(name, None)
+        if isinstance(value, list):
+            paths.extend(value)
+        elif value:
+            paths.append(value)
     return [checked_text(path, "a picture's path") for path in paths]
 
 
 def _json_schema(response_format: object) -> str | None:
-    match response_format or None:
-        case None | {"type": "text"}:
+    """Return the JSON schema that OpenAI's "response_format" asks for, as text. None means free text."""
+    if not response_format:
+        return None
+    match response_format:
+        case {"type": "text"}:
             return None
         case {"type": "json_object", **rest} if not rest:
             return json.dumps({"type": "object"})

@@ -4,8 +4,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-Row = tuple[int, list[str]]
-"""A row's number, counted from 1, and its cells."""
+
+class Row(NamedTuple):
+    number: int
+    """Its line in the file or the sheet, counted from 1."""
+    cells: list[str]
 
 
 class Merge(NamedTuple):
@@ -14,7 +17,7 @@ class Merge(NamedTuple):
     first_row: int
     last_row: int
     column: int
-    """Counted from 0."""
+    """The index of its column, counted from 0."""
 
 
 class Sheet(NamedTuple):
@@ -25,13 +28,15 @@ class Sheet(NamedTuple):
 
 def with_merged_cells(rows: Iterable[Row], merges: Iterable[Merge]) -> Iterator[Row]:
     """Repeat the text of each merged cell in all rows that it spans, as a person reads the sheet."""
-    waiting = deque(sorted(merges))
+    waiting_merges = deque(sorted(merges))
+    # The last row and the text of each merged cell that has begun.
     spans_by_column: dict[int, tuple[int, str]] = {}
     for number, cells in rows:
-        while waiting and waiting[0].first_row <= number:
-            merge = waiting.popleft()
+        while waiting_merges and waiting_merges[0].first_row <= number:
+            merge = waiting_merges.popleft()
             has_text = merge.first_row == number and merge.column < len(cells)
-            spans_by_column[merge.column] = (merge.last_row, cells[merge.column] if has_text else "")
+            text = cells[merge.column] if has_text else ""
+            spans_by_column[merge.column] = (merge.last_row, text)
         for column, (last_row, text) in list(spans_by_column.items()):
             if last_row < number:
                 del spans_by_column[column]
@@ -39,4 +44,4 @@ def with_merged_cells(rows: Iterable[Row], merges: Iterable[Merge]) -> Iterator[
                 missing_cells = column + 1 - len(cells)
                 cells.extend([""] * missing_cells)
                 cells[column] = text
-        yield number, cells
+        yield Row(number, cells)

@@ -1,4 +1,11 @@
-"""The records of a file that is read by lines: a CSV or TSV table, a sheet of a workbook, or plain text."""
+"""The records of a file that is read by lines: a CSV or TSV table, a sheet of a workbook, or plain text.
+
+A record is a row as a dict by column name, or a line of text, with the place where a user finds it. `field`
+is the column that --prompt-field names, if any.
+
+A table's header may have title lines above it. So each of the first lines is split with each likely
+delimiter, which gives the candidates for the header, and one of those is chosen.
+"""
 
 import csv
 import io
@@ -21,17 +28,20 @@ from ovbench.schema.text import counted
 DELIMITERS = "\t;,|"
 LONGEST_HEADER = 10_000
 """A longer line is not looked at for column names."""
-# read_user_text refuses this character, so as a delimiter it leaves each line whole, commas and all.
 _ONE_COLUMN = "\x1f"
-_JSON_SUFFIXES = (".json", *JSON_LINES_SUFFIXES)
-TABLE_SUFFIXES = (".csv", ".tsv")
-# Read line by line, these would give prompts made of markup.
-_FOREIGN_SUFFIXES = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm")
-_JSON_RECORD = re.compile(r'(?:\{.*)?"(?:prompt|messages|turns)"\s*:', re.IGNORECASE)
-_QUOTED = re.compile(r'"(?:[^"\\]|\\.|"")*+",?')
-_COLUMN_NAMES = re.compile(rf'"?\w+"?(?:[{DELIMITERS}]"?\w+"?)++', re.ASCII)
-_OTHER_COLUMNS = set(TEXT_FIELDS) - {"turns", "messages", "conversations", "user"}
+"""A delimiter that leaves each line whole, commas and all, since `read_user_text` refuses this character."""
 _SENTENCE_ENDS = (".", "?", "!", "。", "？", "！")
+# As in sep=; which tells Excel the delimiter.
+_DELIMITER_DECLARATION = re.compile(r'"?sep=([^\w"])"?[,;]*', re.IGNORECASE)
+_TEXT_COLUMNS = set(TEXT_FIELDS) - {"turns", "messages", "conversations", "user"}
+_MOST_WORDS_IN_A_NAME = 5
+TABLE_SUFFIXES = (".csv", ".tsv")
+_JSON_SUFFIXES = (".json", *JSON_LINES_SUFFIXES)
+# Read line by line, these would give prompts made of markup.
+_MARKUP_SUFFIXES = (".yaml", ".yml", ".toml", ".xml", ".html", ".htm")
+_JSON_RECORD = re.compile(r'(?:\{.*)?"(?:prompt|messages|turns)"\s*:', re.IGNORECASE)
+_QUOTED_LINE = re.compile(r'"(?:[^"\\]|\\.|"")*+",?')
+_COLUMN_NAMES = re.compile(rf'"?\w+"?(?:[{DELIMITERS}]"?\w+"?)++', re.ASCII)
 
 
 class NoColumnError(InputError):
@@ -40,90 +50,121 @@ class NoColumnError(InputError):
 
 class _Header(NamedTuple):
     line: int
+    """Its number, counted from 1. It is 0 for the header that is made up for a table without one."""
     delimiter: str
+    """What divides the cells. It is empty for a sheet of a workbook."""
     names: list[str]
 
 
 def check_width(cells: list[str], place: str) -> None:
+    """Refuse a row that has too many cells."""
     if len(cells) > MAX_COLUMNS:
         raise InputError(f"{place}: the row has more than {MAX_COLUMNS:,} cells.", "Remove the empty ones.")
 
 
 def sheet_records(sheets: dict[str, Sheet], path: Path, field: str | None) -> Iterator[Record]:
-    """Of the first sheet that has a header, or else of the first that is not empty."""
-    tops = {}
-    for name, sheet in sheets.items():
-        if top := list(islice(sheet.rows, MAX_TITLE_LINES + 1)):
-            tops[name] = top
-    if not tops:
+    """Return the records of the first sheet that has a header, or else of the first that is not empty."""
+    top_rows_by_title = {}
+    for title, sheet in sheets.items():
+        top_rows = list(islice(sheet.rows, MAX_TITLE_LINES + 1))
+        if top_rows:
+            top_rows_by_title[title] = top_rows
+    if not top_rows_by_title:
         return iter(())
-    headers = {
-        name: _choose_header(
-            [_Header(number, "", _column_names(cells, field)) for number, cells in top], field
-        )
-        for name, top in tops.items()
-    }
-    name = min(tops, key=lambda each: headers[each] is None)
-    if len(tops) > 1:
-        note(f"{path}: of its {len(tops)} sheets, only {shown(name)} is read.")
-    if not (header := headers[name]):
-        number, first = tops[name][0]
-        refuse_error_value(first[-1], f"{path}, line {number}", "the cell")
-        if field or len(_named(first)) > 1 or not first[-1].rstrip().endswith(_SENTENCE_ENDS):
-            raise _no_column(f"{path}, line {number}", ", ".join(first), field)
-        header = _Header(0, "", [""] * (len(first) - 1) + ["prompt"])
-    rows = _rows_below(header, chain(tops[name], sheets[name].rows), sheets[name], path)
-    return _table_records(rows, header, path, field)
+
+    title, header = _choose_sheet(top_rows_by_title, field)
+    if len(top_rows_by_title) > 1:
+        note(f"{path}: of its {len(top_rows_by_title)} sheets, only {shown(title)} is read.")
+    sheet = sheets[title]
+    top_rows = top_rows_by_title[title]
+    if header is None:
+        header = _implied_sheet_header(top_rows[0], path, field)
+    # The top rows have been taken out of the sheet's iterator.
+    all_rows = chain(top_rows, sheet.rows)
+    return _table_records(_sheet_rows_below(header, all_rows, sheet, path), header, path, field)
 
 
-def _rows_below(header: _Header, rows: Iterable[Row], sheet: Sheet, path: Path) -> Iterator[Row]:
-    """Give a sheet's rows with a cell for each column. A merged title or header reaches none of them."""
+def _choose_sheet(top_rows_by_title: dict[str, list[Row]], field: str | None) -> tuple[str, _Header | None]:
+    """Return the title and header of the first sheet that has a header, or else the first title and None."""
+    for title, top_rows in top_rows_by_title.items():
+        candidates = [_Header(row.number, "", _column_names(row.cells, field)) for row in top_rows]
+        if header := _choose_header(candidates, field):
+            return title, header
+    first_title = next(iter(top_rows_by_title))
+    return first_title, None
+
+
+def _implied_sheet_header(first_row: Row, path: Path, field: str | None) -> _Header:
+    """Make up a header for a sheet that starts with a lone sentence, and refuse any other sheet."""
+    place = f"{path}, line {first_row.number}"
+    cells = first_row.cells
+    refuse_error_value(cells[-1], place, "the cell")
+    is_lone_sentence = len(_non_empty(cells)) <= 1 and cells[-1].rstrip().endswith(_SENTENCE_ENDS)
+    if field or not is_lone_sentence:
+        raise _no_column_error(place, ", ".join(cells), field)
+    empty_columns = [""] * (len(cells) - 1)
+    return _Header(line=0, delimiter="", names=[*empty_columns, "prompt"])
+
+
+def _sheet_rows_below(header: _Header, rows: Iterable[Row], sheet: Sheet, path: Path) -> Iterator[Row]:
+    """Yield a sheet's rows below the header, with a cell for each column.
+
+    A merged cell is repeated in each of its rows, unless it begins in a title or in the header.
+    """
     merges = [merge for merge in sheet.merges if merge.first_row > header.line]
     for number, cells in with_merged_cells(rows, merges):
         if number == header.line:
             for cell in cells:
                 refuse_error_value(cell, f"{path}, line {number}", "a column's name")
         elif number > header.line:
-            missing = len(header.names) - len(cells)
-            yield number, [*map(_unpadded, cells), *[""] * missing]
+            values = [_unpadded(cell) for cell in cells]
+            missing_cells = [""] * (len(header.names) - len(cells))
+            yield Row(number, values + missing_cells)
 
 
 def line_records(text: str, path: Path, field: str | None) -> Iterator[Record]:
-    """Of a text that does not start as JSON. If JSON follows a title or a comment, it is read as that."""
+    """Return the records of a text that does not start as JSON: a table, or a prompt on each line.
+
+    If JSON follows a title or a comment, the text is read as JSON after all.
+    """
     suffix = format_suffix(path)
-    top = [line for _, line in islice(_filled_lines(text), MAX_TITLE_LINES + 1)]
-    if not top:
+    top_lines = [line for _, line in islice(_filled_lines(text), MAX_TITLE_LINES + 1)]
+    if not top_lines:
         return iter(())
-    if suffix in _FOREIGN_SUFFIXES:
+    if suffix in _MARKUP_SUFFIXES:
         raise InputError(f"{path}: {suffix} is not a prompt format.", "Save it as JSONL, JSON, CSV or text.")
-    header, first_line = _find_header(text, field), next(_filled_lines(text))[0]
-    plainly_table = header and (header.line == 1 or len(header.names) > 1)
-    if suffix in _JSON_SUFFIXES and not plainly_table and any(line[0] in '"{[' for line in top):
+
+    header = _find_header(text, field)
+    is_plainly_table = header is not None and (header.line == 1 or len(header.names) > 1)
+    has_json_line = any(line.startswith(('"', "{", "[")) for line in top_lines)
+    if suffix in _JSON_SUFFIXES and has_json_line and not is_plainly_table:
         return json_records(text, path)
     if header:
         # In a text file, the lines above a lone word "prompt" may be prompts, not a title.
-        if suffix not in TABLE_SUFFIXES and len(header.names) == 1 and header.line != first_line:
+        has_lines_above = header.line != _first_line_number(text)
+        if suffix not in TABLE_SUFFIXES and len(header.names) == 1 and has_lines_above:
             raise InputError(
                 f"{path}, line {header.line}: this line could be a column's header or a prompt.",
                 "End the file's name in .csv if the lines above it are a title. Otherwise remove the line.",
             )
-        return _table_records(_rows(text, header, path), header, path, field)
-    if any(_JSON_RECORD.match(line) for line in top):
+        return _table_records(_csv_rows_below(header, text, path), header, path, field)
+    if any(_JSON_RECORD.match(line) for line in top_lines):
         return json_records(text, path)
-    return _headerless_records(text, top, path, field)
+    return _headerless_records(text, top_lines, path, field)
 
 
-def _headerless_records(text: str, top: list[str], path: Path, field: str | None) -> Iterator[Record]:
-    where = f"{path}, line {next(_filled_lines(text))[0]}"
-    named_as_table = format_suffix(path) in TABLE_SUFFIXES
-    if field or _may_have_columns(top, named_as_table):
-        raise _no_column(where, top[0], field)
-    if named_as_table:
-        header = _Header(0, _ONE_COLUMN, ["prompt"])
-        return _table_records(_rows(text, header, path), header, path, field)
-    if all(_QUOTED.fullmatch(line) for _, line in _filled_lines(text)):
+def _headerless_records(text: str, top_lines: list[str], path: Path, field: str | None) -> Iterator[Record]:
+    """Read a text without a header as a single column of prompts. Refuse it where that is in doubt."""
+    place = f"{path}, line {_first_line_number(text)}"
+    is_named_as_table = format_suffix(path) in TABLE_SUFFIXES
+    if field or _may_have_columns(top_lines, is_named_as_table):
+        raise _no_column_error(place, top_lines[0], field)
+    if is_named_as_table:
+        header = _Header(line=0, delimiter=_ONE_COLUMN, names=["prompt"])
+        return _table_records(_csv_rows_below(header, text, path), header, path, field)
+    if all(_QUOTED_LINE.fullmatch(line) for _, line in _filled_lines(text)):
         raise InputError(
-            f"{where}: every line is in quotes, which may or may not be part of the prompts.",
+            f"{place}: every line is in quotes, which may or may not be part of the prompts.",
             "Remove the quotes, or end the file's name in .jsonl or .csv.",
         )
     return _text_records(text, path)
@@ -135,130 +176,186 @@ def _text_records(text: str, path: Path) -> Iterator[Record]:
         yield Record(f"line {number}", line)
 
 
-def _no_column(where: str, first_line: str, field: str | None) -> NoColumnError:
+def _first_line_number(text: str) -> int:
+    """Return the number of the first line that is not blank."""
+    number, _ = next(_filled_lines(text))
+    return number
+
+
+def _no_column_error(place: str, first_line: str, field: str | None) -> NoColumnError:
     return NoColumnError(
-        f"{where}: the table has no {shown(field or 'prompt')} column; it starts with {shown(first_line)}.",
+        f"{place}: the table has no {shown(field or 'prompt')} column; it starts with {shown(first_line)}.",
         'Head the column that holds the text "prompt", or name it with --prompt-field. If every line is one '
         'whole prompt, add a first line that says "prompt".',
     )
 
 
-def _may_have_columns(top: list[str], named_as_table: bool) -> bool:
-    if not named_as_table:
-        return bool(_COLUMN_NAMES.fullmatch(top[0])) or all("\t" in line for line in top)
+def _may_have_columns(top_lines: list[str], is_named_as_table: bool) -> bool:
+    """Tell whether a text may have several columns or an unknown header, so that lines are not prompts."""
+    first_line = top_lines[0]
+    if not is_named_as_table:
+        return bool(_COLUMN_NAMES.fullmatch(first_line)) or all("\t" in line for line in top_lines)
     # Only a whole sentence is surely not a header or a title.
-    starts_with_sentence = top[0].rstrip('"').endswith(_SENTENCE_ENDS)
-    unquoted = [line for line in top if not _QUOTED.fullmatch(line)]
-    divided = any(sum(delimiter in line for line in unquoted) > len(top) / 2 for delimiter in DELIMITERS)
-    return divided or not starts_with_sentence
-
-
-def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
-    # Not splitlines(), which would also cut a prompt at U+2028 or a form feed.
-    return ((number, line.strip()) for number, line in enumerate(text.split("\n"), 1) if line.strip())
-
-
-def _find_header(text: str, field: str | None) -> _Header | None:
-    delimiters, readings = DELIMITERS, []
-    for number, line in islice(_filled_lines(text), MAX_TITLE_LINES + 1):
-        if declared := re.fullmatch(r'"?sep=([^\w"])"?[,;]*', line, re.IGNORECASE):
-            delimiters = declared[1] + DELIMITERS
-        elif len(written := text.split("\n", number)[number - 1]) <= LONGEST_HEADER:
-            # The line as written, not stripped: a leading tab is a column.
-            for delimiter in [each for each in delimiters if each in written] or [_ONE_COLUMN]:
-                cells = next(csv.reader([written], delimiter=delimiter, skipinitialspace=True))
-                readings.append(_Header(number, delimiter, _column_names(cells, field)))
-    return _choose_header(readings, field)
-
-
-def _choose_header(readings: list[_Header], field: str | None) -> _Header | None:
-    """The first line that names a prompt column. A title such as "Prompts" gives way to a later one."""
-    # A sentence can have the word between commas too, but a column's name is short.
-    short = [
-        one
-        for one in readings
-        if all(name == field or (len(name.split()) <= 5 and "?" not in name[:-1]) for name in one.names)
-    ]
-    found = [one for one in short if (field or "prompt") in one.names]
-    if not found and not field:
-        found = [one for one in short if _has_other_column(one, readings)]
-    if found and len(_named(found[0].names)) == 1:
-        return next((header for header in found if "id" in header.names), found[0])
-    return found[0] if found else None
-
-
-def _has_other_column(header: _Header, readings: list[_Header]) -> bool:
-    """A word such as "text" is also a common value, so its line must not look like a row or follow one."""
-    above = [one for one in readings if one.line < header.line]
-    cells = (name for one in (*above, header) for name in one.names)
-    widths = (len(_named(one.names)) for one in above if one.delimiter == header.delimiter)
-    return (
-        not _OTHER_COLUMNS.isdisjoint(header.names)
-        and not any(cell.endswith(_SENTENCE_ENDS) for cell in cells)
-        and not any(map(str.isdigit, header.names))
-        and max(widths, default=0) < len(_named(header.names))
-    )
+    if not first_line.rstrip('"').endswith(_SENTENCE_ENDS):
+        return True
+    unquoted_lines = [line for line in top_lines if not _QUOTED_LINE.fullmatch(line)]
+    for delimiter in DELIMITERS:
+        divided_lines = [line for line in unquoted_lines if delimiter in line]
+        if len(divided_lines) > len(top_lines) / 2:
+            return True
+    return False
 
 
 def _table_records(rows: Iterable[Row], header: _Header, path: Path, field: str | None) -> Iterator[Record]:
+    """Check each row against the header, and yield it as a dict. Skip empty rows and repeated headers."""
     used_names = [name for name in header.names if name == field or may_be_used(name)]
     for name in used_names:
         if header.names.count(name) > 1:
             raise InputError(f'{path}, line {header.line}: two columns are named "{name}".', "Rename one.")
-    needed = max(index for index, name in enumerate(header.names) if name) + 1
+    # Columns without a name at the end of the header do not count.
+    width = max(index for index, name in enumerate(header.names) if name) + 1
+
     for line, cells in rows:
+        place = f"{path}, line {line}"
         # The header comes again where two files were joined.
-        repeats_header = _named(_column_names(cells, field)) == _named(header.names)
-        if repeats_header and len(_named(cells)) == 1:
+        repeats_header = _non_empty(_column_names(cells, field)) == _non_empty(header.names)
+        if repeats_header and len(_non_empty(cells)) == 1:
             raise InputError(
-                f"{path}, line {line}: this line could be the header again or a prompt.",
+                f"{place}: this line could be the header again or a prompt.",
                 "Remove it if it is a header. Otherwise add an id column.",
             )
         if repeats_header or not any(cells):
             continue
-        if len(cells) < needed or any(cells[needed:]):
-            raise InputError(
-                f"{path}, line {line}: the row has {counted(len(cells), 'cell')}, "
-                f"but the header on line {header.line} has {needed}.",
-                f"Give it one cell for each column, in double quotes where the text holds "
-                f"{shown(header.delimiter)} or a line break."
-                if header.delimiter
-                else "Give each column a name.",
-            )
+        if len(cells) < width or any(cells[width:]):
+            raise _wrong_width_error(place, len(cells), header, width)
         fields = dict(zip(header.names, cells, strict=False))
         for name in used_names:
-            refuse_error_value(fields[name], f"{path}, line {line}", shown(name))
+            refuse_error_value(fields[name], place, shown(name))
         yield Record(f"line {line}", fields)
 
 
-def _column_names(cells: list[str], field: str | None) -> list[str]:
-    names = [field_name(cell) for cell in cells]
-    return (
-        names if field or "prompt" in names else ["prompt" if name == "prompts" else name for name in names]
+def _wrong_width_error(place: str, cell_count: int, header: _Header, width: int) -> InputError:
+    if header.delimiter:
+        fix = (
+            "Give it one cell for each column, in double quotes where the text holds "
+            f"{shown(header.delimiter)} or a line break."
+        )
+    else:
+        fix = "Give each column a name."
+    return InputError(
+        f"{place}: the row has {counted(cell_count, 'cell')}, "
+        f"but the header on line {header.line} has {width}.",
+        fix,
     )
 
 
 def _unpadded(cell: str) -> str:
-    """Space around a value is padding, but in a cell of several lines it is indentation."""
+    """Strip the space around a value, except in a cell of several lines, where it is indentation."""
     return cell if "\n" in cell.strip() else cell.strip()
 
 
-def _named(names: list[str]) -> list[str]:
-    return [name for name in names if name]
-
-
-def _rows(text: str, header: _Header, path: Path) -> Iterator[Row]:
+def _csv_rows_below(header: _Header, text: str, path: Path) -> Iterator[Row]:
+    """Yield the rows below the header. A row of several lines has the number of its first."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_FILE_BYTES))
-    below = islice(io.StringIO(text), header.line, None)
-    reader = csv.reader(below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
+    lines_below = islice(io.StringIO(text), header.line, None)
+    reader = csv.reader(lines_below, delimiter=header.delimiter, skipinitialspace=True, strict=True)
     line = header.line + 1
     try:
         for cells in reader:
             check_width(cells, f"{path}, line {line}")
-            yield line, list(map(_unpadded, cells))
+            yield Row(line, [_unpadded(cell) for cell in cells])
             line = header.line + reader.line_num + 1
     except csv.Error as error:
         raise InputError(
             f"{path}, line {line}: a cell opens with a quote, but does not end with the one that closes it.",
             'Put the whole cell in double quotes, and write a quote inside it as "".',
         ) from error
+
+
+def _find_header(text: str, field: str | None) -> _Header | None:
+    """Find the header among the first lines of a text, or return None if it has none."""
+    delimiters = DELIMITERS
+    candidates = []
+    for number, line in islice(_filled_lines(text), MAX_TITLE_LINES + 1):
+        if declaration := _DELIMITER_DECLARATION.fullmatch(line):
+            delimiters = declaration[1] + DELIMITERS
+            continue
+        # A leading tab is a column, so the line is needed as it was written.
+        unstripped_line = text.split("\n", number)[number - 1]
+        if len(unstripped_line) > LONGEST_HEADER:
+            continue
+        delimiters_in_line = [delimiter for delimiter in delimiters if delimiter in unstripped_line]
+        for delimiter in delimiters_in_line or [_ONE_COLUMN]:
+            cells = next(csv.reader([unstripped_line], delimiter=delimiter, skipinitialspace=True))
+            candidates.append(_Header(number, delimiter, _column_names(cells, field)))
+    return _choose_header(candidates, field)
+
+
+def _choose_header(candidates: list[_Header], field: str | None) -> _Header | None:
+    """Return the first candidate that names the column of the prompts, or None if none does.
+
+    A candidate with a single name may be a title such as "Prompts". It gives way to one with an id column.
+    """
+    # A sentence can have the word between commas too, but a column's name is short.
+    plausible = [candidate for candidate in candidates if _has_only_short_names(candidate, field)]
+    wanted_name = field or "prompt"
+    headers = [candidate for candidate in plausible if wanted_name in candidate.names]
+    if not headers and not field:
+        headers = [candidate for candidate in plausible if _names_a_text_column(candidate, candidates)]
+    if not headers:
+        return None
+    if len(_non_empty(headers[0].names)) == 1:
+        for header in headers:
+            if "id" in header.names:
+                return header
+    return headers[0]
+
+
+def _column_names(cells: list[str], field: str | None) -> list[str]:
+    """Read a row's cells as the names of columns. "prompts" is taken for "prompt" where that is needed."""
+    names = [field_name(cell) for cell in cells]
+    if field or "prompt" in names:
+        return names
+    return ["prompt" if name == "prompts" else name for name in names]
+
+
+def _filled_lines(text: str) -> Iterator[tuple[int, str]]:
+    """Yield the number and the stripped text of each line that is not blank."""
+    # Not splitlines(), which would also cut a prompt at U+2028 or a form feed.
+    for number, line in enumerate(text.split("\n"), 1):
+        if stripped := line.strip():
+            yield number, stripped
+
+
+def _non_empty(cells: list[str]) -> list[str]:
+    return [cell for cell in cells if cell]
+
+
+def _has_only_short_names(candidate: _Header, field: str | None) -> bool:
+    """Tell whether each name but the user's own `field` has few words, and no question mark inside."""
+    for name in candidate.names:
+        is_prose = len(name.split()) > _MOST_WORDS_IN_A_NAME or "?" in name[:-1]
+        if is_prose and name != field:
+            return False
+    return True
+
+
+def _names_a_text_column(candidate: _Header, all_candidates: list[_Header]) -> bool:
+    """Tell whether a line is a header with a column such as "question" or "text".
+
+    Such a word is also a common value, so its line must not look like a row of data or follow one.
+    """
+    if _TEXT_COLUMNS.isdisjoint(candidate.names):
+        return False
+    if any(name.isdigit() for name in candidate.names):
+        return False
+    lines_above = [other for other in all_candidates if other.line < candidate.line]
+    for line in [*lines_above, candidate]:
+        if any(name.endswith(_SENTENCE_ENDS) for name in line.names):
+            return False
+    # A title has fewer cells than the header below it.
+    width = len(_non_empty(candidate.names))
+    for line in lines_above:
+        if line.delimiter == candidate.delimiter and len(_non_empty(line.names)) >= width:
+            return False
+    return True

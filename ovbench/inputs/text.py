@@ -15,43 +15,56 @@ from ovbench.schema.errors import GuessedEncodingWarning, InputError, InputWarni
 from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINES
 from ovbench.schema.text import codec_name, excerpt
 
-_UNICODE = ("ascii", "utf_8", "utf_16", "utf_32")
-# Each further candidate makes the guess worse for these: with Windows-1250, French is misread.
-_LEGACY = {"cp1252": "Windows-1252", "cp1251": "Windows-1251", "gb18030": "GBK", "cp932": "Shift-JIS"}
+_UNICODE_ENCODINGS = ("ascii", "utf_8", "utf_16", "utf_32")
+# The code pages that can be guessed, with the names that users know. Each further candidate makes the guess
+# worse for these: with Windows-1250, French is misread.
+_LEGACY_ENCODINGS = {
+    "cp1252": "Windows-1252",
+    "cp1251": "Windows-1251",
+    "gb18030": "GBK",
+    "cp932": "Shift-JIS",
+}
 ZIP_START = b"PK\x03\x04"
-_NOT_TEXT = {
+_GZIP_START = b"\x1f\x8b"
+_OTHER_KINDS_BY_SIGNATURE = {
     ZIP_START: "a workbook, a document or a zip archive",
     b"\xd0\xcf\x11\xe0": "an Excel or Word file",
     b"PAR1\x15": "a Parquet file",
     b"%PDF-": "a PDF file",
     b"{\\rtf": "a rich text (RTF) file",
 }
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
+_COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[mK]")
 _SAVE_AS_UTF8 = 'Save it as UTF-8 text (in Excel, as "CSV UTF-8").'
-_NAME_IT = "name its encoding, as in --encoding cp1250"
+_NAME_THE_ENCODING = "name its encoding, as in --encoding cp1250"
 
 
 def read_user_text(
     path: Path, encoding: str | None = None, *, max_bytes: int = MAX_FILE_BYTES, drop_colours: bool = False
 ) -> str:
-    """The file's text, with no byte order mark and with "\\n" for every line end.
+    """Return a file's text, with no byte order mark and with "\\n" for every line end.
 
     `encoding` is for a file that is not Unicode. Without it, one is guessed, and a warning says which.
+    `drop_colours` removes a terminal's colour codes, which would be refused as control characters.
     """
     return as_text(read_bytes(path, max_bytes), path, encoding, drop_colours=drop_colours)
 
 
 def as_text(data: bytes, path: Path, encoding: str | None, *, drop_colours: bool = False) -> str:
-    for signature, kind in _NOT_TEXT.items():
+    """Do what `read_user_text` does, for bytes that were read already. `path` is only for messages."""
+    for signature, kind in _OTHER_KINDS_BY_SIGNATURE.items():
         if data.startswith(signature):
             raise InputError(f"{path} is {kind}, not plain text.", _SAVE_AS_UTF8)
-    text, taken = _decode(data, path, encoding)
+
+    text, used_encoding = _decode(data, path, encoding)
     # CR CR LF is what Python's csv module writes on Windows to a file opened without newline="".
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
     # Joined files have a mark at the start of each part, and `copy a+b` on Windows ends with Ctrl-Z.
     text = re.sub(r"(?m)^\ufeff+", "", text).removesuffix("\x1a")
-    text = re.sub(r"\x1b\[[\d;]*[mK]", "", text) if drop_colours else text
-    if control := _CONTROL.search(text):
+    if drop_colours:
+        text = _COLOUR_CODE.sub("", text)
+
+    if control := _CONTROL_CHARACTER.search(text):
         raise InputError(
             f"{path}, line {line_at(text, control.start())}: the control character "
             f"U+{ord(control[0]):04X} suggests a binary or damaged file.",
@@ -60,50 +73,60 @@ def as_text(data: bytes, path: Path, encoding: str | None, *, drop_colours: bool
         )
     if text.count("\n") > MAX_LINES:
         raise InputError(f"{path} has more than {MAX_LINES:,} lines.", "Split it into smaller files.")
-    if not encoding and taken in _LEGACY:
-        warnings.warn(_guess_note(text, path, _LEGACY[taken]), GuessedEncodingWarning, stacklevel=1)
+    if not encoding and used_encoding in _LEGACY_ENCODINGS:
+        message = _guessed_encoding_message(text, path, _LEGACY_ENCODINGS[used_encoding])
+        warnings.warn(message, GuessedEncodingWarning, stacklevel=1)
     return text
 
 
 def note(text: str) -> None:
+    """Tell the user something about an input that is no error, as a warning."""
     warnings.warn(text, InputWarning, stacklevel=1)
 
 
 def format_suffix(path: Path) -> str:
+    """Return the suffix that names a file's format, in lower case: ".csv" for "A.CSV.gz"."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def line_at(text: str, offset: int) -> int:
+    """Return the number of the line, counted from 1, in which this offset lies."""
     return text.count("\n", 0, offset) + 1
 
 
 def without_fence(text: str) -> str:
-    """Drops the Markdown code fence around a file pasted from a chat. Line numbers stay as they were."""
+    """Drop the Markdown code fence around a file pasted from a chat. Line numbers stay as they were."""
     opening = re.match(r"(\s*+)```\w*+ *+(?=\n)", text)
     if opening and text.rstrip().endswith("\n```"):
-        return opening[1] + text[opening.end() :].rstrip().removesuffix("```")
+        leading_space = opening[1]
+        body = text[opening.end() :].rstrip().removesuffix("```")
+        return leading_space + body
     return text
 
 
 def nearest_path(path: Path) -> Path | None:
-    """For a path that does not exist, one that does. Each part is corrected in turn."""
-    found = Path()
+    """Suggest an existing path for a mistyped one, by correcting each of its parts in turn.
+
+    None means that nothing is close enough, or that the path needs no correction.
+    """
+    corrected = Path()
     try:
         for part in path.parts:
-            if not (found / part).exists():
-                names = {entry.name.lower(): entry.name for entry in found.iterdir()}
-                close = difflib.get_close_matches(part.lower(), names, n=1, cutoff=0.75)
-                if not close:
-                    return None
-                found /= names[close[0]]
-            else:
-                found /= part
+            if (corrected / part).exists():
+                corrected /= part
+                continue
+            names_by_lower_case = {entry.name.lower(): entry.name for entry in corrected.iterdir()}
+            close_names = difflib.get_close_matches(part.lower(), names_by_lower_case, n=1, cutoff=0.75)
+            if not close_names:
+                return None
+            corrected /= names_by_lower_case[close_names[0]]
     except (OSError, ValueError):
         return None
-    return found if found != path else None
+    return corrected if corrected != path else None
 
 
 def read_bytes(path: Path, max_bytes: int) -> bytes:
+    """Read a user's file, unpacked if it is gzip, and refuse one of more than `max_bytes`."""
     with open_user_file(path) as file:
         # A bounded read, not a size check: a pipe has no size, and gzip hides it.
         data = file.read(max_bytes + 1)
@@ -114,17 +137,20 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
 
 @contextmanager
 def open_user_file(path: Path) -> Iterator[BufferedIOBase]:
-    """Unpacks gzip. A failure to open or to read becomes an InputError."""
+    """Open a file for reading bytes, unpacked if it is gzip. A failure to open or read is an InputError."""
     try:
         if path.is_dir():
             raise InputError(f"{path} is a folder.", "Name a file in it.")
         with path.open("rb") as file:
-            yield gzip.GzipFile(fileobj=file) if file.peek(2).startswith(b"\x1f\x8b") else file
+            if file.peek(2).startswith(_GZIP_START):
+                yield gzip.GzipFile(fileobj=file)
+            else:
+                yield file
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a damaged or cut-off gzip file.", "Fetch or pack it again.") from error
     except FileNotFoundError as error:
-        near = nearest_path(path)
-        fix = f"Did you mean {near}?" if near else "Check the path."
+        suggestion = nearest_path(path)
+        fix = f"Did you mean {suggestion}?" if suggestion else "Check the path."
         raise InputError(f"cannot read {path}: {error.strerror}.", fix) from error
     except OSError as error:
         raise InputError(
@@ -134,30 +160,45 @@ def open_user_file(path: Path) -> Iterator[BufferedIOBase]:
 
 
 def _decode(data: bytes, path: Path, encoding: str | None) -> tuple[str, str]:
-    """The text, and the encoding that was taken."""
+    """Return the text and the name of its encoding. Unicode goes before the named or guessed encoding."""
     from charset_normalizer import from_bytes
 
-    candidates = [*_UNICODE, *([codec_name(encoding)] if encoding else _LEGACY)]
+    if encoding:
+        candidates = [*_UNICODE_ENCODINGS, codec_name(encoding)]
+    else:
+        candidates = [*_UNICODE_ENCODINGS, *_LEGACY_ENCODINGS]
     # With no threshold, it keeps every reading that is valid, however odd its text looks.
     readings = from_bytes(data, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
     if not readings:
         tried = f"neither Unicode nor {encoding}" if encoding else "in no encoding that is recognised"
         raise InputError(
-            f"{path} is {tried}, or it is binary or damaged.", f"If it is text, {_NAME_IT}. {_SAVE_AS_UTF8}"
+            f"{path} is {tried}, or it is binary or damaged.",
+            f"If it is text, {_NAME_THE_ENCODING}. {_SAVE_AS_UTF8}",
         )
-    # Its own first choice for short UTF-8, such as "½", is often a code page. A NUL is never text.
-    best = min(readings, key=lambda one: ("\0" in str(one), one.encoding not in _UNICODE))
-    # Several can give the same text, as both Windows code pages do for curly quotes.
-    alike = [name for name in candidates if name in best.could_be_from_charset]
-    return str(best), alike[0] if alike else best.encoding
+    # The library's first choice for short UTF-8, such as "½", is often a code page. A NUL is never text.
+    # So a reading without NULs is preferred, and among those one that is Unicode.
+    best = min(
+        readings, key=lambda reading: ("\0" in str(reading), reading.encoding not in _UNICODE_ENCODINGS)
+    )
+    # Several can give the same text, as both Windows code pages do for curly quotes. The first one counts.
+    for name in candidates:
+        if name in best.could_be_from_charset:
+            return str(best), name
+    return str(best), best.encoding
 
 
-def _guess_note(text: str, path: Path, name: str) -> str:
-    offset = found.start() if (found := re.search(r"[^\x00-\x7f]", text)) else 0
-    before, after = text[:offset].rpartition("\n")[2], text[offset:].partition("\n")[0]
+def _guessed_encoding_message(text: str, path: Path, encoding_name: str) -> str:
+    """Say which encoding was guessed, and quote the first line beyond ASCII so the user can check it."""
+    non_ascii = re.search(r"[^\x00-\x7f]", text)
+    offset = non_ascii.start() if non_ascii else 0
+    _, _, line_start = text[:offset].rpartition("\n")
+    line_end, _, _ = text[offset:].partition("\n")
     # A long line is shown from a little before the character in doubt.
-    line = excerpt((before if len(before) <= 60 else f"...{before[-57:]}") + after, 120)
+    if len(line_start) > 60:
+        line_start = f"...{line_start[-57:]}"
+    line = excerpt(line_start + line_end, 120)
     return (
-        f'{path} is not Unicode, and was read as {name}. Line {line_at(text, offset)} reads "{line}". '
-        f"If that is wrong, {_NAME_IT}, or save it as UTF-8."
+        f"{path} is not Unicode, and was read as {encoding_name}. "
+        f'Line {line_at(text, offset)} reads "{line}". '
+        f"If that is wrong, {_NAME_THE_ENCODING}, or save it as UTF-8."
     )

@@ -26,12 +26,13 @@ _WORKBOOK_PART = "xl/workbook.xml"
 
 
 def read_sheets(data: bytes, path: Path) -> dict[str, Sheet]:
-    """Open each visible sheet."""
-    # They are about styles and extensions that it would lose if it saved the file.
+    """Open each visible sheet of a workbook, and return them by title. Their rows are read lazily."""
+    # Its warnings are about styles and extensions that it would lose if it saved the file.
     warnings.filterwarnings("ignore", module="openpyxl")
     with _refusing_damage(path):
         archive = zipfile.ZipFile(io.BytesIO(data))
-        if sum(part.file_size for part in archive.infolist()) > MAX_FILE_BYTES:
+        unpacked_bytes = sum(part.file_size for part in archive.infolist())
+        if unpacked_bytes > MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB unpacked.", "Save it as CSV.")
         # A formula and its result can only be read apart.
         results = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
@@ -46,26 +47,37 @@ def read_sheets(data: bytes, path: Path) -> dict[str, Sheet]:
 
 
 def _is_calculated(archive: zipfile.ZipFile) -> bool:
-    """A library that cannot calculate asks the next program to. openpyxl would report that for any file."""
+    """Tell whether the stored results of formulas were really calculated.
+
+    A library that cannot calculate sets a flag that asks the next program to. The flag is read from the XML,
+    because openpyxl would report it for any file.
+    """
     if _WORKBOOK_PART not in archive.namelist():
         return True
     return not _ASKS_FOR_CALCULATION.search(archive.read(_WORKBOOK_PART))
 
 
 def _rows(results: Any, formulas: Any, is_calculated: bool, path: Path) -> Iterator[Row]:
+    """Yield the rows that are not empty, from two views of one sheet: its results and its formulas."""
     # Some programs state a wrong size, at which reading would stop.
     results.reset_dimensions()
     formulas.reset_dimensions()
     with _refusing_damage(path):
-        for number, (row, written) in enumerate(zip(results.rows, formulas.rows, strict=True), 1):
-            cells = [_text(cell, formula, is_calculated) for cell, formula in zip(row, written, strict=True)]
+        row_pairs = zip(results.rows, formulas.rows, strict=True)
+        for number, (result_row, formula_row) in enumerate(row_pairs, 1):
+            cell_pairs = zip(result_row, formula_row, strict=True)
+            cells = [_cell_text(cell, formula, is_calculated) for cell, formula in cell_pairs]
             while cells and not cells[-1].strip():
                 cells.pop()
             if cells:
-                yield number, cells
+                yield Row(number, cells)
 
 
-def _text(cell: Any, formula: Any, is_calculated: bool) -> str:
+def _cell_text(cell: Any, formula: Any, is_calculated: bool) -> str:
+    """Return a cell's value as text. A formula without a stored result gives a mark that is refused later.
+
+    `formula` is the same cell in the view of the sheet that has the formulas.
+    """
     if formula.data_type == "f":
         stores_nothing = cell.value is None and cell.data_type != "str"
         # XlsxWriter stores 0 for every formula.
@@ -81,6 +93,7 @@ def _text(cell: Any, formula: Any, is_calculated: bool) -> str:
 
 
 def _merges(sheet: Any, path: Path) -> Iterator[Merge]:
+    """Yield the merged cells that span several rows, from the sheet's XML."""
     # openpyxl lists them only if it loads the sheet whole, with an object for every cell that they cover.
     with _refusing_damage(path), sheet._get_source() as source:
         for _, element in iterparse(source):
@@ -93,6 +106,7 @@ def _merges(sheet: Any, path: Path) -> Iterator[Merge]:
 
 @contextmanager
 def _refusing_damage(path: Path) -> Iterator[None]:
+    """Turn any failure to read the workbook into an InputError."""
     try:
         yield
     except InputError:
