@@ -9,33 +9,50 @@ import mmap
 import struct
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovbench.schema.input_limits import MAX_DESCRIPTION_BYTES, MAX_GGUF_ENTRIES, MAX_GGUF_ITEMS
 
 _MAGIC = b"GGUF"
 _VERSIONS = (2, 3)
-UINT32, STRING, _ARRAY = 4, 8, 9
-_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
+# The numbers by which GGUF states the type of a value.
+UINT32 = 4
+STRING = 8
+_ARRAY = 9
+_STRUCT_CODES_BY_TYPE = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
 _MAX_AXES = 4
+_DEFAULT_ALIGNMENT = 32
+# The pre-tokenizers that add a BOS token unless the file says otherwise.
 _BOS_BY_DEFAULT = ("llama-bpe", "llama3", "tekken")
 
 
 class UnreadableGgufError(ValueError):
-    """Its text fits after the file's name."""
+    """A file is not sound GGUF. The message fits after the file's name, as in "is empty"."""
 
 
 @dataclass(frozen=True)
 class Tensor:
     name: str
     shape: tuple[int, ...]
-    """The slowest axis first, as in numpy."""
+    """Its shape with the slowest axis first, as in numpy."""
     type: str
-    """As llama.cpp names it: F16, Q8_0, Q4_K."""
+    """Its type as llama.cpp names it: F16, Q8_0, Q4_K."""
     offset: int
-    """From the start of the file."""
+    """Where its data begins, counted from the start of the file."""
     size_bytes: int | None
-    """None for a type that the gguf package does not know."""
+    """The size of its data, or None for a type that the gguf package does not know."""
 
     @property
     def elements(self) -> int:
@@ -49,26 +66,40 @@ class Header:
     entries: dict[str, slice]
     """Where each key lies in the file, with its value."""
     tensor_list: slice
+    """Where the list of tensors lies in the file."""
     alignment: int
+    """The tensors' data begins at the next multiple of this after the list."""
+
+
+class _TensorEntry(NamedTuple):
+    """An item in the file's list of tensors."""
+
+    name: str
+    shape: tuple[int, ...]
+    type_number: int
+    offset: int
+    """Where its data begins, counted from the start of all tensors' data."""
 
 
 def read_header(path: Path) -> Header:
-    """Raises UnreadableGgufError, also where the weights are cut short, or OSError."""
+    """Read a file's header. Raise OSError, or UnreadableGgufError, also where the weights are cut short."""
     stat = path.stat()
-    return _read(path, stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns))
+    return _read_checked_header(path, stat.st_size, (stat.st_mtime_ns, stat.st_ctime_ns))
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """The metadata without its lists of strings, which a measuring process should not hold in memory."""
+    """Read the metadata with its lists of strings left empty, so that a measuring process stays small."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         return _Parser(data, keep_lists=False).metadata()
 
 
 def wanted_bos(metadata: dict[str, Any]) -> int | None:
-    """The token that the model expects before a raw text. Older files of Llama 3 leave it to be known."""
-    adds = metadata.get("tokenizer.ggml.add_bos_token", metadata.get("tokenizer.ggml.pre") in _BOS_BY_DEFAULT)
+    """Return the id of the BOS token that the model expects before a raw text, or None if it expects none."""
+    # Older files of Llama 3 do not say so, and are known by their pre-tokenizer.
+    adds_by_default = metadata.get("tokenizer.ggml.pre") in _BOS_BY_DEFAULT
+    adds_bos = metadata.get("tokenizer.ggml.add_bos_token", adds_by_default)
     token = metadata.get("tokenizer.ggml.bos_token_id")
-    return token if adds and isinstance(token, int) else None
+    return token if adds_bos and isinstance(token, int) else None
 
 
 def is_gguf(path: Path) -> bool:
@@ -77,101 +108,139 @@ def is_gguf(path: Path) -> bool:
 
 
 @functools.lru_cache(maxsize=8)
-def _read(path: Path, size_bytes: int, _version: tuple[int, int]) -> Header:
+def _read_checked_header(path: Path, size_bytes: int, _file_times: tuple[int, int]) -> Header:
+    """Parse the header, and check that the file holds all tensors. The times are for the cache's key."""
     if not size_bytes:
         raise UnreadableGgufError("is empty")
     if not is_gguf(path):
         raise UnreadableGgufError("is not a GGUF file: it does not begin with those four letters")
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         header = _Parser(data).header()
-    needed = max((tensor.offset + (tensor.size_bytes or 0) for tensor in header.tensors), default=0)
+    tensor_ends = [tensor.offset + (tensor.size_bytes or 0) for tensor in header.tensors]
+    needed = max(tensor_ends, default=0)
     if size_bytes < needed:
         raise UnreadableGgufError(f"is cut short: {size_bytes:,} of {needed:,} bytes")
     return header
 
 
 class _Parser:
+    """A reader that moves once through a file's header. Call either `metadata` or `header`, once."""
+
     def __init__(self, data: mmap.mmap, *, keep_lists: bool = True) -> None:
         self._data = data
         self._keep_lists = keep_lists
-        self._at = len(_MAGIC)
-        self._tensor_count = self._item_count = 0
-        self._entries: dict[str, slice] = {}
+        self._position = len(_MAGIC)
+        self._tensor_count = 0
+        self._list_item_count = 0
+        self._spans_by_key: dict[str, slice] = {}
 
     def metadata(self) -> dict[str, Any]:
-        (version,) = self._numbers("I")
+        version = self._uint32()
         if version not in _VERSIONS:
-            kind = "is big-endian" if version and not version & 0xFFFF else f"has format version {version}"
-            raise UnreadableGgufError(f"{kind}, and only little-endian versions 2 and 3 can be read")
+            # With its bytes swapped, a small number has nothing in its lower half.
+            is_big_endian = version != 0 and version & 0xFFFF == 0
+            problem = "is big-endian" if is_big_endian else f"has format version {version}"
+            raise UnreadableGgufError(f"{problem}, and only little-endian versions 2 and 3 can be read")
         self._tensor_count, key_count = self._numbers("Q", 2)
         if self._tensor_count + key_count > MAX_GGUF_ENTRIES:
             raise self._damaged(f"it claims more than {MAX_GGUF_ENTRIES:,} keys and tensors")
         metadata = {}
         for _ in range(key_count):
-            start, key = self._at, self._string()
-            metadata[key] = self._value(*self._numbers("I"))
-            self._entries[key] = slice(start, self._at)
+            start = self._position
+            key = self._string()
+            value_type = self._uint32()
+            metadata[key] = self._value(value_type)
+            self._spans_by_key[key] = slice(start, self._position)
         return metadata
 
     def header(self) -> Header:
         metadata = self.metadata()
-        listed_at = self._at
+        list_start = self._position
         entries = [self._tensor_entry() for _ in range(self._tensor_count)]
-        alignment = metadata.get("general.alignment", 32)
+        list_end = self._position
+        alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment <= 0:
             raise self._damaged("its alignment is no positive number")
-        start = self._at + -self._at % alignment
-        tensors = tuple(_tensor(*entry, start) for entry in entries)
-        return Header(metadata, tensors, self._entries, slice(listed_at, self._at), alignment)
+        padding = -list_end % alignment
+        data_start = list_end + padding
+        tensors = tuple(_tensor(entry, data_start) for entry in entries)
+        return Header(metadata, tensors, self._spans_by_key, slice(list_start, list_end), alignment)
 
-    def _tensor_entry(self) -> tuple[str, tuple[int, ...], int, int]:
-        name, (axes,) = self._string(), self._numbers("I")
-        if axes > _MAX_AXES:
-            raise self._damaged(f"a tensor has {axes:,} axes")
-        return name, self._numbers("Q", axes)[::-1], self._numbers("I")[0], self._numbers("Q")[0]
+    def _tensor_entry(self) -> _TensorEntry:
+        name = self._string()
+        axis_count = self._uint32()
+        if axis_count > _MAX_AXES:
+            raise self._damaged(f"a tensor has {axis_count:,} axes")
+        # GGUF has the fastest axis first.
+        shape = self._numbers("Q", axis_count)[::-1]
+        type_number = self._uint32()
+        offset = self._uint64()
+        return _TensorEntry(name, shape, type_number, offset)
 
-    def _value(self, kind: int) -> Any:
-        if kind == STRING:
+    def _value(self, value_type: int) -> Any:
+        if value_type == STRING:
             return self._string()
-        if kind != _ARRAY:
-            return self._numbers(self._code(kind))[0]
-        (kind,), (count,) = self._numbers("I"), self._numbers("Q")
-        self._item_count += count
-        if self._item_count > MAX_GGUF_ITEMS:
+        if value_type == _ARRAY:
+            return self._list()
+        return self._numbers(self._struct_code(value_type))[0]
+
+    def _list(self) -> tuple[Any, ...]:
+        item_type = self._uint32()
+        count = self._uint64()
+        self._list_item_count += count
+        if self._list_item_count > MAX_GGUF_ITEMS:
             raise self._damaged(f"its lists claim more than {MAX_GGUF_ITEMS:,} items")
-        if kind != STRING:
-            return self._numbers(self._code(kind), count)
-        return tuple(text for text in (self._string() for _ in range(count)) if self._keep_lists)
+        if item_type != STRING:
+            return self._numbers(self._struct_code(item_type), count)
+        if self._keep_lists:
+            return tuple(self._string() for _ in range(count))
+        # Only reading them tells where they end.
+        for _ in range(count):
+            self._string()
+        return ()
 
-    def _code(self, kind: int) -> str:
-        if kind not in _NUMBERS:
-            raise self._damaged(f"a value has the unknown type {kind}")
-        return _NUMBERS[kind]
+    def _struct_code(self, value_type: int) -> str:
+        if value_type not in _STRUCT_CODES_BY_TYPE:
+            raise self._damaged(f"a value has the unknown type {value_type}")
+        return _STRUCT_CODES_BY_TYPE[value_type]
 
-    def _numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
-        return struct.unpack(f"<{count}{code}", self._take(count * struct.calcsize(f"<{code}")))
+    def _uint32(self) -> int:
+        return int.from_bytes(self._take(4), "little")
+
+    def _uint64(self) -> int:
+        return int.from_bytes(self._take(8), "little")
+
+    def _numbers(self, struct_code: str, count: int = 1) -> tuple[Any, ...]:
+        size_bytes = count * struct.calcsize(f"<{struct_code}")
+        return struct.unpack(f"<{count}{struct_code}", self._take(size_bytes))
 
     def _string(self) -> str:
-        return self._take(int.from_bytes(self._take(8), "little")).decode(errors="replace")
+        size_bytes = int.from_bytes(self._take(8), "little")
+        return self._take(size_bytes).decode(errors="replace")
 
     def _take(self, size_bytes: int) -> bytes:
-        start, self._at = self._at, self._at + size_bytes
-        if self._at > len(self._data):
+        """Return the next bytes, and move past them."""
+        start = self._position
+        self._position += size_bytes
+        if self._position > len(self._data):
             raise UnreadableGgufError("is cut short or damaged: its metadata runs past the end of the file")
-        if self._at > MAX_DESCRIPTION_BYTES:
+        if self._position > MAX_DESCRIPTION_BYTES:
             raise UnreadableGgufError(f"is damaged: its header is over {MAX_DESCRIPTION_BYTES >> 20} MiB")
-        return self._data[start : self._at]
+        return self._data[start : self._position]
 
     def _damaged(self, reason: str) -> UnreadableGgufError:
-        return UnreadableGgufError(f"is damaged near byte {self._at:,}: {reason}")
+        return UnreadableGgufError(f"is damaged near byte {self._position:,}: {reason}")
 
 
-def _tensor(name: str, shape: tuple[int, ...], type_number: int, offset: int, start: int) -> Tensor:
+def _tensor(entry: _TensorEntry, data_start: int) -> Tensor:
+    """Work out a tensor's type, size and place in the file, in which the data begins at `data_start`."""
     from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
+    offset = data_start + entry.offset
     try:
-        kind = GGMLQuantizationType(type_number)
+        tensor_type = GGMLQuantizationType(entry.type_number)
     except ValueError:
-        return Tensor(name, shape, f"type {type_number}", start + offset, None)
-    block, block_bytes = GGML_QUANT_SIZES[kind]
-    return Tensor(name, shape, kind.name, start + offset, math.prod(shape) // block * block_bytes)
+        return Tensor(entry.name, entry.shape, f"type {entry.type_number}", offset, size_bytes=None)
+    values_per_block, bytes_per_block = GGML_QUANT_SIZES[tensor_type]
+    blocks = math.prod(entry.shape) // values_per_block
+    return Tensor(entry.name, entry.shape, tensor_type.name, offset, blocks * bytes_per_block)

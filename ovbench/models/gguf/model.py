@@ -3,7 +3,6 @@
 GenAI's own errors come late and say little ("map::at"), so what it would refuse is refused here first.
 """
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,10 +21,14 @@ from ovbench.schema.text import excerpt, shell_line
 T = TypeVar("T")
 _FETCH_AGAIN = "Download or convert it again."
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
+# The types that GenAI can read for the matrices of layers.
 _LAYER_TYPES = ("F16", "Q8_0", "Q6_K", "Q4_K", "Q4_1", "Q4_0")
-# The embedding, the head, norms and biases.
+# Those that it can read for the embedding, the head, norms and biases.
 _OTHER_TYPES = (*_LAYER_TYPES, "F32", "BF16", "Q2_K")
-_KEYS = {
+# The values of general.file_type for F32 and F16.
+_UNQUANTIZED_FILE_TYPES = (0, 1)
+# The metadata that GenAI needs, with the type of each value.
+_REQUIRED_KEYS = {
     "general.file_type": int,
     ".block_count": int,
     ".embedding_length": int,
@@ -43,11 +46,14 @@ _LAYER_TENSORS = (*_ATTENTION, "ffn_norm", "ffn_gate", "ffn_up", "ffn_down")
 
 @dataclass(frozen=True)
 class Gguf:
+    """A GGUF model, as the headers of its files describe it."""
+
     parts: dict[Path, Header]
-    """In order. The first holds the metadata."""
+    """The header of each of its files, in order. The first holds the metadata."""
 
     @property
     def path(self) -> Path:
+        """The path of its first file."""
         return next(iter(self.parts))
 
     @property
@@ -56,7 +62,10 @@ class Gguf:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [tensor for header in self.parts.values() for tensor in header.tensors]
+        tensors: list[Tensor] = []
+        for header in self.parts.values():
+            tensors += header.tensors
+        return tensors
 
     @property
     def architecture(self) -> str | None:
@@ -64,16 +73,22 @@ class Gguf:
 
     @property
     def tokens(self) -> tuple[str, ...]:
+        """The texts of its vocabulary, by id. They are empty if the file has no list of them."""
         tokens = self.get("tokenizer.ggml.tokens", tuple)
         return tokens if tokens and isinstance(tokens[0], str) else ()
 
     def get(self, key: str, kind: type[T]) -> T | None:
-        """A key that starts with a dot is the architecture's. A value of another type counts as absent."""
-        value = self.metadata.get(f"{self.architecture}{key}" if key.startswith(".") else key)
+        """Return a value of the metadata, or None if it is absent or of another type than `kind`.
+
+        A key that starts with a dot is the architecture's: ".block_count" may be "llama.block_count".
+        """
+        if key.startswith("."):
+            key = f"{self.architecture}{key}"
+        value = self.metadata.get(key)
         return value if type(value) is kind else None
 
     def config(self) -> Config:
-        """Under the names that config.json uses."""
+        """Return its main settings under the names that a Hugging Face config.json uses."""
         return {
             "model_type": self.architecture,
             "max_position_embeddings": self.get(".context_length", int),
@@ -82,64 +97,87 @@ class Gguf:
         }
 
     def vocab_size(self) -> int | None:
-        rows = (
-            tensor.shape[0] for tensor in self.tensors if tensor.name == "token_embd.weight" and tensor.shape
-        )
-        return next(rows, len(self.tokens) or None)
+        """Return the rows of the embedding, or else the number of tokens, or None if it has neither."""
+        for tensor in self.tensors:
+            if tensor.name == "token_embd.weight" and tensor.shape:
+                return tensor.shape[0]
+        return len(self.tokens) or None
 
     def layer_weights(self) -> list[Tensor]:
+        """Return the matrices of its layers, without the embedding and the output head."""
         return [tensor for tensor in self.tensors if tensor.name.startswith("blk.") and len(tensor.shape) > 1]
 
     def footprint(self) -> Footprint:
+        """Work out how many bytes it reads for each token, and how many weights its layers have."""
         sizes = {tensor.name: tensor.size_bytes or 0 for tensor in self.tensors}
-        looked_up = sizes.get("token_embd.weight", 0) if "output.weight" in sizes else 0
+        bytes_per_token = sum(sizes.values())
+        if "output.weight" in sizes:
+            # The embedding is then not the output head too, and a token reads only one row of it.
+            bytes_per_token -= sizes.get("token_embd.weight", 0)
+        expert_count = self.get(".expert_count", int) or 1
         return Footprint(
-            bytes_per_token=sum(sizes.values()) - looked_up,
+            bytes_per_token=bytes_per_token,
             layer_parameters=sum(tensor.elements for tensor in self.layer_weights()),
-            has_experts=(self.get(".expert_count", int) or 1) > 1,
+            has_experts=expert_count > 1,
         )
 
     def cache_layout(self) -> CacheLayout:
-        projections = (t for t in self.layer_weights() if t.name.endswith(("attn_k.weight", "attn_v.weight")))
+        """Work out its KV cache from the widths of the projections that make keys and values."""
+        values_per_token = 0
+        for tensor in self.layer_weights():
+            if tensor.name.endswith(("attn_k.weight", "attn_v.weight")):
+                values_per_token += tensor.shape[0]
         # GenAI asks for an f16 cache where the file's type is F32 or F16.
-        return CacheLayout(
-            values_per_token=sum(tensor.shape[0] for tensor in projections),
-            precision="f16" if self.get("general.file_type", int) in (0, 1) else None,
-        )
+        precision = "f16" if self.get("general.file_type", int) in _UNQUANTIZED_FILE_TYPES else None
+        return CacheLayout(values_per_token=values_per_token, precision=precision)
 
     def weights(self) -> str | None:
-        """The type that holds most weights; for a mixture such as Q4_K_M, the name that the file gives it."""
-        from gguf.constants import LlamaFileType
+        """Name the type that holds most of the layers' weights, as in "q8_0", or return None without layers.
 
-        elements: Counter[str] = Counter()
+        A mixture such as "q4_k_m" gets the name that the file gives it.
+        """
+        elements_by_type: Counter[str] = Counter()
         for tensor in self.layer_weights():
-            elements[tensor.type] += tensor.elements
-        number = self.get("general.file_type", int)
-        stated = next((kind.name.partition("_")[2] for kind in LlamaFileType if kind == number), "")
+            elements_by_type[tensor.type] += tensor.elements
+        if not elements_by_type:
+            return None
+        stated_type = _file_type_name(self.get("general.file_type", int))
         # Converters copy the key, so it counts only where tensors of its type are there.
-        if any(stated.startswith(f"{kind}_") for kind in elements):
-            return stated.lower()
-        return elements.most_common(1)[0][0].lower() if elements else None
+        if any(stated_type.startswith(f"{tensor_type}_") for tensor_type in elements_by_type):
+            return stated_type.lower()
+        commonest_type, _ = elements_by_type.most_common(1)[0]
+        return commonest_type.lower()
 
 
 def read_gguf(path: Path, source: str) -> Gguf:
-    """The model that `path`, which the user knows as `source`, is the whole or a part of."""
+    """Read the headers of the model whose file, or one of whose parts, is `path`.
+
+    `source` is the model as the user named it, for messages.
+    """
     files = [path.with_name(name) for name in part_names(path.name)]
-    model = Gguf({file: _header(file, source if len(files) == 1 else file.name) for file in files})
-    count = model.get("split.count", int) or 1
-    if count != len(files):
+    headers = {}
+    for file in files:
+        shown_name = source if len(files) == 1 else file.name
+        headers[file] = _read_part(file, shown_name)
+    model = Gguf(headers)
+
+    stated_parts = model.get("split.count", int) or 1
+    if stated_parts != len(files):
         raise BrokenModelError(
-            f"{source} says that the model has {count} parts, but its name does not.",
-            f"Give the parts their names again, ending in -00001-of-{count:05}.gguf and so on.",
+            f"{source} says that the model has {stated_parts} parts, but its name does not.",
+            f"Give the parts their names again, ending in -00001-of-{stated_parts:05}.gguf and so on.",
         )
-    if (stated := model.get("split.tensors.count", int)) not in (None, len(model.tensors)):
+    stated_tensors = model.get("split.tensors.count", int)
+    if stated_tensors not in (None, len(model.tensors)):
         raise BrokenModelError(
-            f"the parts of {source} hold {len(model.tensors):,} tensors, not {stated:,}.", _FETCH_AGAIN
+            f"the parts of {source} hold {len(model.tensors):,} tensors, not {stated_tensors:,}.",
+            _FETCH_AGAIN,
         )
     return model
 
 
 def inspect_gguf(model: Gguf, source: str, revision: str | None) -> ModelInfo:
+    """Identify a model, which takes hashing its files. `revision` is its commit on the Hub, if it has one."""
     return ModelInfo(
         source=source,
         name=display_name(source),
@@ -157,13 +195,14 @@ def inspect_gguf(model: Gguf, source: str, revision: str | None) -> ModelInfo:
 
 
 def require_loadable(model: Gguf, source: str) -> None:
-    kind = model.get("general.type", str) or "model"
-    if kind != "model" or model.architecture == "clip":
-        held = "a vision encoder" if model.architecture == "clip" else f'data of the type "{excerpt(kind)}"'
-        raise InputError(f"{source} holds {held}, not a language model.", "Give the model's own GGUF file.")
-    if reason := next(_contradictions(model), None):
+    """Refuse a file that is no language model, is damaged, or is one that OpenVINO GenAI cannot load."""
+    if content := _content_other_than_a_model(model):
+        raise InputError(
+            f"{source} holds {content}, not a language model.", "Give the model's own GGUF file."
+        )
+    if reason := _damage(model):
         raise BrokenModelError(f"{source} is damaged: {reason}.", _FETCH_AGAIN)
-    if reason := next(_obstacles(model), None):
+    if reason := _unsupported_feature(model) or _missing_piece(model):
         raise UnsupportedGgufError(f"OpenVINO GenAI cannot load {source}: {reason}.", serve_instead(model))
     if model.path.suffix != ".gguf":
         raise InputError(
@@ -173,11 +212,25 @@ def require_loadable(model: Gguf, source: str) -> None:
 
 
 def serve_instead(model: Gguf) -> str:
+    """Return the advice to run this model in llama.cpp's server, with the command for that."""
     serve = shell_line(["llama-server", "-m", str(model.path), "--port", "8080"])
     return f"Serve it with llama.cpp, and give http://127.0.0.1:8080 as MODEL:\n{serve}"
 
 
-def _header(file: Path, name: str) -> Header:
+def _file_type_name(number: int | None) -> str:
+    """Return the name for a value of general.file_type, such as "Q4_K_M", or "" for an unknown one."""
+    from gguf.constants import LlamaFileType
+
+    for file_type in LlamaFileType:
+        if file_type == number:
+            # The library's names are like MOSTLY_Q4_K_M and ALL_F32.
+            _, _, name = file_type.name.partition("_")
+            return name
+    return ""
+
+
+def _read_part(file: Path, name: str) -> Header:
+    """Read one file's header, and word any failure for the user, who knows the file as `name`."""
     try:
         return read_header(file)
     except FileNotFoundError:
@@ -193,44 +246,82 @@ def _header(file: Path, name: str) -> Header:
         raise BrokenModelError(f"{name} {error}.", _FETCH_AGAIN) from None
 
 
-def _contradictions(model: Gguf) -> Iterator[str]:
+def _content_other_than_a_model(model: Gguf) -> str | None:
+    """Say what the file holds in place of a language model, or return None if it holds one."""
+    if model.architecture == "clip":
+        return "a vision encoder"
+    content_type = model.get("general.type", str)
+    if content_type and content_type != "model":
+        return f'data of the type "{excerpt(content_type)}"'
+    return None
+
+
+def _damage(model: Gguf) -> str | None:
+    """Say the first way in which the file is empty or contradicts itself, or return None."""
     if not model.architecture:
-        yield "it names no architecture"
+        return "it names no architecture"
     if not model.tensors:
-        yield "it holds no tensors"
-    if twice := [name for name, count in Counter(one.name for one in model.tensors).items() if count > 1]:
-        yield f"it holds {excerpt(twice[0])} twice"
-    count, kinds = len(model.tokens), model.get("tokenizer.ggml.token_type", tuple)
-    if count and kinds is not None and len(kinds) != count:
-        yield f"it has {count:,} tokens, and types for {len(kinds):,}"
+        return "it holds no tensors"
+    for name, count in Counter(tensor.name for tensor in model.tensors).items():
+        if count > 1:
+            return f"it holds {excerpt(name)} twice"
+
+    token_count = len(model.tokens)
+    if not token_count:
+        return None
+    token_types = model.get("tokenizer.ggml.token_type", tuple)
+    if token_types is not None and len(token_types) != token_count:
+        return f"it has {token_count:,} tokens, and types for {len(token_types):,}"
     for role in ("bos", "eos", "unknown"):
+        token = model.get(f"tokenizer.ggml.{role}_token_id", int) or 0
         # The runtime crashes on some of these.
-        if count and not 0 <= (token := model.get(f"tokenizer.ggml.{role}_token_id", int) or 0) < count:
-            yield f"its {role} token is {token:,}, but it has only {count:,} tokens"
+        if not 0 <= token < token_count:
+            return f"its {role} token is {token:,}, but it has only {token_count:,} tokens"
+    return None
 
 
-def _obstacles(model: Gguf) -> Iterator[str]:
+def _unsupported_feature(model: Gguf) -> str | None:
+    """Name the first thing in the model that GenAI has no support for, or return None."""
     if model.architecture not in _ARCHITECTURES:
-        yield f'its architecture is "{excerpt(str(model.architecture))}", not {_either(_ARCHITECTURES)}'
-    if (tokenizer := model.get("tokenizer.ggml.model", str)) != "gpt2":
-        named = "SentencePiece" if tokenizer == "llama" else f'"{excerpt(tokenizer or "none")}"'
-        yield f"its tokenizer is {named}, not byte-level BPE"
+        return f'its architecture is "{excerpt(str(model.architecture))}", not {_either(_ARCHITECTURES)}'
+    tokenizer = model.get("tokenizer.ggml.model", str)
+    if tokenizer != "gpt2":
+        tokenizer_name = "SentencePiece" if tokenizer == "llama" else f'"{excerpt(tokenizer or "none")}"'
+        return f"its tokenizer is {tokenizer_name}, not byte-level BPE"
     if model.get(".expert_count", int):
-        yield "it is a mixture of experts"
-    in_layers = {tensor.name for tensor in model.layer_weights()}
+        return "it is a mixture of experts"
+    layer_matrix_names = {tensor.name for tensor in model.layer_weights()}
     for tensor in model.tensors:
-        if tensor.type not in (_LAYER_TYPES if tensor.name in in_layers else _OTHER_TYPES):
-            yield f"it holds {tensor.type} weights, and only {_either(_LAYER_TYPES)} can be read"
-    for key, kind in _KEYS.items():
-        if model.get(key, kind) is None:
-            yield f"its metadata lacks {key.lstrip('.')}"
-    # 0 and 1 are F32 and F16, and then the runtime does not look for scales.
-    if model.get("general.file_type", int) in (0, 1) and any(t.type != "F16" for t in model.layer_weights()):
-        yield "its file_type says that it is not quantized, but it is"
-    held, layers = {tensor.name for tensor in model.tensors}, range(model.get(".block_count", int) or 0)
-    in_blocks = (f"blk.{layer}.{name}" for layer in layers for name in _LAYER_TENSORS)
-    needed = (f"{name}.weight" for name in itertools.chain(("token_embd", "output_norm"), in_blocks))
-    yield from (f"it lacks the tensor {name}" for name in needed if name not in held)
+        readable_types = _LAYER_TYPES if tensor.name in layer_matrix_names else _OTHER_TYPES
+        if tensor.type not in readable_types:
+            return f"it holds {tensor.type} weights, and only {_either(_LAYER_TYPES)} can be read"
+    return None
+
+
+def _missing_piece(model: Gguf) -> str | None:
+    """Name the first key or tensor that GenAI needs and that is missing or misstated, or return None."""
+    for key, value_type in _REQUIRED_KEYS.items():
+        if model.get(key, value_type) is None:
+            return f"its metadata lacks {key.lstrip('.')}"
+    # For these file types, the runtime does not look for scales.
+    claims_unquantized = model.get("general.file_type", int) in _UNQUANTIZED_FILE_TYPES
+    if claims_unquantized and any(tensor.type != "F16" for tensor in model.layer_weights()):
+        return "its file_type says that it is not quantized, but it is"
+    tensor_names = {tensor.name for tensor in model.tensors}
+    for name in _required_tensors(model):
+        if name not in tensor_names:
+            return f"it lacks the tensor {name}"
+    return None
+
+
+def _required_tensors(model: Gguf) -> Iterator[str]:
+    """Yield the names of the tensors that GenAI reads. It is lazy, as a damaged file may claim any count."""
+    yield "token_embd.weight"
+    yield "output_norm.weight"
+    layer_count = model.get(".block_count", int) or 0
+    for layer in range(layer_count):
+        for name in _LAYER_TENSORS:
+            yield f"blk.{layer}.{name}.weight"
 
 
 def _either(names: tuple[str, ...]) -> str:
