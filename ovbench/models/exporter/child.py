@@ -1,11 +1,14 @@
-"""The steps of an export: check the family, convert, compress, and try the result."""
+"""The exporter's process. It checks the model's family, converts and compresses it, and tries the result.
+
+It gets a `Job` as its argument, and sends `Event`s to its parent on stdout. An overlay is another release of
+transformers, with which the parent starts it again when it asks for one.
+"""
 
 import contextlib
 import functools
 import gc
 import io
 import json
-import re
 import shutil
 import sys
 import traceback
@@ -25,23 +28,27 @@ from ovbench.models.exporter.tokenizer import check_ids, convert
 from ovbench.models.overlay import RELEASES
 from ovbench.models.recipe import PRESET, is_compressed, stored_as
 from ovbench.schema.errors import InputError
+from ovbench.schema.model import LANGUAGE_KINDS
 
-# Plain "text-generation" gives a stateless model.
-_TEXT = "text-generation-with-past"
-_VISION = "image-text-to-text"
-_OTHER_TASKS = {
+# optimum-intel's names for what a model does. Plain "text-generation" gives a stateless model.
+_TEXT_TASK = "text-generation-with-past"
+_VISION_TASK = "image-text-to-text"
+_TASKS_OF_OTHER_KINDS = {
     "embedding": "feature-extraction",
     "reranking": "text-classification",
     "speech": "automatic-speech-recognition-with-past",
 }
 
 Tell = Callable[[Event], None]
+"""A function that sends an event to the parent."""
 
 
 def main() -> None:
     exit_with_parent()
     events = take_stdout()
-    sys.stdout = sys.stderr = _Log(sys.stderr.buffer, "utf-8", "backslashreplace", write_through=True)
+    log = _LogWithoutCredentials(sys.stderr.buffer, "utf-8", "backslashreplace", write_through=True)
+    sys.stdout = log
+    sys.stderr = log
 
     def tell(event: Event) -> None:
         events.write(event.model_dump_json().encode() + b"\n")
@@ -51,7 +58,7 @@ def main() -> None:
     try:
         outcome = export(job, tell)
     except Exception as error:
-        outcome = _failure(job, error)
+        outcome = _failure_event(job, error)
         # On a full disk the log cannot be written either.
         with contextlib.suppress(OSError):
             traceback.print_exc()
@@ -60,88 +67,118 @@ def main() -> None:
 
 
 def export(job: Job, tell: Tell) -> Event:
+    """Do the job. Return the event "done", or "needs-transformers" if it has to be run with an overlay."""
     tell(Event(kind="stage", text="loading the exporter"))
     config = configs.read_json_object(job.source / "config.json")
-    task, release = _task_and_release(job, config)
-    tokenizer = job.staging / "tokenizer"
-    # transformers 4 cannot read what 5 has saved, but a tokenizer's own code needs its model's release.
-    if not tokenizer.exists() and not (release and _has_own_tokenizer(job)):
-        _convert_tokenizer(job, tokenizer, tell)
-    if release:
-        return Event(kind="needs-transformers", text=release)
+    _import_optimum(job)
+    task = _choose_task(job, config)
+    needed_release = _needed_transformers_release(job, config, task)
+
+    tokenizer_folder = job.staging / "tokenizer"
+    # The tokenizer is converted before a change of release, since transformers 4 cannot read what 5 has
+    # saved. But a tokenizer's own code needs its model's release.
+    if not tokenizer_folder.exists() and not (needed_release and _has_own_tokenizer_code(job)):
+        _convert_tokenizer(job, tokenizer_folder, tell)
+    if needed_release:
+        return Event(kind="needs-transformers", text=needed_release)
     if job.recipe.compression == PRESET:
         from ovbench.models.exporter.presets import check_preset
 
         check_preset(job)
     if job.check_only:
         return Event(kind="done", recipe=job.recipe)
-    source, recipe = job.source, job.recipe
+
+    recipe = job.recipe
+    checkpoint = job.source
     if recipe.random_weights:
         from ovbench.models.exporter.random_weights import write_checkpoint
 
         tell(Event(kind="stage", text="making random weights"))
-        source = job.staging / "random"
-        write_checkpoint(job.source, source, vision=task == _VISION, trust_remote_code=job.trust_remote_code)
+        checkpoint = job.staging / "random"
+        has_vision = task == _VISION_TASK
+        write_checkpoint(job.source, checkpoint, vision=has_vision, trust_remote_code=job.trust_remote_code)
+
     tell(Event(kind="stage", text="converting to OpenVINO IR"))
     converted = job.staging / "uncompressed" if is_compressed(recipe) else job.output
     with _only_a_whole_checkpoint(job):
-        _convert(job, source, task, config, converted)
-    shutil.copytree(tokenizer, converted, dirs_exist_ok=True)
-    # optimum-intel drops what says how a text becomes one vector.
-    for name in configs.EMBEDDER_FILES:
-        if (job.source / name).is_file():
-            copy = configs.EXPORTED_POOLING if name == configs.POOLING else name
-            shutil.copyfile(job.source / name, converted / copy)
+        _convert_model(job, checkpoint, task, config, converted)
+    shutil.copytree(tokenizer_folder, converted, dirs_exist_ok=True)
+    _copy_embedder_files(job.source, converted)
+
     if is_compressed(recipe):
         from ovbench.models.exporter.compress import compress
 
         tell(Event(kind="stage", text=f"compressing to {stored_as(recipe)}"))
         recipe = compress(job, converted, task, tell)
-    if job.kind not in _OTHER_TASKS:
+    if job.kind in LANGUAGE_KINDS:
         gc.collect()
         tell(Event(kind="stage", text="checking that it generates"))
         _generate_a_token(job.output, task)
     return Event(kind="done", recipe=recipe)
 
 
-def _task_and_release(job: Job, config: configs.Config) -> tuple[str, str | None]:
-    """The release of transformers is None where the one that is imported will do."""
+def _import_optimum(job: Job) -> None:
+    """Import optimum-intel and have it register its architectures, or refuse a broken installation."""
     if job.overlay:
         # It cannot be imported beside an older huggingface_hub, and optimum-intel does without it.
         sys.modules["datasets"] = None  # type: ignore[assignment]
     try:
-        import optimum.exporters.openvino.model_configs  # noqa: F401 - registers the architectures
-        from optimum.exporters.tasks import TasksManager
+        import optimum.exporters.openvino.model_configs  # noqa: F401
+        from optimum.exporters.tasks import TasksManager  # noqa: F401
     except ImportError as error:
         raise InputError(
             f"the exporter is installed but cannot be imported: {error}",
             install_hint("export"),
         ) from error
+
+
+def _choose_task(job: Job, config: configs.Config) -> str:
+    """Choose optimum-intel's task. A vision model of a family that GenAI lacks is tried as text alone."""
+    if job.kind in _TASKS_OF_OTHER_KINDS:
+        return _TASKS_OF_OTHER_KINDS[job.kind]
+    if configs.has_vision(config) and _genai_has_vision_family(job.source):
+        return _VISION_TASK
+    return _TEXT_TASK
+
+
+def _needed_transformers_release(job: Job, config: configs.Config, task: str) -> str | None:
+    """Return the release of transformers that the model needs, or None if the imported one will do.
+
+    Refuse a family that optimum-intel does not know, or that none of our overlays can export.
+    """
     import transformers
+    from optimum.exporters.tasks import TasksManager
     from packaging.specifiers import SpecifierSet
 
-    kind = configs.model_type(config)
-    task = _VISION if configs.has_vision(config) and _genai_has_the_family(job.source) else _TEXT
-    task = _OTHER_TASKS.get(job.kind, task)
+    family = configs.model_type(config)
     try:
         exporter = TasksManager.get_exporter_config_constructor(
-            "openvino", model_type=kind, task=task, library_name="transformers"
+            "openvino", model_type=family, task=task, library_name="transformers"
         ).func
     except (KeyError, ValueError) as error:
-        lacking = "OpenVINO GenAI" if configs.has_vision(config) and task == _TEXT else "optimum-intel"
-        raise _unsupported(job, kind, f"the installed {lacking} does not know it") from error
+        library = "OpenVINO GenAI" if configs.has_vision(config) and task == _TEXT_TASK else "optimum-intel"
+        raise _unsupported_error(job, family, f"the installed {library} does not know it") from error
+
     # optimum checks these too, but only after it has loaded the weights.
-    least, most = (getattr(exporter, f"{end}_TRANSFORMERS_VERSION", None) for end in ("MIN", "MAX"))
-    allowed = SpecifierSet(f">={least or 0}" + (f",<={most}" if most else ""), prereleases=True)
+    oldest = getattr(exporter, "MIN_TRANSFORMERS_VERSION", None)
+    newest = getattr(exporter, "MAX_TRANSFORMERS_VERSION", None)
+    specifier = f">={oldest or 0}"
+    if newest:
+        specifier += f",<={newest}"
+    allowed = SpecifierSet(specifier, prereleases=True)
     if transformers.__version__ in allowed:
-        return task, None
-    if job.overlay or not (release := next(iter(allowed.filter(RELEASES)), None)):
-        raise _unsupported(job, kind, f"optimum-intel exports it only with transformers{allowed}")
-    return task, release
+        return None
+    allowed_releases = list(allowed.filter(RELEASES))
+    if job.overlay or not allowed_releases:
+        raise _unsupported_error(job, family, f"optimum-intel exports it only with transformers{allowed}")
+    return allowed_releases[0]
 
 
-def _genai_has_the_family(source: Path) -> bool:
-    """GenAI lists its vision-language families nowhere. For an NPU it reads config.json before all else."""
+def _genai_has_vision_family(source: Path) -> bool:
+    """Tell whether GenAI can run the vision-language family of the model in this folder.
+
+    It lists its families nowhere. But for an NPU it reads config.json before all else, so its error tells.
+    """
     import openvino_genai
 
     try:
@@ -151,32 +188,34 @@ def _genai_has_the_family(source: Path) -> bool:
     return True
 
 
-def _unsupported(job: Job, kind: str | None, why: str) -> InputError:
+def _unsupported_error(job: Job, family: str | None, reason: str) -> InputError:
     return InputError(
-        f'the architecture of {job.typed}, "{kind}", is unsupported: {why}.',
+        f'the architecture of {job.typed}, "{family}", is unsupported: {reason}.',
         "If it is a new language model, try `pip install --upgrade optimum-intel openvino-genai`.",
     )
 
 
-def _has_own_tokenizer(job: Job) -> bool:
+def _has_own_tokenizer_code(job: Job) -> bool:
     file = job.source / "tokenizer_config.json"
     return job.trust_remote_code and file.is_file() and "auto_map" in configs.read_json_object(file)
 
 
 def _convert_tokenizer(job: Job, folder: Path, tell: Tell) -> None:
+    """Save the tokenizer and its OpenVINO form into a folder, and send a note for each way they differ."""
     from transformers import AutoTokenizer
 
+    # This names the step that is under way, in case it fails.
     failure = f"the tokenizer of {job.typed} does not load"
     try:
         tokenizer = AutoTokenizer.from_pretrained(job.source, trust_remote_code=job.trust_remote_code)
         failure = f"OpenVINO cannot convert the tokenizer of {job.typed}"
         tokenizer.save_pretrained(folder)
-        convert(tokenizer, job.source, folder, pad_left=job.kind not in _OTHER_TASKS)
+        convert(tokenizer, job.source, folder, pad_left=job.kind in LANGUAGE_KINDS)
     except Exception as error:
         if "trust_remote_code" in str(error) or is_disk_full(error):
             raise
         raise InputError(
-            f"{failure}: {_first_line(error)}",
+            f"{failure}: {_error_summary(error)}",
             "Check its tokenizer files, and install any package that this message names.",
         ) from error
     for note in check_ids(tokenizer, folder, job.typed):
@@ -185,13 +224,16 @@ def _convert_tokenizer(job: Job, folder: Path, tell: Tell) -> None:
 
 @contextlib.contextmanager
 def _only_a_whole_checkpoint(job: Job) -> Iterator[None]:
-    """Check the user's checkpoint as optimum-intel loads it, since only that knows the model's class."""
+    """During the block, have transformers refuse the user's checkpoint unless its tensors fit the model.
+
+    The check has to run as optimum-intel loads the checkpoint, since only that knows the model's class.
+    """
     from transformers import PreTrainedModel
 
-    unchecked = vars(PreTrainedModel)["from_pretrained"].__func__
+    original_loader = vars(PreTrainedModel)["from_pretrained"].__func__
 
     def from_pretrained(cls: type, pretrained_model_name_or_path: Any, *args: Any, **options: Any) -> Any:
-        load = functools.partial(unchecked, cls, pretrained_model_name_or_path, *args)
+        load = functools.partial(original_loader, cls, pretrained_model_name_or_path, *args)
         # Random weights lie elsewhere, and so does any further model that remote code loads.
         if str(pretrained_model_name_or_path) != str(job.source):
             return load(**options)
@@ -201,73 +243,101 @@ def _only_a_whole_checkpoint(job: Job) -> Iterator[None]:
         yield
 
 
-def _convert(job: Job, source: Path, task: str, config: configs.Config, folder: Path) -> None:
+def _convert_model(job: Job, source: Path, task: str, config: configs.Config, folder: Path) -> None:
+    """Have optimum-intel convert the checkpoint in `source` to an uncompressed IR in `folder`."""
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig
 
-    weights, loading = job.recipe.weights, dict[str, Any]()
+    weights = job.recipe.weights
+    loading_options: dict[str, Any] = {}
     # transformers keeps a checkpoint's own type unless told, and the IR would then be bf16 under any name.
     if weights == "fp32" or (weights == "fp16" and not configs.is_16_bit(config)):
-        loading["torch_dtype"] = "float32"
+        loading_options["torch_dtype"] = "float32"
     if job.overlay and job.overlay.startswith("4.") and "rope_parameters" in json.dumps(config):
-        loading["config"] = _with_older_rope_keys(source, job.trust_remote_code)
+        loading_options["config"] = _config_with_older_rope_keys(source, job.trust_remote_code)
+    dtype = "auto" if is_compressed(job.recipe) else weights
     main_export(
         str(source),
         folder,
         task=task,
         library_name="transformers",
         # With no OVConfig, a model of a billion weights or more is silently compressed to int8.
-        ov_config=OVConfig(dtype="auto" if is_compressed(job.recipe) else weights),
-        model_loading_kwargs=loading,
+        ov_config=OVConfig(dtype=dtype),
+        model_loading_kwargs=loading_options,
         stateful=True,
         trust_remote_code=job.trust_remote_code,
     )
 
 
-def _with_older_rope_keys(source: Path, trust_remote_code: bool) -> Any:
-    """transformers 4 would ignore what 5 has saved, and silently rotate by its own defaults."""
+def _copy_embedder_files(source: Path, folder: Path) -> None:
+    """Copy the files that say how a text becomes one vector, which optimum-intel drops."""
+    for name in configs.EMBEDDER_FILES:
+        if (source / name).is_file():
+            copy_name = configs.EXPORTED_POOLING if name == configs.POOLING else name
+            shutil.copyfile(source / name, folder / copy_name)
+
+
+def _config_with_older_rope_keys(source: Path, trust_remote_code: bool) -> Any:
+    """Load a config that transformers 5 saved, with its rotary settings under the keys of transformers 4.
+
+    transformers 4 would ignore "rope_parameters", and silently rotate by its own defaults.
+    """
     from transformers import AutoConfig
 
     config = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-    text = config.get_text_config()
-    rope = dict(getattr(text, "rope_parameters", None) or {})
-    text.update({key: rope.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in rope})
+    text_config = config.get_text_config()
+    rope = dict(getattr(text_config, "rope_parameters", None) or {})
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if key in rope:
+            text_config.update({key: rope.pop(key)})
     if rope.get("rope_type", "default") != "default":
-        text.rope_scaling = rope
+        text_config.rope_scaling = rope
     return config
 
 
 def _generate_a_token(folder: Path, task: str) -> None:
+    """Load the exported model on the CPU, and raise unless it generates a token."""
     import openvino_genai as genai
 
-    pipeline = (genai.VLMPipeline if task == _VISION else genai.LLMPipeline)(folder, "CPU")
     settings = genai.GenerationConfig(max_new_tokens=1, ignore_eos=True, apply_chat_template=False)
-    result = pipeline.generate("Hello" if task == _VISION else ["Hello"], generation_config=settings)
-    if (count := result.perf_metrics.get_num_generated_tokens()) != 1:
+    if task == _VISION_TASK:
+        pipeline = genai.VLMPipeline(folder, "CPU")
+        result = pipeline.generate("Hello", generation_config=settings)
+    else:
+        pipeline = genai.LLMPipeline(folder, "CPU")
+        result = pipeline.generate(["Hello"], generation_config=settings)
+    count = result.perf_metrics.get_num_generated_tokens()
+    if count != 1:
         raise RuntimeError(f"the exported model gave {count} tokens when asked for one")
 
 
-def _first_line(error: BaseException) -> str:
+def _error_summary(error: BaseException) -> str:
+    """Return an error's type and the first line of its text that says something, without credentials."""
     lines = without_credentials(str(error)).strip().splitlines()
-    # OpenVINO starts with the places in its source that the error passed through.
-    telling = [line for line in lines if line.strip() and not re.match(r"Exception from |Check '", line)]
-    return f"{type(error).__name__}: {next(iter(telling or lines), '')[:300]}"
+    summary = lines[0] if lines else ""
+    for line in lines:
+        # OpenVINO starts with the places in its source that the error passed through.
+        if line.strip() and not line.startswith(("Exception from ", "Check '")):
+            summary = line
+            break
+    return f"{type(error).__name__}: {summary[:300]}"
 
 
-def _failure(job: Job, error: Exception) -> Event:
+def _failure_event(job: Job, error: Exception) -> Event:
+    """Word an error for the parent: as a refusal of the user's input, a full disk, or any other failure."""
     if isinstance(error, InputError):
         return Event(kind="refused", text=error.cause, fix=error.fix)
     if is_disk_full(error):
         return Event(kind="disk-full")
     if "trust_remote_code" in str(error) and not job.trust_remote_code:
-        return _failure(job, configs.needs_remote_code(job.typed))
+        return _failure_event(job, configs.needs_remote_code(job.typed))
     if type(error).__name__ in ("SafetensorError", "UnpicklingError"):
-        cause = f"the weights of {job.typed} are cut short or damaged ({_first_line(error)})."
+        cause = f"the weights of {job.typed} are cut short or damaged ({_error_summary(error)})."
         return Event(kind="refused", text=cause, fix="Download or copy them again.")
-    return Event(kind="failed", text=_first_line(error))
+    return Event(kind="failed", text=_error_summary(error))
 
 
-class _Log(io.TextIOWrapper):
+class _LogWithoutCredentials(io.TextIOWrapper):
     def write(self, text: str) -> int:
         super().write(without_credentials(text))
         return len(text)

@@ -1,4 +1,8 @@
-"""Compress the weights of an exported folder with NNCF."""
+"""Compress the weights of an exported folder with NNCF.
+
+The job's recipe says how. Protected layers are those that optimum-intel advises to leave at more bits in this
+model. `tell` sends an event to the parent process.
+"""
 
 import re
 import shutil
@@ -20,7 +24,7 @@ from ovbench.models.recipe import PER_CHANNEL, PRESET, stored_as
 from ovbench.models.source import graph_in
 from ovbench.schema.model import LANGUAGE_KINDS, Recipe
 
-_METHODS = {
+_NNCF_OPTIONS_BY_COMPRESSION = {
     None: {},
     "awq": {"awq": True},
     "awq+scale": {"awq": True, "scale_estimation": True},
@@ -28,50 +32,63 @@ _METHODS = {
 }
 # NNCF's own number. It averages each sample's activations, so many short ones tell more than a few long ones.
 _SAMPLES = 128
-_SHORTEST_SAMPLE, _LONGEST_SAMPLE = 128, 1024
+_SHORTEST_SAMPLE_CHARS = 128
+_LONGEST_SAMPLE_CHARS = 1024
+# Where NNCF notes its settings in a model's metadata.
 _NNCF_NOTE = ["nncf", "weight_compression"]
 
 
 def compress(job: Job, converted: Path, task: str, tell: Callable[[Event], None]) -> Recipe:
-    """Write the compressed model into `job.output`, and return the recipe as it was applied."""
-    _pass_on_progress(stored_as(job.recipe), tell)
+    """Compress the IR in the folder `converted` into `job.output`, and return the recipe as applied."""
+    _forward_nncf_progress(stored_as(job.recipe), tell)
     if job.recipe.compression == PRESET:
         rename(converted, job.output)
         return apply_preset(job, task, tell)
 
     job.output.mkdir()
-    main = graph_in(converted)
-    graphs = sorted({main, *converted.glob("openvino_*_model.xml")})
+    main_graph = graph_in(converted)
+    graphs = sorted({main_graph, *converted.glob("openvino_*_model.xml")})
     # As in optimum-cli, the recipe covers Whisper's encoder, but not the graphs around a language model.
-    by_recipe = [main] if job.kind in LANGUAGE_KINDS else graphs
-    protected = _present_in(main, protection(job))
-    group_size = _compress_in_largest_groups(job, by_recipe, protected, tell)
+    recipe_graphs = [main_graph] if job.kind in LANGUAGE_KINDS else graphs
+    protected = _present_in(main_graph, protection(job))
+    group_size = _compress_in_largest_groups(job, recipe_graphs, protected, tell)
     for xml in graphs:
-        if xml not in by_recipe:
+        if xml not in recipe_graphs:
             model = nncf.compress_weights(ov.Core().read_model(xml), mode=nncf.CompressWeightsMode.INT8_SYM)
             _save(model, job.output / xml.name)
     for path in converted.iterdir():
         if path.is_file() and not (job.output / path.name).exists():
             shutil.copyfile(path, job.output / path.name)
 
-    for patterns, kept in ((protected.uncompressed, "uncompressed"), (protected.as_int8, "int8")):
-        if patterns:
-            text = f"as optimum-intel advises, the layers that match {' or '.join(patterns)} stay {kept}"
-            tell(Event(kind="note", text=text))
+    if protected.uncompressed:
+        tell(_protection_note(protected.uncompressed, "uncompressed"))
+    if protected.as_int8:
+        tell(_protection_note(protected.as_int8, "int8"))
     applied: dict[str, Any] = {"protected": protected.uncompressed + protected.as_int8}
     if job.recipe.weights != "int8":
         applied["group_size"] = group_size
     return job.recipe.model_copy(update=applied)
 
 
+def _protection_note(patterns: Sequence[str], kept_as: str) -> Event:
+    text = f"as optimum-intel advises, the layers that match {' or '.join(patterns)} stay {kept_as}"
+    return Event(kind="note", text=text)
+
+
 def _present_in(xml: Path, protected: Protection) -> Protection:
-    """Keep the patterns that match a layer. A model may share only its name with the listed one."""
+    """Keep the patterns that match a layer of this graph.
+
+    A model may share only its name with the one that optimum-intel lists.
+    """
     layers = read_ir(xml).matmuls
 
-    def matching(patterns: Sequence[str]) -> tuple[str, ...]:
-        return tuple(pattern for pattern in patterns if any(re.match(pattern, layer) for layer in layers))
+    def matches_a_layer(pattern: str) -> bool:
+        return any(re.match(pattern, layer) for layer in layers)
 
-    return Protection(matching(protected.uncompressed), matching(protected.as_int8))
+    return Protection(
+        uncompressed=tuple(filter(matches_a_layer, protected.uncompressed)),
+        as_int8=tuple(filter(matches_a_layer, protected.as_int8)),
+    )
 
 
 def _compress_in_largest_groups(
@@ -82,7 +99,7 @@ def _compress_in_largest_groups(
     for size in sizes:
         try:
             for xml in graphs:
-                _save(_compressed(job, xml, size, protected), job.output / xml.name)
+                _save(_compress_graph(job, xml, size, protected), job.output / xml.name)
         except nncf.errors.InvalidGroupSizeError:
             # Only the graph knows every layer's width. This is raised before any weight is compressed.
             continue
@@ -96,49 +113,65 @@ def _compress_in_largest_groups(
     raise group_does_not_divide(job.typed, sizes[0])
 
 
-def samples_of(text: str) -> list[str]:
+def _calibration_samples(text: str) -> list[str]:
     """Cut evenly spaced samples out of a calibration text."""
-    count = max(1, min(_SAMPLES, len(text) // _SHORTEST_SAMPLE))
+    count = max(1, min(_SAMPLES, len(text) // _SHORTEST_SAMPLE_CHARS))
     step = len(text) // count
-    return [text[start : start + min(step, _LONGEST_SAMPLE)] for start in range(0, count * step, step)]
+    length = min(step, _LONGEST_SAMPLE_CHARS)
+    return [text[start : start + length] for start in range(0, count * step, step)]
+
+
+def _calibration_dataset(job: Job, folder: Path, model: Any) -> Any:
+    """Turn the job's calibration text into inputs for a graph, whose tokenizer is in `folder`."""
+    tokenizer = genai.Tokenizer(folder)
+    inputs_for = GraphInputs(folder, model.inputs)
+    text = job.calibration.read_text(encoding="utf-8")
+    inputs = []
+    for sample in _calibration_samples(text):
+        ids = tokenizer.encode(sample).input_ids.data[0].tolist()
+        inputs.append(inputs_for(ids))
+    return nncf.Dataset(inputs)
 
 
 def _group_sizes(recipe: Recipe) -> tuple[int, ...]:
-    """The sizes to try, best first. One works only if it divides the input width of every layer."""
+    """Return the group sizes to try, best first. One works only if it divides every layer's input width."""
     if recipe.group_size is not None:
         return (recipe.group_size,)
     if recipe.weights == "int4-npu":
         # OpenVINO's NPU guide gives these two.
         return (128, PER_CHANNEL)
-    return (128, 64, 32, PER_CHANNEL) if recipe.weights == "int4" else (PER_CHANNEL,)
+    if recipe.weights == "int4":
+        return (128, 64, 32, PER_CHANNEL)
+    return (PER_CHANNEL,)
 
 
-def _compressed(job: Job, xml: Path, group_size: int, protected: Protection) -> Any:
-    model, recipe, dataset = ov.Core().read_model(xml), job.recipe, None
-    if recipe.compression:
-        tokenizer, inputs = genai.Tokenizer(xml.parent), GraphInputs(xml.parent, model.inputs)
-        texts = samples_of(job.calibration.read_text(encoding="utf-8"))
-        dataset = nncf.Dataset([inputs(tokenizer.encode(text).input_ids.data[0].tolist()) for text in texts])
+def _compress_graph(job: Job, xml: Path, group_size: int, protected: Protection) -> Any:
+    """Read one graph, and return it as an OpenVINO model with its weights compressed by the job's recipe."""
+    recipe = job.recipe
+    model = ov.Core().read_model(xml)
+    dataset = _calibration_dataset(job, xml.parent, model) if recipe.compression else None
+    symmetry = "sym" if recipe.symmetric else "asym"
     model = nncf.compress_weights(
         model,
-        mode=nncf.CompressWeightsMode(f"{stored_as(recipe)}_{'sym' if recipe.symmetric else 'asym'}"),
+        mode=nncf.CompressWeightsMode(f"{stored_as(recipe)}_{symmetry}"),
         group_size=group_size,
         ratio=recipe.ratio or 1.0,
         dataset=dataset,
-        ignored_scope=_scope(protected.uncompressed + protected.as_int8),
-        **_METHODS[recipe.compression],
+        ignored_scope=_ignored_scope(protected.uncompressed + protected.as_int8),
+        **_NNCF_OPTIONS_BY_COMPRESSION[recipe.compression],
     )
     if protected.as_int8:
         # A second pass takes what the first left. NNCF's note is to go on describing the int4.
-        noted = model.get_rt_info(_NNCF_NOTE).astype(dict)
+        int4_note = model.get_rt_info(_NNCF_NOTE).astype(dict)
         mode = nncf.CompressWeightsMode.INT8_SYM if recipe.symmetric else nncf.CompressWeightsMode.INT8_ASYM
-        model = nncf.compress_weights(model, mode=mode, ignored_scope=_scope(protected.uncompressed))
-        for key, value in noted.items():
+        model = nncf.compress_weights(model, mode=mode, ignored_scope=_ignored_scope(protected.uncompressed))
+        for key, value in int4_note.items():
             model.set_rt_info(value, [*_NNCF_NOTE, key])
     return model
 
 
-def _scope(patterns: Sequence[str]) -> Any:
+def _ignored_scope(patterns: Sequence[str]) -> Any:
+    """Tell NNCF to leave the layers with these patterns alone. None, for no patterns, leaves out nothing."""
     return nncf.IgnoredScope(patterns=list(patterns), validate=False) if patterns else None
 
 
@@ -152,18 +185,18 @@ def _save(model: Any, xml: Path) -> None:
     ov.save_model(model, xml, compress_to_fp16=False)
 
 
-def _pass_on_progress(weights: str, tell: Callable[[Event], None]) -> None:
-    """NNCF has no callback. Each of its long loops goes through `track`, which draws into the log."""
+def _forward_nncf_progress(weights: str, tell: Callable[[Event], None]) -> None:
+    """Have NNCF send an event for each step of its long loops, for the rest of this process.
 
-    def told(loop: Any) -> Iterator[Any]:
+    NNCF has no callback. Each such loop goes through its `track`, which would draw a bar into the log.
+    """
+
+    def iterate_with_events(loop: Any) -> Iterator[Any]:
         steps: Sequence[Any] = loop.sequence
         total = len(steps) if isinstance(steps, Sized) else loop.total
         for done, step in enumerate(steps):
-            tell(
-                Event(
-                    kind="stage", text=f"compressing to {weights}: {loop.description}", done=done, total=total
-                )
-            )
+            text = f"compressing to {weights}: {loop.description}"
+            tell(Event(kind="stage", text=text, done=done, total=total))
             yield step
 
-    track.__iter__ = told
+    track.__iter__ = iterate_with_events

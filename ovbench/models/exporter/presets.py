@@ -1,4 +1,9 @@
-"""optimum-intel's settings for single models: the layers that they protect, and the whole int4 preset."""
+"""optimum-intel's settings for single models: the layers that they protect, and the whole int4 preset.
+
+A preset is what `optimum-cli --weight-format int4` does to a model. optimum-intel lists one for some models,
+and has a general one for the rest. A protected layer keeps more bits than the others, and NNCF calls a set of
+layers that it must not compress an ignored scope. `tell` sends an event to the parent process.
+"""
 
 import importlib.util
 import json
@@ -26,24 +31,25 @@ _WITHOUT_A_DATASET = f"Or use --compression {BEST_FOR_ITS_TIME}, which brings it
 
 @dataclass(frozen=True)
 class Protection:
-    """Patterns for the names of layers in the main graph."""
+    """The layers of the main graph that keep more bits, as patterns for their names."""
 
     uncompressed: tuple[str, ...]
     as_int8: tuple[str, ...]
 
 
 def protection(job: Job) -> Protection:
-    """Find the layers that optimum-cli keeps out of this format."""
+    """Find the layers that optimum-cli keeps out of the format that the job asks for."""
     scopes = _ignored_scopes(job)
-    uncompressed = _patterns(scopes.get("lm_model") or scopes.get("model"))
-    # The command in OpenVINO's NPU guide sets options of its own, so no preset applies to it.
+    uncompressed = _layer_patterns(scopes.get("lm_model") or scopes.get("model"))
+    # A preset is only for int4. Nor does it apply to int4-npu, since the command in OpenVINO's NPU guide sets
+    # options of its own.
     if job.recipe.weights != "int4":
-        return Protection(uncompressed, ())
+        return Protection(uncompressed, as_int8=())
     first_pass, *later_passes = _passes(_preset(job))
-    left_out = _patterns(first_pass.get("ignored_scope"))
+    left_out = _layer_patterns(first_pass.get("ignored_scope"))
     if later_passes:
-        return Protection(uncompressed, left_out)
-    return Protection(uncompressed + left_out, ())
+        return Protection(uncompressed, as_int8=left_out)
+    return Protection(uncompressed + left_out, as_int8=())
 
 
 def check_preset(job: Job) -> None:
@@ -72,10 +78,10 @@ def apply_preset(job: Job, task: str, tell: Callable[[Event], None]) -> Recipe:
         recorded["ignored_scopes"] = scopes
     settings = json.dumps(recorded, sort_keys=True)
     if model_id := _listed_id(job, optimum._DEFAULT_4BIT_WQ_CONFIGS):
-        tell(Event(kind="note", text=f"compressed with optimum-intel's preset for {model_id}: {settings}"))
+        text = f"compressed with optimum-intel's preset for {model_id}: {settings}"
     else:
         text = f"optimum-intel has no preset for it, so optimum-cli's general int4 is used: {settings}"
-        tell(Event(kind="note", text=text))
+    tell(Event(kind="note", text=text))
 
     if dataset := _dataset(job):
         with mock.patch("datasets.load_dataset", _dataset_loader(job, dataset)):
@@ -97,6 +103,7 @@ def apply_preset(job: Job, task: str, tell: Callable[[Event], None]) -> Recipe:
 
 
 def _run_optimum(job: Job, task: str, preset: Settings) -> None:
+    """Have optimum-intel compress `job.output` in place, through the functions that optimum-cli calls."""
     from optimum.exporters.openvino.__main__ import _apply_model_size_based_quantization, _main_quantize
 
     config = optimum.OVConfig(quantization_config=preset)
@@ -138,7 +145,10 @@ def _dataset_loader(job: Job, dataset: str) -> Callable[..., Any]:
 
 
 def _listed_id(job: Job, model_ids: Collection[str]) -> str | None:
-    """Match as optimum-intel does: by the whole id, or else by its last part. Hub ids ignore letter case."""
+    """Return the one of `model_ids` that means the job's model, or None if none does.
+
+    It matches as optimum-intel does: by the whole id, or else by its last part. Hub ids ignore letter case.
+    """
     by_id = {model_id.lower(): model_id for model_id in model_ids}
     for name in job.names:
         if name.lower() in by_id:
@@ -151,6 +161,7 @@ def _listed_id(job: Job, model_ids: Collection[str]) -> str | None:
 
 
 def _preset(job: Job) -> Settings:
+    """Return optimum-intel's int4 settings for this model, or else its general ones."""
     presets = optimum._DEFAULT_4BIT_WQ_CONFIGS
     preset: Settings = presets.get(_listed_id(job, presets), optimum._DEFAULT_4BIT_WQ_CONFIG)
     return preset
@@ -158,8 +169,8 @@ def _preset(job: Job) -> Settings:
 
 def _ignored_scopes(job: Job) -> dict[str, Settings]:
     """Return what optimum-intel never compresses in this model, by the name of the graph."""
-    listed = optimum._DEFAULT_IGNORED_SCOPE_CONFIGS
-    scopes: dict[str, Settings] = listed.get(_listed_id(job, listed), {})
+    scopes_by_model = optimum._DEFAULT_IGNORED_SCOPE_CONFIGS
+    scopes: dict[str, Settings] = scopes_by_model.get(_listed_id(job, scopes_by_model), {})
     return scopes
 
 
@@ -175,12 +186,17 @@ def _passes(preset: Settings) -> list[Settings]:
 
 
 def _dataset(job: Job) -> str | None:
+    """Return the name of the dataset that the model's preset is fitted to, or None if it needs none."""
     return _passes(_preset(job))[0].get("dataset")
 
 
-def _patterns(scope: Settings | None) -> tuple[str, ...]:
+def _layer_patterns(scope: Settings | None) -> tuple[str, ...]:
+    """Turn an ignored scope, which has both patterns and whole names of layers, into patterns alone."""
     if not scope:
         return ()
-    # A name goes on with its operation, which is another one in a 16-bit export.
-    modules = [name.partition("/")[0] for name in scope.get("names", ())]
-    return (*scope.get("patterns", ()), *(f"{re.escape(module)}/.*" for module in modules))
+    patterns = list(scope.get("patterns", ()))
+    for name in scope.get("names", ()):
+        # A name is MODULE/OPERATION, and the operation is another one in a 16-bit export.
+        module, _, _ = name.partition("/")
+        patterns.append(f"{re.escape(module)}/.*")
+    return tuple(patterns)

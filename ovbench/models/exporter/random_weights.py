@@ -13,44 +13,58 @@ from ovbench.models import config as configs
 from ovbench.models.source import SMALL_FILES
 
 _SHARD_BYTES = 1 << 27
-# What transformers starts a training with. Much more would overflow 16 bits, and infinities take other time.
-_SPREAD = 0.02
+# That with which transformers starts a training. Much more would overflow 16 bits, and computing with
+# infinities takes another time than with numbers.
+_STANDARD_DEVIATION = 0.02
 
 
 def write_checkpoint(source: Path, folder: Path, *, vision: bool, trust_remote_code: bool) -> None:
-    """`source` has the config and the tokenizer. Weights that lie there are not read."""
+    """Make `folder` a checkpoint with the config and tokenizer in `source`, and with random weights.
+
+    Weights that lie in `source` are not read. `vision` asks for a vision-language model.
+    """
     folder.mkdir()
     for path in source.iterdir():
         if path.is_file() and path.name.endswith((*SMALL_FILES, ".py")):
             shutil.copyfile(path, folder / path.name)
-    stated = configs.read_json_object(folder / "config.json")
-    stated.pop("quantization_config", None)
-    (folder / "config.json").write_text(json.dumps(stated, indent=2), encoding="utf-8")
-    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    own_code = trust_remote_code and "AutoModelForCausalLM" in stated.get("auto_map", {})
-    kind = (
-        transformers.AutoModelForImageTextToText
-        if vision and not own_code
-        else transformers.AutoModelForCausalLM
-    )
-    with torch.device("meta"):
-        model = kind.from_config(config, trust_remote_code=trust_remote_code)
-    dtype = getattr(torch, configs.stored_type(stated) or "float32")
-    generator, shard, files = torch.Generator().manual_seed(0), dict[str, Any](), dict[str, str]()
+    settings = configs.read_json_object(folder / "config.json")
+    settings.pop("quantization_config", None)
+    (folder / "config.json").write_text(json.dumps(settings, indent=2), encoding="utf-8")
 
-    def flush() -> None:
-        file = f"model-{len(files):05}.safetensors"
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    runs_own_code = trust_remote_code and "AutoModelForCausalLM" in settings.get("auto_map", {})
+    if vision and not runs_own_code:
+        model_class = transformers.AutoModelForImageTextToText
+    else:
+        model_class = transformers.AutoModelForCausalLM
+    # On this device, tensors have shapes but take no memory.
+    with torch.device("meta"):
+        model = model_class.from_config(config, trust_remote_code=trust_remote_code)
+    dtype = getattr(torch, configs.stored_type(settings) or "float32")
+    _write_random_shards(model, dtype, folder)
+
+
+def _write_random_shards(model: Any, dtype: Any, folder: Path) -> None:
+    """Write a random tensor for each of the model's parameters, in shards, and the index of those."""
+    generator = torch.Generator().manual_seed(0)
+    shard: dict[str, Any] = {}
+    files_by_tensor: dict[str, str] = {}
+
+    def write_shard() -> None:
+        file = f"model-{len(files_by_tensor):05}.safetensors"
         save_file(shard, folder / file, {"format": "pt"})
-        files.update(dict.fromkeys(shard, file))
+        files_by_tensor.update(dict.fromkeys(shard, file))
         shard.clear()
 
     for name, parameter in model.named_parameters():
-        # All differ, since IR stores equal tensors once. Norms scale by about 1.
-        mean = 1.0 if parameter.dim() == 1 and "bias" not in name else 0.0
-        shard[name] = torch.empty(parameter.shape, dtype=dtype).normal_(mean, _SPREAD, generator=generator)
+        # Even norms, which scale by about 1, are random, since IR stores equal tensors only once.
+        is_norm = parameter.dim() == 1 and "bias" not in name
+        mean = 1.0 if is_norm else 0.0
+        shard[name] = torch.empty(parameter.shape, dtype=dtype)
+        shard[name].normal_(mean, _STANDARD_DEVIATION, generator=generator)
         if sum(tensor.nbytes for tensor in shard.values()) >= _SHARD_BYTES:
-            flush()
+            write_shard()
     if shard:
-        flush()
-    index = json.dumps({"metadata": {}, "weight_map": files})
+        write_shard()
+    index = json.dumps({"metadata": {}, "weight_map": files_by_tensor})
     (folder / "model.safetensors.index.json").write_text(index, encoding="utf-8")
