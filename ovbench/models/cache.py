@@ -5,6 +5,10 @@ staging/NAME.SUM   work in progress, or what a killed command left
 locks/NAME         held by whoever may touch those two
 logs/NAME.SUM.log  the exporter's output
 overlays/NAME.SUM  another release of transformers, for the exporter
+received/NAME.SUM  a model that a fleet sent to this machine
+
+An export's NAME holds its request, which is a hash of the model and the recipe, and a hash of the exporter's
+versions. NAME.SUM is a signed name: SUM is a checksum of NAME, which proves that ovbench made the file.
 
 Only what is proved ours is removed: an export by a manifest that gives its name, the rest by a signed name.
 """
@@ -40,6 +44,8 @@ _PROCEDURE = 3
 
 @dataclass(frozen=True)
 class Entry:
+    """One export in the cache."""
+
     folder: Path
     manifest: Manifest
     size_bytes: int
@@ -60,17 +66,15 @@ class Entry:
         }
 
     def as_row(self) -> list[str]:
-        return [
-            self.model,
-            as_options(self.manifest.recipe).removeprefix("--weights "),
-            (self.manifest.revision or "local")[:7],
-            size_text(self.size_bytes),
-            f"{self.created.astimezone():%Y-%m-%d %H:%M}",
-        ]
+        """Return the cells of its line in `ovbench cache`: the model, recipe, revision, size and date."""
+        options = as_options(self.manifest.recipe).removeprefix("--weights ")
+        revision = self.manifest.revision or "local"
+        created = f"{self.created.astimezone():%Y-%m-%d %H:%M}"
+        return [self.model, options, revision[:7], size_text(self.size_bytes), created]
 
 
 def request_id(source: Source, recipe: Recipe) -> str:
-    """The same for requests that give the same export, the versions of the exporter's packages aside."""
+    """Return a hash that is the same for requests that give the same export, with the same exporter."""
     try:
         content = hash_files(source.folder, source.files) if source.folder else source.revision
     except OSError as error:
@@ -83,25 +87,32 @@ def request_id(source: Source, recipe: Recipe) -> str:
 
 
 def installed_exporter() -> str | None:
-    """Changes with every package that shapes an export. None without the `export` extra."""
+    """Return a hash of the versions of the packages that shape an export, or None if one is not installed."""
     try:
-        return content_id([metadata.version(package) for package in _PACKAGES])[:6]
+        versions = [metadata.version(package) for package in _PACKAGES]
     except metadata.PackageNotFoundError:
         return None
+    return content_id(versions)[:6]
 
 
 def find_export(source: Source, request: str, progress: Progress) -> LocalModel | None:
-    """The newest sound export by the installed exporter, or by any where none is installed."""
-    found = (cache_root() / "exports").glob(f"*-{request}-{installed_exporter() or '*'}")
+    """Open the newest sound export for a request, or return None if there is none.
+
+    It has to be by the installed exporter. Where none is installed, that of any exporter will do.
+    """
+    exporter = installed_exporter() or "*"
+    folders = (cache_root() / "exports").glob(f"*-{request}-{exporter}")
     # Another command may be clearing them.
     with contextlib.suppress(OSError):
-        for folder in sorted(found, key=lambda folder: folder.stat().st_mtime, reverse=True):
+        newest_first = sorted(folders, key=lambda folder: folder.stat().st_mtime, reverse=True)
+        for folder in newest_first:
             with contextlib.suppress(InputError):
                 return open_export(folder, source, progress)
     return None
 
 
 def open_export(folder: Path, source: Source, progress: Progress) -> LocalModel:
+    """Check and identify an export, and repeat to the user the notes from when it was made."""
     manifest = read_manifest(folder)
     if manifest is None:
         raise BrokenModelError(f"{folder} does not say how it was made.")
@@ -123,7 +134,10 @@ def entry_folder(model_name: str, weights: str, request: str, exporter: str) -> 
 
 @contextlib.contextmanager
 def reserve(folder: Path, progress: Progress) -> Iterator[Path]:
-    """Wait for the sole right to change an export. Gives its place in staging, free before and after."""
+    """Wait for the sole right to change an export's folder, and hold it during the block.
+
+    Yield the export's path under staging/. Nothing is there at first, and it is removed afterwards.
+    """
     staging = cache_root() / "staging" / signed(folder.name)
     with contextlib.ExitStack() as stack:
         try:
@@ -143,21 +157,23 @@ def reserve(folder: Path, progress: Progress) -> Iterator[Path]:
 
 
 def entries() -> list[Entry]:
-    """Newest first."""
-    found = []
+    """List the exports that ovbench made in the cache, newest first."""
+    exports = []
     for folder in cache_root().glob("exports/*"):
         # Another command may be clearing it.
         with contextlib.suppress(OSError):
-            manifest = None if folder.is_symlink() else read_manifest(folder)
-            if manifest and _made_here(folder, manifest):
+            if folder.is_symlink():
+                continue
+            manifest = read_manifest(folder)
+            if manifest and _is_our_export(folder, manifest):
                 created = datetime.fromtimestamp(folder.stat().st_mtime, UTC)
-                found.append(Entry(folder, manifest, _folder_bytes(folder), created))
-    return sorted(found, key=lambda entry: entry.created, reverse=True)
+                exports.append(Entry(folder, manifest, _folder_bytes(folder), created))
+    return sorted(exports, key=lambda entry: entry.created, reverse=True)
 
 
 def clear(model: str | None, progress: Progress) -> list[Entry]:
     """Remove the exports of one model, or all of them, and return what was removed."""
-    chosen = [entry for entry in entries() if model is None or _is_of(entry, model)]
+    chosen = [entry for entry in entries() if model is None or _is_export_of(entry, model)]
     if model is not None and not chosen:
         raise InputError(f"the cache holds no export of {model}.", "`ovbench cache` lists what it holds.")
     for entry in chosen:
@@ -177,7 +193,7 @@ def clear(model: str | None, progress: Progress) -> list[Entry]:
 
 
 def remove_abandoned() -> None:
-    """What killed commands left. A cache that cannot be written to is no error here."""
+    """Remove the unfinished work of killed commands. A cache that cannot be written to is no error here."""
     remove_abandoned_scratch(cache_root())
     # The system frees a lock when its holder dies, however it dies.
     for name, staging in _signed_paths("staging").items():
@@ -186,27 +202,34 @@ def remove_abandoned() -> None:
 
 
 def received_folders() -> list[Path]:
+    """List the folders of the models that fleets have sent to this machine."""
     return list(_signed_paths("received").values())
 
 
 def received_bytes() -> int:
-    """Of the models that fleets have sent to this machine."""
+    """Return the size of the models that fleets have sent to this machine."""
     return sum(map(_folder_bytes, received_folders()))
 
 
 def total_text(exports: Sequence[Entry], received_bytes: int) -> str:
-    size = size_text(sum(entry.size_bytes for entry in exports))
-    text = f"{counted(len(exports), 'export')} ({size})" if exports else "no exports"
-    return f"{text} and {size_text(received_bytes)} that fleets sent" if received_bytes else text
+    """Sum up what the cache holds, as in "2 exports (1.2 GB) and 300 MB that fleets sent"."""
+    text = "no exports"
+    if exports:
+        size = size_text(sum(entry.size_bytes for entry in exports))
+        text = f"{counted(len(exports), 'export')} ({size})"
+    if received_bytes:
+        text += f" and {size_text(received_bytes)} that fleets sent"
+    return text
 
 
-def _made_here(folder: Path, manifest: Manifest) -> bool:
-    """A user's copy of an export has the manifest too, but another name."""
-    named = entry_folder(manifest.name, manifest.recipe.weights, manifest.request, "").name
-    return bool(re.fullmatch(re.escape(named) + "[0-9a-f]{6}", folder.name))
+def _is_our_export(folder: Path, manifest: Manifest) -> bool:
+    """Tell whether a folder has the name that its manifest implies, which a user's copy has not."""
+    name_start = entry_folder(manifest.name, manifest.recipe.weights, manifest.request, exporter="").name
+    return bool(re.fullmatch(re.escape(name_start) + "[0-9a-f]{6}", folder.name))
 
 
-def _is_of(entry: Entry, model: str) -> bool:
+def _is_export_of(entry: Entry, model: str) -> bool:
+    """Tell whether `model` names this export: by its source's Hub id, path or name, or by its own folder."""
     origins = (origin_id(model.removeprefix(HUB_PREFIX)), origin_id(Path(model).expanduser()))
     if entry.manifest.origin in origins or entry.manifest.name.lower() == model.lower():
         return True
@@ -218,6 +241,7 @@ def _lock(name: str) -> FileLock:
 
 
 def _remove_leftovers() -> None:
+    """Remove unfinished work, the logs of exports that are not running, received models and overlays."""
     with contextlib.suppress(OSError):
         remove_abandoned()
         for name, log in _signed_paths("logs", ".log").items():
@@ -227,12 +251,14 @@ def _remove_leftovers() -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _signed_paths(part: str, suffix: str = "") -> dict[str, Path]:
-    """What has a signed name in one folder of the cache, by the name that was signed."""
-    found = (
-        (path.name.removesuffix(suffix).rpartition(".")[0], path) for path in cache_root().glob(f"{part}/*")
-    )
-    return {name: path for name, path in found if path.name == signed(name) + suffix}
+def _signed_paths(subfolder: str, suffix: str = "") -> dict[str, Path]:
+    """Return the paths called NAME.SUM and then `suffix` in one folder of the cache, by their NAME."""
+    paths_by_name = {}
+    for path in cache_root().glob(f"{subfolder}/*"):
+        name, _, _ = path.name.removesuffix(suffix).rpartition(".")
+        if path.name == signed(name) + suffix:
+            paths_by_name[name] = path
+    return paths_by_name
 
 
 def _folder_bytes(folder: Path) -> int:

@@ -15,7 +15,10 @@ _MOST_NAMES = 3
 
 
 def load_whole(from_pretrained: Callable[..., Any], typed: str, kind: Kind, **options: Any) -> Any:
-    """Call transformers' loader, and refuse the model if any tensor that it uses was made up."""
+    """Call transformers' loader, and refuse weights that are missing, misshapen or left out of the model.
+
+    `typed` is the model as the user named it, for messages.
+    """
     # Wrong shapes are let through, since transformers' own error does not name them.
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
@@ -26,9 +29,8 @@ def load_whole(from_pretrained: Callable[..., Any], typed: str, kind: Kind, **op
 
     missing = sorted(name for name in report["missing_keys"] if _is_needed(name, kind))
     if missing:
-        raise _lacks_tensors(typed, missing, report["unexpected_keys"])
-    # transformers 5 gives each name together with its two shapes, and some releases of 4 the name alone.
-    misshapen = sorted(entry if isinstance(entry, str) else entry[0] for entry in report["mismatched_keys"])
+        raise _missing_tensors_error(typed, missing, report["unexpected_keys"])
+    misshapen = sorted(_mismatched_name(entry) for entry in report["mismatched_keys"])
     if misshapen:
         raise InputError(
             f"the weights of {typed} do not fit its config.json: the shape differs for "
@@ -47,26 +49,37 @@ def load_whole(from_pretrained: Callable[..., Any], typed: str, kind: Kind, **op
     return model
 
 
+def _mismatched_name(entry: str | tuple[str, Any, Any]) -> str:
+    # transformers 5 gives each name together with its two shapes, and some releases of 4 the name alone.
+    return entry if isinstance(entry, str) else entry[0]
+
+
 def _belongs_in(model: Any, name: str) -> bool:
-    """Tell an unused bias or a further layer from a spare head or a stored buffer, which change nothing."""
+    """Tell whether a tensor that the model did not load would have changed its output.
+
+    The bias of a linear layer or a further layer would. A spare head or a stored buffer would not.
+    """
     import torch
 
     *path, leaf = name.split(".")
     # A checkpoint of the bare model lacks the prefix, and one with a head has it.
     prefix = model.base_model_prefix
-    if path[:1] == [prefix] and not hasattr(model, prefix):
+    if path and path[0] == prefix and not hasattr(model, prefix):
         path = path[1:]
-    module = model if not path or hasattr(model, path[0]) else model.base_model
+    module = model
+    if path and not hasattr(model, path[0]):
+        module = model.base_model
     for part in path:
         if isinstance(module, torch.nn.ModuleList) and part.isdigit() and int(part) >= len(module):
-            # Layers that only guess further tokens are stored after the others.
-            guessing_layers = getattr(model.config, "num_nextn_predict_layers", None) or 0
-            return int(part) >= len(module) + guessing_layers
+            # The layers of multi-token prediction only draft further tokens, and are stored after the others.
+            draft_layers = getattr(model.config, "num_nextn_predict_layers", None) or 0
+            return int(part) >= len(module) + draft_layers
         module = getattr(module, part, None)
     return leaf == "bias" and isinstance(module, torch.nn.Linear)
 
 
 def _is_needed(name: str, kind: Kind) -> bool:
+    """Tell whether the model would be wrong if this tensor were missing from its checkpoint."""
     # An embedding is made from the token vectors, so many embedders are saved without BERT's pooler.
     if kind == "embedding" and name.startswith("pooler."):
         return False
@@ -74,7 +87,7 @@ def _is_needed(name: str, kind: Kind) -> bool:
     return not name.endswith(".inv_freq")
 
 
-def _lacks_tensors(typed: str, missing: list[str], unused: Collection[str]) -> InputError:
+def _missing_tensors_error(typed: str, missing: list[str], unused: Collection[str]) -> InputError:
     cause = (
         f"the weights of {typed} lack {counted(len(missing), 'tensor')} of the model "
         f"({listed(missing, _MOST_NAMES)}), which would be filled with random numbers."
@@ -94,7 +107,7 @@ def _lacks_tensors(typed: str, missing: list[str], unused: Collection[str]) -> I
 
 
 def _extra_prefix(missing: list[str], unused: Collection[str]) -> str | None:
-    """Find what stands before a missing name in the name of a tensor that the model did not take."""
+    """Find a prefix by which an unused tensor's name differs from a missing one's, or return None."""
     wanted = set(missing)
     for name in sorted(unused):
         parts = name.split(".")

@@ -1,6 +1,8 @@
-"""What a Hugging Face config.json says about a model, across model families."""
+"""What a Hugging Face config.json says about a model, across model families.
 
-import contextlib
+Families have different keys for the same setting. A function returns None where the config has none of them.
+"""
+
 import importlib.util
 import json
 from collections.abc import Collection
@@ -26,7 +28,7 @@ TRANSFORMER_SETTINGS = tuple(
     f"sentence_{family}_config.json"
     for family in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
 )
-"""The first is the usual name. Early releases of sentence-transformers wrote the others."""
+"""The names of one file. The first is usual, and early releases of sentence-transformers wrote the others."""
 EMBEDDER_FILES = (POOLING, MODULES, PROMPTS, *TRANSFORMER_SETTINGS)
 """The files that sentence-transformers adds to a model."""
 
@@ -40,23 +42,37 @@ _CONTEXT_KEYS = (
     "n_ctx",
 )
 # transformers gives most of these a causal head too, so its tables cannot tell them from language models.
-_ENCODER_TYPES = frozenset(
-    {"albert", "bert", "big_bird", "camembert", "deberta", "deberta-v2", "distilbert", "electra", "ernie"}
-    | {"modernbert", "mpnet", "nomic_bert", "roberta", "roformer", "xlm-roberta", "xlm-roberta-xl"}
-)
+_ENCODER_TYPES = {
+    "albert",
+    "bert",
+    "big_bird",
+    "camembert",
+    "deberta",
+    "deberta-v2",
+    "distilbert",
+    "electra",
+    "ernie",
+    "modernbert",
+    "mpnet",
+    "nomic_bert",
+    "roberta",
+    "roformer",
+    "xlm-roberta",
+    "xlm-roberta-xl",
+}
 _VISION_KEYS = ("vision_config", "thinker_config", "mm_vision_tower", "img_processor", "embd_layer")
-_OTHER_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice", "ForCTC")
+_NON_GENERATIVE_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleChoice", "ForCTC")
 
 
 def read_description(path: Path) -> bytes:
-    """A model's XML or JSON file. Raises as `read_json_object` does."""
+    """Read a model's XML or JSON file, unless it is too large. It raises as `read_json_object` does."""
     if path.stat().st_size > MAX_DESCRIPTION_BYTES:
         raise ValueError(f"is larger than {MAX_DESCRIPTION_BYTES >> 20} MiB")
     return path.read_bytes()
 
 
 def read_json_object(path: Path) -> Config:
-    """Raises ValueError, with a reason that fits after the file's name, or OSError."""
+    """Read a JSON object. Raise OSError, or ValueError with a reason that fits after the file's name."""
     content = read_description(path)
     try:
         value = json.loads(content)
@@ -68,14 +84,23 @@ def read_json_object(path: Path) -> Config:
 
 
 def context_length(config: Config) -> int | None:
+    """Return the number of tokens that the model holds, with what YaRN scaling adds."""
     length = _positive_int(config, _CONTEXT_KEYS)
     scaling = config.get("rope_scaling") or config.get("rope_parameters")
-    if length and isinstance(scaling, dict) and scaling.get("rope_type", scaling.get("type")) == "yarn":
-        # Qwen's long-context recipe adds YaRN and leaves max_position_embeddings as it was.
-        factor, original = scaling.get("factor", 0), scaling.get("original_max_position_embeddings", 0)
-        if all(isinstance(each, int | float) and 0 < each < 2**31 for each in (factor, original)):
-            return max(length, int(factor * original))
+    if not length or not isinstance(scaling, dict):
+        return length
+    if scaling.get("rope_type", scaling.get("type")) != "yarn":
+        return length
+    # Qwen's long-context recipe adds YaRN and leaves max_position_embeddings as it was.
+    factor = scaling.get("factor", 0)
+    original_length = scaling.get("original_max_position_embeddings", 0)
+    if _is_plausible_number(factor) and _is_plausible_number(original_length):
+        return max(length, int(factor * original_length))
     return length
+
+
+def _is_plausible_number(value: object) -> bool:
+    return isinstance(value, int | float) and 0 < value < 2**31
 
 
 def vocab_size(config: Config) -> int | None:
@@ -87,7 +112,7 @@ def hidden_size(config: Config) -> int | None:
 
 
 def has_experts(config: Config) -> bool:
-    return _experts(config) > 1
+    return _expert_count(config) > 1
 
 
 def least_parameters(config: Config) -> int:
@@ -102,30 +127,32 @@ def least_parameters(config: Config) -> int:
     inner_keys = ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
     inner_width = _positive_int(config, inner_keys) or 3 * width
     is_gated = config.get("hidden_act") == "silu"
-    feed_forward = (3 if is_gated else 2) * width * inner_width
+    matrices = 3 if is_gated else 2
+    feed_forward = matrices * width * inner_width
     # Some families have experts only in every other layer.
-    experts = max(1, _experts(config) // 2)
+    experts = max(1, _expert_count(config) // 2)
     return embedding + layers * (attention + experts * feed_forward)
 
 
-def _experts(config: Config) -> int:
-    return (
-        _positive_int(config, ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts"))
-        or 1
-    )
+def _expert_count(config: Config) -> int:
+    keys = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+    return _positive_int(config, keys) or 1
 
 
 def activations(config: Config, *, has_fused_attention: bool) -> Activations | None:
-    """Estimate them from the widths. Layers reuse each other's memory, so their number does not count.
+    """Estimate how many values an embedding model or a reranker holds at the peak of a call.
 
-    The factors are fitted to the peaks of BERT, MPNet and Qwen3 models on a CPU.
+    Layers reuse each other's memory, so only their widths count. The factors are fitted to the peaks of BERT,
+    MPNet and Qwen3 models on a CPU. None means that the config gives no width.
     """
     width = hidden_size(config) or _positive_int(config, ("dim",))
     if width is None:
         return None
     heads = _positive_int(config, ("num_attention_heads", "n_heads", "n_head")) or 1
-    attention_width = max(width, heads * (_positive_int(config, ("head_dim",)) or 0))
+    head_size = _positive_int(config, ("head_dim",)) or 0
+    attention_width = max(width, heads * head_size)
     inner_width = _positive_int(config, ("intermediate_size", "hidden_dim", "n_inner")) or 4 * width
+    # Attention that is not fused writes out each head's scores.
     per_token_pair = 0 if has_fused_attention else heads
     if _positive_int(config, ("num_key_value_heads",)):
         # A decoder writes out its causal mask.
@@ -142,9 +169,12 @@ def has_vision(config: Config) -> bool:
 
 
 def stored_type(config: Config) -> str | None:
-    """Of the checkpoint's weights, where that is one of the usual three."""
-    stated = (section.get(key) for section in _sections(config) for key in ("dtype", "torch_dtype"))
-    return next((name for name in stated if name in ("float32", "float16", "bfloat16")), None)
+    """Return the type that the config states for the weights, if it is one of the usual three."""
+    for section in _sections(config):
+        for key in ("dtype", "torch_dtype"):
+            if section.get(key) in ("float32", "float16", "bfloat16"):
+                return str(section[key])
+    return None
 
 
 def is_16_bit(config: Config) -> bool:
@@ -157,30 +187,38 @@ def model_type(config: Config) -> str | None:
 
 
 def why_not_a_decoder(config: Config) -> str | None:
-    """What the model is instead, where its config shows that it does not continue text."""
-    kind, head = model_type(config), head_of(config)
+    """Say what the model is, if its config shows that it does not continue text. Otherwise return None."""
+    family = model_type(config)
+    head = head_of(config)
     if config.get("is_encoder_decoder"):
-        return f"an encoder-decoder model ({kind}), which LLMPipeline cannot run"
-    if is_masked_encoder(config) or (kind in _ENCODER_TYPES and not config.get("is_decoder")):
-        return f"an encoder-only model ({kind}), which does not generate text"
-    if head.endswith(_OTHER_HEADS):
+        return f"an encoder-decoder model ({family}), which LLMPipeline cannot run"
+    if is_masked_encoder(config) or _is_encoder(config):
+        return f"an encoder-only model ({family}), which does not generate text"
+    if head.endswith(_NON_GENERATIVE_HEADS):
         return f"a {head}, which does not generate text"
     return None
 
 
 def model_kind(config: Config, names: Collection[str], outputs: Collection[str] = ()) -> Kind:
-    """By its config, its files and, of an IR, the graph's outputs. What is none of the others is text."""
-    head, labels = head_of(config), config.get("id2label")
+    """Tell a model's kind by its config, its files' names and, if it is exported, its graph's outputs.
+
+    What is no other kind counts as text.
+    """
     if model_type(config) == "whisper":
         return "speech"
+    head = head_of(config)
+    labels = config.get("id2label")
     if head.endswith("ForSequenceClassification") and isinstance(labels, dict) and len(labels) == 1:
         return "reranking"
-    is_bare_encoder = (
-        model_type(config) in _ENCODER_TYPES and head.endswith("Model") and not config.get("is_decoder")
-    )
-    if "last_hidden_state" in outputs or is_bare_encoder or not {POOLING, EXPORTED_POOLING}.isdisjoint(names):
+    is_bare_encoder = _is_encoder(config) and head.endswith("Model")
+    has_pooling_file = POOLING in names or EXPORTED_POOLING in names
+    if "last_hidden_state" in outputs or is_bare_encoder or has_pooling_file:
         return "embedding"
     return "vision" if has_vision(config) else "text"
+
+
+def _is_encoder(config: Config) -> bool:
+    return model_type(config) in _ENCODER_TYPES and not config.get("is_decoder")
 
 
 def is_masked_encoder(config: Config) -> bool:
@@ -188,11 +226,15 @@ def is_masked_encoder(config: Config) -> bool:
 
 
 def can_rerank_as_language_model(config: Config) -> bool:
-    """Qwen3's original rerankers are language models that answer "yes" or "no". GenAI runs no others."""
+    """Tell whether GenAI can use this language model as a reranker.
+
+    Qwen3's original rerankers are language models that answer "yes" or "no". GenAI runs no others.
+    """
     return model_type(config) == "qwen3" and head_of(config).endswith("ForCausalLM")
 
 
 def head_of(config: Config) -> str:
+    """Return the model's class, which names its head, as in "LlamaForCausalLM", or "" if it has none."""
     heads = config.get("architectures")
     return str(heads[0]) if isinstance(heads, list) and heads else ""
 
@@ -201,10 +243,11 @@ def check_exportable(
     config: Config, source: str, *, trust_remote_code: bool, is_language: bool = True
 ) -> None:
     """Refuse what the config alone rules out. The exporter has the last word on the rest."""
-    if is_language and (reason := why_not_a_decoder(config)):
+    reason = why_not_a_decoder(config)
+    if is_language and reason:
         raise InputError(f"{source} is {reason}.", USE_A_DECODER)
-    kind = model_type(config)
-    if kind is None:
+    family = model_type(config)
+    if family is None:
         raise InputError(f"config.json of {source} names no model_type.", USE_A_DECODER)
     quantization = config.get("quantization_config")
     # The exporter expands MXFP4 to bf16; other formats would pass through whatever the recipe says.
@@ -214,11 +257,12 @@ def check_exportable(
             "so its weights cannot be stored as --weights asks.",
             "Give the unquantized model, or convert this one with optimum-cli and give the IR folder.",
         )
-    if config.get("auto_map") and not trust_remote_code and not _transformers_knows(kind):
+    if config.get("auto_map") and not trust_remote_code and not _transformers_knows(family):
         raise needs_remote_code(source)
 
 
 def needs_remote_code(source: str) -> InputError:
+    """Make the error for a model that needs --trust-remote-code."""
     return InputError(
         f"{source} can only be exported by running Python code that comes with it.",
         "Read that code, and if you trust it add --trust-remote-code.",
@@ -226,24 +270,31 @@ def needs_remote_code(source: str) -> InputError:
 
 
 def _positive_int(config: Config, keys: tuple[str, ...]) -> int | None:
-    values = (section.get(key) for section in _sections(config) for key in keys)
-    return next((value for value in values if type(value) is int and value > 0), None)
+    """Return the first positive whole number under one of these keys, in any section of the config."""
+    for section in _sections(config):
+        for key in keys:
+            value = section.get(key)
+            if type(value) is int and value > 0:
+                return value
+    return None
 
 
 def _sections(config: Config) -> list[Config]:
-    """Where the language model's settings may stand, the most particular first."""
-    return [
-        one for one in (config.get("text_config"), config.get("llm_config"), config) if isinstance(one, dict)
-    ]
+    """List the places where the language model's settings may stand, the most particular first."""
+    sections = (config.get("text_config"), config.get("llm_config"), config)
+    return [section for section in sections if isinstance(section, dict)]
 
 
-def _transformers_knows(kind: str) -> bool:
-    """Read from its source, because importing its tables takes seconds. Without it, nothing is refused."""
+def _transformers_knows(family: str) -> bool:
+    """Tell whether transformers has code for a family. If that cannot be told, assume that it has.
+
+    Its source is searched, because importing its tables takes seconds.
+    """
     spec = importlib.util.find_spec("transformers")
-    with contextlib.suppress(OSError):
-        if spec and spec.origin:
-            return (
-                f'("{kind}",'.encode()
-                in (Path(spec.origin).parent / "models/auto/modeling_auto.py").read_bytes()
-            )
-    return True
+    if not spec or not spec.origin:
+        return True
+    tables_file = Path(spec.origin).parent / "models/auto/modeling_auto.py"
+    try:
+        return f'("{family}",'.encode() in tables_file.read_bytes()
+    except OSError:
+        return True

@@ -11,10 +11,14 @@ from huggingface_hub.constants import HF_TOKEN_PATH
 
 
 def without_credentials(text: str) -> str:
-    secrets = sorted(filter(None, {*_tokens(), *_logins()}), key=len, reverse=True)
+    """Replace the Hub token and the logins of mirrors and proxies in a text with ***."""
+    secrets = {*_tokens(), *_logins()} - {""}
+    if not secrets:
+        return text
+    longest_first = sorted(secrets, key=len, reverse=True)
+    any_secret = "|".join(map(re.escape, longest_first))
     # As whole words, so that a short one leaves the rest readable.
-    either = "|".join(map(re.escape, secrets))
-    return re.sub(rf"(?<![A-Za-z0-9])(?:{either})(?![A-Za-z0-9])", "***", text) if secrets else text
+    return re.sub(rf"(?<![A-Za-z0-9])(?:{any_secret})(?![A-Za-z0-9])", "***", text)
 
 
 def _tokens() -> list[str]:
@@ -26,14 +30,20 @@ def _tokens() -> list[str]:
 
 
 def _logins() -> list[str]:
-    """Names and passwords, in the pieces and spellings that an address parser or a server may quote."""
-    addresses = [
-        value
-        for name, value in os.environ.items()
-        if name == "HF_ENDPOINT" or name.lower().endswith("_proxy")
-    ]
-    logins = [address.rpartition("@")[0].split("://", 1)[-1] for address in addresses]
-    pieces = [piece for login in logins for piece in re.split("[:/?#@]", login)]
+    """List the user names and passwords in the addresses of the Hub's mirror and of proxies."""
+    spellings = []
+    for variable, address in os.environ.items():
+        if variable == "HF_ENDPOINT" or variable.lower().endswith("_proxy"):
+            before_host, _, _ = address.rpartition("@")
+            login = before_host.split("://", 1)[-1]
+            spellings += _login_spellings(login)
+    return spellings
+
+
+def _login_spellings(login: str) -> list[str]:
+    """List NAME:PASSWORD in the pieces and spellings that an address parser or a server may quote."""
+    pieces = re.split("[:/?#@]", login)
+    decoded = [unquote(piece) for piece in pieces]
     in_urls = [quote(piece, safe="%!$&'()*+,") for piece in pieces]
-    in_headers = [base64.b64encode(os.fsencode(unquote(login))).decode() for login in logins]
-    return [*pieces, *map(unquote, pieces), *in_urls, *in_headers]
+    in_header = base64.b64encode(os.fsencode(unquote(login))).decode()
+    return [*pieces, *decoded, *in_urls, in_header]

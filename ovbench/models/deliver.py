@@ -1,4 +1,7 @@
-"""Put a model into a folder of the user's choice, whole or not at all."""
+"""Put a model into a folder of the user's choice, `out`, whole or not at all.
+
+It is first copied into a scratch folder, which is temporary, and then renamed.
+"""
 
 import contextlib
 import errno
@@ -23,14 +26,17 @@ _CHOOSE_ANOTHER = "Give --out a new or empty folder."
 
 
 def deliver(source: Source, recipe: Recipe | None, out: Path, progress: Progress) -> LocalModel:
-    """Like `materialize`, into exactly `out`. A folder that already holds this very export is left alone."""
+    """Download and export a model as needed, and copy it into `out`.
+
+    A folder that already holds this very export is left alone.
+    """
     check_request(source, recipe)
     out = out.expanduser().resolve()
     try:
         if out.exists() and not out.is_dir():
             raise InputError(f"--out {out} is a file.", _CHOOSE_ANOTHER)
         if not is_free(out):
-            return _already_there(source, recipe, out, progress)
+            return _open_earlier_delivery(source, recipe, out, progress)
         try_writing(out)
     except OSError as error:
         raise unwritable(out, error) from error
@@ -42,18 +48,21 @@ def deliver(source: Source, recipe: Recipe | None, out: Path, progress: Progress
     except OSError as error:
         # Another command may have delivered it meanwhile.
         if graph_in(out).exists():
-            return _already_there(source, recipe, out, progress)
+            return _open_earlier_delivery(source, recipe, out, progress)
         raise unwritable(out, error) from error
     return LocalModel(out, model.info)
 
 
-def _already_there(source: Source, recipe: Recipe | None, out: Path, progress: Progress) -> LocalModel:
+def _open_earlier_delivery(
+    source: Source, recipe: Recipe | None, out: Path, progress: Progress
+) -> LocalModel:
+    """Return the model in `out` if it is the one that was asked for, and refuse the folder otherwise."""
     manifest = read_manifest(out)
     try:
         if source.needs_export:
             if manifest and manifest.request == request_id(source, recipe or Recipe()):
                 return LocalModel(out, inspect_ir(out, source.typed))
-        elif _has_the_sizes(source, out):
+        elif _has_same_file_sizes(source, out):
             info = materialize(source, recipe, progress).info
             if inspect_ir(out, source.typed).content_hash == info.content_hash:
                 return LocalModel(out, info)
@@ -68,24 +77,26 @@ def _already_there(source: Source, recipe: Recipe | None, out: Path, progress: P
     )
 
 
-def _has_the_sizes(source: Source, out: Path) -> bool:
-    """Tells most other IR folders from this one without a download."""
-    sizes = {path.name: path.stat().st_size for path in out.glob("openvino_*") if path.is_file()}
-    return all(
-        sizes.get(name) == source.files[name] for name in ir_files(source.files) if name in source.files
-    )
+def _has_same_file_sizes(source: Source, out: Path) -> bool:
+    """Compare the sizes of an IR's files with those in `out`. It rules out most others without a download."""
+    out_sizes = {path.name: path.stat().st_size for path in out.glob("openvino_*") if path.is_file()}
+    names = [name for name in ir_files(source.files) if name in source.files]
+    return all(out_sizes.get(name) == source.files[name] for name in names)
 
 
 def try_writing(out: Path) -> None:
-    """Permission bits do not tell about read-only mounts or Windows ACLs; trying does."""
+    """Raise OSError unless `out` can be written. Permission bits miss read-only mounts and Windows ACLs."""
     with scratch_folder(nearest_existing(out)):
         pass
 
 
 def is_free(out: Path) -> bool:
-    """Whether there is nothing, or an empty folder, once what killed commands left is gone."""
-    for home in (out, out.parent):
-        remove_abandoned_scratch(home)
+    """Tell whether `out` is absent or an empty folder, after removing what killed commands left there.
+
+    The scratch folder of a running command does not count as content.
+    """
+    remove_abandoned_scratch(out)
+    remove_abandoned_scratch(out.parent)
     if not out.is_dir():
         return not out.exists()
     return all(path.name.startswith(SCRATCH_PREFIX) for path in out.iterdir())
@@ -93,17 +104,22 @@ def is_free(out: Path) -> bool:
 
 @contextlib.contextmanager
 def drafted(model: Path, out: Path) -> Iterator[Path]:
-    """A folder with a copy of an IR folder or a GGUF file. It becomes `out` if the block ends well."""
-    beside = [model.with_name(name) for name in part_names(model.name)]
-    files = beside if model.is_file() else [path for path in model.iterdir() if path.is_file()]
+    """Copy an IR folder or a GGUF model into a temporary folder, and yield that folder for editing.
+
+    Its files appear in `out` if the block ends without an error.
+    """
+    if model.is_file():
+        files = [model.with_name(name) for name in part_names(model.name)]
+    else:
+        files = [path for path in model.iterdir() if path.is_file()]
     out = out.resolve()
     # An existing folder is filled rather than replaced: it can be a mount point or the working directory.
-    fill = out.exists()
-    home = out if fill else out.parent
-    home.mkdir(parents=True, exist_ok=True)
-    size = sum(path.stat().st_size for path in files)
-    with scratch_folder(home) as scratch:
-        require_space(Need("the copy", out, size, _MAKE_ROOM))
+    out_exists = out.exists()
+    scratch_parent = out if out_exists else out.parent
+    scratch_parent.mkdir(parents=True, exist_ok=True)
+    size_bytes = sum(path.stat().st_size for path in files)
+    with scratch_folder(scratch_parent) as scratch:
+        require_space(Need("the copy", out, size_bytes, _MAKE_ROOM))
         # Not the scratch folder itself, which only its owner may read.
         draft = scratch / "model"
         draft.mkdir()
@@ -114,7 +130,7 @@ def drafted(model: Path, out: Path) -> Iterator[Path]:
         # Minutes may have passed since it was last looked at, and a rename replaces what it meets.
         if not is_free(out):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
-        if not fill:
+        if not out_exists:
             rename(draft, out)
         else:
             # The model's XML goes last: without it, no program takes a folder for a model.
@@ -123,6 +139,11 @@ def drafted(model: Path, out: Path) -> Iterator[Path]:
 
 
 def unwritable(out: Path, error: OSError) -> InputError:
-    fix = _MAKE_ROOM if is_disk_full(error) else "Give a new or empty folder that you can write to."
-    fix = "Run the command again; the export is kept." if isinstance(error, HeldError) else fix
+    """Make the error for a failure to write to `out`."""
+    if isinstance(error, HeldError):
+        fix = "Run the command again; the export is kept."
+    elif is_disk_full(error):
+        fix = _MAKE_ROOM
+    else:
+        fix = "Give a new or empty folder that you can write to."
     return InputError(f"cannot write to --out {out}: {error.strerror}.", fix)

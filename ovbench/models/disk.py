@@ -27,17 +27,23 @@ def cache_root() -> Path:
 
 
 def signed(name: str) -> str:
-    """A name that proves itself ours, by a checksum. OVBENCH_CACHE may hold other people's files too."""
+    """Append a checksum to a name, to prove the file ours. OVBENCH_CACHE may hold other files too."""
     return f"{name}.{content_id('ovbench', name)[:8]}"
 
 
 def size_text(size_bytes: float) -> str:
-    return f"{size_bytes / 1e9:,.1f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:,.0f} MB"
+    if size_bytes >= 1e9:
+        return f"{size_bytes / 1e9:,.1f} GB"
+    return f"{size_bytes / 1e6:,.0f} MB"
 
 
 def nearest_existing(path: Path) -> Path:
+    """Return the path if it exists, or else the nearest folder above it that does."""
     path = path.absolute()
-    return next((folder for folder in (path, *path.parents) if os.path.exists(folder)), path)  # noqa: PTH110
+    for candidate in (path, *path.parents):
+        if os.path.exists(candidate):  # noqa: PTH110
+            return candidate
+    return path
 
 
 def free_bytes(path: Path) -> int:
@@ -46,8 +52,9 @@ def free_bytes(path: Path) -> int:
 
 def is_disk_full(error: Exception) -> bool:
     # Libraries in C++ and Rust give no errno, and OpenVINO's streams not even a reason.
-    worded = re.search(r"No space left|not enough space|iostream (stream )?error", str(error))
-    return bool(worded) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+    if re.search(r"No space left|not enough space|iostream (stream )?error", str(error)):
+        return True
+    return getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
 
 
 def unwritable_cache(error: OSError) -> InputError:
@@ -60,7 +67,7 @@ def unreadable(error: OSError) -> InputError:
 
 
 def is_lfs_pointer(path: Path) -> bool:
-    """What a clone without Git LFS holds in place of a large file."""
+    """Tell whether a file is the stub that a clone without Git LFS holds in place of a large file."""
     with contextlib.suppress(OSError), path.open("rb") as file:
         return file.read(32).startswith(b"version https://git-lfs")
     return False
@@ -68,28 +75,34 @@ def is_lfs_pointer(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class Need:
-    """Room that some work is about to take."""
+    """The disk space that some work is about to take."""
 
     what: str
+    """The work, as in "the download"."""
     folder: Path
     size_bytes: int
     fix: str
+    """The advice for a user who lacks the space."""
 
 
 def require_space(*needs: Need) -> None:
-    """Needs that fall on one volume add up."""
-    volumes: dict[int, list[Need]] = {}
+    """Refuse work for which the disk has too little room. Needs that fall on one volume add up."""
+    needs_by_volume: dict[int, list[Need]] = {}
     for need in needs:
         if need.size_bytes:
-            volumes.setdefault(nearest_existing(need.folder).stat().st_dev, []).append(need)
-    for shared in volumes.values():
-        free = free_bytes(shared[0].folder)
-        if sum(need.size_bytes for need in shared) > free:
-            parts = " and ".join(f"{n.what} needs {size_text(n.size_bytes)} in {n.folder}" for n in shared)
-            raise InputError(
-                f"too little disk space: {parts}, but {size_text(free)} is free.",
-                "\n".join(need.fix for need in shared),
-            )
+            volume = nearest_existing(need.folder).stat().st_dev
+            needs_by_volume.setdefault(volume, []).append(need)
+    for volume_needs in needs_by_volume.values():
+        free = free_bytes(volume_needs[0].folder)
+        if sum(need.size_bytes for need in volume_needs) <= free:
+            continue
+        demands = [
+            f"{need.what} needs {size_text(need.size_bytes)} in {need.folder}" for need in volume_needs
+        ]
+        raise InputError(
+            f"too little disk space: {' and '.join(demands)}, but {size_text(free)} is free.",
+            "\n".join(need.fix for need in volume_needs),
+        )
 
 
 def remember(path: Path, text: str) -> None:
@@ -100,23 +113,24 @@ def remember(path: Path, text: str) -> None:
 
 
 def hash_files(folder: Path, names: Iterable[str]) -> str:
-    """One id for the names and bytes of these files, wherever the folder is."""
+    """Return one id for the names and bytes of these files, which is the same wherever the folder is."""
     return content_id({name: hash_file(folder / name) for name in names})
 
 
 def hash_file(path: Path) -> str:
+    """Return a file's SHA-256. That of a large file is kept in the cache until the file changes."""
     stat = path.stat()
     if stat.st_size < _WORTH_REMEMBERING_BYTES:
         return _sha256(path)
     # ctime catches a copy that preserved the size and the modification time.
     version = f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-    memo = cache_root() / "hashes" / content_id(str(path.resolve()))
+    memo_file = cache_root() / "hashes" / content_id(str(path.resolve()))
     with contextlib.suppress(OSError, ValueError):
-        seen, digest = memo.read_text(encoding="utf-8").split("\n")
-        if seen == version:
+        hashed_version, digest = memo_file.read_text(encoding="utf-8").split("\n")
+        if hashed_version == version:
             return digest
     digest = _sha256(path)
-    remember(memo, f"{version}\n{digest}")
+    remember(memo_file, f"{version}\n{digest}")
     return digest
 
 

@@ -1,4 +1,8 @@
-"""What the files of a sentence-transformers model ask for, as far as OpenVINO GenAI can do it."""
+"""What the files of a sentence-transformers model ask for, as far as OpenVINO GenAI can do it.
+
+Such a model is a list of steps in modules.json, such as a transformer, a pooling and a normalization.
+`source` is the model as the user named it, for messages.
+"""
 
 import json
 from dataclasses import dataclass
@@ -24,23 +28,31 @@ _POOLINGS: dict[str, Pooling] = {
     "lasttoken": "last_token",
 }
 # These change neither the tokens of an unpadded text nor the model's arithmetic. The length is followed.
-_HARMLESS_ARGUMENTS = frozenset(
-    {"model_max_length", "padding", "padding_side", "trust_remote_code"}
-    | {"dtype", "torch_dtype", "attn_implementation"}
-)
+_HARMLESS_ARGUMENTS = {
+    "model_max_length",
+    "padding",
+    "padding_side",
+    "trust_remote_code",
+    "dtype",
+    "torch_dtype",
+    "attn_implementation",
+}
 
 
 class _Step(BaseModel):
+    """An item of modules.json."""
+
     type: str
 
 
-class _Pooling(BaseModel, extra="allow"):
-    """Older releases have a flag for each mode, such as `pooling_mode_cls_token`."""
+class _PoolingFile(BaseModel, extra="allow"):
+    """The pooling's config. Older releases have a flag for each mode, such as `pooling_mode_cls_token`."""
 
     pooling_mode: str | list[str] | None = None
     include_prompt: bool = True
 
     def modes(self) -> list[str]:
+        """List the pooling modes that are on, in either form of the file. The default is the mean."""
         if isinstance(self.pooling_mode, str):
             return [self.pooling_mode]
         if self.pooling_mode:
@@ -50,7 +62,9 @@ class _Pooling(BaseModel, extra="allow"):
         return modes or ["mean"]
 
 
-class _Transformer(BaseModel, extra="allow"):
+class _TransformerFile(BaseModel, extra="allow"):
+    """The transformer's settings, which are usually in sentence_bert_config.json."""
+
     max_seq_length: PositiveInt | None = None
     do_lower_case: bool = False
     transformer_task: str = "feature-extraction"
@@ -65,7 +79,9 @@ class _Transformer(BaseModel, extra="allow"):
         return arguments
 
 
-class _WholeModel(BaseModel):
+class _ModelFile(BaseModel):
+    """The settings of the whole model, in config_sentence_transformers.json."""
+
     prompts: dict[str, str | None] = {}
     default_prompt_name: str | None = None
     truncate_dim: PositiveInt | None = None
@@ -73,15 +89,16 @@ class _WholeModel(BaseModel):
 
 @dataclass(frozen=True)
 class EmbedderSettings:
-    """The defaults are those of a model that has none of these files."""
+    """How a model turns a text into a vector. The defaults are for a model with none of these files."""
 
     pooling: Pooling | None = None
+    """None where its files name no pooling."""
     normalizes: bool = True
     prompt: str = ""
     lower_case: bool = False
     cuts_long_texts: bool = False
     max_tokens: int | None = None
-    """Where it cuts them. None leaves that to the tokenizer and the model's positions."""
+    """The length to which long texts are cut. None leaves that to the tokenizer and the model's positions."""
     dimensions: int | None = None
     """If this is set, each vector is cut to this length."""
 
@@ -98,27 +115,30 @@ def read_embedder_settings(folder: Path, source: str) -> EmbedderSettings:
     """Read a Hugging Face or IR folder. Refuse a model whose vectors GenAI would get wrong."""
     steps = _read_steps(folder, source)
     normalizes = not steps or "Normalize" in steps
-    pooling_file = _read(folder, (configs.POOLING, configs.EXPORTED_POOLING), _Pooling, source)
+    pooling_file = _read_first(folder, (configs.POOLING, configs.EXPORTED_POOLING), _PoolingFile, source)
     pooling = _pooling_of(pooling_file, normalizes, source) if pooling_file else None
     if not steps:
         # Without modules.json, sentence-transformers reads none of its other files.
         return EmbedderSettings(pooling=pooling)
 
-    transformer = _read(folder, configs.TRANSFORMER_SETTINGS, _Transformer, source) or _Transformer()
+    transformer = (
+        _read_first(folder, configs.TRANSFORMER_SETTINGS, _TransformerFile, source) or _TransformerFile()
+    )
     _check_transformer(transformer, source)
-    whole_model = _read(folder, (configs.PROMPTS,), _WholeModel, source) or _WholeModel()
-    prompt = _default_prompt(whole_model, source)
+    model_file = _read_first(folder, (configs.PROMPTS,), _ModelFile, source) or _ModelFile()
+    prompt = _default_prompt(model_file, source)
     if prompt and pooling_file and not pooling_file.include_prompt and pooling != "last_token":
-        raise _cannot(source, "leaves its prompt out of its pooling")
+        raise _unsupported_error(source, "leaves its prompt out of its pooling")
     tokenizer_limit = transformer.arguments().get("model_max_length")
+    max_tokens = tokenizer_limit if isinstance(tokenizer_limit, int) else transformer.max_seq_length
     return EmbedderSettings(
         pooling=pooling,
         normalizes=normalizes,
         prompt=prompt,
         lower_case=transformer.do_lower_case,
         cuts_long_texts=True,
-        max_tokens=tokenizer_limit if isinstance(tokenizer_limit, int) else transformer.max_seq_length,
-        dimensions=whole_model.truncate_dim,
+        max_tokens=max_tokens,
+        dimensions=model_file.truncate_dim,
     )
 
 
@@ -130,42 +150,46 @@ def usual_pooling(config: configs.Config) -> Pooling:
 
 
 def _read_steps(folder: Path, source: str) -> list[str]:
+    """List the names of the steps in modules.json, if it exists, and refuse a step that GenAI lacks."""
     names = []
-    for step in _read(folder, (configs.MODULES,), list[_Step], source) or ():
-        name = step.type.rpartition(".")[2]
+    steps = _read_first(folder, (configs.MODULES,), list[_Step], source) or []
+    for step in steps:
+        _, _, name = step.type.rpartition(".")
         if name not in _KNOWN_STEPS:
-            raise _cannot(source, f"has a {excerpt(name)} step")
+            raise _unsupported_error(source, f"has a {excerpt(name)} step")
         if not step.type.startswith("sentence_transformers."):
-            raise _cannot(source, f"runs code of its own, {excerpt(step.type)}")
+            raise _unsupported_error(source, f"runs code of its own, {excerpt(step.type)}")
         names.append(name)
     return names
 
 
-def _pooling_of(stated: _Pooling, normalizes: bool, source: str) -> Pooling:
-    modes = stated.modes()
+def _pooling_of(pooling_file: _PoolingFile, normalizes: bool, source: str) -> Pooling:
+    """Return GenAI's name for the pooling that the file asks for, and refuse one that it lacks."""
+    modes = pooling_file.modes()
     if modes == ["mean_sqrt_len_tokens"] and normalizes:
         # It differs from the mean only by a factor, which normalizing removes.
         return "mean"
     if len(modes) > 1 or modes[0] not in _POOLINGS:
-        raise _cannot(source, f"pools by {excerpt(' and '.join(modes))}")
+        raise _unsupported_error(source, f"pools by {excerpt(' and '.join(modes))}")
     return _POOLINGS[modes[0]]
 
 
-def _check_transformer(transformer: _Transformer, source: str) -> None:
+def _check_transformer(transformer: _TransformerFile, source: str) -> None:
     if transformer.transformer_task != "feature-extraction":
-        raise _cannot(source, f"embeds with the head for {excerpt(transformer.transformer_task)}")
+        raise _unsupported_error(source, f"embeds with the head for {excerpt(transformer.transformer_task)}")
     if "message" in transformer.modality_config:
-        raise _cannot(source, "puts each text into its chat template")
+        raise _unsupported_error(source, "puts each text into its chat template")
     if unknown := transformer.arguments().keys() - _HARMLESS_ARGUMENTS:
-        raise _cannot(source, f'passes "{excerpt(min(unknown))}" to transformers')
+        raise _unsupported_error(source, f'passes "{excerpt(min(unknown))}" to transformers')
 
 
-def _default_prompt(whole_model: _WholeModel, source: str) -> str:
-    name = whole_model.default_prompt_name
+def _default_prompt(model_file: _ModelFile, source: str) -> str:
+    """Return the prompt that the model puts before every text, which is empty for most."""
+    name = model_file.default_prompt_name
     if name is None:
         return ""
     # These two always exist, and are empty unless the file fills them.
-    prompts = {"query": "", "document": ""} | whole_model.prompts
+    prompts = {"query": "", "document": ""} | model_file.prompts
     if name not in prompts:
         raise BrokenModelError(
             f'{configs.PROMPTS} of {source} has no prompt "{excerpt(name)}", which it names as its default.',
@@ -174,19 +198,21 @@ def _default_prompt(whole_model: _WholeModel, source: str) -> str:
     return prompts[name] or ""
 
 
-def _read(folder: Path, names: tuple[str, ...], shape: type[_Content], source: str) -> _Content | None:
-    """Read the first of these files that exists."""
-    name = next((name for name in names if (folder / name).is_file()), None)
-    if name is None:
-        return None
-    try:
-        return TypeAdapter(shape).validate_python(json.loads(configs.read_description(folder / name)))
-    except (OSError, ValueError, RecursionError):
-        raise BrokenModelError(f"{name} of {source} is damaged.", "Fetch it again.") from None
+def _read_first(folder: Path, names: tuple[str, ...], shape: type[_Content], source: str) -> _Content | None:
+    """Read the first of these JSON files that exists, as the type `shape`. Return None if none exists."""
+    for name in names:
+        if not (folder / name).is_file():
+            continue
+        try:
+            content = json.loads(configs.read_description(folder / name))
+            return TypeAdapter(shape).validate_python(content)
+        except (OSError, ValueError, RecursionError):
+            raise BrokenModelError(f"{name} of {source} is damaged.", "Fetch it again.") from None
+    return None
 
 
-def _cannot(source: str, what: str) -> InputError:
+def _unsupported_error(source: str, behaviour: str) -> InputError:
     return InputError(
-        f"{source} {what}, which OpenVINO GenAI cannot do.",
+        f"{source} {behaviour}, which OpenVINO GenAI cannot do.",
         "Its vectors would be wrong, so choose another model.",
     )

@@ -17,7 +17,7 @@ _BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 0.5}
 _TOKENIZER = "tokenizer.json"
 _ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 # Settings of models in which some layers keep a compressed cache, share one, or keep none.
-_OF_A_SMALLER_CACHE = ("kv_lora_rank", "num_kv_shared_layers", "full_attention_interval", "full_attn_idxs")
+_SMALLER_CACHE_KEYS = ("kv_lora_rank", "num_kv_shared_layers", "full_attention_interval", "full_attn_idxs")
 
 
 def is_at_hand(source: Source, recipe: Recipe | None) -> bool:
@@ -49,20 +49,23 @@ def check_makeable(source: Source, recipe: Recipe | None) -> None:
 
 
 def with_estimated_weights(source: Source, stand_in: ModelInfo) -> ModelInfo:
-    if not source.needs_export:
-        return stand_in.model_copy(
-            update={"size_bytes": sum(source.files.values()), "weights": source.ir_weights}
-        )
-    weights = stored_as(stand_in.recipe or Recipe())
-    size_bytes = int(source.parameters * _BYTES_PER_WEIGHT[weights])
-    return stand_in.model_copy(update={"size_bytes": size_bytes, "weights": weights})
+    """Add the size and format that the weights will have to `stand_in`, a model's provisional description."""
+    if source.needs_export:
+        weights = stored_as(stand_in.recipe or Recipe())
+        size_bytes = int(source.parameters * _BYTES_PER_WEIGHT[weights])
+        return stand_in.model_copy(update={"size_bytes": size_bytes, "weights": weights})
+    size_bytes = sum(source.files.values())
+    return stand_in.model_copy(update={"size_bytes": size_bytes, "weights": source.ir_weights})
 
 
 def estimated_cache_layout(source: Source) -> CacheLayout | None:
-    """Work out the KV cache of a model whose every layer has ordinary attention."""
-    nested = source.config.get("text_config")
-    config = nested if isinstance(nested, dict) else source.config
-    if configs.has_mamba_layers(config) or any(config.get(key) for key in _OF_A_SMALLER_CACHE):
+    """Work out the size of the KV cache from the config.
+
+    None means that some layers have no ordinary attention, or that the config lacks a size.
+    """
+    text_config = source.config.get("text_config")
+    config = text_config if isinstance(text_config, dict) else source.config
+    if configs.has_mamba_layers(config) or any(config.get(key) for key in _SMALLER_CACHE_KEYS):
         return None
     layer_types = config.get("layer_types") or []
     if not isinstance(layer_types, list) or any(kind not in _ATTENTION_LAYERS for kind in layer_types):
@@ -76,7 +79,10 @@ def estimated_cache_layout(source: Source) -> CacheLayout | None:
 
 
 def original_tokenizer(source: Source) -> "Tokenizer | None":
-    """Open the model's tokenizer.json. Without a sound one, the exported tokenizer has to be waited for."""
+    """Open the model's tokenizer.json, which counts tokens before there is an exported tokenizer.
+
+    None means that the file is missing or damaged.
+    """
     if _TOKENIZER not in source.files:
         return None
     from tokenizers import Tokenizer

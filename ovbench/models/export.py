@@ -1,4 +1,8 @@
-"""Drive the exporter's process, from a Hugging Face model to a verified IR folder in the cache."""
+"""Drive the exporter's process, from a Hugging Face model to a verified OpenVINO IR folder in the cache.
+
+The child process gets a `Job`, and answers with `Event`s. It works in a staging folder, from which the result
+is moved into the cache. A request is the hash of a model and a recipe, by which the cache finds an export.
+"""
 
 import shutil
 import subprocess
@@ -11,7 +15,8 @@ from ovbench.host.machine import install_hint
 from ovbench.models import cache, overlay
 from ovbench.models import config as configs
 from ovbench.models.disk import MOVE_CACHE, Need, cache_root, free_bytes, is_disk_full, require_space
-from ovbench.models.inspect import check_ir, weight_format
+from ovbench.models.inspect import weight_format
+from ovbench.models.ir_checks import check_ir
 from ovbench.models.recipe import (
     MANIFEST,
     PRESET,
@@ -30,25 +35,31 @@ from ovbench.schema.progress import Progress
 
 # Above this, loading the exporter twice costs less than a download that turns out to be useless.
 CHECK_FIRST_BYTES = 10**9
+# Upper limits, since part of an int4 export stays int8.
 _BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 1.0}
 _TOKENIZER_BYTES = 50 * 10**6
+_SPACE_MARGIN = 1.05
 CHILD_MODULE = "ovbench.models.exporter.child"
 _OUT_OF_MEMORY = "That is how the system ends a process when memory runs out: export on a machine with more."
 _AS_GOOD_AS_FULL_BYTES = 1 << 20
 
 
 class Job(Frozen):
+    """What the exporter's process is asked to do."""
+
     typed: str
     """The model as the user named it, for messages."""
     names: tuple[str, ...]
-    """What optimum-intel may list the model under."""
+    """The names under which optimum-intel may list settings for the model."""
     source: Path
+    """The folder of the Hugging Face model."""
     staging: Path
+    """The folder to work in."""
     recipe: Recipe
     trust_remote_code: bool
     kind: Kind = "text"
     check_only: bool = False
-    """Stop once it is known that the architecture and the tokenizer are supported. Needs no weights."""
+    """Whether to stop once the architecture and the tokenizer are found supported, which needs no weights."""
     overlay: str | None = None
     """The release of transformers that stands in for the installed one."""
 
@@ -62,13 +73,17 @@ class Job(Frozen):
 
 
 class Event(Frozen):
+    """A message from the exporter's process. Every kind but "stage" and "note" is its last."""
+
     kind: Literal["stage", "note", "needs-transformers", "refused", "disk-full", "failed", "done"]
     text: str = ""
+    """The stage, the note, the release of transformers that is needed, or the cause of the failure."""
     fix: str = ""
     done: int = 0
+    """How many of a stage's `total` steps are done."""
     total: float | None = None
     recipe: Recipe | None = None
-    """With `done`: the recipe as it was applied."""
+    """The recipe as it was applied, in an event of the kind "done"."""
 
 
 def check_export(source: Source, recipe: Recipe) -> None:
@@ -103,10 +118,11 @@ def _require_room(source: Source, recipe: Recipe) -> None:
 
 
 def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> LocalModel:
-    """For a `request` that the cache could not answer."""
+    """Export a model into the cache, which had nothing for this request, and open the result."""
     recipe = with_defaults(recipe)
     _check_request(source, recipe)
-    folder = cache.entry_folder(source.name, recipe.weights, request, str(cache.installed_exporter()))
+    exporter_id = str(cache.installed_exporter())
+    folder = cache.entry_folder(source.name, recipe.weights, request, exporter_id)
     with cache.reserve(folder, progress) as staging:
         # Another command may have made it while this one waited.
         if model := cache.find_export(source, request, progress):
@@ -116,10 +132,10 @@ def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> 
         _require_room(source, recipe)
         try:
             staging.mkdir()
-            made = _make(source, recipe, request, staging, cache.log_path(folder), progress)
+            result = _make(source, recipe, request, staging, cache.log_path(folder), progress)
             if folder.exists():
                 rename(folder, staging / "replaced")
-            _move_in(made, folder)
+            _move_in(result, folder)
         except OSError as error:
             if is_disk_full(error):
                 raise _disk_filled_up(source.typed) from error
@@ -128,13 +144,14 @@ def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> 
         return cache.open_export(folder, source, progress)
 
 
-def _move_in(made: Path, folder: Path) -> None:
+def _move_in(result: Path, folder: Path) -> None:
+    """Rename a finished export to its folder in the cache, or copy it if another program holds it open."""
     try:
-        rename(made, folder)
+        rename(result, folder)
     except HeldError:
-        # A scanner can take minutes over large weights. A folder counts only once it has its manifest.
-        shutil.copytree(made, folder, ignore=shutil.ignore_patterns(MANIFEST))
-        write_atomically(folder / MANIFEST, (made / MANIFEST).read_bytes())
+        # A virus scanner can take minutes over large weights. A folder counts only once it has its manifest.
+        shutil.copytree(result, folder, ignore=shutil.ignore_patterns(MANIFEST))
+        write_atomically(folder / MANIFEST, (result / MANIFEST).read_bytes())
 
 
 def group_does_not_divide(source: str, group_size: int, width: int | None = None) -> InputError:
@@ -146,9 +163,10 @@ def group_does_not_divide(source: str, group_size: int, width: int | None = None
 
 
 def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path, progress: Progress) -> Path:
+    """Download, export and verify a model. Return its folder inside `staging`, with the manifest written."""
     job = Job(
         typed=source.typed,
-        names=_names(source),
+        names=_lookup_names(source),
         source=source.folder or Path(),
         staging=staging,
         recipe=recipe,
@@ -162,32 +180,39 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
         from ovbench.models import hub
 
         if hub.download_need(source).size_bytes > CHECK_FIRST_BYTES and not source.offline_reason:
-            folder = hub.download(source, source.files.keys() - weight_files(source.files), progress)
+            small_files = source.files.keys() - weight_files(source.files)
+            folder = hub.download(source, small_files, progress)
             job = job.model_copy(update={"source": folder, "check_only": True})
             job = _run_job(job, source.name, notes, log, progress)
         folder = hub.download(source, source.files, progress)
         job = job.model_copy(update={"source": folder, "check_only": False})
-    applied = _run_job(job, source.name, notes, log, progress)
-    if fault := _fault(applied):
-        raise _failure(job, log, "checking its files", Event(kind="failed", text=fault))
+
+    finished_job = _run_job(job, source.name, notes, log, progress)
+    if fault := _output_fault(finished_job):
+        raise _failure_error(job, log, "checking its files", Event(kind="failed", text=fault))
     if source.folder and cache.request_id(source, recipe) != request:
         raise OvbenchError(f"{source.typed} changed during its export.", "Run the command again.")
+
+    overlay_packages = overlay.pins(finished_job.overlay) if finished_job.overlay else ()
     manifest = Manifest(
         name=source.name,
         hub_id=source.hub_id,
         revision=source.revision,
         origin=source.origin,
         request=request,
-        recipe=applied.recipe,
-        overlay=overlay.pins(applied.overlay) if applied.overlay else (),
+        recipe=finished_job.recipe,
+        overlay=overlay_packages,
         notes=tuple(notes),
     )
     (job.output / MANIFEST).write_text(manifest.model_dump_json(indent=2) + "\n", encoding="utf-8")
     return job.output
 
 
-def _names(source: Source) -> tuple[str, ...]:
-    """Return the Hub id, or a folder's name and the id in its config. The request covers all three."""
+def _lookup_names(source: Source) -> tuple[str, ...]:
+    """Return the names by which optimum-intel's settings for this model are looked up.
+
+    They are the Hub id, or a folder's name and the id in its config. A change of any changes the request.
+    """
     if not source.folder:
         return (str(source.hub_id),)
     name = display_name(str(source.folder.resolve()))
@@ -196,29 +221,41 @@ def _names(source: Source) -> tuple[str, ...]:
 
 
 def _working_bytes(source: Source, recipe: Recipe) -> int:
-    """An upper estimate. A compressed model is made from an uncompressed IR that lies beside it."""
-    stored = source.weight_bytes
-    result = source.parameters * _BYTES_PER_WEIGHT[stored_as(recipe)]
-    return int(1.05 * (result + stored * (is_compressed(recipe) + recipe.random_weights))) + _TOKENIZER_BYTES
+    """Return an upper estimate of the disk space that an export takes while it runs."""
+    result_bytes = source.parameters * _BYTES_PER_WEIGHT[stored_as(recipe)]
+    temporary_bytes = 0
+    if is_compressed(recipe):
+        # It is made from an uncompressed IR that lies beside it.
+        temporary_bytes += source.weight_bytes
+    if recipe.random_weights:
+        # They are first written as a checkpoint.
+        temporary_bytes += source.weight_bytes
+    return int(_SPACE_MARGIN * (result_bytes + temporary_bytes)) + _TOKENIZER_BYTES
 
 
-def _fault(job: Job) -> str | None:
+def _output_fault(job: Job) -> str | None:
+    """Say what is wrong with the files that a job made, or return None if they are sound."""
     try:
         model, _ = check_ir(job.output, "the result")
     except InputError as error:
         return error.cause
-    if job.recipe.compression == PRESET:
+    recipe = job.recipe
+    if recipe.compression == PRESET:
         return None
-    found = weight_format(model)
+    actual_format = weight_format(model)
+    if actual_format == stored_as(recipe):
+        return None
     # Under a ratio below 1, or with protected layers, most weights can rightly be int8.
-    mixed = found == "int8" and (job.recipe.ratio not in (None, 1) or job.recipe.protected)
-    if found != stored_as(job.recipe) and not mixed:
-        return f"its weights came out as {found}, not {stored_as(job.recipe)}."
-    return None
+    if actual_format == "int8" and (recipe.ratio not in (None, 1) or recipe.protected):
+        return None
+    return f"its weights came out as {actual_format}, not {stored_as(recipe)}."
 
 
 def _run_job(job: Job, name: str, notes: list[str], log: Path, progress: Progress) -> Job:
-    """The job as it was done: with its overlay, and the recipe that was applied. Adds to `notes`."""
+    """Run a job, and run it again with another release of transformers if the child asks for one.
+
+    Return the job as it was done, with that release and the applied recipe. Its notes are added to `notes`.
+    """
     event = _run_child(job, name, notes, log, progress)
     if event.kind == "needs-transformers":
         notes.append(f"exported with transformers {event.text}, which its family needs")
@@ -228,18 +265,8 @@ def _run_job(job: Job, name: str, notes: list[str], log: Path, progress: Progres
 
 
 def _run_child(job: Job, name: str, notes: list[str], log: Path, progress: Progress) -> Event:
-    # Temporary files go where the room was checked, and where they are cleaned up after a kill.
-    temporary = job.staging / "tmp"
-    temporary.mkdir(exist_ok=True)
-    environment = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary)) | {"PYTHONUNBUFFERED": "1"}
-    if job.overlay:
-        environment |= overlay.first_on_path(overlay.install(job.overlay, job.typed, progress))
-    if job.recipe.compression == PRESET:
-        # A preset may download its dataset, which is then not reported to the Hub's counter.
-        environment["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
-    elif not job.trust_remote_code:
-        # Everything is on disk by now. Only remote code can refer to a further repository.
-        environment["HF_HUB_OFFLINE"] = "1"
+    """Run the exporter once, and return its "done" or "needs-transformers" event. Raise for any other end."""
+    environment = _child_environment(job, progress)
     with log.open("wb") as output:
         arguments = [job.model_dump_json()]
         child = start_child(
@@ -258,19 +285,38 @@ def _run_child(job: Job, name: str, notes: list[str], log: Path, progress: Progr
             elif event.kind in ("done", "needs-transformers"):
                 return event
             else:
-                raise _failure(job, log, stage, event)
-        if (status := child.wait()) == KILLED:
-            raise _failure(
-                job, log, stage, Event(kind="failed", text="the exporter was killed.", fix=_OUT_OF_MEMORY)
-            )
-        raise _failure(
-            job, log, stage, Event(kind="failed", text=f"the exporter ended with status {status}.")
-        )
+                raise _failure_error(job, log, stage, event)
+        # It ended without saying how it went.
+        status = child.wait()
+        if status == KILLED:
+            event = Event(kind="failed", text="the exporter was killed.", fix=_OUT_OF_MEMORY)
+        else:
+            event = Event(kind="failed", text=f"the exporter ended with status {status}.")
+        raise _failure_error(job, log, stage, event)
     finally:
         end_child(child)
 
 
-def _failure(job: Job, log: Path, stage: str, event: Event) -> OvbenchError:
+def _child_environment(job: Job, progress: Progress) -> dict[str, str]:
+    """Return the exporter's variables. This makes its temporary folder, and installs the job's overlay."""
+    # Temporary files go where the room was checked, and where they are cleaned up after a kill.
+    temporary = job.staging / "tmp"
+    temporary.mkdir(exist_ok=True)
+    environment = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), str(temporary))
+    environment["PYTHONUNBUFFERED"] = "1"
+    if job.overlay:
+        overlay_folder = overlay.install(job.overlay, job.typed, progress)
+        environment |= overlay.first_on_path(overlay_folder)
+    if job.recipe.compression == PRESET:
+        # A preset may download its dataset, which is then not reported to the Hub's counter.
+        environment["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+    elif not job.trust_remote_code:
+        # Everything is on disk by now. Only remote code can refer to a further repository.
+        environment["HF_HUB_OFFLINE"] = "1"
+    return environment
+
+
+def _failure_error(job: Job, log: Path, stage: str, event: Event) -> OvbenchError:
     # A full disk shows up as all sorts of errors, and as files that are silently cut short.
     if event.kind == "disk-full" or free_bytes(job.staging) < _AS_GOOD_AS_FULL_BYTES:
         return _disk_filled_up(job.typed)

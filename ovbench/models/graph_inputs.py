@@ -10,7 +10,7 @@ import openvino as ov
 from ovbench.models.config import read_json_object
 from ovbench.schema.errors import UnavailableError
 
-# Of a vision-language model: the graphs that turn ids into these inputs.
+# A vision-language model takes these inputs in place of ids. Each is made from the ids by a graph of its own.
 _EMBEDDERS = {
     "inputs_embeds": "openvino_text_embeddings_model.xml",
     "per_layer_inputs": "openvino_text_embeddings_per_layer_model.xml",
@@ -18,42 +18,58 @@ _EMBEDDERS = {
 
 
 class GraphInputs:
+    """A function from token ids to the arrays that a model's graph takes, by the name of each input."""
+
     def __init__(self, folder: Path, ports: Sequence[Any]) -> None:
-        self._ports = {name: port for port in ports for name in port.get_names()}
-        self._count = len(ports)
-        self._embedders = {
-            name: ov.Core().compile_model(folder / file, "CPU", {"INFERENCE_PRECISION_HINT": "f32"})
-            for name, file in _EMBEDDERS.items()
-            if name in self._ports
-        }
-        # MiniCPM-V leaves this to its caller.
-        self._scale = read_json_object(folder / "config.json").get("scale_emb", 1) if self._embedders else 1
+        """`folder` holds the exported model, and `ports` are the inputs of its main graph."""
+        self._port_count = len(ports)
+        # A port can have several names.
+        self._ports_by_name = {}
+        for port in ports:
+            for name in port.get_names():
+                self._ports_by_name[name] = port
+
+        self._embedders = {}
+        for name, file in _EMBEDDERS.items():
+            if name in self._ports_by_name:
+                properties = {"INFERENCE_PRECISION_HINT": "f32"}
+                self._embedders[name] = ov.Core().compile_model(folder / file, "CPU", properties)
+        self._embedding_scale = 1
+        if self._embedders:
+            # MiniCPM-V leaves this to its caller.
+            self._embedding_scale = read_json_object(folder / "config.json").get("scale_emb", 1)
 
     def __call__(self, ids: Sequence[int], position: int = 0) -> dict[str, Any]:
-        """`position` tokens came before these."""
-        end, tokens = position + len(ids), np.array([ids], dtype=np.int64)
-        inputs = {
+        """Return the inputs for these ids, which follow `position` earlier tokens."""
+        end = position + len(ids)
+        tokens = np.array([ids], dtype=np.int64)
+        known_inputs: dict[str, Any] = {
             "input_ids": tokens,
             "attention_mask": np.ones((1, end), dtype=np.int64),
             "position_ids": np.arange(position, end, dtype=np.int64)[None],
             "beam_idx": np.zeros(1, dtype=np.int32),
-            # These say where a picture is: nowhere.
+            # These mark the tokens of a picture, and there is none.
             "token_type_ids": np.zeros_like(tokens),
             "visual_pos_masks": np.zeros_like(tokens, dtype=bool),
-            **{name: embed(tokens)[0] * self._scale for name, embed in self._embedders.items()},
         }
-        if len(axes := self._shape("position_ids")) == 3:
+        for name, embed in self._embedders.items():
+            known_inputs[name] = embed(tokens)[0] * self._embedding_scale
+        position_shape = self._shape("position_ids")
+        if len(position_shape) == 3:
             # Time, height and width, which for text are all its position.
-            inputs["position_ids"] = np.tile(inputs["position_ids"], (axes[0], 1, 1))
-        if axes := self._shape("deepstack_visual_embeds"):
-            inputs["deepstack_visual_embeds"] = np.zeros(axes, dtype=np.float32)
-        inputs = {name: value for name, value in inputs.items() if name in self._ports}
-        if len(inputs) < self._count:
-            unknown = (port for port in self._ports.values() if not port.get_names() & inputs.keys())
-            raise UnavailableError(f"only GenAI can fill this model's input {next(unknown).any_name}.")
+            known_inputs["position_ids"] = np.tile(known_inputs["position_ids"], (position_shape[0], 1, 1))
+        if visual_shape := self._shape("deepstack_visual_embeds"):
+            known_inputs["deepstack_visual_embeds"] = np.zeros(visual_shape, dtype=np.float32)
+
+        inputs = {name: value for name, value in known_inputs.items() if name in self._ports_by_name}
+        if len(inputs) < self._port_count:
+            unfilled = [port for port in self._ports_by_name.values() if port.get_names().isdisjoint(inputs)]
+            raise UnavailableError(f"only GenAI can fill this model's input {unfilled[0].any_name}.")
         return inputs
 
     def _shape(self, name: str) -> list[int]:
-        """With 1 for each open axis. Empty where there is no such input."""
-        axes = self._ports[name].get_partial_shape() if name in self._ports else ()
+        """Return an input's shape, with 1 for each dynamic axis. It is empty if there is no such input."""
+        if name not in self._ports_by_name:
+            return []
+        axes = self._ports_by_name[name].get_partial_shape()
         return [axis.get_length() if axis.is_static else 1 for axis in axes]

@@ -38,9 +38,9 @@ from ovbench.schema.text import listed
 PATIENCE_CACHED_S = 5.0
 PATIENCE_S = 30.0
 _STATUS_INTERVAL_S = 1.0
-_SHOWN = 12
-# Likely to load, and closest to the original first.
-_PREFERRED = ("q8_0", "-f16", ".f16", "fp16", "q6_k", "q4_0")
+_MOST_LISTED = 12
+# Parts of the names of GGUF files that are likely to load, the closest to the original model first.
+_PREFERRED_GGUF_TYPES = ("q8_0", "-f16", ".f16", "fp16", "q6_k", "q4_0")
 _MOVE_HUB_CACHE = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk."
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -59,30 +59,38 @@ except ValueError:
 
 
 class Listing(Frozen):
-    """One commit of a repository. Kept after a model was used, so that it can be used offline."""
+    """What one commit of a repository holds. It is stored after a model was used, for use offline."""
 
     revision: str
     files: dict[str, int]
+    """The sizes of its files, by name."""
     config: Config | None = None
+    """Its config.json, if that was read before."""
     parameters: int | None = None
+    """The number of its weights, as the Hub counted them."""
 
 
 def list_repository(hub_id: str) -> tuple[Listing, str | None]:
-    """The newest commit; or else the cached one, with the reason why the Hub was of no use."""
-    cached = _cached(hub_id)
+    """Return the listing of a repository's newest commit, and None.
+
+    If the Hub is of no use, return that of a cached commit, and the reason why.
+    """
+    cached = _cached_listing(hub_id)
     if constants.HF_HUB_OFFLINE:
         if cached is None:
-            raise _not_cached(hub_id, "HF_HUB_OFFLINE is set")
+            raise _not_cached_error(hub_id, "HF_HUB_OFFLINE is set")
         return cached, "HF_HUB_OFFLINE is set"
+    timeout_s = PATIENCE_CACHED_S if cached else PATIENCE_S
     try:
-        with _quiet():
-            listing = _ask(hub_id, PATIENCE_CACHED_S if cached else PATIENCE_S)
+        with _without_library_log():
+            listing = _fetch_listing(hub_id, timeout_s)
     except Exception as error:
         # A refusal falls back too: a firewall says 403, and a repository can be withdrawn.
         refusal = _refusal(hub_id, error)
-        reason = f"the Hub {'refused access' if refusal else 'did not answer'} ({_brief(error)})"
+        outcome = "refused access" if refusal else "did not answer"
+        reason = f"the Hub {outcome} ({_safe_summary(error)})"
         if cached is None:
-            raise refusal or _not_cached(hub_id, reason) from None
+            raise refusal or _not_cached_error(hub_id, reason) from None
         return cached, reason
     if cached and cached.revision == listing.revision:
         listing = listing.model_copy(update={"config": cached.config})
@@ -90,13 +98,19 @@ def list_repository(hub_id: str) -> tuple[Listing, str | None]:
 
 
 def keep_for_offline(source: Source) -> None:
-    """Called once a model is ready, so that a newer commit that failed to export never hides it."""
+    """Store the listing of this model's commit, as the one to use when the Hub cannot be reached.
+
+    Call it once the model is ready, so that a newer commit that failed to export never hides a working one.
+    """
     assert source.hub_id is not None
     assert source.revision is not None
-    files, config = source.files, source.config or None
+    files = source.files
+    config = source.config or None
     # One repository can hold several GGUF models, and they are used one at a time.
-    if (earlier := _remembered(source.hub_id)) and earlier.revision == source.revision:
-        files, config = earlier.files | files, config or earlier.config
+    earlier = _stored_listing(source.hub_id)
+    if earlier and earlier.revision == source.revision:
+        files = earlier.files | files
+        config = config or earlier.config
     listing = Listing(
         revision=source.revision, files=files, config=config, parameters=source.counted_parameters
     )
@@ -104,65 +118,83 @@ def keep_for_offline(source: Source) -> None:
 
 
 def download_need(source: Source) -> Need:
-    size = sum(size for name, size in source.files.items() if not (_snapshot(source) / name).is_file())
-    return Need("the download", Path(constants.HF_HUB_CACHE), size, _MOVE_HUB_CACHE)
+    """Return the disk space that the model's files will take, without those that are cached already."""
+    size_bytes = sum(_absent_files(source, source.files).values())
+    return Need("the download", Path(constants.HF_HUB_CACHE), size_bytes, _MOVE_HUB_CACHE)
 
 
 def download(source: Source, names: Iterable[str], progress: Progress) -> Path:
     """Fetch those of the files that are not cached, and return the folder that holds them."""
     assert source.hub_id is not None
-    absent = {name: source.files[name] for name in names if not (_snapshot(source) / name).is_file()}
+    absent_files = _absent_files(source, names)
     if source.offline_reason:
         # Another program fetches only what it reads, and a repository holds other small files too.
-        if lacking := [name for name in absent if is_ever_read(name)]:
-            raise _not_cached(f"{lacking[-1]} of {source.hub_id}", source.offline_reason)
-        return _snapshot(source)
-    done, total = 0, sum(absent.values())
-    show = functools.partial(
-        progress.status, f"downloading {source.name} ({size_text(total)})", total=total or None
-    )
+        lacking = [name for name in absent_files if is_ever_read(name)]
+        if lacking:
+            raise _not_cached_error(f"{lacking[-1]} of {source.hub_id}", source.offline_reason)
+        return _snapshot_folder(source)
+
+    total_bytes = sum(absent_files.values())
+    status = f"downloading {source.name} ({size_text(total_bytes)})"
+    show_progress = functools.partial(progress.status, status, total=total_bytes or None)
+    done_bytes = 0
     # One by one in this thread: Ctrl-C would wait for snapshot_download's pool to finish its files.
-    for name, size in absent.items():
+    for name, size in absent_files.items():
         try:
-            with _quiet():
-                bar = _bar_class(show, done, size)
-                hf_hub_download(source.hub_id, name, revision=source.revision, tqdm_class=bar)
+            with _without_library_log():
+                bar_class = _progress_bar_class(show_progress, done_bytes, size)
+                hf_hub_download(source.hub_id, name, revision=source.revision, tqdm_class=bar_class)
         except Exception as error:
             raise _download_failure(source.hub_id, name, error) from None
-        done += size
-        show(done)
-    return _snapshot(source)
+        done_bytes += size
+        show_progress(done_bytes)
+    return _snapshot_folder(source)
 
 
 def choose_gguf(hub_id: str, wanted: str | None, sizes: dict[str, int]) -> dict[str, int]:
-    """The parts of the GGUF model that was named, or of the repository's only one."""
+    """Return the sizes, by name, of the parts of the `wanted` GGUF model, or of the repository's only one."""
     models = gguf_models(sizes)
     if wanted is None and len(models) > 1:
-        likely = next((name for mark in _PREFERRED for name in models if mark in name.lower()), models[0])
         raise InputError(
-            f"the repository {hub_id} holds {len(models)} GGUF models: {listed(models, _SHOWN)}.",
-            f"Name one, as in {HUB_PREFIX}{hub_id}/{likely}",
+            f"the repository {hub_id} holds {len(models)} GGUF models: {listed(models, _MOST_LISTED)}.",
+            f"Name one, as in {HUB_PREFIX}{hub_id}/{_suggested_gguf(models)}",
         )
     parts = part_names(wanted or models[0])
-    if missing := next((name for name in parts if name not in sizes), None):
-        near = difflib.get_close_matches(missing, set(models) - {parts[0]}, n=1, cutoff=0)
-        raise InputError(
-            f"the repository {hub_id} has no file {missing}.",
-            f"Did you mean {HUB_PREFIX}{hub_id}/{near[0]}?" if near else "Check the repository's name.",
+    missing = [name for name in parts if name not in sizes]
+    if missing:
+        other_models = set(models) - {parts[0]}
+        similar = difflib.get_close_matches(missing[0], other_models, n=1, cutoff=0)
+        fix = (
+            f"Did you mean {HUB_PREFIX}{hub_id}/{similar[0]}?" if similar else "Check the repository's name."
         )
+        raise InputError(f"the repository {hub_id} has no file {missing[0]}.", fix)
     return {name: sizes[name] for name in parts}
 
 
-def _not_cached(what: str, reason: str) -> InputError:
+def _suggested_gguf(models: list[str]) -> str:
+    for weight_type in _PREFERRED_GGUF_TYPES:
+        for name in models:
+            if weight_type in name.lower():
+                return name
+    return models[0]
+
+
+def _absent_files(source: Source, names: Iterable[str]) -> dict[str, int]:
+    """Return the sizes, by name, of those of the files that are not in the Hub's cache."""
+    folder = _snapshot_folder(source)
+    return {name: source.files[name] for name in names if not (folder / name).is_file()}
+
+
+def _not_cached_error(subject: str, reason: str) -> InputError:
     fix = "Unset HF_HUB_OFFLINE" if constants.HF_HUB_OFFLINE else "Check the network and HF_ENDPOINT"
     return InputError(
-        f"{what} is not cached, and {reason}.", f"{fix}, or give a folder that holds the model."
+        f"{subject} is not cached, and {reason}.", f"{fix}, or give a folder that holds the model."
     )
 
 
-def _ask(hub_id: str, patience_s: float) -> Listing:
+def _fetch_listing(hub_id: str, timeout_s: float) -> Listing:
     api = HfApi()
-    info = api.model_info(hub_id, files_metadata=True, timeout=patience_s)
+    info = api.model_info(hub_id, files_metadata=True, timeout=timeout_s)
     if info.sha is None:
         raise ValueError("its reply names no commit")
     sizes = {file.rfilename: file.size for file in info.siblings or ()}
@@ -170,19 +202,17 @@ def _ask(hub_id: str, patience_s: float) -> Listing:
         # Some mirrors give sizes only in the tree.
         tree = api.list_repo_tree(hub_id, revision=info.sha)
         sizes |= {entry.path: entry.size for entry in tree if isinstance(entry, RepoFile)}
-    return Listing(
-        revision=info.sha,
-        files={name: size or 0 for name, size in sizes.items()},
-        parameters=info.safetensors.total if info.safetensors else None,
-    )
+    files = {name: size or 0 for name, size in sizes.items()}
+    parameters = info.safetensors.total if info.safetensors else None
+    return Listing(revision=info.sha, files=files, parameters=parameters)
 
 
-def _snapshot(source: Source) -> Path:
-    """Where huggingface_hub keeps that commit's files. A file appears there only once it is whole."""
-    return _snapshots(str(source.hub_id)) / str(source.revision)
+def _snapshot_folder(source: Source) -> Path:
+    """Return where huggingface_hub keeps that commit's files. A file appears there only once it is whole."""
+    return _snapshots_root(str(source.hub_id)) / str(source.revision)
 
 
-def _snapshots(hub_id: str) -> Path:
+def _snapshots_root(hub_id: str) -> Path:
     return Path(constants.HF_HUB_CACHE, repo_folder_name(repo_id=hub_id, repo_type="model"), "snapshots")
 
 
@@ -190,25 +220,30 @@ def _listing_path(hub_id: str) -> Path:
     return cache_root() / "listings" / f"{origin_id(hub_id)}.json"
 
 
-def _cached(hub_id: str) -> Listing | None:
-    """The commit that ovbench last used, with any files that came since. Or else another program's."""
-    remembered, downloaded = _remembered(hub_id), _downloaded(hub_id)
-    if remembered and downloaded and remembered.revision == downloaded.revision:
-        return remembered.model_copy(update={"files": downloaded.files | remembered.files})
-    return remembered or downloaded
+def _cached_listing(hub_id: str) -> Listing | None:
+    """List the commit that ovbench last used, with any files that came since.
+
+    Without one, list a commit that another program downloaded. None means that there is neither.
+    """
+    stored = _stored_listing(hub_id)
+    downloaded = _downloaded_listing(hub_id)
+    if stored and downloaded and stored.revision == downloaded.revision:
+        return stored.model_copy(update={"files": downloaded.files | stored.files})
+    return stored or downloaded
 
 
-def _remembered(hub_id: str) -> Listing | None:
+def _stored_listing(hub_id: str) -> Listing | None:
+    """Read what `keep_for_offline` stored, or return None if that is missing or damaged."""
     try:
         return Listing.model_validate_json(_listing_path(hub_id).read_bytes())
     except (OSError, ValueError):
         return None
 
 
-def _downloaded(hub_id: str) -> Listing | None:
-    """The latest snapshot with a model in it, whichever program downloaded it."""
+def _downloaded_listing(hub_id: str) -> Listing | None:
+    """List the latest snapshot with a model in it, whichever program downloaded it, or return None."""
     with contextlib.suppress(OSError):
-        folders = [path for path in _snapshots(hub_id).iterdir() if path.is_dir()]
+        folders = [path for path in _snapshots_root(hub_id).iterdir() if path.is_dir()]
         for folder in sorted(folders, key=lambda folder: folder.stat().st_mtime, reverse=True):
             sizes = file_sizes(folder)
             # transformers may fetch converted weights, and nothing else, from a commit of their own.
@@ -220,7 +255,7 @@ def _downloaded(hub_id: str) -> Listing | None:
 
 
 def _refusal(hub_id: str, error: BaseException | None) -> InputError | None:
-    """The error for a Hub that answered and said no. None where it is down or busy."""
+    """Make the error for a Hub that answered and said no. Return None where it is only down or busy."""
     # hf_hub_download wraps some refusals in an error that blames the connection.
     while error is not None and not isinstance(error, errors.HfHubHTTPError):
         error = error.__cause__
@@ -255,12 +290,13 @@ def _download_failure(hub_id: str, name: str, error: Exception) -> OvbenchError:
         cause = f"cannot write to the Hugging Face cache, {constants.HF_HUB_CACHE}."
         return InputError(cause, "Set HF_HUB_CACHE to a folder that you can write to.")
     return OvbenchError(
-        f"the download of {name} from {hub_id} broke off ({_brief(error)}).",
+        f"the download of {name} from {hub_id} broke off ({_safe_summary(error)}).",
         "Check the network and run the command again; the files that arrived whole are kept.",
     )
 
 
-def _brief(error: Exception) -> str:
+def _safe_summary(error: Exception) -> str:
+    """Name an error by its HTTP status or its type, since its text can hold credentials."""
     if isinstance(error, errors.HfHubHTTPError):
         return f"HTTP {error.response.status_code}"
     # This one names a package to install, as for a SOCKS proxy.
@@ -268,8 +304,8 @@ def _brief(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
-    """The library logs each retry to stderr, with its whole address. We report the outcome."""
+def _without_library_log() -> Iterator[None]:
+    """Silence the library, which logs each retry to stderr with its whole address. We report the outcome."""
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
@@ -279,9 +315,16 @@ def _quiet() -> Iterator[None]:
         logger.setLevel(level)
 
 
-def _bar_class(show: Callable[[float], None], earlier_bytes: int, file_bytes: int) -> type[tqdm]:
-    """A real tqdm that draws nothing, so that it has whichever methods a release calls."""
-    bars, shown_at = list[tqdm](), float("-inf")
+def _progress_bar_class(
+    show_progress: Callable[[float], None], earlier_bytes: int, file_bytes: int
+) -> type[tqdm]:
+    """Make a progress bar for one file that draws nothing, and passes the bytes so far to `show_progress`.
+
+    Those include the `earlier_bytes` of the files before it. It is a real tqdm, so that it has whichever
+    methods a release of the library calls.
+    """
+    bars: list[tqdm] = []
+    last_shown_s = float("-inf")
 
     class Bar(tqdm):
         monitor_interval = 0
@@ -292,11 +335,12 @@ def _bar_class(show: Callable[[float], None], earlier_bytes: int, file_bytes: in
             self.update(0)
 
         def update(self, n: float | None = 1) -> None:
-            nonlocal shown_at
+            nonlocal last_shown_s
             self.n += n
-            if time.monotonic() - shown_at >= _STATUS_INTERVAL_S:
-                shown_at = time.monotonic()
+            if time.monotonic() - last_shown_s >= _STATUS_INTERVAL_S:
+                last_shown_s = time.monotonic()
                 # Xet can have two bars for one file: the bytes received, and the bytes written.
-                show(earlier_bytes + min(max(bar.n for bar in bars), file_bytes))
+                received_bytes = max(bar.n for bar in bars)
+                show_progress(earlier_bytes + min(received_bytes, file_bytes))
 
     return Bar

@@ -1,36 +1,23 @@
-"""Check that an IR folder is a whole model that GenAI can run, and say what it is."""
+"""Say what the model in a folder of OpenVINO IR is: its identity, its weights' format and its sizes."""
 
-import contextlib
 import math
 from collections import Counter
-from collections.abc import Collection
 from pathlib import Path
 
 from ovbench.models import config as configs
 from ovbench.models.config import Config
-from ovbench.models.disk import hash_files, is_lfs_pointer, unreadable
-from ovbench.models.ir import Constant, Ir, read_ir
+from ovbench.models.disk import hash_files, unreadable
+from ovbench.models.ir import DYNAMIC, Constant, Ir, read_ir
+from ovbench.models.ir_checks import SETTINGS_FILES, check_ir, ir_kind
 from ovbench.models.paging import loses_positions
-from ovbench.models.recipe import as_options, read_manifest
-from ovbench.models.source import (
-    MODEL_XML,
-    SPEECH_XML,
-    VISION_XML,
-    display_name,
-    file_sizes,
-    graph_in,
-    graph_name,
-    ir_files,
-    is_hub_id,
-)
-from ovbench.models.whisper import check_generation_config
-from ovbench.schema.errors import BrokenModelError, StatelessModelError
-from ovbench.schema.model import LANGUAGE_KINDS, CacheLayout, Footprint, Kind, ModelInfo, Recipe
+from ovbench.models.recipe import read_manifest
+from ovbench.models.source import display_name, file_sizes, graph_in, ir_files
+from ovbench.schema.model import LANGUAGE_KINDS, CacheLayout, Footprint, ModelInfo, Recipe
 
-# The runtime does without these, but reads them where they exist.
-_JSON_FILES = ("config.json", "generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
+# The runtime does without these, but reads them where they exist. So they are part of a model's identity.
 _OPTIONAL_FILES = (
-    *_JSON_FILES,
+    "config.json",
+    *SETTINGS_FILES,
     "chat_template.jinja",
     "chat_template.json",
     configs.POOLING,
@@ -38,173 +25,189 @@ _OPTIONAL_FILES = (
     configs.PROMPTS,
     *configs.TRANSFORMER_SETTINGS,
 )
-_FORMATS = {"f32": "fp32", "f16": "fp16", "f8e4m3": "fp8", "f8e5m2": "fp8", "f4e2m1": "fp4"}
-_FORMATS |= {"bf16": "bf16", "nf4": "nf4", "u2": "int2", "u3": "int3", "u6": "int6"}
-_FORMATS |= {"u8": "int8", "i8": "int8", "u4": "int4", "i4": "int4"}
+_FORMATS_BY_ELEMENT_TYPE = {
+    "f32": "fp32",
+    "f16": "fp16",
+    "bf16": "bf16",
+    "f8e4m3": "fp8",
+    "f8e5m2": "fp8",
+    "f4e2m1": "fp4",
+    "nf4": "nf4",
+    "u8": "int8",
+    "i8": "int8",
+    "u6": "int6",
+    "u4": "int4",
+    "i4": "int4",
+    "u3": "int3",
+    "u2": "int2",
+}
+_METHODS_BY_NNCF_KEY = {"awq": "awq", "scale_estimation": "scale", "gptq": "gptq", "lora_correction": "lora"}
+# A tensor with no more values than this for each token of the vocabulary is a scale or a bias, not a table.
+_MOST_SCALES_PER_TOKEN = 8
+_BYTES_PER_STATE_VALUE = 4
 
 
 def inspect_ir(folder: Path, source: str) -> ModelInfo:
-    """Identify the model in `folder`, which the user knows as `source`. Raises BrokenModelError."""
+    """Check and identify the model in `folder`, which the user knows as `source`.
+
+    Raise BrokenModelError if it is not whole, or if GenAI cannot run it.
+    """
     model, config = check_ir(folder, source)
     manifest = read_manifest(folder)
     try:
-        files = ir_files(names := file_sizes(folder))
-        content_hash = hash_files(folder, [*files, *(name for name in _OPTIONAL_FILES if name in names)])
+        names = file_sizes(folder)
+        graph_files = ir_files(names)
+        optional_files = [name for name in _OPTIONAL_FILES if name in names]
+        content_hash = hash_files(folder, graph_files + optional_files)
     except OSError as error:
         raise unreadable(error) from error
+
+    if manifest:
+        revision = manifest.revision
+        recipe = manifest.recipe
+        noted_recipe = None
+    else:
+        revision = None
+        recipe = None
+        noted_recipe = _recipe_noted_by_nncf(model)
+
+    kind = ir_kind(model, config, names)
+    footprint = None
+    cache_layout = None
+    if kind in LANGUAGE_KINDS:
+        footprint = footprint_of(model, config)
+        cache_layout = _cache_layout(folder, model, config)
+
+    weight_paths = [folder / name for name in graph_files if name.endswith("model.bin")]
+    tokenizer = read_ir(folder / "openvino_tokenizer.xml")
     return ModelInfo(
         source=source,
         name=display_name(source),
         content_hash=content_hash,
-        revision=manifest.revision if manifest else None,
+        revision=revision,
         architecture=configs.model_type(config),
-        kind=(kind := ir_kind(model, config, names)),
+        kind=kind,
         weights=weight_format(model),
-        recipe=manifest.recipe if manifest else None,
-        compression=None if manifest else _compression(model),
-        size_bytes=sum((folder / name).stat().st_size for name in files if name.endswith("model.bin")),
-        footprint=footprint_of(model, config) if kind in LANGUAGE_KINDS else None,
-        cache_layout=_cache_layout(folder, model, config) if kind in LANGUAGE_KINDS else None,
+        recipe=recipe,
+        compression=noted_recipe,
+        size_bytes=sum(path.stat().st_size for path in weight_paths),
+        footprint=footprint,
+        cache_layout=cache_layout,
         context_length=configs.context_length(config),
         vocab_size=_logits_width(model) or configs.vocab_size(config),
-        exporter_versions=_exporter_versions(model, read_ir(folder / "openvino_tokenizer.xml")),
+        exporter_versions=_exporter_versions(model, tokenizer),
     )
 
 
-def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
-    """The checks of `inspect_ir` alone, which read no weights."""
-    try:
-        sizes = file_sizes(folder)
-        model, config = check_graph(folder, source, sizes)
-        for xml in ir_files(sizes)[::2]:
-            name = xml.removesuffix("xml") + "bin"
-            needed = _read(folder, source, xml).bin_bytes
-            if sizes[name] < needed:
-                raise _incomplete(folder, source, name, f"is cut short: {sizes[name]:,} of {needed:,} bytes")
-        for name in _JSON_FILES[1:]:
-            _read_config(folder, source, name)
-        if SPEECH_XML in sizes:
-            check_generation_config(folder, source)
-    except OSError as error:
-        raise unreadable(error) from error
-    return model, config
-
-
-def check_graph(folder: Path, source: str, names: Collection[str]) -> tuple[Ir, Config]:
-    """The checks that need only the model's XML, its config and the names of the other files."""
-    if (graph := graph_name(names)) not in names:
-        beside = {"openvino_text_embeddings_model.xml": VISION_XML, "openvino_encoder_model.xml": SPEECH_XML}
-        raise _incomplete(
-            folder, source, next((beside[one] for one in beside if one in names), graph), "is missing"
-        )
-    config = _read_config(folder, source, "config.json")
-    if graph == SPEECH_XML and configs.model_kind(config, names) != "speech":
-        raise _not_a_language_model(source, "it is an encoder-decoder model, which LLMPipeline cannot run")
-    model = _read(folder, source, graph)
-    if ir_kind(model, config, names) in LANGUAGE_KINDS:
-        _check_language_model(folder, source, graph, model, config)
-    elif graph == SPEECH_XML and "ReadValue" not in model.layer_types:
-        raise StatelessModelError(
-            f"{graph} in {source} is stateless: it keeps no KV cache inside, as OpenVINO GenAI needs. "
-            "optimum-cli makes such a model with --disable-stateful or a task without -with-past.",
-            _export_again(folder, source),
-        )
-    for name in ir_files(names):
-        if name not in names:
-            raise _incomplete(folder, source, name, "is missing")
-    return model, config
-
-
-def ir_kind(model: Ir, config: Config, names: Collection[str]) -> Kind:
-    kind = configs.model_kind(config, names, model.outputs)
-    return kind if kind not in LANGUAGE_KINDS else "vision" if graph_name(names) == VISION_XML else "text"
-
-
-def _check_language_model(folder: Path, source: str, graph: str, model: Ir, config: Config) -> None:
-    takes = "input_ids" if graph == MODEL_XML else "inputs_embeds"
-    if takes not in model.inputs or "logits" not in model.outputs:
-        raise _not_a_language_model(source, f"{graph} does not turn {takes} into logits")
-    if "ReadValue" not in model.layer_types:
-        if reason := configs.why_not_a_decoder(config):
-            raise _not_a_language_model(source, f"it is {reason}")
-        raise StatelessModelError(
-            f"{graph} in {source} is stateless: it keeps no KV cache inside, as OpenVINO GenAI needs. "
-            "optimum-cli makes such a model with --disable-stateful or --task text-generation.",
-            _export_again(folder, source),
-        )
-
-
 def layer_weights(model: Ir) -> list[Constant]:
-    """The matrices of the model's layers.
+    """Return the weight matrices of the model's layers.
 
-    The embedding and the output head are left out: int4 keeps them as int8, and in a small model with a
-    large vocabulary they outnumber all the rest.
+    The embedding and the output head are left out, unless they are all that there is: int4 keeps them as
+    int8, and in a small model with a large vocabulary they outnumber all the rest.
     """
-    stored_once = {(constant.offset, constant.size): constant for constant in model.constants}.values()
-    # Norms and rotary frequencies are vectors, stored with extra axes of length 1.
-    matrices = [c for c in stored_once if c.element_type in _FORMATS and sum(n > 1 for n in c.shape) >= 2]
-    vocabulary = _logits_width(model)
-    # An encoder has no logits to tell its vocabulary by.
-    return [one for one in matrices if vocabulary not in one.shape and "embed" not in one.name] or matrices
+    constants_by_place = {(constant.offset, constant.size): constant for constant in model.constants}
+    matrices = [constant for constant in constants_by_place.values() if _is_weight_matrix(constant)]
+    vocab_size = _logits_width(model)
+    # The name is for an encoder, which has no logits to tell its vocabulary by.
+    in_layers = [
+        matrix for matrix in matrices if vocab_size not in matrix.shape and "embed" not in matrix.name
+    ]
+    return in_layers or matrices
 
 
 def weight_format(model: Ir) -> str | None:
-    elements: Counter[str] = Counter()
+    """Return the format that holds most of the layers' weights, such as "int4", or None if it has none."""
+    elements_by_format: Counter[str] = Counter()
     for matrix in layer_weights(model):
-        elements[_FORMATS[matrix.element_type]] += matrix.elements
-    return elements.most_common(1)[0][0] if elements else None
+        elements_by_format[_FORMATS_BY_ELEMENT_TYPE[matrix.element_type]] += matrix.elements
+    if not elements_by_format:
+        return None
+    commonest_format, _ = elements_by_format.most_common(1)[0]
+    return commonest_format
 
 
 def footprint_of(model: Ir, config: Config) -> Footprint:
-    vocabulary = _logits_width(model)
-    tables = {
-        c.offset: c.size
-        for c in model.constants
-        if vocabulary in c.shape and c.elements > 8 * (vocabulary or 0)
-    }
-    # Of two tables the first is the embedding, and a token reads one row of it.
-    looked_up = next(iter(tables.values())) if len(tables) > 1 else 0
+    """Work out how many bytes a language model reads for each token, and how many weights its layers have."""
+    table_sizes = _vocabulary_table_sizes(model)
+    bytes_per_token = model.bin_bytes
+    if len(table_sizes) > 1:
+        # Of two tables the first is the embedding, and a token reads only one row of it.
+        bytes_per_token -= table_sizes[0]
+    # Scales and zero points have a last axis of 1.
+    matrices = [matrix for matrix in layer_weights(model) if matrix.shape[-1] > 1]
     return Footprint(
-        bytes_per_token=model.bin_bytes - looked_up,
-        # Scales and zero points have a last axis of 1.
-        layer_parameters=sum(matrix.elements for matrix in layer_weights(model) if matrix.shape[-1] > 1),
+        bytes_per_token=bytes_per_token,
+        layer_parameters=sum(matrix.elements for matrix in matrices),
         has_experts=configs.has_experts(config),
     )
 
 
+def fitting_method(model: Ir) -> str | None:
+    """Return how NNCF fitted the weights to a text, by its own note, as in "awq+scale".
+
+    None means plain rounding, or no compression.
+    """
+    methods = [method for key, method in _METHODS_BY_NNCF_KEY.items() if model.compression.get(key) == "True"]
+    return "+".join(methods) or None
+
+
+def _is_weight_matrix(constant: Constant) -> bool:
+    if constant.element_type not in _FORMATS_BY_ELEMENT_TYPE:
+        return False
+    # Norms and rotary frequencies are vectors, stored with extra axes of length 1.
+    long_axes = [length for length in constant.shape if length > 1]
+    return len(long_axes) >= 2
+
+
+def _vocabulary_table_sizes(model: Ir) -> list[int]:
+    """Return the bytes of the embedding and of the output head. If they share their weights, there is one."""
+    vocab_size = _logits_width(model)
+    if vocab_size is None:
+        return []
+    sizes_by_offset = {}
+    for constant in model.constants:
+        if vocab_size in constant.shape and constant.elements > _MOST_SCALES_PER_TOKEN * vocab_size:
+            sizes_by_offset[constant.offset] = constant.size
+    return list(sizes_by_offset.values())
+
+
 def _cache_layout(folder: Path, model: Ir, config: Config) -> CacheLayout:
-    # Every state has an open axis for the batch, and keys and values have another for the tokens.
-    per_token, per_sequence = (
-        sum(abs(math.prod(shape)) for shape in model.states.values() if shape.count(-1) == open_axes)
-        for open_axes in (2, 1)
-    )
+    """Work out what the model keeps of the tokens that it has read, and whether that can be paged."""
+    values_per_token = 0
+    values_per_sequence = 0
+    for shape in model.states.values():
+        fixed_values = math.prod(length for length in shape if length != DYNAMIC)
+        # Every state has a dynamic axis for the batch, and keys and values have another for the tokens.
+        if shape.count(DYNAMIC) == 2:
+            values_per_token += fixed_values
+        elif shape.count(DYNAMIC) == 1:
+            values_per_sequence += fixed_values
+
+    precision = None
     options = model.rt_info.get("runtime_options")
-    precision = options.get("KV_CACHE_PRECISION") if isinstance(options, dict) else None
+    if isinstance(options, dict) and isinstance(options.get("KV_CACHE_PRECISION"), str):
+        precision = options["KV_CACHE_PRECISION"]
     return CacheLayout(
-        values_per_token=per_token,
-        precision=precision if isinstance(precision, str) else None,
-        state_bytes=4 * per_sequence,
-        pageable=not per_token or "ScaledDotProductAttention" in model.layer_types,
-        needs_prefix_cache=bool(per_sequence) and configs.has_mamba_layers(config),
+        values_per_token=values_per_token,
+        precision=precision,
+        state_bytes=_BYTES_PER_STATE_VALUE * values_per_sequence,
+        pageable=not values_per_token or "ScaledDotProductAttention" in model.layer_types,
+        needs_prefix_cache=bool(values_per_sequence) and configs.has_mamba_layers(config),
         paging_loses_positions=loses_positions(graph_in(folder), model),
     )
 
 
-def fitting_method(model: Ir) -> str | None:
-    """By NNCF's note. None is plain rounding."""
-    words = {"awq": "awq", "scale_estimation": "scale", "gptq": "gptq", "lora_correction": "lora"}
-    return "+".join(word for key, word in words.items() if model.compression.get(key) == "True") or None
-
-
-def _compression(model: Ir) -> Recipe | None:
-    noted = model.compression
+def _recipe_noted_by_nncf(model: Ir) -> Recipe | None:
+    """Read how another tool compressed the model, or return None if NNCF left no note that we understand."""
+    note = model.compression
     try:
-        weights, kind = noted["mode"].split("_")
+        # As in "int4_asym".
+        weights, symmetry = note["mode"].split("_")
         return Recipe(
             weights=weights,
-            symmetric=kind == "sym",
-            group_size=noted["group_size"],
-            ratio=noted["ratio"],
+            symmetric=symmetry == "sym",
+            group_size=note["group_size"],
+            ratio=note["ratio"],
             compression=fitting_method(model),
         )
     except (KeyError, AttributeError, ValueError):
@@ -212,60 +215,22 @@ def _compression(model: Ir) -> Recipe | None:
 
 
 def _logits_width(model: Ir) -> int | None:
+    """Return the size of the vocabulary by the graph's logits, or None if it has none of a fixed width."""
     shape = model.outputs.get("logits")
-    return shape[-1] if shape and shape[-1] > 0 else None
+    if shape and shape[-1] > 0:
+        return shape[-1]
+    return None
 
 
 def _exporter_versions(model: Ir, tokenizer: Ir) -> dict[str, str]:
-    optimum = model.rt_info.get("optimum")
-    found = dict(optimum) if isinstance(optimum, dict) else {}
-    found["openvino_version"] = model.rt_info.get("Runtime_version")
-    found["openvino_tokenizers_version"] = tokenizer.rt_info.get("openvino_tokenizers_version")
-    return {
-        key.removesuffix("_version").replace("_", "-"): value
-        for key, value in sorted(found.items())
-        if key.endswith("_version") and isinstance(value, str)
-    }
-
-
-def _read(folder: Path, source: str, name: str) -> Ir:
-    try:
-        return read_ir(folder / name)
-    except ValueError as error:
-        empty = (folder / name).stat().st_size == 0
-        fault = "is empty" if empty else f"is cut short or damaged ({error})"
-        raise _incomplete(folder, source, name, fault) from error
-
-
-def _read_config(folder: Path, source: str, name: str) -> Config:
-    try:
-        return configs.read_json_object(folder / name)
-    except FileNotFoundError:
-        return {}
-    except ValueError as error:
-        raise _incomplete(folder, source, name, str(error)) from error
-
-
-def _incomplete(folder: Path, source: str, name: str, fault: str) -> BrokenModelError:
-    fix = _export_again(folder, source)
-    if is_lfs_pointer(folder / name):
-        fault, fix = "is a Git LFS pointer, not the file itself", "Run `git lfs pull` in that folder."
-    return BrokenModelError(f"{source} is an incomplete export: {name} {fault}.", fix)
-
-
-def _not_a_language_model(source: str, reason: str) -> BrokenModelError:
-    return BrokenModelError(f"{source} is not a text-generation model: {reason}.", configs.USE_A_DECODER)
-
-
-def _export_again(folder: Path, source: str) -> str:
-    manifest = read_manifest(folder)
-    original = manifest.hub_id if manifest else None
-    with contextlib.suppress(OSError, ValueError):
-        # transformers 4 wrote the id that a model was loaded from into its config.
-        named = configs.read_json_object(folder / "config.json").get("_name_or_path")
-        if original is None and isinstance(named, str) and "/" in named and is_hub_id(named):
-            original = named
-    options = as_options(manifest.recipe) if manifest else "--weights int8"
-    if original and original != source:
-        return f"Export it again: ovbench export {original} {options}"
-    return f"Export it again, with the original's Hub id or folder as MODEL: ovbench export MODEL {options}"
+    """Return the versions that the two graphs note of the packages that made them, by package name."""
+    optimum_notes = model.rt_info.get("optimum")
+    notes = dict(optimum_notes) if isinstance(optimum_notes, dict) else {}
+    notes["openvino_version"] = model.rt_info.get("Runtime_version")
+    notes["openvino_tokenizers_version"] = tokenizer.rt_info.get("openvino_tokenizers_version")
+    versions = {}
+    for key, value in sorted(notes.items()):
+        if key.endswith("_version") and isinstance(value, str):
+            package = key.removesuffix("_version").replace("_", "-")
+            versions[package] = value
+    return versions

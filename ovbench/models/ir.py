@@ -1,13 +1,26 @@
-"""Read an OpenVINO IR's XML without importing OpenVINO."""
+"""Read the XML of a graph in OpenVINO's format, IR, without importing OpenVINO.
+
+The XML has <net><layers><layer>, each with its <data> and with <port>s whose <dim>s give a shape. After the
+layers come the <edges> between their ports, and the model's own <rt_info>.
+"""
 
 import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from xml.parsers import expat
 
 from ovbench.models.config import read_description
+
+DYNAMIC = -1
+"""In a shape, the length of an axis that is not fixed."""
+
+# How deep the model's own elements lie, with <net> at 1. Deeper layers, edges and ports belong to the body of
+# a Loop or an If, which has parameters and results of its own.
+_RT_INFO_DEPTH = 2
+_LAYER_AND_EDGE_DEPTH = 3
+_PORT_DEPTH = 5
 
 
 @dataclass(frozen=True)
@@ -25,21 +38,31 @@ class Constant:
         return math.prod(self.shape)
 
 
+class MatMulWidths(NamedTuple):
+    """How many values a matrix multiplication takes and gives for each token."""
+
+    inputs: int
+    outputs: int
+
+
 @dataclass(frozen=True)
 class Ir:
+    """What ovbench needs to know of a graph."""
+
     constants: tuple[Constant, ...]
     inputs: tuple[str, ...]
+    """The names of its inputs."""
     used_inputs: frozenset[str]
-    """Those that a layer reads."""
+    """The names of the inputs that some layer reads."""
     outputs: dict[str, tuple[int, ...]]
-    """Shapes by name; -1 is a dynamic axis."""
+    """The shapes of its outputs, by name."""
     layer_types: frozenset[str]
     states: dict[str, tuple[int, ...]]
-    """Likewise, of what a stateful model keeps between calls."""
+    """The shapes of the variables that a stateful model keeps between calls, by name."""
     rt_info: dict[str, Any]
     """The model's own metadata: nested dicts whose leaves are strings."""
-    matmuls: dict[str, tuple[int, int]]
-    """How many values each takes and gives, by its name."""
+    matmuls: dict[str, MatMulWidths]
+    """The widths of its MatMul layers, by name."""
 
     @property
     def bin_bytes(self) -> int:
@@ -48,20 +71,24 @@ class Ir:
 
     @property
     def compression(self) -> dict[str, Any]:
-        """The settings that NNCF noted when it compressed the weights."""
+        """The settings that NNCF noted when it compressed the weights. They are empty if it did not."""
         nncf = self.rt_info.get("nncf")
-        noted = nncf.get("weight_compression") if isinstance(nncf, dict) else None
-        return noted if isinstance(noted, dict) else {}
+        if not isinstance(nncf, dict):
+            return {}
+        settings = nncf.get("weight_compression")
+        return settings if isinstance(settings, dict) else {}
 
 
 def read_ir(xml: Path) -> Ir:
-    """Raises OSError or ValueError. The result is shared between callers: do not change it."""
+    """Read a graph, or raise OSError or ValueError. The result is cached and shared: do not change it."""
     stat = xml.stat()
-    return _read(xml.absolute(), (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    file_version = (stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return _parse(xml.absolute(), file_version)
 
 
 @functools.lru_cache(maxsize=12)
-def _read(xml: Path, _version: tuple[int, ...]) -> Ir:
+def _parse(xml: Path, _file_version: tuple[int, ...]) -> Ir:
+    """Parse the XML. The file's version is only there so that the cache notices a change."""
     reader = _Reader()
     parser = expat.ParserCreate()
     parser.buffer_text = True
@@ -77,111 +104,143 @@ def _read(xml: Path, _version: tuple[int, ...]) -> Ir:
     return reader.result()
 
 
+class _Port(NamedTuple):
+    layer_id: str
+    port_id: str
+
+
 class _Reader:
-    """Streams, because a tree of a large model's few hundred thousand elements is slow to build."""
+    """The handlers for expat, which collect an `Ir` as the XML streams by.
+
+    A tree of a large model's few hundred thousand elements would be slow to build.
+    """
 
     def __init__(self) -> None:
-        self.constants: list[Constant] = []
-        self.inputs: dict[str, str] = {}
-        self._feeding_layers: set[str] = set()
         self.layer_types: set[str] = set()
-        self.states: dict[str, tuple[int, ...]] = {}
-        self.rt_info: dict[str, Any] = {}
+        self._constants: list[Constant] = []
+        self._states: dict[str, tuple[int, ...]] = {}
+        self._rt_info: dict[str, Any] = {}
+        self._input_names_by_layer_id: dict[str, str] = {}
+        self._ids_of_read_layers: set[str] = set()
+        # A Result layer is an output of the graph. Its names are those of the port that feeds it.
+        self._result_shapes_by_layer_id: dict[str, list[int]] = {}
+        self._result_sources_by_layer_id: dict[str, _Port] = {}
+        self._names_by_port: dict[_Port, str] = {}
+        # The shapes of each MatMul's ports: its inputs, and then its output.
+        self._matmul_shapes_by_name: dict[str, list[list[int]]] = {}
+
         self._depth = 0
         self._layer: dict[str, str] = {}
-        self._rt_path: list[dict[str, Any]] = []
-        self._dims: list[int] | None = None
-        self._result_shapes: dict[str, list[int]] = {}
-        self._matmul_shapes: dict[str, list[list[int]]] = {}
-        self._result_sources: dict[str, tuple[str, str]] = {}
-        self._port_names: dict[tuple[str, str], str] = {}
+        # Inside <rt_info>, the dict of each open element, the innermost last.
+        self._open_rt_entries: list[dict[str, Any]] = []
+        # Inside a port whose shape is wanted, the list that its <dim>s are added to.
+        self._open_shape: list[int] | None = None
 
     def start(self, tag: str, attributes: dict[str, str]) -> None:
         self._depth += 1
-        if self._rt_path:
+        if self._open_rt_entries:
             self._start_rt_entry(tag, attributes)
         elif tag == "port":
             self._start_port(attributes)
         elif tag == "layer":
             self._start_layer(attributes)
         elif tag == "data" and self._layer.get("type") == "Const":
-            self.constants.append(_constant(self._layer.get("name", ""), attributes))
+            self._constants.append(_constant(self._layer.get("name", ""), attributes))
         elif tag == "data" and "variable_shape" in attributes:
             axes = attributes["variable_shape"].split(",")
-            self.states[attributes["variable_id"]] = tuple(int(n) if n.isdigit() else -1 for n in axes)
-        elif tag == "edge" and self._depth == 3:
+            self._states[attributes["variable_id"]] = tuple(_axis_length(axis) for axis in axes)
+        elif tag == "edge" and self._depth == _LAYER_AND_EDGE_DEPTH:
             self._start_edge(attributes)
-        elif tag == "rt_info" and self._depth == 2:
-            self._rt_path.append(self.rt_info)
+        elif tag == "rt_info" and self._depth == _RT_INFO_DEPTH:
+            self._open_rt_entries.append(self._rt_info)
 
     def end(self, tag: str) -> None:
         self._depth -= 1
-        if self._rt_path:
-            self._rt_path.pop()
+        if self._open_rt_entries:
+            self._open_rt_entries.pop()
         elif tag == "port":
-            self._dims = None
+            self._open_shape = None
 
     def text(self, text: str) -> None:
-        if self._dims is not None and not text.isspace():
-            self._dims.append(int(text) if text.isdigit() else -1)
+        if self._open_shape is not None and not text.isspace():
+            self._open_shape.append(_axis_length(text))
 
     def result(self) -> Ir:
-        outputs = {
-            name: tuple(self._result_shapes[layer])
-            for layer, source in self._result_sources.items()
-            for name in self._port_names.get(source, "").split(",")
-            if name
-        }
-        layer_types = frozenset(self.layer_types)
-        matmuls = {
-            name: (shapes[0][-1], shapes[-1][-1])
-            for name, shapes in self._matmul_shapes.items()
-            if all(shapes)
-        }
+        inputs = self._input_names_by_layer_id
+        used_inputs = [name for layer_id, name in inputs.items() if layer_id in self._ids_of_read_layers]
         return Ir(
-            tuple(self.constants),
-            tuple(self.inputs.values()),
-            frozenset(name for layer, name in self.inputs.items() if layer in self._feeding_layers),
-            outputs,
-            layer_types,
-            self.states,
-            self.rt_info,
-            matmuls,
+            constants=tuple(self._constants),
+            inputs=tuple(inputs.values()),
+            used_inputs=frozenset(used_inputs),
+            outputs=self._output_shapes(),
+            layer_types=frozenset(self.layer_types),
+            states=self._states,
+            rt_info=self._rt_info,
+            matmuls=self._matmul_widths(),
         )
+
+    def _output_shapes(self) -> dict[str, tuple[int, ...]]:
+        shapes_by_name = {}
+        for layer_id, source in self._result_sources_by_layer_id.items():
+            for name in self._names_by_port.get(source, "").split(","):
+                if name:
+                    shapes_by_name[name] = tuple(self._result_shapes_by_layer_id[layer_id])
+        return shapes_by_name
+
+    def _matmul_widths(self) -> dict[str, MatMulWidths]:
+        widths_by_name = {}
+        for name, shapes in self._matmul_shapes_by_name.items():
+            if all(shapes):
+                input_shape = shapes[0]
+                output_shape = shapes[-1]
+                widths_by_name[name] = MatMulWidths(inputs=input_shape[-1], outputs=output_shape[-1])
+        return widths_by_name
 
     def _start_layer(self, attributes: dict[str, str]) -> None:
         self._layer = attributes
         self.layer_types.add(attributes["type"])
-        # Deeper layers belong to the body of a Loop or an If, which has parameters and results of its own.
-        if self._depth == 3 and attributes["type"] == "Parameter":
-            self.inputs[attributes["id"]] = attributes["name"]
+        if self._depth == _LAYER_AND_EDGE_DEPTH and attributes["type"] == "Parameter":
+            self._input_names_by_layer_id[attributes["id"]] = attributes["name"]
 
     def _start_edge(self, attributes: dict[str, str]) -> None:
-        self._feeding_layers.add(attributes["from-layer"])
-        if attributes["to-layer"] in self._result_shapes:
-            self._result_sources[attributes["to-layer"]] = (attributes["from-layer"], attributes["from-port"])
+        source_id = attributes["from-layer"]
+        target_id = attributes["to-layer"]
+        self._ids_of_read_layers.add(source_id)
+        if target_id in self._result_shapes_by_layer_id:
+            self._result_sources_by_layer_id[target_id] = _Port(source_id, attributes["from-port"])
 
     def _start_port(self, attributes: dict[str, str]) -> None:
-        if self._depth != 5:
+        """Begin the shape of a MatMul's or a Result's port, and keep the names that a port has."""
+        if self._depth != _PORT_DEPTH:
             return
-        if self._layer["type"] == "MatMul":
-            self._dims = []
-            self._matmul_shapes.setdefault(self._layer.get("name", ""), []).append(self._dims)
-        if self._layer["type"] == "Result":
-            self._dims = self._result_shapes[self._layer["id"]] = []
+        layer = self._layer
+        if layer["type"] == "MatMul":
+            self._open_shape = []
+            shapes = self._matmul_shapes_by_name.setdefault(layer.get("name", ""), [])
+            shapes.append(self._open_shape)
+        if layer["type"] == "Result":
+            self._open_shape = []
+            self._result_shapes_by_layer_id[layer["id"]] = self._open_shape
         elif "names" in attributes:
-            self._port_names[self._layer["id"], attributes["id"]] = attributes["names"]
-            if self._layer["type"] == "Parameter":
+            self._names_by_port[_Port(layer["id"], attributes["id"])] = attributes["names"]
+            if layer["type"] == "Parameter":
                 # The runtime knows an input by its tensor's name, which can differ from the layer's.
                 names = attributes["names"].split(",")
-                if self._layer["name"] not in names:
-                    self.inputs[self._layer["id"]] = names[0]
+                if layer["name"] not in names:
+                    self._input_names_by_layer_id[layer["id"]] = names[0]
 
     def _start_rt_entry(self, tag: str, attributes: dict[str, str]) -> None:
+        """Add an element of <rt_info> to its parent: as its value, or else as a dict of its children."""
         # A key that is not a valid XML name is written as <info name="...">.
+        key = attributes.get("name", tag)
         children: dict[str, Any] = {}
-        self._rt_path[-1][attributes.get("name", tag)] = attributes.get("value", children)
-        self._rt_path.append(children)
+        parent = self._open_rt_entries[-1]
+        parent[key] = attributes.get("value", children)
+        self._open_rt_entries.append(children)
+
+
+def _axis_length(text: str) -> int:
+    return int(text) if text.isdigit() else DYNAMIC
 
 
 def _constant(name: str, data: dict[str, str]) -> Constant:

@@ -1,4 +1,8 @@
-"""Another release of transformers in a folder of the cache, which goes first on the exporter's path."""
+"""Overlays: other releases of transformers, for the model families that the installed one cannot export.
+
+An overlay is a folder in the cache, which goes first on the exporter's path. Run as a program, this file is
+pip that ends with its parent.
+"""
 
 import contextlib
 import os
@@ -30,6 +34,7 @@ RELEASES = {
 
 
 def pins(release: str) -> tuple[str, ...]:
+    """Return the requirements that make up the overlay for a release of transformers."""
     return (f"transformers=={release}", *RELEASES[release])
 
 
@@ -38,33 +43,32 @@ def overlay_folder(release: str) -> Path:
 
 
 def install(release: str, model: str, progress: Progress) -> Path:
-    """The folder that holds it. pip runs only the first time, and with the user's own settings."""
+    """Return the folder of a release's overlay. The first time, pip installs it with the user's settings.
+
+    `model` is the model that needs it, for messages.
+    """
     folder = overlay_folder(release)
-    if _is_whole(folder, release):
+    if _is_complete(folder, release):
         return folder
     from huggingface_hub import constants
 
     from ovbench.models.credentials import without_credentials
 
-    def refusal(why: str) -> InputError:
-        command = shell_line([sys.executable, "-m", "pip", *_pip_arguments(release, folder)])
-        return InputError(
-            f"{model} is exported with transformers {release}, which is not in the cache yet, and {why}",
-            f"Run this where pip finds these wheels, if need be with --find-links FOLDER:\n{command}",
-        )
-
     if constants.HF_HUB_OFFLINE:
-        raise refusal("HF_HUB_OFFLINE is set.")
+        raise _not_installed_error(release, model, "HF_HUB_OFFLINE is set.")
     progress.note(f"installing transformers {release} into the cache, for the exporter alone")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with scratch_folder(cache_root()) as scratch, tempfile.TemporaryFile() as log:
-            if run_child(__name__, _pip_arguments(release, scratch / "new"), log):
+            status = run_child(__name__, _pip_arguments(release, scratch / "new"), log)
+            if status != 0:
                 log.seek(0)
-                last = log.read().decode(errors="replace").strip().rpartition("\n")[2]
-                raise refusal(f"pip could not install it: {without_credentials(last)[:300]}")
+                output = log.read().decode(errors="replace").strip()
+                _, _, last_line = output.rpartition("\n")
+                reason = f"pip could not install it: {without_credentials(last_line)[:300]}"
+                raise _not_installed_error(release, model, reason)
             # Another command may have installed it meanwhile, and be using it.
-            if not _is_whole(folder, release):
+            if not _is_complete(folder, release):
                 with contextlib.suppress(FileNotFoundError):
                     rename(folder, scratch / "damaged")
                 rename(scratch / "new", folder)
@@ -74,7 +78,20 @@ def install(release: str, model: str, progress: Progress) -> Path:
 
 
 def first_on_path(folder: Path) -> dict[str, str]:
-    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
+    """Return the environment variable with which a child process imports from this folder first."""
+    paths = [str(folder)]
+    if inherited := os.environ.get("PYTHONPATH"):
+        paths.append(inherited)
+    return {"PYTHONPATH": os.pathsep.join(paths)}
+
+
+def _not_installed_error(release: str, model: str, reason: str) -> InputError:
+    arguments = _pip_arguments(release, overlay_folder(release))
+    command = shell_line([sys.executable, "-m", "pip", *arguments])
+    return InputError(
+        f"{model} is exported with transformers {release}, which is not in the cache yet, and {reason}",
+        f"Run this where pip finds these wheels, if need be with --find-links FOLDER:\n{command}",
+    )
 
 
 def _pip_arguments(release: str, folder: Path) -> list[str]:
@@ -83,7 +100,7 @@ def _pip_arguments(release: str, folder: Path) -> list[str]:
     return ["install", *options, "--target", str(folder), *pins(release)]
 
 
-def _is_whole(folder: Path, release: str) -> bool:
+def _is_complete(folder: Path, release: str) -> bool:
     return all((folder / f"{pin.replace('==', '-')}.dist-info").is_dir() for pin in pins(release))
 
 

@@ -17,20 +17,27 @@ _POSITIONS = "position_ids"
 
 
 def loses_positions(xml: Path, model: Ir) -> bool:
-    """Only a graph that rotates by position, and does not read `position_ids` as it is, costs a process."""
+    """Tell whether PagedAttention would lose the positions in the graph `model`, which was read from `xml`.
+
+    OpenVINO is asked only about a graph that has rotary embeddings and does not read `position_ids` as it is.
+    """
     if "Cos" not in model.layer_types or _POSITIONS in model.used_inputs:
         return False
     return _ask_openvino(xml, xml.stat().st_mtime_ns)
 
 
 @functools.cache
-def _ask_openvino(xml: Path, _version: int) -> bool:
-    """Without a clear answer the positions count as lost, since SDPA is right either way."""
+def _ask_openvino(xml: Path, _modified_ns: int) -> bool:
+    """Run this module as a child process, whose exit status is the answer. The time is for the cache's key.
+
+    If the child fails, the positions count as lost, since the other backend, SDPA, is right either way.
+    """
     with tempfile.TemporaryFile() as log:
         return run_child(__name__, [str(xml)], log) != 0
 
 
 def _is_silently_wrong(xml: str) -> bool:
+    """Convert a graph for PagedAttention, and tell whether nothing in it then reads `position_ids`."""
     import openvino
     from openvino._offline_transformations import paged_attention_transformation
 

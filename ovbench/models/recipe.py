@@ -1,4 +1,8 @@
-"""How a model is to be exported, and the manifest that records it."""
+"""How a model is to be exported, and the manifest that records it.
+
+A recipe says how the weights are stored. As requested, it has None wherever the exporter may choose. As
+applied, which is how a manifest has it, those choices are filled in.
+"""
 
 from pathlib import Path
 
@@ -10,9 +14,13 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.model import Recipe
 
 PER_CHANNEL = -1
+"""The group size that means one scale for each output channel."""
 _LEAST_CALIBRATION_CHARACTERS = 4000
 BEST_FOR_ITS_TIME = "awq+scale"
-"""It wins back a third of what int4 loses. gptq wins half in three times as long, and awq alone nothing."""
+"""The compression to recommend. It wins back a third of the quality that int4 loses.
+
+gptq wins back half in three times as long, and awq alone nothing.
+"""
 PRESET = "preset"
 """The compression that leaves every choice to optimum-intel."""
 MANIFEST = "ovbench_export.json"
@@ -26,16 +34,7 @@ def check_recipe(recipe: Recipe) -> None:
     if recipe.calibration and not is_fitted(recipe):
         raise InputError("--calibration is the text for awq, awq+scale or gptq.", "Give --compression one.")
     if stored_as(recipe) != "int4":
-        for flag, value in (
-            ("--group-size", recipe.group_size),
-            ("--ratio", recipe.ratio),
-            ("--compression", recipe.compression),
-        ):
-            if value is not None:
-                raise InputError(
-                    f"{flag} applies to int4 weights, not to {recipe.weights}.",
-                    f"Add --weights int4, or drop {flag}.",
-                )
+        _refuse_int4_options(recipe)
     if recipe.symmetric is not None and not is_compressed(recipe):
         raise InputError(
             f"--symmetric applies to int8 and int4 weights, not to {recipe.weights}.", "Drop --symmetric."
@@ -56,20 +55,39 @@ def check_recipe(recipe: Recipe) -> None:
         )
 
 
-def _check_preset(recipe: Recipe) -> None:
-    choices = {
-        "--weights int4-npu": recipe.weights == "int4-npu",
-        "--group-size": recipe.group_size is not None,
-        "--ratio": recipe.ratio is not None,
-        "--symmetric": recipe.symmetric is not None,
-        "--calibration": recipe.calibration is not None,
+def _refuse_int4_options(recipe: Recipe) -> None:
+    values_by_flag = {
+        "--group-size": recipe.group_size,
+        "--ratio": recipe.ratio,
+        "--compression": recipe.compression,
     }
-    for flag, is_given in choices.items():
-        if is_given:
+    for flag, value in values_by_flag.items():
+        if value is not None:
             raise InputError(
-                f"--compression preset is exactly optimum-cli's int4, so it takes no {flag}.",
-                "Drop one of the two.",
+                f"{flag} applies to int4 weights, not to {recipe.weights}.",
+                f"Add --weights int4, or drop {flag}.",
             )
+
+
+def _check_preset(recipe: Recipe) -> None:
+    """Refuse the options that a preset chooses by itself."""
+    if recipe.weights == "int4-npu":
+        raise _not_with_preset_error("--weights int4-npu")
+    values_by_flag = {
+        "--group-size": recipe.group_size,
+        "--ratio": recipe.ratio,
+        "--symmetric": recipe.symmetric,
+        "--calibration": recipe.calibration,
+    }
+    for flag, value in values_by_flag.items():
+        if value is not None:
+            raise _not_with_preset_error(flag)
+
+
+def _not_with_preset_error(flag: str) -> InputError:
+    return InputError(
+        f"--compression preset is exactly optimum-cli's int4, so it takes no {flag}.", "Drop one of the two."
+    )
 
 
 def as_requested(recipe: Recipe) -> Recipe:
@@ -80,12 +98,12 @@ def as_requested(recipe: Recipe) -> Recipe:
 
 
 def is_fitted(recipe: Recipe) -> bool:
-    """Whether the weights are fitted to the built-in text or to the user's."""
+    """Tell whether the compression fits the weights to a calibration text, built in or the user's."""
     return recipe.compression not in (None, "plain", PRESET)
 
 
 def stored_as(recipe: Recipe) -> str:
-    """The format that the IR's constants have."""
+    """Return the format that the exported weights have, which for int4-npu is int4."""
     return recipe.weights.removesuffix("-npu")
 
 
@@ -94,21 +112,33 @@ def is_compressed(recipe: Recipe) -> bool:
 
 
 def with_defaults(recipe: Recipe) -> Recipe:
-    """Fill in all but the group size, which depends on the model, so that equal requests look equal."""
+    """Fill in the defaults, so that equal requests look equal.
+
+    The group size is left open, since it depends on the model.
+    """
     recipe = as_requested(recipe)
     if not is_compressed(recipe) or recipe.compression == PRESET:
         return recipe
-    method = None if recipe.compression == "plain" else recipe.compression
-    filled = {
-        "ratio": (recipe.ratio or 1.0) if stored_as(recipe) == "int4" else None,
-        "symmetric": recipe.weights == "int4-npu" or bool(recipe.symmetric),
-        "compression": method,
-        "calibration": method and (recipe.calibration or content_id(_built_in_calibration())),
-    }
-    return recipe.model_copy(update=filled)
+    ratio = None
+    if stored_as(recipe) == "int4":
+        ratio = recipe.ratio or 1.0
+    symmetric = recipe.weights == "int4-npu" or bool(recipe.symmetric)
+    compression = None if recipe.compression == "plain" else recipe.compression
+    calibration = None
+    if compression:
+        calibration = recipe.calibration or content_id(_built_in_calibration())
+    return recipe.model_copy(
+        update={
+            "ratio": ratio,
+            "symmetric": symmetric,
+            "compression": compression,
+            "calibration": calibration,
+        }
+    )
 
 
 def read_calibration(file: str, encoding: str | None) -> str:
+    """Read the user's calibration text, and refuse one that is too short."""
     text = read_user_text(Path(file), encoding).strip()
     if len(text) < _LEAST_CALIBRATION_CHARACTERS:
         raise InputError(
@@ -118,8 +148,9 @@ def read_calibration(file: str, encoding: str | None) -> str:
     return text
 
 
-def calibration_text(recipe: Recipe, given: str | None) -> str:
-    text = given or _built_in_calibration()
+def calibration_text(recipe: Recipe, users_text: str | None) -> str:
+    """Return the user's calibration text, or else the built-in one. It must have the recipe's hash."""
+    text = users_text or _built_in_calibration()
     if content_id(text) != recipe.calibration:
         raise InputError(
             "that export was calibrated on another text, and is no longer in the cache.",
@@ -129,12 +160,12 @@ def calibration_text(recipe: Recipe, given: str | None) -> str:
 
 
 def _built_in_calibration() -> str:
-    """Model-written. It shares no passage with the text that `quality` scores."""
+    """Read the built-in text. It is model-written, and shares no passage with what `quality` scores."""
     return Path(__file__).with_name("calibration.txt").read_text(encoding="utf-8")
 
 
 def as_options(recipe: Recipe) -> str:
-    """The recipe as it is typed, without what is the default."""
+    """Write a recipe as the options that ask for it. Defaults are left out, except for --weights."""
     recipe = as_requested(recipe)
     options = [f"--weights {recipe.weights}"]
     if recipe.group_size is not None:
@@ -147,16 +178,22 @@ def as_options(recipe: Recipe) -> str:
         options.append(f"--compression {recipe.compression}")
     if recipe.calibration not in (None, content_id(_built_in_calibration())):
         options.append("--calibration FILE")
-    return " ".join(options + ["--random-weights"] * recipe.random_weights)
+    if recipe.random_weights:
+        options.append("--random-weights")
+    return " ".join(options)
 
 
 def option_words(recipe: Recipe | None) -> list[str]:
-    """For a command that is to find the same export. None are needed for the default one."""
-    words = as_options(recipe).split() if recipe else []
+    """Return the arguments with which a command finds the same export. The default one needs none."""
+    if recipe is None:
+        return []
+    words = as_options(recipe).split()
     return [] if words == ["--weights", "int8"] else words
 
 
 class Manifest(Frozen):
+    """The record, inside an export's folder, of what it was made from and how."""
+
     # A folder from a later release still loads.
     model_config = ConfigDict(extra="ignore")
 
@@ -164,18 +201,19 @@ class Manifest(Frozen):
     hub_id: str | None
     revision: str | None
     origin: str
-    """Tells sources apart: a hash of the Hub id or of the folder's path."""
+    """A hash of the source's Hub id or of its folder's path, which tells sources apart."""
     request: str
     """A hash of the source's content and of the recipe that was asked for."""
     recipe: Recipe
-    """As applied."""
+    """The recipe as it was applied."""
     overlay: tuple[str, ...] = ()
-    """The wheels that stood in for the installed ones."""
+    """The packages that stood in for the installed ones, as in "transformers==4.57.6"."""
     notes: tuple[str, ...] = ()
     """The choices that were made for the user, to be said again whenever the export is used."""
 
 
 def read_manifest(folder: Path) -> Manifest | None:
+    """Read a folder's manifest, or return None if it is missing or damaged."""
     try:
         return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
     except (OSError, ValueError):

@@ -8,7 +8,7 @@ from typing import Any
 
 _LONGEST_HEADER_BYTES = 100_000_000
 DAMAGED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
-"""What the use of a header raises if it is not one."""
+"""The exceptions that reading or using a damaged header can raise."""
 
 
 def read_header(file: Path) -> tuple[dict[str, Any], int]:
@@ -23,7 +23,7 @@ def read_header(file: Path) -> tuple[dict[str, Any], int]:
 
 
 def count_values(files: Iterable[Path]) -> int | None:
-    """Count the values of all tensors. A damaged file is left to the exporter, which names the fault."""
+    """Count the values of all tensors. Return None for a damaged file, whose fault the exporter names."""
     count = 0
     try:
         for file in files:

@@ -1,8 +1,12 @@
-"""What the user's MODEL turned out to be, and which of its files matter."""
+"""What the user's MODEL turned out to be, and which of its files matter.
+
+IR is OpenVINO's format, in which a graph is an .xml file with its weights in a .bin file. A checkpoint is a
+Hugging Face model that has yet to be exported to IR. `names` are always those of a model's files.
+"""
 
 import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,26 +19,34 @@ MODEL_XML = "openvino_model.xml"
 VISION_XML = "openvino_language_model.xml"
 SPEECH_XML = "openvino_decoder_model.xml"
 GRAPHS = (MODEL_XML, VISION_XML, SPEECH_XML)
-"""A folder has one of these. The last two have further graphs beside them."""
-_ALWAYS_BESIDE = {
-    VISION_XML: ("openvino_text_embeddings_model", "openvino_vision_embeddings_model"),
-    SPEECH_XML: ("openvino_encoder_model",),
+"""An IR folder has one of these as its main graph. The last two have further graphs beside them."""
+_REQUIRED_SIDE_GRAPHS = {
+    VISION_XML: ("openvino_text_embeddings_model.xml", "openvino_vision_embeddings_model.xml"),
+    SPEECH_XML: ("openvino_encoder_model.xml",),
 }
-TOKENIZER_IR = tuple(f"openvino_{part}tokenizer.{suffix}" for part in ("", "de") for suffix in ("xml", "bin"))
+_GRAPH_FILE = re.compile(r"(openvino_\w+_model)\.(xml|bin)")
+TOKENIZER_IR = (
+    "openvino_tokenizer.xml",
+    "openvino_tokenizer.bin",
+    "openvino_detokenizer.xml",
+    "openvino_detokenizer.bin",
+)
 HUB_PREFIX = "hf://"
 MODEL_MAY_BE = (
     "MODEL may be a Hugging Face id such as HuggingFaceTB/SmolLM2-135M-Instruct, a Hugging Face folder, "
     "an OpenVINO IR folder or a Hub repository of one, a .gguf file, or the http(s):// address of a server."
 )
 _HUB_ID = re.compile(r"(\w([\w.-]*\w)?/)?\w([\w.-]{0,94}\w)?", re.ASCII)
-_GGUF_PART = re.compile(r"(.*)-\d{5}-of-(\d{5})\.gguf")
+_GGUF_PART = re.compile(r"(?P<model>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
 SMALL_FILES = (".json", ".txt", ".model", ".tiktoken", ".jinja")
+"""The suffixes of a model's settings and of its tokenizer's files."""
 _READ_BY_LIBRARIES = re.compile(
     r"((generation|processor|preprocessor|video_preprocessor|pooling)_)?config\.json|.*\.index\.json"
     r"|(.*tokenizer|vocab|merges|special_tokens_map|added_tokens|chat_template|normalizer|openvino|ovbench).*"
     r"|.*\.(model|tiktoken)"
 )
-_NO_MODEL = re.compile(r"mmproj|imatrix", re.IGNORECASE)
+# GGUF files with these words hold a vision projector or an importance matrix, and no model.
+_AUXILIARY_GGUF = re.compile(r"mmproj|imatrix", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -42,24 +54,25 @@ class Source:
     """A model that was found and passed every check that needs no weights."""
 
     typed: str
+    """The model as the user named it."""
     needs_export: bool
     config: configs.Config
     files: dict[str, int]
     """The sizes of the files that are needed, by name."""
     folder: Path | None = None
-    """None for a model on the Hub or on a server."""
+    """The local folder of its files. It is None for a model on the Hub or on a server."""
     hub_id: str | None = None
     revision: str | None = None
     offline_reason: str | None = None
     """Why `revision` is the cached one rather than the Hub's newest."""
     trust_remote_code: bool = False
     format: Format = "ir"
-    """Once it is ready. The `files` of a GGUF model are its parts, in order."""
+    """The format that it has once it is ready. The `files` of a GGUF model are its parts, in order."""
     calibration: str | None = None
-    """The user's text for a recipe that is fitted to one."""
+    """The user's calibration text, for a compression that fits the weights to a text."""
     kind: Kind = "text"
     counted_parameters: int | None = None
-    """Of a checkpoint, by its headers or as the Hub counted them."""
+    """The number of a checkpoint's weights, by its files' headers or as the Hub counted them."""
     ir_weights: str | None = None
     """The format that holds most weights of an IR on the Hub."""
 
@@ -82,13 +95,13 @@ class Source:
 
     @property
     def weight_bytes(self) -> int:
-        """Of a model that needs exporting. Without its weights, a low figure from its config."""
-        stored = sum(self.files[name] for name in weight_files(self.files))
-        return stored or configs.least_parameters(self.config) * self._stated_bytes_per_weight
+        """The size of a checkpoint's weights. Without their files, it is a low estimate from the config."""
+        stored_bytes = sum(self.files[name] for name in weight_files(self.files))
+        return stored_bytes or configs.least_parameters(self.config) * self._stated_bytes_per_weight
 
     @property
     def parameters(self) -> int:
-        """Of a model that needs exporting. A config may state another type than the weights have."""
+        """The number of a checkpoint's weights. A count goes first, since a config may state a wrong type."""
         return self.counted_parameters or self.weight_bytes // self._stated_bytes_per_weight
 
     @property
@@ -97,40 +110,56 @@ class Source:
 
     @property
     def origin(self) -> str:
+        """A hash of the place that the model comes from."""
         return origin_id(self.folder or self.hub_id or self.typed)
 
     def activations(self, *, has_fused_attention: bool = True) -> Activations | None:
-        """Estimate those of an embedding model or a reranker. Only its graph tells how it attends."""
+        """Estimate the activations of an embedding model or a reranker.
+
+        Only the model's graph tells whether its attention is fused, so the caller has to say. None means
+        another kind of model, or a config that gives no width.
+        """
         if self.kind not in ("embedding", "reranking"):
             return None
         estimate = configs.activations(self.config, has_fused_attention=has_fused_attention)
         if estimate and self.reranks_as_language_model:
             # It scores its whole vocabulary at every position, though only two scores of the last are read.
-            return estimate.model_copy(update={"logits_per_token": configs.vocab_size(self.config) or 0})
+            vocab_size = configs.vocab_size(self.config) or 0
+            return estimate.model_copy(update={"logits_per_token": vocab_size})
         return estimate
 
 
 def origin_id(place: Path | str) -> str:
-    """Identifies a folder or a Hub id without giving the path away. Hub ids ignore letter case."""
-    return content_id(os.path.normcase(place.resolve()) if isinstance(place, Path) else place.lower())
+    """Return a hash that identifies a folder or a Hub id, without giving the path away."""
+    if isinstance(place, Path):
+        return content_id(os.path.normcase(place.resolve()))
+    # Hub ids ignore letter case.
+    return content_id(place.lower())
 
 
 def part_names(name: str) -> list[str]:
-    """All files of the GGUF model that this one belongs to."""
+    """List all files of the GGUF model that this file belongs to. Most models are a single file."""
     part = _GGUF_PART.fullmatch(name)
-    count = int(part[2]) if part else 0
-    return [f"{part[1]}-{number + 1:05}-of-{part[2]}.gguf" for number in range(count) if part] or [name]
+    if not part or int(part["count"]) == 0:
+        return [name]
+    numbers = range(1, int(part["count"]) + 1)
+    return [f"{part['model']}-{number:05}-of-{part['count']}.gguf" for number in numbers]
 
 
 def display_name(typed: str) -> str:
+    """Return a model's short name for tables and messages, from the path, Hub id or address of it."""
     if is_address(typed):
         return parse_address(typed).name
     path = Path(os.path.abspath(typed.removeprefix(HUB_PREFIX)))  # noqa: PTH100 - keep a symlink's own name
     if path.suffix == ".gguf":
-        return part[1] if (part := _GGUF_PART.fullmatch(path.name)) else path.stem
+        part = _GGUF_PART.fullmatch(path.name)
+        return part["model"] if part else path.stem
     folder = path.parent if path.name in GRAPHS else path
-    if folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--"):
-        return folder.parent.parent.name.rpartition("--")[2]
+    # The Hub's cache keeps a model in models--ORG--NAME/snapshots/COMMIT.
+    repository = folder.parent.parent.name
+    if folder.parent.name == "snapshots" and repository.startswith("models--"):
+        _, _, name = repository.rpartition("--")
+        return name
     return folder.name or typed
 
 
@@ -138,76 +167,106 @@ def is_hub_id(text: str) -> bool:
     return bool(_HUB_ID.fullmatch(text)) and "--" not in text and ".." not in text
 
 
-def graph_name(names: Iterable[str]) -> str:
-    """Of the main graph, among the files of an IR folder."""
-    return min(set(names) & set(GRAPHS), key=GRAPHS.index, default=MODEL_XML)
+def graph_name(names: Collection[str]) -> str:
+    """Return the name of the main graph among the files of an IR folder, or the usual one if it has none."""
+    for graph in GRAPHS:
+        if graph in names:
+            return graph
+    return MODEL_XML
 
 
 def graph_in(folder: Path) -> Path:
-    return folder / graph_name(name for name in GRAPHS if (folder / name).exists())
+    """Return the path of the main graph in an IR folder, or the usual path if it has none."""
+    present = [name for name in GRAPHS if (folder / name).exists()]
+    return folder / graph_name(present)
+
+
+def bin_name(xml_name: str) -> str:
+    """Return the name of the file that holds a graph's weights."""
+    return xml_name.removesuffix("xml") + "bin"
+
+
+def ir_graphs(names: Collection[str]) -> list[str]:
+    """List the .xml files that an IR needs, with its tokenizer's last. Some may be missing from `names`."""
+    main_graph = graph_name(names)
+    graphs = {main_graph}
+    if main_graph in _REQUIRED_SIDE_GRAPHS:
+        graphs.update(_REQUIRED_SIDE_GRAPHS[main_graph])
+        # Some families have further graphs. Either file of one shows that it belongs to the model.
+        for name in names:
+            if match := _GRAPH_FILE.fullmatch(name):
+                graphs.add(f"{match[1]}.xml")
+    tokenizer_graphs = [name for name in TOKENIZER_IR if name.endswith(".xml")]
+    return sorted(graphs) + tokenizer_graphs
 
 
 def ir_files(names: Collection[str]) -> list[str]:
-    """Those that a model needs, and that are its identity. Some may be missing from `names`."""
-    graphs = {graph_name(names)}
-    if always := _ALWAYS_BESIDE.get(graph_name(names)):
-        stems = (name[:-4] for name in names if re.fullmatch(r"openvino_\w+_model\.(xml|bin)", name))
-        graphs |= {f"{stem}.xml" for stem in (*stems, *always)}
-    pairs = ((xml, xml.removesuffix("xml") + "bin") for xml in sorted(graphs))
-    return [*(name for pair in pairs for name in pair), *TOKENIZER_IR]
+    """List the .xml and .bin files that an IR needs, and that identify it. `names` may lack some."""
+    files = []
+    for xml_name in ir_graphs(names):
+        files += [xml_name, bin_name(xml_name)]
+    return files
 
 
 def file_sizes(folder: Path) -> dict[str, int]:
-    names = (*(path.name for path in folder.iterdir()), configs.POOLING)
+    """Return the sizes of a folder's files by name. Of its subfolders, only the pooling config counts."""
+    names = [path.name for path in folder.iterdir()]
+    names.append(configs.POOLING)
     return {name: (folder / name).stat().st_size for name in names if (folder / name).is_file()}
 
 
 def holds_ir(names: Collection[str]) -> bool:
-    """True also for what is left of an IR, so that the error can name the missing file."""
-    remains = any(name.startswith("openvino_") and name.endswith((".xml", ".bin")) for name in names)
-    return graph_name(names) in names or (remains and not weight_files(names))
+    """Tell whether the files are an IR. What is left of one counts, so that the error can name the rest."""
+    if graph_name(names) in names:
+        return True
+    has_ir_file = any(name.startswith("openvino_") and name.endswith((".xml", ".bin")) for name in names)
+    return has_ir_file and not weight_files(names)
 
 
 def weight_files(names: Collection[str]) -> list[str]:
-    """The one set of weights that transformers would load. Repositories often hold several."""
-    for single, shard in (
+    """List the one set of a checkpoint's weights that transformers would load. Many have several."""
+    for single_file, shard_pattern in (
         ("model.safetensors", r"(?!consolidated|adapter)[^/]+\.safetensors"),
         ("pytorch_model.bin", r"pytorch_model[^/]+\.bin"),
     ):
-        if single in names:
-            return [single]
-        if f"{single}.index.json" in names:
-            return [name for name in names if re.fullmatch(shard, name)]
+        if single_file in names:
+            return [single_file]
+        if f"{single_file}.index.json" in names:
+            return [name for name in names if re.fullmatch(shard_pattern, name)]
     return []
 
 
 def needed_files(sizes: dict[str, int], *, trust_remote_code: bool) -> dict[str, int]:
+    """Keep the sizes of only the files that an IR or a checkpoint needs, with the small files first."""
+    suffixes: tuple[str, ...] = SMALL_FILES
     if holds_ir(sizes):
-        large = [name for name in ir_files(sizes) if name in sizes]
-        suffixes: tuple[str, ...] = SMALL_FILES
+        large_files = [name for name in ir_files(sizes) if name in sizes]
     else:
-        large = weight_files(sizes)
-        suffixes = (*SMALL_FILES, ".py") if trust_remote_code else SMALL_FILES
-    small = [
-        name for name in sizes if name.endswith(suffixes) and ("/" not in name or name == configs.POOLING)
-    ]
-    return {name: sizes[name] for name in (*sorted(small), *sorted(large))}
+        large_files = weight_files(sizes)
+        if trust_remote_code:
+            suffixes += (".py",)
+    outside_subfolders = [name for name in sizes if "/" not in name or name == configs.POOLING]
+    small_files = [name for name in outside_subfolders if name.endswith(suffixes)]
+    return {name: sizes[name] for name in sorted(small_files) + sorted(large_files)}
 
 
 def is_ever_read(name: str) -> bool:
-    """Tell a file that shapes the model from one such as data_config.json, which only lies beside it."""
+    """Tell whether a file shapes the model, unlike data_config.json, say, which only lies beside it."""
     if not name.endswith(SMALL_FILES) or name in configs.EMBEDDER_FILES:
         return True
     return bool(_READ_BY_LIBRARIES.fullmatch(name))
 
 
 def split_file(typed: str) -> tuple[str, str | None]:
-    """ORG/REPO and the file in ORG/REPO/FILE.gguf."""
-    found = re.fullmatch(r"([^/]+/[^/]+)/(.+\.gguf)", typed)
-    return (found[1], found[2]) if found else (typed, None)
+    """Split ORG/REPO/FILE.gguf into the Hub id and the file. Other text comes back whole, with None."""
+    match = re.fullmatch(r"([^/]+/[^/]+)/(.+\.gguf)", typed)
+    if not match:
+        return typed, None
+    return match[1], match[2]
 
 
 def gguf_models(names: Collection[str]) -> list[str]:
-    """The first part of each."""
-    files = (name for name in names if name.endswith(".gguf") and not _NO_MODEL.search(name))
-    return sorted({part_names(name)[0] for name in files})
+    """List the GGUF models among the files, each by the name of its first part."""
+    files = [name for name in names if name.endswith(".gguf") and not _AUXILIARY_GGUF.search(name)]
+    first_parts = {part_names(name)[0] for name in files}
+    return sorted(first_parts)

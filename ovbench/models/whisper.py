@@ -8,7 +8,10 @@ from ovbench.schema.text import listed
 
 
 def check_generation_config(folder: Path, source: str) -> None:
-    """Refuse the old form, which many fine-tuned models still have. It does not name Whisper's tokens."""
+    """Refuse a generation_config.json that does not name Whisper's special tokens.
+
+    That is its old form, which many fine-tuned models still have.
+    """
     try:
         settings = read_json_object(folder / "generation_config.json")
     except FileNotFoundError:
@@ -18,7 +21,8 @@ def check_generation_config(folder: Path, source: str) -> None:
     needed = ["no_timestamps_token_id"]
     if settings.get("is_multilingual") is not False:
         needed += ["lang_to_id", "task_to_id"]
-    if missing := [key for key in needed if not settings.get(key)]:
+    missing = [key for key in needed if not settings.get(key)]
+    if missing:
         raise BrokenModelError(
             f"{source} has an outdated generation_config.json, or none: OpenVINO GenAI needs its "
             f"{listed(missing)}.",
