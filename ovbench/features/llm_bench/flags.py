@@ -1,4 +1,8 @@
-"""The flags of llm_bench: those that are taken, ignored or refused."""
+"""Parse the command line of `ovbench llm-bench`, which has the flags of llm_bench.
+
+Every flag of llm_bench is accepted by the parser. Those in IGNORED and REFUSED are hidden from the help, and
+`ignored_flags.py` later turns them into a note or an error.
+"""
 
 import argparse
 from collections.abc import Sequence
@@ -10,6 +14,10 @@ from ovbench.schema.errors import InputError
 
 
 def _flags(names: str, reason: str) -> dict[tuple[str, ...], str]:
+    """Give several flags the same reason. Spaces part the flags, and a slash the spellings of one flag.
+
+    Each key holds the spellings of one flag, with the long one last.
+    """
     return {tuple(flag.split("/")): reason for flag in names.split()}
 
 
@@ -36,7 +44,7 @@ IGNORED = {
     **_flags("--embedding_padding_side", "a batch holds copies of one text, so nothing is padded"),
     **_flags("--reranking_top_n", "all documents are scored either way, and the result has their ranking"),
 }
-"""Each with the reason for its note."""
+"""The flags that have no effect here, each with the reason that its note gives."""
 REFUSED = {
     **_flags(
         "--optimum --from_onnx",
@@ -58,24 +66,31 @@ REFUSED = {
         "--draft_cb_config", "The draft model gets its share of the main model's cache. Use --cb_config."
     ),
 }
-"""Where llm_bench would read them. Each with what to do instead."""
+"""The flags that are an error in any task where llm_bench would read them, each with what to do instead."""
 
 
 class _Parser(argparse.ArgumentParser):
+    """A parser that raises an InputError where argparse would print its usage and exit."""
+
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}.", "See `ovbench llm-bench --help`.")
 
 
 def parse_flags(words: Sequence[str]) -> argparse.Namespace | None:
-    """None if the help was asked for, and has been printed."""
+    """Parse the words of the command line. Return None if they asked for the help, which is then printed."""
     parser = _Parser(
         prog="ovbench llm-bench",
         usage="ovbench llm-bench -m MODEL [FLAGS]",
         description="Run with the flags of llm_bench, and write its reports beside an ordinary result. "
         "A flag that is not listed here is ignored with a note, or refused by name.",
     )
-    for add in (_add_model, _add_prompts, _add_other_inputs, _add_generation, _add_guessing, _add_output):
-        add(parser)
+    _add_model(parser)
+    _add_prompts(parser)
+    _add_other_inputs(parser)
+    _add_generation(parser)
+    _add_speculative_decoding(parser)
+    _add_output(parser)
+    _add_ovbench_options(parser)
     for names in IGNORED | REFUSED:
         parser.add_argument(*names, nargs="*", help=argparse.SUPPRESS)
     try:
@@ -131,12 +146,12 @@ def _add_generation(parser: argparse.ArgumentParser) -> None:
     add("--subsequent", action="store_true", help="all iterations of one prompt before the next prompt")
 
 
-def _add_guessing(parser: argparse.ArgumentParser) -> None:
+def _add_speculative_decoding(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("Speculative decoding").add_argument
-    add("--draft_model", metavar="MODEL", help="the small model that guesses")
+    add("--draft_model", metavar="MODEL", help="the small model that drafts tokens")
     add("--draft_device", metavar="DEVICE", help="default: that of the main model")
-    add("--num_assistant_tokens", type=int, metavar="N", help="tokens guessed in each step")
-    add("--assistant_confidence_threshold", type=float, metavar="P", help="or guess while this sure")
+    add("--num_assistant_tokens", type=int, metavar="N", help="draft tokens in each step")
+    add("--assistant_confidence_threshold", type=float, metavar="P", help="or draft while this sure")
     add("--sd_generation_config", metavar="JSON", help="either of those two, as a JSON object or its file")
     add("--max_ngram_size", type=int, metavar="N", help="prompt lookup, with --num_assistant_tokens")
 
@@ -147,7 +162,8 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
     add("-rj", "--report_json", type=Path, metavar="FILE", help="llm_bench's JSON report")
     add("-od", "--output_dir", type=Path, metavar="DIR", help="a file for each input and output text")
     add(
-        *("-mc", "--memory_consumption"),
+        "-mc",
+        "--memory_consumption",
         type=int,
         default=0,
         choices=range(5),
@@ -155,6 +171,9 @@ def _add_output(parser: argparse.ArgumentParser) -> None:
         help="report memory: 1 or 3 for loading and the warm-up, 2 or 4 for all iterations",
     )
     add("--memory_consumption_cooldown", type=int, metavar="SECONDS", help="a pause between two trials")
+
+
+def _add_ovbench_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("As in `ovbench run`").add_argument
     add("--out", type=Path, metavar="DIR", help="the result folder (default results/<time>-<name>)")
     add("--resume", action="store_true", help="measure only what --out lacks")

@@ -1,4 +1,8 @@
-"""llm_bench's flags as a Plan. What llm_bench would pass over in silence gets a note."""
+"""Translate the flags of llm_bench into a Plan, which is what `ovbench run` makes of its own options.
+
+`flags` is the parsed command line of `ovbench llm-bench`. The functions that are named `_..._values` each
+return some fields of the Plan, where None leaves a field at its default.
+"""
 
 import json
 import os
@@ -6,8 +10,8 @@ from argparse import Namespace
 from pathlib import Path, PurePath
 from typing import Any
 
-from ovbench.features.llm_bench.flags import IGNORED, REFUSED, parse_flags
-from ovbench.features.llm_bench.formats import PRECISION_FOLDER
+from ovbench.features.llm_bench.formats import PRECISION_FOLDER, without_none
+from ovbench.features.llm_bench.ignored_flags import drop_ignored, refuse_unsupported
 from ovbench.features.llm_bench.inputs import is_templated, prompts_of
 from ovbench.features.llm_bench.iterations import Heading
 from ovbench.features.llm_bench.tasks import CHAT, TASKS
@@ -20,22 +24,10 @@ from ovbench.schema.plan import Plan, parse_plan, parse_settings, split_label
 from ovbench.schema.scheduler import Scheduler
 from ovbench.schema.text import excerpt
 
-_GUESSING_KEYS = ("num_assistant_tokens", "assistant_confidence_threshold")
-_NEEDS = {
-    "max_ngram_size": ("num_assistant_tokens", "sd_generation_config"),
-    **dict.fromkeys(("num_assistant_tokens", "sd_generation_config"), ("draft_model", "max_ngram_size")),
-    **dict.fromkeys(("assistant_confidence_threshold", "draft_device", "draft_cb_config"), ("draft_model",)),
-    **dict.fromkeys(("lora_alphas", "lora_mode", "empty_lora"), ("lora",)),
-    "memory_consumption_dir": ("memory_consumption",),
-}
-"""A flag does nothing without one of these."""
-_GIVES_WAY = {
-    "images": ("prompt_file", "media"),
-    **dict.fromkeys(("prompt", "media", "chat_iter"), ("prompt_file",)),
-}
-"""A flag does nothing beside one of these."""
+_SPECULATION_KEYS = ("num_assistant_tokens", "assistant_confidence_threshold")
 _LAYOUT_FOLDERS = {"pytorch", "ov", "dldt", "compressed_weights"}
-_FLAG_NAMES = {
+"""The folders that llm_bench's layout puts between a model's name and its precision."""
+_FLAG_BY_PLAN_FIELD = {
     "models": "--model",
     "set": "--load_config",
     "max_new_tokens": "--infer_count",
@@ -50,141 +42,146 @@ _FLAG_NAMES = {
     "prompts": "--prompt_file",
     "pooling": "--embedding_pooling",
     "cooldown": "--memory_consumption_cooldown",
-    **{key: f"--{key}" for key in ("lora_mode", "draft_model", "draft_device")},
+    "lora_mode": "--lora_mode",
+    "draft_model": "--draft_model",
+    "draft_device": "--draft_device",
 }
-"""By the fields of a Plan, where the option of `ovbench run` is another."""
+"""The flag of llm_bench for each field of a Plan whose option in `ovbench run` is spelled otherwise."""
 
 
 def to_plan(flags: Namespace, kind: Kind | None = None) -> Plan:
-    """For a model of that kind, if it is known.
+    """Make the plan that the flags ask for. `kind` is the kind of the model, or None if that is not known.
 
-    It also settles `flags`: they get their task, lose what is ignored, and say so in `flags.notes`.
+    This also changes `flags`: they get their task, lose what is ignored, and say so in `flags.notes`.
     """
-    flags.task = _task(flags, kind)
-    flags.notes = _drop_ignored(flags)
-    kind, properties = TASKS[flags.task].kind, _json_object(flags, "load_config")
-    for key in (key for key, value in properties.items() if not isinstance(value, bool | int | float | str)):
-        raise InputError(
-            f"{excerpt(key)} in --load_config is not supported.",
-            "Give each key one value: text, a number, true or false.",
-        )
-    values = {
-        "models": _labelled(flags),
+    flags.task = _choose_task(flags, kind)
+    flags.notes = drop_ignored(flags)
+    refuse_unsupported(flags)
+    task_kind = TASKS[flags.task].kind
+    properties = _load_properties(flags)
+    values: dict[str, object] = {
+        "models": _labelled_model(flags),
         "device": flags.device,
-        # An empty CACHE_DIR is how llm_bench says that there is no compile cache.
-        "set": {key: value for key, value in properties.items() if (key, value) != ("CACHE_DIR", "")},
-        "prompt": None if kind == "speech" else prompts_of(flags),
+        "set": properties,
+        "prompt": None if task_kind == "speech" else prompts_of(flags),
         "batch": flags.batch_size,
         "pooling": flags.embedding_pooling,
         "order": "by-prompt" if flags.subsequent else "interleaved",
-        # The warm-up of a plain call comes with its first trial.
+        # A model that generates no text warms up only with its first trial, so it needs one.
         "repeats": flags.num_iters or 1,
         "rounds": 1,
         "cooldown": flags.memory_consumption_cooldown or None,
         "timeout": flags.timeout,
         "encoding": flags.encoding,
-        **(_generating(flags) if kind in LANGUAGE_KINDS else {}),
     }
-    given = {key: value for key, value in values.items() if value is not None}
-    return parse_plan(given, name=lambda key: _FLAG_NAMES.get(key, f"--{key}"))
+    if task_kind in LANGUAGE_KINDS:
+        values |= _generation_values(flags)
+    return parse_plan(without_none(values), name=_flag_of_plan_field)
+
+
+def _flag_of_plan_field(field: str) -> str:
+    return _FLAG_BY_PLAN_FIELD.get(field, f"--{field}")
 
 
 def heading_of(flags: Namespace) -> Heading:
-    """llm_bench reads these from the model's path, as in llama-2-7b/pytorch/ov/FP16."""
+    """Return the model, framework, device and precision that every line of a report repeats.
+
+    llm_bench reads all but the device from the model's path. llama-2-7b/pytorch/ov/FP16 gives the model
+    llama-2-7b, the framework ov(pytorch) and the precision FP16.
+    """
     label, model = split_label(flags.model)
-    parts = PurePath(model).parts
-    precisions = [part for part in parts if PRECISION_FOLDER.fullmatch(part)]
-    names = [
-        part
-        for part in PurePath(os.path.abspath(model)).parts  # noqa: PTH100
-        if part.lower() not in _LAYOUT_FOLDERS
-        and not PRECISION_FOLDER.fullmatch(part.upper())
-        and part not in precisions
-    ]
-    after_name = parts[parts.index(names[-1]) + 1 :] if names[-1] in parts else ()
-    return Heading(
-        model=label or names[-1],
-        framework=f"ov({after_name[0]})" if after_name else "ov",
-        device=flags.device,
-        precision=precisions[-1] if precisions else "",
-    )
+    typed_folders = PurePath(model).parts
+    precisions = [folder for folder in typed_folders if PRECISION_FOLDER.fullmatch(folder)]
+
+    other_folders = []
+    for folder in PurePath(os.path.abspath(model)).parts:  # noqa: PTH100
+        is_precision = folder in precisions or PRECISION_FOLDER.fullmatch(folder.upper())
+        if not is_precision and folder.lower() not in _LAYOUT_FOLDERS:
+            other_folders.append(folder)
+    name = other_folders[-1]
+
+    framework = "ov"
+    if name in typed_folders[:-1]:
+        folder_after_name = typed_folders[typed_folders.index(name) + 1]
+        framework = f"ov({folder_after_name})"
+    precision = precisions[-1] if precisions else ""
+    return Heading(model=label or name, framework=framework, device=flags.device, precision=precision)
 
 
 def flags_note(advice: str) -> str | None:
-    """For advice that names options of `ovbench run`: which flags stand for them here."""
-    flags = {option_name(key): flag for key, flag in _FLAG_NAMES.items() if key != "models"}
-    flags |= {"--mode eos": "--end_token_stopping", "--raw": "the lack of --apply_chat_template"}
-    pairs = [f"{option} is {flag}" for option, flag in flags.items() if option in advice]
-    here = f" Here, {', and '.join(pairs)}." if pairs else ""
-    return f"These options are those of `ovbench run`.{here}" if "--" in advice else None
+    """Explain which flags stand for the options of `ovbench run` that a piece of advice names.
+
+    Return None if it names no option.
+    """
+    if "--" not in advice:
+        return None
+    flag_by_option = {option_name(key): flag for key, flag in _FLAG_BY_PLAN_FIELD.items() if key != "models"}
+    flag_by_option["--mode eos"] = "--end_token_stopping"
+    flag_by_option["--raw"] = "the lack of --apply_chat_template"
+    translations = [f"{option} is {flag}" for option, flag in flag_by_option.items() if option in advice]
+    note = "These options are those of `ovbench run`."
+    if translations:
+        note += f" Here, {', and '.join(translations)}."
+    return note
 
 
-def _labelled(flags: Namespace) -> str:
-    """A folder that is called FP16 would make a poor label."""
-    heading, (label, model) = heading_of(flags), split_label(flags.model)
-    if label or heading.framework == "ov" or "=" in heading.model or not os.path.isdir(model):  # noqa: PTH112
+def _labelled_model(flags: Namespace) -> str:
+    """Return the model for the plan, as NAME=PATH where its folder has a poor name for a label, like FP16."""
+    heading = heading_of(flags)
+    label, model = split_label(flags.model)
+    path_ends_in_name = heading.framework == "ov"
+    if label or path_ends_in_name or "=" in heading.model or not os.path.isdir(model):  # noqa: PTH112
         return str(flags.model)
     return f"{heading.model}={model}"
 
 
-def _task(flags: Namespace, kind: Kind | None) -> str:
+def _choose_task(flags: Namespace, kind: Kind | None) -> str:
+    """Return the task of -t or the default for the kind of model, and refuse one that ovbench cannot run."""
     if flags.framework != "ov":
         raise InputError(
             f"-f/--framework {excerpt(flags.framework)} is not supported.",
             "ovbench runs OpenVINO GenAI only. Give -f ov, or keep llm_bench for this run.",
         )
-    usual = next(name for name, task in TASKS.items() if task.kind == (kind or "text"))
-    if (name := flags.task or usual) not in TASKS:
+    assumed_kind = kind or "text"
+    default_name = next(name for name, task in TASKS.items() if task.kind == assumed_kind)
+    name = flags.task or default_name
+    if name not in TASKS:
         raise InputError(f"-t/--task {excerpt(name)} is not supported.", f"These are: {', '.join(TASKS)}.")
-    if kind and TASKS[name].kind not in (kind, "text" if kind == "vision" else kind):
+    task_kind = TASKS[name].kind
+    is_vision_model_on_text = kind == "vision" and task_kind == "text"
+    if kind and task_kind != kind and not is_vision_model_on_text:
         raise InputError(
-            f"-t/--task {name} is for {KIND_NAMES[TASKS[name].kind]}, and this is {KIND_NAMES[kind]}.",
-            f"Give -t {usual}, or leave it out.",
+            f"-t/--task {name} is for {KIND_NAMES[task_kind]}, and this is {KIND_NAMES[kind]}.",
+            f"Give -t {default_name}, or leave it out.",
         )
     return str(name)
 
 
-def _drop_ignored(flags: Namespace) -> list[str]:
-    """Gives such flags their defaults, and returns a note for each. Refuses what cannot be followed."""
-    defaults, notes = vars(parse_flags(["-m", flags.model])), []
-    for name, default in defaults.items():
-        if getattr(flags, name) != default and (why := _why_ignored(name, flags)):
-            notes.append(f"--{name} is ignored: {why}.")
-            setattr(flags, name, default)
-    for names, fix in REFUSED.items():
-        if getattr(flags, names[-1][2:]) is not None:
-            raise InputError(f"{'/'.join(names)} is not supported.", fix)
-    for name in TASKS[flags.task].refused.split():
-        if getattr(flags, name) != defaults[name]:
+def _load_properties(flags: Namespace) -> dict[str, Any]:
+    """Return the OpenVINO properties of --load_config."""
+    properties = _read_json_flag(flags, "load_config")
+    for key, value in properties.items():
+        if not isinstance(value, bool | int | float | str):
             raise InputError(
-                f"--{name} is not supported for {flags.task}.",
-                "Leave it out, or keep llm_bench for this run.",
+                f"{excerpt(key)} in --load_config is not supported.",
+                "Give each key one value: text, a number, true or false.",
             )
-    if flags.texts and flags.texts_file:
-        raise InputError("--texts and --texts_file both give the documents.", "Keep one.")
-    return notes
+    # An empty CACHE_DIR is how llm_bench says that there is no compile cache.
+    if properties.get("CACHE_DIR") == "":
+        del properties["CACHE_DIR"]
+    return properties
 
 
-def _why_ignored(name: str, flags: Namespace) -> str | None:
-    readers = [key for key, task in TASKS.items() if name in f"{task.flags} {task.refused}".split()]
-    if readers and flags.task not in readers:
-        return f"llm_bench does not read it for {flags.task}"
-    if name in _NEEDS and not any(getattr(flags, other) for other in _NEEDS[name]):
-        return f"it does nothing without --{' or --'.join(_NEEDS[name])}"
-    if other := next((other for other in _GIVES_WAY.get(name, ()) if getattr(flags, other)), None):
-        return f"--{other} takes its place"
-    return next((why for names, why in IGNORED.items() if names[-1] == f"--{name}"), None)
-
-
-def _generating(flags: Namespace) -> dict[str, object]:
+def _generation_values(flags: Namespace) -> dict[str, object]:
+    stops_at_end_token = flags.task == CHAT or flags.end_token_stopping
     return {
-        **_scheduling(flags),
-        **_guessing(flags),
-        **_adapter(flags),
+        **_scheduler_values(flags),
+        **_speculation_values(flags),
+        **_lora_values(flags),
         "raw": not is_templated(flags),
         "require_template": is_templated(flags),
         "max_input_tokens": flags.num_prefill_tokens,
-        "mode": "eos" if flags.task == CHAT or flags.end_token_stopping else "fixed",
+        "mode": "eos" if stops_at_end_token else "fixed",
         "max_new_tokens": flags.infer_count,
         "beams": flags.num_beams,
         "seed": flags.seed,
@@ -193,84 +190,81 @@ def _generating(flags: Namespace) -> dict[str, object]:
     }
 
 
-def _scheduling(flags: Namespace) -> dict[str, object]:
+def _scheduler_values(flags: Namespace) -> dict[str, object]:
     if flags.cb_config is None:
         return {}
-    settings = _json_object(flags, "cb_config")
-    caching = settings.pop("enable_prefix_caching", False)
-    if not isinstance(caching, bool):
+    settings = _read_json_flag(flags, "cb_config")
+    prefix_cache = settings.pop("enable_prefix_caching", False)
+    if not isinstance(prefix_cache, bool):
         raise InputError("enable_prefix_caching in --cb_config is no switch.", "Give it true or false.")
-    if caching and not flags.disable_prompt_permutation:
+    if prefix_cache and not flags.disable_prompt_permutation:
         raise InputError(
             "enable_prefix_caching in --cb_config needs --disable_prompt_permutation: without that flag, "
             "llm_bench alters the prompt so as to miss the cache.",
             "Add the flag to measure cache hits, or set enable_prefix_caching to false to measure prefill.",
         )
-    return {
-        "scheduler_config": parse_settings(Scheduler, settings, name=lambda key: f"{key} in --cb_config"),
-        "prefix_cache": caching,
-    }
+    scheduler = parse_settings(Scheduler, settings, name=lambda key: f"{key} in --cb_config")
+    return {"scheduler_config": scheduler, "prefix_cache": prefix_cache}
 
 
-def _guessing(flags: Namespace) -> dict[str, object]:
-    asked = {key: value for key in _GUESSING_KEYS if (value := getattr(flags, key)) is not None}
-    asked |= _json_object(flags, "sd_generation_config", _GUESSING_KEYS)
-    tokens, confidence = (asked.get(key) for key in _GUESSING_KEYS)
-    draft, lookup = flags.draft_model, flags.max_ngram_size is not None
-    _refuse_first(
-        (tokens and confidence, " and ".join(_GUESSING_KEYS) + " exclude each other.", "Keep one."),
-        (draft and lookup, "--draft_model and --max_ngram_size are two ways to guess.", "Keep one."),
-        (lookup and tokens is None, "--max_ngram_size needs num_assistant_tokens.", "Add that setting."),
-    )
+def _speculation_values(flags: Namespace) -> dict[str, object]:
+    """Return the fields for speculative decoding. --sd_generation_config wins over the flags of its keys."""
+    config = _read_json_flag(flags, "sd_generation_config")
+    for key in config:
+        if key not in _SPECULATION_KEYS:
+            raise InputError(
+                f"{excerpt(key)} in --sd_generation_config is not supported.",
+                f"These are: {', '.join(_SPECULATION_KEYS)}.",
+            )
+    draft_tokens = config.get("num_assistant_tokens", flags.num_assistant_tokens)
+    confidence = config.get("assistant_confidence_threshold", flags.assistant_confidence_threshold)
+    uses_lookup = flags.max_ngram_size is not None
+    if draft_tokens and confidence:
+        raise InputError(
+            "num_assistant_tokens and assistant_confidence_threshold exclude each other.", "Keep one."
+        )
+    if flags.draft_model and uses_lookup:
+        raise InputError("--draft_model and --max_ngram_size are two ways to draft tokens.", "Keep one.")
+    if uses_lookup and draft_tokens is None:
+        raise InputError("--max_ngram_size needs num_assistant_tokens.", "Add that setting.")
     return {
-        "draft_model": draft,
+        "draft_model": flags.draft_model,
         "draft_device": flags.draft_device,
-        # A 0 beside the other one is GenAI's way to choose that.
-        "assistant_tokens": None if confidence else tokens,
+        # In GenAI, setting one of these two to 0 chooses the other.
+        "assistant_tokens": None if confidence else draft_tokens,
         "assistant_confidence": confidence or None,
-        "prompt_lookup": lookup or None,
+        "prompt_lookup": uses_lookup or None,
         "lookup_ngram": flags.max_ngram_size,
     }
 
 
-def _adapter(flags: Namespace) -> dict[str, object]:
-    _refuse_first(
-        (len(flags.lora) > 1, "--lora with several adapters is not supported.", "Give one, or merge them."),
-        (
-            len(flags.lora_alphas) > len(flags.lora),
-            "--lora_alphas has more values than --lora.",
-            "Give one each.",
-        ),
-    )
-    return {
-        "lora": flags.lora,
-        "lora_alpha": next(iter(flags.lora_alphas), None),
-        "lora_mode": flags.lora_mode,
-    }
+def _lora_values(flags: Namespace) -> dict[str, object]:
+    if len(flags.lora) > 1:
+        raise InputError("--lora with several adapters is not supported.", "Give one, or merge them.")
+    if len(flags.lora_alphas) > len(flags.lora):
+        raise InputError("--lora_alphas has more values than --lora.", "Give one each.")
+    alpha = flags.lora_alphas[0] if flags.lora_alphas else None
+    return {"lora": flags.lora, "lora_alpha": alpha, "lora_mode": flags.lora_mode}
 
 
-def _json_object(flags: Namespace, name: str, keys: tuple[str, ...] = ()) -> dict[str, Any]:
-    """The value of a flag that takes a JSON object or its file. If there are `keys`, it has no others."""
-    typed, flag = getattr(flags, name), f"--{name}"
-    if typed is None:
+def _read_json_flag(flags: Namespace, name: str) -> dict[str, Any]:
+    """Parse the value of a flag that takes a JSON object or its file. A flag that is absent gives {}."""
+    argument = getattr(flags, name)
+    if argument is None:
         return {}
-    is_file = os.path.exists(typed)  # noqa: PTH110
-    text = read_user_text(Path(typed), flags.encoding, max_bytes=MAX_PLAN_BYTES) if is_file else typed
+    if os.path.exists(argument):  # noqa: PTH110
+        text = read_user_text(Path(argument), flags.encoding, max_bytes=MAX_PLAN_BYTES)
+        problem_if_invalid = "holds no valid JSON"
+    else:
+        text = argument
+        problem_if_invalid = "is neither a file nor JSON"
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        what = "holds no valid JSON" if is_file else "is neither a file nor JSON"
         raise InputError(
-            f"{flag} {excerpt(typed)} {what}: {error}.", 'Write it as {"KEY": "VALUE"}, with double quotes.'
+            f"--{name} {excerpt(argument)} {problem_if_invalid}: {error}.",
+            'Write it as {"KEY": "VALUE"}, with double quotes.',
         ) from None
     if not isinstance(value, dict):
-        raise InputError(f"{flag} {excerpt(typed)} is no JSON object.", 'Write it as {"KEY": "VALUE"}.')
-    if keys and (other := next((key for key in value if key not in keys), None)) is not None:
-        raise InputError(f"{excerpt(other)} in {flag} is not supported.", f"These are: {', '.join(keys)}.")
+        raise InputError(f"--{name} {excerpt(argument)} is no JSON object.", 'Write it as {"KEY": "VALUE"}.')
     return value
-
-
-def _refuse_first(*rules: tuple[object, str, str]) -> None:
-    for broken, cause, fix in rules:
-        if broken:
-            raise InputError(cause, fix)

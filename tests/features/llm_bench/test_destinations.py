@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from ovbench.features.llm_bench.destinations import check_destinations
 from ovbench.features.llm_bench.flags import parse_flags
-from ovbench.features.llm_bench.run import check_destinations
 from ovbench.schema.errors import InputError
 from tests.features.llm_bench.reports import csv_text, one_run
 

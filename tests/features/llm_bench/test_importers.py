@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ovbench import read_results
-from ovbench.features.llm_bench.files import read_number
+from ovbench.features.llm_bench.csv_reader import read_number
 from ovbench.schema.errors import InputError
 from tests.commands import program
 from tests.features.llm_bench.reports import (

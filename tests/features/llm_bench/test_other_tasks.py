@@ -8,7 +8,7 @@ from PIL import Image
 
 from ovbench import read_results
 from ovbench.features.llm_bench.flags import parse_flags
-from ovbench.features.llm_bench.inputs import own_workloads
+from ovbench.features.llm_bench.inputs import workloads_beyond_plan
 from ovbench.features.llm_bench.run import execute_flags
 from ovbench.report.results import Results
 from ovbench.schema.errors import InputError
@@ -59,16 +59,16 @@ def test_each_recording_has_its_language_and_lies_beside_its_file(tmp_path):
     (tmp_path / "a.ogg").write_bytes(SOUND)
     records = [{"media": "gone.ogg"}, {"media": "./a.ogg", "language": "<|de|>"}, {"media": "a.ogg"}]
     file = prompt_file(tmp_path / "speech.jsonl", *records)
-    workloads = own_workloads(settled("-pf", file, "-pi", 1, 2, kind="speech")[1])
+    workloads = workloads_beyond_plan(settled("-pf", file, "-pi", 1, 2, kind="speech")[1])
     assert [(one.prompt.id, one.language) for one in workloads] == [("P1", "de"), ("P2", "en")]
     with pytest.raises(InputError, match='line 1: "media" is missing'):
-        own_workloads(settled("-pf", prompt_file(file, {"prompt": "a"}), kind="speech")[1])
+        workloads_beyond_plan(settled("-pf", prompt_file(file, {"prompt": "a"}), kind="speech")[1])
 
 
 def test_documents_are_joined_across_files(tmp_path):
     names = [prompt_file(tmp_path / f"{text}.jsonl", {"text": text}) for text in "ab"]
     for words in (["--texts_file", *names], ["--texts", "a", "b"]):
-        (workload,) = own_workloads(settled("-p", "q", *words, kind="reranking")[1])
+        (workload,) = workloads_beyond_plan(settled("-p", "q", *words, kind="reranking")[1])
         assert (workload.prompt.turns, workload.documents) == (("q",), ("a", "b"))
 
 
