@@ -1,4 +1,4 @@
-"""ovbench.compare"""
+"""The function `ovbench.compare` of the Python API."""
 
 import json
 import os
@@ -19,15 +19,16 @@ def compare(
 
     `options` are its options, spelled as in a Plan: fail_slower="5%", threads=[1, 2].
     """
-    verdict = {key: options.pop(key) for key in Criteria.model_fields if key in options}
-    for key in options.keys() - Plan.model_fields.keys():
-        nearest = nearest_key(key, [*Criteria.model_fields, *Plan.model_fields])
-        raise InputError(f"compare has no option {key}.", f"The nearest one is {nearest}.")
-    folder = None if out is None else Path(out)
-    compared = comparison_json(
-        *compare_sides(
-            [os.fspath(side) for side in sides], options, parse_settings(Criteria, verdict), folder
-        )
-    )
-    # With lists where it has tuples, as a reader of the JSON gets it.
-    return dict(json.loads(json.dumps(compared)))
+    verdict_options = {key: options[key] for key in Criteria.model_fields if key in options}
+    plan_fields = {key: value for key, value in options.items() if key not in Criteria.model_fields}
+    for key in plan_fields:
+        if key not in Plan.model_fields:
+            nearest = nearest_key(key, [*Criteria.model_fields, *Plan.model_fields])
+            raise InputError(f"compare has no option {key}.", f"The nearest one is {nearest}.")
+    out_folder = None if out is None else Path(out)
+    side_names = [os.fspath(side) for side in sides]
+    criteria = parse_settings(Criteria, verdict_options)
+    compared, folder = compare_sides(side_names, plan_fields, criteria, out_folder)
+    # The round trip turns tuples into lists, as a reader of the JSON gets them.
+    json_text = json.dumps(comparison_json(compared, folder))
+    return dict(json.loads(json_text))

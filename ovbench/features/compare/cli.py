@@ -1,4 +1,4 @@
-"""ovbench compare"""
+"""The command `ovbench compare`. Its heavy imports are inside the function, to keep --help quick."""
 
 from dataclasses import dataclass
 from typing import Annotated
@@ -73,14 +73,17 @@ def compare(
     if markdown and output.json:
         raise InputError("--markdown and --json both want stdout.", "Choose one.")
     criteria = parse_settings(Criteria, plan_values(verdict))
-    values = plan_values(prompts, media, template, decoding, length, model, runtime, measure, files)
+    plan_fields = plan_values(prompts, media, template, decoding, length, model, runtime, measure, files)
     with progress_display() as progress:
-        compared, folder = compare_sides(sides, values, criteria, output.out, command_line.get(), progress)
+        compared, folder = compare_sides(
+            sides, plan_fields, criteria, output.out, command_line.get(), progress
+        )
     if output.json:
         print_json(comparison_json(compared, folder))
     elif markdown:
         print_text(comparison_markdown(compared).rstrip())
     else:
         show_comparison(compared, folder)
-    failed = CASE_FAILED.among(compared.findings)
-    return 1 if failed or (compared.gate and not compared.gate.passed) else 0
+    a_case_failed = CASE_FAILED.among(compared.findings)
+    gate_failed = compared.gate is not None and not compared.gate.passed
+    return 1 if a_case_failed or gate_failed else 0

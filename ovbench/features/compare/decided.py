@@ -1,4 +1,8 @@
-"""Whether a comparison that is being measured may end."""
+"""Tell whether a comparison that is being measured is decided, so that its rounds may end.
+
+Each pair of cases has a "pooled" comparison over all prompts for each main metric, and one for each single
+prompt. A comparison's verdict is faster, slower, same or inconclusive.
+"""
 
 from collections.abc import Iterable
 
@@ -10,40 +14,49 @@ from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.pairs import ComparedPair, compare_pair
 from ovbench.schema.record import Stored
 
+# A disturbance can be seen only in a prompt that has run twice.
+_FEWEST_ROUNDS_OF_A_PROMPT = 2
+
 
 def verdicts_stand(stored: Stored, criteria: Criteria) -> bool:
     """Tell whether the pooled verdicts and the gate hold at a stricter confidence than is shown."""
     matches = matches_within(with_rows_only(stored), criteria.baseline)
     pairs = [compare_pair(match, len(matches), criteria.same_within) for match in matches]
     confidence = confidence_to_stop(widened_confidence(len(pairs)))
-    return all(_stands(pair, confidence, criteria.fail_slower) for pair in pairs)
+    return all(_is_decided(pair, confidence, criteria.fail_slower) for pair in pairs)
 
 
-def _stands(pair: ComparedPair, confidence: float, limit: float | None) -> bool:
-    # A disturbance can be seen only in a prompt that has run twice.
-    if any(min(single.rounds) < 2 for single in pair.by_prompt):
+def _is_decided(pair: ComparedPair, confidence: float, gate_limit: float | None) -> bool:
+    """Tell whether one pair needs no more rounds. `gate_limit` is the share of --fail-slower, if any."""
+    if any(min(comparison.rounds) < _FEWEST_ROUNDS_OF_A_PROMPT for comparison in pair.by_prompt):
         return False
-    for whole in pair.pooled:
-        strict = compare_rows(whole.pairs, whole.metric.key, confidence, whole.margin)
-        if strict.verdict == "inconclusive" or (limit and not _is_on_one_side(strict, limit)):
+    for pooled in pair.pooled:
+        key = pooled.metric.key
+        strict = compare_rows(pooled.pairs, key, confidence, pooled.margin)
+        if strict.verdict == "inconclusive":
             return False
-        of_prompts = [single for single in pair.by_prompt if single.metric.key == whole.metric.key]
-        if strict.verdict == "same" and _may_hide_a_difference(of_prompts):
+        if gate_limit and not _interval_excludes(strict, gate_limit):
+            return False
+        by_prompt = [comparison for comparison in pair.by_prompt if comparison.metric.key == key]
+        # One prompt may differ while all together are the same.
+        if strict.verdict == "same" and _some_prompt_may_differ(by_prompt):
             return False
     return True
 
 
-def _is_on_one_side(comparison: Comparison, limit: float) -> bool:
+def _interval_excludes(comparison: Comparison, loss: float) -> bool:
+    """Tell whether the confidence interval lies wholly on one side of this loss of speed."""
     assert comparison.low is not None
     assert comparison.high is not None
-    least_loss = min(comparison.metric.loss(comparison.low), comparison.metric.loss(comparison.high))
-    return comparison.rules_out(limit) or least_loss > limit
+    metric = comparison.metric
+    least_loss = min(metric.loss(comparison.low), metric.loss(comparison.high))
+    return comparison.rules_out(loss) or least_loss > loss
 
 
-def _may_hide_a_difference(of_prompts: Iterable[Comparison]) -> bool:
-    """One prompt may differ while all together are the same."""
-    for single in of_prompts:
-        is_past_the_margin = max(single.speed_up, 1 / single.speed_up) > 1 + single.margin
-        if is_past_the_margin and single.verdict == "inconclusive":
+def _some_prompt_may_differ(by_prompt: Iterable[Comparison]) -> bool:
+    """Tell whether a prompt has measured further apart than the margin, and is still inconclusive."""
+    for comparison in by_prompt:
+        factor_apart = max(comparison.speed_up, 1 / comparison.speed_up)
+        if factor_apart > 1 + comparison.margin and comparison.verdict == "inconclusive":
             return True
     return False

@@ -1,6 +1,11 @@
-"""Findings on how far two sides can be compared."""
+"""Findings on how far the two sides of `compare` can be compared.
 
-from collections.abc import Iterator, Sequence
+A `Match` is a case of side A with its partner in side B. Its `row_pairs` hold the rows (a, b) that did the
+same work, and a `ComparedPair` is a match with its comparisons. `CODE.about(rows, message, remedy)` makes a
+finding about those rows.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 
 from ovbench.analysis.catalogue import headlines
 from ovbench.analysis.comparison import Pair, ran_side_by_side
@@ -12,6 +17,8 @@ from ovbench.features.compare.pairs import ComparedPair
 from ovbench.pipelines.text.findings import first_difference
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted
+
+_FEWEST_ROUNDS_FOR_AN_INTERVAL = 2
 
 TOO_FEW_ROUNDS = Code(
     "too-few-rounds",
@@ -47,105 +54,165 @@ OUTPUT_CHANGED = Code(
 
 
 def pair_findings(pairs: Sequence[ComparedPair]) -> Iterator[Finding]:
+    """Yield the findings about each pair of cases, and then those about the rounds of all."""
     for pair in pairs:
-        yield from _unlike_conditions(pair.match, pair.differences)
-        yield from _changed_output(pair.match, pair.changed_outputs)
-    yield from _few_or_unpaired_rounds([pair for pair in pairs if pair.comparisons])
+        match = pair.match
+        yield from _machine_findings(match, pair.differences)
+        yield from _server_timing_findings(match)
+        yield from _unlike_request_findings(match)
+        yield from _unpaired_row_findings(match)
+        if changed_outputs := pair.changed_outputs:
+            yield _changed_output_finding(match, changed_outputs)
+    # Each of these is said once, since in a sweep it holds for every pair.
+    pairs_with_figures = [pair for pair in pairs if pair.comparisons]
+    yield from _too_few_rounds_findings(pairs_with_figures)
+    yield from _unpaired_rounds_findings(pairs_with_figures)
 
 
-def _unlike_conditions(match: Match, differences: Differences) -> Iterator[Finding]:
-    sides, rows, pairs = _sides([match]), _rows([match]), match.row_pairs
+def _machine_findings(match: Match, differences: Differences) -> Iterator[Finding]:
+    """Warn if the sides ran on different machines, or if an imported file leaves that open."""
+    sides = _name_sides([match])
+    rows = _rows_of([match])
+    are_of_two_results = match.a.first.record is not match.b.first.record
     if MACHINE_FACTS & differences.keys():
         yield NOT_COMPARABLE.about(
             rows,
             f"{sides} ran on different machines, which the ratio includes.",
             "Use one machine, unless that is the question.",
         )
-    elif match.imported and match.a.first.record is not match.b.first.record:
+    elif match.imported and are_of_two_results:
         yield NOT_COMPARABLE.about(
             rows,
             f"{sides} were matched by their numbers of tokens alone: the other tool's file does not say "
             "which prompts ran, or on which machine.",
             "Check that the machine and the model were the same.",
         )
-    if other_clock := [b for a, b in pairs if {a["clock"], b["clock"]} == {"runtime", "client"}]:
+
+
+def _server_timing_findings(match: Match) -> Iterator[Finding]:
+    """Warn if only one side is timed by the client of a server, or if a main figure is an estimate."""
+    sides = _name_sides([match])
+    if rows := _rows_with_other_clock(match):
         yield NOT_COMPARABLE.about(
-            other_clock,
+            rows,
             f"{sides} differ in clock: a server is timed by its client, so its TTFT includes HTTP and "
             "tokenizing.",
             "Allow a few milliseconds for that in TTFT. Decode speed is hardly touched.",
         )
-    if estimated := [
-        row for pair in pairs for row in pair if set(headlines(row.model_kind)) & set(row["estimates"])
-    ]:
+    estimated_rows = [row for row in _flatten(match.row_pairs) if _has_estimated_headline(row)]
+    if estimated_rows:
         yield NOT_COMPARABLE.about(
-            estimated,
-            f"{sides} are compared by an estimate on {naming(estimated)}: a server's chunks were not single "
-            "tokens.",
+            estimated_rows,
+            f"{sides} are compared by an estimate on {naming(estimated_rows)}: a server's chunks were not "
+            "single tokens.",
             "Do not trust a close call. Longer outputs make the estimate better.",
         )
-    for key, what in (
-        ("cache", "cache state"),
-        *([] if other_clock else [("streamed", "streaming")]),
-        ("input_tokens", "input length"),
-    ):
-        if unlike := [b for a, b in pairs if None not in (a[key], b[key]) and a[key] != b[key]]:
-            message = f"{sides} differ in {what} on {naming(unlike)}."
-            yield NOT_COMPARABLE.about(unlike, message, "Read the figures there with that in mind.")
-    matched = {id(row) for pair in pairs for row in pair}
-    if alone := [row for row in rows if id(row) not in matched and row.readings]:
-        lacking = "have no like figures for" if match.imported else "do not both have figures for"
-        message = f"{sides} {lacking} {naming(alone)}, which is left out."
-        yield NOT_COMPARABLE.about(alone, message, "Run both alike.")
 
 
-def _fewest_rounds(pair: ComparedPair) -> int:
-    """Count the rounds of the scarcest prompt only where the pooled figures have no interval."""
-    has_intervals = all(whole.reach is not None for whole in pair.pooled)
-    return min(min(comparison.rounds) for comparison in (pair.pooled if has_intervals else pair.comparisons))
+def _rows_with_other_clock(match: Match) -> list[SpeedRow]:
+    """Return the rows of B where one side was timed in the runtime, and the other by a server's client."""
+    return [b for a, b in match.row_pairs if {a["clock"], b["clock"]} == {"runtime", "client"}]
 
 
-def _few_or_unpaired_rounds(pairs: Sequence[ComparedPair]) -> Iterator[Finding]:
-    """Each is said once, since in a sweep it holds for every pair."""
-    if few := [pair.match for pair in pairs if _fewest_rounds(pair) < 2]:
-        fewest = min(map(_fewest_rounds, pairs))
-        message = (
-            f"{_sides(few)} share {counted(fewest, 'complete round')}. One process cannot show a difference."
-        )
-        remedy = f"{TOO_FEW_ROUNDS.remedy} Or give ovbench compare two models and a larger --budget."
-        if any(match.imported for match in few):
-            remedy += "\nReports of several llm_bench runs, joined into one file, count as a round each."
-        yield TOO_FEW_ROUNDS.about(_rows(few), message, remedy, rounds=fewest)
-    with_intervals = [pair.match for pair in pairs if _fewest_rounds(pair) >= 2]
-    if apart := [match for match in with_intervals if not ran_side_by_side(match.a.first, match.b.first)]:
-        message = f"{_sides(apart)} did not run side by side, so the machine's drift is in the ratio."
-        yield UNPAIRED_COMPARISON.about(_rows(apart), message)
+def _has_estimated_headline(row: SpeedRow) -> bool:
+    """Tell whether one of the main metrics, by which cases are compared, is only an estimate in this row."""
+    return any(key in row["estimates"] for key in headlines(row.model_kind))
 
 
-def _changed_output(match: Match, changed: Sequence[Pair]) -> Iterator[Finding]:
-    if not changed:
-        return
-    if not changed[0][0].samples:
-        message = (
-            f"{match.b.name} gave other output than {match.a.name} for {naming([b for _, b in changed])}."
-        )
-        yield OUTPUT_CHANGED.about(
-            [row for pair in changed for row in pair], message, "The report shows both."
-        )
-        return
-    where, evidence = first_difference(changed[0])
-    yield OUTPUT_CHANGED.about(
-        [row for pair in changed for row in pair],
-        f"{match.b.name} wrote other text than {match.a.name} for {naming([b for _, b in changed])}. {where}",
+def _unlike_request_findings(match: Match) -> Iterator[Finding]:
+    """Warn where the same work met another cache state, was streamed on one side, or had another length."""
+    words_by_key = {"cache": "cache state", "streamed": "streaming", "input_tokens": "input length"}
+    if _rows_with_other_clock(match):
+        # The finding about the clock covers this.
+        del words_by_key["streamed"]
+    for key, words in words_by_key.items():
+        rows = [b for a, b in match.row_pairs if _are_known_to_differ(a[key], b[key])]
+        if rows:
+            message = f"{_name_sides([match])} differ in {words} on {naming(rows)}."
+            yield NOT_COMPARABLE.about(rows, message, "Read the figures there with that in mind.")
+
+
+def _are_known_to_differ(a_value: object, b_value: object) -> bool:
+    return a_value is not None and b_value is not None and a_value != b_value
+
+
+def _unpaired_row_findings(match: Match) -> Iterator[Finding]:
+    """Warn about the rows that have figures, but no row with the same work on the other side."""
+    paired_ids = {id(row) for row in _flatten(match.row_pairs)}
+    unpaired_rows = [row for row in _rows_of([match]) if id(row) not in paired_ids and row.readings]
+    if unpaired_rows:
+        lack = "have no like figures for" if match.imported else "do not both have figures for"
+        message = f"{_name_sides([match])} {lack} {naming(unpaired_rows)}, which is left out."
+        yield NOT_COMPARABLE.about(unpaired_rows, message, "Run both alike.")
+
+
+def _changed_output_finding(match: Match, changed_pairs: Sequence[Pair]) -> Finding:
+    """Say for which prompts the outputs differ. For generated text, also show the first difference."""
+    rows = _flatten(changed_pairs)
+    prompts = naming([b for _, b in changed_pairs])
+    first_a, _ = changed_pairs[0]
+    # Only a model that generates text has samples.
+    if not first_a.samples:
+        message = f"{match.b.name} gave other output than {match.a.name} for {prompts}."
+        return OUTPUT_CHANGED.about(rows, message, "The report shows both.")
+    where_they_differ, evidence = first_difference(changed_pairs[0])
+    return OUTPUT_CHANGED.about(
+        rows,
+        f"{match.b.name} wrote other text than {match.a.name} for {prompts}. {where_they_differ}",
         "Other weights or kernels do that. ovbench doctor B --reference A checks whether it is damage.",
         **evidence,
     )
 
 
-def _sides(matches: Sequence[Match]) -> str:
-    more = f", like {counted(len(matches) - 1, 'more pair')}," if len(matches) > 1 else ""
-    return f"{matches[0].a.name} and {matches[0].b.name}{more}"
+def _too_few_rounds_findings(pairs: Sequence[ComparedPair]) -> Iterator[Finding]:
+    matches = [pair.match for pair in pairs if _fewest_rounds(pair) < _FEWEST_ROUNDS_FOR_AN_INTERVAL]
+    if not matches:
+        return
+    fewest = min(_fewest_rounds(pair) for pair in pairs)
+    rounds = counted(fewest, "complete round")
+    message = f"{_name_sides(matches)} share {rounds}. One process cannot show a difference."
+    remedy = f"{TOO_FEW_ROUNDS.remedy} Or give ovbench compare two models and a larger --budget."
+    if any(match.imported for match in matches):
+        remedy += "\nReports of several llm_bench runs, joined into one file, count as a round each."
+    yield TOO_FEW_ROUNDS.about(_rows_of(matches), message, remedy, rounds=fewest)
 
 
-def _rows(matches: Sequence[Match]) -> list[SpeedRow]:
-    return list({id(row): row for match in matches for row in (*match.a.rows, *match.b.rows)}.values())
+def _unpaired_rounds_findings(pairs: Sequence[ComparedPair]) -> Iterator[Finding]:
+    """Note the pairs that have enough rounds for an interval, but were not measured in turns."""
+    with_intervals = [pair.match for pair in pairs if _fewest_rounds(pair) >= _FEWEST_ROUNDS_FOR_AN_INTERVAL]
+    matches = [match for match in with_intervals if not ran_side_by_side(match.a.first, match.b.first)]
+    if matches:
+        message = f"{_name_sides(matches)} did not run side by side, so the machine's drift is in the ratio."
+        yield UNPAIRED_COMPARISON.about(_rows_of(matches), message)
+
+
+def _fewest_rounds(pair: ComparedPair) -> int:
+    """Return the smallest number of rounds that a side has in the comparisons over all prompts.
+
+    If one of those has no confidence interval, the comparisons of single prompts count too.
+    """
+    has_intervals = all(comparison.reach is not None for comparison in pair.pooled)
+    comparisons = pair.pooled if has_intervals else pair.comparisons
+    return min(min(comparison.rounds) for comparison in comparisons)
+
+
+def _name_sides(matches: Sequence[Match]) -> str:
+    """Name the first match, and count the others: "int8 and int4, like 2 more pairs,"."""
+    first = matches[0]
+    names = f"{first.a.name} and {first.b.name}"
+    if len(matches) == 1:
+        return names
+    return f"{names}, like {counted(len(matches) - 1, 'more pair')},"
+
+
+def _rows_of(matches: Sequence[Match]) -> list[SpeedRow]:
+    """Return the rows of both sides, each once, though a baseline may be in several matches."""
+    rows_by_id = {}
+    for match in matches:
+        for row in (*match.a.rows, *match.b.rows):
+            rows_by_id[id(row)] = row
+    return list(rows_by_id.values())
+
+
+def _flatten(row_pairs: Iterable[Pair]) -> list[SpeedRow]:
+    return [row for pair in row_pairs for row in pair]

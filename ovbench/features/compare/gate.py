@@ -1,10 +1,15 @@
-"""What `compare` shows to the gate."""
+"""Put the comparisons of `compare` before the gate, which decides whether B passes --fail-slower.
+
+The gate (`analysis/gate.py`) collects what it is told. `check_...` judges something, `miss` fails it for a
+figure that is lacking, and `pass_over` notes what cannot be judged. A headline is one of the main metrics by
+which cases are compared, such as decode speed.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
 
 from ovbench.analysis.catalogue import headlines
-from ovbench.analysis.comparison import MARGIN
+from ovbench.analysis.comparison import MARGIN, Comparison
 from ovbench.analysis.gate import Decision, Evidence, Gate, GateOptions, OutputState
 from ovbench.analysis.matching import Match
 from ovbench.analysis.row_names import in_mode, naming
@@ -16,12 +21,18 @@ from ovbench.schema.plan import Share
 
 
 class Criteria(GateOptions):
+    """The options of `compare` that say how to judge, as against what to measure."""
+
     baseline: str | None = None
+    """The case within one result that the others are compared with."""
     margin: Share = MARGIN
 
     @property
     def same_within(self) -> float:
-        """A difference that is surely smaller is `same`. By default, none that fails the gate is."""
+        """The margin in effect: a difference that is surely smaller gets the verdict `same`.
+
+        Unless the user set it, it is no wider than the gate's limit, so that `same` cannot fail the gate.
+        """
         if self.fail_slower and "margin" not in self.model_fields_set:
             return min(self.margin, self.fail_slower)
         return self.margin
@@ -34,65 +45,87 @@ def judge(
     only_in_a: Sequence[SpeedRow],
     only_in_b: Sequence[SpeedRow],
 ) -> Decision:
-    """The last two are the rows of the cases that have no partner."""
+    """Tell the gate about the failures, outputs and speeds of all pairs of cases, and return its decision.
+
+    `only_in_a` and `only_in_b` are the rows of the cases that have no partner on the other side.
+    """
     gate.check_findings(findings)
     for row in only_in_a:
         gate.miss(f"figure of {row['case']}", "B lacks this case, which A has")
     for row in only_in_b:
         gate.pass_over(row["case"], "A has no such case")
     for pair in pairs:
-        name = pair.match.b.name if len(pairs) > 1 else "B"
+        b_name = pair.match.b.name if len(pairs) > 1 else "B"
         for a, b in pair.match.row_pairs:
-            gate.check_output(f'{name} for "{b["workload"]}"', [OutputState.of(a)], OutputState.of(b))
-        _show_what_is_lacking(gate, pair.match, name)
-        _show_speeds(gate, pair, name)
+            gate.check_output(f'{b_name} for "{b["workload"]}"', [OutputState.of(a)], OutputState.of(b))
+        _check_missing_figures(gate, pair.match, b_name)
+        _check_speeds(gate, pair, b_name)
     return gate.decide()
 
 
-def _show_what_is_lacking(gate: Gate, match: Match, name: str) -> None:
-    def work(row: SpeedRow) -> str:
+def _check_missing_figures(gate: Gate, match: Match, b_name: str) -> None:
+    """Fail the gate for each workload that only A has finished, and for each headline that only A has."""
+
+    def work_key(a_row: SpeedRow) -> str:
         # Another tool has one mode, which answers for both of ours.
-        return str(row["workload"]) if match.imported else row.id
+        return str(a_row["workload"]) if match.imported else a_row.id
 
-    partners: dict[str, list[SpeedRow]] = defaultdict(list)
+    b_rows_by_work: dict[str, list[SpeedRow]] = defaultdict(list)
     for a, b in match.row_pairs:
-        partners[work(a)].append(b)
-    measured = [row for row in match.a.rows if row.readings]
-    if alone := [row for row in measured if not partners[work(row)]]:
-        prompts = naming(alone, lambda row: row["mode"] or row.model_kind)
-        gate.miss(f"figure of {name} for {prompts}", "it lacks or could not run what A ran")
+        b_rows_by_work[work_key(a)].append(b)
+    measured_a_rows = [row for row in match.a.rows if row.readings]
+
+    unpaired_rows = [row for row in measured_a_rows if not b_rows_by_work[work_key(row)]]
+    if unpaired_rows:
+        prompts = naming(unpaired_rows, _mode_or_kind)
+        gate.miss(f"figure of {b_name} for {prompts}", "it lacks or could not run what A ran")
+
     for key, headline in headlines(match.a.first.model_kind).items():
-        blank = []
-        for row in measured:
-            b_rows = partners[work(row)]
-            if row[key] and b_rows and not any(b[key] for b in b_rows):
-                blank.append(b_rows[0])
-        if blank:
-            gate.miss(f"{headline.word} of {name} for {naming(blank, _why_blank)}", "A has one")
+        rows_without_figure = []
+        for a in measured_a_rows:
+            b_rows = b_rows_by_work[work_key(a)]
+            if a[key] and b_rows and not any(b[key] for b in b_rows):
+                rows_without_figure.append(b_rows[0])
+        if rows_without_figure:
+            prompts = naming(rows_without_figure, _remark_on_missing_figure)
+            gate.miss(f"{headline.word} of {b_name} for {prompts}", "A has one")
 
 
-def _why_blank(row: SpeedRow) -> str:
-    return "it gave one token" if row["output_tokens"] == 1 else row["mode"] or row.model_kind
+def _mode_or_kind(row: SpeedRow) -> str:
+    """Return the row's mode (fixed or eos), or the kind of its model where there are no modes."""
+    return str(row["mode"] or row.model_kind)
 
 
-def _show_speeds(gate: Gate, pair: ComparedPair, name: str) -> None:
-    even = without_uneven_answers(pair.match.row_pairs)
-    pooled = {comparison.metric.key: comparison for comparison in pair.pooled}
-    for key, headline in headlines(pair.match.a.first.model_kind).items():
-        series = f"{headline.word} of {name}"
-        if key not in pooled:
+def _remark_on_missing_figure(row: SpeedRow) -> str:
+    return "it gave one token" if row["output_tokens"] == 1 else _mode_or_kind(row)
+
+
+def _check_speeds(gate: Gate, pair: ComparedPair, b_name: str) -> None:
+    """Have the gate judge each headline, over all prompts and then for each single prompt."""
+    match = pair.match
+    equally_long_pairs = without_uneven_answers(match.row_pairs)
+    pooled_by_key = {comparison.metric.key: comparison for comparison in pair.pooled}
+    names = {"a": match.a.name, "b": match.b.name}
+    for key, headline in headlines(match.a.first.model_kind).items():
+        series = f"{headline.word} of {b_name}"
+        if key not in pooled_by_key:
             gate.pass_over(series, "the two sides do not both have this figure")
             continue
-        details = {"a": pair.match.a.name, "b": pair.match.b.name}
-        evidence = [Evidence("over all prompts", pooled[key], needs_proof=False, details=details)]
+        pooled = pooled_by_key[key]
+        evidence = [Evidence("over all prompts", pooled, needs_proof=False, details=names)]
         for comparison in pair.by_prompt:
-            rows = comparison.pairs[0]
-            # The speed after the first token depends on how long the answer is.
-            if comparison.metric.key != key or not (headline.waits_for_the_prompt or rows in even):
+            if comparison.metric.key != key:
                 continue
-            workload, mode = rows[1]["workload"], rows[1]["mode"]
-            of_prompt = details | {"workload": workload, "mode": mode}
-            evidence.append(
-                Evidence(f'for "{workload}"{in_mode(mode)}', comparison, needs_proof=True, details=of_prompt)
-            )
-        gate.check_speed(series, evidence, pooled[key])
+            # Unlike the wait for the first token, the speed after it depends on how long the answer is.
+            if headline.waits_for_the_prompt or comparison.pairs[0] in equally_long_pairs:
+                evidence.append(_prompt_evidence(comparison, names))
+        gate.check_speed(series, evidence, pooled)
+
+
+def _prompt_evidence(comparison: Comparison, names: dict[str, str]) -> Evidence:
+    """Wrap the comparison of one prompt. It fails the gate only if its interval shows a slowdown."""
+    _, b_row = comparison.pairs[0]
+    workload = b_row["workload"]
+    mode = b_row["mode"]
+    details = names | {"workload": workload, "mode": mode}
+    return Evidence(f'for "{workload}"{in_mode(mode)}', comparison, needs_proof=True, details=details)

@@ -1,4 +1,4 @@
-"""Measure the cases of a comparison in paired rounds."""
+"""Measure the cases of a comparison in paired rounds, in which they take turns on the same machine."""
 
 import functools
 from collections.abc import Callable
@@ -12,27 +12,32 @@ from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.plan import Plan
 from ovbench.schema.record import Stored
 
-_BUDGET_S = 120.0
+_DEFAULT_BUDGET_S = 120.0
 
 
 def measure_in_pairs(request: RunRequest, is_decided: Callable[[Stored], bool] = lambda _: False) -> Results:
-    """Measure for the rounds that were asked for, or else until it is decided or the budget is spent."""
-    with open_run(replace(request, plan=with_default_budget(request.plan))) as run:
-        _need_two_cases(run.expansion)
+    """Measure for the rounds that were asked for, or else until it is decided or the budget is spent.
+
+    `is_decided` is called between rounds, with all that has been stored so far.
+    """
+    plan = with_default_budget(request.plan)
+    with open_run(replace(request, plan=plan)) as run:
+        _check_two_cases_are_planned(run.expansion)
         run.prepare()
-        _need_two_cases_left(run)
+        _check_two_cases_can_run(run)
         run.start_with_schedule()
         run.measure(functools.partial(ComparisonRounds, is_decided=is_decided))
     return read_results(run.folder)
 
 
 def with_default_budget(plan: Plan) -> Plan:
+    """Give the plan a time budget, unless it already says how much to measure."""
     if plan.rounds or plan.budget or plan.precision:
         return plan
-    return plan.model_copy(update={"budget": _BUDGET_S})
+    return plan.model_copy(update={"budget": _DEFAULT_BUDGET_S})
 
 
-def _need_two_cases(expansion: Expansion) -> None:
+def _check_two_cases_are_planned(expansion: Expansion) -> None:
     if len(expansion.cases) < 2:
         raise InputError(
             "one model with one setting leaves nothing to compare.",
@@ -41,10 +46,12 @@ def _need_two_cases(expansion: Expansion) -> None:
         )
 
 
-def _need_two_cases_left(run: Run) -> None:
+def _check_two_cases_can_run(run: Run) -> None:
+    """Raise if preparing the run has left fewer than two cases, and quote why one was skipped."""
     if len(run.record.cases) >= 2:
         return
     cause = "only one case is left, so there is nothing to compare."
-    if skips := run.prepared.findings:
-        raise OvbenchError(f"{cause} {skips[0].message}", skips[0].remedy)
+    if run.prepared.findings:
+        finding = run.prepared.findings[0]
+        raise OvbenchError(f"{cause} {finding.message}", finding.remedy)
     raise OvbenchError(cause, "Give two different models or settings.")

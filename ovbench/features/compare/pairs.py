@@ -1,4 +1,8 @@
-"""The comparisons of one pair of cases, and what differed between the two."""
+"""Compare one pair of cases, and find what differed between the two.
+
+A `Match` is a case of side A with its partner in side B. Its `row_pairs` hold the rows (a, b) that did the
+same work. A headline is one of the main metrics by which cases are compared, such as TTFT or decode speed.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,19 +15,24 @@ from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.same_work import without_uneven_answers
 from ovbench.analysis.statistics import widened_confidence
 
-# Intervals of runs that ended when they looked good miss more often. benchmarks/simulated.py has the rates.
-_FOR_LOOKING = 2
+# The intervals of a run that stops once it looks decided miss more often, so they are widened as for this
+# many times the verdicts. benchmarks/simulated.py has the rates.
+_EARLY_STOPPING_FACTOR = 2
 
 
 @dataclass(frozen=True)
 class ComparedPair:
+    """A pair of cases with its comparisons."""
+
     match: Match
     pooled: list[Comparison]
-    """One for each headline figure, over all the prompts."""
+    """One comparison for each headline, over all the prompts."""
     by_prompt: list[Comparison]
+    """One comparison for each headline and pair of rows."""
     differences: Differences
+    """The settings, versions and other facts in which the two cases differ."""
     outputs: list[Pair]
-    """The rows that both have an output to compare."""
+    """The pairs of rows that both have an output to compare."""
 
     @property
     def comparisons(self) -> list[Comparison]:
@@ -31,66 +40,94 @@ class ComparedPair:
 
     @property
     def changed_outputs(self) -> list[Pair]:
-        return [(a, b) for a, b in self.outputs if _output(a) != _output(b)]
+        return [(a, b) for a, b in self.outputs if _comparable_output(a) != _comparable_output(b)]
 
     @property
     def output_changed(self) -> bool | None:
-        """This is None where a side has no text to compare."""
-        return bool(self.changed_outputs) if self.outputs else None
+        """Whether any output differs, or None if there are no outputs to compare."""
+        if not self.outputs:
+            return None
+        return bool(self.changed_outputs)
 
 
 def compare_pair(match: Match, pair_count: int, margin: float) -> ComparedPair:
-    """`pair_count` says how many pairs are compared in all, which widens the intervals."""
-    known: dict[str, list[Pair]] = {}
-    for key in headlines(match.a.first.model_kind):
-        if pairs := [(a, b) for a, b in match.row_pairs if a[key] and b[key]]:
-            known[key] = pairs
-    prompt_count = sum(map(len, known.values()))
-    verdict_count = pair_count
+    """Compare each headline that both cases have, over all prompts and prompt by prompt.
+
+    `pair_count` says how many pairs of cases are compared in all, which widens the confidence intervals.
+    A difference that is surely smaller than `margin` gets the verdict `same`.
+    """
+    row_pairs_by_key = _row_pairs_by_headline(match)
+    prompt_verdict_count = pair_count * sum(len(row_pairs) for row_pairs in row_pairs_by_key.values())
+    pooled_verdict_count = pair_count
     if match.a.first.record.schedule.ends_when_decided:
-        verdict_count *= _FOR_LOOKING
+        pooled_verdict_count *= _EARLY_STOPPING_FACTOR
+
     pooled = []
     by_prompt = []
-    for key, pairs in known.items():
-        whole = compare_rows(_poolable(pairs, key), key, widened_confidence(verdict_count), margin)
-        pooled.append(whole)
-        confidence = widened_confidence(pair_count * prompt_count)
-        by_prompt += compare_one_by_one(pairs, whole, confidence)
+    for key, row_pairs in row_pairs_by_key.items():
+        poolable = _poolable_pairs(row_pairs, key)
+        over_all_prompts = compare_rows(poolable, key, widened_confidence(pooled_verdict_count), margin)
+        pooled.append(over_all_prompts)
+        by_prompt += compare_one_by_one(row_pairs, over_all_prompts, widened_confidence(prompt_verdict_count))
+
     differences = _differences(match) if match.row_pairs else {}
-    outputs = [(a, b) for a, b in match.row_pairs if None not in (_output(a), _output(b))]
+    outputs = []
+    for a, b in match.row_pairs:
+        if _comparable_output(a) is not None and _comparable_output(b) is not None:
+            outputs.append((a, b))
     return ComparedPair(match, pooled, by_prompt, differences, outputs)
 
 
-def _poolable(pairs: Sequence[Pair], key: str) -> list[Pair]:
-    """The first token of a later turn comes from a warm cache, and is not pooled with a cold one."""
-    even = without_uneven_answers(pairs)
-    first_a, first_b = even[0]
-    if not headlines(first_a.model_kind)[key].waits_for_the_prompt:
-        return even
-    first_states = (_is_warm(first_a), _is_warm(first_b))
-    return [(a, b) for a, b in even if (_is_warm(a), _is_warm(b)) == first_states]
+def _row_pairs_by_headline(match: Match) -> dict[str, list[Pair]]:
+    """Return the pairs of rows that both have a figure, by the headline's key. No list is empty."""
+    row_pairs_by_key = {}
+    for key in headlines(match.a.first.model_kind):
+        row_pairs = [(a, b) for a, b in match.row_pairs if a[key] and b[key]]
+        if row_pairs:
+            row_pairs_by_key[key] = row_pairs
+    return row_pairs_by_key
 
 
-def _is_warm(row: SpeedRow) -> bool:
-    return bool(row["cache"] == "warm")
+def _poolable_pairs(row_pairs: Sequence[Pair], key: str) -> list[Pair]:
+    """Choose the pairs of rows whose figures for the headline `key` may be averaged.
+
+    Answers of unlike length are left out where their prompt also ran at a fixed length. For a figure that
+    includes prefill, so are the pairs whose cache state is not that of the first pair: the first token of a
+    later turn comes from a warm cache, and is not pooled with a cold one.
+    """
+    candidates = without_uneven_answers(row_pairs)
+    first_a, first_b = candidates[0]
+    headline = headlines(first_a.model_kind)[key]
+    if not headline.waits_for_the_prompt:
+        return candidates
+    return [(a, b) for a, b in candidates if _is_equally_warm(a, first_a) and _is_equally_warm(b, first_b)]
+
+
+def _is_equally_warm(row: SpeedRow, other: SpeedRow) -> bool:
+    """Tell whether both rows had a warm cache, or neither."""
+    return bool((row["cache"] == "warm") == (other["cache"] == "warm"))
 
 
 def _differences(match: Match) -> Differences:
+    """Return the facts in which the two cases are known to differ."""
     a_facts = case_facts(match.a.rows)
     b_facts = case_facts(match.b.rows)
     differences = differing(a_facts, b_facts)
     if match.is_of_our_processes:
         return differences
-    # What a file or a server does not say is not known to differ.
-    comparable = a_facts.keys() & b_facts.keys()
+    # What an imported file or a server does not say is not known to differ.
+    comparable_keys = a_facts.keys() & b_facts.keys()
     if match.a.first["source"] != match.b.first["source"]:
         # Each tool has its own name for a processor.
-        comparable -= MACHINE_FACTS
-    return {key: pair for key, pair in differences.items() if key in comparable}
+        comparable_keys -= MACHINE_FACTS
+    return {key: values for key, values in differences.items() if key in comparable_keys}
 
 
-def _output(row: SpeedRow) -> object:
-    """Give text, since two models need not share token ids."""
+def _comparable_output(row: SpeedRow) -> object:
+    """Return a reranker's ranking or else the text, or None if the output says nothing about the model.
+
+    It is text and not token ids, since two models need not share those.
+    """
     # A server that forbids end tokens writes other text than its model would.
     if row["random_weights"] or row["length_forced_by"] == "masked_eos":
         return None

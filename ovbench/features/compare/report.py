@@ -1,4 +1,8 @@
-"""A comparison on the terminal, in Markdown and as JSON."""
+"""Show the outcome of `compare` on the terminal, in Markdown and as JSON.
+
+Each pair of cases has "pooled" comparisons, one for each main metric over all prompts, and comparisons of
+single prompts. The `pairs` of a comparison are the rows (a, b) that it rests on.
+"""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,7 +12,7 @@ from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.differences import differences_in_words
 from ovbench.analysis.noise import set_aside_in_words
 from ovbench.analysis.row_names import in_mode
-from ovbench.analysis.rows import varies
+from ovbench.analysis.rows import SpeedRow, varies
 from ovbench.cli.console import print_text
 from ovbench.cli.show import show_findings, show_gate, show_paragraph, show_table
 from ovbench.features.compare.analysis import Compared
@@ -17,17 +21,21 @@ from ovbench.report.markdown import escape, markdown_findings, markdown_table
 from ovbench.report.tables import Table, short_heading
 from ovbench.schema.text import counted, listed
 
-_WIDEST_SHOWN = 20
+# An interval whose ends are this many times apart is only called very wide.
+_VERY_WIDE_FACTOR = 20
+_OUTPUT_CHANGE_WORDS = {True: "changed", False: "identical", None: "not compared"}
 
 
 def show_comparison(compared: Compared, folder: Path | None) -> None:
+    """Print the whole outcome. `folder` is the result folder, or None where two results were compared."""
     for pair in compared.pairs:
         print_text(f"\n{_heading(pair)}", style="bold")
         if pair.comparisons:
-            for table in filter(None, (_pooled_table(pair), _prompt_table(pair))):
-                show_table(table, stack_headings=False)
-        show_paragraph("\n".join(["", *notes(pair)]))
-    show_paragraph(_method(compared), style="dim")
+            show_table(_pooled_table(pair), stack_headings=False)
+        if table := _prompt_table(pair):
+            show_table(table, stack_headings=False)
+        show_paragraph("\n" + "\n".join(notes(pair)))
+    show_paragraph(_method_paragraph(compared), style="dim")
     show_findings(compared.findings)
     if compared.gate:
         show_gate(compared.gate)
@@ -36,51 +44,74 @@ def show_comparison(compared: Compared, folder: Path | None) -> None:
 
 
 def comparison_markdown(compared: Compared) -> str:
+    """Return the outcome as Markdown for a pull request, with the gate's decision first."""
     blocks = []
     if gate := compared.gate:
         blocks.append(f"**{escape(gate.heading)}**")
-        blocks += map(escape, [*gate.reasons, *gate.coverage])
+        blocks += [escape(sentence) for sentence in (*gate.reasons, *gate.coverage)]
     for pair in compared.pairs:
         blocks.append(f"### {escape(_heading(pair))}")
         blocks.append(markdown_table(_pooled_table(pair)))
-        blocks += map(escape, notes(pair))
+        blocks += [escape(note) for note in notes(pair)]
         if table := _prompt_table(pair):
             blocks += ["<details><summary>By prompt</summary>", markdown_table(table), "</details>"]
-    blocks += [_method(compared), markdown_findings(compared.findings)]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    blocks.append(_method_paragraph(compared))
+    blocks.append(markdown_findings(compared.findings))
+    return "\n\n".join(block for block in blocks if block) + "\n"
 
 
 def comparison_json(compared: Compared, folder: Path | None = None) -> dict[str, Any]:
+    """Return the object that --json prints."""
     comparisons = []
     for pair in compared.pairs:
-        comparisons += [_comparison_json(pair, whole, is_pooled=True) for whole in pair.pooled]
-        comparisons += [_comparison_json(pair, single, is_pooled=False) for single in pair.by_prompt]
+        for comparison in pair.pooled:
+            comparisons.append(_comparison_json(pair, comparison, is_pooled=True))
+        for comparison in pair.by_prompt:
+            comparisons.append(_comparison_json(pair, comparison, is_pooled=False))
     return {
-        "results": folder and str(folder),
+        "results": str(folder) if folder else None,
         "rows": [row.values for row in compared.rows],
         "findings": [finding.model_dump(mode="json") for finding in compared.findings],
         "comparisons": comparisons,
         "pairs": [_pair_json(pair) for pair in compared.pairs],
         "margin": compared.criteria.same_within,
-        "gate": compared.gate and compared.gate.model_dump(mode="json"),
+        "gate": compared.gate.model_dump(mode="json") if compared.gate else None,
     }
 
 
 def notes(pair: ComparedPair) -> list[str]:
+    """Return the sentences under a pair's tables: what differs, and which figures were not pooled."""
     if pair.output_changed is None and not pair.comparisons:
         return ["Nothing was finished on both sides."]
-    changes = differences_in_words(pair.differences) or "none that is known"
-    output = {True: "changed", False: "identical", None: "not compared"}[pair.output_changed]
-    lines = [f"Differences from A to B: {changes}.", f"Output: {output}."]
-    pooled = {(whole.metric.key, b) for whole in pair.pooled for _, b in whole.pairs}
-    apart = []
-    for single in pair.by_prompt:
-        key, row = single.metric.key, single.pairs[0][1]
-        if (key, row) not in pooled:
-            apart.append(f"{short_heading(key)} of {row['workload']}{in_mode(row['mode'])}")
-    if apart:
-        lines.append(f"Not pooled, for a warm cache or answers of unlike length: {listed(apart, 2)}.")
-    return lines
+    differences = differences_in_words(pair.differences) or "none that is known"
+    sentences = [
+        f"Differences from A to B: {differences}.",
+        f"Output: {_OUTPUT_CHANGE_WORDS[pair.output_changed]}.",
+    ]
+    if unpooled := _unpooled_figures(pair):
+        sentences.append(f"Not pooled, for a warm cache or answers of unlike length: {listed(unpooled, 2)}.")
+    return sentences
+
+
+def _unpooled_figures(pair: ComparedPair) -> list[str]:
+    """Name each figure of a single prompt that is not part of the pooled comparison of its metric."""
+    pooled_figures = set()
+    for comparison in pair.pooled:
+        for _, b_row in comparison.pairs:
+            pooled_figures.add((comparison.metric.key, b_row))
+    names = []
+    for comparison in pair.by_prompt:
+        key = comparison.metric.key
+        row = _first_b_row(comparison)
+        if (key, row) not in pooled_figures:
+            names.append(f"{short_heading(key)} of {row['workload']}{in_mode(row['mode'])}")
+    return names
+
+
+def _first_b_row(comparison: Comparison) -> SpeedRow:
+    """Return B's first row, which is its only one in the comparison of a single prompt."""
+    _, b_row = comparison.pairs[0]
+    return b_row
 
 
 def _pair_json(pair: ComparedPair) -> dict[str, Any]:
@@ -93,7 +124,12 @@ def _pair_json(pair: ComparedPair) -> dict[str, Any]:
 
 
 def _comparison_json(pair: ComparedPair, comparison: Comparison, *, is_pooled: bool) -> dict[str, Any]:
-    row = comparison.pairs[0][1]
+    prompt_keys = ("prompt_id", "workload", "mode")
+    if is_pooled:
+        prompt = dict.fromkeys(prompt_keys, None)
+    else:
+        row = _first_b_row(comparison)
+        prompt = {key: row[key] for key in prompt_keys}
     a_rounds, b_rounds = comparison.rounds
     return {
         "a": pair.match.a.name,
@@ -101,7 +137,7 @@ def _comparison_json(pair: ComparedPair, comparison: Comparison, *, is_pooled: b
         "a_rows": [a.id for a, _ in comparison.pairs],
         "b_rows": [b.id for _, b in comparison.pairs],
         "metric": comparison.metric.key,
-        **{key: None if is_pooled else row[key] for key in ("prompt_id", "workload", "mode")},
+        **prompt,
         "a_value": comparison.a,
         "b_value": comparison.b,
         "ratio": comparison.ratio,
@@ -122,12 +158,14 @@ def _heading(pair: ComparedPair) -> str:
     return f"B = {pair.match.b.name}  against  A = {pair.match.a.name}"
 
 
-def _method(compared: Compared) -> str:
-    wholes = [whole for pair in compared.pairs for whole in pair.pooled if whole.reach is not None]
-    if not wholes:
+def _method_paragraph(compared: Compared) -> str:
+    """Explain how the figures were measured and how to read them. Return "" if none has an interval."""
+    pooled = [comparison for pair in compared.pairs for comparison in pair.pooled]
+    with_intervals = [comparison for comparison in pooled if comparison.reach is not None]
+    if not with_intervals:
         return ""
-    a_rounds, b_rounds = wholes[0].rounds
-    if wholes[0].paired:
+    a_rounds, b_rounds = with_intervals[0].rounds
+    if with_intervals[0].paired:
         rounds = counted(a_rounds, "paired round")
     else:
         rounds = f"{a_rounds} and {counted(b_rounds, 'round')}"
@@ -140,15 +178,17 @@ def _method(compared: Compared) -> str:
         f"Same means surely within {100 * compared.criteria.same_within:g}%.",
         "Intervals are widened for their number.",
     ]
-    singles = [single for pair in compared.pairs for single in pair.by_prompt]
-    is_rotated = any(max(single.rounds) < a_rounds for single in singles)
-    if (
-        is_rotated
-        and varies(compared.rows, "prompt_id")
-        and compared.rows[0].record.schedule.ends_when_decided
-    ):
+    if _prompts_were_spread_over_rounds(compared, a_rounds):
         sentences.append("Each prompt was in only some rounds. With --rounds, each is in all.")
-    return " ".join(filter(None, sentences))
+    return " ".join(sentence for sentence in sentences if sentence)
+
+
+def _prompts_were_spread_over_rounds(compared: Compared, round_count: int) -> bool:
+    """Tell whether the rounds were cut short, so that each ran only some of several prompts."""
+    by_prompt = [comparison for pair in compared.pairs for comparison in pair.by_prompt]
+    if all(max(comparison.rounds) >= round_count for comparison in by_prompt):
+        return False
+    return varies(compared.rows, "prompt_id") and compared.rows[0].record.schedule.ends_when_decided
 
 
 def _pooled_table(pair: ComparedPair) -> Table:
@@ -156,31 +196,44 @@ def _pooled_table(pair: ComparedPair) -> Table:
 
 
 def _prompt_table(pair: ComparedPair) -> Table | None:
-    return _table(pair.by_prompt, with_prompts=True) if len(pair.by_prompt) > len(pair.pooled) else None
+    """Return the table of single prompts, or None if it would only repeat the pooled table."""
+    if len(pair.by_prompt) <= len(pair.pooled):
+        return None
+    return _table(pair.by_prompt, with_prompts=True)
 
 
 def _table(comparisons: Sequence[Comparison], *, with_prompts: bool) -> Table:
-    """All comparisons of one table have the same confidence."""
+    """Make a table with a line for each comparison. They must all have the same confidence."""
     # A mean over prompts of unlike length is no time that anyone waited.
     with_figures = all(len(comparison.pairs) == 1 for comparison in comparisons)
-    cells = []
+    lines = []
     for comparison in comparisons:
-        metric, row = comparison.metric, comparison.pairs[0][1]
-        line = [row["workload"], row["mode"] or "-"] if with_prompts else []
+        metric = comparison.metric
+        line = []
+        if with_prompts:
+            row = _first_b_row(comparison)
+            line += [row["workload"], row["mode"] or "-"]
         line.append(short_heading(metric.key))
         if with_figures:
             line += [metric.show(comparison.a), metric.show(comparison.b)]
-        line += [f"{comparison.speed_up:.3f}x", _interval(comparison), comparison.verdict]
-        cells.append(line)
-    words = ["prompt", "mode", "metric"] if with_prompts else ["all prompts"]
-    figures = ["A", "B"] if with_figures else []
-    figures += ["speed-up", f"{comparisons[0].confidence_in_words} interval" if comparisons else "interval"]
-    numeric = [False] * len(words) + [True] * len(figures) + [False]
-    return Table([*words, *figures, "verdict"], numeric, cells)
+        line += [f"{comparison.speed_up:.3f}x", _interval_cell(comparison), comparison.verdict]
+        lines.append(line)
+
+    text_headings = ["prompt", "mode", "metric"] if with_prompts else ["all prompts"]
+    interval_heading = f"{comparisons[0].confidence_in_words} interval" if comparisons else "interval"
+    number_headings = ["speed-up", interval_heading]
+    if with_figures:
+        number_headings = ["A", "B", *number_headings]
+    headings = [*text_headings, *number_headings, "verdict"]
+    is_numeric = [heading in number_headings for heading in headings]
+    return Table(headings, is_numeric, lines)
 
 
-def _interval(comparison: Comparison) -> str:
-    low, high = comparison.speed_up_low, comparison.speed_up_high
+def _interval_cell(comparison: Comparison) -> str:
+    low = comparison.speed_up_low
+    high = comparison.speed_up_high
     if low is None or high is None:
         return "-"
-    return f"{low:.3f} to {high:.3f}" if high < _WIDEST_SHOWN * low else "very wide"
+    if high < _VERY_WIDE_FACTOR * low:
+        return f"{low:.3f} to {high:.3f}"
+    return "very wide"

@@ -1,4 +1,9 @@
-"""The rounds of a comparison: short ones, and only until its verdicts stand."""
+"""Schedule the rounds of a comparison: short ones, and only until it is decided.
+
+A round loads each case in a fresh process, and lets the cases take turns through slots. A slot is one repeat
+of one workload. A verdict gains most from more processes, so a round may cover only some of the prompts, and
+the next round goes on from there. A "pass" is the rounds that it takes to run every prompt once.
+"""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +17,8 @@ from ovbench.schema.record import Stored
 
 
 class ComparisonRounds(Rounds):
+    """Rounds that may end between two prompts, and that stop once `is_decided` says so."""
+
     fewest_cases = 2
 
     def __init__(
@@ -25,10 +32,11 @@ class ComparisonRounds(Rounds):
         # Taking turns is the point of a comparison, so it may use all the memory.
         super().__init__(plan, cases, recorder, progress, memory_share=1)
         self._is_decided = is_decided
-        self._prompts_done = 0
-        self._prompts_in_a_pass = 0
+        self._prompts_done = 0  # Over all rounds.
+        self._prompts_in_a_pass = 0  # It stays 0 unless rounds may end early.
 
     def run(self) -> None:
+        """Run all rounds. They stop early only if the user asked for no number of them and no precision."""
         if self.plan.rounds is None and self.plan.precision is None:
             self._change_schedule(ends_when_decided=True)
         super().run()
@@ -36,40 +44,47 @@ class ComparisonRounds(Rounds):
     def _of_this_round(
         self, cases: Sequence[PreparedCase], slots: Sequence[Slot], loading_s: float
     ) -> Iterator[Slot]:
-        """End a round between two prompts, once its processes have been measured for long enough.
+        """Yield this round's slots, and stop between two prompts once it has measured for long enough.
 
-        The next round goes on from there. The verdict is of all prompts, and gains most from more processes.
+        The caller runs each slot before it asks for the next. `loading_s` is how long all cases took to load.
         """
-        if not self._may_end_early(cases):
+        if not self._may_end_round_early(cases):
             yield from slots
             return
-        prompts = _by_prompt(cases[0], slots)
-        self._prompts_in_a_pass = len(prompts)
-        enough_s = len(cases) * time_for_a_process_s(loading_s / len(cases))
-        began = time.monotonic()
-        for done in range(1, len(prompts) + 1):
-            yield from prompts[self._prompts_done % len(prompts)]
+        slots_by_prompt = _group_by_prompt(cases[0], slots)
+        prompt_count = len(slots_by_prompt)
+        self._prompts_in_a_pass = prompt_count
+        loading_per_case_s = loading_s / len(cases)
+        enough_s = len(cases) * time_for_a_process_s(loading_per_case_s)
+        started = time.monotonic()
+        for done_in_round in range(1, prompt_count + 1):
+            yield from slots_by_prompt[self._prompts_done % prompt_count]
             self._prompts_done += 1
-            measuring_s = time.monotonic() - began
-            pass_s = (loading_s + measuring_s) * len(prompts) / done
-            # An interval needs each prompt twice.
-            if done < len(prompts) and measuring_s >= enough_s and 2 * pass_s <= self.clock.limit_s:
+            measuring_s = time.monotonic() - started
+            expected_pass_s = (loading_s + measuring_s) * prompt_count / done_in_round
+            # A confidence interval needs each prompt twice.
+            two_passes_fit = 2 * expected_pass_s <= self.clock.limit_s
+            if done_in_round < prompt_count and measuring_s >= enough_s and two_passes_fit:
                 self._keep_to_one_repeat()
                 return
 
-    def _may_end_early(self, cases: Sequence[PreparedCase]) -> bool:
-        is_free = self.schedule.ends_when_decided and self.plan.repeats is None
-        have_the_same_work = all(
-            prepared.workloads.keys() == cases[0].workloads.keys() for prepared in self.cases
-        )
-        are_all_loaded = len(cases) == len(self.cases)
-        return is_free and self.schedule.repeats in (None, 1) and have_the_same_work and are_all_loaded
+    def _may_end_round_early(self, loaded_cases: Sequence[PreparedCase]) -> bool:
+        """Tell whether the user left the amount open, and all cases run the same prompts side by side."""
+        if not self.schedule.ends_when_decided or self.plan.repeats is not None:
+            return False
+        if self.schedule.repeats not in (None, 1):
+            return False
+        if len(loaded_cases) != len(self.cases):
+            return False
+        workload_ids = loaded_cases[0].workloads.keys()
+        return all(prepared.workloads.keys() == workload_ids for prepared in self.cases)
 
     def _keep_to_one_repeat(self) -> None:
         if self.schedule.repeats is None:
             self._change_schedule(repeats=1)
 
     def _goes_on(self, finished: int) -> bool:
+        """Tell whether another round follows the `finished` ones. The first pass is always completed."""
         if self._prompts_done < self._prompts_in_a_pass:
             return True
         if not super()._goes_on(finished):
@@ -78,10 +93,11 @@ class ComparisonRounds(Rounds):
         return not (may_stop_early and self._is_decided(self.recorder.stored))
 
 
-def _by_prompt(prepared: PreparedCase, slots: Sequence[Slot]) -> list[list[Slot]]:
-    """Keep the modes of a prompt together, since one trial may do for both."""
+def _group_by_prompt(prepared: PreparedCase, slots: Sequence[Slot]) -> list[list[Slot]]:
+    """Group the slots whose workloads differ only in mode (fixed or eos), since one trial may do for both."""
     groups: dict[str, list[Slot]] = {}
     for slot in slots:
         workload = prepared.workloads[slot.workload_id]
-        groups.setdefault(workload.model_copy(update={"mode": "fixed"}).id, []).append(slot)
+        id_without_mode = workload.model_copy(update={"mode": "fixed"}).id
+        groups.setdefault(id_without_mode, []).append(slot)
     return list(groups.values())
