@@ -1,4 +1,8 @@
-"""What a Plan would run, and roughly for how long. No weights are downloaded, exported or loaded."""
+"""Forecast what a plan would run, and roughly for how long. No weights are downloaded, exported or loaded.
+
+In each round, every case (a model with its settings) is loaded in a fresh process. That runs a warm-up for
+each workload (a prompt with its lengths), and then measures it `repeats` times.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -7,24 +11,30 @@ from dataclasses import dataclass
 from ovbench.analysis.names import case_names
 from ovbench.host.machine import describe_host
 from ovbench.models.source import Source
-from ovbench.runner.run import RunRequest, open_run
-from ovbench.runner.schedule import DEFAULT_REPEATS, budget_s, first_schedule, rounds_of_three_repeats
+from ovbench.runner.run import Run, RunRequest, open_run
+from ovbench.runner.schedule import DEFAULT_REPEATS, budget_s, first_schedule, rounds_for_default_repeats
 from ovbench.schema.axes import Traits, case_traits
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.finding import Finding
 from ovbench.schema.model import LANGUAGE_KINDS
+from ovbench.schema.plan import Plan
 from ovbench.schema.record import Schedule
 
 # What one AVX2 core did with SmolLM2-135M. A faster machine, or a GPU, takes several times less.
-_WEIGHT_BYTES_PER_S, _CORES_THAT_SATURATE_MEMORY = 4.5e9, 8
+_DECODE_WEIGHT_BYTES_PER_S = 4.5e9
 _PREFILL_WEIGHT_BYTES_PER_S = 35e9
-_START_S, _LOAD_BYTES_PER_S = 3.0, 1e9
+_CORES_THAT_SATURATE_MEMORY = 8
+_START_S = 3.0
+_LOAD_BYTES_PER_S = 1e9
 # A server is not asked, so nothing is known of it.
-_SERVER_START_S, _SERVER_STEP_S, _SERVER_READ_TOKEN_S = 1.0, 1 / 30, 1 / 300
+_SERVER_START_S = 1.0
+_SERVER_DECODE_STEP_S = 1 / 30
+_SERVER_PREFILL_TOKEN_S = 1 / 300
 # A trial or a warm-up of a model that writes no text step by step.
-_CALLS_S = 0.5
-_TEMPLATE_TOKENS, _CHARACTERS_PER_TOKEN = 30, 4
-# Of the source's size, which is nearly always 16 bits a weight.
+_CALL_S = 0.5
+_TEMPLATE_TOKENS = 30
+_CHARACTERS_PER_TOKEN = 4
+# The size of an export as a share of its source's size, which is nearly always 16 bits a weight.
 _SIZE_SHARE = {"fp32": 2.0, "fp16": 1.0, "int8": 0.5, "int4": 0.3, "int4-npu": 0.3}
 ESTIMATE_BASIS = (
     "a rough guess from model sizes and core count, or 30 tokens/s for a server, "
@@ -35,9 +45,10 @@ ESTIMATE_BASIS = (
 @dataclass(frozen=True)
 class Forecast:
     cases: list[Traits]
+    """For each case: its name, its settings and the number of its workloads."""
     workloads: int
     rounds: int | None
-    """None where the budget decides."""
+    """The number of rounds, or None where the time budget decides."""
     repeats: int
     round_s: float
     estimated_s: float
@@ -52,77 +63,123 @@ class _Work:
 
     workloads: int = 0
     calls: int = 0
-    steps: float = 0
-    tokens_read: float = 0
-    """Those of prompts, and those that share a step with another sequence's."""
+    decode_steps: float = 0
+    prefill_tokens: float = 0
+    """Prompt tokens. Further sequences of a batch share a decode step, so their tokens count here too."""
 
 
 def forecast(request: RunRequest) -> Forecast:
     """Refuse what the run would refuse, by its own checks, and estimate the rest."""
     plan = request.plan
-    with open_run(request) as run:
-        run.prepare(dry_run=True)
-        is_checked_in_full = not (plan.reference or run.prepared.unmade)
-        if run.earlier and is_checked_in_full:
-            # This refuses an earlier run with other cases or workloads.
-            run.record_to_store(run.scheduled_record())
-    expansion, possible = run.expansion, run.prepared.possible
-    schedule = first_schedule(plan, [case for case, _ in possible])
-    if not schedule.rounds and not budget_s(plan):
-        # The run chooses for itself, and takes about as long either way.
-        schedule = Schedule(rounds=rounds_of_three_repeats(len(possible)), repeats=DEFAULT_REPEATS)
-    repeats, cores = schedule.repeats or DEFAULT_REPEATS, describe_host().physical_cores or 1
-    names = case_names({str(number): case for number, (case, _) in enumerate(possible)})
+    run = _check_without_running(request)
+    expansion = run.expansion
+    cases = [case for case, _ in run.prepared.possible]
+    schedule = _expected_schedule(plan, cases)
+    repeats = schedule.repeats or DEFAULT_REPEATS
+    cores = describe_host().physical_cores or 1
+    names = case_names({str(number): case for number, case in enumerate(cases)})
+
     # Most cases share their workloads, and a plan may have thousands.
-    work_of = functools.cache(lambda ids: _work([expansion.workloads[key] for key in ids], repeats))
-    cases, round_s = [], 0.0
-    for name, (case, workload_ids) in zip(names.values(), possible, strict=True):
-        work = work_of(workload_ids)
+    @functools.cache
+    def work_for(workload_ids: tuple[str, ...]) -> _Work:
+        return _count_work([expansion.workloads[key] for key in workload_ids], repeats)
+
+    descriptions = []
+    round_s = 0.0
+    for name, (case, workload_ids) in zip(names.values(), run.prepared.possible, strict=True):
+        work = work_for(workload_ids)
         source = expansion.sources[case.model.source]
-        pauses = 1 if plan.duration else repeats * work.workloads
-        busy_s = _START_S + plan.duration if plan.duration else _process_s(case, source, work, cores)
-        round_s += busy_s + pauses * (plan.cooldown or 0) if plan.speed else _START_S
+        process_s = _process_s(case, source, work, cores)
+        round_s += _time_in_a_round_s(plan, process_s, trials=repeats * work.workloads)
         identity = {"case": name, "label": case.label, "model": case.model.source}
-        cases.append({**identity, **case_traits(case), "workloads": work.workloads})
-    total_s = round_s * schedule.rounds if schedule.rounds else max(budget_s(plan) or 0, round_s)
+        descriptions.append({**identity, **case_traits(case), "workloads": work.workloads})
+
     unchecked = [case.model.source for case in run.prepared.unmade]
     if plan.reference:
         unchecked.append(plan.reference)
     return Forecast(
-        cases,
-        len(expansion.workloads),
-        schedule.rounds,
-        repeats,
-        round_s,
-        total_s,
-        list(run.prepared.findings),
-        list(dict.fromkeys(unchecked)),
+        cases=descriptions,
+        workloads=len(expansion.workloads),
+        rounds=schedule.rounds,
+        repeats=repeats,
+        round_s=round_s,
+        estimated_s=_total_s(plan, schedule, round_s),
+        findings=list(run.prepared.findings),
+        unchecked=list(dict.fromkeys(unchecked)),
     )
 
 
-def _work(workloads: Sequence[Workload], repeats: int) -> _Work:
+def _check_without_running(request: RunRequest) -> Run:
+    """Take a run through those of its checks that need no download, no export and no server."""
+    with open_run(request) as run:
+        run.prepare(dry_run=True)
+        is_checked_in_full = not (request.plan.reference or run.prepared.unmade)
+        if run.earlier and is_checked_in_full:
+            # This refuses to resume an earlier run with other cases or workloads.
+            run.record_to_store(run.scheduled_record())
+    return run
+
+
+def _expected_schedule(plan: Plan, cases: Sequence[Case]) -> Schedule:
+    schedule = first_schedule(plan, cases)
+    if schedule.rounds or budget_s(plan):
+        return schedule
+    # The run chooses for itself, and takes about as long as with these numbers.
+    return Schedule(rounds=rounds_for_default_repeats(len(cases)), repeats=DEFAULT_REPEATS)
+
+
+def _total_s(plan: Plan, schedule: Schedule, round_s: float) -> float:
+    if schedule.rounds:
+        return round_s * schedule.rounds
+    # The run fills its budget, and does at least one round.
+    return max(budget_s(plan) or 0, round_s)
+
+
+def _time_in_a_round_s(plan: Plan, process_s: float, trials: int) -> float:
+    """Estimate what one case adds to a round. `process_s` is its time for loading and for all its trials."""
+    if not plan.speed:
+        return _START_S
+    cooldown_s = plan.cooldown or 0
+    if plan.duration:
+        return _START_S + plan.duration + cooldown_s
+    return process_s + trials * cooldown_s
+
+
+def _count_work(workloads: Sequence[Workload], repeats: int) -> _Work:
     work = _Work()
+    calls_with_warm_up = 1 + repeats
     for workload in workloads:
         turns = workload.prompt.turns
-        written = _TEMPLATE_TOKENS + sum(map(len, turns)) / _CHARACTERS_PER_TOKEN
-        prompt_tokens = ((workload.input_tokens or written) + workload.depth) * workload.batch
-        steps = repeats * len(turns) * workload.max_new_tokens
+        characters = sum(len(turn) for turn in turns)
+        estimated_tokens = _TEMPLATE_TOKENS + characters / _CHARACTERS_PER_TOKEN
+        input_tokens = workload.input_tokens or estimated_tokens
+        prompt_tokens = (input_tokens + workload.depth) * workload.batch
+        decode_steps = repeats * len(turns) * workload.max_new_tokens
+        further_sequences = workload.batch * workload.beams - 1
+
         work.workloads += 1
-        work.calls += 1 + repeats
-        work.steps += steps
-        work.tokens_read += (1 + repeats) * prompt_tokens + steps * (workload.batch * workload.beams - 1)
+        work.calls += calls_with_warm_up
+        work.decode_steps += decode_steps
+        work.prefill_tokens += calls_with_warm_up * prompt_tokens + decode_steps * further_sequences
     return work
 
 
 def _process_s(case: Case, source: Source, work: _Work, cores: int) -> float:
+    """Estimate how long one process takes to start, to load the case and to do this work."""
     if not source.runs_in_worker:
-        return _SERVER_START_S + work.steps * _SERVER_STEP_S + work.tokens_read * _SERVER_READ_TOKEN_S
+        decode_s = work.decode_steps * _SERVER_DECODE_STEP_S
+        prefill_s = work.prefill_tokens * _SERVER_PREFILL_TOKEN_S
+        return _SERVER_START_S + decode_s + prefill_s
     if source.kind not in LANGUAGE_KINDS:
-        return _START_S + work.calls * _CALLS_S
-    size = float(sum(source.files.values()))
+        return _START_S + work.calls * _CALL_S
+
+    size_bytes = float(sum(source.files.values()))
     if source.needs_export and case.model.recipe:
-        size = source.weight_bytes * _SIZE_SHARE[case.model.recipe.weights]
-    cores = min(case.threads or cores, cores)
-    step_s = size / (_WEIGHT_BYTES_PER_S * min(cores, _CORES_THAT_SATURATE_MEMORY))
-    read_token_s = size / (_PREFILL_WEIGHT_BYTES_PER_S * cores)
-    return _START_S + size / _LOAD_BYTES_PER_S + work.steps * step_s + work.tokens_read * read_token_s
+        size_bytes = source.weight_bytes * _SIZE_SHARE[case.model.recipe.weights]
+    if case.threads:
+        cores = min(case.threads, cores)
+    decode_cores = min(cores, _CORES_THAT_SATURATE_MEMORY)
+    decode_step_s = size_bytes / (_DECODE_WEIGHT_BYTES_PER_S * decode_cores)
+    prefill_token_s = size_bytes / (_PREFILL_WEIGHT_BYTES_PER_S * cores)
+    load_s = size_bytes / _LOAD_BYTES_PER_S
+    return _START_S + load_s + work.decode_steps * decode_step_s + work.prefill_tokens * prefill_token_s

@@ -1,11 +1,15 @@
-"""The Python environments that workers run in, which may have other releases of OpenVINO."""
+"""Find the Python environments that --python names, which may have other releases of OpenVINO.
+
+A worker, the child process that measures, can run in any of them. Its `runtime` is the name of the module
+that gives it its backend.
+"""
 
 import os
 import re
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovbench import registry
@@ -18,46 +22,56 @@ from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
 CURRENT = "current"
-_PACKAGE = "openvino-tokenizers"
+_TOKENIZERS_PACKAGE = "openvino-tokenizers"
 
 
 @dataclass(frozen=True)
 class Interpreter:
+    """A Python environment that workers run in."""
+
     name: str | None
-    """None where the plan chose no environment."""
+    """What reports call it, or None where the plan chose no environment."""
     executable: str | None
-    """None for the one that we run in."""
+    """The path of its Python, or None for the one that we run in."""
     environment: Environment
 
 
-def survey(arguments: Sequence[str], runtime: str, own: Environment) -> list[Interpreter]:
-    """Ask each environment for its versions and devices. Unlabelled ones are named by their OpenVINO."""
+def survey_interpreters(arguments: Sequence[str], runtime: str, current: Environment) -> list[Interpreter]:
+    """Ask each environment of --python for its versions and devices. `current` describes our own.
+
+    An argument is [LABEL=]PATH. One without a label is named by its OpenVINO version. Where a name would
+    occur twice, the path is added to it.
+    """
     if not arguments:
-        return [Interpreter(None, None, own)]
-    found = []
-    for label, typed in map(split_label, arguments):
-        executable = None if typed == CURRENT else _executable(typed)
-        environment = own if executable is None else _ask(typed, executable, runtime)
-        found.append(
-            (label or f"OpenVINO {environment.versions.get('openvino')}", typed, executable, environment)
-        )
-    uses = Counter(name for name, *_ in found)
-    return [
-        Interpreter(name if uses[name] == 1 else f"{name} ({typed})", executable, environment)
-        for name, typed, executable, environment in found
-    ]
+        return [Interpreter(None, None, current)]
+    surveyed = []
+    for argument in arguments:
+        label, typed = split_label(argument)
+        if typed == CURRENT:
+            executable = None
+            environment = current
+        else:
+            executable = _find_executable(typed)
+            environment = _ask_for_environment(typed, executable, runtime)
+        name = label or f"OpenVINO {environment.versions.get('openvino')}"
+        surveyed.append((typed, Interpreter(name, executable, environment)))
+
+    name_counts = Counter(interpreter.name for _, interpreter in surveyed)
+    interpreters = []
+    for typed, interpreter in surveyed:
+        if name_counts[interpreter.name] == 1:
+            interpreters.append(interpreter)
+        else:
+            interpreters.append(replace(interpreter, name=f"{interpreter.name} ({typed})"))
+    return interpreters
 
 
-def _executable(typed: str) -> str:
+def _find_executable(typed: str) -> str:
+    """Find the Python that was typed as an environment's folder, as a file, or as a command on the PATH."""
     # Symlinks are not resolved: the link is what makes a virtual environment one.
     path = Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111
-    for candidate in (
-        path / "bin" / "python",
-        path / "Scripts" / "python.exe",
-        path / "python.exe",
-        path,
-        typed,
-    ):
+    candidates = (path / "bin" / "python", path / "Scripts" / "python.exe", path / "python.exe", path, typed)
+    for candidate in candidates:
         if executable := shutil.which(candidate):
             return str(executable)
     raise InputError(
@@ -66,7 +80,7 @@ def _executable(typed: str) -> str:
     )
 
 
-def _ask(typed: str, executable: str, runtime: str) -> Environment:
+def _ask_for_environment(typed: str, executable: str, runtime: str) -> Environment:
     try:
         with Worker(runtime, executable) as worker:
             return worker.call(calls.environment)
@@ -77,19 +91,31 @@ def _ask(typed: str, executable: str, runtime: str) -> Environment:
         ) from None
 
 
-def tokenizer_is_newer(model: ModelInfo, environment: Environment) -> str | None:
-    """The release that converted it, if so. Its tokenizer can crash an older one, as 2026.4 does 2026.3."""
-    converter, runtime = (
-        _release(versions.get(_PACKAGE, "")) for versions in (model.exporter_versions, environment.versions)
-    )
-    return ".".join(map(str, converter)) if runtime and converter > runtime else None
+def newer_tokenizer_release(model: ModelInfo, environment: Environment) -> str | None:
+    """Return the release that converted the model's tokenizer if it is newer than this environment's.
+
+    Such a tokenizer can crash the older release, as one of 2026.4 does 2026.3. None means that it is not
+    newer, or that a version is unknown.
+    """
+    converted_by = _major_and_minor(model.exporter_versions.get(_TOKENIZERS_PACKAGE, ""))
+    installed = _major_and_minor(environment.versions.get(_TOKENIZERS_PACKAGE, ""))
+    if installed and converted_by > installed:
+        return ".".join(str(number) for number in converted_by)
+    return None
 
 
-def _release(version: str) -> tuple[int, ...]:
-    return tuple(map(int, re.findall(r"\d+", version)[:2]))
+def _major_and_minor(version: str) -> tuple[int, ...]:
+    numbers = re.findall(r"\d+", version)
+    return tuple(int(number) for number in numbers[:2])
 
 
 def runtime_for(models: Iterable[str], runtime: str) -> str:
-    """Choose a worker's runtime. One that only asks servers starts sooner, and needs no OpenVINO."""
-    only_servers = all(is_address(split_label(model)[1]) for model in models)
-    return f"ovbench.{registry.place_of('client')}" if only_servers else runtime
+    """Choose a worker's runtime: the HTTP client if all the models are servers, or else `runtime`.
+
+    A worker that only asks servers starts sooner, and needs no OpenVINO.
+    """
+    for model in models:
+        _, typed = split_label(model)
+        if not is_address(typed):
+            return runtime
+    return f"ovbench.{registry.place_of('client')}"

@@ -1,4 +1,9 @@
-"""Which workloads of which cases a plan's exclude rules leave."""
+"""Apply a plan's exclude rules, which take combinations of cases and workloads out of a sweep.
+
+A rule maps keys to values, such as {"device": ["NPU"], "batch": [4, 8]}. Some keys describe a case (a model
+with its settings), and others a workload (a prompt with its lengths). A combination is excluded if for every
+key of a rule it has one of that key's values.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -7,75 +12,112 @@ from ovbench.schema.case import Case, Scalar, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import nearest_key
 
-_ALIASES = {"models": "model", "prompt_id": "prompt"}
-_SYNONYMS = {"on": "true", "off": "false", "none": "false"}
+_KEY_ALIASES = {"models": "model", "prompt_id": "prompt"}
+_VALUE_SYNONYMS = {"on": "true", "off": "false", "none": "false"}
+
+_Rule = Mapping[str, Sequence[Scalar]]
+_Terms = dict[str, set[str]]
+"""For each key, the normalized values that a rule asks for, or that a case or a workload answers to."""
 
 
 def kept_workloads(
-    rules: Sequence[Mapping[str, Sequence[Scalar]]], cases: Sequence[Case], workloads: Mapping[str, Workload]
+    rules: Sequence[_Rule], cases: Sequence[Case], workloads: Mapping[str, Workload]
 ) -> list[tuple[str, ...]]:
-    """For each case, the ids of the workloads that no rule excludes."""
-    everything = tuple(workloads)
+    """List for each case the ids of its workloads that no rule excludes. Refuse a rule with no match."""
+    all_ids = tuple(workloads)
     if not rules:
-        return [everything] * len(cases)
-    of_cases = [_of_case(case) for case in cases]
-    of_workloads = {key: _of_workload(workload) for key, workload in workloads.items()}
-    case_keys, workload_keys = _keys(of_cases), _keys(of_workloads.values())
-    excluded: list[set[str]] = [set() for _ in cases]
+        return [all_ids] * len(cases)
+    case_terms = [_case_terms(case) for case in cases]
+    workload_terms = {workload_id: _workload_terms(workload) for workload_id, workload in workloads.items()}
+    case_keys = _all_keys(case_terms)
+    workload_keys = _all_keys(workload_terms.values())
+
+    excluded_by_case: list[set[str]] = [set() for _ in cases]
     for number, rule in enumerate(rules, start=1):
-        wanted = {
-            _known(key, case_keys | workload_keys): set(map(_plain, values)) for key, values in rule.items()
-        }
-        hit_cases = [index for index, own in enumerate(of_cases) if _matches(own, wanted, case_keys)]
-        hit_workloads = {key for key, own in of_workloads.items() if _matches(own, wanted, workload_keys)}
-        if not hit_cases or not hit_workloads:
-            written = ", ".join(f"{key} = {'/'.join(map(str, values))}" for key, values in rule.items())
+        wanted = _rule_terms(rule, case_keys | workload_keys)
+        positions = [index for index, terms in enumerate(case_terms) if _matches(terms, wanted, case_keys)]
+        workload_ids = {key for key in all_ids if _matches(workload_terms[key], wanted, workload_keys)}
+        if not positions or not workload_ids:
             raise InputError(
-                f"exclude rule {number} ({written}) matches nothing.", "Check its values, or remove it."
+                f"exclude rule {number} ({_rule_text(rule)}) matches nothing.",
+                "Check its values, or remove it.",
             )
-        for index in hit_cases:
-            excluded[index] |= hit_workloads
-    return [tuple(key for key in everything if key not in out) if out else everything for out in excluded]
+        for index in positions:
+            excluded_by_case[index] |= workload_ids
+    return [_without(all_ids, excluded) for excluded in excluded_by_case]
 
 
-def _of_case(case: Case) -> dict[str, set[str]]:
-    values = _as_texts({"label": case.label, "model": case.model.source, **case_traits(case)})
-    values["model"] |= {_plain(case.model.name), _plain(case.label)}
+def _without(workload_ids: tuple[str, ...], excluded: set[str]) -> tuple[str, ...]:
+    if not excluded:
+        return workload_ids
+    return tuple(key for key in workload_ids if key not in excluded)
+
+
+def _case_terms(case: Case) -> _Terms:
+    """Give the values that a case answers to. A model answers to its path, its name and its label."""
+    terms = _as_terms({"label": case.label, "model": case.model.source, **case_traits(case)})
+    terms["model"].add(_normalized(case.model.name))
+    terms["model"].add(_normalized(case.label))
     # GPU also means GPU.0 and GPU.1.
-    values["device"].add(_plain(case.device.partition(".")[0]))
+    device_kind, _, _ = case.device.partition(".")
+    terms["device"].add(_normalized(device_kind))
     if case.speculation and case.speculation.draft:
-        values["draft_model"].add(_plain(case.speculation.draft.source))
+        terms["draft_model"].add(_normalized(case.speculation.draft.source))
     if case.lora:
-        values["lora"].add(_plain(case.lora.source))
-    return values
+        terms["lora"].add(_normalized(case.lora.source))
+    return terms
 
 
-def _of_workload(workload: Workload) -> dict[str, set[str]]:
-    own: Traits = {"prompt": workload.prompt.id, "input_tokens": workload.input_tokens, "mode": workload.mode}
-    return _as_texts(own | workload_traits(workload))
+def _workload_terms(workload: Workload) -> _Terms:
+    traits: Traits = {
+        "prompt": workload.prompt.id,
+        "input_tokens": workload.input_tokens,
+        "mode": workload.mode,
+    }
+    return _as_terms(traits | workload_traits(workload))
 
 
-def _as_texts(traits: Traits) -> dict[str, set[str]]:
-    return {key: {_plain(value)} for key, value in traits.items()}
+def _as_terms(traits: Traits) -> _Terms:
+    return {key: {_normalized(value)} for key, value in traits.items()}
 
 
-def _plain(value: Scalar | None) -> str:
+def _rule_terms(rule: _Rule, known_keys: set[str]) -> _Terms:
+    """Normalize a rule's keys and values. Refuse a key that is not known."""
+    terms = {}
+    for written_key, values in rule.items():
+        key = _KEY_ALIASES.get(written_key, written_key.replace("-", "_"))
+        if key not in known_keys:
+            raise InputError(
+                f'exclude has no key "{written_key}".',
+                f'The nearest one is "{nearest_key(key, known_keys)}".',
+            )
+        terms[key] = {_normalized(value) for value in values}
+    return terms
+
+
+def _rule_text(rule: _Rule) -> str:
+    conditions = []
+    for key, values in rule.items():
+        alternatives = "/".join(str(value) for value in values)
+        conditions.append(f"{key} = {alternatives}")
+    return ", ".join(conditions)
+
+
+def _normalized(value: Scalar | None) -> str:
     text = str(value).lower()
-    return _SYNONYMS.get(text, text)
+    return _VALUE_SYNONYMS.get(text, text)
 
 
-def _keys(all_values: Iterable[Mapping[str, object]]) -> set[str]:
-    return {key for values in all_values for key in values}
+def _all_keys(all_terms: Iterable[_Terms]) -> set[str]:
+    keys: set[str] = set()
+    for terms in all_terms:
+        keys.update(terms)
+    return keys
 
 
-def _known(written: str, keys: set[str]) -> str:
-    key = _ALIASES.get(written, written.replace("-", "_"))
-    if key not in keys:
-        raise InputError(
-            f'exclude has no key "{written}".', f'The nearest one is "{nearest_key(key, keys)}".'
-        )
-    return key
-
-
-def _matches(own: Mapping[str, set[str]], wanted: Mapping[str, set[str]], keys: set[str]) -> bool:
-    return all(values & own.get(key, set()) for key, values in wanted.items() if key in keys)
+def _matches(terms: _Terms, wanted: _Terms, keys: set[str]) -> bool:
+    """Tell whether a case or a workload has a wanted value for each of a rule's keys that is among `keys`."""
+    for key, wanted_values in wanted.items():
+        if key in keys and wanted_values.isdisjoint(terms.get(key, ())):
+            return False
+    return True

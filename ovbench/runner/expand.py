@@ -1,4 +1,9 @@
-"""The cases of a plan, worked out and checked as far as can be without downloading or exporting a model."""
+"""Multiply a plan's axes into cases, and check them as far as can be without downloading or exporting.
+
+A case is one model on one device with one set of settings, and needs a process of its own. A workload is what
+is asked of a loaded case, such as a prompt with its lengths. Until the models are made (downloaded or
+exported), each case holds a stand-in for its model, with only the name and the recipe for the export.
+"""
 
 import itertools
 import math
@@ -6,19 +11,18 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ovbench import registry
-from ovbench.devices import kind_of, resolve_device, runs_on_cpu_threads
-from ovbench.models.recipe import PRESET, check_recipe
-from ovbench.models.resolve import check_request
+from ovbench.devices import resolve_device
 from ovbench.models.source import Source
-from ovbench.runner.environments import Interpreter, survey
+from ovbench.runner.device_settings import refuse_unusable_properties, settings_for_device
+from ovbench.runner.environments import Interpreter, survey_interpreters
 from ovbench.runner.exclude import kept_workloads
 from ovbench.runner.locate import Located
 from ovbench.runner.pipeline import pipeline_for
-from ovbench.schema.axes import CASE_AXES
-from ovbench.schema.base import content_id
-from ovbench.schema.case import Adapter, Case, Scalar, Speculation, Workload
+from ovbench.runner.recipes import recipe_for
+from ovbench.schema.case import Adapter, Case, Speculation, Workload
 from ovbench.schema.errors import InputError, OvbenchError, TooLongError
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import LANGUAGE_KINDS, ModelInfo, Recipe
@@ -29,51 +33,107 @@ from ovbench.worker.supervisor import Worker
 
 @dataclass(frozen=True)
 class Skip:
+    """Something that the plan asks for and that will not be run."""
+
     case: Case
     workload: Workload | None
+    """The workload that is skipped, or None for the whole case."""
     reason: OvbenchError
     failed: bool = False
-    """It is possible, but its model could not be made."""
+    """The case is possible, but its model could not be made."""
 
 
 @dataclass
 class Expansion:
-    """The cases' models are stand-ins: each has its name, and the recipe that was asked for."""
+    """The cases of a plan, with stand-ins for their models, and all that they refer to."""
 
     workloads: dict[str, Workload]
+    """The workloads by id."""
     runtime: str
+    """The name of the module that gives a worker process its backend."""
     sources: dict[str, Source]
+    """Where each model comes from, by the name that was typed."""
     adapters: dict[str, tuple[Adapter, Path]]
+    """Each LoRA adapter and its file, by the name that was typed."""
     own_environment: Environment = field(init=False)
+    """The versions and devices of the Python environment that we run in."""
     interpreters: dict[str | None, Interpreter] = field(default_factory=dict)
+    """The Python environments by name, which is what `Case.python` holds."""
     cases: list[tuple[Case, tuple[str, ...]]] = field(default_factory=list)
-    """Each with the ids of its workloads."""
+    """Each case, with the ids of its workloads."""
     skips: list[Skip] = field(default_factory=list)
     absent_devices: dict[tuple[str | None, str], InputError] = field(default_factory=dict)
-    """By Python environment and name."""
+    """The error for each device that is missing, by the names of the Python environment and the device."""
+
+
+class _ModelVariant(NamedTuple):
+    """One export of one model, on one device."""
+
+    label: str
+    typed: str
+    recipe: Recipe | None
+    device: str
 
 
 def expand(
     plan: Plan, located: Located, worker: Worker, runtime: str, *, skip_absent_devices: bool = False
 ) -> Expansion:
-    """Multiply the plan's axes into cases, and set aside those that their settings rule out."""
+    """Multiply the plan's axes into cases, and set aside those that their settings rule out.
+
+    A device that this machine lacks is an error, unless `skip_absent_devices` lets its cases be skipped.
+    """
     workloads = {workload.id: workload for workload in located.workloads}
     expansion = Expansion(workloads, runtime, located.sources, located.adapters)
     models = _labelled_models(plan, located.sources)
     _refuse_too_many_new_tokens(located.workloads, [source for _, source in models])
-    local = [(label, source) for label, source in models if source.runs_in_worker]
-    has_remote_models = len(local) < len(models)
-    cases: list[Case] = registry.offered("servers")(plan, models) if has_remote_models else []
+    local_models = [(label, source) for label, source in models if source.runs_in_worker]
+    has_servers = len(local_models) < len(models)
+
+    cases: list[Case] = []
+    if has_servers:
+        server_cases = registry.offered("servers")
+        cases += server_cases(plan, models)
     expansion.own_environment = worker.call(calls.environment)
-    if local:
-        cases += _local_cases(plan, local, expansion, worker, skip_absent_devices)
-    if has_remote_models:
+    if local_models:
+        cases += _local_cases(plan, local_models, expansion, worker, skip_absent_devices)
+    if has_servers:
         expansion.interpreters.setdefault(None, Interpreter(None, None, expansion.own_environment))
-        # As they were given, since the first is the baseline of a comparison.
+        # Keep the order in which the models were given, since the first is the baseline of a comparison.
         order = [(label, source.typed) for label, source in models]
         cases.sort(key=lambda case: order.index((case.label, case.model.source)))
-    _keep_the_possible(plan, cases, expansion)
+    _add_cases_and_skips(plan, cases, expansion)
     return expansion
+
+
+def _labelled_models(plan: Plan, sources: Mapping[str, Source]) -> list[tuple[str, Source]]:
+    """Pair each model with its label: the given one, or else its name, or its path if two have that name."""
+    models = []
+    for argument in plan.models:
+        label, typed = split_label(argument)
+        models.append((label, sources[typed]))
+
+    name_counts = Counter(source.name for label, source in models if not label)
+    labelled = []
+    for label, source in models:
+        if label:
+            labelled.append((label, source))
+        elif name_counts[source.name] == 1:
+            labelled.append((source.name, source))
+        else:
+            labelled.append((source.typed, source))
+    return labelled
+
+
+def _refuse_too_many_new_tokens(workloads: Sequence[Workload], models: Sequence[Source]) -> None:
+    """Refuse a plan in which even the shortest output would fill the context of every model."""
+    longest_context = max(source.context_length or math.inf for source in models)
+    fewest_tokens = min((workload.max_new_tokens for workload in workloads), default=0)
+    if fewest_tokens >= longest_context and models[0].kind in LANGUAGE_KINDS:
+        raise TooLongError(
+            f"{fewest_tokens:,} new tokens were asked for, "
+            f"but this model holds {longest_context:,} with the prompt.",
+            "Lower --max-new-tokens.",
+        )
 
 
 def _local_cases(
@@ -83,47 +143,39 @@ def _local_cases(
     worker: Worker,
     skip_absent_devices: bool,
 ) -> list[Case]:
-    drafts, adapters = _drafts(plan, expansion), _adapters(plan, expansion)
-    expansion.interpreters = {
-        each.name: each for each in survey(plan.python, expansion.runtime, expansion.own_environment)
-    }
+    """Make the cases of the models that are no servers. This also fills in `expansion.interpreters`."""
+    drafts = _draft_models(plan, expansion)
+    adapters = _adapters(plan, expansion)
+    interpreters = survey_interpreters(plan.python, expansion.runtime, expansion.own_environment)
+    expansion.interpreters = {interpreter.name: interpreter for interpreter in interpreters}
     speculations = _speculations(plan, drafts, expansion.own_environment)
-    cases: list[Case] = []
+    compile_caches = plan.compile_cache or ("off",)
+
+    cases = []
     for python, interpreter in expansion.interpreters.items():
         devices = _devices(plan, interpreter, expansion, skip_absent_devices)
-        settings = {device: list(_device_settings(plan, device, devices)) for device in devices}
+        settings_by_device = {device: settings_for_device(plan, device, devices) for device in devices}
+        # The worker runs in our own environment, so it cannot tell what another one takes.
         if interpreter.executable is None:
             present = [device for device in devices if (python, device) not in expansion.absent_devices]
-            _check_properties({device: settings[device] for device in present}, worker)
-        # An IR is the same under every --weights, so the recipes are told apart first.
-        variants = dict.fromkeys(
-            (label, source.typed, _recipe(plan, source, weights, method, device, expansion), device)
-            for (label, source), weights, method, device in itertools.product(
-                models, plan.weights or (None,), plan.compression or (None,), devices
+            refuse_unusable_properties({device: settings_by_device[device] for device in present}, worker)
+
+        for variant in _model_variants(plan, models, devices, expansion.sources):
+            model = _stand_in(expansion.sources[variant.typed], variant.recipe)
+            combinations = itertools.product(
+                settings_by_device[variant.device], plan.prefix_cache, compile_caches, speculations, adapters
             )
-        )
-        for label, typed, recipe, device in variants:
-            model = _stand_in(expansion.sources[typed], recipe)
-            axes = (
-                settings[device],
-                plan.prefix_cache,
-                plan.compile_cache or ("off",),
-                speculations,
-                adapters,
-            )
-            for (threads, properties), prefix_cache, compile_cache, speculation, lora in itertools.product(
-                *axes
-            ):
+            for settings, prefix_cache, compile_cache, speculation, adapter in combinations:
                 case = Case(
-                    label=label,
+                    label=variant.label,
                     model=model,
-                    device=device,
-                    threads=threads,
-                    properties=properties,
+                    device=variant.device,
+                    threads=settings.threads,
+                    properties=settings.properties,
                     prefix_cache=prefix_cache,
                     compile_cache=compile_cache,
                     speculation=speculation,
-                    lora=lora,
+                    lora=adapter,
                     scheduler_config=plan.scheduler_config,
                     pooling=plan.pooling,
                     python=python,
@@ -133,51 +185,35 @@ def _local_cases(
 
 
 def _devices(plan: Plan, interpreter: Interpreter, expansion: Expansion, skip_absent: bool) -> list[str]:
+    """Resolve the plan's devices in one environment. Note the absent ones in `expansion`, or raise."""
     devices = []
     for typed in plan.device:
         try:
             devices.append(resolve_device(typed, interpreter.environment.devices))
-        except InputError as absent:
+        except InputError as error:
             if not skip_absent:
                 raise
             # Its cases are made all the same, for the exclude rules to match.
-            expansion.absent_devices[interpreter.name, typed.upper()] = absent
+            expansion.absent_devices[interpreter.name, typed.upper()] = error
             devices.append(typed.upper())
     return list(dict.fromkeys(devices))
 
 
-def _keep_the_possible(plan: Plan, cases: Sequence[Case], expansion: Expansion) -> None:
-    for case, kept in zip(cases, kept_workloads(plan.exclude, cases, expansion.workloads), strict=True):
-        reason = expansion.absent_devices.get((case.python, case.device))
-        reason = reason or pipeline_for(case.model.kind).why_case_is_impossible(case)
-        if kept and reason:
-            expansion.skips.append(Skip(case, None, reason))
-        elif kept:
-            expansion.cases.append((case, kept))
-    if expansion.cases or expansion.absent_devices:
-        return
-    if expansion.skips:
-        raise expansion.skips[0].reason
-    raise InputError("the plan excludes every case.", "Remove an exclude rule.")
-
-
-def _refuse_too_many_new_tokens(workloads: Sequence[Workload], models: Sequence[Source]) -> None:
-    longest = max(source.context_length or math.inf for source in models)
-    fewest = min((workload.max_new_tokens for workload in workloads), default=0)
-    if fewest >= longest and models[0].kind in LANGUAGE_KINDS:
-        raise TooLongError(
-            f"{fewest:,} new tokens were asked for, but this model holds {longest:,} with the prompt.",
-            "Lower --max-new-tokens.",
-        )
-
-
-def _labelled_models(plan: Plan, sources: Mapping[str, Source]) -> list[tuple[str, Source]]:
-    located = [(label, sources[typed]) for label, typed in map(split_label, plan.models)]
-    uses = Counter(source.name for label, source in located if not label)
-    return [
-        (label or (source.name if uses[source.name] == 1 else source.typed), source)
-        for label, source in located
-    ]
+def _model_variants(
+    plan: Plan, models: Sequence[tuple[str, Source]], devices: Sequence[str], sources: Mapping[str, Source]
+) -> list[_ModelVariant]:
+    """List the distinct combinations of model, export recipe and device."""
+    all_weights = plan.weights or (None,)
+    compressions = plan.compression or (None,)
+    variants = []
+    for label, source in models:
+        for weights, compression, device in itertools.product(all_weights, compressions, devices):
+            recipe = recipe_for(
+                plan, source, weights=weights, compression=compression, device=device, sources=sources
+            )
+            variants.append(_ModelVariant(label, source.typed, recipe, device))
+    # A model that has been exported already is the same under every --weights.
+    return list(dict.fromkeys(variants))
 
 
 def _stand_in(source: Source, recipe: Recipe | None) -> ModelInfo:
@@ -192,119 +228,88 @@ def _stand_in(source: Source, recipe: Recipe | None) -> ModelInfo:
     )
 
 
-def _recipe(
-    plan: Plan, source: Source, weights: str | None, method: str | None, device: str, expansion: Expansion
-) -> Recipe | None:
-    """None uses an IR as it is."""
-    options = plan.model_dump(include={"group_size", "ratio", "symmetric"}, exclude_none=True)
-    options |= {"compression": method} if method else {}
-    if source.calibration and method not in ("plain", PRESET):
-        options["calibration"] = content_id(source.calibration)
-    # Beside a model that can be exported, the export options are meant for that one.
-    meant_for_another = any(expansion.sources[split_label(model)[1]].needs_export for model in plan.models)
-    if not source.needs_export and (meant_for_another or not (weights or options or plan.random_weights)):
-        return None
-    # An IR cannot take the advice to add --weights, so it is held against what these options mean.
-    means_int4 = not source.needs_export and options.keys() - {"symmetric"}
-    weights = weights or ("int4-npu" if kind_of(device) == "NPU" else "int4" if means_int4 else "int8")
-    options = _meant_for(plan, weights, options)
-    recipe = Recipe.model_validate({"weights": weights, "random_weights": plan.random_weights, **options})
-    check_recipe(recipe)
-    check_request(source, recipe)
-    return recipe
-
-
-def _meant_for(plan: Plan, weights: str, options: dict[str, object]) -> dict[str, object]:
-    """In a sweep, an export drops an option that it cannot take only if another export takes it."""
-    options = dict(options)
-    if not weights.startswith("int4") and any(other.startswith("int4") for other in plan.weights):
-        for key in ("group_size", "ratio", "compression", "calibration"):
-            options.pop(key, None)
-    if not weights.startswith("int") and any(other.startswith("int") for other in plan.weights):
-        options.pop("symmetric", None)
-    if options.get("compression") == PRESET and any(other != PRESET for other in plan.compression):
-        return {"compression": PRESET}
-    return options
-
-
-def _device_settings(
-    plan: Plan, device: str, devices: Sequence[str]
-) -> Iterator[tuple[int | None, dict[str, Scalar]]]:
-    # In a sweep over CPU and GPU, the settings for cores are meant for the CPU.
-    has_cores = runs_on_cpu_threads(device) or not any(map(runs_on_cpu_threads, devices))
-    named: dict[str, Sequence[Scalar]] = {
-        axis.property: [axis.openvino_values.get(value, value) for value in values]
-        for axis in CASE_AXES
-        if axis.property and (values := getattr(plan, axis.key)) and (has_cores or not axis.only_cpu)
-    }
-    axes = named | plan.set
-    counts = (has_cores and plan.threads) or (None,)
-    for threads, chosen in itertools.product(counts, itertools.product(*axes.values())):
-        yield threads, dict(zip(axes, chosen, strict=True))
-
-
-def _check_properties(
-    settings: dict[str, list[tuple[int | None, dict[str, Scalar]]]], worker: Worker
-) -> None:
-    """A value that no device takes is a mistake. One that only some take fails just those cases."""
-    devices_by_setting: dict[tuple[str, Scalar], dict[str, None]] = {}
-    for device, combinations in settings.items():
-        for setting in (setting for _, properties in combinations for setting in properties.items()):
-            devices_by_setting.setdefault(setting, {})[device] = None
-    anything = ModelInfo(source="", name="")
-    for (key, value), devices in devices_by_setting.items():
-        refusals = []
-        for device in devices:
-            try:
-                worker.call(
-                    calls.check_case, Case(label="", model=anything, device=device, properties={key: value})
-                )
-            except InputError as refusal:
-                refusals.append(refusal)
-        if len(refusals) == len(devices):
-            raise refusals[0]
-
-
-def _drafts(plan: Plan, expansion: Expansion) -> list[ModelInfo | None]:
-    return [
-        None if typed.lower() == NONE else _stand_in(expansion.sources[typed], None)
-        for typed in plan.draft_model or (NONE,)
-    ]
+def _draft_models(plan: Plan, expansion: Expansion) -> list[ModelInfo | None]:
+    """List stand-ins for the draft models of speculative decoding. None means running without one."""
+    drafts: list[ModelInfo | None] = []
+    for typed in plan.draft_model or (NONE,):
+        if typed.lower() == NONE:
+            drafts.append(None)
+        else:
+            drafts.append(_stand_in(expansion.sources[typed], None))
+    return drafts
 
 
 def _speculations(
     plan: Plan, drafts: Sequence[ModelInfo | None], environment: Environment
 ) -> list[Speculation | None]:
-    device = resolve_device(plan.draft_device, environment.devices) if plan.draft_device else None
+    """List the settings of speculative decoding to try. None means plain decoding."""
+    draft_device = None
+    if plan.draft_device:
+        draft_device = resolve_device(plan.draft_device, environment.devices)
     speculations: list[Speculation | None] = []
-    for draft, lookup in itertools.product(drafts, plan.prompt_lookup or (False,)):
-        ngram = plan.lookup_ngram if lookup else None
-        guessing = [
-            Speculation(
-                tokens=count,
-                draft=draft,
-                lookup_ngram=ngram,
-                draft_device=device if draft else None,
-                confidence=plan.assistant_confidence if draft else None,
-            )
-            for count in plan.assistant_tokens
-        ]
-        speculations += guessing if draft or lookup else [None]
+    for draft, uses_lookup in itertools.product(drafts, plan.prompt_lookup or (False,)):
+        if draft or uses_lookup:
+            speculations += _for_each_draft_length(plan, draft, draft_device, uses_lookup)
+        else:
+            speculations.append(None)
     return speculations
 
 
+def _for_each_draft_length(
+    plan: Plan, draft: ModelInfo | None, draft_device: str | None, uses_lookup: bool
+) -> Iterator[Speculation]:
+    """Yield the settings for one source of draft tokens, with each value of --assistant-tokens."""
+    lookup_ngram = plan.lookup_ngram if uses_lookup else None
+    for tokens in plan.assistant_tokens:
+        if draft:
+            yield Speculation(
+                tokens=tokens,
+                draft=draft,
+                lookup_ngram=lookup_ngram,
+                draft_device=draft_device,
+                confidence=plan.assistant_confidence,
+            )
+        else:
+            yield Speculation(tokens=tokens, lookup_ngram=lookup_ngram)
+
+
 def _adapters(plan: Plan, expansion: Expansion) -> list[Adapter | None]:
+    """List the LoRA adapters to try, and refuse two equal ones. None means running without one."""
     adapters: list[Adapter | None] = []
     for typed in plan.lora or (NONE,):
         if typed.lower() == NONE:
             adapters.append(None)
             continue
         adapter, _ = expansion.adapters[typed]
-        for other in filter(None, adapters):
-            if (other.content_hash, other.alpha) == (adapter.content_hash, adapter.alpha):
+        for other in adapters:
+            if other and other.content_hash == adapter.content_hash and other.alpha == adapter.alpha:
                 raise InputError(
                     f"the LoRA adapters {other.source} and {typed} have the same tensors and scale.",
                     "They would be one case. Leave one out.",
                 )
         adapters.append(adapter.model_copy(update={"mode": plan.lora_mode}))
     return adapters
+
+
+def _add_cases_and_skips(plan: Plan, cases: Sequence[Case], expansion: Expansion) -> None:
+    """Put each case that is not excluded into `expansion.cases`, or into its `skips` if it cannot run.
+
+    Raise if no case is left, unless a device is absent, which another host of a fleet may have.
+    """
+    kept_by_case = kept_workloads(plan.exclude, cases, expansion.workloads)
+    for case, workload_ids in zip(cases, kept_by_case, strict=True):
+        if not workload_ids:
+            continue
+        reason = expansion.absent_devices.get((case.python, case.device))
+        if reason is None:
+            reason = pipeline_for(case.model.kind).why_case_is_impossible(case)
+        if reason:
+            expansion.skips.append(Skip(case, None, reason))
+        else:
+            expansion.cases.append((case, workload_ids))
+
+    if expansion.cases or expansion.absent_devices:
+        return
+    if expansion.skips:
+        raise expansion.skips[0].reason
+    raise InputError("the plan excludes every case.", "Remove an exclude rule.")

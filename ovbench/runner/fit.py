@@ -1,4 +1,9 @@
-"""Whether a workload can run on a case: by the model itself, or by an estimate before the model is made."""
+"""Decide whether a workload (a prompt with its lengths) can run on a case (a model with its settings).
+
+It has to fit the model's context and the machine's memory. That is checked twice. Before a model is made
+(downloaded or exported), the case is a "stand-in" with only the model's name and recipe, and an estimate
+rules out what is sure to fail. Afterwards, the model itself decides.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -21,102 +26,126 @@ from ovbench.schema.text import counted
 
 _FEWER_TOKENS = "Lower --batch, --beams or --max-new-tokens, or shorten the prompts."
 _FEWER_USERS = "Lower --concurrency or --max-in-flight, or give a smaller --kv-cache-tokens."
-_NOTHING = Shape(batch=0, input_tokens=0, new_tokens=0)
+_EMPTY_SHAPE = Shape(batch=0, input_tokens=0, new_tokens=0)
 # Enough of a huge text to fill any context, and little enough to tokenize at once.
 _CHARACTERS_PER_TOKEN = 16
 
 
 class Fitter:
     def __init__(self, expansion: Expansion, users: int | None) -> None:
-        """`users` is for a load test: the most requests at once, each as long as the longest."""
+        """Get ready to check the cases of an expansion.
+
+        `users` is for a load test: the most requests at once, each as long as the longest.
+        """
         self._expansion = expansion
         self._users = users
         # Read once, and before a tokenizer takes some, so that all cases meet the same figure.
         self._available_bytes = available_bytes()
-        self._is_at_hand = functools.cache(self._look_for)
+        # A plan may have thousands of cases, which share a few models and prompts.
+        self._is_at_hand = functools.cache(self._is_at_hand_uncached)
         self._tokenizer = functools.cache(lambda typed: original_tokenizer(expansion.sources[typed]))
-        self._count_tokens = functools.cache(self._tokenize_start)
-        self._weighed: dict[object, InputError | None] = {}
+        self._count_tokens = functools.cache(self._count_tokens_uncached)
+        self._weight_refusals: dict[object, InputError | None] = {}
 
     def fitted(self, case: Case, workload: Workload, shape: Shape | InputError) -> Shape | InputError:
-        """Return the room that the workload takes on a model that is made, or why it cannot run."""
-        # The later turns of a conversation are only guessed at, so their length refuses nothing yet.
-        tokens = shape.input_tokens if isinstance(shape, Shape) and not workload.is_conversation else None
-        return self._fitted(case, workload, shape, tokens)
+        """Return the room that the workload takes on a model that is made, or why it cannot run.
+
+        `shape` is what the model's tokenizer gave: the workload's lengths, or an error.
+        """
+        # The later turns of a conversation are only estimated, so their length refuses nothing yet.
+        exact_tokens = None
+        if isinstance(shape, Shape) and not workload.is_conversation:
+            exact_tokens = shape.input_tokens
+        return self._shape_or_refusal(case, workload, shape, exact_tokens)
 
     def foreseen_skips(self, stand_in: Case, workload_ids: Sequence[str]) -> dict[str, Skip]:
-        """Find the workloads that are sure not to run, by their ids, so that no model is made in vain."""
-        workloads = self._expansion.workloads
+        """Find the workloads that are sure not to run, by their ids, so that no model is made in vain.
+
+        Nothing is ruled out for a model that is at hand, since that will tell more exactly, and at once.
+        """
         sources = [self._source(model) for model in models_of(stand_in)]
-        # A model that is at hand will tell more exactly, and at once.
         if all(source.folder and not source.needs_export for source in sources):
             return {}
-        too_heavy = self._why_weights_do_not_fit(stand_in)
-        case = self._estimated(stand_in, with_cache=True)
+        weights_refusal = self._why_weights_do_not_fit(stand_in)
+        case = self._estimated_case(stand_in, with_cache=True)
         skips = {}
-        for key in workload_ids:
-            if reason := too_heavy or self._foreseen_reason(case, key):
-                skips[key] = Skip(stand_in, workloads[key], reason)
-        return {} if skips and self.has_models(stand_in) else skips
-
-    def _why_weights_do_not_fit(self, stand_in: Case) -> InputError | None:
-        guessing = stand_in.speculation
-        draft = (guessing.draft.source, guessing.draft_device) if guessing and guessing.draft else None
-        # All that decides it. A plan may have thousands of cases.
-        key = (stand_in.model.source, stand_in.model.recipe, stand_in.device, stand_in.python, draft)
-        if key not in self._weighed:
-            bare = self._estimated(stand_in, with_cache=False)
-            bare = bare.model_copy(update={"scheduler_config": None})
-            self._weighed[key] = self._why_memory_is_short(bare, Demand(shapes=(_NOTHING,)))
-        return self._weighed[key]
+        for workload_id in workload_ids:
+            workload = self._expansion.workloads[workload_id]
+            reason = weights_refusal or self._foreseen_refusal(case, workload)
+            if reason:
+                skips[workload_id] = Skip(stand_in, workload, reason)
+        if skips and self.has_models(stand_in):
+            return {}
+        return skips
 
     def has_models(self, stand_in: Case) -> bool:
-        """Tell whether the case needs no download, no export and no server."""
+        """Tell whether the case's models are at hand: they need no download, no export and no server."""
         return all(self.has_model(model) for model in models_of(stand_in))
 
     def has_model(self, stand_in: ModelInfo) -> bool:
         return self._is_at_hand(stand_in.source, stand_in.recipe)
 
-    def _look_for(self, typed: str, recipe: Recipe | None) -> bool:
+    def _is_at_hand_uncached(self, typed: str, recipe: Recipe | None) -> bool:
         return is_at_hand(self._expansion.sources[typed], recipe)
 
     def _source(self, model: ModelInfo) -> Source:
         return self._expansion.sources[model.source]
 
-    def _estimated(self, stand_in: Case, *, with_cache: bool) -> Case:
+    def _why_weights_do_not_fit(self, stand_in: Case) -> InputError | None:
+        """Return an error if the case's estimated weights alone, without a KV cache, exceed the memory."""
+        speculation = stand_in.speculation
+        draft_key = None
+        if speculation and speculation.draft:
+            draft_key = (speculation.draft.source, speculation.draft_device)
+        # These are all that decide the answer.
+        key = (stand_in.model.source, stand_in.model.recipe, stand_in.device, stand_in.python, draft_key)
+        if key not in self._weight_refusals:
+            case = self._estimated_case(stand_in, with_cache=False)
+            case = case.model_copy(update={"scheduler_config": None})
+            self._weight_refusals[key] = self._why_memory_is_short(case, Demand(shapes=(_EMPTY_SHAPE,)))
+        return self._weight_refusals[key]
+
+    def _estimated_case(self, stand_in: Case, *, with_cache: bool) -> Case:
+        """Give the case's models the estimated size of their weights and, if wanted, of their KV cache."""
+
         def estimate(model: ModelInfo) -> ModelInfo:
             source = self._source(model)
             layout = estimated_cache_layout(source) if with_cache else None
             return with_estimated_weights(source, model).model_copy(update={"cache_layout": layout})
 
-        guessing = stand_in.speculation
-        if guessing and guessing.draft:
-            guessing = guessing.model_copy(update={"draft": estimate(guessing.draft)})
-        return stand_in.model_copy(update={"model": estimate(stand_in.model), "speculation": guessing})
+        speculation = stand_in.speculation
+        if speculation and speculation.draft:
+            speculation = speculation.model_copy(update={"draft": estimate(speculation.draft)})
+        return stand_in.model_copy(update={"model": estimate(stand_in.model), "speculation": speculation})
 
-    def _foreseen_reason(self, case: Case, workload_id: str) -> InputError | None:
-        workload, context = self._expansion.workloads[workload_id], case.model.context_length
+    def _foreseen_refusal(self, case: Case, workload: Workload) -> InputError | None:
+        """Return an error if the workload cannot run even at the least length that its input can have."""
+        context = case.model.context_length
         is_language = case.model.kind in LANGUAGE_KINDS
-        exact_tokens = workload.input_tokens + workload.depth if workload.input_tokens else None
-        least_tokens = exact_tokens or workload.depth + 1
-        if context and not exact_tokens and workload.documents:
+        exact_tokens = None
+        least_tokens = workload.depth + 1
+        if workload.input_tokens:
+            exact_tokens = workload.input_tokens + workload.depth
+            least_tokens = exact_tokens
+        elif context and workload.documents:
             # Every document is padded to the longest.
             longest = max(workload.documents, key=len)
             least_tokens = min(self._count_tokens(case.model.source, longest, context), context)
-        elif context and not exact_tokens and is_language and not workload.max_input_tokens:
+        elif context and is_language and not workload.max_input_tokens:
             least_tokens = workload.depth + self._least_prompt_tokens(case.model.source, workload, context)
             if least_tokens + workload.max_new_tokens > context:
                 return _too_long(workload, least_tokens, context)
-        shape = Shape(
-            batch=len(workload.documents) or workload.batch * workload.beams,
-            input_tokens=least_tokens,
-            new_tokens=workload.max_new_tokens if is_language else 0,
-        )
-        outcome = self._fitted(case, workload, shape, exact_tokens)
-        return outcome if isinstance(outcome, InputError) else None
+
+        batch = len(workload.documents) or workload.batch * workload.beams
+        new_tokens = workload.max_new_tokens if is_language else 0
+        shape = Shape(batch=batch, input_tokens=least_tokens, new_tokens=new_tokens)
+        outcome = self._shape_or_refusal(case, workload, shape, exact_tokens)
+        if isinstance(outcome, InputError):
+            return outcome
+        return None
 
     def _least_prompt_tokens(self, typed: str, workload: Workload, context: int) -> int:
-        """Count the first turn without its template, and only where it could be too long."""
+        """Count the first turn's tokens, without the template. Where it is sure to fit, just return 1."""
         earlier = [message.content for message in workload.prompt.history]
         text = "\n".join([*earlier, workload.prompt.turns[0]])
         # No token is shorter than a byte.
@@ -124,26 +153,31 @@ class Fitter:
             return 1
         return self._count_tokens(typed, text, context)
 
-    def _tokenize_start(self, typed: str, text: str, context: int) -> int:
+    def _count_tokens_uncached(self, typed: str, text: str, context: int) -> int:
+        """Count a text's tokens, or of a huge one only the start. Without a tokenizer, return 1."""
         tokenizer = self._tokenizer(typed)
         if tokenizer is None:
             return 1
-        return len(tokenizer.encode(text[: _CHARACTERS_PER_TOKEN * context], add_special_tokens=False))
+        start = text[: _CHARACTERS_PER_TOKEN * context]
+        return len(tokenizer.encode(start, add_special_tokens=False))
 
-    def _fitted(
-        self, case: Case, workload: Workload, shape: Shape | InputError, tokens: int | None
+    def _shape_or_refusal(
+        self, case: Case, workload: Workload, shape: Shape | InputError, exact_tokens: int | None
     ) -> Shape | InputError:
+        """Apply the pipeline's rules, and then check the memory. `exact_tokens` is the input's, if known."""
         pipeline = pipeline_for(case.model.kind)
-        reason = pipeline.why_unloadable(case, self._users)
-        reason = reason or pipeline.why_workload_is_impossible(case, workload, tokens)
-        if reason:
+        if reason := pipeline.why_unloadable(case, self._users):
+            return reason
+        if reason := pipeline.why_workload_is_impossible(case, workload, exact_tokens):
             return reason
         if isinstance(shape, InputError):
             return shape
         if self._users and case.model.runs_in_worker:
             shape = shape.model_copy(update={"batch": self._users})
-        alone = Demand(shapes=(shape,), keep_history=workload.is_conversation)
-        return self._why_memory_is_short(case, alone) or shape
+        demand = Demand(shapes=(shape,), keep_history=workload.is_conversation)
+        if reason := self._why_memory_is_short(case, demand):
+            return reason
+        return shape
 
     def _why_memory_is_short(self, case: Case, demand: Demand) -> InputError | None:
         if not case.model.runs_in_worker:
@@ -155,11 +189,14 @@ class Fitter:
 
 
 def _too_long(workload: Workload, least_tokens: int, context: int) -> TooLongError:
-    shorter = "Lower --depth or" if workload.depth else "Shorten the prompt or lower"
+    if workload.depth:
+        fix = "Lower --depth or --max-new-tokens."
+    else:
+        fix = "Shorten the prompt or lower --max-new-tokens."
     return TooLongError(
         f'prompt "{workload.prompt.id}" is at least {counted(least_tokens, "token")} and '
         f"{workload.max_new_tokens:,} more were asked for, but this model holds {context:,}.",
-        f"{shorter} --max-new-tokens.",
+        fix,
     )
 
 

@@ -1,4 +1,4 @@
-"""Which pipeline a plan's models run in, and whether its options are meant for them."""
+"""Check that a plan's models are of like kinds (text, speech and so on), and that its options suit them."""
 
 from collections.abc import Mapping
 
@@ -10,15 +10,21 @@ from ovbench.schema.plan import Plan, split_label
 
 
 def checked_kinds(plan: Plan, sources: Mapping[str, Source]) -> list[Kind]:
-    """List the kinds of the plan's models. Refuse unlike ones, and an option of another kind."""
-    kinds = {typed: sources[typed].kind for _, typed in map(split_label, plan.models)}
+    """List the kinds of the plan's models. Refuse unlike ones, and an option for another kind.
+
+    `sources` has the models by the names that were typed.
+    """
+    kinds = {}
+    for model in plan.models:
+        _, typed = split_label(model)
+        kinds[typed] = sources[typed].kind
     require_alike(kinds)
     _refuse_options_of_other_kinds(plan, kinds)
     return list(kinds.values())
 
 
 def _refuse_options_of_other_kinds(plan: Plan, kinds: Mapping[str, Kind]) -> None:
-    """An option passes if any of the models takes it."""
+    """Raise InputError for an option that was given, and that none of the models takes."""
     first_model, first_kind = next(iter(kinds.items()))
     for key in plan.model_dump(exclude_defaults=True):
         meant_for = OPTIONS[key].kinds

@@ -1,4 +1,7 @@
-"""Find what a plan names: its models, its adapters, and the workloads for that kind of model."""
+"""Find what a plan names: its models and its LoRA adapters. Make the workloads for that kind of model.
+
+A workload is what is asked of a loaded model, such as a prompt with its lengths. No weights are fetched yet.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -20,7 +23,9 @@ class Located:
 
     workloads: Sequence[Workload]
     sources: dict[str, Source]
+    """Where each model comes from, with the draft models."""
     adapters: dict[str, tuple[Adapter, Path]]
+    """Each LoRA adapter and its file."""
 
 
 def locate_inputs(plan: Plan, workloads: Sequence[Workload] | None = None) -> Located:
@@ -28,7 +33,8 @@ def locate_inputs(plan: Plan, workloads: Sequence[Workload] | None = None) -> Lo
 
     A caller may bring workloads instead. Without recordings or documents, they need language models.
     """
-    refuse_too_many(plan, len(workloads) if workloads else 1)
+    least_workloads = len(workloads) if workloads else 1
+    refuse_too_many(plan, least_workloads)
     if workloads is None:
         sources = _locate_models(plan, any_kind=True)
         kinds = checked_kinds(plan, sources)
@@ -40,21 +46,26 @@ def locate_inputs(plan: Plan, workloads: Sequence[Workload] | None = None) -> Lo
         checked_kinds(plan, sources)
     else:
         sources = _locate_models(plan, any_kind=False)
-    if not any(source.runs_in_worker for source in sources.values()):
+
+    only_servers = not any(source.runs_in_worker for source in sources.values())
+    if only_servers:
         return Located(workloads, sources, adapters={})
     sources |= _locate_drafts(plan, sources)
     return Located(workloads, sources, _locate_adapters(plan))
 
 
 def _locate_models(plan: Plan, *, any_kind: bool, to_rerank: bool = False) -> dict[str, Source]:
+    """Find the plan's models. Without `any_kind`, they have to be language models."""
     sources = {}
-    for _, typed in map(split_label, plan.models):
+    for model in plan.models:
+        _, typed = split_label(model)
         if typed not in sources:
             sources[typed] = locate_for(plan, typed, any_kind=any_kind, to_rerank=to_rerank)
     return sources
 
 
 def _locate_drafts(plan: Plan, models: dict[str, Source]) -> dict[str, Source]:
+    """Find the draft models for speculative decoding. One that is also among `models` is not sought again."""
     drafts = {}
     for typed in plan.draft_model:
         if typed.lower() == NONE:

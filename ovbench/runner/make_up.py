@@ -1,4 +1,13 @@
-"""Measure what a process still lacks before it ends: what a burst has spoilt, and more of a short TTFT."""
+"""Run extra trials before a round's processes end, to make up for what other work on the machine has spoilt.
+
+Each process should have, for each workload, a calm (undisturbed) measurement of
+
+- the "wait", which is the time to the first token (TTFT),
+- the "start", which is the first few decode steps, and
+- the "steps" of a whole answer, unless the workload gets only short trials, which end after the start.
+
+A short wait is also measured a few more times, since it scatters most.
+"""
 
 import random
 from collections import defaultdict
@@ -14,122 +23,148 @@ from ovbench.runner.session import CaseSession, Slot
 from ovbench.runner.short_turns import Work
 from ovbench.schema.trial import Trial
 
-# Enough to wait out most bursts. A longer round has more to make up for.
-_PATIENCE_S, _SHARE_OF_A_ROUND = 3.0, 0.25
+# The time for extra trials is enough to wait out most bursts of other work. A longer round has more to make
+# up for.
+_LEAST_TIME_S = 3.0
+_SHARE_OF_A_ROUND = 0.25
 _MOST_TRIES = 15
-# A trial has many steps but one first token, and a short wait scatters most.
-_ENOUGH_WAITING_MS, _ENOUGH_WAITS = 100.0, 3
+# A trial has many steps but one first token. Either of these is enough.
+_ENOUGH_WAITING_MS = 100.0
+_ENOUGH_WAITS = 3
 # The steps after a first token show whether the machine was calm.
 _TOKENS_FOR_A_WAIT = 4
 
 
 @dataclass
-class _Calm:
-    """What one process has of one workload, or of one of its turns."""
+class _Coverage:
+    """What one process has measured undisturbed of one workload, or of one turn of a conversation."""
 
-    has_a_wait: bool = False
-    has_a_start: bool = False
-    has_steps: bool = False
+    has_calm_wait: bool = False
+    has_calm_start: bool = False
+    has_calm_steps: bool = False
     tries: int = 0
     best_wait_ms: float = 0
 
-    def add(self, entry: JudgedTrial, *, has_a_measure: bool) -> None:
-        # In a row's first process there is nothing to hold a trial against, so only the counters can tell.
-        doubts_the_wait = not has_a_measure and entry.has_other_work_for(entry.wait_ms / 2)
-        doubts_the_steps = not has_a_measure and entry.has_other_work_for(entry.measured_ms)
-        if "wait" not in entry.lost and not doubts_the_wait:
-            self.has_a_wait = True
-        slow_at_the_start = entry.slow_steps[:START_STEPS]
-        is_long_enough = entry.trial.phase == "measured" or len(slow_at_the_start) == START_STEPS
-        if is_long_enough and is_calm_enough(slow_at_the_start) and not doubts_the_wait:
-            self.has_a_start = True
-        if "steps" not in entry.lost and not doubts_the_steps and entry.trial.phase == "measured":
-            self.has_steps = True
+    def add(self, judged: JudgedTrial, *, has_earlier_process: bool) -> None:
+        """Count one more trial. `has_earlier_process` says whether another process has run the same."""
+        is_wait_doubtful = False
+        are_steps_doubtful = False
+        if not has_earlier_process:
+            # There is nothing to hold the trial against, so only the system's counters can tell.
+            is_wait_doubtful = judged.has_other_work_for(judged.wait_ms / 2)
+            are_steps_doubtful = judged.has_other_work_for(judged.measured_ms)
+
+        is_whole_trial = judged.trial.phase == "measured"
+        slow_start_steps = judged.slow_steps[:START_STEPS]
+        has_whole_start = is_whole_trial or len(slow_start_steps) == START_STEPS
+        if "wait" not in judged.lost and not is_wait_doubtful:
+            self.has_calm_wait = True
+        if has_whole_start and is_calm_enough(slow_start_steps) and not is_wait_doubtful:
+            self.has_calm_start = True
+        if is_whole_trial and "steps" not in judged.lost and not are_steps_doubtful:
+            self.has_calm_steps = True
         self.tries += 1
-        self.best_wait_ms = entry.best_wait_ms
+        self.best_wait_ms = judged.best_wait_ms
 
     @property
     def has_enough_waits(self) -> bool:
-        """Whether one first token was calm, and enough were tried. The others need not be calm."""
-        has_tried_enough = self.tries >= _ENOUGH_WAITS or self.tries * self.best_wait_ms >= _ENOUGH_WAITING_MS
-        return self.has_a_wait and has_tried_enough
+        """Tell whether one first token was calm, and enough were tried. The others need not be calm."""
+        if not self.has_calm_wait:
+            return False
+        return self.tries >= _ENOUGH_WAITS or self.tries * self.best_wait_ms >= _ENOUGH_WAITING_MS
 
 
 def make_up(
     sessions: Sequence[CaseSession],
     repeats: int,
-    short: Collection[Work],
+    short_work: Collection[Work],
     shuffler: random.Random,
     must_stop: Callable[[], bool],
 ) -> None:
-    """Let the cases take more turns until each has enough that is calm, or until the time for that is up."""
-    round_s = sum(_seconds(session.trials) for session in sessions)
-    left_s = max(_PATIENCE_S, _SHARE_OF_A_ROUND * round_s)
-    for repeat in range(repeats + 1, repeats + 1 + _MOST_TRIES):
-        calm = _calm_by_workload(sessions)
-        has_measured = False
-        for workload_id, by_process in calm.items():
+    """Let the loaded cases take more turns until each has enough that is calm, or the time for that is up.
+
+    The extra trials are numbered on from `repeats`. `short_work` is what needs no whole trial in this round.
+    """
+    round_s = sum(_wall_s(session.trials) for session in sessions)
+    left_s = max(_LEAST_TIME_S, _SHARE_OF_A_ROUND * round_s)
+    first_extra = repeats + 1
+    for repeat in range(first_extra, first_extra + _MOST_TRIES):
+        has_new_trials = False
+        for workload_id, by_process in _find_coverage(sessions).items():
             for session in shuffler.sample(sessions, len(sessions)):
                 if must_stop():
                     left_s = 0
-                before = len(session.trials)
+                count_before = len(session.trials)
                 turns = by_process.get(session.process_id, [])
-                is_short = (session.prepared.case_id, workload_id) in short
-                _add_to(session, Slot(workload_id, repeat), turns, left_s, is_short=is_short)
-                left_s -= _seconds(session.trials[before:])
-                has_measured |= len(session.trials) > before
-        if not has_measured or left_s <= 0:
+                is_short = Work(session.prepared.case_id, workload_id) in short_work
+                _measure_what_is_lacking(session, Slot(workload_id, repeat), turns, left_s, is_short=is_short)
+                if new_trials := session.trials[count_before:]:
+                    left_s -= _wall_s(new_trials)
+                    has_new_trials = True
+        if not has_new_trials or left_s <= 0:
             return
 
 
-def _calm_by_workload(sessions: Sequence[CaseSession]) -> dict[str, dict[str, list[_Calm]]]:
-    """Say for each workload and process what is calm, turn by turn."""
+def _find_coverage(sessions: Sequence[CaseSession]) -> dict[str, dict[str, list[_Coverage]]]:
+    """Judge the sessions' trials. Return the coverage of each turn, by workload id and then by process id."""
     process_ids = {session.process_id for session in sessions}
     case_ids = {session.prepared.case_id for session in sessions}
     stored = sessions[0].recorder.stored
     trials = [trial for trial in stored.trials if trial.case_id in case_ids]
-    judged = find_slow_parts(stored.record, trials, parts_of(stored)[0].timing)
-    seen_before = {row_key(entry.trial) for entry in judged if entry.trial.process_id not in process_ids}
-    by_turn: dict[tuple[str, str, int], _Calm] = defaultdict(_Calm)
-    for entry in judged:
-        trial = entry.trial
+    # The first part of the analysis is the pipeline's, which knows how to read a trial's times.
+    timing_of = parts_of(stored)[0].timing
+    judged_trials = find_slow_parts(stored.record, trials, timing_of)
+    earlier_rows = {
+        row_key(judged.trial) for judged in judged_trials if judged.trial.process_id not in process_ids
+    }
+
+    by_turn: dict[tuple[str, str, int], _Coverage] = defaultdict(_Coverage)
+    for judged in judged_trials:
+        trial = judged.trial
         if trial.process_id in process_ids:
-            calm = by_turn[trial.workload_id, trial.process_id, trial.turn]
-            calm.add(entry, has_a_measure=row_key(trial) in seen_before)
-    by_workload: dict[str, dict[str, list[_Calm]]] = defaultdict(dict)
-    for (workload_id, process_id, _), calm in by_turn.items():
-        by_workload[workload_id].setdefault(process_id, []).append(calm)
+            coverage = by_turn[trial.workload_id, trial.process_id, trial.turn]
+            coverage.add(judged, has_earlier_process=row_key(trial) in earlier_rows)
+
+    by_workload: dict[str, dict[str, list[_Coverage]]] = defaultdict(dict)
+    for (workload_id, process_id, _), coverage in by_turn.items():
+        by_workload[workload_id].setdefault(process_id, []).append(coverage)
     return by_workload
 
 
-def _add_to(
-    session: CaseSession, slot: Slot, turns: Sequence[_Calm], left_s: float, *, is_short: bool
+def _measure_what_is_lacking(
+    session: CaseSession, slot: Slot, turns: Sequence[_Coverage], left_s: float, *, is_short: bool
 ) -> None:
-    """Run the shortest trial that gives what is lacking, if anything is."""
-    if not session.loaded or any(trial.payload.kind == "failure" for trial in session.trials) or not turns:
+    """Run the shortest trial that gives what the turns of a workload lack, if they lack anything."""
+    has_failed = any(trial.payload.kind == "failure" for trial in session.trials)
+    if not session.loaded or has_failed or not turns:
         return
     pipeline = pipeline_for(session.prepared.case.model.kind)
-    # Also where nothing is lacking or the time is up, so that rows of the same work stay equal.
-    if same := pipeline.same_trials(session, slot):
-        session.record_copies(same, slot)
+    # Copy also where nothing is lacking or the time is up, so that workloads of the same work stay equal.
+    if same_trials := pipeline.same_trials(session, slot):
+        session.record_copies(same_trials, slot)
         return
     if left_s <= 0:
         return
-    has_steps = all(turn.has_steps for turn in turns)
+
+    has_calm_steps = all(turn.has_calm_steps for turn in turns)
     workload = session.prepared.workloads[slot.workload_id]
-    if (has_steps or is_short) and pipeline.has_short_trials(session.prepared.case, workload):
-        (calm,) = turns
-        if not calm.has_a_start:
+    if (has_calm_steps or is_short) and pipeline.has_short_trials(session.prepared.case, workload):
+        # A conversation has no short trials, so there is one turn.
+        (coverage,) = turns
+        if not coverage.has_calm_start:
             pipeline.run_short(session, slot, SHORT_TOKENS)
-        elif not calm.has_enough_waits:
+        elif not coverage.has_enough_waits:
             pipeline.run_short(session, slot, _TOKENS_FOR_A_WAIT)
         return
-    if has_steps and all(turn.has_a_wait for turn in turns):
+
+    if has_calm_steps and all(turn.has_calm_wait for turn in turns):
         return
     # It took that long while it was disturbed, and would take about half of that now.
-    if sum(trial.wall_s for trial in session.trials_of(slot.workload_id, 1)) / 2 <= left_s:
+    disturbed_s = sum(trial.wall_s for trial in session.trials_of(slot.workload_id, repeat=1))
+    if disturbed_s / 2 <= left_s:
         pipeline.run_trial(session, slot)
 
 
-def _seconds(trials: Sequence[Trial]) -> float:
+def _wall_s(trials: Sequence[Trial]) -> float:
+    """Add up the time that these trials took. A copy of another trial took none."""
     return sum(trial.wall_s for trial in trials if trial.copy_of is None)

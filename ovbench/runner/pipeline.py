@@ -1,4 +1,8 @@
-"""What a pipeline, or the scoring of quality, hands to the runner."""
+"""The interfaces by which a pipeline, or the scoring of quality, plugs into the runner.
+
+A pipeline holds all that is particular to one kind of model, such as text, embedding or speech. A case is a
+model with its settings, a workload is what is asked of it, and a slot is a trial that is yet to be run.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -20,55 +24,65 @@ from ovbench.schema.trial import Trial
 from ovbench.worker.supervisor import Worker
 
 
-def _null(*_: object) -> None:
+def _return_none(*_: object) -> None:
     return None
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """How one kind of model is checked and measured."""
+    """The functions that check and measure one kind of model.
+
+    Each `why_...` function returns the error that rules something out, or None if it can run.
+    """
 
     workloads: Callable[[Plan, Collection[Kind]], list[Workload]]
-    """What the plan asks of models of these kinds."""
+    """Makes the workloads that the plan asks of models of these kinds."""
     shape: Callable[[Worker, Workload], Shape]
-    """The most room that a workload takes. The worker has the model open, but not loaded."""
+    """Finds the most room that a workload takes. The worker has the model open, but not loaded."""
     run_trial: Callable[[CaseSession, Slot], None]
+    """Runs and records the trial of a slot, with any warm-up that it needs."""
     same_trials: Callable[[CaseSession, Slot], Sequence[Trial]] = nothing
     """Finds trials of this process that did a slot's very work for another workload."""
     has_short_trials: Callable[[Case, Workload], bool] = lambda *_: False
-    """Whether a trial's first tokens are the same work without the later ones."""
-    run_short: Callable[[CaseSession, Slot, int], None] = _null
+    """Tells whether a trial's first tokens are the same work without the later ones."""
+    run_short: Callable[[CaseSession, Slot, int], None] = _return_none
     """Times only this many tokens of a trial."""
     inspect: Callable[[Worker, LocalModel, Sequence[Workload]], Sequence[Finding]] = nothing
-    """What would spoil the output, as far as that worker can tell."""
-    why_case_is_impossible: Callable[[Case], InputError | None] = _null
-    """By its settings alone, before its model is made."""
-    why_unloadable: Callable[[Case, int | None], InputError | None] = _null
-    """Once its model is made. The number is that of the users in a load test."""
-    why_workload_is_impossible: Callable[[Case, Workload, int | None], InputError | None] = _null
-    """The number is the length of the input, where that is known."""
+    """Finds what would spoil the output, as far as a worker can tell without loading the model."""
+    why_case_is_impossible: Callable[[Case], InputError | None] = _return_none
+    """Judges a case by its settings alone, before its model is downloaded or exported."""
+    why_unloadable: Callable[[Case, int | None], InputError | None] = _return_none
+    """Judges a case by its model. The number is that of the users in a load test."""
+    why_workload_is_impossible: Callable[[Case, Workload, int | None], InputError | None] = _return_none
+    """Judges a workload on a case. The number is the input's length in tokens, where that is known."""
     memory_needs: Callable[[Case, Demand], dict[str, MemoryNeed]] = no_values
-    why_memory_is_short: Callable[[Case, Demand, Sequence[Device], int, str], InputError | None] = _null
+    """Estimates the memory that a case holds on each device, by the device's name."""
+    why_memory_is_short: Callable[[Case, Demand, Sequence[Device], int, str], InputError | None] = (
+        _return_none
+    )
+    """Judges a case against these devices and so many free bytes. The text is the advice for the error."""
     cautions: Callable[[Sequence[Case]], Iterable[str]] = nothing
-    """What the user should hear before waiting for these cases."""
+    """Gives the notes that the user should see before waiting for these cases."""
     add_reference: Callable[[LocalModel, PreparedCase, Worker], PreparedCase] | None = None
     """Gives a case what --reference makes of its workloads. Without this, the quality feature does that."""
 
 
 class ScoringStage(Protocol):
-    """Work on the cases after they were timed. It reads its files when it is made."""
+    """The scoring of the cases' quality, which comes after their timing. It reads its files when made."""
 
     def prepare(self, cases: Sequence[PreparedCase], worker: Worker, reference: Source | None) -> None:
-        """Refuses bad input, before anything is measured."""
+        """Refuse bad input, before anything is measured."""
 
-    def written_into(self, record: RunRecord) -> RunRecord: ...
+    def written_into(self, record: RunRecord) -> RunRecord:
+        """Return the record with the evaluations that will be scored."""
 
     def run(self, recorder: Recorder, only: Sequence[str] = ()) -> None:
-        """For the cases with these ids, or else for all."""
+        """Score the cases with the ids in `only`, or all cases if that is empty."""
 
     def close(self) -> None: ...
 
 
 def pipeline_for(kind: Kind) -> Pipeline:
+    """Import the pipeline for a kind of model."""
     pipeline: Pipeline = registry.load(f"pipelines.{registry.PIPELINES[kind]}.run:PIPELINE")
     return pipeline

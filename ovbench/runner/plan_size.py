@@ -1,7 +1,10 @@
-"""The limits on how many cases and trials a plan may ask for."""
+"""Refuse a plan that asks for too many cases or trials, before any of them is made.
+
+Each list in a plan, such as of models or devices, is an axis. The cases are all their combinations.
+"""
 
 import math
-from collections.abc import Sized
+from collections.abc import Iterable, Sized
 
 from ovbench.schema.axes import CASE_AXES
 from ovbench.schema.errors import InputError
@@ -9,17 +12,28 @@ from ovbench.schema.input_limits import MAX_CASES, MAX_TRIALS
 from ovbench.schema.plan import Plan
 
 _FIX = "Shorten a list, or split the plan."
+_COUNTLESS = 10**18
 
 
 def refuse_too_many(plan: Plan, workloads: int, *more_axes: Sized) -> None:
-    lists = (values for axis in CASE_AXES if isinstance(values := getattr(plan, axis.key), tuple))
-    axes = (plan.models, *lists, *plan.set.values(), *more_axes)
-    cases = math.prod(len(axis) or 1 for axis in axes)
+    """Raise InputError if the plan exceeds a limit. `more_axes` are a feature's lists beside the plan's."""
+    cases = _count_cases(plan, more_axes)
     if cases > MAX_CASES:
-        count = f"{cases:,}" if cases < 10**18 else "countless"
+        count = f"{cases:,}" if cases < _COUNTLESS else "countless"
         raise InputError(f"the plan has {count} cases, and the limit is {MAX_CASES:,}.", _FIX)
-    if (trials := cases * workloads * (plan.repeats or 1) * (plan.rounds or 1)) > MAX_TRIALS:
-        raise InputError(
-            f"the plan has {trials:,} trials, and the limit is {MAX_TRIALS:,}.",
-            "Lower --repeats or --rounds." if cases * workloads <= MAX_TRIALS else _FIX,
-        )
+
+    trials_in_one_pass = cases * workloads
+    trials = trials_in_one_pass * (plan.repeats or 1) * (plan.rounds or 1)
+    if trials > MAX_TRIALS:
+        fix = "Lower --repeats or --rounds." if trials_in_one_pass <= MAX_TRIALS else _FIX
+        raise InputError(f"the plan has {trials:,} trials, and the limit is {MAX_TRIALS:,}.", fix)
+
+
+def _count_cases(plan: Plan, more_axes: Iterable[Sized]) -> int:
+    """Multiply the lengths of all axes. An empty one stands for its default, which is one value."""
+    axes: list[Sized] = [plan.models, *plan.set.values(), *more_axes]
+    for axis in CASE_AXES:
+        values = getattr(plan, axis.key)
+        if isinstance(values, tuple):
+            axes.append(values)
+    return math.prod(len(values) or 1 for values in axes)

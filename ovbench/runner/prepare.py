@@ -1,45 +1,53 @@
-"""Make the cases of an Expansion ready: export each model once, and check each prompt with its tokenizer."""
+"""Make a plan's cases ready to run: make each model once, and check each workload with its tokenizer.
+
+To make a model is to download or export it. Until then, a case (a model with its settings) is a "stand-in",
+which has only the model's name and export recipe. A workload is a prompt with its lengths. What cannot run
+becomes a `Skip`, and then a finding.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.findings import CASE_FAILED
-from ovbench.host.memory import available_bytes
-from ovbench.models.estimate import check_makeable, with_estimated_weights
-from ovbench.models.resolve import locate_for, materialize
-from ovbench.models.source import Source
-from ovbench.runner.environments import runtime_for, tokenizer_is_newer
+from ovbench.models.estimate import check_makeable
+from ovbench.models.resolve import materialize
+from ovbench.runner.environments import Interpreter, newer_tokenizer_release, runtime_for
 from ovbench.runner.expand import Expansion, Skip
 from ovbench.runner.fit import Fitter, models_of
-from ovbench.runner.pipeline import Pipeline, pipeline_for
+from ovbench.runner.pipeline import pipeline_for
 from ovbench.runner.session import PreparedCase
 from ovbench.schema.backend import Demand, Shape
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Finding
 from ovbench.schema.machine import Environment
-from ovbench.schema.model import LocalModel, ModelInfo, Recipe, require_alike
-from ovbench.schema.plan import Plan
+from ovbench.schema.model import LocalModel, ModelInfo, Recipe
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import CASE_SKIPPED, CaseFinding
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker, WorkerKilledError, WorkerLostError
 
-_NAMED_CASES = 3
-_REFERENCE_RECIPE = Recipe(weights="fp32")
+_MOST_NAMED_CASES = 3
+
+_CaseWithWorkloads = tuple[Case, tuple[str, ...]]
+"""A case, and the ids of its workloads."""
+_ModelKey = tuple[str, Recipe | None]
+"""A model's name as it was typed, and its export recipe."""
 
 
 @dataclass(frozen=True)
 class PreparedRun:
     cases: list[PreparedCase]
+    """One entry for each process of a round. A case has several if its workloads need separate processes."""
     findings: tuple[Finding, ...]
-    """Of what was skipped."""
+    """What was skipped, and why."""
     model_findings: tuple[CaseFinding, ...]
-    possible: Sequence[tuple[Case, tuple[str, ...]]] = ()
+    """What a look at the models has found, such as things that would spoil their output."""
+    possible: Sequence[_CaseWithWorkloads] = ()
     """The cases as the plan asked for them, each with the ids of the workloads that it can run."""
     unmade: Sequence[Case] = ()
-    """In a dry run: those of them that only an estimate has checked."""
+    """In a dry run, those of the possible cases that only an estimate has checked."""
     reference: ModelInfo | None = None
     """The model that gave the cases' `expected` values."""
 
@@ -53,160 +61,170 @@ def prepare(
     isolate: bool = False,
     dry_run: bool = False,
 ) -> PreparedRun:
-    """`users` is for a load test: the most requests at once, each as long as the longest.
+    """Make the models, and sort the cases and their workloads into what can run and what is skipped.
 
-    `isolate` gives each prompt a process of its own. A dry run makes no model and asks no server.
+    `users` is for a load test: the most requests at once, each as long as the longest. `isolate` gives each
+    prompt a process of its own. A dry run makes no model and asks no server.
     """
     fitter = Fitter(expansion, users)
     preparer = _Preparer(expansion, worker, progress, fitter)
     skips = preparer.skips
-    hopeful = _without_foreseen_skips(expansion, fitter, skips)
-    _refuse_prompts_that_run_nowhere(expansion, hopeful, skips)
-    cases: dict[tuple[str, ...], PreparedCase] = {}
+    candidates = _without_foreseen_skips(expansion, fitter, skips)
+    _refuse_prompts_that_run_nowhere(expansion, candidates, skips)
+
+    prepared_cases: list[PreparedCase] = []
     possible = []
     unmade = []
-    for stand_in, workload_ids in hopeful:
+    for stand_in, workload_ids in candidates:
         try:
             if dry_run and not fitter.has_models(stand_in):
                 preparer.check_unmade(stand_in)
                 possible.append((stand_in, workload_ids))
                 unmade.append(stand_in)
-            elif made := list(preparer.cases(stand_in, workload_ids, isolate)):
-                possible.append((stand_in, tuple(key for prepared in made for key in prepared.workloads)))
-                cases |= {(prepared.case_id, *prepared.workloads): prepared for prepared in made}
+            elif processes := preparer.prepare_case(stand_in, workload_ids, isolate):
+                possible.append((stand_in, _workload_ids_of(processes)))
+                prepared_cases += processes
         except WorkerKilledError:
             raise
         except WorkerLostError as lost:
             if not stand_in.model.runs_in_worker:
                 raise
-            raise _tokenizer_crashed(
-                preparer.make(stand_in.model).info, expansion.own_environment, lost
-            ) from None
+            # The worker has only opened the tokenizer, so that is what crashed.
+            model = preparer.make(stand_in.model)
+            raise _tokenizer_crash_error(model.info, expansion.own_environment, lost) from None
         except OvbenchError as error:
             if not stand_in.model.runs_in_worker:
                 raise
             # A model that cannot be made costs its own cases, unless that leaves none.
             skips.append(Skip(stand_in, None, error, failed=True))
     _refuse_prompts_that_run_nowhere(expansion, possible, skips)
-    about_models = [
-        CaseFinding(
-            finding=finding,
-            case_ids=tuple({each.case_id: 0 for each in cases.values() if each.location == location}),
-        )
-        for location, found in preparer.findings.items()
-        for finding in found
-    ]
+
+    prepared_cases = _without_duplicates(prepared_cases)
     return PreparedRun(
-        list(cases.values()), tuple(skip_findings(skips)), tuple(about_models), possible, unmade
+        cases=prepared_cases,
+        findings=tuple(skip_findings(skips)),
+        model_findings=_attached_to_cases(preparer.findings, prepared_cases),
+        possible=possible,
+        unmade=unmade,
     )
+
+
+def _workload_ids_of(processes: Sequence[PreparedCase]) -> tuple[str, ...]:
+    workload_ids: list[str] = []
+    for prepared in processes:
+        workload_ids += prepared.workloads
+    return tuple(workload_ids)
+
+
+def _without_duplicates(cases: Sequence[PreparedCase]) -> list[PreparedCase]:
+    """Keep one of the entries that have turned out to be the same case with the same workloads."""
+    by_content = {(prepared.case_id, *prepared.workloads): prepared for prepared in cases}
+    return list(by_content.values())
+
+
+def _attached_to_cases(
+    findings_by_location: Mapping[str, Sequence[Finding]], cases: Collection[PreparedCase]
+) -> tuple[CaseFinding, ...]:
+    """Give each finding about a model the ids of the cases that use that model."""
+    case_findings = []
+    for location, findings in findings_by_location.items():
+        case_ids = [prepared.case_id for prepared in cases if prepared.location == location]
+        distinct_ids = tuple(dict.fromkeys(case_ids))
+        for finding in findings:
+            case_findings.append(CaseFinding(finding=finding, case_ids=distinct_ids))
+    return tuple(case_findings)
 
 
 def _without_foreseen_skips(
     expansion: Expansion, fitter: Fitter, skips: list[Skip]
-) -> list[tuple[Case, tuple[str, ...]]]:
-    """Add to `skips` what needs no model to be ruled out, and return the rest."""
-    hopeful = []
+) -> list[_CaseWithWorkloads]:
+    """Add to `skips` what can be ruled out without making a model, and return the rest."""
+    candidates = []
     for stand_in, workload_ids in expansion.cases:
         foreseen = fitter.foreseen_skips(stand_in, workload_ids)
-        skips += foreseen.values()
-        if left := tuple(key for key in workload_ids if key not in foreseen):
-            hopeful.append((stand_in, left))
-    return hopeful
-
-
-def locate_reference(plan: Plan, expansion: Expansion, *, any_kind: bool) -> Source:
-    """Refuse a --reference that is not there, is of another kind, or does not fit in memory."""
-    typed = str(plan.reference)
-    to_rerank = any(workload.documents for workload in expansion.workloads.values())
-    source = expansion.sources.get(typed) or locate_for(plan, typed, any_kind=any_kind, to_rerank=to_rerank)
-    require_alike({case.model.source: case.model.kind for case, _ in expansion.cases} | {typed: source.kind})
-    as_run = ModelInfo(source=typed, name=source.name, recipe=_REFERENCE_RECIPE)
-    needed_bytes = with_estimated_weights(source, as_run).size_bytes or 0
-    if needed_bytes > (room_bytes := available_bytes()):
-        precision = " in float32" if source.needs_export else ""
-        raise InputError(
-            f"the reference {typed} takes {needed_bytes / 2**30:,.1f} GiB{precision}, "
-            f"but this machine has {room_bytes / 2**30:,.1f} GiB of memory available.",
-            "Give an fp16 or int8 export of it as the --reference, or free some memory.",
-        )
-    return source
-
-
-def reference_model(source: Source, progress: Progress) -> LocalModel:
-    return materialize(source, _REFERENCE_RECIPE if source.needs_export else None, progress)
+        skips.extend(foreseen.values())
+        remaining_ids = tuple(key for key in workload_ids if key not in foreseen)
+        if remaining_ids:
+            candidates.append((stand_in, remaining_ids))
+    return candidates
 
 
 def skip_findings(skips: Sequence[Skip]) -> Iterator[Finding]:
-    by_reason: dict[tuple[str, str, bool], list[Skip]] = {}
+    """Yield one finding for each distinct reason among the skips, which names the first few of its cases."""
+    by_reason: dict[tuple[str, str, bool], list[Skip]] = defaultdict(list)
     for skip in skips:
-        by_reason.setdefault((skip.reason.cause, skip.reason.fix, skip.failed), []).append(skip)
-    for (cause, fix, failed), alike in by_reason.items():
-        places = list(dict.fromkeys(f"{skip.case.label} on {skip.case.device}" for skip in alike))
-        where = ", ".join(places[:_NAMED_CASES]) + (" and others" if len(places) > _NAMED_CASES else "")
-        code, outcome = (CASE_FAILED, "Not run") if failed else (CASE_SKIPPED, "Skipped")
-        yield code.finding(f"{outcome} for {where}: {cause}", fix, combinations=len(alike))
+        by_reason[skip.reason.cause, skip.reason.fix, skip.failed].append(skip)
+
+    for (cause, fix, failed), group in by_reason.items():
+        names = list(dict.fromkeys(f"{skip.case.label} on {skip.case.device}" for skip in group))
+        cases = ", ".join(names[:_MOST_NAMED_CASES])
+        if len(names) > _MOST_NAMED_CASES:
+            cases += " and others"
+        if failed:
+            yield CASE_FAILED.finding(f"Not run for {cases}: {cause}", fix, combinations=len(group))
+        else:
+            yield CASE_SKIPPED.finding(f"Skipped for {cases}: {cause}", fix, combinations=len(group))
 
 
 class _Preparer:
-    """Makes and examines each model once, however many cases use it."""
+    """The models that have been made and examined, so that each is done once, however many cases use it.
+
+    A model's "location" is its path on this machine, or the address of its server.
+    """
 
     def __init__(self, expansion: Expansion, worker: Worker, progress: Progress, fitter: Fitter) -> None:
         self.skips = list(expansion.skips)
+        self.findings: dict[str, list[Finding]] = {}
+        """What the pipeline found in each model, by location."""
         self._fitter = fitter
         self._expansion = expansion
         self._worker = worker
         self._progress = progress
-        self._made: dict[tuple[str, Recipe | None], LocalModel | OvbenchError] = {}
-        self._makeable: set[tuple[str, Recipe | None]] = set()
+        self._made: dict[_ModelKey, LocalModel | OvbenchError] = {}
+        self._makeable: set[_ModelKey] = set()
+        # These three go by location.
         self._shapes: dict[str, dict[str, Shape | InputError]] = {}
         self._served: dict[str, LocalModel] = {}
         self._unreachable: set[str] = set()
-        self.findings: dict[str, list[Finding]] = {}
 
-    def cases(self, stand_in: Case, workload_ids: Sequence[str], isolate: bool) -> Iterator[PreparedCase]:
-        """Conversations need a cache that single prompts must not meet, so they get their own process."""
-        expansion, model, guessing = self._expansion, self.make(stand_in.model), stand_in.speculation
+    def prepare_case(self, stand_in: Case, workload_ids: Sequence[str], isolate: bool) -> list[PreparedCase]:
+        """Make a case's models, and return one entry for each process that its workloads need.
+
+        The workloads that cannot run are added to `skips`.
+        """
+        model = self.make(stand_in.model)
         if not model.info.runs_in_worker:
-            model = self._as_served(stand_in.label, model)
-        adapter = None
-        if stand_in.lora:
-            from ovbench.models.adapter import check_adapter_fits
+            model = self._ask_server(stand_in.label, model)
+        lora_location = self._checked_lora_location(stand_in, model)
+        draft = None
+        draft_location = None
+        if stand_in.speculation and stand_in.speculation.draft:
+            draft = self.make(stand_in.speculation.draft)
+            draft_location = str(draft.path)
+        interpreter = self._expansion.interpreters[stand_in.python]
+        case = _with_made_models(stand_in, model, draft, interpreter)
 
-            _, adapter = expansion.adapters[stand_in.lora.source]
-            check_adapter_fits(stand_in.lora, adapter, model)
-        draft = self.make(guessing.draft) if guessing and guessing.draft else None
-        if guessing and draft:
-            guessing = guessing.model_copy(update={"draft": draft.info})
-        interpreter = expansion.interpreters[stand_in.python]
-        borrows = bool(interpreter.executable and tokenizer_is_newer(model.info, interpreter.environment))
-        case = stand_in.model_copy(
-            update={"model": model.info, "speculation": guessing, "borrows_tokenizer": borrows}
-        )
-        shapes, possible = self._shapes_on(case.label, model), {}
-        for key in workload_ids:
-            shape = self._fitter.fitted(case, expansion.workloads[key], shapes[key])
-            if isinstance(shape, InputError):
-                self.skips.append(Skip(case, expansion.workloads[key], shape))
-            else:
-                possible[key] = shape
-        runtime = runtime_for([case.model.source], expansion.runtime)
-        by_process: dict[tuple[bool, str], dict[str, Workload]] = defaultdict(dict)
-        for key in sorted(possible, key=lambda key: expansion.workloads[key].is_conversation):
-            workload = expansion.workloads[key]
-            by_process[workload.is_conversation, workload.prompt.id * isolate][key] = workload
-        for (keep_history, _), own in by_process.items():
+        shapes = self._fitting_shapes(case, model, workload_ids)
+        runtime = runtime_for([case.model.source], self._expansion.runtime)
+        fitting = {key: self._expansion.workloads[key] for key in shapes}
+        processes = []
+        for workloads in _split_into_processes(fitting, isolate):
+            distinct_shapes = dict.fromkeys(shapes[key] for key in workloads)
             demand = Demand(
-                shapes=tuple(dict.fromkeys(possible[key] for key in own)),
-                keep_history=keep_history,
+                shapes=tuple(distinct_shapes),
+                keep_history=any(workload.is_conversation for workload in workloads.values()),
                 # Only the loaded model knows how many tokens a picture takes.
-                open_ended=any(workload.image_count for workload in own.values()),
-                draft_location=str(draft.path) if draft else None,
-                lora_location=str(adapter) if adapter else None,
+                open_ended=any(workload.image_count for workload in workloads.values()),
+                draft_location=draft_location,
+                lora_location=lora_location,
             )
-            yield PreparedCase(case.id, case, model.location, runtime, interpreter, own, demand)
+            processes.append(
+                PreparedCase(case.id, case, model.location, runtime, interpreter, workloads, demand)
+            )
+        return processes
 
     def check_unmade(self, stand_in: Case) -> None:
-        """Raise what making the case's models would raise before it began."""
+        """Raise the errors that making the case's models would raise before its real work, and make none."""
         for model in models_of(stand_in):
             key = (model.source, model.recipe)
             if key not in self._makeable and not self._fitter.has_model(model):
@@ -214,61 +232,126 @@ class _Preparer:
             self._makeable.add(key)
 
     def make(self, stand_in: ModelInfo) -> LocalModel:
+        """Download or export a model. A later call gives the same model, or raises the same error."""
         key = (stand_in.source, stand_in.recipe)
         if key not in self._made:
+            source = self._expansion.sources[stand_in.source]
             try:
-                self._made[key] = materialize(
-                    self._expansion.sources[stand_in.source], stand_in.recipe, self._progress
-                )
+                self._made[key] = materialize(source, stand_in.recipe, self._progress)
             except OvbenchError as error:
                 self._made[key] = error
-        if isinstance(made := self._made[key], OvbenchError):
-            raise made
-        return made
+        outcome = self._made[key]
+        if isinstance(outcome, OvbenchError):
+            raise outcome
+        return outcome
 
-    def _shapes_on(self, label: str, model: LocalModel) -> dict[str, Shape | InputError]:
-        """By workload id: the most room that it takes, or why it does not fit."""
-        location, workloads = model.location, self._expansion.workloads
+    def _checked_lora_location(self, stand_in: Case, model: LocalModel) -> str | None:
+        """Return the path of the case's LoRA adapter, if it has one. Raise if it does not fit the model."""
+        if not stand_in.lora:
+            return None
+        from ovbench.models.adapter import check_adapter_fits
+
+        _, file = self._expansion.adapters[stand_in.lora.source]
+        check_adapter_fits(stand_in.lora, file, model)
+        return str(file)
+
+    def _fitting_shapes(self, case: Case, model: LocalModel, workload_ids: Sequence[str]) -> dict[str, Shape]:
+        """Return the shapes of the workloads that can run on the case, by id. Add the others to `skips`."""
+        shapes = self._examine(case.label, model)
+        fitting = {}
+        for workload_id in workload_ids:
+            workload = self._expansion.workloads[workload_id]
+            outcome = self._fitter.fitted(case, workload, shapes[workload_id])
+            if isinstance(outcome, InputError):
+                self.skips.append(Skip(case, workload, outcome))
+            else:
+                fitting[workload_id] = outcome
+        return fitting
+
+    def _examine(self, label: str, model: LocalModel) -> dict[str, Shape | InputError]:
+        """Open a model in the worker, tokenize every workload, and note what the pipeline finds in it.
+
+        Return for each workload id its shape, which is the most room that it takes, or why it does not fit.
+        """
+        location = model.location
+        workloads = self._expansion.workloads
         if location in self._unreachable:
             return {
-                key: Shape(input_tokens=0, new_tokens=each.max_new_tokens) for key, each in workloads.items()
+                workload_id: Shape(input_tokens=0, new_tokens=workload.max_new_tokens)
+                for workload_id, workload in workloads.items()
             }
-        if location not in self._shapes:
-            self._progress.status(f"checking the inputs against {label}")
-            self._worker.call(calls.open_model, Case(label=label, model=model.info), location)
-            pipeline = pipeline_for(model.info.kind)
-            self._shapes[location] = {
-                key: self._shape(pipeline, workload) for key, workload in workloads.items()
-            }
-            self.findings[location] = list(pipeline.inspect(self._worker, model, list(workloads.values())))
-        return self._shapes[location]
+        if location in self._shapes:
+            return self._shapes[location]
 
-    def _as_served(self, label: str, model: LocalModel) -> LocalModel:
-        """With what its server tells of it. One that fails keeps its cases, whose trials will say why."""
-        if model.location not in self._served:
-            self._served[model.location] = model
+        self._progress.status(f"checking the inputs against {label}")
+        self._worker.call(calls.open_model, Case(label=label, model=model.info), location)
+        pipeline = pipeline_for(model.info.kind)
+        shapes: dict[str, Shape | InputError] = {}
+        for workload_id, workload in workloads.items():
             try:
-                self._progress.status(f"asking {label}")
-                self._worker.call(calls.open_model, Case(label=label, model=model.info), model.location)
-                if served := self._worker.backend.describe().server:
-                    self._served[model.location] = LocalModel(model.location, served.model)
-                self._shapes_on(label, self._served[model.location])
-            except (InputError, WorkerLostError):
-                raise
-            except OvbenchError:
-                self._unreachable.add(model.location)
-        return self._served[model.location]
+                shapes[workload_id] = pipeline.shape(self._worker, workload)
+            except InputError as error:
+                shapes[workload_id] = error
+        self._shapes[location] = shapes
+        self.findings[location] = list(pipeline.inspect(self._worker, model, list(workloads.values())))
+        return shapes
 
-    def _shape(self, pipeline: Pipeline, workload: Workload) -> Shape | InputError:
+    def _ask_server(self, label: str, model: LocalModel) -> LocalModel:
+        """Return a server's model with what the server tells of it.
+
+        A server that fails keeps its cases, whose trials will then say why.
+        """
+        location = model.location
+        if location in self._served:
+            return self._served[location]
+        self._served[location] = model
         try:
-            return pipeline.shape(self._worker, workload)
-        except InputError as error:
-            return error
+            self._progress.status(f"asking {label}")
+            self._worker.call(calls.open_model, Case(label=label, model=model.info), location)
+            server = self._worker.backend.describe().server
+            if server:
+                self._served[location] = LocalModel(location, server.model)
+            self._examine(label, self._served[location])
+        except (InputError, WorkerLostError):
+            raise
+        except OvbenchError:
+            self._unreachable.add(location)
+        return self._served[location]
 
 
-def _tokenizer_crashed(model: ModelInfo, environment: Environment, lost: WorkerLostError) -> InputError:
+def _with_made_models(
+    stand_in: Case, model: LocalModel, draft: LocalModel | None, interpreter: Interpreter
+) -> Case:
+    """Return the case with its real models in place of the stand-ins."""
+    speculation = stand_in.speculation
+    if speculation and draft:
+        speculation = speculation.model_copy(update={"draft": draft.info})
+    # Another Python environment that is too old for the tokenizer gets its token ids from ours.
+    borrows_tokenizer = False
+    if interpreter.executable:
+        borrows_tokenizer = newer_tokenizer_release(model.info, interpreter.environment) is not None
+    return stand_in.model_copy(
+        update={"model": model.info, "speculation": speculation, "borrows_tokenizer": borrows_tokenizer}
+    )
+
+
+def _split_into_processes(workloads: Mapping[str, Workload], isolate: bool) -> list[dict[str, Workload]]:
+    """Divide a case's workloads among processes: first the single prompts, and then the conversations.
+
+    Conversations need a cache that single prompts must not meet. With `isolate`, each prompt is by itself.
+    """
+    conversations_last = sorted(workloads, key=lambda workload_id: workloads[workload_id].is_conversation)
+    by_process: dict[tuple[bool, str | None], dict[str, Workload]] = defaultdict(dict)
+    for workload_id in conversations_last:
+        workload = workloads[workload_id]
+        isolated_prompt = workload.prompt.id if isolate else None
+        by_process[workload.is_conversation, isolated_prompt][workload_id] = workload
+    return list(by_process.values())
+
+
+def _tokenizer_crash_error(model: ModelInfo, environment: Environment, lost: WorkerLostError) -> InputError:
     cause = f"the tokenizer of {model.source} does not load: {lost.cause}"
-    if release := tokenizer_is_newer(model, environment):
+    if release := newer_tokenizer_release(model, environment):
         return InputError(
             cause, f"OpenVINO {release} converted it. Upgrade openvino-genai, or export it again here."
         )
@@ -276,18 +359,29 @@ def _tokenizer_crashed(model: ModelInfo, environment: Environment, lost: WorkerL
 
 
 def _refuse_prompts_that_run_nowhere(
-    expansion: Expansion, cases: Sequence[tuple[Case, tuple[str, ...]]], skips: Sequence[Skip]
+    expansion: Expansion, cases: Sequence[_CaseWithWorkloads], skips: Sequence[Skip]
 ) -> None:
-    """A sweep may have holes. A prompt that nothing can run is a mistake. Exact lengths are one axis."""
+    """Raise a skip's reason if its prompt runs on none of these cases, or if there are no cases.
 
-    def question(workload: Workload) -> str | None:
-        return None if workload.input_tokens else workload.prompt.id
-
-    running_ids = {key for _, workload_ids in cases for key in workload_ids}
-    asked = {question(expansion.workloads[key]) for key in running_ids}
+    A sweep may have holes, but a prompt that nothing can run is a mistake.
+    """
+    running_ids: set[str] = set()
+    for _, workload_ids in cases:
+        running_ids.update(workload_ids)
+    running_prompts = {_prompt_key(expansion.workloads[key]) for key in running_ids}
     for skip in skips:
-        if skip.workload and question(skip.workload) not in asked:
+        if skip.workload and _prompt_key(skip.workload) not in running_prompts:
             raise skip.reason
+
     if not cases:
         failures = [skip for skip in skips if skip.failed]
-        raise (failures or skips)[0].reason
+        if failures:
+            raise failures[0].reason
+        raise skips[0].reason
+
+
+def _prompt_key(workload: Workload) -> str | None:
+    """Return the prompt's id. The lengths of --input-tokens are one axis, so they all share the key None."""
+    if workload.input_tokens:
+        return None
+    return workload.prompt.id

@@ -1,4 +1,8 @@
-"""Whether a stored run may be added to, and the record to go on with."""
+"""Check that --resume may add to a stored run, and make the record to go on with.
+
+A record holds a run's plan, cases, workloads and schedule. Throughout, `stored` is that of the earlier run,
+and `now` is what the present command would store if it began afresh.
+"""
 
 from typing import Any
 
@@ -7,15 +11,16 @@ from ovbench.analysis.findings import CASE_FAILED
 from ovbench.analysis.names import case_names
 from ovbench.host.privacy import without_home
 from ovbench.schema.errors import InputError, OvbenchError
-from ovbench.schema.finding import Finding
 from ovbench.schema.options import OPTIONS, QUALITY, option_name
 from ovbench.schema.plan import Plan
-from ovbench.schema.record import RunRecord, Stored
+from ovbench.schema.record import RunRecord, Schedule, Stored
 from ovbench.schema.text import excerpt, listed
 from ovbench.schema.trial import unresolved_failures
 
 _FIX = "Give the same command as before, or another --out."
-# Every field of a plan that is not named here has to stay as it was.
+_MOST_NAMED_CASES = 8
+
+# These are sets of a plan's fields. A field has to stay as it was, unless `check_same_plan` lets it differ.
 _HOW_LONG = {"rounds", "precision", "budget"}
 MAY_CHANGE = {*_HOW_LONG, "timeout", "max_quality_loss"}
 _FILES = {key for key, option in OPTIONS.items() if option.is_path}
@@ -30,25 +35,26 @@ _IN_SECONDS = {"budget", "duration", "cooldown"}
 def check_same_plan(stored: RunRecord, now: Plan, *, is_scored_apart: bool) -> None:
     """Refuse a plan that asks for anything else than the stored run did.
 
-    Scores that are made apart from the timed trials may be added to a run that has none.
+    `is_scored_apart` means that quality is scored apart from the timed trials. Such scores may be added to a
+    run that has none.
     """
     if stored.plan is None or not stored.is_resumable:
         raise InputError(
             "only a result of `run`, `sweep`, `quality` or `tune` can be resumed, and that is none.",
             "Leave out --resume, and choose another --out.",
         )
-    free = MAY_CHANGE | _COMPARED_LATER
+    may_differ = MAY_CHANGE | _COMPARED_LATER
     if is_scored_apart and stored.plan.wants_quality:
-        free |= {*_SCORING_FILES, "quality"}
+        may_differ |= {*_SCORING_FILES, "quality"}
     elif is_scored_apart:
-        free |= _SCORING
+        may_differ |= _SCORING
     elif stored.reference and now.reference:
-        # `resumed` compares its content.
-        free |= {"reference"}
+        # `resumed_record` compares its content.
+        may_differ |= {"reference"}
     before = _settings(stored.plan)
     after = _settings(now)
     for key in Plan.model_fields:
-        if key not in free and before.get(key) != after.get(key):
+        if key not in may_differ and before.get(key) != after.get(key):
             raise InputError(
                 f"that run has other settings: it had {_as_option(key, before)}, "
                 f"and this command has {_as_option(key, after)}.",
@@ -57,12 +63,13 @@ def check_same_plan(stored: RunRecord, now: Plan, *, is_scored_apart: bool) -> N
 
 
 def _settings(plan: Plan) -> dict[str, Any]:
-    """Those that are not the default, as they are stored."""
+    """Return the plan's fields that are not at their default, in the form in which they are stored."""
     settings: dict[str, Any] = without_home(plan.model_dump(mode="json", exclude_defaults=True))
     return settings
 
 
 def _as_option(key: str, settings: dict[str, Any]) -> str:
+    """Word one setting as on the command line, such as "--rounds 5" or "no --budget"."""
     if key not in settings:
         return f"no {option_name(key)}"
     value = settings[key]
@@ -84,73 +91,98 @@ def _as_typed(value: object) -> str:
 
 
 def check_same_setup(stored: RunRecord, now: RunRecord) -> None:
+    """Refuse to resume on another machine, or with other library versions."""
     if stored.fleet:
         raise InputError("that run was made by a fleet.", "Resume it with --scheduler.")
     if stored.hosts.keys() == now.hosts.keys() and stored.environments.keys() == now.environments.keys():
         return
-    changes = [
-        f"{what} was {then} and is {since}" for what, (then, since) in setup_differences(stored, now).items()
-    ]
-    what = "; ".join(changes) or "see its run.json"
+    changes = []
+    for name, (before, after) in setup_differences(stored, now).items():
+        changes.append(f"{name} was {before} and is {after}")
+    details = "; ".join(changes) or "see its run.json"
     raise InputError(
-        f"that run was made with another host or other library versions: {what}.",
+        f"that run was made with another host or other library versions: {details}.",
         "Resume it where it began, or choose another --out and use `ovbench compare`.",
     )
 
 
-def resumed(stored: RunRecord, now: RunRecord) -> RunRecord:
-    """The record to go on with. Rounds may be added; what each round holds may not change."""
+def resumed_record(stored: RunRecord, now: RunRecord) -> RunRecord:
+    """Return the record to go on with. Rounds may be added, but what each round holds may not change."""
     if stored.cases.keys() != now.cases.keys():
         stored = _with_late_cases(stored, now)
     if stored.workloads.keys() != now.workloads.keys():
-        what = workload_differences(stored.workloads.values(), now.workloads.values())
-        raise InputError(f"that run has other workloads: they differ in {what}.", _FIX)
+        differences = workload_differences(stored.workloads.values(), now.workloads.values())
+        raise InputError(f"that run has other workloads: they differ in {differences}.", _FIX)
     if stored.reference and now.reference and stored.reference.content_hash != now.reference.content_hash:
         raise InputError(
             f"that run had another --reference, or the files of {stored.reference.source} have changed.", _FIX
         )
-    before, wanted = stored.schedule, now.schedule
-    # Where the first run chose its repeats, a default of this one does not overrule them.
-    is_asked = now.plan is None or now.plan.repeats is not None or bool(stored.plan and stored.plan.repeats)
-    if is_asked and wanted.repeats not in (None, before.repeats):
-        raise InputError(
-            f"that run has {before.repeats} repeats in each process, not {wanted.repeats}.", _FIX
-        )
-    if stored.plan and now.plan and _length(stored.plan) != _length(now.plan):
-        if not _length(now.plan):
-            had = " and ".join(_as_option(key, _length(stored.plan)) for key in _length(stored.plan))
-            raise InputError(
-                f"that run had {had}, and this command does not say how long to measure.",
-                "Give that again, or more.",
-            )
-        if wanted.rounds and before.rounds and wanted.rounds < before.rounds:
-            raise InputError(f"that run has {before.rounds} rounds, and rounds can only be added.", _FIX)
-        before = before.model_copy(update={"rounds": wanted.rounds, "rounds_needed": None})
+    _check_same_repeats(stored, now)
+    schedule = _extended_schedule(stored, now)
     return stored.model_copy(
-        update={"schedule": before, "plan": now.plan, "status": "running", "finished_at": None}
+        update={"schedule": schedule, "plan": now.plan, "status": "running", "finished_at": None}
     )
 
 
-def _length(plan: Plan) -> dict[str, Any]:
+def _check_same_repeats(stored: RunRecord, now: RunRecord) -> None:
+    was_asked_before = stored.plan and stored.plan.repeats
+    if now.plan and now.plan.repeats is None and not was_asked_before:
+        # The first run chose its repeats, and a default of this one does not overrule them.
+        return
+    before = stored.schedule.repeats
+    wanted = now.schedule.repeats
+    if wanted is not None and wanted != before:
+        raise InputError(f"that run has {before} repeats in each process, not {wanted}.", _FIX)
+
+
+def _extended_schedule(stored: RunRecord, now: RunRecord) -> Schedule:
+    """Return the stored schedule, with the new number of rounds if this command asks for another length."""
+    if not stored.plan or not now.plan:
+        return stored.schedule
+    length_before = _length_settings(stored.plan)
+    length_now = _length_settings(now.plan)
+    if length_before == length_now:
+        return stored.schedule
+    if not length_now:
+        options = " and ".join(_as_option(key, length_before) for key in length_before)
+        raise InputError(
+            f"that run had {options}, and this command does not say how long to measure.",
+            "Give that again, or more.",
+        )
+    rounds_before = stored.schedule.rounds
+    rounds_now = now.schedule.rounds
+    if rounds_now and rounds_before and rounds_now < rounds_before:
+        raise InputError(f"that run has {rounds_before} rounds, and rounds can only be added.", _FIX)
+    return stored.schedule.model_copy(update={"rounds": rounds_now, "rounds_needed": None})
+
+
+def _length_settings(plan: Plan) -> dict[str, Any]:
+    """Return those of --rounds, --precision and --budget that were given."""
     return plan.model_dump(include=_HOW_LONG, exclude_none=True)
 
 
-def resumed_rounds(earlier: Stored, now: RunRecord) -> RunRecord:
-    """A trial that is made up for meets another machine than the rest of its round did."""
-    record = resumed(earlier.record, now)
-    failed = any(trial.workload_id in record.workloads for trial in unresolved_failures(earlier.trials))
-    if not failed and not earlier.lost_trials:
-        return record
-    schedule = record.schedule.model_copy(update={"interleaved": False, "alternated": False})
-    return record.model_copy(update={"schedule": schedule})
+def resume_timed_run(earlier: Stored, now: RunRecord) -> RunRecord:
+    """Return the record to go on with, and note in it if failed or lost trials will be run again."""
+    record = resumed_record(earlier.record, now)
+    failures = unresolved_failures(earlier.trials)
+    has_timed_failure = any(trial.workload_id in record.workloads for trial in failures)
+    if has_timed_failure or earlier.lost_trials:
+        return record.model_copy(update={"schedule": _not_interleaved(record.schedule)})
+    return record
+
+
+def _not_interleaved(schedule: Schedule) -> Schedule:
+    """Note that some trials come long after the rest of their round, and so meet another machine."""
+    return schedule.model_copy(update={"interleaved": False, "alternated": False})
 
 
 def with_evaluations(stored: RunRecord, now: RunRecord) -> RunRecord:
-    """A run that is resumed may gain scores, but not change the ones that it has."""
+    """Give the record this command's quality evaluations and findings. Refuse to change ones that it has."""
     if stored.exams and stored.exams.keys() != now.exams.keys():
-        had = ", ".join(dict.fromkeys(evaluation.name for evaluation in stored.exams.values()))
+        distinct_names = dict.fromkeys(evaluation.name for evaluation in stored.exams.values())
+        names = ", ".join(distinct_names)
         raise InputError(
-            f"that run scores other data, or with another reference or limit. It has: {had}.",
+            f"that run scores other data, or with another reference or limit. It has: {names}.",
             _FIX,
         )
     added = [finding for finding in now.findings if finding not in stored.findings]
@@ -158,22 +190,30 @@ def with_evaluations(stored: RunRecord, now: RunRecord) -> RunRecord:
 
 
 def _with_late_cases(stored: RunRecord, now: RunRecord) -> RunRecord:
-    """Cases whose model could not be made before, as when its download broke off, may join. No others."""
-    lacking, late = stored.cases.keys() - now.cases.keys(), now.cases.keys() - stored.cases.keys()
-    if lacking and (unmade := _unmade(now)):
-        raise OvbenchError(f"that run cannot go on. {unmade[0].message}", unmade[0].remedy)
-    if lacking or len(late) > sum(each.evidence["combinations"] for each in _unmade(stored)):
-        had = listed(case_names(stored.cases).values(), 8)
-        raise InputError(f"that run has other cases, or a model's files have changed. It has: {had}.", _FIX)
+    """Add the cases whose model could not be made before, as when its download broke off.
+
+    Refuse any other change of the cases.
+    """
+    missing_ids = stored.cases.keys() - now.cases.keys()
+    late_ids = now.cases.keys() - stored.cases.keys()
+    failures_now = CASE_FAILED.among(now.findings)
+    if missing_ids and failures_now:
+        raise OvbenchError(f"that run cannot go on. {failures_now[0].message}", failures_now[0].remedy)
+
+    if missing_ids or len(late_ids) > _count_failed_cases(stored):
+        names = listed(case_names(stored.cases).values(), _MOST_NAMED_CASES)
+        raise InputError(f"that run has other cases, or a model's files have changed. It has: {names}.", _FIX)
     return stored.model_copy(
         update={
             "cases": now.cases,
             "findings": now.findings,
             "model_findings": now.model_findings,
-            "schedule": stored.schedule.model_copy(update={"interleaved": False, "alternated": False}),
+            "schedule": _not_interleaved(stored.schedule),
         }
     )
 
 
-def _unmade(record: RunRecord) -> list[Finding]:
-    return CASE_FAILED.among(record.findings)
+def _count_failed_cases(record: RunRecord) -> int:
+    """Count the cases that were not run because their model could not be made."""
+    failures = CASE_FAILED.among(record.findings)
+    return sum(finding.evidence["combinations"] for finding in failures)

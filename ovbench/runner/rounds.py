@@ -1,4 +1,8 @@
-"""Round after round, until the plan, the clock or the answer says that it is enough."""
+"""Run round after round, until the plan, the clock or the figures say that it is enough.
+
+In a round, every case (a model with its settings) is measured once more in a fresh process. Where the plan
+does not fix the number of rounds, `schedule.rounds` is None until it is decided here.
+"""
 
 import itertools
 import math
@@ -16,47 +20,63 @@ _MOST_DEFAULT_ROUNDS = 10
 
 
 class Rounds(Turns):
+    """All the rounds of a run. The base class runs a single one."""
+
     fewest_cases = 1
+    """The run ends once fewer cases than this can still run."""
 
     def run(self) -> None:
-        resumed_in = max((trial.round for trial in self.recorder.stored.trials), default=0)
+        """Run the rounds. A resumed run begins at 1 too, and passes over the trials that are stored."""
+        last_stored_round = max((trial.round for trial in self.recorder.stored.trials), default=0)
         for number in itertools.count(1):
             self.run_round(number, self._short_work())
             if self.schedule.rounds is None or self.clock.budget_s:
                 self.cases = [prepared for prepared in self.cases if not self._cannot_run(prepared, number)]
-            if len({prepared.case_id for prepared in self.cases}) < self.fewest_cases:
+            case_ids = {prepared.case_id for prepared in self.cases}
+            if len(case_ids) < self.fewest_cases:
                 return
-            if self.schedule.rounds is None and number >= resumed_in:
-                self._decide(number)
+            if self.schedule.rounds is None and number >= last_stored_round:
+                self._decide_rounds(number)
             if self.schedule.rounds and number >= self.schedule.rounds:
                 return
 
     def _short_work(self) -> set[Work]:
-        """An amount or a precision that the user asked for is one of whole trials."""
+        """Find the cases and workloads of which the next round needs to time only the first tokens."""
+        # An amount or a precision that the user asked for is one of whole trials.
         if not self._goes_by_time or self.plan.repeats is not None or self.plan.precision:
             return set()
         return short_work(build_rows(self.recorder.stored))
 
-    def _cannot_run(self, prepared: PreparedCase, number: int) -> bool:
-        """Tell whether the case would only fail again. A crash in mid-trial may have been bad luck."""
-        last_rounds: dict[str, int] = {}
-        latest = {}
+    def _cannot_run(self, prepared: PreparedCase, finished: int) -> bool:
+        """Tell whether each workload of the case has failed for good, in the last round that tried it."""
+        last_round_by_workload: dict[str, int] = {}
+        # A trial that was run again takes the place of the earlier one.
+        latest_by_place = {}
         for trial in self.recorder.stored.trials:
-            is_its_own = trial.case_id == prepared.case_id and trial.workload_id in prepared.workloads
-            if is_its_own and trial.phase in TIMED_PHASES and trial.round <= number:
-                last_rounds[trial.workload_id] = max(trial.round, last_rounds.get(trial.workload_id, 0))
-                latest[trial.schedule_key] = trial
-        last_trials = [trial for trial in latest.values() if trial.round == last_rounds[trial.workload_id]]
-        has_tried_all = len(last_rounds) == len(prepared.workloads)
-        return has_tried_all and all(_will_fail_again(trial.payload) for trial in last_trials)
+            if trial.case_id != prepared.case_id or trial.workload_id not in prepared.workloads:
+                continue
+            if trial.phase in TIMED_PHASES and trial.round <= finished:
+                last_round = last_round_by_workload.get(trial.workload_id, 0)
+                last_round_by_workload[trial.workload_id] = max(trial.round, last_round)
+                latest_by_place[trial.schedule_key] = trial
 
-    def _decide(self, finished: int) -> None:
+        if len(last_round_by_workload) < len(prepared.workloads):
+            return False
+        for trial in latest_by_place.values():
+            is_in_last_round = trial.round == last_round_by_workload[trial.workload_id]
+            if is_in_last_round and not _will_fail_again(trial.payload):
+                return False
+        return True
+
+    def _decide_rounds(self, finished: int) -> None:
+        """Fix the number of rounds in the schedule, if that can be done after `finished` of them."""
         if self.plan.precision:
             self._decide_by_pilot(finished)
         elif finished == self.plan.rounds or not self._goes_on(finished):
             self._change_schedule(rounds=finished)
 
     def _goes_on(self, finished: int) -> bool:
+        """Tell whether another round should follow. With a time budget, that is while there is time."""
         has_time = self._affordable_rounds(finished) > finished
         if self.clock.budget_s:
             return has_time
@@ -64,15 +84,22 @@ class Rounds(Turns):
             return True
         if finished < USUAL_ROUNDS:
             return has_time or would_settle_ranking(self.recorder.stored, USUAL_ROUNDS)
-        return has_time and finished < _MOST_DEFAULT_ROUNDS and not is_settled(self.recorder.stored)
+        if not has_time or finished >= _MOST_DEFAULT_ROUNDS:
+            return False
+        return not is_settled(self.recorder.stored)
 
     def _affordable_rounds(self, finished: int) -> int:
+        """Estimate how many rounds fit into the run's time, with the finished ones."""
         short = self._short_work()
         round_s = expected_round_s(self.recorder.stored, self.clock.spent_s, short)
-        return finished + max(0, math.floor(self.clock.left_s / round_s))
+        further_rounds = math.floor(self.clock.left_s / round_s)
+        return finished + max(0, further_rounds)
 
     def _decide_by_pilot(self, finished: int) -> None:
-        """Fix the rounds once, since to stop when an interval looks narrow would understate it."""
+        """Fix the rounds that --precision needs, from the spread of the first ones, if there are enough.
+
+        That is done only once, since to stop when a confidence interval looks narrow would understate it.
+        """
         assert self.plan.precision
         affordable = self._affordable_rounds(finished)
         has_time = affordable > finished
@@ -88,4 +115,7 @@ class Rounds(Turns):
 
 
 def _will_fail_again(payload: object) -> bool:
-    return isinstance(payload, Failure) and (payload.stage == "load" or payload.cause == "error")
+    """Tell whether a trial ended in an error or did not load. A crash in mid-trial may have been bad luck."""
+    if not isinstance(payload, Failure):
+        return False
+    return payload.stage == "load" or payload.cause == "error"

@@ -1,4 +1,9 @@
-"""A run from start to end: its folder, its record and its status."""
+"""A run from start to end: claim its folder, work out its cases, measure them, and store how it ended.
+
+A plan is what the user asked for. It expands into cases (a model with its settings) and workloads (a prompt
+with its lengths). The run's record, which becomes run.json, holds all of those, with the schedule and the
+status. `execute` shows the steps in their order.
+"""
 
 import contextlib
 import os
@@ -17,7 +22,8 @@ from ovbench.runner.environments import runtime_for
 from ovbench.runner.expand import Expansion, expand
 from ovbench.runner.locate import locate_inputs
 from ovbench.runner.pipeline import ScoringStage, pipeline_for
-from ovbench.runner.prepare import PreparedRun, locate_reference, prepare, reference_model
+from ovbench.runner.prepare import PreparedRun, prepare
+from ovbench.runner.reference import locate_reference, reference_model
 from ovbench.runner.rounds import Rounds
 from ovbench.runner.schedule import first_schedule
 from ovbench.runner.session import PreparedCase, Recorder
@@ -34,7 +40,7 @@ from ovbench.store.writer import ResultWriter, Writer, claim_folder, timestamp
 from ovbench.worker.supervisor import Worker
 
 _Resume = Callable[[Stored, RunRecord], RunRecord]
-"""Refuses an earlier run that is another one, or gives the record to go on with."""
+"""Joins an earlier run and this command's record into the record to go on with, or refuses to."""
 _MakeRounds = Callable[[Plan, Sequence[PreparedCase], Recorder, Progress], Rounds]
 
 
@@ -46,6 +52,7 @@ class RunRequest:
     out: Path | None = None
     resume: bool = False
     command: Sequence[str] | None = None
+    """The words of the command line, to be stored with the results."""
     progress: Progress = field(default_factory=Progress)
     runtime: str = GENAI_RUNTIME
     """The name of the module that gives a worker its backend."""
@@ -67,28 +74,30 @@ class Run:
         earlier: Stored | None,
         scoring: ScoringStage | None,
     ) -> None:
-        """Refuse an earlier run that was made with another setup or plan."""
+        """Set the run up. Refuse an `earlier` run to resume that was made with another setup or plan."""
         self.request = request
         self.expansion = expansion
-        """Until `prepare`, a feature may change its cases or take some away."""
+        """The cases and workloads. Until `prepare`, a feature may change the cases or take some away."""
         self.writer = writer
         self.earlier = earlier
         self.scoring = scoring
+        """The scoring of quality after the timed trials, if the plan asks for any."""
         self.is_started = False
         self.failures: Callable[[Sequence[Trial]], object] = unresolved_failures
         """Finds the trials for which the run counts as failed."""
         self.record = new_record(request.plan, expansion, request.command, host)
         """What a plain run would store. `prepare` adds the cases."""
-        self.recorder = Recorder(writer, host.id, earlier.trials if earlier else ())
+        earlier_trials = earlier.trials if earlier else ()
+        self.recorder = Recorder(writer, host.id, earlier_trials)
         self._worker = worker
-        self._pipeline = pipeline_for(next(iter(expansion.sources.values())).kind)
+        first_source = next(iter(expansion.sources.values()))
+        self._pipeline = pipeline_for(first_source.kind)
         if earlier:
             from ovbench.runner.resume import check_same_plan, check_same_setup
 
             check_same_setup(earlier.record, self.record)
-            check_same_plan(
-                earlier.record, request.plan, is_scored_apart=self._pipeline.add_reference is None
-            )
+            is_scored_apart = self._pipeline.add_reference is None
+            check_same_plan(earlier.record, request.plan, is_scored_apart=is_scored_apart)
 
     def prepare(self, *, users: int | None = None, dry_run: bool = False) -> None:
         """Make the models, and check that each case has room for its workloads, or for `users` at once.
@@ -108,42 +117,59 @@ class Run:
         )
 
     def _prepare_cases(self, users: int | None, dry_run: bool) -> PreparedRun:
-        plan, progress = self.request.plan, self.request.progress
-        pipeline, expansion, worker = self._pipeline, self.expansion, self._worker
-        for note in pipeline.cautions([case for case, _ in expansion.cases]):
+        """Prepare the cases, and then the --reference model and the scoring, if there are any."""
+        plan = self.request.plan
+        progress = self.request.progress
+        add_reference = self._pipeline.add_reference
+        planned_cases = [case for case, _ in self.expansion.cases]
+        for note in self._pipeline.cautions(planned_cases):
             progress.note(note)
         reference = None
         if plan.reference:
-            reference = locate_reference(plan, expansion, any_kind=pipeline.add_reference is not None)
-        prepared = prepare(expansion, worker, progress, users, isolate=plan.isolate, dry_run=dry_run)
+            reference = locate_reference(plan, self.expansion, any_kind=add_reference is not None)
+
+        prepared = prepare(
+            self.expansion, self._worker, progress, users, isolate=plan.isolate, dry_run=dry_run
+        )
         if dry_run and (reference or prepared.unmade):
             return prepared
-        if reference and pipeline.add_reference:
+        if reference and add_reference:
+            # This pipeline holds its timed trials against the reference, so nothing is scored afterwards.
             self.scoring = None
             model = reference_model(reference, progress)
-            cases = [pipeline.add_reference(model, case, worker) for case in prepared.cases]
+            cases = [add_reference(model, case, self._worker) for case in prepared.cases]
             return replace(prepared, cases=cases, reference=model.info)
         if self.scoring:
-            self.scoring.prepare(prepared.cases, worker, reference)
+            self.scoring.prepare(prepared.cases, self._worker, reference)
         return prepared
 
     def scheduled_record(self, *, sets_aside: bool = True) -> RunRecord:
-        """Give the record the schedule that the plan asks for."""
+        """Return the record with the schedule that the plan asks for.
+
+        Without `sets_aside`, what other work on the machine disturbed stays in the figures.
+        """
         schedule = first_schedule(self.request.plan, self.record.cases.values())
         if not sets_aside:
             schedule = schedule.model_copy(update={"sets_aside": False})
         return self.record.model_copy(update={"schedule": schedule})
 
     def record_to_store(self, record: RunRecord, resume: _Resume | None = None) -> RunRecord:
-        """Add what is to be scored, and join the record with that of the earlier run."""
-        record = self.scoring.written_into(record) if self.scoring else record
+        """Add what is to be scored, and join the record with that of the earlier run, if there is one.
+
+        `resume` is a feature's own way to join the two.
+        """
+        if self.scoring:
+            record = self.scoring.written_into(record)
         if not self.earlier:
             return record
-        from ovbench.runner.resume import resumed_rounds, with_evaluations
+        from ovbench.runner.resume import resume_timed_run, with_evaluations
 
-        return with_evaluations((resume or resumed_rounds)(self.earlier, record), record)
+        join = resume or resume_timed_run
+        joined = join(self.earlier, record)
+        return with_evaluations(joined, record)
 
     def start(self, record: RunRecord, resume: _Resume | None = None) -> None:
+        """Store the record. This is the first thing that the run writes."""
         self.writer.start(self.record_to_store(record, resume))
         self.is_started = True
 
@@ -153,18 +179,21 @@ class Run:
         self.recorder.reopen_failures()
 
     def measure(self, rounds: _MakeRounds = Rounds) -> None:
-        """Measure all that the store lacks."""
-        plan, progress = self.request.plan, self.request.progress
+        """Run all the timed trials and the scoring that are not stored yet."""
+        plan = self.request.plan
         if plan.speed:
+            # --duration has a schedule of its own.
             make_rounds = registry.offered("sustaining") if plan.duration else rounds
-            make_rounds(plan, self.prepared.cases, self.recorder, progress).run()
+            make_rounds(plan, self.prepared.cases, self.recorder, self.request.progress).run()
         if self.scoring:
             self.scoring.run(self.recorder)
 
     def finish(self) -> None:
-        not_run = CASE_FAILED.among(self.writer.record.findings)
-        failed = not_run or self.failures(self.recorder.stored.trials)
-        self.writer.update(status="failed" if failed else "complete", finished_at=timestamp())
+        """Store the final status, which is "failed" if a case could not be run or a trial has failed."""
+        cases_not_run = CASE_FAILED.among(self.writer.record.findings)
+        has_failed = cases_not_run or self.failures(self.recorder.stored.trials)
+        status = "failed" if has_failed else "complete"
+        self.writer.update(status=status, finished_at=timestamp())
 
     @property
     def folder(self) -> Path:
@@ -188,7 +217,8 @@ def open_run(
         Worker(runtime) as worker,
     ):
         earlier = writer.reopen() if request.resume else None
-        expansion = expand(plan, locate_inputs(plan, workloads), worker, runtime)
+        located = locate_inputs(plan, workloads)
+        expansion = expand(plan, located, worker, runtime)
         run = Run(
             request, expansion, worker, host=probed_host(), writer=writer, earlier=earlier, scoring=scoring
         )
@@ -203,10 +233,11 @@ def open_run(
 
 
 def open_scoring(request: RunRequest) -> contextlib.AbstractContextManager[ScoringStage | None]:
-    """Read what the plan wants scored, if anything."""
+    """Read the files that the plan wants quality scored on. The context gives None if it wants no scores."""
     if not request.plan.wants_quality:
         return contextlib.nullcontext()
-    return contextlib.closing(registry.offered("scoring")(request))
+    make_scoring = registry.offered("scoring")
+    return contextlib.closing(make_scoring(request))
 
 
 def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool = False) -> Results:
@@ -219,12 +250,14 @@ def run(plan: Plan, *, out: str | os.PathLike[str] | None = None, resume: bool =
         raise TypeError(
             f"run takes a Plan, not a {type(plan).__name__}: ovbench.run(ovbench.Plan(models=...))"
         )
-    results = execute(RunRequest(plan, None if out is None else Path(out), resume))
+    folder = None if out is None else Path(out)
+    results = execute(RunRequest(plan, folder, resume))
     results.write_report()
     return results
 
 
 def execute(request: RunRequest, workloads: Sequence[Workload] | None = None) -> Results:
+    """Carry out a plain run, and read back its results. This writes no report."""
     with open_run(request, workloads) as opened:
         opened.prepare()
         opened.start_with_schedule()
@@ -233,6 +266,7 @@ def execute(request: RunRequest, workloads: Sequence[Workload] | None = None) ->
 
 
 def mark_interrupted(writer: ResultWriter, stop: BaseException) -> None:
+    """Store that the run was interrupted, and add notes to the exception on how to see and finish it."""
     with contextlib.suppress(OvbenchError):
         writer.update(status="interrupted", finished_at=timestamp())
     folder = shell_line([str(writer.folder)])
@@ -242,36 +276,45 @@ def mark_interrupted(writer: ResultWriter, stop: BaseException) -> None:
 
 
 def folder_name(plan: Plan) -> str:
+    """Name a result folder after the plan's first model."""
     label, model = split_label(plan.models[0])
-    return label or (parse_address(model).name if is_address(model) else PurePath(model).name)
+    if label:
+        return label
+    if is_address(model):
+        return parse_address(model).name
+    return PurePath(model).name
 
 
 def new_record(plan: Plan, expansion: Expansion, command: Sequence[str] | None, host: Host) -> RunRecord:
+    """Make the record of a run, as yet without cases or a schedule. Refuse a plan that holds a credential."""
     for key, values in plan.set.items():
         if any(is_credential(key, value) for value in values):
             raise InputError(
                 f"the setting {key} holds a credential, which would be stored with the results.",
                 "Leave it out: OpenVINO needs none. A server's key goes into the variable OVBENCH_API_KEY.",
             )
+    environments = [interpreter.environment for interpreter in expansion.interpreters.values()]
+    command_words = None if command is None else tuple(command)
     return RunRecord(
         started_at=timestamp(),
-        command=None if command is None else tuple(command),
+        command=command_words,
         plan=plan,
         hosts={host.id: host},
-        environments={each.environment.id: each.environment for each in expansion.interpreters.values()},
+        environments={environment.id: environment for environment in environments},
         workloads=expansion.workloads,
     )
 
 
 def probed_host() -> Host:
-    """This machine, with its limits if it has been probed."""
+    """Describe this machine, with its hardware limits if `ovbench devices` has probed and saved them."""
     host = describe_host()
-    with contextlib.suppress(OSError, ValueError):
-        return host.model_copy(
-            update={"limits": Host.model_validate_json(limits_file(host).read_bytes()).limits}
-        )
-    return host
+    try:
+        probed = Host.model_validate_json(limits_file(host).read_bytes())
+    except (OSError, ValueError):
+        return host
+    return host.model_copy(update={"limits": probed.limits})
 
 
 def limits_file(host: Host) -> Path:
+    """Return where the cache keeps the probed limits of a machine."""
     return cache_root() / "limits" / f"{host.id}.json"

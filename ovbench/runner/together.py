@@ -1,7 +1,11 @@
-"""Which cases are loaded at the same time, so that they can take turns."""
+"""Decide which cases are loaded at the same time, each in its own process, so that they can take turns.
+
+Cases that take turns trial by trial meet the same state of the machine, but they all have to fit in memory.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ovbench.devices import VIRTUAL, kind_of
 from ovbench.runner.pipeline import pipeline_for
@@ -11,52 +15,83 @@ from ovbench.schema.backend import MemoryNeed
 from ovbench.schema.machine import Device
 
 # Measured: a worker holds about three times its weights, once they are repacked, on top of the runtime.
-_MEMORY_PER_WEIGHT_BYTE, _RUNTIME_BYTES = 3, 300 * 2**20
+_MEMORY_PER_WEIGHT_BYTE = 3
+_RUNTIME_BYTES = 300 * 2**20
 _DEVICE_MEMORY_PER_WEIGHT_BYTE = 1.5
 # Among more, a case waits so long for its turn that little is gained.
 _MOST_TOGETHER = 8
 
 
+class _Placement(NamedTuple):
+    """What one case holds on one device."""
+
+    device_name: str
+    need: MemoryNeed
+
+
 def groups_of(cases: Sequence[PreparedCase], free_bytes: int, share: float) -> list[list[PreparedCase]]:
-    """Fill one group after another, in the given order, within this share of each kind of memory."""
+    """Divide the cases into groups to be loaded together, filling one after another in the given order.
+
+    A group stays within `share` of the machine's `free_bytes`, and of each device's own memory.
+    """
     # A case's conversations have a process of their own, which is never loaded beside its other one.
-    by_kind: dict[bool, list[list[PreparedCase]]] = defaultdict(list)
+    groups_by_keep_history: dict[bool, list[list[PreparedCase]]] = defaultdict(list)
     for prepared in cases:
-        groups = by_kind[prepared.demand.keep_history]
+        groups = groups_by_keep_history[prepared.demand.keep_history]
         if groups and _can_be_together([*groups[-1], prepared], free_bytes, share):
             groups[-1].append(prepared)
         else:
             groups.append([prepared])
-    return [group for groups in by_kind.values() for group in groups]
+
+    all_groups = []
+    for groups in groups_by_keep_history.values():
+        all_groups += groups
+    return all_groups
 
 
 def _can_be_together(cases: Sequence[PreparedCase], free_bytes: int, share: float) -> bool:
     if len(cases) > _MOST_TOGETHER or _would_make_a_server_swap(cases):
         return False
-    needs: list[tuple[str, MemoryNeed]] = []
+    placements = []
+    devices: set[Device] = set()
     for prepared in cases:
-        needs += pipeline_for(prepared.case.model.kind).memory_needs(prepared.case, prepared.demand).items()
-    held_bytes = sum(_MEMORY_PER_WEIGHT_BYTE * need.weights_bytes + need.cache_bytes for _, need in needs)
+        pipeline = pipeline_for(prepared.case.model.kind)
+        for device_name, need in pipeline.memory_needs(prepared.case, prepared.demand).items():
+            placements.append(_Placement(device_name, need))
+        devices.update(prepared.interpreter.environment.devices)
+
+    held_bytes = _held_bytes([placement.need for placement in placements], _MEMORY_PER_WEIGHT_BYTE)
     if held_bytes + _RUNTIME_BYTES * len(cases) >= share * free_bytes:
         return False
-    devices = {device for prepared in cases for device in prepared.interpreter.environment.devices}
-    return all(_fits(device, needs, share) for device in devices)
+    return all(_fit_on_device(placements, device, share) for device in devices)
 
 
-def _fits(device: Device, needs: Sequence[tuple[str, MemoryNeed]], share: float) -> bool:
-    """A GPU that is too full does not fail, but moves weights to the host and gets slow."""
+def _fit_on_device(placements: Sequence[_Placement], device: Device, share: float) -> bool:
+    """Tell whether the models on a device stay within this share of its own memory. A single one always does.
+
+    A GPU that is too full does not fail, but moves weights to the host and gets slow.
+    """
     if kind_of(device.name) == "CPU" or not device.memory_mb:
         return True
-    # AUTO and HETERO may have chosen this device.
-    there = [need for name, need in needs if name == device.name or kind_of(name) in VIRTUAL]
-    taken_bytes = sum(
-        _DEVICE_MEMORY_PER_WEIGHT_BYTE * need.weights_bytes + need.cache_bytes for need in there
-    )
-    return len(there) < 2 or taken_bytes <= share * device.memory_mb * 2**20
+    needs = []
+    for device_name, need in placements:
+        # AUTO and HETERO may have chosen this device.
+        if device_name == device.name or kind_of(device_name) in VIRTUAL:
+            needs.append(need)
+    if len(needs) < 2:
+        return True
+    return _held_bytes(needs, _DEVICE_MEMORY_PER_WEIGHT_BYTE) <= share * device.memory_mb * 2**20
+
+
+def _held_bytes(needs: Sequence[MemoryNeed], bytes_per_weight_byte: float) -> float:
+    return sum(bytes_per_weight_byte * need.weights_bytes + need.cache_bytes for need in needs)
 
 
 def _would_make_a_server_swap(cases: Sequence[PreparedCase]) -> bool:
-    """A server that holds one model at a time would load the other for every turn."""
+    """Tell whether the cases ask one server for different models.
+
+    A server that holds one model at a time would have to load the other for every turn.
+    """
     models_by_server = defaultdict(set)
     for prepared in cases:
         if not prepared.case.model.runs_in_worker:

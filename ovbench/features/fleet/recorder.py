@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from ovbench.features.fleet.agent import Survey
 from ovbench.features.fleet.job import EVERYTHING, Job, group_of
 from ovbench.models.recipe import as_options
-from ovbench.runner.resume import check_same_setup, resumed
+from ovbench.runner.resume import check_same_setup, resumed_record
 from ovbench.runner.schedule import first_schedule
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.finding import Code, Finding
@@ -164,7 +164,7 @@ class FleetRecorder:
         for assignment in stored.fleet.assignments:
             before = self._record_of(assignment).model_copy(update={"cases": {}})
             # Only scoring has no rounds to add.
-            schedule = resumed(before, now).schedule if now.workloads else before.schedule
+            schedule = resumed_record(before, now).schedule if now.workloads else before.schedule
             is_done = assignment.status == "complete" and not earlier.lost_trials
             status = "complete" if is_done and schedule == before.schedule else "running"
             name = stored.hosts[assignment.host_id].name
