@@ -1,4 +1,8 @@
-"""From a stored result to its rows and findings. Start reading the analysis here."""
+"""Turn a stored result into its rows and findings. Start reading the analysis here.
+
+A row holds the figures of one case for one workload. A "part" is what the result's pipeline, or a feature,
+adds to the analysis (see part.py).
+"""
 
 from dataclasses import replace
 
@@ -9,20 +13,28 @@ from ovbench.analysis.part import parts_of
 from ovbench.analysis.speed_rows import build_rows
 from ovbench.schema.finding import most_important_first
 from ovbench.schema.record import Stored
-from ovbench.schema.trial import UNKNOWN
+from ovbench.schema.trial import UNKNOWN, Trial
 
 
 def analyse(whole: Stored) -> Analysed:
+    """Build the rows of speed and the core's findings, and then let each part add its own."""
     parts = parts_of(whole)
-    stored = whole
+    # A part may take away trials that no row of speed is to be made of.
+    narrowed = whole
     for part in parts:
-        stored = part.narrow(stored)
-    rows = build_rows(stored)
-    findings = all_findings(replace(stored, lost_trials=whole.lost_trials), rows, parts)
-    names = case_names(whole.record.cases)
-    analysed = Analysed(whole.record, whole.trials, rows, findings, names, lost_trials=whole.lost_trials)
+        narrowed = part.narrow(narrowed)
+    rows = build_rows(narrowed)
+    findings = all_findings(replace(narrowed, lost_trials=whole.lost_trials), rows, parts)
+    analysed = Analysed(
+        record=whole.record,
+        trials=whole.trials,
+        rows=rows,
+        findings=findings,
+        case_names=case_names(whole.record.cases),
+        lost_trials=whole.lost_trials,
+    )
     for part in parts:
-        analysed = part.analyse(analysed, stored)
+        analysed = part.analyse(analysed, narrowed)
     analysed = replace(analysed, findings=most_important_first(analysed.findings))
     _add_dates_and_versions(analysed)
     _add_warnings(analysed)
@@ -30,20 +42,27 @@ def analyse(whole: Stored) -> Analysed:
 
 
 def _add_dates_and_versions(analysed: Analysed) -> None:
-    first_trials = {(trial.host_id, trial.case_id): trial for trial in reversed(analysed.trials)}
+    """Give each row the day and the OpenVINO release of its case's first trial on its host."""
+    first_trials: dict[tuple[str, str], Trial] = {}
+    for trial in analysed.trials:
+        first_trials.setdefault((trial.host_id, trial.case_id), trial)
     for row in analysed.all_rows:
         first = first_trials[row.trials[0].host_id, row.case_id]
         versions = analysed.record.environments[first.environment_id].versions
-        row.values["date"] = None if first.started_at == UNKNOWN else first.started_at[:10]
+        day = first.started_at[: len("YYYY-MM-DD")]
+        row.values["date"] = None if first.started_at == UNKNOWN else day
         row.values["openvino_version"] = versions.get("openvino") if row.runs_in_worker else None
 
 
 def _add_warnings(analysed: Analysed) -> None:
-    """Let a row that is copied out of its report still say that something is wrong with it."""
-    warnings = {row.id: row["warnings"] for row in analysed.all_rows}
+    """List in each row the codes of the warnings and errors about it.
+
+    A row that is copied out of its report then still says that something is wrong with it.
+    """
+    warnings_by_row = {row.id: row["warnings"] for row in analysed.all_rows}
     for finding in analysed.findings:
         if finding.severity == "info":
             continue
         for row_id in finding.rows:
-            if finding.code not in warnings[row_id]:
-                warnings[row_id].append(finding.code)
+            if finding.code not in warnings_by_row[row_id]:
+                warnings_by_row[row_id].append(finding.code)

@@ -1,4 +1,4 @@
-"""One result, or several together, with the rows and findings worked out."""
+"""What the analysis produces: one result, or several merged, with its rows and findings worked out."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -16,20 +16,22 @@ class Analysed:
     record: RunRecord
     trials: tuple[Trial, ...]
     rows: list[SpeedRow]
+    """The rows of speed: one for each host, case, workload and turn."""
     findings: list[Finding]
     case_names: dict[str, str]
-    """What the rows call each of the record's cases."""
+    """The name that the rows give each of the record's cases, by the case's id."""
     merged: dict[str, "Analysed"] = field(default_factory=dict)
     """The results that this one was merged from, by the name that its rows have as `result`."""
     selection: tuple[str, ...] = ()
-    """The conditions by which rows were left out."""
+    """The conditions of --where by which rows were left out."""
     other_rows: list[Row] = field(default_factory=list)
-    """The rows that features added."""
+    """The rows that features added, such as those of quality or load."""
     usual_baselines: frozenset[tuple[str, str]] = frozenset()
-    """The ids of the hosts and cases that the others are compared with, where that is not just the first."""
+    """The (host id, case id) of each default baseline. If it is empty, the first case is the baseline."""
     derived: dict[str, Any] = field(default_factory=dict)
     """What a feature has worked out for its part of the report, by the feature's name."""
     lost_trials: int = 0
+    """The number of trials that the run stored, and its folder no longer has."""
 
     @property
     def stored(self) -> Stored:
@@ -37,23 +39,28 @@ class Analysed:
 
     @property
     def results(self) -> dict[str, "Analysed"]:
+        """The single results by their names. One that was not merged holds itself, under the name ""."""
         return self.merged or {"": self}
 
     def rows_of_case(self, row: Row) -> list[SpeedRow]:
-        """Give the rows of speed that have the host and the case of this row."""
+        """Return the rows of speed that have the host and the case of this row."""
         return self._rows_by_case.get(row.place, [])
 
     @cached_property
     def _rows_by_case(self) -> dict[tuple[str, str], list[SpeedRow]]:
-        return {case_rows[0].place: case_rows for case_rows in group_rows(self.rows, "host", "case")}
+        groups = group_rows(self.rows, "host", "case")
+        return {case_rows[0].place: case_rows for case_rows in groups}
 
     def with_more(self, rows: Iterable[Row], findings: Iterable[Finding]) -> "Analysed":
+        """Return a copy that also has these rows and findings of a feature."""
         return replace(self, other_rows=[*self.other_rows, *rows], findings=[*self.findings, *findings])
 
     def by_kind(self) -> dict[str, list[Row]]:
+        """Group the rows that features added by their kind."""
         return {rows[0].kind: rows for rows in group_rows(self.other_rows, "kind")}
 
     def of_kind(self, kind: str) -> list[Row]:
+        """Return the rows of this kind that features added."""
         return [row for row in self.other_rows if row.kind == kind]
 
     @property
@@ -62,10 +69,17 @@ class Analysed:
 
     @property
     def exported_rows(self) -> list[Row]:
-        """The rows of --json. One that stands in the rows of speed is left out where its case has such."""
-        timed = {row.place for row in self.rows}
-        others = [row for row in self.other_rows if not (row.stands_in_speed_rows and row.place in timed)]
-        return [*self.rows, *others]
+        """The rows that --json shows.
+
+        A feature's row is left out if its values were copied into rows of speed, and its case has such rows.
+        """
+        timed_places = {row.place for row in self.rows}
+        exported: list[Row] = list(self.rows)
+        for row in self.other_rows:
+            is_redundant = row.stands_in_speed_rows and row.place in timed_places
+            if not is_redundant:
+                exported.append(row)
+        return exported
 
     @property
     def exported_values(self) -> list[Values]:

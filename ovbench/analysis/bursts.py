@@ -1,7 +1,11 @@
-"""Find the steps that a burst of other work made slow, among trials of the same work.
+"""Find the decoding steps that a burst of other work on the machine made slow.
 
-Step k is the same work in every trial, so a step is slow only if another trial took it much faster.
-Whatever recurs at a step is therefore never slow.
+A trial here is just an array with the time of each step of one generation, in milliseconds. Step k is the
+same work in every trial of a workload, so a step is slow only if another trial took it much faster. A cost
+that recurs at the same step in all trials is therefore never marked as slow.
+
+Steps are judged by their "pace", which is the rolling median of the step times. A step that is not slow is
+"calm".
 """
 
 import functools
@@ -12,7 +16,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 Times = NDArray[np.float64]
+"""One number for each step of a trial."""
 Mask = NDArray[np.bool_]
+"""For each step of a trial, whether it is slow."""
 
 SLOW = 1.2
 """Work counts as slow if it takes this many times as long as it did at its best."""
@@ -21,91 +27,110 @@ SLIGHTLY_SLOW = 1.08
 WINDOW = 9
 """A step's pace is the median of this many steps around it, so a stall of under five steps is never slow."""
 LUCKY_SHARE = 0.1
-"""Among many trials, the very best would be luck."""
+"""The share of the fastest trials that is passed over, since the very best of many would be luck."""
+# This quantile of a trial's step times stands for its speed on a calm machine.
 _CALM_QUANTILE = 0.25
 
 
 def best_of(times_ms: Sequence[float], lucky: int = 0) -> float:
-    """Give the shortest time, after passing over `lucky` of them."""
-    return sorted(times_ms)[min(lucky, len(times_ms) - 1)]
+    """Return the shortest time, after passing over the `lucky` shortest ones."""
+    rank = min(lucky, len(times_ms) - 1)
+    return sorted(times_ms)[rank]
 
 
 def slow_steps(trials: Sequence[Times], lucky: int = 0) -> list[Mask]:
-    """Mark the slow stretches in the steps of each trial. The `lucky` fastest trials are not the measure."""
+    """Mark the slow steps of each trial, by comparing it with the best pace of all trials at each step.
+
+    Up to `lucky` of the fastest trials are passed over in finding that best pace.
+    """
     paces = [_pace(steps) for steps in trials]
-    best = _best_at_each_step(paces, lucky)
-    return [_slow_stretches(pace, best[: len(pace)]) for pace in paces]
+    best_pace = _best_pace(paces, lucky)
+    return [_slow_stretches(pace, best_pace[: len(pace)]) for pace in paces]
 
 
 def slow_beside(steps: Times, others: Sequence[Times]) -> Mask:
-    """Mark the slow stretches of a trial by trials of similar work, which are scaled to its calm pace."""
+    """Mark the slow steps of a trial that has no repeats, by comparing it with trials of similar work.
+
+    Those are first scaled to this trial's calm speed.
+    """
     calm_ms = np.quantile(steps, _CALM_QUANTILE)
     scaled = [other * calm_ms / np.quantile(other, _CALM_QUANTILE) for other in others]
-    return slow_steps([steps, *scaled])[0]
+    masks = slow_steps([steps, *scaled])
+    return masks[0]
 
 
 def count_stretches(slow: Mask) -> int:
-    beginnings = slow[1:] & ~slow[:-1]
-    return int(slow[:1].sum() + beginnings.sum())
+    """Count the unbroken runs of slow steps."""
+    begins_at_first_step = slow[:1]
+    begins_later = slow[1:] & ~slow[:-1]
+    return int(np.count_nonzero(begins_at_first_step) + np.count_nonzero(begins_later))
 
 
 def is_calm_enough(slow: Mask) -> bool:
-    """Tell whether enough of a trial's steps are left to give its speed."""
-    return bool((~slow).sum() >= min(WINDOW, len(slow) / 2))
+    """Tell whether enough of a trial's steps are calm to give its speed."""
+    calm_count = np.count_nonzero(~slow)
+    return bool(calm_count >= min(WINDOW, len(slow) / 2))
 
 
 def without_bursts(trials: Sequence[Times], masks: Sequence[Mask]) -> list[Times | None]:
-    """Give each slow step the mean time of its trial's calm steps. A trial with too few of those is None.
+    """Return each trial's step times, with the mean of its calm steps in place of each slow step.
 
-    Steps that are dearer than the others in every trial count for that much more, calm or not.
+    A trial with too few calm steps gives None. Steps that cost more than the others in every trial are
+    weighted by that much, so that a burst neither hides such a cost nor spreads it over other steps.
     """
     weights = _stall_weights(trials) * _stretch_weights(trials, masks)
     repaired: list[Times | None] = []
     for steps, slow in zip(trials, masks, strict=True):
         if not is_calm_enough(slow):
             repaired.append(None)
-            continue
-        if not slow.any():
+        elif not slow.any():
             repaired.append(steps)
-            continue
-        step_weights = weights[: len(steps)]
-        plain_step_ms = steps[~slow].sum() / step_weights[~slow].sum()
-        repaired.append(np.where(slow, plain_step_ms * step_weights, steps))
+        else:
+            step_weights = weights[: len(steps)]
+            calm = ~slow
+            ordinary_step_ms = steps[calm].sum() / step_weights[calm].sum()
+            repaired.append(np.where(slow, ordinary_step_ms * step_weights, steps))
     return repaired
 
 
 def _pace(steps: Times) -> Times:
+    """Return the rolling median of the step times."""
     if not len(steps):
         return steps
-    windows = np.sort(steps[_places_around_each(len(steps))], axis=1)
-    return windows[:, WINDOW // 2]
+    windows = steps[_window_indices(len(steps))]
+    return np.sort(windows, axis=1)[:, WINDOW // 2]
 
 
 @functools.lru_cache(maxsize=16)
-def _places_around_each(count: int) -> NDArray[np.intp]:
-    """Give a window for each step. At the ends, the steps are mirrored."""
-    return sliding_window_view(np.pad(np.arange(count), WINDOW // 2, mode="symmetric"), WINDOW)
+def _window_indices(count: int) -> NDArray[np.intp]:
+    """Return for each step the indices of the window around it. At the ends, the steps are mirrored."""
+    padded = np.pad(np.arange(count), WINDOW // 2, mode="symmetric")
+    return sliding_window_view(padded, WINDOW)
 
 
 def _as_table(trials: Sequence[Times]) -> Times:
-    """Give a line to each trial. One that ended early is filled up with NaN."""
-    table = np.full((len(trials), max(map(len, trials))), np.nan)
+    """Stack the trials, with a line for each and a column for each step. Shorter ones end in NaN."""
+    most_steps = max(len(steps) for steps in trials)
+    table = np.full((len(trials), most_steps), np.nan)
     for line, steps in zip(table, trials, strict=True):
         line[: len(steps)] = steps
     return table
 
 
-def _best_at_each_step(paces: Sequence[Times], lucky: int) -> Times:
+def _best_pace(paces: Sequence[Times], lucky: int) -> Times:
+    """Return the fastest pace at each step, after passing over up to `lucky` trials."""
     # NaN is sorted last.
-    ordered = np.sort(_as_table(paces), axis=0)
-    counts = np.isfinite(ordered).sum(axis=0)
+    fastest_first = np.sort(_as_table(paces), axis=0)
+    trial_counts = np.isfinite(fastest_first).sum(axis=0)
     # A step that few trials reached has fewer lucky ones.
-    places = np.minimum(lucky, (LUCKY_SHARE * counts).astype(int))
-    best: Times = ordered[places, np.arange(len(places))]
+    most_lucky = (LUCKY_SHARE * trial_counts).astype(int)
+    ranks = np.minimum(lucky, most_lucky)
+    best: Times = fastest_first[ranks, np.arange(len(ranks))]
     return best
 
 
 def _slow_stretches(pace: Times, best: Times) -> Mask:
+    """Mark where one trial's pace is well over the best, and follow each such stretch to both its ends."""
     if not (pace > SLOW * best).any():
         return np.zeros(len(pace), dtype=bool)
     forwards = _slow_until_recovered(pace, best)
@@ -114,26 +139,36 @@ def _slow_stretches(pace: Times, best: Times) -> Mask:
 
 
 def _slow_until_recovered(pace: Times, best: Times) -> Mask:
-    """Let a stretch go on until the trial is fast again, also where bursts happened to hit all trials."""
+    """Mark the slow steps from first to last, and let a stretch go on until the trial is fast again.
+
+    Where bursts happened to hit all trials at once, the best pace jumps too, which would end the stretch
+    too early. Within a stretch, the pace from before such a jump therefore stays the reference.
+    """
     slow = np.zeros(len(pace), dtype=bool)
-    best_before = np.inf
+    # Outside a stretch it is infinite, so that nothing counts as a jump.
+    held_ms = np.inf
     for step, (pace_ms, best_ms) in enumerate(zip(pace.tolist(), best.tolist(), strict=True)):
         # Only a jump is held back, since a long answer gets slower step by step.
-        fair_ms = best_before if best_ms > SLOW * best_before else best_ms
-        slow[step] = pace_ms > SLOW * fair_ms
-        best_before = fair_ms if slow[step] else np.inf
+        has_jumped = best_ms > SLOW * held_ms
+        reference_ms = held_ms if has_jumped else best_ms
+        if pace_ms > SLOW * reference_ms:
+            slow[step] = True
+            held_ms = reference_ms
+        else:
+            held_ms = np.inf
     return slow
 
 
 def _with_edges(slow: Mask, pace: Times) -> Mask:
-    """Add the steps in which a burst builds up or dies away.
+    """Widen each slow stretch by the steps in which its burst builds up or dies away, up to a window.
 
-    They are judged by the trial's own calm steps. An error in the best would else be shared by all trials,
-    and no interval would show it.
+    Those are judged by the trial's own calm steps. Otherwise an error in the best pace would be shared by all
+    trials, and no confidence interval would show it.
     """
     if slow.all():
         return slow
-    is_raised = pace > SLIGHTLY_SLOW * np.quantile(pace[~slow], _CALM_QUANTILE)
+    calm_ms = np.quantile(pace[~slow], _CALM_QUANTILE)
+    is_raised = pace > SLIGHTLY_SLOW * calm_ms
     wider = slow.copy()
     for _ in range(WINDOW):
         wider[1:] |= wider[:-1] & is_raised[1:]
@@ -142,20 +177,27 @@ def _with_edges(slow: Mask, pace: Times) -> Mask:
 
 
 def _stall_weights(trials: Sequence[Times]) -> Times:
-    """Weigh the single steps that stand out from their neighbours in every trial."""
-    least = np.nanmin(_as_table([steps / _pace(steps) for steps in trials]), axis=0)
-    return np.where(least > SLOW, least, 1.0)
+    """Return a weight for each step: 1, or the factor by which it exceeds its neighbours in every trial."""
+    ratios = _as_table([steps / _pace(steps) for steps in trials])
+    least_ratio = np.nanmin(ratios, axis=0)
+    return np.where(least_ratio > SLOW, least_ratio, 1.0)
 
 
 def _stretch_weights(trials: Sequence[Times], masks: Sequence[Mask]) -> Times:
-    """Weigh the stretches that are far dearer or cheaper than most, where two calm trials show that."""
-    calm = _as_table(
-        [np.where(slow, np.nan, _pace(steps)) for steps, slow in zip(trials, masks, strict=True)]
-    )
-    places = np.arange(calm.shape[1])
-    is_known = np.isfinite(calm).sum(axis=0) >= 2
+    """Return a weight for each step: 1, or its best pace relative to most steps, where that is far off.
+
+    The best pace is taken from the steps at which two trials were calm, and interpolated between those.
+    """
+    calm_paces = []
+    for steps, slow in zip(trials, masks, strict=True):
+        calm_paces.append(np.where(slow, np.nan, _pace(steps)))
+    table = _as_table(calm_paces)
+    step_numbers = np.arange(table.shape[1])
+    is_known = np.isfinite(table).sum(axis=0) >= 2
     if not is_known.any():
-        return np.ones(len(places))
-    best = np.interp(places, places[is_known], np.nanmin(calm[:, is_known], axis=0))
+        return np.ones(len(step_numbers))
+    known_best = np.nanmin(table[:, is_known], axis=0)
+    best = np.interp(step_numbers, step_numbers[is_known], known_best)
     relative = best / np.median(best)
-    return np.where((relative > SLOW) | (relative < 1 / SLOW), relative, 1.0)
+    is_far_off = (relative > SLOW) | (relative < 1 / SLOW)
+    return np.where(is_far_off, relative, 1.0)

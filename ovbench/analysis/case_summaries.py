@@ -1,22 +1,34 @@
-"""The row that stands for each case, and its speed-up over the baseline."""
+"""Sum up each case by its headline figures and its speed-up over the baseline, so that cases can be ranked.
+
+A case has a row for each workload. The headline figures, such as decode speed and TTFT, are each taken from
+one of those rows, which is called the "lead". As far as possible, all cases lead with the same work.
+"""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import NamedTuple
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import headlines, metric_of
 from ovbench.analysis.comparison import Comparison, compare_rows
 from ovbench.analysis.matching import Side, matches_within
 from ovbench.analysis.row_names import case_namer, conditions, in_mode, marked, prompt_in_words
-from ovbench.analysis.rows import SpeedRow, group_rows
+from ovbench.analysis.rows import SpeedRow, first_preferring_fixed, group_rows
 from ovbench.analysis.same_work import lengths, same_work, without_uneven_answers
 from ovbench.analysis.statistics import CONFIDENCE, widened_confidence
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Kind
 from ovbench.schema.text import excerpt
 
-Work = tuple[str, str, int]
+
+class _WorkKey(NamedTuple):
+    """What is equal in two cases' rows if they did the same work."""
+
+    workload: str
+    mode_or_source: str
+    turn: int
 
 
 @dataclass
@@ -25,131 +37,209 @@ class CaseSummary:
 
     name: str
     short_name: str
-    """Without a label that every case has."""
+    """The name without a label that every case has."""
     side: Side
-    """Holds only the rows of the shared work, if it did that."""
+    """Its rows. If it is `ranked`, these are only the rows of the work that the cases share."""
     ranked: bool
-    """Whether those rows are the work that the cases share. If not, its figures compare with no other's."""
+    """Whether it did all the work that the cases share. If not, its figures compare with no other's."""
     leads: dict[str, SpeedRow]
-    """For each headline figure, the row that gives it: the first that the cases share, fixed mode first."""
+    """The row that gives each headline figure, by the figure's key."""
     baseline: "CaseSummary | None" = None
+    """The case that this one is compared with."""
     is_baseline: bool = False
-    """Of some other case. One that --baseline chose but no case met is neither this, nor has one."""
+    """Whether another case is compared with it. That may be false even for a case that --baseline chose."""
     comparisons: dict[str, Comparison] = field(default_factory=dict)
-    """Compares each headline figure with the baseline's, by the figure's key."""
+    """The comparison of each headline figure with the baseline's, by the figure's key."""
 
     @property
     def first(self) -> SpeedRow:
+        """Its first row, from which the settings of the case can be read."""
         return self.side.first
 
     @property
     def kind(self) -> Kind:
-        return self.side.rows[0].model_kind
+        return self.first.model_kind
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(code for row in self.side.rows for code in row["warnings"]))
+        """The codes of its rows' warnings, each once."""
+        codes = []
+        for row in self.side.rows:
+            codes += row["warnings"]
+        return list(dict.fromkeys(codes))
 
     @property
     def lead(self) -> SpeedRow:
-        return next(iter(self.leads.values()), self.side.rows[0])
+        """The row that gives its first headline figure, or its first row if it has no such figure."""
+        return next(iter(self.leads.values()), self.first)
 
     def at_its_most(self, key: str) -> SpeedRow:
+        """Return the row in which this figure is highest."""
         return max(self.side.rows, key=lambda row: row[key] or 0)
 
     def figure(self, key: str) -> float | None:
+        """Return a headline figure, or None if the case lacks it."""
         return self.leads[key][key] if key in self.leads else None
 
     def is_estimated(self, key: str) -> bool:
+        """Tell whether a headline figure is only an estimate, as a server's can be."""
         return key in self.leads and key in self.leads[key]["estimates"]
 
 
 def summarize_cases(analysed: Analysed, baseline: str | None = None) -> list[CaseSummary]:
+    """Return a summary of each case that has timings, compared with its baseline if there are several.
+
+    `baseline` is the name that the user gave with --baseline.
+    """
     measured = [row for row in analysed.rows if row.readings]
-    groups = [_measured_alike(own) for own in group_rows(measured, "host", "case")]
-    shared = _shared_work(groups)
-    namers = [case_namer(measured, short=short) for short in (False, len(groups) > 1)]
-    summaries = {}
-    for own in groups:
-        rows = [row for row in own if _work(row) in shared]
-        ranked, first = len(rows) >= len(shared), own[0]
-        side = Side(first["case"], rows if ranked else own)
-        name, short_name = (marked(namer(first), conditions(first)) for namer in namers)
-        summaries[first.place] = CaseSummary(name, short_name, side, ranked, {})
-    keys = headlines(analysed.record.kind)
-    for key in keys:
-        _choose_leads(list(summaries.values()), key)
+    summaries = _new_summaries(measured)
+    for key in headlines(analysed.record.kind):
+        _choose_leads(summaries, key)
     if len(summaries) > 1:
-        rows = [row for summary in summaries.values() for row in summary.side.rows]
-        matches = matches_within(replace(analysed, rows=rows), baseline)
-        confidence = widened_confidence(len(matches))
-        for match in matches:
-            base, variant = summaries[match.a.first.place], summaries[match.b.first.place]
-            variant.baseline, base.is_baseline = base, True
-            for key in keys:
-                if comparison := compare_summaries(base, variant, key, confidence):
-                    variant.comparisons[key] = comparison
-    elif baseline is not None and not any(baseline in (row["label"], row["case"]) for row in measured):
+        _compare_with_baselines(analysed, summaries, baseline)
+    elif baseline is not None and not _has_case_called(baseline, measured):
         raise InputError(
             f'no case with timings is called "{excerpt(baseline)}".',
             "Leave out --baseline: speed-ups need two cases that were timed.",
         )
-    return list(summaries.values())
+    return summaries
 
 
 def compare_summaries(
     a: CaseSummary, b: CaseSummary, key: str, confidence: float = CONFIDENCE
 ) -> Comparison | None:
-    """Compare the rows that stand for two cases, unless those are of unlike work."""
+    """Compare a headline figure of two cases. Return None if one lacks it, or has it for other work."""
     if key not in a.leads or key not in b.leads:
         return None
     pairs = same_work([a.leads[key]], [b.leads[key]])
-    return compare_rows(pairs, key, confidence) if pairs else None
+    if not pairs:
+        return None
+    return compare_rows(pairs, key, confidence)
 
 
 def ranked_by(summaries: Sequence[CaseSummary], key: str) -> list[CaseSummary]:
     """Sort the cases that have this figure, the best first."""
-    known = [summary for summary in summaries if key in summary.leads]
+    with_figure = [summary for summary in summaries if key in summary.leads]
     highest_first = metric_of(key).better == "higher"
-    return sorted(known, key=lambda summary: summary.leads[key][key], reverse=highest_first)
-
-
-def _work(row: SpeedRow) -> Work:
-    # Another tool's prompts are unknown, so their names do not show that two are the same.
-    return (
-        row["workload"],
-        f"{row['source']} {lengths(row)}" if row.is_imported else row["mode"],
-        row["turn"],
-    )
-
-
-def _measured_alike(rows: Sequence[SpeedRow]) -> list[SpeedRow]:
-    """The later turns of a conversation are warm, and are not pooled with the first."""
-    first = conditions(rows[0])
-    return [row for row in rows if conditions(row) == first]
-
-
-def _shared_work(groups: Sequence[Sequence[SpeedRow]]) -> set[Work]:
-    """All that is common to the cases which did the most widely done workload."""
-    done = Counter(_work(row) for own in groups for row in own)
-    if not done:
-        return set()
-    widest = done.most_common(1)[0][0]
-    cases = [rows for own in groups if widest in (rows := {_work(row): row for row in own})]
-    common = [[own[work] for own in cases] for work in cases[0] if all(work in own for own in cases)]
-    return {_work(rows[0]) for rows in without_uneven_answers(common)}
-
-
-def _choose_leads(summaries: Sequence[CaseSummary], key: str) -> None:
-    known = [{_work(row): row for row in summary.side.rows if row[key]} for summary in summaries]
-    ranked = [rows for one, rows in zip(summaries, known, strict=True) if one.ranked and rows]
-    shared = [row for work, row in ranked[0].items() if all(work in own for own in ranked)] if ranked else []
-    for summary, rows in zip(summaries, known, strict=True):
-        choices = shared if summary.ranked and rows else list(rows.values())
-        if choices:
-            summary.leads[key] = rows[_work(min(choices, key=lambda row: row["mode"] != "fixed"))]
+    return sorted(with_figure, key=lambda summary: summary.leads[key][key], reverse=highest_first)
 
 
 def lead_in_words(summaries: Sequence[CaseSummary]) -> str:
-    row = next((one for one in summaries if one.ranked), summaries[0]).lead
+    """Name the prompt and the mode on which the cases are ranked, as in: "p1" in fixed mode."""
+    ranked = [summary for summary in summaries if summary.ranked]
+    row = (ranked or summaries)[0].lead
     return f'"{prompt_in_words(row)}"{in_mode(row["mode"])}'
+
+
+def _has_case_called(name: str, rows: Sequence[SpeedRow]) -> bool:
+    return any(name in (row["label"], row["case"]) for row in rows)
+
+
+def _new_summaries(measured: Sequence[SpeedRow]) -> list[CaseSummary]:
+    """Make a summary for each host and case, as yet without leads or comparisons."""
+    cases = [_measured_like_first(case_rows) for case_rows in group_rows(measured, "host", "case")]
+    shared_work = _shared_work(cases)
+    full_name = case_namer(measured)
+    short_name = case_namer(measured, short=len(cases) > 1)
+    summaries = []
+    for case_rows in cases:
+        first = case_rows[0]
+        shared_rows = [row for row in case_rows if _work_key(row) in shared_work]
+        is_ranked = len(shared_rows) >= len(shared_work)
+        rows = shared_rows if is_ranked else case_rows
+        marks = conditions(first)
+        summary = CaseSummary(
+            name=marked(full_name(first), marks),
+            short_name=marked(short_name(first), marks),
+            side=Side(first["case"], rows),
+            ranked=is_ranked,
+            leads={},
+        )
+        summaries.append(summary)
+    return summaries
+
+
+def _measured_like_first(rows: Sequence[SpeedRow]) -> list[SpeedRow]:
+    """Return the rows that were measured under the same conditions as the first.
+
+    This leaves out the later turns of a conversation, which come from a warm cache.
+    """
+    first_conditions = conditions(rows[0])
+    return [row for row in rows if conditions(row) == first_conditions]
+
+
+def _work_key(row: SpeedRow) -> _WorkKey:
+    if row.is_imported:
+        # Another tool's prompts are unknown, so their names do not show that two are the same.
+        return _WorkKey(row["workload"], f"{row['source']} {lengths(row)}", row["turn"])
+    return _WorkKey(row["workload"], row["mode"], row["turn"])
+
+
+def _by_work(rows: Iterable[SpeedRow]) -> dict[_WorkKey, SpeedRow]:
+    return {_work_key(row): row for row in rows}
+
+
+def _common_work(cases: Sequence[Mapping[_WorkKey, SpeedRow]]) -> list[_WorkKey]:
+    """Return the work that every one of these cases did, in the order of the first."""
+    if not cases:
+        return []
+    common = set(cases[0]).intersection(*cases)
+    return [work for work in cases[0] if work in common]
+
+
+def _shared_work(cases: Sequence[Sequence[SpeedRow]]) -> set[_WorkKey]:
+    """Return the work on which cases are ranked: all that is common to those with the most frequent work."""
+    frequencies = Counter(map(_work_key, chain.from_iterable(cases)))
+    if not frequencies:
+        return set()
+    most_frequent, _ = frequencies.most_common(1)[0]
+    all_cases = [_by_work(case_rows) for case_rows in cases]
+    competing = [rows_by_work for rows_by_work in all_cases if most_frequent in rows_by_work]
+    rows_of_each_work = []
+    for work in _common_work(competing):
+        rows_of_each_work.append([rows_by_work[work] for rows_by_work in competing])
+    return {_work_key(rows[0]) for rows in without_uneven_answers(rows_of_each_work)}
+
+
+def _choose_leads(summaries: Sequence[CaseSummary], key: str) -> None:
+    """Set each case's lead for one figure: its first row that has the figure, fixed mode before others.
+
+    The ranked cases choose only among the work for which all of them have the figure.
+    """
+    ranked_summaries = []
+    ranked_rows = []
+    for summary in summaries:
+        rows_by_work = _by_work(row for row in summary.side.rows if row[key])
+        if not rows_by_work:
+            continue
+        if summary.ranked:
+            ranked_summaries.append(summary)
+            ranked_rows.append(rows_by_work)
+        else:
+            summary.leads[key] = first_preferring_fixed(rows_by_work.values())
+    common_work = _common_work(ranked_rows)
+    if not common_work:
+        return
+    lead = first_preferring_fixed(ranked_rows[0][work] for work in common_work)
+    for summary, rows_by_work in zip(ranked_summaries, ranked_rows, strict=True):
+        summary.leads[key] = rows_by_work[_work_key(lead)]
+
+
+def _compare_with_baselines(
+    analysed: Analysed, summaries: Sequence[CaseSummary], baseline: str | None
+) -> None:
+    """Fill in each summary's `baseline`, `is_baseline` and `comparisons`."""
+    summaries_by_place = {summary.first.place: summary for summary in summaries}
+    rows = []
+    for summary in summaries:
+        rows += summary.side.rows
+    matches = matches_within(replace(analysed, rows=rows), baseline)
+    confidence = widened_confidence(len(matches))
+    for match in matches:
+        base = summaries_by_place[match.a.first.place]
+        variant = summaries_by_place[match.b.first.place]
+        base.is_baseline = True
+        variant.baseline = base
+        for key in headlines(analysed.record.kind):
+            if comparison := compare_summaries(base, variant, key, confidence):
+                variant.comparisons[key] = comparison

@@ -1,4 +1,8 @@
-"""Every key that a row can have, and the metric behind each figure."""
+"""Every key that a row can have, and the metric behind each figure.
+
+A `Metric` says how a figure is computed and shown. Pipelines and features declare theirs, with any other keys
+that they give to rows, in a "part" that the registry finds. `kind` is the kind of model, such as "text".
+"""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -20,8 +24,10 @@ _CORE_KEYS = frozenset(
         *("estimates", "cache", "clock", "streamed", "pipeline", "text", "answer"),
     )
 )
+_AXIS_METRICS = [Metric(axis.key, axis.title, axis.unit, digits=0) for axis in AXES.values() if axis.title]
+# The titles and units of keys that are not measured, for the axes of charts and for tables.
 _SETTINGS = (
-    *(Metric(axis.key, axis.title, axis.unit, digits=0) for axis in AXES.values() if axis.title),
+    *_AXIS_METRICS,
     Metric("prompt_id", "Prompt"),
     SIZE,
     DISTURBED_SHARE,
@@ -30,7 +36,7 @@ _SETTINGS = (
     Metric("cache_size", "KV cache size", "GB", digits=0),
 )
 # Not _s, which may be seconds or anything per second.
-_SUFFIXES = {"_ms": "ms", "_mb": "MiB", "_tokens": "tokens"}
+_UNITS_BY_SUFFIX = {"_ms": "ms", "_mb": "MiB", "_tokens": "tokens"}
 
 
 class _Declarations(Protocol):
@@ -41,39 +47,54 @@ class _Declarations(Protocol):
 
 
 def trial_metrics(kind: Kind = "text") -> Sequence[Metric]:
+    """Return the metrics that this kind's pipeline computes for each trial."""
     part: _Declarations = registry.pipeline_part(kind)
     return part.metrics
 
 
 @functools.cache
 def speed_metrics(kind: Kind = "text") -> dict[str, Metric]:
-    """Give the metrics of a row of speed, in the order of its keys."""
+    """Return all metrics of a row of speed by their keys: those of a trial, and then those of a process."""
     return _by_key((*trial_metrics(kind), *PROCESS_METRICS))
 
 
 @functools.cache
 def headlines(kind: Kind = "text") -> dict[str, Headline]:
-    """Give the figures by which cases are ranked, compared and gated. Rates come before times."""
-    ordered = sorted(trial_metrics(kind), key=lambda metric: metric.better != "higher")
-    return {metric.key: metric.headline for metric in ordered if metric.headline}
+    """Return by key the figures by which cases are ranked, compared and gated. Rates come before times."""
+    rates_first = sorted(trial_metrics(kind), key=lambda metric: metric.better != "higher")
+    return {metric.key: metric.headline for metric in rates_first if metric.headline}
 
 
 def main_key(kind: Kind) -> str:
-    """Name the figure by which cases are ranked first."""
+    """Return the key of the figure by which cases are ranked first."""
     return next(iter(headlines(kind)))
 
 
 @functools.cache
 def metric_of(key: str) -> Metric:
-    """Give the title and the unit of any key, also of one that a user chose, such as a property."""
-    if found := speed_metrics().get(key) or _by_key(_SETTINGS).get(key) or all_metrics().get(key):
-        return found
-    figure, _, end = key.rpartition("_")
-    if end in ("low", "high") and (found := speed_metrics().get(figure) or all_metrics().get(figure)):
-        return replace(found, key=key, title=f"{found.title}, {end} end of its interval")
-    suffix = next((suffix for suffix in _SUFFIXES if key.endswith(suffix)), "")
-    words = key.removesuffix(suffix).replace("_", " ").capitalize()
-    return Metric(key, key if key.isupper() else words, _SUFFIXES.get(suffix, ""), digits=2)
+    """Return a metric with the title and the unit of any key, also of one that a user chose."""
+    if metric := speed_metrics().get(key) or _by_key(_SETTINGS).get(key) or all_metrics().get(key):
+        return metric
+    figure_key, _, end = key.rpartition("_")
+    if end in ("low", "high"):
+        metric = speed_metrics().get(figure_key) or all_metrics().get(figure_key)
+        if metric:
+            return replace(metric, key=key, title=f"{metric.title}, {end} end of its interval")
+    return _metric_from_spelling(key)
+
+
+def _metric_from_spelling(key: str) -> Metric:
+    """Make up a metric for a key that nothing declares. An OpenVINO property, in capitals, keeps its name."""
+    if key.isupper():
+        return Metric(key, key, digits=2)
+    name = key
+    unit = ""
+    for suffix, unit_of_suffix in _UNITS_BY_SUFFIX.items():
+        if key.endswith(suffix):
+            name = key.removesuffix(suffix)
+            unit = unit_of_suffix
+    title = name.replace("_", " ").capitalize()
+    return Metric(key, title, unit, digits=2)
 
 
 @functools.cache
@@ -84,6 +105,7 @@ def is_key(key: str) -> bool:
 
 
 def all_keys() -> set[str]:
+    """Return every key that a row can have. This imports all pipelines and features."""
     keys = _keys_of([*PROCESS_METRICS, *all_metrics().values()]) | _CORE_KEYS
     for part in _all_parts():
         keys.update(part.keys)
@@ -91,15 +113,24 @@ def all_keys() -> set[str]:
 
 
 def _keys_of(metrics: Iterable[Metric]) -> set[str]:
-    return {metric.key + end for metric in metrics for end in ("", "_low", "_high")}
+    """Return the metrics' keys, with those of both ends of their intervals."""
+    keys = set()
+    for metric in metrics:
+        keys |= {metric.key, f"{metric.key}_low", f"{metric.key}_high"}
+    return keys
 
 
 def _all_parts() -> list[_Declarations]:
-    return [*map(registry.pipeline_part, registry.PIPELINES), *registry.feature_parts()]
+    pipeline_parts = [registry.pipeline_part(kind) for kind in registry.PIPELINES]
+    return [*pipeline_parts, *registry.feature_parts()]
 
 
 def all_metrics() -> dict[str, Metric]:
-    return _by_key(metric for part in _all_parts() for metric in part.metrics)
+    """Return by key the metrics that any pipeline or feature declares. This imports all of them."""
+    metrics: dict[str, Metric] = {}
+    for part in _all_parts():
+        metrics |= _by_key(part.metrics)
+    return metrics
 
 
 def _by_key(metrics: Iterable[Metric]) -> dict[str, Metric]:

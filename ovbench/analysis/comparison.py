@@ -1,10 +1,15 @@
-"""How B's figure stands to A's. Every ratio, speed-up and verdict that ovbench shows comes from here."""
+"""Compare a figure of case B with that of case A. Every ratio, speed-up and verdict comes from here.
+
+A round is one pass of a run, in which each case gets a fresh process. For the confidence interval, each round
+is one sample. statistics.py has the formulas.
+"""
 
 import math
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Literal
 
 from ovbench.analysis.catalogue import speed_metrics
@@ -13,7 +18,7 @@ from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.statistics import CONFIDENCE, Series, borrowed_reaches, difference_reach, typical
 
 MARGIN = 0.05
-"""A difference that is surely smaller than this is `same`."""
+"""A relative difference that is surely smaller than this gets the verdict `same`."""
 Verdict = Literal["faster", "slower", "same", "inconclusive"]
 Pair = tuple[SpeedRow, SpeedRow]
 """A row of A, and the row of B that did the same work."""
@@ -21,43 +26,49 @@ Pair = tuple[SpeedRow, SpeedRow]
 
 @dataclass(frozen=True)
 class Comparison:
+    """One figure on both sides, with the confidence interval of their ratio."""
+
     metric: Metric
     a: float
     b: float
     reach: float | None
-    """From the logarithm of the ratio to either end of its interval. A single round has none."""
+    """The half-width of the interval for the logarithm of the ratio. None if there was a single round."""
     confidence: float = CONFIDENCE
     paired: bool = False
+    """Whether both sides ran in the same rounds, so that the paired test was used."""
     rounds: tuple[int, int] = (0, 0)
+    """The number of rounds of A and of B."""
     margin: float = MARGIN
     pairs: Sequence[Pair] = ()
-    """The rows that it is of. A comparison of two stretches of a history has none."""
+    """The rows that were compared. A comparison of two stretches of a history has none."""
 
     @property
     def ratio(self) -> float:
-        """B over A."""
+        """B's figure divided by A's. `low` and `high` are the ends of its interval."""
         return self.b / self.a
 
     @property
     def low(self) -> float | None:
-        return self._end(self.ratio, -1)
+        return self._interval_end(self.ratio, -1)
 
     @property
     def high(self) -> float | None:
-        return self._end(self.ratio, 1)
+        return self._interval_end(self.ratio, +1)
 
     @property
     def speed_up(self) -> float:
         """How many times as fast B is. Above 1 is better, also for a time."""
-        return self.ratio if self.metric.better == "higher" else self.a / self.b
+        if self.metric.better == "higher":
+            return self.ratio
+        return self.a / self.b
 
     @property
     def speed_up_low(self) -> float | None:
-        return self._end(self.speed_up, -1)
+        return self._interval_end(self.speed_up, -1)
 
     @property
     def speed_up_high(self) -> float | None:
-        return self._end(self.speed_up, 1)
+        return self._interval_end(self.speed_up, +1)
 
     @property
     def loss(self) -> float:
@@ -66,17 +77,20 @@ class Comparison:
 
     @property
     def is_surely_worse(self) -> bool:
+        """Whether the whole interval says that B is slower."""
         return self.speed_up_high is not None and self.speed_up_high < 1
 
     def rules_out(self, loss: float) -> bool:
-        """Tell whether the whole interval stays within this loss."""
+        """Tell whether the interval shows that B has lost no more than this share."""
         if self.low is None or self.high is None:
             return False
         return max(self.metric.loss(self.low), self.metric.loss(self.high)) <= loss
 
     @property
     def verdict(self) -> Verdict:
-        low, high = self.speed_up_low, self.speed_up_high
+        """The verdict on B. An interval that lies within the margin is `same`, even if it excludes 1."""
+        low = self.speed_up_low
+        high = self.speed_up_high
         if low is None or high is None:
             return "inconclusive"
         if 1 / (1 + self.margin) <= low and high <= 1 + self.margin:
@@ -93,13 +107,15 @@ class Comparison:
 
     @property
     def interval_in_words(self) -> str:
-        """The interval of the speed-up, with its true confidence."""
+        """The interval of the speed-up, as in "95% interval 1.10 to 1.25"."""
         if self.reach is None:
             return "no interval"
         return f"{self.confidence_in_words} interval {self.speed_up_low:.2f} to {self.speed_up_high:.2f}"
 
-    def _end(self, centre: float, side: int) -> float | None:
-        return None if self.reach is None else centre * math.exp(side * self.reach)
+    def _interval_end(self, centre: float, sign: int) -> float | None:
+        if self.reach is None:
+            return None
+        return centre * math.exp(sign * self.reach)
 
 
 def compare_rows(
@@ -111,19 +127,22 @@ def compare_rows(
     """
     a_rows = [a for a, _ in pairs]
     b_rows = [b for _, b in pairs]
-    a_series = [_by_round(row, key) for row in a_rows]
-    b_series = [_by_round(row, key) for row in b_rows]
-    paired = ran_side_by_side(*pairs[0])
-    if not any(row.record.schedule.sets_aside for row in pairs[0]):
-        # Such a result lacks a round only by a failure, and its intervals have always rested on whole rounds.
-        a_series, b_series = _in_whole_rounds(a_series), _in_whole_rounds(b_series)
+    a_series = [_logs_by_round(row, key) for row in a_rows]
+    b_series = [_logs_by_round(row, key) for row in b_rows]
+    first_a, first_b = pairs[0]
+    paired = ran_side_by_side(first_a, first_b)
+    if not first_a.record.schedule.sets_aside and not first_b.record.schedule.sets_aside:
+        # A result that leaves out no disturbed trials lacks a round only by a failure. Its intervals have
+        # always rested on the rounds that are complete.
+        a_series = _only_complete_rounds(a_series)
+        b_series = _only_complete_rounds(b_series)
         paired = paired and a_series[0].keys() == b_series[0].keys()
     reach = difference_reach(a_series, b_series, confidence, paired=paired)
     return Comparison(
-        metric=speed_metrics(a_rows[0].model_kind)[key],
+        metric=speed_metrics(first_a.model_kind)[key],
         a=typical([row[key] for row in a_rows]),
         b=typical([row[key] for row in b_rows]),
-        reach=_with_completing(reach, pairs, key, confidence),
+        reach=_widened_for_short_trials(reach, pairs, key, confidence),
         confidence=confidence,
         paired=paired,
         rounds=(_count_rounds(a_series), _count_rounds(b_series)),
@@ -133,45 +152,63 @@ def compare_rows(
 
 
 def compare_one_by_one(pairs: Sequence[Pair], whole: Comparison, confidence: float) -> list[Comparison]:
-    """Compare each pair of rows. Where one was in only some rounds, the others help with its interval."""
+    """Compare each pair of rows by itself, on the figure of the pooled comparison `whole`.
+
+    A pair that was in only some of the rounds borrows the variance of all pooled pairs for its interval.
+    """
     key = whole.metric.key
     singles = [compare_rows([pair], key, confidence, whole.margin) for pair in pairs]
     if not whole.paired:
         return singles
-    series = [(_by_round(a, key), _by_round(b, key)) for a, b in whole.pairs]
-    borrowed = dict(zip(whole.pairs, borrowed_reaches(series, confidence), strict=True))
-    for place, (pair, single) in enumerate(zip(pairs, singles, strict=True)):
-        if pair in borrowed and max(single.rounds) < max(whole.rounds):
-            reach = _with_completing(borrowed[pair], [pair], key, confidence)
-            singles[place] = replace(single, reach=reach)
+    series_pairs = [(_logs_by_round(a, key), _logs_by_round(b, key)) for a, b in whole.pairs]
+    reaches = borrowed_reaches(series_pairs, confidence)
+    reaches_by_pair = dict(zip(whole.pairs, reaches, strict=True))
+    for index, pair in enumerate(pairs):
+        missed_rounds = max(singles[index].rounds) < max(whole.rounds)
+        if missed_rounds and pair in reaches_by_pair:
+            reach = _widened_for_short_trials(reaches_by_pair[pair], [pair], key, confidence)
+            singles[index] = replace(singles[index], reach=reach)
     return singles
 
 
 def ran_side_by_side(a: SpeedRow, b: SpeedRow) -> bool:
-    """Tell whether their rounds were interleaved, as only those of one of our runs on one host can be."""
-    return a.record is b.record and a.host == b.host and a.record.schedule.interleaved and not a.is_imported
+    """Tell whether two rows' rounds were interleaved, as only those of one of our runs on one host can be."""
+    is_same_run = a.record is b.record and a.host == b.host
+    return is_same_run and a.record.schedule.interleaved and not a.is_imported
 
 
-def _with_completing(reach: float | None, pairs: Sequence[Pair], key: str, confidence: float) -> float | None:
-    """Add the doubt from completing short trials. All rounds share it, so their spread does not show it."""
+def _widened_for_short_trials(
+    reach: float | None, pairs: Sequence[Pair], key: str, confidence: float
+) -> float | None:
+    """Add to `reach` the uncertainty of extrapolating the trials that generated only a few tokens.
+
+    All rounds share that error, so their spread does not show it.
+    """
     if reach is None:
         return None
-    of_rows = [row.reach_of_completing(key, confidence) / len(pairs) for pair in pairs for row in pair]
-    return math.hypot(reach, *of_rows)
+    rows = chain.from_iterable(pairs)
+    row_reaches = [row.reach_of_completing(key, confidence) / len(pairs) for row in rows]
+    return math.hypot(reach, *row_reaches)
 
 
-def _by_round(row: SpeedRow, key: str) -> Series:
-    """A round has several processes only where a worker was replaced."""
-    logs = defaultdict(list)
+def _logs_by_round(row: SpeedRow, key: str) -> Series:
+    """Return the logarithm of the row's figure in each round."""
+    # A round has several processes only where a worker was replaced.
+    process_logs = defaultdict(list)
     for process in row.by_process(key):
-        logs[process.round].append(math.log(process.figure))
-    return {number: statistics.fmean(of_round) for number, of_round in logs.items()}
+        process_logs[process.round].append(math.log(process.figure))
+    return {round_number: statistics.fmean(logs) for round_number, logs in process_logs.items()}
 
 
-def _in_whole_rounds(rows: Sequence[Series]) -> list[Series]:
-    whole = sorted(set.intersection(*map(set, rows)))
-    return [{number: series[number] for number in whole} for series in rows]
+def _only_complete_rounds(all_series: Sequence[Series]) -> list[Series]:
+    """Cut each series down to the rounds that all of them have."""
+    complete = sorted(set(all_series[0]).intersection(*all_series))
+    cut: list[Series] = []
+    for series in all_series:
+        cut.append({round_number: series[round_number] for round_number in complete})
+    return cut
 
 
-def _count_rounds(rows: Sequence[Series]) -> int:
-    return len({number for series in rows for number in series})
+def _count_rounds(all_series: Sequence[Series]) -> int:
+    """Count the rounds that any of the series has."""
+    return len(set(chain.from_iterable(all_series)))

@@ -1,4 +1,8 @@
-"""What the system's counters say about other work on the machine."""
+"""Read the system's counters for signs that something else disturbed a measurement.
+
+The worker stores a `Contention` with each trial: the CPU time that it and other processes used, the time that
+the hypervisor took (steal time), and how much memory was swapped.
+"""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,11 +10,16 @@ from collections.abc import Mapping, Sequence
 from ovbench.schema.case import Case
 from ovbench.schema.trial import Contention, Trial
 
+# The least that counts as a disturbance of each kind.
 OTHER_CORES = 0.2
-# CPU time is counted in ticks of 10 ms, so less than this proves nothing.
-LEAST_CPU_S = 0.08
 STEAL_SHARE = 0.05
 SWAPPED_MB = 1.0
+# CPU time is counted in ticks of 10 ms, so less than this proves nothing.
+LEAST_CPU_S = 0.08
+# Other work does harm if it takes this share of the machine, or if the machine is this busy in all.
+_HARMFUL_SHARE = 0.05
+_BUSY_SHARE = 0.9
+# A listening process that used less than this is a container's port or a proxy, and not the server itself.
 _PROXY_CORES = 0.04
 _WORDING = {
     "other_cores": "other processes kept {:.1f} cores busy",
@@ -22,31 +31,39 @@ _WORDING = {
 
 
 def told(worst: Mapping[str, float]) -> str:
-    return "; ".join(text.format(worst[kind]) for kind, text in _WORDING.items() if kind in worst)
+    """Describe disturbances in words for a finding. `worst` has the amount of each, by its kind."""
+    clauses = [wording.format(worst[kind]) for kind, wording in _WORDING.items() if kind in worst]
+    return "; ".join(clauses)
 
 
 def disturbances(readings: Sequence[Contention], cores: int) -> dict[str, float]:
-    wall_s = sum(each.wall_s for each in readings) or math.inf
-    own_s, other_s = sum(each.own_cpu_s for each in readings), sum(each.other_cpu_s for each in readings)
-    steal_s, swapped_mb = (
-        sum(getattr(each, key) or 0 for each in readings) for key in ("steal_s", "swapped_mb")
-    )
+    """Add up these counters, and return the amount of each kind of disturbance that is past its limit."""
+    wall_s = sum(reading.wall_s for reading in readings) or math.inf
+    own_s = sum(reading.own_cpu_s for reading in readings)
+    other_s = sum(reading.other_cpu_s for reading in readings)
+    steal_s = sum(reading.steal_s or 0 for reading in readings)
+    swapped_mb = sum(reading.swapped_mb or 0 for reading in readings)
     # On a large machine with cores to spare, a little other work does no harm.
-    crowded = other_s >= 0.05 * cores * wall_s or own_s + other_s >= 0.9 * cores * wall_s
-    measured = {
-        "other_cores": other_s / wall_s
-        if crowded and other_s >= max(LEAST_CPU_S, OTHER_CORES * wall_s)
-        else 0,
-        "steal_share": steal_s / (own_s + steal_s) if steal_s >= max(LEAST_CPU_S, STEAL_SHARE * own_s) else 0,
-        "swapped_mb": swapped_mb if swapped_mb >= SWAPPED_MB else 0,
-        "on_battery": any(each.on_battery for each in readings),
-    }
-    return {kind: value for kind, value in measured.items() if value}
+    is_much_work = other_s >= _HARMFUL_SHARE * cores * wall_s
+    is_machine_busy = own_s + other_s >= _BUSY_SHARE * cores * wall_s
+
+    amounts: dict[str, float] = {}
+    if (is_much_work or is_machine_busy) and other_s >= max(LEAST_CPU_S, OTHER_CORES * wall_s):
+        amounts["other_cores"] = other_s / wall_s
+    if steal_s >= max(LEAST_CPU_S, STEAL_SHARE * own_s):
+        amounts["steal_share"] = steal_s / (own_s + steal_s)
+    if swapped_mb >= SWAPPED_MB:
+        amounts["swapped_mb"] = swapped_mb
+    if any(reading.on_battery for reading in readings):
+        amounts["on_battery"] = True
+    return amounts
 
 
 def beside_a_server(reading: Contention, server_cpu_s: float | None) -> Contention:
-    """A server's work counts as our own. Where it could not be seen, all other work may have been its."""
-    # A listener that did next to nothing is a container's port, or a proxy.
+    """Return the counters with a local server's CPU time counted as our own, not as other work.
+
+    Where the server's time could not be seen, all other work may have been the server's, and counts as that.
+    """
     if server_cpu_s is None or server_cpu_s < _PROXY_CORES * reading.wall_s:
         server_cpu_s = max(reading.other_cpu_s, 0)
     return reading.model_copy(
@@ -58,7 +75,7 @@ def beside_a_server(reading: Contention, server_cpu_s: float | None) -> Contenti
 
 
 def counters_of(case: Case, trial: Trial) -> Contention | None:
-    """Give a trial's counters. Those of this machine say nothing of a server on another."""
+    """Return a trial's counters, or None if it has none or its model ran on another machine."""
     if not trial.contention or not case.model.is_on_this_machine:
         return None
     if exchange := getattr(trial.payload, "exchange", None):

@@ -1,4 +1,7 @@
-"""What differed between the machines and installations of two measurements."""
+"""Tell what differed between two measurements: their machines, installations, models and settings.
+
+Each measurement is described by "facts", which are texts under readable names, such as "cpu" or "openvino".
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -11,91 +14,138 @@ from ovbench.schema.record import RunRecord
 from ovbench.schema.trial import UNKNOWN
 
 Differences = dict[str, tuple[str, str]]
-_SHORT_HASH = 12
+"""The earlier and the later value of each fact that differs, by its name."""
 MACHINE_FACTS = {"host", "cpu", "memory", "logical cores", "usable cores"}
+"""The names of the facts that differ if a measurement was made on another machine."""
+_SHORT_HASH_LENGTH = 12
 
 
 def setup_facts(hosts: Iterable[Host], environments: Iterable[Environment]) -> dict[str, str]:
-    facts: dict[str, dict[str, None]] = defaultdict(dict)
-    for host in hosts:
-        described = {
-            "host": None if host.name == UNKNOWN else host.name,
-            "memory": host.memory_mb and f"{host.memory_mb / 1024:.0f} GiB",
-            **host.model_dump(exclude={"name", "memory_mb", "limits"}),
-        }
-        for key, value in described.items():
-            if value not in (None, ()):
-                facts[key.replace("_", " ")][str(value)] = None
-    for environment in environments:
-        drivers = {f"{each.name} driver": each.driver for each in environment.devices if each.driver}
-        names = {f"device {each.name}": each.full_name for each in environment.devices if each.full_name}
-        for key, value in (environment.versions | environment.variables | drivers | names).items():
-            facts[key][str(value)] = None
-    return {key: ", ".join(values) for key, values in facts.items()}
+    """Return the facts of these hosts and Python installations. Differing values are joined by commas."""
+    all_facts = [*map(_host_facts, hosts), *map(_environment_facts, environments)]
+    values_by_name: dict[str, list[str]] = defaultdict(list)
+    for facts in all_facts:
+        for name, value in facts.items():
+            if value not in values_by_name[name]:
+                values_by_name[name].append(value)
+    return {name: ", ".join(values) for name, values in values_by_name.items()}
+
+
+def _host_facts(host: Host) -> dict[str, str]:
+    facts = {}
+    if host.name != UNKNOWN:
+        facts["host"] = host.name
+    if host.memory_mb is not None:
+        facts["memory"] = f"{host.memory_mb / 1024:.0f} GiB" if host.memory_mb else "0"
+    for key, value in host.model_dump(exclude={"name", "memory_mb", "limits"}).items():
+        if value not in (None, ()):
+            facts[key.replace("_", " ")] = str(value)
+    return facts
+
+
+def _environment_facts(environment: Environment) -> dict[str, str]:
+    devices = environment.devices
+    drivers = {f"{device.name} driver": device.driver for device in devices if device.driver}
+    full_names = {f"device {device.name}": device.full_name for device in devices if device.full_name}
+    return environment.versions | environment.variables | drivers | full_names
 
 
 def case_facts(rows: Sequence[Row]) -> dict[str, str]:
-    """Gather all that may explain a change in the figures of these rows, which are of one case and host."""
-    row = next((row for row in rows if row.process), rows[0])
+    """Return all that may explain a change in the figures of these rows, which are of one case and host."""
+    # Only a row with a process knows what the runtime chose.
+    rows_with_process = [row for row in rows if row.process]
+    row = (rows_with_process or rows)[0]
     model = row.case.model
     facts = {
         "measured by": row["source"],
         "engine": _engine(row),
         "model": row["served_model"] or model.name,
         "model source": None if row.is_imported else model.source,
-        "model size": model.size_mb and f"{model.size_mb:,.0f} MiB",
+        "model size": f"{model.size_mb:,.0f} MiB" if model.size_mb else model.size_mb,
         "architecture of the model": model.architecture,
-        "model revision": model.revision and model.revision[:_SHORT_HASH],
+        "model revision": _shortened(model.revision),
     }
     environments = []
     # Our own libraries and settings say nothing about a model that runs elsewhere.
     if row.runs_in_worker:
-        facts["model files"] = model.content_hash and model.content_hash[:_SHORT_HASH]
-        used = dict.fromkeys(trial.environment_id for row in rows for trial in row.trials)
-        environments = [row.record.environments[key] for key in used]
+        facts["model files"] = _shortened(model.content_hash)
+        environments = [row.record.environments[key] for key in _environment_ids(rows)]
         for key, asked in case_traits(row.case).items():
             # What the runtime chose where the row knows it, so that a changed default shows too.
             facts[key] = row.values.get(key, asked)
     for key in ("execution_device", "inference_precision", "server_version", "endpoint"):
         facts[key.replace("_", " ")] = row[key]
-    known = {key: str(value) for key, value in facts.items() if value is not None}
+    known = {name: str(value) for name, value in facts.items() if value is not None}
     return setup_facts([row.host], environments) | known
 
 
-def differences_in_words(differences: Differences) -> str:
-    return "; ".join(f"{what}: {then} to {now}" for what, (then, now) in differences.items())
-
-
 def _engine(row: Row) -> str | None:
+    """Name the software that ran the model. It is unknown for a row that another tool measured."""
     if row.is_imported:
         return None
     if row.runs_in_worker:
         return "OpenVINO GenAI"
-    return "a server" if row["server"] in (None, "plain") else str(row["server"])
+    if row["server"] in (None, "plain"):
+        return "a server"
+    return str(row["server"])
 
 
-def differing(one: dict[str, str], other: dict[str, str]) -> Differences:
-    pairs = {key: (one.get(key, "none"), other.get(key, "none")) for key in one | other}
-    return {key: pair for key, pair in pairs.items() if pair[0] != pair[1]}
+def _shortened(digest: str | None) -> str | None:
+    return None if digest is None else digest[:_SHORT_HASH_LENGTH]
 
 
-def setup_differences(one: RunRecord, other: RunRecord) -> Differences:
-    return differing(*(setup_facts(each.hosts.values(), each.environments.values()) for each in (one, other)))
+def _environment_ids(rows: Sequence[Row]) -> list[str]:
+    """Return the ids of the environments that these rows' trials ran in, each once."""
+    ids = []
+    for row in rows:
+        ids += [trial.environment_id for trial in row.trials]
+    return list(dict.fromkeys(ids))
 
 
-def workload_differences(ones: Iterable[Workload], others: Iterable[Workload]) -> str:
-    """The names of the settings in which two sets of workloads differ."""
+def differing(earlier: dict[str, str], later: dict[str, str]) -> Differences:
+    """Return the facts that differ. One that a side lacks has the value "none" there."""
+    differences = {}
+    for name in earlier | later:
+        then = earlier.get(name, "none")
+        now = later.get(name, "none")
+        if then != now:
+            differences[name] = (then, now)
+    return differences
 
-    def values(workloads: Iterable[Workload]) -> dict[str, set[str]]:
-        seen: dict[str, set[str]] = defaultdict(set)
-        for workload in workloads:
-            settings = workload.model_dump(exclude={"filler"})
-            for key, value in (settings.pop("formatting") | settings.pop("sampling") | settings).items():
-                seen[key].add(repr(value))
-        return seen
 
-    one, other = values(ones), values(others)
-    return (
-        ", ".join(key.replace("_", " ") for key in one | other if one[key] != other[key])
-        or "their combinations"
-    )
+def differences_in_words(differences: Differences) -> str:
+    """List the differences, as in "threads: 4 to 8; weights: int8 to int4"."""
+    clauses = [f"{name}: {then} to {now}" for name, (then, now) in differences.items()]
+    return "; ".join(clauses)
+
+
+def setup_differences(earlier: RunRecord, later: RunRecord) -> Differences:
+    """Return what differs between the hosts and the installations of two runs."""
+    earlier_facts = setup_facts(earlier.hosts.values(), earlier.environments.values())
+    later_facts = setup_facts(later.hosts.values(), later.environments.values())
+    return differing(earlier_facts, later_facts)
+
+
+def workload_differences(earlier: Iterable[Workload], later: Iterable[Workload]) -> str:
+    """Name the settings in which two unequal sets of workloads differ.
+
+    If each setting takes the same values in both, the answer is "their combinations".
+    """
+    earlier_values = _values_by_setting(earlier)
+    later_values = _values_by_setting(later)
+    names = []
+    for key in earlier_values | later_values:
+        if earlier_values[key] != later_values[key]:
+            names.append(key.replace("_", " "))
+    return ", ".join(names) or "their combinations"
+
+
+def _values_by_setting(workloads: Iterable[Workload]) -> defaultdict[str, set[str]]:
+    values = defaultdict(set)
+    for workload in workloads:
+        settings = workload.model_dump(exclude={"filler"})
+        formatting = settings.pop("formatting")
+        sampling = settings.pop("sampling")
+        for key, value in (formatting | sampling | settings).items():
+            values[key].add(repr(value))
+    return values

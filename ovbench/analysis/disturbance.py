@@ -1,133 +1,194 @@
-"""Decide what of each trial is set aside: what was slow for a while, and by no fault of the model."""
+"""Decide which slow parts of the trials are set aside, that is, left out of the figures.
+
+slow_parts.py marks everything that was slow. Only what the machine caused, and only for a while, should be
+set aside. So each rule here looks for a slowness that may be the model's own, and takes its marks off again
+with `keep_all`.
+
+A trial is "explained" if the system's counters show enough other work to be the cause of its slowness. A
+"stall" is one slow stretch. In each round of a run, every case gets a fresh worker process.
+"""
 
 import itertools
 import statistics
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from ovbench.analysis.slow_parts import JudgedTrial, TimingOf, find_slow_parts, grouped, row_key
 from ovbench.schema.record import RunRecord
 from ovbench.schema.trial import Trial
 
+# A slow end of the last process is lasting if it takes this share of the case's time.
 _LASTING_SHARE = 0.2
-_FAR_MORE = 3
-_STALLS_OF_A_HABIT, _SHARE_OF_A_HABIT = 3, 0.05
+# Stalls are a case's own if they take over this many times the share of time that they take in the others.
+_OWN_STALLS_FACTOR = 3
+# A case's own stalls are recurring from this number and this share of its time on.
+_RECURRING_STALLS = 3
+_RECURRING_SHARE = 0.05
 
 
 def judge_trials(record: RunRecord, trials: Iterable[Trial], timing_of: TimingOf) -> list[JudgedTrial]:
-    """Mark what is set aside in these trials, which are in the order in which they ran."""
+    """Mark what is set aside in these trials, which must be in the order in which they ran."""
     judged = find_slow_parts(record, trials, timing_of)
-    for on_host in grouped(judged, lambda trial: trial.host_id):
-        _keep_lasting_slowdowns(on_host)
-        _keep_stalls_of_one_case(record, on_host)
-    # Where the user has fixed the amount, nothing was made up for.
-    is_fixed = bool(record.plan and (record.plan.rounds or record.plan.repeats))
-    for of_row in grouped(judged, row_key):
-        if _has_too_little_calm(of_row) or (is_fixed and _would_lose_its_interval(of_row)):
-            for entry in of_row:
-                entry.keep_all()
+    for host_trials in grouped(judged, lambda trial: trial.host_id):
+        _keep_lasting_slowdowns(host_trials)
+        _keep_stalls_of_one_case(record, host_trials)
+    # Where the user has fixed the amount, no disturbed trial was measured again.
+    is_amount_fixed = bool(record.plan and (record.plan.rounds or record.plan.repeats))
+    for row_trials in grouped(judged, row_key):
+        if _has_too_little_calm(row_trials) or (is_amount_fixed and _would_lose_its_interval(row_trials)):
+            _keep_all(row_trials)
     return judged
 
 
-def _keep_lasting_slowdowns(on_host: Sequence[JudgedTrial]) -> None:
-    """A burst ends. Where a process stayed slow to its own end, that is how fast it was.
+def _keep_all(entries: Iterable[JudgedTrial]) -> None:
+    for entry in entries:
+        entry.keep_all()
 
-    The cases beside it then keep their slow ends too, since they may have met the same spell.
+
+def _by_case(entries: Iterable[JudgedTrial]) -> list[list[JudgedTrial]]:
+    return grouped(entries, lambda trial: trial.case_id)
+
+
+def _by_process(entries: Iterable[JudgedTrial]) -> list[list[JudgedTrial]]:
+    return grouped(entries, lambda trial: trial.process_id)
+
+
+def _keep_lasting_slowdowns(host_trials: Sequence[JudgedTrial]) -> None:
+    """Keep a slowdown that lasted to the end of its process, since a burst of other work would have ended.
+
+    The other cases of that round then keep their slow ends too, since they may have met the same slow spell.
     """
     lasting_rounds = set()
-    for of_case in grouped(on_host, lambda trial: trial.case_id):
-        lasting_rounds |= _rounds_that_stayed_slow(of_case) | _rounds_of_slow_processes(of_case)
-    for of_process in grouped(on_host, lambda trial: trial.process_id):
-        if of_process[0].trial.round in lasting_rounds:
-            for entry in _slow_end(of_process):
-                entry.keep_all()
+    for case_trials in _by_case(host_trials):
+        lasting_rounds |= _rounds_that_stayed_slow(case_trials)
+        lasting_rounds |= _rounds_of_slow_processes(case_trials)
+    for process_trials in _by_process(host_trials):
+        if process_trials[0].trial.round in lasting_rounds:
+            _keep_all(_slow_end(process_trials))
 
 
-def _rounds_that_stayed_slow(of_case: Sequence[JudgedTrial]) -> set[int]:
-    """Find the last processes, if they all ended slowly. A brief end of only the very last met a burst."""
-    originals = [entry for entry in of_case if entry.trial.copy_of is None]
-    ends = []
-    for of_process in grouped(originals, lambda trial: trial.process_id):
-        ends.append([entry for entry in _slow_end(of_process) if not entry.is_explained])
-    last_ends = list(itertools.takewhile(bool, reversed(ends)))
-    slow_ms = sum(entry.measured_ms for end in last_ends for entry in end)
-    if len(last_ends) > 1 or slow_ms >= _LASTING_SHARE * sum(entry.measured_ms for entry in originals):
-        return {end[0].trial.round for end in last_ends}
+def _rounds_that_stayed_slow(case_trials: Sequence[JudgedTrial]) -> set[int]:
+    """Return the rounds of a case's last processes, as far back as each had an unexplained slow end.
+
+    If only the very last process ended slowly, and only briefly, it met a burst, and the set is empty.
+    """
+    originals = [entry for entry in case_trials if entry.trial.copy_of is None]
+    slow_ends = []
+    for process_trials in reversed(_by_process(originals)):
+        unexplained_end = [entry for entry in _slow_end(process_trials) if not entry.is_explained]
+        if not unexplained_end:
+            break
+        slow_ends.append(unexplained_end)
+    slow_ms = _measured_ms(itertools.chain.from_iterable(slow_ends))
+    is_lasting = len(slow_ends) > 1 or slow_ms >= _LASTING_SHARE * _measured_ms(originals)
+    if not is_lasting:
+        return set()
+    return {slow_end[0].trial.round for slow_end in slow_ends}
+
+
+def _rounds_of_slow_processes(case_trials: Sequence[JudgedTrial]) -> set[int]:
+    """Return the rounds in which a case's process was slow from start to end with no cause in the counters.
+
+    Bursts begin and end at any time, so a slowness that comes and goes with a process is that process's own.
+    The set is empty unless there are more such rounds than processes with an unexplained stall in a part.
+    """
+    slow_rounds = set()
+    partly_slow_count = 0
+    for process_trials in _by_process(case_trials):
+        if _is_slow_throughout(process_trials):
+            slow_rounds.add(process_trials[0].trial.round)
+        elif any(_has_unexplained_stall(entry) for entry in process_trials):
+            partly_slow_count += 1
+    if len(slow_rounds) > partly_slow_count:
+        return slow_rounds
     return set()
 
 
-def _rounds_of_slow_processes(of_case: Sequence[JudgedTrial]) -> set[int]:
-    """Bursts begin and end at any time. A slowness that comes and goes only with a process is that one's."""
-    slow_rounds = set()
-    stalls_in_others = 0
-    for of_process in grouped(of_case, lambda trial: trial.process_id):
-        if all(map(_is_slow_without_cause, of_process)):
-            slow_rounds.add(of_process[0].trial.round)
-        else:
-            stalls_in_others += any(entry.stalls and not entry.is_explained for entry in of_process)
-    return slow_rounds if len(slow_rounds) > stalls_in_others else set()
+def _slow_end(process_trials: Sequence[JudgedTrial]) -> list[JudgedTrial]:
+    """Return the trials of a process that came after its last calm one, the latest first."""
+    latest_first = reversed(process_trials)
+    return list(itertools.takewhile(lambda entry: entry.was_never_calm, latest_first))
 
 
-def _slow_end(of_process: Sequence[JudgedTrial]) -> list[JudgedTrial]:
-    return list(itertools.takewhile(lambda entry: entry.was_never_calm, reversed(of_process)))
+def _has_too_little_calm(row_trials: Sequence[JudgedTrial]) -> bool:
+    """Tell whether a row has no calm whole trial, or most of its processes were slow without a cause.
 
-
-def _has_too_little_calm(of_row: Sequence[JudgedTrial]) -> bool:
-    """Where most processes were slow throughout with nothing to blame, the few others may have been lucky."""
-    if all(entry.was_never_calm for entry in of_row if entry.trial.phase == "measured"):
+    In the latter case, the few fast processes may just have been lucky.
+    """
+    whole = [entry for entry in row_trials if entry.trial.phase == "measured"]
+    if all(entry.was_never_calm for entry in whole):
         return True
-    processes = grouped(of_row, lambda trial: trial.process_id)
-    slow = [entries for entries in processes if all(map(_is_slow_without_cause, entries))]
-    return 2 * len(slow) > len(processes)
+    processes = _by_process(row_trials)
+    slow_processes = [process_trials for process_trials in processes if _is_slow_throughout(process_trials)]
+    return len(slow_processes) > len(processes) / 2
 
 
-def _would_lose_its_interval(of_row: Sequence[JudgedTrial]) -> bool:
-    """A wide interval says more than none, and an interval needs two processes."""
-    if len({entry.trial.process_id for entry in of_row}) < 2:
+def _would_lose_its_interval(row_trials: Sequence[JudgedTrial]) -> bool:
+    """Tell whether setting aside would leave a row without the two processes that an interval needs.
+
+    A wide confidence interval says more than none.
+    """
+    if _count_processes(row_trials) < 2:
         return False
     for span in ("wait", "steps"):
-        if len({entry.trial.process_id for entry in of_row if span not in entry.lost}) < 2:
+        usable = [entry for entry in row_trials if span not in entry.lost]
+        if _count_processes(usable) < 2:
             return True
     return False
 
 
-def _is_slow_without_cause(entry: JudgedTrial) -> bool:
-    return entry.was_never_calm and not entry.is_explained
+def _keep_stalls_of_one_case(record: RunRecord, host_trials: Sequence[JudgedTrial]) -> None:
+    """Keep the unexplained stalls, if one case has far more of them than the cases that ran beside it.
 
-
-def _was_scheduled(record: RunRecord, trial: Trial) -> bool:
-    """Leave out copies, and the trials that make up for others: those meet the same burst again."""
-    return not record.schedule.is_extra(trial.repeat) and trial.copy_of is None
-
-
-def _keep_stalls_of_one_case(record: RunRecord, on_host: Sequence[JudgedTrial]) -> None:
-    """What one case has and the cases beside it lack is its own, unless the counters show other work.
-
-    All cases are then treated alike, since to set aside only in the others would favour those.
+    They are then that case's own. They are kept in all cases, since to set them aside only in the others
+    would favour those.
     """
-    scheduled = [entry for entry in on_host if _was_scheduled(record, entry.trial)]
-    cases = [_Unexplained.of(of_case) for of_case in grouped(scheduled, lambda trial: trial.case_id)]
-    if len(cases) < 2:
+    scheduled = [entry for entry in host_trials if _was_scheduled(record, entry.trial)]
+    stalls_by_case = [_unexplained_stalls(case_trials) for case_trials in _by_case(scheduled)]
+    if len(stalls_by_case) < 2:
         return
-    *others, worst = sorted(cases, key=lambda case: case.share)
-    if worst.share <= _FAR_MORE * statistics.fmean(case.share for case in others):
+    *others, worst = sorted(stalls_by_case, key=lambda stalls: stalls.share)
+    usual_share = statistics.fmean(stalls.share for stalls in others)
+    if worst.share <= _OWN_STALLS_FACTOR * usual_share:
         return
     # Stalls that come again and again also hide in the trials that met other work.
-    is_a_habit = worst.stalls >= _STALLS_OF_A_HABIT and worst.share >= _SHARE_OF_A_HABIT
-    for entry in on_host:
-        if is_a_habit or not entry.is_explained:
+    is_recurring = worst.number >= _RECURRING_STALLS and worst.share >= _RECURRING_SHARE
+    for entry in host_trials:
+        if is_recurring or not entry.is_explained:
             entry.keep_all()
 
 
-class _Unexplained(NamedTuple):
-    """The slow stretches of one case for which the counters show no cause."""
+def _was_scheduled(record: RunRecord, trial: Trial) -> bool:
+    """Tell whether a trial is neither a copy, nor made up for another and so met the same burst again."""
+    return not record.schedule.is_extra(trial.repeat) and trial.copy_of is None
 
-    stalls: int
+
+class _Stalls(NamedTuple):
+    number: int
     share: float
+    """The share of the case's measured time that was marked as slow with them."""
 
-    @classmethod
-    def of(cls, of_case: Sequence[JudgedTrial]) -> Self:
-        unexplained = [entry for entry in of_case if entry.stalls and not entry.is_explained]
-        slow_ms = sum(entry.set_aside_ms for entry in unexplained)
-        measured_ms = sum(entry.measured_ms for entry in of_case)
-        return cls(sum(entry.stalls for entry in unexplained), slow_ms / measured_ms if slow_ms else 0)
+
+def _unexplained_stalls(case_trials: Sequence[JudgedTrial]) -> _Stalls:
+    stalled = [entry for entry in case_trials if _has_unexplained_stall(entry)]
+    number = sum(entry.stalls for entry in stalled)
+    slow_ms = sum(entry.set_aside_ms for entry in stalled)
+    share = slow_ms / _measured_ms(case_trials) if slow_ms else 0
+    return _Stalls(number, share)
+
+
+def _has_unexplained_stall(entry: JudgedTrial) -> bool:
+    return entry.stalls > 0 and not entry.is_explained
+
+
+def _is_slow_throughout(process_trials: Sequence[JudgedTrial]) -> bool:
+    """Tell whether no trial of a process was calm, and the counters explain none of them."""
+    return all(entry.was_never_calm and not entry.is_explained for entry in process_trials)
+
+
+def _measured_ms(entries: Iterable[JudgedTrial]) -> float:
+    return sum(entry.measured_ms for entry in entries)
+
+
+def _count_processes(entries: Iterable[JudgedTrial]) -> int:
+    return len({entry.trial.process_id for entry in entries})

@@ -1,5 +1,9 @@
-"""The findings that any kind of model can have, and their order."""
+"""The findings that any kind of model can have, and the order in which all findings are gathered.
 
+A finding is something that a reader of the figures has to know. Each `Code` declares one kind of finding.
+"""
+
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.noise import missed_precision, noisy_machine, unstable_timing
@@ -7,14 +11,19 @@ from ovbench.analysis.part import AnalysisPart
 from ovbench.analysis.row_names import case_namer, naming
 from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.schema.axes import comparable_text
+from ovbench.schema.case import Case
+from ovbench.schema.description import Description
 from ovbench.schema.finding import Code, Finding
-from ovbench.schema.record import Stored
+from ovbench.schema.record import CaseFinding, Stored
 from ovbench.schema.text import counted, excerpt
+from ovbench.schema.trial import Failure
 
+_LONGEST_REASON = 300
 SERVER_REMEDIES = {
     "timeout": "The server stalled, or is this slow. See its log, or raise --timeout.",
     "error": "See the server's log. Nothing was retried.",
 }
+"""The remedy for a failed request to a server, by the cause of the failure."""
 
 CASE_FAILED = Code(
     "case-failed",
@@ -54,82 +63,113 @@ SETTING_CHANGED = Code(
 
 
 def all_findings(stored: Stored, rows: Sequence[SpeedRow], parts: Sequence[AnalysisPart]) -> list[Finding]:
-    record, several_cases = stored.record, varies(rows, "case")
-    found = [*_incomplete(stored), *record.findings, *missed_precision(record, rows)]
-    # A run without workloads has no rows of speed. The feature that makes its rows tells of them.
-    for each in record.model_findings if record.workloads else ():
-        hit = [row for row in rows if row.case_id in each.case_ids]
-        found.append(each.finding.model_copy(update={"rows": tuple(row["id"] for row in hit)}))
-        if several_cases and len({row.case_id for row in hit}) > 1:
-            found[-1] = _saying_whose(found[-1], {", ".join(dict.fromkeys(row.case.label for row in hit))})
-    for own in group_rows(rows, "host", "case"):
-        found += [*_failures(own), *_changed_settings([row for row in own if row.measured])]
-    sampled = [row for row in rows if row.measured]
-    found += [*noisy_machine(sampled), *unstable_timing(sampled)]
-    found += [finding for part in parts for finding in part.findings([row for row in rows if row.readings])]
-    if several_cases or varies(rows, "host"):
-        name = case_namer(rows)
-        case_of = {row["id"]: name(row) for row in rows}
-        found = [_saying_whose(finding, {case_of[row_id] for row_id in finding.rows}) for finding in found]
-    return found
+    """Gather the findings about a result's rows of speed: stored ones, the core's, and then the parts'."""
+    record = stored.record
+    has_several_cases = varies(rows, "case")
+    findings = [*_incomplete_run(stored), *record.findings, *missed_precision(record, rows)]
+    # A run without workloads has no rows of speed. The feature that makes its rows tells of these findings.
+    if record.workloads:
+        for case_finding in record.model_findings:
+            findings.append(_attach_to_rows(case_finding, rows, has_several_cases))
+    for case_rows in group_rows(rows, "host", "case"):
+        findings += _failures(case_rows)
+        findings += _changed_settings([row for row in case_rows if row.measured])
+    measured_by_us = [row for row in rows if row.measured]
+    findings += noisy_machine(measured_by_us)
+    findings += unstable_timing(measured_by_us)
+    for part in parts:
+        rows_with_figures = [row for row in rows if row.readings]
+        findings += part.findings(rows_with_figures)
+    if has_several_cases or varies(rows, "host"):
+        return _with_case_names(findings, rows)
+    return findings
 
 
-def _saying_whose(finding: Finding, cases: set[str]) -> Finding:
-    """One that spans several cases names them itself."""
-    if len(cases) != 1:
-        return finding
-    return finding.model_copy(update={"message": f"{min(cases)}: {finding.message}"})
+def _attach_to_rows(case_finding: CaseFinding, rows: Sequence[SpeedRow], has_several_cases: bool) -> Finding:
+    """Point a finding that was made before there were rows at the rows of its cases.
+
+    If it concerns several cases, its message is made to begin with their labels.
+    """
+    concerned = [row for row in rows if row.case_id in case_finding.case_ids]
+    row_ids = tuple(row["id"] for row in concerned)
+    finding = case_finding.finding.model_copy(update={"rows": row_ids})
+    case_ids = {row.case_id for row in concerned}
+    if has_several_cases and len(case_ids) > 1:
+        labels = dict.fromkeys(row.case.label for row in concerned)
+        return _with_prefix(finding, ", ".join(labels))
+    return finding
 
 
-def _failures(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    elsewhere = "" if rows[0].case.device == "CPU" else " Check the device's driver, and try --device CPU."
-    remedies = {
-        "timeout": "Raise --timeout, or ask for fewer tokens.",
-        "crash": f"Check that memory did not run out.{elsewhere}",
-        "error": f"Change what the message names.{elsewhere}",
-    }
-    if not rows[0].runs_in_worker:
-        remedies |= SERVER_REMEDIES
-    for failure in dict.fromkeys(failure for row in rows for failure in row.failures):
-        hit = [row for row in rows if failure in row.failures]
-        count = sum(row.failures.count(failure) for row in hit)
-        message = f"{counted(count, 'trial')} of {naming(hit)} failed at {failure.stage}: {failure.message}"
-        evidence = {"cause": failure.cause, "stage": failure.stage, "trials": count}
-        yield CASE_FAILED.about(hit, message, remedies[failure.cause], **evidence)
+def _with_case_names(findings: Sequence[Finding], rows: Sequence[SpeedRow]) -> list[Finding]:
+    """Begin each finding about a single case with its name. One that spans several names them itself."""
+    name_case = case_namer(rows)
+    case_names_by_row = {row["id"]: name_case(row) for row in rows}
+    named = []
+    for finding in findings:
+        names = {case_names_by_row[row_id] for row_id in finding.rows}
+        if len(names) == 1:
+            named.append(_with_prefix(finding, names.pop()))
+        else:
+            named.append(finding)
+    return named
+
+
+def _with_prefix(finding: Finding, prefix: str) -> Finding:
+    return finding.model_copy(update={"message": f"{prefix}: {finding.message}"})
+
+
+def _failures(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    """Yield one finding for each distinct failure of a case, with the number of trials that had it."""
+    all_failures = []
+    for row in case_rows:
+        all_failures += row.failures
+    for failure, count in Counter(all_failures).items():
+        failed = [row for row in case_rows if failure in row.failures]
+        trials = counted(count, "trial")
+        message = f"{trials} of {naming(failed)} failed at {failure.stage}: {failure.message}"
+        remedy = _remedy_for(failure, case_rows[0])
+        yield CASE_FAILED.about(
+            failed, message, remedy, cause=failure.cause, stage=failure.stage, trials=count
+        )
+
+
+def _remedy_for(failure: Failure, row: SpeedRow) -> str:
+    if not row.runs_in_worker and failure.cause in SERVER_REMEDIES:
+        return SERVER_REMEDIES[failure.cause]
+    if failure.cause == "timeout":
+        return "Raise --timeout, or ask for fewer tokens."
+    remedy = "Change what the message names."
+    if failure.cause == "crash":
+        remedy = "Check that memory did not run out."
+    if row.case.device != "CPU":
+        remedy += " Check the device's driver, and try --device CPU."
+    return remedy
 
 
 def _changed_settings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    if not rows or not (ran := rows[0].description):
+    """Yield a finding for each way in which one case ran otherwise than it was asked to."""
+    if not rows or not rows[0].description:
         return
-    if ran.fallback_reason:
-        yield ATTENTION_FALLBACK.about(
-            rows,
-            f"PagedAttention did not load, so {ran.attention} ran: {excerpt(ran.fallback_reason, 300)}",
-            f"{ATTENTION_FALLBACK.remedy} To ask for it: --attention SDPA.",
-            reason=ran.fallback_reason,
-        )
     case = rows[0].case
-    for key, asked in {"INFERENCE_NUM_THREADS": case.threads, **case.properties}.items():
-        used = ran.threads if key == "INFERENCE_NUM_THREADS" else ran.used(key)
-        if asked is not None and used is not None and comparable_text(asked) != comparable_text(used):
-            message = f"{key}={asked} was asked for, but the runtime used {used}."
-            remedy = f"Read these rows as {key}={used}. The device or the machine does not offer the other."
-            is_as_large = key.endswith("_CACHE_PRECISION") and (asked, used) == ("f16", "bf16")
-            code = SETTING_CHANGED.at("info") if is_as_large else SETTING_CHANGED
-            yield code.about(rows, message, remedy, key=key, asked=asked, used=used)
-    if case.model.recipe and case.model.recipe.preset and case.model.weights != "int4":
-        message = f"int4 was asked for, but optimum-cli's recipe left most weights as {case.model.weights}."
+    reported = rows[0].description
+    if reported.fallback_reason:
+        reason = excerpt(reported.fallback_reason, _LONGEST_REASON)
+        message = f"PagedAttention did not load, so {reported.attention} ran: {reason}"
+        remedy = f"{ATTENTION_FALLBACK.remedy} To ask for it: --attention SDPA."
+        yield ATTENTION_FALLBACK.about(rows, message, remedy, reason=reported.fallback_reason)
+    yield from _changed_properties(rows, case, reported)
+    model = case.model
+    if model.recipe and model.recipe.preset and model.weights != "int4":
+        message = f"int4 was asked for, but optimum-cli's recipe left most weights as {model.weights}."
         remedy = "Read these rows as that format. --compression plain chooses groups that fit every layer."
-        yield SETTING_CHANGED.about(
-            rows, message, remedy, key="weights", asked="int4", used=case.model.weights
-        )
+        yield SETTING_CHANGED.about(rows, message, remedy, key="weights", asked="int4", used=model.weights)
     if case.borrows_tokenizer:
         message = (
             "This OpenVINO is older than the model's tokenizer, which ours ran for it. Speeds are its own."
         )
         remedy = "Its load time and memory lack the tokenizer, unless the older release exports the model."
         yield SETTING_CHANGED.at("info").about(rows, message, remedy, key="tokenizer")
-    if case.compile_cache == "warm" and ran.compile_cache_hit is False:
+    if case.compile_cache == "warm" and reported.compile_cache_hit is False:
         message = (
             "The compile cache was full, but the runtime compiled the model again, so the load time is cold."
         )
@@ -137,13 +177,26 @@ def _changed_settings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         yield SETTING_CHANGED.about(rows, message, remedy, key="compile_cache", asked="warm", used="cold")
 
 
-def _incomplete(stored: Stored) -> Iterator[Finding]:
+def _changed_properties(rows: Sequence[SpeedRow], case: Case, reported: Description) -> Iterator[Finding]:
+    """Yield a finding for each OpenVINO property to which the runtime gave another value than was asked."""
+    asked_properties = {"INFERENCE_NUM_THREADS": case.threads, **case.properties}
+    for key, asked in asked_properties.items():
+        used = reported.threads if key == "INFERENCE_NUM_THREADS" else reported.used(key)
+        if asked is None or used is None or comparable_text(asked) == comparable_text(used):
+            continue
+        message = f"{key}={asked} was asked for, but the runtime used {used}."
+        remedy = f"Read these rows as {key}={used}. The device or the machine does not offer the other."
+        is_cache_of_same_size = key.endswith("_CACHE_PRECISION") and asked == "f16" and used == "bf16"
+        code = SETTING_CHANGED.at("info") if is_cache_of_same_size else SETTING_CHANGED
+        yield code.about(rows, message, remedy, key=key, asked=asked, used=used)
+
+
+def _incomplete_run(stored: Stored) -> Iterator[Finding]:
+    """Yield a finding if the result has lost trials, or if its run did not finish."""
     record = stored.record
-    remedy = (
-        "Give the same command with --resume and this folder as --out."
-        if record.is_resumable
-        else "Run it again."
-    )
+    remedy = "Run it again."
+    if record.is_resumable:
+        remedy = "Give the same command with --resume and this folder as --out."
     if stored.lost_trials:
         message = (
             f"trials.jsonl has lost {counted(stored.lost_trials, 'trial')}, so rows are missing or rest on "
@@ -154,5 +207,4 @@ def _incomplete(stored: Stored) -> Iterator[Finding]:
         message = "This run did not finish, so rows may be missing or rest on fewer trials than planned."
     else:
         return
-    evidence = {"status": record.status, "lost_trials": stored.lost_trials}
-    yield INCOMPLETE_RUN.finding(message, remedy, **evidence)
+    yield INCOMPLETE_RUN.finding(message, remedy, status=record.status, lost_trials=stored.lost_trials)

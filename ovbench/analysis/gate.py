@@ -1,4 +1,8 @@
-"""The gate of `compare` and `history`. They show it what they have, and it alone decides."""
+"""The regression gate behind --fail-slower, which `compare` and `history` share.
+
+A command passes its comparisons, outputs and findings to a `Gate`, and then asks for the `Decision`. The gate
+judges "series": a series is one headline figure, such as decode speed, of one case.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
@@ -13,7 +17,7 @@ from ovbench.analysis.findings import CASE_FAILED, INCOMPLETE_RUN
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.rows import Row, Values
 from ovbench.schema.base import Frozen
-from ovbench.schema.finding import CODES, Finding
+from ovbench.schema.finding import Finding, spoils_output
 from ovbench.schema.plan import Share
 from ovbench.schema.text import listed
 
@@ -21,6 +25,8 @@ _MOST_NAMED = 6
 
 
 class GateOptions(Frozen):
+    """The options --fail-slower and --require-decided."""
+
     fail_slower: Share | None = None
     require_decided: bool = False
 
@@ -33,14 +39,16 @@ class GateOptions(Frozen):
 
 @dataclass(frozen=True)
 class OutputState:
-    """How right a row's output was, by what its pipeline declares. A history holds thousands of these."""
+    """How correct a row's output was. It is kept small, since a history holds thousands of these."""
 
     faults: frozenset[str]
+    """The codes of the row's warnings that mean wrong output."""
     figures: Mapping[Metric, float]
+    """Its figures of correctness, such as a word error rate. Their metrics are those with a `tolerance`."""
 
     @classmethod
     def of(cls, row: Row) -> Self:
-        faults = frozenset(name for name in row["warnings"] if name in CODES and CODES[name].spoils_output)
+        faults = frozenset(code for code in row["warnings"] if spoils_output(code))
         figures = {}
         for metric in trial_metrics(row.model_kind):
             if metric.tolerance is not None and row[metric.key] is not None:
@@ -48,14 +56,14 @@ class OutputState:
         return cls(faults, figures)
 
     def loss_since(self, earlier: Self) -> str | None:
-        """Say what has gone wrong since an earlier output, if anything has."""
+        """Describe the first thing that has gone wrong since an earlier output, or return None."""
         for metric, now in self.figures.items():
             then = earlier.figures.get(metric, now)
             loss = then - now if metric.better == "higher" else now - then
             if loss > (metric.tolerance or 0):
                 return f"{metric.title.lower()} went from {metric.show(then)} to {metric.show(now)}"
         if new_faults := self.faults - earlier.faults:
-            return f"it has {' and '.join(sorted(new_faults))}"
+            return "it has " + " and ".join(sorted(new_faults))
         return None
 
 
@@ -67,19 +75,25 @@ class Evidence:
     """What it covers, in words that follow the name of the series, such as "over all prompts"."""
     comparison: Comparison
     needs_proof: bool
-    """One of many can be past the limit by chance, so it counts only if its interval shows a slowdown."""
+    """Whether its interval has to show a slowdown too, since one of many may pass the limit by chance."""
     details: Values
     """What --json says of it, if it fails the gate."""
     remark: str = ""
+    """A further sentence for the reason, if it fails the gate."""
 
 
 class NotJudged(Frozen):
+    """A series that the gate could not judge, and why."""
+
     series: str
     reason: str
 
 
 class Decision(Frozen):
+    """The outcome of the gate, as --json shows it."""
+
     fail_slower: float
+    """The limit, as a share."""
     passed: bool
     decided: bool
     """False where nothing speaks against a pass, but the data cannot rule a slowdown out."""
@@ -88,12 +102,14 @@ class Decision(Frozen):
     reasons: tuple[str, ...]
     """Why it did not pass, a sentence each."""
     failures: tuple[Values, ...]
-    """The slowdowns among those."""
+    """The details of each slowdown among those reasons."""
     judged: tuple[str, ...]
+    """The names of the series that were judged."""
     not_judged: tuple[NotJudged, ...]
 
     @property
     def heading(self) -> str:
+        """The outcome in one sentence."""
         limit = f"{100 * self.fail_slower:g}%"
         if not self.passed:
             return f"Gate FAILED, at a limit of {limit}."
@@ -108,17 +124,22 @@ class Decision(Frozen):
     @property
     def coverage(self) -> list[str]:
         """A sentence for the series that were judged, and one for each reason why others were not."""
-        sentences = [f"Judged: {'; '.join(self.judged) or 'nothing'}."]
-        by_reason = defaultdict(list)
+        judged = "; ".join(self.judged) or "nothing"
+        sentences = [f"Judged: {judged}."]
+        names_by_reason = defaultdict(list)
         for left_out in self.not_judged:
-            by_reason[left_out.reason].append(left_out.series)
-        for reason, names in by_reason.items():
-            sentences.append(f"Not judged, since {reason}: {listed(names, _MOST_NAMED, '; ')}.")
+            names_by_reason[left_out.reason].append(left_out.series)
+        for reason, names in names_by_reason.items():
+            listing = listed(names, _MOST_NAMED, separator="; ")
+            sentences.append(f"Not judged, since {reason}: {listing}.")
         return sentences
 
 
 class Gate:
-    """A series is one headline figure of one case. The gate passes only what it was shown."""
+    """Collects the reasons to fail, and the doubts about a pass. It passes only what it was shown.
+
+    `limit` is the share of speed that may be lost.
+    """
 
     def __init__(self, limit: float, *, require_decided: bool) -> None:
         self.limit = limit
@@ -132,10 +153,11 @@ class Gate:
         self._output_broke = False
 
     def check_findings(self, findings: Iterable[Finding], prefix: str = "") -> None:
-        """Fail where a trial failed, or where a result is not whole."""
+        """Fail where a trial failed, or where a result is incomplete. `prefix` goes before each reason."""
         for finding in gate_findings(findings):
             self._reasons.append(prefix + finding.message)
-            self._trials_failed |= finding.is_of(CASE_FAILED)
+            if finding.is_of(CASE_FAILED):
+                self._trials_failed = True
 
     def check_output(self, name: str, earlier: Iterable[OutputState], now: OutputState) -> None:
         """Fail where the output has become wrong since any of the earlier ones."""
@@ -146,9 +168,14 @@ class Gate:
                 return
 
     def check_speed(self, series: str, evidence: Iterable[Evidence], whole: Comparison) -> None:
-        """Fail on the first evidence that is past the limit. A pass is decided if `whole` rules that out."""
+        """Judge a series, and fail on the first piece of evidence that counts and is past the limit.
+
+        A pass is decided only if no evidence is past the limit, and the interval of the overall comparison
+        `whole` rules out such a slowdown.
+        """
         self._judged.append(series)
-        self._is_in_doubt |= not whole.rules_out(self.limit)
+        if not whole.rules_out(self.limit):
+            self._is_in_doubt = True
         for piece in evidence:
             comparison = piece.comparison
             if comparison.loss <= self.limit:
@@ -156,8 +183,13 @@ class Gate:
             self._is_in_doubt = True
             if comparison.is_surely_worse or not piece.needs_proof:
                 self._reasons.append(_slowdown_in_words(series, piece))
-                figures = {"ratio": comparison.ratio, "speedup": comparison.speed_up}
-                self._failures.append({"metric": comparison.metric.key, **piece.details, **figures})
+                failure = {
+                    "metric": comparison.metric.key,
+                    **piece.details,
+                    "ratio": comparison.ratio,
+                    "speedup": comparison.speed_up,
+                }
+                self._failures.append(failure)
                 return
 
     def miss(self, series: str, reason: str) -> None:
@@ -166,14 +198,16 @@ class Gate:
         self._reasons.append(f"There is no {series}: {reason}.")
 
     def pass_over(self, series: str, reason: str, *, on_request: bool = False) -> None:
-        """Name a series that has nothing to be held against. Unless the user asked for that, doubt stays."""
+        """Skip a series with nothing to compare it to. A pass is then undecided, unless `on_request`."""
         self._not_judged.append(NotJudged(series=series, reason=reason))
-        self._is_in_doubt |= not on_request
+        if not on_request:
+            self._is_in_doubt = True
 
     def decide(self, *, is_too_early: bool = False) -> Decision:
-        """`is_too_early` says that a history is too short for anything to have been judged."""
+        """Return the outcome. To have judged nothing is a failure, unless a history `is_too_early`."""
         reasons = list(dict.fromkeys(self._reasons))
-        decided = bool(reasons) or (bool(self._judged) and not self._is_in_doubt)
+        is_clear_pass = bool(self._judged) and not self._is_in_doubt
+        decided = bool(reasons) or is_clear_pass
         if not reasons and not self._judged and not is_too_early:
             reasons.append("Nothing could be judged.")
         if not reasons and not decided and self._require_decided:
@@ -197,7 +231,7 @@ def gate_findings(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _slowdown_in_words(series: str, evidence: Evidence) -> str:
-    """Quote the verdict, so that the gate claims no more than the table beside it."""
+    """Word a slowdown. The verdict is quoted, so that the gate claims no more than the table beside it."""
     comparison = evidence.comparison
     sentence = (
         f"The {series} measured {comparison.loss:.1%} worse {evidence.scope}, which is past the limit. "

@@ -1,4 +1,8 @@
-"""What makes a case the same case in another result. `compare`, `history` and merged reports go by this."""
+"""Recognise the same case in another result. `compare`, `history` and merged reports go by this.
+
+A case's id changes with the content of its model's files. Its identity does not, so that last night's build
+of a model can be compared with tonight's.
+"""
 
 import posixpath
 from collections import Counter, defaultdict
@@ -12,49 +16,60 @@ from ovbench.schema.case import Case, Scalar
 from ovbench.schema.plan import Plan
 from ovbench.schema.record import RunRecord
 
-_OF_THE_EXPORT = ("weights", *RECIPE_KEYS)
-# A run exports int8 unless it is told otherwise, so asking for it changes nothing.
-_UNASKED_EXPORT = {"weights": "int8", "compression": "plain"}
+_EXPORT_KEYS = ("weights", *RECIPE_KEYS)
+# A run exports like this unless it is told otherwise, so asking for it changes nothing.
+_DEFAULT_EXPORT = {"weights": "int8", "compression": "plain"}
 
 
 class Identity(NamedTuple):
-    """A case is its model and the settings that were asked for, whatever the model's files hold."""
+    """A case as its model and the settings that were asked for, whatever the model's files hold."""
 
     model: str
     """The label that the user gave, or else the model as it was typed."""
     settings: frozenset[tuple[str, Scalar]]
+    """The key and the value of each setting that has a value."""
 
 
 def identities(record: RunRecord) -> dict[str, Identity]:
-    """Give the identity of each case of a run, by the case's id."""
-    found = {}
+    """Return the identity of each case of a run, by the case's id."""
+    by_case = {}
     for case_id, case in record.cases.items():
-        found[case_id] = Identity(_model(case, record.plan), _asked_settings(case, record.plan))
-    uses = Counter(found.values())
-    for case_id, identity in found.items():
+        by_case[case_id] = Identity(_model_name(case, record.plan), _asked_settings(case, record.plan))
+    uses = Counter(by_case.values())
+    for case_id, identity in by_case.items():
         if uses[identity] > 1:
-            # One label was given to several models.
+            # One label was given to several models, so their sources and weights have to tell them apart.
             model = record.cases[case_id].model
-            files = {("model", model.source), ("weights", model.weights or "")}
-            found[case_id] = identity._replace(settings=identity.settings | files)
-    return found
+            model_settings = {("model", model.source), ("weights", model.weights or "")}
+            by_case[case_id] = identity._replace(settings=identity.settings | model_settings)
+    return by_case
 
 
 def identity_names(cases: Mapping[str, tuple[Identity, Case]]) -> dict[str, str]:
-    """Name the cases of several results. Models that would have the same label go by what was typed."""
+    """Name the cases of several results, and return the names under the keys of `cases`.
+
+    A name begins with the case's label. Where different models have that label, it begins with the model as
+    it was typed.
+    """
     models_by_label = defaultdict(set)
     for identity, case in cases.values():
         models_by_label[case.label].add(identity.model)
     stems = {}
+    bare_cases = {}
     for key, (identity, case) in cases.items():
-        stems[key] = identity.model if len(models_by_label[case.label]) > 1 else case.label
-    return case_names({key: case for key, (_, case) in cases.items()}, stems)
+        is_label_ambiguous = len(models_by_label[case.label]) > 1
+        stems[key] = identity.model if is_label_ambiguous else case.label
+        bare_cases[key] = case
+    return case_names(bare_cases, stems)
 
 
-def _model(case: Case, plan: Plan | None) -> str:
+def _model_name(case: Case, plan: Plan | None) -> str:
+    """Return the label if the user gave one, or else the model's address or normalized path as typed."""
     model = case.model
-    is_labelled = case.label not in (model.name, model.source)
-    if is_labelled or (plan and f"{case.label}={model.source}" in plan.models):
+    has_own_label = case.label not in (model.name, model.source)
+    # A label that happens to equal the model's name shows only in the plan.
+    is_labelled_in_plan = plan is not None and f"{case.label}={model.source}" in plan.models
+    if has_own_label or is_labelled_in_plan:
         return case.label
     if is_address(model.source):
         return model.source
@@ -62,12 +77,21 @@ def _model(case: Case, plan: Plan | None) -> str:
 
 
 def _asked_settings(case: Case, plan: Plan | None) -> frozenset[tuple[str, Scalar]]:
+    """Return the case's settings, without those of the export that the user did not choose."""
     traits = case_traits(case)
-    for key in _OF_THE_EXPORT:
-        # A result without a plan cannot show that an export was not asked for.
-        is_asked = case.model.recipe and (plan is None or getattr(plan, key) not in (None, ()))
-        if not is_asked or traits[key] == _UNASKED_EXPORT.get(key):
+    for key in _EXPORT_KEYS:
+        if not _was_asked_for(key, case, plan) or traits[key] == _DEFAULT_EXPORT.get(key):
             traits[key] = None
     if plan and plan.duration:
         traits["duration"] = True
     return frozenset((key, value) for key, value in traits.items() if value is not None)
+
+
+def _was_asked_for(export_key: str, case: Case, plan: Plan | None) -> bool:
+    """Tell whether ovbench made the case's export, and the user chose this setting of it."""
+    if not case.model.recipe:
+        return False
+    # A result without a plan cannot show that a setting was not asked for.
+    if plan is None:
+        return True
+    return getattr(plan, export_key) not in (None, ())

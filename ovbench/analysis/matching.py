@@ -1,4 +1,7 @@
-"""Which case is compared with which."""
+"""Decide which case is compared with which, within one result or between two.
+
+A `Side` is one case with its rows. A `Match` sets side B against side A, which is the baseline.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -34,6 +37,7 @@ class Side:
 
     @cached_property
     def traits(self) -> Traits:
+        """Its label and its value on each sweep axis."""
         return {"label": self.first.case.label, **case_traits(self.first.case)}
 
     @property
@@ -44,11 +48,14 @@ class Side:
 
 @dataclass(frozen=True)
 class Match:
+    """Two cases to compare. `a` is the baseline."""
+
     a: Side
     b: Side
 
     @property
     def imported(self) -> bool:
+        """Whether another tool measured either side."""
         return self.a.first.is_imported or self.b.first.is_imported
 
     @property
@@ -58,113 +65,161 @@ class Match:
 
     @cached_property
     def row_pairs(self) -> list[Pair]:
-        """The same work on both sides, where both finished it."""
+        """The pairs of rows in which both sides did the same work, and finished it."""
         return same_work(self.a.rows, self.b.rows)
 
 
 def matches_within(run: Analysed, baseline: str | None) -> list[Match]:
-    """Set every other case against the baseline case that is most like it."""
+    """Choose the baselines of a result, and match every other case with the one that is most like it.
+
+    `baseline` is what the user gave with --baseline, which may fit several cases.
+    """
     sides = sides_of(run)
     if len(sides) < 2:
         raise InputError(
             "this result has only one case, so there is nothing to compare it with.",
             "Give a second result: ovbench compare A B",
         )
-    baselines = _usual_baselines(run, sides) if baseline is None else _named_baselines(sides, baseline)
-    chosen = set(map(id, baselines))
-    return [Match(_most_alike(side, baselines), side) for side in sides if id(side) not in chosen]
+    baselines = _default_baselines(run, sides) if baseline is None else _named_baselines(sides, baseline)
+    baseline_ids = {id(side) for side in baselines}
+    others = [side for side in sides if id(side) not in baseline_ids]
+    return [Match(_most_alike(side, baselines), side) for side in others]
 
 
 def matches_between(a: Analysed, b: Analysed, names: tuple[str, str]) -> list[Match]:
-    """Set each case of B against the same case in A."""
+    """Match each case of result B with the same case in result A. `names` are those of the two results.
+
+    If they share no case, a result's only case meets every case of the other. Failing that, if another tool
+    measured some, each case of B meets those of A whose settings conflict least with its own.
+    """
     a_name, b_name = names
     require_alike({a_name: a.record.kind, b_name: b.record.kind})
-    a_sides, b_sides = sides_of(a), sides_of(b)
-    pairs = _same_cases(a, b, a_sides, b_sides)
-    if not pairs and 1 in (len(a_sides), len(b_sides)):
-        pairs = list(itertools.product(a_sides, b_sides))
-    if not pairs and a_sides and any(side.first.is_imported for side in (*a_sides, *b_sides)):
-        pairs = [(alike, side) for side in b_sides for alike in _least_in_conflict(side, a_sides)]
-    if not pairs:
+    a_sides = sides_of(a)
+    b_sides = sides_of(b)
+    matches = _same_cases(a, b, a_sides, b_sides) or _fallback_matches(a_sides, b_sides)
+    if not matches:
         raise InputError(
             f"{a_name} and {b_name} have no case in common: {_listing(a_sides)} against {_listing(b_sides)}.",
             "Run the same plan for both, with the same labels.",
         )
     if len(a_sides) == len(b_sides) == 1:
         return [Match(Side(a_name, a_sides[0].rows), Side(b_name, b_sides[0].rows))]
-    return [
-        Match(Side(f"{a_name}: {a_side.name}", a_side.rows), Side(f"{b_name}: {b_side.name}", b_side.rows))
-        for a_side, b_side in pairs
-    ]
+    named = []
+    for match in matches:
+        a_side = Side(f"{a_name}: {match.a.name}", match.a.rows)
+        b_side = Side(f"{b_name}: {match.b.name}", match.b.rows)
+        named.append(Match(a_side, b_side))
+    return named
 
 
 def sides_of(run: Analysed) -> list[Side]:
-    name = case_namer(run.rows)
-    return [Side(name(rows[0]), rows) for rows in group_rows(run.rows, "host", "case")]
+    """Return a side for each host and case that has rows of speed."""
+    name_case = case_namer(run.rows)
+    return [Side(name_case(rows[0]), rows) for rows in group_rows(run.rows, "host", "case")]
 
 
-def _same_cases(
-    a: Analysed, b: Analysed, a_sides: Sequence[Side], b_sides: Sequence[Side]
-) -> list[tuple[Side, Side]]:
-    """Pair cases by their identity, and failing that by their label and their main settings."""
-    in_a, in_b = identities(a.record), identities(b.record)
-    pairs = []
+def _same_cases(a: Analysed, b: Analysed, a_sides: Sequence[Side], b_sides: Sequence[Side]) -> list[Match]:
+    """Match cases by their identity, and failing that by their label and their main settings."""
+    a_identities = identities(a.record)
+    b_identities = identities(b.record)
+    matches = []
     for b_side in b_sides:
-        wanted = in_b[b_side.first.case_id]
-        partners = [side for side in a_sides if in_a[side.first.case_id] == wanted]
+        wanted = b_identities[b_side.first.case_id]
+        partners = [side for side in a_sides if a_identities[side.first.case_id] == wanted]
         if not partners:
-            partners = [side for side in a_sides if _unlike(side, b_side) <= _MAY_DIFFER_BETWEEN_RESULTS]
+            partners = [
+                side for side in a_sides if _differing_keys(side, b_side) <= _MAY_DIFFER_BETWEEN_RESULTS
+            ]
         if partners:
-            pairs.append((_most_alike(b_side, partners), b_side))
-    return pairs
+            matches.append(Match(_most_alike(b_side, partners), b_side))
+    return matches
 
 
-def _usual_baselines(run: Analysed, sides: Sequence[Side]) -> list[Side]:
+def _fallback_matches(a_sides: Sequence[Side], b_sides: Sequence[Side]) -> list[Match]:
+    """Match the cases of two results that have none in common, where that makes sense."""
+    if len(a_sides) == 1 or len(b_sides) == 1:
+        return [Match(a_side, b_side) for a_side, b_side in itertools.product(a_sides, b_sides)]
+    has_imported = any(side.first.is_imported for side in (*a_sides, *b_sides))
+    if not a_sides or not has_imported:
+        return []
+    matches = []
+    for b_side in b_sides:
+        for a_side in _least_in_conflict(b_side, a_sides):
+            matches.append(Match(a_side, b_side))
+    return matches
+
+
+def _default_baselines(run: Analysed, sides: Sequence[Side]) -> list[Side]:
+    """Return the baselines that the result names, or its first case if those are none or all of them."""
     chosen = []
     for side in sides:
-        if (side.first.trials[0].host_id, side.first.case_id) in run.usual_baselines:
+        host_id = side.first.trials[0].host_id
+        if (host_id, side.first.case_id) in run.usual_baselines:
             chosen.append(side)
-    return chosen if 0 < len(chosen) < len(sides) else [sides[0]]
+    if 0 < len(chosen) < len(sides):
+        return chosen
+    return [sides[0]]
 
 
 def _named_baselines(sides: Sequence[Side], wanted: str) -> list[Side]:
-    """Find cases by full name, label, host or result, else by words of the name such as "1 thread"."""
-    for chosen in (
-        [side for side in sides if wanted in (side.name, side.first["case"])],
-        [side for side in sides if side.first.case.label == wanted],
-        [side for side in sides if wanted in side.origin],
-        [side for side in sides if f" {wanted.lower()} " in f" {side.first['case'].lower()} "],
-    ):
-        if chosen:
-            # Where every case has that label, its first case is meant.
-            return chosen if len(chosen) < len(sides) else chosen[:1]
-    raise InputError(f'no case is called "{excerpt(wanted)}".', f"Give --baseline one of: {_listing(sides)}.")
+    """Find cases by full name, else by label, else by host or result, else by words such as "1 thread"."""
+    by_name = [side for side in sides if wanted in (side.name, side.first["case"])]
+    by_label = [side for side in sides if side.first.case.label == wanted]
+    by_origin = [side for side in sides if wanted in side.origin]
+    by_words = [side for side in sides if _has_words(side.first["case"], wanted)]
+    chosen = by_name or by_label or by_origin or by_words
+    if not chosen:
+        raise InputError(
+            f'no case is called "{excerpt(wanted)}".', f"Give --baseline one of: {_listing(sides)}."
+        )
+    # Where that fits every case, the first is meant.
+    if len(chosen) == len(sides):
+        return chosen[:1]
+    return chosen
 
 
-def _unlike(side: Side, other: Side) -> set[str]:
-    first, second = side.traits, other.traits
-    return {key for key in first | second if first.get(key) != second.get(key)}
+def _has_words(name: str, words: str) -> bool:
+    """Tell whether a name holds these whole words, in capitals or not."""
+    return f" {words.lower()} " in f" {name.lower()} "
+
+
+def _differing_keys(side: Side, other: Side) -> set[str]:
+    """Return the keys of the traits in which two sides differ."""
+    keys = side.traits.keys() | other.traits.keys()
+    return {key for key in keys if side.traits.get(key) != other.traits.get(key)}
 
 
 def _most_alike(side: Side, candidates: Sequence[Side]) -> Side:
-    def distance(candidate: Side) -> int:
-        elsewhere = sum(ours != theirs for ours, theirs in zip(side.origin, candidate.origin, strict=True))
-        other_processor = side.first.host.cpu != candidate.first.host.cpu
-        return len(_unlike(side, candidate)) + elsewhere + other_processor
+    return min(candidates, key=lambda candidate: _count_differences(side, candidate))
 
-    return min(candidates, key=distance)
+
+def _count_differences(side: Side, other: Side) -> int:
+    """Count the traits in which two sides differ, and one each for another host, result or processor."""
+    count = len(_differing_keys(side, other))
+    for own_name, other_name in zip(side.origin, other.origin, strict=True):
+        if own_name != other_name:
+            count += 1
+    if side.first.host.cpu != other.first.host.cpu:
+        count += 1
+    return count
 
 
 def _least_in_conflict(side: Side, candidates: Sequence[Side]) -> list[Side]:
-    """Choose by the settings that both sides state, since another tool states few."""
+    """Return all the candidates that have the fewest conflicts with `side`."""
+    fewest = min(_count_conflicts(side, candidate) for candidate in candidates)
+    return [candidate for candidate in candidates if _count_conflicts(side, candidate) == fewest]
 
-    def conflicts(candidate: Side) -> int:
-        unlike = _unlike(side, candidate)
-        return sum(None not in (side.traits.get(key), candidate.traits.get(key)) for key in unlike)
 
-    fewest = min(map(conflicts, candidates))
-    return [candidate for candidate in candidates if conflicts(candidate) == fewest]
+def _count_conflicts(side: Side, other: Side) -> int:
+    """Count the differences among the settings that both sides state, since another tool states few."""
+    count = 0
+    for key in _differing_keys(side, other):
+        if side.traits.get(key) is not None and other.traits.get(key) is not None:
+            count += 1
+    return count
 
 
 def _listing(sides: Sequence[Side]) -> str:
-    return listed((f'"{side.name}"' for side in sides), _LISTED_CASES) or "no finished trial"
+    """List the sides' names for an error message."""
+    names = [f'"{side.name}"' for side in sides]
+    return listed(names, _LISTED_CASES) or "no finished trial"

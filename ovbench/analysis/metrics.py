@@ -1,42 +1,53 @@
-"""How a figure is declared, and the figures that every loaded model has."""
+"""How a figure is declared (`Metric`), and the figures of a worker process, which every loaded model has.
+
+The figures of a single trial, such as TTFT, are declared by each pipeline. Every function here that takes
+`trials` gets all the trials of one process, in the order in which they ran.
+"""
 
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any, Literal, NamedTuple
 
-from ovbench.schema.trial import Calls, Generation, Memory, Transcription, Trial, why_steps_are_wrong
+from ovbench.schema.trial import Calls, Generation, Memory, Process, Transcription, Trial, why_steps_are_wrong
 
 Figures = dict[str, float | None]
+"""Figures by their metrics' keys. None stands for one that is unknown."""
 Span = Literal["wait", "steps"]
-"""A part of a trial that can be disturbed by itself."""
+"""A part of a trial that can be disturbed by itself: the wait for the first token, or the later steps."""
+
+_MOST_DECIMALS_OF_A_RATE = 3
 
 
 class Timing(NamedTuple):
     """Where the time of a trial went."""
 
     wait_ms: float
-    """For the first token, or for a call's whole result."""
+    """The time until the first token, or until a call's whole result."""
     steps_ms: Sequence[float] = ()
+    """The time that each later decoding step took."""
     is_one_call: bool = False
-
-
-_MOST_DECIMALS_OF_A_RATE = 3
+    """Whether it is timed only as a whole, as an embedding or a transcription is."""
 
 
 class Headline(NamedTuple):
     """The words for a figure by which cases are ranked, compared and gated."""
 
     word: str
+    """Its name within a sentence, such as "decode speed"."""
     claim: str
+    """What is said of a case that surely leads, such as "generates fastest"."""
     best: str
+    """Its best value in words, such as "the highest decode speed"."""
     waits_for_the_prompt: bool = True
     """Whether a prefix cache or a client's clock changes it, as they do TTFT but not decode speed."""
 
 
 @dataclass(frozen=True)
 class Metric:
+    """One figure of a row: how it is computed, averaged, compared and shown."""
+
     key: str
     title: str
     unit: str = ""
@@ -44,22 +55,25 @@ class Metric:
     digits: int = 1
     """The most decimals that it is shown with."""
     meaning: str = ""
-    """For the manual's table."""
+    """Its description in the manual's table."""
     formula: Callable[[Any], float | None] = lambda _: None
-    """Of one sample: a pipeline's view of a trial, or the trials of a process."""
+    """Computes it from a pipeline's view of one trial, or from all the trials of one process."""
     middle: Callable[[Sequence[float]], float] = statistics.median
-    """From the samples' figures to the row's. Timings go by `typical` instead."""
+    """Averages the trials' figures into the row's. Timings take a geometric mean over processes instead."""
     has_interval: bool = False
+    """Whether a row gets its confidence interval as KEY_low and KEY_high. A headline figure always does."""
     span: Span | None = None
     """The part of a trial that it times. Where that was disturbed, the trial does not count for it."""
     headline: Headline | None = None
+    """Set for a figure by which cases are ranked, compared and gated."""
     in_overview: bool = False
+    """Whether the overview of cases shows it beside the headline figures."""
     of_process: bool = False
     """Whether it covers all the workloads that a process ran."""
     tolerance: float | None = None
     """How much worse this figure may get before the gate calls the output wrong. A speed has none."""
     how_to_get: str = ""
-    """For a user who asks for it where no row has it."""
+    """A hint for a user who asks for it where no row has it."""
     percent_digits: int = 0
     """The decimals of a share, which is shown as a percentage."""
 
@@ -70,13 +84,15 @@ class Metric:
 
     @property
     def heading(self) -> str:
+        """The title with the unit, for a column or an axis."""
         return f"{self.title} ({self.unit})" if self.unit else self.title
 
     def loss(self, ratio: float) -> float:
-        """The share of speed that was lost, or of waiting that was added."""
+        """Turn a ratio of new to old into the share of speed that was lost, or of waiting that was added."""
         return 1 - ratio if self.better == "higher" else ratio - 1
 
     def show(self, value: float | None) -> str:
+        """Format a value for a table, without its unit. A share is shown as a percentage."""
         if value is None:
             return "-"
         if self.unit == "share":
@@ -85,79 +101,138 @@ class Metric:
         return f"{round(value, decimals):,.{max(0, decimals)}f}"
 
     def decimals(self, value: float) -> int:
-        """No timing is known to a thousandth, so it gets three significant digits."""
-        if not value or not (self.is_timing or self.unit == "s"):
+        """Return the decimals to round a value to. They are negative for tens, hundreds and so on.
+
+        No timing is known to a thousandth, so a timing gets at most three significant digits.
+        """
+        is_time_or_rate = self.is_timing or self.unit == "s"
+        if not value or not is_time_or_rate:
             return self.digits
         # A large model writes less than a token a second, but no clock here is finer than a time's decimals.
         most = _MOST_DECIMALS_OF_A_RATE if self.better == "higher" else self.digits
-        return min(most, -Decimal(f"{value:.2e}").adjusted() + 2)
+        exponent = Decimal(f"{value:.2e}").adjusted()
+        for_three_digits = 2 - exponent
+        return min(most, for_three_digits)
 
     def show_range(self, values: Sequence[float]) -> str:
-        """From the least to the most, with the unit."""
-        ends = dict.fromkeys(self.show(pick(values, default=None)) for pick in (min, max))
-        return f"{' to '.join(ends)} {self.unit}"
+        """Format the least and the most of these values with the unit, or one value if they look alike."""
+        least = self.show(min(values, default=None))
+        most = self.show(max(values, default=None))
+        if least == most:
+            return f"{least} {self.unit}"
+        return f"{least} to {most} {self.unit}"
 
 
 def memory_metric(key: str, title: str, meaning: str, formula: Callable[[Any], float | None]) -> Metric:
+    """Declare a figure of memory, in MiB."""
     # A worker keeps the memory that its longest workload took, even while it runs a short one.
-    return Metric(key, title, "MiB", "lower", 0, meaning, formula, of_process=True)
+    return Metric(key, title, "MiB", "lower", digits=0, meaning=meaning, formula=formula, of_process=True)
 
 
-def _loading(trials: Sequence[Trial]) -> Memory | None:
-    return next((trial.process.memory for trial in trials if trial.process), None)
+def process_of(trials: Sequence[Trial]) -> Process | None:
+    """Return the record of how a process loaded its model, which is stored with one of its trials."""
+    for trial in trials:
+        if trial.process:
+            return trial.process
+    return None
 
 
 def _load_s(trials: Sequence[Trial]) -> float | None:
-    process = next((trial.process for trial in trials if trial.process), None)
-    return process.load_s if process and process.loaded_alone else None
+    process = process_of(trials)
+    if process and process.loaded_alone:
+        return process.load_s
+    return None
 
 
 def _first_request_ttft_ms(trials: Sequence[Trial]) -> float | None:
-    if isinstance(heard := trials[0].payload, Transcription):
-        return next(iter(heard.step_times_ms), None)
-    first = next((trial.payload for trial in trials if isinstance(trial.payload, Generation)), None)
-    return (
-        first.step_times_ms[0] if first and first.step_times_ms and not why_steps_are_wrong(first) else None
-    )
+    """Return the time to the first token of a process's first request, if that was recorded properly."""
+    first = trials[0].payload
+    if isinstance(first, Transcription):
+        return first.step_times_ms[0] if first.step_times_ms else None
+    for trial in trials:
+        generation = trial.payload
+        if isinstance(generation, Generation):
+            if not generation.step_times_ms or why_steps_are_wrong(generation):
+                return None
+            return generation.step_times_ms[0]
+    return None
 
 
 def cold_start_parts_s(trials: Sequence[Trial]) -> tuple[float, float, float] | None:
-    """Split a process's start into its imports, its load, and its first request up to the first token."""
-    process, first = trials[0].process, trials[0].payload
+    """Split a process's start into its imports, its load, and its first request up to the first token.
+
+    Return None if a part is unknown, or if another model was loading at the same time.
+    """
+    process = trials[0].process
     if not process or process.import_s is None or not process.loaded_alone:
         return None
+    first = trials[0].payload
     if isinstance(first, Transcription) and first.step_times_ms:
         request_ms = first.step_times_ms[0]
     elif isinstance(first, Calls):
         # Without tokens, the whole result comes at once.
         request_ms = first.calls_ms[0]
-    elif isinstance(first, Generation) and (ttft_ms := _first_request_ttft_ms(trials)):
+    elif isinstance(first, Generation):
+        ttft_ms = _first_request_ttft_ms(trials)
+        if not ttft_ms:
+            return None
         request_ms = (first.tokenize_ms or 0) + ttft_ms
     else:
         return None
     return process.import_s, process.load_s, request_ms / 1000
 
 
-def _memory_of_whole_work(trials: Sequence[Trial]) -> list[Memory]:
-    """A process that gave only the start of some answer never needed its full KV cache."""
-    whole = {trial.workload_id for trial in trials if trial.phase == "measured"}
-    if any(trial.phase == "short" and trial.workload_id not in whole for trial in trials):
+def _cold_start_s(trials: Sequence[Trial]) -> float | None:
+    parts_s = cold_start_parts_s(trials)
+    if parts_s is None:
+        return None
+    return sum(parts_s) or None
+
+
+def _memory_while_loading(trials: Sequence[Trial]) -> Memory | None:
+    process = process_of(trials)
+    return process.memory if process else None
+
+
+def _memory_of_trials(trials: Sequence[Trial]) -> list[Memory]:
+    """Return the memory readings of a process's trials, or none if they would understate its need.
+
+    They would where it ran some workload only in short trials, and so never needed its full KV cache.
+    """
+    run_in_full = {trial.workload_id for trial in trials if trial.phase == "measured"}
+    run_in_short = {trial.workload_id for trial in trials if trial.phase == "short"}
+    if run_in_short - run_in_full:
         return []
     return [trial.memory for trial in trials if trial.memory]
 
 
 def _peak_mb(trials: Sequence[Trial]) -> float | None:
-    readings = _memory_of_whole_work(trials)
+    readings = _memory_of_trials(trials)
     return readings[-1].process_peak_rss_mb if readings else None
 
 
+def _load_peak_mb(trials: Sequence[Trial]) -> float | None:
+    loading = _memory_while_loading(trials)
+    return loading.peak_rss_mb if loading else None
+
+
+def _load_increase_mb(trials: Sequence[Trial]) -> float | None:
+    loading = _memory_while_loading(trials)
+    if not loading:
+        return None
+    return loading.rss_after_mb - loading.rss_before_mb
+
+
 def _generation_increase_mb(trials: Sequence[Trial]) -> float | None:
-    loading = _loading(trials)
-    peaks = [memory.peak_rss_mb for memory in _memory_of_whole_work(trials)]
-    return max(max(peaks) - loading.rss_after_mb, 0) if loading and peaks else None
+    loading = _memory_while_loading(trials)
+    readings = _memory_of_trials(trials)
+    if not loading or not readings:
+        return None
+    peak_mb = max(memory.peak_rss_mb for memory in readings)
+    return max(peak_mb - loading.rss_after_mb, 0)
 
 
-_OF_A_PROCESS = (
+PROCESS_METRICS = (
     Metric(
         "load_s",
         "Load time",
@@ -166,6 +241,7 @@ _OF_A_PROCESS = (
         digits=2,
         meaning="The time to load the tokenizer and the pipeline, where nothing else was loading.",
         formula=_load_s,
+        of_process=True,
     ),
     Metric(
         "first_request_ttft_ms",
@@ -174,6 +250,7 @@ _OF_A_PROCESS = (
         "lower",
         meaning="The TTFT of a process's very first request. It is slow, and no other figure includes it.",
         formula=_first_request_ttft_ms,
+        of_process=True,
     ),
     Metric(
         "cold_start_s",
@@ -183,9 +260,10 @@ _OF_A_PROCESS = (
         digits=2,
         meaning="From starting the process to its first token or result: "
         "[imports, load and first request](over-time.md#from-a-cold-start).",
-        formula=lambda trials: sum(cold_start_parts_s(trials) or ()) or None,
+        formula=_cold_start_s,
         middle=statistics.geometric_mean,
         has_interval=True,
+        of_process=True,
     ),
     memory_metric(
         "peak_rss_mb",
@@ -197,13 +275,13 @@ _OF_A_PROCESS = (
         "load_peak_rss_mb",
         "Peak memory while loading",
         "The most memory that the worker held while it loaded the model.",
-        lambda trials: memory.peak_rss_mb if (memory := _loading(trials)) else None,
+        _load_peak_mb,
     ),
     memory_metric(
         "load_rss_increase_mb",
         "Memory that loading added",
         "How much more memory the worker held after loading than before.",
-        lambda trials: memory.rss_after_mb - memory.rss_before_mb if (memory := _loading(trials)) else None,
+        _load_increase_mb,
     ),
     memory_metric(
         "generation_rss_increase_mb",
@@ -212,7 +290,6 @@ _OF_A_PROCESS = (
         _generation_increase_mb,
     ),
 )
-PROCESS_METRICS = tuple(replace(metric, of_process=True) for metric in _OF_A_PROCESS)
 DISTURBED_SHARE = Metric(
     "disturbed_share",
     "Time set aside",
@@ -220,12 +297,17 @@ DISTURBED_SHARE = Metric(
     "lower",
     meaning="The share of measured time that was set aside.",
 )
-SIZE = Metric("size_mb", "Size on disk", "MiB", "lower", 0, "The size of the model's weights on disk.")
+SIZE = Metric(
+    "size_mb", "Size on disk", "MiB", "lower", digits=0, meaning="The size of the model's weights on disk."
+)
 
 
 def percentile(values: Sequence[float], percent: int) -> float | None:
-    """Interpolated linearly between the two nearest values, as NumPy's default is."""
-    if not (ordered := sorted(values)):
+    """Return a percentile, interpolated linearly as NumPy's default is, or None if there are no values."""
+    ordered = sorted(values)
+    if not ordered:
         return None
-    below, rest = divmod((len(ordered) - 1) * percent, 100)
-    return (ordered[below] * (100 - rest) + ordered[below + 1] * rest) / 100 if rest else ordered[below]
+    index, hundredths = divmod((len(ordered) - 1) * percent, 100)
+    if not hundredths:
+        return ordered[index]
+    return (ordered[index] * (100 - hundredths) + ordered[index + 1] * hundredths) / 100

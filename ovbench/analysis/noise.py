@@ -1,9 +1,14 @@
-"""Findings that say when timings should not be believed."""
+"""Findings that say when timings should not be believed.
+
+There are three: the machine was disturbed, the timings scatter or drift, or the run missed the precision that
+was asked for. Time that is "set aside" was slowed down by a burst of other work, and is already left out of
+the figures. The "main figure" is the one by which cases are ranked first, such as decode speed.
+"""
 
 import math
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ovbench.analysis.catalogue import headlines, main_key, metric_of
 from ovbench.analysis.counters import counters_of, disturbances, told
@@ -15,16 +20,20 @@ from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted
 from ovbench.schema.trial import Contention
 
+# The shares beyond which there is a finding.
 MOST_SET_ASIDE = 2 / 3
 FREQUENCY_DROP = 0.2
 SPREAD = 0.1
 DRIFT = 0.05
+
 _LEAST_SHARE_TO_SAY = 0.01
 _MOST_ROUNDS = 10_000
 _DRIFT_P_VALUE = 0.01
 _FEWEST_ROUNDS_FOR_DRIFT = 4
+_FEWEST_TRIALS_FOR_SPREAD = 3
 _FEWEST_TOKENS_FOR_SPREAD = 16
-_PASSING = ("other_cores", "steal_share")
+# The kinds of disturbance that come in bursts, and so can be set aside.
+_TRANSIENT_KINDS = ("other_cores", "steal_share")
 
 NOISY_MACHINE = Code(
     "noisy-machine",
@@ -55,135 +64,102 @@ BUDGET_TOO_SMALL = Code(
 
 
 def noisy_machine(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    causes = {}
+    """Yield one finding for all rows that the machine disturbed, with the worst amount of each cause."""
+    causes_by_row = {}
     for case_rows in group_rows(rows, "host", "case"):
-        share = share_set_aside(case_rows)
+        case_share = share_set_aside(case_rows)
         for row in case_rows:
-            found = _disturbances(row)
-            if share > MOST_SET_ASIDE or _lost_most_processes(row):
-                found["disturbed_share"] = max(share, row["disturbed_share"])
-            if found:
-                causes[row["id"]] = found
-    if not causes:
+            causes = _remaining_disturbances(row)
+            if case_share > MOST_SET_ASIDE or _lost_most_processes(row):
+                causes["disturbed_share"] = max(case_share, row["disturbed_share"])
+            if causes:
+                causes_by_row[row["id"]] = causes
+    if not causes_by_row:
         return
-    worst = {
-        kind: max(found.get(kind, 0) for found in causes.values()) for kind in set().union(*causes.values())
-    }
-    hit = [row for row in rows if row["id"] in causes]
-    named = "every prompt" if len(hit) == len(rows) > 2 else naming(hit)
-    message = f"While {named} ran, {told(worst)}. These timings may be far too slow, even if they agree."
-    yield NOISY_MACHINE.about(hit, message, **worst)
+    worst = {kind: max(amounts) for kind, amounts in _amounts_by_kind(causes_by_row.values()).items()}
+    disturbed = [row for row in rows if row["id"] in causes_by_row]
+    is_all_of_many = len(rows) > 2 and len(disturbed) == len(rows)
+    prompts = "every prompt" if is_all_of_many else naming(disturbed)
+    message = f"While {prompts} ran, {told(worst)}. These timings may be far too slow, even if they agree."
+    yield NOISY_MACHINE.about(disturbed, message, **worst)
 
 
-def unstable_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    spreads = {row["id"]: spread for row in rows if (spread := _spread(row)) > SPREAD}
-    if scattered := [row for row in rows if row["id"] in spreads]:
-        listed = naming(scattered, lambda row: f"{spreads[row['id']]:.0%}")
-        message = f"{_title(rows)} scattered widely between trials: {listed}."
-        yield UNSTABLE_TIMING.about(scattered, message, spread=max(spreads.values()))
-    for own in group_rows(rows, "host", "case"):
-        if drift := _drift(own):
-            message = f"{_title(rows)} drifted by {drift:+.0%} over the rounds."
-            yield UNSTABLE_TIMING.about(own, message, drift=drift)
-    for own in group_rows(rows, "host"):
-        mhz = {row["id"]: clocks for row in own if (clocks := _clocks_mhz(row))}
-        top = max(map(max, mhz.values()), default=0)
-        if slowed := [row for row in own if min(mhz.get(row["id"], [top])) < (1 - FREQUENCY_DROP) * top]:
-            bottom = min(map(min, mhz.values()))
-            message = f"The CPU's clock fell from {top:,.0f} to {bottom:,.0f} MHz on {naming(slowed)}."
-            yield UNSTABLE_TIMING.about(slowed, message, cpu_mhz=[bottom, top])
-
-
-def rounds_for_precision(rows: Sequence[SpeedRow], precision: float) -> int:
-    """Tell from a pilot's spread when a typical row of the noisiest case will be within `precision`."""
-    variances: dict[tuple[str, str], list[float]] = defaultdict(list)
-    for row in rows:
-        for key in headlines(row.model_kind):
-            logs = [math.log(process.figure) for process in row.by_process(key)]
-            if len(logs) > 1:
-                variances[row.case_id, key].append(statistics.variance(logs))
-    spread = math.sqrt(max(map(statistics.fmean, variances.values()), default=0))
-    for rounds in range(2, _MOST_ROUNDS):
-        if half_width(spread, rounds) <= math.log1p(precision):
-            return rounds
-    return _MOST_ROUNDS
-
-
-def _relative_reach(row: SpeedRow, key: str) -> float | None:
-    """Measure from the row's figure to the farther end of its interval, as a share of the figure."""
-    low, high = row[f"{key}_low"], row[f"{key}_high"]
-    return max(high / row[key] - 1, 1 - low / row[key]) if low and high else None
-
-
-def missed_precision(record: RunRecord, rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    precision, schedule = record.plan and record.plan.precision, record.schedule
-    if not precision or not schedule.rounds or not schedule.rounds_needed:
-        return
-    reaches = {
-        row["id"]: max(_relative_reach(row, key) or 0 for key in headlines(row.model_kind)) for row in rows
-    }
-    wide = [row for row in rows if reaches[row["id"]] > precision]
-    widest = max(reaches.values(), default=0)
-    spans = "Intervals" if schedule.rounds > 1 else "The trials' ranges"
-    reached = f" {spans} reach {f'{widest:.1%}' if widest < 1 else 'over 99%'}." if wide else ""
-    needed = max(rounds_for_precision(rows, precision), schedule.rounds_needed)
-    evidence = {"rounds": schedule.rounds, "rounds_needed": needed}
-    if schedule.rounds < schedule.rounds_needed:
-        message = (
-            f"The budget allowed {counted(schedule.rounds, 'round')}. A precision of {100 * precision:g}% "
-            f"takes {'about' if schedule.rounds > 1 else 'at least'} {counted(needed, 'round')}.{reached}"
-        )
-        yield BUDGET_TOO_SMALL.about(wide or rows, message, **evidence)
-    elif wide:
-        message = f"A precision of {100 * precision:g}% was missed on {naming(wide)}.{reached}"
-        yield UNSTABLE_TIMING.about(wide, message, "Add rounds with --resume and --rounds.", **evidence)
-
-
-def _disturbances(row: SpeedRow) -> dict[str, float]:
-    """Find what may have bent a row's figures, in spite of all that was set aside."""
-    by_process = defaultdict(list)
+def _remaining_disturbances(row: SpeedRow) -> dict[str, float]:
+    """Return the worst amount of each kind of disturbance that setting aside has not dealt with."""
     cores = row.host.logical_cores or 1
+    # By process, so that a disturbed one is not averaged away by quiet ones.
+    counters_by_process = defaultdict(list)
     for reading in row.timed:
         if counters := counters_of(row.case, reading.trial):
-            by_process[reading.trial.process_id].append(_beyond_set_aside(counters, reading, cores))
-    # By process, so that a disturbed one is not averaged away by quiet ones.
-    of_processes = [disturbances(counters, cores) for counters in by_process.values()]
-    found = {}
-    for kind in set().union(*of_processes):
-        amounts = [seen[kind] for seen in of_processes if kind in seen]
+            remaining = _without_set_aside(counters, reading, cores)
+            counters_by_process[reading.trial.process_id].append(remaining)
+    process_causes = [disturbances(counters, cores) for counters in counters_by_process.values()]
+    worst = {}
+    for kind, amounts in _amounts_by_kind(process_causes).items():
         # The quiet processes are the measure for the others, and the interval holds what is left.
-        is_mostly_quiet = 2 * len(amounts) <= len(of_processes)
-        if not (row.is_cleaned and kind in _PASSING and is_mostly_quiet):
-            found[kind] = max(amounts)
-    return found
+        is_mostly_quiet = len(amounts) <= len(process_causes) / 2
+        is_dealt_with = row.is_cleaned and kind in _TRANSIENT_KINDS and is_mostly_quiet
+        if not is_dealt_with:
+            worst[kind] = max(amounts)
+    return worst
 
 
-def _beyond_set_aside(counters: Contention, reading: Reading, cores: int) -> Contention:
-    """Take away the other work that fell into the time set aside. What is always there did not."""
+def _amounts_by_kind(all_causes: Iterable[Mapping[str, float]]) -> dict[str, list[float]]:
+    amounts = defaultdict(list)
+    for causes in all_causes:
+        for kind, amount in causes.items():
+            amounts[kind].append(amount)
+    return amounts
+
+
+def _without_set_aside(counters: Contention, reading: Reading, cores: int) -> Contention:
+    """Return the counters without the other work that fell into the time set aside.
+
+    The background work that is always there stays in them.
+    """
     accounted_s = min(cores * reading.set_aside_ms / 1000, reading.extra_work_s)
     if accounted_s <= 0:
         return counters
     steal_s = counters.steal_s or 0
     share_left = 1 - accounted_s / (counters.other_cpu_s + steal_s)
-    left = {"other_cpu_s": share_left * counters.other_cpu_s, "steal_s": share_left * steal_s}
-    return counters.model_copy(update=left)
+    return counters.model_copy(
+        update={"other_cpu_s": share_left * counters.other_cpu_s, "steal_s": share_left * steal_s}
+    )
+
+
+def _lost_most_processes(row: SpeedRow) -> bool:
+    """Tell whether so much was set aside that a headline figure rests on under half of the processes."""
+    if not row["disturbed_share"]:
+        return False
+    keys = [key for key in headlines(row.model_kind) if row[key]]
+    return any(len(row.by_process(key)) < row["processes"] / 2 for key in keys)
 
 
 def share_set_aside(rows: Sequence[SpeedRow]) -> float:
-    """Take several rows together, since one burst can cover much of a short one."""
-    weights = [sum(reading.trial.wall_s for reading in row.timed) for row in rows]
-    shares = [row["disturbed_share"] for row in rows]
-    return statistics.fmean(shares, weights if any(weights) else None)
+    """Return the share of time that was set aside in these rows, each weighted by how long it ran.
+
+    Rows are taken together since one burst can cover much of a short one.
+    """
+    shares = []
+    walls_s = []
+    for row in rows:
+        shares.append(row["disturbed_share"])
+        walls_s.append(sum(reading.trial.wall_s for reading in row.timed))
+    weights = walls_s if any(walls_s) else None
+    return statistics.fmean(shares, weights)
 
 
 def set_aside_in_words(rows: Sequence[SpeedRow]) -> str:
-    """Say how much was set aside, unless that is next to nothing."""
+    """Say how much was set aside and why. The text is empty where that is next to nothing."""
     share = share_set_aside(rows) if rows else 0
     if share < _LEAST_SHARE_TO_SAY:
         return ""
-    readings = [reading for row in rows for reading in row.timed]
+    readings = []
+    for row in rows:
+        readings += row.timed
+    set_aside_ms = sum(reading.set_aside_ms for reading in readings)
     explained_ms = sum(reading.set_aside_ms for reading in readings if reading.is_explained)
-    if 2 * explained_ms >= sum(reading.set_aside_ms for reading in readings):
+    if explained_ms >= set_aside_ms / 2:
         return f"Other work disturbed {share:.0%} of the measured time, which is set aside."
     return (
         f"Slow stretches of unknown cause took {share:.0%} of the time. They are set aside, "
@@ -191,43 +167,154 @@ def set_aside_in_words(rows: Sequence[SpeedRow]) -> str:
     )
 
 
-def _lost_most_processes(row: SpeedRow) -> bool:
-    if not row["disturbed_share"]:
-        return False
-    keys = [key for key in headlines(row.model_kind) if row[key]]
-    return any(2 * len(row.by_process(key)) < row["processes"] for key in keys)
+def unstable_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    """Yield findings for trials that scatter, for cases that drift, and for hosts whose CPU clock fell."""
+    spreads = {row["id"]: _spread(row) for row in rows}
+    scattered = [row for row in rows if spreads[row["id"]] > SPREAD]
+    if scattered:
+        prompts = naming(scattered, lambda row: f"{spreads[row['id']]:.0%}")
+        message = f"{_main_title(rows)} scattered widely between trials: {prompts}."
+        yield UNSTABLE_TIMING.about(scattered, message, spread=max(spreads.values()))
+    for case_rows in group_rows(rows, "host", "case"):
+        if drift := _drift(case_rows):
+            message = f"{_main_title(rows)} drifted by {drift:+.0%} over the rounds."
+            yield UNSTABLE_TIMING.about(case_rows, message, drift=drift)
+    for host_rows in group_rows(rows, "host"):
+        yield from _clock_drop(host_rows)
 
 
-def _clocks_mhz(row: SpeedRow) -> list[float]:
-    """On a GPU the CPU mostly waits, and its clock says nothing."""
-    readings = [sample.trial.contention for sample in row.timed]
-    return [reading.cpu_mhz for reading in readings if row.ran_on_cpu and reading and reading.cpu_mhz]
+def _main_title(rows: Sequence[SpeedRow]) -> str:
+    key = main_key(rows[0].model_kind)
+    return metric_of(key).title
 
 
-def _title(rows: Sequence[SpeedRow]) -> str:
-    return metric_of(main_key(rows[0].model_kind)).title
+def _main_figures(row: SpeedRow) -> Iterator[tuple[int, float]]:
+    """Yield the round and the main figure of each timed trial that has one."""
+    key = main_key(row.model_kind)
+    for reading in row.timed:
+        if figure := reading.figures[key]:
+            yield reading.trial.round, figure
 
 
 def _spread(row: SpeedRow) -> float:
-    logs = [math.log(speed) for sample in row.timed if (speed := sample.figures[main_key(row.model_kind)])]
+    """Return the standard deviation of the main figure's logarithm, or 0 where the trials show too little."""
+    logs = [math.log(figure) for _, figure in _main_figures(row)]
     is_brief = row.samples and row["output_tokens"] < _FEWEST_TOKENS_FOR_SPREAD
-    return deviation(logs) if len(logs) > 2 and not is_brief else 0
+    if is_brief or len(logs) < _FEWEST_TRIALS_FOR_SPREAD:
+        return 0
+    return deviation(logs)
 
 
-def _drift(rows: Sequence[SpeedRow]) -> float | None:
-    relative: dict[int, list[float]] = defaultdict(list)
-    for row in rows:
-        for sample in row.timed:
-            if (speed := sample.figures[main_key(row.model_kind)]) and row[main_key(row.model_kind)]:
-                relative[sample.trial.round].append(speed / row[main_key(row.model_kind)])
-    if len(relative) < _FEWEST_ROUNDS_FOR_DRIFT:
+def _drift(case_rows: Sequence[SpeedRow]) -> float | None:
+    """Return the relative change of the main figure from the first round to the last, by a fitted line.
+
+    Return None if the change is small, or its slope is not significant, or there are too few rounds.
+    """
+    # Each trial counts relative to its row's figure, so that different workloads can be pooled.
+    ratios_by_round: dict[int, list[float]] = defaultdict(list)
+    for row in case_rows:
+        if row_figure := row[main_key(row.model_kind)]:
+            for round_number, figure in _main_figures(row):
+                ratios_by_round[round_number].append(figure / row_figure)
+    if len(ratios_by_round) < _FEWEST_ROUNDS_FOR_DRIFT:
         return None
-    rounds = list(relative)
-    logs = [math.log(geometric_median(values)) for values in relative.values()]
+    rounds = list(ratios_by_round)
+    logs = [math.log(geometric_median(ratios)) for ratios in ratios_by_round.values()]
     slope, intercept = statistics.linear_regression(rounds, logs)
     residuals = [log - intercept - slope * number for number, log in zip(rounds, logs, strict=True)]
     freedom = len(rounds) - 2
-    error = math.hypot(*residuals) / math.sqrt(freedom) / (deviation(rounds) * math.sqrt(len(rounds) - 1))
-    is_sure = abs(slope) > student_reach(error, freedom, 1 - _DRIFT_P_VALUE)
+    residual_deviation = math.hypot(*residuals) / math.sqrt(freedom)
+    slope_error = residual_deviation / (deviation(rounds) * math.sqrt(len(rounds) - 1))
+    is_significant = abs(slope) > student_reach(slope_error, freedom, 1 - _DRIFT_P_VALUE)
     change = math.expm1(slope * (max(rounds) - min(rounds)))
-    return change if is_sure and abs(change) > DRIFT else None
+    if is_significant and abs(change) > DRIFT:
+        return change
+    return None
+
+
+def _clock_drop(host_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    """Yield a finding for the rows in which the CPU's clock was far under the highest on this host."""
+    top_mhz = 0.0
+    lowest_mhz_by_row = {}
+    for row in host_rows:
+        if clocks_mhz := _clocks_mhz(row):
+            top_mhz = max(top_mhz, *clocks_mhz)
+            lowest_mhz_by_row[row] = min(clocks_mhz)
+    limit_mhz = (1 - FREQUENCY_DROP) * top_mhz
+    slowed = [row for row, lowest_mhz in lowest_mhz_by_row.items() if lowest_mhz < limit_mhz]
+    if slowed:
+        bottom_mhz = min(lowest_mhz_by_row.values())
+        message = f"The CPU's clock fell from {top_mhz:,.0f} to {bottom_mhz:,.0f} MHz on {naming(slowed)}."
+        yield UNSTABLE_TIMING.about(slowed, message, cpu_mhz=[bottom_mhz, top_mhz])
+
+
+def _clocks_mhz(row: SpeedRow) -> list[float]:
+    """Return the CPU's clock in each trial for which it is known."""
+    # On a GPU the CPU mostly waits, and its clock says nothing.
+    if not row.ran_on_cpu:
+        return []
+    all_counters = [reading.trial.contention for reading in row.timed]
+    return [counters.cpu_mhz for counters in all_counters if counters and counters.cpu_mhz]
+
+
+def rounds_for_precision(rows: Sequence[SpeedRow], precision: float) -> int:
+    """Estimate from a pilot run how many rounds bring the intervals within `precision` of their figures.
+
+    This goes by the noisiest headline figure of the noisiest case, averaged over that case's rows.
+    """
+    variances: dict[tuple[str, str], list[float]] = defaultdict(list)
+    for row in rows:
+        for key in headlines(row.model_kind):
+            logs = [math.log(process.figure) for process in row.by_process(key)]
+            if len(logs) > 1:
+                variances[row.case_id, key].append(statistics.variance(logs))
+    mean_variances = [statistics.fmean(row_variances) for row_variances in variances.values()]
+    spread = math.sqrt(max(mean_variances, default=0))
+    for rounds in range(2, _MOST_ROUNDS):
+        if half_width(spread, rounds) <= math.log1p(precision):
+            return rounds
+    return _MOST_ROUNDS
+
+
+def missed_precision(record: RunRecord, rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    """Yield a finding if --precision needed more rounds than the budget allowed, or was missed anyway."""
+    precision = record.plan.precision if record.plan else None
+    schedule = record.schedule
+    if not precision or not schedule.rounds or not schedule.rounds_needed:
+        return
+    reached = {row["id"]: _precision_of(row) for row in rows}
+    imprecise = [row for row in rows if reached[row["id"]] > precision]
+    remark = ""
+    if imprecise:
+        remark = " " + _widest_interval_in_words(max(reached.values()), schedule.rounds)
+    needed = max(rounds_for_precision(rows, precision), schedule.rounds_needed)
+    evidence = {"rounds": schedule.rounds, "rounds_needed": needed}
+    if schedule.rounds < schedule.rounds_needed:
+        roughly = "about" if schedule.rounds > 1 else "at least"
+        message = (
+            f"The budget allowed {counted(schedule.rounds, 'round')}. A precision of {100 * precision:g}% "
+            f"takes {roughly} {counted(needed, 'round')}.{remark}"
+        )
+        yield BUDGET_TOO_SMALL.about(imprecise or rows, message, **evidence)
+    elif imprecise:
+        message = f"A precision of {100 * precision:g}% was missed on {naming(imprecise)}.{remark}"
+        yield UNSTABLE_TIMING.about(imprecise, message, "Add rounds with --resume and --rounds.", **evidence)
+
+
+def _precision_of(row: SpeedRow) -> float:
+    """Return the farthest that a headline figure's interval reaches, as a share of that figure, or else 0."""
+    widest = 0.0
+    for key in headlines(row.model_kind):
+        low = row[f"{key}_low"]
+        high = row[f"{key}_high"]
+        if low and high:
+            above = high / row[key] - 1
+            below = 1 - low / row[key]
+            widest = max(widest, above, below)
+    return widest
+
+
+def _widest_interval_in_words(widest: float, rounds: int) -> str:
+    subject = "Intervals" if rounds > 1 else "The trials' ranges"
+    amount = f"{widest:.1%}" if widest < 1 else "over 99%"
+    return f"{subject} reach {amount}."

@@ -1,4 +1,7 @@
-"""What a pipeline or a feature adds to the analysis. The registry says where each one is."""
+"""The hooks through which a pipeline or a feature adds to the analysis.
+
+Each declares them in one `AnalysisPart`, and registry.py says where that is. analyse.py calls them.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -14,34 +17,37 @@ from ovbench.schema.trial import Trial
 
 
 def nothing(*_: object) -> tuple[()]:
+    """Return no items. This is the default of a hook that yields some."""
     return ()
 
 
 def no_values(*_: object) -> dict[str, Any]:
+    """Return no values. This is the default of a hook that gives a dict."""
     return {}
 
 
 @dataclass(frozen=True)
 class AnalysisPart:
-    """All of these are optional, and they are used in this order."""
+    """The hooks of one pipeline or feature. All are optional, and they are used in this order."""
 
     metrics: Sequence[Metric] = ()
+    """The figures that it gives to rows."""
     keys: Sequence[str] = ()
     """The other keys that it gives to rows."""
     narrow: Callable[[Stored], Stored] = lambda stored: stored
-    """Takes away the trials that no row is to be made of."""
+    """Returns the result without the trials that no row of speed is to be made of."""
     timing: Callable[[Trial], Timing | None] = lambda _: None
-    """Says where the time of a trial went, so that what was disturbed can be set aside."""
+    """Splits a trial's time into its wait and its steps, so that disturbed ones can be left out."""
     figures: Callable[[Trial], Figures] = no_values
-    """Gives the figures of a trial that it knows. A row has the middle of each."""
+    """Returns a trial's figures, or none for a kind of trial that is not its own. A row has their average."""
     row_values: Callable[[SpeedRow], Values] = no_values
-    """Gives a row of speed more keys, or other values for those that it has."""
+    """Returns more values for a row of speed, which may replace those that it has."""
     findings: Callable[[Sequence[SpeedRow]], Iterable[Finding]] = nothing
-    """Judges the rows of speed that have figures."""
+    """Returns its findings about the rows of speed that have figures."""
     analyse: Callable[[Analysed, Stored], Analysed] = lambda analysed, _: analysed
-    """Adds whatever needs the whole result, such as rows of another kind. It gets the narrowed store."""
+    """Adds whatever needs the whole result, such as rows of another kind. It gets what `narrow` left."""
 
 
 def parts_of(stored: Stored) -> list[AnalysisPart]:
-    """Give the part of the result's pipeline, and then those of the features that it needs."""
+    """Return the part of the result's pipeline, and then those of the features that it needs."""
     return [registry.pipeline_part(stored.record.kind), *registry.feature_parts(stored.contents)]

@@ -1,10 +1,11 @@
-"""What whole trials say about the rest of a short one.
+"""Estimate the rest of a short trial from the whole trials of the same row.
 
-A process keeps its speed, and its first steps show it. A short trial is therefore completed with the later
-steps of whole ones, scaled by how its start compares with theirs.
+To save time, later processes of a run may generate only the first tokens of an answer. Those steps are the
+"start", and such a trial is "short". A process keeps its speed, and its start shows it. A short trial is
+therefore completed with the later steps of whole ones, scaled by how its start compares with theirs. A step
+is "calm" if no other work on the machine slowed it down.
 """
 
-import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
@@ -17,10 +18,14 @@ from ovbench.analysis.slow_parts import JudgedTrial, grouped
 from ovbench.analysis.statistics import deviation, student_reach
 
 SHORT_TOKENS = 16
+"""The number of tokens that a short trial generates."""
 START_STEPS = SHORT_TOKENS - 1
+"""The number of decoding steps after its first token."""
 _FEWEST_BLOCKS = 4
-# A line hides none of the noise of single steps, and of a speed that wanders it leaves 1 / 2.2.
-_HIDDEN_BY_THE_LINE = 1.5
+# The residuals of a fitted line understate the scatter. The line hides none of the noise of single steps,
+# but of a speed that wanders it leaves only 1 / 2.2.
+_RESIDUAL_CORRECTION = 1.5
+_PARAMETERS_OF_A_LINE = 2
 
 StepsByTrial = Mapping[JudgedTrial, bursts.Times]
 
@@ -30,22 +35,27 @@ class Profile:
     """How a row's whole trials go on after their start."""
 
     relative_steps: bursts.Times
-    """Each step, as a share of the time of the start."""
+    """The time of each step, divided by the time of the start."""
     processes: int
-    """Those in which both a whole trial and a start were calm."""
+    """The number of processes that it rests on: those in which both a whole trial and a start were calm."""
     scatter: float
-    """By how much one such process may miss the true relation of the two, as a logarithm."""
+    """The standard deviation of log(whole trial / start) in one such process."""
     freedom: int
+    """The degrees of freedom of `scatter`."""
 
     def reach(self, all_processes: int, confidence: float) -> float:
-        """Say how far the completing may have moved a figure of this many processes."""
-        share = max(0.0, 1 / self.processes - 1 / all_processes)
-        return student_reach(self.scatter * math.sqrt(share), self.freedom, confidence)
+        """Return how far completing may have moved a figure that rests on `all_processes` processes.
+
+        This is the half-width of a confidence interval, as a logarithm. It is 0 if all had whole trials.
+        """
+        variance_share = max(0.0, 1 / self.processes - 1 / all_processes)
+        standard_error = self.scatter * math.sqrt(variance_share)
+        return student_reach(standard_error, self.freedom, confidence)
 
 
-def starts_ms(of_row: Sequence[JudgedTrial]) -> dict[JudgedTrial, float]:
-    """Give the time of the first steps, for each trial in which enough of those were calm."""
-    long_enough = [entry for entry in of_row if len(entry.steps_ms) >= START_STEPS]
+def starts_ms(row_trials: Sequence[JudgedTrial]) -> dict[JudgedTrial, float]:
+    """Return the time of the start without bursts, for each trial in whose start enough steps were calm."""
+    long_enough = [entry for entry in row_trials if len(entry.steps_ms) >= START_STEPS]
     if not long_enough:
         return {}
     starts = bursts.without_bursts(
@@ -61,40 +71,51 @@ def starts_ms(of_row: Sequence[JudgedTrial]) -> dict[JudgedTrial, float]:
 
 
 def profile_of(whole: StepsByTrial, starts: Mapping[JudgedTrial, float]) -> Profile | None:
-    """Make the profile of a row's calm whole trials, unless they differ in length or show too little."""
-    if len({len(steps_ms) for steps_ms in whole.values()}) != 1:
+    """Make a row's profile from the steps of its calm whole trials, and the times that `starts_ms` gave.
+
+    Return None if the whole trials differ in length, or if no process has enough calm steps.
+    """
+    lengths = {len(steps_ms) for steps_ms in whole.values()}
+    if len(lengths) != 1:
         return None
-    relative_steps = []
-    relative_logs = []
-    misfits: list[list[float]] = []
-    for of_process in grouped(whole, lambda trial: trial.process_id):
-        process_id = of_process[0].trial.process_id
-        own_starts_ms = [ms for entry, ms in starts.items() if entry.trial.process_id == process_id]
-        own_misfits = list(filter(None, map(_misfits, of_process)))
-        if not own_starts_ms or not own_misfits:
+    process_profiles = []
+    log_ratios = []
+    residuals: list[float] = []
+    freedom = 0
+    for process_trials in grouped(whole, lambda trial: trial.process_id):
+        process_id = process_trials[0].trial.process_id
+        process_starts_ms = [ms for entry, ms in starts.items() if entry.trial.process_id == process_id]
+        trial_residuals = [_block_residuals(entry) for entry in process_trials]
+        if not process_starts_ms or not any(trial_residuals):
             continue
-        of_trials = [whole[entry] / statistics.fmean(own_starts_ms) for entry in of_process]
-        relative_steps.append(np.mean(of_trials, axis=0))
-        relative_logs += [math.log(steps.sum()) for steps in of_trials]
-        misfits += own_misfits
-    if not relative_steps:
+        start_ms = statistics.fmean(process_starts_ms)
+        trial_profiles = [whole[entry] / start_ms for entry in process_trials]
+        process_profiles.append(np.mean(trial_profiles, axis=0))
+        log_ratios += [math.log(steps.sum()) for steps in trial_profiles]
+        for block_residuals in trial_residuals:
+            if block_residuals:
+                residuals += block_residuals
+                freedom += len(block_residuals) - _PARAMETERS_OF_A_LINE
+    if not process_profiles:
         return None
-    # Each trial's line takes two degrees of freedom.
-    freedom = sum(len(of_trial) - 2 for of_trial in misfits)
-    scatter = _HIDDEN_BY_THE_LINE * math.hypot(*itertools.chain(*misfits)) / math.sqrt(freedom)
-    if len(relative_logs) > 1:
-        scatter = max(scatter, deviation(relative_logs))
-    return Profile(np.mean(relative_steps, axis=0), len(relative_steps), scatter, freedom)
+    # The scatter is what single trials show within themselves, or what they show between them if more.
+    scatter = _RESIDUAL_CORRECTION * math.hypot(*residuals) / math.sqrt(freedom)
+    if len(log_ratios) > 1:
+        scatter = max(scatter, deviation(log_ratios))
+    return Profile(np.mean(process_profiles, axis=0), len(process_profiles), scatter, freedom)
 
 
-def _misfits(entry: JudgedTrial) -> list[float]:
-    """Cut the calm steps into blocks as long as a start, and say how far each lies from a straight line."""
-    # The first step is dearer in every trial.
-    places = np.flatnonzero(~entry.slow_steps[1:]) + 1
-    count = len(places) // START_STEPS
-    if count < _FEWEST_BLOCKS:
+def _block_residuals(entry: JudgedTrial) -> list[float]:
+    """Cut a trial's calm steps into blocks as long as a start, and fit a line to their logarithmic times.
+
+    Return how far each block lies from that line, or nothing if there are too few blocks.
+    """
+    # The first step is left out, since it takes longer in every trial.
+    calm_indices = np.flatnonzero(~entry.slow_steps[1:]) + 1
+    block_count = len(calm_indices) // START_STEPS
+    if block_count < _FEWEST_BLOCKS:
         return []
-    blocks = np.array_split(places, count)
+    blocks = np.array_split(calm_indices, block_count)
     middles = [float(block.mean()) for block in blocks]
     logs = [math.log(entry.steps_ms[block].mean()) for block in blocks]
     slope, intercept = statistics.linear_regression(middles, logs)

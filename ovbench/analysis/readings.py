@@ -1,4 +1,9 @@
-"""From trials to their figures, without what the machine disturbed."""
+"""Turn trials into readings: their figures, without the time in which the machine was disturbed.
+
+A disturbed trial is first repaired, by putting calm times in place of its slow ones. A short trial, which
+generated only the start of its answer, is completed from the whole trials of its row. The pipeline's formulas
+then run on the repaired trial as on any other.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -19,7 +24,7 @@ from ovbench.schema.trial import Generation, Trial
 
 
 def figures_of(trial: Trial, parts: Sequence[AnalysisPart]) -> Figures:
-    """Ask the parts for a trial's figures as they were measured, until one knows its kind."""
+    """Return a trial's figures as it stands, from the first part that knows its kind of trial."""
     for part in parts:
         if figures := part.figures(trial):
             return figures
@@ -27,40 +32,50 @@ def figures_of(trial: Trial, parts: Sequence[AnalysisPart]) -> Figures:
 
 
 class Readings:
-    """Reads the trials of one result."""
+    """Judges all trials of one result together, and then gives their readings row by row."""
 
     def __init__(self, stored: Stored) -> None:
         self._parts = parts_of(stored)
+        # By the id() of the trial. It stays empty for a result in which nothing is set aside.
         self._judged: dict[int, JudgedTrial] = {}
         if stored.record.schedule.sets_aside:
-            judged = judge_trials(stored.record, stored.trials, self._parts[0].timing)
+            pipeline = self._parts[0]
+            judged = judge_trials(stored.record, stored.trials, pipeline.timing)
             self._judged = {id(entry.trial): entry for entry in judged}
 
     def of_row(self, trials: Sequence[Trial], kind: Kind) -> tuple[list[Reading], Profile | None]:
-        """Read a row's trials, and give the profile by which its short ones were completed."""
-        calm = _CalmRow(self._judged_among(trials))
-        return [self._read(trial, calm, kind) for trial in trials], calm.profile
+        """Return a reading for each of a row's trials, and the profile that completed its short ones."""
+        repairer = _RowRepairer(self._judged_among(trials))
+        readings = [self._read(trial, repairer, kind) for trial in trials]
+        return readings, repairer.profile
 
     def disturbed_share(self, trials: Sequence[Trial]) -> float:
+        """Return the share of these trials' measured time that was set aside."""
         judged = self._judged_among(trials)
         set_aside_ms = sum(entry.set_aside_ms for entry in judged)
-        return set_aside_ms / sum(entry.measured_ms for entry in judged) if set_aside_ms else 0.0
+        if not set_aside_ms:
+            return 0.0
+        return set_aside_ms / sum(entry.measured_ms for entry in judged)
 
     def _judged_among(self, trials: Sequence[Trial]) -> list[JudgedTrial]:
         return [self._judged[id(trial)] for trial in trials if id(trial) in self._judged]
 
-    def _read(self, trial: Trial, calm: "_CalmRow", kind: Kind) -> Reading:
+    def _read(self, trial: Trial, repairer: "_RowRepairer", kind: Kind) -> Reading:
+        """Make one trial's reading. Its figures are None where the span that they time was lost."""
         entry = self._judged.get(id(trial))
-        figures = figures_of(calm.repaired(entry) if entry else trial, self._parts)
+        repaired = repairer.repaired(entry) if entry else trial
+        figures = figures_of(repaired, self._parts)
+        metrics = speed_metrics(kind)
         if isinstance(trial.payload, Generation):
             reading: Reading = Sample(trial=trial, figures=figures, generation=trial.payload)
         else:
-            reading = Reading(trial=trial, figures=dict.fromkeys(speed_metrics(kind)) | figures)
+            reading = Reading(trial=trial, figures=dict.fromkeys(metrics) | figures)
+
         lost = entry.lost if entry else frozenset()
-        if trial.phase == "short" and not (entry and calm.can_complete(entry)):
+        if trial.phase == "short" and not (entry and repairer.can_complete(entry)):
             lost |= {"steps"}
-        lost_keys = [key for key, metric in speed_metrics(kind).items() if metric.span in lost]
-        reading = replace(reading, figures=reading.figures | dict.fromkeys(lost_keys), lost=lost)
+        lost_figures = {key: None for key, metric in metrics.items() if metric.span in lost}
+        reading = replace(reading, figures=reading.figures | lost_figures, lost=lost)
         if not entry:
             return reading
         return replace(
@@ -72,56 +87,70 @@ class Readings:
         )
 
 
-class _CalmRow:
-    """The trials of a row as they would have gone on a calm machine, and to their end."""
+class _RowRepairer:
+    """Gives the trials of one row as they would have gone on a calm machine, and to their end."""
 
-    def __init__(self, of_row: Sequence[JudgedTrial]) -> None:
-        self._steps_ms = _calm_steps(of_row)
-        self._whole = {entry: ms for entry, ms in self._steps_ms.items() if entry.trial.phase == "measured"}
-        self._starts_ms = starts_ms(of_row)
-        self.profile = profile_of(self._whole, self._starts_ms)
+    def __init__(self, row_trials: Sequence[JudgedTrial]) -> None:
+        self._calm_steps_ms = _calm_steps(row_trials)
+        self._whole_steps_ms = {
+            entry: steps_ms
+            for entry, steps_ms in self._calm_steps_ms.items()
+            if entry.trial.phase == "measured"
+        }
+        self._starts_ms = starts_ms(row_trials)
+        self.profile = profile_of(self._whole_steps_ms, self._starts_ms)
 
     def can_complete(self, short: JudgedTrial) -> bool:
-        """A process that has a whole trial goes by that."""
-        has_a_whole = any(entry.trial.process_id == short.trial.process_id for entry in self._whole)
-        return self.profile is not None and short in self._starts_ms and not has_a_whole
+        """Tell whether a short trial is completed. It is not where its process has a calm whole trial."""
+        if self.profile is None or short not in self._starts_ms:
+            return False
+        process_id = short.trial.process_id
+        return not any(entry.trial.process_id == process_id for entry in self._whole_steps_ms)
 
     def repaired(self, entry: JudgedTrial) -> Trial:
+        """Return a copy of the trial with calm and complete times, or the trial itself if it needs none."""
         generation = entry.trial.payload
         if not isinstance(generation, Generation):
             return entry.trial
         if entry.trial.phase == "short" and self.can_complete(entry):
             generation = self._completed(generation, entry)
         elif entry.set_aside_ms:
-            generation = _with_times(generation, entry, self._steps_ms.get(entry, entry.steps_ms))
+            steps_ms = self._calm_steps_ms.get(entry, entry.steps_ms)
+            generation = _with_times(generation, entry, steps_ms)
         else:
             return entry.trial
         return entry.trial.model_copy(update={"payload": generation})
 
     def _completed(self, short: Generation, entry: JudgedTrial) -> Generation:
-        whole = next(iter(self._whole)).trial.payload
+        """Give a short generation the profile's steps at its own speed, and a whole trial's tokens."""
+        first_whole = next(iter(self._whole_steps_ms))
+        whole = first_whole.trial.payload
         assert self.profile
         assert isinstance(whole, Generation)
-        timed = _with_times(short, entry, self.profile.relative_steps * self._starts_ms[entry])
+        steps_ms = self.profile.relative_steps * self._starts_ms[entry]
+        timed = _with_times(short, entry, steps_ms)
         return timed.model_copy(update={"outputs": whole.outputs, "step_tokens": whole.step_tokens})
 
 
-def _calm_steps(of_row: Sequence[JudgedTrial]) -> dict[JudgedTrial, bursts.Times]:
-    """Give the steps without bursts, for each trial in which enough were calm."""
-    if not any(entry.set_aside_ms for entry in of_row):
-        return {entry: entry.steps_ms for entry in of_row}
-    repaired = bursts.without_bursts(
-        [entry.steps_ms for entry in of_row], [entry.slow_steps for entry in of_row]
-    )
-    return {entry: steps for entry, steps in zip(of_row, repaired, strict=True) if steps is not None}
+def _calm_steps(row_trials: Sequence[JudgedTrial]) -> dict[JudgedTrial, bursts.Times]:
+    """Return the step times without bursts, for each trial in which enough steps were calm."""
+    if not any(entry.set_aside_ms for entry in row_trials):
+        return {entry: entry.steps_ms for entry in row_trials}
+    all_steps_ms = [entry.steps_ms for entry in row_trials]
+    masks = [entry.slow_steps for entry in row_trials]
+    repaired = bursts.without_bursts(all_steps_ms, masks)
+    return {entry: steps for entry, steps in zip(row_trials, repaired, strict=True) if steps is not None}
 
 
 def _with_times(generation: Generation, entry: JudgedTrial, steps_ms: bursts.Times) -> Generation:
+    """Copy a generation with these step times, and with the row's best wait in place of a slow one."""
     # The wait has a part in the time of the whole call, even where it gives no TTFT.
     wait_ms = entry.best_wait_ms if entry.is_wait_slow else entry.wait_ms
     if len(steps_ms):
         times_ms = np.cumsum([wait_ms, *steps_ms])
     else:
-        times_ms = np.array(generation.step_times_ms) - (entry.wait_ms - wait_ms)
-    e2e_ms = generation.e2e_ms - (generation.step_times_ms[-1] - float(times_ms[-1]))
+        wait_saved_ms = entry.wait_ms - wait_ms
+        times_ms = np.array(generation.step_times_ms) - wait_saved_ms
+    saved_ms = generation.step_times_ms[-1] - float(times_ms[-1])
+    e2e_ms = generation.e2e_ms - saved_ms
     return generation.model_copy(update={"step_times_ms": tuple(times_ms.tolist()), "e2e_ms": e2e_ms})

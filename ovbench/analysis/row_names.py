@@ -1,4 +1,4 @@
-"""How rows are named in sentences, tables and charts."""
+"""Name rows, their cases and their conditions in sentences, tables and charts."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -9,15 +9,19 @@ from ovbench.schema.trial import UNKNOWN
 
 
 def prompt_in_words(row: Row, key: str = "workload") -> str:
-    """Give the row's workload or prompt. One that was made to a length is named by that length."""
-    name, length = str(row[key] or ""), row["input_tokens"]
+    """Return the name of the row's workload, or its value under another `key`, such as "prompt_id".
+
+    The id of a synthetic prompt, such as "in512", is spelled out as "512 input tokens".
+    """
+    name = str(row[key] or "")
+    length = row["input_tokens"]
     if length and row["prompt_id"] == f"in{length}":
         return name.replace(row["prompt_id"], f"{length:,} input tokens", 1)
     return name
 
 
 def method(row: Row) -> tuple[str, ...]:
-    """Say how a row was timed. This is empty for our own, unstreamed measurement on the runtime's clock."""
+    """Return a mark for how a row was timed, or none for our own unstreamed run on the runtime's clock."""
     if row.is_imported:
         return (f"from {row['source']}",)
     if row["clock"] == "client":
@@ -28,49 +32,70 @@ def method(row: Row) -> tuple[str, ...]:
 
 
 def conditions(row: Row) -> tuple[str, ...]:
-    """Say what is unusual in how a row was measured. Figures with unlike conditions are kept apart."""
+    """Return marks for all that is unusual in how a row was measured. Unlike conditions are not compared."""
     if row["cache"] == "warm":
         return (*method(row), "warm cache")
     return method(row)
 
 
 def engine_name(row: Row) -> str:
+    """Name what ran the row's model: OpenVINO, a kind of server, or the tool that it was imported from."""
     if row.is_imported:
         return str(row["source"])
-    return "unknown" if row["server"] == "plain" else row["server"] or "OpenVINO"
+    if row["server"] == "plain":
+        return "unknown"
+    return str(row["server"] or "OpenVINO")
 
 
 def marked(name: str, marks: Iterable[str]) -> str:
-    # An imported case's label names its tool already.
-    said = ", ".join(mark for mark in marks if f"({mark.removeprefix('from ')})" not in name)
-    return f"{name} ({said})" if name and said else name or said
+    """Put marks from `conditions` after a name, as in "qwen (streamed, warm cache)"."""
+    new_marks = []
+    for mark in marks:
+        # An imported case's label names its tool already.
+        tool = mark.removeprefix("from ")
+        if f"({tool})" not in name:
+            new_marks.append(mark)
+    remark = ", ".join(new_marks)
+    if name and remark:
+        return f"{name} ({remark})"
+    return name or remark
 
 
 def case_namer(rows: Iterable[Row], *, short: bool = False, with_host: bool = True) -> Callable[[Row], str]:
-    """Make a function that names a row's case, with its host if there are several.
+    """Make a function that names the case of any of these rows, with its host if there are several.
 
-    `short` leaves out a label that all the rows have.
+    `short` leaves out a label that all the rows have. A case of whose name nothing is then left is "plain".
     """
-    places = {(row["host"], row["label"], row["case"]) for row in rows}
-    several_labels = len({label for _, label, _ in places}) > 1
-    # An imported file names no host, which is worth saying only where it tells two rows apart.
-    named_hosts = {host for host, _, _ in places if not host.startswith(UNKNOWN)}
-    hosts_of = Counter(case for _, _, case in places)
+    distinct_cases = {(row["host"], row["label"], row["case"]) for row in rows}
+    labels = set()
+    known_hosts = set()
+    host_counts: Counter[str] = Counter()
+    for host, label, case in distinct_cases:
+        labels.add(label)
+        host_counts[case] += 1
+        # An imported file names no host, which is worth saying only where it tells two rows apart.
+        if not host.startswith(UNKNOWN):
+            known_hosts.add(host)
 
-    def name(row: Row) -> str:
-        case = str(row["case"])
-        if short and not several_labels:
-            case = case.removeprefix(row["label"]).strip()
-        needs_host = hosts_of[row["case"]] > 1 or (len(named_hosts) > 1 and row["host"] in named_hosts)
-        if with_host and needs_host:
-            return f"{case} on {row['host']}" if case else str(row["host"])
-        return case or "plain"
+    def name_case(row: Row) -> str:
+        name = str(row["case"])
+        host = str(row["host"])
+        if short and len(labels) <= 1:
+            name = name.removeprefix(row["label"]).strip()
+        ran_on_several_hosts = host_counts[row["case"]] > 1
+        is_one_of_several_hosts = len(known_hosts) > 1 and host in known_hosts
+        if with_host and (ran_on_several_hosts or is_one_of_several_hosts):
+            return f"{name} on {host}" if name else host
+        return name or "plain"
 
-    return name
+    return name_case
 
 
 def naming(rows: Sequence[RowT], detail: Callable[[RowT], str] | None = None) -> str:
-    """List the rows by their workloads, and by their cases where those differ."""
+    """List the rows for a sentence by their workloads, and by their cases where those differ.
+
+    `detail` gives a remark in brackets for each. Rows that differ only in their mode are named once.
+    """
     several_cases = varies(rows, "case") or varies(rows, "host")
     full_name = case_namer(rows)
     short_name = case_namer(rows, short=True)
@@ -82,7 +107,8 @@ def naming(rows: Sequence[RowT], detail: Callable[[RowT], str] | None = None) ->
         name = f'"{row["workload"]}"'
         if several_cases:
             # A label that all have is said once.
-            name += f" on {short_name(row) if names else full_name(row)}"
+            case = short_name(row) if names else full_name(row)
+            name += f" on {case}"
         if detail:
             name += f" ({detail(row)})"
         names.append(name)
@@ -90,10 +116,14 @@ def naming(rows: Sequence[RowT], detail: Callable[[RowT], str] | None = None) ->
 
 
 def some_are_warned(warnings: Iterable[object]) -> bool:
-    """Tell whether a mark on the warned rows would tell them from others."""
-    return len(set(map(bool, warnings))) > 1
+    """Tell whether some rows have warnings and others have none, so that a mark would tell them apart.
+
+    `warnings` has an item for each row, which is empty or false if the row has none.
+    """
+    states = {bool(row_warnings) for row_warnings in warnings}
+    return states == {True, False}
 
 
 def in_mode(mode: str | None) -> str:
-    """Say in which mode a row ran. Only a language model has modes."""
+    """Return words such as " in fixed mode", or none without a mode. Only a language model has modes."""
     return f" in {mode} mode" if mode else ""

@@ -1,4 +1,10 @@
-"""A row: the figures of one case on one host, for one workload, one level of load, or its scores."""
+"""The types of a row, which holds the figures of one case on one host.
+
+A `SpeedRow` is for one workload. Features derive other kinds from `Row`, for one level of load or for a
+case's quality scores. A `Reading` is one trial with its figures. Time that is "set aside" was slowed down by
+other work on the machine, and is left out of the figures. A "short" trial generated only the start of its
+answer, and the rest is estimated from whole ones.
+"""
 
 import math
 from collections import defaultdict
@@ -26,10 +32,11 @@ _PROCESS_KEYS = {metric.key for metric in PROCESS_METRICS}
 
 @dataclass(eq=False, kw_only=True)
 class Row:
-    """`values` is what tables and JSON show. The other fields say whose they are, and what they came from."""
+    """A row of any kind. Tables and JSON show its `values`. The other fields say where those came from."""
 
     id: str
     kind: str
+    """The kind of row, such as "speed", "quality" or "load"."""
     record: RunRecord
     """The record of the run that measured this row."""
     host: Host
@@ -37,13 +44,13 @@ class Row:
     case: Case
     trials: Sequence[Trial]
     process: Process | None = None
-    """The first one that it was measured in."""
+    """The first worker process that it was measured in."""
     stands_in_speed_rows: bool = False
     """Whether its values are copied into the rows of speed of its case, which then stand for it."""
     values: Values = field(default_factory=dict)
 
     def __getitem__(self, key: str) -> Any:
-        """Give a value, or None for a key of another kind of row. A key that no row can have raises."""
+        """Return a value, or None for a key of another kind of row. A key that no row can have raises."""
         if key in self.values:
             return self.values[key]
         if is_key(key):
@@ -73,10 +80,12 @@ class Row:
 
     @property
     def description(self) -> Description | None:
+        """What the runtime reported about the loaded model, such as its device and its threads."""
         return self.process.description if self.process else None
 
     @property
     def runs_in_worker(self) -> bool:
+        """Whether our own worker process held the model, which is false for a server's."""
         return self.case.model.runs_in_worker
 
     @property
@@ -89,11 +98,11 @@ class Row:
         return code.name in self.values["warnings"]
 
     def trial_lines(self) -> Iterable[Values]:
-        """Give lines for trials.csv, where its trials are not those of a single workload."""
+        """Return its lines of trials.csv. A subclass has some if its trials are not those of one workload."""
         return ()
 
     def join(self, result: str, case_name: str) -> None:
-        """Take the names that the row has among several results."""
+        """Store the name of the row's result, and the name that its case has among several merged results."""
         self.values.update(case=case_name, result=result)
 
 
@@ -102,11 +111,11 @@ RowT = TypeVar("RowT", bound=Row)
 
 @dataclass(frozen=True, kw_only=True)
 class Reading:
-    """A trial that gave figures. One that another tool measured has nothing else."""
+    """A trial with its figures. For one that another tool measured, all else keeps its default."""
 
     trial: Trial
     figures: Figures
-    """Without what was set aside."""
+    """The figures without the time that was set aside."""
     is_cleaned: bool = False
     """Whether it was searched for disturbances."""
     set_aside_ms: float = 0
@@ -115,13 +124,15 @@ class Reading:
     is_explained: bool = False
     """Whether the system's counters show the cause of what was set aside."""
     lost: frozenset[Span] = frozenset()
-    """The spans that were too disturbed to give their figures."""
+    """The spans ("wait", "steps") that give no figures, since they were too disturbed or too short."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Sample(Reading):
+    """A reading of a text that we had a language model generate."""
+
     generation: Generation
-    """As it was measured."""
+    """The generation as it was measured, with nothing set aside."""
 
 
 class ProcessFigure(NamedTuple):
@@ -129,11 +140,13 @@ class ProcessFigure(NamedTuple):
 
     round: int
     figure: float
+    """The average of `of_trials`."""
     of_trials: Sequence[float]
+    """The figure of each of its trials."""
 
 
 class ProcessReading(NamedTuple):
-    """A process in which a row was measured, with all its trials and the figures of the whole."""
+    """A process that measured a row, with its trials of all workloads and figures such as `load_s`."""
 
     round: int
     trials: Sequence[Trial]
@@ -147,13 +160,14 @@ class SpeedRow(Row):
     workload_id: str
     workload: Workload
     readings: list[Reading] = field(default_factory=list)
+    """The readings of its whole trials."""
     samples: list[Sample] = field(default_factory=list)
     """The readings that are our own generations of a language model."""
     short: list[Reading] = field(default_factory=list)
-    """Its short trials. They count only for timings, and are completed by the profile."""
+    """The readings of its short trials. They count only for timings, and are completed by `profile`."""
     profile: Profile | None = None
     failures: list[Failure] = field(default_factory=list)
-    """Those that --resume has not made up for."""
+    """The failures that --resume has not made up for."""
     processes: list[ProcessReading] = field(default_factory=list)
     as_written: Generation | None = None
     """The answer to the prompt itself, where each sample's prompt was made to start differently."""
@@ -175,11 +189,15 @@ class SpeedRow(Row):
 
     @property
     def is_cleaned(self) -> bool:
+        """Whether its trials were searched for disturbances, and those were set aside."""
         return any(reading.is_cleaned for reading in self.readings)
 
     @cached_property
     def work(self) -> tuple[str, int]:
-        """Its workload by content, not by the stored key: two chats call their first conversation alike."""
+        """The id of its workload's content, and its turn.
+
+        The stored `workload_id` would not do, since two chats give their first conversation the same one.
+        """
         return self.workload.id, self["turn"]
 
     @cached_property
@@ -188,14 +206,16 @@ class SpeedRow(Row):
 
     @property
     def ran_on_cpu(self) -> bool:
-        return bool((self["execution_device"] or self["device"]) == "CPU")
+        device: str | None = self["execution_device"] or self["device"]
+        return device == "CPU"
 
     @property
     def repetition_unit(self) -> str:
+        """What its figures of repetition count. That is words where a server sent no token ids."""
         return "word" if self["repetition_basis"] == "text" else "token"
 
     def readings_by_process(self, metric: Metric) -> list[list[Reading]]:
-        """Group the readings that count for this figure."""
+        """Return the readings that count for this figure, in one list for each process."""
         readings = self.readings
         if metric.span:
             readings = [*readings, *self.short]
@@ -206,60 +226,78 @@ class SpeedRow(Row):
         return list(grouped.values())
 
     def middle_of_process(self, metric: Metric, values: Sequence[float]) -> float:
-        """Take the median, which resists disturbances, or the mean of steps that were cleaned of them.
+        """Average the figures of one process's trials.
 
-        There a median would only hide a stall of the model's own that few trials have.
+        That is usually their median, which resists disturbances. Steps that were already cleaned of those get
+        the geometric mean, since a median would only hide a stall of the model's own that few trials have.
         """
         if self.is_cleaned and metric.span == "steps":
             return typical(values)
         return geometric_median(values)
 
     def reach_of_completing(self, key: str, confidence: float) -> float:
-        """Say how far a figure may be off because its short trials were completed, as a logarithm."""
+        """Return the part of `reach` that comes from completing short trials, which is 0 if none was."""
         metric = speed_metrics(self.model_kind)[key]
         has_completed = any("steps" not in reading.lost for reading in self.short)
         if metric.span != "steps" or not has_completed or not self.profile:
             return 0
-        return self.profile.reach(len(self.readings_by_process(metric)), confidence)
+        process_count = len(self.readings_by_process(metric))
+        return self.profile.reach(process_count, confidence)
 
     def reach(self, key: str, confidence: float = CONFIDENCE) -> float | None:
-        """Give half of a figure's interval, as a logarithm. That takes two processes."""
+        """Return the half-width of a figure's confidence interval, as a logarithm.
+
+        Return None if fewer than two processes have the figure.
+        """
         figures = [process.figure for process in self.by_process(key)]
         if len(figures) < 2:
             return None
-        return math.hypot(mean_reach(figures, confidence), self.reach_of_completing(key, confidence))
+        between_processes = mean_reach(figures, confidence)
+        return math.hypot(between_processes, self.reach_of_completing(key, confidence))
 
     def by_process(self, key: str) -> list[ProcessFigure]:
-        """Give the samples of a timing: one for each process that has it."""
-        samples = []
+        """Return a timing as each process measured it. Those in which it is unknown or 0 are left out."""
+        process_figures = []
         if key in _PROCESS_KEYS:
             for process in self.processes:
                 if figure := process.figures[key]:
-                    samples.append(ProcessFigure(process.round, figure, [figure]))
-            return samples
+                    process_figures.append(ProcessFigure(process.round, figure, [figure]))
+            return process_figures
         metric = speed_metrics(self.model_kind)[key]
         for readings in self.readings_by_process(metric):
-            if values := [value for reading in readings if (value := reading.figures[key])]:
-                figure = self.middle_of_process(metric, values)
-                samples.append(ProcessFigure(readings[0].trial.round, figure, values))
-        return samples
+            trial_figures = [reading.figures[key] for reading in readings]
+            known = [value for value in trial_figures if value]
+            if known:
+                figure = self.middle_of_process(metric, known)
+                process_figures.append(ProcessFigure(readings[0].trial.round, figure, known))
+        return process_figures
 
 
 def group_rows(rows: Iterable[RowT], *keys: str) -> list[list[RowT]]:
-    """Group the rows that agree in the given values, in order of first appearance."""
+    """Group the rows that have the same values under these keys, in order of first appearance."""
     groups: dict[tuple[object, ...], list[RowT]] = defaultdict(list)
     for row in rows:
-        groups[tuple(row[key] for key in keys)].append(row)
+        values = tuple(row[key] for key in keys)
+        groups[values].append(row)
     return list(groups.values())
 
 
 def one_mode(rows: Iterable[SpeedRow]) -> list[SpeedRow]:
-    """Keep fixed mode where both ran: its outputs are equally long, and hold the other mode's tokens."""
-    alike = group_rows(rows, "host", "case", "workload")
-    return [min(modes, key=lambda row: row["mode"] != "fixed") for modes in alike]
+    """Keep one row for each host, case and workload, which is that of fixed mode where both modes ran.
+
+    Its outputs are equally long, and hold the other mode's tokens.
+    """
+    groups = group_rows(rows, "host", "case", "workload")
+    return [first_preferring_fixed(group) for group in groups]
+
+
+def first_preferring_fixed(rows: Iterable[SpeedRow]) -> SpeedRow:
+    """Return the first row of fixed mode, or else the first row."""
+    return min(rows, key=lambda row: row["mode"] != "fixed")
 
 
 def varies(rows: Iterable[Row], key: str) -> bool:
+    """Tell whether the rows have more than one value under this key."""
     return len({row[key] for row in rows}) > 1
 
 

@@ -1,4 +1,8 @@
-"""Which rows of two cases did the same work."""
+"""Pair the rows of two cases that did the same work, so that their figures can be compared.
+
+Our own rows are paired by what the model was sent. Of a row that was imported from another tool, only the
+lengths of its prompt and output are known, so it is paired by those.
+"""
 
 import itertools
 from collections import Counter
@@ -10,45 +14,47 @@ from ovbench.analysis.comparison import Pair
 from ovbench.analysis.rows import SpeedRow, varies
 from ovbench.schema.case import Media, Workload
 
-Alike = TypeVar("Alike", bound=Sequence[SpeedRow])
+WorkloadRows = TypeVar("WorkloadRows", bound=Sequence[SpeedRow])
 
 
 class Work(NamedTuple):
     """What a row asked of its case, by which it is found again in another case or result."""
 
     content: str
+    """The id of its workload without names."""
     twin: int
-    """Tells apart the rows of one case that have the same content under different names."""
+    """A number that tells apart the rows of one case that have the same content under different names."""
     turn: int
 
 
 def without_names(workload: Workload) -> Workload:
-    """Leave only what the model is sent. A file's name, a prompt's id and a transcript change no work."""
+    """Copy a workload with only what the model is sent.
 
-    def unnamed(media: Media) -> Media:
-        return media.model_copy(update={"path": ""})
-
-    images = tuple(map(unnamed, workload.prompt.images))
+    The names of its files, its prompt and its JSON Schema change no work, and neither does a transcript.
+    """
+    images = tuple(_without_path(image) for image in workload.prompt.images)
+    prompt = workload.prompt.model_copy(update={"id": "", "images": images})
+    audio = _without_path(workload.audio) if workload.audio else None
     return workload.model_copy(
-        update={
-            "prompt": workload.prompt.model_copy(update={"id": "", "images": images}),
-            "audio": unnamed(workload.audio) if workload.audio else None,
-            "json_schema": None,
-            "transcript": None,
-        }
+        update={"prompt": prompt, "audio": audio, "json_schema": None, "transcript": None}
     )
 
 
+def _without_path(media: Media) -> Media:
+    return media.model_copy(update={"path": ""})
+
+
 def rows_by_work(case_rows: Sequence[SpeedRow]) -> dict[Work, SpeedRow]:
-    """Key the rows of one case by their work, and keep their order."""
-    works: dict[int, Work] = {}
-    seen: Counter[tuple[str, int]] = Counter()
+    """Return the rows of one case by their work, in the order in which they are given."""
+    work_by_row: dict[SpeedRow, Work] = {}
+    twin_counts: Counter[tuple[str, int]] = Counter()
     # Twins are numbered by name, so that the order in which they were given does not matter.
     for row in sorted(case_rows, key=lambda row: (row.workload.prompt.id, row.work)):
-        content, turn = without_names(row.workload).id, row["turn"]
-        works[id(row)] = Work(content, seen[content, turn], turn)
-        seen[content, turn] += 1
-    return {works[id(row)]: row for row in case_rows}
+        content = without_names(row.workload).id
+        turn = row["turn"]
+        work_by_row[row] = Work(content, twin_counts[content, turn], turn)
+        twin_counts[content, turn] += 1
+    return {work_by_row[row]: row for row in case_rows}
 
 
 def same_work(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow]) -> list[Pair]:
@@ -56,70 +62,100 @@ def same_work(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow]) -> list[Pa
     a_finished = [row for row in a_rows if row.readings]
     b_finished = [row for row in b_rows if row.readings]
     if any(row.is_imported for row in (*a_finished, *b_finished)):
-        return _by_lengths(a_finished, b_finished)
-    # Rows that also have the same name go together first.
-    named_alike = {row.work: row for row in a_rows}
-    partners = {id(row): named_alike[row.work] for row in b_rows if row.work in named_alike}
-    taken = set(map(id, partners.values()))
-    left_in_a = rows_by_work([row for row in a_rows if id(row) not in taken])
-    left_in_b = rows_by_work([row for row in b_rows if id(row) not in partners])
-    for work in left_in_a.keys() & left_in_b.keys():
-        partners[id(left_in_b[work])] = left_in_a[work]
-    pairs = [(partners[id(row)], row) for row in b_finished if id(row) in partners]
-    return [(a, b) for a, b in pairs if a.readings]
+        return _pair_by_lengths(a_finished, b_finished)
+    partners = _partners_by_content(a_rows, b_rows)
+    pairs = []
+    for b_row in b_finished:
+        a_row = partners.get(b_row)
+        if a_row is not None and a_row.readings:
+            pairs.append((a_row, b_row))
+    return pairs
 
 
-def without_uneven_answers(alike: Sequence[Alike]) -> list[Alike]:
-    """Each item holds the rows of one workload. Speed depends on how long the answer is, so where the
-    cases stopped at different tokens, fixed mode alone stands for that prompt."""
-    forced = {rows[0]["workload"] for rows in alike if rows[0]["mode"] == "fixed"}
-    return [
-        rows
-        for rows in alike
-        if rows[0]["mode"] == "fixed"
-        or rows[0]["workload"] not in forced
-        or not varies(rows, "output_tokens")
-    ]
+def _partners_by_content(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow]) -> dict[SpeedRow, SpeedRow]:
+    """Map each row of B to the row of A whose model was sent the same, if there is one."""
+    # Rows that also have the same names go together first.
+    a_by_named_work = {row.work: row for row in a_rows}
+    partners = {}
+    for b_row in b_rows:
+        if b_row.work in a_by_named_work:
+            partners[b_row] = a_by_named_work[b_row.work]
+    taken = set(partners.values())
+    left_in_a = rows_by_work([row for row in a_rows if row not in taken])
+    left_in_b = rows_by_work([row for row in b_rows if row not in partners])
+    for work, b_row in left_in_b.items():
+        if work in left_in_a:
+            partners[b_row] = left_in_a[work]
+    return partners
+
+
+def without_uneven_answers(alike: Sequence[WorkloadRows]) -> list[WorkloadRows]:
+    """Drop the workloads whose answers differ in length between cases, if they also ran in fixed mode.
+
+    Each item of `alike` holds the rows of one workload in one mode, with a row for each case. Speed depends
+    on how long the answer is, and fixed mode forces all answers to the same length.
+    """
+    fixed_workloads = {rows[0]["workload"] for rows in alike if rows[0]["mode"] == "fixed"}
+    kept = []
+    for rows in alike:
+        first = rows[0]
+        has_fixed_stand_in = first["mode"] != "fixed" and first["workload"] in fixed_workloads
+        if has_fixed_stand_in and varies(rows, "output_tokens"):
+            continue
+        kept.append(rows)
+    return kept
 
 
 def lengths(row: SpeedRow) -> str:
-    sizes = [f"{row['input_tokens']:.0f} in", f"{row['output_tokens']:.0f} out"]
-    return " ".join([*sizes, *(f"{key} {row[key]}" for key in ("batch", "beams", "turn") if row[key] > 1)])
+    """Describe the size of a row's work, as in "512 in 128 out batch 4"."""
+    words = f"{row['input_tokens']:.0f} in {row['output_tokens']:.0f} out"
+    for key in ("batch", "beams", "turn"):
+        if row[key] > 1:
+            words += f" {key} {row[key]}"
+    return words
 
 
-def _by_lengths(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow]) -> list[Pair]:
-    """Another tool's prompts are unknown. Each figure of a row is used once, with the row most like it."""
-    candidates = [pair for pair in itertools.product(a_rows, b_rows) if _same_size(*pair)]
-    used: set[tuple[int, str]] = set()
+def _pair_by_lengths(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow]) -> list[Pair]:
+    """Pair rows of the same size, the most alike first, and return the pairs in the order of B.
+
+    A row can be in two pairs, but each of its headline figures is used only once.
+    """
+    candidates = [(a, b) for a, b in itertools.product(a_rows, b_rows) if _is_same_size(a, b)]
+    used_figures: set[tuple[SpeedRow, str]] = set()
     pairs = []
-    for pair in sorted(candidates, key=_distance):
-        figures = {(id(row), key) for row in pair for key in _shared_keys(*pair)}
-        if figures and used.isdisjoint(figures):
-            used |= figures
-            pairs.append(pair)
-    order = {id(row): index for index, row in enumerate(b_rows)}
-    return sorted(pairs, key=lambda pair: order[id(pair[1])])
+    for a, b in sorted(candidates, key=_distance):
+        shared_keys = [key for key in headlines() if a[key] and b[key]]
+        figures = set(itertools.product((a, b), shared_keys))
+        if figures and used_figures.isdisjoint(figures):
+            used_figures |= figures
+            pairs.append((a, b))
+    position_in_b = {row: index for index, row in enumerate(b_rows)}
+    return sorted(pairs, key=lambda pair: position_in_b[pair[1]])
 
 
-def _shared_keys(a: SpeedRow, b: SpeedRow) -> list[str]:
-    return [key for key in headlines() if a[key] and b[key]]
-
-
-def _same_size(a: SpeedRow, b: SpeedRow) -> bool:
+def _is_same_size(a: SpeedRow, b: SpeedRow) -> bool:
+    """Tell whether two rows have the same lengths, as far as those matter for the figures that both have."""
     if any(a[key] != b[key] for key in ("batch", "beams", "turn")):
         return False
-    same_input, same_output = (a[key] == b[key] for key in ("input_tokens", "output_tokens"))
-    # llama-bench times reading and writing in tests of their own.
-    if 0 in (a["output_tokens"], b["output_tokens"]):
-        return bool(same_input and (a["cache"] == "warm") == (b["cache"] == "warm"))
-    if (a["ttft_ms"] is None) != (b["ttft_ms"] is None):
-        return bool(same_output)
-    return bool(same_input and same_output)
+    same_input: bool = a["input_tokens"] == b["input_tokens"]
+    same_output: bool = a["output_tokens"] == b["output_tokens"]
+    # llama-bench has separate tests for prefill, which has no output, and for decoding, which has no TTFT.
+    if a["output_tokens"] == 0 or b["output_tokens"] == 0:
+        a_is_warm: bool = a["cache"] == "warm"
+        b_is_warm: bool = b["cache"] == "warm"
+        return same_input and a_is_warm == b_is_warm
+    only_one_has_ttft = (a["ttft_ms"] is None) != (b["ttft_ms"] is None)
+    if only_one_has_ttft:
+        return same_output
+    return same_input and same_output
 
 
 def _distance(pair: Pair) -> tuple[float, ...]:
+    """Return a key that sorts the pairs of the most alike rows first."""
     a, b = pair
     return (
         abs(a["input_tokens"] - b["input_tokens"]),
-        *(a[key] != b[key] for key in ("mode", "prompt_id", "depth")),
+        a["mode"] != b["mode"],
+        a["prompt_id"] != b["prompt_id"],
+        a["depth"] != b["depth"],
     )

@@ -1,4 +1,4 @@
-"""--where: a result with only some of its rows."""
+"""The option --where: keep only the rows that meet conditions such as mode=fixed or threads>4."""
 
 import operator
 import re
@@ -14,56 +14,81 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.plan import nearest_key
 from ovbench.schema.text import excerpt, listed
 
-Test = Callable[[Row], bool]
-
 _CONDITION = re.compile(r"\s*([\w-]+)\s*(!=|<=|>=|==?|<|>)(.*)", re.DOTALL)
-_ORDER = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+_ORDER_RELATIONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _MOST_VALUES_LISTED = 8
+_LONGEST_VALUE_LISTED = 40
 
 
 def checked_key(option: str, key: str, rows: Iterable[Row]) -> str:
-    """The row key that the user means, who may spell it as an option: input-tokens."""
-    known = {name for row in rows for name in row.keys if not isinstance(row.get(name), dict | list)}
-    for spelling in (key, key.replace("-", "_")):
-        if spelling in known:
-            return spelling
-    hint = f"The nearest one is {nearest_key(key, known)}. " if known else ""
-    if how_to_get := metric_of(key.replace("-", "_")).how_to_get:
+    """Return the row key that the user means, who may spell it like an option: input-tokens.
+
+    Raise an InputError that names `option` if no row has a single value under that key.
+    """
+    known = set()
+    for row in rows:
+        for name in row.keys:
+            if not isinstance(row.get(name), dict | list):
+                known.add(name)
+    if key in known:
+        return key
+    underscored = key.replace("-", "_")
+    if underscored in known:
+        return underscored
+    hint = ""
+    if how_to_get := metric_of(underscored).how_to_get:
         hint = f"{how_to_get} "
+    elif known:
+        hint = f"The nearest one is {nearest_key(key, known)}. "
     raise InputError(f'{option}: no row has a key "{excerpt(key)}".', f"{hint}summary.csv has every key.")
 
 
 def select(analysed: Analysed, conditions: Sequence[str]) -> Analysed:
-    """The rows that meet every condition. One about a key that a kind of row lacks does not concern it."""
+    """Return the result with only the rows that meet every condition, and their trials and findings."""
     if not conditions:
         return analysed
     rows = analysed.all_rows
     for condition in conditions:
-        rows = list(filter(_test(condition, rows), rows))
-    return replace(_narrowed(analysed, {row.id for row in rows}), selection=tuple(conditions))
+        rows = _rows_meeting(condition, rows)
+    narrowed = _only_rows(analysed, {row.id for row in rows})
+    return replace(narrowed, selection=tuple(conditions))
 
 
-def _test(condition: str, rows: Sequence[Row]) -> Test:
-    if not (parts := _CONDITION.fullmatch(condition)):
+def _rows_meeting(condition: str, rows: Sequence[Row]) -> list[Row]:
+    """Return the rows that meet a condition, and those of the kinds that do not have its key.
+
+    Raise an InputError if it cannot be read, or if no row that it concerns meets it.
+    """
+    match = _CONDITION.fullmatch(condition)
+    if not match:
         raise InputError(
             f'--where "{excerpt(condition)}" is not a condition.',
             "Write KEY=VALUE, KEY=A,B, KEY!=VALUE or KEY<NUMBER, such as mode=fixed.",
         )
-    key, relation, wanted = checked_key("--where", parts[1], rows), parts[2], parts[3].strip()
-    holds = _comparison(relation, wanted)
-    concerned = {row.kind for row in rows if key in row.values}
-    if any(key in row.case.properties or key in case_traits(row.case) for row in rows):
+    typed_key, relation, wanted = match.groups()
+    key = checked_key("--where", typed_key, rows)
+    holds = _value_test(relation, wanted.strip())
+    concerned_kinds = _kinds_with_key(key, rows)
+    values = [row.get(key) for row in rows if row.kind in concerned_kinds]
+    if not any(holds(value) for value in values):
+        spellings = [excerpt(_spelled(value), _LONGEST_VALUE_LISTED) for value in values]
+        listing = listed(dict.fromkeys(spellings), _MOST_VALUES_LISTED)
+        raise InputError(f'--where "{excerpt(condition)}" leaves no row.', f"The rows have {key}: {listing}.")
+    return [row for row in rows if row.kind not in concerned_kinds or holds(row.get(key))]
+
+
+def _kinds_with_key(key: str, rows: Sequence[Row]) -> set[str]:
+    """Return the kinds of row, such as "speed" or "quality", that a condition on this key concerns."""
+    is_case_setting = any(key in row.case.properties or key in case_traits(row.case) for row in rows)
+    if is_case_setting:
         # Every row is of a case, and so has its settings, even where they are not set.
-        concerned = {row.kind for row in rows}
-    values = [row.get(key) for row in rows if row.kind in concerned]
-    if not any(map(holds, values)):
-        seen = listed(dict.fromkeys(excerpt(_spelled(value), 40) for value in values), _MOST_VALUES_LISTED)
-        raise InputError(f'--where "{excerpt(condition)}" leaves no row.', f"The rows have {key}: {seen}.")
-    return lambda row: row.kind not in concerned or holds(row.get(key))
+        return {row.kind for row in rows}
+    return {row.kind for row in rows if key in row.values}
 
 
-def _comparison(relation: str, wanted: str) -> Callable[[Any], bool]:
-    if relation in _ORDER:
+def _value_test(relation: str, wanted: str) -> Callable[[Any], bool]:
+    """Make a function that tells whether a row's value stands in this relation to what the user typed."""
+    if relation in _ORDER_RELATIONS:
         try:
             bound = float(wanted)
         except ValueError:
@@ -71,30 +96,41 @@ def _comparison(relation: str, wanted: str) -> Callable[[Any], bool]:
                 f'--where: {relation} compares with a number, and "{excerpt(wanted)}" is none.',
                 "For text, use = or !=.",
             ) from None
-        return lambda value: is_number(value) and _ORDER[relation](value, bound)
-    # A label may hold a comma of its own.
+        compare = _ORDER_RELATIONS[relation]
+        return lambda value: is_number(value) and compare(value, bound)
+    # The whole text is a choice too, since a label may hold a comma of its own.
     choices = {choice.strip().casefold() for choice in (wanted, *wanted.split(","))}
-    return lambda value: (_spelled(value).casefold() in choices) != (relation == "!=")
+    if relation == "!=":
+        return lambda value: _spelled(value).casefold() not in choices
+    return lambda value: _spelled(value).casefold() in choices
 
 
 def _spelled(value: object) -> str:
+    """Return a row's value as a user would type it: null for None, and 4 for 4.0."""
     if value is None:
         return "null"
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
 
 
-def _narrowed(analysed: Analysed, ids: set[str]) -> Analysed:
-    results = {name: _narrowed(result, ids) for name, result in analysed.merged.items()}
+def _only_rows(analysed: Analysed, row_ids: set[str]) -> Analysed:
+    """Copy a result, and those it was merged from, with only these rows and their trials and findings."""
+    findings = []
+    for finding in analysed.findings:
+        kept_ids = tuple(row_id for row_id in finding.rows if row_id in row_ids)
+        # A finding without rows is about the whole result.
+        if kept_ids or not finding.rows:
+            findings.append(finding.model_copy(update={"rows": kept_ids}))
     narrowed = replace(
         analysed,
-        rows=[row for row in analysed.rows if row.id in ids],
-        other_rows=[row for row in analysed.other_rows if row.id in ids],
-        findings=[
-            finding.model_copy(update={"rows": tuple(own for own in finding.rows if own in ids)})
-            for finding in analysed.findings
-            if not finding.rows or ids.intersection(finding.rows)
-        ],
-        merged=results,
+        rows=[row for row in analysed.rows if row.id in row_ids],
+        other_rows=[row for row in analysed.other_rows if row.id in row_ids],
+        findings=findings,
+        merged={name: _only_rows(result, row_ids) for name, result in analysed.merged.items()},
     )
-    kept = {id(trial) for row in narrowed.all_rows for trial in row.trials}
-    return replace(narrowed, trials=tuple(trial for trial in analysed.trials if id(trial) in kept))
+    trial_ids: set[int] = set()
+    for row in narrowed.all_rows:
+        trial_ids.update(id(trial) for trial in row.trials)
+    trials = tuple(trial for trial in analysed.trials if id(trial) in trial_ids)
+    return replace(narrowed, trials=trials)

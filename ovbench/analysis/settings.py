@@ -1,38 +1,63 @@
-"""The values that every kind of row has: whose it is, and the settings of its case."""
+"""The values that every kind of row has: what it belongs to, and the settings of its case."""
 
 from ovbench.analysis.rows import Row, Values
 from ovbench.schema.axes import case_traits
-from ovbench.schema.description import Description
+from ovbench.schema.description import Description, Served
 
-# A server is not loaded by us, so our other settings say nothing about it.
-_ASKED_OF_ANY_MODEL = ("device", "prefix_cache")
+# We do not load a server's model, so of our settings only these say anything about it.
+_SETTINGS_OF_ANY_MODEL = ("device", "prefix_cache")
 
 
 def identity_values(row: Row, case_name: str, source: str = "ovbench") -> Values:
-    return {"id": row.id, "kind": row.kind, "source": source, "host": row.host.name, "case": case_name}
+    """Return the values that every row begins with. `source` is the tool that measured it."""
+    return {
+        "id": row.id,
+        "kind": row.kind,
+        "source": source,
+        "host": row.host.name,
+        "case": case_name,
+    }
 
 
 def case_settings(row: Row) -> Values:
-    """Give each setting as it was asked for. What was left to the runtime is given as it chose."""
+    """Return each setting of the row's case as it was asked for, or else as the runtime chose it."""
     case = row.case
-    ran = row.description or Description(backend="")
-    asked = {key: value for key, value in case_traits(case).items() if key not in case.properties}
-    if not row.runs_in_worker:
-        asked = dict.fromkeys(asked) | {key: asked[key] for key in _ASKED_OF_ANY_MODEL}
+    reported = row.description or Description(backend="")
+    server = reported.server
+    asked = _asked_settings(row)
     return {
         "label": case.label,
         "model": case.model.source,
         **asked,
-        "weights": ran.server.weights if ran.server else case.model.weights,
-        "execution_device": ",".join(ran.execution_devices) or None,
-        "threads": case.threads or ran.threads,
-        "attention": ran.attention or asked["attention"],
-        "kv_precision": asked["kv_precision"] or ran.used("KV_CACHE_PRECISION"),
-        "inference_precision": ran.effective.get("INFERENCE_PRECISION_HINT"),
+        "weights": server.weights if server else case.model.weights,
+        "execution_device": ",".join(reported.execution_devices) or None,
+        "threads": case.threads or reported.threads,
+        "attention": reported.attention or asked["attention"],
+        "kv_precision": asked["kv_precision"] or reported.used("KV_CACHE_PRECISION"),
+        "inference_precision": reported.effective.get("INFERENCE_PRECISION_HINT"),
         "size_mb": case.model.size_mb,
         "properties": case.properties,
-        "server": ran.server.kind if ran.server else None,
-        "server_version": ran.server.version if ran.server else None,
-        "served_model": ran.server.model.name if ran.server else None,
-        "model_file": ran.server.model_file if ran.server else None,
+        **_server_values(server),
+    }
+
+
+def _asked_settings(row: Row) -> Values:
+    """Return the case's value on each sweep axis. Raw OpenVINO properties are left to "properties"."""
+    traits = case_traits(row.case)
+    asked = {key: value for key, value in traits.items() if key not in row.case.properties}
+    if not row.runs_in_worker:
+        for key in asked:
+            if key not in _SETTINGS_OF_ANY_MODEL:
+                asked[key] = None
+    return asked
+
+
+def _server_values(server: Served | None) -> Values:
+    if not server:
+        return dict.fromkeys(("server", "server_version", "served_model", "model_file"))
+    return {
+        "server": server.kind,
+        "server_version": server.version,
+        "served_model": server.model.name,
+        "model_file": server.model_file,
     }

@@ -1,4 +1,8 @@
-"""Whether a default run has measured enough."""
+"""Tell whether a default run has measured enough, or should go on for more rounds.
+
+A run is "settled" once its headline figures are precise and the ranking of its cases is clear. A "reach" is
+the half-width of a confidence interval, as a logarithm.
+"""
 
 import itertools
 import math
@@ -16,65 +20,89 @@ from ovbench.analysis.statistics import confidence_to_stop, half_width, widened_
 from ovbench.schema.model import Kind
 from ovbench.schema.record import Stored
 
-# A trial has one first token and many steps, so TTFT is known less well.
-_FURTHER_MARGIN = 0.08
+# The precision asked of all headline figures but the main one. A trial has one first token and many steps,
+# so TTFT is known less well than decode speed.
+_SECONDARY_MARGIN = 0.08
 
 
 def with_rows_only(stored: Stored) -> Analysed:
-    """Analyse a run that is under way, without the findings."""
-    return Analysed(stored.record, stored.trials, build_rows(stored), [], case_names(stored.record.cases))
+    """Analyse a run that is under way as far as its rows of speed, without the findings."""
+    return Analysed(
+        record=stored.record,
+        trials=stored.trials,
+        rows=build_rows(stored),
+        findings=[],
+        case_names=case_names(stored.record.cases),
+    )
 
 
 def is_settled(stored: Stored) -> bool:
     """Tell whether all figures and speed-ups are precise, and each case has a verdict against the next."""
     analysed = with_rows_only(stored)
-    if not all(map(_is_precise, analysed.rows)):
+    if not all(_is_precise(row) for row in analysed.rows):
         return False
     summaries = summarize_cases(analysed)
     for summary in summaries:
-        for key, gain in summary.comparisons.items():
-            if gain.reach is None or gain.reach > _widest_reach(summary.kind, key):
+        for key, comparison in summary.comparisons.items():
+            if not _is_narrow_enough(comparison.reach, summary.kind, key):
                 return False
-    neighbours = _compare_neighbours(summaries, stored.record.kind, is_a_look=True)
+    neighbours = _compare_neighbours(summaries, stored.record.kind, to_stop_early=True)
     return all(comparison.verdict != "inconclusive" for comparison in neighbours)
 
 
 def would_settle_ranking(stored: Stored, rounds: int) -> bool:
-    """Tell whether the ranking is open, and this many rounds like the past ones would settle it."""
+    """Tell whether the ranking is open, and this many rounds in all, like the past ones, would settle it."""
     summaries = summarize_cases(with_rows_only(stored))
-    neighbours = _compare_neighbours(summaries, stored.record.kind, is_a_look=False)
+    neighbours = _compare_neighbours(summaries, stored.record.kind, to_stop_early=False)
     still_open = [comparison for comparison in neighbours if comparison.verdict == "inconclusive"]
-    return bool(still_open) and all(_after(rounds, pair).verdict != "inconclusive" for pair in still_open)
+    if not still_open:
+        return False
+    return all(_projected(comparison, rounds).verdict != "inconclusive" for comparison in still_open)
 
 
 def _is_precise(row: SpeedRow) -> bool:
+    """Tell whether each headline figure that the row has is known well enough to stop measuring."""
     for key in headlines(row.model_kind):
         if not row[key]:
             continue
         reach = row.reach(key, confidence_to_stop())
-        if reach is None or reach > _widest_reach(row.model_kind, key):
+        if not _is_narrow_enough(reach, row.model_kind, key):
             return False
     return True
 
 
-def _widest_reach(kind: Kind, key: str) -> float:
-    return math.log1p(MARGIN if key == main_key(kind) else _FURTHER_MARGIN)
+def _is_narrow_enough(reach: float | None, kind: Kind, key: str) -> bool:
+    margin = MARGIN if key == main_key(kind) else _SECONDARY_MARGIN
+    return reach is not None and reach <= math.log1p(margin)
 
 
-def _compare_neighbours(summaries: Sequence[CaseSummary], kind: Kind, *, is_a_look: bool) -> list[Comparison]:
+def _compare_neighbours(
+    summaries: Sequence[CaseSummary], kind: Kind, *, to_stop_early: bool
+) -> list[Comparison]:
+    """Rank the cases by their main figure, and compare each with the next.
+
+    `to_stop_early` asks for the stricter confidence of a check that is repeated after every round.
+    """
     key = main_key(kind)
-    ranking = ranked_by([summary for summary in summaries if summary.ranked], key)
+    comparable = [summary for summary in summaries if summary.ranked]
+    ranking = ranked_by(comparable, key)
     if len(ranking) < 2:
         return []
     confidence = widened_confidence(len(ranking) - 1)
-    if is_a_look:
+    if to_stop_early:
         confidence = confidence_to_stop(confidence)
-    comparisons = [compare_summaries(*pair, key, confidence) for pair in itertools.pairwise(ranking)]
-    return [comparison for comparison in comparisons if comparison]
+    comparisons = []
+    for better, worse in itertools.pairwise(ranking):
+        if comparison := compare_summaries(better, worse, key, confidence):
+            comparisons.append(comparison)
+    return comparisons
 
 
-def _after(rounds: int, comparison: Comparison) -> Comparison:
+def _projected(comparison: Comparison, rounds: int) -> Comparison:
+    """Return the comparison as it would be after this many rounds in all, with the same ratio and spread."""
     if comparison.reach is None:
         return comparison
-    spread = comparison.reach / half_width(1, min(comparison.rounds), comparison.confidence)
+    # The reach is proportional to the standard deviation, which gives that back.
+    reach_per_deviation = half_width(1, min(comparison.rounds), comparison.confidence)
+    spread = comparison.reach / reach_per_deviation
     return replace(comparison, reach=half_width(spread, rounds, comparison.confidence))

@@ -1,9 +1,16 @@
-"""Find what was slow in each trial, and how much other work the counters show beside it."""
+"""Find what was slow in each trial, and how much other work the system's counters show beside it.
+
+A trial has two spans: the "wait" for its first token, and the decoding "steps" after that. The trial of a
+model that writes no tokens is one call, and is all wait. Each trial is compared with the others of its row,
+which did the same work. disturbance.py then decides which of the slow parts are set aside, that is, left out
+of the figures.
+"""
 
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +22,16 @@ from ovbench.schema.trial import TIMED_PHASES, Trial
 
 # CPU time is counted in ticks of 10 ms.
 _LEAST_OTHER_WORK_S = 0.03
-_MOST_WITNESSES = 5
+# A trial without repeats is compared with at most this many trials of its case.
+_MOST_SIMILAR_TRIALS = 5
 
 TimingOf = Callable[[Trial], Timing | None]
+"""A pipeline's function that splits a trial into its wait and its steps, or gives None if it cannot."""
 
 
 @dataclass(eq=False)
 class JudgedTrial:
-    """A trial, held against the others of its row."""
+    """A trial, with marks on the parts that were slow compared with the other trials of its row."""
 
     trial: Trial
     wait_ms: float
@@ -30,7 +39,9 @@ class JudgedTrial:
     is_one_call: bool
     slow_steps: bursts.Mask = field(init=False)
     best_wait_ms: float = field(init=False)
+    """The shortest wait in its row."""
     best_step_ms: float = field(init=False)
+    """The median step of the fastest trial in its row."""
     is_wait_slow: bool = False
     extra_work_s: float = 0.0
     """The CPU time that others took from the machine, beyond what they take beside a calm trial."""
@@ -51,75 +62,103 @@ class JudgedTrial:
 
     @property
     def set_aside_ms(self) -> float:
-        steps_ms = self.steps_ms if "steps" in self.lost else self.steps_ms[self.slow_steps]
-        return float(steps_ms.sum()) + (self.wait_ms if self.is_wait_slow else 0)
+        """The time that is left out of the figures: the slow steps, and the whole of each lost span."""
+        if "steps" in self.lost:
+            total_ms = float(self.steps_ms.sum())
+        else:
+            total_ms = float(self.steps_ms[self.slow_steps].sum())
+        if self.is_wait_slow:
+            total_ms += self.wait_ms
+        return total_ms
 
     @property
     def stalls(self) -> int:
-        return int(self.is_wait_slow) if self.is_one_call else bursts.count_stretches(self.slow_steps)
+        """The number of slow stretches in its steps. A slow call counts as one."""
+        if self.is_one_call:
+            return 1 if self.is_wait_slow else 0
+        return bursts.count_stretches(self.slow_steps)
 
     @property
     def was_never_calm(self) -> bool:
-        return self.is_wait_slow if self.is_one_call else "steps" in self.lost
+        """Whether it was slow for so long that it gives no speed."""
+        if self.is_one_call:
+            return self.is_wait_slow
+        return "steps" in self.lost
 
     @property
     def is_explained(self) -> bool:
-        """Whether the system's counters show enough other work to be the cause."""
-        lost_ms = float((self.steps_ms[self.slow_steps] - self.best_step_ms).sum())
+        """Whether the system's counters show enough other work to be the cause of its slow parts."""
+        step_delays_ms = self.steps_ms[self.slow_steps] - self.best_step_ms
+        delay_ms = float(step_delays_ms.sum())
         if self.is_wait_slow:
-            lost_ms += self.wait_ms - self.best_wait_ms
-        return self.has_other_work_for(lost_ms)
+            delay_ms += self.wait_ms - self.best_wait_ms
+        return self.has_other_work_for(delay_ms)
 
-    def has_other_work_for(self, lost_ms: float) -> bool:
+    def has_other_work_for(self, delay_ms: float) -> bool:
+        """Tell whether others took enough CPU time to explain this delay, which is half of it."""
         # Measured on two cores: other work takes about one and a half times what it costs a trial.
-        return self.extra_work_s >= max(_LEAST_OTHER_WORK_S, lost_ms / 1000 / 2)
+        delay_s = delay_ms / 1000
+        return self.extra_work_s >= max(_LEAST_OTHER_WORK_S, delay_s / 2)
 
     def keep_all(self) -> None:
+        """Clear the marks, so that nothing of this trial is set aside."""
         self.is_wait_slow = False
         self.slow_steps = np.zeros_like(self.slow_steps)
 
 
 def find_slow_parts(record: RunRecord, trials: Iterable[Trial], timing_of: TimingOf) -> list[JudgedTrial]:
-    """Mark what was slow, whatever the cause."""
+    """Mark what was slow in the timed trials of this machine, whatever the cause. The order stays."""
     judged = []
     for trial in trials:
-        is_timed = trial.phase in TIMED_PHASES and trial.workload_id in record.workloads
-        # How a remote server's speed varies is what its users get.
-        if is_timed and record.cases[trial.case_id].model.is_on_this_machine and (timing := timing_of(trial)):
+        if not _can_be_judged(record, trial):
+            continue
+        if timing := timing_of(trial):
             steps_ms = np.array(timing.steps_ms, dtype=float)
             judged.append(JudgedTrial(trial, timing.wait_ms, steps_ms, timing.is_one_call))
-    for of_row in grouped(judged, row_key):
-        _mark_slow_steps(record, of_row)
-    for on_host in grouped(judged, lambda trial: trial.host_id):
-        by_own_row = _mark_lone_trials(on_host)
-        _add_extra_work(record, on_host)
-        for entry, slow_steps in by_own_row.items():
+    for row_trials in grouped(judged, row_key):
+        _mark_slow_steps(record, row_trials)
+    for host_trials in grouped(judged, lambda trial: trial.host_id):
+        earlier_marks = _mark_lone_trials(host_trials)
+        _add_extra_work(record, host_trials)
+        # Other prompts are other work, so marks that come from them stand only if the counters agree.
+        for entry, slow_steps in earlier_marks.items():
             if not entry.is_explained:
                 entry.slow_steps = slow_steps
-        _mark_slow_waits(on_host)
+        _mark_slow_waits(host_trials)
     return judged
 
 
 def row_key(trial: Trial) -> tuple[str, str, str, int]:
+    """Return what the trials of one row have in common."""
     return trial.host_id, trial.case_id, trial.workload_id, trial.turn
 
 
 def grouped(judged: Iterable[JudgedTrial], key: Callable[[Trial], object]) -> list[list[JudgedTrial]]:
+    """Group the entries whose trials have the same key, in order of first appearance."""
     groups: dict[object, list[JudgedTrial]] = defaultdict(list)
     for entry in judged:
         groups[key(entry.trial)].append(entry)
     return list(groups.values())
 
 
-def _mark_slow_steps(record: RunRecord, of_row: Sequence[JudgedTrial]) -> None:
+def _can_be_judged(record: RunRecord, trial: Trial) -> bool:
+    if trial.phase not in TIMED_PHASES or trial.workload_id not in record.workloads:
+        return False
+    # How a remote server's speed varies is what its users get.
+    return record.cases[trial.case_id].model.is_on_this_machine
+
+
+def _mark_slow_steps(record: RunRecord, row_trials: Sequence[JudgedTrial]) -> None:
+    """Mark the slow steps and the slow calls of one row, and give each trial the row's best times."""
     # Extra trials pile up in a long burst, and would make the calm ones look like luck.
-    scheduled = sum(not record.schedule.is_extra(entry.trial.repeat) for entry in of_row)
-    lucky = int(bursts.LUCKY_SHARE * scheduled)
-    masks = bursts.slow_steps([entry.steps_ms for entry in of_row], lucky)
-    best_wait_ms = bursts.best_of([entry.wait_ms for entry in of_row], lucky)
-    usual_steps_ms = [statistics.median(entry.steps_ms.tolist()) for entry in of_row if len(entry.steps_ms)]
-    best_step_ms = bursts.best_of(usual_steps_ms or [0.0], lucky)
-    for entry, slow in zip(of_row, masks, strict=True):
+    scheduled = [entry for entry in row_trials if not record.schedule.is_extra(entry.trial.repeat)]
+    lucky = int(bursts.LUCKY_SHARE * len(scheduled))
+    all_steps_ms = [entry.steps_ms for entry in row_trials]
+    masks = bursts.slow_steps(all_steps_ms, lucky)
+    best_wait_ms = bursts.best_of([entry.wait_ms for entry in row_trials], lucky)
+    median_steps_ms = [statistics.median(steps_ms.tolist()) for steps_ms in all_steps_ms if len(steps_ms)]
+    best_step_ms = bursts.best_of(median_steps_ms or [0.0], lucky)
+    for entry, slow in zip(row_trials, masks, strict=True):
         entry.slow_steps = slow
         entry.best_wait_ms = best_wait_ms
         entry.best_step_ms = best_step_ms
@@ -127,49 +166,73 @@ def _mark_slow_steps(record: RunRecord, of_row: Sequence[JudgedTrial]) -> None:
         entry.is_wait_slow = entry.is_one_call and entry.wait_ms > bursts.SLOW * best_wait_ms
 
 
-def _mark_lone_trials(on_host: Sequence[JudgedTrial]) -> dict[JudgedTrial, bursts.Mask]:
-    """Hold a row's only whole trial against the case's other prompts, and give the marks that it had before.
+def _mark_lone_trials(host_trials: Sequence[JudgedTrial]) -> dict[JudgedTrial, bursts.Mask]:
+    """Add marks to each row's only whole trial, by comparing it with the case's other prompts.
 
-    Those are other work, so the new marks stand only where the counters explain them.
+    Return the marks that those trials had before, so that the caller can put them back.
     """
-    whole = [entry for entry in on_host if entry.trial.phase == "measured" and len(entry.steps_ms)]
+    whole = [entry for entry in host_trials if entry.trial.phase == "measured" and len(entry.steps_ms)]
     earlier_marks = {}
-    for of_case in grouped(whole, lambda trial: trial.case_id):
-        originals = [entry for entry in of_case if entry.trial.copy_of is None]
-        for entry, *repeats in grouped(of_case, row_key):
-            others = [other.steps_ms for other in originals if len(other.steps_ms) == len(entry.steps_ms)]
-            if not repeats and len(others) > 1:
-                earlier_marks[entry] = entry.slow_steps
-                slow_beside_others = bursts.slow_beside(entry.steps_ms, others[:_MOST_WITNESSES])
-                entry.slow_steps = entry.slow_steps | slow_beside_others
+    for case_trials in grouped(whole, lambda trial: trial.case_id):
+        original_steps_ms = [entry.steps_ms for entry in case_trials if entry.trial.copy_of is None]
+        for row_trials in grouped(case_trials, row_key):
+            if len(row_trials) > 1:
+                continue
+            lone = row_trials[0]
+            # These include the lone trial itself, or the one that it is a copy of.
+            equally_long = [steps_ms for steps_ms in original_steps_ms if len(steps_ms) == len(lone.steps_ms)]
+            if len(equally_long) > 1:
+                earlier_marks[lone] = lone.slow_steps
+                new_marks = bursts.slow_beside(lone.steps_ms, equally_long[:_MOST_SIMILAR_TRIALS])
+                lone.slow_steps = lone.slow_steps | new_marks
     return earlier_marks
 
 
-def _add_extra_work(record: RunRecord, on_host: Sequence[JudgedTrial]) -> None:
-    watched = []
-    for entry in on_host:
+class _OtherWork(NamedTuple):
+    """What other processes and the hypervisor took from the machine during one trial."""
+
+    entry: JudgedTrial
+    cores: float
+    wall_s: float
+
+
+def _add_extra_work(record: RunRecord, host_trials: Sequence[JudgedTrial]) -> None:
+    """Set each trial's `extra_work_s`: the other work beyond this host's usual background."""
+    other_work = []
+    for entry in host_trials:
         counters = counters_of(record.cases[entry.trial.case_id], entry.trial)
         if counters and counters.wall_s:
-            other_cores = (counters.other_cpu_s + (counters.steal_s or 0)) / counters.wall_s
-            watched.append((entry, other_cores, counters.wall_s))
-    beside_calm_trials = [other_cores for entry, other_cores, _ in watched if not entry.stalls]
-    least_cores = min((other_cores for _, other_cores, _ in watched), default=0.0)
-    usual_cores = max(statistics.median_low(beside_calm_trials or [least_cores]), 0)
-    for entry, other_cores, wall_s in watched:
-        entry.extra_work_s = (other_cores - usual_cores) * wall_s
+            other_cpu_s = counters.other_cpu_s + (counters.steal_s or 0)
+            other_work.append(_OtherWork(entry, other_cpu_s / counters.wall_s, counters.wall_s))
+    if not other_work:
+        return
+    cores_when_calm = [work.cores for work in other_work if not work.entry.stalls]
+    if cores_when_calm:
+        background_cores = statistics.median_low(cores_when_calm)
+    else:
+        background_cores = min(work.cores for work in other_work)
+    background_cores = max(background_cores, 0)
+    for work in other_work:
+        work.entry.extra_work_s = (work.cores - background_cores) * work.wall_s
 
 
-def _mark_slow_waits(on_host: Sequence[JudgedTrial]) -> None:
-    """One late first token may be the model's own, so the steps around it or the counters have to agree."""
-    was_slow_before = False
-    # A copy does not stand where it ran, and has the start of its original.
-    slow_before_start: dict[tuple[str, str], bool] = {}
-    for entry in on_host:
+def _mark_slow_waits(host_trials: Sequence[JudgedTrial]) -> None:
+    """Mark the late first tokens of one host's trials, which are in the order in which they ran.
+
+    One late first token may be the model's own. It is marked only if the step before it (the last of the
+    previous trial) or the step after it was slow too, or if the counters explain it.
+    """
+    previous_ended_slow = False
+    # A copy of a trial is not stored where it ran, so it is looked up by its original's process and start.
+    slow_before_by_start: dict[tuple[str, str], bool] = {}
+    for entry in host_trials:
         start = (entry.trial.process_id, entry.trial.started_at)
         if entry.trial.copy_of is None:
-            slow_before_start[start] = was_slow_before
-            was_slow_before = bool(entry.slow_steps[-1:].any())
-        if not entry.is_one_call and entry.wait_ms > bursts.SLIGHTLY_SLOW * entry.best_wait_ms:
+            slow_before_by_start[start] = previous_ended_slow
+            previous_ended_slow = bool(entry.slow_steps[-1:].any())
+        is_late = entry.wait_ms > bursts.SLIGHTLY_SLOW * entry.best_wait_ms
+        if is_late and not entry.is_one_call:
+            is_slow_before = slow_before_by_start.get(start, False)
             is_slow_after = bool(entry.slow_steps[:1].any())
             has_other_work = entry.has_other_work_for(entry.wait_ms - entry.best_wait_ms)
-            entry.is_wait_slow = slow_before_start.get(start, False) or is_slow_after or has_other_work
+            entry.is_wait_slow = is_slow_before or is_slow_after or has_other_work

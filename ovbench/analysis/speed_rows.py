@@ -1,11 +1,15 @@
-"""From trials to rows of speed: one for each host, case, workload and turn, with its typical figures."""
+"""Build the rows of speed from a result's trials: one for each host, case, workload and turn.
+
+A row gets the settings of its case and workload, the average of each figure over its trials, and confidence
+intervals. readings.py gives the figures of the single trials.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 from ovbench.analysis.catalogue import main_key, speed_metrics, trial_metrics
-from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric
+from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric, process_of
 from ovbench.analysis.names import case_names, with_turn, workload_names
 from ovbench.analysis.part import parts_of
 from ovbench.analysis.readings import Readings
@@ -20,22 +24,29 @@ from ovbench.schema.trial import Failure, Generation, Imported, Trial, unresolve
 
 
 def build_rows(stored: Stored) -> list[SpeedRow]:
+    """Return the rows in the order in which the record lists its hosts, cases and workloads."""
     record = stored.record
-    by_row: dict[tuple[str, str, str, int], list[Trial]] = defaultdict(list)
+    trials_by_row: dict[tuple[str, str, str, int], list[Trial]] = defaultdict(list)
     for trial in stored.trials:
         if trial.workload_id in record.workloads:
-            by_row[row_key(trial)].append(trial)
-    order = {key: index for index, key in enumerate([*record.hosts, *record.cases, *record.workloads])}
+            trials_by_row[row_key(trial)].append(trial)
+    all_ids = [*record.hosts, *record.cases, *record.workloads]
+    positions = {listed_id: position for position, listed_id in enumerate(all_ids)}
+
+    def order(row_trials: Sequence[Trial]) -> tuple[int, int, int, int]:
+        first = row_trials[0]
+        return positions[first.host_id], positions[first.case_id], positions[first.workload_id], first.turn
+
     builder = _RowBuilder(stored)
     rows = []
-    for key in sorted(by_row, key=lambda key: (order[key[0]], order[key[1]], order[key[2]], key[3])):
-        if row := builder.build(by_row[key]):
+    for row_trials in sorted(trials_by_row.values(), key=order):
+        if row := builder.build(row_trials):
             rows.append(row)
     return rows
 
 
 class _RowBuilder:
-    """Holds what the rows of one result share."""
+    """Builds the rows of one result, and holds what they share."""
 
     def __init__(self, stored: Stored) -> None:
         self._record = stored.record
@@ -43,6 +54,7 @@ class _RowBuilder:
         self._readings = Readings(stored)
         self._case_names = case_names(stored.record.cases)
         self._workload_names = workload_names(stored.record.workloads)
+        # A run with 0 repeats has nothing but its warm-up, which then gives the figures.
         self._counted_phase = "warm-up" if stored.record.schedule.repeats == 0 else "measured"
         self._trials_by_process: dict[str, list[Trial]] = defaultdict(list)
         for trial in stored.trials:
@@ -50,11 +62,12 @@ class _RowBuilder:
         self._figures_by_process: dict[str, Figures] = {}
 
     def build(self, trials: Sequence[Trial]) -> SpeedRow | None:
-        """Make the row of these trials, unless none was measured and none failed."""
+        """Make the row of these trials, or return None if none was measured and none failed."""
         counted = [trial for trial in trials if trial.phase == self._counted_phase or _has_failed(trial)]
         if not counted:
             return None
-        record, first = self._record, counted[0]
+        record = self._record
+        first = counted[0]
         row = SpeedRow(
             id=content_id(record.started_at, first.host_id, first.case_id, first.workload_id, first.turn),
             kind="speed",
@@ -68,46 +81,57 @@ class _RowBuilder:
         )
         self._read_trials(row, counted)
         self._read_processes(row)
+        failed = [trial for trial in counted if _has_failed(trial)]
         row.values = {
             **self._settings(row, first),
             "trials": len(row.readings),
             # Also those that --resume has made up for.
-            "failed_trials": sum(map(_has_failed, counted)),
+            "failed_trials": len(failed),
             "processes": len(row.processes),
-            **_typical_figures(row),
+            **_average_figures(row),
         }
-        row.values |= {**_intervals(row), "disturbed_share": self._readings.disturbed_share(trials)}
-        row.values |= {"short_trials": len(row.short), "null_reasons": {}, "warnings": []}
+        # The intervals read the figures above from the row.
+        row.values |= {
+            **_intervals(row),
+            "disturbed_share": self._readings.disturbed_share(trials),
+            "short_trials": len(row.short),
+            "null_reasons": {},
+            "warnings": [],
+        }
         for part in self._parts:
             row.values |= part.row_values(row)
         return row
 
     def _read_trials(self, row: SpeedRow, counted: Sequence[Trial]) -> None:
+        """Fill in the row's failures, its readings of each kind, and its profile."""
         for trial in unresolved_failures(counted):
             if isinstance(trial.payload, Failure):
                 row.failures.append(trial.payload)
-        timed = [trial for trial in counted if not _has_failed(trial)]
+        whole = [trial for trial in counted if not _has_failed(trial)]
         short = [trial for trial in row.trials if trial.phase == "short"]
-        readings, row.profile = self._readings.of_row([*timed, *short], row.model_kind)
-        row.readings = readings[: len(timed)]
-        row.short = readings[len(timed) :]
+        readings, row.profile = self._readings.of_row([*whole, *short], row.model_kind)
+        row.readings = readings[: len(whole)]
+        row.short = readings[len(whole) :]
         row.samples = [reading for reading in row.readings if isinstance(reading, Sample)]
         for trial in row.trials:
             if row.samples and trial.phase == "as-written" and isinstance(trial.payload, Generation):
                 row.as_written = trial.payload
 
     def _read_processes(self, row: SpeedRow) -> None:
+        """Fill in the processes that the row was measured in, each with figures such as its load time."""
         readings = [*row.readings, *row.short]
         rounds = {reading.trial.process_id: reading.trial.round for reading in readings}
         for process_id, round_number in rounds.items():
             trials = self._trials_by_process[process_id]
             if process_id not in self._figures_by_process:
                 self._figures_by_process[process_id] = _process_figures(trials)
-            row.processes.append(ProcessReading(round_number, trials, self._figures_by_process[process_id]))
+            figures = self._figures_by_process[process_id]
+            row.processes.append(ProcessReading(round_number, trials, figures))
         if row.processes:
-            row.process = next((trial.process for trial in row.processes[0].trials if trial.process), None)
+            row.process = process_of(row.processes[0].trials)
 
     def _settings(self, row: SpeedRow, first: Trial) -> Values:
+        """Return the values that say what was run. `first` is the row's first trial that counts."""
         source = first.payload.source if isinstance(first.payload, Imported) else "ovbench"
         return {
             **identity_values(row, self._case_names[row.case_id], source),
@@ -125,6 +149,7 @@ def _has_failed(trial: Trial) -> bool:
 
 
 def _process_figures(trials: Sequence[Trial]) -> Figures:
+    """Return the figures of one process from all its trials. Those that another tool reported come on top."""
     figures = {metric.key: metric.formula(trials) for metric in PROCESS_METRICS}
     for trial in trials:
         if isinstance(trial.payload, Imported):
@@ -132,63 +157,79 @@ def _process_figures(trials: Sequence[Trial]) -> Figures:
     return figures
 
 
-def _typical_figures(row: SpeedRow) -> Figures:
+def _average_figures(row: SpeedRow) -> Figures:
+    """Return the row's figure for each metric of a trial and of a process."""
     figures = {}
     for metric in trial_metrics(row.model_kind):
-        by_process = [
-            [reading.figures.get(metric.key) for reading in readings]
-            for readings in row.readings_by_process(metric)
-        ]
-        figures[metric.key] = _middle(row, metric, by_process)
-    # A worker that only asks for answers loads nothing, and its memory is not the model's.
+        by_process = []
+        for readings in row.readings_by_process(metric):
+            by_process.append([reading.figures.get(metric.key) for reading in readings])
+        figures[metric.key] = _average(row, metric, by_process)
+    # A worker that only asks a server for answers loads nothing, and its memory is not the model's.
     processes = row.processes if row.runs_in_worker else []
     for metric in PROCESS_METRICS:
-        known = [process.figures[metric.key] for process in processes]
-        figures[metric.key] = _middle(row, metric, [[value] for value in known if value is not None])
+        values = [process.figures[metric.key] for process in processes]
+        by_process = [[value] for value in values if value is not None]
+        figures[metric.key] = _average(row, metric, by_process)
     return figures
 
 
-def _middle(row: SpeedRow, metric: Metric, by_process: Sequence[Sequence[float | None]]) -> float | None:
-    """Give a row's figure from those of its trials. One that most trials lack, such as a loop, is null."""
-    known = []
-    for of_trials in by_process:
-        if values := [value for value in of_trials if value is not None]:
-            known.append(values)
-    if not known or 2 * sum(map(len, known)) < sum(map(len, by_process)):
+def _average(row: SpeedRow, metric: Metric, by_process: Sequence[Sequence[float | None]]) -> float | None:
+    """Return a row's figure from those of its trials, which come in one list for each process.
+
+    A figure that most trials lack, such as the length of a loop in the output, is None.
+    """
+    known_by_process = []
+    all_known = []
+    for trial_figures in by_process:
+        known = [figure for figure in trial_figures if figure is not None]
+        if known:
+            known_by_process.append(known)
+            all_known += known
+    trial_count = sum(len(trial_figures) for trial_figures in by_process)
+    if not all_known or len(all_known) < trial_count / 2:
         return None
     if metric.is_timing:
-        return typical([row.middle_of_process(metric, values) for values in known])
-    return metric.middle([value for values in known for value in values])
+        return typical([row.middle_of_process(metric, known) for known in known_by_process])
+    return metric.middle(all_known)
 
 
 def _intervals(row: SpeedRow) -> Values:
+    """Return KEY_low and KEY_high for each metric that has an interval, and "interval_basis"."""
     values: Values = {}
     for key, metric in speed_metrics(row.model_kind).items():
         if metric.has_interval or metric.headline:
             values[f"{key}_low"], values[f"{key}_high"] = _interval(row, key)
-    main_metric = speed_metrics(row.model_kind)[main_key(row.model_kind)]
-    by_process = row.readings_by_process(main_metric)
-    if sum(map(len, by_process)) < 2:
-        values["interval_basis"] = None
-    elif len(by_process) < 2:
-        values["interval_basis"] = "single-process" if len(row.processes) == 1 else None
-    else:
-        values["interval_basis"] = "processes"
+    values["interval_basis"] = _interval_basis(row)
     return values
 
 
-def _interval(row: SpeedRow, key: str) -> tuple[float | None, float | None]:
-    """Give Student's interval over the processes, or else the range of a single process's trials.
+def _interval_basis(row: SpeedRow) -> str | None:
+    """Say what the main figure's interval rests on. None means that it has no interval."""
+    main_metric = speed_metrics(row.model_kind)[main_key(row.model_kind)]
+    by_process = row.readings_by_process(main_metric)
+    if len(by_process) > 1:
+        return "processes"
+    if len(row.processes) == 1 and by_process and len(by_process[0]) > 1:
+        return "single-process"
+    return None
 
-    Those share its memory layout and its moment, so an interval over them would be too narrow.
+
+def _interval(row: SpeedRow, key: str) -> tuple[float | None, float | None]:
+    """Return the ends of Student's interval over the processes, or the range of a single process's trials.
+
+    Those trials share its memory layout and its moment, so an interval over them would be too narrow.
     """
     if not row[key]:
         return None, None
     processes = row.by_process(key)
-    if (reach := row.reach(key)) is not None:
+    reach = row.reach(key)
+    if reach is not None:
         middle = typical([process.figure for process in processes])
         return middle / math.exp(reach), middle * math.exp(reach)
-    # Where the other processes were set aside, a range would pass for an interval.
-    if processes and len(row.processes) == 1 and len(processes[0].of_trials) > 1:
-        return min(processes[0].of_trials), max(processes[0].of_trials)
+    # Where other processes ran but were too disturbed to count, a range would pass for an interval.
+    if processes and len(row.processes) == 1:
+        trial_figures = processes[0].of_trials
+        if len(trial_figures) > 1:
+            return min(trial_figures), max(trial_figures)
     return None, None

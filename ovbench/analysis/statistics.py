@@ -1,4 +1,11 @@
-"""Middles and intervals. A process is one sample, and all is done on logarithms, since noise scales."""
+"""Averages and confidence intervals of timings.
+
+Noise grows with the size of a timing, so all the work is done on logarithms. One worker process is one
+sample. A round is one pass of a run, in which each case gets a fresh process.
+
+A "reach" is the half-width of a confidence interval on the logarithmic scale: the interval runs from
+`figure / exp(reach)` to `figure * exp(reach)`. "Freedom" is short for degrees of freedom.
+"""
 
 import itertools
 import math
@@ -7,170 +14,228 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 CONFIDENCE = 0.95
-_WIDEST_LOG = 50.0
-# Measuring ends at the first look that passes, so each look has to be this much surer than the result.
-_LOOKS = 5
+# Keeps exp(reach) from overflowing.
+_MAX_REACH = 50.0
+# Measuring ends at the first interim check that passes, so each has to be this much surer than the result.
+_INTERIM_CHECKS = 5
 
 Series = Mapping[int, float]
-"""The logarithms of one row's figure, by round."""
+"""The logarithms of one row's figure, by the number of the round."""
 SeriesPair = tuple[Series, Series]
+"""The series of the same workload on two cases, A and B."""
 
 
 def deviation(values: Sequence[float]) -> float:
+    """Return the sample standard deviation of at least two values."""
     # statistics.stdev works in fractions, which takes seconds over a large sweep.
-    return math.dist(values, [statistics.fmean(values)] * len(values)) / math.sqrt(len(values) - 1)
+    mean = statistics.fmean(values)
+    return math.dist(values, [mean] * len(values)) / math.sqrt(len(values) - 1)
 
 
 def geometric_median(values: Sequence[float]) -> float:
+    """Return the median, which for an even count is the geometric mean of the two middle values."""
     return math.sqrt(statistics.median_low(values) * statistics.median_high(values))
 
 
 def typical(values: Sequence[float]) -> float:
-    """Take the geometric mean, so that a rate is the inverse of its time."""
+    """Return the geometric mean, so that an average rate is the inverse of the average time.
+
+    The median stands in where all values are equal, or where one is 0 because it was too short for the clock.
+    """
     if len(set(values)) == 1 or not all(values):
-        # Too short for the clock, or the same throughout.
         return statistics.median(values)
     return statistics.geometric_mean(values)
 
 
 def mean_reach(values: Sequence[float], confidence: float = CONFIDENCE) -> float:
-    """Give half of Student's interval around the mean of the logarithms of at least two values."""
-    logs = list(map(math.log, values))
+    """Return the half-width of Student's interval for the mean logarithm of at least two values."""
+    logs = [math.log(value) for value in values]
     return half_width(deviation(logs), len(logs), confidence)
 
 
 def confidence_to_stop(confidence: float = CONFIDENCE) -> float:
-    """Give the confidence at which an answer must stand for measuring to end early."""
-    return 1 - (1 - confidence) / _LOOKS
+    """Return the stricter confidence at which an answer must hold for measuring to end early."""
+    return 1 - (1 - confidence) / _INTERIM_CHECKS
 
 
 def widened_confidence(comparisons: int) -> float:
-    """Widen each interval for the number of comparisons (Bonferroni), so that chance alone finds no more."""
+    """Return the confidence for each of several comparisons, so that they hold together (Bonferroni)."""
     return 1 - (1 - CONFIDENCE) / comparisons
 
 
 def student_reach(standard_error: float, freedom: float, confidence: float = CONFIDENCE) -> float:
+    """Return the half-width of a two-sided Student's t interval."""
     # scipy.stats.t gives the same quantile, but takes half a second longer to import on every run.
     from scipy.special import stdtrit
 
-    return min(float(stdtrit(freedom, (1 + confidence) / 2)) * standard_error, _WIDEST_LOG)
+    t_quantile = float(stdtrit(freedom, (1 + confidence) / 2))
+    return min(t_quantile * standard_error, _MAX_REACH)
 
 
 def half_width(spread: float, count: int, confidence: float = CONFIDENCE) -> float:
-    return student_reach(spread / math.sqrt(count), count - 1, confidence)
+    """Return the half-width of the interval for a mean of `count` samples with this standard deviation."""
+    standard_error = spread / math.sqrt(count)
+    return student_reach(standard_error, count - 1, confidence)
 
 
 def difference_reach(
     a: Sequence[Series], b: Sequence[Series], confidence: float, *, paired: bool
 ) -> float | None:
-    """Give half the interval of the mean of B's rows less that of A's. Each round is one sample.
+    """Return the half-width of the interval for the mean of B's series less the mean of A's.
 
-    Where every round has every row, this is Student's paired test, or else Welch's.
+    Each round is one sample. Where every series has every round, this is Student's paired test if `paired`,
+    and Welch's test if not. None means that there are too few rounds for an interval.
     """
     if paired:
-        return _paired_reach(list(zip(a, b, strict=True)), confidence)
-    if min(map(len, [*a, *b])) < 2:
-        return None
-    a_variance = math.hypot(*_errors_by_round(a).values()) ** 2
-    b_variance = math.hypot(*_errors_by_round(b).values()) ** 2
-    weight = a_variance**2 / _freedom(a) + b_variance**2 / _freedom(b)
-    if not weight:
-        return 0.0
-    freedom = (a_variance + b_variance) ** 2 / weight
-    return student_reach(math.sqrt(a_variance + b_variance), freedom, confidence)
+        pairs = list(zip(a, b, strict=True))
+        return _paired_reach(pairs, confidence)
+    return _welch_reach(a, b, confidence)
 
 
 def borrowed_reaches(pairs: Sequence[SeriesPair], confidence: float) -> list[float | None]:
-    """Give half the interval of each pair's difference, with the spread of all unless its own is wider.
+    """Return the half-width of the interval for each pair's difference, or None for a pair of one round.
 
-    A pair that was in only two or three of the rounds cannot tell its spread by itself.
+    A pair that was in only two or three of the rounds cannot tell its variance by itself. So each pair
+    borrows the mean variance of all of them, unless its own is larger.
     """
-    repeated = list(filter(_is_repeated, pairs))
+    repeated = [pair for pair in pairs if _is_repeated(pair)]
     if not repeated:
         return [None] * len(pairs)
-    shared_variance = statistics.fmean(map(_variance_of_a_round, repeated))
-    freedom = _freedom(_rows_of(repeated))
+    pooled_variance = statistics.fmean(map(_variance_of_a_round, repeated))
+    freedom = _degrees_of_freedom(_all_series(repeated))
     reaches: list[float | None] = []
     for pair in pairs:
-        if _is_repeated(pair):
-            variance = max(shared_variance, _variance_of_a_round(pair))
-            reaches.append(student_reach(math.sqrt(variance / min(map(len, pair))), freedom, confidence))
-        else:
+        if not _is_repeated(pair):
             reaches.append(None)
+            continue
+        variance = max(pooled_variance, _variance_of_a_round(pair))
+        standard_error = math.sqrt(variance / _round_count(pair))
+        reaches.append(student_reach(standard_error, freedom, confidence))
     return reaches
 
 
+def _welch_reach(a: Sequence[Series], b: Sequence[Series], confidence: float) -> float | None:
+    """Return the half-width for two independent sides, or None if any series has under two rounds."""
+    fewest_rounds = min(len(series) for series in [*a, *b])
+    if fewest_rounds < 2:
+        return None
+    a_variance = _variance_of_mean(a)
+    b_variance = _variance_of_mean(b)
+    # The Welch-Satterthwaite equation gives the degrees of freedom of the sum.
+    denominator = a_variance**2 / _degrees_of_freedom(a) + b_variance**2 / _degrees_of_freedom(b)
+    if not denominator:
+        return 0.0
+    variance = a_variance + b_variance
+    freedom = variance**2 / denominator
+    return student_reach(math.sqrt(variance), freedom, confidence)
+
+
 def _paired_reach(pairs: Sequence[SeriesPair], confidence: float) -> float | None:
-    """Pairs that were in a single round scatter as the others do, and by how far they lie from those."""
-    repeated = list(filter(_is_repeated, pairs))
+    """Return the half-width for two sides that shared their rounds, or None if no pair has two rounds.
+
+    A pair that was in a single round shows no variance of its own. It is taken to scatter as the others do,
+    and its distance from their mean is added to the error.
+    """
+    repeated = [pair for pair in pairs if _is_repeated(pair)]
     if not repeated:
         return None
-    widening = _exposure(_rows_of(pairs)) / _exposure(_rows_of(repeated))
-    centre = statistics.fmean(map(_difference, repeated))
-    # Nothing can be set aside in a row's only trial, so a burst in it shows only here.
-    pulls: dict[int, float] = defaultdict(float)
+    # The repeated pairs give the error of their own mean, which is scaled to the mean of all pairs.
+    scale = _noise_factor(_all_series(pairs)) / _noise_factor(_all_series(repeated))
+    repeated_difference = statistics.fmean(map(_mean_difference, repeated))
+    # Nothing can be set aside in a row's only trial, so a burst of other work in it shows only here.
+    offsets_by_round: dict[int, float] = defaultdict(float)
     for pair in pairs:
         if not _is_repeated(pair):
             (only_round,) = min(pair, key=len)
-            pulls[only_round] += (_difference(pair) - centre) / len(pairs)
-    error = math.hypot(widening * _paired_error(repeated), *pulls.values())
-    return student_reach(error, _freedom(_rows_of(repeated)), confidence)
+            offset = _mean_difference(pair) - repeated_difference
+            offsets_by_round[only_round] += offset / len(pairs)
+    standard_error = math.hypot(scale * _paired_standard_error(repeated), *offsets_by_round.values())
+    freedom = _degrees_of_freedom(_all_series(repeated))
+    return student_reach(standard_error, freedom, confidence)
 
 
-def _difference(pair: SeriesPair) -> float:
+def _mean_difference(pair: SeriesPair) -> float:
     a, b = pair
     return statistics.fmean(b.values()) - statistics.fmean(a.values())
 
 
+def _round_count(pair: SeriesPair) -> int:
+    """Count the rounds of the side that has fewer."""
+    a, b = pair
+    return min(len(a), len(b))
+
+
 def _is_repeated(pair: SeriesPair) -> bool:
-    return min(map(len, pair)) > 1
+    return _round_count(pair) > 1
 
 
-def _rows_of(pairs: Sequence[SeriesPair]) -> list[Series]:
-    return [series for pair in pairs for series in pair]
+def _all_series(pairs: Sequence[SeriesPair]) -> list[Series]:
+    return list(itertools.chain.from_iterable(pairs))
 
 
-def _exposure(rows: Sequence[Series]) -> float:
-    """Say how much of one round's noise is left in the mean of these rows."""
-    weights: dict[int, float] = defaultdict(float)
-    for series in rows:
-        for number in series:
-            weights[number] += 1 / (len(rows) * len(series))
-    return math.hypot(*weights.values())
+def _noise_factor(all_series: Sequence[Series]) -> float:
+    """Return the standard error that the mean of these series has if each round's noise is 1.
+
+    For series that all have the same n rounds, that is 1 / sqrt(n).
+    """
+    weights_by_round: dict[int, float] = defaultdict(float)
+    for series in all_series:
+        for round_number in series:
+            weights_by_round[round_number] += 1 / (len(all_series) * len(series))
+    return math.hypot(*weights_by_round.values())
+
+
+def _variance_of_mean(all_series: Sequence[Series]) -> float:
+    errors = _errors_by_round(all_series)
+    return math.hypot(*errors.values()) ** 2
 
 
 def _variance_of_a_round(pair: SeriesPair) -> float:
-    return _paired_error([pair]) ** 2 * min(map(len, pair))
+    """Return the variance of the difference between A and B in a single round."""
+    return _paired_standard_error([pair]) ** 2 * _round_count(pair)
 
 
-def _paired_error(pairs: Sequence[SeriesPair]) -> float:
+def _paired_standard_error(pairs: Sequence[SeriesPair]) -> float:
+    """Return the standard error of B's mean less A's. Noise that hit both in the same round cancels."""
     a_errors = _errors_by_round([a for a, _ in pairs])
     b_errors = _errors_by_round([b for _, b in pairs])
     rounds = sorted({*a_errors, *b_errors})
-    return math.hypot(*(b_errors[number] - a_errors[number] for number in rounds))
+    differences = [b_errors[round_number] - a_errors[round_number] for round_number in rounds]
+    return math.hypot(*differences)
 
 
-def _errors_by_round(rows: Sequence[Series]) -> dict[int, float]:
-    """Say how far each round pulls the mean of the rows. The squares add up to that mean's variance."""
+def _errors_by_round(all_series: Sequence[Series]) -> dict[int, float]:
+    """Return how far each round pulls the mean of these series, which is 0 for a round that none has.
+
+    The errors are scaled so that their squares add up to the variance of that mean.
+    """
     errors: dict[int, float] = defaultdict(float)
-    for series in rows:
-        centre = statistics.fmean(series.values())
-        scale = len(rows) * math.sqrt(len(series) * (len(series) - 1))
-        for number, value in series.items():
-            errors[number] += (value - centre) / scale
+    for series in all_series:
+        mean = statistics.fmean(series.values())
+        count = len(series)
+        scale = len(all_series) * math.sqrt(count * (count - 1))
+        for round_number, value in series.items():
+            errors[round_number] += (value - mean) / scale
     return errors
 
 
-def _freedom(rows: Sequence[Series]) -> float:
-    """Count the degrees of freedom of that variance, as Bell and McCaffrey do for clusters."""
-    patterns = Counter(frozenset(series) for series in rows)
-    if len(patterns) == 1:
-        return len(rows[0]) - 1
-    weights: dict[tuple[int, int], float] = defaultdict(float)
-    for rounds, row_count in patterns.items():
+def _degrees_of_freedom(all_series: Sequence[Series]) -> float:
+    """Return the degrees of freedom of the variance that `_errors_by_round` estimates.
+
+    Where all series have the same n rounds, that is n - 1. Otherwise it is Bell and McCaffrey's approximation
+    for clustered data, with each round as a cluster.
+    """
+    series_counts = Counter(frozenset(series) for series in all_series)
+    if len(series_counts) == 1:
+        return len(all_series[0]) - 1
+    # The weighted sum of each series' centring matrix, with a line and a column for each round.
+    matrix: dict[tuple[int, int], float] = defaultdict(float)
+    for rounds, series_count in series_counts.items():
         count = len(rounds)
-        for first, second in itertools.product(rounds, repeat=2):
-            centred = float(first == second) - 1 / count
-            weights[first, second] += row_count * centred / (count * (count - 1))
-    trace = sum(weight for (first, second), weight in weights.items() if first == second)
-    return trace**2 / sum(weight**2 for weight in weights.values())
+        for line, column in itertools.product(rounds, repeat=2):
+            identity = 1.0 if line == column else 0.0
+            centring = identity - 1 / count
+            matrix[line, column] += series_count * centring / (count * (count - 1))
+    trace = sum(value for (line, column), value in matrix.items() if line == column)
+    sum_of_squares = sum(value**2 for value in matrix.values())
+    return trace**2 / sum_of_squares

@@ -1,9 +1,13 @@
-"""Lasting steps in a series of figures, such as one for each night. All is done on their logarithms."""
+"""Find lasting changes (change points) in a series of figures, such as one for each night.
+
+A "level" is a stretch in which the figure stays the same but for noise, and a "step" is the change from one
+level to the next. A "place" is the index of a figure in the series. All the work is done on logarithms.
+"""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -16,149 +20,194 @@ from ovbench.analysis.statistics import CONFIDENCE, student_reach
 _SHORTEST_LEVEL = 2
 # A perplexity is the same each time, and its last digits are no step.
 _LEAST_NOISE = 0.002
-_LONE_DEVIATIONS = 5
+# An outlier lies this many standard deviations off in a long series, and twice as many among _FEW_FIGURES.
+_OUTLIER_DEVIATIONS = 5
 _FEW_FIGURES = 10
 _FEWEST_DAYS = 4
-# With less, a few days could not show even half the speed.
+# With fewer degrees of freedom, a few days could not show even a loss of half the speed.
 _LEAST_FREEDOM_OF_DAYS = 4
 # For normal noise, the median distance between neighbours in standard deviations.
-_NEIGHBOURS_APART = 0.954
-# In variances. It is low, since ruptures only proposes steps, and each is then tested.
+_MEDIAN_NEIGHBOUR_DISTANCE = 0.954
+# What a further step costs, in variances. It is low, since ruptures only proposes steps that are then tested.
 _PENALTY = 6
+
 Logs = NDArray[np.float64]
 Places = list[int]
-"""Some of a series' figures, by their places in it."""
+"""The indices of some of a series' figures."""
 
 
 class Gap(NamedTuple):
-    """The levels of two stretches of a series."""
+    """The geometric means of two stretches of a series."""
 
     before: float
     after: float
     reach: float
-    """From the logarithm of their ratio to either end of its interval."""
+    """The half-width of the confidence interval for the logarithm of their ratio."""
 
 
 @dataclass(frozen=True)
 class Step:
     gap: Gap
     p_value: float
-    """Allows for every place where it could have been found."""
+    """The p-value, multiplied by the number of chances to find such a step. It can be above 1."""
     misfits: dict[int, float]
-    """For each place where it may be: how much worse than the best that fits, in variances."""
+    """For each place where the new level may begin: how much worse that fits than the best, in variances."""
 
 
 @dataclass(frozen=True)
 class Levels:
     places: list[Places]
-    """The figures of each level. A lone outlier is in none."""
+    """The places of each level's figures. A lone outlier is in none."""
     steps: list[Step]
+    """The step between each level and the next."""
 
 
 class Points:
     """A series' figures, and how noisy they are.
 
-    Figures of one day met the same machine. Where there are enough days to tell the noise between them,
-    a day counts as one sample.
+    `days` gives the day of each figure. Figures of one day met the same state of the machine, so where there
+    are enough days to tell the noise between them, a day counts as one sample.
     """
 
     def __init__(self, figures: Sequence[float], days: Sequence[int] = ()) -> None:
         self.logs: Logs = np.log(np.asarray(figures, dtype=np.float64))
-        self._samples = np.arange(len(figures))
+        # Figures with the same id count as one sample.
+        self._sample_ids = np.arange(len(figures))
         self._least_noise = _LEAST_NOISE
-        if _FEWEST_DAYS <= len(set(days)) < len(days):
-            self._samples = np.asarray(days)
-            daily = np.array([np.median(self.logs[self._samples == day]) for day in sorted(set(days))])
-            self._least_noise = max(_between_neighbours(daily), _LEAST_NOISE)
-        self.rough_noise = max(_between_neighbours(self.logs), self._least_noise)
+        distinct_days = sorted(set(days))
+        if _FEWEST_DAYS <= len(distinct_days) < len(days):
+            self._sample_ids = np.asarray(days)
+            daily_medians = [np.median(self.logs[self._sample_ids == day]) for day in distinct_days]
+            self._least_noise = max(_robust_noise(np.array(daily_medians)), _LEAST_NOISE)
+        self.rough_noise = max(_robust_noise(self.logs), self._least_noise)
         # Few figures often understate the noise, and to drop a sound one makes a false step look sure.
-        self._outlying = _LONE_DEVIATIONS * (1 + _FEW_FIGURES / len(figures)) * self.rough_noise
+        deviations = _OUTLIER_DEVIATIONS * (1 + _FEW_FIGURES / len(figures))
+        self._outlier_distance = deviations * self.rough_noise
 
     def without_lone_outliers(self) -> Places:
+        """Return the places of the figures that are near the median of themselves and their neighbours."""
         logs = self.logs
         # An end has one neighbour, so the next but one stands in for the other.
-        around = np.concatenate([logs[2:3], logs, logs[-3:-2]])
-        middle = np.median([around[:-2], logs, around[2:]], axis=0)
-        return [int(at) for at in np.flatnonzero(np.abs(logs - middle) <= self._outlying)]
+        padded = np.concatenate([logs[2:3], logs, logs[-3:-2]])
+        medians = np.median([padded[:-2], logs, padded[2:]], axis=0)
+        is_near = np.abs(logs - medians) <= self._outlier_distance
+        return [int(place) for place in np.flatnonzero(is_near)]
 
     def typical_of(self, level: Places) -> Places:
-        """Leave out the figures that lie far from the others of their level, alone or not."""
-        middle = np.quantile(self.logs[level], 0.5, method="lower")
-        return [at for at in level if abs(self.logs[at] - middle) <= self._outlying]
+        """Return the places of a level without those that lie far from its median, alone or not."""
+        median = np.quantile(self.logs[level], 0.5, method="lower")
+        return [place for place in level if abs(self.logs[place] - median) <= self._outlier_distance]
 
     def noise(self, levels: Sequence[Places]) -> tuple[float, int]:
-        """Measure the scatter within these levels, and give its degrees of freedom too."""
-        squares = sum(len(level) * self.logs[level].var() for level in levels)
+        """Return the pooled standard deviation within these levels, and its degrees of freedom."""
+        sum_of_squares = sum(len(level) * self.logs[level].var() for level in levels)
         freedom = sum(len(level) - 1 for level in levels)
-        deviation = math.sqrt(squares / freedom)
-        freedom_of_days = self._sample_count([at for level in levels for at in level]) - len(levels)
-        return max(deviation, self._least_noise), min(freedom, max(freedom_of_days, _LEAST_FREEDOM_OF_DAYS))
+        deviation = math.sqrt(sum_of_squares / freedom)
+        all_places = list(chain.from_iterable(levels))
+        freedom_of_days = max(self._sample_count(all_places) - len(levels), _LEAST_FREEDOM_OF_DAYS)
+        return max(deviation, self._least_noise), min(freedom, freedom_of_days)
 
     def standard_error(self, before: Places, after: Places, noise: float) -> float:
+        """Return the standard error of the difference between the means at two sets of places."""
         return noise * math.sqrt(1 / self._sample_count(before) + 1 / self._sample_count(after))
 
     def gap(
         self, levels: Sequence[Places], before: Places, after: Places, confidence: float = CONFIDENCE
     ) -> Gap:
         """Compare the figures at two sets of places. The scatter within `levels` measures the noise."""
-        return self.gap_under(*self.noise(levels), before, after, confidence)
+        noise, freedom = self.noise(levels)
+        return self.gap_under(noise, freedom, before, after, confidence)
 
     def gap_under(self, noise: float, freedom: int, before: Places, after: Places, confidence: float) -> Gap:
-        reach = student_reach(self.standard_error(before, after, noise), freedom, confidence)
-        return Gap(math.exp(self.logs[before].mean()), math.exp(self.logs[after].mean()), reach)
+        """Compare the figures at two sets of places, where the noise is known already."""
+        standard_error = self.standard_error(before, after, noise)
+        return Gap(
+            before=math.exp(self.logs[before].mean()),
+            after=math.exp(self.logs[after].mean()),
+            reach=student_reach(standard_error, freedom, confidence),
+        )
 
     def _sample_count(self, places: Places) -> int:
-        return len(np.unique(self._samples[places]))
+        return len(np.unique(self._sample_ids[places]))
 
 
 def find_levels(figures: Sequence[float], p_limit: float, days: Sequence[int] = ()) -> Levels:
+    """Split a series into levels, such that every step between them has a p-value within `p_limit`.
+
+    ruptures proposes the steps. The least significant is then dropped, until all that are left pass.
+    """
     if len(figures) < 2 * _SHORTEST_LEVEL:
-        return Levels([list(range(len(figures)))], [])
+        return Levels(places=[list(range(len(figures)))], steps=[])
     points = Points(figures, days)
     kept = points.without_lone_outliers()
-    logs, edges = points.logs[kept], [0, len(kept)]
-    if len(kept) >= 2 * _SHORTEST_LEVEL:
-        search = ruptures.BottomUp(model="l2", min_size=_SHORTEST_LEVEL, jump=1)
-        edges = [0, *search.fit(logs).predict(pen=_PENALTY * points.rough_noise**2)]
+    logs = points.logs[kept]
+    # Level i is kept[edges[i] : edges[i + 1]], so step i lies at edges[i + 1].
+    edges = _proposed_edges(logs, points.rough_noise)
     while True:
-        # ruptures joins pairs of figures, so its steps can be off by one.
-        for at in range(1, len(edges) - 1):
-            misfits = _misfits(logs, edges[at - 1], edges[at + 1])
-            edges[at] = min(misfits, key=misfits.__getitem__)
-        steps = _steps(points, kept, edges)
-        weakest = max(range(len(steps)), key=lambda at: steps[at].p_value, default=None)
-        if weakest is None or steps[weakest].p_value <= p_limit:
-            return Levels([kept[start:stop] for start, stop in pairwise(edges)], steps)
+        _refine_edges(logs, edges)
+        levels = [kept[start:stop] for start, stop in pairwise(edges)]
+        steps = _test_steps(points, kept, levels, edges)
+        p_values = [step.p_value for step in steps]
+        if not steps or max(p_values) <= p_limit:
+            return Levels(levels, steps)
+        weakest = p_values.index(max(p_values))
         del edges[weakest + 1]
 
 
-def _between_neighbours(logs: Logs) -> float:
-    """Estimate the noise in a way that neither a step nor an outlier disturbs."""
-    return float(np.median(np.abs(np.diff(logs)))) / _NEIGHBOURS_APART
+def _robust_noise(logs: Logs) -> float:
+    """Estimate the standard deviation from neighbours, so that neither a step nor an outlier disturbs it."""
+    distances = np.abs(np.diff(logs))
+    return float(np.median(distances)) / _MEDIAN_NEIGHBOUR_DISTANCE
+
+
+def _proposed_edges(logs: Logs, noise: float) -> list[int]:
+    """Return the indices at which levels may begin, followed by the length of `logs`."""
+    if len(logs) < 2 * _SHORTEST_LEVEL:
+        return [0, len(logs)]
+    search = ruptures.BottomUp(model="l2", min_size=_SHORTEST_LEVEL, jump=1)
+    level_ends = search.fit(logs).predict(pen=_PENALTY * noise**2)
+    return [0, *level_ends]
+
+
+def _refine_edges(logs: Logs, edges: list[int]) -> None:
+    """Move each inner edge to where it fits best between its neighbours."""
+    # ruptures joins pairs of figures, so its steps can be off by one.
+    for index in range(1, len(edges) - 1):
+        misfits = _misfits(logs, edges[index - 1], edges[index + 1])
+        edges[index] = min(misfits, key=misfits.__getitem__)
 
 
 def _misfits(logs: Logs, start: int, stop: int) -> dict[int, float]:
-    """For each place of one step between these: its sum of squares, less the least."""
+    """Try a single step at each index between `start` and `stop`.
+
+    Return by that index the sum of squares that is left, less the sum at the best index.
+    """
     centred = logs[start:stop] - logs[start:stop].mean()
-    before = np.arange(_SHORTEST_LEVEL, len(centred) - _SHORTEST_LEVEL + 1)
-    gains = np.cumsum(centred)[before - 1] ** 2 * len(centred) / (before * (len(centred) - before))
-    return dict(zip((start + before).tolist(), (gains.max() - gains).tolist(), strict=True))
+    count = len(centred)
+    counts_before = np.arange(_SHORTEST_LEVEL, count - _SHORTEST_LEVEL + 1)
+    sums_before = np.cumsum(centred)[counts_before - 1]
+    # How much of the sum of squares a step at each index takes away.
+    gains = sums_before**2 * count / (counts_before * (count - counts_before))
+    indices = start + counts_before
+    misfits = gains.max() - gains
+    return dict(zip(indices.tolist(), misfits.tolist(), strict=True))
 
 
-def _steps(points: Points, kept: Places, edges: Sequence[int]) -> list[Step]:
-    """`edges` count within `kept`."""
-    levels = [kept[start:stop] for start, stop in pairwise(edges)]
+def _test_steps(points: Points, kept: Places, levels: Sequence[Places], edges: Sequence[int]) -> list[Step]:
+    """Run a t-test between each level and the next. `edges` are the levels' bounds as indices into `kept`."""
     if len(levels) < 2:
         return []
     noise, freedom = points.noise(levels)
+    possible_places = len(kept) - 2 * _SHORTEST_LEVEL + 1
     # Each further step is another chance to fit the noise.
-    chances = (len(kept) - 2 * _SHORTEST_LEVEL + 1) * (len(levels) - 1) ** 2
+    chances = possible_places * (len(levels) - 1) ** 2
     kept_logs = points.logs[kept]
     steps = []
-    for at, (before, after) in enumerate(pairwise(levels)):
+    for index, (before, after) in enumerate(pairwise(levels)):
         gap = points.gap_under(noise, freedom, before, after, CONFIDENCE)
-        errors_apart = abs(math.log(gap.after / gap.before)) / points.standard_error(before, after, noise)
-        p_value = 2 * float(stdtr(freedom, -errors_apart)) * chances
-        misfits = _misfits(kept_logs, edges[at], edges[at + 2])
-        steps.append(Step(gap, p_value, {kept[edge]: misfit / noise**2 for edge, misfit in misfits.items()}))
+        t_value = abs(math.log(gap.after / gap.before)) / points.standard_error(before, after, noise)
+        p_value = 2 * float(stdtr(freedom, -t_value)) * chances
+        misfits = _misfits(kept_logs, edges[index], edges[index + 2])
+        misfits_by_place = {kept[edge]: misfit / noise**2 for edge, misfit in misfits.items()}
+        steps.append(Step(gap, p_value, misfits_by_place))
     return steps
