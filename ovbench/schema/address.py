@@ -1,4 +1,4 @@
-"""Where a server is, and which of its models is meant."""
+"""Parse a server's address, such as http://localhost:8000/v1#NAME, where NAME picks one of its models."""
 
 import ipaddress
 import re
@@ -8,9 +8,13 @@ from urllib.parse import unquote, urlsplit
 from ovbench.schema.errors import InputError
 
 SERVER_DEVICE = "server"
-"""Stands for the device of a server's case, which we neither choose nor know."""
+"""The name that stands for the device of a server's case, which we neither choose nor know."""
 
-_FORM = "Write it as http://HOST:PORT, with the base path if it has an unusual one, and #NAME for a model."
+_NO_VALID_HOST = "the server's address has no valid host and port."
+_HOW_TO_WRITE = (
+    "Write it as http://HOST:PORT, with the base path if it has an unusual one, and #NAME for a model."
+)
+_HOST = re.compile(r"[\w.:%-]+")
 _ENDPOINT = re.compile(r"/(?:chat/completions|completions|models)$")
 
 
@@ -20,11 +24,13 @@ class Address:
     host: str
     port: int | None
     path: str
-    """Without an endpoint or a last slash."""
+    """The base path, without an endpoint such as /models or a last slash."""
     model: str | None
+    """The name of the model, if one came after a #."""
 
     @property
     def authority(self) -> str:
+        """The host and the port, as a URL spells them."""
         host = f"[{self.host}]" if ":" in self.host else self.host
         return f"{host}:{self.port}" if self.port else host
 
@@ -34,36 +40,43 @@ class Address:
 
     @property
     def name(self) -> str:
+        """The name to show for it: that of the model, or else the host and the port."""
         return self.model or self.authority
 
     @property
     def is_loopback(self) -> bool:
+        """Whether the server is on this machine."""
         try:
-            number = ipaddress.ip_address(self.host)
+            ip = ipaddress.ip_address(self.host)
         except ValueError:
-            return self.host.rstrip(".").rpartition(".")[2] == "localhost"
-        number = getattr(number, "ipv4_mapped", None) or number
+            top_level_domain = self.host.rstrip(".").split(".")[-1]
+            return top_level_domain == "localhost"
+        if isinstance(ip, ipaddress.IPv6Address) and ip.ipv4_mapped:
+            ip = ip.ipv4_mapped
         # Servers announce themselves as 0.0.0.0, and users paste that.
-        return number.is_loopback or number.is_unspecified
+        return ip.is_loopback or ip.is_unspecified
 
 
 def is_address(model: str) -> bool:
+    """Tell whether what the user gave as a model is the address of a server."""
     return model.lower().startswith(("http://", "https://"))
 
 
 def parse_address(typed: str) -> Address:
-    """No error repeats the address, since it can hold a password."""
+    """Parse an address or raise an InputError, which never repeats it, since it can hold a password."""
     try:
         parts = urlsplit(typed)
-        host, port = parts.hostname, parts.port
+        host = parts.hostname
+        port = parts.port
     except ValueError:
-        raise InputError("the server's address has no valid host and port.", _FORM) from None
+        raise InputError(_NO_VALID_HOST, _HOW_TO_WRITE) from None
     if "@" in parts.netloc or parts.query:
         raise InputError(
             "the server's address holds a login or a query, which would be stored with the results.",
             "Leave it out, and put the key into the environment variable OVBENCH_API_KEY.",
         )
-    if not host or port == 0 or not re.fullmatch(r"[\w.:%-]+", host) or not typed.isprintable():
-        raise InputError("the server's address has no valid host and port.", _FORM)
+    if not host or port == 0 or not _HOST.fullmatch(host) or not typed.isprintable():
+        raise InputError(_NO_VALID_HOST, _HOW_TO_WRITE)
     path = _ENDPOINT.sub("", parts.path.rstrip("/"))
-    return Address(parts.scheme, host, port, path, unquote(parts.fragment) or None)
+    model = unquote(parts.fragment) or None
+    return Address(parts.scheme, host, port, path, model)

@@ -1,11 +1,16 @@
-"""Everything that a plan can sweep, declared once. An axis has the key of its Plan field and its option."""
+"""Everything that a plan can sweep, declared once.
+
+An axis is a setting that may take several values in one run, such as --threads 4,8. It has the key of its
+field in `Plan` and of its option. The "traits" of a case or a workload are its values on these axes, from
+which its name and its columns are made.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from operator import attrgetter
 from typing import Any
 
 from ovbench.schema.case import Case, Scalar, Workload
+from ovbench.schema.model import Recipe
 from ovbench.schema.text import counted
 
 Traits = dict[str, Scalar | None]
@@ -14,84 +19,153 @@ Traits = dict[str, Scalar | None]
 
 @dataclass(frozen=True)
 class Axis:
+    """One setting that can be swept: how to read it from a case, and how to name its values."""
+
     key: str
     wording: str | tuple[str, str] | Callable[[Any], str] = ""
-    """In the name of a case: a format, the words for off and on, or a function. By default KEY=VALUE."""
+    """How a name shows a value: a format, the words for off and on, or a function. By default KEY=VALUE."""
     title: str = ""
     unit: str = ""
-    """With `title`, for the axis of a chart."""
+    """The unit, which with `title` labels the axis of a chart."""
     property: str | None = None
     """The OpenVINO property that it sets. Such an axis needs no other code."""
     openvino_values: Mapping[Scalar, Scalar] = field(default_factory=dict)
-    """OpenVINO's words for ours."""
+    """The value of the property for each of our values, where OpenVINO has other words."""
     only_cpu: bool = False
-    """In a sweep over several kinds of device, it is meant for the CPU."""
+    """Whether it applies only to the CPU's cases, in a sweep over several kinds of device."""
     read: Callable[[Case], Any] | None = None
-    """Its value in a case, where that is neither a property nor the field of the same name."""
+    """Reads its value from a case, where that is neither a property nor the field of the same name."""
 
     def value_in(self, case: Case) -> Any:
+        """Return a case's value on this axis. An axis that holds several settings gives a dict of them."""
         if self.property:
             value = case.properties.get(self.property)
-            return next((ours for ours, theirs in self.openvino_values.items() if theirs == value), value)
-        return (self.read or attrgetter(self.key))(case)
+            for ours, openvino_value in self.openvino_values.items():
+                if openvino_value == value:
+                    return ours
+            return value
+        if self.read:
+            return self.read(case)
+        return getattr(case, self.key)
 
     def word(self, value: Scalar) -> str:
+        """Return the words that stand for this value in a name, such as "8 threads"."""
         if isinstance(self.wording, tuple):
-            return self.wording[bool(value)]
+            off, on = self.wording
+            return on if value else off
         if callable(self.wording):
             return self.wording(value)
-        return self.wording.format(value) if self.wording else f"{self.key}={value}"
+        if self.wording:
+            return self.wording.format(value)
+        return f"{self.key}={value}"
 
 
-def _of_recipe(key: str) -> Callable[[Case], Any]:
-    def read(case: Case) -> Any:
-        recipe = case.model.recipe or case.model.compression
-        # Beside int4, only symmetric int8 is worth telling.
-        told = recipe and (recipe.weights.startswith("int4") or (key == "symmetric" and recipe.symmetric))
-        return getattr(recipe, key) if told else None
+def _weights(case: Case) -> str | None:
+    model = case.model
+    return model.recipe.weights if model.recipe else model.weights
 
-    return read
+
+def _recipe(case: Case) -> Recipe | None:
+    """Return how the case's model was exported, by ovbench or by another tool."""
+    return case.model.recipe or case.model.compression
+
+
+def _int4_recipe(case: Case) -> Recipe | None:
+    recipe = _recipe(case)
+    if recipe and recipe.weights.startswith("int4"):
+        return recipe
+    return None
 
 
 def _compression(case: Case) -> str | None:
-    recipe = case.model.recipe or case.model.compression
-    return (recipe.compression or "plain") if recipe and recipe.weights.startswith("int4") else None
+    recipe = _int4_recipe(case)
+    if not recipe:
+        return None
+    return recipe.compression or "plain"
 
 
-def _of_guessing(key: str) -> Callable[[Case], Any]:
-    return lambda case: getattr(case.speculation, key, None)
+def _group_size(case: Case) -> int | None:
+    recipe = _int4_recipe(case)
+    return recipe.group_size if recipe else None
+
+
+def _ratio(case: Case) -> float | None:
+    recipe = _int4_recipe(case)
+    return recipe.ratio if recipe else None
+
+
+def _symmetric(case: Case) -> bool | None:
+    recipe = _recipe(case)
+    # Beside int4, only symmetric int8 is worth telling.
+    if recipe and (recipe.symmetric or _int4_recipe(case)):
+        return recipe.symmetric
+    return None
 
 
 def _other_properties(case: Case) -> Traits:
+    """Return the case's OpenVINO properties that have no axis of their own."""
     return {name: value for name, value in case.properties.items() if name not in NAMED_PROPERTIES.values()}
 
 
 def _scheduler_settings(case: Case) -> Traits:
-    return _dotted(case.scheduler_config.model_dump(exclude_none=True)) if case.scheduler_config else {}
+    if not case.scheduler_config:
+        return {}
+    return _flattened(case.scheduler_config.model_dump(exclude_none=True))
 
 
-def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Traits:
+def _flattened(settings: Mapping[str, Any], prefix: str = "") -> Traits:
+    """Turn nested settings into keys with dots, such as "cache_eviction_config.start_size"."""
     traits: Traits = {}
     for key, value in settings.items():
-        traits |= _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        if isinstance(value, dict):
+            traits |= _flattened(value, f"{prefix}{key}.")
+        else:
+            traits[prefix + key] = value
     return traits
 
 
-def _guess_length(case: Case) -> int | None:
-    return case.speculation.tokens if case.speculation and not case.speculation.confidence else None
+def _draft_model(case: Case) -> str | None:
+    if case.speculation and case.speculation.draft:
+        return case.speculation.draft.name
+    return None
+
+
+def _draft_device(case: Case) -> str | None:
+    return case.speculation.draft_device if case.speculation else None
+
+
+def _draft_confidence(case: Case) -> float | None:
+    return case.speculation.confidence if case.speculation else None
+
+
+def _draft_tokens(case: Case) -> int | None:
+    """Return the number of draft tokens for each step, unless a confidence threshold decides that."""
+    if case.speculation and not case.speculation.confidence:
+        return case.speculation.tokens
+    return None
+
+
+def _has_prompt_lookup(case: Case) -> bool:
+    return bool(case.speculation and case.speculation.lookup_ngram)
+
+
+def _lora_name(case: Case) -> str | None:
+    return case.lora.name if case.lora else None
 
 
 def _lora_mode(case: Case) -> str | None:
-    return case.lora.mode if case.lora and case.lora.mode != "auto" else None
+    if case.lora and case.lora.mode != "auto":
+        return case.lora.mode
+    return None
 
 
-def _group_words(size: int) -> str:
+def _group_size_in_words(size: int) -> str:
     return "per channel" if size == -1 else f"group {size}"
 
 
-# Each needs a process of its own. Their order is that of the words in a name, and of the columns.
+# Each value of these needs its own process. Their order is that of the words in a name, and of the columns.
 CASE_AXES = (
-    Axis("weights", "{}", read=lambda case: (case.model.recipe or case.model).weights),
+    Axis("weights", "{}", read=_weights),
     Axis("device", "{}"),
     Axis("threads", lambda count: counted(int(count), "thread"), "Threads"),
     Axis(
@@ -108,22 +182,22 @@ CASE_AXES = (
     Axis("prefix_cache", ("", "prefix cache")),
     Axis("scheduler_config", read=_scheduler_settings),
     Axis("compile_cache", "compile cache {}"),
-    Axis("draft_model", "draft {}", read=lambda case: getattr(_of_guessing("draft")(case), "name", None)),
-    Axis("prompt_lookup", ("", "lookup"), read=lambda case: bool(_of_guessing("lookup_ngram")(case))),
-    Axis("assistant_tokens", "guess {}", "Guess length", "tokens", read=_guess_length),
-    Axis("lora", "LoRA {}", "LoRA adapter", read=lambda case: case.lora and case.lora.name),
+    Axis("draft_model", "draft {}", read=_draft_model),
+    Axis("prompt_lookup", ("", "lookup"), read=_has_prompt_lookup),
+    Axis("assistant_tokens", "guess {}", "Guess length", "tokens", read=_draft_tokens),
+    Axis("lora", "LoRA {}", "LoRA adapter", read=_lora_name),
     Axis("python", "{}"),
     Axis("compression", "{}", read=_compression),
     Axis("random_weights", ("", "random weights"), read=lambda case: case.model.has_random_weights),
-    Axis("group_size", _group_words, "Group size", "weights", read=_of_recipe("group_size")),
-    Axis("ratio", "ratio {:g}", read=_of_recipe("ratio")),
-    Axis("symmetric", ("asymmetric", "symmetric"), read=_of_recipe("symmetric")),
-    Axis("draft_device", read=_of_guessing("draft_device")),
-    Axis("assistant_confidence", read=_of_guessing("confidence")),
+    Axis("group_size", _group_size_in_words, "Group size", "weights", read=_group_size),
+    Axis("ratio", "ratio {:g}", read=_ratio),
+    Axis("symmetric", ("asymmetric", "symmetric"), read=_symmetric),
+    Axis("draft_device", read=_draft_device),
+    Axis("assistant_confidence", read=_draft_confidence),
     Axis("lora_mode", read=_lora_mode),
     Axis("pooling", "{} pooling"),
 )
-# Each is applied as the field of Workload that has its key.
+# Each of these sets the field of Workload that has its key.
 WORKLOAD_AXES = (
     Axis("depth", title="Context before the prompt", unit="tokens"),
     Axis("max_new_tokens", "out={}", "Output limit", "tokens"),
@@ -134,10 +208,13 @@ WORKLOAD_AXES = (
 )
 AXES = {axis.key: axis for axis in (*CASE_AXES, *WORKLOAD_AXES)}
 NAMED_PROPERTIES = {axis.key: axis.property for axis in CASE_AXES if axis.property}
+"""The OpenVINO property that an axis sets, by the axis's key."""
 RECIPE_KEYS = ("compression", "group_size", "ratio", "symmetric")
+"""The axes that refine a weight format."""
 
 
 def case_traits(case: Case) -> Traits:
+    """Return a case's value on each axis. Each --set property and scheduler setting is a trait of its own."""
     traits: Traits = {}
     for axis in CASE_AXES:
         value = axis.value_in(case)
@@ -153,11 +230,16 @@ def workload_traits(workload: Workload) -> Traits:
 
 
 def trait_word(trait: str, value: Scalar | None) -> str:
-    return "" if value is None else AXES.get(trait, Axis(trait)).word(value)
+    """Return the words for a trait's value in a name. They are empty for None, and KEY=VALUE for no axis."""
+    if value is None:
+        return ""
+    axis = AXES.get(trait) or Axis(trait)
+    return axis.word(value)
 
 
 def comparable_text(value: object) -> str:
-    """The same for a value as it was asked for and as the runtime reports it."""
+    """Spell a property's value so that it is the same as it was asked for and as the runtime reports it."""
     text = str(value).lower()
     # A GPU calls the CPU's u8 cache i8.
-    return {"true": "yes", "false": "no", "i8": "u8"}.get(text, text)
+    synonyms = {"true": "yes", "false": "no", "i8": "u8"}
+    return synonyms.get(text, text)

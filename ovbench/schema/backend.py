@@ -1,4 +1,8 @@
-"""What a worker runs a model with, and what it is told beforehand."""
+"""The protocols through which a worker process runs a model, and the types that they are given.
+
+A `Runtime` opens a `Backend` for one case. The worker lets it `prepare` each input, tells it in `load` what
+will be asked of it, and then calls `generate` for each trial.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,30 +15,34 @@ from ovbench.schema.machine import Device
 from ovbench.schema.trial import Generation
 
 TextSink = Callable[[str], bool]
-"""Takes each piece of a streamed answer, and returns False to cancel the rest."""
+"""A function that takes each piece of a streamed answer, and returns False to cancel the rest."""
 
 
 class TurnInput(Frozen):
-    """A turn's input, exactly as it will be sent."""
+    """The input for one turn of a prompt, exactly as it will be sent."""
 
     token_ids: tuple[int, ...]
-    """Empty where a server has no tokenizer to ask."""
+    """The input's tokens. It is empty where a server has no tokenizer to ask."""
     templated: bool
+    """Whether a chat template was applied."""
     tokenize_ms: float | None = None
     template_date: str | None = None
+    """What stood for today's date, where the template asks for it."""
     made_up: str | None = None
-    """Of a prompt that was made to a length: its text, with the template. A long one lacks its middle."""
+    """The text of a synthetic prompt of a given length, with the template. A long one lacks its middle."""
     messages: tuple[Message, ...] | None = None
-    """For a server's chat endpoint, which gets these in place of the ids."""
+    """The messages that a server's chat endpoint gets in place of the ids."""
     text: str | None = None
-    """For VLMPipeline or a server's completions endpoint, which gets this for the ids and may add a BOS."""
+    """The text that VLMPipeline or a completions endpoint gets in place of the ids. It may add a BOS."""
     as_written: "TurnInput | None" = None
-    """Set where this input gets a new number before it in each trial: the input to send without one."""
+    """The plain input, where this one starts with a new number in each trial to defeat a server's cache."""
 
 
 class Shape(Frozen):
+    """The size of one request."""
+
     batch: int = 1
-    """Sequences that are held at once, beams included."""
+    """The number of sequences that are held at once, beams included."""
     input_tokens: int
     new_tokens: int
 
@@ -44,11 +52,11 @@ class Demand(Frozen):
 
     shapes: tuple[Shape, ...]
     keep_history: bool = False
-    """Let one turn reuse the work of the turn before, as a chat application does."""
+    """Whether a turn may reuse the work of the turn before, as in a chat application."""
     open_ended: bool = False
-    """Longer inputs than `shapes` may come, so the cache has to be free to grow."""
+    """Whether longer inputs than `shapes` may come, so that the cache has to be free to grow."""
     without_driver_cache: bool = False
-    """A GPU's or NPU's driver keeps compiled kernels by itself, which would make a cold load warm."""
+    """Whether to turn off a GPU or NPU driver's own cache of kernels, which would make a cold load warm."""
     draft_location: str | None = None
     lora_location: str | None = None
     compile_cache_location: str | None = None
@@ -56,24 +64,26 @@ class Demand(Frozen):
 
 @dataclass(frozen=True)
 class MemoryNeed:
-    """The least that is held. Repacked weights and activations come on top."""
+    """The least memory that a loaded model holds. Repacked weights and activations come on top."""
 
     weights_bytes: float
     cache_bytes: float
 
 
 class Backend(Protocol):
+    """One case's model, in the worker process or behind a server."""
+
     def describe(self) -> Description:
-        """Before `load`, only what the tokenizer and the model's files tell."""
+        """Report what really runs. Before `load`, that is only what the tokenizer and the files tell."""
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
-        """Apply the template, tokenize and check the length. Works before `load`."""
+        """Apply the template, tokenize and check the length. This works before `load`."""
 
-    def load(self, demand: Demand) -> None: ...
+    def load(self, demand: Demand) -> None:
+        """Load the model, ready for the requests that `demand` announces."""
 
-    def generate(
-        self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None
-    ) -> Generation: ...
+    def generate(self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None) -> Generation:
+        """Generate one answer and time it. With a `sink`, the text is streamed to that."""
 
     def forget(self) -> None:
         """Drop all that is cached, so that the next request starts cold."""
@@ -85,7 +95,7 @@ class Tokenizing(Protocol):
     def describe(self) -> Description: ...
 
     def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
-        """The text that `prepare` tokenizes; with `reply`, it ends where the model's answer starts."""
+        """Return the text that `prepare` tokenizes. With `reply`, it ends where the answer starts."""
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]: ...
 
@@ -100,4 +110,5 @@ class Runtime(Protocol):
     def check_case(self, case: Case) -> None:
         """Raise InputError for settings that are sure to be refused."""
 
-    def open_backend(self, case: Case, location: str) -> Backend: ...
+    def open_backend(self, case: Case, location: str) -> Backend:
+        """Make the backend of a case, not yet loaded. `location` is the model's path or address."""

@@ -1,4 +1,4 @@
-"""The base of every stored or transmitted type."""
+"""The base class of every stored or transmitted type, and the ids that are made from content."""
 
 import hashlib
 import json
@@ -7,12 +7,14 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Frozen(BaseModel):
+    """An immutable pydantic model that refuses unknown keys, NaN and infinity."""
+
     # Validators are built on first use: a command pays only for the types that it touches.
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
 
 def content_id(*parts: object) -> str:
-    """A short id that is the same for the same content, on any machine."""
+    """Return a short id that is the same for the same content, on any machine."""
     canonical = json.dumps(parts, sort_keys=True, default=_as_json)
     return hashlib.sha256(canonical.encode()).hexdigest()[:12]
 

@@ -1,4 +1,8 @@
-"""What needs a process of its own (Case), and what is asked of it once loaded (Workload)."""
+"""The two halves of every measurement: the `Case` and the `Workload`.
+
+A case is a model with a device and settings, which needs a worker process of its own. A workload is what is
+asked of a loaded case: a prompt, a length and a mode.
+"""
 
 from typing import Any, Literal
 
@@ -10,10 +14,12 @@ from ovbench.schema.model import ModelInfo, Pooling
 from ovbench.schema.scheduler import Scheduler
 
 Mode = Literal["fixed", "eos"]
+"""In fixed mode, exactly `max_new_tokens` are generated. In eos mode, an end token stops the answer."""
 LoraMode = Literal["auto", "fuse", "static", "static_rank", "dynamic"]
 Scalar = bool | int | float | str
-_NOT_IDENTITY: dict[str, Any] = {"model": True, "speculation": {"draft"}, "lora": {"source", "name"}}
-_MEDIA_PATHS: dict[str, Any] = {"prompt": {"images": {"__all__": {"path"}}}, "audio": {"path"}}
+# The fields that are left out of the ids, as pydantic's `exclude` takes them. They say where files lie.
+_NOT_IN_CASE_ID: dict[str, Any] = {"model": True, "speculation": {"draft"}, "lora": {"source", "name"}}
+_NOT_IN_WORKLOAD_ID: dict[str, Any] = {"prompt": {"images": {"__all__": {"path"}}}, "audio": {"path"}}
 
 
 class Message(Frozen):
@@ -34,30 +40,37 @@ class Prompt(Frozen):
     id: str = Field(min_length=1)
     turns: tuple[str, ...] = Field(min_length=1)
     history: tuple[Message, ...] = ()
-    """Given messages that stand before the first turn, such as a system prompt or examples."""
+    """The messages that stand before the first turn, such as a system prompt or examples."""
     images: tuple[Media, ...] = ()
-    """They stand before the text of the first turn."""
+    """The pictures, which stand before the text of the first turn."""
     json_schema: str | None = None
-    """As JSON text. Each answer has to follow it."""
+    """The JSON Schema that each answer has to follow, as JSON text."""
     max_new_tokens: int | None = Field(default=None, gt=0, le=MAX_TOKENS)
     """The length that the prompt asks for. In a Workload this is unset, and the Workload has the length."""
     raw: bool = False
-    """The prompt asks for no chat template. In a Workload this is unset too, and its Formatting says so."""
+    """Whether it asks for no chat template. In a Workload this is unset too, and its Formatting says so."""
 
 
 class Speculation(Frozen):
-    """Guess several tokens and check them in one step: from a draft model, or else from the prompt."""
+    """The settings of speculative decoding, in which several draft tokens are checked in one step.
+
+    They come from a draft model, or else from a lookup in the prompt.
+    """
 
     tokens: int
+    """The number of draft tokens for each step."""
     draft: ModelInfo | None = None
     lookup_ngram: int | None = None
+    """The longest n-gram that prompt lookup searches for. None means that there is no lookup."""
     draft_device: str | None = None
-    """None is the device of the main model."""
+    """The draft model's device. None means that of the main model."""
     confidence: float | None = None
-    """The draft model goes on guessing while it is this sure, instead of for `tokens` tokens."""
+    """If set, the draft model goes on drafting while it is this sure, instead of for `tokens` tokens."""
 
 
 class Adapter(Frozen):
+    """A LoRA adapter."""
+
     source: str
     name: str
     content_hash: str
@@ -66,7 +79,10 @@ class Adapter(Frozen):
 
 
 class Case(Frozen):
+    """A model with all the settings that are fixed when it is loaded."""
+
     label: str
+    """The name that the user gave to the model, or else its own. Several cases can share it."""
     model: ModelInfo
     device: str = "CPU"
     threads: int | None = None
@@ -78,36 +94,39 @@ class Case(Frozen):
     lora: Adapter | None = None
     compile_cache: Literal["off", "cold", "warm"] = "off"
     pooling: Pooling | None = None
-    """In place of what an embedding model's files ask for."""
+    """The pooling to use in place of what an embedding model's files ask for."""
     python: str | None = None
     """The name of the Python environment that the worker runs in, where the plan chose one."""
     borrows_tokenizer: bool = False
-    """That environment is too old for the model's tokenizer, and gets its token ids from ours."""
+    """Whether that environment is too old for the model's tokenizer, and gets its token ids from ours."""
 
     @property
     def id(self) -> str:
-        """The same for the same label, settings and model content, wherever the files lie."""
-        settings = self.model_dump(mode="json", exclude=_NOT_IDENTITY, exclude_defaults=True)
-        models = (self.model, self.speculation.draft if self.speculation else None)
-        return content_id(
-            settings, [model.content_hash or (model.source, model.recipe) for model in models if model]
-        )
+        """An id that is the same for the same label, settings and model content, wherever the files lie."""
+        settings = self.model_dump(mode="json", exclude=_NOT_IN_CASE_ID, exclude_defaults=True)
+        models = [self.model]
+        if self.speculation and self.speculation.draft:
+            models.append(self.speculation.draft)
+        contents = [model.content_hash or (model.source, model.recipe) for model in models]
+        return content_id(settings, contents)
 
 
 class Formatting(Frozen):
     """How messages become the text that is tokenized."""
 
     raw: bool = False
+    """Whether the text is sent without a chat template."""
     require_template: bool = False
+    """Whether a model without a chat template is refused, instead of being sent bare text."""
     system: str | None = None
     chat_template: str | None = None
     """Jinja source that stands in for the model's own."""
     variables: dict[str, Scalar] = {}
-    """Given to the template, such as enable_thinking."""
+    """Variables for the template, such as enable_thinking."""
 
 
 class Sampling(Frozen):
-    """Temperature 0 is greedy. Nothing is inherited from the model's generation_config.json."""
+    """How tokens are chosen. Temperature 0 is greedy. Nothing comes from generation_config.json."""
 
     temperature: float = 0.0
     top_p: float = 1.0
@@ -117,13 +136,15 @@ class Sampling(Frozen):
 
 
 class Workload(Frozen):
+    """One piece of work for a loaded case: a prompt with all the settings of a request."""
+
     prompt: Prompt
     input_tokens: int | None = None
-    """Repeat or cut the prompt's text to exactly this many tokens, template included."""
+    """If set, the prompt's text is repeated or cut to exactly this many tokens, template included."""
     max_input_tokens: int | None = None
-    """Send only the first so many tokens, even if that cuts the template."""
+    """If set, only the first so many tokens are sent, even if that cuts the template."""
     depth: int = 0
-    """Put this many tokens of `filler` before the prompt's text."""
+    """The number of tokens of `filler` to put before the prompt's text."""
     filler: str | None = None
     mode: Mode = "eos"
     max_new_tokens: int = 128
@@ -135,26 +156,30 @@ class Workload(Frozen):
     """End tokens beside the model's own, each as its text or its id."""
     stop_strings: tuple[str, ...] = ()
     interactive: bool = False
-    """The turns were typed one by one, and the cache was kept throughout."""
+    """Whether the turns were typed one by one, and the cache was kept throughout."""
     image_size: int | None = None
-    """Send a made-up square picture of so many pixels with the prompt."""
+    """The side in pixels of a made-up square picture that is sent with the prompt."""
     json_schema: str | None = None
     """The name of the prompt's schema."""
     documents: tuple[str, ...] = ()
-    """For a reranker, whose query is the prompt."""
+    """What a reranker ranks. Its query is the prompt."""
     audio: Media | None = None
-    """For a speech model. Without it, the built-in sound."""
+    """The recording for a speech model. None means the built-in sound."""
     language: str | None = None
     transcript: str | None = None
+    """What is said in `audio`, for the word error rate."""
 
     @property
     def id(self) -> str:
-        """The same wherever its pictures or its sound lie."""
-        return content_id(self.model_dump(mode="json", exclude=_MEDIA_PATHS, exclude_defaults=True))
+        """An id that is the same for the same content, wherever its pictures or its sound lie."""
+        content = self.model_dump(mode="json", exclude=_NOT_IN_WORKLOAD_ID, exclude_defaults=True)
+        return content_id(content)
 
     @property
     def image_count(self) -> int:
-        return len(self.prompt.images) + bool(self.image_size)
+        """The number of pictures that are sent: the prompt's own, and a made-up one."""
+        made_up = 1 if self.image_size else 0
+        return len(self.prompt.images) + made_up
 
     @property
     def is_conversation(self) -> bool:

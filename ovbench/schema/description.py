@@ -1,4 +1,4 @@
-"""What a backend says about itself."""
+"""What a backend reports about the model that it runs, which can differ from what was asked for."""
 
 from typing import Literal
 
@@ -7,10 +7,12 @@ from ovbench.schema.case import Scalar
 from ovbench.schema.model import ModelInfo, Pooling
 
 ServerKind = Literal["llama-server", "vllm", "model-server", "ollama", "plain"]
+"""A "plain" server is one that is not recognised as any of the others."""
 Forcing = Literal["ignore_eos", "masked_eos", "none"]
 """How fixed mode gets its length: by running past end tokens, by forbidding them, or not at all."""
 FirstTokenTime = Literal["marked", "unseen"] | None
-"""Of a server that holds text back: whether it told when the first token came. None for any other."""
+"""Whether a server that holds text back told when the first token came. It is None for any other server."""
+_FLOAT_TYPES = ("f32", "f16", "bf16")
 
 
 class Served(Frozen):
@@ -19,12 +21,12 @@ class Served(Frozen):
     kind: ServerKind
     version: str | None = None
     model: ModelInfo
-    """Its `name` is the one that the server knows it by."""
+    """The model. Its `name` is the one that the server knows it by."""
     model_file: str | None = None
     weights: str | None = None
-    """Their type as the file's name gives it, or else their mean number of bits."""
+    """The type of the weights as the file's name gives it, or else their mean number of bits."""
     has_tokenizer: bool = False
-    """It renders, encodes and decodes on request, and takes token ids as a prompt."""
+    """Whether it renders, encodes and decodes on request, and takes token ids as a prompt."""
     turn_end_token: str | None = None
     """What its chat template closes an answer with, for a server that sends token ids."""
     turn_end_token_id: int | None = None
@@ -41,29 +43,39 @@ class Description(Frozen):
     threads: int | None = None
     prefix_cache: bool = False
     varies_prompts: bool = False
-    """No request can turn this server's prompt cache off, so each timed prompt starts with a new number."""
+    """Whether each timed prompt starts with a new number, since this server's prompt cache stays on."""
     chat_template: str | None = None
     bos_token_id: int | None = None
     eos_token_id: int | None = None
-    """The tokenizer's. What ends a generation is `stop_token_ids`."""
+    """The tokenizer's end token. What ends a generation is `stop_token_ids`."""
     stop_token_ids: tuple[int, ...] = ()
     requested: dict[str, Scalar] = {}
+    """The OpenVINO properties that were passed to the runtime."""
     effective: dict[str, str] = {}
+    """The properties as the runtime reports them."""
     compile_cache_hit: bool | None = None
     driver_cache: Literal["off"] | None = None
-    """Of a GPU or NPU. None where it was left as the driver has it."""
+    """The state of a GPU or NPU driver's own cache. None means that it was left as the driver has it."""
     pooling: Pooling | None = None
     pooling_is_guessed: bool = False
     max_seq_length: int | None = None
-    """The tokens at which sentence-transformers cuts this embedder's texts."""
+    """The number of tokens at which sentence-transformers cuts this embedder's texts."""
     instruction: str | None = None
     """An embedder's default prompt, or the task in a reranker's instruction."""
     server: Served | None = None
 
     def used(self, key: str) -> str | None:
-        """A CPU keeps a float KV cache as it computes, whatever it reports. Only f16 beside f32 is real."""
-        value, computes_in = self.effective.get(key), self.effective.get("INFERENCE_PRECISION_HINT")
-        is_float_cache = key.endswith("_CACHE_PRECISION") and {value, computes_in} <= {"f32", "f16", "bf16"}
-        if is_float_cache and self.execution_devices == ("CPU",) and (value, computes_in) != ("f16", "f32"):
+        """Return the value that an OpenVINO property really has, or None if the runtime did not report it.
+
+        A CPU keeps a float KV cache in the precision that it computes in, whatever it reports. The one
+        exception is an f16 cache beside f32 inference.
+        """
+        reported = self.effective.get(key)
+        if not key.endswith("_CACHE_PRECISION") or self.execution_devices != ("CPU",):
+            return reported
+        computes_in = self.effective.get("INFERENCE_PRECISION_HINT")
+        if reported == "f16" and computes_in == "f32":
+            return reported
+        if reported in _FLOAT_TYPES and computes_in in _FLOAT_TYPES:
             return computes_in
-        return value
+        return reported

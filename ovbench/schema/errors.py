@@ -2,8 +2,9 @@
 
 import re
 
+# The source file and line with which OpenVINO begins its messages.
 _LOCATION = re.compile(r"^(?:Exception from|Check '.*' failed at|\[[\d:]+\]) \S+:\d+:\s*", re.MULTILINE)
-_LONGEST = 600
+_LONGEST_GIST = 600
 
 
 class OvbenchError(Exception):
@@ -55,29 +56,37 @@ class GuessedEncodingWarning(InputWarning):
 
 
 def gist(error: BaseException) -> str:
-    text = " ".join((_LOCATION.sub("", str(error)).strip() or str(error) or type(error).__name__).split())
-    return text if len(text) <= _LONGEST else text[: _LONGEST - 3] + "..."
+    """Return any exception's message on one line, without source locations, and cut short if it is long."""
+    message = _LOCATION.sub("", str(error)).strip()
+    if not message:
+        message = str(error) or type(error).__name__
+    line = " ".join(message.split())
+    if len(line) <= _LONGEST_GIST:
+        return line
+    return line[: _LONGEST_GIST - len("...")] + "..."
 
 
-_KINDS = {
-    kind.__name__: kind
-    for kind in (
-        OvbenchError,
-        InputError,
-        BrokenModelError,
-        StatelessModelError,
-        UnsupportedGgufError,
-        TooLongError,
-        UnavailableError,
-    )
-}
+# The errors that keep their class when they are sent from one process to another.
+_SENT_CLASSES = (
+    OvbenchError,
+    InputError,
+    BrokenModelError,
+    StatelessModelError,
+    UnsupportedGgufError,
+    TooLongError,
+    UnavailableError,
+)
+_CLASSES_BY_NAME = {error_class.__name__: error_class for error_class in _SENT_CLASSES}
 
 
 def pack_error(error: Exception) -> dict[str, str]:
+    """Turn an error into JSON values for another process. One that is not ours becomes an OvbenchError."""
     if isinstance(error, OvbenchError):
         return {"kind": type(error).__name__, "cause": error.cause, "fix": error.fix}
     return {"kind": OvbenchError.__name__, "cause": gist(error), "fix": ""}
 
 
 def unpack_error(packed: dict[str, str]) -> OvbenchError:
-    return _KINDS.get(packed["kind"], OvbenchError)(packed["cause"], packed["fix"])
+    """Rebuild the error that `pack_error` packed."""
+    error_class = _CLASSES_BY_NAME.get(packed["kind"], OvbenchError)
+    return error_class(packed["cause"], packed["fix"])

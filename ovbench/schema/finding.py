@@ -1,4 +1,8 @@
-"""Something that a reader of the figures has to know, and how its kinds are declared."""
+"""Findings, which are what a reader of the figures has to know, such as a failed trial or a noisy machine.
+
+Each kind of finding is declared as a `Code` beside the rule that looks for it. The rule then makes a
+`Finding` with `Code.about` or `Code.finding`.
+"""
 
 import re
 from collections import defaultdict
@@ -13,20 +17,24 @@ Severity = Literal["info", "warning", "error"]
 Symptom = Literal[
     "repeats", "empty", "gibberish", "worse", "fails", "figures", "serving", "quality", "imported"
 ]
-_LINK = re.compile(r"\[([^]]*)]\([^)]*\)")
-_RANK = {"error": 0, "warning": 1, "info": 2}
+"""What a user notices, by which the manual groups the codes."""
+_MARKDOWN_LINK = re.compile(r"\[([^]]*)]\([^)]*\)")
+_SEVERITY_ORDER = {"error": 0, "warning": 1, "info": 2}
 
 
 class Finding(Frozen):
     code: str
+    """The name of its `Code`."""
     severity: Severity
     message: str
     evidence: dict[str, Any] = {}
+    """The figures behind the message, for a script to read."""
     remedy: str = ""
     rows: tuple[str, ...] = ()
-    """Ids of the rows concerned."""
+    """The ids of the rows that it is about, if any."""
 
     def is_of(self, *codes: "Code") -> bool:
+        """Tell whether it is of any of these kinds."""
         return any(self.code == code.name for code in codes)
 
 
@@ -36,15 +44,15 @@ class Code:
 
     name: str
     severity: Severity
-    """The usual one."""
+    """The usual severity, which `at` can change for one finding."""
     symptom: Symptom
     cause: str
     cure: str
-    """With `cause`, for the manual. It is also the remedy of a finding that brings no better one."""
+    """What to do, which the manual shows beside `cause`. It is also a finding's default remedy."""
     bends_timings: bool = True
     """Whether a warning of this kind stands in the way of naming the fastest case."""
     spoils_output: bool = False
-    """Whether a row with a warning of this kind has wrong output, which a gate lets no change bring."""
+    """Whether a row with a warning of this kind has wrong output, so that a gate fails if it is new."""
     check: str | None = None
     """The check of `doctor` that it fails."""
 
@@ -52,28 +60,35 @@ class Code:
         CODES.setdefault(self.name, self)
 
     def at(self, severity: Severity) -> Self:
-        """With another severity than the usual one."""
+        """Return a copy with another severity than the usual one."""
         return replace(self, severity=severity)
 
     @property
     def remedy(self) -> str:
         """The cure as plain text, without the manual's Markdown."""
-        return _LINK.sub(r"\1", self.cure).replace("`", "")
+        return _MARKDOWN_LINK.sub(r"\1", self.cure).replace("`", "")
 
     def finding(self, message: str, remedy: str | None = None, /, **evidence: Any) -> Finding:
+        """Make a finding that is about no particular rows."""
         return self.about((), message, remedy, **evidence)
 
     def about(
         self, rows: Iterable[Any], message: str, remedy: str | None = None, /, **evidence: Any
     ) -> Finding:
-        """Make a finding about these rows, each of which is a row of any kind or its id."""
+        """Make a finding about these rows, each of which is a row of any kind or its id.
+
+        Without a `remedy`, it gets the code's own.
+        """
+        if remedy is None:
+            remedy = self.remedy
+        row_ids = tuple(_row_id(row) for row in rows)
         return Finding(
             code=self.name,
             severity=self.severity,
             message=message,
             evidence=evidence,
-            remedy=self.remedy if remedy is None else remedy,
-            rows=tuple(row if isinstance(row, str) else row["id"] for row in rows),
+            remedy=remedy,
+            rows=row_ids,
         )
 
     def among(self, findings: Iterable[Finding]) -> list[Finding]:
@@ -82,34 +97,51 @@ class Code:
 
 
 CODES: dict[str, Code] = {}
-"""Those of the modules that have been imported."""
+"""The codes by their names. It holds only those of the modules that have been imported."""
+
+
+def _row_id(row: Any) -> Any:
+    return row if isinstance(row, str) else row["id"]
 
 
 def bends_timings(code: str) -> bool:
+    """Tell whether a warning with this code casts doubt on timings. An unknown code does."""
     return code not in CODES or CODES[code].bends_timings
 
 
 def spoils_output(code: str) -> bool:
+    """Tell whether a warning with this code means wrong output. An unknown code does not."""
     return code in CODES and CODES[code].spoils_output
 
 
 def most_important_first(findings: Iterable[Finding]) -> list[Finding]:
-    """By severity; within one, the order stays, so that a cause stands before its effects."""
-    return sorted(findings, key=lambda finding: _RANK[finding.severity])
+    """Sort by severity. Within one severity the order stays, so that a cause stands before its effects."""
+    return sorted(findings, key=lambda finding: _SEVERITY_ORDER[finding.severity])
 
 
 def of_several(by_result: Mapping[str, Iterable[Finding]]) -> list[Finding]:
-    """Each says which result it is about. One that several have, word for word, is told once."""
-    alike: dict[str, list[tuple[str, Finding]]] = defaultdict(list)
-    for name, findings in by_result.items():
+    """Merge the findings of several results, which are given by the results' names.
+
+    Each message is made to begin with its result's name. A finding that several results have, word for word,
+    becomes one that names them all and has all their rows.
+    """
+    copies_by_content: dict[str, list[tuple[str, Finding]]] = defaultdict(list)
+    for result_name, findings in by_result.items():
         for finding in findings:
-            alike[repr(finding.model_copy(update={"rows": bool(finding.rows)}))].append((name, finding))
-    return [
-        own[0][1].model_copy(
-            update={
-                "message": f"In {listed(list(dict(own)))}: {own[0][1].message}",
-                "rows": tuple(row for _, finding in own for row in finding.rows),
-            }
-        )
-        for own in alike.values()
-    ]
+            # Row ids differ between results, so it matters only whether there are any.
+            without_row_ids = finding.model_copy(update={"rows": bool(finding.rows)})
+            copies_by_content[repr(without_row_ids)].append((result_name, finding))
+    return [_merge_copies(copies) for copies in copies_by_content.values()]
+
+
+def _merge_copies(copies: list[tuple[str, Finding]]) -> Finding:
+    """Make one finding of equal ones, each of which comes with the name of its result."""
+    result_names = []
+    row_ids: list[str] = []
+    for result_name, finding in copies:
+        if result_name not in result_names:
+            result_names.append(result_name)
+        row_ids += finding.rows
+    _, first = copies[0]
+    message = f"In {listed(result_names)}: {first.message}"
+    return first.model_copy(update={"message": message, "rows": tuple(row_ids)})

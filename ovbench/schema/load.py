@@ -1,4 +1,8 @@
-"""Many requests at once: what is asked, and what became of each."""
+"""The stored types of a load test, in which a model gets many requests at once.
+
+A test has one or more "levels" of load. `Load` is what one level asks, and `LoadTest` is what became of each
+request. A "trace" is a recorded log of requests, which is played again.
+"""
 
 from typing import Literal
 
@@ -6,18 +10,18 @@ from ovbench.schema.base import Frozen, content_id
 from ovbench.schema.description import FirstTokenTime, Forcing
 
 RequestOutcome = Literal["completed", "dropped", "failed", "timeout"]
-"""Dropped: turned away for lack of room, which is no fault. A timeout counts as failed."""
+"""A dropped request was turned away for lack of room, which is no fault. A timeout counts as failed."""
 Cache = Literal["cold", "warm"] | None
 """Whether the prompt could come from a prefix cache. None where a server neither lets us decide nor tells."""
 # Among a Case's properties, these are for GenAI's scheduler and not for the device.
 KV_CACHE_TOKENS = "kv_cache_tokens"
 MAX_BATCHED_TOKENS = "max_batched_tokens"
 BLOCK_TOKENS = 512
-"""What one of a trace's hash ids stands for, unless its Arrival says otherwise."""
+"""The number of tokens that one of a trace's hash ids stands for, unless its Arrival says otherwise."""
 
 
 class Slo(Frozen):
-    """A request is good if it completes within every limit."""
+    """A service level objective. A request is good if it completes within every limit that is set."""
 
     ttft_ms: float | None = None
     tpot_ms: float | None = None
@@ -27,6 +31,7 @@ class Slo(Frozen):
 
     @property
     def limits_ms(self) -> dict[str, float]:
+        """The limits that are set, by their keys."""
         return self.model_dump(exclude={"attainment"}, exclude_none=True)
 
 
@@ -34,8 +39,9 @@ class Arrival(Frozen):
     """One request of a trace."""
 
     line: int
+    """Its line in the trace's file."""
     at_ms: float
-    """After the trace's first request, at its own speed."""
+    """The time since the trace's first request, at the speed at which it was recorded."""
     input_tokens: int
     output_tokens: int
     blocks: tuple[int, ...] = ()
@@ -48,12 +54,12 @@ class Load(Frozen):
     """One level: a closed loop of `concurrency` users, or an open one at a `rate` or a trace's `speed`."""
 
     workload_ids: tuple[str, ...]
-    """Of the record's `workloads`. The requests take them in turn."""
+    """Keys of the record's `workloads`. The requests take them in turn."""
     concurrency: int | None = None
     rate: float | None = None
     requests: int | None = None
     duration_s: float | None = None
-    """Sending ends at `requests` or here, whichever comes first. What was sent is waited for."""
+    """Sending ends after `requests` or this time, whichever comes first. What was sent is waited for."""
     max_in_flight: int | None = None
     """In an open loop, an arrival that finds this many requests unanswered is dropped."""
     timeout_s: float = 600.0
@@ -69,10 +75,10 @@ class Load(Frozen):
 
 
 class Request(Frozen):
-    """Times are counted from the start of the level."""
+    """What became of one request. Its times are counted from the start of the level."""
 
     workload: int = 0
-    """Its place in the Load's `workload_ids`."""
+    """Its index in the Load's `workload_ids`."""
     outcome: RequestOutcome
     error: str | None = None
     due_ms: float
@@ -88,26 +94,29 @@ class Request(Frozen):
     output_tokens: int | None = None
     first_step_tokens: int | None = None
     counts_estimated: bool = False
-    """The server sent no usage, or one that covers only part of the stream."""
+    """Whether the server sent no token counts, or ones that cover only part of the stream."""
     steps_estimated: bool = False
-    """Its chunks were not one token each."""
+    """Whether the server's chunks were not one token each."""
     first_token_time: FirstTokenTime = None
     cache: Cache = None
     prompt_prefix: str | None = None
     """What was put before the prompt, so that the server's cache did not hold it."""
     token_ids: tuple[int, ...] | None = None
     end_token_at: int | None = None
+    """The number of tokens up to and including the first end token."""
     answer: str = ""
     """The text, up to `end_token_at` where that is known."""
     cut_for_repeating: bool = False
-    """The server ended it because one token kept repeating."""
+    """Whether the server ended it because one token kept repeating."""
 
 
 class LoadTest(Frozen):
+    """The payload of the trial that ran one level of load."""
+
     kind: Literal["load-test"] = "load-test"
     requests: tuple[Request, ...]
     wall_ms: float
-    """Until the last request ended, and in an open loop at least the span of the schedule."""
+    """The time until the last request ended, and in an open loop at least the span of the schedule."""
     clock: Literal["runtime", "client"] = "runtime"
     kv_cache_use: tuple[tuple[float, float], ...] = ()
     """Pairs of a time and the share of the cache that was in use up to it."""
@@ -115,4 +124,4 @@ class LoadTest(Frozen):
     """Samples of how long the load generator itself kept a token or a request waiting."""
     length_forced_by: Forcing | None = None
     server_cpu_s: float | None = None
-    """What a server on this machine used meanwhile, where its processes can be seen."""
+    """The CPU time that a server on this machine used meanwhile, where its processes can be seen."""

@@ -1,4 +1,4 @@
-"""Where a measurement was made."""
+"""Where a measurement was made: the machine, its devices and the Python installation."""
 
 from ovbench.schema.base import Frozen, content_id
 
@@ -10,18 +10,18 @@ class Limits(Frozen):
     threads: int | None = None
     bandwidth_gb_s: float
     float_gflop_s: float
-    """In the precision that the device infers in."""
+    """The speed of arithmetic in the precision that the device infers in."""
     quantized_gflop_s: float
-    """With 8-bit weights, which some devices multiply as integers."""
+    """The speed of arithmetic with 8-bit weights, which some devices multiply as integers."""
     cache_bytes: int | None = None
-    """Of the last level."""
+    """The size of the last-level cache."""
     measured_at: str
     disturbed: bool = False
-    """Other work ran meanwhile, so these may be too low."""
+    """Whether other work ran meanwhile, so that these figures may be too low."""
 
 
 class Host(Frozen):
-    """Of another tool's result, little or nothing may be known."""
+    """A machine. Little or nothing may be known of it where a result comes from another tool."""
 
     name: str
     os: str | None = None
@@ -30,24 +30,26 @@ class Host(Frozen):
     physical_cores: int | None = None
     logical_cores: int | None = None
     usable_cores: int | None = None
-    """Logical cores that this process may run on."""
+    """The number of logical cores that this process may run on."""
     memory_mb: int | None = None
     instruction_sets: tuple[str, ...] = ()
-    """Those that decide the speed of inference."""
+    """The CPU's instruction sets that decide the speed of inference."""
     power_plan: str | None = None
-    """Or on Linux the frequency governor."""
+    """The power plan, or on Linux the frequency governor."""
     limits: tuple[Limits, ...] = ()
 
     @property
     def id(self) -> str:
+        """An id that is the same for the same machine, whatever its power plan and its probed limits."""
+        lasting_facts = self.model_dump(exclude={"memory_mb", "instruction_sets", "power_plan", "limits"})
         # The memory that a kernel reports can move by a few megabytes between boots.
-        same_machine = self.model_dump(exclude={"memory_mb", "instruction_sets", "power_plan", "limits"})
-        return content_id(same_machine, round((self.memory_mb or 0) / 1024))
+        memory_gb = round((self.memory_mb or 0) / 1024)
+        return content_id(lasting_facts, memory_gb)
 
 
 class Device(Frozen):
     name: str
-    """As OpenVINO spells it: CPU, GPU.1, NPU."""
+    """The name as OpenVINO spells it: CPU, GPU.1, NPU."""
     full_name: str | None = None
     plugin_version: str | None = None
     driver: str | None = None

@@ -23,6 +23,7 @@ LANGUAGE_KINDS = ("text", "vision")
 Pooling = Literal["cls", "mean", "last_token"]
 Format = Literal["ir", "gguf", "server", "transformers"]
 WORKER_FORMATS = ("ir", "gguf", "transformers")
+"""The formats of the models that our own worker process loads."""
 
 
 class Recipe(Frozen):
@@ -30,45 +31,45 @@ class Recipe(Frozen):
 
     weights: Weights = "int8"
     group_size: int | None = None
-    """Weights that share one int4 scale; -1 is one scale per output channel."""
+    """The number of weights that share one int4 scale. -1 means one scale per output channel."""
     ratio: float | None = None
     """The share of weights that become int4; the rest stay int8."""
     symmetric: bool | None = None
     compression: str | None = None
     """How int4 is fitted to a text: a Compression, or another tool's mix. Once applied, plain is None."""
     calibration: str | None = None
-    """A hash of that text."""
+    """A hash of the calibration text."""
     random_weights: bool = False
     protected: tuple[str, ...] = ()
-    """Once applied: patterns for the layers that kept more bits, as optimum-intel advises for this model."""
+    """Patterns for the layers that the export left with more bits, as optimum-intel advises for the model."""
     preset: str | None = None
-    """Once the compression "preset" is applied: optimum-intel's settings, as JSON."""
+    """The settings that optimum-intel used for the compression "preset", as JSON."""
 
 
 class Footprint(Frozen):
     """The work that a token takes, as far as the weights tell."""
 
     bytes_per_token: int
-    """All the weights, but for an embedding table that is not the output head too."""
+    """The size of all the weights, without an embedding table unless that is the output head too."""
     layer_parameters: int
     has_experts: bool = False
 
 
 class CacheLayout(Frozen):
-    """What a model keeps of the tokens that it has read."""
+    """What a model keeps of the tokens that it has read, which decides the size of its KV cache."""
 
     values_per_token: int
-    """Keys and values, of all layers."""
+    """The number of elements in one token's keys and values, over all layers."""
     precision: str | None = None
-    """Of those, where the model chooses it and not the device."""
+    """The type of those elements, where the model chooses it and not the device."""
     state_bytes: int = 0
     """What the linear-attention layers of a hybrid model keep for a sequence of any length."""
     pageable: bool = True
     """False where attention is written out as plain operations, which PagedAttention cannot replace."""
     needs_prefix_cache: bool = False
-    """Without that cache, GenAI 2026.4's PagedAttention never updates the state of a Mamba layer."""
+    """Whether it has Mamba layers, which GenAI 2026.4's PagedAttention updates only with a prefix cache."""
     paging_loses_positions: bool = False
-    """PagedAttention would run the graph, but with all tokens of a prompt at the same position."""
+    """Whether PagedAttention would run the graph, but with all tokens of a prompt at the same position."""
 
 
 class Activations(Frozen):
@@ -83,6 +84,7 @@ class ModelInfo(Frozen):
     """A model's identity, read from its files. It holds no path but the one that the user typed."""
 
     source: str
+    """The model as the user typed it: a Hub id, a path or a server's address."""
     name: str
     format: Format = "ir"
     content_hash: str | None = None
@@ -95,7 +97,7 @@ class ModelInfo(Frozen):
     recipe: Recipe | None = None
     """The recipe as it was applied, with every choice filled in, where ovbench made the export."""
     compression: Recipe | None = None
-    """Where another tool made the export: what NNCF noted in it."""
+    """The recipe that NNCF noted in the model, where another tool made the export."""
     size_bytes: int | None = None
     footprint: Footprint | None = None
     cache_layout: CacheLayout | None = None
@@ -111,6 +113,7 @@ class ModelInfo(Frozen):
 
     @property
     def is_on_this_machine(self) -> bool:
+        """Whether it runs here, in our worker or in a local server."""
         return self.format != "server" or parse_address(self.source).is_loopback
 
     @property
@@ -127,7 +130,9 @@ class ModelInfo(Frozen):
 
     @property
     def size_mb(self) -> float | None:
-        return self.size_bytes and self.size_bytes / 2**20
+        if not self.size_bytes:
+            return self.size_bytes
+        return self.size_bytes / 2**20
 
 
 @dataclass(frozen=True)
@@ -140,7 +145,7 @@ class LocalModel:
 
     @property
     def location(self) -> str:
-        """What a worker opens."""
+        """The path or the address as text, which is what a worker opens."""
         return str(self.place)
 
     @property
@@ -150,11 +155,16 @@ class LocalModel:
 
 
 def require_alike(kinds: Mapping[str, Kind]) -> None:
-    """By the names of models or results. Language models are alike with or without vision."""
-    (first, kind), *others = kinds.items()
-    for name, other in others:
-        if other != kind and not {kind, other} <= set(LANGUAGE_KINDS):
+    """Raise an InputError unless all these kinds of model can be compared with each other.
+
+    The keys are the names of models or results. Language models are alike with or without vision.
+    """
+    (first_name, first_kind), *others = kinds.items()
+    for name, kind in others:
+        are_language_models = first_kind in LANGUAGE_KINDS and kind in LANGUAGE_KINDS
+        if kind != first_kind and not are_language_models:
             raise InputError(
-                f"{KIND_NAMES[kind]} ({first}) cannot be compared with {KIND_NAMES[other]} ({name}).",
+                f"{KIND_NAMES[first_kind]} ({first_name}) cannot be compared with "
+                f"{KIND_NAMES[kind]} ({name}).",
                 "Take each kind by itself.",
             )

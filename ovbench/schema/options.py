@@ -20,7 +20,7 @@ ANY_KIND: tuple[Kind, ...] = (*_LANGUAGE, *_RETRIEVAL, "speech")
 
 @dataclass(frozen=True)
 class Option:
-    """Its help and metavar are only shown. The other fields say how it is parsed and treated."""
+    """One option. `help` and `metavar` are only shown, and the other fields say how it is treated."""
 
     key: str
     help: str = ""
@@ -28,6 +28,7 @@ class Option:
     metavar: str = ""
     """What --help calls one value."""
     short: str = ""
+    """A short flag, such as -p."""
     is_switch: bool = False
     """It needs no value. If it is a list too, it may take off,on."""
     is_list: bool = False
@@ -51,13 +52,17 @@ class Option:
 
     @property
     def flags(self) -> tuple[str, ...]:
+        """Its long flag, and its short one if it has one."""
         if self.short:
             return option_name(self.key), self.short
         return (option_name(self.key),)
 
 
 def option_name(key: str) -> str:
-    return "MODEL" if key == "models" else "--" + key.replace("_", "-")
+    """Return what the command line calls a key of the plan, such as --max-new-tokens."""
+    if key == "models":
+        return "MODEL"
+    return "--" + key.replace("_", "-")
 
 
 # Each tuple is a section of --help, in the order that is shown there.

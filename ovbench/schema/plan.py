@@ -1,4 +1,8 @@
-"""What the user asked for. A field has the name of its option, which options.py declares."""
+"""What the user asked for (`Plan`), and how options and plan files are checked and turned into that.
+
+A field has the name of its option, which options.py declares with its help. The small functions at the top
+are pydantic validators. Their errors complete the sentence "It ...", which `_explain` shows to the user.
+"""
 
 import difflib
 import os
@@ -20,50 +24,63 @@ from ovbench.schema.scheduler import Scheduler
 from ovbench.schema.text import codec_name, excerpt, require_whole_characters
 
 NONE = "none"
-"""In a list of draft models, adapters or schemas, it stands for running without."""
+"""The word that stands for running without, in a list of draft models, adapters or schemas."""
 _NUMBER = r"\d+(?:\.\d+)?"
 _DURATION = re.compile(rf"(?:({_NUMBER})h)?(?:({_NUMBER})m(?:in)?)?(?:({_NUMBER})s?)?")
+_SECONDS_A_DAY = 86400
+# The OpenVINO property that an option sets, which --set must then leave alone.
+_PROPERTIES_OF_OPTIONS = {
+    **NAMED_PROPERTIES,
+    "threads": "INFERENCE_NUM_THREADS",
+    "compile_cache": "CACHE_DIR",
+}
 T = TypeVar("T")
 Settings = TypeVar("Settings", bound=Frozen)
 
 
-def _share(value: object) -> object:
-    if isinstance(value, str) and (found := re.fullmatch(rf"({_NUMBER}) ?%", value.strip())):
-        value = float(found[1]) / 100
-    elif isinstance(value, str) and re.fullmatch(_NUMBER, value):
-        value = float(value)
+def _parse_share(value: object) -> object:
+    """Turn "5%" or "0.05" into 0.05, and refuse all that is not between 0 and 1."""
+    if isinstance(value, str):
+        if percentage := re.fullmatch(rf"({_NUMBER}) ?%", value.strip()):
+            value = float(percentage[1]) / 100
+        elif re.fullmatch(_NUMBER, value):
+            value = float(value)
     # A bare 3 could mean 3% or 300%.
     if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1:
         raise ValueError("should be a percentage above 0% and below 100%, such as 5%")
     return value
 
 
-def _seconds(value: object) -> object:
+def _parse_seconds(value: object) -> object:
+    """Turn a time such as "1h30m" or "90" into seconds. A number is left as it is, and a bool is refused."""
     if not isinstance(value, str | bool):
         return value
-    found = _DURATION.fullmatch(str(value).replace(" ", "").lower())
-    if not found or not any(found.groups()):
+    match = _DURATION.fullmatch(str(value).replace(" ", "").lower())
+    if not match or not any(match.groups()):
         raise ValueError("should be a time such as 90s, 10m or 1h30m")
-    return sum(float(part or 0) * unit for part, unit in zip(found.groups(), (3600, 60, 1), strict=True))
+    hours, minutes, seconds = map(float, match.groups(default="0"))
+    return sum([hours * 3600, minutes * 60, seconds])
 
 
-def _within_days(seconds: float) -> float:
-    if seconds > MAX_DAYS * 86400:
+def _within_max_days(seconds: float) -> float:
+    if seconds > MAX_DAYS * _SECONDS_A_DAY:
         raise ValueError(f"should be {MAX_DAYS} days at most")
     return seconds
 
 
-Share = Annotated[float, BeforeValidator(_share)]
-Seconds = Annotated[float, Field(gt=0), AfterValidator(_within_days), BeforeValidator(_seconds)]
+Share = Annotated[float, BeforeValidator(_parse_share)]
+Seconds = Annotated[float, Field(gt=0), AfterValidator(_within_max_days), BeforeValidator(_parse_seconds)]
 
 
-def _as_text(value: object) -> object:
+def _path_as_text(value: object) -> object:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _listed(value: object) -> object:
+def _as_sequence(value: object) -> object:
+    """Wrap a single value in a tuple, and refuse a sequence that is too long."""
     if not isinstance(value, list | tuple | range):
         return (value,)
+    # len() would overflow on a huge range.
     if value[MAX_WORKLOADS:]:
         raise ValueError(f"should have at most {MAX_WORKLOADS:,} values")
     return value
@@ -81,11 +98,11 @@ def _upper(value: object) -> object:
     return value.upper() if isinstance(value, str) else value
 
 
-def _digits(value: object) -> object:
+def _int_as_text(value: object) -> object:
     return str(value) if isinstance(value, int) else value
 
 
-def _storable(value: Scalar) -> Scalar:
+def _require_utf8(value: Scalar) -> Scalar:
     try:
         require_whole_characters(value)
     except ValueError:
@@ -93,23 +110,27 @@ def _storable(value: Scalar) -> Scalar:
     return value
 
 
-def _not_a_switch(value: object) -> object:
+def _refuse_bool(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
 
 
-Several = Annotated[tuple[T, ...], BeforeValidator(_listed)]
-Swept = Annotated[tuple[T, ...], BeforeValidator(_listed), AfterValidator(_distinct)]
-"""Values to sweep over. One value may stand for a list of one."""
-Whole = Annotated[int, Field(ge=0), BeforeValidator(_not_a_switch)]
-Count = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_not_a_switch)]
+Several = Annotated[tuple[T, ...], BeforeValidator(_as_sequence)]
+"""A list of values. One value may stand for a list of one."""
+Swept = Annotated[tuple[T, ...], BeforeValidator(_as_sequence), AfterValidator(_distinct)]
+"""Values to sweep over: like `Several`, but a value that is given twice counts once."""
+Whole = Annotated[int, Field(ge=0), BeforeValidator(_refuse_bool)]
+Count = Annotated[int, Field(gt=0, lt=2**31), BeforeValidator(_refuse_bool)]
 Tokens = Annotated[Count, Field(le=MAX_TOKENS)]
-Value = Annotated[Scalar, AfterValidator(_storable)]
-Name = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
+Value = Annotated[Scalar, AfterValidator(_require_utf8)]
+Name = Annotated[str, Field(min_length=1), BeforeValidator(_path_as_text)]
+"""Any text that is not empty. A path may stand for it."""
 
 
 class Plan(Frozen):
+    """All the settings of one run. Its lists of values expand into the run's cases and workloads."""
+
     models: Annotated[Swept[Name], Field(min_length=1)]
     """Each is MODEL or LABEL=MODEL."""
 
@@ -152,7 +173,7 @@ class Plan(Frozen):
     max_input_tokens: Tokens | None = None
     depth: Swept[Annotated[Whole, Field(le=MAX_TOKENS)]] = ()
     encoding: Annotated[Name, AfterValidator(codec_name)] | None = None
-    """Of the files that the plan names, where they are not Unicode."""
+    """The encoding of the files that the plan names, where they are not Unicode."""
     image: Several[Name] = ()
     image_size: Swept[Annotated[Count, Field(ge=28, le=8192)]] = ()
     audio: Swept[Name] = ()
@@ -162,7 +183,7 @@ class Plan(Frozen):
     pooling: Annotated[Pooling, BeforeValidator(_lower)] | None = None
     raw: bool = False
     require_template: bool = False
-    """Refuse a model that has no chat template, instead of sending it bare text."""
+    """Whether to refuse a model that has no chat template, instead of sending it bare text."""
     system: Name | None = None
     chat_template: Name | None = None
     template_var: dict[Name, Value] = {}
@@ -172,7 +193,7 @@ class Plan(Frozen):
     batch: Annotated[Swept[Count], Field(min_length=1)] = (1,)
     beams: Annotated[Swept[Count], Field(min_length=1)] = (1,)
     json_schema: Swept[Name] = ()
-    stop_token: Swept[Annotated[Name, BeforeValidator(_digits)]] = ()
+    stop_token: Swept[Annotated[Name, BeforeValidator(_int_as_text)]] = ()
     stop_string: Swept[Name] = ()
     temperature: Annotated[float, Field(ge=0)] = 0.0
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -181,9 +202,9 @@ class Plan(Frozen):
     seed: Annotated[Whole, Field(lt=2**32)] = 0
 
     speed: bool = True
-    """Without it, the cases are only scored."""
+    """Whether the cases are timed. Without it, they are only scored."""
     quality: bool = False
-    """Score the cases too. Any of the next fields implies it."""
+    """Whether to score the cases too. Any of the next fields implies it."""
     text: Name | None = None
     choices: Name | None = None
     tasks: Swept[Name] = ()
@@ -198,7 +219,7 @@ class Plan(Frozen):
     """Combinations to leave out: those that have one of the given values for every given key."""
 
     warm_up: Literal["brief", "full"] = "brief"
-    """A full one is a whole trial of each workload, and with 0 repeats it is all that runs."""
+    """A full warm-up is a whole trial of each workload, and with 0 repeats it is all that runs."""
     order: Literal["interleaved", "by-prompt"] = "interleaved"
     isolate: bool = False
     repeats: Annotated[Whole, Field(le=MAX_REPEATS)] | None = None
@@ -211,22 +232,26 @@ class Plan(Frozen):
 
     @property
     def wants_quality(self) -> bool:
+        """Whether the cases are scored, by --quality or by anything that implies it."""
         return not self.speed or any(getattr(self, option.key) for option in QUALITY)
 
     @model_validator(mode="before")
     @classmethod
     def _take_out_prefix_caching(cls, values: Any) -> Any:
-        """It is one of the scheduler's settings in GenAI, and an axis here."""
-        settings = values.get("scheduler_config") if isinstance(values, Mapping) else None
+        """Move the scheduler's `enable_prefix_caching` to `prefix_cache`, since that is an axis here."""
+        if not isinstance(values, Mapping):
+            return values
+        settings = values.get("scheduler_config")
         if not isinstance(settings, Mapping) or "enable_prefix_caching" not in settings:
             return values
         if "prefix_cache" in values:
             raise ValueError("prefix_cache and enable_prefix_caching set the same thing.\nKeep one of them.")
-        rest = dict(settings)
-        return {**values, "prefix_cache": rest.pop("enable_prefix_caching"), "scheduler_config": rest}
+        other_settings = dict(settings)
+        prefix_cache = other_settings.pop("enable_prefix_caching")
+        return {**values, "prefix_cache": prefix_cache, "scheduler_config": other_settings}
 
     @model_validator(mode="after")
-    def _refuse_scores_of_another_model(self) -> Self:
+    def _refuse_quality_without_full_attention(self) -> Self:
         scheduler = self.scheduler_config
         if scheduler and (scheduler.evicts or scheduler.is_sparse) and self.wants_quality:
             raise ValueError(
@@ -237,7 +262,8 @@ class Plan(Frozen):
 
     @model_validator(mode="after")
     def _refuse_useless_exports(self) -> Self:
-        if self.calibration and set(self.compression) <= {"plain", "preset"}:
+        uses_calibration = any(method not in ("plain", "preset") for method in self.compression)
+        if self.calibration and not uses_calibration:
             raise ValueError("--calibration is the text for awq, awq+scale or gptq.\nGive --compression one.")
         if self.random_weights and (self.mode == "eos" or self.wants_quality):
             raise ValueError(
@@ -250,8 +276,14 @@ class Plan(Frozen):
     def _refuse_two_schedules(self) -> Self:
         if self.precision and self.rounds:
             raise ValueError("--precision chooses the number of rounds.\nLeave out --rounds, or --precision.")
+        if not self.duration:
+            return self
         for key in ("rounds", "repeats", "precision", "budget"):
-            if self.duration and (getattr(self, key) or 0) > (key == "rounds"):
+            value = getattr(self, key)
+            # A single round is what --duration does anyway.
+            if key == "rounds" and value == 1:
+                continue
+            if value:
                 raise ValueError(
                     f"--duration measures one process until the time is up.\nLeave out {option_name(key)}."
                 )
@@ -275,26 +307,24 @@ class Plan(Frozen):
                 "draft_device and assistant_confidence are settings of a draft model.\n"
                 "Name one, or leave them out."
             )
-        if (sequences := max(self.batch) * max(self.beams)) > MAX_SEQUENCES:
+        sequences = max(self.batch) * max(self.beams)
+        if sequences > MAX_SEQUENCES:
             raise ValueError(
                 f"the batch and its beams are {sequences:,} sequences at once, and the limit is "
                 f"{MAX_SEQUENCES:,}.\nLower --batch or --beams."
             )
-        for key, name in {
-            **NAMED_PROPERTIES,
-            "threads": "INFERENCE_NUM_THREADS",
-            "compile_cache": "CACHE_DIR",
-        }.items():
-            if getattr(self, key) and name in self.set:
+        for key, property_name in _PROPERTIES_OF_OPTIONS.items():
+            if getattr(self, key) and property_name in self.set:
                 raise ValueError(
-                    f"{option_name(key)} and --set {name} set the same thing.\nKeep one of them."
+                    f"{option_name(key)} and --set {property_name} set the same thing.\nKeep one of them."
                 )
         return self
 
 
 def split_label(argument: str) -> tuple[str | None, str]:
-    """LABEL=MODEL as its two parts. A path or address may hold an = of its own."""
+    """Split LABEL=MODEL into the label and the model. The label is None if there is none."""
     label, equals, model = argument.partition("=")
+    # A path or an address may hold an = of its own.
     if not equals or "/" in label or "\\" in label or os.path.exists(argument):  # noqa: PTH110
         return None, argument
     if not label.strip() or not model:
@@ -303,43 +333,59 @@ def split_label(argument: str) -> tuple[str | None, str]:
 
 
 def parse_plan(values: Mapping[str, object], name: Callable[[str], str] = option_name) -> Plan:
+    """Make a Plan of these values, as `parse_settings` does."""
     return parse_settings(Plan, values, name)
 
 
 def parse_settings(
     kind: type[Settings], values: Mapping[str, object], name: Callable[[str], str] = option_name
 ) -> Settings:
-    """The settings, or an InputError that calls each key what the user called it."""
+    """Validate `values` as the pydantic model `kind`, or raise an InputError about the first mistake.
+
+    `name` gives what the user calls a key, such as its flag.
+    """
     try:
         return kind.model_validate(values)
     except ValidationError as invalid:
+        errors = invalid.errors()
         # A mistyped key explains a missing one, so it comes first.
-        first = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+        unknown_keys = [error for error in errors if error["type"] == "extra_forbidden"]
+        first = (unknown_keys or errors)[0]
         raise _explain(first, name, kind.model_fields) from None
 
 
 def nearest_key(key: str, known: Iterable[str]) -> str:
-    return difflib.get_close_matches(key.lower().replace("-", "_"), list(known), 1, cutoff=0)[0]
+    """Return the known key that is spelled most like a mistyped one. There must be at least one."""
+    normalized = key.lower().replace("-", "_")
+    matches = difflib.get_close_matches(normalized, list(known), n=1, cutoff=0)
+    return matches[0]
 
 
 def _explain(error: ErrorDetails, name: Callable[[str], str], known: Iterable[str]) -> InputError:
+    """Reword one of pydantic's errors as a cause and a fix. `known` are the keys that exist."""
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ")
     if not error["loc"]:
-        return InputError(*problem.split("\n", 1))
-    key = str(error["loc"][0])
-    if error["type"] == "extra_forbidden" and len(error["loc"]) > 1:
-        return InputError(f'{name(key)} takes no key "{excerpt(str(error["loc"][-1]))}".', "Remove that key.")
+        # A validator of the whole model puts the cause and the fix on a line each.
+        cause, _, fix = problem.partition("\n")
+        return InputError(cause, fix)
+    key, *inner_keys = map(str, error["loc"])
+    option = name(key)
     if error["type"] == "extra_forbidden":
-        return InputError(
-            f"{name(key)} is not a setting.", f"The nearest one is {name(nearest_key(key, known))}."
-        )
-    inner = error["loc"][:0:-1] if key.endswith("_config") else ()
-    named = " of ".join([*map(str, inner), name(key)])
+        if inner_keys:
+            return InputError(f'{option} takes no key "{excerpt(inner_keys[-1])}".', "Remove that key.")
+        nearest = name(nearest_key(key, known))
+        return InputError(f"{option} is not a setting.", f"The nearest one is {nearest}.")
+
+    setting = option
+    if key.endswith("_config"):
+        # As in "start_size of cache_eviction_config of scheduler_config".
+        setting = " of ".join([*reversed(inner_keys), option])
+    value = error["input"]
     if error["type"] == "missing":
-        return InputError(f"{named} is missing.", "Give it a value.")
-    if error["type"] in ("too_short", "string_too_short") or error["input"] == "":
-        return InputError(f"{name(key)} is empty.", "Give it a value.")
+        return InputError(f"{setting} is missing.", "Give it a value.")
+    if error["type"] in ("too_short", "string_too_short") or value == "":
+        return InputError(f"{option} is empty.", "Give it a value.")
     problem = problem.split(", unable to")[0].replace("a valid boolean", "on or off")
-    if "," in str(error["input"]) and isinstance(error["input"], str):
+    if isinstance(value, str) and "," in value:
         problem += '. In a plan, write a list as [1, 2] or ["a", "b"]'
-    return InputError(f"{named} cannot be {excerpt(str(error['input']))}.", f"It {problem}.")
+    return InputError(f"{setting} cannot be {excerpt(str(value))}.", f"It {problem}.")

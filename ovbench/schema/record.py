@@ -1,4 +1,7 @@
-"""run.json: all that the trials of a result folder refer to."""
+"""The content of run.json (`RunRecord`), which holds all that the trials of a result folder refer to.
+
+`Stored` is that record together with the trials.
+"""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -16,7 +19,7 @@ from ovbench.schema.trial import Trial
 Goal = Literal["decode", "ttft", "throughput"]
 GOAL_KEYS: dict[Goal, str] = {"decode": "decode_tok_s", "ttft": "ttft_ms", "throughput": "total_tok_s"}
 FORMAT_VERSION = 3
-"""Goes up whenever the last release could not read what is written, so that it says "newer"."""
+"""The version goes up whenever the last release could not read what is written, so that it says "newer"."""
 Status = Literal["running", "complete", "failed", "interrupted"]
 
 CASE_SKIPPED = Code(
@@ -30,38 +33,47 @@ CASE_SKIPPED = Code(
 
 
 class Aim(Frozen):
+    """What `tune` optimizes, and how much quality it may give up for that."""
+
     goal: Goal = "decode"
     max_quality_loss: Share = 0.02
-    """Of perplexity, over the defaults'."""
+    """The share by which perplexity may lie over that of the default settings."""
 
     @property
     def key(self) -> str:
+        """The row key of the figure that is optimized."""
         return GOAL_KEYS[self.goal]
 
 
 class Final(Frozen):
-    """The search's choice and the defaults, each once more under a label of its own.
+    """The last stage of `tune`, which measures the search's choice and the defaults against each other.
 
-    Their trials therefore share no row with those of the search.
+    Each runs once more as a case with a label of its own, so that its trials share no row with the search's.
     """
 
     chosen_id: str
+    """The id of the case that the search chose."""
     defaults_id: str
+    """The id of the final's case with the default settings."""
     tuned_id: str
+    """The id of the final's case with the chosen settings."""
     location: str
-    """Of the model that the choice runs."""
+    """Where the model of the chosen case is."""
 
 
 class Tuning(Frozen):
+    """The state of the search of `tune`, by which a run can be resumed."""
+
     aim: Aim
     space_id: str
-    """The same for the same candidates."""
+    """An id that is the same for the same set of candidates."""
     candidates: int
     defaults_id: str
+    """The id of the search's case with the default settings."""
     defaults_location: str
     spent_s: float = 0.0
     settled: bool = False
-    """The search ended with nothing left that was worth trying, not for lack of time."""
+    """Whether the search ended with nothing left that was worth trying, not for lack of time."""
     final: Final | None = None
 
 
@@ -69,22 +81,25 @@ class Schedule(Frozen):
     """How much is measured. It is stored, so that a resumed run goes on as it began."""
 
     rounds: int | None = None
-    """None while a pilot or the budget has yet to decide."""
+    """The number of fresh processes for each case. None while a pilot or the budget has yet to decide."""
     repeats: int | None = None
-    """None until the length of the first repeat has decided."""
+    """The trials of each workload in one process. None until the length of the first has decided."""
     alternated: bool = False
-    """The cases of a round were loaded together as far as they fitted, and took turns trial by trial."""
+    """Whether a round's cases were loaded together as far as they fitted, and took turns trial by trial."""
     sets_aside: bool = False
-    """What the machine disturbed is left out of the figures. Results of formats 1 and 2 keep theirs."""
+    """Whether time that the machine disturbed is left out of the figures. In formats 1 and 2 it is not."""
     ends_when_decided: bool = False
-    """A comparison looked at its verdicts after each round, which its intervals have to allow for."""
+    """Whether a comparison looked at its verdicts after each round, which its intervals must allow for."""
     interleaved: bool = True
-    """False once a resumed run has added cases or made up for failed trials, long after the others."""
+    """Whether all cases ran in the same rounds.
+
+    It is false once a resumed run has added cases or made up for failed trials, long after the others.
+    """
     rounds_needed: int | None = None
-    """What the pilot found that the asked precision takes."""
+    """The number of rounds that --precision takes, as the pilot found it."""
 
     def is_extra(self, repeat: int) -> bool:
-        """Tell whether a trial with this number only made up for a disturbed one."""
+        """Tell whether a trial with this `repeat` number only made up for a disturbed one."""
         return repeat > (self.repeats or 1)
 
 
@@ -109,19 +124,24 @@ class Assignment(Frozen):
 
 
 class Fleet(Frozen):
+    """How a run was spread over several hosts."""
+
     request: str
     """A hash of the settings and of the content of the files, which a resumed run has to match."""
     shared_by: tuple[str, ...] = ()
+    """The axes by which the cases are divided into shares. Without any, each host runs all cases."""
     work: dict[str, tuple[str, ...]]
     """The shares of each group of identical hosts. Without sharing, a host is a group with the share ""."""
     assignments: tuple[Assignment, ...]
 
 
 class RunRecord(Frozen):
+    """The content of run.json. Its dicts are keyed by the ids by which trials refer to their entries."""
+
     format_version: int = FORMAT_VERSION
     run_id: str | None = None
     trial_count: int | None = None
-    """The trials that were stored when this was written. Format 1 has neither this nor `run_id`."""
+    """The number of trials that were stored when this was written. Format 1 has neither this nor `run_id`."""
     status: Status = "running"
     started_at: str
     finished_at: str | None = None
@@ -133,25 +153,34 @@ class RunRecord(Frozen):
     cases: dict[str, Case] = {}
     workloads: dict[str, Workload] = {}
     exams: dict[str, Evaluation] = {}
-    """What the quality feature scores each case on."""
+    """The evaluations that the quality feature scores each case on."""
     reference: ModelInfo | None = None
     """The model that the timed trials of an embedding model or a reranker are held against."""
     loads: dict[str, Load] = {}
     tuning: Tuning | None = None
     findings: tuple[Finding, ...] = ()
-    """Those that cannot be derived from the trials, such as a combination that was skipped."""
+    """The findings that cannot be derived from the trials, such as a combination that was skipped."""
     model_findings: tuple[CaseFinding, ...] = ()
     fleet: Fleet | None = None
 
     @property
     def kind(self) -> Kind:
-        """Of its first model. All of them run in one pipeline."""
-        return next((case.model.kind for case in self.cases.values()), "text")
+        """The kind of its first model. All its models run in one pipeline."""
+        if not self.cases:
+            return "text"
+        first_case = next(iter(self.cases.values()))
+        return first_case.model.kind
 
     @property
     def is_resumable(self) -> bool:
-        """`chat` and `load` store no plan. `compare` has no --resume, since late trials would be unpaired."""
-        return self.plan is not None and (self.command or ())[1:2] != ("compare",)
+        """Whether --resume can go on with this run."""
+        # `chat` and `load` store no plan.
+        if self.plan is None:
+            return False
+        # `compare` has no --resume, since late trials would be unpaired.
+        words = self.command or ()
+        is_compare = len(words) > 1 and words[1] == "compare"
+        return not is_compare
 
 
 @dataclass(frozen=True)
@@ -161,16 +190,20 @@ class Stored:
     record: RunRecord
     trials: tuple[Trial, ...]
     lost_trials: int = 0
-    """Those that the run stored, and the folder no longer has."""
+    """The number of trials that the run stored, and the folder no longer has."""
 
     @property
     def contents(self) -> set[str]:
         """Words for what it holds, by which the registry chooses the parts of its report."""
         record = self.record
-        held = {
-            **{table: getattr(record, table) for table in ("workloads", "exams", "loads", "tuning", "fleet")},
-            "duration": record.plan and record.plan.duration,
+        has_content = {
+            "workloads": bool(record.workloads),
+            "exams": bool(record.exams),
+            "loads": bool(record.loads),
+            "tuning": record.tuning is not None,
+            "fleet": record.fleet is not None,
+            "duration": bool(record.plan and record.plan.duration),
             "servers": any(case.model.format == "server" for case in record.cases.values()),
             "imported": any(trial.payload.kind == "imported" for trial in self.trials),
         }
-        return {word for word, content in held.items() if content}
+        return {word for word, is_held in has_content.items() if is_held}

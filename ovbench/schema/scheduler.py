@@ -1,4 +1,4 @@
-"""GenAI's SchedulerConfig, by its own names. What is None keeps GenAI's default."""
+"""The settings of OpenVINO GenAI's SchedulerConfig, under its own names. None keeps GenAI's default."""
 
 from typing import Annotated, Literal, Self
 
@@ -53,7 +53,7 @@ class Scheduler(Frozen):
     dynamic_split_fuse: bool | None = None
     num_kv_blocks: NonNegativeInt | None = None
     cache_size: NonNegativeInt | None = None
-    """In GB."""
+    """The size of the KV cache in GB."""
     num_linear_attention_blocks: NonNegativeInt | None = None
     cache_interval_multiplier: NonNegativeInt | None = None
     use_cache_eviction: bool | None = None
@@ -63,13 +63,20 @@ class Scheduler(Frozen):
 
     @property
     def evicts(self) -> bool:
+        """Whether tokens are evicted from the KV cache."""
         return _is_on(self.use_cache_eviction, self.cache_eviction_config)
 
     @property
     def is_sparse(self) -> bool:
+        """Whether sparse attention is on."""
         return _is_on(self.use_sparse_attention, self.sparse_attention_config)
 
 
 def _is_on(switch: bool | None, settings: Frozen | None) -> bool:
-    """Settings turn their feature on, as in llm_bench. GenAI would pass over them in silence."""
-    return settings is not None if switch is None else switch
+    """Tell whether a feature is on. Where its switch is not given, having settings for it turns it on.
+
+    llm_bench does the same. GenAI by itself would pass over such settings in silence.
+    """
+    if switch is None:
+        return settings is not None
+    return switch

@@ -1,4 +1,8 @@
-"""Keeping foreign text harmless and short where it is shown."""
+"""Small helpers for text that is shown to the user.
+
+They keep foreign text, such as a model's output, harmless and short. They also put numbers and lists into
+words, and quote commands for a shell.
+"""
 
 import codecs
 import itertools
@@ -14,71 +18,92 @@ from ovbench.schema.options import OPTIONS
 # C0 and C1 controls but tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
-_TEXT_OPTIONS = [flag for option in OPTIONS.values() if option.is_text for flag in option.flags]
-_TEXT_OPTIONS_WITH_VALUE = tuple(f"{option}=" for option in _TEXT_OPTIONS)
+_TEXT_OPTIONS = [option for option in OPTIONS.values() if option.is_text]
+_TEXT_FLAGS = list(itertools.chain.from_iterable(option.flags for option in _TEXT_OPTIONS))
+_TEXT_FLAGS_WITH_VALUE = tuple(f"{flag}=" for flag in _TEXT_FLAGS)
 _BARE_ON_WINDOWS = re.compile(r"[\w+=:./\\-]+")
+_BACKSLASHES_BEFORE_QUOTE = re.compile(r'(\\+)(?="|\Z)')
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
 def printable(text: str) -> str:
-    """The text with every character that a terminal would obey spelled out, as in \\x1b."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    """Spell out every character that a terminal would obey, as in \\x1b."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0]).strip("'"), text)
 
 
 def require_whole_characters(parsed_json: object) -> None:
-    """Raises ValueError. JSON can spell half of a surrogate pair, which no file can be written with."""
+    """Raise ValueError if a string holds half of a surrogate pair. JSON can spell that, but UTF-8 cannot."""
     json.dumps(parsed_json, ensure_ascii=False).encode()
 
 
 def as_cell_text(text: str) -> str:
-    """Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Put an apostrophe before a text that a spreadsheet would run as a formula."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 
 def excerpt(text: str, length: int = 60) -> str:
-    """The start of a text, on one line."""
+    """Return the start of a text, printable, on one line, and at most `length` characters long."""
     line = printable(text).replace("\n", "\\n").replace("\t", " ")
-    return line if len(line) <= length else line[: length - 3] + "..."
+    if len(line) <= length:
+        return line
+    return line[: length - len("...")] + "..."
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "es" if noun.endswith("s") else "s")
+    """Put a number before a noun in the singular or the plural, as in "1 trial" and "1,200 processes"."""
+    if count == 1:
+        return f"{count:,} {noun}"
+    ending = "es" if noun.endswith("s") else "s"
+    return f"{count:,} {noun}{ending}"
 
 
 def listed(names: Iterable[str], most: int = 4, separator: str = ", ") -> str:
-    """The first few, and how many more there are."""
-    every = list(names)
-    return separator.join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
+    """List the first `most` names and say how many more there are, as in "a, b, c, d and 3 more"."""
+    all_names = list(names)
+    text = separator.join(all_names[:most])
+    if len(all_names) > most:
+        text += f" and {len(all_names) - most:,} more"
+    return text
 
 
 def are_texts(words: Sequence[str]) -> list[bool]:
-    """Which words of a command are text for a model, however much they look like a path."""
+    """Tell for each word of a command whether it is text for a model, however much it looks like a path.
+
+    That is the value of an option such as --prompt, either after it or joined to it by =.
+    """
     return [
-        before in _TEXT_OPTIONS or word.startswith(_TEXT_OPTIONS_WITH_VALUE)
-        for before, word in itertools.pairwise(["", *words])
+        previous in _TEXT_FLAGS or word.startswith(_TEXT_FLAGS_WITH_VALUE)
+        for previous, word in itertools.pairwise(["", *words])
     ]
 
 
 def shell_line(words: Iterable[str]) -> str:
-    """A command to paste. A stored home directory is ~, which only works outside quotes."""
-    every = list(words)
+    """Quote and join the words of a command, so that it can be pasted into this platform's shell."""
+    all_words = list(words)
     if sys.platform == "win32":
-        return " ".join(map(_quoted_for_windows, every))
-    return " ".join(
-        "~/" + shlex.quote(word[2:]) if word.startswith("~/") and not is_text else shlex.quote(word)
-        for word, is_text in zip(every, are_texts(every), strict=True)
-    )
+        return " ".join(_quoted_for_windows(word) for word in all_words)
+    quoted = []
+    for word, is_text in zip(all_words, are_texts(all_words), strict=True):
+        if word.startswith("~/") and not is_text:
+            # A home directory is stored as ~, which only works outside quotes.
+            quoted.append("~/" + shlex.quote(word.removeprefix("~/")))
+        else:
+            quoted.append(shlex.quote(word))
+    return " ".join(quoted)
 
 
 def _quoted_for_windows(word: str) -> str:
-    """cmd knows no single quotes. Backslashes are doubled only before a double quote."""
+    """Put a word in double quotes if it needs them, since cmd knows no single quotes."""
     if _BARE_ON_WINDOWS.fullmatch(word):
         return word
-    return '"' + re.sub(r'(\\+)(?="|\Z)', r"\1\1", word).replace('"', '""') + '"'
+    # Backslashes are doubled only before a double quote, which includes the closing one.
+    escaped = _BACKSLASHES_BEFORE_QUOTE.sub(r"\1\1", word)
+    escaped = escaped.replace('"', '""')
+    return f'"{escaped}"'
 
 
 def codec_name(encoding: str) -> str:
-    """Python's own name for what a user typed after --encoding."""
+    """Return Python's own name for what a user typed after --encoding, or raise an InputError."""
     try:
         "".encode(encoding)
     except (LookupError, ValueError):

@@ -1,4 +1,8 @@
-"""One line of trials.jsonl: the raw record from which every figure is derived."""
+"""One line of trials.jsonl (`Trial`): the raw record from which every figure is derived.
+
+A trial is one workload, run once on one case. What came of it is its `payload`, such as a `Generation` or a
+`Failure`. Start reading at `Trial`, after the types of its fields.
+"""
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
@@ -13,29 +17,33 @@ from ovbench.schema.load import LoadTest
 from ovbench.schema.quality import Score
 
 UNKNOWN = "unknown"
-"""Stands where a name or a time is required, and the other tool's file has none."""
+"""The stand-in for a name or a time that is required, where another tool's file has none."""
 Tool = Literal["llm_bench", "llama-bench"]
 Phase = Literal["warm-up", "as-written", "measured", "short"]
-"""Where the measured prompts are varied, the one as written gives the row its text, and no timing.
+"""Why a trial was run.
 
-A short trial is the start of a measured one, and may take its place in the schedule.
+A "short" trial generates only the start of a measured one, and may take its place in the schedule. Where the
+measured prompts are varied to defeat a server's cache, the one "as-written" gives the row its text, and no
+timing.
 """
 TIMED_PHASES = ("measured", "short")
 FinishReason = Literal["stop", "length", "cancelled", "repetition"]
-"""The last is of a server that cut the output because it repeated itself."""
+"""Why an output ended. "repetition" means that a server cut it because it repeated itself."""
 
 
 class Imported(Frozen):
+    """A measurement that was read from another tool's report."""
+
     kind: Literal["imported"] = "imported"
     source: Tool
     figures: dict[str, int | float]
-    """By the keys and definitions of our metrics. What the tool does not report is absent."""
+    """Its figures, by the keys and definitions of our metrics. What the tool does not report is absent."""
     row_values: dict[str, Scalar | None] = {}
     """What the file says, or leaves unknown, where a row would otherwise show one of our defaults."""
     claimed_tok_s: float | None = None
     """The tool's own throughput, where that is not what its times give."""
     maybe_cached: bool = False
-    """The file has the signs of a prompt that came from the prefix cache."""
+    """Whether the file has the signs of a prompt that came from the prefix cache."""
 
 
 class Output(Frozen):
@@ -45,7 +53,7 @@ class Output(Frozen):
     token_count: int
     finish_reason: FinishReason
     end_token_at: int | None = None
-    """Tokens up to and including the first end token, or the one that completed a stop string."""
+    """The number of tokens up to and including the first end token, or the last of a stop string."""
     end_token: str | None = None
     """The text of the token at `end_token_at`."""
     text: str
@@ -65,31 +73,34 @@ class Exchange(Frozen):
     """What was put before the prompt, so that the server's cache did not hold it."""
     cached_tokens: int | None = None
     counts_estimated: bool = False
-    """The server sent no usage, or one that covers only part of the stream."""
+    """Whether the server sent no token counts, or ones that cover only part of the stream."""
     steps_estimated: bool = False
-    """Its chunks were not one token each. Where it did not say, `step_tokens` go by their text's length."""
+    """Whether its chunks were not one token each. Unless it told, `step_tokens` go by the text's length."""
     first_token_time: FirstTokenTime = None
     server_cpu_s: float | None = None
-    """Of a server on this machine whose processes could be seen."""
+    """The CPU time of a server on this machine whose processes could be seen."""
 
 
 class Generation(Frozen):
+    """One call of a language model. A "step" is one pass that gave tokens, and the first is the prefill."""
+
     kind: Literal["generation"] = "generation"
     input_tokens: int
     outputs: tuple[Output, ...]
     step_times_ms: tuple[float, ...]
     """When each step's tokens were there, counted from the start of generation."""
     step_tokens: tuple[int, ...]
-    """Tokens that each step gave, over the whole batch."""
+    """The number of tokens that each step gave, over the whole batch."""
     e2e_ms: float
+    """The time of the whole call."""
     tokenize_ms: float | None = None
     detokenize_ms: float | None = None
     first_inference_ms: float | None = None
-    """Of the first step, the part that the device took: without scheduling and sampling."""
+    """The part of the first step that the device took, without scheduling and sampling."""
     later_inference_ms: float | None = None
     """The same, as the mean of the other steps."""
     vision_ms: float | None = None
-    """Of the first step, the part that turned pictures into embeddings."""
+    """The part of the first step that turned pictures into embeddings."""
     grammar_compile_ms: float | None = None
     """What this process took to compile the prompt's schema when it first met it, mostly in a warm-up."""
     templated: bool = False
@@ -97,17 +108,19 @@ class Generation(Frozen):
     """What stood for today's date, where the template asks for it."""
     stop_token_ids: tuple[int, ...] | None = None
     clock: Literal["runtime", "client"] = "runtime"
+    """Who timed the steps: the runtime, or we as a server's client."""
     cache: Literal["cold", "warm"] | None = "cold"
-    """None where a server neither lets us decide nor tells."""
+    """Whether the prompt came from a prefix cache. None where a server neither lets us decide nor tells."""
     streamed: bool = False
     beams: int = 1
     drafted_tokens: int | None = None
     accepted_tokens: int | None = None
+    """How many of the `drafted_tokens` of speculative decoding the model accepted."""
     device_memory_mb: float | None = None
     made_up_prompt: str | None = None
     """What --input-tokens sent, on the first repeat. A long one lacks its middle."""
     exchange: Exchange | None = None
-    """Where a server generated."""
+    """The details of the request, where a server generated."""
 
 
 class Calls(Frozen):
@@ -122,14 +135,17 @@ class Calls(Frozen):
 
 
 class Retrieval(Calls):
+    """The calls of an embedding model or a reranker."""
+
     kind: Literal["retrieval"] = "retrieval"
     item_tokens: tuple[int, ...] = Field(min_length=1)
-    """Of each text, or of each document with the query."""
+    """The length of each text, or of each document with the query."""
     uncut_tokens: int | None = None
-    """Of an embedder's text that was cut to `item_tokens`."""
+    """The full length of an embedder's text that was cut to `item_tokens`."""
     is_degenerate: bool = False
-    """Not a number, a vector of zeros, or one score for all documents."""
+    """Whether the result was not a number, a vector of zeros, or one score for all documents."""
     cosine_min: float | None = None
+    """The lowest cosine similarity between an embedding and the reference model's."""
     ranking: tuple[int, ...] | None = None
     reference_ranking: tuple[int, ...] | None = None
 
@@ -141,12 +157,14 @@ class Segment(Frozen):
     end_s: float
     text: str
     loudness_range_db: float | None = None
-    """Of its sound, from the quiet moments to the loudest. None where it is too short to tell."""
+    """The range of its sound, from the quiet moments to the loudest. None where it is too short to tell."""
     sound_repeats: bool = False
-    """The window that begins with it is one short clip, played again and again."""
+    """Whether the window that begins with it is one short clip, played again and again."""
 
 
 class Transcription(Calls):
+    """The calls of a speech model on one recording."""
+
     kind: Literal["transcription"] = "transcription"
     audio_s: PositiveFloat
     text: str
@@ -164,7 +182,7 @@ class Failure(Frozen):
 
 
 class Memory(Frozen):
-    """Of the worker process, in units of 2**20 bytes."""
+    """The worker's resident memory around a load or a trial, in units of 2**20 bytes."""
 
     rss_before_mb: float
     rss_after_mb: float
@@ -174,38 +192,43 @@ class Memory(Frozen):
 
 
 class Contention(Frozen):
-    """What the whole machine did meanwhile. CPU times are summed over all cores."""
+    """What the whole machine did during a trial. CPU times are summed over all cores."""
 
     wall_s: float
     own_cpu_s: float
     other_cpu_s: float
     steal_s: float | None = None
+    """The CPU time that the hypervisor took."""
     swapped_mb: float | None = None
     cpu_mhz: float | None = None
     cpu_c: float | None = None
+    """The temperature of the hottest sensor, in degrees Celsius."""
     cpu_limit_c: float | None = None
-    """Where it throttles. Both are of the sensor that is hottest."""
+    """The temperature of that sensor at which the CPU throttles."""
     on_battery: bool | None = None
 
 
 class Process(Frozen):
-    """One loading of one Case."""
+    """One worker process, which loaded one case."""
 
     import_s: float | None = None
-    """From starting the process until it had imported the runtime."""
+    """The time from starting the process until it had imported the runtime."""
     load_s: float
     memory: Memory | None = None
     description: Description
     energy_unavailable: str | None = None
+    """Why energy could not be measured."""
     loaded_alone: bool = True
-    """Beside other loading, the times of its start say nothing."""
+    """Whether nothing else was loading meanwhile. If something was, the times of its start say nothing."""
 
 
 class Trial(Frozen):
+    """One workload, or one turn of it, run once on one case. Its ids refer to the tables of run.json."""
+
     run_id: str | None = None
     case_id: str
     workload_id: str
-    """Of one of the record's `workloads`, `exams` or `loads`."""
+    """A key of the record's `workloads`, `exams` or `loads`."""
     turn: int = 1
     host_id: str
     environment_id: str
@@ -215,12 +238,12 @@ class Trial(Frozen):
     phase: Phase = "measured"
     started_at: str
     process: Process | None = None
-    """On the first trial of each process, so that the file only ever grows."""
+    """How its process was loaded. Only a process's first trial has this, so that the file only ever grows."""
     memory: Memory | None = None
     contention: Contention | None = None
     energy_j: float | None = None
     copy_of: str | None = None
-    """The workload whose trial stands for this one too, since it was the same work."""
+    """If set, this trial did not run, but is a copy of one of that workload, which was the same work."""
     payload: Annotated[
         Generation | Retrieval | Transcription | Failure | Score | LoadTest | Imported,
         Field(discriminator="kind"),
@@ -232,18 +255,18 @@ class Trial(Frozen):
 
     @property
     def schedule_key(self) -> tuple[str, str, str, int, int, int]:
-        """Its place in the schedule."""
+        """Its place in the schedule, which a trial that runs it again has too."""
         return self.host_id, self.case_id, self.workload_id, self.round, self.repeat, self.turn
 
 
 def seconds_between(first: Trial, later: Trial) -> float:
-    return (
-        datetime.fromisoformat(later.started_at) - datetime.fromisoformat(first.started_at)
-    ).total_seconds()
+    """Return the time from the start of one trial to the start of a later one."""
+    elapsed = datetime.fromisoformat(later.started_at) - datetime.fromisoformat(first.started_at)
+    return elapsed.total_seconds()
 
 
 def unresolved_failures(trials: Iterable[Trial]) -> list[Trial]:
-    """The failed trials that --resume has not run again."""
+    """Return the failed trials that --resume has not run again."""
     # A brief warm-up has the slot of the trial that it comes before. A full one is repeat 0.
     scheduled = [trial for trial in trials if trial.phase in TIMED_PHASES or trial.repeat == 0]
     latest = {trial.schedule_key: trial for trial in scheduled}
@@ -251,34 +274,52 @@ def unresolved_failures(trials: Iterable[Trial]) -> list[Trial]:
 
 
 def why_steps_are_wrong(generation: Generation) -> str | None:
-    """The runtime's record of its steps, against what we saw of the call ourselves."""
-    times, sizes = generation.step_times_ms, generation.step_tokens
-    if generation.exchange or not times:
+    """Check the runtime's record of its steps against what we saw of the call ourselves.
+
+    Return the contradiction in words, or None if there is none. A server's steps are not checked.
+    """
+    times_ms = generation.step_times_ms
+    if generation.exchange or not times_ms:
         return None
-    # The runtime's TTFT is a float32, and on another clock.
-    if times[0] < 0 or times[-1] > 1.01 * generation.e2e_ms + 1 or list(times) != sorted(times):
-        span = f"{times[0]:,.1f} to {times[-1]:,.1f} ms"
+    # The runtime's TTFT is a float32, and on another clock, so it may be over by 1% and 1 ms.
+    latest_possible_ms = 1.01 * generation.e2e_ms + 1
+    is_in_order = list(times_ms) == sorted(times_ms)
+    if times_ms[0] < 0 or times_ms[-1] > latest_possible_ms or not is_in_order:
+        span = f"{times_ms[0]:,.1f} to {times_ms[-1]:,.1f} ms"
         return f"its steps run from {span} in a call of {generation.e2e_ms:,.1f} ms"
-    tokens = sum(output.token_count for output in generation.outputs)
-    # A step may count guesses that were dropped, beams go on after the best has ended, and a cancel is late.
-    ends_evenly = generation.beams == 1 and generation.outputs[0].finish_reason != "cancelled"
-    if sum(sizes) < tokens or (ends_evenly and sum(map(bool, sizes)) > tokens):
-        return f"its {len(sizes):,} steps hold {sum(sizes):,} tokens, but {tokens:,} came"
+
+    step_count = len(generation.step_tokens)
+    tokens_in_steps = sum(generation.step_tokens)
+    output_tokens = sum(output.token_count for output in generation.outputs)
+    # A step may count draft tokens that were dropped, so only the number of steps has an upper limit.
+    # Even that fails for beams, which go on after the best has ended, and for a cancel, which comes late.
+    ends_with_output = generation.beams == 1 and generation.outputs[0].finish_reason != "cancelled"
+    steps_with_tokens = step_count - generation.step_tokens.count(0)
+    has_too_many_steps = ends_with_output and steps_with_tokens > output_tokens
+    if tokens_in_steps < output_tokens or has_too_many_steps:
+        return f"its {step_count:,} steps hold {tokens_in_steps:,} tokens, but {output_tokens:,} came"
     return None
 
 
 def speculation_counts(
     lengths: Sequence[int], step_tokens: Sequence[int], drafted: int, accepted: int
 ) -> tuple[int, int] | None:
-    """Completes counts that may lack the last step, as the runtime's do. None where that cannot be done.
+    """Return the numbers of drafted and of accepted tokens of speculative decoding, with the last step.
 
-    Every step gives a sequence one token of the model's own, so the others were accepted guesses. The sizes
-    of the steps would count too many under sampling, and at a stop string. What the last step guessed for the
-    output's last token or beyond is not known, and not counted.
+    `lengths` are those of the batch's outputs. `drafted` and `accepted` may lack the last step, as the
+    runtime's counts do. Return None if they cannot be completed, as where the sequences took different steps.
+
+    Every step gives a sequence one token of the model's own, so all its other tokens were accepted drafts.
+    Counting by `step_tokens` would give too many under sampling, and at a stop string. What the last step
+    drafted for the output's last token or beyond is not known, and not counted.
     """
-    batch, steps = len(lengths), len(step_tokens)
+    batch = len(lengths)
+    steps = len(step_tokens)
     took_the_same_steps = len(set(lengths)) == 1 and all(tokens % batch == 0 for tokens in step_tokens)
-    if not (steps and took_the_same_steps and step_tokens[0] == batch) or (steps > 2 and not drafted):
+    if not steps or not took_the_same_steps or step_tokens[0] != batch:
+        return None
+    # The first step is the prefill and the last may be uncounted, but any between them must have drafted.
+    if steps > 2 and not drafted:
         return None
     rejected = max(0, drafted - accepted)
     all_accepted = sum(lengths) - batch * steps
