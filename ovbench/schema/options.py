@@ -322,7 +322,7 @@ RUNTIME = (
     ),
     Option(
         "prompt_lookup",
-        "Guess tokens from the prompt. --prompt-lookup=off,on measures both.",
+        "Speculative decoding with draft tokens from the prompt. --prompt-lookup=off,on measures both.",
         is_switch=True,
         is_list=True,
         is_load_time=True,
@@ -335,7 +335,7 @@ RUNTIME = (
     ),
     Option(
         "draft_model",
-        "Guess tokens with this smaller model.",
+        "Speculative decoding with this smaller model.",
         metavar="MODEL|none",
         is_list=True,
         is_path=True,
@@ -343,7 +343,7 @@ RUNTIME = (
     ),
     Option(
         "assistant_tokens",
-        "Tokens guessed for each step (default 5).",
+        "Draft tokens for each step (default 5).",
         metavar="N",
         is_list=True,
         is_load_time=True,
