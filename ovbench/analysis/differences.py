@@ -36,7 +36,7 @@ def _host_facts(host: Host) -> dict[str, str]:
     if host.name != UNKNOWN:
         facts["host"] = host.name
     if host.memory_mb is not None:
-        facts["memory"] = f"{host.memory_mb / 1024:.0f} GiB" if host.memory_mb else "0"
+        facts["memory"] = f"{host.memory_mb / 1024:.0f} GiB"
     for key, value in host.model_dump(exclude={"name", "memory_mb", "limits"}).items():
         if value not in (None, ()):
             facts[key.replace("_", " ")] = str(value)
