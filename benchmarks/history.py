@@ -28,7 +28,7 @@ def steps(histories: int = 300) -> None:
             changes = noisy_history(seed, workloads, 20, night, shared).trends.changes  # type: ignore[no-untyped-call]
             for change in changes:
                 is_first = (change.series.workload, change.series.metric.key) == ("p0", "decode_tok_s")
-                placed += is_first and change.at == night
+                placed += is_first and change.index == night
             alarms += noisy_history(seed, workloads, 20, None, shared).raises_an_alarm  # type: ignore[no-untyped-call]
         what = f"{2 * workloads} series with {'the same' if shared else 'their own'} noise"
         judged(f"{what}, placed rightly", f"{placed / histories:.1%}", placed >= 0.9 * histories)

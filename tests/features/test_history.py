@@ -205,7 +205,7 @@ def test_bad_input(tmp_path, monkeypatch, capsys, words, cause):
 def test_steps_are_placed_rightly_and_flat_histories_are_quiet():
     nights = [random.Random(seed).randrange(5, 16) for seed in range(60)]
     found = [noisy_history(seed, step_at=night).trends.changes for seed, night in enumerate(nights)]
-    places = [{one.at for one in own if one.series.metric.key == "decode_tok_s"} for own in found]
+    places = [{one.index for one in own if one.series.metric.key == "decode_tok_s"} for own in found]
     assert sum(own == {night} for own, night in zip(places, nights, strict=True)) >= 54
     assert sum(noisy_history(seed).raises_an_alarm for seed in range(60)) <= 3
 

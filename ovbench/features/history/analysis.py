@@ -1,4 +1,9 @@
-"""The lasting steps of all series together."""
+"""Find the lasting steps (change points) in all series of a history together.
+
+A series is one figure of one case over time, and a track holds all series of one case on one machine. A step
+parts two levels, which are stretches of steady values. Its `misfits` say, for each index at which it may
+have begun, how much worse that fits the values than the best index, in variances.
+"""
 
 import statistics
 from collections import defaultdict
@@ -15,86 +20,120 @@ from ovbench.analysis.steps import Gap, Levels, Step, find_levels
 from ovbench.features.history.results import Measurement
 from ovbench.features.history.series import Series, Track
 
-# Of a flat history, over all its series together. With the gate's outliers, that stays under 1 in 20.
-_FALSE_STEPS = 0.025
-# In variances: a place that fits so much worse than the best is 20 times less likely.
-_UNLIKELY = 6.0
-_Steps = Sequence[tuple[Series, Step]]
+# The chance of a false step in a flat history, over all its series together. With the gate's outliers, false
+# alarms stay under 1 in 20.
+_FALSE_STEP_RATE = 0.025
+# An index that fits so much worse than the best is 20 times less likely.
+_UNLIKELY_MISFIT = 6.0
+_SeriesStep = tuple[Series, Step]
 
 
 @dataclass(frozen=True)
 class Change:
+    """A lasting step in one series."""
+
     series: Series
     comparison: Comparison
-    """Compares the level after the step with the level before it."""
-    at: int
-    """The place of the first measurement that has it."""
+    """The level after the step, compared with the level before it."""
+    index: int
+    """The index in the series of the first measurement after the step."""
 
     @property
     def first(self) -> Measurement:
-        return self.series.measurements[self.at]
+        """The first measurement after the step."""
+        return self.series.measurements[self.index]
 
     @property
     def differences(self) -> Differences:
-        return _differences(self.series, self.at)
+        """The recorded facts, such as versions, that differ between the measurements around the step."""
+        return _differences_at(self.series, self.index)
 
 
 class Trends:
-    def __init__(self, series: Sequence[Series]) -> None:
-        self.series = series
-        self.levels = dict(zip(series, _levels_of(series), strict=True))
-        steps_by_track: dict[Track, list[tuple[Series, Step]]] = defaultdict(list)
-        for stepping, levels in self.levels.items():
-            steps_by_track[stepping.track] += [(stepping, step) for step in levels.steps]
+    """The levels of each series of a history, and the changes between them."""
+
+    def __init__(self, all_series: Sequence[Series]) -> None:
+        self.series = all_series
+        self.levels = dict(zip(all_series, _find_all_levels(all_series), strict=True))
+
+        steps_by_track: dict[Track, list[_SeriesStep]] = defaultdict(list)
+        for series, levels in self.levels.items():
+            steps_by_track[series.track] += [(series, step) for step in levels.steps]
+
         self.changes_of: dict[Series, list[Change]] = defaultdict(list)
-        for siblings in steps_by_track.values():
-            for stepping, step in siblings:
-                change = Change(stepping, comparison_of(stepping, step.gap), _place(stepping, step, siblings))
-                self.changes_of[stepping].append(change)
-        changes = [change for of_series in self.changes_of.values() for change in of_series]
+        changes = []
+        for track_steps in steps_by_track.values():
+            for series, step in track_steps:
+                index = _choose_start(series, step, track_steps)
+                change = Change(series, comparison_of(series, step.gap), index)
+                self.changes_of[series].append(change)
+                changes.append(change)
         self.changes = sorted(changes, key=lambda change: change.first.time)
 
 
 def comparison_of(series: Series, gap: Gap, confidence: float = CONFIDENCE) -> Comparison:
+    """Express the gap between two stretches of a series as a comparison, with the earlier stretch as A."""
     return Comparison(series.metric, gap.before, gap.after, gap.reach, confidence)
 
 
-def _levels_of(all_series: Sequence[Series]) -> list[Levels]:
-    """Benjamini and Hochberg: the more series there are, and the fewer have a step, the surer it must be."""
+def _find_all_levels(all_series: Sequence[Series]) -> list[Levels]:
+    """Find the levels of each series, and control the false discovery rate as Benjamini and Hochberg do.
+
+    The more series there are, and the fewer of them have a step, the surer a step must be.
+    """
     if not all_series:
         return []
-    proposed = [find_levels(series.values, _FALSE_STEPS, series.days) for series in all_series]
-    p_values = [min((step.p_value for step in levels.steps), default=1.0) for levels in proposed]
-    stepping = sum(false_discovery_control(p_values) <= _FALSE_STEPS)
-    limit = _FALSE_STEPS * stepping / len(all_series)
-    found = []
-    for series, levels in zip(all_series, proposed, strict=True):
-        has_weak_step = any(step.p_value > limit for step in levels.steps)
-        found.append(find_levels(series.values, limit, series.days) if has_weak_step else levels)
-    return found
+    proposals = [find_levels(series.values, _FALSE_STEP_RATE, series.days) for series in all_series]
+    p_values = [_smallest_p_value(levels) for levels in proposals]
+    discoveries = [p_value for p_value in false_discovery_control(p_values) if p_value <= _FALSE_STEP_RATE]
+    p_limit = _FALSE_STEP_RATE * len(discoveries) / len(all_series)
+    all_levels = []
+    for series, levels in zip(all_series, proposals, strict=True):
+        if any(step.p_value > p_limit for step in levels.steps):
+            all_levels.append(find_levels(series.values, p_limit, series.days))
+        else:
+            all_levels.append(levels)
+    return all_levels
 
 
-def _place(series: Series, step: Step, siblings: _Steps) -> int:
-    """Choose the result at which a step began.
+def _smallest_p_value(levels: Levels) -> float:
+    return min((step.p_value for step in levels.steps), default=1.0)
 
-    Several may fit. It prefers one at which the case's other figures step too, and something changed.
+
+def _choose_start(series: Series, step: Step, track_steps: Sequence[_SeriesStep]) -> int:
+    """Choose the index at which a step began, among those that fit the values.
+
+    Prefer one at which the case's other figures step too, and at which some recorded fact changed.
+    `track_steps` are the steps of all series of the case, including this one.
     """
-    times = _likely_times(series, step).keys()
-    alike = [likely for sibling in siblings if (likely := _likely_times(*sibling)).keys() & times]
+    likely_times = _misfits_by_likely_time(series, step).keys()
+    overlapping_steps = []
+    for other_series, other_step in track_steps:
+        misfits = _misfits_by_likely_time(other_series, other_step)
+        if misfits.keys() & likely_times:
+            overlapping_steps.append(misfits)
 
-    def misfit(at: int) -> float:
-        together = statistics.fmean(likely.get(series.measurements[at].time, _UNLIKELY) for likely in alike)
-        is_unexplained = _differences(series, at).keys() <= {"warnings"}
-        return together + _UNLIKELY if is_unexplained else together
+    def joint_misfit(index: int) -> float:
+        time = series.measurements[index].time
+        mean_misfit = statistics.fmean(misfits.get(time, _UNLIKELY_MISFIT) for misfits in overlapping_steps)
+        is_unexplained = _differences_at(series, index).keys() <= {"warnings"}
+        if is_unexplained:
+            return mean_misfit + _UNLIKELY_MISFIT
+        return mean_misfit
 
-    return min((at for at, alone in step.misfits.items() if alone <= _UNLIKELY), key=misfit)
-
-
-def _likely_times(series: Series, step: Step) -> dict[datetime, float]:
-    return {
-        series.measurements[at].time: misfit for at, misfit in step.misfits.items() if misfit <= _UNLIKELY
-    }
+    return min(_likely_starts(step), key=joint_misfit)
 
 
-def _differences(series: Series, at: int) -> Differences:
-    return differing(series.measurements[at - 1].facts, series.measurements[at].facts)
+def _likely_starts(step: Step) -> list[int]:
+    """Return the indexes at which a step may well have begun."""
+    return [index for index, misfit in step.misfits.items() if misfit <= _UNLIKELY_MISFIT]
+
+
+def _misfits_by_likely_time(series: Series, step: Step) -> dict[datetime, float]:
+    """Return the misfit of each likely start by its time, which unlike its index holds across series."""
+    return {series.measurements[index].time: step.misfits[index] for index in _likely_starts(step)}
+
+
+def _differences_at(series: Series, index: int) -> Differences:
+    """Return the facts in which a measurement differs from the one before it."""
+    return differing(series.measurements[index - 1].facts, series.measurements[index].facts)

@@ -1,11 +1,19 @@
-"""ovbench history"""
+"""The command `ovbench history`. Its heavy imports are inside the functions, to keep --help quick.
 
+A track is one case on one machine over time, and a series is one figure of a track.
+"""
+
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
 from ovbench.schema.errors import InputError
+
+if TYPE_CHECKING:
+    from ovbench.features.history.series import Track
+    from ovbench.schema.progress import Progress
 
 
 def history(
@@ -42,9 +50,9 @@ def history(
     from ovbench.cli.console import print_json, progress_display
     from ovbench.features.history import report
     from ovbench.features.history.analysis import Trends
-    from ovbench.features.history.gate import judge, tracks_called
-    from ovbench.features.history.page import PAGE, check_place, write_page
-    from ovbench.features.history.results import History, start_of
+    from ovbench.features.history.gate import judge
+    from ovbench.features.history.page import PAGE, check_overwrites_nothing, write_page
+    from ovbench.features.history.results import History, parse_since
     from ovbench.features.history.series import series_of, tracks_of
     from ovbench.schema.plan import parse_settings
     from ovbench.store.listing import USUAL_PLACES, result_folders
@@ -52,38 +60,49 @@ def history(
     options = parse_settings(GateOptions, {"fail_slower": fail_slower, "require_decided": require_decided})
     if retire and not options.fail_slower:
         raise InputError("--retire is a setting of the gate.", "Add --fail-slower 5%.")
-    home = folder or Path()
-    page = (out or home) / PAGE
-    check_place(page)
+    base_folder = folder or Path()
+    page = (out or base_folder) / PAGE
+    check_overwrites_nothing(page)
     folders = result_folders([folder], at_any_depth=True) if folder else result_folders(USUAL_PLACES)
+
     with progress_display() as progress:
-        found = History(folders, start_of(since, home), progress)
-        tracks = tracks_of(found)
-        for result in found.unreadable:
+        past = History(folders, parse_since(since, base_folder), progress)
+        tracks = tracks_of(past)
+        for result in past.unreadable:
             progress.note(f"passed over: {result.reason}")
-        # It is no error, since the results of a retired case may have been cleared away.
-        retired = {name: tracks_called(name, tracks) for name in retire or ()}
-        for name, called in retired.items():
-            if not called:
-                progress.note(f'--retire: no case, label, model or host is called "{name}".')
-    if not found.results:
-        raise _no_results(folder, since)
-    trends = Trends(series_of(tracks, found.workloads))
+        retired_tracks = _retired_tracks(retire or (), tracks, progress)
+    if not past.results:
+        raise _no_results_error(folder, since)
+
+    trends = Trends(series_of(tracks, past.workloads))
     decision = None
     if options.fail_slower:
         gate = Gate(options.fail_slower, require_decided=options.require_decided)
-        decision = judge(
-            gate, found, tracks, trends, {track for called in retired.values() for track in called}
-        )
-    write_page(page, found, trends, decision)
+        decision = judge(gate, past, tracks, trends, retired_tracks)
+
+    write_page(page, past, trends, decision)
     if json:
-        print_json(report.as_json(found, trends, decision) | {"page": str(page)})
+        print_json(report.as_json(past, trends, decision) | {"page": str(page)})
     else:
-        report.show_history(found, tracks, trends, decision, page)
+        report.show_history(past, tracks, trends, decision, page)
     return 1 if decision and not decision.passed else 0
 
 
-def _no_results(folder: Path | None, since: str | None) -> InputError:
+def _retired_tracks(names: Sequence[str], tracks: "Sequence[Track]", progress: "Progress") -> "set[Track]":
+    """Return the tracks that the values of --retire name, and note each value that names none."""
+    from ovbench.features.history.gate import tracks_called
+
+    retired_tracks: set[Track] = set()
+    for name in dict.fromkeys(names):
+        named_tracks = tracks_called(name, tracks)
+        if not named_tracks:
+            # It is no error, since the results of a retired case may have been cleared away.
+            progress.note(f'--retire: no case, label, model or host is called "{name}".')
+        retired_tracks.update(named_tracks)
+    return retired_tracks
+
+
+def _no_results_error(folder: Path | None, since: str | None) -> InputError:
     place = f"under {folder}" if folder else "in this folder or in results/"
     fix = "Give the folder that holds the results of `ovbench run`"
     if since:

@@ -1,9 +1,14 @@
-"""A history in words and as JSON."""
+"""Put a history into words, for the terminal and the page, and into JSON.
+
+A track is one case on one machine over time, and a series is one figure of a track. A `Change` is a lasting
+step in a series, and its `first` is the first measurement after the step. `history.results` has the start of
+each result by its folder, the oldest first.
+"""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ovbench.analysis.differences import differences_in_words
 from ovbench.analysis.gate import Decision
@@ -16,126 +21,157 @@ from ovbench.features.history.series import FEWEST_RESULTS, Series, Track
 from ovbench.report.tables import Table
 from ovbench.schema.text import counted, listed, shell_line
 
-_MOST_SHOWN = 10
+_MOST_EVENTS_SHOWN = 10
+
+
+class StepEvent(NamedTuple):
+    """The steps that began in the same result of the same case, in words."""
+
+    heading: str
+    differences: str
+    """A sentence on what differs from the result before."""
+    table: Table
+    """A line for each figure that stepped."""
 
 
 def show_history(
     history: History, tracks: Sequence[Track], trends: Trends, decision: Decision | None, page: Path
 ) -> None:
+    """Print the summary, the newest steps, the gate's decision if there is one, and where the page is."""
     show_paragraph(summary(history, trends), style="bold")
     if noise := noise_in_words(history):
         show_paragraph(noise)
-    all_events = list(events(trends))
-    if len(all_events) > _MOST_SHOWN:
+    events = step_events(trends)
+    if len(events) > _MOST_EVENTS_SHOWN:
         print_text("The newest are below, and the page has all.")
-    for heading, differences, table in all_events[-_MOST_SHOWN:]:
-        print_text(f"\n{heading}", style="bold")
-        show_paragraph(differences)
-        show_table(table, stack_headings=False)
+    for event in events[-_MOST_EVENTS_SHOWN:]:
+        print_text(f"\n{event.heading}", style="bold")
+        show_paragraph(event.differences)
+        show_table(event.table, stack_headings=False)
     if decision:
         show_gate(decision)
-        if not decision.passed and (decision.decided or not decision.judged):
-            print_text(way_out(history, tracks, trends, decision))
+        # A gate that failed only for --require-decided needs more data, and no advice.
+        only_lacks_certainty = decision.judged and not decision.decided
+        if not decision.passed and not only_lacks_certainty:
+            print_text(_advice_after_failure(history, tracks, trends, decision))
     print_text(f"\nPage: {page}")
 
 
 def summary(history: History, trends: Trends) -> str:
-    first = f"{min(history.results.values()):%Y-%m-%d}"
-    last = f"{max(history.results.values()):%Y-%m-%d}"
-    days = f"of {last}" if first == last else f"from {first} to {last}"
+    """Say how many results there are, from when, and how many lasting steps they have."""
+    first_day = f"{min(history.results.values()):%Y-%m-%d}"
+    last_day = f"{max(history.results.values()):%Y-%m-%d}"
+    days = f"of {last_day}" if first_day == last_day else f"from {first_day} to {last_day}"
     span = f"{counted(len(history.results), 'result')} {days}"
     if all(len(series.measurements) < FEWEST_RESULTS for series in trends.series):
         return f"{span}. A step shows only once {FEWEST_RESULTS} of them share a machine, model and settings."
     if not trends.changes:
         return f"{span}: no lasting step."
-    worse = sum(change.comparison.loss > 0 for change in trends.changes)
-    return f"{span}: {counted(len(trends.changes), 'lasting step')}, {worse:,} for the worse."
+    regressions = [change for change in trends.changes if change.comparison.loss > 0]
+    return f"{span}: {counted(len(trends.changes), 'lasting step')}, {len(regressions):,} for the worse."
 
 
 def noise_in_words(history: History) -> str:
-    if not (noisy := _noisy_results(history)):
+    """Name the results in which the machine was noisy, the newest first. Return "" if there are none."""
+    codes_by_folder = _noise_codes_by_folder(history)
+    if not codes_by_folder:
         return ""
-    codes = ", ".join(dict.fromkeys(code for codes in noisy.values() for code in codes))
-    newest_first = listed(map(str, reversed(noisy)))
-    return f"The machine was noisy in {counted(len(noisy), 'result')} ({codes}): {newest_first}."
+    all_codes = []
+    for codes in codes_by_folder.values():
+        all_codes += codes
+    distinct_codes = ", ".join(dict.fromkeys(all_codes))
+    results = counted(len(codes_by_folder), "result")
+    folders = listed(str(folder) for folder in reversed(codes_by_folder))
+    return f"The machine was noisy in {results} ({distinct_codes}): {folders}."
 
 
-def events(trends: Trends) -> Iterator[tuple[str, str, Table]]:
-    """For each case and result with steps, yield a heading, what differed, and the steps."""
-    grouped: dict[Measurement, list[Change]] = defaultdict(list)
+def _noise_codes_by_folder(history: History) -> dict[Path, list[str]]:
+    """Return the sorted codes of the warnings about noise, for each result that has some."""
+    codes_by_folder: dict[Path, set[str]] = defaultdict(set)
+    for measurement in history.measurements:
+        if measurement.noise:
+            codes_by_folder[measurement.folder].update(measurement.noise)
+    return {folder: sorted(codes) for folder, codes in codes_by_folder.items()}
+
+
+def step_events(trends: Trends) -> list[StepEvent]:
+    """Group the steps by the case and the result in which they began, the oldest first."""
+    changes_by_start: dict[Measurement, list[Change]] = defaultdict(list)
     for change in trends.changes:
-        grouped[change.first].append(change)
-    for first, changes in grouped.items():
-        heading = f"{changes[0].series.track.name}, from {first.folder} ({first.time:%Y-%m-%d %H:%M} UTC)"
+        changes_by_start[change.first].append(change)
+    events = []
+    for start, changes in changes_by_start.items():
+        heading = f"{changes[0].series.track.name}, from {start.folder} ({start.time:%Y-%m-%d %H:%M} UTC)"
         differences = differences_in_words(changes[0].differences) or "nothing that is recorded differs"
-        headings = [
-            "figure",
-            "workload",
-            "change",
-            f"{changes[0].comparison.confidence_in_words} interval",
-            "",
-        ]
-        table = Table(
-            headings, [False, False, True, True, False], [_step_cells(change) for change in changes]
-        )
-        yield heading, f"Against the result before: {differences}.", table
+        events.append(StepEvent(heading, f"Against the result before: {differences}.", _step_table(changes)))
+    return events
 
 
-def way_out(history: History, tracks: Sequence[Track], trends: Trends, decision: Decision) -> str:
-    """Say how to go on after a failure."""
-    results = list(map(str, history.results))
-    if decision.failures and len(decision.failures) == len(decision.reasons):
+def _step_table(changes: Sequence[Change]) -> Table:
+    confidence = changes[0].comparison.confidence_in_words
+    return Table(
+        headings=["figure", "workload", "change", f"{confidence} interval", ""],
+        numeric=[False, False, True, True, False],
+        cells=[_step_cells(change) for change in changes],
+    )
+
+
+def _step_cells(change: Change) -> list[str]:
+    comparison = change.comparison
+    assert comparison.low
+    assert comparison.high
+    return [
+        comparison.metric.title,
+        work_in_words(change.series),
+        f"{comparison.ratio - 1:+.1%}",
+        f"{comparison.low - 1:+.1%} to {comparison.high - 1:+.1%}",
+        "worse" if comparison.loss > 0 else "better",
+    ]
+
+
+def work_in_words(series: Series) -> str:
+    """Name the workload and the mode of a series, or say "all" for a figure of the whole case."""
+    parts = [part for part in (series.workload, series.mode) if part]
+    return ", ".join(parts) or "all"
+
+
+def _advice_after_failure(
+    history: History, tracks: Sequence[Track], trends: Trends, decision: Decision
+) -> str:
+    """Say how to make a gate that has failed pass again."""
+    folders = [str(folder) for folder in history.results]
+    failed_only_for_slowdowns = decision.failures and len(decision.failures) == len(decision.reasons)
+    if failed_only_for_slowdowns:
         # From the newest step on, the history is flat.
-        firsts = {failure["first_result"] for failure in decision.failures}
-        firsts.update(str(change.first.folder) for change in trends.changes)
-        results = [folder for folder in results if folder in firsts]
-    elif history.unreadable or any(any(unresolved_faults(track)) for track in tracks):
+        step_folders = {failure["first_result"] for failure in decision.failures}
+        step_folders.update(str(change.first.folder) for change in trends.changes)
+        folders = [folder for folder in folders if folder in step_folders]
+    elif history.unreadable or any(list(unresolved_faults(track)) for track in tracks):
         return "After a failed, unfinished or damaged result: run its command again, or move it away."
     elif not decision.decided:
         return "A series needs four results. A model whose path changes needs a label: nightly=builds/1042"
     return (
-        f"To accept that: {shell_line(['--since', results[-1]])}\n"
+        f"To accept that: {shell_line(['--since', folders[-1]])}\n"
         "For a case or a host that you no longer run: --retire NAME"
     )
 
 
 def as_json(history: History, trends: Trends, decision: Decision | None) -> dict[str, Any]:
-    noisy = _noisy_results(history)
+    """Return what --json prints, except for the path of the page."""
+    passed_over = [{"folder": str(result.folder), "reason": result.reason} for result in history.unreadable]
+    codes_by_folder = _noise_codes_by_folder(history)
     return {
-        "results": list(map(str, history.results)),
-        "passed_over": [
-            {"folder": str(result.folder), "reason": result.reason} for result in history.unreadable
-        ],
-        "noisy": [{"folder": str(folder), "warnings": codes} for folder, codes in noisy.items()],
+        "results": [str(folder) for folder in history.results],
+        "passed_over": passed_over,
+        "noisy": [{"folder": str(folder), "warnings": codes} for folder, codes in codes_by_folder.items()],
         "changes": [_change_json(change) for change in trends.changes],
-        "gate": decision and decision.model_dump(mode="json"),
+        "gate": decision.model_dump(mode="json") if decision else None,
     }
-
-
-def _noisy_results(history: History) -> dict[Path, list[str]]:
-    noisy: dict[Path, list[str]] = {}
-    for measurement in history.measurements:
-        if measurement.noise:
-            noisy[measurement.folder] = sorted({*noisy.get(measurement.folder, ()), *measurement.noise})
-    return noisy
-
-
-def _step_cells(change: Change) -> list[str]:
-    step = change.comparison
-    assert step.low
-    assert step.high
-    return [
-        step.metric.title,
-        work_in_words(change.series),
-        f"{step.ratio - 1:+.1%}",
-        f"{step.low - 1:+.1%} to {step.high - 1:+.1%}",
-        "worse" if step.loss > 0 else "better",
-    ]
 
 
 def _change_json(change: Change) -> dict[str, Any]:
     return {
-        **change.series.keys,
+        **change.series.json_identity,
         "ratio": change.comparison.ratio,
         "low": change.comparison.low,
         "high": change.comparison.high,
@@ -143,7 +179,3 @@ def _change_json(change: Change) -> dict[str, Any]:
         "started_at": change.first.time.isoformat(timespec="milliseconds"),
         "differences": change.differences,
     }
-
-
-def work_in_words(series: Series) -> str:
-    return ", ".join(filter(None, (series.workload, series.mode))) or "all"
