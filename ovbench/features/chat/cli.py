@@ -1,4 +1,4 @@
-"""ovbench chat"""
+"""The command `ovbench chat`. Its heavy imports are inside the function, to keep --help quick."""
 
 from typing import Annotated
 
@@ -51,18 +51,22 @@ def chat(
     from ovbench.schema.plan import parse_plan
 
     output = output or OutputOptions()
-    values = {
+    plan_fields = {
         "models": source,
+        # A plan needs a prompt. This one only stands in while the model and its settings are checked.
         "prompt": "Hello",
         "mode": "eos",
         **plan_values(template, decoding, model, files),
+        "max_new_tokens": DEFAULT_MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens,
     }
-    values["max_new_tokens"] = DEFAULT_MAX_NEW_TOKENS if max_new_tokens is None else max_new_tokens
-    plan = parse_plan(values if timeout is None else values | {"timeout": timeout})
+    if timeout is not None:
+        plan_fields["timeout"] = timeout
+    plan = parse_plan(plan_fields)
     with contextlib.ExitStack() as stack:
+        # The progress display ends once the model is loaded, and the conversation stays open.
         with progress_display() as progress:
-            opened = open_chat(RunRequest(plan, output.out, command=command_line.get(), progress=progress))
-            conversation = stack.enter_context(opened)
+            request = RunRequest(plan, output.out, command=command_line.get(), progress=progress)
+            conversation = stack.enter_context(open_chat(request))
         ChatLoop(conversation, to_stderr=output.json).run()
     results = read_results(conversation.folder)
     if output.json:

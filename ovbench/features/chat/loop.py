@@ -1,5 +1,6 @@
-"""Reading turns and commands, and showing answers with their figures."""
+"""Read the messages and /commands of `ovbench chat`, and show each answer with its figures."""
 
+import codecs
 import contextlib
 import functools
 import io
@@ -30,135 +31,178 @@ _FULL_CONTEXT_CHOICES = (
     "Nothing was cut, and nothing was sent. /drop N forgets the oldest turns, /reset forgets all, and\n"
     "/limit N reserves less for the answer. Then send your message again."
 )
+_MOST_DIGITS_OF_A_COUNT = 9
 
 
 class ChatLoop:
+    """The dialogue with the user, on a terminal or through a pipe.
+
+    With `to_stderr`, all of it is printed there, which leaves stdout free for --json.
+    """
+
     def __init__(self, chat: Chat, *, to_stderr: bool) -> None:
         self._chat = chat
         self._to_stderr = to_stderr
-        self._say = functools.partial(print_text, stderr=to_stderr)
-        self._interactive = sys.stdin.isatty()
+        self._print = functools.partial(print_text, stderr=to_stderr)
+        self._is_interactive = sys.stdin.isatty()
+        # Each gets the text that follows its word.
         self._commands: dict[str, Callable[[str], None]] = {
             "/reset": self._reset,
-            "/system": self._system,
-            "/drop": self._drop,
-            "/limit": self._limit,
-            "/stats": self._stats,
-            "/help": lambda _: self._say(_HELP),
+            "/system": self._set_or_show_system_prompt,
+            "/drop": self._drop_turns,
+            "/limit": self._set_or_show_limit,
+            "/stats": self._show_stats,
+            "/help": lambda _: self._print(_HELP),
         }
 
     def run(self) -> None:
+        """Answer line after line, until /quit or the end of the input."""
         record = self._chat.recorder.writer.record
-        show_findings([each.finding for each in record.model_findings], stderr=self._to_stderr)
-        if self._interactive:
+        findings = [model_finding.finding for model_finding in record.model_findings]
+        show_findings(findings, stderr=self._to_stderr)
+        if self._is_interactive:
             case = self._chat.case
-            self._say(f"{case.label} on {case.device}. /help lists the commands.", style="dim")
-        for line in _typed_lines() if self._interactive else _piped_lines():
-            word, _, argument = line.strip().partition(" ")
-            if word in ("/quit", "/exit"):
+            self._print(f"{case.label} on {case.device}. /help lists the commands.", style="dim")
+        lines = _typed_lines() if self._is_interactive else _piped_lines()
+        for line in lines:
+            first_word, _, argument = line.strip().partition(" ")
+            if first_word in ("/quit", "/exit"):
                 return
-            if word.startswith("/") and not word.startswith("//") and word[1:].isalpha():
-                self._command(word, argument.strip())
-            elif word:
-                self._turn(line.replace("//", "/", 1) if word.startswith("//") else line)
+            if first_word.startswith("//"):
+                self._send(line.replace("//", "/", 1))
+            elif first_word.startswith("/") and first_word[1:].isalpha():
+                self._run_command(first_word, argument.strip())
+            elif first_word:
+                self._send(line)
 
-    def _command(self, word: str, argument: str) -> None:
+    def _run_command(self, name: str, argument: str) -> None:
+        """Run a /command. An error is printed, and the chat goes on."""
         try:
-            if word not in self._commands:
-                raise InputError(f"there is no command {word}.", "/help lists them.")
-            self._commands[word](argument)
+            if name not in self._commands:
+                raise InputError(f"there is no command {name}.", "/help lists them.")
+            self._commands[name](argument)
         except OvbenchError as error:
             print_text(f"error: {error}", stderr=True)
 
-    def _turn(self, question: str) -> None:
-        if not self._interactive:
-            self._say(f"> {question}", style="bold")
+    def _send(self, question: str) -> None:
+        """Send a message, and print the answer as it comes and then its figures, or else the error."""
+        if not self._is_interactive:
+            self._print(f"> {question}", style="bold")
         try:
-            with self._streaming() as on_text:
+            with self._answer_printer() as on_text:
                 row = self._chat.ask(question, on_text)
         except OvbenchError as error:
-            if isinstance(error, InputError) and not self._interactive:
-                # No one is there to choose, and a script must see that the turn went unanswered.
-                self._chat.record_failure(question, error)
-            if isinstance(error, TooLongError):
-                error = InputError(error.cause, _FULL_CONTEXT_CHOICES)
-            elif not isinstance(error, InputError):
-                self._say("")
-                error = OvbenchError(error.cause, "The conversation is kept, without this turn.")
-            print_text(f"error: {error}", stderr=True)
+            self._report_failed_turn(question, error)
         else:
-            self._say(f"\n{_turn_line(row, self._chat.room)}\n", style="dim")
+            self._print(f"\n{_figures_line(row, self._chat.context_limit)}\n", style="dim")
+
+    def _report_failed_turn(self, question: str, error: OvbenchError) -> None:
+        """Print why a turn failed. An InputError is a message that was refused before it was sent."""
+        if isinstance(error, InputError) and not self._is_interactive:
+            # No one is there to choose, and a script must see that the turn went unanswered.
+            self._chat.record_failure(question, error)
+        if isinstance(error, TooLongError):
+            error = InputError(error.cause, _FULL_CONTEXT_CHOICES)
+        elif not isinstance(error, InputError):
+            # This ends the line of an answer that broke off.
+            self._print("")
+            error = OvbenchError(error.cause, "The conversation is kept, without this turn.")
+        print_text(f"error: {error}", stderr=True)
 
     @contextlib.contextmanager
-    def _streaming(self) -> Iterator[Callable[[str], None]]:
-        """On a terminal the first Ctrl-C stops the answer at its next piece; a second one ends the chat."""
-        stream, presses = sys.stderr if self._to_stderr else sys.stdout, 0
+    def _answer_printer(self) -> Iterator[Callable[[str], None]]:
+        """Provide a function that prints each piece of an answer, and handle Ctrl-C meanwhile.
+
+        On a terminal the first Ctrl-C stops the answer at its next piece, and a second one ends the chat.
+        """
+        stream = sys.stderr if self._to_stderr else sys.stdout
+        interrupt_count = 0
 
         def on_interrupt(*_: object) -> None:
-            nonlocal presses
-            presses += 1
-            if presses > 1 or not self._interactive:
+            nonlocal interrupt_count
+            interrupt_count += 1
+            if interrupt_count > 1 or not self._is_interactive:
                 raise KeyboardInterrupt
 
         def on_text(piece: str) -> None:
-            if presses:
+            if interrupt_count:
                 self._chat.cancel()
             print(printable(piece), end="", file=stream, flush=True)
 
-        usual = signal.signal(signal.SIGINT, on_interrupt)
+        previous_handler = signal.signal(signal.SIGINT, on_interrupt)
         try:
             yield on_text
         finally:
-            signal.signal(signal.SIGINT, usual)
+            signal.signal(signal.SIGINT, previous_handler)
 
     def _reset(self, _: str) -> None:
         self._chat.reset()
-        self._say("The conversation is forgotten.")
+        self._print("The conversation is forgotten.")
 
-    def _system(self, text: str) -> None:
-        if text:
-            self._chat.set_system(None if text == "none" else text)
-        self._say(f"System prompt: {self._chat.system or '(none of yours; the template may add one)'}")
+    def _set_or_show_system_prompt(self, text: str) -> None:
+        if text == "none":
+            self._chat.set_system(None)
+        elif text:
+            self._chat.set_system(text)
+        system_prompt = self._chat.system or "(none of yours; the template may add one)"
+        self._print(f"System prompt: {system_prompt}")
 
-    def _drop(self, argument: str) -> None:
-        self._say(f"Forgot the oldest {counted(self._chat.drop_oldest(_count(argument or '1')), 'turn')}.")
+    def _drop_turns(self, argument: str) -> None:
+        wanted = _parse_count(argument) if argument else 1
+        dropped = self._chat.drop_oldest(wanted)
+        self._print(f"Forgot the oldest {counted(dropped, 'turn')}.")
 
-    def _limit(self, argument: str) -> None:
+    def _set_or_show_limit(self, argument: str) -> None:
         if argument:
-            self._chat.set_limit(_count(argument))
-        self._say(f"Answers may have {counted(self._chat.max_new_tokens, 'token')}.")
+            self._chat.set_limit(_parse_count(argument))
+        self._print(f"Answers may have {counted(self._chat.max_new_tokens, 'token')}.")
 
-    def _stats(self, _: str) -> None:
-        if rows := build_rows(self._chat.recorder.stored):
-            show_table(timing_table(rows), stderr=self._to_stderr)
-            show_paragraph(" ".join(method_notes(rows)), style="dim", stderr=self._to_stderr)
-        else:
-            self._say("There has been no turn yet.")
+    def _show_stats(self, _: str) -> None:
+        rows = build_rows(self._chat.recorder.stored)
+        if not rows:
+            self._print("There has been no turn yet.")
+            return
+        show_table(timing_table(rows), stderr=self._to_stderr)
+        show_paragraph(" ".join(method_notes(rows)), style="dim", stderr=self._to_stderr)
 
 
-def _turn_line(row: SpeedRow, room: int | None) -> str:
-    def shown(key: str) -> str:
-        return ("~" if key in row["estimates"] else "") + metric_of(key).show(row[key])
-
-    used = row["input_tokens"] + row["output_tokens"]
+def _figures_line(row: SpeedRow, context_limit: int | None) -> str:
+    """Word the figures of one turn: its lengths, its speeds, why it ended, and how full the context is."""
+    cache_state = row["cache"] or "cache unknown"
     parts = [
-        f"{shown('input_tokens')} in, {shown('output_tokens')} out",
-        f"first token {shown('ttft_ms')} ms ({row['cache'] or 'cache unknown'})",
-        f"{shown('decode_tok_s')} tok/s",
-        "cut for repeating" if row["finish_reason"] == "repetition" else row["finish_reason"],
-        f"context {used:,}" + (f" of {room:,}" if room else ""),
-        f"LOOPS every {counted(row['loop_period'], row.repetition_unit)}" if row["loop_period"] else "",
+        f"{_figure(row, 'input_tokens')} in, {_figure(row, 'output_tokens')} out",
+        f"first token {_figure(row, 'ttft_ms')} ms ({cache_state})",
+        f"{_figure(row, 'decode_tok_s')} tok/s",
     ]
-    return f"[{' | '.join(filter(None, parts))}]"
+    if row["finish_reason"] == "repetition":
+        parts.append("cut for repeating")
+    elif row["finish_reason"]:
+        parts.append(row["finish_reason"])
+    used_tokens = row["input_tokens"] + row["output_tokens"]
+    if context_limit:
+        parts.append(f"context {used_tokens:,} of {context_limit:,}")
+    else:
+        parts.append(f"context {used_tokens:,}")
+    if row["loop_period"]:
+        parts.append(f"LOOPS every {counted(row['loop_period'], row.repetition_unit)}")
+    return f"[{' | '.join(parts)}]"
 
 
-def _count(text: str) -> int:
-    if not (text.isascii() and text.isdigit() and len(text) < 10 and int(text) > 0):
+def _figure(row: SpeedRow, key: str) -> str:
+    """Format one figure of the row, with ~ before it if it is an estimate."""
+    text = metric_of(key).show(row[key])
+    return f"~{text}" if key in row["estimates"] else text
+
+
+def _parse_count(text: str) -> int:
+    is_number = text.isascii() and text.isdigit() and len(text) <= _MOST_DIGITS_OF_A_COUNT
+    if not is_number or int(text) == 0:
         raise InputError(f'"{excerpt(text)}" is not a count.', "Give a whole number above 0.")
     return int(text)
 
 
 def _typed_lines() -> Iterator[str]:
+    """Yield the lines that are typed at a prompt. Ctrl-C drops the current line, and Ctrl-D ends them."""
     from prompt_toolkit import PromptSession
     from prompt_toolkit.output import create_output
 
@@ -174,16 +218,18 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _piped_lines() -> Iterator[str]:
-    """Line by line, so that a program can answer what the model said."""
+    """Yield the lines of stdin as they come, so that a program can answer what the model said.
+
+    They are UTF-8, or UTF-16 with a byte order mark.
+    """
     assert isinstance(sys.stdin, io.TextIOWrapper)
-    start = sys.stdin.buffer.peek(2)[:2]
-    sys.stdin.reconfigure(
-        encoding="utf-16" if start in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig",
-        errors="surrogateescape",
-        newline=None,
-    )
+    first_bytes = sys.stdin.buffer.peek(2)[:2]
+    is_utf16 = first_bytes in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    encoding = "utf-16" if is_utf16 else "utf-8-sig"
+    sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape", newline=None)
     for number, line in enumerate(sys.stdin, start=1):
         try:
+            # An invalid byte was read as a lone surrogate, which cannot be encoded.
             line.encode()
         except UnicodeEncodeError:
             raise InputError(f"line {number} of the input is not UTF-8.", "Save it as UTF-8.") from None
