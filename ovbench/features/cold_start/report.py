@@ -1,4 +1,9 @@
-"""Cold starts, compared in words and split into their parts in a chart."""
+"""Add cold starts to a report: a sentence that compares two, a column of the overview, and a chart.
+
+A cold start is the wait from starting a process to its first token. A `Subject` is what a report is about. It
+has a `CaseSummary` for each case, whose `lead` is the row that stands for the case, and its `contenders` are
+the cases that did the shared work without an error.
+"""
 
 import statistics
 from collections.abc import Iterator
@@ -19,42 +24,56 @@ from ovbench.schema.finding import bends_timings
 if TYPE_CHECKING:
     from ovbench.report.charts.style import Chart
 
-_KEY = "cold_start_s"
-_PARTS = ("imports", "load", "first request")
-
-
-def _mean_parts_s(summary: CaseSummary) -> list[float]:
-    """Average the imports, the load and the first request over the processes behind its row."""
-    starts = filter(None, (cold_start_parts_s(process.trials) for process in summary.lead.processes))
-    return [statistics.fmean(part) for part in zip(*starts, strict=True)]
-
-
-def _first_output(summary: CaseSummary) -> str:
-    """An embedder or a reranker writes no tokens."""
-    return "first result" if summary.lead.model_kind in ("embedding", "reranking") else "first token"
+_COLD_START = "cold_start_s"
+_LOAD = "load_s"
+_PART_NAMES = ("imports", "load", "first request")
 
 
 def _statements(subject: Subject) -> Iterator[Statement]:
-    # A result of format 1 has only the load.
-    key = _KEY if any(summary.lead[_KEY] for summary in subject.contenders) else "load_s"
-    timed = [summary for summary in subject.contenders if summary.lead[key]]
-    timed.sort(key=lambda summary: summary.lead[key])
-    others = [
-        summary for summary in timed if summary.first["compile_cache"] != timed[0].first["compile_cache"]
-    ]
-    if not others:
+    """Compare the case that starts soonest with the soonest one that has another compile cache setting."""
+    # A result of format 1 has only the load time.
+    has_cold_starts = any(summary.lead[_COLD_START] for summary in subject.contenders)
+    key = _COLD_START if has_cold_starts else _LOAD
+    summaries = [summary for summary in subject.contenders if summary.lead[key]]
+    if not summaries:
         return
-    quick, slow = timed[0], others[0]
-    said = f"{_seconds(quick, key)} for {quick.short_name}, and {_seconds(slow, key)} for {slow.short_name}"
-    if key == _KEY:
-        text = f"From starting the process, the {_first_output(quick)} takes {said}{_verdict(quick, slow)}."
+    summaries.sort(key=lambda summary: summary.lead[key])
+    quick = summaries[0]
+    quick_cache = quick.first["compile_cache"]
+    with_other_cache = [summary for summary in summaries if summary.first["compile_cache"] != quick_cache]
+    if not with_other_cache:
+        return
+    slow = with_other_cache[0]
+
+    times = f"{_seconds(quick, key)} for {quick.short_name}, and {_seconds(slow, key)} for {slow.short_name}"
+    if has_cold_starts:
+        verdict = _verdict_clause(quick, slow)
+        text = f"From starting the process, the {_first_output_name(quick)} takes {times}{verdict}."
     else:
-        text = f"Loading takes {said}."
+        text = f"Loading takes {times}."
     yield Statement(Rank.ANSWER, text, question="How soon does it start?")
 
 
-def _seconds(summary: CaseSummary, key: str = _KEY) -> str:
+def _seconds(summary: CaseSummary, key: str) -> str:
     return f"{metric_of(key).show(summary.lead[key])} s"
+
+
+def _first_output_name(summary: CaseSummary) -> str:
+    """Name what a cold start ends with. An embedder or a reranker writes no tokens."""
+    return "first result" if summary.lead.model_kind in ("embedding", "reranking") else "first token"
+
+
+def _verdict_clause(quick: CaseSummary, slow: CaseSummary) -> str:
+    """Word how sure the difference between two cold starts is, as the end of a sentence."""
+    comparison = compare_rows([(slow.lead, quick.lead)], _COLD_START)
+    has_interval = comparison.reach is not None
+    if not has_interval:
+        return ", but a single process cannot show a difference"
+    if comparison.verdict != "faster":
+        return ", which cannot be told apart"
+    if any(bends_timings(code) for code in (*quick.warnings, *slow.warnings)):
+        return ", but that is not certain, since the figures carry a warning"
+    return f": {comparison.speed_up:.2f} times as fast ({comparison.interval_in_words})"
 
 
 def _uses_a_compile_cache(analysed: Analysed) -> bool:
@@ -62,44 +81,56 @@ def _uses_a_compile_cache(analysed: Analysed) -> bool:
 
 
 def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
+    """Add a case's cold start to its line of the overview, if any case of the result has a compile cache."""
     if _uses_a_compile_cache(analysed):
-        yield figure_cell(summary.lead, _KEY)._replace(heading="cold start s")
-
-
-def _verdict(quick: CaseSummary, slow: CaseSummary) -> str:
-    comparison = compare_rows([(slow.lead, quick.lead)], _KEY)
-    if comparison.reach is None:
-        return ", but a single process cannot show a difference"
-    if comparison.verdict != "faster":
-        return ", which cannot be told apart"
-    if any(map(bends_timings, [*quick.warnings, *slow.warnings])):
-        return ", but that is not certain, since the figures carry a warning"
-    return f": {comparison.speed_up:.2f} times as fast ({comparison.interval_in_words})"
+        cell = figure_cell(summary.lead, _COLD_START)
+        yield cell._replace(heading="cold start s")
 
 
 def _charts(subject: Subject) -> Iterator[tuple[str, "Chart"]]:
+    """Yield a file name and a chart with a bar for each case's cold start, split into its parts.
+
+    There is none unless a case has a compile cache, or --columns asks for the cold start or the load time.
+    """
     from ovbench.report.charts.bars import Bar, Panel, bar_chart, swatch, whisker_key
     from ovbench.report.charts.style import COLOURS, first_of, room_for
 
-    timed = [one for one in subject.summaries if one.lead[_KEY]]
-    is_asked_about = _uses_a_compile_cache(subject.analysed) or {_KEY, "load_s"} & set(subject.columns)
-    if not timed or not is_asked_about:
+    summaries = [summary for summary in subject.summaries if summary.lead[_COLD_START]]
+    is_in_columns = _COLD_START in subject.columns or _LOAD in subject.columns
+    is_wanted = is_in_columns or _uses_a_compile_cache(subject.analysed)
+    if not summaries or not is_wanted:
         return
-    shown = timed[: room_for(len(timed))]
-    parts = list(map(_mean_parts_s, shown))
-    waits = metric_of(_KEY).show_range([summary.lead[_KEY] for summary in shown])
-    title = f"The {_first_output(shown[0])} comes {waits} after the process starts"
-    note = f"With the model's files in the system's disk cache. {first_of(len(shown), len(timed), 'cases')}"
-    bars = [
-        [Bar(row[_KEY], COLOURS[0], row[f"{_KEY}_low"], row[f"{_KEY}_high"], parts=own)]
-        for row, own in zip((one.lead for one in shown), parts, strict=True)
-    ]
-    legend = [*map(swatch, COLOURS, _PARTS), *whisker_key({True for (bar,) in bars if bar.low})]
-    captions = [caption(subject.analysed, [one.first for one in shown]), note]
-    yield (
-        "cold_start",
-        bar_chart(title, captions, [one.short_name for one in shown], [Panel(metric_of(_KEY), bars)], legend),
-    )
+    shown = summaries[: room_for(len(summaries))]
+
+    bars = []
+    for summary in shown:
+        row = summary.lead
+        low = row[f"{_COLD_START}_low"]
+        high = row[f"{_COLD_START}_high"]
+        bars.append(Bar(row[_COLD_START], COLOURS[0], low, high, parts=_mean_parts_s(summary)))
+    legend = [swatch(colour, name) for colour, name in zip(COLOURS, _PART_NAMES, strict=False)]
+    if any(bar.low for bar in bars):
+        # A process has one cold start, so every whisker is an interval over processes.
+        legend += whisker_key({True})
+
+    metric = metric_of(_COLD_START)
+    waits = metric.show_range([summary.lead[_COLD_START] for summary in shown])
+    title = f"The {_first_output_name(shown[0])} comes {waits} after the process starts"
+    conditions = caption(subject.analysed, [summary.first for summary in shown])
+    left_out = first_of(len(shown), len(summaries), "cases")
+    note = f"With the model's files in the system's disk cache. {left_out}"
+    names = [summary.short_name for summary in shown]
+    panel = Panel(metric, [[bar] for bar in bars])
+    yield "cold_start", bar_chart(title, [conditions, note], names, [panel], legend)
+
+
+def _mean_parts_s(summary: CaseSummary) -> list[float]:
+    """Return the mean seconds of the imports, the load and the first request, over a case's processes."""
+    parts_by_process = []
+    for process in summary.lead.processes:
+        if parts_s := cold_start_parts_s(process.trials):
+            parts_by_process.append(parts_s)
+    return [statistics.fmean(times_s) for times_s in zip(*parts_by_process, strict=True)]
 
 
 PART = Part(statements=_statements, overview=_overview_cells, charts=_charts)
