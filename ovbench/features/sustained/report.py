@@ -1,4 +1,8 @@
-"""What --duration adds to a report: two row keys, a finding, a sentence and the timeline."""
+"""Add to the report of a run with --duration: two keys of the rows, a finding, a sentence and a chart.
+
+A `Timeline` holds the trials of one process as `moments`: each has its time, its decode speed, and the
+machine's counters around it. Its `sustained_ratio` is its last speed over its first.
+"""
 
 import itertools
 import math
@@ -13,9 +17,9 @@ from ovbench.analysis.comparison import MARGIN
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import case_namer
 from ovbench.features.sustained.analysis import (
-    Course,
-    courses_of,
+    Timeline,
     slowdown_finding,
+    timelines_of,
     without_abandoned_processes,
 )
 from ovbench.report.conditions import caption
@@ -24,7 +28,7 @@ from ovbench.report.part import Cell, Part
 from ovbench.report.statements import Rank, Statement
 from ovbench.report.subject import MOST_NAMED, Subject
 from ovbench.schema.record import Stored
-from ovbench.schema.trial import Contention
+from ovbench.schema.trial import Contention, Trial
 
 if TYPE_CHECKING:
     from ovbench.report.charts.style import Chart
@@ -48,106 +52,141 @@ _METRICS = (
         "lower. Null where there is none.",
     ),
 )
-_Counter = Callable[[Contention, float | None], float | None]
-_COUNTERS: dict[Metric, _Counter] = {
-    Metric("", "Clock of the fastest core", "MHz"): lambda read, _: read.cpu_mhz,
-    Metric("", "CPU temperature", "°C"): lambda read, _: read.cpu_c,
-    Metric("", "Processor power", "W"): lambda read, joules: joules and joules / read.wall_s,
-    Metric("", "Other processes", "busy cores"): lambda read, _: read.other_cpu_s / read.wall_s,
+_ReadCounter = Callable[[Contention, Trial], float | None]
+"""A function that gives one value from a trial and its counters, or None if that was not measured."""
+
+
+def _power_w(counters: Contention, trial: Trial) -> float | None:
+    return None if trial.energy_j is None else trial.energy_j / counters.wall_s
+
+
+_COUNTER_PANELS: dict[Metric, _ReadCounter] = {
+    Metric("", "Clock of the fastest core", "MHz"): lambda counters, _: counters.cpu_mhz,
+    Metric("", "CPU temperature", "°C"): lambda counters, _: counters.cpu_c,
+    Metric("", "Processor power", "W"): _power_w,
+    Metric("", "Other processes", "busy cores"): lambda counters, _: counters.other_cpu_s / counters.wall_s,
 }
+"""The chart's panels below the speed. Their metrics only give a title and a unit, and are in no row."""
 
 
 def _analyse(analysed: Analysed, _: Stored) -> Analysed:
-    analysed.derived["sustained"] = list(courses_of(analysed.rows))
+    """Keep the timelines in `analysed.derived`, give the rows their figures, and add the findings."""
+    analysed.derived["sustained"] = list(timelines_of(analysed.rows))
     for row in analysed.rows:
-        row.values |= dict.fromkeys(metric.key for metric in _METRICS)
-    for course in _named(analysed).values():
-        for row in course.rows:
-            row.values |= {metric.key: getattr(course, metric.key) for metric in _METRICS}
-    findings = (slowdown_finding(course, name) for name, course in _named(analysed).items())
-    return analysed.with_more([], filter(None, findings))
+        row.values |= {"sustained_ratio": None, "slowdown_at_s": None}
+    findings = []
+    for name, timeline in _timelines_by_name(analysed).items():
+        figures = {"sustained_ratio": timeline.sustained_ratio, "slowdown_at_s": timeline.slowdown_at_s}
+        for row in timeline.rows:
+            row.values |= figures
+        if finding := slowdown_finding(timeline, name):
+            findings.append(finding)
+    return analysed.with_more([], findings)
 
 
-def _named(analysed: Analysed) -> dict[str, Course]:
-    name, named = case_namer(analysed.rows), {}
-    for course in analysed.derived.get("sustained", ()):
-        first = course.rows[0]
-        alone = len(course.rows) == len(analysed.rows_of_case(first))
-        named[name(first) + ("" if alone else f" ({first['workload']})")] = course
-    return named
+def _timelines_by_name(analysed: Analysed) -> dict[str, Timeline]:
+    """Name each timeline after its case, and also after its first workload if it lacks some of the case's."""
+    name_case = case_namer(analysed.rows)
+    timelines = {}
+    for timeline in analysed.derived.get("sustained", ()):
+        first_row = timeline.rows[0]
+        name = name_case(first_row)
+        if len(timeline.rows) != len(analysed.rows_of_case(first_row)):
+            name += f" ({first_row['workload']})"
+        timelines[name] = timeline
+    return timelines
 
 
-def _in_words(name: str, course: Course) -> str:
-    last = course.moments[-1]
+def _describe(name: str, timeline: Timeline) -> str:
+    """Say in one clause whether a process held its speed."""
+    last = timeline.moments[-1]
     span = f"{last.at_s + last.trial.wall_s:,.0f} s"
-    ratio = course.sustained_ratio
+    ratio = timeline.sustained_ratio
     if ratio is None:
         return f"{name} made too few trials in {span} to show whether it holds its speed"
     ending = f"ended at {ratio:.0%} of its first speed"
-    if course.slowdown:
-        return f"{name} slowed after {course.slowdown_at_s:,.0f} s of {span}, and {ending}"
+    if timeline.slowdown_at_s is not None:
+        return f"{name} slowed after {timeline.slowdown_at_s:,.0f} s of {span}, and {ending}"
     if ratio < 1 - MARGIN:
         return f"{name} {ending} after {span}, though its trials scatter too much to show a slowdown"
     return f"{name} had no lasting slowdown in {span}, and {ending}"
 
 
-def _worst_first(analysed: Analysed) -> list[tuple[str, Course]]:
-    return sorted(_named(analysed).items(), key=lambda pair: pair[1].sustained_ratio or 1)
-
-
 def _statements(subject: Subject) -> Iterator[Statement]:
-    if courses := _worst_first(subject.analysed)[:MOST_NAMED]:
-        clauses = [_in_words(name, course) for name, course in courses]
-        yield Statement(
-            Rank.ANSWER, f"{'; '.join(clauses)}.", title=clauses[0], question="Does it hold its speed?"
-        )
+    """Yield one sentence for the conclusion, about the few timelines that kept the least of their speed."""
+    timelines = _timelines_by_name(subject.analysed)
+    if not timelines:
+        return
+    worst_first = sorted(timelines, key=lambda name: timelines[name].sustained_ratio or 1)
+    clauses = [_describe(name, timelines[name]) for name in worst_first[:MOST_NAMED]]
+    sentence = "; ".join(clauses) + "."
+    yield Statement(Rank.ANSWER, sentence, title=clauses[0], question="Does it hold its speed?")
 
 
 def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
-    """With --isolate a case has several courses, and the worst is shown."""
-    worst = min(analysed.rows_of_case(summary.first), key=lambda row: row["sustained_ratio"] or math.inf)
-    ratio = worst["sustained_ratio"]
+    """Add two cells to a case's line of the overview. With --isolate, they are of its worst process."""
+    case_rows = analysed.rows_of_case(summary.first)
+    worst_row = min(case_rows, key=lambda row: row["sustained_ratio"] or math.inf)
+    ratio = worst_row["sustained_ratio"]
+    text = f"{ratio:.0%}" if ratio else "-"
     note = "Speed kept: the speed at the end, over that at the start."
-    yield Cell("speed kept", f"{ratio:.0%}" if ratio else "-", {"sustained_ratio": ratio}, (note,))
-    yield figure_cell(worst, "slowdown_at_s")._replace(heading="slows after s")
+    yield Cell("speed kept", text, {"sustained_ratio": ratio}, (note,))
+    slowdown_cell = figure_cell(worst_row, "slowdown_at_s")
+    yield slowdown_cell._replace(heading="slows after s")
 
 
-def _readings(course: Course, read: _Counter) -> Iterator[tuple[float, float]]:
-    """A mean for each second, since CPU time is counted in ticks that can be as long as a trial."""
-    for _, moments in itertools.groupby(course.moments, lambda moment: int(moment.at_s)):
-        known = [
-            (at_s, value, counters.wall_s)
-            for at_s, _, trial, counters in moments
-            if counters and counters.wall_s and (value := read(counters, trial.energy_j)) is not None
-        ]
-        if known:
-            times, values, weights = zip(*known, strict=True)
-            yield times[0], max(statistics.fmean(values, weights), 0)
+def _counter_points(timeline: Timeline, read_counter: _ReadCounter) -> list[tuple[float, float]]:
+    """Return the time and the mean value of one counter for each second, weighted by the trials' lengths.
+
+    The value of a single trial is too rough, since CPU time is counted in ticks that can be as long as it.
+    """
+    points = []
+    for _, moments in itertools.groupby(timeline.moments, key=lambda moment: int(moment.at_s)):
+        times_s = []
+        values = []
+        weights = []
+        for moment in moments:
+            if not moment.counters or not moment.counters.wall_s:
+                continue
+            value = read_counter(moment.counters, moment.trial)
+            if value is not None:
+                times_s.append(moment.at_s)
+                values.append(value)
+                weights.append(moment.counters.wall_s)
+        if values:
+            mean = statistics.fmean(values, weights)
+            points.append((times_s[0], max(mean, 0)))
+    return points
 
 
 def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
+    """Yield a file name and a chart of the speed and the counters over time, with a line for each process."""
     from ovbench.report.charts.timeline import Trace, timeline_chart
 
-    if not (named := _named(subject.analysed)):
+    timelines_by_name = _timelines_by_name(subject.analysed)
+    if not timelines_by_name:
         return
-    courses = list(enumerate(named.values()))
-    speeds = [
-        Trace(number, [(one.at_s, one.speed) for one in own.moments], list(filter(None, [own.slowdown_at_s])))
-        for number, own in courses
-    ]
-    panels = [(metric_of("decode_tok_s"), speeds)]
-    for metric, read in _COUNTERS.items():
-        panels.append((metric, [Trace(number, list(_readings(own, read))) for number, own in courses]))
+    timelines = list(timelines_by_name.values())
+
+    speed_traces = []
+    for index, timeline in enumerate(timelines):
+        points = [(moment.at_s, moment.speed) for moment in timeline.moments]
+        steps = [timeline.slowdown_at_s] if timeline.slowdown_at_s else []
+        speed_traces.append(Trace(index, points, steps))
+    panels = [(metric_of("decode_tok_s"), speed_traces)]
+    for metric, read_counter in _COUNTER_PANELS.items():
+        traces = []
+        for index, timeline in enumerate(timelines):
+            traces.append(Trace(index, _counter_points(timeline, read_counter)))
+        panels.append((metric, traces))
+
     note = "Each point of speed is one trial."
-    note += " Each workload is scaled to the mean speed of all." * any(
-        len(own.rows) > 1 for _, own in courses
-    )
+    if any(len(timeline.rows) > 1 for timeline in timelines):
+        note += " Each workload is scaled to the mean speed of all."
     title = next(_statements(subject)).title
     captions = [caption(subject.analysed), note]
-    yield (
-        "timeline",
-        timeline_chart(title, captions, list(named), panels, "Seconds from the first measured trial"),
-    )
+    names = list(timelines_by_name)
+    yield "timeline", timeline_chart(title, captions, names, panels, "Seconds from the first measured trial")
 
 
 PART = Part(
