@@ -47,7 +47,7 @@ def analysed(*, limits=(LIMITS,), weights="int8", footprint=None, batch=1, input
         ({"batch": 2}, (0.25, 0.8), None),
         ({"footprint": {"has_experts": True}}, (None, None), "mixture of experts"),
         ({"footprint": {"bytes_per_token": 5 * 10**7}}, (None, 0.4), "fits in the processor's cache"),
-        ({"speculation": Speculation(tokens=5, lookup_ngram=3)}, (None, 0.4), "guessed tokens"),
+        ({"speculation": Speculation(tokens=5, lookup_ngram=3)}, (None, 0.4), "speculative decoding"),
         ({"input_tokens": 20}, (0.25, None), "under 128 tokens"),
         ({"threads": 2}, (None, None), "--threads 2"),
         ({"device": "GPU", "threads": None}, (None, None), "not probed"),

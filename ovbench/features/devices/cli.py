@@ -1,4 +1,4 @@
-"""ovbench devices"""
+"""The command `ovbench devices`. Its heavy imports are inside the functions, to keep --help quick."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +10,7 @@ from ovbench.schema.options import OPTIONS
 
 if TYPE_CHECKING:
     from ovbench.features.devices.check import DeviceCheck
-    from ovbench.schema.machine import Environment, Host
+    from ovbench.schema.machine import Environment, Host, Limits
 
 
 def devices(
@@ -43,51 +43,44 @@ def devices(
 
     if threads is not None and not probe:
         raise InputError("--threads is for the probe.", "Add --probe, or leave it out.")
-    counts: tuple[int, ...] = ()
+    thread_counts: tuple[int, ...] = ()
     if threads is not None:
-        counts = parse_plan({"models": "any", "threads": parse_value(OPTIONS["threads"], threads)}).threads
+        # Going through a plan checks the counts as `ovbench run` would.
+        plan = parse_plan({"models": "any", "threads": parse_value(OPTIONS["threads"], threads)})
+        thread_counts = plan.threads
+
     with Worker() as worker, progress_display() as progress:
         environment = worker.call(calls.environment)
-        host = probe_devices(worker, environment, counts, progress) if probe else probed_host()
-        checks = check_devices(environment, progress) if check else []
-    printed = {"host": host.model_dump(mode="json"), **environment.model_dump(mode="json")}
-    if checks:
-        printed |= {"checks": [one.model_dump(mode="json") for one in checks]}
-        printed["file"] = str(write_check(host, environment, checks))
+        # Without --probe, the host has the limits that earlier probes have left.
+        host = probe_devices(worker, environment, thread_counts, progress) if probe else probed_host()
+        device_checks = check_devices(environment, progress) if check else []
+
+    output = {"host": host.model_dump(mode="json"), **environment.model_dump(mode="json")}
+    if device_checks:
+        output["checks"] = [device_check.model_dump(mode="json") for device_check in device_checks]
+        output["file"] = str(write_check(host, environment, device_checks))
     if json:
-        print_json(printed)
+        print_json(output)
     else:
         _show_devices(host, environment)
         _show_limits(host)
-        if checks:
-            _show_checks(checks, printed["file"])
-    return int(any(one.fault for one in checks))
-
-
-def _show_checks(checks: "list[DeviceCheck]", file: str) -> None:
-    from ovbench.cli.console import print_table, print_text
-
-    lines = []
-    for one in checks:
-        ran = one.process.description if one.process else None
-        same = f"{one.shortfalls.count(0)} of {len(one.shortfalls)}" if one.shortfalls else "-"
-        fell_back = ", after PagedAttention did not load" if ran and ran.fallback_reason else ""
-        lines.append([one.device, (ran and ran.attention) or "-", same, (one.fault or "passed") + fell_back])
-    print_text("")
-    print_table(["device", "attention", "tokens as on the CPU", "result"], lines)
-    print_text("A token that differs still passes where the CPU at f32 found the two nearly as likely.")
-    print_text(f"For a bug report, attach {file}")
+        if device_checks:
+            _show_checks(device_checks, output["file"])
+    has_fault = any(device_check.fault for device_check in device_checks)
+    return 1 if has_fault else 0
 
 
 def _show_devices(host: "Host", environment: "Environment") -> None:
+    """Print a table of the devices, and then the host and the versions."""
     from ovbench.cli.console import print_table, print_text
 
     lines = []
     for device in environment.devices:
         memory_mb = host.memory_mb if device.name == "CPU" else device.memory_mb
-        memory = f"{memory_mb / 1024:.1f}" if memory_mb else "-"
-        number_types = " ".join(kind for kind in device.capabilities if kind[-1].isdigit())
-        lines.append([device.name, device.full_name or "-", device.driver or "-", memory, number_types])
+        memory_gib = f"{memory_mb / 1024:.1f}" if memory_mb else "-"
+        # Of the capabilities, only the number types end in a digit, such as FP16 or INT8.
+        number_types = " ".join(name for name in device.capabilities if name[-1].isdigit())
+        lines.append([device.name, device.full_name or "-", device.driver or "-", memory_gib, number_types])
     print_table(["device", "name", "driver", "memory GiB", "computes in"], lines, right=["memory GiB"])
     print_text("\nAUTO lets OpenVINO choose among them.")
     print_text(f"{host.name}: {host.os}, {host.physical_cores} cores, {host.logical_cores} threads")
@@ -95,20 +88,53 @@ def _show_devices(host: "Host", environment: "Environment") -> None:
 
 
 def _show_limits(host: "Host") -> None:
+    """Print a table of the limits that --probe has measured, now or earlier, if there are any."""
     from ovbench.cli.console import print_table, print_text
 
     if not host.limits:
         return
-    numbers = ["threads", "memory GB/s", "float GFLOP/s", "int8 weights GFLOP/s"]
-    lines = [
-        [
-            one.device,
-            str(one.threads or "-"),
-            *(f"{rate:,.1f}" for rate in (one.bandwidth_gb_s, one.float_gflop_s, one.quantized_gflop_s)),
-            one.measured_at[:10] + ", beside other work" * one.disturbed,
-        ]
-        for one in host.limits
-    ]
+    number_headings = ["threads", "memory GB/s", "float GFLOP/s", "int8 weights GFLOP/s"]
+    lines = [_limits_cells(limits) for limits in host.limits]
     print_text("")
-    print_table(["device", *numbers, "probed"], lines, right=numbers)
+    print_table(["device", *number_headings, "probed"], lines, right=number_headings)
     print_text("Runs with these devices and threads show their distance from these limits.")
+
+
+def _limits_cells(limits: "Limits") -> list[str]:
+    probed = limits.measured_at[: len("YYYY-MM-DD")]
+    if limits.disturbed:
+        probed += ", beside other work"
+    return [
+        limits.device,
+        str(limits.threads or "-"),
+        f"{limits.bandwidth_gb_s:,.1f}",
+        f"{limits.float_gflop_s:,.1f}",
+        f"{limits.quantized_gflop_s:,.1f}",
+        probed,
+    ]
+
+
+def _show_checks(checks: "list[DeviceCheck]", file: str) -> None:
+    """Print a table of what --check found, and name the file that it wrote."""
+    from ovbench.cli.console import print_table, print_text
+
+    lines = [_check_cells(check) for check in checks]
+    print_text("")
+    print_table(["device", "attention", "tokens as on the CPU", "result"], lines)
+    print_text("A token that differs still passes where the CPU at f32 found the two nearly as likely.")
+    print_text(f"For a bug report, attach {file}")
+
+
+def _check_cells(check: "DeviceCheck") -> list[str]:
+    attention = "-"
+    result = check.fault or "passed"
+    if check.process:
+        description = check.process.description
+        attention = description.attention or "-"
+        if description.fallback_reason:
+            result += ", after PagedAttention did not load"
+    same_tokens = "-"
+    if check.shortfalls:
+        # Each token has a shortfall, which is 0 if the CPU would have chosen it too.
+        same_tokens = f"{check.shortfalls.count(0)} of {len(check.shortfalls)}"
+    return [check.device, attention, same_tokens, result]

@@ -1,6 +1,12 @@
-"""A device's limits, by the kernels and threads that inference uses: one large matrix, multiplied."""
+"""Measure a device's memory bandwidth and its arithmetic throughput. This runs in the worker process.
+
+Both come from multiplying with a large matrix in OpenVINO, and so with the kernels and threads that inference
+uses. One token through a huge matrix is limited by memory, like decoding. Many tokens through a small one are
+limited by arithmetic, like prefill.
+"""
 
 import contextlib
+import math
 import time
 from datetime import UTC, datetime
 from pathlib import Path
@@ -18,101 +24,131 @@ from ovbench.schema.machine import Limits
 
 _WIDTH = 2048
 _TOKENS = 512
-_LEAST_BYTES, _TIMES_THE_CACHE = 2**29, 8
+# The matrix for the bandwidth has at least this many bytes, and is this many times the processor's cache.
+_LEAST_BYTES = 2**29
+_TIMES_THE_CACHE = 8
 # The array, OpenVINO's constant, and its repacked copy.
 _COPIES = 3
-_TURNS, _TURN_S = 12, 0.2
+_TURNS = 12
+_TURN_S = 0.2
+_ZERO_POINT = 127
 # With it, a product is about as large as its input, so that a chain of them stays finite in 16 bits.
+# 74 is the standard deviation of random bytes.
 _SCALE = 1 / (74 * _WIDTH**0.5)
 # A discrete GPU takes about a millisecond to get a call's input and return its output.
-_SHORTEST_CALL_S, _DEEPEST = 0.03, 1024
+_SHORTEST_CALL_S = 0.03
+_LONGEST_CHAIN = 1024
 
 
 def measure_limits(device: str, threads: int | None) -> Limits:
-    on_cpu = kind_of(device) == "CPU"
-    cache_bytes = last_level_cache_bytes() if on_cpu else None
-    size_bytes = max(_LEAST_BYTES, _TIMES_THE_CACHE * (cache_bytes or 0))
-    if _COPIES * size_bytes > available_bytes():
+    """Measure the bandwidth, and the GFLOP/s with float and with int8 weights.
+
+    With `threads` None, the runtime chooses their number.
+    """
+    is_cpu = kind_of(device) == "CPU"
+    cache_bytes = last_level_cache_bytes() if is_cpu else None
+    matrix_bytes = max(_LEAST_BYTES, _TIMES_THE_CACHE * (cache_bytes or 0))
+    needed_bytes = _COPIES * matrix_bytes
+    if needed_bytes > available_bytes():
         raise OvbenchError(
-            f"the probe needs {_COPIES * size_bytes / 2**30:.1f} GiB of free memory.", "Close other programs."
+            f"the probe needs {needed_bytes / 2**30:.1f} GiB of free memory.", "Close other programs."
         )
     settings: dict[str, object] = {"INFERENCE_NUM_THREADS": threads} if threads else {}
-    square = np.random.default_rng(0).integers(0, 256, (_WIDTH, _WIDTH), dtype=np.uint8)
-    floats = (square.astype(np.float32) - 127) * _SCALE
-    depth = _depth(floats, device, settings)
+    byte_weights = np.random.default_rng(0).integers(0, 256, (_WIDTH, _WIDTH), dtype=np.uint8)
+    float_weights = (byte_weights.astype(np.float32) - _ZERO_POINT) * _SCALE
+    chain_length = _choose_chain_length(float_weights, device, settings)
 
     # One token through a matrix that no cache holds. In f32, or the device might store it in half the bytes.
-    tall = np.tile(floats, (-(-size_bytes // floats.nbytes), 1))
-    requests = [
-        _product(ops.constant(tall), 1, device, settings | {"INFERENCE_PRECISION_HINT": "f32"}),
-        _product(ops.constant(floats), _TOKENS, device, settings, depth),
-        _product(_compressed(square), _TOKENS, device, settings, depth),
-    ]
-    # In turns, so that a slow spell of the machine cannot cover all calls of one kind.
-    turns = [list(map(_shortest_s, requests)) for _ in range(_TURNS)]
-    read_s, float_s, quantized_s = map(min, zip(*turns, strict=True))
-    compiled = requests[1].get_compiled_model()
-    gflop = depth * 2 * _TOKENS * square.size / 1e9
+    huge_weights = np.tile(float_weights, (math.ceil(matrix_bytes / float_weights.nbytes), 1))
+    f32_settings = settings | {"INFERENCE_PRECISION_HINT": "f32"}
+    memory_request = _matmul_request(ops.constant(huge_weights), 1, device, f32_settings)
+    float_request = _matmul_request(ops.constant(float_weights), _TOKENS, device, settings, chain_length)
+    int8_request = _matmul_request(_dequantized(byte_weights), _TOKENS, device, settings, chain_length)
+
+    # They take turns, so that a slow spell of the machine cannot cover all calls of one kind.
+    memory_s = float_s = int8_s = math.inf
+    for _ in range(_TURNS):
+        memory_s = min(memory_s, _shortest_call_s(memory_request))
+        float_s = min(float_s, _shortest_call_s(float_request))
+        int8_s = min(int8_s, _shortest_call_s(int8_request))
+
+    used_threads = None
+    if is_cpu:
+        used_threads = int(float_request.get_compiled_model().get_property("INFERENCE_NUM_THREADS"))
+    # Each weight is multiplied and added once for each token.
+    gflop = chain_length * 2 * _TOKENS * byte_weights.size / 1e9
     return Limits(
         device=device,
-        threads=int(compiled.get_property("INFERENCE_NUM_THREADS")) if on_cpu else None,
-        bandwidth_gb_s=round(tall.nbytes / 1e9 / read_s, 2),
+        threads=used_threads,
+        bandwidth_gb_s=round(huge_weights.nbytes / 1e9 / memory_s, 2),
         float_gflop_s=round(gflop / float_s, 2),
-        quantized_gflop_s=round(gflop / quantized_s, 2),
+        quantized_gflop_s=round(gflop / int8_s, 2),
         cache_bytes=cache_bytes,
         measured_at=datetime.now(UTC).isoformat(timespec="seconds"),
     )
 
 
-def _depth(weights: Any, device: str, settings: dict[str, object]) -> int:
-    """How many products in a row make a call so long that its copies do not count."""
-    depth = 1
-    while (
-        depth < _DEEPEST
-        and _shortest_s(_product(ops.constant(weights), _TOKENS, device, settings, depth)) < _SHORTEST_CALL_S
-    ):
-        depth *= 4
-    return depth
+def _choose_chain_length(weights: Any, device: str, settings: dict[str, object]) -> int:
+    """Find how many products in a row make a call so long that its copies of data do not count."""
+    chain_length = 1
+    while chain_length < _LONGEST_CHAIN:
+        request = _matmul_request(ops.constant(weights), _TOKENS, device, settings, chain_length)
+        if _shortest_call_s(request) >= _SHORTEST_CALL_S:
+            break
+        del request  # Free this model before the next is compiled.
+        chain_length *= 4
+    return chain_length
 
 
-def _compressed(weights: Any) -> Any:
-    """As an int8 export holds them."""
+def _dequantized(byte_weights: Any) -> Any:
+    """Return a graph node that turns 8-bit weights into floats, in the way that an int8 export does."""
+    column_shape = (len(byte_weights), 1)
+    weights = ops.convert(ops.constant(byte_weights), "f16")
+    zero_points = ops.convert(ops.constant(np.full(column_shape, _ZERO_POINT, np.uint8)), "f16")
+    centred_weights = ops.subtract(weights, zero_points)
+    scales = ops.constant(np.full(column_shape, _SCALE, np.float16))
+    return ops.convert(ops.multiply(centred_weights, scales), "f32")
 
-    def column(value: float, kind: type) -> Any:
-        return ops.constant(np.full((len(weights), 1), value, kind))
 
-    widened, zero = (ops.convert(node, "f16") for node in (ops.constant(weights), column(127, np.uint8)))
-    return ops.convert(ops.multiply(ops.subtract(widened, zero), column(_SCALE, np.float16)), "f32")
+def _matmul_request(
+    weights: Any, tokens: int, device: str, settings: dict[str, object], chain_length: int = 1
+) -> Any:
+    """Compile a model that multiplies its input with the node `weights`, `chain_length` times in a row.
 
-
-def _product(weights: Any, tokens: int, device: str, settings: dict[str, object], depth: int = 1) -> Any:
-    given = result = ops.parameter([1, tokens, _WIDTH], np.float32)
-    for _ in range(depth):
-        result = ops.matmul(result, weights, False, True)
-    model = ov.Model([result], [given])
+    Return an inference request for it, whose input is filled with a random vector for each token.
+    """
+    parameter = ops.parameter([1, tokens, _WIDTH], np.float32)
+    result = parameter
+    for _ in range(chain_length):
+        result = ops.matmul(result, weights, transpose_a=False, transpose_b=True)
+    model = ov.Model([result], [parameter])
     compiled = core().compile_model(model, device, {"PERFORMANCE_HINT": "LATENCY", **settings})
     request = compiled.create_infer_request()
     request.get_input_tensor().data[:] = np.random.default_rng(1).random((tokens, _WIDTH), np.float32)
     return request
 
 
-def _shortest_s(request: Any) -> float:
-    """A limit is the best that was seen, so disturbances do not count."""
-    lengths_s: list[float] = []
-    while sum(lengths_s) < _TURN_S:
+def _shortest_call_s(request: Any) -> float:
+    """Run a request over and over for one turn, and return its best time, which no disturbance is part of."""
+    call_times_s: list[float] = []
+    while sum(call_times_s) < _TURN_S:
         started = time.perf_counter()
         request.infer(share_outputs=True)
-        lengths_s.append(time.perf_counter() - started)
-    return min(lengths_s)
+        call_times_s.append(time.perf_counter() - started)
+    return min(call_times_s)
 
 
 def last_level_cache_bytes() -> int | None:
-    """Of all the processor's caches of that level together. Only Linux is asked."""
-    caches = {}
+    """Return the size of all the processor's last-level caches together, or None anywhere but on Linux."""
+    # Each core lists the caches that it uses. The cores that share a cache tell it from others of its level.
+    sizes_by_level: dict[int, dict[str, int]] = {}
     for folder in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*"):
         with contextlib.suppress(OSError, ValueError):
-            level, users, size = (
-                (folder / name).read_text().strip() for name in ("level", "shared_cpu_list", "size")
-            )
-            caches[int(level), users] = 1024 * int(size.removesuffix("K"))
-    return sum(size for (level, _), size in caches.items() if level == max(caches)[0]) or None
+            level = int((folder / "level").read_text())
+            cores = (folder / "shared_cpu_list").read_text().strip()
+            size_kib = int((folder / "size").read_text().strip().removesuffix("K"))
+            sizes_by_level.setdefault(level, {})[cores] = 1024 * size_kib
+    if not sizes_by_level:
+        return None
+    last_level_sizes = sizes_by_level[max(sizes_by_level)]
+    return sum(last_level_sizes.values()) or None

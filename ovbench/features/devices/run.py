@@ -1,4 +1,8 @@
-"""Measure this machine's limits, and keep them for the runs to come."""
+"""Do the work of `ovbench devices --probe`: measure this machine's limits, and keep them for later runs.
+
+`Limits` are the memory bandwidth and the GFLOP/s of one device at one thread count. They are kept in
+ovbench's cache, as a part of the `Host`, which `probed_host` reads back.
+"""
 
 from collections.abc import Sequence
 
@@ -17,32 +21,58 @@ from ovbench.worker.supervisor import Worker
 def probe_devices(
     worker: Worker, environment: Environment, threads: Sequence[int], progress: Progress
 ) -> Host:
-    """An NPU is not probed."""
+    """Probe the CPU and each GPU, but no NPU, and return this host with its old and new limits.
+
+    The CPU is probed once for each count in `threads`, or with the runtime's own choice if there is none.
+    """
     host = probed_host()
-    for device in (one.name for one in environment.devices if kind_of(one.name) in ("CPU", "GPU")):
-        for count in (threads if device == "CPU" else ()) or (None,):
-            progress.status(f"probing {device}" + (f" with {counted(count, 'thread')}" if count else ""))
-            try:
-                probed = worker.call(probe, device, count)
-            except OvbenchError as error:
-                raise OvbenchError(f"{device} could not be probed: {error.cause}", error.fix) from None
-            new = probed.limits
-            if count and new.threads != count:
-                progress.note(f"note: {count} threads were asked for, but the runtime used {new.threads}.")
-            noise = disturbances([probed.contention], host.logical_cores or 1)
-            new = new.model_copy(update={"disturbed": bool(noise)})
-            host = host.model_copy(update={"limits": with_limits(host.limits, new)})
-            if noise:
-                outcome = "Its limits may be too low" if new in host.limits else "The earlier limits stay"
-                progress.note(f"warning: while {device} was probed, {told(noise)}. {outcome}.")
+    for device in environment.devices:
+        if kind_of(device.name) not in ("CPU", "GPU"):
+            continue
+        thread_counts: Sequence[int | None] = [None]
+        if device.name == "CPU" and threads:
+            thread_counts = threads
+        for thread_count in thread_counts:
+            host = _probe_device(worker, host, device.name, thread_count, progress)
             remember(limits_file(host), host.model_dump_json())
     if probed_host().limits != host.limits:
         progress.note(f"warning: {cache_root()} cannot be written, so runs will not know these limits.")
     return host
 
 
+def _probe_device(worker: Worker, host: Host, device: str, threads: int | None, progress: Progress) -> Host:
+    """Probe one device, warn if other work disturbed that, and return the host with the limits added."""
+    status = f"probing {device}"
+    if threads:
+        status += f" with {counted(threads, 'thread')}"
+    progress.status(status)
+    try:
+        probed = worker.call(probe, device, threads)
+    except OvbenchError as error:
+        raise OvbenchError(f"{device} could not be probed: {error.cause}", error.fix) from None
+    used_threads = probed.limits.threads
+    if threads and used_threads != threads:
+        progress.note(f"note: {threads} threads were asked for, but the runtime used {used_threads}.")
+
+    noise = disturbances([probed.contention], host.logical_cores or 1)
+    new_limits = probed.limits.model_copy(update={"disturbed": bool(noise)})
+    all_limits = with_limits(host.limits, new_limits)
+    if noise:
+        outcome = "Its limits may be too low" if new_limits in all_limits else "The earlier limits stay"
+        progress.note(f"warning: while {device} was probed, {told(noise)}. {outcome}.")
+    return host.model_copy(update={"limits": all_limits})
+
+
 def with_limits(known: Sequence[Limits], new: Limits) -> tuple[Limits, ...]:
-    """The latest for each device and threads, but never a disturbed probe in place of a quiet one."""
-    best_last = sorted((*known, new), key=lambda one: not one.disturbed)
-    kept = {(one.device, one.threads or 0): one for one in best_last}
-    return tuple(kept[key] for key in sorted(kept))
+    """Add a probe's limits to the known ones, sorted by device and thread count.
+
+    They replace those of the same device and threads, but a disturbed probe never replaces a quiet one.
+    """
+    limits_by_key: dict[tuple[str, int], Limits] = {}
+    for limits in (*known, new):
+        key = (limits.device, limits.threads or 0)
+        has_quiet_probe = key in limits_by_key and not limits_by_key[key].disturbed
+        if limits.disturbed and has_quiet_probe:
+            continue
+        limits_by_key[key] = limits
+    return tuple(limits_by_key[key] for key in sorted(limits_by_key))

@@ -142,6 +142,6 @@ def test_divergence_on_a_gpu_has_the_kv_precision_of_the_timed_run(tiny_ir, monk
 
 def test_the_probe_chains_products_until_a_calls_copies_do_not_count(monkeypatch):
     """As on a GPU that takes 1 ms for the copies and 0.1 ms for a product."""
-    monkeypatch.setattr(probe, "_product", lambda *arguments: arguments[-1])
-    monkeypatch.setattr(probe, "_shortest_s", lambda depth: 0.001 + 0.0001 * depth)
-    assert probe._depth(np.zeros(1, np.float32), "GPU", {}) == 1024
+    monkeypatch.setattr(probe, "_matmul_request", lambda *arguments: arguments[-1])
+    monkeypatch.setattr(probe, "_shortest_call_s", lambda depth: 0.001 + 0.0001 * depth)
+    assert probe._choose_chain_length(np.zeros(1, np.float32), "GPU", {}) == 1024
