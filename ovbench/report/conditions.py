@@ -1,4 +1,8 @@
-"""Under which conditions some figures hold, in one line. A chart is often seen without its report."""
+"""One line that says under which conditions some figures hold. A chart is often seen without its report.
+
+A row holds the figures of one case (a model with its device and settings) for one workload. It is local if
+ovbench ran the model itself, and did not ask a server or import the row from another tool's report.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -10,46 +14,51 @@ from ovbench.report.statements import joined_names
 from ovbench.schema.text import listed
 
 _MOST_CPUS = 3
-_MODES = {"fixed": "fixed length", "eos": "stopping at the end token"}
+_MODE_WORDS = {"fixed": "fixed length", "eos": "stopping at the end token"}
 
 
 def setting(analysed: Analysed, shown: Sequence[Row] = ()) -> str:
-    """Say what ran where, as far as the rows shown, or all, have that in common."""
+    """Say what ran where: the model, machines and runtimes of the `shown` rows, or else of all rows."""
     rows = shown or analysed.exported_rows
-    facts = [*_model(rows), *_machines(analysed, rows), *_runtimes(analysed, rows)]
+    facts = [*_model_facts(rows), *_machine_facts(analysed, rows), *_runtime_facts(analysed, rows)]
     if analysed.selection:
         facts.append(f"only {' and '.join(analysed.selection)}")
     return " · ".join(facts)
 
 
 def caption(analysed: Analysed, shown: Sequence[Row] = ()) -> str:
-    """Give the setting, with the precision, the lengths and every warning."""
+    """Return the line for a chart: the `setting`, then the precision, the lengths and every warning."""
     rows = shown or analysed.exported_rows
     facts = [setting(analysed, rows), _precision(rows), _lengths(rows), *_warnings(analysed, rows)]
-    return " · ".join(filter(None, facts))
+    return " · ".join(fact for fact in facts if fact)
 
 
-def _distinct(rows: Sequence[Row], key: str) -> list[str]:
+def _distinct_values(rows: Sequence[Row], key: str) -> list[str]:
     return list(dict.fromkeys(row[key] for row in rows if row[key]))
 
 
-def _model(rows: Sequence[Row]) -> Iterator[str]:
+def _model_facts(rows: Sequence[Row]) -> Iterator[str]:
+    """Yield the label, weight format and device where all rows share them, and whether weights are random."""
     for key in ("label", "weights", "device"):
         if not varies(rows, key):
-            yield from _distinct(rows, key)
+            yield from _distinct_values(rows, key)
     are_random = [row.case.model.has_random_weights for row in rows]
     if any(are_random):
         yield "random weights" if all(are_random) else "some with random weights"
 
 
 def _local_hosts(rows: Sequence[Row]) -> set[str]:
-    """Our machine and OpenVINO say nothing about a server, or about another tool's rows."""
+    """Return the names of the hosts of local rows.
+
+    Our machine and OpenVINO say nothing about a server, or about another tool's rows.
+    """
     return {row["host"] for row in rows if row.runs_in_worker and not row.is_imported}
 
 
-def _machines(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
-    local = _local_hosts(rows)
-    hosts = [host for host in analysed.record.hosts.values() if host.name in local]
+def _machine_facts(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
+    """Yield the names of the local hosts if there are several, and their CPUs if there are few."""
+    local_names = _local_hosts(rows)
+    hosts = [host for host in analysed.record.hosts.values() if host.name in local_names]
     if len(hosts) > 1:
         yield f"hosts {listed(host.name for host in hosts)}"
     cpus = dict.fromkeys(host.cpu for host in hosts if host.cpu)
@@ -57,23 +66,42 @@ def _machines(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
         yield from cpus
 
 
-def _runtimes(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
+def _runtime_facts(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
+    """Yield what ran the models: versions of OpenVINO, servers, and tools whose reports were imported."""
     if _local_hosts(rows):
-        environments = analysed.record.environments.values()
-        versions = dict.fromkeys(environment.versions.get("openvino") for environment in environments)
-        models = f" with {_local_models(rows)}" if _is_beside_a_server(rows) else ""
-        yield from (f"OpenVINO {version.partition('-')[0]}{models}" for version in versions if version)
-    engines = []
+        yield from _openvino_versions(analysed, rows)
+    yield from _servers(rows)
+    tools = dict.fromkeys(row["source"] for row in rows if row.is_imported)
+    if tools:
+        prefix = "" if all(row.is_imported for row in rows) else "beside rows "
+        yield f"{prefix}imported from {' and '.join(tools)}"
+
+
+def _openvino_versions(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
+    """Name each version of OpenVINO without its build. Beside a server, also say which models it ran."""
+    environments = analysed.record.environments.values()
+    versions = dict.fromkeys(environment.versions.get("openvino") for environment in environments)
+    models = f" with {_local_models(rows)}" if _mixes_local_and_server(rows) else ""
+    for version in versions:
+        if version:
+            release, _, _ = version.partition("-")
+            yield f"OpenVINO {release}{models}"
+
+
+def _servers(rows: Sequence[Row]) -> list[str]:
+    """Name each server with its model file. A "plain" one is of no kind that we know, and is left out."""
+    servers = []
     for row in rows:
-        if row["server"] not in (None, "plain"):
-            engines.append(row["server"] + (f" with {row['model_file']}" if row["model_file"] else ""))
-    yield from dict.fromkeys(engines)
-    if tools := dict.fromkeys(row["source"] for row in rows if row.is_imported):
-        beside = "" if all(row.is_imported for row in rows) else "beside rows "
-        yield f"{beside}imported from {' and '.join(tools)}"
+        if row["server"] in (None, "plain"):
+            continue
+        if row["model_file"]:
+            servers.append(f"{row['server']} with {row['model_file']}")
+        else:
+            servers.append(row["server"])
+    return list(dict.fromkeys(servers))
 
 
-def _is_beside_a_server(rows: Sequence[Row]) -> bool:
+def _mixes_local_and_server(rows: Sequence[Row]) -> bool:
     return bool(_local_hosts(rows)) and any(row["server"] for row in rows)
 
 
@@ -81,46 +109,66 @@ def _local_models(rows: Sequence[Row]) -> str:
     models = []
     for row in rows:
         if row.runs_in_worker:
-            name = " ".join(filter(None, [row.case.model.name, row["weights"]]))
-            models.append(f"{name} on {row['device']}")
+            words = [word for word in (row.case.model.name, row["weights"]) if word]
+            models.append(f"{' '.join(words)} on {row['device']}")
     return joined_names(models)
 
 
 def _precision(rows: Sequence[Row]) -> str:
+    """Return a text such as "f32 arithmetic, u8 KV cache", which is empty where neither is known."""
     facts = []
     for key, noun in (("inference_precision", "arithmetic"), ("kv_precision", "KV cache")):
-        if precisions := _distinct(rows, key):
+        if precisions := _distinct_values(rows, key):
             facts.append(f"{' or '.join(precisions)} {noun}")
-    whose = " in OpenVINO" if facts and _is_beside_a_server(rows) else ""
-    return ", ".join(facts) + whose
+    text = ", ".join(facts)
+    if facts and _mixes_local_and_server(rows):
+        text += " in OpenVINO"
+    return text
 
 
 def _lengths(rows: Sequence[Row]) -> str:
+    """Return a text such as "32 to 1,024 tokens in, 128 out, fixed length"."""
     facts: list[str] = []
     for key, direction in (("input_tokens", "in"), ("output_tokens", "out")):
-        if counts := [row[key] for row in rows if row[key]]:
-            ends = dict.fromkeys(f"{count:,.0f}" for count in (min(counts), max(counts)))
-            noun = "" if facts else " tokens"
-            facts.append(f"{' to '.join(ends)}{noun} {direction}")
-    modes = _distinct(rows, "mode")
+        counts = [row[key] for row in rows if row[key]]
+        if not counts:
+            continue
+        least = f"{min(counts):,.0f}"
+        most = f"{max(counts):,.0f}"
+        amount = least if least == most else f"{least} to {most}"
+        unit = "" if facts else " tokens"
+        facts.append(f"{amount}{unit} {direction}")
+    modes = _distinct_values(rows, "mode")
     if len(modes) == 1:
-        facts.append(_MODES[modes[0]])
+        facts.append(_MODE_WORDS[modes[0]])
     return ", ".join(facts)
 
 
 def _warnings(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
-    """Name each warning or loop of the cases shown, and whom it concerns unless that is all of them."""
-    name = case_namer(rows, short=True)
-    names = {row.place: name(row) for row in rows}
-    places = {row.id: row.place for row in analysed.all_rows}
-    concerned: dict[str, list[str]] = defaultdict(list)
+    """Name each error, warning or looping answer of the rows' cases, with those cases unless that is all."""
+    case_name = case_namer(rows, short=True)
+    # A place is the pair of a host's name and a case's name.
+    name_by_place = {row.place: case_name(row) for row in rows}
+    place_by_row_id = {row.id: row.place for row in analysed.all_rows}
+
+    cases_by_warning: dict[str, list[str]] = defaultdict(list)
     for finding in analysed.findings:
-        hit = [places[row_id] for row_id in finding.rows if row_id in places] if finding.rows else names
-        for place in hit:
-            if finding.severity != "info" and place in names:
-                concerned[f"{finding.severity}: {finding.code}"].append(names[place])
+        if finding.severity == "info":
+            continue
+        if finding.rows:
+            places = [place_by_row_id[row_id] for row_id in finding.rows if row_id in place_by_row_id]
+        else:
+            places = list(name_by_place)
+        for place in places:
+            if place in name_by_place:
+                cases_by_warning[f"{finding.severity}: {finding.code}"].append(name_by_place[place])
     for row in rows:
         if row["answer_loop_period"]:
-            concerned["an answer loops"].append(names[row.place])
-    for warning, cases in concerned.items():
-        yield warning if set(cases) == set(names.values()) else f"{warning} ({joined_names(cases)})"
+            cases_by_warning["an answer loops"].append(name_by_place[row.place])
+
+    all_cases = set(name_by_place.values())
+    for warning, cases in cases_by_warning.items():
+        if set(cases) == all_cases:
+            yield warning
+        else:
+            yield f"{warning} ({joined_names(cases)})"

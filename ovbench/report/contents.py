@@ -1,4 +1,7 @@
-"""What a report says, in whatever form it is shown: its conclusion and its sections. Start reading here."""
+"""What a report says, in whatever form it is shown: its conclusion and its sections. Start reading here.
+
+The result's pipeline and each feature that it used contribute a `Part`, with their own sentences and tables.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -9,7 +12,7 @@ from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.catalogue import headlines
 from ovbench.report.conclusion import conclude
 from ovbench.report.overview import overview_of
-from ovbench.report.part import Section, report_parts
+from ovbench.report.part import Part, Section, report_parts
 from ovbench.report.statements import joined_names
 from ovbench.report.subject import Subject
 
@@ -17,6 +20,8 @@ OVERVIEW = "Overview"
 
 
 class Report(Subject):
+    """The content that the terminal, the page, summary.md, the workbook and --json all show."""
+
     def __init__(
         self,
         analysed: Analysed,
@@ -26,67 +31,106 @@ class Report(Subject):
     ) -> None:
         super().__init__(analysed, baseline, columns, max_quality_loss)
         self.parts = report_parts(analysed)
+        """The part of the pipeline, and then those of the features."""
         self.overview = overview_of(self, self.parts)
-        self.statements = statements = conclude(self, self.parts)
-        self.conclusion = [statement.text for statement in statements]
-        self.code = next((statement.code for statement in statements if statement.code), None)
-        questions = [statement.question for statement in statements if statement.question]
-        self.title = _title(analysed, questions[0] if questions else "How fast is it?")
+        self.statements = conclude(self, self.parts)
+        self.conclusion = [statement.text for statement in self.statements]
+
+        snippets = [statement.code for statement in self.statements if statement.code]
+        self.code = snippets[0] if snippets else None
+        """Python to show below the conclusion."""
+
+        questions = [statement.question for statement in self.statements if statement.question]
+        question = questions[0] if questions else "How fast is it?"
+        self.title = _title(analysed, question)
 
     @cached_property
     def sections(self) -> list[Section]:
-        sections = [section for part in self.parts for section in part.sections(self)]
+        """The overview, then the other sections that come before the findings, and then the rest."""
+        sections = []
         if self.overview:
-            sections.insert(0, Section(OVERVIEW, [self.overview.table], self.overview.legend, leads=True))
+            sections.append(Section(OVERVIEW, [self.overview.table], self.overview.legend, leads=True))
+        for part in self.parts:
+            sections += part.sections(self)
         return sorted(sections, key=lambda section: not section.leads)
 
     @cached_property
     def glance(self) -> Section | None:
-        """One table for the terminal, unless the user asked for columns or a feature has more to show."""
+        """The pipeline's one table that stands for all sections on the terminal.
+
+        It is None where the user asked for columns, a feature has more to show, or the pipeline has none.
+        """
         pipeline, *features = self.parts
-        for feature in features:
-            cells = [cell for summary in self.summaries for cell in feature.overview(self.analysed, summary)]
-            if cells or any(feature.sections(self)):
-                return None
-        return None if self.columns else pipeline.glance(self)
+        if any(self._adds_to_tables(feature) for feature in features):
+            return None
+        if self.columns:
+            return None
+        return pipeline.glance(self)
+
+    def _adds_to_tables(self, part: Part) -> bool:
+        for summary in self.summaries:
+            if list(part.overview(self.analysed, summary)):
+                return True
+        return any(part.sections(self))
 
     def as_json(self, folder: object) -> dict[str, Any]:
-        return {
+        """Return the object of --json and summary.json. `folder` is where the report's files are."""
+        content = {
             "results": str(folder),
             "rows": self.analysed.exported_values,
             "findings": [finding.model_dump(mode="json") for finding in self.analysed.findings],
             "conclusion": self.conclusion,
             "standings": self.summary_records,
-            **{key: value for part in self.parts for key, value in part.json(self).items()},
         }
+        for part in self.parts:
+            content.update(part.json(self))
+        return content
 
     @property
     def summary_records(self) -> list[dict[str, Any]]:
+        """A flat record for each case, for the JSON and the workbook."""
         return [_summary_record(summary) for summary in self.summaries]
 
 
 def _title(analysed: Analysed, question: str) -> str:
-    # A label of tune or compare, such as "tuned" or "B", may say nothing of the model.
+    """Put the names of the models before the question that the report answers."""
     cases = [row.case for row in analysed.all_rows] or analysed.record.cases.values()
+    # A label of tune or compare, such as "tuned" or "B", may say nothing of the model.
     models = [case.model.name or case.label for case in cases]
-    return f"{joined_names(models)}: {question}" if models else question
+    if not models:
+        return question
+    return f"{joined_names(models)}: {question}"
 
 
 def _summary_record(summary: CaseSummary) -> dict[str, Any]:
-    base = summary.baseline
-    values = {
-        **{key: summary.first[key] for key in ("host", "case", "label", "source")},
-        "ranked": summary.ranked,
-        "baseline_host": base and base.first["host"],
-        "baseline": base and base.first["case"],
-    }
+    """Return a case's names, its baseline, the figures that cases are ranked by, and the ids of its rows."""
+    record = {key: summary.first[key] for key in ("host", "case", "label", "source")}
+    record["ranked"] = summary.ranked
+    if summary.baseline:
+        record["baseline_host"] = summary.baseline.first["host"]
+        record["baseline"] = summary.baseline.first["case"]
+    else:
+        record["baseline_host"] = None
+        record["baseline"] = None
     for key in headlines(summary.kind):
-        row, gain = summary.leads.get(key), summary.comparisons.get(key)
-        values |= {
-            **{name: row and row[name] for name in (key, f"{key}_low", f"{key}_high")},
-            f"{key}_speedup": gain and gain.speed_up,
-            f"{key}_speedup_low": gain and gain.speed_up_low,
-            f"{key}_speedup_high": gain and gain.speed_up_high,
-            f"{key}_verdict": gain and gain.verdict,
-        }
-    return values | {"rows": [row.id for row in summary.side.rows]}
+        record |= _figure_with_interval(summary, key)
+        record |= _speed_up_over_baseline(summary, key)
+    record["rows"] = [row.id for row in summary.side.rows]
+    return record
+
+
+def _figure_with_interval(summary: CaseSummary, key: str) -> dict[str, Any]:
+    names = (key, f"{key}_low", f"{key}_high")
+    row = summary.leads.get(key)
+    if row is None:
+        return dict.fromkeys(names)
+    return {name: row[name] for name in names}
+
+
+def _speed_up_over_baseline(summary: CaseSummary, key: str) -> dict[str, Any]:
+    names = (f"{key}_speedup", f"{key}_speedup_low", f"{key}_speedup_high", f"{key}_verdict")
+    comparison = summary.comparisons.get(key)
+    if comparison is None:
+        return dict.fromkeys(names)
+    values = (comparison.speed_up, comparison.speed_up_low, comparison.speed_up_high, comparison.verdict)
+    return dict(zip(names, values, strict=True))

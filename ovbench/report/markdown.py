@@ -1,8 +1,9 @@
-"""summary.md."""
+"""Write a report as Markdown, for summary.md. Text from users and models never becomes markup."""
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
 
+from ovbench.analysis.analysed import Analysed
 from ovbench.report.conditions import setting
 from ovbench.report.contents import Report
 from ovbench.report.part import Section
@@ -11,44 +12,75 @@ from ovbench.report.tables import Table
 from ovbench.schema.finding import Finding
 from ovbench.schema.text import printable
 
-_MARKUP = re.compile(r"[\\`*\[\]<>|~$&@]|(?<![^\W_])_|_(?![^\W_])|#(?=\s*$)|:(?=//)|(?<=www)\.")
+_MARKUP = re.compile(
+    r"[\\`*\[\]<>|~$&@]"
+    r"|(?<![^\W_])_|_(?![^\W_])"  # An underscore, unless it is between two letters or digits.
+    r"|#(?=\s*$)"  # A hash that would close a heading.
+    r"|:(?=//)|(?<=www)\."  # What would make a link of an address.
+)
+# It ends where a backslash keeps a line from starting a block: after the "1" of "1.", or before #, + or -.
 _BLOCK_START = re.compile(r"^(?:\d+(?=[.)](?:\s|$))|(?=[#+-]))")
 
 
 def escape(text: str) -> str:
-    """Text that stays text, and stays inside its cell."""
-    return _MARKUP.sub(r"\\\g<0>", printable(text)).replace("\n", " ")
+    """Escape all markup in a text, and put it on one line so that it stays inside a table's cell."""
+    escaped = _MARKUP.sub(r"\\\g<0>", printable(text))
+    return escaped.replace("\n", " ")
 
 
 def _paragraph(text: str) -> str:
-    """A name at its start makes no heading, list or code of it."""
+    """Escape a paragraph, so that not even a name at its start makes a heading, a list or code of it."""
     return _BLOCK_START.sub(r"\g<0>\\", escape(text).strip())
 
 
 def markdown_table(table: Table) -> str:
-    rule = ["---:" if numeric else "---" for numeric in table.numeric]
-    lines = [list(map(escape, table.headings)), rule, *(list(map(escape, line)) for line in table.cells)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    alignments = ["---:" if is_numeric else "---" for is_numeric in table.numeric]
+    lines = [_table_line(map(escape, table.headings)), _table_line(alignments)]
+    for cells in table.cells:
+        lines.append(_table_line(map(escape, cells)))
+    return "\n".join(lines)
+
+
+def _table_line(cells: Iterable[str]) -> str:
+    return f"| {' | '.join(cells)} |"
 
 
 def markdown_findings(findings: Sequence[Finding]) -> str:
-    return "\n".join(
-        f"- **{finding.severity}** `{finding.code}`: " + escape(f"{finding.message} {finding.remedy}".strip())
-        for finding in findings
-    )
+    """Return a list with an item for each finding."""
+    items = []
+    for finding in findings:
+        text = f"{finding.message} {finding.remedy}".strip()
+        items.append(f"- **{finding.severity}** `{finding.code}`: {escape(text)}")
+    return "\n".join(items)
 
 
-def _code(text: str) -> str:
-    """Indented code has no end mark that the text could hold."""
+def _code_block(text: str) -> str:
+    """Indent a text as code. Unlike a fence, that has no end mark that the text could hold."""
     return "    " + printable(text).replace("\n", "\n    ")
 
 
-def _sections(sections: Iterable[Section]) -> Iterator[str]:
+def _section_blocks(sections: Iterable[Section]) -> Iterator[str]:
     for section in sections:
-        yield from (f"## {section.title}", *map(markdown_table, section.tables), _paragraph(section.legend))
+        yield f"## {section.title}"
+        for table in section.tables:
+            yield markdown_table(table)
+        yield _paragraph(section.legend)
+
+
+def _provenance_blocks(analysed: Analysed) -> Iterator[str]:
+    """Say how each result was measured and how to repeat it. Only merged results have names."""
+    for name, result in analysed.results.items():
+        if name:
+            yield f"### {escape(name)}"
+        facts = provenance(result)
+        yield "\n".join(f"- {escape(heading)}: {escape(fact)}" for heading, fact in facts.items())
+        for heading, command in reproduction(result.record).items():
+            yield f"{heading}:"
+            yield _code_block(command)
 
 
 def summary_markdown(report: Report) -> str:
+    """Return the whole text of summary.md."""
     analysed = report.analysed
     blocks = [
         "# ovbench results",
@@ -57,15 +89,11 @@ def summary_markdown(report: Report) -> str:
         _paragraph(" ".join(report.conclusion)),
     ]
     if report.code:
-        blocks.append(_code(report.code))
-    blocks += _sections(section for section in report.sections if section.leads)
+        blocks.append(_code_block(report.code))
+    blocks += _section_blocks(section for section in report.sections if section.leads)
     if analysed.findings:
         blocks += ["## Findings", markdown_findings(analysed.findings)]
-    blocks += _sections(section for section in report.sections if not section.leads)
+    blocks += _section_blocks(section for section in report.sections if not section.leads)
     blocks.append("## How it was measured")
-    for name, result in analysed.results.items():
-        lines = (f"- {escape(heading)}: {escape(fact)}" for heading, fact in provenance(result).items())
-        blocks += [f"### {escape(name)}" if name else "", "\n".join(lines)]
-        for heading, way in reproduction(result.record).items():
-            blocks += [f"{heading}:", _code(way)]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    blocks += _provenance_blocks(analysed)
+    return "\n\n".join(block for block in blocks if block) + "\n"

@@ -1,7 +1,12 @@
-"""The one table: a line for each case, with speed, memory and quality side by side."""
+"""The overview, a report's main table: a line for each case, with speed, memory and quality side by side.
+
+A case has a row of figures for each workload that it ran, and its `lead` row stands for it here. Only the
+time to first token (TTFT) gets a column for each workload. With --columns, the user chooses the keys instead.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ovbench import registry
 from ovbench.analysis.case_summaries import CaseSummary, lead_in_words
@@ -14,26 +19,42 @@ from ovbench.report.subject import Subject
 from ovbench.report.tables import Table, short_heading, span_column
 from ovbench.schema.axes import trait_word
 from ovbench.schema.errors import InputError
-from ovbench.schema.model import LANGUAGE_KINDS
+from ovbench.schema.model import LANGUAGE_KINDS, Kind
 from ovbench.schema.plan import nearest_key
 from ovbench.schema.text import excerpt
 
-_MOST_LENGTHS = 6
-_MAY_DIFFER_UNASKED = ("weights", "threads", "attention", "inference_precision", "kv_precision")
-_OF_A_WORKLOAD = ("input_tokens", "workload", "prompt_id")
-_OF_A_CASE = ("loops_in", "perplexity", "perplexity_change", "acc")
-_OF_A_COMPARISON = ("_speedup", "_verdict")
+_MOST_TTFT_COLUMNS = 6
+_LONGEST_WORKLOAD_NAME = 24
+# Cases can differ in these although the user did not sweep them.
+_IMPLICIT_SETTINGS = ("weights", "threads", "attention", "inference_precision", "kv_precision")
+_MEMORY_KEYS = ("peak_rss_mb", "device_memory_mb", "size_mb")
+# One of these in --columns gives each workload a line of its own.
+_WORKLOAD_KEYS = ("input_tokens", "workload", "prompt_id")
+# These, and the keys with these suffixes, have one value for a whole case, which its default cells hold.
+_CASE_KEYS = ("loops_in", "perplexity", "perplexity_change", "acc")
+_COMPARISON_SUFFIXES = ("_speedup", "_verdict")
 
 
 @dataclass(frozen=True)
 class Overview:
     table: Table
     records: list[Values]
+    """The lines of overview.csv."""
     legend: str
 
 
+class _TtftColumns(NamedTuple):
+    headings: dict[str, str]
+    """The heading of each TTFT column, by the name of its workload."""
+    left_out: int
+    """The number of workloads that have a TTFT but get no column."""
+
+
 def checked_columns(typed: str | None) -> list[str] | None:
-    """Of --columns. It needs no result, so that a mistake shows before measuring."""
+    """Split the text of --columns into keys and refuse unknown ones. Return None if it was not given.
+
+    This needs no result, so that a mistake shows before measuring.
+    """
     if typed is None:
         return None
     keys = [key.strip().replace("-", "_") for key in typed.split(",") if key.strip()]
@@ -47,111 +68,154 @@ def checked_columns(typed: str | None) -> list[str] | None:
 
 
 def is_column(key: str) -> bool:
+    """Tell whether --columns takes this key."""
     return is_key(key) or key in _column_keys()
 
 
 def _column_keys() -> list[str]:
-    compared = [main_key(kind) + suffix for kind in registry.PIPELINES for suffix in _OF_A_COMPARISON]
-    return [*sorted(all_keys()), *_OF_A_CASE, *compared]
+    keys = [*sorted(all_keys()), *_CASE_KEYS]
+    for kind in registry.PIPELINES:
+        keys += [main_key(kind) + suffix for suffix in _COMPARISON_SUFFIXES]
+    return keys
 
 
 def overview_of(subject: Subject, parts: Sequence[Part]) -> Overview | None:
-    summaries, columns = subject.summaries, subject.columns
-    if not summaries:
+    """Build the overview, to which pipelines and features add cells. Return None if no case was timed."""
+    if not subject.summaries:
         return None
-    lengths, left_out = _lengths(summaries)
-    by_row = any(key in _OF_A_WORKLOAD for key in columns)
+    ttft = _ttft_columns(subject.summaries)
     lines: list[list[Cell]] = []
-    for one, usual in zip(summaries, _usual(subject, parts, lengths), strict=True):
-        lines += _with_columns(one, usual, columns, lengths, by_row) if columns else [[_name(one), *usual]]
-    filled = [
-        cells
-        for cells in zip(*lines, strict=True)
-        if columns or any(cell.text not in ("", "-") for cell in cells)
-    ]
-    shown = [cells for cells in filled if columns or cells[0].is_usual]
-    table = Table(
-        [cells[0].heading for cells in shown],
-        [any(is_number(next(iter(cell.values.values()))) for cell in cells) for cells in shown],
-        [[cell.text for cell in line] for line in zip(*shown, strict=True)],
-    )
-    records = [
-        {key: value for cell in line for key, value in cell.values.items()}
-        for line in zip(*filled, strict=True)
-    ]
-    figures = "TPOT and decode speed" if summaries[0].kind in LANGUAGE_KINDS else "The figures"
-    notes = [
-        "" if by_row else f"{figures} are those of {lead_in_words(summaries)}.",
-        f"TTFT is shown for {len(lengths)} of {len(lengths) + left_out:,} workloads." * bool(left_out),
-        "~: an estimate." * any(cell.text.startswith("~") for line in lines for cell in line[1:]),
-        *(() if columns else _usual_notes(summaries)),
-        *dict.fromkeys(note for cells in shown for cell in cells for note in cell.notes),
-    ]
-    return Overview(table, records, " ".join(filter(None, notes)))
+    for summary, default_cells in zip(subject.summaries, _default_cells(subject, parts, ttft), strict=True):
+        if subject.columns:
+            lines += _requested_lines(summary, default_cells, subject.columns, ttft)
+        else:
+            lines.append([_name_cell(summary), *default_cells])
+
+    csv_columns = list(zip(*lines, strict=True))
+    table_columns = csv_columns
+    if not subject.columns:
+        csv_columns = [column for column in csv_columns if _has_content(column)]
+        table_columns = [column for column in csv_columns if column[0].is_usual]
+    legend = _legend(subject, ttft, lines, table_columns)
+    return Overview(_as_table(table_columns), _as_records(csv_columns), legend)
 
 
-def _lengths(summaries: Sequence[CaseSummary]) -> tuple[dict[str, str], int]:
-    """The workloads that get a column of TTFT, with its heading; and how many do not."""
-    rows = next((one for one in summaries if one.ranked), summaries[0]).side.rows
-    timed = sorted(
-        (row for row in one_mode(rows) if row["ttft_ms"]), key=lambda row: row["input_tokens"] or 0
-    )
-    step = max(1, (len(timed) - 1) / (_MOST_LENGTHS - 1))
-    kept = [timed[round(number * step)] for number in range(min(len(timed), _MOST_LENGTHS))]
-    headings = {row["workload"]: f"TTFT ms {_length_name(row)}" for row in kept}
-    return headings, len(timed) - len(kept)
+def _has_content(column: Sequence[Cell]) -> bool:
+    return any(cell.text not in ("", "-") for cell in column)
 
 
-def _length_name(row: SpeedRow) -> str:
+def _as_table(columns: Sequence[Sequence[Cell]]) -> Table:
+    headings = []
+    numeric = []
+    for column in columns:
+        first_values = [next(iter(cell.values.values())) for cell in column]
+        headings.append(column[0].heading)
+        numeric.append(any(map(is_number, first_values)))
+    lines = []
+    for cells in zip(*columns, strict=True):
+        lines.append([cell.text for cell in cells])
+    return Table(headings, numeric, lines)
+
+
+def _as_records(columns: Sequence[Sequence[Cell]]) -> list[Values]:
+    records = []
+    for cells in zip(*columns, strict=True):
+        record: Values = {}
+        for cell in cells:
+            record.update(cell.values)
+        records.append(record)
+    return records
+
+
+def _ttft_columns(summaries: Sequence[CaseSummary]) -> _TtftColumns:
+    """Choose the workloads that get a TTFT column: a few, evenly spaced from the shortest to the longest."""
+    ranked = [summary for summary in summaries if summary.ranked]
+    first_case = ranked[0] if ranked else summaries[0]
+    rows = [row for row in one_mode(first_case.side.rows) if row["ttft_ms"]]
+    rows.sort(key=lambda row: row["input_tokens"] or 0)
+
+    count = min(len(rows), _MOST_TTFT_COLUMNS)
+    step = max(1, (len(rows) - 1) / (_MOST_TTFT_COLUMNS - 1))
+    headings = {}
+    for number in range(count):
+        row = rows[round(number * step)]
+        headings[row["workload"]] = f"TTFT ms {_workload_name(row)}"
+    return _TtftColumns(headings, left_out=len(rows) - count)
+
+
+def _workload_name(row: SpeedRow) -> str:
     length = row.workload.input_tokens
-    return f"{length:,}-token" if row["workload"] == f"in{length}" else excerpt(row["workload"], 24)
+    # A prompt that was made to a length has a name such as "in1024".
+    if row["workload"] == f"in{length}":
+        return f"{length:,}-token"
+    return excerpt(row["workload"], _LONGEST_WORKLOAD_NAME)
 
 
-def _name(summary: CaseSummary) -> Cell:
-    text = marked(summary.short_name, [] if summary.ranked else ["other prompts"])
-    return Cell("case", text, {key: summary.first[key] for key in ("case", "host")})
+def _name_cell(summary: CaseSummary) -> Cell:
+    marks = [] if summary.ranked else ["other prompts"]
+    values = {"case": summary.first["case"], "host": summary.first["host"]}
+    return Cell("case", marked(summary.short_name, marks), values)
 
 
 def figure_cell(row: SpeedRow | None, key: str) -> Cell:
-    value, metric = row[key] if row else None, metric_of(key)
-    text = metric.show(value) if value is None or is_number(value) else str(value)
-    estimated = row and value is not None and key in row["estimates"]
-    return Cell(short_heading(key), "~" * bool(estimated) + text, {key: value})
+    """Make the cell for one key of a row. It shows "-" without a row or a value, and "~" for an estimate."""
+    if row is None or row[key] is None:
+        return Cell(short_heading(key), "-", {key: None})
+    value = row[key]
+    text = metric_of(key).show(value) if is_number(value) else str(value)
+    if key in row["estimates"]:
+        text = f"~{text}"
+    return Cell(short_heading(key), text, {key: value})
 
 
-def _chosen(summary: CaseSummary, keys: Sequence[str], lengths: dict[str, str]) -> Iterator[Cell]:
-    by_name = {row["workload"]: row for row in one_mode(summary.side.rows)}
+def _case_cells(summary: CaseSummary, keys: Sequence[str], ttft: _TtftColumns) -> Iterator[Cell]:
+    """Yield a case's cells for these keys. Memory is the most over its rows, and TTFT has several cells."""
     for key in keys:
+        metric = metric_of(key)
         if key == "ttft_ms":
-            for name, heading in lengths.items():
-                cell = figure_cell(summary.leads.get(key) if len(lengths) == 1 else by_name.get(name), key)
-                yield Cell(heading, cell.text, {f"{key}@{name}": cell.values[key]})
-        elif metric_of(key).of_process and metric_of(key).unit == "MiB":
+            yield from _ttft_cells(summary, ttft)
+        elif metric.of_process and metric.unit == "MiB":
             yield figure_cell(summary.at_its_most(key), key)
         else:
             yield figure_cell(summary.lead, key)
 
 
-def _with_columns(
-    summary: CaseSummary, usual: Sequence[Cell], columns: Sequence[str], lengths: dict[str, str], by_row: bool
+def _ttft_cells(summary: CaseSummary, ttft: _TtftColumns) -> Iterator[Cell]:
+    row_by_workload = {row["workload"]: row for row in one_mode(summary.side.rows)}
+    has_one_column = len(ttft.headings) == 1
+    for workload, heading in ttft.headings.items():
+        row = summary.leads.get("ttft_ms") if has_one_column else row_by_workload.get(workload)
+        cell = figure_cell(row, "ttft_ms")
+        yield Cell(heading, cell.text, {f"ttft_ms@{workload}": cell.values["ttft_ms"]})
+
+
+def _has_line_per_workload(columns: Sequence[str]) -> bool:
+    return any(key in _WORKLOAD_KEYS for key in columns)
+
+
+def _requested_lines(
+    summary: CaseSummary, default_cells: Sequence[Cell], columns: Sequence[str], ttft: _TtftColumns
 ) -> Iterator[list[Cell]]:
-    of_case = {key: cell for cell in usual for key in cell.values if _is_of_a_case(key)}
-    for row in one_mode(summary.side.rows) if by_row else [None]:
-        line = [_name(summary)]
+    """Yield a case's line with the keys of --columns, or a line for each workload if a key asks for that."""
+    whole_case_cells = {}
+    for cell in default_cells:
+        for key in cell.values:
+            if key in _CASE_KEYS or key.endswith(_COMPARISON_SUFFIXES):
+                whole_case_cells[key] = cell
+
+    rows = one_mode(summary.side.rows) if _has_line_per_workload(columns) else [None]
+    for row in rows:
+        line = [_name_cell(summary)]
         for key in columns:
-            if key in of_case:
-                line.append(of_case[key])
-            elif key == "case":
+            if key == "case":
                 continue
+            if key in whole_case_cells:
+                line.append(whole_case_cells[key])
             elif row:
                 line.append(_workload_cell(row, key, summary))
             else:
-                line += _chosen(summary, [key], lengths)
+                line += _case_cells(summary, [key], ttft)
         yield line
-
-
-def _is_of_a_case(key: str) -> bool:
-    return key in _OF_A_CASE or key.endswith(_OF_A_COMPARISON)
 
 
 def _workload_cell(row: SpeedRow, key: str, summary: CaseSummary) -> Cell:
@@ -166,70 +230,125 @@ def _workload_cell(row: SpeedRow, key: str, summary: CaseSummary) -> Cell:
     return cell._replace(text=f"shared {cell.text}", notes=(note,))
 
 
-def _usual(subject: Subject, parts: Sequence[Part], lengths: dict[str, str]) -> Iterator[list[Cell]]:
-    """Give the cells of each case, after its name."""
-    analysed, summaries = subject.analysed, subject.summaries
-    unasked = [key for key in _MAY_DIFFER_UNASKED if _differs_unasked(summaries, key)]
+def _default_cells(subject: Subject, parts: Sequence[Part], ttft: _TtftColumns) -> Iterator[list[Cell]]:
+    """Yield for each case the cells that follow its name where the user chose no columns."""
+    summaries = subject.summaries
+    kind = subject.analysed.record.kind
     has_a_server = any(summary.first["server"] for summary in summaries)
+    setting_keys = [key for key in _IMPLICIT_SETTINGS if _differs_without_showing(summaries, key)]
     if has_a_server:
         # A server's name does not tell what runs there.
-        unasked = list(dict.fromkeys(["model_file", "weights", *unasked]))
-    several_baselines = len({id(one.baseline) for one in summaries if one.baseline}) > 1
-    main = main_key(analysed.record.kind)
-    metrics = trial_metrics(analysed.record.kind)
-    # The main figure comes last, so that its interval stands beside it.
-    keys = [
-        metric.key for metric in metrics if (metric.in_overview or metric.headline) and metric.key != main
-    ]
-    keys.append(main)
-    spread = span_column([one.lead for one in summaries], main)
-    for one in summaries:
-        ends = {key: one.lead[key] for key in (f"{main}_low", f"{main}_high", "interval_basis")}
-        yield [
-            *(
-                [Cell("engine", engine_name(one.first), {"server": one.first["server"]})]
-                if has_a_server
-                else ()
-            ),
-            *_chosen(one, [*unasked, *keys], lengths),
-            Cell(spread.heading, spread.cell(one.lead), ends),
-            *(_against_baseline(one, several_baselines) if len(summaries) > 1 else ()),
-            *_chosen(one, ["peak_rss_mb", "device_memory_mb", "size_mb"], lengths),
-            *(cell for part in parts for cell in part.overview(analysed, one)),
-        ]
+        setting_keys = list(dict.fromkeys(["model_file", "weights", *setting_keys]))
+    keys = [*setting_keys, *_speed_keys(kind)]
+
+    main = main_key(kind)
+    interval = span_column([summary.lead for summary in summaries], main)
+    interval_keys = (f"{main}_low", f"{main}_high", "interval_basis")
+    baseline_ids = {id(summary.baseline) for summary in summaries if summary.baseline}
+
+    for summary in summaries:
+        cells = []
+        if has_a_server:
+            cells.append(Cell("engine", engine_name(summary.first), {"server": summary.first["server"]}))
+        cells += _case_cells(summary, keys, ttft)
+        interval_values = {key: summary.lead[key] for key in interval_keys}
+        cells.append(Cell(interval.heading, interval.cell(summary.lead), interval_values))
+        if len(baseline_ids) > 1:
+            cells.append(_baseline_cell(summary.baseline))
+        if len(summaries) > 1:
+            cells += _comparison_cells(summary)
+        cells += _case_cells(summary, _MEMORY_KEYS, ttft)
+        for part in parts:
+            cells += part.overview(subject.analysed, summary)
+        yield cells
 
 
-def _against_baseline(summary: CaseSummary, several_baselines: bool) -> Iterator[Cell]:
+def _speed_keys(kind: Kind) -> list[str]:
+    """Return the figures to show for a kind of model. The main one comes last, next to its interval."""
+    main = main_key(kind)
+    keys = []
+    for metric in trial_metrics(kind):
+        if (metric.in_overview or metric.headline) and metric.key != main:
+            keys.append(metric.key)
+    return [*keys, main]
+
+
+def _baseline_cell(baseline: CaseSummary | None) -> Cell:
+    if baseline is None:
+        return Cell("baseline", "-", {"baseline": None})
+    return Cell("baseline", baseline.short_name, {"baseline": baseline.first["case"]})
+
+
+def _comparison_cells(summary: CaseSummary) -> Iterator[Cell]:
+    """Yield the speed-up of a case over its baseline in the main figure, and the verdict on that."""
     main = main_key(summary.kind)
-    gain, base = summary.comparisons.get(main), summary.baseline
-    if several_baselines:
-        yield Cell("baseline", base.short_name if base else "-", {"baseline": base and base.first["case"]})
-    times = gain.speed_up if gain else 1.0 if summary.is_baseline else None
-    verdict = gain.verdict if gain else "baseline" if summary.is_baseline else None
-    yield Cell("speed-up", f"{times:.2f}x" if times else "-", {f"{main}_speedup": times})
+    speed_up: float | None = None
+    verdict: str | None = None
+    if comparison := summary.comparisons.get(main):
+        speed_up = comparison.speed_up
+        verdict = comparison.verdict
+    elif summary.is_baseline:
+        speed_up = 1.0
+        verdict = "baseline"
+    speed_up_text = f"{speed_up:.2f}x" if speed_up else "-"
+    yield Cell("speed-up", speed_up_text, {f"{main}_speedup": speed_up})
     yield Cell("verdict", verdict or "-", {f"{main}_verdict": verdict})
 
 
-def _differs_unasked(summaries: Sequence[CaseSummary], key: str) -> bool:
+def _differs_without_showing(summaries: Sequence[CaseSummary], key: str) -> bool:
     """Tell whether the cases differ in a setting that their names do not show."""
-    values = [one.lead[key] for one in summaries]
-    is_named = (
-        value is None or trait_word(key, value) in one.first["case"]
-        for one, value in zip(summaries, values, strict=True)
-    )
-    return len(set(values) - {None}) > 1 and not all(is_named)
+    with_value = [summary for summary in summaries if summary.lead[key] is not None]
+    values = {summary.lead[key] for summary in with_value}
+    if len(values) < 2:
+        return False
+    return any(trait_word(key, summary.lead[key]) not in summary.first["case"] for summary in with_value)
 
 
-def _usual_notes(summaries: Sequence[CaseSummary]) -> Iterator[str]:
-    gains = [gain for one in summaries if (gain := one.comparisons.get(main_key(one.kind)))]
-    bases = {one.lead["interval_basis"] for one in summaries}
-    if "single-process" in bases:
+def _legend(
+    subject: Subject, ttft: _TtftColumns, lines: Sequence[Sequence[Cell]], columns: Sequence[Sequence[Cell]]
+) -> str:
+    """Return the notes below the table. `lines` hold every cell, and `columns` those that the table shows."""
+    summaries = subject.summaries
+    notes = []
+    if not _has_line_per_workload(subject.columns):
+        figures = "TPOT and decode speed" if summaries[0].kind in LANGUAGE_KINDS else "The figures"
+        notes.append(f"{figures} are those of {lead_in_words(summaries)}.")
+    if ttft.left_out:
+        shown = len(ttft.headings)
+        notes.append(f"TTFT is shown for {shown} of {shown + ttft.left_out:,} workloads.")
+    if any(_has_estimate(line) for line in lines):
+        notes.append("~: an estimate.")
+    if not subject.columns:
+        notes += _default_notes(summaries)
+    cell_notes: list[str] = []
+    for column in columns:
+        for cell in column:
+            cell_notes += cell.notes
+    notes += dict.fromkeys(cell_notes)
+    return " ".join(note for note in notes if note)
+
+
+def _has_estimate(line: Sequence[Cell]) -> bool:
+    # The first cell is the case's name, which may start with anything.
+    return any(cell.text.startswith("~") for cell in line[1:])
+
+
+def _default_notes(summaries: Sequence[CaseSummary]) -> Iterator[str]:
+    """Yield the notes on the default columns: the interval, the speed-up and the verdict."""
+    comparisons = []
+    rows: list[SpeedRow] = []
+    for summary in summaries:
+        rows += summary.side.rows
+        if comparison := summary.comparisons.get(main_key(summary.kind)):
+            comparisons.append(comparison)
+
+    if any(summary.lead["interval_basis"] == "single-process" for summary in summaries):
         yield "A range is that of the trials in one process; --rounds 3 gives an interval."
-    if set_aside := set_aside_in_words([row for one in summaries for row in one.side.rows]):
+    if set_aside := set_aside_in_words(rows):
         yield set_aside
-    if any(gain.verdict == "inconclusive" for gain in gains):
+    if any(comparison.verdict == "inconclusive" for comparison in comparisons):
         yield "Inconclusive: these rounds cannot show a difference. More may, and so may ovbench compare."
-    if not all(one.ranked for one in summaries):
+    if not all(summary.ranked for summary in summaries):
         yield "Other prompts: it ran other texts or lengths, and its figures are those of its own first one."
-    if not all(gain.paired for gain in gains):
+    if not all(comparison.paired for comparison in comparisons):
         yield "Not all cases ran side by side, so differences between machines or times are in the speed-up."

@@ -1,4 +1,4 @@
-"""report.html: one file that opens offline."""
+"""Render report.html: one file that opens offline, with its styles, script and charts inside."""
 
 import base64
 import hashlib
@@ -9,6 +9,7 @@ from pathlib import Path
 
 import jinja2
 
+from ovbench.analysis.analysed import Analysed
 from ovbench.report.conditions import setting
 from ovbench.report.contents import Report
 from ovbench.report.part import Asked
@@ -20,18 +21,23 @@ from ovbench.store.writer import disk_errors
 
 ROWS_AT_A_TIME = 100
 MOST_OUTPUTS = 1000
-_OPEN_FINDINGS = 8
 _MOST_FINDINGS = 500
+# So many are shown at first, and the rest are folded.
+_OPEN_FINDINGS = 8
 _OPEN_PROMPTS = 6
+_TITLE_WITHIN_BYTES = 1024
 
 
 @dataclass(frozen=True)
 class Picture:
+    """A chart that has been rendered for a page."""
+
     title: str
     png: bytes
 
 
 def page_templates() -> jinja2.Environment:
+    """Return the Jinja environment for ovbench/report/templates. It escapes every value."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("ovbench.report"),
         autoescape=True,
@@ -39,73 +45,96 @@ def page_templates() -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {
-        "base64": _base64,
-        "counted": counted,
-        "printable_cells": lambda lines: [list(map(printable, line)) for line in lines],
-    }
+    templates.filters |= {"base64": _base64, "counted": counted, "printable_cells": _printable_cells}
     templates.globals["version"] = __version__
     return templates
 
 
 def is_page(path: Path, title: str) -> bool:
-    """Whether we wrote that file, as a page whose title starts so."""
+    """Tell whether a file is one of our pages, by whether its title starts with `title`."""
     if not path.is_file():
         return False
     with disk_errors(path), path.open("rb") as file:
-        return f"<title>{title}".encode() in file.read(1024)
+        return f"<title>{title}".encode() in file.read(_TITLE_WITHIN_BYTES)
 
 
 def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str] = ()) -> str:
+    """Return the HTML of report.html. `notes` are about the charts, and stand above them."""
     analysed = report.analysed
     script = files("ovbench.report").joinpath("templates/page.js").read_text(encoding="utf-8")
-    day = analysed.record.started_at[:10]
-    outputs = [asked for part in report.parts for asked in part.outputs(analysed)]
-    prompts, outputs_left_out = _as_many_as_fit(asked for asked in outputs if not asked.beside_reference)
-    passages, _ = _as_many_as_fit(asked for asked in outputs if asked.beside_reference)
-    pieces = (piece for asked in prompts for written in asked.outputs for piece in written.pieces)
-    page = (
-        page_templates()
-        .get_template("page.html")
-        .render(
-            script=script,
-            # The page's policy lets this one script run, and no other.
-            script_hash=_base64(hashlib.sha256(script.encode()).digest()),
-            title=report.title,
-            columns=report.columns,
-            caption=setting(analysed),
-            day=counted(len(analysed.merged), "result") if analysed.merged else day * (day != UNKNOWN),
-            conclusion=report.conclusion,
-            code=report.code,
-            findings=analysed.findings[:_MOST_FINDINGS],
-            findings_left_out=len(analysed.findings[_MOST_FINDINGS:]),
-            open_findings=_OPEN_FINDINGS,
-            sections=report.sections,
-            rows_at_a_time=ROWS_AT_A_TIME,
-            pictures=pictures,
-            notes=notes,
-            prompts=prompts,
-            marks={mark for piece in pieces for mark in piece.marks},
-            passages=passages,
-            open_prompts=_OPEN_PROMPTS,
-            outputs_left_out=outputs_left_out,
-            parts=[
-                (name, provenance(result), reproduction(result.record))
-                for name, result in analysed.results.items()
-            ],
-        )
+
+    all_prompts: list[Asked] = []
+    for part in report.parts:
+        all_prompts += part.outputs(analysed)
+    prompts, outputs_left_out = _limit_outputs(
+        prompt for prompt in all_prompts if not prompt.beside_reference
+    )
+    passages, _ = _limit_outputs(prompt for prompt in all_prompts if prompt.beside_reference)
+
+    methods = []
+    for name, result in analysed.results.items():
+        methods.append((name, provenance(result), reproduction(result.record)))
+
+    template = page_templates().get_template("page.html")
+    page = template.render(
+        script=script,
+        # The page's policy lets this one script run, and no other.
+        script_hash=_base64(hashlib.sha256(script.encode()).digest()),
+        title=report.title,
+        columns=report.columns,
+        caption=setting(analysed),
+        day=_day_or_result_count(analysed),
+        conclusion=report.conclusion,
+        code=report.code,
+        findings=analysed.findings[:_MOST_FINDINGS],
+        findings_left_out=len(analysed.findings[_MOST_FINDINGS:]),
+        open_findings=_OPEN_FINDINGS,
+        sections=report.sections,
+        rows_at_a_time=ROWS_AT_A_TIME,
+        pictures=pictures,
+        notes=notes,
+        prompts=prompts,
+        marks=_marks_used(prompts),
+        passages=passages,
+        open_prompts=_OPEN_PROMPTS,
+        outputs_left_out=outputs_left_out,
+        methods=methods,
     )
     return printable(page)
 
 
-def _as_many_as_fit(prompts: Iterable[Asked]) -> tuple[list[Asked], int]:
-    """With the number of outputs that were left out."""
-    shown, count = [], 0
-    for asked in prompts:
-        if count < MOST_OUTPUTS:
-            shown.append(replace(asked, outputs=asked.outputs[: MOST_OUTPUTS - count]))
-        count += len(asked.outputs)
-    return shown, max(0, count - MOST_OUTPUTS)
+def _day_or_result_count(analysed: Analysed) -> str:
+    """Return the day on which the run started, if that is known. Merged results give their number instead."""
+    if analysed.merged:
+        return counted(len(analysed.merged), "result")
+    day = analysed.record.started_at[: len("YYYY-MM-DD")]
+    return "" if day == UNKNOWN else day
+
+
+def _limit_outputs(prompts: Iterable[Asked]) -> tuple[list[Asked], int]:
+    """Return the prompts cut to MOST_OUTPUTS outputs in all, and the number of outputs that were left out."""
+    shown = []
+    output_count = 0
+    for prompt in prompts:
+        room = MOST_OUTPUTS - output_count
+        if room > 0:
+            shown.append(replace(prompt, outputs=prompt.outputs[:room]))
+        output_count += len(prompt.outputs)
+    return shown, max(0, output_count - MOST_OUTPUTS)
+
+
+def _marks_used(prompts: Iterable[Asked]) -> set[str]:
+    """Return the kinds of highlighting in the outputs, such as "loop", which the page has to explain."""
+    marks: set[str] = set()
+    for prompt in prompts:
+        for output in prompt.outputs:
+            for piece in output.pieces:
+                marks.update(piece.marks)
+    return marks
+
+
+def _printable_cells(lines: Iterable[Iterable[str]]) -> list[list[str]]:
+    return [list(map(printable, cells)) for cells in lines]
 
 
 def _base64(content: bytes) -> str:

@@ -1,4 +1,8 @@
-"""What a pipeline or a feature adds to a report, beside what it adds to the analysis."""
+"""What a pipeline or a feature adds to a report, beside what it adds to the analysis.
+
+Each declares one `Part`, whose functions the report calls. The other classes here are what those return.
+The overview is the report's main table, with a line for each case.
+"""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -18,66 +22,79 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Section:
+    """Tables under one title, with a legend below them."""
+
     title: str
     tables: list[Table]
     legend: str
     leads: bool = False
-    """It stands with the overview, before the findings."""
+    """Whether it stands with the overview, before the findings."""
     is_detail: bool = False
-    """The overview has its main figures, so the terminal shows it only with --verbose."""
+    """Whether the overview has its main figures, so that the terminal shows it only with --verbose."""
 
 
 class Cell(NamedTuple):
+    """One cell of the overview, with the heading of its column."""
+
     heading: str
     text: str
     values: Values
-    """What overview.csv has for it."""
+    """The keys and values that overview.csv has for it. The first says whether the column is numeric."""
     notes: tuple[str, ...] = ()
-    """What the legend has to say about its column. A sentence that several cells have is given once."""
+    """Sentences for the legend about its column. A sentence that several cells have is given once."""
     is_usual: bool = True
-    """If not, the table has it only where --columns asks for it."""
+    """Whether the table has it by default. If not, it appears only where --columns asks for it."""
 
 
 @dataclass(frozen=True)
 class Piece:
+    """A stretch of an output that the page highlights in one way."""
+
     text: str
     marks: tuple[str, ...]
-    """Of end, tail and loop."""
+    """Any of "end" (the end token), "tail" (what was forced after that) and "loop" (a repeating cycle)."""
 
 
 @dataclass(frozen=True)
 class Written:
+    """One output for a prompt, as the page shows it."""
+
     writers: str
+    """The names of the cases that gave this output."""
     remarks: list[str]
     pieces: list[Piece]
 
 
 @dataclass(frozen=True)
 class Asked:
+    """One prompt with its outputs, as the page shows it."""
+
     name: str
     prompt: str
     outputs: list[Written]
     beside_reference: bool = False
-    """Whether it is a passage that a reference continued too, and not a prompt that was timed."""
+    """Whether it is a passage that a reference model continued too, and not a prompt that was timed."""
 
 
 @dataclass(frozen=True)
 class Part(AnalysisPart):
-    """All of these are optional."""
+    """The functions with which a pipeline or a feature adds to a report. All are optional."""
 
     statements: Callable[[Subject], Iterable[Statement]] = nothing
-    """For the conclusion. The charts of a part that gives an answer come first."""
+    """Gives sentences for the conclusion. If one is an answer or a recommendation, its charts come first."""
     overview: Callable[[Analysed, CaseSummary], Iterable[Cell]] = nothing
-    """Gives more cells for a case's line of the overview, as many for each case."""
+    """Gives more cells for a case's line of the overview. Each case has to get the same number."""
     glance: Callable[[Subject], Section | None] = lambda _: None
-    """Gives a table that can take the place of all its own sections on the terminal, and of the overview."""
+    """Gives one table that the terminal can show in place of the overview and all this part's sections."""
     sections: Callable[[Subject], Iterable[Section]] = nothing
     charts: Callable[[Subject], Iterable[tuple[str, "Chart | None"]]] = nothing
-    """Gives them by file name. Only this may import Matplotlib."""
+    """Gives pairs of a file name and a chart, or None for no chart. Only this may import Matplotlib."""
     outputs: Callable[[Analysed], Iterable[Asked]] = nothing
     """Gives what the models wrote, for the page."""
     json: Callable[[Subject], Mapping[str, Any]] = no_values
+    """Gives more keys for the object of --json."""
 
 
 def report_parts(analysed: Analysed) -> list[Part]:
+    """Return the part of the result's pipeline, and then those of its features that show something."""
     return [part for part in parts_of(analysed.stored) if isinstance(part, Part)]

@@ -5,49 +5,45 @@ from collections.abc import Iterable, Sequence
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.rows import SpeedRow
-from ovbench.schema.machine import Host
+from ovbench.schema.machine import Environment, Host
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted, listed, shell_line
+from ovbench.schema.trial import Trial
+
+_REVISION_CHARACTERS = 12
 
 
 def provenance(result: Analysed) -> dict[str, str]:
-    """By heading. What an imported file does not say is left out."""
+    """Describe the machines, software and models of a result, as a text for each heading.
+
+    A heading with nothing to say, as happens with an imported file, is left out.
+    """
     record = result.record
     facts = {"Started": record.started_at}
     for host in record.hosts.values():
         facts[f"Host {host.name}"] = machine_in_words(host)
     for number, environment in enumerate(record.environments.values(), start=1):
         suffix = f" {number}" if len(record.environments) > 1 else ""
-        facts[f"Versions{suffix}"] = ", ".join(
-            f"{name} {version}" for name, version in environment.versions.items()
-        )
-        facts[f"Devices{suffix}"] = "; ".join(
-            f"{device.name}: {device.full_name}" + (f", driver {device.driver}" if device.driver else "")
-            for device in environment.devices
-        )
-        facts[f"Environment{suffix}"] = shell_line(
-            f"{key}={text}" for key, text in environment.variables.items()
-        )
-    facts["Models"] = "; ".join(
-        dict.fromkeys(
-            _known([model.source, model.weights, model.revision and f"revision {model.revision[:12]}"])
-            for model in (case.model for case in record.cases.values())
-        )
-    )
+        versions = [f"{name} {version}" for name, version in environment.versions.items()]
+        variables = [f"{name}={value}" for name, value in environment.variables.items()]
+        facts[f"Versions{suffix}"] = ", ".join(versions)
+        facts[f"Devices{suffix}"] = _devices(environment)
+        facts[f"Environment{suffix}"] = shell_line(variables)
+    facts["Models"] = _models(record)
     facts["Precision"] = _precisions(result.rows)
-    servers = (trial.process.description.server for trial in result.trials if trial.process)
-    facts["Servers"] = "; ".join(
-        dict.fromkeys(
-            _known([one.model.source, one.kind, one.version, f"serving {one.model_file or one.model.name}"])
-            for one in filter(None, servers)
-        )
-    )
+    facts["Servers"] = _servers(result.trials)
     return {heading: fact for heading, fact in facts.items() if fact}
 
 
 def reproduction(record: RunRecord) -> dict[str, str]:
-    """The command; and the plan itself where there was none, or where it was in a file of its own."""
-    ways = {"Command": shell_line(record.command)} if record.command else {}
+    """Return the ways to repeat a run, by their heading.
+
+    One is its command. The other is Python with the whole plan, where there was no command, or where
+    that was `ovbench sweep`, whose plan is in a file that the reader may not have.
+    """
+    ways = {}
+    if record.command:
+        ways["Command"] = shell_line(record.command)
     if record.plan and (not record.command or "sweep" in record.command[1:3]):
         settings = record.plan.model_dump(mode="json", exclude_defaults=True)
         arguments = ", ".join(f"{key}={value!r}" for key, value in settings.items())
@@ -56,20 +52,69 @@ def reproduction(record: RunRecord) -> dict[str, str]:
 
 
 def machine_in_words(host: Host) -> str:
-    cores = counted(host.logical_cores, "logical core") if host.logical_cores else None
-    memory = f"{host.memory_mb / 1024:.0f} GiB" if host.memory_mb else None
-    power = host.power_plan and f"power plan {host.power_plan}"
-    return _known([host.cpu, cores, memory, host.os, power, *host.instruction_sets]) or "not recorded"
+    facts = [host.cpu]
+    if host.logical_cores:
+        facts.append(counted(host.logical_cores, "logical core"))
+    if host.memory_mb:
+        facts.append(f"{host.memory_mb / 1024:.0f} GiB")
+    facts.append(host.os)
+    if host.power_plan:
+        facts.append(f"power plan {host.power_plan}")
+    facts += host.instruction_sets
+    return _join_known(facts) or "not recorded"
+
+
+def _devices(environment: Environment) -> str:
+    texts = []
+    for device in environment.devices:
+        text = f"{device.name}: {device.full_name}"
+        if device.driver:
+            text += f", driver {device.driver}"
+        texts.append(text)
+    return "; ".join(texts)
+
+
+def _models(record: RunRecord) -> str:
+    texts = []
+    for case in record.cases.values():
+        model = case.model
+        facts = [model.source, model.weights]
+        if model.revision:
+            facts.append(f"revision {model.revision[:_REVISION_CHARACTERS]}")
+        texts.append(_join_known(facts))
+    return "; ".join(dict.fromkeys(texts))
 
 
 def _precisions(rows: Sequence[SpeedRow]) -> str:
-    cases: dict[str, dict[str, None]] = defaultdict(dict)
+    """Name the precisions of inference and of the KV cache, and their cases where those differ."""
+    cases_by_precision: dict[str, list[str]] = defaultdict(list)
     for row in rows:
-        kinds = {"inference": row["inference_precision"], "KV cache": row["kv_precision"]}
-        if said := _known(precision and f"{kind} {precision}" for kind, precision in kinds.items()):
-            cases[said][row["case"]] = None
-    return "; ".join(said + f" ({listed(own)})" * (len(cases) > 1) for said, own in cases.items())
+        facts = []
+        if row["inference_precision"]:
+            facts.append(f"inference {row['inference_precision']}")
+        if row["kv_precision"]:
+            facts.append(f"KV cache {row['kv_precision']}")
+        if facts:
+            cases_by_precision[", ".join(facts)].append(row["case"])
+
+    texts = []
+    for precision, cases in cases_by_precision.items():
+        if len(cases_by_precision) > 1:
+            texts.append(f"{precision} ({listed(dict.fromkeys(cases))})")
+        else:
+            texts.append(precision)
+    return "; ".join(texts)
 
 
-def _known(facts: Iterable[str | None]) -> str:
-    return ", ".join(filter(None, facts))
+def _servers(trials: Sequence[Trial]) -> str:
+    texts = []
+    for trial in trials:
+        server = trial.process.description.server if trial.process else None
+        if server:
+            serving = f"serving {server.model_file or server.model.name}"
+            texts.append(_join_known([server.model.source, server.kind, server.version, serving]))
+    return "; ".join(dict.fromkeys(texts))
+
+
+def _join_known(facts: Iterable[str | None]) -> str:
+    return ", ".join(fact for fact in facts if fact)

@@ -1,7 +1,12 @@
-"""The ranking of the cases in words: who measured fastest, and whether that can be believed."""
+"""The ranking of the cases in words: which measured fastest, and whether that can be believed.
+
+Cases are ranked by each headline figure of their kind of model, such as decode speed and time to first token.
+`key` names such a figure. The contenders are the cases without an error that ran the same workloads.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.case_summaries import CaseSummary, compare_summaries, ranked_by
@@ -14,9 +19,9 @@ from ovbench.report.subject import MOST_NAMED, Subject
 from ovbench.schema.finding import bends_timings
 from ovbench.schema.text import counted
 
-# These change the wait for the first token, and not the speed after it.
-_BEFORE_THE_FIRST_TOKEN = {"warm cache", "client clock"}
-_VARIED = {
+# These conditions change the wait for the first token, and not the speed after it.
+_FIRST_TOKEN_CONDITIONS = {"warm cache", "client clock"}
+_NOUN_BY_SETTING = {
     "label": "model",
     "host": "machine",
     "device": "device",
@@ -26,10 +31,16 @@ _VARIED = {
 _VERDICT_WORDS = {"faster": "higher", "same": "the same", "slower": "lower", "inconclusive": "undecided"}
 
 
+class _Wording(NamedTuple):
+    sentence: str
+    title: str
+    """A short form for a chart, which claims no more than the sentence."""
+
+
 def lead_statements(subject: Subject) -> Iterator[Statement]:
-    """Say for each headline figure which case leads."""
+    """Say for each headline figure which case leads. Only the first statement is sure to be shown."""
     rank = Rank.SPEED
-    earlier_obstacle = None
+    previous_obstacle = None
     for key in headlines(subject.analysed.record.kind):
         ranking = ranked_by(subject.contenders, key)
         if len(ranking) < 2:
@@ -37,47 +48,55 @@ def lead_statements(subject: Subject) -> Iterator[Statement]:
         obstacle = obstacle_to_ranking(ranking, key)
         title = _title_without_a_lead(ranking, key)
         if obstacle is None:
-            text, title = _lead(ranking, key)
-        elif obstacle == earlier_obstacle:
-            text = f"{_measured(ranking, key)}, with the same doubt."
+            text, title = _describe_lead(ranking, key)
+        elif obstacle == previous_obstacle:
+            text = f"{_best_against_second(ranking, key)}, with the same doubt."
         else:
-            text = f"{_measured(ranking, key)}, but that is not certain, since {obstacle}."
+            text = f"{_best_against_second(ranking, key)}, but that is not certain, since {obstacle}."
         yield Statement(rank, text, title=title, question=_question(ranking))
         rank = Rank.FURTHER_SPEED
-        earlier_obstacle = obstacle
+        previous_obstacle = obstacle
 
 
 def speed_statements(
     subject: Subject, in_words: Callable[[Analysed, CaseSummary], str]
 ) -> Iterator[Statement]:
-    """Let a pipeline put each case's speed in words, where there is no ranking."""
+    """Where there is no ranking, state the speed of the first few cases in a pipeline's own words."""
     if len(subject.contenders) > 1:
         return
-    for number, summary in enumerate((subject.sound or subject.summaries)[:MOST_NAMED]):
-        rank = Rank.SPEED if number < MOST_NAMED - 1 else Rank.FURTHER_SPEED
+    summaries = subject.sound or subject.summaries
+    for number, summary in enumerate(summaries[:MOST_NAMED], start=1):
+        rank = Rank.SPEED if number < MOST_NAMED else Rank.FURTHER_SPEED
         yield Statement(rank, in_words(subject.analysed, summary))
 
 
 def trade_statements(subject: Subject) -> Iterator[Statement]:
-    """Say what each weight format gives, by its fastest case."""
+    """Say what each weight format gains against the baseline's format. Its fastest case stands for each."""
     key = main_key(subject.analysed.record.kind)
-    fastest = {summary.first["weights"]: summary for summary in reversed(ranked_by(subject.contenders, key))}
+    fastest_by_weights: dict[str | None, CaseSummary] = {}
+    for summary in ranked_by(subject.contenders, key):
+        fastest_by_weights.setdefault(summary.first["weights"], summary)
+
     clauses_by_base: dict[str, list[str]] = defaultdict(list)
     for summary in subject.contenders:
-        if fastest.get(summary.first["weights"]) is not summary or summary.baseline is None:
+        is_fastest = fastest_by_weights.get(summary.first["weights"]) is summary
+        if not is_fastest or summary.baseline is None:
             continue
-        base = fastest.get(summary.baseline.first["weights"])
+        base = fastest_by_weights.get(summary.baseline.first["weights"])
         if base is None or base is summary:
             continue
         if comparison := compare_summaries(base, summary, key, subject.confidence):
             gain = gain_in_words(summary, base, comparison)
             clauses_by_base[base.short_name].append(f"{summary.short_name} {gain}")
-    for name, clauses in list(clauses_by_base.items())[:1]:
-        yield Statement(Rank.TRADE, f"Against {name}, {'; '.join(clauses[:MOST_NAMED])}.")
+
+    if clauses_by_base:
+        first_base = next(iter(clauses_by_base))
+        clauses = clauses_by_base[first_base][:MOST_NAMED]
+        yield Statement(Rank.TRADE, f"Against {first_base}, {'; '.join(clauses)}.")
 
 
 def baseline_statements(subject: Subject) -> Iterator[Statement]:
-    """Count the verdicts against a baseline that the user chose."""
+    """Say how many cases are faster or slower than a baseline that the user chose, among three or more."""
     if not subject.baseline_chosen or len(subject.contenders) < 3:
         return
     kind = subject.analysed.record.kind
@@ -97,20 +116,32 @@ def baseline_statements(subject: Subject) -> Iterator[Statement]:
 
 
 def obstacle_to_ranking(summaries: Sequence[CaseSummary], key: str) -> str | None:
-    """Say why these cases cannot be ranked. Any case counts, since a disturbed one may be the fastest."""
+    """Say why these cases cannot be ranked by a figure, or return None if they can.
+
+    A warning about any case counts, since a disturbed one may really be the fastest.
+    """
     headline = headlines(summaries[0].kind).get(key)
-    harmless = _BEFORE_THE_FIRST_TOKEN if headline and not headline.waits_for_the_prompt else set()
-    ways = {frozenset(conditions(summary.first)) - harmless for summary in summaries}
-    if len(ways) > 1:
-        return f"the cases were not measured alike ({', '.join(sorted(set().union(*ways)))})"
-    if codes := [code for summary in summaries for code in summary.warnings if bends_timings(code)]:
+    harmless: set[str] = set()
+    if headline and not headline.waits_for_the_prompt:
+        harmless = _FIRST_TOKEN_CONDITIONS
+    condition_sets = {frozenset(conditions(summary.first)) - harmless for summary in summaries}
+    if len(condition_sets) > 1:
+        all_conditions = sorted(set().union(*condition_sets))
+        return f"the cases were not measured alike ({', '.join(all_conditions)})"
+
+    codes = []
+    for summary in summaries:
+        codes += [code for code in summary.warnings if bends_timings(code)]
+    if codes:
         return f"the figures carry a warning ({joined_names(codes)})"
+
     if any(summary.is_estimated(key) for summary in summaries):
         return "some figures are estimates"
     return None
 
 
 def gain_in_words(summary: CaseSummary, base: CaseSummary, comparison: Comparison) -> str:
+    """Return a clause such as "has 1.60 times the speed in 70% of the memory", against the case `base`."""
     clause = f"has {comparison.speed_up:.2f} times the speed"
     if comparison.verdict == "inconclusive":
         clause += " (inconclusive)"
@@ -121,19 +152,24 @@ def gain_in_words(summary: CaseSummary, base: CaseSummary, comparison: Compariso
     return clause
 
 
-def _figure(summary: CaseSummary, key: str) -> str:
-    return f"{metric_of(key).show(summary.figure(key))} {metric_of(key).unit}"
+def _figure_with_unit(summary: CaseSummary, key: str) -> str:
+    metric = metric_of(key)
+    return f"{metric.show(summary.figure(key))} {metric.unit}"
 
 
-def _measured(ranking: Sequence[CaseSummary], key: str) -> str:
+def _best_against_second(ranking: Sequence[CaseSummary], key: str) -> str:
+    """Return a clause that gives the figures of the first two cases, without claiming that they differ."""
     best, second = ranking[:2]
-    figures = f"{_figure(best, key)} against {_figure(second, key)}"
-    return f"{best.name} measured {headlines(best.kind)[key].best}, {figures} for {second.short_name}"
+    words = headlines(best.kind)[key]
+    figures = f"{_figure_with_unit(best, key)} against {_figure_with_unit(second, key)}"
+    return f"{best.name} measured {words.best}, {figures} for {second.short_name}"
 
 
 def _question(ranking: Sequence[CaseSummary]) -> str:
-    for key, noun in _VARIED.items():
-        if len({summary.first[key] for summary in ranking}) == len(ranking):
+    """Return the question that a ranking answers, by the first setting in which every case differs."""
+    for key, noun in _NOUN_BY_SETTING.items():
+        values = {summary.first[key] for summary in ranking}
+        if len(values) == len(ranking):
             return f"Which {noun} is fastest?"
     return "Which case is fastest?"
 
@@ -144,44 +180,54 @@ def _title_without_a_lead(ranking: Sequence[CaseSummary], key: str) -> str:
     return f"{metric.title} is {figures}, and no case is shown to lead"
 
 
-def _lead(ranking: Sequence[CaseSummary], key: str) -> tuple[str, str]:
-    """Give the sentence, and a title that claims no more."""
-    no_lead = _title_without_a_lead(ranking, key)
+def _describe_lead(ranking: Sequence[CaseSummary], key: str) -> _Wording:
+    """Compare the first case with every other, and claim that it leads only if it is faster than each."""
     best, *rivals = ranking
-    figure = _figure(best, key)
+    figure = _figure_with_unit(best, key)
     words = headlines(best.kind)[key]
+    no_lead_title = _title_without_a_lead(ranking, key)
+
     comparisons = []
-    unsure = []
+    without_interval = []
+    not_beaten = []
     for rival in rivals:
         comparison = compare_summaries(rival, best, key, widened_confidence(len(rivals)))
         if comparison is None or comparison.reach is None:
-            unsure.append(rival.short_name)
-        else:
-            comparisons.append((rival, comparison))
-    if unsure:
-        against = f" from {joined_names(unsure)}" if comparisons else ""
-        return f"{_measured(ranking, key)}, but a single process cannot show a difference{against}.", no_lead
-    close = [(rival.short_name, comparison.verdict) for rival, comparison in comparisons]
-    close = [(name, verdict) for name, verdict in close if verdict != "faster"]
-    close_names = [name for name, _ in close]
-    if close and all(verdict == "same" for _, verdict in close):
-        names = joined_names([best.name, *close_names])
-        level = f"are level on {words.best}: about {figure}"
-        short_names = joined_names([best.short_name, *close_names])
-        return f"{names} {level}, within {MARGIN:.0%}.", f"{short_names} {level}"
-    if close:
-        names = joined_names(close_names)
-        return f"{best.name} measured {words.best}, {figure}, but cannot be told apart from {names}.", no_lead
-    second, lead = comparisons[0]
-    rival_name = f"the next, {second.short_name}" if len(rivals) > 1 else second.short_name
-    text = (
-        f"{best.name} {words.claim}: {figure}, {lead.speed_up:.2f} times as fast as {rival_name} "
-        f"({lead.interval_in_words}{_apart(best, second, lead)})."
+            without_interval.append(rival.short_name)
+            continue
+        comparisons.append(comparison)
+        if comparison.verdict != "faster":
+            not_beaten.append(rival.short_name)
+
+    if without_interval:
+        from_whom = f" from {joined_names(without_interval)}" if comparisons else ""
+        doubt = f"a single process cannot show a difference{from_whom}"
+        return _Wording(f"{_best_against_second(ranking, key)}, but {doubt}.", no_lead_title)
+
+    other_verdicts = {comparison.verdict for comparison in comparisons} - {"faster"}
+    if other_verdicts == {"same"}:
+        names = joined_names([best.name, *not_beaten])
+        short_names = joined_names([best.short_name, *not_beaten])
+        are_level = f"are level on {words.best}: about {figure}"
+        return _Wording(f"{names} {are_level}, within {MARGIN:.0%}.", f"{short_names} {are_level}")
+    if not_beaten:
+        doubt = f"cannot be told apart from {joined_names(not_beaten)}"
+        return _Wording(f"{best.name} measured {words.best}, {figure}, but {doubt}.", no_lead_title)
+
+    second = rivals[0]
+    lead = comparisons[0]
+    second_name = f"the next, {second.short_name}" if len(rivals) > 1 else second.short_name
+    sentence = (
+        f"{best.name} {words.claim}: {figure}, {lead.speed_up:.2f} times as fast as {second_name} "
+        f"({lead.interval_in_words}{_unpaired_remark(best, second, lead)})."
     )
-    return text, f"{best.short_name} {words.claim}: {figure}"
+    return _Wording(sentence, f"{best.short_name} {words.claim}: {figure}")
 
 
-def _apart(summary: CaseSummary, other: CaseSummary, comparison: Comparison) -> str:
+def _unpaired_remark(summary: CaseSummary, other: CaseSummary, comparison: Comparison) -> str:
+    """Return a remark if two cases were not measured side by side, and otherwise an empty text."""
     if summary.first["host"] != other.first["host"]:
         return "; on different machines"
-    return "" if comparison.paired else "; measured at different times"
+    if not comparison.paired:
+        return "; measured at different times"
+    return ""

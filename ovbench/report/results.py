@@ -1,4 +1,4 @@
-"""Results as the Python API and --json show them."""
+"""`Results`, which the Python API returns; how results are read, and where their report is written."""
 
 import os
 import warnings
@@ -27,32 +27,32 @@ class Results:
 
     def __init__(self, folder: Path, analysed: Analysed) -> None:
         self.folder = folder
-        """What was read; of several, the first."""
+        """The folder or file that was read. Of several, it is the first."""
         self._analysed = analysed
 
     def __repr__(self) -> str:
         analysed = self._analysed
-        counts = (
-            f"{counted(len(analysed.exported_rows), 'row')}, {counted(len(analysed.findings), 'finding')}"
-        )
-        return f"<Results {str(self.folder)!r}: {analysed.record.status}, {counts}>"
+        rows = counted(len(analysed.exported_rows), "row")
+        findings = counted(len(analysed.findings), "finding")
+        return f"<Results {str(self.folder)!r}: {analysed.record.status}, {rows}, {findings}>"
 
     def _repr_html_(self) -> str:
-        """What a notebook shows."""
+        """Return what a notebook shows: the conclusion and the first section."""
         from ovbench.report.contents import Report
         from ovbench.report.page import page_templates
 
         report = Report(self._analysed, columns=columns_for(self.folder, None))
-        return printable(page_templates().get_template("notebook.html").render(report=report))
+        template = page_templates().get_template("notebook.html")
+        return printable(template.render(report=report))
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """As in --json: those of speed, and any of quality or load."""
+        """The rows as in --json: those of speed, and any of quality or load."""
         return [dict(row) for row in self._analysed.exported_values]
 
     @property
     def findings(self) -> list[dict[str, Any]]:
-        """The most important first, as in --json."""
+        """The findings as in --json, the most important first."""
         return [finding.model_dump(mode="json") for finding in self._analysed.findings]
 
     @property
@@ -61,13 +61,13 @@ class Results:
         return self._analysed.record.status == "complete" and not self._analysed.lost_trials
 
     def frame(self) -> "pd.DataFrame":
-        """The rows."""
+        """Return the rows as a DataFrame."""
         import pandas as pd
 
         return pd.DataFrame(self._analysed.exported_values)
 
     def trial_frame(self) -> "pd.DataFrame":
-        """Every trial with its own figures, warm-ups and failures included."""
+        """Return every trial with its own figures as a DataFrame, warm-ups and failures included."""
         import pandas as pd
 
         from ovbench.report.tables import trial_records
@@ -77,13 +77,15 @@ class Results:
     def chart(
         self, x: str | None = None, y: str | None = None, hue: str | None = None, title: str | None = None
     ) -> "Figure":
-        """The chart that `ovbench report` draws for --x, --y, --hue and --title."""
+        """Return the chart that `ovbench report` draws for --x, --y, --hue and --title."""
         from ovbench.report.charts.described import described_chart
         from ovbench.report.charts.style import house_style
 
         with house_style():
             _, chart = described_chart(self._analysed, x, y, hue)
-            return (chart.titled(title) if title else chart).laid_out()
+            if title:
+                chart = chart.titled(title)
+            return chart.laid_out()
 
     def write_report(
         self,
@@ -101,7 +103,8 @@ class Results:
         from ovbench.report.write import Extras, write_report
 
         report = Report(self._analysed, baseline, columns_for(self.folder, None))
-        folder = report_folder(self.folder, self._analysed, None if out is None else Path(out))
+        out_path = None if out is None else Path(out)
+        folder = report_folder(self.folder, self._analysed, out_path)
         for note in write_report(report, folder, Extras(all_formats)):
             warnings.warn(note, stacklevel=2)
         return folder
@@ -114,20 +117,28 @@ def read_results(*places: str | os.PathLike[str], encoding: str | None = None) -
     """
     if not places:
         raise InputError("no result was given.", "Give the folder that `ovbench run` named when it finished.")
-    named = [named_folder(Path(place)) for place in places]
-    paths = [path.parent if path.name in (RUN_FILE, TRIALS_FILE) else path for path in named]
-    stores: dict[Path, Stored] = {}
+    paths = [_result_path(place) for place in places]
+    stored_by_path: dict[Path, Stored] = {}
     for path in paths:
+        stored = _read_folder_or_file(path, encoding)
         # The same result twice, or a copy of it, is no second measurement.
-        if (stored := _read(path, encoding)) not in stores.values():
-            stores[path] = stored
-    return Results(
-        paths[0], analyse_together(dict(zip(result_names(list(stores)), stores.values(), strict=True)))
-    )
+        if stored not in stored_by_path.values():
+            stored_by_path[path] = stored
+    names = result_names(list(stored_by_path))
+    stored_by_name = dict(zip(names, stored_by_path.values(), strict=True))
+    return Results(paths[0], analyse_together(stored_by_name))
+
+
+def _result_path(place: str | os.PathLike[str]) -> Path:
+    """Return the path that the user means: `latest` and the files of a result stand for its folder."""
+    path = named_folder(Path(place))
+    if path.name in (RUN_FILE, TRIALS_FILE):
+        return path.parent
+    return path
 
 
 def columns_for(folder: Path, asked: Sequence[str] | None) -> Sequence[str]:
-    """Give the columns that were asked for, or else those of the folder's last report."""
+    """Return the columns that were asked for, or else those of the folder's last report."""
     from ovbench.report.overview import is_column
 
     if asked is not None:
@@ -136,32 +147,42 @@ def columns_for(folder: Path, asked: Sequence[str] | None) -> Sequence[str]:
 
 
 def analysis_of(results: Results) -> Analysed:
-    """For the command line, which shows more than the API promises."""
+    """Return the analysis behind `results`, for the command line, which shows more than the API promises."""
     return results._analysed
 
 
-def _read(path: Path, encoding: str | None) -> Stored:
+def _read_folder_or_file(path: Path, encoding: str | None) -> Stored:
+    """Read a result folder, or import a report file of another tool."""
     if os.path.isfile(path):  # noqa: PTH113
-        imported: Stored = registry.offered("importing")(path, encoding)
+        import_file = registry.offered("importing")
+        imported: Stored = import_file(path, encoding)
         return imported
     return read_store(path)
 
 
 def result_names(paths: Sequence[Path]) -> list[str]:
-    """As few of each path's last parts as tell them apart."""
-    parts = [path.resolve().parts for path in paths]
-    candidates = (["/".join(own[-depth:]) for own in parts] for depth in range(1, max(map(len, parts)) + 1))
-    return next((names for names in candidates if len(set(names)) == len(names)), list(map(str, paths)))
+    """Name each result by the last parts of its path, with as few parts as tell all the paths apart."""
+    split_paths = [path.resolve().parts for path in paths]
+    deepest = max(map(len, split_paths))
+    for depth in range(1, deepest + 1):
+        names = ["/".join(parts[-depth:]) for parts in split_paths]
+        if len(set(names)) == len(names):
+            return names
+    return [str(path) for path in paths]
 
 
 def report_folder(read_from: Path, analysed: Analysed, out: Path | None) -> Path:
-    """A result folder's own report shows all of that result. Of lost trials, it may be the last copy."""
+    """Choose and create the folder for a report: `out`, else the result's own folder, else a new one.
+
+    A result folder's own report is replaced only by one that shows all of that result and no other.
+    Where trials were lost, the old report may be their last copy.
+    """
     is_whole = not (analysed.merged or analysed.selection or analysed.lost_trials)
-    own = read_from if read_from.is_dir() and is_whole else None
+    may_replace_own_report = read_from.is_dir() and is_whole
     try:
         if out is None:
-            return own or new_folder("report")
-        if (out / RUN_FILE).exists() and not (own and out.samefile(own)):
+            return read_from if may_replace_own_report else new_folder("report")
+        if (out / RUN_FILE).exists() and not (may_replace_own_report and out.samefile(read_from)):
             raise InputError(
                 f"{out} is a result folder, whose own report this one would replace.", "Choose another --out."
             )

@@ -1,4 +1,7 @@
-"""What the sheets of the workbook hold. They are for people, and the CSV files have every key."""
+"""Choose the sheets of the workbook and their columns. They are for people; the CSV files have every key.
+
+A record is one line of a sheet, as a dict. Name columns say what a line is about, and figures follow them.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,20 +12,35 @@ from ovbench.analysis.rows import Values
 from ovbench.report.contents import Report
 from ovbench.report.tables import columns_of
 
-_NAMES = ("case", "workload", "level", "mode")
-# These have a column only where they tell lines apart.
-_FURTHER_NAMES = ("result", "host", "source", "turn")
-_OF_SPEED = (
-    *("input_tokens", "output_tokens", "prefill_tok_s", "total_tok_s", "answer_repeat_4gram"),
-    *("tail_repeat_4gram", "valid_share", "acceptance_rate", "peak_rss_mb", "device_memory_mb"),
+_NAME_KEYS = ("case", "workload", "level", "mode")
+_TRIAL_NAME_KEYS = ("prompt_id", "round", "phase")
+# The optional names have a column only where they tell lines apart.
+_OPTIONAL_NAME_KEYS = ("result", "host", "source", "turn")
+_OPTIONAL_TRIAL_NAME_KEYS = ("batch", "depth", "beams", "concurrency", "rate", "speed", "cache")
+_SPEED_FIGURES = (
+    "input_tokens",
+    "output_tokens",
+    "prefill_tok_s",
+    "total_tok_s",
+    "answer_repeat_4gram",
+    "tail_repeat_4gram",
+    "valid_share",
+    "acceptance_rate",
+    "peak_rss_mb",
+    "device_memory_mb",
 )
-_NAMES_OF_A_TRIAL = ("prompt_id", "round", "phase")
-_FURTHER_NAMES_OF_A_TRIAL = ("batch", "depth", "beams", "concurrency", "rate", "speed", "cache")
-_OF_A_TRIAL = (
-    *("input_tokens", "output_tokens", "ttft_ms", "decode_tok_s", "total_tok_s", "e2e_ms", "latency_ms"),
-    *("outcome", "error"),
+_TRIAL_FIGURES = (
+    "input_tokens",
+    "output_tokens",
+    "ttft_ms",
+    "decode_tok_s",
+    "total_tok_s",
+    "e2e_ms",
+    "latency_ms",
+    "outcome",
+    "error",
 )
-_SUFFIXES = {
+_WORDS_BY_COMPARISON_SUFFIX = {
     "_speedup": "speed-up (times)",
     "_speedup_low": "speed-up, low end of its interval (times)",
     "_speedup_high": "speed-up, high end of its interval (times)",
@@ -33,52 +51,75 @@ _SUFFIXES = {
 class Sheet(NamedTuple):
     name: str
     headings: dict[str, str]
-    """By key."""
+    """The heading of each column in order, by the key that the records have for it."""
     records: Sequence[Values]
 
 
 def overview_sheet(report: Report) -> Sheet | None:
+    """Return the report's main table as a sheet, or None where the report has no such table."""
     if not report.overview:
         return None
     records = report.overview.records
-    keys = [key for key in columns_of(records) if key != "host" or _differs(records, key)]
-    lengths = {row["workload"]: prompt_in_words(row) for row in report.analysed.rows}
-    headings = {}
-    for key, heading in _headings(keys, records).items():
+    keys = columns_of(records)
+    if not _differs(records, "host"):
+        keys = [key for key in keys if key != "host"]
+    prompt_by_workload = {row["workload"]: prompt_in_words(row) for row in report.analysed.rows}
+    headings = _headings(keys, records)
+    for key in headings:
+        # A key such as "ttft_ms@in1024" is a figure of one workload.
         figure, _, workload = key.partition("@")
-        headings[key] = f"{_heading(figure)}, {lengths[workload]}" if workload else heading
+        if workload:
+            headings[key] = f"{_heading(figure)}, {prompt_by_workload[workload]}"
     return Sheet("Overview", headings, records)
 
 
 def data_sheets(report: Report, trials: Sequence[Values]) -> Iterator[Sheet]:
-    """Give each sheet its usual figures, or with --columns only those. One that has none is left out."""
+    """Yield the sheets of cases, speed, any other kind of row (such as quality), findings and trials."""
     analysed = report.analysed
     if len(report.summaries) > 1:
         cases = report.summary_records
-        compared = [key for key in columns_of(cases) if key.endswith(tuple(_SUFFIXES))]
-        yield from _sheet(report, "Cases", cases, _names(cases), ["baseline", *compared])
-    speed = [row.values for row in analysed.rows]
-    yield from _sheet(report, "Speed", speed, _names(speed), [*_main_figures(report), *_OF_SPEED, "warnings"])
+        suffixes = tuple(_WORDS_BY_COMPARISON_SUFFIX)
+        comparison_keys = [key for key in columns_of(cases) if key.endswith(suffixes)]
+        yield from _sheet_if_filled(report, "Cases", cases, _name_keys(cases), ["baseline", *comparison_keys])
+
+    records = [row.values for row in analysed.rows]
+    figures = [*_main_figures(report), *_SPEED_FIGURES, "warnings"]
+    yield from _sheet_if_filled(report, "Speed", records, _name_keys(records), figures)
+
+    metric_keys = all_metrics()
     for kind, rows in analysed.by_kind().items():
         records = [row.values for row in rows]
-        declared = all_metrics()
-        figures = [key for key in columns_of(records) if key in declared]
-        yield from _sheet(report, kind.capitalize(), records, _names(records), [*figures, "warnings"])
-    if findings := [finding.model_dump() for finding in analysed.findings]:
+        figures = [key for key in columns_of(records) if key in metric_keys]
+        figures.append("warnings")
+        yield from _sheet_if_filled(report, kind.capitalize(), records, _name_keys(records), figures)
+
+    if analysed.findings:
+        findings = [finding.model_dump() for finding in analysed.findings]
         yield Sheet("Findings", _headings(["severity", "code", "message", "remedy"], findings), findings)
-    names = [*_names(trials), *(key for key in _FURTHER_NAMES_OF_A_TRIAL if _differs(trials, key))]
-    yield from _sheet(report, "Trials", trials, [*names, *_NAMES_OF_A_TRIAL], _OF_A_TRIAL)
+
+    name_keys = _name_keys(trials)
+    name_keys += [key for key in _OPTIONAL_TRIAL_NAME_KEYS if _differs(trials, key)]
+    name_keys += _TRIAL_NAME_KEYS
+    yield from _sheet_if_filled(report, "Trials", trials, name_keys, _TRIAL_FIGURES)
 
 
-def _sheet(
-    report: Report, name: str, records: Sequence[Values], names: Sequence[str], usual: Sequence[str]
+def _sheet_if_filled(
+    report: Report,
+    name: str,
+    records: Sequence[Values],
+    name_keys: Sequence[str],
+    default_figures: Sequence[str],
 ) -> Iterator[Sheet]:
-    figures = _headings([key for key in report.columns or usual if key not in names], records)
-    if figures:
-        yield Sheet(name, _headings(names, records) | figures, records)
+    """Yield a sheet with the figures of --columns, or else the default ones, unless none has a value."""
+    wanted = report.columns or default_figures
+    figure_keys = [key for key in wanted if key not in name_keys]
+    figure_headings = _headings(figure_keys, records)
+    if figure_headings:
+        yield Sheet(name, _headings(name_keys, records) | figure_headings, records)
 
 
 def _main_figures(report: Report) -> Iterator[str]:
+    """Yield the keys of the overview's speed figures. Those that rank the cases come with their interval."""
     kind = report.analysed.record.kind
     for metric in trial_metrics(kind):
         if metric.key in headlines(kind):
@@ -88,8 +129,9 @@ def _main_figures(report: Report) -> Iterator[str]:
     yield "interval_basis"
 
 
-def _names(records: Sequence[Values]) -> list[str]:
-    return [*_NAMES, *(key for key in _FURTHER_NAMES if _differs(records, key))]
+def _name_keys(records: Sequence[Values]) -> list[str]:
+    differing = [key for key in _OPTIONAL_NAME_KEYS if _differs(records, key)]
+    return [*_NAME_KEYS, *differing]
 
 
 def _differs(records: Sequence[Values], key: str) -> bool:
@@ -97,13 +139,20 @@ def _differs(records: Sequence[Values], key: str) -> bool:
 
 
 def _headings(keys: Sequence[str], records: Sequence[Values]) -> dict[str, str]:
-    filled = [key for key in keys if any(record.get(key) not in (None, []) for record in records)]
-    return {key: _heading(key) for key in filled}
+    """Return the heading of each key for which some record has a value."""
+    headings = {}
+    for key in keys:
+        if any(record.get(key) not in (None, []) for record in records):
+            headings[key] = _heading(key)
+    return headings
 
 
 def _heading(key: str) -> str:
-    for suffix, words in _SUFFIXES.items():
+    for suffix, words in _WORDS_BY_COMPARISON_SUFFIX.items():
         if key.endswith(suffix):
-            return f"{metric_of(key.removesuffix(suffix)).title}, {words}"
+            compared = metric_of(key.removesuffix(suffix))
+            return f"{compared.title}, {words}"
     metric = metric_of(key)
-    return f"{metric.title} (%)" if metric.unit == "share" else metric.heading
+    if metric.unit == "share":
+        return f"{metric.title} (%)"
+    return metric.heading

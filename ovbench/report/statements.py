@@ -1,4 +1,8 @@
-"""What a conclusion is made of. The core and the parts yield statements, and their ranks do the rest."""
+"""The sentences that a report's conclusion is made of.
+
+The core, the pipelines and the features each yield statements. A statement's rank decides where it stands,
+and whether it may be left out.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,14 +10,15 @@ from enum import IntEnum, auto
 
 from ovbench.report.subject import MOST_NAMED
 
+# Details fill a conclusion up to this many statements.
 _USUAL_LENGTH = 3
 
 
 class Rank(IntEnum):
-    """The order of a conclusion."""
+    """The kinds of statement, in the order in which a conclusion has them."""
 
     FAILURE = auto()
-    """No case is sound, which comes before any figure."""
+    """No case is free of errors, which comes before any figure."""
     VERDICT = auto()
     """It is the whole answer, so that only caveats stand beside it."""
     RECOMMENDATION = auto()
@@ -21,17 +26,23 @@ class Rank(IntEnum):
     ANSWER = auto()
     """It answers the question that an option asked."""
     SPEED = auto()
+    """It says how fast a case is, or which is fastest."""
     LEFT_OUT = auto()
+    """It names the cases that took no part in the ranking."""
     TRADE = auto()
+    """It says what a weight format gains in speed and memory."""
     OUTPUT = auto()
+    """It is about what the models wrote."""
     BASELINE = auto()
+    """It compares the cases with the baseline that the user chose."""
     DETAIL = auto()
-    """This and the next are said only where the others leave room."""
+    """This and FURTHER_SPEED are said only where the others leave room."""
     FURTHER_SPEED = auto()
     TRUST = auto()
+    """It points the reader to the errors and warnings."""
 
 
-_ONLY_OF_SPEED = (Rank.SPEED, Rank.TRADE, Rank.FURTHER_SPEED)
+_SPEED_ONLY_RANKS = (Rank.SPEED, Rank.TRADE, Rank.FURTHER_SPEED)
 
 
 @dataclass(frozen=True)
@@ -39,33 +50,46 @@ class Statement:
     rank: Rank
     text: str
     is_caveat: bool = False
-    """A caveat is never cut."""
+    """Whether a reader needs it before quoting the figures. A caveat is never cut."""
     title: str = ""
     """Its short form, for the chart that shows it."""
     question: str = ""
-    """What it answers, for the title of the page."""
+    """The question that it answers, for the title of the page."""
     code: str | None = None
     """Python to show below the conclusion."""
 
 
-def chosen(statements: Iterable[Statement]) -> list[Statement]:
+def select_statements(statements: Iterable[Statement]) -> list[Statement]:
     """Put statements in order, and leave out the details that would make a conclusion long."""
     ordered = sorted(statements, key=lambda statement: statement.rank)
-    if any(statement.rank == Rank.VERDICT for statement in ordered):
+    ranks = {statement.rank for statement in ordered}
+    if Rank.VERDICT in ranks:
         return [statement for statement in ordered if statement.rank == Rank.VERDICT or statement.is_caveat]
-    if any(statement.rank == Rank.RECOMMENDATION for statement in ordered):
-        ordered = [statement for statement in ordered if statement.rank not in _ONLY_OF_SPEED]
+    if Rank.RECOMMENDATION in ranks:
+        ordered = [statement for statement in ordered if statement.rank not in _SPEED_ONLY_RANKS]
+
     claims = [statement for statement in ordered if not statement.is_caveat]
     details = [statement for statement in claims if statement.rank >= Rank.DETAIL]
     if len(details) == len(claims):
-        # They are all that this result has to say.
+        # The details are all that this result has to say.
         return ordered
-    room = max(0, _USUAL_LENGTH - (len(ordered) - len(details)))
-    return [statement for statement in ordered if statement not in details[room:]]
+    essential_count = len(ordered) - len(details)
+    room_for_details = max(0, _USUAL_LENGTH - essential_count)
+    dropped = details[room_for_details:]
+    return [statement for statement in ordered if statement not in dropped]
 
 
 def joined_names(names: Iterable[str], most: int | None = MOST_NAMED) -> str:
+    """Join the distinct names as "a, b and c", or as "a, b and 5 more" if there are more than `most`.
+
+    There has to be at least one name.
+    """
     distinct = list(dict.fromkeys(names))
     if most and len(distinct) > most:
-        distinct[most - 1 :] = [f"{len(distinct) - most + 1:,} more"]
-    return " and ".join(filter(None, [", ".join(distinct[:-1]), distinct[-1]]))
+        named = distinct[: most - 1]
+        distinct = [*named, f"{len(distinct) - len(named):,} more"]
+    all_but_last = ", ".join(distinct[:-1])
+    last = distinct[-1]
+    if all_but_last and last:
+        return f"{all_but_last} and {last}"
+    return all_but_last or last

@@ -1,4 +1,4 @@
-"""What a report is about: a result, and the summary of each of its cases."""
+"""What a report is about: an analysed result, the summary of each of its cases, and the user's choices."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -8,9 +8,12 @@ from ovbench.analysis.case_summaries import CaseSummary, summarize_cases
 from ovbench.analysis.statistics import widened_confidence
 
 MOST_NAMED = 3
+"""The most cases that a sentence or a conclusion names one by one."""
 
 
 class Subject:
+    """The input of every function that makes a sentence, a table or a chart of a report."""
+
     def __init__(
         self,
         analysed: Analysed,
@@ -20,28 +23,33 @@ class Subject:
     ) -> None:
         self.analysed = analysed
         self.columns = columns
-        """The keys that the user asked to see."""
+        """The keys that the user asked to see with --columns."""
         self.max_quality_loss = max_quality_loss
+        """The limit of `ovbench report --max-quality-loss`, or None where that was not given."""
         self.baseline_chosen = baseline is not None
         self.summaries = summarize_cases(analysed, baseline)
 
     @cached_property
     def faulty(self) -> set[tuple[str, str]]:
-        """The hosts and cases that an error concerns."""
-        errors = [finding for finding in self.analysed.findings if finding.severity == "error"]
-        row_ids = {row_id for finding in errors for row_id in finding.rows}
+        """The cases that a finding of severity "error" concerns, each as the names of its host and itself."""
+        row_ids: set[str] = set()
+        for finding in self.analysed.findings:
+            if finding.severity == "error":
+                row_ids.update(finding.rows)
         return {row.place for row in self.analysed.all_rows if row.id in row_ids}
 
     @cached_property
     def sound(self) -> list[CaseSummary]:
+        """The cases without an error."""
         return [summary for summary in self.summaries if summary.first.place not in self.faulty]
 
     @cached_property
     def contenders(self) -> list[CaseSummary]:
-        """The cases that did the shared work without an error."""
+        """The cases that can be ranked: they have no error, and ran the workloads that the cases share."""
         return [summary for summary in self.sound if summary.ranked]
 
     @property
     def confidence(self) -> float:
-        """That of each comparison with a baseline."""
-        return widened_confidence(sum(summary.baseline is not None for summary in self.summaries) or 1)
+        """The confidence level of each comparison with a baseline, corrected for how many there are."""
+        compared = [summary for summary in self.summaries if summary.baseline is not None]
+        return widened_confidence(max(1, len(compared)))

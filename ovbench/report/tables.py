@@ -1,21 +1,26 @@
-"""Tables for people to read, and rows and trials as CSV."""
+"""Tables for people to read, and rows and trials as CSV.
+
+A row holds the figures of one case for one workload, worked out from all its trials. A record is a plain
+dict that becomes one line of a CSV file.
+"""
 
 import csv
 import io
 import json
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of, trial_metrics
-from ovbench.analysis.part import parts_of
+from ovbench.analysis.part import AnalysisPart, parts_of
 from ovbench.analysis.readings import figures_of
 from ovbench.analysis.row_names import case_namer
-from ovbench.analysis.rows import SpeedRow, Values, varies
+from ovbench.analysis.rows import Reading, SpeedRow, Values, varies
 from ovbench.schema.axes import workload_traits
 from ovbench.schema.text import as_cell_text
-from ovbench.schema.trial import Failure, Generation, Imported
+from ovbench.schema.trial import Failure, Generation, Imported, Trial
 
 _TRIAL_FIELDS = ("turn", "process_id", "round", "repeat", "phase", "started_at")
 _SHORT_HEADINGS = {
@@ -32,13 +37,15 @@ _SHORT_HEADINGS = {
     "kv_precision": "KV cache",
     "inference_precision": "infers in",
 }
-_OUTCOME = dict.fromkeys(("error", "finish_reason", "cache", "clock", "streamed"))
+_OUTCOME_KEYS = ("error", "finish_reason", "cache", "clock", "streamed")
+_BYTE_ORDER_MARK = "\ufeff"
 
 
 @dataclass(frozen=True)
 class Column:
     heading: str
     cell: Callable[[SpeedRow], str]
+    """Gives the text that this column has for a row."""
     numeric: bool = True
 
 
@@ -46,15 +53,18 @@ class Column:
 class Table:
     headings: list[str]
     numeric: list[bool]
+    """Whether each column holds numbers."""
     cells: list[list[str]]
+    """The texts of each line."""
 
 
 def make_table(columns: Sequence[Column], rows: Sequence[SpeedRow]) -> Table:
-    return Table(
-        [column.heading for column in columns],
-        [column.numeric for column in columns],
-        [[column.cell(row) for column in columns] for row in rows],
-    )
+    headings = [column.heading for column in columns]
+    numeric = [column.numeric for column in columns]
+    lines = []
+    for row in rows:
+        lines.append([column.cell(row) for column in columns])
+    return Table(headings, numeric, lines)
 
 
 def short_heading(key: str) -> str:
@@ -62,26 +72,38 @@ def short_heading(key: str) -> str:
 
 
 def metric_column(heading: str, key: str) -> Column:
-    """An estimate is marked with ~."""
+    """Make the column for a metric, in which an estimate is marked with ~."""
 
     def cell(row: SpeedRow) -> str:
-        estimated = row[key] is not None and key in row["estimates"]
-        return ("~" if estimated else "") + metric_of(key).show(row[key])
+        text = metric_of(key).show(row[key])
+        if row[key] is not None and key in row["estimates"]:
+            return f"~{text}"
+        return text
 
     return Column(heading, cell)
 
 
 def span_column(rows: Sequence[SpeedRow], key: str) -> Column:
-    """A row's interval, or the range of its trials, which is marked where it could be taken for one."""
-    among_intervals = any(row["interval_basis"] == "processes" for row in rows)
+    """Make the column for the confidence interval of a metric.
+
+    A row that was measured in a single process has only the range of its trials. Beside rows that have
+    intervals, that is marked, since it could be taken for one.
+    """
+    has_intervals = any(row["interval_basis"] == "processes" for row in rows)
 
     def cell(row: SpeedRow) -> str:
-        if row[f"{key}_low"] is None:
+        low = row[f"{key}_low"]
+        if low is None:
             return "-"
-        ends = (metric_of(key).show(row[f"{key}_{end}"]) for end in ("low", "high"))
-        return "range " * (among_intervals and row["interval_basis"] != "processes") + "-".join(ends)
+        high = row[f"{key}_high"]
+        metric = metric_of(key)
+        text = f"{metric.show(low)}-{metric.show(high)}"
+        if has_intervals and row["interval_basis"] != "processes":
+            return f"range {text}"
+        return text
 
-    return Column("95% interval" if among_intervals else "trials' range", cell)
+    heading = "95% interval" if has_intervals else "trials' range"
+    return Column(heading, cell)
 
 
 def text_column(heading: str, key: str) -> Column:
@@ -89,85 +111,133 @@ def text_column(heading: str, key: str) -> Column:
 
 
 def host_and_case_columns(rows: Sequence[SpeedRow], *, always_case: bool = False) -> list[Column]:
-    """Each only where the rows differ in it. A label that several cases share is left out."""
-    name = case_namer(rows, short=varies(rows, "case"), with_host=False)
-    columns = [text_column("host", "host")] if varies(rows, "host") else []
-    if always_case or varies(rows, "case"):
-        columns.append(Column("case", name, numeric=False))
+    """Make a column for the host and one for the case, each only where the rows differ in it.
+
+    A label that several cases all share is left out of their names.
+    """
+    columns = []
+    if varies(rows, "host"):
+        columns.append(text_column("host", "host"))
+    has_several_cases = varies(rows, "case")
+    if always_case or has_several_cases:
+        case_name = case_namer(rows, short=has_several_cases, with_host=False)
+        columns.append(Column("case", case_name, numeric=False))
     return columns
 
 
-def trial_records(analysed: Analysed) -> list[dict[str, Any]]:
-    """Every timed trial, warm-ups and failures included, and every request of a load test."""
-    return [
-        {"result": name, **record} if name else record
-        for name, result in analysed.results.items()
-        for records in (_trial_records(result), *(row.trial_lines() for row in result.other_rows))
-        for record in records
-    ]
-
-
 def columns_of(records: Iterable[Values]) -> list[str]:
-    return list(dict.fromkeys(key for keys in dict.fromkeys(map(tuple, records)) for key in keys))
+    """Return every key of the records once, in the order of first appearance."""
+    # Thousands of records have only a few different sets of keys.
+    key_sets = dict.fromkeys(tuple(record) for record in records)
+    return list(dict.fromkeys(chain.from_iterable(key_sets)))
 
 
 def nested_as_text(value: Any) -> Any:
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, dict | list | tuple) else value
+    """Turn a dict, list or tuple into JSON, and leave any other value as it is."""
+    if isinstance(value, dict | list | tuple):
+        return json.dumps(value, ensure_ascii=False)
+    return value
 
 
 def to_csv(records: Sequence[Values]) -> str:
-    columns, text = columns_of(records), io.StringIO()
+    columns = columns_of(records)
+    buffer = io.StringIO()
     # CRLF makes the writer quote a lone CR too.
-    writer = csv.writer(text, lineterminator="\r\n")
-    writer.writerow(map(_cell, columns))
-    writer.writerows(map(_cell, map(record.get, columns)) for record in records)
+    writer = csv.writer(buffer, lineterminator="\r\n")
+    writer.writerow(map(_csv_cell, columns))
+    for record in records:
+        writer.writerow([_csv_cell(record.get(key)) for key in columns])
+    text = buffer.getvalue()
+    if text.isascii():
+        return text
     # Without the mark, Excel reads all but ASCII in the system's own encoding.
-    return "\ufeff" * (not text.getvalue().isascii()) + text.getvalue()
+    return _BYTE_ORDER_MARK + text
 
 
-def _cell(value: Any) -> Any:
+def _csv_cell(value: Any) -> Any:
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float):
         return f"{value:.8g}"
-    return as_cell_text(nested_as_text(value).replace("\x00", "\\x00"))
+    text = nested_as_text(value).replace("\x00", "\\x00")
+    return as_cell_text(text)
 
 
-def _trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
-    record, parts = result.record, parts_of(result.stored)
-    readings = {id(reading.trial): reading for row in result.rows for reading in (*row.readings, *row.short)}
+def trial_records(analysed: Analysed) -> list[dict[str, Any]]:
+    """Return a record for each timed trial, even a warm-up or a failure, and each request of a load test.
+
+    Where several results were merged, each record starts with the name of its result.
+    """
+    all_records = []
+    for name, result in analysed.results.items():
+        records = list(_timed_trial_records(result))
+        for row in result.other_rows:
+            records += row.trial_lines()
+        if name:
+            records = [{"result": name, **record} for record in records]
+        all_records += records
+    return all_records
+
+
+def _timed_trial_records(result: Analysed) -> Iterator[dict[str, Any]]:
+    """Yield a record for each trial of a workload. Evaluations and load tests have no single workload."""
+    run = result.record
+    parts = parts_of(result.stored)
+    metric_keys = [metric.key for metric in trial_metrics(run.kind)]
+    # A reading is a trial that counts for a row, with its figures after disturbed time was set aside.
+    reading_by_trial = {}
+    for row in result.rows:
+        for row_reading in (*row.readings, *row.short):
+            reading_by_trial[id(row_reading.trial)] = row_reading
+
     for trial in result.trials:
-        if not (workload := record.workloads.get(trial.workload_id)):
+        workload = run.workloads.get(trial.workload_id)
+        if not workload:
             continue
-        case, payload = record.cases[trial.case_id], trial.payload
-        reading = readings.get(id(trial))
-        values = {
-            "source": payload.source if isinstance(payload, Imported) else "ovbench",
-            "host": record.hosts[trial.host_id].name,
+        case = run.cases[trial.case_id]
+        reading = reading_by_trial.get(id(trial))
+        source = trial.payload.source if isinstance(trial.payload, Imported) else "ovbench"
+        record = {
+            "source": source,
+            "host": run.hosts[trial.host_id].name,
             "case": result.case_names[trial.case_id],
             "label": case.label,
             "device": case.device,
             "prompt_id": workload.prompt.id,
             "mode": workload.mode,
             **workload_traits(workload),
-            **{name: getattr(trial, name) for name in _TRIAL_FIELDS},
-            **_OUTCOME,
-            **dict.fromkeys(metric.key for metric in trial_metrics(record.kind)),
         }
-        if isinstance(payload, Failure):
-            values["error"] = payload.message
-        elif isinstance(payload, Imported):
-            values |= payload.figures
-        elif isinstance(payload, Generation):
-            # A trial's line has its figures as they were measured.
-            if reading and not reading.set_aside_ms and trial.phase != "short":
-                values |= reading.figures
-            else:
-                values |= figures_of(trial, parts)
-            values["finish_reason"] = payload.outputs[0].finish_reason
-            values |= {"cache": payload.cache, "clock": payload.clock, "streamed": payload.streamed}
-        else:
-            values |= figures_of(trial, parts) | {"mode": None}
-        values["set_aside_ms"] = reading.set_aside_ms if reading else 0
-        values["is_copy"] = trial.copy_of is not None
-        yield values
+        for name in _TRIAL_FIELDS:
+            record[name] = getattr(trial, name)
+        # Every record has these keys in this order, whatever its trial can fill in.
+        record |= dict.fromkeys(_OUTCOME_KEYS)
+        record |= dict.fromkeys(metric_keys)
+        record |= _outcome_and_figures(trial, reading, parts)
+        record["set_aside_ms"] = reading.set_aside_ms if reading else 0
+        record["is_copy"] = trial.copy_of is not None
+        yield record
+
+
+def _outcome_and_figures(trial: Trial, reading: Reading | None, parts: Sequence[AnalysisPart]) -> Values:
+    """Return how a trial ended, and its figures as they were measured, with nothing set aside."""
+    payload = trial.payload
+    if isinstance(payload, Failure):
+        return {"error": payload.message}
+    if isinstance(payload, Imported):
+        return dict(payload.figures)
+    if not isinstance(payload, Generation):
+        # Only a language model has modes.
+        return figures_of(trial, parts) | {"mode": None}
+
+    # A reading has the figures already, unless it left time out or completed a short trial.
+    if reading and not reading.set_aside_ms and trial.phase != "short":
+        figures = reading.figures
+    else:
+        figures = figures_of(trial, parts)
+    return {
+        **figures,
+        "finish_reason": payload.outputs[0].finish_reason,
+        "cache": payload.cache,
+        "clock": payload.clock,
+        "streamed": payload.streamed,
+    }

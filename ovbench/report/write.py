@@ -1,6 +1,5 @@
-"""Write all that is derived from a store: tables, charts, and a page that opens offline."""
+"""Write the files of a report: tables, charts, the workbook, and a page that opens offline."""
 
-import itertools
 import json
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from ovbench.report.charts.style import IMAGE_FORMATS, Chart, house_style
 from ovbench.report.contents import Report
 from ovbench.report.markdown import summary_markdown
 from ovbench.report.page import Picture, render_page
+from ovbench.report.part import Part
 from ovbench.report.statements import Rank
 from ovbench.report.tables import to_csv, trial_records
 from ovbench.report.workbook import workbook
@@ -18,7 +18,8 @@ from ovbench.schema.errors import OvbenchError
 from ovbench.schema.text import excerpt
 from ovbench.store.report_files import ALWAYS_WRITTEN, OVERVIEW_CSV, PLOTS, REPORT_NAMES, ReportFiles
 
-_ANSWERS = (Rank.RECOMMENDATION, Rank.ANSWER)
+_ANSWER_RANKS = (Rank.RECOMMENDATION, Rank.ANSWER)
+_MOST_MISSING_GLYPHS_SHOWN = 20
 
 
 @dataclass(frozen=True)
@@ -26,55 +27,71 @@ class Extras:
     """What `ovbench report` can add to the report that a run writes."""
 
     all_formats: bool = False
-    """SVG, PDF and JSON."""
+    """Whether to add SVG, PDF and JSON."""
     requested: Sequence[tuple[str, Chart]] = ()
+    """The charts that the user asked for with --x, --y and --hue, each after its file name."""
     title: str | None = None
+    """The title of the requested charts, or else of the first chart."""
     slide: bool = False
+    """Whether to draw every chart in 16:9."""
 
 
 @dataclass
-class _Plots:
+class _ChartWriter:
+    """Writes charts to files, and collects what the page needs of them."""
+
     files: ReportFiles
-    formats: Sequence[str]
+    extras: Extras
     pictures: list[Picture] = field(default_factory=list)
     missing_glyphs: set[str] = field(default_factory=set)
 
-    def write(self, name: str, chart: Chart, *, requested: bool) -> None:
-        """A file of an earlier report that is not drawn again would show other figures than the rest."""
+    def write_all(self, report: Report) -> None:
+        """Write the charts that the user asked for, and then those that every such report has."""
+        title = self.extras.title
+        for name, chart in self.extras.requested:
+            self._write(name, chart, title, is_requested=True)
+        for name, usual_chart in charts_for(report):
+            if usual_chart:
+                is_first = not self.pictures
+                self._write(name, usual_chart, title if is_first else None, is_requested=False)
+
+    def _write(self, name: str, chart: Chart, title: str | None, *, is_requested: bool) -> None:
+        if title:
+            chart = chart.titled(title)
+        if self.extras.slide:
+            chart = chart.as_slide()
         for image_format in IMAGE_FORMATS:
             path = f"{PLOTS}/{name}.{image_format}"
-            if image_format not in self.formats:
+            if image_format != "png" and not self.extras.all_formats:
+                # A file of an earlier report would show other figures than the rest.
                 self.files.remove(path)
                 continue
             image = chart.render(image_format)
-            self.files.write(path, image, transient=not requested)
+            # A requested chart stays when a later report does not draw it again.
+            self.files.write(path, image, transient=not is_requested)
             if image_format == "png":
                 self.pictures.append(Picture(chart.title, image))
                 self.missing_glyphs |= chart.missing_glyphs()
 
 
 def write_report(report: Report, out: Path, extras: Extras | None = None) -> list[str]:
-    """Returns what the user should be told."""
+    """Write all files of a report into the folder `out`, and return the notes that the user should see."""
     extras = extras or Extras()
-    all_formats = extras.all_formats
     try:
         files = ReportFiles(out)
-        files.refuse_foreign(REPORT_NAMES if all_formats else ALWAYS_WRITTEN)
-        _write_tables(report, files, all_formats)
-        plots = _Plots(files, IMAGE_FORMATS if all_formats else ("png",))
+        names_to_write = REPORT_NAMES if extras.all_formats else ALWAYS_WRITTEN
+        files.refuse_foreign(names_to_write)
+        _write_tables(report, files, extras.all_formats)
+
+        charts = _ChartWriter(files, extras)
         with house_style():
-            automatic = ((name, chart) for name, chart in charts_for(report) if chart)
-            for number, (name, drawn) in enumerate(itertools.chain(extras.requested, automatic)):
-                is_titled = extras.title and number < max(1, len(extras.requested))
-                chart = drawn.titled(str(extras.title)) if is_titled else drawn
-                plots.write(
-                    name,
-                    chart.as_slide() if extras.slide else chart,
-                    requested=number < len(extras.requested),
-                )
+            charts.write_all(report)
         files.remove_stale()
-        notes = [_font_note(plots.missing_glyphs)] if plots.missing_glyphs else []
-        files.write_page(render_page(report, plots.pictures, notes))
+
+        notes = []
+        if charts.missing_glyphs:
+            notes.append(_font_note(charts.missing_glyphs))
+        files.write_page(render_page(report, charts.pictures, notes))
     except OSError as error:
         raise OvbenchError(
             f"cannot write the report to {out}: {error.strerror}.",
@@ -84,21 +101,30 @@ def write_report(report: Report, out: Path, extras: Extras | None = None) -> lis
 
 
 def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
-    """By file name, with None where this result has nothing for one. The conclusion's subject comes first."""
-    parts = report.parts[::-1]
-    answering = [part for part in parts if any(said.rank in _ANSWERS for said in part.statements(report))]
-    for part in answering:
+    """Yield the file name and the chart of each usual chart, with None where this result has nothing for it.
+
+    The charts of what the conclusion is about come first. Those of features come before the pipeline's.
+    """
+    parts = list(reversed(report.parts))
+    answering_parts = [part for part in parts if _gives_an_answer(part, report)]
+    for part in answering_parts:
         yield from part.charts(report)
     yield "cases", cases_chart(report)
     for part in parts:
-        if part not in answering:
+        if part not in answering_parts:
             yield from part.charts(report)
     # The chart of a recommendation shows the memory too.
     if all(statement.rank != Rank.RECOMMENDATION for statement in report.statements):
-        yield "memory", memory_chart(report.analysed, [row for row in report.analysed.rows if row.readings])
+        timed_rows = [row for row in report.analysed.rows if row.readings]
+        yield "memory", memory_chart(report.analysed, timed_rows)
+
+
+def _gives_an_answer(part: Part, report: Report) -> bool:
+    return any(statement.rank in _ANSWER_RANKS for statement in part.statements(report))
 
 
 def _write_tables(report: Report, files: ReportFiles, all_formats: bool) -> None:
+    """Write the CSV, Markdown, Excel and JSON files, and remove earlier ones that this report lacks."""
     trials = trial_records(report.analysed)
     files.write("summary.csv", to_csv(report.analysed.exported_values))
     if report.overview:
@@ -115,7 +141,7 @@ def _write_tables(report: Report, files: ReportFiles, all_formats: bool) -> None
 
 
 def _font_note(characters: set[str]) -> str:
-    sample = excerpt("".join(sorted(characters)), 20)
+    sample = excerpt("".join(sorted(characters)), _MOST_MISSING_GLYPHS_SHOWN)
     return (
         f'No font that the charts can use has "{sample}", so they show boxes there. For Chinese, Japanese '
         "and Korean, install Noto Sans CJK, delete fontlist-*.json from Matplotlib's cache folder, and run "

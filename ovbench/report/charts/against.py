@@ -1,29 +1,32 @@
-"""One figure against another key. Whatever else differs makes panels and series, so nothing is pooled."""
+"""Charts of one figure against another key: as bars, as lines, or as a scatter plot.
+
+A point is a row of the result. `x`, `y` and `hue` are keys of rows, and a figure such as "ttft_ms" has the
+ends of its interval under "ttft_ms_low" and "ttft_ms_high". Whatever else differs among the points makes
+panels and series, so that nothing is pooled.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
-from matplotlib.artist import Artist
-from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator
-from matplotlib.transforms import ScaledTranslation
 
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import case_namer, conditions, marked, prompt_in_words
 from ovbench.analysis.rows import Row, is_number, varies
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
-from ovbench.report.charts.placing import add_label
+from ovbench.report.charts.lines import axis_label, draw_panel, scale_x, scale_y, spans_ratio
 from ovbench.report.charts.style import (
     COLOURS,
     MOST_PANELS,
     MOST_SERIES,
     Chart,
-    axis_title,
+    LegendEntry,
     first_of,
     grid_shape,
+    join_notes,
     label,
     new_figure,
     panel_grid,
@@ -34,18 +37,10 @@ from ovbench.report.charts.style import (
 from ovbench.schema.axes import CASE_AXES, NAMED_PROPERTIES, RECIPE_KEYS, WORKLOAD_AXES, trait_word
 
 Panels = dict[str, dict[str, list[Row]]]
-"""By the panel's title, then by the name of the series."""
+"""Points by the title of their panel, and then by the name of their series."""
+
 _CASE_KEYS = ("label", *(axis.key for axis in CASE_AXES))
-_PROPERTIES = {**NAMED_PROPERTIES, "threads": "INFERENCE_NUM_THREADS"}
-# What comes with the value of a key: a device's own defaults, a model's weights, or another spelling of it.
-_IMPLIED = {
-    **dict.fromkeys(("device", "host"), ("threads", "attention", "kv_precision")),
-    **dict.fromkeys(("prompt_lookup", "draft_model"), ("assistant_tokens",)),
-    "weights": (*RECIPE_KEYS, "attention", "kv_precision"),
-    "label": ("weights", *RECIPE_KEYS, "attention", "kv_precision"),
-    **{name: (key,) for key, name in _PROPERTIES.items()},
-}
-_WORK_KEYS = (
+_WORKLOAD_KEYS = (
     "prompt_id",
     "turn",
     *(axis.key for axis in WORKLOAD_AXES),
@@ -54,61 +49,136 @@ _WORK_KEYS = (
     "speed",
     "text_id",
 )
-_PLAIN_WORDS = {"host", "result", "case", "label", "model", "source"}
-_MOST_OWN_TICKS = 10
-_MOST_WITH_VALUES = 4
-_LOG_RANGE = 16
+# The keys that are another spelling of an OpenVINO property.
+_PROPERTY_BY_KEY = {**NAMED_PROPERTIES, "threads": "INFERENCE_NUM_THREADS"}
+# What comes with the value of a key: a device's own defaults, a model's weights, or another spelling of it.
+_IMPLIED_KEYS = {
+    "device": ("threads", "attention", "kv_precision"),
+    "host": ("threads", "attention", "kv_precision"),
+    "prompt_lookup": ("assistant_tokens",),
+    "draft_model": ("assistant_tokens",),
+    "weights": (*RECIPE_KEYS, "attention", "kv_precision"),
+    "label": ("weights", *RECIPE_KEYS, "attention", "kv_precision"),
+    **{name: (key,) for key, name in _PROPERTY_BY_KEY.items()},
+}
+# The values of these keys are names, which need no word around them.
+_NAME_KEYS = {"host", "result", "case", "label", "model", "source"}
+_MOST_LABELLED_SERIES = 4
+# The ratio of the largest value to the smallest from which an axis is logarithmic.
+_LOG_X_RATIO = 16
+_LOG_Y_RATIO = 4
 
 
-def in_a_title(metric: Metric) -> str:
-    return metric.title if metric.title[:2].isupper() else metric.title[0].lower() + metric.title[1:]
+class _ColouredPoint(NamedTuple):
+    colour: str
+    point: Row
 
 
 def case_keys(points: Iterable[Row]) -> list[str]:
-    properties = dict.fromkeys(key for point in points for key in point.case.properties)
-    return [*_CASE_KEYS, *(name for name in properties if name not in _PROPERTIES.values())]
+    """Return the keys in which cases can differ, including the OpenVINO properties that these ones set."""
+    properties: list[str] = []
+    for point in points:
+        properties += point.case.properties
+    unnamed = [name for name in dict.fromkeys(properties) if name not in _PROPERTY_BY_KEY.values()]
+    return [*_CASE_KEYS, *unnamed]
 
 
 def is_setting(key: str, points: Sequence[Row]) -> bool:
-    """Chosen by the plan, as opposed to measured."""
-    return key in (*case_keys(points), *_PROPERTIES.values(), *_WORK_KEYS, "input_tokens") or not all(
-        is_number(point.get(key)) for point in points if point.get(key) is not None
+    """Tell whether a key was chosen by the plan, as opposed to measured. What is no number is a setting."""
+    if key in (*case_keys(points), *_PROPERTY_BY_KEY.values(), *_WORKLOAD_KEYS, "input_tokens"):
+        return True
+    return not is_numeric(key, points)
+
+
+def is_numeric(key: str, points: Iterable[Row]) -> bool:
+    """Tell whether every value that the points have for a key is a number."""
+    return all(is_number(point.get(key)) for point in points if point.get(key) is not None)
+
+
+def arrange(points: Sequence[Row], axis_keys: Sequence[str], hue: str | None = None) -> Panels:
+    """Group points by whatever differs among them and is not shown on an axis.
+
+    What differs among the cases makes series, and what differs among their workloads makes panels.
+    With `hue`, that key alone makes the series, and all other differences make panels.
+    """
+    hue_keys = [hue] if hue else []
+    shown = _keys_already_shown(points, axis_keys, hue_keys)
+
+    # The keys that split the points, among those of cases and among those of workloads.
+    case_splits = _distinguishing_keys(points, case_keys(points), after=hue_keys, skip=shown)
+    hosts = {point["host"] for point in points}
+    if "host" not in shown and len(hosts) > 1:
+        case_splits.append("host")
+    workload_splits = _distinguishing_keys(points, [*_WORKLOAD_KEYS, "mode"], skip=shown)
+
+    # These count only where two rows would still fall on one spot, as a case that was measured twice does.
+    spot_keys = [*axis_keys, *hue_keys, *case_splits, *workload_splits]
+    case_splits += _distinguishing_keys(points, ["result", "case"], after=spot_keys, skip=shown)
+    workload_splits += _distinguishing_keys(
+        points, ["workload"], after=[*spot_keys, *case_splits], skip=shown
     )
 
-
-def arranged(points: Sequence[Row], axes: Sequence[str], hue: str | None = None) -> Panels:
-    """What differs among the cases makes series, and what differs in their work makes panels."""
-    taken = {*axes, *filter(None, [hue])}
-    if "case" in taken:
-        taken |= {*case_keys(points), "result"}
-    if "workload" in taken:
-        taken |= set(_WORK_KEYS)
-    if "input_tokens" in taken:
-        taken |= {"prompt_id", "turn", "depth", "workload"}
-    leading = [axis for axis in axes if axis in _IMPLIED]
-    taken |= {key for axis in leading for key in _IMPLIED[axis] if not _splitting(points, leading, [key], ())}
-    of_cases = _splitting(points, [hue] if hue else [], case_keys(points), taken)
-    if "host" not in taken and len({point["host"] for point in points}) > 1:
-        of_cases.append("host")
-    of_work = _splitting(points, [], [*_WORK_KEYS, "mode"], taken)
-    # What is left shows only where two rows would fall on one spot, as a case that was measured twice.
-    spot = [*axes, *filter(None, [hue]), *of_cases, *of_work]
-    of_cases += _splitting(points, spot, ["result", "case"], taken)
-    of_work += _splitting(points, [*spot, *of_cases], ["workload"], taken)
-    series_keys, panel_keys = ([hue], [*of_cases, *of_work]) if hue else (of_cases, of_work)
+    if hue:
+        series_keys = hue_keys
+        panel_keys = [*case_splits, *workload_splits]
+    else:
+        series_keys = case_splits
+        panel_keys = workload_splits
     panels: Panels = defaultdict(lambda: defaultdict(list))
     for point in points:
-        panels[words(point, panel_keys)][marked(words(point, series_keys), conditions(point))].append(point)
+        title = values_in_words(point, panel_keys)
+        series = marked(values_in_words(point, series_keys), conditions(point))
+        panels[title][series].append(point)
     return panels
 
 
-def words(point: Row, keys: Iterable[str]) -> str:
-    keys = list(keys)
-    said = ", ".join(filter(None, (_word(point, key) for key in keys)))
-    return said or ("default" if keys else "")
+def _keys_already_shown(points: Sequence[Row], axis_keys: Sequence[str], hue_keys: Sequence[str]) -> set[str]:
+    """Return the keys of the axes and the hue, and the keys whose values follow from those."""
+    shown = {*axis_keys, *hue_keys}
+    if "case" in shown:
+        shown |= {*case_keys(points), "result"}
+    if "workload" in shown:
+        shown |= set(_WORKLOAD_KEYS)
+    if "input_tokens" in shown:
+        shown |= {"prompt_id", "turn", "depth", "workload"}
+    implying_keys = [key for key in axis_keys if key in _IMPLIED_KEYS]
+    for implying in implying_keys:
+        for implied in _IMPLIED_KEYS[implying]:
+            varies_by_itself = _distinguishing_keys(points, [implied], after=implying_keys)
+            if not varies_by_itself:
+                shown.add(implied)
+    return shown
 
 
-def _word(point: Row, key: str) -> str:
+def _distinguishing_keys(
+    points: Sequence[Row], candidates: Iterable[str], *, after: Sequence[str] = (), skip: Collection[str] = ()
+) -> list[str]:
+    """Return each candidate that tells apart points which `after` and the earlier candidates do not."""
+    # Two points are in the same group while they have equal entries here.
+    groups = [tuple(map(point.get, after)) for point in points]
+    group_count = len(set(groups))
+    distinguishing = []
+    for key in candidates:
+        if key in skip:
+            continue
+        finer_groups = [(*group, point.get(key)) for group, point in zip(groups, points, strict=True)]
+        finer_count = len(set(finer_groups))
+        if finer_count > group_count:
+            groups = finer_groups
+            group_count = finer_count
+            distinguishing.append(key)
+    return distinguishing
+
+
+def values_in_words(point: Row, keys: Sequence[str]) -> str:
+    """Name a point by its values for some keys, as in "int4, 8 threads", or as "default" if it has none."""
+    if not keys:
+        return ""
+    words = [_value_in_words(point, key) for key in keys]
+    return ", ".join(word for word in words if word) or "default"
+
+
+def _value_in_words(point: Row, key: str) -> str:
     value = point.get(key)
     if key == "text_id":
         return str(point["text_name"] or "")
@@ -116,212 +186,227 @@ def _word(point: Row, key: str) -> str:
         return prompt_in_words(point, key)
     if key == "mode" and value:
         return f"{value} mode"
-    return str(value or "") if key in _PLAIN_WORDS else trait_word(key, value)
+    if key in _NAME_KEYS:
+        return str(value or "")
+    return trait_word(key, value)
 
 
-def _splitting(
-    points: Sequence[Row], given: Sequence[str], candidates: Iterable[str], taken: Collection[str]
-) -> list[str]:
-    """The candidates that tell apart points which the keys before them do not."""
-    groups: list[object] = [tuple(point.get(key) for key in given) for point in points]
-    found, count = [], len(set(groups))
-    for key in candidates:
-        finer: list[object] = [(group, point.get(key)) for group, point in zip(groups, points, strict=True)]
-        if key not in taken and len(set(finer)) > count:
-            groups, count = finer, len(set(finer))
-            found.append(key)
-    return found
+def in_a_title(metric: Metric) -> str:
+    """Return a metric's title for within a sentence: in lower case, unless it starts with an acronym."""
+    title = metric.title
+    if title[:2].isupper():
+        return title
+    return title[0].lower() + title[1:]
 
 
 def chart_against(points: Sequence[Row], x: str, y: str, hue: str | None, caption: str) -> Chart | None:
-    points = [point for point in points if point.get(x) is not None and point.get(y) is not None]
+    """Draw `y` against `x`, or return None if no point has both.
+
+    An `x` that is no number gives bars, a numeric setting gives lines, and a measured one a scatter plot.
+    """
+    points = _with_both(points, x, y)
     if not points:
         return None
     title = f"{metric_of(y).title} by {in_a_title(metric_of(x))}"
-    if not all(is_number(point.get(x)) for point in points):
-        return _bars(title, points, x, y, hue, caption)
+    if not is_numeric(x, points):
+        return _grouped_bar_chart(title, points, x, y, hue, caption)
     if is_setting(x, points):
-        return _lines(title, arranged(points, [x], hue), x, y, caption, joined=True)
-    name, series = case_namer(points, short=True), defaultdict(list)
+        return _line_chart(title, arrange(points, [x], hue), x, y, caption, joined=True)
+
+    case_name = case_namer(points, short=True)
+    series = defaultdict(list)
     for point in points:
-        series[marked(words(point, [hue]) if hue else name(point), conditions(point))].append(point)
-    return _lines(title, {"": series}, x, y, caption, joined=False)
+        name = values_in_words(point, [hue]) if hue else case_name(point)
+        series[marked(name, conditions(point))].append(point)
+    return _line_chart(title, {"": series}, x, y, caption, joined=False)
 
 
 def trend_chart(points: Sequence[Row], x: str, y: str, caption: str) -> Chart | None:
-    """With a title that gives the figures. To single out one of several series would claim a lead."""
-    points = [point for point in points if point.get(x) is not None and point.get(y) is not None]
-    if not (chart := chart_against(points, x, y, None, caption)):
+    """Draw `y` against a numeric `x` with the figures in the title, or return None if no point has both.
+
+    With several lines the title has only the range over all, since singling one out would claim a lead.
+    """
+    points = _with_both(points, x, y)
+    chart = chart_against(points, x, y, None, caption)
+    if not chart:
         return None
     metric = metric_of(y)
-    first, last = (pick(points, key=lambda point: point.get(x)) for pick in (min, max))
-    if first is last or sum(map(len, arranged(points, [x]).values())) > 1:
-        figures = metric.show_range([point.get(y) for point in points])
-        return chart.titled(f"{chart.title}: {figures}" + ("" if first is last else " over all lines"))
+    first = min(points, key=lambda point: point.get(x))
+    last = max(points, key=lambda point: point.get(x))
+    figures = metric.show_range([point.get(y) for point in points])
+    if first is last:
+        return chart.titled(f"{chart.title}: {figures}")
+    line_count = sum(len(series) for series in arrange(points, [x]).values())
+    if line_count > 1:
+        return chart.titled(f"{chart.title}: {figures} over all lines")
     return chart.titled(
         f"{metric.title}: {metric.show(first.get(y))} to {metric.show(last.get(y))} {metric.unit}, "
         f"with {in_a_title(metric_of(x))} {first.get(x):,.0f} to {last.get(x):,.0f}"
     )
 
 
-def series_legend(names: Sequence[str], **style: Any) -> list[tuple[Any, str]]:
-    entries = [(Line2D([], [], **series_style(number) | style), name) for number, name in enumerate(names)]
+def _with_both(points: Sequence[Row], x: str, y: str) -> list[Row]:
+    return [point for point in points if point.get(x) is not None and point.get(y) is not None]
+
+
+def series_legend(names: Sequence[str], **style: Any) -> list[LegendEntry]:
+    """Return a legend entry for each series. Those beyond MOST_SERIES look alike, and share one."""
+    shown_names = list(names[:MOST_SERIES])
     if len(names) > MOST_SERIES:
-        entries[MOST_SERIES:] = [(entries[MOST_SERIES][0], f"{len(names) - MOST_SERIES:,} others")]
+        shown_names.append(f"{len(names) - MOST_SERIES:,} others")
+    entries = []
+    for number, name in enumerate(shown_names):
+        line_style = series_style(number) | style
+        entries.append((Line2D([], [], **line_style), name))
     return entries
 
 
-def _interval_key(points: Sequence[Row], y: str) -> list[tuple[Any, str]]:
-    return whisker_key({point["interval_basis"] == "processes" for point in points if point.get(f"{y}_low")})
+def _interval_legend(points: Sequence[Row], y: str) -> list[LegendEntry]:
+    """Return the legend entry that explains the whiskers, or none if no point has an interval."""
+    with_interval = [point for point in points if point.get(f"{y}_low")]
+    return whisker_key({point["interval_basis"] == "processes" for point in with_interval})
 
 
-def _estimates(points: Sequence[Row], y: str) -> str:
-    return "Some figures are estimates." if any(y in (point["estimates"] or ()) for point in points) else ""
+def _estimates_note(points: Sequence[Row], y: str) -> str:
+    if any(y in (point["estimates"] or ()) for point in points):
+        return "Some figures are estimates."
+    return ""
 
 
-def _lines(title: str, every: Panels, x: str, y: str, caption: str, *, joined: bool) -> Chart:
-    panels, metric = dict(list(every.items())[:MOST_PANELS]), metric_of(y)
-    figures: dict[str, list[float]] = defaultdict(list)
-    for series in panels.values():
-        for name, own in series.items():
-            figures[name] += [point.get(y) for point in own]
-    names = list(figures)
-    if len(names) > MOST_SERIES:
-        names.sort(key=lambda name: -max(figures[name]) if metric.better == "higher" else min(figures[name]))
-    numbers = {name: number for number, name in enumerate(names[: room_for(len(names))] if joined else names)}
-    points = [p for series in panels.values() for name in series if name in numbers for p in series[name]]
-    plain = {} if joined else {"linestyle": ""}
-    legend = series_legend(list(numbers), **plain) if any(names) else []
-    fate = "drawn" if len(numbers) < len(names) else "named"
-    notes = [
-        _shared_work(points, x),
-        _estimates(points, y),
-        first_of(len(panels), len(every), "panels"),
-        f"The best {MOST_SERIES} of {len(names):,} series are {fate}." * (len(names) > MOST_SERIES),
-    ]
+def _prompt_note(points: Sequence[Row], x: str) -> str:
+    """Name the prompt if all points have the same one, since then no panel's title says what was asked."""
+    if x == "prompt_id" or varies(points, "prompt_id") or not points[0]["prompt_id"]:
+        return ""
+    return f"For {values_in_words(points[0], ['prompt_id'])}."
+
+
+def _line_chart(title: str, all_panels: Panels, x: str, y: str, caption: str, *, joined: bool) -> Chart:
+    """Draw the first few panels, with one y axis. Unless points are `joined`, this is a scatter plot."""
+    metric = metric_of(y)
+    panels = dict(islice(all_panels.items(), MOST_PANELS))
+    all_names = _series_names(panels, y)
+    names = all_names[: room_for(len(all_names))] if joined else all_names
+    points = _points_of(panels, names)
+
+    notes = [_prompt_note(points, x), _estimates_note(points, y)]
+    notes.append(first_of(len(panels), len(all_panels), "panels"))
+    if len(all_names) > MOST_SERIES:
+        verb = "drawn" if len(names) < len(all_names) else "named"
+        notes.append(f"The best {MOST_SERIES} of {len(all_names):,} series are {verb}.")
+    line_style = {} if joined else {"linestyle": ""}
+    legend = series_legend(names, **line_style) if any(all_names) else []
+    interval_legend = _interval_legend(points, y)
+
     lines, columns = grid_shape(len(panels))
     body_in = 4.4 if len(panels) == 1 else 0.5 + 3.0 * lines
-    whiskers = _interval_key(points, y)
-    figure = new_figure(title, [caption, " ".join(filter(None, notes))], body_in, [*legend, *whiskers])
+    figure = new_figure(title, [caption, join_notes(notes)], body_in, [*legend, *interval_legend])
     grid = panel_grid(figure, len(panels), sharey=True)
-    log_x = joined and len({point.get(x) for point in points}) > 2 and _spans(points, x, _LOG_RANGE)
+
+    x_count = len({point.get(x) for point in points})
+    log_x = joined and x_count > 2 and spans_ratio(points, x, _LOG_X_RATIO)
     # With only x logarithmic, a time that grows in proportion would look as if it exploded.
-    log_y = log_x and metric.better == "lower" and _spans(points, y, 4)
-    _scale_y(grid[0], points, y, log_y)
-    for number, (axes, (heading, series)) in enumerate(zip(grid, panels.items(), strict=True)):
-        for name in sorted(series.keys() & numbers.keys(), key=numbers.__getitem__, reverse=True):
-            place = numbers[name]
-            drawn = _draw_series(axes, series[name], x, y, series_style(place) | plain, place)
-            if len(panels) == 1 and len(numbers) <= _MOST_WITH_VALUES:
-                _write_values(axes, series[name], x, y, series_style(place)["color"])
-            if whiskers and joined and place < MOST_SERIES:
-                _dodge(axes, drawn, place, min(len(numbers), MOST_SERIES))
-        values = sorted({p.get(x) for own in series.values() for p in own})
-        _scale_x(axes, values if joined else (), metric_of(x), columns, log_x)
-        axes.set_title(label(heading, 108 // columns))
+    log_y = log_x and metric.better == "lower" and spans_ratio(points, y, _LOG_Y_RATIO)
+    scale_y(grid[0], points, y, log_y)
+
+    write_values = len(panels) == 1 and len(names) <= _MOST_LABELLED_SERIES
+    dodge = joined and bool(interval_legend)
+    for number, (heading, series) in enumerate(panels.items()):
+        axes = grid[number]
+        draw_panel(axes, series, names, x, y, line_style, write_values=write_values, dodge=dodge)
+        tick_values = _distinct_values(series.values(), x) if joined else []
+        scale_x(axes, tick_values, metric_of(x), columns, log_x)
+        axes.set_title(label(heading, width=108 // columns))
         if number % columns == 0:
-            axes.set_ylabel(label(axis_title(metric) + ", log scale" * log_y, 28, 3))
+            axes.set_ylabel(label(axis_label(metric, log_y), width=28, lines=3))
         axes.yaxis.set_major_formatter(tick_format(metric))
         axes.grid(axis="y")
     return Chart(title, figure, least_body_in=0.4 + 2.2 * lines)
 
 
-def _spans(points: Sequence[Row], key: str, factor: float) -> bool:
-    values = [point.get(key) for point in points]
-    return bool(0 < factor * min(values) <= max(values))
+def _series_names(panels: Panels, y: str) -> list[str]:
+    """Return the names of the series. Where there are too many to tell apart, the best come first."""
+    figures_by_name: dict[str, list[float]] = defaultdict(list)
+    for series in panels.values():
+        for name, points in series.items():
+            figures_by_name[name] += [point.get(y) for point in points]
+    if len(figures_by_name) <= MOST_SERIES:
+        return list(figures_by_name)
+    if metric_of(y).better == "higher":
+        return sorted(figures_by_name, key=lambda name: -max(figures_by_name[name]))
+    return sorted(figures_by_name, key=lambda name: min(figures_by_name[name]))
 
 
-def _scale_y(axes: Axes, points: Sequence[Row], y: str, logarithmic: bool) -> None:
-    values = [point.get(y) for point in points]
-    top = min(max(point.get(f"{y}_high") or point.get(y) for point in points), 1.4 * max(values))
-    if logarithmic:
-        axes.set_yscale("log")
-        axes.set_ylim(min(values) / 1.4, 1.2 * top)
-        axes.yaxis.set_major_locator(LogLocator(subs=(1,) if _spans(points, y, 1000) else (1, 2, 5)))
-    else:
-        axes.set_ylim(min(0, 1.08 * min(values)), 1.1 * max(top, *values, 0) or 1)
+def _points_of(panels: Panels, series_names: Iterable[str]) -> list[Row]:
+    wanted = set(series_names)
+    points = []
+    for series in panels.values():
+        for name, series_points in series.items():
+            if name in wanted:
+                points += series_points
+    return points
 
 
-def _shared_work(points: Sequence[Row], x: str) -> str:
-    """Where one panel holds all, no title says what was asked."""
-    if x == "prompt_id" or varies(points, "prompt_id") or not points[0]["prompt_id"]:
-        return ""
-    return f"For {words(points[0], ['prompt_id'])}."
+def _distinct_values(series: Iterable[Sequence[Row]], key: str) -> list[float]:
+    values: set[float] = set()
+    for points in series:
+        values.update(point.get(key) for point in points)
+    return sorted(values)
 
 
-def _draw_series(
-    axes: Axes, points: Sequence[Row], x: str, y: str, style: dict[str, Any], number: int
-) -> list[Artist]:
-    points = sorted(points, key=lambda point: point.get(x))
-    drawn: list[Artist] = [*axes.plot([p.get(x) for p in points], [p.get(y) for p in points], **style)]
-    spans = [(p.get(x), p[f"{y}_low"], p[f"{y}_high"]) for p in points if p.get(f"{y}_low")]
-    if spans and number < MOST_SERIES:
-        places, lows, highs = zip(*spans, strict=True)
-        drawn.append(axes.vlines(places, lows, highs, color=style["color"], linewidth=1.2))
-        top = axes.get_ylim()[1]
-        if cut := [place for place, _, high in spans if high > top]:
-            drawn += axes.plot(cut, [top] * len(cut), "^", color=style["color"], markersize=4, clip_on=False)
-    return drawn
+def _grouped_bar_chart(
+    title: str, points: Sequence[Row], x: str, y: str, hue: str | None, caption: str
+) -> Chart:
+    """Draw a group of bars for each value of `x`, with a colour for each series if there are enough."""
+    panels = arrange(points, [x], hue)
+    colours = _series_colours(panels)
+    all_groups = _bar_groups(panels, x, colours)
+    largest_group = max(len(group) for group in all_groups.values())
+    groups = dict(islice(all_groups.items(), max(1, MOST_BARS // largest_group)))
 
+    bars = []
+    shown_points = []
+    for group in groups.values():
+        bars.append([_bar(point, y, colour) for colour, point in group[:MOST_BARS]])
+        shown_points += [point for _, point in group]
 
-def _write_values(axes: Axes, points: Sequence[Row], x: str, y: str, colour: str) -> None:
-    for point in points if len(points) <= _MOST_OWN_TICKS else ():
-        add_label(
-            axes, metric_of(y).show(point.get(y)), (point.get(x), point.get(y)), color=colour, fontsize=9
-        )
-
-
-def _dodge(axes: Axes, drawn: Sequence[Artist], number: int, series: int) -> None:
-    """Series stand a little apart, or their intervals would hide each other."""
-    shift_in = (number - (series - 1) / 2) * min(0.05, 0.4 / series)
-    for artist in drawn:
-        artist.set_transform(axes.transData + ScaledTranslation(shift_in, 0, axes.figure.dpi_scale_trans))
-
-
-def _scale_x(axes: Axes, values: Sequence[float], metric: Metric, columns: int, logarithmic: bool) -> None:
-    if logarithmic:
-        axes.set_xscale("log", base=2)
-        axes.minorticks_off()
-    if 0 < len(values) <= _MOST_OWN_TICKS:
-        # Room for the values beside the outer points.
-        axes.margins(x=0.08)
-        # The values that were set are the ticks, but for those too close to the one before.
-        places = axes.xaxis.get_transform().transform(values)
-        ticks = [0]
-        for index, place in enumerate(places):
-            if place - places[ticks[-1]] > (places[-1] - places[0]) * columns / 22:
-                ticks.append(index)
-        axes.set_xticks([values[index] for index in ticks])
-    axes.xaxis.set_major_formatter(tick_format(metric))
-    axes.set_xlabel(label(axis_title(metric) + ", log scale" * logarithmic, 110 // columns))
-
-
-def _bars(title: str, points: Sequence[Row], x: str, y: str, hue: str | None, caption: str) -> Chart:
-    """Where there are too many panels or series for colours, they become part of the bars' names."""
-    panels = arranged(points, [x], hue)
-    series = list(dict.fromkeys(name for own in panels.values() for name in own))
-    coloured = len(series) <= len(COLOURS)
-    groups: dict[str, list[tuple[int, Row]]] = defaultdict(list)
-    for heading, own in panels.items():
-        for name, members in own.items():
-            for point in members:
-                group = marked(words(point, [x]), filter(None, ["" if coloured else name, heading]))
-                groups[group].append((series.index(name) if coloured else 0, point))
-    shown = dict(list(groups.items())[: MOST_BARS // max(map(len, groups.values())) or 1])
-    bars = [
-        [
-            Bar(p.get(y), COLOURS[number], p.get(f"{y}_low"), p.get(f"{y}_high"))
-            for number, p in own[:MOST_BARS]
-        ]
-        for own in shown.values()
+    legend = []
+    if any(colours):
+        legend = [swatch(colour, name or "the rest") for name, colour in colours.items()]
+    legend += _interval_legend(shown_points, y)
+    notes = [
+        _prompt_note(shown_points, x),
+        _estimates_note(shown_points, y),
+        first_of(len(groups), len(all_groups), "groups"),
     ]
-    drawn = [point for own in shown.values() for _, point in own]
-    legend = [swatch(colour, name or "the rest") for name, colour in zip(series, COLOURS, strict=False)]
-    notes = [_shared_work(drawn, x), _estimates(drawn, y), first_of(len(shown), len(groups), "groups")]
-    return bar_chart(
-        title,
-        [caption, " ".join(filter(None, notes))],
-        list(shown),
-        [Panel(metric_of(y), bars)],
-        [*(legend if coloured and any(series) else []), *_interval_key(drawn, y)],
-    )
+    return bar_chart(title, [caption, join_notes(notes)], list(groups), [Panel(metric_of(y), bars)], legend)
+
+
+def _series_colours(panels: Panels) -> dict[str, str]:
+    """Return the colour of each series by its name, or nothing if there are more series than colours."""
+    names: list[str] = []
+    for series in panels.values():
+        names += series
+    distinct = dict.fromkeys(names)
+    if len(distinct) > len(COLOURS):
+        return {}
+    return dict(zip(distinct, COLOURS, strict=False))
+
+
+def _bar_groups(panels: Panels, x: str, colours: dict[str, str]) -> dict[str, list[_ColouredPoint]]:
+    """Group points under names such as "int4 (fixed mode)": the value of `x`, and the title of their panel.
+
+    Without `colours`, the name of the series becomes part of that too.
+    """
+    groups = defaultdict(list)
+    for heading, series in panels.items():
+        for name, points in series.items():
+            marks = [heading] if colours else [name, heading]
+            marks = [mark for mark in marks if mark]
+            for point in points:
+                group_name = marked(values_in_words(point, [x]), marks)
+                groups[group_name].append(_ColouredPoint(colours.get(name, COLOURS[0]), point))
+    return groups
+
+
+def _bar(point: Row, y: str, colour: str) -> Bar:
+    return Bar(point.get(y), colour, point.get(f"{y}_low"), point.get(f"{y}_high"))

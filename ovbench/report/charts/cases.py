@@ -1,6 +1,11 @@
-"""The cases side by side: their speed against the baseline, and their memory."""
+"""Two bar charts that put the cases side by side: their speed against the baseline, and their memory.
+
+A case is ranked if it ran the workloads that the cases share. Its `leads` are the rows that stand for it,
+by the key of each figure that cases are ranked by.
+"""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.case_summaries import CaseSummary, ranked_by
@@ -8,84 +13,145 @@ from ovbench.analysis.catalogue import headlines, metric_of
 from ovbench.analysis.row_names import case_namer, marked, method
 from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.report.charts.bars import Bar, Panel, bar_chart, case_colour, whisker_key
-from ovbench.report.charts.style import Chart, room_for
+from ovbench.report.charts.style import Chart, join_notes, room_for
 from ovbench.report.conditions import caption
 from ovbench.report.ranking import lead_statements
 from ovbench.report.subject import Subject
 
 _VERDICT_MARKS = {"same": ", same", "inconclusive": ", inconclusive"}
-_DIFFERENT_MEMORY = 1.1
+# Memory gets a chart only if the largest case takes this many times what the smallest does.
+_LEAST_MEMORY_RATIO = 1.1
 
 
 def cases_chart(subject: Subject) -> Chart | None:
+    """Draw a panel for each figure that ranks the cases, or return None if fewer than two are ranked."""
     summaries = subject.summaries
     ranked = [summary for summary in summaries if summary.ranked]
     if len(ranked) < 2:
         return None
-    keys = [key for key in headlines(ranked[0].kind) if any(key in summary.leads for summary in ranked)]
+    keys = _measured_headlines(ranked)
     if not keys:
         return None
-    baselines = [summary for summary in ranked if summary.is_baseline]
-    by_need = [*baselines, *ranked_by(ranked, keys[0]), *ranked]
-    kept = list(dict.fromkeys(map(id, by_need)))[: room_for(len(ranked))]
-    shown = [summary for summary in ranked if id(summary) in kept]
-    colours = {id(summary): case_colour(place, len(summaries)) for place, summary in enumerate(summaries)}
+    shown = _cases_that_fit(ranked, keys[0])
+
+    colours = {id(summary): case_colour(number, len(summaries)) for number, summary in enumerate(summaries)}
+    panels = []
+    for key in keys:
+        groups = [[case_bar(summary, key, colours[id(summary)])] for summary in shown]
+        panels.append(Panel(metric_of(key), groups))
+
+    rows: list[SpeedRow] = []
+    for summary in shown:
+        rows += summary.leads.values()
+    legend = whisker_key({row["interval_basis"] == "processes" for row in rows if row["interval_basis"]})
+
     notes = [baseline_note(summaries)]
     if len(shown) < len(ranked):
         notes.append(f"{len(shown)} of {len(ranked):,} cases: baselines, and the fastest.")
     if len(ranked) < len(summaries):
         notes.append("Cases that ran other prompts are left out.")
-    rows = [row for summary in shown for row in summary.leads.values()]
-    legend = whisker_key({row["interval_basis"] == "processes" for row in rows if row["interval_basis"]})
-    panels = []
-    for key in keys:
-        bars = [[case_bar(summary, key, colours[id(summary)])] for summary in shown]
-        panels.append(Panel(metric_of(key), bars))
+    captions = [caption(subject.analysed, rows), join_notes(notes)]
+
     lead = next(lead_statements(subject), None)
     title = lead.title if lead else f"{metric_of(keys[0]).title} by case"
-    captions = [caption(subject.analysed, rows), " ".join(filter(None, notes))]
-    return bar_chart(title, captions, [summary.short_name for summary in shown], panels, legend)
+    names = [summary.short_name for summary in shown]
+    return bar_chart(title, captions, names, panels, legend)
+
+
+def _measured_headlines(summaries: Sequence[CaseSummary]) -> list[str]:
+    """Return the keys of the figures that rank cases, without those that none of these has."""
+    keys = []
+    for key in headlines(summaries[0].kind):
+        if any(key in summary.leads for summary in summaries):
+            keys.append(key)
+    return keys
+
+
+def _cases_that_fit(summaries: Sequence[CaseSummary], key: str) -> list[CaseSummary]:
+    """Return the cases in their order. Of too many, keep the baselines, and then the best by `key`."""
+    baselines = [summary for summary in summaries if summary.is_baseline]
+    by_priority = [*baselines, *ranked_by(summaries, key), *summaries]
+    distinct_ids = list(dict.fromkeys(id(summary) for summary in by_priority))
+    kept_ids = distinct_ids[: room_for(len(summaries))]
+    return [summary for summary in summaries if id(summary) in kept_ids]
 
 
 def baseline_note(summaries: Sequence[CaseSummary]) -> str:
+    """Say what the speed-ups at the bars refer to. The text is empty if no case has a baseline."""
     names = {summary.baseline.short_name for summary in summaries if summary.baseline}
+    if not names:
+        return ""
     if len(names) > 1:
         return "×: times as fast as the most alike baseline."
-    return f"×: times as fast as {names.pop()}." if names else ""
+    return f"×: times as fast as {names.pop()}."
 
 
 def case_bar(summary: CaseSummary, key: str, colour: str) -> Bar:
-    if not (row := summary.leads.get(key)):
+    """Make the bar for one figure of a case, with its interval and its speed-up over the baseline."""
+    row = summary.leads.get(key)
+    if not row:
         return Bar(None, colour)
-    gain = summary.comparisons.get(key)
-    note = f" ({gain.speed_up:.2f}×{_VERDICT_MARKS.get(gain.verdict, '')})" if gain else ""
+    note = ""
+    if comparison := summary.comparisons.get(key):
+        verdict = _VERDICT_MARKS.get(comparison.verdict, "")
+        note = f" ({comparison.speed_up:.2f}×{verdict})"
     return Bar(row[key], colour, row[f"{key}_low"], row[f"{key}_high"], note, summary.is_estimated(key))
 
 
+class _CaseMemory(NamedTuple):
+    first_row: SpeedRow
+    colour: str
+    peaks_mb: dict[str, float]
+    """The most over the case's rows, by the key of each kind of memory. It is 0 where unknown."""
+
+
 def memory_chart(analysed: Analysed, rows: Sequence[SpeedRow]) -> Chart | None:
-    """Show the most over each case's rows, which is what a machine has to hold, where the cases differ."""
-    keys = [key for key in ("peak_rss_mb", "device_memory_mb") if any(row[key] for row in rows)]
-    cases = group_rows(rows, "host", "case")
-    peaks = [{key: max(row[key] or 0 for row in case_rows) for key in keys} for case_rows in cases]
-    if not any(_differ([peak[key] for peak in peaks]) for key in keys):
+    """Draw the most memory that each case took over all its rows, which is what a machine has to hold.
+
+    Return None if the cases hardly differ in that.
+    """
+    keys = []
+    for key in ("peak_rss_mb", "device_memory_mb"):
+        if any(row[key] for row in rows):
+            keys.append(key)
+    cases = _memory_by_case(rows, keys)
+    if not any(_memory_differs(cases, key) for key in keys):
         return None
-    known = [place for place, peak in enumerate(peaks) if any(peak.values())]
-    known.sort(key=lambda place: peaks[place][keys[0]])
-    shown = sorted(known[: room_for(len(known))])
+
+    first_key = keys[0]
+    known = [case for case in cases if any(case.peaks_mb.values())]
+    smallest = sorted(known, key=lambda case: case.peaks_mb[first_key])[: room_for(len(known))]
+    shown = [case for case in known if case in smallest]
     panels = []
     for key in keys:
-        bars = [[Bar(peaks[place][key] or None, case_colour(place, len(cases)))] for place in shown]
-        panels.append(Panel(metric_of(key), bars))
+        groups = [[Bar(case.peaks_mb[key] or None, case.colour)] for case in shown]
+        panels.append(Panel(metric_of(key), groups))
+
     note = "Of the whole process, over all its prompts."
     if len(shown) < len(known):
         note += f" The smallest {len(shown)} of {len(known):,} cases."
-    name = case_namer(rows, short=True)
-    names = [marked(name(cases[place][0]), method(cases[place][0])) for place in shown]
-    metric = metric_of(keys[0])
-    title = f"{metric.title} is {metric.show_range([peak[keys[0]] for peak in peaks if peak[keys[0]]])}"
+    case_name = case_namer(rows, short=True)
+    names = [marked(case_name(case.first_row), method(case.first_row)) for case in shown]
+    metric = metric_of(first_key)
+    title = f"{metric.title} is {metric.show_range(_known_peaks_mb(cases, first_key))}"
     return bar_chart(title, [caption(analysed, rows), note], names, panels)
 
 
-def _differ(sizes_mb: Sequence[float]) -> bool:
-    known = list(filter(None, sizes_mb))
-    return bool(known) and max(known) >= _DIFFERENT_MEMORY * min(known)
+def _memory_by_case(rows: Sequence[SpeedRow], keys: Sequence[str]) -> list[_CaseMemory]:
+    rows_by_case = group_rows(rows, "host", "case")
+    cases = []
+    for number, case_rows in enumerate(rows_by_case):
+        peaks_mb = {}
+        for key in keys:
+            peaks_mb[key] = max(row[key] or 0 for row in case_rows)
+        cases.append(_CaseMemory(case_rows[0], case_colour(number, len(rows_by_case)), peaks_mb))
+    return cases
+
+
+def _known_peaks_mb(cases: Sequence[_CaseMemory], key: str) -> list[float]:
+    return [case.peaks_mb[key] for case in cases if case.peaks_mb[key]]
+
+
+def _memory_differs(cases: Sequence[_CaseMemory], key: str) -> bool:
+    peaks_mb = _known_peaks_mb(cases, key)
+    return bool(peaks_mb) and max(peaks_mb) >= _LEAST_MEMORY_RATIO * min(peaks_mb)

@@ -1,22 +1,26 @@
-"""The chart that a user describes with --x, --y and --hue."""
+"""The chart that a user describes with --x, --y and --hue.
+
+Each of those names a key of the result's rows. That is a setting, which the plan chose, or a measured figure.
+"""
 
 import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import main_key, metric_of
-from ovbench.analysis.rows import Row, SpeedRow, group_rows, is_number
+from ovbench.analysis.rows import Row, SpeedRow, group_rows
 from ovbench.analysis.selection import checked_key
-from ovbench.report.charts.against import chart_against, is_setting
+from ovbench.report.charts.against import chart_against, is_numeric, is_setting
 from ovbench.report.charts.heat import heat_map
 from ovbench.report.charts.style import Chart
 from ovbench.report.conditions import caption
 from ovbench.schema.axes import WORKLOAD_AXES
 from ovbench.schema.errors import InputError
 
-_OF_THE_WORK = {
+_WORKLOAD_KEYS = {
     "workload",
     "prompt_id",
     "input_tokens",
@@ -24,36 +28,30 @@ _OF_THE_WORK = {
     "mode",
     *(axis.key for axis in WORKLOAD_AXES),
 }
-_ISOLATED = {"workload", "prompt_id", "input_tokens"}
-_ISOLATE = "Measure again with --isolate, which gives each prompt and input length a process of its own."
+# --isolate gives each value of these keys a process of its own.
+_ISOLATABLE_KEYS = {"workload", "prompt_id", "input_tokens"}
 
 
 def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str | None) -> tuple[str, Chart]:
-    """Give the chart with its file name. Two settings with a figure for --hue make a heat map."""
-    kinds: list[Sequence[Row]] = [
-        [row for row in analysed.rows if row.readings],
-        *analysed.by_kind().values(),
-    ]
-    rows = [row for kind_rows in kinds for row in kind_rows]
-    x = checked_key("--x", x or "case", rows)
-    y = checked_key("--y", y or main_key(analysed.record.kind), rows)
-    hue = hue and checked_key("--hue", hue, rows)
-    keys = [x, y, hue] if hue else [x, y]
-    for kind_rows in kinds:
-        if not any(row.get(x) is not None and row.get(y) is not None for row in kind_rows):
+    """Return the file name and the chart for these keys.
+
+    `x` defaults to the case, and `y` to the main figure. The chart is drawn from the first kind of row
+    (speed, quality, load) that has values for the keys.
+    """
+    timed_rows = [row for row in analysed.rows if row.readings]
+    rows_of_each_kind: list[Sequence[Row]] = [timed_rows, *analysed.by_kind().values()]
+    all_rows = list(chain.from_iterable(rows_of_each_kind))
+    x = checked_key("--x", x or "case", all_rows)
+    y = checked_key("--y", y or main_key(analysed.record.kind), all_rows)
+    keys = [x, y]
+    if hue:
+        hue = checked_key("--hue", hue, all_rows)
+        keys.append(hue)
+
+    for rows in rows_of_each_kind:
+        if not any(row.get(x) is not None and row.get(y) is not None for row in rows):
             continue
-        points = _points(kind_rows, keys)
-        name = f"{y}_by_{x}_and_{hue}" if hue else f"{y}_by_{x}"
-        if hue and not is_setting(hue, points) and is_setting(x, points) and is_setting(y, points):
-            name = f"{hue}_by_{y}_and_{x}"
-            chart = heat_map(points, x, y, hue, caption(analysed, points))
-        elif all(is_number(point.get(y)) for point in points if point.get(y) is not None):
-            chart = chart_against(points, x, y, hue, caption(analysed, points))
-        else:
-            raise InputError(
-                f"--y {y} is not a number.",
-                "Give --y a figure such as decode_tok_s, or give --hue one for a heat map.",
-            )
+        name, chart = _draw(analysed, _points(rows, keys), x, y, hue)
         if chart:
             return re.sub(r"\W", "_", name), chart
     raise InputError(
@@ -62,34 +60,75 @@ def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str |
     )
 
 
+def _draw(
+    analysed: Analysed, points: Sequence[Row], x: str, y: str, hue: str | None
+) -> tuple[str, Chart | None]:
+    """Return a name, and a chart or None. Two settings with a figure for `hue` make a heat map."""
+    if hue and not is_setting(hue, points) and is_setting(x, points) and is_setting(y, points):
+        return f"{hue}_by_{y}_and_{x}", heat_map(points, x, y, hue, caption(analysed, points))
+    if not is_numeric(y, points):
+        raise InputError(
+            f"--y {y} is not a number.",
+            "Give --y a figure such as decode_tok_s, or give --hue one for a heat map.",
+        )
+    name = f"{y}_by_{x}_and_{hue}" if hue else f"{y}_by_{x}"
+    return name, chart_against(points, x, y, hue, caption(analysed, points))
+
+
 def _points(rows: Sequence[Row], keys: Sequence[str]) -> Sequence[Row]:
-    """Give the rows to draw. A figure of a whole process is never drawn as a workload's own."""
-    of_process = [key for key in keys if metric_of(key).of_process]
-    timed = [row for row in rows if isinstance(row, SpeedRow)]
-    if not of_process or not timed:
+    """Return the rows to draw, so that a figure of a whole process is never drawn as a workload's own.
+
+    Peak memory is such a figure. Unless a workload's figure is drawn beside it, each process gives one point.
+    """
+    process_keys = [key for key in keys if metric_of(key).of_process]
+    speed_rows = [row for row in rows if isinstance(row, SpeedRow)]
+    if not process_keys or not speed_rows:
         return rows
-    settings = [key for key in keys if is_setting(key, rows)]
-    is_beside_workload_figure = len(of_process) + len(settings) < len(keys)
+    process_key = process_keys[0]
+    setting_keys = [key for key in keys if is_setting(key, rows)]
+    has_workload_figure = len(process_keys) + len(setting_keys) < len(keys)
+
     points: list[Row] = []
-    for sharing in _by_process(timed):
-        differing = [key for key in sharing[0].values if any(row[key] != sharing[0][key] for row in sharing)]
-        if shared := [key for key in settings if key in differing]:
-            raise InputError(
-                f"{of_process[0]} is a figure of a whole process, and one process ran several values of "
-                f"{shared[0]}, so it is not known for each.",
-                _ISOLATE if shared[0] in _ISOLATED else f"Measure each {shared[0]} in a run of its own.",
-            )
-        if is_beside_workload_figure:
+    for process_rows in _group_by_process(speed_rows):
+        differing_keys = _differing_keys(process_rows)
+        for key in setting_keys:
+            if key in differing_keys:
+                raise _shared_process_error(process_key, key)
+        if has_workload_figure:
             # Each point is then one workload's figure, at what its process took.
-            points += sharing
+            points += process_rows
             continue
-        unnamed = dict.fromkeys(key for key in differing if key in _OF_THE_WORK)
-        highest = max(sharing, key=lambda row: row[of_process[0]] or 0)
-        points.append(replace(highest, values=highest.values | unnamed))
+        highest = max(process_rows, key=lambda row: row[process_key] or 0)
+        # The point stands for all these workloads, so it must not be named after one.
+        blanks = {key: None for key in differing_keys if key in _WORKLOAD_KEYS}
+        points.append(replace(highest, values=highest.values | blanks))
     return points
 
 
-def _by_process(rows: Sequence[SpeedRow]) -> list[list[SpeedRow]]:
+def _differing_keys(rows: Sequence[Row]) -> list[str]:
+    first = rows[0]
+    keys = []
+    for key in first.values:
+        if any(row[key] != first[key] for row in rows):
+            keys.append(key)
+    return keys
+
+
+def _shared_process_error(process_key: str, setting_key: str) -> InputError:
+    if setting_key in _ISOLATABLE_KEYS:
+        remedy = (
+            "Measure again with --isolate, which gives each prompt and input length a process of its own."
+        )
+    else:
+        remedy = f"Measure each {setting_key} in a run of its own."
+    return InputError(
+        f"{process_key} is a figure of a whole process, and one process ran several values of "
+        f"{setting_key}, so it is not known for each.",
+        remedy,
+    )
+
+
+def _group_by_process(rows: Sequence[SpeedRow]) -> list[list[SpeedRow]]:
     """Group the rows that were measured in the same processes."""
     groups: list[list[SpeedRow]] = []
     for case_rows in group_rows(rows, "host", "case"):

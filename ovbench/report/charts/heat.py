@@ -1,6 +1,11 @@
-"""Heat maps: one figure over two settings."""
+"""Heat maps: one figure over two settings.
 
-from collections.abc import Sequence
+A point is a row of the result, and `x`, `y` and `key` are keys of rows. Whatever else differs among the
+points gives each a map of its own. Names that end in `_in` are in inches.
+"""
+
+from collections.abc import Iterable, Sequence
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -11,13 +16,14 @@ from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import some_are_warned
 from ovbench.analysis.rows import Row, is_number
-from ovbench.report.charts.against import arranged, in_a_title
+from ovbench.report.charts.against import arrange, in_a_title
 from ovbench.report.charts.style import (
     INK,
     Chart,
     axis_title,
     first_of,
     grid_shape,
+    join_notes,
     label,
     labels,
     new_figure,
@@ -26,86 +32,142 @@ from ovbench.report.charts.style import (
     tick_format,
 )
 
-_MOST_COLUMNS, _MOST_CELLS, _MOST_MAPS = 16, 160, 6
+_MOST_COLUMNS = 16
+_MOST_CELLS = 160
+_MOST_MAPS = 6
 # Colours that were stretched over a few percent would make noise look like a difference.
-_LEAST_RANGE = 1.5
+_LEAST_COLOUR_RATIO = 1.5
 
 
 def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> Chart | None:
-    points = [point for point in points if all(point.get(name) is not None for name in (x, y, key))]
+    """Draw the figure `key` over the settings `x` and `y`, or return None if no point has all three."""
+    points = [point for point in points if None not in (point.get(x), point.get(y), point.get(key))]
     if not points:
         return None
     metric = metric_of(key)
-    every = {
-        ", ".join(filter(None, [series, heading])): own
-        for heading, panel in arranged(points, [x, y]).items()
-        for series, own in panel.items()
-    }
-    all_xs, all_ys = _levels(points, x), _levels(points, y)
-    xs, ys = all_xs[:_MOST_COLUMNS], all_ys[: room_for(len(all_ys))]
-    room = min(_MOST_MAPS, _MOST_CELLS // (len(xs) * len(ys))) or 1
-    maps = dict(list(every.items())[:room])
-    names = labels([str(level) for level in ys], 40, 2)
-    wide = len(xs) > 3 or max(map(len, maps)) > 40
-    most_columns = 1 if len(xs) > 6 or max(map(len, names)) > 20 else 2 if wide else 3
-    lines, columns = grid_shape(len(maps), most_columns)
-    drawn = [point for own in maps.values() for point in own]
-    is_marked = some_are_warned(point["warnings"] for point in drawn)
-    notes = [
-        "Brighter is better." * bool(metric.better),
-        "!: has a warning or error." if is_marked else "",
-        first_of(len(maps), len(every), "panels"),
-        first_of(len(xs), len(all_xs), "columns") or first_of(len(ys), len(all_ys), "lines"),
-    ]
+    all_xs = _levels(points, x)
+    all_ys = _levels(points, y)
+    xs = all_xs[:_MOST_COLUMNS]
+    ys = all_ys[: room_for(len(all_ys))]
+
+    all_maps = _points_by_map(points, x, y)
+    maps_that_fit = min(_MOST_MAPS, _MOST_CELLS // (len(xs) * len(ys)))
+    maps = dict(islice(all_maps.items(), max(1, maps_that_fit)))
+    shown_points = list(chain.from_iterable(maps.values()))
+    mark_warnings = some_are_warned(point["warnings"] for point in shown_points)
+
+    notes = []
+    if metric.better:
+        notes.append("Brighter is better.")
+    if mark_warnings:
+        notes.append("!: has a warning or error.")
+    notes.append(first_of(len(maps), len(all_maps), "panels"))
+    notes.append(first_of(len(xs), len(all_xs), "columns") or first_of(len(ys), len(all_ys), "lines"))
     title = f"{metric.title} by {in_a_title(metric_of(y))} and {in_a_title(metric_of(x))}"
-    line_in = 0.5 if len(ys) < 8 else 0.38 if any("\n" in name for name in names) else 0.26
-    body_in = max(3.0, lines * (1.1 + line_in * len(ys)))
-    figure = new_figure(title, [caption, " ".join(filter(None, notes))], body_in)
+
+    y_names = labels([str(level) for level in ys], width=40, lines=2)
+    most_columns = _most_maps_side_by_side(len(xs), y_names, maps.keys())
+    lines, columns = grid_shape(len(maps), most_columns)
+    map_in = 1.1 + _cell_height_in(y_names) * len(ys)
+    body_in = max(3.0, lines * map_in)
+    figure = new_figure(title, [caption, join_notes(notes)], body_in)
     grid = panel_grid(figure, len(maps), most_columns)
-    lowest, highest = (pick(point.get(key) for point in drawn) for pick in (min, max))
-    if metric.better == "lower":
-        scale = Normalize(lowest, max(highest, lowest * _LEAST_RANGE))
-    else:
-        scale = Normalize(min(lowest, highest / _LEAST_RANGE), highest)
-    for number, (axes, (heading, own)) in enumerate(zip(grid, maps.items(), strict=True)):
-        cells = {
-            (ys.index(p.get(y)), xs.index(p.get(x))): p for p in own if p.get(x) in xs and p.get(y) in ys
-        }
-        mesh = _draw(axes, cells, (len(ys), len(xs)), metric, scale, is_marked)
-        axes.set_xticks(range(len(xs)), labels(list(map(str, xs)), max(6, 80 // columns // len(xs)), 3))
-        axes.set_yticks(*((range(len(ys)), names) if number % columns == 0 else ([], [])))
+
+    x_names = labels([str(level) for level in xs], width=max(6, 80 // columns // len(xs)), lines=3)
+    scale = _colour_scale(shown_points, key)
+    for number, (heading, map_points) in enumerate(maps.items()):
+        axes = grid[number]
+        cells = {}
+        for point in map_points:
+            if point.get(x) in xs and point.get(y) in ys:
+                cells[ys.index(point.get(y)), xs.index(point.get(x))] = point
+        mesh = _draw_map(axes, cells, (len(ys), len(xs)), metric, scale, mark_warnings)
+        axes.set_title(label(heading, width=84 // columns))
+        axes.set_xticks(range(len(xs)), x_names)
         axes.set_xlabel(axis_title(metric_of(x)))
-        axes.set_ylabel(label(axis_title(metric_of(y)), 24) * (number % columns == 0))
-        axes.set_title(label(heading, 84 // columns))
-    bar = figure.colorbar(mesh, ax=grid, format=tick_format(metric), shrink=min(1, 4 / body_in), pad=0.02)
-    bar.set_label(label(axis_title(metric), 30))
+        if number % columns == 0:
+            axes.set_yticks(range(len(ys)), y_names)
+            axes.set_ylabel(label(axis_title(metric_of(y)), width=24))
+        else:
+            axes.set_yticks([], [])
+
+    colour_bar = figure.colorbar(
+        mesh, ax=grid, format=tick_format(metric), shrink=min(1, 4 / body_in), pad=0.02
+    )
+    colour_bar.set_label(label(axis_title(metric), width=30))
     return Chart(title, figure, least_body_in=0.7 * body_in)
 
 
 def _levels(points: Sequence[Row], key: str) -> list[Any]:
+    """Return the distinct values of a key: numbers in rising order, and others in the order of the points."""
     levels = list(dict.fromkeys(point.get(key) for point in points))
-    return sorted(levels) if all(map(is_number, levels)) else levels
+    if all(map(is_number, levels)):
+        return sorted(levels)
+    return levels
 
 
-def _draw(
+def _points_by_map(points: Sequence[Row], x: str, y: str) -> dict[str, list[Row]]:
+    """Group the points by the title of their map. What would be a series in a line chart gets a map too."""
+    maps = {}
+    for heading, series in arrange(points, [x, y]).items():
+        for name, series_points in series.items():
+            title = ", ".join(words for words in (name, heading) if words)
+            maps[title] = series_points
+    return maps
+
+
+def _most_maps_side_by_side(x_count: int, y_names: Sequence[str], titles: Iterable[str]) -> int:
+    if x_count > 6 or max(map(len, y_names)) > 20:
+        return 1
+    if x_count > 3 or max(map(len, titles)) > 40:
+        return 2
+    return 3
+
+
+def _cell_height_in(y_names: Sequence[str]) -> float:
+    if len(y_names) < 8:
+        return 0.5
+    has_wrapped_name = any("\n" in name for name in y_names)
+    return 0.38 if has_wrapped_name else 0.26
+
+
+def _colour_scale(points: Sequence[Row], key: str) -> Normalize:
+    """Return the scale from the lowest value to the highest, widened at its bad end if it is too narrow."""
+    values = [point.get(key) for point in points]
+    lowest = min(values)
+    highest = max(values)
+    if metric_of(key).better == "lower":
+        return Normalize(lowest, max(highest, lowest * _LEAST_COLOUR_RATIO))
+    return Normalize(min(lowest, highest / _LEAST_COLOUR_RATIO), highest)
+
+
+def _draw_map(
     axes: Axes,
     cells: dict[tuple[int, int], Row],
     shape: tuple[int, int],
     metric: Metric,
     scale: Normalize,
-    is_marked: bool,
+    mark_warnings: bool,
 ) -> Any:
+    """Draw one map with its values, and return its mesh. `cells` and `shape` go by line and then column."""
+    lower_is_better = metric.better == "lower"
     values = np.full(shape, np.nan)
-    reverse = metric.better == "lower"
     for (line, column), point in cells.items():
-        value = values[line, column] = point.get(metric.key)
-        bright = (scale(value) > 0.5) != reverse
-        text = metric.show(value) + " !" * (is_marked and bool(point["warnings"]))
-        axes.text(
-            column, line, text, ha="center", va="center", color=INK if bright else "white", in_layout=False
-        )
-    edges = [np.arange(count + 1) - 0.5 for count in reversed(shape)]
-    mesh = axes.pcolormesh(*edges, values, cmap="cividis_r" if reverse else "cividis", norm=scale, ec="white")
+        value = point.get(metric.key)
+        values[line, column] = value
+        text = metric.show(value)
+        if mark_warnings and point["warnings"]:
+            text += " !"
+        is_high = scale(value) > 0.5
+        is_bright = not is_high if lower_is_better else is_high
+        colour = INK if is_bright else "white"
+        axes.text(column, line, text, ha="center", va="center", color=colour, in_layout=False)
+
+    line_count, column_count = shape
+    x_edges = np.arange(column_count + 1) - 0.5
+    y_edges = np.arange(line_count + 1) - 0.5
+    colour_map = "cividis_r" if lower_is_better else "cividis"
+    mesh = axes.pcolormesh(x_edges, y_edges, values, cmap=colour_map, norm=scale, ec="white")
     axes.invert_yaxis()
     axes.spines[:].set_visible(False)
     axes.tick_params(length=0)

@@ -1,4 +1,7 @@
-"""Labels that find a free place beside their point, once the layout has decided where that point is."""
+"""Labels that find a free place beside their point, once the layout has decided where that point is.
+
+A chart calls `add_label` while it draws, and `place_labels` runs after the layout.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,14 +11,19 @@ from matplotlib.backend_bases import RendererBase
 from matplotlib.text import Annotation
 from matplotlib.transforms import Bbox
 
+_POINTS_PER_INCH = 72
+
 
 class Place(NamedTuple):
+    """One position that a label may take."""
+
     offset: tuple[float, float]
-    """From the label's point, in points."""
+    """The distance from the label's data point, in typographic points."""
     ha: str
     va: str
+    """Matplotlib's horizontal and vertical alignment."""
     colour: str | None = None
-    """Where the background there needs another one than the label's."""
+    """The colour of the text, where the background there needs another one than the label's."""
 
 
 AROUND_A_POINT = (
@@ -42,7 +50,10 @@ def add_label(
     is_needed: bool = False,
     **look: Any,
 ) -> None:
-    """It takes the first of `places` that is free. If none is, it is left out unless it `is_needed`."""
+    """Add a label that will take the first of `places` that is free.
+
+    If none is, it is left out unless it `is_needed`. `look` holds Matplotlib's text properties.
+    """
     label = _Label(text, point, places[0].offset, textcoords="offset points", in_layout=False, **look)
     label.places = places
     label.is_needed = is_needed
@@ -51,25 +62,26 @@ def add_label(
 
 
 def place_labels(axes: Axes, renderer: RendererBase) -> None:
+    """Move each label of a panel to its place. The layout has to be final."""
     labels = [text for text in axes.texts if isinstance(text, _Label)]
     if not labels:
         return
-    room = _Room(axes, renderer)
+    space = _FreeSpace(axes, renderer)
     # From the top down, since a label's first choice is above its point.
-    for label in sorted(labels, key=room.height_of_point, reverse=True):
-        if room.place(label, is_last_try=False):
+    for label in sorted(labels, key=space.height_of_point, reverse=True):
+        if space.place(label, is_last_try=False):
             continue
         if not label.is_needed:
             label.set_visible(False)
             continue
-        if not room.place(label, is_last_try=True):
-            room.push_inside(label)
+        if not space.place(label, is_last_try=True):
+            space.push_inside(label)
         # It now covers a line or the end of its bar.
         label.set_bbox({"facecolor": "white", "edgecolor": "none", "pad": 0.5})
 
 
-class _Room:
-    """What is still free within the frame of one panel."""
+class _FreeSpace:
+    """The space that is still free within the frame of one panel. Boxes are in pixels."""
 
     def __init__(self, axes: Axes, renderer: RendererBase) -> None:
         self._frame = axes.bbox
@@ -79,6 +91,10 @@ class _Room:
         self._lines = [line.get_transform().transform_path(line.get_path()) for line in axes.lines]
 
     def place(self, label: _Label, *, is_last_try: bool) -> bool:
+        """Move a label to the first of its places that is inside the frame and free, and tell if one was.
+
+        Except on the last try, the place must also cross no line, and keep the labels in their points' order.
+        """
         for place in label.places:
             label.xyann = place.offset
             label.set(horizontalalignment=place.ha, verticalalignment=place.va)
@@ -93,9 +109,11 @@ class _Room:
         return False
 
     def push_inside(self, label: _Label) -> None:
-        beyond = max(0, label.get_window_extent(self._renderer).x1 - self._frame.x1)
+        """Move a label left until it ends within the frame, whatever it then covers."""
+        box = label.get_window_extent(self._renderer)
+        overhang_pixels = max(0, box.x1 - self._frame.x1)
         x, y = label.xyann
-        label.xyann = (x - beyond * 72 / label.figure.dpi, y)
+        label.xyann = (x - overhang_pixels * _POINTS_PER_INCH / label.figure.dpi, y)
         self._taken[label] = label.get_window_extent(self._renderer)
 
     def _is_free(self, box: Bbox) -> bool:
@@ -113,7 +131,8 @@ class _Room:
         return False
 
     def height_of_point(self, label: _Label) -> float:
-        return float(self._to_pixels.transform(label.xy)[1])
+        _, y_pixels = self._to_pixels.transform(label.xy)
+        return float(y_pixels)
 
     def _crosses_a_line(self, box: Bbox) -> bool:
         return any(line.intersects_bbox(box.padded(2), filled=False) for line in self._lines)

@@ -1,10 +1,11 @@
-"""Figures over time, in panels that share the time axis."""
+"""Charts of figures over time: a panel for each metric, one above the other, that share the time axis."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.lines import Line2D
 
@@ -25,17 +26,21 @@ from ovbench.report.charts.style import (
 _MOST_MARKED_POINTS = 60
 _LONGEST_MARK = 18
 _UPWARDS = (Place((0, 3), "center", "bottom"), Place((2, 3), "left", "bottom"))
-_STEP: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.4}
+_STEP_LINE: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.4}
 
 
 @dataclass(frozen=True)
 class Trace:
+    """The values of one series in one panel."""
+
     series: int
-    """The place of its name."""
+    """The index of its name among the chart's names, which gives it its style."""
     points: Sequence[tuple[Any, float]]
-    """Each has seconds or a date."""
+    """Pairs of a time and a value. A time is in seconds, or is a datetime."""
     steps: Sequence[Any] = ()
+    """The times at which its level changed for good. Each gets a vertical line."""
     joined: bool = True
+    """Whether a line joins its points."""
 
 
 def timeline_chart(
@@ -46,36 +51,75 @@ def timeline_chart(
     time_title: str,
     marks: Sequence[tuple[Any, str]] = (),
 ) -> Chart | None:
-    """A panel without points is left out. The first one gets the most room, and the `marks` of times."""
-    panels = [(metric, own) for metric, traces in panels if (own := [one for one in traces if one.points])]
-    if not panels:
+    """Draw the panels that have points, or return None if none has.
+
+    The first gets the most room. It also shows the `marks`, which are pairs of a time and a text.
+    """
+    filled_panels = []
+    all_traces = []
+    for metric, traces in panels:
+        filled = [trace for trace in traces if trace.points]
+        if filled:
+            filled_panels.append((metric, filled))
+            all_traces += filled
+    if not filled_panels:
         return None
+
     legend = series_legend(names) if len(names) > 1 else []
-    if any(trace.steps for _, traces in panels for trace in traces):
-        legend.append((Line2D([], [], **_STEP), "a lasting step"))
-    heights = [2.4] + [1.5] * (len(panels) - 1)
-    figure = new_figure(title, captions, 0.5 + sum(heights), legend)
-    grid = figure.subplots(len(panels), 1, sharex=True, squeeze=False, height_ratios=heights)[:, 0]
-    for axes, (metric, traces) in zip(grid, panels, strict=True):
-        for trace in traces:
-            size = 4 if len(trace.points) <= _MOST_MARKED_POINTS else 0 if trace.joined else 2
-            style = series_style(trace.series) | {"markersize": size, "linewidth": 1.3 * trace.joined}
-            axes.plot(*zip(*trace.points, strict=True), **style)
-        for time in {time for trace in traces for time in trace.steps}:
-            axes.axvline(time, **_STEP)
-        axes.set_title(axis_title(metric))
-        axes.set_ylim(0, 1.12 * max(value for trace in traces for _, value in trace.points) or 1)
-        axes.yaxis.set_major_formatter(tick_format(metric))
-        axes.grid()
-    texts = labels([name for _, name in marks], _LONGEST_MARK, 1)
-    for (time, _), text in zip(marks, texts, strict=True):
-        add_label(
-            grid[0], text, (grid[0].convert_xunits(time), 0), _UPWARDS, rotation=90, fontsize=7, color=FAINT
-        )
-    grid[-1].set_xlabel(time_title)
-    if isinstance(panels[0][1][0].points[0][0], datetime):
-        grid[-1].xaxis.set_major_locator(dates := AutoDateLocator())  # type: ignore[no-untyped-call]
-        grid[-1].xaxis.set_major_formatter(ConciseDateFormatter(dates))  # type: ignore[no-untyped-call]
+    if any(trace.steps for trace in all_traces):
+        legend.append((Line2D([], [], **_STEP_LINE), "a lasting step"))
+    panel_count = len(filled_panels)
+    heights_in = [2.4] + [1.5] * (panel_count - 1)
+    figure = new_figure(title, captions, 0.5 + sum(heights_in), legend)
+    grid = figure.subplots(panel_count, 1, sharex=True, squeeze=False, height_ratios=heights_in)[:, 0]
+    for axes, (metric, traces) in zip(grid, filled_panels, strict=True):
+        _draw_panel(axes, metric, traces)
+    _write_marks(grid[0], marks)
+
+    bottom_axes = grid[-1]
+    bottom_axes.set_xlabel(time_title)
+    first_time, _ = all_traces[0].points[0]
+    if isinstance(first_time, datetime):
+        locator = AutoDateLocator()  # type: ignore[no-untyped-call]
+        bottom_axes.xaxis.set_major_locator(locator)
+        bottom_axes.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
     else:
-        grid[-1].set_xlim(left=0)
-    return Chart(title, figure, least_body_in=1.0 + 1.0 * len(panels))
+        bottom_axes.set_xlim(left=0)
+    return Chart(title, figure, least_body_in=1.0 + 1.0 * panel_count)
+
+
+def _draw_panel(axes: Axes, metric: Metric, traces: Sequence[Trace]) -> None:
+    all_values: list[float] = []
+    step_times: set[Any] = set()
+    for trace in traces:
+        times, values = zip(*trace.points, strict=True)
+        axes.plot(times, values, **_trace_style(trace))
+        all_values += values
+        step_times.update(trace.steps)
+    for time in step_times:
+        axes.axvline(time, **_STEP_LINE)
+    axes.set_title(axis_title(metric))
+    top = 1.12 * max(all_values)
+    axes.set_ylim(0, top or 1)
+    axes.yaxis.set_major_formatter(tick_format(metric))
+    axes.grid()
+
+
+def _trace_style(trace: Trace) -> dict[str, Any]:
+    """Return the style of a trace. With many points, a line has no markers, and loose points shrink."""
+    if len(trace.points) <= _MOST_MARKED_POINTS:
+        marker_size = 4
+    elif trace.joined:
+        marker_size = 0
+    else:
+        marker_size = 2
+    line_width = 1.3 if trace.joined else 0.0
+    return series_style(trace.series) | {"markersize": marker_size, "linewidth": line_width}
+
+
+def _write_marks(axes: Axes, marks: Sequence[tuple[Any, str]]) -> None:
+    """Write each text upwards from its time on the axis, where there is room."""
+    short_texts = labels([text for _, text in marks], width=_LONGEST_MARK, lines=1)
+    for (time, _), text in zip(marks, short_texts, strict=True):
+        foot = (axes.convert_xunits(time), 0)  # type: ignore[no-untyped-call]
+        add_label(axes, text, foot, _UPWARDS, rotation=90, fontsize=7, color=FAINT)
