@@ -1,4 +1,4 @@
-"""Everything that reaches the terminal. Text from users and models is shown, never interpreted."""
+"""Print text, tables and progress. Text from users and models is shown as it is, never interpreted."""
 
 import json
 import os
@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from typing import NamedTuple
 
 from rich import box
 from rich.console import Console
@@ -24,15 +25,22 @@ PLAIN_STATUS_INTERVAL_S = 5.0
 
 
 def console(*, stderr: bool = False) -> Console:
+    """Make a Rich console that reads no markup. In a pipe it has a fixed width, unless COLUMNS sets one."""
     stream = sys.stderr if stderr else sys.stdout
-    width = None if stream.isatty() or "COLUMNS" in os.environ else PIPED_WIDTH
+    knows_width = stream.isatty() or "COLUMNS" in os.environ
+    width = None if knows_width else PIPED_WIDTH
     return Console(file=stream, width=width, markup=False, emoji=False, highlight=False)
 
 
 def as_shown(text: str, *, stderr: bool = False) -> Text:
-    """What the console's encoding lacks is spelled out first, so that columns and lines have their width."""
-    encoding = (sys.stderr if stderr else sys.stdout).encoding or "utf-8"
-    return Text(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+    """Return a text as it will appear, with escapes for control characters and for what the encoding lacks.
+
+    That has to come before the layout, so that columns and lines get their true width.
+    """
+    stream = sys.stderr if stderr else sys.stdout
+    encoding = stream.encoding or "utf-8"
+    encoded = printable(text).encode(encoding, "backslashreplace")
+    return Text(encoded.decode(encoding))
 
 
 def print_json(value: object) -> None:
@@ -54,71 +62,92 @@ def print_table(
     dense: bool = False,
     stderr: bool = False,
 ) -> None:
-    """`right` names the columns of numbers. Those are never wrapped or cut, nor are those of `whole`."""
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0 if dense else 1, 0, 0))
+    """Print a table. `right` and `whole` hold headers, and `dense` leaves less space between columns.
+
+    The columns of `right` are numbers, and are aligned to the right. They are never wrapped or cut, and
+    neither are those of `whole`.
+    """
+    right_padding = 0 if dense else 1
+    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, right_padding, 0, 0))
     for header in headers:
-        number = header in right
-        table.add_column(
-            as_shown(header, stderr=stderr),
-            justify="right" if number else "left",
-            no_wrap=number or header in whole,
-            overflow="fold",
-        )
+        shown_header = as_shown(header, stderr=stderr)
+        if header in right:
+            table.add_column(shown_header, justify="right", no_wrap=True, overflow="fold")
+        else:
+            table.add_column(shown_header, justify="left", no_wrap=header in whole, overflow="fold")
     for row in rows:
-        table.add_row(*(as_shown(cell, stderr=stderr) for cell in row))
+        cells = [as_shown(cell, stderr=stderr) for cell in row]
+        table.add_row(*cells)
     console(stderr=stderr).print(table)
 
 
 @contextmanager
 def progress_display() -> Iterator[Progress]:
-    """Progress on stderr: one live line with an ETA on a terminal, plain lines when piped."""
+    """Show progress on stderr: one live line with an ETA on a terminal, plain lines when piped."""
     if not sys.stderr.isatty():
         yield PlainProgress()
         return
     # No refresh thread: the parent must sleep while the worker is being timed.
-    with Live(
-        console=console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False
-    ) as live:
+    live = Live(console=console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
+    with live:
         yield _LiveProgress(live)
 
 
+class _Checkpoint(NamedTuple):
+    time_s: float
+    done: float
+    total: float
+
+
 class _Eta:
-    """Extrapolates from the work done since this total was first seen."""
+    """An estimate of the time that is left, from the work done since this total was first seen."""
 
     def __init__(self) -> None:
-        self._origin: tuple[float, float, float] | None = None
+        self._start: _Checkpoint | None = None
 
     def describe(self, done: float, total: float) -> str:
+        """Return a text such as "40%, ETA 1:05". Another total, or a step back, starts the estimate anew."""
         now = time.monotonic()
-        if self._origin is None or self._origin[2] != total or done < self._origin[1]:
-            self._origin = (now, done, total)
-        started, done_then, _ = self._origin
-        if done == done_then:
+        if self._start is None or self._start.total != total or done < self._start.done:
+            self._start = _Checkpoint(now, done, total)
+        if done == self._start.done:
             return f"{done / total:.0%}"
-        minutes, seconds = divmod(round((now - started) / (done - done_then) * (total - done)), 60)
+        seconds_per_unit = (now - self._start.time_s) / (done - self._start.done)
+        seconds_left = round(seconds_per_unit * (total - done))
+        minutes, seconds = divmod(seconds_left, 60)
         return f"{done / total:.0%}, ETA {minutes}:{seconds:02}"
 
 
 class PlainProgress(Progress):
+    """Progress as ordinary lines on stderr, for a log or a pipe."""
+
     def __init__(self) -> None:
         self._eta = _Eta()
-        self._last = ("", 0.0)
-        self._line = ""
+        self._last_line = ""
+        self._last_step = ""
+        self._last_printed_s = 0.0
 
     def note(self, text: str) -> None:
         print_text(text, stderr=True)
 
     def status(self, text: str, done: float | None = None, total: float | None = None) -> None:
-        suffix = f" ({self._eta.describe(done, total)})" if done is not None and total else ""
-        # The same step with other numbers is repeated only now and then.
-        step, now = re.sub(r"\d+", "", text), time.monotonic()
-        is_due = step != self._last[0] or now - self._last[1] >= PLAIN_STATUS_INTERVAL_S
-        if is_due and text + suffix != self._line:
-            self._last, self._line = (step, now), text + suffix
-            print_text(text + suffix, stderr=True)
+        """Print a new step at once. The same step with other numbers is repeated only now and then."""
+        line = text
+        if done is not None and total:
+            line += f" ({self._eta.describe(done, total)})"
+        step = re.sub(r"\d+", "", text)
+        now = time.monotonic()
+        is_due = step != self._last_step or now - self._last_printed_s >= PLAIN_STATUS_INTERVAL_S
+        if is_due and line != self._last_line:
+            self._last_line = line
+            self._last_step = step
+            self._last_printed_s = now
+            print_text(line, stderr=True)
 
 
 class _LiveProgress(Progress):
+    """Progress as one line that is redrawn: with a bar where the total is known, and else a spinner."""
+
     def __init__(self, live: Live) -> None:
         self._live = live
         self._eta = _Eta()
@@ -130,7 +159,8 @@ class _LiveProgress(Progress):
     def status(self, text: str, done: float | None = None, total: float | None = None) -> None:
         line = Table.grid(padding=(0, 1))
         label = as_shown(text, stderr=True)
-        label.no_wrap, label.overflow = True, "ellipsis"
+        label.no_wrap = True
+        label.overflow = "ellipsis"
         if done is not None and total:
             line.add_row(ProgressBar(total, done, width=20), self._eta.describe(done, total), label)
         else:

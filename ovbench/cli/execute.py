@@ -1,6 +1,6 @@
-"""What the commands that measure do once they have a Plan."""
+"""What the commands that measure do once they have a Plan: run it and report, or show a dry run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from ovbench.cli.console import print_json, print_table, print_text, progress_display
 from ovbench.cli.options import OutputOptions, PlanningOptions, TableOptions, command_line
@@ -12,11 +12,13 @@ from ovbench.schema.plan import Plan
 from ovbench.schema.text import counted, listed
 
 _MOST_CASES_SHOWN = 200
+_MOST_UNCHECKED_NAMED = 5
 
 
 def execute_and_show(
     plan: Plan, planning: PlanningOptions | None, output: OutputOptions | None, table: TableOptions | None
 ) -> int:
+    """Run a plan on this machine, or with --dry-run only forecast it. Return the exit code."""
     planning = planning or PlanningOptions()
     if planning.dry_run:
         _show_forecast(plan, output or OutputOptions(), resume=planning.resume)
@@ -32,7 +34,12 @@ def run_and_show(
     *,
     resume: bool = False,
 ) -> int:
-    output, table = output or OutputOptions(), table or TableOptions()
+    """Let `runner` carry out a plan, and write and print the report.
+
+    Return the exit code, which is 1 if the run did not finish, or a trial failed or was lost.
+    """
+    output = output or OutputOptions()
+    table = table or TableOptions()
     columns = checked_columns(table.columns)
     with progress_display() as progress:
         results = runner(RunRequest(plan, output.out, resume, command_line.get(), progress))
@@ -41,35 +48,48 @@ def run_and_show(
 
 
 def _show_forecast(plan: Plan, output: OutputOptions, *, resume: bool) -> None:
+    """Print the cases that a run would have, its schedule and its estimated time."""
     from ovbench.runner.dry_run import ESTIMATE_BASIS, forecast
 
     with progress_display() as progress:
-        ahead = forecast(RunRequest(plan, output.out, resume, progress=progress))
+        expected = forecast(RunRequest(plan, output.out, resume, progress=progress))
     if output.json:
-        findings = [finding.model_dump(mode="json") for finding in ahead.findings]
-        print_json(vars(ahead) | {"findings": findings, "estimate_basis": ESTIMATE_BASIS})
+        findings = [finding.model_dump(mode="json") for finding in expected.findings]
+        print_json(vars(expected) | {"findings": findings, "estimate_basis": ESTIMATE_BASIS})
         return
-    shown = ahead.cases[:_MOST_CASES_SHOWN]
-    keys = ["case", "weights", "device", "workloads"]
-    print_table(keys, [[str(case[key] or "as it is") for key in keys] for case in shown], right=["workloads"])
-    if len(ahead.cases) > len(shown):
-        print_text(f"... and {len(ahead.cases) - len(shown):,} more; --json lists all.")
-    rounds = counted(ahead.rounds, "round") if ahead.rounds else f"rounds of {_duration(ahead.round_s)}"
-    print_text(
-        f"\n{counted(len(ahead.cases), 'case')}, {rounds}, {counted(ahead.repeats, 'repeat')} in each."
-    )
+
+    _show_cases(expected.cases)
+    cases = counted(len(expected.cases), "case")
+    if expected.rounds:
+        rounds = counted(expected.rounds, "round")
+    else:
+        rounds = f"rounds of {_duration(expected.round_s)}"
+    print_text(f"\n{cases}, {rounds}, {counted(expected.repeats, 'repeat')} in each.")
     if not (plan.rounds or plan.repeats or plan.duration):
         print_text("The run may choose other numbers, by how long its trials take and how well they agree.")
-    show_paragraph(f"Estimated time: {_duration(ahead.estimated_s)} ({ESTIMATE_BASIS}).")
-    if ahead.unchecked:
+    show_paragraph(f"Estimated time: {_duration(expected.estimated_s)} ({ESTIMATE_BASIS}).")
+    if expected.unchecked:
+        names = listed(expected.unchecked, _MOST_UNCHECKED_NAMED)
         show_paragraph(
-            f"Not opened, and checked only by an estimate: {listed(ahead.unchecked, 5)}. "
+            f"Not opened, and checked only by an estimate: {names}. "
             "The run can still refuse a prompt or a case that is near a limit."
         )
-    show_findings(ahead.findings)
+    show_findings(expected.findings)
+
+
+def _show_cases(cases: Sequence[Mapping[str, object]]) -> None:
+    keys = ["case", "weights", "device", "workloads"]
+    lines = []
+    for case in cases[:_MOST_CASES_SHOWN]:
+        lines.append([str(case[key] or "as it is") for key in keys])
+    print_table(keys, lines, right=["workloads"])
+    if len(cases) > len(lines):
+        print_text(f"... and {len(cases) - len(lines):,} more; --json lists all.")
 
 
 def _duration(seconds: float) -> str:
-    if seconds < 120:
+    if seconds < 2 * 60:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:,.1f} h"
+    if seconds < 2 * 3600:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:,.1f} h"

@@ -1,4 +1,4 @@
-"""ovbench list"""
+"""The command `ovbench list`, which finds result folders and shows what each holds."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -31,12 +31,15 @@ def list_results(
     from ovbench.schema.errors import InputError
     from ovbench.store.listing import USUAL_PLACES, find_results
 
-    if missing := [folder for folder in folders if not folder.is_dir()]:
-        raise InputError(f"{missing[0]} is no folder.", "Give the folder that holds your results.")
-    found, errors = find_results(folders or USUAL_PLACES)
+    for folder in folders:
+        if not folder.is_dir():
+            raise InputError(f"{folder} is no folder.", "Give the folder that holds your results.")
+    all_records, errors = find_results(folders or USUAL_PLACES)
     for error in errors:
         print_text(f"note: {error.cause}", stderr=True)
-    records = {folder: record for folder, record in found.items() if _matches(folder, record, match or [])}
+    wanted = match or []
+    records = {folder: record for folder, record in all_records.items() if _matches(folder, record, wanted)}
+
     if json:
         results = []
         for folder, record in records.items():
@@ -46,12 +49,13 @@ def list_results(
     elif records:
         lines = []
         for folder, record in records.items():
-            lines.append([str(folder), _start(record), record.status, _contents(record)])
+            lines.append([str(folder), _start_time(record), record.status, _contents(record)])
         print_table(["folder", "started (UTC)", "status", "holds"], lines, whole=["folder"])
-    elif found:
-        print_text(f"No result matches {' and '.join(match or ())}.")
+    elif all_records:
+        print_text(f"No result matches {' and '.join(wanted)}.")
     else:
-        print_text(f"There are no results in {' or '.join(map(str, folders)) or 'this folder or results/'}.")
+        searched = " or ".join(map(str, folders)) or "this folder or results/"
+        print_text(f"There are no results in {searched}.")
     return 0
 
 
@@ -61,14 +65,16 @@ def _case_names(record: "RunRecord") -> list[str]:
     return list(case_names(record.cases).values())
 
 
-def _start(record: "RunRecord") -> str:
-    return record.started_at[:16].replace("T", " ")
+def _start_time(record: "RunRecord") -> str:
+    to_the_minute = record.started_at[: len("YYYY-MM-DDTHH:MM")]
+    return to_the_minute.replace("T", " ")
 
 
 def _matches(folder: Path, record: "RunRecord", wanted: list[str]) -> bool:
+    """Tell whether every wanted text occurs in the result's facts, in upper or lower case."""
     if not wanted:
         return True
-    facts = [str(folder), _start(record), record.status, *_case_names(record)]
+    facts = [str(folder), _start_time(record), record.status, *_case_names(record)]
     for case in record.cases.values():
         facts += [case.model.source, case.model.weights or "", case.device]
     text = "\n".join(facts).casefold()
@@ -76,12 +82,16 @@ def _matches(folder: Path, record: "RunRecord", wanted: list[str]) -> bool:
 
 
 def _contents(record: "RunRecord") -> str:
-    """Name the labels, and the weight formats that those do not name."""
+    """Describe a result by its labels, the weight formats that those do not name, and its number of cases."""
     from ovbench.schema.text import counted, listed
 
     cases = record.cases.values()
     labels = listed(dict.fromkeys(case.label for case in cases), _MOST_NAMED)
     formats = dict.fromkeys(case.model.weights or "" for case in cases)
     unnamed = [weights for weights in formats if weights not in labels]
-    text = f"{labels} in {listed(unnamed, _MOST_NAMED)}" if unnamed else labels
-    return f"{text} ({counted(len(cases), 'case')})" if len(cases) > 1 else text
+    text = labels
+    if unnamed:
+        text += f" in {listed(unnamed, _MOST_NAMED)}"
+    if len(cases) > 1:
+        text += f" ({counted(len(cases), 'case')})"
+    return text

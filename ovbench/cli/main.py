@@ -1,4 +1,4 @@
-"""The entry point: commands, exit codes, and errors without tracebacks."""
+"""The entry point. It finds and runs the command, and turns an error into a message and an exit code."""
 
 import atexit
 import gc
@@ -10,7 +10,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from cyclopts import App, CycloptsError, Group, Parameter
 
@@ -25,8 +25,14 @@ EXIT_INTERRUPTED = 130
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
+class _HelpPlace(NamedTuple):
+    group: Group
+    order: int
+    """The position of a command within its group."""
+
+
 def app_with(names: Iterable[str]) -> App:
-    """Only these commands are imported."""
+    """Build the cyclopts app with these commands. Only their modules are imported."""
     app = App(
         name="ovbench",
         help="Benchmark LLMs on OpenVINO GenAI: how fast a model is, and whether its output is sane.",
@@ -44,21 +50,25 @@ def app_with(names: Iterable[str]) -> App:
         group, order = places[name]
         command = registry.load(registry.commands()[name])
         if isinstance(command, App):
-            command.group, command.sort_key = group, order
+            # It has commands of its own, as `ovbench cache` does.
+            command.group = group
+            command.sort_key = order
             app.command(command)
         else:
-            usage = f"Usage: ovbench {' '.join([name, *_arguments(command)])} [OPTIONS]"
+            usage = " ".join(["Usage: ovbench", name, *_positional_names(command), "[OPTIONS]"])
             app.command(command, name=name, group=group, sort_key=order, usage=usage)
     for flag in ("--help", "--version"):
-        app[flag].group = places["completion"][0]
+        app[flag].group = places["completion"].group
     return app
 
 
-def _places_in_help() -> dict[str, tuple[Group, int]]:
-    places: dict[str, tuple[Group, int]] = {}
+def _places_in_help() -> dict[str, _HelpPlace]:
+    """Return where --help lists each command, by the command's name."""
+    places = {}
     for number, (title, names) in enumerate(registry.HELP_GROUPS.items()):
         group = Group(title, sort_key=number)
-        places |= {name: (group, order) for order, name in enumerate(names)}
+        for order, name in enumerate(names):
+            places[name] = _HelpPlace(group, order)
     return places
 
 
@@ -74,25 +84,31 @@ def completion(shell: Literal["bash", "zsh", "fish"], /) -> int:
     return 0
 
 
-def _arguments(command: Callable[..., int]) -> Iterator[str]:
-    for one in inspect.signature(command).parameters.values():
-        if one.kind in (one.POSITIONAL_ONLY, one.VAR_POSITIONAL):
-            settings = getattr(one.annotation, "__metadata__", ())
-            name = settings[0].name[0] if settings else one.name.upper()
-            yield name + "..." * (one.kind == one.VAR_POSITIONAL and name.isalpha())
+def _positional_names(command: Callable[..., int]) -> Iterator[str]:
+    """Yield the names of a command's positional arguments for its usage line, such as "MODEL..."."""
+    for parameter in inspect.signature(command).parameters.values():
+        if parameter.kind not in (parameter.POSITIONAL_ONLY, parameter.VAR_POSITIONAL):
+            continue
+        # In Annotated[Path, Parameter(name="DIR")], the cyclopts Parameter is the first of these.
+        annotations = getattr(parameter.annotation, "__metadata__", ())
+        name = annotations[0].name[0] if annotations else parameter.name.upper()
+        # A name with other characters than letters spells out its own form.
+        if parameter.kind == parameter.VAR_POSITIONAL and name.isalpha():
+            name += "..."
+        yield name
 
 
 @contextmanager
-def _input_notes() -> Iterator[None]:
-    """Shows a warning about a file as a note, once however often the file is read."""
-    said: set[str] = set()
-    show_others = warnings.showwarning
+def _input_warnings_as_notes() -> Iterator[None]:
+    """Show a warning about an input file as a note, and only once however often the file is read."""
+    shown_messages: set[str] = set()
+    show_other_warning = warnings.showwarning
 
-    def show(message: Warning | str, category: type[Warning], *place: Any, **more: Any) -> None:
+    def show(message: Warning | str, category: type[Warning], *args: Any, **kwargs: Any) -> None:
         if not issubclass(category, InputWarning):
-            show_others(message, category, *place, **more)
-        elif str(message) not in said:
-            said.add(str(message))
+            show_other_warning(message, category, *args, **kwargs)
+        elif str(message) not in shown_messages:
+            shown_messages.add(str(message))
             print(f"note: {printable(str(message))}", file=sys.stderr)
 
     with warnings.catch_warnings(action="always", category=InputWarning):
@@ -100,30 +116,50 @@ def _input_notes() -> Iterator[None]:
         yield
 
 
-@_input_notes()
+@_input_warnings_as_notes()
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command line, by default this process's, and return the exit code."""
     _prepare_process()
     typed = list(sys.argv[1:] if argv is None else argv)
     command_line.set(("ovbench", *typed))
     words = [word for word in typed if word != "--debug"]
     try:
-        if words[:1] == ["llm-bench"]:
-            # Scripts written for it count on argparse's ways, which cyclopts does not have.
-            return int(registry.load(registry.commands()["llm-bench"])(*words[1:]))
-        if words[1:] == ["--help"] and _named(words):
-            # Without parsing first, which would take a third of the time.
-            app_with(_named(words)).help_print(_named(words))
-            return 0
-        return int(app_with(_named(words) or registry.commands())(spell_out_switches(words)) or 0)
+        return _run_command(words)
     except CycloptsError as error:
-        return _fail(InputError(str(error), f"See `{' '.join(['ovbench', *_named(words), '--help'])}`."))
+        command = _command_name(words)
+        help_line = f"ovbench {command} --help" if command else "ovbench --help"
+        return _report_error(InputError(str(error), f"See `{help_line}`."))
     except KeyboardInterrupt as interrupt:
-        print("\n".join(["Interrupted.", *getattr(interrupt, "__notes__", [])]), file=sys.stderr)
+        notes = getattr(interrupt, "__notes__", [])
+        print("\n".join(["Interrupted.", *notes]), file=sys.stderr)
         return EXIT_INTERRUPTED
     except Exception as error:
         if "--debug" in typed:
             raise
-        return _fail(error)
+        return _report_error(error)
+
+
+def _run_command(words: list[str]) -> int:
+    command = _command_name(words)
+    if command == "llm-bench":
+        # Scripts written for it count on argparse's ways, which cyclopts does not have.
+        llm_bench = registry.load(registry.commands()[command])
+        return int(llm_bench(*words[1:]))
+    # Without a known command, the help or the error has to list them all.
+    app = app_with([command]) if command else app_with(registry.commands())
+    if command and words[1:] == ["--help"]:
+        # Without parsing first, which would take a third of the time.
+        app.help_print([command])
+        return 0
+    exit_code = app(spell_out_switches(words))
+    return int(exit_code or 0)
+
+
+def _command_name(words: Sequence[str]) -> str | None:
+    """Return the first word if it is one of our commands."""
+    if words and words[0] in registry.commands():
+        return words[0]
+    return None
 
 
 def _prepare_process() -> None:
@@ -133,18 +169,15 @@ def _prepare_process() -> None:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # A job scheduler's stop request is handled like Ctrl-C: finished trials stay, children end.
     # SIGINT too, since a shell starts its background jobs with that ignored.
-    for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, signal.default_int_handler)
+    for stop_signal in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop_signal, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
 
 
-def _named(words: Sequence[str]) -> list[str]:
-    return [word for word in words[:1] if word in registry.commands()]
-
-
-def _fail(error: Exception) -> int:
+def _report_error(error: Exception) -> int:
+    """Print an error without a traceback, and return its exit code."""
     from ovbench.cli.console import print_text
     from ovbench.models.disk import is_disk_full
 

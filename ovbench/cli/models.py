@@ -1,4 +1,8 @@
-"""ovbench export and ovbench cache. Each imports its work when it runs, so that --help stays quick."""
+"""The commands `ovbench export` and `ovbench cache`.
+
+A recipe says how a model's weights are stored and compressed. Each command imports its work when it runs,
+so that --help stays quick.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -37,7 +41,10 @@ class RecipeOptions:
     trust_remote_code: Annotated[bool, Parameter(help=OPTIONS["trust_remote_code"].help)] = False
 
     def read(self, *, random_weights: bool = False) -> tuple["Recipe | None", str | None]:
-        """The recipe, unless all is left open, and the user's calibration text."""
+        """Check the options, and return the recipe and the text of --calibration.
+
+        The recipe is None if the user left everything open, and the text is None without that option.
+        """
         from ovbench.models.recipe import check_recipe, read_calibration
         from ovbench.schema.base import content_id
         from ovbench.schema.model import Recipe
@@ -47,17 +54,20 @@ class RecipeOptions:
                 f"--ratio {self.ratio} is not a number.", "Give one above 0 and at most 1, such as 0.8."
             )
         text = read_calibration(self.calibration, self.encoding) if self.calibration else None
+        text_id = content_id(text) if text else None
         recipe = Recipe(
             weights=self.weights or "int8",
             group_size=self.group_size,
             ratio=self.ratio,
             symmetric=self.symmetric or None,
             compression=self.compression,
-            calibration=text and content_id(text),
+            calibration=text_id,
             random_weights=random_weights,
         )
         check_recipe(recipe)
-        return recipe if self.weights or recipe != Recipe() else None, text
+        if not self.weights and recipe == Recipe():
+            return None, text
+        return recipe, text
 
 
 def export(
@@ -88,7 +98,7 @@ def export(
 
     options = options or RecipeOptions()
     with progress_display() as progress:
-        recipe, text = options.read(random_weights=random_weights)
+        recipe, calibration_text = options.read(random_weights=random_weights)
         source = locate(
             model,
             trust_remote_code=options.trust_remote_code,
@@ -96,7 +106,7 @@ def export(
             random_weights=random_weights,
             any_kind=True,
         )
-        source = replace(source, calibration=text)
+        source = replace(source, calibration=calibration_text)
         if source.format != "ir":
             kind = "a GGUF file" if source.format == "gguf" else "a server"
             raise InputError(
@@ -104,11 +114,11 @@ def export(
                 f"Run it: {shell_line(['ovbench', 'run', model])}\n"
                 "For OpenVINO IR, export the original Hugging Face model.",
             )
-        ready = deliver(source, recipe, out, progress) if out else materialize(source, recipe, progress)
+        exported = deliver(source, recipe, out, progress) if out else materialize(source, recipe, progress)
     if json:
-        print_json({"path": str(ready.path), **ready.info.model_dump(mode="json")})
+        print_json({"path": str(exported.path), **exported.info.model_dump(mode="json")})
     else:
-        print_text(str(ready.path))
+        print_text(str(exported.path))
     return 0
 
 
@@ -126,13 +136,14 @@ def list_exports(*, json: bool = False) -> int:
     from ovbench.models.cache import entries, received_bytes, total_text
     from ovbench.models.disk import cache_root
 
-    found = entries()
+    exports = entries()
     if json:
-        print_json({"cache": str(cache_root()), "exports": [entry.as_json() for entry in found]})
+        print_json({"cache": str(cache_root()), "exports": [entry.as_json() for entry in exports]})
         return 0
-    if found:
-        print_table(["model", "weights", "revision", "size", "exported"], [entry.as_row() for entry in found])
-    print_text(f"{total_text(found, received_bytes())} in {cache_root()}")
+    if exports:
+        lines = [entry.as_row() for entry in exports]
+        print_table(["model", "weights", "revision", "size", "exported"], lines)
+    print_text(f"{total_text(exports, received_bytes())} in {cache_root()}")
     return 0
 
 
@@ -151,11 +162,12 @@ def clear(model: str | None = None, /, *, json: bool = False) -> int:
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.models import cache as exports
 
-    received = exports.received_bytes() if model is None else 0
+    # What fleets have sent is removed only with everything else.
+    received_bytes = exports.received_bytes() if model is None else 0
     with progress_display() as progress:
         removed = exports.clear(model, progress)
     if json:
         print_json({"removed": [entry.as_json() for entry in removed]})
     else:
-        print_text(f"removed {exports.total_text(removed, received)}")
+        print_text(f"removed {exports.total_text(removed, received_bytes)}")
     return 0

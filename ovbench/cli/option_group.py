@@ -1,12 +1,13 @@
-"""From declared options to the classes that cyclopts fills, and from what was typed to a Plan's values.
+"""Turn declared options into the classes that cyclopts fills, and what was typed into a Plan's values.
 
-Values are only split here. The Plan is what checks them.
+A Plan is the checked description of a run. Values are only split here, and the Plan is what checks them.
 """
 
 import json
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields
+from itertools import pairwise
 from typing import Annotated, Any, TypeVar
 
 from cyclopts import Group, Parameter
@@ -18,12 +19,12 @@ T = TypeVar("T")
 
 
 def help_section(title: str, order: int) -> Parameter:
-    """Make each field of a dataclass an option, under this title in --help."""
+    """Return a decorator that makes each field of a dataclass an option, under this title in --help."""
     return Parameter(name="*", group=Group(title, sort_key=order))
 
 
 def option_group(title: str, order: int, options: Sequence[Option]) -> Callable[[type[T]], type[T]]:
-    """Make a class a dataclass with a field for each option. `plan_values` reads those fields."""
+    """Return a decorator that makes a class a dataclass with a field for each option, for `plan_values`."""
 
     def add_fields(group: type[T]) -> type[T]:
         annotations = dict(group.__annotations__)
@@ -38,6 +39,7 @@ def option_group(title: str, order: int, options: Sequence[Option]) -> Callable[
 
 
 def _annotation(option: Option) -> object:
+    """Return the type of an option's field, with its flags and help for cyclopts. Values stay text."""
     parameter = Parameter(
         name=option.flags,
         help=option.help,
@@ -52,6 +54,7 @@ def _annotation(option: Option) -> object:
 
 
 def _field(option: Option) -> object:
+    """Return the dataclass field of an option. Its default stands for "not given"."""
     metadata = {"option": option}
     if option.is_repeatable:
         return field(default_factory=list, metadata=metadata)
@@ -73,15 +76,20 @@ def _takes_a_value(option: Option) -> bool:
 
 
 def _is_swept_switch(option: Option) -> bool:
+    """Tell whether an option is a switch that may also take a list, off,on, to measure both."""
     return option.is_switch and option.is_list
 
 
 def spell_out_switches(words: Sequence[str]) -> list[str]:
-    """Add =on to a switch that could take a list and has none, since cyclopts knows only one or the other."""
+    """Add =on to each switch that could take a list and has none.
+
+    To cyclopts, a flag either always takes a value or never does.
+    """
     flags = {option_name(key) for key, option in OPTIONS.items() if _is_swept_switch(option)}
     spelled = []
-    for word, following in zip(words, [*words[1:], ""], strict=False):
-        has_a_list = set(following.lower().split(",")) <= {"on", "off"}
+    for word, next_word in pairwise([*words, ""]):
+        next_items = set(next_word.lower().split(","))
+        has_a_list = next_items <= {"on", "off"}
         if word in flags and not has_a_list:
             spelled.append(f"{word}=on")
         else:
@@ -90,9 +98,14 @@ def spell_out_switches(words: Sequence[str]) -> list[str]:
 
 
 def plan_values(*groups: Any) -> dict[str, object]:
-    """Collect the options that were given. A field that no Option declares is passed on as it was typed."""
+    """Collect the options that were given, by their keys. A group is None if none of its options was.
+
+    A field that no Option declares is passed on as it was typed.
+    """
     values: dict[str, object] = {}
-    for group in filter(None, groups):
+    for group in groups:
+        if not group:
+            continue
         for group_field in fields(group):
             value = getattr(group, group_field.name)
             if value is None or value is False or value == []:
@@ -104,19 +117,23 @@ def plan_values(*groups: Any) -> dict[str, object]:
 
 
 def parse_value(option: Option, typed: Any) -> object:
-    """Split what was typed, which is a list of texts for a repeatable option."""
+    """Split an option's text into the list or dict that it stands for. A repeatable one has several texts."""
     if option.is_keyed:
-        return _table(option, typed)
+        return _parse_assignments(option, typed)
     if not option.is_list:
         return typed
     if option.is_repeatable:
-        return [item for text in typed for item in _items(text)]
+        items = []
+        for text in typed:
+            items += _split_list(text)
+        return items
     if option.key == "device":
-        return _devices(typed)
-    return _items(typed)
+        return _split_devices(typed)
+    return _split_list(typed)
 
 
-def _table(option: Option, assignments: Sequence[str]) -> dict[str, Any]:
+def _parse_assignments(option: Option, assignments: Sequence[str]) -> dict[str, Any]:
+    """Make a dict of KEY=VALUE texts. For a list option, each key collects a list of values."""
     flag = option_name(option.key)
     table: dict[str, Any] = {}
     for assignment in assignments:
@@ -125,29 +142,35 @@ def _table(option: Option, assignments: Sequence[str]) -> dict[str, Any]:
         if not key or not text:
             raise InputError(f'{flag} "{name}" lacks a key or a value.', f"Write {flag} KEY=VALUE.")
         if option.is_list:
-            table.setdefault(key, []).extend(map(_scalar, _items(text)))
+            values = [_parse_scalar(item) for item in _split_list(text)]
+            table.setdefault(key, []).extend(values)
         else:
-            table[key] = _scalar(text)
+            table[key] = _parse_scalar(text)
     return table
 
 
-def _devices(text: str) -> list[str]:
-    """In AUTO:GPU,CPU the commas belong to the device."""
-    plain, colon, candidates = text.partition(":")
-    *others, last = _items(plain)
+def _split_devices(text: str) -> list[str]:
+    """Split a list of devices. Commas after a colon belong to the last device, as in CPU,AUTO:GPU,CPU."""
+    before_colon, colon, candidates = text.partition(":")
+    *others, last = _split_list(before_colon)
     return [*others, last + colon + candidates]
 
 
-def _items(text: str) -> list[str]:
+def _split_list(text: str) -> list[str]:
     if text.endswith(","):
         raise InputError(f'the list "{text}" ends with a comma.', "Write a list without spaces, such as 1,2.")
     return [item.strip() for item in text.split(",")]
 
 
-def _scalar(text: str) -> object:
-    """Numbers and switches get their type: an NPU, for one, refuses "1024" as text."""
+def _parse_scalar(text: str) -> object:
+    """Turn a finite number, true or false into its type, and leave other text. An NPU refuses "1024"."""
     try:
         value = json.loads(text.lower())
     except (ValueError, RecursionError):
         return text
-    return value if isinstance(value, int) or (isinstance(value, float) and math.isfinite(value)) else text
+    # A bool is an int too.
+    if isinstance(value, int):
+        return value
+    if isinstance(value, float) and math.isfinite(value):
+        return value
+    return text

@@ -1,4 +1,8 @@
-"""The groups of options that several commands share. schema/options.py declares those of a Plan."""
+"""The groups of options that several commands share.
+
+Each class is one section of --help, with its title and its position there. `option_group` fills an empty
+class with the options of a Plan that schema/options.py declares. The docstring of a field is its help text.
+"""
 
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -16,6 +20,7 @@ MODEL_HELP = (
     "LABEL=MODEL names it in reports."
 )
 command_line: ContextVar[tuple[str, ...]] = ContextVar("command_line")
+"""The command as it was typed, which a result stores."""
 
 
 @option_group("Prompts", 1, declared.PROMPTS)

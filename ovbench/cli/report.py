@@ -1,6 +1,7 @@
-"""ovbench report"""
+"""The command `ovbench report`, which makes a report again from stored results."""
 
 import gc
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -68,9 +69,11 @@ def report(
 
     table = table or TableOptions()
     columns = checked_columns(table.columns)
-    limit = None
+    quality_limit = None
     if max_quality_loss is not None:
-        limit = parse_settings(Aim, {"max_quality_loss": max_quality_loss}).max_quality_loss
+        aim = parse_settings(Aim, {"max_quality_loss": max_quality_loss})
+        quality_limit = aim.max_quality_loss
+
     # Millions of stored numbers stay to the end, and each collection would go through them all.
     gc.disable()
     try:
@@ -78,13 +81,25 @@ def report(
     finally:
         gc.freeze()
         gc.enable()
+
     analysed = select(analysis_of(results), where or ())
-    contents = Report(analysed, baseline, columns_for(results.folder, columns), limit)
-    figures = dict.fromkeys(key.strip() for typed in y or () for key in typed.split(","))
+    contents = Report(analysed, baseline, columns_for(results.folder, columns), quality_limit)
+    y_keys: Sequence[str | None] = _split_keys(y or [])
+    if not y_keys and (x or hue):
+        # One chart, of the default figure.
+        y_keys = [None]
     with house_style():
-        requested = [described_chart(analysed, x, key, hue) for key in figures or [""] * bool(x or hue)]
+        charts = [described_chart(analysed, x, y_key, hue) for y_key in y_keys]
+
     folder = report_folder(results.folder, analysed, out)
-    write_and_show(
-        contents, folder, as_json=json, verbose=table.verbose, extras=Extras(True, requested, title, slide)
-    )
+    extras = Extras(all_formats=True, requested=charts, title=title, slide=slide)
+    write_and_show(contents, folder, as_json=json, verbose=table.verbose, extras=extras)
     return 0
+
+
+def _split_keys(comma_lists: Sequence[str]) -> list[str]:
+    """Return each key of these comma lists once, in their order."""
+    keys = []
+    for comma_list in comma_lists:
+        keys += [key.strip() for key in comma_list.split(",")]
+    return list(dict.fromkeys(keys))

@@ -1,4 +1,4 @@
-"""ovbench run and ovbench sweep"""
+"""The commands `ovbench run` and `ovbench sweep`, which make a Plan from options or a file, and run it."""
 
 import re
 from collections.abc import Sequence
@@ -30,9 +30,12 @@ from ovbench.cli.options import (
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import excerpt
 
+# A word such as 4, int8, gpu.1 or off, which is an item of some option's list and not a model.
 _OPTION_VALUE = re.compile(
     r"\d+,?|(int|fp|bf|u|f)\d+(-npu)?,?|([cgn]pu(\.\d)?|auto|pa|sdpa|on|off),?", re.IGNORECASE
 )
+# Asking the system for a much longer name would be an error.
+_LONGEST_FILE_NAME = 200
 
 
 def run(
@@ -66,19 +69,24 @@ def run(
     values = plan_values(
         prompts, media, template, decoding, length, model, runtime, measure, duration, scoring, files
     )
-    with launched_ahead(() if planning and planning.dry_run else models):
+    is_dry_run = planning is not None and planning.dry_run
+    models_to_run = () if is_dry_run else models
+    # A worker starts up while this process is busy with the imports below.
+    with launched_ahead(models_to_run):
         from ovbench.cli.execute import execute_and_show
         from ovbench.schema.plan import parse_plan
 
-        return execute_and_show(parse_plan({"models": models, **values}), planning, output, table)
+        plan = parse_plan({"models": models, **values})
+        return execute_and_show(plan, planning, output, table)
 
 
 def _refuse_stray_words(models: Sequence[str]) -> None:
-    """Or they would be looked for on the Hub."""
+    """Refuse a plan file, a prompt or a list item given as a model, before the Hub is asked for it."""
     if models[0].lower().endswith(".toml"):
         raise InputError(f"{models[0]} is a plan, not a model.", "Give it to `ovbench sweep`.")
     for word in models[1:]:
-        if {"/", "\\", "="} & set(word) or Path(word[:200]).exists():
+        has_path_or_label = "/" in word or "\\" in word or "=" in word
+        if has_path_or_label or Path(word[:_LONGEST_FILE_NAME]).exists():
             continue
         if " " in word:
             raise InputError(f'"{excerpt(word)}" is no model.', "To give a prompt, put -p before it.")
@@ -113,7 +121,9 @@ def sweep(
         raise InputError(
             f"{plan} is no plan file.", "sweep takes a TOML file. Give a model to `ovbench run`."
         )
-    planned = read_plan(plan, plan_values(measure, duration, scoring, files))
+    overrides = plan_values(measure, duration, scoring, files)
+    parsed_plan = read_plan(plan, overrides)
     if fleet and plan_values(fleet):
-        return int(registry.offered("fleets")(planned, fleet, planning or PlanningOptions(), output, table))
-    return execute_and_show(planned, planning, output, table)
+        sweep_on_fleet = registry.offered("fleets")
+        return int(sweep_on_fleet(parsed_plan, fleet, planning or PlanningOptions(), output, table))
+    return execute_and_show(parsed_plan, planning, output, table)

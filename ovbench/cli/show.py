@@ -1,9 +1,10 @@
-"""Results and findings on the terminal."""
+"""Show a report on the terminal: its tables, sample answers, findings and conclusion.
 
-import operator
-from collections.abc import Sequence
+A finding is an error, a warning or a note about a result, with a remedy. Widths are in terminal columns.
+"""
+
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -28,13 +29,17 @@ _MOST_LINES = 60
 _MOST_FINDINGS = 30
 _MOST_ANSWERS = 12
 _LONGEST_NAME = 50
-_MOST_LEADING = 4
-_WHO = ("host", "case", "timed by")
+_LONGEST_ANSWER = 200
+_MOST_REPEATED_COLUMNS = 4
+_MOST_PADDED_COLUMNS = 10
+# The first columns of a table, which say whose figures a line has.
+_NAME_HEADINGS = ("host", "case", "timed by")
 
 
 def report_and_show(
     results: Results, *, as_json: bool, columns: Sequence[str] | None = None, verbose: bool = False
 ) -> None:
+    """Write the report of a run into its own folder, and print it."""
     report = Report(analysis_of(results), columns=columns_for(results.folder, columns))
     write_and_show(report, results.folder, as_json=as_json, verbose=verbose)
 
@@ -47,6 +52,7 @@ def write_and_show(
     verbose: bool = False,
     extras: "Extras | None" = None,
 ) -> None:
+    """Write a report's files into a folder, and print it as text or as JSON."""
     from ovbench.report.write import write_report
 
     # First the files: they must not depend on anyone still reading stdout.
@@ -63,115 +69,183 @@ def write_and_show(
     if report.code:
         print_text(f"\n{report.code}")
     print_text(f"\nResults: {folder}\nReport:  {folder / 'report.html'}")
-    for name, _ in extras.requested if extras else ():
-        print_text(f"Chart:   {folder / 'plots' / name}.png")
+    if extras:
+        for name, _ in extras.requested:
+            print_text(f"Chart:   {folder / 'plots' / name}.png")
 
 
 def _show_at_a_glance(report: Report, glance: Section) -> None:
+    """Print one table, the answers, a paragraph for each error or warning, and only the codes of notes."""
     _show_sections([glance])
     _show_answers(report.analysed.rows)
-    findings = _first_of_each_kind(report.analysed.findings)
+    findings = _first_of_each_code(report.analysed.findings)
     if findings:
         print_text("")
+    note_codes = []
     for finding in findings:
-        if finding.severity != "info":
+        if finding.severity == "info":
+            note_codes.append(finding.code)
+        else:
             _show_briefly(finding)
-    if notes := [finding.code for finding in findings if finding.severity == "info"]:
-        show_paragraph(f"Notes, which --verbose and the report explain: {', '.join(notes)}.", style="dim")
+    if note_codes:
+        show_paragraph(
+            f"Notes, which --verbose and the report explain: {', '.join(note_codes)}.", style="dim"
+        )
 
 
 def _show_briefly(finding: Finding) -> None:
+    """Print a finding and the first line of its remedy as one paragraph, and then any further lines."""
     advice, *further_lines = finding.remedy.splitlines() or [""]
     text = f"{finding.severity}: {finding.code}: {finding.message} {advice}"
-    show_paragraph(text, style=_SEVERITY_STYLES[finding.severity].removeprefix("bold "))
+    colour = _SEVERITY_STYLES[finding.severity].removeprefix("bold ")
+    show_paragraph(text, style=colour)
     _show_remedy(further_lines)
 
 
 def _show_in_full(report: Report, *, verbose: bool) -> None:
+    """Print the sections and the findings. Without `verbose`, details and repeated findings are left out."""
     analysed = report.analysed
-    _show_sections([section for section in report.sections if verbose or not section.is_detail])
+    sections = report.sections
+    findings = analysed.findings
+    if not verbose:
+        sections = [section for section in sections if not section.is_detail]
+        findings = _first_of_each_code(findings)
+    _show_sections(sections)
     if verbose or len(report.summaries) < 2:
         _show_answers(analysed.rows)
-    findings = analysed.findings if verbose else _first_of_each_kind(analysed.findings)
-    show_findings(findings[:_MOST_FINDINGS])
-    _say_what_is_left(len(analysed.findings) - len(findings[:_MOST_FINDINGS]), "finding")
+    shown_findings = findings[:_MOST_FINDINGS]
+    show_findings(shown_findings)
+    _show_omitted_count(len(analysed.findings) - len(shown_findings), "finding")
 
 
 def _show_sections(sections: Sequence[Section]) -> None:
-    numbers: dict[str, int] = {}
+    case_numbers: dict[str, int] = {}
     for section in sections:
         for table in section.tables:
-            _show_fitted(replace(table, cells=table.cells[:_MOST_LINES]), numbers)
-            _say_what_is_left(len(table.cells) - _MOST_LINES, "row")
+            shortened = replace(table, cells=table.cells[:_MOST_LINES])
+            _show_numbering_long_names(shortened, case_numbers)
+            _show_omitted_count(len(table.cells) - _MOST_LINES, "row")
         show_paragraph(section.legend, style="dim")
 
 
-def _first_of_each_kind(findings: Sequence[Finding]) -> list[Finding]:
-    """Each error may have a cure of its own, so all of those stay."""
-    kinds: dict[object, Finding] = {}
-    for number, finding in enumerate(findings):
-        kinds.setdefault(number if finding.severity == "error" else finding.code, finding)
-    return list(kinds.values())
+def _first_of_each_code(findings: Sequence[Finding]) -> list[Finding]:
+    """Keep the first warning or note of each code. Each error may have its own remedy, so all those stay."""
+    kept = []
+    seen_codes = set()
+    for finding in findings:
+        if finding.severity == "error":
+            kept.append(finding)
+        elif finding.code not in seen_codes:
+            seen_codes.add(finding.code)
+            kept.append(finding)
+    return kept
 
 
-def _say_what_is_left(count: int, noun: str) -> None:
+def _show_omitted_count(count: int, noun: str) -> None:
     if count > 0:
         print_text(f"... and {counted(count, f'more {noun}')} in the report.")
 
 
-def _show_fitted(table: Table, numbers: dict[str, int]) -> None:
-    """Names that would leave no room for the figures are listed once, and then go by `numbers`."""
-    lead = len(list(takewhile(_WHO.__contains__, table.headings)))
-    names = [", ".join(line[:lead]) for line in table.cells]
-    widths, room = _widths(table, stack_headings=True), console().width
-    if sum(widths) + len(widths) > room and sum(widths[:lead]) > room / 3:
-        if new := [name for name in dict.fromkeys(names) if name not in numbers]:
-            numbers |= {name: number for number, name in enumerate(new, start=len(numbers) + 1)}
-            print_text("".join(f"\ncase {numbers[name]}: {name}" for name in new))
-        cells = [[str(numbers[name]), *line[lead:]] for name, line in zip(names, table.cells, strict=True)]
-        table = Table(["case", *table.headings[lead:]], [False, *table.numeric[lead:]], cells)
-    show_table(table)
+def _show_numbering_long_names(table: Table, case_numbers: dict[str, int]) -> None:
+    """Print a table, with numbers for the cases if their names would leave no room for the figures.
+
+    A name is listed with its number once. `case_numbers` holds those of earlier tables, and is added to.
+    """
+    name_columns = _count_leading(heading in _NAME_HEADINGS for heading in table.headings)
+    widths = _column_widths(table, stack_headings=True)
+    room = console().width
+    is_too_wide = sum(widths) + len(widths) > room
+    has_long_names = sum(widths[:name_columns]) > room / 3
+    if not (is_too_wide and has_long_names):
+        show_table(table)
+        return
+
+    new_names = ""
+    lines = []
+    for line in table.cells:
+        name = ", ".join(line[:name_columns])
+        if name not in case_numbers:
+            case_numbers[name] = len(case_numbers) + 1
+            new_names += f"\ncase {case_numbers[name]}: {name}"
+        lines.append([str(case_numbers[name]), *line[name_columns:]])
+    if new_names:
+        print_text(new_names)
+    headings = ["case", *table.headings[name_columns:]]
+    numeric = [False, *table.numeric[name_columns:]]
+    show_table(Table(headings, numeric, lines))
+
+
+def _count_leading(conditions: Iterable[bool]) -> int:
+    """Count how many conditions hold before the first one that does not."""
+    count = 0
+    for holds in conditions:
+        if not holds:
+            break
+        count += 1
+    return count
 
 
 def _heading_lines(heading: str, is_stacked: bool) -> list[str]:
+    """Split a heading into lines. Stacking puts its last word on a second, which makes a wide table fit."""
     if "\n" in heading or not is_stacked:
         return heading.split("\n")
     return heading.rsplit(" ", 1)
 
 
-def _widths(table: Table, *, stack_headings: bool) -> list[int]:
-    return [
-        max(as_shown(text).cell_len for text in (*_heading_lines(heading, stack_headings), *cells))
-        for heading, *cells in zip(table.headings, *table.cells, strict=True)
-    ]
+def _column_widths(table: Table, *, stack_headings: bool) -> list[int]:
+    widths = []
+    for heading, *cells in zip(table.headings, *table.cells, strict=True):
+        texts = [*_heading_lines(heading, stack_headings), *cells]
+        widths.append(max(as_shown(text).cell_len for text in texts))
+    return widths
 
 
 def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = False) -> None:
-    """One that is too wide goes on in a second, with its first columns again. No figure is ever cut."""
-    lead = list(range(len(list(takewhile(operator.not_, table.numeric[:_MOST_LEADING])))))
+    """Print a table so that no figure is ever cut.
+
+    One that is too wide goes on in another below it, which repeats the columns of text at its start.
+    """
+    repeated = _count_leading(not is_numeric for is_numeric in table.numeric[:_MOST_REPEATED_COLUMNS])
     room = console(stderr=stderr).width
-    # Long text can be wrapped.
-    widths = [min(width, room // 3) for width in _widths(table, stack_headings=stack_headings)]
-    parts = [lead.copy()]
-    for column in range(len(lead), len(widths)):
-        if len(parts[-1]) > len(lead) and sum(widths[at] + 1 for at in (*parts[-1], column)) > room + 1:
-            parts.append(lead.copy())
-        parts[-1].append(column)
-    for part in parts:
-        # A heading of two words takes two lines, which is what makes a wide table fit.
-        stacked = {at: "\n".join(_heading_lines(table.headings[at], stack_headings)) for at in part}
+    # Longer text is wrapped.
+    widest = room // 3
+    widths = [min(width, widest) for width in _column_widths(table, stack_headings=stack_headings)]
+    headings = ["\n".join(_heading_lines(heading, stack_headings)) for heading in table.headings]
+
+    for columns in _split_columns(widths, repeated, room):
+        lines = []
+        for line in table.cells:
+            lines.append([line[column] for column in columns])
+        unwrapped = [headings[column] for column in columns[repeated:] if widths[column] < widest]
+        padded_width = sum(widths[column] + 2 for column in columns)
         print_text("", stderr=stderr)
         print_table(
-            list(stacked.values()),
-            [[line[at] for at in part] for line in table.cells],
-            right=[stacked[at] for at in part if table.numeric[at]],
-            whole=[stacked[at] for at in part if at not in lead and widths[at] < room // 3],
-            dense=len(part) > 10 or sum(widths[at] + 2 for at in part) > room,
+            [headings[column] for column in columns],
+            lines,
+            right=[headings[column] for column in columns if table.numeric[column]],
+            whole=unwrapped,
+            dense=len(columns) > _MOST_PADDED_COLUMNS or padded_width > room,
             stderr=stderr,
         )
 
 
+def _split_columns(widths: Sequence[int], repeated: int, room: int) -> list[list[int]]:
+    """Divide the indices of columns among tables that fit the room. Each starts with the `repeated` first."""
+    tables = []
+    columns = list(range(repeated))
+    for column in range(repeated, len(widths)):
+        # With one space between each two columns.
+        width_with_column = sum(widths[index] + 1 for index in columns) + widths[column]
+        if len(columns) > repeated and width_with_column > room:
+            tables.append(columns)
+            columns = list(range(repeated))
+        columns.append(column)
+    tables.append(columns)
+    return tables
+
+
 def show_paragraph(text: str, *, style: str = "", indent: int = 0, stderr: bool = False) -> None:
+    """Print a text wrapped to the width of the terminal."""
     terminal = console(stderr=stderr)
     for line in as_shown(text, stderr=stderr).wrap(terminal, terminal.width - indent):
         print_text(" " * indent + line.plain.rstrip(), style=style, stderr=stderr)
@@ -179,9 +253,8 @@ def show_paragraph(text: str, *, style: str = "", indent: int = 0, stderr: bool 
 
 def show_findings(findings: Sequence[Finding], *, stderr: bool = False) -> None:
     for finding in findings:
-        print_text(
-            f"\n{finding.severity}: {finding.code}", style=_SEVERITY_STYLES[finding.severity], stderr=stderr
-        )
+        style = _SEVERITY_STYLES[finding.severity]
+        print_text(f"\n{finding.severity}: {finding.code}", style=style, stderr=stderr)
         show_paragraph(finding.message, indent=2, stderr=stderr)
         _show_remedy(finding.remedy.splitlines(), stderr=stderr)
 
@@ -196,28 +269,42 @@ def _show_remedy(lines: Sequence[str], *, stderr: bool = False) -> None:
 
 
 def _show_answers(rows: Sequence[SpeedRow]) -> None:
-    sampled = [row for row in rows if row["answer"] is not None]
-    name_case, answers = case_namer(rows, short=True), {}
-    for asked in group_rows(sampled, "prompt_id", "turn"):
-        firsts = [own[0] for own in group_rows(asked, "host", "case")]
-        differ = varies(firsts, "answer")
-        for row in firsts if differ else firsts[:1]:
-            name = row["workload"]
-            if len(firsts) > 1:
-                writer = name_case(row) if differ else "each case"
-                name = f"{writer}, {name}"
-            answers[as_shown(name).plain] = excerpt(row["answer"], 200) or "(no text)"
-    width = max(map(cell_len, answers), default=0)
-    # Otherwise no room is left for the text, which the report has.
-    if 0 < len(answers) <= _MOST_ANSWERS and width <= _LONGEST_NAME:
-        print_text("")
-        for name, answer in answers.items():
-            line = as_shown(f"{set_cell_size(name, width)}  {answer}")
-            console().print(line, no_wrap=True, overflow="ellipsis")
+    """Print the start of each answer on a line, unless there are too many or their names leave no room."""
+    answers = _answers_by_name(rows)
+    if not answers or len(answers) > _MOST_ANSWERS:
+        return
+    name_width = max(map(cell_len, answers))
+    if name_width > _LONGEST_NAME:
+        return
+    print_text("")
+    for name, answer in answers.items():
+        line = as_shown(f"{set_cell_size(name, name_width)}  {answer}")
+        console().print(line, no_wrap=True, overflow="ellipsis")
+
+
+def _answers_by_name(rows: Sequence[SpeedRow]) -> dict[str, str]:
+    """Return an excerpt of each case's answer to each prompt. An answer that all cases gave is there once."""
+    case_name = case_namer(rows, short=True)
+    answered = [row for row in rows if row["answer"] is not None]
+    answers = {}
+    for prompt_rows in group_rows(answered, "prompt_id", "turn"):
+        first_rows = [case_rows[0] for case_rows in group_rows(prompt_rows, "host", "case")]
+        first = first_rows[0]
+        if len(first_rows) == 1:
+            rows_by_name = {first["workload"]: first}
+        elif varies(first_rows, "answer"):
+            rows_by_name = {f"{case_name(row)}, {row['workload']}": row for row in first_rows}
+        else:
+            rows_by_name = {f"each case, {first['workload']}": first}
+        for name, row in rows_by_name.items():
+            answers[as_shown(name).plain] = excerpt(row["answer"], _LONGEST_ANSWER) or "(no text)"
+    return answers
 
 
 def show_gate(decision: Decision) -> None:
-    show_paragraph(f"\n{decision.heading}", style="bold" if decision.passed else "bold red")
+    """Print whether a regression check passed, why, and what it covered."""
+    style = "bold" if decision.passed else "bold red"
+    show_paragraph(f"\n{decision.heading}", style=style)
     for reason in decision.reasons:
         show_paragraph(reason, indent=2)
     for sentence in decision.coverage:
