@@ -1,4 +1,8 @@
-"""The memory that one call takes. The runtime computes all its texts at once, each as long as the longest."""
+"""Estimate the memory of an embedding model or a reranker.
+
+The runtime computes all the texts of a call at once, each as long as the longest. A `Shape` is the size of
+one call, and a `Demand` has the shapes of all the calls that a model will get.
+"""
 
 from collections.abc import Sequence
 
@@ -11,7 +15,7 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Device
 from ovbench.schema.text import counted
 
-# At 16 bits some values are kept as f32 too, and the logits always are.
+# By the bits that the device computes with. At 16 some values are kept as f32 too, and the logits always are.
 _BYTES_PER_VALUE = {32: 4.0, 16: 2.4}
 _BYTES_PER_LOGIT = {32: 4, 16: 6}
 # The advice leaves room for the error of the estimate.
@@ -20,15 +24,16 @@ _ADVISED_SHARE = 0.7
 
 def memory_needs(case: Case, demand: Demand, devices: Sequence[Device] = ()) -> dict[str, MemoryNeed]:
     """Estimate the weights and the largest call. Without `devices`, a CPU is taken to compute at f32."""
-    bits = _bits(case, devices)
-    calls = [shape.batch * _item_bytes(case, shape, bits) for shape in demand.shapes]
-    return {case.device: MemoryNeed(case.model.size_bytes or 0, max(calls, default=0))}
+    bits = _compute_bits(case, devices)
+    call_bytes = [shape.batch * _item_bytes(case, shape, bits) for shape in demand.shapes]
+    need = MemoryNeed(weights_bytes=case.model.size_bytes or 0, cache_bytes=max(call_bytes, default=0))
+    return {case.device: need}
 
 
 def why_memory_is_short(
-    case: Case, demand: Demand, devices: Sequence[Device], available_bytes: int, _: str
+    case: Case, demand: Demand, devices: Sequence[Device], available_bytes: int, _lengths_fix: str
 ) -> InputError | None:
-    """Refuse a demand of one shape that does not fit, and say how many of its items would."""
+    """Return an error if a demand of one shape does not fit, which says how many of its items would."""
     (shape,) = demand.shapes
     need = memory_needs(case, demand, devices)[case.device]
     room = room_bytes(case.device, devices, available_bytes)
@@ -36,20 +41,20 @@ def why_memory_is_short(
         return None
     lack = f"but {case.device} has {size_text(room)} of memory available."
     if need.weights_bytes > room:
-        return InputError(
-            f"the weights take {size_text(need.weights_bytes)}, {lack}",
-            SMALLER_WEIGHTS,
-        )
-    items = counted(shape.batch, "document" if case.model.kind == "reranking" else "text")
+        return InputError(f"the weights take {size_text(need.weights_bytes)}, {lack}", SMALLER_WEIGHTS)
+    noun = "document" if case.model.kind == "reranking" else "text"
+    items = counted(shape.batch, noun)
     total = size_text(need.weights_bytes + need.cache_bytes)
-    fitting = int(_ADVISED_SHARE * shape.batch * (room - need.weights_bytes) / need.cache_bytes)
+    room_for_call = room - need.weights_bytes
+    fitting = int(_ADVISED_SHARE * shape.batch * room_for_call / need.cache_bytes)
     return InputError(
         f"one call with {items} of up to {shape.input_tokens:,} tokens takes about {total}, {lack}",
-        _fix(case, fitting),
+        _remedy(case, fitting),
     )
 
 
-def _fix(case: Case, fitting: int) -> str:
+def _remedy(case: Case, fitting: int) -> str:
+    """Say what to do where only `fitting` texts or documents fit into one call."""
     if not fitting:
         return "Shorten the longest text, or free some memory."
     if case.model.kind == "reranking":
@@ -58,16 +63,20 @@ def _fix(case: Case, fitting: int) -> str:
 
 
 def _item_bytes(case: Case, shape: Shape, bits: int) -> float:
+    """Estimate the bytes that one text of a call takes, or 0 where the model's sizes are unknown."""
     activations = case.model.activations
     if activations is None:
         return 0
-    values = activations.per_token + activations.per_token_pair * shape.input_tokens
-    per_token = values * _BYTES_PER_VALUE[bits] + activations.logits_per_token * _BYTES_PER_LOGIT[bits]
-    return shape.input_tokens * (per_token + token_bytes(case, case.model, case.device))
+    # Attention needs room for each pair of tokens.
+    values_per_token = activations.per_token + activations.per_token_pair * shape.input_tokens
+    value_bytes = values_per_token * _BYTES_PER_VALUE[bits]
+    logit_bytes = activations.logits_per_token * _BYTES_PER_LOGIT[bits]
+    kv_cache_bytes = token_bytes(case, case.model, case.device)
+    return shape.input_tokens * (value_bytes + logit_bytes + kv_cache_bytes)
 
 
-def _bits(case: Case, devices: Sequence[Device]) -> int:
-    """Tell the width of the numbers that the device computes with."""
+def _compute_bits(case: Case, devices: Sequence[Device]) -> int:
+    """Return the width of the numbers that the device computes with: 16 or 32."""
     if hint := case.properties.get("INFERENCE_PRECISION_HINT"):
         return 32 if hint == "f32" else 16
     if case.properties.get("EXECUTION_MODE_HINT") == "ACCURACY":

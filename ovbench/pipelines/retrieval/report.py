@@ -1,4 +1,8 @@
-"""The figures of embedding and reranking, and what they show of the output."""
+"""The figures, findings and tables of embedding and reranking.
+
+A trial is a run of equal calls, stored as a `Retrieval`. A row sums up the trials of one case for one
+workload. The reference is the model of --reference. `PART`, at the end, hands all of this to the report.
+"""
 
 import itertools
 import statistics
@@ -27,8 +31,19 @@ from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Retrieval, Trial
 
-_LEAST = {"cosine_min": 0.98, "rank_agreement": 0.9}
+_LEAST_COSINE = 0.98
+_LEAST_RANK_AGREEMENT = 0.9
 _DOCUMENTS_SHOWN = 10
+_LONGEST_DOCUMENT = 120
+_LONGEST_INSTRUCTION = 80
+_HEADINGS = {
+    "input_tokens": "tokens in",
+    "items_per_s": "items /s",
+    "total_tok_s": "tokens /s",
+    "cosine_min": "least cosine",
+    "rank_agreement": "rank agreement",
+    "load_s": "load s",
+}
 
 DIFFERS_FROM_REFERENCE = Code(
     "differs-from-reference",
@@ -64,12 +79,13 @@ def _per_second(count: int, calls: Retrieval) -> float:
 
 
 def _rank_agreement(calls: Retrieval) -> float | None:
+    """Return the share of pairs of documents that the reference orders alike, or None if there are none."""
     if not (calls.ranking and calls.reference_ranking and len(calls.ranking) > 1):
         return None
-    place = {document: at for at, document in enumerate(calls.reference_ranking)}
-    return statistics.fmean(
-        place[one] < place[later] for one, later in itertools.combinations(calls.ranking, 2)
-    )
+    reference_rank = {document: rank for rank, document in enumerate(calls.reference_ranking)}
+    pairs = list(itertools.combinations(calls.ranking, 2))
+    agreeing = [(better, worse) for better, worse in pairs if reference_rank[better] < reference_rank[worse]]
+    return len(agreeing) / len(pairs)
 
 
 _METRICS = (
@@ -128,132 +144,158 @@ _METRICS = (
 
 
 def _figures(trial: Trial) -> Figures:
-    is_ours = isinstance(trial.payload, Retrieval)
-    return {metric.key: metric.formula(trial.payload) for metric in _METRICS if is_ours}
+    if not isinstance(trial.payload, Retrieval):
+        return {}
+    return {metric.key: metric.formula(trial.payload) for metric in _METRICS}
 
 
-def _payloads(row: SpeedRow) -> list[Retrieval]:
-    return [one.trial.payload for one in row.readings if isinstance(one.trial.payload, Retrieval)]
+def _retrievals(row: SpeedRow) -> list[Retrieval]:
+    """Return what was stored of each trial that counts for a row."""
+    payloads = [reading.trial.payload for reading in row.readings]
+    return [payload for payload in payloads if isinstance(payload, Retrieval)]
 
 
 def _row_values(row: SpeedRow) -> Values:
+    """Return a row's keys beside its figures. A reranker's "answer" is the document that it put first."""
     if row.model_kind == "embedding":
-        pooling = row.description and row.description.pooling
+        pooling = row.description.pooling if row.description else None
         return NO_GENERATION | {"pipeline": "TextEmbeddingPipeline", "pooling": pooling}
-    ranking = next((list(one.ranking or ()) for one in _payloads(row)), None)
-    best = ranking and f"{ranking[0]}: {row.workload.documents[ranking[0]]}"
-    return NO_GENERATION | {"pipeline": "TextRerankPipeline", "ranking": ranking, "answer": best}
+    retrievals = _retrievals(row)
+    ranking = None
+    if retrievals:
+        ranking = list(retrievals[0].ranking or ())
+    answer = None
+    if ranking:
+        best = ranking[0]
+        answer = f"{best}: {row.workload.documents[best]}"
+    return NO_GENERATION | {"pipeline": "TextRerankPipeline", "ranking": ranking, "answer": answer}
 
 
-def _difference(row: SpeedRow) -> str:
-    if any(
-        one.ranking and one.reference_ranking and one.ranking[0] != one.reference_ranking[0]
-        for one in _payloads(row)
-    ):
-        return "another document comes first"
-    if row["cosine_min"] is not None and row["cosine_min"] < _LEAST["cosine_min"]:
-        return f"cosine {row['cosine_min']:.3f}"
-    is_low = row["rank_agreement"] is not None and row["rank_agreement"] < _LEAST["rank_agreement"]
-    return f"{row['rank_agreement']:.0%} of the pairs agree" if is_low else ""
+def _difference_from_reference(row: SpeedRow) -> str:
+    """Say how a row's output differs from the reference's. The text is empty if it is close enough."""
+    for calls in _retrievals(row):
+        if calls.ranking and calls.reference_ranking and calls.ranking[0] != calls.reference_ranking[0]:
+            return "another document comes first"
+    cosine = row["cosine_min"]
+    if cosine is not None and cosine < _LEAST_COSINE:
+        return f"cosine {cosine:.3f}"
+    agreement = row["rank_agreement"]
+    if agreement is not None and agreement < _LEAST_RANK_AGREEMENT:
+        return f"{agreement:.0%} of the pairs agree"
+    return ""
 
 
-def _cut(row: SpeedRow) -> str:
-    """Say from which length to which the row's text was cut. Empty if it was read whole."""
-    for calls in _payloads(row):
+def _truncation(row: SpeedRow) -> str:
+    """Say from which length to which the row's text was cut. The text is empty if it was read whole."""
+    for calls in _retrievals(row):
         if calls.uncut_tokens:
             return f"{calls.uncut_tokens:,} to {calls.item_tokens[0]:,} tokens"
     return ""
 
 
+def _is_degenerate(row: SpeedRow) -> bool:
+    return any(calls.is_degenerate for calls in _retrievals(row))
+
+
+def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    for case_rows in group_rows(rows, "host", "case"):
+        yield from _output_findings(case_rows)
+        yield from _length_findings(case_rows)
+        yield from _pooling_findings(case_rows)
+
+
+def _output_findings(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    broken = [row for row in case_rows if _is_degenerate(row)]
+    if broken:
+        message = f"The output for {naming(broken)} is not a number, or is the same throughout."
+        remedy = "Try larger weights, and --set INFERENCE_PRECISION_HINT=f32."
+        yield BROKEN_OUTPUT.about(broken, message, remedy)
+    differing = [row for row in case_rows if _difference_from_reference(row)]
+    if differing:
+        message = f"The output differs from the reference's: {naming(differing, _difference_from_reference)}."
+        yield DIFFERS_FROM_REFERENCE.about(differing, message)
+
+
 def _length_findings(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    """Warn of texts beyond an embedder's max_seq_length: those that were cut, and those that were not."""
     description = case_rows[0].description
     if not (description and description.max_seq_length):
         return
     limit = description.max_seq_length
     rule = f"sentence-transformers reads only {limit:,} tokens of a text with this model"
-    if cut := [row for row in case_rows if _cut(row)]:
-        message = f"{rule}, so these were cut: {naming(cut, _cut)}."
-        yield MAX_SEQ_LENGTH.about(cut, message, "To embed all of a text, split it.")
-    if longer := [row for row in case_rows if (row["input_tokens"] or 0) > limit]:
+    truncated = [row for row in case_rows if _truncation(row)]
+    if truncated:
+        message = f"{rule}, so these were cut: {naming(truncated, _truncation)}."
+        yield MAX_SEQ_LENGTH.about(truncated, message, "To embed all of a text, split it.")
+    longer = [row for row in case_rows if (row["input_tokens"] or 0) > limit]
+    if longer:
         message = f"{rule}, but --input-tokens raised that for {naming(longer)}."
-        yield MAX_SEQ_LENGTH.about(
-            longer, message, f"To measure what it would send, ask for {limit} at most."
-        )
+        remedy = f"To measure what it would send, ask for {limit} at most."
+        yield MAX_SEQ_LENGTH.about(longer, message, remedy)
 
 
-def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    for own in group_rows(rows, "host", "case"):
-        if broken := [row for row in own if any(one.is_degenerate for one in _payloads(row))]:
-            message = f"The output for {naming(broken)} is not a number, or is the same throughout."
-            yield BROKEN_OUTPUT.about(
-                broken, message, "Try larger weights, and --set INFERENCE_PRECISION_HINT=f32."
-            )
-        if differing := list(filter(_difference, own)):
-            message = f"The output differs from the reference's: {naming(differing, _difference)}."
-            yield DIFFERS_FROM_REFERENCE.about(differing, message)
-        yield from _length_findings(own)
-        if own[0].description and own[0].description.pooling_is_guessed:
-            pooling = own[0].description.pooling
-            message = (
-                f"The model's files do not say how it pools, so {pooling} was taken, which may be wrong."
-            )
-            yield POOLING_UNKNOWN.about(
-                own, message, f"{POOLING_UNKNOWN.remedy} Its card names the pooling: mean, cls or last_token."
-            )
+def _pooling_findings(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    description = case_rows[0].description
+    if description and description.pooling_is_guessed:
+        pooling = description.pooling
+        message = f"The model's files do not say how it pools, so {pooling} was taken, which may be wrong."
+        remedy = f"{POOLING_UNKNOWN.remedy} Its card names the pooling: mean, cls or last_token."
+        yield POOLING_UNKNOWN.about(case_rows, message, remedy)
 
 
 def _speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
+    """Return the conclusion's sentence on one case, with the range of its figures over its workloads."""
     rows = analysed.rows_of_case(summary.first)
-    items = "embeds {} texts" if summary.kind == "embedding" else "ranks {} documents"
-    rate = items.format(span("items_per_s", rows).removesuffix(" items/s"))
-    return f"{summary.name} takes {span('latency_ms', rows)} for a call, and {rate} a second."
+    rate = span("items_per_s", rows).removesuffix(" items/s")
+    throughput = f"embeds {rate} texts" if summary.kind == "embedding" else f"ranks {rate} documents"
+    return f"{summary.name} takes {span('latency_ms', rows)} for a call, and {throughput} a second."
 
 
-def _agreement(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
-    metric = metric_of("cosine_min" if summary.kind == "embedding" else "rank_agreement")
-    least = min(
-        (row[metric.key] for row in analysed.rows_of_case(summary.first) if row[metric.key] is not None),
-        default=None,
-    )
-    yield Cell(_HEADINGS[metric.key], metric.show(least), {metric.key: least})
-
-
-_HEADINGS = {
-    "input_tokens": "tokens in",
-    "items_per_s": "items /s",
-    "total_tok_s": "tokens /s",
-    "cosine_min": "least cosine",
-    "rank_agreement": "rank agreement",
-    "load_s": "load s",
-}
+def _agreement_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
+    """Yield the overview's cell for a case's worst agreement with the reference."""
+    key = "cosine_min" if summary.kind == "embedding" else "rank_agreement"
+    rows = analysed.rows_of_case(summary.first)
+    figures = [row[key] for row in rows if row[key] is not None]
+    least = min(figures, default=None)
+    yield Cell(_HEADINGS[key], metric_of(key).show(least), {key: least})
 
 
 def _sections(subject: Subject) -> Iterator[Section]:
     rows = subject.analysed.rows
-    poolings = " and ".join(dict.fromkeys(row["pooling"] for row in rows if row["pooling"]))
-    is_checked = any(row[key] is not None for row in rows for key in _LEAST)
     notes = ["A trial is half a second of equal calls, and gives their median."]
+    poolings = dict.fromkeys(row["pooling"] for row in rows if row["pooling"])
     if poolings:
-        notes.append(f"Pooling: {poolings}.")
-    instructions = [row.description.instruction for row in rows if row.description]
-    for instruction in dict.fromkeys(filter(None, instructions)):
-        notes.append(f'The input includes the model\'s own instruction, "{excerpt(instruction, 80)}".')
-    if not is_checked:
+        notes.append(f"Pooling: {' and '.join(poolings)}.")
+    instructions = dict.fromkeys(row.description.instruction for row in rows if row.description)
+    for instruction in instructions:
+        if instruction:
+            start = excerpt(instruction, _LONGEST_INSTRUCTION)
+            notes.append(f'The input includes the model\'s own instruction, "{start}".')
+    if all(row["cosine_min"] is None and row["rank_agreement"] is None for row in rows):
         notes.append("--reference MODEL checks the output.")
     return speed_section(subject, _HEADINGS, " ".join(notes))
 
 
 def _rankings(analysed: Analysed) -> Iterator[Asked]:
-    name = case_namer(analysed.rows)
+    """Yield each query for the page, with the documents that each case ranked highest."""
+    case_name = case_namer(analysed.rows)
+    ranking_rows = [row for row in analysed.rows if row["ranking"]]
+    for workload_rows in group_rows(ranking_rows, "workload"):
+        outputs = []
+        for row in workload_rows:
+            text = Piece(_best_documents(row), marks=())
+            outputs.append(Written(case_name(row), ["its ranking, best first"], [text]))
+        first = workload_rows[0]
+        query = first.workload.prompt.turns[0]
+        yield Asked(first["workload"], query, outputs)
 
-    def written(row: SpeedRow) -> Written:
-        lines = (
-            f"{at}: {excerpt(row.workload.documents[at], 120)}" for at in row["ranking"][:_DOCUMENTS_SHOWN]
-        )
-        return Written(name(row), ["its ranking, best first"], [Piece("\n".join(lines), ())])
 
-    for own in group_rows([row for row in analysed.rows if row["ranking"]], "workload"):
-        yield Asked(own[0]["workload"], own[0].workload.prompt.turns[0], list(map(written, own)))
+def _best_documents(row: SpeedRow) -> str:
+    lines = []
+    for index in row["ranking"][:_DOCUMENTS_SHOWN]:
+        document = excerpt(row.workload.documents[index], _LONGEST_DOCUMENT)
+        lines.append(f"{index}: {document}")
+    return "\n".join(lines)
 
 
 PART = Part(
@@ -264,7 +306,7 @@ PART = Part(
     row_values=_row_values,
     findings=_findings,
     statements=lambda subject: speed_statements(subject, _speed_in_words),
-    overview=_agreement,
+    overview=_agreement_cells,
     sections=_sections,
     charts=charts,
     outputs=_rankings,

@@ -1,4 +1,7 @@
-"""TextRerankPipeline, with each pair in the form that its model was trained on."""
+"""Run a reranker with GenAI's TextRerankPipeline.
+
+A reranker scores documents for a query. Each pair of those is sent in the form that it was trained on.
+"""
 
 import functools
 from collections.abc import Callable
@@ -21,23 +24,30 @@ _QWEN3_BEFORE_QUERY = (
 _QWEN3_BEFORE_DOCUMENT = "\n<Document>: "
 _QWEN3_AFTER_DOCUMENT = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
 
+_ALL_DOCUMENTS = 2**31
+_SAME_SCORE_TOLERANCE = 1e-3
+
 
 class Reranker(Retriever):
+    """A cross-encoder, whose tokenizer joins the query and a document."""
+
     takes_pairs = True
     padding_side: str | None = None
 
     def open_pipeline(self, settings: dict[str, Any]) -> Any:
         # By default it returns the first three.
-        config = genai.TextRerankPipeline.Config(top_n=2**31)
+        config = genai.TextRerankPipeline.Config(top_n=_ALL_DOCUMENTS)
         config.max_length = self.limit
         config.padding_side = self.padding_side
         return genai.TextRerankPipeline(self.path, self.case.device, config, **settings)
 
     def text_and_lengths(self, workload: Workload) -> tuple[str, tuple[int, ...]]:
-        query, lengths = workload.prompt.turns[0], []
+        """Return the query, and the number of tokens that it has together with each document."""
+        query = workload.prompt.turns[0]
+        lengths = []
         for index, document in enumerate(workload.documents):
-            what = f'prompt "{workload.prompt.id}" with document {index}'
-            lengths.append(self.check_length(what, self.count_pair(query, document)))
+            pair_name = f'prompt "{workload.prompt.id}" with document {index}'
+            lengths.append(self.check_length(pair_name, self.count_pair(query, document)))
         return query, tuple(lengths)
 
     def count_pair(self, query: str, document: str) -> int:
@@ -47,27 +57,35 @@ class Reranker(Retriever):
         return functools.partial(self.pipeline.rerank, text, list(workload.documents))
 
     def values(self, result: Any) -> Any:
-        return np.array([[score for _, score in sorted(result)]])
+        """Turn the runtime's pairs of index and score into one row of scores, in the documents' order."""
+        scores = [score for _, score in sorted(result)]
+        return np.array([scores])
 
     def reference_values(self, workload: Workload) -> list[float]:
         """Score each document by itself, which takes little memory and needs no padding."""
         self.adapt_to_runtime()
         scores = []
         for document in workload.documents:
-            scores += super().reference_values(workload.model_copy(update={"documents": (document,)}))
+            with_one_document = workload.model_copy(update={"documents": (document,)})
+            scores += super().reference_values(with_one_document)
         return scores
 
     def judged(self, values: Any, expected: tuple[float, ...] | None) -> dict[str, Any]:
+        """Check that the scores are finite and differ, and rank the documents by them and by `expected`.
+
+        Those are the reference model's scores, or None without a reference.
+        """
+        reference_ranking = _ranking(expected) if expected else None
         is_constant = bool(values.size > 1 and np.ptp(values) == 0)
         return {
             "is_degenerate": is_constant or not np.isfinite(values).all(),
             "ranking": _ranking(values[0]),
-            "reference_ranking": _ranking(expected) if expected else None,
+            "reference_ranking": reference_ranking,
         }
 
 
 class Qwen3Reranker(Reranker):
-    """Either form: the original language model, or its conversion to a classifier."""
+    """Qwen3-Reranker, which reads a chat prompt: as the original language model, or made a classifier."""
 
     takes_pairs = False
     # The score is read at the last position, which must not be padding.
@@ -91,13 +109,19 @@ class Qwen3Reranker(Reranker):
         """Find out, once, whether this release of GenAI adds the instruction itself. 2026.4 does not.
 
         One that only joins a query to its document gives the same score wherever the seam lies.
+        Return True if this call found that it does add it, since earlier requests then had it twice.
         """
         if self._runtime_adds_instruction is not None:
             return False
-        ((_, early_seam),) = self.pipeline.rerank("Where", [" do owls sleep? In hollow trees."])
-        ((_, late_seam),) = self.pipeline.rerank("Where do owls sleep?", [" In hollow trees."])
-        self._runtime_adds_instruction = abs(early_seam - late_seam) > 1e-3 * max(early_seam, late_seam)
-        return bool(self._runtime_adds_instruction)
+        early_seam = self._score("Where", " do owls sleep? In hollow trees.")
+        late_seam = self._score("Where do owls sleep?", " In hollow trees.")
+        tolerance = _SAME_SCORE_TOLERANCE * max(early_seam, late_seam)
+        self._runtime_adds_instruction = abs(early_seam - late_seam) > tolerance
+        return self._runtime_adds_instruction
+
+    def _score(self, query: str, document: str) -> float:
+        ((_, score),) = self.pipeline.rerank(query, [document])
+        return float(score)
 
 
 def _qwen3_query(query: str) -> str:
@@ -109,4 +133,6 @@ def _qwen3_document(document: str) -> str:
 
 
 def _ranking(scores: Any) -> list[int]:
-    return list(np.argsort(-np.asarray(scores), kind="stable").tolist())
+    """Return the indices of the documents, the highest score first. Ties keep their order."""
+    order = np.argsort(-np.asarray(scores), kind="stable")
+    return list(order.tolist())

@@ -1,4 +1,8 @@
-"""What embedders and rerankers share. GenAI cuts a long text silently, so it is counted first."""
+"""The base class of embedders and rerankers, which runs in the worker process.
+
+GenAI cuts a long text silently, so texts are counted first. An item is one text of a batch, or one document
+together with the query.
+"""
 
 import abc
 import functools
@@ -11,6 +15,9 @@ from ovbench.pipelines.calls.backend import CallBackend
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.errors import TooLongError
 
+# A tokenizer without a limit states a huge number.
+_NO_LIMIT = 2**31
+
 
 class Retriever(CallBackend):
     takes_pairs = False
@@ -19,20 +26,19 @@ class Retriever(CallBackend):
     def __init__(self, case: Case, location: str) -> None:
         super().__init__(case, location)
         # RoBERTa's positions start at 2, which only its tokenizer's figure allows for.
-        stated = (
-            case.model.context_length,
-            self.settings_in("tokenizer_config.json").get("model_max_length"),
-        )
-        limits = [limit for limit in stated if isinstance(limit, int) and limit < 2**31]
+        tokenizer_limit = self.settings_in("tokenizer_config.json").get("model_max_length")
+        stated = (case.model.context_length, tokenizer_limit)
+        limits = [limit for limit in stated if isinstance(limit, int) and limit < _NO_LIMIT]
         self.limit = min(limits, default=None)
+        """The most tokens that the model takes, or None if its files do not say."""
 
     @abc.abstractmethod
     def text_and_lengths(self, workload: Workload) -> tuple[str, tuple[int, ...]]:
-        """Give the text for `request`, and the tokens that are read of each item. Works before `load`."""
+        """Return the text for `request`, and how many tokens of each item are read. Works before `load`."""
 
     @abc.abstractmethod
     def request(self, text: str, workload: Workload) -> Callable[[], Any]:
-        """Make the call that is timed."""
+        """Return the function to time, which sends the text to the model."""
 
     @abc.abstractmethod
     def values(self, result: Any) -> Any:
@@ -40,33 +46,38 @@ class Retriever(CallBackend):
 
     @abc.abstractmethod
     def judged(self, values: Any, expected: tuple[float, ...] | None) -> dict[str, Any]:
-        """Give the fields of a Retrieval that judge the output."""
+        """Return the fields of a `Retrieval` that judge the output. `expected` is a reference's."""
 
     def reference_values(self, workload: Workload) -> list[float]:
-        """Compute what other models are held against."""
-        result = self.request(workload.prompt.turns[0], workload)()
-        return list(self.values(result)[0].tolist())
+        """As the reference model, compute the vector or the scores that others are compared with."""
+        call = self.request(workload.prompt.turns[0], workload)
+        first_row = self.values(call())[0]
+        return list(first_row.tolist())
 
     def uncut_tokens(self, text: str) -> int | None:
-        """Count the tokens of a text that is cut. None where it is read whole."""
+        """Return the full number of tokens of a text that gets cut, or None if it is read whole."""
         return None
 
     def adapt_to_runtime(self) -> bool:
-        """Return True if requests are made otherwise from now on, so that the earlier ones do not count."""
+        """Let a model probe how this release of GenAI behaves.
+
+        Return True if requests are made differently from now on, so that the earlier ones do not count.
+        """
         return False
 
     @functools.cached_property
     def tokenizer(self) -> Any:
-        """A pipeline does not lend its own."""
+        """A tokenizer for counting, since a pipeline does not expose its own."""
         return genai.Tokenizer(self.path, add_second_input=self.takes_pairs)
 
     def count(self, text: str) -> int:
         return int(self.tokenizer.encode(text).input_ids.shape[1])
 
-    def check_length(self, what: str, tokens: int) -> int:
+    def check_length(self, text_name: str, tokens: int) -> int:
+        """Return `tokens`, or raise TooLongError if the model takes fewer."""
         if self.limit and tokens > self.limit:
             raise TooLongError(
-                f"{what} has {tokens:,} tokens, and {self.case.model.name} takes {self.limit:,}.",
+                f"{text_name} has {tokens:,} tokens, and {self.case.model.name} takes {self.limit:,}.",
                 "Make it shorter. The runtime would cut it without a word.",
             )
         return tokens

@@ -1,6 +1,9 @@
-"""The workloads of an embedding model or a reranker, its trials, and its reference."""
+"""The workloads of an embedding model or a reranker, its trials, and its reference.
 
-import math
+This runs in the parent, which asks a worker process for everything that needs the model. The reference is
+the model of --reference, whose output each case's is compared with.
+"""
+
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -35,55 +38,61 @@ _DOCUMENTS = (
 
 
 def _workloads(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
+    """Make a workload for each text to embed, or for each query with the documents to rank."""
     documents: tuple[str, ...] = ()
-    if "reranking" in kinds:
-        if bool(plan.documents) != bool(plan.prompt or plan.prompts):
+    is_reranking = "reranking" in kinds
+    if is_reranking:
+        has_query = bool(plan.prompt or plan.prompts)
+        if has_query != bool(plan.documents):
             raise InputError(
                 "a reranker needs both a query and its documents.",
                 "Give -p QUERY and --documents FILE, or neither for the built-in ones.",
             )
         documents = _read_documents(plan, plan.documents) if plan.documents else _DOCUMENTS
-    if "reranking" in kinds and not plan.documents:
-        of_prompts = [Workload(prompt=_QUERY)]
-    else:
-        # Texts and queries are given by the same options as a language model's prompts.
-        of_prompts = expand_workloads(plan)
-    for workload in of_prompts:
-        _text_of(workload.prompt)
-    own = {"documents": documents, "max_new_tokens": 1}
-    return [workload.model_copy(update=own) for workload in of_prompts if workload.mode == "eos"]
+    needs_built_in_query = is_reranking and not plan.documents
+    # Texts and queries are given by the same options as a language model's prompts.
+    workloads = [Workload(prompt=_QUERY)] if needs_built_in_query else expand_workloads(plan)
+    for workload in workloads:
+        _require_plain_text(workload.prompt)
+    # Nothing is generated, so one of a language model's two modes is enough.
+    changes = {"documents": documents, "max_new_tokens": 1}
+    return [workload.model_copy(update=changes) for workload in workloads if workload.mode == "eos"]
 
 
 def _read_documents(plan: Plan, file: str) -> tuple[str, ...]:
-    """--prompt-field may be meant for the documents, for a file of queries, or for both."""
+    """Read --documents. --prompt-field may be meant for that file, for a file of queries, or for both."""
     try:
         documents = load_prompts(file, plan.encoding, field=plan.prompt_field)
     except InputError:
-        if not any(has_field(queries, plan.encoding, plan.prompt_field) for queries in plan.prompts):
+        queries_have_field = any(has_field(path, plan.encoding, plan.prompt_field) for path in plan.prompts)
+        if not queries_have_field:
             raise
         documents = load_prompts(file, plan.encoding)
-    return tuple(_text_of(document) for document in documents)
+    for document in documents:
+        _require_plain_text(document)
+    return tuple(document.turns[0] for document in documents)
 
 
-def _text_of(prompt: Prompt) -> str:
+def _require_plain_text(prompt: Prompt) -> None:
     if len(prompt.turns) > 1 or prompt.history or prompt.images:
         raise InputError(
             f'"{prompt.id}" is a conversation, or has a system prompt or a picture.',
             "Give this model plain texts.",
         )
-    return prompt.turns[0]
 
 
 def _shape(worker: Worker, workload: Workload) -> Shape:
+    """Return the size of a workload's call, as the model that the worker has open counts its tokens."""
     _, lengths = worker.call(retrieval.text_and_lengths, workload)
     return Shape(batch=len(lengths), input_tokens=max(lengths), new_tokens=0)
 
 
 def _why_impossible(case: Case, workload: Workload, _: int | None) -> InputError | None:
-    """Known without a tokenizer, so --dry-run sees it too."""
+    """Return an error if a case cannot run a workload. This needs no tokenizer, so --dry-run sees it too."""
     if workload.batch > 1 and kind_of(case.device) == "NPU":
         return InputError("an NPU embeds one text at a time.", "Use --batch 1, or another device.")
-    if (workload.input_tokens or 0) > (limit := case.model.context_length or math.inf):
+    limit = case.model.context_length
+    if limit and workload.input_tokens and workload.input_tokens > limit:
         return TooLongError(
             f"{workload.input_tokens:,} input tokens were asked for, and {case.model.name} takes {limit:,}.",
             "Lower --input-tokens.",
@@ -92,30 +101,39 @@ def _why_impossible(case: Case, workload: Workload, _: int | None) -> InputError
 
 
 def _run_trial(session: CaseSession, slot: Slot) -> None:
-    workload, expected = (
-        session.prepared.workloads[slot.workload_id],
-        session.prepared.expected.get(slot.workload_id),
-    )
-    run_call(
-        session,
-        slot,
-        lambda: session.worker().within(session.timeout_s).call(retrieval.measure, workload, expected),
-    )
+    workload = session.prepared.workloads[slot.workload_id]
+    expected = session.prepared.expected.get(slot.workload_id)
+
+    def call() -> retrieval.Retrieved:
+        worker = session.worker().within(session.timeout_s)
+        return worker.call(retrieval.measure, workload, expected)
+
+    run_call(session, slot, call)
 
 
 def _add_reference(reference: LocalModel, prepared: PreparedCase, worker: Worker) -> PreparedCase:
-    """On the CPU at f32, and with the very texts that the case's tokenizer makes."""
+    """Return the prepared case with the reference's output for each of its workloads.
+
+    The reference runs on the CPU at f32, and gets the very texts that the case's tokenizer makes.
+    """
     worker.call(calls.open_model, prepared.case, prepared.location)
-    asked = {}
-    for key, workload in prepared.workloads.items():
-        prompt = Prompt(id=workload.prompt.id, turns=(worker.call(retrieval.text_and_lengths, workload)[0],))
-        asked[key] = workload.model_copy(update={"prompt": prompt, "input_tokens": None, "batch": 1})
-    worker.call(calls.open_model, Case(label="", model=reference.info, properties=EXACT), reference.location)
-    shapes = [_shape(worker, workload) for workload in asked.values()]
+    reference_workloads = {}
+    for workload_id, workload in prepared.workloads.items():
+        text, _ = worker.call(retrieval.text_and_lengths, workload)
+        prompt = Prompt(id=workload.prompt.id, turns=(text,))
+        changes = {"prompt": prompt, "input_tokens": None, "batch": 1}
+        reference_workloads[workload_id] = workload.model_copy(update=changes)
+
+    reference_case = Case(label="", model=reference.info, properties=EXACT)
+    worker.call(calls.open_model, reference_case, reference.location)
+    shapes = [_shape(worker, workload) for workload in reference_workloads.values()]
     # With these, the reference cuts no text of --input-tokens either.
     shapes += [_shape(worker, workload) for workload in prepared.workloads.values() if workload.input_tokens]
     worker.call(calls.load_model, Demand(shapes=tuple(shapes)))
-    expected = {key: worker.call(retrieval.values, workload) for key, workload in asked.items()}
+
+    expected = {}
+    for workload_id, workload in reference_workloads.items():
+        expected[workload_id] = worker.call(retrieval.reference_values, workload)
     return replace(prepared, expected=expected)
 
 
