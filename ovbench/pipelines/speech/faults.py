@@ -1,4 +1,7 @@
-"""What shows without a transcript that a text is wrong: a loop, and words where nobody speaks."""
+"""Find the faults in Whisper's text that show without a transcript: a loop, and words where nobody speaks.
+
+Whisper reads a recording in windows of 30 s. A segment is the text between two of its timestamps.
+"""
 
 from collections.abc import Iterator, Sequence
 from itertools import chain, groupby
@@ -22,81 +25,106 @@ _LEAST_RANGE_OF_SPEECH_DB = 4
 
 class Loop(NamedTuple):
     phrase: list[str]
+    """The words that repeat."""
     cycles: int
     after_s: float
     """The start of the segment in which it begins."""
 
 
+class _Repetition(NamedTuple):
+    """A phrase that stands several times in a row. Its start and its length are counted in words."""
+
+    start: int
+    length: int
+    cycles: int
+
+
 def plain_words(text: str) -> list[str]:
-    """Split a text without normalising it, which would drop "um um um" and join "one one one"."""
+    """Split a text into words without normalising it, which would drop "um um um" and join "one one one"."""
     words: list[str] = []
     for piece in text.casefold().split():
         words += _WORD.findall(piece) or list(piece)
     return words
 
 
-def find_loop(heard: Transcription, transcript: str | None) -> Loop | None:
-    """Find the first phrase that repeats within a window as speech does not, unless it was really said so."""
-    segments = heard.segments or (Segment(start_s=0, end_s=heard.audio_s, text=heard.text),)
+def find_loop(transcription: Transcription, transcript: str | None) -> Loop | None:
+    """Find the first phrase that repeats within a window more often or faster than speech does.
+
+    It does not count if `transcript`, the user's text of what was said, has the repeats too.
+    """
+    whole_text = Segment(start_s=0, end_s=transcription.audio_s, text=transcription.text)
+    segments = transcription.segments or (whole_text,)
     words_by_segment = [plain_words(segment.text) for segment in segments]
-    all_words = list(chain(*words_by_segment))
-    most_letters = _MOST_LETTERS_PER_S * min(WINDOW_S, heard.audio_s)
+    all_words = list(chain.from_iterable(words_by_segment))
+    most_letters = _MOST_LETTERS_PER_S * min(WINDOW_S, transcription.audio_s)
+
     words_before = 0
     for index, segment in enumerate(segments):
-        window_words = list(chain(*words_by_segment[index : _end_of_window(segments, index)]))
-        for start, period, cycles in _repeats(window_words):
+        segment_word_count = len(words_by_segment[index])
+        window_end = _end_of_window(segments, index)
+        window_words = list(chain.from_iterable(words_by_segment[index:window_end]))
+        for start, length, cycles in _repetitions(window_words):
             # What begins in a later segment has a window of its own.
-            if start >= len(words_by_segment[index]):
+            if start >= segment_word_count:
                 continue
-            phrase = window_words[start : start + period]
+            phrase = window_words[start : start + length]
             is_too_often = cycles >= _LOOP_CYCLES and not segment.sound_repeats
             is_too_fast = cycles * len("".join(phrase)) > most_letters
             if not (is_too_often or is_too_fast):
                 continue
-            repeats = slice(words_before + start + period, words_before + start + cycles * period)
-            if not (transcript and _were_said(all_words, repeats, transcript)):
-                return Loop(phrase, cycles, segment.start_s)
-        words_before += len(words_by_segment[index])
+            loop_start = words_before + start
+            later_cycles = slice(loop_start + length, loop_start + cycles * length)
+            if transcript and _were_said(all_words, later_cycles, transcript):
+                continue
+            return Loop(phrase, cycles, segment.start_s)
+        words_before += segment_word_count
     return None
 
 
-def find_invented(heard: Transcription) -> Segment | None:
+def find_hallucination(transcription: Transcription) -> Segment | None:
     """Find the first segment that has words although its sound is steady, as silence and hiss are."""
-    for segment in heard.segments:
+    for segment in transcription.segments:
         range_db = segment.loudness_range_db
-        if range_db is not None and range_db < _LEAST_RANGE_OF_SPEECH_DB and has_letters(segment.text):
+        is_steady = range_db is not None and range_db < _LEAST_RANGE_OF_SPEECH_DB
+        if is_steady and has_letters(segment.text):
             return segment
     return None
 
 
 def has_letters(text: str) -> bool:
+    """Tell whether a text has a letter or a digit."""
     return any(map(str.isalnum, text))
 
 
 def _end_of_window(segments: Sequence[Segment], first: int) -> int:
-    """Give the index of the first segment that ends beyond the window which begins with `first`."""
+    """Return the index of the first later segment that ends beyond the window which begins with `first`."""
+    window_end_s = segments[first].start_s + WINDOW_S
     end = first + 1
-    while end < len(segments) and segments[end].end_s <= segments[first].start_s + WINDOW_S:
+    while end < len(segments) and segments[end].end_s <= window_end_s:
         end += 1
     return end
 
 
-def _repeats(words: Sequence[str]) -> Iterator[tuple[int, int, int]]:
-    """Give the start, the length and the count of each phrase that stands several times in a row."""
-    for period in range(1, min(len(words) // 2, _LONGEST_PHRASE) + 1):
-        comes_again = [word == later for word, later in zip(words, words[period:], strict=False)]
+def _repetitions(words: Sequence[str]) -> Iterator[_Repetition]:
+    """Yield each phrase that stands at least twice in a row, the shortest first."""
+    longest = min(len(words) // 2, _LONGEST_PHRASE)
+    for length in range(1, longest + 1):
+        # Where a phrase of this length repeats, each word equals the one that many places later.
+        comes_again = [word == later for word, later in zip(words, words[length:], strict=False)]
         start = 0
         for is_repeat, run in groupby(comes_again):
-            length = len(list(run))
-            if is_repeat and length >= period:
-                yield start, period, 1 + length // period
-            start += length
+            run_length = len(list(run))
+            if is_repeat and run_length >= length:
+                yield _Repetition(start, length, cycles=1 + run_length // length)
+            start += run_length
 
 
 def _were_said(words: Sequence[str], repeats: slice, transcript: str) -> bool:
     """Tell whether the words are nearer to the transcript with the repeats than without them."""
     import jiwer
 
-    said = " ".join(plain_words(transcript))
+    reference = " ".join(plain_words(transcript))
     without_repeats = [*words[: repeats.start], *words[repeats.stop :]]
-    return bool(jiwer.wer(said, " ".join(words)) < jiwer.wer(said, " ".join(without_repeats)))
+    errors_with = jiwer.wer(reference, " ".join(words))
+    errors_without = jiwer.wer(reference, " ".join(without_repeats))
+    return bool(errors_with < errors_without)

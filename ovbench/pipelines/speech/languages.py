@@ -21,6 +21,6 @@ CODES_BY_NAME = dict(pair.strip().split(":") for pair in _NAMES_AND_CODES.split(
 
 
 def language_code(stated: str) -> str:
-    """Give the code of a language that is stated by its name, its code or its token."""
+    """Return the code of a language that is stated by its name, its code or its token, such as <|de|>."""
     bare = stated.strip("<|>").lower()
     return CODES_BY_NAME.get(bare, bare)

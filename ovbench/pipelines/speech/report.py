@@ -1,4 +1,8 @@
-"""The figures of a transcription, and whether its text can be right."""
+"""The figures, findings and tables of speech to text.
+
+A row sums up the trials of one case on one recording. The text is what the model wrote, and the transcript
+is what the user says was spoken. `PART`, at the end, hands all of this to the report.
+"""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -19,7 +23,7 @@ from ovbench.pipelines.calls.report import (
     span,
     speed_section,
 )
-from ovbench.pipelines.speech.faults import find_invented, find_loop, has_letters
+from ovbench.pipelines.speech.faults import find_hallucination, find_loop, has_letters
 from ovbench.pipelines.speech.word_errors import error_rate
 from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
 from ovbench.report.ranking import speed_statements
@@ -29,6 +33,7 @@ from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Transcription, Trial
 
 _HIGH_WER = 0.3
+_LONGEST_QUOTE = 30
 _BY_CHARACTER = "Text in a script without spaces is scored by character."
 
 WRONG_TRANSCRIPT = Code(
@@ -52,8 +57,16 @@ _WER = Metric(
 )
 
 
-def _tpot_ms(heard: Transcription) -> float | None:
-    return statistics.median([later - one for one, later in pairwise(heard.step_times_ms)] or [0]) or None
+def _tpot_ms(transcription: Transcription) -> float | None:
+    """Return the median time between two tokens, or None if there is none or it is zero."""
+    gaps_ms = [later - earlier for earlier, later in pairwise(transcription.step_times_ms)]
+    if not gaps_ms:
+        return None
+    return statistics.median(gaps_ms) or None
+
+
+def _ttft_ms(transcription: Transcription) -> float | None:
+    return transcription.step_times_ms[0] if transcription.step_times_ms else None
 
 
 _METRICS = (
@@ -64,7 +77,7 @@ _METRICS = (
         better="lower",
         digits=3,
         meaning="The latency over the length of the recording. Under 1 is faster than it is spoken.",
-        formula=lambda heard: heard.e2e_ms / 1000 / heard.audio_s,
+        formula=lambda transcription: transcription.e2e_ms / 1000 / transcription.audio_s,
         span="wait",
         in_overview=True,
     ),
@@ -73,7 +86,7 @@ _METRICS = (
         "Length of the recording",
         "s",
         meaning="As it was sent.",
-        formula=lambda heard: heard.audio_s,
+        formula=lambda transcription: transcription.audio_s,
     ),
     Metric(
         "ttft_ms",
@@ -81,7 +94,7 @@ _METRICS = (
         "ms",
         "lower",
         meaning="As the runtime reports it.",
-        formula=lambda heard: next(iter(heard.step_times_ms), None),
+        formula=_ttft_ms,
         span="wait",
         has_interval=True,
     ),
@@ -102,78 +115,88 @@ _METRICS = (
 
 
 def _figures(trial: Trial) -> Figures:
-    is_ours = isinstance(trial.payload, Transcription)
-    return {metric.key: metric.formula(trial.payload) for metric in _METRICS if is_ours}
+    if not isinstance(trial.payload, Transcription):
+        return {}
+    return {metric.key: metric.formula(trial.payload) for metric in _METRICS}
 
 
 def _usual_transcription(row: SpeedRow) -> Transcription | None:
-    """Choose a trial that has the row's most frequent text."""
+    """Return the first transcription that has the row's most frequent text, or None if it has none at all."""
     payloads = [reading.trial.payload for reading in row.readings]
     transcriptions = [payload for payload in payloads if isinstance(payload, Transcription)]
     if not transcriptions:
         return None
-    text = statistics.mode(heard.text for heard in transcriptions)
-    return next(heard for heard in transcriptions if heard.text == text)
+    texts = [transcription.text for transcription in transcriptions]
+    return transcriptions[texts.index(statistics.mode(texts))]
 
 
 def _row_values(row: SpeedRow) -> Values:
+    """Return the keys that a row gets from its usual text: that text, any loop in it, and its error rate."""
     workload = row.workload
     values = NO_GENERATION | {"pipeline": "WhisperPipeline", "language": workload.language}
     values |= dict.fromkeys(("text", "answer", "loop_period", "wer_unit"))
-    heard = _usual_transcription(row)
-    if heard is None:
+    transcription = _usual_transcription(row)
+    if transcription is None:
         return values
-    values["text"] = values["answer"] = heard.text
+    values["text"] = transcription.text
+    values["answer"] = transcription.text
     values["real_time_factor"] = row["latency_ms"] / 1000 / row["audio_s"]
-    if loop := find_loop(heard, workload.transcript):
+    if loop := find_loop(transcription, workload.transcript):
         values["loop_period"] = len(loop.phrase)
     if workload.transcript:
-        rate = error_rate(workload.transcript, heard.text, workload.language or heard.language)
-        if rate:
-            values["wer"], values["wer_unit"] = rate
+        language = workload.language or transcription.language
+        if rate := error_rate(workload.transcript, transcription.text, language):
+            values["wer"] = rate.share
+            values["wer_unit"] = rate.unit
     return values
 
 
 def _fault(row: SpeedRow) -> str:
     """Say why the row's text cannot be right. The result is empty if it can."""
-    heard = _usual_transcription(row)
-    if heard is None or row["wer"] == 0:
+    transcription = _usual_transcription(row)
+    if transcription is None or row["wer"] == 0:
         return ""
-    if loop := find_loop(heard, row.workload.transcript):
-        phrase = excerpt(" ".join(loop.phrase), 30)
-        where = f" after {_clock(loop.after_s)}" if loop.after_s else ""
+    if loop := find_loop(transcription, row.workload.transcript):
+        phrase = excerpt(" ".join(loop.phrase), _LONGEST_QUOTE)
+        where = f" after {_minutes_and_seconds(loop.after_s)}" if loop.after_s else ""
         return f'it loops on "{phrase}", {loop.cycles} times{where}'
-    if invented := find_invented(heard):
-        words = excerpt(invented.text.strip(), 30)
-        return f'it has "{words}" at {_clock(invented.start_s)}, where nobody speaks'
-    if not has_letters(heard.text):
+    if segment := find_hallucination(transcription):
+        words = excerpt(segment.text.strip(), _LONGEST_QUOTE)
+        return f'it has "{words}" at {_minutes_and_seconds(segment.start_s)}, where nobody speaks'
+    if not has_letters(transcription.text):
         return "it is empty"
     if (row["wer"] or 0) > _HIGH_WER:
         return f"{row['wer_unit']} error rate {row['wer']:.0%}"
     return ""
 
 
-def _clock(seconds: float) -> str:
-    minutes, rest = divmod(int(seconds), 60)
-    return f"{minutes}:{rest:02}"
+def _minutes_and_seconds(time_s: float) -> str:
+    minutes, seconds = divmod(int(time_s), 60)
+    return f"{minutes}:{seconds:02}"
 
 
 def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     for case_rows in group_rows(rows, "host", "case"):
-        if wrong := list(filter(_fault, case_rows)):
-            message = f"The text cannot be right for {naming(wrong, _fault)}."
+        wrong_rows = [row for row in case_rows if _fault(row)]
+        if wrong_rows:
+            message = f"The text cannot be right for {naming(wrong_rows, _fault)}."
             remedy = f"Read it in the report, and cut long silences out. {WRONG_TRANSCRIPT.remedy}"
-            yield WRONG_TRANSCRIPT.about(wrong, message, remedy)
+            yield WRONG_TRANSCRIPT.about(wrong_rows, message, remedy)
 
 
 def _speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
+    """Return the conclusion's sentence on one case, with the range of its figures over its recordings."""
     rows = analysed.rows_of_case(summary.first)
-    audio, latency, factor = (span(key, rows) for key in ("audio_s", "latency_ms", "real_time_factor"))
+    audio = span("audio_s", rows)
+    latency = span("latency_ms", rows)
+    factor = span("real_time_factor", rows).strip()
+    sentence = f"{summary.name} transcribes {audio} in {latency}, a real-time factor of {factor}"
     rates = []
     for unit in ("word", "character"):
-        if scored := [row for row in rows if row["wer_unit"] == unit]:
-            rates.append(f"a {unit} error rate of {span('wer', scored).removesuffix(' share')}")
-    sentence = f"{summary.name} transcribes {audio} in {latency}, a real-time factor of {factor.strip()}"
+        scored_rows = [row for row in rows if row["wer_unit"] == unit]
+        if scored_rows:
+            rate = span("wer", scored_rows).removesuffix(" share")
+            rates.append(f"a {unit} error rate of {rate}")
     if rates:
         sentence += f", with {' and '.join(rates)}"
     return f"{sentence}."
@@ -187,9 +210,10 @@ def _errors_heading(rows: Sequence[SpeedRow]) -> str:
 
 
 def _worst_wer(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
-    worst = max(
-        (row["wer"] for row in analysed.rows_of_case(summary.first) if row["wer"] is not None), default=None
-    )
+    """Yield the overview's cell for a case's highest error rate over its recordings."""
+    rows = analysed.rows_of_case(summary.first)
+    rates = [row["wer"] for row in rows if row["wer"] is not None]
+    worst = max(rates, default=None)
     heading = _errors_heading(analysed.rows)
     if varies(analysed.rows, "workload"):
         heading = f"most {heading}"
@@ -197,21 +221,34 @@ def _worst_wer(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
 
 
 def _sections(subject: Subject) -> Iterator[Section]:
-    headings = {"audio_s": "audio s", "real_time_factor": "real-time factor", "ttft_ms": "TTFT ms"}
-    headings |= {"tpot_ms": "TPOT ms", "wer": _errors_heading(subject.analysed.rows), "load_s": "load s"}
+    rows = subject.analysed.rows
+    headings = {
+        "audio_s": "audio s",
+        "real_time_factor": "real-time factor",
+        "ttft_ms": "TTFT ms",
+        "tpot_ms": "TPOT ms",
+        "wer": _errors_heading(rows),
+        "load_s": "load s",
+    }
     legend = "Real-time factor: latency over the length of the recording."
-    if any(row["wer_unit"] == "character" for row in subject.analysed.rows):
+    if any(row["wer_unit"] == "character" for row in rows):
         legend += f" {_BY_CHARACTER}"
     return speed_section(subject, headings, legend)
 
 
-def _transcripts(analysed: Analysed) -> Iterator[Asked]:
-    name = case_namer(analysed.rows)
-    for own in group_rows([row for row in analysed.rows if row.readings], "workload"):
-        workload = own[0].workload
-        heard = f"[{PurePath(workload.audio.path).name if workload.audio else 'The built-in recording'}]"
-        outputs = [Written(name(row), [], [Piece(row["text"], ())]) for row in own]
-        yield Asked(own[0]["workload"], f"{heard}\n{workload.transcript or ''}".strip(), outputs)
+def _texts_by_recording(analysed: Analysed) -> Iterator[Asked]:
+    """Yield each recording for the page: its file name and transcript, and the text of each case."""
+    case_name = case_namer(analysed.rows)
+    timed_rows = [row for row in analysed.rows if row.readings]
+    for recording_rows in group_rows(timed_rows, "workload"):
+        first = recording_rows[0]
+        audio = first.workload.audio
+        file_name = PurePath(audio.path).name if audio else "The built-in recording"
+        prompt = f"[{file_name}]\n{first.workload.transcript or ''}".strip()
+        outputs = []
+        for row in recording_rows:
+            outputs.append(Written(case_name(row), remarks=[], pieces=[Piece(row["text"], marks=())]))
+        yield Asked(first["workload"], prompt, outputs)
 
 
 PART = Part(
@@ -225,5 +262,5 @@ PART = Part(
     overview=_worst_wer,
     sections=_sections,
     charts=charts,
-    outputs=_transcripts,
+    outputs=_texts_by_recording,
 )

@@ -1,4 +1,4 @@
-"""The workloads of a speech model, and its trials."""
+"""The workloads of a speech model, and its trials. This runs in the parent, and a worker has the model."""
 
 import base64
 from collections.abc import Collection
@@ -21,45 +21,59 @@ from ovbench.worker.supervisor import Worker
 
 
 def recording_named(name: str) -> Prompt:
-    """Give a recording its name. A stored workload has to have one turn, and its id covers that."""
+    """Make the prompt that gives a recording its name.
+
+    Its one turn is empty. A stored workload has to have one, and its id covers that.
+    """
     return Prompt(id=name, turns=("",))
 
 
 def _workloads(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
+    """Make a workload of each recording and its transcript, or one of the built-in recording."""
     if plan.transcript and len(plan.transcript) != len(plan.audio):
-        given = counted(len(plan.transcript), "transcript")
+        transcripts = counted(len(plan.transcript), "transcript")
         raise InputError(
-            f"{given} cannot go with {counted(len(plan.audio), 'recording')}.",
+            f"{transcripts} cannot go with {counted(len(plan.audio), 'recording')}.",
             "Give one --transcript for each --audio, in their order.",
         )
-    language = plan.language and plan.language.strip("<|>").lower()
+    language = plan.language
+    if language:
+        # It may be typed as its token, such as <|de|>.
+        language = language.strip("<|>").lower()
     if not plan.audio:
         return [Workload(prompt=recording_named("train"), language=language, transcript=BUILT_IN_TRANSCRIPT)]
-    workloads, stems = [], [Path(file).stem for file in plan.audio]
-    for at, (file, stem) in enumerate(zip(plan.audio, stems, strict=True)):
+
+    stems = [Path(file).stem for file in plan.audio]
+    workloads = []
+    for index, file in enumerate(plan.audio):
         audio = describe_recording(Path(file))
-        said = None
+        transcript = None
         if plan.transcript:
-            said = read_transcript(Path(plan.transcript[at]), plan.encoding, language)
-        prompt = recording_named(stem if stems.count(stem) == 1 else file)
-        workloads.append(Workload(prompt=prompt, audio=audio, language=language, transcript=said))
+            transcript = read_transcript(Path(plan.transcript[index]), plan.encoding, language)
+        stem = stems[index]
+        name = stem if stems.count(stem) == 1 else file
+        prompt = recording_named(name)
+        workloads.append(Workload(prompt=prompt, audio=audio, language=language, transcript=transcript))
     return workloads
 
 
 def _shape(worker: Worker, workload: Workload) -> Shape:
+    """Refuse a language that the model lacks. A recording has no lengths in tokens, so the shape is empty."""
     if workload.language:
         worker.call(speech.language_token, workload.language)
     return Shape(input_tokens=0, new_tokens=0)
 
 
 def _run_trial(session: CaseSession, slot: Slot) -> None:
+    """Send the recording to the worker block by block, and have it transcribed once."""
     workload = session.prepared.workloads[slot.workload_id]
 
     def call() -> speech.Transcribed:
         worker = session.worker()
         worker.call(speech.begin_recording)
         for block in sample_blocks(workload.audio):
-            worker.call(speech.add_samples, base64.b64encode(block.tobytes()).decode())
+            encoded = base64.b64encode(block.tobytes()).decode()
+            worker.call(speech.add_samples, encoded)
         return worker.within(session.timeout_s).call(speech.transcribe, workload.language)
 
     run_call(session, slot, call)

@@ -1,4 +1,4 @@
-"""A recording as Whisper takes it: one channel of floats at 16 kHz, decoded a block at a time."""
+"""Check a recording, and decode it in blocks as Whisper takes it: one channel of floats at 16 kHz."""
 
 import io
 from collections.abc import Iterable, Iterator
@@ -22,7 +22,7 @@ BUILT_IN_TRANSCRIPT = (
     "The morning train leaves the station at seven, and it stops in every small town along the river. "
     "Please keep your ticket until the end of the journey."
 )
-"""Model-written, and spoken into built_in.ogg by eSpeak NG."""
+"""The words of the built-in recording: model-written, and spoken into built_in.ogg by eSpeak NG."""
 
 # FFmpeg also knows playlists, which would make it open other files and addresses.
 _ONLY_SOUND_FILES = {
@@ -33,13 +33,14 @@ _BLOCK_SAMPLES = 10 * SAMPLES_PER_S
 _LONGEST_S = 3600 * MAX_RECORDING_HOURS
 # Full scale is 1, which a loud recording in floats may pass by a little.
 _HIGHEST_PEAK = 64
-# Of the channels' energy. Twelve channels of which one has sound keep 8%.
+# The share of the channels' energy that mixing has to leave.
+# Twelve channels of which one has sound keep 8%.
 _LEAST_LEFT_BY_MIXING = 0.01
 _LONGEST_WAV_TAIL_BYTES = 4096
 
 
 def describe_recording(path: Path) -> Media:
-    """Check that the file is a recording that can be decoded to its end and is not too long."""
+    """Check that a file is a sound that decodes to its end and is not too long, and return its `Media`."""
     recording = describe_media(path)
     _refuse_joined_wavs(recording)
     with _opened(recording) as container:
@@ -48,14 +49,16 @@ def describe_recording(path: Path) -> Media:
         raise _too_long(recording)
     # A header has no length if the file was streamed, and a wrong one if files were joined.
     sample_count = 0
-    channel_energy = mixed_energy = 0.0
+    channel_energy = 0.0
+    mixed_energy = 0.0
     for channels in _channel_blocks(recording):
         sample_count += len(channels)
         if sample_count > _LONGEST_S * SAMPLES_PER_S:
             raise _too_long(recording)
         _check_samples(channels, recording)
-        channel_energy += float(np.square(channels).sum()) / channels.shape[1]
-        mixed_energy += float(np.square(_mixed(channels)).sum())
+        channel_count = channels.shape[1]
+        channel_energy += _energy(channels) / channel_count
+        mixed_energy += _energy(_mixed(channels))
     if not sample_count:
         raise _no_sound(recording.path)
     if mixed_energy < _LEAST_LEFT_BY_MIXING * channel_energy:
@@ -68,12 +71,12 @@ def describe_recording(path: Path) -> Media:
 
 
 def sample_blocks(recording: Media | None) -> Iterator[Samples]:
-    """Decode a recording, or for None the built-in one."""
+    """Decode a recording, or for None the built-in one, into blocks of one channel."""
     return map(_mixed, _channel_blocks(recording))
 
 
 def _channel_blocks(recording: Media | None) -> Iterator[Samples]:
-    """Yield blocks with a column for each channel."""
+    """Yield blocks of resampled sound, with a column for each channel."""
     with _opened(recording) as container:
         # The parts of a joined file can differ in their rate and channels.
         for _, frames in groupby(_frames(container), key=_format_of):
@@ -85,10 +88,15 @@ def _mixed(channels: Samples) -> Samples:
     return mixed
 
 
+def _energy(samples: Samples) -> float:
+    return float(np.square(samples).sum())
+
+
 def _check_samples(samples: Samples, recording: Media) -> None:
     if not np.isfinite(samples).all():
         raise InputError(f"{recording.path} has samples that are not numbers.", "Convert it again.")
-    if (peak := np.abs(samples).max()) > _HIGHEST_PEAK:
+    peak = np.abs(samples).max()
+    if peak > _HIGHEST_PEAK:
         raise InputError(
             f"{recording.path} has samples of up to {peak:,.0f}, where floats go from -1 to 1.",
             "Whole numbers were saved as floats. Save them as integers, or divide 16-bit ones by 32,768.",
@@ -97,11 +105,13 @@ def _check_samples(samples: Samples, recording: Media) -> None:
 
 @contextmanager
 def _opened(recording: Media | None) -> Iterator[InputContainer]:
-    """Open a recording for FFmpeg, whose errors become InputErrors."""
+    """Open a recording, or for None the built-in one, with FFmpeg. Its errors become InputErrors."""
     if recording:
-        name, content = recording.path, media_bytes(recording)
+        name = recording.path
+        content = media_bytes(recording)
     else:
-        name, content = "built_in.ogg", files(__package__).joinpath("built_in.ogg").read_bytes()
+        name = "built_in.ogg"
+        content = files(__package__).joinpath(name).read_bytes()
     try:
         container = av.open(
             io.BytesIO(content), "r", container_options=_ONLY_SOUND_FILES, metadata_errors="replace"
@@ -119,11 +129,15 @@ def _opened(recording: Media | None) -> Iterator[InputContainer]:
             raise InputError(f"{name} is damaged or cut off.", "Fetch or convert it again.") from None
 
 
+def _stated_wav_end(content: bytes) -> int:
+    """Return where a WAV header says that the file ends: after "RIFF", a size, and so many bytes."""
+    return 8 + int.from_bytes(content[4:8], "little")
+
+
 def _refuse_joined_wavs(recording: Media) -> None:
-    """FFmpeg would stop at the end that the first one's header states."""
+    """Refuse several WAV files in one, since FFmpeg would stop where the first one ends."""
     content = media_bytes(recording)
-    first_end = 8 + int.from_bytes(content[4:8], "little")
-    if content.startswith(b"RIFF") and content.startswith(b"RIFF", first_end):
+    if content.startswith(b"RIFF") and content.startswith(b"RIFF", _stated_wav_end(content)):
         raise InputError(
             f"{recording.path} is several WAV files, one after the other.",
             "Join them with a sound editor, or give each to --audio.",
@@ -131,16 +145,21 @@ def _refuse_joined_wavs(recording: Media) -> None:
 
 
 def _refuse_unread_tail(recording: Media, decoded_s: float) -> None:
-    """A recorder that was stopped hard leaves a header that states only part of the file."""
+    """Refuse a WAV file that goes on after the end that its header states, if decoding stopped there.
+
+    A recorder that was stopped hard leaves such a header.
+    """
     content = media_bytes(recording)
-    stated_end = 8 + int.from_bytes(content[4:8], "little")
-    has_tail = len(content) > stated_end + _LONGEST_WAV_TAIL_BYTES and not content.startswith(
-        b"ID3", stated_end
-    )
-    if not content.startswith(b"RIFF") or not has_tail:
+    if not content.startswith(b"RIFF"):
+        return
+    stated_end = _stated_wav_end(content)
+    is_tail_short = len(content) <= stated_end + _LONGEST_WAV_TAIL_BYTES
+    is_tail_a_tag = content.startswith(b"ID3", stated_end)
+    if is_tail_short or is_tail_a_tag:
         return
     with _opened(recording) as container:
-        decoded_bytes = decoded_s * (container.streams.audio[0].bit_rate or 0) / 8
+        bits_per_s = container.streams.audio[0].bit_rate or 0
+    decoded_bytes = decoded_s * bits_per_s / 8
     if 0 < decoded_bytes <= stated_end:
         raise InputError(
             f"the header of {recording.path} ends it after {decoded_s:,.1f} s, but the file goes on.",
@@ -149,7 +168,7 @@ def _refuse_unread_tail(recording: Media, decoded_s: float) -> None:
 
 
 def _stated_length_s(container: InputContainer) -> float:
-    """Give the length that the file's header states, or else 0."""
+    """Return the length that the file's header states, or else 0."""
     # These need not state one, and FFmpeg's estimate can be several times too long.
     if container.format.name in ("mp3", "aac"):
         return 0
@@ -175,7 +194,8 @@ def _resampled(frames: Iterable[av.AudioFrame]) -> Iterator[Samples]:
     # None makes the resampler give up what it still holds.
     for frame in chain(frames, [None]):
         for block in resampler.resample(frame):
-            yield block.to_ndarray().reshape(block.samples, -1).astype(np.float32, copy=False)
+            channels = block.to_ndarray().reshape(block.samples, -1)
+            yield channels.astype(np.float32, copy=False)
 
 
 def _too_long(recording: Media) -> InputError:

@@ -1,4 +1,4 @@
-"""The spoken words of a --transcript file, which is plain text, subtitles or Whisper's JSON."""
+"""Read the words of a --transcript file: plain text, SRT or WebVTT subtitles, or Whisper's JSON."""
 
 import contextlib
 import html
@@ -14,15 +14,18 @@ from ovbench.schema.errors import InputError
 
 _TIME = r"(?:\d+:)?\d\d?:\d\d?(?:[.,]\d+)?"
 _TIMING = rf"[ \t]*{_TIME}[ \t]*-->[ \t]*{_TIME}.*$"
-# The number of an SRT cue stands on the line above its timing.
+# A cue is one subtitle. The number of an SRT cue stands on the line above its timing.
 _CUE_START = re.compile(rf"^(?:[ \t]*\d+[ \t]*\n\n?)?{_TIMING}", re.MULTILINE)
+# A ruby annotation, a tag such as <i>, or a style such as {\an8}.
 _MARKUP = re.compile(r"<rt>[^<]*|<[^<>\n]*>|\{\\[^{}\n]*\}")
+# A name in capitals at the start of a line, as in "- MARY: ".
 _SPEAKER = re.compile(r"^[-> ]*[A-Z][A-Z.'_]+\d*(?: [A-Z\d]+)?: ")
 _JSON_START = re.compile(r'\[?\s*\{\s*"')
 _TIME_OF_A_WORD = re.compile(f"<{_TIME}>")
 
 
 def read_transcript(path: Path, encoding: str | None, language: str | None) -> str:
+    """Return what a file says was spoken, and refuse one without a word. Its content tells its format."""
     text = read_user_text(path, encoding).strip()
     if _JSON_START.match(text):
         text = _text_field(text, path)
@@ -36,6 +39,7 @@ def read_transcript(path: Path, encoding: str | None, language: str | None) -> s
 
 
 def _text_field(content: str, path: Path) -> str:
+    """Return the "text" of Whisper's JSON."""
     with contextlib.suppress(ValueError, RecursionError):
         match json.loads(content):
             case {"text": str(text)}:
@@ -47,6 +51,7 @@ def _text_field(content: str, path: Path) -> str:
 
 
 def _subtitle_lines(subtitles: str) -> list[str]:
+    """Return the spoken lines of subtitles, without timings, markup and the names of speakers."""
     header, *cues = _CUE_START.split(subtitles)
     lines = []
     for cue in cues:

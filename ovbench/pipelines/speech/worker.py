@@ -1,4 +1,7 @@
-"""The calls of a worker that holds Whisper."""
+"""The functions that the parent calls in a worker process that holds Whisper.
+
+A trial is `begin_recording`, then `add_samples` for each block, and then `transcribe`.
+"""
 
 import array
 import base64
@@ -13,10 +16,13 @@ if TYPE_CHECKING:
 
 
 class Transcribed(Watched):
+    """The text and timings of a trial, with what was watched meanwhile, such as memory."""
+
     payload: Transcription
 
 
 def language_token(state: WorkerState, language: str) -> str | None:
+    """Return the model's token for a language, or None if it needs none. Raise if it lacks the language."""
     return cast("Transcriber", state.backend).language_token(language)
 
 
@@ -38,7 +44,9 @@ def transcribe(state: WorkerState, language: str | None) -> Transcribed:
 
     def call() -> tuple[object, float]:
         started = time.perf_counter()
-        return backend.pipeline.generate(samples, config), 1000 * (time.perf_counter() - started)
+        result = backend.pipeline.generate(samples, config)
+        elapsed_s = time.perf_counter() - started
+        return result, 1000 * elapsed_s
 
     (result, call_ms), watched = state.watch(call)
     return Transcribed(payload=backend.transcription(result, samples, call_ms), **watched)
