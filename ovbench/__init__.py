@@ -1,4 +1,7 @@
-"""Benchmark LLMs on OpenVINO GenAI. The names in `__all__` are the API; all else is private."""
+"""Benchmark LLMs on OpenVINO GenAI. The names in `__all__` are the API; all else is private.
+
+To read the code, start at `cli/main.py` for the commands, or at `runner/run.py` for how a plan is measured.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
@@ -26,8 +29,8 @@ __all__ = [
     "run",
 ]
 
-# Imported on first use, so that `--help` and the worker pay for none of it.
-_HOMES = {
+# Where each name of the core is, as MODULE:NAME. The registry knows those that belong to a feature.
+_CORE_PLACES = {
     "InputError": "schema.errors:InputError",
     "OvbenchError": "schema.errors:OvbenchError",
     "Plan": "schema.plan:Plan",
@@ -38,10 +41,13 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    """Import a name of the API on first use, so that `--help` and the worker pay for none of it."""
     if name not in __all__:
         raise AttributeError(f"module 'ovbench' has no attribute {name!r}")
     registry = import_module("ovbench.registry")
-    return registry.load(_HOMES[name]) if name in _HOMES else registry.offered(name)
+    if name in _CORE_PLACES:
+        return registry.load(_CORE_PLACES[name])
+    return registry.offered(name)
 
 
 def __dir__() -> list[str]:

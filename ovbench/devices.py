@@ -1,4 +1,7 @@
-"""The names and settings of devices. Free of OpenVINO, so that a plan can be checked anywhere."""
+"""The names and settings of OpenVINO's devices. OpenVINO is not imported, so a plan can be checked anywhere.
+
+A physical device is CPU, NPU, GPU or GPU.1. A virtual one lists candidates, as in AUTO:GPU,CPU.
+"""
 
 from collections.abc import Sequence
 
@@ -11,7 +14,8 @@ from ovbench.schema.text import excerpt
 
 ATTENTION = NAMED_PROPERTIES["attention"]
 VIRTUAL = ("AUTO", "HETERO", "MULTI")
-# With the runtime's defaults, a case that shared their rounding would look better than one without it.
+# The properties for a reference model. With the runtime's defaults, a case that shared their rounding
+# would look better than one without it.
 EXACT: dict[str, Scalar] = {
     "INFERENCE_PRECISION_HINT": "f32",
     "KV_CACHE_PRECISION": "f32",
@@ -20,29 +24,37 @@ EXACT: dict[str, Scalar] = {
 
 
 def kind_of(device: str) -> str:
-    """CPU, GPU, NPU, AUTO and so on, without an index or a list of candidates."""
-    return device.partition(":")[0].partition(".")[0]
+    """Return CPU, GPU, NPU, AUTO and so on, without an index or a list of candidates."""
+    name, _, _candidates = device.partition(":")
+    kind, _, _index = name.partition(".")
+    return kind
 
 
 def resolve_device(typed: str, available: Sequence[Device]) -> str:
-    """The name as OpenVINO spells it. OpenVINO itself would fail late, with a library error."""
+    """Return a device's name as OpenVINO spells it, and refuse one that this machine lacks.
+
+    OpenVINO itself would fail late, with a library error.
+    """
     name = typed.upper().replace(" ", "")
     virtual, _, candidates = name.partition(":")
     if name == "AUTO":
         return name
     if virtual in VIRTUAL and candidates:
-        return f"{virtual}:" + ",".join(_physical(one, available) for one in candidates.split(","))
-    return _physical(name, available)
+        resolved = [_resolve_physical(candidate, available) for candidate in candidates.split(",")]
+        return f"{virtual}:{','.join(resolved)}"
+    return _resolve_physical(name, available)
 
 
-def _physical(name: str, available: Sequence[Device]) -> str:
+def _resolve_physical(name: str, available: Sequence[Device]) -> str:
     names = [device.name for device in available]
     # A single GPU is listed as GPU, and several as GPU.0, GPU.1; both spellings mean the first.
     for spelling in (name, f"{name}.0", name.removesuffix(".0")):
         if spelling in names:
             return spelling
-    missing_driver = kind_of(name) in ("GPU", "NPU") and kind_of(name) not in map(kind_of, names)
-    hint = f" If this machine has an Intel {kind_of(name)}, install its driver." if missing_driver else ""
+    kind = kind_of(name)
+    hint = ""
+    if kind in ("GPU", "NPU") and kind not in map(kind_of, names):
+        hint = f" If this machine has an Intel {kind}, install its driver."
     raise InputError(
         f'OpenVINO finds no device "{excerpt(name)}" here. It has {", ".join(names)}.',
         f"Give --device one of those, or AUTO.{hint}",
@@ -54,14 +66,20 @@ def runs_on_cpu_threads(device: str) -> bool:
 
 
 def ran_on_gpu(device: str, description: Description) -> bool:
-    """Also by AUTO's choice."""
-    return "GPU" in map(kind_of, description.execution_devices or (device,))
+    """Tell whether a loaded model runs on a GPU, also where AUTO chose that."""
+    used_devices = description.execution_devices or (device,)
+    return "GPU" in map(kind_of, used_devices)
 
 
 def auto_properties(device: str) -> dict[str, Scalar]:
-    """Otherwise the first trials run on the CPU while the GPU compiles, and a failing device is swapped."""
+    """Return the properties that keep AUTO on one device. Any other device needs none.
+
+    Otherwise the first trials run on the CPU while the GPU compiles, and a failing device is swapped.
+    """
     if kind_of(device) != "AUTO":
         return {}
+    properties: dict[str, Scalar] = {"ENABLE_RUNTIME_FALLBACK": False}
     # With both off, AUTO takes the CPU out of its list.
-    stages = ("RUNTIME",) if device.startswith("AUTO:CPU") else ("RUNTIME", "STARTUP")
-    return {f"ENABLE_{stage}_FALLBACK": False for stage in stages}
+    if not device.startswith("AUTO:CPU"):
+        properties["ENABLE_STARTUP_FALLBACK"] = False
+    return properties

@@ -1,4 +1,8 @@
-"""All that the core knows of pipelines and features: their names. Each is imported when it is needed."""
+"""All that the core knows of pipelines and features: their names. Each is imported when it is needed.
+
+A pipeline runs one kind of model, and a feature is an optional ability, such as `ovbench tune`. Either can
+have a PART, which is what it adds to the analysis and the report. A place is a string MODULE or MODULE:NAME.
+"""
 
 from collections.abc import Collection, Mapping
 from importlib import import_module
@@ -11,16 +15,16 @@ if TYPE_CHECKING:
 
 
 class Feature(NamedTuple):
-    """A folder of ovbench/features. Places within it are written as MODULE or MODULE:NAME."""
+    """A folder of ovbench/features. The modules and places here are relative to that folder."""
 
     command: str | None = None
-    """What is typed. Its function or App has that name, in the feature's cli.py."""
+    """The command that users type. Its function or App has that name, in the feature's cli.py."""
     part: str | None = None
     """The module with its PART."""
     when: str | None = None
     """The word of `Stored.contents` for which that part is needed."""
     offers: Mapping[str, str] = {}
-    """What the core asks for by name."""
+    """The place of each thing that the core can ask this feature for, by the name that it asks with."""
 
 
 COMMANDS = {
@@ -32,13 +36,14 @@ COMMANDS = {
     "cache": "cli.models:cache",
     "completion": "cli.main:completion",
 }
+"""The place of each command of the core."""
 HELP_GROUPS = {
     "Main commands": ("run", "compare", "doctor", "report"),
     "Further questions": ("sweep", "quality", "tune", "load", "history", "chat"),
     "Models, machines and results": ("export", "cache", "devices", "fleet", "list"),
     "Other commands": ("llm-bench", "completion"),
 }
-"""The order of --help."""
+"""The groups of commands in --help, in their order."""
 PIPELINES: dict["Kind", str] = {
     "text": "text",
     "vision": "text",
@@ -46,61 +51,74 @@ PIPELINES: dict["Kind", str] = {
     "reranking": "retrieval",
     "speech": "speech",
 }
-"""By the kind of model: folders of ovbench/pipelines, each with a run.py, a report.py and a backend.py."""
+"""The folder of ovbench/pipelines for each kind of model. It has a run.py, a report.py and a backend.py."""
 GENAI_RUNTIME = "ovbench.pipelines.text.backend"
 FEATURES = {
     "compare": Feature("compare", offers={"compare": "api:compare"}),
     "history": Feature("history"),
-    "sustained": Feature(None, "report", "duration", {"sustaining": "run:Sustained"}),
-    "cold_start": Feature(None, "report", "workloads"),
+    "sustained": Feature(part="report", when="duration", offers={"sustaining": "run:Sustained"}),
+    "cold_start": Feature(part="report", when="workloads"),
     "tune": Feature("tune", part="report", when="tuning"),
     "doctor": Feature("doctor", offers={"doctor": "api:doctor"}),
     "chat": Feature("chat"),
     "devices": Feature("devices", part="report", when="workloads"),
     "quality": Feature(
-        "quality", "report", "exams", {"scoring": "run:Scoring", "lm_eval_model": "tasks:lm_eval_model"}
+        "quality",
+        part="report",
+        when="exams",
+        offers={"scoring": "run:Scoring", "lm_eval_model": "tasks:lm_eval_model"},
     ),
     "load": Feature("load", part="report", when="loads"),
-    "servers": Feature(None, "analysis", "servers", {"servers": "run:server_cases", "client": "backend"}),
-    "llm_bench": Feature("llm-bench", "analysis", "imported", {"importing": "importer:import_report"}),
-    "fleet": Feature("fleet", "analysis", "fleet", offers={"fleets": "cli:sweep_on_fleet"}),
+    "servers": Feature(
+        part="analysis", when="servers", offers={"servers": "run:server_cases", "client": "backend"}
+    ),
+    "llm_bench": Feature(
+        "llm-bench", part="analysis", when="imported", offers={"importing": "importer:import_report"}
+    ),
+    "fleet": Feature("fleet", part="analysis", when="fleet", offers={"fleets": "cli:sweep_on_fleet"}),
 }
 
 
 def commands() -> dict[str, str]:
-    """By what is typed."""
-    return COMMANDS | {
-        feature.command: f"features.{name}.cli:{feature.command.replace('-', '_')}"
-        for name, feature in FEATURES.items()
-        if feature.command
-    }
+    """Return the place of every command, of the core and of the features, by the name that users type."""
+    places = dict(COMMANDS)
+    for folder, feature in FEATURES.items():
+        if feature.command:
+            function = feature.command.replace("-", "_")
+            places[feature.command] = f"features.{folder}.cli:{function}"
+    return places
 
 
 def pipeline_part(kind: "Kind") -> Any:
+    """Import the PART of the pipeline that runs this kind of model."""
     return load(f"pipelines.{PIPELINES[kind]}.report:PART")
 
 
 def feature_parts(contents: Collection[str] | None = None) -> list[Any]:
-    """Give the parts that a result with these `Stored.contents` needs, or else all of them."""
-    return [
-        load(f"features.{name}.{feature.part}:PART")
-        for name, feature in FEATURES.items()
-        if feature.part and (contents is None or feature.when in contents)
-    ]
+    """Import the parts that a result with these `Stored.contents` needs, or for None all of them."""
+    parts = []
+    for folder, feature in FEATURES.items():
+        is_needed = contents is None or feature.when in contents
+        if feature.part and is_needed:
+            parts.append(load(f"features.{folder}.{feature.part}:PART"))
+    return parts
 
 
 def place_of(offer: str) -> str:
-    for name, feature in FEATURES.items():
+    """Return the place of what a feature offers under this name, without importing it."""
+    for folder, feature in FEATURES.items():
         if offer in feature.offers:
-            return f"features.{name}.{feature.offers[offer]}"
+            return f"features.{folder}.{feature.offers[offer]}"
     raise InputError(f"this ovbench has no feature for {offer}.", "Install the whole of it.")
 
 
 def offered(offer: str) -> Any:
+    """Import what a feature offers under this name."""
     return load(place_of(offer))
 
 
 def load(place: str) -> Any:
-    module, _, name = place.partition(":")
-    found = import_module(f"ovbench.{module}")
-    return getattr(found, name) if name else found
+    """Import a place within the package ovbench: a module, or a name in one."""
+    module_name, _, name = place.partition(":")
+    module = import_module(f"ovbench.{module_name}")
+    return getattr(module, name) if name else module
