@@ -211,6 +211,9 @@ def _requested_lines(
                 continue
             if key in whole_case_cells:
                 line.append(whole_case_cells[key])
+            elif not is_key(key):
+                # No row has it, and this result lacks it, as one with a single case lacks a speed-up.
+                line.append(figure_cell(None, key))
             elif row:
                 line.append(_workload_cell(row, key, summary))
             else:

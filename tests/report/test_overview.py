@@ -200,6 +200,15 @@ def test_a_narrow_terminal_cuts_no_cell(width, capsys, monkeypatch):
         ).split()
 
 
+@pytest.mark.parametrize("key", ["decode_tok_s_speedup", "decode_tok_s_verdict", "latency_ms_speedup"])
+@pytest.mark.parametrize("others", [[], ["workload"]])
+def test_a_comparison_that_a_result_lacks_is_an_empty_column(key, others):
+    one_case = analyse(stored(timed(case(), FIXED, 50)))
+    overview = Report(one_case, columns=checked_columns(",".join([*others, key]))).overview
+    assert [line[-1] for line in overview.table.cells] == ["-"]
+    assert [record[key] for record in overview.records] == [None]
+
+
 def test_the_overviews_own_columns_can_be_chosen():
     columns = checked_columns("decode_tok_s_speedup,perplexity_change")
     assert Report(analyse(quality(with_speed=True)), columns=columns).overview.table.cells[2] == [
