@@ -1,4 +1,7 @@
-"""Latency against throughput, as the load rises."""
+"""The two charts of a load test: latency against throughput as the load rises, and each level over time.
+
+A level is one amount of load, and has one row. A curve is the levels of one case, from light to heavy.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -32,104 +35,201 @@ _THROUGHPUT = Metric("total_tok_s", "Throughput of all requests", "tokens/s", "h
 _LATENCIES = [metric_of(key) for key in ("ttft_p50_ms", "tpot_p50_ms", "ttft_p99_ms", "tpot_p99_ms")]
 _WAIT = Metric("ttft_ms", "First token of each request, from when it was due", "ms", "lower")
 _CACHE_USE = Metric("", "KV cache in use", "share")
-_MARKS = {"concurrency": "concurrent users", "rate": "requests a second (/s)", "speed": "trace's speed (x)"}
-_MOST_SPANS = 60
-_MOST_ANNOTATED = 4
+_LEVEL_UNITS = {
+    "concurrency": "concurrent users",
+    "rate": "requests a second (/s)",
+    "speed": "trace's speed (x)",
+}
+_MOST_TIME_BINS = 60
+_MOST_LABELLED_CURVES = 4
+# A limit of this many times the highest point, or more, would press the curves flat.
+_FAR_LIMIT_RATIO = 3
 
 
 def load_chart(rows: Sequence[LoadRow], caption: str) -> Chart | None:
+    """Draw four panels of latency against throughput. Return None if no level produced a token."""
     rows = [row for row in rows if row["total_tok_s"]]
     if not rows:
         return None
-    marks, every = [text for key, text in _MARKS.items() if any(row[key] for row in rows)], curves(rows)
-    shown = every[: room_for(len(every))]
-    names = [
-        marked(
-            curve_name(first, rows) or first["case"],
-            [*conditions(first), *(["by rate"] if len(marks) > 1 and first["rate"] else [])],
-        )
-        for first, *_ in shown
-    ]
-    annotated = len(shown) <= _MOST_ANNOTATED
-    legend = series_legend(names)
-    if any(row["meets_slo"] is False for row in rows):
-        hollow = Line2D([], [], marker="o", linestyle="", color=INK, markerfacecolor="white")
-        legend.append((hollow, "misses the SLO"))
-    # One limit is drawn only where it is that of every curve.
-    limits = rows[0]["slo"] if all(row["slo"] == rows[0]["slo"] for row in rows) else None
-    highest = {metric.key: max(row[metric.key] or 0 for row in rows) for metric in _LATENCIES}
-    # A limit far above every point would press the curves flat.
-    limits = {
-        key: limit
-        for key, ms in highest.items()
-        if 0 < (limit := (limits or {}).get(f"{key[:4]}_ms", 0)) < 3 * ms
-    }
-    if limits:
-        legend.append((Line2D([], [], **LIMIT_LINE), "limit of the SLO"))
-    levels = " or ".join(marks)
-    notes = [
-        f"Points are marked with the {levels}." if annotated else "The load rises along each line.",
-        "*: too few requests for this percentile."
-        * (annotated and any(row["too_few_samples"] for row in rows)),
-        "Some percentiles rest on too few requests."
-        * (not annotated and any(row["too_few_samples"] for row in rows)),
-        first_of(len(shown), len(every), "cases"),
-    ]
-    peak = _THROUGHPUT.show(max(row["total_tok_s"] for row in rows))
-    title = f"Under load, throughput reaches {peak} tokens/s"
-    figure = new_figure(title, [caption, " ".join(filter(None, notes))], 6.0, legend)
+    all_curves = curves(rows)
+    shown_curves = all_curves[: room_for(len(all_curves))]
+    has_labels = len(shown_curves) <= _MOST_LABELLED_CURVES
+    limits_ms = _slo_limits_to_draw(rows)
+    legend = _legend(shown_curves, rows, has_limits=bool(limits_ms))
+    notes = _notes(rows, has_labels=has_labels)
+    if cut_note := first_of(len(shown_curves), len(all_curves), "cases"):
+        notes.append(cut_note)
+
+    peak_tok_s = max(row["total_tok_s"] for row in rows)
+    title = f"Under load, throughput reaches {_THROUGHPUT.show(peak_tok_s)} tokens/s"
+    figure = new_figure(title, [caption, " ".join(notes)], body_in=6.0, legend=legend)
     for axes, metric in zip(figure.subplots(2, 2, sharex=True).flat, _LATENCIES, strict=True):
-        for number, curve in enumerate(shown):
-            _draw_curve(axes, [row for row in curve if row[metric.key]], metric.key, number, annotated)
-        if limit := limits.get(metric.key):
-            axes.axhline(limit, **LIMIT_LINE)
-        axes.set_title(metric.title)
-        axes.set_ylabel("ms, lower is better")
-        axes.set_xlabel(axis_title(_THROUGHPUT) if "p99" in metric.key else "")
-        axes.set_xlim(0, 1.08 * max(row["total_tok_s"] for row in rows))
-        axes.set_ylim(0, 1.15 * max(highest[metric.key], limit or 0) or 1)
-        axes.yaxis.set_major_formatter(tick_format(metric))
-        axes.xaxis.set_major_formatter(tick_format(_THROUGHPUT))
-        axes.grid()
+        for series, curve in enumerate(shown_curves):
+            _draw_curve(axes, curve, metric.key, series, has_labels=has_labels)
+        limit_ms = limits_ms.get(metric.key, 0)
+        if limit_ms:
+            axes.axhline(limit_ms, **LIMIT_LINE)
+        _set_up_panel(axes, metric, peak_tok_s, highest_ms=max(_highest(rows, metric.key), limit_ms))
     return Chart(title, figure, least_body_in=4.2)
 
 
-def _draw_curve(axes: Axes, rows: Sequence[LoadRow], key: str, number: int, annotated: bool) -> None:
-    style = series_style(number)
-    axes.plot([row["total_tok_s"] for row in rows], [row[key] for row in rows], **style)
-    if number < MOST_SERIES and (missed := [row for row in rows if row["meets_slo"] is False]):
-        hollow: dict[str, Any] = style | {"linestyle": "", "markerfacecolor": "white"}
-        axes.plot([row["total_tok_s"] for row in missed], [row[key] for row in missed], **hollow)
-    for row in rows if annotated else ():
-        level = str(row["concurrency"] or (f"{row['rate']:g}/s" if row["rate"] else f"{row['speed']:g}x"))
-        level += "*" * (key in row["too_few_samples"]) + " overloaded" * bool(row["overloaded"])
-        add_label(axes, level, (row["total_tok_s"], row[key]), fontsize=9, color=style["color"])
+def _highest(rows: Sequence[LoadRow], key: str) -> float:
+    return max(row[key] or 0 for row in rows)
+
+
+def _slo_limits_to_draw(rows: Sequence[LoadRow]) -> dict[str, float]:
+    """Return the SLO's limit for each panel's metric, if all the rows share it and it fits the panel."""
+    slo = rows[0]["slo"]
+    if not slo or any(row["slo"] != slo for row in rows):
+        return {}
+    limits_ms = {}
+    for metric in _LATENCIES:
+        latency = metric.key.partition("_")[0]
+        limit_ms = slo.get(f"{latency}_ms", 0)
+        if 0 < limit_ms < _FAR_LIMIT_RATIO * _highest(rows, metric.key):
+            limits_ms[metric.key] = limit_ms
+    return limits_ms
+
+
+def _level_units(rows: Sequence[LoadRow]) -> list[str]:
+    """Name the ways in which these rows give their load: by users, by rate or by a trace's speed."""
+    units = []
+    for key, unit in _LEVEL_UNITS.items():
+        if any(row[key] for row in rows):
+            units.append(unit)
+    return units
+
+
+def _legend(
+    shown_curves: Sequence[Sequence[LoadRow]], rows: Sequence[LoadRow], *, has_limits: bool
+) -> list[tuple[Any, str]]:
+    """Make the legend's entries, each a sample line and its text."""
+    has_mixed_units = len(_level_units(rows)) > 1
+    names = []
+    for curve in shown_curves:
+        first = curve[0]
+        marks = list(conditions(first))
+        if has_mixed_units and first["rate"]:
+            marks.append("by rate")
+        names.append(marked(curve_name(first, rows) or first["case"], marks))
+    legend = series_legend(names)
+    if any(row["meets_slo"] is False for row in rows):
+        hollow_point = Line2D([], [], marker="o", linestyle="", color=INK, markerfacecolor="white")
+        legend.append((hollow_point, "misses the SLO"))
+    if has_limits:
+        legend.append((Line2D([], [], **LIMIT_LINE), "limit of the SLO"))
+    return legend
+
+
+def _notes(rows: Sequence[LoadRow], *, has_labels: bool) -> list[str]:
+    """Write the sentences of the caption that say how to read the points."""
+    has_too_few = any(row["too_few_samples"] for row in rows)
+    if has_labels:
+        units = " or ".join(_level_units(rows))
+        notes = [f"Points are marked with the {units}."]
+        if has_too_few:
+            notes.append("*: too few requests for this percentile.")
+    else:
+        notes = ["The load rises along each line."]
+        if has_too_few:
+            notes.append("Some percentiles rest on too few requests.")
+    return notes
+
+
+def _set_up_panel(axes: Axes, metric: Metric, peak_tok_s: float, highest_ms: float) -> None:
+    is_bottom_row = "p99" in metric.key
+    x_title = axis_title(_THROUGHPUT) if is_bottom_row else ""
+    axes.set_title(metric.title)
+    axes.set_ylabel("ms, lower is better")
+    axes.set_xlabel(x_title)
+    axes.set_xlim(0, 1.08 * peak_tok_s)
+    axes.set_ylim(0, 1.15 * highest_ms or 1)
+    axes.yaxis.set_major_formatter(tick_format(metric))
+    axes.xaxis.set_major_formatter(tick_format(_THROUGHPUT))
+    axes.grid()
+
+
+def _draw_curve(axes: Axes, curve: Sequence[LoadRow], key: str, series: int, *, has_labels: bool) -> None:
+    """Draw the latency `key` against throughput, with hollow points for the levels that miss the SLO."""
+    rows = [row for row in curve if row[key]]
+    style = series_style(series)
+    _plot(axes, rows, key, style)
+    missed = [row for row in rows if row["meets_slo"] is False]
+    # The series beyond MOST_SERIES have no style of their own.
+    if missed and series < MOST_SERIES:
+        _plot(axes, missed, key, style | {"linestyle": "", "markerfacecolor": "white"})
+    if has_labels:
+        for row in rows:
+            point = (row["total_tok_s"], row[key])
+            add_label(axes, _point_label(row, key), point, fontsize=9, color=style["color"])
+
+
+def _plot(axes: Axes, rows: Sequence[LoadRow], key: str, style: dict[str, Any]) -> None:
+    throughputs = [row["total_tok_s"] for row in rows]
+    latencies = [row[key] for row in rows]
+    axes.plot(throughputs, latencies, **style)
+
+
+def _point_label(row: LoadRow, key: str) -> str:
+    if row["concurrency"]:
+        label = str(row["concurrency"])
+    elif row["rate"]:
+        label = f"{row['rate']:g}/s"
+    else:
+        label = f"{row['speed']:g}x"
+    if key in row["too_few_samples"]:
+        label += "*"
+    if row["overloaded"]:
+        label += " overloaded"
+    return label
 
 
 def load_timeline(levels: Sequence[tuple[str, LoadTest]], caption: str) -> Chart | None:
-    shown = levels[:MOST_SERIES]
+    """Draw throughput, the wait for the first token and KV cache use over time.
+
+    `levels` has a name and a result for each round of each level.
+    """
+    shown_levels = levels[:MOST_SERIES]
     panels: dict[Metric, list[Trace]] = {_THROUGHPUT: [], _WAIT: [], _CACHE_USE: []}
-    for number, (_, test) in enumerate(shown):
-        done = [one for one in test.requests if one.outcome == "completed" and one.step_times_ms]
-        waits = [
-            (one.due_ms / 1000, one.step_times_ms[0] - one.due_ms)
-            for one in done
-            if one.first_token_time != "unseen"
-        ]
-        panels[_THROUGHPUT].append(Trace(number, _throughput(done, test.wall_ms)))
-        panels[_WAIT].append(Trace(number, waits, joined=False))
-        panels[_CACHE_USE].append(Trace(number, [(ms / 1000, share) for ms, share in test.kv_cache_use]))
-    captions = [caption, f"Of completed requests. {first_of(len(shown), len(levels), 'levels')}"]
-    names = [name for name, _ in shown]
+    for series, (_, test) in enumerate(shown_levels):
+        completed = [request for request in test.requests if request.outcome == "completed"]
+        answered = [request for request in completed if request.step_times_ms]
+        cache_use = [(time_ms / 1000, share) for time_ms, share in test.kv_cache_use]
+        panels[_THROUGHPUT].append(Trace(series, _throughput_over_time(answered, test.wall_ms)))
+        panels[_WAIT].append(Trace(series, _first_token_waits(answered), joined=False))
+        panels[_CACHE_USE].append(Trace(series, cache_use))
+    cut_note = first_of(len(shown_levels), len(levels), "levels")
+    captions = [caption, f"Of completed requests. {cut_note}"]
+    names = [name for name, _ in shown_levels]
     return timeline_chart(
         "Under load, over time", captions, names, list(panels.items()), "Seconds from the start of the level"
     )
 
 
-def _throughput(done: Sequence[Request], wall_ms: float) -> list[tuple[float, float]]:
-    times = [ms / 1000 for one in done for ms in one.step_times_ms]
-    sizes = [(one.output_tokens or 0) / len(one.step_times_ms) for one in done for _ in one.step_times_ms]
-    # A short span would hold only a prefill, or only decoding.
-    spans = min(max(round(wall_ms / 1000), 1), _MOST_SPANS)
-    tokens, edges = np.histogram(times, spans, (0, wall_ms / 1000), weights=sizes)
-    return list(zip((edges[:-1] + edges[1:]) / 2, tokens / np.diff(edges), strict=True)) if done else []
+def _first_token_waits(requests: Sequence[Request]) -> list[tuple[float, float]]:
+    """Return a point for each request: the second at which it was due, and the ms until its first token."""
+    points = []
+    for request in requests:
+        if request.first_token_time != "unseen":
+            wait_ms = request.step_times_ms[0] - request.due_ms
+            points.append((request.due_ms / 1000, wait_ms))
+    return points
+
+
+def _throughput_over_time(requests: Sequence[Request], wall_ms: float) -> list[tuple[float, float]]:
+    """Cut a level into bins of time, and return for each its middle in seconds and its tokens a second."""
+    if not requests:
+        return []
+    step_times_s = []
+    step_tokens = []
+    for request in requests:
+        tokens_per_step = (request.output_tokens or 0) / len(request.step_times_ms)
+        for time_ms in request.step_times_ms:
+            step_times_s.append(time_ms / 1000)
+            step_tokens.append(tokens_per_step)
+    wall_s = wall_ms / 1000
+    # A bin of much less than a second would hold only a prefill, or only decoding.
+    bins = min(max(round(wall_s), 1), _MOST_TIME_BINS)
+    tokens, edges_s = np.histogram(step_times_s, bins, (0, wall_s), weights=step_tokens)
+    middles_s = (edges_s[:-1] + edges_s[1:]) / 2
+    return list(zip(middles_s, tokens / np.diff(edges_s), strict=True))

@@ -1,4 +1,4 @@
-"""ovbench load"""
+"""The command `ovbench load` and its own options."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -136,7 +136,10 @@ def load(
     if not models:
         raise InputError("there is no MODEL to load.", "Give one, or the address of a server.")
     values = plan_values(levels, prompts, template, decoding, model, batching, files)
-    own = {key: values.pop(key) for key in LoadPlan.model_fields if key in values}
-    load_plan = parse_settings(LoadPlan, own)
+    load_values = {}
+    for key in LoadPlan.model_fields:
+        if key in values:
+            load_values[key] = values.pop(key)
+    load_plan = parse_settings(LoadPlan, load_values)
     plan = parse_plan({"models": models, **values})
     return run_and_show(lambda request: execute_load(request, load_plan), plan, output)

@@ -1,20 +1,26 @@
-"""The figures of one level of load, as pure functions of its stored requests."""
+"""The figures of one level of load, as pure functions of its stored requests.
+
+A `Load` describes the level, and a `LoadTest` holds what one round of it gave. In a closed loop, a number of
+users each ask again once they have their answer. In an open loop, requests arrive on a schedule.
+"""
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 from ovbench.analysis.metrics import Metric, percentile
 from ovbench.pipelines.text.metrics import is_one_burst
-from ovbench.schema.load import Load, LoadTest, Request, Slo
+from ovbench.schema.load import Arrival, Load, LoadTest, Request, Slo
 
 PERCENTS = (50, 90, 99)
 _FEWEST_FOR_A_MEDIAN = 5
 _FEWEST_FOR_A_TREND = 12
-_OVERRUN = 1.1
-_GROWTH = 1.5
+# Signs of overload: the level's time over that of its schedule, and its late latencies over its early ones.
+_OVERRUN_RATIO = 1.1
+_GROWTH_RATIO = 1.5
 _LATENCIES = {
     "ttft": "Time to first token",
     "tpot": "Time per output token",
@@ -28,18 +34,24 @@ _STATISTICS = {
     "mean": "mean",
     "max": "longest",
 }
+
+
+def _latency_metrics() -> Iterator[Metric]:
+    for latency, title in _LATENCIES.items():
+        for statistic, word in _STATISTICS.items():
+            yield Metric(f"{latency}_{statistic}_ms", f"{title}, {word}", "ms", "lower", digits=2)
+
+
 LOAD_METRICS = (
     Metric("kv_cache_tokens", "KV cache size", "tokens", digits=0),
     Metric("rate", "Arrival rate", "requests/s", digits=2),
     Metric("speed", "Speed of the trace", "", digits=2),
     Metric("trace_s", "From the first arrival to the last", "s"),
     Metric("shared_input_share", "Input that repeats earlier requests", "share"),
-    *(
-        Metric(f"{latency}_{statistic}_ms", f"{title}, {word}", "ms", "lower", digits=2)
-        for latency, title in _LATENCIES.items()
-        for statistic, word in _STATISTICS.items()
-    ),
-    *(Metric(key, f"{key.capitalize()} requests", digits=0) for key in ("completed", "failed", "dropped")),
+    *_latency_metrics(),
+    Metric("completed", "Completed requests", digits=0),
+    Metric("failed", "Failed requests", digits=0),
+    Metric("dropped", "Dropped requests", digits=0),
     Metric("meets_slo", "Meets the SLO"),
     Metric("wall_s", "Duration", "s"),
     Metric("completed_rps", "Completed requests", "requests/s", "higher", digits=2),
@@ -51,169 +63,252 @@ LOAD_METRICS = (
 )
 
 
-def latencies_ms(load: Load, request: Request) -> dict[str, float | None]:
-    """An open loop counts from the scheduled arrival, so that a request that had to wait shows it."""
-    start_ms = request.due_ms if not load.concurrency or request.sent_ms is None else request.sent_ms
-    times = request.step_times_ms
-    gained = (request.output_tokens or 0) - (request.first_step_tokens or 1)
-    # Only a server's request has connected.
-    spread = len(times) > 1 and not (request.connect_ms is not None and is_one_burst(times))
-    return {
-        "ttft_ms": times[0] - start_ms if times and request.first_token_time != "unseen" else None,
-        "tpot_ms": (times[-1] - times[0]) / gained if spread and gained > 0 else None,
-        "e2e_ms": request.ended_ms - start_ms,
-    }
-
-
-def is_good(load: Load, slo: Slo, request: Request) -> bool:
-    """An answer that came all at once has no TPOT to miss. One without a token has missed its TTFT."""
-    seen = latencies_ms(load, request)
-    if request.outcome != "completed" or not request.step_times_ms:
-        return False
-    return all((seen[key] or 0) <= limit for key, limit in slo.limits_ms.items())
-
-
-def samples_needed(percent: int) -> int:
-    """With fewer, not one sample is expected beyond the percentile."""
-    return max(_FEWEST_FOR_A_MEDIAN, math.ceil(100 / (100 - percent)))
-
-
 def level_figures(load: Load, tests: Sequence[LoadTest]) -> dict[str, Any]:
-    """Rounds are pooled. Latencies and tokens are those of the completed requests."""
-    requests = [request for test in tests for request in test.requests]
+    """Compute a level's figures from its pooled rounds, by row key.
+
+    Latencies and token counts are those of the completed requests.
+    """
+    requests: list[Request] = []
+    for test in tests:
+        requests += test.requests
     completed = [request for request in requests if request.outcome == "completed"]
-    dropped = sum(request.outcome == "dropped" for request in requests)
+    dropped = [request for request in requests if request.outcome == "dropped"]
+    input_lengths = [request.input_tokens for request in completed if request.input_tokens is not None]
+    output_lengths = [request.output_tokens or 0 for request in completed]
     wall_s = sum(test.wall_ms for test in tests) / 1000
-    inputs = [request.input_tokens for request in completed if request.input_tokens is not None]
-    outputs = [request.output_tokens or 0 for request in completed]
-    busy_s = sum(each.ended_ms - each.sent_ms for each in requests if each.sent_ms is not None) / 1000
-
-    def per_second(count: float) -> float | None:
-        return count / wall_s if wall_s else None
-
-    overloaded = any(_is_overloaded(load.rate, test) for test in tests) if load.rate and tests else None
+    in_flight_s = sum(ended_ms - sent_ms for sent_ms, ended_ms in _times_in_flight(requests)) / 1000
+    overloaded = None
+    if load.rate and tests:
+        overloaded = any(_is_overloaded(load.rate, test) for test in tests)
     return {
         "requests": len(requests),
         "completed": len(completed),
-        "failed": len(requests) - len(completed) - dropped,
-        "dropped": dropped,
+        "failed": len(requests) - len(completed) - len(dropped),
+        "dropped": len(dropped),
         "wall_s": wall_s or None,
-        "mean_in_flight": per_second(busy_s),
-        "input_tokens": statistics.fmean(inputs) if inputs else None,
-        "output_tokens": statistics.fmean(outputs) if outputs else None,
-        "completed_rps": per_second(len(completed)),
-        "total_tok_s": per_second(sum(outputs)),
-        **_percentiles(load, completed),
+        "mean_in_flight": _per_second(in_flight_s, wall_s),
+        "input_tokens": _mean(input_lengths),
+        "output_tokens": _mean(output_lengths),
+        "completed_rps": _per_second(len(completed), wall_s),
+        "total_tok_s": _per_second(sum(output_lengths), wall_s),
+        **_latency_figures(load, completed),
         "overloaded": overloaded,
-        **_of_the_trace(load),
-        **_against_slo(load, requests, wall_s, bool(overloaded)),
-        **_kv_cache(tests),
-        **_client(tests),
+        **_trace_figures(load),
+        **_slo_figures(load, requests, wall_s, overloaded=bool(overloaded)),
+        **_kv_cache_figures(tests),
+        **_client_figures(tests),
     }
 
 
-def _of_the_trace(load: Load) -> dict[str, float | None]:
+def latencies_ms(load: Load, request: Request) -> dict[str, float | None]:
+    """Return a request's `ttft_ms`, `tpot_ms` and `e2e_ms`, with None for any that cannot be told."""
+    # An open loop counts from the scheduled arrival, so that a request that had to wait shows it.
+    start_ms = request.due_ms
+    if load.concurrency and request.sent_ms is not None:
+        start_ms = request.sent_ms
+    ttft_ms = None
+    if request.step_times_ms and request.first_token_time != "unseen":
+        ttft_ms = request.step_times_ms[0] - start_ms
+    return {"ttft_ms": ttft_ms, "tpot_ms": _tpot_ms(request), "e2e_ms": request.ended_ms - start_ms}
+
+
+def samples_needed(percent: int) -> int:
+    """Return the fewest samples for a percentile: with fewer, not one is expected beyond it."""
+    return max(_FEWEST_FOR_A_MEDIAN, math.ceil(100 / (100 - percent)))
+
+
+def _tpot_ms(request: Request) -> float | None:
+    """Return the mean time for each token after the first step, or None if the answer came all at once."""
+    times_ms = request.step_times_ms
+    later_tokens = (request.output_tokens or 0) - (request.first_step_tokens or 1)
+    if len(times_ms) < 2 or later_tokens <= 0:
+        return None
+    went_to_a_server = request.connect_ms is not None
+    if went_to_a_server and is_one_burst(times_ms):
+        return None
+    return (times_ms[-1] - times_ms[0]) / later_tokens
+
+
+def _per_second(amount: float, wall_s: float) -> float | None:
+    return amount / wall_s if wall_s else None
+
+
+def _mean(values: Sequence[float]) -> float | None:
+    return statistics.fmean(values) if values else None
+
+
+def _times_in_flight(requests: Sequence[Request]) -> list[tuple[float, float]]:
+    """Return the times at which each request was sent and ended, in ms, for those that were sent."""
+    return [(request.sent_ms, request.ended_ms) for request in requests if request.sent_ms is not None]
+
+
+def _latency_figures(load: Load, completed: Sequence[Request]) -> dict[str, Any]:
+    """Give the percentiles, mean and maximum of each latency.
+
+    `too_few_samples` lists the keys of the percentiles that rest on too few.
+    """
+    figures: dict[str, Any] = {}
+    too_few = []
+    for latency, samples in _latency_samples(load, completed).items():
+        for percent in PERCENTS:
+            key = f"{latency}_p{percent}_ms"
+            figures[key] = percentile(samples, percent)
+            if 0 < len(samples) < samples_needed(percent):
+                too_few.append(key)
+        figures[f"{latency}_mean_ms"] = _mean(samples)
+        figures[f"{latency}_max_ms"] = max(samples, default=None)
+    figures["too_few_samples"] = too_few
+    return figures
+
+
+def _latency_samples(load: Load, completed: Sequence[Request]) -> dict[str, list[float]]:
+    """Return each latency's sorted samples in ms: one for each request, or for `itl` one for each gap."""
+    samples: dict[str, list[float]] = {"ttft": [], "tpot": [], "e2e": [], "itl": []}
+    for request in completed:
+        for key, latency_ms in latencies_ms(load, request).items():
+            if latency_ms is not None:
+                samples[key.removesuffix("_ms")].append(latency_ms)
+        if not request.steps_estimated:
+            samples["itl"] += [later - earlier for earlier, later in pairwise(request.step_times_ms)]
+    for values in samples.values():
+        values.sort()
+    return samples
+
+
+def _trace_figures(load: Load) -> dict[str, float | None]:
+    """Give the length of a replayed trace, and the share of its input that repeats earlier requests."""
     if not load.speed:
         return dict.fromkeys(("trace_s", "shared_input_share"))
-    # The most tokens of each block that have come after the same blocks, as a prefix cache needs it.
-    seen: dict[tuple[int, int], int] = {}
-    shared = 0
-    for arrival in load.trace:
-        path = 0
-        for place, block in enumerate(arrival.blocks):
-            tokens = min(arrival.block_tokens, arrival.input_tokens - place * arrival.block_tokens)
-            shared += min(tokens, before := seen.get(key := (path, block), 0))
-            seen[key], path = max(tokens, before), hash(key)
+    input_tokens = sum(arrival.input_tokens for arrival in load.trace)
     return {
         "trace_s": load.trace[-1].at_ms / 1000 / load.speed,
-        "shared_input_share": shared / sum(each.input_tokens for each in load.trace),
+        "shared_input_share": _shared_input_tokens(load.trace) / input_tokens,
     }
+
+
+def _shared_input_tokens(trace: Sequence[Arrival]) -> int:
+    """Count the input tokens that an unlimited prefix cache would hold when their request arrives.
+
+    A block of input counts only if it came before, after the same preceding blocks.
+    """
+    # By the hash of the preceding blocks and the block's own number. A last block may be only a part of one.
+    most_tokens_seen: dict[tuple[int, int], int] = {}
+    shared_tokens = 0
+    for arrival in trace:
+        prefix_hash = 0
+        for index, block in enumerate(arrival.blocks):
+            tokens_left = arrival.input_tokens - index * arrival.block_tokens
+            tokens = min(arrival.block_tokens, tokens_left)
+            key = (prefix_hash, block)
+            tokens_seen = most_tokens_seen.get(key, 0)
+            shared_tokens += min(tokens, tokens_seen)
+            most_tokens_seen[key] = max(tokens, tokens_seen)
+            prefix_hash = hash(key)
+    return shared_tokens
 
 
 def _is_overloaded(rate: float, test: LoadTest) -> bool:
-    """Whether an open loop's requests piled up. The last one ends after the schedule, however light it is."""
-    waits_ms = [each.ended_ms - each.due_ms for each in test.requests if each.outcome == "completed"]
-    span_ms = 1000 * len(test.requests) / rate
-    if not waits_ms or test.wall_ms < _OVERRUN * span_ms:
+    """Tell whether the requests of an open loop piled up.
+
+    To outlast the schedule is not enough, since the last request ends after it however light the load is.
+    """
+    completed = [request for request in test.requests if request.outcome == "completed"]
+    waits_ms = [request.ended_ms - request.due_ms for request in completed]
+    schedule_ms = 1000 * len(test.requests) / rate
+    if not waits_ms or test.wall_ms < _OVERRUN_RATIO * schedule_ms:
         return False
     # Most requests outlasted the whole schedule, so the rate was never kept up while others were ending.
-    if statistics.median(waits_ms) > span_ms:
+    if statistics.median(waits_ms) > schedule_ms:
         return True
+    if len(waits_ms) < _FEWEST_FOR_A_TREND:
+        return False
     third = len(waits_ms) // 3
-    return len(waits_ms) >= _FEWEST_FOR_A_TREND and (
-        statistics.median(waits_ms[-third:]) > _GROWTH * statistics.median(waits_ms[:third])
-    )
+    early_wait_ms = statistics.median(waits_ms[:third])
+    late_wait_ms = statistics.median(waits_ms[-third:])
+    return late_wait_ms > _GROWTH_RATIO * early_wait_ms
 
 
-def _against_slo(load: Load, requests: Sequence[Request], wall_s: float, overloaded: bool) -> dict[str, Any]:
-    """A rate that cannot be kept up would miss the SLO if it ran for longer, so it does not meet it."""
-    unseen = any(request.first_token_time == "unseen" for request in requests)
-    if not load.slo or not requests or (unseen and load.slo.ttft_ms):
+def _slo_figures(
+    load: Load, requests: Sequence[Request], wall_s: float, *, overloaded: bool
+) -> dict[str, Any]:
+    """Give the goodput, the share of requests within the SLO, and whether the level meets it.
+
+    All three are None without an SLO, or if it limits a TTFT that the server did not show.
+    """
+    is_ttft_unknown = any(request.first_token_time == "unseen" for request in requests)
+    if not load.slo or not requests or (is_ttft_unknown and load.slo.ttft_ms):
         return dict.fromkeys(("goodput_rps", "slo_attainment", "meets_slo"))
-    good = sum(is_good(load, load.slo, request) for request in requests)
+    good = [request for request in requests if _is_within_slo(load, load.slo, request)]
+    attainment = len(good) / len(requests)
     return {
-        "goodput_rps": good / wall_s if wall_s else None,
-        "slo_attainment": good / len(requests),
-        "meets_slo": good / len(requests) >= load.slo.attainment and not overloaded,
+        "goodput_rps": _per_second(len(good), wall_s),
+        "slo_attainment": attainment,
+        # A rate that cannot be kept up would miss the SLO if it ran for longer.
+        "meets_slo": attainment >= load.slo.attainment and not overloaded,
     }
 
 
-def _percentiles(load: Load, completed: Sequence[Request]) -> dict[str, Any]:
-    each = [latencies_ms(load, request) for request in completed]
-    samples = {
-        name: sorted(value for one in each if (value := one[f"{name}_ms"]) is not None)
-        for name in ("ttft", "tpot", "e2e")
-    }
-    samples["itl"] = sorted(
-        later - earlier
-        for request in completed
-        if not request.steps_estimated
-        for earlier, later in pairwise(request.step_times_ms)
-    )
-    figures: dict[str, Any] = {}
-    too_few = []
-    for name, values in samples.items():
-        for percent in PERCENTS:
-            figures[key := f"{name}_p{percent}_ms"] = percentile(values, percent)
-            if 0 < len(values) < samples_needed(percent):
-                too_few.append(key)
-        figures[f"{name}_mean_ms"] = statistics.fmean(values) if values else None
-        figures[f"{name}_max_ms"] = max(values, default=None)
-    return figures | {"too_few_samples": too_few}
+def _is_within_slo(load: Load, slo: Slo, request: Request) -> bool:
+    """Tell whether a request completed within every limit.
+
+    An answer that came all at once has no TPOT to miss. One without a token has missed its TTFT.
+    """
+    if request.outcome != "completed" or not request.step_times_ms:
+        return False
+    latencies = latencies_ms(load, request)
+    return all((latencies[key] or 0) <= limit_ms for key, limit_ms in slo.limits_ms.items())
 
 
-def _kv_cache(tests: Sequence[LoadTest]) -> dict[str, float | None]:
-    """The mean is over time. Between requests the cache is empty, which no reading shows."""
-    peak = max((use for test in tests for _, use in test.kv_cache_use), default=None)
-    area = 0.0
+def _kv_cache_figures(tests: Sequence[LoadTest]) -> dict[str, float | None]:
+    """Give the peak share of the KV cache that was in use, and its mean over time."""
+    shares = []
+    weighted_ms = 0.0
     for test in tests:
-        # A step cannot have begun before the oldest request that was still there at its end.
-        spans = iter(
-            sorted((each.sent_ms, each.ended_ms) for each in test.requests if each.sent_ms is not None)
-        )
-        before_ms, span = 0.0, next(spans, None)
-        for at_ms, use in test.kv_cache_use:
-            while span and span[1] < at_ms:
-                span = next(spans, None)
-            area += use * max(0.0, at_ms - max(before_ms, span[0] if span else at_ms))
-            before_ms = at_ms
+        for share, held_ms in _kv_cache_readings(test):
+            shares.append(share)
+            weighted_ms += share * held_ms
     wall_ms = sum(test.wall_ms for test in tests)
     return {
-        "kv_cache_peak_share": peak,
-        "kv_cache_mean_share": area / wall_ms if peak is not None and wall_ms else None,
+        "kv_cache_peak_share": max(shares, default=None),
+        "kv_cache_mean_share": weighted_ms / wall_ms if shares and wall_ms else None,
     }
 
 
-def _client(tests: Sequence[LoadTest]) -> dict[str, float | None]:
-    # In the worker nothing connects, and a request waits only for the step in progress: the runtime's queue.
-    sent = [
-        (each.sent_ms - each.connect_ms - each.due_ms, each.connect_ms)
-        for test in tests
-        for each in test.requests
-        if each.sent_ms is not None and each.connect_ms is not None
-    ]
+def _kv_cache_readings(test: LoadTest) -> Iterator[tuple[float, float]]:
+    """Yield each reading's share of the KV cache, and the ms for which it held.
+
+    A reading holds since the one before, except that the cache is empty between requests, which no reading
+    shows. So it cannot hold since before the oldest request that was still in flight when it was taken.
+    """
+    in_flight = deque(sorted(_times_in_flight(test.requests)))
+    previous_ms = 0.0
+    for reading_ms, share in test.kv_cache_use:
+        since_ms = reading_ms
+        while in_flight:
+            sent_ms, ended_ms = in_flight[0]
+            if ended_ms >= reading_ms:
+                since_ms = max(previous_ms, sent_ms)
+                break
+            in_flight.popleft()
+        yield share, max(0.0, reading_ms - since_ms)
+        previous_ms = reading_ms
+
+
+def _client_figures(tests: Sequence[LoadTest]) -> dict[str, float | None]:
+    """Give the delays of our own client: in reading tokens, in sending requests and in connecting."""
+    lags_ms: list[float] = []
+    send_delays_ms = []
+    connects_ms = []
+    for test in tests:
+        lags_ms += test.client_lags_ms
+        for request in test.requests:
+            # A local model's request does not connect. It waits only for the step in progress, and that is
+            # the runtime's queue and no delay of ours.
+            if request.sent_ms is not None and request.connect_ms is not None:
+                send_delays_ms.append(request.sent_ms - request.connect_ms - request.due_ms)
+                connects_ms.append(request.connect_ms)
     return {
-        "client_lag_p99_ms": percentile([lag for test in tests for lag in test.client_lags_ms], 99),
-        "send_delay_p99_ms": percentile([late_ms for late_ms, _ in sent], 99),
-        "connect_p99_ms": percentile([connect_ms for _, connect_ms in sent], 99),
+        "client_lag_p99_ms": percentile(lags_ms, 99),
+        "send_delay_p99_ms": percentile(send_delays_ms, 99),
+        "connect_p99_ms": percentile(connects_ms, 99),
     }

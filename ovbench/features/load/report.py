@@ -1,14 +1,25 @@
-"""Load rows as people read them, the same on the terminal, in Markdown and on the page."""
+"""The tables, legend and conclusion of a load test, the same on the terminal, in Markdown and on the page.
+
+A level is one amount of load, and has one row. A curve is the levels of one case, from light to heavy.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.row_names import conditions, marked
-from ovbench.features.load.analysis import KEYS, LoadRow, build_load_rows, curve_name, curves, load_rows
+from ovbench.features.load.analysis import (
+    KEYS,
+    LoadRow,
+    build_load_rows,
+    curve_name,
+    curves,
+    load_rows,
+    slo_text,
+)
 from ovbench.features.load.figures import LOAD_METRICS
-from ovbench.features.load.findings import load_findings, slo_text
+from ovbench.features.load.findings import load_findings
 from ovbench.report.conditions import caption
 from ovbench.report.part import Part, Section
 from ovbench.report.statements import Rank, Statement, joined_names
@@ -20,133 +31,196 @@ from ovbench.schema.text import counted
 if TYPE_CHECKING:
     from ovbench.report.charts.style import Chart
 
+_LATENCY_HEADINGS = {"ttft": "TTFT ms", "tpot": "TPOT ms", "itl": "gap ms", "e2e": "whole ms"}
 
-_Column = tuple[str, bool, Callable[[LoadRow], str]]
-"""A heading, whether it holds numbers, and its cell."""
+
+class _Column(NamedTuple):
+    heading: str
+    cell: Callable[[LoadRow], str]
+    is_numeric: bool = True
 
 
 def load_tables(analysed: Analysed) -> list[Table]:
-    """What was served, then how long it took. One table for both would not fit a terminal."""
-    rows = [row for curve in curves(load_rows(analysed)) for row in curve]
-    lead: list[_Column] = [("load", False, lambda row: row["level"])]
+    """Make a table of what was served, and one of the latencies. A single one would not fit a terminal."""
+    rows = []
+    for curve in curves(load_rows(analysed)):
+        rows += curve
+    name_columns = []
     if analysed.merged or any(curve_name(row, rows) for row in rows):
-        lead.insert(0, ("case", False, lambda row: curve_name(row, rows) or row["case"]))
-    served: list[_Column] = [
-        ("done", True, lambda row: f"{row['completed']:,}" if row["trials"] else "FAILED"),
-        _number("failed", "failed"),
-        _number("dropped", "dropped"),
-        _number("in", "input_tokens"),
-        _number("out", "output_tokens"),
-        _number("req/s", "completed_rps"),
-        _number("total tok/s", "total_tok_s"),
-        *_if_known(rows, "KV peak", "kv_cache_peak_share"),
-        # A share of another size is no saving.
-        *[_number("of tokens", "kv_cache_tokens")]
-        * (len({row["kv_cache_tokens"] for row in rows} - {None}) > 1),
-        *_if_known(rows, "good req/s", "goodput_rps"),
-        *([("within SLO", True, _verdict)] if any(row["slo"] for row in rows) else []),
+        name_columns.append(_Column("case", lambda row: _curve_or_case_name(row, rows), is_numeric=False))
+    name_columns.append(_Column("load", lambda row: row["level"], is_numeric=False))
+
+    tables = [_table(name_columns + _throughput_columns(rows), rows)]
+    if any(row["completed"] for row in rows):
+        tables.append(_table(name_columns + _latency_columns(), rows))
+    return tables
+
+
+def _curve_or_case_name(row: LoadRow, rows: Sequence[LoadRow]) -> str:
+    """Name a row's curve by what sets it apart from the other rows, or by its case if nothing does."""
+    return curve_name(row, rows) or str(row["case"])
+
+
+def _throughput_columns(rows: Sequence[LoadRow]) -> list[_Column]:
+    columns = [
+        _Column("done", _completed_cell),
+        _figure_column("failed", "failed"),
+        _figure_column("dropped", "dropped"),
+        _figure_column("in", "input_tokens"),
+        _figure_column("out", "output_tokens"),
+        _figure_column("req/s", "completed_rps"),
+        _figure_column("total tok/s", "total_tok_s"),
     ]
+    if any(row["kv_cache_peak_share"] is not None for row in rows):
+        columns.append(_figure_column("KV peak", "kv_cache_peak_share"))
+    # A smaller share of a larger cache is no saving, so the sizes are shown where they differ.
+    cache_sizes = {row["kv_cache_tokens"] for row in rows} - {None}
+    if len(cache_sizes) > 1:
+        columns.append(_figure_column("of tokens", "kv_cache_tokens"))
+    if any(row["goodput_rps"] is not None for row in rows):
+        columns.append(_figure_column("good req/s", "goodput_rps"))
+    if any(row["slo"] for row in rows):
+        columns.append(_Column("within SLO", _slo_cell))
     if any(row["warnings"] for row in rows):
-        served.append(("!", False, lambda row: "!" if row["warnings"] else ""))
-    waits = [
-        _number(f"{title} p{percent}", f"{name}_p{percent}_ms")
-        for title, name in (("TTFT ms", "ttft"), ("TPOT ms", "tpot"), ("gap ms", "itl"), ("whole ms", "e2e"))
-        for percent in (50, 99)
-    ]
-    answered = any(row["completed"] for row in rows)
-    return [_table([*lead, *served], rows), *([_table([*lead, *waits], rows)] if answered else [])]
+        columns.append(_Column("!", _warning_cell, is_numeric=False))
+    return columns
 
 
-def load_legend(analysed: Analysed) -> str:
-    rows = load_rows(analysed)
-
-    def where(key: str, text: str) -> str:
-        return text if any(row[key] for row in rows) else ""
-
-    slos = dict.fromkeys(slo_text(row["slo"]) for row in rows if row["slo"])
-    parts = [
-        where("concurrency", "Users: each asks again as soon as it has its answer."),
-        where("rate", "Requests/s: Poisson arrivals, timed from when they were due, so waiting counts."),
-        where("speed", "Speed: of the trace's arrivals, timed from when they were due, so waiting counts."),
-        "In, out: mean tokens of a request. Total tok/s: output tokens of completed requests over the whole "
-        "level, prefill included. Gap: between one request's tokens. Whole: from start to end, or E2E.",
-        f"SLO: {'; '.join(slos)}. Good: completed within it." if slos else "",
-        where("too_few_samples", "*: too few samples for this percentile."),
-        "~: estimated, since the server sent no counts or several tokens in a chunk."
-        if any(row["counts_estimated"] or row["steps_estimated"] for row in rows)
-        else "",
-        where("warnings", "!: a warning or error concerns this row."),
-    ]
-    return " ".join(filter(None, parts))
+def _latency_columns() -> list[_Column]:
+    columns = []
+    for latency, heading in _LATENCY_HEADINGS.items():
+        for percent in (50, 99):
+            columns.append(_figure_column(f"{heading} p{percent}", f"{latency}_p{percent}_ms"))
+    return columns
 
 
 def _table(columns: Sequence[_Column], rows: Sequence[LoadRow]) -> Table:
-    return Table(
-        [heading for heading, _, _ in columns],
-        [numeric for _, numeric, _ in columns],
-        [[cell(row) for _, _, cell in columns] for row in rows],
-    )
+    headings = [column.heading for column in columns]
+    numeric = [column.is_numeric for column in columns]
+    lines = []
+    for row in rows:
+        lines.append([column.cell(row) for column in columns])
+    return Table(headings, numeric, lines)
 
 
-def _number(heading: str, key: str) -> _Column:
-    def cell(row: LoadRow) -> str:
-        if row[key] is None or not row["trials"]:
-            return "-"
-        from_counts = key in ("output_tokens", "total_tok_s") and row["counts_estimated"]
-        from_steps = key.startswith("tpot") and (row["counts_estimated"] or row["steps_estimated"])
-        before = "~" if from_counts or from_steps else ""
-        warm = "warm " if key == "ttft_p50_ms" and row["cache"] == "warm" else ""
-        after = "*" if key in row["too_few_samples"] else ""
-        return f"{warm}{before}{metric_of(key).show(row[key])}{after}"
-
-    return heading, True, cell
+def _figure_column(heading: str, key: str) -> _Column:
+    return _Column(heading, lambda row: _figure_cell(row, key))
 
 
-def _if_known(rows: Sequence[LoadRow], heading: str, key: str) -> list[_Column]:
-    return [_number(heading, key)] if any(row[key] is not None for row in rows) else []
+def _figure_cell(row: LoadRow, key: str) -> str:
+    """Show one of a row's figures, with the marks that `load_legend` explains."""
+    if row[key] is None or not row["trials"]:
+        return "-"
+    text = metric_of(key).show(row[key])
+    if _is_estimated(row, key):
+        text = f"~{text}"
+    if key == "ttft_p50_ms" and row["cache"] == "warm":
+        text = f"warm {text}"
+    if key in row["too_few_samples"]:
+        text += "*"
+    return text
 
 
-def _verdict(row: LoadRow) -> str:
+def _is_estimated(row: LoadRow, key: str) -> bool:
+    """Tell whether a figure rests on token counts that a server did not give exactly."""
+    if key in ("output_tokens", "total_tok_s"):
+        return bool(row["counts_estimated"])
+    if key.startswith("tpot"):
+        return bool(row["counts_estimated"] or row["steps_estimated"])
+    return False
+
+
+def _completed_cell(row: LoadRow) -> str:
+    """Show how many requests were completed, or FAILED if no round of the level ran to its end."""
+    return f"{row['completed']:,}" if row["trials"] else "FAILED"
+
+
+def _warning_cell(row: LoadRow) -> str:
+    return "!" if row["warnings"] else ""
+
+
+def _slo_cell(row: LoadRow) -> str:
     if row["meets_slo"] is None:
         return "-"
     if row["overloaded"]:
         return "overloaded"
     # Rounded down, so that a level that just missed does not show the share that it needed.
-    return f"{int(100 * row['slo_attainment'] + 1e-9)}% " + ("met" if row["meets_slo"] else "missed")
+    percent = int(100 * row["slo_attainment"] + 1e-9)
+    verdict = "met" if row["meets_slo"] else "missed"
+    return f"{percent}% {verdict}"
+
+
+def load_legend(analysed: Analysed) -> str:
+    """Explain the columns, and those kinds of load and marks that the tables have."""
+    rows = load_rows(analysed)
+
+    def any_row_has(key: str) -> bool:
+        return any(row[key] for row in rows)
+
+    sentences = []
+    if any_row_has("concurrency"):
+        sentences.append("Users: each asks again as soon as it has its answer.")
+    if any_row_has("rate"):
+        sentences.append("Requests/s: Poisson arrivals, timed from when they were due, so waiting counts.")
+    if any_row_has("speed"):
+        sentences.append("Speed: of the trace's arrivals, timed from when they were due, so waiting counts.")
+    sentences.append(
+        "In, out: mean tokens of a request. Total tok/s: output tokens of completed requests over the whole "
+        "level, prefill included. Gap: between one request's tokens. Whole: from start to end, or E2E."
+    )
+    distinct_slos = dict.fromkeys(slo_text(row["slo"]) for row in rows if row["slo"])
+    if distinct_slos:
+        sentences.append(f"SLO: {'; '.join(distinct_slos)}. Good: completed within it.")
+    if any_row_has("too_few_samples"):
+        sentences.append("*: too few samples for this percentile.")
+    if any_row_has("counts_estimated") or any_row_has("steps_estimated"):
+        sentences.append("~: estimated, since the server sent no counts or several tokens in a chunk.")
+    if any_row_has("warnings"):
+        sentences.append("!: a warning or error concerns this row.")
+    return " ".join(sentences)
 
 
 def _statements(subject: Subject) -> Iterator[Statement]:
+    """Yield the conclusion: a sentence on each of the first curves, and one on those that served nothing."""
     rows = load_rows(subject.analysed)
-    served = curves(row for row in rows if row["total_tok_s"])
-    for curve in served[:MOST_NAMED]:
+    served_curves = curves(row for row in rows if row["total_tok_s"])
+    for curve in served_curves[:MOST_NAMED]:
         yield Statement(Rank.DETAIL, _curve_in_words(curve, rows), question="How much load can it serve?")
-    if unserved := [curve[0] for curve in curves(rows) if not any(row["completed"] for row in curve)]:
-        names = joined_names(curve_name(row, rows) or row["case"] for row in unserved)
+
+    unserved_names = []
+    for curve in curves(rows):
+        if not any(row["completed"] for row in curve):
+            unserved_names.append(_curve_or_case_name(curve[0], rows))
+    if unserved_names:
+        names = joined_names(unserved_names)
         yield Statement(Rank.DETAIL, f"Under load, {names} completed no request.", is_caveat=True)
-    if len(served) > MOST_NAMED:
-        yield Statement(
-            Rank.DETAIL, f"The tables have {counted(len(served) - MOST_NAMED, 'more load curve')}."
-        )
+
+    if len(served_curves) > MOST_NAMED:
+        more_curves = counted(len(served_curves) - MOST_NAMED, "more load curve")
+        yield Statement(Rank.DETAIL, f"The tables have {more_curves}.")
 
 
-def _curve_in_words(curve: Sequence[LoadRow], among: Sequence[LoadRow]) -> str:
-    name = marked(curve_name(curve[0], among) or curve[0]["case"], conditions(curve[0]))
+def _curve_in_words(curve: Sequence[LoadRow], all_rows: Sequence[LoadRow]) -> str:
+    """Write a sentence on a curve's peak throughput, and on the highest load that met the SLO."""
+    name = marked(_curve_or_case_name(curve[0], all_rows), conditions(curve[0]))
     peak = max(curve, key=lambda row: row["total_tok_s"])
     throughput = metric_of("total_tok_s").show(peak["total_tok_s"])
     sentence = f"Under load, {name} reached {throughput} tokens/s in all, at {peak['level']}"
     if peak["rate"] and not peak["overloaded"] and peak["completed"] == peak["requests"]:
         sentence += ", which is all that was asked of it"
     if peak["speed"]:
-        took_s = peak["wall_s"] / peak["trials"]
-        sentence += f", and took {took_s:,.1f} s over requests that arrived within {peak['trace_s']:,.1f} s"
-    if met := [row for row in curve if row["meets_slo"]]:
-        sentence += f"; the highest load that met the SLO was {met[-1]['level']}"
+        round_s = peak["wall_s"] / peak["trials"]
+        sentence += f", and took {round_s:,.1f} s over requests that arrived within {peak['trace_s']:,.1f} s"
+    within_slo = [row for row in curve if row["meets_slo"]]
+    if within_slo:
+        sentence += f"; the highest load that met the SLO was {within_slo[-1]['level']}"
     elif peak["slo"]:
         sentence += "; no load met the SLO"
     return f"{sentence}."
 
 
 def _analyse(analysed: Analysed, stored: Stored) -> Analysed:
+    """Add the load rows and their findings to an analysis."""
     rows = build_load_rows(stored)
     return analysed.with_more(rows, load_findings(rows))
 
@@ -157,16 +231,18 @@ def _sections(subject: Subject) -> Iterator[Section]:
 
 
 def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
+    """Yield the file name and the chart, or None where there is nothing to draw, for both charts."""
     from ovbench.features.load.charts import load_chart, load_timeline
 
     rows = load_rows(subject.analysed)
     yield "load", load_chart(rows, caption(subject.analysed, rows))
-    levels = [
-        (" ".join(filter(None, [curve_name(row, rows), row["level"]])), test)
-        for row in rows
-        for test in row.tests
-    ]
-    yield "timeline", load_timeline(levels, caption(subject.analysed, rows))
+    named_tests = []
+    for row in rows:
+        name = row["level"]
+        if curve := curve_name(row, rows):
+            name = f"{curve} {name}"
+        named_tests += [(name, test) for test in row.tests]
+    yield "timeline", load_timeline(named_tests, caption(subject.analysed, rows))
 
 
 PART = Part(

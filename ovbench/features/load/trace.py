@@ -1,4 +1,8 @@
-"""A trace of real traffic, as Mooncake, Bailian, Azure or BurstGPT publish it, or as a user writes it."""
+"""Read a trace of real traffic, as Mooncake, Bailian, Azure or BurstGPT publish it, or a user writes it.
+
+A trace gives each request's time and lengths, and no text. It may also give `hash_ids`, one for each block of
+the input, which are equal where requests share that block.
+"""
 
 import heapq
 import re
@@ -25,36 +29,40 @@ _HASH_ID = re.compile(r"[^\s,;\[\]'\"]+")
 
 
 class _TraceEntry(NamedTuple):
-    """The requests of a trace sort by their time, and then by their line."""
+    """One request of a trace. Entries sort by their time, and then by their line."""
 
     at_ms: float
     line: int
     input_tokens: int
     output_tokens: int
     hash_ids: str
-    """As written, since millions of separate ids would fill the memory."""
+    """The ids as one text, since millions of separate ones would fill the memory."""
     has_pictures: bool
 
 
 def read_trace(path: Path, encoding: str | None = None) -> list[Arrival]:
-    """Read the requests in order of time, and no more than one over what a level takes."""
+    """Return a trace's first requests in order of time.
+
+    It returns at most one more than can be replayed, so that the caller can tell that there are too many.
+    """
     lines = TraceLines(path, encoding)
-    names = lines.names()
-    publisher = _publisher(names)
+    publisher = _publisher(lines.names())
     block_tokens = _BAILIAN_BLOCK_TOKENS if publisher == "Bailian" else BLOCK_TOKENS
     requests = []
     for number, fields in lines:
         with at_line(path, number):
-            requests.append(_request(number, fields, publisher, block_tokens))
-    if publisher == "Mooncake" and _counts_time(lines):
+            requests.append(_parse_request(number, fields, publisher, block_tokens))
+    if publisher == "Mooncake" and _has_whole_timestamp(lines):
         _check_milliseconds(requests, path)
     requests = _without_failed(requests, path)
-    if pictured := sum(request.has_pictures for request in requests):
+    with_pictures = [request for request in requests if request.has_pictures]
+    if with_pictures:
         note(
-            f"{path}: {pictured:,} of {counted(len(requests), 'request')} had pictures. Text of the same "
-            "length is sent in their place."
+            f"{path}: {len(with_pictures):,} of {counted(len(requests), 'request')} had pictures. Text of "
+            "the same length is sent in their place."
         )
-    return _arrivals(heapq.nsmallest(MAX_REQUESTS + 1, requests), block_tokens)
+    earliest = heapq.nsmallest(MAX_REQUESTS + 1, requests)
+    return _as_arrivals(earliest, block_tokens)
 
 
 def _publisher(names: set[str]) -> _Publisher:
@@ -68,10 +76,11 @@ def _publisher(names: set[str]) -> _Publisher:
     return None
 
 
-def _counts_time(lines: TraceLines) -> bool:
-    """Tell whether the first request has a bare number as its `timestamp`."""
-    _, fields = next(iter(lines), (0, {}))
-    return fields.get("timestamp", "").isdigit()
+def _has_whole_timestamp(lines: TraceLines) -> bool:
+    """Tell whether the first request has a whole number as its `timestamp`."""
+    for _, fields in lines:
+        return fields.get("timestamp", "").isdigit()
+    return False
 
 
 def _check_milliseconds(requests: list[_TraceEntry], path: Path) -> None:
@@ -80,7 +89,9 @@ def _check_milliseconds(requests: list[_TraceEntry], path: Path) -> None:
     span_ms = max(times_ms) - min(times_ms)
     if span_ms == 0:
         return
-    if span_ms / (len(requests) - 1) < _LONGEST_USUAL_GAP_S:
+    # If the numbers were seconds, this would be the mean gap.
+    mean_gap = span_ms / (len(requests) - 1)
+    if mean_gap < _LONGEST_USUAL_GAP_S:
         raise InputError(
             f"{path}: the timestamps, which span {span_ms:,.0f}, could be seconds or milliseconds.",
             _NAME_THE_UNIT,
@@ -91,7 +102,7 @@ def _check_milliseconds(requests: list[_TraceEntry], path: Path) -> None:
     )
 
 
-def _request(line: int, fields: Fields, publisher: _Publisher, block_tokens: int) -> _TraceEntry:
+def _parse_request(line: int, fields: Fields, publisher: _Publisher, block_tokens: int) -> _TraceEntry:
     if fields.get("NumImages", "") not in ("", "0"):
         raise InputError("the request has pictures, which are not replayed.", "Remove the lines with any.")
     input_tokens = _length(fields, INPUT)
@@ -123,20 +134,21 @@ def _without_failed(requests: list[_TraceEntry], path: Path) -> list[_TraceEntry
     return answered
 
 
-def _arrivals(requests: list[_TraceEntry], block_tokens: int) -> list[Arrival]:
+def _as_arrivals(requests: list[_TraceEntry], block_tokens: int) -> list[Arrival]:
     """Count the times from the first request, and number the hash ids as they first appear."""
     block_numbers: dict[str, int] = {}
     arrivals = []
     for request in requests:
         hash_ids = _HASH_ID.findall(request.hash_ids)
-        blocks = tuple(block_numbers.setdefault(hash_id, len(block_numbers)) for hash_id in hash_ids)
+        for hash_id in hash_ids:
+            block_numbers.setdefault(hash_id, len(block_numbers))
         arrivals.append(
             Arrival(
                 line=request.line,
                 at_ms=round(request.at_ms - requests[0].at_ms, 3),
                 input_tokens=request.input_tokens,
                 output_tokens=request.output_tokens,
-                blocks=blocks,
+                blocks=tuple(block_numbers[hash_id] for hash_id in hash_ids),
                 block_tokens=block_tokens,
             )
         )
@@ -144,6 +156,7 @@ def _arrivals(requests: list[_TraceEntry], block_tokens: int) -> list[Arrival]:
 
 
 def _field(fields: Fields, names: tuple[str, ...]) -> tuple[str, str]:
+    """Return the name and the text of the first of these fields that is not empty."""
     for name in names:
         if fields.get(name):
             return name, fields[name]
@@ -151,15 +164,17 @@ def _field(fields: Fields, names: tuple[str, ...]) -> tuple[str, str]:
 
 
 def _length(fields: Fields, names: tuple[str, ...]) -> int:
+    """Read a number of tokens from the field that goes by one of these names."""
     name, text = _field(fields, names)
-    found = _WHOLE_NUMBER.fullmatch(text)
-    if not found or int(found[1]) > MAX_TOKENS:
+    match = _WHOLE_NUMBER.fullmatch(text)
+    if not match or int(match[1]) > MAX_TOKENS:
         fix = f"It should be a whole number up to {MAX_TOKENS}. Correct the line, or remove it."
         raise InputError(f'{name} cannot be "{excerpt(text)}".', fix)
-    return int(found[1])
+    return int(match[1])
 
 
 def _time_ms(fields: Fields, publisher: _Publisher) -> float:
+    """Read a request's time, from a number or from a date, which is in UTC unless it names a zone."""
     name, text = _field(fields, TIME)
     if _NUMBER.fullmatch(text):
         return float(text) * _unit_ms(name, text, publisher)
@@ -185,6 +200,7 @@ def _unit_ms(name: str, number: str, publisher: _Publisher) -> int:
 
 
 def _check_hash_ids(written: str, input_tokens: int, block_tokens: int) -> None:
+    """Refuse hash ids that are garbled, or whose number does not fit the input's length."""
     # As an id, a spreadsheet's error would make every request that has it share its input.
     if "#" in written:
         raise InputError(f'hash_ids cannot be "{excerpt(written)}".', "Correct the cell, or empty it.")

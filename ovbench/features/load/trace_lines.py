@@ -1,4 +1,4 @@
-"""The lines of a trace file, in JSON Lines or a table, as fields under the names that we know."""
+"""Read a trace file, in JSON Lines or as a table, into the fields of each request's line."""
 
 import contextlib
 import csv
@@ -11,6 +11,7 @@ from ovbench.inputs.text import as_text, note, open_user_file, without_fence
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINES, MAX_TITLE_LINES
 
+# The names that a request's time, input length and output length go by.
 TIME = ("timestamp", "timestamp_ms", "timestamp_s")
 INPUT = ("input_length", "ContextTokens", "input_tokens", "Request tokens")
 OUTPUT = ("output_length", "GeneratedTokens", "output_tokens", "Response tokens")
@@ -18,15 +19,17 @@ SHAPES = (
     "Give a trace as Mooncake, Bailian, Azure or BurstGPT publish it, or JSON Lines or a CSV with "
     "timestamp_s, input_tokens and output_tokens."
 )
+"""The remedy for a file that cannot be read as a trace."""
 _KNOWN = (*TIME, *INPUT, *OUTPUT, "hash_ids", "NumImages", "parent_chat_id", "type")
 _DELIMITERS = ",;\t|"
 # A comment has a space after its #. A spreadsheet's errors, such as #DIV/0! or ####, have none.
 _BLANK_OR_COMMENT = re.compile(r'[\s,;"]*+$|[\s"]*+#(\s|$)')
 Fields = dict[str, str]
-"""A value that is null in JSON is empty, like an empty cell."""
+"""A line's values by their known names. A null in JSON is an empty text, like an empty cell."""
 
 
 def _letters(name: str) -> str:
+    """Reduce a field's name to lower-case letters and digits, so that its spelling does not matter."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -34,14 +37,17 @@ _NAMES = {_letters(name): name for name in _KNOWN}
 
 
 class TraceLines:
-    """Yields the number and the fields of each request's line. It can be gone through more than once."""
+    """The lines of a trace. Each iteration over it yields the number and the fields of every request's."""
 
     def __init__(self, path: Path, encoding: str | None) -> None:
         self._path = path
         numbered = enumerate(_first_lines(path, encoding), start=1)
         self._lines = [(number, line) for number, line in numbered if not _BLANK_OR_COMMENT.match(line)]
-        self._is_json = any(line.lstrip().startswith("{") for _, line in self._lines[:MAX_TITLE_LINES])
-        self._delimiter = "" if self._is_json else self._skip_to_header()
+        opening_lines = self._lines[:MAX_TITLE_LINES]
+        self._is_json = any(line.lstrip().startswith("{") for _, line in opening_lines)
+        self._delimiter = ""
+        if not self._is_json:
+            self._delimiter = self._skip_to_header()
 
     def __iter__(self) -> Iterator[tuple[int, Fields]]:
         header: list[str | None] = []
@@ -91,7 +97,10 @@ def at_line(path: Path, number: int) -> Iterator[None]:
 
 
 def _first_lines(path: Path, encoding: str | None) -> list[str]:
-    """Read no more than a file may hold. Azure's week of traffic is a gigabyte, far more than a level."""
+    """Read a file's lines up to the limits on size and number, with a note if it has more.
+
+    A larger file is not refused: Azure's week of traffic is a gigabyte, and only its start is replayed.
+    """
     with open_user_file(path) as file:
         start = file.read(MAX_FILE_BYTES)
         has_more = bool(file.read(1))
@@ -103,6 +112,7 @@ def _first_lines(path: Path, encoding: str | None) -> list[str]:
         has_more = True
     lines = without_fence(as_text(start, path, encoding)).split("\n")
     if has_more:
+        # It may have been cut in the middle.
         del lines[-1]
         note(
             f"{path} has more than {MAX_FILE_BYTES >> 20} MiB or {MAX_LINES:,} lines, so only "
@@ -120,7 +130,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _header(cells: list[str]) -> list[str | None] | None:
-    """Return each column's known name, or None if these cells are no header."""
+    """Return each column's known name, with None for the others. Return None if the cells are no header."""
     if any(map(str.isdigit, cells)):
         return None
     header = [_NAMES.get(_letters(cell)) for cell in cells]
@@ -134,6 +144,7 @@ def _header(cells: list[str]) -> list[str | None] | None:
 
 
 def _row_fields(cells: list[str], header: list[str | None]) -> Fields:
+    """Pair a row's cells with the known columns. Cells that are missing at its end count as empty."""
     if any(cells[len(header) :]):
         raise InputError("the row has more cells than the header.", "Write numbers without commas.")
     padded = cells + [""] * len(header)
