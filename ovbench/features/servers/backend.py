@@ -1,14 +1,27 @@
-"""A Backend on a server: a streamed request for each generation, timed on our clock."""
+"""The backend for a model on a server: one streamed request for each generation, timed on our clock.
 
-from collections.abc import Callable, Sequence
+Some servers have endpoints for their tokenizer and chat template, and `Server.prompter` then uses them. The
+others can be sent only text, and a prompt's length is learned from the usage that they report.
+"""
+
+from collections.abc import Sequence
 
 import psutil
 
 from ovbench.features.servers.connection import CutError, ServerError
-from ovbench.features.servers.endings import Endings
-from ovbench.features.servers.requests import ServerRequest, check_supported, new_salt, prefix_of, with_prefix
+from ovbench.features.servers.endings import EndFinder
+from ovbench.features.servers.processes import cpu_s, cpu_s_since, server_processes
+from ovbench.features.servers.requests import (
+    ServerRequest,
+    check_supported,
+    new_salt,
+    prefix_of,
+    raw_text,
+    with_prefix,
+)
 from ovbench.features.servers.scoring import EchoedText, EchoScorer, ForcingScorer
-from ovbench.features.servers.server import Server, cpu_s, cpu_s_since, raw_text
+from ovbench.features.servers.server import Server
+from ovbench.features.servers.sizing import characters_for, filler_text
 from ovbench.features.servers.stream import Reply
 from ovbench.pipelines.text.metrics import hides_its_end
 from ovbench.pipelines.text.prompting import abridged, check_context
@@ -23,12 +36,13 @@ from ovbench.schema.machine import Device
 from ovbench.schema.trial import Generation
 
 _SIZING_TIMEOUT_S = 600.0
-_ANY_PREFIX = prefix_of("482915")
-_CHARACTERS_PER_TOKEN = 4
-_MOST_TRIES = 24
+# It stands in for the random number that each timed prompt will start with, and has as many tokens.
+_SAMPLE_PREFIX = prefix_of("482915")
 
 
 class ServerBackend:
+    """Runs the trials of one case, whose model is the address of a server."""
+
     def __init__(self, case: Case) -> None:
         self._case = case
         self._server = Server(case.model.source)
@@ -37,15 +51,20 @@ class ServerBackend:
                 f"the server had {case.model.name} when this run began, and now has another model.",
                 "Leave a server as it is while it is measured.",
             )
-        self._echoed = EchoedText(self._server)
-        tokenizer = self._server.prompter or self._echoed
-        self.encode, self.decode = tokenizer.encode, tokenizer.decode
-        self._endings = Endings(self._server, self._server.prompter) if self._server.prompter else None
+        prompter = self._server.prompter
+        self._echoed_text = EchoedText(self._server)
+        tokenizer = prompter or self._echoed_text
+        self.encode = tokenizer.encode
+        self.decode = tokenizer.decode
+        self._end_finder = EndFinder(self._server, prompter) if prompter else None
         self._processes: list[psutil.Process] = []
-        self._lengths: dict[str, int] = {}
+        self._filler_lengths: dict[str, int] = {}
+        """The characters of filler that were found to give a length, by a hash of what was asked for."""
         self._keeps_cache = case.prefix_cache
         self._varies_prompts = self._server.always_caches and not case.prefix_cache
+        """Whether each prompt gets a new number before it, as the only way to defeat the server's cache."""
         self._salt: str | None = None
+        """Requests with the same salt may share the server's prompt cache."""
 
     def describe(self) -> Description:
         return self._server.description.model_copy(
@@ -53,6 +72,7 @@ class ServerBackend:
         )
 
     def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
+        """Return the text that the server's chat template makes of a conversation."""
         if self._server.prompter:
             return self._server.prompter.render(formatting, messages, reply=reply)
         if formatting.raw:
@@ -60,68 +80,74 @@ class ServerBackend:
         raise UnavailableError("this server does not show what its chat template makes of a conversation.")
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
-        served, prompter = self._server.served, self._server.prompter
+        """Check that the server can run a workload, and make the prompt that its requests will carry."""
+        served = self._server.served
         if reason := why_workload_is_impossible(self._case, workload, None):
             raise reason
         check_supported(served, workload)
+        # Looked up now, so that no timed request has to wait for them.
         self._server.stop_tokens(workload)
         has_length = workload.input_tokens or workload.depth
         if has_length:
-            check_context(
-                workload, (workload.input_tokens or 1) + workload.depth, served.model.context_length
-            )
-        if not prompter:
-            prefix = _ANY_PREFIX if self._varies_prompts and not workload.interactive else ""
-            sized = self._sized(workload, messages, prefix)
-            timed = _as_written(workload, sized)
-            written = _as_written(workload, self._sized(workload, messages)) if prefix else None
-            made_up = abridged(sized[-1].content) if workload.input_tokens else None
-            return timed.model_copy(update={"as_written": written, "made_up": made_up})
-        prepared = prompter.prepare(workload, messages)
+            least_tokens = (workload.input_tokens or 1) + workload.depth
+            check_context(workload, least_tokens, served.model.context_length)
+        if not self._server.prompter:
+            return self._prepare_as_text(workload, messages)
+
+        prepared = self._server.prompter.prepare(workload, messages)
         ids = prepared.token_ids
         # llama-server would answer 200, with fewer tokens.
         check_context(workload, len(ids), served.model.context_length)
         # llama-server's chat endpoint drops a special token before it looks for stops.
-        stops_unseen = served.kind == "llama-server" and workload.stop_tokens
-        if has_length or workload.max_input_tokens or stops_unseen:
+        chat_would_miss_stops = served.kind == "llama-server" and workload.stop_tokens
+        if has_length or workload.max_input_tokens or chat_would_miss_stops:
             return TurnInput(token_ids=ids, templated=not workload.formatting.raw, made_up=prepared.made_up)
-        return _as_written(workload, messages, ids)
+        return _text_prompt(workload, messages, ids)
 
     def load(self, demand: Demand) -> None:
+        """Get ready for the trials. The server has loaded its model already."""
         self._keeps_cache = self._case.prefix_cache or demand.keep_history
-        self._processes = self._server.processes()
+        self._processes = server_processes(self._server.connection.address)
 
     def forget(self) -> None:
+        """Keep the next request from using anything that earlier ones left in the server's cache."""
         self._salt = None
 
     def generate(self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None) -> Generation:
-        if not self._server.prompter and prepared.messages is None and prepared.text is None:
+        """Send one timed request. `sink` gets the text as it comes, and cancels it by returning False."""
+        has_only_ids = prepared.messages is None and prepared.text is None
+        if has_only_ids and not self._server.prompter:
             prepared = prepared.model_copy(update={"text": self.decode(prepared.token_ids)})
-        first = self._salt is None or not self._keeps_cache
-        self._salt = new_salt() if first else self._salt
-        request = self._server.request(workload, prepared, self._salt, first=first)
-        before_s = cpu_s(self._processes)
+        starts_cold = self._salt is None or not self._keeps_cache
+        if starts_cold:
+            self._salt = new_salt()
+        request = self._server.request(workload, prepared, self._salt, first=starts_cold)
+        cpu_before_s = cpu_s(self._processes)
         reply = Reply(request, self._server.connection.credentials)
         generation = self._send(request, reply, sink)
-        if self._endings and hides_its_end(generation) and generation.outputs[0].token_ids:
-            generation = self._endings.marked(generation, workload, reply.pieces)
+
+        if self._end_finder and hides_its_end(generation) and generation.outputs[0].token_ids:
+            generation = self._end_finder.mark_end(generation, workload, reply.pieces)
         if request.kind == "ollama":
             generation = self._with_counted_prompt(generation, workload, prepared)
         assert generation.exchange
-        used_s = cpu_s_since(self._processes, before_s)
-        exchange = generation.exchange.model_copy(update={"server_cpu_s": used_s})
+        server_cpu_s = cpu_s_since(self._processes, cpu_before_s)
+        exchange = generation.exchange.model_copy(update={"server_cpu_s": server_cpu_s})
         return generation.model_copy(update={"exchange": exchange})
 
     def scorer(self) -> Scorer:
+        """Choose how to get log-probabilities from this server."""
         if not self._server.prompter:
-            return self._echoed
-        forcing = self._server.kind == "llama-server"
-        return ForcingScorer(self._server) if forcing else EchoScorer(self._server)
+            return self._echoed_text
+        if self._server.kind == "llama-server":
+            return ForcingScorer(self._server)
+        return EchoScorer(self._server)
 
     def logit_source(self) -> LogitSource:
         raise UnavailableError("a server does not give the logits of its whole vocabulary.")
 
     def submitter(self, demand: Demand) -> Submitter:
+        """Make the client that sends many requests at once, for a load test."""
         # Only here, since importing aiohttp takes a fifth of a second.
         from ovbench.features.servers.concurrent import ServerSubmitter
 
@@ -134,25 +160,33 @@ class ServerBackend:
         assert generation.exchange
         if not generation.exchange.counts_estimated or generation.outputs[0].finish_reason == "cancelled":
             return generation
-        counted = self._one_token(self._server.request(_brief(workload), prepared, self._salt))
-        return generation.model_copy(update={"input_tokens": counted.input_tokens})
+        request = self._server.request(_for_one_token(workload), prepared, self._salt)
+        input_tokens = self._send_untimed(request).input_tokens
+        return generation.model_copy(update={"input_tokens": input_tokens})
 
-    def _one_token(self, request: ServerRequest) -> Generation:
+    def _send_untimed(self, request: ServerRequest) -> Generation:
+        """Send a request that only serves to count a prompt's tokens."""
         reply = Reply(request, self._server.connection.credentials)
-        return self._send(request, reply, None, _SIZING_TIMEOUT_S)
+        return self._send(request, reply, sink=None, timeout_s=_SIZING_TIMEOUT_S)
 
     def _send(
         self, request: ServerRequest, reply: Reply, sink: TextSink | None, timeout_s: float | None = None
     ) -> Generation:
-        connection, credentials = self._server.connection, self._server.connection.credentials
-        cancelled, unshown = False, ""
+        """Send a request and stream its bytes into `reply`, until it ends or `sink` cancels it."""
+        connection = self._server.connection
+        credentials = connection.credentials
+        cancelled = False
+        unshown = ""
         try:
-            with connection.exchange(request.url, request.body, timeout_s) as pieces:
-                for piece in pieces:
-                    unshown += reply.feed(piece, connection.elapsed_ms())
-                    if sink and (length := credentials.safe_length(unshown)):
-                        cancelled = not sink(credentials.hide_in_text(unshown[:length]))
-                        unshown = unshown[length:]
+            with connection.exchange(request.url, request.body, timeout_s) as stream:
+                for data in stream:
+                    unshown += reply.feed(data, connection.elapsed_ms())
+                    if sink:
+                        # An end that may turn out to be the API key is held back.
+                        length = credentials.safe_length(unshown)
+                        if length:
+                            cancelled = not sink(credentials.hide_in_text(unshown[:length]))
+                            unshown = unshown[length:]
                     if cancelled or reply.done:
                         break
                 e2e_ms = connection.elapsed_ms()
@@ -164,48 +198,59 @@ class ServerBackend:
             sink(credentials.hide_in_text(unshown))
         return generation
 
+    def _prepare_as_text(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
+        """Make the prompt for a server without a tokenizer.
+
+        If each timed request will get a number before it, `as_written` holds the prompt for use without one.
+        """
+        takes_prefix = self._varies_prompts and not workload.interactive
+        prefix = _SAMPLE_PREFIX if takes_prefix else ""
+        sized = self._sized(workload, messages, prefix)
+        as_written = None
+        if takes_prefix:
+            as_written = _text_prompt(workload, self._sized(workload, messages))
+        made_up = abridged(sized[-1].content) if workload.input_tokens else None
+        return _text_prompt(workload, sized).model_copy(update={"as_written": as_written, "made_up": made_up})
+
     def _sized(self, workload: Workload, messages: Sequence[Message], prefix: str = "") -> Sequence[Message]:
-        """The first question, replaced or preceded by as much text as makes the length that was asked for.
+        """Put filler into the first question, so that the prompt has the length that the workload asks for.
 
         That length has room for a `prefix`, which is not put in.
         """
         if not (workload.input_tokens or workload.depth):
             return messages
-        first = next(index for index, message in enumerate(messages) if message.role == "user")
-        before, question = messages[:first], messages[first].content
-
-        def opening(characters: int) -> list[Message]:
-            if workload.input_tokens:
-                return [*before, Message(role="user", content=_filler(question, characters))]
-            text = f"{_filler(workload.filler or question, characters)}\n\n{question}"
-            return [*before, Message(role="user", content=text)]
-
+        roles = [message.role for message in messages]
+        opening_length = roles.index("user") + 1
+        opening = messages[:opening_length]
         key = content_id(
             workload.prompt.id, workload.input_tokens, workload.depth, workload.formatting, prefix
         )
-        if key not in self._lengths:
-            least = self._count(workload, opening(1), prefix)
-            if workload.input_tokens and workload.input_tokens + workload.depth < least:
-                frame = (
-                    "the template and the number that defeats the cache are" if prefix else "the template is"
-                )
-                raise InputError(
-                    f"--input-tokens {workload.input_tokens} leaves no room for text: "
-                    f"{frame} {least - 1} tokens.",
-                    f"Ask for {least} or more, or use --raw.",
-                )
-            self._lengths[key] = characters_for(
-                (workload.input_tokens or self._count(workload, messages[: first + 1], prefix))
-                + workload.depth,
-                lambda characters: self._count(workload, opening(characters), prefix),
-                least,
-            )
-        return [*opening(self._lengths[key]), *messages[first + 1 :]]
+        if key not in self._filler_lengths:
+            self._filler_lengths[key] = self._find_filler_length(workload, opening, prefix)
+        return [*_with_filler(workload, opening, self._filler_lengths[key]), *messages[opening_length:]]
 
-    def _count(self, workload: Workload, messages: Sequence[Message], prefix: str = "") -> int:
-        brief = _brief(workload)
-        request = self._server.request(brief, with_prefix(_as_written(brief, messages), prefix))
-        generation = self._one_token(request)
+    def _find_filler_length(self, workload: Workload, opening: Sequence[Message], prefix: str) -> int:
+        """Find by trial requests how many characters of filler give `opening` the workload's length."""
+
+        def tokens_with(characters: int) -> int:
+            return self._count_tokens(workload, _with_filler(workload, opening, characters), prefix)
+
+        least = tokens_with(1)
+        if workload.input_tokens and workload.input_tokens + workload.depth < least:
+            frame = "the template and the number that defeats the cache are" if prefix else "the template is"
+            raise InputError(
+                f"--input-tokens {workload.input_tokens} leaves no room for text: "
+                f"{frame} {least - 1} tokens.",
+                f"Ask for {least} or more, or use --raw.",
+            )
+        prompt_tokens = workload.input_tokens or self._count_tokens(workload, opening, prefix)
+        return characters_for(prompt_tokens + workload.depth, tokens_with, least)
+
+    def _count_tokens(self, workload: Workload, messages: Sequence[Message], prefix: str) -> int:
+        """Learn a prompt's length from the usage that the server reports for a one-token answer to it."""
+        one_token = _for_one_token(workload)
+        prompt = with_prefix(_text_prompt(one_token, messages), prefix)
+        generation = self._send_untimed(self._server.request(one_token, prompt))
         if generation.exchange and generation.exchange.counts_estimated:
             raise InputError(
                 "this server neither lends its tokenizer nor reports usage, so no prompt's length is known.",
@@ -215,46 +260,38 @@ class ServerBackend:
 
 
 def list_devices() -> list[Device]:
+    """Answer the worker, which asks every backend for its devices. A server shows none."""
     return []
 
 
 def check_case(case: Case) -> None:
-    """A server's case has no settings of its own."""
+    """Accept any case, since a server's case has no settings of its own."""
 
 
 def open_backend(case: Case, location: str) -> Backend:
     return ServerBackend(case)
 
 
-def characters_for(wanted: int, tokens_with: Callable[[int], int], least: int) -> int:
-    """The length that gives `wanted` tokens, or the nearest count found. One character gives `least`."""
-    seen = {1: least}
-    low, high = 1, None
-    for _ in range(_MOST_TRIES):
-        if wanted in seen.values() or (high and high - low < 2):
-            break
-        if high:
-            guess = low + round((high - low) * (wanted - seen[low]) / (seen[high] - seen[low]))
-            guess = min(max(guess, low + 1), high - 1)
-        else:
-            rate = (low - 1) / (seen[low] - least) if seen[low] > least else _CHARACTERS_PER_TOKEN
-            # A server that cuts long prompts never gets there, and must not be sent ever longer ones.
-            guess = low + max(1, round((wanted - seen[low]) * min(rate, 2 * _CHARACTERS_PER_TOKEN)))
-        seen[guess] = tokens_with(guess)
-        low, high = (guess, high) if seen[guess] < wanted else (low, guess)
-    return min(seen, key=lambda length: abs(seen[length] - wanted))
-
-
-def _brief(workload: Workload) -> Workload:
+def _for_one_token(workload: Workload) -> Workload:
     return workload.model_copy(update={"mode": "eos", "max_new_tokens": 1})
 
 
-def _as_written(workload: Workload, messages: Sequence[Message], ids: tuple[int, ...] = ()) -> TurnInput:
+def _text_prompt(workload: Workload, messages: Sequence[Message], ids: tuple[int, ...] = ()) -> TurnInput:
+    """Make a prompt that is sent as messages, or with --raw as text. Any `ids` are kept, but not sent."""
     if workload.formatting.raw:
         return TurnInput(token_ids=ids, templated=False, text=raw_text(messages))
     return TurnInput(token_ids=ids, templated=True, messages=tuple(messages))
 
 
-def _filler(text: str, characters: int) -> str:
-    text += "\n\n"
-    return (text * (characters // len(text) + 1))[:characters]
+def _with_filler(workload: Workload, opening: Sequence[Message], characters: int) -> list[Message]:
+    """Rewrite the question that ends `opening` with so many characters of filler.
+
+    For --input-tokens, the question itself is repeated or cut. For --depth alone, the filler goes before it.
+    """
+    *earlier, question = opening
+    if workload.input_tokens:
+        content = filler_text(question.content, characters)
+    else:
+        filler = filler_text(workload.filler or question.content, characters)
+        content = f"{filler}\n\n{question.content}"
+    return [*earlier, Message(role="user", content=content)]

@@ -1,7 +1,8 @@
-"""Many streams to one server, on one event loop that runs only inside `advance`.
+"""Send many streamed requests to one server at once, for a load test.
 
-On aiohttp, since httpx takes four times the CPU for each chunk. As in `run`, each request has a connection
-of its own and none is retried.
+A `Flight` is a request under way, which is filled in as its reply comes. All of them share one event loop,
+which runs only inside `advance`. It uses aiohttp, since httpx takes four times the CPU for each chunk. As in
+`ovbench run`, each request has a connection of its own and none is retried.
 """
 
 import asyncio
@@ -17,8 +18,9 @@ import aiohttp
 import httpx
 
 from ovbench.features.servers.connection import ServerError
+from ovbench.features.servers.processes import cpu_s, cpu_s_since, server_processes
 from ovbench.features.servers.requests import FORCING, ServerRequest, forcing, new_salt
-from ovbench.features.servers.server import Server, cpu_s, cpu_s_since
+from ovbench.features.servers.server import Server
 from ovbench.features.servers.stream import Reply
 from ovbench.pipelines.text.protocols import Flight, Gauges
 from ovbench.schema.address import Address
@@ -27,7 +29,7 @@ from ovbench.schema.input_limits import MAX_ERROR_BYTES, MAX_SEQUENCES
 from ovbench.schema.load import RequestOutcome
 from ovbench.schema.trial import Generation
 
-_NO_ROOM = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
+_OVERLOAD_STATUSES = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _PULSE_S = 0.02
 # An idle loop wakes this late too.
 _TIMER_ERROR_S = 0.016 if sys.platform == "win32" else 0.001
@@ -39,6 +41,9 @@ _VLLM_CACHE_USE = re.compile(
 
 
 class ServerSubmitter:
+    """Sends the load generator's requests. After each level of load, `settle` gives what it observed."""
+
+    # The time between the starts of a closed loop's users, so that they do not queue in this client.
     # Ending one request and sending the next take us about 2 ms, and the other streams go on meanwhile.
     spacing_s = 0.005
 
@@ -52,25 +57,28 @@ class ServerSubmitter:
         self._watchers: list[asyncio.Task[None]] = []
         self._ended: list[Flight] = []
         self._gauges = Gauges("client")
-        self._processes = server.processes()
-        self._server_cpu_s: float | None = None
+        self._processes = server_processes(server.connection.address)
+        self._server_cpu_at_start_s: float | None = None
 
     def describe(self) -> Description:
         return self._server.description.model_copy(update={"prefix_cache": self._salt is not None})
 
     def submit(self, flight: Flight) -> None:
+        """Queue a flight for the next `advance`. The first of a level also starts the background watchers."""
         if not self._watchers:
-            self._server_cpu_s = cpu_s(self._processes)
+            self._server_cpu_at_start_s = cpu_s(self._processes)
             self._watchers.append(self._loop.create_task(self._watch_own_lag()))
             if self._server.kind == "vllm":
                 self._watchers.append(self._loop.create_task(self._watch_kv_cache()))
         self._streams[flight] = self._loop.create_task(self._send(flight))
 
     def advance(self, wait_s: float) -> list[Flight]:
+        """Run the event loop until flights end or `wait_s` has passed, and return those that ended."""
         alarm = self._loop.call_later(wait_s, self._loop.stop)
         self._loop.run_forever()
         alarm.cancel()
-        ended, self._ended = self._ended, []
+        ended = self._ended
+        self._ended = []
         for flight in ended:
             # An error of our own is raised here, and is not counted against the server.
             self._streams.pop(flight).result()
@@ -80,40 +88,47 @@ class ServerSubmitter:
         self._streams.pop(flight).cancel()
 
     def settle(self, flights: list[Flight]) -> Gauges:
+        """End a level: stop the watchers, return their readings, and start afresh for the next."""
         kind = self._server.kind
         forcings = {forcing(kind, flight.workload) for flight in flights}
         self._gauges.forcing = "none" if "none" in forcings else FORCING[kind]
-        self._gauges.server_cpu_s = cpu_s_since(self._processes, self._server_cpu_s)
+        self._gauges.server_cpu_s = cpu_s_since(self._processes, self._server_cpu_at_start_s)
         for watcher in self._watchers:
             watcher.cancel()
         # Cancelled streams have yet to hang up, or the server would go on working for them.
         if pending := asyncio.all_tasks(self._loop):
             self._loop.run_until_complete(asyncio.wait(pending))
-        gauges, self._gauges, self._watchers = self._gauges, Gauges("client"), []
+        gauges = self._gauges
+        self._gauges = Gauges("client")
+        self._watchers = []
         return gauges
 
     def close(self) -> None:
-        """For a caller that outlives it. A worker just ends."""
+        """Close the session and the event loop. A worker need not call this, since it just ends."""
         self._loop.run_until_complete(self._session.close())
         self._loop.close()
 
     async def _send(self, flight: Flight) -> None:
+        """Carry a flight through to its end, good or bad, and then make `advance` return."""
         try:
             request = self._server.request(flight.workload, flight.prepared, self._salt)
             await self._stream(request, flight)
         except ServerError as error:
-            outcome: RequestOutcome = "dropped" if error.status in _NO_ROOM else "failed"
+            outcome: RequestOutcome = "dropped" if error.status in _OVERLOAD_STATUSES else "failed"
             flight.end(time.perf_counter(), outcome, error.cause)
         finally:
+            # A cancelled flight is no longer among the streams.
             if flight in self._streams:
                 self._ended.append(flight)
                 self._loop.stop()
 
     async def _stream(self, request: ServerRequest, flight: Flight) -> None:
+        """Send a request, read its reply into the flight, and raise ServerError if that fails."""
         connection = self._server.connection
-        reply, begun_s = Reply(request, connection.credentials), time.perf_counter()
+        reply = Reply(request, connection.credentials)
+        begun_s = time.perf_counter()
 
-        def sending() -> None:
+        def on_sending() -> None:
             if flight.sent_s is None:
                 flight.sent_s = time.perf_counter()
                 flight.connect_ms = round(1000 * (flight.sent_s - begun_s), 3)
@@ -127,13 +142,17 @@ class ServerSubmitter:
                 data=request.body,
                 headers=connection.headers,
                 allow_redirects=False,
-                trace_request_ctx={"sending": sending},
+                trace_request_ctx={"sending": on_sending},
             ) as response:
                 if response.status != HTTPStatus.OK:
-                    raise connection.refusal(response.status, await _at_most(MAX_ERROR_BYTES, response))
-                while not reply.done and (piece := await response.content.readany()):
-                    reply.feed(piece, now_ms())
-                _fill(flight, flight.sent_s or begun_s, reply.generation(now_ms()))
+                    error_body = await _read_at_most(MAX_ERROR_BYTES, response)
+                    raise connection.refusal(response.status, error_body)
+                while not reply.done:
+                    data = await response.content.readany()
+                    if not data:
+                        break
+                    reply.feed(data, now_ms())
+                _complete_flight(flight, flight.sent_s or begun_s, reply.generation(now_ms()))
         except aiohttp.ClientConnectorError as error:
             raise connection.failure(ConnectionRefusedError(str(error.os_error))) from None
         except (aiohttp.ClientError, aiohttp.http.HttpProcessingError, OSError) as error:
@@ -141,17 +160,24 @@ class ServerSubmitter:
             raise connection.failure(error) from None
 
     async def _watch_own_lag(self) -> None:
-        """What delays this pulse delays the stamp of a token. A long stall counts for each beat missed."""
+        """Record how late a regular timer fires, since whatever delays it also delays a token's timestamp.
+
+        A long stall gives a sample for each pulse that it swallowed.
+        """
         while True:
             due_s = time.perf_counter() + _PULSE_S
             await asyncio.sleep(_PULSE_S)
             lag_s = max(0.0, time.perf_counter() - due_s - _TIMER_ERROR_S)
             if self._streams:
-                beats = range(1 + int(lag_s / _PULSE_S))
-                self._gauges.client_lags_s += [lag_s - beat * _PULSE_S for beat in beats]
+                missed_pulses = int(lag_s / _PULSE_S)
+                for pulse in range(1 + missed_pulses):
+                    self._gauges.client_lags_s.append(lag_s - pulse * _PULSE_S)
 
     async def _watch_kv_cache(self) -> None:
-        """Of the servers, only vLLM tells. Where it does not answer, the figure stays unknown."""
+        """Poll vLLM's metrics for the share of its KV cache in use. No other server reports that.
+
+        Where it does not answer, the figure stays unknown.
+        """
         connection = self._server.connection
         url = connection.address.origin + self._server.root + "/metrics"
         with contextlib.suppress(aiohttp.ClientError, OSError):
@@ -160,38 +186,51 @@ class ServerSubmitter:
                 async with self._session.get(
                     url, headers=connection.headers, allow_redirects=False
                 ) as response:
-                    uses = _VLLM_CACHE_USE.findall(await _at_most(_METRICS_BYTES, response))
-                if not uses:
+                    metrics = await _read_at_most(_METRICS_BYTES, response)
+                shares = [float(share) for share in _VLLM_CACHE_USE.findall(metrics)]
+                if not shares:
                     return
-                self._gauges.kv_cache_use.append((time.perf_counter(), max(map(float, uses))))
+                self._gauges.kv_cache_use.append((time.perf_counter(), max(shares)))
 
 
-def _fill(flight: Flight, sent_s: float, generation: Generation) -> None:
-    (output,), exchange = generation.outputs, generation.exchange
+def _complete_flight(flight: Flight, sent_s: float, generation: Generation) -> None:
+    """Copy a reply into its flight, and end that. The generation's times count from `sent_s`."""
+    (output,) = generation.outputs
+    exchange = generation.exchange
     assert exchange
-    flight.step_times_s = [sent_s + at_ms / 1000 for at_ms in generation.step_times_ms]
-    flight.input_tokens, flight.output_tokens = generation.input_tokens, output.token_count
-    flight.first_step_tokens = next(iter(generation.step_tokens), None)
-    flight.counts_estimated, flight.steps_estimated = exchange.counts_estimated, exchange.steps_estimated
-    flight.first_token_time, flight.cache = exchange.first_token_time, generation.cache
+    flight.step_times_s = [sent_s + time_ms / 1000 for time_ms in generation.step_times_ms]
+    flight.input_tokens = generation.input_tokens
+    flight.output_tokens = output.token_count
+    if generation.step_tokens:
+        flight.first_step_tokens = generation.step_tokens[0]
+    flight.counts_estimated = exchange.counts_estimated
+    flight.steps_estimated = exchange.steps_estimated
+    flight.first_token_time = exchange.first_token_time
+    flight.cache = generation.cache
     flight.prompt_prefix = exchange.prompt_prefix
-    flight.token_ids = None if output.token_ids is None else list(output.token_ids)
-    flight.end_token_at, flight.answer = output.end_token_at, output.answer or output.text
+    if output.token_ids is not None:
+        flight.token_ids = list(output.token_ids)
+    flight.end_token_at = output.end_token_at
+    flight.answer = output.answer or output.text
     flight.cut_for_repeating = output.finish_reason == "repetition"
     flight.end(sent_s + generation.e2e_ms / 1000)
 
 
 async def _new_session(address: Address) -> aiohttp.ClientSession:
-    """With the certificates and the proxy that `run` would use. The load generator owns the deadlines."""
-    trusted = httpx.create_ssl_context() if address.scheme == "https" else True
-    direct = address.is_loopback or urllib.request.proxy_bypass(address.authority)
-    proxies = {} if direct else urllib.request.getproxies()
+    """Open a session with the certificates and the proxy that httpx uses for `ovbench run`.
+
+    It has no timeouts, since the load generator owns the deadlines.
+    """
+    # True is aiohttp's default.
+    ssl_context = httpx.create_ssl_context() if address.scheme == "https" else True
+    is_direct = address.is_loopback or urllib.request.proxy_bypass(address.authority)
+    proxies = {} if is_direct else urllib.request.getproxies()
     trace = aiohttp.TraceConfig()
     # The signal comes just before the headers and the body are written.
     trace.on_request_chunk_sent.append(_on_sending)
     return aiohttp.ClientSession(
         trace_configs=[trace],
-        connector=aiohttp.TCPConnector(limit=0, force_close=True, ttl_dns_cache=None, ssl=trusted),
+        connector=aiohttp.TCPConnector(limit=0, force_close=True, ttl_dns_cache=None, ssl=ssl_context),
         proxy=proxies.get(address.scheme) or proxies.get("all"),
         timeout=aiohttp.ClientTimeout(),
         cookie_jar=aiohttp.DummyCookieJar(),
@@ -200,23 +239,26 @@ async def _new_session(address: Address) -> aiohttp.ClientSession:
 
 
 async def _on_sending(_: aiohttp.ClientSession, context: SimpleNamespace, __: object) -> None:
+    """Tell a request that it is about to leave, if it gave a callback for that."""
     if context.trace_request_ctx:
         context.trace_request_ctx["sending"]()
 
 
-async def _at_most(size: int, response: aiohttp.ClientResponse) -> bytes:
+async def _read_at_most(size: int, response: aiohttp.ClientResponse) -> bytes:
     try:
         return await response.content.readexactly(size)
-    except asyncio.IncompleteReadError as whole:
-        return whole.partial
+    except asyncio.IncompleteReadError as short_read:
+        return short_read.partial
 
 
 def _allow_open_files(count: int) -> None:
-    """Each stream is one, and macOS starts a process with 256."""
+    """Raise the limit on open files to `count` if possible. Each stream takes one, and macOS allows 256."""
     if sys.platform != "win32":
         import resource
 
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # A negative limit stands for none.
         if 0 <= soft < count:
+            new_soft = count if hard < 0 else min(count, hard)
             with contextlib.suppress(ValueError, OSError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))
+                resource.setrlimit(resource.RLIMIT_NOFILE, (new_soft, hard))

@@ -1,11 +1,15 @@
-"""Where an answer ended, for a server that sends token ids but does not list its end tokens."""
+"""Find where an answer ended, for a server that sends token ids but does not list its end tokens.
+
+In fixed mode a model is forced to write on past its end token. Its output is then an answer and a tail.
+"""
 
 import os
 from collections.abc import Sequence
 
 from ovbench.features.servers.connection import ServerError
+from ovbench.features.servers.prompters import ServerPrompter
 from ovbench.features.servers.requests import new_salt
-from ovbench.features.servers.server import Server, ServerPrompter
+from ovbench.features.servers.server import Server
 from ovbench.features.servers.stream import Piece
 from ovbench.features.servers.wire import Chunk
 from ovbench.pipelines.text.checks.facts import MARKER
@@ -13,40 +17,52 @@ from ovbench.schema.case import Workload
 from ovbench.schema.trial import Generation
 
 
-class Endings:
+class EndFinder:
+    """Finds the end tokens in forced outputs by asking the server, and remembers what it has learned."""
+
     def __init__(self, server: Server, prompter: ServerPrompter) -> None:
         self._server = server
         self._prompter = prompter
         self._stops_by_token: dict[int, bool] = {}
         self._ids_by_marker: dict[str, list[int]] = {}
 
-    def marked(self, generation: Generation, workload: Workload, pieces: Sequence[Piece]) -> Generation:
-        """Part a forced output into its answer and its tail, with untimed requests."""
+    def mark_end(self, generation: Generation, workload: Workload, pieces: Sequence[Piece]) -> Generation:
+        """Split a forced output into its answer and its tail, with untimed requests.
+
+        `pieces` are the chunks of its stream. If a request fails, the generation is returned as it is.
+        """
         try:
-            return self._marked(generation, workload, pieces)
+            return self._mark_end(generation, workload, pieces)
         except ServerError:
             # The timing is whole without it, and the row says that the end is unknown.
             return generation
 
-    def _marked(self, generation: Generation, workload: Workload, pieces: Sequence[Piece]) -> Generation:
+    def _mark_end(self, generation: Generation, workload: Workload, pieces: Sequence[Piece]) -> Generation:
         (output,) = generation.outputs
         ids = output.token_ids or ()
         stop_ids = set(self._server.stop_tokens(workload))
-        if (end_id := self._first_end_token(ids, pieces)) is not None:
+        end_id = self._first_end_token(ids, pieces)
+        if end_id is not None:
             stop_ids.add(end_id)
-        if end := self._prompter.answer_length(ids, stop_ids, workload.stop_strings):
-            hide = self._server.connection.credentials.hide_in_text
-            parts = {
-                "end_token_at": end,
-                "end_token": hide(self._prompter.decode(ids[end - 1 : end])),
-                "answer": hide(self._answer(ids[:end], pieces)),
-                "tail": hide(self._prompter.decode(ids[end:])) or None,
+        answer_length = self._prompter.answer_length(ids, stop_ids, workload.stop_strings)
+        if answer_length:
+            answer_ids = ids[:answer_length]
+            tail_ids = ids[answer_length:]
+            hide_key = self._server.connection.credentials.hide_in_text
+            changes = {
+                "end_token_at": answer_length,
+                "end_token": hide_key(self._prompter.decode(answer_ids[-1:])),
+                "answer": hide_key(self._answer_text(answer_ids, pieces)),
+                "tail": hide_key(self._prompter.decode(tail_ids)) or None,
             }
-            output = output.model_copy(update=parts)
+            output = output.model_copy(update=changes)
         return generation.model_copy(update={"outputs": (output,), "stop_token_ids": tuple(sorted(stop_ids))})
 
     def _first_end_token(self, ids: Sequence[int], pieces: Sequence[Piece]) -> int | None:
-        """Ask only about tokens that may be special: those that came without text or look like a marker."""
+        """Return the first of these tokens at which the server would stop, or None.
+
+        It asks only about those that may be special: they came without text, or look like a marker.
+        """
         suspects: set[int] = set()
         for piece in pieces:
             if not piece.text:
@@ -61,7 +77,7 @@ class Endings:
         return None
 
     def _stops_at(self, token: int) -> bool:
-        """Make the server write this token, and see whether it stops there."""
+        """Tell whether this is an end token, by making the server write it and seeing if it stops."""
         if token not in self._stops_by_token:
             body = {
                 "prompt": [token],
@@ -78,14 +94,15 @@ class Endings:
             self._stops_by_token[token] = choices[0].finish_reason == "stop"
         return self._stops_by_token[token]
 
-    def _answer(self, ids: Sequence[int], pieces: Sequence[Piece]) -> str:
+    def _answer_text(self, ids: Sequence[int], pieces: Sequence[Piece]) -> str:
         """Join the content that came for these first tokens. The last chunk may hold later tokens too."""
-        answer, seen = "", 0
+        answer = ""
+        tokens_joined = 0
         for piece in pieces:
-            if seen + len(piece.ids) > len(ids):
-                before = self._prompter.decode(ids[:seen])
-                rest = self._prompter.decode(ids).removeprefix(before)
-                return answer + os.path.commonprefix([piece.content, rest])  # noqa: RUF071
+            if tokens_joined + len(piece.ids) > len(ids):
+                text_so_far = self._prompter.decode(ids[:tokens_joined])
+                remaining_text = self._prompter.decode(ids).removeprefix(text_so_far)
+                return answer + os.path.commonprefix([piece.content, remaining_text])  # noqa: RUF071
             answer += piece.content
-            seen += len(piece.ids)
+            tokens_joined += len(piece.ids)
         return answer

@@ -1,4 +1,4 @@
-"""Which variable holds a server's key, and keeping that key out of all that is stored or shown."""
+"""Find a server's API key in the environment, and keep secrets out of all that is stored or shown."""
 
 import base64
 import json
@@ -10,77 +10,118 @@ from urllib.parse import quote, unquote
 from ovbench.schema.address import Address
 from ovbench.schema.errors import InputError
 
-ANY_SERVER = "OVBENCH_API_KEY"
-_OPENAI = "https://api.openai.com"
+SHARED_KEY_VARIABLE = "OVBENCH_API_KEY"
 HIDDEN = "***"
+_OPENAI = "https://api.openai.com"
 # aiohttp quotes a proxy's address in a spelling of its own.
 _LOGIN_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]+(?=@)")
-_SHORT = 7
-# A model may write such a key by chance.
-_is_ordinary_text = re.compile(rf".{{1,{_SHORT}}}|[A-Za-z]{{1,16}}").fullmatch
+_SHORT_SECRET_LENGTH = 7
+# A model may write such a key by chance: a short one, or a plain word.
+_ORDINARY_TEXT = re.compile(rf".{{1,{_SHORT_SECRET_LENGTH}}}|[A-Za-z]{{1,16}}")
 
 
-def own_variable(address: Address) -> str:
+def server_key_variable(address: Address) -> str:
+    """Name the environment variable that holds a key for this server alone."""
     # A hyphen is doubled, so that a-b.org and a.b.org do not share a name.
-    return f"{ANY_SERVER}_" + re.sub(r"\W", "_", address.authority.replace("-", "__")).upper()
+    authority = address.authority.replace("-", "__")
+    suffix = re.sub(r"\W", "_", authority).upper()
+    return f"{SHARED_KEY_VARIABLE}_{suffix}"
 
 
 def key_variable(address: Address) -> str | None:
-    """The first that is set. An empty one stands for no key."""
-    names = [own_variable(address), *(["OPENAI_API_KEY"] if address.origin == _OPENAI else []), ANY_SERVER]
-    return next((name for name in names if name in os.environ), None)
+    """Name the most specific variable that is set for this server, even if it is empty, or return None."""
+    names = [server_key_variable(address)]
+    if address.origin == _OPENAI:
+        names.append("OPENAI_API_KEY")
+    names.append(SHARED_KEY_VARIABLE)
+    for name in names:
+        if name in os.environ:
+            return name
+    return None
 
 
 def api_key(address: Address) -> str | None:
+    """Return the key to send to this server, or None if its variable is unset or empty."""
     name = key_variable(address)
-    key = os.environ[name].strip() if name else ""
+    if name is None:
+        return None
+    key = os.environ[name].strip()
     if not (key.isascii() and key.isprintable()):
         raise InputError(f"{name} holds characters that no API key has.", "Set it to the key alone.")
     return key or None
 
 
 class Credentials:
-    def __init__(self, key: str | None) -> None:
-        secrets = {key or "", *_proxy_logins()} - {""}
-        spelled = sorted({each for secret in secrets for each in _spellings(secret)}, key=len, reverse=True)
-        self._in_errors = [re.compile(_pattern(each)) for each in spelled]
-        self._lead = "Bearer " if key and _is_ordinary_text(key) else ""
-        self._in_text = self._lead + key if key else ""
+    """Hides an API key, and the logins of any proxies, in text that came from a server or a library."""
 
-    def hide_in_error(self, words: str) -> str:
-        words = _LOGIN_IN_ADDRESS.sub(HIDDEN, words)
-        for pattern in self._in_errors:
-            words = pattern.sub(HIDDEN, words)
-        return words
+    def __init__(self, key: str | None) -> None:
+        secrets = _proxy_logins()
+        if key:
+            secrets.add(key)
+        spellings: set[str] = set()
+        for secret in secrets:
+            spellings |= _spellings(secret)
+        # The longest goes first, since it may contain a shorter one.
+        longest_first = sorted(spellings, key=len, reverse=True)
+        self._error_patterns = [_pattern(spelling) for spelling in longest_first]
+
+        # In a model's text, a key that is ordinary text counts only as the header has it.
+        self._is_ordinary_text = bool(key and _ORDINARY_TEXT.fullmatch(key))
+        self._key_in_text = f"Bearer {key}" if self._is_ordinary_text else key
+
+    def hide_in_error(self, message: str) -> str:
+        """Hide every secret in an error's message, in any of the ways in which it may be escaped there."""
+        message = _LOGIN_IN_ADDRESS.sub(HIDDEN, message)
+        for pattern in self._error_patterns:
+            message = pattern.sub(HIDDEN, message)
+        return message
 
     def hide_in_text(self, text: str) -> str:
-        """In a model's output or name. A key that is ordinary text counts only as the header has it."""
-        if not self._in_text:
+        """Hide the key in a model's output or name."""
+        if not self._key_in_text:
             return text
-        return re.sub(re.escape(self._in_text) + r"(?!\w)" * bool(self._lead), self._lead + HIDDEN, text)
+        if self._is_ordinary_text:
+            return re.sub(re.escape(self._key_in_text) + r"(?!\w)", f"Bearer {HIDDEN}", text)
+        return text.replace(self._key_in_text, HIDDEN)
 
     def safe_length(self, unfinished: str) -> int:
-        """How much of a streamed text can be shown already: all but an end that may become the key."""
-        starts = range(max(0, len(unfinished) - len(self._in_text)), len(unfinished))
-        return next((at for at in starts if self._in_text.startswith(unfinished[at:])), len(unfinished))
+        """Return how much of a streamed text can be shown already: all but an end that may become the key."""
+        if not self._key_in_text:
+            return len(unfinished)
+        earliest = max(0, len(unfinished) - len(self._key_in_text))
+        for start in range(earliest, len(unfinished)):
+            if self._key_in_text.startswith(unfinished[start:]):
+                return start
+        return len(unfinished)
 
 
 def _proxy_logins() -> set[str]:
-    """Not by parsing, since an address that cannot be parsed is the likeliest to be quoted."""
-    found = set()
+    """Collect the user names and passwords of the environment's proxies, also as a header encodes them.
+
+    The addresses are not parsed, since one that cannot be parsed is the likeliest to be quoted.
+    """
+    secrets = set()
     for address in urllib.request.getproxies().values():
-        if login := address.split("://", 1)[-1].rpartition("@")[0]:
-            parts = login.split(":", 1)
-            found |= {*parts, *map(unquote, parts), base64.b64encode(unquote(login).encode()).decode()}
-    return found
+        without_scheme = address.split("://", 1)[-1]
+        login, _, _ = without_scheme.rpartition("@")
+        if not login:
+            continue
+        for part in login.split(":", 1):
+            if part:
+                secrets |= {part, unquote(part)}
+        secrets.add(base64.b64encode(unquote(login).encode()).decode())
+    return secrets
 
 
 def _spellings(secret: str) -> set[str]:
+    """Return a secret as it is, and as JSON and URLs escape it."""
     in_json = json.dumps(secret)[1:-1]
     return {secret, in_json, in_json.replace("/", "\\/"), quote(secret, safe="")}
 
 
-def _pattern(secret: str) -> str:
-    """The letters of a short one inside another word are not it."""
+def _pattern(secret: str) -> re.Pattern[str]:
+    """Make a pattern that finds a secret. A short one does not count inside a longer word."""
     escaped = re.escape(secret)
-    return rf"(?<![A-Za-z]){escaped}(?![A-Za-z])" if len(secret) <= _SHORT else escaped
+    if len(secret) <= _SHORT_SECRET_LENGTH:
+        return re.compile(rf"(?<![A-Za-z]){escaped}(?![A-Za-z])")
+    return re.compile(escaped)

@@ -1,13 +1,17 @@
-"""A Workload as the request that each kind of server understands. No I/O."""
+"""Write a workload as the request that each kind of server understands. It does no I/O.
+
+The kind "model-server" is OpenVINO Model Server, and "plain" is any unknown server with the OpenAI endpoints.
+A prepared prompt with `messages` goes to the chat endpoint, and one with text or token ids to completions.
+"""
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ovbench.schema.backend import TurnInput
-from ovbench.schema.case import Sampling, Workload
+from ovbench.schema.case import Message, Sampling, Workload
 from ovbench.schema.description import Forcing, Served, ServerKind
 from ovbench.schema.errors import InputError
 
@@ -19,19 +23,24 @@ FORCING: dict[ServerKind, Forcing] = {
     "ollama": "none",
     "plain": "none",
 }
+"""How each kind of server can be made to write a fixed number of tokens."""
 # Stands in for a context that the server does not tell. It allocates the penalty's window for each request.
 _LONG_CONTEXT = 2**17
 
 
 @dataclass(frozen=True)
 class ServerRequest:
+    """A request that is ready to send, with what is needed to make sense of its reply."""
+
     url: str
     body: bytes
     kind: ServerKind
     workload: Workload
     prepared: TurnInput
     defeats_cache: bool
+    """Whether it was written so that the server's prompt cache cannot serve it."""
     prompt_prefix: str | None = None
+    """What was put before the prompt to that end."""
 
     @property
     def endpoint(self) -> Literal["chat", "completions"]:
@@ -39,65 +48,92 @@ class ServerRequest:
 
 
 def check_supported(served: Served, workload: Workload) -> None:
-    """Servers ignore what they do not know, so the rows would name a setting that never applied."""
-    plain, sampling = served.kind == "plain", workload.sampling
-    lacking = {
-        "--stop-token": workload.stop_tokens and not served.has_tokenizer,
-        "way to cut a prompt to a number of tokens": workload.max_input_tokens and not served.has_tokenizer,
-        "--template-var": served.kind in ("plain", "ollama") and workload.formatting.variables,
-        "--top-k": plain and sampling.top_k,
-        "--repetition-penalty": plain and sampling.repetition_penalty != 1,
-    }
-    for option, asked in lacking.items():
-        if asked:
-            raise InputError(f"this server's protocol has no {option}.", "Leave that option out.")
+    """Refuse a setting that this server cannot be told.
+
+    Servers ignore what they do not know, so the rows would name a setting that never applied.
+    """
+    if option := _unsupported_option(served, workload):
+        raise InputError(f"this server's protocol has no {option}.", "Leave that option out.")
+
+
+def _unsupported_option(served: Served, workload: Workload) -> str | None:
+    if workload.stop_tokens and not served.has_tokenizer:
+        return "--stop-token"
+    if workload.max_input_tokens and not served.has_tokenizer:
+        return "way to cut a prompt to a number of tokens"
+    if workload.formatting.variables and served.kind in ("plain", "ollama"):
+        return "--template-var"
+    if workload.sampling.top_k and served.kind == "plain":
+        return "--top-k"
+    if workload.sampling.repetition_penalty != 1 and served.kind == "plain":
+        return "--repetition-penalty"
+    return None
 
 
 def request_body(
     served: Served, workload: Workload, prepared: TurnInput, stop_tokens: Mapping[int, str]
 ) -> Body:
+    """Write the body of a streamed generation, without the model's name and the cache's fields.
+
+    `stop_tokens` has the texts of the workload's own stop tokens, by id.
+    """
     kind = served.kind
     if kind == "ollama":
         return _ollama_body(served, workload, prepared)
-    return {
-        **_prompt(workload, prepared),
-        "max_tokens": workload.max_new_tokens,
-        "stream": True,
-        "stream_options": {"include_usage": True},
-        **sampling_fields(served, workload.sampling),
-        **(_stops(kind, workload, stop_tokens) if workload.mode == "eos" else {}),
-        **({"ignore_eos": forcing(kind, workload) not in (None, "none")} if kind != "plain" else {}),
-        **_schema(kind, workload, prepared),
-        **({"return_token_ids": True} if kind == "vllm" else {}),
-    }
+    body = _prompt_fields(workload, prepared)
+    body["max_tokens"] = workload.max_new_tokens
+    body["stream"] = True
+    body["stream_options"] = {"include_usage": True}
+    body |= sampling_fields(served, workload.sampling)
+    body |= _stop_fields(kind, workload, stop_tokens)
+    if kind != "plain":
+        body["ignore_eos"] = forcing(kind, workload) not in (None, "none")
+    body |= _schema_fields(kind, workload, prepared)
+    if kind == "vllm":
+        body["return_token_ids"] = True
+    return body
 
 
 def forcing(kind: ServerKind, workload: Workload) -> Forcing | None:
+    """Return how a fixed length is forced: "none" if it cannot be, and None if it is not asked for."""
     if workload.mode != "fixed":
         return None
     # llama-server crashes where a grammar allows only the end token, and that is masked.
-    return "none" if workload.prompt.json_schema else FORCING[kind]
+    if workload.prompt.json_schema:
+        return "none"
+    return FORCING[kind]
 
 
 def cache_fields(kind: ServerKind, salt: str, *, cold: bool) -> Body:
-    """Empty for a server whose prompt cache no request can steer."""
+    """Return the fields that steer the server's prompt cache, which are none if no request can.
+
+    llama-server is told not to use it for a `cold` request. vLLM shares it only among those of one `salt`.
+    """
     if kind == "llama-server":
         return {"cache_prompt": not cold}
-    return {"cache_salt": salt} if kind == "vllm" else {}
+    if kind == "vllm":
+        return {"cache_salt": salt}
+    return {}
 
 
 def new_salt() -> str:
-    """Random, so that another process or an earlier run has not used it either."""
+    """Make a text of random digits, which neither another process nor an earlier run has used."""
     return f"{secrets.randbits(128):039d}"
 
 
 def prefix_of(salt: str) -> str:
-    """Digits, since nearly every tokenizer makes the same number of tokens of any six."""
+    """Make a line to put before a prompt, so that no cache holds that prompt.
+
+    It has six digits, since nearly every tokenizer makes the same number of tokens of any six.
+    """
     return f"{salt[-6:]}\n"
 
 
 def with_prefix(prepared: TurnInput, prefix: str) -> TurnInput:
-    """Before the system prompt, if there is one: a cache serves all up to the first difference."""
+    """Put a text at a prompt's very start, even before a system prompt.
+
+    A cache serves all up to the first difference.
+    """
     if prepared.messages is None:
         return prepared.model_copy(update={"text": f"{prefix}{prepared.text}"})
     first, *rest = prepared.messages
@@ -105,22 +141,30 @@ def with_prefix(prepared: TurnInput, prefix: str) -> TurnInput:
     return prepared.model_copy(update={"messages": (first, *rest)})
 
 
+def raw_text(messages: Sequence[Message]) -> str:
+    """Join the messages into a prompt that has no chat template."""
+    return "\n".join(message.content for message in messages)
+
+
 def sampling_fields(served: Served, sampling: Sampling) -> Body:
-    """All of them, since one that is left out takes the server's default."""
+    """Return every sampling setting that the server knows, since one that is left out takes its default."""
     fields: Body = {
         "temperature": sampling.temperature,
         "top_p": sampling.top_p,
         "frequency_penalty": 0.0,
         "presence_penalty": 0.0,
-        **({"seed": sampling.seed} if sampling.temperature else {}),
     }
+    if sampling.temperature:
+        fields["seed"] = sampling.seed
     if served.kind in ("llama-server", "ollama"):
-        # The whole context, as in GenAI. Newer builds of llama.cpp refuse -1 for that.
-        window = served.model.context_length or _LONG_CONTEXT
+        penalty_window = 0
+        if sampling.repetition_penalty != 1:
+            # The whole context, as in GenAI. Newer builds of llama.cpp refuse -1 for that.
+            penalty_window = served.model.context_length or _LONG_CONTEXT
         fields |= {
             "top_k": sampling.top_k or 0,
             "repeat_penalty": sampling.repetition_penalty,
-            "repeat_last_n": window if sampling.repetition_penalty != 1 else 0,
+            "repeat_last_n": penalty_window,
         }
     if served.kind == "llama-server":
         # GenAI's order; its other samplers are left out.
@@ -135,33 +179,36 @@ def sampling_fields(served: Served, sampling: Sampling) -> Body:
 
 
 def _ollama_body(served: Served, workload: Workload, prepared: TurnInput) -> Body:
-    """For its own API. Its OpenAI endpoints template a raw prompt, cut a long one, and keep its penalty."""
-    return {
-        **_prompt(workload, prepared),
-        **({"raw": True} if prepared.messages is None else {}),
-        **_schema(served.kind, workload, prepared),
-        "stream": True,
-        "truncate": False,
-        "shift": False,
-        "options": {
-            "num_predict": workload.max_new_tokens,
-            **sampling_fields(served, workload.sampling),
-            **(_stops(served.kind, workload, {}) if workload.mode == "eos" else {}),
-        },
-    }
+    """Write the body for Ollama's own API.
 
-
-def _prompt(workload: Workload, prepared: TurnInput) -> Body:
+    Its OpenAI endpoints would template a raw prompt, cut a long one, and keep its repetition penalty.
+    """
+    body = _prompt_fields(workload, prepared)
     if prepared.messages is None:
-        return {"prompt": prepared.token_ids if prepared.text is None else prepared.text}
-    variables = workload.formatting.variables
-    return {
-        "messages": [message.model_dump() for message in prepared.messages],
-        **({"chat_template_kwargs": variables} if variables else {}),
+        body["raw"] = True
+    body |= _schema_fields(served.kind, workload, prepared)
+    body |= {"stream": True, "truncate": False, "shift": False}
+    body["options"] = {
+        "num_predict": workload.max_new_tokens,
+        **sampling_fields(served, workload.sampling),
+        **_stop_fields(served.kind, workload, {}),
     }
+    return body
 
 
-def _schema(kind: ServerKind, workload: Workload, prepared: TurnInput) -> Body:
+def _prompt_fields(workload: Workload, prepared: TurnInput) -> Body:
+    if prepared.messages is not None:
+        fields: Body = {"messages": [message.model_dump() for message in prepared.messages]}
+        if workload.formatting.variables:
+            fields["chat_template_kwargs"] = workload.formatting.variables
+        return fields
+    if prepared.text is not None:
+        return {"prompt": prepared.text}
+    return {"prompt": prepared.token_ids}
+
+
+def _schema_fields(kind: ServerKind, workload: Workload, prepared: TurnInput) -> Body:
+    """Return the fields that hold the answer to the prompt's JSON schema, if it has one."""
     if not workload.prompt.json_schema:
         return {}
     schema = json.loads(workload.prompt.json_schema)
@@ -173,11 +220,17 @@ def _schema(kind: ServerKind, workload: Workload, prepared: TurnInput) -> Body:
     return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}
 
 
-def _stops(kind: ServerKind, workload: Workload, tokens: Mapping[int, str]) -> Body:
-    fields: Body = {"stop": workload.stop_strings} if workload.stop_strings else {}
-    if tokens and kind == "llama-server":
+def _stop_fields(kind: ServerKind, workload: Workload, stop_tokens: Mapping[int, str]) -> Body:
+    """Return the fields for the workload's stop strings and stop tokens. In fixed mode nothing stops it."""
+    if workload.mode != "eos":
+        return {}
+    if stop_tokens and kind == "llama-server":
         # It stops at texts only, and a special token has one only if it is preserved.
-        fields |= {"stop": [*workload.stop_strings, *tokens.values()], "preserved_tokens": [*tokens.values()]}
-    elif tokens:
-        fields["stop_token_ids"] = list(tokens)
+        token_texts = list(stop_tokens.values())
+        return {"stop": [*workload.stop_strings, *token_texts], "preserved_tokens": token_texts}
+    fields: Body = {}
+    if workload.stop_strings:
+        fields["stop"] = workload.stop_strings
+    if stop_tokens:
+        fields["stop_token_ids"] = list(stop_tokens)
     return fields

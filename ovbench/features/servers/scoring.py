@@ -1,5 +1,9 @@
-"""Log-probabilities of given tokens from a server: echoed where it can, else one forced token at a time."""
+"""Get the log-probabilities of given tokens from a server, by an echo or one forced token at a time.
 
+A `Span` is token ids, of which the last `scored` are to be scored. A scorer's `path` names its method.
+"""
+
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -7,21 +11,26 @@ from collections.abc import Sequence
 from ovbench.features.servers.connection import ServerError
 from ovbench.features.servers.requests import Body, sampling_fields
 from ovbench.features.servers.server import Server
-from ovbench.features.servers.wire import Echo, EchoedTokens, Forced, Likelihood
+from ovbench.features.servers.wire import Echo, EchoedTokens, GeneratedToken, LlamaCompletion
 from ovbench.pipelines.text.protocols import LogProbs, Span
 from ovbench.schema.case import Sampling
 from ovbench.schema.errors import UnavailableError
 from ovbench.schema.text import excerpt
 
 _CANNOT_SCORE = "Use llama-server, vLLM or OpenVINO Model Server, or score the model's files."
-_BIAS = 1000.0
+_FORCING_BIAS = 1000.0
+# How many of the likeliest tokens are asked for, before the whole vocabulary is.
 _LIST_LENGTHS = (64, 4096)
-# Short enough for any context, and cut before a lone space, where tokenizers cut too.
-_PART = re.compile(r".{1,1500}\Z|.{0,1499}\S(?= \S)|.{1,1500}", re.DOTALL)
-_BROKEN = "\ufffd"
+_LARGEST_VOCABULARY = 2**20
+# A part of a text: short enough for any context, and cut before a lone space, where tokenizers cut too.
+_TEXT_PART = re.compile(r".{1,1500}\Z|.{0,1499}\S(?= \S)|.{1,1500}", re.DOTALL)
+# What a token decodes to if it holds only part of a character.
+_REPLACEMENT = "\ufffd"
 
 
 class EchoScorer:
+    """Scores a span by having the server echo its ids, each with its log-probability."""
+
     path = "echo"
 
     def __init__(self, server: Server) -> None:
@@ -38,10 +47,11 @@ class EchoScorer:
 
 
 class ForcingScorer:
-    """llama-server ignores echo, but reports a generated token's probability as it was before sampling.
+    """Scores a span on llama-server, by making it generate each token in turn.
 
-    A logit bias forces each token, and its prompt cache keeps the work linear. A grammar of token ids
-    would force a whole span at once, but one that holds part of a character aborts the server.
+    It ignores echo, but reports a generated token's probability as it was before sampling. A logit bias
+    forces each token, and its prompt cache keeps the work linear. A grammar of token ids would force a whole
+    span at once, but one that holds part of a character aborts the server.
     """
 
     path = "forced-continuation"
@@ -50,53 +60,63 @@ class ForcingScorer:
         assert server.prompter
         self._server = server
         self._decode = server.prompter.decode
-        self._harmless = server.prompter.encode("a")[-1]
-        self._is_whole: dict[int, bool] = {}
+        self._ordinary_token = server.prompter.encode("a")[-1]
+        self._is_whole_text: dict[int, bool] = {}
+        """By token id, whether it decodes to whole characters."""
 
     def score(self, spans: Sequence[Span]) -> list[LogProbs]:
-        return [
-            tuple(
-                self._log_prob(span.ids[:position], span.ids[position])
-                for position in range(len(span.ids) - span.scored, len(span.ids))
-            )
-            for span in spans
-        ]
+        return [self._score(span) for span in spans]
+
+    def _score(self, span: Span) -> LogProbs:
+        log_probs = []
+        for position in range(len(span.ids) - span.scored, len(span.ids)):
+            log_probs.append(self._log_prob(span.ids[:position], span.ids[position]))
+        return tuple(log_probs)
 
     def _log_prob(self, context: Sequence[int], token: int) -> float | None:
-        if token not in self._is_whole:
-            self._is_whole[token] = _BROKEN not in self._decode([token])
-        if self._is_whole[token]:
-            forced = self._force(context, token, 1)
-            if forced.id == token:
-                return _finite(forced.logprob)
-        # Part of a character loses its entry, or gets a 500. It does stand in another token's list.
-        for length in (*_LIST_LENGTHS, self._server.served.model.vocab_size or 2**20):
-            for listed in self._force(context, self._harmless, length).top_logprobs:
-                if listed.id == token:
-                    return _finite(listed.logprob)
+        """Return a token's log-probability after a context, or None if that is not finite."""
+        if token not in self._is_whole_text:
+            self._is_whole_text[token] = _REPLACEMENT not in self._decode([token])
+        if self._is_whole_text[token]:
+            generated = self._force(context, token, list_length=1)
+            if generated.id == token:
+                return _finite(generated.logprob)
+        # Forcing part of a character gives no entry for it, or a 500. So force an ordinary token, and look
+        # for this one among the likeliest at that position.
+        vocabulary_size = self._server.served.model.vocab_size or _LARGEST_VOCABULARY
+        for list_length in (*_LIST_LENGTHS, vocabulary_size):
+            generated = self._force(context, self._ordinary_token, list_length)
+            for alternative in generated.top_logprobs:
+                if alternative.id == token:
+                    return _finite(alternative.logprob)
         raise UnavailableError(f"the server gives no probability for token {token}.")
 
-    def _force(self, context: Sequence[int], token: int, listed: int) -> Likelihood:
+    def _force(self, context: Sequence[int], token: int, list_length: int) -> GeneratedToken:
+        """Make the server write a token after a context, and list the `list_length` likeliest ones there."""
         server = self._server
         body = {
             "prompt": context,
             "n_predict": 1,
-            "n_probs": listed,
+            "n_probs": list_length,
             "post_sampling_probs": False,
             "backend_sampling": False,
-            "logit_bias": [[token, _BIAS]],
+            "logit_bias": [[token, _FORCING_BIAS]],
             "cache_prompt": True,
             "response_fields": ["completion_probabilities"],
             **sampling_fields(server.served, Sampling()),
         }
-        answer = server.post(f"{server.root}/completion", Forced, body, timeout_s=None)
+        answer = server.post(f"{server.root}/completion", LlamaCompletion, body, timeout_s=None)
         if not answer.completion_probabilities:
             raise UnavailableError(f"the server gives no probability for token {token}.")
         return answer.completion_probabilities[0]
 
 
 class EchoedText:
-    """Tokenizer and scorer for a server that takes only text. Its ids mean nothing outside this process."""
+    """A tokenizer and scorer for a server that takes only text.
+
+    It learns how the server splits a text from its echo, and numbers the pieces as it meets them. So its ids
+    mean nothing outside this process.
+    """
 
     path = "echo"
 
@@ -106,10 +126,13 @@ class EchoedText:
         self._pieces: list[str] = []
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """The server adds its special tokens itself, to every text that is scored."""
-        pieces = [piece for part in _PART.findall(text) for piece in self._split(part)]
+        """Turn text into ids, never with special tokens: the server adds those to every text it scores."""
+        pieces = []
+        for part in _TEXT_PART.findall(text):
+            pieces += self._split(part)
         for piece in pieces:
-            if self._ids.setdefault(piece, len(self._pieces)) == len(self._pieces):
+            if piece not in self._ids:
+                self._ids[piece] = len(self._pieces)
                 self._pieces.append(piece)
         return [self._ids[piece] for piece in pieces]
 
@@ -122,10 +145,14 @@ class EchoedText:
         return [self._score(span) for span in spans]
 
     def _score(self, span: Span) -> LogProbs:
-        text, expected = self.decode(span.ids), [self._pieces[token] for token in span.targets]
+        """Score a span as text, and raise if the server splits its scored end otherwise than before."""
+        text = self.decode(span.ids)
+        expected = [self._pieces[token] for token in span.targets]
         echoed = _echo(self._server, text)
         pieces = pieces_of(text, echoed.tokens) or []
-        if len(echoed.tokens) <= span.scored or pieces[len(pieces) - span.scored :] != expected:
+        scored_pieces = pieces[len(pieces) - span.scored :]
+        has_context = len(echoed.tokens) > span.scored
+        if not has_context or scored_pieces != expected:
             raise UnavailableError(
                 f'this server takes only text, and split "{excerpt("".join(expected))}" into other tokens '
                 "than before."
@@ -133,7 +160,9 @@ class EchoedText:
         return _last_log_probs(echoed, span.scored)
 
     def _split(self, text: str) -> list[str]:
-        if (pieces := pieces_of(text, _echo(self._server, text).tokens)) is None:
+        """Split a text as the server's tokenizer does."""
+        pieces = pieces_of(text, _echo(self._server, text).tokens)
+        if pieces is None:
             raise UnavailableError(
                 f'this server lends no tokenizer, and its echo of "{excerpt(text)}" is not that text.'
             )
@@ -141,40 +170,68 @@ class EchoedText:
 
 
 def pieces_of(text: str, tokens: Sequence[str]) -> list[str] | None:
-    """The part of `text` that each token covers, without any BOS. None where they do not spell it.
+    """Return the part of `text` that each token covers, without any BOS, or None if they do not spell it.
 
     Each token was decoded alone, so it may have lost a leading space, or be part of a character. Of the
     tokens that make up characters together, the last covers them.
     """
-    for skipped in (1, 0) if tokens and not tokens[0] else (0, 1):
-        if (pieces := _align(text, tokens[skipped:])) is not None:
+    # The first token may be a BOS. If it is empty, that is the likelier reading.
+    readings = [tokens, tokens[1:]]
+    if tokens and not tokens[0]:
+        readings.reverse()
+    for reading in readings:
+        pieces = _align(text, reading)
+        if pieces is not None:
             return pieces
     return None
 
 
 def _align(text: str, tokens: Sequence[str]) -> list[str] | None:
-    pieces, position = [], 0
-    for token, following in zip(tokens, [*tokens[1:], None], strict=False):
-        if _BROKEN not in token:
-            piece = token if token and text.startswith(token, position) else " " + token
-            if not text.startswith(piece, position):
-                return None
-        elif following is None:
-            piece = text[position:]
-        elif _BROKEN in following:
-            piece = ""
+    """Cut a text into one piece for each token, or return None if the tokens do not spell all of it."""
+    pieces = []
+    position = 0
+    for token, next_token in itertools.zip_longest(tokens, tokens[1:]):
+        if _REPLACEMENT in token:
+            piece = _piece_of_partial_token(text, position, next_token)
         else:
-            first = next((at for at in range(position, len(text)) if not text[at].isascii()), len(text))
-            if (end := text.find(following, first + 1)) < 0:
-                return None
-            piece = text[position:end]
+            piece = _piece_of_whole_token(text, position, token)
+        if piece is None:
+            return None
         pieces.append(piece)
         position += len(piece)
     return pieces if position == len(text) else None
 
 
+def _piece_of_whole_token(text: str, position: int, token: str) -> str | None:
+    """Return the token as the text has it at this position, perhaps after a space, or else None."""
+    if token and text.startswith(token, position):
+        return token
+    if text.startswith(f" {token}", position):
+        return f" {token}"
+    return None
+
+
+def _piece_of_partial_token(text: str, position: int, next_token: str | None) -> str | None:
+    """Return the text that a token with part of a character covers, or None if the next token is absent.
+
+    The last of several such tokens covers all up to the next token, and the others cover nothing.
+    """
+    if next_token is None:
+        return text[position:]
+    if _REPLACEMENT in next_token:
+        return ""
+    # The next token cannot start before the character that was split, which is not ASCII.
+    split_character = position
+    while split_character < len(text) and text[split_character].isascii():
+        split_character += 1
+    end = text.find(next_token, split_character + 1)
+    if end < 0:
+        return None
+    return text[position:end]
+
+
 def _echo(server: Server, prompt: str | Sequence[int]) -> EchoedTokens:
-    """The prompt's tokens, each with its log-probability."""
+    """Have the server echo a prompt, and return the prompt's tokens, each with its log-probability."""
     # Some servers take 0 for no limit.
     new_tokens = 1 if server.kind in ("plain", "ollama") else 0
     body: Body = {"prompt": prompt, "max_tokens": new_tokens, "echo": True, "logprobs": 1}
@@ -186,14 +243,18 @@ def _echo(server: Server, prompt: str | Sequence[int]) -> EchoedTokens:
             raise UnavailableError(f"this server echoes no prompt: {error.cause}", _CANNOT_SCORE) from None
         raise
     echoed = answer.choices[0].logprobs or EchoedTokens()
-    length = (answer.usage and answer.usage.prompt_tokens) or len(echoed.tokens) - new_tokens
+    if answer.usage and answer.usage.prompt_tokens:
+        length = answer.usage.prompt_tokens
+    else:
+        length = len(echoed.tokens) - new_tokens
     if server.kind == "model-server" and 0 < len(echoed.tokens) < length:
         raise UnavailableError(
             f"the server echoed {len(echoed.tokens):,} of {length:,} tokens, as it does after a cache hit.",
             "Start it with --enable_prefix_caching false.",
         )
     # A server that ignores echo gives the log-probability of its own token, and no error.
-    if length < 1 or not length <= len(echoed.tokens) == len(echoed.token_logprobs):
+    covers_prompt = 1 <= length <= len(echoed.tokens)
+    if not covers_prompt or len(echoed.token_logprobs) != len(echoed.tokens):
         raise UnavailableError("this server gives no log-probabilities of a prompt.", _CANNOT_SCORE)
     return EchoedTokens(tokens=echoed.tokens[:length], token_logprobs=echoed.token_logprobs[:length])
 

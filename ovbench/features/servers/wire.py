@@ -1,4 +1,4 @@
-"""The parts of servers' JSON that are read. All else is ignored."""
+"""The JSON that servers answer with, as far as ovbench reads it. Any other field is ignored."""
 
 import json
 from typing import Annotated, Any, TypeVar
@@ -8,12 +8,15 @@ from pydantic import BaseModel, Field
 T = TypeVar("T")
 Count = Annotated[int, Field(ge=0, lt=2**31)]
 Items = Annotated[list[T], Field(fail_fast=True)]
-"""Otherwise a long list of wrong items takes far more memory in errors than in text."""
+"""A list that fails at its first wrong item. An error for each would take far more memory than the text."""
 _MOST_CHOICES = 100
 
 
 class ModelFacts(BaseModel):
-    """Every field goes into the content hash of a served model, and so into the ids of its cases."""
+    """What llama-server lists about a model's file.
+
+    Every field goes into the content hash of a served model, and so into the ids of its cases.
+    """
 
     n_vocab: Count | None = None
     n_params: int | None = None
@@ -21,6 +24,8 @@ class ModelFacts(BaseModel):
 
 
 class ListedModel(BaseModel):
+    """One entry of /models."""
+
     id: str
     owned_by: str | None = None
     aliases: Items[str] | None = None
@@ -29,8 +34,10 @@ class ListedModel(BaseModel):
 
 
 class Listing(BaseModel):
+    """The answer of /models."""
+
     data: Items[ListedModel] | None
-    """Null from an Ollama without models."""
+    """It is null where Ollama has no models."""
 
 
 class SlotSettings(BaseModel):
@@ -38,7 +45,7 @@ class SlotSettings(BaseModel):
 
 
 class Props(BaseModel):
-    """llama-server's /props."""
+    """The answer of llama-server's /props."""
 
     default_generation_settings: SlotSettings = SlotSettings()
     total_slots: Count | None = None
@@ -54,10 +61,14 @@ class Version(BaseModel):
 
 
 class Tokens(BaseModel):
+    """The answer of /tokenize."""
+
     tokens: Items[Count]
 
 
 class Text(BaseModel):
+    """The answer of /detokenize or /apply-template. Which field holds the text depends on the endpoint."""
+
     content: str | None = None
     prompt: str | None = None
 
@@ -74,6 +85,7 @@ class Usage(BaseModel):
 
 class Timings(BaseModel):
     cache_n: int | None = None
+    """How many of the prompt's tokens llama-server took from its cache."""
 
 
 class Delta(BaseModel):
@@ -90,6 +102,8 @@ class Choice(BaseModel):
 
 
 class Chunk(BaseModel):
+    """One event of a streamed completion, or the whole of one that was not streamed."""
+
     choices: Annotated[Items[Choice], Field(max_length=_MOST_CHOICES)] | None = None
     usage: Usage | None = None
     timings: Timings | None = None
@@ -104,7 +118,7 @@ class OllamaMessage(BaseModel):
 
 
 class OllamaLine(BaseModel):
-    """Of its /api/chat or /api/generate."""
+    """One line of the stream of Ollama's /api/chat or /api/generate."""
 
     message: OllamaMessage | None = None
     response: str = ""
@@ -115,8 +129,9 @@ class OllamaLine(BaseModel):
     eval_count: Count | None = None
 
     def as_chunk(self) -> Chunk:
-        said = self.message or OllamaMessage(content=self.response, thinking=self.thinking)
-        delta = Delta(content=said.content, reasoning=said.thinking)
+        """Translate the line into the OpenAI form."""
+        message = self.message or OllamaMessage(content=self.response, thinking=self.thinking)
+        delta = Delta(content=message.content, reasoning=message.thinking)
         usage = Usage(prompt_tokens=self.prompt_eval_count, completion_tokens=self.eval_count)
         return Chunk(choices=[Choice(delta=delta, finish_reason=self.done_reason)], usage=usage)
 
@@ -131,33 +146,45 @@ class EchoChoice(BaseModel):
 
 
 class Echo(BaseModel):
+    """The answer of /completions when it is asked to echo the prompt with its log-probabilities."""
+
     choices: Annotated[Items[EchoChoice], Field(min_length=1, max_length=_MOST_CHOICES)]
     usage: Usage | None = None
 
 
-class Rival(BaseModel):
+class TokenLogProb(BaseModel):
     id: int
     logprob: float | None = None
 
 
-class Likelihood(Rival):
-    top_logprobs: Items[Rival] = []
+class GeneratedToken(TokenLogProb):
+    top_logprobs: Items[TokenLogProb] = []
+    """The likeliest tokens at its position."""
 
 
-class Forced(BaseModel):
-    """llama-server's /completion."""
+class LlamaCompletion(BaseModel):
+    """The answer of llama-server's own /completion."""
 
-    completion_probabilities: Items[Likelihood] = []
+    completion_probabilities: Items[GeneratedToken] = []
 
 
 def error_words(body: str) -> str:
-    """The message of an error, in whichever of the usual wrappings it came."""
+    """Take an error's message out of whichever of the usual JSON wrappings it came in.
+
+    A body that is no JSON is returned as it is, and JSON without a message is returned as JSON.
+    """
     try:
-        found = json.loads(body)
+        value = json.loads(body)
     except (ValueError, RecursionError):
         return body
-    while isinstance(found, dict) and (
-        inner := found.get("error") or found.get("message") or found.get("detail")
-    ):
-        found = found["message"] if isinstance(inner, str) and found.get("message") else inner
-    return found if isinstance(found, str) else json.dumps(found, ensure_ascii=False)
+    while isinstance(value, dict):
+        inner = value.get("error") or value.get("message") or value.get("detail")
+        if not inner:
+            break
+        # Beside a message, an error that is a plain text only names the kind of error.
+        if isinstance(inner, str) and value.get("message"):
+            inner = value["message"]
+        value = inner
+    if isinstance(value, str):
+        return value
+    return json.dumps(value, ensure_ascii=False)

@@ -6,12 +6,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbench.features.servers.backend import characters_for
 from ovbench.features.servers.connection import ServerError
 from ovbench.features.servers.keys import Credentials
 from ovbench.features.servers.requests import ServerRequest
 from ovbench.features.servers.scoring import pieces_of
-from ovbench.features.servers.stream import Arrival, Reply, steps_of
+from ovbench.features.servers.sizing import characters_for
+from ovbench.features.servers.steps import Arrival, steps_of
+from ovbench.features.servers.stream import Reply
 from ovbench.pipelines.text.metrics import came_in_bursts, estimated_keys, generation_figures
 from ovbench.schema.backend import TurnInput
 from tests.features.servers.asking import workload
