@@ -1,4 +1,4 @@
-"""ovbench tune"""
+"""The command `ovbench tune` and its own options."""
 
 from dataclasses import replace
 from typing import Annotated
@@ -92,6 +92,6 @@ def tune(
     from ovbench.schema.plan import parse_plan, parse_settings
     from ovbench.schema.record import Aim
 
-    wanted = parse_settings(Aim, plan_values(aim))
+    parsed_aim = parse_settings(Aim, plan_values(aim))
     plan = parse_plan({"models": source, **plan_values(prompts, template, decoding, search, model, files)})
-    return run_and_show(lambda request: run.tune(request, wanted), plan, output, resume=resume)
+    return run_and_show(lambda request: run.tune(request, parsed_aim), plan, output, resume=resume)

@@ -1,7 +1,8 @@
 """Estimate the speed of every candidate from noisy timings of a few, by ridge regression.
 
-Settings mostly multiply. So the logarithm of a candidate's speed is taken as a sum, with one effect for each
-of its changes and one for each pair of them, and a timing tells of every candidate that shares a change.
+A candidate is a set of changes to the default settings, and their effects on speed mostly multiply. So the
+logarithm of its speed is taken as a sum, with one effect for each of its changes and one for each pair of
+them, and a timing tells of every candidate that shares a change.
 """
 
 import itertools
@@ -29,14 +30,22 @@ class Regression:
     """The estimated gain of each candidate, and how sure the differences between them are."""
 
     def __init__(self, space: Sequence[Changes], gains: Gains) -> None:
+        """Fit the effects to the timings in `gains`. `space` is all the candidates to give estimates for."""
         self._terms = _terms_of([*space, *gains])
-        timed = np.array([self._terms[changes] for changes, rounds in gains.items() for _ in rounds])
-        measured = np.array([gain for rounds in gains.values() for gain in rounds])
+        timed_terms = []
+        timed_gains = []
+        for changes, rounds in gains.items():
+            for gain in rounds:
+                timed_terms.append(self._terms[changes])
+                timed_gains.append(gain)
+        design = np.array(timed_terms)
         variance = _noise(gains) ** 2
-        self._covariance = np.linalg.inv(timed.T @ timed / variance + np.eye(timed.shape[1]))
-        self._effects = self._covariance @ timed.T @ measured / variance
+        ridge_penalty = np.eye(design.shape[1])
+        self._covariance = np.linalg.inv(design.T @ design / variance + ridge_penalty)
+        self._effects = self._covariance @ design.T @ np.array(timed_gains) / variance
 
     def gain(self, changes: Changes) -> float:
+        """Estimate the logarithm of a candidate's speed over the defaults'."""
         return float(self._terms[changes] @ self._effects)
 
     def standard_error(self, first: Changes, second: Changes) -> float:
@@ -66,14 +75,19 @@ def _terms_of(candidates: Sequence[Changes]) -> dict[Changes, NDArray[np.float64
 def _groups(changes: Changes) -> list[Changes]:
     """List each change, each pair of changes, and the empty group, whose effect is the defaults' speed."""
     ordered = sorted(changes)
-    return [frozenset(group) for size in (0, 1, 2) for group in itertools.combinations(ordered, size)]
+    singles = [frozenset([change]) for change in ordered]
+    pairs = [frozenset(pair) for pair in itertools.combinations(ordered, 2)]
+    return [frozenset(), *singles, *pairs]
 
 
 def _expected_effect(group: Changes) -> float:
     """Return the size that a group's effect is expected to have. A pair's is less than either part's."""
     if not group:
         return 1.0
-    sizes = [_MAJOR_EFFECT if key in _MAJOR_SETTINGS else _MINOR_EFFECT for key, _ in group]
+    sizes = []
+    for key, _ in group:
+        size = _MAJOR_EFFECT if key in _MAJOR_SETTINGS else _MINOR_EFFECT
+        sizes.append(size)
     if len(sizes) == 1:
         return sizes[0]
     return 2 * math.prod(sizes)
@@ -81,10 +95,10 @@ def _expected_effect(group: Changes) -> float:
 
 def _noise(gains: Gains) -> float:
     """Estimate the standard deviation of one timing, from the candidates that were timed repeatedly."""
-    squares = _USUAL_NOISE_WEIGHT * _USUAL_NOISE**2
-    repeats = _USUAL_NOISE_WEIGHT
+    sum_of_squares = _USUAL_NOISE_WEIGHT * _USUAL_NOISE**2
+    degrees_of_freedom = _USUAL_NOISE_WEIGHT
     for rounds in gains.values():
         if len(rounds) > 1:
-            squares += len(rounds) * float(np.var(rounds))
-            repeats += len(rounds) - 1
-    return math.sqrt(squares / repeats)
+            sum_of_squares += len(rounds) * float(np.var(rounds))
+            degrees_of_freedom += len(rounds) - 1
+    return math.sqrt(sum_of_squares / degrees_of_freedom)

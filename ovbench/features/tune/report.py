@@ -1,7 +1,9 @@
-"""A tuning run in words, in a table, as JSON, and as the code that uses its settings."""
+"""What a tuning run adds to a report: its conclusion, a table of the search, and the same as JSON.
 
-import math
-import statistics
+The search tries candidates, each a set of changes to the default settings. Its choice is the finalist, which
+is the winner if final rounds against the defaults confirm it. A `Tuned` holds all of that.
+"""
+
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,85 +11,27 @@ from typing import Any
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.noise import NOISY_MACHINE
-from ovbench.analysis.rows import SpeedRow
 from ovbench.features.tune.analysis import Tuned, outcome_of, tuning_findings, without_the_search
-from ovbench.features.tune.candidates import Candidate, Changes, arithmetic, as_settings
+from ovbench.features.tune.candidates import Candidate, arithmetic, as_settings, setting_words
+from ovbench.features.tune.conclusion import tuning_conclusion
+from ovbench.features.tune.snippet import pipeline_code
 from ovbench.report.part import Part, Section
 from ovbench.report.statements import Rank, Statement
 from ovbench.report.subject import Subject
 from ovbench.report.tables import Table
-from ovbench.schema.axes import trait_word
 from ovbench.schema.record import Stored
 from ovbench.schema.text import counted, excerpt
 
 _MOST_LINES = 15
-_PROMISING = 1.05
-_DEFAULT_MAX_NUM_SEQS = 256
-
-
-def setting_words(changes: Changes) -> str:
-    return ", ".join(trait_word(key, value) for key, value in sorted(changes)) or "the defaults"
-
-
-def tuning_conclusion(tuned: Tuned, *, disturbed: bool) -> list[str]:
-    tuning, timed = tuned.tuning, sum(bool(one.gains) for one in tuned.candidates.values())
-    effort = f"{timed:,} of {counted(tuning.candidates, 'candidate')} ran, in {tuning.spent_s:,.0f} s in all"
-    ending = "" if tuning.settled or not tuned.winner else "; more time might have found a better one"
-    # Pairing cancels a slow spell, but not that a busy machine favours other threads and weights.
-    hedge = ["That holds beside the other work that ran meanwhile. For an idle machine, tune on one."]
-    return [
-        *_answer(tuned),
-        *hedge * bool(disturbed and tuned.winner),
-        *_rejected_rival(tuned),
-        f"{effort}{ending}.",
-    ]
-
-
-def pipeline_code(row: SpeedRow, location: str) -> str | None:
-    """From what the worker gave to LLMPipeline. Every value is written as a literal."""
-    if not (ran := row.description):
-        return None
-    properties = dict(ran.requested)
-    blocks = properties.pop("num_kv_blocks", None)
-    # A stored path has ~ for the home directory.
-    place = f"Path({location!r})" + (".expanduser()" if location.startswith("~") else "")
-    lines = ["import sys"] * (blocks is not None)
-    lines += ["from pathlib import Path", "import openvino_genai as ov_genai", "", "properties = {"]
-    lines += [f"    {key!r}: {value!r}," for key, value in properties.items()]
-    lines.append("}")
-    if blocks is not None:
-        lines += [
-            "scheduler = properties['scheduler_config'] = ov_genai.SchedulerConfig()",
-            f"scheduler.enable_prefix_caching = {ran.prefix_cache!r}  # True speeds up repeated prompts.",
-            "scheduler.max_num_batched_tokens = sys.maxsize  # A prompt in one step, as by default.",
-            *([f"scheduler.max_num_seqs = {blocks!r}"] * (int(blocks) > _DEFAULT_MAX_NUM_SEQS)),
-            "# It was measured with a KV cache that need not grow, but that refuses longer requests:",
-            f"# scheduler.num_kv_blocks = {blocks!r}",
-        ]
-    lines += [
-        f"model = {place}",
-        f"pipe = ov_genai.{row['pipeline']}(model, {row.case.device!r}, **properties)",
-        f"config = ov_genai.GenerationConfig(max_new_tokens={row.workload.max_new_tokens})",
-    ]
-    if guessing := row.case.speculation:
-        lines.append(
-            f"config.num_assistant_tokens, config.max_ngram_size = {guessing.tokens}, {guessing.lookup_ngram}"
-        )
-    sampling = row.workload.sampling
-    if sampling.repetition_penalty != 1:
-        lines.append(f"config.repetition_penalty = {sampling.repetition_penalty!r}")
-    if sampling.temperature:
-        settings = {"temperature": sampling.temperature, "top_p": sampling.top_p, "top_k": sampling.top_k}
-        settings |= {"do_sample": True, "rng_seed": sampling.seed}
-        lines += [f"config.{key} = {value!r}" for key, value in settings.items() if value is not None]
-    if (row.workload.stop_tokens or guessing) and row.samples:
-        lines.append(f"config.stop_token_ids = {set(row.samples[0].generation.stop_token_ids or ())!r}")
-    if row.workload.stop_strings:
-        lines.append(f"config.stop_strings = set({row.workload.stop_strings!r})")
-    return "\n".join([*lines, "# pipe.generate(prompt, config)"])
+_SEARCH_LEGEND = (
+    "Seemed: the speed-up over the defaults in the search. The best of many noisy timings is too good, "
+    "so it is no evidence; only the final rounds are, where the finalist's rows are labelled tuned. "
+    "It is chosen by what like candidates did, too. Same: the defaults' arithmetic, so it was not scored."
+)
 
 
 def _analyse(analysed: Analysed, _: Stored) -> Analysed:
+    """Add the tuning's findings to an analysis, and keep its outcome there for `_tuned` to fetch."""
     tuned = outcome_of(analysed.stored, analysed.rows)
     findings = [*tuning_findings(tuned, analysed.record), *analysed.findings]
     return replace(analysed, findings=findings, derived=analysed.derived | {"tune": tuned})
@@ -99,6 +43,7 @@ def _tuned(subject: Subject) -> Tuned:
 
 
 def _statements(subject: Subject) -> Iterator[Statement]:
+    """Yield the conclusion's sentences. The first is the answer, and carries the code for the winner."""
     tuned = _tuned(subject)
     is_disturbed = bool(NOISY_MACHINE.among(subject.analysed.findings))
     answer, *further = tuning_conclusion(tuned, disturbed=is_disturbed)
@@ -108,140 +53,108 @@ def _statements(subject: Subject) -> Iterator[Statement]:
 
 
 def _winning_code(tuned: Tuned) -> str | None:
-    row, final = tuned.winning_row, tuned.tuning.final
-    location = final.location if final and tuned.winner == "tuned" else tuned.tuning.defaults_location
-    code = pipeline_code(row, location) if row else None
-    return code and f"# The {'tuned settings' if tuned.winner == 'tuned' else 'defaults'}\n{code}"
+    """Return Python code that runs the model with the winner's settings, or None if they are unknown."""
+    if not tuned.winning_row:
+        return None
+    final = tuned.tuning.final
+    if final and tuned.winner == "tuned":
+        title = "The tuned settings"
+        location = final.location
+    else:
+        title = "The defaults"
+        location = tuned.tuning.defaults_location
+    code = pipeline_code(tuned.winning_row, location)
+    if code is None:
+        return None
+    return f"# {title}\n{code}"
 
 
 def _sections(subject: Subject) -> Iterator[Section]:
+    """Yield the table of the search, with the fastest candidates and any notable others."""
     tuned = _tuned(subject)
-    ranking = _ranking(tuned)
-    shown = [one for place, one in enumerate(ranking) if place < _MOST_LINES or _is_notable(one, tuned)]
-    cells = [
-        [
-            setting_words(one.changes),
-            str(len(one.gains)),
-            f"{speed:.2f}x" if (speed := _seeming_speed_up(one, tuned)) else "-",
-            _change_cell(one),
-            f"rejected: {excerpt(one.rejection.reason, 70)}"
-            if one.rejection
-            else ("winner" if tuned.winner == "tuned" else "finalist") * (one is tuned.choice),
-        ]
-        for one in shown
-    ]
+    ranking = tuned.search_ranking()
+    shown = ranking[:_MOST_LINES]
+    shown += [candidate for candidate in ranking[_MOST_LINES:] if _is_notable(candidate, tuned)]
     headings = ["candidate", "rounds", "seemed", "perplexity change", "outcome"]
-    left_out = len(ranking) - len(shown)
-    legend = (
-        "Seemed: the speed-up over the defaults in the search. The best of many noisy timings is too good, "
-        "so it is no evidence; only the final rounds are, where the finalist's rows are labelled tuned. "
-        "It is chosen by what like candidates did, too. Same: the defaults' arithmetic, so it was not scored."
-        + (f" --json has {counted(left_out, 'more candidate')}." if left_out else "")
-    )
-    yield Section("Search", [Table(headings, [False, True, True, True, False], cells)], legend, leads=True)
+    is_numeric = [False, True, True, True, False]
+    lines = [_table_line(candidate, tuned) for candidate in shown]
+    legend = _SEARCH_LEGEND
+    if left_out := len(ranking) - len(shown):
+        legend += f" --json has {counted(left_out, 'more candidate')}."
+    yield Section("Search", [Table(headings, is_numeric, lines)], legend, leads=True)
 
 
-def _json(tuned: Tuned) -> dict[str, Any]:
-    tuning, choice = tuned.tuning, tuned.choice
+def _is_notable(candidate: Candidate, tuned: Tuned) -> bool:
+    """Tell whether a candidate is always shown: the defaults, the choice, or a rejected single change."""
+    if not candidate.changes or candidate is tuned.choice:
+        return True
+    return len(candidate.changes) == 1 and candidate.rejection is not None
+
+
+def _table_line(candidate: Candidate, tuned: Tuned) -> list[str]:
+    speed_up = tuned.search_speed_up(candidate)
+    speed_up_cell = f"{speed_up:.2f}x" if speed_up else "-"
+    return [
+        setting_words(candidate.changes),
+        str(len(candidate.gains)),
+        speed_up_cell,
+        _perplexity_cell(candidate),
+        _outcome_cell(candidate, tuned),
+    ]
+
+
+def _perplexity_cell(candidate: Candidate) -> str:
+    """Show the change in perplexity, or "same" if none of the candidate's changes can move a probability."""
+    if not arithmetic(candidate.changes):
+        return "same"
+    if candidate.perplexity_change is None:
+        return "-"
+    return f"{candidate.perplexity_change:+z.1%}"
+
+
+def _outcome_cell(candidate: Candidate, tuned: Tuned) -> str:
+    if candidate.rejection:
+        return f"rejected: {excerpt(candidate.rejection.reason, 70)}"
+    if candidate is not tuned.choice:
+        return ""
+    return "winner" if tuned.winner == "tuned" else "finalist"
+
+
+def _tuning_json(tuned: Tuned) -> dict[str, Any]:
+    """Make the value of the key "tuning" in the output of --json."""
+    tuning = tuned.tuning
+    choice = tuned.choice
+    winning_settings = {}
+    if choice and tuned.winner == "tuned":
+        winning_settings = as_settings(choice.changes)
     return {
         **tuning.aim.model_dump(),
         "metric": tuning.aim.key,
         "winner": tuned.winner,
-        "settings": as_settings(choice.changes) if choice and tuned.winner == "tuned" else {},
+        "settings": winning_settings,
         "python": _winning_code(tuned),
         "choice": _candidate_json(choice, tuned) if choice else None,
         "gains": {key: _gain_json(gain) for key, gain in tuned.gains.items()},
         "spent_s": tuning.spent_s,
         "settled": tuning.settled,
         "space": tuning.candidates,
-        "candidates": [_candidate_json(one, tuned) for one in _ranking(tuned)],
+        "candidates": [_candidate_json(candidate, tuned) for candidate in tuned.search_ranking()],
     }
 
 
-def _answer(tuned: Tuned) -> Iterator[str]:
-    choice, gain = tuned.choice, tuned.gain
-    if not tuned.winner:
-        yield "There is no verdict: " + (
-            "no candidate has had two paired rounds against the defaults."
-            if tuned.baseline.counted
-            else "the defaults gave no answer that could be timed."
-        )
-    elif not choice:
-        yield "The defaults are best: no other candidate may win."
-    elif tuned.fault or not gain:
-        reason = tuned.fault.reason.rstrip(".") if tuned.fault else "it has no timings"
-        yield f"Keep the defaults. The final rounds rejected {setting_words(choice.changes)}: {reason}."
-    elif tuned.winner == "defaults":
-        if gain.verdict != "inconclusive":
-            yield "The defaults are best."
-        elif gain.speed_up < _PROMISING:
-            yield "The defaults are best, as far as this run can tell."
-        else:
-            yield "Keep the defaults: the final rounds were too few or too noisy to confirm a gain."
-        yield f'The finalist was "{setting_words(choice.changes)}". {_gain_words(gain)}'
-    else:
-        yield f"Use {setting_words(choice.changes)}. {_gain_words(gain)}"
-        yield _cost_words(choice, tuned)
-        for side_effect in tuned.gains.values():
-            if side_effect.verdict == "slower":
-                yield f"It has a price. {_gain_words(side_effect)}"
-
-
-def _gain_words(gain: Comparison) -> str:
-    metric = gain.metric
-    pooled = f", as a mean over {len(gain.pairs):,} answers," if len(gain.pairs) > 1 else ""
-    rounds = counted(min(gain.rounds), "fresh paired round" if gain.paired else "fresh round")
-    return (
-        f"{metric.title} with it{pooled} is {metric.show(gain.b)} {metric.unit} against the defaults' "
-        f"{metric.show(gain.a)}: {gain.speed_up:.2f} times as fast ({gain.interval_in_words}, from {rounds})."
-    )
-
-
-def _change_cell(candidate: Candidate) -> str:
-    if not arithmetic(candidate.changes):
-        return "same"
-    return "-" if candidate.perplexity_change is None else f"{candidate.perplexity_change:+z.1%}"
-
-
-def _cost_words(choice: Candidate, tuned: Tuned) -> str:
-    if not arithmetic(choice.changes):
-        return "It costs no quality, since the weights and the arithmetic are the defaults'."
-    error = f" ± {choice.perplexity_change_stderr:.2%}" if choice.perplexity_change_stderr else ""
-    limit = 100 * tuned.tuning.aim.max_quality_loss
-    return f"Perplexity changes by {choice.perplexity_change:+z.2%}{error}, where {limit:g}% is allowed."
-
-
-def _rejected_rival(tuned: Tuned) -> Iterator[str]:
-    for fastest in _ranking(tuned)[:1]:
-        if fastest.rejection and fastest.changes and fastest.gains:
-            reason = excerpt(fastest.rejection.reason, 200).rstrip(".")
-            yield f"With {setting_words(fastest.changes)} it seemed fastest, but that cannot win: {reason}."
-
-
-def _seeming_speed_up(candidate: Candidate, tuned: Tuned) -> float | None:
-    usual = tuned.candidates[tuned.tuning.defaults_id].gains
-    return math.exp(statistics.fmean(candidate.gains) - statistics.fmean(usual)) if candidate.gains else None
-
-
-def _ranking(tuned: Tuned) -> list[Candidate]:
-    return sorted(tuned.candidates.values(), key=lambda one: _seeming_speed_up(one, tuned) or 0, reverse=True)
-
-
-def _is_notable(candidate: Candidate, tuned: Tuned) -> bool:
-    alone = len(candidate.changes) == 1
-    return not candidate.changes or candidate is tuned.choice or (alone and candidate.rejection is not None)
-
-
 def _candidate_json(candidate: Candidate, tuned: Tuned) -> dict[str, Any]:
-    rejection = candidate.rejection or (tuned.fault if candidate is tuned.choice else None)
+    rejection = candidate.rejection
+    if not rejection and candidate is tuned.choice:
+        # It passed the search, but the final rounds may have rejected it.
+        rejection = tuned.fault
     return {
         "settings": as_settings(candidate.changes),
         "search_rounds": len(candidate.gains),
-        "search_speedup": _seeming_speed_up(candidate, tuned),
+        "search_speedup": tuned.search_speed_up(candidate),
         "perplexity_change": candidate.perplexity_change,
         "perplexity_change_stderr": candidate.perplexity_change_stderr,
-        "rejected": rejection and rejection.kind,
-        "reason": rejection and rejection.reason,
+        "rejected": rejection.kind if rejection else None,
+        "reason": rejection.reason if rejection else None,
     }
 
 
@@ -263,5 +176,5 @@ PART = Part(
     analyse=_analyse,
     statements=_statements,
     sections=_sections,
-    json=lambda subject: {"tuning": _json(_tuned(subject))},
+    json=lambda subject: {"tuning": _tuning_json(_tuned(subject))},
 )

@@ -1,5 +1,9 @@
 """Decide what to try next: time the candidate that could be the fastest, and score the one that leads.
 
+A candidate is a set of changes to the default settings. To score it is to measure its perplexity, which
+depends only on `arithmetic(changes)`: those of its changes that can move a probability. A gain is the
+logarithm of a speed-up. A rejection is inherited if it also holds for every candidate with more changes.
+
 The search keeps no state. Each step follows from the stored trials alone, so any run can be resumed.
 """
 
@@ -13,7 +17,7 @@ from ovbench.schema.case import Scalar
 
 DEFAULTS: Changes = frozenset()
 # A rival is timed if, with so many standard errors in its favour, it would lead by the least gain.
-_BENEFIT_OF_DOUBT = 1.5
+_STANDARD_ERRORS_IN_FAVOUR = 1.5
 _LEAST_GAIN = 0.02
 _MOST_ROUNDS = 6
 # Between equals, the one with fewer changes is preferred.
@@ -30,18 +34,23 @@ class Step:
 
 
 class Search:
-    """The search after the candidates in `tried`, which must hold the defaults, timed and not rejected."""
+    """The state of the search among all of `space`, given what is known of the candidates in `tried`.
+
+    Those must include the defaults, timed and not rejected.
+    """
 
     def __init__(self, space: Sequence[Changes], tried: Iterable[Candidate]) -> None:
         self._tried = {candidate.changes: candidate for candidate in tried}
         self._rejected = _rejections(self._tried.values())
         self._open = [changes for changes in space if not self._is_ruled_out(changes)]
+        """The candidates that may still win, whether they were tried or not."""
         gains = {}
         for candidate in self._tried.values():
             if not _is_flattered_by_a_loop(candidate):
                 gains[candidate.changes] = candidate.gains
         self._regression = Regression(space, gains)
-        self._ranking = sorted(filter(self._rounds, self._open), key=self._merit, reverse=True)
+        timed = [changes for changes in self._open if self._rounds(changes)]
+        self._ranking = sorted(timed, key=self._merit, reverse=True)
 
     def next_step(self) -> Step | None:
         """Return the next step, or None once the leader is scored and no rival is likely to beat it."""
@@ -73,52 +82,70 @@ class Search:
         return None
 
     def _rounds(self, changes: Changes) -> int:
-        return len(self._tried[changes].gains) if changes in self._tried else 0
+        """Count the rounds in which a candidate was timed."""
+        if changes not in self._tried:
+            return 0
+        return len(self._tried[changes].gains)
 
     def _has_passed(self, changes: Changes) -> bool:
+        """Tell whether a candidate has a score and is not rejected."""
         return changes in self._tried and self._tried[changes].passed_quality
 
     def _missing_score(self, changes: Changes) -> Step | None:
-        return None if self._has_passed(changes) else Step("score", changes)
+        """Return the step that scores a candidate, or None if it has passed already."""
+        if self._has_passed(changes):
+            return None
+        return Step("score", changes)
 
     def _is_ruled_out(self, changes: Changes) -> bool:
         return any(_rules_out(rejected, rejection, changes) for rejected, rejection in self._rejected)
 
     def _merit(self, changes: Changes) -> float:
+        """Return what candidates are ranked by: the estimated gain, less a little for each change."""
         return self._regression.gain(changes) - _PENALTY_PER_CHANGE * len(changes)
 
     def _best_rival(self, leader: Changes) -> Changes | None:
         """Return the candidate that could be furthest ahead of the leader, if that is enough to matter."""
-        hopes = {}
+        best_case_merits = {}
         for changes in self._open:
             if changes != leader and self._rounds(changes) < _MOST_ROUNDS:
-                doubt = _BENEFIT_OF_DOUBT * self._regression.standard_error(changes, leader)
+                margin = _STANDARD_ERRORS_IN_FAVOUR * self._regression.standard_error(changes, leader)
                 # Rounded, so that a tie goes to the earlier candidate on every machine.
-                hopes[changes] = round(self._merit(changes) + doubt, 9)
-        rival = max(hopes, key=hopes.__getitem__, default=None)
-        if rival is None or hopes[rival] < self._merit(leader) + _LEAST_GAIN:
+                best_case_merits[changes] = round(self._merit(changes) + margin, 9)
+        if not best_case_merits:
+            return None
+        rival = max(best_case_merits, key=lambda changes: best_case_merits[changes])
+        if best_case_merits[rival] < self._merit(leader) + _LEAST_GAIN:
             return None
         return rival
 
     def _needs_early_score(self, leader: Changes) -> bool:
         """Say whether to score the leader now, so that the budget does not go to a damaged model."""
         unproven = arithmetic(leader)
-        for changes in filter(self._has_passed, self._tried):
-            unproven -= changes
+        for candidate in self._tried.values():
+            if candidate.passed_quality:
+                unproven -= candidate.changes
         if any(key in _TRIED_FIRST for key, _ in unproven):
             return True
         return bool(unproven) and self._rounds(leader) > 1
 
     def _first_timing(self) -> Step | None:
-        """Time other weights and devices alone. They matter most, and a device then shows its defaults."""
-        for single in self._singles(DEFAULTS.union(*self._open)):
+        """Return a step that times other weights or another device alone, or None once all have been timed.
+
+        They matter most, and a device then shows its defaults.
+        """
+        all_changes = DEFAULTS.union(*self._open)
+        for single in self._singles(all_changes):
             [(key, _)] = single
             if key in _TRIED_FIRST and not self._rounds(single):
                 return Step("time", single)
         return None
 
     def _isolating_step(self) -> Step | None:
-        """Try a rejected candidate's changes singly, so that all that share the harmful one are dropped."""
+        """Return a step that tries one change of a rejected candidate alone, or None if none is needed.
+
+        Once the harmful change is found, all the candidates that share it are ruled out.
+        """
         harmful = [rejected for rejected, rejection in self._rejected if rejection.inherited]
         for rejected, rejection in self._rejected:
             is_explained = any(part < rejected for part in harmful)
@@ -138,8 +165,11 @@ class Search:
 
 
 def _order_of_suspicion(change: tuple[str, Scalar]) -> tuple[int, str, str]:
+    """Give the key that sorts the likely causes of damage first, and the other changes by name."""
     key, value = change
-    rank = _LIKELY_CAUSES.index(key) if key in _LIKELY_CAUSES else len(_LIKELY_CAUSES)
+    rank = len(_LIKELY_CAUSES)
+    if key in _LIKELY_CAUSES:
+        rank = _LIKELY_CAUSES.index(key)
     return rank, key, str(value)
 
 
@@ -154,6 +184,7 @@ def _rejections(tried: Iterable[Candidate]) -> list[tuple[Changes, Rejection]]:
 
 
 def _is_flattered_by_a_loop(candidate: Candidate) -> bool:
+    """Tell whether a candidate's timings are of prompt lookup on degenerate text, which is far too fast."""
     rejection = candidate.rejection
     return rejection is not None and rejection.kind == "degenerate" and LOOKUP in candidate.changes
 
@@ -164,10 +195,12 @@ def _rules_out(rejected: Changes, rejection: Rejection, changes: Changes) -> boo
         return rejected <= changes
     if rejection.is_by_score:
         return rejected == arithmetic(changes)
-    # Other threads would write the same text.
-    return rejected == changes or (bool(arithmetic(rejected)) and _of_text(rejected) == _of_text(changes))
+    if rejected == changes:
+        return True
+    # It was rejected for its text, and other threads would write the same.
+    return bool(arithmetic(rejected)) and _text_changes(rejected) == _text_changes(changes)
 
 
-def _of_text(changes: Changes) -> Changes:
+def _text_changes(changes: Changes) -> Changes:
     """Keep the changes that can alter an answer's text."""
     return arithmetic(changes) | (changes & {LOOKUP})

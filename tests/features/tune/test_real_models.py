@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ovbench.features.tune.report import pipeline_code
+from ovbench.features.tune.snippet import pipeline_code
 from ovbench.pipelines.text import backend, llm
 from ovbench.report.results import analysis_of
 from ovbench.runner.run import RunRequest, execute

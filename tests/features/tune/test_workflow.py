@@ -6,7 +6,7 @@ import pytest
 
 from ovbench.features.tune import tuner
 from ovbench.features.tune.analysis import FEWEST_FINAL_ROUNDS
-from ovbench.features.tune.report import tuning_conclusion
+from ovbench.features.tune.conclusion import tuning_conclusion
 from ovbench.features.tune.run import tune
 from ovbench.report.contents import Report
 from ovbench.report.results import analysis_of, read_results
