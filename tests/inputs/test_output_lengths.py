@@ -3,7 +3,8 @@
 import pytest
 
 from ovbench import Plan
-from ovbench.features.fleet.job import Job, pack
+from ovbench.features.fleet.job import Job
+from ovbench.features.fleet.packing import pack
 from ovbench.inputs.prompts import load_prompts
 from ovbench.pipelines.text.workloads import expand_workloads
 from ovbench.runner.run import RunRequest, execute

@@ -1,6 +1,8 @@
-"""The process that carries out a Job on a host. It is to the worker what `ovbench sweep` is locally.
+"""The process that carries out a Job on a host of a fleet, as `ovbench sweep` would do locally.
 
-Its JSON lines are any number of "note", "status", "done", "record" and "trial", then "result" or "error".
+It reads the coordinator's versions and the job from stdin. It writes JSON lines to stdout, which are passed
+on to the coordinator: any number of "note", "status", "done", "record" and "trial", then "result" or "error".
+A job either surveys the host, or measures one share of the plan's cases.
 """
 
 import json
@@ -10,7 +12,9 @@ import sys
 import time
 from typing import IO, Any
 
-from ovbench.features.fleet.job import Job, own_release, require_same_release, share_of
+from ovbench.features.fleet.job import Job
+from ovbench.features.fleet.release import own_release, require_same_release
+from ovbench.features.fleet.shares import share_of
 from ovbench.host.children import exit_with_parent, send, take_stdout
 from ovbench.host.files import scratch_folder
 from ovbench.host.privacy import without_home
@@ -31,40 +35,51 @@ from ovbench.worker.supervisor import Worker
 # Dask passes a message on within a few milliseconds. That must be over before the next trial is timed.
 _SETTLE_S = 0.02
 _STATUS_INTERVAL_S = 1.0
-_COORDINATOR_HAS: dict[str, Any] = {"plan": None, "workloads": {}}
+# The coordinator has these fields of a record already, so they are sent empty.
+_EMPTIED_FIELDS: dict[str, Any] = {"plan": None, "workloads": {}}
 
 
 class Survey(Frozen):
     """What a host is, and what of the plan it can run."""
 
     setup: RunRecord
+    """A record with only the host and its Python environments."""
     shares: tuple[str, ...]
+    """The names of the shares of which it can run some case."""
     skipped: tuple[Finding, ...]
+    """Why it cannot run the other cases."""
 
 
 class _Uplink(Writer, Progress):
+    """Both the result folder and the terminal of a run on a host: it sends all to the coordinator."""
+
     def __init__(self, pipe: IO[bytes]) -> None:
         self._pipe = pipe
-        self._status_at = -math.inf
+        self._last_progress_time = -math.inf
         self.measuring = False
 
     def note(self, text: str) -> None:
         self._send(note=text)
 
     def status(self, text: str, done: float | None = None, total: float | None = None) -> None:
+        """Send a status. One with a count goes at most once a second, and while measuring as a fraction."""
         if done is None or not total:
             self._send(status=text)
-        elif time.monotonic() - self._status_at >= _STATUS_INTERVAL_S:
-            self._status_at = time.monotonic()
-            self._send(
-                **{"done": done / total} if self.measuring else {"status": f"{text}, {done / total:.0%}"}
-            )
+            return
+        if time.monotonic() - self._last_progress_time < _STATUS_INTERVAL_S:
+            return
+        self._last_progress_time = time.monotonic()
+        if self.measuring:
+            self._send(done=done / total)
+        else:
+            self._send(status=f"{text}, {done / total:.0%}")
 
     def end_with(self, **message: Any) -> None:
+        """Send the last message, which is a `result` or an `error`."""
         send(self._pipe, **without_home(message))
 
     def _put_record(self, data: dict[str, Any]) -> None:
-        self._send(record=data | _COORDINATOR_HAS)
+        self._send(record=data | _EMPTIED_FIELDS)
 
     def _put_trial(self, data: dict[str, Any]) -> None:
         self._send(trial=data)
@@ -75,18 +90,22 @@ class _Uplink(Writer, Progress):
 
 
 def _survey(job: Job, uplink: _Uplink) -> Survey:
+    """Work out which of the plan's cases this host can run, without measuring anything."""
     uplink.status("looking at its devices")
     plan = job.run_request(uplink).plan
     with Worker(job.runtime) as worker:
         expansion = _expand_here(job, plan, worker)
+    record = new_record(plan, expansion, command=None, host=_this_host(job))
+    shares = [share_of(case, job.shared_by) for case, _ in expansion.cases]
     return Survey(
-        setup=new_record(plan, expansion, None, _this_host(job)).model_copy(update=_COORDINATOR_HAS),
-        shares=tuple(dict.fromkeys(share_of(case, job.shared_by) for case, _ in expansion.cases)),
+        setup=record.model_copy(update=_EMPTIED_FIELDS),
+        shares=tuple(dict.fromkeys(shares)),
         skipped=tuple(skip_findings(expansion.skips)),
     )
 
 
 def _measure(job: Job, uplink: _Uplink) -> None:
+    """Do an ordinary run of the cases in the job's share, whose record and trials go to the coordinator."""
     request = job.run_request(uplink)
     with open_scoring(request) as scoring, Worker(job.runtime) as worker:
         expansion = _expand_here(job, request.plan, worker)
@@ -105,33 +124,37 @@ def _measure(job: Job, uplink: _Uplink) -> None:
 
 
 def _expand_here(job: Job, plan: Plan, worker: Worker) -> Expansion:
-    # Another host may have a device that this one lacks.
+    """Multiply the plan into cases on this host."""
+    # A missing device is no error, since another host may have it.
     return expand(plan, job.located(), worker, job.runtime, skip_absent_devices=True)
 
 
 def _this_host(job: Job) -> Host:
+    """Describe this machine under the name by which it has joined the fleet."""
     return probed_host().model_copy(update={"name": job.host_name})
 
 
 def main() -> None:
     uplink = _Uplink(take_stdout())
-    release, text = sys.stdin.buffer.readline(), sys.stdin.buffer.readline()
+    release_json = sys.stdin.buffer.readline()
+    job_json = sys.stdin.buffer.readline()
     exit_with_parent()
     # Asked to stop, it ends its workers and removes its temporary folders.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         # The host's ovbench may have been updated since it joined.
-        require_same_release(json.loads(release), own_release(), "the coordinator")
-        job = Job.model_validate_json(text)
+        require_same_release(json.loads(release_json), own_release(), "the coordinator")
+        job = Job.model_validate_json(job_json)
         if job.share is None:
-            uplink.end_with(result=_survey(job, uplink).model_dump(mode="json"))
+            survey = _survey(job, uplink)
+            uplink.end_with(result=survey.model_dump(mode="json"))
         else:
             with scratch_folder() as folder:
                 use_copies(job.media, folder)
                 _measure(job, uplink)
             uplink.end_with(result=None)
     except KeyboardInterrupt:
-        # Not with 0: unless it was Dask that asked, the coordinator still waits for an answer.
+        # Exit with an error: unless it was Dask that asked, the coordinator still waits for an answer.
         sys.exit("It was told to stop.")
     except Exception as error:
         uplink.end_with(error=pack_error(error))

@@ -1,4 +1,7 @@
-"""ovbench fleet, and the options by which a sweep runs on one."""
+"""The `ovbench fleet` commands, and the way from `ovbench sweep --scheduler` to a fleet of machines.
+
+Imports are inside the functions, so that --help stays quick and a missing Dask gets a proper error.
+"""
 
 from importlib.util import find_spec
 from pathlib import Path
@@ -92,23 +95,22 @@ def sweep_on_fleet(
     output: OutputOptions | None,
     table: TableOptions | None,
 ) -> int:
+    """Run a sweep that was given a fleet option on the fleet's hosts, show it, and return the exit code."""
     from ovbench.cli.execute import run_and_show
     from ovbench.schema.options import option_name
     from ovbench.schema.plan import parse_settings
 
-    given = plan_values(options)
+    option_values = plan_values(options)
     if options.scheduler is None:
-        raise InputError(
-            f"{option_name(next(iter(given)))} is for a fleet.", "Add --scheduler, or leave it out."
-        )
+        first_key = next(iter(option_values))
+        raise InputError(f"{option_name(first_key)} is for a fleet.", "Add --scheduler, or leave it out.")
     if planning.dry_run:
         raise InputError("--dry-run knows only this machine's devices and speed.", "Leave out --scheduler.")
     endpoint = _endpoint(options.scheduler, options)
     from ovbench.features.fleet.run import FleetPlan, execute_on_fleet
 
-    fleet_plan = parse_settings(
-        FleetPlan, {key: given[key] for key in FleetPlan.model_fields if key in given}
-    )
+    settings = {key: option_values[key] for key in FleetPlan.model_fields if key in option_values}
+    fleet_plan = parse_settings(FleetPlan, settings)
     return run_and_show(
         lambda request: execute_on_fleet(request, endpoint, fleet_plan),
         plan,
@@ -119,6 +121,7 @@ def sweep_on_fleet(
 
 
 def _endpoint(address: str, trust: TrustOptions | None) -> "Endpoint":
+    """Check that Dask is installed, and parse a scheduler's address with its --tls or --insecure."""
     _require_extra()
     from ovbench.features.fleet.endpoint import parse_endpoint
 
@@ -127,7 +130,7 @@ def _endpoint(address: str, trust: TrustOptions | None) -> "Endpoint":
 
 
 def _require_extra() -> None:
-    """To be called before the other modules of this feature are imported."""
+    """Raise InputError unless the fleet's libraries are installed. Call this before importing its modules."""
     from ovbench.host.machine import install_hint
 
     if not (find_spec("distributed") and find_spec("cryptography")):

@@ -1,4 +1,8 @@
-"""Dask's scheduler, worker and client, set up to stay out of a measurement and off the network."""
+"""Dask's scheduler, worker and client, set up to stay out of a measurement and off the network.
+
+A fleet runs one sweep on several machines. `serve` is its scheduler, `join` makes a machine one of its hosts
+by running a Dask worker, and the command that coordinates a sweep is a `connected` client.
+"""
 
 import asyncio
 import contextlib
@@ -26,7 +30,7 @@ from ovbench.features.fleet.endpoint import (
     is_loopback,
     own_certificates,
 )
-from ovbench.features.fleet.job import own_release, require_same_release
+from ovbench.features.fleet.release import own_release, require_same_release
 from ovbench.features.fleet.worker import PROGRESS
 from ovbench.host.files import scratch_folder
 from ovbench.models.disk import cache_root, unwritable_cache
@@ -36,7 +40,9 @@ from ovbench.schema.progress import Progress
 from ovbench.schema.text import excerpt, printable
 
 CONNECT_TIMEOUT_S = 10
-_RELEASE_KEY, _RESOURCE_PREFIX = "ovbench-release", "ovbench-host-"
+# Under this key, the scheduler's metadata has its versions.
+_RELEASE_KEY = "ovbench-release"
+_RESOURCE_PREFIX = "ovbench-host-"
 _LONGEST_NAME = 64
 _SETTINGS = {
     "scheduler.http.routes": [],
@@ -67,7 +73,8 @@ class Member:
 
 @contextlib.asynccontextmanager
 async def connected(endpoint: Endpoint, release: dict[str, str]) -> AsyncIterator[Client]:
-    _configure()
+    """Connect to a scheduler. Refuse one that is not ovbench's, or whose versions are not `release`."""
+    _configure_dask()
     client = Client(
         endpoint.address,
         security=_security(endpoint),
@@ -79,37 +86,42 @@ async def connected(endpoint: Endpoint, release: dict[str, str]) -> AsyncIterato
         try:
             with warnings.catch_warnings(action="ignore"):
                 await client
-            theirs = await client.get_metadata(_RELEASE_KEY, None)
+            scheduler_release = await client.get_metadata(_RELEASE_KEY, None)
         except (OSError, ImportError) as error:
-            raise _unreachable(endpoint, error) from None
-        if theirs is None:
+            raise _connection_error(endpoint, error) from None
+        if scheduler_release is None:
             raise InputError(
                 f"{endpoint.address} is a Dask scheduler, but not one of ovbench.",
                 "Start one with `ovbench fleet scheduler`.",
             )
-        require_same_release(theirs, release, "the scheduler")
+        require_same_release(scheduler_release, release, "the scheduler")
         yield client
     finally:
         await client.close()
 
 
 async def members(client: Client) -> list[Member]:
-    """A worker that `dask worker` started is none: its nanny sets thread and malloc variables."""
+    """List the hosts that have joined.
+
+    A worker that `dask worker` started does not count, since its nanny sets thread and malloc variables.
+    """
     try:
-        workers = (await client.scheduler.identity(n_workers=-1))["workers"].values()
+        identity = await client.scheduler.identity(n_workers=-1)
+        workers = identity["workers"].values()
     except (OSError, AttributeError):
         workers = None
     if workers is None or client.status != "running":
         raise OvbenchError("the scheduler is gone.", "Start it, and join the hosts again.")
-    return [
-        Member(worker["name"], resource)
-        for worker in workers
-        for resource in worker["resources"]
-        if resource.startswith(_RESOURCE_PREFIX)
-    ]
+    hosts = []
+    for worker in workers:
+        for resource in worker["resources"]:
+            if resource.startswith(_RESOURCE_PREFIX):
+                hosts.append(Member(worker["name"], resource))
+    return hosts
 
 
 async def serve(endpoint: Endpoint, progress: Progress) -> None:
+    """Run a scheduler until it is stopped."""
     release = own_release()
     with _server_settings(endpoint) as settings:
         scheduler = Scheduler(
@@ -121,7 +133,8 @@ async def serve(endpoint: Endpoint, progress: Progress) -> None:
         try:
             await scheduler
         except (OSError, RuntimeError) as error:
-            reason = getattr(error.__cause__ or error, "strerror", None) or error
+            cause = error.__cause__ or error
+            reason = getattr(cause, "strerror", None) or error
             raise InputError(
                 f"cannot listen at {endpoint.address}: {reason}.",
                 "Give an address of this machine, and a free port.",
@@ -133,15 +146,18 @@ async def serve(endpoint: Endpoint, progress: Progress) -> None:
 
 
 async def join(endpoint: Endpoint, name: str | None, progress: Progress) -> None:
-    name = platform.node() if name is None else name
+    """Make this machine a host, by default under its own name. Raise once the connection has ended."""
+    if name is None:
+        name = platform.node()
     if not name.strip() or len(name) > _LONGEST_NAME or not name.isprintable():
         raise InputError(
             f'a host cannot be called "{excerpt(name)}".',
             f"Give --name 1 to {_LONGEST_NAME} visible characters.",
         )
-    with _only_one_here():
+    with _machine_lock():
         async with connected(endpoint, own_release()) as client:
-            if name in (member.name for member in await members(client)):
+            taken_names = [member.name for member in await members(client)]
+            if name in taken_names:
                 raise InputError(
                     f'a host called "{name}" has joined already.',
                     "Give this one another --name. If that was this host before a crash, wait two minutes.",
@@ -155,13 +171,17 @@ async def join(endpoint: Endpoint, name: str | None, progress: Progress) -> None
 
 @contextlib.asynccontextmanager
 async def hosting(endpoint: Endpoint, name: str) -> AsyncIterator[Worker]:
-    """There is no nanny, so what the worker starts has the environment that a local run would have."""
+    """Run the Dask worker of a host.
+
+    It has no nanny, so what it starts has the environment variables that a local run would have.
+    """
     with _server_settings(endpoint) as settings:
+        # Listen only on the interface that leads to the scheduler.
+        own_address = endpoint.host if is_loopback(endpoint.host) else get_ip(endpoint.host)
         async with Worker(
             endpoint.address,
             name=name,
-            # Only on the interface that leads to the scheduler.
-            host=endpoint.host if is_loopback(endpoint.host) else get_ip(endpoint.host),
+            host=own_address,
             # One thread is one measurement at a time, whoever asks.
             nthreads=1,
             resources={_RESOURCE_PREFIX + secrets.token_hex(8): 1},
@@ -175,13 +195,14 @@ async def hosting(endpoint: Endpoint, name: str) -> AsyncIterator[Worker]:
 
 @contextlib.contextmanager
 def _server_settings(endpoint: Endpoint) -> Iterator[dict[str, Any]]:
-    _configure()
+    """Give the keyword arguments that a Dask scheduler and a Dask worker have in common."""
+    _configure_dask()
     # Dask imports from its working folder, and by default puts that where another user may own the parent.
-    with scratch_folder() as private:
+    with scratch_folder() as private_folder:
         yield {
             "protocol": endpoint.scheme,
             "security": _security(endpoint),
-            "local_directory": str(private),
+            "local_directory": str(private_folder),
             # Dask always opens an HTTP port. It gets no pages, and is closed at once.
             "dashboard": False,
             "dashboard_address": f"{LOOPBACK}:0",
@@ -189,21 +210,27 @@ def _server_settings(endpoint: Endpoint) -> Iterator[dict[str, Any]]:
 
 
 class _JoinLog(SchedulerPlugin):  # type: ignore[misc]
+    """A plugin that tells the scheduler's terminal which hosts join and leave."""
+
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._names: dict[str, str] = {}
+        """The hosts' names, by the addresses of their workers."""
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        self._names[worker] = printable(str(scheduler.workers[worker].name))
-        self._progress.note(f"{self._names[worker]} has joined")
+        name = printable(str(scheduler.workers[worker].name))
+        self._names[worker] = name
+        self._progress.note(f"{name} has joined")
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **_: object) -> None:
-        self._progress.note(f"{self._names.pop(worker, worker)} has left")
+        name = self._names.pop(worker, worker)
+        self._progress.note(f"{name} has left")
 
 
 @contextlib.contextmanager
-def _only_one_here() -> Iterator[None]:
-    # By the machine's name, since hosts may have one home directory.
+def _machine_lock() -> Iterator[None]:
+    """Hold a lock that keeps this machine from joining a fleet twice."""
+    # The file is named after the machine, since hosts may have one home directory.
     lock = FileLock(cache_root() / "locks" / f"fleet-{content_id(platform.node())}")
     try:
         lock.acquire(blocking=False)
@@ -220,7 +247,7 @@ def _only_one_here() -> Iterator[None]:
         lock.release()
 
 
-def _configure() -> None:
+def _configure_dask() -> None:
     dask.config.set({f"distributed.{key}": value for key, value in _SETTINGS.items()})
     # Dask logs a traceback for each lost connection. We say what was lost, and what to do.
     for library in ("distributed", "distributed.client", "tornado", "tornado.application"):
@@ -228,33 +255,41 @@ def _configure() -> None:
 
 
 def _security(endpoint: Endpoint) -> Security:
+    """Give Dask's TLS settings, in which every role uses the same certificate."""
     if endpoint.insecure:
         return Security(require_encryption=False)
     folder = endpoint.tls or own_certificates()
-    files = {
-        f"tls_{role}_{kind}": str(folder / name)
-        for role in ("scheduler", "worker", "client")
-        for kind, name in (("cert", CERTIFICATE_FILE), ("key", KEY_FILE))
-    }
+    files = {}
+    for role in ("scheduler", "worker", "client"):
+        files[f"tls_{role}_cert"] = str(folder / CERTIFICATE_FILE)
+        files[f"tls_{role}_key"] = str(folder / KEY_FILE)
     return Security(require_encryption=True, tls_ca_file=str(folder / AUTHORITY_FILE), **files)
 
 
-def _unreachable(endpoint: Endpoint, error: BaseException) -> InputError:
-    causes = [error]
-    while earlier := causes[-1].__cause__ or getattr(causes[-1], "real_error", None):
-        causes.append(earlier)
-    if isinstance(causes[-1], ssl.SSLCertVerificationError):
+def _connection_error(endpoint: Endpoint, error: BaseException) -> InputError:
+    """Explain a failure to connect to the scheduler, by its root cause."""
+    cause = _root_cause(error)
+    if isinstance(cause, ssl.SSLCertVerificationError):
         return InputError(
-            f"the certificate of {endpoint.address} is not accepted: {causes[-1].verify_message}.",
+            f"the certificate of {endpoint.address} is not accepted: {cause.verify_message}.",
             "Give the same --tls folder as the scheduler has; if it has none, be the user who started it.\n"
             "If the folder has expired, make a new one.",
         )
-    if isinstance(causes[-1], ConnectionRefusedError | asyncio.TimeoutError):
+    if isinstance(cause, ConnectionRefusedError | asyncio.TimeoutError):
         return InputError(
             f"no scheduler answers at {endpoint.address}.",
             "Start one with `ovbench fleet scheduler`, or check the address and the firewall.",
         )
     return InputError(
-        f"no connection to {endpoint.address}: {causes[-1]}.",
+        f"no connection to {endpoint.address}: {cause}.",
         "Check the address. If the scheduler has --tls, give the same folder here; if not, give none.",
     )
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    while True:
+        # Tornado keeps the cause of a closed stream in `real_error`.
+        cause = error.__cause__ or getattr(error, "real_error", None)
+        if not cause:
+            return error
+        error = cause

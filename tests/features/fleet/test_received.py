@@ -10,7 +10,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ovbench.cli.main import main
-from ovbench.features.fleet.job import Job, pack
+from ovbench.features.fleet.job import Job
+from ovbench.features.fleet.packing import pack
 from ovbench.features.fleet.received import Bundle, add_piece, lacking
 from ovbench.inputs.media import media_bytes, use_copies
 from ovbench.models.cache import received_folders

@@ -7,8 +7,9 @@ import pytest
 from ovbench.analysis.analyse import analyse
 from ovbench.analysis.matching import matches_within
 from ovbench.features.fleet.agent import Survey
-from ovbench.features.fleet.job import Job, share_of
+from ovbench.features.fleet.job import Job
 from ovbench.features.fleet.recorder import FleetRecorder
+from ovbench.features.fleet.shares import share_of
 from ovbench.runner.resume import check_same_setup
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Environment

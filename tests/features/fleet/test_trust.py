@@ -18,7 +18,7 @@ from distributed import Client
 from ovbench.cli.main import main
 from ovbench.features.fleet import cluster, endpoint
 from ovbench.features.fleet.endpoint import Endpoint, make_certificates, own_certificates, parse_endpoint
-from ovbench.features.fleet.job import own_release
+from ovbench.features.fleet.release import own_release
 from ovbench.schema.errors import InputError
 from tests.features.fleet.lab import Lab, write_plan
 

@@ -1,0 +1,113 @@
+"""The findings about the hosts of a fleet: that one failed or left, or that they differ in their software.
+
+A share is the part of a sweep's cases that one host measures. Without --share, that is all of them.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+
+from ovbench.models.recipe import as_options
+from ovbench.schema.errors import OvbenchError
+from ovbench.schema.finding import Code, Finding
+from ovbench.schema.record import Assignment, RunRecord
+from ovbench.schema.text import listed
+
+_MOST_NAMED_HOSTS = 5
+
+HOST_FAILED = Code(
+    "host-failed",
+    "error",
+    "fails",
+    "A host of a [fleet](fleet.md) refused the plan or broke down, for example because it lacks the "
+    "exporter or its disk is full. This is only a warning if an identical host took over.",
+    "Fix what the message names, then give the same command with `--resume`.",
+)
+HOST_LOST = Code(
+    "host-lost",
+    "error",
+    "fails",
+    "A host left the fleet during the sweep. This is only information if identical hosts took over its "
+    "share.",
+    "Join the host again under the same name, then give the same command with `--resume`.",
+)
+HOSTS_DIFFER = Code(
+    "hosts-differ",
+    "warning",
+    "fails",
+    "The hosts ran different releases of OpenVINO GenAI, or their exports of one model differ.",
+    "Install the same versions on every host, and give the plan a folder from `ovbench export`.",
+)
+
+
+def merged_across_hosts(findings_by_host: Iterable[tuple[str, Sequence[Finding]]]) -> Iterator[Finding]:
+    """Yield each distinct finding once, with the names of the hosts that have it.
+
+    The argument pairs a host's name with some of its findings.
+    """
+    distinct: dict[str, Finding] = {}
+    host_names: dict[str, set[str]] = defaultdict(set)
+    for name, findings in findings_by_host:
+        for finding in findings:
+            key = finding.model_dump_json()
+            distinct.setdefault(key, finding)
+            host_names[key].add(name)
+    for key, finding in distinct.items():
+        message = f"On {_listed(host_names[key])}: {finding.message}"
+        evidence = {**finding.evidence, "hosts": sorted(host_names[key])}
+        yield finding.model_copy(update={"message": message, "evidence": evidence})
+
+
+def host_failed(share: str, error: OvbenchError, *, missed: bool) -> Finding:
+    """Report that a host could not measure a share. `missed` says that no identical host took over."""
+    if share:
+        message = f"The cases with {share} were not measured: {error.cause}"
+    else:
+        message = f"The plan was not measured: {error.cause}"
+    if not missed:
+        return HOST_FAILED.at("warning").finding(message, error.fix)
+    remedy = f"{error.fix} Then give the same command with --resume.".strip()
+    return HOST_FAILED.at("error").finding(message, remedy)
+
+
+def hosts_lost(names: Collection[str], *, missed: bool) -> Finding:
+    """Report that hosts have left. `missed` says that work is left which no other host could take over."""
+    hosts = _listed(names) or "A host"
+    loss = f"{hosts} left the fleet."
+    if missed:
+        message = f"{loss} Some cases are left unmeasured; the trials so far are stored."
+        return HOST_LOST.finding(message, hosts=sorted(names))
+    message = f"{loss} Identical hosts measured what was left; the trials so far are stored."
+    return HOST_LOST.at("info").finding(message, "", hosts=sorted(names))
+
+
+def host_differences(record: RunRecord, assignments: Sequence[Assignment]) -> Iterator[Finding]:
+    """Report where hosts ran different releases or exports, which would be taken for their hardware."""
+    # For each subject, such as "OpenVINO GenAI": its values, and the names of the hosts that have each.
+    hosts_by_subject: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
+    for assignment in assignments:
+        name = record.hosts[assignment.host_id].name
+        for subject, value in _software_of(assignment, record):
+            hosts_by_subject[subject][value].add(name)
+
+    for subject, hosts_by_value in hosts_by_subject.items():
+        if len(hosts_by_value) > 1:
+            values = "; ".join(f"{value} on {_listed(names)}" for value, names in hosts_by_value.items())
+            evidence = {value: sorted(names) for value, names in hosts_by_value.items()}
+            message = f"The hosts differ in more than hardware: {subject} is {values}."
+            yield HOSTS_DIFFER.finding(message, **evidence)
+
+
+def _software_of(assignment: Assignment, record: RunRecord) -> Iterator[tuple[str, str]]:
+    """Yield subjects and values for one host's share: its GenAI releases, and the hash of each export."""
+    environments = [record.environments[key] for key in assignment.environment_ids]
+    releases = {str(environment.versions.get("openvino-genai")) for environment in environments}
+    yield "OpenVINO GenAI", " and ".join(sorted(releases))
+    for case_id in assignment.case_ids:
+        case = record.cases[case_id]
+        if case.model.recipe:
+            recipe = as_options(case.model.recipe).removeprefix("--weights ")
+            yield f"the {recipe} export of {case.label}", str(case.model.content_hash)
+
+
+def _listed(names: Collection[str]) -> str:
+    return listed(sorted(names), _MOST_NAMED_HOSTS)
