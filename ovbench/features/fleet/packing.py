@@ -77,7 +77,8 @@ def _plan_for_hosts(plan: Plan) -> Plan:
     if reference:
         reference = _portable(reference)
     rounds = plan.rounds
-    if not rounds and not budget_s(plan):
+    has_length = plan.rounds or plan.duration or budget_s(plan)
+    if not has_length:
         # Hosts are compared, even where each has a single case.
         rounds = ROUNDS_FOR_SEVERAL_CASES
     return plan.model_copy(

@@ -240,6 +240,14 @@ def test_identical_hosts_share_and_take_over_with_each_comparison_on_one_host(la
     assert record_of(out)["status"] == "complete"
 
 
+def test_a_plan_with_a_duration_runs_in_one_process_on_each_host(lab, scripted_ir, tmp_path):
+    lab.keep_only("a", "b")
+    on_fleet(lab, tmp_path, models=[scripted_ir], prompt="one", mode="fixed", max_new_tokens=8, duration=1)
+    assert record_of(tmp_path)["status"] == "complete"
+    assert measured_by_host(tmp_path).keys() == {"a", "b"}
+    assert len({trial["process_id"] for trial in stored_trials(tmp_path)}) == 2
+
+
 def test_a_host_that_fails_does_not_stop_the_others(lab, scripted_ir, tmp_path):
     lab.keep_only("a")
     lab.join("broken", SCRIPTED_DEVICES="no list")
