@@ -38,8 +38,7 @@ def serve(
 
     def listen() -> None:
         try:
-            for line in incoming:
-                message = json.loads(line)
+            for message in map(json.loads, incoming):
                 if "cancel" in message:
                     cancelled.set()
                 else:
@@ -58,8 +57,8 @@ def serve(
     state = WorkerState(runtime, sink, import_s)
     while request := requests.get():
         try:
-            result = _run_call(state, request["call"], request["arguments"])
-            send(replies, result=result)
+            # The result gets no name, so that it is freed before the next call measures the memory.
+            send(replies, result=_run_call(state, request["call"], request["arguments"]))
         except Exception as error:
             send(replies, error=pack_error(error))
 
