@@ -4,6 +4,9 @@ A case is a model with its settings, and a `CaseSession` holds it in a process. 
 together form a group, and the groups run one after another. A `Slot` is one repeat of one workload (a prompt
 with its lengths), which every case of the group then runs. Slots that are stored already are passed over,
 which is how a run resumes.
+
+`schedule.sets_aside` means that what other work on the machine disturbed is left out of the figures. Without
+it, the cases run one after another, and there are no extra or copied trials.
 """
 
 import contextlib
@@ -85,7 +88,7 @@ class Turns:
         self.recorder.writer.update(schedule=self.schedule.model_copy(update=changes))
 
     def run_round(self, number: int, short: Collection[Work] = ()) -> None:
-        """Measure each case once more. Of the work in `short`, only the start is run."""
+        """Measure each case once more. For the cases and workloads in `short`, time only the first tokens."""
         self._short = short
         # The seed is the same when a run is resumed.
         shuffler = random.Random(f"{self.recorder.writer.record.started_at} {number}")
@@ -95,11 +98,13 @@ class Turns:
     def _groups(self, shuffler: random.Random) -> list[list[PreparedCase]]:
         """Shuffle the cases, so that none always follows the same neighbour, and group them."""
         cases = shuffler.sample(self.cases, len(self.cases))
+        # A run is no longer `interleaved` once --resume has added trials long after the others.
         may_take_turns = self.schedule.sets_aside and self.schedule.interleaved
         if self.plan.isolate or not may_take_turns:
             return [[prepared] for prepared in cases]
         groups = groups_of(cases, available_bytes(), self._memory_share)
-        if len(groups) < len(cases) and not self.schedule.alternated:
+        some_take_turns = len(groups) < len(cases)
+        if some_take_turns and not self.schedule.alternated:
             self._change_schedule(alternated=True)
         return groups
 
