@@ -82,7 +82,7 @@ def _iteration_messages(line: Line) -> Iterator[str]:
 def _sizes_and_times_message(line: Line) -> str:
     figures = line.figures
     prefill = ""
-    # llm_bench prints this only with --num_prefill_tokens.
+    # This limit is that of --num_prefill_tokens.
     if line.workload.max_input_tokens:
         prefill = f"Prefill Time: {_with_unit(figures.first_infer_latency, 'ms')}, "
     parts_by_field = {
