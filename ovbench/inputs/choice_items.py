@@ -72,6 +72,7 @@ def load_choices(path: Path, encoding: str | None = None) -> list[Item]:
 
 
 def _records(path: Path, encoding: str | None) -> Iterator[Record]:
+    """Return the records of a workbook, of a file that is named as a table, or else of JSON."""
     data = read_bytes(path, MAX_FILE_BYTES)
     try:
         if data.startswith(ZIP_START):
@@ -88,6 +89,7 @@ def _records(path: Path, encoding: str | None) -> Iterator[Record]:
 
 def _take_item(fields: Fields, place: str) -> Item:
     refuse_tools(fields)
+    # The choices after a "context" continue its text, so they stay as they are written.
     is_question = fields.get("context") is None
     context = _take_context(fields)
     choices = take_choices(fields)

@@ -317,6 +317,7 @@ def _take_length(fields: Fields) -> int | None:
 
 
 def _token_count(value: object, name: str) -> int:
+    """Read the value of the field `name` as a whole number of tokens, or refuse it."""
     text = str(value).strip()
     if _COUNT.fullmatch(text) and float(text).is_integer() and float(text) <= MAX_TOKENS:
         return int(float(text))
@@ -334,6 +335,7 @@ def _take_raw(fields: Fields) -> bool:
 
 
 def _take_pictures(fields: Fields) -> list[str]:
+    """Take the paths of the prompt's pictures. A field may hold one or a list."""
     paths: list[object] = []
     for name in _PICTURE_FIELDS:
         value = fields.pop(name, None)

@@ -77,8 +77,8 @@ def is_lfs_pointer(path: Path) -> bool:
 class Need:
     """The disk space that some work is about to take."""
 
-    what: str
-    """The work, as in "the download"."""
+    work: str
+    """What messages call the work, as in "the download"."""
     folder: Path
     size_bytes: int
     fix: str
@@ -97,7 +97,7 @@ def require_space(*needs: Need) -> None:
         if sum(need.size_bytes for need in volume_needs) <= free:
             continue
         demands = [
-            f"{need.what} needs {size_text(need.size_bytes)} in {need.folder}" for need in volume_needs
+            f"{need.work} needs {size_text(need.size_bytes)} in {need.folder}" for need in volume_needs
         ]
         raise InputError(
             f"too little disk space: {' and '.join(demands)}, but {size_text(free)} is free.",

@@ -175,6 +175,7 @@ def _pooling_of(pooling_file: _PoolingFile, normalizes: bool, source: str) -> Po
 
 
 def _check_transformer(transformer: _TransformerFile, source: str) -> None:
+    """Refuse settings of the transformer step that GenAI cannot follow."""
     if transformer.transformer_task != "feature-extraction":
         raise _unsupported_error(source, f"embeds with the head for {excerpt(transformer.transformer_task)}")
     if "message" in transformer.modality_config:

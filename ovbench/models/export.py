@@ -94,6 +94,7 @@ def check_export(source: Source, recipe: Recipe) -> None:
 
 
 def _check_request(source: Source, recipe: Recipe) -> None:
+    """Refuse a recipe that does not suit the model, and any export where the exporter is not installed."""
     if is_fitted(recipe) and source.kind not in LANGUAGE_KINDS:
         cause = f"--compression {recipe.compression} fits only a language model to a text."
         raise InputError(cause, "Leave it out.")
@@ -108,6 +109,7 @@ def _check_request(source: Source, recipe: Recipe) -> None:
 
 
 def _require_room(source: Source, recipe: Recipe) -> None:
+    """Refuse an export for which the disk has too little room, counting its download too."""
     room = Need("the export", cache_root(), _working_bytes(source, recipe), MOVE_CACHE)
     if source.folder:
         require_space(room)
@@ -155,6 +157,7 @@ def _move_in(result: Path, folder: Path) -> None:
 
 
 def group_does_not_divide(source: str, group_size: int, width: int | None = None) -> InputError:
+    """Make the error for a --group-size that does not divide a layer, whose `width` may be unknown."""
     layers = f"a layer that is {width:,} wide" if width else "every layer"
     return InputError(
         f"--group-size {group_size} does not divide {layers} in {source}.",
@@ -317,6 +320,7 @@ def _child_environment(job: Job, progress: Progress) -> dict[str, str]:
 
 
 def _failure_error(job: Job, log: Path, stage: str, event: Event) -> OvbenchError:
+    """Make the user's error for an export that failed in `stage`, as `event` reports it."""
     # A full disk shows up as all sorts of errors, and as files that are silently cut short.
     if event.kind == "disk-full" or free_bytes(job.staging) < _AS_GOOD_AS_FULL_BYTES:
         return _disk_filled_up(job.typed)

@@ -193,6 +193,7 @@ def _not_cached_error(subject: str, reason: str) -> InputError:
 
 
 def _fetch_listing(hub_id: str, timeout_s: float) -> Listing:
+    """Ask the Hub for the newest commit of a repository, and for the sizes of its files."""
     api = HfApi()
     info = api.model_info(hub_id, files_metadata=True, timeout=timeout_s)
     if info.sha is None:

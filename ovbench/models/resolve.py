@@ -148,6 +148,7 @@ def served_model(source: Source) -> LocalModel:
 
 
 def _checkpoint_kind(source: Source, any_kind: bool) -> Kind:
+    """Tell whether a checkpoint is a language model, an embedding model or another kind."""
     # Only its pooling file marks such an encoder as an embedder, and transformers does not download that.
     if any_kind and source.offline_reason and configs.is_masked_encoder(source.config):
         return "embedding"

@@ -176,6 +176,7 @@ def _ignored_scope(patterns: Sequence[str]) -> Any:
 
 
 def _save(model: Any, xml: Path) -> None:
+    """Save a compressed model, with the metadata that optimum-intel would give it."""
     # As optimum-intel does: only uncompressed weights ask for a KV cache in f16.
     if model.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):
         options = model.get_rt_info("runtime_options").value
