@@ -14,9 +14,9 @@ from tokenizers import Tokenizer
 
 from ovbench.cli.main import main
 from ovbench.features.doctor.answers import EVERYDAY, UNUSUAL
-from ovbench.features.doctor.repairs import set_key
-from ovbench.features.doctor.source import described_tokenizer
-from ovbench.features.doctor.weights import damaged_tensors
+from ovbench.features.doctor.repairs import set_gguf_key
+from ovbench.features.doctor.source import tokenizer_from_gguf
+from ovbench.features.doctor.tensors import damaged_tensors
 from ovbench.models.gguf.header import read_header, read_settings
 from ovbench.models.gguf.model import read_gguf
 from ovbench.models.resolve import check_request, locate
@@ -205,8 +205,8 @@ def test_on_the_hub(small, hub, monkeypatch):
 
 @pytest.mark.parametrize("length", [1, 13, 32, 700])
 def test_setting_a_key_changes_nothing_else(small, tmp_path, length):
-    set_key(file := Path(shutil.copy(small, tmp_path)), TEMPLATE, "é" * length)
-    set_key(file, "tokenizer.ggml.eot_token_id", 7)
+    set_gguf_key(file := Path(shutil.copy(small, tmp_path)), TEMPLATE, "é" * length)
+    set_gguf_key(file, "tokenizer.ggml.eot_token_id", 7)
     changes = {TEMPLATE: "é" * length, "tokenizer.ggml.eot_token_id": 7}
     assert file.read_bytes() == edited(small, tmp_path / "written.gguf", changes).read_bytes()
 
@@ -221,7 +221,7 @@ def test_damaged_weights(small, tmp_path, kind):
 
 
 def test_the_tokenizer_of_the_metadata_is_the_original(smol_hf, tiny_hf):
-    ours = described_tokenizer(read_gguf(cached_gguf(tiny_hf, "tiny"), "tiny"))
+    ours = tokenizer_from_gguf(read_gguf(cached_gguf(tiny_hf, "tiny"), "tiny"))
     theirs = Tokenizer.from_file(str(smol_hf / "tokenizer.json"))
     for text in (*EVERYDAY, *UNUSUAL, "<|im_start|>user\nHi<|im_end|>", "List:\n\n1. a   7"):
         assert ours.encode(text).ids == theirs.encode(text).ids

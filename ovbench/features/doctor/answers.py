@@ -1,7 +1,11 @@
-"""The texts that a model is tried with, all model-written, and what counts as a good answer to them."""
+"""The texts that `doctor` tries a model with, all model-written, and what counts as a good answer to them.
 
-from collections.abc import Iterator, Sequence
+A probe is one prompt that is put to the model. A symptom is what is visibly wrong with an answer.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from ovbench.pipelines.text.broken import broken_output
 from ovbench.pipelines.text.checks.facts import Ids
@@ -24,20 +28,21 @@ SENTENCES = (
     "London is the capital of the United Kingdom, and it is one of the largest cities in Europe. "
     "Millions of people from all over the world visit it every year.",
 )
-"""Plain and predictable, so that any general model finds them easy."""
+"""Texts for perplexity. They are plain and predictable, so that any general model finds them easy."""
 SENTENCE_BYTES = sum(len(text.encode()) for text in SENTENCES)
 QUESTIONS = {
     "What is the capital of France?": "paris",
     "What is the capital of Japan? Answer in one word.": "tokyo",
 }
-"""With a word that a right answer holds."""
+"""Easy questions, each with a word that a right answer holds."""
 OPENINGS = ("Once upon a time, a little girl went to the",)
-"""For a model that only continues text."""
+"""Prompts for a model that has no chat template, and only continues text."""
 EVERYDAY = (
     "Hello, world! It's a fine day, isn't it?",
     "In 1984 they paid $3,205.50 for 17 of them (about 8%).",
     "First line\nsecond line\n\nA new paragraph",
 )
+"""Texts for testing a tokenizer, of a kind that many prompts hold."""
 UNUSUAL = (
     " one space before, two  between and    four more",
     "def add(a, b):\n\treturn a + b",
@@ -45,34 +50,41 @@ UNUSUAL = (
     "今天天气很好，我们去公园散步吧。",
     "Well done 🎉👍🏽 and thanks",
 )
+"""Texts for testing a tokenizer, of a kind that few prompts hold."""
 # In nats, for the log-probability of one right answer. On SmolLM2, [INST] costs 11 and a wrong role 2.4.
 _CLEAR_LEAD = 3.0
 _SOME_LEAD = 1.0
 
 
 def new_tokens(prompt: str) -> int:
-    """The user's own prompts get more."""
-    return 48 if prompt in (*QUESTIONS, *OPENINGS) else 128
+    """Return the most tokens to generate for a prompt. The user's own prompts get more than ours."""
+    is_built_in = prompt in QUESTIONS or prompt in OPENINGS
+    return 48 if is_built_in else 128
 
 
 @dataclass(frozen=True)
 class Probe:
+    """A prompt, ready to be put to the model."""
+
     text: str
     ids: Ids
+    """The token ids of the prompt, with its chat template. A server's probes have none."""
     new_tokens: int
     expected: str | None = None
-    """A word that a right answer holds."""
+    """A word that a right answer holds, or None if any answer will do."""
     templated: bool = False
     opens_a_thought: bool = False
-    """The prompt itself begins the model's reasoning, so the output shows no mark of it."""
+    """Whether the prompt itself begins the model's reasoning, so that the output shows no mark of it."""
 
 
 @dataclass(frozen=True)
 class Answer:
+    """What the model wrote for a probe."""
+
     probe: Probe
     output: Output
     shown: str
-    """With special tokens spelled out."""
+    """The text of the output, with special tokens spelled out."""
 
     @property
     def ids(self) -> Ids:
@@ -80,68 +92,109 @@ class Answer:
 
     @property
     def ended(self) -> bool:
+        """Whether the model ended the answer itself, before the limit of tokens."""
         return self.output.end_token_at is not None
 
     @property
     def loop_period(self) -> int | None:
+        """The length of the loop that the answer is caught in, or None if it ended or does not loop."""
         if self.output.finish_reason == "repetition":
             return 1
-        loop = None if self.ended else find_loop(repetition_units(self.output))
+        if self.ended:
+            return None
+        loop = find_loop(repetition_units(self.output))
         return loop.period if loop else None
 
     @property
     def is_thinking(self) -> bool:
-        """It has not come to its answer yet. A server sends the reasoning apart from that."""
-        apart = self.output.text != self.output.answer
-        return not self.ended and (self.probe.opens_a_thought or apart or "think" in self.shown.lower())
+        """Whether the model was still reasoning at the limit of tokens, and had not come to its answer."""
+        if self.ended:
+            return False
+        # A server sends the reasoning apart from the answer.
+        has_separate_reasoning = self.output.text != self.output.answer
+        return self.probe.opens_a_thought or has_separate_reasoning or "think" in self.shown.lower()
 
     @property
     def misses(self) -> bool:
+        """Whether this is a wrong answer to an easy question. One that is still reasoning is not wrong."""
         expected = self.probe.expected
-        return bool(expected and expected not in self.shown.lower() and not self.is_thinking)
+        if not expected:
+            return False
+        return expected not in self.shown.lower() and not self.is_thinking
 
     @property
-    def broken(self) -> str | None:
+    def breakage(self) -> str | None:
+        """What makes the output no usable text at all, such as that it is blank, or None if nothing does."""
         return broken_output(self.output, templated=self.probe.templated)
 
     @property
     def may_be_a_greedy_loop(self) -> bool:
-        """A sound model may continue a text with one token throughout, but never answers a chat so."""
-        return bool(self.loop_period) and not (self.probe.templated and self.broken)
+        """Whether the answer loops in a way that greedy decoding alone could explain.
+
+        A sound model may continue a text with one token throughout, but never answers a chat so.
+        """
+        if not self.loop_period:
+            return False
+        return not (self.probe.templated and self.breakage)
 
     @property
     def symptom(self) -> str | None:
-        if broken := self.broken:
-            return broken
-        return f"a loop of {counted(self.loop_period, 'token')}" if self.loop_period else None
+        """The breakage or the loop in words, or None if there is neither."""
+        if breakage := self.breakage:
+            return breakage
+        if period := self.loop_period:
+            return f"a loop of {counted(period, 'token')}"
+        return None
 
     @property
     def sound(self) -> bool:
-        """It may be too wordy to have ended."""
+        """Whether the answer has no symptom and is not wrong. It may be too wordy to have ended."""
         return not self.symptom and not self.misses
 
     @property
-    def good(self) -> bool:
+    def sound_and_ended(self) -> bool:
         return self.ended and self.sound
 
 
-def symptoms(answers: Sequence[Answer]) -> Iterator[tuple[Answer, str]]:
-    """A small model may get one question wrong. Getting all of them wrong is a symptom."""
-    questions = [answer for answer in answers if answer.probe.expected]
-    lost = all(answer.misses for answer in questions)
+class BadAnswer(NamedTuple):
+    answer: Answer
+    symptom: str
+
+
+def bad_answers(answers: Sequence[Answer]) -> list[BadAnswer]:
+    """List the answers that are broken or loop, and the wrong ones if every easy question was missed.
+
+    A small model may get one question wrong, so that alone is no symptom.
+    """
+    question_answers = [answer for answer in answers if answer.probe.expected]
+    misses_every_question = all(answer.misses for answer in question_answers)
+    bad = []
     for answer in answers:
-        if symptom := answer.symptom or ("a wrong answer" if lost and answer.misses else None):
-            yield answer, symptom
+        if symptom := answer.symptom:
+            bad.append(BadAnswer(answer, symptom))
+        elif misses_every_question and answer.misses:
+            bad.append(BadAnswer(answer, "a wrong answer"))
+    return bad
 
 
 def answers_well(answers: Sequence[Answer]) -> bool:
+    """Tell whether every answer is sound, and at least one of them ended."""
     return all(answer.sound for answer in answers) and any(answer.ended for answer in answers)
 
 
-def does_better(theirs: Sequence[Answer], ours: Sequence[Answer], lead: float | None) -> bool:
-    """`lead` is how much likelier the model finds a right answer after the other template's prompt."""
-    if not answers_well(theirs):
+def other_template_is_better(
+    other_answers: Sequence[Answer], own_answers: Sequence[Answer], lead: float | None
+) -> bool:
+    """Tell whether the model does better with another chat template than with the one in effect.
+
+    `lead` is how much likelier, in nats, the model finds a right answer after the other template's prompt.
+    It is None if that was not measured.
+    """
+    if not answers_well(other_answers):
         return False
-    if any(symptoms(ours)):
+    if bad_answers(own_answers):
         return True
-    return lead is not None and lead > (_CLEAR_LEAD if answers_well(ours) else _SOME_LEAD)
+    if lead is None:
+        return False
+    needed_lead = _CLEAR_LEAD if answers_well(own_answers) else _SOME_LEAD
+    return lead > needed_lead

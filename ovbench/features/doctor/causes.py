@@ -1,4 +1,8 @@
-"""The faults that only `doctor` finds, and the order in which it tells all faults."""
+"""The faults that only `doctor` finds, and the order in which it tells all faults.
+
+A `Code` is a kind of finding. Its arguments are its name, its usual severity, the symptom under which the
+manual lists it, its cause and its cure. `check` names the check of `doctor` that it fails.
+"""
 
 from collections.abc import Iterable
 
@@ -89,6 +93,7 @@ UNEXPLAINED = Code(
     check="answers",
 )
 
+# A fault stands before those that it can bring about.
 _CAUSES_FIRST = (
     INCOMPLETE_EXPORT,
     STATELESS_MODEL,
@@ -114,7 +119,7 @@ _CAUSES_FIRST = (
     VERSION_MISMATCH,
     UNEXPLAINED,
 )
-SPOILERS = (
+CAUSES_OF_BAD_ANSWERS = (
     WRONG_CHAT_TEMPLATE,
     END_TOKEN_NOT_STOP,
     STOP_SET_CONFLICT,
@@ -132,6 +137,7 @@ def code_of(finding: Finding) -> Code:
 
 
 def code_for_error(error: BrokenModelError) -> Code:
+    """Return the kind of finding for an error that keeps a model from loading."""
     if isinstance(error, StatelessModelError):
         return STATELESS_MODEL
     if isinstance(error, UnsupportedGgufError):
@@ -140,11 +146,12 @@ def code_for_error(error: BrokenModelError) -> Code:
 
 
 def root_cause_first(findings: Iterable[Finding]) -> list[Finding]:
-    return most_important_first(sorted(findings, key=_place))
+    """Sort findings by severity, and within one severity put causes before their effects."""
+    return most_important_first(sorted(findings, key=_causal_rank))
 
 
-def _place(finding: Finding) -> int:
-    for place, code in enumerate(_CAUSES_FIRST):
+def _causal_rank(finding: Finding) -> int:
+    for rank, code in enumerate(_CAUSES_FIRST):
         if finding.is_of(code):
-            return place
+            return rank
     return len(_CAUSES_FIRST)

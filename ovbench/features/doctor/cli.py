@@ -1,4 +1,4 @@
-"""ovbench doctor"""
+"""The `ovbench doctor` command, and how it shows a diagnosis on the terminal."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -9,7 +9,8 @@ from cyclopts import Parameter
 from ovbench.cli.models import RecipeOptions
 
 if TYPE_CHECKING:
-    from ovbench.features.doctor.run import Diagnosis, Fixed
+    from ovbench.features.doctor.fix import Fixed
+    from ovbench.features.doctor.run import Diagnosis
     from ovbench.schema.finding import Code
 
 
@@ -56,44 +57,63 @@ def doctor(
     """
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.cli.options import command_line
-    from ovbench.features.doctor import page, run
+    from ovbench.features.doctor.fix import check_out_folder, write_fixed_copy
+    from ovbench.features.doctor.from_result import resolve_result
+    from ovbench.features.doctor.page import check_page_path, write_page
+    from ovbench.features.doctor.run import DoctorRequest, diagnose
     from ovbench.schema.errors import InputError
 
     if fix != (out is not None):
         raise InputError("--fix and --out go together.", "Write --fix --out DIR, or leave out both.")
     if report:
-        page.check_place(report)
+        check_page_path(report)
     export = export or RecipeOptions()
+
+    fixed = None
     with progress_display() as progress:
-        recipe, text = export.read()
-        request = run.DoctorRequest(
-            model, tuple(prompt or ()), reference, device, recipe, export.trust_remote_code, calibration=text
+        recipe, calibration = export.read()
+        prompts = tuple(prompt or ())
+        request = DoctorRequest(
+            model, prompts, reference, device, recipe, export.trust_remote_code, calibration=calibration
         )
-        request = run.for_a_result(request, progress)
+        request = resolve_result(request, progress)
         if out:
             out = out.expanduser()
-            run.check_out(out, request.model)
-        diagnosis = run.diagnose(request, progress)
-        fixed = run.fix(request, diagnosis, out, progress) if out else None
+            check_out_folder(out, request.model)
+        diagnosis = diagnose(request, progress)
+        if out:
+            fixed = write_fixed_copy(request, diagnosis, out, progress)
+
     if json:
-        print_json(diagnosis.as_json() | {"fix": fixed.as_json() if fixed else None})
+        fix_json = fixed.as_json() if fixed else None
+        print_json(diagnosis.as_json() | {"fix": fix_json})
+    elif fixed:
+        _show(diagnosis, repaired={repair.code for repair in fixed.repairs})
+        _show_fix(fixed)
     else:
-        _show(diagnosis, {repair.code for repair in fixed.repairs} if fixed else ())
+        _show(diagnosis)
         if fix:
-            _show_fix(fixed)
+            print_text("\nNothing here has a certain repair, so no copy was written.")
     if report:
-        page.write_page(report, diagnosis, fixed, command_line.get())
+        write_page(report, diagnosis, fixed, command_line.get())
         print_text(f"\nReport: {report}", stderr=json)
-    return 0 if (fixed.clean if fixed else diagnosis.ok) else 1
+
+    succeeded = fixed.clean if fixed else diagnosis.ok
+    return 0 if succeeded else 1
 
 
 def _show(diagnosis: "Diagnosis", repaired: Collection["Code"] = ()) -> None:
+    """Print the verdict, the findings, the model's texts and the checks.
+
+    A finding of a kind that --fix has `repaired` says so in place of its remedy.
+    """
     from ovbench.cli.console import print_text
     from ovbench.cli.show import show_findings
 
     print_text(f"{diagnosis.model}: {diagnosis.verdict}", style="bold")
-    made = sum(check.status != "not checked" for check in diagnosis.checks)
-    print_text(f"{made} of {len(diagnosis.checks)} checks were made.", style="dim")
+    checks_made = [check for check in diagnosis.checks if check.status != "not checked"]
+    print_text(f"{len(checks_made)} of {len(diagnosis.checks)} checks were made.", style="dim")
+
     findings = []
     for finding in diagnosis.findings:
         if finding.is_of(*repaired):
@@ -102,6 +122,7 @@ def _show(diagnosis: "Diagnosis", repaired: Collection["Code"] = ()) -> None:
             findings.append(finding)
     show_findings(findings)
     _show_texts(diagnosis)
+
     print_text("")
     for check in diagnosis.checks:
         line = f"{check.status:<12} {check.name:<18} {check.detail or ''}"
@@ -109,35 +130,36 @@ def _show(diagnosis: "Diagnosis", repaired: Collection["Code"] = ()) -> None:
 
 
 def _show_texts(diagnosis: "Diagnosis") -> None:
+    """Print what the model wrote before and after each experiment, or its plain answers if none was made."""
     from ovbench.cli.console import print_text
     from ovbench.schema.text import excerpt
 
     def show(label: str, text: str) -> None:
         print_text(f"  {label:<8}{excerpt(text, _TEXT_WIDTH) or '(no text)'}")
 
-    for experiment in diagnosis.experiments:
-        change = excerpt(experiment.change, _TEXT_WIDTH)
-        print_text(f"\nexperiment: {change}: {experiment.outcome}", style="bold")
-        for label in ("prompt", "before", "after"):
-            show(label, getattr(experiment, label))
-    for answer in () if diagnosis.experiments else diagnosis.answers:
-        print_text("")
-        show("prompt", answer.probe.text)
-        show("answer", answer.shown)
+    if diagnosis.experiments:
+        for experiment in diagnosis.experiments:
+            change = excerpt(experiment.change, _TEXT_WIDTH)
+            print_text(f"\nexperiment: {change}: {experiment.outcome}", style="bold")
+            show("prompt", experiment.prompt)
+            show("before", experiment.before)
+            show("after", experiment.after)
+    else:
+        for answer in diagnosis.answers:
+            print_text("")
+            show("prompt", answer.probe.text)
+            show("answer", answer.shown)
 
 
-def _show_fix(fixed: "Fixed | None") -> None:
+def _show_fix(fixed: "Fixed") -> None:
+    """Print the repairs that were made in the copy, and what its own examination found."""
     from ovbench.cli.console import print_text
     from ovbench.cli.show import show_findings
 
-    if fixed is None:
-        print_text("\nNothing here has a certain repair, so no copy was written.")
-        return
     print_text(f"\nWrote {fixed.out}:", style="bold")
     for repair in fixed.repairs:
         print_text(f"  {repair.code.name}: {repair.description}")
     show_findings(fixed.proof.findings)
     _show_texts(fixed.proof)
-    print_text(
-        f"\nThe copy was examined, and {'is clean' if fixed.clean else 'still has a fault'}.", style="bold"
-    )
+    outcome = "is clean" if fixed.clean else "still has a fault"
+    print_text(f"\nThe copy was examined, and {outcome}.", style="bold")

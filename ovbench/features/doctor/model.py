@@ -1,27 +1,27 @@
-"""What is known of a model, of a server and of the --reference before any of them is asked anything."""
+"""What is known of a local model, and of the --reference, before either is asked anything.
 
-import contextlib
-from collections.abc import Sequence
+`Declared` is what a model's files state. `PromptFacts` holds that beside what the runtime's tokenizer and
+chat template really do. The source tokenizer is the one that the runtime's tokenizer was converted from.
+"""
+
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
 from ovbench.features.doctor.answers import QUESTIONS, Probe, new_tokens
-from ovbench.features.doctor.source import SourceTokenizer, tokenizer_files
+from ovbench.features.doctor.source import SourceTokenizer, fetch_tokenizer_files
 from ovbench.features.doctor.worker import EngineFault, engine_fault
 from ovbench.models.cache import installed_exporter
 from ovbench.models.gguf.model import read_gguf
 from ovbench.models.ir import read_ir
 from ovbench.models.resolve import materialize
 from ovbench.models.source import Source
-from ovbench.pipelines.text.chat_template import render
-from ovbench.pipelines.text.checks.facts import MARKER, ChatTemplate, Declared, Ids, PromptFacts
+from ovbench.pipelines.text.checks.facts import ChatTemplate, Declared, Ids, PromptFacts
 from ovbench.pipelines.text.checks.files import TEMPLATE_KEY, read_declared
 from ovbench.pipelines.text.checks.quick import read_facts
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.schema.backend import Tokenizing
-from ovbench.schema.case import Case, Formatting, Message, Prompt, Workload
-from ovbench.schema.description import Description, Served
+from ovbench.schema.case import Case, Formatting, Message
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Environment
 from ovbench.schema.model import LocalModel, Recipe
@@ -30,178 +30,162 @@ from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
 _MOST_OTHER_TEMPLATES = 3
-_OWN = "the server's template"
 
 
 @dataclass(frozen=True)
-class Original:
-    """What --reference gives to compare with. Empty without it."""
+class Reference:
+    """What --reference gives to compare with. Without that option, every field is empty."""
 
     declared: Declared = field(default_factory=Declared)
     tokenizer: SourceTokenizer | None = None
     template: str | None = None
     model: LocalModel | None = None
-    """None where only its small files were read."""
+    """The reference as a model that can run, or None if only its small files were read."""
 
     @classmethod
-    def read(cls, place: Path) -> Self:
-        declared = read_declared(place)
-        return cls(declared, SourceTokenizer.read(place), _stated_template(place, declared))
+    def read(cls, path: Path) -> Self:
+        """Read the settings, tokenizer and chat template of a folder or a GGUF file, but not the weights."""
+        declared = read_declared(path)
+        return cls(declared, SourceTokenizer.read(path), _stated_template(path, declared))
 
     @classmethod
     def with_weights(cls, source: Source, progress: Progress) -> Self:
-        """Without them where they need the exporter, and that is not installed."""
+        """Fetch the reference with its weights, which are exported as fp16 if they need an export.
+
+        If they do and the exporter is not installed, only the small files are read.
+        """
+        recipe = Recipe(weights="fp16") if source.needs_export else None
         try:
-            model = materialize(source, Recipe(weights="fp16") if source.needs_export else None, progress)
+            model = materialize(source, recipe, progress)
         except InputError:
             if not source.needs_export or installed_exporter():
                 raise
-            return cls.read(tokenizer_files(source, progress))
+            return cls.read(fetch_tokenizer_files(source, progress))
         return replace(cls.read(model.path), model=model)
 
     @property
     def ir_folder(self) -> Path | None:
-        return self.model.path if self.model and self.model.info.format == "ir" else None
+        """The folder of the reference if it is in OpenVINO's IR format, and else None."""
+        if self.model and self.model.info.format == "ir":
+            return self.model.path
+        return None
 
 
 @dataclass(frozen=True)
 class InspectedModel:
+    """A local model, with all that its files and its tokenizer show."""
+
     model: LocalModel
-    original: Original
+    reference: Reference
     facts: PromptFacts
-    source: SourceTokenizer | None
+    source_tokenizer: SourceTokenizer | None
+    """The reference's tokenizer, or else the model's own source, or None if neither can be read."""
     commands: Commands
+    """The writer of the commands that remedies suggest for this model."""
     tokenizer: Tokenizing
-    """Of a worker that never loads the model."""
+    """The runtime's tokenizer, in a worker that never loads the model."""
     environment: Environment
     engine_fault: EngineFault | None
+    """How GenAI's own template engine goes wrong on the chat template, or None if it does not."""
 
     def true_ids(self, text: str) -> Ids:
-        """The source's where there is one, so that a faulty conversion is not blamed on the weights."""
-        return tuple((self.source or self.tokenizer).encode(text))
+        """Encode with the source tokenizer if there is one, to keep a faulty conversion out of scores."""
+        tokenizer = self.source_tokenizer or self.tokenizer
+        return tuple(tokenizer.encode(text))
 
     def probe(self, text: str, chat: ChatTemplate | None, *, by_source: bool = False) -> Probe:
+        """Make a prompt ready to ask: as a user's turn in the template `chat`, or raw if that is None.
+
+        With `by_source`, the source tokenizer encodes it. If the prompt leaves no room in the context, the
+        probe's `new_tokens` is 0 or less.
+        """
         rendered = text
         if chat:
-            rendered = self.tokenizer.render(
-                Formatting(chat_template=chat.source), [Message(role="user", content=text)]
-            )
-        encoder = self.source if by_source and self.source else self.tokenizer
+            messages = [Message(role="user", content=text)]
+            rendered = self.tokenizer.render(Formatting(chat_template=chat.source), messages)
+        encoder = self.source_tokenizer if by_source and self.source_tokenizer else self.tokenizer
         ids = tuple(encoder.encode(rendered, add_special_tokens=chat is None))
-        wanted = new_tokens(text)
-        room = (self.model.info.context_length or len(ids) + wanted) - len(ids)
+
+        answer_tokens = new_tokens(text)
+        if context_length := self.model.info.context_length:
+            answer_tokens = min(answer_tokens, context_length - len(ids))
         if chat is None:
-            return Probe(text, ids, min(wanted, room))
-        return Probe(text, ids, min(wanted, room), QUESTIONS.get(text), True, chat.opens_a_thought)
+            return Probe(text, ids, answer_tokens)
+        return Probe(
+            text,
+            ids,
+            answer_tokens,
+            expected=QUESTIONS.get(text),
+            templated=True,
+            opens_a_thought=chat.opens_a_thought,
+        )
 
     def questions(self, chat: ChatTemplate | None) -> list[Probe]:
+        """Make a probe of each easy question, in this template."""
         return [self.probe(text, chat) for text in QUESTIONS]
 
     @property
     def chat(self) -> ChatTemplate | None:
-        """The template in effect, if it gives a prompt at all."""
+        """The chat template in effect, or None if there is none or it gives no prompt."""
         chat = self.facts.chat
-        return chat if chat and chat.prompt_ids else None
+        if chat and chat.prompt_ids:
+            return chat
+        return None
 
     @property
     def other_templates(self) -> list[ChatTemplate]:
-        """Those worth running, the most trusted first. No two give the same prompt."""
+        """The other templates that are worth running, the most trusted first. Each gives another prompt."""
+        own_prompt = self.chat.prompt if self.chat else None
         by_prompt: dict[str, ChatTemplate] = {}
-        for other in self.facts.alternatives:
-            if (
-                other.kind != "bos"
-                and other.prompt_ids
-                and not (self.chat and other.prompt == self.chat.prompt)
-            ):
-                by_prompt.setdefault(other.prompt, other)
+        for template in self.facts.alternatives:
+            # One of the kind "bos" differs from the model's own only in its BOS, which has its own check.
+            if template.kind != "bos" and template.prompt_ids and template.prompt != own_prompt:
+                by_prompt.setdefault(template.prompt, template)
         return list(by_prompt.values())[:_MOST_OTHER_TEMPLATES]
 
 
 def inspect_model(
-    worker: Worker, model: LocalModel, original: Original, commands: Commands
+    worker: Worker, model: LocalModel, reference: Reference, commands: Commands
 ) -> InspectedModel:
+    """Open the model in `worker` without loading its weights, and examine its tokenizer and template."""
     worker.call(calls.open_model, Case(label="", model=model.info), str(model.path))
-    declared, theirs = read_declared(model.path), original.declared
-    if original.tokenizer:
+    declared = read_declared(model.path)
+    if reference.tokenizer:
         declared = replace(
-            declared, added_tokens=theirs.added_tokens, words=theirs.words, adds_bos=theirs.adds_bos
+            declared,
+            added_tokens=reference.declared.added_tokens,
+            words=reference.declared.words,
+            adds_bos=reference.declared.adds_bos,
         )
-    source = original.tokenizer or SourceTokenizer.read(model.path)
+    source_tokenizer = reference.tokenizer or SourceTokenizer.read(model.path)
     facts = read_facts(
-        worker.tokenizer, declared, model.info.vocab_size, Formatting(), reference_template=original.template
+        worker.tokenizer, declared, model.info.vocab_size, Formatting(), reference_template=reference.template
     )
-    facts = source.compared(worker.tokenizer, facts) if source else facts
-    commands = replace(commands, origin=commands.origin or declared.origin)
+    if source_tokenizer:
+        facts = source_tokenizer.add_differences(worker.tokenizer, facts)
     return InspectedModel(
-        model,
-        original,
-        facts,
-        source,
-        commands,
-        worker.tokenizer,
-        worker.call(calls.environment),
-        worker.call(engine_fault),
+        model=model,
+        reference=reference,
+        facts=facts,
+        source_tokenizer=source_tokenizer,
+        commands=replace(commands, origin=commands.origin or declared.origin),
+        tokenizer=worker.tokenizer,
+        environment=worker.call(calls.environment),
+        engine_fault=worker.call(engine_fault),
     )
 
 
-def read_server_facts(worker: Worker, served: Served, original: Original) -> PromptFacts:
-    """Of a server that lends its tokenizer."""
-    declared = replace(original.declared, templates={}, stops={})
-    asked = _AnyTemplate(worker, served, declared)
-    facts = read_facts(
-        asked, declared, served.model.vocab_size, Formatting(), reference_template=original.template
-    )
-    facts = original.tokenizer.compared(worker.tokenizer, facts) if original.tokenizer else facts
-    # llama-server makes an ordinary token the BOS of a file that names none, and vLLM names none.
-    bos_id = facts.bos_id if MARKER.fullmatch(facts.bos_text) else next(iter(facts.added_ids), None)
-    return replace(
-        facts,
-        alternatives=tuple(one for one in facts.alternatives if one.kind in ("reference", "format")),
-        bos_id=bos_id,
-        bos_text="" if bos_id is None else worker.tokenizer.decode([bos_id], special_tokens=True),
-    )
+def _stated_template(path: Path, declared: Declared) -> str | None:
+    """Return the chat template that a model's makers meant, which need not be the one in effect.
 
-
-class _AnyTemplate:
-    """A server renders only its own template. Others are rendered here."""
-
-    def __init__(self, worker: Worker, served: Served, declared: Declared) -> None:
-        self._worker, self._kind = worker, served.kind
-        self.encode, self.decode = worker.tokenizer.encode, worker.tokenizer.decode
-        described = worker.backend.describe()
-        self._described = described.model_copy(update={"chat_template": _OWN})
-        own = [
-            self.decode([] if one is None else [one])
-            for one in (described.bos_token_id, described.eos_token_id)
-        ]
-        self._bos, self._eos = declared.bos_token or own[0], declared.eos_token or own[1]
-
-    def describe(self) -> Description:
-        return self._described
-
-    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
-        if formatting.chat_template == _OWN:
-            return self._lead(messages) + self._worker.tokenizer.render(Formatting(), messages, reply=reply)
-        named = {"bos_token": self._bos, "eos_token": self._eos}
-        text = render(formatting.chat_template or "", messages, named, reply=reply)
-        # vLLM shows its own only as token ids, and their text can have other spaces.
-        return self.decode(self.encode(text), special_tokens=True) if self._kind == "vllm" else text
-
-    def _lead(self, messages: Sequence[Message]) -> str:
-        """What the chat endpoint puts before the text that the server shows: llama-server's BOS."""
-        if self._kind != "llama-server":
-            return ""
-        workload = Workload(prompt=Prompt(id="probe", turns=(messages[0].content,)), max_new_tokens=1)
-        sent = self._worker.backend.prepare(workload, messages[:1]).token_ids
-        added = len(sent) - len(self.encode(self._worker.tokenizer.render(Formatting(), messages[:1])))
-        return self._bos if added and sent[0] == self._described.bos_token_id else ""
-
-
-def _stated_template(place: Path, declared: Declared) -> str | None:
-    """The one that a model's makers meant, which need not be the one in effect."""
-    if place.is_file():
-        return read_gguf(place, place.name).get(TEMPLATE_KEY, str)
-    converted = None
-    with contextlib.suppress(OSError, ValueError):
-        converted = read_ir(place / "openvino_tokenizer.xml").rt_info.get("chat_template")
-    return next(iter(declared.templates.values()), converted if isinstance(converted, str) else None)
+    In a folder, a template file comes before the template in the converted tokenizer.
+    """
+    if path.is_file():
+        return read_gguf(path, path.name).get(TEMPLATE_KEY, str)
+    if declared.templates:
+        return next(iter(declared.templates.values()))
+    try:
+        template = read_ir(path / "openvino_tokenizer.xml").rt_info.get("chat_template")
+    except (OSError, ValueError):
+        return None
+    return template if isinstance(template, str) else None

@@ -1,11 +1,20 @@
-"""What an examination has shown so far: findings, checks, answers and experiments."""
+"""What an examination of a model has shown so far: findings, checks, answers and experiments.
+
+A check is one line of `doctor`'s checklist. An experiment asks a prompt again with one thing changed.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from ovbench.features.doctor.answers import Answer, symptoms
-from ovbench.features.doctor.causes import CONTEXT_OVERFLOW, SPOILERS, UNEXPLAINED, code_of, root_cause_first
+from ovbench.features.doctor.answers import Answer, bad_answers
+from ovbench.features.doctor.causes import (
+    CAUSES_OF_BAD_ANSWERS,
+    CONTEXT_OVERFLOW,
+    UNEXPLAINED,
+    code_of,
+    root_cause_first,
+)
 from ovbench.pipelines.text.checks.remedies import Commands, has_error
 from ovbench.pipelines.text.findings import GREEDY_LOOP
 from ovbench.schema.base import Frozen
@@ -13,7 +22,7 @@ from ovbench.schema.case import Sampling
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted, excerpt
 
-_CHECKS = (
+_CHECK_NAMES = (
     "files",
     "versions",
     "tokenizer",
@@ -29,6 +38,7 @@ _CHECKS = (
     "answers",
 )
 LOOP_BREAKERS = {"repetition_penalty": 1.2, "temperature": 0.7}
+"""The sampling settings that may end a greedy loop, each with the value to try."""
 _LONGEST_PROMPT = 200
 
 
@@ -40,7 +50,7 @@ class Check(Frozen):
 
 
 class Experiment(Frozen):
-    """One thing changed, all else as before."""
+    """One prompt, asked twice: one thing was changed, and all else stayed as before."""
 
     name: str
     change: str
@@ -48,51 +58,67 @@ class Experiment(Frozen):
     before: str
     after: str
     cured: bool | None
-    """None where there was nothing to cure."""
+    """Whether the change cured the answer, or None if there was nothing to cure."""
 
     @property
     def outcome(self) -> str:
-        return {True: "cured", False: "not cured", None: "nothing to cure"}[self.cured]
+        if self.cured is None:
+            return "nothing to cure"
+        return "cured" if self.cured else "not cured"
 
 
 @dataclass
 class Notes:
+    """The record that each step of an examination adds to."""
+
     findings: list[Finding] = field(default_factory=list)
     answers: Sequence[Answer] = ()
-    """With nothing changed."""
+    """The model's answers with nothing changed."""
     experiments: list[Experiment] = field(default_factory=list)
     _checks: dict[str, Check] = field(default_factory=dict)
 
     @property
-    def questions(self) -> list[Answer]:
-        """The answers that are either right or wrong."""
+    def question_answers(self) -> list[Answer]:
+        """The answers to the easy questions, which are either right or wrong."""
         return [answer for answer in self.answers if answer.probe.expected]
 
     @property
-    def explained(self) -> bool:
-        faults = [finding for finding in self.findings if finding.severity != "info"]
-        # A prompt that was too long was not run, so it explains no answer.
-        faults = [fault for fault in faults if not fault.is_of(CONTEXT_OVERFLOW)]
-        return has_error(faults) or any(fault.is_of(*SPOILERS) for fault in faults)
+    def explains_bad_answers(self) -> bool:
+        """Whether a fault has been found that would account for any bad answer."""
+        for finding in self.findings:
+            # A prompt that was too long was not run, so it explains no answer.
+            if finding.severity == "info" or finding.is_of(CONTEXT_OVERFLOW):
+                continue
+            if finding.severity == "error" or finding.is_of(*CAUSES_OF_BAD_ANSWERS):
+                return True
+        return False
 
     def has_error(self, *codes: Code) -> bool:
+        """Tell whether a finding of one of these kinds has the severity of an error."""
         return has_error(finding for finding in self.findings if finding.is_of(*codes))
 
     def record(
         self, name: str, findings: Iterable[Finding] = (), detail: str | None = None, *, failed: bool = False
     ) -> None:
-        """This check was made. It also fails if the Code of any warning or error names it."""
-        self._checks[name] = Check(name=name, status="failed" if failed else "passed", detail=detail)
+        """Note that the check `name` was made, and keep its findings.
+
+        It counts as failed if `failed` says so, or if the Code of any warning or error names this check.
+        """
+        status: Literal["passed", "failed"] = "failed" if failed else "passed"
+        self._checks[name] = Check(name=name, status=status, detail=detail)
         self.findings += findings
 
     def skip(self, why: str, *names: str) -> None:
+        """Note that the checks `names` were not made. A later `record` of one of them replaces this."""
         for name in names:
             self._checks[name] = Check(name=name, status="not checked", detail=why.rstrip("."))
 
-    def tried(self, name: str, change: str, before: Answer, after: Answer, cured: bool | None) -> None:
-        self.tried_texts(name, change, before.probe.text, before.shown, after.shown, cured)
+    def add_experiment(
+        self, name: str, change: str, before: Answer, after: Answer, cured: bool | None
+    ) -> None:
+        self.add_experiment_from_texts(name, change, before.probe.text, before.shown, after.shown, cured)
 
-    def tried_texts(
+    def add_experiment_from_texts(
         self, name: str, change: str, prompt: str, before: str, after: str, cured: bool | None
     ) -> None:
         prompt = excerpt(prompt, _LONGEST_PROMPT)
@@ -101,63 +127,88 @@ class Notes:
         )
 
     def checks(self, why_not_reached: str = "") -> list[Check]:
-        """All of them, in order."""
-        checks = {name: Check(name=name, status="not checked", detail=why_not_reached) for name in _CHECKS}
+        """Return the whole checklist in order. A check that findings fail names the foremost of them."""
+        checks = {}
+        for name in _CHECK_NAMES:
+            checks[name] = Check(name=name, status="not checked", detail=why_not_reached)
         checks |= self._checks
+        # Backwards, so that the root cause is written last.
         for finding in reversed(root_cause_first(self.findings)):
-            if finding.severity != "info" and (name := code_of(finding).check):
-                checks[name] = Check(name=name, status="failed", detail=finding.code)
+            failed_name = code_of(finding).check
+            if failed_name and finding.severity != "info":
+                checks[failed_name] = Check(name=failed_name, status="failed", detail=finding.code)
         return list(checks.values())
 
     def judge_answers(
         self, ask: Callable[..., Answer], commands: Commands, breakers: Iterable[str] = LOOP_BREAKERS
     ) -> None:
-        """Comes last: a bad answer that no finding explains gets one of its own.
+        """Make the check "answers", which comes last. A bad answer that nothing explains gets a finding.
 
-        `ask` takes a Probe, and changes to its Workload.
+        `ask` takes a Probe, and changes to its Workload as keywords. `breakers` are the keys of LOOP_BREAKERS
+        to try on an answer that loops.
         """
-        bad, tried = list(symptoms(self.answers)), f"{counted(len(self.answers), 'prompt')} tried"
-        if self.explained:
-            cured = ["cured by " + excerpt(one.change) for one in self.experiments if one.cured]
-            wrong = [*(symptom for _, symptom in bad), *cured]
-            return self.record("answers", (), wrong[0] if wrong else tried, failed=bool(wrong))
-        found: dict[Code, Finding] = {}
-        for answer, symptom in bad:
-            loop = self._end_loop(answer, ask, breakers, commands) if answer.may_be_a_greedy_loop else None
-            finding = loop or self._unexplained(answer, symptom, commands)
-            found.setdefault(code_of(finding), finding)
-        return self.record("answers", found.values(), tried)
+        bad = bad_answers(self.answers)
+        prompts_tried = f"{counted(len(self.answers), 'prompt')} tried"
+        if self.explains_bad_answers:
+            cures = [experiment.change for experiment in self.experiments if experiment.cured]
+            if bad:
+                self.record("answers", detail=bad[0].symptom, failed=True)
+            elif cures:
+                self.record("answers", detail=f"cured by {excerpt(cures[0])}", failed=True)
+            else:
+                self.record("answers", detail=prompts_tried)
+            return
 
-    def _end_loop(
+        first_finding_by_code: dict[Code, Finding] = {}
+        for answer, symptom in bad:
+            finding = None
+            if answer.may_be_a_greedy_loop:
+                finding = self._try_loop_breakers(answer, ask, breakers, commands)
+            if finding is None:
+                finding = self._unexplained_finding(answer, symptom, commands)
+            first_finding_by_code.setdefault(code_of(finding), finding)
+        self.record("answers", first_finding_by_code.values(), prompts_tried)
+
+    def _try_loop_breakers(
         self, answer: Answer, ask: Callable[..., Answer], breakers: Iterable[str], commands: Commands
     ) -> Finding | None:
+        """Ask again with each sampling setting. Return a finding for the first that cures it, else None."""
+        prompt = answer.probe.text
         for key in breakers:
-            after = ask(answer.probe, sampling=Sampling.model_validate({key: LOOP_BREAKERS[key]}))
-            option = f"--{key.replace('_', '-')} {LOOP_BREAKERS[key]}"
-            self.tried("sampler", option, answer, after, after.sound)
+            value = LOOP_BREAKERS[key]
+            after = ask(answer.probe, sampling=Sampling.model_validate({key: value}))
+            option = f"--{key.replace('_', '-')} {value}"
+            self.add_experiment("sampler", option, answer, after, cured=after.sound)
             if after.sound:
                 return GREEDY_LOOP.finding(
-                    f'Greedy decoding of "{excerpt(answer.probe.text)}" falls into {answer.symptom}, and '
+                    f'Greedy decoding of "{excerpt(prompt)}" falls into {answer.symptom}, and '
                     f"{option} ends it. Small and base models do this by themselves.",
-                    commands.run(*prompt_option(answer.probe.text), *option.split()),
+                    commands.run(*prompt_option(prompt), *option.split()),
                     text=answer.shown,
                     loop_period=answer.loop_period,
                 )
         return None
 
-    def _unexplained(self, answer: Answer, symptom: str, commands: Commands) -> Finding:
+    def _unexplained_finding(self, answer: Answer, symptom: str, commands: Commands) -> Finding:
         ruled_out = [check.name for check in self.checks() if check.status == "passed"]
+        if commands.reference:
+            remedy = "Try the prompt on the original model; this may be how it behaves."
+        else:
+            remedy = commands.compare()
         return UNEXPLAINED.finding(
             f'"{excerpt(answer.probe.text)}" gives {symptom}, and no check or experiment explains it. '
             f"Ruled out: {', '.join(ruled_out) or 'nothing'}.",
-            "Try the prompt on the original model; this may be how it behaves."
-            if commands.reference
-            else commands.compare(),
+            remedy,
             text=answer.shown,
             ruled_out=ruled_out,
         )
 
 
 def prompt_option(prompt: str) -> tuple[str, ...]:
-    """For a remedy. A long prompt, or one of several lines, would not survive being shown and pasted."""
-    return ("-p", prompt) if prompt.isprintable() and len(prompt) <= _LONGEST_PROMPT else ()
+    """Return the words that give this prompt to the command in a remedy.
+
+    There are none for a long prompt or one of several lines, which would not survive being shown and pasted.
+    """
+    if prompt.isprintable() and len(prompt) <= _LONGEST_PROMPT:
+        return ("-p", prompt)
+    return ()

@@ -1,11 +1,12 @@
-"""A diagnosis as a page to hand over."""
+"""Write a diagnosis as an HTML page to hand over, for `doctor --report`. The template is page.html."""
 
 import os
 from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
-from ovbench.features.doctor.run import Diagnosis, Fixed
+from ovbench.features.doctor.fix import Fixed
+from ovbench.features.doctor.run import Diagnosis
 from ovbench.host.files import write_atomically
 from ovbench.host.machine import describe_environment, describe_host
 from ovbench.host.privacy import without_home
@@ -18,8 +19,11 @@ from ovbench.schema.text import printable, shell_line
 from ovbench.store.writer import disk_errors, timestamp
 
 
-def check_place(path: Path) -> None:
-    """Before the examination, which takes a while. Only an earlier diagnosis is written over."""
+def check_page_path(path: Path) -> None:
+    """Refuse a path that cannot be written to, or that holds anything but an earlier diagnosis.
+
+    This is done before the examination, which takes a while.
+    """
     if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):  # noqa: PTH112
         raise InputError(f"cannot write {path}.", "Give --report a file in a folder that you can write to.")
     if os.path.lexists(path) and not is_page(path, "ovbench doctor: "):
@@ -27,6 +31,7 @@ def check_place(path: Path) -> None:
 
 
 def write_page(path: Path, diagnosis: Diagnosis, fixed: Fixed | None, command: Sequence[str]) -> None:
+    """Write the page. `fixed` is the repaired copy of --fix, and `command` is the command line as typed."""
     versions = describe_environment(()).versions
     facts = {
         "Date": timestamp()[:10],
@@ -34,32 +39,34 @@ def write_page(path: Path, diagnosis: Diagnosis, fixed: Fixed | None, command: S
         "Versions": ", ".join(f"{name} {version}" for name, version in versions.items()),
         "Command": shell_line(command),
     }
-    template = files("ovbench.features.doctor").joinpath("page.html").read_text(encoding="utf-8")
-    page = (
-        page_templates()
-        .from_string(template)
-        .render(
-            diagnosis=diagnosis,
-            cause=diagnosis.root_cause,
-            fixed=fixed,
-            facts=facts,
-            looping=_looping_texts(diagnosis),
-            pieces=_pieces,
-        )
+    template_text = files("ovbench.features.doctor").joinpath("page.html").read_text(encoding="utf-8")
+    template = page_templates().from_string(template_text)
+    page = template.render(
+        diagnosis=diagnosis,
+        cause=diagnosis.root_cause,
+        fixed=fixed,
+        facts=facts,
+        looping=_looping_texts(diagnosis),
+        pieces=_split_at_loop,
     )
     with disk_errors(path):
         write_atomically(path, printable(without_home(page)))
 
 
 def _looping_texts(diagnosis: Diagnosis) -> set[str]:
+    """Collect the texts of the answers and experiments that loop, for the page to highlight."""
     texts = {answer.shown for answer in diagnosis.answers if answer.loop_period}
     for experiment in diagnosis.experiments:
-        # An experiment keeps only its texts, so their words have to show the loop.
-        texts.update(text for text in (experiment.before, experiment.after) if find_loop(text.split()))
+        for text in (experiment.before, experiment.after):
+            # An experiment keeps only its texts, so their words have to show the loop.
+            if find_loop(text.split()):
+                texts.add(text)
     return texts
 
 
-def _pieces(text: str, loops: bool) -> list[Piece]:
-    if loops and (loop := loop_in_text(text)):
-        return [Piece(text[: loop.start], ()), Piece(text[loop.start :], ("loop",))]
-    return [Piece(text or "(no text)", ())]
+def _split_at_loop(text: str, loops: bool) -> list[Piece]:
+    """Split a text that `loops` into its plain start and the marked loop. Any other stays one piece."""
+    loop = loop_in_text(text) if loops else None
+    if not loop:
+        return [Piece(text or "(no text)", marks=())]
+    return [Piece(text[: loop.start], marks=()), Piece(text[loop.start :], marks=("loop",))]

@@ -1,4 +1,8 @@
-"""The rules that need no weights and that only `doctor` applies. `run` has the others in its own checks."""
+"""The rules that need no weights and that only `doctor` applies. `run` has the others in its own checks.
+
+Each function gives the findings of one rule. `PromptFacts` holds what a model's files state about its
+template and special tokens, beside what the runtime does. `Commands` writes the commands of a remedy.
+"""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -15,10 +19,13 @@ from ovbench.schema.finding import Finding
 from ovbench.schema.model import ModelInfo
 from ovbench.schema.text import excerpt
 
-_STACK = ("openvino", "openvino-genai", "openvino-tokenizers")
+_OPENVINO_PACKAGES = ("openvino", "openvino-genai", "openvino-tokenizers")
+# Tokenizers from before this release cannot be told to leave out special tokens.
+_OLDEST_TOKENIZER_RELEASE = (2024, 5)
 
 
 def attention_findings(model: ModelInfo) -> Iterator[Finding]:
+    """Report a graph that PagedAttention cannot take, or would compute wrongly."""
     if model.cache_layout and not model.cache_layout.pageable:
         yield ATTENTION_FALLBACK.finding(
             "The graph has no fused attention, so PagedAttention cannot take it and SDPA runs. It "
@@ -36,28 +43,47 @@ def attention_findings(model: ModelInfo) -> Iterator[Finding]:
 def version_findings(
     installed: Mapping[str, str], exported: Mapping[str, str], commands: Commands
 ) -> Iterator[Finding]:
-    releases = {name: release for name in _STACK if (release := _release(installed.get(name, "")))}
-    if len(set(releases.values())) > 1:
+    """Report installed packages of mixed releases, and a model converted by a release that does not suit.
+
+    Both mappings give versions by package name: those installed here, and those that converted the model.
+    """
+    installed_releases = {}
+    for package in _OPENVINO_PACKAGES:
+        if release := _release(installed.get(package, "")):
+            installed_releases[package] = release
+
+    if len(set(installed_releases.values())) > 1:
+        versions = {package: installed[package] for package in installed_releases}
+        listing = ", ".join(f"{package} {version}" for package, version in versions.items())
         yield VERSION_MISMATCH.finding(
-            ", ".join(f"{name} {installed[name]}" for name in releases) + " are not of one release.",
+            f"{listing} are not of one release.",
             "Let openvino-genai choose the other two: pip install --upgrade openvino-genai",
-            installed={name: installed[name] for name in releases},
+            installed=versions,
         )
-    for name, ours in releases.items():
-        made = _release(exported.get(name, ""))
-        # Tokenizers from before 2024.5 cannot be told to leave out special tokens.
-        if made and (made > ours or (name == "openvino-tokenizers" and made < (2024, 5))):
-            yield VERSION_MISMATCH.finding(
-                f"This model was converted with {name} {made[0]}.{made[1]}, which is too "
-                f"{'new' if made > ours else 'old'} for the installed {installed[name]}.",
-                commands.export("Export it with the installed release"),
-                exported=dict(exported),
-                installed=installed[name],
-            )
-            return
+
+    for package, installed_release in installed_releases.items():
+        export_release = _release(exported.get(package, ""))
+        if not export_release:
+            continue
+        if export_release > installed_release:
+            problem = "too new"
+        elif package == "openvino-tokenizers" and export_release < _OLDEST_TOKENIZER_RELEASE:
+            problem = "too old"
+        else:
+            continue
+        year, number = export_release
+        yield VERSION_MISMATCH.finding(
+            f"This model was converted with {package} {year}.{number}, which is {problem} for the installed "
+            f"{installed[package]}.",
+            commands.export("Export it with the installed release"),
+            exported=dict(exported),
+            installed=installed[package],
+        )
+        return
 
 
 def overflow_finding(prompt: str, tokens: int, context_length: int) -> Finding:
+    """Make the finding for a prompt that leaves no room in the context for an answer."""
     return CONTEXT_OVERFLOW.finding(
         f'The prompt "{excerpt(prompt, 40)}" is {tokens:,} tokens, but this model holds '
         f"{context_length:,} with its answer. Beyond that it gives garbage or nothing.",
@@ -67,15 +93,16 @@ def overflow_finding(prompt: str, tokens: int, context_length: int) -> Finding:
 
 
 def engine_findings(fault: EngineFault | None) -> Iterator[Finding]:
+    """Report a chat template that OpenVINO GenAI's own template engine fails on, or renders wrongly."""
     if fault is None:
         return
     if fault.error:
-        what = f"cannot run it: {fault.error.rstrip('.')}"
+        problem = f"cannot run it: {fault.error.rstrip('.')}"
     else:
-        what = f"renders it differently from Jinja: {first_difference(fault.runtime, fault.jinja)}"
+        problem = f"renders it differently from Jinja: {first_difference(fault.runtime, fault.jinja)}"
     yield TEMPLATE_CONFLICT.finding(
-        f"The chat template is valid, but OpenVINO GenAI's template engine {what}. ovbench renders it with "
-        "Jinja, as transformers does. An application that leaves that to GenAI meets this fault.",
+        f"The chat template is valid, but OpenVINO GenAI's template engine {problem}. ovbench renders it "
+        "with Jinja, as transformers does. An application that leaves that to GenAI meets this fault.",
         "In the application, render the prompt with Jinja and set apply_chat_template=False, or give "
         "set_chat_template a simpler template.",
         runtime=fault.error or fault.runtime,
@@ -83,7 +110,8 @@ def engine_findings(fault: EngineFault | None) -> Iterator[Finding]:
     )
 
 
-def caller_findings(facts: PromptFacts) -> Iterator[Finding]:
+def double_bos_risk_findings(facts: PromptFacts) -> Iterator[Finding]:
+    """Point out where another program than ovbench could easily send this model two BOS tokens."""
     if facts.bos_comes_from_both:
         yield DOUBLE_BOS.at("info").finding(
             f'The template writes "{facts.bos_text}" and the tokenizer adds it too. ovbench sends '
@@ -94,18 +122,26 @@ def caller_findings(facts: PromptFacts) -> Iterator[Finding]:
 
 
 def stale_file_findings(facts: PromptFacts) -> Iterator[Finding]:
-    """A file may list fewer end tokens than are in effect; one that lists none of them is out of step."""
-    stale = [name for name, ids in facts.declared.stops.items() if not facts.stops.keys() & set(ids)]
-    if stale and facts.stops:
-        stated = " and ".join(f"{name} says {list(facts.declared.stops[name])}" for name in stale)
+    """Report the model's files that list none of the end tokens in effect. Listing only some is fine."""
+    if not facts.stops:
+        return
+    stale_ids_by_file = {}
+    for file, ids in facts.declared.stops.items():
+        if facts.stops.keys().isdisjoint(ids):
+            stale_ids_by_file[file] = list(ids)
+    if stale_ids_by_file:
+        stated = " and ".join(f"{file} says {ids}" for file, ids in stale_ids_by_file.items())
         yield STOP_SET_CONFLICT.at("info").finding(
             f"Generation stops {where_it_stops(facts)}, but {stated}. OpenVINO GenAI is not misled; "
             "a program that takes its end token from there is.",
-            f"Make the end token in {' and '.join(stale)} one of those in effect.",
+            f"Make the end token in {' and '.join(stale_ids_by_file)} one of those in effect.",
             **stop_evidence(facts),
         )
 
 
 def _release(version: str) -> tuple[int, int] | None:
-    found = re.match(r"(\d{4})\.(\d+)", version)
-    return (int(found[1]), int(found[2])) if found else None
+    """Return the year and number of a version such as "2025.3.0", or None if it has another form."""
+    match = re.match(r"(\d{4})\.(\d+)", version)
+    if not match:
+        return None
+    return int(match[1]), int(match[2])

@@ -1,4 +1,8 @@
-"""One model on one device, in a worker of its own, and all that is learnt from scoring with it."""
+"""Run one local model on one device, in a worker of its own, and take the scores that `doctor` judges it by.
+
+A probe is a prompt that is ready to be asked. Fluency is the perplexity on a few plain sentences. The source
+tokenizer is the one that the runtime's converted tokenizer was made from.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -8,7 +12,7 @@ from ovbench.analysis.metrics import Figures
 from ovbench.devices import EXACT
 from ovbench.features.doctor.answers import SENTENCE_BYTES, SENTENCES, Answer, Probe
 from ovbench.features.doctor.model import InspectedModel
-from ovbench.features.doctor.weights import POOR_BITS, Fluency, fluency, total
+from ovbench.features.doctor.weights import POOR_BITS, Fluency, fluency, sum_log_probs
 from ovbench.features.quality.evaluations import score_by_logits, spool_text
 from ovbench.features.quality.inputs import built_in_text
 from ovbench.features.quality.metrics import divergence_figures, text_figures
@@ -28,37 +32,43 @@ from ovbench.worker.supervisor import Worker, WorkerLostError
 TIMEOUT_S = 600.0
 # Another template can make a prompt longer.
 _SPARE_TOKENS = 256
-# It holds the whole text, so that no token is read twice.
+# It holds the whole built-in text, so that no token is read twice.
 _WINDOW = 2048
-# A model that can do without a BOS gains far less than this from one.
-_FAR_BETTER = 3.0
+# A model that can do without a BOS gains far less than this factor in perplexity from one.
+_LEAST_GAIN_FROM_BOS = 3.0
 
 
 @dataclass(frozen=True)
 class Scores:
+    """What scoring has shown of a model. The defaults stand for a model that cannot be scored."""
+
     fluency: Fluency | None = None
-    """The best that any sound input gives, so that only the weights are judged."""
+    """The best fluency that any sound input gives, so that only the weights are judged."""
     needs_bos: bool = False
+    """Whether the model was seen to do far worse without a BOS token."""
     source_is_wrong: bool = False
-    """The converted tokenizer suits the model and its supposed source does not."""
-    leads: dict[str, float] = field(default_factory=dict)
-    """By template: how much likelier a right answer is than after the template in effect, in nats."""
+    """Whether the converted tokenizer suits the model, and its supposed source does not."""
+    template_leads: dict[str, float] = field(default_factory=dict)
+    """By another template's name: how much likelier a right answer is than with the model's own, in nats."""
 
 
 class ProbeSession:
-    """A ScoringSession that remembers its scores. Its worker starts when needed, also after `close`."""
+    """A model that can be asked and scored, and that remembers its scores.
+
+    Its worker starts when it is needed, also after `close`.
+    """
 
     def __init__(
         self, runtime: str, model: LocalModel, probes: Sequence[Probe], device: str, **properties: Scalar
     ) -> None:
-        self._runtime, self._location = runtime, model.location
+        """`probes` only set the size that the model is loaded for. `properties` go to OpenVINO."""
+        self._runtime = runtime
+        self._location = model.location
         self._case = Case(label=model.info.name, model=model.info, device=device, properties=properties)
-        self._demand = Demand(
-            shapes=tuple(
-                Shape(input_tokens=len(probe.ids) + _SPARE_TOKENS, new_tokens=probe.new_tokens)
-                for probe in probes
-            )
-        )
+        shapes = []
+        for probe in probes:
+            shapes.append(Shape(input_tokens=len(probe.ids) + _SPARE_TOKENS, new_tokens=probe.new_tokens))
+        self._demand = Demand(shapes=tuple(shapes))
         self._worker: Worker | None = None
         self._scoring: ScoringSession | None = None
         self._scores: dict[Ids, LogProbs] = {}
@@ -67,95 +77,146 @@ class ProbeSession:
     def close(self) -> None:
         if self._worker:
             self._worker.close()
-        self._worker = self._scoring = None
+        self._worker = None
+        self._scoring = None
 
     def ask(self, probe: Probe, **changes: Any) -> Answer:
-        """Greedy and up to an end token, but for `changes` to the Workload."""
-        return _answer(self._opened(), probe, **changes)
+        """Generate greedily and up to an end token, unless `changes`, fields of a Workload, say otherwise."""
+        return _ask(self._scoring_session(), probe, **changes)
 
     def score(self, sequences: Sequence[Ids]) -> list[LogProbs] | None:
-        """None where this device or model gives no log-probabilities."""
-        new = [ids for ids in dict.fromkeys(sequences) if ids not in self._scores]
-        if new and not self.why_no_scores:
-            scoring, spans = self._opened(), [Span(ids=ids, scored=len(ids) - 1) for ids in new]
+        """Return, for each sequence, the log-probabilities of all its tokens but the first.
+
+        Return None if this device or model gives none. `why_no_scores` then has the reason.
+        """
+        if self.why_no_scores:
+            return None
+        unscored = [ids for ids in dict.fromkeys(sequences) if ids not in self._scores]
+        if unscored:
+            scoring = self._scoring_session()
+            spans = [Span(ids=ids, scored=len(ids) - 1) for ids in unscored]
             try:
-                self._scores.update(zip(new, scoring.score(spans, "scoring"), strict=True))
+                self._scores.update(zip(unscored, scoring.score(spans, "scoring"), strict=True))
             except WorkerLostError:
                 raise
             except OvbenchError as error:
                 self.why_no_scores = error.cause
-        return None if self.why_no_scores else [self._scores[ids] for ids in sequences]
+                return None
+        return [self._scores[ids] for ids in sequences]
 
     def fluency(self, sentences: Sequence[Ids], start: Ids = ()) -> Fluency | None:
-        """Of SENTENCES, given as ids. A first token never counts, so `start` keeps figures alike."""
-        scores = self.score([(*start, *ids) for ids in sentences])
-        return fluency([values[len(start) :] for values in scores], SENTENCE_BYTES) if scores else None
+        """Score SENTENCES, given as ids, with `start` before each. Return None if there are no scores.
 
-    def _opened(self) -> ScoringSession:
-        self._worker = self._worker or Worker(self._runtime)
-        self._scoring = self._scoring or ScoringSession(
-            self._worker, self._case, self._location, TIMEOUT_S, Progress(), self._demand
-        )
+        A sentence's first token never counts, so that the figures with and without a `start` compare.
+        """
+        scores = self.score([(*start, *ids) for ids in sentences])
+        if not scores:
+            return None
+        counted_scores = [log_probs[len(start) :] for log_probs in scores]
+        return fluency(counted_scores, SENTENCE_BYTES)
+
+    def _scoring_session(self) -> ScoringSession:
+        if not self._worker:
+            self._worker = Worker(self._runtime)
+        if not self._scoring:
+            self._scoring = ScoringSession(
+                self._worker, self._case, self._location, TIMEOUT_S, Progress(), self._demand
+            )
         return self._scoring
 
 
 def take_scores(session: ProbeSession, inspected: InspectedModel) -> Scores:
-    """All in one go and before anything is generated, since each switch compiles the model again."""
-    facts, sentences = inspected.facts, [inspected.true_ids(text) for text in SENTENCES]
-    start, needs_bos, source_is_wrong = facts.added_ids, False, False
+    """Take every score that the examination may need.
+
+    They are taken in one go and before anything is generated, since each switch compiles the model again.
+    """
+    facts = inspected.facts
+    sentences = [inspected.true_ids(text) for text in SENTENCES]
+    start = facts.added_ids
     best = session.fluency(sentences, start)
     if best is None:
         return Scores()
-    chat_lacks_it = inspected.chat and not facts.leading_bos(inspected.chat.prompt_ids)
-    if facts.bos_id is not None and (chat_lacks_it if start else best.bits_per_byte > POOR_BITS):
-        with_bos, without = session.fluency(sentences, (facts.bos_id,)), session.fluency(sentences)
-        needs_bos = bool(with_bos and without and without.perplexity > _FAR_BETTER * with_bos.perplexity)
-        if with_bos and needs_bos:
-            best, start = with_bos, (facts.bos_id,)
+
+    needs_bos = False
+    if facts.bos_id is not None and _may_lack_bos(inspected, best):
+        with_bos = session.fluency(sentences, (facts.bos_id,))
+        without_bos = session.fluency(sentences)
+        if with_bos and without_bos and without_bos.perplexity > _LEAST_GAIN_FROM_BOS * with_bos.perplexity:
+            needs_bos = True
+            best = with_bos
+            start = (facts.bos_id,)
+
+    source_is_wrong = False
     if facts.differences:
-        converted = session.fluency([tuple(inspected.tokenizer.encode(text)) for text in SENTENCES], start)
-        if converted and best.absurd and not converted.absurd:
-            best, source_is_wrong = converted, True
-    return Scores(best, needs_bos, source_is_wrong, _leads(session, inspected))
+        converted_sentences = [tuple(inspected.tokenizer.encode(text)) for text in SENTENCES]
+        with_converted = session.fluency(converted_sentences, start)
+        if with_converted and best.absurd and not with_converted.absurd:
+            source_is_wrong = True
+            best = with_converted
+    return Scores(best, needs_bos, source_is_wrong, _template_leads(session, inspected))
 
 
-def measure_loss(
+def _may_lack_bos(inspected: InspectedModel, default_fluency: Fluency) -> bool:
+    """Tell whether it is worth measuring if the model needs a BOS.
+
+    If the tokenizer adds a start of its own, that is so where the chat template writes no BOS. If it adds
+    none, that is so where the model's fluency is poor.
+    """
+    facts = inspected.facts
+    if not facts.added_ids:
+        return default_fluency.bits_per_byte > POOR_BITS
+    chat = inspected.chat
+    return chat is not None and not facts.leading_bos(chat.prompt_ids)
+
+
+def _template_leads(session: ProbeSession, inspected: InspectedModel) -> dict[str, float]:
+    """Return, by name, how much likelier each other template makes a right answer than the model's own."""
+    other_templates = inspected.other_templates
+    if not inspected.chat or not other_templates:
+        return {}
+    answer_ids = inspected.true_ids(ANSWER)
+    sequences = []
+    for template in (inspected.chat, *other_templates):
+        sequences.append(inspected.true_ids(template.prompt) + answer_ids)
+    scores = session.score(sequences)
+    if scores is None:
+        return {}
+
+    answer_scores = [sum_log_probs(log_probs[-len(answer_ids) :]) for log_probs in scores]
+    own_score, *other_scores = answer_scores
+    leads = {}
+    for template, score in zip(other_templates, other_scores, strict=True):
+        leads[template.name] = score - own_score
+    return leads
+
+
+def compare_with_reference(
     model: LocalModel, reference: LocalModel, probe: Probe, runtime: str, progress: Progress
 ) -> tuple[Figures, Answer]:
-    """With the reference's answer to `probe`.
+    """Return the model's figures against the reference on the built-in text, and the reference's answer.
 
     Both get the reference's tokens and compute at f32, so that neither a tokenizer nor the runtime's
     rounding is blamed on the weights.
     """
-    context = min(filter(None, (model.info.context_length, reference.info.context_length)), default=None)
+    context_lengths = (model.info.context_length, reference.info.context_length)
+    shortest_context = min((length for length in context_lengths if length), default=None)
+    window = min(_WINDOW, shortest_context or _WINDOW)
     with spool_folder() as folder:
-        with open_reference(reference, runtime, TIMEOUT_S, progress, trust_remote_code=False) as theirs:
-            plan = Plan(models=(reference.location,), window=min(_WINDOW, context or _WINDOW))
-            windows = text_windows(theirs, built_in_text(), plan, context)
+        with open_reference(reference, runtime, TIMEOUT_S, progress, trust_remote_code=False) as session:
+            plan = Plan(models=(reference.location,), window=window)
+            windows = text_windows(session, built_in_text(), plan, shortest_context)
             require_spool_room(reference, windows)
-            spooled = spool_text(theirs, windows, folder)
-            answer = _answer(theirs, probe)
+            reference_output = spool_text(session, windows, folder)
+            reference_answer = _ask(session, probe)
         with Worker(runtime) as worker:
             case = Case(label=model.info.name, model=model.info, properties=EXACT)
-            ours = ScoringSession(worker, case, model.location, TIMEOUT_S, progress)
-            text, divergence = score_by_logits(ours, windows, spooled)
-    return {**text_figures(text), **divergence_figures(divergence)}, answer
+            session = ScoringSession(worker, case, model.location, TIMEOUT_S, progress)
+            text_score, divergence = score_by_logits(session, windows, reference_output)
+    figures = text_figures(text_score) | divergence_figures(divergence)
+    return figures, reference_answer
 
 
-def _answer(scoring: ScoringSession, probe: Probe, **changes: Any) -> Answer:
+def _ask(scoring: ScoringSession, probe: Probe, **changes: Any) -> Answer:
     output = scoring.generate(probe.ids, probe.new_tokens, **changes)
-    return Answer(probe, output, scoring.decode(output.token_ids) if output.token_ids else output.text)
-
-
-def _leads(session: ProbeSession, inspected: InspectedModel) -> dict[str, float]:
-    others = inspected.other_templates
-    if not inspected.chat or not others:
-        return {}
-    answer = inspected.true_ids(ANSWER)
-    scores = session.score(
-        [(*inspected.true_ids(chat.prompt), *answer) for chat in (inspected.chat, *others)]
-    )
-    if scores is None:
-        return {}
-    own, *theirs = (total(values[-len(answer) :]) for values in scores)
-    return {chat.name: value - own for chat, value in zip(others, theirs, strict=True)}
+    shown = scoring.decode(output.token_ids) if output.token_ids else output.text
+    return Answer(probe, output, shown)

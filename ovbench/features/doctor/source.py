@@ -1,4 +1,9 @@
-"""The source's tokenizer and template, run without transformers, beside the converted ones."""
+"""Run a model's source tokenizer without transformers, and compare the runtime's tokenizer with it.
+
+The source is a tokenizer.json, or the metadata of a GGUF file. The runtime's tokenizer was converted from
+that, or belongs to a server. In a `Difference`, `expected` is the source's result and `found` is the
+runtime's. It is `everyday` if many prompts would meet it.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -18,148 +23,209 @@ from ovbench.schema.progress import Progress
 
 # Few enough that no tokenizer cuts the text.
 _ENTRIES_AT_ONCE = 160
-_ENOUGH = 8
-# A file only names its rule. These are the patterns in those families' own tokenizer.json.
-_WORDS = (
+_ENOUGH_DIFFERENCES = 8
+_MOST_DIFFERING_IDS = 4
+# A GGUF file only names its rule for splitting text into words. These are the patterns in those families'
+# own tokenizer.json.
+_WORD_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|DIGITS| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-_LLAMA_3, _QWEN = _WORDS.replace("DIGITS", r"\p{N}{1,3}"), _WORDS.replace("DIGITS", r"\p{N}")
-_PATTERNS = {"llama-bpe": _LLAMA_3, "llama3": _LLAMA_3, "qwen2": _QWEN, "deepseek-r1-qwen": _QWEN}
+_LLAMA_3 = _WORD_PATTERN.replace("DIGITS", r"\p{N}{1,3}")
+_QWEN = _WORD_PATTERN.replace("DIGITS", r"\p{N}")
+_PATTERN_BY_RULE = {"llama-bpe": _LLAMA_3, "llama3": _LLAMA_3, "qwen2": _QWEN, "deepseek-r1-qwen": _QWEN}
+_KNOWN_RULES = (*_PATTERN_BY_RULE, "smollm", "gpt-2")
 
 
 class SourceTokenizer:
+    """A tokenizer of the `tokenizers` library that is taken to be right. `name` says where it came from."""
+
     def __init__(self, tokenizer: Tokenizer, name: str = "tokenizer.json") -> None:
         self.name = name
         self._tokenizer = tokenizer
         tokenizer.no_padding()
         tokenizer.no_truncation()
-        self._as_transformers_reads_it = list(_with_metaspace(tokenizer))
+        self._accepted_variants = _metaspace_variants(tokenizer)
 
     @classmethod
-    def read(cls, folder: Path) -> "SourceTokenizer | None":
-        """From a folder's tokenizer.json, or from the metadata of a GGUF file."""
-        if folder.is_file():
-            described = described_tokenizer(read_gguf(folder, folder.name))
-            return cls(described, "the GGUF metadata") if described else None
+    def read(cls, path: Path) -> "SourceTokenizer | None":
+        """Read a folder's tokenizer.json, or a GGUF file's metadata. Return None if that cannot be done."""
+        if path.is_file():
+            tokenizer = tokenizer_from_gguf(read_gguf(path, path.name))
+            return cls(tokenizer, "the GGUF metadata") if tokenizer else None
         try:
-            return cls(Tokenizer.from_file(str(folder / "tokenizer.json")))
+            return cls(Tokenizer.from_file(str(path / "tokenizer.json")))
         except Exception:  # The library raises nothing narrower.
             return None
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def compared(self, runtime: Tokenizing, facts: PromptFacts) -> PromptFacts:
-        """With every difference between this tokenizer and the worker's."""
-        found = dict.fromkeys([*facts.differences, *self._differences(runtime, facts)])
-        return replace(facts, differences=tuple(found))
+    def add_differences(self, runtime: Tokenizing, facts: PromptFacts) -> PromptFacts:
+        """Return a copy of `facts` that also has each difference between this tokenizer and the runtime's."""
+        differences = [*facts.differences, *self._differences(runtime, facts)]
+        return replace(facts, differences=tuple(dict.fromkeys(differences)))
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(list(ids), skip_special_tokens=False))
 
     def _differences(self, runtime: Tokenizing, facts: PromptFacts) -> Iterator[Difference]:
-        chat = facts.chat
-        for text in (*([chat.prompt, chat.continued] if chat else []), *EVERYDAY, *SENTENCES):
-            yield from self._encoding(runtime, text, everyday=True)
+        """Compare the two on chat prompts, test texts, special tokens and the vocabulary."""
+        everyday_texts = [*EVERYDAY, *SENTENCES]
+        if facts.chat:
+            everyday_texts = [facts.chat.prompt, facts.chat.continued, *everyday_texts]
+        for text in everyday_texts:
+            yield from self._compare_encoding(runtime, text, everyday=True)
+
         added = [token for token in facts.declared.added_tokens if token.strip()]
         for start in range(0, len(added), _ENTRIES_AT_ONCE):
-            yield from self._encoding(
-                runtime, "".join(added[start : start + _ENTRIES_AT_ONCE]), everyday=False
-            )
-        for text in (*UNUSUAL, *(f"{marker}next {marker} next" for marker in facts.tokens)):
-            yield from self._encoding(runtime, text, everyday=False)
-        for text in (*EVERYDAY, *UNUSUAL):
-            yield from self._decoding(runtime, self.encode(text), everyday=text in EVERYDAY)
-        # What is put before a raw prompt is a matter for the BOS rules.
-        ours, theirs = (one.encode(EVERYDAY[0], add_special_tokens=True)[-2:] for one in (runtime, self))
-        if ours != theirs:
-            yield Difference("tokenizer", "the end of a raw prompt", tuple(theirs), tuple(ours), chat is None)
-        yield from self._vocabulary(runtime)
+            joined_tokens = "".join(added[start : start + _ENTRIES_AT_ONCE])
+            yield from self._compare_encoding(runtime, joined_tokens, everyday=False)
+        markers_beside_words = [f"{marker}next {marker} next" for marker in facts.tokens]
+        for text in (*UNUSUAL, *markers_beside_words):
+            yield from self._compare_encoding(runtime, text, everyday=False)
 
-    def _vocabulary(self, runtime: Tokenizing) -> Iterator[Difference]:
-        """Two swapped words would slip through any few sentences."""
+        for text in (*EVERYDAY, *UNUSUAL):
+            yield from self._compare_decoding(runtime, self.encode(text), everyday=text in EVERYDAY)
+        yield from self._compare_raw_prompt_end(runtime, everyday=facts.chat is None)
+        yield from self._compare_vocabulary(runtime)
+
+    def _compare_raw_prompt_end(self, runtime: Tokenizing, *, everyday: bool) -> Iterator[Difference]:
+        """Compare what each puts after a raw prompt. What is put before it is a matter for the BOS rules."""
+        runtime_end = tuple(runtime.encode(EVERYDAY[0], add_special_tokens=True)[-2:])
+        source_end = tuple(self.encode(EVERYDAY[0], add_special_tokens=True)[-2:])
+        if runtime_end != source_end:
+            yield Difference("tokenizer", "the end of a raw prompt", source_end, runtime_end, everyday)
+
+    def _compare_vocabulary(self, runtime: Tokenizing) -> list[Difference]:
+        """Encode and decode all plain entries, since two swapped words would slip through a few sentences."""
         added = self._tokenizer.get_added_tokens_decoder()
         ids = [token for token in range(self._tokenizer.get_vocab_size()) if token not in added]
         texts = self._tokenizer.decode_batch([[token] for token in ids])
-        # Rarer characters are left to the probes: regular expression engines class some of them differently.
-        plain = {
-            token: text
-            for token, text in zip(ids, texts, strict=True)
-            if text.isascii() and text.isprintable() and text.strip()
-        }
-        entries = list(plain)
-        found: list[Difference] = []
-        for start in range(0, len(entries), _ENTRIES_AT_ONCE):
-            some = entries[start : start + _ENTRIES_AT_ONCE]
-            found += self._encoding(runtime, "\n".join(plain[token] for token in some), everyday=True)
-            found += self._decoding(runtime, some, everyday=True)
-            if len(found) >= _ENOUGH:
+        plain_text_by_id = {}
+        for token, text in zip(ids, texts, strict=True):
+            # Rarer characters are left to the test texts: regular expression engines class some differently.
+            if text.isascii() and text.isprintable() and text.strip():
+                plain_text_by_id[token] = text
+
+        plain_ids = list(plain_text_by_id)
+        differences: list[Difference] = []
+        for start in range(0, len(plain_ids), _ENTRIES_AT_ONCE):
+            batch = plain_ids[start : start + _ENTRIES_AT_ONCE]
+            lines = "\n".join(plain_text_by_id[token] for token in batch)
+            differences += self._compare_encoding(runtime, lines, everyday=True)
+            differences += self._compare_decoding(runtime, batch, everyday=True)
+            if len(differences) >= _ENOUGH_DIFFERENCES:
                 break
-        yield from found
+        return differences
 
-    def _encoding(self, runtime: Tokenizing, text: str, *, everyday: bool) -> Iterator[Difference]:
-        expected, found = self.encode(text), runtime.encode(text) if text else []
-        others = (one.encode(text, add_special_tokens=False).ids for one in self._as_transformers_reads_it)
-        if found != expected and found not in others:
-            expected_part, found_part = _differing_part(expected, found)
-            part = self._tokenizer.decode(list(expected_part), skip_special_tokens=False)
-            yield Difference("tokenizer", part or text[:80], expected_part, found_part, everyday)
+    def _compare_encoding(self, runtime: Tokenizing, text: str, *, everyday: bool) -> Iterator[Difference]:
+        """Yield the first difference in how the two encode a text, if there is one."""
+        source_ids = self.encode(text)
+        runtime_ids = runtime.encode(text) if text else []
+        if runtime_ids == source_ids:
+            return
+        for variant in self._accepted_variants:
+            if runtime_ids == variant.encode(text, add_special_tokens=False).ids:
+                return
+        source_part, runtime_part = _differing_parts(source_ids, runtime_ids)
+        differing_text = self._decode(source_part) or text[:80]
+        yield Difference("tokenizer", differing_text, source_part, runtime_part, everyday)
 
-    def _decoding(self, runtime: Tokenizing, ids: Sequence[int], *, everyday: bool) -> Iterator[Difference]:
-        def both(some: Sequence[int]) -> tuple[str, str]:
-            ours = runtime.decode(some, special_tokens=True)
-            return self._tokenizer.decode(list(some), skip_special_tokens=False), ours
+    def _compare_decoding(
+        self, runtime: Tokenizing, ids: Sequence[int], *, everyday: bool
+    ) -> Iterator[Difference]:
+        """Yield a difference in how the two decode `ids`: for the first id that shows one, else for all."""
 
-        def differ(pair: tuple[str, str]) -> bool:
+        def difference_for(some_ids: Sequence[int]) -> Difference | None:
+            runtime_text = runtime.decode(some_ids, special_tokens=True)
+            source_text = self._decode(some_ids)
             # Whether spaces around punctuation are tidied is a setting, not a fault.
-            return "".join(pair[0].split()) != "".join(pair[1].split())
+            if _without_spaces(source_text) == _without_spaces(runtime_text):
+                return None
+            return Difference("detokenizer", source_text, source_text, runtime_text, everyday)
 
-        if differ(whole := both(ids)):
-            expected, found = next(filter(differ, (both([token]) for token in ids)), whole)
-            yield Difference("detokenizer", expected, expected, found, everyday)
-
-
-def _with_metaspace(tokenizer: Tokenizer) -> Iterator[Tokenizer]:
-    """Of a file in Llama 2's style, which puts a space before each stretch of text, transformers 5 makes
-    one of these. Either is right, too."""
-    for scheme in ("always", "first") if "Prepend" in str(tokenizer.normalizer) else ():
-        other = Tokenizer.from_str(tokenizer.to_str())
-        other.normalizer = None
-        other.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
-        yield other
+        overall = difference_for(ids)
+        if not overall:
+            return
+        for token in ids:
+            if difference := difference_for([token]):
+                yield difference
+                return
+        yield overall
 
 
-def _differing_part(expected: list[int], found: list[int]) -> tuple[Ids, Ids]:
-    """From the first id that differs to where they agree again, and at most a few."""
-    pairs = list(zip(expected, found, strict=False))
-    start = next((index for index, (one, other) in enumerate(pairs) if one != other), len(pairs))
-    length = next((index for index, (one, other) in enumerate(pairs[start : start + 4]) if one == other), 4)
-    return tuple(expected[start : start + length]), tuple(found[start : start + length])
+def _without_spaces(text: str) -> str:
+    return "".join(text.split())
 
 
-def tokenizer_files(source: Source, progress: Progress) -> Path:
-    """The folder, or the GGUF file, with a model's tokenizer and template."""
+def _metaspace_variants(tokenizer: Tokenizer) -> list[Tokenizer]:
+    """Return the tokenizers that transformers 5 may make of a file in Llama 2's style, and else none.
+
+    Such a file puts a space before each stretch of text. The ids of either variant are right, too.
+    """
+    if "Prepend" not in str(tokenizer.normalizer):
+        return []
+    variants = []
+    for scheme in ("always", "first"):
+        variant = Tokenizer.from_str(tokenizer.to_str())
+        variant.normalizer = None
+        variant.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
+        variants.append(variant)
+    return variants
+
+
+def _differing_parts(source_ids: list[int], runtime_ids: list[int]) -> tuple[Ids, Ids]:
+    """Return a few ids of each list, from the first that differs up to where the lists agree again."""
+    shared_length = min(len(source_ids), len(runtime_ids))
+    start = 0
+    while start < shared_length and source_ids[start] == runtime_ids[start]:
+        start += 1
+    end = start + _MOST_DIFFERING_IDS
+    for index in range(start, min(end, shared_length)):
+        if source_ids[index] == runtime_ids[index]:
+            end = index
+            break
+    return tuple(source_ids[start:end]), tuple(runtime_ids[start:end])
+
+
+def fetch_tokenizer_files(source: Source, progress: Progress) -> Path:
+    """Fetch a model's tokenizer and template without its weight files. Return the folder or the GGUF file."""
     names = [name for name in source.files if not name.endswith((".safetensors", ".bin"))]
     folder = fetch(source, names, progress)
-    return folder / names[0] if source.format == "gguf" else folder
+    if source.format == "gguf":
+        return folder / names[0]
+    return folder
 
 
-def described_tokenizer(model: Gguf) -> Tokenizer | None:
-    """None where its kind or its rule for splitting text is not known here."""
+def tokenizer_from_gguf(model: Gguf) -> Tokenizer | None:
+    """Build the byte-level BPE tokenizer that a GGUF file's metadata describes.
+
+    Return None if it is of another kind, cannot be built, or has a rule for splitting that is not known here.
+    """
     rule = model.get("tokenizer.ggml.pre", str) or ""
-    if model.get("tokenizer.ggml.model", str) != "gpt2" or rule not in (*_PATTERNS, "smollm", "gpt-2"):
+    if model.get("tokenizer.ggml.model", str) != "gpt2" or rule not in _KNOWN_RULES:
         return None
+    pattern = _PATTERN_BY_RULE.get(rule)
     try:
         vocabulary = {text: token for token, text in enumerate(model.tokens)}
-        merges = [tuple(merge.split(" ", 1)) for merge in model.get("tokenizer.ggml.merges", tuple) or ()]
-        tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=_PATTERNS.get(rule) == _LLAMA_3))
+        merge_lines = model.get("tokenizer.ggml.merges", tuple) or ()
+        merges = [tuple(line.split(" ", 1)) for line in merge_lines]
+        tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=pattern == _LLAMA_3))
     except Exception:  # The library raises nothing narrower.
         return None
-    steps = [pre_tokenizers.Digits(individual_digits=True)] if rule == "smollm" else []
-    if rule in _PATTERNS:
-        steps.append(pre_tokenizers.Split(Regex(_PATTERNS[rule]), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=rule not in _PATTERNS))
+
+    steps = []
+    if rule == "smollm":
+        steps.append(pre_tokenizers.Digits(individual_digits=True))
+    if pattern:
+        steps.append(pre_tokenizers.Split(Regex(pattern), "isolated"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pattern is None))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens([AddedToken(text, normalized=False) for text in added_tokens(model)])
-    if (bos := wanted_bos(model.metadata)) is not None:
-        tokenizer.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[("BOS", bos)])
+
+    bos_id = wanted_bos(model.metadata)
+    if bos_id is not None:
+        tokenizer.post_processor = processors.TemplateProcessing("BOS $A", special_tokens=[("BOS", bos_id)])
     return tokenizer

@@ -1,4 +1,7 @@
-"""GenAI's own template engine beside Jinja. ovbench renders with Jinja, but applications meet that engine."""
+"""Compare OpenVINO GenAI's own chat template engine with Jinja. This runs in the worker process.
+
+ovbench renders templates with Jinja, but applications meet that engine.
+"""
 
 from datetime import datetime
 
@@ -18,26 +21,42 @@ _CONVERSATION = (
 
 
 class EngineFault(Frozen):
+    """A conversation that GenAI's engine fails on, or renders differently from Jinja."""
+
     jinja: str
+    """The prompt as Jinja renders it."""
     runtime: str = ""
+    """The prompt as the engine renders it. It is empty if the engine failed."""
     error: str | None = None
 
 
 def engine_fault(state: WorkerState) -> EngineFault | None:
+    """Render one question, and then a conversation, with both engines, and return the first fault.
+
+    Return None if they agree, if the model has no template, or if Jinja cannot render it either.
+    """
     prompter = getattr(state.backend, "prompter", None)
-    for messages in (_CONVERSATION[:1], _CONVERSATION) if prompter and prompter.template else ():
-        assert prompter
+    if not prompter or not prompter.template:
+        return None
+    for messages in (_CONVERSATION[:1], _CONVERSATION):
         try:
             # The engine always writes the real date.
-            expected = render(prompter.template, messages, prompter.named_tokens, now=datetime.now())
+            by_jinja = render(prompter.template, messages, prompter.named_tokens, now=datetime.now())
         except InputError:
             return None
+        history = [message.model_dump() for message in messages]
+        add_generation_prompt = True
         try:
-            found = prompter.tokenizer.apply_chat_template([one.model_dump() for one in messages], True)
+            by_engine = prompter.tokenizer.apply_chat_template(history, add_generation_prompt)
         except (RuntimeError, ValueError) as error:
-            return EngineFault(
-                jinja=expected, error=gist(error).rpartition("error: ")[2].partition(" at row ")[0]
-            )
-        if found != expected:
-            return EngineFault(jinja=expected, runtime=found)
+            return EngineFault(jinja=by_jinja, error=_bare_message(error))
+        if by_engine != by_jinja:
+            return EngineFault(jinja=by_jinja, runtime=by_engine)
     return None
+
+
+def _bare_message(error: Exception) -> str:
+    """Return the engine's message without its prefix and without the place in the template."""
+    _, _, message = gist(error).rpartition("error: ")
+    message, _, _ = message.partition(" at row ")
+    return message

@@ -9,9 +9,10 @@ import pytest
 from ovbench.features.doctor import model as original
 from ovbench.features.doctor.causes import INCOMPLETE_EXPORT
 from ovbench.features.doctor.cli import _show
-from ovbench.features.doctor.page import check_place, write_page
+from ovbench.features.doctor.fix import write_fixed_copy
+from ovbench.features.doctor.page import check_page_path, write_page
 from ovbench.features.doctor.repairs import Repair
-from ovbench.features.doctor.run import Diagnosis, DoctorRequest, diagnose, fix
+from ovbench.features.doctor.run import Diagnosis, DoctorRequest, diagnose
 from ovbench.features.doctor.source import SourceTokenizer
 from ovbench.models import cache
 from ovbench.pipelines.text.checks.files import SAMPLING_DEFAULTS
@@ -133,7 +134,7 @@ def test_a_loop_is_no_clean_bill_and_the_page_shows_it_as_text(examine: Examine,
     page = (tmp_path / "page.html").read_text(encoding="utf-8")
     assert "Its code is <code>greedy-loop</code>" in page
     assert "Count &lt;b&gt;</blockquote>" in page
-    check_place(tmp_path / "page.html")
+    check_page_path(tmp_path / "page.html")
 
 
 def test_a_crash_in_an_experiment_loses_nothing_that_was_found(examine: Examine, copy: Path) -> None:
@@ -167,7 +168,7 @@ def test_a_lost_tokenizer_is_taken_from_the_reference(examine: Examine, copy: Pa
     seen = []
     watched = Repair(INCOMPLETE_EXPORT, "looked", lambda draft: seen.append(out.exists()))
     diagnosis.repairs.append(watched)
-    fixed = fix(DoctorRequest(str(copy), runtime=RUNTIME), diagnosis, out, Progress())
+    fixed = write_fixed_copy(DoctorRequest(str(copy), runtime=RUNTIME), diagnosis, out, Progress())
     assert (out / "openvino_tokenizer.xml").read_bytes() == (tiny_ir / "openvino_tokenizer.xml").read_bytes()
     # A kill at any moment of the work would have left no half-repaired model.
     assert (seen, fixed.clean, fixed.proof.model) == ([False], True, str(out))

@@ -10,8 +10,8 @@ import pytest
 
 from ovbench.features.doctor import repairs as edits
 from ovbench.features.doctor.answers import Answer
-from ovbench.features.doctor.model import InspectedModel, Original, inspect_model
-from ovbench.features.doctor.rules import caller_findings, stale_file_findings
+from ovbench.features.doctor.model import InspectedModel, Reference, inspect_model
+from ovbench.features.doctor.rules import double_bos_risk_findings, stale_file_findings
 from ovbench.pipelines.text.checks.quick import quick_findings
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.checks.templates import (
@@ -67,7 +67,7 @@ def codes(findings: list[Finding]) -> list[str]:
 def inspected_model(worker: Worker, folder: Path, reference: Path | None = None) -> InspectedModel:
     commands = Commands(str(folder), folder.name, folder)
     return inspect_model(
-        worker, local(folder), Original.read(reference) if reference else Original(), commands
+        worker, local(folder), Reference.read(reference) if reference else Reference(), commands
     )
 
 
@@ -75,7 +75,7 @@ def inspected_model(worker: Worker, folder: Path, reference: Path | None = None)
 def test_a_healthy_family_has_no_fault(worker: Worker, built: Copy, name: str) -> None:
     assert quick(worker, built(name)) == []
     inspected = inspected_model(worker, built(name))
-    assert inspected.source
+    assert inspected.source_tokenizer
     assert inspected.facts.differences == ()
     assert inspected.engine_fault is None
 
@@ -218,10 +218,10 @@ def test_the_count_of_bos(worker: Worker, copy: Copy, name: str, start: str, cod
 
 
 def test_a_caller_is_told_where_it_would_double_the_bos(worker: Worker, built: Copy) -> None:
-    assert codes(list(caller_findings(inspected_model(worker, built("openchat")).facts))) == [
+    assert codes(list(double_bos_risk_findings(inspected_model(worker, built("openchat")).facts))) == [
         "info double-bos"
     ]
-    assert list(caller_findings(inspected_model(worker, built("zephyr")).facts)) == []
+    assert list(double_bos_risk_findings(inspected_model(worker, built("zephyr")).facts)) == []
 
 
 @pytest.mark.parametrize(
@@ -265,7 +265,7 @@ def test_what_transformers_makes_of_a_llama_tokenizer_agrees_with_the_published_
     damage.edit_json(folder / "tokenizer_config.json", tokenizer_class="LlamaTokenizer", legacy=legacy)
     damage.convert_tokenizer(folder)
     inspected = inspected_model(worker, folder, built("mistral"))
-    assert worker.tokenizer.encode(" one") != inspected.source.encode(" one")
+    assert worker.tokenizer.encode(" one") != inspected.source_tokenizer.encode(" one")
     assert inspected.facts.differences == ()
 
 

@@ -4,8 +4,9 @@ import pytest
 
 import ovbench
 from ovbench.features.doctor.answers import Answer, Probe
-from ovbench.features.doctor.page import check_place, write_page
-from ovbench.features.doctor.run import Diagnosis, DoctorRequest, for_a_result
+from ovbench.features.doctor.from_result import resolve_result
+from ovbench.features.doctor.page import check_page_path, write_page
+from ovbench.features.doctor.run import Diagnosis, DoctorRequest
 from ovbench.features.quality.findings import QUANTIZATION_DAMAGE
 from ovbench.schema.description import Description
 from ovbench.schema.model import Footprint, Recipe
@@ -21,7 +22,7 @@ def test_the_case_and_the_prompts_that_looped_are_taken(tmp_path):
         (case("looping", device="GPU"), workload("a", "First"), generation()),
         (case("looping", device="GPU"), workload("b", "Second"), generation(ids=LOOPING)),
     ]
-    request = for_a_result(DoctorRequest(str(save(stored(entries), tmp_path / "r")), ("Mine",)), Progress())
+    request = resolve_result(DoctorRequest(str(save(stored(entries), tmp_path / "r")), ("Mine",)), Progress())
     assert (request.model, request.prompts, request.device) == ("org/m", ("Mine", "Second"), "GPU")
 
 
@@ -34,13 +35,13 @@ def test_a_result_without_a_loop_is_refused(tmp_path):
 def test_the_page_replaces_nothing_of_the_users(name, tmp_path):
     (tmp_path / "notes.html").write_text("mine", encoding="utf-8")
     with pytest.raises(ovbench.InputError, match="--report"):
-        check_place(tmp_path / name)
+        check_page_path(tmp_path / name)
 
 
 def test_a_made_up_prompt_is_taken_without_its_template(tmp_path):
     said = generation(ids=LOOPING, made_up_prompt="<user>Explain rain, snow</user>")
     folder = save(stored([(case(), workload("in34", "Some prose", input_tokens=34), said)]), tmp_path / "r")
-    assert for_a_result(DoctorRequest(str(folder)), Progress()).prompts == ("Explain rain, snow",)
+    assert resolve_result(DoctorRequest(str(folder)), Progress()).prompts == ("Explain rain, snow",)
 
 
 def with_random_weights(weights):
@@ -75,8 +76,8 @@ def test_the_same_model_with_larger_weights_is_the_reference_if_it_does_not_loop
     said = generation(ids=LOOPING) if other_loops else generation()
     entries = [(looping, workload(), generation(ids=LOOPING), loading), (other, workload(), said, loading)]
     folder = save(stored(entries), tmp_path / "r")
-    assert for_a_result(DoctorRequest(str(folder)), Progress()).reference == reference
-    assert for_a_result(DoctorRequest(str(folder), reference="mine"), Progress()).reference == "mine"
+    assert resolve_result(DoctorRequest(str(folder)), Progress()).reference == reference
+    assert resolve_result(DoctorRequest(str(folder), reference="mine"), Progress()).reference == "mine"
     (advice,) = (found for found in ovbench.read_results(folder).findings if found["code"] == "greedy-loop")
     assert ("Small and base models" in advice["message"]) == (reference is None)
     assert ("With fp16 weights it does not" in advice["message"]) == (reference is not None)
@@ -86,7 +87,7 @@ def test_a_case_with_broken_output_is_no_reference(tmp_path):
     broken = generation(ids=tuple(range(20, 54)), text="\ufffd" * 60)
     entries = [(variant("int4"), workload(), generation(ids=LOOPING)), (variant("fp16"), workload(), broken)]
     folder = save(stored(entries), tmp_path / "r")
-    assert for_a_result(DoctorRequest(str(folder)), Progress()).reference is None
+    assert resolve_result(DoctorRequest(str(folder)), Progress()).reference is None
 
 
 def test_the_page_opens_with_the_cause_in_words_and_highlights_the_loop(tmp_path):

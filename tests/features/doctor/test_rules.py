@@ -7,7 +7,13 @@ from pathlib import Path
 import pytest
 
 from ovbench.features.doctor.rules import version_findings
-from ovbench.features.doctor.weights import Fluency, against_reference, fluency, is_the_better, on_its_own
+from ovbench.features.doctor.weights import (
+    Fluency,
+    findings_against_reference,
+    findings_without_reference,
+    fluency,
+    is_better_than_reference,
+)
 from ovbench.pipelines.text.broken import broken_output
 from ovbench.pipelines.text.checks.files import harmful_defaults, read_declared
 from ovbench.pipelines.text.checks.remedies import Commands
@@ -123,7 +129,7 @@ def test_against_a_reference(weights: str, change: float, kl: float, expected: l
         "kl_mean": kl,
         "top1_agreement": 0.8,
     }
-    found = against_reference(figures, weights, COMMANDS)
+    found = findings_against_reference(figures, weights, COMMANDS)
     assert [finding.code for finding in found] == expected
 
 
@@ -140,7 +146,9 @@ def test_against_a_reference(weights: str, change: float, kl: float, expected: l
 def test_without_a_reference(
     bits: float, parameters: int, answers_right: bool | None, expected: list[str]
 ) -> None:
-    found = on_its_own(Fluency(20, bits), parameters, "fp16", COMMANDS, answers_right=answers_right)
+    found = findings_without_reference(
+        Fluency(20, bits), parameters, "fp16", COMMANDS, answers_right=answers_right
+    )
     assert [finding.severity for finding in found] == expected
 
 
@@ -155,14 +163,14 @@ def test_without_a_reference(
 )
 def test_a_worse_reference_is_no_yardstick(weights: str, change: float, kl: float, expected: bool) -> None:
     figures = {"perplexity_change": change, "perplexity_change_stderr": 0.01, "kl_mean": kl}
-    assert is_the_better(figures, weights) == expected
+    assert is_better_than_reference(figures, weights) == expected
 
 
 @pytest.mark.parametrize(("weights", "code"), [("int4", "quantization-damage"), (None, "broken-weights")])
 def test_only_weights_that_are_known_to_have_few_bits_suffered_from_that(
     weights: str | None, code: str
 ) -> None:
-    (finding,) = on_its_own(Fluency(20, 0.9), 10**9, weights, COMMANDS, answers_right=True)
+    (finding,) = findings_without_reference(Fluency(20, 0.9), 10**9, weights, COMMANDS, answers_right=True)
     assert finding.code == code
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ovbench.features.doctor.weights import damaged_tensors
+from ovbench.features.doctor.tensors import damaged_tensors
 from ovbench.models.resolve import locate, materialize
 from ovbench.schema.model import Recipe
 from ovbench.schema.progress import Progress
