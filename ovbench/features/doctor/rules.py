@@ -29,7 +29,7 @@ def attention_findings(model: ModelInfo) -> Iterator[Finding]:
     if model.cache_layout and not model.cache_layout.pageable:
         yield ATTENTION_FALLBACK.finding(
             "The graph has no fused attention, so PagedAttention cannot take it and SDPA runs. It "
-            "has no prefix cache, guessing or continuous batching.",
+            "has no prefix cache, speculative decoding or continuous batching.",
             "Its output is not harmed. A newer optimum-intel may export it with fused attention.",
         )
     if model.paging_loses_positions:
