@@ -1,4 +1,4 @@
-"""Loading a GenAI pipeline that needs no KV cache of ours."""
+"""The base class of backends for a GenAI pipeline whose KV cache ovbench does not have to size."""
 
 import abc
 from pathlib import Path
@@ -19,6 +19,8 @@ from ovbench.schema.errors import BrokenModelError
 
 
 class CallBackend(abc.ABC):
+    """Holds one case's model in the worker process. A subclass opens the pipeline and makes the calls."""
+
     def __init__(self, case: Case, location: str) -> None:
         self.case = case
         self.path = Path(location)
@@ -26,15 +28,19 @@ class CallBackend(abc.ABC):
         self.description = Description(backend="genai")
 
     @abc.abstractmethod
-    def open_pipeline(self, settings: dict[str, Any]) -> Any: ...
+    def open_pipeline(self, settings: dict[str, Any]) -> Any:
+        """Create the GenAI pipeline with these OpenVINO properties."""
 
     def describe(self) -> Description:
         return self.description
 
     def load(self, demand: Demand) -> None:
-        case, driver_cache = self.case, turn_off_driver_cache(self.case.device, demand)
+        """Open the pipeline, and record in `description` what was asked of the device and what it chose."""
+        case = self.case
+        driver_cache = turn_off_driver_cache(case.device, demand)
         properties = auto_properties(case.device) | case.properties
-        properties |= {"INFERENCE_NUM_THREADS": case.threads} if case.threads else {}
+        if case.threads:
+            properties["INFERENCE_NUM_THREADS"] = case.threads
         with recording_settings() as effective:
             self.pipeline = self.open_pipeline(properties | compile_cache_settings(case.device, demand))
         self.description = self.description.model_copy(
@@ -48,12 +54,17 @@ class CallBackend(abc.ABC):
         )
 
     def device_memory_mb(self) -> float | None:
-        return memory_in_use_mb((self.description.execution_devices or (self.case.device,))[0])
+        """Return the MiB in use on the GPU or NPU that the model runs on, or None if that is not known."""
+        devices = self.description.execution_devices or (self.case.device,)
+        return memory_in_use_mb(devices[0])
 
     def settings_in(self, name: str) -> Config:
-        """Those of one of the model's files, which may be absent."""
+        """Read the JSON file `name` of the model's folder. An absent file gives an empty dict."""
+        file = self.path / name
+        if not file.is_file():
+            return {}
         try:
-            return read_json_object(self.path / name) if (self.path / name).is_file() else {}
+            return read_json_object(file)
         except ValueError as error:
             raise BrokenModelError(
                 f"{name} of {self.case.model.source} {error}.", "Fetch it again."

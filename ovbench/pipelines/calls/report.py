@@ -1,4 +1,4 @@
-"""The latency of a call, and the tables and charts that any such pipeline has."""
+"""The latency of a call, and the table and charts of every pipeline whose trial is a plain call."""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -38,47 +38,60 @@ LATENCY = Metric(
 DEVICE_MEMORY = memory_metric(
     "device_memory_mb", "GPU or NPU memory", "", lambda calls: calls.device_memory_mb
 )
-NO_GENERATION: Values = {**dict.fromkeys(("mode", "max_new_tokens", "kv_precision")), "estimates": []}
-"""In place of a workload's defaults, which are a language model's."""
+NO_GENERATION: Values = {"mode": None, "max_new_tokens": None, "kv_precision": None, "estimates": []}
+"""Row values that replace a workload's defaults, which are meant for a language model."""
 
 
 def call_timing(trial: Trial) -> Timing | None:
+    """Return the median time of a trial's calls, or None for a trial of another kind."""
     if not isinstance(trial.payload, Calls):
         return None
     return Timing(statistics.median(trial.payload.calls_ms), is_one_call=True)
 
 
 def span(key: str, rows: Sequence[SpeedRow]) -> str:
-    return metric_of(key).show_range([row[key] for row in rows if row[key] is not None])
+    """Format the range of a metric over the rows that have it, such as "3 to 5 ms"."""
+    values = [row[key] for row in rows if row[key] is not None]
+    return metric_of(key).show_range(values)
 
 
 def speed_section(subject: Subject, headings: dict[str, str], legend: str) -> Iterator[Section]:
-    """A column that no row has a figure for is left out."""
-    if not (rows := subject.analysed.rows):
+    """Yield the section with the table of latencies, unless there are no rows.
+
+    `headings` maps the keys of further metrics to their column headings. A metric that no row has is
+    left out.
+    """
+    rows = subject.analysed.rows
+    if not rows:
         return
     columns = [
         *host_and_case_columns(rows),
         text_column("input", "workload"),
-        Column("latency ms", lambda row: LATENCY.show(row[LATENCY.key]) if row.readings else "FAILED"),
+        Column("latency ms", _latency_cell),
         span_column(rows, LATENCY.key),
-        *(metric_column(headings[key], key) for key in headings if any(row[key] is not None for row in rows)),
     ]
+    for key, heading in headings.items():
+        if any(row[key] is not None for row in rows):
+            columns.append(metric_column(heading, key))
     yield Section("Speed", [make_table(columns, rows)], legend)
 
 
+def _latency_cell(row: SpeedRow) -> str:
+    return LATENCY.show(row[LATENCY.key]) if row.readings else "FAILED"
+
+
 def charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
+    """Yield the file name and chart along input length, batch size and threads. One not swept has None."""
     from ovbench.report.charts.against import trend_chart
 
     rows = [row for row in subject.analysed.rows if row.readings]
-    line = caption(subject.analysed, rows)
-    for name, x, y, is_swept in (
-        (
-            "latency_by_input_length",
-            "input_tokens",
-            "latency_ms",
-            len({row.workload.input_tokens for row in rows} - {None}) > 1,
-        ),
-        ("speed_by_batch", "batch", "items_per_s", varies(rows, "batch")),
-        ("speed_by_threads", "threads", "latency_ms", len({row.case.threads for row in rows}) > 1),
-    ):
-        yield name, trend_chart(rows, x, y, line) if is_swept else None
+    conditions = caption(subject.analysed, rows)
+
+    def trend(x_key: str, y_key: str, *, is_swept: bool) -> "Chart | None":
+        return trend_chart(rows, x_key, y_key, conditions) if is_swept else None
+
+    input_lengths = {row.workload.input_tokens for row in rows} - {None}
+    thread_counts = {row.case.threads for row in rows}
+    yield "latency_by_input_length", trend("input_tokens", "latency_ms", is_swept=len(input_lengths) > 1)
+    yield "speed_by_batch", trend("batch", "items_per_s", is_swept=varies(rows, "batch"))
+    yield "speed_by_threads", trend("threads", "latency_ms", is_swept=len(thread_counts) > 1)

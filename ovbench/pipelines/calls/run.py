@@ -1,26 +1,31 @@
-"""One trial of such a pipeline, after a warm-up that is the same call."""
+"""Run one trial of a pipeline whose trial is a plain call."""
 
 from collections.abc import Callable
 
-from ovbench.runner.session import CaseSession, FailedStage, Slot, TrialFailedError
+from ovbench.runner.session import CaseSession, Slot, TrialFailedError
 from ovbench.store.writer import timestamp
 from ovbench.worker.calls import Watched
 
 
 def run_call(session: CaseSession, slot: Slot, call: Callable[[], Watched]) -> None:
-    place, started_at = {"workload_id": slot.workload_id, "repeat": slot.repeat}, timestamp()
+    """Make `call`, and record its outcome or its failure as the trial of `slot`.
+
+    The first time that a worker process gets a workload, the same call is made once before, as a warm-up.
+    """
+    place = {"workload_id": slot.workload_id, "repeat": slot.repeat}
+    started_at = timestamp()
     try:
+        # A worker that has to be started is not warm, so this comes before the look at `warmed`.
         session.worker()
-        stages: list[FailedStage] = (
-            ["generate"] if slot.workload_id in session.warmed else ["warm-up", "generate"]
-        )
-        for stage in stages:
+        if slot.workload_id not in session.warmed:
             started_at = timestamp()
-            with session.stage(stage):
+            with session.stage("warm-up"):
                 outcome = call()
-            session.record(
-                outcome, phase="measured" if stage == "generate" else stage, started_at=started_at, **place
-            )
+            session.record(outcome, phase="warm-up", started_at=started_at, **place)
+        started_at = timestamp()
+        with session.stage("generate"):
+            outcome = call()
+        session.record(outcome, phase="measured", started_at=started_at, **place)
         session.warmed.add(slot.workload_id)
     except TrialFailedError as failed:
         session.record(failed.failure, started_at=started_at, **place)

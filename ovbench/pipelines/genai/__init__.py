@@ -1,1 +1,4 @@
-"""What every pipeline of OpenVINO GenAI needs, whatever its model."""
+"""What every pipeline needs of OpenVINO, whatever its model: devices, properties, caches and memory.
+
+Start with `loading.py`. It and `properties.py` import OpenVINO, so only the worker process may use them.
+"""

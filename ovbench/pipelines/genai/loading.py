@@ -1,4 +1,4 @@
-"""OpenVINO's devices, their caches of compiled models, and the settings that a pipeline reports."""
+"""Help with loading a model: OpenVINO's devices, their compile caches, and the settings that they choose."""
 
 import contextlib
 import functools
@@ -17,7 +17,8 @@ from ovbench.devices import VIRTUAL, kind_of
 from ovbench.schema.backend import Demand
 from ovbench.schema.machine import Device
 
-_LOG_LEVEL, _INFO = "OPENVINO_LOG_LEVEL", "2"
+_LOG_LEVEL_VARIABLE = "OPENVINO_LOG_LEVEL"
+_INFO_LEVEL = "2"
 _SETTING = re.compile(r"^ {2,}([A-Z][A-Z0-9_]+): (\S.*?)\s*$", re.MULTILINE)
 # To fuse or fix a LoRA adapter, GenAI first compiles small models of its own. A tokenizer is one too.
 _HELPER_MODEL = re.compile(
@@ -30,25 +31,34 @@ _STDOUT = 1
 
 @functools.cache
 def core() -> Any:
+    """Return this process's one `openvino.Core`."""
     return ov.Core()
 
 
 def list_devices() -> list[Device]:
-    return [_describe(name) for name in core().available_devices]
+    return [_describe_device(name) for name in core().available_devices]
 
 
 def chosen_device(device: str) -> str:
-    """A cache is sized in its device's blocks before the model loads, so AUTO is asked with an empty one."""
+    """Return the real device that a virtual one, such as AUTO, picks. A real one is returned as it is.
+
+    A KV cache is sized in its device's blocks before the model loads, so AUTO is asked with a trivial model.
+    """
     if kind_of(device) not in VIRTUAL:
         return device
-    given = ops.parameter([1], np.float32)
+    parameter = ops.parameter([1], np.float32)
+    trivial_model = ov.Model([ops.relu(parameter)], [parameter])
     settings = {"ENABLE_STARTUP_FALLBACK": False} if kind_of(device) == "AUTO" else {}
-    compiled = core().compile_model(ov.Model([ops.relu(given)], [given]), device, settings)
+    compiled = core().compile_model(trivial_model, device, settings)
     return str(compiled.get_property("EXECUTION_DEVICES")[0])
 
 
 def turn_off_driver_cache(device: str, demand: Demand) -> Literal["off"] | None:
-    """Before anything opens a GPU, whose driver reads this once. See `compile_cache_settings` for an NPU."""
+    """Turn off the GPU driver's cache of kernels if `demand` asks for that, and return "off" if so.
+
+    Call this before anything opens a GPU, whose driver reads the setting once. An NPU's cache is turned off
+    by `compile_cache_settings`.
+    """
     if not demand.without_driver_cache or kind_of(device) == "CPU":
         return None
     os.environ["NEO_CACHE_PERSISTENT"] = "0"
@@ -56,36 +66,44 @@ def turn_off_driver_cache(device: str, demand: Demand) -> Literal["off"] | None:
 
 
 def memory_in_use_mb(device: str) -> float | None:
+    """Return the MiB in use on a GPU or NPU. Return None for another device, or if it does not say."""
     if kind_of(device) == "GPU":
-        used = sum(dict(_first_of(device, "GPU_MEMORY_STATISTICS") or {}).values())
+        statistics = _first_property(device, "GPU_MEMORY_STATISTICS") or {}
+        used_bytes = sum(dict(statistics).values())
+    elif kind_of(device) == "NPU":
+        used_bytes = _first_property(device, "NPU_DEVICE_ALLOC_MEM_SIZE")
     else:
-        used = _first_of(device, "NPU_DEVICE_ALLOC_MEM_SIZE") if kind_of(device) == "NPU" else None
+        return None
     # A loaded model cannot take none, so zero means that the plugin does not know.
-    return round(used / 2**20, 1) if used else None
+    return round(used_bytes / 2**20, 1) if used_bytes else None
 
 
-def _first_of(device: str, *keys: str) -> Any:
+def _first_property(device: str, *keys: str) -> Any:
+    """Return the value of the first of these properties that the device has, or None."""
     for key in keys:
         with contextlib.suppress(RuntimeError, TypeError):
             return core().get_property(device, key)
     return None
 
 
-def _describe(name: str) -> Device:
-    driver = _first_of(name, "GPU_DRIVER_VERSION", "NPU_DRIVER_VERSION")
-    memory = _first_of(name, "GPU_DEVICE_TOTAL_MEM_SIZE", "NPU_DEVICE_TOTAL_MEM_SIZE")
+def _describe_device(name: str) -> Device:
+    driver = _first_property(name, "GPU_DRIVER_VERSION", "NPU_DRIVER_VERSION")
+    memory_bytes = _first_property(name, "GPU_DEVICE_TOTAL_MEM_SIZE", "NPU_DEVICE_TOTAL_MEM_SIZE")
     plugins = list(core().get_versions(name).values())
+    full_name = _first_property(name, "FULL_DEVICE_NAME") or ""
+    capabilities = _first_property(name, "OPTIMIZATION_CAPABILITIES") or ()
     return Device(
         name=name,
-        full_name=(_first_of(name, "FULL_DEVICE_NAME") or "").strip() or None,
+        full_name=full_name.strip() or None,
         plugin_version=plugins[0].build_number if plugins else None,
         driver=str(driver) if driver else None,
-        memory_mb=int(memory) >> 20 if memory else None,
-        capabilities=tuple(_first_of(name, "OPTIMIZATION_CAPABILITIES") or ()),
+        memory_mb=int(memory_bytes) // 2**20 if memory_bytes else None,
+        capabilities=tuple(capabilities),
     )
 
 
 def compile_cache_settings(device: str, demand: Demand) -> dict[str, Any]:
+    """Return the properties that name OpenVINO's compile cache, and that bypass an NPU driver's own."""
     settings: dict[str, Any] = {}
     if demand.compile_cache_location:
         settings["CACHE_DIR"] = demand.compile_cache_location
@@ -96,25 +114,28 @@ def compile_cache_settings(device: str, demand: Demand) -> dict[str, Any]:
 
 @contextmanager
 def recording_settings() -> Iterator[dict[str, str]]:
-    """The settings that the device really chose, which LLMPipeline only prints while it loads.
+    """Capture the settings that the device really chose, which LLMPipeline only prints while it loads.
 
     The dict is filled when the block ends. It stays empty if the runtime printed nothing.
     """
     settings: dict[str, str] = {}
-    level, stdout = os.environ.get(_LOG_LEVEL), os.dup(_STDOUT)
-    with tempfile.TemporaryFile() as printed:
-        os.environ[_LOG_LEVEL] = _INFO
-        os.dup2(printed.fileno(), _STDOUT)
+    old_level = os.environ.get(_LOG_LEVEL_VARIABLE)
+    old_stdout = os.dup(_STDOUT)
+    with tempfile.TemporaryFile() as log_file:
+        os.environ[_LOG_LEVEL_VARIABLE] = _INFO_LEVEL
+        os.dup2(log_file.fileno(), _STDOUT)
         try:
             yield settings
         finally:
-            os.dup2(stdout, _STDOUT)
-            os.close(stdout)
-            if level is None:
-                del os.environ[_LOG_LEVEL]
+            os.dup2(old_stdout, _STDOUT)
+            os.close(old_stdout)
+            if old_level is None:
+                del os.environ[_LOG_LEVEL_VARIABLE]
             else:
-                os.environ[_LOG_LEVEL] = level
-        printed.seek(0)
-        for key, value in _SETTING.findall(_HELPER_MODEL.sub("", printed.read().decode(errors="replace"))):
-            if key not in _UNINFORMATIVE:
-                settings.setdefault(key, value)
+                os.environ[_LOG_LEVEL_VARIABLE] = old_level
+        log_file.seek(0)
+        log = log_file.read().decode(errors="replace")
+    main_model_log = _HELPER_MODEL.sub("", log)
+    for key, value in _SETTING.findall(main_model_log):
+        if key not in _UNINFORMATIVE:
+            settings.setdefault(key, value)

@@ -1,4 +1,7 @@
-"""The memory that a model takes, and that a device has. Free of OpenVINO, so that a plan can be checked."""
+"""Estimate the memory that a model takes, and that a device has.
+
+This imports no OpenVINO, so that the parent process can check a plan with it.
+"""
 
 from collections.abc import Sequence
 
@@ -22,27 +25,50 @@ def weights_bytes(model: ModelInfo, device: str) -> float:
 
 
 def token_bytes(case: Case, model: ModelInfo, device: str) -> float:
-    """Estimate what one token takes in the KV cache of the case's model, or of its draft model."""
-    if not (layout := model.cache_layout):
+    """Estimate what one token takes in the KV cache of the case's model, or of its draft model.
+
+    Return 0 if the layout of the model's cache is not known.
+    """
+    layout = model.cache_layout
+    if not layout:
         return 0
-    four_bits = kind_of(device) == "GPU" and str(model.weights).startswith(("int4", "q4"))
-    both = case.properties.get("KV_CACHE_PRECISION") or layout.precision or ("u4" if four_bits else "u8")
+    has_4_bit_weights = str(model.weights).startswith(("int4", "q4"))
+    device_default = "u4" if kind_of(device) == "GPU" and has_4_bit_weights else "u8"
+    shared_precision = case.properties.get("KV_CACHE_PRECISION") or layout.precision or device_default
     total_bits = 0.0
     for half in ("KEY", "VALUE"):
-        precision = case.properties.get(f"{half}_CACHE_PRECISION", both)
-        total_bits += layout.values_per_token / 2 * _BITS.get(str(precision), _BITS["u4"])
+        precision = case.properties.get(f"{half}_CACHE_PRECISION", shared_precision)
+        bits_per_value = _BITS.get(str(precision), _BITS["u4"])
+        total_bits += layout.values_per_token / 2 * bits_per_value
     return total_bits / 8
 
 
 def room_bytes(device: str, devices: Sequence[Device], available_bytes: int) -> float:
-    """AUTO and HETERO may use any device that they list. A GPU that states no size refuses nothing."""
-    names = [device]
-    if kind_of(device) in VIRTUAL:
-        names = device.partition(":")[2].split(",") if ":" in device else [known.name for known in devices]
+    """Return the memory that a model on `device` can use.
+
+    `devices` are those of this machine, and `available_bytes` is its free main memory, which every device
+    but a GPU uses. A GPU that states no size counts as infinite, so that nothing is refused for it.
+    """
+    names = _usable_device_names(device, devices)
     gpus = [known for known in devices if known.name in names and kind_of(known.name) == "GPU"]
-    on_gpus = sum((gpu.memory_mb or float("inf")) * 2**20 for gpu in gpus)
-    return on_gpus + (available_bytes if len(gpus) < len(names) else 0)
+    gpu_bytes = sum((gpu.memory_mb or float("inf")) * 2**20 for gpu in gpus)
+    if len(gpus) < len(names):
+        return gpu_bytes + available_bytes
+    return gpu_bytes
+
+
+def _usable_device_names(device: str, devices: Sequence[Device]) -> list[str]:
+    """Name the real devices behind `device`. AUTO and HETERO may use any that they list, or else all."""
+    if kind_of(device) not in VIRTUAL:
+        return [device]
+    if ":" in device:
+        listed = device.partition(":")[2]
+        return listed.split(",")
+    return [known.name for known in devices]
 
 
 def memory_text(size_bytes: float) -> str:
-    return f"{size_bytes / GIB:,.1f} GiB" if size_bytes >= GIB else f"{size_bytes / 2**20:,.0f} MiB"
+    """Format a size in GiB, or in MiB if it is less than one GiB."""
+    if size_bytes >= GIB:
+        return f"{size_bytes / GIB:,.1f} GiB"
+    return f"{size_bytes / 2**20:,.0f} MiB"

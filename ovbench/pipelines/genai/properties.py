@@ -10,6 +10,7 @@ from ovbench.schema.errors import InputError, gist
 
 
 def check_case(case: Case) -> None:
+    """Raise InputError if the case has an OpenVINO property, or a value, that its device refuses."""
     for key, value in case.properties.items():
         if key == ATTENTION:
             if value not in ("PA", "SDPA"):
@@ -30,6 +31,6 @@ def _check_property(device: str, key: str, value: object) -> None:
                 f"{device} refuses {key}={value}: {gist(error)}", "Give it another value."
             ) from None
         writable = [name for name, access in supported.items() if "W" in access]
-        nearest = difflib.get_close_matches(key.upper(), writable, 1)
+        nearest = difflib.get_close_matches(key.upper(), writable, n=1)
         fix = f"The nearest one is {nearest[0]}." if nearest else f"It has {', '.join(writable)}."
         raise InputError(f"{device} has no property {key}.", fix) from None

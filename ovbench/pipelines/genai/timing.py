@@ -1,12 +1,17 @@
-"""The times that the runtime reports of a call."""
+"""Read the times that OpenVINO GenAI reports of a call."""
 
 from typing import Any
 
 TIME_DIGITS = 4
+"""The decimals with which a time in milliseconds is stored."""
 
 
 def step_times_ms(metrics: Any) -> tuple[float, ...]:
-    """The runtime stamps each step on its own clock, and its TTFT ties that clock to the start."""
+    """Return when each step of a generation ended, counted from the start of the call.
+
+    `metrics` is GenAI's PerfMetrics. The runtime stamps each step on its own clock, and its time to first
+    token (TTFT) ties that clock to the start.
+    """
     stamps = metrics.raw_metrics.m_new_token_times
     ttft_ms = metrics.get_ttft().mean
     return tuple(round(ttft_ms + (stamp - stamps[0]), TIME_DIGITS) for stamp in stamps)
