@@ -1,4 +1,8 @@
-"""What a row of generated text has beside its metrics, and its speed in words."""
+"""Add to a row of generated text what is no metric of one trial, and put its speed and loops into words.
+
+A row sums up the trials of one workload on one case. Its `readings` are those trials, and its `samples` are
+the ones that ovbench generated itself, and did not import. Its `short` trials time only the first tokens.
+"""
 
 import itertools
 import statistics
@@ -16,43 +20,52 @@ from ovbench.pipelines.text.structured import valid_share
 from ovbench.schema.trial import why_steps_are_wrong
 
 KEYS = ("finish_reason", "templated", "template_date", "endpoint", "length_forced_by", "repetition_basis")
+"""The keys that only rows of generated text have."""
 
 
 def row_values(row: SpeedRow) -> Values:
-    reasons = {
-        "device_memory_mb": "it ran on the CPU"
-        if row.ran_on_cpu
-        else "the device's plugin does not report it",
-        "joules_per_token": (row.process and row.process.energy_unavailable)
-        or "the energy counter did not move",
-    }
-    return {
-        **(repetition_figures(row.as_written) if row.as_written else {}),
-        **(dict.fromkeys(REPETITION_KEYS) if row.case.model.has_random_weights else {}),
-        **_gaps(row),
-        "valid_share": valid_share(row),
-        "null_reasons": null_reasons(row, reasons),
-        **_outcome(row),
-        **_method(row),
-    }
+    """Return the values that are added to a row, or that replace those that its trials gave."""
+    values: Values = {}
+    if row.as_written:
+        # The timed prompts were changed to defeat a server's cache, so their text is not the one to judge.
+        values |= repetition_figures(row.as_written)
+    if row.case.model.has_random_weights:
+        values |= dict.fromkeys(REPETITION_KEYS)
+    values |= _gap_percentiles(row)
+    values["valid_share"] = valid_share(row)
+    values["null_reasons"] = null_reasons(row, _why_figures_may_be_null(row))
+    values |= _outcome(row)
+    values |= _method(row)
+    return values
+
+
+def _why_figures_may_be_null(row: SpeedRow) -> dict[str, str]:
+    no_memory = "it ran on the CPU" if row.ran_on_cpu else "the device's plugin does not report it"
+    no_energy = "the energy counter did not move"
+    if row.process and row.process.energy_unavailable:
+        no_energy = row.process.energy_unavailable
+    return {"device_memory_mb": no_memory, "joules_per_token": no_energy}
 
 
 def null_reasons(row: SpeedRow, reasons: Mapping[str, str]) -> dict[str, str]:
-    return {
-        key: why if row.samples else "no trial finished" for key, why in reasons.items() if row[key] is None
-    }
+    """Keep those of `reasons`, which are by a figure's key, whose figure the row lacks."""
+    null_keys = [key for key in reasons if row[key] is None]
+    if not row.samples:
+        return dict.fromkeys(null_keys, "no trial finished")
+    return {key: reasons[key] for key in null_keys}
 
 
-def _gaps(row: SpeedRow) -> Values:
-    """Give the percentiles of all the gaps that were measured, since a reader waits for each."""
+def _gap_percentiles(row: SpeedRow) -> Values:
+    """Give percentiles of the gaps between steps of all trials together, since a user waits for each."""
     if not row.record.schedule.sets_aside or row["itl_p99_ms"] is None:
         return {}
-    whole = [
-        gaps_ms(sample.generation) for sample in row.samples if not why_steps_are_wrong(sample.generation)
-    ]
-    gaps = list(itertools.chain(*whole))
-    # A short trial goes on with the gaps of a whole one, or the dear first gap would count too often.
-    for short, whole_gaps in zip(row.short, itertools.cycle(whole)):
+    whole_trials = []
+    for sample in row.samples:
+        if not why_steps_are_wrong(sample.generation):
+            whole_trials.append(gaps_ms(sample.generation))
+    gaps = list(itertools.chain.from_iterable(whole_trials))
+    # A short trial goes on with the gaps of a whole one, or the slow first gap would count too often.
+    for short, whole_gaps in zip(row.short, itertools.cycle(whole_trials)):
         if isinstance(short, Sample) and not why_steps_are_wrong(short.generation):
             first_gaps = gaps_ms(short.generation)
             gaps += first_gaps + whole_gaps[len(first_gaps) :]
@@ -60,14 +73,14 @@ def _gaps(row: SpeedRow) -> Values:
 
 
 def _outcome(row: SpeedRow) -> Values:
+    """Describe how the row's generations ended, and give the text of the one that is shown."""
     if not row.samples:
         return dict.fromkeys(("finish_reason", "cache", "streamed", "clock", "templated", "text", "answer"))
-    generation, caches = row.shown, {sample.generation.cache for sample in row.samples}
+    generation = row.shown
+    finish_reasons = [sample.generation.outputs[0].finish_reason for sample in row.samples]
     return {
-        "finish_reason": statistics.mode(
-            sample.generation.outputs[0].finish_reason for sample in row.samples
-        ),
-        "cache": next(state for state in ("warm", None, "cold") if state in caches),
+        "finish_reason": statistics.mode(finish_reasons),
+        "cache": _cache_state(row),
         "streamed": generation.streamed,
         "clock": generation.clock,
         "templated": generation.templated,
@@ -76,8 +89,16 @@ def _outcome(row: SpeedRow) -> Values:
     }
 
 
+def _cache_state(row: SpeedRow) -> str | None:
+    """Return "warm" if any trial's prompt was cached, "cold" if none was, and None if that is not known."""
+    states = {sample.generation.cache for sample in row.samples}
+    if "warm" in states:
+        return "warm"
+    return None if None in states else "cold"
+
+
 def _method(row: SpeedRow) -> Values:
-    """What a reader must know before setting these figures beside another row's."""
+    """Describe how the row was measured, which a reader must know to compare it with another."""
     if not row.samples:
         return {
             "pipeline": None,
@@ -86,68 +107,100 @@ def _method(row: SpeedRow) -> Values:
             "repetition_basis": None,
             "estimates": [],
         }
-    exchange = row.samples[0].generation.exchange
-    own_way = "ignore_eos" if row.workload.mode == "fixed" else None
+    generation = row.samples[0].generation
+    exchange = generation.exchange
+    values: Values = {"pipeline": None}
+    if not exchange:
+        values["pipeline"] = "VLMPipeline" if row.case.model.kind == "vision" else "LLMPipeline"
+    if generation.template_date:
+        values["template_date"] = generation.template_date
+    if exchange:
+        values["endpoint"] = exchange.endpoint
+        values["length_forced_by"] = exchange.length_forced_by
+    else:
+        values["endpoint"] = None
+        values["length_forced_by"] = "ignore_eos" if row.workload.mode == "fixed" else None
     lacks_ids = any(sample.generation.outputs[0].token_ids is None for sample in row.samples)
-    date = row.samples[0].generation.template_date
-    return {
-        "pipeline": None if exchange else "VLMPipeline" if row.case.model.kind == "vision" else "LLMPipeline",
-        **({"template_date": date} if date else {}),
-        "endpoint": exchange.endpoint if exchange else None,
-        "length_forced_by": exchange.length_forced_by if exchange else own_way,
-        "repetition_basis": "text" if lacks_ids else "tokens",
-        "estimates": _estimates(row),
-    }
+    values["repetition_basis"] = "text" if lacks_ids else "tokens"
+    values["estimates"] = _estimates(row)
+    return values
 
 
 def _estimates(row: SpeedRow) -> list[str]:
-    keys = {key for sample in row.samples for key in estimated_keys(sample.generation)}
-    return [key for key in speed_metrics() if key in keys and row[key] is not None]
+    """List the keys of the row's figures that are only estimates in any of its trials."""
+    estimated = set()
+    for sample in row.samples:
+        estimated |= estimated_keys(sample.generation)
+    return [key for key in speed_metrics() if key in estimated and row[key] is not None]
 
 
 def speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
-    """Give ranges over a case's rows, since there is nothing to compare it with."""
-    alike: dict[tuple[str, ...], list[SpeedRow]] = defaultdict(list)
+    """Describe the speed of a case that has nothing to be compared with, by ranges over its rows.
+
+    Rows that were measured under other conditions than the first, such as a warm cache, are told apart.
+    """
+    rows_by_conditions: dict[tuple[str, ...], list[SpeedRow]] = defaultdict(list)
     for row in analysed.rows_of_case(summary.first):
         if row.readings:
-            alike[conditions(row)].append(row)
-    (usual, rows), *others = alike.items()
-    decode, ttft = (_span(key, rows) for key in ("decode_tok_s", "ttft_ms"))
-    length = _span("input_tokens", [row for row in rows if row["ttft_ms"]])
-    batched = " for each sequence of a batch" if any(row["batch"] > 1 for row in rows) else ""
-    facts = [
-        decode and f"generates {decode}{batched}",
-        ttft and f"gives its first token after {ttft}" + (f" for prompts of {length}" if length else ""),
-    ]
-    sentence = f"{summary.name} {', and '.join(filter(None, facts)) or 'has no timing to quote'}"
-    for marks, own in others:
-        if ttft := _span("ttft_ms", own):
-            unusual = ", ".join(mark for mark in marks if mark not in usual) or "cold cache"
-            sentence += f"; with a {unusual}, the first token takes {ttft}"
+            rows_by_conditions[conditions(row)].append(row)
+    usual_conditions, *other_conditions = rows_by_conditions
+    sentence = f"{summary.name} {_speed_clause(rows_by_conditions[usual_conditions])}"
+    for marks in other_conditions:
+        if ttft := _range_in_words("ttft_ms", rows_by_conditions[marks]):
+            unusual_marks = [mark for mark in marks if mark not in usual_conditions]
+            difference = ", ".join(unusual_marks) or "cold cache"
+            sentence += f"; with a {difference}, the first token takes {ttft}"
     return sentence + "."
 
 
+def _speed_clause(rows: Sequence[SpeedRow]) -> str:
+    """Return words such as "generates 20 tokens/s, and gives its first token after 90 ms"."""
+    clauses = []
+    if decode_speed := _range_in_words("decode_tok_s", rows):
+        clause = f"generates {decode_speed}"
+        if any(row["batch"] > 1 for row in rows):
+            clause += " for each sequence of a batch"
+        clauses.append(clause)
+    if ttft := _range_in_words("ttft_ms", rows):
+        clause = f"gives its first token after {ttft}"
+        rows_with_ttft = [row for row in rows if row["ttft_ms"]]
+        if lengths := _range_in_words("input_tokens", rows_with_ttft):
+            clause += f" for prompts of {lengths}"
+        clauses.append(clause)
+    return ", and ".join(clauses) or "has no timing to quote"
+
+
+def _range_in_words(key: str, rows: Sequence[SpeedRow]) -> str:
+    """Return words such as "3 to 5 ms" for a metric, or an empty string if no row has it."""
+    values = [row[key] for row in rows if row[key] is not None]
+    if not values:
+        return ""
+    words = metric_of(key).show_range(values)
+    if any(key in row["estimates"] for row in rows):
+        return f"an estimated {words}"
+    return words
+
+
 def loops_in_words(analysed: Analysed) -> Iterator[str]:
-    if looping := [row for row in analysed.rows if row["answer_loop_period"]]:
-        first = looping[0]
-        name = case_namer(analysed.rows, short=varies(analysed.rows, "case"))
-        alike = [row for row in analysed.rows if row.samples and row.work == first.work]
-        sound = [row for row in alike if not row["answer_loop_period"]]
-        if sound:
-            cause = f"and that of {name(sound[0])} does not, so the cause is in what differs"
-        else:
-            cause = "before any end token, so fixed mode is not the cause; ovbench doctor looks for it"
-        asked = prompt_in_words(first)
-        yield f'The answer of {name(first)} to "{asked}" loops {cause}.'
-    elif tails := [row for row in analysed.rows if row["loop_period"] and row["end_token_at"]]:
-        asked, end = prompt_in_words(tails[0]), tails[0]["end_token_at"]
+    """Yield a sentence on the first answer that loops, or else on the first loop after an end token."""
+    looping_answers = [row for row in analysed.rows if row["answer_loop_period"]]
+    looping_tails = [row for row in analysed.rows if row["loop_period"] and row["end_token_at"]]
+    if looping_answers:
+        yield _answer_loop_in_words(looping_answers[0], analysed.rows)
+    elif looping_tails:
+        row = looping_tails[0]
         yield (
-            f'The output for "{asked}" loops only because fixed mode forced it past its end token; '
-            f"the answer itself ends at token {end:,}."
+            f'The output for "{prompt_in_words(row)}" loops only because fixed mode forced it past its end '
+            f"token; the answer itself ends at token {row['end_token_at']:,}."
         )
 
 
-def _span(key: str, rows: Sequence[SpeedRow]) -> str:
-    values = [row[key] for row in rows if row[key] is not None]
-    about = "an estimated " * any(key in row["estimates"] for row in rows)
-    return about + metric_of(key).show_range(values) if values else ""
+def _answer_loop_in_words(looping: SpeedRow, rows: Sequence[SpeedRow]) -> str:
+    name = case_namer(rows, short=varies(rows, "case"))
+    same_work = [row for row in rows if row.samples and row.work == looping.work]
+    sound = [row for row in same_work if not row["answer_loop_period"]]
+    if sound:
+        cause = f"and that of {name(sound[0])} does not, so the cause is in what differs"
+    else:
+        cause = "before any end token, so fixed mode is not the cause; ovbench doctor looks for it"
+    return f'The answer of {name(looping)} to "{prompt_in_words(looping)}" loops {cause}.'

@@ -1,4 +1,4 @@
-"""The Runtime of language models: the devices, the check of their settings, and the backend to open."""
+"""The module that a worker imports for language models. It offers what the `Runtime` protocol asks for."""
 
 from pathlib import Path
 
@@ -12,6 +12,7 @@ __all__ = ["check_case", "list_devices", "open_backend"]
 
 
 def open_backend(case: Case, location: str) -> Backend:
+    """Open the model at `location`. This loads its tokenizer, but not yet its weights."""
     if case.model.kind == "vision":
         from ovbench.pipelines.text.vision import VisionBackend
 

@@ -1,4 +1,7 @@
-"""Output that is plainly no answer at all."""
+"""Recognise output that is plainly no answer at all.
+
+An output's `answer` is its text up to the end token. Its `text` also has whatever was forced after that.
+"""
 
 from itertools import takewhile
 
@@ -6,10 +9,14 @@ from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Output
 
 _LONG_RUN = 8
+"""The number of tokens from which sameness is no accident."""
 
 
 def broken_output(output: Output, *, templated: bool = False) -> str | None:
-    """What is plainly wrong with the answer. A greedy loop is not, nor is anything after an end token."""
+    """Say what is plainly wrong with an answer, or return None. `templated` is whether it answers a chat.
+
+    A loop of several tokens does not count, and nor does anything after an end token.
+    """
     answer = output.answer
     ids = (output.token_ids or ())[: output.end_token_at]
     # A small base model may well continue a text with nothing but line breaks. No chat is answered so.
@@ -18,25 +25,30 @@ def broken_output(output: Output, *, templated: bool = False) -> str | None:
     if len(ids) >= _LONG_RUN and len(set(ids)) == 1 and not answer.isspace():
         shown = f'"{excerpt(answer, 16)}"' if answer else "no text"
         return f"one token (id {ids[0]}) {len(ids)} times over, giving {shown}"
-    if output.token_ids is None and (token := _only_token(output)):
+    if output.token_ids is None and (token := _only_token_text(output)):
         return f'one token, "{excerpt(token, 16)}", {output.token_count} times over'
     # Where logits are NaN, no id beats the first.
-    zeros = len(list(takewhile(lambda token: token == 0, reversed(ids))))
-    if zeros >= 2 * _LONG_RUN:
-        return f"nothing but token id 0 after token {len(ids) - zeros}"
-    ended = output.end_token_at is not None or output.finish_reason == "stop"
-    if (ended and not answer.strip()) or (not output.text and len(ids) >= _LONG_RUN):
+    trailing_zeros = len(list(takewhile(lambda token: token == 0, reversed(ids))))
+    if trailing_zeros >= 2 * _LONG_RUN:
+        return f"nothing but token id 0 after token {len(ids) - trailing_zeros}"
+    has_ended = output.end_token_at is not None or output.finish_reason == "stop"
+    ended_without_text = has_ended and not answer.strip()
+    has_tokens_without_text = len(ids) >= _LONG_RUN and not output.text
+    if ended_without_text or has_tokens_without_text:
         return "an empty answer"
-    if answer.count("\ufffd") >= max(_LONG_RUN, len(answer) / 3):
+    undecodable_characters = answer.count("\ufffd")
+    if undecodable_characters >= max(_LONG_RUN, len(answer) / 3):
         return "bytes that are not valid text"
     return None
 
 
-def _only_token(output: Output) -> str | None:
+def _only_token_text(output: Output) -> str | None:
     """Return the text that each of a server's tokens had, if they all had the same."""
     if output.token_count < _LONG_RUN:
         return None
     # The first token may have lost its space.
     text = "".join(output.text.split())
     token = text[: len(text) // output.token_count]
-    return token if token and text == token * output.token_count else None
+    if token and text == token * output.token_count:
+        return token
+    return None

@@ -15,7 +15,7 @@ from ovbench.schema.case import Message
 from ovbench.schema.errors import InputError, gist
 
 TODAY = datetime(2026, 1, 1)
-"""For a template that asks. The real date would give each day's runs other tokens."""
+"""The date for a template that asks for one. The real date would give each day's runs other tokens."""
 _PROBE = "Is this text kept?"
 
 
@@ -27,7 +27,11 @@ def render(
     reply: bool = True,
     now: datetime = TODAY,
 ) -> str:
-    """`variables` has the tokenizer's named tokens, such as bos_token, and the user's own."""
+    """Render messages with the Jinja template `source`, or raise InputError.
+
+    `variables` has the tokenizer's named tokens, such as bos_token, and the user's own. With `reply`, the
+    text ends in the generation prompt, where the model's answer starts.
+    """
     context = {"tools": None, "documents": None, "strftime_now": now.strftime, **variables}
     try:
         turns = [_as_turn(message, in_parts=_wants_parts(source)) for message in messages]
@@ -35,11 +39,10 @@ def render(
         # An escape can spell half of a character, which no tokenizer takes.
         return text.encode().decode()
     except Exception as error:  # A template can raise anything.
-        raise InputError(
-            f"the chat template failed: {gist(error)}",
-            ("Some templates take no system prompt; try without it. " if messages[0].role == "system" else "")
-            + "--chat-template FILE gives another template, and --raw uses none.",
-        ) from None
+        fix = "--chat-template FILE gives another template, and --raw uses none."
+        if messages[0].role == "system":
+            fix = f"Some templates take no system prompt; try without it. {fix}"
+        raise InputError(f"the chat template failed: {gist(error)}", fix) from None
 
 
 def _as_turn(message: Message, *, in_parts: bool) -> dict[str, object]:
@@ -49,7 +52,7 @@ def _as_turn(message: Message, *, in_parts: bool) -> dict[str, object]:
 
 @functools.lru_cache(maxsize=16)
 def _wants_parts(source: str) -> bool:
-    """Some vision-language templates take a message only as a list of its texts and pictures."""
+    """Tell whether a template takes a message only as a list of parts, as some for pictures do."""
 
     def keeps_the_text(in_parts: bool) -> bool:
         turn = _as_turn(Message(role="user", content=_PROBE), in_parts=in_parts)
@@ -61,7 +64,7 @@ def _wants_parts(source: str) -> bool:
             return False
         return _PROBE in text
 
-    return not keeps_the_text(False) and keeps_the_text(True)
+    return not keeps_the_text(in_parts=False) and keeps_the_text(in_parts=True)
 
 
 @functools.lru_cache(maxsize=16)
@@ -70,20 +73,20 @@ def _compiled(source: str) -> Template:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols", _GenerationTag]
     )
     sandbox.filters["tojson"] = _to_json
-    return sandbox.from_string(source, {"raise_exception": _refuse})
+    return sandbox.from_string(source, globals={"raise_exception": _raise_template_error})
 
 
 def _to_json(value: object, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
-    """Jinja's own escapes HTML, and sorts keys."""
+    """Stand in for Jinja's `tojson` filter, which escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
 
 
-def _refuse(message: str) -> NoReturn:
+def _raise_template_error(message: str) -> NoReturn:
     raise TemplateError(message)
 
 
 class _GenerationTag(Extension):
-    """It marks the model's own words for training, and writes what it encloses."""
+    """The {% generation %} tag, which marks the model's own words for training. It writes its content."""
 
     tags = {"generation"}  # noqa: RUF012
 

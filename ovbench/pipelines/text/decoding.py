@@ -1,20 +1,18 @@
-"""How one call generates: its settings, what it reuses of earlier calls, and what it counts."""
+"""Build GenAI's settings for one generation, and read the counters in its result."""
 
 import statistics
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import openvino_genai as genai
 
+from ovbench.pipelines.genai.timing import TIME_DIGITS
 from ovbench.pipelines.text.grammar import schema_for_genai
-from ovbench.pipelines.text.sizing import PagedCache, block_tokens
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.trial import speculation_counts
 
-Ids = tuple[int, ...]
-
 
 def base_config(case: Case, max_new_tokens: int) -> Any:
+    """Return a greedy GenerationConfig with the case's settings for speculative decoding."""
     # A fresh config: keyword arguments to generate() would inherit the model's sampling defaults.
     config = genai.GenerationConfig()
     config.max_new_tokens = max_new_tokens
@@ -27,6 +25,7 @@ def base_config(case: Case, max_new_tokens: int) -> Any:
 
 
 def generation_config(case: Case, workload: Workload, stop_ids: set[int]) -> Any:
+    """Return the GenerationConfig of a workload. In fixed mode it runs on past any end token."""
     config = base_config(case, workload.max_new_tokens)
     config.stop_token_ids = stop_ids
     config.num_beams = workload.beams
@@ -50,104 +49,64 @@ def generation_config(case: Case, workload: Workload, stop_ids: set[int]) -> Any
 
 
 def inference_times(result: Any) -> dict[str, float]:
-    """The runtime keeps one time for each step, in microseconds."""
-    first, *later = list(result.perf_metrics.raw_metrics.token_infer_durations) or [0]
-    times = {"first_inference_ms": first, "later_inference_ms": statistics.fmean(later or [0])}
-    return {key: round(microseconds / 1000, 4) for key, microseconds in times.items() if microseconds > 0}
+    """Return the inference time of the first step and the mean of the later ones, as fields of Generation.
+
+    A time that the runtime does not report is left out.
+    """
+    durations_us = list(result.perf_metrics.raw_metrics.token_infer_durations)
+    first_us = durations_us[0] if durations_us else 0
+    later_us = statistics.fmean(durations_us[1:] or [0])
+    times = {}
+    if first_us > 0:
+        times["first_inference_ms"] = round(first_us / 1000, TIME_DIGITS)
+    if later_us > 0:
+        times["later_inference_ms"] = round(later_us / 1000, TIME_DIGITS)
+    return times
 
 
 def grammar_ms(result: Any, attention: str | None, *, is_first: bool) -> float | None:
-    """Of a call that had to compile its grammar. The first of a process also sets up the compiler."""
+    """Return the time that a call took to compile its JSON Schema's grammar, or None if that is unknown.
+
+    `is_first` marks the first such call of a process, which also sets up the compiler.
+    """
     metrics = result.perf_metrics
     if attention == "SDPA":
         # It has no counter, but compiles between the first inference and the first token.
         inference_ms = inference_times(result).get("first_inference_ms")
-        return inference_ms and round(metrics.get_ttft().mean - inference_ms, 4)
-    compiling_us = list(metrics.raw_metrics.grammar_compile_times)
-    setting_up_us = sum(metrics.get_grammar_compiler_init_times().values()) * is_first
-    return (max(compiling_us) + setting_up_us) / 1000 if compiling_us else None
+        if inference_ms is None:
+            return None
+        return float(round(metrics.get_ttft().mean - inference_ms, TIME_DIGITS))
+    compile_times_us = list(metrics.raw_metrics.grammar_compile_times)
+    if not compile_times_us:
+        return None
+    total_us: float = max(compile_times_us)
+    if is_first:
+        total_us += sum(metrics.get_grammar_compiler_init_times().values())
+    return total_us / 1000
 
 
 def drafting_counts(case: Case, result: Any) -> dict[str, int]:
+    """Count the draft tokens of speculative decoding and the accepted ones, as fields of Generation.
+
+    The dict is empty without speculative decoding, or if the counts cannot be known.
+    """
     if not case.speculation:
         return {}
-    lengths, steps = [len(ids) for ids in result.tokens], result.perf_metrics.raw_metrics.m_batch_sizes
+    lengths = [len(ids) for ids in result.tokens]
+    step_tokens = result.perf_metrics.raw_metrics.m_batch_sizes
     counters = result.extended_perf_metrics
     if hasattr(counters, "get_num_draft_tokens"):
-        drafted, accepted = counters.get_num_draft_tokens(), counters.get_num_accepted_tokens()
+        drafted = counters.get_num_draft_tokens()
+        accepted = counters.get_num_accepted_tokens()
     elif case.speculation.draft:
         return {}
     else:
         # Prompt lookup reports nothing. Each step after the first checks a full row of candidates, padded
         # where it found too few.
-        drafted = (len(steps) - 1) * len(lengths) * case.speculation.tokens
-        accepted = sum(lengths) - len(lengths) * len(steps)
-    counts = speculation_counts(lengths, steps, drafted, accepted)
-    return {"drafted_tokens": counts[0], "accepted_tokens": counts[1]} if counts else {}
-
-
-class Reuse(Protocol):
-    def begin(self, ids: Ids, sequences: int) -> tuple[Ids, bool]:
-        """The ids to send, and whether some of the prompt is cached."""
-
-    def end(self, ids: Ids, generated: Sequence[int]) -> None: ...
-
-    def forget(self) -> None: ...
-
-
-class NoReuse:
-    def begin(self, ids: Ids, sequences: int) -> tuple[Ids, bool]:
-        return ids, False
-
-    def end(self, ids: Ids, generated: Sequence[int]) -> None:
-        pass
-
-    def forget(self) -> None:
-        pass
-
-
-class PrefixReuse:
-    """PagedAttention's prefix cache. The runtime reports no hits, so they are worked out from the ids."""
-
-    def __init__(self, cache: PagedCache, device: str, run_prompts: Callable[[Sequence[Ids]], None]) -> None:
-        self._blocks = cache.blocks
-        self._piece_tokens = block_tokens(device) * (cache.checkpoint_blocks or 1)
-        self._run_prompts = run_prompts
-        self._beginnings: set[Ids] = set()
-
-    def begin(self, ids: Ids, sequences: int) -> tuple[Ids, bool]:
-        return ids, any(ids[: len(beginning)] == beginning for beginning in self._beginnings)
-
-    def end(self, ids: Ids, generated: Sequence[int]) -> None:
-        # A block or a checkpoint is found only by all that it holds. The last token was never read.
-        self._beginnings.add((*ids, *generated[:-1])[: self._piece_tokens])
-
-    def forget(self) -> None:
-        # There is no call that clears this cache. But every sequence takes a block of its own, so as many
-        # distinct tiny prompts as there are blocks overwrite it all, in one cheap step.
-        if self._beginnings and self._blocks:
-            self._run_prompts([divmod(block, 100) for block in range(self._blocks)])
-            self._beginnings.clear()
-
-
-class StateReuse:
-    """SDPA's chat mode, which keeps the state of one sequence and takes only the ids that follow it."""
-
-    def __init__(self, pipeline: Any) -> None:
-        self._pipeline = pipeline
-        self._held: Ids = ()
-
-    def begin(self, ids: Ids, sequences: int) -> tuple[Ids, bool]:
-        held, self._held = self._held, ()
-        if sequences == 1 and held and len(ids) > len(held) and ids[: len(held)] == held:
-            return ids[len(held) :], True
-        self._pipeline.finish_chat()
-        if sequences == 1:
-            self._pipeline.start_chat()
-        return ids, False
-
-    def end(self, ids: Ids, generated: Sequence[int]) -> None:
-        self._held = (*ids, *generated)
-
-    def forget(self) -> None:
-        self._held = ()
+        drafted = (len(step_tokens) - 1) * len(lengths) * case.speculation.tokens
+        accepted = sum(lengths) - len(lengths) * len(step_tokens)
+    completed_counts = speculation_counts(lengths, step_tokens, drafted, accepted)
+    if completed_counts is None:
+        return {}
+    drafted, accepted = completed_counts
+    return {"drafted_tokens": drafted, "accepted_tokens": accepted}

@@ -1,4 +1,9 @@
-"""What the generated text shows that a reader of its timings has to know."""
+"""Find what the generated text shows that a reader of its timings has to know.
+
+Each `Code` is a kind of finding, and `text_findings` runs the rules that raise them. A row sums up the trials
+of one workload on one case, and its `samples` are those that ovbench generated itself. In "fixed" mode the
+model is forced on past its end token: the "answer" is the output up to there, and the "tail" is the rest.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -6,14 +11,17 @@ from ovbench.analysis.row_names import naming
 from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.models.recipe import as_options
 from ovbench.pipelines.text.broken import broken_output
-from ovbench.pipelines.text.prompting import SHORTEST_REQUEST
+from ovbench.pipelines.text.prompting import SHORTEST_REQUEST, common_prefix_length
 from ovbench.pipelines.text.structured import invalid_json
 from ovbench.pipelines.text.twins import sound_with_larger_weights
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted, excerpt, shell_line
 from ovbench.schema.trial import why_steps_are_wrong
 
-_MOST_EVIDENCE = 50
+_MOST_TAILS_IN_EVIDENCE = 50
+_RECOGNISABLE_CHARACTERS = 40
+"""A prompt that holds this much of the start of its prose has room for a request."""
+_CHARACTERS_BEFORE_A_DIFFERENCE = 15
 
 FORCED_LENGTH = Code(
     "forced-length",
@@ -64,7 +72,7 @@ NONDETERMINISTIC_OUTPUT = Code(
     "Compare with `--device CPU --set INFERENCE_PRECISION_HINT=f32`. `trials.jsonl` has each output.",
     bends_timings=False,
 )
-GUESSING_CHANGED_OUTPUT = Code(
+SPECULATION_CHANGED_OUTPUT = Code(
     "guessing-changed-output",
     "warning",
     "figures",
@@ -118,35 +126,47 @@ WARM_UP_ONLY = Code(
 
 
 def text_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    """Run every rule. The text of a model with random weights is not judged, but its timings are."""
     sampled = [row for row in rows if row.samples]
     judged = [row for row in sampled if not row.case.model.has_random_weights]
     yield from _random_weights([row for row in sampled if row.case.model.has_random_weights])
-    for own in group_rows(judged, "model", "weights", "device"):
-        yield from _broken_output(own)
+    for model_rows in group_rows(judged, "model", "weights", "device"):
+        yield from _broken_output(model_rows)
     yield from _impossible_timing(sampled)
     yield from _short_output(sampled)
     yield from _nondeterministic(judged)
-    yield from guessing_changed_output(judged)
+    yield from _speculation_changed_output(judged)
     yield from _cache_hits(sampled)
-    for rule in (invalid_json, _wrong_positions, _no_room, _forced_length, _looping_answer):
-        yield from rule(judged)
+    yield from invalid_json(judged)
+    yield from _wrong_positions(judged)
+    yield from _no_room_for_a_request(judged)
+    yield from _forced_length(judged)
+    yield from _looping_answer(judged)
     yield from _warm_up_only(rows)
 
 
 def _impossible_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    def why(row: SpeedRow) -> str:
-        return next(filter(None, (why_steps_are_wrong(sample.generation) for sample in row.samples)), "")
-
-    if wrong := list(filter(why, rows)):
-        message = f"The runtime's own timings cannot be right, and are left out: {naming(wrong, why)}."
+    wrong = [row for row in rows if _timing_fault(row)]
+    if wrong:
+        names = naming(wrong, _timing_fault)
+        message = f"The runtime's own timings cannot be right, and are left out: {names}."
         yield IMPOSSIBLE_TIMING.about(wrong, message)
+
+
+def _timing_fault(row: SpeedRow) -> str:
+    """Say why the steps of one of the row's trials cannot be right, or return an empty string."""
+    for sample in row.samples:
+        if fault := why_steps_are_wrong(sample.generation):
+            return fault
+    return ""
 
 
 def _wrong_positions(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     # With SDPA, GenAI 2026.4 counts the prompt of this one family from 1, and its answer from 0.
     shifted = []
     for row in rows:
-        is_gemma3 = (row.case.model.kind, row.case.model.architecture) == ("vision", "gemma3")
+        model = row.case.model
+        is_gemma3 = model.kind == "vision" and model.architecture == "gemma3"
         if is_gemma3 and row.description and row.description.attention == "SDPA":
             shifted.append(row)
     if shifted:
@@ -159,81 +179,95 @@ def _wrong_positions(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 
 
 def _random_weights(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    for own in group_rows(rows, "label"):
-        code, footprint = RANDOM_WEIGHTS, own[0].case.model.footprint
-        message = f"{own[0]['label']} ran with random weights. Its text is nonsense, and is not judged."
+    for model_rows in group_rows(rows, "label"):
+        first = model_rows[0]
+        code = RANDOM_WEIGHTS
+        message = f"{first['label']} ran with random weights. Its text is nonsense, and is not judged."
+        footprint = first.case.model.footprint
         if footprint and footprint.has_experts:
             code = code.at("warning")
             message += (
                 " It is a mixture of experts, and a random router spreads tokens over them differently, so "
                 "the real model may be faster or slower."
             )
-        yield code.about(own, message)
+        yield code.about(model_rows, message)
 
 
 def made_up_prompt(row: SpeedRow) -> str | None:
-    return next(filter(None, (sample.generation.made_up_prompt for sample in row.samples)), None)
+    """Return the stored text of a prompt that was made to a length, or None for any other prompt."""
+    for sample in row.samples:
+        if sample.generation.made_up_prompt:
+            return sample.generation.made_up_prompt
+    return None
 
 
-def _no_room(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    cramped = [
-        row
-        for row in rows
-        if row["templated"]
-        and (sent := made_up_prompt(row))
-        and not any(start in sent for start in (SHORTEST_REQUEST, row.workload.prompt.turns[0][:40]))
-    ]
+def _no_room_for_a_request(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    cramped = [row for row in rows if _asks_nothing(row)]
     if cramped:
-        message = (
-            f"The template leaves no room for a request in {naming(cramped)}, so the answer means little."
-        )
+        names = naming(cramped)
+        message = f"The template leaves no room for a request in {names}, so the answer means little."
         yield NO_ROOM_FOR_A_REQUEST.about(cramped, message)
+
+
+def _asks_nothing(row: SpeedRow) -> bool:
+    """Tell whether a prompt was made so short that its chat template left no room for a request."""
+    sent = made_up_prompt(row)
+    if not row["templated"] or not sent:
+        return False
+    prose_start = row.workload.prompt.turns[0][:_RECOGNISABLE_CHARACTERS]
+    return SHORTEST_REQUEST not in sent and prose_start not in sent
 
 
 def _forced_length(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     forced = [row for row in rows if row["end_token_at"] and row["end_token_at"] < row["output_tokens"]]
     if not forced:
         return
+    distinct = [alike[0] for alike in group_rows(forced, "prompt_id", "end_token_at")]
+    names = naming(distinct, lambda row: f"ended at token {row['end_token_at']} of {row['output_tokens']}")
     yield FORCED_LENGTH.about(
         forced,
-        "Fixed mode ran on after the model had ended its answer: "
-        + naming(
-            [own[0] for own in group_rows(forced, "prompt_id", "end_token_at")],
-            lambda row: f"ended at token {row['end_token_at']} of {row['output_tokens']}",
-        )
-        + ". What follows an end token is made up and may repeat. That is no fault of the model, "
-        "and the timings hold.",
-        tails=[
-            {
-                **{
-                    key: row[key]
-                    for key in ("prompt_id", "end_token_at", "output_tokens", "tail_repeat_4gram")
-                },
-                "tail": excerpt(row.samples[0].generation.outputs[0].tail or "", 120),
-            }
-            for row in forced[:_MOST_EVIDENCE]
-        ],
+        f"Fixed mode ran on after the model had ended its answer: {names}. What follows an end token is made "
+        "up and may repeat. That is no fault of the model, and the timings hold.",
+        tails=[_tail_evidence(row) for row in forced[:_MOST_TAILS_IN_EVIDENCE]],
     )
 
 
+def _tail_evidence(row: SpeedRow) -> dict[str, object]:
+    tail = row.samples[0].generation.outputs[0].tail or ""
+    return {
+        "prompt_id": row["prompt_id"],
+        "end_token_at": row["end_token_at"],
+        "output_tokens": row["output_tokens"],
+        "tail_repeat_4gram": row["tail_repeat_4gram"],
+        "tail": excerpt(tail, 120),
+    }
+
+
 def _short_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    def shortest(row: SpeedRow) -> int:
-        return min(output.token_count for sample in row.samples for output in sample.generation.outputs)
-
-    by_remedy: dict[str, list[SpeedRow]] = {}
+    """Report the rows of fixed mode that gave fewer tokens than were asked for, by their remedy."""
+    rows_by_remedy: dict[str, list[SpeedRow]] = {}
     for row in rows:
-        forced = row["mode"] == "fixed" and row["finish_reason"] not in ("cancelled", "repetition")
-        if forced and shortest(row) < row["max_new_tokens"]:
-            by_remedy.setdefault(_why_short(row), []).append(row)
-    for remedy, short in by_remedy.items():
-        listed = naming(short, lambda row: f"{shortest(row)} of {row['max_new_tokens']} tokens")
+        is_forced = row["mode"] == "fixed" and row["finish_reason"] not in ("cancelled", "repetition")
+        if is_forced and _fewest_tokens(row) < row["max_new_tokens"]:
+            rows_by_remedy.setdefault(_short_output_remedy(row), []).append(row)
+    for remedy, short_rows in rows_by_remedy.items():
+        names = naming(short_rows, lambda row: f"{_fewest_tokens(row)} of {row['max_new_tokens']} tokens")
         message = (
-            f"Fixed mode came back short: {listed}. These timings cover fewer tokens than were asked for."
+            f"Fixed mode came back short: {names}. These timings cover fewer tokens than were asked for."
         )
-        yield SHORT_OUTPUT.about(short, message, remedy, output_tokens=[*map(shortest, short)])
+        lengths = [_fewest_tokens(row) for row in short_rows]
+        yield SHORT_OUTPUT.about(short_rows, message, remedy, output_tokens=lengths)
 
 
-def _why_short(row: SpeedRow) -> str:
+def _fewest_tokens(row: SpeedRow) -> int:
+    """Return the length of the shortest output in any of the row's trials."""
+    lengths = []
+    for sample in row.samples:
+        lengths += [output.token_count for output in sample.generation.outputs]
+    return min(lengths)
+
+
+def _short_output_remedy(row: SpeedRow) -> str:
     if not row.runs_in_worker and row["json_schema"]:
         return SCHEMA_REMEDY
     if row["length_forced_by"] == "none":
@@ -246,133 +280,170 @@ def _why_short(row: SpeedRow) -> str:
 
 
 def _broken_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    firsts = {row["id"]: row.shown for row in rows}
-    faults = {
-        key: broken_output(first.outputs[0], templated=first.templated) for key, first in firsts.items()
-    }
-    if broken := [row for row in rows if faults[row["id"]] and not _only_lacked_its_template(row)]:
-        case = broken[0].case
-        options = [] if not broken[0].runs_in_worker else ["--device", case.device]
-        options += as_options(case.model.recipe).split() if case.model.recipe else []
-        lead = "To find the cause:\n"
-        if all(row.workload.formatting.raw and not row["answer"].strip() for row in broken):
-            lead = "A sound chat model may end at once on a prompt without its template. If that is not it:\n"
-        yield BROKEN_OUTPUT.about(
-            broken,
-            f"These timings are of broken output: {naming(broken, lambda row: str(faults[row['id']]))}.",
-            lead + shell_line(["ovbench", "doctor", case.model.source, *options]),
-            text=excerpt(broken[0]["answer"], 200),
-        )
+    """Report the plainly broken answers among the rows of one model, with a command to find the cause."""
+    broken = [row for row in rows if _output_fault(row) and not _only_lacked_its_template(row)]
+    if not broken:
+        return
+    first = broken[0]
+    command = ["ovbench", "doctor", first.case.model.source]
+    if first.runs_in_worker:
+        command += ["--device", first.case.device]
+    if first.case.model.recipe:
+        command += as_options(first.case.model.recipe).split()
+    lead = "To find the cause:\n"
+    if all(_is_empty_on_raw_prompt(row) for row in broken):
+        lead = "A sound chat model may end at once on a prompt without its template. If that is not it:\n"
+    yield BROKEN_OUTPUT.about(
+        broken,
+        f"These timings are of broken output: {naming(broken, _output_fault)}.",
+        lead + shell_line(command),
+        text=excerpt(first["answer"], 200),
+    )
+
+
+def _output_fault(row: SpeedRow) -> str:
+    """Say what is plainly wrong with the row's answer, or return an empty string."""
+    return broken_output(row.shown.outputs[0], templated=row.shown.templated) or ""
+
+
+def _is_empty_on_raw_prompt(row: SpeedRow) -> bool:
+    return row.workload.formatting.raw and not row["answer"].strip()
 
 
 def _only_lacked_its_template(row: SpeedRow) -> bool:
-    """It ended at once on bare text, as a chat model may, and what was forced after that is text."""
-    is_chat_model = bool(row.description and row.description.chat_template)
-    ended_at_once = row.workload.formatting.raw and not row["answer"].strip() and row["end_token_at"]
+    """Tell whether a chat model ended at once on bare text, as it may, and wrote text when forced on."""
+    is_chat_model = row.description and row.description.chat_template
+    ended_at_once = _is_empty_on_raw_prompt(row) and row["end_token_at"]
     return bool(is_chat_model and ended_at_once and row["text"].strip())
 
 
+def _is_greedy(row: SpeedRow) -> bool:
+    return row.workload.sampling.temperature == 0
+
+
 def _looping_answer(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    looping = [row for row in rows if row["answer_loop_period"] and row.workload.sampling.temperature == 0]
-    sound_twins = {row: twin for row in looping if (twin := sound_with_larger_weights(row, rows))}
-    if damaged := list(sound_twins):
-        twin = sound_twins[damaged[0]]
+    """Report greedy answers that loop. Those that do not loop with larger weights get their own finding."""
+    looping = [row for row in rows if row["answer_loop_period"] and _is_greedy(row)]
+    damaged = []
+    sound_rows = []
+    others = []
+    for row in looping:
+        if sound_row := sound_with_larger_weights(row, rows):
+            damaged.append(row)
+            sound_rows.append(sound_row)
+        else:
+            others.append(row)
+    if damaged:
+        sound_weights = sound_rows[0]["weights"]
         yield GREEDY_LOOP.about(
             damaged,
-            f"{_loops(damaged)} With {twin['weights']} weights it does not, so these may be damaged.",
+            f"{_loop_sentence(damaged)} With {sound_weights} weights it does not, so these may be damaged.",
             "Give this result's folder to ovbench doctor, which holds the two against each other.",
             text=excerpt(damaged[0]["answer"], 200),
         )
-    if others := [row for row in looping if row not in sound_twins]:
+    if others:
         yield GREEDY_LOOP.about(
             others,
-            f"{_loops(others)} Small and base models do this under greedy decoding, and so do damaged ones.",
+            f"{_loop_sentence(others)} Small and base models do this under greedy decoding, and so do "
+            "damaged ones.",
             text=excerpt(others[0]["answer"], 200),
         )
 
 
-def _loops(rows: Sequence[SpeedRow]) -> str:
-    named = naming(rows, lambda row: f"every {counted(row['answer_loop_period'], row.repetition_unit)}")
-    return f"The answer itself loops, before any end token: {named}."
+def _loop_sentence(rows: Sequence[SpeedRow]) -> str:
+    names = naming(rows, lambda row: f"every {counted(row['answer_loop_period'], row.repetition_unit)}")
+    return f"The answer itself loops, before any end token: {names}."
 
 
 def _nondeterministic(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    def variants(row: SpeedRow) -> int:
-        return len(
-            {
-                (sample.generation.outputs[0].token_ids, sample.generation.outputs[0].text)
-                for sample in row.samples
-            }
-        )
-
+    # A row has `as_written` where each trial's prompt was changed, so its outputs may well differ.
     same_input = [row for row in rows if not row.as_written]
-    changing = [row for row in same_input if row.workload.sampling.temperature == 0 and variants(row) > 1]
-    if changing:
-        yield NONDETERMINISTIC_OUTPUT.about(
-            changing,
-            "Greedy decoding gave different outputs for the same input: "
-            + naming(changing, lambda row: f"{variants(row)} in {row['trials']} trials")
-            + ". The text shown is the first trial's.",
-            "A server's answers vary with its cache and its other requests. trials.jsonl has each."
-            if not any(row.runs_in_worker for row in changing)
-            else None,
-            distinct_outputs=[variants(row) for row in changing],
-        )
+    changing = [row for row in same_input if _is_greedy(row) and _distinct_outputs(row) > 1]
+    if not changing:
+        return
+    names = naming(changing, lambda row: f"{_distinct_outputs(row)} in {row['trials']} trials")
+    remedy = None
+    if not any(row.runs_in_worker for row in changing):
+        remedy = "A server's answers vary with its cache and its other requests. trials.jsonl has each."
+    yield NONDETERMINISTIC_OUTPUT.about(
+        changing,
+        f"Greedy decoding gave different outputs for the same input: {names}. "
+        "The text shown is the first trial's.",
+        remedy,
+        distinct_outputs=[_distinct_outputs(row) for row in changing],
+    )
+
+
+def _distinct_outputs(row: SpeedRow) -> int:
+    outputs = [sample.generation.outputs[0] for sample in row.samples]
+    return len({(output.token_ids, output.text) for output in outputs})
 
 
 def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    warm = [
-        row
-        for row in rows
-        if row["cache"] == "warm"
-        and row["turn"] == 1
-        and not row.workload.interactive
-        and (row.case.prefix_cache or row.runs_in_worker)
-    ]
-    if warm:
-        yield PREFIX_CACHE_HIT.at("info" if all(row.case.prefix_cache for row in warm) else "warning").about(
-            warm,
-            f"The prompt of {naming(warm)} came from the prefix cache, so TTFT does not include reading it.",
-            f"{PREFIX_CACHE_HIT.remedy} Without --prefix-cache it is the cold figure.",
-        )
+    """Report first turns whose prompt was cached. That is only info if --prefix-cache asked for it."""
+    warm = []
+    for row in rows:
+        is_first_turn = row["turn"] == 1 and not row.workload.interactive
+        if row["cache"] == "warm" and is_first_turn and (row.case.prefix_cache or row.runs_in_worker):
+            warm.append(row)
+    if not warm:
+        return
+    was_asked_for = all(row.case.prefix_cache for row in warm)
+    code = PREFIX_CACHE_HIT.at("info") if was_asked_for else PREFIX_CACHE_HIT
+    yield code.about(
+        warm,
+        f"The prompt of {naming(warm)} came from the prefix cache, so TTFT does not include reading it.",
+        f"{PREFIX_CACHE_HIT.remedy} Without --prefix-cache it is the cold figure.",
+    )
 
 
-def guessing_changed_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    """Guesses are checked by the model, so greedy text ought to be what it writes without them."""
+def _speculation_changed_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
+    """Report greedy text that no trial of the same case gave without speculative decoding.
 
-    def without_guessing(row: SpeedRow) -> tuple[str, str, str, int]:
-        case = row.case.model_copy(update={"speculation": None})
-        return row["host"], case.id, row.workload_id, row["turn"]
+    The model verifies each draft token, so the text ought to be the same.
+    """
+    greedy = [row for row in rows if _is_greedy(row)]
+    plain_rows = {_key_without_speculation(row): row for row in greedy if not row.case.speculation}
+    speculative_rows = [row for row in greedy if row.case.speculation]
+    changed = []
+    for row in speculative_rows:
+        plain_row = plain_rows.get(_key_without_speculation(row))
+        if not plain_row:
+            continue
+        plain_texts = {sample.generation.outputs[0].text for sample in plain_row.samples}
+        if row["text"] not in plain_texts:
+            changed.append(row)
+    if not changed:
+        return
+    first_plain_row = plain_rows[_key_without_speculation(changed[0])]
+    where, evidence = first_difference((first_plain_row, changed[0]))
+    yield SPECULATION_CHANGED_OUTPUT.about(
+        changed,
+        f"Speculative decoding changed the greedy text of {naming(changed)}, so its speed is that of other "
+        f"text. {where}",
+        **evidence,
+    )
 
-    def texts(row: SpeedRow) -> set[str]:
-        return {sample.generation.outputs[0].text for sample in row.samples}
 
-    greedy = [row for row in rows if row.workload.sampling.temperature == 0]
-    plain = {without_guessing(row): row for row in greedy if not row.case.speculation}
-    pairs = [(plain.get(without_guessing(row)), row) for row in greedy if row.case.speculation]
-    if changed := [(a, b) for a, b in pairs if a and b["text"] not in texts(a)]:
-        hit = [b for _, b in changed]
-        where, evidence = first_difference(changed[0])
-        yield GUESSING_CHANGED_OUTPUT.about(
-            hit,
-            f"Guessing changed the greedy text of {naming(hit)}, so its speed is that of other text. {where}",
-            **evidence,
-        )
+def _key_without_speculation(row: SpeedRow) -> tuple[str, str, str, int]:
+    case = row.case.model_copy(update={"speculation": None})
+    return row["host"], case.id, row.workload_id, row["turn"]
 
 
 def first_difference(pair: tuple[SpeedRow, SpeedRow]) -> tuple[str, dict[str, int | str]]:
-    one, other = (row["text"] for row in pair)
-    parting = next(
-        (index for index, (x, y) in enumerate(zip(one, other, strict=False)) if x != y),
-        min(len(one), len(other)),
-    )
-    before, after = (excerpt(text[max(0, parting - 15) :], 50) for text in (one, other))
-    where = f'It first parts at character {parting + 1}: "{before}" became "{after}".'
-    return where, {"character": parting + 1, "a": before, "b": after}
+    """Return where the texts of two rows first differ, as a sentence and as a finding's evidence."""
+    old_row, new_row = pair
+    position = common_prefix_length(old_row["text"], new_row["text"])
+    start = max(0, position - _CHARACTERS_BEFORE_A_DIFFERENCE)
+    before = excerpt(old_row["text"][start:], 50)
+    after = excerpt(new_row["text"][start:], 50)
+    where = f'It first parts at character {position + 1}: "{before}" became "{after}".'
+    return where, {"character": position + 1, "a": before, "b": after}
 
 
 def _warm_up_only(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    if cold := [row for row in rows if row.readings and row.readings[0].trial.phase == "warm-up"]:
+    cold = [row for row in rows if row.readings and row.readings[0].trial.phase == "warm-up"]
+    if cold:
         yield WARM_UP_ONLY.about(
             cold,
             "Only the warm-up was run, so these figures are of one first call each. Its first token can take "

@@ -1,4 +1,8 @@
-"""One case at a glance: a line for each prompt, with its modes side by side."""
+"""Show one case at a glance: a table with a line for each prompt, and its two modes side by side.
+
+In "fixed" mode the model is forced to write a set number of tokens. In "eos" mode, which the table calls
+"natural", it is free to stop.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -14,32 +18,39 @@ from ovbench.schema.axes import WORKLOAD_AXES
 
 
 def glance(subject: Subject) -> Section | None:
-    """Give None where such a table would leave out something that was asked for."""
+    """Build the section, or return None where such a table would leave out something that was asked for."""
     rows = subject.analysed.rows
     if len(subject.summaries) != 1 or not _is_plain(rows):
         return None
-    by_mode = {mode: [row for row in rows if row["mode"] == mode] for mode in ("fixed", "eos")}
-    prompts = [modes[0] for modes in group_rows(rows, "workload")]
-    if any(len(mode_rows) not in (0, len(prompts)) for mode_rows in by_mode.values()):
-        return None
+    prompt_rows = [modes[0] for modes in group_rows(rows, "workload")]
+    fixed = [row for row in rows if row["mode"] == "fixed"]
+    natural = [row for row in rows if row["mode"] == "eos"]
+    for mode_rows in (fixed, natural):
+        if mode_rows and len(mode_rows) != len(prompt_rows):
+            return None
+
+    # Each column is paired with the rows that its cells are made of, one for each line.
     columns = [
-        (Column("prompt", prompt_in_words, numeric=False), prompts),
-        (metric_column("tokens\nin", "input_tokens"), prompts),
+        (Column("prompt", prompt_in_words, numeric=False), prompt_rows),
+        (metric_column("tokens\nin", "input_tokens"), prompt_rows),
     ]
-    if fixed := by_mode["fixed"]:
+    if fixed:
         columns += [(column, fixed) for column in _fixed_columns(fixed)]
-    if natural := by_mode["eos"]:
+    if natural:
         columns += [(column, natural) for column in _natural_columns(natural, with_interval=not fixed)]
-    table = Table(
-        [column.heading for column, _ in columns],
-        [column.numeric for column, _ in columns],
-        [[column.cell(mode_rows[line]) for column, mode_rows in columns] for line in range(len(prompts))],
-    )
-    return Section("Prompts", [table], " ".join(filter(None, _notes(rows, by_mode["fixed"], by_mode["eos"]))))
+    lines = []
+    for index in range(len(prompt_rows)):
+        lines.append([column.cell(column_rows[index]) for column, column_rows in columns])
+    headings = [column.heading for column, _ in columns]
+    numeric = [column.numeric for column, _ in columns]
+    legend = " ".join(_notes(rows, fixed, natural))
+    return Section("Prompts", [Table(headings, numeric, lines)], legend)
 
 
 def _is_plain(rows: Sequence[SpeedRow]) -> bool:
-    if any(varies(rows, key) for key in ("case", "turn", *(axis.key for axis in WORKLOAD_AXES))):
+    """Tell whether the rows differ only in prompt and mode, and all ran without needing a further column."""
+    keys = ["case", "turn", *(axis.key for axis in WORKLOAD_AXES)]
+    if any(varies(rows, key) for key in keys):
         return False
     for row in rows:
         if not row.samples or row["batch"] > 1 or row["cache"] == "warm":
@@ -69,7 +80,11 @@ def _natural_columns(rows: Sequence[SpeedRow], *, with_interval: bool) -> Iterat
 
 def _first_token_column(mode: str) -> Column:
     ttft = metric_column("", "ttft_ms")
-    return Column(f"{mode}\nfirst token", lambda row: f"{ttft.cell(row)} ms" if row["ttft_ms"] else "-")
+
+    def cell(row: SpeedRow) -> str:
+        return f"{ttft.cell(row)} ms" if row["ttft_ms"] else "-"
+
+    return Column(f"{mode}\nfirst token", cell)
 
 
 def _length_cell(row: SpeedRow) -> str:
@@ -78,6 +93,7 @@ def _length_cell(row: SpeedRow) -> str:
 
 
 def _notes(rows: Sequence[SpeedRow], fixed: Sequence[SpeedRow], natural: Sequence[SpeedRow]) -> Iterator[str]:
+    """Yield the sentences of the table's legend."""
     if fixed:
         yield f"Fixed: made to write {fixed[0]['max_new_tokens']:,} tokens."
     if natural:
@@ -88,4 +104,5 @@ def _notes(rows: Sequence[SpeedRow], fixed: Sequence[SpeedRow], natural: Sequenc
     if all(row["templated"] is False for row in rows):
         yield "No chat template was applied."
     yield from method_notes(rows)
-    yield set_aside_in_words(rows)
+    if set_aside := set_aside_in_words(rows):
+        yield set_aside

@@ -1,8 +1,9 @@
-"""A Backend on LLMPipeline: token ids in, token ids and the runtime's own step times out."""
+"""The backend on GenAI's LLMPipeline: token ids go in, and token ids and the runtime's step times come out.
 
-import functools
+It lives in the worker process. "PA" (PagedAttention) and "SDPA" are GenAI's two attention backends.
+"""
+
 import re
-import shutil
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -13,7 +14,6 @@ import openvino as ov
 import openvino_genai as genai
 
 from ovbench.devices import kind_of
-from ovbench.host.files import scratch_folder
 from ovbench.pipelines.genai.loading import (
     chosen_device,
     memory_in_use_mb,
@@ -23,10 +23,6 @@ from ovbench.pipelines.genai.loading import (
 from ovbench.pipelines.genai.timing import TIME_DIGITS, step_times_ms
 from ovbench.pipelines.text.batching import BatchingSubmitter
 from ovbench.pipelines.text.decoding import (
-    NoReuse,
-    PrefixReuse,
-    Reuse,
-    StateReuse,
     base_config,
     drafting_counts,
     generation_config,
@@ -36,13 +32,14 @@ from ovbench.pipelines.text.decoding import (
 from ovbench.pipelines.text.objects import pipeline_objects
 from ovbench.pipelines.text.prompting import check_context, check_length, refuse_huge_prompt
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
+from ovbench.pipelines.text.reuse import NoReuse, PrefixReuse, Reuse, StateReuse
 from ovbench.pipelines.text.scoring import EchoScorer, open_logit_source
 from ovbench.pipelines.text.sizing import attention_candidates, paged_cache, pipeline_properties
-from ovbench.pipelines.text.tokenizer import Prompter, TextPrompter
+from ovbench.pipelines.text.tokenizer_files import describe_files, open_prompter
 from ovbench.schema.backend import Demand, TextSink, TurnInput
 from ovbench.schema.case import Case, Message, Workload
 from ovbench.schema.description import Description
-from ovbench.schema.errors import BrokenModelError, gist
+from ovbench.schema.errors import gist
 from ovbench.schema.trial import Generation, Output
 
 T = TypeVar("T")
@@ -50,82 +47,84 @@ _NO_MEMORY = re.compile("than available|(failed to|cannot) allocate|out of memor
 
 
 class GenAIBackend:
+    """Holds one case's language model. It has the tokenizer from the start, and the weights after `load`."""
+
     def __init__(self, case: Case, path: Path) -> None:
         self._case = case
         self._path = path
-        try:
-            self.prompter = _prompter(case, path)
-        except RuntimeError as error:
-            raise BrokenModelError(
-                f"the tokenizer of {case.model.source} does not load: {gist(error)}",
-                "Serve it with llama-server, and give its address as MODEL."
-                if case.model.format == "gguf"
-                else "Export the model again with `ovbench export`.",
-            ) from None
+        self.prompter = open_prompter(case, path)
         self._pipeline: Any = None
         self._reuse: Reuse = NoReuse()
-        self._grammars_ms: dict[str, float | None] = {}
-        self._description = _describe_files(path, self.prompter)
-        self.render, self.encode, self.decode = (
-            self.prompter.render,
-            self.prompter.encode,
-            self.prompter.decode,
-        )
+        self._compile_ms_by_schema: dict[str, float | None] = {}
+        self._description = describe_files(path, self.prompter)
+        self.render = self.prompter.render
+        self.encode = self.prompter.encode
+        self.decode = self.prompter.decode
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
+        """Turn messages into token ids. Raise InputError if they do not fit, or a stop token is wrong."""
+        model = self._case.model
         if workload.input_tokens or workload.depth:
-            check_context(
-                workload, (workload.input_tokens or 1) + workload.depth, self._case.model.context_length
-            )
-        refuse_huge_prompt(self.prompter, workload, messages, self._case.model.context_length)
+            least_tokens = (workload.input_tokens or 1) + workload.depth
+            check_context(workload, least_tokens, model.context_length)
+        refuse_huge_prompt(self.prompter, workload, messages, model.context_length)
         prepared = self.prompter.prepare(workload, messages)
         check_length(self._case, workload, len(prepared.token_ids))
-        self.prompter.stop_ids(workload, self._case.model.vocab_size)
+        # Called only for the errors that it raises.
+        self.prompter.stop_ids(workload, model.vocab_size)
         return prepared
 
     def load(self, demand: Demand) -> None:
+        """Load the weights, with a KV cache that is sized for `demand`."""
         self._with_fallback(lambda attention: self._load(demand, attention))
 
     def describe(self) -> Description:
         return self._description
 
     def scorer(self) -> Scorer:
-        """With the attention backend that the case generates with."""
-        return self._with_fallback(
-            lambda attention: (
-                EchoScorer(self._case, self._path, self.prompter.tokenizer)
-                if attention == "PA" and not self._case.model.needs_prefix_cache
-                else self.logit_source()
-            )
-        )
+        """Return a scorer that uses the attention backend that the case generates with."""
+        return self._with_fallback(self._scorer_for)
+
+    def _scorer_for(self, attention: str) -> Scorer:
+        if attention == "PA" and not self._case.model.needs_prefix_cache:
+            return EchoScorer(self._case, self._path, self.prompter.tokenizer)
+        return self.logit_source()
 
     def logit_source(self) -> LogitSource:
-        """Plain inference. A GPU is told the KV precision of the timed run, or it would take another."""
-        case, key = self._case, "KV_CACHE_PRECISION"
+        """Return a scorer that gives whole logits by plain inference.
+
+        A GPU would pick another KV cache precision for that than for the timed run. So the model is first
+        loaded as for timing, to see which precision to ask for.
+        """
+        case = self._case
+        key = "KV_CACHE_PRECISION"
         may_page = "PA" in attention_candidates(case) and not self._description.fallback_reason
         if may_page and key not in case.properties and kind_of(chosen_device(case.device)) == "GPU":
             self.load(Demand(shapes=(), open_ended=True))
             self._pipeline = None
-            if timed := self._description.effective.get(key):
-                case = case.model_copy(update={"properties": case.properties | {key: timed}})
+            if timed_precision := self._description.effective.get(key):
+                properties = case.properties | {key: timed_precision}
+                case = case.model_copy(update={"properties": properties})
         return open_logit_source(case, self._path, self.prompter.tokenizer)
 
     def submitter(self, demand: Demand) -> Submitter:
+        """Load the model to serve many requests at once. This is called in place of `load`."""
         return BatchingSubmitter(
             self._case, self._path, self.prompter, demand, self._description.stop_token_ids
         )
 
     def forget(self) -> None:
+        """Drop what is cached of earlier prompts, so that the next one starts cold."""
         self._reuse.forget()
 
     def generate(self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None) -> Generation:
-        stop_ids = set(self._description.stop_token_ids) | self.prompter.stop_ids(
-            workload, self._case.model.vocab_size
-        )
+        """Generate once and time it. `sink` gets the text as it comes, and can cancel the rest."""
+        extra_stop_ids = self.prompter.stop_ids(workload, self._case.model.vocab_size)
+        stop_ids = set(self._description.stop_token_ids) | extra_stop_ids
         config = generation_config(self._case, workload, stop_ids)
-        to_send, warm = self._reuse.begin(prepared.token_ids, workload.batch * workload.beams)
+        ids_to_send, is_warm = self._reuse.begin(prepared.token_ids, workload.batch * workload.beams)
         stream = Stream(sink) if sink else None
-        call = self._request(prepared, to_send, workload, config, stream)
+        call = self._request(prepared, ids_to_send, workload, config, stream)
 
         started = time.perf_counter()
         result = call()
@@ -136,26 +135,30 @@ class GenAIBackend:
         started = time.perf_counter()
         texts = [self.prompter.decode(ids) for ids in result.tokens]
         detokenize_ms = 1000 * (time.perf_counter() - started)
+
+        outputs = tuple(
+            self._output(ids, text, workload, stop_ids, cancelled)
+            for ids, text in zip(result.tokens, texts, strict=True)
+        )
+        tokenize_ms = prepared.tokenize_ms
+        if tokenize_ms is not None:
+            tokenize_ms = round(tokenize_ms, TIME_DIGITS)
+        devices = self._description.execution_devices or (self._case.device,)
         return Generation(
             input_tokens=self._input_tokens(prepared, result),
-            outputs=tuple(
-                self._output(ids, text, workload, stop_ids, cancelled)
-                for ids, text in zip(result.tokens, texts, strict=True)
-            ),
+            outputs=outputs,
             step_times_ms=step_times_ms(result.perf_metrics),
             step_tokens=tuple(result.perf_metrics.raw_metrics.m_batch_sizes),
             e2e_ms=round(e2e_ms, TIME_DIGITS),
-            tokenize_ms=prepared.tokenize_ms and round(prepared.tokenize_ms, TIME_DIGITS),
+            tokenize_ms=tokenize_ms,
             detokenize_ms=round(detokenize_ms, TIME_DIGITS),
             templated=prepared.templated,
             template_date=prepared.template_date,
             stop_token_ids=tuple(sorted(stop_ids)),
-            cache="warm" if warm else "cold",
+            cache="warm" if is_warm else "cold",
             streamed=sink is not None,
             beams=workload.beams,
-            device_memory_mb=memory_in_use_mb(
-                (self._description.execution_devices or (self._case.device,))[0]
-            ),
+            device_memory_mb=memory_in_use_mb(devices[0]),
             **drafting_counts(self._case, result),
             **inference_times(result),
             vision_ms=getattr(result, "vision_ms", None),
@@ -163,31 +166,38 @@ class GenAIBackend:
         )
 
     def _first_compile_ms(self, schema: str | None, result: Any) -> float | None:
-        if schema and schema not in self._grammars_ms:
-            is_first = not self._grammars_ms
-            self._grammars_ms[schema] = grammar_ms(result, self._description.attention, is_first=is_first)
-        return self._grammars_ms.get(schema or "")
+        """Return the time that this process took to compile a JSON Schema's grammar, at its first use."""
+        if not schema:
+            return None
+        if schema not in self._compile_ms_by_schema:
+            is_first = not self._compile_ms_by_schema
+            compile_ms = grammar_ms(result, self._description.attention, is_first=is_first)
+            self._compile_ms_by_schema[schema] = compile_ms
+        return self._compile_ms_by_schema[schema]
 
     def _with_fallback(self, load: Callable[[str], T]) -> T:
-        first, *others = attention_candidates(self._case)
+        """Call `load` with the preferred attention backend. If that fails, record why, and try the other."""
+        preferred, *fallbacks = attention_candidates(self._case)
         try:
-            return load(first)
+            return load(preferred)
         except RuntimeError as error:
-            # SDPA would take that memory bit by bit, until the machine has none.
-            if not others or _NO_MEMORY.search(str(error)):
+            # If memory is short, SDPA would take it bit by bit, until the machine has none.
+            if not fallbacks or _NO_MEMORY.search(str(error)):
                 raise
             self._description = self._description.model_copy(update={"fallback_reason": gist(error)})
-        return load(others[0])
+        return load(fallbacks[0])
 
     def _load(self, demand: Demand, attention: str) -> None:
+        """Open the pipeline with this attention backend, and describe how it was loaded."""
         driver_cache = turn_off_driver_cache(self._case.device, demand)
         properties = pipeline_properties(self._case, demand, attention)
         device = chosen_device(self._case.device)
         cache = paged_cache(self._case, demand, device) if attention == "PA" else None
         objects = pipeline_objects(self._case, demand, cache)
-        blobs_before = _blobs(demand.compile_cache_location)
+        cache_files_before = _modification_times(demand.compile_cache_location)
         with recording_settings() as effective:
             self._pipeline = self._open_pipeline(properties | objects)
+
         if cache and cache.prefix_caching:
             self._reuse = PrefixReuse(cache, effective.get("EXECUTION_DEVICES", device), self._occupy_blocks)
         elif kind_of(self._case.device) == "NPU":
@@ -197,23 +207,23 @@ class GenAIBackend:
             demand.keep_history and self._case.model.kind == "text" and hasattr(self._pipeline, "start_chat")
         ):
             self._reuse = StateReuse(self._pipeline)
+
+        # A pipeline with prompt lookup reports none.
+        stop_ids = self._pipeline.get_generation_config().stop_token_ids
+        requested = dict(properties)
+        if cache:
+            requested["num_kv_blocks"] = cache.blocks
         self._description = self._description.model_copy(
             update={
                 "execution_devices": tuple(effective.get("EXECUTION_DEVICES", "").split()),
                 "attention": attention,
-                # A pipeline with prompt lookup reports none.
-                "stop_token_ids": tuple(sorted(self._pipeline.get_generation_config().stop_token_ids))
-                or self._description.stop_token_ids,
+                "stop_token_ids": tuple(sorted(stop_ids)) or self._description.stop_token_ids,
                 "threads": int(effective.get("INFERENCE_NUM_THREADS", 0)) or None,
                 "prefix_cache": bool(cache and cache.prefix_caching),
-                "requested": properties | ({"num_kv_blocks": cache.blocks} if cache else {}),
+                "requested": requested,
                 "effective": effective,
                 "driver_cache": driver_cache,
-                # A cache that is not used is written again.
-                "compile_cache_hit": bool(blobs_before)
-                and blobs_before == _blobs(demand.compile_cache_location)
-                if demand.compile_cache_location
-                else None,
+                "compile_cache_hit": _was_cache_hit(demand.compile_cache_location, cache_files_before),
             }
         )
 
@@ -228,92 +238,72 @@ class GenAIBackend:
         config: Any,
         stream: "Stream | None",
     ) -> Callable[[], Any]:
-        """The call that is timed. `ids` are those of the prompt that the pipeline does not hold yet."""
+        """Return the call that is timed. `ids` are those of the prompt that the pipeline does not hold."""
         inputs = _as_inputs([ids] * workload.batch)
-        return lambda: self._pipeline.generate(inputs, config, stream.write if stream else None)
+        streamer = stream.write if stream else None
+        return lambda: self._pipeline.generate(inputs, config, streamer)
 
     def _input_tokens(self, prepared: TurnInput, result: Any) -> int:
         return len(prepared.token_ids)
 
     def _occupy_blocks(self, prompts: Sequence[Sequence[int]]) -> None:
-        self._pipeline.generate(_as_inputs(prompts), base_config(self._case, 1))
+        """Generate one token for each of these tiny prompts, which overwrites the prefix cache."""
+        self._pipeline.generate(_as_inputs(prompts), base_config(self._case, max_new_tokens=1))
 
     def _output(
         self, ids: list[int], text: str, workload: Workload, stop_ids: set[int], cancelled: bool
     ) -> Output:
+        """Describe one generated sequence. Its tail is what fixed mode forced after the answer's end."""
         end = self.prompter.answer_length(ids, stop_ids, workload.stop_strings)
-        forced = end is not None and end < len(ids)
         # Not the runtime's own reason: an NPU that runs out of room does not say "length".
         reason: Literal["stop", "length", "cancelled"] = "length"
         if workload.mode == "eos" and end is not None:
             reason = "stop"
         elif cancelled:
             reason = "cancelled"
+        end_token = self.prompter.decode(ids[end - 1 : end], special_tokens=True) if end else None
+        answer = text
+        tail = None
+        if end is not None and end < len(ids):
+            answer = self.prompter.decode(ids[:end])
+            tail = self.prompter.decode(ids[end:], special_tokens=True)
         return Output(
             token_ids=tuple(ids),
             token_count=len(ids),
             finish_reason=reason,
             end_token_at=end,
-            end_token=self.prompter.decode(ids[end - 1 : end], special_tokens=True) if end else None,
+            end_token=end_token,
             text=text,
-            answer=self.prompter.decode(ids[:end]) if forced else text,
-            tail=self.prompter.decode(ids[end:], special_tokens=True) if forced else None,
+            answer=answer,
+            tail=tail,
         )
 
 
 class Stream:
+    """Passes the text that GenAI streams on to a sink, and stops the generation once that returns False."""
+
     def __init__(self, sink: TextSink) -> None:
         self._sink = sink
         self.cancelled = False
 
     def write(self, text: str) -> Any:
-        self.cancelled = self.cancelled or not self._sink(text)
+        if not self.cancelled:
+            self.cancelled = not self._sink(text)
         return genai.StreamingStatus.STOP if self.cancelled else genai.StreamingStatus.RUNNING
 
 
-def _prompter(case: Case, path: Path) -> Prompter:
-    if case.model.format == "gguf":
-        return _gguf_prompter(path, case.model.content_hash)
-    if case.model.kind == "vision":
-        return TextPrompter(genai.Tokenizer(path), folder=path)
-    return Prompter(_detokenizer(path) if case.borrows_tokenizer else genai.Tokenizer(path), folder=path)
+def _modification_times(folder: str | None) -> dict[Path, int]:
+    if not folder:
+        return {}
+    return {file: file.stat().st_mtime_ns for file in Path(folder).iterdir()}
 
 
-@functools.lru_cache(maxsize=1)
-def _gguf_prompter(path: Path, _content_hash: str | None) -> Prompter:
-    """Kept, since it takes seconds to build. GenAI's own never adds a BOS, whatever the file says."""
-    from ovbench.models.gguf.header import read_settings, wanted_bos
-
-    return Prompter(genai.Tokenizer(path), wanted_bos(read_settings(path)))
-
-
-def _detokenizer(path: Path) -> Any:
-    with scratch_folder() as folder:
-        for file in (*path.glob("openvino_detokenizer.*"), *path.glob("tokenizer_config.json")):
-            shutil.copy(file, folder)
-        return genai.Tokenizer(folder)
-
-
-def _describe_files(path: Path, prompter: Prompter) -> Description:
-    tokenizer = prompter.tokenizer
-    bos, eos = (
-        token if token >= 0 else None
-        for token in (tokenizer.get_bos_token_id(), tokenizer.get_eos_token_id())
-    )
-    # As the pipeline will decide it: generation_config.json, or else the tokenizer. config.json is not read.
-    file = path / "generation_config.json"
-    stated = genai.GenerationConfig(file).stop_token_ids if file.is_file() else ()
-    return Description(
-        backend="genai",
-        chat_template=prompter.template or None,
-        bos_token_id=bos,
-        eos_token_id=eos,
-        stop_token_ids=tuple(sorted(stated or ([] if eos is None else [eos]))),
-    )
-
-
-def _blobs(folder: str | None) -> dict[Path, int]:
-    return {file: file.stat().st_mtime_ns for file in Path(folder).iterdir()} if folder else {}
+def _was_cache_hit(folder: str | None, files_before: dict[Path, int]) -> bool | None:
+    """Tell whether loading used the compile cache in `folder`. Return None if there is no such cache."""
+    if not folder:
+        return None
+    # A cache that is not used is written again.
+    return bool(files_before) and files_before == _modification_times(folder)
 
 
 def _as_inputs(prompts: Sequence[Sequence[int]]) -> Any:

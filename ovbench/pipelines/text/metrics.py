@@ -1,4 +1,9 @@
-"""Every figure of generated text, declared once, as a pure function of one stored generation."""
+"""Declare every figure of generated text once, in `METRICS`, as a pure function of one stored generation.
+
+A "step" is one pass of the model, which gives each sequence a token, or several with speculative decoding.
+For a server, the steps are the chunks of its stream, and `generation.exchange` is set. The "answer" is the
+output up to the first end token. The "tail" is what fixed mode forces after that.
+"""
 
 import functools
 import operator
@@ -12,107 +17,140 @@ from ovbench.analysis.metrics import Figures, Headline, Metric, Timing, memory_m
 from ovbench.pipelines.text import repetition
 from ovbench.schema.trial import Generation, Output, Trial, speculation_counts, why_steps_are_wrong
 
-# Words and single marks. Scripts that put no space between words go by the character.
-_UNSPACED = "\\u0e00-\\u0eff\\u1000-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff"
-_TEXT_UNIT = re.compile(rf"[^\W_{_UNSPACED}]{{1,32}}|\S|\n")
+_UNSPACED_SCRIPTS = "\\u0e00-\\u0eff\\u1000-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff"
+# A word or a single mark. Scripts that put no space between words go by the character.
+_TEXT_UNIT = re.compile(rf"[^\W_{_UNSPACED_SCRIPTS}]{{1,32}}|\S|\n")
+# A few letters or digits that repeat without a space, often enough to be a loop.
 _UNSPACED_RUN = re.compile(rf"([^\W_]{{1,16}}?)\1{{{repetition.MIN_LOOP_TOKENS - 1},}}")
 # No model takes a step in this time, but a client reads a buffered chunk in it.
-_BURST_GAP_MS, _FEWEST_STEPS_OF_A_BURST = 0.25, 8
+_BURST_GAP_MS = 0.25
+_FEWEST_STEPS_OF_A_BURST = 8
 
 Formula = Callable[["Generated"], float | None]
 
 
 def gaps_ms(generation: Generation) -> list[float]:
-    """None are known where a server's chunks were not its steps."""
+    """Return the gaps between steps. The list is empty where a server's chunks were not its steps."""
     return [] if _chunks_are_not_steps(generation) else _intervals_ms(generation)
 
 
 def estimated_keys(generation: Generation) -> set[str]:
-    if not generation.exchange:
+    """Return the keys of the metrics that are only estimates, for lack of what a server did not tell."""
+    exchange = generation.exchange
+    if not exchange:
         return set()
     keys = set()
-    if generation.exchange.counts_estimated:
+    if exchange.counts_estimated:
         keys |= {"input_tokens", "output_tokens", "end_token_at", "prefill_tok_s"}
     # The speeds need only the first token's time and the last one's.
-    shared_out = generation.exchange.steps_estimated and generation.exchange.first_token_time != "marked"
-    if generation.exchange.counts_estimated or shared_out or came_in_bursts(generation):
+    first_time_is_estimated = exchange.steps_estimated and exchange.first_token_time != "marked"
+    if exchange.counts_estimated or first_time_is_estimated or came_in_bursts(generation):
         keys |= {"tpot_ms", "decode_tok_s", "total_tok_s"}
-    # What the template puts before a prompt's number may still be cached.
-    untold = generation.exchange.prompt_prefix and generation.exchange.cached_tokens is None
-    return keys | ({"prefill_tok_s"} if generation.cache is None or untold else set())
+    # A prompt gets a new number before it to defeat the cache, but the template before that may be cached.
+    may_be_partly_cached = exchange.prompt_prefix and exchange.cached_tokens is None
+    if generation.cache is None or may_be_partly_cached:
+        keys.add("prefill_tok_s")
+    return keys
 
 
 def came_in_bursts(generation: Generation) -> bool:
-    """Something between the model and us held chunks back, and passed them on together."""
-    intervals = _intervals_ms(generation) if generation.exchange else []
+    """Tell whether something between a server's model and us held chunks back, to send them together."""
+    if not generation.exchange:
+        return False
+    intervals = _intervals_ms(generation)
     return len(intervals) >= _FEWEST_STEPS_OF_A_BURST and statistics.median(intervals) < _BURST_GAP_MS
 
 
 def is_one_burst(times_ms: Sequence[float]) -> bool:
-    """A whole answer was held back, so these times tell how fast we read it and nothing of the model."""
-    gaps = len(times_ms) - 1
-    return gaps >= _FEWEST_STEPS_OF_A_BURST and times_ms[-1] - times_ms[0] < gaps * _BURST_GAP_MS
+    """Tell whether a whole answer was held back, so that its times show only how fast we read it."""
+    gap_count = len(times_ms) - 1
+    if gap_count < _FEWEST_STEPS_OF_A_BURST:
+        return False
+    return times_ms[-1] - times_ms[0] < gap_count * _BURST_GAP_MS
 
 
 def hides_its_end(generation: Generation) -> bool:
-    """A server was made to go on, and no token ids show where the answer would have ended."""
-    forced = generation.exchange and generation.exchange.length_forced_by not in (None, "none")
-    return bool(forced) and generation.outputs[0].end_token_at is None and generation.stop_token_ids is None
+    """Tell whether a server was made to go on, while no token ids show where the answer would have ended."""
+    exchange = generation.exchange
+    if not exchange or exchange.length_forced_by in (None, "none"):
+        return False
+    return generation.outputs[0].end_token_at is None and generation.stop_token_ids is None
 
 
 def repetition_units(output: Output) -> repetition.Tokens:
-    """The token ids, or where a server sent none, the words of the text."""
+    """Return what repetition is counted in: the token ids, or where a server sent none, the text's words."""
     if output.token_ids is not None:
         return output.token_ids
     words = _words(output.text)
+    if output.finish_reason == "stop" or repetition.find_loop(words):
+        return words
     # The limit may have cut the last word, which would hide a loop that runs to the end.
-    cut = output.finish_reason != "stop" and not repetition.find_loop(words)
-    return words[:-1] if cut and repetition.find_loop(words[:-1]) else words
+    if repetition.find_loop(words[:-1]):
+        return words[:-1]
+    return words
 
 
 def _words(text: str) -> list[str]:
     """Split a text into words and marks, and a run such as GGGGGGGG into its repeats."""
-    words, position = [], 0
+    words = []
+    position = 0
     for run in _UNSPACED_RUN.finditer(text):
         words += _TEXT_UNIT.findall(text[position : run.start()])
-        words += _TEXT_UNIT.findall(run[1]) * (len(run[0]) // len(run[1]))
+        whole_run, cycle = run[0], run[1]
+        words += _TEXT_UNIT.findall(cycle) * (len(whole_run) // len(cycle))
         position = run.end()
     return words + _TEXT_UNIT.findall(text[position:])
 
 
 def _chunks_are_not_steps(generation: Generation) -> bool:
-    return bool(generation.exchange and generation.exchange.steps_estimated) or came_in_bursts(generation)
+    if generation.exchange and generation.exchange.steps_estimated:
+        return True
+    return came_in_bursts(generation)
 
 
 def _intervals_ms(generation: Generation) -> list[float]:
+    """Return the differences between the stored step times, whether or not those are true steps."""
     return list(map(operator.sub, generation.step_times_ms[1:], generation.step_times_ms))
 
 
-def _gained(generation: Generation) -> int:
-    """Tokens after the first step, over the whole batch. Of beams, only the returned sequence counts."""
-    return sum(output.token_count for output in generation.outputs) - sum(generation.step_tokens[:1])
+def _tokens_after_first_step(generation: Generation) -> int:
+    """Count the whole batch's tokens after its first step. Of beams, only the returned sequence counts."""
+    all_tokens = sum(output.token_count for output in generation.outputs)
+    first_step_tokens = generation.step_tokens[0] if generation.step_tokens else 0
+    return all_tokens - first_step_tokens
 
 
 def _tpot_ms(generation: Generation) -> float | None:
-    times, lengths = generation.step_times_ms, [output.token_count for output in generation.outputs]
+    """Return the time per output token after the first step, or None if there is no such time."""
+    times = generation.step_times_ms
     if len(times) < 2:
         return None
-    # Where every step gives a token to each running sequence, a sequence's span ends at its own last token.
-    in_step = generation.beams == 1 and max(lengths) == len(times)
-    span_ms = sum(times[length - 1 if in_step else -1] - times[0] for length in lengths)
-    gained = _gained(generation)
-    return span_ms / gained if gained > 0 and span_ms > 0 else None
+    lengths = [output.token_count for output in generation.outputs]
+    if generation.beams == 1 and max(lengths) == len(times):
+        # Every step gave a token to each running sequence, so a sequence's time ends at its own last token.
+        end_times = [times[length - 1] for length in lengths]
+    else:
+        end_times = [times[-1]] * len(lengths)
+    total_ms = sum(end_time - times[0] for end_time in end_times)
+    tokens = _tokens_after_first_step(generation)
+    if tokens > 0 and total_ms > 0:
+        return total_ms / tokens
+    return None
 
 
 def _acceptance_rate(generation: Generation) -> float | None:
-    """The counts of format 1 lack the last step."""
+    """Return the share of draft tokens that were accepted, or None if none are known to have been drafted."""
     if generation.drafted_tokens is None or generation.accepted_tokens is None:
         return None
     lengths = [output.token_count for output in generation.outputs]
+    # The counts in results of format 1 lack the last step.
     counts = speculation_counts(
         lengths, generation.step_tokens, generation.drafted_tokens, generation.accepted_tokens
     )
-    return counts[1] / counts[0] if counts and counts[0] else None
+    if counts is None:
+        return None
+    drafted, accepted = counts
+    return accepted / drafted if drafted else None
 
 
 def _per_second(tokens: int, duration_ms: float | None) -> float | None:
@@ -120,24 +158,28 @@ def _per_second(tokens: int, duration_ms: float | None) -> float | None:
 
 
 def repetition_figures(generation: Generation) -> Figures:
-    output, end_is_unknown = generation.outputs[0], hides_its_end(generation)
+    """Measure repetition in the first output, and under the prefixes "answer_" and "tail_" in its parts."""
+    output = generation.outputs[0]
     tokens = tuple(repetition_units(output))
-    end = len(tokens) if output.end_token_at is None or output.token_ids is None else output.end_token_at
+    answer_end = len(tokens)
+    if output.end_token_at is not None and output.token_ids is not None:
+        answer_end = output.end_token_at
+    answer = () if hides_its_end(generation) else tokens[:answer_end]
     return {
-        **_repetition("", tokens, 0),
-        **_repetition("answer_", () if end_is_unknown else tokens[:end], 0),
-        **_repetition("tail_", tokens[end:], end),
+        **_repetition_of(tokens, 0),
+        **_with_prefix("answer_", _repetition_of(answer, 0)),
+        **_with_prefix("tail_", _repetition_of(tokens[answer_end:], answer_end)),
     }
 
 
-def _repetition(prefix: str, tokens: tuple[Hashable, ...], offset: int) -> Figures:
-    figures = _repetition_of(tokens, offset)
+def _with_prefix(prefix: str, figures: Figures) -> Figures:
     return {prefix + key: value for key, value in figures.items()}
 
 
 # A row's trials mostly give the same tokens, and an answer without a tail is the whole output again.
 @functools.lru_cache(maxsize=8)
 def _repetition_of(tokens: tuple[Hashable, ...], offset: int) -> Figures:
+    """Measure repetition in a part of an output, which starts after `offset` tokens."""
     loop = repetition.find_loop(tokens)
     return {
         "repeat_4gram": repetition.repeated_share(tokens),
@@ -157,85 +199,109 @@ class Generated:
             generation = generation.model_copy(update={"step_times_ms": (), "step_tokens": ()})
         self.generation = generation
         self.output = generation.outputs[0]
-        self.times_ms, exchange = generation.step_times_ms, generation.exchange
-        unseen = exchange and exchange.first_token_time == "unseen"
-        self.ttft_ms = self.times_ms[0] if self.times_ms and not unseen else None
-        self.tpot_ms = None if exchange and is_one_burst(self.times_ms) else _tpot_ms(generation)
+        self.times_ms = generation.step_times_ms
         self.gaps_ms = gaps_ms(generation)
         self.repetition = repetition_figures(generation)
+
+        exchange = generation.exchange
+        first_token_is_unseen = exchange and exchange.first_token_time == "unseen"
+        self.ttft_ms = self.times_ms[0] if self.times_ms and not first_token_is_unseen else None
+        was_held_back = exchange and is_one_burst(self.times_ms)
+        self.tpot_ms = None if was_held_back else _tpot_ms(generation)
+
+        self.peak_rss_mb: float | None = None
+        self.energy_j: float | None = None
         # The worker's memory and this machine's energy are not a server's.
-        self.memory = trial.memory if trial and not exchange else None
-        self.energy_j = trial.energy_j if trial and not exchange else None
+        if trial and not exchange:
+            self.peak_rss_mb = trial.memory.peak_rss_mb if trial.memory else None
+            self.energy_j = trial.energy_j
 
 
-def _count(key: str, title: str, meaning: str, formula: Formula) -> Metric:
-    return Metric(key, title, "tokens", None, 0, meaning, formula, statistics.median_low)
+def _batch_throughput(generated: Generated) -> float | None:
+    if not generated.tpot_ms:
+        return None
+    duration_ms = generated.times_ms[-1] - generated.times_ms[0]
+    return _per_second(_tokens_after_first_step(generated.generation), duration_ms)
+
+
+def _prefill_speed(generated: Generated) -> float | None:
+    if generated.generation.cache == "warm":
+        return None
+    return _per_second(generated.generation.input_tokens, generated.ttft_ms)
+
+
+def _joules_per_token(generated: Generated) -> float | None:
+    tokens = sum(output.token_count for output in generated.generation.outputs)
+    return generated.energy_j / tokens if generated.energy_j and tokens else None
+
+
+def _count(key: str, title: str, meaning: str, formula: Formula = lambda _: None) -> Metric:
+    """Declare a number of tokens. A row has the low median of its trials, which is a whole number too."""
+    return Metric(
+        key, title, "tokens", digits=0, meaning=meaning, formula=formula, middle=statistics.median_low
+    )
 
 
 def _time(key: str, title: str, meaning: str, formula: Formula, digits: int = 2, **more: Any) -> Metric:
-    return Metric(key, title, "ms", "lower", digits, meaning, formula, **more)
+    return Metric(key, title, "ms", "lower", digits=digits, meaning=meaning, formula=formula, **more)
 
 
 def _rate(key: str, title: str, meaning: str, formula: Formula, **more: Any) -> Metric:
-    return Metric(key, title, "tokens/s", "higher", 1, meaning, formula, **more)
+    return Metric(key, title, "tokens/s", "higher", digits=1, meaning=meaning, formula=formula, **more)
 
 
-def _of_repetition(prefix: str, scope: str) -> Iterator[Metric]:
+def _repetition_metrics(key_prefix: str, title_suffix: str) -> Iterator[Metric]:
+    """Declare the repetition metrics of one part of the output. Only the whole output's have a meaning."""
     for metric in _REPETITION:
-        key = prefix + metric.key
-        yield replace(
-            metric,
-            key=key,
-            title=metric.title + scope,
-            meaning="" if prefix else metric.meaning,
-            formula=lambda one, key=key: one.repetition[key],  # type: ignore[misc]
-        )
+        key = key_prefix + metric.key
+        meaning = "" if key_prefix else metric.meaning
+        title = metric.title + title_suffix
+        yield replace(metric, key=key, title=title, meaning=meaning, formula=_repetition_formula(key))
 
 
-def _joules_per_token(one: Generated) -> float | None:
-    tokens = sum(output.token_count for output in one.generation.outputs)
-    return one.energy_j / tokens if one.energy_j and tokens else None
+def _repetition_formula(key: str) -> Formula:
+    return lambda generated: generated.repetition[key]
 
 
 _REPETITION = (
     Metric("repeat_4gram", "Repeated 4-grams", "share", "lower", 1, "The share of 4-grams that came before."),
     Metric("distinct_1", "Distinct tokens", "share", "higher", 1, "Distinct tokens over all tokens."),
     Metric("distinct_2", "Distinct 2-grams", "share", "higher", 1, "Distinct 2-grams over all 2-grams."),
-    *(
-        Metric(key, title, "tokens", None, 0, meaning, middle=statistics.median_low)
-        for key, title, meaning in (
-            ("longest_run", "Longest run of one token", "The most times that one token stands in a row."),
-            ("loop_period", "Loop period", "The length of a cycle that runs to the end of the output."),
-            ("loop_start", "Loop start", "The number of tokens before that cycle begins."),
-        )
-    ),
+    _count("longest_run", "Longest run of one token", "The most times that one token stands in a row."),
+    _count("loop_period", "Loop period", "The length of a cycle that runs to the end of the output."),
+    _count("loop_start", "Loop start", "The number of tokens before that cycle begins."),
 )
-REPETITION_KEYS = [prefix + metric.key for prefix in ("", "answer_", "tail_") for metric in _REPETITION]
+_REPETITION_METRICS = (
+    *_repetition_metrics("", ""),
+    *_repetition_metrics("answer_", " in the answer"),
+    *_repetition_metrics("tail_", " in the forced tail"),
+)
+REPETITION_KEYS = [metric.key for metric in _REPETITION_METRICS]
 METRICS = (
     _count(
         "input_tokens",
         "Input length",
         "The tokens that were sent for one sequence, with the template.",
-        lambda one: one.generation.input_tokens,
+        lambda generated: generated.generation.input_tokens,
     ),
     _count(
         "output_tokens",
         "Output length",
         "The tokens that one sequence gave. An end token counts.",
-        lambda one: one.output.token_count,
+        lambda generated: generated.output.token_count,
     ),
     _count(
         "end_token_at",
         "End of the answer",
         "The tokens up to and including the first end token or stop string. Null where none came.",
-        lambda one: one.output.end_token_at,
+        lambda generated: generated.output.end_token_at,
     ),
     _time(
         "ttft_ms",
         "Time to first token",
         "TTFT: from the start of generation, with the prompt already tokenized, to the first token. "
         "VLMPipeline takes text, so its TTFT includes tokenizing.",
-        lambda one: one.ttft_ms,
+        lambda generated: generated.ttft_ms,
         digits=1,
         has_interval=True,
         span="wait",
@@ -246,7 +312,7 @@ METRICS = (
         "Time per output token",
         "TPOT: the time from the first step to the last, over the tokens that one sequence gained. "
         "Null for an output of one token. Of beams, only the returned sequence counts.",
-        lambda one: one.tpot_ms,
+        lambda generated: generated.tpot_ms,
         has_interval=True,
         span="steps",
         in_overview=True,
@@ -255,7 +321,7 @@ METRICS = (
         "decode_tok_s",
         "Decode speed",
         "1000 / `tpot_ms`, which is the speed that one user sees.",
-        lambda one: _per_second(1, one.tpot_ms),
+        lambda generated: _per_second(1, generated.tpot_ms),
         has_interval=True,
         span="steps",
         headline=Headline(
@@ -266,7 +332,7 @@ METRICS = (
         "total_tok_s",
         "Batch throughput",
         "The tokens that the whole batch gained after its first step, per second.",
-        lambda one: _per_second(_gained(one.generation), one.tpot_ms and one.times_ms[-1] - one.times_ms[0]),
+        _batch_throughput,
         has_interval=True,
         span="steps",
     ),
@@ -274,9 +340,7 @@ METRICS = (
         "prefill_tok_s",
         "Prefill speed",
         "`input_tokens` over `ttft_ms`. Null where the prompt came from a cache, and so was not read.",
-        lambda one: (
-            None if one.generation.cache == "warm" else _per_second(one.generation.input_tokens, one.ttft_ms)
-        ),
+        _prefill_speed,
         has_interval=True,
         span="wait",
     ),
@@ -284,7 +348,7 @@ METRICS = (
         "e2e_ms",
         "Whole call",
         "The time of the whole call.",
-        lambda one: one.generation.e2e_ms,
+        lambda generated: generated.generation.e2e_ms,
         digits=1,
         span="steps",
     ),
@@ -292,50 +356,48 @@ METRICS = (
         "itl_p50_ms",
         "Median gap between steps",
         "The median gap between two steps.",
-        lambda one: percentile(one.gaps_ms, 50),
+        lambda generated: percentile(generated.gaps_ms, 50),
     ),
     _time(
         "itl_p99_ms",
         "99th percentile gap between steps",
         "The 99th percentile of those gaps, interpolated linearly.",
-        lambda one: percentile(one.gaps_ms, 99),
+        lambda generated: percentile(generated.gaps_ms, 99),
     ),
     _time(
         "tokenize_ms",
         "Templating and tokenizing",
         "The time to apply the template and tokenize, which no other figure includes.",
-        lambda one: one.generation.tokenize_ms,
+        lambda generated: generated.generation.tokenize_ms,
     ),
     Metric(
         "acceptance_rate",
-        "Guessed tokens that were accepted",
+        "Draft tokens that were accepted",
         "share",
         "higher",
-        meaning="Accepted over guessed tokens. Prompt lookup pads its guesses to `--assistant-tokens`, "
-        "and the padding counts as guessed. Null where nothing was guessed, or where the sequences of a "
+        meaning="Accepted over drafted tokens. Prompt lookup pads its drafts to `--assistant-tokens`, "
+        "and the padding counts as drafted. Null where nothing was drafted, or where the sequences of a "
         "batch took different steps.",
-        formula=lambda one: _acceptance_rate(one.generation),
+        formula=lambda generated: _acceptance_rate(generated.generation),
     ),
-    *_of_repetition("", ""),
-    *_of_repetition("answer_", " in the answer"),
-    *_of_repetition("tail_", " in the forced tail"),
+    *_REPETITION_METRICS,
     memory_metric(
         "generation_peak_rss_mb",
         "Peak memory while generating",
         "The most memory that the worker held in a trial.",
-        lambda one: one.memory and one.memory.peak_rss_mb,
+        lambda generated: generated.peak_rss_mb,
     ),
     memory_metric(
         "device_memory_mb",
         "GPU or NPU memory",
         "What the GPU or NPU plugin reports as in use after a trial.",
-        lambda one: one.generation.device_memory_mb,
+        lambda generated: generated.generation.device_memory_mb,
     ),
     _time(
         "vision_ms",
         "Time for the pictures",
         "Of TTFT, the part that turned the pictures and the text into embeddings. Null without a picture.",
-        lambda one: one.generation.vision_ms,
+        lambda generated: generated.generation.vision_ms,
         span="wait",
     ),
     Metric(
@@ -350,8 +412,8 @@ METRICS = (
         "grammar_compile_ms",
         "First compiling of the grammar",
         "What a schema's first use in a process took to compile it, which TTFT does not include. Null for a "
-        "server, and with guessing.",
-        lambda one: one.generation.grammar_compile_ms,
+        "server, and with speculative decoding.",
+        lambda generated: generated.generation.grammar_compile_ms,
         digits=1,
     ),
     Metric(
@@ -368,20 +430,28 @@ METRICS = (
 
 
 def generation_figures(generation: Generation, trial: Trial | None = None) -> Figures:
+    """Compute every metric of a generation, by its key. Memory and energy need the `trial`."""
     generated = Generated(generation, trial)
     return {metric.key: metric.formula(generated) for metric in METRICS}
 
 
 def trial_figures(trial: Trial) -> Figures:
-    return generation_figures(trial.payload, trial) if isinstance(trial.payload, Generation) else {}
+    """Compute every metric of a trial, by its key. A trial that is no generation has none."""
+    if not isinstance(trial.payload, Generation):
+        return {}
+    return generation_figures(trial.payload, trial)
 
 
 def trial_timing(trial: Trial) -> Timing | None:
+    """Split a trial's time into the wait for its first token and its steps. None means that is not known."""
     generation = trial.payload
     if not isinstance(generation, Generation) or not generation.step_times_ms:
         return None
     if why_steps_are_wrong(generation) or _chunks_are_not_steps(generation):
         return None
+    wait_ms = generation.step_times_ms[0]
     steps_ms = _intervals_ms(generation)
     # Tokens with one stamp are no steps that could be judged.
-    return Timing(generation.step_times_ms[0], steps_ms if min(steps_ms, default=0) > 0 else ())
+    if not steps_ms or min(steps_ms) <= 0:
+        return Timing(wait_ms)
+    return Timing(wait_ms, steps_ms)

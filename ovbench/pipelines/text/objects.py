@@ -1,4 +1,4 @@
-"""The objects that a language model is loaded with: its scheduler, its draft model and its adapter."""
+"""Build the GenAI objects that a language model is loaded with: scheduler, draft model and LoRA adapter."""
 
 import sys
 from typing import Any
@@ -12,6 +12,7 @@ from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case
 from ovbench.schema.scheduler import Scheduler
 
+# The GenAI class of each scheduler setting whose value is an enum or an object.
 _SCHEDULER_CLASSES = {
     "cache_eviction_config": "CacheEvictionConfig",
     "aggregation_mode": "AggregationMode",
@@ -24,6 +25,7 @@ _SCHEDULER_CLASSES = {
 
 
 def pipeline_objects(case: Case, demand: Demand, cache: PagedCache | None) -> dict[str, Any]:
+    """Return the pipeline's keyword arguments beside its properties. Only PagedAttention has a `cache`."""
     objects: dict[str, Any] = {}
     if cache:
         objects["scheduler_config"] = _scheduler_config(cache, case.scheduler_config)
@@ -36,6 +38,7 @@ def pipeline_objects(case: Case, demand: Demand, cache: PagedCache | None) -> di
 
 
 def draft_model(case: Case, demand: Demand) -> dict[str, Any]:
+    """Return the keyword argument that gives a pipeline its draft model, or an empty dict without one."""
     if not (case.speculation and demand.draft_location):
         return {}
     device = case.speculation.draft_device or case.device
@@ -48,6 +51,7 @@ def draft_model(case: Case, demand: Demand) -> dict[str, Any]:
 
 
 def scheduler_for(cache: PagedCache) -> Any:
+    """Return GenAI's default SchedulerConfig, with the size and the settings of this cache."""
     scheduler = genai.SchedulerConfig()
     # LLMPipeline's own default caches prefixes, and a repeated prompt's TTFT falls a hundredfold.
     scheduler.enable_prefix_caching = cache.prefix_caching
@@ -61,28 +65,32 @@ def scheduler_for(cache: PagedCache) -> Any:
     return scheduler
 
 
-def _scheduler_config(cache: PagedCache, asked: Scheduler | None) -> Any:
+def _scheduler_config(cache: PagedCache, user_settings: Scheduler | None) -> Any:
+    """Return the SchedulerConfig for LLMPipeline, with the user's settings over ours."""
     scheduler = scheduler_for(cache)
-    if asked is None:
+    if user_settings is None:
         # A bare SchedulerConfig would cut prefill into steps of 256 tokens, which LLMPipeline does not.
         scheduler.max_num_batched_tokens = sys.maxsize
         return scheduler
-    for key, value in asked.model_dump(exclude_none=True, exclude={"num_kv_blocks"}).items():
-        setattr(scheduler, key, _as_genai_takes(key, value))
-    scheduler.use_cache_eviction, scheduler.use_sparse_attention = asked.evicts, asked.is_sparse
+    settings = user_settings.model_dump(exclude_none=True, exclude={"num_kv_blocks"})
+    for key, value in settings.items():
+        setattr(scheduler, key, _to_genai_value(key, value))
+    scheduler.use_cache_eviction = user_settings.evicts
+    scheduler.use_sparse_attention = user_settings.is_sparse
     return scheduler
 
 
-def _as_genai_takes(key: str, value: Any) -> Any:
+def _to_genai_value(key: str, value: Any) -> Any:
+    """Convert a scheduler setting for GenAI: a name becomes an enum's member, and a dict an object."""
     if key not in _SCHEDULER_CLASSES:
         return value
-    kind = getattr(genai.py_openvino_genai, _SCHEDULER_CLASSES[key])
+    genai_class = getattr(genai.py_openvino_genai, _SCHEDULER_CLASSES[key])
     if isinstance(value, str):
-        return getattr(kind, value)
-    settings = {name: _as_genai_takes(name, inner) for name, inner in value.items()}
+        return getattr(genai_class, value)
+    settings = {name: _to_genai_value(name, inner) for name, inner in value.items()}
     # The one setting that no constructor takes.
-    adaptive = settings.pop("adaptive_rkv_config", None)
-    made = kind(**settings)
-    if adaptive:
-        made.adaptive_rkv_config = adaptive
-    return made
+    adaptive_config = settings.pop("adaptive_rkv_config", None)
+    config = genai_class(**settings)
+    if adaptive_config:
+        config.adaptive_rkv_config = adaptive_config
+    return config

@@ -1,11 +1,15 @@
-"""From messages to exactly the token ids that are sent, and from generated ids back to text."""
+"""Turn messages into exactly the token ids that are sent, and check that they fit the model.
+
+A "made-up" prompt is one that ovbench builds to the length of --input-tokens. "Filler" is prose that is
+repeated or cut to a number of tokens. --depth puts filler before a prompt's text.
+"""
 
 import bisect
 import itertools
-import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ovbench.devices import kind_of
 from ovbench.schema.backend import TurnInput
@@ -18,7 +22,7 @@ _UNLIKE_TEXTS = ("The", "A")
 _AMPLE_CHARACTERS_A_TOKEN = 16
 # A shorter text is quick to tokenize, and its refusal can then give the exact count.
 _HUGE_CHARACTERS = 100_000
-_LONGEST_SHOWN = 1500
+_MOST_CHARACTERS_SHOWN = 1500
 SHORTEST_REQUEST = "Explain rain"
 # A scrap of prose asks for nothing. This is a request wherever it is cut.
 _SHORT_REQUEST = (
@@ -27,37 +31,52 @@ _SHORT_REQUEST = (
 )
 
 
+class _Frame(NamedTuple):
+    """The token ids that a template, or the tokenizer, puts around the text of the first question."""
+
+    before: list[int]
+    after: list[int]
+
+
 class Prompting(ABC):
+    """Makes the input of a turn. A subclass supplies the tokenizer and the chat template."""
+
     @abstractmethod
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
-        """All ids of a text of any length, or else an error."""
+        """Return all ids of a text of any length, or else raise an error."""
 
     @abstractmethod
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str: ...
 
     @abstractmethod
-    def has_template(self, formatting: Formatting) -> bool: ...
+    def has_template(self, formatting: Formatting) -> bool:
+        """Tell whether a chat template is applied under this formatting."""
 
     @abstractmethod
-    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str: ...
+    def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
+        """Return the text to tokenize. With `reply`, it ends where the model's answer starts."""
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
-        templated = self.has_template(workload.formatting)
-        if workload.formatting.require_template and not templated:
+        """Apply the template, tokenize, and bring the ids to the length that the workload asks for."""
+        formatting = workload.formatting
+        templated = self.has_template(formatting)
+        if formatting.require_template and not templated:
             raise InputError(
                 "a chat template was asked for, but this model has none.",
                 "Use a chat model, or send the prompt without a template.",
             )
-        self._check_system_prompt(workload.formatting, messages)
-        started, tokenize_ms = time.perf_counter(), None
+        self._check_system_prompt(formatting, messages)
+        tokenize_ms = None
         if workload.input_tokens:
-            ids = self._exactly(workload.input_tokens, workload.formatting, messages)
+            ids = self._ids_of_length(workload.input_tokens, formatting, messages)
         else:
-            ids = self._ids(workload.formatting, messages)
+            started = time.perf_counter()
+            ids = self._ids(formatting, messages)
             tokenize_ms = 1000 * (time.perf_counter() - started)
         if workload.depth and workload.filler:
-            start = self._frame(workload.formatting, messages)[0]
-            ids[start:start] = self._filler(workload.depth, workload.filler)
+            question_start = len(self._frame(formatting, messages).before)
+            filler = self._filler(workload.depth, workload.filler)
+            ids = ids[:question_start] + filler + ids[question_start:]
         ids = ids[: workload.max_input_tokens]
         if not ids:
             raise InputError(
@@ -67,7 +86,7 @@ class Prompting(ABC):
         return TurnInput(token_ids=tuple(ids), templated=templated, tokenize_ms=tokenize_ms, made_up=made_up)
 
     def token_id(self, token: str) -> int:
-        """A token given as its id or as its text."""
+        """Return the id of a --stop-token, which is given as its id or as its text."""
         if token.isascii() and token.isdigit():
             return int(token)
         ids = self.encode(token)
@@ -80,7 +99,7 @@ class Prompting(ABC):
         )
 
     def stop_ids(self, workload: Workload, vocab_size: int | None) -> set[int]:
-        """Those that the workload adds to the model's own."""
+        """Return the ids of the end tokens that the workload adds to the model's own."""
         ids = {self.token_id(token) for token in workload.stop_tokens}
         if vocab_size and ids and max(ids) >= vocab_size:
             raise InputError(
@@ -92,123 +111,169 @@ class Prompting(ABC):
     def answer_length(
         self, ids: Sequence[int], stop_ids: set[int], stop_strings: Sequence[str]
     ) -> int | None:
-        """Tokens up to and including the first at which generation would stop."""
+        """Count the generated tokens up to and including the first end token or stop string.
+
+        Return None if there is neither.
+        """
 
         def has_stop_string(length: int) -> bool:
             text = self.decode(ids[:length], special_tokens=True)
             return any(stop in text for stop in stop_strings)
 
-        end = next((position for position, token in enumerate(ids, start=1) if token in stop_ids), None)
-        if stop_strings and has_stop_string(end or len(ids)):
-            return bisect.bisect_left(range(end or len(ids)), True, key=has_stop_string)
+        end = None
+        for position, token in enumerate(ids, start=1):
+            if token in stop_ids:
+                end = position
+                break
+        searched_length = end or len(ids)
+        if stop_strings and has_stop_string(searched_length):
+            # Search for the fewest tokens whose text has one.
+            return bisect.bisect_left(range(searched_length), True, key=has_stop_string)
         return end
 
     def _ids(self, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
-        # A template writes its own BOS; letting the tokenizer add one too would double it.
-        return self.encode(
-            self.render(formatting, messages), add_special_tokens=not self.has_template(formatting)
-        )
+        text = self.render(formatting, messages)
+        # A template writes its own beginning-of-sequence token, which the tokenizer would double.
+        return self.encode(text, add_special_tokens=not self.has_template(formatting))
 
     def _check_system_prompt(self, formatting: Formatting, messages: Sequence[Message]) -> None:
+        """Raise InputError if a system prompt would not reach the model."""
         if formatting.system and not self.has_template(formatting):
             raise InputError(
                 "this model has no chat template, so it has no place for a system prompt.",
                 "Put that text into the prompt, or give --chat-template FILE.",
             )
-        if messages[0].role == "system" and messages[0].content.strip() not in self.render(
-            formatting, messages
-        ):
+        first = messages[0]
+        if first.role == "system" and first.content.strip() not in self.render(formatting, messages):
             raise InputError(
                 "this model's chat template drops the system prompt.",
                 "Put that text into the prompt instead.",
             )
 
-    def _exactly(self, count: int, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
-        """The only turn repeated or cut, or else a short request, between whole template tokens."""
-        head, foot, ids = self._frame(formatting, messages)
-        if count <= head + foot:
-            raise InputError(
-                f"--input-tokens {count} leaves no room for text: the template is {head + foot} tokens.",
-                f"Ask for {head + foot + 1} or more, or use --raw.",
-            )
-        room, request = count - head - foot, self.encode(_SHORT_REQUEST)
-        is_short = self.has_template(formatting) and room <= len(request)
-        body = request[:room] if is_short else self._filler(room, messages[-1].content)
-        return ids[:head] + body + ids[len(ids) - foot :]
+    def _ids_of_length(self, count: int, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
+        """Make a prompt of exactly `count` tokens, in which the template's tokens stay whole.
 
-    def _frame(self, formatting: Formatting, messages: Sequence[Message]) -> tuple[int, int, list[int]]:
-        """How many tokens stand before and after the first question, and all ids with a stand-in for it."""
-        first = next(index for index, message in enumerate(messages) if message.role == "user")
-        one, other = (
-            self._ids(
-                formatting, [*messages[:first], Message(role="user", content=text), *messages[first + 1 :]]
+        Its text is the only question, repeated or cut. Where a template leaves little room, it is a short
+        request instead.
+        """
+        frame = self._frame(formatting, messages)
+        template_tokens = len(frame.before) + len(frame.after)
+        if count <= template_tokens:
+            raise InputError(
+                f"--input-tokens {count} leaves no room for text: the template is {template_tokens} tokens.",
+                f"Ask for {template_tokens + 1} or more, or use --raw.",
             )
-            for text in _UNLIKE_TEXTS
-        )
-        return _shared_start(one, other), _shared_start(one[::-1], other[::-1]), one
+        room = count - template_tokens
+        request = self.encode(_SHORT_REQUEST)
+        if self.has_template(formatting) and room <= len(request):
+            body = request[:room]
+        else:
+            body = self._filler(room, messages[-1].content)
+        return frame.before + body + frame.after
+
+    def _frame(self, formatting: Formatting, messages: Sequence[Message]) -> _Frame:
+        """Find the ids around the first question: they are what stays the same when its text changes."""
+        first_question = [message.role for message in messages].index("user")
+        variants = []
+        for text in _UNLIKE_TEXTS:
+            changed = list(messages)
+            changed[first_question] = Message(role="user", content=text)
+            variants.append(self._ids(formatting, changed))
+        ids, other_ids = variants
+        count_before = common_prefix_length(ids, other_ids)
+        count_after = common_prefix_length(ids[::-1], other_ids[::-1])
+        return _Frame(before=ids[:count_before], after=ids[len(ids) - count_after :])
 
     def _filler(self, count: int, text: str) -> list[int]:
-        return list(itertools.islice(itertools.cycle(self.encode(text + "\n\n")), count))
+        """Repeat or cut a text to exactly `count` ids."""
+        ids = self.encode(text + "\n\n")
+        return list(itertools.islice(itertools.cycle(ids), count))
 
 
 def question_in(made_up: str, prose: str) -> str | None:
-    """What a made-up prompt asks, without its template. None where only part of it was kept."""
-    if len(made_up) > _LONGEST_SHOWN:
+    """Return the question in the stored text of a made-up prompt, without the template around it.
+
+    `prose` is the text that the prompt was made from. Return None if the stored text was abridged, or if it
+    holds neither the start of the prose nor that of the short request.
+    """
+    if len(made_up) > _MOST_CHARACTERS_SHOWN:
         return None
-    starts = ((made_up.find(text[: len(SHORTEST_REQUEST)]), text) for text in (_SHORT_REQUEST, prose))
-    return next((os.path.commonprefix([made_up[at:], text]) for at, text in starts if at >= 0), None)  # noqa: RUF071
+    for source in (_SHORT_REQUEST, prose):
+        start = made_up.find(source[: len(SHORTEST_REQUEST)])
+        if start >= 0:
+            return source[: common_prefix_length(made_up[start:], source)]
+    return None
 
 
 def abridged(text: str) -> str:
-    if len(text) <= _LONGEST_SHOWN:
+    """Replace the middle of a long text with a line that says how much is left out."""
+    if len(text) <= _MOST_CHARACTERS_SHOWN:
         return text
-    half = _LONGEST_SHOWN // 2
-    return f"{text[:half]}\n[{len(text) - 2 * half:,} more characters]\n{text[-half:]}"
+    half = _MOST_CHARACTERS_SHOWN // 2
+    left_out = len(text) - 2 * half
+    return f"{text[:half]}\n[{left_out:,} more characters]\n{text[-half:]}"
 
 
-def _shared_start(one: list[int], other: list[int]) -> int:
-    pairs = list(zip(one, other, strict=False))
-    return next((index for index, (left, right) in enumerate(pairs) if left != right), len(pairs))
+def common_prefix_length(first: Sequence[object], second: Sequence[object]) -> int:
+    for index, (left, right) in enumerate(zip(first, second, strict=False)):
+        if left != right:
+            return index
+    return min(len(first), len(second))
 
 
 def refuse_huge_prompt(
     prompter: Prompting, workload: Workload, messages: Sequence[Message], context_length: int | None
 ) -> None:
-    """By its start alone. Characters prove nothing, since one token can hold hundreds."""
+    """Raise TooLongError for a prompt that is far too long, without tokenizing all of it.
+
+    Ever longer starts of it are tokenized. Characters prove nothing, since one token can hold hundreds.
+    """
     if not context_length or workload.input_tokens:
         return
     will_be_cut = workload.max_input_tokens and workload.max_input_tokens < context_length
-    head = _AMPLE_CHARACTERS_A_TOKEN * context_length
-    if will_be_cut or sum(len(message.content) for message in messages) <= max(head, _HUGE_CHARACTERS):
+    if will_be_cut:
+        return
+    head_length = _AMPLE_CHARACTERS_A_TOKEN * context_length
+    characters = sum(len(message.content) for message in messages)
+    if characters <= max(head_length, _HUGE_CHARACTERS):
         return
     text = prompter.render(workload.formatting, messages)
-    while head < len(text):
+    while head_length < len(text):
+        tokens = len(prompter.encode(text[:head_length]))
         # Twice the context leaves no doubt, whatever the cut does to the tokens beside it.
-        if (tokens := len(prompter.encode(text[:head]))) > 2 * context_length:
+        if tokens > 2 * context_length:
             raise TooLongError(
-                f"{_subject(workload)} is {len(text):,} characters, of which the first {head:,} are "
+                f"{_subject(workload)} is {len(text):,} characters, of which the first {head_length:,} are "
                 f"already {tokens:,} tokens, but this model holds {context_length:,}.",
                 "Shorten the prompt.",
             )
-        head *= 2
+        head_length *= 2
 
 
 def check_context(workload: Workload, input_tokens: int, context_length: int | None) -> None:
-    if context_length and input_tokens + workload.max_new_tokens > context_length:
-        shorter = "Lower --input-tokens or" if workload.input_tokens else "Shorten the prompt or lower"
-        shorter = "Lower --depth or" if workload.depth else shorter
-        raise TooLongError(
-            f"{_subject(workload)} is {input_tokens:,} tokens and {workload.max_new_tokens:,} more "
-            f"were asked for, but this model holds {context_length:,}.",
-            f"{shorter} --max-new-tokens.",
-        )
+    """Raise TooLongError if the input and the output asked for exceed the context length, if it is known."""
+    if not context_length or input_tokens + workload.max_new_tokens <= context_length:
+        return
+    if workload.depth:
+        fix = "Lower --depth or --max-new-tokens."
+    elif workload.input_tokens:
+        fix = "Lower --input-tokens or --max-new-tokens."
+    else:
+        fix = "Shorten the prompt or lower --max-new-tokens."
+    raise TooLongError(
+        f"{_subject(workload)} is {input_tokens:,} tokens and {workload.max_new_tokens:,} more "
+        f"were asked for, but this model holds {context_length:,}.",
+        fix,
+    )
 
 
 def check_length(case: Case, workload: Workload, input_tokens: int) -> None:
+    """Raise InputError if a request exceeds the model's context, or the fixed lengths of an NPU."""
     check_context(workload, input_tokens, case.model.context_length)
     if kind_of(case.device) != "NPU":
         return
-    for key, needed in (("MAX_PROMPT_LEN", input_tokens), ("MIN_RESPONSE_LEN", workload.max_new_tokens)):
+    needed_lengths = {"MAX_PROMPT_LEN": input_tokens, "MIN_RESPONSE_LEN": workload.max_new_tokens}
+    for key, needed in needed_lengths.items():
         limit = case.properties.get(key, needed)
         if not isinstance(limit, int):
             raise InputError(f"{key} cannot be {limit}.", "It should be a whole number of tokens.")
@@ -225,4 +290,7 @@ def check_length(case: Case, workload: Workload, input_tokens: int) -> None:
 
 
 def _subject(workload: Workload) -> str:
-    return "with this message the conversation" if workload.interactive else f'prompt "{workload.prompt.id}"'
+    """Name the input, as the subject of an error's sentence."""
+    if workload.interactive:
+        return "with this message the conversation"
+    return f'prompt "{workload.prompt.id}"'

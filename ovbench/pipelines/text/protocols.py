@@ -1,4 +1,7 @@
-"""What a text backend may offer beside generating: scores, and many requests at once."""
+"""What a text backend may offer beside generating: scoring given tokens, and serving many requests at once.
+
+The quality evaluations use a `Scorer`. A load test uses a `Submitter`, and calls a request a `Flight`.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +19,7 @@ if TYPE_CHECKING:
 
 
 LogProbs = tuple[float | None, ...]
-"""Of each scored token, in nats. None stands for a value that was not finite."""
+"""The log-probability of each scored token, in nats. None stands for a value that was not finite."""
 
 
 class Span(Frozen):
@@ -27,25 +30,34 @@ class Span(Frozen):
 
     @property
     def targets(self) -> tuple[int, ...]:
+        """The ids that are to be scored."""
         return self.ids[len(self.ids) - self.scored :]
 
 
 class Scorer(Protocol):
+    """Gives the log-probabilities that a model assigns to given tokens."""
+
     @property
     def path(self) -> str:
-        """How it gets its figures, as rows name it: echo, logits and so on."""
+        """The method by which it scores, as rows name it: "echo", "logits" and so on."""
 
-    def score(self, spans: Sequence[Span]) -> Sequence[LogProbs]: ...
+    def score(self, spans: Sequence[Span]) -> Sequence[LogProbs]:
+        """Return the log-probabilities of each span's targets."""
 
 
 class LogitSource(Scorer, Protocol):
+    """A scorer that also gives the logits of the whole vocabulary."""
+
     def logits(self, span: Span) -> "Iterator[NDArray[np.float32]]":
-        """For each scored token the logits of the whole vocabulary, a few tokens at a time."""
+        """Yield a row of logits for each scored token, in arrays of a few rows."""
 
 
 @dataclass(eq=False)
 class Flight:
-    """A request under way, which its Submitter fills in. Times are of time.perf_counter."""
+    """A request under way, which its Submitter fills in. Times in seconds are of `time.perf_counter`.
+
+    It is stored as a `Request` of schema/load.py, which explains the fields.
+    """
 
     workload: Workload
     prepared: TurnInput
@@ -69,48 +81,60 @@ class Flight:
     cut_for_repeating: bool = False
 
     def end(self, at_s: float, outcome: RequestOutcome = "completed", error: str | None = None) -> None:
-        self.ended_s, self.outcome, self.error = at_s, outcome, error
+        """Record when and how the request ended."""
+        self.ended_s = at_s
+        self.outcome = outcome
+        self.error = error
 
 
 @dataclass
 class Gauges:
-    """What a Submitter saw of itself. See LoadTest."""
+    """What a Submitter measured of itself during one level of a load test. It is stored in `LoadTest`."""
 
     clock: Literal["runtime", "client"]
+    """Where the steps were timed: beside the runtime, or in the client of a server."""
     kv_cache_use: list[tuple[float, float]] = field(default_factory=list)
+    """Pairs of a time and the share of the KV cache that was in use up to it."""
     client_lags_s: list[float] = field(default_factory=list)
+    """Samples of how long the load generator itself kept a token or a request waiting."""
     forcing: Forcing = "ignore_eos"
+    """How an output is forced to a fixed length."""
     server_cpu_s: float | None = None
+    """The processor time that a server on this machine used."""
 
 
 class Submitter(Protocol):
     """Serves many requests at once. It has no thread: work is done only inside `advance`."""
 
     spacing_s: float
-    """Between the starts of a closed loop's users, so that they do not queue in the client."""
+    """The time between the starts of a closed loop's users, so that they do not queue in the client."""
 
     def describe(self) -> Description: ...
 
-    def submit(self, flight: Flight) -> None: ...
+    def submit(self, flight: Flight) -> None:
+        """Take on a request, without waiting for its answer."""
 
     def advance(self, wait_s: float) -> list[Flight]:
-        """Work for about `wait_s` at most, and return as soon as flights have ended, with those."""
+        """Work for about `wait_s` at most. Return as soon as flights have ended, and return those."""
 
     def cancel(self, flight: Flight) -> None:
-        """Give up one that has not ended. `advance` will not return it."""
+        """Give up a flight that has not ended. `advance` will not return it."""
 
     def settle(self, flights: list[Flight]) -> Gauges:
-        """After a level: do what was put off so as not to be timed, and start new gauges."""
+        """Finish a level of load: do the work that was put off so as not to be timed.
+
+        Return the level's gauges, and start new ones.
+        """
 
 
 class ScoringBackend(Protocol):
     def scorer(self) -> Scorer:
-        """Loads what it needs by itself, and is never part of a timing. Raises UnavailableError."""
+        """Return a scorer, or raise UnavailableError. It loads what it needs itself, and is never timed."""
 
     def logit_source(self) -> LogitSource:
-        """Like `scorer`, for the figures that need the whole vocabulary."""
+        """Do as `scorer` does, for the figures that need the whole vocabulary."""
 
 
 class BatchingBackend(Protocol):
     def submitter(self, demand: Demand) -> Submitter:
-        """Stands in for `load`, where many requests are to be served at once."""
+        """Load the model to serve many requests at once. This is called in place of `load`."""

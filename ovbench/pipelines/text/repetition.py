@@ -1,4 +1,4 @@
-"""How much a sequence of tokens repeats itself. Works on ids, so on any language, in linear time."""
+"""Measure how much a sequence of tokens repeats itself, in linear time. On ids, it suits any language."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,24 +14,28 @@ MIN_CYCLES_OF_A_LONG_PERIOD = 2
 
 @dataclass(frozen=True)
 class Loop:
+    """A cycle that repeats up to the end of a sequence."""
+
     start: int
-    """Tokens before the first cycle."""
+    """The number of tokens before the first cycle."""
     period: int
+    """The number of tokens in one cycle."""
 
 
 def distinct_share(tokens: Tokens, n: int) -> float | None:
-    """Distinct n-grams over all n-grams."""
+    """Return the distinct n-grams as a share of all n-grams, or None for fewer than `n` tokens."""
     count = len(tokens) - n + 1
     return len(set(_ngrams(tokens, n))) / count if count > 0 else None
 
 
 def repeated_share(tokens: Tokens, n: int = 4) -> float | None:
+    """Return the share of n-grams that came before, or None for fewer than `n` tokens."""
     distinct = distinct_share(tokens, n)
     return None if distinct is None else 1 - distinct
 
 
 def repeat_flags(tokens: Tokens, n: int = 4) -> list[bool]:
-    """For each token, whether it completes an n-gram that stood earlier."""
+    """Tell for each token whether it completes an n-gram that stood earlier."""
     seen: set[tuple[Hashable, ...]] = set()
     flags = [False] * min(n - 1, len(tokens))
     for ngram in _ngrams(tokens, n):
@@ -41,30 +45,35 @@ def repeat_flags(tokens: Tokens, n: int = 4) -> list[bool]:
 
 
 def longest_run(tokens: Tokens) -> int | None:
-    """The most times that one token stands in a row."""
+    """Return the most times that one token stands in a row, or None without tokens."""
     return max((len(list(run)) for _, run in groupby(tokens)), default=None)
 
 
 def find_loop(tokens: Tokens) -> Loop | None:
-    """The longest stretch that repeats one cycle up to the very end, with its shortest period."""
-    best, best_length = None, MIN_LOOP_TOKENS - 1
+    """Find the longest stretch that repeats one cycle up to the very end, with its shortest period."""
+    best = None
+    best_length = MIN_LOOP_TOKENS - 1
     for length, period in enumerate(_prefix_periods(tokens[::-1]), start=1):
         cycles = MIN_CYCLES_OF_A_LONG_PERIOD if period >= LONG_PERIOD else MIN_CYCLES
         if length > best_length and length >= cycles * period:
-            best, best_length = Loop(len(tokens) - length, period), length
+            best = Loop(len(tokens) - length, period)
+            best_length = length
     return best
 
 
 def loop_in_text(text: str) -> Loop | None:
-    """Where a loop that the tokens showed lies in their text: the longest end that holds a cycle twice."""
+    """Locate in the text a loop that its tokens showed: the longest ending that holds a cycle twice.
+
+    The Loop counts characters.
+    """
     # Output can be cut off inside a character.
     text = text.rstrip("\ufffd")
-    twice = [
-        (length, period)
-        for length, period in enumerate(_prefix_periods(text[::-1]), 1)
-        if length >= 2 * period
-    ]
-    return Loop(len(text) - twice[-1][0], twice[-1][1]) if twice else None
+    periods = _prefix_periods(text[::-1])
+    for length in range(len(text), 0, -1):
+        period = periods[length - 1]
+        if length >= 2 * period:
+            return Loop(len(text) - length, period)
+    return None
 
 
 def _ngrams(tokens: Tokens, n: int) -> Iterator[tuple[Hashable, ...]]:
@@ -72,7 +81,7 @@ def _ngrams(tokens: Tokens, n: int) -> Iterator[tuple[Hashable, ...]]:
 
 
 def _prefix_periods(tokens: Tokens) -> list[int]:
-    """The shortest period of every prefix, from the Knuth-Morris-Pratt failure function."""
+    """Return the shortest period of every prefix, from the Knuth-Morris-Pratt failure function."""
     borders = [0] * len(tokens)
     border = 0
     for index in range(1, len(tokens)):

@@ -1,4 +1,8 @@
-"""Which cases and workloads cannot run, and why. Free of OpenVINO, so that a plan can be checked anywhere."""
+"""Decide which cases and workloads cannot run, and why.
+
+Each `why_` function returns the error to show, or None if it finds nothing wrong. This imports no OpenVINO,
+so that a plan can be checked anywhere. "PA" (PagedAttention) and "SDPA" are GenAI's two attention backends.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -7,93 +11,114 @@ from ovbench.pipelines.genai.memory import SMALLER_WEIGHTS, memory_text, room_by
 from ovbench.pipelines.text.prompting import check_length
 from ovbench.pipelines.text.sizing import attention_candidates, memory_needs
 from ovbench.schema.backend import Demand
-from ovbench.schema.case import Case, Workload
+from ovbench.schema.case import Case, Speculation, Workload
 from ovbench.schema.errors import InputError
 from ovbench.schema.load import KV_CACHE_TOKENS
 from ovbench.schema.machine import Device
+from ovbench.schema.model import ModelInfo
 from ovbench.schema.text import counted
+
+_INTEGER_PRECISIONS = ("u", "i")
+"""The first letters of u8, i8 and their like."""
+_NEED_PAGED_ATTENTION = (
+    "--attention PA, --prefix-cache, speculative decoding, scheduler settings and `ovbench load` need that."
+)
 
 
 def why_case_is_impossible(case: Case) -> InputError | None:
-    on_npu, attention = kind_of(case.device) == "NPU", case.properties.get(ATTENTION)
-    guessing = case.speculation
-    rules = (
-        (case.threads and not runs_on_cpu_threads(case.device), f"--threads means nothing on {case.device}."),
-        (on_npu and attention == "PA", "an NPU has no PagedAttention."),
-        (
-            on_npu and str(case.properties.get("KV_CACHE_PRECISION")).lower().startswith(("u", "i")),
-            "an NPU's KV cache has no scales, so whole numbers in it would give wrong tokens.",
-        ),
-        (
-            case.prefix_cache and (on_npu or attention == "SDPA"),
-            "--prefix-cache needs PagedAttention, not SDPA.",
-        ),
-        (
-            guessing and guessing.draft and guessing.lookup_ngram,
-            "a draft model and prompt lookup exclude each other.",
-        ),
-        (
-            guessing
-            and guessing.draft
-            and "NPU" in (kind_of(case.device), kind_of(guessing.draft_device or "")),
-            "with a draft model and an NPU, OpenVINO GenAI misses end tokens and reports wrong timings.",
-        ),
-        (
-            guessing and attention == "SDPA",
-            "speculative decoding needs PagedAttention, not SDPA.",
-        ),
-        (
-            guessing and guessing.draft and guessing.draft.format == "gguf",
-            "OpenVINO GenAI takes only IR as a draft model, not a GGUF file.",
-        ),
-        (
-            case.lora and case.model.format == "gguf",
-            "OpenVINO GenAI would silently ignore a LoRA adapter on a GGUF file.",
-        ),
-        (
-            case.scheduler_config and (on_npu or attention == "SDPA"),
-            "scheduler settings need PagedAttention, not SDPA.",
-        ),
-        (guessing and guessing.lookup_ngram and on_npu, "an NPU has no prompt lookup."),
-    )
-    return next(
-        (InputError(cause, "Change one of these settings.") for broken, cause in rules if broken), None
-    )
+    """Check a case by its settings alone, before its model is exported."""
+    if conflict := _settings_conflict(case):
+        return InputError(conflict, "Change one of these settings.")
+    return None
+
+
+def _settings_conflict(case: Case) -> str | None:
+    """Describe the first pair of the case's settings that do not go together, or return None."""
+    on_npu = kind_of(case.device) == "NPU"
+    attention = case.properties.get(ATTENTION)
+    uses_sdpa = on_npu or attention == "SDPA"
+    kv_precision = str(case.properties.get("KV_CACHE_PRECISION")).lower()
+    if case.threads and not runs_on_cpu_threads(case.device):
+        return f"--threads means nothing on {case.device}."
+    if on_npu and attention == "PA":
+        return "an NPU has no PagedAttention."
+    if on_npu and kv_precision.startswith(_INTEGER_PRECISIONS):
+        return "an NPU's KV cache has no scales, so whole numbers in it would give wrong tokens."
+    if case.prefix_cache and uses_sdpa:
+        return "--prefix-cache needs PagedAttention, not SDPA."
+    if case.speculation and (conflict := _speculation_conflict(case, case.speculation)):
+        return conflict
+    if case.lora and case.model.format == "gguf":
+        return "OpenVINO GenAI would silently ignore a LoRA adapter on a GGUF file."
+    if case.scheduler_config and uses_sdpa:
+        return "scheduler settings need PagedAttention, not SDPA."
+    if case.speculation and case.speculation.lookup_ngram and on_npu:
+        return "an NPU has no prompt lookup."
+    return None
+
+
+def _speculation_conflict(case: Case, speculation: Speculation) -> str | None:
+    draft = speculation.draft
+    device_kinds = (kind_of(case.device), kind_of(speculation.draft_device or ""))
+    if draft and speculation.lookup_ngram:
+        return "a draft model and prompt lookup exclude each other."
+    if draft and "NPU" in device_kinds:
+        return "with a draft model and an NPU, OpenVINO GenAI misses end tokens and reports wrong timings."
+    if case.properties.get(ATTENTION) == "SDPA":
+        return "speculative decoding needs PagedAttention, not SDPA."
+    if draft and draft.format == "gguf":
+        return "OpenVINO GenAI takes only IR as a draft model, not a GGUF file."
+    return None
 
 
 def why_workload_is_impossible(case: Case, workload: Workload, input_tokens: int | None) -> InputError | None:
-    """Without `input_tokens`, its length is not checked."""
-    try:
-        if input_tokens is not None:
+    """Check whether a case can run a workload. If `input_tokens` is None, the length is not checked."""
+    if input_tokens is not None:
+        try:
             check_length(case, workload, input_tokens)
-    except InputError as error:
-        return error
-    if case.model.format == "server" and workload.batch * workload.beams > 1:
-        return InputError(
-            "a server is asked for one sequence at a time.",
-            "Use --batch 1 and --beams 1. `ovbench load` sends many requests at once.",
-        )
+        except InputError as error:
+            return error
+    if workload.batch * workload.beams > 1 and (batch_error := _why_only_one_sequence(case)):
+        return batch_error
     if case.model.format == "server" and workload.formatting.chat_template:
         return InputError(
             "a server applies its own chat template.",
             "Start it with that file, and leave out --chat-template.",
         )
-    if kind_of(case.device) == "NPU" and workload.batch * workload.beams > 1:
+    if workload.beams > 1 and (beam_error := _why_beams_are_impossible(case, workload)):
+        return beam_error
+    if workload.image_count:
+        return _why_pictures_are_impossible(case, workload)
+    return None
+
+
+def _why_only_one_sequence(case: Case) -> InputError | None:
+    """Return the error for a case that takes neither a batch nor beams."""
+    if case.model.format == "server":
+        return InputError(
+            "a server is asked for one sequence at a time.",
+            "Use --batch 1 and --beams 1. `ovbench load` sends many requests at once.",
+        )
+    if kind_of(case.device) == "NPU":
         return InputError("an NPU runs one sequence at a time.", "Use --batch 1 and --beams 1.")
-    if case.model.kind == "vision" and workload.batch * workload.beams > 1:
+    if case.model.kind == "vision":
         return InputError(
             "VLMPipeline gives the tokens of one sequence at a time.",
             "Use --batch 1 and --beams 1. `ovbench load` sends many requests at once.",
         )
-    if workload.beams > 1 and case.speculation:
+    return None
+
+
+def _why_beams_are_impossible(case: Case, workload: Workload) -> InputError | None:
+    if case.speculation:
         return InputError("beam search does not work with speculative decoding.", "Use --beams 1.")
-    if workload.beams > 1 and workload.prompt.json_schema:
+    if workload.prompt.json_schema:
         return InputError(
             "OpenVINO GenAI's beam search would silently ignore a JSON Schema.", "Use --beams 1."
         )
-    if workload.beams > 1 and workload.sampling.temperature:
+    if workload.sampling.temperature:
         return InputError("beam search does not sample.", "Use --beams 1, or leave out --temperature.")
-    return _why_pictures_are_impossible(case, workload) if workload.image_count else None
+    return None
 
 
 def _why_pictures_are_impossible(case: Case, workload: Workload) -> InputError | None:
@@ -111,45 +136,57 @@ def _why_pictures_are_impossible(case: Case, workload: Workload) -> InputError |
 
 
 def why_unloadable(case: Case, users: int | None) -> InputError | None:
-    draft = case.speculation and case.speculation.draft
-    if draft and "vision" in (case.model.kind, draft.kind):
+    """Check a case against what its exported model turned out to be. `users` is set for a load test."""
+    draft = case.speculation.draft if case.speculation else None
+    models = [case.model, draft] if draft else [case.model]
+    if draft and any(model.kind == "vision" for model in models):
         return InputError(
             "OpenVINO GenAI takes no draft model for a vision-language model, and none as a draft.",
             "Use --prompt-lookup, or language models.",
         )
-    if case.speculation and (case.model.has_random_weights or (draft and draft.has_random_weights)):
+    if case.speculation and any(model.has_random_weights for model in models):
         return InputError(
-            "the gain from guessing tokens depends on the text, and random weights write none.",
+            "the gain from speculative decoding depends on the text, and random weights write none.",
             "Leave out --draft-model and --prompt-lookup, or use the real weights.",
         )
-    has_mamba = case.model.needs_prefix_cache or (draft and draft.needs_prefix_cache)
-    if has_mamba and (case.speculation or (users and not case.prefix_cache)):
+    has_mamba = any(model.needs_prefix_cache for model in models)
+    is_load_without_prefix_cache = users and not case.prefix_cache
+    if has_mamba and (case.speculation or is_load_without_prefix_cache):
         return InputError(
             "OpenVINO GenAI computes Mamba layers wrongly under PagedAttention without its prefix cache.",
-            "Leave out guessing, and give `ovbench load` --prefix-cache.",
+            "Leave out speculative decoding, and give `ovbench load` --prefix-cache.",
         )
     if "SDPA" in attention_candidates(case) and not users:
         return None
-    for model in (case.model, draft):
-        if model and model.cache_layout and not model.cache_layout.pageable:
-            return InputError(
-                f"{model.source} has no fused attention in its graph, so PagedAttention cannot take it. "
-                "--attention PA, --prefix-cache, guessing, scheduler settings and `ovbench load` need that.",
-                "Run it without those. A newer optimum-intel may export it with fused attention.",
-            )
-        if model and model.paging_loses_positions:
-            return InputError(
-                f"the graph of {model.source} ignores position_ids, so PagedAttention would give wrong text. "
-                "--attention PA, --prefix-cache, guessing, scheduler settings and `ovbench load` need that.",
-                "Run it without those, and it uses SDPA. A newer OpenVINO or optimum-intel may mend it.",
-            )
+    for model in models:
+        if error := _why_paged_attention_fails(model):
+            return error
+    return None
+
+
+def _why_paged_attention_fails(model: ModelInfo) -> InputError | None:
+    if model.cache_layout and not model.cache_layout.pageable:
+        return InputError(
+            f"{model.source} has no fused attention in its graph, so PagedAttention cannot take it. "
+            f"{_NEED_PAGED_ATTENTION}",
+            "Run it without those. A newer optimum-intel may export it with fused attention.",
+        )
+    if model.paging_loses_positions:
+        return InputError(
+            f"the graph of {model.source} ignores position_ids, so PagedAttention would give wrong text. "
+            f"{_NEED_PAGED_ATTENTION}",
+            "Run it without those, and it uses SDPA. A newer OpenVINO or optimum-intel may mend it.",
+        )
     return None
 
 
 def why_memory_is_short(
     case: Case, demand: Demand, devices: Sequence[Device], available_bytes: int, lengths_fix: str
 ) -> InputError | None:
-    """For a demand of one shape. `available_bytes` is of the machine's own memory.
+    """Check that the weights and the KV cache fit each device, for a demand of one shape.
+
+    `available_bytes` is the machine's free main memory. `lengths_fix` is the advice to give if the shape is
+    what makes the cache too large.
 
     The runtime compares a cache only with all the memory that is installed, and then fills it trial by trial.
     """
@@ -158,25 +195,30 @@ def why_memory_is_short(
         room = room_bytes(device, devices, available_bytes)
         if need.weights_bytes + need.cache_bytes <= room:
             continue
-        taken = f"the weights take {memory_text(need.weights_bytes)}"
+        sizes = f"the weights take {memory_text(need.weights_bytes)}"
         if need.cache_bytes:
-            taken += f" and the KV cache {memory_text(need.cache_bytes)}"
-        cause = f"{taken}, but {device} has {memory_text(room)} of memory available."
+            sizes += f" and the KV cache {memory_text(need.cache_bytes)}"
+        cause = f"{sizes}, but {device} has {memory_text(room)} of memory available."
         if need.weights_bytes > room:
             return InputError(cause, SMALLER_WEIGHTS)
         if KV_CACHE_TOKENS in case.properties:
             return InputError(cause, "Lower --kv-cache-tokens.")
         tokens = shape.input_tokens + shape.new_tokens
-        return InputError(
-            f"for {counted(shape.batch, 'sequence')} of {tokens:,} tokens, {cause}", lengths_fix
-        )
+        sequences = counted(shape.batch, "sequence")
+        return InputError(f"for {sequences} of {tokens:,} tokens, {cause}", lengths_fix)
     return None
 
 
 def cautions(cases: Sequence[Case]) -> Iterator[str]:
-    warm = [case for case in cases if case.compile_cache == "warm" and kind_of(case.device) == "CPU"]
-    if any(ATTENTION not in case.properties and attention_candidates(case)[0] == "PA" for case in warm):
+    """Yield what the user should hear before waiting for these cases."""
+    if any(_compiles_despite_warm_cache(case) for case in cases):
         yield (
             "On a CPU the default attention, PagedAttention, compiles the model again even with a full "
             "compile cache, so warm will be no faster than cold. --attention SDPA uses the cache."
         )
+
+
+def _compiles_despite_warm_cache(case: Case) -> bool:
+    if case.compile_cache != "warm" or kind_of(case.device) != "CPU":
+        return False
+    return ATTENTION not in case.properties and attention_candidates(case)[0] == "PA"

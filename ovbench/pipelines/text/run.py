@@ -1,4 +1,9 @@
-"""One trial of a language model: warm up, then answer each turn of the prompt."""
+"""Run one trial of a language model: warm up, then answer each turn of the prompt.
+
+A `Slot` names the trial to run: a workload and its repeat, where repeat 0 is a warm-up of full length. In
+"eos" mode the model may stop at its end token, and in "fixed" mode it is forced on to the full length. A
+"short" trial times only the first tokens.
+"""
 
 from ovbench.devices import ran_on_gpu
 from ovbench.pipelines.text.checks.quick import quick_findings
@@ -25,25 +30,34 @@ WARM_UP_TOKENS = 4
 
 
 def shape_of(worker: Worker, workload: Workload) -> Shape:
+    """Return the most room that a workload takes in the KV cache, which is at its last turn."""
     messages = opening_messages(workload)
-    for turn in workload.prompt.turns:
-        messages += [Message(role="user", content=turn), Message(role="assistant", content=".")]
+    for question in workload.prompt.turns:
+        messages.append(Message(role="user", content=question))
+        messages.append(Message(role="assistant", content="."))
     prepared = worker.backend.prepare(workload, messages[:-1])
+    earlier_answers = len(workload.prompt.turns) - 1
     # An answer can take more tokens when it is read back than it took to write.
-    answers = 2 * workload.max_new_tokens * (len(workload.prompt.turns) - 1)
+    answer_tokens = 2 * workload.max_new_tokens * earlier_answers
     return Shape(
         batch=workload.batch * workload.beams,
-        input_tokens=len(prepared.token_ids) + answers,
+        input_tokens=len(prepared.token_ids) + answer_tokens,
         new_tokens=workload.max_new_tokens,
     )
 
 
 def run_trial(session: CaseSession, slot: Slot) -> None:
-    workload, turn, started_at = session.prepared.workloads[slot.workload_id], 1, timestamp()
+    """Answer each turn of the slot's prompt, and record a trial for each. A failure is recorded too."""
+    workload = session.prepared.workloads[slot.workload_id]
+    phase: Phase = "measured" if slot.repeat else "warm-up"
+    turn = 1
+    started_at = timestamp()
     try:
+        # This starts the worker process and loads the model, if that has not happened yet.
         session.worker()
         _warm_up(session, slot, workload)
-        worker, messages = session.worker(), opening_messages(workload)
+        worker = session.worker()
+        messages = opening_messages(workload)
         if session.description.varies_prompts:
             _ask_as_written(session, slot, workload)
         for turn, question in enumerate(workload.prompt.turns, start=1):
@@ -54,54 +68,66 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
                 started_at = timestamp()
                 prepared = session.make_input(workload, messages)
                 measured = session.generate(workload, prepared)
+            # The text of a prompt that was made to a length is stored only with the first trials.
             if slot.repeat <= 1 or slot.workload_id not in session.measured:
                 payload = measured.payload.model_copy(update={"made_up_prompt": prepared.made_up})
                 measured = measured.model_copy(update={"payload": payload})
             # A resumed conversation has to run its stored turns again, but only to get past them.
             if not session.stored_kind(slot, turn):
-                _record(session, slot, turn, "measured" if slot.repeat else "warm-up", started_at, measured)
+                _record(session, slot, turn, phase, started_at, measured)
             messages.append(Message(role="assistant", content=measured.payload.outputs[0].answer))
     except TrialFailedError as failed:
+        # The failure goes to the first turn that is not stored yet.
         while session.stored_kind(slot, turn):
             turn += 1
         _record(session, slot, turn, "measured", started_at, failed.failure)
 
 
 def same_trials(session: CaseSession, slot: Slot) -> list[Trial]:
-    """Where fixed mode met no end token, eos mode would be the same work again. So is any start."""
-    if short := _in_fixed_mode(session, slot, "short"):
-        return short
-    trials = _in_fixed_mode(session, slot, "measured")
-    is_whole = len(trials) == len(session.prepared.workloads[slot.workload_id].prompt.turns)
-    return trials if is_whole and all(map(_met_no_end, trials)) else []
+    """Return the trials of fixed mode that did the very work that this slot of eos mode would do.
+
+    Where fixed mode met no end token, eos mode would be the same work again. So is any short trial, since
+    the modes start alike. The list is empty if the slot has to be run.
+    """
+    if short_trials := _fixed_mode_trials(session, slot, "short"):
+        return short_trials
+    trials = _fixed_mode_trials(session, slot, "measured")
+    turns = session.prepared.workloads[slot.workload_id].prompt.turns
+    if len(trials) == len(turns) and all(_has_no_end_token(trial) for trial in trials):
+        return trials
+    return []
 
 
-def _in_fixed_mode(session: CaseSession, slot: Slot, phase: Phase) -> list[Trial]:
+def _fixed_mode_trials(session: CaseSession, slot: Slot, phase: Phase) -> list[Trial]:
     """Find the trials that did the same as this slot of eos mode would, up to an end token."""
     workload = session.prepared.workloads[slot.workload_id]
-    # Stop strings are looked for at each step, beams end by their scores, and a server may hide its end.
-    is_alike = (
-        session.prepared.case.model.runs_in_worker and workload.beams == 1 and not workload.stop_strings
-    )
-    if workload.mode != "eos" or not is_alike or not slot.repeat:
+    if workload.mode != "eos" or not slot.repeat:
         return []
-    return session.trials_of(workload.model_copy(update={"mode": "fixed"}).id, slot.repeat, phase)
+    # Stop strings are looked for at each step, beams end by their scores, and a server may hide its end.
+    if workload.stop_strings or workload.beams != 1 or not session.prepared.case.model.runs_in_worker:
+        return []
+    fixed_workload = workload.model_copy(update={"mode": "fixed"})
+    return session.trials_of(fixed_workload.id, slot.repeat, phase)
 
 
-def _met_no_end(trial: Trial) -> bool:
+def _has_no_end_token(trial: Trial) -> bool:
     if not isinstance(trial.payload, Generation):
         return False
     return all(output.end_token_at is None for output in trial.payload.outputs)
 
 
 def has_short_trials(case: Case, workload: Workload) -> bool:
-    """A later turn needs the answers before it, and what is guessed in a step depends on the length."""
+    """Tell whether a trial's first tokens can be timed without the later ones.
+
+    A later turn needs the answers before it, and the draft tokens of a step depend on the output's length.
+    """
     return not workload.is_conversation and not case.speculation
 
 
 def run_short(session: CaseSession, slot: Slot, tokens: int) -> None:
+    """Run and record a short trial, which generates at most this many tokens."""
     workload = session.prepared.workloads[slot.workload_id]
-    short = workload.model_copy(update={"max_new_tokens": min(tokens, workload.max_new_tokens)})
+    short_workload = workload.model_copy(update={"max_new_tokens": min(tokens, workload.max_new_tokens)})
     started_at = timestamp()
     try:
         session.worker()
@@ -110,7 +136,8 @@ def run_short(session: CaseSession, slot: Slot, tokens: int) -> None:
             if not session.prepared.case.prefix_cache:
                 session.worker().backend.forget()
             started_at = timestamp()
-            measured = session.generate(short, session.make_input(workload, first_question(workload)))
+            prepared = session.make_input(workload, first_question(workload))
+            measured = session.generate(short_workload, prepared)
     except TrialFailedError as failed:
         _record(session, slot, 1, "measured", started_at, failed.failure)
     else:
@@ -118,49 +145,59 @@ def run_short(session: CaseSession, slot: Slot, tokens: int) -> None:
 
 
 def brief(workload: Workload) -> Workload:
-    """The same, cut down to a warm-up."""
+    """Return the workload cut down to a warm-up of a few tokens."""
     length = min(WARM_UP_TOKENS, workload.max_new_tokens)
     return workload.model_copy(update={"mode": "fixed", "max_new_tokens": length})
 
 
 def first_question(workload: Workload) -> list[Message]:
+    """Return the messages of the workload's first turn, with any system prompt and history."""
     return [*opening_messages(workload), Message(role="user", content=workload.prompt.turns[0])]
 
 
 def _warm_up(session: CaseSession, slot: Slot, workload: Workload) -> None:
-    """The first call after loading is slow, and so is the first of each input shape."""
-    caches = session.prepared.case.prefix_cache
+    """Run a warm-up, unless this process has had one that covers the workload.
+
+    The first call after loading is slow, and so is the first of each input shape. A slot with repeat 0 is
+    the warm-up itself, so it is only noted.
+    """
+    case = session.prepared.case
     # A GPU builds kernels in the background for each shape that it meets, also those of later turns.
     # With a picture, the KV cache has to grow to its size.
-    in_full = workload.image_count or ran_on_gpu(session.prepared.case.device, session.description)
-    key = (
-        slot.workload_id
-        if caches or in_full
-        else (workload.prompt.id, workload.prompt.json_schema, workload.depth, workload.batch, workload.beams)
-    )
+    needs_full_length = workload.image_count or ran_on_gpu(case.device, session.description)
+    key: object
+    if case.prefix_cache or needs_full_length:
+        key = slot.workload_id
+    else:
+        prompt = workload.prompt
+        key = (prompt.id, prompt.json_schema, workload.depth, workload.batch, workload.beams)
     if key in session.warmed:
         return
-    if slot.repeat and in_full:
-        run_trial(session, Slot(slot.workload_id, 0))
+    if slot.repeat and needs_full_length:
+        run_trial(session, Slot(slot.workload_id, repeat=0))
     elif slot.repeat:
-        short, started_at = brief(workload), timestamp()
+        brief_workload = brief(workload)
+        started_at = timestamp()
         with session.stage("warm-up"):
-            measured = session.generate(short, session.make_input(short, first_question(workload)))
+            prepared = session.make_input(brief_workload, first_question(workload))
+            measured = session.generate(brief_workload, prepared)
         _record(session, slot, 1, "warm-up", started_at, measured)
-    if caches:
+    if case.prefix_cache:
         # Only the latest prompt is sure to be cached.
         session.warmed.clear()
     session.warmed.add(key)
 
 
 def _ask_as_written(session: CaseSession, slot: Slot, workload: Workload) -> None:
-    """Once in a run, for its text. Even the first time it may be cached, as by an earlier run."""
+    """Get the answer to the unchanged prompt, from a server whose timed prompts start with a new number.
+
+    This is done once in a run, and only for the text. Even the first time the prompt may be cached, as by an
+    earlier run.
+    """
     last_turn = (session.prepared.case_id, slot.workload_id, len(workload.prompt.turns))
-    if any(
-        trial.phase == "as-written" and (trial.case_id, trial.workload_id, trial.turn) == last_turn
-        for trial in session.recorder.stored.trials
-    ):
-        return
+    for trial in session.recorder.stored.trials:
+        if trial.phase == "as-written" and (trial.case_id, trial.workload_id, trial.turn) == last_turn:
+            return
     messages = opening_messages(workload)
     for turn, question in enumerate(workload.prompt.turns, start=1):
         messages.append(Message(role="user", content=question))
@@ -168,7 +205,7 @@ def _ask_as_written(session: CaseSession, slot: Slot, workload: Workload) -> Non
         with session.stage("warm-up"):
             prepared = session.make_input(workload, messages)
             measured = session.generate(workload, prepared.as_written or prepared)
-        _record(session, Slot(slot.workload_id, 1), turn, "as-written", started_at, measured)
+        _record(session, Slot(slot.workload_id, repeat=1), turn, "as-written", started_at, measured)
         messages.append(Message(role="assistant", content=measured.payload.outputs[0].answer))
 
 

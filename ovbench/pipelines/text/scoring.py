@@ -1,4 +1,7 @@
-"""Log-probabilities of given tokens, on a case's own device and settings. LLMPipeline has none."""
+"""Get the log-probabilities of given tokens, on a case's own device and settings.
+
+LLMPipeline gives none, so there is one scorer for each of its attention backends.
+"""
 
 import contextlib
 import os
@@ -22,20 +25,22 @@ from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.errors import OvbenchError, UnavailableError
 
-# Of several sequences together. Each takes the vocabulary's size in floats.
+# This counts all sequences together. Each token takes the vocabulary's size in floats.
 _TOKENS_IN_A_STEP = 256
 
 
 def open_logit_source(case: Case, path: Path, tokenizer: Any) -> LogitSource:
-    properties = _properties(case)
+    """Compile a model for plain inference. `path` is its folder, or a GGUF file."""
+    properties = _scoring_properties(case)
     if path.is_dir():
         return StatefulScorer(graph_in(path), case.device, properties)
     with scratch_folder() as folder:
-        return StatefulScorer(_converted(path, folder, tokenizer), case.device, properties)
+        xml = _convert_gguf(path, folder, tokenizer)
+        return StatefulScorer(xml, case.device, properties)
 
 
 class EchoScorer:
-    """The batching pipeline echoes the log-probabilities of a prompt. It needs PagedAttention."""
+    """Has the batching pipeline echo the log-probabilities of a prompt. This needs PagedAttention."""
 
     path = "echo"
 
@@ -45,20 +50,23 @@ class EchoScorer:
         scheduler.enable_prefix_caching = False
         scheduler.max_num_batched_tokens = _TOKENS_IN_A_STEP
         self._pipeline = genai.ContinuousBatchingPipeline(
-            path, tokenizer, scheduler, case.device, **_properties(case)
+            path, tokenizer, scheduler, case.device, **_scoring_properties(case)
         )
 
     def score(self, spans: Sequence[Span]) -> list[LogProbs]:
+        """Return the log-probabilities of the last `scored` tokens of each span."""
         config = genai.GenerationConfig(echo=True, max_new_tokens=0)
-        handles = [
-            self._pipeline.add_request(number, ov.Tensor(np.array([span.ids], dtype=np.int64)), config)
-            for number, span in enumerate(spans)
-        ]
+        handles = []
+        for request_id, span in enumerate(spans):
+            prompt = ov.Tensor(np.array([span.ids], dtype=np.int64))
+            handles.append(self._pipeline.add_request(request_id, prompt, config))
         while self._pipeline.has_non_finished_requests():
             self._pipeline.step()
         scores = []
         for span, handle in zip(spans, handles, strict=True):
-            values = [value for output in handle.read_all() for value in output.generated_log_probs]
+            values: list[float] = []
+            for output in handle.read_all():
+                values += output.generated_log_probs
             # A request that does not fit the cache is dropped without an error.
             if len(values) != len(span.ids):
                 raise OvbenchError(f"the runtime scored {len(values):,} of {len(span.ids):,} tokens.")
@@ -67,7 +75,7 @@ class EchoScorer:
 
 
 class StatefulScorer(LogitScorer):
-    """Plain inference, which runs SDPA."""
+    """Scores by plain inference of the stateful model, which runs SDPA attention."""
 
     def __init__(self, xml: Path, device: str, properties: dict[str, Scalar]) -> None:
         compiled = ov.Core().compile_model(xml, device, properties)
@@ -75,6 +83,7 @@ class StatefulScorer(LogitScorer):
         self._inputs = GraphInputs(xml.parent, compiled.inputs)
 
     def feed(self, ids: Sequence[int], position: int) -> Logits:
+        """Return the logits after each of `ids`, which follow what was fed before. Position 0 starts anew."""
         if position == 0:
             self._request.reset_state()
         outputs = self._request.infer(self._inputs(ids, position))
@@ -84,25 +93,32 @@ class StatefulScorer(LogitScorer):
         return logits
 
 
-def _properties(case: Case) -> dict[str, Scalar]:
+def _scoring_properties(case: Case) -> dict[str, Scalar]:
+    """Return the OpenVINO properties to score with. Raise UnavailableError if the case cannot be scored."""
     if kind_of(case.device) == "NPU":
         raise UnavailableError("an NPU runs only through LLMPipeline, which gives no log-probabilities.")
     if case.lora:
         raise UnavailableError("neither way of scoring applies a LoRA adapter.")
-    # Guessing tokens changes no probability.
-    properties = pipeline_properties(case.model_copy(update={"speculation": None}), Demand(shapes=()), "PA")
+    # Speculative decoding changes no probability.
+    plain_case = case.model_copy(update={"speculation": None})
+    properties = pipeline_properties(plain_case, Demand(shapes=()), "PA")
     del properties[ATTENTION]
     return properties
 
 
-def _converted(gguf: Path, folder: Path, tokenizer: Any) -> Path:
-    """The graph that GenAI builds from a GGUF file. It saves it beside the file, so it gets a link."""
+def _convert_gguf(gguf: Path, folder: Path, tokenizer: Any) -> Path:
+    """Save the graph that GenAI builds from a GGUF file in `folder`, and return the path of its XML file."""
+    # GenAI saves the graph beside the file, so it is given a link to that.
     for name in part_names(gguf.name):
-        for make in (os.symlink, os.link, shutil.copyfile):
-            with contextlib.suppress(OSError):
-                make(gguf.absolute().with_name(name), folder / name)
-                break
+        _link_or_copy(gguf.absolute().with_name(name), folder / name)
     genai.LLMPipeline(
         folder / gguf.name, tokenizer, "CPU", enable_save_ov_model=True, ATTENTION_BACKEND="SDPA"
     )
     return folder / MODEL_XML
+
+
+def _link_or_copy(source: Path, target: Path) -> None:
+    for make in (os.symlink, os.link, shutil.copyfile):
+        with contextlib.suppress(OSError):
+            make(source, target)
+            return

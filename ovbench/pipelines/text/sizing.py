@@ -1,4 +1,9 @@
-"""The properties and the KV cache that a pipeline is loaded with, and the memory that they take."""
+"""Choose the properties and the KV cache that a pipeline is loaded with, and estimate their memory.
+
+"PA" (PagedAttention) and "SDPA" are GenAI's two attention backends. PA keeps its KV cache in blocks of a few
+tokens. A hybrid model also has layers, such as Mamba's, that keep a state of a fixed size for each sequence.
+A `Demand` lists the shapes (batch, input length and output length) that a loaded model will be asked for.
+"""
 
 import math
 import platform
@@ -15,22 +20,25 @@ NPU_DEFAULT_RESPONSE_TOKENS = 128
 _NPU_LENGTH_STEP = 64
 _CPU_BLOCK_TOKENS = 32
 _GPU_BLOCK_TOKENS = 16
-_FEWEST_BLOCKS_APART, _MOST_BLOCKS_APART = 8, 256
+_FEWEST_CHECKPOINT_BLOCKS = 8
+_MOST_CHECKPOINT_BLOCKS = 256
 
 
 @dataclass(frozen=True)
 class PagedCache:
+    """The size and the settings of PagedAttention's KV cache."""
+
     prefix_caching: bool
     blocks: int
-    """0 leaves the size to the runtime."""
+    """The number of blocks. 0 leaves that to the runtime."""
     states: int = 0
-    """Of a hybrid model. A sequence that finds none free has to wait, even within a batch."""
+    """The number of a hybrid model's states. A sequence that finds none free waits, even within a batch."""
     checkpoint_blocks: int | None = None
     """A hybrid model's prefix cache keeps a state only after every so many blocks."""
 
 
 def attention_candidates(case: Case) -> tuple[str, ...]:
-    """In the order to try. Left to itself, LLMPipeline falls back from PA without telling."""
+    """Return the attention backends to try, in order. By itself, LLMPipeline falls back from PA silently."""
     if kind_of(case.device) == "NPU":
         return ("SDPA",)
     if ATTENTION in case.properties:
@@ -40,97 +48,144 @@ def attention_candidates(case: Case) -> tuple[str, ...]:
     if case.model.paging_loses_positions:
         return ("SDPA",)
     # OpenVINO has no PagedAttention for Apple silicon, so SDPA is no fall-back there.
-    return ("SDPA",) if (platform.system(), platform.machine()) == ("Darwin", "arm64") else ("PA", "SDPA")
+    if platform.system() == "Darwin" and platform.machine() == "arm64":
+        return ("SDPA",)
+    return ("PA", "SDPA")
 
 
 def pipeline_properties(case: Case, demand: Demand, attention: str) -> dict[str, Scalar]:
-    """Our choices, then the user's over them."""
-    ours: dict[str, Scalar] = {}
-    kind = kind_of(case.device)
-    if kind == "NPU":
+    """Return the OpenVINO properties to load with: ovbench's choices, overridden by the user's."""
+    defaults: dict[str, Scalar] = {}
+    if kind_of(case.device) == "NPU":
         # An NPU compiles for fixed lengths, and ends its output without an error when they are used up.
         longest_prompt = max((shape.input_tokens for shape in demand.shapes), default=0)
         longest_output = max((shape.new_tokens for shape in demand.shapes), default=0)
-        ours["MAX_PROMPT_LEN"] = _npu_length(longest_prompt, NPU_DEFAULT_PROMPT_TOKENS)
-        ours["MIN_RESPONSE_LEN"] = _npu_length(longest_output, NPU_DEFAULT_RESPONSE_TOKENS)
+        defaults["MAX_PROMPT_LEN"] = _npu_length(longest_prompt, NPU_DEFAULT_PROMPT_TOKENS)
+        defaults["MIN_RESPONSE_LEN"] = _npu_length(longest_output, NPU_DEFAULT_RESPONSE_TOKENS)
     else:
-        ours[ATTENTION] = attention
-    ours |= auto_properties(case.device)
+        defaults[ATTENTION] = attention
+    defaults |= auto_properties(case.device)
     if case.speculation and not case.speculation.draft:
-        ours["prompt_lookup"] = True
+        defaults["prompt_lookup"] = True
     if case.threads:
-        ours["INFERENCE_NUM_THREADS"] = case.threads
-    return ours | case.properties
+        defaults["INFERENCE_NUM_THREADS"] = case.threads
+    return defaults | case.properties
+
+
+def _npu_length(tokens: int, default: int) -> int:
+    """Round a length up to the NPU's step, and to its default length at least."""
+    rounded_up = math.ceil(tokens / _NPU_LENGTH_STEP) * _NPU_LENGTH_STEP
+    return max(default, rounded_up)
 
 
 def block_tokens(device: str) -> int:
+    """Return the number of tokens in one block of the KV cache on this device."""
     return _CPU_BLOCK_TOKENS if kind_of(device) == "CPU" else _GPU_BLOCK_TOKENS
 
 
 def paged_cache(case: Case, demand: Demand, device: str) -> PagedCache:
-    """Without a fixed size, the runtime frees the cache after each call and regrows it inside the next."""
-    block, given = block_tokens(device), case.scheduler_config
-    # Unless the user asked for it, that cache is emptied before each trial.
-    caching = case.prefix_cache or demand.keep_history or case.model.needs_prefix_cache
-    guessed = case.speculation.tokens if case.speculation else 0
+    """Size the KV cache for the demand, unless the user gave a size.
 
-    def pieces(tokens_in_each: int) -> int:
-        most = max(
-            (
-                each.batch * (math.ceil((each.input_tokens + each.new_tokens + guessed) / tokens_in_each) + 1)
-                for each in demand.shapes
-            ),
-            default=0,
-        )
-        # With caching, the last request's must survive while the next one is written.
-        return 2 * most if caching else most
-
-    if KV_CACHE_TOKENS in case.properties:
-        blocks = math.ceil(int(case.properties[KV_CACHE_TOKENS]) / block)
-    elif given and (given.num_kv_blocks or given.cache_size):
-        blocks = given.num_kv_blocks or 0
-    else:
-        blocks = 0 if demand.open_ended else pieces(block)
+    Without a fixed size, the runtime frees the cache after each call and regrows it inside the next.
+    """
+    blocks = _block_count(case, demand, device)
+    caches_prefixes = _caches_prefixes(case, demand)
     layout = case.model.cache_layout
     if not (layout and layout.state_bytes and layout.values_per_token):
-        return PagedCache(caching, blocks)
+        return PagedCache(caches_prefixes, blocks)
+    checkpoint_blocks = _checkpoint_blocks(case, device, layout.state_bytes)
+    states = _state_count(case, demand, device, blocks, checkpoint_blocks)
+    if not caches_prefixes:
+        return PagedCache(caches_prefixes, blocks, states)
+    return PagedCache(caches_prefixes, blocks, states, checkpoint_blocks)
+
+
+def _caches_prefixes(case: Case, demand: Demand) -> bool:
+    """Tell whether the prefix cache is on. Unless the user asked for it, it is emptied before each trial."""
+    return case.prefix_cache or demand.keep_history or case.model.needs_prefix_cache
+
+
+def _draft_tokens(case: Case) -> int:
+    return case.speculation.tokens if case.speculation else 0
+
+
+def _block_count(case: Case, demand: Demand, device: str) -> int:
+    """Return the number of blocks that the user gave or the demand needs. 0 leaves it to the runtime."""
+    scheduler = case.scheduler_config
+    if KV_CACHE_TOKENS in case.properties:
+        return math.ceil(int(case.properties[KV_CACHE_TOKENS]) / block_tokens(device))
+    if scheduler and (scheduler.num_kv_blocks or scheduler.cache_size):
+        return scheduler.num_kv_blocks or 0
+    if demand.open_ended:
+        return 0
+    return _units_needed(case, demand, block_tokens(device))
+
+
+def _units_needed(case: Case, demand: Demand, unit_tokens: int) -> int:
+    """Count the blocks or checkpoints, of `unit_tokens` tokens each, that the largest shape needs."""
+    most_units = 0
+    for shape in demand.shapes:
+        tokens = shape.input_tokens + shape.new_tokens + _draft_tokens(case)
+        units_per_sequence = math.ceil(tokens / unit_tokens) + 1
+        most_units = max(most_units, shape.batch * units_per_sequence)
+    if _caches_prefixes(case, demand):
+        # The last request's must survive while the next one is written.
+        return 2 * most_units
+    return most_units
+
+
+def _checkpoint_blocks(case: Case, device: str, state_bytes: int) -> int:
+    """Return the number of blocks between two states that a hybrid model's prefix cache keeps."""
+    scheduler = case.scheduler_config
+    if scheduler and scheduler.cache_interval_multiplier:
+        return scheduler.cache_interval_multiplier
     # The runtime's own rule: a checkpoint is to cost about as much as one block.
-    apart = math.ceil(layout.state_bytes / (block * token_bytes(case, case.model, device)))
-    apart = min(max(apart, _FEWEST_BLOCKS_APART), _MOST_BLOCKS_APART)
-    apart = (given and given.cache_interval_multiplier) or apart
-    if given and given.num_linear_attention_blocks:
-        states = given.num_linear_attention_blocks
-    elif demand.open_ended:
-        states = 0
-    elif caching:
-        states = max(pieces(apart * block), math.ceil(blocks / apart))
-    else:
-        # While guesses are checked, each token of the step has a state too.
-        each = guessed + 2 if guessed else 1
-        # The runtime's gauge shows the fuller of states and blocks, so without a spare it would read full.
-        states = each * max((shape.batch for shape in demand.shapes), default=0) + 1
-    return PagedCache(caching, blocks, states, apart if caching else None)
+    block_bytes = block_tokens(device) * token_bytes(case, case.model, device)
+    blocks = math.ceil(state_bytes / block_bytes)
+    return min(max(blocks, _FEWEST_CHECKPOINT_BLOCKS), _MOST_CHECKPOINT_BLOCKS)
 
 
-def _npu_length(tokens: int, default: int) -> int:
-    return max(default, math.ceil(tokens / _NPU_LENGTH_STEP) * _NPU_LENGTH_STEP)
+def _state_count(case: Case, demand: Demand, device: str, blocks: int, checkpoint_blocks: int) -> int:
+    """Return the number of states to reserve for a hybrid model. 0 leaves it to the runtime."""
+    scheduler = case.scheduler_config
+    if scheduler and scheduler.num_linear_attention_blocks:
+        return scheduler.num_linear_attention_blocks
+    if demand.open_ended:
+        return 0
+    if _caches_prefixes(case, demand):
+        for_demand = _units_needed(case, demand, checkpoint_blocks * block_tokens(device))
+        for_all_blocks = math.ceil(blocks / checkpoint_blocks)
+        return max(for_demand, for_all_blocks)
+    # While draft tokens are verified, each token of the step has a state too.
+    draft_tokens = _draft_tokens(case)
+    states_per_sequence = draft_tokens + 2 if draft_tokens else 1
+    sequences = max((shape.batch for shape in demand.shapes), default=0)
+    # The runtime's gauge shows the fuller of states and blocks, so without a spare it would read full.
+    return states_per_sequence * sequences + 1
 
 
 def memory_needs(case: Case, demand: Demand) -> dict[str, MemoryNeed]:
-    """By device, since a draft model may have its own."""
-    cache, given, guessing = paged_cache(case, demand, case.device), case.scheduler_config, case.speculation
-    layout = case.model.cache_layout
-    # Beside the blocks: a hybrid model's states, or all of a cache that was given in GB.
-    other_bytes = cache.states * layout.state_bytes if layout else 0
-    if given and given.cache_size and not cache.blocks:
-        other_bytes = given.cache_size * GIB
-    needs = {case.device: MemoryNeed(0, other_bytes)}
+    """Estimate the memory of the weights and the KV cache by device, since a draft model may have its own."""
+    cache = paged_cache(case, demand, case.device)
+    needs = {case.device: MemoryNeed(weights_bytes=0, cache_bytes=_bytes_beside_blocks(case, cache))}
     models = [(case.model, case.device)]
-    if guessing and guessing.draft:
-        models.append((guessing.draft, guessing.draft_device or case.device))
+    speculation = case.speculation
+    if speculation and speculation.draft:
+        models.append((speculation.draft, speculation.draft_device or case.device))
     for model, device in models:
-        weights = weights_bytes(model, device)
-        blocks = cache.blocks * block_tokens(device) * token_bytes(case, model, device)
-        before = needs.get(device, MemoryNeed(0, 0))
-        needs[device] = MemoryNeed(before.weights_bytes + weights, before.cache_bytes + blocks)
+        blocks_bytes = cache.blocks * block_tokens(device) * token_bytes(case, model, device)
+        so_far = needs.get(device, MemoryNeed(0, 0))
+        needs[device] = MemoryNeed(
+            weights_bytes=so_far.weights_bytes + weights_bytes(model, device),
+            cache_bytes=so_far.cache_bytes + blocks_bytes,
+        )
     return needs
+
+
+def _bytes_beside_blocks(case: Case, cache: PagedCache) -> int:
+    """Return the size of a whole cache that was given in GB, or else that of a hybrid model's states."""
+    scheduler = case.scheduler_config
+    if scheduler and scheduler.cache_size and not cache.blocks:
+        return scheduler.cache_size * GIB
+    layout = case.model.cache_layout
+    return cache.states * layout.state_bytes if layout else 0

@@ -1,4 +1,4 @@
-"""The share of a row's answers that follow their schema, and why the others do not."""
+"""Judge structured output: the share of answers that follow their JSON Schema, and why others do not."""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,24 +20,31 @@ INVALID_JSON = Code(
 
 
 def valid_share(row: SpeedRow) -> float | None:
+    """Return the share of the row's answers that follow their schema, or None if none are judged."""
     faults = _faults(row)
     return faults.count(None) / len(faults) if faults else None
 
 
 def invalid_json(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    faults = {row["id"]: fault for row in rows if (fault := next(filter(None, _faults(row)), None))}
-    cut = [row for row in rows if faults.get(row["id"]) == CUT]
-    if cut:
-        message = f"The answer to {naming(cut)} was cut off before its JSON was complete."
-        yield INVALID_JSON.about(cut, message)
-    by_remedy: dict[str, list[SpeedRow]] = {}
+    """Yield a finding for the rows with a cut-off answer, and one for each remedy of the other faults."""
+    first_fault_by_id: dict[str, str] = {}
+    cut_rows = []
+    rows_by_remedy: dict[str, list[SpeedRow]] = {}
     for row in rows:
-        fault = faults.get(row["id"])
-        if fault and fault != CUT:
-            by_remedy.setdefault(_remedy(row, fault), []).append(row)
-    for remedy, wrong in by_remedy.items():
-        message = f"An answer does not follow its schema: {naming(wrong, lambda row: faults[row['id']])}."
-        yield INVALID_JSON.about(wrong, message, remedy)
+        faults = [fault for fault in _faults(row) if fault]
+        if not faults:
+            continue
+        first_fault_by_id[row["id"]] = faults[0]
+        if faults[0] == CUT:
+            cut_rows.append(row)
+        else:
+            rows_by_remedy.setdefault(_remedy(row, faults[0]), []).append(row)
+    if cut_rows:
+        message = f"The answer to {naming(cut_rows)} was cut off before its JSON was complete."
+        yield INVALID_JSON.about(cut_rows, message)
+    for remedy, invalid_rows in rows_by_remedy.items():
+        names = naming(invalid_rows, lambda row: first_fault_by_id[row["id"]])
+        yield INVALID_JSON.about(invalid_rows, f"An answer does not follow its schema: {names}.", remedy)
 
 
 def _remedy(row: SpeedRow, fault: str) -> str:
@@ -58,6 +65,14 @@ def _remedy(row: SpeedRow, fault: str) -> str:
 
 
 def _faults(row: SpeedRow) -> list[str | None]:
-    if not (schema := row.workload.prompt.json_schema) or row.case.model.has_random_weights:
+    """List what is wrong with each of the row's answers, with None for a valid one.
+
+    The list is empty without a schema, and for random weights, whose text is not judged.
+    """
+    schema = row.workload.prompt.json_schema
+    if not schema or row.case.model.has_random_weights:
         return []
-    return [fault_of(schema, output) for sample in row.samples for output in sample.generation.outputs]
+    faults = []
+    for sample in row.samples:
+        faults += [fault_of(schema, output) for output in sample.generation.outputs]
+    return faults

@@ -1,4 +1,9 @@
-"""The tables of speed, the same on the terminal, in Markdown and on the page."""
+"""Build the tables of cases and of speed, which are the same on the terminal, in Markdown and on the page.
+
+A row sums up the trials of one workload on one case. Its `readings` are those trials, and its `samples` are
+the ones that ovbench generated itself, and did not import. The "answer" is an output up to its end token, and
+the "tail" is what fixed mode forces after that.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -20,7 +25,7 @@ from ovbench.schema.axes import RECIPE_KEYS, trait_word
 
 OCCASIONAL_COLUMNS = {
     "vision_ms": "vision ms",
-    "acceptance_rate": "guesses taken",
+    "acceptance_rate": "drafts accepted",
     "valid_share": "valid JSON",
     "grammar_compile_ms": "grammar ms",
     "joules_per_token": "joules /token",
@@ -29,8 +34,7 @@ OCCASIONAL_COLUMNS = {
 
 
 def timing_table(rows: Sequence[SpeedRow]) -> Table:
-    ttft = metric_column("TTFT ms", "ttft_ms")
-    occasional = [key for key in OCCASIONAL_COLUMNS if any(row[key] is not None for row in rows)]
+    """Build the table with a line for each row. A column that would tell nothing is left out."""
     columns = [
         *host_and_case_columns(rows),
         *_method_column(rows),
@@ -38,128 +42,188 @@ def timing_table(rows: Sequence[SpeedRow]) -> Table:
         text_column("mode", "mode"),
         metric_column("in", "input_tokens"),
         metric_column("out", "output_tokens"),
-        Column("answer ends", _ending),
-        Column(ttft.heading, lambda row: "warm " * (row["cache"] == "warm") + ttft.cell(row)),
-        *_span_column(rows, "ttft_ms"),
+        Column("answer ends", _ending_cell),
+        _ttft_column(),
+        *_interval_column(rows, "ttft_ms"),
         metric_column("TPOT ms", "tpot_ms"),
         metric_column("tok/s", "decode_tok_s"),
-        *_span_column(rows, "decode_tok_s"),
-        *(metric_column(OCCASIONAL_COLUMNS[key], key) for key in occasional),
-        *([metric_column("batch tok/s", "total_tok_s")] if any(row["batch"] > 1 for row in rows) else []),
-        Column("answer repeats", lambda row: repetition_cell(row, "answer_")),
+        *_interval_column(rows, "decode_tok_s"),
     ]
+    for key, heading in OCCASIONAL_COLUMNS.items():
+        columns += _column_if_known(rows, heading, key)
+    if any(row["batch"] > 1 for row in rows):
+        columns.append(metric_column("batch tok/s", "total_tok_s"))
+    columns.append(Column("answer repeats", lambda row: repetition_cell(row, "answer_")))
     if any(row["tail_longest_run"] for row in rows):
         columns.append(Column("tail repeats", lambda row: repetition_cell(row, "tail_")))
     if some_are_warned(row["warnings"] for row in rows):
         columns.append(Column("!", lambda row: "!" if row["warnings"] else "", numeric=False))
     # The cases of one prompt and mode stand together, since those are what a reader compares.
-    return make_table(columns, [row for alike in group_rows(rows, "workload", "mode") for row in alike])
+    ordered_rows = []
+    for alike in group_rows(rows, "workload", "mode"):
+        ordered_rows += alike
+    return make_table(columns, ordered_rows)
 
 
 def case_table(rows: Sequence[SpeedRow]) -> Table:
-    firsts = [next((row for row in own if row.readings), own[0]) for own in group_rows(rows, "host", "case")]
+    """Build the table with a line for each case, which shows its settings, its load time and its memory."""
+    first_rows = []
+    for case_rows in group_rows(rows, "host", "case"):
+        measured = [row for row in case_rows if row.readings]
+        first_rows.append(measured[0] if measured else case_rows[0])
     columns = [
         *host_and_case_columns(rows, always_case=True),
-        *_method_column(firsts),
-        _weights_column(firsts),
-        Column("device", _device, numeric=False),
+        *_method_column(first_rows),
+        _weights_column(first_rows),
+        Column("device", _device_cell, numeric=False),
         Column("threads", lambda row: str(row["threads"] or "-")),
         text_column("attention", "attention"),
         metric_column("load s", "load_s"),
         metric_column("first request ms", "first_request_ttft_ms"),
         metric_column("peak MiB", "peak_rss_mb"),
-        *_column_if_known(firsts, "device MiB", "device_memory_mb"),
+        *_column_if_known(first_rows, "device MiB", "device_memory_mb"),
     ]
-    return make_table(columns, firsts)
-
-
-def _trials_in_words(rows: Sequence[SpeedRow]) -> str:
-    """A short trial counts only where it stands in for a whole one."""
-    short = [sum("steps" not in reading.lost for reading in row.short) for row in rows]
-    counts = [row["trials"] + count for row, count in zip(rows, short, strict=True)]
-    if max(counts) < 2:
-        return ""
-    trials = f"{min(counts)} to {max(counts)}" if min(counts) < max(counts) else max(counts)
-    if any(short):
-        return f"Each row is of {trials} trials, up to {max(short)} of them only {SHORT_TOKENS} tokens long."
-    return f"Each row is of {trials} trials."
+    return make_table(columns, first_rows)
 
 
 def legend(rows: Sequence[SpeedRow]) -> str:
-    parts = [
-        _trials_in_words(rows),
-        "No chat template was applied." if all(row["templated"] is False for row in rows) else "",
+    """Write the text under the table of speed, which explains its columns and marks."""
+    sentences = []
+    if trials := _trials_in_words(rows):
+        sentences.append(trials)
+    if all(row["templated"] is False for row in rows):
+        sentences.append("No chat template was applied.")
+    sentences += [
         "TTFT: time to the first token.",
         "TPOT: time for each later one.",
         "Answer ends: at which token the model stopped; what fixed mode forces after it is the tail.",
         "Repeats: share of token 4-grams seen before.",
-        "!: a warning or error concerns this row."
-        if some_are_warned(row["warnings"] for row in rows)
-        else "",
-        "Grammar: the first compiling of the schema, which TTFT does not include."
-        * any(row["grammar_compile_ms"] is not None for row in rows),
-        "Warm: part of the prompt was cached." if any(row["cache"] == "warm" for row in rows) else "",
-        *method_notes(rows),
     ]
-    return " ".join(filter(None, parts))
+    if some_are_warned(row["warnings"] for row in rows):
+        sentences.append("!: a warning or error concerns this row.")
+    if any(row["grammar_compile_ms"] is not None for row in rows):
+        sentences.append("Grammar: the first compiling of the schema, which TTFT does not include.")
+    if any(row["cache"] == "warm" for row in rows):
+        sentences.append("Warm: part of the prompt was cached.")
+    sentences += method_notes(rows)
+    return " ".join(sentences)
 
 
-def _weights_column(rows: Sequence[SpeedRow]) -> Column:
-    """With what differs among the exports of one format, unless the case's name says it."""
-
-    def cell(row: SpeedRow) -> str:
-        alike = [other.values for other in rows if other["weights"] == row["weights"]]
-        differing = [key for key in RECIPE_KEYS if len({values.get(key) for values in alike}) > 1]
-        words = [trait_word(key, row.values.get(key)) for key in differing]
-        return " ".join([row["weights"] or "-", *(word for word in words if word not in row["case"])])
-
-    return Column("weights", cell, numeric=False)
-
-
-def _method_column(rows: Sequence[SpeedRow]) -> list[Column]:
-    def cell(row: SpeedRow) -> str:
-        return (", ".join(method(row)) or "runtime").removeprefix("from ").removesuffix(" clock")
-
-    # Every turn of a chat is streamed, and its table has no room to say so in each row.
-    alike = {cell(row) for row in rows} in ({"runtime"}, {"streamed"})
-    return [] if alike else [Column("timed by", cell, numeric=False)]
+def _trials_in_words(rows: Sequence[SpeedRow]) -> str:
+    """Say how many trials a row has, or return an empty string if none has more than one."""
+    counts = []
+    most_short = 0
+    for row in rows:
+        # A short trial times only the first tokens. It counts where its steps stand in for a whole one's.
+        short_trials = [reading for reading in row.short if "steps" not in reading.lost]
+        counts.append(row["trials"] + len(short_trials))
+        most_short = max(most_short, len(short_trials))
+    fewest = min(counts)
+    most = max(counts)
+    if most < 2:
+        return ""
+    trials = f"{fewest} to {most}" if fewest < most else str(most)
+    if most_short:
+        return f"Each row is of {trials} trials, up to {most_short} of them only {SHORT_TOKENS} tokens long."
+    return f"Each row is of {trials} trials."
 
 
 def method_notes(rows: Sequence[SpeedRow]) -> Iterator[str]:
-    methods = {mark for row in rows for mark in method(row)}
+    """Yield a sentence on each unusual way in which some of the rows were timed or counted."""
+    methods: set[str] = set()
+    for row in rows:
+        methods.update(method(row))
     if "client clock" in methods:
         yield "Client: timed as the stream arrived, so HTTP and the server's queue and tokenizer are in it."
     if "streamed" in methods:
         yield "Streamed: the runtime's clock, while text was being shown, which costs a little."
-    if sources := dict.fromkeys(row["source"] for row in rows if row["source"] != "ovbench"):
-        yield f"Rows timed by {' or '.join(sources)} are imported, and follow that tool's definitions."
+    other_tools = dict.fromkeys(row["source"] for row in rows if row["source"] != "ovbench")
+    if other_tools:
+        yield f"Rows timed by {' or '.join(other_tools)} are imported, and follow that tool's definitions."
     if any(row["estimates"] for row in rows):
         yield "~: an estimate."
     if any(repetition_cell(row, "answer_").endswith("t") for row in rows):
         yield "t: repeats were counted on the words of the text, since there are no token ids."
-    forced = {row["length_forced_by"] for row in rows if not row.runs_in_worker}
-    if "masked_eos" in forced:
+    server_forcings = {row["length_forced_by"] for row in rows if not row.runs_in_worker}
+    if "masked_eos" in server_forcings:
         yield "A server held the fixed length by forbidding end tokens, which changes its text."
-    if "none" in forced:
+    if "none" in server_forcings:
         yield "A server could not be held to the fixed length."
     if any(row.samples and hides_its_end(row.samples[0].generation) for row in rows):
         yield "Unknown: a server that runs on does not say where the answer ended."
 
 
+def _ttft_column() -> Column:
+    """Make the column of the time to first token, in which that of a cached prompt is marked as warm."""
+    ttft = metric_column("TTFT ms", "ttft_ms")
+
+    def cell(row: SpeedRow) -> str:
+        if row["cache"] == "warm":
+            return f"warm {ttft.cell(row)}"
+        return ttft.cell(row)
+
+    return Column(ttft.heading, cell)
+
+
+def _weights_column(rows: Sequence[SpeedRow]) -> Column:
+    """Make the column of weight formats. It adds what differs among exports of one format."""
+
+    def cell(row: SpeedRow) -> str:
+        same_format = [other for other in rows if other["weights"] == row["weights"]]
+        words = [row["weights"] or "-"]
+        for key in RECIPE_KEYS:
+            values = {other.values.get(key) for other in same_format}
+            if len(values) < 2:
+                continue
+            word = trait_word(key, row.values.get(key))
+            # The case's name may say it already.
+            if word not in row["case"]:
+                words.append(word)
+        return " ".join(words)
+
+    return Column("weights", cell, numeric=False)
+
+
+def _method_column(rows: Sequence[SpeedRow]) -> list[Column]:
+    """Return the column that says whose clock timed each row, or no column if all had the runtime's."""
+    cells = {_method_cell(row) for row in rows}
+    # Every turn of a chat is streamed, and its table has no room to say so in each row.
+    if cells in ({"runtime"}, {"streamed"}):
+        return []
+    return [Column("timed by", _method_cell, numeric=False)]
+
+
+def _method_cell(row: SpeedRow) -> str:
+    """Shorten a row's method, so that "client clock" becomes "client", and "from TOOL" the tool's name."""
+    words = ", ".join(method(row)) or "runtime"
+    return words.removeprefix("from ").removesuffix(" clock")
+
+
 def _column_if_known(rows: Sequence[SpeedRow], heading: str, key: str) -> list[Column]:
-    return [metric_column(heading, key)] if any(row[key] is not None for row in rows) else []
+    """Return the column of a metric, or no column if no row has that metric."""
+    if any(row[key] is not None for row in rows):
+        return [metric_column(heading, key)]
+    return []
 
 
-def _span_column(rows: Sequence[SpeedRow], key: str) -> list[Column]:
-    return [span_column(rows, key)] if any(row["interval_basis"] for row in rows) else []
+def _interval_column(rows: Sequence[SpeedRow], key: str) -> list[Column]:
+    """Return the column of a metric's interval, or no column if no row has intervals."""
+    if any(row["interval_basis"] for row in rows):
+        return [span_column(rows, key)]
+    return []
 
 
-def _device(row: SpeedRow) -> str:
+def _device_cell(row: SpeedRow) -> str:
+    """Name the device that was asked for, and in brackets the one that ran, if that is another."""
+    asked_for = str(row["device"] or "-")
     ran_on = row["execution_device"]
-    return str(row["device"] or "-") + (f" ({ran_on})" if ran_on and ran_on != row["device"] else "")
+    if ran_on and ran_on != row["device"]:
+        return f"{asked_for} ({ran_on})"
+    return asked_for
 
 
-def _ending(row: SpeedRow) -> str:
+def _ending_cell(row: SpeedRow) -> str:
+    """Say at which token the row's answer ended, or why that cannot be said."""
     if not row.samples:
         return "-" if row.readings else "FAILED"
     if row["finish_reason"] == "cancelled":
@@ -168,10 +232,19 @@ def _ending(row: SpeedRow) -> str:
         return f"cut at {row['output_tokens']:,}"
     if row["end_token_at"]:
         return f"at {row['end_token_at']:,}"
-    return "unknown" if hides_its_end(row.samples[0].generation) else f"past {row['output_tokens']:,}"
+    if hides_its_end(row.samples[0].generation):
+        return "unknown"
+    return f"past {row['output_tokens']:,}"
 
 
-def repetition_cell(row: SpeedRow, part: str) -> str:
-    share = metric_of("repeat_4gram").show(row[f"{part}repeat_4gram"])
-    share += "t" if share != "-" and row["repetition_basis"] == "text" else ""
-    return f"loop {share}" if row[f"{part}loop_period"] else share
+def repetition_cell(row: SpeedRow, key_prefix: str) -> str:
+    """Show the share of repeated 4-grams, with "t" if it was counted in words, and "loop" if there is one.
+
+    `key_prefix` picks the part of the output: "answer_", "tail_", or an empty string for all of it.
+    """
+    cell = metric_of("repeat_4gram").show(row[f"{key_prefix}repeat_4gram"])
+    if cell != "-" and row["repetition_basis"] == "text":
+        cell += "t"
+    if row[f"{key_prefix}loop_period"]:
+        return f"loop {cell}"
+    return cell

@@ -1,4 +1,4 @@
-"""Prompts by way of GenAI's tokenizer."""
+"""Make prompts with GenAI's tokenizer, and work around its faults."""
 
 import contextlib
 import functools
@@ -14,45 +14,67 @@ from ovbench.schema.case import Formatting, Message, Workload
 from ovbench.schema.errors import InputError, UnavailableError
 
 # No tokenizer's limit is lower.
-_ALWAYS_WHOLE = 256
+_LOWEST_TOKEN_LIMIT = 256
 # A limit may leave room for special tokens, or count them.
-_MOST_SPECIAL = 4
+_MOST_SPECIAL_TOKENS = 4
 # A character is at most four bytes, and a byte at most one token.
 _MOST_TOKENS_A_CHARACTER = 4
 _MOST_ATTEMPTS = 16
+_ATTEMPTS_WITH_ONE_FILLER = 3
+# A made-up prompt is recognised by its start.
+_WORDS_KEPT_AT_START = 10
 
 
 class Prompter(Prompting):
+    """Renders, encodes and decodes text with a `genai.Tokenizer`."""
+
     def __init__(self, tokenizer: Any, bos_id: int | None = None, folder: Path | None = None) -> None:
-        """`bos_id` goes before a raw text, for a tokenizer that should put it there and does not."""
+        """Wrap a tokenizer. `folder` is the model's, whose files name more special tokens.
+
+        `bos_id` is a beginning-of-sequence token to put before a raw text, for a tokenizer that should put
+        it there and does not.
+        """
         self.tokenizer = tokenizer
         # GenAI swaps some templates for simpler ones that its engine can run.
         self.template: str = tokenizer.get_original_chat_template() or tokenizer.chat_template
-        own = {f"{name}_token": getattr(tokenizer, f"get_{name}_token")() for name in ("bos", "eos", "pad")}
-        self.named_tokens = {key: text for key, text in (own | _named_tokens(folder)).items() if text}
+        named_tokens = {
+            "bos_token": tokenizer.get_bos_token(),
+            "eos_token": tokenizer.get_eos_token(),
+            "pad_token": tokenizer.get_pad_token(),
+        }
+        if folder:
+            named_tokens |= _read_named_tokens(folder)
+        self.named_tokens = {name: text for name, text in named_tokens.items() if text}
         self._bos_id = bos_id
         self._whole_text = WholeText(self._encode)
 
     def encode(self, text: str, *, add_special_tokens: bool = False) -> list[int]:
+        """Return all ids of a text, even of one that is longer than the tokenizer's limit."""
         ids = self._encode(text, add_special_tokens)
         if self._whole_text.is_cut(ids):
             ids = self._whole_text.in_pieces(text)
             if add_special_tokens:
-                plain, dressed = self._encode("a"), self._encode("a", True)
-                start = dressed.index(plain[0])
-                ids = [*dressed[:start], *ids, *dressed[start + len(plain) :]]
+                ids = self._with_special_tokens(ids)
         if add_special_tokens and self._bos_id is not None and ids[:1] != [self._bos_id]:
             ids.insert(0, self._bos_id)
         return ids
 
+    def _with_special_tokens(self, ids: list[int]) -> list[int]:
+        """Surround ids with the special tokens that the tokenizer puts around a short sample."""
+        plain = self._encode("a")
+        with_special = self._encode("a", add_special_tokens=True)
+        start = with_special.index(plain[0])
+        return [*with_special[:start], *ids, *with_special[start + len(plain) :]]
+
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
-        probed_s = self._whole_text.probing_s
+        """Make the input of a turn, and note the fixed date that a template was given, if it asks for one."""
+        probing_before_s = self._whole_text.probing_s
         prepared = super().prepare(workload, messages)
-        # Finding the tokenizer's limit is our work, and no part of its time.
-        probing_ms = 1000 * (self._whole_text.probing_s - probed_s)
-        changes: dict[str, object] = {
-            "tokenize_ms": prepared.tokenize_ms and prepared.tokenize_ms - probing_ms
-        }
+        changes: dict[str, object] = {}
+        if prepared.tokenize_ms:
+            # Finding the tokenizer's limit is our work, and no part of its time.
+            probing_ms = 1000 * (self._whole_text.probing_s - probing_before_s)
+            changes["tokenize_ms"] = prepared.tokenize_ms - probing_ms
         if prepared.templated and "strftime_now" in (workload.formatting.chat_template or self.template):
             from ovbench.pipelines.text.chat_template import TODAY
 
@@ -60,24 +82,35 @@ class Prompter(Prompting):
         return prepared.model_copy(update=changes)
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        ids = self.tokenizer.encode(text, add_special_tokens=add_special_tokens).input_ids.data[0].tolist()
-        return list(ids if add_special_tokens else ids[self._always_added :])
+        """Encode a text in one call, in which the tokenizer may cut a long one."""
+        encoded = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        ids: list[int] = encoded.input_ids.data[0].tolist()
+        if add_special_tokens:
+            return ids
+        return ids[self._forced_prefix_length :]
 
     @functools.cached_property
-    def _always_added(self) -> int:
-        """ChatGLM3's converted tokenizer puts [gMASK] and sop first even when told not to."""
-        nothing, word = (
-            self.tokenizer.encode(text, add_special_tokens=False).input_ids.data for text in ("", "The")
-        )
-        return int(nothing.size) if word[0, : nothing.size].tolist() == nothing.ravel().tolist() else 0
+    def _forced_prefix_length(self) -> int:
+        """The number of tokens that the tokenizer puts first even when told not to.
+
+        ChatGLM3's converted tokenizer does that with [gMASK] and sop.
+        """
+        empty_ids = self.tokenizer.encode("", add_special_tokens=False).input_ids.data.ravel().tolist()
+        word_ids = self.tokenizer.encode("The", add_special_tokens=False).input_ids.data[0].tolist()
+        if word_ids[: len(empty_ids)] == empty_ids:
+            return len(empty_ids)
+        return 0
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:
-        return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special_tokens)) if ids else ""
+        if not ids:
+            return ""
+        return str(self.tokenizer.decode(list(ids), skip_special_tokens=not special_tokens))
 
     def has_template(self, formatting: Formatting) -> bool:
         return not formatting.raw and bool(formatting.chat_template or self.template)
 
     def render(self, formatting: Formatting, messages: Sequence[Message], *, reply: bool = True) -> str:
+        """Apply the chat template, or join the messages' texts if none is in effect."""
         if not self.has_template(formatting):
             return "\n".join(message.content for message in messages)
         # Only now: a worker in another environment may lack Jinja, and gets its prompts from one of ours.
@@ -88,111 +121,138 @@ class Prompter(Prompting):
 
 
 class TextPrompter(Prompter):
-    """For a pipeline that tokenizes by itself. It gets a text of which it makes exactly our ids."""
+    """A Prompter for a pipeline that tokenizes by itself. It finds the text that gives exactly our ids."""
 
     def share(self, tokenizer: Any) -> None:
-        """Use the pipeline's own. It leaves out special tokens only with a template, here a bare one."""
+        """Switch to the pipeline's own tokenizer, and give that a template that only passes the text on.
+
+        The pipeline leaves out special tokens only when it applies a template.
+        """
         self.tokenizer = tokenizer
         tokenizer.set_chat_template("{{ messages[0]['content'] }}")
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
+        """Make the input of a turn with its text. A prompt of a set length is adjusted until both agree."""
         prepared = super().prepare(workload, messages)
         if not (workload.input_tokens or workload.depth or workload.max_input_tokens):
             return prepared.model_copy(update={"text": self.render(workload.formatting, messages)})
-        wanted, key = len(prepared.token_ids), "depth" if workload.depth else "input_tokens"
+        wanted_count = len(prepared.token_ids)
+        length_field = "depth" if workload.depth else "input_tokens"
         # Where filler was joined or cut, its text can read as a token more or less.
         for attempt in range(1, _MOST_ATTEMPTS):
             text = self.decode(prepared.token_ids, special_tokens=True)
             ids = self.encode(text)
-            if len(ids) == wanted or not getattr(workload, key):
-                own = {"token_ids": tuple(ids), "text": text, "made_up": prepared.made_up and abridged(text)}
-                return prepared.model_copy(update=own)
-            workload = workload.model_copy(update={key: max(1, getattr(workload, key) + wanted - len(ids))})
+            asked_length = getattr(workload, length_field)
+            if len(ids) == wanted_count or not asked_length:
+                changes: dict[str, object] = {"token_ids": tuple(ids), "text": text}
+                if prepared.made_up:
+                    changes["made_up"] = abridged(text)
+                return prepared.model_copy(update=changes)
+            corrected_length = max(1, asked_length + wanted_count - len(ids))
+            workload = workload.model_copy(update={length_field: corrected_length})
             # Two line breaks are one token only at the end, so a cut between them needs other filler.
-            if attempt % 3 == 0 and workload.filler:
-                workload = workload.model_copy(update={"filler": workload.filler.partition(" ")[2]})
-            elif attempt % 3 == 0:
-                messages = [
-                    *messages[:-1],
-                    Message(role="user", content=_a_word_shorter(messages[-1].content)),
-                ]
+            if attempt % _ATTEMPTS_WITH_ONE_FILLER == 0:
+                if workload.filler:
+                    without_first_word = workload.filler.partition(" ")[2]
+                    workload = workload.model_copy(update={"filler": without_first_word})
+                else:
+                    question = Message(role="user", content=_drop_one_word(messages[-1].content))
+                    messages = [*messages[:-1], question]
             prepared = super().prepare(workload, messages)
         raise InputError(
-            f"VLMPipeline takes only text, and none was found that gives this model {wanted:,} tokens.",
+            f"VLMPipeline takes only text, and none was found that gives this model {wanted_count:,} tokens.",
             "Ask for one more or less.",
         )
 
     def as_text(self, prepared: TurnInput) -> tuple[str, bool]:
-        """With the value for apply_chat_template."""
+        """Return the text to send, and the `apply_chat_template` with which it gives the prepared ids."""
         text = prepared.text or self.decode(prepared.token_ids, special_tokens=True)
-        for add in (False, True):
-            if tuple(self.encode(text, add_special_tokens=add)) == prepared.token_ids:
-                return text, not add
+        for add_special_tokens in (False, True):
+            ids = self.encode(text, add_special_tokens=add_special_tokens)
+            if tuple(ids) == prepared.token_ids:
+                # The pipeline adds special tokens unless it applies the template that `share` set.
+                return text, not add_special_tokens
         raise UnavailableError("VLMPipeline takes only text, and no text gives these token ids.")
 
 
-def _a_word_shorter(text: str) -> str:
-    """Its start stays, by which a made-up prompt is known."""
+def _drop_one_word(text: str) -> str:
     words = text.split(" ")
-    return " ".join(words[:10] + words[11:])
+    return " ".join(words[:_WORDS_KEPT_AT_START] + words[_WORDS_KEPT_AT_START + 1 :])
 
 
-def _named_tokens(folder: Path | None) -> dict[str, str | None]:
-    """Those that transformers gives a template, such as unk_token or image_token."""
-    stated: dict[str, Any] = {}
-    for name in ("tokenizer_config.json", "special_tokens_map.json") if folder else ():
+def _read_named_tokens(folder: Path) -> dict[str, str | None]:
+    """Read the special tokens that transformers gives a template, such as unk_token or image_token."""
+    settings: dict[str, Any] = {}
+    for file_name in ("tokenizer_config.json", "special_tokens_map.json"):
         with contextlib.suppress(OSError, ValueError):
-            stated |= read_json_object(Path(str(folder), name))
-    for group in (stated.get("extra_special_tokens"), stated.get("model_specific_special_tokens")):
-        stated |= group if isinstance(group, dict) else {}
-    texts = {key: one.get("content") if isinstance(one, dict) else one for key, one in stated.items()}
-    return {key: one for key, one in texts.items() if key.endswith("_token") and isinstance(one, str | None)}
+            settings |= read_json_object(folder / file_name)
+    for group in (settings.get("extra_special_tokens"), settings.get("model_specific_special_tokens")):
+        if isinstance(group, dict):
+            settings |= group
+    named_tokens = {}
+    for name, value in settings.items():
+        text = value.get("content") if isinstance(value, dict) else value
+        if name.endswith("_token") and isinstance(text, str | None):
+            named_tokens[name] = text
+    return named_tokens
 
 
 class WholeText:
-    """All token ids of a text, from a tokenizer that may drop some without a word.
+    """Gets all token ids of a text from a tokenizer that may silently drop some.
 
     GenAI's GGUF tokenizer keeps only the last 8,192, and older releases cut an IR's at its model_max_length.
     """
 
     def __init__(self, encode: Callable[[str], list[int]]) -> None:
         self._encode = encode
-        self._reaches = _ALWAYS_WHOLE
+        self._most_ids = _LOWEST_TOKEN_LIMIT
         """The most ids that the tokenizer is known to return."""
-        self._limited = False
+        self._found_limit = False
         self.probing_s = 0.0
+        """The time that has been spent on looking for the limit."""
 
     def is_cut(self, ids: list[int]) -> bool:
-        """Whether these ids are as many as the tokenizer ever returns. A longer text tells."""
-        if len(ids) + _MOST_SPECIAL >= self._reaches and not self._limited:
-            started, wanted = time.perf_counter(), len(ids) + _ALWAYS_WHOLE
-            self._reaches = len(self._encode("a " * wanted))
-            self._limited = self._reaches < wanted
-            self.probing_s += time.perf_counter() - started
-        return self._limited and len(ids) + _MOST_SPECIAL >= self._reaches
+        """Tell whether these ids are as many as the tokenizer ever returns, so that some may be missing."""
+        if self._is_near_most(ids) and not self._found_limit:
+            self._probe(len(ids) + _LOWEST_TOKEN_LIMIT)
+        return self._found_limit and self._is_near_most(ids)
+
+    def _is_near_most(self, ids: list[int]) -> bool:
+        return len(ids) + _MOST_SPECIAL_TOKENS >= self._most_ids
+
+    def _probe(self, token_count: int) -> None:
+        """Encode a text of at least this many tokens, to see whether they all come back."""
+        started = time.perf_counter()
+        self._most_ids = len(self._encode("a " * token_count))
+        self._found_limit = self._most_ids < token_count
+        self.probing_s += time.perf_counter() - started
 
     def in_pieces(self, text: str) -> list[int]:
-        size = self._reaches // _MOST_TOKENS_A_CHARACTER - 1
+        """Encode a text in pieces that each stay below the tokenizer's limit."""
+        window_size = self._most_ids // _MOST_TOKENS_A_CHARACTER - 1
         ids: list[int] = []
         start = 0
-        while len(text) - start > size:
-            length, head = self._head(text[start : start + size])
-            ids += head
-            start += length
+        while len(text) - start > window_size:
+            head_length, head_ids = self._encode_head(text[start : start + window_size])
+            ids += head_ids
+            start += head_length
         return ids + self._encode(text[start:])
 
-    def _head(self, window: str) -> tuple[int, list[int]]:
-        """Up to a place, well before the end, at which cutting the text is seen to change no token."""
-        whole = self._encode(window)
+    def _encode_head(self, window: str) -> tuple[int, list[int]]:
+        """Find a place, well before the end of `window`, at which a cut changes no token.
+
+        Return the number of characters before it, and their ids.
+        """
+        whole_ids = self._encode(window)
         for cut in range(len(window) * 7 // 8, len(window) // 2, -1):
-            rest = self._encode(window[cut:])
-            if (
-                whole[len(whole) - len(rest) :] == rest
-                and (head := self._encode(window[:cut])) + rest == whole
-            ):
-                return cut, head
+            rest_ids = self._encode(window[cut:])
+            if whole_ids[len(whole_ids) - len(rest_ids) :] != rest_ids:
+                continue
+            head_ids = self._encode(window[:cut])
+            if head_ids + rest_ids == whole_ids:
+                return cut, head_ids
         raise InputError(
-            f"this model's tokenizer keeps only {self._reaches:,} tokens of a text, and this text cannot be "
+            f"this model's tokenizer keeps only {self._most_ids:,} tokens of a text, and this text cannot be "
             "split without changing its tokens.",
             "Use a shorter text, or export the model again with `ovbench export`.",
         )

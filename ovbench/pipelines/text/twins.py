@@ -1,4 +1,4 @@
-"""The same model with larger weights, where a result has it: the measure for what the smaller ones lost."""
+"""Find the same model with larger weights in a result, to tell whether smaller weights damaged an answer."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,10 @@ from ovbench.pipelines.text.broken import broken_output
 
 
 def sound_with_larger_weights(looping: SpeedRow, rows: Sequence[SpeedRow]) -> SpeedRow | None:
-    """Find the row of the same work with the largest weights, if its answer is sound."""
+    """Find the row that did the work of `looping` with the largest weights of the same model.
+
+    Return None if there is none with larger weights, or if its answer loops or is broken too.
+    """
     size_mb = looping["size_mb"] or math.inf
     larger = []
     for row in rows:
@@ -16,11 +19,13 @@ def sound_with_larger_weights(looping: SpeedRow, rows: Sequence[SpeedRow]) -> Sp
         if is_larger and _ran_alike(row, looping) and _are_of_one_model(row, looping):
             larger.append(row)
     largest = max(larger, key=lambda row: row["size_mb"], default=None)
-    return largest if largest and _is_sound(largest) else None
+    if largest and _is_sound(largest):
+        return largest
+    return None
 
 
 def _ran_alike(row: SpeedRow, other: SpeedRow) -> bool:
-    """On another device or with other properties, the weights are not all that differs."""
+    """Tell whether two rows share their workload, host, device and properties."""
     if row.work != other.work or row["host"] != other["host"]:
         return False
     return row.case.device == other.case.device and row.case.properties == other.case.properties
@@ -34,17 +39,24 @@ def _is_sound(row: SpeedRow) -> bool:
 
 
 def _are_of_one_model(row: SpeedRow, other: SpeedRow) -> bool:
-    """Exports that were given as folders do not name their source, so they go by what they are made of."""
+    """Tell whether two rows are of the same local model and LoRA adapter, whatever their weights' format."""
     if not row.runs_in_worker or not other.runs_in_worker or row.case.lora != other.case.lora:
         return False
     if row["model"] == other["model"]:
         return True
+    # Exports that were given as folders do not name their source, so they go by what they are made of.
     revisions = {row.case.model.revision, other.case.model.revision} - {None}
-    return len(revisions) < 2 and None not in _build(row) and _build(row) == _build(other)
+    if len(revisions) > 1:
+        return False
+    fingerprint = _fingerprint(row)
+    return fingerprint is not None and fingerprint == _fingerprint(other)
 
 
-def _build(row: SpeedRow) -> tuple[object, ...]:
+def _fingerprint(row: SpeedRow) -> tuple[object, ...] | None:
+    """Return the traits that all exports of a model share, or None if one of them is unknown."""
     model = row.case.model
-    parameters = model.footprint and model.footprint.layer_parameters
-    template = row.description and (row.description.chat_template or "")
-    return model.architecture, model.vocab_size, parameters, template
+    if not model.footprint or not row.description:
+        return None
+    template = row.description.chat_template or ""
+    traits = (model.architecture, model.vocab_size, model.footprint.layer_parameters, template)
+    return None if None in traits else traits

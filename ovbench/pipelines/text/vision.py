@@ -1,8 +1,8 @@
-"""A vision-language model on VLMPipeline, which neither takes token ids nor returns them."""
+"""The backend of a vision-language model, on GenAI's VLMPipeline, which takes and returns only text."""
 
 import functools
-from collections.abc import Sequence
-from types import SimpleNamespace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import openvino as ov
@@ -20,22 +20,37 @@ from ovbench.schema.case import Media, Message, Workload
 from ovbench.schema.trial import Generation
 
 
+@dataclass
+class _Result:
+    """VLMPipeline's result in the shape of LLMPipeline's, which GenAIBackend reads."""
+
+    tokens: list[list[int]]
+    perf_metrics: Any
+    extended_perf_metrics: Any
+    vision_ms: float | None
+    """The time that it took to turn the pictures and the text into embeddings. None without a picture."""
+
+
 class VisionBackend(GenAIBackend):
+    """Sends each prompt as the text that gives our token ids, and gets the generated ids from a streamer."""
+
     prompter: TextPrompter
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
+        """Put GenAI's tag for each picture before the first question, and then prepare as usual."""
         if not workload.image_count:
             return super().prepare(workload, messages)
-        at = len(opening_messages(workload))
+        first_turn = len(opening_messages(workload))
         tags = "".join(f"<ov_genai_image_{number}>" for number in range(workload.image_count))
-        first = Message(role="user", content=tags + messages[at].content)
-        return super().prepare(workload, [*messages[:at], first, *messages[at + 1 :]])
+        tagged = list(messages)
+        tagged[first_turn] = Message(role="user", content=tags + messages[first_turn].content)
+        return super().prepare(workload, tagged)
 
     def generate(self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None) -> Generation:
-        made = super().generate(workload, prepared, sink)
+        generation = super().generate(workload, prepared, sink)
         # Only now is it known how many tokens the pictures took. The first call is a warm-up.
-        check_context(workload, made.input_tokens, self._case.model.context_length)
-        return made
+        check_context(workload, generation.input_tokens, self._case.model.context_length)
+        return generation
 
     def scorer(self) -> Scorer:
         # The batching pipeline echoes no log-probabilities of embeddings.
@@ -48,57 +63,68 @@ class VisionBackend(GenAIBackend):
 
     def _request(
         self, prepared: TurnInput, ids: Sequence[int], workload: Workload, config: Any, stream: Stream | None
-    ) -> Any:
+    ) -> Callable[[], _Result]:
+        """Return the call that is timed. All that can be done before it is done here."""
         text, config.apply_chat_template = self.prompter.as_text(prepared)
-        collector = _Collector(stream and genai.TextStreamer(self.prompter.tokenizer, stream.write))
+        text_streamer = genai.TextStreamer(self.prompter.tokenizer, stream.write) if stream else None
+        collector = _IdCollector(text_streamer)
+        pictures = _pictures(workload.prompt.images, workload.image_size)
         # New tensors each time, so that nothing that the pipeline has seen can stand for them.
-        images = [
-            ov.Tensor(pixels[None].copy())
-            for pixels in _pictures(workload.prompt.images, workload.image_size)
-        ]
+        images = [ov.Tensor(pixels[None].copy()) for pixels in pictures]
 
-        def call() -> Any:
+        def call() -> _Result:
             result = self._pipeline.generate(
                 text, images=images, generation_config=config, streamer=collector
             )
-            metrics = {key: getattr(result, key) for key in ("perf_metrics", "extended_perf_metrics")}
-            embedding_us = result.perf_metrics.vlm_raw_metrics.prepare_embeddings_durations if images else ()
-            return SimpleNamespace(
-                tokens=[collector.ids], vision_ms=sum(embedding_us) / 1000 or None, **metrics
-            )
+            vision_ms = None
+            if images:
+                embedding_us = result.perf_metrics.vlm_raw_metrics.prepare_embeddings_durations
+                vision_ms = sum(embedding_us) / 1000 or None
+            return _Result([collector.ids], result.perf_metrics, result.extended_perf_metrics, vision_ms)
 
         return call
 
     def _input_tokens(self, prepared: TurnInput, result: Any) -> int:
-        """A few families add tokens of their own to any text."""
+        """Return the runtime's count, since a few model families add tokens of their own to any text."""
         return int(result.perf_metrics.get_num_input_tokens())
 
     def _occupy_blocks(self, prompts: Sequence[Sequence[int]]) -> None:
-        """It takes no batch, and a low id may stand for a picture.
+        """Overwrite the prefix cache with tiny texts of our own, which are sent one by one.
 
-        One by one it takes twice as many, since a block that was never used still counts as the oldest.
+        VLMPipeline takes no batch, and a low id may stand for a picture. One by one it takes twice as many
+        prompts, since a block that was never used still counts as the oldest.
         """
         for number in range(2 * len(prompts)):
-            self._pipeline.generate(f"{number:05}", generation_config=base_config(self._case, 1))
+            config = base_config(self._case, max_new_tokens=1)
+            self._pipeline.generate(f"{number:05}", generation_config=config)
 
 
 @functools.lru_cache(maxsize=1)
 def _pictures(files: tuple[Media, ...], made_up_size: int | None) -> list[Any]:
-    return [*map(read_picture, files), *([made_up_picture(made_up_size)] if made_up_size else [])]
+    """Return the pixels of each file, and then of a made-up square picture if one has a size."""
+    pictures = [read_picture(file) for file in files]
+    if made_up_size:
+        pictures.append(made_up_picture(made_up_size))
+    return pictures
 
 
-class _Collector(genai.StreamerBase):  # type: ignore[misc]
-    """Gets every id, the end token too. It decodes nothing unless the text is to be shown."""
+class _IdCollector(genai.StreamerBase):  # type: ignore[misc]
+    """A streamer that keeps every id, the end token too. Only a `text_streamer`, if given, decodes them."""
 
-    def __init__(self, shown: Any) -> None:
+    def __init__(self, text_streamer: Any) -> None:
         super().__init__()
         self.ids: list[int] = []
-        self._shown = shown
+        self._text_streamer = text_streamer
 
     def write(self, token: int | list[int]) -> Any:
-        self.ids += [token] if isinstance(token, int) else token
-        return self._shown.write(token) if self._shown else genai.StreamingStatus.RUNNING
+        if isinstance(token, int):
+            self.ids.append(token)
+        else:
+            self.ids += token
+        if self._text_streamer:
+            return self._text_streamer.write(token)
+        return genai.StreamingStatus.RUNNING
 
     def end(self) -> None:
-        if self._shown:
-            self._shown.end()
+        if self._text_streamer:
+            self._text_streamer.end()

@@ -1,10 +1,14 @@
-"""A Plan's prompt axes, multiplied out into Workloads."""
+"""Multiply a plan's prompts, swept settings, JSON Schemas and modes out into Workloads.
+
+In "eos" mode the model may stop at its end token. In "fixed" mode it is forced on to `max_new_tokens`.
+"""
 
 import functools
 import itertools
 import math
 from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from ovbench.inputs.pictures import describe_picture
 from ovbench.inputs.prompts import has_field, load_prompts, prompts_from_texts, suite_names
@@ -24,56 +28,65 @@ _ABOUT_A_PICTURE = Prompt(id="picture", turns=("Describe this picture in detail.
 _USUAL_PICTURE_PIXELS = 448
 
 
+class _Input(NamedTuple):
+    prompt: Prompt
+    input_tokens: int | None = None
+    """The length that the prompt is repeated or cut to. None sends it as it is written."""
+
+
+class _Schema(NamedTuple):
+    """The JSON Schema that answers have to follow. Both fields are None for none."""
+
+    name: str | None = None
+    text: str | None = None
+
+
+def workloads_for(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
+    """Expand the prompts, and add a picture for vision-language models that were given no input."""
+    workloads = expand_workloads(plan)
+    if set(kinds) != {"vision"} or not plan.speed or _names_an_input(plan) or plan.depth:
+        return workloads
+    picture = {"prompt": _ABOUT_A_PICTURE, "image_size": _USUAL_PICTURE_PIXELS}
+    of_first_prompt = [workload for workload in workloads if workload.prompt == workloads[0].prompt]
+    with_picture = [workload.model_copy(update=picture) for workload in of_first_prompt]
+    return workloads + with_picture
+
+
 def expand_workloads(plan: Plan) -> list[Workload]:
+    """Make a workload of each combination of prompt, swept settings, JSON Schema and mode."""
     if not plan.speed:
         return [STAND_IN_WORKLOAD]
-    template = read_user_text(Path(plan.chat_template), plan.encoding) if plan.chat_template else None
-    if template is not None and not template.strip():
-        raise InputError(
-            f"{plan.chat_template} is empty.", "Give --chat-template a file with a Jinja template."
-        )
-    formatting = Formatting(
-        raw=plan.raw,
-        require_template=plan.require_template,
-        system=plan.system,
-        chat_template=template,
-        variables=plan.template_var,
-    )
+    formatting = _plan_formatting(plan)
     sampling = Sampling(**plan.model_dump(include=set(Sampling.model_fields)))
-    modes: tuple[Mode, ...] = ("fixed", "eos") if plan.mode == "both" else (plan.mode,)
-    modes = ("fixed",) if plan.random_weights else modes
+    modes = _modes(plan)
     has_default_modes = len(modes) > 1 and "mode" not in plan.model_fields_set
-    prompts = [*((prompt, None) for prompt in _written_prompts(plan)), *_synthetic_prompts(plan.input_tokens)]
-    if images := tuple(describe_picture(Path(file)) for file in plan.image):
-        prompts = [
-            (one.model_copy(update={"images": one.images + images}), length) for one, length in prompts
-        ]
-    swept = {axis.key: values for axis in WORKLOAD_AXES if (values := getattr(plan, axis.key))}
-    schemas = _schemas(plan, swept.pop("json_schema", ()), [prompt for prompt, _ in prompts])
-    axes = (prompts, *swept.values(), schemas, modes)
-    if (count := math.prod(map(len, axes))) > MAX_WORKLOADS:
-        raise InputError(
-            f"prompts, lengths and modes make {count:,} workloads, and the limit is {MAX_WORKLOADS:,}.",
-            "Shorten a list, or split the plan.",
-        )
-    _refuse_too_much_text(plan, [prompt for prompt, _ in prompts], formatting, count)
-    _note_replaced_lengths(plan, [prompt for prompt, _ in prompts])
+    inputs = _inputs(plan)
+    prompts = [prompt for prompt, _ in inputs]
+    swept = _swept_values(plan)
+    schemas = _schemas(plan, swept.pop("json_schema", ()), prompts)
+
+    axes = (inputs, *swept.values(), schemas, modes)
+    count = math.prod(len(axis) for axis in axes)
+    _refuse_too_much(plan, prompts, formatting, count)
+    _note_replaced_lengths(plan, prompts)
+
     workloads = []
-    for (prompt, input_tokens), chosen, (name, schema), mode in itertools.product(
-        prompts, itertools.product(*swept.values()), schemas, modes
-    ):
+    combinations = itertools.product(inputs, itertools.product(*swept.values()), schemas, modes)
+    for (prompt, input_tokens), swept_values, plan_schema, mode in combinations:
         # No grammar holds after the end token, so fixed mode would time a mix of both kinds of step.
         if mode == "fixed" and has_default_modes and (plan.json_schema or prompt.json_schema):
             continue
-        settings = dict(zip(swept, chosen, strict=True))
+        settings = dict(zip(swept, swept_values, strict=True))
         if prompt.max_new_tokens and not _gives_length(plan):
             settings["max_new_tokens"] = prompt.max_new_tokens
+        schema = plan_schema if plan.json_schema else _schema_of_prompt(prompt)
+        filler = _prose() if settings.get("depth") else None
         workload = Workload(
-            prompt=_as_sent(prompt, schema if plan.json_schema else prompt.json_schema),
-            json_schema=name if plan.json_schema else prompt.json_schema and "response_format",
+            prompt=_as_sent(prompt, schema.text),
+            json_schema=schema.name,
             input_tokens=input_tokens,
             max_input_tokens=plan.max_input_tokens,
-            filler=_prose() if settings.get("depth") else None,
+            filler=filler,
             mode=mode,
             formatting=_formatting_of(prompt, formatting),
             sampling=sampling,
@@ -85,13 +98,77 @@ def expand_workloads(plan: Plan) -> list[Workload]:
     return workloads
 
 
+def opening_messages(workload: Workload) -> list[Message]:
+    """Return the messages that stand before the first turn: the system prompt and the prompt's history."""
+    system = workload.formatting.system
+    history = workload.prompt.history
+    if not system:
+        return list(history)
+    if history and history[0].role == "system":
+        raise InputError(
+            f'prompt "{workload.prompt.id}" has a system prompt of its own.',
+            "Leave out --system, or remove that one.",
+        )
+    return [Message(role="system", content=system), *history]
+
+
+def _plan_formatting(plan: Plan) -> Formatting:
+    """Collect the plan's options about the chat template, and read the file of --chat-template."""
+    template = None
+    if plan.chat_template:
+        template = read_user_text(Path(plan.chat_template), plan.encoding)
+        if not template.strip():
+            raise InputError(
+                f"{plan.chat_template} is empty.", "Give --chat-template a file with a Jinja template."
+            )
+    return Formatting(
+        raw=plan.raw,
+        require_template=plan.require_template,
+        system=plan.system,
+        chat_template=template,
+        variables=plan.template_var,
+    )
+
+
+def _modes(plan: Plan) -> tuple[Mode, ...]:
+    if plan.random_weights:
+        return ("fixed",)
+    if plan.mode == "both":
+        return ("fixed", "eos")
+    return (plan.mode,)
+
+
+def _inputs(plan: Plan) -> list[_Input]:
+    """List the written prompts, and one of prose for each of --input-tokens. All get the plan's pictures."""
+    inputs = [_Input(prompt) for prompt in _written_prompts(plan)]
+    for length in plan.input_tokens:
+        inputs.append(_Input(Prompt(id=f"in{length}", turns=(_prose(),)), length))
+    images = tuple(describe_picture(Path(file)) for file in plan.image)
+    if not images:
+        return inputs
+    with_images = []
+    for prompt, input_tokens in inputs:
+        illustrated = prompt.model_copy(update={"images": prompt.images + images})
+        with_images.append(_Input(illustrated, input_tokens))
+    return with_images
+
+
+def _swept_values(plan: Plan) -> dict[str, Any]:
+    """Return the values of each workload axis that the plan sets, by the axis's key."""
+    swept = {}
+    for axis in WORKLOAD_AXES:
+        if values := getattr(plan, axis.key):
+            swept[axis.key] = values
+    return swept
+
+
 def _gives_length(plan: Plan) -> bool:
-    """A length that the user gave holds for every prompt. The default gives way to a prompt's own."""
+    """Tell whether the user gave an output length, which then replaces that of every prompt."""
     return "max_new_tokens" in plan.model_fields_set
 
 
 def _note_replaced_lengths(plan: Plan, prompts: Sequence[Prompt]) -> None:
-    count = sum(prompt.max_new_tokens is not None for prompt in prompts)
+    count = len([prompt for prompt in prompts if prompt.max_new_tokens is not None])
     if count and _gives_length(plan):
         note(f"the command's output length replaces that of {counted(count, 'prompt')}.")
 
@@ -104,59 +181,60 @@ def _as_sent(prompt: Prompt, schema: str | None) -> Prompt:
 
 
 def _formatting_of(prompt: Prompt, formatting: Formatting) -> Formatting:
-    """An option about the chat template holds for every prompt, even for one that asks for none."""
+    """Turn the chat template off for a prompt that asks for that, unless the plan has an option about it."""
     if prompt.raw and formatting == Formatting():
         return Formatting(raw=True)
     return formatting
-
-
-def workloads_for(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
-    """Expand the prompts, and add a picture for vision-language models that were given no input."""
-    workloads = expand_workloads(plan)
-    if set(kinds) != {"vision"} or not plan.speed or _names_an_input(plan) or plan.depth:
-        return workloads
-    picture = {"prompt": _ABOUT_A_PICTURE, "image_size": _USUAL_PICTURE_PIXELS}
-    of_first_prompt = [workload for workload in workloads if workload.prompt == workloads[0].prompt]
-    return [*workloads, *(workload.model_copy(update=picture) for workload in of_first_prompt)]
 
 
 def _names_an_input(plan: Plan) -> bool:
     return any((plan.prompt, plan.prompts, plan.input_tokens, plan.image, plan.image_size))
 
 
-def opening_messages(workload: Workload) -> list[Message]:
-    """What stands before the first turn."""
-    system, history = workload.formatting.system, workload.prompt.history
-    if system and history and history[0].role == "system":
-        raise InputError(
-            f'prompt "{workload.prompt.id}" has a system prompt of its own.',
-            "Leave out --system, or remove that one.",
-        )
-    return [*([Message(role="system", content=system)] if system else []), *history]
+def _schemas(plan: Plan, files: Sequence[str], prompts: Sequence[Prompt]) -> list[_Schema]:
+    """Read and check each value of --json-schema. The schemas that the prompts bring are checked too.
 
-
-def _schemas(plan: Plan, files: Sequence[str], prompts: Sequence[Prompt]) -> list[tuple[str | None, ...]]:
-    """The name and the text of each value of --json-schema. Those of the prompts are checked too."""
-    named = [Path(file) for file in files if file.lower() != NONE]
-    for schema, prompt_id in {one.json_schema: one.id for one in prompts if one.json_schema}.items():
+    The list starts with an empty schema if "none" is among the values, or if there are no values.
+    """
+    paths = [Path(file) for file in files if file.lower() != NONE]
+    prompt_id_by_schema = {prompt.json_schema: prompt.id for prompt in prompts if prompt.json_schema}
+    for schema, prompt_id in prompt_id_by_schema.items():
         checked_schema(schema, f'the response_format of prompt "{prompt_id}"')
-        if named:
+        if paths:
             raise InputError(
                 f'prompt "{prompt_id}" has a response_format of its own.',
                 "Leave out --json-schema, or remove that one.",
             )
-    read = [
-        (path.name, checked_schema(without_fence(read_user_text(path, plan.encoding)), str(path)))
-        for path in named
-    ]
-    return [*[(None, None)] * (len(named) < len(files) or not files), *read]
+    schemas = []
+    if not files or len(paths) < len(files):
+        schemas.append(_Schema())
+    for path in paths:
+        text = without_fence(read_user_text(path, plan.encoding))
+        schemas.append(_Schema(path.name, checked_schema(text, str(path))))
+    return schemas
 
 
-def _refuse_too_much_text(plan: Plan, prompts: Sequence[Prompt], formatting: Formatting, count: int) -> None:
-    """Each workload is hashed, sent and stored with a copy of its own."""
-    shared = len(repr((formatting, plan.stop_string, plan.stop_token, plan.depth and _prose())))
-    own = sum(len(text) for one in prompts for text in (*one.turns, *(each.content for each in one.history)))
-    if count // len(prompts) * own + count * shared > MAX_WORKLOAD_CHARS:
+def _schema_of_prompt(prompt: Prompt) -> _Schema:
+    name = "response_format" if prompt.json_schema else None
+    return _Schema(name, prompt.json_schema)
+
+
+def _refuse_too_much(plan: Plan, prompts: Sequence[Prompt], formatting: Formatting, count: int) -> None:
+    """Raise InputError if `count` workloads are too many, or would hold too much text together."""
+    if count > MAX_WORKLOADS:
+        raise InputError(
+            f"prompts, lengths and modes make {count:,} workloads, and the limit is {MAX_WORKLOADS:,}.",
+            "Shorten a list, or split the plan.",
+        )
+    # Each workload is hashed, sent and stored with its own copy of its prompt and of the shared settings.
+    filler = _prose() if plan.depth else ""
+    shared_characters = len(repr((formatting, plan.stop_string, plan.stop_token, filler)))
+    prompt_characters = 0
+    for prompt in prompts:
+        prompt_characters += sum(len(turn) for turn in prompt.turns)
+        prompt_characters += sum(len(message.content) for message in prompt.history)
+    workloads_per_prompt = count // len(prompts)
+    if workloads_per_prompt * prompt_characters + count * shared_characters > MAX_WORKLOAD_CHARS:
         raise InputError(
             f"the {count:,} workloads hold more than {MAX_WORKLOAD_CHARS:,} characters of text together.",
             "Shorten a list, or split the plan.",
@@ -164,34 +242,47 @@ def _refuse_too_much_text(plan: Plan, prompts: Sequence[Prompt], formatting: For
 
 
 def _written_prompts(plan: Plan) -> list[Prompt]:
-    field = plan.prompt_field
-    if plan.documents and not any(has_field(file, plan.encoding, field) for file in plan.prompts):
-        field = None  # It is meant for the documents.
-    if (plan.sample and not plan.prompts) or (field and set(plan.prompts) <= set(suite_names())):
-        option = "--prompt-field" if field else "--sample"
-        raise InputError(f"{option} is for a prompt file.", "Name one with --prompts, or leave it out.")
-    if (plan.image or plan.image_size) and not (plan.prompt or plan.prompts or plan.input_tokens):
+    """Collect the prompts of --prompt and --prompts, or else default ones, each with an id of its own."""
+    field = _prompt_field(plan)
+    has_picture = plan.image or plan.image_size
+    if has_picture and not (plan.prompt or plan.prompts or plan.input_tokens):
         return [_ABOUT_A_PICTURE]
-    files = plan.prompts or (() if _names_an_input(plan) else ("default",))
-    texts = prompts_from_texts([each for each in plan.prompt if isinstance(each, str)])
-    given = [*texts, *(each for each in plan.prompt if isinstance(each, Prompt))]
-    prompts = {prompt.id: prompt for prompt in given}
-    if len(prompts) < len(given):
+    texts = [entry for entry in plan.prompt if isinstance(entry, str)]
+    inline_prompts = list(prompts_from_texts(texts))
+    inline_prompts += [entry for entry in plan.prompt if isinstance(entry, Prompt)]
+    prompts = {prompt.id: prompt for prompt in inline_prompts}
+    if len(prompts) < len(inline_prompts):
         raise InputError("two prompts of the plan have the same id.", "Give each an id of its own.")
+    files = plan.prompts if _names_an_input(plan) else ("default",)
     for file in files:
         for prompt in load_prompts(file, plan.encoding, field=field, sample=plan.sample, seed=plan.seed):
-            unique_id = prompt.id if prompt.id not in prompts else f"{Path(file).stem}/{prompt.id}"
-            unique_id = unique_id if unique_id not in prompts else f"{file}/{prompt.id}"
+            unique_id = prompt.id
+            if unique_id in prompts:
+                unique_id = f"{Path(file).stem}/{prompt.id}"
+            if unique_id in prompts:
+                unique_id = f"{file}/{prompt.id}"
             prompts[unique_id] = prompt.model_copy(update={"id": unique_id})
     return list(prompts.values())
 
 
-def _synthetic_prompts(lengths: Sequence[int]) -> list[tuple[Prompt, int]]:
-    return [(Prompt(id=f"in{length}", turns=(_prose(),)), length) for length in lengths]
+def _prompt_field(plan: Plan) -> str | None:
+    """Return the --prompt-field for the prompt files. Refuse it, and --sample, if there is no such file."""
+    field = plan.prompt_field
+    if plan.documents and not any(has_field(file, plan.encoding, field) for file in plan.prompts):
+        field = None  # It is meant for the documents.
+    has_only_built_in_suites = set(plan.prompts) <= set(suite_names())
+    if (plan.sample and not plan.prompts) or (field and has_only_built_in_suites):
+        option = "--prompt-field" if field else "--sample"
+        raise InputError(f"{option} is for a prompt file.", "Name one with --prompts, or leave it out.")
+    return field
 
 
 @functools.cache
 def _prose() -> str:
-    """Real text, not random ids, so that the output is worth looking at."""
-    longest = max((prompt.turns[0] for prompt in load_prompts("summarize")), key=len)
-    return longest.partition("\n\n")[2]
+    """Return the text that prompts of a set length are made of.
+
+    It is real text, and not random ids, so that the output is worth looking at.
+    """
+    texts = [prompt.turns[0] for prompt in load_prompts("summarize")]
+    _instruction, _, article = max(texts, key=len).partition("\n\n")
+    return article
