@@ -181,7 +181,7 @@ def test_gguf_headers(folder, least_gguf, data):
     with may_be_refused():
         model = read_gguf(file, "m")
         require_loadable(model, "m")
-        assert all(one.what for one in misreadings(model))
+        assert all(misreading.description for misreading in misreadings(model))
         inspect_gguf(model, "m", None).model_dump_json()
     file.unlink()
 

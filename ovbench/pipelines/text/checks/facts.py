@@ -1,4 +1,9 @@
-"""What the rules go by: a model's files, its chat templates as rendered, and the widespread turn formats."""
+"""The facts that the checks go by: what a model's files state, and what its tokenizer and templates do.
+
+A template is judged by rendering the short conversation of QUESTION, ANSWER and FOLLOW_UP. A "marker" is text
+such as <|im_end|>, with which a template opens or closes a turn. The "generation prompt" is what a template
+writes after a question to make the model answer. BOS and EOS are the beginning- and end-of-sequence tokens.
+"""
 
 import json
 import re
@@ -7,7 +12,7 @@ from typing import Any, Literal
 
 MARKER = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Za-z_]{2,20}\]")
 """What a role marker looks like, whether or not a vocabulary has it as one token."""
-_HEADER = "<|start_header_id|>{}<|end_header_id|>\n\n"
+_LLAMA_3_HEADER = "<|start_header_id|>{}<|end_header_id|>\n\n"
 QUESTION = "What is the capital of France?"
 ANSWER = "The capital of France is Paris."
 FOLLOW_UP = "And that of Italy?"
@@ -20,11 +25,13 @@ class TurnFormat:
 
     name: str
     user: str
+    """The text before a question."""
     assistant: str
+    """The text before an answer."""
     end: str
-    """Follows an answer."""
+    """The text after an answer."""
     user_end: str | None = None
-    """Follows a question, where that is not `end`."""
+    """The text after a question, where that is not `end`."""
     starts_with_bos: bool = False
 
     @property
@@ -37,50 +44,66 @@ class TurnFormat:
 
     @property
     def question(self) -> str:
-        """QUESTION as a prompt."""
+        """The prompt that asks QUESTION in this format."""
         return self.user + QUESTION + (self.user_end or self.end) + self.assistant
 
     @property
     def template(self) -> str:
-        """Plain turns only. A system message becomes a turn of the user's."""
-        return (
-            ("{{ bos_token }}" if self.starts_with_bos else "")
-            + "{% for turn in messages %}{% if turn['role'] == 'assistant' %}"
-            + f"{_say(self.assistant)}{{{{ turn['content'] }}}}{_say(self.end)}{{% else %}}"
-            + f"{_say(self.user)}{{{{ turn['content'] }}}}{_say(self.user_end or self.end)}"
-            + "{% endif %}{% endfor %}"
-            + generation_prompt(self.assistant)
-        )
+        """A Jinja template for plain turns in this format. A system message becomes a turn of the user's."""
+        start = "{{ bos_token }}" if self.starts_with_bos else ""
+        content = "{{ turn['content'] }}"
+        answer = _jinja_literal(self.assistant) + content + _jinja_literal(self.end)
+        question = _jinja_literal(self.user) + content + _jinja_literal(self.user_end or self.end)
+        turn = "{% if turn['role'] == 'assistant' %}" + answer + "{% else %}" + question + "{% endif %}"
+        all_turns = "{% for turn in messages %}" + turn + "{% endfor %}"
+        return start + all_turns + generation_prompt(self.assistant)
 
 
 FORMATS = (
     TurnFormat("ChatML", "<|im_start|>user\n", "<|im_start|>assistant\n", "<|im_end|>\n"),
-    TurnFormat("Llama 3", _HEADER.format("user"), _HEADER.format("assistant"), "<|eot_id|>", None, True),
-    TurnFormat("Gemma", "<start_of_turn>user\n", "<start_of_turn>model\n", "<end_of_turn>\n", None, True),
+    TurnFormat(
+        "Llama 3",
+        _LLAMA_3_HEADER.format("user"),
+        _LLAMA_3_HEADER.format("assistant"),
+        "<|eot_id|>",
+        starts_with_bos=True,
+    ),
+    TurnFormat(
+        "Gemma", "<start_of_turn>user\n", "<start_of_turn>model\n", "<end_of_turn>\n", starts_with_bos=True
+    ),
     TurnFormat("Phi-3", "<|user|>\n", "<|assistant|>\n", "<|end|>\n"),
-    TurnFormat("OpenChat", "GPT4 Correct User: ", "GPT4 Correct Assistant:", "<|end_of_turn|>", None, True),
-    TurnFormat("Mistral", "[INST] ", "", "</s>", " [/INST]", True),
+    TurnFormat(
+        "OpenChat", "GPT4 Correct User: ", "GPT4 Correct Assistant:", "<|end_of_turn|>", starts_with_bos=True
+    ),
+    TurnFormat("Mistral", "[INST] ", "", "</s>", user_end=" [/INST]", starts_with_bos=True),
 )
 
 
 @dataclass(frozen=True)
 class Declared:
-    """What a model's files state. Empty for a model that has no folder."""
+    """What a model's files state. It is empty for a model that has no folder.
+
+    The "source" is the Hugging Face tokenizer that OpenVINO's was converted from.
+    """
 
     added_tokens: dict[str, int] = field(default_factory=dict)
+    """The ids of the source's special and added tokens, by their text."""
     words: dict[str, int] = field(default_factory=dict)
-    """A few ordinary entries of the source's vocabulary."""
+    """The ids of a few ordinary words in the source's vocabulary."""
     bos_token: str | None = None
     eos_token: str | None = None
     adds_bos: bool = False
+    """Whether the source puts a BOS before a text."""
     config_bos_id: int | None = None
+    """The bos_token_id of config.json."""
     stops: dict[str, Ids] = field(default_factory=dict)
-    """By file."""
+    """The ids of the end tokens, by the name of the file that states them."""
     templates: dict[str, str] = field(default_factory=dict)
-    """By file, but for the one in the tokenizer IR, which wins over them."""
+    """The chat templates by file name, without the one in the tokenizer IR, which wins over them."""
     generation: dict[str, Any] = field(default_factory=dict)
+    """The content of generation_config.json."""
     origin: str | None = None
-    """The Hub id that it was exported from."""
+    """The Hub id that the model was exported from."""
 
 
 @dataclass(frozen=True)
@@ -88,37 +111,53 @@ class ChatTemplate:
     """One template, and what the runtime makes of QUESTION, ANSWER and FOLLOW_UP with it."""
 
     kind: Literal["own", "option", "reference", "file", "edit", "format", "bos"]
+    """Where it comes from: the model, --chat-template, the --reference model, or a file of the model's that
+    is not in effect. The last three are made by ovbench: the template in effect with a generation prompt
+    added, a widespread format, and the template in effect with its BOS corrected."""
     name: str
     source: str
+    """Its Jinja text."""
     error: str | None = None
+    """Why it cannot be rendered, if it cannot."""
     prompt: str = ""
+    """The question, with the generation prompt."""
     prompt_ids: Ids = ()
     unprompted: str = ""
     """The question without a generation prompt."""
     answered: str = ""
+    """The question and the answer, without a generation prompt."""
     continued: str = ""
-    """All three messages."""
+    """All three messages, with the generation prompt."""
 
     @property
     def after_answer(self) -> str:
-        return self.answered.partition(ANSWER)[2]
+        """The text that closes an answer that is the last message."""
+        return _after(self.answered, ANSWER)
 
     @property
     def between_turns(self) -> str:
-        return self.continued.partition(ANSWER)[2].partition(FOLLOW_UP)[0]
+        """The text between an answer and the next question."""
+        return _between(self.continued, ANSWER, FOLLOW_UP)
 
     @property
     def opens_a_thought(self) -> bool:
+        """Whether the prompt makes a reasoning model start by thinking."""
         return self.prompt.rstrip().endswith("<think>")
 
     @property
     def missing_header(self) -> str:
-        """What stands before an answer in the history, where the template never writes it to ask for one."""
-        asked = self.prompt.partition(QUESTION)[2]
-        header = self.continued.partition(QUESTION)[2].partition(ANSWER)[0]
-        if self.prompt != self.unprompted or ANSWER not in self.continued or not header.startswith(asked):
+        """The generation prompt that the template lacks, or an empty string if it lacks none.
+
+        That is the text that stands before an answer in the history, but is never written to ask for one.
+        """
+        has_generation_prompt = self.prompt != self.unprompted
+        if has_generation_prompt or ANSWER not in self.continued:
             return ""
-        return header.removeprefix(asked) if header.strip() != asked.strip() else ""
+        after_question = _after(self.prompt, QUESTION)
+        before_answer = _between(self.continued, QUESTION, ANSWER)
+        if not before_answer.startswith(after_question) or before_answer.strip() == after_question.strip():
+            return ""
+        return before_answer.removeprefix(after_question)
 
 
 @dataclass(frozen=True)
@@ -130,7 +169,7 @@ class Difference:
     expected: Ids | str
     found: Ids | str
     everyday: bool = True
-    """False for text that few prompts hold."""
+    """Whether the text is of a common sort. It is False for text that few prompts hold."""
 
 
 @dataclass(frozen=True)
@@ -139,56 +178,80 @@ class PromptFacts:
 
     declared: Declared
     chat: ChatTemplate | None
-    """The template in effect."""
+    """The template in effect, or None if there is none."""
     alternatives: tuple[ChatTemplate, ...]
     """Other templates, the most trusted first."""
     formats: tuple[TurnFormat, ...]
     """Known formats whose markers are all tokens of this vocabulary."""
     tokens: dict[str, int]
-    """Those of the markers met that are one token."""
+    """The ids of the markers that are one token, by their text."""
     stops: dict[int, str]
-    """What ends a generation, with its text."""
+    """The text of each token that ends a generation, by its id."""
     ordinary_stops: Ids
-    """Those that are part of normal text."""
+    """The end tokens that are part of normal text."""
     bos_id: int | None
     bos_text: str
     eos_text: str
     added_ids: Ids
-    """What the tokenizer puts before a raw prompt."""
+    """The ids that the tokenizer puts before a raw prompt."""
     differences: tuple[Difference, ...]
     vocab_size: int | None
 
     def true_id(self, marker: str) -> int:
-        """The source's id, so that a faulty conversion is not also taken for a faulty stop set."""
+        """Return a marker's id in the source, so that a bad conversion is not taken for a bad stop set."""
         return self.declared.added_tokens.get(marker, self.tokens[marker])
 
     def leading_bos(self, ids: Ids) -> int:
-        return next((count for count, token in enumerate(ids) if token != self.bos_id), len(ids))
+        """Count the BOS tokens at the start of `ids`."""
+        for count, token in enumerate(ids):
+            if token != self.bos_id:
+                return count
+        return len(ids)
 
     @property
     def reference(self) -> ChatTemplate | None:
         """The template of the model given as --reference."""
-        return next((other for other in self.alternatives if other.kind == "reference"), None)
+        for template in self.alternatives:
+            if template.kind == "reference":
+                return template
+        return None
 
     @property
     def native_formats(self) -> list[TurnFormat]:
-        """Base models carry chat markers too. One whose end token closes a format was trained on it."""
-        return [known for known in self.formats if known.end_token in (self.eos_text, *self.stops.values())]
+        """The formats that the model was trained on, as shown by an end token of its own that closes them.
+
+        That it has a format's markers shows nothing, since base models carry those too.
+        """
+        end_texts = (self.eos_text, *self.stops.values())
+        return [turn_format for turn_format in self.formats if turn_format.end_token in end_texts]
 
     @property
     def bos_comes_from_both(self) -> bool:
-        """The template writes one BOS, and the tokenizer would add another."""
-        written = self.leading_bos(self.chat.prompt_ids) if self.chat else 0
-        return written == 1 == self.leading_bos(self.added_ids)
+        """Whether the template writes one BOS, and the tokenizer would add another."""
+        if not self.chat:
+            return False
+        return self.leading_bos(self.chat.prompt_ids) == 1 and self.leading_bos(self.added_ids) == 1
 
     def without_bos(self, text: str) -> str:
+        """Remove every BOS from the start of a text."""
         return re.sub(f"^({re.escape(self.bos_text)})+", "", text)
 
 
 def generation_prompt(text: str) -> str:
-    return "{% if add_generation_prompt %}" + _say(text) + "{% endif %}"
+    """Return Jinja that writes this text as the generation prompt."""
+    return "{% if add_generation_prompt %}" + _jinja_literal(text) + "{% endif %}"
 
 
-def _say(text: str) -> str:
-    """Jinja that writes exactly this text."""
-    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}" if text else ""
+def _jinja_literal(text: str) -> str:
+    """Return Jinja that writes exactly this text."""
+    if not text:
+        return ""
+    return "{{ " + json.dumps(text, ensure_ascii=False) + " }}"
+
+
+def _after(text: str, start: str) -> str:
+    return text.partition(start)[2]
+
+
+def _between(text: str, start: str, end: str) -> str:
+    return _after(text, start).partition(end)[0]

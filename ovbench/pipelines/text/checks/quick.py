@@ -1,7 +1,13 @@
-"""The quick checks of `run`. They question the runtime's tokenizer and template, and load no weights."""
+"""Run the quick checks of `ovbench run`. They try the runtime's tokenizer and template, and load no weights.
+
+`read_facts` gathers the facts, and the rules of the other modules here turn those into findings. A "marker"
+is text such as <|im_end|>, with which a template opens or closes a turn. BOS and EOS are the beginning- and
+end-of-sequence tokens.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from ovbench.models.recipe import option_words
 from ovbench.pipelines.text.checks.facts import (
@@ -15,6 +21,7 @@ from ovbench.pipelines.text.checks.facts import (
     Difference,
     Ids,
     PromptFacts,
+    TurnFormat,
     generation_prompt,
 )
 from ovbench.pipelines.text.checks.files import misreading_findings, read_declared, sampling_findings
@@ -44,89 +51,51 @@ CONVERSATION = (
     Message(role="assistant", content=ANSWER),
     Message(role="user", content=FOLLOW_UP),
 )
-_PLAIN = "The water in the old harbour was cold, and 12 boats lay still."
+_PLAIN_TEXT = "The water in the old harbour was cold, and 12 boats lay still."
 
 
 def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Workload]) -> list[Finding]:
-    """What would spoil these workloads' output. `worker` is open on `model`, and needs no weights."""
+    """Find what would spoil the output of these workloads. `worker` has `model` open, without its weights."""
     if not model.info.runs_in_worker or model.info.has_random_weights:
         return []
     declared = read_declared(model.path)
-    info = model.info
-    # Without it, a pasted command would export a Hugging Face model again, as int8.
-    options = tuple(option_words(info.recipe))
-    # The exporter keeps a model's own code only where that was trusted.
-    options += (TRUST,) if info.recipe and any(model.path.glob("*.py")) else ()
-    commands = Commands(
-        info.source, info.name, model.path, options, origin=declared.origin, format=info.format
-    )
-    found: list[Finding] = []
-    setups = {(w.formatting.model_dump_json(), w.stop_tokens, w.stop_strings): w for w in workloads}
-    for workload in setups.values():
+    commands = _commands_for(model, declared)
+    findings: list[Finding] = []
+    for workload in _distinct_setups(workloads):
         try:
-            found += [one for one in _check(worker, model, declared, commands, workload) if one not in found]
+            workload_findings = list(_check_workload(worker, model, declared, commands, workload))
         except WorkerLostError:
             raise
         except OvbenchError:
             # A tokenizer that refuses a probe may still take the user's prompts, and `prepare` tells.
             continue
-    found += misreading_findings(model)
-    found += sampling_findings(declared.generation, commands)
-    return most_important_first(found)
+        findings += [finding for finding in workload_findings if finding not in findings]
+    findings += misreading_findings(model)
+    findings += sampling_findings(declared.generation, commands)
+    return most_important_first(findings)
 
 
-def read_facts(
-    tokenizer: Tokenizing,
-    declared: Declared,
-    vocab_size: int | None,
-    formatting: Formatting,
-    *,
-    stop_tokens: Sequence[str] = (),
-    reference_template: str | None = None,
-) -> PromptFacts:
-    described = tokenizer.describe()
-    chat = None
-    if not formatting.raw and (source := formatting.chat_template or described.chat_template):
-        own = ChatTemplate("option" if formatting.chat_template else "own", "the template in effect", source)
-        chat = _rendered(tokenizer, own, formatting)
-    stop_ids = [*described.stop_token_ids, *(one for text in stop_tokens for one in _as_id(tokenizer, text))]
-    stops = {token: _text(tokenizer, token, vocab_size) for token in stop_ids}
-    bos_id = declared.added_tokens.get(declared.bos_token or "", described.bos_token_id)
-    eos_text = declared.eos_token or _text(tokenizer, described.eos_token_id, vocab_size)
-
-    others = list(_stated_templates(tokenizer, declared, chat, formatting, reference_template))
-    known = [one for one in FORMATS if chat is None or one.end_token in (eos_text, *stops.values())]
-    written = [one.continued + one.answered for one in (chat, *others) if one]
-    seen = "\n".join([*written, eos_text, declared.bos_token or ""])
-    added = (token for token in declared.added_tokens if token.strip() and token in seen)
-    markers = [*MARKER.findall(seen), *added, *(marker for one in known for marker in one.markers)]
-    encoded = {text: tuple(tokenizer.encode(text)) for text in dict.fromkeys(markers)}
-    tokens = {text: ids[-1] for text, ids in encoded.items() if _is_one_token(tokenizer, ids)}
-    plain = tokenizer.encode(_PLAIN)
-    facts = PromptFacts(
-        declared=declared,
-        chat=chat,
-        alternatives=tuple(others),
-        formats=tuple(one for one in known if all(marker in tokens for marker in one.markers)),
-        tokens=tokens,
-        stops=stops,
-        ordinary_stops=tuple(
-            token
-            for token in described.stop_token_ids
-            if _is_ordinary(tokenizer, token, stops[token], declared) and stops[token] != eos_text
-        ),
-        bos_id=bos_id,
-        bos_text=declared.bos_token or _text(tokenizer, bos_id, vocab_size),
-        eos_text=eos_text,
-        added_ids=_before(plain, tokenizer.encode(_PLAIN, add_special_tokens=True)),
-        differences=tuple(_differences(tokenizer, declared, encoded, tokens, plain)),
-        vocab_size=vocab_size,
-    )
-    guesses = [] if formatting.raw else [_rendered(tokenizer, one, formatting) for one in _guesses(facts)]
-    return replace(facts, alternatives=(*others, *guesses))
+def _commands_for(model: LocalModel, declared: Declared) -> Commands:
+    """Set up the commands that findings offer as remedies for this model."""
+    info = model.info
+    # Without these, a pasted command would export a Hugging Face model again, as int8.
+    options = tuple(option_words(info.recipe))
+    # The exporter keeps a model's own code only where that was trusted.
+    if info.recipe and any(model.path.glob("*.py")):
+        options += (TRUST,)
+    return Commands(info.source, info.name, model.path, options, origin=declared.origin, format=info.format)
 
 
-def _check(
+def _distinct_setups(workloads: Sequence[Workload]) -> list[Workload]:
+    """Keep one workload of each way of formatting and stopping, which is all that the checks look at."""
+    setups = {}
+    for workload in workloads:
+        key = (workload.formatting.model_dump_json(), workload.stop_tokens, workload.stop_strings)
+        setups[key] = workload
+    return list(setups.values())
+
+
+def _check_workload(
     worker: Worker, model: LocalModel, declared: Declared, commands: Commands, workload: Workload
 ) -> Iterator[Finding]:
     """Yield the faults in this workload's prompts, with each cause before its effects."""
@@ -137,9 +106,8 @@ def _check(
     has_source = (model.path / "tokenizer.json").is_file()
     causes = list(tokenizer_findings(facts, commands, has_source=has_source))
     if not formatting.raw:
-        causes += [
-            one for one in template_findings(facts, commands, TemplateResults()) if one.severity != "info"
-        ]
+        template_faults = template_findings(facts, commands, TemplateResults())
+        causes += [finding for finding in template_faults if finding.severity != "info"]
     elif worker.backend.describe().chat_template:
         yield raw_prompt_finding()
         # With a chat model, a raw prompt may bring its own BOS.
@@ -153,17 +121,103 @@ def _check(
             yield from overridden_file_findings(facts, commands)
 
 
+def read_facts(
+    tokenizer: Tokenizing,
+    declared: Declared,
+    vocab_size: int | None,
+    formatting: Formatting,
+    *,
+    stop_tokens: Sequence[str] = (),
+    reference_template: str | None = None,
+) -> PromptFacts:
+    """Try the tokenizer and each template that might apply on a short conversation, and collect the results.
+
+    `declared` is what the model's files state. `stop_tokens` are the user's own end tokens, as texts or ids.
+    `reference_template` is the chat template of the model that was given as --reference.
+    """
+    description = tokenizer.describe()
+    chat = _template_in_effect(tokenizer, description.chat_template, formatting)
+    stop_ids = list(description.stop_token_ids)
+    for stop_token in stop_tokens:
+        stop_ids += _stop_token_id(tokenizer, stop_token)
+    stops = {token: _token_text(tokenizer, token, vocab_size) for token in stop_ids}
+    bos_id = declared.added_tokens.get(declared.bos_token or "", description.bos_token_id)
+    eos_text = declared.eos_token or _token_text(tokenizer, description.eos_token_id, vocab_size)
+
+    stated_templates = list(_stated_templates(tokenizer, declared, chat, formatting, reference_template))
+    formats = list(FORMATS)
+    templates = stated_templates
+    if chat:
+        end_texts = (eos_text, *stops.values())
+        formats = [turn_format for turn_format in FORMATS if turn_format.end_token in end_texts]
+        templates = [chat, *stated_templates]
+    markers = _markers(templates, formats, declared, eos_text)
+    marker_ids = {marker: tuple(tokenizer.encode(marker)) for marker in markers}
+    tokens = {marker: ids[-1] for marker, ids in marker_ids.items() if _is_one_token(tokenizer, ids)}
+    whole_formats = [turn_format for turn_format in formats if tokens.keys() >= set(turn_format.markers)]
+
+    plain_ids = tokenizer.encode(_PLAIN_TEXT)
+    ordinary_stops = []
+    for token in description.stop_token_ids:
+        if _is_ordinary_text(tokenizer, token, stops[token], declared) and stops[token] != eos_text:
+            ordinary_stops.append(token)
+    facts = PromptFacts(
+        declared=declared,
+        chat=chat,
+        alternatives=tuple(stated_templates),
+        formats=tuple(whole_formats),
+        tokens=tokens,
+        stops=stops,
+        ordinary_stops=tuple(ordinary_stops),
+        bos_id=bos_id,
+        bos_text=declared.bos_token or _token_text(tokenizer, bos_id, vocab_size),
+        eos_text=eos_text,
+        added_ids=_ids_added_in_front(tokenizer, plain_ids),
+        differences=tuple(_differences(tokenizer, declared, marker_ids, tokens, plain_ids)),
+        vocab_size=vocab_size,
+    )
+    if formatting.raw:
+        return facts
+    candidates = [_rendered(tokenizer, template, formatting) for template in _candidate_templates(facts)]
+    return replace(facts, alternatives=(*stated_templates, *candidates))
+
+
+def _template_in_effect(
+    tokenizer: Tokenizing, model_template: str | None, formatting: Formatting
+) -> ChatTemplate | None:
+    """Render the template of --chat-template, or else the model's. Return None if none is applied."""
+    source = formatting.chat_template or model_template
+    if formatting.raw or not source:
+        return None
+    kind: Literal["option", "own"] = "option" if formatting.chat_template else "own"
+    return _rendered(tokenizer, ChatTemplate(kind, "the template in effect", source), formatting)
+
+
+def _markers(
+    templates: Sequence[ChatTemplate], formats: Sequence[TurnFormat], declared: Declared, eos_text: str
+) -> list[str]:
+    """List the distinct markers and added tokens of the templates' output, the EOS, BOS and formats."""
+    written = [template.continued + template.answered for template in templates]
+    text = "\n".join([*written, eos_text, declared.bos_token or ""])
+    markers = MARKER.findall(text)
+    markers += [token for token in declared.added_tokens if token.strip() and token in text]
+    for turn_format in formats:
+        markers += turn_format.markers
+    return list(dict.fromkeys(markers))
+
+
 def _rendered(tokenizer: Tokenizing, chat: ChatTemplate, formatting: Formatting) -> ChatTemplate:
-    using = Formatting(chat_template=chat.source, variables=formatting.variables)
+    """Fill in what a template makes of CONVERSATION, or its error if it fails on the first question."""
+    with_template = Formatting(chat_template=chat.source, variables=formatting.variables)
     try:
-        prompt = tokenizer.render(using, CONVERSATION[:1])
+        prompt = tokenizer.render(with_template, CONVERSATION[:1])
     except InputError as error:
         return replace(chat, error=error.cause.removeprefix("the chat template failed: "))
 
-    def attempt(length: int, *, reply: bool) -> str:
+    def render_first(message_count: int, *, reply: bool) -> str:
         # A template for single questions may refuse a conversation.
         try:
-            return tokenizer.render(using, CONVERSATION[:length], reply=reply)
+            return tokenizer.render(with_template, CONVERSATION[:message_count], reply=reply)
         except InputError:
             return ""
 
@@ -171,9 +225,9 @@ def _rendered(tokenizer: Tokenizing, chat: ChatTemplate, formatting: Formatting)
         chat,
         prompt=prompt,
         prompt_ids=tuple(tokenizer.encode(prompt)),
-        unprompted=attempt(1, reply=False),
-        answered=attempt(2, reply=False),
-        continued=attempt(3, reply=True),
+        unprompted=render_first(1, reply=False),
+        answered=render_first(2, reply=False),
+        continued=render_first(3, reply=True),
     )
 
 
@@ -184,68 +238,98 @@ def _stated_templates(
     formatting: Formatting,
     reference: str | None,
 ) -> Iterator[ChatTemplate]:
+    """Yield the reference's template, and that of the model's files if it is not the one in effect."""
     if reference:
-        yield _rendered(
-            tokenizer, ChatTemplate("reference", "the reference's template", reference), formatting
-        )
-    # Of the files, the runtime and transformers both take the first.
-    for name, source in list(declared.templates.items())[:1]:
-        if chat and chat.kind == "own" and source != chat.source:
-            yield _rendered(tokenizer, ChatTemplate("file", name, source), formatting)
+        template = ChatTemplate("reference", "the reference's template", reference)
+        yield _rendered(tokenizer, template, formatting)
+    if declared.templates and chat and chat.kind == "own":
+        # Of the files, the runtime and transformers both take the first.
+        file_name, source = next(iter(declared.templates.items()))
+        if source != chat.source:
+            yield _rendered(tokenizer, ChatTemplate("file", file_name, source), formatting)
 
 
-def _guesses(facts: PromptFacts) -> Iterator[ChatTemplate]:
+def _candidate_templates(facts: PromptFacts) -> Iterator[ChatTemplate]:
+    """Yield the templates that ovbench makes itself as possible repairs. They are not rendered yet."""
     chat = facts.chat
     if chat and chat.missing_header:
         source = chat.source.removesuffix("\n") + generation_prompt(chat.missing_header)
         yield ChatTemplate("edit", "the template with a generation prompt", source)
-    for known in facts.native_formats if chat else facts.formats:
-        if not (chat and known.question in chat.prompt):
-            yield ChatTemplate("format", f"the {known.name} format", known.template)
+    formats = facts.native_formats if chat else facts.formats
+    for turn_format in formats:
+        is_in_effect = chat and turn_format.question in chat.prompt
+        if not is_in_effect:
+            yield ChatTemplate("format", f"the {turn_format.name} format", turn_format.template)
     if chat and not chat.error and (edited := bos_edit(chat, facts)):
         yield ChatTemplate("bos", "the template with one BOS", edited)
 
 
-def _text(tokenizer: Tokenizing, token: int | None, vocab_size: int | None) -> str:
-    known = token is not None and 0 <= token < (vocab_size or token + 1)
-    return tokenizer.decode([token], special_tokens=True) if token is not None and known else ""
+def _token_text(tokenizer: Tokenizing, token: int | None, vocab_size: int | None) -> str:
+    """Return a token's text, or an empty string if there is no id or it is outside the vocabulary."""
+    if token is None or token < 0:
+        return ""
+    if vocab_size and token >= vocab_size:
+        return ""
+    return tokenizer.decode([token], special_tokens=True)
 
 
-def _as_id(tokenizer: Tokenizing, token: str) -> list[int]:
-    return [int(token)] if token.isascii() and token.isdigit() else tokenizer.encode(token)[-1:]
+def _stop_token_id(tokenizer: Tokenizing, token: str) -> list[int]:
+    """Return the id of a --stop-token, given as an id or as text, in a list. Text without tokens has none."""
+    if token.isascii() and token.isdigit():
+        return [int(token)]
+    return tokenizer.encode(token)[-1:]
 
 
 def _is_one_token(tokenizer: Tokenizing, ids: Sequence[int]) -> bool:
-    # SentencePiece may put a space token in front.
-    return len(ids) == 1 or (len(ids) == 2 and not tokenizer.decode(ids[:1], special_tokens=True).strip())
+    if len(ids) == 2:
+        # SentencePiece may put a space token in front.
+        first_text = tokenizer.decode(ids[:1], special_tokens=True)
+        return not first_text.strip()
+    return len(ids) == 1
 
 
-def _is_ordinary(tokenizer: Tokenizing, token: int, text: str, declared: Declared) -> bool:
+def _is_ordinary_text(tokenizer: Tokenizing, token: int, text: str, declared: Declared) -> bool:
+    """Tell whether a token, whose text is `text`, is neither an added token, a marker nor a special token."""
     if not text or token in declared.added_tokens.values() or MARKER.fullmatch(text):
         return False
+    # A special token decodes to nothing.
     return bool(tokenizer.decode([token]))
 
 
-def _before(plain: list[int], dressed: list[int]) -> tuple[int, ...]:
-    starts = (start for start in range(len(dressed)) if dressed[start : start + len(plain)] == plain)
-    return tuple(dressed[: next(starts, 0)])
+def _ids_added_in_front(tokenizer: Tokenizing, plain_ids: list[int]) -> Ids:
+    """Return the special tokens that the tokenizer puts before a text. `plain_ids` are of `_PLAIN_TEXT`."""
+    with_special = tokenizer.encode(_PLAIN_TEXT, add_special_tokens=True)
+    for start in range(len(with_special)):
+        if with_special[start : start + len(plain_ids)] == plain_ids:
+            return tuple(with_special[:start])
+    return ()
 
 
 def _differences(
     tokenizer: Tokenizing,
     declared: Declared,
-    encoded: dict[str, Ids],
+    marker_ids: dict[str, Ids],
     tokens: dict[str, int],
-    plain: list[int],
+    plain_ids: list[int],
 ) -> Iterator[Difference]:
-    """`encoded` has every marker that was met, and `tokens` those that are one token."""
-    for text, ids in encoded.items():
-        if text in declared.added_tokens and tokens.get(text) != declared.added_tokens[text]:
-            yield Difference("tokenizer", text, (declared.added_tokens[text],), ids)
-    back = tokenizer.decode(plain)
+    """Yield where the runtime's tokenizer or detokenizer disagrees with the model's files.
+
+    `marker_ids` has the ids of every marker, and `tokens` the id of those that are one token. `plain_ids`
+    are of `_PLAIN_TEXT`.
+    """
+    for marker, ids in marker_ids.items():
+        declared_id = declared.added_tokens.get(marker)
+        if declared_id is not None and tokens.get(marker) != declared_id:
+            yield Difference("tokenizer", marker, expected=(declared_id,), found=ids)
+    decoded = tokenizer.decode(plain_ids)
     # Some tokenizers fold case or tidy spaces, and are meant to.
-    if "".join(back.lower().split()) != "".join(_PLAIN.lower().split()):
-        yield Difference("detokenizer", _PLAIN, _PLAIN, back)
+    if _without_case_and_spaces(decoded) != _without_case_and_spaces(_PLAIN_TEXT):
+        yield Difference("detokenizer", _PLAIN_TEXT, expected=_PLAIN_TEXT, found=decoded)
     for word, token in declared.words.items():
-        if (found := tokenizer.decode([token]).strip()) != word:
-            yield Difference("detokenizer", word, word, found)
+        decoded = tokenizer.decode([token]).strip()
+        if decoded != word:
+            yield Difference("detokenizer", word, expected=word, found=decoded)
+
+
+def _without_case_and_spaces(text: str) -> str:
+    return "".join(text.lower().split())

@@ -1,4 +1,4 @@
-"""Commands that can be pasted as a remedy."""
+"""Write the remedies of findings as commands that a user can paste."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,35 +13,44 @@ TRUST = "--trust-remote-code"
 
 @dataclass(frozen=True)
 class Commands:
+    """Writes commands for one model. Most come after a `lead`, a few words that say what they do."""
+
     model: str
-    """As the user typed it."""
+    """The model as the user typed it."""
     name: str
+    """The model's short name, from which the folders of repaired copies are named."""
     folder: Path
     options: tuple[str, ...] = ()
-    """Those that pick the model out, such as --weights."""
+    """The options that pick the model out, such as --weights."""
     reference: str | None = None
+    """The model that was given as --reference."""
     origin: str | None = None
     """What the model can be exported from again, where that is known."""
     format: Format = "ir"
 
     def run(self, *options: str) -> str:
+        """Return the bare command that runs the model with these further options."""
         return shell_line(["ovbench", "run", self.model, *self.options, *options])
 
     def fix(self, lead: str = "Write a repaired copy") -> str:
+        """Offer `doctor --fix`, which writes a repaired copy of the model."""
         reference = ("--reference", self.reference) if self.reference else ()
         words = ("ovbench", "doctor", self.model, *self.options, *reference)
         return f"{lead}:\n" + shell_line([*words, "--fix", "--out", f"{self.name}-fixed"])
 
     def compare(self, lead: str = "Compare it with its source", *options: str) -> str:
+        """Offer `doctor` with the original model as its reference, and with these further options."""
         words = ("ovbench", "doctor", self.model, *self.options, "--reference", self.origin or "ORIGINAL")
         return self._with_original(lead, *words, *options)
 
     def fix_from_original(self) -> str:
+        """Offer `doctor --fix` with the original model as its reference."""
         return self.compare(
             "Write a copy that is repaired from the source", "--fix", "--out", f"{self.name}-fixed"
         )
 
     def fix_tokenizer(self, *, has_source: bool) -> str:
+        """Offer the repair of a tokenizer. `has_source` says that the one to convert again is at hand."""
         if self.format == "gguf":
             return f"A GGUF file's tokenizer cannot be repaired. {self.export()}"
         if not has_source:
@@ -49,13 +58,18 @@ class Commands:
         return self.fix("Write a repaired copy, which takes the export extra or an IR folder as --reference")
 
     def export(self, lead: str | None = None, recipe: str = "--weights int8") -> str:
-        lead = lead or ("Export the original to IR" if self.format == "gguf" else "Export it again")
+        """Offer a new export of the original model, with the options in `recipe`."""
+        if not lead:
+            lead = "Export the original to IR" if self.format == "gguf" else "Export it again"
         words = ("ovbench", "export", self.origin or "ORIGINAL", *recipe.split(), "--out", f"{self.name}-new")
-        return self._with_original(lead, *words, *(one for one in self.options if one == TRUST))
+        trust = [option for option in self.options if option == TRUST]
+        return self._with_original(lead, *words, *trust)
 
     def _with_original(self, lead: str, *words: str) -> str:
-        unknown = "" if self.origin else ", with the original's Hub id or folder as ORIGINAL"
-        return f"{lead}{unknown}:\n{shell_line(words)}"
+        """Join a lead and a command, and explain the placeholder ORIGINAL if the origin is not known."""
+        if not self.origin:
+            lead += ", with the original's Hub id or folder as ORIGINAL"
+        return f"{lead}:\n{shell_line(words)}"
 
 
 def has_error(findings: Iterable[Finding]) -> bool:

@@ -1,17 +1,23 @@
-"""Is the prompt laid out as the model was trained?"""
+"""Check that the chat template lays a prompt out as the model was trained.
 
-import os
+The rules go by `PromptFacts`, in which `chat` is the template in effect and `alternatives` are others that
+might replace it. Each was rendered on the conversation of QUESTION and ANSWER. A "marker" is text such as
+<|im_end|>, with which a template opens or closes a turn. The "reference" is the model given as --reference.
+"""
+
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ovbench.pipelines.text.checks.facts import ANSWER, MARKER, QUESTION, ChatTemplate, PromptFacts
 from ovbench.pipelines.text.checks.remedies import Commands
+from ovbench.pipelines.text.prompting import common_prefix_length
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import excerpt
 
-_TUNED_NAME = re.compile(r"(?<![a-z])instruct(?![a-z])|-it(?![a-z])|\db-chat(?![a-z])", re.IGNORECASE)
+_CHAT_MODEL_NAME = re.compile(r"(?<![a-z])instruct(?![a-z])|-it(?![a-z])|\db-chat(?![a-z])", re.IGNORECASE)
 _TURN_END = re.compile(r"turn|eot|im_end", re.IGNORECASE)
+_CHARACTERS_BEFORE_A_DIFFERENCE = 12
 
 NO_CHAT_TEMPLATE = Code(
     "no-chat-template",
@@ -45,20 +51,27 @@ TEMPLATE_CONFLICT = Code(
 
 @dataclass(frozen=True)
 class TemplateResults:
-    """What running the templates showed. The default is for when nothing was run."""
+    """What `doctor` saw when it ran the model with each template. The defaults say that nothing was run."""
 
     better: ChatTemplate | None = None
+    """Another template with which the model does clearly better."""
     works: dict[str, bool] = field(default_factory=dict)
-    """By the name of each other template that was run."""
+    """Whether easy questions work with each other template that was run, by its name."""
     own_works: bool = False
+    """Whether easy questions work with the template in effect."""
     own_is_likeliest: bool = False
-    """A model finds a right answer likeliest after the template that it was tuned on."""
+    """Whether the model finds a right answer likeliest after the template in effect, as it does after the
+    one that it was tuned on."""
 
 
 def template_findings(facts: PromptFacts, commands: Commands, results: TemplateResults) -> Iterator[Finding]:
-    chat, other = facts.chat, replacement(facts, results)
-    remedy = _remedy(chat, other, commands, results)
-    evidence = {"replacement": other.name, "replacement_prompt": other.prompt} if other else {}
+    """Yield a finding if there is no chat template, or if the one in effect is wrong."""
+    chat = facts.chat
+    substitute = replacement(facts, results)
+    remedy = _remedy(chat, substitute, commands, results)
+    evidence = {}
+    if substitute:
+        evidence = {"replacement": substitute.name, "replacement_prompt": substitute.prompt}
     if chat is None and (sign := _sign_of_chat_tuning(facts, commands, results)):
         yield NO_CHAT_TEMPLATE.finding(
             f"This is a chat model ({sign}), but it has no chat template. It gets bare questions, "
@@ -74,27 +87,33 @@ def template_findings(facts: PromptFacts, commands: Commands, results: TemplateR
             "",
         )
     elif reason := _why_wrong(chat, facts, results):
-        works = results.own_works and not _fault(chat)
-        effect = (
-            "Easy questions still work." if works else "Expect empty answers, loops or ignored questions."
-        )
-        yield WRONG_CHAT_TEMPLATE.at("warning" if works and not facts.reference else "error").finding(
-            f"The chat template {reason}. {effect}", remedy, prompt=chat.prompt, **evidence
-        )
+        if results.own_works and not _plain_fault(chat):
+            effect = "Easy questions still work."
+            code = WRONG_CHAT_TEMPLATE if facts.reference else WRONG_CHAT_TEMPLATE.at("warning")
+        else:
+            effect = "Expect empty answers, loops or ignored questions."
+            code = WRONG_CHAT_TEMPLATE
+        yield code.finding(f"The chat template {reason}. {effect}", remedy, prompt=chat.prompt, **evidence)
 
 
 def overridden_file_findings(facts: PromptFacts, commands: Commands) -> Iterator[Finding]:
+    """Yield a finding if a file of the model holds a template that renders unlike the one in effect."""
     chat = facts.chat
-    for other in facts.alternatives:
-        if chat and other.kind == "file" and other.continued != chat.continued:
-            trial = commands.run("--chat-template", str(commands.folder / other.name))
-            yield TEMPLATE_CONFLICT.finding(
-                f"{other.name} holds another template than the one in effect, and OpenVINO GenAI "
-                "ignores it: the template inside openvino_tokenizer.xml wins over every file.",
-                f"If the file's is the one you want:\n{trial}" if other.name.endswith(".jinja") else "",
-                prompt=chat.prompt,
-                ignored_prompt=other.prompt,
-            )
+    if not chat:
+        return
+    for template in facts.alternatives:
+        if template.kind != "file" or template.continued == chat.continued:
+            continue
+        remedy = ""
+        if template.name.endswith(".jinja"):
+            remedy = f"If the file's is the one you want:\n{_run_with_file(template, commands)}"
+        yield TEMPLATE_CONFLICT.finding(
+            f"{template.name} holds another template than the one in effect, and OpenVINO GenAI "
+            "ignores it: the template inside openvino_tokenizer.xml wins over every file.",
+            remedy,
+            prompt=chat.prompt,
+            ignored_prompt=template.prompt,
+        )
 
 
 def raw_prompt_finding() -> Finding:
@@ -106,46 +125,61 @@ def raw_prompt_finding() -> Finding:
 
 
 def replacement(facts: PromptFacts, results: TemplateResults) -> ChatTemplate | None:
-    """The most trusted template that has no fault of its own."""
-    for other in facts.alternatives:
-        if other.kind == "bos" or _fault(other) or facts.leading_bos(other.prompt_ids) > 1:
+    """Choose the most trusted other template that has no fault of its own, or return None.
+
+    The reference's comes first, and then one that was seen to do better.
+    """
+    for template in facts.alternatives:
+        # One of the kind "bos" is the template in effect again, with only its first token mended.
+        if template.kind == "bos" or _plain_fault(template) or facts.leading_bos(template.prompt_ids) > 1:
             continue
-        if other.kind == "reference":
-            return other
+        if template.kind == "reference":
+            return template
         if results.better:
             return results.better
-        if not _foreign_markers(other, facts):
-            return other
+        if not _foreign_markers(template, facts):
+            return template
     return None
 
 
 def first_difference(found: str, expected: str) -> str:
-    start = max(0, len(os.path.commonprefix([found, expected])) - 12)  # noqa: RUF071 - these are no paths
+    """Quote two texts from a little before the place where they first differ."""
+    start = max(0, common_prefix_length(found, expected) - _CHARACTERS_BEFORE_A_DIFFERENCE)
     return f'it has "{excerpt(found[start:], 48)}" for "{excerpt(expected[start:], 48)}"'
 
 
 def _remedy(
-    chat: ChatTemplate | None, other: ChatTemplate | None, commands: Commands, results: TemplateResults
+    chat: ChatTemplate | None, substitute: ChatTemplate | None, commands: Commands, results: TemplateResults
 ) -> str:
-    """`other` is the template that would replace `chat`."""
+    """Say how to mend a missing or wrong template. `substitute` is the one that would replace `chat`."""
     if chat and chat.kind == "option":
         return "Correct that file, or use the model's own template."
-    if other is None or (
-        other.kind == "format" and (commands.origin or results.works.get(other.name) is False)
-    ):
+    if substitute is None:
         return commands.fix_from_original()
-    if other.kind == "file" and other.name.endswith(".jinja"):
-        trial = commands.run("--chat-template", str(commands.folder / other.name))
-        return f"Use the folder's other template:\n{trial}\n{commands.fix()}"
+    # A widespread format is only a stand-in for the original's template.
+    was_seen_to_fail = results.works.get(substitute.name) is False
+    if substitute.kind == "format" and (commands.origin or was_seen_to_fail):
+        return commands.fix_from_original()
+    if substitute.kind == "file" and substitute.name.endswith(".jinja"):
+        return f"Use the folder's other template:\n{_run_with_file(substitute, commands)}\n{commands.fix()}"
     return commands.fix()
 
 
+def _run_with_file(template: ChatTemplate, commands: Commands) -> str:
+    """Return the command that runs the model with a template file of its own folder."""
+    return commands.run("--chat-template", str(commands.folder / template.name))
+
+
 def _why_wrong(chat: ChatTemplate, facts: PromptFacts, results: TemplateResults) -> str | None:
-    if fault := _fault(chat):
+    """Complete the sentence "The chat template ..." with what is wrong with it, or return None."""
+    if fault := _plain_fault(chat):
         return fault
     if facts.reference and not facts.reference.error:
-        ours, theirs = facts.without_bos(chat.continued), facts.without_bos(facts.reference.continued)
-        return f"is not the reference's: {first_difference(ours, theirs)}" if ours != theirs else None
+        rendered = facts.without_bos(chat.continued)
+        expected = facts.without_bos(facts.reference.continued)
+        if rendered == expected:
+            return None
+        return f"is not the reference's: {first_difference(rendered, expected)}"
     foreign = _foreign_markers(chat, facts)
     if foreign and not results.own_is_likeliest:
         return (
@@ -157,7 +191,8 @@ def _why_wrong(chat: ChatTemplate, facts: PromptFacts, results: TemplateResults)
     return None
 
 
-def _fault(chat: ChatTemplate) -> str | None:
+def _plain_fault(chat: ChatTemplate) -> str | None:
+    """Say what is wrong with a template whatever the model, or return None."""
     if chat.error:
         return f"cannot be used: {chat.error.rstrip('.')}"
     if QUESTION not in chat.prompt:
@@ -168,20 +203,28 @@ def _fault(chat: ChatTemplate) -> str | None:
 
 
 def _foreign_markers(chat: ChatTemplate, facts: PromptFacts) -> list[str]:
-    """Markers that fall into pieces are no fault, unless the model has whole ones that go unused."""
-    native = facts.native_formats
-    if not native or any(known.user.strip() in chat.prompt for known in native):
+    """List the markers that a template writes although they are not tokens of this model.
+
+    Markers that fall into pieces are no fault, unless the model has a format of whole ones that goes unused.
+    """
+    native_formats = facts.native_formats
+    if not native_formats:
+        return []
+    if any(turn_format.user.strip() in chat.prompt for turn_format in native_formats):
         return []
     written = MARKER.findall(chat.continued.replace(ANSWER, ""))
     return [marker for marker in dict.fromkeys(written) if marker not in facts.tokens]
 
 
 def _sign_of_chat_tuning(facts: PromptFacts, commands: Commands, results: TemplateResults) -> str | None:
+    """Name a sign that a model without a template was tuned for chat, or return None if there is none."""
     if facts.reference:
         return "the reference has a template"
     if results.better:
         return f"it answers and ends its turn in {results.better.name}"
     if _TURN_END.search(facts.eos_text):
         return f'its end token is "{facts.eos_text}"'
-    named = [name for name in (commands.origin, commands.name) if name and _TUNED_NAME.search(name)]
-    return f"it is called {named[0]}" if named else None
+    for name in (commands.origin, commands.name):
+        if name and _CHAT_MODEL_NAME.search(name):
+            return f"it is called {name}"
+    return None

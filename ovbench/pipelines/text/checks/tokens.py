@@ -1,4 +1,9 @@
-"""Are the ids those that the model was trained on, with one BOS and the right end tokens?"""
+"""Check that the ids are those that the model was trained on, with one BOS and the right end tokens.
+
+BOS and EOS are the beginning- and end-of-sequence tokens. The rules go by `PromptFacts`, in which `chat` is
+the template in effect, as rendered on a short conversation. A "marker" is text such as <|im_end|>, with which
+a template opens or closes a turn. The "source" is the tokenizer that OpenVINO's was converted from.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -9,7 +14,9 @@ from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import counted, excerpt, shell_line
 
-_SHOWN = 8
+_MOST_DIFFERENCES_IN_EVIDENCE = 8
+_TOKENIZER_OWNERS = {"server": "server's", "gguf": "runtime's"}
+"""What a tokenizer is called, by the model's format. That of an IR model is the "converted" one."""
 _WRITES_BOS = r"\{\{-?\s*bos_token\s*-?\}\}|bos_token\s*[+~]\s*"
 
 END_TOKEN_NOT_STOP = Code(
@@ -62,9 +69,13 @@ DOUBLE_BOS = Code(
 
 
 def tokenizer_findings(facts: PromptFacts, commands: Commands, *, has_source: bool) -> Iterator[Finding]:
+    """Yield a finding if the tokenizer differs from its source, or does not fit the model.
+
+    `has_source` says that the source is at hand, so that the tokenizer can be converted again.
+    """
     if facts.differences:
-        yield _differing(facts.differences, commands, has_source)
-    elif reason := _crossed(facts) or _beyond_vocabulary(facts):
+        yield _difference_finding(facts.differences, commands, has_source)
+    elif reason := _swapped_bos_and_eos(facts) or _id_beyond_vocabulary(facts):
         yield TOKENIZER_MISMATCH.finding(
             f"The tokenizer does not fit the model: {reason}.",
             commands.fix_tokenizer(has_source=bool(commands.reference)),
@@ -74,83 +85,119 @@ def tokenizer_findings(facts: PromptFacts, commands: Commands, *, has_source: bo
 
 
 def bos_findings(facts: PromptFacts, commands: Commands, *, needed: bool = False) -> Iterator[Finding]:
-    """`needed` says that the model was measured to do far worse without a BOS."""
+    """Yield a finding if prompts start with several BOS tokens, or lack one that the model expects.
+
+    `needed` says that the model was measured to do far worse without a BOS.
+    """
     chat = facts.chat
     ids = chat.prompt_ids if chat else facts.added_ids
     if facts.bos_id is None or (chat and chat.error):
         return
-    count, evidence = facts.leading_bos(ids), {"bos_token_id": facts.bos_id, "first_ids": list(ids[:4])}
+    count = facts.leading_bos(ids)
+    evidence = {"bos_token_id": facts.bos_id, "first_ids": list(ids[:4])}
     writer = "chat template" if chat else "tokenizer"
     if count > 1:
+        bos_ids = ", ".join(str(token) for token in ids[:count])
         yield DOUBLE_BOS.finding(
-            f'The {writer} starts each prompt with "{facts.bos_text}" {count} times (ids '
-            f"{', '.join(map(str, ids[:count]))}). Models are trained with one, and answer worse with more.",
+            f'The {writer} starts each prompt with "{facts.bos_text}" {count} times (ids {bos_ids}). '
+            "Models are trained with one, and answer worse with more.",
             _bos_remedy(facts, commands),
             **evidence,
         )
-    elif count == 0 and (sign := "it predicts text far better with one" if needed else _expects_bos(facts)):
-        yield MISSING_BOS.finding(
-            f'The {writer} does not start a prompt with "{facts.bos_text}", though {sign}. '
-            "Some models give nonsense without it.",
-            _bos_remedy(facts, commands),
-            **evidence,
-        )
+    elif count == 0:
+        reason = "it predicts text far better with one" if needed else _why_bos_is_expected(facts)
+        if reason:
+            yield MISSING_BOS.finding(
+                f'The {writer} does not start a prompt with "{facts.bos_text}", though {reason}. '
+                "Some models give nonsense without it.",
+                _bos_remedy(facts, commands),
+                **evidence,
+            )
 
 
 def bos_edit(chat: ChatTemplate, facts: PromptFacts) -> str | None:
-    """The template with one BOS fewer where it has several, or with one where it has none."""
+    """Return the template's Jinja with one BOS fewer if it writes several, or with one if it writes none.
+
+    Return None if it writes exactly one, or if the model has no BOS.
+    """
     count = facts.leading_bos(chat.prompt_ids)
     if count == 1 or facts.bos_id is None:
         return None
     if count == 0:
         return "{{ bos_token }}" + chat.source
     edited, changes = re.subn(_WRITES_BOS, "", chat.source, count=1)
-    return edited if changes else chat.source.replace(facts.bos_text, "", 1)
+    if changes:
+        return edited
+    # The template spells the token out.
+    return chat.source.replace(facts.bos_text, "", 1)
 
 
 def with_one_bos(facts: PromptFacts) -> ChatTemplate | None:
-    """A template that differs from the one in effect only in that it writes exactly one BOS."""
+    """Find a template that differs from the one in effect only in that it writes exactly one BOS."""
     if facts.chat is None:
         return None
     wanted = facts.bos_text + facts.without_bos(facts.chat.prompt)
-    return next((other for other in facts.alternatives if other.prompt == wanted), None)
+    for template in facts.alternatives:
+        if template.prompt == wanted:
+            return template
+    return None
 
 
 def end_markers(chat: ChatTemplate, facts: PromptFacts) -> list[str]:
-    """The tokens that may close an answer, the likeliest first.
+    """List the tokens that may close an answer, the likeliest first.
 
     Some formats close the last answer with another token than the earlier ones, and some with several.
     """
-    last = _leading_markers(chat.after_answer, facts)
-    return list(dict.fromkeys([*last, *_leading_markers(chat.between_turns, facts)[:1]]))
+    after_last_answer = _leading_markers(chat.after_answer, facts)
+    after_earlier_answer = _leading_markers(chat.between_turns, facts)[:1]
+    return list(dict.fromkeys(after_last_answer + after_earlier_answer))
 
 
 def unheeded_marker(facts: PromptFacts) -> str | None:
-    markers = end_markers(facts.chat, facts) if facts.chat else []
-    return markers[0] if markers and not any(facts.true_id(one) in facts.stops for one in markers) else None
+    """Return the marker that closes an answer in the template, if generation stops at no such marker."""
+    if not facts.chat:
+        return None
+    markers = end_markers(facts.chat, facts)
+    if not markers or any(facts.true_id(marker) in facts.stops for marker in markers):
+        return None
+    return markers[0]
 
 
 def only_opens_a_turn(marker: str, chat: ChatTemplate) -> bool:
-    """The template closes no answer, so the model may end one with this marker or with its EOS."""
-    return marker not in chat.after_answer and marker in chat.prompt.partition(QUESTION)[0]
+    """Tell whether the template uses a marker only to open a turn, and not to close the last answer.
+
+    The model may then end an answer with this marker or with its EOS.
+    """
+    before_question = chat.prompt.partition(QUESTION)[0]
+    return marker not in chat.after_answer and marker in before_question
 
 
 def stop_findings(
     facts: PromptFacts, commands: Commands, *, stop_strings: Sequence[str] = (), overruns: bool | None = None
 ) -> Iterator[Finding]:
-    """`overruns`: it was seen to write the marker and go on, or else to end every answer without it."""
+    """Yield a finding if neither an end token nor one of `stop_strings` stops at the end of a turn.
+
+    `overruns` is True if the model was seen to write the marker and go on, and False if it was seen to end
+    every answer without it. It is None if neither was seen.
+    """
     marker = unheeded_marker(facts)
-    if not marker or not facts.chat or any(stop in marker or marker in stop for stop in stop_strings):
+    if not marker or not facts.chat:
+        return
+    if any(stop in marker or marker in stop for stop in stop_strings):
         return
     token = facts.true_id(marker)
-    certain = not only_opens_a_turn(marker, facts.chat) if overruns is None else overruns
+    is_certain = overruns
+    if is_certain is None:
+        is_certain = not only_opens_a_turn(marker, facts.chat)
+    code = END_TOKEN_NOT_STOP if is_certain else END_TOKEN_NOT_STOP.at("warning")
+    runs = "runs" if is_certain else "may run"
     remedy = f"Stop there:\n{commands.run('--stop-token', marker)}\n{commands.fix()}"
     if facts.chat.kind == "option":
         # Neither command would have that template.
         remedy = f"Add this to the command: {shell_line(['--stop-token', marker])}"
-    yield END_TOKEN_NOT_STOP.at("error" if certain else "warning").finding(
+    yield code.finding(
         f'A turn ends with "{marker}" (id {token}), but generation stops {where_it_stops(facts)}. '
-        f"The model {'runs' if certain else 'may run'} past its answer, and repeats or talks to itself.",
+        f"The model {runs} past its answer, and repeats or talks to itself.",
         remedy,
         end_token=marker,
         end_token_id=token,
@@ -159,11 +206,13 @@ def stop_findings(
 
 
 def ordinary_stop_findings(facts: PromptFacts, commands: Commands) -> Iterator[Finding]:
+    """Yield a finding if ordinary text is an end token, unless the template closes an answer with it."""
     closing = facts.chat.after_answer.strip() if facts.chat else ""
     early = [token for token in facts.ordinary_stops if not closing or facts.stops[token] != closing]
     if early:
         yield STOP_SET_CONFLICT.finding(
-            f"Generation stops at {_named(early, facts)}, which is ordinary text, so answers are cut short.",
+            f"Generation stops at {_name_stops(early, facts)}, which is ordinary text, so answers are cut "
+            "short.",
             commands.fix(),
             ordinary_ids=early,
             **stop_evidence(facts),
@@ -171,65 +220,84 @@ def ordinary_stop_findings(facts: PromptFacts, commands: Commands) -> Iterator[F
 
 
 def where_it_stops(facts: PromptFacts) -> str:
-    return f"only at {_named(list(facts.stops), facts)}" if facts.stops else "at no token"
+    """Complete the sentence "Generation stops ..."."""
+    if not facts.stops:
+        return "at no token"
+    return f"only at {_name_stops(list(facts.stops), facts)}"
 
 
 def stop_evidence(facts: PromptFacts) -> dict[str, object]:
+    """Return a finding's evidence: the end tokens in effect, and those that each file states."""
     return {"stop_token_ids": list(facts.stops), "stated": facts.declared.stops}
 
 
-def _differing(differences: Sequence[Difference], commands: Commands, has_source: bool) -> Finding:
-    ranked = sorted(differences, key=lambda difference: not difference.everyday)
-    first = ranked[0]
-    if first.part == "tokenizer":
-        what = (
-            f'"{excerpt(first.text)}" becomes {list(first.found)} where the source has {list(first.expected)}'
-        )
+def _difference_finding(differences: Sequence[Difference], commands: Commands, has_source: bool) -> Finding:
+    """Describe the tokenizer's worst difference from its source. One in everyday text is an error."""
+    everyday_first = sorted(differences, key=lambda difference: not difference.everyday)
+    worst = everyday_first[0]
+    if worst.part == "tokenizer":
+        text = excerpt(worst.text)
+        example = f'"{text}" becomes {list(worst.found)} where the source has {list(worst.expected)}'
         effect = "The model is fed ids that it was not trained on, even if its text looks healthy."
     else:
-        what = f'the ids of "{excerpt(str(first.expected))}" come back as "{excerpt(str(first.found))}"'
+        text = excerpt(str(worst.expected))
+        decoded = excerpt(str(worst.found))
+        example = f'the ids of "{text}" come back as "{decoded}"'
         effect = "The text shown is not what the model wrote."
-    more = f" ({counted(len(ranked), 'difference')} in all)" if len(ranked) > 1 else ""
-    whose = {"server": "server's", "gguf": "runtime's"}.get(commands.format, "converted")
-    return TOKENIZER_MISMATCH.at("error" if first.everyday else "warning").finding(
-        f"The {whose} {first.part} is wrong: {what}{more}. "
-        + (effect if first.everyday else "Plain English and the template's markers are not affected."),
+    if len(differences) > 1:
+        example += f" ({counted(len(differences), 'difference')} in all)"
+    code = TOKENIZER_MISMATCH
+    if not worst.everyday:
+        code = code.at("warning")
+        effect = "Plain English and the template's markers are not affected."
+    whose = _TOKENIZER_OWNERS.get(commands.format, "converted")
+    return code.finding(
+        f"The {whose} {worst.part} is wrong: {example}. {effect}",
         commands.fix_tokenizer(has_source=has_source),
-        differences=[asdict(difference) for difference in ranked[:_SHOWN]],
+        differences=[asdict(difference) for difference in everyday_first[:_MOST_DIFFERENCES_IN_EVIDENCE]],
     )
 
 
-def _crossed(facts: PromptFacts) -> str | None:
-    """One id that disagrees with config.json is common and harmless. Two that have changed places are not."""
+def _swapped_bos_and_eos(facts: PromptFacts) -> str | None:
+    """Say so if the tokenizer's BOS and EOS have each other's ids of config.json. Otherwise return None.
+
+    One id that disagrees with config.json is common and harmless. Two that have changed places are not.
+    """
     declared = facts.declared
-    bos, eos = (facts.tokens.get(text or "") for text in (declared.bos_token, declared.eos_token))
-    stated = declared.stops.get("config.json", ())
-    if eos is None or eos != declared.config_bos_id or bos not in stated or eos in stated:
+    bos_id = facts.tokens.get(declared.bos_token or "")
+    eos_id = facts.tokens.get(declared.eos_token or "")
+    config_eos_ids = declared.stops.get("config.json", ())
+    eos_is_config_bos = eos_id is not None and eos_id == declared.config_bos_id
+    only_bos_is_config_eos = bos_id in config_eos_ids and eos_id not in config_eos_ids
+    if not (eos_is_config_bos and only_bos_is_config_eos):
         return None
     return (
-        f'it makes "{declared.bos_token}" id {bos} and "{declared.eos_token}" id {eos}, '
+        f'it makes "{declared.bos_token}" id {bos_id} and "{declared.eos_token}" id {eos_id}, '
         "and config.json has them the other way round"
     )
 
 
-def _beyond_vocabulary(facts: PromptFacts) -> str | None:
+def _id_beyond_vocabulary(facts: PromptFacts) -> str | None:
+    """Say so if a prompt holds an id that the model does not have. Otherwise return None."""
     highest = max(facts.chat.prompt_ids, default=0) if facts.chat else 0
     if facts.vocab_size and highest >= facts.vocab_size:
         return f"a prompt holds id {highest:,}, but the model has only {facts.vocab_size:,} tokens"
     return None
 
 
-def _expects_bos(facts: PromptFacts) -> str | None:
-    chat, adds = facts.chat, facts.declared.adds_bos or facts.bos_id in facts.added_ids
+def _why_bos_is_expected(facts: PromptFacts) -> str | None:
+    """Give a reason to think that this model's prompts should start with a BOS, or return None."""
+    chat = facts.chat
+    tokenizer_adds_bos = facts.declared.adds_bos or facts.bos_id in facts.added_ids
     if chat is None:
-        return "the source's tokenizer does" if adds else None
-    for other in facts.alternatives:
-        if other.kind in ("reference", "file") and not other.error:
-            return f"{other.name} does" if facts.leading_bos(other.prompt_ids) else None
+        return "the source's tokenizer does" if tokenizer_adds_bos else None
+    for template in facts.alternatives:
+        if template.kind in ("reference", "file") and not template.error:
+            return f"{template.name} does" if facts.leading_bos(template.prompt_ids) else None
     # That the tokenizer adds one proves nothing: Zephyr and TinyLlama were tuned on prompts without.
-    for known in FORMATS:
-        if adds and known.starts_with_bos and known.user.strip() in chat.prompt:
-            return f"the {known.name} format has one"
+    for turn_format in FORMATS:
+        if tokenizer_adds_bos and turn_format.starts_with_bos and turn_format.user.strip() in chat.prompt:
+            return f"the {turn_format.name} format has one"
     if facts.bos_text not in ("", facts.eos_text) and facts.bos_text in chat.prompt:
         return "it writes one before later turns"
     return None
@@ -244,12 +312,17 @@ def _bos_remedy(facts: PromptFacts, commands: Commands) -> str:
 
 
 def _leading_markers(text: str, facts: PromptFacts) -> list[str]:
-    found, rest = [], text.lstrip()
-    while marker := max((one for one in facts.tokens if rest.startswith(one)), key=len, default=None):
-        found.append(marker)
-        rest = rest.removeprefix(marker)
-    return found
+    """Split off the one-token markers with which a text starts, each time the longest that fits."""
+    markers: list[str] = []
+    rest = text.lstrip()
+    while True:
+        fitting = [marker for marker in facts.tokens if rest.startswith(marker)]
+        longest = max(fitting, key=len, default="")
+        if not longest:
+            return markers
+        markers.append(longest)
+        rest = rest.removeprefix(longest)
 
 
-def _named(ids: Sequence[int], facts: PromptFacts) -> str:
+def _name_stops(ids: Sequence[int], facts: PromptFacts) -> str:
     return ", ".join(f'"{excerpt(facts.stops[token])}" (id {token})' for token in ids)
