@@ -72,8 +72,10 @@ def _provenance_blocks(analysed: Analysed) -> Iterator[str]:
     for name, result in analysed.results.items():
         if name:
             yield f"### {escape(name)}"
-        facts = provenance(result)
-        yield "\n".join(f"- {escape(heading)}: {escape(fact)}" for heading, fact in facts.items())
+        items = []
+        for heading, fact in provenance(result).items():
+            items.append(f"- {escape(heading)}: {escape(fact)}")
+        yield "\n".join(items)
         for heading, command in reproduction(result.record).items():
             yield f"{heading}:"
             yield _code_block(command)

@@ -239,10 +239,10 @@ def trend_chart(points: Sequence[Row], x: str, y: str, caption: str) -> Chart | 
     line_count = sum(len(series) for series in arrange(points, [x]).values())
     if line_count > 1:
         return chart.titled(f"{chart.title}: {figures} over all lines")
-    return chart.titled(
-        f"{metric.title}: {metric.show(first.get(y))} to {metric.show(last.get(y))} {metric.unit}, "
-        f"with {in_a_title(metric_of(x))} {first.get(x):,.0f} to {last.get(x):,.0f}"
-    )
+    first_figure = metric.show(first.get(y))
+    last_figure = metric.show(last.get(y))
+    x_range = f"{in_a_title(metric_of(x))} {first.get(x):,.0f} to {last.get(x):,.0f}"
+    return chart.titled(f"{metric.title}: {first_figure} to {last_figure} {metric.unit}, with {x_range}")
 
 
 def _with_both(points: Sequence[Row], x: str, y: str) -> list[Row]:
@@ -378,7 +378,9 @@ def _grouped_bar_chart(
         _estimates_note(shown_points, y),
         first_of(len(groups), len(all_groups), "groups"),
     ]
-    return bar_chart(title, [caption, join_notes(notes)], list(groups), [Panel(metric_of(y), bars)], legend)
+    captions = [caption, join_notes(notes)]
+    panel = Panel(metric_of(y), bars)
+    return bar_chart(title, captions, list(groups), [panel], legend)
 
 
 def _series_colours(panels: Panels) -> dict[str, str]:

@@ -62,7 +62,9 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
     if mark_warnings:
         notes.append("!: has a warning or error.")
     notes.append(first_of(len(maps), len(all_maps), "panels"))
-    notes.append(first_of(len(xs), len(all_xs), "columns") or first_of(len(ys), len(all_ys), "lines"))
+    columns_note = first_of(len(xs), len(all_xs), "columns")
+    lines_note = first_of(len(ys), len(all_ys), "lines")
+    notes.append(columns_note or lines_note)
     title = f"{metric.title} by {in_a_title(metric_of(y))} and {in_a_title(metric_of(x))}"
 
     y_names = labels([str(level) for level in ys], width=40, lines=2)
@@ -73,14 +75,17 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
     figure = new_figure(title, [caption, join_notes(notes)], body_in)
     grid = panel_grid(figure, len(maps), most_columns)
 
-    x_names = labels([str(level) for level in xs], width=max(6, 80 // columns // len(xs)), lines=3)
+    cell_width = max(6, 80 // columns // len(xs))
+    x_names = labels([str(level) for level in xs], width=cell_width, lines=3)
     scale = _colour_scale(shown_points, key)
     for number, (heading, map_points) in enumerate(maps.items()):
         axes = grid[number]
         cells = {}
         for point in map_points:
             if point.get(x) in xs and point.get(y) in ys:
-                cells[ys.index(point.get(y)), xs.index(point.get(x))] = point
+                line = ys.index(point.get(y))
+                column = xs.index(point.get(x))
+                cells[line, column] = point
         mesh = _draw_map(axes, cells, (len(ys), len(xs)), metric, scale, mark_warnings)
         axes.set_title(label(heading, width=84 // columns))
         axes.set_xticks(range(len(xs)), x_names)

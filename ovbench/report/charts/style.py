@@ -320,11 +320,11 @@ def room_for(cases: int) -> int:
     return cases if cases <= _MOST_CASES_IN_FULL else MOST_SERIES
 
 
-def first_of(shown: int, total: int, what: str) -> str:
-    """Return a note that only the first few of `what` are shown, or an empty text if all are."""
+def first_of(shown: int, total: int, plural_noun: str) -> str:
+    """Return a note that only the first few of something are shown, or an empty text if all are."""
     if total <= shown:
         return ""
-    return f"The first {shown} of {total:,} {what}; --where chooses others."
+    return f"The first {shown} of {total:,} {plural_noun}; --where chooses others."
 
 
 def join_notes(notes: Iterable[str]) -> str:
