@@ -12,7 +12,8 @@ from matplotlib.text import Text
 
 from ovbench.analysis.analyse import analyse
 from ovbench.cli.main import main
-from ovbench.report.charts.style import house_style, labels
+from ovbench.report.charts.style import house_style
+from ovbench.report.charts.wrapping import labels
 from ovbench.report.contents import Report
 from ovbench.report.markdown import summary_markdown
 from ovbench.report.page import render_page

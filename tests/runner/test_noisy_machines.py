@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ovbench.analysis.case_summaries import summarize_cases
-from ovbench.pipelines.text.metrics import gaps_ms
+from ovbench.pipelines.text.streams import gaps_ms
 from ovbench.report.tables import trial_records
 from tests.simulated import machines
 from tests.simulated.machines import MACHINES, calm

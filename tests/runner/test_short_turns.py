@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from ovbench.analysis.metrics import percentile
-from ovbench.pipelines.text.metrics import gaps_ms
+from ovbench.pipelines.text.streams import gaps_ms
 from ovbench.pipelines.text.tables import legend
 from ovbench.report.tables import trial_records
 from tests.simulated.machines import calm, spells

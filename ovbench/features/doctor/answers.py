@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from ovbench.pipelines.text.broken import broken_output
 from ovbench.pipelines.text.checks.facts import Ids
-from ovbench.pipelines.text.metrics import repetition_units
 from ovbench.pipelines.text.repetition import find_loop
+from ovbench.pipelines.text.repetition_units import repetition_units
 from ovbench.schema.text import counted
 from ovbench.schema.trial import Output
 

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 from ovbench.analysis.metrics import Metric, percentile
-from ovbench.pipelines.text.metrics import is_one_burst
+from ovbench.pipelines.text.streams import is_one_burst
 from ovbench.schema.load import Arrival, Load, LoadTest, Request, Slo
 
 PERCENTS = (50, 90, 99)

@@ -21,18 +21,8 @@ from ovbench.features.quality.decision_chart import decision_chart
 from ovbench.report.charts.against import in_a_title
 from ovbench.report.charts.bars import case_colour
 from ovbench.report.charts.placing import Place, add_label
-from ovbench.report.charts.style import (
-    COLOURS,
-    FAINT,
-    INK,
-    MUTED,
-    Chart,
-    axis_title,
-    label,
-    labels,
-    new_figure,
-    tick_format,
-)
+from ovbench.report.charts.style import COLOURS, FAINT, INK, MUTED, Chart, axis_title, new_figure, tick_format
+from ovbench.report.charts.wrapping import label, labels
 from ovbench.report.conditions import caption
 from ovbench.report.subject import Subject
 

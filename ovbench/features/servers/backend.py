@@ -23,10 +23,10 @@ from ovbench.features.servers.scoring import EchoedText, EchoScorer, ForcingScor
 from ovbench.features.servers.server import Server
 from ovbench.features.servers.sizing import characters_for, filler_text
 from ovbench.features.servers.stream import Reply
-from ovbench.pipelines.text.metrics import hides_its_end
 from ovbench.pipelines.text.prompting import abridged, check_context
 from ovbench.pipelines.text.protocols import LogitSource, Scorer, Submitter
 from ovbench.pipelines.text.rules import why_workload_is_impossible
+from ovbench.pipelines.text.streams import hides_its_end
 from ovbench.schema.backend import Backend, Demand, TextSink, TurnInput
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case, Formatting, Message, Workload

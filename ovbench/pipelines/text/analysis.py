@@ -15,7 +15,8 @@ from ovbench.analysis.catalogue import metric_of, speed_metrics
 from ovbench.analysis.metrics import percentile
 from ovbench.analysis.row_names import case_namer, conditions, prompt_in_words
 from ovbench.analysis.rows import Sample, SpeedRow, Values, varies
-from ovbench.pipelines.text.metrics import REPETITION_KEYS, estimated_keys, gaps_ms, repetition_figures
+from ovbench.pipelines.text.metrics import REPETITION_KEYS, repetition_figures
+from ovbench.pipelines.text.streams import estimated_keys, gaps_ms
 from ovbench.pipelines.text.structured import valid_share
 from ovbench.schema.trial import why_steps_are_wrong
 

@@ -12,8 +12,9 @@ from ovbench.analysis.catalogue import headlines, metric_of
 from ovbench.analysis.row_names import case_namer, conditions, marked, prompt_in_words
 from ovbench.analysis.rows import SpeedRow, group_rows, is_number, one_mode, varies
 from ovbench.pipelines.text.token_charts import repetition_chart, token_latency_chart
-from ovbench.report.charts.against import case_keys, trend_chart
+from ovbench.report.charts.against import trend_chart
 from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, case_colour, swatch, whisker_key
+from ovbench.report.charts.grouping import case_keys
 from ovbench.report.charts.style import MODE_COLOURS, MODE_NAMES, MOST_SERIES, Chart, first_of
 from ovbench.report.conditions import caption
 from ovbench.report.subject import Subject

@@ -6,111 +6,26 @@ output up to the first end token. The "tail" is what fixed mode forces after tha
 """
 
 import functools
-import operator
-import re
 import statistics
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import replace
 from typing import Any
 
 from ovbench.analysis.metrics import Figures, Headline, Metric, Timing, memory_metric, percentile
 from ovbench.pipelines.text import repetition
-from ovbench.schema.trial import Generation, Output, Trial, speculation_counts, why_steps_are_wrong
-
-_UNSPACED_SCRIPTS = "\\u0e00-\\u0eff\\u1000-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff"
-# A word or a single mark. Scripts that put no space between words go by the character.
-_TEXT_UNIT = re.compile(rf"[^\W_{_UNSPACED_SCRIPTS}]{{1,32}}|\S|\n")
-# A few letters or digits that repeat without a space, often enough to be a loop.
-_UNSPACED_RUN = re.compile(rf"([^\W_]{{1,16}}?)\1{{{repetition.MIN_LOOP_TOKENS - 1},}}")
-# No model takes a step in this time, but a client reads a buffered chunk in it.
-_BURST_GAP_MS = 0.25
-_FEWEST_STEPS_OF_A_BURST = 8
+from ovbench.pipelines.text.repetition_units import (
+    repetition_units,
+)
+from ovbench.pipelines.text.streams import (
+    _chunks_are_not_steps,
+    _intervals_ms,
+    gaps_ms,
+    hides_its_end,
+    is_one_burst,
+)
+from ovbench.schema.trial import Generation, Trial, speculation_counts, why_steps_are_wrong
 
 Formula = Callable[["Generated"], float | None]
-
-
-def gaps_ms(generation: Generation) -> list[float]:
-    """Return the gaps between steps. The list is empty where a server's chunks were not its steps."""
-    return [] if _chunks_are_not_steps(generation) else _intervals_ms(generation)
-
-
-def estimated_keys(generation: Generation) -> set[str]:
-    """Return the keys of the metrics that are only estimates, for lack of what a server did not tell."""
-    exchange = generation.exchange
-    if not exchange:
-        return set()
-    keys = set()
-    if exchange.counts_estimated:
-        keys |= {"input_tokens", "output_tokens", "end_token_at", "prefill_tok_s"}
-    # The speeds need only the first token's time and the last one's.
-    first_time_is_estimated = exchange.steps_estimated and exchange.first_token_time != "marked"
-    if exchange.counts_estimated or first_time_is_estimated or came_in_bursts(generation):
-        keys |= {"tpot_ms", "decode_tok_s", "total_tok_s"}
-    # A prompt gets a new number before it to defeat the cache, but the template before that may be cached.
-    may_be_partly_cached = exchange.prompt_prefix and exchange.cached_tokens is None
-    if generation.cache is None or may_be_partly_cached:
-        keys.add("prefill_tok_s")
-    return keys
-
-
-def came_in_bursts(generation: Generation) -> bool:
-    """Tell whether something between a server's model and us held chunks back, to send them together."""
-    if not generation.exchange:
-        return False
-    intervals = _intervals_ms(generation)
-    return len(intervals) >= _FEWEST_STEPS_OF_A_BURST and statistics.median(intervals) < _BURST_GAP_MS
-
-
-def is_one_burst(times_ms: Sequence[float]) -> bool:
-    """Tell whether a whole answer was held back, so that its times show only how fast we read it."""
-    gap_count = len(times_ms) - 1
-    if gap_count < _FEWEST_STEPS_OF_A_BURST:
-        return False
-    return times_ms[-1] - times_ms[0] < gap_count * _BURST_GAP_MS
-
-
-def hides_its_end(generation: Generation) -> bool:
-    """Tell whether a server was made to go on, while no token ids show where the answer would have ended."""
-    exchange = generation.exchange
-    if not exchange or exchange.length_forced_by in (None, "none"):
-        return False
-    return generation.outputs[0].end_token_at is None and generation.stop_token_ids is None
-
-
-def repetition_units(output: Output) -> repetition.Tokens:
-    """Return what repetition is counted in: the token ids, or where a server sent none, the text's words."""
-    if output.token_ids is not None:
-        return output.token_ids
-    words = _words(output.text)
-    if output.finish_reason == "stop" or repetition.find_loop(words):
-        return words
-    # The limit may have cut the last word, which would hide a loop that runs to the end.
-    if repetition.find_loop(words[:-1]):
-        return words[:-1]
-    return words
-
-
-def _words(text: str) -> list[str]:
-    """Split a text into words and marks, and a run such as GGGGGGGG into its repeats."""
-    words = []
-    position = 0
-    for run in _UNSPACED_RUN.finditer(text):
-        words += _TEXT_UNIT.findall(text[position : run.start()])
-        whole_run, cycle = run[0], run[1]
-        words += _TEXT_UNIT.findall(cycle) * (len(whole_run) // len(cycle))
-        position = run.end()
-    return words + _TEXT_UNIT.findall(text[position:])
-
-
-def _chunks_are_not_steps(generation: Generation) -> bool:
-    if generation.exchange and generation.exchange.steps_estimated:
-        return True
-    return came_in_bursts(generation)
-
-
-def _intervals_ms(generation: Generation) -> list[float]:
-    """Return the differences between the stored step times, whether or not those are true steps."""
-    return list(map(operator.sub, generation.step_times_ms[1:], generation.step_times_ms))
 
 
 def _tokens_after_first_step(generation: Generation) -> int:

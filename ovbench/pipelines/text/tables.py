@@ -11,7 +11,7 @@ from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.profiles import SHORT_TOKENS
 from ovbench.analysis.row_names import method, some_are_warned
 from ovbench.analysis.rows import SpeedRow, group_rows
-from ovbench.pipelines.text.metrics import hides_its_end
+from ovbench.pipelines.text.streams import hides_its_end
 from ovbench.report.tables import (
     Column,
     Table,

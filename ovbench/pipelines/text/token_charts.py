@@ -18,8 +18,9 @@ from matplotlib.ticker import MaxNLocator
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.row_names import case_namer, marked, method, prompt_in_words
 from ovbench.analysis.rows import SpeedRow, group_rows, one_mode, varies
-from ovbench.pipelines.text.metrics import gaps_ms, hides_its_end, repetition_units
 from ovbench.pipelines.text.repetition import repeat_flags
+from ovbench.pipelines.text.repetition_units import repetition_units
+from ovbench.pipelines.text.streams import gaps_ms, hides_its_end
 from ovbench.report.charts.against import series_legend
 from ovbench.report.charts.style import (
     INK,
@@ -29,12 +30,12 @@ from ovbench.report.charts.style import (
     Chart,
     first_of,
     grid_shape,
-    label,
     new_figure,
     panel_grid,
     room_for,
     series_style,
 )
+from ovbench.report.charts.wrapping import label
 
 REPETITION_WINDOW = 16
 _TOKENS_BEFORE_FIRST_4GRAM = 3

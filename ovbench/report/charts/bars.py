@@ -24,11 +24,10 @@ from ovbench.report.charts.style import (
     Chart,
     LegendEntry,
     axis_title,
-    label,
-    labels,
     new_figure,
     tick_format,
 )
+from ovbench.report.charts.wrapping import label, labels
 
 MOST_BARS = 60
 _GROUP_GAP = 0.45

@@ -13,7 +13,8 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import main_key, metric_of
 from ovbench.analysis.rows import Row, SpeedRow, group_rows
 from ovbench.analysis.selection import checked_key
-from ovbench.report.charts.against import chart_against, is_numeric, is_setting
+from ovbench.report.charts.against import chart_against
+from ovbench.report.charts.grouping import is_numeric, is_setting
 from ovbench.report.charts.heat import heat_map
 from ovbench.report.charts.style import Chart
 from ovbench.report.conditions import caption

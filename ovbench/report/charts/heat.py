@@ -16,7 +16,8 @@ from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.row_names import some_are_warned
 from ovbench.analysis.rows import Row, is_number
-from ovbench.report.charts.against import arrange, in_a_title
+from ovbench.report.charts.against import in_a_title
+from ovbench.report.charts.grouping import arrange
 from ovbench.report.charts.style import (
     INK,
     Chart,
@@ -24,13 +25,12 @@ from ovbench.report.charts.style import (
     first_of,
     grid_shape,
     join_notes,
-    label,
-    labels,
     new_figure,
     panel_grid,
     room_for,
     tick_format,
 )
+from ovbench.report.charts.wrapping import label, labels
 
 _MOST_COLUMNS = 16
 _MOST_CELLS = 160

@@ -16,7 +16,8 @@ from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.rows import Row
 from ovbench.report.charts.placing import add_label
-from ovbench.report.charts.style import MOST_SERIES, axis_title, label, series_style, tick_format
+from ovbench.report.charts.style import MOST_SERIES, axis_title, series_style, tick_format
+from ovbench.report.charts.wrapping import label
 
 # Up to so many points get a tick each, and have their value written beside them.
 _MOST_LABELLED_POINTS = 10

@@ -1,4 +1,4 @@
-"""One look for every chart: colours, fonts, the heading and the legend, slides, and the wrapping of labels.
+"""One look for every chart: colours, fonts, the heading and the legend, and slides.
 
 A figure has its heading and a caption at the top, the legend at the bottom, and the body with the axes
 between them. Names that end in `_in` are in inches. The width of a text is counted in characters.
@@ -7,9 +7,6 @@ between them. Names that end in `_in` are in inches. The width of a text is coun
 import functools
 import io
 import math
-import os
-import textwrap
-import unicodedata
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,7 +23,7 @@ from matplotlib.ticker import FuncFormatter
 
 from ovbench.analysis.metrics import Metric
 from ovbench.report.charts.placing import place_labels
-from ovbench.schema.text import printable
+from ovbench.report.charts.wrapping import display_width, label, labels
 
 LegendEntry = tuple[Any, str]
 """A Matplotlib handle, such as a line or a patch, and the text beside it."""
@@ -264,7 +261,7 @@ def _small_print_properties(caption: str, scale: float) -> dict[str, Any]:
 
     The caption says under which conditions the figures hold, so it is not shortened to fit one line.
     """
-    size_for_one_line = _CHARACTERS_AT_ONE_POINT / max(1, _width(caption))
+    size_for_one_line = _CHARACTERS_AT_ONE_POINT / max(1, display_width(caption))
     size = min(_LARGEST_SMALL_PRINT, size_for_one_line)
     if size < _SMALLEST_SMALL_PRINT:
         size = _WRAPPED_SMALL_PRINT
@@ -280,18 +277,18 @@ def _height_in(text: Text) -> float:
 def _heading_properties(title: str) -> dict[str, Any]:
     """Return a heading's text and font size. A long one shrinks, since a cut could split a figure."""
     text = label(title, _CAPTION_WIDTH, lines=1)
-    shrink = min(1, _TITLE_WIDTH / max(1, _width(text)))
+    shrink = min(1, _TITLE_WIDTH / max(1, display_width(text)))
     return {"text": text, "fontsize": _TITLE_SIZE * shrink}
 
 
 def _add_legend(figure: Figure, handles: Sequence[Any], names: Sequence[str]) -> float:
     """Add a legend at the bottom, in as many columns as fit, and return its height in inches."""
     room = int(_LEGEND_WIDTH * figure.get_figwidth() / WIDTH_IN)
-    if sum(_width(name) + _LEGEND_HANDLE_WIDTH for name in names) <= room:
+    if sum(display_width(name) + _LEGEND_HANDLE_WIDTH for name in names) <= room:
         columns = len(names)
     else:
         name_lines = "\n".join(names).split("\n")
-        column_width = max(map(_width, name_lines)) + _LEGEND_HANDLE_WIDTH
+        column_width = max(map(display_width, name_lines)) + _LEGEND_HANDLE_WIDTH
         columns = max(1, min(len(names), room // column_width))
     figure.legend(handles, names, loc="lower center", ncols=columns)
 
@@ -364,49 +361,6 @@ def tick_format(metric: Metric) -> FuncFormatter:
     """Return the formatter of ticks, which shows a share in percent, and rounds floating-point noise away."""
     scale = 100 if metric.unit == "share" else 1
     return FuncFormatter(lambda value, _: f"{round(value * scale, 9):,.10g}")
-
-
-def label(text: str, width: int = 28, lines: int = 2) -> str:
-    """Wrap a text to at most so many lines.
-
-    One that is too long loses its middle, since names differ at their ends.
-    """
-    one_line = " ".join(printable(text).split())
-    # A NUL after each wide character makes the wrapping count its two columns.
-    padded = "".join(char.ljust(_width(char), "\0") for char in one_line)
-    wrapped = textwrap.wrap(padded, width)
-    if len(wrapped) > lines:
-        room = width * lines
-        if len(padded) > room:
-            half = (room - 1) // 2
-            padded = f"{padded[:half]}…{padded[-half:]}"
-        # Fill every line, even if that breaks words.
-        wrapped = [padded[start : start + width] for start in range(0, len(padded), width)]
-    return "\n".join(wrapped).replace("\0", "")
-
-
-def labels(texts: Sequence[str], width: int = 28, lines: int = 2) -> list[str]:
-    """Wrap each text like `label`, but keep texts that differ different.
-
-    Where shortening would make two alike, all lose most of their common start, or else get a number.
-    """
-    distinct = list(dict.fromkeys(texts))
-    common_length = len(os.path.commonprefix(distinct))  # noqa: RUF071
-    kept_from = max(0, common_length - 8)
-    without_common_start = [f"…{text[kept_from:]}" for text in distinct]
-    numbered = [f"{number}: {text}" for number, text in enumerate(distinct, start=1)]
-    for attempt in (distinct, without_common_start, numbered):
-        wrapped = [label(text, width, lines) for text in attempt]
-        if len(set(wrapped)) == len(distinct):
-            break
-    wrapped_by_text = dict(zip(distinct, wrapped, strict=True))
-    return [wrapped_by_text[text] for text in texts]
-
-
-def _width(text: str) -> int:
-    """Count the columns of a text. A wide character, as in Chinese, takes two."""
-    wide = [char for char in text if unicodedata.east_asian_width(char) in "WF"]
-    return len(text) + len(wide)
 
 
 @functools.cache

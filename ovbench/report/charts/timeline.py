@@ -12,16 +12,8 @@ from matplotlib.lines import Line2D
 from ovbench.analysis.metrics import Metric
 from ovbench.report.charts.against import series_legend
 from ovbench.report.charts.placing import Place, add_label
-from ovbench.report.charts.style import (
-    FAINT,
-    INK,
-    Chart,
-    axis_title,
-    labels,
-    new_figure,
-    series_style,
-    tick_format,
-)
+from ovbench.report.charts.style import FAINT, INK, Chart, axis_title, new_figure, series_style, tick_format
+from ovbench.report.charts.wrapping import labels
 
 _MOST_MARKED_POINTS = 60
 _LONGEST_MARK = 18

@@ -13,7 +13,8 @@ from ovbench.features.servers.scoring import pieces_of
 from ovbench.features.servers.sizing import characters_for
 from ovbench.features.servers.steps import Arrival, steps_of
 from ovbench.features.servers.stream import Reply
-from ovbench.pipelines.text.metrics import came_in_bursts, estimated_keys, generation_figures
+from ovbench.pipelines.text.metrics import generation_figures
+from ovbench.pipelines.text.streams import came_in_bursts, estimated_keys
 from ovbench.schema.backend import TurnInput
 from tests.features.servers.asking import workload
 from tests.features.servers.scripted import END, held_back
