@@ -70,9 +70,7 @@ class Prompting(ABC):
         if workload.input_tokens:
             ids = self._ids_of_length(workload.input_tokens, formatting, messages)
         else:
-            started = time.perf_counter()
-            ids = self._ids(formatting, messages)
-            tokenize_ms = 1000 * (time.perf_counter() - started)
+            ids, tokenize_ms = self._timed_ids(formatting, messages)
         if workload.depth and workload.filler:
             question_start = len(self._frame(formatting, messages).before)
             filler = self._filler(workload.depth, workload.filler)
@@ -130,6 +128,12 @@ class Prompting(ABC):
             # Search for the fewest tokens whose text has one.
             return bisect.bisect_left(range(searched_length), True, key=has_stop_string)
         return end
+
+    def _timed_ids(self, formatting: Formatting, messages: Sequence[Message]) -> tuple[list[int], float]:
+        """Return the ids of these messages, and the milliseconds that the template and tokenizer took."""
+        started = time.perf_counter()
+        ids = self._ids(formatting, messages)
+        return ids, 1000 * (time.perf_counter() - started)
 
     def _ids(self, formatting: Formatting, messages: Sequence[Message]) -> list[int]:
         text = self.render(formatting, messages)

@@ -68,18 +68,19 @@ class Prompter(Prompting):
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
         """Make the input of a turn, and note the fixed date that a template was given, if it asks for one."""
-        probing_before_s = self._whole_text.probing_s
         prepared = super().prepare(workload, messages)
-        changes: dict[str, object] = {}
-        if prepared.tokenize_ms:
-            # Finding the tokenizer's limit is our work, and no part of its time.
-            probing_ms = 1000 * (self._whole_text.probing_s - probing_before_s)
-            changes["tokenize_ms"] = prepared.tokenize_ms - probing_ms
         if prepared.templated and "strftime_now" in (workload.formatting.chat_template or self.template):
             from ovbench.pipelines.text.chat_template import TODAY
 
-            changes["template_date"] = f"{TODAY:%Y-%m-%d}"
-        return prepared.model_copy(update=changes)
+            return prepared.model_copy(update={"template_date": f"{TODAY:%Y-%m-%d}"})
+        return prepared
+
+    def _timed_ids(self, formatting: Formatting, messages: Sequence[Message]) -> tuple[list[int], float]:
+        """Leave out the time spent on finding the tokenizer's limit, which is our work and not its own."""
+        probing_before_s = self._whole_text.probing_s
+        ids, elapsed_ms = super()._timed_ids(formatting, messages)
+        probing_ms = 1000 * (self._whole_text.probing_s - probing_before_s)
+        return ids, elapsed_ms - probing_ms
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         """Encode a text in one call, in which the tokenizer may cut a long one."""

@@ -100,3 +100,28 @@ def test_ids_that_a_tokenizer_cannot_leave_out_are_taken_off():
     )
     prompter = Prompter(tokenizer)
     assert (prompter.encode("a"), prompter.encode("a", add_special_tokens=True)) == ([97], [90, 92, 97])
+
+
+@pytest.mark.parametrize(("words", "depth"), [(5, 0), (400, 0), (5, 600)])
+def test_tokenize_time_is_that_of_the_prompt_alone(monkeypatch, words, depth):
+    """Both a long prompt and the filler of --depth make ovbench look for the tokenizer's limit."""
+    clock = mock.Mock(seconds=0.0)
+    monkeypatch.setattr("time.perf_counter", lambda: clock.seconds)
+
+    def encode_at_a_millisecond_a_word(text, **_):
+        ids = [len(word) for word in text.split()]
+        clock.seconds += len(ids) / 1000
+        return mock.Mock(**{"input_ids.data": np.array([ids])})
+
+    prompter = Prompter(mock.Mock(encode=encode_at_a_millisecond_a_word))
+    text = "word " * words
+    workload = Workload(
+        prompt=Prompt(id="p", turns=(text,)),
+        formatting=Formatting(raw=True),
+        depth=depth,
+        filler="prose " * 400,
+    )
+    prompter.encode("Warm up")
+    prepared = prompter.prepare(workload, [Message(role="user", content=text)])
+    assert len(prepared.token_ids) == words + depth
+    assert prepared.tokenize_ms == pytest.approx(words)
