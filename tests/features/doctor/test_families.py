@@ -251,7 +251,7 @@ def test_swapped_ids_that_no_probe_holds_are_found_in_the_vocabulary(
     assert inspected_model(worker, folder).facts.differences
 
     (folder / "tokenizer.json").unlink()
-    assert inspected_model(worker, folder).source is None
+    assert inspected_model(worker, folder).source_tokenizer is None
     inspected = inspected_model(worker, folder, built("llama3"))
     found = tokenizer_findings(inspected.facts, inspected.commands, has_source=True)
     assert codes(list(found)) == ["error tokenizer-mismatch"]
