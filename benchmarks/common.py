@@ -11,7 +11,7 @@ import psutil
 
 from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.metrics import Metric
-from ovbench.analysis.statistics import mean_reach
+from ovbench.analysis.statistics import log_mean_half_width
 from ovbench.models.resolve import locate, materialize
 from ovbench.schema.model import LocalModel, Recipe, Weights
 from ovbench.schema.progress import Progress
@@ -40,9 +40,9 @@ def peak_mb(command: Sequence[str], folder: str | None = None) -> float:
 
 def paired_ratio(a_values: Sequence[float], b_values: Sequence[float]) -> Comparison:
     """Compare B with A. Each pair of values must come from fresh processes."""
-    reach = mean_reach([b / a for a, b in zip(a_values, b_values, strict=True)])
+    half_width = log_mean_half_width([b / a for a, b in zip(a_values, b_values, strict=True)])
     a, b = statistics.geometric_mean(a_values), statistics.geometric_mean(b_values)
-    return Comparison(Metric("", "Measured", better="lower"), a, b, reach, paired=True)
+    return Comparison(Metric("", "Measured", better="lower"), a, b, half_width, paired=True)
 
 
 def holds_one(ratio: Comparison) -> bool:

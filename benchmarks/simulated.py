@@ -22,11 +22,11 @@ def _share(events: Iterable[object]) -> str:
 
 def _holds(comparison: Comparison, ratio: float) -> bool:
     """No interval claims nothing."""
-    return comparison.reach is None or abs(math.log(comparison.ratio / ratio)) <= comparison.reach
+    return comparison.half_width is None or abs(math.log(comparison.ratio / ratio)) <= comparison.half_width
 
 
 def _is_within(comparison: Comparison, share: float) -> bool:
-    return comparison.reach is not None and comparison.reach <= math.log1p(share)
+    return comparison.half_width is not None and comparison.half_width <= math.log1p(share)
 
 
 def _for_each_machine(machines: Sequence[str], figures: Callable[[str], dict[str, str]]) -> None:

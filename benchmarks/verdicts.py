@@ -90,7 +90,7 @@ def sweep(tries: int = 10, bursts: bool = False) -> int:
         figures = []
         for key in METRICS:
             gains = [compare_rows([pair], key, widened_confidence(2)) for pair in pairs]
-            widths = [math.expm1(gain.reach or math.inf) for gain in gains]
+            widths = [math.expm1(gain.half_width or math.inf) for gain in gains]
             reaches[key].append(max(widths))
             speed_ups = (
                 f"{gain.speed_up:.3f} ± {width:.1%}" for gain, width in zip(gains, widths, strict=True)

@@ -72,7 +72,7 @@ def test_the_search_tells_a_code_from_other_text(names, source, lines):
 
 
 def test_a_finding_takes_the_cure_of_its_code_as_plain_text():
-    remedy = QUANTIZATION_DAMAGE.at("info").about(["row"], "It is worse.").remedy
+    remedy = QUANTIZATION_DAMAGE.with_severity("info").about(["row"], "It is worse.").remedy
     assert remedy.startswith("Use --weights int8, or")
     assert remedy.endswith("gptq wins back some at the same size.")
 

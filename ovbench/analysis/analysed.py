@@ -76,7 +76,7 @@ class Analysed:
         timed_places = {row.place for row in self.rows}
         exported: list[Row] = list(self.rows)
         for row in self.other_rows:
-            is_redundant = row.stands_in_speed_rows and row.place in timed_places
+            is_redundant = row.is_copied_to_speed_rows and row.place in timed_places
             if not is_redundant:
                 exported.append(row)
         return exported

@@ -14,9 +14,9 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import headlines, metric_of
 from ovbench.analysis.comparison import Comparison, compare_rows
 from ovbench.analysis.matching import Side, matches_within
-from ovbench.analysis.row_names import case_namer, conditions, in_mode, marked, prompt_in_words
+from ovbench.analysis.row_names import case_namer, condition_marks, in_mode, prompt_in_words, with_marks
 from ovbench.analysis.rows import SpeedRow, first_preferring_fixed, group_rows
-from ovbench.analysis.same_work import lengths, same_work, without_uneven_answers
+from ovbench.analysis.same_work import lengths_in_words, same_work, without_uneven_answers
 from ovbench.analysis.statistics import CONFIDENCE, widened_confidence
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Kind
@@ -73,7 +73,7 @@ class CaseSummary:
         """The row that gives its first headline figure, or its first row if it has no such figure."""
         return next(iter(self.leads.values()), self.first)
 
-    def at_its_most(self, key: str) -> SpeedRow:
+    def row_with_highest(self, key: str) -> SpeedRow:
         """Return the row in which this figure is highest."""
         return max(self.side.rows, key=lambda row: row[key] or 0)
 
@@ -147,10 +147,10 @@ def _new_summaries(measured: Sequence[SpeedRow]) -> list[CaseSummary]:
         shared_rows = [row for row in case_rows if _work_key(row) in shared_work]
         is_ranked = len(shared_rows) >= len(shared_work)
         rows = shared_rows if is_ranked else case_rows
-        marks = conditions(first)
+        marks = condition_marks(first)
         summary = CaseSummary(
-            name=marked(full_name(first), marks),
-            short_name=marked(short_name(first), marks),
+            name=with_marks(full_name(first), marks),
+            short_name=with_marks(short_name(first), marks),
             side=Side(first["case"], rows),
             ranked=is_ranked,
             leads={},
@@ -164,14 +164,14 @@ def _measured_like_first(rows: Sequence[SpeedRow]) -> list[SpeedRow]:
 
     This leaves out the later turns of a conversation, which come from a warm cache.
     """
-    first_conditions = conditions(rows[0])
-    return [row for row in rows if conditions(row) == first_conditions]
+    first_conditions = condition_marks(rows[0])
+    return [row for row in rows if condition_marks(row) == first_conditions]
 
 
 def _work_key(row: SpeedRow) -> _WorkKey:
     if row.is_imported:
         # Another tool's prompts are unknown, so their names do not show that two are the same.
-        return _WorkKey(row["workload"], f"{row['source']} {lengths(row)}", row["turn"])
+        return _WorkKey(row["workload"], f"{row['source']} {lengths_in_words(row)}", row["turn"])
     return _WorkKey(row["workload"], row["mode"], row["turn"])
 
 

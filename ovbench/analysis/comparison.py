@@ -15,7 +15,13 @@ from typing import Literal
 from ovbench.analysis.catalogue import speed_metrics
 from ovbench.analysis.metrics import Metric
 from ovbench.analysis.rows import SpeedRow
-from ovbench.analysis.statistics import CONFIDENCE, Series, borrowed_reaches, difference_reach, typical
+from ovbench.analysis.statistics import (
+    CONFIDENCE,
+    Series,
+    borrowed_half_widths,
+    difference_half_width,
+    typical,
+)
 
 MARGIN = 0.05
 """A relative difference that is surely smaller than this gets the verdict `same`."""
@@ -31,7 +37,7 @@ class Comparison:
     metric: Metric
     a: float
     b: float
-    reach: float | None
+    half_width: float | None
     """The half-width of the interval for the logarithm of the ratio. None if there was a single round."""
     confidence: float = CONFIDENCE
     paired: bool = False
@@ -108,14 +114,14 @@ class Comparison:
     @property
     def interval_in_words(self) -> str:
         """The interval of the speed-up, as in "95% interval 1.10 to 1.25"."""
-        if self.reach is None:
+        if self.half_width is None:
             return "no interval"
         return f"{self.confidence_in_words} interval {self.speed_up_low:.2f} to {self.speed_up_high:.2f}"
 
     def _interval_end(self, centre: float, sign: int) -> float | None:
-        if self.reach is None:
+        if self.half_width is None:
             return None
-        return centre * math.exp(sign * self.reach)
+        return centre * math.exp(sign * self.half_width)
 
 
 def compare_rows(
@@ -137,12 +143,12 @@ def compare_rows(
         a_series = _only_complete_rounds(a_series)
         b_series = _only_complete_rounds(b_series)
         paired = paired and a_series[0].keys() == b_series[0].keys()
-    reach = difference_reach(a_series, b_series, confidence, paired=paired)
+    half_width = difference_half_width(a_series, b_series, confidence, paired=paired)
     return Comparison(
         metric=speed_metrics(first_a.model_kind)[key],
         a=typical([row[key] for row in a_rows]),
         b=typical([row[key] for row in b_rows]),
-        reach=_widened_for_short_trials(reach, pairs, key, confidence),
+        half_width=_widened_for_short_trials(half_width, pairs, key, confidence),
         confidence=confidence,
         paired=paired,
         rounds=(_count_rounds(a_series), _count_rounds(b_series)),
@@ -161,13 +167,13 @@ def compare_one_by_one(pairs: Sequence[Pair], whole: Comparison, confidence: flo
     if not whole.paired:
         return singles
     series_pairs = [(_logs_by_round(a, key), _logs_by_round(b, key)) for a, b in whole.pairs]
-    reaches = borrowed_reaches(series_pairs, confidence)
-    reaches_by_pair = dict(zip(whole.pairs, reaches, strict=True))
+    half_widths = borrowed_half_widths(series_pairs, confidence)
+    half_widths_by_pair = dict(zip(whole.pairs, half_widths, strict=True))
     for index, pair in enumerate(pairs):
         missed_rounds = max(singles[index].rounds) < max(whole.rounds)
-        if missed_rounds and pair in reaches_by_pair:
-            reach = _widened_for_short_trials(reaches_by_pair[pair], [pair], key, confidence)
-            singles[index] = replace(singles[index], reach=reach)
+        if missed_rounds and pair in half_widths_by_pair:
+            half_width = _widened_for_short_trials(half_widths_by_pair[pair], [pair], key, confidence)
+            singles[index] = replace(singles[index], half_width=half_width)
     return singles
 
 
@@ -178,17 +184,17 @@ def ran_side_by_side(a: SpeedRow, b: SpeedRow) -> bool:
 
 
 def _widened_for_short_trials(
-    reach: float | None, pairs: Sequence[Pair], key: str, confidence: float
+    half_width: float | None, pairs: Sequence[Pair], key: str, confidence: float
 ) -> float | None:
-    """Add to `reach` the uncertainty of extrapolating the trials that generated only a few tokens.
+    """Add to `half_width` the uncertainty of extrapolating the trials that generated only a few tokens.
 
     All rounds share that error, so their spread does not show it.
     """
-    if reach is None:
+    if half_width is None:
         return None
     rows = chain.from_iterable(pairs)
-    row_reaches = [row.reach_of_completing(key, confidence) / len(pairs) for row in rows]
-    return math.hypot(reach, *row_reaches)
+    row_half_widths = [row.half_width_from_short_trials(key, confidence) / len(pairs) for row in rows]
+    return math.hypot(half_width, *row_half_widths)
 
 
 def _logs_by_round(row: SpeedRow, key: str) -> Series:

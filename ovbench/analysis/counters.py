@@ -30,7 +30,7 @@ _WORDING = {
 }
 
 
-def told(worst: Mapping[str, float]) -> str:
+def disturbances_in_words(worst: Mapping[str, float]) -> str:
     """Describe disturbances in words for a finding. `worst` has the amount of each, by its kind."""
     clauses = [wording.format(worst[kind]) for kind, wording in _WORDING.items() if kind in worst]
     return "; ".join(clauses)
@@ -59,7 +59,7 @@ def disturbances(readings: Sequence[Contention], cores: int) -> dict[str, float]
     return amounts
 
 
-def beside_a_server(reading: Contention, server_cpu_s: float | None) -> Contention:
+def with_server_as_own(reading: Contention, server_cpu_s: float | None) -> Contention:
     """Return the counters with a local server's CPU time counted as our own, not as other work.
 
     Where the server's time could not be seen, all other work may have been the server's, and counts as that.
@@ -79,5 +79,5 @@ def counters_of(case: Case, trial: Trial) -> Contention | None:
     if not trial.contention or not case.model.is_on_this_machine:
         return None
     if exchange := getattr(trial.payload, "exchange", None):
-        return beside_a_server(trial.contention, exchange.server_cpu_s)
+        return with_server_as_own(trial.contention, exchange.server_cpu_s)
     return trial.contention

@@ -102,7 +102,7 @@ def _environment_ids(rows: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(ids))
 
 
-def differing(earlier: dict[str, str], later: dict[str, str]) -> Differences:
+def differing_facts(earlier: dict[str, str], later: dict[str, str]) -> Differences:
     """Return the facts that differ. One that a side lacks has the value "none" there."""
     differences = {}
     for name in earlier | later:
@@ -123,7 +123,7 @@ def setup_differences(earlier: RunRecord, later: RunRecord) -> Differences:
     """Return what differs between the hosts and the installations of two runs."""
     earlier_facts = setup_facts(earlier.hosts.values(), earlier.environments.values())
     later_facts = setup_facts(later.hosts.values(), later.environments.values())
-    return differing(earlier_facts, later_facts)
+    return differing_facts(earlier_facts, later_facts)
 
 
 def workload_differences(earlier: Iterable[Workload], later: Iterable[Workload]) -> str:

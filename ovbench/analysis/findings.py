@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.noise import missed_precision, noisy_machine, unstable_timing
 from ovbench.analysis.part import AnalysisPart
-from ovbench.analysis.row_names import case_namer, naming
+from ovbench.analysis.row_names import case_namer, rows_in_words
 from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.schema.axes import comparable_text
 from ovbench.schema.case import Case
@@ -126,7 +126,7 @@ def _failures(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     for failure, count in Counter(all_failures).items():
         failed = [row for row in case_rows if failure in row.failures]
         trials = counted(count, "trial")
-        message = f"{trials} of {naming(failed)} failed at {failure.stage}: {failure.message}"
+        message = f"{trials} of {rows_in_words(failed)} failed at {failure.stage}: {failure.message}"
         remedy = _remedy_for(failure, case_rows[0])
         yield CASE_FAILED.about(
             failed, message, remedy, cause=failure.cause, stage=failure.stage, trials=count
@@ -168,7 +168,7 @@ def _changed_settings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             "This OpenVINO is older than the model's tokenizer, which ours ran for it. Speeds are its own."
         )
         remedy = "Its load time and memory lack the tokenizer, unless the older release exports the model."
-        yield SETTING_CHANGED.at("info").about(rows, message, remedy, key="tokenizer")
+        yield SETTING_CHANGED.with_severity("info").about(rows, message, remedy, key="tokenizer")
     if case.compile_cache == "warm" and reported.compile_cache_hit is False:
         message = (
             "The compile cache was full, but the runtime compiled the model again, so the load time is cold."
@@ -181,13 +181,13 @@ def _changed_properties(rows: Sequence[SpeedRow], case: Case, reported: Descript
     """Yield a finding for each OpenVINO property to which the runtime gave another value than was asked."""
     asked_properties = {"INFERENCE_NUM_THREADS": case.threads, **case.properties}
     for key, asked in asked_properties.items():
-        used = reported.threads if key == "INFERENCE_NUM_THREADS" else reported.used(key)
+        used = reported.threads if key == "INFERENCE_NUM_THREADS" else reported.effective_value(key)
         if asked is None or used is None or comparable_text(asked) == comparable_text(used):
             continue
         message = f"{key}={asked} was asked for, but the runtime used {used}."
         remedy = f"Read these rows as {key}={used}. The device or the machine does not offer the other."
         is_cache_of_same_size = key.endswith("_CACHE_PRECISION") and asked == "f16" and used == "bf16"
-        code = SETTING_CHANGED.at("info") if is_cache_of_same_size else SETTING_CHANGED
+        code = SETTING_CHANGED.with_severity("info") if is_cache_of_same_size else SETTING_CHANGED
         yield code.about(rows, message, remedy, key=key, asked=asked, used=used)
 
 

@@ -192,12 +192,12 @@ class Gate:
                 self._failures.append(failure)
                 return
 
-    def miss(self, series: str, reason: str) -> None:
+    def fail_missing(self, series: str, reason: str) -> None:
         """Fail for something that was measured earlier, or should have been, and has no figure now."""
         self._not_judged.append(NotJudged(series=series, reason=reason))
         self._reasons.append(f"There is no {series}: {reason}.")
 
-    def pass_over(self, series: str, reason: str, *, on_request: bool = False) -> None:
+    def skip(self, series: str, reason: str, *, on_request: bool = False) -> None:
         """Skip a series with nothing to compare it to. A pass is then undecided, unless `on_request`."""
         self._not_judged.append(NotJudged(series=series, reason=reason))
         if not on_request:

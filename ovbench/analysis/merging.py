@@ -17,7 +17,7 @@ from ovbench.analysis.rows import Row, SpeedRow
 from ovbench.schema.axes import case_traits
 from ovbench.schema.base import content_id
 from ovbench.schema.case import Case
-from ovbench.schema.finding import Finding, most_important_first, of_several
+from ovbench.schema.finding import Finding, merge_findings, most_important_first
 from ovbench.schema.machine import Host
 from ovbench.schema.model import require_alike
 from ovbench.schema.record import RunRecord, Stored
@@ -59,8 +59,8 @@ def _concatenated(results: dict[str, Analysed]) -> Analysed:
         other_rows += result.other_rows
         case_names |= result.case_names
     # Those whose values are copied into the rows of speed come first.
-    other_rows.sort(key=lambda row: not row.stands_in_speed_rows)
-    findings = of_several({name: result.findings for name, result in results.items()})
+    other_rows.sort(key=lambda row: not row.is_copied_to_speed_rows)
+    findings = merge_findings({name: result.findings for name, result in results.items()})
     return Analysed(
         record=_joined_record([result.record for result in results.values()]),
         trials=tuple(trials),
@@ -111,7 +111,7 @@ def _with_distinct_cases(results: Mapping[str, Analysed]) -> dict[str, Analysed]
             if result_case in measured_twice:
                 case_names[case_id] += f" [{result_name}]"
         for row in result.all_rows:
-            row.join(result_name, case_names[row.case_id])
+            row.rename_for_merge(result_name, case_names[row.case_id])
         renamed[result_name] = replace(result, case_names=case_names)
     return renamed
 

@@ -11,10 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from ovbench.analysis.catalogue import headlines, main_key, metric_of
-from ovbench.analysis.counters import counters_of, disturbances, told
-from ovbench.analysis.row_names import naming
+from ovbench.analysis.counters import counters_of, disturbances, disturbances_in_words
+from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import Reading, SpeedRow, group_rows
-from ovbench.analysis.statistics import deviation, geometric_median, half_width, student_reach
+from ovbench.analysis.statistics import deviation, geometric_median, half_width_of_mean, student_half_width
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import RunRecord
 from ovbench.schema.text import counted
@@ -79,8 +79,9 @@ def noisy_machine(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     worst = {kind: max(amounts) for kind, amounts in _amounts_by_kind(causes_by_row.values()).items()}
     disturbed = [row for row in rows if row["id"] in causes_by_row]
     is_all_of_many = len(rows) > 2 and len(disturbed) == len(rows)
-    prompts = "every prompt" if is_all_of_many else naming(disturbed)
-    message = f"While {prompts} ran, {told(worst)}. These timings may be far too slow, even if they agree."
+    prompts = "every prompt" if is_all_of_many else rows_in_words(disturbed)
+    cause = disturbances_in_words(worst)
+    message = f"While {prompts} ran, {cause}. These timings may be far too slow, even if they agree."
     yield NOISY_MACHINE.about(disturbed, message, **worst)
 
 
@@ -172,7 +173,7 @@ def unstable_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     spreads = {row["id"]: _spread(row) for row in rows}
     scattered = [row for row in rows if spreads[row["id"]] > SPREAD]
     if scattered:
-        prompts = naming(scattered, lambda row: f"{spreads[row['id']]:.0%}")
+        prompts = rows_in_words(scattered, lambda row: f"{spreads[row['id']]:.0%}")
         message = f"{_main_title(rows)} scattered widely between trials: {prompts}."
         yield UNSTABLE_TIMING.about(scattered, message, spread=max(spreads.values()))
     for case_rows in group_rows(rows, "host", "case"):
@@ -225,7 +226,7 @@ def _drift(case_rows: Sequence[SpeedRow]) -> float | None:
     freedom = len(rounds) - 2
     residual_deviation = math.hypot(*residuals) / math.sqrt(freedom)
     slope_error = residual_deviation / (deviation(rounds) * math.sqrt(len(rounds) - 1))
-    is_significant = abs(slope) > student_reach(slope_error, freedom, 1 - _DRIFT_P_VALUE)
+    is_significant = abs(slope) > student_half_width(slope_error, freedom, 1 - _DRIFT_P_VALUE)
     change = math.expm1(slope * (max(rounds) - min(rounds)))
     if is_significant and abs(change) > DRIFT:
         return change
@@ -244,7 +245,9 @@ def _clock_drop(host_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     slowed = [row for row, lowest_mhz in lowest_mhz_by_row.items() if lowest_mhz < limit_mhz]
     if slowed:
         bottom_mhz = min(lowest_mhz_by_row.values())
-        message = f"The CPU's clock fell from {top_mhz:,.0f} to {bottom_mhz:,.0f} MHz on {naming(slowed)}."
+        message = (
+            f"The CPU's clock fell from {top_mhz:,.0f} to {bottom_mhz:,.0f} MHz on {rows_in_words(slowed)}."
+        )
         yield UNSTABLE_TIMING.about(slowed, message, cpu_mhz=[bottom_mhz, top_mhz])
 
 
@@ -271,7 +274,7 @@ def rounds_for_precision(rows: Sequence[SpeedRow], precision: float) -> int:
     mean_variances = [statistics.fmean(row_variances) for row_variances in variances.values()]
     spread = math.sqrt(max(mean_variances, default=0))
     for rounds in range(2, _MOST_ROUNDS):
-        if half_width(spread, rounds) <= math.log1p(precision):
+        if half_width_of_mean(spread, rounds) <= math.log1p(precision):
             return rounds
     return _MOST_ROUNDS
 
@@ -297,7 +300,7 @@ def missed_precision(record: RunRecord, rows: Sequence[SpeedRow]) -> Iterator[Fi
         )
         yield BUDGET_TOO_SMALL.about(imprecise or rows, message, **evidence)
     elif imprecise:
-        message = f"A precision of {100 * precision:g}% was missed on {naming(imprecise)}.{remark}"
+        message = f"A precision of {100 * precision:g}% was missed on {rows_in_words(imprecise)}.{remark}"
         yield UNSTABLE_TIMING.about(imprecise, message, "Add rounds with --resume and --rounds.", **evidence)
 
 

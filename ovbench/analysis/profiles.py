@@ -15,7 +15,7 @@ import numpy as np
 
 from ovbench.analysis import bursts
 from ovbench.analysis.slow_parts import JudgedTrial, grouped
-from ovbench.analysis.statistics import deviation, student_reach
+from ovbench.analysis.statistics import deviation, student_half_width
 
 SHORT_TOKENS = 16
 """The number of tokens that a short trial generates."""
@@ -43,14 +43,14 @@ class Profile:
     freedom: int
     """The degrees of freedom of `scatter`."""
 
-    def reach(self, all_processes: int, confidence: float) -> float:
+    def half_width(self, all_processes: int, confidence: float) -> float:
         """Return how far completing may have moved a figure that rests on `all_processes` processes.
 
         This is the half-width of a confidence interval, as a logarithm. It is 0 if all had whole trials.
         """
         variance_share = max(0.0, 1 / self.processes - 1 / all_processes)
         standard_error = self.scatter * math.sqrt(variance_share)
-        return student_reach(standard_error, self.freedom, confidence)
+        return student_half_width(standard_error, self.freedom, confidence)
 
 
 def starts_ms(row_trials: Sequence[JudgedTrial]) -> dict[JudgedTrial, float]:

@@ -16,7 +16,7 @@ from ovbench.analysis.disturbance import judge_trials
 from ovbench.analysis.metrics import Figures
 from ovbench.analysis.part import AnalysisPart, parts_of
 from ovbench.analysis.profiles import Profile, profile_of, starts_ms
-from ovbench.analysis.rows import Reading, Sample
+from ovbench.analysis.rows import GenerationReading, Reading
 from ovbench.analysis.slow_parts import JudgedTrial
 from ovbench.schema.model import Kind
 from ovbench.schema.record import Stored
@@ -67,7 +67,7 @@ class Readings:
         figures = figures_of(repaired, self._parts)
         metrics = speed_metrics(kind)
         if isinstance(trial.payload, Generation):
-            reading: Reading = Sample(trial=trial, figures=figures, generation=trial.payload)
+            reading: Reading = GenerationReading(trial=trial, figures=figures, generation=trial.payload)
         else:
             reading = Reading(trial=trial, figures=dict.fromkeys(metrics) | figures)
 

@@ -20,7 +20,7 @@ def prompt_in_words(row: Row, key: str = "workload") -> str:
     return name
 
 
-def method(row: Row) -> tuple[str, ...]:
+def timing_marks(row: Row) -> tuple[str, ...]:
     """Return a mark for how a row was timed, or none for our own unstreamed run on the runtime's clock."""
     if row.is_imported:
         return (f"from {row['source']}",)
@@ -31,11 +31,11 @@ def method(row: Row) -> tuple[str, ...]:
     return ()
 
 
-def conditions(row: Row) -> tuple[str, ...]:
+def condition_marks(row: Row) -> tuple[str, ...]:
     """Return marks for all that is unusual in how a row was measured. Unlike conditions are not compared."""
     if row["cache"] == "warm":
-        return (*method(row), "warm cache")
-    return method(row)
+        return (*timing_marks(row), "warm cache")
+    return timing_marks(row)
 
 
 def engine_name(row: Row) -> str:
@@ -47,8 +47,8 @@ def engine_name(row: Row) -> str:
     return str(row["server"] or "OpenVINO")
 
 
-def marked(name: str, marks: Iterable[str]) -> str:
-    """Put marks from `conditions` after a name, as in "qwen (streamed, warm cache)"."""
+def with_marks(name: str, marks: Iterable[str]) -> str:
+    """Put marks from `condition_marks` after a name, as in "qwen (streamed, warm cache)"."""
     new_marks = []
     for mark in marks:
         # An imported case's label names its tool already.
@@ -91,7 +91,7 @@ def case_namer(rows: Iterable[Row], *, short: bool = False, with_host: bool = Tr
     return name_case
 
 
-def naming(rows: Sequence[RowT], detail: Callable[[RowT], str] | None = None) -> str:
+def rows_in_words(rows: Sequence[RowT], detail: Callable[[RowT], str] | None = None) -> str:
     """List the rows for a sentence by their workloads, and by their cases where those differ.
 
     `detail` gives a remark in brackets for each. Rows that differ only in their mode are named once.

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from ovbench.analysis.catalogue import is_key, speed_metrics
 from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric, Span
 from ovbench.analysis.profiles import Profile
-from ovbench.analysis.statistics import CONFIDENCE, geometric_median, mean_reach, typical
+from ovbench.analysis.statistics import CONFIDENCE, geometric_median, log_mean_half_width, typical
 from ovbench.schema.case import Case, Workload
 from ovbench.schema.description import Description
 from ovbench.schema.finding import Code
@@ -45,7 +45,7 @@ class Row:
     trials: Sequence[Trial]
     process: Process | None = None
     """The first worker process that it was measured in."""
-    stands_in_speed_rows: bool = False
+    is_copied_to_speed_rows: bool = False
     """Whether its values are copied into the rows of speed of its case, which then stand for it."""
     values: Values = field(default_factory=dict)
 
@@ -101,7 +101,7 @@ class Row:
         """Return its lines of trials.csv. A subclass has some if its trials are not those of one workload."""
         return ()
 
-    def join(self, result: str, case_name: str) -> None:
+    def rename_for_merge(self, result: str, case_name: str) -> None:
         """Store the name of the row's result, and the name that its case has among several merged results."""
         self.values.update(case=case_name, result=result)
 
@@ -128,7 +128,7 @@ class Reading:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Sample(Reading):
+class GenerationReading(Reading):
     """A reading of a text that we had a language model generate."""
 
     generation: Generation
@@ -161,7 +161,7 @@ class SpeedRow(Row):
     workload: Workload
     readings: list[Reading] = field(default_factory=list)
     """The readings of its whole trials."""
-    samples: list[Sample] = field(default_factory=list)
+    samples: list[GenerationReading] = field(default_factory=list)
     """The readings that are our own generations of a language model."""
     short: list[Reading] = field(default_factory=list)
     """The readings of its short trials. They count only for timings, and are completed by `profile`."""
@@ -235,16 +235,16 @@ class SpeedRow(Row):
             return typical(values)
         return geometric_median(values)
 
-    def reach_of_completing(self, key: str, confidence: float) -> float:
-        """Return the part of `reach` that comes from completing short trials, which is 0 if none was."""
+    def half_width_from_short_trials(self, key: str, confidence: float) -> float:
+        """Return the part of `half_width` that comes from completing short trials, which is 0 if none was."""
         metric = speed_metrics(self.model_kind)[key]
         has_completed = any("steps" not in reading.lost for reading in self.short)
         if metric.span != "steps" or not has_completed or not self.profile:
             return 0
         process_count = len(self.readings_by_process(metric))
-        return self.profile.reach(process_count, confidence)
+        return self.profile.half_width(process_count, confidence)
 
-    def reach(self, key: str, confidence: float = CONFIDENCE) -> float | None:
+    def half_width(self, key: str, confidence: float = CONFIDENCE) -> float | None:
         """Return the half-width of a figure's confidence interval, as a logarithm.
 
         Return None if fewer than two processes have the figure.
@@ -252,8 +252,8 @@ class SpeedRow(Row):
         figures = [process.figure for process in self.by_process(key)]
         if len(figures) < 2:
             return None
-        between_processes = mean_reach(figures, confidence)
-        return math.hypot(between_processes, self.reach_of_completing(key, confidence))
+        between_processes = log_mean_half_width(figures, confidence)
+        return math.hypot(between_processes, self.half_width_from_short_trials(key, confidence))
 
     def by_process(self, key: str) -> list[ProcessFigure]:
         """Return a timing as each process measured it. Those in which it is unknown or 0 are left out."""
@@ -282,7 +282,7 @@ def group_rows(rows: Iterable[RowT], *keys: str) -> list[list[RowT]]:
     return list(groups.values())
 
 
-def one_mode(rows: Iterable[SpeedRow]) -> list[SpeedRow]:
+def one_row_per_workload(rows: Iterable[SpeedRow]) -> list[SpeedRow]:
     """Keep one row for each host, case and workload, which is that of fixed mode where both modes ran.
 
     Its outputs are equally long, and hold the other mode's tokens.

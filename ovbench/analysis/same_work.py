@@ -106,7 +106,7 @@ def without_uneven_answers(alike: Sequence[WorkloadRows]) -> list[WorkloadRows]:
     return kept
 
 
-def lengths(row: SpeedRow) -> str:
+def lengths_in_words(row: SpeedRow) -> str:
     """Describe the size of a row's work, as in "512 in 128 out batch 4"."""
     words = f"{row['input_tokens']:.0f} in {row['output_tokens']:.0f} out"
     for key in ("batch", "beams", "turn"):

@@ -33,7 +33,7 @@ def case_settings(row: Row) -> Values:
         "execution_device": ",".join(reported.execution_devices) or None,
         "threads": case.threads or reported.threads,
         "attention": reported.attention or asked["attention"],
-        "kv_precision": asked["kv_precision"] or reported.used("KV_CACHE_PRECISION"),
+        "kv_precision": asked["kv_precision"] or reported.effective_value("KV_CACHE_PRECISION"),
         "inference_precision": reported.effective.get("INFERENCE_PRECISION_HINT"),
         "size_mb": case.model.size_mb,
         "properties": case.properties,

@@ -1,7 +1,7 @@
 """Tell whether a default run has measured enough, or should go on for more rounds.
 
-A run is "settled" once its headline figures are precise and the ranking of its cases is clear. A "reach" is
-the half-width of a confidence interval, as a logarithm.
+A run is "settled" once its headline figures are precise and the ranking of its cases is clear. The
+half-width of a confidence interval is always a logarithm here.
 """
 
 import itertools
@@ -16,7 +16,7 @@ from ovbench.analysis.comparison import MARGIN, Comparison
 from ovbench.analysis.names import case_names
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.speed_rows import build_rows
-from ovbench.analysis.statistics import confidence_to_stop, half_width, widened_confidence
+from ovbench.analysis.statistics import confidence_to_stop, half_width_of_mean, widened_confidence
 from ovbench.schema.model import Kind
 from ovbench.schema.record import Stored
 
@@ -44,7 +44,7 @@ def is_settled(stored: Stored) -> bool:
     summaries = summarize_cases(analysed)
     for summary in summaries:
         for key, comparison in summary.comparisons.items():
-            if not _is_narrow_enough(comparison.reach, summary.kind, key):
+            if not _is_narrow_enough(comparison.half_width, summary.kind, key):
                 return False
     neighbours = _compare_neighbours(summaries, stored.record.kind, to_stop_early=True)
     return all(comparison.verdict != "inconclusive" for comparison in neighbours)
@@ -65,15 +65,15 @@ def _is_precise(row: SpeedRow) -> bool:
     for key in headlines(row.model_kind):
         if not row[key]:
             continue
-        reach = row.reach(key, confidence_to_stop())
-        if not _is_narrow_enough(reach, row.model_kind, key):
+        half_width = row.half_width(key, confidence_to_stop())
+        if not _is_narrow_enough(half_width, row.model_kind, key):
             return False
     return True
 
 
-def _is_narrow_enough(reach: float | None, kind: Kind, key: str) -> bool:
+def _is_narrow_enough(half_width: float | None, kind: Kind, key: str) -> bool:
     margin = MARGIN if key == main_key(kind) else _SECONDARY_MARGIN
-    return reach is not None and reach <= math.log1p(margin)
+    return half_width is not None and half_width <= math.log1p(margin)
 
 
 def _compare_neighbours(
@@ -100,9 +100,9 @@ def _compare_neighbours(
 
 def _projected(comparison: Comparison, rounds: int) -> Comparison:
     """Return the comparison as it would be after this many rounds in all, with the same ratio and spread."""
-    if comparison.reach is None:
+    if comparison.half_width is None:
         return comparison
-    # The reach is proportional to the standard deviation, which gives that back.
-    reach_per_deviation = half_width(1, min(comparison.rounds), comparison.confidence)
-    spread = comparison.reach / reach_per_deviation
-    return replace(comparison, reach=half_width(spread, rounds, comparison.confidence))
+    # The half-width is proportional to the standard deviation, which gives that back.
+    half_width_per_deviation = half_width_of_mean(1, min(comparison.rounds), comparison.confidence)
+    spread = comparison.half_width / half_width_per_deviation
+    return replace(comparison, half_width=half_width_of_mean(spread, rounds, comparison.confidence))

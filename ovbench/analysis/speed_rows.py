@@ -13,7 +13,7 @@ from ovbench.analysis.metrics import PROCESS_METRICS, Figures, Metric, process_o
 from ovbench.analysis.names import case_names, with_turn, workload_names
 from ovbench.analysis.part import parts_of
 from ovbench.analysis.readings import Readings
-from ovbench.analysis.rows import ProcessReading, Sample, SpeedRow, Values
+from ovbench.analysis.rows import GenerationReading, ProcessReading, SpeedRow, Values
 from ovbench.analysis.settings import case_settings, identity_values
 from ovbench.analysis.slow_parts import row_key
 from ovbench.analysis.statistics import typical
@@ -112,7 +112,7 @@ class _RowBuilder:
         readings, row.profile = self._readings.of_row([*whole, *short], row.model_kind)
         row.readings = readings[: len(whole)]
         row.short = readings[len(whole) :]
-        row.samples = [reading for reading in row.readings if isinstance(reading, Sample)]
+        row.samples = [reading for reading in row.readings if isinstance(reading, GenerationReading)]
         for trial in row.trials:
             if row.samples and trial.phase == "as-written" and isinstance(trial.payload, Generation):
                 row.as_written = trial.payload
@@ -223,10 +223,10 @@ def _interval(row: SpeedRow, key: str) -> tuple[float | None, float | None]:
     if not row[key]:
         return None, None
     processes = row.by_process(key)
-    reach = row.reach(key)
-    if reach is not None:
+    half_width = row.half_width(key)
+    if half_width is not None:
         middle = typical([process.figure for process in processes])
-        return middle / math.exp(reach), middle * math.exp(reach)
+        return middle / math.exp(half_width), middle * math.exp(half_width)
     # Where other processes ran but were too disturbed to count, a range would pass for an interval.
     if processes and len(row.processes) == 1:
         trial_figures = processes[0].of_trials

@@ -3,8 +3,8 @@
 Noise grows with the size of a timing, so all the work is done on logarithms. One worker process is one
 sample. A round is one pass of a run, in which each case gets a fresh process.
 
-A "reach" is the half-width of a confidence interval on the logarithmic scale: the interval runs from
-`figure / exp(reach)` to `figure * exp(reach)`. "Freedom" is short for degrees of freedom.
+The half-width of a confidence interval is on the logarithmic scale too: the interval runs from
+`figure / exp(half_width)` to `figure * exp(half_width)`. "Freedom" is short for degrees of freedom.
 """
 
 import itertools
@@ -14,8 +14,8 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 CONFIDENCE = 0.95
-# Keeps exp(reach) from overflowing.
-_MAX_REACH = 50.0
+# Keeps exp(half_width) from overflowing.
+_MAX_HALF_WIDTH = 50.0
 # Measuring ends at the first interim check that passes, so each has to be this much surer than the result.
 _INTERIM_CHECKS = 5
 
@@ -47,10 +47,10 @@ def typical(values: Sequence[float]) -> float:
     return statistics.geometric_mean(values)
 
 
-def mean_reach(values: Sequence[float], confidence: float = CONFIDENCE) -> float:
+def log_mean_half_width(values: Sequence[float], confidence: float = CONFIDENCE) -> float:
     """Return the half-width of Student's interval for the mean logarithm of at least two values."""
     logs = [math.log(value) for value in values]
-    return half_width(deviation(logs), len(logs), confidence)
+    return half_width_of_mean(deviation(logs), len(logs), confidence)
 
 
 def confidence_to_stop(confidence: float = CONFIDENCE) -> float:
@@ -63,22 +63,22 @@ def widened_confidence(comparisons: int) -> float:
     return 1 - (1 - CONFIDENCE) / comparisons
 
 
-def student_reach(standard_error: float, freedom: float, confidence: float = CONFIDENCE) -> float:
+def student_half_width(standard_error: float, freedom: float, confidence: float = CONFIDENCE) -> float:
     """Return the half-width of a two-sided Student's t interval."""
     # scipy.stats.t gives the same quantile, but takes half a second longer to import on every run.
     from scipy.special import stdtrit
 
     t_quantile = float(stdtrit(freedom, (1 + confidence) / 2))
-    return min(t_quantile * standard_error, _MAX_REACH)
+    return min(t_quantile * standard_error, _MAX_HALF_WIDTH)
 
 
-def half_width(spread: float, count: int, confidence: float = CONFIDENCE) -> float:
+def half_width_of_mean(spread: float, count: int, confidence: float = CONFIDENCE) -> float:
     """Return the half-width of the interval for a mean of `count` samples with this standard deviation."""
     standard_error = spread / math.sqrt(count)
-    return student_reach(standard_error, count - 1, confidence)
+    return student_half_width(standard_error, count - 1, confidence)
 
 
-def difference_reach(
+def difference_half_width(
     a: Sequence[Series], b: Sequence[Series], confidence: float, *, paired: bool
 ) -> float | None:
     """Return the half-width of the interval for the mean of B's series less the mean of A's.
@@ -88,11 +88,11 @@ def difference_reach(
     """
     if paired:
         pairs = list(zip(a, b, strict=True))
-        return _paired_reach(pairs, confidence)
-    return _welch_reach(a, b, confidence)
+        return _paired_half_width(pairs, confidence)
+    return _welch_half_width(a, b, confidence)
 
 
-def borrowed_reaches(pairs: Sequence[SeriesPair], confidence: float) -> list[float | None]:
+def borrowed_half_widths(pairs: Sequence[SeriesPair], confidence: float) -> list[float | None]:
     """Return the half-width of the interval for each pair's difference, or None for a pair of one round.
 
     A pair that was in only two or three of the rounds cannot tell its variance by itself. So each pair
@@ -103,18 +103,18 @@ def borrowed_reaches(pairs: Sequence[SeriesPair], confidence: float) -> list[flo
         return [None] * len(pairs)
     pooled_variance = statistics.fmean(map(_variance_of_a_round, repeated))
     freedom = _degrees_of_freedom(_all_series(repeated))
-    reaches: list[float | None] = []
+    half_widths: list[float | None] = []
     for pair in pairs:
         if not _is_repeated(pair):
-            reaches.append(None)
+            half_widths.append(None)
             continue
         variance = max(pooled_variance, _variance_of_a_round(pair))
         standard_error = math.sqrt(variance / _round_count(pair))
-        reaches.append(student_reach(standard_error, freedom, confidence))
-    return reaches
+        half_widths.append(student_half_width(standard_error, freedom, confidence))
+    return half_widths
 
 
-def _welch_reach(a: Sequence[Series], b: Sequence[Series], confidence: float) -> float | None:
+def _welch_half_width(a: Sequence[Series], b: Sequence[Series], confidence: float) -> float | None:
     """Return the half-width for two independent sides, or None if any series has under two rounds."""
     fewest_rounds = min(len(series) for series in [*a, *b])
     if fewest_rounds < 2:
@@ -127,10 +127,10 @@ def _welch_reach(a: Sequence[Series], b: Sequence[Series], confidence: float) ->
         return 0.0
     variance = a_variance + b_variance
     freedom = variance**2 / denominator
-    return student_reach(math.sqrt(variance), freedom, confidence)
+    return student_half_width(math.sqrt(variance), freedom, confidence)
 
 
-def _paired_reach(pairs: Sequence[SeriesPair], confidence: float) -> float | None:
+def _paired_half_width(pairs: Sequence[SeriesPair], confidence: float) -> float | None:
     """Return the half-width for two sides that shared their rounds, or None if no pair has two rounds.
 
     A pair that was in a single round shows no variance of its own. It is taken to scatter as the others do,
@@ -151,7 +151,7 @@ def _paired_reach(pairs: Sequence[SeriesPair], confidence: float) -> float | Non
             offsets_by_round[only_round] += offset / len(pairs)
     standard_error = math.hypot(scale * _paired_standard_error(repeated), *offsets_by_round.values())
     freedom = _degrees_of_freedom(_all_series(repeated))
-    return student_reach(standard_error, freedom, confidence)
+    return student_half_width(standard_error, freedom, confidence)
 
 
 def _mean_difference(pair: SeriesPair) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ovbench.schema.options import OPTIONS
-from ovbench.schema.text import are_texts
+from ovbench.schema.text import mark_model_texts
 
 _SECRET_NAME = re.compile(
     r"(?:^|[_-])(?:(?<!EOS_)token|secret|passw(?:or)?d|credentials?|(?:api|access)[_-]?key)$", re.IGNORECASE
@@ -47,7 +47,7 @@ def without_home(data: Any, key: str = "") -> Any:
 def _command_without_home(words: Sequence[str]) -> list[str]:
     """Replace the home directory in a command line, except in the words that are text for the model."""
     cleaned = []
-    for word, is_text in zip(words, are_texts(words), strict=True):
+    for word, is_text in zip(words, mark_model_texts(words), strict=True):
         if is_text:
             cleaned.append(word)
         else:

@@ -43,7 +43,7 @@ def deliver(source: Source, recipe: Recipe | None, out: Path, progress: Progress
     model = materialize(source, recipe, progress)
     progress.status(f"copying {source.name} to {out}")
     try:
-        with drafted(model.path, out):
+        with staged_copy(model.path, out):
             pass
     except OSError as error:
         # Another command may have delivered it meanwhile.
@@ -103,7 +103,7 @@ def is_free(out: Path) -> bool:
 
 
 @contextlib.contextmanager
-def drafted(model: Path, out: Path) -> Iterator[Path]:
+def staged_copy(model: Path, out: Path) -> Iterator[Path]:
     """Copy an IR folder or a GGUF model into a temporary folder, and yield that folder for editing.
 
     Its files appear in `out` if the block ends without an error.

@@ -20,7 +20,7 @@ _ATTENTION_LAYERS = ("full_attention", "sliding_attention")
 _SMALLER_CACHE_KEYS = ("kv_lora_rank", "num_kv_shared_layers", "full_attention_interval", "full_attn_idxs")
 
 
-def is_at_hand(source: Source, recipe: Recipe | None) -> bool:
+def is_ready_locally(source: Source, recipe: Recipe | None) -> bool:
     """Tell whether a model can be opened without a download, an export or a request to a server."""
     if not source.runs_in_worker:
         return False
@@ -36,7 +36,7 @@ def is_at_hand(source: Source, recipe: Recipe | None) -> bool:
     return hub.download_need(source).size_bytes == 0
 
 
-def check_makeable(source: Source, recipe: Recipe | None) -> None:
+def check_download_or_export(source: Source, recipe: Recipe | None) -> None:
     """Raise what the download or the export of a model would raise before it began."""
     if source.needs_export:
         from ovbench.models.export import check_export

@@ -16,7 +16,7 @@ from ovbench.schema.model import Recipe
 PER_CHANNEL = -1
 """The group size that means one scale for each output channel."""
 _LEAST_CALIBRATION_CHARACTERS = 4000
-BEST_FOR_ITS_TIME = "awq+scale"
+RECOMMENDED_COMPRESSION = "awq+scale"
 """The compression to recommend. It wins back a third of the quality that int4 loses.
 
 gptq wins back half in three times as long, and awq alone nothing.

@@ -30,11 +30,13 @@ def conclude(subject: Subject, parts: Sequence[Part]) -> list[Statement]:
 def _unranked_case_caveats(subject: Subject) -> Iterator[Statement]:
     """Name the cases that are not ranked, because they had an error or ran other prompts than the rest."""
     # Where no case is free of errors, this has to come before any figure.
-    rank = Rank.LEFT_OUT if subject.sound else Rank.FAILURE
+    rank = Rank.LEFT_OUT if subject.error_free else Rank.FAILURE
     has_ranking = len(subject.contenders) > 1
 
     case_name = case_namer(subject.analysed.rows)
-    failed_names = [case_name(row) for row in subject.analysed.rows if row.place in subject.faulty]
+    failed_names = [
+        case_name(row) for row in subject.analysed.rows if row.place in subject.places_with_errors
+    ]
     if failed_names:
         outcome = ", and took no part in the ranking." if has_ranking else "; see the findings."
         text = f"{joined_names(failed_names)} failed or gave wrong output{outcome}"

@@ -12,11 +12,11 @@ from ovbench import registry
 from ovbench.analysis.case_summaries import CaseSummary, lead_in_words
 from ovbench.analysis.catalogue import all_keys, is_key, main_key, metric_of, trial_metrics
 from ovbench.analysis.noise import set_aside_in_words
-from ovbench.analysis.row_names import engine_name, marked
-from ovbench.analysis.rows import SpeedRow, Values, is_number, one_mode
+from ovbench.analysis.row_names import engine_name, with_marks
+from ovbench.analysis.rows import SpeedRow, Values, is_number, one_row_per_workload
 from ovbench.report.part import Cell, Part
 from ovbench.report.subject import Subject
-from ovbench.report.tables import Table, short_heading, span_column
+from ovbench.report.tables import Table, interval_column, short_heading
 from ovbench.schema.axes import trait_word
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import LANGUAGE_KINDS, Kind
@@ -131,7 +131,7 @@ def _ttft_columns(summaries: Sequence[CaseSummary]) -> _TtftColumns:
     """Choose the workloads that get a TTFT column: a few, evenly spaced from the shortest to the longest."""
     ranked = [summary for summary in summaries if summary.ranked]
     first_case = ranked[0] if ranked else summaries[0]
-    rows = [row for row in one_mode(first_case.side.rows) if row["ttft_ms"]]
+    rows = [row for row in one_row_per_workload(first_case.side.rows) if row["ttft_ms"]]
     rows.sort(key=lambda row: row["input_tokens"] or 0)
 
     count = min(len(rows), _MOST_TTFT_COLUMNS)
@@ -154,7 +154,7 @@ def _workload_name(row: SpeedRow) -> str:
 def _name_cell(summary: CaseSummary) -> Cell:
     marks = [] if summary.ranked else ["other prompts"]
     values = {"case": summary.first["case"], "host": summary.first["host"]}
-    return Cell("case", marked(summary.short_name, marks), values)
+    return Cell("case", with_marks(summary.short_name, marks), values)
 
 
 def figure_cell(row: SpeedRow | None, key: str) -> Cell:
@@ -175,13 +175,13 @@ def _case_cells(summary: CaseSummary, keys: Sequence[str], ttft: _TtftColumns) -
         if key == "ttft_ms":
             yield from _ttft_cells(summary, ttft)
         elif metric.of_process and metric.unit == "MiB":
-            yield figure_cell(summary.at_its_most(key), key)
+            yield figure_cell(summary.row_with_highest(key), key)
         else:
             yield figure_cell(summary.lead, key)
 
 
 def _ttft_cells(summary: CaseSummary, ttft: _TtftColumns) -> Iterator[Cell]:
-    row_by_workload = {row["workload"]: row for row in one_mode(summary.side.rows)}
+    row_by_workload = {row["workload"]: row for row in one_row_per_workload(summary.side.rows)}
     has_one_column = len(ttft.headings) == 1
     for workload, heading in ttft.headings.items():
         row = summary.leads.get("ttft_ms") if has_one_column else row_by_workload.get(workload)
@@ -203,7 +203,7 @@ def _requested_lines(
             if key in _CASE_KEYS or key.endswith(_COMPARISON_SUFFIXES):
                 whole_case_cells[key] = cell
 
-    rows = one_mode(summary.side.rows) if _has_line_per_workload(columns) else [None]
+    rows = one_row_per_workload(summary.side.rows) if _has_line_per_workload(columns) else [None]
     for row in rows:
         line = [_name_cell(summary)]
         for key in columns:
@@ -245,7 +245,7 @@ def _default_cells(subject: Subject, parts: Sequence[Part], ttft: _TtftColumns) 
     keys = [*setting_keys, *_speed_keys(kind)]
 
     main = main_key(kind)
-    interval = span_column([summary.lead for summary in summaries], main)
+    interval = interval_column([summary.lead for summary in summaries], main)
     interval_keys = (f"{main}_low", f"{main}_high", "interval_basis")
     baseline_ids = {id(summary.baseline) for summary in summaries if summary.baseline}
 

@@ -12,7 +12,7 @@ import jinja2
 from ovbench.analysis.analysed import Analysed
 from ovbench.report.conditions import setting
 from ovbench.report.contents import Report
-from ovbench.report.part import Asked
+from ovbench.report.part import PromptOutputs
 from ovbench.report.provenance import provenance, reproduction
 from ovbench.schema.text import counted, printable
 from ovbench.schema.trial import UNKNOWN
@@ -63,7 +63,7 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
     analysed = report.analysed
     script = files("ovbench.report").joinpath("templates/page.js").read_text(encoding="utf-8")
 
-    all_prompts: list[Asked] = []
+    all_prompts: list[PromptOutputs] = []
     for part in report.parts:
         all_prompts += part.outputs(analysed)
     prompts, outputs_left_out = _limit_outputs(
@@ -111,7 +111,7 @@ def _day_or_result_count(analysed: Analysed) -> str:
     return "" if day == UNKNOWN else day
 
 
-def _limit_outputs(prompts: Iterable[Asked]) -> tuple[list[Asked], int]:
+def _limit_outputs(prompts: Iterable[PromptOutputs]) -> tuple[list[PromptOutputs], int]:
     """Return the prompts cut to MOST_OUTPUTS outputs in all, and the number of outputs that were left out."""
     shown = []
     output_count = 0
@@ -123,7 +123,7 @@ def _limit_outputs(prompts: Iterable[Asked]) -> tuple[list[Asked], int]:
     return shown, max(0, output_count - MOST_OUTPUTS)
 
 
-def _marks_used(prompts: Iterable[Asked]) -> set[str]:
+def _marks_used(prompts: Iterable[PromptOutputs]) -> set[str]:
     """Return the kinds of highlighting in the outputs, such as "loop", which the page has to explain."""
     marks: set[str] = set()
     for prompt in prompts:

@@ -47,7 +47,7 @@ class Cell(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Piece:
+class OutputSpan:
     """A stretch of an output that the page highlights in one way."""
 
     text: str
@@ -56,22 +56,22 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Written:
+class ShownOutput:
     """One output for a prompt, as the page shows it."""
 
     writers: str
     """The names of the cases that gave this output."""
     remarks: list[str]
-    pieces: list[Piece]
+    pieces: list[OutputSpan]
 
 
 @dataclass(frozen=True)
-class Asked:
+class PromptOutputs:
     """One prompt with its outputs, as the page shows it."""
 
     name: str
     prompt: str
-    outputs: list[Written]
+    outputs: list[ShownOutput]
     beside_reference: bool = False
     """Whether it is a passage that a reference model continued too, and not a prompt that was timed."""
 
@@ -89,7 +89,7 @@ class Part(AnalysisPart):
     sections: Callable[[Subject], Iterable[Section]] = nothing
     charts: Callable[[Subject], Iterable[tuple[str, "Chart | None"]]] = nothing
     """Gives pairs of a file name and a chart, or None for no chart. Only this may import Matplotlib."""
-    outputs: Callable[[Analysed], Iterable[Asked]] = nothing
+    outputs: Callable[[Analysed], Iterable[PromptOutputs]] = nothing
     """Gives what the models wrote, for the page."""
     json: Callable[[Subject], Mapping[str, Any]] = no_values
     """Gives more keys for the object of --json."""

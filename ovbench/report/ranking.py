@@ -12,7 +12,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.case_summaries import CaseSummary, compare_summaries, ranked_by
 from ovbench.analysis.catalogue import headlines, main_key, metric_of
 from ovbench.analysis.comparison import MARGIN, Comparison
-from ovbench.analysis.row_names import conditions
+from ovbench.analysis.row_names import condition_marks
 from ovbench.analysis.statistics import widened_confidence
 from ovbench.report.statements import Rank, Statement, joined_names
 from ovbench.report.subject import MOST_NAMED, Subject
@@ -64,7 +64,7 @@ def speed_statements(
     """Where there is no ranking, state the speed of the first few cases in a pipeline's own words."""
     if len(subject.contenders) > 1:
         return
-    summaries = subject.sound or subject.summaries
+    summaries = subject.error_free or subject.summaries
     for number, summary in enumerate(summaries[:MOST_NAMED], start=1):
         rank = Rank.SPEED if number < MOST_NAMED else Rank.FURTHER_SPEED
         yield Statement(rank, in_words(subject.analysed, summary))
@@ -124,7 +124,7 @@ def obstacle_to_ranking(summaries: Sequence[CaseSummary], key: str) -> str | Non
     harmless: set[str] = set()
     if headline and not headline.waits_for_the_prompt:
         harmless = _FIRST_TOKEN_CONDITIONS
-    condition_sets = {frozenset(conditions(summary.first)) - harmless for summary in summaries}
+    condition_sets = {frozenset(condition_marks(summary.first)) - harmless for summary in summaries}
     if len(condition_sets) > 1:
         all_conditions = sorted(set().union(*condition_sets))
         return f"the cases were not measured alike ({', '.join(all_conditions)})"
@@ -145,8 +145,8 @@ def gain_in_words(summary: CaseSummary, base: CaseSummary, comparison: Compariso
     clause = f"has {comparison.speed_up:.2f} times the speed"
     if comparison.verdict == "inconclusive":
         clause += " (inconclusive)"
-    memory_mb = summary.at_its_most("peak_rss_mb")["peak_rss_mb"]
-    base_memory_mb = base.at_its_most("peak_rss_mb")["peak_rss_mb"]
+    memory_mb = summary.row_with_highest("peak_rss_mb")["peak_rss_mb"]
+    base_memory_mb = base.row_with_highest("peak_rss_mb")["peak_rss_mb"]
     if memory_mb and base_memory_mb:
         clause += f" in {memory_mb / base_memory_mb:.0%} of the memory"
     return clause
@@ -192,7 +192,7 @@ def _describe_lead(ranking: Sequence[CaseSummary], key: str) -> _Wording:
     not_beaten = []
     for rival in rivals:
         comparison = compare_summaries(rival, best, key, widened_confidence(len(rivals)))
-        if comparison is None or comparison.reach is None:
+        if comparison is None or comparison.half_width is None:
             without_interval.append(rival.short_name)
             continue
         comparisons.append(comparison)

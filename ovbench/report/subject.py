@@ -30,7 +30,7 @@ class Subject:
         self.summaries = summarize_cases(analysed, baseline)
 
     @cached_property
-    def faulty(self) -> set[tuple[str, str]]:
+    def places_with_errors(self) -> set[tuple[str, str]]:
         """The cases that a finding of severity "error" concerns, each as the names of its host and itself."""
         row_ids: set[str] = set()
         for finding in self.analysed.findings:
@@ -39,14 +39,14 @@ class Subject:
         return {row.place for row in self.analysed.all_rows if row.id in row_ids}
 
     @cached_property
-    def sound(self) -> list[CaseSummary]:
+    def error_free(self) -> list[CaseSummary]:
         """The cases without an error."""
-        return [summary for summary in self.summaries if summary.first.place not in self.faulty]
+        return [summary for summary in self.summaries if summary.first.place not in self.places_with_errors]
 
     @cached_property
     def contenders(self) -> list[CaseSummary]:
         """The cases that can be ranked: they have no error, and ran the workloads that the cases share."""
-        return [summary for summary in self.sound if summary.ranked]
+        return [summary for summary in self.error_free if summary.ranked]
 
     @property
     def confidence(self) -> float:

@@ -83,7 +83,7 @@ def metric_column(heading: str, key: str) -> Column:
     return Column(heading, cell)
 
 
-def span_column(rows: Sequence[SpeedRow], key: str) -> Column:
+def interval_column(rows: Sequence[SpeedRow], key: str) -> Column:
     """Make the column for the confidence interval of a metric.
 
     A row that was measured in a single process has only the range of its trials. Beside rows that have

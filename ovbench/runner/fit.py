@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ovbench.host.memory import available_bytes
 from ovbench.models.estimate import (
     estimated_cache_layout,
-    is_at_hand,
+    is_ready_locally,
     original_tokenizer,
     with_estimated_weights,
 )
@@ -86,7 +86,7 @@ class Fitter:
         return self._is_at_hand(stand_in.source, stand_in.recipe)
 
     def _is_at_hand_uncached(self, typed: str, recipe: Recipe | None) -> bool:
-        return is_at_hand(self._expansion.sources[typed], recipe)
+        return is_ready_locally(self._expansion.sources[typed], recipe)
 
     def _source(self, model: ModelInfo) -> Source:
         return self._expansion.sources[model.source]

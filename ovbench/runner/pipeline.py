@@ -73,7 +73,7 @@ class ScoringStage(Protocol):
     def prepare(self, cases: Sequence[PreparedCase], worker: Worker, reference: Source | None) -> None:
         """Refuse bad input, before anything is measured."""
 
-    def written_into(self, record: RunRecord) -> RunRecord:
+    def with_evaluations(self, record: RunRecord) -> RunRecord:
         """Return the record with the evaluations that will be scored."""
 
     def run(self, recorder: Recorder, only: Sequence[str] = ()) -> None:

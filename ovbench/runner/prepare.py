@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from ovbench.analysis.findings import CASE_FAILED
-from ovbench.models.estimate import check_makeable
+from ovbench.models.estimate import check_download_or_export
 from ovbench.models.resolve import materialize
 from ovbench.runner.environments import Interpreter, newer_tokenizer_release, runtime_for
 from ovbench.runner.expand import Expansion, Skip
@@ -228,7 +228,7 @@ class _Preparer:
         for model in models_of(stand_in):
             key = (model.source, model.recipe)
             if key not in self._makeable and not self._fitter.has_model(model):
-                check_makeable(self._expansion.sources[model.source], model.recipe)
+                check_download_or_export(self._expansion.sources[model.source], model.recipe)
             self._makeable.add(key)
 
     def make(self, stand_in: ModelInfo) -> LocalModel:

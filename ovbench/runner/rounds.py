@@ -72,10 +72,10 @@ class Rounds(Turns):
         """Fix the number of rounds in the schedule, if that can be done after `finished` of them."""
         if self.plan.precision:
             self._decide_by_pilot(finished)
-        elif finished == self.plan.rounds or not self._goes_on(finished):
+        elif finished == self.plan.rounds or not self._needs_another_round(finished):
             self._change_schedule(rounds=finished)
 
-    def _goes_on(self, finished: int) -> bool:
+    def _needs_another_round(self, finished: int) -> bool:
         """Tell whether another round should follow. With a time budget, that is while there is time."""
         has_time = self._affordable_rounds(finished) > finished
         if self.clock.budget_s:

@@ -83,7 +83,7 @@ class Run:
         self.scoring = scoring
         """The scoring of quality after the timed trials, if the plan asks for any."""
         self.is_started = False
-        self.failures: Callable[[Sequence[Trial]], object] = unresolved_failures
+        self.find_failures: Callable[[Sequence[Trial]], object] = unresolved_failures
         """Finds the trials for which the run counts as failed."""
         self.record = new_record(request.plan, expansion, request.command, host)
         """What a plain run would store. `prepare` adds the cases."""
@@ -159,7 +159,7 @@ class Run:
         `resume` is a feature's own way to join the two.
         """
         if self.scoring:
-            record = self.scoring.written_into(record)
+            record = self.scoring.with_evaluations(record)
         if not self.earlier:
             return record
         from ovbench.runner.resume import resume_timed_run, with_evaluations
@@ -191,7 +191,7 @@ class Run:
     def finish(self) -> None:
         """Store the final status, which is "failed" if a case could not be run or a trial has failed."""
         cases_not_run = CASE_FAILED.among(self.writer.record.findings)
-        has_failed = cases_not_run or self.failures(self.recorder.stored.trials)
+        has_failed = cases_not_run or self.find_failures(self.recorder.stored.trials)
         status = "failed" if has_failed else "complete"
         self.writer.update(status=status, finished_at=timestamp())
 

@@ -104,7 +104,9 @@ class Recorder:
         self._remember(trial)
         return trial
 
-    def kind(self, case_id: str, workload_id: str, round_number: int, repeat: int, turn: int) -> str | None:
+    def stored_kind(
+        self, case_id: str, workload_id: str, round_number: int, repeat: int, turn: int
+    ) -> str | None:
         """Give the kind of a timed trial, such as "generation" or "failure", or None if none is there."""
         place = Place(case_id, workload_id, round_number, repeat)
         return self._kinds.get((place, turn))
@@ -310,7 +312,9 @@ class CaseSession:
 
     def stored_kind(self, slot: Slot, turn: int) -> str | None:
         """Return the kind of the trial that is stored for one turn of a slot, or None if there is none."""
-        return self.recorder.kind(self.prepared.case_id, slot.workload_id, self.round, slot.repeat, turn)
+        return self.recorder.stored_kind(
+            self.prepared.case_id, slot.workload_id, self.round, slot.repeat, turn
+        )
 
     def is_missing(self, slot: Slot) -> bool:
         """Tell whether this case has the slot's workload, and some turn of the slot has yet to be run.

@@ -49,12 +49,12 @@ class Turns:
         progress: Progress,
         *,
         memory_share: float = _SAFE_MEMORY_SHARE,
-        enough: Callable[[], bool] = lambda: False,
+        should_stop: Callable[[], bool] = lambda: False,
     ) -> None:
         """Get ready to run these cases.
 
-        They are loaded together within `memory_share` of the free memory. A round ends early once `enough()`
-        is true.
+        They are loaded together within `memory_share` of the free memory. A round ends early once
+        `should_stop()` is true.
         """
         self.plan = plan
         self.cases = cases
@@ -62,7 +62,7 @@ class Turns:
         self.clock = Clock(plan, recorder.stored)
         self._progress = progress
         self._memory_share = memory_share
-        self._enough = enough
+        self._should_stop = should_stop
         self._names = case_names(recorder.writer.record.cases)
         self._slots_done = 0
         self._has_run_a_trial = False
@@ -128,7 +128,7 @@ class Turns:
             needed = [session for session in sessions if repeats == 0 or _lacks_any(session, slots)]
             self._load(needed)
             loading_s = time.monotonic() - began
-            self._measure(sessions, self._of_this_round(cases, slots, loading_s), shuffler)
+            self._measure(sessions, self._slots_of_round(cases, slots, loading_s), shuffler)
 
             if repeats is None:
                 generated_s = generating_s(self.recorder.stored.trials) - generated_before_s
@@ -143,12 +143,12 @@ class Turns:
                 make_up(needed, repeats, self._short, shuffler, self._must_stop)
 
     def _must_stop(self) -> bool:
-        return self._enough() or self.clock.left_s <= 0
+        return self._should_stop() or self.clock.left_s <= 0
 
     def _load(self, sessions: Sequence[CaseSession]) -> None:
         at_once = self._loads_at_once(sessions)
         for position, session in enumerate(sessions):
-            if self._enough():
+            if self._should_stop():
                 return
             self._show_progress(session, "loading")
             if at_once > 1:
@@ -196,7 +196,7 @@ class Turns:
                 extra_slots.append(slot)
         return extra_slots
 
-    def _of_this_round(
+    def _slots_of_round(
         self, cases: Sequence[PreparedCase], slots: Sequence[Slot], loading_s: float
     ) -> Iterable[Slot]:
         """Choose which of the slots this round runs. That is all, unless a subclass has shorter rounds."""
@@ -213,7 +213,7 @@ class Turns:
         """Run each slot on every case that lacks it. The cases are shuffled anew for each slot."""
         for slot in slots:
             for session in shuffler.sample(sessions, len(sessions)):
-                if session.is_missing(slot) and not self._enough():
+                if session.is_missing(slot) and not self._should_stop():
                     self._fill(session, slot)
                 if slot.workload_id in session.prepared.workloads:
                     self._slots_done += 1

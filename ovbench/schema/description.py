@@ -64,7 +64,7 @@ class Description(Frozen):
     """An embedder's default prompt, or the task in a reranker's instruction."""
     server: Served | None = None
 
-    def used(self, key: str) -> str | None:
+    def effective_value(self, key: str) -> str | None:
         """Return the value that an OpenVINO property really has, or None if the runtime did not report it.
 
         A CPU keeps a float KV cache in the precision that it computes in, whatever it reports. The one

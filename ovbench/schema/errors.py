@@ -55,7 +55,7 @@ class GuessedEncodingWarning(InputWarning):
     """A file is not Unicode, so its encoding was guessed."""
 
 
-def gist(error: BaseException) -> str:
+def short_message(error: BaseException) -> str:
     """Return any exception's message on one line, without source locations, and cut short if it is long."""
     message = _LOCATION.sub("", str(error)).strip()
     if not message:
@@ -83,7 +83,7 @@ def pack_error(error: Exception) -> dict[str, str]:
     """Turn an error into JSON values for another process. One that is not ours becomes an OvbenchError."""
     if isinstance(error, OvbenchError):
         return {"kind": type(error).__name__, "cause": error.cause, "fix": error.fix}
-    return {"kind": OvbenchError.__name__, "cause": gist(error), "fix": ""}
+    return {"kind": OvbenchError.__name__, "cause": short_message(error), "fix": ""}
 
 
 def unpack_error(packed: dict[str, str]) -> OvbenchError:

@@ -44,7 +44,7 @@ class Code:
 
     name: str
     severity: Severity
-    """The usual severity, which `at` can change for one finding."""
+    """The usual severity, which `with_severity` can change for one finding."""
     symptom: Symptom
     cause: str
     cure: str
@@ -59,7 +59,7 @@ class Code:
     def __post_init__(self) -> None:
         CODES.setdefault(self.name, self)
 
-    def at(self, severity: Severity) -> Self:
+    def with_severity(self, severity: Severity) -> Self:
         """Return a copy with another severity than the usual one."""
         return replace(self, severity=severity)
 
@@ -119,7 +119,7 @@ def most_important_first(findings: Iterable[Finding]) -> list[Finding]:
     return sorted(findings, key=lambda finding: _SEVERITY_ORDER[finding.severity])
 
 
-def of_several(by_result: Mapping[str, Iterable[Finding]]) -> list[Finding]:
+def merge_findings(by_result: Mapping[str, Iterable[Finding]]) -> list[Finding]:
     """Merge the findings of several results, which are given by the results' names.
 
     Each message is made to begin with its result's name. A finding that several results have, word for word,

@@ -66,7 +66,7 @@ def listed(names: Iterable[str], most: int = 4, separator: str = ", ") -> str:
     return text
 
 
-def are_texts(words: Sequence[str]) -> list[bool]:
+def mark_model_texts(words: Sequence[str]) -> list[bool]:
     """Tell for each word of a command whether it is text for a model, however much it looks like a path.
 
     That is the value of an option such as --prompt, either after it or joined to it by =.
@@ -83,7 +83,7 @@ def shell_line(words: Iterable[str]) -> str:
     if sys.platform == "win32":
         return " ".join(_quoted_for_windows(word) for word in all_words)
     quoted = []
-    for word, is_text in zip(all_words, are_texts(all_words), strict=True):
+    for word, is_text in zip(all_words, mark_model_texts(all_words), strict=True):
         if word.startswith("~/") and not is_text:
             # A home directory is stored as ~, which only works outside quotes.
             quoted.append("~/" + shlex.quote(word.removeprefix("~/")))

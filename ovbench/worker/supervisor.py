@@ -110,14 +110,21 @@ class Worker:
         return result
 
     def within(
-        self, timeout_s: float, on_text: Callable[[str], None] | None = None, *, renewed: bool = False
+        self,
+        timeout_s: float,
+        on_text: Callable[[str], None] | None = None,
+        *,
+        text_restarts_timeout: bool = False,
     ) -> Self:
         """Return another handle on the same process, whose calls have this time limit.
 
-        `on_text` takes each piece of streamed text. If `renewed`, each piece restarts the time limit.
+        `on_text` takes each piece of streamed text. With `text_restarts_timeout`, the limit is for
+        the wait between two pieces.
         """
         limited = copy.copy(self)
-        limited._call_settings = _CallSettings(timeout_s, on_text, text_restarts_timeout=renewed)
+        limited._call_settings = _CallSettings(
+            timeout_s, on_text, text_restarts_timeout=text_restarts_timeout
+        )
         return limited
 
     @property

@@ -14,7 +14,7 @@ from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.matching import matches_between, matches_within
 from ovbench.analysis.noise import rounds_for_precision
 from ovbench.analysis.speed_rows import build_rows
-from ovbench.analysis.statistics import difference_reach, geometric_median, mean_reach, typical
+from ovbench.analysis.statistics import difference_half_width, geometric_median, log_mean_half_width, typical
 from ovbench.features.compare.analysis import compare
 from ovbench.features.compare.gate import Criteria
 from ovbench.features.compare.report import notes
@@ -92,7 +92,7 @@ def test_intervals_cover_the_truth_19_times_in_20(processes):
         levels = [rng.lognormvariate(0, BETWEEN) for _ in range(processes)]
         values = [[level * rng.lognormvariate(0, WITHIN) for _ in range(3)] for level in levels]
         middles = list(map(geometric_median, values))
-        covered += abs(math.log(typical(middles))) <= mean_reach(middles)
+        covered += abs(math.log(typical(middles))) <= log_mean_half_width(middles)
     assert is_consistent(covered, 2000, 0.95)
 
 
@@ -100,8 +100,8 @@ def test_whole_rounds_give_students_paired_test_or_welchs():
     a, b = [0.1, 0.3, 0.2, 0.6], [0.4, 0.5, 0.3, 1.1]
     for paired, test in ((True, stats.ttest_rel(b, a)), (False, stats.ttest_ind(b, a, equal_var=False))):
         low, high = test.confidence_interval()
-        reach = difference_reach([dict(enumerate(a))], [dict(enumerate(b))], 0.95, paired=paired)
-        assert reach == pytest.approx((high - low) / 2)
+        half_width = difference_half_width([dict(enumerate(a))], [dict(enumerate(b))], 0.95, paired=paired)
+        assert half_width == pytest.approx((high - low) / 2)
 
 
 @pytest.mark.parametrize(
@@ -123,20 +123,20 @@ def test_intervals_hold_where_rounds_lack_some_rows(rounds_of_rows):
                 [{at: 10 * row + machine[at] + process[at] for at in ats} for row, ats in enumerate(rows)]
             )
         a, b = (fmean(fmean(series.values()) for series in side) for side in sides)
-        covered += abs(b - a) <= difference_reach(*sides, 0.95, paired=True)
+        covered += abs(b - a) <= difference_half_width(*sides, 0.95, paired=True)
     assert is_consistent(covered, 2000, 0.95)
 
 
 def test_a_row_of_one_round_that_lies_apart_widens_the_interval():
     a = [{1: 0.0, 4: 0.0}, {2: 0.0, 5: 0.0}, {3: 0.0}]
 
-    def reach(in_the_single_round):
+    def half_width(in_the_single_round):
         b = [{1: 0.002, 4: -0.002}, {2: -0.002, 5: 0.002}, {3: in_the_single_round}]
-        return difference_reach(a, b, 0.95, paired=True)
+        return difference_half_width(a, b, 0.95, paired=True)
 
-    assert reach(0.0) < 0.01
+    assert half_width(0.0) < 0.01
     # The mean of the three rows is then off by 0.1.
-    assert reach(0.3) > 0.1
+    assert half_width(0.3) > 0.1
 
 
 def test_an_interval_from_one_process_is_labelled():
@@ -200,8 +200,10 @@ def test_one_round_is_inconclusive_however_many_repeats_agree():
     ],
 )
 def test_verdicts(low, high, on_speed, on_time):
-    middle, reach = math.sqrt(low * high), math.log(high / low) / 2
-    verdicts = [Comparison(metric_of(key), 1, middle, reach).verdict for key in ("decode_tok_s", "ttft_ms")]
+    middle, half_width = math.sqrt(low * high), math.log(high / low) / 2
+    verdicts = [
+        Comparison(metric_of(key), 1, middle, half_width).verdict for key in ("decode_tok_s", "ttft_ms")
+    ]
     assert verdicts == [on_speed, on_time]
 
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ovbench.analysis.steps import find_levels
+from ovbench.analysis.change_points import find_levels
 from ovbench.cli.main import main
 from ovbench.report.charts.style import Chart
 from ovbench.schema.machine import Environment
@@ -223,6 +223,6 @@ def test_several_runs_a_night_count_as_one_sample(nights, runs):
 @given(st.lists(st.floats(0.01, 1e6), min_size=1, max_size=30))
 def test_levels_are_in_order_and_each_step_is_between_two(figures):
     levels = find_levels(figures, 0.05)
-    places = [at for level in levels.places for at in level]
-    assert (places, len(levels.steps)) == (sorted(set(places)), len(levels.places) - 1)
-    assert all(step.gap.reach > 0 for step in levels.steps)
+    places = [at for level in levels.indexes for at in level]
+    assert (places, len(levels.steps)) == (sorted(set(places)), len(levels.indexes) - 1)
+    assert all(step.gap.half_width > 0 for step in levels.steps)

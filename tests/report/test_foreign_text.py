@@ -13,7 +13,7 @@ from matplotlib.text import Text
 from ovbench.analysis.analyse import analyse
 from ovbench.cli.main import main
 from ovbench.report.charts.style import house_style
-from ovbench.report.charts.wrapping import labels
+from ovbench.report.charts.wrapping import wrap_labels
 from ovbench.report.contents import Report
 from ovbench.report.markdown import summary_markdown
 from ovbench.report.page import render_page
@@ -114,7 +114,7 @@ def test_charts_draw_dollars_as_dollars():
 
 @given(st.lists(st.text("ab 你\n", max_size=70), max_size=6), st.integers(6, 30), st.integers(1, 3))
 def test_shortened_names_stay_apart_and_within_their_lines(names, width, lines):
-    shown = labels(names, width, lines)
+    shown = wrap_labels(names, width, lines)
     assert len(set(shown)) == len(set(names))
     assert all(name.count("\n") < lines for name in shown)
 

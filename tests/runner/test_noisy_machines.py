@@ -60,7 +60,7 @@ def test_a_sweep_beside_bursts_is_decided_in_three_minutes():
         gain = summary.comparisons["decode_tok_s"]
         assert gain.ratio == pytest.approx(truth, rel=0.03)
         assert gain.high < gain.ratio * 1.05
-        assert summary.comparisons["ttft_ms"].reach < 0.08
+        assert summary.comparisons["ttft_ms"].half_width < 0.08
 
 
 def stall_at_one_token(steps_ms, chance, calls):
@@ -178,7 +178,7 @@ def test_compare_ends_when_its_verdicts_stand(machine, slower, verdict):
     assert len({(trial.round, workloads[trial.workload_id].prompt.id) for trial in whole}) == 3
     assert min(row["processes"] for row in outcome.analysed.rows) >= 2
     # With two rounds and no help from the other prompts, these would reach past 100%.
-    assert max(single.reach for single in compared.pairs[0].by_prompt) < 0.4
+    assert max(single.half_width for single in compared.pairs[0].by_prompt) < 0.4
 
 
 @pytest.mark.parametrize("seed", [1, 40])

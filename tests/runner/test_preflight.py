@@ -132,7 +132,7 @@ def test_a_checkpoint_is_weighed_by_its_tensors_and_not_by_its_config(large, req
 
 
 def test_an_export_at_hand_overrules_the_estimate(large, request_for, scripted_ir, monkeypatch):
-    monkeypatch.setattr("ovbench.runner.fit.is_at_hand", lambda *_: True)
+    monkeypatch.setattr("ovbench.runner.fit.is_ready_locally", lambda *_: True)
     made = materialize(locate(str(scripted_ir)), None, Progress())
     monkeypatch.setattr("ovbench.runner.prepare.materialize", lambda *_: made)
     assert len(forecast(request_for(large | {"weights": "fp32"})).cases) == 1

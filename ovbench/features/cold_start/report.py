@@ -66,7 +66,7 @@ def _first_output_name(summary: CaseSummary) -> str:
 def _verdict_clause(quick: CaseSummary, slow: CaseSummary) -> str:
     """Word how sure the difference between two cold starts is, as the end of a sentence."""
     comparison = compare_rows([(slow.lead, quick.lead)], _COLD_START)
-    has_interval = comparison.reach is not None
+    has_interval = comparison.half_width is not None
     if not has_interval:
         return ", but a single process cannot show a difference"
     if comparison.verdict != "faster":
@@ -92,15 +92,15 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart"]]:
 
     There is none unless a case has a compile cache, or --columns asks for the cold start or the load time.
     """
-    from ovbench.report.charts.bars import Bar, Panel, bar_chart, swatch, whisker_key
-    from ovbench.report.charts.style import COLOURS, first_of, room_for
+    from ovbench.report.charts.bars import Bar, Panel, bar_chart, swatch, whisker_legend
+    from ovbench.report.charts.style import COLOURS, cases_to_show, first_few_note
 
     summaries = [summary for summary in subject.summaries if summary.lead[_COLD_START]]
     is_in_columns = _COLD_START in subject.columns or _LOAD in subject.columns
     is_wanted = is_in_columns or _uses_a_compile_cache(subject.analysed)
     if not summaries or not is_wanted:
         return
-    shown = summaries[: room_for(len(summaries))]
+    shown = summaries[: cases_to_show(len(summaries))]
 
     bars = []
     for summary in shown:
@@ -111,13 +111,13 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart"]]:
     legend = [swatch(colour, name) for colour, name in zip(COLOURS, _PART_NAMES, strict=False)]
     if any(bar.low for bar in bars):
         # A process has one cold start, so every whisker is an interval over processes.
-        legend += whisker_key({True})
+        legend += whisker_legend({True})
 
     metric = metric_of(_COLD_START)
     waits = metric.show_range([summary.lead[_COLD_START] for summary in shown])
     title = f"The {_first_output_name(shown[0])} comes {waits} after the process starts"
     conditions = caption(subject.analysed, [summary.first for summary in shown])
-    left_out = first_of(len(shown), len(summaries), "cases")
+    left_out = first_few_note(len(shown), len(summaries), "cases")
     note = f"With the model's files in the system's disk cache. {left_out}"
     names = [summary.short_name for summary in shown]
     panel = Panel(metric, [[bar] for bar in bars])

@@ -12,13 +12,13 @@ from ovbench.analysis.differences import workload_differences
 from ovbench.analysis.gate import Decision, Gate
 from ovbench.analysis.matching import Match, Side
 from ovbench.analysis.rows import SpeedRow
-from ovbench.analysis.same_work import lengths, without_names
+from ovbench.analysis.same_work import lengths_in_words, without_names
 from ovbench.features.compare.findings import NOT_COMPARABLE, pair_findings
 from ovbench.features.compare.gate import Criteria, judge
 from ovbench.features.compare.pairs import ComparedPair, compare_pair
 from ovbench.pipelines.text.findings import FORCED_LENGTH, GREEDY_LOOP
 from ovbench.schema.errors import InputError
-from ovbench.schema.finding import Finding, most_important_first, of_several
+from ovbench.schema.finding import Finding, merge_findings, most_important_first
 from ovbench.schema.text import listed
 
 _LISTED_LENGTHS = 4
@@ -62,7 +62,7 @@ def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criter
         only_in_b = [row for row in unmatched_rows if row not in a_rows]
         gate = Gate(criteria.fail_slower, require_decided=criteria.require_decided)
         if _is_one_run_twice(runs):
-            gate.pass_over("any change", "A and B are one and the same run")
+            gate.skip("any change", "A and B are one and the same run")
         decision = judge(gate, pairs, findings, only_in_a, only_in_b)
     return Compared(criteria, rows, pairs, most_important_first(findings), decision)
 
@@ -84,7 +84,7 @@ def _findings_of_runs(runs: Sequence[Analysed]) -> list[Finding]:
     if len(runs) == 1:
         return _relevant_findings(runs[0])
     a, b = runs
-    findings = of_several({"A": _relevant_findings(a), "B": _relevant_findings(b)})
+    findings = merge_findings({"A": _relevant_findings(a), "B": _relevant_findings(b)})
     if _is_one_run_twice(runs):
         message = "A and B are one and the same run."
         findings.append(NOT_COMPARABLE.about([*a.rows, *b.rows], message, "Check both paths."))
@@ -117,5 +117,5 @@ def _nothing_alike_error(match: Match) -> InputError:
 
 def _listed_lengths(side: Side) -> str:
     """List the first few distinct lengths of a case's rows, such as "32 in 128 out"."""
-    distinct_lengths = list(dict.fromkeys(lengths(row) for row in side.rows))
+    distinct_lengths = list(dict.fromkeys(lengths_in_words(row) for row in side.rows))
     return ", ".join(distinct_lengths[:_LISTED_LENGTHS])

@@ -11,7 +11,7 @@ from ovbench.analysis.catalogue import headlines
 from ovbench.analysis.comparison import Pair, ran_side_by_side
 from ovbench.analysis.differences import MACHINE_FACTS, Differences
 from ovbench.analysis.matching import Match
-from ovbench.analysis.row_names import naming
+from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import SpeedRow
 from ovbench.features.compare.pairs import ComparedPair
 from ovbench.pipelines.text.findings import first_difference
@@ -103,8 +103,8 @@ def _server_timing_findings(match: Match) -> Iterator[Finding]:
     if estimated_rows:
         yield NOT_COMPARABLE.about(
             estimated_rows,
-            f"{sides} are compared by an estimate on {naming(estimated_rows)}: a server's chunks were not "
-            "single tokens.",
+            f"{sides} are compared by an estimate on {rows_in_words(estimated_rows)}: "
+            "a server's chunks were not single tokens.",
             "Do not trust a close call. Longer outputs make the estimate better.",
         )
 
@@ -128,7 +128,7 @@ def _unlike_request_findings(match: Match) -> Iterator[Finding]:
     for key, words in words_by_key.items():
         rows = [b for a, b in match.row_pairs if _are_known_to_differ(a[key], b[key])]
         if rows:
-            message = f"{_name_sides([match])} differ in {words} on {naming(rows)}."
+            message = f"{_name_sides([match])} differ in {words} on {rows_in_words(rows)}."
             yield NOT_COMPARABLE.about(rows, message, "Read the figures there with that in mind.")
 
 
@@ -142,14 +142,14 @@ def _unpaired_row_findings(match: Match) -> Iterator[Finding]:
     unpaired_rows = [row for row in _rows_of([match]) if id(row) not in paired_ids and row.readings]
     if unpaired_rows:
         lack = "have no like figures for" if match.imported else "do not both have figures for"
-        message = f"{_name_sides([match])} {lack} {naming(unpaired_rows)}, which is left out."
+        message = f"{_name_sides([match])} {lack} {rows_in_words(unpaired_rows)}, which is left out."
         yield NOT_COMPARABLE.about(unpaired_rows, message, "Run both alike.")
 
 
 def _changed_output_finding(match: Match, changed_pairs: Sequence[Pair]) -> Finding:
     """Say for which prompts the outputs differ. For generated text, also show the first difference."""
     rows = _flatten(changed_pairs)
-    prompts = naming([b for _, b in changed_pairs])
+    prompts = rows_in_words([b for _, b in changed_pairs])
     first_a, _ = changed_pairs[0]
     # Only a model that generates text has samples.
     if not first_a.samples:
@@ -191,7 +191,7 @@ def _fewest_rounds(pair: ComparedPair) -> int:
 
     If one of those has no confidence interval, the comparisons of single prompts count too.
     """
-    has_intervals = all(comparison.reach is not None for comparison in pair.pooled)
+    has_intervals = all(comparison.half_width is not None for comparison in pair.pooled)
     comparisons = pair.pooled if has_intervals else pair.comparisons
     return min(min(comparison.rounds) for comparison in comparisons)
 

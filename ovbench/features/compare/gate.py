@@ -1,7 +1,7 @@
 """Put the comparisons of `compare` before the gate, which decides whether B passes --fail-slower.
 
-The gate (`analysis/gate.py`) collects what it is told. `check_...` judges something, `miss` fails it for a
-figure that is lacking, and `pass_over` notes what cannot be judged. A headline is one of the main metrics by
+The gate (`analysis/gate.py`) collects what it is told. `check_...` judges something, `fail_missing` fails it
+for a figure that is lacking, and `skip` notes what cannot be judged. A headline is one of the main metrics by
 which cases are compared, such as decode speed.
 """
 
@@ -12,7 +12,7 @@ from ovbench.analysis.catalogue import headlines
 from ovbench.analysis.comparison import MARGIN, Comparison
 from ovbench.analysis.gate import Decision, Evidence, Gate, GateOptions, OutputState
 from ovbench.analysis.matching import Match
-from ovbench.analysis.row_names import in_mode, naming
+from ovbench.analysis.row_names import in_mode, rows_in_words
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.same_work import without_uneven_answers
 from ovbench.features.compare.pairs import ComparedPair
@@ -51,9 +51,9 @@ def judge(
     """
     gate.check_findings(findings)
     for row in only_in_a:
-        gate.miss(f"figure of {row['case']}", "B lacks this case, which A has")
+        gate.fail_missing(f"figure of {row['case']}", "B lacks this case, which A has")
     for row in only_in_b:
-        gate.pass_over(row["case"], "A has no such case")
+        gate.skip(row["case"], "A has no such case")
     for pair in pairs:
         b_name = pair.match.b.name if len(pairs) > 1 else "B"
         for a, b in pair.match.row_pairs:
@@ -77,8 +77,8 @@ def _check_missing_figures(gate: Gate, match: Match, b_name: str) -> None:
 
     unpaired_rows = [row for row in measured_a_rows if not b_rows_by_work[work_key(row)]]
     if unpaired_rows:
-        prompts = naming(unpaired_rows, _mode_or_kind)
-        gate.miss(f"figure of {b_name} for {prompts}", "it lacks or could not run what A ran")
+        prompts = rows_in_words(unpaired_rows, _mode_or_kind)
+        gate.fail_missing(f"figure of {b_name} for {prompts}", "it lacks or could not run what A ran")
 
     for key, headline in headlines(match.a.first.model_kind).items():
         rows_without_figure = []
@@ -87,8 +87,8 @@ def _check_missing_figures(gate: Gate, match: Match, b_name: str) -> None:
             if a[key] and b_rows and not any(b[key] for b in b_rows):
                 rows_without_figure.append(b_rows[0])
         if rows_without_figure:
-            prompts = naming(rows_without_figure, _remark_on_missing_figure)
-            gate.miss(f"{headline.word} of {b_name} for {prompts}", "A has one")
+            prompts = rows_in_words(rows_without_figure, _remark_on_missing_figure)
+            gate.fail_missing(f"{headline.word} of {b_name} for {prompts}", "A has one")
 
 
 def _mode_or_kind(row: SpeedRow) -> str:
@@ -109,7 +109,7 @@ def _check_speeds(gate: Gate, pair: ComparedPair, b_name: str) -> None:
     for key, headline in headlines(match.a.first.model_kind).items():
         series = f"{headline.word} of {b_name}"
         if key not in pooled_by_key:
-            gate.pass_over(series, "the two sides do not both have this figure")
+            gate.skip(series, "the two sides do not both have this figure")
             continue
         pooled = pooled_by_key[key]
         evidence = [Evidence("over all prompts", pooled, needs_proof=False, details=names)]

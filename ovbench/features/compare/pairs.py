@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from ovbench.analysis.catalogue import headlines
 from ovbench.analysis.comparison import Comparison, Pair, compare_one_by_one, compare_rows
-from ovbench.analysis.differences import MACHINE_FACTS, Differences, case_facts, differing
+from ovbench.analysis.differences import MACHINE_FACTS, Differences, case_facts, differing_facts
 from ovbench.analysis.matching import Match
 from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.same_work import without_uneven_answers
@@ -112,7 +112,7 @@ def _differences(match: Match) -> Differences:
     """Return the facts in which the two cases are known to differ."""
     a_facts = case_facts(match.a.rows)
     b_facts = case_facts(match.b.rows)
-    differences = differing(a_facts, b_facts)
+    differences = differing_facts(a_facts, b_facts)
     if match.is_of_our_processes:
         return differences
     # What an imported file or a server does not say is not known to differ.

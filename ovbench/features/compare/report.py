@@ -161,7 +161,7 @@ def _heading(pair: ComparedPair) -> str:
 def _method_paragraph(compared: Compared) -> str:
     """Explain how the figures were measured and how to read them. Return "" if none has an interval."""
     pooled = [comparison for pair in compared.pairs for comparison in pair.pooled]
-    with_intervals = [comparison for comparison in pooled if comparison.reach is not None]
+    with_intervals = [comparison for comparison in pooled if comparison.half_width is not None]
     if not with_intervals:
         return ""
     a_rounds, b_rounds = with_intervals[0].rounds

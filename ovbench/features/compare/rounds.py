@@ -41,7 +41,7 @@ class ComparisonRounds(Rounds):
             self._change_schedule(ends_when_decided=True)
         super().run()
 
-    def _of_this_round(
+    def _slots_of_round(
         self, cases: Sequence[PreparedCase], slots: Sequence[Slot], loading_s: float
     ) -> Iterator[Slot]:
         """Yield this round's slots, and stop between two prompts once it has measured for long enough.
@@ -83,11 +83,11 @@ class ComparisonRounds(Rounds):
         if self.schedule.repeats is None:
             self._change_schedule(repeats=1)
 
-    def _goes_on(self, finished: int) -> bool:
+    def _needs_another_round(self, finished: int) -> bool:
         """Tell whether another round follows the `finished` ones. The first pass is always completed."""
         if self._prompts_done < self._prompts_in_a_pass:
             return True
-        if not super()._goes_on(finished):
+        if not super()._needs_another_round(finished):
             return False
         may_stop_early = self.schedule.ends_when_decided and finished >= FEWEST_ROUNDS
         return not (may_stop_early and self._is_decided(self.recorder.stored))

@@ -6,7 +6,7 @@ ovbench's cache, as a part of the `Host`, which `probed_host` reads back.
 
 from collections.abc import Sequence
 
-from ovbench.analysis.counters import disturbances, told
+from ovbench.analysis.counters import disturbances, disturbances_in_words
 from ovbench.devices import kind_of
 from ovbench.features.devices.worker import probe
 from ovbench.models.disk import cache_root, remember
@@ -59,7 +59,7 @@ def _probe_device(worker: Worker, host: Host, device: str, threads: int | None, 
     all_limits = with_limits(host.limits, new_limits)
     if noise:
         outcome = "Its limits may be too low" if new_limits in all_limits else "The earlier limits stay"
-        progress.note(f"warning: while {device} was probed, {told(noise)}. {outcome}.")
+        progress.note(f"warning: while {device} was probed, {disturbances_in_words(noise)}. {outcome}.")
     return host.model_copy(update={"limits": all_limits})
 
 

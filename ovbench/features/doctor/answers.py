@@ -73,7 +73,7 @@ class Probe:
     expected: str | None = None
     """A word that a right answer holds, or None if any answer will do."""
     templated: bool = False
-    opens_a_thought: bool = False
+    starts_reasoning: bool = False
     """Whether the prompt itself begins the model's reasoning, so that the output shows no mark of it."""
 
 
@@ -112,7 +112,7 @@ class Answer:
             return False
         # A server sends the reasoning apart from the answer.
         has_separate_reasoning = self.output.text != self.output.answer
-        return self.probe.opens_a_thought or has_separate_reasoning or "think" in self.shown.lower()
+        return self.probe.starts_reasoning or has_separate_reasoning or "think" in self.shown.lower()
 
     @property
     def misses(self) -> bool:

@@ -172,7 +172,7 @@ class Examination:
         template_findings = list(templates.template_findings(facts, self._commands, TemplateResults()))
         if has_error(self.notes.findings + template_findings):
             return False
-        if facts.differences or tokens.unheeded_marker(facts):
+        if facts.differences or tokens.end_marker_not_in_stops(facts):
             return False
 
         if observation.failure:
@@ -194,7 +194,7 @@ class Examination:
             notes.skip("there is no source to compare with; give --reference", "tokenizer")
 
         if self.scores.source_is_wrong:
-            finding = tokens.TOKENIZER_MISMATCH.at("warning").finding(
+            finding = tokens.TOKENIZER_MISMATCH.with_severity("warning").finding(
                 "tokenizer.json disagrees with the converted tokenizer, and the converted one suits "
                 "the model. OpenVINO GenAI is not affected; a program that reads tokenizer.json is.",
                 "Replace tokenizer.json with the model's own.",

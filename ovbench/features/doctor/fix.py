@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ovbench.features.doctor.repairs import Repair
 from ovbench.features.doctor.run import Diagnosis, DoctorRequest, diagnose
-from ovbench.models.deliver import drafted, is_free, try_writing, unwritable
+from ovbench.models.deliver import is_free, staged_copy, try_writing, unwritable
 from ovbench.models.source import GRAPHS
 from ovbench.schema.address import is_address
 from ovbench.schema.errors import InputError
@@ -77,7 +77,7 @@ def write_fixed_copy(
     applied: list[Repair] = []
     progress.status(f"copying the model to {out}")
     try:
-        with drafted(model_path, out) as draft:
+        with staged_copy(model_path, out) as draft:
             draft_request = replace(
                 request, model=str(draft / file_name), moves_to=out / file_name, recipe=None
             )

@@ -117,7 +117,7 @@ class InspectedModel:
             answer_tokens,
             expected=QUESTIONS.get(text),
             templated=True,
-            opens_a_thought=chat.opens_a_thought,
+            starts_reasoning=chat.starts_reasoning,
         )
 
     def questions(self, chat: ChatTemplate | None) -> list[Probe]:

@@ -12,7 +12,7 @@ from ovbench.host.machine import describe_environment, describe_host
 from ovbench.host.privacy import without_home
 from ovbench.pipelines.text.repetition import find_loop, loop_in_text
 from ovbench.report.page import is_page, page_templates
-from ovbench.report.part import Piece
+from ovbench.report.part import OutputSpan
 from ovbench.report.provenance import machine_in_words
 from ovbench.schema.errors import InputError
 from ovbench.schema.text import printable, shell_line
@@ -64,9 +64,9 @@ def _looping_texts(diagnosis: Diagnosis) -> set[str]:
     return texts
 
 
-def _split_at_loop(text: str, loops: bool) -> list[Piece]:
+def _split_at_loop(text: str, loops: bool) -> list[OutputSpan]:
     """Split a text that `loops` into its plain start and the marked loop. Any other stays one piece."""
     loop = loop_in_text(text) if loops else None
     if not loop:
-        return [Piece(text or "(no text)", marks=())]
-    return [Piece(text[: loop.start], marks=()), Piece(text[loop.start :], marks=("loop",))]
+        return [OutputSpan(text or "(no text)", marks=())]
+    return [OutputSpan(text[: loop.start], marks=()), OutputSpan(text[loop.start :], marks=("loop",))]

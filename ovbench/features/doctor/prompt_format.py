@@ -129,7 +129,7 @@ class PromptFormatChecks:
         if not tokens.end_markers(chat, facts):
             return self._try_stop_string(session, chat)
         # This is the marker that ends a turn, if generation does not stop at it.
-        marker = tokens.unheeded_marker(facts)
+        marker = tokens.end_marker_not_in_stops(facts)
         if marker is None:
             return []
 
@@ -161,7 +161,7 @@ class PromptFormatChecks:
             after = session.ask(answer.probe, stop_strings=(stop_string,))
             change = f"stop at the text {stop_string}"
             self._notes.add_experiment("stop set", change, answer, after, cured=after.ended)
-            finding = tokens.END_TOKEN_NOT_STOP.at("warning").finding(
+            finding = tokens.END_TOKEN_NOT_STOP.with_severity("warning").finding(
                 f'The model wrote "{excerpt(stop_string)}", which follows an answer in its template, and '
                 "went on. That is plain text to this tokenizer, so no stop token can catch it.",
                 f"Stop at that text:\n{self._commands.run('--stop-string', stop_string)}",

@@ -45,7 +45,7 @@ from ovbench.pipelines.text.checks.tokens import (
     MISSING_BOS,
     STOP_SET_CONFLICT,
     TOKENIZER_MISMATCH,
-    unheeded_marker,
+    end_marker_not_in_stops,
     with_one_bos,
 )
 from ovbench.schema.errors import InputError, OvbenchError
@@ -168,7 +168,7 @@ def _right_stop_ids(facts: PromptFacts) -> list[int]:
     Of the present ones, those that have no text or are part of ordinary text are dropped.
     """
     kept = [token for token, text in facts.stops.items() if text and token not in facts.ordinary_stops]
-    missing_marker = unheeded_marker(facts)
+    missing_marker = end_marker_not_in_stops(facts)
     if not missing_marker and not kept:
         missing_marker = facts.eos_text
     if missing_marker and missing_marker in facts.tokens:

@@ -113,7 +113,7 @@ def engine_findings(fault: EngineFault | None) -> Iterator[Finding]:
 def double_bos_risk_findings(facts: PromptFacts) -> Iterator[Finding]:
     """Point out where another program than ovbench could easily send this model two BOS tokens."""
     if facts.bos_comes_from_both:
-        yield DOUBLE_BOS.at("info").finding(
+        yield DOUBLE_BOS.with_severity("info").finding(
             f'The template writes "{facts.bos_text}" and the tokenizer adds it too. ovbench sends '
             "one; a program that encodes the rendered text with the defaults sends two.",
             "Encode templated text with add_special_tokens=False.",
@@ -131,7 +131,7 @@ def stale_file_findings(facts: PromptFacts) -> Iterator[Finding]:
             stale_ids_by_file[file] = list(ids)
     if stale_ids_by_file:
         stated = " and ".join(f"{file} says {ids}" for file, ids in stale_ids_by_file.items())
-        yield STOP_SET_CONFLICT.at("info").finding(
+        yield STOP_SET_CONFLICT.with_severity("info").finding(
             f"Generation stops {where_it_stops(facts)}, but {stated}. OpenVINO GenAI is not misled; "
             "a program that takes its end token from there is.",
             f"Make the end token in {' and '.join(stale_ids_by_file)} one of those in effect.",

@@ -233,7 +233,7 @@ class ServerFormatChecks:
                     f"{answer.output.token_count} tokens. Unless it is just wordy, the server does not stop "
                     "at its end token."
                 )
-                return tokens.END_TOKEN_NOT_STOP.at("warning").finding(message, text=answer.shown)
+                return tokens.END_TOKEN_NOT_STOP.with_severity("warning").finding(message, text=answer.shown)
         return None
 
 
@@ -241,9 +241,9 @@ def _fallback_finding(works: bool) -> Finding:
     cause = "llama-server uses its built-in ChatML, as it does when a file has no chat template."
     if works:
         effect = "Easy questions still work, but the model's own system prompt and tool format are missing."
-        return templates.NO_CHAT_TEMPLATE.at("warning").finding(f"{cause} {effect}")
+        return templates.NO_CHAT_TEMPLATE.with_severity("warning").finding(f"{cause} {effect}")
     effect = "That is not the prompt that this model was trained on."
-    return templates.NO_CHAT_TEMPLATE.at("error").finding(f"{cause} {effect}")
+    return templates.NO_CHAT_TEMPLATE.with_severity("error").finding(f"{cause} {effect}")
 
 
 def _count_findings(
@@ -259,7 +259,7 @@ def _count_findings(
         yield tokens.DOUBLE_BOS.finding(message, input_tokens=counted, expected=expected)
     elif counted != expected:
         message = f"{counts}, so it uses another template or adds a system prompt."
-        yield templates.WRONG_CHAT_TEMPLATE.at("warning").finding(
+        yield templates.WRONG_CHAT_TEMPLATE.with_severity("warning").finding(
             message, input_tokens=counted, expected=expected
         )
 

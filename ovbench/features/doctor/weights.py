@@ -18,7 +18,7 @@ from ovbench.features.quality.findings import (
     has_lost_quality,
     loss_in_words,
 )
-from ovbench.models.recipe import BEST_FOR_ITS_TIME
+from ovbench.models.recipe import RECOMMENDED_COMPRESSION
 from ovbench.pipelines.text.checks.remedies import Commands
 from ovbench.pipelines.text.protocols import LogProbs
 from ovbench.schema.finding import Finding
@@ -125,7 +125,7 @@ def findings_against_reference(
     larger_format = "fp16" if weights in _FORMATS_OF_8_BITS_OR_MORE else "int8"
     remedy = commands.export("Give the weights more bits", f"--weights {larger_format}")
     if weights == "int4" and not is_fitted:
-        fitted_recipe = f"--weights int4 --compression {BEST_FOR_ITS_TIME}"
+        fitted_recipe = f"--weights int4 --compression {RECOMMENDED_COMPRESSION}"
         remedy += "\n" + commands.export("Or win back part of the loss at the same size", fitted_recipe)
     message = f"The {weights or 'compressed'} weights have lost quality. {measured}"
     yield QUANTIZATION_DAMAGE.finding(message, remedy, **evidence)
@@ -163,7 +163,7 @@ def findings_without_reference(
         yield _broken_weights_finding(message, weights, commands, **evidence)
     elif is_poor:
         code = BROKEN_WEIGHTS if weights is None or has_many_bits else QUANTIZATION_DAMAGE
-        yield code.at("warning").finding(
+        yield code.with_severity("warning").finding(
             f"{measured}, which is poor for a model of this size. Unless it was made for code or "
             "another language, its weights have probably suffered. Only a reference can tell.",
             commands.compare(),

@@ -9,7 +9,7 @@ from ovbench.pipelines.text.chat_template import render
 from ovbench.pipelines.text.checks.facts import ANSWER, QUESTION
 from ovbench.schema.base import Frozen
 from ovbench.schema.case import Message
-from ovbench.schema.errors import InputError, gist
+from ovbench.schema.errors import InputError, short_message
 from ovbench.worker.calls import WorkerState
 
 # The engine counts, trims and changes the case of bytes, where Jinja does so for characters.
@@ -57,6 +57,6 @@ def engine_fault(state: WorkerState) -> EngineFault | None:
 
 def _bare_message(error: Exception) -> str:
     """Return the engine's message without its prefix and without the place in the template."""
-    _, _, message = gist(error).rpartition("error: ")
+    _, _, message = short_message(error).rpartition("error: ")
     message, _, _ = message.partition(" at row ")
     return message

@@ -64,9 +64,9 @@ def host_failed(share: str, error: OvbenchError, *, missed: bool) -> Finding:
     else:
         message = f"The plan was not measured: {error.cause}"
     if not missed:
-        return HOST_FAILED.at("warning").finding(message, error.fix)
+        return HOST_FAILED.with_severity("warning").finding(message, error.fix)
     remedy = f"{error.fix} Then give the same command with --resume.".strip()
-    return HOST_FAILED.at("error").finding(message, remedy)
+    return HOST_FAILED.with_severity("error").finding(message, remedy)
 
 
 def hosts_lost(names: Collection[str], *, missed: bool) -> Finding:
@@ -77,7 +77,7 @@ def hosts_lost(names: Collection[str], *, missed: bool) -> Finding:
         message = f"{loss} Some cases are left unmeasured; the trials so far are stored."
         return HOST_LOST.finding(message, hosts=sorted(names))
     message = f"{loss} Identical hosts measured what was left; the trials so far are stored."
-    return HOST_LOST.at("info").finding(message, "", hosts=sorted(names))
+    return HOST_LOST.with_severity("info").finding(message, "", hosts=sorted(names))
 
 
 def host_differences(record: RunRecord, assignments: Sequence[Assignment]) -> Iterator[Finding]:

@@ -4,7 +4,7 @@ import platform
 from importlib import metadata
 from pathlib import Path
 
-from ovbench.analysis.differences import differing
+from ovbench.analysis.differences import differing_facts
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError
 from ovbench.schema.version import __version__
@@ -34,7 +34,7 @@ def own_release() -> dict[str, str]:
 def require_same_release(remote: dict[str, str], local: dict[str, str], who: str) -> None:
     """Raise InputError if the versions differ. `who` names the remote side, such as "the scheduler"."""
     differences = []
-    for name, (remote_version, local_version) in differing(remote, local).items():
+    for name, (remote_version, local_version) in differing_facts(remote, local).items():
         differences.append(f"{name} {remote_version}, not {local_version}")
     if differences:
         raise InputError(

@@ -13,10 +13,10 @@ from datetime import datetime
 
 from scipy.stats import false_discovery_control
 
+from ovbench.analysis.change_points import Gap, Levels, Step, find_levels
 from ovbench.analysis.comparison import Comparison
-from ovbench.analysis.differences import Differences, differing
+from ovbench.analysis.differences import Differences, differing_facts
 from ovbench.analysis.statistics import CONFIDENCE
-from ovbench.analysis.steps import Gap, Levels, Step, find_levels
 from ovbench.features.history.results import Measurement
 from ovbench.features.history.series import Series, Track
 
@@ -73,7 +73,7 @@ class Trends:
 
 def comparison_of(series: Series, gap: Gap, confidence: float = CONFIDENCE) -> Comparison:
     """Express the gap between two stretches of a series as a comparison, with the earlier stretch as A."""
-    return Comparison(series.metric, gap.before, gap.after, gap.reach, confidence)
+    return Comparison(series.metric, gap.before, gap.after, gap.half_width, confidence)
 
 
 def _find_all_levels(all_series: Sequence[Series]) -> list[Levels]:
@@ -136,4 +136,4 @@ def _misfits_by_likely_time(series: Series, step: Step) -> dict[datetime, float]
 
 def _differences_at(series: Series, index: int) -> Differences:
     """Return the facts in which a measurement differs from the one before it."""
-    return differing(series.measurements[index - 1].facts, series.measurements[index].facts)
+    return differing_facts(series.measurements[index - 1].facts, series.measurements[index].facts)

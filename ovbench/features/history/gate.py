@@ -1,10 +1,10 @@
 """Put each series of a history before the gate, as it stands in the newest result that has it.
 
-The gate (`analysis/gate.py`) collects what it is told. `check_...` judges something, `miss` fails it for a
-figure that is lacking, and `pass_over` notes what cannot be judged.
+The gate (`analysis/gate.py`) collects what it is told. `check_...` judges something, `fail_missing` fails it
+for a figure that is lacking, and `skip` notes what cannot be judged.
 
 A track is one case on one machine over time, and a series is one figure of a track. A level is a stretch of
-steady values, given as `Places`: a list of indexes in the series. `points.gap(levels, before, after)`
+steady values, given as `Indexes`: a list of indexes in the series. `points.gap(levels, before, after)`
 compares the values at two such lists, and takes the noise from the scatter within `levels`.
 """
 
@@ -12,10 +12,10 @@ import statistics
 from collections.abc import Collection, Sequence
 from datetime import datetime
 
+from ovbench.analysis.change_points import Indexes, Points
 from ovbench.analysis.comparison import Comparison
 from ovbench.analysis.gate import Decision, Evidence, Gate
 from ovbench.analysis.row_names import in_mode
-from ovbench.analysis.steps import Places, Points
 from ovbench.features.history.analysis import Trends, comparison_of
 from ovbench.features.history.missing import Commands, unresolved_faults
 from ovbench.features.history.results import History, Measurement, day_numbers, is_later_day
@@ -34,7 +34,7 @@ def judge(
     _check_unreadable_results(gate, history, commands)
     for track in tracks:
         if track in retired:
-            gate.pass_over(track.name, "it is retired", on_request=True)
+            gate.skip(track.name, "it is retired", on_request=True)
             continue
         for measurement in unresolved_faults(track):
             gate.check_findings(measurement.faults, f"In {measurement.folder}: ")
@@ -45,7 +45,7 @@ def judge(
     for series in speeds:
         scope = _scope(series)
         if folder := commands.newer_result_without(series):
-            gate.miss(f"{_name(series)} {scope}", f"its command gave none in {folder}")
+            gate.fail_missing(f"{_name(series)} {scope}", f"its command gave none in {folder}")
             continue
         outputs = [measurement.outputs[series.figure] for measurement in series.measurements]
         gate.check_output(f"{series.track.name} {scope}", outputs[:-1], outputs[-1])
@@ -85,9 +85,9 @@ def _check_unreadable_results(gate: Gate, history: History, commands: Commands) 
     for result in history.unreadable:
         name = f"figure from {result.folder}"
         if result.command and result.time and commands.has_run_since(result.command, result.time):
-            gate.pass_over(name, "it cannot be read, and its command has run again", on_request=True)
+            gate.skip(name, "it cannot be read, and its command has run again", on_request=True)
         else:
-            gate.miss(name, "it cannot be read")
+            gate.fail_missing(name, "it cannot be read")
 
 
 def _check_speed(
@@ -98,12 +98,12 @@ def _check_speed(
     `series_count` is the number of gated series, and `newest_time` the start of the history's newest result.
     """
     if len(series.measurements) < FEWEST_RESULTS:
-        gate.pass_over(f"{_name(series)} {_scope(series)}", f"it has fewer than {FEWEST_RESULTS} results")
+        gate.skip(f"{_name(series)} {_scope(series)}", f"it has fewer than {FEWEST_RESULTS} results")
         return
     points = Points(series.values, series.days)
     newest = series.measurements[-1]
     newest_index = len(series.measurements) - 1
-    earlier_levels = _earlier_levels(points, trends.levels[series].places, newest_index)
+    earlier_levels = _earlier_levels(points, trends.levels[series].indexes, newest_index)
     earlier_levels[-1] = _without_slow_tail(series, earlier_levels[-1], gate.limit)
 
     # Only one side of the interval can fail the gate, hence the 2.
@@ -119,20 +119,20 @@ def _check_speed(
     gate.check_speed(name, evidence, _worst_comparison(series, points, earlier_levels, newest_index))
 
 
-def _earlier_levels(points: Points, levels: Sequence[Places], newest_index: int) -> list[Places]:
+def _earlier_levels(points: Points, levels: Sequence[Indexes], newest_index: int) -> list[Indexes]:
     """Return the levels without the newest result, and without outliers that would pass for noise."""
     earlier_levels = []
     for level in levels:
         indexes = [index for index in level if index != newest_index]
         if indexes:
-            earlier_levels.append(points.typical_of(indexes))
+            earlier_levels.append(points.without_outliers(indexes))
     if all(len(level) == 1 for level in earlier_levels):
         # Too few are left to tell the noise, so all earlier results count as one level.
         return [list(range(newest_index))]
     return earlier_levels
 
 
-def _without_slow_tail(series: Series, level: Places, limit: float) -> Places:
+def _without_slow_tail(series: Series, level: Indexes, limit: float) -> Indexes:
     """Drop the last results of a level while they are slower than the rest by more than `limit`.
 
     A regression that grows from night to night would otherwise be taken for noise.
@@ -148,7 +148,7 @@ def _without_slow_tail(series: Series, level: Places, limit: float) -> Places:
 
 
 def _worst_comparison(
-    series: Series, points: Points, earlier_levels: Sequence[Places], newest_index: int
+    series: Series, points: Points, earlier_levels: Sequence[Indexes], newest_index: int
 ) -> Comparison:
     """Compare the newest result with each earlier level, and return the comparison with the largest loss."""
     baselines = list(earlier_levels)
@@ -164,7 +164,7 @@ def _worst_comparison(
 
 def _lasting_step_evidence(series: Series, points: Points, trends: Trends) -> list[Evidence]:
     """Set the newest level against each earlier one, so that small steps add up. The worst comes first."""
-    levels = trends.levels[series].places
+    levels = trends.levels[series].indexes
     evidence = []
     # Each level but the newest has the change that ended it.
     for level, change in zip(levels, trends.changes_of[series], strict=False):

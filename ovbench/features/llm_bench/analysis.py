@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from ovbench.analysis.catalogue import speed_metrics
 from ovbench.analysis.metrics import Figures
 from ovbench.analysis.part import AnalysisPart
-from ovbench.analysis.row_names import naming
+from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import SpeedRow, Values, group_rows
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.trial import Imported, Trial
@@ -97,7 +97,7 @@ def _corrected_throughput_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding
     yield IMPORTED_FIGURE_CORRECTED.about(
         corrected_rows,
         "llm_bench's second-token latency and throughput are wrong where it counts a batch twice, or "
-        f"takes a step of prompt lookup for one token: {naming(corrected_rows, describe)}. "
+        f"takes a step of prompt lookup for one token: {rows_in_words(corrected_rows, describe)}. "
         "The figures here agree with its own generation time.",
         claimed_tok_s=[_claimed_throughput(row) for row in corrected_rows],
     )
@@ -112,9 +112,10 @@ def _cached_prompt_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     if cached_rows:
         yield IMPORTED_PROMPT_CACHED.about(
             cached_rows,
-            f"The prompt of {naming(cached_rows)} may have come from the prefix cache, as with llm_bench's "
-            "--disable_prompt_permutation: the output never changed, and the first token took less than half "
-            "as long as in the warm-up. Then TTFT and prefill speed are far too good. Decode speed holds.",
+            f"The prompt of {rows_in_words(cached_rows)} may have come from the prefix cache, as with "
+            "llm_bench's --disable_prompt_permutation: the output never changed, and the first token took "
+            "less than half as long as in the warm-up. Then TTFT and prefill speed are far too good. "
+            "Decode speed holds.",
         )
 
 

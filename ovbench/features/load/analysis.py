@@ -123,9 +123,9 @@ class LoadRow(Row):
                 for request, arrival in zip_longest(trial.payload.requests, self.load.trace):
                     yield self._request_line(trial, request, arrival)
 
-    def join(self, result: str, case_name: str) -> None:
+    def rename_for_merge(self, result: str, case_name: str) -> None:
         """Rename the row for a report on several results, whose curves must stay apart."""
-        super().join(result, case_name)
+        super().rename_for_merge(result, case_name)
         self.values["curve"] = content_id(result, self["curve"])
 
     def _request_line(self, trial: Trial, request: Request, arrival: Arrival | None) -> Values:

@@ -169,7 +169,7 @@ def cache_hits(curve: Sequence[LoadRow]) -> Iterator[Finding]:
         levels = level_names(rows)
         message = f"At {levels}, repeated prompts met the prefix cache, so TTFT leaves out reading them."
     severity: Severity = "info" if curve[0].case.prefix_cache else "warning"
-    yield PREFIX_CACHE_HIT.at(severity).about(rows, message)
+    yield PREFIX_CACHE_HIT.with_severity(severity).about(rows, message)
 
 
 def server_unknowns(curve: Sequence[LoadRow]) -> Iterator[Finding]:

@@ -12,7 +12,7 @@ from matplotlib.lines import Line2D
 
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Metric
-from ovbench.analysis.row_names import conditions, marked
+from ovbench.analysis.row_names import condition_marks, with_marks
 from ovbench.features.load.analysis import LoadRow, curve_name, curves
 from ovbench.report.charts.against import series_legend
 from ovbench.report.charts.placing import add_label
@@ -22,9 +22,9 @@ from ovbench.report.charts.style import (
     MOST_SERIES,
     Chart,
     axis_title,
-    first_of,
+    cases_to_show,
+    first_few_note,
     new_figure,
-    room_for,
     series_style,
     tick_format,
 )
@@ -52,12 +52,12 @@ def load_chart(rows: Sequence[LoadRow], caption: str) -> Chart | None:
     if not rows:
         return None
     all_curves = curves(rows)
-    shown_curves = all_curves[: room_for(len(all_curves))]
+    shown_curves = all_curves[: cases_to_show(len(all_curves))]
     has_labels = len(shown_curves) <= _MOST_LABELLED_CURVES
     limits_ms = _slo_limits_to_draw(rows)
     legend = _legend(shown_curves, rows, has_limits=bool(limits_ms))
     notes = _notes(rows, has_labels=has_labels)
-    if cut_note := first_of(len(shown_curves), len(all_curves), "cases"):
+    if cut_note := first_few_note(len(shown_curves), len(all_curves), "cases"):
         notes.append(cut_note)
 
     peak_tok_s = max(row["total_tok_s"] for row in rows)
@@ -108,10 +108,10 @@ def _legend(
     names = []
     for curve in shown_curves:
         first = curve[0]
-        marks = list(conditions(first))
+        marks = list(condition_marks(first))
         if has_mixed_units and first["rate"]:
             marks.append("by rate")
-        names.append(marked(curve_name(first, rows) or first["case"], marks))
+        names.append(with_marks(curve_name(first, rows) or first["case"], marks))
     legend = series_legend(names)
     if any(row["meets_slo"] is False for row in rows):
         hollow_point = Line2D([], [], marker="o", linestyle="", color=INK, markerfacecolor="white")
@@ -198,7 +198,7 @@ def load_timeline(levels: Sequence[tuple[str, LoadTest]], caption: str) -> Chart
         panels[_THROUGHPUT].append(Trace(series, _throughput_over_time(answered, test.wall_ms)))
         panels[_WAIT].append(Trace(series, _first_token_waits(answered), joined=False))
         panels[_CACHE_USE].append(Trace(series, cache_use))
-    cut_note = first_of(len(shown_levels), len(levels), "levels")
+    cut_note = first_few_note(len(shown_levels), len(levels), "levels")
     captions = [caption, f"Of completed requests. {cut_note}"]
     names = [name for name, _ in shown_levels]
     return timeline_chart(

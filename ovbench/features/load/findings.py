@@ -7,7 +7,7 @@ from the lightest level to the heaviest, and yields findings about those that it
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from ovbench.analysis.counters import beside_a_server, disturbances, told
+from ovbench.analysis.counters import disturbances, disturbances_in_words, with_server_as_own
 from ovbench.analysis.findings import CASE_FAILED, SERVER_REMEDIES
 from ovbench.analysis.noise import NOISY_MACHINE
 from ovbench.features.load import answer_findings, limit_findings
@@ -140,7 +140,7 @@ def _dropped_requests(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     if not curve[0]["concurrency"]:
         limit += " or --max-in-flight"
     severity: Severity = "warning" if all(row["completed"] for row in rows) else "error"
-    yield REQUESTS_DROPPED.at(severity).about(
+    yield REQUESTS_DROPPED.with_severity(severity).about(
         rows, message, f"Lower the load, or raise {limit}.", reasons=dict(reasons.most_common(_MOST_REASONS))
     )
 
@@ -207,9 +207,8 @@ def _noisy_machine(curve: Sequence[LoadRow]) -> Iterator[Finding]:
             if row not in disturbed_rows:
                 disturbed_rows.append(row)
     if disturbed_rows:
-        message = (
-            f"At {level_names(disturbed_rows)}, {told(worst_by_kind)}. These timings may be far too slow."
-        )
+        cause = disturbances_in_words(worst_by_kind)
+        message = f"At {level_names(disturbed_rows)}, {cause}. These timings may be far too slow."
         yield NOISY_MACHINE.about(disturbed_rows, message, **worst_by_kind)
 
 
@@ -221,7 +220,7 @@ def _disturbances_of(row: LoadRow) -> Iterator[tuple[str, float]]:
             continue
         if not row.runs_in_worker:
             # The server's work is no disturbance.
-            counters = beside_a_server(counters, trial.payload.server_cpu_s)
+            counters = with_server_as_own(counters, trial.payload.server_cpu_s)
         yield from disturbances([counters], row.host.logical_cores or 1).items()
 
 

@@ -180,7 +180,7 @@ def left_out_levels(load_plan: LoadPlan) -> list[Finding]:
     if not uses_defaults or kept == DEFAULT_CONCURRENCY:
         return []
     left_out = " or ".join(str(users) for users in DEFAULT_CONCURRENCY if users not in kept)
-    note = SETTING_CHANGED.at("info").finding(
+    note = SETTING_CHANGED.with_severity("info").finding(
         f"--requests {load_plan.requests} cannot keep {left_out} users busy, so the default levels "
         f"end at {counted(kept[-1], 'user')}.",
         "Raise --requests, or leave it out.",

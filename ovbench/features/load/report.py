@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.catalogue import metric_of
-from ovbench.analysis.row_names import conditions, marked
+from ovbench.analysis.row_names import condition_marks, with_marks
 from ovbench.features.load.analysis import (
     KEYS,
     LoadRow,
@@ -202,7 +202,7 @@ def _statements(subject: Subject) -> Iterator[Statement]:
 
 def _curve_in_words(curve: Sequence[LoadRow], all_rows: Sequence[LoadRow]) -> str:
     """Write a sentence on a curve's peak throughput, and on the highest load that met the SLO."""
-    name = marked(_curve_or_case_name(curve[0], all_rows), conditions(curve[0]))
+    name = with_marks(_curve_or_case_name(curve[0], all_rows), condition_marks(curve[0]))
     peak = max(curve, key=lambda row: row["total_tok_s"])
     throughput = metric_of("total_tok_s").show(peak["total_tok_s"])
     sentence = f"Under load, {name} reached {throughput} tokens/s in all, at {peak['level']}"

@@ -18,7 +18,7 @@ from ovbench.features.load.plan import LoadPlan, left_out_levels, most_users
 from ovbench.features.load.trace import read_trace
 from ovbench.features.load.worker import LoadTested, Mix, apply_load, load_for_many
 from ovbench.features.load.workloads import first_turns, load_workloads, mixes_of, trace_workload
-from ovbench.pipelines.text.run import WARM_UP_TOKENS, brief, first_question
+from ovbench.pipelines.text.run import WARM_UP_TOKENS, as_warm_up, first_question
 from ovbench.report.results import Results, read_results
 from ovbench.runner.plan_size import refuse_too_many
 from ovbench.runner.run import Run, RunRequest, open_run
@@ -77,7 +77,7 @@ def execute_load(request: RunRequest, load_plan: LoadPlan) -> Results:
         if trace_file:
             # These are about templates and end tokens, and a trace uses neither.
             changes["model_findings"] = ()
-        run.failures = _has_failures
+        run.find_failures = _has_failures
         run.start(run.record.model_copy(update=changes))
         _run_rounds(curves, run)
     return read_results(run.folder)
@@ -191,7 +191,7 @@ def _apply_in_worker(
         on_progress(float(share_done))
 
     silence_s = load.timeout_s + _SILENCE_GRACE_S
-    return worker.within(silence_s, on_text, renewed=True).call(apply_load, load, mix)
+    return worker.within(silence_s, on_text, text_restarts_timeout=True).call(apply_load, load, mix)
 
 
 def _short_warm_up(load: Load, mix: Mix) -> tuple[Load, Mix]:
@@ -210,7 +210,7 @@ def _short_warm_up(load: Load, mix: Mix) -> tuple[Load, Mix]:
         timeout_s=load.timeout_s,
         trace=tuple(_shortened(arrival) for arrival in load.trace[:users]),
     )
-    warm_up_mix = [(brief(workload), prompt) for workload, prompt in mix]
+    warm_up_mix = [(as_warm_up(workload), prompt) for workload, prompt in mix]
     return warm_up_load, warm_up_mix
 
 

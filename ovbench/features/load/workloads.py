@@ -91,7 +91,7 @@ def first_turns(workloads: Sequence[Workload]) -> tuple[list[Workload], list[Fin
     conversations = {workload.prompt.id for workload in workloads if workload.is_conversation}
     if not conversations:
         return single_turns, []
-    note = SETTING_CHANGED.at("info").finding(
+    note = SETTING_CHANGED.with_severity("info").finding(
         f"Of {counted(len(conversations), 'conversation')}, only the first turn is sent.",
         "To send a later turn, write the earlier ones with their answers as the prompt's messages.",
         key="turns",

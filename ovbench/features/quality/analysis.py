@@ -78,7 +78,7 @@ def quality_rows(stored: Stored) -> list[Row]:
             case_id=case_id,
             case=record.cases[case_id],
             trials=trials_by_place[host_id, case_id],
-            stands_in_speed_rows=True,
+            is_copied_to_speed_rows=True,
         )
         settings = case_settings(row)
         # summary.csv has the size among the figures.

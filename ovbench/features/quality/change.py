@@ -7,7 +7,7 @@ import math
 from dataclasses import dataclass
 
 from ovbench.analysis.rows import Row
-from ovbench.analysis.statistics import CONFIDENCE, student_reach
+from ovbench.analysis.statistics import CONFIDENCE, student_half_width
 from ovbench.features.quality.metrics import block_count, text_figures
 from ovbench.schema.quality import Score, TextScore
 
@@ -136,7 +136,7 @@ def _with_interval(share: float, stderr: float | None, token_count: int) -> Chan
     if stderr is None or ratio == 0:
         return Change(share)
     degrees_of_freedom = block_count(token_count) - 1
-    log_margin = student_reach(stderr / ratio, degrees_of_freedom, CONFIDENCE)
+    log_margin = student_half_width(stderr / ratio, degrees_of_freedom, CONFIDENCE)
     low = ratio * math.exp(-log_margin) - 1
     high = ratio * math.exp(log_margin) - 1
     return Change(share, low, high)

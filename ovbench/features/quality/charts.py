@@ -22,7 +22,7 @@ from ovbench.report.charts.against import in_a_title
 from ovbench.report.charts.bars import case_colour
 from ovbench.report.charts.placing import Place, add_label
 from ovbench.report.charts.style import COLOURS, FAINT, INK, MUTED, Chart, axis_title, new_figure, tick_format
-from ovbench.report.charts.wrapping import label, labels
+from ovbench.report.charts.wrapping import wrap_label, wrap_labels
 from ovbench.report.conditions import caption
 from ovbench.report.subject import Subject
 
@@ -220,7 +220,7 @@ def _draw_points(
             _draw_badge(axes, point.cost, score, index, front_size)
         else:
             axes.plot(point.cost, score, "o", color=point.colour, markersize=10)
-            text = f"{label(point.name, width=24, lines=1)}: {y_metric.show(score)}"
+            text = f"{wrap_label(point.name, width=24, lines=1)}: {y_metric.show(score)}"
             add_label(axes, text, (point.cost, score), _places_around_a_dot(), is_needed=True)
 
     _set_extent(axes, costs, scores)
@@ -275,7 +275,7 @@ def _draw_name_list(
 ) -> None:
     """List the number, name and figures of each numbered point, from the top down, in axes of their own."""
     listed_points = points[:_MOST_NUMBERED_POINTS]
-    names = labels([point.name for point in listed_points], width=46, lines=1)
+    names = wrap_labels([point.name for point in listed_points], width=46, lines=1)
     badge_x = 0.03
     text_x = 0.08
     for index, (point, name) in enumerate(zip(listed_points, names, strict=True)):

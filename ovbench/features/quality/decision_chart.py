@@ -20,7 +20,7 @@ from ovbench.features.quality.recommendation import (
     fastest_first,
     recommend,
 )
-from ovbench.report.charts.bars import Bar, Panel, bar_chart, swatch, whisker_key
+from ovbench.report.charts.bars import Bar, Panel, bar_chart, swatch, whisker_legend
 from ovbench.report.charts.cases import baseline_note, case_bar
 from ovbench.report.charts.style import LIMIT_LINE, MOST_SERIES, Chart
 from ovbench.report.conditions import caption
@@ -109,7 +109,7 @@ def _legend(
     for row in rows:
         if row["interval_basis"]:
             whisker_kinds.add(row["interval_basis"] == "processes")
-    legend += whisker_key(whisker_kinds)
+    legend += whisker_legend(whisker_kinds)
 
     limit_line = Line2D([], [], **LIMIT_LINE)
     legend.append((limit_line, f"limit, {100 * recommendation.limit:g}%"))
@@ -128,7 +128,7 @@ def _cost_panels(shown: Sequence[Candidate], colours: Sequence[str]) -> list[Pan
     for candidate, colour in zip(shown, colours, strict=True):
         size_bars.append([Bar(candidate.row["size_mb"], colour)])
         if summary := candidate.summary:
-            peak_mb = summary.at_its_most("peak_rss_mb")["peak_rss_mb"]
+            peak_mb = summary.row_with_highest("peak_rss_mb")["peak_rss_mb"]
             timed_peaks_mb.append(peak_mb)
             speed_bars.append([case_bar(summary, SPEED_KEY, colour)])
             peak_bars.append([Bar(peak_mb, colour)])

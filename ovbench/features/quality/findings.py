@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ovbench.analysis.findings import ATTENTION_FALLBACK, CASE_FAILED
 from ovbench.analysis.rows import Row
-from ovbench.models.recipe import BEST_FOR_ITS_TIME
+from ovbench.models.recipe import RECOMMENDED_COMPRESSION
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.quality import Evaluation, Score, Unavailable
 from ovbench.schema.record import RunRecord
@@ -25,7 +25,9 @@ _LEAST_TOKENS = 200
 _LEAST_ITEMS = 100
 _SCORE_NAMES = {"text": "perplexity", "divergence": "KL divergence", "greedy": "greedy comparison"}
 
-FITTING_HINT = f"At the same size, --compression {BEST_FOR_ITS_TIME} or gptq wins back part of the loss."
+FITTING_HINT = (
+    f"At the same size, --compression {RECOMMENDED_COMPRESSION} or gptq wins back part of the loss."
+)
 QUANTIZATION_DAMAGE = Code(
     "quantization-damage",
     "warning",

@@ -222,7 +222,7 @@ def _without_scores_on_other_texts(candidates: Sequence[Candidate]) -> list[Cand
 
 def _output_fault(subject: Subject, candidate: Candidate) -> str | None:
     """Say which finding rules a candidate out, or return None if none does."""
-    if candidate.row.place in subject.faulty:
+    if candidate.row.place in subject.places_with_errors:
         return "fails or gives wrong output"
     for row in subject.analysed.rows_of_case(candidate.row):
         for code in row["warnings"]:

@@ -19,7 +19,7 @@ from ovbench.features.quality.metrics import CHANGE_METRICS, QUALITY_METRICS, WI
 from ovbench.features.quality.overview import overview_cells
 from ovbench.features.quality.reasons import recommendation_json, recommendation_statements
 from ovbench.features.quality.tables import quality_sections
-from ovbench.report.part import Asked, Part, Piece, Written
+from ovbench.report.part import OutputSpan, Part, PromptOutputs, ShownOutput
 from ovbench.report.statements import Rank, Statement, joined_names
 from ovbench.report.subject import MOST_NAMED, Subject
 from ovbench.schema.record import Stored
@@ -111,14 +111,14 @@ def _charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
     return quality_charts(subject)
 
 
-def _differing_passages(analysed: Analysed) -> list[Asked]:
+def _differing_passages(analysed: Analysed) -> list[PromptOutputs]:
     """List, for the page, the passages that some case continues differently from the reference.
 
     Each passage has the reference's greedy continuation first, and then those that differ from it.
     """
     rows = analysed.of_kind("quality")
     name_of = case_namer(rows)
-    passages: dict[tuple[str, str, str], Asked] = {}
+    passages: dict[tuple[str, str, str], PromptOutputs] = {}
     for row in rows:
         for output in row["greedy_outputs"] or ():
             if not output["parts_at"]:
@@ -127,14 +127,14 @@ def _differing_passages(analysed: Analysed) -> list[Asked]:
             if key not in passages:
                 title = f"Passage {len(passages) + 1}"
                 by_reference = _continuation(row["reference"], "the reference", output["reference_text"])
-                passages[key] = Asked(title, output["opening"], [by_reference], beside_reference=True)
+                passages[key] = PromptOutputs(title, output["opening"], [by_reference], beside_reference=True)
             remark = f"parts from the reference at token {output['parts_at']:,}"
             passages[key].outputs.append(_continuation(name_of(row), remark, output["text"]))
     return list(passages.values())
 
 
-def _continuation(model_name: str, remark: str, text: str) -> Written:
-    return Written(model_name, [remark], [Piece(text, marks=())])
+def _continuation(model_name: str, remark: str, text: str) -> ShownOutput:
+    return ShownOutput(model_name, [remark], [OutputSpan(text, marks=())])
 
 
 PART = Part(

@@ -64,7 +64,7 @@ class _Tokenized:
 class Scoring:
     """The stage of a run that stores a trial for each case and evaluation that has none.
 
-    The runner calls `prepare` and `written_into` before anything is timed, and `run` afterwards.
+    The runner calls `prepare` and `with_evaluations` before anything is timed, and `run` afterwards.
     """
 
     def __init__(self, request: RunRequest) -> None:
@@ -107,7 +107,7 @@ class Scoring:
             self.close()
         self._refuse_pointless_run()
 
-    def written_into(self, record: RunRecord) -> RunRecord:
+    def with_evaluations(self, record: RunRecord) -> RunRecord:
         """Return the run's record with the evaluations, and without its workloads if nothing is timed."""
         changes: dict[str, object] = {
             "exams": self._evaluations,
@@ -201,7 +201,7 @@ class Scoring:
         if _same_vocabulary(session, reference, windows.ids, reference_windows.ids):
             tokenized.windows = reference_windows
             self._findings.append(
-                TOKENIZER_MISMATCH.at("warning").finding(
+                TOKENIZER_MISMATCH.with_severity("warning").finding(
                     f"{label} has the reference's vocabulary but splits the text differently, first "
                     f"{where}. It was scored on the reference's tokens, so only its weights are judged.",
                     "ovbench doctor with this --reference examines the tokenizer.",
@@ -258,7 +258,7 @@ class Scoring:
         pending = []
         for evaluation_id, evaluation in self._evaluations.items():
             # An evaluation has one trial: that of the first round, repeat and turn.
-            if not recorder.kind(case_id, evaluation_id, 1, 1, 1):
+            if not recorder.stored_kind(case_id, evaluation_id, 1, 1, 1):
                 pending.append(evaluation)
         return pending
 

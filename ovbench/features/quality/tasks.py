@@ -23,7 +23,7 @@ from ovbench.registry import GENAI_RUNTIME
 from ovbench.runner.expand import expand
 from ovbench.runner.locate import locate_inputs
 from ovbench.runner.prepare import prepare
-from ovbench.schema.errors import InputError, OvbenchError, gist
+from ovbench.schema.errors import InputError, OvbenchError, short_message
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.quality import TaskScore
@@ -168,7 +168,7 @@ def _calling_lm_eval(error_type: type[OvbenchError], cause: str, fix: str) -> It
         except Exception as error:
             from ovbench.models.credentials import without_credentials
 
-            detail = gist(Exception(without_credentials(str(error))))
+            detail = short_message(Exception(without_credentials(str(error))))
             raise error_type(f"{cause}: {type(error).__name__}: {detail}", fix) from None
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from ovbench.analysis.findings import SETTING_CHANGED
 from ovbench.analysis.metrics import PROCESS_METRICS
 from ovbench.analysis.part import AnalysisPart
-from ovbench.analysis.row_names import naming
+from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import Row, SpeedRow, Values, group_rows
 from ovbench.pipelines.text.analysis import null_reasons
 from ovbench.pipelines.text.checks.tokens import END_TOKEN_NOT_STOP
@@ -76,7 +76,7 @@ def server_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 def unknown_cache(rows: Sequence[Row]) -> Finding:
     """Say that the prompt may have been cached. It is a warning unless the user asked for the cache."""
     severity: Severity = "info" if rows[0].case.prefix_cache else "warning"
-    return PREFIX_CACHE_UNKNOWN.at(severity).about(
+    return PREFIX_CACHE_UNKNOWN.with_severity(severity).about(
         rows,
         "The server was free to use its prompt cache, but does not report whether it did.",
         f"{PREFIX_CACHE_UNKNOWN.remedy} vLLM reports hits with --enable-prompt-tokens-details.",
@@ -90,7 +90,7 @@ def varied_prompts(rows: Sequence[Row], note: str = "") -> Finding:
         "which its input length includes."
     )
     remedy = f"{note}To time cache hits, use --prefix-cache."
-    return SETTING_CHANGED.at("info").about(rows, message, remedy, key="prompt")
+    return SETTING_CHANGED.with_severity("info").about(rows, message, remedy, key="prompt")
 
 
 def buffered_stream(rows: Sequence[Row], named: str) -> Finding:
@@ -102,7 +102,7 @@ def buffered_stream(rows: Sequence[Row], named: str) -> Finding:
 
 
 def estimated_tokens(rows: Sequence[Row], named: str, severity: Severity = "warning") -> Finding:
-    return ESTIMATED_TOKENS.at(severity).about(
+    return ESTIMATED_TOKENS.with_severity(severity).about(
         rows,
         f"The server sent no usage for {named}, or one that covers only part of its stream. The token "
         "counts, and the speeds that rest on them, are estimated from what came.",
@@ -139,7 +139,7 @@ def _cache_hits(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
             rows.append(row)
     if not rows:
         return
-    named = naming(rows, lambda row: f"{_most_cached_tokens(row):,} of {row['input_tokens']:,} tokens")
+    named = rows_in_words(rows, lambda row: f"{_most_cached_tokens(row):,} of {row['input_tokens']:,} tokens")
     message = f"The server took {named} from its prompt cache, so TTFT does not include reading them."
     switch = _CACHE_SWITCHES.get(rows[0]["server"], "Turn its prompt cache off.")
     remedy = f"{PREFIX_CACHE_HIT.remedy} {switch}"
@@ -176,7 +176,7 @@ def _other_prompt_length(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     sized_rows = [row for row in case_rows if row.workload.input_tokens]
     rows = [row for row in sized_rows if row["input_tokens"] != asked_tokens(row)]
     if rows:
-        named = naming(rows, lambda row: f"{row['input_tokens']:,}, not {asked_tokens(row):,}")
+        named = rows_in_words(rows, lambda row: f"{row['input_tokens']:,}, not {asked_tokens(row):,}")
         message = f"The server counted another prompt length than was asked for: {named}."
         remedy = "The rows hold its count. If that is far lower, it cuts long prompts: raise its context."
         yield SETTING_CHANGED.about(rows, message, remedy, key="input_tokens")
@@ -186,16 +186,16 @@ def _stream_faults(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     """Report streams that came in bursts, were cut for repeating, or had no count of their tokens."""
     buffered = [row for row in case_rows if _has_bursts(row)]
     if buffered:
-        yield buffered_stream(buffered, naming(buffered))
+        yield buffered_stream(buffered, rows_in_words(buffered))
     cut = [row for row in case_rows if _repeating_text(row) is not None]
     if cut:
-        yield repetition_cut(cut, naming(cut), _repeating_text(cut[0]) or "")
+        yield repetition_cut(cut, rows_in_words(cut), _repeating_text(cut[0]) or "")
     uncounted = [row for row in case_rows if "output_tokens" in row["estimates"] and row not in cut]
     if uncounted:
         # A stream that we cancelled cannot have sent its usage.
         all_cancelled = all(row["finish_reason"] == "cancelled" for row in uncounted)
         severity: Severity = "info" if all_cancelled else "warning"
-        yield estimated_tokens(uncounted, naming(uncounted), severity)
+        yield estimated_tokens(uncounted, rows_in_words(uncounted), severity)
 
 
 def _has_bursts(row: SpeedRow) -> bool:
@@ -239,7 +239,7 @@ def _forced_length(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         )
     else:
         how = "The server ran on past any end token, without telling where that came"
-    named = naming(rows, lambda row: ends_by_row[row])
+    named = rows_in_words(rows, lambda row: ends_by_row[row])
     message = (
         f"{how}: {named}. What follows an answer is made up and may repeat. "
         "That is no fault of the model, and the timings hold."
@@ -267,7 +267,7 @@ def _missed_turn_end(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     if not rows:
         return
     marker = served.turn_end_token or ""
-    named = naming(rows, lambda row: f"at token {_overrun_turn_end(row, token_id)}")
+    named = rows_in_words(rows, lambda row: f"at token {_overrun_turn_end(row, token_id)}")
     yield END_TOKEN_NOT_STOP.about(
         rows,
         f'The model ended its turn with "{excerpt(marker)}" (id {token_id}), but the '

@@ -14,9 +14,9 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from ovbench.analysis.comparison import MARGIN
-from ovbench.analysis.counters import counters_of, disturbances, told
+from ovbench.analysis.counters import counters_of, disturbances, disturbances_in_words
 from ovbench.analysis.noise import NOISY_MACHINE, UNSTABLE_TIMING
-from ovbench.analysis.rows import Sample, SpeedRow, group_rows
+from ovbench.analysis.rows import GenerationReading, SpeedRow, group_rows
 from ovbench.schema.finding import Code, Finding
 from ovbench.schema.record import Stored
 from ovbench.schema.trial import Contention, Trial, seconds_between
@@ -62,11 +62,11 @@ class Timeline:
     @cached_property
     def slowdown_index(self) -> int | None:
         """The index of the moment from which the speed first stays lower by more than 5%, or None."""
-        from ovbench.analysis.steps import find_levels
+        from ovbench.analysis.change_points import find_levels
 
         # A level is a stretch of steady speed, and each but the first begins with a step.
         levels = find_levels([moment.speed for moment in self.moments], _P_LIMIT)
-        step_indexes = [indexes[0] for indexes in levels.places[1:]]
+        step_indexes = [indexes[0] for indexes in levels.indexes[1:]]
         for start, end in pairwise([*step_indexes, len(self.moments)]):
             # A slow start is no excuse for a later fall, and neither is an earlier fall.
             speed_before = max(self._first_speed(start), _median_speed(self.moments[:start]))
@@ -171,7 +171,7 @@ def _moments(process_rows: Sequence[SpeedRow]) -> list[Moment]:
     return sorted(moments, key=lambda moment: moment.at_s)
 
 
-def _decode_speed(sample: Sample) -> float:
+def _decode_speed(sample: GenerationReading) -> float:
     """Return the tokens/s of a trial's decoding, or 0 if it has no such figure."""
     return sample.figures["decode_tok_s"] or 0
 
@@ -192,7 +192,9 @@ def slowdown_finding(timeline: Timeline, name: str) -> Finding | None:
     counters_after = [moment.counters for moment in moments_after if moment.counters]
     cores = rows[0].host.logical_cores or 1
     if new_disturbances := _new_disturbances(counters_before, counters_after, cores):
-        return NOISY_MACHINE.about(rows, f"{symptom}, when {told(new_disturbances)}.", **evidence)
+        return NOISY_MACHINE.about(
+            rows, f"{symptom}, when {disturbances_in_words(new_disturbances)}.", **evidence
+        )
     signs_of_heat = " and ".join(_signs_of_heat(counters_before, counters_after))
     if signs_of_heat and rows[0].ran_on_cpu:
         return THERMAL_THROTTLING.about(rows, f"{symptom}, when {signs_of_heat}.", **evidence)

@@ -137,7 +137,7 @@ def outcome_of(stored: Stored, rows: Sequence[SpeedRow]) -> Tuned:
     gains = _final_gains(default_rows, tuned_rows, baseline, tuning.aim.key)
     tuned = replace(tuned, gains=gains, fault=baseline.fault(tuned_rows))
     if not tuned.fault:
-        if not tuned.gain or tuned.gain.reach is None:
+        if not tuned.gain or tuned.gain.half_width is None:
             # There are too few rounds for an interval, and so for a verdict.
             return tuned
         if tuned.gain.verdict == "faster":
@@ -191,6 +191,6 @@ def _looping_prompts(baseline: Baseline) -> Finding:
         consequence = "It was not tried."
     answers = counted(len(baseline.looping), "answer")
     prompts = ", ".join(f'"{row["workload"]}"' for row in baseline.looping[:_MOST_NAMED_PROMPTS])
-    return LOOPING_PROMPTS.at(severity).finding(
+    return LOOPING_PROMPTS.with_severity(severity).finding(
         f"With the defaults, {answers} looped ({prompts}), which would flatter prompt lookup. {consequence}"
     )

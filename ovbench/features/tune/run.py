@@ -36,7 +36,7 @@ def tune(request: RunRequest, aim: Aim) -> Results:
         defaults, _ = run.expansion.cases[0]
         run.prepare()
         _check_defaults_can_run(defaults, run.prepared)
-        run.failures = lambda trials: _failures(run.writer.record, trials)
+        run.find_failures = lambda trials: _failures(run.writer.record, trials)
         run.start(_starting_record(run.record, aim, run.prepared), _resumed_record)
         Tuner(run).run()
     return read_results(run.folder)

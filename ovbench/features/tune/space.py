@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ovbench.devices import kind_of, runs_on_cpu_threads
 from ovbench.host.machine import describe_host
-from ovbench.models.recipe import BEST_FOR_ITS_TIME
+from ovbench.models.recipe import RECOMMENDED_COMPRESSION
 from ovbench.models.resolve import locate
 from ovbench.runner.expand import Expansion
 from ovbench.schema.axes import NAMED_PROPERTIES
@@ -39,7 +39,7 @@ def with_usual_values(plan: Plan, aim: Aim, runtime: str) -> Plan:
     properties: _Values = {_GROUP_SIZE: (0, 32, 64)}
     if source.needs_export and not plan.weights:
         options["weights"] = ("int8", "int4")
-        options["compression"] = (BEST_FOR_ITS_TIME,)
+        options["compression"] = (RECOMMENDED_COMPRESSION,)
     if any(runs_on_cpu_threads(device.upper()) for device in devices):
         thread_counts = _thread_counts(host)
         if len(thread_counts) > 1:

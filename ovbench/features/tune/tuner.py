@@ -236,7 +236,7 @@ class Tuner:
         """Run a new round. An interrupted one is never completed, since the machine has changed meanwhile."""
         last_round = max((trial.round for trial in self._recorder.stored.trials), default=0)
         plan = self._run.request.plan
-        turns = Turns(plan, cases, self._recorder, Progress(), memory_share=1, enough=should_stop)
+        turns = Turns(plan, cases, self._recorder, Progress(), memory_share=1, should_stop=should_stop)
         turns.run_round(last_round + 1)
 
     def _count_whole_rounds(self, cases: Sequence[PreparedCase]) -> int:
@@ -250,7 +250,7 @@ class Tuner:
         for prepared in cases:
             for workload_id, workload in prepared.workloads.items():
                 last_turn = len(workload.prompt.turns)
-                if not self._recorder.kind(
+                if not self._recorder.stored_kind(
                     prepared.case_id, workload_id, round_number, last_repeat, last_turn
                 ):
                     return False

@@ -20,13 +20,13 @@ from ovbench.models.disk import is_disk_full
 from ovbench.models.export import Event, Job
 from ovbench.models.inspect import weight_format
 from ovbench.models.ir import read_ir
-from ovbench.models.recipe import BEST_FOR_ITS_TIME
+from ovbench.models.recipe import RECOMMENDED_COMPRESSION
 from ovbench.models.source import graph_in
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import Recipe
 
 Settings = dict[str, Any]
-_WITHOUT_A_DATASET = f"Or use --compression {BEST_FOR_ITS_TIME}, which brings its own text."
+_WITHOUT_A_DATASET = f"Or use --compression {RECOMMENDED_COMPRESSION}, which brings its own text."
 
 
 @dataclass(frozen=True)

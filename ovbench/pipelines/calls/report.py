@@ -13,9 +13,9 @@ from ovbench.report.subject import Subject
 from ovbench.report.tables import (
     Column,
     host_and_case_columns,
+    interval_column,
     make_table,
     metric_column,
-    span_column,
     text_column,
 )
 from ovbench.schema.trial import Calls, Trial
@@ -49,7 +49,7 @@ def call_timing(trial: Trial) -> Timing | None:
     return Timing(statistics.median(trial.payload.calls_ms), is_one_call=True)
 
 
-def span(key: str, rows: Sequence[SpeedRow]) -> str:
+def range_in_words(key: str, rows: Sequence[SpeedRow]) -> str:
     """Format the range of a metric over the rows that have it, such as "3 to 5 ms"."""
     values = [row[key] for row in rows if row[key] is not None]
     return metric_of(key).show_range(values)
@@ -68,7 +68,7 @@ def speed_section(subject: Subject, headings: dict[str, str], legend: str) -> It
         *host_and_case_columns(rows),
         text_column("input", "workload"),
         Column("latency ms", _latency_cell),
-        span_column(rows, LATENCY.key),
+        interval_column(rows, LATENCY.key),
     ]
     for key, heading in headings.items():
         if any(row[key] is not None for row in rows):

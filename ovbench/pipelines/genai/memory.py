@@ -24,7 +24,7 @@ def weights_bytes(model: ModelInfo, device: str) -> float:
     return stored_bytes
 
 
-def token_bytes(case: Case, model: ModelInfo, device: str) -> float:
+def kv_bytes_per_token(case: Case, model: ModelInfo, device: str) -> float:
     """Estimate what one token takes in the KV cache of the case's model, or of its draft model.
 
     Return 0 if the layout of the model's cache is not known.

@@ -6,7 +6,7 @@ import openvino as ov
 
 from ovbench.devices import ATTENTION, kind_of
 from ovbench.schema.case import Case
-from ovbench.schema.errors import InputError, gist
+from ovbench.schema.errors import InputError, short_message
 
 
 def check_case(case: Case) -> None:
@@ -28,7 +28,7 @@ def _check_property(device: str, key: str, value: object) -> None:
     except (RuntimeError, TypeError) as error:
         if key in supported:
             raise InputError(
-                f"{device} refuses {key}={value}: {gist(error)}", "Give it another value."
+                f"{device} refuses {key}={value}: {short_message(error)}", "Give it another value."
             ) from None
         writable = [name for name, access in supported.items() if "W" in access]
         nearest = difflib.get_close_matches(key.upper(), writable, n=1)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from ovbench.devices import kind_of
 from ovbench.models.disk import size_text
-from ovbench.pipelines.genai.memory import SMALLER_WEIGHTS, room_bytes, token_bytes
+from ovbench.pipelines.genai.memory import SMALLER_WEIGHTS, kv_bytes_per_token, room_bytes
 from ovbench.schema.backend import Demand, MemoryNeed, Shape
 from ovbench.schema.case import Case
 from ovbench.schema.errors import InputError
@@ -71,7 +71,7 @@ def _item_bytes(case: Case, shape: Shape, bits: int) -> float:
     values_per_token = activations.per_token + activations.per_token_pair * shape.input_tokens
     value_bytes = values_per_token * _BYTES_PER_VALUE[bits]
     logit_bytes = activations.logits_per_token * _BYTES_PER_LOGIT[bits]
-    kv_cache_bytes = token_bytes(case, case.model, case.device)
+    kv_cache_bytes = kv_bytes_per_token(case, case.model, case.device)
     return shape.input_tokens * (value_bytes + logit_bytes + kv_cache_bytes)
 
 

@@ -12,7 +12,7 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Figures, Metric
-from ovbench.analysis.row_names import case_namer, naming
+from ovbench.analysis.row_names import case_namer, rows_in_words
 from ovbench.analysis.rows import SpeedRow, Values, group_rows
 from ovbench.pipelines.calls.report import (
     DEVICE_MEMORY,
@@ -20,11 +20,11 @@ from ovbench.pipelines.calls.report import (
     NO_GENERATION,
     call_timing,
     charts,
-    span,
+    range_in_words,
     speed_section,
 )
 from ovbench.pipelines.text.findings import BROKEN_OUTPUT
-from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
+from ovbench.report.part import Cell, OutputSpan, Part, PromptOutputs, Section, ShownOutput
 from ovbench.report.ranking import speed_statements
 from ovbench.report.subject import Subject
 from ovbench.schema.finding import Code, Finding
@@ -207,12 +207,13 @@ def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 def _output_findings(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     broken = [row for row in case_rows if _is_degenerate(row)]
     if broken:
-        message = f"The output for {naming(broken)} is not a number, or is the same throughout."
+        message = f"The output for {rows_in_words(broken)} is not a number, or is the same throughout."
         remedy = "Try larger weights, and --set INFERENCE_PRECISION_HINT=f32."
         yield BROKEN_OUTPUT.about(broken, message, remedy)
     differing = [row for row in case_rows if _difference_from_reference(row)]
     if differing:
-        message = f"The output differs from the reference's: {naming(differing, _difference_from_reference)}."
+        differences = rows_in_words(differing, _difference_from_reference)
+        message = f"The output differs from the reference's: {differences}."
         yield DIFFERS_FROM_REFERENCE.about(differing, message)
 
 
@@ -225,11 +226,11 @@ def _length_findings(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     rule = f"sentence-transformers reads only {limit:,} tokens of a text with this model"
     truncated = [row for row in case_rows if _truncation(row)]
     if truncated:
-        message = f"{rule}, so these were cut: {naming(truncated, _truncation)}."
+        message = f"{rule}, so these were cut: {rows_in_words(truncated, _truncation)}."
         yield MAX_SEQ_LENGTH.about(truncated, message, "To embed all of a text, split it.")
     longer = [row for row in case_rows if (row["input_tokens"] or 0) > limit]
     if longer:
-        message = f"{rule}, but --input-tokens raised that for {naming(longer)}."
+        message = f"{rule}, but --input-tokens raised that for {rows_in_words(longer)}."
         remedy = f"To measure what it would send, ask for {limit} at most."
         yield MAX_SEQ_LENGTH.about(longer, message, remedy)
 
@@ -246,9 +247,9 @@ def _pooling_findings(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 def _speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
     """Return the conclusion's sentence on one case, with the range of its figures over its workloads."""
     rows = analysed.rows_of_case(summary.first)
-    rate = span("items_per_s", rows).removesuffix(" items/s")
+    rate = range_in_words("items_per_s", rows).removesuffix(" items/s")
     throughput = f"embeds {rate} texts" if summary.kind == "embedding" else f"ranks {rate} documents"
-    return f"{summary.name} takes {span('latency_ms', rows)} for a call, and {throughput} a second."
+    return f"{summary.name} takes {range_in_words('latency_ms', rows)} for a call, and {throughput} a second."
 
 
 def _agreement_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
@@ -276,18 +277,18 @@ def _sections(subject: Subject) -> Iterator[Section]:
     return speed_section(subject, _HEADINGS, " ".join(notes))
 
 
-def _rankings(analysed: Analysed) -> Iterator[Asked]:
+def _rankings(analysed: Analysed) -> Iterator[PromptOutputs]:
     """Yield each query for the page, with the documents that each case ranked highest."""
     case_name = case_namer(analysed.rows)
     ranking_rows = [row for row in analysed.rows if row["ranking"]]
     for workload_rows in group_rows(ranking_rows, "workload"):
         outputs = []
         for row in workload_rows:
-            text = Piece(_best_documents(row), marks=())
-            outputs.append(Written(case_name(row), ["its ranking, best first"], [text]))
+            text = OutputSpan(_best_documents(row), marks=())
+            outputs.append(ShownOutput(case_name(row), ["its ranking, best first"], [text]))
         first = workload_rows[0]
         query = first.workload.prompt.turns[0]
-        yield Asked(first["workload"], query, outputs)
+        yield PromptOutputs(first["workload"], query, outputs)
 
 
 def _best_documents(row: SpeedRow) -> str:

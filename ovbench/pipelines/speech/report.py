@@ -12,7 +12,7 @@ from pathlib import PurePath
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.metrics import Figures, Metric
-from ovbench.analysis.row_names import case_namer, naming
+from ovbench.analysis.row_names import case_namer, rows_in_words
 from ovbench.analysis.rows import SpeedRow, Values, group_rows, varies
 from ovbench.pipelines.calls.report import (
     DEVICE_MEMORY,
@@ -20,12 +20,12 @@ from ovbench.pipelines.calls.report import (
     NO_GENERATION,
     call_timing,
     charts,
-    span,
+    range_in_words,
     speed_section,
 )
 from ovbench.pipelines.speech.faults import find_hallucination, find_loop, has_letters
 from ovbench.pipelines.speech.word_errors import error_rate
-from ovbench.report.part import Asked, Cell, Part, Piece, Section, Written
+from ovbench.report.part import Cell, OutputSpan, Part, PromptOutputs, Section, ShownOutput
 from ovbench.report.ranking import speed_statements
 from ovbench.report.subject import Subject
 from ovbench.schema.finding import Code, Finding
@@ -179,7 +179,7 @@ def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     for case_rows in group_rows(rows, "host", "case"):
         wrong_rows = [row for row in case_rows if _fault(row)]
         if wrong_rows:
-            message = f"The text cannot be right for {naming(wrong_rows, _fault)}."
+            message = f"The text cannot be right for {rows_in_words(wrong_rows, _fault)}."
             remedy = f"Read it in the report, and cut long silences out. {WRONG_TRANSCRIPT.remedy}"
             yield WRONG_TRANSCRIPT.about(wrong_rows, message, remedy)
 
@@ -187,15 +187,15 @@ def _findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 def _speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
     """Return the conclusion's sentence on one case, with the range of its figures over its recordings."""
     rows = analysed.rows_of_case(summary.first)
-    audio = span("audio_s", rows)
-    latency = span("latency_ms", rows)
-    factor = span("real_time_factor", rows).strip()
+    audio = range_in_words("audio_s", rows)
+    latency = range_in_words("latency_ms", rows)
+    factor = range_in_words("real_time_factor", rows).strip()
     sentence = f"{summary.name} transcribes {audio} in {latency}, a real-time factor of {factor}"
     rates = []
     for unit in ("word", "character"):
         scored_rows = [row for row in rows if row["wer_unit"] == unit]
         if scored_rows:
-            rate = span("wer", scored_rows).removesuffix(" share")
+            rate = range_in_words("wer", scored_rows).removesuffix(" share")
             rates.append(f"a {unit} error rate of {rate}")
     if rates:
         sentence += f", with {' and '.join(rates)}"
@@ -236,7 +236,7 @@ def _sections(subject: Subject) -> Iterator[Section]:
     return speed_section(subject, headings, legend)
 
 
-def _texts_by_recording(analysed: Analysed) -> Iterator[Asked]:
+def _texts_by_recording(analysed: Analysed) -> Iterator[PromptOutputs]:
     """Yield each recording for the page: its file name and transcript, and the text of each case."""
     case_name = case_namer(analysed.rows)
     timed_rows = [row for row in analysed.rows if row.readings]
@@ -247,8 +247,10 @@ def _texts_by_recording(analysed: Analysed) -> Iterator[Asked]:
         prompt = f"[{file_name}]\n{first.workload.transcript or ''}".strip()
         outputs = []
         for row in recording_rows:
-            outputs.append(Written(case_name(row), remarks=[], pieces=[Piece(row["text"], marks=())]))
-        yield Asked(first["workload"], prompt, outputs)
+            outputs.append(
+                ShownOutput(case_name(row), remarks=[], pieces=[OutputSpan(row["text"], marks=())])
+            )
+        yield PromptOutputs(first["workload"], prompt, outputs)
 
 
 PART = Part(

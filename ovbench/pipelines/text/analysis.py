@@ -13,8 +13,8 @@ from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.case_summaries import CaseSummary
 from ovbench.analysis.catalogue import metric_of, speed_metrics
 from ovbench.analysis.metrics import percentile
-from ovbench.analysis.row_names import case_namer, conditions, prompt_in_words
-from ovbench.analysis.rows import Sample, SpeedRow, Values, varies
+from ovbench.analysis.row_names import case_namer, condition_marks, prompt_in_words
+from ovbench.analysis.rows import GenerationReading, SpeedRow, Values, varies
 from ovbench.pipelines.text.metrics import REPETITION_KEYS, repetition_figures
 from ovbench.pipelines.text.streams import estimated_keys, gaps_ms
 from ovbench.pipelines.text.structured import valid_share
@@ -67,7 +67,7 @@ def _gap_percentiles(row: SpeedRow) -> Values:
     gaps = list(itertools.chain.from_iterable(whole_trials))
     # A short trial goes on with the gaps of a whole one, or the slow first gap would count too often.
     for short, whole_gaps in zip(row.short, itertools.cycle(whole_trials)):
-        if isinstance(short, Sample) and not why_steps_are_wrong(short.generation):
+        if isinstance(short, GenerationReading) and not why_steps_are_wrong(short.generation):
             first_gaps = gaps_ms(short.generation)
             gaps += first_gaps + whole_gaps[len(first_gaps) :]
     return {"itl_p50_ms": percentile(gaps, 50), "itl_p99_ms": percentile(gaps, 99)}
@@ -143,7 +143,7 @@ def speed_in_words(analysed: Analysed, summary: CaseSummary) -> str:
     rows_by_conditions: dict[tuple[str, ...], list[SpeedRow]] = defaultdict(list)
     for row in analysed.rows_of_case(summary.first):
         if row.readings:
-            rows_by_conditions[conditions(row)].append(row)
+            rows_by_conditions[condition_marks(row)].append(row)
     usual_conditions, *other_conditions = rows_by_conditions
     sentence = f"{summary.name} {_speed_clause(rows_by_conditions[usual_conditions])}"
     for marks in other_conditions:

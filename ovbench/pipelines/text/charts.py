@@ -1,7 +1,7 @@
 """Choose the charts of generated text, and draw those of speed: along each swept axis, and by prompt.
 
-A row sums up the trials of one workload on one case. `one_mode` keeps the row of fixed mode where a workload
-ran in both modes. The charts along the tokens of an output are in `token_charts.py`.
+A row sums up the trials of one workload on one case. `one_row_per_workload` keeps the row of fixed mode
+where a workload ran in both modes. The charts along the tokens of an output are in `token_charts.py`.
 """
 
 from collections.abc import Collection, Iterator, Sequence
@@ -9,13 +9,13 @@ from itertools import chain, combinations
 from typing import NamedTuple
 
 from ovbench.analysis.catalogue import headlines, metric_of
-from ovbench.analysis.row_names import case_namer, conditions, marked, prompt_in_words
-from ovbench.analysis.rows import SpeedRow, group_rows, is_number, one_mode, varies
+from ovbench.analysis.row_names import case_namer, condition_marks, prompt_in_words, with_marks
+from ovbench.analysis.rows import SpeedRow, group_rows, is_number, one_row_per_workload, varies
 from ovbench.pipelines.text.token_charts import repetition_chart, token_latency_chart
 from ovbench.report.charts.against import trend_chart
-from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, case_colour, swatch, whisker_key
+from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, case_colour, swatch, whisker_legend
 from ovbench.report.charts.grouping import case_keys
-from ovbench.report.charts.style import MODE_COLOURS, MODE_NAMES, MOST_SERIES, Chart, first_of
+from ovbench.report.charts.style import MODE_COLOURS, MODE_NAMES, MOST_SERIES, Chart, first_few_note
 from ovbench.report.conditions import caption
 from ovbench.report.subject import Subject
 from ovbench.schema.axes import WORKLOAD_AXES
@@ -43,7 +43,7 @@ def text_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
     """Yield each chart with its file name. The chart is None where the result has nothing for it."""
     analysed = subject.analysed
     rows = [row for row in analysed.rows if row.readings]
-    one_mode_rows = one_mode(rows)
+    one_mode_rows = one_row_per_workload(rows)
     # Names in a chart leave out what its caption says, so the caption is of that chart's own rows.
     one_mode_caption = caption(analysed, one_mode_rows)
     trends = _trends(one_mode_rows)
@@ -59,7 +59,7 @@ def text_charts(subject: Subject) -> Iterator[tuple[str, Chart | None]]:
     # Imported rows have no tokens to draw.
     token_rows = [row for row in rows if row.samples]
     if varies(token_rows, "case"):
-        token_rows = one_mode(token_rows)
+        token_rows = one_row_per_workload(token_rows)
     token_caption = caption(analysed, token_rows)
     if _is_token_latency_asked_about(subject):
         yield "token_latency", token_latency_chart(rows, token_caption)
@@ -190,12 +190,12 @@ def speed_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     if len(modes) > 1:
         legend += [swatch(MODE_COLOURS[mode], MODE_NAMES[mode]) for mode in modes]
     over_processes = {row["interval_basis"] == "processes" for row in drawn_rows if row["interval_basis"]}
-    legend += whisker_key(over_processes)
+    legend += whisker_legend(over_processes)
 
     decode_key = keys[0]
     speeds = [row[decode_key] for row in drawn_rows if row[decode_key]]
     title = f"Decode speed by prompt: {metric_of(decode_key).show_range(speeds)}"
-    note = first_of(len(groups), len(all_groups), "prompts and cases")
+    note = first_few_note(len(groups), len(all_groups), "prompts and cases")
     return bar_chart(title, [caption, note], names, panels, legend)
 
 
@@ -246,6 +246,6 @@ def _group_names(
         # The name of a prompt that was made to a length says that length already.
         if row["input_tokens"] and not row.workload.input_tokens:
             marks.append(f"{row['input_tokens']:,.0f} tokens")
-        marks += conditions(row)
-        names.append(marked(name, marks))
+        marks += condition_marks(row)
+        names.append(with_marks(name, marks))
     return names

@@ -12,7 +12,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ovbench.schema.case import Message
-from ovbench.schema.errors import InputError, gist
+from ovbench.schema.errors import InputError, short_message
 
 TODAY = datetime(2026, 1, 1)
 """The date for a template that asks for one. The real date would give each day's runs other tokens."""
@@ -42,7 +42,7 @@ def render(
         fix = "--chat-template FILE gives another template, and --raw uses none."
         if messages[0].role == "system":
             fix = f"Some templates take no system prompt; try without it. {fix}"
-        raise InputError(f"the chat template failed: {gist(error)}", fix) from None
+        raise InputError(f"the chat template failed: {short_message(error)}", fix) from None
 
 
 def _as_turn(message: Message, *, in_parts: bool) -> dict[str, object]:

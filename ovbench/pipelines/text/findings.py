@@ -7,7 +7,7 @@ model is forced on past its end token: the "answer" is the output up to there, a
 
 from collections.abc import Iterator, Sequence
 
-from ovbench.analysis.row_names import naming
+from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.models.recipe import as_options
 from ovbench.pipelines.text.broken import broken_output
@@ -148,7 +148,7 @@ def text_findings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 def _impossible_timing(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     wrong = [row for row in rows if _timing_fault(row)]
     if wrong:
-        names = naming(wrong, _timing_fault)
+        names = rows_in_words(wrong, _timing_fault)
         message = f"The runtime's own timings cannot be right, and are left out: {names}."
         yield IMPOSSIBLE_TIMING.about(wrong, message)
 
@@ -185,7 +185,7 @@ def _random_weights(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         message = f"{first['label']} ran with random weights. Its text is nonsense, and is not judged."
         footprint = first.case.model.footprint
         if footprint and footprint.has_experts:
-            code = code.at("warning")
+            code = code.with_severity("warning")
             message += (
                 " It is a mixture of experts, and a random router spreads tokens over them differently, so "
                 "the real model may be faster or slower."
@@ -204,7 +204,7 @@ def made_up_prompt(row: SpeedRow) -> str | None:
 def _no_room_for_a_request(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     cramped = [row for row in rows if _asks_nothing(row)]
     if cramped:
-        names = naming(cramped)
+        names = rows_in_words(cramped)
         message = f"The template leaves no room for a request in {names}, so the answer means little."
         yield NO_ROOM_FOR_A_REQUEST.about(cramped, message)
 
@@ -223,7 +223,9 @@ def _forced_length(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     if not forced:
         return
     distinct = [alike[0] for alike in group_rows(forced, "prompt_id", "end_token_at")]
-    names = naming(distinct, lambda row: f"ended at token {row['end_token_at']} of {row['output_tokens']}")
+    names = rows_in_words(
+        distinct, lambda row: f"ended at token {row['end_token_at']} of {row['output_tokens']}"
+    )
     yield FORCED_LENGTH.about(
         forced,
         f"Fixed mode ran on after the model had ended its answer: {names}. What follows an end token is made "
@@ -251,7 +253,9 @@ def _short_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         if is_forced and _fewest_tokens(row) < row["max_new_tokens"]:
             rows_by_remedy.setdefault(_short_output_remedy(row), []).append(row)
     for remedy, short_rows in rows_by_remedy.items():
-        names = naming(short_rows, lambda row: f"{_fewest_tokens(row)} of {row['max_new_tokens']} tokens")
+        names = rows_in_words(
+            short_rows, lambda row: f"{_fewest_tokens(row)} of {row['max_new_tokens']} tokens"
+        )
         message = (
             f"Fixed mode came back short: {names}. These timings cover fewer tokens than were asked for."
         )
@@ -295,7 +299,7 @@ def _broken_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         lead = "A sound chat model may end at once on a prompt without its template. If that is not it:\n"
     yield BROKEN_OUTPUT.about(
         broken,
-        f"These timings are of broken output: {naming(broken, _output_fault)}.",
+        f"These timings are of broken output: {rows_in_words(broken, _output_fault)}.",
         lead + shell_line(command),
         text=excerpt(first["answer"], 200),
     )
@@ -351,7 +355,9 @@ def _looping_answer(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 
 
 def _loop_sentence(rows: Sequence[SpeedRow]) -> str:
-    names = naming(rows, lambda row: f"every {counted(row['answer_loop_period'], row.repetition_unit)}")
+    names = rows_in_words(
+        rows, lambda row: f"every {counted(row['answer_loop_period'], row.repetition_unit)}"
+    )
     return f"The answer itself loops, before any end token: {names}."
 
 
@@ -361,7 +367,7 @@ def _nondeterministic(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     changing = [row for row in same_input if _is_greedy(row) and _distinct_outputs(row) > 1]
     if not changing:
         return
-    names = naming(changing, lambda row: f"{_distinct_outputs(row)} in {row['trials']} trials")
+    names = rows_in_words(changing, lambda row: f"{_distinct_outputs(row)} in {row['trials']} trials")
     remedy = None
     if not any(row.runs_in_worker for row in changing):
         remedy = "A server's answers vary with its cache and its other requests. trials.jsonl has each."
@@ -389,10 +395,11 @@ def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     if not warm:
         return
     was_asked_for = all(row.case.prefix_cache for row in warm)
-    code = PREFIX_CACHE_HIT.at("info") if was_asked_for else PREFIX_CACHE_HIT
+    code = PREFIX_CACHE_HIT.with_severity("info") if was_asked_for else PREFIX_CACHE_HIT
     yield code.about(
         warm,
-        f"The prompt of {naming(warm)} came from the prefix cache, so TTFT does not include reading it.",
+        f"The prompt of {rows_in_words(warm)} came from the prefix cache, "
+        "so TTFT does not include reading it.",
         f"{PREFIX_CACHE_HIT.remedy} Without --prefix-cache it is the cold figure.",
     )
 
@@ -419,8 +426,8 @@ def _speculation_changed_output(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     where, evidence = first_difference((first_plain_row, changed[0]))
     yield SPECULATION_CHANGED_OUTPUT.about(
         changed,
-        f"Speculative decoding changed the greedy text of {naming(changed)}, so its speed is that of other "
-        f"text. {where}",
+        f"Speculative decoding changed the greedy text of {rows_in_words(changed)}, "
+        f"so its speed is that of other text. {where}",
         **evidence,
     )
 

@@ -13,7 +13,7 @@ from ovbench.analysis.rows import SpeedRow, group_rows, varies
 from ovbench.pipelines.text.tables import OCCASIONAL_COLUMNS, method_notes, repetition_cell
 from ovbench.report.part import Section
 from ovbench.report.subject import Subject
-from ovbench.report.tables import Column, Table, metric_column, span_column
+from ovbench.report.tables import Column, Table, interval_column, metric_column
 from ovbench.schema.axes import WORKLOAD_AXES
 
 
@@ -64,7 +64,7 @@ def _fixed_columns(rows: Sequence[SpeedRow]) -> list[Column]:
     return [
         _first_token_column("fixed"),
         metric_column("fixed\ntokens/s", "decode_tok_s"),
-        span_column(rows, "decode_tok_s"),
+        interval_column(rows, "decode_tok_s"),
         Column("fixed\nrepeats", lambda row: repetition_cell(row, "")),
     ]
 
@@ -74,7 +74,7 @@ def _natural_columns(rows: Sequence[SpeedRow], *, with_interval: bool) -> Iterat
     yield _first_token_column("natural")
     yield metric_column("natural\ntokens/s", "decode_tok_s")
     if with_interval:
-        yield span_column(rows, "decode_tok_s")
+        yield interval_column(rows, "decode_tok_s")
     yield Column("natural\nrepeats", lambda row: repetition_cell(row, "answer_"))
 
 

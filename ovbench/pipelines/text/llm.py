@@ -39,7 +39,7 @@ from ovbench.pipelines.text.tokenizer_files import describe_files, open_prompter
 from ovbench.schema.backend import Demand, TextSink, TurnInput
 from ovbench.schema.case import Case, Message, Workload
 from ovbench.schema.description import Description
-from ovbench.schema.errors import gist
+from ovbench.schema.errors import short_message
 from ovbench.schema.trial import Generation, Output
 
 T = TypeVar("T")
@@ -184,7 +184,7 @@ class GenAIBackend:
             # If memory is short, SDPA would take it bit by bit, until the machine has none.
             if not fallbacks or _NO_MEMORY.search(str(error)):
                 raise
-            self._description = self._description.model_copy(update={"fallback_reason": gist(error)})
+            self._description = self._description.model_copy(update={"fallback_reason": short_message(error)})
         return load(fallbacks[0])
 
     def _load(self, demand: Demand, attention: str) -> None:

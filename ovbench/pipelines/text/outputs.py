@@ -15,7 +15,7 @@ from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.pipelines.text.findings import made_up_prompt
 from ovbench.pipelines.text.prompting import abridged
 from ovbench.pipelines.text.repetition import loop_in_text
-from ovbench.report.part import Asked, Piece, Written
+from ovbench.report.part import OutputSpan, PromptOutputs, ShownOutput
 from ovbench.schema.text import counted
 
 _MOST_CASE_NAMES = 6
@@ -29,7 +29,7 @@ class _Mark(NamedTuple):
     stop: int
 
 
-def outputs_by_prompt(analysed: Analysed) -> Iterator[Asked]:
+def outputs_by_prompt(analysed: Analysed) -> Iterator[PromptOutputs]:
     """Yield each prompt with its outputs. Equal outputs are shown once, with the cases that wrote them."""
     rows = [row for row in analysed.rows if row.samples]
     name_case = case_namer(rows)
@@ -42,8 +42,8 @@ def outputs_by_prompt(analysed: Analysed) -> Iterator[Asked]:
             outputs = []
             for equal_rows in _group_by_output(prompt_rows):
                 writers = _join_names([name_case(row) for row in equal_rows])
-                outputs.append(Written(writers, _remarks(equal_rows[0]), _pieces(equal_rows[0])))
-            yield Asked(prompt_rows[0]["workload"], prompt, outputs)
+                outputs.append(ShownOutput(writers, _remarks(equal_rows[0]), _pieces(equal_rows[0])))
+            yield PromptOutputs(prompt_rows[0]["workload"], prompt, outputs)
 
 
 def _group_by_output(rows: Sequence[SpeedRow]) -> list[list[SpeedRow]]:
@@ -55,7 +55,7 @@ def _group_by_output(rows: Sequence[SpeedRow]) -> list[list[SpeedRow]]:
     return list(groups.values())
 
 
-def _pieces(row: SpeedRow) -> list[Piece]:
+def _pieces(row: SpeedRow) -> list[OutputSpan]:
     """Cut a row's output wherever its end token, its tail or a loop starts or stops, and mark each piece."""
     output = row.shown.outputs[0]
     answer = output.answer
@@ -79,7 +79,7 @@ def _pieces(row: SpeedRow) -> list[Piece]:
     for start, stop in pairwise(sorted(cuts)):
         names = [mark.name for mark in marks if mark.start <= start and stop <= mark.stop]
         distinct_names = tuple(dict.fromkeys(names))
-        pieces.append(Piece(text[start:stop], distinct_names))
+        pieces.append(OutputSpan(text[start:stop], distinct_names))
     return pieces
 
 

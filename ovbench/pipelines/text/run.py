@@ -144,7 +144,7 @@ def run_short(session: CaseSession, slot: Slot, tokens: int) -> None:
         _record(session, slot, 1, "short", started_at, measured)
 
 
-def brief(workload: Workload) -> Workload:
+def as_warm_up(workload: Workload) -> Workload:
     """Return the workload cut down to a warm-up of a few tokens."""
     length = min(WARM_UP_TOKENS, workload.max_new_tokens)
     return workload.model_copy(update={"mode": "fixed", "max_new_tokens": length})
@@ -176,7 +176,7 @@ def _warm_up(session: CaseSession, slot: Slot, workload: Workload) -> None:
     if slot.repeat and needs_full_length:
         run_trial(session, Slot(slot.workload_id, repeat=0))
     elif slot.repeat:
-        brief_workload = brief(workload)
+        brief_workload = as_warm_up(workload)
         started_at = timestamp()
         with session.stage("warm-up"):
             prepared = session.make_input(brief_workload, first_question(workload))

@@ -10,7 +10,7 @@ import platform
 from dataclasses import dataclass
 
 from ovbench.devices import ATTENTION, auto_properties, kind_of
-from ovbench.pipelines.genai.memory import GIB, token_bytes, weights_bytes
+from ovbench.pipelines.genai.memory import GIB, kv_bytes_per_token, weights_bytes
 from ovbench.schema.backend import Demand, MemoryNeed
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.load import KV_CACHE_TOKENS
@@ -140,7 +140,7 @@ def _checkpoint_blocks(case: Case, device: str, state_bytes: int) -> int:
     if scheduler and scheduler.cache_interval_multiplier:
         return scheduler.cache_interval_multiplier
     # The runtime's own rule: a checkpoint is to cost about as much as one block.
-    block_bytes = block_tokens(device) * token_bytes(case, case.model, device)
+    block_bytes = block_tokens(device) * kv_bytes_per_token(case, case.model, device)
     blocks = math.ceil(state_bytes / block_bytes)
     return min(max(blocks, _FEWEST_CHECKPOINT_BLOCKS), _MOST_CHECKPOINT_BLOCKS)
 
@@ -173,7 +173,7 @@ def memory_needs(case: Case, demand: Demand) -> dict[str, MemoryNeed]:
     if speculation and speculation.draft:
         models.append((speculation.draft, speculation.draft_device or case.device))
     for model, device in models:
-        blocks_bytes = cache.blocks * block_tokens(device) * token_bytes(case, model, device)
+        blocks_bytes = cache.blocks * block_tokens(device) * kv_bytes_per_token(case, model, device)
         so_far = needs.get(device, MemoryNeed(0, 0))
         needs[device] = MemoryNeed(
             weights_bytes=so_far.weights_bytes + weights_bytes(model, device),

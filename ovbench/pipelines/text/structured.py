@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ovbench.analysis.row_names import naming
+from ovbench.analysis.row_names import rows_in_words
 from ovbench.analysis.rows import SpeedRow
 from ovbench.pipelines.text.grammar import may_be_misread
 from ovbench.pipelines.text.json_schema import CUT, REPEATED, fault_of
@@ -40,10 +40,10 @@ def invalid_json(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         else:
             rows_by_remedy.setdefault(_remedy(row, faults[0]), []).append(row)
     if cut_rows:
-        message = f"The answer to {naming(cut_rows)} was cut off before its JSON was complete."
+        message = f"The answer to {rows_in_words(cut_rows)} was cut off before its JSON was complete."
         yield INVALID_JSON.about(cut_rows, message)
     for remedy, invalid_rows in rows_by_remedy.items():
-        names = naming(invalid_rows, lambda row: first_fault_by_id[row["id"]])
+        names = rows_in_words(invalid_rows, lambda row: first_fault_by_id[row["id"]])
         yield INVALID_JSON.about(invalid_rows, f"An answer does not follow its schema: {names}.", remedy)
 
 

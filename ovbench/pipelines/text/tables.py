@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.profiles import SHORT_TOKENS
-from ovbench.analysis.row_names import method, some_are_warned
+from ovbench.analysis.row_names import some_are_warned, timing_marks
 from ovbench.analysis.rows import SpeedRow, group_rows
 from ovbench.pipelines.text.streams import hides_its_end
 from ovbench.report.tables import (
     Column,
     Table,
     host_and_case_columns,
+    interval_column,
     make_table,
     metric_column,
-    span_column,
     text_column,
 )
 from ovbench.schema.axes import RECIPE_KEYS, trait_word
@@ -132,7 +132,7 @@ def method_notes(rows: Sequence[SpeedRow]) -> Iterator[str]:
     """Yield a sentence on each unusual way in which some of the rows were timed or counted."""
     methods: set[str] = set()
     for row in rows:
-        methods.update(method(row))
+        methods.update(timing_marks(row))
     if "client clock" in methods:
         yield "Client: timed as the stream arrived, so HTTP and the server's queue and tokenizer are in it."
     if "streamed" in methods:
@@ -195,7 +195,7 @@ def _method_column(rows: Sequence[SpeedRow]) -> list[Column]:
 
 def _method_cell(row: SpeedRow) -> str:
     """Shorten a row's method, so that "client clock" becomes "client", and "from TOOL" the tool's name."""
-    words = ", ".join(method(row)) or "runtime"
+    words = ", ".join(timing_marks(row)) or "runtime"
     return words.removeprefix("from ").removesuffix(" clock")
 
 
@@ -209,7 +209,7 @@ def _column_if_known(rows: Sequence[SpeedRow], heading: str, key: str) -> list[C
 def _interval_column(rows: Sequence[SpeedRow], key: str) -> list[Column]:
     """Return the column of a metric's interval, or no column if no row has intervals."""
     if any(row["interval_basis"] for row in rows):
-        return [span_column(rows, key)]
+        return [interval_column(rows, key)]
     return []
 
 

@@ -16,8 +16,8 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from ovbench.analysis.catalogue import metric_of
-from ovbench.analysis.row_names import case_namer, marked, method, prompt_in_words
-from ovbench.analysis.rows import SpeedRow, group_rows, one_mode, varies
+from ovbench.analysis.row_names import case_namer, prompt_in_words, timing_marks, with_marks
+from ovbench.analysis.rows import SpeedRow, group_rows, one_row_per_workload, varies
 from ovbench.pipelines.text.repetition import repeat_flags
 from ovbench.pipelines.text.repetition_units import repetition_units
 from ovbench.pipelines.text.streams import gaps_ms, hides_its_end
@@ -28,14 +28,14 @@ from ovbench.report.charts.style import (
     MOST_SERIES,
     SHADE,
     Chart,
-    first_of,
+    cases_to_show,
+    first_few_note,
     grid_shape,
     new_figure,
     panel_grid,
-    room_for,
     series_style,
 )
-from ovbench.report.charts.wrapping import label
+from ovbench.report.charts.wrapping import wrap_label
 
 REPETITION_WINDOW = 16
 _TOKENS_BEFORE_FIRST_4GRAM = 3
@@ -129,25 +129,25 @@ def _chart_by_prompt(
         return None
     is_one_case = len(group_rows(rows, "host", "case")) == 1
     if not is_one_case:
-        rows = one_mode(rows)
+        rows = one_row_per_workload(rows)
     name_case = case_namer(rows, short=True)
 
     def series_name(row: SpeedRow) -> str:
         name = MODE_NAMES[row["mode"]] if is_one_case else name_case(row)
-        return marked(name, method(row))
+        return with_marks(name, timing_marks(row))
 
     all_prompts = group_rows(rows, "workload")
     first_prompts = all_prompts[:_MOST_PROMPTS]
     all_series = list(dict.fromkeys(series_name(row) for row in chain.from_iterable(first_prompts)))
-    drawn_series = all_series[: room_for(len(all_series))]
+    drawn_series = all_series[: cases_to_show(len(all_series))]
     panels = []
     for prompt_rows in first_prompts:
         if drawn_rows := [row for row in prompt_rows if series_name(row) in drawn_series]:
             panels.append(drawn_rows)
 
     legend = _legend(drawn_series, panels, shade_tail=is_one_case)
-    prompts_note = first_of(len(panels), len(all_prompts), "prompts")
-    cases_note = first_of(len(drawn_series), len(all_series), "cases")
+    prompts_note = first_few_note(len(panels), len(all_prompts), "prompts")
+    cases_note = first_few_note(len(drawn_series), len(all_series), "cases")
     left_out_note = f"{prompts_note} {cases_note}".strip()
     lines, columns = grid_shape(len(panels))
     height_in = 0.5 + 2.7 * lines
@@ -207,7 +207,7 @@ def _annotate_panel(axes: Axes, rows: Sequence[SpeedRow], title_width: int, *, s
         axes.axvline(end, color=INK, linestyle=":", linewidth=1.2)
     if shade_tail and ends and ends[0] < longest:
         axes.axvspan(ends[0], longest, color=SHADE, zorder=0)
-    prompt = label(prompt_in_words(rows[0]), title_width)
+    prompt = wrap_label(prompt_in_words(rows[0]), title_width)
     axes.set_title(f"{prompt}\n{_ends_in_words(rows)}")
     axes.set_xlim(0, longest * 1.02 + 0.5)
     axes.set_xlabel("output token")

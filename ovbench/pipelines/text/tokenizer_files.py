@@ -11,7 +11,7 @@ from ovbench.host.files import scratch_folder
 from ovbench.pipelines.text.tokenizer import Prompter, TextPrompter
 from ovbench.schema.case import Case
 from ovbench.schema.description import Description
-from ovbench.schema.errors import BrokenModelError, gist
+from ovbench.schema.errors import BrokenModelError, short_message
 
 
 def open_prompter(case: Case, path: Path) -> Prompter:
@@ -29,7 +29,7 @@ def open_prompter(case: Case, path: Path) -> Prompter:
             fix = "Serve it with llama-server, and give its address as MODEL."
         else:
             fix = "Export the model again with `ovbench export`."
-        cause = f"the tokenizer of {case.model.source} does not load: {gist(error)}"
+        cause = f"the tokenizer of {case.model.source} does not load: {short_message(error)}"
         raise BrokenModelError(cause, fix) from None
 
 

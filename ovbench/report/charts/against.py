@@ -14,9 +14,9 @@ from matplotlib.lines import Line2D
 
 from ovbench.analysis.catalogue import metric_of
 from ovbench.analysis.metrics import Metric
-from ovbench.analysis.row_names import case_namer, conditions, marked
+from ovbench.analysis.row_names import case_namer, condition_marks, with_marks
 from ovbench.analysis.rows import Row, varies
-from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_key
+from ovbench.report.charts.bars import MOST_BARS, Bar, Panel, bar_chart, swatch, whisker_legend
 from ovbench.report.charts.grouping import (
     Panels,
     arrange,
@@ -31,16 +31,16 @@ from ovbench.report.charts.style import (
     MOST_SERIES,
     Chart,
     LegendEntry,
-    first_of,
+    cases_to_show,
+    first_few_note,
     grid_shape,
     join_notes,
     new_figure,
     panel_grid,
-    room_for,
     series_style,
     tick_format,
 )
-from ovbench.report.charts.wrapping import label
+from ovbench.report.charts.wrapping import wrap_label
 
 _MOST_LABELLED_SERIES = 4
 # The ratio of the largest value to the smallest from which an axis is logarithmic.
@@ -79,7 +79,7 @@ def chart_against(points: Sequence[Row], x: str, y: str, hue: str | None, captio
     series = defaultdict(list)
     for point in points:
         name = values_in_words(point, [hue]) if hue else case_name(point)
-        series[marked(name, conditions(point))].append(point)
+        series[with_marks(name, condition_marks(point))].append(point)
     return _line_chart(title, {"": series}, x, y, caption, joined=False)
 
 
@@ -126,7 +126,7 @@ def series_legend(names: Sequence[str], **style: Any) -> list[LegendEntry]:
 def _interval_legend(points: Sequence[Row], y: str) -> list[LegendEntry]:
     """Return the legend entry that explains the whiskers, or none if no point has an interval."""
     with_interval = [point for point in points if point.get(f"{y}_low")]
-    return whisker_key({point["interval_basis"] == "processes" for point in with_interval})
+    return whisker_legend({point["interval_basis"] == "processes" for point in with_interval})
 
 
 def _estimates_note(points: Sequence[Row], y: str) -> str:
@@ -147,11 +147,11 @@ def _line_chart(title: str, all_panels: Panels, x: str, y: str, caption: str, *,
     metric = metric_of(y)
     panels = dict(islice(all_panels.items(), MOST_PANELS))
     all_names = _series_names(panels, y)
-    names = all_names[: room_for(len(all_names))] if joined else all_names
+    names = all_names[: cases_to_show(len(all_names))] if joined else all_names
     points = _points_of(panels, names)
 
     notes = [_prompt_note(points, x), _estimates_note(points, y)]
-    notes.append(first_of(len(panels), len(all_panels), "panels"))
+    notes.append(first_few_note(len(panels), len(all_panels), "panels"))
     if len(all_names) > MOST_SERIES:
         verb = "drawn" if len(names) < len(all_names) else "named"
         notes.append(f"The best {MOST_SERIES} of {len(all_names):,} series are {verb}.")
@@ -177,9 +177,9 @@ def _line_chart(title: str, all_panels: Panels, x: str, y: str, caption: str, *,
         draw_panel(axes, series, names, x, y, line_style, write_values=write_values, dodge=dodge)
         tick_values = _distinct_values(series.values(), x) if joined else []
         scale_x(axes, tick_values, metric_of(x), columns, log_x)
-        axes.set_title(label(heading, width=108 // columns))
+        axes.set_title(wrap_label(heading, width=108 // columns))
         if number % columns == 0:
-            axes.set_ylabel(label(axis_label(metric, log_y), width=28, lines=3))
+            axes.set_ylabel(wrap_label(axis_label(metric, log_y), width=28, lines=3))
         axes.yaxis.set_major_formatter(tick_format(metric))
         axes.grid(axis="y")
     return Chart(title, figure, least_body_in=0.4 + 2.2 * lines)
@@ -238,7 +238,7 @@ def _grouped_bar_chart(
     notes = [
         _prompt_note(shown_points, x),
         _estimates_note(shown_points, y),
-        first_of(len(groups), len(all_groups), "groups"),
+        first_few_note(len(groups), len(all_groups), "groups"),
     ]
     captions = [caption, join_notes(notes)]
     panel = Panel(metric_of(y), bars)
@@ -267,7 +267,7 @@ def _bar_groups(panels: Panels, x: str, colours: dict[str, str]) -> dict[str, li
             marks = [heading] if colours else [name, heading]
             marks = [mark for mark in marks if mark]
             for point in points:
-                group_name = marked(values_in_words(point, [x]), marks)
+                group_name = with_marks(values_in_words(point, [x]), marks)
                 groups[group_name].append(_ColouredPoint(colours.get(name, COLOURS[0]), point))
     return groups
 

@@ -27,7 +27,7 @@ from ovbench.report.charts.style import (
     new_figure,
     tick_format,
 )
-from ovbench.report.charts.wrapping import label, labels
+from ovbench.report.charts.wrapping import wrap_label, wrap_labels
 
 MOST_BARS = 60
 _GROUP_GAP = 0.45
@@ -82,7 +82,7 @@ def swatch(colour: str, name: str) -> LegendEntry:
     return Patch(color=colour), name
 
 
-def whisker_key(over_processes: set[bool]) -> list[LegendEntry]:
+def whisker_legend(over_processes: set[bool]) -> list[LegendEntry]:
     """Return the legend entry that says what the whiskers mean, or none if the set is empty.
 
     The set has True if some whisker is an interval over several processes, and False if some whisker is the
@@ -117,7 +117,7 @@ def bar_chart(
 ) -> Chart:
     """Draw panels side by side. The names stand in a column before them, and each value at its bar's end."""
     name_width = 44 if len(panels) < 3 else 34
-    wrapped_names = labels(names, width=name_width, lines=2)
+    wrapped_names = wrap_labels(names, width=name_width, lines=2)
     heights = _group_heights(panels[0].groups, wrapped_names)
     total_height = sum(heights)
     centres = [sum(heights[:number]) + height / 2 for number, height in enumerate(heights)]
@@ -215,13 +215,13 @@ def _set_up_x_axis(axes: Axes, panel: Panel, all_panels: Sequence[Panel]) -> Non
     axes.set_xlim(left, right)
     axes.xaxis.set_major_formatter(tick_format(metric))
 
-    axes.set_title(label(panel.title or metric.title, width=72 // columns, lines=2))
+    axes.set_title(wrap_label(panel.title or metric.title, width=72 // columns, lines=2))
     axis_text = axis_title(metric)
     if not panel.title:
         # The title names the metric already, so only the unit in brackets is left for the axis.
         _, _, in_brackets = axis_text.partition("(")
         axis_text = in_brackets[:-1]
-    axes.set_xlabel(label(axis_text, width=84 // columns), loc="left")
+    axes.set_xlabel(wrap_label(axis_text, width=84 // columns), loc="left")
     axes.grid(axis="x")
     if panel.limit is not None:
         axes.axvline(panel.limit, zorder=_ZORDER_BEHIND_THE_BARS, **LIMIT_LINE)

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from ovbench.analysis.analysed import Analysed
 from ovbench.analysis.case_summaries import CaseSummary, ranked_by
 from ovbench.analysis.catalogue import headlines, metric_of
-from ovbench.analysis.row_names import case_namer, marked, method
+from ovbench.analysis.row_names import case_namer, timing_marks, with_marks
 from ovbench.analysis.rows import SpeedRow, group_rows
-from ovbench.report.charts.bars import Bar, Panel, bar_chart, case_colour, whisker_key
-from ovbench.report.charts.style import Chart, join_notes, room_for
+from ovbench.report.charts.bars import Bar, Panel, bar_chart, case_colour, whisker_legend
+from ovbench.report.charts.style import Chart, cases_to_show, join_notes
 from ovbench.report.conditions import caption
 from ovbench.report.ranking import lead_statements
 from ovbench.report.subject import Subject
@@ -43,7 +43,7 @@ def cases_chart(subject: Subject) -> Chart | None:
     rows: list[SpeedRow] = []
     for summary in shown:
         rows += summary.leads.values()
-    legend = whisker_key({row["interval_basis"] == "processes" for row in rows if row["interval_basis"]})
+    legend = whisker_legend({row["interval_basis"] == "processes" for row in rows if row["interval_basis"]})
 
     notes = [baseline_note(summaries)]
     if len(shown) < len(ranked):
@@ -72,7 +72,7 @@ def _cases_that_fit(summaries: Sequence[CaseSummary], key: str) -> list[CaseSumm
     baselines = [summary for summary in summaries if summary.is_baseline]
     by_priority = [*baselines, *ranked_by(summaries, key), *summaries]
     distinct_ids = list(dict.fromkeys(id(summary) for summary in by_priority))
-    kept_ids = distinct_ids[: room_for(len(summaries))]
+    kept_ids = distinct_ids[: cases_to_show(len(summaries))]
     return [summary for summary in summaries if id(summary) in kept_ids]
 
 
@@ -120,7 +120,7 @@ def memory_chart(analysed: Analysed, rows: Sequence[SpeedRow]) -> Chart | None:
 
     first_key = keys[0]
     known = [case for case in cases if any(case.peaks_mb.values())]
-    smallest = sorted(known, key=lambda case: case.peaks_mb[first_key])[: room_for(len(known))]
+    smallest = sorted(known, key=lambda case: case.peaks_mb[first_key])[: cases_to_show(len(known))]
     shown = [case for case in known if case in smallest]
     panels = []
     for key in keys:
@@ -131,7 +131,7 @@ def memory_chart(analysed: Analysed, rows: Sequence[SpeedRow]) -> Chart | None:
     if len(shown) < len(known):
         note += f" The smallest {len(shown)} of {len(known):,} cases."
     case_name = case_namer(rows, short=True)
-    names = [marked(case_name(case.first_row), method(case.first_row)) for case in shown]
+    names = [with_marks(case_name(case.first_row), timing_marks(case.first_row)) for case in shown]
     metric = metric_of(first_key)
     title = f"{metric.title} is {metric.show_range(_known_peaks_mb(cases, first_key))}"
     return bar_chart(title, [caption(analysed, rows), note], names, panels)

@@ -7,7 +7,7 @@ with its lengths). A key names one of a row's values.
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 
-from ovbench.analysis.row_names import conditions, marked, prompt_in_words
+from ovbench.analysis.row_names import condition_marks, prompt_in_words, with_marks
 from ovbench.analysis.rows import Row, is_number
 from ovbench.schema.axes import CASE_AXES, NAMED_PROPERTIES, RECIPE_KEYS, WORKLOAD_AXES, trait_word
 
@@ -93,7 +93,7 @@ def arrange(points: Sequence[Row], axis_keys: Sequence[str], hue: str | None = N
     panels: Panels = defaultdict(lambda: defaultdict(list))
     for point in points:
         title = values_in_words(point, panel_keys)
-        series = marked(values_in_words(point, series_keys), conditions(point))
+        series = with_marks(values_in_words(point, series_keys), condition_marks(point))
         panels[title][series].append(point)
     return panels
 

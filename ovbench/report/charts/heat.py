@@ -22,15 +22,15 @@ from ovbench.report.charts.style import (
     INK,
     Chart,
     axis_title,
-    first_of,
+    cases_to_show,
+    first_few_note,
     grid_shape,
     join_notes,
     new_figure,
     panel_grid,
-    room_for,
     tick_format,
 )
-from ovbench.report.charts.wrapping import label, labels
+from ovbench.report.charts.wrapping import wrap_label, wrap_labels
 
 _MOST_COLUMNS = 16
 _MOST_CELLS = 160
@@ -48,7 +48,7 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
     all_xs = _levels(points, x)
     all_ys = _levels(points, y)
     xs = all_xs[:_MOST_COLUMNS]
-    ys = all_ys[: room_for(len(all_ys))]
+    ys = all_ys[: cases_to_show(len(all_ys))]
 
     all_maps = _points_by_map(points, x, y)
     maps_that_fit = min(_MOST_MAPS, _MOST_CELLS // (len(xs) * len(ys)))
@@ -61,13 +61,13 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
         notes.append("Brighter is better.")
     if mark_warnings:
         notes.append("!: has a warning or error.")
-    notes.append(first_of(len(maps), len(all_maps), "panels"))
-    columns_note = first_of(len(xs), len(all_xs), "columns")
-    lines_note = first_of(len(ys), len(all_ys), "lines")
+    notes.append(first_few_note(len(maps), len(all_maps), "panels"))
+    columns_note = first_few_note(len(xs), len(all_xs), "columns")
+    lines_note = first_few_note(len(ys), len(all_ys), "lines")
     notes.append(columns_note or lines_note)
     title = f"{metric.title} by {in_a_title(metric_of(y))} and {in_a_title(metric_of(x))}"
 
-    y_names = labels([str(level) for level in ys], width=40, lines=2)
+    y_names = wrap_labels([str(level) for level in ys], width=40, lines=2)
     most_columns = _most_maps_side_by_side(len(xs), y_names, maps.keys())
     lines, columns = grid_shape(len(maps), most_columns)
     map_in = 1.1 + _cell_height_in(y_names) * len(ys)
@@ -76,7 +76,7 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
     grid = panel_grid(figure, len(maps), most_columns)
 
     cell_width = max(6, 80 // columns // len(xs))
-    x_names = labels([str(level) for level in xs], width=cell_width, lines=3)
+    x_names = wrap_labels([str(level) for level in xs], width=cell_width, lines=3)
     scale = _colour_scale(shown_points, key)
     for number, (heading, map_points) in enumerate(maps.items()):
         axes = grid[number]
@@ -87,19 +87,19 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
                 column = xs.index(point.get(x))
                 cells[line, column] = point
         mesh = _draw_map(axes, cells, (len(ys), len(xs)), metric, scale, mark_warnings)
-        axes.set_title(label(heading, width=84 // columns))
+        axes.set_title(wrap_label(heading, width=84 // columns))
         axes.set_xticks(range(len(xs)), x_names)
         axes.set_xlabel(axis_title(metric_of(x)))
         if number % columns == 0:
             axes.set_yticks(range(len(ys)), y_names)
-            axes.set_ylabel(label(axis_title(metric_of(y)), width=24))
+            axes.set_ylabel(wrap_label(axis_title(metric_of(y)), width=24))
         else:
             axes.set_yticks([], [])
 
     colour_bar = figure.colorbar(
         mesh, ax=grid, format=tick_format(metric), shrink=min(1, 4 / body_in), pad=0.02
     )
-    colour_bar.set_label(label(axis_title(metric), width=30))
+    colour_bar.set_label(wrap_label(axis_title(metric), width=30))
     return Chart(title, figure, least_body_in=0.7 * body_in)
 
 

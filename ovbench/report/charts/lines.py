@@ -17,7 +17,7 @@ from ovbench.analysis.metrics import Metric
 from ovbench.analysis.rows import Row
 from ovbench.report.charts.placing import add_label
 from ovbench.report.charts.style import MOST_SERIES, axis_title, series_style, tick_format
-from ovbench.report.charts.wrapping import label
+from ovbench.report.charts.wrapping import wrap_label
 
 # Up to so many points get a tick each, and have their value written beside them.
 _MOST_LABELLED_POINTS = 10
@@ -65,7 +65,7 @@ def scale_x(axes: Axes, values: Sequence[float], metric: Metric, columns: int, l
         axes.margins(x=0.08)
         axes.set_xticks(_spaced_ticks(axes, values, columns))
     axes.xaxis.set_major_formatter(tick_format(metric))
-    axes.set_xlabel(label(axis_label(metric, logarithmic), width=110 // columns))
+    axes.set_xlabel(wrap_label(axis_label(metric, logarithmic), width=110 // columns))
 
 
 def _spaced_ticks(axes: Axes, values: Sequence[float], columns: int) -> list[float]:

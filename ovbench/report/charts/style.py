@@ -23,7 +23,7 @@ from matplotlib.ticker import FuncFormatter
 
 from ovbench.analysis.metrics import Metric
 from ovbench.report.charts.placing import place_labels
-from ovbench.report.charts.wrapping import display_width, label, labels
+from ovbench.report.charts.wrapping import display_width, wrap_label, wrap_labels
 
 LegendEntry = tuple[Any, str]
 """A Matplotlib handle, such as a line or a patch, and the text beside it."""
@@ -131,7 +131,9 @@ class Chart:
         scale = width_in / _SLIDE_IN
 
         heading, caption = figure.texts[:2]
-        heading.set(text=label(self.title, _SLIDE_TITLE_WIDTH, lines=3), fontsize=_SLIDE_TITLE_SIZE * scale)
+        heading.set(
+            text=wrap_label(self.title, _SLIDE_TITLE_WIDTH, lines=3), fontsize=_SLIDE_TITLE_SIZE * scale
+        )
         heading.set_y(1 - 0.1 / height_in)
         header_in = 0.14 + _height_in(heading)
         unwrapped_caption = str(caption.get_label())
@@ -222,7 +224,7 @@ def new_figure(
 ) -> Figure:
     """Make a figure with a heading, captions and a legend, and `body_in` inches of height for axes."""
     captions = [text for text in captions if text]
-    wrapped_caption = "\n".join(label(text, _CAPTION_WIDTH, lines=4) for text in captions)
+    wrapped_caption = "\n".join(wrap_label(text, _CAPTION_WIDTH, lines=4) for text in captions)
     figure = NotebookFigure(figsize=(WIDTH_IN, body_in))
     legend_in = 0.0
     if legend:
@@ -249,7 +251,7 @@ def _legend_names(legend: Sequence[LegendEntry]) -> list[str]:
     """Wrap the texts of a legend so that two entries fit side by side."""
     width = _LEGEND_WIDTH // 2 - _LEGEND_HANDLE_WIDTH
     names = []
-    for name in labels([text for _, text in legend], width, lines=2):
+    for name in wrap_labels([text for _, text in legend], width, lines=2):
         # Matplotlib before 3.10 hides an entry that starts with an underscore.
         prefix = " " if name.startswith("_") else ""
         names.append(prefix + name)
@@ -266,7 +268,7 @@ def _small_print_properties(caption: str, scale: float) -> dict[str, Any]:
     if size < _SMALLEST_SMALL_PRINT:
         size = _WRAPPED_SMALL_PRINT
     width = math.ceil(_CHARACTERS_AT_ONE_POINT / size)
-    return {"text": label(caption, width, lines=4), "fontsize": size * scale}
+    return {"text": wrap_label(caption, width, lines=4), "fontsize": size * scale}
 
 
 def _height_in(text: Text) -> float:
@@ -276,7 +278,7 @@ def _height_in(text: Text) -> float:
 
 def _heading_properties(title: str) -> dict[str, Any]:
     """Return a heading's text and font size. A long one shrinks, since a cut could split a figure."""
-    text = label(title, _CAPTION_WIDTH, lines=1)
+    text = wrap_label(title, _CAPTION_WIDTH, lines=1)
     shrink = min(1, _TITLE_WIDTH / max(1, display_width(text)))
     return {"text": text, "fontsize": _TITLE_SIZE * shrink}
 
@@ -312,12 +314,12 @@ def panel_grid(figure: Figure, panels: int, most_columns: int = 3, **sharing: An
     return grid[:panels]
 
 
-def room_for(cases: int) -> int:
+def cases_to_show(cases: int) -> int:
     """Return how many of so many cases a chart shows: all, or of too many, as many as fit a slide."""
     return cases if cases <= _MOST_CASES_IN_FULL else MOST_SERIES
 
 
-def first_of(shown: int, total: int, plural_noun: str) -> str:
+def first_few_note(shown: int, total: int, plural_noun: str) -> str:
     """Return a note that only the first few of something are shown, or an empty text if all are."""
     if total <= shown:
         return ""

@@ -13,7 +13,7 @@ from ovbench.analysis.metrics import Metric
 from ovbench.report.charts.against import series_legend
 from ovbench.report.charts.placing import Place, add_label
 from ovbench.report.charts.style import FAINT, INK, Chart, axis_title, new_figure, series_style, tick_format
-from ovbench.report.charts.wrapping import labels
+from ovbench.report.charts.wrapping import wrap_labels
 
 _MOST_MARKED_POINTS = 60
 _LONGEST_MARK = 18
@@ -111,7 +111,7 @@ def _trace_style(trace: Trace) -> dict[str, Any]:
 
 def _write_marks(axes: Axes, marks: Sequence[tuple[Any, str]]) -> None:
     """Write each text upwards from its time on the axis, where there is room."""
-    short_texts = labels([text for _, text in marks], width=_LONGEST_MARK, lines=1)
+    short_texts = wrap_labels([text for _, text in marks], width=_LONGEST_MARK, lines=1)
     for (time, _), text in zip(marks, short_texts, strict=True):
         foot = (axes.convert_xunits(time), 0)  # type: ignore[no-untyped-call]
         add_label(axes, text, foot, _UPWARDS, rotation=90, fontsize=7, color=FAINT)

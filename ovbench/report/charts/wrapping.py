@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from ovbench.schema.text import printable
 
 
-def label(text: str, width: int = 28, lines: int = 2) -> str:
+def wrap_label(text: str, width: int = 28, lines: int = 2) -> str:
     """Wrap a text to at most so many lines.
 
     One that is too long loses its middle, since names differ at their ends.
@@ -27,8 +27,8 @@ def label(text: str, width: int = 28, lines: int = 2) -> str:
     return "\n".join(wrapped).replace("\0", "")
 
 
-def labels(texts: Sequence[str], width: int = 28, lines: int = 2) -> list[str]:
-    """Wrap each text like `label`, but keep texts that differ different.
+def wrap_labels(texts: Sequence[str], width: int = 28, lines: int = 2) -> list[str]:
+    """Wrap each text like `wrap_label`, but keep texts that differ different.
 
     Where shortening would make two alike, all lose most of their common start, or else get a number.
     """
@@ -38,7 +38,7 @@ def labels(texts: Sequence[str], width: int = 28, lines: int = 2) -> list[str]:
     without_common_start = [f"…{text[kept_from:]}" for text in distinct]
     numbered = [f"{number}: {text}" for number, text in enumerate(distinct, start=1)]
     for attempt in (distinct, without_common_start, numbered):
-        wrapped = [label(text, width, lines) for text in attempt]
+        wrapped = [wrap_label(text, width, lines) for text in attempt]
         if len(set(wrapped)) == len(distinct):
             break
     wrapped_by_text = dict(zip(distinct, wrapped, strict=True))

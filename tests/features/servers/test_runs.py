@@ -9,7 +9,7 @@ from pathlib import PureWindowsPath
 
 import pytest
 
-from ovbench.analysis.counters import beside_a_server, disturbances
+from ovbench.analysis.counters import disturbances, with_server_as_own
 from ovbench.cli.main import main
 from ovbench.features.chat.run import open_chat
 from ovbench.report.conditions import caption
@@ -233,7 +233,7 @@ def test_a_chat_streams_and_keeps_reasoning_out_of_the_history(tmp_path):
     [(2.0, 1.95, False), (3.0, 2.0, True), (4.0, 0.1, True), (2.0, None, False), (2.0, 0.01, False)],
 )
 def test_a_local_servers_own_work_is_no_noise(other_cpu_s, server_cpu_s, noisy):
-    reading = beside_a_server(Contention(wall_s=1, own_cpu_s=0.02, other_cpu_s=other_cpu_s), server_cpu_s)
+    reading = with_server_as_own(Contention(wall_s=1, own_cpu_s=0.02, other_cpu_s=other_cpu_s), server_cpu_s)
     assert bool(disturbances([reading], cores=4)) == noisy
 
 

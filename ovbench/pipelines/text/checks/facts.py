@@ -140,7 +140,7 @@ class ChatTemplate:
         return _between(self.continued, ANSWER, FOLLOW_UP)
 
     @property
-    def opens_a_thought(self) -> bool:
+    def starts_reasoning(self) -> bool:
         """Whether the prompt makes a reasoning model start by thinking."""
         return self.prompt.rstrip().endswith("<think>")
 

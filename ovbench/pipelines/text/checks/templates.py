@@ -81,7 +81,7 @@ def template_findings(facts: PromptFacts, commands: Commands, results: TemplateR
             **evidence,
         )
     elif chat is None:
-        yield NO_CHAT_TEMPLATE.at("info").finding(
+        yield NO_CHAT_TEMPLATE.with_severity("info").finding(
             "There is no chat template, as is normal for a base model: it continues text, "
             "and does not answer questions.",
             "",
@@ -89,7 +89,7 @@ def template_findings(facts: PromptFacts, commands: Commands, results: TemplateR
     elif reason := _why_wrong(chat, facts, results):
         if results.own_works and not _plain_fault(chat):
             effect = "Easy questions still work."
-            code = WRONG_CHAT_TEMPLATE if facts.reference else WRONG_CHAT_TEMPLATE.at("warning")
+            code = WRONG_CHAT_TEMPLATE if facts.reference else WRONG_CHAT_TEMPLATE.with_severity("warning")
         else:
             effect = "Expect empty answers, loops or ignored questions."
             code = WRONG_CHAT_TEMPLATE
@@ -117,7 +117,7 @@ def overridden_file_findings(facts: PromptFacts, commands: Commands) -> Iterator
 
 
 def raw_prompt_finding() -> Finding:
-    return NO_CHAT_TEMPLATE.at("info").finding(
+    return NO_CHAT_TEMPLATE.with_severity("info").finding(
         "--raw sends bare text to a model that has a chat template. The timings hold, but a chat "
         "model may answer badly or not at all.",
         "Leave out --raw to judge its answers.",

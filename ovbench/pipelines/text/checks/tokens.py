@@ -153,7 +153,7 @@ def end_markers(chat: ChatTemplate, facts: PromptFacts) -> list[str]:
     return list(dict.fromkeys(after_last_answer + after_earlier_answer))
 
 
-def unheeded_marker(facts: PromptFacts) -> str | None:
+def end_marker_not_in_stops(facts: PromptFacts) -> str | None:
     """Return the marker that closes an answer in the template, if generation stops at no such marker."""
     if not facts.chat:
         return None
@@ -180,7 +180,7 @@ def stop_findings(
     `overruns` is True if the model was seen to write the marker and go on, and False if it was seen to end
     every answer without it. It is None if neither was seen.
     """
-    marker = unheeded_marker(facts)
+    marker = end_marker_not_in_stops(facts)
     if not marker or not facts.chat:
         return
     if any(stop in marker or marker in stop for stop in stop_strings):
@@ -189,7 +189,7 @@ def stop_findings(
     is_certain = overruns
     if is_certain is None:
         is_certain = not only_opens_a_turn(marker, facts.chat)
-    code = END_TOKEN_NOT_STOP if is_certain else END_TOKEN_NOT_STOP.at("warning")
+    code = END_TOKEN_NOT_STOP if is_certain else END_TOKEN_NOT_STOP.with_severity("warning")
     runs = "runs" if is_certain else "may run"
     remedy = f"Stop there:\n{commands.run('--stop-token', marker)}\n{commands.fix()}"
     if facts.chat.kind == "option":
@@ -248,7 +248,7 @@ def _difference_finding(differences: Sequence[Difference], commands: Commands, h
         example += f" ({counted(len(differences), 'difference')} in all)"
     code = TOKENIZER_MISMATCH
     if not worst.everyday:
-        code = code.at("warning")
+        code = code.with_severity("warning")
         effect = "Plain English and the template's markers are not affected."
     whose = _TOKENIZER_OWNERS.get(commands.format, "converted")
     return code.finding(

@@ -1,7 +1,7 @@
 """Find lasting changes (change points) in a series of figures, such as one for each night.
 
 A "level" is a stretch in which the figure stays the same but for noise, and a "step" is the change from one
-level to the next. A "place" is the index of a figure in the series. All the work is done on logarithms.
+level to the next. All the work is done on logarithms.
 """
 
 import math
@@ -15,7 +15,7 @@ import ruptures
 from numpy.typing import NDArray
 from scipy.special import stdtr
 
-from ovbench.analysis.statistics import CONFIDENCE, student_reach
+from ovbench.analysis.statistics import CONFIDENCE, student_half_width
 
 _SHORTEST_LEVEL = 2
 # A perplexity is the same each time, and its last digits are no step.
@@ -32,7 +32,7 @@ _MEDIAN_NEIGHBOUR_DISTANCE = 0.954
 _PENALTY = 6
 
 Logs = NDArray[np.float64]
-Places = list[int]
+Indexes = list[int]
 """The indices of some of a series' figures."""
 
 
@@ -41,7 +41,7 @@ class Gap(NamedTuple):
 
     before: float
     after: float
-    reach: float
+    half_width: float
     """The half-width of the confidence interval for the logarithm of their ratio."""
 
 
@@ -51,13 +51,13 @@ class Step:
     p_value: float
     """The p-value, multiplied by the number of chances to find such a step. It can be above 1."""
     misfits: dict[int, float]
-    """For each place where the new level may begin: how much worse that fits than the best, in variances."""
+    """For each index where the new level may begin: how much worse that fits than the best, in variances."""
 
 
 @dataclass(frozen=True)
 class Levels:
-    places: list[Places]
-    """The places of each level's figures. A lone outlier is in none."""
+    indexes: list[Indexes]
+    """The indexes of each level's figures. A lone outlier is in none."""
     steps: list[Step]
     """The step between each level and the next."""
 
@@ -84,51 +84,53 @@ class Points:
         deviations = _OUTLIER_DEVIATIONS * (1 + _FEW_FIGURES / len(figures))
         self._outlier_distance = deviations * self.rough_noise
 
-    def without_lone_outliers(self) -> Places:
-        """Return the places of the figures that are near the median of themselves and their neighbours."""
+    def without_lone_outliers(self) -> Indexes:
+        """Return the indexes of the figures that are near the median of themselves and their neighbours."""
         logs = self.logs
         # An end has one neighbour, so the next but one stands in for the other.
         padded = np.concatenate([logs[2:3], logs, logs[-3:-2]])
         medians = np.median([padded[:-2], logs, padded[2:]], axis=0)
         is_near = np.abs(logs - medians) <= self._outlier_distance
-        return [int(place) for place in np.flatnonzero(is_near)]
+        return [int(index) for index in np.flatnonzero(is_near)]
 
-    def typical_of(self, level: Places) -> Places:
-        """Return the places of a level without those that lie far from its median, alone or not."""
+    def without_outliers(self, level: Indexes) -> Indexes:
+        """Return the indexes of a level without those that lie far from its median, alone or not."""
         median = np.quantile(self.logs[level], 0.5, method="lower")
-        return [place for place in level if abs(self.logs[place] - median) <= self._outlier_distance]
+        return [index for index in level if abs(self.logs[index] - median) <= self._outlier_distance]
 
-    def noise(self, levels: Sequence[Places]) -> tuple[float, int]:
+    def noise(self, levels: Sequence[Indexes]) -> tuple[float, int]:
         """Return the pooled standard deviation within these levels, and its degrees of freedom."""
         sum_of_squares = sum(len(level) * self.logs[level].var() for level in levels)
         freedom = sum(len(level) - 1 for level in levels)
         deviation = math.sqrt(sum_of_squares / freedom)
-        all_places = list(chain.from_iterable(levels))
-        freedom_of_days = max(self._sample_count(all_places) - len(levels), _LEAST_FREEDOM_OF_DAYS)
+        all_indexes = list(chain.from_iterable(levels))
+        freedom_of_days = max(self._sample_count(all_indexes) - len(levels), _LEAST_FREEDOM_OF_DAYS)
         return max(deviation, self._least_noise), min(freedom, freedom_of_days)
 
-    def standard_error(self, before: Places, after: Places, noise: float) -> float:
-        """Return the standard error of the difference between the means at two sets of places."""
+    def standard_error(self, before: Indexes, after: Indexes, noise: float) -> float:
+        """Return the standard error of the difference between the means at two sets of indexes."""
         return noise * math.sqrt(1 / self._sample_count(before) + 1 / self._sample_count(after))
 
     def gap(
-        self, levels: Sequence[Places], before: Places, after: Places, confidence: float = CONFIDENCE
+        self, levels: Sequence[Indexes], before: Indexes, after: Indexes, confidence: float = CONFIDENCE
     ) -> Gap:
-        """Compare the figures at two sets of places. The scatter within `levels` measures the noise."""
+        """Compare the figures at two sets of indexes. The scatter within `levels` measures the noise."""
         noise, freedom = self.noise(levels)
         return self.gap_under(noise, freedom, before, after, confidence)
 
-    def gap_under(self, noise: float, freedom: int, before: Places, after: Places, confidence: float) -> Gap:
-        """Compare the figures at two sets of places, where the noise is known already."""
+    def gap_under(
+        self, noise: float, freedom: int, before: Indexes, after: Indexes, confidence: float
+    ) -> Gap:
+        """Compare the figures at two sets of indexes, where the noise is known already."""
         standard_error = self.standard_error(before, after, noise)
         return Gap(
             before=math.exp(self.logs[before].mean()),
             after=math.exp(self.logs[after].mean()),
-            reach=student_reach(standard_error, freedom, confidence),
+            half_width=student_half_width(standard_error, freedom, confidence),
         )
 
-    def _sample_count(self, places: Places) -> int:
-        return len(np.unique(self._sample_ids[places]))
+    def _sample_count(self, indexes: Indexes) -> int:
+        return len(np.unique(self._sample_ids[indexes]))
 
 
 def find_levels(figures: Sequence[float], p_limit: float, days: Sequence[int] = ()) -> Levels:
@@ -137,7 +139,7 @@ def find_levels(figures: Sequence[float], p_limit: float, days: Sequence[int] = 
     ruptures proposes the steps. The least significant is then dropped, until all that are left pass.
     """
     if len(figures) < 2 * _SHORTEST_LEVEL:
-        return Levels(places=[list(range(len(figures)))], steps=[])
+        return Levels(indexes=[list(range(len(figures)))], steps=[])
     points = Points(figures, days)
     kept = points.without_lone_outliers()
     logs = points.logs[kept]
@@ -193,14 +195,14 @@ def _misfits(logs: Logs, start: int, stop: int) -> dict[int, float]:
     return dict(zip(indices.tolist(), misfits.tolist(), strict=True))
 
 
-def _test_steps(points: Points, kept: Places, levels: Sequence[Places], edges: Sequence[int]) -> list[Step]:
+def _test_steps(points: Points, kept: Indexes, levels: Sequence[Indexes], edges: Sequence[int]) -> list[Step]:
     """Run a t-test between each level and the next. `edges` are the levels' bounds as indices into `kept`."""
     if len(levels) < 2:
         return []
     noise, freedom = points.noise(levels)
-    possible_places = len(kept) - 2 * _SHORTEST_LEVEL + 1
+    possible_indexes = len(kept) - 2 * _SHORTEST_LEVEL + 1
     # Each further step is another chance to fit the noise.
-    chances = possible_places * (len(levels) - 1) ** 2
+    chances = possible_indexes * (len(levels) - 1) ** 2
     kept_logs = points.logs[kept]
     steps = []
     for index, (before, after) in enumerate(pairwise(levels)):
