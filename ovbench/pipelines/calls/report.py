@@ -1,4 +1,7 @@
-"""The latency of a call, and the table and charts of every pipeline whose trial is a plain call."""
+"""The latency of a call, and the table and charts of every pipeline whose trial is a plain call.
+
+A row sums up the trials of one workload on one case. Its `readings` are the trials that did not fail.
+"""
 
 import statistics
 from collections.abc import Iterator, Sequence
@@ -81,7 +84,10 @@ def _latency_cell(row: SpeedRow) -> str:
 
 
 def charts(subject: Subject) -> Iterator[tuple[str, "Chart | None"]]:
-    """Yield the file name and chart along input length, batch size and threads. One not swept has None."""
+    """Yield the charts along input length, batch size and threads, each with its file name.
+
+    The chart is None where the rows do not differ in that setting.
+    """
     from ovbench.report.charts.against import trend_chart
 
     rows = [row for row in subject.analysed.rows if row.readings]

@@ -1,4 +1,7 @@
-"""Run one trial of a pipeline whose trial is a plain call."""
+"""Run one trial of a pipeline whose trial is a plain call, such as an embedding or a transcription.
+
+A `CaseSession` holds the worker process that has the model. A `Slot` names a workload and its repeat.
+"""
 
 from collections.abc import Callable
 
@@ -15,7 +18,7 @@ def run_call(session: CaseSession, slot: Slot, call: Callable[[], Watched]) -> N
     place = {"workload_id": slot.workload_id, "repeat": slot.repeat}
     started_at = timestamp()
     try:
-        # A worker that has to be started is not warm, so this comes before the look at `warmed`.
+        # This starts the worker process and loads the model, if that has not happened yet.
         session.worker()
         if slot.workload_id not in session.warmed:
             started_at = timestamp()

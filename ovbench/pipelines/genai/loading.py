@@ -1,4 +1,7 @@
-"""Help with loading a model: OpenVINO's devices, their compile caches, and the settings that they choose."""
+"""Help with loading a model: OpenVINO's devices, their compile caches, and the settings that they choose.
+
+A `Demand` says what a loaded model will be asked for, and which caches its loading may use.
+"""
 
 import contextlib
 import functools
@@ -19,6 +22,7 @@ from ovbench.schema.machine import Device
 
 _LOG_LEVEL_VARIABLE = "OPENVINO_LOG_LEVEL"
 _INFO_LEVEL = "2"
+# An indented line of the log, such as "  INFERENCE_NUM_THREADS: 8".
 _SETTING = re.compile(r"^ {2,}([A-Z][A-Z0-9_]+): (\S.*?)\s*$", re.MULTILINE)
 # To fuse or fix a LoRA adapter, GenAI first compiles small models of its own. A tokenizer is one too.
 _HELPER_MODEL = re.compile(
@@ -48,6 +52,7 @@ def chosen_device(device: str) -> str:
         return device
     parameter = ops.parameter([1], np.float32)
     trivial_model = ov.Model([ops.relu(parameter)], [parameter])
+    # AUTO would otherwise start on the CPU while its real choice compiles.
     settings = {"ENABLE_STARTUP_FALLBACK": False} if kind_of(device) == "AUTO" else {}
     compiled = core().compile_model(trivial_model, device, settings)
     return str(compiled.get_property("EXECUTION_DEVICES")[0])
@@ -74,7 +79,7 @@ def memory_in_use_mb(device: str) -> float | None:
         used_bytes = _first_property(device, "NPU_DEVICE_ALLOC_MEM_SIZE")
     else:
         return None
-    # A loaded model cannot take none, so zero means that the plugin does not know.
+    # A loaded model always takes some memory, so zero means that the plugin does not know.
     return round(used_bytes / 2**20, 1) if used_bytes else None
 
 
@@ -116,6 +121,7 @@ def compile_cache_settings(device: str, demand: Demand) -> dict[str, Any]:
 def recording_settings() -> Iterator[dict[str, str]]:
     """Capture the settings that the device really chose, which LLMPipeline only prints while it loads.
 
+    The runtime's log is turned on, and the process's stdout goes to a file, for as long as the block runs.
     The dict is filled when the block ends. It stays empty if the runtime printed nothing.
     """
     settings: dict[str, str] = {}

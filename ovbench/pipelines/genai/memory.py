@@ -11,13 +11,13 @@ from ovbench.schema.machine import Device
 from ovbench.schema.model import ModelInfo
 
 # Scales and zero points add a bit or more to each quantized value.
-_BITS = {"f32": 32, "f16": 16, "bf16": 16, "u8": 9, "i8": 9, "u4": 5}
+_KV_BITS_BY_PRECISION = {"f32": 32, "f16": 16, "bf16": 16, "u8": 9, "i8": 9, "u4": 5}
 GIB = 2**30
 SMALLER_WEIGHTS = "Use a smaller model or fewer bits, or free some memory."
 
 
 def weights_bytes(model: ModelInfo, device: str) -> float:
-    """Estimate the weights on a device. Only a CPU keeps fp32 weights as they are."""
+    """Estimate the weights on a device. Any device but a CPU holds fp32 weights in 16 bits."""
     stored_bytes = model.size_bytes or 0
     if model.weights == "fp32" and device != "CPU":
         return stored_bytes / 2
@@ -27,7 +27,7 @@ def weights_bytes(model: ModelInfo, device: str) -> float:
 def kv_bytes_per_token(case: Case, model: ModelInfo, device: str) -> float:
     """Estimate what one token takes in the KV cache of the case's model, or of its draft model.
 
-    Return 0 if the layout of the model's cache is not known.
+    Return 0 if the layout of the model's cache is not known. An unknown precision counts as the smallest.
     """
     layout = model.cache_layout
     if not layout:
@@ -38,7 +38,7 @@ def kv_bytes_per_token(case: Case, model: ModelInfo, device: str) -> float:
     total_bits = 0.0
     for half in ("KEY", "VALUE"):
         precision = case.properties.get(f"{half}_CACHE_PRECISION", shared_precision)
-        bits_per_value = _BITS.get(str(precision), _BITS["u4"])
+        bits_per_value = _KV_BITS_BY_PRECISION.get(str(precision), _KV_BITS_BY_PRECISION["u4"])
         total_bits += layout.values_per_token / 2 * bits_per_value
     return total_bits / 8
 
@@ -52,7 +52,8 @@ def room_bytes(device: str, devices: Sequence[Device], available_bytes: int) -> 
     names = _usable_device_names(device, devices)
     gpus = [known for known in devices if known.name in names and kind_of(known.name) == "GPU"]
     gpu_bytes = sum((gpu.memory_mb or float("inf")) * 2**20 for gpu in gpus)
-    if len(gpus) < len(names):
+    uses_main_memory = len(gpus) < len(names)
+    if uses_main_memory:
         return gpu_bytes + available_bytes
     return gpu_bytes
 

@@ -12,6 +12,7 @@ from ovbench.schema.errors import InputError, short_message
 def check_case(case: Case) -> None:
     """Raise InputError if the case has an OpenVINO property, or a value, that its device refuses."""
     for key, value in case.properties.items():
+        # GenAI reads this key itself. Its backends are PagedAttention and scaled dot-product attention.
         if key == ATTENTION:
             if value not in ("PA", "SDPA"):
                 raise InputError(f"there is no attention backend {value}.", "Choose PA or SDPA.")

@@ -1,7 +1,8 @@
-"""Add to a row of generated text what is no metric of one trial, and put its speed and loops into words.
+"""Give a row of generated text the values that no single trial has, and put its speed and loops into words.
 
 A row sums up the trials of one workload on one case. Its `readings` are those trials, and its `samples` are
 the ones that ovbench generated itself, and did not import. Its `short` trials time only the first tokens.
+A generation has an `exchange` if a server made it. In "fixed" mode the model is forced past its end token.
 """
 
 import itertools
@@ -49,7 +50,7 @@ def _why_figures_may_be_null(row: SpeedRow) -> dict[str, str]:
 
 
 def null_reasons(row: SpeedRow, reasons: Mapping[str, str]) -> dict[str, str]:
-    """Keep those of `reasons`, which are by a figure's key, whose figure the row lacks."""
+    """Say why each of the row's missing figures is missing. `reasons` has the usual reason by figure key."""
     null_keys = [key for key in reasons if row[key] is None]
     if not row.samples:
         return dict.fromkeys(null_keys, "no trial finished")
@@ -57,16 +58,20 @@ def null_reasons(row: SpeedRow, reasons: Mapping[str, str]) -> dict[str, str]:
 
 
 def _gap_percentiles(row: SpeedRow) -> Values:
-    """Give percentiles of the gaps between steps of all trials together, since a user waits for each."""
+    """Give percentiles of the gaps between steps of all trials together, since a user waits for each.
+
+    These replace the average of the trials' own percentiles, in a run that sets disturbed time aside
+    (`sets_aside`). Any other run keeps that average, and gets an empty dict.
+    """
     if not row.record.schedule.sets_aside or row["itl_p99_ms"] is None:
         return {}
-    whole_trials = []
+    gaps_by_trial = []
     for sample in row.samples:
         if not why_steps_are_wrong(sample.generation):
-            whole_trials.append(gaps_ms(sample.generation))
-    gaps = list(itertools.chain.from_iterable(whole_trials))
-    # A short trial goes on with the gaps of a whole one, or the slow first gap would count too often.
-    for short, whole_gaps in zip(row.short, itertools.cycle(whole_trials)):
+            gaps_by_trial.append(gaps_ms(sample.generation))
+    gaps = list(itertools.chain.from_iterable(gaps_by_trial))
+    # A short trial is padded with the later gaps of a whole one, or the slow first gap would count too often.
+    for short, whole_gaps in zip(row.short, itertools.cycle(gaps_by_trial)):
         if isinstance(short, GenerationReading) and not why_steps_are_wrong(short.generation):
             first_gaps = gaps_ms(short.generation)
             gaps += first_gaps + whole_gaps[len(first_gaps) :]

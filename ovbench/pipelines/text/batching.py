@@ -1,7 +1,8 @@
 """Serve the many requests of a load test at once, on GenAI's ContinuousBatchingPipeline.
 
 Its step() holds the GIL and its reads block, so one thread admits, steps and drains. That delays nothing:
-the pipeline takes in new requests only between steps. A `Flight` is one request under way.
+the pipeline takes in new requests only between steps. A `Flight` is one request under way, and the
+`prompter` wraps the tokenizer. A `TextPrompter` is that of a vision-language model, which takes only text.
 """
 
 import itertools
@@ -60,11 +61,11 @@ class BatchingSubmitter:
             prompter.share(self._pipeline.get_tokenizer())
 
         device = effective.get("EXECUTION_DEVICES", device)
-        # Nothing is ever forgotten under load, so no prompts are run for it.
+        # A load test never calls `forget`, so PrefixReuse needs no way to run prompts.
         self._reuse: Reuse = PrefixReuse(cache, device, lambda _: None) if case.prefix_cache else NoReuse()
         self._fewest_shared_tokens = block_tokens(device) * (cache.checkpoint_blocks or 1)
 
-        # A pipeline with prompt lookup reports none.
+        # A pipeline with prompt lookup reports no end tokens.
         reported_stop_ids = tuple(sorted(self._pipeline.get_config().stop_token_ids))
         token_limits = {
             KV_CACHE_TOKENS: cache.blocks * block_tokens(device),
@@ -143,8 +144,8 @@ class BatchingSubmitter:
 
     def cancel(self, flight: Flight) -> None:
         self._handles.pop(flight).cancel()
-        # A step that finds only cancelled requests drops all that are there, so they must not meet new ones
-        # in a full cache.
+        # Step the cancelled requests out now. If they still filled the cache when new requests came, that
+        # step would find only cancelled ones to run, and would drop the new ones too.
         while not self._handles and self._pipeline.has_non_finished_requests():
             self._pipeline.step()
 

@@ -1,6 +1,7 @@
 """Recognise output that is plainly no answer at all.
 
 An output's `answer` is its text up to the end token. Its `text` also has whatever was forced after that.
+Its `token_ids` are None where a server sent only text.
 """
 
 from itertools import takewhile
@@ -9,13 +10,14 @@ from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Output
 
 _LONG_RUN = 8
-"""The number of tokens from which sameness is no accident."""
+"""The number of equal or blank tokens from which they are no accident."""
 
 
 def broken_output(output: Output, *, templated: bool = False) -> str | None:
     """Say what is plainly wrong with an answer, or return None. `templated` is whether it answers a chat.
 
-    A loop of several tokens does not count, and nor does anything after an end token.
+    A loop of several tokens does not count, since sound models loop under greedy decoding. Nor does
+    anything after an end token.
     """
     answer = output.answer
     ids = (output.token_ids or ())[: output.end_token_at]
@@ -27,7 +29,7 @@ def broken_output(output: Output, *, templated: bool = False) -> str | None:
         return f"one token (id {ids[0]}) {len(ids)} times over, giving {shown}"
     if output.token_ids is None and (token := _only_token_text(output)):
         return f'one token, "{excerpt(token, 16)}", {output.token_count} times over'
-    # Where logits are NaN, no id beats the first.
+    # Where the logits are NaN, greedy decoding picks id 0.
     trailing_zeros = len(list(takewhile(lambda token: token == 0, reversed(ids))))
     if trailing_zeros >= 2 * _LONG_RUN:
         return f"nothing but token id 0 after token {len(ids) - trailing_zeros}"
@@ -46,7 +48,7 @@ def _only_token_text(output: Output) -> str | None:
     """Return the text that each of a server's tokens had, if they all had the same."""
     if output.token_count < _LONG_RUN:
         return None
-    # The first token may have lost its space.
+    # Spaces are left out, since the first token may have lost its own.
     text = "".join(output.text.split())
     token = text[: len(text) // output.token_count]
     if token and text == token * output.token_count:

@@ -23,7 +23,7 @@ from ovbench.schema.axes import WORKLOAD_AXES
 _WORKLOAD_KEYS = tuple(
     dict.fromkeys(["batch", "depth", "input_tokens", *(axis.key for axis in WORKLOAD_AXES)])
 )
-# Fewer are read as well from the bars or lines that hold them already.
+# Fewer values are as easy to read from the other charts, which hold them already.
 _FEWEST_HEAT_MAP_CELLS = 7
 _LEAST_FILLED_SHARE = 0.75
 # Prompts whose lengths differ by this factor are worth a chart along the length.
@@ -109,7 +109,8 @@ def _threads_vary(rows: Sequence[SpeedRow]) -> bool:
 def _heat_map(rows: Sequence[SpeedRow], caption: str, trend_keys: Collection[str]) -> Chart | None:
     """Draw speed over two axes that were swept as a grid, or return None if there are no such two.
 
-    `trend_keys` are the axes that have a chart of their own already.
+    `trend_keys` are the axes that have a chart of their own already. They are left out, unless that chart
+    has too many cases to be read.
     """
     value_counts = _swept_axes(rows)
     axes = list(value_counts)
@@ -122,7 +123,7 @@ def _heat_map(rows: Sequence[SpeedRow], caption: str, trend_keys: Collection[str
     from ovbench.report.charts.heat import heat_map
 
     def placement(key: str) -> tuple[bool, int]:
-        # Names go down the side, where there is room for them. Of two alike, so does the longer axis.
+        # Names go down the side, where there is room for them. Otherwise the axis with more values does.
         has_names = not any(is_number(row.get(key)) for row in rows)
         return has_names, value_counts[key]
 
@@ -164,7 +165,10 @@ def _fullest_grid(
 
 
 def speed_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
-    """Draw a group of bars for each prompt and case, with a bar for each mode and a panel per figure."""
+    """Draw a group of bars for each prompt and case, with a bar for each mode and a panel per figure.
+
+    Return None if there is only one row, if the cases do not all fit, or if other charts say the same.
+    """
     if len(rows) < 2:
         return None
     all_groups = []
@@ -192,6 +196,7 @@ def speed_chart(rows: Sequence[SpeedRow], caption: str) -> Chart | None:
     over_processes = {row["interval_basis"] == "processes" for row in drawn_rows if row["interval_basis"]}
     legend += whisker_legend(over_processes)
 
+    # Decode speed is the first of the headline figures.
     decode_key = keys[0]
     speeds = [row[decode_key] for row in drawn_rows if row[decode_key]]
     title = f"Decode speed by prompt: {metric_of(decode_key).show_range(speeds)}"

@@ -67,11 +67,12 @@ def inference_times(result: Any) -> dict[str, float]:
 def grammar_ms(result: Any, attention: str | None, *, is_first: bool) -> float | None:
     """Return the time that a call took to compile its JSON Schema's grammar, or None if that is unknown.
 
-    `is_first` marks the first such call of a process, which also sets up the compiler.
+    `attention` is GenAI's attention backend, "PA" or "SDPA". `is_first` marks the first such call of a
+    process, which also sets up the compiler.
     """
     metrics = result.perf_metrics
     if attention == "SDPA":
-        # It has no counter, but compiles between the first inference and the first token.
+        # This backend has no counter for it, but compiles between the first inference and the first token.
         inference_ms = inference_times(result).get("first_inference_ms")
         if inference_ms is None:
             return None
@@ -102,9 +103,10 @@ def drafting_counts(case: Case, result: Any) -> dict[str, int]:
         return {}
     else:
         # Prompt lookup reports nothing. Each step after the first checks a full row of candidates, padded
-        # where it found too few.
+        # where it found too few. Each step also gives a sequence one token that was no draft.
         drafted = (len(step_tokens) - 1) * len(lengths) * case.speculation.tokens
         accepted = sum(lengths) - len(lengths) * len(step_tokens)
+    # The runtime's counts lack the last step.
     completed_counts = speculation_counts(lengths, step_tokens, drafted, accepted)
     if completed_counts is None:
         return {}

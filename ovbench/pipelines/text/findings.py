@@ -3,6 +3,7 @@
 Each `Code` is a kind of finding, and `text_findings` runs the rules that raise them. A row sums up the trials
 of one workload on one case, and its `samples` are those that ovbench generated itself. In "fixed" mode the
 model is forced on past its end token: the "answer" is the output up to there, and the "tail" is the rest.
+`runs_in_worker` is false for a server's row.
 """
 
 from collections.abc import Iterator, Sequence
@@ -20,7 +21,7 @@ from ovbench.schema.trial import why_steps_are_wrong
 
 _MOST_TAILS_IN_EVIDENCE = 50
 _RECOGNISABLE_CHARACTERS = 40
-"""A prompt that holds this much of the start of its prose has room for a request."""
+"""A prompt of --input-tokens is cut from a text. If this much of that text is left, it is not too short."""
 _CHARACTERS_BEFORE_A_DIFFERENCE = 15
 
 FORCED_LENGTH = Code(
@@ -362,7 +363,8 @@ def _loop_sentence(rows: Sequence[SpeedRow]) -> str:
 
 
 def _nondeterministic(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    # A row has `as_written` where each trial's prompt was changed, so its outputs may well differ.
+    # A row has `as_written` where each trial's prompt was changed to defeat a server's cache. Its outputs
+    # may well differ.
     same_input = [row for row in rows if not row.as_written]
     changing = [row for row in same_input if _is_greedy(row) and _distinct_outputs(row) > 1]
     if not changing:
@@ -386,7 +388,10 @@ def _distinct_outputs(row: SpeedRow) -> int:
 
 
 def _cache_hits(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    """Report first turns whose prompt was cached. That is only info if --prefix-cache asked for it."""
+    """Report first turns whose prompt was cached. That is only info if --prefix-cache asked for it.
+
+    A server's rows are left out unless that option was given.
+    """
     warm = []
     for row in rows:
         is_first_turn = row["turn"] == 1 and not row.workload.interactive

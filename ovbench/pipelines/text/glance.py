@@ -1,7 +1,7 @@
 """Show one case at a glance: a table with a line for each prompt, and its two modes side by side.
 
 In "fixed" mode the model is forced to write a set number of tokens. In "eos" mode, which the table calls
-"natural", it is free to stop.
+"natural", it is free to stop. A row sums up one prompt in one mode, so a line of the table can join two.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,10 @@ from ovbench.schema.axes import WORKLOAD_AXES
 
 
 def glance(subject: Subject) -> Section | None:
-    """Build the section, or return None where such a table would leave out something that was asked for."""
+    """Build the section, or return None where such a table would leave something out.
+
+    That is so for several cases, for rows that `_is_plain` refuses, and where a mode lacks some prompts.
+    """
     rows = subject.analysed.rows
     if len(subject.summaries) != 1 or not _is_plain(rows):
         return None

@@ -11,13 +11,14 @@ from typing import Any
 
 # A character that is printed as \xNN, before one that would be read as a further hex digit.
 _MISREAD = re.compile(r"[\x7f-\xff](?=[0-9A-Fa-f])")
+# Keywords that hold schemas by name, and keywords that hold plain values and no schemas.
 _NAMED_SCHEMAS = ("$defs", "definitions")
 _PLAIN_VALUES = ("const", "enum", "default", "examples")
 _REGEX_SIGN = re.compile(r"[\^$.*+?\\()\[\]{}|]")
 _ESCAPE_OR_CLASS = re.compile(r"\\.|\[(?P<negation>\^?)(?P<members>(?:\\.|[^\]\\])+)\]", re.DOTALL)
 _CHARACTER = r"(?:\\x[0-9A-Fa-f]{2}|\\u[0-9A-Fa-f]{4}|\\.|[^\\])"
 _CLASS_MEMBER = re.compile(rf"\\[dDsSwW]|{_CHARACTER}(?:-{_CHARACTER})?", re.DOTALL)
-# \s ends in the no-break space.
+# \s counts too, since its last character is the no-break space, U+00A0.
 _PRINTED_IN_HEX = re.compile(r"[\x7f-\xff]|\\[sx]|\\u00")
 _STARTS_WITH_HEX_DIGIT = re.compile(r"[0-9A-Fa-f]|\\[dw]")
 # The last release of GenAI that needs this. A later xgrammar escapes keys by itself, and would take our
@@ -75,7 +76,10 @@ def _reworded_keyword(keyword: str, value: Any) -> Any:
 
 
 def _schema_of_value(value: Any) -> dict[str, Any]:
-    """Return a schema that allows only this value. The grammar keeps each character of a pattern apart."""
+    """Return a schema that allows only this value. A text that would be misread becomes a pattern.
+
+    The grammar prints each character of a pattern apart, so none runs into the next.
+    """
     if not _has_misread_text(value):
         return {"const": value}
     if isinstance(value, str):

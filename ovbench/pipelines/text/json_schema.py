@@ -10,6 +10,7 @@ from ovbench.schema.input_limits import levels_of
 from ovbench.schema.text import excerpt
 from ovbench.schema.trial import Output
 
+# Two of the faults that `fault_of` returns, which callers tell from the rest.
 CUT = "it was cut off"
 REPEATED = "the server cut it for repeating one token"
 
@@ -99,5 +100,5 @@ def _validator(text: str) -> Any:
     stated_draft = {"$schema": str(schema.get("$schema"))} if isinstance(schema, dict) else {}
     validator_class = validators.validator_for(stated_draft, default=Draft202012Validator)
     validator_class.check_schema(schema)
-    # With no registry of its own, it would download what a reference names.
+    # Without this empty registry, the validator would download what a $ref names.
     return validator_class(schema, registry=Registry())

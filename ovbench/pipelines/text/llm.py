@@ -1,6 +1,8 @@
 """The backend on GenAI's LLMPipeline: token ids go in, and token ids and the runtime's step times come out.
 
-It lives in the worker process. "PA" (PagedAttention) and "SDPA" are GenAI's two attention backends.
+It lives in the worker process. "PA" (PagedAttention) and "SDPA" are GenAI's two attention backends. The
+`prompter` wraps the tokenizer and the chat template. A `Demand` says what the loaded model will be asked for.
+In "eos" mode the model may stop at its end token, and in "fixed" mode it is forced on to the full length.
 """
 
 import re
@@ -86,6 +88,7 @@ class GenAIBackend:
         return self._with_fallback(self._scorer_for)
 
     def _scorer_for(self, attention: str) -> Scorer:
+        # EchoScorer has no prefix cache, without which PA computes Mamba layers wrongly.
         if attention == "PA" and not self._case.model.needs_prefix_cache:
             return EchoScorer(self._case, self._path, self.prompter.tokenizer)
         return self.logit_source()
@@ -161,6 +164,7 @@ class GenAIBackend:
             device_memory_mb=memory_in_use_mb(devices[0]),
             **drafting_counts(self._case, result),
             **inference_times(result),
+            # Only the result of VisionBackend has this.
             vision_ms=getattr(result, "vision_ms", None),
             grammar_compile_ms=self._first_compile_ms(workload.prompt.json_schema, result),
         )
@@ -176,7 +180,10 @@ class GenAIBackend:
         return self._compile_ms_by_schema[schema]
 
     def _with_fallback(self, load: Callable[[str], T]) -> T:
-        """Call `load` with the preferred attention backend. If that fails, record why, and try the other."""
+        """Call `load` with the preferred attention backend. If that fails, record why, and try the other.
+
+        The error is raised if the case allows no other, or if memory ran out.
+        """
         preferred, *fallbacks = attention_candidates(self._case)
         try:
             return load(preferred)
@@ -201,14 +208,14 @@ class GenAIBackend:
         if cache and cache.prefix_caching:
             self._reuse = PrefixReuse(cache, effective.get("EXECUTION_DEVICES", device), self._occupy_blocks)
         elif kind_of(self._case.device) == "NPU":
-            # The lengths that it was compiled for now bind every later prompt.
+            # `prepare` checks later prompts against the lengths that the NPU was compiled for.
             self._case = self._case.model_copy(update={"properties": properties})
         elif (
             demand.keep_history and self._case.model.kind == "text" and hasattr(self._pipeline, "start_chat")
         ):
             self._reuse = StateReuse(self._pipeline)
 
-        # A pipeline with prompt lookup reports none.
+        # A pipeline with prompt lookup reports no end tokens.
         stop_ids = self._pipeline.get_generation_config().stop_token_ids
         requested = dict(properties)
         if cache:
@@ -302,7 +309,7 @@ def _was_cache_hit(folder: str | None, files_before: dict[Path, int]) -> bool | 
     """Tell whether loading used the compile cache in `folder`. Return None if there is no such cache."""
     if not folder:
         return None
-    # A cache that is not used is written again.
+    # On a miss OpenVINO writes the cache's files, so unchanged files mean a hit.
     return bool(files_before) and files_before == _modification_times(folder)
 
 

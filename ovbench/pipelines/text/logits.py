@@ -34,13 +34,17 @@ class LogitScorer(abc.ABC):
     """Scores spans. A subclass only has to run the model, in `feed`."""
 
     path = "logits"
+    """The name of this method of scoring, as rows show it."""
 
     @abc.abstractmethod
     def feed(self, ids: Sequence[int], position: int) -> Logits:
         """Return the logits after each of `ids`, which follow what was fed before. Position 0 starts anew."""
 
     def logits(self, span: Span) -> Iterator[Logits]:
-        """Yield the logits that predict the span's targets, a chunk of rows at a time."""
+        """Yield the logits that predict the span's targets, a chunk of rows at a time.
+
+        The span needs at least one token of context, whose last row predicts the first target.
+        """
         # The context goes in by itself, like a prompt. A stateful model reads its KV cache only from
         # the second call on, so in one call the cache's precision would not show.
         context_length = len(span.ids) - span.scored

@@ -2,7 +2,8 @@
 
 A "step" is one pass of the model, which gives each sequence a token, or several with speculative decoding.
 For a server, the steps are the chunks of its stream, and `generation.exchange` is set. The "answer" is the
-output up to the first end token. The "tail" is what fixed mode forces after that.
+output up to the first end token. The "tail" is what fixed mode forces after that. A metric's `span` is the
+part of a trial that it times: the "wait" for the first token, or the later "steps".
 """
 
 import functools
@@ -13,15 +14,13 @@ from typing import Any
 
 from ovbench.analysis.metrics import Figures, Headline, Metric, Timing, memory_metric, percentile
 from ovbench.pipelines.text import repetition
-from ovbench.pipelines.text.repetition_units import (
-    repetition_units,
-)
+from ovbench.pipelines.text.repetition_units import repetition_units
 from ovbench.pipelines.text.streams import (
-    _chunks_are_not_steps,
-    _intervals_ms,
+    chunks_are_not_steps,
     gaps_ms,
     hides_its_end,
     is_one_burst,
+    stored_gaps_ms,
 )
 from ovbench.schema.trial import Generation, Trial, speculation_counts, why_steps_are_wrong
 
@@ -58,7 +57,7 @@ def _acceptance_rate(generation: Generation) -> float | None:
     if generation.drafted_tokens is None or generation.accepted_tokens is None:
         return None
     lengths = [output.token_count for output in generation.outputs]
-    # The counts in results of format 1 lack the last step.
+    # The counts in old results, of stored format 1, lack the last step. This completes them.
     counts = speculation_counts(
         lengths, generation.step_tokens, generation.drafted_tokens, generation.accepted_tokens
     )
@@ -107,7 +106,10 @@ def _repetition_of(tokens: tuple[Hashable, ...], offset: int) -> Figures:
 
 
 class Generated:
-    """A generation as the formulas see it, with what several of them need."""
+    """A generation as the formulas see it, with what several of them need.
+
+    Step times that contradict the call's own time or tokens are dropped, so no figure is made of them.
+    """
 
     def __init__(self, generation: Generation, trial: Trial | None = None) -> None:
         if why_steps_are_wrong(generation):
@@ -119,6 +121,7 @@ class Generated:
         self.repetition = repetition_figures(generation)
 
         exchange = generation.exchange
+        # Some servers hold their text back, and do not tell when the first token came.
         first_token_is_unseen = exchange and exchange.first_token_time == "unseen"
         self.ttft_ms = self.times_ms[0] if self.times_ms and not first_token_is_unseen else None
         was_held_back = exchange and is_one_burst(self.times_ms)
@@ -166,7 +169,7 @@ def _rate(key: str, title: str, meaning: str, formula: Formula, **more: Any) -> 
 
 
 def _repetition_metrics(key_prefix: str, title_suffix: str) -> Iterator[Metric]:
-    """Declare the repetition metrics of one part of the output. Only the whole output's have a meaning."""
+    """Declare the repetition metrics of one part of the output. Only the whole output's get `meaning`."""
     for metric in _REPETITION:
         key = key_prefix + metric.key
         meaning = "" if key_prefix else metric.meaning
@@ -315,6 +318,7 @@ METRICS = (
         lambda generated: generated.generation.vision_ms,
         span="wait",
     ),
+    # This has no formula, since it needs the workload's schema. `analysis.row_values` gives it.
     Metric(
         "valid_share",
         "Valid answers",
@@ -362,11 +366,11 @@ def trial_timing(trial: Trial) -> Timing | None:
     generation = trial.payload
     if not isinstance(generation, Generation) or not generation.step_times_ms:
         return None
-    if why_steps_are_wrong(generation) or _chunks_are_not_steps(generation):
+    if why_steps_are_wrong(generation) or chunks_are_not_steps(generation):
         return None
     wait_ms = generation.step_times_ms[0]
-    steps_ms = _intervals_ms(generation)
-    # Tokens with one stamp are no steps that could be judged.
+    steps_ms = stored_gaps_ms(generation)
+    # Tokens that share a time stamp show no steps that could be checked for disturbances.
     if not steps_ms or min(steps_ms) <= 0:
         return Timing(wait_ms)
     return Timing(wait_ms, steps_ms)

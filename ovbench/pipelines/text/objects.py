@@ -1,4 +1,8 @@
-"""Build the GenAI objects that a language model is loaded with: scheduler, draft model and LoRA adapter."""
+"""Build the GenAI objects that a language model is loaded with: scheduler, draft model and LoRA adapter.
+
+A `Demand` says what the loaded model will be asked for, and where its draft model and adapter are. A hybrid
+model also has linear-attention layers, which keep a "state" of a fixed size for each sequence.
+"""
 
 import sys
 from typing import Any
@@ -42,7 +46,7 @@ def draft_model(case: Case, demand: Demand) -> dict[str, Any]:
     if not (case.speculation and demand.draft_location):
         return {}
     device = case.speculation.draft_device or case.device
-    # A draft without properties takes all of the main model's, which include an adapter that is not for it.
+    # A draft model without properties inherits the main model's, and so a LoRA adapter that does not fit it.
     properties: dict[str, Any] = {}
     if case.lora:
         properties = pipeline_properties(case, demand, "PA") | {"adapters": genai.AdapterConfig()}
@@ -60,7 +64,8 @@ def scheduler_for(cache: PagedCache) -> Any:
         scheduler.cache_interval_multiplier = cache.checkpoint_blocks
         scheduler.num_linear_attention_blocks = cache.states
     else:
-        # A hybrid model reserves this many states. The setting above would be refused by its draft model.
+        # A hybrid model reserves `max_num_seqs` states. Its draft model would refuse
+        # `num_linear_attention_blocks`.
         scheduler.max_num_seqs = cache.states or max(scheduler.max_num_seqs, cache.blocks)
     return scheduler
 

@@ -1,6 +1,7 @@
 """Arrange the prompts and the generated texts for the report, with end tokens, tails and loops marked.
 
-The "answer" is an output up to its end token. The "tail" is what fixed mode forces after that.
+The "answer" is an output up to its end token. The "tail" is what fixed mode forces after that. A row sums
+up one workload on one case. Its `samples` are its trials, and `shown` is the generation whose text is shown.
 """
 
 from collections import defaultdict
@@ -41,8 +42,8 @@ def outputs_by_prompt(analysed: Analysed) -> Iterator[PromptOutputs]:
         for prompt, prompt_rows in rows_by_prompt.items():
             outputs = []
             for equal_rows in _group_by_output(prompt_rows):
-                writers = _join_names([name_case(row) for row in equal_rows])
-                outputs.append(ShownOutput(writers, _remarks(equal_rows[0]), _pieces(equal_rows[0])))
+                case_names = _join_names([name_case(row) for row in equal_rows])
+                outputs.append(ShownOutput(case_names, _remarks(equal_rows[0]), _pieces(equal_rows[0])))
             yield PromptOutputs(prompt_rows[0]["workload"], prompt, outputs)
 
 

@@ -17,14 +17,15 @@ from ovbench.schema.case import Case, Formatting, Message, Workload
 from ovbench.schema.errors import InputError, TooLongError
 from ovbench.schema.text import excerpt
 
+# Two questions that share no token, so that what their prompts share is the template's.
 _UNLIKE_TEXTS = ("The", "A")
-# Four times that of English, so that a prompt that fits is hardly ever tokenized twice.
+# Four times the characters of an English token, so that a prompt that fits is hardly ever tokenized twice.
 _AMPLE_CHARACTERS_A_TOKEN = 16
 # A shorter text is quick to tokenize, and its refusal can then give the exact count.
 _HUGE_CHARACTERS = 100_000
 _MOST_CHARACTERS_SHOWN = 1500
 SHORTEST_REQUEST = "Explain rain"
-# A scrap of prose asks for nothing. This is a request wherever it is cut.
+# For a prompt of a few tokens. So little prose would ask for nothing, but this is a request at any length.
 _SHORT_REQUEST = (
     f"{SHORTEST_REQUEST}, snow, wind, fog, ice, light, heat, sound, fire, smoke, waves, clouds, storms, "
     "rivers, lakes, soil, sand, salt, stars and time."
@@ -230,7 +231,8 @@ def refuse_huge_prompt(
 ) -> None:
     """Raise TooLongError for a prompt that is far too long, without tokenizing all of it.
 
-    Ever longer starts of it are tokenized. Characters prove nothing, since one token can hold hundreds.
+    Longer and longer prefixes are tokenized. The number of characters alone proves nothing, since one token
+    can hold hundreds. A prompt that passes here may still be too long for `check_context`.
     """
     if not context_length or workload.input_tokens:
         return
@@ -281,6 +283,7 @@ def check_length(case: Case, workload: Workload, input_tokens: int) -> None:
         limit = case.properties.get(key, needed)
         if not isinstance(limit, int):
             raise InputError(f"{key} cannot be {limit}.", "It should be a whole number of tokens.")
+        # In `ovbench chat`, the model is compiled already.
         if limit < needed and workload.interactive:
             raise TooLongError(
                 f"{_subject(workload)} needs {key}={needed} on the NPU, which was compiled for {limit}. "

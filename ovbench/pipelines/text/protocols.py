@@ -1,6 +1,7 @@
 """What a text backend may offer beside generating: scoring given tokens, and serving many requests at once.
 
-The quality evaluations use a `Scorer`. A load test uses a `Submitter`, and calls a request a `Flight`.
+The quality evaluations use a `Scorer`. A load test uses a `Submitter`, and calls a request a `Flight`. A
+"level" is one stretch of a load test, with one number of users or one rate of requests.
 """
 
 from collections.abc import Iterator, Sequence

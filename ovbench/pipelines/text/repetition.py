@@ -50,7 +50,10 @@ def longest_run(tokens: Tokens) -> int | None:
 
 
 def find_loop(tokens: Tokens) -> Loop | None:
-    """Find the longest stretch that repeats one cycle up to the very end, with its shortest period."""
+    """Find the longest stretch that repeats one cycle up to the very end, with its shortest period.
+
+    Return None if no stretch has enough tokens and cycles to count as a loop.
+    """
     best = None
     best_length = MIN_LOOP_TOKENS - 1
     for length, period in enumerate(_prefix_periods(tokens[::-1]), start=1):

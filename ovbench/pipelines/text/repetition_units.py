@@ -5,6 +5,7 @@ import re
 from ovbench.pipelines.text import repetition
 from ovbench.schema.trial import Output
 
+# Thai and Lao, Myanmar, Khmer, Japanese kana, and Chinese characters.
 _UNSPACED_SCRIPTS = "\\u0e00-\\u0eff\\u1000-\\u109f\\u1780-\\u17ff\\u3040-\\u30ff\\u3400-\\u9fff"
 # A word or a single mark. Scripts that put no space between words go by the character.
 _TEXT_UNIT = re.compile(rf"[^\W_{_UNSPACED_SCRIPTS}]{{1,32}}|\S|\n")
@@ -19,7 +20,7 @@ def repetition_units(output: Output) -> repetition.Tokens:
     words = _words(output.text)
     if output.finish_reason == "stop" or repetition.find_loop(words):
         return words
-    # The limit may have cut the last word, which would hide a loop that runs to the end.
+    # The limit on output tokens may have cut the last word, which would hide a loop that runs to the end.
     if repetition.find_loop(words[:-1]):
         return words[:-1]
     return words

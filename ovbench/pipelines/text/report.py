@@ -1,4 +1,8 @@
-"""Gather what generated text adds to a report in `PART`: metrics, findings, sentences, tables and charts."""
+"""Gather what generated text adds to a report in `PART`: metrics, findings, sentences, tables and charts.
+
+A row sums up one workload on one case, and a summary all rows of a case. The "overview" is the report's table
+with one line for each case. The terminal shows a section that is a "detail" only with --verbose.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
@@ -33,7 +37,7 @@ def _statements(subject: Subject) -> Iterator[Statement]:
 
 
 def _sections(subject: Subject) -> Iterator[Section]:
-    """Yield the tables of cases and of speed. One that the overview of all cases covers is a detail."""
+    """Yield the tables of cases and of speed. Each is only a detail if the overview covers it."""
     rows = subject.analysed.rows
     if not rows:
         return
@@ -43,7 +47,10 @@ def _sections(subject: Subject) -> Iterator[Section]:
 
 
 def _overview_covers(rows: Sequence[SpeedRow]) -> bool:
-    """Tell whether one line for each case says enough: no workload axis varies, and every row is plain."""
+    """Tell whether one line for each case says enough.
+
+    It does if only prompts and modes vary, every row was measured, and none has a JSON Schema.
+    """
     if varies(rows, "turn") or any(varies(rows, axis.key) for axis in WORKLOAD_AXES):
         return False
     return all(row.readings and not row["json_schema"] for row in rows)

@@ -1,4 +1,8 @@
-"""Keep track of what a pipeline still holds of earlier prompts, so that a call is known as warm or cold."""
+"""Keep track of what a pipeline still holds of earlier prompts, so that a call is known as warm or cold.
+
+PagedAttention and SDPA are GenAI's two attention backends. A hybrid model also has layers, such as Mamba's,
+that keep a state, and its prefix cache saves that state only at "checkpoints" some blocks apart.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -6,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 from ovbench.pipelines.text.sizing import PagedCache, block_tokens
 
 Ids = tuple[int, ...]
-# A number is split by this into the two low token ids of a distinct tiny prompt.
+# A block's number is split by this base into two low token ids, which make a distinct tiny prompt.
 _TINY_PROMPT_BASE = 100
 
 
@@ -60,7 +64,7 @@ class PrefixReuse:
     def end(self, ids: Ids, generated: Sequence[int]) -> None:
         # The last token was generated, but never read.
         read_ids = (*ids, *generated[:-1])
-        # A block or a checkpoint is found only by all that it holds, so any hit needs the whole first one.
+        # A block or checkpoint matches only as a whole, so any hit needs all tokens of the first one.
         self._cached_prefixes.add(read_ids[: self._unit_tokens])
 
     def forget(self) -> None:
@@ -88,6 +92,7 @@ class StateReuse:
         if sequences == 1 and continues:
             return Start(ids[held_count:], is_warm=True)
         self._pipeline.finish_chat()
+        # A batch or beams run outside chat mode.
         if sequences == 1:
             self._pipeline.start_chat()
         return Start(ids, is_warm=False)

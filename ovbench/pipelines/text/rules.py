@@ -2,6 +2,8 @@
 
 Each `why_` function returns the error to show, or None if it finds nothing wrong. This imports no OpenVINO,
 so that a plan can be checked anywhere. "PA" (PagedAttention) and "SDPA" are GenAI's two attention backends.
+A model's `needs_prefix_cache` says that it has Mamba layers. A `Demand` lists the shapes (batch, input length
+and output length) that a loaded model will be asked for.
 """
 
 from collections.abc import Iterator, Sequence
@@ -93,7 +95,7 @@ def why_workload_is_impossible(case: Case, workload: Workload, input_tokens: int
 
 
 def _why_only_one_sequence(case: Case) -> InputError | None:
-    """Return the error for a case that takes neither a batch nor beams."""
+    """Return the error for a case that takes neither a batch nor beams, or None if it takes them."""
     if case.model.format == "server":
         return InputError(
             "a server is asked for one sequence at a time.",
@@ -156,6 +158,7 @@ def why_unloadable(case: Case, users: int | None) -> InputError | None:
             "OpenVINO GenAI computes Mamba layers wrongly under PagedAttention without its prefix cache.",
             "Leave out speculative decoding, and give `ovbench load` --prefix-cache.",
         )
+    # The checks below matter only where PagedAttention is the one choice, as it is in a load test.
     if "SDPA" in attention_candidates(case) and not users:
         return None
     for model in models:
@@ -188,7 +191,8 @@ def why_memory_is_short(
     `available_bytes` is the machine's free main memory. `lengths_fix` is the advice to give if the shape is
     what makes the cache too large.
 
-    The runtime compares a cache only with all the memory that is installed, and then fills it trial by trial.
+    The runtime's own check is not enough: it compares the cache with the installed memory, not with what is
+    free, and the cache then fills that memory trial by trial.
     """
     (shape,) = demand.shapes
     for device, need in memory_needs(case, demand).items():

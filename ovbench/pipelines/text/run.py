@@ -2,7 +2,7 @@
 
 A `Slot` names the trial to run: a workload and its repeat, where repeat 0 is a warm-up of full length. In
 "eos" mode the model may stop at its end token, and in "fixed" mode it is forced on to the full length. A
-"short" trial times only the first tokens.
+"short" trial times only the first tokens. `runs_in_worker` is false for a server's model.
 """
 
 from ovbench.devices import ran_on_gpu
@@ -37,7 +37,7 @@ def shape_of(worker: Worker, workload: Workload) -> Shape:
         messages.append(Message(role="assistant", content="."))
     prepared = worker.backend.prepare(workload, messages[:-1])
     earlier_answers = len(workload.prompt.turns) - 1
-    # An answer can take more tokens when it is read back than it took to write.
+    # Twice the limit, since an answer's text can tokenize to more tokens than the model wrote.
     answer_tokens = 2 * workload.max_new_tokens * earlier_answers
     return Shape(
         batch=workload.batch * workload.beams,
@@ -86,8 +86,8 @@ def run_trial(session: CaseSession, slot: Slot) -> None:
 def same_trials(session: CaseSession, slot: Slot) -> list[Trial]:
     """Return the trials of fixed mode that did the very work that this slot of eos mode would do.
 
-    Where fixed mode met no end token, eos mode would be the same work again. So is any short trial, since
-    the modes start alike. The list is empty if the slot has to be run.
+    Where fixed mode met no end token, eos mode would be the same work again. A short trial of fixed mode
+    always serves, since both modes start alike. The list is empty if the slot has to be run.
     """
     if short_trials := _fixed_mode_trials(session, slot, "short"):
         return short_trials
@@ -103,7 +103,8 @@ def _fixed_mode_trials(session: CaseSession, slot: Slot, phase: Phase) -> list[T
     workload = session.prepared.workloads[slot.workload_id]
     if workload.mode != "eos" or not slot.repeat:
         return []
-    # Stop strings are looked for at each step, beams end by their scores, and a server may hide its end.
+    # The modes differ here: eos mode looks for stop strings at each step, and beams end by their scores. A
+    # server may not show whether an end token came.
     if workload.stop_strings or workload.beams != 1 or not session.prepared.case.model.runs_in_worker:
         return []
     fixed_workload = workload.model_copy(update={"mode": "fixed"})
@@ -165,6 +166,7 @@ def _warm_up(session: CaseSession, slot: Slot, workload: Workload) -> None:
     # A GPU builds kernels in the background for each shape that it meets, also those of later turns.
     # With a picture, the KV cache has to grow to its size.
     needs_full_length = workload.image_count or ran_on_gpu(case.device, session.description)
+    # Workloads with the same key share a warm-up.
     key: object
     if case.prefix_cache or needs_full_length:
         key = slot.workload_id
@@ -191,8 +193,8 @@ def _warm_up(session: CaseSession, slot: Slot, workload: Workload) -> None:
 def _ask_as_written(session: CaseSession, slot: Slot, workload: Workload) -> None:
     """Get the answer to the unchanged prompt, from a server whose timed prompts start with a new number.
 
-    This is done once in a run, and only for the text. Even the first time the prompt may be cached, as by an
-    earlier run.
+    The number defeats the server's prompt cache. This extra trial is made once in a run, for its text alone.
+    Its times are not used, since an earlier run may have left the prompt in that cache.
     """
     last_turn = (session.prepared.case_id, slot.workload_id, len(workload.prompt.turns))
     for trial in session.recorder.stored.trials:

@@ -1,6 +1,7 @@
 """Get the log-probabilities of given tokens, on a case's own device and settings.
 
-LLMPipeline gives none, so there is one scorer for each of its attention backends.
+LLMPipeline gives none, so there is one scorer for each of its attention backends: PagedAttention and SDPA.
+A `Span` holds token ids, of which the last `scored` are to be scored.
 """
 
 import contextlib
@@ -25,7 +26,7 @@ from ovbench.schema.backend import Demand
 from ovbench.schema.case import Case, Scalar
 from ovbench.schema.errors import OvbenchError, UnavailableError
 
-# This counts all sequences together. Each token takes the vocabulary's size in floats.
+# This bounds the memory of a step, over all its sequences: each token has a logit for the whole vocabulary.
 _TOKENS_IN_A_STEP = 256
 
 
@@ -43,6 +44,7 @@ class EchoScorer:
     """Has the batching pipeline echo the log-probabilities of a prompt. This needs PagedAttention."""
 
     path = "echo"
+    """The name of this method of scoring, as rows show it."""
 
     def __init__(self, case: Case, path: Path, tokenizer: Any) -> None:
         scheduler = genai.SchedulerConfig()
@@ -108,7 +110,7 @@ def _scoring_properties(case: Case) -> dict[str, Scalar]:
 
 def _convert_gguf(gguf: Path, folder: Path, tokenizer: Any) -> Path:
     """Save the graph that GenAI builds from a GGUF file in `folder`, and return the path of its XML file."""
-    # GenAI saves the graph beside the file, so it is given a link to that.
+    # GenAI saves the graph beside the GGUF file, so it is given a link to the file in `folder`.
     for name in part_names(gguf.name):
         _link_or_copy(gguf.absolute().with_name(name), folder / name)
     genai.LLMPipeline(
@@ -118,6 +120,7 @@ def _convert_gguf(gguf: Path, folder: Path, tokenizer: Any) -> Path:
 
 
 def _link_or_copy(source: Path, target: Path) -> None:
+    """Try a symbolic link, a hard link and a copy in turn. If all fail, `target` is left missing."""
     for make in (os.symlink, os.link, shutil.copyfile):
         with contextlib.suppress(OSError):
             make(source, target)

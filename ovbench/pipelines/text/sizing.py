@@ -2,7 +2,8 @@
 
 "PA" (PagedAttention) and "SDPA" are GenAI's two attention backends. PA keeps its KV cache in blocks of a few
 tokens. A hybrid model also has layers, such as Mamba's, that keep a state of a fixed size for each sequence.
-A `Demand` lists the shapes (batch, input length and output length) that a loaded model will be asked for.
+A `Demand` lists the shapes (batch, input length and output length) that a loaded model will be asked for. It
+is `open_ended` if longer inputs may come too, so that the cache must be free to grow.
 """
 
 import math
@@ -47,7 +48,7 @@ def attention_candidates(case: Case) -> tuple[str, ...]:
         return ("PA",)
     if case.model.paging_loses_positions:
         return ("SDPA",)
-    # OpenVINO has no PagedAttention for Apple silicon, so SDPA is no fall-back there.
+    # OpenVINO has no PagedAttention for Apple silicon, so SDPA is the first choice there.
     if platform.system() == "Darwin" and platform.machine() == "arm64":
         return ("SDPA",)
     return ("PA", "SDPA")
@@ -91,6 +92,7 @@ def paged_cache(case: Case, demand: Demand, device: str) -> PagedCache:
     blocks = _block_count(case, demand, device)
     caches_prefixes = _caches_prefixes(case, demand)
     layout = case.model.cache_layout
+    # Only a hybrid model has both states and keys and values.
     if not (layout and layout.state_bytes and layout.values_per_token):
         return PagedCache(caches_prefixes, blocks)
     checkpoint_blocks = _checkpoint_blocks(case, device, layout.state_bytes)
@@ -126,10 +128,11 @@ def _units_needed(case: Case, demand: Demand, unit_tokens: int) -> int:
     most_units = 0
     for shape in demand.shapes:
         tokens = shape.input_tokens + shape.new_tokens + _draft_tokens(case)
+        # Each sequence gets one spare.
         units_per_sequence = math.ceil(tokens / unit_tokens) + 1
         most_units = max(most_units, shape.batch * units_per_sequence)
     if _caches_prefixes(case, demand):
-        # The last request's must survive while the next one is written.
+        # What is cached of the last request must survive while the next one is written.
         return 2 * most_units
     return most_units
 
@@ -160,7 +163,8 @@ def _state_count(case: Case, demand: Demand, device: str, blocks: int, checkpoin
     draft_tokens = _draft_tokens(case)
     states_per_sequence = draft_tokens + 2 if draft_tokens else 1
     sequences = max((shape.batch for shape in demand.shapes), default=0)
-    # The runtime's gauge shows the fuller of states and blocks, so without a spare it would read full.
+    # One spare state: the runtime reports the use of states or of blocks, whichever is higher, so its cache
+    # usage would otherwise read 100%.
     return states_per_sequence * sequences + 1
 
 

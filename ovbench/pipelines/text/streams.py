@@ -17,7 +17,7 @@ _FEWEST_STEPS_OF_A_BURST = 8
 
 def gaps_ms(generation: Generation) -> list[float]:
     """Return the gaps between steps. The list is empty where a server's chunks were not its steps."""
-    return [] if _chunks_are_not_steps(generation) else _intervals_ms(generation)
+    return [] if chunks_are_not_steps(generation) else stored_gaps_ms(generation)
 
 
 def estimated_keys(generation: Generation) -> set[str]:
@@ -28,11 +28,13 @@ def estimated_keys(generation: Generation) -> set[str]:
     keys = set()
     if exchange.counts_estimated:
         keys |= {"input_tokens", "output_tokens", "end_token_at", "prefill_tok_s"}
-    # The speeds need only the first token's time and the last one's.
+    # The speeds need only the first token's time and the last one's. "marked" means that a server which
+    # held its text back still told when the first token came.
     first_time_is_estimated = exchange.steps_estimated and exchange.first_token_time != "marked"
     if exchange.counts_estimated or first_time_is_estimated or came_in_bursts(generation):
         keys |= {"tpot_ms", "decode_tok_s", "total_tok_s"}
-    # A prompt gets a new number before it to defeat the cache, but the template before that may be cached.
+    # `prompt_prefix` is a new number that we put before a prompt to defeat the server's cache. What the
+    # template writes before that number may still be cached.
     may_be_partly_cached = exchange.prompt_prefix and exchange.cached_tokens is None
     if generation.cache is None or may_be_partly_cached:
         keys.add("prefill_tok_s")
@@ -43,8 +45,8 @@ def came_in_bursts(generation: Generation) -> bool:
     """Tell whether something between a server's model and us held chunks back, to send them together."""
     if not generation.exchange:
         return False
-    intervals = _intervals_ms(generation)
-    return len(intervals) >= _FEWEST_STEPS_OF_A_BURST and statistics.median(intervals) < _BURST_GAP_MS
+    gaps = stored_gaps_ms(generation)
+    return len(gaps) >= _FEWEST_STEPS_OF_A_BURST and statistics.median(gaps) < _BURST_GAP_MS
 
 
 def is_one_burst(times_ms: Sequence[float]) -> bool:
@@ -56,19 +58,20 @@ def is_one_burst(times_ms: Sequence[float]) -> bool:
 
 
 def hides_its_end(generation: Generation) -> bool:
-    """Tell whether a server was made to go on, while no token ids show where the answer would have ended."""
+    """Tell whether a server was forced to a fixed length, and nothing shows where its answer had ended."""
     exchange = generation.exchange
     if not exchange or exchange.length_forced_by in (None, "none"):
         return False
     return generation.outputs[0].end_token_at is None and generation.stop_token_ids is None
 
 
-def _chunks_are_not_steps(generation: Generation) -> bool:
+def chunks_are_not_steps(generation: Generation) -> bool:
+    """Tell whether a server's chunks were not one token each, or came in bursts."""
     if generation.exchange and generation.exchange.steps_estimated:
         return True
     return came_in_bursts(generation)
 
 
-def _intervals_ms(generation: Generation) -> list[float]:
+def stored_gaps_ms(generation: Generation) -> list[float]:
     """Return the differences between the stored step times, whether or not those are true steps."""
     return list(map(operator.sub, generation.step_times_ms[1:], generation.step_times_ms))

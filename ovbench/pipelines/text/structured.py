@@ -1,4 +1,8 @@
-"""Judge structured output: the share of answers that follow their JSON Schema, and why others do not."""
+"""Judge structured output: the share of answers that follow their JSON Schema, and why others do not.
+
+A row sums up the trials of one workload on one case, and its `samples` are those that ovbench generated
+itself. `runs_in_worker` is false for a server. "model-server" is OpenVINO Model Server, which runs on GenAI.
+"""
 
 from collections.abc import Iterator, Sequence
 

@@ -2,7 +2,7 @@
 
 A row sums up the trials of one workload on one case. Its `readings` are those trials, and its `samples` are
 the ones that ovbench generated itself, and did not import. The "answer" is an output up to its end token, and
-the "tail" is what fixed mode forces after that.
+the "tail" is what fixed mode forces after that. `runs_in_worker` is false for a server's row.
 """
 
 from collections.abc import Iterator, Sequence
@@ -54,6 +54,7 @@ def timing_table(rows: Sequence[SpeedRow]) -> Table:
     if any(row["batch"] > 1 for row in rows):
         columns.append(metric_column("batch tok/s", "total_tok_s"))
     columns.append(Column("answer repeats", lambda row: repetition_cell(row, "answer_")))
+    # Every tail, and only a tail, has this figure.
     if any(row["tail_longest_run"] for row in rows):
         columns.append(Column("tail repeats", lambda row: repetition_cell(row, "tail_")))
     if some_are_warned(row["warnings"] for row in rows):
@@ -114,7 +115,7 @@ def _trials_in_words(rows: Sequence[SpeedRow]) -> str:
     counts = []
     most_short = 0
     for row in rows:
-        # A short trial times only the first tokens. It counts where its steps stand in for a whole one's.
+        # A short trial times only the first tokens. It counts as a trial unless its steps gave no figures.
         short_trials = [reading for reading in row.short if "steps" not in reading.lost]
         counts.append(row["trials"] + len(short_trials))
         most_short = max(most_short, len(short_trials))

@@ -43,6 +43,7 @@ _MOST_PROMPTS = 6
 _MOST_MARKED_ENDS = 3
 # Up to this many equal curves are kept visible by their widths.
 _MOST_STACKED_CURVES = 3
+# The panels that stand side by side share this width for their titles.
 _TITLE_CHARACTERS_ACROSS = 108
 
 
@@ -149,22 +150,22 @@ def _chart_by_prompt(
     prompts_note = first_few_note(len(panels), len(all_prompts), "prompts")
     cases_note = first_few_note(len(drawn_series), len(all_series), "cases")
     left_out_note = f"{prompts_note} {cases_note}".strip()
-    lines, columns = grid_shape(len(panels))
-    height_in = 0.5 + 2.7 * lines
+    panels_down, panels_across = grid_shape(len(panels))
+    height_in = 0.5 + 2.7 * panels_down
     figure = new_figure(title, [*captions, left_out_note], height_in, legend)
     grid = panel_grid(figure, len(panels), sharey=True)
     for axes, panel_rows in zip(grid, panels, strict=True):
         for order, row in enumerate(panel_rows):
             series = drawn_series.index(series_name(row))
             _draw_curve(axes, curve_of(row), series, order, len(panel_rows))
-        _annotate_panel(axes, panel_rows, _TITLE_CHARACTERS_ACROSS // columns, shade_tail=is_one_case)
-    for axes in grid[::columns]:
+        _annotate_panel(axes, panel_rows, _TITLE_CHARACTERS_ACROSS // panels_across, shade_tail=is_one_case)
+    for axes in grid[::panels_across]:
         axes.set_ylabel(y_label)
     if y_max is None:
         tops_with_headroom = [1.08 * axes.dataLim.y1 for axes in grid]
         y_max = max(1e-3, *tops_with_headroom)
     grid[0].set_ylim(-0.02 * y_max, y_max)
-    return Chart(title, figure, least_body_in=0.3 + 2.3 * lines)
+    return Chart(title, figure, least_body_in=0.3 + 2.3 * panels_down)
 
 
 def _legend(
@@ -173,6 +174,7 @@ def _legend(
     legend = series_legend(series_names, marker="")
     if any(_marked_ends(panel_rows) for panel_rows in panels):
         legend.append((Line2D([], [], color=INK, linestyle=":", linewidth=1.2), "end token"))
+    # Every tail, and only a tail, has `tail_longest_run`.
     if shade_tail and any(row["tail_longest_run"] for row in chain.from_iterable(panels)):
         legend.append((Patch(color=SHADE), "forced tail"))
     return legend

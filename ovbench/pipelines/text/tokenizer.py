@@ -1,4 +1,9 @@
-"""Make prompts with GenAI's tokenizer, and work around its faults."""
+"""Make prompts with GenAI's tokenizer, and work around its faults.
+
+A "prompter" turns messages into the token ids that are sent. A "made-up" prompt is one that ovbench builds to
+a set length, and "filler" is the prose that --depth puts before a prompt. A tokenizer's "limit" is the most
+ids that it returns for one text.
+"""
 
 import contextlib
 import functools
@@ -19,6 +24,7 @@ _LOWEST_TOKEN_LIMIT = 256
 _MOST_SPECIAL_TOKENS = 4
 # A character is at most four bytes, and a byte at most one token.
 _MOST_TOKENS_A_CHARACTER = 4
+# Attempts to find a text that reads back as a set number of tokens.
 _MOST_ATTEMPTS = 16
 _ATTEMPTS_WITH_ONE_FILLER = 3
 # A made-up prompt is recognised by its start.
@@ -76,7 +82,7 @@ class Prompter(Prompting):
         return prepared
 
     def _timed_ids(self, formatting: Formatting, messages: Sequence[Message]) -> tuple[list[int], float]:
-        """Leave out the time spent on finding the tokenizer's limit, which is our work and not its own."""
+        """Return the ids and the tokenizing time, less the time that we spent on finding the limit."""
         probing_before_s = self._whole_text.probing_s
         ids, elapsed_ms = super()._timed_ids(formatting, messages)
         probing_ms = 1000 * (self._whole_text.probing_s - probing_before_s)
@@ -114,7 +120,8 @@ class Prompter(Prompting):
         """Apply the chat template, or join the messages' texts if none is in effect."""
         if not self.has_template(formatting):
             return "\n".join(message.content for message in messages)
-        # Only now: a worker in another environment may lack Jinja, and gets its prompts from one of ours.
+        # Imported late, since a worker in another environment may lack Jinja. Such a worker never renders:
+        # it gets its prompts from a worker in ovbench's own environment.
         from ovbench.pipelines.text.chat_template import render
 
         source = formatting.chat_template or self.template
@@ -125,7 +132,7 @@ class TextPrompter(Prompter):
     """A Prompter for a pipeline that tokenizes by itself. It finds the text that gives exactly our ids."""
 
     def share(self, tokenizer: Any) -> None:
-        """Switch to the pipeline's own tokenizer, and give that a template that only passes the text on.
+        """Switch to the pipeline's own tokenizer, and give it a chat template that leaves the text as it is.
 
         The pipeline leaves out special tokens only when it applies a template.
         """
@@ -133,7 +140,10 @@ class TextPrompter(Prompter):
         tokenizer.set_chat_template("{{ messages[0]['content'] }}")
 
     def prepare(self, workload: Workload, messages: Sequence[Message]) -> TurnInput:
-        """Make the input of a turn with its text. A prompt of a set length is adjusted until both agree."""
+        """Make the input of a turn, with the text to send.
+
+        A prompt of a set length is adjusted until its text tokenizes to that length.
+        """
         prepared = super().prepare(workload, messages)
         if not (workload.input_tokens or workload.depth or workload.max_input_tokens):
             return prepared.model_copy(update={"text": self.render(workload.formatting, messages)})
@@ -144,6 +154,7 @@ class TextPrompter(Prompter):
             text = self.decode(prepared.token_ids, special_tokens=True)
             ids = self.encode(text)
             asked_length = getattr(workload, length_field)
+            # With only `max_input_tokens`, there is no length to adjust.
             if len(ids) == wanted_count or not asked_length:
                 changes: dict[str, object] = {"token_ids": tuple(ids), "text": text}
                 if prepared.made_up:
@@ -151,7 +162,8 @@ class TextPrompter(Prompter):
                 return prepared.model_copy(update=changes)
             corrected_length = max(1, asked_length + wanted_count - len(ids))
             workload = workload.model_copy(update={length_field: corrected_length})
-            # Two line breaks are one token only at the end, so a cut between them needs other filler.
+            # Two line breaks are one token at the end of a text, but two within it. No length mends a cut
+            # that falls there, so the text is shifted by a word.
             if attempt % _ATTEMPTS_WITH_ONE_FILLER == 0:
                 if workload.filler:
                     without_first_word = workload.filler.partition(" ")[2]
@@ -213,7 +225,10 @@ class WholeText:
         """The time that has been spent on looking for the limit."""
 
     def is_cut(self, ids: list[int]) -> bool:
-        """Tell whether these ids are as many as the tokenizer ever returns, so that some may be missing."""
+        """Tell whether these ids are as many as the tokenizer ever returns, so that some may be missing.
+
+        While the limit is not known, a longer text is encoded to look for it.
+        """
         if self._is_near_most(ids) and not self._found_limit:
             self._probe(len(ids) + _LOWEST_TOKEN_LIMIT)
         return self._found_limit and self._is_near_most(ids)

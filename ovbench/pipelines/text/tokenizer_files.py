@@ -1,4 +1,7 @@
-"""Open a model's tokenizer, and read what its files say before any weights are loaded."""
+"""Open a model's tokenizer, and read what its files say before any weights are loaded.
+
+A `Prompter` wraps GenAI's tokenizer, and turns messages into the token ids that are sent.
+"""
 
 import functools
 import shutil
@@ -21,6 +24,7 @@ def open_prompter(case: Case, path: Path) -> Prompter:
             return _gguf_prompter(path, case.model.content_hash)
         if case.model.kind == "vision":
             return TextPrompter(genai.Tokenizer(path), folder=path)
+        # Such a worker gets its token ids from a worker with a newer GenAI.
         if case.borrows_tokenizer:
             return Prompter(_detokenizer_only(path), folder=path)
         return Prompter(genai.Tokenizer(path), folder=path)
@@ -54,7 +58,8 @@ def describe_files(path: Path, prompter: Prompter) -> Description:
     """Describe a model by its files alone: its chat template, its special tokens and its end tokens."""
     bos_id = _id_or_none(prompter.tokenizer.get_bos_token_id())
     eos_id = _id_or_none(prompter.tokenizer.get_eos_token_id())
-    # As the pipeline will decide it: generation_config.json, or else the tokenizer. config.json is not read.
+    # The pipeline takes its end tokens from generation_config.json, or else from the tokenizer. It never
+    # reads those of config.json.
     file = path / "generation_config.json"
     stop_ids = genai.GenerationConfig(file).stop_token_ids if file.is_file() else ()
     if not stop_ids and eos_id is not None:

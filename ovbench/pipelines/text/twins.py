@@ -1,4 +1,8 @@
-"""Find the same model with larger weights in a result, to tell whether smaller weights damaged an answer."""
+"""Find the same model with larger weights in a result, to tell whether smaller weights damaged an answer.
+
+A row sums up the trials of one workload on one case. Its `work` is its workload and turn, and `shown` is the
+generation whose text is judged. `runs_in_worker` is false for a server.
+"""
 
 import math
 from collections.abc import Sequence
@@ -10,7 +14,8 @@ from ovbench.pipelines.text.broken import broken_output
 def sound_with_larger_weights(looping: SpeedRow, rows: Sequence[SpeedRow]) -> SpeedRow | None:
     """Find the row that did the work of `looping` with the largest weights of the same model.
 
-    Return None if there is none with larger weights, or if its answer loops or is broken too.
+    Return None if there is none with larger weights, or if that row's answer loops too, is broken, or comes
+    from random weights.
     """
     size_mb = looping["size_mb"] or math.inf
     larger = []
@@ -25,7 +30,7 @@ def sound_with_larger_weights(looping: SpeedRow, rows: Sequence[SpeedRow]) -> Sp
 
 
 def _ran_alike(row: SpeedRow, other: SpeedRow) -> bool:
-    """Tell whether two rows share their workload, host, device and properties."""
+    """Tell whether two rows share their work, host, device and properties, so that only weights differ."""
     if row.work != other.work or row["host"] != other["host"]:
         return False
     return row.case.device == other.case.device and row.case.properties == other.case.properties
@@ -44,7 +49,7 @@ def _are_of_one_model(row: SpeedRow, other: SpeedRow) -> bool:
         return False
     if row["model"] == other["model"]:
         return True
-    # Exports that were given as folders do not name their source, so they go by what they are made of.
+    # Exports that were given as folders do not name their source, so they are matched by their traits.
     revisions = {row.case.model.revision, other.case.model.revision} - {None}
     if len(revisions) > 1:
         return False

@@ -1,4 +1,7 @@
-"""The backend of a vision-language model, on GenAI's VLMPipeline, which takes and returns only text."""
+"""The backend of a vision-language model, on GenAI's VLMPipeline, which neither takes nor returns token ids.
+
+The `prompter` wraps the tokenizer, and finds the text that the pipeline will turn into the ids that we want.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -48,12 +51,13 @@ class VisionBackend(GenAIBackend):
 
     def generate(self, workload: Workload, prepared: TurnInput, sink: TextSink | None = None) -> Generation:
         generation = super().generate(workload, prepared, sink)
-        # Only now is it known how many tokens the pictures took. The first call is a warm-up.
+        # Only now is it known how many tokens the pictures took. The first call is a warm-up, so a prompt
+        # that is too long is refused before it is timed.
         check_context(workload, generation.input_tokens, self._case.model.context_length)
         return generation
 
     def scorer(self) -> Scorer:
-        # The batching pipeline echoes no log-probabilities of embeddings.
+        # The batching pipeline gives no log-probabilities for a prompt that it reads as embeddings.
         return self.logit_source()
 
     def _open_pipeline(self, settings: dict[str, Any]) -> Any:
@@ -69,7 +73,7 @@ class VisionBackend(GenAIBackend):
         text_streamer = genai.TextStreamer(self.prompter.tokenizer, stream.write) if stream else None
         collector = _IdCollector(text_streamer)
         pictures = _pictures(workload.prompt.images, workload.image_size)
-        # New tensors each time, so that nothing that the pipeline has seen can stand for them.
+        # New tensors each time, so that the pipeline cannot reuse its work on the pictures of a past call.
         images = [ov.Tensor(pixels[None].copy()) for pixels in pictures]
 
         def call() -> _Result:

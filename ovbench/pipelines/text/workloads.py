@@ -22,7 +22,8 @@ from ovbench.schema.model import Kind
 from ovbench.schema.plan import NONE, Plan
 from ovbench.schema.text import counted
 
-# A plan is checked by way of its workloads. Any model can run this one, and none has to.
+# For a plan that only scores quality and times nothing. Such a plan is still checked by way of its workloads,
+# so it gets this one, which any model can run. It is never timed.
 STAND_IN_WORKLOAD = Workload(prompt=Prompt(id="quality", turns=("Hello",)), max_new_tokens=1)
 _ABOUT_A_PICTURE = Prompt(id="picture", turns=("Describe this picture in detail.",))
 _USUAL_PICTURE_PIXELS = 448
@@ -73,7 +74,7 @@ def expand_workloads(plan: Plan) -> list[Workload]:
     workloads = []
     combinations = itertools.product(inputs, itertools.product(*swept.values()), schemas, modes)
     for (prompt, input_tokens), swept_values, plan_schema, mode in combinations:
-        # No grammar holds after the end token, so fixed mode would time a mix of both kinds of step.
+        # A schema's grammar ends at the end token, so fixed mode would time steps with and without it.
         if mode == "fixed" and has_default_modes and (plan.json_schema or prompt.json_schema):
             continue
         settings = dict(zip(swept, swept_values, strict=True))
@@ -163,7 +164,7 @@ def _swept_values(plan: Plan) -> dict[str, Any]:
 
 
 def _gives_length(plan: Plan) -> bool:
-    """Tell whether the user gave an output length, which then replaces that of every prompt."""
+    """Tell whether the user gave an output length. It then replaces a prompt's own, as no default does."""
     return "max_new_tokens" in plan.model_fields_set
 
 
@@ -174,7 +175,10 @@ def _note_replaced_lengths(plan: Plan, prompts: Sequence[Prompt]) -> None:
 
 
 def _as_sent(prompt: Prompt, schema: str | None) -> Prompt:
-    """Drop what the Workload says itself, so that the same work has one id however it was asked for."""
+    """Return the prompt with `schema`, and without the length and `raw` that the Workload states itself.
+
+    The same work then has one id, whether a prompt file or an option asked for it.
+    """
     if prompt.json_schema == schema and prompt.max_new_tokens is None and not prompt.raw:
         return prompt
     return prompt.model_copy(update={"json_schema": schema, "max_new_tokens": None, "raw": False})
@@ -266,10 +270,10 @@ def _written_prompts(plan: Plan) -> list[Prompt]:
 
 
 def _prompt_field(plan: Plan) -> str | None:
-    """Return the --prompt-field for the prompt files. Refuse it, and --sample, if there is no such file."""
+    """Return the --prompt-field for the prompt files. Without such a file, refuse it and --sample."""
     field = plan.prompt_field
     if plan.documents and not any(has_field(file, plan.encoding, field) for file in plan.prompts):
-        field = None  # It is meant for the documents.
+        field = None  # The field is then meant for the files of --documents.
     has_only_built_in_suites = set(plan.prompts) <= set(suite_names())
     if (plan.sample and not plan.prompts) or (field and has_only_built_in_suites):
         option = "--prompt-field" if field else "--sample"

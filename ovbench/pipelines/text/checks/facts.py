@@ -21,7 +21,7 @@ Ids = tuple[int, ...]
 
 @dataclass(frozen=True)
 class TurnFormat:
-    """A widespread turn format. It only supplies a template to try: a model in any other is no fault."""
+    """A widespread chat format, which supplies a template to try. A model may rightly use none of them."""
 
     name: str
     user: str
@@ -118,16 +118,16 @@ class ChatTemplate:
     source: str
     """Its Jinja text."""
     error: str | None = None
-    """Why it cannot be rendered, if it cannot."""
+    """Why it cannot render the question, if it cannot. The texts below are then empty."""
     prompt: str = ""
     """The question, with the generation prompt."""
     prompt_ids: Ids = ()
     unprompted: str = ""
     """The question without a generation prompt."""
     answered: str = ""
-    """The question and the answer, without a generation prompt."""
+    """The question and the answer, without a generation prompt. It is empty if the template refuses them."""
     continued: str = ""
-    """All three messages, with the generation prompt."""
+    """All three messages, with the generation prompt. It is empty if the template refuses them."""
 
     @property
     def after_answer(self) -> str:
@@ -198,7 +198,10 @@ class PromptFacts:
     vocab_size: int | None
 
     def true_id(self, marker: str) -> int:
-        """Return a marker's id in the source, so that a bad conversion is not taken for a bad stop set."""
+        """Return a marker's id in the source tokenizer, or in the runtime's if the source has none.
+
+        The source comes first, so that a faulty conversion is not also reported as faulty end tokens.
+        """
         return self.declared.added_tokens.get(marker, self.tokens[marker])
 
     def leading_bos(self, ids: Ids) -> int:
@@ -218,9 +221,9 @@ class PromptFacts:
 
     @property
     def native_formats(self) -> list[TurnFormat]:
-        """The formats that the model was trained on, as shown by an end token of its own that closes them.
+        """The formats that the model was trained on: those that close a turn with one of its end tokens.
 
-        That it has a format's markers shows nothing, since base models carry those too.
+        A format's markers in the vocabulary show nothing, since base models carry those too.
         """
         end_texts = (self.eos_text, *self.stops.values())
         return [turn_format for turn_format in self.formats if turn_format.end_token in end_texts]

@@ -1,6 +1,7 @@
 """Read what a model's folder or GGUF file states, and find the faults in that.
 
-A file that cannot be read states nothing. BOS and EOS are the beginning- and end-of-sequence tokens.
+A folder's file that is missing or cannot be parsed counts as empty. BOS and EOS are the beginning- and
+end-of-sequence tokens.
 """
 
 import contextlib
@@ -20,6 +21,7 @@ from ovbench.schema.finding import Code, Finding
 from ovbench.schema.model import LocalModel
 
 _SAMPLE_WORDS = ("the", "and", "ing", "The", "water", "world")
+# The keys of a GGUF file that `doctor` reads and repairs.
 TEMPLATE_KEY = "tokenizer.chat_template"
 EOS_KEY = "tokenizer.ggml.eos_token_id"
 # Well beyond what publishers ship: temperatures up to 1, repetition penalties up to 1.2.
@@ -186,7 +188,8 @@ def _sample_word_ids(tokenizer_json: str) -> dict[str, int]:
     """Look a few common words up in the vocabulary, and return the ids of those that are in it."""
     ids = {}
     for word in _SAMPLE_WORDS:
-        # This skips the entry for a quotation mark and the word. Looking behind last keeps the search fast.
+        # The look-behind skips a token that is a quotation mark and then the word. It stands after the
+        # word, which keeps the search fast.
         if match := re.search(rf'"{word}"(?<!\\"{word}"): ?(\d+)', tokenizer_json):
             ids[word] = int(match[1])
     return ids
@@ -234,6 +237,7 @@ def _default_in(named_templates: list[Any]) -> object:
 
 def _origin(folder: Path, config: Config) -> str | None:
     """Return the Hub id that the model was exported from, or None if its files do not tell."""
+    # Only an export that ovbench made has a manifest.
     if manifest := read_manifest(folder):
         return manifest.hub_id
     candidates = [config.get("_name_or_path")]

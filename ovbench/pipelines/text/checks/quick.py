@@ -55,7 +55,10 @@ _PLAIN_TEXT = "The water in the old harbour was cold, and 12 boats lay still."
 
 
 def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Workload]) -> list[Finding]:
-    """Find what would spoil the output of these workloads. `worker` has `model` open, without its weights."""
+    """Find what would spoil the output of these workloads. `worker` has `model` open, without its weights.
+
+    A server's model is not checked, and nor is one with random weights.
+    """
     if not model.info.runs_in_worker or model.info.has_random_weights:
         return []
     declared = read_declared(model.path)
@@ -67,7 +70,7 @@ def quick_findings(worker: Worker, model: LocalModel, workloads: Sequence[Worklo
         except WorkerLostError:
             raise
         except OvbenchError:
-            # A tokenizer that refuses a probe may still take the user's prompts, and `prepare` tells.
+            # A tokenizer that refuses a probe may still take the user's prompts, which are tried later.
             continue
         findings += [finding for finding in workload_findings if finding not in findings]
     findings += misreading_findings(model)
@@ -80,7 +83,7 @@ def _commands_for(model: LocalModel, declared: Declared) -> Commands:
     info = model.info
     # Without these, a pasted command would export a Hugging Face model again, as int8.
     options = tuple(option_words(info.recipe))
-    # The exporter keeps a model's own code only where that was trusted.
+    # An export holds the model's own Python files only if it was made with --trust-remote-code.
     if info.recipe and any(model.path.glob("*.py")):
         options += (TRUST,)
     return Commands(info.source, info.name, model.path, options, origin=declared.origin, format=info.format)
@@ -145,6 +148,7 @@ def read_facts(
     eos_text = declared.eos_token or _token_text(tokenizer, description.eos_token_id, vocab_size)
 
     stated_templates = list(_stated_templates(tokenizer, declared, chat, formatting, reference_template))
+    # Without a template, any known format may suit. With one, only those that end in a token of the model's.
     formats = list(FORMATS)
     templates = stated_templates
     if chat:
@@ -153,8 +157,12 @@ def read_facts(
         templates = [chat, *stated_templates]
     markers = _markers(templates, formats, declared, eos_text)
     marker_ids = {marker: tuple(tokenizer.encode(marker)) for marker in markers}
-    tokens = {marker: ids[-1] for marker, ids in marker_ids.items() if _is_one_token(tokenizer, ids)}
-    whole_formats = [turn_format for turn_format in formats if tokens.keys() >= set(turn_format.markers)]
+    single_token_ids = {
+        marker: ids[-1] for marker, ids in marker_ids.items() if _is_one_token(tokenizer, ids)
+    }
+    formats_in_vocabulary = [
+        turn_format for turn_format in formats if single_token_ids.keys() >= set(turn_format.markers)
+    ]
 
     plain_ids = tokenizer.encode(_PLAIN_TEXT)
     ordinary_stops = []
@@ -165,15 +173,15 @@ def read_facts(
         declared=declared,
         chat=chat,
         alternatives=tuple(stated_templates),
-        formats=tuple(whole_formats),
-        tokens=tokens,
+        formats=tuple(formats_in_vocabulary),
+        tokens=single_token_ids,
         stops=stops,
         ordinary_stops=tuple(ordinary_stops),
         bos_id=bos_id,
         bos_text=declared.bos_token or _token_text(tokenizer, bos_id, vocab_size),
         eos_text=eos_text,
         added_ids=_ids_added_in_front(tokenizer, plain_ids),
-        differences=tuple(_differences(tokenizer, declared, marker_ids, tokens, plain_ids)),
+        differences=tuple(_differences(tokenizer, declared, marker_ids, single_token_ids, plain_ids)),
         vocab_size=vocab_size,
     )
     if formatting.raw:
@@ -196,7 +204,7 @@ def _template_in_effect(
 def _markers(
     templates: Sequence[ChatTemplate], formats: Sequence[TurnFormat], declared: Declared, eos_text: str
 ) -> list[str]:
-    """List the distinct markers and added tokens of the templates' output, the EOS, BOS and formats."""
+    """List the distinct markers and added tokens in the rendered templates, the formats, the BOS and EOS."""
     written = [template.continued + template.answered for template in templates]
     text = "\n".join([*written, eos_text, declared.bos_token or ""])
     markers = MARKER.findall(text)
@@ -274,7 +282,7 @@ def _token_text(tokenizer: Tokenizing, token: int | None, vocab_size: int | None
 
 
 def _stop_token_id(tokenizer: Tokenizing, token: str) -> list[int]:
-    """Return the id of a --stop-token, given as an id or as text, in a list. Text without tokens has none."""
+    """Return a list with the id of a --stop-token. For a text, that is its last token, if it has any."""
     if token.isascii() and token.isdigit():
         return [int(token)]
     return tokenizer.encode(token)[-1:]
@@ -309,17 +317,17 @@ def _differences(
     tokenizer: Tokenizing,
     declared: Declared,
     marker_ids: dict[str, Ids],
-    tokens: dict[str, int],
+    single_token_ids: dict[str, int],
     plain_ids: list[int],
 ) -> Iterator[Difference]:
     """Yield where the runtime's tokenizer or detokenizer disagrees with the model's files.
 
-    `marker_ids` has the ids of every marker, and `tokens` the id of those that are one token. `plain_ids`
-    are of `_PLAIN_TEXT`.
+    `marker_ids` has the ids of every marker, and `single_token_ids` the id of those that are one token.
+    `plain_ids` are the ids of `_PLAIN_TEXT`.
     """
     for marker, ids in marker_ids.items():
         declared_id = declared.added_tokens.get(marker)
-        if declared_id is not None and tokens.get(marker) != declared_id:
+        if declared_id is not None and single_token_ids.get(marker) != declared_id:
             yield Difference("tokenizer", marker, expected=(declared_id,), found=ids)
     decoded = tokenizer.decode(plain_ids)
     # Some tokenizers fold case or tidy spaces, and are meant to.

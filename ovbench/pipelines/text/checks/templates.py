@@ -16,7 +16,7 @@ from ovbench.schema.finding import Code, Finding
 from ovbench.schema.text import excerpt
 
 _CHAT_MODEL_NAME = re.compile(r"(?<![a-z])instruct(?![a-z])|-it(?![a-z])|\db-chat(?![a-z])", re.IGNORECASE)
-_TURN_END = re.compile(r"turn|eot|im_end", re.IGNORECASE)
+_TURN_END_TOKEN = re.compile(r"turn|eot|im_end", re.IGNORECASE)
 _CHARACTERS_BEFORE_A_DIFFERENCE = 12
 
 NO_CHAT_TEMPLATE = Code(
@@ -60,8 +60,8 @@ class TemplateResults:
     own_works: bool = False
     """Whether easy questions work with the template in effect."""
     own_is_likeliest: bool = False
-    """Whether the model finds a right answer likeliest after the template in effect, as it does after the
-    one that it was tuned on."""
+    """Whether the template in effect works, and no other gives a right answer a higher probability.
+    That is a sign that the model was tuned on it."""
 
 
 def template_findings(facts: PromptFacts, commands: Commands, results: TemplateResults) -> Iterator[Finding]:
@@ -87,7 +87,7 @@ def template_findings(facts: PromptFacts, commands: Commands, results: TemplateR
             "",
         )
     elif reason := _why_wrong(chat, facts, results):
-        if results.own_works and not _plain_fault(chat):
+        if results.own_works and not _outright_fault(chat):
             effect = "Easy questions still work."
             code = WRONG_CHAT_TEMPLATE if facts.reference else WRONG_CHAT_TEMPLATE.with_severity("warning")
         else:
@@ -125,13 +125,13 @@ def raw_prompt_finding() -> Finding:
 
 
 def replacement(facts: PromptFacts, results: TemplateResults) -> ChatTemplate | None:
-    """Choose the most trusted other template that has no fault of its own, or return None.
+    """Choose the template that should replace the one in effect, or return None if all others are faulty.
 
-    The reference's comes first, and then one that was seen to do better.
+    The reference's comes first, then one that was seen to do better, and then the most trusted other one.
     """
     for template in facts.alternatives:
         # One of the kind "bos" is the template in effect again, with only its first token mended.
-        if template.kind == "bos" or _plain_fault(template) or facts.leading_bos(template.prompt_ids) > 1:
+        if template.kind == "bos" or _outright_fault(template) or facts.leading_bos(template.prompt_ids) > 1:
             continue
         if template.kind == "reference":
             return template
@@ -172,7 +172,7 @@ def _run_with_file(template: ChatTemplate, commands: Commands) -> str:
 
 def _why_wrong(chat: ChatTemplate, facts: PromptFacts, results: TemplateResults) -> str | None:
     """Complete the sentence "The chat template ..." with what is wrong with it, or return None."""
-    if fault := _plain_fault(chat):
+    if fault := _outright_fault(chat):
         return fault
     if facts.reference and not facts.reference.error:
         rendered = facts.without_bos(chat.continued)
@@ -191,7 +191,7 @@ def _why_wrong(chat: ChatTemplate, facts: PromptFacts, results: TemplateResults)
     return None
 
 
-def _plain_fault(chat: ChatTemplate) -> str | None:
+def _outright_fault(chat: ChatTemplate) -> str | None:
     """Say what is wrong with a template whatever the model, or return None."""
     if chat.error:
         return f"cannot be used: {chat.error.rstrip('.')}"
@@ -205,7 +205,8 @@ def _plain_fault(chat: ChatTemplate) -> str | None:
 def _foreign_markers(chat: ChatTemplate, facts: PromptFacts) -> list[str]:
     """List the markers that a template writes although they are not tokens of this model.
 
-    Markers that fall into pieces are no fault, unless the model has a format of whole ones that goes unused.
+    A marker that is several tokens is no fault by itself. So the list is empty unless the model was trained
+    on a known format, and the template does not use that format.
     """
     native_formats = facts.native_formats
     if not native_formats:
@@ -222,7 +223,7 @@ def _sign_of_chat_tuning(facts: PromptFacts, commands: Commands, results: Templa
         return "the reference has a template"
     if results.better:
         return f"it answers and ends its turn in {results.better.name}"
-    if _TURN_END.search(facts.eos_text):
+    if _TURN_END_TOKEN.search(facts.eos_text):
         return f'its end token is "{facts.eos_text}"'
     for name in (commands.origin, commands.name):
         if name and _CHAT_MODEL_NAME.search(name):

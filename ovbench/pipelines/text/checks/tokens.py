@@ -71,11 +71,12 @@ DOUBLE_BOS = Code(
 def tokenizer_findings(facts: PromptFacts, commands: Commands, *, has_source: bool) -> Iterator[Finding]:
     """Yield a finding if the tokenizer differs from its source, or does not fit the model.
 
-    `has_source` says that the source is at hand, so that the tokenizer can be converted again.
+    `has_source` says that the source's files are available, so that the tokenizer can be converted again.
     """
     if facts.differences:
         yield _difference_finding(facts.differences, commands, has_source)
     elif reason := _swapped_bos_and_eos(facts) or _id_beyond_vocabulary(facts):
+        # The model's own source would give the same ids again, so only a reference can repair this.
         yield TOKENIZER_MISMATCH.finding(
             f"The tokenizer does not fit the model: {reason}.",
             commands.fix_tokenizer(has_source=bool(commands.reference)),
@@ -193,7 +194,7 @@ def stop_findings(
     runs = "runs" if is_certain else "may run"
     remedy = f"Stop there:\n{commands.run('--stop-token', marker)}\n{commands.fix()}"
     if facts.chat.kind == "option":
-        # Neither command would have that template.
+        # The two commands above would lack the user's --chat-template.
         remedy = f"Add this to the command: {shell_line(['--stop-token', marker])}"
     yield code.finding(
         f'A turn ends with "{marker}" (id {token}), but generation stops {where_it_stops(facts)}. '
@@ -208,13 +209,15 @@ def stop_findings(
 def ordinary_stop_findings(facts: PromptFacts, commands: Commands) -> Iterator[Finding]:
     """Yield a finding if ordinary text is an end token, unless the template closes an answer with it."""
     closing = facts.chat.after_answer.strip() if facts.chat else ""
-    early = [token for token in facts.ordinary_stops if not closing or facts.stops[token] != closing]
-    if early:
+    premature_stops = [
+        token for token in facts.ordinary_stops if not closing or facts.stops[token] != closing
+    ]
+    if premature_stops:
+        names = _name_stops(premature_stops, facts)
         yield STOP_SET_CONFLICT.finding(
-            f"Generation stops at {_name_stops(early, facts)}, which is ordinary text, so answers are cut "
-            "short.",
+            f"Generation stops at {names}, which is ordinary text, so answers are cut short.",
             commands.fix(),
-            ordinary_ids=early,
+            ordinary_ids=premature_stops,
             **stop_evidence(facts),
         )
 
@@ -259,7 +262,7 @@ def _difference_finding(differences: Sequence[Difference], commands: Commands, h
 
 
 def _swapped_bos_and_eos(facts: PromptFacts) -> str | None:
-    """Say so if the tokenizer's BOS and EOS have each other's ids of config.json. Otherwise return None.
+    """Describe the fault if the tokenizer has config.json's BOS and EOS ids swapped, or return None.
 
     One id that disagrees with config.json is common and harmless. Two that have changed places are not.
     """
@@ -278,7 +281,7 @@ def _swapped_bos_and_eos(facts: PromptFacts) -> str | None:
 
 
 def _id_beyond_vocabulary(facts: PromptFacts) -> str | None:
-    """Say so if a prompt holds an id that the model does not have. Otherwise return None."""
+    """Describe the fault if a prompt holds an id that the model does not have, or return None."""
     highest = max(facts.chat.prompt_ids, default=0) if facts.chat else 0
     if facts.vocab_size and highest >= facts.vocab_size:
         return f"a prompt holds id {highest:,}, but the model has only {facts.vocab_size:,} tokens"
@@ -294,7 +297,7 @@ def _why_bos_is_expected(facts: PromptFacts) -> str | None:
     for template in facts.alternatives:
         if template.kind in ("reference", "file") and not template.error:
             return f"{template.name} does" if facts.leading_bos(template.prompt_ids) else None
-    # That the tokenizer adds one proves nothing: Zephyr and TinyLlama were tuned on prompts without.
+    # A tokenizer that adds a BOS is no proof by itself: Zephyr and TinyLlama were tuned on prompts without.
     for turn_format in FORMATS:
         if tokenizer_adds_bos and turn_format.starts_with_bos and turn_format.user.strip() in chat.prompt:
             return f"the {turn_format.name} format has one"
