@@ -69,7 +69,7 @@ class Commands:
             return self.fix_from_original()
         # Converting a tokenizer needs the optional packages of ovbench[export]. Copying a converted one from
         # a folder in OpenVINO's format (IR) does not.
-        return self.fix("Write a repaired copy, which takes the export extra or an IR folder as --reference")
+        return self.fix("Write a repaired copy, which needs the export extra or an IR folder as --reference")
 
     def export(self, lead: str | None = None, recipe: str = "--weights int8") -> str:
         """Offer a new export of the original, with the options in `recipe`."""
