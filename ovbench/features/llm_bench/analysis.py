@@ -1,6 +1,7 @@
 """Rows and findings for a result that was imported from a report of llm_bench or llama-bench.
 
-The payload of such a trial is an `Imported`: finished figures in place of token ids and step times.
+The payload of such a trial is an `Imported`: finished figures in place of token ids and step times. A row
+holds the figures of one case on one workload, and its "source" names the tool that measured them.
 """
 
 import statistics
@@ -79,7 +80,10 @@ def _source_finding(rows: Sequence[SpeedRow]) -> Finding:
 
 
 def _claimed_throughput(row: SpeedRow) -> float | None:
-    """Return the median tokens/s that llm_bench stated, or None unless ovbench had to correct that figure."""
+    """Return the median tokens/s that llm_bench wrongly stated for a row.
+
+    Return None if ovbench did not have to correct that figure, or has no throughput to set against it.
+    """
     rates = [payload.claimed_tok_s for payload in _imported_payloads(row) if payload.claimed_tok_s]
     if not rates or not row["total_tok_s"]:
         return None

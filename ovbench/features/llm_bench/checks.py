@@ -16,8 +16,8 @@ from ovbench.schema.text import excerpt
 
 Model = TypeVar("Model", bound=BaseModel)
 AS_WRITTEN = "Give the report as the tool wrote it."
-_REPORT_DECIMALS = 5
-_TIME_TOLERANCE = 0.01
+_REPORT_DECIMALS = 5  # Of the times in llm_bench's reports.
+_TIME_TOLERANCE = 0.01  # As a share of the whole call's time.
 
 
 def validated(
@@ -44,7 +44,7 @@ def validated_generation(
 ) -> Iteration:
     """Build one line of a report of llm_bench, and refuse it unless its task was to generate text.
 
-    All tasks share their columns, and only the empty ones tell them apart.
+    The reports of all tasks have the same columns, so the task shows only in which columns are empty.
     """
     if "input_size" not in values:
         raise not_generation_error(f"{place}: input_size is missing, as in speech to text")
@@ -82,11 +82,13 @@ def check_times(
 ) -> None:
     """Refuse a line whose figures contradict each other, as they do when a cell was damaged or shifted.
 
-    The decimals are those to which the file gives `generation_time` and `latency`. Their rounding is allowed.
+    `fix` is the advice that the error gives. `time_decimals` and `latency_decimals` say how precisely the
+    file gives `generation_time` and `latency`, so that their rounding is not taken for a contradiction.
     """
     call_ms = 1000 * line.generation_time
     time_resolution_s = 10.0**-time_decimals
     latency_resolution_ms = 10.0**-latency_decimals
+    # Rounding moves a number by up to half its resolution, and `latency` counts once for each token.
     rounding_ms = (1000 * time_resolution_s + line.outputs * latency_resolution_ms) / 2
     slack_ms = _TIME_TOLERANCE * call_ms + rounding_ms
 

@@ -16,10 +16,12 @@ from ovbench.schema.model import ModelInfo
 from ovbench.schema.text import excerpt
 from ovbench.schema.trial import UNKNOWN, Imported
 
-# A short call can be much longer than its steps, and a spreadsheet may have rounded both.
+# How far the stated time per token may be from the one that the whole call implies, as a share. A short call
+# can be much longer than its steps, and a spreadsheet may have rounded both.
 _STEP_TOLERANCE = 0.5
+# In tokens. The prefix cache holds whole blocks, so a shorter prompt cannot have come from it.
 _SMALLEST_CACHE_BLOCK = 16
-# A CPU needs the time of a decode step to read 5 to 10 tokens of a prompt.
+# In the time of one decode step, a CPU prefills 5 to 10 tokens. More than this many points to the cache.
 _QUICK_TOKENS_PER_STEP = 20
 
 
@@ -137,7 +139,7 @@ def _workload(lines: Sequence[Iteration]) -> Workload:
         prompt = Prompt(id=f"C{first.chat_idx}", turns=("",) * turn_count)
     return Workload(
         prompt=prompt,
-        # Only this tells the P0 of two prompt files apart.
+        # The first prompt of every prompt file is called P0, and only the length tells them apart.
         input_tokens=first.input_size // first.batch_size,
         mode="fixed" if first.chat_idx is None else "eos",
         max_new_tokens=max(line.output_size // line.batch_size for line in lines),
@@ -185,7 +187,7 @@ def _figures(line: Iteration, history_tokens: int) -> dict[str, float]:
 
 def _e2e_ms(line: Iteration) -> float:
     """Return the time of the whole call, which a line gives both in seconds and in ms per token."""
-    # The larger number has lost less to rounding.
+    # Both have a fixed number of decimals, so the larger number has lost less to rounding.
     if line.latency and line.latency > line.generation_time:
         return line.latency * line.outputs
     return 1000 * line.generation_time
@@ -204,14 +206,16 @@ def _tpot_ms(line: Iteration, e2e_ms: float, ttft_ms: float | None) -> float | N
     """Return the time per output token after the first, or None if the line does not give it.
 
     With GenAI, llm_bench's second-token latency is a step's time divided by the batch, and with prompt lookup
-    it is per step. With Optimum and PyTorch it is neither. The file does not say which ran, so this takes the
-    reading that is nearest to what the whole call's time implies. If none is near, it takes the implied time.
+    it is per step. With Optimum and PyTorch it is neither. The file does not say which ran, so this tries a
+    factor for each, and takes the candidate nearest to the time per token that the whole call implies. If no
+    candidate is near, it takes the implied time.
     """
     if not line.second_avg_latency or not ttft_ms or line.outputs <= 1:
         return None
     implied_ms = (e2e_ms - ttft_ms) / (line.outputs - 1)
     if implied_ms <= 0:
         return None
+    # A single step would give a factor of 0, which has no logarithm.
     steps_per_token = (line.steps - 1) / (line.outputs - 1) or 1
     factors = (1, line.batch_size, line.batch_size * line.num_beams, steps_per_token)
     candidates_ms = [line.second_avg_latency * factor for factor in factors]

@@ -1,7 +1,8 @@
-"""Read the CSV report that llm_bench writes with -r, also after a spreadsheet or `cat` has had it.
+"""Read the CSV report that llm_bench writes with -r, even one that was edited or joined to others.
 
 A report has a header, a row for each iteration, rows of averages, and a legend in its first column. A "field"
-is the name that a column has in `formats.Iteration`.
+is the name that a column has in `formats.Iteration`. The row of an iteration becomes an `Iteration`, also
+called a line of the report, and a `Run` is the lines of one process.
 """
 
 import csv
@@ -119,7 +120,8 @@ def _header_fields(cells: Sequence[str]) -> list[str | None] | None:
 def _tables(text: str, path: Path, first_header: _Header) -> Iterator[list[_Row]]:
     """Yield the rows above the first header, and then the rows under each header.
 
-    Sorting can move rows above the first header. Unlike a title, they fill most of its columns.
+    Sorting in a spreadsheet can move rows above the first header. Such a row is told from a title because it
+    fills most of the columns.
     """
     reader = csv.reader(io.StringIO(text), delimiter=first_header.delimiter, skipinitialspace=True)
     fields = first_header.fields
@@ -208,7 +210,7 @@ def _is_of_vision_task(table: Sequence[_Row]) -> bool:
 def _decimal_mark(rows: Iterable[_Row], path: Path) -> str:
     """Tell whether a table writes its decimals with "." or with ",".
 
-    1,234 can be read in two ways, so the cells that can be read in only one decide for all.
+    A cell such as 1,234 is ambiguous, so the unambiguous cells decide. Without any, the mark is ".".
     """
     example_by_mark: dict[str, str] = {}
     for row in rows:
@@ -226,7 +228,7 @@ def _decimal_mark(rows: Iterable[_Row], path: Path) -> str:
 
 
 def read_number(cell: str, decimal_mark: str) -> float | None:
-    """Read a number whose thousands may be grouped. Return None if it is none with this decimal mark."""
+    """Read a number whose thousands may be grouped, or return None if the cell is no number in this style."""
     number = _SPACES_AND_APOSTROPHES.sub("", cell)
     if not _NUMBER_BY_DECIMAL_MARK[decimal_mark].fullmatch(number):
         return None

@@ -41,15 +41,17 @@ def check_destinations(flags: Namespace) -> None:
         _check_spares_results(flag, file, flags.out)
         _check_writable(file)
     if flags.output_dir:
+        # The names of the text files are not known yet, so a made-up one is checked.
         any_text_file = flags.output_dir / "file"
         _check_spares_results("-od", any_text_file, flags.out)
         _check_writable(any_text_file)
 
 
 def _is_input(file: Path, flags: Namespace) -> bool:
-    """Tell whether a file has content that the run may read.
+    """Tell whether a file is not empty, and is one of the run's inputs or lies in the folder of one.
 
-    A model's folder may hold reports too. An earlier report does not count, so that it can be replaced.
+    A file that can be imported as a report does not count, so that an earlier report in the model's folder
+    can be replaced.
     """
     input_paths = _input_paths(flags)
     if not os.path.isfile(file) or file.stat().st_size == 0:

@@ -189,7 +189,8 @@ def _json_averages(lines: Sequence[Line]) -> dict[str, float]:
 def _json_memory(line: Line, fields: Sequence[str], peak_prefix: str) -> dict[str, float]:
     """Return these memory fields, and the peak as a percentage of the host's memory.
 
-    `peak_prefix` is how the names of the peak and of its percentage start. No "sys" field is measured.
+    `peak_prefix` starts the names of the peak and of its percentage: "max_" or "compile_max_". ovbench does
+    not measure the "sys" fields, which are the whole system's memory, so they are written as missing.
     """
     memory = {field: _json_number(getattr(line.figures, field, None)) for field in fields}
     peak_mb = getattr(line.figures, f"{peak_prefix}rss_mem")

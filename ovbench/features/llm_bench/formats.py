@@ -21,7 +21,7 @@ from ovbench.schema.trial import UNKNOWN, Imported, Phase, Trial
 
 
 def _zero_if_tiny(time: float) -> float:
-    """Take a time that is next to nothing for 0, since it would give an endless speed."""
+    """Take a time that is next to nothing for 0, since dividing by it could give an infinite speed."""
     return time if time > 1e-12 else 0.0
 
 
@@ -121,7 +121,8 @@ class Iteration(Frozen):
     def steps(self) -> float:
         """The number of generation steps, which is at most one for each token of a sequence.
 
-        With prompt lookup, `infer_count` is that number. In a batch, `infer_count` is far more.
+        With prompt lookup, `infer_count` is that number. But llm_bench's `infer_count` grows with the batch,
+        hence the limit.
         """
         return min(self.infer_count or self.outputs, self.outputs)
 

@@ -23,14 +23,14 @@ _NEEDS_ONE_OF = {
     "empty_lora": ("lora",),
     "memory_consumption_dir": ("memory_consumption",),
 }
-"""For each flag, those without one of which it does nothing."""
+"""Each of these flags has an effect only if at least one of the flags in its tuple is given too."""
 _OVERRIDDEN_BY = {
     "images": ("prompt_file", "media"),
     "prompt": ("prompt_file",),
     "media": ("prompt_file",),
     "chat_iter": ("prompt_file",),
 }
-"""For each flag, those that take its place."""
+"""Each of these flags has no effect if one of the flags in its tuple is given too."""
 
 
 def drop_ignored(flags: Namespace) -> list[str]:

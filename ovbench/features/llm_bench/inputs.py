@@ -68,7 +68,8 @@ def is_templated(flags: Namespace) -> bool:
 def workloads_beyond_plan(flags: Namespace) -> list[Workload] | None:
     """Return the workloads of the tasks that a Plan cannot describe, and None for any other task.
 
-    A Plan has no place for a language for each recording, or for documents that are in no one file.
+    A Plan (the options of `ovbench run`) cannot give each recording its own language, and takes a reranker's
+    documents only from a single file.
     """
     kind = TASKS[flags.task].kind
     if kind == "reranking":
@@ -79,7 +80,7 @@ def workloads_beyond_plan(flags: Namespace) -> list[Workload] | None:
 
 
 def _command_line_prompt(flags: Namespace) -> Prompt:
-    """Make the prompt of -p or the default one, with its pictures, and with --chat_iter equal turns."""
+    """Make the prompt of -p or the default one, with its pictures. --chat_iter N repeats it as N turns."""
     turn_count = 1 if flags.chat_iter is None else flags.chat_iter
     if not 0 < turn_count <= MAX_TURNS:
         raise InputError(f"--chat_iter cannot be {turn_count}.", f"Give 1 to {MAX_TURNS:,}.")
@@ -118,7 +119,7 @@ def _reranking_workloads(flags: Namespace) -> list[Workload]:
 
 
 def _speech_workloads(flags: Namespace) -> Iterator[Workload]:
-    """Yield a workload for each chosen recording of the prompt files, or else for --media or our own."""
+    """Yield a workload for each chosen recording: those of the prompt files, --media, or the built-in one."""
     from ovbench.pipelines.speech.run import recording_named
     from ovbench.pipelines.speech.sound import describe_recording
 

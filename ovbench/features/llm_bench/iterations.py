@@ -54,6 +54,7 @@ class Line:
     messages: tuple[Message, ...] = ()
     """The conversation up to and including this answer."""
     total_tok_s: float | None = None
+    """The decode throughput, in tokens/s of all the batch's sequences together."""
 
     @property
     def blanks(self) -> dict[str, str]:
@@ -62,6 +63,8 @@ class Line:
 
 
 class _Turn(NamedTuple):
+    """The trial of one turn, with its payload. `Calls` is that of speech to text, embedding or reranking."""
+
     trial: Trial
     payload: Generation | Calls
 
@@ -140,6 +143,7 @@ def _iterations(analysed: Analysed) -> list[tuple[int, list[_Turn]]]:
     keys = sorted(turns_by_iteration)
     plan = analysed.record.plan
     if plan and plan.order == "by-prompt":
+        # The sort is stable, so the iterations of each prompt stay in order.
         keys.sort(key=lambda number_and_position: number_and_position[1])
     iterations = []
     for number, position in keys:
@@ -159,7 +163,7 @@ def _iteration_fields(number: int, workload: Workload, turns: Sequence[_Turn]) -
         "iteration": number,
         "num_beams": workload.beams,
         "batch_size": workload.batch,
-        index_field: int(workload.prompt.id[1:]),
+        index_field: int(workload.prompt.id[1:]),  # The number in P0 or C0.
         "start": _local_time(turns[0].trial.started_at),
         "end": _local_time(last_trial.started_at, later_ms=last_turn_ms),
     }

@@ -1,7 +1,8 @@
 """Split the lines of llm_bench's reports into runs, where a user has joined several reports into one file.
 
-A run is the list of lines that one process wrote. Only its first line has a load time (`compile_time`), and
-it counts the iterations of each prompt upwards. The user may also have sorted the lines in a spreadsheet.
+A line (`Iteration`) is one generation or one turn of a chat, and a run is the lines that one process wrote.
+Only the first line of a run has a load time (`compile_time`), and a run counts the iterations of each prompt
+upwards. The user may also have sorted the lines in a spreadsheet.
 """
 
 from collections import defaultdict
@@ -76,12 +77,13 @@ def _consecutive_runs(lines: Sequence[Iteration]) -> list[Run]:
 
 def _prompt_key(line: Iteration) -> tuple[int | None, ...]:
     """Return a key that is equal for the lines of one prompt, or of one turn of a chat."""
-    # Only its length tells the first prompts of two files apart. That of a chat's turn may vary.
+    # Two prompt files both count from 0, so only the input length tells their prompts apart. In a chat the
+    # length is of no use, since that of a turn may vary between iterations.
     length = line.input_size if line.chat_idx is None else None
     return line.chat_idx, line.prompt_idx, length
 
 
 def _running_order(line: Iteration) -> tuple[str, int, bool, int, int]:
-    """Return a key that sorts lines by their start. More is needed, since a chat's turns share one start."""
+    """Return a key that sorts lines by start time. The rest breaks ties, as between the turns of a chat."""
     is_after_loading = not line.compile_time
     return iso_time(line.start), line.iteration, is_after_loading, line.chat_idx or 0, line.prompt_idx

@@ -1,4 +1,7 @@
-"""Read the JSON report that llm_bench writes with -rj."""
+"""Read the JSON report that llm_bench writes with -rj.
+
+Each of its "results" becomes one line (`formats.Iteration`), and a `Run` is the lines of one process.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -15,7 +18,7 @@ _MISSING_VALUES = (None, "", MISSING_NUMBER)
 def json_runs(report: Mapping[str, Any], path: Path) -> list[Run]:
     """Return the lines of one parsed report, in a list for each process of llm_bench.
 
-    There is one such run, unless the user added the results of others to the report.
+    There is one process, unless the user added the results of other processes to the report.
     """
     match report:
         case {"metadata": dict(metadata), "perfdata": {"results": list(results), **perfdata}}:
@@ -29,7 +32,8 @@ def json_runs(report: Mapping[str, Any], path: Path) -> list[Run]:
         if not isinstance(result, dict):
             raise InputError(f"{place} is no object.", AS_WRITTEN)
         values = metadata | result
-        # A copy of the first result gets the load figures too, so that it stays a copy and is dropped later.
+        # The load figures belong to the first result. A duplicate of that result gets them too, so that the
+        # two stay equal and the duplicate is dropped later.
         if result == results[0]:
             values |= load_figures
         stated = {key: values[key] for key in IMPORTED_FIELDS if values.get(key) not in _MISSING_VALUES}

@@ -141,7 +141,7 @@ def _model(test: _Test) -> ModelInfo:
     weights = type_parts[2] if len(type_parts) == 3 else None
     return ModelInfo(
         source=test.model_filename,
-        # A Windows path takes both kinds of slash.
+        # PureWindowsPath splits at both kinds of slash, so the file may come from any system.
         name=PureWindowsPath(test.model_filename).stem,
         format="gguf",
         architecture=architecture,
@@ -151,7 +151,10 @@ def _model(test: _Test) -> ModelInfo:
 
 
 def _device(backends: str, gpu_layers: Scalar | None) -> str:
-    """Name the accelerators among a build's backends, or the CPU if there is none or no layer is on one."""
+    """Name the accelerators among a build's backends, or the CPU if there is none or no layer is on one.
+
+    Return UNKNOWN if the test lists no backends.
+    """
     if not backends:
         return UNKNOWN
     accelerators = [name for name in re.findall(r"\w+", backends) if name.upper() not in _CPU_BACKENDS]

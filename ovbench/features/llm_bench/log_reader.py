@@ -28,13 +28,13 @@ from ovbench.schema.trial import UNKNOWN
 _MESSAGE = re.compile(r"\[ ?(?:INFO|WARNING|ERROR) ?\] *(.*)")
 _PREFIX = re.compile(r"\[(warm-up|\d{1,9})\](?:\[C(\d+)\])?(?:\[P(\d+)\])? *(.*)")
 _FIRST_LINE_OF_FIGURES = ("Input token size:", "Output size:")
-# Each pattern takes what follows its number, so that a line that was cut or wrapped gives no wrong one.
+# A pattern also matches the text after its number, so that a cut or wrapped line gives no shortened number.
 _PROCESS_PATTERNS = {
     "task": r"use_case: (\w+),",
     "model": r"model_Name: (.*\S)",
     "path": r"^Model path=(.+?)(?:, openvino runtime version|$)",
     "framework": r"^(OV|PT) Config=",
-    # Its log names no device, but says this only if the device's name has CPU in it.
+    # llm_bench's log names no device, but has this phrase only if the device's name has CPU in it.
     "device": r"avoid to use the (CPU) cores|^Measured by ovbench on (\S+),",
     "num_beams": r"Numbeams: (\d+),",
     "prompts": r"prompt nums: (\d+)",
@@ -104,7 +104,7 @@ def log_runs(text: str, path: Path) -> list[Run] | None:
 
 
 def _messages(text: str) -> Iterator[tuple[int, str]]:
-    """Yield each message after its line number, and only once where two log handlers have each written it."""
+    """Yield the line number and text of each message. Skip an immediate repeat, as from two log handlers."""
     previous_message = None
     for number, line in enumerate(text.split("\n"), start=1):
         if match := _MESSAGE.search(line):
@@ -124,7 +124,7 @@ def _search_patterns(patterns: dict[str, str], text: str) -> dict[str, str]:
 
 
 def _split_into_processes(text: str, path: Path) -> list[_Process]:
-    """Split the log where a process starts. Only their order tells to which process other lines belong."""
+    """Split the log where a process starts. Any other line belongs to the latest process."""
     processes = [_Process()]
     for number, message in _messages(text):
         place = f"{path}, line {number}"
@@ -150,12 +150,12 @@ def _add_process_values(process: _Process, values: dict[str, str], place: str) -
 
 def _add_iteration_line(process: _Process, key: _Key, text: str, place: str) -> None:
     """Add what one line says to the iteration that its prefix names. `text` is the rest of the line."""
-    # A model's text may look like anything.
+    # A prompt or a generated text could match one of the patterns by chance.
     if text.startswith(("Generated:", "Input text:")):
         return
     if key.prompt and text.startswith(_FIRST_LINE_OF_FIGURES):
         _begin_iteration(process, key, text, place)
-    # A chat has one start, which is that of its first turn.
+    # The log gives one start time for a whole chat, which is that of its first turn.
     if not key.prompt and text.startswith("start:"):
         key = key._replace(prompt="0")
     values = _search_patterns(_ITERATION_PATTERNS, text)
@@ -208,7 +208,7 @@ def _without_copies(processes: list[_Process]) -> list[_Process]:
     """Leave out each process that repeats another or a part of it, as in a log that was pasted twice."""
     original_by_line: dict[tuple[_Key, str], _Process] = {}
     copies = set()
-    # The fullest come first, so that a part is found to be a copy of the whole.
+    # The process with the most values comes first, so that an excerpt is the copy and not the original.
     for process in sorted(processes, key=_count_values, reverse=True):
         lines = [(key, logged.first_line) for key, logged in process.iterations.items()]
         original = original_by_line.get(lines[0]) if lines else None

@@ -51,7 +51,7 @@ def execute_flags(flags: Namespace, runtime: str = GENAI_RUNTIME, words: Sequenc
     _, model = split_label(flags.model)
     with _chat_renderer(analysed.record, model, runtime) as render:
         lines = report_lines(analysed, heading_of(flags), flags.task, flags.memory_consumption, render)
-    # With -n 0, a model that generates no text is still measured once after its warm-up.
+    # With -n 0, a model that is no language model is still measured once. That line is not reported.
     lines = [line for line in lines if line.figures.iteration <= flags.num_iters]
     _write_files(flags, lines, results.folder)
     if flags.json:
@@ -79,7 +79,7 @@ def _measure(flags: Namespace, runtime: str, words: Sequence[str]) -> Results:
         with open_run(request, workloads) as run:
             run.prepare()
             _check_max_length(run, flags, kind)
-            # llm_bench's figures are of whole iterations, whatever disturbed them.
+            # llm_bench reports whole iterations, so no disturbed part of a trial is set aside.
             run.start_with_schedule(sets_aside=False)
             run.measure()
     return read_results(run.folder)
@@ -88,7 +88,7 @@ def _measure(flags: Namespace, runtime: str, words: Sequence[str]) -> Results:
 def _model_kind(flags: Namespace) -> Kind | None:
     """Return the kind of the model, or None if it is not found.
 
-    The run then says why it is not, after the flags have been checked.
+    The error is dropped because the run raises it again, after the flags have been checked.
     """
     try:
         _, model = split_label(flags.model)

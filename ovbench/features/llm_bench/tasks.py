@@ -75,4 +75,7 @@ DOCUMENTS = (
     "A loaf keeps longer in a paper bag on the shelf than in the cold, where it soon goes hard and dry.",
     "Bread dough rises because yeast turns sugar into gas, which is held in many small bubbles.",
 )
-"""The default documents of text_rerank, model-written. With its query, they are as long as llm_bench's."""
+"""The default documents of text_rerank, model-written.
+
+Together with the default query, they are as long as llm_bench's own defaults.
+"""

@@ -52,7 +52,8 @@ _FLAG_BY_PLAN_FIELD = {
 def to_plan(flags: Namespace, kind: Kind | None = None) -> Plan:
     """Make the plan that the flags ask for. `kind` is the kind of the model, or None if that is not known.
 
-    This also changes `flags`: they get their task, lose what is ignored, and say so in `flags.notes`.
+    This also changes `flags`. It sets `flags.task`, resets each ignored flag to its default, and puts a note
+    about each of those in `flags.notes`.
     """
     flags.task = _choose_task(flags, kind)
     flags.notes = drop_ignored(flags)
@@ -67,7 +68,8 @@ def to_plan(flags: Namespace, kind: Kind | None = None) -> Plan:
         "batch": flags.batch_size,
         "pooling": flags.embedding_pooling,
         "order": "by-prompt" if flags.subsequent else "interleaved",
-        # A model that generates no text warms up only with its first trial, so it needs one.
+        # Speech, embedding and reranking models warm up only as part of their first trial, so they need one
+        # even with -n 0. For a language model, `_generation_values` replaces this.
         "repeats": flags.num_iters or 1,
         "rounds": 1,
         "cooldown": flags.memory_consumption_cooldown or None,
@@ -129,6 +131,7 @@ def _labelled_model(flags: Namespace) -> str:
     """Return the model for the plan, as NAME=PATH where its folder has a poor name for a label, like FP16."""
     heading = heading_of(flags)
     label, model = split_label(flags.model)
+    # The framework is a bare "ov" unless the path has a folder after the model's name.
     path_ends_in_name = heading.framework == "ov"
     if label or path_ends_in_name or "=" in heading.model or not os.path.isdir(model):  # noqa: PTH112
         return str(flags.model)
