@@ -1,7 +1,8 @@
 """Work out all that `compare` says about matched cases: comparisons, findings and the gate's decision.
 
 A is the baseline, and B is what is compared with it. A `Match` holds the rows of one case of A, and those of
-its partner in B.
+its partner in B. A row holds the figures of one case on one workload. The gate is the pass or fail of
+--fail-slower.
 """
 
 from collections.abc import Sequence
@@ -40,9 +41,9 @@ class Compared:
 def compare(runs: Sequence[Analysed], matches: Sequence[Match], criteria: Criteria) -> Compared:
     """Compare each match. `runs` are the results of A and of B, or the one result that holds both."""
     rows = [row for run in runs for row in run.rows]
-    share_work = any(match.row_pairs for match in matches)
-    # Where a row has no figures, a finding about its failure says more than this error would.
-    if not share_work and all(row.readings for row in rows):
+    sides_share_work = any(match.row_pairs for match in matches)
+    # A row without readings has failed, and the finding about that says more than this error would.
+    if not sides_share_work and all(row.readings for row in rows):
         raise _nothing_alike_error(matches[0])
 
     findings = _findings_of_runs(runs)

@@ -1,7 +1,8 @@
 """Tell whether a comparison that is being measured is decided, so that its rounds may end.
 
 Each pair of cases has a "pooled" comparison over all prompts for each main metric, and one for each single
-prompt. A comparison's verdict is faster, slower, same or inconclusive.
+prompt. A comparison's verdict is faster, slower, same or inconclusive. `same` means that the difference is
+surely smaller than the comparison's `margin`.
 """
 
 from collections.abc import Iterable
@@ -19,7 +20,10 @@ _FEWEST_ROUNDS_OF_A_PROMPT = 2
 
 
 def verdicts_stand(stored: Stored, criteria: Criteria) -> bool:
-    """Tell whether the pooled verdicts and the gate hold at a stricter confidence than is shown."""
+    """Tell whether the pooled verdicts and the gate hold at a stricter confidence than is shown.
+
+    It is stricter because this is asked after every round, and each look is a chance to stop on noise.
+    """
     matches = matches_within(with_rows_only(stored), criteria.baseline)
     pairs = [compare_pair(match, len(matches), criteria.same_within) for match in matches]
     confidence = confidence_to_stop(widened_confidence(len(pairs)))
@@ -27,7 +31,7 @@ def verdicts_stand(stored: Stored, criteria: Criteria) -> bool:
 
 
 def _is_decided(pair: ComparedPair, confidence: float, gate_limit: float | None) -> bool:
-    """Tell whether one pair needs no more rounds. `gate_limit` is the share of --fail-slower, if any."""
+    """Tell whether one pair needs no more rounds. `gate_limit` is --fail-slower as a share, if given."""
     if any(min(comparison.rounds) < _FEWEST_ROUNDS_OF_A_PROMPT for comparison in pair.by_prompt):
         return False
     for pooled in pair.pooled:
@@ -38,7 +42,7 @@ def _is_decided(pair: ComparedPair, confidence: float, gate_limit: float | None)
         if gate_limit and not _interval_excludes(strict, gate_limit):
             return False
         by_prompt = [comparison for comparison in pair.by_prompt if comparison.metric.key == key]
-        # One prompt may differ while all together are the same.
+        # A pooled `same` can hide a difference in a single prompt.
         if strict.verdict == "same" and _some_prompt_may_differ(by_prompt):
             return False
     return True

@@ -2,7 +2,7 @@
 
 A `Match` is a case of side A with its partner in side B. Its `row_pairs` hold the rows (a, b) that did the
 same work, and a `ComparedPair` is a match with its comparisons. `CODE.about(rows, message, remedy)` makes a
-finding about those rows.
+finding about those rows. A headline is one of the main metrics, such as TTFT or decode speed.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -63,7 +63,7 @@ def pair_findings(pairs: Sequence[ComparedPair]) -> Iterator[Finding]:
         yield from _unpaired_row_findings(match)
         if changed_outputs := pair.changed_outputs:
             yield _changed_output_finding(match, changed_outputs)
-    # Each of these is said once, since in a sweep it holds for every pair.
+    # One finding covers all pairs, since in a sweep the same holds for each of them.
     pairs_with_figures = [pair for pair in pairs if pair.comparisons]
     yield from _too_few_rounds_findings(pairs_with_figures)
     yield from _unpaired_rounds_findings(pairs_with_figures)
@@ -120,10 +120,10 @@ def _has_estimated_headline(row: SpeedRow) -> bool:
 
 
 def _unlike_request_findings(match: Match) -> Iterator[Finding]:
-    """Warn where the same work met another cache state, was streamed on one side, or had another length."""
+    """Warn where the two sides ran the same work, but differed in cache state, streaming or input length."""
     words_by_key = {"cache": "cache state", "streamed": "streaming", "input_tokens": "input length"}
     if _rows_with_other_clock(match):
-        # The finding about the clock covers this.
+        # The finding about the clock already covers a difference in streaming.
         del words_by_key["streamed"]
     for key, words in words_by_key.items():
         rows = [b for a, b in match.row_pairs if _are_known_to_differ(a[key], b[key])]

@@ -67,7 +67,7 @@ def _check_missing_figures(gate: Gate, match: Match, b_name: str) -> None:
     """Fail the gate for each workload that only A has finished, and for each headline that only A has."""
 
     def work_key(a_row: SpeedRow) -> str:
-        # Another tool has one mode, which answers for both of ours.
+        # A row's id includes its mode (fixed or eos). Another tool has only one mode, which stands for both.
         return str(a_row["workload"]) if match.imported else a_row.id
 
     b_rows_by_work: dict[str, list[SpeedRow]] = defaultdict(list)

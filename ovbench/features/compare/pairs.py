@@ -15,8 +15,8 @@ from ovbench.analysis.rows import SpeedRow
 from ovbench.analysis.same_work import without_uneven_answers
 from ovbench.analysis.statistics import widened_confidence
 
-# The intervals of a run that stops once it looks decided miss more often, so they are widened as for this
-# many times the verdicts. benchmarks/simulated.py has the rates.
+# If a run stops once it looks decided, its intervals miss the true ratio more often. So they are widened as
+# if there were this many times as many verdicts. benchmarks/simulated.py measures the error rates.
 _EARLY_STOPPING_FACTOR = 2
 
 
@@ -113,7 +113,7 @@ def _differences(match: Match) -> Differences:
     a_facts = case_facts(match.a.rows)
     b_facts = case_facts(match.b.rows)
     differences = differing_facts(a_facts, b_facts)
-    if match.is_of_our_processes:
+    if match.is_of_our_processes:  # Neither side is an imported file or a server.
         return differences
     # What an imported file or a server does not say is not known to differ.
     comparable_keys = a_facts.keys() & b_facts.keys()
@@ -126,7 +126,7 @@ def _differences(match: Match) -> Differences:
 def _comparable_output(row: SpeedRow) -> object:
     """Return a reranker's ranking or else the text, or None if the output says nothing about the model.
 
-    It is text and not token ids, since two models need not share those.
+    The text is compared and not the token ids, since two models may have different vocabularies.
     """
     # A server that forbids end tokens writes other text than its model would.
     if row["random_weights"] or row["length_forced_by"] == "masked_eos":

@@ -1,7 +1,8 @@
 """Show the outcome of `compare` on the terminal, in Markdown and as JSON.
 
 Each pair of cases has "pooled" comparisons, one for each main metric over all prompts, and comparisons of
-single prompts. The `pairs` of a comparison are the rows (a, b) that it rests on.
+single prompts. The `pairs` of a comparison are the rows (a, b) that it rests on, whereas `compared.pairs` are
+the pairs of cases. A comparison without a `half_width` has no confidence interval.
 """
 
 from collections.abc import Sequence
@@ -204,7 +205,8 @@ def _prompt_table(pair: ComparedPair) -> Table | None:
 
 def _table(comparisons: Sequence[Comparison], *, with_prompts: bool) -> Table:
     """Make a table with a line for each comparison. They must all have the same confidence."""
-    # A mean over prompts of unlike length is no time that anyone waited.
+    # A's and B's own figures are shown only for single prompts, since a mean over prompts of different
+    # lengths is no time that anyone waited.
     with_figures = all(len(comparison.pairs) == 1 for comparison in comparisons)
     lines = []
     for comparison in comparisons:

@@ -29,7 +29,7 @@ class ComparisonRounds(Rounds):
         progress: Progress,
         is_decided: Callable[[Stored], bool],
     ) -> None:
-        # Taking turns is the point of a comparison, so it may use all the memory.
+        # The cases can take turns only while all are loaded, so a comparison may use all the memory.
         super().__init__(plan, cases, recorder, progress, memory_share=1)
         self._is_decided = is_decided
         self._prompts_done = 0  # Over all rounds.
@@ -94,7 +94,7 @@ class ComparisonRounds(Rounds):
 
 
 def _group_by_prompt(prepared: PreparedCase, slots: Sequence[Slot]) -> list[list[Slot]]:
-    """Group the slots whose workloads differ only in mode (fixed or eos), since one trial may do for both."""
+    """Group the slots whose workloads differ only in mode (fixed or eos), since one trial may serve both."""
     groups: dict[str, list[Slot]] = {}
     for slot in slots:
         workload = prepared.workloads[slot.workload_id]

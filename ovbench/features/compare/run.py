@@ -70,7 +70,7 @@ def compare_sides(
     models = [f"{label}={side.place}" for label, side in zip(labels, parsed_sides, strict=True)]
     plan = parse_plan({**values, "models": models})
     request = RunRequest(plan, out, command=command, progress=progress or Progress(), runtime=runtime)
-    # With two models and a list in an option, each of B's cases meets the like case of A.
+    # With two models and a list in an option, each case of B is compared with A's case of the same settings.
     baseline = labels[0] if len(labels) > 1 else None
     return _measure_and_compare(request, criteria.model_copy(update={"baseline": baseline}))
 
@@ -84,7 +84,10 @@ def _parse_side(side: str) -> _Side:
 
 
 def _is_stored(place: str) -> bool:
-    """Tell whether a place is a result folder or another tool's report, and so no model."""
+    """Tell whether a place is a result folder or another tool's report, and so no model.
+
+    Any file is taken for a report, unless it has the suffix of a model's file.
+    """
     is_report = os.path.isfile(place) and Path(place).suffix.lower() not in _MODEL_FILE_SUFFIXES  # noqa: PTH113
     return is_report or os.path.isfile(Path(place, RUN_FILE))  # noqa: PTH113
 

@@ -1,8 +1,8 @@
 """Find the lasting steps (change points) in all series of a history together.
 
 A series is one figure of one case over time, and a track holds all series of one case on one machine. A step
-parts two levels, which are stretches of steady values. Its `misfits` say, for each index at which it may
-have begun, how much worse that fits the values than the best index, in variances.
+parts two levels, which are stretches of steady values. For each index at which a step may have begun, its
+`misfits` say how much worse that index fits the values than the best one, in units of the noise's variance.
 """
 
 import statistics
@@ -20,10 +20,10 @@ from ovbench.analysis.statistics import CONFIDENCE
 from ovbench.features.history.results import Measurement
 from ovbench.features.history.series import Series, Track
 
-# The chance of a false step in a flat history, over all its series together. With the gate's outliers, false
-# alarms stay under 1 in 20.
+# The chance of a false step in a flat history, over all its series together. Added to the rate of false
+# outliers in gate.py, this keeps false alarms under 1 in 20.
 _FALSE_STEP_RATE = 0.025
-# An index that fits so much worse than the best is 20 times less likely.
+# A start with this misfit is exp(6 / 2) = 20 times less likely than the best one.
 _UNLIKELY_MISFIT = 6.0
 _SeriesStep = tuple[Series, Step]
 
@@ -116,6 +116,7 @@ def _choose_start(series: Series, step: Step, track_steps: Sequence[_SeriesStep]
     def joint_misfit(index: int) -> float:
         time = series.measurements[index].time
         mean_misfit = statistics.fmean(misfits.get(time, _UNLIKELY_MISFIT) for misfits in overlapping_steps)
+        # A change in the warnings alone is not counted as an explanation.
         is_unexplained = _differences_at(series, index).keys() <= {"warnings"}
         if is_unexplained:
             return mean_misfit + _UNLIKELY_MISFIT

@@ -1,6 +1,7 @@
 """The command `ovbench history`. Its heavy imports are inside the functions, to keep --help quick.
 
-A track is one case on one machine over time, and a series is one figure of a track.
+A track is one case on one machine over time, and a series is one figure of a track. The gate is the pass or
+fail of --fail-slower.
 """
 
 from collections.abc import Sequence

@@ -21,6 +21,7 @@ from ovbench.features.history.missing import Commands, unresolved_faults
 from ovbench.features.history.results import History, Measurement, day_numbers, is_later_day
 from ovbench.features.history.series import FEWEST_RESULTS, Series, Track
 
+# A history of fewer days than this does not fail the gate just because nothing in it can be judged.
 _FEWEST_DAYS = 4
 # The chance that a newest result counts as slow in a flat history, over all its series together.
 _FALSE_OUTLIER_RATE = 0.01
@@ -68,8 +69,8 @@ def tracks_called(name: str, tracks: Sequence[Track]) -> list[Track]:
 def _is_young(speeds: Sequence[Series]) -> bool:
     """Tell whether a history in which nothing can be judged only needs more nights.
 
-    It does if it spans just a few days, or if some series has reached a second day. Otherwise no series ever
-    goes on, as when the model's path changes every night.
+    That is so if it spans just a few days, or if some series has reached a second day. Otherwise each series
+    ends after one day and more nights will not help, as when the model's path changes every night.
     """
     times = []
     for series in speeds:
@@ -120,7 +121,7 @@ def _check_speed(
 
 
 def _earlier_levels(points: Points, levels: Sequence[Indexes], newest_index: int) -> list[Indexes]:
-    """Return the levels without the newest result, and without outliers that would pass for noise."""
+    """Return the levels without the newest result, and without outliers, which would inflate the noise."""
     earlier_levels = []
     for level in levels:
         indexes = [index for index in level if index != newest_index]

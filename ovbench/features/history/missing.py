@@ -53,7 +53,8 @@ class Commands:
     def _successors(self, earlier: Measurement) -> Iterator[Measurement]:
         """Yield the later measurements of the same command, and of new commands that took over its work.
 
-        One of a new command counts if it has any of the speeds that the earlier result has.
+        A command is new if it first ran after `earlier`. Its measurements count only if they have one of the
+        speed figures of the earlier result.
         """
         earlier_speeds = self._speeds_by_result[earlier.folder]
         for command, measurements in self._by_command.items():
@@ -67,14 +68,14 @@ class Commands:
 
 
 def _speeds_of(measurement: Measurement) -> set[_Speed]:
-    # Of all its figures, only the speeds have an output.
+    # `outputs` has a key for each speed figure, and none for memory or scores.
     return {(measurement.identity, figure) for figure in measurement.outputs}
 
 
 def unresolved_faults(track: Track) -> Iterator[Measurement]:
     """Yield, newest first, the failed or unfinished measurements of a track that nothing has made up for.
 
-    One is made up for once its command has run again, or later runs were given all of its work.
+    A failure is made up for once its command has run again, or later runs were given all of its workloads.
     """
     later_commands: set[Command] = set()
     later_work: set[str] = set()

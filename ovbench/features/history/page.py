@@ -97,7 +97,7 @@ def _chart(
         traces_by_metric[series.metric].append(trace)
 
     measurements = _measurements_by_time(track_series)
-    # Where there is no room to name every result, those at a step come first, and then the newest.
+    # The chart may lack room to name every result, so they are ranked: those at a step, then the newest.
     newest_first = reversed(measurements[-_MOST_NAMED_POINTS:])
     named_measurements = dict.fromkeys([*step_starts, *newest_first])
     marks = [(measurement.time, names_by_folder[measurement.folder]) for measurement in named_measurements]

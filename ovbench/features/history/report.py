@@ -142,7 +142,7 @@ def _advice_after_failure(
     folders = [str(folder) for folder in history.results]
     failed_only_for_slowdowns = decision.failures and len(decision.failures) == len(decision.reasons)
     if failed_only_for_slowdowns:
-        # From the newest step on, the history is flat.
+        # --since has to name the newest step or slow result, since the history is flat only from there on.
         step_folders = {failure["first_result"] for failure in decision.failures}
         step_folders.update(str(change.first.folder) for change in trends.changes)
         folders = [folder for folder in folders if folder in step_folders]

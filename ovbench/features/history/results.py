@@ -72,7 +72,7 @@ class Measurement:
     noise: list[str]
     """The codes of its warnings about a noisy machine or unsteady timings."""
     faults: list[Finding]
-    """The findings that fail a gate."""
+    """The findings that fail the gate of --fail-slower, such as a failed case."""
 
 
 class Unreadable(NamedTuple):
@@ -119,7 +119,8 @@ class History:
             return
         if time < self._start:
             return
-        # A copy would count as a night without noise. The one that has come furthest stands for the run.
+        # A copied folder would count as another night with exactly the same figures, and so hide the noise.
+        # Of several copies of a run, the one with the most trials is kept.
         run_key = (time, *stored.record.cases, *stored.record.hosts)
         if other_copy := self._read_runs.get(run_key):
             if len(stored.trials) <= other_copy.trial_count:
@@ -230,7 +231,8 @@ def _rows_by_speed_figure(case_rows: Sequence[Row]) -> dict[Figure, SpeedRow]:
     speed_rows = [row for row in case_rows if isinstance(row, SpeedRow)]
     rows_by_figure = {}
     for work, row in rows_by_work(speed_rows).items():
-        # This goes by what the model was sent, so that renaming a prompt does not break its series.
+        # `content` is a hash of what the model was sent, so that renaming a prompt does not break its series.
+        # `twin` tells apart the workloads that have the same content.
         work_id = f"{work.content} {work.twin}"
         for key in headlines(row.model_kind):
             if row.measured and row[key]:
@@ -289,7 +291,7 @@ def _faults_about(case_rows: Sequence[Row], faults: Sequence[Finding]) -> list[F
 
 
 def _command_of(record: RunRecord) -> Command | None:
-    """Hash a run's plan, in which a model with a label counts only by that. Return None if it has no plan."""
+    """Hash a run's plan, or return None if it has none. A labelled model counts only by its label."""
     if record.plan is None:
         return None
     models = []

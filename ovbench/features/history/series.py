@@ -146,8 +146,9 @@ def series_of(tracks: Sequence[Track], workloads: Mapping[str, Workload]) -> lis
 def _hosts_with_own_track(measurements: Sequence[Measurement]) -> set[str]:
     """Name the hosts of one case that are lasting machines, and not CI runners of a single job.
 
-    Such a host shares its first result with another of the same processor, as in a fleet. Or it has run the
-    same work often enough for a series, either over more than one day or alongside such another host.
+    A host is lasting if its first result also holds another host with the same processor, as in a fleet. It
+    is also lasting if it has run the same work often enough for a series, either over more than one day or
+    during a time in which another host with the same processor ran.
     """
     measurements_by_host: dict[tuple[Machine, str], list[Measurement]] = defaultdict(list)
     for measurement in measurements:
@@ -163,9 +164,9 @@ def _hosts_with_own_track(measurements: Sequence[Measurement]) -> set[str]:
         on_like_hosts = [other for other in meanwhile if processor.matches(other.host)]
         on_other_hosts = [other for other in on_like_hosts if other.host.name != name]
         shares_a_result = any(other.folder == first.folder for other in on_other_hosts)
-        is_lasting = bool(on_other_hosts) or is_later_day(first.time, last.time)
+        is_no_single_job = bool(on_other_hosts) or is_later_day(first.time, last.time)
         runs_by_work = Counter(measurement.work for measurement in host_measurements)
         has_a_series = max(runs_by_work.values()) >= FEWEST_RESULTS
-        if shares_a_result or (is_lasting and has_a_series):
+        if shares_a_result or (is_no_single_job and has_a_series):
             names.add(name)
     return names
