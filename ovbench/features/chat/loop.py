@@ -45,7 +45,7 @@ class ChatLoop:
         self._to_stderr = to_stderr
         self._print = functools.partial(print_text, stderr=to_stderr)
         self._is_interactive = sys.stdin.isatty()
-        # Each gets the text that follows its word.
+        # Each function gets the text that follows the command's name.
         self._commands: dict[str, Callable[[str], None]] = {
             "/reset": self._reset,
             "/system": self._set_or_show_system_prompt,
@@ -99,7 +99,7 @@ class ChatLoop:
     def _report_failed_turn(self, question: str, error: OvbenchError) -> None:
         """Print why a turn failed. An InputError is a message that was refused before it was sent."""
         if isinstance(error, InputError) and not self._is_interactive:
-            # No one is there to choose, and a script must see that the turn went unanswered.
+            # With piped input nobody can send it again, so the result has to show that it went unanswered.
             self._chat.record_failure(question, error)
         if isinstance(error, TooLongError):
             error = InputError(error.cause, _FULL_CONTEXT_CHOICES)
@@ -114,6 +114,7 @@ class ChatLoop:
         """Provide a function that prints each piece of an answer, and handle Ctrl-C meanwhile.
 
         On a terminal the first Ctrl-C stops the answer at its next piece, and a second one ends the chat.
+        With piped input, the first one ends the chat.
         """
         stream = sys.stderr if self._to_stderr else sys.stdout
         interrupt_count = 0

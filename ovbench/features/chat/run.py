@@ -48,7 +48,7 @@ class Chat:
         # The stored workload that the next turn continues, or None if it starts a new one.
         self._workload_id: str | None = None
         self._session = CaseSession(prepared, run.recorder, run.request.plan.timeout)
-        # A warm-up waits here to be stored with the next turn, since a trial needs a workload.
+        # The warm-up is kept here and stored with the next turn, since a stored trial needs a workload.
         self._warm_up: Measured | None = None
 
     @property
@@ -150,9 +150,9 @@ class Chat:
         """Set the system prompt, or remove it with None."""
         formatting = self._settings.formatting.model_copy(update={"system": system})
         settings = self._settings.model_copy(update={"formatting": formatting})
-        # A template that has no place for it is refused now, not at the next turn.
         if not self._session.loaded:
             self.load()
+        # Formatting a dummy question makes a template with no system role raise now, not at the next turn.
         with contextlib.suppress(TooLongError):
             self._make_input(settings, "Hello")
         self._settings = settings

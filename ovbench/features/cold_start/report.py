@@ -30,8 +30,11 @@ _PART_NAMES = ("imports", "load", "first request")
 
 
 def _statements(subject: Subject) -> Iterator[Statement]:
-    """Compare the case that starts soonest with the soonest one that has another compile cache setting."""
-    # A result of format 1 has only the load time.
+    """Compare the case that starts soonest with the soonest one that has another compile cache setting.
+
+    Yield nothing if all cases have the same setting.
+    """
+    # A result in the old storage format 1 has only the load time.
     has_cold_starts = any(summary.lead[_COLD_START] for summary in subject.contenders)
     key = _COLD_START if has_cold_starts else _LOAD
     summaries = [summary for summary in subject.contenders if summary.lead[key]]

@@ -2,7 +2,7 @@
 
 It uses a tiny built-in model, so that it needs no download. The CPU at f32 is the reference, and scores each
 token that a device has generated. A token's shortfall is how far its log-probability lies below that of the
-reference's own choice, in nats.
+reference's own choice, in nats. SDPA is OpenVINO's plain attention, as against PagedAttention.
 """
 
 import json
@@ -32,7 +32,7 @@ _TEXT = "Rivers run to the sea, and the sea is never full. "
 _PROMPTS = (_TEXT[:12], _TEXT * 3)
 _WORKLOAD = Workload(prompt=Prompt(id="check", turns=("",)), mode="fixed", max_new_tokens=12)
 _TIMEOUT_S = 300.0
-# In nats. Rounding can turn a close choice, but a random token is about 15 below this model's best.
+# In nats. Rounding can swap two nearly equal tokens, but a random token is about 15 below this model's best.
 _LARGEST_SHORTFALL = 2.0
 
 

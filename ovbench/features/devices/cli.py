@@ -45,7 +45,7 @@ def devices(
         raise InputError("--threads is for the probe.", "Add --probe, or leave it out.")
     thread_counts: tuple[int, ...] = ()
     if threads is not None:
-        # Going through a plan checks the counts as `ovbench run` would.
+        # Going through a plan checks the counts as `ovbench run` would. Its model is a placeholder.
         plan = parse_plan({"models": "any", "threads": parse_value(OPTIONS["threads"], threads)})
         thread_counts = plan.threads
 

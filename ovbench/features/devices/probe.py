@@ -22,21 +22,23 @@ from ovbench.pipelines.genai.loading import core
 from ovbench.schema.errors import OvbenchError
 from ovbench.schema.machine import Limits
 
+# The arithmetic is measured with this many tokens through a square matrix of this width.
 _WIDTH = 2048
 _TOKENS = 512
 # The matrix for the bandwidth has at least this many bytes, and is this many times the processor's cache.
 _LEAST_BYTES = 2**29
 _TIMES_THE_CACHE = 8
-# The array, OpenVINO's constant, and its repacked copy.
-_COPIES = 3
+# That matrix is in memory three times: as our array, as OpenVINO's constant, and repacked for the kernel.
+_MATRIX_COPIES = 3
+# Each of the three measurements gets this many turns, and a turn lasts at least this long.
 _TURNS = 12
 _TURN_S = 0.2
 _ZERO_POINT = 127
-# With it, a product is about as large as its input, so that a chain of them stays finite in 16 bits.
-# 74 is the standard deviation of random bytes.
+# Weights with this scale give outputs about as large as their inputs, so a chain of multiplications stays
+# finite in 16 bits. 74 is the standard deviation of random bytes, and each output sums _WIDTH terms.
 _SCALE = 1 / (74 * _WIDTH**0.5)
-# A discrete GPU takes about a millisecond to get a call's input and return its output.
-_SHORTEST_CALL_S = 0.03
+# A discrete GPU takes about 1 ms to receive a call's input and return its output, which is 3% of this.
+_LONG_ENOUGH_S = 0.03
 _LONGEST_CHAIN = 1024
 
 
@@ -48,7 +50,7 @@ def measure_limits(device: str, threads: int | None) -> Limits:
     is_cpu = kind_of(device) == "CPU"
     cache_bytes = last_level_cache_bytes() if is_cpu else None
     matrix_bytes = max(_LEAST_BYTES, _TIMES_THE_CACHE * (cache_bytes or 0))
-    needed_bytes = _COPIES * matrix_bytes
+    needed_bytes = _MATRIX_COPIES * matrix_bytes
     if needed_bytes > available_bytes():
         raise OvbenchError(
             f"the probe needs {needed_bytes / 2**30:.1f} GiB of free memory.", "Close other programs."
@@ -65,7 +67,7 @@ def measure_limits(device: str, threads: int | None) -> Limits:
     float_request = _matmul_request(ops.constant(float_weights), _TOKENS, device, settings, chain_length)
     int8_request = _matmul_request(_dequantized(byte_weights), _TOKENS, device, settings, chain_length)
 
-    # They take turns, so that a slow spell of the machine cannot cover all calls of one kind.
+    # The three requests take turns, so that a slow spell of the machine cannot cover all calls of one kind.
     memory_s = float_s = int8_s = math.inf
     for _ in range(_TURNS):
         memory_s = min(memory_s, _shortest_call_s(memory_request))
@@ -88,12 +90,15 @@ def measure_limits(device: str, threads: int | None) -> Limits:
     )
 
 
-def _choose_chain_length(weights: Any, device: str, settings: dict[str, object]) -> int:
-    """Find how many products in a row make a call so long that its copies of data do not count."""
+def _choose_chain_length(float_weights: Any, device: str, settings: dict[str, object]) -> int:
+    """Find how many multiplications in a row make a call so long that moving its input and output is minor.
+
+    `float_weights` is a numpy array. On a device that is too fast for that, return _LONGEST_CHAIN.
+    """
     chain_length = 1
     while chain_length < _LONGEST_CHAIN:
-        request = _matmul_request(ops.constant(weights), _TOKENS, device, settings, chain_length)
-        if _shortest_call_s(request) >= _SHORTEST_CALL_S:
+        request = _matmul_request(ops.constant(float_weights), _TOKENS, device, settings, chain_length)
+        if _shortest_call_s(request) >= _LONG_ENOUGH_S:
             break
         del request  # Free this model before the next is compiled.
         chain_length *= 4
@@ -111,16 +116,16 @@ def _dequantized(byte_weights: Any) -> Any:
 
 
 def _matmul_request(
-    weights: Any, tokens: int, device: str, settings: dict[str, object], chain_length: int = 1
+    weights_node: Any, tokens: int, device: str, settings: dict[str, object], chain_length: int = 1
 ) -> Any:
-    """Compile a model that multiplies its input with the node `weights`, `chain_length` times in a row.
+    """Compile a model that multiplies its input with `weights_node`, `chain_length` times in a row.
 
     Return an inference request for it, whose input is filled with a random vector for each token.
     """
     parameter = ops.parameter([1, tokens, _WIDTH], np.float32)
     result = parameter
     for _ in range(chain_length):
-        result = ops.matmul(result, weights, transpose_a=False, transpose_b=True)
+        result = ops.matmul(result, weights_node, transpose_a=False, transpose_b=True)
     model = ov.Model([result], [parameter])
     compiled = core().compile_model(model, device, {"PERFORMANCE_HINT": "LATENCY", **settings})
     request = compiled.create_infer_request()
@@ -129,7 +134,7 @@ def _matmul_request(
 
 
 def _shortest_call_s(request: Any) -> float:
-    """Run a request over and over for one turn, and return its best time, which no disturbance is part of."""
+    """Run a request over and over for one turn, and return its best time, as the least disturbed one."""
     call_times_s: list[float] = []
     while sum(call_times_s) < _TURN_S:
         started = time.perf_counter()
@@ -139,8 +144,11 @@ def _shortest_call_s(request: Any) -> float:
 
 
 def last_level_cache_bytes() -> int | None:
-    """Return the size of all the processor's last-level caches together, or None anywhere but on Linux."""
-    # Each core lists the caches that it uses. The cores that share a cache tell it from others of its level.
+    """Return the size of all the processor's last-level caches together.
+
+    Return None if /sys lists no cache, which is always so outside Linux.
+    """
+    # A shared cache is listed under each of its cores. Keying it by that list of cores counts it only once.
     sizes_by_level: dict[int, dict[str, int]] = {}
     for folder in Path("/sys/devices/system/cpu").glob("cpu*/cache/index*"):
         with contextlib.suppress(OSError, ValueError):

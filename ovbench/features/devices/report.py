@@ -119,7 +119,10 @@ def _prefill_gflop_s(row: SpeedRow) -> float | None:
 
 
 def _gflop_s_limit(row: SpeedRow, limits: Limits) -> float:
-    """Return the limit of arithmetic for the row's weights. Quantized ones may be computed in either way."""
+    """Return the limit of arithmetic for the row's weights.
+
+    Quantized weights may run through the float or the quantized kernels, so they get the higher limit.
+    """
     if row.case.model.weights in _FLOAT_WEIGHTS:
         return limits.float_gflop_s
     return max(limits.float_gflop_s, limits.quantized_gflop_s)
@@ -155,7 +158,7 @@ def _runtime_converts_weights(row: SpeedRow) -> bool:
 
 
 def _why_no_shares(row: SpeedRow, limits: Limits | None) -> str | None:
-    """Say why a row can have neither share. None means that it has both a footprint and limits that apply."""
+    """Say why a row can have neither share. Return None if it has a footprint, and limits that apply."""
     footprint = row.case.model.footprint
     if not footprint:
         return "the model's weights are not known"
@@ -165,7 +168,7 @@ def _why_no_shares(row: SpeedRow, limits: Limits | None) -> str | None:
         if _device_of(row) == "CPU" and row["threads"]:
             return f"ovbench devices --probe --threads {row['threads']} has not been run"
         return "its device was not probed"
-    if row["core_type"]:
+    if row["core_type"]:  # The user chose the kind of cores with --core-type.
         return "the probe ran on the runtime's own choice of cores"
     return None
 
@@ -185,7 +188,10 @@ def _why_no_bandwidth_share(row: SpeedRow, footprint: Footprint, limits: Limits)
 
 
 def _sections(subject: Subject) -> Iterator[Section]:
-    """Yield a section of the report on the rows that ovbench generated itself on a probed host, if any."""
+    """Yield a section of the report on the rows that ovbench generated itself on a probed host, if any.
+
+    Imported rows, which have no `samples`, and the rows of a server are left out.
+    """
     all_rows = subject.analysed.rows
     rows = [row for row in all_rows if row.samples and row.host.limits and row.runs_in_worker]
     if rows:

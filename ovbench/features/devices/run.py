@@ -66,7 +66,7 @@ def _probe_device(worker: Worker, host: Host, device: str, threads: int | None, 
 def with_limits(known: Sequence[Limits], new: Limits) -> tuple[Limits, ...]:
     """Add a probe's limits to the known ones, sorted by device and thread count.
 
-    They replace those of the same device and threads, but a disturbed probe never replaces a quiet one.
+    The new limits replace those of the same device and threads, unless only the new probe was disturbed.
     """
     limits_by_key: dict[tuple[str, int], Limits] = {}
     for limits in (*known, new):

@@ -23,8 +23,10 @@ from ovbench.schema.trial import Contention, Trial, seconds_between
 
 # The first and the last speed of a process are each taken from a fifth of its trials.
 _STRETCH_COUNT = 5
-# Neighbouring trials are alike, so the usual 0.05 would take every slow wave for a step.
+# The p-value that a step in speed must reach. Neighbouring trials are correlated, so the usual 0.05 would
+# take every slow wave for a step.
 _P_LIMIT = 0.001
+# A sign of heat is a clock that fell by more than this share, or a CPU within so many degrees of its limit.
 _LEAST_CLOCK_DROP = 0.05
 _NEAR_THE_LIMIT_C = 3
 # A disturbance explains a slowdown only if it grew by this factor, and was not just there from the start.
@@ -68,7 +70,7 @@ class Timeline:
         levels = find_levels([moment.speed for moment in self.moments], _P_LIMIT)
         step_indexes = [indexes[0] for indexes in levels.indexes[1:]]
         for start, end in pairwise([*step_indexes, len(self.moments)]):
-            # A slow start is no excuse for a later fall, and neither is an earlier fall.
+            # The higher of the two counts, so that neither a slow start nor an earlier dip hides this fall.
             speed_before = max(self._first_speed(start), _median_speed(self.moments[:start]))
             # Both the new level and all the rest must be slower.
             speed_after = max(_median_speed(self.moments[start:end]), _median_speed(self.moments[start:]))
@@ -84,10 +86,12 @@ class Timeline:
 
     @property
     def sustained_ratio(self) -> float | None:
-        """The speed of the last fifth of the trials over that of the first, or None if there are too few.
+        """The speed of the last fifth of the trials over that of the first.
 
-        Where there is a slowdown, the first stretch ends there at the latest, and the last one begins there
-        at the earliest. A laptop may be fast for less than a fifth of the time.
+        It is None with fewer than two trials for each workload.
+
+        Neither fifth reaches across a slowdown, since a laptop may be fast for less than a fifth of the time.
+        The first is cut short at the slowdown, and the last begins there at the earliest.
         """
         if len(self.moments) < 2 * len(self.rows):
             return None
@@ -177,7 +181,10 @@ def _decode_speed(sample: GenerationReading) -> float:
 
 
 def slowdown_finding(timeline: Timeline, name: str) -> Finding | None:
-    """Blame a slowdown on a disturbance, on heat, or on an unknown cause. Return None if there is none."""
+    """Blame a slowdown on a disturbance, on heat, or on an unknown cause.
+
+    `name` is what the message calls the process. Return None if the timeline has no slowdown.
+    """
     index = timeline.slowdown_index
     if index is None:
         return None

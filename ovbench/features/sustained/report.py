@@ -85,7 +85,7 @@ def _analyse(analysed: Analysed, _: Stored) -> Analysed:
 
 
 def _timelines_by_name(analysed: Analysed) -> dict[str, Timeline]:
-    """Name each timeline after its case, and also after its first workload if it lacks some of the case's."""
+    """Name each timeline after its case. Add its first workload if it has only some of the case's rows."""
     name_case = case_namer(analysed.rows)
     timelines = {}
     for timeline in analysed.derived.get("sustained", ()):
@@ -138,7 +138,7 @@ def _overview_cells(analysed: Analysed, summary: CaseSummary) -> Iterator[Cell]:
 def _counter_points(timeline: Timeline, read_counter: _ReadCounter) -> list[tuple[float, float]]:
     """Return the time and the mean value of one counter for each second, weighted by the trials' lengths.
 
-    The value of a single trial is too rough, since CPU time is counted in ticks that can be as long as it.
+    The value of a single trial is too rough, since CPU time is counted in ticks that can last a whole trial.
     """
     points = []
     for _, moments in itertools.groupby(timeline.moments, key=lambda moment: int(moment.at_s)):
@@ -155,6 +155,7 @@ def _counter_points(timeline: Timeline, read_counter: _ReadCounter) -> list[tupl
                 weights.append(moment.counters.wall_s)
         if values:
             mean = statistics.fmean(values, weights)
+            # The CPU time of other processes is a difference of two counters, and can come out below 0.
             points.append((times_s[0], max(mean, 0)))
     return points
 

@@ -18,7 +18,10 @@ class Sustained(Rounds):
     """A schedule that runs a case's workloads over and over, in place of a set number of repeats."""
 
     def _run_group(self, cases: Sequence[PreparedCase], number: int, shuffler: random.Random) -> None:
-        """Run one case in round `number` until a trial fails, or the time is up and all workloads ran."""
+        """Run one case in round `number` until a trial fails, or the time is up and all workloads ran.
+
+        Under --duration every group holds a single case, so `shuffler` is not needed.
+        """
         (prepared,) = cases
         duration_s = self.plan.duration or 0
         with contextlib.closing(CaseSession(prepared, self.recorder, self.plan.timeout, number)) as session:
