@@ -136,6 +136,7 @@ class FleetRecorder:
             "environments": record.environments | host_record.environments,
             "cases": record.cases | host_record.cases,
             "exams": record.exams | host_record.exams,
+            "reference": record.reference or host_record.reference,
             "model_findings": _merged_model_findings([*record.model_findings, *host_record.model_findings]),
         }
         self._record = record.model_copy(update=changes)
@@ -205,6 +206,8 @@ class FleetRecorder:
                 "environments": {key: record.environments[key] for key in assignment.environment_ids},
                 "cases": {key: record.cases[key] for key in assignment.case_ids},
                 "findings": assignment.findings,
+                # The stored one may be another host's export. `Job.request` has compared its source.
+                "reference": None,
             }
         )
 

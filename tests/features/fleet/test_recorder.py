@@ -13,7 +13,7 @@ from ovbench.features.fleet.shares import share_of
 from ovbench.runner.resume import check_same_setup
 from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Environment
-from ovbench.schema.model import Recipe
+from ovbench.schema.model import ModelInfo, Recipe
 from ovbench.schema.plan import parse_plan
 from ovbench.schema.record import Schedule
 from ovbench.store.reader import read_store
@@ -31,7 +31,7 @@ def open_recorder(folder, shared_by=(), **values):
     return FleetRecorder(job, writer, writer.reopen(), None)
 
 
-def visit(recorder, name, cases=CASES, shared_by=(), release="1", planned=CASES, **hardware):
+def visit(recorder, name, cases=CASES, shared_by=(), release="1", planned=CASES, reference=None, **hardware):
     """A host tells what it is, and measures these cases."""
     host, environment = (
         HOST.model_copy(update={"name": name, **hardware}),
@@ -41,7 +41,8 @@ def visit(recorder, name, cases=CASES, shared_by=(), release="1", planned=CASES,
     own = stored(entries, host, environment, schedule=Schedule(rounds=3, repeats=3))
     shares = tuple(dict.fromkeys(share_of(one, shared_by) for one in planned))
     group = recorder.accept_host(name, Survey(setup=own.record, shares=shares, skipped=()))
-    recorder.take_record(name, group, share_of(cases[0], shared_by), own.record)
+    record = own.record.model_copy(update={"reference": reference})
+    recorder.take_record(name, group, share_of(cases[0], shared_by), record)
     for trial in own.trials:
         recorder.take_trial(trial)
     return group
@@ -110,6 +111,15 @@ def test_a_resumed_sweep_keeps_the_environments_of_its_hosts(tmp_path):
     visit(open_recorder(tmp_path, python="old/venv"), "a")
     with pytest.raises(InputError, match="other settings"):
         open_recorder(tmp_path, python="new/venv")
+
+
+def test_the_reference_of_an_embedding_model_is_stored_and_not_held_against_another_hosts_export(tmp_path):
+    recorder = open_recorder(tmp_path)
+    exports = {name: ModelInfo(source="org/big", name="big", content_hash=name) for name in "ab"}
+    for name, export in exports.items():
+        visit(recorder, name, reference=export)
+    assert read_store(tmp_path).record.reference == exports["a"]
+    assert open_recorder(tmp_path).earlier("b", "").record.reference is None
 
 
 def test_what_a_resumed_sweep_may_change(tmp_path):
