@@ -1,4 +1,7 @@
-"""Multiply a plan's thread counts and OpenVINO properties for each device, and check them."""
+"""Multiply a plan's thread counts and OpenVINO properties for each device, and check them.
+
+An axis is an option with a list of values to sweep. Some axes, such as --pinning, stand for a property.
+"""
 
 import itertools
 from collections import defaultdict
@@ -55,7 +58,7 @@ def _property_values(plan: Plan, *, with_cpu_settings: bool) -> dict[str, Sequen
 def refuse_unusable_properties(settings: Mapping[str, Sequence[DeviceSettings]], worker: Worker) -> None:
     """Raise InputError for a property's value that none of its devices takes. `settings` is by device.
 
-    Such a value is a mistake. One that only some devices refuse will fail just their cases.
+    Such a value is a mistake. A value that only some devices refuse will fail just the runs on those devices.
     """
     devices_by_property: dict[tuple[str, Scalar], list[str]] = defaultdict(list)
     for device, combinations in settings.items():

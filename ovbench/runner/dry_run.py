@@ -1,7 +1,8 @@
 """Forecast what a plan would run, and roughly for how long. No weights are downloaded, exported or loaded.
 
-In each round, every case (a model with its settings) is loaded in a fresh process. That runs a warm-up for
-each workload (a prompt with its lengths), and then measures it `repeats` times.
+In each round, every case (a model with its settings) is loaded in a fresh process. The process runs a warm-up
+for each workload (a prompt with its lengths), and then measures it `repeats` times. `runs_in_worker` is
+false for a model on a server.
 """
 
 import functools
@@ -20,17 +21,17 @@ from ovbench.schema.model import LANGUAGE_KINDS
 from ovbench.schema.plan import Plan
 from ovbench.schema.record import Schedule
 
-# What one AVX2 core did with SmolLM2-135M. A faster machine, or a GPU, takes several times less.
+# Measured on one AVX2 core with SmolLM2-135M. A faster machine, or a GPU, needs several times less time.
 _DECODE_WEIGHT_BYTES_PER_S = 4.5e9
 _PREFILL_WEIGHT_BYTES_PER_S = 35e9
 _CORES_THAT_SATURATE_MEMORY = 8
 _START_S = 3.0
 _LOAD_BYTES_PER_S = 1e9
-# A server is not asked, so nothing is known of it.
+# A dry run does not contact a server, so these are only assumed.
 _SERVER_START_S = 1.0
 _SERVER_DECODE_STEP_S = 1 / 30
 _SERVER_PREFILL_TOKEN_S = 1 / 300
-# A trial or a warm-up of a model that writes no text step by step.
+# The time of one trial or warm-up of a model that is no language model, such as an embedding model.
 _CALL_S = 0.5
 _TEMPLATE_TOKENS = 30
 _CHARACTERS_PER_TOKEN = 4
@@ -113,6 +114,7 @@ def _check_without_running(request: RunRequest) -> Run:
     """Take a run through those of its checks that need no download, no export and no server."""
     with open_run(request) as run:
         run.prepare(dry_run=True)
+        # `unmade` has the cases whose model would need a download, an export or a request to a server.
         is_checked_in_full = not (request.plan.reference or run.prepared.unmade)
         if run.earlier and is_checked_in_full:
             # This refuses to resume an earlier run with other cases or workloads.
@@ -124,7 +126,7 @@ def _expected_schedule(plan: Plan, cases: Sequence[Case]) -> Schedule:
     schedule = first_schedule(plan, cases)
     if schedule.rounds or budget_s(plan):
         return schedule
-    # The run chooses for itself, and takes about as long as with these numbers.
+    # The run will choose its own rounds and repeats, but takes about as long as it would with these.
     return Schedule(rounds=rounds_for_default_repeats(len(cases)), repeats=DEFAULT_REPEATS)
 
 

@@ -30,7 +30,7 @@ class Interpreter:
     """A Python environment that workers run in."""
 
     name: str | None
-    """What reports call it, or None where the plan chose no environment."""
+    """The environment's name in reports, or None where the plan chose no environment."""
     executable: str | None
     """The path of its Python, or None for the one that we run in."""
     environment: Environment
@@ -94,8 +94,8 @@ def _ask_for_environment(typed: str, executable: str, runtime: str) -> Environme
 def newer_tokenizer_release(model: ModelInfo, environment: Environment) -> str | None:
     """Return the release that converted the model's tokenizer if it is newer than this environment's.
 
-    Such a tokenizer can crash the older release, as one of 2026.4 does 2026.3. None means that it is not
-    newer, or that a version is unknown.
+    Such a tokenizer can crash the older release: one converted by 2026.4 crashes 2026.3. None means that the
+    converting release is not newer, or that a version is unknown.
     """
     converted_by = _major_and_minor(model.exporter_versions.get(_TOKENIZERS_PACKAGE, ""))
     installed = _major_and_minor(environment.versions.get(_TOKENIZERS_PACKAGE, ""))

@@ -17,7 +17,7 @@ _VALUE_SYNONYMS = {"on": "true", "off": "false", "none": "false"}
 
 _Rule = Mapping[str, Sequence[Scalar]]
 _Terms = dict[str, set[str]]
-"""For each key, the normalized values that a rule asks for, or that a case or a workload answers to."""
+"""For each key, the normalized values that a rule asks for, or by which a case or a workload is matched."""
 
 
 def kept_workloads(
@@ -54,7 +54,7 @@ def _without(workload_ids: tuple[str, ...], excluded: set[str]) -> tuple[str, ..
 
 
 def _case_terms(case: Case) -> _Terms:
-    """Give the values that a case answers to. A model answers to its path, its name and its label."""
+    """Return the values by which a rule can match a case. For its model, those are path, name and label."""
     terms = _as_terms({"label": case.label, "model": case.model.source, **case_traits(case)})
     terms["model"].add(_normalized(case.model.name))
     terms["model"].add(_normalized(case.label))

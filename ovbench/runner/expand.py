@@ -3,6 +3,9 @@
 A case is one model on one device with one set of settings, and needs a process of its own. A workload is what
 is asked of a loaded case, such as a prompt with its lengths. Until the models are made (downloaded or
 exported), each case holds a stand-in for its model, with only the name and the recipe for the export.
+
+An axis is an option with a list of values to sweep. `typed` is a name as the user typed it, and
+`runs_in_worker` is false for a model on a server.
 """
 
 import itertools
@@ -40,7 +43,7 @@ class Skip:
     """The workload that is skipped, or None for the whole case."""
     reason: OvbenchError
     failed: bool = False
-    """The case is possible, but its model could not be made."""
+    """Whether the case is possible, but its model could not be made."""
 
 
 @dataclass
@@ -143,7 +146,7 @@ def _local_cases(
     worker: Worker,
     skip_absent_devices: bool,
 ) -> list[Case]:
-    """Make the cases of the models that are no servers. This also fills in `expansion.interpreters`."""
+    """Make the cases of the models that are not on a server. This also fills in `expansion.interpreters`."""
     drafts = _draft_models(plan, expansion)
     adapters = _adapters(plan, expansion)
     interpreters = survey_interpreters(plan.python, expansion.runtime, expansion.own_environment)
@@ -155,7 +158,7 @@ def _local_cases(
     for python, interpreter in expansion.interpreters.items():
         devices = _devices(plan, interpreter, expansion, skip_absent_devices)
         settings_by_device = {device: settings_for_device(plan, device, devices) for device in devices}
-        # The worker runs in our own environment, so it cannot tell what another one takes.
+        # The worker runs in our own environment, so it cannot tell which properties another one takes.
         if interpreter.executable is None:
             present = [device for device in devices if (python, device) not in expansion.absent_devices]
             refuse_unusable_properties({device: settings_by_device[device] for device in present}, worker)
@@ -185,7 +188,7 @@ def _local_cases(
 
 
 def _devices(plan: Plan, interpreter: Interpreter, expansion: Expansion, skip_absent: bool) -> list[str]:
-    """Resolve the plan's devices in one environment. Note the absent ones in `expansion`, or raise."""
+    """Resolve the plan's devices in one environment. An absent one raises, unless `skip_absent` is set."""
     devices = []
     for typed in plan.device:
         try:
@@ -193,7 +196,7 @@ def _devices(plan: Plan, interpreter: Interpreter, expansion: Expansion, skip_ab
         except InputError as error:
             if not skip_absent:
                 raise
-            # Its cases are made all the same, for the exclude rules to match.
+            # The absent device's cases are made all the same, for the exclude rules to match.
             expansion.absent_devices[interpreter.name, typed.upper()] = error
             devices.append(typed.upper())
     return list(dict.fromkeys(devices))

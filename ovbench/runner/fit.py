@@ -3,6 +3,9 @@
 It has to fit the model's context and the machine's memory. That is checked twice. Before a model is made
 (downloaded or exported), the case is a "stand-in" with only the model's name and recipe, and an estimate
 rules out what is sure to fail. Afterwards, the model itself decides.
+
+A workload's `Shape` is the most room that it takes: its batch size, input tokens and new tokens. A pipeline
+holds the rules for one kind of model. `runs_in_worker` is false for a model on a server.
 """
 
 import functools
@@ -27,7 +30,7 @@ from ovbench.schema.text import counted
 _FEWER_TOKENS = "Lower --batch, --beams or --max-new-tokens, or shorten the prompts."
 _FEWER_USERS = "Lower --concurrency or --max-in-flight, or give a smaller --kv-cache-tokens."
 _EMPTY_SHAPE = Shape(batch=0, input_tokens=0, new_tokens=0)
-# Enough of a huge text to fill any context, and little enough to tokenize at once.
+# Of a huge text, only so many characters for each token of the context are tokenized. That fills any context.
 _CHARACTERS_PER_TOKEN = 16
 
 
@@ -39,7 +42,7 @@ class Fitter:
         """
         self._expansion = expansion
         self._users = users
-        # Read once, and before a tokenizer takes some, so that all cases meet the same figure.
+        # Read once, before any tokenizer takes memory, so that all cases are checked against the same figure.
         self._available_bytes = available_bytes()
         # A plan may have thousands of cases, which share a few models and prompts.
         self._is_at_hand = functools.cache(self._is_at_hand_uncached)
@@ -61,7 +64,7 @@ class Fitter:
     def foreseen_skips(self, stand_in: Case, workload_ids: Sequence[str]) -> dict[str, Skip]:
         """Find the workloads that are sure not to run, by their ids, so that no model is made in vain.
 
-        Nothing is ruled out for a model that is at hand, since that will tell more exactly, and at once.
+        Nothing is ruled out for a model that is at hand, since `fitted` can check that exactly and at once.
         """
         sources = [self._source(model) for model in models_of(stand_in)]
         if all(source.folder and not source.needs_export for source in sources):
@@ -97,7 +100,7 @@ class Fitter:
         draft_key = None
         if speculation and speculation.draft:
             draft_key = (speculation.draft.source, speculation.draft_device)
-        # These are all that decide the answer.
+        # The answer depends on nothing but the parts of this key.
         key = (stand_in.model.source, stand_in.model.recipe, stand_in.device, stand_in.python, draft_key)
         if key not in self._weight_refusals:
             case = self._estimated_case(stand_in, with_cache=False)
@@ -145,7 +148,10 @@ class Fitter:
         return None
 
     def _least_prompt_tokens(self, typed: str, workload: Workload, context: int) -> int:
-        """Count the first turn's tokens, without the template. Where it is sure to fit, just return 1."""
+        """Count the tokens of the history and the first turn, without the chat template.
+
+        A text that is sure to fit is not tokenized, and counts as 1.
+        """
         earlier = [message.content for message in workload.prompt.history]
         text = "\n".join([*earlier, workload.prompt.turns[0]])
         # No token is shorter than a byte.
@@ -164,7 +170,10 @@ class Fitter:
     def _shape_or_refusal(
         self, case: Case, workload: Workload, shape: Shape | InputError, exact_tokens: int | None
     ) -> Shape | InputError:
-        """Apply the pipeline's rules, and then check the memory. `exact_tokens` is the input's, if known."""
+        """Apply the pipeline's rules, and then check the memory.
+
+        `exact_tokens` is the input's length, or None where only an estimate is known.
+        """
         pipeline = pipeline_for(case.model.kind)
         if reason := pipeline.why_unloadable(case, self._users):
             return reason

@@ -1,6 +1,7 @@
 """Find what a plan names: its models and its LoRA adapters. Make the workloads for that kind of model.
 
 A workload is what is asked of a loaded model, such as a prompt with its lengths. No weights are fetched yet.
+A pipeline is the code for one kind of model, and `runs_in_worker` is false for a model on a server.
 """
 
 from collections.abc import Sequence
@@ -23,7 +24,7 @@ class Located:
 
     workloads: Sequence[Workload]
     sources: dict[str, Source]
-    """Where each model comes from, with the draft models."""
+    """Where each model comes from. The draft models are included."""
     adapters: dict[str, tuple[Adapter, Path]]
     """Each LoRA adapter and its file."""
 
@@ -31,7 +32,8 @@ class Located:
 def locate_inputs(plan: Plan, workloads: Sequence[Workload] | None = None) -> Located:
     """Find the plan's models, and have their pipeline make the workloads.
 
-    A caller may bring workloads instead. Without recordings or documents, they need language models.
+    A caller may bring `workloads` instead. Unless those have recordings or documents, every model has to be a
+    language model. If all models are on servers, no draft models or adapters are looked for.
     """
     least_workloads = len(workloads) if workloads else 1
     refuse_too_many(plan, least_workloads)

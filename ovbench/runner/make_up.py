@@ -7,6 +7,10 @@ Each process should have, for each workload, a calm (undisturbed) measurement of
 - the "steps" of a whole answer, unless the workload gets only short trials, which end after the start.
 
 A short wait is also measured a few more times, since it scatters most.
+
+A workload is a prompt with its lengths, and a session holds one case (a model with its settings) in a
+process. A row is all the trials of one workload on one case. `JudgedTrial.lost` names the spans of a trial
+that were too disturbed to count.
 """
 
 import random
@@ -23,12 +27,12 @@ from ovbench.runner.session import CaseSession, Slot
 from ovbench.runner.short_turns import Work
 from ovbench.schema.trial import Trial
 
-# The time for extra trials is enough to wait out most bursts of other work. A longer round has more to make
-# up for.
+# Extra trials get at least the time to wait out most bursts of other work. A longer round has more to make up
+# for, so it gets a share of its own time.
 _LEAST_TIME_S = 3.0
 _SHARE_OF_A_ROUND = 0.25
 _MOST_TRIES = 15
-# A trial has many steps but one first token. Either of these is enough.
+# A trial has many steps but one first token. That is measured until either of these amounts is reached.
 _ENOUGH_WAITING_MS = 100.0
 _ENOUGH_WAITS = 3
 # The steps after a first token show whether the machine was calm.
@@ -46,11 +50,11 @@ class _Coverage:
     best_wait_ms: float = 0
 
     def add(self, judged: JudgedTrial, *, has_earlier_process: bool) -> None:
-        """Count one more trial. `has_earlier_process` says whether another process has run the same."""
+        """Count one more trial. `has_earlier_process` says whether its row has trials of another process."""
         is_wait_doubtful = False
         are_steps_doubtful = False
         if not has_earlier_process:
-            # There is nothing to hold the trial against, so only the system's counters can tell.
+            # There is no trial to compare it with, so only the system's CPU counters can show a disturbance.
             is_wait_doubtful = judged.has_other_work_for(judged.wait_ms / 2)
             are_steps_doubtful = judged.has_other_work_for(judged.measured_ms)
 
@@ -68,7 +72,7 @@ class _Coverage:
 
     @property
     def has_enough_waits(self) -> bool:
-        """Tell whether one first token was calm, and enough were tried. The others need not be calm."""
+        """Tell whether enough first tokens were measured, of which at least one was calm."""
         if not self.has_calm_wait:
             return False
         return self.tries >= _ENOUGH_WAITS or self.tries * self.best_wait_ms >= _ENOUGH_WAITING_MS
@@ -81,7 +85,7 @@ def make_up(
     shuffler: random.Random,
     must_stop: Callable[[], bool],
 ) -> None:
-    """Let the loaded cases take more turns until each has enough that is calm, or the time for that is up.
+    """Run extra trials of the loaded cases until each has enough calm ones, or the time for that is up.
 
     The extra trials are numbered on from `repeats`. `short_work` is what needs no whole trial in this round.
     """
@@ -139,7 +143,8 @@ def _measure_what_is_lacking(
     if not session.loaded or has_failed or not turns:
         return
     pipeline = pipeline_for(session.prepared.case.model.kind)
-    # Copy also where nothing is lacking or the time is up, so that workloads of the same work stay equal.
+    # Two workloads that are the same work share their trials. They have to stay equal, so a trial is copied
+    # even if nothing is lacking or the time is up.
     if same_trials := pipeline.same_trials(session, slot):
         session.record_copies(same_trials, slot)
         return
@@ -159,7 +164,7 @@ def _measure_what_is_lacking(
 
     if has_calm_steps and all(turn.has_calm_wait for turn in turns):
         return
-    # It took that long while it was disturbed, and would take about half of that now.
+    # The first repeat was disturbed, and a calm one is expected to take about half of its time.
     disturbed_s = sum(trial.wall_s for trial in session.trials_of(slot.workload_id, repeat=1))
     if disturbed_s / 2 <= left_s:
         pipeline.run_trial(session, slot)

@@ -42,9 +42,9 @@ class Pipeline:
     run_trial: Callable[[CaseSession, Slot], None]
     """Runs and records the trial of a slot, with any warm-up that it needs."""
     same_trials: Callable[[CaseSession, Slot], Sequence[Trial]] = nothing
-    """Finds trials of this process that did a slot's very work for another workload."""
+    """Finds trials of another workload that did exactly a slot's work in this process, to be copied."""
     has_short_trials: Callable[[Case, Workload], bool] = lambda *_: False
-    """Tells whether a trial's first tokens are the same work without the later ones."""
+    """Tells whether a trial can be cut off after its first tokens, without changing the work for those."""
     run_short: Callable[[CaseSession, Slot, int], None] = _return_none
     """Times only this many tokens of a trial."""
     inspect: Callable[[Worker, LocalModel, Sequence[Workload]], Sequence[Finding]] = nothing
@@ -64,11 +64,14 @@ class Pipeline:
     cautions: Callable[[Sequence[Case]], Iterable[str]] = nothing
     """Gives the notes that the user should see before waiting for these cases."""
     add_reference: Callable[[LocalModel, PreparedCase, Worker], PreparedCase] | None = None
-    """Gives a case what --reference makes of its workloads. Without this, the quality feature does that."""
+    """Adds to a case the --reference model's outputs for its workloads.
+
+    None means that the `ScoringStage` compares with the reference instead, after the timed trials.
+    """
 
 
 class ScoringStage(Protocol):
-    """The scoring of the cases' quality, which comes after their timing. It reads its files when made."""
+    """The scoring of the cases' quality, which comes after their timing. Creating it reads its files."""
 
     def prepare(self, cases: Sequence[PreparedCase], worker: Worker, reference: Source | None) -> None:
         """Refuse bad input, before anything is measured."""

@@ -16,7 +16,11 @@ _COUNTLESS = 10**18
 
 
 def refuse_too_many(plan: Plan, workloads: int, *more_axes: Sized) -> None:
-    """Raise InputError if the plan exceeds a limit. `more_axes` are a feature's lists beside the plan's."""
+    """Raise InputError if the plan exceeds a limit.
+
+    `workloads` is the number of prompts that each case runs. `more_axes` are lists that a command sweeps in
+    addition to the plan's.
+    """
     cases = _count_cases(plan, more_axes)
     if cases > MAX_CASES:
         count = f"{cases:,}" if cases < _COUNTLESS else "countless"

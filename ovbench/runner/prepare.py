@@ -2,7 +2,8 @@
 
 To make a model is to download or export it. Until then, a case (a model with its settings) is a "stand-in",
 which has only the model's name and export recipe. A workload is a prompt with its lengths. What cannot run
-becomes a `Skip`, and then a finding.
+becomes a `Skip`, and then a finding, which is a note in the report. `runs_in_worker` is false for a model on
+a server, and a pipeline is the code for one kind of model.
 """
 
 from collections import defaultdict
@@ -49,7 +50,7 @@ class PreparedRun:
     unmade: Sequence[Case] = ()
     """In a dry run, those of the possible cases that only an estimate has checked."""
     reference: ModelInfo | None = None
-    """The model that gave the cases' `expected` values."""
+    """The --reference model, where its outputs were added to the cases as `expected`."""
 
 
 def prepare(
@@ -65,6 +66,8 @@ def prepare(
 
     `users` is for a load test: the most requests at once, each as long as the longest. `isolate` gives each
     prompt a process of its own. A dry run makes no model and asks no server.
+
+    Raise if a prompt can run on no case, or if no case is left.
     """
     fitter = Fitter(expansion, users)
     preparer = _Preparer(expansion, worker, progress, fitter)
@@ -182,7 +185,7 @@ class _Preparer:
         self._progress = progress
         self._made: dict[_ModelKey, LocalModel | OvbenchError] = {}
         self._makeable: set[_ModelKey] = set()
-        # These three go by location.
+        # The keys of these three are locations.
         self._shapes: dict[str, dict[str, Shape | InputError]] = {}
         self._served: dict[str, LocalModel] = {}
         self._unreachable: set[str] = set()
@@ -272,6 +275,7 @@ class _Preparer:
         """Open a model in the worker, tokenize every workload, and note what the pipeline finds in it.
 
         Return for each workload id its shape, which is the most room that it takes, or why it does not fit.
+        An unreachable server cannot count tokens, so its shapes have no input.
         """
         location = model.location
         workloads = self._expansion.workloads
@@ -299,7 +303,7 @@ class _Preparer:
     def _ask_server(self, label: str, model: LocalModel) -> LocalModel:
         """Return a server's model with what the server tells of it.
 
-        A server that fails keeps its cases, whose trials will then say why.
+        If the server fails, the model is returned as it is. Its cases stay, and their trials say why.
         """
         location = model.location
         if location in self._served:
@@ -338,7 +342,8 @@ def _with_made_models(
 def _split_into_processes(workloads: Mapping[str, Workload], isolate: bool) -> list[dict[str, Workload]]:
     """Divide a case's workloads among processes: first the single prompts, and then the conversations.
 
-    Conversations need a cache that single prompts must not meet. With `isolate`, each prompt is by itself.
+    A conversation reuses the work of its earlier turns from a cache, which single prompts must not use. With
+    `isolate`, each prompt has a process of its own.
     """
     conversations_last = sorted(workloads, key=lambda workload_id: workloads[workload_id].is_conversation)
     by_process: dict[tuple[bool, str | None], dict[str, Workload]] = defaultdict(dict)
@@ -363,7 +368,7 @@ def _refuse_prompts_that_run_nowhere(
 ) -> None:
     """Raise a skip's reason if its prompt runs on none of these cases, or if there are no cases.
 
-    A sweep may have holes, but a prompt that nothing can run is a mistake.
+    A sweep may skip some combinations, but a prompt that nothing can run is a mistake.
     """
     running_ids: set[str] = set()
     for _, workload_ids in cases:

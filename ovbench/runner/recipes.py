@@ -27,12 +27,14 @@ def recipe_for(
 ) -> Recipe | None:
     """Return the checked recipe for a model at one value of --weights, --compression and --device.
 
-    None means that an IR is used as it is. `sources` has all the plan's models, by the names that were typed.
+    None means that an IR is used as it is. An IR gets a recipe only to be checked against the export options.
+    `sources` has all the plan's models, by the names that were typed.
     """
     options = plan.model_dump(include={"group_size", "ratio", "symmetric"}, exclude_none=True)
     if compression:
         options["compression"] = compression
     if source.calibration and compression not in ("plain", PRESET):
+        # The source has the user's calibration text, and the recipe only its hash.
         options["calibration"] = content_id(source.calibration)
 
     if not source.needs_export:
@@ -61,8 +63,8 @@ def _default_weights(source: Source, device: str, options: Mapping[str, object])
     """Choose the weight format where --weights was not given."""
     if kind_of(device) == "NPU":
         return "int4-npu"
-    # An option for int4 alone is refused with the advice to add --weights. An IR cannot take that advice,
-    # so it is held against the format that these options mean.
+    # With int8, an option that only int4 takes is refused with the advice to add --weights. That would not
+    # help an IR, which is exported already, so the IR is checked against the int4 that the option implies.
     if not source.needs_export and any(key in options for key in _INT4_OPTIONS):
         return "int4"
     return "int8"
@@ -81,7 +83,7 @@ def _options_meant_for(weights: str, options: dict[str, object], plan: Plan) -> 
     sweep_has_integers = any(other.startswith("int") for other in plan.weights)
     if sweep_has_integers and not weights.startswith("int"):
         options.pop("symmetric", None)
-    # A preset makes every choice itself.
+    # The preset leaves every choice to optimum-intel, so the other options are for the other methods.
     sweep_has_other_methods = any(other != PRESET for other in plan.compression)
     if sweep_has_other_methods and options.get("compression") == PRESET:
         return {"compression": PRESET}

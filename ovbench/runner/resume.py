@@ -26,8 +26,8 @@ MAY_CHANGE = {*_HOW_LONG, "timeout", "max_quality_loss"}
 _FILES = {key for key, option in OPTIONS.items() if option.is_path}
 _SCORING = {option.key for option in QUALITY}
 _SCORING_FILES = _FILES & _SCORING
-# Files may have moved, so the ids of cases and workloads compare what they hold.
-# The repeats are compared with those that the stored schedule chose.
+# `resumed_record` compares these. Files may have moved, so it goes by the ids of cases and workloads, which
+# are hashes of their content. The repeats are compared with those that the stored schedule chose.
 _COMPARED_LATER = (_FILES - _SCORING) | {"prompt", "repeats"}
 _IN_SECONDS = {"budget", "duration", "cooldown"}
 
@@ -49,7 +49,7 @@ def check_same_plan(stored: RunRecord, now: Plan, *, is_scored_apart: bool) -> N
     elif is_scored_apart:
         may_differ |= _SCORING
     elif stored.reference and now.reference:
-        # `resumed_record` compares its content.
+        # `resumed_record` compares the reference by its content.
         may_differ |= {"reference"}
     before = _settings(stored.plan)
     after = _settings(now)
@@ -172,12 +172,12 @@ def resume_timed_run(earlier: Stored, now: RunRecord) -> RunRecord:
 
 
 def _not_interleaved(schedule: Schedule) -> Schedule:
-    """Note that some trials come long after the rest of their round, and so meet another machine."""
+    """Note that some trials run long after the rest of their round, when the machine's state may differ."""
     return schedule.model_copy(update={"interleaved": False, "alternated": False})
 
 
 def with_evaluations(stored: RunRecord, now: RunRecord) -> RunRecord:
-    """Give the record this command's quality evaluations and findings. Refuse to change ones that it has."""
+    """Add this command's quality evaluations (`exams`) and findings. Refuse to change stored evaluations."""
     if stored.exams and stored.exams.keys() != now.exams.keys():
         distinct_names = dict.fromkeys(evaluation.name for evaluation in stored.exams.values())
         names = ", ".join(distinct_names)

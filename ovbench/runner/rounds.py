@@ -1,7 +1,8 @@
 """Run round after round, until the plan, the clock or the figures say that it is enough.
 
 In a round, every case (a model with its settings) is measured once more in a fresh process. Where the plan
-does not fix the number of rounds, `schedule.rounds` is None until it is decided here.
+does not fix the number of rounds, `schedule.rounds` is None until it is decided here. A workload is a
+prompt with its lengths, and a row has the figures of one workload on one case.
 """
 
 import itertools
@@ -42,7 +43,7 @@ class Rounds(Turns):
 
     def _short_work(self) -> set[Work]:
         """Find the cases and workloads of which the next round needs to time only the first tokens."""
-        # An amount or a precision that the user asked for is one of whole trials.
+        # A user who asks for a number of trials or for a precision means whole trials.
         if not self._goes_by_time or self.plan.repeats is not None or self.plan.precision:
             return set()
         return short_work(build_rows(self.recorder.stored))
@@ -76,7 +77,12 @@ class Rounds(Turns):
             self._change_schedule(rounds=finished)
 
     def _needs_another_round(self, finished: int) -> bool:
-        """Tell whether another round should follow. With a time budget, that is while there is time."""
+        """Tell whether another round should follow.
+
+        A run with a time budget goes on while there is time. Any other does `FEWEST_ROUNDS`, and then more as
+        far as time allows: up to `USUAL_ROUNDS`, or beyond until its figures are precise enough ("settled").
+        It may pass its time to reach `USUAL_ROUNDS`, if that is likely to decide the ranking of its cases.
+        """
         has_time = self._affordable_rounds(finished) > finished
         if self.clock.budget_s:
             return has_time
@@ -96,9 +102,10 @@ class Rounds(Turns):
         return finished + max(0, further_rounds)
 
     def _decide_by_pilot(self, finished: int) -> None:
-        """Fix the rounds that --precision needs, from the spread of the first ones, if there are enough.
+        """Fix the rounds that --precision needs, from the spread of the first ones (the pilot).
 
-        That is done only once, since to stop when a confidence interval looks narrow would understate it.
+        While there is time, this decides nothing until the pilot gives a spread. It decides only once, since
+        stopping as soon as a confidence interval looks narrow would understate the interval.
         """
         assert self.plan.precision
         affordable = self._affordable_rounds(finished)

@@ -2,7 +2,8 @@
 
 A plan is what the user asked for. It expands into cases (a model with its settings) and workloads (a prompt
 with its lengths). The run's record, which becomes run.json, holds all of those, with the schedule and the
-status. `execute` shows the steps in their order.
+status. `execute` shows the steps in their order. A feature is a command that builds on a run, such as `tune`
+or `load`, and a pipeline is the code for one kind of model.
 """
 
 import contextlib
@@ -134,7 +135,7 @@ class Run:
         if dry_run and (reference or prepared.unmade):
             return prepared
         if reference and add_reference:
-            # This pipeline holds its timed trials against the reference, so nothing is scored afterwards.
+            # This pipeline compares its timed trials with the reference, so nothing is scored afterwards.
             self.scoring = None
             model = reference_model(reference, progress)
             cases = [add_reference(model, case, self._worker) for case in prepared.cases]
@@ -306,7 +307,7 @@ def new_record(plan: Plan, expansion: Expansion, command: Sequence[str] | None, 
 
 
 def probed_host() -> Host:
-    """Describe this machine, with its hardware limits if `ovbench devices` has probed and saved them."""
+    """Describe this machine, with its hardware limits if `ovbench devices` has saved a readable probe."""
     host = describe_host()
     try:
         probed = Host.model_validate_json(limits_file(host).read_bytes())

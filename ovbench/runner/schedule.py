@@ -3,6 +3,7 @@
 In each of a run's rounds, every case (a model with its settings) is loaded in a fresh process, which goes
 `repeats` times through the prompts. Once through is a "pass". In a `Schedule`, None means not yet decided,
 and `sets_aside` means that what other work on the machine disturbed is left out of the figures.
+`runs_in_worker` is false for a model on a server.
 """
 
 import math
@@ -17,15 +18,16 @@ from ovbench.schema.trial import Calls, Generation, Trial
 DEFAULT_REPEATS = 3
 ROUNDS_FOR_SEVERAL_CASES = 3
 FEWEST_ROUNDS = 3
-# Among fewer rounds, an interval is too often narrow by chance to stop on it.
+# With fewer rounds, a confidence interval is too often narrow by chance to be a reason to stop.
 USUAL_ROUNDS = 5
 PRECISION_BUDGET_S = 600.0
 # A default run has a minute for each case, of which starting and the report take a little.
 _CASE_S = 60.0
 _START_AND_REPORT_S = 6.0
-# A process is known well enough after this long. More time is better spent on another process.
+# The speed of one process is known well enough after this long. More time is better spent on a fresh process.
 _PROCESS_S = 1.5
 _SHARE_OF_LOADING = 0.25
+# A model that loads for longer than this gets only the fewest rounds.
 _QUICK_LOAD_S = 20.0
 _MOST_CHOSEN_REPEATS = 30
 
@@ -89,7 +91,7 @@ def rounds_for_default_repeats(cases: int) -> int:
 
 
 def time_for_a_process_s(loading_s: float) -> float:
-    """Say how long one process is worth measuring. The slower its loading, the less that adds to a round."""
+    """Return how long to measure in one process. After a slow load, more trials add little to a round."""
     return max(_PROCESS_S, _SHARE_OF_LOADING * loading_s)
 
 
@@ -117,6 +119,7 @@ def schedule_after_first_pass(
         if loading_s > _QUICK_LOAD_S:
             rounds = FEWEST_ROUNDS
     else:
+        # Loading is most of the cost, so repeats are cheap beside further rounds.
         repeats = DEFAULT_REPEATS
         rounds = rounds_for_default_repeats(len(stored.record.cases))
     return schedule.model_copy(update={"repeats": repeats, "rounds": schedule.rounds or rounds})

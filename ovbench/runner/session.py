@@ -2,7 +2,7 @@
 
 A case is a model with its settings, and a workload is a prompt with its lengths. A trial is one workload run
 once on one case; a conversation has one for each turn. A worker that is lost costs one trial, and is
-replaced.
+replaced. A trial's `payload` is its result or its failure.
 """
 
 import contextlib
@@ -91,7 +91,7 @@ class Recorder:
     def add(self, outcome: Watched | Failure | Score, **fields: object) -> Trial:
         """Make a trial of this host from an outcome and the other fields of `Trial`, and store it."""
         if isinstance(outcome, Watched):
-            # This has the payload, and beside it the memory, contention and energy.
+            # A `Watched` has the payload, and beside it the memory, contention and energy.
             fields.update(dict(outcome))
         else:
             fields["payload"] = outcome
@@ -167,9 +167,9 @@ class CaseSession:
         self.loaded: Worker | None = None
         """The worker that has the model loaded, or None before loading and after losing it."""
         self.warmed: set[object] = set()
-        """What this process has been warmed up for."""
+        """Keys for the warm-ups that this process has had. The code that runs the trials chooses them."""
         self.measured: set[str] = set()
-        """The ids of the workloads of which it has recorded a measured trial."""
+        """The ids of the workloads of which this session has recorded a measured trial that did not fail."""
         self.trials: list[Trial] = []
         """The trials that the latest process of this case has made."""
         self.process_id = ""
@@ -218,7 +218,10 @@ class CaseSession:
         return loading.worker
 
     def worker(self) -> Worker:
-        """Return the loaded worker, or else load a new one. Raise TrialFailedError if that fails."""
+        """Return the loaded worker, or else load a new one.
+
+        Raise TrialFailedError if loading fails, or has failed before in a way that is not worth another try.
+        """
         if self.loaded:
             return self.loaded
         if self._load_failures:

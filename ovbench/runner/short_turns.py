@@ -2,7 +2,8 @@
 
 A short trial generates only the "start" of an answer, its first SHORT_TOKENS tokens. The analysis completes
 it from the row's profile, which says how whole trials went on after their start. A row holds the trials of
-one workload on one case, from all rounds.
+one workload (a prompt with its lengths) on one case (a model with its settings), from all rounds, and has a
+reading for each trial. The "tail" of a whole trial is what comes after its start.
 """
 
 import statistics
@@ -17,7 +18,7 @@ from ovbench.runner.pipeline import pipeline_for
 from ovbench.schema.record import Stored
 from ovbench.schema.trial import Generation, Trial
 
-# A cost that comes only now and then needs a few trials to show itself.
+# A model may be slow only now and then, which takes a few whole trials to notice.
 _FEWEST_WHOLE_TRIALS = 3
 _WORTH_SAVING_S = 1.0
 _USUAL_PROCESS_SPREAD = 0.03
@@ -31,7 +32,7 @@ class Work(NamedTuple):
 
 
 def short_work(rows: Sequence[SpeedRow]) -> set[Work]:
-    """Find the long work of those cases whose whole trials ran so evenly that a start predicts the rest."""
+    """Find the workloads that can get short trials: long ones, on cases whose starts predict the tails."""
     short: set[Work] = set()
     candidates = [row for row in rows if _can_be_short(row)]
     for case_rows in group_rows(candidates, "case"):
@@ -40,10 +41,11 @@ def short_work(rows: Sequence[SpeedRow]) -> set[Work]:
     return short
 
 
-def _time_after_the_start_s(trial: Trial) -> float:
+def _tail_s(trial: Trial) -> float:
     """Say how much of a whole trial's time a short trial would have saved."""
     if trial.phase != "measured" or not isinstance(trial.payload, Generation):
         return 0
+    # Each time counts from the beginning. The first of these is that of the start's last token.
     later_times_ms = trial.payload.step_times_ms[SHORT_TOKENS - 1 :]
     if not later_times_ms:
         return 0
@@ -53,7 +55,7 @@ def _time_after_the_start_s(trial: Trial) -> float:
 
 def _can_be_short(row: SpeedRow) -> bool:
     """Tell whether short trials are possible for a row, and would save enough time to be worth it."""
-    # A server has no fresh processes to gain.
+    # For a model on a server, the time that is saved would buy no fresh processes.
     if not row.profile or not row.runs_in_worker:
         return False
     saved_ms = row["tpot_ms"] * (row["output_tokens"] - SHORT_TOKENS)
@@ -75,6 +77,7 @@ def _runs_evenly(case_rows: Iterable[SpeedRow]) -> bool:
             if "steps" not in reading.lost and reading.trial.copy_of is None:
                 whole_trials += 1
         completion_variance = row.profile.scatter**2 / row.profile.processes
+        # The next round adds one process.
         process_variance = _USUAL_PROCESS_SPREAD**2 / (row["processes"] + 1)
         variance_ratios.append(completion_variance / process_variance)
     return statistics.fmean(variance_ratios) <= 1 and whole_trials >= _FEWEST_WHOLE_TRIALS
@@ -106,7 +109,7 @@ def expected_round_s(stored: Stored, spent_s: float, short: Collection[Work]) ->
         if stored.record.schedule.is_extra(trial.repeat):
             spent_s -= trial.wall_s
             continue
-        tail_s = _time_after_the_start_s(trial)
+        tail_s = _tail_s(trial)
         if tail_s >= _WORTH_SAVING_S:
             tails_s[Work(trial.case_id, trial.workload_id)] += tail_s
             rounds_with_tails[trial.case_id].add(trial.round)

@@ -1,6 +1,7 @@
 """Decide which cases are loaded at the same time, each in its own process, so that they can take turns.
 
 Cases that take turns trial by trial meet the same state of the machine, but they all have to fit in memory.
+A case is a model with its settings. `runs_in_worker` is false for a model on a server.
 """
 
 from collections import defaultdict
@@ -18,7 +19,7 @@ from ovbench.schema.machine import Device
 _MEMORY_PER_WEIGHT_BYTE = 3
 _RUNTIME_BYTES = 300 * 2**20
 _DEVICE_MEMORY_PER_WEIGHT_BYTE = 1.5
-# Among more, a case waits so long for its turn that little is gained.
+# In a larger group, a case waits so long for its turn that little is gained.
 _MOST_TOGETHER = 8
 
 
@@ -32,9 +33,10 @@ class _Placement(NamedTuple):
 def groups_of(cases: Sequence[PreparedCase], free_bytes: int, share: float) -> list[list[PreparedCase]]:
     """Divide the cases into groups to be loaded together, filling one after another in the given order.
 
-    A group stays within `share` of the machine's `free_bytes`, and of each device's own memory.
+    A group of several stays within `share` of the machine's `free_bytes`, and of each device's own memory.
     """
-    # A case's conversations have a process of their own, which is never loaded beside its other one.
+    # A case has one process for conversations (`keep_history`) and one for single prompts. The two are never
+    # loaded together.
     groups_by_keep_history: dict[bool, list[list[PreparedCase]]] = defaultdict(list)
     for prepared in cases:
         groups = groups_by_keep_history[prepared.demand.keep_history]

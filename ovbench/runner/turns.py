@@ -34,7 +34,8 @@ from ovbench.schema.plan import Plan
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Schedule
 
-# The estimate of a case's memory lacks its activations, and a sweep that ran one by one must not fail.
+# The estimate of a case's memory lacks its activations. Cases that fit one by one must not run out of memory
+# because they were loaded together.
 _SAFE_MEMORY_SHARE = 0.5
 
 
@@ -78,7 +79,7 @@ class Turns:
     def _goes_by_time(self) -> bool:
         """Tell whether the run chooses by the clock how much it measures.
 
-        Where the user or a slow load has fixed the amount, exactly that is measured.
+        It does not where the user or a slow load has fixed the rounds. Then exactly those are measured.
         """
         if not self.schedule.sets_aside or self.plan.rounds is not None:
             return False
@@ -124,7 +125,7 @@ class Turns:
             sessions = [CaseSession(prepared, self.recorder, self.plan.timeout, number) for prepared in cases]
             for session in sessions:
                 stack.callback(session.close)
-            # With no repeats, every case is still loaded.
+            # With --repeats 0, every case is still loaded, although it may have no slot.
             needed = [session for session in sessions if repeats == 0 or _lacks_any(session, slots)]
             self._load(needed)
             loading_s = time.monotonic() - began
@@ -160,7 +161,8 @@ class Turns:
     def _loads_at_once(self, sessions: Sequence[CaseSession]) -> int:
         """Say how many cases may load at the same time: one for each core, unless their load times count.
 
-        They count in a run of a fixed amount, with --compile-cache, and the first time that a case is loaded.
+        Load times count in a run with a fixed number of trials, with --compile-cache, and the first time that
+        a case is loaded.
         """
         if self.plan.compile_cache or not self._goes_by_time:
             return 1
