@@ -38,10 +38,11 @@ def start_child(
 ) -> subprocess.Popen[bytes]:
     """Run a module of ours in a new interpreter. Its stdin is a pipe that closes when we die.
 
-    It gets a process group of its own, so that Ctrl-C reaches only the parent, which decides what ends.
+    The child gets a process group of its own, so that Ctrl-C reaches only us, and we decide what ends. It has
+    to watch its stdin to end with us, as `exit_with_parent` does.
     """
     launcher = Path(__file__).with_name("launcher.py")
-    # -P: the launcher's neighbours must not shadow a library.
+    # -P keeps the launcher's folder off sys.path, where our modules could shadow a library.
     command = [python or sys.executable, "-P", str(launcher), module, *arguments]
     variables = {**os.environ, **NO_TELEMETRY, "PYTHONUTF8": "1"}
     if environment:
@@ -81,7 +82,8 @@ def end_child(child: subprocess.Popen[bytes]) -> None:
         child.kill()
     child.wait()
     if sys.platform == "win32":
-        # A virtual environment's python.exe only launches the interpreter, which holds the files and memory.
+        # A virtual environment's python.exe only launches the real interpreter. That descendant holds the
+        # files and the memory, so wait for it too.
         psutil.wait_procs(descendants, timeout=_LONGEST_EXIT_S)
     if child.stdin:
         with contextlib.suppress(OSError):

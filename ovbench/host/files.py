@@ -29,7 +29,8 @@ class HeldError(PermissionError):
 def patiently(path: Path, change: Callable[[], object]) -> None:
     """Call `change`, and on Windows try again for a few seconds while another program holds `path` open.
 
-    A virus scanner or an indexer soon lets go. Raise HeldError if the file is still held after that.
+    A virus scanner or an indexer soon lets go. Raise HeldError if the file is still held after that. A
+    read-only file gives the same PermissionError on Windows, and so a HeldError too.
     """
     deadline = time.monotonic() + PATIENCE_S
     while True:
@@ -86,7 +87,7 @@ def scratch_folder(parent: Path | None = None) -> Iterator[Path]:
 
 
 def remove_abandoned_scratch(parent: Path) -> None:
-    """Remove the scratch folders in `parent` that were made by processes which no longer run."""
+    """Remove the scratch folders in `parent` that were made by ended processes of this machine."""
     prefix = _machine_prefix()
     for folder in parent.glob(f"{prefix}*"):
         pid_match = re.match(r"(\d{1,9})-", folder.name.removeprefix(prefix))

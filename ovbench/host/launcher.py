@@ -1,7 +1,7 @@
 """Run a module of ovbench in any interpreter: `python launcher.py MODULE ARGUMENT...`.
 
-This makes this very copy of ovbench importable, and nothing else from where it is installed. So a worker in
-another Python environment brings its own OpenVINO, but always speaks our version of the messages.
+The launcher makes this copy of ovbench importable, but none of the packages that are installed beside it. So
+a child in another Python environment uses that environment's OpenVINO, but always our version of the code.
 """
 
 import importlib.util

@@ -125,7 +125,8 @@ def _power_plan() -> str | None:
 def install_hint(extra: Literal["export", "eval", "fleet"]) -> str:
     """Return a sentence with the pip command that installs one of ovbench's extras.
 
-    The command names the libraries, not "ovbench[extra]": no index holds ovbench, and its clone may be gone.
+    An extra is a set of optional dependencies. The command names those libraries and not "ovbench[extra]",
+    since no package index holds ovbench, and the git clone that it was installed from may be gone.
     """
     pip_install = [sys.executable, "-m", "pip", "install"]
     libraries = _libraries_of_extra(extra)

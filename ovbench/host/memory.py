@@ -57,7 +57,7 @@ def _room_in_groups() -> Iterator[int]:
             controller = _VERSION_2
         else:
             continue
-        # Any group above may hold the limit. A container often sees only its own group, as the topmost.
+        # Any ancestor group may hold the limit. A container often sees only its own group, as the root.
         group = PurePosixPath(path.lstrip("/"))
         for level in (group, *group.parents):
             room = _room_in(_GROUPS / controller.folder / level, controller)

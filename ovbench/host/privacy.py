@@ -9,6 +9,7 @@ from typing import Any
 from ovbench.schema.options import OPTIONS
 from ovbench.schema.text import mark_model_texts
 
+# EOS_TOKEN is a model's end-of-sequence token, and no secret.
 _SECRET_NAME = re.compile(
     r"(?:^|[_-])(?:(?<!EOS_)token|secret|passw(?:or)?d|credentials?|(?:api|access)[_-]?key)$", re.IGNORECASE
 )
@@ -57,7 +58,10 @@ def _command_without_home(words: Sequence[str]) -> list[str]:
 
 @functools.cache
 def _home_pattern(home: str) -> re.Pattern[str]:
-    """Build a pattern that finds the home directory in any spelling, but not as part of a longer name."""
+    """Build a pattern that finds the home directory, but not as part of a longer name.
+
+    It finds the path with its links resolved too, and a Windows path with slashes or doubled backslashes.
+    """
     spellings = set()
     for path in (home, os.path.realpath(home)):
         if not os.path.basename(path):  # noqa: PTH119 - a home that is the root would match every path

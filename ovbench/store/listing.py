@@ -14,7 +14,10 @@ USUAL_PLACES = (Path(), Path("results"))
 
 
 def result_folders(places: Iterable[Path], *, at_any_depth: bool = False) -> list[Path]:
-    """Find the result folders at or directly in these places, also behind links, and each only once."""
+    """Find the result folders at or directly in these places, or with `at_any_depth` anywhere below them.
+
+    Links are followed, and a folder with several paths is listed only once.
+    """
     folders = []
     visited = set()
     waiting = deque((place, 0) for place in places)

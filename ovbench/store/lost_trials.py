@@ -1,7 +1,9 @@
 """Count the trials that a run stored and that its folder no longer has.
 
-A record says how many trials were stored. One of format 1, the first version of the files, does not, so there
-the trials are held against the schedule: its rounds, times its repeats, times the workloads.
+A run's record (run.json) says how many trials were stored. A record of format 1, the first version of the
+files, does not, so there the trials are compared with the schedule. Each case (a model with its settings)
+should have rounds times repeats trials of each workload (a prompt with its lengths) or level of a load test,
+and one of each quality evaluation (`exams`).
 """
 
 import itertools
@@ -81,7 +83,7 @@ def _count_lost_of_case(trials: Sequence[Trial], record: RunRecord, schedule: Sc
         expected = len(workload.prompt.turns) if workload else 1
         lost += expected - len(slot_trials)
 
-    # Every case has a trial, except in a chat in which nothing was typed. That has no workloads.
+    # Every case has a trial, except in a chat in which nothing was typed, which has no workloads.
     if lost == 0 and not trials and record.workloads:
         return 1
     return lost

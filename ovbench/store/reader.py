@@ -1,6 +1,7 @@
 """Read a result folder, and notice where it is damaged, cut short or mixed up with another.
 
 The record of the run (its plan, cases and schedule) is in run.json, and its trials are in trials.jsonl.
+A finding is a note for the report. Format 1 is the first version of these files.
 """
 
 import codecs
@@ -163,7 +164,7 @@ def _holds_trials_of_another_run(trials: Sequence[Trial], record: RunRecord) -> 
     if record.fleet:
         # A fleet's hosts have their own clocks.
         return False
-    # One trial within the run's time is enough, since a clock can be set meanwhile.
+    # One trial within the run's time is enough, since the clock may have been reset during the run.
     return not any(_began_during_run(trial, record) for trial in unnamed)
 
 

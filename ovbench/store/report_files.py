@@ -42,7 +42,7 @@ class _Entry:
     hashes: set[str] = field(default_factory=set)
     """The hashes of the latest content, and of the one before, which a kill may have left in place."""
     transient: bool = False
-    """The file is to be removed once a later report does not write it again."""
+    """Whether the file is to be removed once a later report does not write it again."""
 
 
 class ReportFiles:
@@ -94,7 +94,7 @@ class ReportFiles:
     def write_unless_edited(self, name: str, content: bytes) -> None:
         """Write a file, or leave a foreign one alone without an error.
 
-        This is for a file that people go on working in, which must not stand in the way of a run.
+        This is for a file that people go on editing, such as a workbook. An edit must not make a run fail.
         """
         if not os.path.lexists(self.folder / name) or self._is_ours(name):
             self.write(name, content)
@@ -150,7 +150,7 @@ class ReportFiles:
         return bool(self._present_hashes(name))
 
     def _present_hashes(self, name: str) -> set[str]:
-        """Return the listed hash that the file has now, if any, or all of them if it cannot be read."""
+        """Return the file's present hash if it is listed, or all its listed hashes if the file is locked."""
         path = self.folder / name
         if name not in self._entries or not path.is_file():
             return set()
@@ -158,7 +158,7 @@ class ReportFiles:
         try:
             return listed & {_hash(path.read_bytes())}
         except PermissionError:
-            # On Windows, a file that is held so tightly cannot be replaced either.
+            # On Windows, a file that another program has locked against reading cannot be replaced either.
             return listed
 
     def _write_list(self) -> None:
@@ -166,7 +166,7 @@ class ReportFiles:
 
 
 def earlier_columns(folder: Path) -> list[str]:
-    """Give the --columns of the report that this folder holds."""
+    """Return the --columns of the report that this folder holds, or an empty list if it names none."""
     match = _COLUMNS_IN_PAGE.search(_html_head(_our_page(folder)))
     if not match:
         return []
@@ -175,7 +175,7 @@ def earlier_columns(folder: Path) -> list[str]:
 
 def _hash(content: bytes) -> str:
     if _is_our_page(content):
-        # The page's list holds the page's hash.
+        # The list in the page holds the page's own hash, so the page is hashed without the list.
         content = _LIST_IN_PAGE.sub(_EMPTY_LIST, content, count=1)
     # Git on Windows changes line ends, which is no edit.
     return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:16]
@@ -248,7 +248,7 @@ def _html_head(page: bytes) -> bytes:
 
 
 def _our_page(folder: Path) -> bytes:
-    """Return the content of the folder's page, or nothing if it has none or somebody else's."""
+    """Return the content of the folder's page, or empty bytes if there is none that ovbench wrote."""
     if not (folder / PAGE).is_file():
         return b""
     page = (folder / PAGE).read_bytes()

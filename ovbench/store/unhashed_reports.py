@@ -11,7 +11,7 @@ import zipfile
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
-# How each text file began, as a regular expression.
+# How each text file began, as a regular expression. The alternative `\r?\n\Z` is a file with only a line end.
 _OPENINGS = {
     "summary.csv": rb"(result,)?id,kind,source,|\r?\n\Z",
     "trials.csv": rb"[\w,]*host,case,label,device,[\w,]*process_id,round,|\r?\n\Z",
@@ -21,7 +21,7 @@ _OPENINGS = {
 }
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 _WORKBOOK = "summary.xlsx"
-# A copy gives its files new times, one after the other.
+# Copying a folder gives its files new times, one after the other, so a file may be this much newer unedited.
 _COPYING_S = 10
 
 
@@ -45,7 +45,7 @@ def unhashed_report_files(folder: Path, page: bytes, listed: Collection[str]) ->
 
 
 def _is_newer_than_page(path: Path) -> bool:
-    """Tell whether a file is much newer than the page. That was written last, so the file has been edited."""
+    """Tell whether a file is much newer than the page. The page was written last, so that means an edit."""
     page = path.with_name("report.html")
     return page.is_file() and path.stat().st_mtime > page.stat().st_mtime + _COPYING_S
 
@@ -82,7 +82,7 @@ def _charts(folder: Path, page: bytes, listed: Collection[str]) -> Iterator[tupl
 def _is_our_drawing(content: bytes) -> bool:
     """Tell whether Matplotlib wrote this file for us.
 
-    It names itself in every format, and adds a date unless it is told not to, as we did.
+    Matplotlib names itself in every format. It also adds a date unless told not to, and ovbench told it so.
     """
     is_dated = b"<dc:date>" in content or b"/CreationDate" in content
     return b"Matplotlib v" in content and not is_dated

@@ -1,7 +1,8 @@
 """Check that a stored record and its trials make sense, beyond what their types demand.
 
 A result may have been edited or damaged, and the analysis relies on what is checked here. Each check raises
-ValueError with the reason.
+ValueError with the reason. A trial's `payload` is its result. The record's `exams` are quality evaluations,
+and its `loads` are the levels of a load test.
 """
 
 from collections.abc import Iterable

@@ -46,7 +46,7 @@ def timestamp() -> str:
 
 
 class Writer(abc.ABC):
-    """A destination for a run's record and trials. They get there without this machine's home directory."""
+    """A destination for a run's record and trials. The home directory is replaced by ~ in both."""
 
     record: RunRecord
 
@@ -91,7 +91,7 @@ class ResultWriter(Writer):
         if not (self.folder / RUN_FILE).exists():
             return None
         stored = read_store(self.folder)
-        # The reader adds these two to describe the files as they are now, so they are not to be stored.
+        # The reader adds these findings about the present state of the files. They must not be stored.
         findings = tuple(
             finding for finding in stored.record.findings if not finding.is_of(HALF_WRITTEN_TRIAL, FILE_HELD)
         )
@@ -139,6 +139,7 @@ def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterat
         new_folders = [path for path in (wanted, *wanted.parents) if not path.exists()]
         folder = wanted if out else _make_numbered_folder(wanted)
         if folder != wanted:
+            # The wanted name was taken, so only the numbered folder is ours to remove.
             new_folders = [folder]
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / _LOCK_FILE)
@@ -157,8 +158,8 @@ def claim_folder(out: Path | None, name: str, *, resume: bool = False) -> Iterat
         _refuse_to_overwrite(folder, resume=resume)
         yield ResultWriter(folder)
     finally:
-        # Remove the lock's file while we hold it, since afterwards it might be the next command's.
-        # On Windows that fails, and releasing the lock removes it.
+        # Remove the lock's file while we hold the lock, since afterwards it might be the next command's.
+        # On Windows that fails, and releasing the lock removes the file.
         with contextlib.suppress(OSError):
             (folder / _LOCK_FILE).unlink()
         lock.release()
@@ -237,7 +238,8 @@ def _make_numbered_folder(wanted: Path) -> Path:
 def _append_whole(path: Path, line: bytes) -> None:
     """Append a line, and take back what was written of it if that fails.
 
-    Otherwise, once a full disk has room again, another host's trial would be joined to the half line.
+    Otherwise, once a full disk has room again, the next trial would be joined to the half line. In a fleet,
+    other hosts go on sending trials after such a failure.
     """
     size = path.stat().st_size
     try:

@@ -1,7 +1,10 @@
 """The functions that every worker process can be asked to run, and the state that they share.
 
 The parent names one in `Worker.call`, and the worker runs it with its `WorkerState` as the first argument.
-A feature keeps further functions like these in its own worker.py.
+Other packages, such as features/load, keep further functions like these in their own worker.py.
+
+The runtime is a module that opens models, normally with OpenVINO GenAI. A backend is one opened model. A case
+is a model with its settings, and `runs_in_worker` is false for a model on a server.
 """
 
 import functools
@@ -50,6 +53,7 @@ class WorkerState:
         self.sink = sink
         """Sends a piece of text to the parent, and returns False once the parent has cancelled the call."""
         self.import_s = import_s
+        """The time from the launch of this process until it had imported the runtime."""
         self.open_s = 0.0
         """The time that `open_model` took, where that counts as part of the load time."""
         self.kept: dict[str, Any] = {}
@@ -125,7 +129,7 @@ def open_model(state: WorkerState, case: Case, location: str) -> None:
 
 
 def load_model(state: WorkerState, demand: Demand) -> Process:
-    """Load the open model with room for `demand`, and return the time and the memory that this took."""
+    """Load the open model with the cache that `demand` asks for. Return the time and memory it took."""
 
     def start() -> Description:
         state.backend.load(demand)

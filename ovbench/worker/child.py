@@ -51,6 +51,7 @@ def serve(
     threading.Thread(target=listen, daemon=True).start()
 
     def sink(text: str) -> bool:
+        """Stream a piece of text to the parent, and tell whether to go on generating."""
         send(replies, text=text)
         return not cancelled.is_set()
 
@@ -66,7 +67,8 @@ def serve(
 def _waited_for_a_core_s() -> float:
     """Return how long this thread has waited for a free core. Only Linux reports that, so elsewhere it is 0.
 
-    A run's first workers start beside each other, which an application would not, so this is no import time.
+    A run's first workers start at the same time and compete for cores. An application would start alone, so
+    this wait does not count as import time.
     """
     schedstat = Path("/proc/thread-self/schedstat")
     if not (sys.platform == "linux" and schedstat.exists()):

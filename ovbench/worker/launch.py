@@ -16,7 +16,7 @@ from ovbench.host.children import end_child, start_child
 from ovbench.registry import GENAI_RUNTIME
 from ovbench.schema.address import is_address
 
-# One checks the prompts, and one measures the first case.
+# One worker checks the prompts, and one measures the first model.
 _SPARE_WORKERS = 2
 
 
@@ -47,7 +47,7 @@ def launched_ahead(models: Sequence[str]) -> Iterator[None]:
     """Start spare workers for `launch` to hand out, and end the unused ones on leaving.
 
     They import OpenVINO while the parent does its own imports and checks, when nothing is being timed yet.
-    None are started if one of the models is a server.
+    None are started if `models` is empty, or if one of them is a server.
     """
     try:
         if models and not any(_names_a_server(model) for model in models):

@@ -41,7 +41,7 @@ class WorkerLostError(OvbenchError):
 
 
 class WorkerKilledError(WorkerLostError):
-    """The worker was killed from outside, so what it was doing is not to blame."""
+    """The worker got a SIGKILL from outside, as when memory runs out. The call did not crash it."""
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,14 @@ class _CallSettings:
 
 
 class Worker:
-    """A running worker. `runtime` names the module with its backend, and `python` is its interpreter."""
+    """A running worker process.
+
+    `runtime` names the module with which it opens models, and a "backend" is one opened model. `python` is
+    its interpreter, or None for ours.
+    """
 
     def __init__(self, runtime: str = GENAI_RUNTIME, python: str | None = None) -> None:
-        # Not the system's pid, which can come again and would merge two samples.
+        # Not the system's pid, which can be reused and would then merge the samples of two processes.
         self.process_id = secrets.token_hex(6)
         self._launched = launch(runtime, python)
         self._child = self._launched.child
@@ -77,7 +81,8 @@ class Worker:
     ) -> R:
         """Run a function in the worker, and return its result.
 
-        The function's annotations say how the arguments and the result travel as JSON.
+        The function's annotations say how the arguments and the result travel as JSON. An error in the worker
+        is raised here, and WorkerLostError if the worker dies or passes its time limit.
         """
         return self.begin(function, *args, **kwargs)()
 

@@ -25,7 +25,8 @@ _BUSY_FIELDS = ("user", "nice", "system", "irq", "softirq")
 class MemoryWatch:
     """A context manager that records this process's resident memory (RSS) before, during and after a block.
 
-    The peak is sampled. It is exact where it is the process's highest yet, since the system keeps that.
+    The block's peak is sampled by a thread. If the block sets a new peak for the whole process, the figure is
+    exact, since the system records that one.
     """
 
     reading: Memory
@@ -76,6 +77,7 @@ def _peak_rss_mb() -> float:
     else:
         import resource
 
+        # macOS gives this in bytes.
         peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return round(peak_bytes / _MB, 1)
 
@@ -109,9 +111,10 @@ class EnergyMeter:
             return None
         used_uj = 0
         for before, after, range_uj in zip(start, self._read(), self._ranges_uj.values(), strict=True):
+            # The modulo allows for a counter that has wrapped around.
             used_uj += (after - before) % range_uj
         if used_uj == 0:
-            # A counter that stands still is not real.
+            # A real counter never stands still.
             return None
         return used_uj / 1e6
 
@@ -154,7 +157,7 @@ class ContentionWatch:
         return Contention(
             wall_s=round(now.wall_s - self._before.wall_s, 4),
             own_cpu_s=round(own_cpu_s, 4),
-            # The system counts in ticks, so one reading can be below zero. Sums over trials are unbiased.
+            # The system counts in ticks, so this difference can be negative. Sums over trials are unbiased.
             other_cpu_s=round(busy_cpu_s - own_cpu_s, 4),
             steal_s=steal_s,
             swapped_mb=swapped_mb,
@@ -232,7 +235,8 @@ def _on_battery() -> bool | None:
 def on_battery_in_sysfs(root: Path) -> bool | None:
     """Tell whether a battery powers the machine, or None if it has none.
 
-    psutil takes any battery for the machine's, also that of a mouse, which has the scope "Device".
+    psutil is not used, since it mistakes any battery for the machine's, even that of a mouse. Those have the
+    scope "Device".
     """
     supplies = [supply for supply in root.glob("*") if _attribute(supply, "scope") != "Device"]
     batteries = [supply for supply in supplies if _attribute(supply, "type") == "Battery"]
