@@ -2,7 +2,8 @@
 
 It reads the coordinator's versions and the job from stdin. It writes JSON lines to stdout, which are passed
 on to the coordinator: any number of "note", "status", "done", "record" and "trial", then "result" or "error".
-A job either surveys the host, or measures one share of the plan's cases.
+The coordinator is the command that runs the sweep. A job either surveys the host, or measures one "share",
+which is the part of the plan's cases that is given to one host.
 """
 
 import json
@@ -62,7 +63,10 @@ class _Uplink(Writer, Progress):
         self._send(note=text)
 
     def status(self, text: str, done: float | None = None, total: float | None = None) -> None:
-        """Send a status. One with a count goes at most once a second, and while measuring as a fraction."""
+        """Send a status. One with `done` and `total` is sent at most once a second.
+
+        While measuring, such a status is sent as only the fraction that is done.
+        """
         if done is None or not total:
             self._send(status=text)
             return
@@ -139,7 +143,7 @@ def main() -> None:
     release_json = sys.stdin.buffer.readline()
     job_json = sys.stdin.buffer.readline()
     exit_with_parent()
-    # Asked to stop, it ends its workers and removes its temporary folders.
+    # Treat SIGTERM like Ctrl-C, so that the workers are ended and the temporary folders removed.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         # The host's ovbench may have been updated since it joined.
@@ -154,7 +158,8 @@ def main() -> None:
                 _measure(job, uplink)
             uplink.end_with(result=None)
     except KeyboardInterrupt:
-        # Exit with an error: unless it was Dask that asked, the coordinator still waits for an answer.
+        # Exit with an error, which the Dask task reports. Unless that task was cancelled, the coordinator is
+        # still waiting for an answer.
         sys.exit("It was told to stop.")
     except Exception as error:
         uplink.end_with(error=pack_error(error))

@@ -16,7 +16,7 @@ _HostAndCase = tuple[str, str]
 
 
 def _with_baselines(analysed: Analysed, _: Stored) -> Analysed:
-    """Set hosts against the first host. Where they shared the cases, each share has its own baseline."""
+    """Make the first host's cases the baselines, or the first case of each share if cases were shared."""
     fleet = analysed.record.fleet
     timed = [(row.trials[0].host_id, row.case_id) for row in analysed.rows if row.readings]
     if fleet is None or not timed:

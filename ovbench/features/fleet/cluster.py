@@ -56,7 +56,7 @@ _SETTINGS = {
     "admin.tick.cycle": "1h",
     "diagnostics.nvml": False,
     "scheduler.worker-ttl": "60s",
-    # The scheduler would keep the last 1,000 trials of every sweep.
+    # Trials travel as events, of which the scheduler would keep the last 1,000 of every sweep.
     "admin.low-level-log-length": 10,
     "admin.large-graph-warning-threshold": "1TB",
 }
@@ -68,7 +68,7 @@ class Member:
 
     name: str
     resource: str
-    """A Dask resource that it alone has. A task that needs it runs nowhere else, not even after a rejoin."""
+    """A Dask resource that only this host has, which ties a task to it. A rejoin gets a new resource."""
 
 
 @contextlib.asynccontextmanager
@@ -103,7 +103,8 @@ async def connected(endpoint: Endpoint, release: dict[str, str]) -> AsyncIterato
 async def members(client: Client) -> list[Member]:
     """List the hosts that have joined.
 
-    A worker that `dask worker` started does not count, since its nanny sets thread and malloc variables.
+    A worker that `dask worker` started does not count, since its nanny (Dask's supervising process) sets
+    environment variables for threads and malloc, which change the speed.
     """
     try:
         identity = await client.scheduler.identity(n_workers=-1)
@@ -173,7 +174,7 @@ async def join(endpoint: Endpoint, name: str | None, progress: Progress) -> None
 async def hosting(endpoint: Endpoint, name: str) -> AsyncIterator[Worker]:
     """Run the Dask worker of a host.
 
-    It has no nanny, so what it starts has the environment variables that a local run would have.
+    It has no nanny, so its child processes have the environment variables that a local run would have.
     """
     with _server_settings(endpoint) as settings:
         # Listen only on the interface that leads to the scheduler.
@@ -182,7 +183,7 @@ async def hosting(endpoint: Endpoint, name: str) -> AsyncIterator[Worker]:
             endpoint.address,
             name=name,
             host=own_address,
-            # One thread is one measurement at a time, whoever asks.
+            # With one thread, only one measurement runs at a time, even if two sweeps use this host.
             nthreads=1,
             resources={_RESOURCE_PREFIX + secrets.token_hex(8): 1},
             memory_limit=0,
@@ -197,7 +198,7 @@ async def hosting(endpoint: Endpoint, name: str) -> AsyncIterator[Worker]:
 def _server_settings(endpoint: Endpoint) -> Iterator[dict[str, Any]]:
     """Give the keyword arguments that a Dask scheduler and a Dask worker have in common."""
     _configure_dask()
-    # Dask imports from its working folder, and by default puts that where another user may own the parent.
+    # Dask imports code from its working folder. The default one lies in a folder that another user may own.
     with scratch_folder() as private_folder:
         yield {
             "protocol": endpoint.scheme,
@@ -230,7 +231,7 @@ class _JoinLog(SchedulerPlugin):  # type: ignore[misc]
 @contextlib.contextmanager
 def _machine_lock() -> Iterator[None]:
     """Hold a lock that keeps this machine from joining a fleet twice."""
-    # The file is named after the machine, since hosts may have one home directory.
+    # The file is named after the machine, since several hosts may share a home directory.
     lock = FileLock(cache_root() / "locks" / f"fleet-{content_id(platform.node())}")
     try:
         lock.acquire(blocking=False)

@@ -32,7 +32,7 @@ KEY_FILE = "key.pem"
 _GROUP_AND_OTHER_PERMISSIONS = 0o077
 _MAKE_CERTIFICATES = "`ovbench fleet certificates DIR` makes the folder for --tls."
 VALID_DAYS = 365
-# These keys never leave the machine, and nobody is to have to renew them.
+# The user's own certificates never leave the machine, and should never need renewing.
 _OWN_VALID_DAYS = 100 * 365
 
 
@@ -92,7 +92,8 @@ def is_loopback(host: str) -> bool:
 def own_certificates() -> Path:
     """Return the folder of this user's own certificates, which are made on first use.
 
-    They are not in the cache, since several hosts on one machine have a cache each.
+    They are not in the cache, since several hosts on one machine have a cache each. Raise InputError if they
+    cannot be made or loaded, or if other users have access to the key.
     """
     folder = platformdirs.user_config_path("ovbench", appauthor=False) / "fleet-keys"
     try:
@@ -193,7 +194,7 @@ def _check_certificates(folder: Path) -> None:
             raise InputError(f"{folder} has no {name}.", _MAKE_CERTIFICATES)
     try:
         context = ssl.create_default_context(cafile=folder / AUTHORITY_FILE)
-        # Without a password of ours, OpenSSL would ask for one at each connection.
+        # The empty password makes an encrypted key fail here. OpenSSL would prompt for it at each connection.
         context.load_cert_chain(folder / CERTIFICATE_FILE, folder / KEY_FILE, password="")
     except OSError as error:
         raise InputError(
@@ -212,7 +213,7 @@ def _unsigned_certificate(
         subject_name=x509.Name.from_rfc4514_string(f"CN={subject}"),
         public_key=key.public_key(),
         serial_number=x509.random_serial_number(),
-        # The clocks of the hosts differ.
+        # Start a day early, since a host's clock may be behind ours.
         not_valid_before=now - timedelta(days=1),
         not_valid_after=now + timedelta(days=valid_days),
     )

@@ -1,6 +1,8 @@
 """The findings about the hosts of a fleet: that one failed or left, or that they differ in their software.
 
-A share is the part of a sweep's cases that one host measures. Without --share, that is all of them.
+A finding is a note in the report, and a `Code` is one kind of finding. An assignment is one share on one
+host. A share is the part of a sweep's cases that one host measures. Without --share, that is all of them, and
+the share's name is empty.
 """
 
 from collections import defaultdict
@@ -81,7 +83,7 @@ def hosts_lost(names: Collection[str], *, missed: bool) -> Finding:
 
 
 def host_differences(record: RunRecord, assignments: Sequence[Assignment]) -> Iterator[Finding]:
-    """Report where hosts ran different releases or exports, which would be taken for their hardware."""
+    """Report where hosts ran different releases or exports, whose effect would be put down to hardware."""
     # For each subject, such as "OpenVINO GenAI": its values, and the names of the hosts that have each.
     hosts_by_subject: dict[str, dict[str, set[str]]] = defaultdict(lambda: defaultdict(set))
     for assignment in assignments:

@@ -22,9 +22,10 @@ from ovbench.schema.plan import Plan, split_label
 from ovbench.schema.progress import Progress
 from ovbench.schema.record import Stored
 
-# Hosts are sent what every path holds, except for an environment, which each has for itself.
+# The options that name files whose content is sent. --python names an environment on each host instead.
 _SENT_FILES = {key for key, option in OPTIONS.items() if option.is_path} - {"python"}
-# What a resumed run may change, and what is compared by its content or with the stored schedule.
+# The plan's fields that `Job.request` leaves out: those that a resumed run may change, and those that are
+# compared by their content or with the stored schedule.
 _NOT_THE_REQUEST = {*MAY_CHANGE, *_SENT_FILES, "prompt", "repeats"}
 
 
@@ -32,7 +33,7 @@ class Upload(Frozen):
     """Files of the coordinator that every host needs a copy of."""
 
     title: str
-    """What messages call it."""
+    """The upload's name in messages."""
     bundle: Bundle
     origin: Path = Field(default=Path(), exclude=True)
     """The coordinator's folder, which hosts are not told."""
@@ -112,7 +113,7 @@ class Job(Frozen):
 
 
 def _identity(source: Source) -> tuple[object, ...]:
-    """Return what tells a model from others, apart from its files and where they lie."""
+    """Return a model's name, revision and any calibration text. Its files are compared as a bundle."""
     if source.calibration:
         return source.name, source.revision, source.calibration
     return source.name, source.revision

@@ -1,7 +1,8 @@
 """The coordinator's end of the connection to a fleet's hosts: send them files and jobs, and hear the answers.
 
 Each request is a Dask task on one host. The task publishes its answers as Dask events, each a JSON line with
-one key, and ends with a "result" or an "error". `worker.py` has the host's end.
+one key, and ends with a "result" or an "error". `worker.py` has the host's end. The coordinator is the
+command that runs the sweep. An upload is a set of files, and its `bundle` has their sizes and hashes.
 """
 
 import asyncio
@@ -54,7 +55,7 @@ class Link:
         return await self._call(member, listener, action, self._release_json, job.model_dump_json())
 
     async def supply(self, member: Member, upload: Upload, listener: Listener) -> None:
-        """Send what the host lacks of an upload, until it has verified all of it."""
+        """Send the host what it lacks of an upload. Raise HostError if its hash checks keep failing."""
         bundle_json = upload.bundle.model_dump_json()
         sent_bytes = 0
         attempts = 0
@@ -99,7 +100,8 @@ class Link:
                     raise HostError(unpack_error(content))
                 listener(kind, content)
         finally:
-            # What comes later is dropped, so a trial cannot be stored after the host's next job was made.
+            # Later lines are dropped. Otherwise a trial could be stored after the host's next job was made
+            # without it.
             del self._inboxes[key]
             future.release()
 

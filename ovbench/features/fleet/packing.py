@@ -79,7 +79,7 @@ def _plan_for_hosts(plan: Plan) -> Plan:
     rounds = plan.rounds
     has_length = plan.rounds or plan.duration or budget_s(plan)
     if not has_length:
-        # Hosts are compared, even where each has a single case.
+        # A comparison needs several rounds, and hosts are compared even where each has a single case.
         rounds = ROUNDS_FOR_SEVERAL_CASES
     return plan.model_copy(
         update={"models": tuple(models), "draft_model": drafts, "reference": reference, "rounds": rounds}
@@ -98,12 +98,13 @@ def _model_names(plan: Plan) -> list[str]:
 def _portable(typed: str) -> str:
     """Rewrite a model's path, so that every system in any working directory reads the same name from it.
 
-    Nor may a part of it be taken for the label of LABEL=MODEL. What is no path here stays as it is.
+    A path with "=" is made absolute, so that its start is not taken for the label of LABEL=MODEL. A name that
+    is no path on this machine, such as a Hub id, stays as it is.
     """
     if not os.path.exists(os.path.expanduser(typed)):  # noqa: PTH110, PTH111
         return typed
     path = Path(typed)
-    # The model is then named after a folder that the path may not spell out.
+    # With ".." or a graph's XML file at its end, the path may not spell out the folder that names the model.
     hides_the_name = path.name in ("", "..", "~", *GRAPHS)
     if hides_the_name or "=" in typed:
         path = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 - keep a symlink's own name

@@ -4,7 +4,7 @@ A bundle is the files of one folder. The coordinator asks what is `lacking` of i
 `add_piece`, and asks again. In the cache, a bundle is named by its id and a checksum of the name:
 
     received/ID.SUM       whole and verified: a folder gets here by one rename
-    received/ID-HOST.SUM  still arriving. Hosts may have one home directory, so each has its own
+    received/ID-HOST.SUM  still arriving. Hosts may share a home directory, so each has its own
 """
 
 import contextlib
@@ -111,7 +111,7 @@ def lacking(bundle: Bundle, host_name: str) -> dict[str, int]:
 
 
 def _make_ready_for_pieces(path: Path, file: File) -> None:
-    """Create an empty file if there is none, and empty one that has its full size but the wrong content."""
+    """Create the file if it is missing. Truncate it if it has its full size but the wrong content."""
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         path.write_bytes(b"")

@@ -188,7 +188,7 @@ class FleetRecorder:
         schedule = assignment.schedule
         # A sweep that only scores quality has no workloads, and no rounds to add.
         if new_record.workloads:
-            # The new record has no cases yet. The host compares those when it resumes.
+            # The new record has no cases yet. The host compares the cases when it resumes.
             without_cases = self._record_of(assignment).model_copy(update={"cases": {}})
             schedule = resumed_record(without_cases, new_record).schedule
         was_complete = assignment.status == "complete" and not self._lost_trials
@@ -250,7 +250,7 @@ class FleetRecorder:
     def _keys_in_plan_order(self) -> list[_AssignmentKey]:
         """Sort the assignments by the place of their share in the plan, and then by the host's name.
 
-        Who was first must not count, since the first case is the baseline of comparisons.
+        The order in which hosts began must not count, since the first case is the baseline of comparisons.
         """
         positions = {}
         for shares in self._shares_by_group.values():
@@ -277,7 +277,7 @@ def _first_record(job: Job, command: Sequence[str] | None) -> RunRecord:
 def _overall_schedule(assignments: Sequence[Assignment]) -> Schedule:
     """Return the schedule of the host that is farthest from the precision that was asked for.
 
-    It counts as interleaved only if those of all hosts are.
+    It counts as `interleaved` (all cases ran in the same rounds) only if the schedules of all hosts do.
     """
     schedules = [assignment.schedule for assignment in assignments]
     farthest = max(schedules, key=_rounds_lacking)

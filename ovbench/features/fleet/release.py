@@ -11,10 +11,10 @@ from ovbench.schema.version import __version__
 
 
 def own_release() -> dict[str, str]:
-    """Return this machine's versions, by the name of what they are of.
+    """Return this machine's versions of ovbench, Python and Dask, by name.
 
-    Two checkouts with one version number may still measure differently, so ovbench's has a hash of its
-    source.
+    Two checkouts with one version number may still measure differently, so the version of ovbench includes
+    a hash of its source.
     """
     package = Path(__file__).parents[2]
     source = {}

@@ -77,7 +77,7 @@ class _Host:
     group: str | None = None
     """Its group, or None until it has been surveyed."""
     task: asyncio.Task[None] | None = None
-    """The job that it is at, or None if it is idle."""
+    """The job that it is running, or None if it is idle."""
     share: str | None = None
     """The share of that job, or None if it is idle or being surveyed."""
     has_failed_survey: bool = False
@@ -185,9 +185,10 @@ class _Coordinator:
                 host.task = asyncio.create_task(self._run_job(host, link))
 
     def _next_share(self, host: _Host) -> str | None:
-        """Choose an unfinished share of the host's group that no other host is at, or return None.
+        """Choose an unfinished share of the host's group that no other host is measuring, or return None.
 
-        One that this host has begun comes first. One that another has begun is left to that, if it can go on.
+        A share that this host has begun comes first. A share that another host has begun is left to that
+        host, unless it has left or failed at it.
         """
         usable_hosts = [other for other in self._hosts.values() if not other.has_failed_survey]
         others = [other for other in usable_hosts if other is not host]
@@ -208,7 +209,8 @@ class _Coordinator:
     async def _run_job(self, host: _Host, link: Link) -> None:
         """Send a host the files that it lacks, and have it measure `host.share`, or else survey it.
 
-        A failure of the host is noted, and does not end the sweep.
+        A failure of the host is noted, and does not end the sweep. Neither does the InputError by which the
+        recorder refuses a host whose hardware or versions have changed since it began.
         """
         name = host.member.name
         share = host.share

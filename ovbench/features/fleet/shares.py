@@ -46,7 +46,10 @@ def share_of(case: Case, axes: Sequence[str]) -> str:
 
 
 def group_of(setup: RunRecord, axes: Sequence[str]) -> str:
-    """Name the group of the host in `setup`: a hash of its hardware and versions, or its own name."""
+    """Name the group of the host in `setup` by a hash of its hardware and versions.
+
+    Without `axes`, the group has the host's own name.
+    """
     (host,) = setup.hosts.values()
     if not axes:
         return host.name

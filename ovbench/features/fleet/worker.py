@@ -91,7 +91,8 @@ def measure(release_json: str, job_json: str) -> Iterator[str]:
 def _end_when_cancelled(agent: subprocess.Popen[bytes]) -> Iterator[threading.Event]:
     """End the agent on leaving the block, or earlier if this task is cancelled, which sets the event.
 
-    Dask cannot stop a running task. It only marks it as cancelled once its client is gone, even by kill -9.
+    Dask cannot stop a running task. It only marks the task as cancelled once the coordinator is gone, even
+    by kill -9.
     """
     worker = get_worker()
     key = worker.get_current_task()
@@ -103,7 +104,8 @@ def _end_when_cancelled(agent: subprocess.Popen[bytes]) -> Iterator[threading.Ev
             task = worker.state.tasks.get(key)
             if worker.status != Status.running or task is None or task.state != "executing":
                 cancelled.set()
-                # Ask first, so that it can end its workers and remove its temporary folders.
+                # Ask first, so that the agent can end its workers and remove its temporary folders.
+                # On Windows, `terminate` kills it at once.
                 agent.terminate()
                 finished.wait(_CLEAN_UP_S)
                 break
