@@ -214,8 +214,10 @@ def _curve_in_words(curve: Sequence[LoadRow], all_rows: Sequence[LoadRow]) -> st
     within_slo = [row for row in curve if row["meets_slo"]]
     if within_slo:
         sentence += f"; the highest load that met the SLO was {within_slo[-1]['level']}"
-    elif peak["slo"]:
+    elif any(row["meets_slo"] is False for row in curve):
         sentence += "; no load met the SLO"
+    elif peak["slo"]:
+        sentence += "; the SLO cannot be judged, since the server does not show TTFT"
     return f"{sentence}."
 
 

@@ -80,6 +80,19 @@ def test_the_highest_load_within_the_slo_is_stated(ttfts_ms, best, words):
     ] * bool(best)
 
 
+@pytest.mark.parametrize(
+    ("ttft_ms", "first_token_time", "ending"),
+    [
+        (100, "marked", "; the highest load that met the SLO was 1 user."),
+        (300, "marked", "; no load met the SLO."),
+        (100, "unseen", "; the SLO cannot be judged, since the server does not show TTFT."),
+    ],
+)
+def test_the_conclusion_calls_an_slo_missed_only_if_it_was_judged(ttft_ms, first_token_time, ending):
+    result = analysed(level(1, [request(ttft_ms, first_token_time=first_token_time)], Slo(ttft_ms=200)))
+    assert Report(result).conclusion[0].endswith(ending)
+
+
 def test_each_case_has_its_own_curve_and_rounds_are_pooled():
     slo, other = Slo(tpot_ms=20), case("other")
     result = analysed(
