@@ -1,7 +1,8 @@
 """Findings about what a server did or did not report, and the reasons why its rows lack some figures.
 
 The public functions that make a single finding also serve the rows of a load test. Their `named` is the text
-that names those rows in the message.
+that names those rows in the message. A row with `runs_in_worker` is of a local model, not of a server.
+Fixed mode forces an answer to its full length, and eos mode lets it stop at an end token.
 """
 
 from collections.abc import Iterator, Sequence
@@ -125,7 +126,7 @@ def repetition_cut(rows: Sequence[Row], named: str, text: str) -> Finding:
 def _cache_hits(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     """Warn where the server says that it took a prompt from its cache, although the user did not ask for it.
 
-    A later turn may reuse the turn before it, but not its own self from an earlier repeat.
+    A later turn may reuse the tokens of the turn before it. Any more must come from an earlier repeat.
     """
     reusable_tokens = {}
     for row in case_rows:
@@ -162,6 +163,7 @@ def _uncontrolled_cache(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
     unknown = [row for row in first_turns if row["cache"] is None]
     if unknown:
         yield unknown_cache(unknown)
+    # A row has an answer to the prompt `as_written` only if its timed prompts were varied.
     varied = [row for row in case_rows if row.as_written]
     if varied:
         yield varied_prompts(varied, "The text shown answers the prompt as written. ")
@@ -280,7 +282,10 @@ def _missed_turn_end(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 
 
 def _overrun_turn_end(row: SpeedRow, token_id: int) -> int | None:
-    """Return the position, from 1, of an end-of-turn token that the answer ran well past, or None."""
+    """Return the position, from 1, of an end-of-turn token that the answer ran well past.
+
+    Return None if there is none, if the prompt had no template, or if the answer's end is unknown.
+    """
     generation = row.shown
     output = generation.outputs[0]
     if not generation.templated or hides_its_end(generation):

@@ -2,6 +2,7 @@
 
 Some servers have endpoints for their tokenizer and chat template, and `Server.prompter` then uses them. The
 others can be sent only text, and a prompt's length is learned from the usage that they report.
+Filler is text that is added to a prompt to reach the length that --input-tokens or --depth asks for.
 """
 
 from collections.abc import Sequence
@@ -85,7 +86,7 @@ class ServerBackend:
         if reason := why_workload_is_impossible(self._case, workload, None):
             raise reason
         check_supported(served, workload)
-        # Looked up now, so that no timed request has to wait for them.
+        # The stop tokens are looked up now, so that no timed request has to wait for them.
         self._server.stop_tokens(workload)
         has_length = workload.input_tokens or workload.depth
         if has_length:
@@ -96,7 +97,7 @@ class ServerBackend:
 
         prepared = self._server.prompter.prepare(workload, messages)
         ids = prepared.token_ids
-        # llama-server would answer 200, with fewer tokens.
+        # llama-server would not refuse an answer that overruns its context, but cut it short.
         check_context(workload, len(ids), served.model.context_length)
         # llama-server's chat endpoint drops a special token before it looks for stops.
         chat_would_miss_stops = served.kind == "llama-server" and workload.stop_tokens
@@ -126,6 +127,7 @@ class ServerBackend:
         reply = Reply(request, self._server.connection.credentials)
         generation = self._send(request, reply, sink)
 
+        # An answer of fixed length runs past its end token, and the server does not say where that was.
         if self._end_finder and hides_its_end(generation) and generation.outputs[0].token_ids:
             generation = self._end_finder.mark_end(generation, workload, reply.pieces)
         if request.kind == "ollama":
@@ -156,7 +158,7 @@ class ServerBackend:
     def _with_counted_prompt(
         self, generation: Generation, workload: Workload, prepared: TurnInput
     ) -> Generation:
-        """Ask Ollama for the prompt's length where it counted none, or counted its own reasoning in."""
+        """Ask Ollama again for the prompt's length, if its count was missing or included the reasoning."""
         assert generation.exchange
         if not generation.exchange.counts_estimated or generation.outputs[0].finish_reason == "cancelled":
             return generation
@@ -182,7 +184,7 @@ class ServerBackend:
                 for data in stream:
                     unshown += reply.feed(data, connection.elapsed_ms())
                     if sink:
-                        # An end that may turn out to be the API key is held back.
+                        # The text's last characters are held back while they could begin the API key.
                         length = credentials.safe_length(unshown)
                         if length:
                             cancelled = not sink(credentials.hide_in_text(unshown[:length]))
@@ -215,7 +217,7 @@ class ServerBackend:
     def _sized(self, workload: Workload, messages: Sequence[Message], prefix: str = "") -> Sequence[Message]:
         """Put filler into the first question, so that the prompt has the length that the workload asks for.
 
-        That length has room for a `prefix`, which is not put in.
+        The `prefix` counts towards that length, but is added only when a request is built.
         """
         if not (workload.input_tokens or workload.depth):
             return messages

@@ -2,7 +2,8 @@
 
 A `Flight` is a request under way, which is filled in as its reply comes. All of them share one event loop,
 which runs only inside `advance`. It uses aiohttp, since httpx takes four times the CPU for each chunk. As in
-`ovbench run`, each request has a connection of its own and none is retried.
+`ovbench run`, each request has a connection of its own and none is retried. A level is one
+amount of load, such as 4 users.
 """
 
 import asyncio
@@ -31,7 +32,7 @@ from ovbench.schema.trial import Generation
 
 _OVERLOAD_STATUSES = (HTTPStatus.TOO_MANY_REQUESTS, HTTPStatus.SERVICE_UNAVAILABLE)
 _PULSE_S = 0.02
-# An idle loop wakes this late too.
+# Even an idle event loop wakes this late, so this much does not count as lag.
 _TIMER_ERROR_S = 0.016 if sys.platform == "win32" else 0.001
 _METRICS_INTERVAL_S = 1.0
 _METRICS_BYTES = 2**22
@@ -91,6 +92,7 @@ class ServerSubmitter:
         """End a level: stop the watchers, return their readings, and start afresh for the next."""
         kind = self._server.kind
         forcings = {forcing(kind, flight.workload) for flight in flights}
+        # If any request's length could not be forced, that holds for the level.
         self._gauges.forcing = "none" if "none" in forcings else FORCING[kind]
         self._gauges.server_cpu_s = cpu_s_since(self._processes, self._server_cpu_at_start_s)
         for watcher in self._watchers:
@@ -176,7 +178,7 @@ class ServerSubmitter:
     async def _watch_kv_cache(self) -> None:
         """Poll vLLM's metrics for the share of its KV cache in use. No other server reports that.
 
-        Where it does not answer, the figure stays unknown.
+        If the server does not answer, the figure stays unknown.
         """
         connection = self._server.connection
         url = connection.address.origin + self._server.root + "/metrics"
@@ -194,7 +196,7 @@ class ServerSubmitter:
 
 
 def _complete_flight(flight: Flight, sent_s: float, generation: Generation) -> None:
-    """Copy a reply into its flight, and end that. The generation's times count from `sent_s`."""
+    """Copy a reply into its flight, and end the flight. The generation's times count from `sent_s`."""
     (output,) = generation.outputs
     exchange = generation.exchange
     assert exchange
@@ -226,7 +228,7 @@ async def _new_session(address: Address) -> aiohttp.ClientSession:
     is_direct = address.is_loopback or urllib.request.proxy_bypass(address.authority)
     proxies = {} if is_direct else urllib.request.getproxies()
     trace = aiohttp.TraceConfig()
-    # The signal comes just before the headers and the body are written.
+    # This signal comes just before the headers and the body are written.
     trace.on_request_chunk_sent.append(_on_sending)
     return aiohttp.ClientSession(
         trace_configs=[trace],

@@ -65,7 +65,7 @@ class Connection:
         self.credentials = Credentials(self._key)
         self.headers = {
             "Content-Type": "application/json",
-            # A compressed stream is held back, and its size has no bound.
+            # Compression would buffer the stream, and a small reply could unpack to any size.
             "Accept-Encoding": "identity",
             "User-Agent": f"ovbench/{__version__}",
         }

@@ -36,6 +36,7 @@ def discover(connection: Connection) -> Discovered:
     if _API_VERSION.search(address.path):
         bases = [address.path]
     else:
+        # OpenVINO Model Server uses /v3.
         bases = [f"{address.path}/v1", f"{address.path}/v3", address.path]
     for base in bases:
         try:
@@ -58,7 +59,7 @@ def discover(connection: Connection) -> Discovered:
 
 
 def root_of(base: str) -> str:
-    """Take the API's version off the path of the OpenAI endpoints, which gives that of the server's own."""
+    """Return the path of the server's own endpoints: that of the OpenAI ones without its /v1 or the like."""
     return _API_VERSION.sub("", base)
 
 
@@ -73,7 +74,7 @@ def _kind_of_server(model: ListedModel, connection: Connection, base: str) -> Se
 def _greets_as_ollama(connection: Connection, base: str) -> bool:
     """Recognize Ollama by its front page.
 
-    Its `owned_by` is whoever published the model, and other servers imitate its endpoints.
+    Nothing else identifies it: its `owned_by` names a model's publisher, and others imitate its endpoints.
     """
     try:
         greeting = connection.read(f"{root_of(base)}/", len(_OLLAMA_GREETING))

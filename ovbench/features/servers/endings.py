@@ -1,6 +1,7 @@
 """Find where an answer ended, for a server that sends token ids but does not list its end tokens.
 
 In fixed mode a model is forced to write on past its end token. Its output is then an answer and a tail.
+A marker is text that looks like a special token, such as <|im_end|>.
 """
 
 import os
@@ -34,7 +35,7 @@ class EndFinder:
         try:
             return self._mark_end(generation, workload, pieces)
         except ServerError:
-            # The timing is whole without it, and the row says that the end is unknown.
+            # The timings do not depend on the split, and the report says that the end is unknown.
             return generation
 
     def _mark_end(self, generation: Generation, workload: Workload, pieces: Sequence[Piece]) -> Generation:
@@ -82,7 +83,7 @@ class EndFinder:
             body = {
                 "prompt": [token],
                 "allowed_token_ids": [token],
-                # Some releases look at the length first, and would call one token "length".
+                # With a limit of 1, some releases give "length" as the reason even for an end token.
                 "max_tokens": 2,
                 "temperature": 0,
                 "return_token_ids": True,

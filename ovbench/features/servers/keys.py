@@ -13,7 +13,7 @@ from ovbench.schema.errors import InputError
 SHARED_KEY_VARIABLE = "OVBENCH_API_KEY"
 HIDDEN = "***"
 _OPENAI = "https://api.openai.com"
-# aiohttp quotes a proxy's address in a spelling of its own.
+# Any login in a URL is hidden, since aiohttp's errors escape a proxy's address in a way of their own.
 _LOGIN_IN_ADDRESS = re.compile(r"(?<=://)[^/\s]+(?=@)")
 _SHORT_SECRET_LENGTH = 7
 # A model may write such a key by chance: a short one, or a plain word.
@@ -65,7 +65,7 @@ class Credentials:
         longest_first = sorted(spellings, key=len, reverse=True)
         self._error_patterns = [_pattern(spelling) for spelling in longest_first]
 
-        # In a model's text, a key that is ordinary text counts only as the header has it.
+        # In a model's text, a key that could be ordinary text is hidden only after "Bearer ".
         self._is_ordinary_text = bool(key and _ORDINARY_TEXT.fullmatch(key))
         self._key_in_text = f"Bearer {key}" if self._is_ordinary_text else key
 

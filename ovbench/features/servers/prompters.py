@@ -1,6 +1,7 @@
 """Use a server's own tokenizer and chat template, through the endpoints that llama-server and vLLM have.
 
 The base class `Prompting` builds prompts of exact lengths from these, as it does for a local model.
+`encode` reads a special token's text, such as "</s>", as that token. It adds a BOS only if it is asked to.
 """
 
 from collections.abc import Sequence
@@ -22,6 +23,7 @@ class ServerPrompter(Prompting):
         self._model_id = model_id
 
     def has_template(self, formatting: Formatting) -> bool:
+        """Assume that the server has a template. If it has none, applying it fails."""
         return not formatting.raw
 
     def decode(self, ids: Sequence[int], *, special_tokens: bool = False) -> str:

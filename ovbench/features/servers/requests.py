@@ -2,6 +2,7 @@
 
 The kind "model-server" is OpenVINO Model Server, and "plain" is any unknown server with the OpenAI endpoints.
 A prepared prompt with `messages` goes to the chat endpoint, and one with text or token ids to completions.
+Fixed mode asks for exactly `max_new_tokens`, and eos mode lets the answer stop at an end token.
 """
 
 import json
@@ -23,8 +24,8 @@ FORCING: dict[ServerKind, Forcing] = {
     "ollama": "none",
     "plain": "none",
 }
-"""How each kind of server can be made to write a fixed number of tokens."""
-# Stands in for a context that the server does not tell. It allocates the penalty's window for each request.
+"""How each kind of server is made to write a fixed length: by forbidding end tokens, or by ignoring them."""
+# The repetition penalty's window where the context length is unknown. A server allocates it for each request.
 _LONG_CONTEXT = 2**17
 
 
@@ -40,7 +41,7 @@ class ServerRequest:
     defeats_cache: bool
     """Whether it was written so that the server's prompt cache cannot serve it."""
     prompt_prefix: str | None = None
-    """What was put before the prompt to that end."""
+    """The text that was put before the prompt to defeat the cache."""
 
     @property
     def endpoint(self) -> Literal["chat", "completions"]:
@@ -98,7 +99,7 @@ def forcing(kind: ServerKind, workload: Workload) -> Forcing | None:
     """Return how a fixed length is forced: "none" if it cannot be, and None if it is not asked for."""
     if workload.mode != "fixed":
         return None
-    # llama-server crashes where a grammar allows only the end token, and that is masked.
+    # llama-server crashes where a schema's grammar allows only the end token, and that token is masked.
     if workload.prompt.json_schema:
         return "none"
     return FORCING[kind]
@@ -114,6 +115,11 @@ def cache_fields(kind: ServerKind, salt: str, *, cold: bool) -> Body:
     if kind == "vllm":
         return {"cache_salt": salt}
     return {}
+
+
+def can_steer_cache(kind: ServerKind) -> bool:
+    """Tell whether a request can keep this kind of server from using its prompt cache."""
+    return bool(cache_fields(kind, salt="any", cold=True))
 
 
 def new_salt() -> str:
@@ -132,7 +138,7 @@ def prefix_of(salt: str) -> str:
 def with_prefix(prepared: TurnInput, prefix: str) -> TurnInput:
     """Put a text at a prompt's very start, even before a system prompt.
 
-    A cache serves all up to the first difference.
+    A prompt cache serves every token up to the first one that differs.
     """
     if prepared.messages is None:
         return prepared.model_copy(update={"text": f"{prefix}{prepared.text}"})
@@ -167,7 +173,7 @@ def sampling_fields(served: Served, sampling: Sampling) -> Body:
             "repeat_last_n": penalty_window,
         }
     if served.kind == "llama-server":
-        # GenAI's order; its other samplers are left out.
+        # The order in which OpenVINO GenAI applies them. llama-server's other samplers are left out.
         fields |= {"samplers": ["penalties", "temperature", "top_p", "top_k"], "mirostat": 0}
     elif served.kind == "ollama":
         fields["min_p"] = 0.0
@@ -225,7 +231,7 @@ def _stop_fields(kind: ServerKind, workload: Workload, stop_tokens: Mapping[int,
     if workload.mode != "eos":
         return {}
     if stop_tokens and kind == "llama-server":
-        # It stops at texts only, and a special token has one only if it is preserved.
+        # llama-server stops at texts only, and a special token has a text only if it is preserved.
         token_texts = list(stop_tokens.values())
         return {"stop": [*workload.stop_strings, *token_texts], "preserved_tokens": token_texts}
     fields: Body = {}

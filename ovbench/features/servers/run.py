@@ -16,7 +16,7 @@ def server_cases(plan: Plan, models: Sequence[tuple[str, Source]]) -> list[Case]
     """Make a case for each server among the labelled models, and each setting of --prefix-cache."""
     servers = [(label, source) for label, source in models if not source.runs_in_worker]
     _refuse_a_shared_key([parse_address(source.typed) for _, source in servers])
-    # Beside a local model, the load-time options are meant for that one.
+    # If there is a local model too, the options for loading a model are meant for that one.
     if len(servers) == len(models):
         _refuse_load_time_options(plan)
     cases = []

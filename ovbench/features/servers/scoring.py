@@ -49,9 +49,9 @@ class EchoScorer:
 class ForcingScorer:
     """Scores a span on llama-server, by making it generate each token in turn.
 
-    It ignores echo, but reports a generated token's probability as it was before sampling. A logit bias
-    forces each token, and its prompt cache keeps the work linear. A grammar of token ids would force a whole
-    span at once, but one that holds part of a character aborts the server.
+    llama-server ignores echo, but reports a generated token's probability as it was before sampling. A
+    logit bias forces each token, and the prompt cache keeps the work linear. A grammar of token ids would
+    force a whole span at once, but the server aborts if one of those tokens is only part of a character.
     """
 
     path = "forced-continuation"
@@ -81,8 +81,8 @@ class ForcingScorer:
             generated = self._force(context, token, list_length=1)
             if generated.id == token:
                 return _finite(generated.logprob)
-        # Forcing part of a character gives no entry for it, or a 500. So force an ordinary token, and look
-        # for this one among the likeliest at that position.
+        # Forcing part of a character gives no probability, or the status 500. So force an ordinary token, and
+        # look for the wanted one among the likeliest at that position.
         vocabulary_size = self._server.served.model.vocab_size or _LARGEST_VOCABULARY
         for list_length in (*_LIST_LENGTHS, vocabulary_size):
             generated = self._force(context, self._ordinary_token, list_length)
@@ -232,7 +232,7 @@ def _piece_of_partial_token(text: str, position: int, next_token: str | None) ->
 
 def _echo(server: Server, prompt: str | Sequence[int]) -> EchoedTokens:
     """Have the server echo a prompt, and return the prompt's tokens, each with its log-probability."""
-    # Some servers take 0 for no limit.
+    # No new token is needed, but some servers read a max_tokens of 0 as no limit.
     new_tokens = 1 if server.kind in ("plain", "ollama") else 0
     body: Body = {"prompt": prompt, "max_tokens": new_tokens, "echo": True, "logprobs": 1}
     body |= sampling_fields(server.served, Sampling())

@@ -1,4 +1,8 @@
-"""One model on one server: what can be learned about it, and the requests that it takes."""
+"""One model on one server: what can be learned about it, and the requests that it takes.
+
+A prompter turns text and conversations into token ids and back. For a server it does so through that server's
+own tokenizer and chat template, which only llama-server and vLLM offer.
+"""
 
 import json
 import re
@@ -15,6 +19,7 @@ from ovbench.features.servers.requests import (
     Body,
     ServerRequest,
     cache_fields,
+    can_steer_cache,
     new_salt,
     prefix_of,
     request_body,
@@ -41,22 +46,26 @@ _VERSION_PATHS = {"vllm": "/version", "model-server": "/v2", "ollama": "/api/ver
 _WEIGHT_TYPE = re.compile(
     r"(?<![a-z0-9])(?:[it]?q|b?fp?|mxfp|nvfp)(?P<bits>16|32|\d)(?:_(?:[01klm]|nl|x{0,2}s|xl)){0,2}(?![a-z0-9])"
 )
+# A file's name is believed unless it claims over this many bits a weight more than the file's size shows.
+_BITS_MARGIN = 1
 
 
 class Server:
     """A served model. Making one asks the server what it is and what it offers."""
 
     def __init__(self, typed_address: str) -> None:
+        """Take the address as the user typed it. Among several models, its #NAME must pick one."""
         self.connection = Connection(parse_address(typed_address))
         self.kind, self.base, model = discover(self.connection)
         self.root = root_of(self.base)
         """The path of the server's own endpoints, as `base` is that of the OpenAI ones."""
         self._model_id = model.id
-        self.always_caches = not cache_fields(self.kind, "", cold=True)
-        """Whether it may use a prompt cache that no request can turn off."""
+        self.always_caches = not can_steer_cache(self.kind)
+        """Whether the server may use a prompt cache that no request can turn off."""
         self.prompter = self._find_prompter()
-        """Its tokenizer and chat template, or None if it has no endpoints for them."""
-        self._stop_tokens: dict[tuple[str, ...], dict[int, str]] = {(): {}}
+        """The server's tokenizer and chat template, or None if it has no endpoints for them."""
+        self._stop_tokens: dict[tuple[str, ...], dict[int, str]] = {}
+        """The results of `stop_tokens`, by the stop tokens as the user gave them."""
         props = self._props()
         self.served = self._describe_model(typed_address, model, props)
         self.description = self._describe_backend(props)
@@ -73,14 +82,16 @@ class Server:
         """Build a request for a streamed generation, without sending it.
 
         Requests with the same `salt` may share the prompt cache. The `first` of them, and one without a salt,
-        defeat it: by a field where the server has one, or else by a number at the prompt's start.
+        are cold. They defeat the cache by a field of the request where the server has one, or else by a
+        number at the prompt's start, if the prompt was prepared for that.
         """
         is_cold = first or salt is None
         salt = salt or new_salt()
         caching = cache_fields(self.kind, salt, cold=is_cold)
         prefix = None
-        # Only a prompt that was prepared to take such a number has its plain form as `as_written`.
-        if prepared.as_written:
+        # The backend sets `as_written`, a copy for use without a number, only on prompts that are to get one.
+        takes_prefix = prepared.as_written is not None
+        if takes_prefix:
             prefix = prefix_of(salt)
             prepared = with_prefix(prepared, prefix)
         body = request_body(self.served, workload, prepared, self.stop_tokens(workload))
@@ -98,8 +109,9 @@ class Server:
         """Return the texts of a workload's own stop tokens, by id.
 
         The server is asked only the first time, which is while the workload is prepared and nothing is timed.
+        Without a prompter there are none, since `check_supported` refuses --stop-token for such a server.
         """
-        if not self.prompter:
+        if not self.prompter or not workload.stop_tokens:
             return {}
         if workload.stop_tokens not in self._stop_tokens:
             ids = self.prompter.stop_ids(workload, self.served.model.vocab_size)
@@ -119,13 +131,13 @@ class Server:
         facts = model.meta or ModelFacts()
         turn_end = self._turn_end_marker()
         version = props.build_info or self._version() or ""
-        # Windows paths too, wherever the client runs.
+        # PureWindowsPath splits at both kinds of slash, so the server may run on any system.
         model_file = hide_key(PureWindowsPath(props.model_path or "").name)
         info = ModelInfo(
             source=typed_address,
             name=hide_key(model.id),
             format="server",
-            # All that can be seen of the content. It tells when another model has taken the address.
+            # The weights cannot be read, but this hash changes when another model takes the address.
             content_hash=content_id(typed_address, self.kind, model.id, facts.model_dump()),
             size_bytes=facts.size,
             context_length=props.default_generation_settings.n_ctx or model.max_model_len,
@@ -184,7 +196,7 @@ class Server:
     def _turn_end_marker(self) -> str:
         """Return the marker that vLLM's template puts after an answer, or "" if it is unknown.
 
-        No other server sends the ids that would show whether the model wrote it.
+        Only vLLM streams the ids of the generated tokens, which show whether the model wrote the marker.
         """
         if self.kind != "vllm" or not self.prompter:
             return ""
@@ -199,7 +211,10 @@ class Server:
         return marker[0] if marker else ""
 
     def _token_id(self, text: str | None) -> int | None:
-        """Return the id of a text that is a single token, and else None."""
+        """Return the id of a text that is a single token, such as "</s>". No BOS is added to the text.
+
+        Return None for any other text, or without a prompter.
+        """
         if not self.prompter or not text:
             return None
         ids = self.prompter.encode(text)
@@ -207,7 +222,7 @@ class Server:
 
 
 def _if_offered(ask: Callable[[], T]) -> T | None:
-    """Make a request, and return None if the server does not offer its endpoint."""
+    """Return the result of a request, or None if the server lacks its endpoint or forbids it with 403."""
     try:
         return ask()
     except ServerError as error:
@@ -226,7 +241,7 @@ def _weight_type(model_file: str, facts: ModelFacts) -> str | None:
     if matches:
         named = matches[-1]
         # A name may tell only what the file was quantized from, and then claims more bits than it has.
-        if bits_per_weight is None or int(named["bits"]) <= bits_per_weight + 1:
+        if bits_per_weight is None or int(named["bits"]) <= bits_per_weight + _BITS_MARGIN:
             return named[0]
     if bits_per_weight:
         return f"{bits_per_weight:.1f} bits"

@@ -64,8 +64,8 @@ def held_back_steps(arrivals: Sequence[Arrival], count: int, first_text: str, *,
 
     Its text trails its tokens by two, and catches up at each line break and at the end. So the last chunk is
     the last token. Continuous batching marks the first token with an empty chunk; the legacy pipeline does
-    not, unless that token is a line break or the only one. With `stop_strings` the runtime keeps back as many
-    more tokens as the longest has, the first included.
+    not, unless that token is a line break or the only one. With `stop_strings` it also holds back as many
+    tokens as the longest stop string has, so that even the first token is not marked.
     """
     first, *later = arrivals
     starts_blank = not first_text.strip("\n") and not first.finishes
@@ -77,7 +77,7 @@ def held_back_steps(arrivals: Sequence[Arrival], count: int, first_text: str, *,
         first_tokens = min(_FIRST_TEXT_AT_TOKEN, count)
         first_token_time = "unseen"
     else:
-        # Nothing tells which token let this text out, so no span has a known number of tokens.
+        # It is unknown at which token the first text was released, so all tokens make one step.
         return Steps((round(arrivals[-1].at_ms, 4),), (count,), "unseen")
     rest = _steps_by_length(later, count - first_tokens)
     return Steps((round(first.at_ms, 4), *rest.times_ms), (first_tokens, *rest.tokens), first_token_time)

@@ -50,7 +50,8 @@ class Reply:
         self.pieces: list[Piece] = []
         self._request = request
         self._credentials = credentials
-        # vLLM's first chunk repeats the prompt's ids; any other takes a few hundred bytes.
+        # The fixed allowance is for vLLM's first chunk, which repeats the prompt's ids. Any other chunk
+        # takes a few hundred bytes.
         self._bytes_left = MAX_STREAM_BYTES + MAX_STREAM_BYTES_PER_TOKEN * request.workload.max_new_tokens
         self._unfinished_line = bytearray()
         self._event_lines: list[str] = []
@@ -80,7 +81,7 @@ class Reply:
     def raise_trailing_error(self, at_ms: float) -> None:
         """Once no more can come, raise any error that the server left at the end of its stream.
 
-        Such an error may lack its line end, and says more than a cut connection does.
+        Such an error may lack its final newline, and tells the user more than that the connection was cut.
         """
         last_line = self._unfinished_line.decode(errors="replace")
         self._unfinished_line = bytearray()
@@ -307,14 +308,15 @@ class Reply:
             return self._estimated_output()
         if chunks <= reported:
             return reported
-        # The count is then that of the answer alone, as where Ollama starts anew to apply a schema.
+        # With more chunks than tokens, the count may leave out the reasoning. Ollama's does so when it
+        # restarts after the reasoning to apply a schema.
         reasoning_chunks = sum(1 for piece in self.pieces if piece.text != piece.content)
         by_chunks = chunks
         if chunks - reasoning_chunks <= reported:
             by_chunks = reasoning_chunks + reported
         if is_ollama:
             return by_chunks
-        # A gateway may cut text finer than tokens, to let it flow. The text's length tells which it is.
+        # Or a gateway cut the text finer than tokens. Believe the count that better fits the text's length.
         by_length = _estimate_tokens(self._text())
         if abs(reported - by_length) <= abs(by_chunks - by_length):
             return reported
