@@ -2,6 +2,7 @@
 
 A search times and scores candidates, each a set of changes to the default settings, and chooses one. Final
 rounds then measure that choice against the defaults afresh. The gain rests on the final rounds alone.
+The two finalists are the choice and the defaults, which get new case ids for those rounds.
 """
 
 import math
@@ -78,8 +79,8 @@ class Tuned:
 def without_the_search(stored: Stored) -> Stored:
     """Keep only the trials that rows and findings are made of: the final rounds, or else the defaults.
 
-    The fastest of many timings is flattered, so those of the search stay out. Its quality scores are kept,
-    and go to the finalists that they hold for.
+    The fastest of many noisy timings is biased, so the search's timings stay out. Its quality scores are
+    kept, and go to the finalists that they hold for.
     """
     record = stored.record
     tuning = record.tuning
@@ -120,7 +121,8 @@ def _score_owners(stored: Stored, defaults_id: str, final: Final) -> dict[str, s
 def outcome_of(stored: Stored, rows: Sequence[SpeedRow]) -> Tuned:
     """Decide the winner. `stored` has every trial, and `rows` are made from `without_the_search`.
 
-    The choice wins only if the final rounds show it to be faster, and find no fault with it.
+    The choice wins only if the final rounds show it to be faster, and find no fault with it. There is no
+    winner if the search was cut short before any final round, or if those rounds are too few for an interval.
     """
     tuning = stored.record.tuning
     assert tuning

@@ -28,11 +28,13 @@ Changes = frozenset[tuple[str, Scalar]]
 PromptTurn = tuple[str, int]
 """A workload's id and a turn."""
 LOOKUP = ("prompt_lookup", True)
-# Shares of an answer's 4-grams that are repeats: how far above the defaults' it may be, and what is a loop.
+# How far the share of an answer's 4-grams that are repeats may exceed that of the defaults' answer.
 _MOST_EXTRA_REPEATS = 0.25
+# Above this share, an answer counts as a loop.
 _REPEATS_OF_A_LOOP = 0.5
-# No other setting wins back a loss of so many times the limit.
+# No further change can repair a rise in perplexity of this many times the allowed one.
 _HOPELESS_LOSS = 2
+# These settings leave the model's probabilities as they are.
 _KEEP_PROBABILITIES = {"threads", "pinning", "core_type", "ENABLE_HYPER_THREADING", "prompt_lookup"}
 # These only refine another setting, so they are no change of their own.
 _DETAIL_KEYS = ("assistant_tokens", *RECIPE_KEYS)
@@ -134,7 +136,7 @@ class Baseline:
         self._key = key
         self._rows = {prompt_turn(row): row for row in rows if row.samples}
         timed = {turn: row for turn, row in self._rows.items() if row[key]}
-        # A loop is all that prompt lookup needs to look fast.
+        # Prompt lookup predicts a looping answer almost perfectly, and would look far too fast on it.
         loop_free = {turn: row for turn, row in timed.items() if not _loops(row)}
         self.counted = loop_free or timed
         """The rows that a gain rests on, by turn: those that do not loop, unless all of them do."""
@@ -220,7 +222,7 @@ def _judge_timed_trials(
     fault = baseline.fault(rows)
     is_defaults = not changes
     if is_defaults and fault and fault.kind == "degenerate":
-        # The defaults are the standard that text is held to.
+        # Other candidates' text is judged against the defaults', so the defaults cannot fail that check.
         return None
     if fault or is_defaults or has_gains:
         return fault
@@ -274,7 +276,7 @@ def _judge_quality(changes: Changes, scores: Mapping[Changes, TextScore | str], 
     """Compare a candidate's perplexity with the defaults', and reject it if that rose by over `max_loss`.
 
     `changes` and the keys of `scores` hold only what can move a probability. A text in place of a score says
-    why there is none.
+    why there is none. A candidate that cannot be compared with the defaults is rejected as "unscored".
     """
     if not changes:
         return _Quality(perplexity_change=0.0)

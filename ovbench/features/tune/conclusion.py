@@ -9,6 +9,7 @@ from ovbench.features.tune.analysis import Tuned
 from ovbench.features.tune.candidates import Candidate, arithmetic, setting_words
 from ovbench.schema.text import counted, excerpt
 
+# An inconclusive speed-up of at least this much is called unconfirmed, rather than absent.
 _PROMISING_SPEED_UP = 1.05
 
 
@@ -16,7 +17,7 @@ def tuning_conclusion(tuned: Tuned, *, disturbed: bool) -> list[str]:
     """Return the sentences, with the answer first. `disturbed` means that other work ran on the machine."""
     sentences = _answer(tuned)
     if disturbed and tuned.winner:
-        # Pairing cancels a slow spell, but not that a busy machine favours other threads and weights.
+        # Paired rounds cancel a slow spell, but a busy machine may favour other settings than an idle one.
         sentences.append(
             "That holds beside the other work that ran meanwhile. For an idle machine, tune on one."
         )

@@ -21,7 +21,8 @@ Gains = Mapping[Changes, Sequence[float]]
 _MAJOR_SETTINGS = {"device", "weights", "threads", "prompt_lookup"}
 _MAJOR_EFFECT = 0.3
 _MINOR_EFFECT = 0.15
-# Two processes of one candidate differ by this much on a shared machine. It counts as two repeats.
+# The prior for the noise: the gains of two processes of one candidate differ by this much on a shared
+# machine. It weighs as much as two repeated timings.
 _USUAL_NOISE = 0.09
 _USUAL_NOISE_WEIGHT = 2
 
@@ -57,7 +58,8 @@ class Regression:
 def _terms_of(candidates: Sequence[Changes]) -> dict[Changes, NDArray[np.float64]]:
     """Give each candidate its row of the regression, with a column for each group of changes.
 
-    A column holds the expected size of its effect, so that one penalty fits all columns.
+    A row holds the expected size of the effect of each group that the candidate has, and else 0. With that
+    scaling, one ridge penalty fits all columns.
     """
     groups = {changes: _groups(changes) for changes in candidates}
     distinct = dict.fromkeys(itertools.chain.from_iterable(groups.values()))

@@ -46,7 +46,7 @@ def _with_workload_defaults(plan: Plan, aim: Aim) -> Plan:
     """Set the mode, scoring, budget and batch that tuning for this aim needs."""
     if aim.goal != "ttft" and min(plan.max_new_tokens) < 2:
         raise InputError("a single token has no decode speed.", "Raise --max-new-tokens, or use --goal ttft.")
-    # Not fixed mode, since prompt lookup predicts what is forced after an answer far better than any answer.
+    # Answers stop at their end token. Text forced beyond it is so predictable that it flatters prompt lookup.
     changes = {"mode": "eos", "quality": True, "budget": plan.budget or _DEFAULT_BUDGET_S}
     if aim.goal == "throughput" and "batch" not in plan.model_fields_set:
         changes["batch"] = (_THROUGHPUT_BATCH,)
@@ -77,7 +77,7 @@ def _starting_record(record: RunRecord, aim: Aim, prepared: PreparedRun) -> RunR
         "tuning": tuning,
         "cases": {defaults.case_id: defaults.case},
         "model_findings": (),
-        # One more process tells more than one more repeat, since processes differ more.
+        # Timings vary more between processes than within one, so time is better spent on more processes.
         "schedule": Schedule(repeats=1, sets_aside=True),
     }
     return record.model_copy(update=changes)

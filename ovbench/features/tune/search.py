@@ -3,6 +3,8 @@
 A candidate is a set of changes to the default settings. To score it is to measure its perplexity, which
 depends only on `arithmetic(changes)`: those of its changes that can move a probability. A gain is the
 logarithm of a speed-up. A rejection is inherited if it also holds for every candidate with more changes.
+The leader is the best of the timed candidates so far. A rival is any other that may still win, and a
+challenger is any but the defaults.
 
 The search keeps no state. Each step follows from the stored trials alone, so any run can be resumed.
 """
@@ -16,7 +18,7 @@ from ovbench.features.tune.regression import Regression
 from ovbench.schema.case import Scalar
 
 DEFAULTS: Changes = frozenset()
-# A rival is timed if, with so many standard errors in its favour, it would lead by the least gain.
+# A rival is timed if, with this many standard errors in its favour, it would lead by `_LEAST_GAIN`.
 _STANDARD_ERRORS_IN_FAVOUR = 1.5
 _LEAST_GAIN = 0.02
 _MOST_ROUNDS = 6
@@ -62,13 +64,13 @@ class Search:
         rival = self._best_rival(leader)
         if rival is None:
             return self._missing_score(leader)
-        # It is their difference that is in doubt, and that may be the leader's part.
+        # The difference between the two is uncertain, so time the one that has had fewer rounds.
         if self._rounds(leader) < self._rounds(rival):
             return Step("time", leader)
         return Step("time", rival)
 
     def last_check(self) -> Step | None:
-        """Return the score that the best challenger of the defaults still lacks."""
+        """Return the step that scores the best challenger, or None if it has passed or there is none."""
         for changes in self._ranking:
             if changes != DEFAULTS:
                 return self._missing_score(changes)
@@ -120,7 +122,11 @@ class Search:
         return rival
 
     def _needs_early_score(self, leader: Changes) -> bool:
-        """Say whether to score the leader now, so that the budget does not go to a damaged model."""
+        """Say whether to score the leader now, so that the budget does not go to a damaged model.
+
+        Only changes that no passed candidate has are in doubt. Other weights or another device are scored at
+        once, and any other change after the leader's second round.
+        """
         unproven = arithmetic(leader)
         for candidate in self._tried.values():
             if candidate.passed_quality:
@@ -132,7 +138,7 @@ class Search:
     def _first_timing(self) -> Step | None:
         """Return a step that times other weights or another device alone, or None once all have been timed.
 
-        They matter most, and a device then shows its defaults.
+        These changes matter most. Timing a device alone also shows which settings it chooses by itself.
         """
         all_changes = DEFAULTS.union(*self._open)
         for single in self._singles(all_changes):
@@ -197,7 +203,7 @@ def _rules_out(rejected: Changes, rejection: Rejection, changes: Changes) -> boo
         return rejected == arithmetic(changes)
     if rejected == changes:
         return True
-    # It was rejected for its text, and other threads would write the same.
+    # The rejection was for the answer's text, which settings such as the number of threads do not alter.
     return bool(arithmetic(rejected)) and _text_changes(rejected) == _text_changes(changes)
 
 

@@ -4,6 +4,7 @@ from ovbench.analysis.rows import SpeedRow
 from ovbench.schema.case import Sampling
 from ovbench.schema.description import Description
 
+# GenAI's default. ovbench raises it to the number of KV cache blocks, so the written code does too.
 _DEFAULT_MAX_NUM_SEQS = 256
 
 

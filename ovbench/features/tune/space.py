@@ -30,7 +30,8 @@ def with_usual_values(plan: Plan, aim: Aim, runtime: str) -> Plan:
     """Return the plan with values to try for each setting that the user left open."""
     _, model = split_label(plan.models[0])
     source = locate(model, trust_remote_code=plan.trust_remote_code)
-    if not source.runs_in_worker:
+    is_server = not source.runs_in_worker
+    if is_server:
         raise InputError("a server's settings are its own.", "Give tune a model's files or its Hub id.")
     host = describe_host()
     devices = plan.device if "device" in plan.model_fields_set else _cpu_and_gpus(runtime)

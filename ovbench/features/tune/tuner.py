@@ -2,7 +2,8 @@
 
 A candidate is a set of changes to the default settings, and `DEFAULTS` is the empty set. Each step of the
 search either times a candidate for one round, in a fresh process, or scores its perplexity. The final rounds
-measure the two finalists afresh, side by side.
+measure the two finalists, the search's choice and the defaults, afresh and side by side. The baseline is
+the defaults' speed and text on each prompt. A challenger is a timed candidate other than the defaults.
 """
 
 import math
@@ -98,8 +99,8 @@ class Tuner:
     def _affordable_step(self, wanted_step: Step | None, last_check: Step | None) -> Step | None:
         """Choose the step that the search wants if there is time for it, or else the last check, or None.
 
-        The last check is the score that the best challenger still lacks. It is paid for before the search may
-        go on, and may take half of the time that is kept for the final rounds.
+        The last check scores the best challenger, if that has no score yet. Any other step must leave time
+        for it. The check itself may take half of the time that is kept for the final rounds.
         """
         reserved_s = self._reserved_for_final_s()
         if wanted_step:
@@ -124,6 +125,7 @@ class Tuner:
                 self._begin_final(choice, settled=settled)
                 return
         has_challenger = bool(choice or search.last_check())
+        # A challenger that got no final rounds leaves the run without a verdict.
         self._store_progress(settled=settled and not has_challenger)
 
     def _prune_space(self, baseline: Baseline) -> None:
@@ -202,7 +204,8 @@ class Tuner:
         generating_s = max(generating_ms, 1) / 1000
         loading_s = process_s - generating_s
         spare_s = self._left_s / _WANTED_FINAL_ROUNDS / _FINALISTS - process_s
-        # Loading is dead time, but more processes tell more than longer ones.
+        # Repeats save on loading, but more processes narrow the interval more than longer ones do. So extra
+        # repeats get only the spare time, and at most half as long as loading takes.
         extra_repeats = int(min(spare_s, loading_s / 2) / generating_s)
         return max(1, min(1 + extra_repeats, _MOST_FINAL_REPEATS))
 
@@ -213,7 +216,7 @@ class Tuner:
     def _run_final_rounds(self, final: Final) -> None:
         """Run rounds of both finalists until there are enough, the time is up, or one of them fails.
 
-        The figures never end it, since to stop once the gain looks sure would overstate it.
+        The measured gain never ends the rounds, since to stop once it looks sure would overstate it.
         """
         changes_by_case = {cases[0].case_id: changes for changes, cases in self._space.items()}
         choice = changes_by_case[final.chosen_id]
@@ -233,7 +236,7 @@ class Tuner:
             self._store_progress()
 
     def _run_round(self, cases: Sequence[PreparedCase], should_stop: Callable[[], bool]) -> None:
-        """Run a new round. An interrupted one is never completed, since the machine has changed meanwhile."""
+        """Run a new round. An interrupted one is never completed, since conditions may have changed since."""
         last_round = max((trial.round for trial in self._recorder.stored.trials), default=0)
         plan = self._run.request.plan
         turns = Turns(plan, cases, self._recorder, Progress(), memory_share=1, should_stop=should_stop)
@@ -276,6 +279,7 @@ class Tuner:
             timing_s = self._tuning.spent_s / len(processes)
         if step.action == "time":
             return timing_s
+        # Until one has been clocked, scoring is assumed to take twice as long as timing.
         scoring_s = 2 * timing_s
         if self._durations_s["score"]:
             scoring_s = statistics.median(self._durations_s["score"])
