@@ -1,7 +1,8 @@
 """Turn the trials of a load test into rows: one for each host, case and level.
 
 A level is one amount of load: so many users, an arrival rate, or a speed at which a trace is replayed.
-A curve is the rows that differ only in their level.
+A curve is the rows that differ only in their level. An SLO is the user's limits on latency. A row with
+`runs_in_worker` is of a local model, and any other is of a server.
 """
 
 from collections import defaultdict
@@ -248,6 +249,7 @@ def _row_values(row: LoadRow, case_name: str) -> Values:
     first_workload = row.workloads[0]
     first_trial = row.trials[0]
     shared_traits = _shared_traits(row.workloads)
+    # Levels by arrival rate and levels by users cannot be ordered together, so they get separate curves.
     has_no_rate = not load.rate
     curve_id = content_id(first_trial.host_id, first_trial.case_id, load.workload_ids, load.slo, has_no_rate)
     values = {
@@ -333,6 +335,7 @@ def _resource_use(row: LoadRow) -> dict[str, float | None]:
 def _how_measured(row: LoadRow) -> Values:
     """Give the conditions that the figures rest on: the clock, the prefix cache, and what was estimated."""
     completed = row.requests("completed")
+    # Where a server marked the first token, TPOT is exact even if its later chunks held several tokens.
     unmarked = [request for request in completed if request.first_token_time != "marked"]
     return {
         "clock": row.tests[0].clock if row.tests else None,

@@ -1,7 +1,8 @@
 """Findings about the answers of a load test: broken, of the wrong length, cached, or badly streamed.
 
 A level is one amount of load, and has one row. Each rule looks at one curve, which is the rows of one case
-from the lightest level to the heaviest. A row has a `speed` if it replays a trace.
+from the lightest level to the heaviest. A row has a `speed` if it replays a trace of real traffic. In
+fixed mode, every answer is to have exactly the length that was asked for.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,7 +32,7 @@ def broken_answers(curve: Sequence[LoadRow]) -> Iterator[Finding]:
     faults = {row: _answer_faults(row) for row in curve}
     rows = []
     for row in curve:
-        # A trace's prompts ask for nothing, so a sound model may answer some with nothing.
+        # A trace's prompts are filler with no question, so a sound model may leave some answers empty.
         tolerated = row["completed"] / 2 if row["speed"] else 0
         if len(faults[row]) > tolerated:
             rows.append(row)

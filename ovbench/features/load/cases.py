@@ -1,4 +1,8 @@
-"""Adapt a run's cases to a load test: leave out those that cannot batch, and size the rest for it."""
+"""Adapt a run's cases to a load test: leave out those that cannot batch, and size the rest for it.
+
+A model with `runs_in_worker` is a local one, and any other is on a server. A trace is a file with the times
+and lengths of real requests.
+"""
 
 import itertools
 import math

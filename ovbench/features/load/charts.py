@@ -42,7 +42,7 @@ _LEVEL_UNITS = {
 }
 _MOST_TIME_BINS = 60
 _MOST_LABELLED_CURVES = 4
-# A limit of this many times the highest point, or more, would press the curves flat.
+# An SLO's limit is not drawn at this many times the highest point or more, as it would flatten the curves.
 _FAR_LIMIT_RATIO = 3
 
 

@@ -2,6 +2,7 @@
 
 A `Load` describes the level, and a `LoadTest` holds what one round of it gave. In a closed loop, a number of
 users each ask again once they have their answer. In an open loop, requests arrive on a schedule.
+A step is a moment at which some of a request's tokens came. An SLO is the user's limits on latency.
 """
 
 import math
@@ -18,8 +19,9 @@ from ovbench.schema.load import Arrival, Load, LoadTest, Request, Slo
 PERCENTS = (50, 90, 99)
 _FEWEST_FOR_A_MEDIAN = 5
 _FEWEST_FOR_A_TREND = 12
-# Signs of overload: the level's time over that of its schedule, and its late latencies over its early ones.
+# A level can be overloaded only if it took this many times as long as its schedule of arrivals.
 _OVERRUN_RATIO = 1.1
+# Requests are piling up if the last third of them take this many times as long as the first third.
 _GROWTH_RATIO = 1.5
 _LATENCIES = {
     "ttft": "Time to first token",
@@ -277,8 +279,8 @@ def _kv_cache_figures(tests: Sequence[LoadTest]) -> dict[str, float | None]:
 def _kv_cache_readings(test: LoadTest) -> Iterator[tuple[float, float]]:
     """Yield each reading's share of the KV cache, and the ms for which it held.
 
-    A reading holds since the one before, except that the cache is empty between requests, which no reading
-    shows. So it cannot hold since before the oldest request that was still in flight when it was taken.
+    A reading covers the time since the previous one. But the cache is empty between requests, which no
+    reading shows. So that time starts no earlier than the oldest request still in flight at the reading.
     """
     in_flight = deque(sorted(_times_in_flight(test.requests)))
     previous_ms = 0.0

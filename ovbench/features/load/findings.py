@@ -1,7 +1,9 @@
 """The findings of a load test: the order of all its rules, and the rules about failures and the client.
 
 A level is one amount of load, and has one row. Each rule looks at one curve, which is the rows of one case
-from the lightest level to the heaviest, and yields findings about those that it concerns.
+from the lightest level to the heaviest, and yields findings about those that it concerns. A row with
+`runs_in_worker` is of a local model, and any other is of a server. One with `concurrency` is of a closed
+loop, where a number of users each ask again once they have their answer.
 """
 
 from collections import Counter

@@ -1,7 +1,8 @@
 """Findings about the limits that a load test reached: overload, a full cache or server, and the SLO.
 
 A level is one amount of load, and has one row. Each rule looks at one curve, which is the rows of one case
-from the lightest level to the heaviest.
+from the lightest level to the heaviest. The SLO is the user's limits on latency, and its attainment is the
+share of requests that must stay within them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -111,7 +112,7 @@ def _highest_load_within_slo(best: LoadRow, curve: Sequence[LoadRow]) -> Finding
     message = f"The highest load that meets the SLO of {slo} is {best['level']}, at {throughput} tokens/s."
     attainment = best["slo"]["attainment"]
     if attainment < 1:
-        # With fewer, the attainment allows no miss, and a level that truly has some may well show none.
+        # With fewer requests, the attainment allows no miss, and a level that misses too often may show none.
         needed = round(1 / (1 - attainment))
         if best["requests"] < needed:
             requests = counted(best["requests"], "request")

@@ -2,6 +2,7 @@
 
 A level, stored as a `Load`, is one amount of load. In a closed loop that is a number of users, who each ask
 again once they have their answer. In an open loop, requests arrive at a rate or as a trace has them.
+A mix is the workloads that a level's requests take in turn. An SLO is the user's limits on latency.
 """
 
 import math
@@ -22,7 +23,7 @@ from ovbench.schema.text import counted
 
 DEFAULT_CONCURRENCY = (1, 4, 16)
 DEFAULT_MAX_IN_FLIGHT = 512
-# An open loop has no highest concurrency to size the KV cache for.
+# An open loop has no fixed number of users, so by default the KV cache is sized for this many requests.
 OPEN_LOOP_CACHE_REQUESTS = 64
 _FEWEST_DEFAULT_REQUESTS = 20
 _DEFAULT_REQUESTS_PER_USER = 4
@@ -196,6 +197,7 @@ def most_users(loads: Sequence[Load], load_plan: LoadPlan) -> int:
 
 
 def _most_at_once(load: Load, load_plan: LoadPlan) -> int:
+    """Return a closed loop's users, or the tightest limit on an open loop's requests in flight."""
     if load.concurrency:
         return load.concurrency
     limits = [limit for limit in (load.requests, load.max_in_flight) if limit]

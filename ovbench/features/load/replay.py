@@ -13,6 +13,7 @@ from ovbench.schema.backend import Tokenizing, TurnInput
 from ovbench.schema.case import Workload
 from ovbench.schema.load import BLOCK_TOKENS, Arrival
 
+# How many tokens spell a block's number.
 _NUMBER_TOKENS = 6
 # Nearly every tokenizer makes one token of such a word.
 _SHORT_WORD = re.compile(r" [a-z]{1,5}\b")
@@ -38,7 +39,7 @@ class Replay:
     ) -> None:
         """Take the prose from the workload's `filler`.
 
-        `sample` is the workload as the backend prepared it, which shows whether that takes only text.
+        `sample` is the workload as the backend prepared it, which shows whether the backend takes only text.
         """
         assert workload.filler
         self._trace = trace
@@ -66,7 +67,7 @@ class Replay:
             self._first_number = earlier.next_free_number
         elif server:
             self._first_number = secrets.randbits(48)
-        # The trace's own blocks are numbered first. Then comes one for each request, which no other shares.
+        # The trace's own blocks are numbered first. Then each request gets a block that no other shares.
         self._trace_blocks = _count_blocks(trace)
         self.next_free_number: int = self._first_number + self._trace_blocks + len(trace)
 

@@ -30,10 +30,10 @@ from ovbench.schema.trial import Failure, Trial
 from ovbench.store.writer import timestamp
 from ovbench.worker.supervisor import Worker, WorkerLostError
 
-# An open loop has no highest concurrency to warm up at.
+# A level by rate or trace has no number of users, so it is warmed up with this many.
 _OPEN_LOOP_WARM_UP_USERS = 4
 _MOST_WARMED_PROMPTS = 16
-# Beyond a request's timeout, for working out the result of a level.
+# How long the worker may stay silent beyond a request's timeout, to work out the result of a level.
 _SILENCE_GRACE_S = 60.0
 
 
@@ -75,7 +75,7 @@ def execute_load(request: RunRequest, load_plan: LoadPlan) -> Results:
             "findings": (*run.record.findings, *notes, *left_out_levels(load_plan)),
         }
         if trace_file:
-            # These are about templates and end tokens, and a trace uses neither.
+            # Findings on the model concern its template and end tokens, and a trace uses neither.
             changes["model_findings"] = ()
         run.find_failures = _has_failures
         run.start(run.record.model_copy(update=changes))
@@ -130,7 +130,7 @@ def _run_rounds(curves: Sequence[_Curve], run: Run) -> None:
         run.request.progress.status(title, levels_done + share_of_level, total_levels)
 
     for round_number in range(1, rounds + 1):
-        # Back and forth, so that a machine that warms up favours no case.
+        # Every other round is reversed, so that a machine that heats up favours no case.
         ordered_curves = curves if round_number % 2 == 1 else curves[::-1]
         for prepared, loads in ordered_curves:
             session = CaseSession(prepared, run.recorder, plan.timeout, round_number, load_for_many)

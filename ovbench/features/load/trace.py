@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from ovbench.features.load.trace_lines import INPUT, OUTPUT, SHAPES, TIME, Fields, TraceLines, at_line
+from ovbench.features.load.trace_lines import FORMAT_REMEDY, INPUT, OUTPUT, TIME, Fields, TraceLines, at_line
 from ovbench.inputs.text import note
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_REQUESTS, MAX_TOKENS
@@ -19,7 +19,7 @@ from ovbench.schema.text import counted, excerpt
 
 _Publisher = Literal["Bailian", "BurstGPT", "Mooncake"] | None
 _BAILIAN_BLOCK_TOKENS = 16
-# Traffic whose requests are further apart than this on average would be no load.
+# Requests further apart than this on average would be no load, so such timestamps cannot be seconds.
 _LONGEST_USUAL_GAP_S = 30
 _NAME_THE_UNIT = "Rename the field to timestamp_s or timestamp_ms."
 _NUMBER = re.compile(r"-?\d{1,20}(\.\d+)?(e-\d+)?")
@@ -125,7 +125,7 @@ def _without_failed(requests: list[_TraceEntry], path: Path) -> list[_TraceEntry
         else:
             failed.append(request)
     if not answered:
-        raise InputError(f"{path} has no request with both input and output tokens.", SHAPES)
+        raise InputError(f"{path} has no request with both input and output tokens.", FORMAT_REMEDY)
     if failed:
         note(
             f"{path}: {len(failed):,} of {counted(len(requests), 'request')} failed, with 0 input or output "
@@ -160,7 +160,7 @@ def _field(fields: Fields, names: tuple[str, ...]) -> tuple[str, str]:
     for name in names:
         if fields.get(name):
             return name, fields[name]
-    raise InputError(f"the request has no {names[0]} or {names[1]}.", SHAPES)
+    raise InputError(f"the request has no {names[0]} or {names[1]}.", FORMAT_REMEDY)
 
 
 def _length(fields: Fields, names: tuple[str, ...]) -> int:
@@ -201,7 +201,7 @@ def _unit_ms(name: str, number: str, publisher: _Publisher) -> int:
 
 def _check_hash_ids(written: str, input_tokens: int, block_tokens: int) -> None:
     """Refuse hash ids that are garbled, or whose number does not fit the input's length."""
-    # As an id, a spreadsheet's error would make every request that has it share its input.
+    # A spreadsheet's error, such as #N/A, would pass for an id, and make unrelated requests share a block.
     if "#" in written:
         raise InputError(f'hash_ids cannot be "{excerpt(written)}".', "Correct the cell, or empty it.")
     count = len(_HASH_ID.findall(written))

@@ -1,4 +1,7 @@
-"""Read a trace file, in JSON Lines or as a table, into the fields of each request's line."""
+"""Read a trace file, in JSON Lines or as a table, into the fields of each request's line.
+
+A trace lists the times and lengths of real requests, one on each line.
+"""
 
 import contextlib
 import csv
@@ -15,7 +18,7 @@ from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINES, MAX_TITLE_LIN
 TIME = ("timestamp", "timestamp_ms", "timestamp_s")
 INPUT = ("input_length", "ContextTokens", "input_tokens", "Request tokens")
 OUTPUT = ("output_length", "GeneratedTokens", "output_tokens", "Response tokens")
-SHAPES = (
+FORMAT_REMEDY = (
     "Give a trace as Mooncake, Bailian, Azure or BurstGPT publish it, or JSON Lines or a CSV with "
     "timestamp_s, input_tokens and output_tokens."
 )
@@ -83,7 +86,7 @@ class TraceLines:
                     del self._lines[:index]
                     return delimiter
         raise InputError(
-            f"{self._path} has neither a JSON object on each line nor a trace's columns.", SHAPES
+            f"{self._path} has neither a JSON object on each line nor a trace's columns.", FORMAT_REMEDY
         )
 
 
@@ -112,7 +115,7 @@ def _first_lines(path: Path, encoding: str | None) -> list[str]:
         has_more = True
     lines = without_fence(as_text(start, path, encoding)).split("\n")
     if has_more:
-        # It may have been cut in the middle.
+        # The last line may have been cut in the middle.
         del lines[-1]
         note(
             f"{path} has more than {MAX_FILE_BYTES >> 20} MiB or {MAX_LINES:,} lines, so only "
@@ -125,7 +128,7 @@ def _cells(line: str, delimiter: str) -> list[str]:
     try:
         cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True))
     except csv.Error as error:
-        raise InputError(f"this is no row of a table: {error}.", SHAPES) from None
+        raise InputError(f"this is no row of a table: {error}.", FORMAT_REMEDY) from None
     return [cell.strip() for cell in cells]
 
 
@@ -157,7 +160,7 @@ def _json_fields(line: str) -> Fields:
     except (ValueError, RecursionError):
         record = None
     if not isinstance(record, dict):
-        raise InputError("this is not one whole JSON object.", SHAPES)
+        raise InputError("this is not one whole JSON object.", FORMAT_REMEDY)
     fields = {}
     for key, value in record.items():
         if name := _NAMES.get(_letters(key)):

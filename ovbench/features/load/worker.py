@@ -28,9 +28,9 @@ from ovbench.worker.calls import Watched, WorkerState
 Mix = Sequence[tuple[Workload, TurnInput]]
 """The workloads that a level's requests take in turn, each with its prepared prompt."""
 PROGRESS_INTERVAL_S = 1.0
-# Without it, a closed loop would hammer a server that refuses at once.
+# Without this pause, a closed loop would hammer a server that refuses at once.
 PAUSE_AFTER_REFUSAL_S = 0.1
-# It replaces the prompt of a flight that has ended. Those of a long trace would add up to gigabytes.
+# This replaces the prompt of a flight that has ended, since a long trace's prompts add up to gigabytes.
 _NO_PROMPT = TurnInput(token_ids=(), templated=False)
 
 

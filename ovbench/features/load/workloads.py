@@ -1,4 +1,8 @@
-"""The workloads that a load test sends, and which of them are mixed in one level of load."""
+"""The workloads that a load test sends, and which of them are mixed in one level of load.
+
+A level is one amount of load, such as 4 users. A trace is a file with the times and lengths of real requests.
+In `fixed` mode an answer is forced to its full length, and in `eos` mode it stops at an end token.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
