@@ -76,6 +76,11 @@ class Probe:
     starts_reasoning: bool = False
     """Whether the prompt itself begins the model's reasoning, so that the output shows no mark of it."""
 
+    @property
+    def fits(self) -> bool:
+        """Whether the prompt leaves room for an answer in the model's context."""
+        return self.new_tokens > 0
+
 
 @dataclass(frozen=True)
 class Answer:

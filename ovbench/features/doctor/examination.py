@@ -2,7 +2,8 @@
 
 Each step writes into `notes`: `record` for a check that was made, and `skip` for one that was not. A probe is
 a prompt that is ready to be asked, and fluency is the perplexity on a few plain sentences. The source
-tokenizer is the one that the runtime's was converted from. A `session` is None if the model does not run.
+tokenizer is the one that the runtime's was converted from. A `session` is None if the model does not run,
+or if its context is too short for every probe.
 """
 
 import math
@@ -60,7 +61,7 @@ class Examination:
         try:
             with ExitStack() as stack:
                 probes = self._probes_that_fit(prompts)
-                session = self._run_and_check_device(stack, probes)
+                session = self._run_and_check_device(stack, probes) if probes else None
                 self._check_tokenizer(session)
                 self._check_perplexity(session)
                 # The answers of broken weights would say nothing about a template.
@@ -109,7 +110,7 @@ class Examination:
         fitting = []
         overflows = []
         for probe in probes:
-            if probe.new_tokens > 0:
+            if probe.fits:
                 fitting.append(probe)
             else:
                 overflows.append(rules.overflow_finding(probe.text, len(probe.ids), context_length))
@@ -210,7 +211,7 @@ class Examination:
         """Ask again the first prompt that the source tokenizer encodes differently, now with its ids."""
         for answer in self.notes.answers:
             probe = self._inspected.probe(answer.probe.text, self._inspected.chat, by_source=True)
-            if probe.ids != answer.probe.ids:
+            if probe.fits and probe.ids != answer.probe.ids:
                 after = session.ask(probe)
                 cured = None if answer.sound_and_ended else after.sound_and_ended
                 self.notes.add_experiment("tokenizer", "the source's token ids", answer, after, cured)

@@ -70,18 +70,24 @@ class PromptFormatChecks:
         """Ask the easy questions in each other template, until one does better than the model's own.
 
         `leads` says, by template name, how much likelier it makes a right answer than the model's own does.
+        A template is not tried if the questions, in it or in the model's own, are too long for the context.
         """
         chat = self._inspected.chat
         other_templates = self._inspected.other_templates
         own_answers = self._notes.question_answers
         if other_templates and not chat:
-            own_answers = [session.ask(probe) for probe in self._inspected.questions(None)]
+            raw_questions = self._inspected.questions(None)
+            own_answers = [session.ask(probe) for probe in raw_questions if probe.fits]
+        if not own_answers:
+            return TemplateResults()
 
         works_by_name: dict[str, bool] = {}
         for template in other_templates:
+            probes = self._inspected.questions(template)
+            if not all(probe.fits for probe in probes):
+                continue
             end_ids = self._end_ids(template)
             stop_tokens = tuple(str(token) for token in end_ids)
-            probes = self._inspected.questions(template)
             answers = [session.ask(probe, stop_tokens=stop_tokens) for probe in probes]
             works = answers_well(answers)
             works_by_name[template.name] = works

@@ -172,3 +172,40 @@ def test_a_lost_tokenizer_is_taken_from_the_reference(examine: Examine, copy: Pa
     assert (out / "openvino_tokenizer.xml").read_bytes() == (tiny_ir / "openvino_tokenizer.xml").read_bytes()
     # A kill at any moment of the work would have left no half-repaired model.
     assert (seen, fixed.clean, fixed.proof.model) == ([False], True, str(out))
+
+
+@pytest.mark.parametrize("device", ["CPU", "GPU"])
+def test_a_context_too_short_for_any_prompt_is_the_diagnosis(
+    examine: Examine, copy: Path, tiny_ir: Path, device: str
+) -> None:
+    damage.edit_json(copy / "config.json", max_position_embeddings=8)
+    diagnosis = examine("", device, model=copy, reference=str(tiny_ir))
+    assert codes(diagnosis) == ["error context-overflow"] * 2
+    assert detail(diagnosis, "answers") == "not checked: the model did not run"
+
+
+def test_templates_are_not_judged_by_questions_that_were_too_long_to_ask(
+    examine: Examine, copy: Path, tiny_ir: Path
+) -> None:
+    # "Hi" is 31 tokens in this template, and the shorter question is 37.
+    damage.edit_json(copy / "config.json", max_position_embeddings=35)
+    damage.set_template(copy, damage.own_template(copy).replace("helpful", "rude"))
+    diagnosis = examine("", model=copy, prompts=("Hi",), reference=str(tiny_ir))
+    assert codes(diagnosis) == ["error context-overflow"] * 2 + ["error wrong-chat-template"]
+    assert [answer.probe.text for answer in diagnosis.answers] == ["Hi"]
+    assert "Easy questions still work" not in diagnosis.findings[-1].message
+
+
+def test_a_template_that_leaves_no_room_for_an_answer_is_not_run(
+    examine: Examine, copy: Path, tiny_ir: Path
+) -> None:
+    # The questions fit only without the system prompt that the reference's template adds.
+    damage.edit_json(copy / "config.json", max_position_embeddings=35)
+    turns = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    damage.set_template(copy, turns + "<|im_start|>assistant\n")
+    diagnosis = examine("", model=copy, reference=str(tiny_ir))
+    assert codes(diagnosis) == ["error wrong-chat-template"]
+    templates_tried = [
+        experiment.change for experiment in diagnosis.experiments if experiment.name == "template"
+    ]
+    assert templates_tried == ["the ChatML format"]
