@@ -73,7 +73,12 @@ def _signed(share: float) -> str:
 
 
 def _factor(share: float) -> str:
-    return f"{1 + share:.3g}"
+    """Write the ratio of two perplexities to three significant digits: "12.3", "12,300" or "1.23e+08"."""
+    text = f"{1 + share:.3g}"
+    rounded = float(text)
+    if 1000 <= rounded < 1_000_000:
+        return f"{rounded:,.0f}"
+    return text
 
 
 def change_from_reference(scores: Row) -> Change | None:

@@ -108,6 +108,11 @@ CHOICES = {
         "m fp16",
         "it has 500 times the perplexity of fp16",
     ),
+    "a factor in the thousands is spelled out": (
+        result(fp16=(25, 0), int8=(50, 12_299)),
+        "m fp16",
+        "it has 12,300 times the perplexity of fp16 (95% interval 12,300x to 12,300x)",
+    ),
     "the smaller of two level ones": (
         result(fp16=(51, 0), int8=(50, 0.005), noise=0.03),
         "m int8",
