@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ovbench.analysis.rows import Row
 from ovbench.analysis.statistics import CONFIDENCE, student_half_width
-from ovbench.features.quality.metrics import block_count, text_figures
+from ovbench.features.quality.metrics import MOST_NATS, block_count, capped_exp, text_figures
 from ovbench.schema.quality import Score, TextScore
 
 # A change of +900%. From here on a percentage is hard to read, so a factor is shown.
@@ -112,7 +112,9 @@ def change_from(scores: Row, base: Row) -> Change:
     if paired := paired_change(scores, base):
         return paired
     extra_bits_share = scores["bits_per_byte"] / base["bits_per_byte"] - 1
-    return Change(base["perplexity"] ** extra_bits_share - 1)
+    # On one text, the logarithm of perplexity is proportional to the bits per byte.
+    extra_nats_per_token = math.log(base["perplexity"]) * extra_bits_share
+    return Change(capped_exp(extra_nats_per_token) - 1)
 
 
 def change_from_reference_through(scores: Row, intermediate: Row) -> Change:
@@ -142,6 +144,8 @@ def _with_interval(share: float, stderr: float | None, token_count: int) -> Chan
         return Change(share)
     degrees_of_freedom = block_count(token_count) - 1
     log_margin = student_half_width(stderr / ratio, degrees_of_freedom, CONFIDENCE)
+    if abs(math.log(ratio)) + log_margin > MOST_NATS:
+        return Change(share)
     low = ratio * math.exp(-log_margin) - 1
     high = ratio * math.exp(log_margin) - 1
     return Change(share, low, high)

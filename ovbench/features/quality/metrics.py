@@ -14,7 +14,7 @@ from ovbench.schema.quality import ChoiceScore, Continuations, Divergence, Greed
 _BLOCK_TOKENS = 64
 _FEWEST_BLOCKS = 10
 # Beyond this, exp() overflows.
-_MOST_NATS = 700.0
+MOST_NATS = 700.0
 TEXT_METRICS = (
     Metric(
         "perplexity",
@@ -172,7 +172,7 @@ def text_figures(score: TextScore) -> Figures:
     token_count = len(score.log_probs)
     mean = statistics.fmean(score.log_probs)
     stderr = block_stderr(score.log_probs)
-    perplexity = _capped_exp(-mean)
+    perplexity = capped_exp(-mean)
     # The factor from nats per token to bits per byte.
     to_bits_per_byte = token_count / math.log(2) / score.scored_bytes
     figures = {
@@ -192,9 +192,9 @@ def _change_figures(log_probs: Sequence[float], reference_log_probs: Sequence[fl
     # Token by token: most of a text's difficulty is the same for both, and cancels.
     pairs = zip(log_probs, reference_log_probs, strict=True)
     lost_nats = [reference - model for model, reference in pairs]
-    perplexity_ratio = _capped_exp(statistics.fmean(lost_nats))
+    perplexity_ratio = capped_exp(statistics.fmean(lost_nats))
     return {
-        "reference_perplexity": _capped_exp(-statistics.fmean(reference_log_probs)),
+        "reference_perplexity": capped_exp(-statistics.fmean(reference_log_probs)),
         "perplexity_change": perplexity_ratio - 1,
         "perplexity_change_stderr": _scaled(block_stderr(lost_nats), perplexity_ratio),
     }
@@ -284,5 +284,6 @@ def _argmax(values: Sequence[float]) -> int:
     return values.index(max(values))
 
 
-def _capped_exp(nats: float) -> float:
-    return math.exp(min(nats, _MOST_NATS))
+def capped_exp(nats: float) -> float:
+    """Return exp(nats), or a huge finite number where a ruined model's scores would overflow it."""
+    return math.exp(min(nats, MOST_NATS))

@@ -263,3 +263,13 @@ def test_the_decision_leads_the_charts_and_marks_its_case():
         "► int8",
         "int4, which loops",
     ]
+
+
+@pytest.mark.parametrize("tokens", [TOKENS, 2 * TOKENS], ids=["the same tokens", "other tokens"])
+def test_a_model_with_enormous_logits_is_ruled_out_without_an_overflow(tokens):
+    score = text_score(0, "int8", tokens)
+    log_probs = tuple(2000 * value for value in score.result.log_probs)
+    ruined = score.model_copy(update={"result": score.result.model_copy(update={"log_probs": log_probs})})
+    case, reasons = recommended(result(more=[(variant("int8"), TEXT, ruined)], fp16=(25, 0), int8=(50, None)))
+    assert case == "m fp16"
+    assert "int8 is ruled out: it has 1.01e+304 times the perplexity of fp16." in reasons
