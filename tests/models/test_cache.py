@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from ovbench.cli.main import main
-from ovbench.features.doctor.fix import check_out_folder
+from ovbench.features.doctor.fix import check_can_fix
 from ovbench.host import files as scratch
 from ovbench.models import cache
 from ovbench.models import deliver as delivering
@@ -219,7 +219,7 @@ def test_bad_out_is_refused_before_exporting(tiny_hf, tmp_path, out, message):
         deliver(locate(str(tiny_hf)), None, tmp_path / out, heard)
     assert (heard.exported, (tmp_path / "notes").read_text()) == (False, "mine")
     with pytest.raises(InputError, match=r"not an empty folder|cannot write"):
-        check_out_folder(tmp_path / out, str(tiny_hf))
+        check_can_fix(tmp_path / out, str(tiny_hf))
 
 
 def test_a_repaired_copy_stays_out_of_the_model_however_that_is_named(ir_copy, monkeypatch):
@@ -227,7 +227,7 @@ def test_a_repaired_copy_stays_out_of_the_model_however_that_is_named(ir_copy, m
         monkeypatch.setenv(variable, str(ir_copy.parent))
     for model in (f"~/{ir_copy.name}", str(ir_copy / "openvino_model.xml")):
         with pytest.raises(InputError, match="inside the model"):
-            check_out_folder(ir_copy / "fixed", model)
+            check_can_fix(ir_copy / "fixed", model)
 
 
 def test_a_file_that_comes_into_out_meanwhile_is_kept(tiny_hf, tiny_ir, tmp_path, monkeypatch):

@@ -51,7 +51,8 @@ UNUSUAL = (
     "Well done 🎉👍🏽 and thanks",
 )
 """Texts for testing a tokenizer, of a kind that few prompts hold."""
-# In nats, for the log-probability of one right answer. On SmolLM2, [INST] costs 11 and a wrong role 2.4.
+# How far another template must raise the log-probability of a right answer, in nats, to count as better.
+# On SmolLM2, a template in the [INST] format lowers it by 11, and one with a wrong role by 2.4.
 _CLEAR_LEAD = 3.0
 _SOME_LEAD = 1.0
 
@@ -102,7 +103,7 @@ class Answer:
 
     @property
     def loop_period(self) -> int | None:
-        """The length of the loop that the answer is caught in, or None if it ended or does not loop."""
+        """The length in tokens of the answer's loop, or None if the answer ended or does not loop."""
         if self.output.finish_reason == "repetition":
             return 1
         if self.ended:
@@ -136,7 +137,7 @@ class Answer:
     def may_be_a_greedy_loop(self) -> bool:
         """Whether the answer loops in a way that greedy decoding alone could explain.
 
-        A sound model may continue a text with one token throughout, but never answers a chat so.
+        A sound model may continue a text with one token throughout, but in a chat that is a fault.
         """
         if not self.loop_period:
             return False
@@ -193,7 +194,7 @@ def other_template_is_better(
     """Tell whether the model does better with another chat template than with the one in effect.
 
     `lead` is how much likelier, in nats, the model finds a right answer after the other template's prompt.
-    It is None if that was not measured.
+    It is None if that was not measured. It decides only where neither template gives a bad answer.
     """
     if not answers_well(other_answers):
         return False

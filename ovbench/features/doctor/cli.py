@@ -57,7 +57,7 @@ def doctor(
     """
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.cli.options import command_line
-    from ovbench.features.doctor.fix import check_out_folder, write_fixed_copy
+    from ovbench.features.doctor.fix import check_can_fix, write_fixed_copy
     from ovbench.features.doctor.from_result import resolve_result
     from ovbench.features.doctor.page import check_page_path, write_page
     from ovbench.features.doctor.run import DoctorRequest, diagnose
@@ -79,7 +79,7 @@ def doctor(
         request = resolve_result(request, progress)
         if out:
             out = out.expanduser()
-            check_out_folder(out, request.model)
+            check_can_fix(out, request.model)
         diagnosis = diagnose(request, progress)
         if out:
             fixed = write_fixed_copy(request, diagnosis, out, progress)
@@ -159,7 +159,7 @@ def _show_fix(fixed: "Fixed") -> None:
     print_text(f"\nWrote {fixed.out}:", style="bold")
     for repair in fixed.repairs:
         print_text(f"  {repair.code.name}: {repair.description}")
-    show_findings(fixed.proof.findings)
-    _show_texts(fixed.proof)
+    show_findings(fixed.diagnosis.findings)
+    _show_texts(fixed.diagnosis)
     outcome = "is clean" if fixed.clean else "still has a fault"
     print_text(f"\nThe copy was examined, and {outcome}.", style="bold")

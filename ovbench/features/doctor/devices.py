@@ -1,7 +1,8 @@
 """Check that a device computes what the CPU does at full precision, and if not, look for a cure.
 
 A probe is a prompt that is ready to be asked, and a `ProbeSession` is a model on one device. `on_cpu` and
-`cpu_session` always mean the CPU at f32, which is taken to be right.
+`cpu_session` always mean the CPU at f32, which is taken to be right. Fluency is the perplexity on a few
+plain sentences.
 """
 
 from collections.abc import Callable, Sequence
@@ -22,6 +23,7 @@ from ovbench.schema.text import excerpt
 
 # Rounding makes greedy texts part ways where two tokens are nearly tied. A larger gap, in nats, is no tie.
 _LARGEST_TIED_GAP = 2.0
+# The most that the device's perplexity may be, as a multiple of the CPU's.
 _LARGEST_PERPLEXITY_RATIO = 1.25
 
 
@@ -84,14 +86,15 @@ def compare_device(
 ) -> None:
     """Make the check "device", and write it into `notes` with its experiments.
 
-    If the device is wrong, each cure is tried until one works. `observe_with` runs the model on `device` with
-    one property changed.
+    If the device is wrong, each cure is tried until one works, but none on an NPU. `observe_with` runs the
+    model on `device` with one property changed. `on_cpu` must hold at least one answer.
     """
     mismatch = _find_mismatch(on_device, cpu_session, on_cpu)
     index = mismatch.probe_index if mismatch else 0
     prompt = on_cpu.answers[index].probe.text
     before = on_device.text(index)
 
+    # None means that there was nothing to cure.
     cured_by_cpu = None
     if mismatch:
         cured_by_cpu = True

@@ -233,7 +233,7 @@ class Examination:
             findings = self._findings_without_reference(fluency)
             failed = bool(findings)
 
-        # A wrong tokenizer, or a tensor that was already named, says more than its perplexity does.
+        # A wrong tokenizer, or a tensor that was already named, is the cause, so perplexity adds no finding.
         has_no_source = not self._inspected.source_tokenizer
         scored_with_wrong_ids = has_no_source and notes.has_error(tokens.TOKENIZER_MISMATCH)
         if scored_with_wrong_ids or notes.has_error(BROKEN_WEIGHTS):
@@ -242,13 +242,16 @@ class Examination:
 
     def _findings_against_reference(self, figures: Figures) -> list[Finding]:
         info = self._model.info
-        # What the runtime makes of a file that it misreads says nothing of the file's format.
+        # If the runtime misreads a GGUF file, the loss cannot be blamed on the file's weight format.
         is_misread = files.GGUF_MISREAD.among(self.notes.findings)
         weight_format = None if is_misread else info.weights
         recipe = info.recipe or info.compression
-        is_fitted = recipe is not None and recipe.compression not in (None, "awq")
+        # AWQ alone does not count, since the method that the remedy suggests goes beyond it.
+        already_tuned = recipe is not None and recipe.compression not in (None, "awq")
         return list(
-            weights.findings_against_reference(figures, weight_format, self._commands, is_fitted=is_fitted)
+            weights.findings_against_reference(
+                figures, weight_format, self._commands, already_tuned=already_tuned
+            )
         )
 
     def _findings_without_reference(self, fluency: weights.Fluency) -> list[Finding]:
@@ -267,7 +270,8 @@ class Examination:
     def _check_quantization(self, session: ProbeSession) -> Figures | None:
         """Compare the model with the reference, and return its figures against it.
 
-        Skip the check and return None if there is no reference, or if it is no measure for this model.
+        Skip the check and return None if there is no reference, if it does not suit this model or is the
+        worse of the two, or if the comparison fails.
         """
         notes = self.notes
         if why := self._why_reference_is_unfit():
@@ -311,7 +315,7 @@ class Examination:
         return None
 
     def _try_sampling_defaults(self, session: ProbeSession) -> None:
-        """Ask the first prompt again with the model's harmful sampling defaults, if it has any."""
+        """Ask the first prompt again with the model's harmful sampling defaults, if any can be set."""
         settings = {}
         for key, value in files.harmful_defaults(self._facts.declared.generation).items():
             if key in Sampling.model_fields and value > 0:
@@ -357,6 +361,6 @@ class Examination:
 
 
 def _layer_parameters(model: LocalModel) -> int:
-    """Return the number of parameters without the embedding, or 0 if unknown. No weight format changes it."""
+    """Count the parameters without the embedding, which is alike for all weight formats. 0 is unknown."""
     footprint = model.info.footprint
     return footprint.layer_parameters if footprint else 0

@@ -1,4 +1,7 @@
-"""`doctor --fix`: copy a model, make the repairs of its diagnosis in the copy, and examine that again."""
+"""`doctor --fix`: copy a model, make the repairs of its diagnosis in the copy, and examine the copy.
+
+The draft is the copy while it is worked on, under a temporary name. It becomes the --out folder at the end.
+"""
 
 import os
 from collections.abc import Sequence
@@ -13,7 +16,7 @@ from ovbench.schema.address import is_address
 from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
 
-# One fault can hide the next: the tokenizer, then the template, then the stop set.
+# One fault can hide the next: the tokenizer, then the chat template, then the end tokens.
 _MOST_ROUNDS = 3
 
 
@@ -25,26 +28,31 @@ class Fixed:
     """The copy's folder, or its GGUF file."""
     repairs: list[Repair]
     """The repairs that were made."""
-    proof: Diagnosis
-    """The diagnosis of the copy, after the last repair."""
+    diagnosis: Diagnosis
+    """The diagnosis of the copy, after the last repair. It may still hold faults."""
 
     @property
     def clean(self) -> bool:
         """Whether the copy has no error, and nothing left to repair."""
-        return self.proof.ok and not self.proof.repairs
+        return self.diagnosis.ok and not self.diagnosis.repairs
 
     def as_json(self) -> dict[str, object]:
+        """Return "out", "repairs" and "clean" beside the keys of the diagnosis, which has none of these."""
         repairs = [{"code": repair.code.name, "description": repair.description} for repair in self.repairs]
-        return {"out": str(self.out), "repairs": repairs, "clean": self.clean, **self.proof.as_json()}
+        return {"out": str(self.out), "repairs": repairs, "clean": self.clean, **self.diagnosis.as_json()}
 
 
-def check_out_folder(out: Path, model: str) -> None:
-    """Refuse, before the examination, a model or an --out folder that --fix would refuse after it."""
+def check_can_fix(out: Path, model: str) -> None:
+    """Refuse a --fix that cannot work, before the slow examination.
+
+    The model must not be a server, and `out` must be new or empty, outside the model, and writable.
+    """
     if is_address(model):
         raise InputError(
             "--fix cannot repair a model behind a server.", "Give doctor the server's model file or folder."
         )
-    model_folder = Path(os.path.expanduser(model))  # noqa: PTH111 - no error for ~nobody
+    # Path.expanduser would raise an error for "~name" if there is no such user.
+    model_folder = Path(os.path.expanduser(model))  # noqa: PTH111
     if model_folder.name in GRAPHS:
         # The model was named by its graph's .xml file.
         model_folder = model_folder.parent
@@ -66,8 +74,8 @@ def write_fixed_copy(
 ) -> Fixed | None:
     """Repair and examine a copy of the model in turns, until no new repair is found or the rounds are up.
 
-    The work is done in a draft, which becomes `out` at the end. If the diagnosis has no repair, nothing is
-    written and None is returned.
+    The copy is kept even if it still has a fault. If the diagnosis has no repair, nothing is written and
+    None is returned.
     """
     if not diagnosis.repairs:
         return None
@@ -78,6 +86,8 @@ def write_fixed_copy(
     progress.status(f"copying the model to {out}")
     try:
         with staged_copy(model_path, out) as draft:
+            # `moves_to` makes remedies name the final path. The draft is already exported, so it takes
+            # no export options (`recipe`).
             draft_request = replace(
                 request, model=str(draft / file_name), moves_to=out / file_name, recipe=None
             )
@@ -96,7 +106,7 @@ def write_fixed_copy(
 
 
 def _new_repairs(proposed: Sequence[Repair], applied: Sequence[Repair]) -> list[Repair]:
-    """Keep one repair for each description that is new. The same again would do no more than at first."""
+    """Drop duplicates and the repairs that were already made, since repeating one changes nothing."""
     applied_descriptions = {repair.description for repair in applied}
     by_description = {}
     for repair in proposed:

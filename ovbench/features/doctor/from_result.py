@@ -1,6 +1,6 @@
 """Let `doctor` take a result folder as its MODEL, and find in it the model and the prompts that looped.
 
-A speed row holds what was measured for one case and one prompt.
+A case is a model with its settings. A speed row holds what was measured for one case and one prompt.
 """
 
 import os
@@ -29,7 +29,8 @@ def resolve_result(request: DoctorRequest, progress: Progress) -> DoctorRequest:
     folder = Path(request.model)
     if request.model == LATEST:
         folder = named_folder(folder)
-    if not os.path.isfile(folder / RUN_FILE):  # noqa: PTH113 - no error for an address or a long name
+    # Path.is_file can raise an error for a MODEL that is no valid path, such as a very long name.
+    if not os.path.isfile(folder / RUN_FILE):  # noqa: PTH113
         return request
 
     analysed = analysis_of(read_results(folder))
@@ -51,6 +52,7 @@ def resolve_result(request: DoctorRequest, progress: Progress) -> DoctorRequest:
             prompts_by_id[row["prompt_id"]] = str(_single_question(row))
     progress.note(f"{first['case']} looped on {listed(prompts_by_id)} in {folder}")
 
+    # A server chooses its own device, so only a local case passes one on.
     case_device = case.device if first.runs_in_worker else None
     return replace(
         request,
@@ -63,7 +65,7 @@ def resolve_result(request: DoctorRequest, progress: Progress) -> DoctorRequest:
 
 
 def _reference_from_result(looping_row: SpeedRow, rows: Sequence[SpeedRow], progress: Progress) -> str | None:
-    """Return the source of the same model with larger weights, if the result has one that did not loop."""
+    """Return the path or id of the same model with larger weights, if the result has it without a loop."""
     sound_row = sound_with_larger_weights(looping_row, rows)
     if not sound_row:
         return None
@@ -75,7 +77,10 @@ def _reference_from_result(looping_row: SpeedRow, rows: Sequence[SpeedRow], prog
 
 
 def _single_question(row: SpeedRow) -> str | None:
-    """Return a row's prompt without its chat template, or None if the prompt was more than one question."""
+    """Return a row's prompt without its chat template.
+
+    Return None if the prompt was more than one question, or was made to a length and cannot be recovered.
+    """
     workload = row.workload
     if row["turn"] > 1 or workload.depth or workload.prompt.history:
         return None

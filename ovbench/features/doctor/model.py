@@ -81,7 +81,7 @@ class InspectedModel:
     source_tokenizer: SourceTokenizer | None
     """The reference's tokenizer, or else the model's own source, or None if neither can be read."""
     commands: Commands
-    """The writer of the commands that remedies suggest for this model."""
+    """The builder of the command lines that findings suggest for this model."""
     tokenizer: Tokenizing
     """The runtime's tokenizer, in a worker that never loads the model."""
     environment: Environment
@@ -151,6 +151,7 @@ def inspect_model(
     worker.call(calls.open_model, Case(label="", model=model.info), str(model.path))
     declared = read_declared(model.path)
     if reference.tokenizer:
+        # The reference's tokenizer is taken to be right, so its tokens replace those that the model states.
         declared = replace(
             declared,
             added_tokens=reference.declared.added_tokens,

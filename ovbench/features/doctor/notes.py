@@ -1,6 +1,7 @@
 """What an examination of a model has shown so far: findings, checks, answers and experiments.
 
-A check is one line of `doctor`'s checklist. An experiment asks a prompt again with one thing changed.
+A check is one line of `doctor`'s checklist. An experiment asks a prompt again with one thing changed. A
+finding is one fault with its remedy, and its `Code` is the kind of fault. A probe is a prompt ready to ask.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -39,6 +40,7 @@ _CHECK_NAMES = (
 )
 LOOP_BREAKERS = {"repetition_penalty": 1.2, "temperature": 0.7}
 """The sampling settings that may end a greedy loop, each with the value to try."""
+# In characters, for a prompt that is shown in an experiment or a remedy.
 _LONGEST_PROMPT = 200
 
 
@@ -127,7 +129,7 @@ class Notes:
         )
 
     def checks(self, why_not_reached: str = "") -> list[Check]:
-        """Return the whole checklist in order. A check that findings fail names the foremost of them."""
+        """Return the whole checklist in order. A check that findings fail shows the root cause's code."""
         checks = {}
         for name in _CHECK_NAMES:
             checks[name] = Check(name=name, status="not checked", detail=why_not_reached)

@@ -24,6 +24,7 @@ def check_page_path(path: Path) -> None:
 
     This is done before the examination, which takes a while.
     """
+    # Unlike Path.is_dir, this never raises an error, such as for a name that is too long.
     if not (os.path.isdir(path.parent) and os.access(path.parent, os.W_OK)):  # noqa: PTH112
         raise InputError(f"cannot write {path}.", "Give --report a file in a folder that you can write to.")
     if os.path.lexists(path) and not is_page(path, "ovbench doctor: "):

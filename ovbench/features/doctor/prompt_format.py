@@ -38,7 +38,7 @@ class PromptFormatChecks:
         """Make the three checks. An error in the tokenizer or the template hides those that come after it."""
         notes = self._notes
         facts = self._facts
-        # Splitting words by the wrong rule leaves the template's markers whole.
+        # A tokenizer that only splits words wrongly still encodes markers rightly, so the checks go on.
         if notes.has_error(tokens.TOKENIZER_MISMATCH) and not self._misreads_word_splitting():
             notes.skip("the tokenizer has to be right first", "template", "BOS", "stop set")
             return
@@ -69,7 +69,7 @@ class PromptFormatChecks:
     def _try_templates(self, session: ProbeSession, leads: dict[str, float]) -> TemplateResults:
         """Ask the easy questions in each other template, until one does better than the model's own.
 
-        `leads` says, by template name, how much likelier it makes a right answer than the model's own does.
+        `leads` has, by template name, the gain over the model's own in a right answer's log-probability.
         A template is not tried if the questions, in it or in the model's own, are too long for the context.
         """
         chat = self._inspected.chat
@@ -134,7 +134,6 @@ class PromptFormatChecks:
             return []
         if not tokens.end_markers(chat, facts):
             return self._try_stop_string(session, chat)
-        # This is the marker that ends a turn, if generation does not stop at it.
         marker = tokens.end_marker_not_in_stops(facts)
         if marker is None:
             return []
@@ -149,7 +148,7 @@ class PromptFormatChecks:
 
         if tokens.only_opens_a_turn(marker, chat) and any(answer.ended for answer in answers):
             return []
-        # No answer ran past the marker, but one that did not end might yet have done so.
+        # No answer ran past the marker. One that was cut off might yet have, so that is unknown (None).
         all_ended = all(answer.ended for answer in answers)
         overruns = False if all_ended else None
         return list(tokens.stop_findings(facts, self._commands, overruns=overruns))

@@ -1,7 +1,8 @@
 """Choose the repairs that a diagnosis makes certain, and make them in a copy of the model.
 
 Every function that takes a `folder` edits that copy in place. The tokenizer IR is the tokenizer as converted
-for OpenVINO. The stop set is the set of end tokens, at which generation stops.
+for OpenVINO. The stop set is the set of end tokens, at which generation stops. A marker is a special token of
+a chat template. `facts` hold what the model's files state, beside what its tokenizer and template really do.
 """
 
 import json
@@ -118,6 +119,7 @@ def _repair_for(finding: Finding, inspected: InspectedModel, results: TemplateRe
         return None
     if finding.is_of(TOKENIZER_MISMATCH):
         return _tokenizer_repair(code, inspected)
+    # A turn that ends in plain text (a stop string) cannot be ended by any token.
     if finding.is_of(END_TOKEN_NOT_STOP, STOP_SET_CONFLICT) and "stop_string" not in finding.evidence:
         return _stop_set_repair(code, inspected)
     if finding.is_of(SAMPLING_DEFAULTS):
@@ -133,7 +135,7 @@ def _replacement_template_repair(
     template = replacement(inspected.facts, results)
     if not template:
         return None
-    # A known format is only a guess until the model has been seen to work with it.
+    # A standard format, such as ChatML, is only a guess until the model has been seen to work with it.
     if template.kind == "format" and not results.works.get(template.name):
         return None
     return Repair(code, f"put in {template.name}", _template_setter(inspected, template.source))
@@ -270,7 +272,7 @@ def _copy_tokenizer(folder: Path, source: Path) -> None:
 
 
 def _convert_tokenizer(folder: Path, template: str | None = None) -> None:
-    """Make the tokenizer IR anew from the folder's tokenizer.json. `template` is kept if no file has one."""
+    """Make the tokenizer IR anew from tokenizer.json, and put `template` back if no file holds one."""
     if find_spec("transformers") is None:
         raise InputError(
             "converting a tokenizer needs the export extra.",
@@ -286,7 +288,7 @@ def _convert_tokenizer(folder: Path, template: str | None = None) -> None:
                 f"the tokenizer could not be converted: {last_line[:300]}",
                 "Give the original model as --reference, or export it again.",
             )
-    # The old IR may have held the only copy.
+    # The old IR may have held the only copy of the chat template.
     if template and not read_declared(folder).templates:
         set_template(folder, template)
 

@@ -1,4 +1,4 @@
-"""The rules that need no weights and that only `doctor` applies. `run` has the others in its own checks.
+"""The rules that need no weights and that only `doctor` applies. Those of `ovbench run` are elsewhere.
 
 Each function gives the findings of one rule. `PromptFacts` holds what a model's files state about its
 template and special tokens, beside what the runtime does. `Commands` writes the commands of a remedy.

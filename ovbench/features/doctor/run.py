@@ -1,7 +1,8 @@
 """Find the model or the server that `doctor` was given, have it examined, and sum that up as a diagnosis.
 
-`Commands` writes the commands that remedies suggest. Its `origin` is what the model can be exported from
-again, such as a Hub id. A recipe is the set of options for an export.
+`Commands` builds the command lines that findings suggest. Its `origin` is what the model can be exported from
+again, such as a Hub id. A recipe is the set of options for an export. A `Source` is a model that has been
+located, but not yet fetched or exported.
 """
 
 from collections.abc import Sequence
@@ -50,7 +51,7 @@ class DoctorRequest:
     calibration: str | None = None
     """The user's calibration text for the recipe."""
     moves_to: Path | None = None
-    """For the draft of a repaired copy: where it will lie once it is examined, which remedies must name."""
+    """The final path of a --fix copy that is examined under a temporary name. Remedies name this path."""
 
 
 @dataclass(frozen=True)
@@ -131,7 +132,7 @@ def _diagnose_local_model(request: DoctorRequest, prompts: Sequence[str], progre
             )
 
         reference, origin = _load_reference(request, model, progress)
-        # Neither an export nor a GGUF file can be exported again.
+        # Only a model that needed an export is its own origin. An IR folder or a GGUF file is not.
         if not origin and source.needs_export:
             origin = source.hub_id
         final_path = request.moves_to or model.path
@@ -235,7 +236,7 @@ def _diagnosis_from(notes: Notes, commands: Commands, why_not_reached: str) -> D
 
 
 def _commands_for(request: DoctorRequest) -> Commands:
-    """Make the writer of remedies from the request alone, before the model has been found."""
+    """Make the `Commands` from the request alone, before the model has been found."""
     options = []
     if request.recipe:
         options += as_options(request.recipe).split()
@@ -255,7 +256,7 @@ def _locate_reference(request: DoctorRequest, *, to_run: bool) -> Source:
 def _load_reference(
     request: DoctorRequest, model: LocalModel | None, progress: Progress
 ) -> tuple[Reference, str | None]:
-    """Return the reference with its weights, and the origin that it shows, or None if it shows none.
+    """Return the reference with its weights, and the origin to export from, which is None if unknown.
 
     Without --reference, the reference is empty. `model` is None where the model itself does not load.
     """

@@ -1,8 +1,9 @@
 """Examine a model that only a server can be asked about.
 
 Each step writes into `notes`: `record` for a check that was made, and `skip` for one that was not. If the
-server lends its tokenizer, `PromptFacts` says what that and the chat template do. If it does not, the checks
-go by the token counts that it reports for chats, which have the template, and completions, which do not.
+server lends its tokenizer (it tokenizes text on request), `PromptFacts` says what the tokenizer and the chat
+template do. Otherwise the checks go by the token counts that the server reports for chats, which have the
+template, and for completions, which do not.
 """
 
 from collections.abc import Sequence
@@ -72,7 +73,7 @@ class ServerExamination:
         self._commands = commands
         self._progress = progress
         self._facts: PromptFacts | None = None
-        """These stay None for a server that does not lend its tokenizer."""
+        """This stays None for a server that does not lend its tokenizer."""
         self.notes = Notes()
 
     def run(self, prompts: Sequence[str]) -> None:
@@ -111,7 +112,7 @@ class ServerExamination:
         # llama-server scores at decoding speed, which for a large model takes minutes.
         if bad_answers(notes.answers) and not notes.explains_bad_answers:
             self._check_perplexity()
-        # A plain server ignores a penalty.
+        # A "plain" server, which is one of no known kind, ignores a repetition penalty.
         breakers = ["temperature"] if client.served.kind == "plain" else LOOP_BREAKERS
         notes.judge_answers(client.ask, self._commands, breakers)
 
@@ -140,7 +141,7 @@ class ServerExamination:
             return
 
         source_counts = {text: len(source.encode(text)) for text in texts}
-        # A BOS is one more in every text.
+        # If the server counts more tokens in every text, it is taken to add a BOS.
         adds_bos = all(server_counts[text] > source_counts[text] for text in texts)
         bos_count = 1 if adds_bos else 0
         for text, expected in source_counts.items():
@@ -216,6 +217,6 @@ class ServerExamination:
 
 
 def _with_server_remedy(finding: Finding) -> Finding:
-    """Give a finding the remedy for a server, since those for a local model need its files."""
+    """Swap in the remedy for a server, if there is one, since the usual remedies need the model's files."""
     remedy = _REMEDIES.get(code_of(finding), finding.remedy)
     return finding.model_copy(update={"remedy": remedy})

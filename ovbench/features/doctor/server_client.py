@@ -82,7 +82,8 @@ class ServerClient:
         if reference.tokenizer:
             facts = reference.tokenizer.add_differences(tokenizer, facts)
 
-        # llama-server makes an ordinary token the BOS of a file that names none, and vLLM names none.
+        # The stated BOS is unreliable: llama-server states an ordinary token if the file names none, and
+        # vLLM states none. Unless it looks like a special token, take what the tokenizer puts first.
         bos_id = facts.bos_id
         if not MARKER.fullmatch(facts.bos_text):
             bos_id = facts.added_ids[0] if facts.added_ids else None
@@ -108,7 +109,7 @@ def _reported_input_tokens(generation: Generation) -> int | None:
 
 
 class _ServerTokenizer:
-    """A server's tokenizer that renders any chat template: the server's own there, and others here."""
+    """A server's tokenizer that renders any chat template: its own on the server, and others locally."""
 
     def __init__(self, worker: Worker, served: Served, declared: Declared) -> None:
         self._worker = worker
@@ -133,7 +134,8 @@ class _ServerTokenizer:
         named_tokens = {"bos_token": self._bos, "eos_token": self._eos}
         text = render(formatting.chat_template or "", messages, named_tokens, reply=reply)
         if self._server_kind == "vllm":
-            # vLLM shows its own only as token ids, and their text can have other spaces.
+            # vLLM shows its own prompt only as token ids, whose decoded text can differ in spaces. The
+            # same round trip makes this prompt comparable.
             return self.decode(self.encode(text), special_tokens=True)
         return text
 

@@ -1,9 +1,10 @@
 """Check how a server frames its prompts: its chat template, its BOS token and its stop set.
 
 The stop set is the set of end tokens, at which generation stops. A marker is a special token of a template,
-such as <|im_end|>. `facts` say what the server's tokenizer and template do, and are None if it does not lend
-its tokenizer. `chat_tokens` and `raw_tokens` are the prompt tokens that it reports for QUESTION, as a chat
-and as a completion without a template. Each check writes into `notes`, with `record` or `skip`.
+such as <|im_end|>. `facts` say what the server's tokenizer and template do, and are None if it does not
+tokenize on request. `chat_tokens` and `raw_tokens` are the prompt tokens that it reports for QUESTION, an
+easy question, as a chat and as a completion without a template. They are None if it reports none. Each
+check writes into `notes`, with `record` or `skip`.
 """
 
 import re
@@ -37,9 +38,9 @@ _NEXT_TURN = re.compile(
     r"(?:<\|(?:im_end|eot_id|end)\|>|<end_of_turn>|</s>"
     r"|\n(?:user|assistant|model)\n|\n(?:### )?(?:User|Human):)(?=\s*\S)"
 )
-# Two tokens more than a completion has can be a whole template: [INST] and [/INST].
+# As few as two extra tokens can be a whole template: [INST] and [/INST].
 _MOST_EXTRA_TOKENS_WITHOUT_TEMPLATE = 1
-# The bare ChatML that llama-server takes, without a word, for a file that has no template.
+# The bare ChatML that llama-server silently uses for a file that has no template.
 _FALLBACK_TEMPLATE = re.compile(
     r"\{%- for message in messages -%\}\n  \{\{- '<\|im_start\|>'.{,200}", re.DOTALL
 )
@@ -267,6 +268,6 @@ def _count_findings(
 def _runs_past(answer: Answer, stopped: Answer) -> bool:
     """Tell whether `answer` begins like `stopped`, which ended with its turn, and then goes on."""
     is_longer = answer.output.token_count > stopped.output.token_count + 1
-    # Its reasoning is left out, which some formats close with the marker that closes a turn.
+    # `output.answer` leaves out the reasoning, which some formats close with the marker that ends a turn.
     begins_alike = answer.output.answer.strip().startswith(stopped.shown.strip())
     return stopped.sound_and_ended and is_longer and begins_alike

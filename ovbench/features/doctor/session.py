@@ -30,9 +30,9 @@ from ovbench.schema.progress import Progress
 from ovbench.worker.supervisor import Worker, WorkerLostError
 
 TIMEOUT_S = 600.0
-# Another template can make a prompt longer.
+# The model is loaded for prompts this much longer than the probes, since another template can add tokens.
 _SPARE_TOKENS = 256
-# It holds the whole built-in text, so that no token is read twice.
+# One scoring window holds the whole built-in text, so that no token is read twice.
 _WINDOW = 2048
 # A model that can do without a BOS gains far less than this factor in perplexity from one.
 _LEAST_GAIN_FROM_BOS = 3.0
@@ -43,7 +43,7 @@ class Scores:
     """What scoring has shown of a model. The defaults stand for a model that cannot be scored."""
 
     fluency: Fluency | None = None
-    """The best fluency that any sound input gives, so that only the weights are judged."""
+    """The fluency with the BOS and tokenizer that suit the model, so that only the weights are judged."""
     needs_bos: bool = False
     """Whether the model was seen to do far worse without a BOS token."""
     source_is_wrong: bool = False
@@ -128,7 +128,8 @@ class ProbeSession:
 def take_scores(session: ProbeSession, inspected: InspectedModel) -> Scores:
     """Take every score that the examination may need.
 
-    They are taken in one go and before anything is generated, since each switch compiles the model again.
+    They are all taken before anything is generated, since each switch between scoring and generating
+    compiles the model again.
     """
     facts = inspected.facts
     sentences = [inspected.true_ids(text) for text in SENTENCES]
@@ -159,8 +160,8 @@ def take_scores(session: ProbeSession, inspected: InspectedModel) -> Scores:
 def _may_lack_bos(inspected: InspectedModel, default_fluency: Fluency) -> bool:
     """Tell whether it is worth measuring if the model needs a BOS.
 
-    If the tokenizer adds a start of its own, that is so where the chat template writes no BOS. If it adds
-    none, that is so where the model's fluency is poor.
+    It is if the tokenizer adds a start token but the chat template writes no BOS, or if the tokenizer adds
+    none and the model's fluency is poor.
     """
     facts = inspected.facts
     if not facts.added_ids:
@@ -170,7 +171,7 @@ def _may_lack_bos(inspected: InspectedModel, default_fluency: Fluency) -> bool:
 
 
 def _template_leads(session: ProbeSession, inspected: InspectedModel) -> dict[str, float]:
-    """Return, by name, how much likelier each other template makes a right answer than the model's own."""
+    """Return `Scores.template_leads`. It is empty without two templates to compare, or without scores."""
     other_templates = inspected.other_templates
     if not inspected.chat or not other_templates:
         return {}

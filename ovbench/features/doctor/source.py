@@ -21,7 +21,7 @@ from ovbench.pipelines.text.checks.gguf import added_tokens
 from ovbench.schema.backend import Tokenizing
 from ovbench.schema.progress import Progress
 
-# Few enough that no tokenizer cuts the text.
+# Vocabulary entries are joined into one text to compare: few enough that no tokenizer truncates it.
 _ENTRIES_AT_ONCE = 160
 _ENOUGH_DIFFERENCES = 8
 _MOST_DIFFERING_IDS = 4
@@ -162,7 +162,8 @@ def _without_spaces(text: str) -> str:
 def _metaspace_variants(tokenizer: Tokenizer) -> list[Tokenizer]:
     """Return the tokenizers that transformers 5 may make of a file in Llama 2's style, and else none.
 
-    Such a file puts a space before each stretch of text. The ids of either variant are right, too.
+    Such a file's normalizer puts a space before the text, and transformers uses a Metaspace pre-tokenizer
+    instead. A runtime that gives either variant's ids is right, too.
     """
     if "Prepend" not in str(tokenizer.normalizer):
         return []

@@ -53,13 +53,16 @@ _GGUF_BLOCK_LAYOUTS = {
 _CHUNK_ELEMENTS = 1 << 22
 # The first few elements show for nearly every tensor that it is not blank.
 _QUICK_LOOK_ELEMENTS = 64
-# Smaller constants are arithmetic, in which infinity has its uses.
+# Smaller constants are operands of the graph's arithmetic rather than weights, and may rightly be infinite.
 _LEAST_ELEMENTS = 32
+# A matrix with fewer rows is not judged by statistics over its rows.
 _LEAST_ROWS = 128
-# NNCF gives a row of near-zero weights a floor for a scale, and such a row spans nothing.
+# A row is live if its scale is above this. NNCF gives a row of near-zero weights a minimum scale, so such a
+# row does not span the integer range even when it is sound.
 _LEAST_LIVE_SCALE = 1e-6
+# Structure is measured on this many rows and columns at most.
 _SAMPLE_SIDE = 2048
-# The least structure in any matrix of SmolLM2 or gpt2 is 66, and a shuffled one has about 0.
+# Limits for `_structure`. Its least in any matrix of SmolLM2 or gpt2 is 66, and a shuffled one has about 0.
 _TRAINED_STRUCTURE = 40
 _NOISE_STRUCTURE = 4
 

@@ -93,7 +93,8 @@ def tensor_findings(model: LocalModel, commands: Commands) -> Iterator[Finding]:
 def is_better_than_reference(figures: Figures, weights: str | None) -> bool:
     """Tell whether the model is the better of the two, so that the reference is no measure for it.
 
-    Weights that were never quantized need only differ from the reference, and be no worse.
+    A model with float weights also counts as better if it diverges from the reference, but its perplexity
+    is no higher.
     """
     if beats_reference(figures):
         return True
@@ -102,12 +103,12 @@ def is_better_than_reference(figures: Figures, weights: str | None) -> bool:
 
 
 def findings_against_reference(
-    figures: Figures, weights: str | None, commands: Commands, *, is_fitted: bool = False
+    figures: Figures, weights: str | None, commands: Commands, *, already_tuned: bool = False
 ) -> Iterator[Finding]:
     """Report a loss of quality: as quantization damage if the format explains it, else as broken weights.
 
-    What counts as a loss is the rule of `ovbench quality`. `is_fitted` says that the weights were already
-    compressed by a method that wins back part of the loss, so that none is suggested.
+    What counts as a loss is the rule of `ovbench quality`. `already_tuned` says that the weights were
+    compressed by a method that wins back part of the loss, so the remedy suggests no such method.
     """
     if not has_lost_quality(figures):
         return
@@ -124,7 +125,7 @@ def findings_against_reference(
 
     larger_format = "fp16" if weights in _FORMATS_OF_8_BITS_OR_MORE else "int8"
     remedy = commands.export("Give the weights more bits", f"--weights {larger_format}")
-    if weights == "int4" and not is_fitted:
+    if weights == "int4" and not already_tuned:
         fitted_recipe = f"--weights int4 --compression {RECOMMENDED_COMPRESSION}"
         remedy += "\n" + commands.export("Or win back part of the loss at the same size", fitted_recipe)
     message = f"The {weights or 'compressed'} weights have lost quality. {measured}"

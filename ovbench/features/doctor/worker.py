@@ -1,6 +1,7 @@
 """Compare OpenVINO GenAI's own chat template engine with Jinja. This runs in the worker process.
 
-ovbench renders templates with Jinja, but applications meet that engine.
+ovbench renders templates with Jinja, but an application that uses GenAI gets GenAI's engine. A backend's
+`prompter` holds the model's tokenizer and chat template.
 """
 
 from datetime import datetime
@@ -12,7 +13,8 @@ from ovbench.schema.case import Message
 from ovbench.schema.errors import InputError, short_message
 from ovbench.worker.calls import WorkerState
 
-# The engine counts, trims and changes the case of bytes, where Jinja does so for characters.
+# The last turn is not ASCII, because GenAI's engine counts, trims and changes case by bytes, and Jinja by
+# characters.
 _CONVERSATION = (
     Message(role="user", content=QUESTION),
     Message(role="assistant", content=ANSWER),
@@ -40,7 +42,7 @@ def engine_fault(state: WorkerState) -> EngineFault | None:
         return None
     for messages in (_CONVERSATION[:1], _CONVERSATION):
         try:
-            # The engine always writes the real date.
+            # GenAI's engine gives a template the real date, so Jinja must too.
             by_jinja = render(prompter.template, messages, prompter.named_tokens, now=datetime.now())
         except InputError:
             return None

@@ -171,7 +171,7 @@ def test_a_lost_tokenizer_is_taken_from_the_reference(examine: Examine, copy: Pa
     fixed = write_fixed_copy(DoctorRequest(str(copy), runtime=RUNTIME), diagnosis, out, Progress())
     assert (out / "openvino_tokenizer.xml").read_bytes() == (tiny_ir / "openvino_tokenizer.xml").read_bytes()
     # A kill at any moment of the work would have left no half-repaired model.
-    assert (seen, fixed.clean, fixed.proof.model) == ([False], True, str(out))
+    assert (seen, fixed.clean, fixed.diagnosis.model) == ([False], True, str(out))
 
 
 @pytest.mark.parametrize("device", ["CPU", "GPU"])

@@ -7,7 +7,7 @@ import pytest
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 
 from ovbench.features.doctor.causes import code_of
-from ovbench.features.doctor.fix import check_out_folder
+from ovbench.features.doctor.fix import check_can_fix
 from ovbench.features.doctor.run import DoctorRequest, diagnose
 from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
@@ -111,7 +111,7 @@ def test_what_does_not_reach_a_server_is_refused(tmp_path):
         with pytest.raises(InputError, match="--reference cannot be a server"):
             diagnose(DoctorRequest(server.url, reference=server.url), Progress())
         with pytest.raises(InputError, match="--fix cannot repair"):
-            check_out_folder(tmp_path, server.url)
+            check_can_fix(tmp_path, server.url)
 
 
 def test_a_loop_behind_a_server_is_tried_with_sampling():
