@@ -1,7 +1,8 @@
 """Turn stored scores into quality rows: one row for each host and case.
 
 An evaluation is one thing that every case is scored on, such as a text or an lm-eval task. Its trial holds
-the raw scores. A row's `place` is the pair of its host and its case.
+the raw scores, and the record stores the evaluations as `exams`. A row's `place` is the pair of its host and
+its case. A speed row holds a case's timings on one prompt. A `*_path` names the method of scoring.
 """
 
 import itertools
@@ -81,7 +82,7 @@ def quality_rows(stored: Stored) -> list[Row]:
             is_copied_to_speed_rows=True,
         )
         settings = case_settings(row)
-        # summary.csv has the size among the figures.
+        # The size is set again with the figures, which puts its column among theirs in summary.csv.
         del settings["size_mb"]
         figures = _quality_values(row.case, record.exams, row.trials)
         row.values = {**identity_values(row, names[case_id]), **settings, **figures, "warnings": []}
@@ -173,7 +174,7 @@ def _quality_values(case: Case, evaluations: Mapping[str, Evaluation], trials: I
     if reference := _reference_of(evaluations.values()):
         values["reference"] = reference.source
         if values["perplexity"]:
-            # The text was scored, so a change can only be missing for the reason that the divergence is.
+            # The text was scored, so only the reference can be at fault. The divergence's reason says how.
             reasons |= _reason_for_all(metrics.CHANGE_METRICS, reasons["kl_mean"])
     else:
         reasons |= _reason_for_all(metrics.CHANGE_METRICS, _NO_REFERENCE)
@@ -209,6 +210,7 @@ def _add_score(values: Values, evaluation: Evaluation, score: Score) -> None:
             }
         case Divergence() as divergence:
             values |= metrics.divergence_figures(divergence)
+            # Its method is kept apart, so it does not set "scoring_path" below.
             values["divergence_path"] = score.path
             return
         case GreedyOutputs() as greedy:
@@ -230,7 +232,8 @@ def _greedy_output_values(output: Continuations) -> Values:
 def _add_tasks(values: Values, name: str, figures_by_task: Mapping[str, Mapping[str, float | None]]) -> None:
     """Add the figures of the evaluation `name`, which may hold several tasks, to a row's values.
 
-    The row's own accuracy is that of the first evaluation that has one.
+    The row's own accuracy is that of the first evaluation that has one. Of several tasks, the one called
+    `name` gives it, or else the first.
     """
     values["tasks"] |= figures_by_task
     main_task = name

@@ -1,6 +1,7 @@
 """The change in perplexity from one scored case to another, with its confidence interval.
 
-`scores` and `base` are quality rows: each holds the scores of one case.
+`scores` and `base` are quality rows: each holds the scores of one case, which is a model with its settings.
+Standard errors come from blocks of consecutive tokens, since neighbouring tokens are not independent.
 """
 
 import math
@@ -12,7 +13,7 @@ from ovbench.features.quality.metrics import MOST_NATS, block_count, capped_exp,
 from ovbench.schema.quality import Score, TextScore
 
 # A change of +900%. From here on a percentage is hard to read, so a factor is shown.
-_TENFOLD = 9
+_LEAST_SHARE_AS_FACTOR = 9
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,11 @@ class Change:
 
     @property
     def with_margin(self) -> str:
-        """The change with half the width of its interval, such as "+2.5% ±0.4%"."""
-        if self.low is None or self.high is None or self.high >= _TENFOLD:
+        """The change with half the width of its interval, such as "+2.5% ±0.4%".
+
+        The margin is left out if there is no interval, or if its upper end would be shown as a factor.
+        """
+        if self.low is None or self.high is None or self.high >= _LEAST_SHARE_AS_FACTOR:
             return self.signed
         margin = (self.high - self.low) / 2
         return f"{self.signed} ±{margin:.1%}"
@@ -49,7 +53,7 @@ class Change:
 
         `than` names what the change is measured from, and may be left out.
         """
-        if self.share >= _TENFOLD:
+        if self.share >= _LEAST_SHARE_AS_FACTOR:
             words = f"{_factor(self.share)} times the perplexity"
             link = "of"
         elif round(self.share, 3) == 0:
@@ -67,7 +71,7 @@ class Change:
 
 
 def _signed(share: float) -> str:
-    if share >= _TENFOLD:
+    if share >= _LEAST_SHARE_AS_FACTOR:
         return f"{_factor(share)}x"
     return f"{share:+z.1%}"
 
@@ -90,7 +94,7 @@ def change_from_reference(scores: Row) -> Change | None:
 
 
 def paired_change(scores: Row, base: Row) -> Change | None:
-    """Compare two cases token by token. Return None unless both were scored on the same tokens."""
+    """Compare two cases token by token. Return None unless both have the same tokens and windows."""
     text_score = _text_score(scores)
     base_text_score = _text_score(base)
     if not text_score or not base_text_score:
@@ -99,15 +103,18 @@ def paired_change(scores: Row, base: Row) -> Change | None:
         return None
     against_base = text_score.model_copy(update={"reference_log_probs": base_text_score.log_probs})
     figures = text_figures(against_base)
-    share = figures["perplexity_change"] or 0.0
+    share = figures["perplexity_change"]
+    # Scores with `reference_log_probs` always give a change.
+    assert share is not None
     return _with_interval(share, figures["perplexity_change_stderr"], len(text_score.log_probs))
 
 
 def change_from(scores: Row, base: Row) -> Change:
     """Compare two cases that were scored on one text.
 
-    Where their tokens differ, their bits per byte are compared. The result is then put as a change in
-    perplexity over the tokens of `base`, and has no interval.
+    Where `paired_change` gives None, their bits per byte are compared: that is where their tokens or their
+    windows differ, or a row lacks its raw scores. The result is then put as a change in perplexity over the
+    tokens of `base`, and has no interval.
     """
     if paired := paired_change(scores, base):
         return paired
@@ -138,12 +145,19 @@ def _text_score(scores: Row) -> TextScore | None:
 
 
 def _with_interval(share: float, stderr: float | None, token_count: int) -> Change:
-    """Give a change its Student's t interval, which is symmetric in the logarithm of the ratio."""
+    """Give a change its Student's t interval, which is symmetric in the logarithm of the ratio.
+
+    There is no interval without a standard error, which takes two blocks, or for a ratio so extreme that
+    floats cannot hold the interval.
+    """
     ratio = 1 + share
+    # Against a ruined base, the share rounds to exactly -1.
     if stderr is None or ratio == 0:
         return Change(share)
     degrees_of_freedom = block_count(token_count) - 1
-    log_margin = student_half_width(stderr / ratio, degrees_of_freedom, CONFIDENCE)
+    # The standard error of a logarithm is the relative standard error of its argument.
+    log_stderr = stderr / ratio
+    log_margin = student_half_width(log_stderr, degrees_of_freedom, CONFIDENCE)
     if abs(math.log(ratio)) + log_margin > MOST_NATS:
         return Change(share)
     low = ratio * math.exp(-log_margin) - 1

@@ -31,7 +31,8 @@ _BODY_HEIGHT_IN = 5.0
 _MOST_LABELLED_POINTS = 6
 # Points beyond this many are plain dots.
 _MOST_NUMBERED_POINTS = 11
-# An axis that was stretched over a tiny difference would make it look large, so each has a least extent.
+# An axis that was stretched over a tiny difference would make it look large, so each has a least extent:
+# a share of the lowest score, and a ratio of the highest cost to the lowest.
 _LEAST_SCORE_RANGE = 0.05
 _LEAST_COST_RATIO = 1.5
 
@@ -79,7 +80,10 @@ def _dominates(point: tuple[float, float], other: tuple[float, float]) -> bool:
 
 
 def _scatter_chart(subject: Subject, key: str) -> Chart | None:
-    """Chart the score `key` against cost. Return None unless two cases have scores that compare."""
+    """Chart the score `key` against cost. Return None unless two cases have scores that compare.
+
+    Bits per byte take the place of perplexity where the cases have different tokenizers.
+    """
     x_metric, all_points = _cost_metric_and_points(subject.analysed, subject.summaries, key)
     if not all_points:
         return None
@@ -133,6 +137,7 @@ def _timed_points(analysed: Analysed, summaries: Sequence[CaseSummary], key: str
         if not (summary.ranked and speed_row and scores):
             continue
         low = high = None
+        # Only several processes give a confidence interval. One gives a mere range of trials.
         if speed_row["interval_basis"] == "processes":
             low = speed_row["decode_tok_s_low"]
             high = speed_row["decode_tok_s_high"]

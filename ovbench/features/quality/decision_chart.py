@@ -49,7 +49,7 @@ def decision_chart(subject: Subject) -> Chart | None:
 
 
 def _candidates_to_show(recommendation: Recommendation) -> list[Candidate]:
-    """Keep as many candidates as fit, in their own order: the chosen, the best scoring and the fastest."""
+    """Keep as many candidates as fit, preferring the chosen, the best scoring and then the fastest."""
     by_priority = [recommendation.best, *fastest_first(recommendation.candidates)]
     if recommendation.chosen:
         by_priority.insert(0, recommendation.chosen)

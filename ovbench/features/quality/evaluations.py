@@ -2,6 +2,7 @@
 
 `Windows` is a tokenized text that yields one span of tokens for each sliding window. The reference model
 goes through the text first, once, and every case is then compared with what it left in a `ReferenceOutput`.
+To spool is to write its next-token distributions to files. An opening is a short passage to continue.
 """
 
 from collections.abc import Sequence

@@ -1,6 +1,8 @@
 """Findings about quality: damage by quantization, and scores that are missing or mean little.
 
-`rows` are quality rows, each with the scores of one case. `figures` are such scores by metric key.
+`rows` are quality rows, each with the scores of one case. `figures` are such scores by metric key. A
+`Code` is a kind of finding, and its `about` makes a finding about some rows. `record.exams` are the
+evaluations: the texts and tasks that every case is scored on.
 """
 
 from collections import defaultdict
@@ -166,7 +168,7 @@ def _score_name(evaluation: Evaluation) -> str:
 
 def _stored_model_findings(record: RunRecord, rows: Sequence[Row]) -> Iterator[Finding]:
     """Attach what was found about the models before the run to their quality rows, if nothing was timed."""
-    # Otherwise the rows of speed have these findings.
+    # A run with workloads was timed, and its speed rows already have these findings.
     if record.workloads:
         return
     for stored in record.model_findings:

@@ -39,10 +39,11 @@ class HarnessModel(LM):  # type: ignore[misc]
         """Wrap an open session.
 
         With `tells_greedy`, `loglikelihood` finds out whether each continuation is the greedy one. That can
-        take a generation, which most tasks do not need.
+        take a generation, which most tasks do not need. Without it, a continuation is called greedy only if
+        its log-probabilities prove that.
 
         `cleanup` holds the session's worker, if closing this model is to end it. Such a model is used outside
-        a run, so it warns of what a run gives a finding for.
+        an ovbench run, which would report a fallback to SDPA, so it gives a Python warning instead.
         """
         super().__init__()
         self._session = session
@@ -76,7 +77,8 @@ class HarnessModel(LM):  # type: ignore[misc]
     def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
         """Return the log-likelihood of each request's whole text, scored in lm-eval's own windows."""
         context_length = self._session.case.model.context_length or _CONTEXT_IF_UNKNOWN
-        # Scoring by echo reads the last token too, so a window is one shorter than the context.
+        # Scoring by echo (the runtime's log-probabilities of a prompt) feeds the model the last token too,
+        # so a window is one shorter than the context.
         window_length = context_length - 1
         totals = []
         for request in requests:

@@ -35,7 +35,7 @@ class QualityInputs:
     """The loaded lm-eval tasks, by name."""
 
     def evaluations(self, reference: ModelInfo | None) -> list[Evaluation]:
-        """List what every case is scored on, in an order that loads each kind of pipeline once."""
+        """List what every case is scored on, in an order that spares compiling the model again."""
         plan = self.plan
         evaluations = []
         if self.text:

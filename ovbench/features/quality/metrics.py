@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from ovbench.analysis.metrics import SIZE, Figures, Metric, percentile
 from ovbench.schema.quality import ChoiceScore, Continuations, Divergence, GreedyOutputs, TextScore
 
+# A standard error treats each block of consecutive tokens as one sample. A short text gets shorter blocks.
 _BLOCK_TOKENS = 64
 _FEWEST_BLOCKS = 10
 # Beyond this, exp() overflows.
@@ -277,6 +278,7 @@ def _stderr(values: Sequence[float]) -> float | None:
 
 
 def _scaled(stderr: float | None, factor: float) -> float | None:
+    """Carry a standard error through a function whose slope is `factor`. The slope of exp(x) is exp(x)."""
     return None if stderr is None else stderr * factor
 
 

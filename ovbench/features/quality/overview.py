@@ -1,6 +1,7 @@
 """The columns that quality adds to the overview, which is the table with one line for each timed case.
 
-A `CaseSummary` is one such case. `scores` is the quality row that stands for it, or None if there is none.
+A `CaseSummary` is one such case: a model with its settings. `scores` is the quality row that stands for it,
+or None if there is none. Its baseline is the case that its speed is compared with.
 """
 
 from collections.abc import Iterator, Sequence

@@ -2,6 +2,7 @@
 
 A candidate is a case that could be shipped, and its loss is its rise in perplexity. It is allowed if that
 loss is within the limit and it has no fault. `chosen` is the candidate to ship, and `best` scored best.
+A fault rules a candidate out. Its `flaws` are its bad answers, which do so only if another has fewer.
 """
 
 import math
@@ -133,6 +134,7 @@ def _comparisons_with_allowed(recommendation: Recommendation, chosen: Candidate)
         yield "Speed and answers were not compared."
         return
     rival_count = len(recommendation.allowed) - 1
+    # The level is raised so that the comparisons with all rivals hold together.
     confidence = widened_confidence(max(rival_count, 1))
     tied = recommendation.tied
     tied_rivals = [rival for rival in tied if rival is not chosen]
@@ -195,7 +197,7 @@ def _ruled_out_sentences(recommendation: Recommendation) -> Iterator[str]:
 def _excess_loss_in_words(recommendation: Recommendation, loss: Change) -> str:
     """Word a loss that is over the limit, to follow "it"."""
     words = f"has {loss.in_words(_loss_base_name(recommendation))}"
-    # Rounded as it is shown, it would seem to be within the limit.
+    # Rounded as it is shown, the loss would seem to be within the limit.
     if round(loss.share, 3) <= recommendation.limit:
         words += ", just over the limit"
     if loss.low is not None and loss.low <= recommendation.limit:

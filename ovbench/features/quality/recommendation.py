@@ -1,7 +1,8 @@
 """Decide which of the scored cases to ship: the fastest with sound output and a loss within the limit.
 
 A case's loss is its rise in perplexity over the reference model, or else over the case that scored best.
-The limit is --max-quality-loss. A `Subject` is the analysed result that a report is about.
+The limit is --max-quality-loss. A `Subject` is the analysed result that a report is about. A row's `place`
+is its host and its case. A case is ranked by speed if it was timed on all the work that the cases share.
 """
 
 import math
@@ -27,7 +28,7 @@ from ovbench.schema.finding import spoils_output
 from ovbench.schema.record import Aim
 
 SPEED_KEY = "decode_tok_s"
-# A larger lead is no tie, even where too few rounds were run to show it.
+# A larger ratio of speeds is no tie, even where too few rounds were run to show it.
 _LARGEST_TIED_RATIO = 1.1
 # An answer repeats itself if more than this share of its 4-grams are repeats.
 _MOST_REPEATED_SHARE = 0.5
@@ -112,8 +113,8 @@ class Recommendation:
 
 
 def recommend(subject: Subject) -> Recommendation | None:
-    """Judge the cases of a result. Return None unless at least two were scored on one text."""
-    # A tuning run has an answer of its own.
+    """Judge the cases of a result. Return None for a tuning run, or unless two were scored on one text."""
+    # `ovbench tune` makes its own recommendation.
     if subject.analysed.record.tuning:
         return None
     candidates = _without_scores_on_other_texts(_candidates(subject))
@@ -123,6 +124,7 @@ def recommend(subject: Subject) -> Recommendation | None:
     best = min(scores_of, key=lambda candidate: scores_of[candidate]["bits_per_byte"])
     referenced_rows = [scores for scores in scores_of.values() if scores["reference_perplexity"]]
     references = {scores["reference"] for scores in referenced_rows}
+    # Merged results can have different references, and then none of them is used.
     has_reference = len(references) == 1
 
     judged = []
@@ -232,7 +234,7 @@ def _output_fault(subject: Subject, candidate: Candidate) -> str | None:
 
 
 def _answer_flaws(subject: Subject, candidate: Candidate) -> list[str]:
-    """Name what is wrong with each bad answer. The fixed and eos modes give one answer, which counts once."""
+    """Name what is wrong with each bad answer. A prompt that was run in both stop modes counts once."""
     flaws = {}
     for row in subject.analysed.rows_of_case(candidate.row):
         answer_key = (row["workload"], row["turn"])

@@ -1,7 +1,7 @@
 """Find and open the --reference, the model that each case is compared with.
 
 The reference's next-token distributions are too large for memory, so they are spooled: written to temporary
-files, which each case's worker then reads. This file also provides the room for those.
+files, which each case's worker then reads. This file also provides their folder.
 """
 
 import contextlib
@@ -82,7 +82,7 @@ def require_spool_room(model: LocalModel, windows: Windows) -> None:
 def spool_folder() -> Iterator[Path]:
     """Provide a temporary folder for the reference's distributions.
 
-    It is in the cache if that can be written to, since the system's temporary folder may be memory.
+    It is in the cache if that can be written to, since the system's temporary folder may be held in RAM.
     """
     with contextlib.suppress(OSError):
         cache_root().mkdir(parents=True, exist_ok=True)

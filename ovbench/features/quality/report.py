@@ -1,7 +1,7 @@
-"""What quality adds to a report. `PART`, at the end, lists all of it for the core.
+"""What quality adds to a report. `PART`, at the end, lists all of it for the code that builds reports.
 
 The sentences about scores and the passages for the page are made here, and the rest in the files beside this
-one. A quality row holds the scores of one case.
+one. A quality row holds the scores of one case. A `Subject` is the analysed result that a report is about.
 """
 
 from collections import defaultdict

@@ -110,6 +110,7 @@ class Scoring:
     def with_evaluations(self, record: RunRecord) -> RunRecord:
         """Return the run's record with the evaluations, and without its workloads if nothing is timed."""
         changes: dict[str, object] = {
+            # This is the stored name of the evaluations.
             "exams": self._evaluations,
             "findings": (*record.findings, *self._findings),
         }
@@ -280,7 +281,7 @@ class Scoring:
                 try:
                     if session is None:
                         session = self._open_session(worker, prepared, name)
-                    # Not every evaluation sets its way of scoring, and the previous one's must not stay.
+                    # `path` names the method of scoring. Not every evaluation sets it, so clear the last one.
                     session.path = None
                     result = self._evaluate(evaluation, session, prepared.location)
                     elapsed_s = round(time.monotonic() - start_time, 3)
@@ -313,7 +314,7 @@ class Scoring:
             tokenized = self._tokenized_by_location[location]
             why_not_comparable = tokenized.why_not_comparable
             if _is_server_without_tokenizer(session):
-                # Such a server's ids are stand-ins that only one worker knows.
+                # Such a server's token ids are made up by each worker, so this worker needs its own.
                 tokenized = self._tokenize(session)
             if evaluation.kind == "choices":
                 return score_choices(session, self._inputs.items, tokenized.choices)

@@ -50,7 +50,7 @@ class ScoringSession:
         demand = demand or Demand(shapes=())
         self._demand = demand.model_copy(update={"open_ended": True, "keep_history": False})
         self._purpose: str | None = None
-        # The context of an item comes once for each choice.
+        # A multiple-choice item's context is encoded once for each choice, so it is cached.
         self.encode_prompt = functools.lru_cache(maxsize=2)(self._encode_prompt)
         worker.call(calls.open_model, case, location)
         self.description = worker.backend.describe()
@@ -142,7 +142,8 @@ class ScoringSession:
         """Switch the worker between generating and scoring, if it last did the other."""
         if purpose == self._purpose:
             return
-        # Each compiles the model for itself, and opening it again lets go of the other's memory.
+        # Scoring and generating each compile the model, and reopening it frees the earlier compilation.
+        # A server's model is not in the worker, so there is nothing to free.
         if self._purpose and self.case.model.runs_in_worker:
             self.worker.call(calls.open_model, self.case, self._location)
         if purpose == "generate":
@@ -161,6 +162,7 @@ def require_finite(values: LogProbs, place: str) -> list[float]:
             "Its weights are damaged, or 16-bit arithmetic overflowed: try "
             "--set INFERENCE_PRECISION_HINT=f32, and `ovbench doctor`.",
         )
+    # No value is None here; `or` only narrows the type.
     return [round(value or 0.0, _STORED_DIGITS) for value in values]
 
 

@@ -1,6 +1,7 @@
 """The "Quality" section of a report: its tables of perplexity, distance and tasks, and their legend.
 
-`rows` are quality rows, each with the scores of one case. A row's `place` is its host and its case.
+`rows` are quality rows, each with the scores of one case. A row's `place` is its host and its case. A
+line is one row of a printed table. The overview is the report's main table, which compares the timed cases.
 """
 
 import itertools
@@ -103,7 +104,7 @@ def _perplexity_table(subject: Subject, rows: Sequence[Row]) -> Table:
     for row, change in zip(rows, changes, strict=True):
         values = row.values
         if has_reference or has_changes:
-            # A perplexity's own error is mostly the text's, so it is left out where there is a paired change.
+            # A perplexity's error mostly reflects the text. The paired change's interval says more.
             values = values | {"perplexity_stderr": None, "bits_per_byte_stderr": None}
         cells = _figure_cells(values, ("size_mb", "perplexity", "bits_per_byte"))
         if has_changes and not has_reference:

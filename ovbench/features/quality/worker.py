@@ -96,12 +96,13 @@ def _kl_divergences(reference: "Logits", model: "Logits") -> Any:
     """Return an array with KL(reference || model) for each row of two matrices of log-probabilities."""
     import numpy as np
 
-    # Exports of one model can pad the vocabulary differently, with tokens that never come.
+    # Exports of one model can pad the vocabulary differently, with tokens that never occur.
     shared_size = min(reference.shape[1], model.shape[1])
     reference = reference[:, :shared_size]
     model = model[:, :shared_size]
     probabilities = np.exp(reference)
     terms = np.where(probabilities > 0, probabilities * (reference - model), 0)
+    # A divergence is never negative, but rounding can make the sum so.
     return np.maximum(terms.sum(axis=1, dtype=np.float64), 0)
 
 
