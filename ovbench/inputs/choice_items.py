@@ -1,6 +1,7 @@
 """The items of a --choices file: a context, the choices that may follow it, and which one is right.
 
-A `take_` function removes the fields that it reads from the record, so that unused fields can be reported.
+A record is one JSON object or table row, as a dict of fields. A `take_` function removes the fields that it
+reads from the record, so that unused fields can be reported.
 """
 
 from collections.abc import Iterator
@@ -103,7 +104,8 @@ def _take_item(fields: Fields, place: str) -> Item:
 def _take_context(fields: Fields) -> str:
     """Take the text that the choices follow.
 
-    That is "context" as it is written, unless the record has a question that the context does not hold.
+    That is "context" as it is written. But if the record has a question that the context does not hold, it
+    is any passages, the context among them, followed by "Question: ..." and "Answer:".
     """
     written = fields.get("context")
     if written is not None and not isinstance(written, str):
@@ -125,7 +127,11 @@ def _take_context(fields: Fields) -> str:
 
 
 def _take_answer(fields: Fields, choices: Choices) -> int:
-    """Take the index of the right choice. Where several fields give an answer, they have to agree."""
+    """Take the index of the right choice.
+
+    Where several fields give an answer they have to agree, unless "answer" is the text of the choice that
+    another field means. A field that means no choice stays in the record, if another field does mean one.
+    """
     names = [name for name in _ANSWER_FIELDS if not is_empty(fields.get(name))]
     if not names:
         raise InputError('"answer" is missing.', _FORMAT_ADVICE)
@@ -165,7 +171,10 @@ def _unknown_answer_error(name: str, answer: object, choices: Choices) -> InputE
 
 
 def _index_of(answer: object, choices: Choices) -> int | None:
-    """Return the index of the choice that an index, a label or a choice's text means, or None if in doubt."""
+    """Return the index of the choice that an answer means, which may be an index, a label or a choice's text.
+
+    None means that it fits no choice, or could fit several.
+    """
     if isinstance(answer, bool):
         return None
     if isinstance(answer, int | float) and not _is_numbered(choices):

@@ -4,7 +4,7 @@ import re
 
 from ovbench.schema.errors import InputError
 
-# A spreadsheet exports them in its user's language, as #REF!, #BEZUG! or #¿NOMBRE?.
+# A spreadsheet exports error values in its user's language, as #REF!, #BEZUG! or #¿NOMBRE?.
 ERROR_VALUE = r"(?:#[¡¿]?[A-ZÀ-ÞĀ-ſА-Я][A-ZÀ-ÞĀ-ſА-Я/._0]+[!?]|#N/[ABD]|#NV|#Н/Д|#GETTING_DATA|Err:5\d\d)"
 _ERROR_VALUE = re.compile(ERROR_VALUE)
 # No workbook or text file can hold this character, so no user's text is taken for the mark.
@@ -12,7 +12,7 @@ _NO_RESULT = "\0"
 
 
 def without_result(coordinate: str) -> str:
-    """Give the text that stands for a formula whose result the workbook does not store."""
+    """Return the mark for a formula without a stored result, in the cell at a `coordinate` such as "B2"."""
     return _NO_RESULT + coordinate
 
 

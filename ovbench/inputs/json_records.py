@@ -36,7 +36,7 @@ def json_records(text: str, path: Path) -> Iterator[Record]:
     """Yield the records of a JSON text.
 
     If the text is a single value, they are the items of its "prompts", of SQuAD's "data", or of the array
-    that it is. Otherwise each value is a record, as in JSON Lines.
+    that it is, unless that array is one conversation. Otherwise each value is a record, as in JSON Lines.
     """
     if has_too_many_values(text):
         raise InputError(f"{path} {TOO_MANY_VALUES}.", "Split it, or remove the fields that are not read.")
@@ -61,6 +61,7 @@ def json_records(text: str, path: Path) -> Iterator[Record]:
         and isinstance(first_value, list)
         and not _is_conversation(first_value, text, start, end, path)
     ):
+        # Read the array again between its brackets, to learn the line of each item.
         items = _records_between(text, start + 1, end - 1, path)
         for number, item in enumerate(items, 1):
             yield Record(f"{item.place}, item {number}", item.value)
@@ -69,7 +70,10 @@ def json_records(text: str, path: Path) -> Iterator[Record]:
 
 
 def streamed_records(pieces: Iterator[str], path: Path) -> Iterator[Record]:
-    """Yield the records of an array or of JSON Lines, with only a window of the text in memory."""
+    """Yield the records of an array or of JSON Lines, with only a window of the text in memory.
+
+    `pieces` are the consecutive parts of the file's text. There must be at least one.
+    """
     window = next(pieces)
     is_array = window.lstrip().startswith("[") and format_suffix(path) not in JSON_LINES_SUFFIXES
     if is_array:
@@ -140,7 +144,8 @@ def _wrapped_records(wrapper: Fields, key: str, items: list[object], path: Path)
 def _take_mlperf_settings(fields: Fields, items: list[object]) -> Fields:
     """Take MLPerf Client's settings out of the fields, and return what they mean for each prompt.
 
-    The rest of "model_config" stays under dotted names, so that it is reported as unused.
+    The rest of "model_config" stays in `fields` under dotted names, so that it is reported as unused. For a
+    file in any other form, nothing is taken.
     """
     match fields:
         case {"model_config": {"search": {"max_length": int(length), **search}, **config}}:
@@ -156,7 +161,10 @@ def _take_mlperf_settings(fields: Fields, items: list[object]) -> Fields:
 
 
 def _is_conversation(items: list[object], text: str, start: int, end: int, path: Path) -> bool:
-    """Tell whether a file's only array, `text[start:end]`, is one prompt's turns and not several prompts."""
+    """Tell whether a file's only array, `text[start:end]`, is one prompt's turns and not several prompts.
+
+    Strings on a single line could be either. The file's suffix then decides, or else the file is refused.
+    """
     if is_message_list(items):
         return True
     suffix = format_suffix(path)
@@ -256,6 +264,7 @@ def _with_field_names(value: object, depth: int = 0, keep_names: bool = False) -
     if not isinstance(value, (list, tuple)):
         return value
     if depth >= MAX_NESTING:
+        # `_decode` words this as it does the decoder's own RecursionError.
         raise RecursionError
     if isinstance(value, list):
         return [_with_field_names(item, depth + 1, keep_names) for item in value]

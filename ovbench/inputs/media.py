@@ -36,7 +36,8 @@ def media_bytes(media: Media) -> bytes:
 def use_copies(contents: Iterable[bytes], folder: Path) -> None:
     """Write these files into a folder under their hashes, and have `media_bytes` read only from there.
 
-    That holds from now on, in this process and in the workers that it starts.
+    That holds from now on, in this process and in the processes that it starts. It is for a machine that was
+    sent the files by another one, and does not have them at their paths.
     """
     for content in contents:
         (folder / _hash(content)).write_bytes(content)

@@ -1,6 +1,7 @@
 """The conversations in a prompt file: OpenAI's messages, ShareGPT's conversations, and Alpaca's history.
 
-A `take_` function removes the field that it reads from the record, so that unused fields can be reported.
+A record is one prompt of the file, as a dict of fields. A `take_` function removes the field that it reads
+from the record, so that unused fields can be reported.
 """
 
 from typing import Literal, NamedTuple
@@ -41,7 +42,10 @@ class Conversation(NamedTuple):
 
 
 class UnusableConversationError(InputError):
-    """A stored conversation that cannot be used. A scraped set has thousands, so they are only counted."""
+    """A stored conversation that cannot be used.
+
+    A scraped data set has thousands, so the caller counts them and leaves them out, and reads on.
+    """
 
 
 def is_message_list(value: object) -> bool:
@@ -50,6 +54,7 @@ def is_message_list(value: object) -> bool:
 
 
 def _is_message(item: object) -> bool:
+    """Tell a message from a whole record, which may have a "role" too, but also has a field for turns."""
     return isinstance(item, dict) and "role" in item and item.keys().isdisjoint(TURN_FIELDS)
 
 
@@ -61,7 +66,7 @@ def refuse_tools(fields: Fields, owner: str = "the record") -> None:
 
 
 def read_messages(items: object) -> Conversation:
-    """Read messages that are sent as they are. The model answers the last."""
+    """Read OpenAI's messages. The last is the only turn, and those before it are its history."""
     if not isinstance(items, list) or not items:
         raise InputError(
             f'"messages" is {shown(items)}, not a list of messages.',

@@ -1,6 +1,7 @@
 """Records that wrap their prompts: a line of an OpenAI batch file, and an article of SQuAD.
 
-They are unwrapped into plain records, which each hold the fields of one prompt at their top level.
+A record is one JSON object of a prompt file. These are unwrapped into plain records, which each hold the
+fields of one prompt at their top level.
 """
 
 from ovbench.inputs.records import Fields, is_empty, shown
@@ -36,7 +37,7 @@ def _batch_prompts(line: Fields, body: Fields) -> list[Fields]:
     if "input" in request:
         return _input_prompts(request)
     if "prompt" in request:
-        # That endpoint applies no chat template.
+        # This is a request for /completions, which applies no chat template.
         return _record_for_each_text(request | {"raw": True}, request["prompt"], "prompt")
     raise InputError('"body" has no "messages", "input" or "prompt".', "Add one, or remove the request.")
 
@@ -46,7 +47,8 @@ def _input_prompts(request: Fields) -> list[Fields]:
     request_input = request.pop("input")
     if not is_empty(request.get("instructions")):
         request["system"] = request.pop("instructions")
-    # Here "prompt" names a template that OpenAI keeps, and "text" holds settings.
+    # Here "prompt" names a template that OpenAI keeps, and "text" holds settings. Neither is a text to send,
+    # so they get dotted names, under which they are reported as unused.
     request["body.prompt"] = request.pop("prompt", None)
     settings = request.pop("text", None)
     if isinstance(settings, dict):

@@ -16,7 +16,7 @@ from ovbench.schema.case import Media
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_PICTURE_PIXELS
 
-# Pillow would hand some other formats to Ghostscript.
+# Only these are opened, since Pillow would run Ghostscript on some other formats.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
 _WHITE_OF_16_BITS = 2**16 - 1
 # A file of 16 or 32 bits often holds fewer, and does not say which value is white.
@@ -56,7 +56,7 @@ def _decode(media: Media) -> tuple[Any, str | None]:
 
     content = io.BytesIO(media_bytes(media))
     try:
-        with _without_pillows_alarms():
+        with _without_pillows_limit_and_warnings():
             picture: Any = Image.open(content, formats=_FORMATS)
             _refuse_too_many_pixels(picture.size, media)
             ImageOps.exif_transpose(picture, in_place=True)
@@ -74,7 +74,7 @@ def _decode(media: Media) -> tuple[Any, str | None]:
 
 
 @contextmanager
-def _without_pillows_alarms() -> Iterator[None]:
+def _without_pillows_limit_and_warnings() -> Iterator[None]:
     """Lift Pillow's limit on pixels, and silence its warnings.
 
     Pillow takes a phone's large photo for an attack, and warns of odd metadata that is never sent.
@@ -122,7 +122,7 @@ def _as_8_bits(picture: Any) -> tuple[Any, str | None]:
     tags = getattr(picture, "tag_v2", None)
     samples = np.asarray(picture)
     if picture.mode == "I" and tags and tags.get(_TIFF_SAMPLE_FORMAT, _UNSIGNED) == _UNSIGNED:
-        # Pillow reads the upper half of these as negative.
+        # Pillow reads unsigned 32-bit samples as signed, which makes the brighter half negative.
         samples = samples.view(np.uint32)
     is_number = np.isfinite(samples)
     darkest = float(samples.min(initial=0, where=is_number))
@@ -131,6 +131,7 @@ def _as_8_bits(picture: Any) -> tuple[Any, str | None]:
 
     levels = samples.astype(np.float32)
     levels -= black
+    # The range is cut into 256 equal steps. White itself lands on 256, and is clipped to 255.
     levels *= 256 / (white - black)
     greys = np.nan_to_num(levels, copy=False).clip(0, 255).astype(np.uint8)
     if tags and tags.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO:
@@ -146,10 +147,11 @@ def _as_8_bits(picture: Any) -> tuple[Any, str | None]:
 def _grey_range(darkest: float, brightest: float, *, is_float: bool) -> tuple[float, float]:
     """Return the values to take as black and as white.
 
-    They are the smallest usual range that holds the picture's values and leaves them visible, or else the
-    picture's own darkest and brightest.
+    They are the smallest usual range that holds the picture's values and leaves them visible, or else
+    `darkest` and `brightest` themselves. `darkest` is 0 unless the picture has negative values.
     """
     if darkest == brightest:
+        # The picture comes out black. The range only must not be empty, since the caller divides by it.
         return darkest, darkest + max(255, abs(darkest))
     whites = (1, *_USUAL_WHITES) if is_float else _USUAL_WHITES
     for white in whites:

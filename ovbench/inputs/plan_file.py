@@ -60,6 +60,7 @@ def _parse_toml(text: str, path: Path) -> dict[str, object]:
     except RecursionError:
         raise too_deep from None
     except ValueError:
+        # Python refuses to convert a number of thousands of digits.
         raise too_large from None
     if is_too_deep(table):
         raise too_deep
@@ -74,6 +75,7 @@ def _refuse_options_under_a_table(path: Path, table: Mapping[str, object]) -> No
 
     A TOML table takes every key below it, which would turn the option into a model or a property.
     """
+    # The options that may be written as a table, of labels and paths or of keys and values.
     headings = [key for key, option in OPTIONS.items() if option.is_labelled or option.is_keyed]
     for heading in headings:
         inner_table = table.get(heading)
@@ -103,7 +105,10 @@ def _resolve_paths(option: Option, value: object, folder: Path) -> object:
 
 
 def _resolve_path(option: Option, value: object, folder: Path) -> object:
-    """Put the folder before a path that exists in it. A LABEL= before the path is kept."""
+    """Put the plan's folder before a path that exists in it. A LABEL= before the path is kept.
+
+    Any other value stays as it is, since it may be a Hub id, a suite or a path from the working directory.
+    """
     if not isinstance(value, str):
         return value
     label = None

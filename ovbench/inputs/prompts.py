@@ -1,7 +1,7 @@
 """Prompts from a built-in suite, a user's file or the command line.
 
 A file is split into records (JSON values, rows or lines) by the reader of its format. A record holds one
-prompt, or a few.
+prompt, or a few. A suite is a set of prompts that comes with ovbench.
 """
 
 import codecs
@@ -40,6 +40,7 @@ class _Entry(NamedTuple):
     place: str
     """Where a user finds it, such as "line 3"."""
     reading: Reading
+    """The prompt, the paths of its pictures, and the names of its unused fields."""
 
 
 def suite_names() -> list[str]:
@@ -74,6 +75,7 @@ def load_prompts(
     else:
         raise _not_found_error(file_or_suite, path)
 
+    # Either way, one prompt more than the limit is enough to refuse the file below.
     if sample:
         entries = _draw_sample(all_entries, min(sample, MAX_RECORDS + 1), seed)
     else:
@@ -92,7 +94,7 @@ def load_prompts(
 
 
 def has_field(file_or_suite: str, encoding: str | None, field: str | None) -> bool:
-    """Tell whether a file's texts can be read from that field."""
+    """Tell whether a file's prompts can be read from this field. It is False for a suite or a bad file."""
     if field is None or file_or_suite.lower() in suite_names():
         return False
     try:
@@ -165,7 +167,7 @@ def _draw_sample(entries: Iterable[_Entry], count: int, seed: int) -> list[_Entr
 
     Each entry gets a random number and the lowest are kept, so a larger sample holds the smaller one.
     """
-    # Of this module, only random() is promised to give the same numbers in every Python.
+    # Not random.sample: only random() is promised to give the same numbers in every version of Python.
     generator = random.Random(seed)
     drawn = heapq.nsmallest(count, entries, key=lambda _: generator.random())
     return sorted(drawn)
@@ -237,6 +239,7 @@ def _file_records(path: Path, encoding: str | None, field: str | None, is_sample
         if has_too_many_bytes or (is_json and data.count(b"\n") > MAX_LINES):
             if not (is_json and is_sampled):
                 raise _too_large_error(path, has_too_many_bytes, is_json)
+            # The start of the file has been read already, and a pipe cannot go back.
             yield from _streamed_json_records([io.BytesIO(data), file], path)
             return
 

@@ -1,6 +1,7 @@
 """What belongs to a question in published data sets: the passage that it is about, and its choices.
 
-A `take_` function removes the fields that it reads from the record, so that unused fields can be reported.
+A record is one question of such a set, as a dict of fields. A `take_` function removes the fields that it
+reads from the record, so that unused fields can be reported.
 """
 
 import contextlib
@@ -54,7 +55,10 @@ def with_plain_question(fields: Fields) -> Fields:
 
 
 def take_passages(fields: Fields, question: str) -> list[str]:
-    """Take the texts that the question is about, and give those that it does not hold already."""
+    """Take the passages that the question is about, and return those that it does not quote already.
+
+    A field that is not text, or a list of texts, stays in the record.
+    """
     passages = []
     for name in PASSAGE_FIELDS:
         parts = _paragraphs(fields.get(name))
@@ -115,7 +119,7 @@ def _choices_in(value: object) -> Choices | None:
 
 def _take_choice_columns(fields: Fields) -> Choices | None:
     """Take choices that have a column each, named like "Option A" or else by a letter alone."""
-    # Both give the name of a column by its choice's label.
+    # Both map a choice's label, such as "A", to the name of its column.
     named_columns: dict[str, str] = {}
     letter_columns: dict[str, str] = {}
     for name in fields:
@@ -126,7 +130,7 @@ def _take_choice_columns(fields: Fields) -> Choices | None:
             named_columns[match["label"].upper()] = name
         else:
             letter_columns[match["letter"].upper()] = name
-    # Alone, "a" and "b" are as often two numbers or two stored answers.
+    # Without a "c", columns "a" and "b" are as often two numbers or two stored answers as they are choices.
     if not named_columns and not letter_columns.keys() >= {"A", "B", "C"}:
         return None
     columns = named_columns or letter_columns
@@ -171,7 +175,7 @@ def _choices_from_list(items: list[object]) -> Choices | None:
 
 
 def without_repeated_labels(choices: Choices) -> Choices:
-    """Drop the labels that some sets write into the texts, as in "(A) four", if every choice has its own."""
+    """Drop the labels that some sets repeat in the texts, as in "(A) four", if every text starts with one."""
     texts = []
     for label, text in zip(choices.labels, choices.texts, strict=True):
         match = re.fullmatch(rf"\(?{re.escape(label)}(?:\)|[.:]\s)\s*(\S.*)", text, re.DOTALL)

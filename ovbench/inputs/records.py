@@ -32,7 +32,7 @@ class Record(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def field_name(written: str) -> str:
-    """Give a field's name in lower case, and "system" for each usual name of a system prompt."""
+    """Return a field's name in lower case, or "system" for a name such as "System prompt (optional)"."""
     without_remark = re.sub(r"\([^()]*\)", "", written)
     if _SYSTEM_PROMPT_NAME.fullmatch(bare_name(without_remark)):
         return "system"
@@ -41,7 +41,7 @@ def field_name(written: str) -> str:
 
 @functools.lru_cache(maxsize=1024)
 def bare_name(name: str) -> str:
-    """Drop a name's spaces and marks, so that "Max Tokens", maxTokens and max_tokens are the same."""
+    """Drop a name's case, spaces and punctuation, so that "Max Tokens", maxTokens and max_tokens match."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
@@ -70,7 +70,8 @@ def is_empty(value: object) -> bool:
 def is_phrase_of(part: str, text: str) -> bool:
     """Tell whether the text holds the part already. A single word does not count, as it may be chance."""
     phrase = part.strip()
-    # Chinese and Japanese have no spaces, and say in three bytes about as much as three letters do.
+    # Chinese and Japanese have no spaces, so length counts too. It is measured in UTF-8 bytes, since one of
+    # their three-byte characters says about as much as three letters.
     is_more_than_a_word = " " in phrase or len(phrase.encode(errors="replace")) > _LONGEST_WORD_BYTES
     return is_more_than_a_word and phrase in text
 

@@ -1,7 +1,7 @@
 """Turning one record of a prompt file into a Prompt, in any of the shapes in which prompts are published.
 
 A record is a dict of fields. A `take_` function removes the fields that it reads, so that those left at the
-end can be reported as unused.
+end can be reported as unused. A shape is the layout of fields in a data set such as Alpaca or ShareGPT.
 """
 
 import json
@@ -57,8 +57,8 @@ ID_FIELDS = ("id", "question_id", "task_id")
 _AFTER_AN_INSTRUCTION = ("input", "context", "instances")  # Alpaca, Dolly, Alpaca's seed tasks
 _PICTURE_FIELDS = ("image", "media")
 _ANSWER_FIELDS = ("output", "answer", "response", "completion")
-# The fields that can say how many tokens to generate, without their spaces and marks. The first that a record
-# has counts, so a limit goes before the length of a stored answer.
+# The fields that can say how many tokens to generate, spelled as `bare_name` does. The first that a record
+# has counts, so a limit wins over the length of a stored answer.
 _LENGTH_FIELDS = (
     "maxnewtokens",
     "maxcompletiontokens",
@@ -97,7 +97,7 @@ class Reading(NamedTuple):
 
     prompt: Prompt
     pictures: list[str]
-    """The paths of its pictures. Their files are read only if the prompt is drawn."""
+    """The paths of its pictures. They are not read yet, since --sample may leave the prompt out."""
     unused: list[str]
     """The names of the filled fields that were not used."""
 
@@ -190,10 +190,13 @@ def _whole_question(text: str, text_field: str, fields: Fields) -> str:
 
 
 def _text_field(fields: Fields) -> str:
-    """Return the name of the field that holds the text. Refuse a record with none, or with two."""
+    """Return the name of the field that holds the text, which is the first of TEXT_FIELDS that is not null.
+
+    Refuse a record with none, or with two of "prompt", "turns" and "messages".
+    """
     present = [name for name in TEXT_FIELDS if name in fields]
     if not present and fields.keys() >= {"input", "context"}:
-        # LongBench. Its tasks of summing up have no question.
+        # This is LongBench, whose summarization tasks have an empty "input".
         return "context" if is_empty(fields["input"]) else "input"
     if not present or (present == ["user"] and not _is_mlperf_record(fields)):
         raise InputError(
@@ -212,7 +215,7 @@ def _text_field(fields: Fields) -> str:
 
 
 def _is_mlperf_record(fields: Fields) -> bool:
-    """Tell whether a record has only MLPerf Client's fields. Beside others, "user" is more often a name."""
+    """Tell whether a record has only MLPerf Client's fields. Elsewhere, "user" is often someone's name."""
     others = fields.keys() - {"user", "system", "assistant", "id"}
     return all(bare_name(name) in _LENGTH_FIELDS for name in others)
 
@@ -256,7 +259,7 @@ def _take_inputs(fields: Fields) -> list[str]:
 
 
 def _take_unlisted_choices(fields: Fields, question: str) -> str | None:
-    """Take the choices, and return them as one text. None means none, or that the question lists them."""
+    """Take the choices as one text. Return None if there are none, or if the question lists them."""
     if choices := take_choices(fields):
         choices = without_repeated_labels(choices)
         return None if choices.are_in(question) else choices.lines()
@@ -271,7 +274,8 @@ def _take_unlisted_choices(fields: Fields, question: str) -> str | None:
 def _refuse_answer(fields: Fields, name: str) -> None:
     """Refuse a field that holds a stored answer, which must not be sent as a prompt.
 
-    A set for training may have whole examples in one field, or a record for each message.
+    A data set for training may have a "text" that ends in the record's answer, or a record for each message,
+    the assistant's among them.
     """
     answers = []
     for answer_field in _ANSWER_FIELDS:

@@ -27,7 +27,10 @@ class Sheet(NamedTuple):
 
 
 def with_merged_cells(rows: Iterable[Row], merges: Iterable[Merge]) -> Iterator[Row]:
-    """Repeat the text of each merged cell in all rows that it spans, as a person reads the sheet."""
+    """Repeat the text of each merged cell in all rows that it spans, as a person reads the sheet.
+
+    A workbook stores that text only in the first row. The rows' lists of cells are changed in place.
+    """
     waiting_merges = deque(sorted(merges))
     # The last row and the text of each merged cell that has begun.
     spans_by_column: dict[int, tuple[int, str]] = {}

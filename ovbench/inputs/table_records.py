@@ -33,6 +33,7 @@ _ONE_COLUMN = "\x1f"
 _SENTENCE_ENDS = (".", "?", "!", "。", "？", "！")
 # As in sep=; which tells Excel the delimiter.
 _DELIMITER_DECLARATION = re.compile(r'"?sep=([^\w"])"?[,;]*', re.IGNORECASE)
+# The names, such as "question", by which a column is taken to hold the prompts.
 _TEXT_COLUMNS = set(TEXT_FIELDS) - {"turns", "messages", "conversations", "user"}
 _MOST_WORDS_IN_A_NAME = 5
 TABLE_SUFFIXES = (".csv", ".tsv")
@@ -95,7 +96,10 @@ def _choose_sheet(top_rows_by_title: dict[str, list[Row]], field: str | None) ->
 
 
 def _implied_sheet_header(first_row: Row, path: Path, field: str | None) -> _Header:
-    """Make up a header for a sheet that starts with a lone sentence, and refuse any other sheet."""
+    """Make up a header for a sheet whose first row is one sentence, and refuse any other headerless sheet.
+
+    The sentence's column is then taken to hold the prompts.
+    """
     place = f"{path}, line {first_row.number}"
     cells = first_row.cells
     refuse_error_value(cells[-1], place, "the cell")
@@ -191,7 +195,11 @@ def _no_column_error(place: str, first_line: str, field: str | None) -> NoColumn
 
 
 def _may_have_columns(top_lines: list[str], is_named_as_table: bool) -> bool:
-    """Tell whether a text may have several columns or an unknown header, so that lines are not prompts."""
+    """Tell whether a text may have several columns or an unknown header, so that lines are not prompts.
+
+    A .csv or .tsv file is suspected more readily: if it does not start with a sentence, or if most of its
+    first lines hold the same delimiter.
+    """
     first_line = top_lines[0]
     if not is_named_as_table:
         return bool(_COLUMN_NAMES.fullmatch(first_line)) or all("\t" in line for line in top_lines)
@@ -213,7 +221,8 @@ def _table_records(rows: Iterable[Row], header: _Header, path: Path, field: str 
         if header.names.count(name) > 1:
             raise InputError(f'{path}, line {header.line}: two columns are named "{name}".', "Rename one.")
     # Columns without a name at the end of the header do not count.
-    width = max(index for index, name in enumerate(header.names) if name) + 1
+    last_named_index = max(index for index, name in enumerate(header.names) if name)
+    width = last_named_index + 1
 
     for line, cells in rows:
         place = f"{path}, line {line}"
@@ -296,7 +305,7 @@ def _choose_header(candidates: list[_Header], field: str | None) -> _Header | No
 
     A candidate with a single name may be a title such as "Prompts". It gives way to one with an id column.
     """
-    # A sentence can have the word between commas too, but a column's name is short.
+    # A sentence can have the word "prompt" between commas too, but the names in a header are all short.
     plausible = [candidate for candidate in candidates if _has_only_short_names(candidate, field)]
     wanted_name = field or "prompt"
     headers = [candidate for candidate in plausible if wanted_name in candidate.names]
@@ -312,7 +321,7 @@ def _choose_header(candidates: list[_Header], field: str | None) -> _Header | No
 
 
 def _column_names(cells: list[str], field: str | None) -> list[str]:
-    """Read a row's cells as the names of columns. "prompts" is taken for "prompt" where that is needed."""
+    """Read cells as column names. Without `field` or a "prompt" column, "prompts" becomes "prompt"."""
     names = [field_name(cell) for cell in cells]
     if field or "prompt" in names:
         return names

@@ -16,8 +16,8 @@ from ovbench.schema.input_limits import MAX_FILE_BYTES, MAX_LINES
 from ovbench.schema.text import codec_name, excerpt
 
 _UNICODE_ENCODINGS = ("ascii", "utf_8", "utf_16", "utf_32")
-# The code pages that can be guessed, with the names that users know. Each further candidate makes the guess
-# worse for these: with Windows-1250, French is misread.
+# The code pages that can be guessed, with the names that users know. Adding one makes the guess worse for
+# these: with Windows-1250 in the list, French is misread.
 _LEGACY_ENCODINGS = {
     "cp1252": "Windows-1252",
     "cp1251": "Windows-1251",
@@ -35,6 +35,7 @@ _OTHER_KINDS_BY_SIGNATURE = {
 }
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0e-\x1f]")
 _COLOUR_CODE = re.compile(r"\x1b\[[\d;]*[mK]")
+_QUOTED_CHARS_PER_SIDE = 60
 _SAVE_AS_UTF8 = 'Save it as UTF-8 text (in Excel, as "CSV UTF-8").'
 _NAME_THE_ENCODING = "name its encoding, as in --encoding cp1250"
 
@@ -59,7 +60,7 @@ def as_text(data: bytes, path: Path, encoding: str | None, *, drop_colours: bool
     text, used_encoding = _decode(data, path, encoding)
     # CR CR LF is what Python's csv module writes on Windows to a file opened without newline="".
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    # Joined files have a mark at the start of each part, and `copy a+b` on Windows ends with Ctrl-Z.
+    # Joined files have a byte order mark before each part, and `copy a+b` on Windows appends Ctrl-Z.
     text = re.sub(r"(?m)^\ufeff+", "", text).removesuffix("\x1a")
     if drop_colours:
         text = _COLOUR_CODE.sub("", text)
@@ -160,27 +161,27 @@ def open_user_file(path: Path) -> Iterator[BufferedIOBase]:
 
 
 def _decode(data: bytes, path: Path, encoding: str | None) -> tuple[str, str]:
-    """Return the text and the name of its encoding. Unicode goes before the named or guessed encoding."""
+    """Return the text and the name of its encoding. Valid Unicode wins, even over the user's `encoding`."""
     from charset_normalizer import from_bytes
 
     if encoding:
         candidates = [*_UNICODE_ENCODINGS, codec_name(encoding)]
     else:
         candidates = [*_UNICODE_ENCODINGS, *_LEGACY_ENCODINGS]
-    # With no threshold, it keeps every reading that is valid, however odd its text looks.
-    readings = from_bytes(data, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
-    if not readings:
+    # With no threshold, the library keeps every decoding that is valid, however odd its text looks.
+    decodings = from_bytes(data, cp_isolation=candidates, threshold=math.inf, preemptive_behaviour=False)
+    if not decodings:
         tried = f"neither Unicode nor {encoding}" if encoding else "in no encoding that is recognised"
         raise InputError(
             f"{path} is {tried}, or it is binary or damaged.",
             f"If it is text, {_NAME_THE_ENCODING}. {_SAVE_AS_UTF8}",
         )
     # The library's first choice for short UTF-8, such as "½", is often a code page. A NUL is never text.
-    # So a reading without NULs is preferred, and among those one that is Unicode.
+    # So a decoding without NULs is preferred, and among those one that is Unicode.
     best = min(
-        readings, key=lambda reading: ("\0" in str(reading), reading.encoding not in _UNICODE_ENCODINGS)
+        decodings, key=lambda decoding: ("\0" in str(decoding), decoding.encoding not in _UNICODE_ENCODINGS)
     )
-    # Several can give the same text, as both Windows code pages do for curly quotes. The first one counts.
+    # Several encodings can give this text, as both Windows code pages do for curly quotes. Name the first.
     for name in candidates:
         if name in best.could_be_from_charset:
             return str(best), name
@@ -193,10 +194,11 @@ def _guessed_encoding_message(text: str, path: Path, encoding_name: str) -> str:
     offset = non_ascii.start() if non_ascii else 0
     _, _, line_start = text[:offset].rpartition("\n")
     line_end, _, _ = text[offset:].partition("\n")
-    # A long line is shown from a little before the character in doubt.
-    if len(line_start) > 60:
-        line_start = f"...{line_start[-57:]}"
-    line = excerpt(line_start + line_end, 120)
+    # In a long line, the character in doubt comes in the middle of the quote.
+    if len(line_start) > _QUOTED_CHARS_PER_SIDE:
+        kept_chars = _QUOTED_CHARS_PER_SIDE - len("...")
+        line_start = f"...{line_start[-kept_chars:]}"
+    line = excerpt(line_start + line_end, 2 * _QUOTED_CHARS_PER_SIDE)
     return (
         f"{path} is not Unicode, and was read as {encoding_name}. "
         f'Line {line_at(text, offset)} reads "{line}". '

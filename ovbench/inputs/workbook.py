@@ -19,7 +19,7 @@ from ovbench.inputs.sheets import Merge, Row, Sheet
 from ovbench.schema.errors import InputError
 from ovbench.schema.input_limits import MAX_FILE_BYTES
 
-# The second is how Excel stores a carriage return.
+# _x000D_ is how Excel stores a carriage return.
 _LINE_END = re.compile(r"(?:\r|_x000D_)\n?")
 _ASKS_FOR_CALCULATION = re.compile(rb'fullCalcOnLoad="(?:1|true)"')
 _WORKBOOK_PART = "xl/workbook.xml"
@@ -27,14 +27,14 @@ _WORKBOOK_PART = "xl/workbook.xml"
 
 def read_sheets(data: bytes, path: Path) -> dict[str, Sheet]:
     """Open each visible sheet of a workbook, and return them by title. Their rows are read lazily."""
-    # Its warnings are about styles and extensions that it would lose if it saved the file.
+    # openpyxl warns of styles and extensions that it would lose if it saved the file, which it never does.
     warnings.filterwarnings("ignore", module="openpyxl")
     with _refusing_damage(path):
         archive = zipfile.ZipFile(io.BytesIO(data))
         unpacked_bytes = sum(part.file_size for part in archive.infolist())
         if unpacked_bytes > MAX_FILE_BYTES:
             raise InputError(f"{path} is larger than {MAX_FILE_BYTES >> 20} MiB unpacked.", "Save it as CSV.")
-        # A formula and its result can only be read apart.
+        # openpyxl gives either the formulas or their stored results, so the workbook is opened twice.
         results = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
         formulas = openpyxl.load_workbook(io.BytesIO(data), read_only=True)
         is_calculated = _is_calculated(archive)
@@ -79,6 +79,7 @@ def _cell_text(cell: Any, formula: Any, is_calculated: bool) -> str:
     `formula` is the same cell in the view of the sheet that has the formulas.
     """
     if formula.data_type == "f":
+        # The type "str" without a value is a formula whose result is empty text.
         stores_nothing = cell.value is None and cell.data_type != "str"
         # XlsxWriter stores 0 for every formula.
         stores_placeholder = not is_calculated and cell.data_type == "n" and cell.value == 0
@@ -100,6 +101,7 @@ def _merges(sheet: Any, path: Path) -> Iterator[Merge]:
             if element.tag.endswith("}mergeCell"):
                 column, first_row, _, last_row = range_boundaries(element.attrib["ref"])
                 if column and first_row and last_row > first_row:
+                    # openpyxl counts columns from 1.
                     yield Merge(first_row, last_row, column - 1)
             element.clear()
 
