@@ -1,7 +1,8 @@
 """Find a LoRA adapter, and check that OpenVINO GenAI would apply it as PEFT does.
 
 GenAI adds scale * B @ A to the layers whose names it finds, and passes over every other tensor and all of
-PEFT's settings. An adapter that needs more than that is refused here.
+PEFT's settings. An adapter that needs more than that is refused here. `typed` is the adapter's path as the
+user gave it, for messages.
 """
 
 import json
@@ -27,7 +28,8 @@ _LONGEST_QUOTE = 120
 _NEVER_RESCALED_BY_AWQ = ("q_proj", "k_proj", "v_proj")
 _MERGE_INSTEAD = "Merge it into its model with PEFT's merge_and_unload(), and give the saved folder as MODEL."
 
-# Any other key has to be unset, so that what a later PEFT adds is refused too.
+# Keys of adapter_config.json that may have any value. Any other key has to be unset or to have one of its
+# _SUPPORTED_VALUES, so that what a later PEFT adds is refused too.
 _SUPPORTED_KEYS = {
     # Read below.
     "r",
@@ -47,7 +49,7 @@ _SUPPORTED_KEYS = {
     "eva_config",
     "runtime_config",
     "merge_weights",
-    # These change nothing without another key, or without a tensor that is refused.
+    # These take effect only together with another key, or with a tensor that is refused anyway.
     "layers_pattern",
     "megatron_core",
     "qalora_group_size",
@@ -73,7 +75,8 @@ class _LayerShape(NamedTuple):
 def locate_adapter(typed: str, alpha: float | None) -> tuple[Adapter, Path]:
     """Check the adapter at a path that the user typed, and return its description and its weights' file.
 
-    `alpha` is the scale to apply it with. None means the scale that it was trained with.
+    `alpha` is the scale to apply it with. None means the scale that it was trained with, or 1 if it has no
+    adapter_config.json.
     """
     path = Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111
     file = path / _PEFT_WEIGHTS if path.is_dir() else path
@@ -108,7 +111,8 @@ def check_adapter_fits(adapter: Adapter, file: Path, model: LocalModel) -> None:
     used_awq = graph.compression.get("awq") == "True"
     use_own_model = "Give the model that the adapter was trained on."
     for layer, shape in _read_layers(adapter.source, file).items():
-        # GenAI adapts every MatMul whose name holds the layer's.
+        # GenAI adapts every MatMul whose name contains the layer's name. That must be just the layer's own,
+        # whose name has the form PREFIX.LAYER/OPERATION.
         matmuls = [matmul for matmul in graph.matmuls if layer in matmul]
         if len(matmuls) != 1 or f".{layer}/" not in matmuls[0]:
             problem = f"matches no layer of {model_name}, or several"
@@ -130,7 +134,7 @@ def check_adapter_fits(adapter: Adapter, file: Path, model: LocalModel) -> None:
 
 def _check_settings(typed: str, config: dict[str, Any]) -> None:
     """Refuse a setting of PEFT's that GenAI would ignore."""
-    # "peft_type" goes first. Another type has other keys too, and is the better reason to give.
+    # "peft_type" is checked first. An adapter that is no LoRA has unknown keys too, but its type says more.
     for key in sorted(config.keys(), key=lambda key: key != "peft_type"):
         value = config[key]
         if value and key not in _SUPPORTED_KEYS and value not in _SUPPORTED_VALUES.get(key, ()):
@@ -143,7 +147,7 @@ def _check_settings(typed: str, config: dict[str, Any]) -> None:
 def _read_layers(typed: str, file: Path) -> dict[str, _LayerShape]:
     """Return the shape of each adapted layer by its name. Refuse a cut-off file, and any other tensor."""
     tensors, data_bytes = read_header(file)
-    # GenAI would read on past the end.
+    # GenAI would read past the end of a cut-off file.
     if any(tensor["data_offsets"][1] > data_bytes for tensor in tensors.values()):
         raise _refusal(typed, "its file is cut short", "Copy or download it again.")
     layers = {}
@@ -202,7 +206,7 @@ def _contradicting_key(config: dict[str, Any], layer: str, rank: int) -> str | N
 
 
 def _selects_layer(modules: str | list[str], layer: str) -> bool:
-    """Match a layer as PEFT does: a text is a pattern for its whole name, and a list has ends of names."""
+    """Match a layer as PEFT does: a string is a regex for its whole name, and a list holds name suffixes."""
     if isinstance(modules, str):
         return modules == "all-linear" or bool(re.fullmatch(modules, layer))
     return any(f".{layer}".endswith(f".{name}") for name in modules)

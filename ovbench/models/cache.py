@@ -5,7 +5,7 @@ staging/NAME.SUM   work in progress, or what a killed command left
 locks/NAME         held by whoever may touch those two
 logs/NAME.SUM.log  the exporter's output
 overlays/NAME.SUM  another release of transformers, for the exporter
-received/NAME.SUM  a model that a fleet sent to this machine
+received/NAME.SUM  a model that another machine of a fleet sent here to be measured
 
 An export's NAME holds its request, which is a hash of the model and the recipe, and a hash of the exporter's
 versions. NAME.SUM is a signed name: SUM is a checksum of NAME, which proves that ovbench made the file.
@@ -39,7 +39,7 @@ from ovbench.schema.text import counted
 _PACKAGES = ("optimum-intel", "optimum", "transformers", "torch", "nncf", "openvino", "openvino-tokenizers")
 # Raise this when a change to the exporter alters what an export holds, or refuses what it once made.
 # It is part of the request, so that older exports are passed over even where no exporter is installed.
-_PROCEDURE = 3
+_EXPORT_PROCEDURE_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -80,10 +80,11 @@ def request_id(source: Source, recipe: Recipe) -> str:
     except OSError as error:
         raise unreadable(error) from error
     runs_own_code = source.trust_remote_code and bool(source.config.get("auto_map"))
-    # An export keeps these files. Offline, a snapshot may lack them, and its export must not serve later.
+    # An export gets copies of these files. A cached download that is used offline may lack some, and an
+    # export made from it must not be reused once they are there.
     if source.kind == "embedding":
         content = content_id(content, sorted(source.files.keys() & EMBEDDER_FILES))
-    return content_id(_PROCEDURE, source.origin, content, with_defaults(recipe), runs_own_code)
+    return content_id(_EXPORT_PROCEDURE_VERSION, source.origin, content, with_defaults(recipe), runs_own_code)
 
 
 def installed_exporter() -> str | None:
@@ -98,7 +99,7 @@ def installed_exporter() -> str | None:
 def find_export(source: Source, request: str, progress: Progress) -> LocalModel | None:
     """Open the newest sound export for a request, or return None if there is none.
 
-    It has to be by the installed exporter. Where none is installed, that of any exporter will do.
+    It must have been made by the installed versions of the exporter. If none is installed, any will do.
     """
     exporter = installed_exporter() or "*"
     folders = (cache_root() / "exports").glob(f"*-{request}-{exporter}")
@@ -136,7 +137,7 @@ def entry_folder(model_name: str, weights: str, request: str, exporter: str) -> 
 def reserve(folder: Path, progress: Progress) -> Iterator[Path]:
     """Wait for the sole right to change an export's folder, and hold it during the block.
 
-    Yield the export's path under staging/. Nothing is there at first, and it is removed afterwards.
+    Yield the export's path under staging/. It does not exist yet, and is removed when the block ends.
     """
     staging = cache_root() / "staging" / signed(folder.name)
     with contextlib.ExitStack() as stack:
@@ -223,13 +224,16 @@ def total_text(exports: Sequence[Entry], received_bytes: int) -> str:
 
 
 def _is_our_export(folder: Path, manifest: Manifest) -> bool:
-    """Tell whether a folder has the name that its manifest implies, which a user's copy has not."""
+    """Tell whether a folder has the name that its manifest implies, unlike a copy that a user made.
+
+    The name ends in the six digits of `installed_exporter`, which the manifest does not record.
+    """
     name_start = entry_folder(manifest.name, manifest.recipe.weights, manifest.request, exporter="").name
     return bool(re.fullmatch(re.escape(name_start) + "[0-9a-f]{6}", folder.name))
 
 
 def _is_export_of(entry: Entry, model: str) -> bool:
-    """Tell whether `model` names this export: by its source's Hub id, path or name, or by its own folder."""
+    """Tell whether `model` is this export's own folder, or the Hub id, path or name of its original."""
     origins = (origin_id(model.removeprefix(HUB_PREFIX)), origin_id(Path(model).expanduser()))
     if entry.manifest.origin in origins or entry.manifest.name.lower() == model.lower():
         return True

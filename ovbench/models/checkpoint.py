@@ -19,7 +19,7 @@ def load_whole(from_pretrained: Callable[..., Any], typed: str, kind: Kind, **op
 
     `typed` is the model as the user named it, for messages.
     """
-    # Wrong shapes are let through, since transformers' own error does not name them.
+    # Wrong shapes are refused below, since transformers' own error does not name the tensors.
     options |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
     try:
         model, report = from_pretrained(**options)
@@ -37,7 +37,7 @@ def load_whole(from_pretrained: Callable[..., Any], typed: str, kind: Kind, **op
             f"{counted(len(misshapen), 'tensor')} ({listed(misshapen, _MOST_NAMES)}).",
             "Use the config.json that was saved with them. After adding tokens, check its vocab_size.",
         )
-    dropped = sorted(name for name in report["unexpected_keys"] if _belongs_in(model, name))
+    dropped = sorted(name for name in report["unexpected_keys"] if _would_change_output(model, name))
     if dropped:
         raise InputError(
             f"the weights of {typed} do not fit its config.json, which has no place for "
@@ -54,7 +54,7 @@ def _mismatched_name(entry: str | tuple[str, Any, Any]) -> str:
     return entry if isinstance(entry, str) else entry[0]
 
 
-def _belongs_in(model: Any, name: str) -> bool:
+def _would_change_output(model: Any, name: str) -> bool:
     """Tell whether a tensor that the model did not load would have changed its output.
 
     The bias of a linear layer or a further layer would. A spare head or a stored buffer would not.
@@ -62,7 +62,8 @@ def _belongs_in(model: Any, name: str) -> bool:
     import torch
 
     *path, leaf = name.split(".")
-    # A checkpoint of the bare model lacks the prefix, and one with a head has it.
+    # Names start with a prefix such as "model" in a model with a head, and lack it in a bare model. The
+    # checkpoint and the loaded model may be one of each.
     prefix = model.base_model_prefix
     if path and path[0] == prefix and not hasattr(model, prefix):
         path = path[1:]

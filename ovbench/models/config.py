@@ -1,6 +1,7 @@
 """What a Hugging Face config.json says about a model, across model families.
 
 Families have different keys for the same setting. A function returns None where the config has none of them.
+`source` is the model as the user named it, for messages.
 """
 
 import importlib.util
@@ -21,7 +22,7 @@ USE_A_DECODER = (
 )
 POOLING = "1_Pooling/config.json"
 EXPORTED_POOLING = "pooling_config.json"
-"""Our copy of that file, since an export has no subfolders."""
+"""The name of our copy of POOLING, since an export has no subfolders."""
 MODULES = "modules.json"
 PROMPTS = "config_sentence_transformers.json"
 TRANSFORMER_SETTINGS = tuple(
@@ -65,7 +66,7 @@ _NON_GENERATIVE_HEADS = ("Classification", "ForQuestionAnswering", "ForMultipleC
 
 
 def read_description(path: Path) -> bytes:
-    """Read a model's XML or JSON file, unless it is too large. It raises as `read_json_object` does."""
+    """Read a model's XML or JSON file. Raise OSError, or ValueError if the file is too large."""
     if path.stat().st_size > MAX_DESCRIPTION_BYTES:
         raise ValueError(f"is larger than {MAX_DESCRIPTION_BYTES >> 20} MiB")
     return path.read_bytes()
@@ -116,13 +117,17 @@ def has_experts(config: Config) -> bool:
 
 
 def least_parameters(config: Config) -> int:
-    """Estimate the number of weights from the widths. It errs low, since it can get a model refused."""
+    """Estimate the parameter count from the config's sizes.
+
+    The estimate errs low, since one that is too high could get a model refused as too large.
+    """
     width = hidden_size(config) or 0
     layers = _positive_int(config, ("num_hidden_layers", "num_layers", "n_layer")) or 0
     embedding = width * (vocab_size(config) or 0)
+    # Only the query and output projections count, since those for keys and values can be much smaller.
     attention = 2 * width * width
     if config.get("hybrid_override_pattern") or config.get("layers_block_type"):
-        # A layer of such a hybrid may have a mixer and no feed-forward part.
+        # In a hybrid of Mamba and attention layers, a layer may have no feed-forward part.
         return embedding + layers * attention
     inner_keys = ("moe_intermediate_size", "intermediate_size", "ffn_hidden_size")
     inner_width = _positive_int(config, inner_keys) or 3 * width
@@ -242,7 +247,7 @@ def head_of(config: Config) -> str:
 def check_exportable(
     config: Config, source: str, *, trust_remote_code: bool, is_language: bool = True
 ) -> None:
-    """Refuse what the config alone rules out. The exporter has the last word on the rest."""
+    """Refuse a model whose config alone shows that it cannot be exported. The exporter may refuse more."""
     reason = why_not_a_decoder(config)
     if is_language and reason:
         raise InputError(f"{source} is {reason}.", USE_A_DECODER)
@@ -288,7 +293,7 @@ def _sections(config: Config) -> list[Config]:
 def _transformers_knows(family: str) -> bool:
     """Tell whether transformers has code for a family. If that cannot be told, assume that it has.
 
-    Its source is searched, because importing its tables takes seconds.
+    The source file with its tables of models is searched, because importing them takes seconds.
     """
     spec = importlib.util.find_spec("transformers")
     if not spec or not spec.origin:

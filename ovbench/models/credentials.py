@@ -17,12 +17,12 @@ def without_credentials(text: str) -> str:
         return text
     longest_first = sorted(secrets, key=len, reverse=True)
     any_secret = "|".join(map(re.escape, longest_first))
-    # As whole words, so that a short one leaves the rest readable.
+    # Only whole words are replaced, so that a short user name does not garble the words that contain it.
     return re.sub(rf"(?<![A-Za-z0-9])(?:{any_secret})(?![A-Za-z0-9])", "***", text)
 
 
 def _tokens() -> list[str]:
-    # Not get_token, which can go online.
+    # Not huggingface_hub's get_token, which can go online.
     tokens = [os.environ.get(name, "") for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")]
     with contextlib.suppress(OSError, ValueError):
         tokens.append(Path(HF_TOKEN_PATH).read_text(encoding="utf-8"))

@@ -1,6 +1,7 @@
 """Put a model into a folder of the user's choice, `out`, whole or not at all.
 
-It is first copied into a scratch folder, which is temporary, and then renamed.
+The model is first copied into a temporary scratch folder, and then renamed. A manifest is the file in which
+an export records what it was made from, and its `request` is a hash of that model and of the export options.
 """
 
 import contextlib
@@ -78,7 +79,7 @@ def _open_earlier_delivery(
 
 
 def _has_same_file_sizes(source: Source, out: Path) -> bool:
-    """Compare the sizes of an IR's files with those in `out`. It rules out most others without a download."""
+    """Compare the sizes of an IR's files with those in `out`, to rule out most models without a download."""
     out_sizes = {path.name: path.stat().st_size for path in out.glob("openvino_*") if path.is_file()}
     names = [name for name in ir_files(source.files) if name in source.files]
     return all(out_sizes.get(name) == source.files[name] for name in names)
@@ -121,20 +122,20 @@ def staged_copy(model: Path, out: Path) -> Iterator[Path]:
     with scratch_folder(scratch_parent) as scratch:
         require_space(Need("the copy", out, size_bytes, _MAKE_ROOM))
         # Not the scratch folder itself, which only its owner may read.
-        draft = scratch / "model"
-        draft.mkdir()
+        staged = scratch / "model"
+        staged.mkdir()
         for path in files:
             # Copied, not linked: an edit to the copy must not reach the cache or the original.
-            shutil.copyfile(path, draft / path.name)
-        yield draft
-        # Minutes may have passed since it was last looked at, and a rename replaces what it meets.
+            shutil.copyfile(path, staged / path.name)
+        yield staged
+        # Minutes may have passed since `out` was checked, and a rename would replace files that came since.
         if not is_free(out):
             raise OSError(errno.ENOTEMPTY, os.strerror(errno.ENOTEMPTY))
         if not out_exists:
-            rename(draft, out)
+            rename(staged, out)
         else:
             # The model's XML goes last: without it, no program takes a folder for a model.
-            for path in sorted(draft.iterdir(), key=lambda path: path.name in GRAPHS):
+            for path in sorted(staged.iterdir(), key=lambda path: path.name in GRAPHS):
                 rename(path, out / path.name)
 
 

@@ -17,6 +17,7 @@ from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError
 
 MOVE_CACHE = "Free some space (`ovbench cache` lists old exports), or set OVBENCH_CACHE to a larger disk."
+# A smaller file is hashed anew each time.
 _WORTH_REMEMBERING_BYTES = 1 << 20
 
 
@@ -27,7 +28,10 @@ def cache_root() -> Path:
 
 
 def signed(name: str) -> str:
-    """Append a checksum to a name, to prove the file ours. OVBENCH_CACHE may hold other files too."""
+    """Append a checksum to a file's name, which proves that ovbench made the file and may remove it.
+
+    The folder that OVBENCH_CACHE names may hold the user's files too.
+    """
     return f"{name}.{content_id('ovbench', name)[:8]}"
 
 
@@ -106,7 +110,7 @@ def require_space(*needs: Need) -> None:
 
 
 def remember(path: Path, text: str) -> None:
-    """Store something that can be worked out again, so a read-only or full cache is no error."""
+    """Write a file into the cache, and ignore a failure. It is for text that can be worked out again."""
     with contextlib.suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         write_atomically(path, text)

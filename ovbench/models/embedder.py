@@ -27,7 +27,8 @@ _POOLINGS: dict[str, Pooling] = {
     "mean_tokens": "mean",
     "lasttoken": "last_token",
 }
-# These change neither the tokens of an unpadded text nor the model's arithmetic. The length is followed.
+# Arguments for transformers that change neither the tokens of an unpadded text nor the model's arithmetic.
+# model_max_length does, but ovbench applies it too.
 _HARMLESS_ARGUMENTS = {
     "model_max_length",
     "padding",
@@ -112,7 +113,7 @@ class EmbedderSettings:
 
 
 def read_embedder_settings(folder: Path, source: str) -> EmbedderSettings:
-    """Read a Hugging Face or IR folder. Refuse a model whose vectors GenAI would get wrong."""
+    """Read the settings in a model's folder, exported or not. Refuse those that GenAI would get wrong."""
     steps = _read_steps(folder, source)
     normalizes = not steps or "Normalize" in steps
     pooling_file = _read_first(folder, (configs.POOLING, configs.EXPORTED_POOLING), _PoolingFile, source)
@@ -127,7 +128,9 @@ def read_embedder_settings(folder: Path, source: str) -> EmbedderSettings:
     _check_transformer(transformer, source)
     model_file = _read_first(folder, (configs.PROMPTS,), _ModelFile, source) or _ModelFile()
     prompt = _default_prompt(model_file, source)
-    if prompt and pooling_file and not pooling_file.include_prompt and pooling != "last_token":
+    excludes_prompt = pooling_file is not None and not pooling_file.include_prompt
+    # The last token is never part of the prompt, so that pooling gives the same vector either way.
+    if prompt and excludes_prompt and pooling != "last_token":
         raise _unsupported_error(source, "leaves its prompt out of its pooling")
     tokenizer_limit = transformer.arguments().get("model_max_length")
     max_tokens = tokenizer_limit if isinstance(tokenizer_limit, int) else transformer.max_seq_length

@@ -49,7 +49,7 @@ def check_download_or_export(source: Source, recipe: Recipe | None) -> None:
 
 
 def with_estimated_weights(source: Source, stand_in: ModelInfo) -> ModelInfo:
-    """Add the size and format that the weights will have to `stand_in`, a model's provisional description."""
+    """Copy a model's provisional description, `stand_in`, with the size and format its weights will have."""
     if source.needs_export:
         weights = stored_as(stand_in.recipe or Recipe())
         size_bytes = int(source.parameters * _BYTES_PER_WEIGHT[weights])
@@ -75,6 +75,7 @@ def estimated_cache_layout(source: Source) -> CacheLayout | None:
         return None
     head_size = sizes.get("head_dim", sizes["hidden_size"] // sizes["num_attention_heads"])
     keys_per_token = sizes["num_hidden_layers"] * sizes["num_key_value_heads"] * head_size
+    # The cache holds as many values as keys.
     return CacheLayout(values_per_token=2 * keys_per_token)
 
 
@@ -90,7 +91,7 @@ def original_tokenizer(source: Source) -> "Tokenizer | None":
     path = fetch(source, [_TOKENIZER]) / _TOKENIZER
     try:
         tokenizer = Tokenizer.from_file(str(path))
-    except Exception:  # The library raises nothing more particular.
+    except Exception:  # The library has no exception class of its own.
         return None
     tokenizer.no_truncation()
     tokenizer.no_padding()

@@ -1,7 +1,9 @@
 """Drive the exporter's process, from a Hugging Face model to a verified OpenVINO IR folder in the cache.
 
 The child process gets a `Job`, and answers with `Event`s. It works in a staging folder, from which the result
-is moved into the cache. A request is the hash of a model and a recipe, by which the cache finds an export.
+is moved into the cache. A recipe says how the weights are stored. A request is the hash of a model and a
+recipe, by which the cache finds an export. An overlay is another release of transformers, for a model that
+the installed release cannot export.
 """
 
 import shutil
@@ -22,8 +24,8 @@ from ovbench.models.recipe import (
     PRESET,
     Manifest,
     calibration_text,
-    is_compressed,
-    is_fitted,
+    has_quantized_weights,
+    needs_calibration,
     stored_as,
     with_defaults,
 )
@@ -33,7 +35,8 @@ from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.model import LANGUAGE_KINDS, Kind, LocalModel, Recipe
 from ovbench.schema.progress import Progress
 
-# Above this, loading the exporter twice costs less than a download that turns out to be useless.
+# Before a download of more bytes than this, the exporter is run once just to check the model. Starting it
+# twice then costs less than a download that turns out to be useless.
 CHECK_FIRST_BYTES = 10**9
 # Upper limits, since part of an int4 export stays int8.
 _BYTES_PER_WEIGHT = {"fp32": 4.0, "fp16": 2.0, "int8": 1.0, "int4": 1.0}
@@ -64,7 +67,7 @@ class Job(Frozen):
     """The release of transformers that stands in for the installed one."""
 
     @property
-    def calibration(self) -> Path:
+    def calibration_file(self) -> Path:
         return self.staging / "calibration.txt"
 
     @property
@@ -73,7 +76,7 @@ class Job(Frozen):
 
 
 class Event(Frozen):
-    """A message from the exporter's process. Every kind but "stage" and "note" is its last."""
+    """A message from the exporter's process. After any kind but "stage" and "note", the process is done."""
 
     kind: Literal["stage", "note", "needs-transformers", "refused", "disk-full", "failed", "done"]
     text: str = ""
@@ -89,13 +92,13 @@ class Event(Frozen):
 def check_export(source: Source, recipe: Recipe) -> None:
     """Refuse an export that is sure to fail. This needs neither the weights nor the exporter's process."""
     recipe = with_defaults(recipe)
-    _check_request(source, recipe)
+    _check_recipe_and_exporter(source, recipe)
     _require_room(source, recipe)
 
 
-def _check_request(source: Source, recipe: Recipe) -> None:
+def _check_recipe_and_exporter(source: Source, recipe: Recipe) -> None:
     """Refuse a recipe that does not suit the model, and any export where the exporter is not installed."""
-    if is_fitted(recipe) and source.kind not in LANGUAGE_KINDS:
+    if needs_calibration(recipe) and source.kind not in LANGUAGE_KINDS:
         cause = f"--compression {recipe.compression} fits only a language model to a text."
         raise InputError(cause, "Leave it out.")
     width = configs.hidden_size(source.config)
@@ -122,7 +125,7 @@ def _require_room(source: Source, recipe: Recipe) -> None:
 def export(source: Source, recipe: Recipe, request: str, progress: Progress) -> LocalModel:
     """Export a model into the cache, which had nothing for this request, and open the result."""
     recipe = with_defaults(recipe)
-    _check_request(source, recipe)
+    _check_recipe_and_exporter(source, recipe)
     exporter_id = str(cache.installed_exporter())
     folder = cache.entry_folder(source.name, recipe.weights, request, exporter_id)
     with cache.reserve(folder, progress) as staging:
@@ -156,11 +159,11 @@ def _move_in(result: Path, folder: Path) -> None:
         write_atomically(folder / MANIFEST, (result / MANIFEST).read_bytes())
 
 
-def group_does_not_divide(source: str, group_size: int, width: int | None = None) -> InputError:
+def group_does_not_divide(typed: str, group_size: int, width: int | None = None) -> InputError:
     """Make the error for a --group-size that does not divide a layer, whose `width` may be unknown."""
     layers = f"a layer that is {width:,} wide" if width else "every layer"
     return InputError(
-        f"--group-size {group_size} does not divide {layers} in {source}.",
+        f"--group-size {group_size} does not divide {layers} in {typed}.",
         "Drop --group-size to have one chosen that does, or give -1 for one scale per output channel.",
     )
 
@@ -176,8 +179,8 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
         trust_remote_code=source.trust_remote_code,
         kind=source.kind,
     )
-    if is_fitted(recipe):
-        job.calibration.write_text(calibration_text(recipe, source.calibration), encoding="utf-8")
+    if needs_calibration(recipe):
+        job.calibration_file.write_text(calibration_text(recipe, source.calibration), encoding="utf-8")
     notes: list[str] = []
     if not source.folder:
         from ovbench.models import hub
@@ -214,7 +217,8 @@ def _make(source: Source, recipe: Recipe, request: str, staging: Path, log: Path
 def _lookup_names(source: Source) -> tuple[str, ...]:
     """Return the names by which optimum-intel's settings for this model are looked up.
 
-    They are the Hub id, or a folder's name and the id in its config. A change of any changes the request.
+    They are the Hub id, or a folder's name and the id in its config. The request's hash depends on all of
+    these, so a cached export never has the settings for another name.
     """
     if not source.folder:
         return (str(source.hub_id),)
@@ -227,11 +231,11 @@ def _working_bytes(source: Source, recipe: Recipe) -> int:
     """Return an upper estimate of the disk space that an export takes while it runs."""
     result_bytes = source.parameters * _BYTES_PER_WEIGHT[stored_as(recipe)]
     temporary_bytes = 0
-    if is_compressed(recipe):
-        # It is made from an uncompressed IR that lies beside it.
+    if has_quantized_weights(recipe):
+        # The result is made from an uncompressed IR, and both are on the disk at once.
         temporary_bytes += source.weight_bytes
     if recipe.random_weights:
-        # They are first written as a checkpoint.
+        # Random weights are first written as a Hugging Face checkpoint.
         temporary_bytes += source.weight_bytes
     return int(_SPACE_MARGIN * (result_bytes + temporary_bytes)) + _TOKENIZER_BYTES
 
@@ -244,11 +248,12 @@ def _output_fault(job: Job) -> str | None:
         return error.cause
     recipe = job.recipe
     if recipe.compression == PRESET:
+        # A preset chooses the formats by itself.
         return None
     actual_format = weight_format(model)
     if actual_format == stored_as(recipe):
         return None
-    # Under a ratio below 1, or with protected layers, most weights can rightly be int8.
+    # With a ratio below 1, or with layers that were protected from int4, most weights can rightly be int8.
     if actual_format == "int8" and (recipe.ratio not in (None, 1) or recipe.protected):
         return None
     return f"its weights came out as {actual_format}, not {stored_as(recipe)}."
@@ -289,7 +294,7 @@ def _run_child(job: Job, name: str, notes: list[str], log: Path, progress: Progr
                 return event
             else:
                 raise _failure_error(job, log, stage, event)
-        # It ended without saying how it went.
+        # The child ended without a last event.
         status = child.wait()
         if status == KILLED:
             event = Event(kind="failed", text="the exporter was killed.", fix=_OUT_OF_MEMORY)
@@ -301,7 +306,7 @@ def _run_child(job: Job, name: str, notes: list[str], log: Path, progress: Progr
 
 
 def _child_environment(job: Job, progress: Progress) -> dict[str, str]:
-    """Return the exporter's variables. This makes its temporary folder, and installs the job's overlay."""
+    """Make the child's temporary folder, install its overlay, and return its environment variables."""
     # Temporary files go where the room was checked, and where they are cleaned up after a kill.
     temporary = job.staging / "tmp"
     temporary.mkdir(exist_ok=True)
@@ -311,7 +316,7 @@ def _child_environment(job: Job, progress: Progress) -> dict[str, str]:
         overlay_folder = overlay.install(job.overlay, job.typed, progress)
         environment |= overlay.first_on_path(overlay_folder)
     if job.recipe.compression == PRESET:
-        # A preset may download its dataset, which is then not reported to the Hub's counter.
+        # A preset may download a dataset. This keeps that download from being reported to the Hub's counter.
         environment["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
     elif not job.trust_remote_code:
         # Everything is on disk by now. Only remote code can refer to a further repository.

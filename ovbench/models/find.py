@@ -48,7 +48,7 @@ _MOST_SUGGESTED_FOLDERS = 3
 def find_model(typed: str, trust_remote_code: bool, to_run: bool) -> Source:
     """Find a model and read what describes it. A path on disk wins over a Hub id.
 
-    With `to_run`, a local GGUF file that OpenVINO GenAI cannot load is refused.
+    `to_run` says that GenAI is to run the model, so a local GGUF file that it cannot load is refused.
     """
     if not typed.strip():
         raise InputError("MODEL is empty.", MODEL_MAY_BE)
@@ -155,7 +155,10 @@ def _no_model_error(typed: str, folder: Path) -> InputError:
 
 
 def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
-    """List a repository, and download only what describes its model: the config, and an IR's XML."""
+    """List a repository, and download only what describes its model: the config, and an IR's XML.
+
+    For a GGUF model nothing is downloaded, so its config stays empty.
+    """
     hub_id, gguf_file = split_file(typed.removeprefix(HUB_PREFIX))
     if not is_hub_id(hub_id):
         raise InputError(f"{hub_id} is not a Hugging Face id.", MODEL_MAY_BE)
@@ -197,7 +200,7 @@ def _locate_on_hub(typed: str, trust_remote_code: bool) -> Source:
 
 
 def _refuse_mistyped_path(typed: str) -> None:
-    """Refuse a MODEL that is not on disk, unless it is likely to be a Hub id."""
+    """Refuse a MODEL that the caller did not find on disk. Return only if it is likely to be a Hub id."""
     if _HOST_AND_PORT.fullmatch(typed):
         raise InputError(f"{typed} does not exist.", f"For a server, write http://{typed}.")
     path = Path(os.path.expanduser(typed))  # noqa: PTH111 - Path.expanduser raises for an unknown user

@@ -36,7 +36,7 @@ class GraphInputs:
                 self._embedders[name] = ov.Core().compile_model(folder / file, "CPU", properties)
         self._embedding_scale = 1
         if self._embedders:
-            # MiniCPM-V leaves this to its caller.
+            # MiniCPM-V's embedding graph leaves this scaling to its caller.
             self._embedding_scale = read_json_object(folder / "config.json").get("scale_emb", 1)
 
     def __call__(self, ids: Sequence[int], position: int = 0) -> dict[str, Any]:
@@ -56,7 +56,7 @@ class GraphInputs:
             known_inputs[name] = embed(tokens)[0] * self._embedding_scale
         position_shape = self._shape("position_ids")
         if len(position_shape) == 3:
-            # Time, height and width, which for text are all its position.
+            # The model has positions in time, height and width. For a text token, all three are the same.
             known_inputs["position_ids"] = np.tile(known_inputs["position_ids"], (position_shape[0], 1, 1))
         if visual_shape := self._shape("deepstack_visual_embeds"):
             known_inputs["deepstack_visual_embeds"] = np.zeros(visual_shape, dtype=np.float32)

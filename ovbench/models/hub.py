@@ -1,7 +1,8 @@
 """Ask the Hugging Face Hub what a repository holds, and download from it. Slow to import.
 
-No error of the library is quoted or chained: its words can hold the token, or a mirror's or proxy's login.
-Any Exception is caught, since the library raises its HTTP client's, and its releases have different clients.
+No error of huggingface_hub is quoted or chained: its text can hold the token, or a mirror's or proxy's login.
+Any Exception is caught, since the library lets its HTTP client's errors through, and its releases use
+different clients. A snapshot is the folder in which the library's cache keeps the files of one commit.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import listed
 
-# With a cached copy at hand, a silent Hub is not worth a long wait.
+# How long to wait for the Hub's answer. With a cached copy at hand, a long wait is not worth it.
 PATIENCE_CACHED_S = 5.0
 PATIENCE_S = 30.0
 _STATUS_INTERVAL_S = 1.0
@@ -73,7 +74,8 @@ class Listing(Frozen):
 def list_repository(hub_id: str) -> tuple[Listing, str | None]:
     """Return the listing of a repository's newest commit, and None.
 
-    If the Hub is of no use, return that of a cached commit, and the reason why.
+    If the Hub is switched off, unreachable or refuses, return a cached commit's listing and the reason, or
+    raise if nothing is cached.
     """
     cached = _cached_listing(hub_id)
     if constants.HF_HUB_OFFLINE:
@@ -124,11 +126,14 @@ def download_need(source: Source) -> Need:
 
 
 def download(source: Source, names: Iterable[str], progress: Progress) -> Path:
-    """Fetch those of the files that are not cached, and return the folder that holds them."""
+    """Fetch those of the files that are not cached, and return the folder that holds them.
+
+    For a model that was found offline nothing is fetched, and the lack of a file that matters is an error.
+    """
     assert source.hub_id is not None
     absent_files = _absent_files(source, names)
     if source.offline_reason:
-        # Another program fetches only what it reads, and a repository holds other small files too.
+        # The snapshot may be from another program, which fetched only the files that it reads.
         lacking = [name for name in absent_files if is_ever_read(name)]
         if lacking:
             raise _not_cached_error(f"{lacking[-1]} of {source.hub_id}", source.offline_reason)
@@ -256,7 +261,7 @@ def _downloaded_listing(hub_id: str) -> Listing | None:
 
 
 def _refusal(hub_id: str, error: BaseException | None) -> InputError | None:
-    """Make the error for a Hub that answered and said no. Return None where it is only down or busy."""
+    """Make the error for a Hub that answered and said no. Return None for any other failure."""
     # hf_hub_download wraps some refusals in an error that blames the connection.
     while error is not None and not isinstance(error, errors.HfHubHTTPError):
         error = error.__cause__
@@ -300,7 +305,7 @@ def _safe_summary(error: Exception) -> str:
     """Name an error by its HTTP status or its type, since its text can hold credentials."""
     if isinstance(error, errors.HfHubHTTPError):
         return f"HTTP {error.response.status_code}"
-    # This one names a package to install, as for a SOCKS proxy.
+    # An ImportError is quoted, since it names a package to install, as for a SOCKS proxy.
     return str(error) if isinstance(error, ImportError) else type(error).__name__
 
 
@@ -321,8 +326,8 @@ def _progress_bar_class(
 ) -> type[tqdm]:
     """Make a progress bar for one file that draws nothing, and passes the bytes so far to `show_progress`.
 
-    Those include the `earlier_bytes` of the files before it. It is a real tqdm, so that it has whichever
-    methods a release of the library calls.
+    That count includes `earlier_bytes`, the size of the files before this one. The bar is a real tqdm, so
+    that it has whichever methods a release of the library calls.
     """
     bars: list[tqdm] = []
     last_shown_s = float("-inf")
@@ -340,7 +345,7 @@ def _progress_bar_class(
             self.n += n
             if time.monotonic() - last_shown_s >= _STATUS_INTERVAL_S:
                 last_shown_s = time.monotonic()
-                # Xet can have two bars for one file: the bytes received, and the bytes written.
+                # The Hub's Xet storage can have two bars for one file: bytes received, and bytes written.
                 received_bytes = max(bar.n for bar in bars)
                 show_progress(earlier_bytes + min(received_bytes, file_bytes))
 

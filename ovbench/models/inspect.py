@@ -1,4 +1,8 @@
-"""Say what the model in a folder of OpenVINO IR is: its identity, its weights' format and its sizes."""
+"""Say what the model in a folder of OpenVINO IR is: its identity, its weights' format and its sizes.
+
+A recipe says how the weights were compressed. ovbench's own exports record it in a manifest file. For other
+folders it is read from the note that NNCF, OpenVINO's compression library, leaves in the graph.
+"""
 
 import math
 from collections import Counter
@@ -108,7 +112,7 @@ def layer_weights(model: Ir) -> list[Constant]:
     constants_by_place = {(constant.offset, constant.size): constant for constant in model.constants}
     matrices = [constant for constant in constants_by_place.values() if _is_weight_matrix(constant)]
     vocab_size = _logits_width(model)
-    # The name is for an encoder, which has no logits to tell its vocabulary by.
+    # An encoder has no logits that give its vocabulary's size, so its embedding is known by its name.
     in_layers = [
         matrix for matrix in matrices if vocab_size not in matrix.shape and "embed" not in matrix.name
     ]
@@ -131,7 +135,7 @@ def footprint_of(model: Ir, config: Config) -> Footprint:
     table_sizes = _vocabulary_table_sizes(model)
     bytes_per_token = model.bin_bytes
     if len(table_sizes) > 1:
-        # Of two tables the first is the embedding, and a token reads only one row of it.
+        # The embedding, which comes first, is not the output head too, so a token reads only one row of it.
         bytes_per_token -= table_sizes[0]
     # Scales and zero points have a last axis of 1.
     matrices = [matrix for matrix in layer_weights(model) if matrix.shape[-1] > 1]
@@ -160,7 +164,7 @@ def _is_weight_matrix(constant: Constant) -> bool:
 
 
 def _vocabulary_table_sizes(model: Ir) -> list[int]:
-    """Return the bytes of the embedding and of the output head. If they share their weights, there is one."""
+    """List the sizes in bytes of the embedding and the output head, or one size if they are tied."""
     vocab_size = _logits_width(model)
     if vocab_size is None:
         return []
@@ -172,7 +176,7 @@ def _vocabulary_table_sizes(model: Ir) -> list[int]:
 
 
 def _cache_layout(folder: Path, model: Ir, config: Config) -> CacheLayout:
-    """Work out what the model keeps of the tokens that it has read, and whether that can be paged."""
+    """Work out the size of the model's KV cache and other state, and whether PagedAttention can run it."""
     values_per_token = 0
     values_per_sequence = 0
     for shape in model.states.values():

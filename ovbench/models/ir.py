@@ -25,7 +25,7 @@ _PORT_DEPTH = 5
 
 @dataclass(frozen=True)
 class Constant:
-    """A tensor that lies at `offset` in the .bin file. Constants with equal bytes share one offset."""
+    """A tensor of `size` bytes at `offset` in the .bin file. Constants with equal bytes share one offset."""
 
     name: str
     element_type: str
@@ -66,7 +66,7 @@ class Ir:
 
     @property
     def bin_bytes(self) -> int:
-        """The least that the .bin file must hold."""
+        """The size that the .bin file must have at least, to hold all constants."""
         return max((constant.offset + constant.size for constant in self.constants), default=0)
 
     @property

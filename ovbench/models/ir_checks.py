@@ -29,7 +29,7 @@ from ovbench.schema.errors import BrokenModelError, StatelessModelError
 from ovbench.schema.model import LANGUAGE_KINDS, Kind
 
 SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "special_tokens_map.json")
-"""The runtime does without these, but reads them where they exist."""
+"""Optional files, which OpenVINO GenAI reads if they exist."""
 
 
 def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
@@ -44,6 +44,7 @@ def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
                 fault = f"is cut short: {sizes[weights_name]:,} of {needed_bytes:,} bytes"
                 raise _incomplete_error(folder, source, weights_name, fault)
         for name in SETTINGS_FILES:
+            # This refuses a damaged one.
             _read_config(folder, source, name)
         if SPEECH_XML in sizes:
             check_generation_config(folder, source)
@@ -55,7 +56,8 @@ def check_ir(folder: Path, source: str) -> tuple[Ir, Config]:
 def check_graph(folder: Path, source: str, names: Collection[str]) -> tuple[Ir, Config]:
     """Make the checks that need only the main graph's XML and the config, and return those two.
 
-    `names` are all of the model's files. The others need not be in the folder yet.
+    `names` lists all of the model's files. Only those two have to be in the folder, so that a model on the
+    Hub can be checked before its weights are downloaded.
     """
     graph = graph_name(names)
     if graph not in names:
@@ -98,6 +100,7 @@ def _missing_graph_name(names: Collection[str]) -> str:
 
 
 def _is_stateful(model: Ir) -> bool:
+    """Tell whether the graph keeps its KV cache inside, in variables that ReadValue layers read."""
     return "ReadValue" in model.layer_types
 
 

@@ -17,7 +17,7 @@ def graph_difference(model: Ir, recipe: Recipe) -> str | None:
     wanted_format = stored_as(recipe)
     actual_format = weight_format(model)
     element_types = {matrix.element_type for matrix in layer_weights(model)}
-    # Under a low ratio, most weights of an int4 export are int8.
+    # The ratio is the share of weights that become int4. If it is low, most of an int4 export is int8.
     is_partly_int4 = actual_format == "int8" and not element_types.isdisjoint({"u4", "i4"})
     if actual_format != wanted_format and not (is_partly_int4 and wanted_format == "int4"):
         return f"with {actual_format or 'unknown'} weights"
@@ -48,12 +48,16 @@ def graph_difference(model: Ir, recipe: Recipe) -> str | None:
 
 
 def _is_same_number(wanted: float | None, noted: str | None) -> bool:
-    """Compare a number with the text that NNCF noted, such as "1.0" or "1". None wants no number."""
+    """Compare a number with the text that NNCF noted, such as "1.0" or "1". None matches any text."""
     return wanted is None or noted in (str(wanted), f"{wanted:g}")
 
 
 def manifest_difference(folder: Path, recipe: Recipe) -> str | None:
-    """Return a difference that only the manifest can show, or None. Only ovbench's exports have one."""
+    """Return a difference that only the manifest can show, or None if there is none.
+
+    A manifest is ovbench's record of how it made an export. A folder without one counts as having real
+    weights, no preset and no calibration text.
+    """
     manifest = read_manifest(folder)
     applied = manifest.recipe if manifest else Recipe()
     if recipe.random_weights and not applied.random_weights:

@@ -1,7 +1,7 @@
 """Overlays: other releases of transformers, for the model families that the installed one cannot export.
 
-An overlay is a folder in the cache, which goes first on the exporter's path. Run as a program, this file is
-pip that ends with its parent.
+An overlay is a folder of packages in the cache, which goes first on the exporter's PYTHONPATH. Run as a
+program, this file runs pip, and makes it exit if the parent process dies.
 """
 
 import contextlib
@@ -19,8 +19,8 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.progress import Progress
 from ovbench.schema.text import shell_line
 
-# By release of transformers, newest first: the two libraries that it is strict about. The releases are the
-# limits that optimum-intel states for its families.
+# By release of transformers, newest first: the two dependencies whose versions it is strict about. The
+# releases come from the oldest and newest versions that optimum-intel allows for its model families.
 RELEASES = {
     "5.20.0": ("tokenizers==0.23.3", "huggingface_hub==1.33.0"),
     "5.4.0": ("tokenizers==0.22.2", "huggingface_hub==1.33.0"),
@@ -45,7 +45,7 @@ def overlay_folder(release: str) -> Path:
 def install(release: str, model: str, progress: Progress) -> Path:
     """Return the folder of a release's overlay. The first time, pip installs it with the user's settings.
 
-    `model` is the model that needs it, for messages.
+    Under HF_HUB_OFFLINE a missing overlay is refused. `model` is the model that needs it, for messages.
     """
     folder = overlay_folder(release)
     if _is_complete(folder, release):

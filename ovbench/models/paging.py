@@ -2,7 +2,8 @@
 
 That backend runs a step's tokens as a batch of sequences of length one, and gives their positions in
 `position_ids`. A graph that counts positions from the length of its input then puts a whole prompt at one
-position, without any error. OpenVINO rewires some such graphs, so it is asked, in a process of its own.
+position, without any error. OpenVINO's conversion for that backend mends some such graphs, so the conversion
+is tried, in a child process, and its result is looked at.
 """
 
 import functools
@@ -19,7 +20,8 @@ _POSITIONS = "position_ids"
 def loses_positions(xml: Path, model: Ir) -> bool:
     """Tell whether PagedAttention would lose the positions in the graph `model`, which was read from `xml`.
 
-    OpenVINO is asked only about a graph that has rotary embeddings and does not read `position_ids` as it is.
+    Only a graph with rotary embeddings, which show as a Cos layer, and that does not already read
+    `position_ids` is tried.
     """
     if "Cos" not in model.layer_types or _POSITIONS in model.used_inputs:
         return False
@@ -28,9 +30,10 @@ def loses_positions(xml: Path, model: Ir) -> bool:
 
 @functools.cache
 def _ask_openvino(xml: Path, _modified_ns: int) -> bool:
-    """Run this module as a child process, whose exit status is the answer. The time is for the cache's key.
+    """Run this module as a child process, which exits with 0 if the positions are kept.
 
-    If the child fails, the positions count as lost, since the other backend, SDPA, is right either way.
+    If the child fails, they count as lost, since the other attention backend, SDPA, is right either way.
+    `_modified_ns` is only there so that the cache notices a changed file.
     """
     with tempfile.TemporaryFile() as log:
         return run_child(__name__, [str(xml)], log) != 0
@@ -45,7 +48,7 @@ def _is_silently_wrong(xml: str) -> bool:
         model = openvino.Core().read_model(xml)
         paged_attention_transformation(model)
     except RuntimeError:
-        # Loading it will fail in the same way, and say why.
+        # This failure is not silent: loading the model will fail in the same way, and say why.
         return False
     return not model.input(_POSITIONS).get_target_inputs()
 

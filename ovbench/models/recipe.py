@@ -1,7 +1,12 @@
 """How a model is to be exported, and the manifest that records it.
 
-A recipe says how the weights are stored. As requested, it has None wherever the exporter may choose. As
-applied, which is how a manifest has it, those choices are filled in.
+A recipe says how the weights are stored. `weights` is their format, and `compression` is the method that
+makes int4: "plain" only rounds, while awq, awq+scale and gptq fit the weights to a calibration text. A
+recipe's `calibration` is the hash of that text, not the text itself.
+
+A requested recipe has None wherever the exporter may choose. An applied recipe, as in a manifest or a stored
+run, has those choices filled in, and two more fields that only the exporter sets: `protected`, the layers
+that kept more bits, and `preset`, the settings that optimum-intel used if `compression` was PRESET.
 """
 
 from pathlib import Path
@@ -17,9 +22,10 @@ PER_CHANNEL = -1
 """The group size that means one scale for each output channel."""
 _LEAST_CALIBRATION_CHARACTERS = 4000
 RECOMMENDED_COMPRESSION = "awq+scale"
-"""The compression to recommend. It wins back a third of the quality that int4 loses.
+"""The compression that wins back the most quality for the time that its export takes.
 
-gptq wins back half in three times as long, and awq alone nothing.
+On SmolLM2-135M it undoes a third of the rise in perplexity that plain int4 causes. gptq undoes half, but its
+export takes three times as long as this one's. awq alone undoes nothing.
 """
 PRESET = "preset"
 """The compression that leaves every choice to optimum-intel."""
@@ -27,15 +33,17 @@ MANIFEST = "ovbench_export.json"
 
 
 def check_recipe(recipe: Recipe) -> None:
-    """Refuse options that contradict each other or that the exporter would ignore."""
+    """Refuse options that contradict each other or that the exporter would ignore.
+
+    An applied recipe is accepted too, since a stored run passes one in to find its export again.
+    """
     recipe = as_requested(recipe)
     if recipe.compression == PRESET:
         _check_preset(recipe)
-    if recipe.calibration and not is_fitted(recipe):
+    if recipe.calibration and not needs_calibration(recipe):
         raise InputError("--calibration is the text for awq, awq+scale or gptq.", "Give --compression one.")
-    if stored_as(recipe) != "int4":
-        _refuse_int4_options(recipe)
-    if recipe.symmetric is not None and not is_compressed(recipe):
+    _check_int4_only_options(recipe)
+    if recipe.symmetric is not None and not has_quantized_weights(recipe):
         raise InputError(
             f"--symmetric applies to int8 and int4 weights, not to {recipe.weights}.", "Drop --symmetric."
         )
@@ -55,7 +63,10 @@ def check_recipe(recipe: Recipe) -> None:
         )
 
 
-def _refuse_int4_options(recipe: Recipe) -> None:
+def _check_int4_only_options(recipe: Recipe) -> None:
+    """Refuse the options that only int4 takes, if the weights have another format."""
+    if stored_as(recipe) == "int4":
+        return
     values_by_flag = {
         "--group-size": recipe.group_size,
         "--ratio": recipe.ratio,
@@ -91,14 +102,18 @@ def _not_with_preset_error(flag: str) -> InputError:
 
 
 def as_requested(recipe: Recipe) -> Recipe:
-    """Take out of an applied recipe what optimum-intel chose for the model, which nobody can ask for."""
+    """Take out of an applied recipe what optimum-intel chose for the model, which nobody can ask for.
+
+    A requested recipe comes back unchanged.
+    """
     if recipe.preset:
+        # The preset also chose the group size, the ratio and the symmetry.
         return Recipe(weights=recipe.weights, compression=PRESET, random_weights=recipe.random_weights)
     return recipe.model_copy(update={"protected": ()})
 
 
-def is_fitted(recipe: Recipe) -> bool:
-    """Tell whether the compression fits the weights to a calibration text, built in or the user's."""
+def needs_calibration(recipe: Recipe) -> bool:
+    """Tell whether the export needs our calibration text or the user's. A preset brings its own data."""
     return recipe.compression not in (None, "plain", PRESET)
 
 
@@ -107,17 +122,17 @@ def stored_as(recipe: Recipe) -> str:
     return recipe.weights.removesuffix("-npu")
 
 
-def is_compressed(recipe: Recipe) -> bool:
+def has_quantized_weights(recipe: Recipe) -> bool:
     return recipe.weights.startswith("int")
 
 
 def with_defaults(recipe: Recipe) -> Recipe:
     """Fill in the defaults, so that equal requests look equal.
 
-    The group size is left open, since it depends on the model.
+    The group size is left open, since it depends on the model. The compression "plain" becomes None.
     """
     recipe = as_requested(recipe)
-    if not is_compressed(recipe) or recipe.compression == PRESET:
+    if not has_quantized_weights(recipe) or recipe.compression == PRESET:
         return recipe
     ratio = None
     if stored_as(recipe) == "int4":
@@ -149,9 +164,13 @@ def read_calibration(file: str, encoding: str | None) -> str:
 
 
 def calibration_text(recipe: Recipe, users_text: str | None) -> str:
-    """Return the user's calibration text, or else the built-in one. It must have the recipe's hash."""
+    """Return the user's calibration text, or else the built-in one, for a recipe from `with_defaults`.
+
+    A text with another hash is refused. That happens when a stored run's export has to be made again.
+    """
     text = users_text or _built_in_calibration()
-    if content_id(text) != recipe.calibration:
+    text_hash = content_id(text)
+    if text_hash != recipe.calibration:
         raise InputError(
             "that export was calibrated on another text, and is no longer in the cache.",
             "Export it again with --calibration FILE, and give its folder.",
@@ -160,12 +179,20 @@ def calibration_text(recipe: Recipe, users_text: str | None) -> str:
 
 
 def _built_in_calibration() -> str:
-    """Read the built-in text. It is model-written, and shares no passage with what `quality` scores."""
+    """Read the built-in calibration text, which is model-written.
+
+    It shares no passage with the text on which `ovbench quality` scores a model. Weights that were fitted to
+    that text would score too well.
+    """
     return Path(__file__).with_name("calibration.txt").read_text(encoding="utf-8")
 
 
 def as_options(recipe: Recipe) -> str:
-    """Write a recipe as the options that ask for it. Defaults are left out, except for --weights."""
+    """Write a recipe as the command-line options that ask for it.
+
+    --weights is always there, and --compression whenever it is set, even to "plain". Other defaults are left
+    out. Only the hash of a user's calibration text is known, so the word FILE stands for its path.
+    """
     recipe = as_requested(recipe)
     options = [f"--weights {recipe.weights}"]
     if recipe.group_size is not None:
@@ -176,7 +203,8 @@ def as_options(recipe: Recipe) -> str:
         options.append("--symmetric")
     if recipe.compression:
         options.append(f"--compression {recipe.compression}")
-    if recipe.calibration not in (None, content_id(_built_in_calibration())):
+    built_in_hash = content_id(_built_in_calibration())
+    if recipe.calibration not in (None, built_in_hash):
         options.append("--calibration FILE")
     if recipe.random_weights:
         options.append("--random-weights")
@@ -184,7 +212,10 @@ def as_options(recipe: Recipe) -> str:
 
 
 def option_words(recipe: Recipe | None) -> list[str]:
-    """Return the arguments with which a command finds the same export. The default one needs none."""
+    """Return the arguments for a suggested command that is to use the same export. The default needs none.
+
+    They are for showing, not for running: the user has to fill in the placeholder of --calibration FILE.
+    """
     if recipe is None:
         return []
     words = as_options(recipe).split()
@@ -201,15 +232,15 @@ class Manifest(Frozen):
     hub_id: str | None
     revision: str | None
     origin: str
-    """A hash of the source's Hub id or of its folder's path, which tells sources apart."""
+    """A hash of the original model's Hub id or folder path, which tells models of one name apart."""
     request: str
-    """A hash of the source's content and of the recipe that was asked for."""
+    """A hash of the original model's content and of the requested recipe."""
     recipe: Recipe
     """The recipe as it was applied."""
     overlay: tuple[str, ...] = ()
     """The packages that stood in for the installed ones, as in "transformers==4.57.6"."""
     notes: tuple[str, ...] = ()
-    """The choices that were made for the user, to be said again whenever the export is used."""
+    """Messages on the choices that the exporter made, which are shown again whenever the export is used."""
 
 
 def read_manifest(folder: Path) -> Manifest | None:

@@ -28,7 +28,7 @@ _TOKENIZER_FILES = re.compile(r"tokenizer.*|vocab\..*|.*\.model|.*\.tiktoken")
 
 
 def locate(
-    source: str,
+    typed: str,
     *,
     trust_remote_code: bool = False,
     to_run: bool = True,
@@ -39,31 +39,31 @@ def locate(
     """Find the model that the user typed, and refuse all that can be refused without its weights.
 
     A path on disk wins over a Hub id. Without `to_run`, a GGUF file is taken even if OpenVINO GenAI cannot
-    load it. With `random_weights`, a model that is to be exported needs none of its own. Without `any_kind`,
-    it has to be a language model. With `to_rerank`, a language model that can rank documents is taken as a
-    reranker.
+    load it. With `random_weights`, a checkpoint needs no weight files. `any_kind` allows embedding, reranking
+    and speech models beside language models. With `to_rerank`, a language model that can rank documents is
+    taken as a reranker.
     """
-    model = find_model(source, trust_remote_code, to_run)
-    if model.needs_export:
-        model = dataclasses.replace(model, kind=_checkpoint_kind(model, any_kind))
-    if to_rerank and model.kind == "text" and configs.can_rerank_as_language_model(model.config):
-        model = dataclasses.replace(model, kind="reranking")
-    if model.kind not in LANGUAGE_KINDS and (random_weights or not any_kind):
+    source = find_model(typed, trust_remote_code, to_run)
+    if source.needs_export:
+        source = dataclasses.replace(source, kind=_checkpoint_kind(source, any_kind))
+    if to_rerank and source.kind == "text" and configs.can_rerank_as_language_model(source.config):
+        source = dataclasses.replace(source, kind="reranking")
+    if source.kind not in LANGUAGE_KINDS and (random_weights or not any_kind):
         feature = "--random-weights" if any_kind else "this"
         raise InputError(
-            f"{source} is {KIND_NAMES[model.kind]}, and {feature} is only for language models.",
+            f"{typed} is {KIND_NAMES[source.kind]}, and {feature} is only for language models.",
             "`ovbench run` and `ovbench compare` measure it as it is.",
         )
-    if model.needs_export:
-        return _checked_checkpoint(model, random_weights)
-    return model
+    if source.needs_export:
+        return _checked_checkpoint(source, random_weights)
+    return source
 
 
 def locate_for(plan: Plan, typed: str, *, any_kind: bool = False, to_rerank: bool = False) -> Source:
     """Locate a model with the plan's options, and give it the plan's calibration text.
 
-    With `any_kind`, a plan that names documents asks for a reranker. So does `to_rerank`, which is for
-    documents that the plan does not name.
+    With `any_kind`, the model is wanted as a reranker if the plan has --documents, or if the caller has
+    documents from elsewhere and sets `to_rerank`.
     """
     calibration_text = read_calibration(plan.calibration, plan.encoding) if plan.calibration else None
     source = locate(
@@ -149,7 +149,8 @@ def served_model(source: Source) -> LocalModel:
 
 def _checkpoint_kind(source: Source, any_kind: bool) -> Kind:
     """Tell whether a checkpoint is a language model, an embedding model or another kind."""
-    # Only its pooling file marks such an encoder as an embedder, and transformers does not download that.
+    # Only a pooling file marks a masked-LM encoder as an embedder. transformers does not download that file,
+    # so the cached copy that is used offline may lack it.
     if any_kind and source.offline_reason and configs.is_masked_encoder(source.config):
         return "embedding"
     return configs.model_kind(source.config, source.files)
@@ -213,9 +214,11 @@ def _check_weight_files(source: Source) -> None:
 
 
 def _cached_or_new_export(source: Source, recipe: Recipe, progress: Progress) -> LocalModel:
+    """Return the cache's export of a checkpoint with this recipe, and make it first if there is none."""
     from ovbench.models import cache
 
     if source.reranks_as_language_model:
+        # It is exported like any language model. `_as_retrieval_model` makes it a reranker afterwards.
         source = dataclasses.replace(source, kind="text")
     progress.status(f"checking {source.name}")
     request = cache.request_id(source, recipe)
@@ -231,7 +234,7 @@ def _cached_or_new_export(source: Source, recipe: Recipe, progress: Progress) ->
 
 
 def _export_with_same_group_size(source: Source, recipe: Recipe) -> LocalModel | None:
-    """Find a cached export for which no group size was asked, but the recipe's was chosen. Or return None."""
+    """Find a cached export whose group size was left to the exporter, and came out as this recipe's."""
     from ovbench.models import cache
 
     request = cache.request_id(source, recipe.model_copy(update={"group_size": None}))

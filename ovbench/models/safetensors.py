@@ -14,6 +14,7 @@ DAMAGED = (ValueError, TypeError, KeyError, AttributeError, RecursionError)
 def read_header(file: Path) -> tuple[dict[str, Any], int]:
     """Return each tensor's description by its name, and the number of bytes that follow the header."""
     with file.open("rb") as stream:
+        # The file starts with the size of its JSON header.
         header_bytes = int.from_bytes(stream.read(8), "little")
         header = stream.read(min(header_bytes, _LONGEST_HEADER_BYTES))
         data_bytes = file.stat().st_size - stream.tell()
@@ -23,7 +24,7 @@ def read_header(file: Path) -> tuple[dict[str, Any], int]:
 
 
 def count_values(files: Iterable[Path]) -> int | None:
-    """Count the values of all tensors. Return None for a damaged file, whose fault the exporter names."""
+    """Count the elements of all tensors. Return None if a file is damaged, which the exporter will report."""
     count = 0
     try:
         for file in files:

@@ -1,7 +1,8 @@
 """What the user's MODEL turned out to be, and which of its files matter.
 
 IR is OpenVINO's format, in which a graph is an .xml file with its weights in a .bin file. A checkpoint is a
-Hugging Face model that has yet to be exported to IR. `names` are always those of a model's files.
+Hugging Face model that has yet to be exported to IR. `typed` is the MODEL argument as the user typed it.
+`names` are always the names of a model's files, and `sizes` their sizes in bytes, by name.
 """
 
 import os
@@ -19,7 +20,7 @@ MODEL_XML = "openvino_model.xml"
 VISION_XML = "openvino_language_model.xml"
 SPEECH_XML = "openvino_decoder_model.xml"
 GRAPHS = (MODEL_XML, VISION_XML, SPEECH_XML)
-"""An IR folder has one of these as its main graph. The last two have further graphs beside them."""
+"""An IR folder has one of these as its main graph. Vision and speech models have side graphs as well."""
 _REQUIRED_SIDE_GRAPHS = {
     VISION_XML: ("openvino_text_embeddings_model.xml", "openvino_vision_embeddings_model.xml"),
     SPEECH_XML: ("openvino_encoder_model.xml",),
@@ -72,17 +73,18 @@ class Source:
     """The user's calibration text, for a compression that fits the weights to a text."""
     kind: Kind = "text"
     counted_parameters: int | None = None
-    """The number of a checkpoint's weights, by its files' headers or as the Hub counted them."""
+    """A checkpoint's parameter count, from its safetensors headers or from the Hub."""
     ir_weights: str | None = None
-    """The format that holds most weights of an IR on the Hub."""
+    """For an IR on the Hub, the format that most of its weights have, such as "int4"."""
 
     @property
     def runs_in_worker(self) -> bool:
-        """Whether a worker of ours will load it, as `ModelInfo.runs_in_worker` says once it is ready."""
+        """Whether ovbench loads the model in its own worker process, as it does for all but a server."""
         return self.format in WORKER_FORMATS
 
     @property
     def reranks_as_language_model(self) -> bool:
+        """Whether it is a language model that ranks documents by its scores for "yes" and "no"."""
         return self.kind == "reranking" and configs.can_rerank_as_language_model(self.config)
 
     @property
@@ -101,7 +103,10 @@ class Source:
 
     @property
     def parameters(self) -> int:
-        """The number of a checkpoint's weights. A count goes first, since a config may state a wrong type."""
+        """A checkpoint's parameter count.
+
+        It is worked out from the size only if nothing was counted, since a config may state a wrong dtype.
+        """
         return self.counted_parameters or self.weight_bytes // self._stated_bytes_per_weight
 
     @property
@@ -123,7 +128,7 @@ class Source:
             return None
         estimate = configs.activations(self.config, has_fused_attention=has_fused_attention)
         if estimate and self.reranks_as_language_model:
-            # It scores its whole vocabulary at every position, though only two scores of the last are read.
+            # It makes logits for its whole vocabulary at every position, though only two are read.
             vocab_size = configs.vocab_size(self.config) or 0
             return estimate.model_copy(update={"logits_per_token": vocab_size})
         return estimate
@@ -147,7 +152,7 @@ def part_names(name: str) -> list[str]:
 
 
 def display_name(typed: str) -> str:
-    """Return a model's short name for tables and messages, from the path, Hub id or address of it."""
+    """Return a model's short name for tables and messages, from its path, Hub id or server address."""
     if is_address(typed):
         return parse_address(typed).name
     path = Path(os.path.abspath(typed.removeprefix(HUB_PREFIX)))  # noqa: PTH100 - keep a symlink's own name
@@ -192,7 +197,7 @@ def ir_graphs(names: Collection[str]) -> list[str]:
     graphs = {main_graph}
     if main_graph in _REQUIRED_SIDE_GRAPHS:
         graphs.update(_REQUIRED_SIDE_GRAPHS[main_graph])
-        # Some families have further graphs. Either file of one shows that it belongs to the model.
+        # Some families have more side graphs. A graph counts as needed if its .xml or its .bin is there.
         for name in names:
             if match := _GRAPH_FILE.fullmatch(name):
                 graphs.add(f"{match[1]}.xml")
@@ -216,7 +221,7 @@ def file_sizes(folder: Path) -> dict[str, int]:
 
 
 def holds_ir(names: Collection[str]) -> bool:
-    """Tell whether the files are an IR. What is left of one counts, so that the error can name the rest."""
+    """Tell whether the files are an IR. An incomplete one counts, so that an error can say what it lacks."""
     if graph_name(names) in names:
         return True
     has_ir_file = any(name.startswith("openvino_") and name.endswith((".xml", ".bin")) for name in names)
@@ -224,7 +229,7 @@ def holds_ir(names: Collection[str]) -> bool:
 
 
 def weight_files(names: Collection[str]) -> list[str]:
-    """List the one set of a checkpoint's weights that transformers would load. Many have several."""
+    """List the weight files that transformers would load. Many checkpoints hold theirs in several formats."""
     for single_file, shard_pattern in (
         ("model.safetensors", r"(?!consolidated|adapter)[^/]+\.safetensors"),
         ("pytorch_model.bin", r"pytorch_model[^/]+\.bin"),
@@ -251,7 +256,7 @@ def needed_files(sizes: dict[str, int], *, trust_remote_code: bool) -> dict[str,
 
 
 def is_ever_read(name: str) -> bool:
-    """Tell whether a file shapes the model, unlike data_config.json, say, which only lies beside it."""
+    """Tell whether exporting or loading a model may read this file. Neither reads data_config.json, say."""
     if not name.endswith(SMALL_FILES) or name in configs.EMBEDDER_FILES:
         return True
     return bool(_READ_BY_LIBRARIES.fullmatch(name))

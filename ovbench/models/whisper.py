@@ -10,7 +10,7 @@ from ovbench.schema.text import listed
 def check_generation_config(folder: Path, source: str) -> None:
     """Refuse a generation_config.json that does not name Whisper's special tokens.
 
-    That is its old form, which many fine-tuned models still have.
+    Many fine-tuned models still have that old form of the file. `source` names the model in messages.
     """
     try:
         settings = read_json_object(folder / "generation_config.json")

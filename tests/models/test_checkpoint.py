@@ -175,7 +175,7 @@ def test_an_export_by_an_older_procedure_is_not_reused(
 ):
     source = locate(str(hf_copy))
     with monkeypatch.context() as earlier:
-        earlier.setattr(cache, "_PROCEDURE", 2)
+        earlier.setattr(cache, "_EXPORT_PROCEDURE_VERSION", 2)
         deliver(source, None, tmp_path / "out", Heard())
     with pytest.raises(InputError, match="by an older ovbench"):
         deliver(source, None, tmp_path / "out", Heard())

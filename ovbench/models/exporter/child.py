@@ -1,7 +1,8 @@
 """The exporter's process. It checks the model's family, converts and compresses it, and tries the result.
 
-It gets a `Job` as its argument, and sends `Event`s to its parent on stdout. An overlay is another release of
-transformers, with which the parent starts it again when it asks for one.
+It gets a `Job` as its argument, and sends `Event`s to its parent on stdout. If the model needs another
+release of transformers, this process says so and ends. The parent then starts it again with an overlay, which
+is a folder with that release, first on its path. A family is a config's `model_type`.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ from ovbench.models.disk import is_disk_full
 from ovbench.models.export import Event, Job
 from ovbench.models.exporter.tokenizer import check_ids, convert
 from ovbench.models.overlay import RELEASES
-from ovbench.models.recipe import PRESET, is_compressed, stored_as
+from ovbench.models.recipe import PRESET, has_quantized_weights, stored_as
 from ovbench.schema.errors import InputError
 from ovbench.schema.model import LANGUAGE_KINDS
 
@@ -76,7 +77,7 @@ def export(job: Job, tell: Tell) -> Event:
 
     tokenizer_folder = job.staging / "tokenizer"
     # The tokenizer is converted before a change of release, since transformers 4 cannot read what 5 has
-    # saved. But a tokenizer's own code needs its model's release.
+    # saved. But a tokenizer's own code needs its model's release. An earlier run may have converted it.
     if not tokenizer_folder.exists() and not (needed_release and _has_own_tokenizer_code(job)):
         _convert_tokenizer(job, tokenizer_folder, tell)
     if needed_release:
@@ -99,13 +100,13 @@ def export(job: Job, tell: Tell) -> Event:
         write_checkpoint(job.source, checkpoint, vision=has_vision, trust_remote_code=job.trust_remote_code)
 
     tell(Event(kind="stage", text="converting to OpenVINO IR"))
-    converted = job.staging / "uncompressed" if is_compressed(recipe) else job.output
-    with _only_a_whole_checkpoint(job):
+    converted = job.staging / "uncompressed" if has_quantized_weights(recipe) else job.output
+    with _refusing_incomplete_checkpoint(job):
         _convert_model(job, checkpoint, task, config, converted)
     shutil.copytree(tokenizer_folder, converted, dirs_exist_ok=True)
     _copy_embedder_files(job.source, converted)
 
-    if is_compressed(recipe):
+    if has_quantized_weights(recipe):
         from ovbench.models.exporter.compress import compress
 
         tell(Event(kind="stage", text=f"compressing to {stored_as(recipe)}"))
@@ -120,7 +121,7 @@ def export(job: Job, tell: Tell) -> Event:
 def _import_optimum(job: Job) -> None:
     """Import optimum-intel and have it register its architectures, or refuse a broken installation."""
     if job.overlay:
-        # It cannot be imported beside an older huggingface_hub, and optimum-intel does without it.
+        # This hides the package `datasets`, which is optional, and fails beside an older huggingface_hub.
         sys.modules["datasets"] = None  # type: ignore[assignment]
     try:
         import optimum.exporters.openvino.model_configs  # noqa: F401
@@ -177,7 +178,8 @@ def _needed_transformers_release(job: Job, config: configs.Config, task: str) ->
 def _genai_has_vision_family(source: Path) -> bool:
     """Tell whether GenAI can run the vision-language family of the model in this folder.
 
-    It lists its families nowhere. But for an NPU it reads config.json before all else, so its error tells.
+    GenAI has no list of them. Asked for an NPU, it checks the family in config.json before anything else, so
+    the error that this call raises shows whether the family is the problem.
     """
     import openvino_genai
 
@@ -223,10 +225,10 @@ def _convert_tokenizer(job: Job, folder: Path, tell: Tell) -> None:
 
 
 @contextlib.contextmanager
-def _only_a_whole_checkpoint(job: Job) -> Iterator[None]:
+def _refusing_incomplete_checkpoint(job: Job) -> Iterator[None]:
     """During the block, have transformers refuse the user's checkpoint unless its tensors fit the model.
 
-    The check has to run as optimum-intel loads the checkpoint, since only that knows the model's class.
+    The check is patched into optimum-intel's own loading, since only optimum-intel knows the model's class.
     """
     from transformers import PreTrainedModel
 
@@ -244,18 +246,18 @@ def _only_a_whole_checkpoint(job: Job) -> Iterator[None]:
 
 
 def _convert_model(job: Job, source: Path, task: str, config: configs.Config, folder: Path) -> None:
-    """Have optimum-intel convert the checkpoint in `source` to an uncompressed IR in `folder`."""
+    """Have optimum-intel convert the Hugging Face model in `source` to an uncompressed IR in `folder`."""
     from optimum.exporters.openvino import main_export
     from optimum.intel import OVConfig
 
     weights = job.recipe.weights
     loading_options: dict[str, Any] = {}
-    # transformers keeps a checkpoint's own type unless told, and the IR would then be bf16 under any name.
+    # transformers keeps a checkpoint's own dtype unless told, so an export called fp32 could hold bf16.
     if weights == "fp32" or (weights == "fp16" and not configs.is_16_bit(config)):
         loading_options["torch_dtype"] = "float32"
     if job.overlay and job.overlay.startswith("4.") and "rope_parameters" in json.dumps(config):
         loading_options["config"] = _config_with_older_rope_keys(source, job.trust_remote_code)
-    dtype = "auto" if is_compressed(job.recipe) else weights
+    dtype = "auto" if has_quantized_weights(job.recipe) else weights
     main_export(
         str(source),
         folder,

@@ -30,7 +30,7 @@ _NNCF_OPTIONS_BY_COMPRESSION = {
     "awq+scale": {"awq": True, "scale_estimation": True},
     "gptq": {"gptq": True},
 }
-# NNCF's own number. It averages each sample's activations, so many short ones tell more than a few long ones.
+# NNCF's default. It averages each sample's activations, so many short samples tell more than a few long ones.
 _SAMPLES = 128
 _SHORTEST_SAMPLE_CHARS = 128
 _LONGEST_SAMPLE_CHARS = 1024
@@ -48,7 +48,8 @@ def compress(job: Job, converted: Path, task: str, tell: Callable[[Event], None]
     job.output.mkdir()
     main_graph = graph_in(converted)
     graphs = sorted({main_graph, *converted.glob("openvino_*_model.xml")})
-    # As in optimum-cli, the recipe covers Whisper's encoder, but not the graphs around a language model.
+    # As in optimum-cli, the recipe covers Whisper's encoder too, but a language model's side graphs, such as
+    # its vision encoder, become int8.
     recipe_graphs = [main_graph] if job.kind in LANGUAGE_KINDS else graphs
     protected = _present_in(main_graph, protection(job))
     group_size = _compress_in_largest_groups(job, recipe_graphs, protected, tell)
@@ -78,7 +79,7 @@ def _protection_note(patterns: Sequence[str], kept_as: str) -> Event:
 def _present_in(xml: Path, protected: Protection) -> Protection:
     """Keep the patterns that match a layer of this graph.
 
-    A model may share only its name with the one that optimum-intel lists.
+    optimum-intel's advice is looked up by name, and a model of the same name may have other layers.
     """
     layers = read_ir(xml).matmuls
 
@@ -125,7 +126,7 @@ def _calibration_dataset(job: Job, folder: Path, model: Any) -> Any:
     """Turn the job's calibration text into inputs for a graph, whose tokenizer is in `folder`."""
     tokenizer = genai.Tokenizer(folder)
     inputs_for = GraphInputs(folder, model.inputs)
-    text = job.calibration.read_text(encoding="utf-8")
+    text = job.calibration_file.read_text(encoding="utf-8")
     inputs = []
     for sample in _calibration_samples(text):
         ids = tokenizer.encode(sample).input_ids.data[0].tolist()
@@ -161,7 +162,8 @@ def _compress_graph(job: Job, xml: Path, group_size: int, protected: Protection)
         **_NNCF_OPTIONS_BY_COMPRESSION[recipe.compression],
     )
     if protected.as_int8:
-        # A second pass takes what the first left. NNCF's note is to go on describing the int4.
+        # A second pass makes int8 of those layers. It overwrites NNCF's note of the int4 settings, which is
+        # put back afterwards.
         int4_note = model.get_rt_info(_NNCF_NOTE).astype(dict)
         mode = nncf.CompressWeightsMode.INT8_SYM if recipe.symmetric else nncf.CompressWeightsMode.INT8_ASYM
         model = nncf.compress_weights(model, mode=mode, ignored_scope=_ignored_scope(protected.uncompressed))
@@ -171,13 +173,13 @@ def _compress_graph(job: Job, xml: Path, group_size: int, protected: Protection)
 
 
 def _ignored_scope(patterns: Sequence[str]) -> Any:
-    """Tell NNCF to leave the layers with these patterns alone. None, for no patterns, leaves out nothing."""
+    """Make the scope of layers that NNCF is to leave alone, or return None if there are no patterns."""
     return nncf.IgnoredScope(patterns=list(patterns), validate=False) if patterns else None
 
 
 def _save(model: Any, xml: Path) -> None:
     """Save a compressed model, with the metadata that optimum-intel would give it."""
-    # As optimum-intel does: only uncompressed weights ask for a KV cache in f16.
+    # The uncompressed graph asks for a KV cache in f16. optimum-intel drops that request when it compresses.
     if model.has_rt_info(["runtime_options", "KV_CACHE_PRECISION"]):
         options = model.get_rt_info("runtime_options").value
         del options["KV_CACHE_PRECISION"]

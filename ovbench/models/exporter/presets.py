@@ -2,7 +2,8 @@
 
 A preset is what `optimum-cli --weight-format int4` does to a model. optimum-intel lists one for some models,
 and has a general one for the rest. A protected layer keeps more bits than the others, and NNCF calls a set of
-layers that it must not compress an ignored scope. `tell` sends an event to the parent process.
+layers that it must not compress an ignored scope. `job.overlay` is set if another release of transformers
+stands in for the installed one. `tell` sends an event to the parent process.
 """
 
 import importlib.util
@@ -40,6 +41,7 @@ class Protection:
 def protection(job: Job) -> Protection:
     """Find the layers that optimum-cli keeps out of the format that the job asks for."""
     scopes = _ignored_scopes(job)
+    # The main graph is "lm_model" in a vision-language model, and "model" in any other.
     uncompressed = _layer_patterns(scopes.get("lm_model") or scopes.get("model"))
     # A preset is only for int4. Nor does it apply to int4-npu, since the command in OpenVINO's NPU guide sets
     # options of its own.
@@ -48,6 +50,7 @@ def protection(job: Job) -> Protection:
     first_pass, *later_passes = _passes(_preset(job))
     left_out = _layer_patterns(first_pass.get("ignored_scope"))
     if later_passes:
+        # The second pass makes int8 of the layers that the first left out.
         return Protection(uncompressed, as_int8=left_out)
     return Protection(uncompressed + left_out, as_int8=())
 
@@ -110,7 +113,7 @@ def _run_optimum(job: Job, task: str, preset: Settings) -> None:
     if isinstance(config.quantization_config, optimum._GPTOSSQuantizationConfig):
         _apply_model_size_based_quantization([graph_in(job.output).name], config, job.output)
         return
-    # optimum-intel looks these up by the name that it loads from, which here is a folder.
+    # optimum-intel looks up ignored scopes by the name that it loads from, so list them under our folder.
     with mock.patch.dict(optimum._DEFAULT_IGNORED_SCOPE_CONFIGS, {str(job.source): _ignored_scopes(job)}):
         _main_quantize(
             model_name_or_path=str(job.source),
@@ -121,12 +124,12 @@ def _run_optimum(job: Job, task: str, preset: Settings) -> None:
             cache_dir=HF_HUB_CACHE,
             trust_remote_code=job.trust_remote_code,
         )
-    # It names the source's folder, and an export holds no path. The manifest has the settings.
+    # This file names the original's folder, and an export must hold no path. Our manifest has the settings.
     (job.output / config.CONFIG_NAME).unlink(missing_ok=True)
 
 
 def _dataset_loader(job: Job, dataset: str) -> Callable[..., Any]:
-    """Wrap `datasets.load_dataset`, so that its failure is told from one of the compression."""
+    """Wrap `datasets.load_dataset`, so that a failed download is not reported as a failed compression."""
     from datasets import load_dataset
 
     def load(*args: Any, **options: Any) -> Any:
@@ -196,7 +199,7 @@ def _layer_patterns(scope: Settings | None) -> tuple[str, ...]:
         return ()
     patterns = list(scope.get("patterns", ()))
     for name in scope.get("names", ()):
-        # A name is MODULE/OPERATION, and the operation is another one in a 16-bit export.
+        # A name is MODULE/OPERATION. The operation differs in a 16-bit export, so only the module is matched.
         module, _, _ = name.partition("/")
         patterns.append(f"{re.escape(module)}/.*")
     return tuple(patterns)

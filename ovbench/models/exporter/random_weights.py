@@ -13,8 +13,8 @@ from ovbench.models import config as configs
 from ovbench.models.source import SMALL_FILES
 
 _SHARD_BYTES = 1 << 27
-# That with which transformers starts a training. Much more would overflow 16 bits, and computing with
-# infinities takes another time than with numbers.
+# transformers initializes weights with this for training. With much more, activations would overflow 16 bits,
+# and arithmetic on infinities does not take the same time as on ordinary numbers.
 _STANDARD_DEVIATION = 0.02
 
 
@@ -57,7 +57,8 @@ def _write_random_shards(model: Any, dtype: Any, folder: Path) -> None:
         shard.clear()
 
     for name, parameter in model.named_parameters():
-        # Even norms, which scale by about 1, are random, since IR stores equal tensors only once.
+        # Norms should scale by about 1. Even they are random, since OpenVINO's IR stores equal tensors only
+        # once, which would make the model smaller than a real one.
         is_norm = parameter.dim() == 1 and "bias" not in name
         mean = 1.0 if is_norm else 0.0
         shard[name] = torch.empty(parameter.shape, dtype=dtype)

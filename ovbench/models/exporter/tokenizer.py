@@ -1,6 +1,6 @@
 """Convert a Hugging Face tokenizer to OpenVINO's form, and check that both give the same ids.
 
-`doctor --fix` runs this file by itself, on the folder that it is given.
+`ovbench doctor --fix` runs this file as a program, to convert the tokenizer in one folder.
 """
 
 import contextlib
@@ -44,12 +44,13 @@ def convert(tokenizer: Any, source: Path, folder: Path, *, pad_left: bool = True
 def check_ids(tokenizer: Any, folder: Path, typed: str) -> Iterator[str]:
     """Compare the converted tokenizer in `folder` with the original, for the model that the user `typed`.
 
-    Refuse a conversion that spoils every prompt. Yield notes on one that spoils some.
+    Refuse a conversion that gets even a plain sentence wrong. Otherwise yield notes for the user: on ids that
+    the converted tokenizer always adds, and on the first harder text for which the two differ.
     """
     import openvino_genai
 
     converted = openvino_genai.Tokenizer(folder)
-    # Some put ids such as BOS before every text, even when they are asked for no special tokens.
+    # Some tokenizers put ids such as BOS before every text, even when they are asked for no special tokens.
     ids_of_nothing = _converted_ids(converted, "", add_special_tokens=False)
     ids_of_a_word = _converted_ids(converted, "The", add_special_tokens=False)
     forced_ids = os.path.commonprefix([ids_of_nothing, ids_of_a_word])  # noqa: RUF071 - these are ids
@@ -86,7 +87,7 @@ def _harder_texts(tokenizer: Any) -> list[str]:
     """List texts on which a conversion may fail: a chat prompt, other scripts, code and the added tokens."""
     added_tokens = [token for token in tokenizer.get_added_vocab() if token.strip()]
     texts = [*_HARDER_TEXTS, *added_tokens[:_MOST_ADDED_TOKENS]]
-    # A template can raise anything, and `run` will say what.
+    # A chat template can raise anything. That is left for `ovbench run` to report.
     with contextlib.suppress(Exception):
         messages = [{"role": "user", "content": _PLAIN_TEXT}]
         chat_prompt = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)

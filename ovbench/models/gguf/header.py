@@ -64,7 +64,7 @@ class Header:
     metadata: dict[str, Any]
     tensors: tuple[Tensor, ...]
     entries: dict[str, slice]
-    """Where each key lies in the file, with its value."""
+    """For each key of the metadata, the bytes of the file that hold the key and its value."""
     tensor_list: slice
     """Where the list of tensors lies in the file."""
     alignment: int
@@ -88,9 +88,12 @@ def read_header(path: Path) -> Header:
 
 
 def read_settings(path: Path) -> dict[str, Any]:
-    """Read the metadata with its lists of strings left empty, so that a measuring process stays small."""
+    """Read the metadata, with its lists of strings, such as the vocabulary, left empty.
+
+    This is for a process whose memory is being measured.
+    """
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        return _Parser(data, keep_lists=False).metadata()
+        return _Parser(data, keep_string_lists=False).metadata()
 
 
 def wanted_bos(metadata: dict[str, Any]) -> int | None:
@@ -126,9 +129,9 @@ def _read_checked_header(path: Path, size_bytes: int, _file_times: tuple[int, in
 class _Parser:
     """A reader that moves once through a file's header. Call either `metadata` or `header`, once."""
 
-    def __init__(self, data: mmap.mmap, *, keep_lists: bool = True) -> None:
+    def __init__(self, data: mmap.mmap, *, keep_string_lists: bool = True) -> None:
         self._data = data
-        self._keep_lists = keep_lists
+        self._keep_string_lists = keep_string_lists
         self._position = len(_MAGIC)
         self._tensor_count = 0
         self._list_item_count = 0
@@ -156,14 +159,14 @@ class _Parser:
     def header(self) -> Header:
         metadata = self.metadata()
         list_start = self._position
-        entries = [self._tensor_entry() for _ in range(self._tensor_count)]
+        tensor_entries = [self._tensor_entry() for _ in range(self._tensor_count)]
         list_end = self._position
         alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
         if not isinstance(alignment, int) or alignment <= 0:
             raise self._damaged("its alignment is no positive number")
         padding = -list_end % alignment
         data_start = list_end + padding
-        tensors = tuple(_tensor(entry, data_start) for entry in entries)
+        tensors = tuple(_tensor(entry, data_start) for entry in tensor_entries)
         return Header(metadata, tensors, self._spans_by_key, slice(list_start, list_end), alignment)
 
     def _tensor_entry(self) -> _TensorEntry:
@@ -192,9 +195,9 @@ class _Parser:
             raise self._damaged(f"its lists claim more than {MAX_GGUF_ITEMS:,} items")
         if item_type != STRING:
             return self._numbers(self._struct_code(item_type), count)
-        if self._keep_lists:
+        if self._keep_string_lists:
             return tuple(self._string() for _ in range(count))
-        # Only reading them tells where they end.
+        # The strings have to be read anyway, to find where the list ends.
         for _ in range(count):
             self._string()
         return ()
@@ -215,7 +218,7 @@ class _Parser:
         return struct.unpack(f"<{count}{struct_code}", self._take(size_bytes))
 
     def _string(self) -> str:
-        size_bytes = int.from_bytes(self._take(8), "little")
+        size_bytes = self._uint64()
         return self._take(size_bytes).decode(errors="replace")
 
     def _take(self, size_bytes: int) -> bytes:

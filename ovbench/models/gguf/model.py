@@ -23,11 +23,11 @@ _FETCH_AGAIN = "Download or convert it again."
 _ARCHITECTURES = ("llama", "qwen2", "qwen3")
 # The types that GenAI can read for the matrices of layers.
 _LAYER_TYPES = ("F16", "Q8_0", "Q6_K", "Q4_K", "Q4_1", "Q4_0")
-# Those that it can read for the embedding, the head, norms and biases.
+# The types that it can read for the embedding, the output head, norms and biases.
 _OTHER_TYPES = (*_LAYER_TYPES, "F32", "BF16", "Q2_K")
 # The values of general.file_type for F32 and F16.
 _UNQUANTIZED_FILE_TYPES = (0, 1)
-# The metadata that GenAI needs, with the type of each value.
+# The metadata that GenAI needs, with the type of each value. The architecture goes before a leading dot.
 _REQUIRED_KEYS = {
     "general.file_type": int,
     ".block_count": int,
@@ -142,7 +142,7 @@ class Gguf:
         if not elements_by_type:
             return None
         stated_type = _file_type_name(self.get("general.file_type", int))
-        # Converters copy the key, so it counts only where tensors of its type are there.
+        # Converters copy general.file_type from their input, so believe it only if a tensor has that type.
         if any(stated_type.startswith(f"{tensor_type}_") for tensor_type in elements_by_type):
             return stated_type.lower()
         commonest_type, _ = elements_by_type.most_common(1)[0]
@@ -274,7 +274,7 @@ def _damage(model: Gguf) -> str | None:
         return f"it has {token_count:,} tokens, and types for {len(token_types):,}"
     for role in ("bos", "eos", "unknown"):
         token = model.get(f"tokenizer.ggml.{role}_token_id", int) or 0
-        # The runtime crashes on some of these.
+        # GenAI crashes on some ids that lie outside the vocabulary.
         if not 0 <= token < token_count:
             return f"its {role} token is {token:,}, but it has only {token_count:,} tokens"
     return None
@@ -285,6 +285,7 @@ def _unsupported_feature(model: Gguf) -> str | None:
     if model.architecture not in _ARCHITECTURES:
         return f'its architecture is "{excerpt(str(model.architecture))}", not {_either(_ARCHITECTURES)}'
     tokenizer = model.get("tokenizer.ggml.model", str)
+    # GGUF calls byte-level BPE "gpt2", and SentencePiece "llama".
     if tokenizer != "gpt2":
         tokenizer_name = "SentencePiece" if tokenizer == "llama" else f'"{excerpt(tokenizer or "none")}"'
         return f"its tokenizer is {tokenizer_name}, not byte-level BPE"
@@ -303,7 +304,7 @@ def _missing_piece(model: Gguf) -> str | None:
     for key, value_type in _REQUIRED_KEYS.items():
         if model.get(key, value_type) is None:
             return f"its metadata lacks {key.lstrip('.')}"
-    # For these file types, the runtime does not look for scales.
+    # In a file that claims to be F32 or F16, GenAI does not look for the scales of quantized weights.
     claims_unquantized = model.get("general.file_type", int) in _UNQUANTIZED_FILE_TYPES
     if claims_unquantized and any(tensor.type != "F16" for tensor in model.layer_weights()):
         return "its file_type says that it is not quantized, but it is"
