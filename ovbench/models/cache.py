@@ -14,6 +14,7 @@ Only what is proved ours is removed: an export by a manifest that gives its name
 """
 
 import contextlib
+import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -234,7 +235,8 @@ def _is_our_export(folder: Path, manifest: Manifest) -> bool:
 
 def _is_export_of(entry: Entry, model: str) -> bool:
     """Tell whether `model` is this export's own folder, or the Hub id, path or name of its original."""
-    origins = (origin_id(model.removeprefix(HUB_PREFIX)), origin_id(Path(model).expanduser()))
+    path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    origins = (origin_id(model.removeprefix(HUB_PREFIX)), origin_id(path))
     if entry.manifest.origin in origins or entry.manifest.name.lower() == model.lower():
         return True
     return model == entry.folder.name or Path(model).resolve() == entry.folder.resolve()

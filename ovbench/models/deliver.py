@@ -32,7 +32,7 @@ def deliver(source: Source, recipe: Recipe | None, out: Path, progress: Progress
     A folder that already holds this very export is left alone.
     """
     check_request(source, recipe)
-    out = out.expanduser().resolve()
+    out = Path(os.path.expanduser(out)).resolve()  # noqa: PTH111 - Path.expanduser raises for an unknown user
     try:
         if out.exists() and not out.is_dir():
             raise InputError(f"--out {out} is a file.", _CHOOSE_ANOTHER)

@@ -23,7 +23,8 @@ _WORTH_REMEMBERING_BYTES = 1 << 20
 
 def cache_root() -> Path:
     if chosen := os.environ.get("OVBENCH_CACHE"):
-        return Path(chosen).expanduser().absolute()
+        root = Path(os.path.expanduser(chosen))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+        return root.absolute()
     return platformdirs.user_cache_path("ovbench", appauthor=False)
 
 

@@ -17,7 +17,7 @@ from ovbench.host import files as scratch
 from ovbench.models import cache
 from ovbench.models import deliver as delivering
 from ovbench.models.deliver import deliver
-from ovbench.models.disk import signed
+from ovbench.models.disk import cache_root, signed
 from ovbench.models.resolve import locate
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.model import Recipe
@@ -195,6 +195,17 @@ def test_out_twice_is_a_success(tiny_hf, tmp_path, exists):
     assert (first.path, heard.exported) == (out, False)
     with pytest.raises(InputError, match=r"already holds another export \(tiny-llama, int8\)"):
         deliver(locate(str(tiny_hf)), Recipe(weights="fp16"), out, heard)
+
+
+@pytest.mark.skipif(os.name == "nt", reason="Windows makes up a home folder for any name")
+def test_a_tilde_before_no_known_user_is_part_of_the_name(tiny_hf, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OVBENCH_CACHE", "~no-such-user/cache")
+    assert cache_root() == tmp_path / "~no-such-user" / "cache"
+    model = deliver(locate(str(tiny_hf)), None, Path("~no-such-user/out"), Heard())
+    assert model.path == tmp_path / "~no-such-user" / "out"
+    with pytest.raises(InputError, match="holds no export of ~no-such-user/model"):
+        cache.clear("~no-such-user/model", Heard())
 
 
 def test_out_copies_an_ir(tiny_ir, tmp_path):
