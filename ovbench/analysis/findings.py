@@ -141,7 +141,7 @@ def _remedy_for(failure: Failure, row: SpeedRow) -> str:
     remedy = "Change what the message names."
     if failure.cause == "crash":
         remedy = "Check that memory did not run out."
-    if row.case.device != "CPU":
+    if row.runs_in_worker and row.case.device != "CPU":
         remedy += " Check the device's driver, and try --device CPU."
     return remedy
 

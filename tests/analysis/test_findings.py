@@ -1,8 +1,11 @@
 import pytest
 
 from ovbench.analysis.analyse import analyse
+from ovbench.schema.address import SERVER_DEVICE
+from ovbench.schema.case import Case
 from ovbench.schema.description import Description
-from ovbench.schema.trial import Process
+from ovbench.schema.model import ModelInfo
+from ovbench.schema.trial import Failure, Process
 from tests.builders import case, generation, output, stored, workload
 
 
@@ -45,3 +48,25 @@ def test_a_cpu_keeps_a_float_cache_as_it_computes(device, computes_in, reported,
     assert unasked.rows[0]["kv_precision"] == real
     told = [(one.severity, one.evidence["used"]) for one in asked.findings if one.code == "setting-changed"]
     assert told == [(severity, real)] * bool(severity)
+
+
+@pytest.mark.parametrize(
+    ("model_format", "device", "cause", "remedy"),
+    [
+        ("ir", "CPU", "crash", "Check that memory did not run out."),
+        (
+            "ir",
+            "GPU",
+            "crash",
+            "Check that memory did not run out. Check the device's driver, and try --device CPU.",
+        ),
+        ("server", SERVER_DEVICE, "crash", "Check that memory did not run out."),
+        ("server", SERVER_DEVICE, "error", "See the server's log. Nothing was retried."),
+    ],
+)
+def test_only_a_device_that_we_chose_gets_advice_about_its_driver(model_format, device, cause, remedy):
+    model = ModelInfo(source="http://localhost:8000", name="m", format=model_format)
+    failing = Case(label="m", model=model, device=device)
+    failure = Failure(cause=cause, stage="generate", message="gone")
+    findings = analyse(stored([(failing, workload(), failure)])).findings
+    assert [finding.remedy for finding in findings if finding.code == "case-failed"] == [remedy]
