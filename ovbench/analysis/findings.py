@@ -55,8 +55,8 @@ SETTING_CHANGED = Code(
     "warning",
     "figures",
     "The runtime used another value than was asked for, such as fewer threads, or it did not use a warm "
-    "compile cache. It is only info where an f16 KV cache became bf16, where an older OpenVINO borrows the "
-    "newer tokenizer, or where a server's prompts "
+    "compile cache. The severity is info instead of warning where an f16 KV cache became bf16, where an "
+    "older OpenVINO borrows the newer tokenizer, or where a server's prompts "
     "[start with a number](servers.md#prompts-that-start-with-a-number).",
     "Read the rows by the value that was used.",
 )
@@ -165,13 +165,18 @@ def _changed_settings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         yield SETTING_CHANGED.about(rows, message, remedy, key="weights", asked="int4", used=model.weights)
     if case.borrows_tokenizer:
         message = (
-            "This OpenVINO is older than the model's tokenizer, which ours ran for it. Speeds are its own."
+            "This case's OpenVINO is too old for the model's tokenizer, so ovbench's own OpenVINO tokenized "
+            "the prompts. The speeds are still those of the older release."
         )
-        remedy = "Its load time and memory lack the tokenizer, unless the older release exports the model."
+        remedy = (
+            "Its load time and memory leave out the tokenizer. To include it, export the model with the "
+            "older release."
+        )
         yield SETTING_CHANGED.with_severity("info").about(rows, message, remedy, key="tokenizer")
     if case.compile_cache == "warm" and reported.compile_cache_hit is False:
         message = (
-            "The compile cache was full, but the runtime compiled the model again, so the load time is cold."
+            "The compile cache was filled beforehand, but the runtime compiled the model again, so the load "
+            "time is cold."
         )
         remedy = "--attention SDPA can use the cache."
         yield SETTING_CHANGED.about(rows, message, remedy, key="compile_cache", asked="warm", used="cold")
