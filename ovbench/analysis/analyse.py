@@ -1,7 +1,7 @@
 """Turn a stored result into its rows and findings. Start reading the analysis here.
 
-A row holds the figures of one case for one workload. A "part" is what the result's pipeline, or a feature,
-adds to the analysis (see part.py).
+A row holds the figures of one case for one workload. A "pipeline" runs one kind of model, and a "feature" is
+an optional ability, such as quality scoring. A "part" is what either adds to the analysis (see part.py).
 """
 
 from dataclasses import replace
@@ -17,13 +17,14 @@ from ovbench.schema.trial import UNKNOWN, Trial
 
 
 def analyse(whole: Stored) -> Analysed:
-    """Build the rows of speed and the core's findings, and then let each part add its own."""
+    """Build the rows of speed and their findings, and then let each part add other rows and findings."""
     parts = parts_of(whole)
     # A part may take away trials that no row of speed is to be made of.
     narrowed = whole
     for part in parts:
         narrowed = part.narrow(narrowed)
     rows = build_rows(narrowed)
+    # A part that narrows need not carry the count of lost trials over.
     findings = all_findings(replace(narrowed, lost_trials=whole.lost_trials), rows, parts)
     analysed = Analysed(
         record=whole.record,
@@ -42,7 +43,10 @@ def analyse(whole: Stored) -> Analysed:
 
 
 def _add_dates_and_versions(analysed: Analysed) -> None:
-    """Give each row the day and the OpenVINO release of its case's first trial on its host."""
+    """Give each row the day and the OpenVINO release of its case's first trial on its host.
+
+    The day is None where another tool's file gave none, and the release is None for a server.
+    """
     first_trials: dict[tuple[str, str], Trial] = {}
     for trial in analysed.trials:
         first_trials.setdefault((trial.host_id, trial.case_id), trial)

@@ -1,4 +1,8 @@
-"""What the analysis produces: one result, or several merged, with its rows and findings worked out."""
+"""What the analysis produces: one result, or several merged, with its rows and findings worked out.
+
+A "feature" is an optional ability, such as quality scoring or load testing, which can add rows of its own.
+A row's `place` is the names of its host and its case.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -27,7 +31,7 @@ class Analysed:
     other_rows: list[Row] = field(default_factory=list)
     """The rows that features added, such as those of quality or load."""
     usual_baselines: frozenset[tuple[str, str]] = frozenset()
-    """The (host id, case id) of each default baseline. If it is empty, the first case is the baseline."""
+    """The (host id, case id) of each baseline that a fleet chose. Without any, the first case serves."""
     derived: dict[str, Any] = field(default_factory=dict)
     """What a feature has worked out for its part of the report, by the feature's name."""
     lost_trials: int = 0

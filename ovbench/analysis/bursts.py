@@ -27,7 +27,7 @@ SLIGHTLY_SLOW = 1.08
 WINDOW = 9
 """A step's pace is the median of this many steps around it, so a stall of under five steps is never slow."""
 LUCKY_SHARE = 0.1
-"""The share of the fastest trials that is passed over, since the very best of many would be luck."""
+"""The share of a workload's trials that are "lucky": the fastest of many, too good to judge the others by."""
 # This quantile of a trial's step times stands for its speed on a calm machine.
 _CALM_QUANTILE = 0.25
 
@@ -51,7 +51,7 @@ def slow_steps(trials: Sequence[Times], lucky: int = 0) -> list[Mask]:
 def slow_beside(steps: Times, others: Sequence[Times]) -> Mask:
     """Mark the slow steps of a trial that has no repeats, by comparing it with trials of similar work.
 
-    Those are first scaled to this trial's calm speed.
+    The trials in `others` are first scaled to this trial's calm speed.
     """
     calm_ms = np.quantile(steps, _CALM_QUANTILE)
     scaled = [other * calm_ms / np.quantile(other, _CALM_QUANTILE) for other in others]
@@ -67,7 +67,7 @@ def count_stretches(slow: Mask) -> int:
 
 
 def is_calm_enough(slow: Mask) -> bool:
-    """Tell whether enough of a trial's steps are calm to give its speed."""
+    """Tell whether enough of a trial's steps are calm to give its speed: a window, or else half of them."""
     calm_count = np.count_nonzero(~slow)
     return bool(calm_count >= min(WINDOW, len(slow) / 2))
 
@@ -109,11 +109,11 @@ def _window_indices(count: int) -> NDArray[np.intp]:
 
 
 def _as_table(trials: Sequence[Times]) -> Times:
-    """Stack the trials, with a line for each and a column for each step. Shorter ones end in NaN."""
+    """Stack the trials into a table of trials by steps. Shorter trials are padded with NaN."""
     most_steps = max(len(steps) for steps in trials)
     table = np.full((len(trials), most_steps), np.nan)
-    for line, steps in zip(table, trials, strict=True):
-        line[: len(steps)] = steps
+    for index, steps in enumerate(trials):
+        table[index, : len(steps)] = steps
     return table
 
 
@@ -145,7 +145,7 @@ def _slow_until_recovered(pace: Times, best: Times) -> Mask:
     too early. Within a stretch, the pace from before such a jump therefore stays the reference.
     """
     slow = np.zeros(len(pace), dtype=bool)
-    # Outside a stretch it is infinite, so that nothing counts as a jump.
+    # The reference pace of the current slow stretch. Outside a stretch it is infinite, so nothing is a jump.
     held_ms = np.inf
     for step, (pace_ms, best_ms) in enumerate(zip(pace.tolist(), best.tolist(), strict=True)):
         # Only a jump is held back, since a long answer gets slower step by step.
@@ -162,8 +162,8 @@ def _slow_until_recovered(pace: Times, best: Times) -> Mask:
 def _with_edges(slow: Mask, pace: Times) -> Mask:
     """Widen each slow stretch by the steps in which its burst builds up or dies away, up to a window.
 
-    Those are judged by the trial's own calm steps. Otherwise an error in the best pace would be shared by all
-    trials, and no confidence interval would show it.
+    These edges are compared with the trial's own calm steps, not with the best pace. An error in the best
+    pace would be shared by all trials, and no confidence interval would show it.
     """
     if slow.all():
         return slow
@@ -177,16 +177,20 @@ def _with_edges(slow: Mask, pace: Times) -> Mask:
 
 
 def _stall_weights(trials: Sequence[Times]) -> Times:
-    """Return a weight for each step: 1, or the factor by which it exceeds its neighbours in every trial."""
+    """Weigh the single steps that are slow beside their neighbours in every trial. All others weigh 1.
+
+    The weight is the least factor by which the step exceeds its pace in any trial.
+    """
     ratios = _as_table([steps / _pace(steps) for steps in trials])
     least_ratio = np.nanmin(ratios, axis=0)
     return np.where(least_ratio > SLOW, least_ratio, 1.0)
 
 
 def _stretch_weights(trials: Sequence[Times], masks: Sequence[Mask]) -> Times:
-    """Return a weight for each step: 1, or its best pace relative to most steps, where that is far off.
+    """Weigh the stretches of steps that are far slower or faster than most even when calm. Others weigh 1.
 
-    The best pace is taken from the steps at which two trials were calm, and interpolated between those.
+    The weight is the step's best pace divided by the median best pace. The best pace is taken where at least
+    two trials were calm, and interpolated elsewhere.
     """
     calm_paces = []
     for steps, slow in zip(trials, masks, strict=True):

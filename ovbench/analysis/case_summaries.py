@@ -2,6 +2,7 @@
 
 A case has a row for each workload. The headline figures, such as decode speed and TTFT, are each taken from
 one of those rows, which is called the "lead". As far as possible, all cases lead with the same work.
+In "fixed" mode every answer is forced to the same length, so those rows are preferred.
 """
 
 from collections import Counter
@@ -28,6 +29,7 @@ class _WorkKey(NamedTuple):
 
     workload: str
     mode_or_source: str
+    """The mode of our own row, or the tool and the lengths of an imported one."""
     turn: int
 
 
@@ -39,9 +41,9 @@ class CaseSummary:
     short_name: str
     """The name without a label that every case has."""
     side: Side
-    """Its rows. If it is `ranked`, these are only the rows of the work that the cases share."""
+    """Its rows, as `side.rows`. If it is `ranked`, these are only the rows of the work that cases share."""
     ranked: bool
-    """Whether it did all the work that the cases share. If not, its figures compare with no other's."""
+    """Whether it did all the work that the cases share. If not, it is left out of the ranking."""
     leads: dict[str, SpeedRow]
     """The row that gives each headline figure, by the figure's key."""
     baseline: "CaseSummary | None" = None
@@ -89,7 +91,7 @@ class CaseSummary:
 def summarize_cases(analysed: Analysed, baseline: str | None = None) -> list[CaseSummary]:
     """Return a summary of each case that has timings, compared with its baseline if there are several.
 
-    `baseline` is the name that the user gave with --baseline.
+    `baseline` is the name that the user gave with --baseline. Raise an InputError if it fits no such case.
     """
     measured = [row for row in analysed.rows if row.readings]
     summaries = _new_summaries(measured)
@@ -188,7 +190,11 @@ def _common_work(cases: Sequence[Mapping[_WorkKey, SpeedRow]]) -> list[_WorkKey]
 
 
 def _shared_work(cases: Sequence[Sequence[SpeedRow]]) -> set[_WorkKey]:
-    """Return the work on which cases are ranked: all that is common to those with the most frequent work."""
+    """Return the work on which cases are ranked.
+
+    The cases that did the most frequent work compete, so that one odd or failed case does not empty the set.
+    The result is what all of them did, without eos-mode work of uneven length that fixed mode also covers.
+    """
     frequencies = Counter(map(_work_key, chain.from_iterable(cases)))
     if not frequencies:
         return set()
@@ -204,7 +210,8 @@ def _shared_work(cases: Sequence[Sequence[SpeedRow]]) -> set[_WorkKey]:
 def _choose_leads(summaries: Sequence[CaseSummary], key: str) -> None:
     """Set each case's lead for one figure: its first row that has the figure, fixed mode before others.
 
-    The ranked cases choose only among the work for which all of them have the figure.
+    The ranked cases that have the figure all take it from the same work. If there is no work for which they
+    all have it, none of them gets a lead.
     """
     ranked_summaries = []
     ranked_rows = []

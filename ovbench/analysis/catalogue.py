@@ -1,7 +1,8 @@
 """Every key that a row can have, and the metric behind each figure.
 
-A `Metric` says how a figure is computed and shown. Pipelines and features declare theirs, with any other keys
-that they give to rows, in a "part" that the registry finds. `kind` is the kind of model, such as "text".
+A `Metric` says how a figure is computed and shown. A pipeline runs one `kind` of model, such as "text", and a
+feature is an optional ability, such as quality scoring. Each declares its metrics, and any other keys that it
+gives to rows, in a "part" that the registry finds.
 """
 
 import functools
@@ -14,6 +15,7 @@ from ovbench.analysis.metrics import DISTURBED_SHARE, PROCESS_METRICS, SIZE, Hea
 from ovbench.schema.axes import AXES
 from ovbench.schema.model import Kind
 
+# The keys that are known without importing any pipeline or feature.
 _CORE_KEYS = frozenset(
     (
         *("id", "kind", "source", "result", "host", "case", "workload", "date", "openvino_version"),
@@ -25,7 +27,7 @@ _CORE_KEYS = frozenset(
     )
 )
 _AXIS_METRICS = [Metric(axis.key, axis.title, axis.unit, digits=0) for axis in AXES.values() if axis.title]
-# The titles and units of keys that are not measured, for the axes of charts and for tables.
+# The titles and units of settings and a few other keys, for the axes of charts and for tables.
 _SETTINGS = (
     *_AXIS_METRICS,
     Metric("prompt_id", "Prompt"),
@@ -35,7 +37,7 @@ _SETTINGS = (
     Metric("ratio", "Ratio of int4 weights", digits=2),
     Metric("cache_size", "KV cache size", "GB", digits=0),
 )
-# Not _s, which may be seconds or anything per second.
+# The suffix _s is left out, since it may mean seconds or anything per second.
 _UNITS_BY_SUFFIX = {"_ms": "ms", "_mb": "MiB", "_tokens": "tokens"}
 
 
@@ -72,7 +74,8 @@ def main_key(kind: Kind) -> str:
 
 @functools.cache
 def metric_of(key: str) -> Metric:
-    """Return a metric with the title and the unit of any key, also of one that a user chose."""
+    """Return the metric of any key, for its title and unit. One is made up for a key that is not declared."""
+    # all_metrics() comes last, since it imports every feature.
     if metric := speed_metrics().get(key) or _by_key(_SETTINGS).get(key) or all_metrics().get(key):
         return metric
     figure_key, _, end = key.rpartition("_")

@@ -1,7 +1,8 @@
 """Find lasting changes (change points) in a series of figures, such as one for each night.
 
 A "level" is a stretch in which the figure stays the same but for noise, and a "step" is the change from one
-level to the next. All the work is done on logarithms.
+level to the next. All the work is done on logarithms, so the figures must be positive. "Noise" is a standard
+deviation, and "freedom" is short for degrees of freedom. `ruptures` is a library for change-point detection.
 """
 
 import math
@@ -18,11 +19,12 @@ from scipy.special import stdtr
 from ovbench.analysis.statistics import CONFIDENCE, student_half_width
 
 _SHORTEST_LEVEL = 2
-# A perplexity is the same each time, and its last digits are no step.
+# A floor for figures that barely vary, such as a perplexity, whose last digits would otherwise be a step.
 _LEAST_NOISE = 0.002
 # An outlier lies this many standard deviations off in a long series, and twice as many among _FEW_FIGURES.
 _OUTLIER_DEVIATIONS = 5
 _FEW_FIGURES = 10
+# From this many days on, the noise between days is estimated, and each day counts as one sample.
 _FEWEST_DAYS = 4
 # With fewer degrees of freedom, a few days could not show even a loss of half the speed.
 _LEAST_FREEDOM_OF_DAYS = 4
@@ -33,7 +35,7 @@ _PENALTY = 6
 
 Logs = NDArray[np.float64]
 Indexes = list[int]
-"""The indices of some of a series' figures."""
+"""The indexes of some of a series' figures."""
 
 
 class Gap(NamedTuple):
@@ -79,6 +81,7 @@ class Points:
             self._sample_ids = np.asarray(days)
             daily_medians = [np.median(self.logs[self._sample_ids == day]) for day in distinct_days]
             self._least_noise = max(_robust_noise(np.array(daily_medians)), _LEAST_NOISE)
+        # An estimate that needs no levels. `noise` gives a better one once they are known.
         self.rough_noise = max(_robust_noise(self.logs), self._least_noise)
         # Few figures often understate the noise, and to drop a sound one makes a false step look sure.
         deviations = _OUTLIER_DEVIATIONS * (1 + _FEW_FIGURES / len(figures))
@@ -99,7 +102,10 @@ class Points:
         return [index for index in level if abs(self.logs[index] - median) <= self._outlier_distance]
 
     def noise(self, levels: Sequence[Indexes]) -> tuple[float, int]:
-        """Return the pooled standard deviation within these levels, and its degrees of freedom."""
+        """Return the pooled standard deviation within these levels, and its degrees of freedom.
+
+        The deviation has a floor. The degrees of freedom are capped where several figures share a day.
+        """
         sum_of_squares = sum(len(level) * self.logs[level].var() for level in levels)
         freedom = sum(len(level) - 1 for level in levels)
         deviation = math.sqrt(sum_of_squares / freedom)
@@ -163,7 +169,7 @@ def _robust_noise(logs: Logs) -> float:
 
 
 def _proposed_edges(logs: Logs, noise: float) -> list[int]:
-    """Return the indices at which levels may begin, followed by the length of `logs`."""
+    """Return the indexes at which levels may begin, followed by the length of `logs`."""
     if len(logs) < 2 * _SHORTEST_LEVEL:
         return [0, len(logs)]
     search = ruptures.BottomUp(model="l2", min_size=_SHORTEST_LEVEL, jump=1)
@@ -182,7 +188,7 @@ def _refine_edges(logs: Logs, edges: list[int]) -> None:
 def _misfits(logs: Logs, start: int, stop: int) -> dict[int, float]:
     """Try a single step at each index between `start` and `stop`.
 
-    Return by that index the sum of squares that is left, less the sum at the best index.
+    Return the misfit of each index: the sum of squares that a step there leaves, minus that of the best step.
     """
     centred = logs[start:stop] - logs[start:stop].mean()
     count = len(centred)
@@ -190,19 +196,20 @@ def _misfits(logs: Logs, start: int, stop: int) -> dict[int, float]:
     sums_before = np.cumsum(centred)[counts_before - 1]
     # How much of the sum of squares a step at each index takes away.
     gains = sums_before**2 * count / (counts_before * (count - counts_before))
-    indices = start + counts_before
+    indexes = start + counts_before
     misfits = gains.max() - gains
-    return dict(zip(indices.tolist(), misfits.tolist(), strict=True))
+    return dict(zip(indexes.tolist(), misfits.tolist(), strict=True))
 
 
 def _test_steps(points: Points, kept: Indexes, levels: Sequence[Indexes], edges: Sequence[int]) -> list[Step]:
-    """Run a t-test between each level and the next. `edges` are the levels' bounds as indices into `kept`."""
+    """Run a t-test between each level and the next. `edges` are the levels' bounds as indexes into `kept`."""
     if len(levels) < 2:
         return []
     noise, freedom = points.noise(levels)
-    possible_indexes = len(kept) - 2 * _SHORTEST_LEVEL + 1
+    # The p-values allow for every index where a step could lie with a shortest level on each side.
+    possible_index_count = len(kept) - 2 * _SHORTEST_LEVEL + 1
     # Each further step is another chance to fit the noise.
-    chances = possible_indexes * (len(levels) - 1) ** 2
+    chances = possible_index_count * (len(levels) - 1) ** 2
     kept_logs = points.logs[kept]
     steps = []
     for index, (before, after) in enumerate(pairwise(levels)):
@@ -210,6 +217,6 @@ def _test_steps(points: Points, kept: Indexes, levels: Sequence[Indexes], edges:
         t_value = abs(math.log(gap.after / gap.before)) / points.standard_error(before, after, noise)
         p_value = 2 * float(stdtr(freedom, -t_value)) * chances
         misfits = _misfits(kept_logs, edges[index], edges[index + 2])
-        misfits_by_place = {kept[edge]: misfit / noise**2 for edge, misfit in misfits.items()}
-        steps.append(Step(gap, p_value, misfits_by_place))
+        misfits_by_index = {kept[edge]: misfit / noise**2 for edge, misfit in misfits.items()}
+        steps.append(Step(gap, p_value, misfits_by_index))
     return steps

@@ -1,7 +1,7 @@
 """Compare a figure of case B with that of case A. Every ratio, speed-up and verdict comes from here.
 
 A round is one pass of a run, in which each case gets a fresh process. For the confidence interval, each round
-is one sample. statistics.py has the formulas.
+is one sample. A `Series` holds the logarithm of a row's figure by round. statistics.py has the formulas.
 """
 
 import math
@@ -38,7 +38,7 @@ class Comparison:
     a: float
     b: float
     half_width: float | None
-    """The half-width of the interval for the logarithm of the ratio. None if there was a single round."""
+    """The half-width of the interval for the logarithm of the ratio. None if too few rounds gave figures."""
     confidence: float = CONFIDENCE
     paired: bool = False
     """Whether both sides ran in the same rounds, so that the paired test was used."""
@@ -138,8 +138,8 @@ def compare_rows(
     first_a, first_b = pairs[0]
     paired = ran_side_by_side(first_a, first_b)
     if not first_a.record.schedule.sets_aside and not first_b.record.schedule.sets_aside:
-        # A result that leaves out no disturbed trials lacks a round only by a failure. Its intervals have
-        # always rested on the rounds that are complete.
+        # Where disturbed trials are not left out, as in old formats, a row lacks a round only by a failure.
+        # Only the rounds that all rows have count then, so that old results keep their intervals.
         a_series = _only_complete_rounds(a_series)
         b_series = _only_complete_rounds(b_series)
         paired = paired and a_series[0].keys() == b_series[0].keys()
@@ -160,7 +160,8 @@ def compare_rows(
 def compare_one_by_one(pairs: Sequence[Pair], whole: Comparison, confidence: float) -> list[Comparison]:
     """Compare each pair of rows by itself, on the figure of the pooled comparison `whole`.
 
-    A pair that was in only some of the rounds borrows the variance of all pooled pairs for its interval.
+    Where the sides ran in the same rounds, a pair that was in only some of them borrows the variance of all
+    pooled pairs for its interval.
     """
     key = whole.metric.key
     singles = [compare_rows([pair], key, confidence, whole.margin) for pair in pairs]
@@ -193,6 +194,7 @@ def _widened_for_short_trials(
     if half_width is None:
         return None
     rows = chain.from_iterable(pairs)
+    # The pooled ratio is a mean over the pairs, so each row's error counts for 1 / len(pairs).
     row_half_widths = [row.half_width_from_short_trials(key, confidence) / len(pairs) for row in rows]
     return math.hypot(half_width, *row_half_widths)
 

@@ -1,7 +1,8 @@
 """Read the system's counters for signs that something else disturbed a measurement.
 
 The worker stores a `Contention` with each trial: the CPU time that it and other processes used, the time that
-the hypervisor took (steal time), and how much memory was swapped.
+the hypervisor took (steal time), and how much memory was swapped. The kinds of disturbance are the keys of
+`_WORDING`. noise.py adds "disturbed_share", the share of time that was too slow to count for the figures.
 """
 
 import math
@@ -38,6 +39,7 @@ def disturbances_in_words(worst: Mapping[str, float]) -> str:
 
 def disturbances(readings: Sequence[Contention], cores: int) -> dict[str, float]:
     """Add up these counters, and return the amount of each kind of disturbance that is past its limit."""
+    # Without any wall time, infinity keeps other work under its limit and avoids a division by 0.
     wall_s = sum(reading.wall_s for reading in readings) or math.inf
     own_s = sum(reading.own_cpu_s for reading in readings)
     other_s = sum(reading.other_cpu_s for reading in readings)
@@ -62,7 +64,8 @@ def disturbances(readings: Sequence[Contention], cores: int) -> dict[str, float]
 def with_server_as_own(reading: Contention, server_cpu_s: float | None) -> Contention:
     """Return the counters with a local server's CPU time counted as our own, not as other work.
 
-    Where the server's time could not be seen, all other work may have been the server's, and counts as that.
+    Where the server's time is unknown, or too small to be that of the real server, all other work is taken
+    to be the server's.
     """
     if server_cpu_s is None or server_cpu_s < _PROXY_CORES * reading.wall_s:
         server_cpu_s = max(reading.other_cpu_s, 0)
@@ -78,6 +81,7 @@ def counters_of(case: Case, trial: Trial) -> Contention | None:
     """Return a trial's counters, or None if it has none or its model ran on another machine."""
     if not trial.contention or not case.model.is_on_this_machine:
         return None
+    # Only the answer of a server has an exchange.
     if exchange := getattr(trial.payload, "exchange", None):
         return with_server_as_own(trial.contention, exchange.server_cpu_s)
     return trial.contention

@@ -1,6 +1,7 @@
 """Tell what differed between two measurements: their machines, installations, models and settings.
 
 Each measurement is described by "facts", which are texts under readable names, such as "cpu" or "openvino".
+A row `runs_in_worker` unless a server ran its model, and `is_imported` if another tool measured it.
 """
 
 from collections import defaultdict
@@ -52,7 +53,7 @@ def _environment_facts(environment: Environment) -> dict[str, str]:
 
 def case_facts(rows: Sequence[Row]) -> dict[str, str]:
     """Return all that may explain a change in the figures of these rows, which are of one case and host."""
-    # Only a row with a process knows what the runtime chose.
+    # What the runtime chose is known only where the model was loaded, which gives the row a `process`.
     rows_with_process = [row for row in rows if row.process]
     row = (rows_with_process or rows)[0]
     model = row.case.model
@@ -85,6 +86,7 @@ def _engine(row: Row) -> str | None:
         return None
     if row.runs_in_worker:
         return "OpenVINO GenAI"
+    # A "plain" server is one whose software was not recognised.
     if row["server"] in (None, "plain"):
         return "a server"
     return str(row["server"])
@@ -141,6 +143,7 @@ def workload_differences(earlier: Iterable[Workload], later: Iterable[Workload])
 
 
 def _values_by_setting(workloads: Iterable[Workload]) -> defaultdict[str, set[str]]:
+    """Return the values that each setting takes, with those of formatting and sampling as settings too."""
     values = defaultdict(set)
     for workload in workloads:
         settings = workload.model_dump(exclude={"filler"})

@@ -5,7 +5,9 @@ set aside. So each rule here looks for a slowness that may be the model's own, a
 with `keep_all`.
 
 A trial is "explained" if the system's counters show enough other work to be the cause of its slowness. A
-"stall" is one slow stretch. In each round of a run, every case gets a fresh worker process.
+"stall" is one slow stretch, and a trial `was_never_calm` if it was slow for so long that it gives no speed.
+In each round of a run, every case gets a fresh worker process. A trial with `copy_of` did not run, but
+repeats the record of another workload's trial.
 """
 
 import itertools
@@ -32,7 +34,7 @@ def judge_trials(record: RunRecord, trials: Iterable[Trial], timing_of: TimingOf
     for host_trials in grouped(judged, lambda trial: trial.host_id):
         _keep_lasting_slowdowns(host_trials)
         _keep_stalls_of_one_case(record, host_trials)
-    # Where the user has fixed the amount, no disturbed trial was measured again.
+    # Where the user gave --rounds or --repeats, no disturbed trial was measured again.
     is_amount_fixed = bool(record.plan and (record.plan.rounds or record.plan.repeats))
     for row_trials in grouped(judged, row_key):
         if _has_too_little_calm(row_trials) or (is_amount_fixed and _would_lose_its_interval(row_trials)):
@@ -90,7 +92,7 @@ def _rounds_of_slow_processes(case_trials: Sequence[JudgedTrial]) -> set[int]:
     """Return the rounds in which a case's process was slow from start to end with no cause in the counters.
 
     Bursts begin and end at any time, so a slowness that comes and goes with a process is that process's own.
-    The set is empty unless there are more such rounds than processes with an unexplained stall in a part.
+    The set is empty unless such rounds outnumber the other processes that had an unexplained stall.
     """
     slow_rounds = set()
     partly_slow_count = 0
@@ -111,7 +113,7 @@ def _slow_end(process_trials: Sequence[JudgedTrial]) -> list[JudgedTrial]:
 
 
 def _has_too_little_calm(row_trials: Sequence[JudgedTrial]) -> bool:
-    """Tell whether a row has no calm whole trial, or most of its processes were slow without a cause.
+    """Tell whether a row has no calm full-length trial, or most of its processes were slow without a cause.
 
     In the latter case, the few fast processes may just have been lucky.
     """
@@ -130,6 +132,7 @@ def _would_lose_its_interval(row_trials: Sequence[JudgedTrial]) -> bool:
     """
     if _count_processes(row_trials) < 2:
         return False
+    # The wait for the first token and the later steps give separate figures, and can be lost separately.
     for span in ("wait", "steps"):
         usable = [entry for entry in row_trials if span not in entry.lost]
         if _count_processes(usable) < 2:
@@ -140,8 +143,8 @@ def _would_lose_its_interval(row_trials: Sequence[JudgedTrial]) -> bool:
 def _keep_stalls_of_one_case(record: RunRecord, host_trials: Sequence[JudgedTrial]) -> None:
     """Keep the unexplained stalls, if one case has far more of them than the cases that ran beside it.
 
-    They are then that case's own. They are kept in all cases, since to set them aside only in the others
-    would favour those.
+    That case then causes its stalls itself. Stalls are kept in every case, since setting them aside in the
+    other cases would favour those. If the stalls recur, even the explained ones are kept.
     """
     scheduled = [entry for entry in host_trials if _was_scheduled(record, entry.trial)]
     stalls_by_case = [_unexplained_stalls(case_trials) for case_trials in _by_case(scheduled)]
@@ -159,14 +162,17 @@ def _keep_stalls_of_one_case(record: RunRecord, host_trials: Sequence[JudgedTria
 
 
 def _was_scheduled(record: RunRecord, trial: Trial) -> bool:
-    """Tell whether a trial is neither a copy, nor made up for another and so met the same burst again."""
+    """Tell whether a trial is neither a copy nor the rerun of a disturbed one.
+
+    A rerun tends to meet the same burst again, and would count it twice.
+    """
     return not record.schedule.is_extra(trial.repeat) and trial.copy_of is None
 
 
 class _Stalls(NamedTuple):
     number: int
     share: float
-    """The share of the case's measured time that was marked as slow with them."""
+    """The share of the case's measured time that is marked as slow in the trials with these stalls."""
 
 
 def _unexplained_stalls(case_trials: Sequence[JudgedTrial]) -> _Stalls:

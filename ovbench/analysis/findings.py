@@ -1,6 +1,11 @@
 """The findings that any kind of model can have, and the order in which all findings are gathered.
 
-A finding is something that a reader of the figures has to know. Each `Code` declares one kind of finding.
+A finding is something that a reader of the figures has to know. Each `Code` declares one kind: its name, its
+severity, and the symptom, cause and cure for the manual's table. The cure is also the default remedy, but the
+rules in this file each give a more specific one. `check` names the check of `doctor` that the finding fails.
+
+A row `runs_in_worker` if our own worker process loaded its model. Otherwise a server ran the model, and the
+worker was only its client.
 """
 
 from collections import Counter
@@ -63,14 +68,19 @@ SETTING_CHANGED = Code(
 
 
 def all_findings(stored: Stored, rows: Sequence[SpeedRow], parts: Sequence[AnalysisPart]) -> list[Finding]:
-    """Gather the findings about a result's rows of speed: stored ones, the core's, and then the parts'."""
+    """Gather the findings about a result's rows of speed.
+
+    The order is: the run as a whole, the models' files, each case, the noise in the timings, and last what
+    `parts` add, which are the hooks of the result's pipeline and of optional features such as servers.
+    """
     record = stored.record
     has_several_cases = varies(rows, "case")
     findings = [*_incomplete_run(stored), *record.findings, *missed_precision(record, rows)]
-    # A run without workloads has no rows of speed. The feature that makes its rows tells of these findings.
+    # A run that only scores quality has no workloads. features/quality attaches these to its own rows.
     if record.workloads:
         for case_finding in record.model_findings:
             findings.append(_attach_to_rows(case_finding, rows, has_several_cases))
+    # `readings` are a row's successful trials. `measured` is the same, but empty for a row of another tool.
     for case_rows in group_rows(rows, "host", "case"):
         findings += _failures(case_rows)
         findings += _changed_settings([row for row in case_rows if row.measured])
@@ -101,7 +111,7 @@ def _attach_to_rows(case_finding: CaseFinding, rows: Sequence[SpeedRow], has_sev
 
 
 def _with_case_names(findings: Sequence[Finding], rows: Sequence[SpeedRow]) -> list[Finding]:
-    """Begin each finding about a single case with its name. One that spans several names them itself."""
+    """Put the case's name before each finding about one case. Findings about several name them already."""
     name_case = case_namer(rows)
     case_names_by_row = {row["id"]: name_case(row) for row in rows}
     named = []
@@ -134,10 +144,12 @@ def _failures(case_rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 
 
 def _remedy_for(failure: Failure, row: SpeedRow) -> str:
+    """Return the advice for a failure, whose cause is "timeout", "error", or "crash" if our worker died."""
     if not row.runs_in_worker and failure.cause in SERVER_REMEDIES:
         return SERVER_REMEDIES[failure.cause]
     if failure.cause == "timeout":
         return "Raise --timeout, or ask for fewer tokens."
+    # The finding's message quotes the error, and is shown just before its remedy.
     remedy = "Change what the message names."
     if failure.cause == "crash":
         remedy = "Check that memory did not run out."
@@ -147,7 +159,10 @@ def _remedy_for(failure: Failure, row: SpeedRow) -> str:
 
 
 def _changed_settings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
-    """Yield a finding for each way in which one case ran otherwise than it was asked to."""
+    """Yield a finding for each way in which one case ran otherwise than it was asked to.
+
+    A row's `description` is what the runtime reported after loading the model. Without it, nothing is known.
+    """
     if not rows or not rows[0].description:
         return
     case = rows[0].case
@@ -163,6 +178,7 @@ def _changed_settings(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
         message = f"int4 was asked for, but optimum-cli's recipe left most weights as {model.weights}."
         remedy = "Read these rows as that format. --compression plain chooses groups that fit every layer."
         yield SETTING_CHANGED.about(rows, message, remedy, key="weights", asked="int4", used=model.weights)
+    # With --python, a case can run in another environment, which has its own OpenVINO release.
     if case.borrows_tokenizer:
         message = (
             "This case's OpenVINO is too old for the model's tokenizer, so ovbench's own OpenVINO tokenized "
@@ -197,7 +213,12 @@ def _changed_properties(rows: Sequence[SpeedRow], case: Case, reported: Descript
 
 
 def _incomplete_run(stored: Stored) -> Iterator[Finding]:
-    """Yield a finding if the result has lost trials, or if its run did not finish."""
+    """Yield a finding if the result has lost trials, or if its run did not finish.
+
+    Trials are lost if trials.jsonl holds fewer than run.json says were stored. The status "running" means
+    that the run was killed or is still going, which the files do not tell apart. Results of `compare`,
+    `chat` and `load` cannot be resumed.
+    """
     record = stored.record
     remedy = "Run it again."
     if record.is_resumable:

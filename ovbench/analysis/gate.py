@@ -1,7 +1,8 @@
 """The regression gate behind --fail-slower, which `compare` and `history` share.
 
 A command passes its comparisons, outputs and findings to a `Gate`, and then asks for the `Decision`. The gate
-judges "series": a series is one headline figure, such as decode speed, of one case.
+judges "series": a series is one headline figure, such as decode speed, of one case. A pass is "undecided" if
+no slowdown was shown, but the confidence intervals cannot rule one out.
 """
 
 from collections import defaultdict
@@ -136,7 +137,7 @@ class Decision(Frozen):
 
 
 class Gate:
-    """Collects the reasons to fail, and the doubts about a pass. It passes only what it was shown.
+    """Collects the reasons to fail, and the doubts about a pass. A gate that has judged nothing fails.
 
     `limit` is the share of speed that may be lost.
     """
@@ -160,7 +161,7 @@ class Gate:
                 self._trials_failed = True
 
     def check_output(self, name: str, earlier: Iterable[OutputState], now: OutputState) -> None:
-        """Fail where the output has become wrong since any of the earlier ones."""
+        """Fail if the output of the row called `name` is worse `now` than in any of its `earlier` states."""
         for then in earlier:
             if loss := now.loss_since(then):
                 self._reasons.append(f"The output of {name} has become wrong: {loss}.")
@@ -168,7 +169,7 @@ class Gate:
                 return
 
     def check_speed(self, series: str, evidence: Iterable[Evidence], whole: Comparison) -> None:
-        """Judge a series, and fail on the first piece of evidence that counts and is past the limit.
+        """Judge a series, and fail on the first evidence that is past the limit, with proof if it needs any.
 
         A pass is decided only if no evidence is past the limit, and the interval of the overall comparison
         `whole` rules out such a slowdown.
@@ -198,13 +199,19 @@ class Gate:
         self._reasons.append(f"There is no {series}: {reason}.")
 
     def skip(self, series: str, reason: str, *, on_request: bool = False) -> None:
-        """Skip a series with nothing to compare it to. A pass is then undecided, unless `on_request`."""
+        """Skip a series with nothing to compare it to.
+
+        A pass is then undecided, unless the series is left out `on_request` of the user.
+        """
         self._not_judged.append(NotJudged(series=series, reason=reason))
         if not on_request:
             self._is_in_doubt = True
 
     def decide(self, *, is_too_early: bool = False) -> Decision:
-        """Return the outcome. To have judged nothing is a failure, unless a history `is_too_early`."""
+        """Return the outcome.
+
+        To have judged nothing is a failure, unless `is_too_early` says that a history is still too short.
+        """
         reasons = list(dict.fromkeys(self._reasons))
         is_clear_pass = bool(self._judged) and not self._is_in_doubt
         decided = bool(reasons) or is_clear_pass

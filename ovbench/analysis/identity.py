@@ -1,7 +1,8 @@
 """Recognise the same case in another result. `compare`, `history` and merged reports go by this.
 
 A case's id changes with the content of its model's files. Its identity does not, so that last night's build
-of a model can be compared with tonight's.
+of a model can be compared with tonight's. A case's "traits" are its values on the axes that can be swept.
+A model has a `recipe` only if ovbench exported it.
 """
 
 import posixpath
@@ -55,12 +56,12 @@ def identity_names(cases: Mapping[str, tuple[Identity, Case]]) -> dict[str, str]
     for identity, case in cases.values():
         models_by_label[case.label].add(identity.model)
     stems = {}
-    bare_cases = {}
+    cases_by_key = {}
     for key, (identity, case) in cases.items():
         is_label_ambiguous = len(models_by_label[case.label]) > 1
         stems[key] = identity.model if is_label_ambiguous else case.label
-        bare_cases[key] = case
-    return case_names(bare_cases, stems)
+        cases_by_key[key] = case
+    return case_names(cases_by_key, stems)
 
 
 def _model_name(case: Case, plan: Plan | None) -> str:
@@ -77,7 +78,10 @@ def _model_name(case: Case, plan: Plan | None) -> str:
 
 
 def _asked_settings(case: Case, plan: Plan | None) -> frozenset[tuple[str, Scalar]]:
-    """Return the case's settings, without those of the export that the user did not choose."""
+    """Return the case's settings, without those of the export that are the default or were not chosen.
+
+    A case that ran under --duration is set apart from the same case in an ordinary run.
+    """
     traits = case_traits(case)
     for key in _EXPORT_KEYS:
         if not _was_asked_for(key, case, plan) or traits[key] == _DEFAULT_EXPORT.get(key):

@@ -1,6 +1,7 @@
 """Decide which case is compared with which, within one result or between two.
 
-A `Side` is one case with its rows. A `Match` sets side B against side A, which is the baseline.
+A `Side` is one case with its rows. A `Match` sets side B against side A, which is the baseline. A case's
+"identity" is its model and the settings that were asked for, which stay the same from one result to the next.
 """
 
 import itertools
@@ -20,7 +21,7 @@ from ovbench.schema.model import require_alike
 from ovbench.schema.text import excerpt, listed
 
 _LISTED_CASES = 12
-# Two results are often made to compare these, so they do not keep a case from its partner.
+# Two results are often made to compare Python environments or ways to compress, so a match allows for those.
 _MAY_DIFFER_BETWEEN_RESULTS = {"python", *RECIPE_KEYS}
 
 
@@ -89,8 +90,9 @@ def matches_within(run: Analysed, baseline: str | None) -> list[Match]:
 def matches_between(a: Analysed, b: Analysed, names: tuple[str, str]) -> list[Match]:
     """Match each case of result B with the same case in result A. `names` are those of the two results.
 
-    If they share no case, a result's only case meets every case of the other. Failing that, if another tool
-    measured some, each case of B meets those of A whose settings conflict least with its own.
+    If they share no case, and one has a single case, that is matched with every case of the other. Failing
+    that, if another tool measured any case, each case of B is matched with those of A whose settings conflict
+    least with its own. Raise an InputError if nothing matches.
     """
     a_name, b_name = names
     require_alike({a_name: a.record.kind, b_name: b.record.kind})
@@ -119,7 +121,7 @@ def sides_of(run: Analysed) -> list[Side]:
 
 
 def _same_cases(a: Analysed, b: Analysed, a_sides: Sequence[Side], b_sides: Sequence[Side]) -> list[Match]:
-    """Match cases by their identity, and failing that by their label and their main settings."""
+    """Match cases by identity, or else by all traits but those that may differ. B's others are left out."""
     a_identities = identities(a.record)
     b_identities = identities(b.record)
     matches = []
@@ -150,7 +152,7 @@ def _fallback_matches(a_sides: Sequence[Side], b_sides: Sequence[Side]) -> list[
 
 
 def _default_baselines(run: Analysed, sides: Sequence[Side]) -> list[Side]:
-    """Return the baselines that the result names, or its first case if those are none or all of them."""
+    """Return the result's `usual_baselines`, or its first case if they are none or all of its cases."""
     chosen = []
     for side in sides:
         host_id = side.first.trials[0].host_id
@@ -172,7 +174,7 @@ def _named_baselines(sides: Sequence[Side], wanted: str) -> list[Side]:
         raise InputError(
             f'no case is called "{excerpt(wanted)}".', f"Give --baseline one of: {_listing(sides)}."
         )
-    # Where that fits every case, the first is meant.
+    # A name that fits every case would leave nothing to compare, so it stands for the first.
     if len(chosen) == len(sides):
         return chosen[:1]
     return chosen

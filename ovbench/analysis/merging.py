@@ -1,7 +1,8 @@
 """Analyse several results as one. Their rows stand side by side, and none is pooled.
 
 Each result is analysed by itself. Its hosts, cases and workloads are then renamed, so that a name means the
-same in all results and no two rows share one.
+same in all results and no two rows share one. A case's `Identity` is its model and the settings that were
+asked for, and its "traits" are its values on all axes that can be swept.
 """
 
 from collections import Counter, defaultdict
@@ -58,7 +59,7 @@ def _concatenated(results: dict[str, Analysed]) -> Analysed:
         rows += result.rows
         other_rows += result.other_rows
         case_names |= result.case_names
-    # Those whose values are copied into the rows of speed come first.
+    # Rows whose values are copied into the rows of speed, as quality scores are, come first.
     other_rows.sort(key=lambda row: not row.is_copied_to_speed_rows)
     findings = merge_findings({name: result.findings for name, result in results.items()})
     return Analysed(
@@ -93,7 +94,7 @@ def _with_distinct_cases(results: Mapping[str, Analysed]) -> dict[str, Analysed]
     for result_name, result in results.items():
         for case_id, identity in identities(result.record).items():
             case = result.record.cases[case_id]
-            # This is set only where one label was given to several models.
+            # An identity holds the model's source only where one label was given to several models.
             source = dict(identity.settings).get("model")
             # All traits count, so that a case with other weights in its files is told apart by those.
             shared_key = content_id(identity.model, source, case_traits(case))
@@ -169,9 +170,9 @@ def _name_workloads(rows: Sequence[SpeedRow]) -> None:
 
 
 def _joined_record(records: list[RunRecord]) -> RunRecord:
-    """Join the tables of several runs, such as their hosts and cases.
+    """Join the dict fields of several runs' records, such as their hosts and cases.
 
-    What belongs to one run, such as its command, is left out. The status is that of the first unfinished run.
+    What belongs to one run, such as its command, is left out. The status is the first that is not "complete".
     """
     tables: dict[str, Any] = {}
     for field_name, definition in RunRecord.model_fields.items():

@@ -1,7 +1,8 @@
 """How a figure is declared (`Metric`), and the figures of a worker process, which every loaded model has.
 
-The figures of a single trial, such as TTFT, are declared by each pipeline. Every function here that takes
-`trials` gets all the trials of one process, in the order in which they ran.
+The figures of a single trial, such as TTFT, are declared by the pipeline, which is the code for one kind of
+model. Every function here that takes `trials` gets all the trials of one process, in the order in which they
+ran. The "gate" is the check behind --fail-slower.
 """
 
 import statistics
@@ -57,7 +58,7 @@ class Metric:
     meaning: str = ""
     """Its description in the manual's table."""
     formula: Callable[[Any], float | None] = lambda _: None
-    """Computes it from a pipeline's view of one trial, or from all the trials of one process."""
+    """Computes it from one trial, in the form its pipeline chooses, or from all the trials of one process."""
     middle: Callable[[Sequence[float]], float] = statistics.median
     """Averages the trials' figures into the row's. Timings take a geometric mean over processes instead."""
     has_interval: bool = False
@@ -108,8 +109,10 @@ class Metric:
         is_time_or_rate = self.is_timing or self.unit == "s"
         if not value or not is_time_or_rate:
             return self.digits
-        # A large model writes less than a token a second, but no clock here is finer than a time's decimals.
+        # A rate may need more decimals than `digits`, since a large model writes less than a token a second.
+        # A time does not, since no clock here is finer than that.
         most = _MOST_DECIMALS_OF_A_RATE if self.better == "higher" else self.digits
+        # The exponent is taken after rounding to three digits, so that 99.96 counts as 100.
         exponent = Decimal(f"{value:.2e}").adjusted()
         for_three_digits = 2 - exponent
         return min(most, for_three_digits)
@@ -145,7 +148,10 @@ def _load_s(trials: Sequence[Trial]) -> float | None:
 
 
 def _first_request_ttft_ms(trials: Sequence[Trial]) -> float | None:
-    """Return the time to the first token of a process's first request, if that was recorded properly."""
+    """Return the time to the first token of a process's first request.
+
+    Return None for a model that writes no tokens, and where the step times are missing or contradictory.
+    """
     first = trials[0].payload
     if isinstance(first, Transcription):
         return first.step_times_ms[0] if first.step_times_ms else None
@@ -197,7 +203,8 @@ def _memory_while_loading(trials: Sequence[Trial]) -> Memory | None:
 def _memory_of_trials(trials: Sequence[Trial]) -> list[Memory]:
     """Return the memory readings of a process's trials, or none if they would understate its need.
 
-    They would where it ran some workload only in short trials, and so never needed its full KV cache.
+    A "short" trial generates only the start of an answer. A process that ran some workload only in those
+    never needed its full KV cache.
     """
     run_in_full = {trial.workload_id for trial in trials if trial.phase == "measured"}
     run_in_short = {trial.workload_id for trial in trials if trial.phase == "short"}

@@ -40,6 +40,7 @@ def workload_names(workloads: Mapping[str, Workload]) -> dict[str, str]:
     ids_without_mode = {}
     items = {}
     for key, workload in workloads.items():
+        # Any mode would do, as long as all get the same.
         id_without_mode = workload.model_copy(update={"mode": "eos"}).id
         ids_without_mode[key] = id_without_mode
         items[id_without_mode] = _Unnamed(workload.prompt.id, workload_traits(workload))
@@ -87,7 +88,7 @@ def _trait_values(items: Mapping[str, _Unnamed]) -> dict[tuple[object, ...], set
         # A trait that only some items have tells them apart too.
         for trait in all_traits:
             value = item.traits.get(trait)
-            # Whether there is speculative decoding at all is told by the draft model or the lookup.
+            # Having no draft length is no difference to name: the draft model or the lookup shows that.
             if trait == "assistant_tokens" and value is None:
                 continue
             values_in_group[_group(item, trait)].add(value)
@@ -97,12 +98,13 @@ def _trait_values(items: Mapping[str, _Unnamed]) -> dict[tuple[object, ...], set
 def _group(item: _Unnamed, trait: str) -> tuple[object, ...]:
     """Return a key that is equal for the items among which this trait is compared."""
     if trait in RECIPE_KEYS:
-        # A group size is no news where the weight formats differ anyway.
+        # Settings that refine a weight format, such as the group size, are compared only within that format.
         return item.stem, trait, item.traits.get("weights")
     return item.stem, trait
 
 
 def _word(trait: str, value: Scalar | None) -> str:
+    """Return the words for a trait's value. A host's CPU is shown by its bare name, not as cpu=NAME."""
     if trait == "cpu":
         return str(value or "")
     return trait_word(trait, value)

@@ -2,7 +2,8 @@
 
 There are three: the machine was disturbed, the timings scatter or drift, or the run missed the precision that
 was asked for. Time that is "set aside" was slowed down by a burst of other work, and is already left out of
-the figures. The "main figure" is the one by which cases are ranked first, such as decode speed.
+the figures. Cases are ranked by their "headline figures", and first by the "main figure", such as decode
+speed. A row's `timed` readings are its successful trials with their figures.
 """
 
 import math
@@ -86,7 +87,10 @@ def noisy_machine(rows: Sequence[SpeedRow]) -> Iterator[Finding]:
 
 
 def _remaining_disturbances(row: SpeedRow) -> dict[str, float]:
-    """Return the worst amount of each kind of disturbance that setting aside has not dealt with."""
+    """Return the worst amount of each kind of disturbance that setting aside has not dealt with.
+
+    Bursts of other work count as dealt with if they hit at most half of the row's processes.
+    """
     cores = row.host.logical_cores or 1
     # By process, so that a disturbed one is not averaged away by quiet ones.
     counters_by_process = defaultdict(list)
@@ -97,7 +101,7 @@ def _remaining_disturbances(row: SpeedRow) -> dict[str, float]:
     process_causes = [disturbances(counters, cores) for counters in counters_by_process.values()]
     worst = {}
     for kind, amounts in _amounts_by_kind(process_causes).items():
-        # The quiet processes are the measure for the others, and the interval holds what is left.
+        # Quiet processes show what to set aside in the others, and any rest widens the confidence interval.
         is_mostly_quiet = len(amounts) <= len(process_causes) / 2
         is_dealt_with = row.is_cleaned and kind in _TRANSIENT_KINDS and is_mostly_quiet
         if not is_dealt_with:
@@ -118,6 +122,7 @@ def _without_set_aside(counters: Contention, reading: Reading, cores: int) -> Co
 
     The background work that is always there stays in them.
     """
+    # At most all cores were busy in that time, and only work beyond the usual background is taken away.
     accounted_s = min(cores * reading.set_aside_ms / 1000, reading.extra_work_s)
     if accounted_s <= 0:
         return counters
@@ -200,6 +205,7 @@ def _main_figures(row: SpeedRow) -> Iterator[tuple[int, float]]:
 def _spread(row: SpeedRow) -> float:
     """Return the standard deviation of the main figure's logarithm, or 0 where the trials show too little."""
     logs = [math.log(figure) for _, figure in _main_figures(row)]
+    # Only the row of a language model has `samples`, and a number of output tokens.
     is_brief = row.samples and row["output_tokens"] < _FEWEST_TOKENS_FOR_SPREAD
     if is_brief or len(logs) < _FEWEST_TRIALS_FOR_SPREAD:
         return 0
@@ -223,6 +229,7 @@ def _drift(case_rows: Sequence[SpeedRow]) -> float | None:
     logs = [math.log(geometric_median(ratios)) for ratios in ratios_by_round.values()]
     slope, intercept = statistics.linear_regression(rounds, logs)
     residuals = [log - intercept - slope * number for number, log in zip(rounds, logs, strict=True)]
+    # The slope and the intercept each take a degree of freedom.
     freedom = len(rounds) - 2
     residual_deviation = math.hypot(*residuals) / math.sqrt(freedom)
     slope_error = residual_deviation / (deviation(rounds) * math.sqrt(len(rounds) - 1))
@@ -305,7 +312,10 @@ def missed_precision(record: RunRecord, rows: Sequence[SpeedRow]) -> Iterator[Fi
 
 
 def _precision_of(row: SpeedRow) -> float:
-    """Return the farthest that a headline figure's interval reaches, as a share of that figure, or else 0."""
+    """Return the farthest that a headline figure's interval reaches, as a share of that figure.
+
+    A row without any interval gives 0.
+    """
     widest = 0.0
     for key in headlines(row.model_kind):
         low = row[f"{key}_low"]
@@ -318,6 +328,7 @@ def _precision_of(row: SpeedRow) -> float:
 
 
 def _widest_interval_in_words(widest: float, rounds: int) -> str:
+    # A single round gives no confidence interval, and rows hold the range of their trials in its place.
     subject = "Intervals" if rounds > 1 else "The trials' ranges"
     amount = f"{widest:.1%}" if widest < 1 else "over 99%"
     return f"{subject} reach {amount}."

@@ -1,6 +1,7 @@
 """The hooks through which a pipeline or a feature adds to the analysis.
 
-Each declares them in one `AnalysisPart`, and registry.py says where that is. analyse.py calls them.
+A pipeline runs one kind of model, and a feature is an optional ability, such as quality scoring. Each
+declares its hooks in one `AnalysisPart`, and registry.py says where that is. analyse.py calls them.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -37,7 +38,10 @@ class AnalysisPart:
     narrow: Callable[[Stored], Stored] = lambda stored: stored
     """Returns the result without the trials that no row of speed is to be made of."""
     timing: Callable[[Trial], Timing | None] = lambda _: None
-    """Splits a trial's time into its wait and its steps, so that disturbed ones can be left out."""
+    """Splits a trial's time into the wait for its first token and its steps, to leave out disturbed ones.
+
+    It gives None for a trial that cannot be split. Only a pipeline's is used.
+    """
     figures: Callable[[Trial], Figures] = no_values
     """Returns a trial's figures, or none for a kind of trial that is not its own. A row has their average."""
     row_values: Callable[[SpeedRow], Values] = no_values

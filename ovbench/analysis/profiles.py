@@ -1,9 +1,9 @@
 """Estimate the rest of a short trial from the whole trials of the same row.
 
 To save time, later processes of a run may generate only the first tokens of an answer. Those steps are the
-"start", and such a trial is "short". A process keeps its speed, and its start shows it. A short trial is
-therefore completed with the later steps of whole ones, scaled by how its start compares with theirs. A step
-is "calm" if no other work on the machine slowed it down.
+"start", and such a trial is "short". A process's speed holds throughout an answer, so the start is enough to
+measure it. A short trial is therefore completed with the later steps of whole ones, scaled by how its start
+compares with theirs. A step is "calm" if no burst of other work on the machine slowed it down.
 """
 
 import math
@@ -22,8 +22,8 @@ SHORT_TOKENS = 16
 START_STEPS = SHORT_TOKENS - 1
 """The number of decoding steps after its first token."""
 _FEWEST_BLOCKS = 4
-# The residuals of a fitted line understate the scatter. The line hides none of the noise of single steps,
-# but of a speed that wanders it leaves only 1 / 2.2.
+# The residuals around a fitted line understate the scatter: not at all where single steps are noisy, but by a
+# factor of 2.2 where the speed wanders. This factor lies between the two.
 _RESIDUAL_CORRECTION = 1.5
 _PARAMETERS_OF_A_LINE = 2
 
@@ -48,13 +48,17 @@ class Profile:
 
         This is the half-width of a confidence interval, as a logarithm. It is 0 if all had whole trials.
         """
+        # The profile is a mean over only some processes, which varies this much more than a mean over all.
         variance_share = max(0.0, 1 / self.processes - 1 / all_processes)
         standard_error = self.scatter * math.sqrt(variance_share)
         return student_half_width(standard_error, self.freedom, confidence)
 
 
 def starts_ms(row_trials: Sequence[JudgedTrial]) -> dict[JudgedTrial, float]:
-    """Return the time of the start without bursts, for each trial in whose start enough steps were calm."""
+    """Return the time of each trial's start, without bursts and without its first step.
+
+    Trials with too few steps, or too few calm ones in their start, are left out.
+    """
     long_enough = [entry for entry in row_trials if len(entry.steps_ms) >= START_STEPS]
     if not long_enough:
         return {}
@@ -98,7 +102,7 @@ def profile_of(whole: StepsByTrial, starts: Mapping[JudgedTrial, float]) -> Prof
                 freedom += len(block_residuals) - _PARAMETERS_OF_A_LINE
     if not process_profiles:
         return None
-    # The scatter is what single trials show within themselves, or what they show between them if more.
+    # The scatter is estimated within trials, from their blocks, and also between trials. The larger counts.
     scatter = _RESIDUAL_CORRECTION * math.hypot(*residuals) / math.sqrt(freedom)
     if len(log_ratios) > 1:
         scatter = max(scatter, deviation(log_ratios))

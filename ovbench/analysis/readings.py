@@ -3,6 +3,9 @@
 A disturbed trial is first repaired, by putting calm times in place of its slow ones. A short trial, which
 generated only the start of its answer, is completed from the whole trials of its row. The pipeline's formulas
 then run on the repaired trial as on any other.
+
+A trial has two "spans": the wait for its first token, and the decoding steps. A span is "lost" if too little
+of it was calm. A `JudgedTrial` marks the slow parts of a trial, which are "set aside", or left out.
 """
 
 from collections.abc import Sequence
@@ -24,7 +27,7 @@ from ovbench.schema.trial import Generation, Trial
 
 
 def figures_of(trial: Trial, parts: Sequence[AnalysisPart]) -> Figures:
-    """Return a trial's figures as it stands, from the first part that knows its kind of trial."""
+    """Return a trial's figures, with no repair, from the first pipeline or feature that knows its kind."""
     for part in parts:
         if figures := part.figures(trial):
             return figures
@@ -36,7 +39,7 @@ class Readings:
 
     def __init__(self, stored: Stored) -> None:
         self._parts = parts_of(stored)
-        # By the id() of the trial. It stays empty for a result in which nothing is set aside.
+        # Keyed by id(trial). Imported and remote trials are absent, as are all of a run that sets none aside.
         self._judged: dict[int, JudgedTrial] = {}
         if stored.record.schedule.sets_aside:
             pipeline = self._parts[0]
@@ -101,7 +104,11 @@ class _RowRepairer:
         self.profile = profile_of(self._whole_steps_ms, self._starts_ms)
 
     def can_complete(self, short: JudgedTrial) -> bool:
-        """Tell whether a short trial is completed. It is not where its process has a calm whole trial."""
+        """Tell whether a short trial is to be completed.
+
+        That takes a profile of the row's whole trials, and a calm start. A process that has a calm whole
+        trial is measured by that alone.
+        """
         if self.profile is None or short not in self._starts_ms:
             return False
         process_id = short.trial.process_id
@@ -149,6 +156,7 @@ def _with_times(generation: Generation, entry: JudgedTrial, steps_ms: bursts.Tim
     if len(steps_ms):
         times_ms = np.cumsum([wait_ms, *steps_ms])
     else:
+        # Without judged steps, only the wait changes, and all later times move with it.
         wait_saved_ms = entry.wait_ms - wait_ms
         times_ms = np.array(generation.step_times_ms) - wait_saved_ms
     saved_ms = generation.step_times_ms[-1] - float(times_ms[-1])

@@ -1,4 +1,8 @@
-"""Name rows, their cases and their conditions in sentences, tables and charts."""
+"""Name rows, their cases and their conditions in sentences, tables and charts.
+
+A "mark" is a few words in brackets after a name, which say what was unusual in a measurement. A row is
+"imported" if another tool measured it. A case's name is its model's label and then its settings.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -32,7 +36,7 @@ def timing_marks(row: Row) -> tuple[str, ...]:
 
 
 def condition_marks(row: Row) -> tuple[str, ...]:
-    """Return marks for all that is unusual in how a row was measured. Unlike conditions are not compared."""
+    """Return marks for what is unusual in how a row was measured. Rows that differ in these stay apart."""
     if row["cache"] == "warm":
         return (*timing_marks(row), "warm cache")
     return timing_marks(row)
@@ -42,6 +46,7 @@ def engine_name(row: Row) -> str:
     """Name what ran the row's model: OpenVINO, a kind of server, or the tool that it was imported from."""
     if row.is_imported:
         return str(row["source"])
+    # A "plain" server is one whose software was not recognised.
     if row["server"] == "plain":
         return "unknown"
     return str(row["server"] or "OpenVINO")
@@ -64,7 +69,7 @@ def with_marks(name: str, marks: Iterable[str]) -> str:
 def case_namer(rows: Iterable[Row], *, short: bool = False, with_host: bool = True) -> Callable[[Row], str]:
     """Make a function that names the case of any of these rows, with its host if there are several.
 
-    `short` leaves out a label that all the rows have. A case of whose name nothing is then left is "plain".
+    `short` leaves out a label that all the rows have. If that leaves no name, the case is called "plain".
     """
     distinct_cases = {(row["host"], row["label"], row["case"]) for row in rows}
     labels = set()
@@ -106,7 +111,7 @@ def rows_in_words(rows: Sequence[RowT], detail: Callable[[RowT], str] | None = N
     for row in distinct.values():
         name = f'"{row["workload"]}"'
         if several_cases:
-            # A label that all have is said once.
+            # Only the first name includes a label that all the rows share.
             case = short_name(row) if names else full_name(row)
             name += f" on {case}"
         if detail:

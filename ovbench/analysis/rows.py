@@ -1,9 +1,10 @@
 """The types of a row, which holds the figures of one case on one host.
 
-A `SpeedRow` is for one workload. Features derive other kinds from `Row`, for one level of load or for a
+A `SpeedRow` is for one workload. Other packages derive more kinds from `Row`, for one level of load or for a
 case's quality scores. A `Reading` is one trial with its figures. Time that is "set aside" was slowed down by
 other work on the machine, and is left out of the figures. A "short" trial generated only the start of its
-answer, and the rest is estimated from whole ones.
+answer, and the rest is estimated from whole ones. A metric's "span" is the part of a trial that it times:
+the "wait" for the first token, or the later "steps".
 """
 
 import math
@@ -120,7 +121,7 @@ class Reading:
     """Whether it was searched for disturbances."""
     set_aside_ms: float = 0
     extra_work_s: float = 0
-    """The CPU time that others took, beyond what they take beside a calm trial."""
+    """The CPU time of other processes and the hypervisor, beyond what they use in an undisturbed trial."""
     is_explained: bool = False
     """Whether the system's counters show the cause of what was set aside."""
     lost: frozenset[Span] = frozenset()
@@ -160,7 +161,7 @@ class SpeedRow(Row):
     workload_id: str
     workload: Workload
     readings: list[Reading] = field(default_factory=list)
-    """The readings of its whole trials."""
+    """The readings of its successful whole trials, whether we or another tool measured them."""
     samples: list[GenerationReading] = field(default_factory=list)
     """The readings that are our own generations of a language model."""
     short: list[Reading] = field(default_factory=list)
@@ -170,7 +171,7 @@ class SpeedRow(Row):
     """The failures that --resume has not made up for."""
     processes: list[ProcessReading] = field(default_factory=list)
     as_written: Generation | None = None
-    """The answer to the prompt itself, where each sample's prompt was made to start differently."""
+    """The answer to the unchanged prompt, where the timed ones began with a number to defeat a cache."""
 
     @property
     def shown(self) -> Generation:
@@ -179,7 +180,7 @@ class SpeedRow(Row):
 
     @property
     def measured(self) -> list[Reading]:
-        """The readings that we made ourselves."""
+        """The same as `readings`, but empty if the row was imported from another tool."""
         return [] if self.is_imported else self.readings
 
     @property
@@ -215,7 +216,10 @@ class SpeedRow(Row):
         return "word" if self["repetition_basis"] == "text" else "token"
 
     def readings_by_process(self, metric: Metric) -> list[list[Reading]]:
-        """Return the readings that count for this figure, in one list for each process."""
+        """Return the readings that count for this figure, in one list for each process.
+
+        Short trials count only for a figure that times a span, and no trial counts for a span that it lost.
+        """
         readings = self.readings
         if metric.span:
             readings = [*readings, *self.short]
@@ -285,7 +289,7 @@ def group_rows(rows: Iterable[RowT], *keys: str) -> list[list[RowT]]:
 def one_row_per_workload(rows: Iterable[SpeedRow]) -> list[SpeedRow]:
     """Keep one row for each host, case and workload, which is that of fixed mode where both modes ran.
 
-    Its outputs are equally long, and hold the other mode's tokens.
+    Fixed mode forces all outputs to the same length, and they begin with the tokens that eos mode gives.
     """
     groups = group_rows(rows, "host", "case", "workload")
     return [first_preferring_fixed(group) for group in groups]

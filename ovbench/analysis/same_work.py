@@ -1,7 +1,8 @@
 """Pair the rows of two cases that did the same work, so that their figures can be compared.
 
 Our own rows are paired by what the model was sent. Of a row that was imported from another tool, only the
-lengths of its prompt and output are known, so it is paired by those.
+lengths of its prompt and output are known, so it is paired by those. A row without `readings` has no
+successful trial. The "headline figures" are those by which cases are ranked, such as decode speed and TTFT.
 """
 
 import itertools
@@ -74,7 +75,7 @@ def same_work(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow]) -> list[Pa
 
 def _partners_by_content(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow]) -> dict[SpeedRow, SpeedRow]:
     """Map each row of B to the row of A whose model was sent the same, if there is one."""
-    # Rows that also have the same names go together first.
+    # Rows that agree in their names too, which `row.work` includes, are paired first.
     a_by_named_work = {row.work: row for row in a_rows}
     partners = {}
     for b_row in b_rows:
@@ -118,7 +119,8 @@ def lengths_in_words(row: SpeedRow) -> str:
 def _pair_by_lengths(a_rows: Sequence[SpeedRow], b_rows: Sequence[SpeedRow]) -> list[Pair]:
     """Pair rows of the same size, the most alike first, and return the pairs in the order of B.
 
-    A row can be in two pairs, but each of its headline figures is used only once.
+    A row can be in two pairs, as with llama-bench's separate tests for prefill and for decoding, but each of
+    its headline figures is used only once.
     """
     candidates = [(a, b) for a, b in itertools.product(a_rows, b_rows) if _is_same_size(a, b)]
     used_figures: set[tuple[SpeedRow, str]] = set()

@@ -23,7 +23,7 @@ _LONGEST_VALUE_LISTED = 40
 def checked_key(option: str, key: str, rows: Iterable[Row]) -> str:
     """Return the row key that the user means, who may spell it like an option: input-tokens.
 
-    Raise an InputError that names `option` if no row has a single value under that key.
+    Raise an InputError that names `option` if no row has that key, or it holds only lists or dicts.
     """
     known = set()
     for row in rows:
@@ -44,7 +44,10 @@ def checked_key(option: str, key: str, rows: Iterable[Row]) -> str:
 
 
 def select(analysed: Analysed, conditions: Sequence[str]) -> Analysed:
-    """Return the result with only the rows that meet every condition, and their trials and findings."""
+    """Return the result with only the rows that meet every condition, and their trials and findings.
+
+    A condition does not remove rows of a kind that lacks its key: mode=fixed keeps the rows of quality.
+    """
     if not conditions:
         return analysed
     rows = analysed.all_rows
@@ -57,7 +60,7 @@ def select(analysed: Analysed, conditions: Sequence[str]) -> Analysed:
 def _rows_meeting(condition: str, rows: Sequence[Row]) -> list[Row]:
     """Return the rows that meet a condition, and those of the kinds that do not have its key.
 
-    Raise an InputError if it cannot be read, or if no row that it concerns meets it.
+    Raise an InputError if the condition cannot be parsed, or if no row that has the key meets it.
     """
     match = _CONDITION.fullmatch(condition)
     if not match:

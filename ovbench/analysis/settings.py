@@ -22,6 +22,7 @@ def identity_values(row: Row, case_name: str, source: str = "ovbench") -> Values
 def case_settings(row: Row) -> Values:
     """Return each setting of the row's case as it was asked for, or else as the runtime chose it."""
     case = row.case
+    # The runtime has reported nothing where the model did not load, or another tool measured the row.
     reported = row.description or Description(backend="")
     server = reported.server
     asked = _asked_settings(row)
@@ -42,7 +43,10 @@ def case_settings(row: Row) -> Values:
 
 
 def _asked_settings(row: Row) -> Values:
-    """Return the case's value on each sweep axis. Raw OpenVINO properties are left to "properties"."""
+    """Return the case's value on each sweep axis. Raw OpenVINO properties are left to "properties".
+
+    For a server's model, which does not run in our worker, most of the values are None.
+    """
     traits = case_traits(row.case)
     asked = {key: value for key, value in traits.items() if key not in row.case.properties}
     if not row.runs_in_worker:

@@ -1,7 +1,7 @@
-"""Tell whether a default run has measured enough, or should go on for more rounds.
+"""Tell whether a run that chooses its own number of rounds has measured enough, or should go on.
 
-A run is "settled" once its headline figures are precise and the ranking of its cases is clear. The
-half-width of a confidence interval is always a logarithm here.
+A run is "settled" once its headline figures, such as decode speed and TTFT, are precise and the ranking of
+its cases is clear. The half-width of a confidence interval is always a logarithm here.
 """
 
 import itertools
@@ -51,7 +51,10 @@ def is_settled(stored: Stored) -> bool:
 
 
 def would_settle_ranking(stored: Stored, rounds: int) -> bool:
-    """Tell whether the ranking is open, and this many rounds in all, like the past ones, would settle it."""
+    """Tell whether some neighbours in the ranking lack a verdict, and all would have one after `rounds`.
+
+    `rounds` includes those that have run. Further rounds are assumed to show the same ratio and spread.
+    """
     summaries = summarize_cases(with_rows_only(stored))
     neighbours = _compare_neighbours(summaries, stored.record.kind, to_stop_early=False)
     still_open = [comparison for comparison in neighbours if comparison.verdict == "inconclusive"]
@@ -102,7 +105,7 @@ def _projected(comparison: Comparison, rounds: int) -> Comparison:
     """Return the comparison as it would be after this many rounds in all, with the same ratio and spread."""
     if comparison.half_width is None:
         return comparison
-    # The half-width is proportional to the standard deviation, which gives that back.
+    # The half-width is proportional to the standard deviation, so a division recovers the deviation.
     half_width_per_deviation = half_width_of_mean(1, min(comparison.rounds), comparison.confidence)
     spread = comparison.half_width / half_width_per_deviation
     return replace(comparison, half_width=half_width_of_mean(spread, rounds, comparison.confidence))

@@ -4,6 +4,9 @@ A trial has two spans: the "wait" for its first token, and the decoding "steps" 
 model that writes no tokens is one call, and is all wait. Each trial is compared with the others of its row,
 which did the same work. disturbance.py then decides which of the slow parts are set aside, that is, left out
 of the figures.
+
+A "calm" step or trial is one that was not slow. A "whole" trial generated its full answer, and not only the
+start. A trial with `copy_of` did not run, but repeats the record of another workload's trial.
 """
 
 import statistics
@@ -20,7 +23,7 @@ from ovbench.analysis.metrics import Span, Timing
 from ovbench.schema.record import RunRecord
 from ovbench.schema.trial import TIMED_PHASES, Trial
 
-# CPU time is counted in ticks of 10 ms.
+# CPU time is counted in ticks of 10 ms, so less than a few of them explains nothing.
 _LEAST_OTHER_WORK_S = 0.03
 # A trial without repeats is compared with at most this many trials of its case.
 _MOST_SIMILAR_TRIALS = 5
@@ -39,12 +42,12 @@ class JudgedTrial:
     is_one_call: bool
     slow_steps: bursts.Mask = field(init=False)
     best_wait_ms: float = field(init=False)
-    """The shortest wait in its row."""
+    """The shortest wait in its row. Among many trials, the luckiest few are passed over."""
     best_step_ms: float = field(init=False)
-    """The median step of the fastest trial in its row."""
+    """The median step of the fastest trial in its row, chosen likewise. It is 0 if no trial has steps."""
     is_wait_slow: bool = False
     extra_work_s: float = 0.0
-    """The CPU time that others took from the machine, beyond what they take beside a calm trial."""
+    """The CPU time of other processes and the hypervisor, beyond what they use during a calm trial."""
 
     @property
     def lost(self) -> frozenset[Span]:
@@ -95,8 +98,8 @@ class JudgedTrial:
         return self.has_other_work_for(delay_ms)
 
     def has_other_work_for(self, delay_ms: float) -> bool:
-        """Tell whether others took enough CPU time to explain this delay, which is half of it."""
-        # Measured on two cores: other work takes about one and a half times what it costs a trial.
+        """Tell whether other work used enough CPU time to explain this delay: at least half the delay."""
+        # Measured on two cores, other work uses about 1.5 s of CPU time for each second it delays a trial.
         delay_s = delay_ms / 1000
         return self.extra_work_s >= max(_LEAST_OTHER_WORK_S, delay_s / 2)
 
@@ -107,7 +110,10 @@ class JudgedTrial:
 
 
 def find_slow_parts(record: RunRecord, trials: Iterable[Trial], timing_of: TimingOf) -> list[JudgedTrial]:
-    """Mark what was slow in the timed trials of this machine, whatever the cause. The order stays."""
+    """Mark what was slow in the timed trials, whatever the cause, and return them in the same order.
+
+    The trials of a remote server are left out, as are those that `timing_of` cannot split.
+    """
     judged = []
     for trial in trials:
         if not _can_be_judged(record, trial):
@@ -120,7 +126,7 @@ def find_slow_parts(record: RunRecord, trials: Iterable[Trial], timing_of: Timin
     for host_trials in grouped(judged, lambda trial: trial.host_id):
         earlier_marks = _mark_lone_trials(host_trials)
         _add_extra_work(record, host_trials)
-        # Other prompts are other work, so marks that come from them stand only if the counters agree.
+        # Different prompts are a weak reference, so marks from them stand only if the counters agree.
         for entry, slow_steps in earlier_marks.items():
             if not entry.is_explained:
                 entry.slow_steps = slow_steps
@@ -150,7 +156,8 @@ def _can_be_judged(record: RunRecord, trial: Trial) -> bool:
 
 def _mark_slow_steps(record: RunRecord, row_trials: Sequence[JudgedTrial]) -> None:
     """Mark the slow steps and the slow calls of one row, and give each trial the row's best times."""
-    # Extra trials pile up in a long burst, and would make the calm ones look like luck.
+    # The fastest few of many trials are passed over as luck. Reruns of disturbed trials do not add to their
+    # number, since reruns pile up in a long burst, and the calm trials would then be passed over.
     scheduled = [entry for entry in row_trials if not record.schedule.is_extra(entry.trial.repeat)]
     lucky = int(bursts.LUCKY_SHARE * len(scheduled))
     all_steps_ms = [entry.steps_ms for entry in row_trials]
@@ -167,7 +174,7 @@ def _mark_slow_steps(record: RunRecord, row_trials: Sequence[JudgedTrial]) -> No
 
 
 def _mark_lone_trials(host_trials: Sequence[JudgedTrial]) -> dict[JudgedTrial, bursts.Mask]:
-    """Add marks to each row's only whole trial, by comparing it with the case's other prompts.
+    """Where a row has only one whole trial, add marks by comparing it with the case's other prompts.
 
     Return the marks that those trials had before, so that the caller can put them back.
     """

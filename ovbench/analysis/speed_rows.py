@@ -1,7 +1,9 @@
 """Build the rows of speed from a result's trials: one for each host, case, workload and turn.
 
 A row gets the settings of its case and workload, the average of each figure over its trials, and confidence
-intervals. readings.py gives the figures of the single trials.
+intervals. readings.py gives each trial's figures as a "reading", without the time that the machine disturbed.
+A "short" trial generated only the start of its answer, and a "whole" one all of it. `parts` are the hooks
+through which the result's pipeline and optional features add values.
 """
 
 import math
@@ -85,12 +87,12 @@ class _RowBuilder:
         row.values = {
             **self._settings(row, first),
             "trials": len(row.readings),
-            # Also those that --resume has made up for.
+            # Unlike `row.failures`, this includes failed trials that --resume has since run again.
             "failed_trials": len(failed),
             "processes": len(row.processes),
             **_average_figures(row),
         }
-        # The intervals read the figures above from the row.
+        # This is a second step, since the intervals read the figures above from the row.
         row.values |= {
             **_intervals(row),
             "disturbed_share": self._readings.disturbed_share(trials),
@@ -149,7 +151,7 @@ def _has_failed(trial: Trial) -> bool:
 
 
 def _process_figures(trials: Sequence[Trial]) -> Figures:
-    """Return the figures of one process from all its trials. Those that another tool reported come on top."""
+    """Return the figures of one process from all its trials. Any that another tool reported override them."""
     figures = {metric.key: metric.formula(trials) for metric in PROCESS_METRICS}
     for trial in trials:
         if isinstance(trial.payload, Imported):
@@ -218,7 +220,8 @@ def _interval_basis(row: SpeedRow) -> str | None:
 def _interval(row: SpeedRow, key: str) -> tuple[float | None, float | None]:
     """Return the ends of Student's interval over the processes, or the range of a single process's trials.
 
-    Those trials share its memory layout and its moment, so an interval over them would be too narrow.
+    The trials of one process share a memory layout and a state of the machine, so a confidence interval over
+    them would be too narrow. Both ends are None where there is neither an interval nor a range.
     """
     if not row[key]:
         return None, None

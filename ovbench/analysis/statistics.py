@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 CONFIDENCE = 0.95
 # Keeps exp(half_width) from overflowing.
 _MAX_HALF_WIDTH = 50.0
-# Measuring ends at the first interim check that passes, so each has to be this much surer than the result.
+# Measuring ends at the first interim check that passes, so the allowed error rate is split among this many.
 _INTERIM_CHECKS = 5
 
 Series = Mapping[int, float]
@@ -81,10 +81,11 @@ def half_width_of_mean(spread: float, count: int, confidence: float = CONFIDENCE
 def difference_half_width(
     a: Sequence[Series], b: Sequence[Series], confidence: float, *, paired: bool
 ) -> float | None:
-    """Return the half-width of the interval for the mean of B's series less the mean of A's.
+    """Return the half-width of the interval for the mean of B's series minus the mean of A's.
 
     Each round is one sample. Where every series has every round, this is Student's paired test if `paired`,
-    and Welch's test if not. None means that there are too few rounds for an interval.
+    and Welch's test if not. If `paired`, `a` and `b` list the same workloads in the same order. None means
+    that there are too few rounds for an interval.
     """
     if paired:
         pairs = list(zip(a, b, strict=True))
@@ -142,7 +143,7 @@ def _paired_half_width(pairs: Sequence[SeriesPair], confidence: float) -> float 
     # The repeated pairs give the error of their own mean, which is scaled to the mean of all pairs.
     scale = _noise_factor(_all_series(pairs)) / _noise_factor(_all_series(repeated))
     repeated_difference = statistics.fmean(map(_mean_difference, repeated))
-    # Nothing can be set aside in a row's only trial, so a burst of other work in it shows only here.
+    # A row's only trial has no repeats that would expose a burst of other work, so one shows only here.
     offsets_by_round: dict[int, float] = defaultdict(float)
     for pair in pairs:
         if not _is_repeated(pair):
@@ -196,7 +197,7 @@ def _variance_of_a_round(pair: SeriesPair) -> float:
 
 
 def _paired_standard_error(pairs: Sequence[SeriesPair]) -> float:
-    """Return the standard error of B's mean less A's. Noise that hit both in the same round cancels."""
+    """Return the standard error of B's mean minus A's. Noise that hit both in the same round cancels."""
     a_errors = _errors_by_round([a for a, _ in pairs])
     b_errors = _errors_by_round([b for _, b in pairs])
     rounds = sorted({*a_errors, *b_errors})
@@ -207,7 +208,8 @@ def _paired_standard_error(pairs: Sequence[SeriesPair]) -> float:
 def _errors_by_round(all_series: Sequence[Series]) -> dict[int, float]:
     """Return how far each round pulls the mean of these series, which is 0 for a round that none has.
 
-    The errors are scaled so that their squares add up to the variance of that mean.
+    The errors are scaled so that their squares add up to the variance of that mean. Each series needs at
+    least two rounds.
     """
     errors: dict[int, float] = defaultdict(float)
     for series in all_series:
@@ -228,14 +230,14 @@ def _degrees_of_freedom(all_series: Sequence[Series]) -> float:
     series_counts = Counter(frozenset(series) for series in all_series)
     if len(series_counts) == 1:
         return len(all_series[0]) - 1
-    # The weighted sum of each series' centring matrix, with a line and a column for each round.
+    # The weighted sum of each series' centring matrix, with a row and a column for each round.
     matrix: dict[tuple[int, int], float] = defaultdict(float)
     for rounds, series_count in series_counts.items():
         count = len(rounds)
-        for line, column in itertools.product(rounds, repeat=2):
-            identity = 1.0 if line == column else 0.0
+        for row, column in itertools.product(rounds, repeat=2):
+            identity = 1.0 if row == column else 0.0
             centring = identity - 1 / count
-            matrix[line, column] += series_count * centring / (count * (count - 1))
-    trace = sum(value for (line, column), value in matrix.items() if line == column)
+            matrix[row, column] += series_count * centring / (count * (count - 1))
+    trace = sum(value for (row, column), value in matrix.items() if row == column)
     sum_of_squares = sum(value**2 for value in matrix.values())
     return trace**2 / sum_of_squares
