@@ -45,7 +45,7 @@ class Address:
 
     @property
     def is_loopback(self) -> bool:
-        """Whether the server is on this machine."""
+        """Whether the address is a loopback one, and so of this machine. No host name is looked up."""
         try:
             ip = ipaddress.ip_address(self.host)
         except ValueError:
@@ -63,7 +63,7 @@ def is_address(model: str) -> bool:
 
 
 def parse_address(typed: str) -> Address:
-    """Parse an address or raise an InputError, which never repeats it, since it can hold a password."""
+    """Parse an address or raise an InputError. The error never quotes the address: it may hold a password."""
     try:
         parts = urlsplit(typed)
         host = parts.hostname

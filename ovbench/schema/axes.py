@@ -66,7 +66,7 @@ def _weights(case: Case) -> str | None:
 
 
 def _recipe(case: Case) -> Recipe | None:
-    """Return how the case's model was exported, by ovbench or by another tool."""
+    """Return how the case's model was exported: by ovbench (`recipe`), or by another tool (`compression`)."""
     return case.model.recipe or case.model.compression
 
 
@@ -96,7 +96,7 @@ def _ratio(case: Case) -> float | None:
 
 def _symmetric(case: Case) -> bool | None:
     recipe = _recipe(case)
-    # Beside int4, only symmetric int8 is worth telling.
+    # An int4 model reports either value. Any other reports only True, since asymmetric is its usual form.
     if recipe and (recipe.symmetric or _int4_recipe(case)):
         return recipe.symmetric
     return None
@@ -230,7 +230,7 @@ def workload_traits(workload: Workload) -> Traits:
 
 
 def trait_word(trait: str, value: Scalar | None) -> str:
-    """Return the words for a trait's value in a name. They are empty for None, and KEY=VALUE for no axis."""
+    """Return the words for a trait's value in a name: "" for None, and KEY=VALUE if the trait has no axis."""
     if value is None:
         return ""
     axis = AXES.get(trait) or Axis(trait)
@@ -238,7 +238,7 @@ def trait_word(trait: str, value: Scalar | None) -> str:
 
 
 def comparable_text(value: object) -> str:
-    """Spell a property's value so that it is the same as it was asked for and as the runtime reports it."""
+    """Normalize a property's value, so that a requested one can be compared with the runtime's report."""
     text = str(value).lower()
     # A GPU calls the CPU's u8 cache i8.
     synonyms = {"true": "yes", "false": "no", "i8": "u8"}

@@ -27,13 +27,13 @@ class TurnInput(Frozen):
     """Whether a chat template was applied."""
     tokenize_ms: float | None = None
     template_date: str | None = None
-    """What stood for today's date, where the template asks for it."""
+    """The date that the chat template was given as today's, if it uses one."""
     made_up: str | None = None
-    """The text of a synthetic prompt of a given length, with the template. A long one lacks its middle."""
+    """The text of a prompt made for --input-tokens, with the template. A long text has its middle cut out."""
     messages: tuple[Message, ...] | None = None
     """The messages that a server's chat endpoint gets in place of the ids."""
     text: str | None = None
-    """The text that VLMPipeline or a completions endpoint gets in place of the ids. It may add a BOS."""
+    """The text that VLMPipeline or a completions endpoint gets in place of ids. Either may add a BOS."""
     as_written: "TurnInput | None" = None
     """The plain input, where this one starts with a new number in each trial to defeat a server's cache."""
 
@@ -58,6 +58,7 @@ class Demand(Frozen):
     without_driver_cache: bool = False
     """Whether to turn off a GPU or NPU driver's own cache of kernels, which would make a cold load warm."""
     draft_location: str | None = None
+    """The path of the draft model. The next two are those of the LoRA adapter and the compile cache."""
     lora_location: str | None = None
     compile_cache_location: str | None = None
 

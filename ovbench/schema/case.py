@@ -17,7 +17,8 @@ Mode = Literal["fixed", "eos"]
 """In fixed mode, exactly `max_new_tokens` are generated. In eos mode, an end token stops the answer."""
 LoraMode = Literal["auto", "fuse", "static", "static_rank", "dynamic"]
 Scalar = bool | int | float | str
-# The fields that are left out of the ids, as pydantic's `exclude` takes them. They say where files lie.
+# The fields that are left out of the ids, as pydantic's `exclude` takes them, since they hold paths.
+# `Case.id` adds the models back by their content.
 _NOT_IN_CASE_ID: dict[str, Any] = {"model": True, "speculation": {"draft"}, "lora": {"source", "name"}}
 _NOT_IN_WORKLOAD_ID: dict[str, Any] = {"prompt": {"images": {"__all__": {"path"}}}, "audio": {"path"}}
 
@@ -54,7 +55,7 @@ class Prompt(Frozen):
 class Speculation(Frozen):
     """The settings of speculative decoding, in which several draft tokens are checked in one step.
 
-    They come from a draft model, or else from a lookup in the prompt.
+    The draft tokens come from a draft model, or else from a lookup in the prompt.
     """
 
     tokens: int
@@ -82,7 +83,7 @@ class Case(Frozen):
     """A model with all the settings that are fixed when it is loaded."""
 
     label: str
-    """The name that the user gave to the model, or else its own. Several cases can share it."""
+    """The name that the user gave to the model, or else the model's own name. Several cases can share it."""
     model: ModelInfo
     device: str = "CPU"
     threads: int | None = None
@@ -107,6 +108,7 @@ class Case(Frozen):
         models = [self.model]
         if self.speculation and self.speculation.draft:
             models.append(self.speculation.draft)
+        # A model without files to hash, such as a server's, is known by its source and its export settings.
         contents = [model.content_hash or (model.source, model.recipe) for model in models]
         return content_id(settings, contents)
 
@@ -160,7 +162,7 @@ class Workload(Frozen):
     image_size: int | None = None
     """The side in pixels of a made-up square picture that is sent with the prompt."""
     json_schema: str | None = None
-    """The name of the prompt's schema."""
+    """The name of the JSON Schema whose text is in `prompt.json_schema`."""
     documents: tuple[str, ...] = ()
     """What a reranker ranks. Its query is the prompt."""
     audio: Media | None = None

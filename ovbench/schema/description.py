@@ -11,7 +11,10 @@ ServerKind = Literal["llama-server", "vllm", "model-server", "ollama", "plain"]
 Forcing = Literal["ignore_eos", "masked_eos", "none"]
 """How fixed mode gets its length: by running past end tokens, by forbidding them, or not at all."""
 FirstTokenTime = Literal["marked", "unseen"] | None
-"""Whether a server that holds text back told when the first token came. It is None for any other server."""
+"""For a server that buffers its text: "marked" if the time of the first token is known, else "unseen".
+
+It is None for any other server.
+"""
 _FLOAT_TYPES = ("f32", "f16", "bf16")
 
 
@@ -28,7 +31,7 @@ class Served(Frozen):
     has_tokenizer: bool = False
     """Whether it renders, encodes and decodes on request, and takes token ids as a prompt."""
     turn_end_token: str | None = None
-    """What its chat template closes an answer with, for a server that sends token ids."""
+    """The token with which its chat template ends an answer. It is set for a server that sends token ids."""
     turn_end_token_id: int | None = None
 
 
@@ -54,6 +57,7 @@ class Description(Frozen):
     effective: dict[str, str] = {}
     """The properties as the runtime reports them."""
     compile_cache_hit: bool | None = None
+    """Whether the compiled model came from the compile cache. None if there is no such cache."""
     driver_cache: Literal["off"] | None = None
     """The state of a GPU or NPU driver's own cache. None means that it was left as the driver has it."""
     pooling: Pooling | None = None

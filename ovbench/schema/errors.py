@@ -4,11 +4,11 @@ import re
 
 # The source file and line with which OpenVINO begins its messages.
 _LOCATION = re.compile(r"^(?:Exception from|Check '.*' failed at|\[[\d:]+\]) \S+:\d+:\s*", re.MULTILINE)
-_LONGEST_GIST = 600
+_LONGEST_MESSAGE = 600
 
 
 class OvbenchError(Exception):
-    """The work was started and could not be finished."""
+    """The base of our errors. Raised as it is, it means that work was started and could not be finished."""
 
     exit_code = 1
 
@@ -32,7 +32,7 @@ class BrokenModelError(InputError):
 
 
 class StatelessModelError(BrokenModelError):
-    """The model keeps no KV cache inside."""
+    """The model was exported without state, so it does not hold its own KV cache."""
 
 
 class UnsupportedGgufError(BrokenModelError):
@@ -40,7 +40,7 @@ class UnsupportedGgufError(BrokenModelError):
 
 
 class UnavailableError(OvbenchError):
-    """This backend, device or setting cannot give what was asked. The figure is null, for this reason."""
+    """This backend, device or setting cannot give what was asked. The figure is then reported as null."""
 
 
 class TooLongError(InputError):
@@ -61,9 +61,9 @@ def short_message(error: BaseException) -> str:
     if not message:
         message = str(error) or type(error).__name__
     line = " ".join(message.split())
-    if len(line) <= _LONGEST_GIST:
+    if len(line) <= _LONGEST_MESSAGE:
         return line
-    return line[: _LONGEST_GIST - len("...")] + "..."
+    return line[: _LONGEST_MESSAGE - len("...")] + "..."
 
 
 # The errors that keep their class when they are sent from one process to another.
@@ -87,6 +87,6 @@ def pack_error(error: Exception) -> dict[str, str]:
 
 
 def unpack_error(packed: dict[str, str]) -> OvbenchError:
-    """Rebuild the error that `pack_error` packed."""
+    """Rebuild the error that `pack_error` packed. A class not in `_SENT_CLASSES` becomes OvbenchError."""
     error_class = _CLASSES_BY_NAME.get(packed["kind"], OvbenchError)
     return error_class(packed["cause"], packed["fix"])

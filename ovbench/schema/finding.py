@@ -47,16 +47,18 @@ class Code:
     """The usual severity, which `with_severity` can change for one finding."""
     symptom: Symptom
     cause: str
+    """What leads to such a finding, in Markdown for the manual."""
     cure: str
     """What to do, which the manual shows beside `cause`. It is also a finding's default remedy."""
     bends_timings: bool = True
-    """Whether a warning of this kind stands in the way of naming the fastest case."""
+    """Whether a warning of this kind may distort timings, so that the report names no fastest case."""
     spoils_output: bool = False
-    """Whether a row with a warning of this kind has wrong output, so that a gate fails if it is new."""
+    """Whether a row with a warning of this kind has wrong output. A new one fails --fail-slower."""
     check: str | None = None
-    """The check of `doctor` that it fails."""
+    """The name of the check of `ovbench doctor` that such a finding fails, such as "files"."""
 
     def __post_init__(self) -> None:
+        # A copy from `with_severity` must not replace the declared code.
         CODES.setdefault(self.name, self)
 
     def with_severity(self, severity: Severity) -> Self:

@@ -1,4 +1,4 @@
-"""The most that is taken from a user, a model's files or a server. docs/limits.md states each."""
+"""Upper limits on what is accepted from a user, a model's files or a server. docs/limits.md explains each."""
 
 from collections.abc import Iterator
 
@@ -52,6 +52,7 @@ def has_too_many_values(json_text: str) -> bool:
 
     Ask this before parsing: as a Python object, a value takes up to thirty times the room of its text.
     """
+    # A text this short cannot hold too many, which saves counting.
     if len(json_text) <= MAX_JSON_VALUES:
         return False
     value_count = sum(json_text.count(mark) for mark in ",[{")

@@ -1,7 +1,11 @@
 """The stored types of a load test, in which a model gets many requests at once.
 
 A test has one or more "levels" of load. `Load` is what one level asks, and `LoadTest` is what became of each
-request. A "trace" is a recorded log of requests, which is played again.
+request. A "trace" is a recorded log of requests, which is played again. In place of a prompt's text, it may
+have "hash ids", one for each block of tokens, which show what prompts had in common.
+
+In a closed loop, each user sends a request once the last is answered. In an open loop, requests arrive on
+a schedule, however many are unanswered.
 """
 
 from typing import Literal
@@ -45,7 +49,7 @@ class Arrival(Frozen):
     input_tokens: int
     output_tokens: int
     blocks: tuple[int, ...] = ()
-    """The input's hash ids, numbered from 0 as they first appear. What follows them is the request's own."""
+    """The input's hash ids, renumbered from 0. Any tokens after these blocks are unique to the request."""
     block_tokens: int = BLOCK_TOKENS
     """How many tokens each of `blocks` stands for."""
 
@@ -66,6 +70,7 @@ class Load(Frozen):
     seed: int = 0
     slo: Slo | None = None
     speed: float | None = None
+    """How many times as fast as it was recorded the trace is played."""
     trace: tuple[Arrival, ...] = ()
     """The level's requests, in order. Its one workload then gives only their settings."""
 
@@ -84,7 +89,7 @@ class Request(Frozen):
     due_ms: float
     """The scheduled arrival. In a closed loop, when its user was free to ask."""
     sent_ms: float | None
-    """When it began to leave, which is after connecting."""
+    """When sending began, which is after connecting. None if it was never sent."""
     connect_ms: float | None = None
     """How long connecting took."""
     ended_ms: float

@@ -4,7 +4,7 @@ from ovbench.schema.base import Frozen, content_id
 
 
 class Limits(Frozen):
-    """The most that `ovbench devices --probe` got out of one device."""
+    """The peak memory bandwidth and arithmetic speed that `ovbench devices --probe` measured on a device."""
 
     device: str
     threads: int | None = None
@@ -61,6 +61,7 @@ class Environment(Frozen):
     """The Python installation that a worker runs in, and the devices that it sees."""
 
     versions: dict[str, str]
+    """The version of each package that matters, by its name."""
     devices: tuple[Device, ...] = ()
     variables: dict[str, str] = {}
     """Environment variables that are known to change speed."""

@@ -27,7 +27,10 @@ WORKER_FORMATS = ("ir", "gguf", "transformers")
 
 
 class Recipe(Frozen):
-    """How to store a model's weights. None leaves a choice to the exporter."""
+    """How to store a model's weights. None leaves a choice to the exporter.
+
+    After an export, the recipe is stored as it was "applied": with the choices that the exporter made.
+    """
 
     weights: Weights = "int8"
     group_size: int | None = None
@@ -36,9 +39,9 @@ class Recipe(Frozen):
     """The share of weights that become int4; the rest stay int8."""
     symmetric: bool | None = None
     compression: str | None = None
-    """How int4 is fitted to a text: a Compression, or another tool's mix. Once applied, plain is None."""
+    """The method for int4: a Compression, or another tool's mix. An applied recipe has None for "plain"."""
     calibration: str | None = None
-    """A hash of the calibration text."""
+    """A hash of the calibration text, to which methods such as AWQ fit the weights."""
     random_weights: bool = False
     protected: tuple[str, ...] = ()
     """Patterns for the layers that the export left with more bits, as optimum-intel advises for the model."""
@@ -52,7 +55,9 @@ class Footprint(Frozen):
     bytes_per_token: int
     """The size of all the weights, without an embedding table unless that is the output head too."""
     layer_parameters: int
+    """The number of weights in the model's layers, from which the arithmetic of a token is estimated."""
     has_experts: bool = False
+    """Whether it is a mixture of experts, in which a token uses only some of the weights."""
 
 
 class CacheLayout(Frozen):
@@ -77,6 +82,7 @@ class Activations(Frozen):
 
     per_token: int
     per_token_pair: int = 0
+    """The values that grow with the square of the length, such as the scores of unfused attention."""
     logits_per_token: int = 0
 
 
@@ -108,12 +114,15 @@ class ModelInfo(Frozen):
 
     @property
     def runs_in_worker(self) -> bool:
-        """Whether our worker holds the model, so that its memory, libraries and settings are the model's."""
+        """Whether our worker process loads the model, which is true unless a server runs it.
+
+        Only then do the worker's memory, libraries and settings say anything about the model.
+        """
         return self.format in WORKER_FORMATS
 
     @property
     def is_on_this_machine(self) -> bool:
-        """Whether it runs here, in our worker or in a local server."""
+        """Whether it runs on the machine that measures it: in our worker, or in a local server."""
         return self.format != "server" or parse_address(self.source).is_loopback
 
     @property

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from ovbench.schema.model import Kind
 
-# model.py has these too, but it imports pydantic. A test holds the two together.
+# model.py has these kinds too, but it imports pydantic. A test checks that the two agree.
 _LANGUAGE: tuple[Kind, ...] = ("text", "vision")
 _RETRIEVAL: tuple[Kind, ...] = ("embedding", "reranking")
 ANY_KIND: tuple[Kind, ...] = (*_LANGUAGE, *_RETRIEVAL, "speech")
@@ -39,7 +39,7 @@ class Option:
     is_path: bool = False
     """It may name a file or a folder, which is looked for beside a plan file and may move before --resume.
 
-    Its content therefore has to be part of the id of a case, a workload or an evaluation.
+    Since the path may change, the file's content has to be part of the id of a case, workload or evaluation.
     """
     is_labelled: bool = False
     """LABEL= may stand before a value."""

@@ -80,7 +80,7 @@ def _as_sequence(value: object) -> object:
     """Wrap a single value in a tuple, and refuse a sequence that is too long."""
     if not isinstance(value, list | tuple | range):
         return (value,)
-    # len() would overflow on a huge range.
+    # A slice tests the length, since len() would overflow on a huge range.
     if value[MAX_WORKLOADS:]:
         raise ValueError(f"should have at most {MAX_WORKLOADS:,} values")
     return value
@@ -111,6 +111,7 @@ def _require_utf8(value: Scalar) -> Scalar:
 
 
 def _refuse_bool(value: object) -> object:
+    """Refuse true and false, which pydantic would take for 1 and 0."""
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return value
@@ -202,9 +203,9 @@ class Plan(Frozen):
     seed: Annotated[Whole, Field(lt=2**32)] = 0
 
     speed: bool = True
-    """Whether the cases are timed. Without it, they are only scored."""
+    """Whether the cases are timed. If false, only their quality is scored."""
     quality: bool = False
-    """Whether to score the cases too. Any of the next fields implies it."""
+    """Whether to score the cases too. Any field from here to `max_quality_loss` implies it."""
     text: Name | None = None
     choices: Name | None = None
     tasks: Swept[Name] = ()
@@ -385,7 +386,9 @@ def _explain(error: ErrorDetails, name: Callable[[str], str], known: Iterable[st
         return InputError(f"{setting} is missing.", "Give it a value.")
     if error["type"] in ("too_short", "string_too_short") or value == "":
         return InputError(f"{option} is empty.", "Give it a value.")
-    problem = problem.split(", unable to")[0].replace("a valid boolean", "on or off")
+    # pydantic ends some errors with a clause such as ", unable to parse string as an integer".
+    problem, _, _ = problem.partition(", unable to")
+    problem = problem.replace("a valid boolean", "on or off")
     if isinstance(value, str) and "," in value:
         problem += '. In a plan, write a list as [1, 2] or ["a", "b"]'
     return InputError(f"{setting} cannot be {excerpt(str(value))}.", f"It {problem}.")

@@ -16,7 +16,10 @@ EvaluationKind = Literal["text", "choices", "task", "divergence", "greedy"]
 
 
 class Evaluation(Frozen):
-    """One thing that every case is scored on. The data itself is not stored."""
+    """One thing that every case is scored on, such as a text or a set of questions. Its data is not stored.
+
+    `limit`, `window` and `stride` are the options of those names.
+    """
 
     kind: EvaluationKind
     name: str
@@ -42,6 +45,7 @@ class TextScore(Frozen):
     """The log-probability of every token but the first."""
     reference_log_probs: tuple[float, ...] | None = None
     scored_bytes: int
+    """The size of the text that was scored, for bits per byte."""
     window: int
     stride: int
     tokens_hash: str
@@ -104,6 +108,7 @@ class Unavailable(Frozen):
 
 
 Result = TextScore | Divergence | GreedyOutputs | ChoiceScore | TaskScore | Unavailable
+"""What scoring gave. The field `of` tells the types apart in a stored trial."""
 
 
 class Score(Frozen):

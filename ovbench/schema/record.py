@@ -19,8 +19,9 @@ from ovbench.schema.trial import Trial
 Goal = Literal["decode", "ttft", "throughput"]
 GOAL_KEYS: dict[Goal, str] = {"decode": "decode_tok_s", "ttft": "ttft_ms", "throughput": "total_tok_s"}
 FORMAT_VERSION = 3
-"""The version goes up whenever the last release could not read what is written, so that it says "newer"."""
+"""Raise this whenever the last release could not read what is written. It then reports a newer format."""
 Status = Literal["running", "complete", "failed", "interrupted"]
+"""A run that was killed stays "running". A "failed" one ran to its end, but a case or a trial failed."""
 
 CASE_SKIPPED = Code(
     "case-skipped",
@@ -81,9 +82,9 @@ class Schedule(Frozen):
     """How much is measured. It is stored, so that a resumed run goes on as it began."""
 
     rounds: int | None = None
-    """The number of fresh processes for each case. None while a pilot or the budget has yet to decide."""
+    """The number of fresh processes for each case. None until the first rounds or the budget decide it."""
     repeats: int | None = None
-    """The trials of each workload in one process. None until the length of the first has decided."""
+    """The trials of each workload in one process. None until the first trials' duration decides it."""
     alternated: bool = False
     """Whether a round's cases were loaded together as far as they fitted, and took turns trial by trial."""
     sets_aside: bool = False
@@ -96,10 +97,10 @@ class Schedule(Frozen):
     It is false once a resumed run has added cases or made up for failed trials, long after the others.
     """
     rounds_needed: int | None = None
-    """The number of rounds that --precision takes, as the pilot found it."""
+    """The number of rounds that --precision takes, as estimated from the first rounds."""
 
     def is_extra(self, repeat: int) -> bool:
-        """Tell whether a trial with this `repeat` number only made up for a disturbed one."""
+        """Tell whether a trial with this `repeat` number is an unscheduled rerun of a disturbed one."""
         return repeat > (self.repeats or 1)
 
 
@@ -111,7 +112,7 @@ class CaseFinding(Frozen):
 
 
 class Assignment(Frozen):
-    """What one host of a fleet was given, and how far it came."""
+    """What one host of a fleet was given, and how far it came. `Fleet` explains `group` and `share`."""
 
     host_id: str
     group: str
@@ -124,7 +125,10 @@ class Assignment(Frozen):
 
 
 class Fleet(Frozen):
-    """How a run was spread over several hosts."""
+    """How a run was spread over several hosts.
+
+    A "share" is a part of the cases that one host runs, and a "group" is a set of identical hosts.
+    """
 
     request: str
     """A hash of the settings and of the content of the files, which a resumed run has to match."""
@@ -153,7 +157,7 @@ class RunRecord(Frozen):
     cases: dict[str, Case] = {}
     workloads: dict[str, Workload] = {}
     exams: dict[str, Evaluation] = {}
-    """The evaluations that the quality feature scores each case on."""
+    """The evaluations on which each case's quality is scored."""
     reference: ModelInfo | None = None
     """The model that the timed trials of an embedding model or a reranker are held against."""
     loads: dict[str, Load] = {}
@@ -161,11 +165,12 @@ class RunRecord(Frozen):
     findings: tuple[Finding, ...] = ()
     """The findings that cannot be derived from the trials, such as a combination that was skipped."""
     model_findings: tuple[CaseFinding, ...] = ()
+    """The findings from the checks of each model before anything was measured."""
     fleet: Fleet | None = None
 
     @property
     def kind(self) -> Kind:
-        """The kind of its first model. All its models run in one pipeline."""
+        """The kind of its first model, or "text" without any. A run's models are all of comparable kinds."""
         if not self.cases:
             return "text"
         first_case = next(iter(self.cases.values()))
@@ -178,6 +183,7 @@ class RunRecord(Frozen):
         if self.plan is None:
             return False
         # `compare` has no --resume, since late trials would be unpaired.
+        # The stored command begins with the program's name.
         words = self.command or ()
         is_compare = len(words) > 1 and words[1] == "compare"
         return not is_compare

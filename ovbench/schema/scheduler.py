@@ -75,7 +75,7 @@ class Scheduler(Frozen):
 def _is_on(switch: bool | None, settings: Frozen | None) -> bool:
     """Tell whether a feature is on. Where its switch is not given, having settings for it turns it on.
 
-    llm_bench does the same. GenAI by itself would pass over such settings in silence.
+    OpenVINO's own llm_bench does the same. GenAI by itself would silently ignore such settings.
     """
     if switch is None:
         return settings is not None

@@ -18,6 +18,7 @@ from ovbench.schema.options import OPTIONS
 # C0 and C1 controls but tab and newline, the marks that reorder text, and halves of surrogate pairs.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
+# The options whose value is sent to the model, such as --prompt.
 _TEXT_OPTIONS = [option for option in OPTIONS.values() if option.is_text]
 _TEXT_FLAGS = list(itertools.chain.from_iterable(option.flags for option in _TEXT_OPTIONS))
 _TEXT_FLAGS_WITH_VALUE = tuple(f"{flag}=" for flag in _TEXT_FLAGS)
@@ -71,6 +72,7 @@ def mark_model_texts(words: Sequence[str]) -> list[bool]:
 
     That is the value of an option such as --prompt, either after it or joined to it by =.
     """
+    # The empty string stands before the first word.
     return [
         previous in _TEXT_FLAGS or word.startswith(_TEXT_FLAGS_WITH_VALUE)
         for previous, word in itertools.pairwise(["", *words])

@@ -23,8 +23,8 @@ Phase = Literal["warm-up", "as-written", "measured", "short"]
 """Why a trial was run.
 
 A "short" trial generates only the start of a measured one, and may take its place in the schedule. Where the
-measured prompts are varied to defeat a server's cache, the one "as-written" gives the row its text, and no
-timing.
+measured prompts are varied to defeat a server's cache, an "as-written" trial sends the unchanged prompt. Its
+answer is shown, and its timing is not used.
 """
 TIMED_PHASES = ("measured", "short")
 FinishReason = Literal["stop", "length", "cancelled", "repetition"]
@@ -39,7 +39,7 @@ class Imported(Frozen):
     figures: dict[str, int | float]
     """Its figures, by the keys and definitions of our metrics. What the tool does not report is absent."""
     row_values: dict[str, Scalar | None] = {}
-    """What the file says, or leaves unknown, where a row would otherwise show one of our defaults."""
+    """Values that replace our defaults in its row. None stands for a setting that the file does not give."""
     claimed_tok_s: float | None = None
     """The tool's own throughput, where that is not what its times give."""
     maybe_cached: bool = False
@@ -53,7 +53,7 @@ class Output(Frozen):
     token_count: int
     finish_reason: FinishReason
     end_token_at: int | None = None
-    """The number of tokens up to and including the first end token, or the last of a stop string."""
+    """The number of tokens up to and including the first end token, or the token that ends a stop string."""
     end_token: str | None = None
     """The text of the token at `end_token_at`."""
     text: str
@@ -61,7 +61,7 @@ class Output(Frozen):
     answer: str
     """The text up to `end_token_at`, without the reasoning that a server sent apart."""
     tail: str | None = None
-    """What was forced after the end token, with special tokens spelled out."""
+    """The text that fixed mode forced after the end token, with special tokens spelled out."""
 
 
 class Exchange(Frozen):
@@ -75,7 +75,10 @@ class Exchange(Frozen):
     counts_estimated: bool = False
     """Whether the server sent no token counts, or ones that cover only part of the stream."""
     steps_estimated: bool = False
-    """Whether its chunks were not one token each. Unless it told, `step_tokens` go by the text's length."""
+    """Whether the server's chunks were not one token each.
+
+    Unless the server counted each chunk's tokens, `step_tokens` are then estimated from the text's length.
+    """
     first_token_time: FirstTokenTime = None
     server_cpu_s: float | None = None
     """The CPU time of a server on this machine whose processes could be seen."""
@@ -102,10 +105,10 @@ class Generation(Frozen):
     vision_ms: float | None = None
     """The part of the first step that turned pictures into embeddings."""
     grammar_compile_ms: float | None = None
-    """What this process took to compile the prompt's schema when it first met it, mostly in a warm-up."""
+    """The time this process took to compile the prompt's JSON Schema at first use, mostly in a warm-up."""
     templated: bool = False
     template_date: str | None = None
-    """What stood for today's date, where the template asks for it."""
+    """The date that the chat template was given as today's, if it uses one."""
     stop_token_ids: tuple[int, ...] | None = None
     clock: Literal["runtime", "client"] = "runtime"
     """Who timed the steps: the runtime, or we as a server's client."""
@@ -118,7 +121,7 @@ class Generation(Frozen):
     """How many of the `drafted_tokens` of speculative decoding the model accepted."""
     device_memory_mb: float | None = None
     made_up_prompt: str | None = None
-    """What --input-tokens sent, on the first repeat. A long one lacks its middle."""
+    """The text that --input-tokens sent, stored on the first repeat. A long text has its middle cut out."""
     exchange: Exchange | None = None
     """The details of the request, where a server generated."""
 
@@ -147,6 +150,7 @@ class Retrieval(Calls):
     cosine_min: float | None = None
     """The lowest cosine similarity between an embedding and the reference model's."""
     ranking: tuple[int, ...] | None = None
+    """The indexes of a reranker's documents, the best first."""
     reference_ranking: tuple[int, ...] | None = None
 
 
@@ -159,7 +163,7 @@ class Segment(Frozen):
     loudness_range_db: float | None = None
     """The range of its sound, from the quiet moments to the loudest. None where it is too short to tell."""
     sound_repeats: bool = False
-    """Whether the window that begins with it is one short clip, played again and again."""
+    """Whether the window of audio that begins with this segment is one short clip, played again and again."""
 
 
 class Transcription(Calls):
@@ -177,6 +181,7 @@ class Transcription(Calls):
 class Failure(Frozen):
     kind: Literal["failure"] = "failure"
     cause: Literal["error", "crash", "timeout"]
+    """A "crash" means that our worker process died, also where it was only the client of a server."""
     stage: Literal["load", "warm-up", "generate", "score"]
     message: str
 
@@ -243,7 +248,7 @@ class Trial(Frozen):
     contention: Contention | None = None
     energy_j: float | None = None
     copy_of: str | None = None
-    """If set, this trial did not run, but is a copy of one of that workload, which was the same work."""
+    """If set, this trial did not run. It copies a trial of the workload with this id: the same work."""
     payload: Annotated[
         Generation | Retrieval | Transcription | Failure | Score | LoadTest | Imported,
         Field(discriminator="kind"),
@@ -255,7 +260,7 @@ class Trial(Frozen):
 
     @property
     def schedule_key(self) -> tuple[str, str, str, int, int, int]:
-        """Its place in the schedule, which a trial that runs it again has too."""
+        """Its slot in the schedule. A trial that --resume runs again has the same key."""
         return self.host_id, self.case_id, self.workload_id, self.round, self.repeat, self.turn
 
 
@@ -267,7 +272,7 @@ def seconds_between(first: Trial, later: Trial) -> float:
 
 def unresolved_failures(trials: Iterable[Trial]) -> list[Trial]:
     """Return the failed trials that --resume has not run again."""
-    # A brief warm-up has the slot of the trial that it comes before. A full one is repeat 0.
+    # A brief warm-up is left out, since it shares the key of the trial after it. A full one is repeat 0.
     scheduled = [trial for trial in trials if trial.phase in TIMED_PHASES or trial.repeat == 0]
     latest = {trial.schedule_key: trial for trial in scheduled}
     return [trial for trial in latest.values() if isinstance(trial.payload, Failure)]
@@ -304,7 +309,7 @@ def why_steps_are_wrong(generation: Generation) -> str | None:
 def speculation_counts(
     lengths: Sequence[int], step_tokens: Sequence[int], drafted: int, accepted: int
 ) -> tuple[int, int] | None:
-    """Return the numbers of drafted and of accepted tokens of speculative decoding, with the last step.
+    """Return the numbers of drafted and of accepted tokens of speculative decoding, last step included.
 
     `lengths` are those of the batch's outputs. `drafted` and `accepted` may lack the last step, as the
     runtime's counts do. Return None if they cannot be completed, as where the sequences took different steps.
