@@ -1,4 +1,8 @@
-"""The conclusion: a result in a few sentences, with every caveat that a reader needs before quoting it."""
+"""The conclusion: a result in a few sentences, with every caveat that a reader needs before quoting it.
+
+A case is a model with its device and settings. The contenders are the cases that are ranked: they have no
+error, and ran the same workloads. A `Rank` orders the sentences, and is unrelated to that ranking.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -29,7 +33,7 @@ def conclude(subject: Subject, parts: Sequence[Part]) -> list[Statement]:
 
 def _unranked_case_caveats(subject: Subject) -> Iterator[Statement]:
     """Name the cases that are not ranked, because they had an error or ran other prompts than the rest."""
-    # Where no case is free of errors, this has to come before any figure.
+    # Where every case has an error, these caveats have to come before any figure.
     rank = Rank.LEFT_OUT if subject.error_free else Rank.FAILURE
     has_ranking = len(subject.contenders) > 1
 

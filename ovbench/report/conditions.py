@@ -17,19 +17,20 @@ _MOST_CPUS = 3
 _MODE_WORDS = {"fixed": "fixed length", "eos": "stopping at the end token"}
 
 
-def setting(analysed: Analysed, shown: Sequence[Row] = ()) -> str:
-    """Say what ran where: the model, machines and runtimes of the `shown` rows, or else of all rows."""
+def what_ran_where(analysed: Analysed, shown: Sequence[Row] = ()) -> str:
+    """Name the model, machines and runtimes of the `shown` rows, or else of all rows."""
     rows = shown or analysed.exported_rows
     facts = [*_model_facts(rows), *_machine_facts(analysed, rows), *_runtime_facts(analysed, rows)]
     if analysed.selection:
+        # These are the conditions of --where.
         facts.append(f"only {' and '.join(analysed.selection)}")
     return " · ".join(facts)
 
 
 def caption(analysed: Analysed, shown: Sequence[Row] = ()) -> str:
-    """Return the line for a chart: the `setting`, then the precision, the lengths and every warning."""
+    """Return the line for a chart: `what_ran_where`, then the precision, the lengths and every warning."""
     rows = shown or analysed.exported_rows
-    facts = [setting(analysed, rows), _precision(rows), _lengths(rows), *_warnings(analysed, rows)]
+    facts = [what_ran_where(analysed, rows), _precision(rows), _lengths(rows), *_warnings(analysed, rows)]
     return " · ".join(fact for fact in facts if fact)
 
 
@@ -50,7 +51,7 @@ def _model_facts(rows: Sequence[Row]) -> Iterator[str]:
 def _local_hosts(rows: Sequence[Row]) -> set[str]:
     """Return the names of the hosts of local rows.
 
-    Our machine and OpenVINO say nothing about a server, or about another tool's rows.
+    The host and the OpenVINO version that we recorded do not describe a server, or another tool's rows.
     """
     return {row["host"] for row in rows if row.runs_in_worker and not row.is_imported}
 
@@ -89,7 +90,7 @@ def _openvino_versions(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]
 
 
 def _servers(rows: Sequence[Row]) -> list[str]:
-    """Name each server with its model file. A "plain" one is of no kind that we know, and is left out."""
+    """Name each kind of server with its model file. An unrecognised kind ("plain") is left out."""
     servers = []
     for row in rows:
         if row["server"] in (None, "plain"):
@@ -145,7 +146,10 @@ def _lengths(rows: Sequence[Row]) -> str:
 
 
 def _warnings(analysed: Analysed, rows: Sequence[Row]) -> Iterator[str]:
-    """Name each error, warning or looping answer of the rows' cases, with those cases unless that is all."""
+    """Name each error, warning or looping answer, and the cases that it concerns unless it concerns all.
+
+    A finding that names no rows concerns every case.
+    """
     case_name = case_namer(rows, short=True)
     # A place is the pair of a host's name and a case's name.
     name_by_place = {row.place: case_name(row) for row in rows}

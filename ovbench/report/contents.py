@@ -1,6 +1,8 @@
 """What a report says, in whatever form it is shown: its conclusion and its sections. Start reading here.
 
-The result's pipeline and each feature that it used contribute a `Part`, with their own sentences and tables.
+The pipeline is the code for the result's kind of model, and a feature is an optional ability such as quality
+scoring. Each contributes a `Part`, with its own sentences and tables. The overview is the main table, with a
+line for each case (a model with its device and settings).
 """
 
 from collections.abc import Sequence
@@ -46,7 +48,7 @@ class Report(Subject):
 
     @cached_property
     def sections(self) -> list[Section]:
-        """The overview, then the other sections that come before the findings, and then the rest."""
+        """All sections: the overview, the others that stand before the findings (`leads`), then the rest."""
         sections = []
         if self.overview:
             sections.append(Section(OVERVIEW, [self.overview.table], self.overview.legend, leads=True))
@@ -68,6 +70,7 @@ class Report(Subject):
         return pipeline.glance(self)
 
     def _adds_to_tables(self, part: Part) -> bool:
+        """Tell whether a part has a cell for the overview, or a section of its own."""
         for summary in self.summaries:
             if list(part.overview(self.analysed, summary)):
                 return True
@@ -94,6 +97,7 @@ class Report(Subject):
 
 def _title(analysed: Analysed, question: str) -> str:
     """Put the names of the models before the question that the report answers."""
+    # A run that stopped before its first trial has no rows, but its record has the cases.
     cases = [row.case for row in analysed.all_rows] or analysed.record.cases.values()
     # A label of tune or compare, such as "tuned" or "B", may say nothing of the model.
     models = [case.model.name or case.label for case in cases]
@@ -120,6 +124,7 @@ def _summary_record(summary: CaseSummary) -> dict[str, Any]:
 
 
 def _figure_with_interval(summary: CaseSummary, key: str) -> dict[str, Any]:
+    """Return a figure and its interval from the row that gives it for the case. Without one, all are None."""
     names = (key, f"{key}_low", f"{key}_high")
     row = summary.leads.get(key)
     if row is None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.report.conditions import setting
+from ovbench.report.conditions import what_ran_where
 from ovbench.report.contents import Report
 from ovbench.report.part import Section
 from ovbench.report.provenance import provenance, reproduction
@@ -18,7 +18,8 @@ _MARKUP = re.compile(
     r"|#(?=\s*$)"  # A hash that would close a heading.
     r"|:(?=//)|(?<=www)\."  # What would make a link of an address.
 )
-# It ends where a backslash keeps a line from starting a block: after the "1" of "1.", or before #, + or -.
+# The start of a line that would open a list or a heading. The match ends where the backslash has to go:
+# after the "1" of "1.", or before #, + or -.
 _BLOCK_START = re.compile(r"^(?:\d+(?=[.)](?:\s|$))|(?=[#+-]))")
 
 
@@ -55,7 +56,7 @@ def markdown_findings(findings: Sequence[Finding]) -> str:
 
 
 def _code_block(text: str) -> str:
-    """Indent a text as code. Unlike a fence, that has no end mark that the text could hold."""
+    """Indent a text as code. A fence would not do, since the text could contain its closing mark."""
     return "    " + printable(text).replace("\n", "\n    ")
 
 
@@ -68,7 +69,7 @@ def _section_blocks(sections: Iterable[Section]) -> Iterator[str]:
 
 
 def _provenance_blocks(analysed: Analysed) -> Iterator[str]:
-    """Say how each result was measured and how to repeat it. Only merged results have names."""
+    """Say how each result was measured and how to repeat it. Results have names only when merged."""
     for name, result in analysed.results.items():
         if name:
             yield f"### {escape(name)}"
@@ -87,15 +88,17 @@ def summary_markdown(report: Report) -> str:
     blocks = [
         "# ovbench results",
         _paragraph(report.title),
-        _paragraph(setting(analysed)),
+        _paragraph(what_ran_where(analysed)),
         _paragraph(" ".join(report.conclusion)),
     ]
     if report.code:
         blocks.append(_code_block(report.code))
-    blocks += _section_blocks(section for section in report.sections if section.leads)
+    sections_before_findings = [section for section in report.sections if section.leads]
+    sections_after_findings = [section for section in report.sections if not section.leads]
+    blocks += _section_blocks(sections_before_findings)
     if analysed.findings:
         blocks += ["## Findings", markdown_findings(analysed.findings)]
-    blocks += _section_blocks(section for section in report.sections if not section.leads)
+    blocks += _section_blocks(sections_after_findings)
     blocks.append("## How it was measured")
     blocks += _provenance_blocks(analysed)
     return "\n\n".join(block for block in blocks if block) + "\n"

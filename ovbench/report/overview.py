@@ -1,7 +1,11 @@
 """The overview, a report's main table: a line for each case, with speed, memory and quality side by side.
 
-A case has a row of figures for each workload that it ran, and its `lead` row stands for it here. Only the
-time to first token (TTFT) gets a column for each workload. With --columns, the user chooses the keys instead.
+A case is a model with its device and settings. It has a row of figures for each workload (a prompt with its
+lengths), and one of those rows, its `lead`, stands for it here. Only the time to first token (TTFT) gets a
+column for each workload. With --columns, the user chooses the keys instead.
+
+"Line" always means a line of this table, and "row" a row of the result. A case is `ranked` if it ran the
+workloads that the cases share.
 """
 
 from collections.abc import Iterator, Sequence
@@ -28,9 +32,10 @@ _LONGEST_WORKLOAD_NAME = 24
 # Cases can differ in these although the user did not sweep them.
 _IMPLICIT_SETTINGS = ("weights", "threads", "attention", "inference_precision", "kv_precision")
 _MEMORY_KEYS = ("peak_rss_mb", "device_memory_mb", "size_mb")
-# One of these in --columns gives each workload a line of its own.
+# One of these keys in --columns gives each workload a line of its own.
 _WORKLOAD_KEYS = ("input_tokens", "workload", "prompt_id")
-# These, and the keys with these suffixes, have one value for a whole case, which its default cells hold.
+# The following keys, and keys with the following suffixes, have one value for a whole case.
+# --columns takes that value from the case's default cells, not from a row.
 _CASE_KEYS = ("loops_in", "perplexity", "perplexity_change", "acc")
 _COMPARISON_SUFFIXES = ("_speedup", "_verdict")
 
@@ -39,7 +44,7 @@ _COMPARISON_SUFFIXES = ("_speedup", "_verdict")
 class Overview:
     table: Table
     records: list[Values]
-    """The lines of overview.csv."""
+    """The lines of overview.csv, and of the workbook's first sheet."""
     legend: str
 
 
@@ -94,6 +99,7 @@ def overview_of(subject: Subject, parts: Sequence[Part]) -> Overview | None:
     csv_columns = list(zip(*lines, strict=True))
     table_columns = csv_columns
     if not subject.columns:
+        # Empty columns are dropped everywhere, and those that are not `is_usual` stay only in the records.
         csv_columns = [column for column in csv_columns if _has_content(column)]
         table_columns = [column for column in csv_columns if column[0].is_usual]
     legend = _legend(subject, ttft, lines, table_columns)
@@ -108,13 +114,18 @@ def _as_table(columns: Sequence[Sequence[Cell]]) -> Table:
     headings = []
     numeric = []
     for column in columns:
-        first_values = [next(iter(cell.values.values())) for cell in column]
         headings.append(column[0].heading)
-        numeric.append(any(map(is_number, first_values)))
+        numeric.append(any(_is_numeric(cell) for cell in column))
     lines = []
     for cells in zip(*columns, strict=True):
         lines.append([cell.text for cell in cells])
     return Table(headings, numeric, lines)
+
+
+def _is_numeric(cell: Cell) -> bool:
+    """Tell whether a cell shows a number. Of several values, such as an interval's, the first decides."""
+    first_value = next(iter(cell.values.values()))
+    return is_number(first_value)
 
 
 def _as_records(columns: Sequence[Sequence[Cell]]) -> list[Values]:
@@ -169,7 +180,7 @@ def figure_cell(row: SpeedRow | None, key: str) -> Cell:
 
 
 def _case_cells(summary: CaseSummary, keys: Sequence[str], ttft: _TtftColumns) -> Iterator[Cell]:
-    """Yield a case's cells for these keys. Memory is the most over its rows, and TTFT has several cells."""
+    """Yield a case's cells for these keys. Memory is its highest in any row, and TTFT may take several."""
     for key in keys:
         metric = metric_of(key)
         if key == "ttft_ms":
@@ -182,6 +193,7 @@ def _case_cells(summary: CaseSummary, keys: Sequence[str], ttft: _TtftColumns) -
 
 def _ttft_cells(summary: CaseSummary, ttft: _TtftColumns) -> Iterator[Cell]:
     row_by_workload = {row["workload"]: row for row in one_row_per_workload(summary.side.rows)}
+    # A single column shows the TTFT that the case is ranked by, even if the case ran other workloads.
     has_one_column = len(ttft.headings) == 1
     for workload, heading in ttft.headings.items():
         row = summary.leads.get("ttft_ms") if has_one_column else row_by_workload.get(workload)
@@ -212,7 +224,7 @@ def _requested_lines(
             if key in whole_case_cells:
                 line.append(whole_case_cells[key])
             elif not is_key(key):
-                # No row has it, and this result lacks it, as one with a single case lacks a speed-up.
+                # This result lacks that figure of a whole case, as a single case lacks a speed-up.
                 line.append(figure_cell(None, key))
             elif row:
                 line.append(_workload_cell(row, key, summary))
@@ -222,11 +234,15 @@ def _requested_lines(
 
 
 def _workload_cell(row: SpeedRow, key: str, summary: CaseSummary) -> Cell:
-    """Make a cell for a line of one workload. A figure of a process that ran several is marked as shared."""
+    """Make a cell for the line of one workload.
+
+    A figure of a whole process, such as peak memory, is marked "shared" if that process ran other workloads.
+    """
     cell = figure_cell(row, key)
     if not metric_of(key).of_process or row[key] is None:
         return cell
-    workloads = {other["workload"] for other in summary.side.rows if other.process_ids & row.process_ids}
+    same_process_rows = [other for other in summary.side.rows if other.process_ids & row.process_ids]
+    workloads = {other["workload"] for other in same_process_rows}
     if len(workloads) == 1:
         return cell
     note = "Shared: of a process that ran several workloads. --isolate gives each its own."
@@ -267,12 +283,13 @@ def _default_cells(subject: Subject, parts: Sequence[Part], ttft: _TtftColumns) 
 
 
 def _speed_keys(kind: Kind) -> list[str]:
-    """Return the figures to show for a kind of model. The main one comes last, next to its interval."""
+    """Return the figures to show for a kind of model. The main one, which ranks the cases, comes last."""
     main = main_key(kind)
     keys = []
     for metric in trial_metrics(kind):
         if (metric.in_overview or metric.headline) and metric.key != main:
             keys.append(metric.key)
+    # The column of the main figure's interval follows.
     return [*keys, main]
 
 
@@ -304,7 +321,12 @@ def _differs_without_showing(summaries: Sequence[CaseSummary], key: str) -> bool
     values = {summary.lead[key] for summary in with_value}
     if len(values) < 2:
         return False
-    return any(trait_word(key, summary.lead[key]) not in summary.first["case"] for summary in with_value)
+    for summary in with_value:
+        value_in_words = trait_word(key, summary.lead[key])
+        case_name = summary.first["case"]
+        if value_in_words not in case_name:
+            return True
+    return False
 
 
 def _legend(

@@ -10,7 +10,7 @@ from pathlib import Path
 import jinja2
 
 from ovbench.analysis.analysed import Analysed
-from ovbench.report.conditions import setting
+from ovbench.report.conditions import what_ran_where
 from ovbench.report.contents import Report
 from ovbench.report.part import PromptOutputs
 from ovbench.report.provenance import provenance, reproduction
@@ -19,10 +19,11 @@ from ovbench.schema.trial import UNKNOWN
 from ovbench.schema.version import __version__
 from ovbench.store.writer import disk_errors
 
+# A table starts with so many rows, and the page's script adds more on request.
 ROWS_AT_A_TIME = 100
 MOST_OUTPUTS = 1000
 _MOST_FINDINGS = 500
-# So many are shown at first, and the rest are folded.
+# So many findings and prompts are shown at first, and the rest are folded.
 _OPEN_FINDINGS = 8
 _OPEN_PROMPTS = 6
 _TITLE_WITHIN_BYTES = 1024
@@ -66,11 +67,13 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
     all_prompts: list[PromptOutputs] = []
     for part in report.parts:
         all_prompts += part.outputs(analysed)
-    prompts, outputs_left_out = _limit_outputs(
-        prompt for prompt in all_prompts if not prompt.beside_reference
-    )
-    passages, _ = _limit_outputs(prompt for prompt in all_prompts if prompt.beside_reference)
+    timed_prompts = [prompt for prompt in all_prompts if not prompt.beside_reference]
+    prompts, outputs_left_out = _limit_outputs(timed_prompts)
+    # A passage is a text that both the cases and a reference model continued, to compare their quality.
+    all_passages = [prompt for prompt in all_prompts if prompt.beside_reference]
+    passages, _ = _limit_outputs(all_passages)
 
+    # For the section "How it was measured": each result's name, its facts, and how to repeat it.
     methods = []
     for name, result in analysed.results.items():
         methods.append((name, provenance(result), reproduction(result.record)))
@@ -78,11 +81,11 @@ def render_page(report: Report, pictures: Sequence[Picture], notes: Sequence[str
     template = page_templates().get_template("page.html")
     page = template.render(
         script=script,
-        # The page's policy lets this one script run, and no other.
+        # The page's Content Security Policy lets this one script run, and no other.
         script_hash=_base64(hashlib.sha256(script.encode()).digest()),
         title=report.title,
         columns=report.columns,
-        caption=setting(analysed),
+        caption=what_ran_where(analysed),
         day=_day_or_result_count(analysed),
         conclusion=report.conclusion,
         code=report.code,

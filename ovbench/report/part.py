@@ -1,7 +1,8 @@
 """What a pipeline or a feature adds to a report, beside what it adds to the analysis.
 
+A pipeline is the code for one kind of model, and a feature is an optional ability such as quality scoring.
 Each declares one `Part`, whose functions the report calls. The other classes here are what those return.
-The overview is the report's main table, with a line for each case.
+The overview is the report's main table, with a line for each case (a model with its device and settings).
 """
 
 from collections.abc import Callable, Iterable, Mapping
@@ -28,9 +29,9 @@ class Section:
     tables: list[Table]
     legend: str
     leads: bool = False
-    """Whether it stands with the overview, before the findings."""
+    """Whether the section stands with the overview, before the findings (errors, warnings and notes)."""
     is_detail: bool = False
-    """Whether the overview has its main figures, so that the terminal shows it only with --verbose."""
+    """Whether the terminal shows the section only with --verbose, as the overview has its main figures."""
 
 
 class Cell(NamedTuple):
@@ -39,11 +40,11 @@ class Cell(NamedTuple):
     heading: str
     text: str
     values: Values
-    """The keys and values that overview.csv has for it. The first says whether the column is numeric."""
+    """The cell's keys and values in overview.csv. The first value decides whether the column is numeric."""
     notes: tuple[str, ...] = ()
     """Sentences for the legend about its column. A sentence that several cells have is given once."""
     is_usual: bool = True
-    """Whether the table has it by default. If not, it appears only where --columns asks for it."""
+    """Whether the printed table has this column without --columns. overview.csv has it either way."""
 
 
 @dataclass(frozen=True)
@@ -81,14 +82,14 @@ class Part(AnalysisPart):
     """The functions with which a pipeline or a feature adds to a report. All are optional."""
 
     statements: Callable[[Subject], Iterable[Statement]] = nothing
-    """Gives sentences for the conclusion. If one is an answer or a recommendation, its charts come first."""
+    """Gives sentences for the conclusion. An answer or a recommendation puts this part's charts first."""
     overview: Callable[[Analysed, CaseSummary], Iterable[Cell]] = nothing
     """Gives more cells for a case's line of the overview. Each case has to get the same number."""
     glance: Callable[[Subject], Section | None] = lambda _: None
     """Gives one table that the terminal can show in place of the overview and all this part's sections."""
     sections: Callable[[Subject], Iterable[Section]] = nothing
     charts: Callable[[Subject], Iterable[tuple[str, "Chart | None"]]] = nothing
-    """Gives pairs of a file name and a chart, or None for no chart. Only this may import Matplotlib."""
+    """Gives pairs of a file name and a chart, or None for no chart. No other one may import Matplotlib."""
     outputs: Callable[[Analysed], Iterable[PromptOutputs]] = nothing
     """Gives what the models wrote, for the page."""
     json: Callable[[Subject], Mapping[str, Any]] = no_values
@@ -96,5 +97,5 @@ class Part(AnalysisPart):
 
 
 def report_parts(analysed: Analysed) -> list[Part]:
-    """Return the part of the result's pipeline, and then those of its features that show something."""
+    """Return the part of the result's pipeline, and then those of its features that add to the report."""
     return [part for part in parts_of(analysed.stored) if isinstance(part, Part)]

@@ -1,4 +1,8 @@
-"""Where a report's figures come from, and how to make them again."""
+"""Where a report's figures come from, and how to make them again.
+
+A result's `record` is its run.json: the command, the plan, the hosts, and the cases (each a model with its
+device and settings). An environment is one installation of the runtime, with its devices and variables.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -38,13 +42,15 @@ def provenance(result: Analysed) -> dict[str, str]:
 def reproduction(record: RunRecord) -> dict[str, str]:
     """Return the ways to repeat a run, by their heading.
 
-    One is its command. The other is Python with the whole plan, where there was no command, or where
-    that was `ovbench sweep`, whose plan is in a file that the reader may not have.
+    "Command" is the command line, if there was one. "In Python" spells out the whole plan. It is given where
+    there was no command, and for `ovbench sweep`, whose plan is in a file that the reader may not have.
     """
     ways = {}
     if record.command:
         ways["Command"] = shell_line(record.command)
-    if record.plan and (not record.command or "sweep" in record.command[1:3]):
+    # The subcommand is the second word, or the third after --debug.
+    needs_the_plan = not record.command or "sweep" in record.command[1:3]
+    if record.plan and needs_the_plan:
         settings = record.plan.model_dump(mode="json", exclude_defaults=True)
         arguments = ", ".join(f"{key}={value!r}" for key, value in settings.items())
         ways["In Python"] = f"ovbench.run(ovbench.Plan({arguments}))"

@@ -1,7 +1,8 @@
 """The ranking of the cases in words: which measured fastest, and whether that can be believed.
 
-Cases are ranked by each headline figure of their kind of model, such as decode speed and time to first token.
-`key` names such a figure. The contenders are the cases without an error that ran the same workloads.
+A case is a model with its device and settings. Cases are ranked by each headline figure of their kind of
+model, such as decode speed and time to first token, and `key` names such a figure. The contenders are the
+cases without an error that ran the same workloads. A `Rank` is a sentence's position in the conclusion.
 """
 
 from collections import Counter, defaultdict
@@ -38,7 +39,7 @@ class _Wording(NamedTuple):
 
 
 def lead_statements(subject: Subject) -> Iterator[Statement]:
-    """Say for each headline figure which case leads. Only the first statement is sure to be shown."""
+    """Say for each headline figure which case leads. Statements after the first are cut if room is short."""
     rank = Rank.SPEED
     previous_obstacle = None
     for key in headlines(subject.analysed.record.kind):
@@ -61,17 +62,21 @@ def lead_statements(subject: Subject) -> Iterator[Statement]:
 def speed_statements(
     subject: Subject, in_words: Callable[[Analysed, CaseSummary], str]
 ) -> Iterator[Statement]:
-    """Where there is no ranking, state the speed of the first few cases in a pipeline's own words."""
+    """Where there is no ranking, state the speed of the first few cases. `in_words` makes each sentence."""
     if len(subject.contenders) > 1:
         return
     summaries = subject.error_free or subject.summaries
     for number, summary in enumerate(summaries[:MOST_NAMED], start=1):
+        # The last of a full list is left out where the conclusion has no room for it.
         rank = Rank.SPEED if number < MOST_NAMED else Rank.FURTHER_SPEED
         yield Statement(rank, in_words(subject.analysed, summary))
 
 
 def trade_statements(subject: Subject) -> Iterator[Statement]:
-    """Say what each weight format gains against the baseline's format. Its fastest case stands for each."""
+    """Say what each weight format gains in speed and memory against the format of its baseline.
+
+    Each format is represented by its fastest case. Of several baseline formats, only the first is reported.
+    """
     key = main_key(subject.analysed.record.kind)
     fastest_by_weights: dict[str | None, CaseSummary] = {}
     for summary in ranked_by(subject.contenders, key):
@@ -96,7 +101,10 @@ def trade_statements(subject: Subject) -> Iterator[Statement]:
 
 
 def baseline_statements(subject: Subject) -> Iterator[Statement]:
-    """Say how many cases are faster or slower than a baseline that the user chose, among three or more."""
+    """Say how many cases are faster or slower than a baseline that the user chose.
+
+    Nothing is said with fewer than three contenders, or if there is an obstacle to ranking them.
+    """
     if not subject.baseline_chosen or len(subject.contenders) < 3:
         return
     kind = subject.analysed.record.kind
@@ -111,6 +119,7 @@ def baseline_statements(subject: Subject) -> Iterator[Statement]:
         if verdicts[verdict]:
             counts.append(f"{word} in {counted(verdicts[verdict], 'case')}")
     names = joined_names(base.short_name for base in bases)
+    # A faster case is called "higher", which would be wrong beside the name of a time.
     speed = headlines(kind)[key].word if metric_of(key).better == "higher" else "speed"
     yield Statement(Rank.BASELINE, f"Against the baseline, {names}, {speed} is {', '.join(counts)}.")
 
@@ -118,13 +127,16 @@ def baseline_statements(subject: Subject) -> Iterator[Statement]:
 def obstacle_to_ranking(summaries: Sequence[CaseSummary], key: str) -> str | None:
     """Say why these cases cannot be ranked by a figure, or return None if they can.
 
-    A warning about any case counts, since a disturbed one may really be the fastest.
+    A timing warning about any of the cases counts, since a disturbed case may really be the fastest.
     """
     headline = headlines(summaries[0].kind).get(key)
     harmless: set[str] = set()
     if headline and not headline.waits_for_the_prompt:
         harmless = _FIRST_TOKEN_CONDITIONS
-    condition_sets = {frozenset(condition_marks(summary.first)) - harmless for summary in summaries}
+    condition_sets = set()
+    for summary in summaries:
+        conditions = frozenset(condition_marks(summary.first))
+        condition_sets.add(conditions - harmless)
     if len(condition_sets) > 1:
         all_conditions = sorted(set().union(*condition_sets))
         return f"the cases were not measured alike ({', '.join(all_conditions)})"
@@ -166,7 +178,7 @@ def _best_against_second(ranking: Sequence[CaseSummary], key: str) -> str:
 
 
 def _question(ranking: Sequence[CaseSummary]) -> str:
-    """Return the question that a ranking answers, by the first setting in which every case differs."""
+    """Return the question that a ranking answers, by the first setting whose value no two cases share."""
     for key, noun in _NOUN_BY_SETTING.items():
         values = {summary.first[key] for summary in ranking}
         if len(values) == len(ranking):
@@ -187,11 +199,13 @@ def _describe_lead(ranking: Sequence[CaseSummary], key: str) -> _Wording:
     words = headlines(best.kind)[key]
     no_lead_title = _title_without_a_lead(ranking, key)
 
+    # The claim has to hold against all rivals at once, so each interval is wider (Bonferroni).
+    confidence = widened_confidence(len(rivals))
     comparisons = []
     without_interval = []
     not_beaten = []
     for rival in rivals:
-        comparison = compare_summaries(rival, best, key, widened_confidence(len(rivals)))
+        comparison = compare_summaries(rival, best, key, confidence)
         if comparison is None or comparison.half_width is None:
             without_interval.append(rival.short_name)
             continue

@@ -138,7 +138,7 @@ def _result_path(place: str | os.PathLike[str]) -> Path:
 
 
 def columns_for(folder: Path, asked: Sequence[str] | None) -> Sequence[str]:
-    """Return the columns that were asked for, or else those of the folder's last report."""
+    """Return the keys of --columns. For None, return those of the folder's last report that still exist."""
     from ovbench.report.overview import is_column
 
     if asked is not None:
@@ -174,8 +174,8 @@ def result_names(paths: Sequence[Path]) -> list[str]:
 def report_folder(read_from: Path, analysed: Analysed, out: Path | None) -> Path:
     """Choose and create the folder for a report: `out`, else the result's own folder, else a new one.
 
-    A result folder's own report is replaced only by one that shows all of that result and no other.
-    Where trials were lost, the old report may be their last copy.
+    The report in a result folder is replaced only by one of that whole result: not merged with others, not
+    filtered by --where, and with no stored trial lost, since the old report may be a lost trial's last copy.
     """
     is_whole = not (analysed.merged or analysed.selection or analysed.lost_trials)
     may_replace_own_report = read_from.is_dir() and is_whole

@@ -1,6 +1,8 @@
 """Choose the sheets of the workbook and their columns. They are for people; the CSV files have every key.
 
 A record is one line of a sheet, as a dict. Name columns say what a line is about, and figures follow them.
+A case is a model with its device and settings, a row has its figures for one workload, and a trial is one
+timed call.
 """
 
 from collections.abc import Iterator, Sequence
@@ -110,7 +112,7 @@ def _sheet_if_filled(
     name_keys: Sequence[str],
     default_figures: Sequence[str],
 ) -> Iterator[Sheet]:
-    """Yield a sheet with the figures of --columns, or else the default ones, unless none has a value."""
+    """Yield one sheet with the figures of --columns or else `default_figures`, or none if all are empty."""
     wanted = report.columns or default_figures
     figure_keys = [key for key in wanted if key not in name_keys]
     figure_headings = _headings(figure_keys, records)
@@ -139,7 +141,7 @@ def _differs(records: Sequence[Values], key: str) -> bool:
 
 
 def _headings(keys: Sequence[str], records: Sequence[Values]) -> dict[str, str]:
-    """Return the heading of each key for which some record has a value."""
+    """Return the headings by key, without the keys for which no record has a value."""
     headings = {}
     for key in keys:
         if any(record.get(key) not in (None, []) for record in records):

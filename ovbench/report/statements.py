@@ -1,7 +1,8 @@
 """The sentences that a report's conclusion is made of.
 
-The core, the pipelines and the features each yield statements. A statement's rank decides where it stands,
-and whether it may be left out.
+Statements come from conclusion.py, from the code for the result's kind of model, and from optional features
+such as quality scoring. A statement's rank decides where it stands, and whether it may be left out. A case
+is a model with its device and settings.
 """
 
 from collections.abc import Iterable
@@ -36,8 +37,9 @@ class Rank(IntEnum):
     BASELINE = auto()
     """It compares the cases with the baseline that the user chose."""
     DETAIL = auto()
-    """This and FURTHER_SPEED are said only where the others leave room."""
+    """It is said only where the statements above leave room."""
     FURTHER_SPEED = auto()
+    """It is a further statement of speed, which also needs room."""
     TRUST = auto()
     """It points the reader to the errors and warnings."""
 
@@ -60,7 +62,10 @@ class Statement:
 
 
 def select_statements(statements: Iterable[Statement]) -> list[Statement]:
-    """Put statements in order, and leave out the details that would make a conclusion long."""
+    """Put statements in order, and leave out the details that would make a conclusion long.
+
+    A verdict displaces everything but caveats, and a recommendation displaces what only speaks of speed.
+    """
     ordered = sorted(statements, key=lambda statement: statement.rank)
     ranks = {statement.rank for statement in ordered}
     if Rank.VERDICT in ranks:

@@ -1,4 +1,7 @@
-"""What a report is about: an analysed result, the summary of each of its cases, and the user's choices."""
+"""What a report is about: an analysed result, the summary of each of its cases, and the user's choices.
+
+A case is a model with its device and settings, on one host. Its speed-up is measured from its baseline.
+"""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -28,10 +31,11 @@ class Subject:
         """The limit of `ovbench report --max-quality-loss`, or None where that was not given."""
         self.baseline_chosen = baseline is not None
         self.summaries = summarize_cases(analysed, baseline)
+        """A summary of each case that has timings."""
 
     @cached_property
     def places_with_errors(self) -> set[tuple[str, str]]:
-        """The cases that a finding of severity "error" concerns, each as the names of its host and itself."""
+        """The pairs of a host's name and a case's name that a finding of severity "error" concerns."""
         row_ids: set[str] = set()
         for finding in self.analysed.findings:
             if finding.severity == "error":
@@ -50,6 +54,6 @@ class Subject:
 
     @property
     def confidence(self) -> float:
-        """The confidence level of each comparison with a baseline, corrected for how many there are."""
+        """The confidence level of each comparison with a baseline, raised for their number (Bonferroni)."""
         compared = [summary for summary in self.summaries if summary.baseline is not None]
         return widened_confidence(max(1, len(compared)))

@@ -1,7 +1,8 @@
 """Tables for people to read, and rows and trials as CSV.
 
-A row holds the figures of one case for one workload, worked out from all its trials. A record is a plain
-dict that becomes one line of a CSV file.
+A trial is one timed call. A row holds the figures of one case (a model with its device and settings) for one
+workload (a prompt with its lengths), worked out from all its trials. A record is a plain dict that becomes
+one line of a CSV file. Time is "set aside" where other work on the machine slowed a trial down.
 """
 
 import csv
@@ -87,7 +88,7 @@ def interval_column(rows: Sequence[SpeedRow], key: str) -> Column:
     """Make the column for the confidence interval of a metric.
 
     A row that was measured in a single process has only the range of its trials. Beside rows that have
-    intervals, that is marked, since it could be taken for one.
+    intervals, such a range is marked, since it could be mistaken for an interval.
     """
     has_intervals = any(row["interval_basis"] == "processes" for row in rows)
 
@@ -113,7 +114,7 @@ def text_column(heading: str, key: str) -> Column:
 def host_and_case_columns(rows: Sequence[SpeedRow], *, always_case: bool = False) -> list[Column]:
     """Make a column for the host and one for the case, each only where the rows differ in it.
 
-    A label that several cases all share is left out of their names.
+    `always_case` keeps the case's column anyway. A label that several cases all share is left out of it.
     """
     columns = []
     if varies(rows, "host"):
@@ -150,11 +151,12 @@ def to_csv(records: Sequence[Values]) -> str:
     text = buffer.getvalue()
     if text.isascii():
         return text
-    # Without the mark, Excel reads all but ASCII in the system's own encoding.
+    # Without a byte order mark, Excel reads the file in the system's legacy encoding.
     return _BYTE_ORDER_MARK + text
 
 
 def _csv_cell(value: Any) -> Any:
+    """Round a float, write a dict or a list as JSON, and keep text from becoming a spreadsheet formula."""
     if value is None or isinstance(value, int):
         return value
     if isinstance(value, float):
@@ -229,7 +231,8 @@ def _outcome_and_figures(trial: Trial, reading: Reading | None, parts: Sequence[
         # Only a language model has modes.
         return figures_of(trial, parts) | {"mode": None}
 
-    # A reading has the figures already, unless it left time out or completed a short trial.
+    # A reading has the measured figures already, unless time was set aside, or the trial was a "short" one,
+    # which generates only the start of its answer and has the rest estimated.
     if reading and not reading.set_aside_ms and trial.phase != "short":
         figures = reading.figures
     else:

@@ -15,7 +15,7 @@ from ovbench.report.sheets import Sheet, data_sheets, overview_sheet
 from ovbench.report.tables import nested_as_text
 from ovbench.schema.text import printable
 
-# Excel's limits.
+# Excel's limits for the rows below the headings, and for the characters in a cell.
 _MOST_ROWS = 1_048_575
 _LONGEST_TEXT = 32_767
 _CUT_MARK = " [cut; the CSV file has it all]"
@@ -32,7 +32,7 @@ _CREATED = datetime(1980, 1, 1)
 
 
 def workbook(report: Report, trials: list[Values]) -> bytes:
-    """Return the content of summary.xlsx. `trials` are the lines of trials.csv."""
+    """Return the content of summary.xlsx. `trials` are the lines of trials.csv, cut to Excel's limit."""
     file = io.BytesIO()
     with Workbook(file, {"in_memory": True}) as book:
         book.set_properties({"created": _CREATED})
@@ -95,7 +95,7 @@ def _write_sheet(book: Any, content: Sheet) -> None:
 def _column_width(key: str, heading: str, sample: list[Any]) -> int:
     if key in _FIXED_WIDTHS:
         return _FIXED_WIDTHS[key]
-    # A heading may take two lines.
+    # A heading may wrap onto two lines, so half of its length is enough.
     heading_width = len(heading) // 2 + _FILTER_BUTTON_WIDTH
     text_widths = [len(value) for value in sample if isinstance(value, str)]
     needed = max(_NARROWEST, heading_width, *text_widths)

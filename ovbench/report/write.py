@@ -1,4 +1,8 @@
-"""Write the files of a report: tables, charts, the workbook, and a page that opens offline."""
+"""Write the files of a report: tables, charts, the workbook, and a page that opens offline.
+
+A `Part` is what the code for one kind of model (a pipeline), or an optional feature, adds to a report. The
+usual charts are those that a result gets without being asked, and the requested ones come from --x and --y.
+"""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -63,7 +67,7 @@ class _ChartWriter:
         for image_format in IMAGE_FORMATS:
             path = f"{PLOTS}/{name}.{image_format}"
             if image_format != "png" and not self.extras.all_formats:
-                # A file of an earlier report would show other figures than the rest.
+                # An SVG or PDF left by an earlier report would disagree with the new PNG.
                 self.files.remove(path)
                 continue
             image = chart.render(image_format)
@@ -103,7 +107,8 @@ def write_report(report: Report, out: Path, extras: Extras | None = None) -> lis
 def charts_for(report: Report) -> Iterator[tuple[str, Chart | None]]:
     """Yield the file name and the chart of each usual chart, with None where this result has nothing for it.
 
-    The charts of what the conclusion is about come first. Those of features come before the pipeline's.
+    A part whose statement answers the user's question has its charts first. Otherwise those of features
+    come after the chart of cases, and before the pipeline's.
     """
     parts = list(reversed(report.parts))
     answering_parts = [part for part in parts if _gives_an_answer(part, report)]

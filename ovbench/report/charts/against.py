@@ -1,8 +1,9 @@
-"""Charts of one figure against another key: as bars, as lines, or as a scatter plot.
+"""Charts of one measured figure against another key: as bars, as lines, or as a scatter plot.
 
-A point is a row of the result. `x`, `y` and `hue` are keys of rows, and a figure such as "ttft_ms" has the
-ends of its interval under "ttft_ms_low" and "ttft_ms_high". Whatever else differs among the points makes
-panels and series, so that nothing is pooled.
+A point is a row of the result: one case (a model with its device and settings) on one workload. `x`, `y` and
+`hue` are keys of rows, and `hue` chooses the colours. A figure such as "ttft_ms" has the ends of its interval
+under "ttft_ms_low" and "ttft_ms_high", which are drawn as a whisker. Whatever else differs among the points
+makes panels and series, so that nothing is pooled. Names that end in `_in` are in inches.
 """
 
 from collections import defaultdict
@@ -64,7 +65,8 @@ def in_a_title(metric: Metric) -> str:
 def chart_against(points: Sequence[Row], x: str, y: str, hue: str | None, caption: str) -> Chart | None:
     """Draw `y` against `x`, or return None if no point has both.
 
-    An `x` that is no number gives bars, a numeric setting gives lines, and a measured one a scatter plot.
+    An `x` that is no number gives bars. A number that the user set gives lines, and a number that was
+    measured gives a scatter plot.
     """
     points = _with_both(points, x, y)
     if not points:
@@ -84,7 +86,7 @@ def chart_against(points: Sequence[Row], x: str, y: str, hue: str | None, captio
 
 
 def trend_chart(points: Sequence[Row], x: str, y: str, caption: str) -> Chart | None:
-    """Draw `y` against a numeric `x` with the figures in the title, or return None if no point has both.
+    """Draw `y` against a numeric `x` with its values in the title, or return None if no point has both.
 
     With several lines the title has only the range over all, since singling one out would claim a lead.
     """
@@ -95,16 +97,16 @@ def trend_chart(points: Sequence[Row], x: str, y: str, caption: str) -> Chart | 
     metric = metric_of(y)
     first = min(points, key=lambda point: point.get(x))
     last = max(points, key=lambda point: point.get(x))
-    figures = metric.show_range([point.get(y) for point in points])
+    value_range = metric.show_range([point.get(y) for point in points])
     if first is last:
-        return chart.titled(f"{chart.title}: {figures}")
+        return chart.titled(f"{chart.title}: {value_range}")
     line_count = sum(len(series) for series in arrange(points, [x]).values())
     if line_count > 1:
-        return chart.titled(f"{chart.title}: {figures} over all lines")
-    first_figure = metric.show(first.get(y))
-    last_figure = metric.show(last.get(y))
+        return chart.titled(f"{chart.title}: {value_range} over all lines")
+    first_value = metric.show(first.get(y))
+    last_value = metric.show(last.get(y))
     x_range = f"{in_a_title(metric_of(x))} {first.get(x):,.0f} to {last.get(x):,.0f}"
-    return chart.titled(f"{metric.title}: {first_figure} to {last_figure} {metric.unit}, with {x_range}")
+    return chart.titled(f"{metric.title}: {first_value} to {last_value} {metric.unit}, with {x_range}")
 
 
 def _with_both(points: Sequence[Row], x: str, y: str) -> list[Row]:
@@ -126,7 +128,8 @@ def series_legend(names: Sequence[str], **style: Any) -> list[LegendEntry]:
 def _interval_legend(points: Sequence[Row], y: str) -> list[LegendEntry]:
     """Return the legend entry that explains the whiskers, or none if no point has an interval."""
     with_interval = [point for point in points if point.get(f"{y}_low")]
-    return whisker_legend({point["interval_basis"] == "processes" for point in with_interval})
+    over_processes = {point["interval_basis"] == "processes" for point in with_interval}
+    return whisker_legend(over_processes)
 
 
 def _estimates_note(points: Sequence[Row], y: str) -> str:
@@ -147,7 +150,9 @@ def _line_chart(title: str, all_panels: Panels, x: str, y: str, caption: str, *,
     metric = metric_of(y)
     panels = dict(islice(all_panels.items(), MOST_PANELS))
     all_names = _series_names(panels, y)
-    names = all_names[: cases_to_show(len(all_names))] if joined else all_names
+    names = all_names
+    if joined:
+        names = all_names[: cases_to_show(len(all_names))]
     points = _points_of(panels, names)
 
     notes = [_prompt_note(points, x), _estimates_note(points, y)]
@@ -156,6 +161,7 @@ def _line_chart(title: str, all_panels: Panels, x: str, y: str, caption: str, *,
         verb = "drawn" if len(names) < len(all_names) else "named"
         notes.append(f"The best {MOST_SERIES} of {len(all_names):,} series are {verb}.")
     line_style = {} if joined else {"linestyle": ""}
+    # A lone series can have an empty name, and then needs no legend.
     legend = series_legend(names, **line_style) if any(all_names) else []
     interval_legend = _interval_legend(points, y)
 
@@ -187,15 +193,15 @@ def _line_chart(title: str, all_panels: Panels, x: str, y: str, caption: str, *,
 
 def _series_names(panels: Panels, y: str) -> list[str]:
     """Return the names of the series. Where there are too many to tell apart, the best come first."""
-    figures_by_name: dict[str, list[float]] = defaultdict(list)
+    values_by_name: dict[str, list[float]] = defaultdict(list)
     for series in panels.values():
         for name, points in series.items():
-            figures_by_name[name] += [point.get(y) for point in points]
-    if len(figures_by_name) <= MOST_SERIES:
-        return list(figures_by_name)
+            values_by_name[name] += [point.get(y) for point in points]
+    if len(values_by_name) <= MOST_SERIES:
+        return list(values_by_name)
     if metric_of(y).better == "higher":
-        return sorted(figures_by_name, key=lambda name: -max(figures_by_name[name]))
-    return sorted(figures_by_name, key=lambda name: min(figures_by_name[name]))
+        return sorted(values_by_name, key=lambda name: -max(values_by_name[name]))
+    return sorted(values_by_name, key=lambda name: min(values_by_name[name]))
 
 
 def _points_of(panels: Panels, series_names: Iterable[str]) -> list[Row]:
@@ -218,12 +224,13 @@ def _distinct_values(series: Iterable[Sequence[Row]], key: str) -> list[float]:
 def _grouped_bar_chart(
     title: str, points: Sequence[Row], x: str, y: str, hue: str | None, caption: str
 ) -> Chart:
-    """Draw a group of bars for each value of `x`, with a colour for each series if there are enough."""
+    """Draw a group of bars for each value of `x`, with a colour for each series unless colours run out."""
     panels = arrange(points, [x], hue)
     colours = _series_colours(panels)
     all_groups = _bar_groups(panels, x, colours)
     largest_group = max(len(group) for group in all_groups.values())
-    groups = dict(islice(all_groups.items(), max(1, MOST_BARS // largest_group)))
+    groups_that_fit = max(1, MOST_BARS // largest_group)
+    groups = dict(islice(all_groups.items(), groups_that_fit))
 
     bars = []
     shown_points = []
@@ -232,7 +239,8 @@ def _grouped_bar_chart(
         shown_points += [point for _, point in group]
 
     legend = []
-    if any(colours):
+    has_named_series = any(name for name in colours)
+    if has_named_series:
         legend = [swatch(colour, name or "the rest") for name, colour in colours.items()]
     legend += _interval_legend(shown_points, y)
     notes = [
@@ -246,10 +254,10 @@ def _grouped_bar_chart(
 
 
 def _series_colours(panels: Panels) -> dict[str, str]:
-    """Return the colour of each series by its name, or nothing if there are more series than colours."""
+    """Return the colour of each series by its name, or an empty dict if the colours would run out."""
     names: list[str] = []
     for series in panels.values():
-        names += series
+        names += series.keys()
     distinct = dict.fromkeys(names)
     if len(distinct) > len(COLOURS):
         return {}
@@ -259,7 +267,7 @@ def _series_colours(panels: Panels) -> dict[str, str]:
 def _bar_groups(panels: Panels, x: str, colours: dict[str, str]) -> dict[str, list[_ColouredPoint]]:
     """Group points under names such as "int4 (fixed mode)": the value of `x`, and the title of their panel.
 
-    Without `colours`, the name of the series becomes part of that too.
+    Without `colours`, the name of the series goes into the brackets too.
     """
     groups = defaultdict(list)
     for heading, series in panels.items():

@@ -32,9 +32,11 @@ from ovbench.report.charts.wrapping import wrap_label, wrap_labels
 MOST_BARS = 60
 _GROUP_GAP = 0.45
 _THICKNESS = 0.8
-# An interval from two rounds can be many times the figure, and would squash every bar.
+# A whisker is cut off at this multiple of the longest bar. An interval from only two measurements can be
+# many times its value, and would squash every bar.
 _LONGEST_WHISKER = 1.2
 _ZORDER_BEHIND_THE_BARS = 0.9
+# The approximate width of a character.
 _CHARACTER_IN = 0.085
 # On a colour with more luma than this, text is dark.
 _BRIGHT_LUMA = 0.55
@@ -85,8 +87,8 @@ def swatch(colour: str, name: str) -> LegendEntry:
 def whisker_legend(over_processes: set[bool]) -> list[LegendEntry]:
     """Return the legend entry that says what the whiskers mean, or none if the set is empty.
 
-    The set has True if some whisker is an interval over several processes, and False if some whisker is the
-    range of the trials in one.
+    The set has True if some whisker is a confidence interval over several worker processes, and False if some
+    whisker is only the range of the trials in one process.
     """
     meanings = []
     if True in over_processes:
@@ -99,9 +101,9 @@ def whisker_legend(over_processes: set[bool]) -> list[LegendEntry]:
 
 
 def case_colour(number: int, cases: int) -> str:
-    """Return the colour of the case with this number among so many `cases`, as a line chart has it.
+    """Return the colour of the case with this index among so many `cases`, the same as in a line chart.
 
-    Where colours would come round again, all get the first one, since the names are enough.
+    With more cases than colours, all get the first colour, and only their names tell them apart.
     """
     if cases > len(COLOURS):
         return COLOURS[0]
@@ -120,7 +122,10 @@ def bar_chart(
     wrapped_names = wrap_labels(names, width=name_width, lines=2)
     heights = _group_heights(panels[0].groups, wrapped_names)
     total_height = sum(heights)
-    centres = [sum(heights[:number]) + height / 2 for number, height in enumerate(heights)]
+    centres = []
+    for number, height in enumerate(heights):
+        top = sum(heights[:number])
+        centres.append(top + height / 2)
 
     if any(bar.estimated for bar in _all_bars(panels)):
         captions = [*captions, "~: an estimate."]
@@ -138,7 +143,7 @@ def bar_chart(
         for y, bar in placed:
             _write_value(axes, y, bar, panel.metric)
 
-    # Plain text costs a fraction of a tick, which shows with sixty names in three formats.
+    # The names are plain text, which Matplotlib draws much faster than tick labels. That matters with sixty.
     first_axes = grid[0]
     for centre, name in zip(centres, wrapped_names, strict=True):
         first_axes.text(
@@ -202,6 +207,7 @@ def _x_limits(panels: Sequence[Panel]) -> tuple[float, float]:
     # A split bar has no room for its value inside.
     margin = 1.1 if any(bar.parts for bar in bars) else 1.02
     right = max(margin * longest, 1.01 * whisker_end)
+    # If all values are zero, the axis still needs a length.
     return left, right or 1
 
 
@@ -244,7 +250,7 @@ def _draw_bars(axes: Axes, placed: Sequence[_PlacedBar]) -> None:
 def _draw_whiskers(axes: Axes, placed: Sequence[_PlacedBar]) -> None:
     """Draw each whisker along its bar's lower edge, which leaves the end of the bar to its value.
 
-    One that would leave the frame ends there in an arrowhead.
+    A whisker that would leave the frame ends there in an arrowhead.
     """
     _, right = axes.get_xlim()
     ys = []
@@ -277,7 +283,8 @@ def _write_value(axes: Axes, y: float, bar: Bar, metric: Metric) -> None:
     left, right = axes.get_xlim()
     end = max(0, bar.value or 0)
     places = [_AFTER_THE_BAR]
-    # A label may not leave the frame, which keeps it on its bar only where that starts near the frame.
+    # A label that is too long for its bar is refused only because it would leave the frame. So the inside is
+    # offered only where bars start at about the frame's left edge.
     starts_near_the_frame = -left < 0.02 * right
     if not bar.parts and end and starts_near_the_frame:
         inside_the_bar = Place((-4, 0), "right", "center", _text_colour_on(bar.colour))

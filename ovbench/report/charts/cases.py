@@ -1,7 +1,8 @@
 """Two bar charts that put the cases side by side: their speed against the baseline, and their memory.
 
-A case is ranked if it ran the workloads that the cases share. Its `leads` are the rows that stand for it,
-by the key of each figure that cases are ranked by.
+A case is a model with its device and settings, and has a row of figures for each workload. It is ranked if it
+ran the workloads that the cases share. Ranking goes by headline figures, such as decode speed, and a case's
+`leads` give the row that stands for it in each of those. Its baseline is the case that it is compared with.
 """
 
 from collections.abc import Sequence
@@ -24,7 +25,7 @@ _LEAST_MEMORY_RATIO = 1.1
 
 
 def cases_chart(subject: Subject) -> Chart | None:
-    """Draw a panel for each figure that ranks the cases, or return None if fewer than two are ranked."""
+    """Draw a panel for each headline figure. Return None without such a figure, or two ranked cases."""
     summaries = subject.summaries
     ranked = [summary for summary in summaries if summary.ranked]
     if len(ranked) < 2:
@@ -34,6 +35,7 @@ def cases_chart(subject: Subject) -> Chart | None:
         return None
     shown = _cases_that_fit(ranked, keys[0])
 
+    # Numbered among all cases, so that leaving some out changes no colour. A summary is not hashable.
     colours = {id(summary): case_colour(number, len(summaries)) for number, summary in enumerate(summaries)}
     panels = []
     for key in keys:
@@ -43,7 +45,8 @@ def cases_chart(subject: Subject) -> Chart | None:
     rows: list[SpeedRow] = []
     for summary in shown:
         rows += summary.leads.values()
-    legend = whisker_legend({row["interval_basis"] == "processes" for row in rows if row["interval_basis"]})
+    over_processes = {row["interval_basis"] == "processes" for row in rows if row["interval_basis"]}
+    legend = whisker_legend(over_processes)
 
     notes = [baseline_note(summaries)]
     if len(shown) < len(ranked):
@@ -52,14 +55,14 @@ def cases_chart(subject: Subject) -> Chart | None:
         notes.append("Cases that ran other prompts are left out.")
     captions = [caption(subject.analysed, rows), join_notes(notes)]
 
-    lead = next(lead_statements(subject), None)
-    title = lead.title if lead else f"{metric_of(keys[0]).title} by case"
+    first_statement = next(lead_statements(subject), None)
+    title = first_statement.title if first_statement else f"{metric_of(keys[0]).title} by case"
     names = [summary.short_name for summary in shown]
     return bar_chart(title, captions, names, panels, legend)
 
 
 def _measured_headlines(summaries: Sequence[CaseSummary]) -> list[str]:
-    """Return the keys of the figures that rank cases, without those that none of these has."""
+    """Return the keys of the headline figures that at least one of these cases has."""
     keys = []
     for key in headlines(summaries[0].kind):
         if any(key in summary.leads for summary in summaries):
@@ -68,7 +71,7 @@ def _measured_headlines(summaries: Sequence[CaseSummary]) -> list[str]:
 
 
 def _cases_that_fit(summaries: Sequence[CaseSummary], key: str) -> list[CaseSummary]:
-    """Return the cases in their order. Of too many, keep the baselines, and then the best by `key`."""
+    """Return the cases in their order. If not all fit, keep the baselines, and then the best by `key`."""
     baselines = [summary for summary in summaries if summary.is_baseline]
     by_priority = [*baselines, *ranked_by(summaries, key), *summaries]
     distinct_ids = list(dict.fromkeys(id(summary) for summary in by_priority))
@@ -102,13 +105,13 @@ class _CaseMemory(NamedTuple):
     first_row: SpeedRow
     colour: str
     peaks_mb: dict[str, float]
-    """The most over the case's rows, by the key of each kind of memory. It is 0 where unknown."""
+    """The highest value in the case's rows, by the key of each kind of memory. It is 0 where unknown."""
 
 
 def memory_chart(analysed: Analysed, rows: Sequence[SpeedRow]) -> Chart | None:
     """Draw the most memory that each case took over all its rows, which is what a machine has to hold.
 
-    Return None if the cases hardly differ in that.
+    Return None if no memory was recorded, or the cases hardly differ in it.
     """
     keys = []
     for key in ("peak_rss_mb", "device_memory_mb"):
@@ -120,7 +123,8 @@ def memory_chart(analysed: Analysed, rows: Sequence[SpeedRow]) -> Chart | None:
 
     first_key = keys[0]
     known = [case for case in cases if any(case.peaks_mb.values())]
-    smallest = sorted(known, key=lambda case: case.peaks_mb[first_key])[: cases_to_show(len(known))]
+    smallest_first = sorted(known, key=lambda case: case.peaks_mb[first_key])
+    smallest = smallest_first[: cases_to_show(len(known))]
     shown = [case for case in known if case in smallest]
     panels = []
     for key in keys:
@@ -133,7 +137,8 @@ def memory_chart(analysed: Analysed, rows: Sequence[SpeedRow]) -> Chart | None:
     case_name = case_namer(rows, short=True)
     names = [with_marks(case_name(case.first_row), timing_marks(case.first_row)) for case in shown]
     metric = metric_of(first_key)
-    title = f"{metric.title} is {metric.show_range(_known_peaks_mb(cases, first_key))}"
+    peak_range = metric.show_range(_known_peaks_mb(cases, first_key))
+    title = f"{metric.title} is {peak_range}"
     return bar_chart(title, [caption(analysed, rows), note], names, panels)
 
 

@@ -1,6 +1,8 @@
 """The chart that a user describes with --x, --y and --hue.
 
-Each of those names a key of the result's rows. That is a setting, which the plan chose, or a measured figure.
+Each option names a key of the result's rows: a setting, which the user chose, or a measured figure. A row is
+one case (a model with its device and settings) on one workload (a prompt with its lengths). One worker
+process usually runs all the workloads of a case.
 """
 
 import re
@@ -64,7 +66,10 @@ def described_chart(analysed: Analysed, x: str | None, y: str | None, hue: str |
 def _draw(
     analysed: Analysed, points: Sequence[Row], x: str, y: str, hue: str | None
 ) -> tuple[str, Chart | None]:
-    """Return a name, and a chart or None. Two settings with a figure for `hue` make a heat map."""
+    """Return a file name and a chart, which is None if no point has all the keys that it needs.
+
+    Settings for `x` and `y` with a measured figure for `hue` make a heat map.
+    """
     if hue and not is_setting(hue, points) and is_setting(x, points) and is_setting(y, points):
         return f"{hue}_by_{y}_and_{x}", heat_map(points, x, y, hue, caption(analysed, points))
     if not is_numeric(y, points):
@@ -80,6 +85,7 @@ def _points(rows: Sequence[Row], keys: Sequence[str]) -> Sequence[Row]:
     """Return the rows to draw, so that a figure of a whole process is never drawn as a workload's own.
 
     Peak memory is such a figure. Unless a workload's figure is drawn beside it, each process gives one point.
+    Raise InputError if one process ran several values of a setting among the `keys`.
     """
     process_keys = [key for key in keys if metric_of(key).of_process]
     speed_rows = [row for row in rows if isinstance(row, SpeedRow)]
@@ -96,7 +102,7 @@ def _points(rows: Sequence[Row], keys: Sequence[str]) -> Sequence[Row]:
             if key in differing_keys:
                 raise _shared_process_error(process_key, key)
         if has_workload_figure:
-            # Each point is then one workload's figure, at what its process took.
+            # Each workload keeps its point, which pairs its own figure with that of its whole process.
             points += process_rows
             continue
         highest = max(process_rows, key=lambda row: row[process_key] or 0)
@@ -135,6 +141,7 @@ def _group_by_process(rows: Sequence[SpeedRow]) -> list[list[SpeedRow]]:
     for case_rows in group_rows(rows, "host", "case"):
         by_first_process = defaultdict(list)
         for row in case_rows:
-            by_first_process[row.readings[0].trial.process_id].append(row)
+            first_trial = row.readings[0].trial
+            by_first_process[first_trial.process_id].append(row)
         groups += by_first_process.values()
     return groups

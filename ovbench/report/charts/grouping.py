@@ -24,9 +24,10 @@ _WORKLOAD_KEYS = (
     "speed",
     "text_id",
 )
-# The keys that are another spelling of an OpenVINO property.
+# Our own keys that stand for an OpenVINO property, with the name of that property.
 _PROPERTY_BY_KEY = {**NAMED_PROPERTIES, "threads": "INFERENCE_NUM_THREADS"}
-# What comes with the value of a key: a device's own defaults, a model's weights, or another spelling of it.
+# The keys that may change merely because another key does: a device brings its own defaults, and a model its
+# weights. They split the points only where they also vary by themselves.
 _IMPLIED_KEYS = {
     "device": ("threads", "attention", "kv_precision"),
     "host": ("threads", "attention", "kv_precision"),
@@ -41,7 +42,7 @@ _NAME_KEYS = {"host", "result", "case", "label", "model", "source"}
 
 
 def case_keys(points: Iterable[Row]) -> list[str]:
-    """Return the keys in which cases can differ, including the OpenVINO properties that these ones set."""
+    """Return the keys in which cases can differ, including the OpenVINO properties that these points set."""
     properties: list[str] = []
     for point in points:
         properties += point.case.properties
@@ -50,7 +51,7 @@ def case_keys(points: Iterable[Row]) -> list[str]:
 
 
 def is_setting(key: str, points: Sequence[Row]) -> bool:
-    """Tell whether a key was chosen by the plan, as opposed to measured. What is no number is a setting."""
+    """Tell whether a key is set, as opposed to measured. Any key with non-numeric values counts as set."""
     if key in (*case_keys(points), *_PROPERTY_BY_KEY.values(), *_WORKLOAD_KEYS, "input_tokens"):
         return True
     return not is_numeric(key, points)
@@ -77,7 +78,8 @@ def arrange(points: Sequence[Row], axis_keys: Sequence[str], hue: str | None = N
         case_splits.append("host")
     workload_splits = _distinguishing_keys(points, [*_WORKLOAD_KEYS, "mode"], skip=shown)
 
-    # These count only where two rows would still fall on one spot, as a case that was measured twice does.
+    # The names of the result, the case and the workload split only points that would still fall on one spot,
+    # as those of a case that was measured twice do.
     spot_keys = [*axis_keys, *hue_keys, *case_splits, *workload_splits]
     case_splits += _distinguishing_keys(points, ["result", "case"], after=spot_keys, skip=shown)
     workload_splits += _distinguishing_keys(
@@ -119,8 +121,12 @@ def _keys_already_shown(points: Sequence[Row], axis_keys: Sequence[str], hue_key
 def _distinguishing_keys(
     points: Sequence[Row], candidates: Iterable[str], *, after: Sequence[str] = (), skip: Collection[str] = ()
 ) -> list[str]:
-    """Return each candidate that tells apart points which `after` and the earlier candidates do not."""
-    # Two points are in the same group while they have equal entries here.
+    """Return the candidate keys that split the points further, without those in `skip`.
+
+    A key does so if it differs between two points that agree in the keys of `after`, and in every candidate
+    chosen before it.
+    """
+    # For each point, its values for the keys so far. Points with equal tuples form one group.
     groups = [tuple(map(point.get, after)) for point in points]
     group_count = len(set(groups))
     distinguishing = []

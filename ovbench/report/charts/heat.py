@@ -1,7 +1,8 @@
-"""Heat maps: one figure over two settings.
+"""Heat maps: one measured figure over two settings.
 
-A point is a row of the result, and `x`, `y` and `key` are keys of rows. Whatever else differs among the
-points gives each a map of its own. Names that end in `_in` are in inches.
+A point is a row of the result, and `x`, `y` and `key` are keys of rows. A map has a column for each value of
+`x`, and a line for each value of `y`. Points that differ in anything else go into separate maps, which share
+one colour scale. Names that end in `_in` are in inches.
 """
 
 from collections.abc import Iterable, Sequence
@@ -35,6 +36,7 @@ from ovbench.report.charts.wrapping import wrap_label, wrap_labels
 _MOST_COLUMNS = 16
 _MOST_CELLS = 160
 _MOST_MAPS = 6
+# The least ratio between the ends of the colour scale.
 # Colours that were stretched over a few percent would make noise look like a difference.
 _LEAST_COLOUR_RATIO = 1.5
 
@@ -54,6 +56,7 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
     maps_that_fit = min(_MOST_MAPS, _MOST_CELLS // (len(xs) * len(ys)))
     maps = dict(islice(all_maps.items(), max(1, maps_that_fit)))
     shown_points = list(chain.from_iterable(maps.values()))
+    # A mark on every cell would tell none apart, so cells are marked only if some have no warning.
     mark_warnings = some_are_warned(point["warnings"] for point in shown_points)
 
     notes = []
@@ -69,14 +72,14 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
 
     y_names = wrap_labels([str(level) for level in ys], width=40, lines=2)
     most_columns = _most_maps_side_by_side(len(xs), y_names, maps.keys())
-    lines, columns = grid_shape(len(maps), most_columns)
+    grid_lines, grid_columns = grid_shape(len(maps), most_columns)
     map_in = 1.1 + _cell_height_in(y_names) * len(ys)
-    body_in = max(3.0, lines * map_in)
+    body_in = max(3.0, grid_lines * map_in)
     figure = new_figure(title, [caption, join_notes(notes)], body_in)
     grid = panel_grid(figure, len(maps), most_columns)
 
-    cell_width = max(6, 80 // columns // len(xs))
-    x_names = wrap_labels([str(level) for level in xs], width=cell_width, lines=3)
+    cell_characters = max(6, 80 // grid_columns // len(xs))
+    x_names = wrap_labels([str(level) for level in xs], width=cell_characters, lines=3)
     scale = _colour_scale(shown_points, key)
     for number, (heading, map_points) in enumerate(maps.items()):
         axes = grid[number]
@@ -87,15 +90,16 @@ def heat_map(points: Sequence[Row], x: str, y: str, key: str, caption: str) -> C
                 column = xs.index(point.get(x))
                 cells[line, column] = point
         mesh = _draw_map(axes, cells, (len(ys), len(xs)), metric, scale, mark_warnings)
-        axes.set_title(wrap_label(heading, width=84 // columns))
+        axes.set_title(wrap_label(heading, width=84 // grid_columns))
         axes.set_xticks(range(len(xs)), x_names)
         axes.set_xlabel(axis_title(metric_of(x)))
-        if number % columns == 0:
+        if number % grid_columns == 0:
             axes.set_yticks(range(len(ys)), y_names)
             axes.set_ylabel(wrap_label(axis_title(metric_of(y)), width=24))
         else:
             axes.set_yticks([], [])
 
+    # All maps have the same scale, so the last one's mesh serves for the colour bar.
     colour_bar = figure.colorbar(
         mesh, ax=grid, format=tick_format(metric), shrink=min(1, 4 / body_in), pad=0.02
     )

@@ -19,8 +19,9 @@ from ovbench.report.charts.placing import add_label
 from ovbench.report.charts.style import MOST_SERIES, axis_title, series_style, tick_format
 from ovbench.report.charts.wrapping import wrap_label
 
-# Up to so many points get a tick each, and have their value written beside them.
+# With up to so many points, each gets a tick and has its value written beside it.
 _MOST_LABELLED_POINTS = 10
+# So many tick labels fit side by side across all the panels of a chart.
 _TICKS_ACROSS_THE_FIGURE = 22
 _RATIO_FOR_TICKS_AT_DECADES = 1000
 # A whisker is cut off at about this multiple of the highest value.
@@ -56,7 +57,11 @@ def scale_y(axes: Axes, points: Sequence[Row], y: str, logarithmic: bool) -> Non
 
 
 def scale_x(axes: Axes, values: Sequence[float], metric: Metric, columns: int, logarithmic: bool) -> None:
-    """Set up the x axis of a panel. `values` are those that the plan set. If few, they are its ticks."""
+    """Set up the x axis of one panel in a grid with so many `columns`.
+
+    `values` are the sorted x values that the user chose, and become the ticks if they are few. A scatter plot
+    has none.
+    """
     if logarithmic:
         axes.set_xscale("log", base=2)
         axes.minorticks_off()
@@ -95,6 +100,7 @@ def draw_panel(
     """Draw a panel's series. The place of a name in `names` gives it the same style in every panel.
 
     `line_style` overrides that style. `dodge` shifts the series apart, to keep their whiskers visible.
+    `write_values` puts each value beside its point, in series that have few points.
     """
     # The first series is drawn last, so that it lies on top.
     for number in reversed(range(len(names))):
@@ -102,6 +108,7 @@ def draw_panel(
         if not points:
             continue
         style = series_style(number) | line_style
+        # The later series are all thin and grey, and get no whiskers.
         has_own_style = number < MOST_SERIES
         artists = _draw_series(axes, points, x, y, style, with_intervals=has_own_style)
         if write_values and len(points) <= _MOST_LABELLED_POINTS:
@@ -139,6 +146,7 @@ def _draw_series(
 
 def _dodge(axes: Axes, artists: Sequence[Artist], number: int, series_count: int) -> None:
     """Shift a series a little sideways, or the intervals of several would hide each other."""
+    # In inches, so that the shift is the same on any scale.
     step_in = min(0.05, 0.4 / series_count)
     steps_from_middle = number - (series_count - 1) / 2
     shift = ScaledTranslation(steps_from_middle * step_in, 0, axes.figure.dpi_scale_trans)

@@ -52,7 +52,8 @@ def add_label(
 ) -> None:
     """Add a label that will take the first of `places` that is free.
 
-    If none is, it is left out unless it `is_needed`. `look` holds Matplotlib's text properties.
+    If no place is free, the label is left out unless it `is_needed`.
+    `look` holds Matplotlib's text properties.
     """
     label = _Label(text, point, places[0].offset, textcoords="offset points", in_layout=False, **look)
     label.places = places
@@ -76,7 +77,7 @@ def place_labels(axes: Axes, renderer: RendererBase) -> None:
             continue
         if not space.place(label, is_last_try=True):
             space.push_inside(label)
-        # It now covers a line or the end of its bar.
+        # The label now lies over a line or the end of its bar, so it gets a white background.
         label.set_bbox({"facecolor": "white", "edgecolor": "none", "pad": 0.5})
 
 
@@ -100,7 +101,7 @@ class _FreeSpace:
             label.set(horizontalalignment=place.ha, verticalalignment=place.va)
             box = label.get_window_extent(self._renderer)
             # A place with a colour of its own is on a bar, which hides the lines.
-            is_clear = place.colour or not self._crosses_a_line(box)
+            is_clear = bool(place.colour) or not self._crosses_a_line(box)
             is_good = is_clear and not self._is_out_of_order(label, box)
             if self._is_free(box) and (is_good or is_last_try):
                 label.set_color(place.colour or label.get_color())
@@ -126,7 +127,8 @@ class _FreeSpace:
             points_rise = self.height_of_point(label) - self.height_of_point(other)
             labels_rise = box.y0 - other_box.y0
             is_stacked = box.x0 < other_box.x1 and other_box.x0 < box.x1
-            if is_stacked and points_rise * labels_rise < 0:
+            are_opposite = points_rise * labels_rise < 0
+            if is_stacked and are_opposite:
                 return True
         return False
 

@@ -1,7 +1,7 @@
 """One look for every chart: colours, fonts, the heading and the legend, and slides.
 
-A figure has its heading and a caption at the top, the legend at the bottom, and the body with the axes
-between them. Names that end in `_in` are in inches. The width of a text is counted in characters.
+A Matplotlib figure has its heading and a caption at the top, the legend at the bottom, and the body with the
+axes between them. Names that end in `_in` are in inches. The width of a text is counted in characters.
 """
 
 import functools
@@ -30,6 +30,7 @@ LegendEntry = tuple[Any, str]
 
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
 COLOURS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#8C7A00")
+# A language model is timed in two modes: writing a fixed number of tokens, or stopping at its end token.
 MODE_COLOURS = {"fixed": COLOURS[0], "eos": COLOURS[1]}
 MODE_NAMES = {"fixed": "fixed length", "eos": "stops at the end token"}
 INK = "#222222"
@@ -44,6 +45,7 @@ LIMIT_LINE: dict[str, Any] = {"color": INK, "linestyle": ":", "linewidth": 1.2}
 _MOST_CASES_IN_FULL = 60
 _MARKERS = "osD^vPX*"
 _POINTS_PER_INCH = 72
+_LINE_SPACING = 1.3
 
 _TITLE_SIZE = 14
 _TITLE_WIDTH = 84
@@ -100,8 +102,9 @@ class Chart:
     title: str
     figure: Figure
     least_body_in: float = 2.5
+    """The height of the body below which its labels would overlap on a slide."""
     least_width_in: float = 0
-    """The height of the body and the width of the figure below which its labels would meet on a slide."""
+    """The width of the figure below which its labels would overlap on a slide."""
 
     def titled(self, title: str) -> "Chart":
         """Give the figure another heading, and return the chart with that title."""
@@ -153,6 +156,7 @@ class Chart:
     def laid_out(self) -> Figure:
         """Fix the layout and place the labels, unless that has been done, and return the figure."""
         engine = self.figure.get_layout_engine()
+        # The engine is removed below, so a figure without one has been laid out already.
         if not engine:
             return self.figure
         # Every further font slows the drawing of every text, so only a chart that needs them gets them.
@@ -160,7 +164,7 @@ class Chart:
             for text in self.figure.findobj(Text):
                 text.set_fontfamily(_fonts())
         renderer = FigureCanvasAgg(self.figure).get_renderer()  # type: ignore[no-untyped-call]
-        # Once for all formats. With an engine, each savefig would draw twice.
+        # Lay out once for all formats. While a figure has an engine, each savefig draws it twice.
         engine.execute(self.figure)
         self.figure.set_layout_engine(None)
         for axes in self.figure.axes:
@@ -214,7 +218,7 @@ def house_style() -> Iterator[None]:
                 "svg.fonttype": "none",
             }
         )
-        # The report says this once, from `Chart.missing_glyphs`.
+        # The report has one note on missing glyphs, from `Chart.missing_glyphs`.
         warnings.filterwarnings("ignore", "Glyph .* missing from|Matplotlib currently does not support")
         yield
 
@@ -261,7 +265,8 @@ def _legend_names(legend: Sequence[LegendEntry]) -> list[str]:
 def _small_print_properties(caption: str, scale: float) -> dict[str, Any]:
     """Return the text and font size of a slide's caption: on one line if smaller type allows, else wrapped.
 
-    The caption says under which conditions the figures hold, so it is not shortened to fit one line.
+    The caption says under which conditions the results hold, so it is not shortened to fit one line.
+    `scale` is the slide's width over `_SLIDE_IN`.
     """
     size_for_one_line = _CHARACTERS_AT_ONE_POINT / max(1, display_width(caption))
     size = min(_LARGEST_SMALL_PRINT, size_for_one_line)
@@ -273,11 +278,11 @@ def _small_print_properties(caption: str, scale: float) -> dict[str, Any]:
 
 def _height_in(text: Text) -> float:
     line_count = len(text.get_text().splitlines())
-    return line_count * 1.3 * float(text.get_fontsize()) / _POINTS_PER_INCH
+    return line_count * _LINE_SPACING * float(text.get_fontsize()) / _POINTS_PER_INCH
 
 
 def _heading_properties(title: str) -> dict[str, Any]:
-    """Return a heading's text and font size. A long one shrinks, since a cut could split a figure."""
+    """Return a heading's text and font size. A long one shrinks, since a cut could split a number."""
     text = wrap_label(title, _CAPTION_WIDTH, lines=1)
     shrink = min(1, _TITLE_WIDTH / max(1, display_width(text)))
     return {"text": text, "fontsize": _TITLE_SIZE * shrink}
@@ -300,7 +305,7 @@ def _add_legend(figure: Figure, handles: Sequence[Any], names: Sequence[str]) ->
 
 
 def grid_shape(panels: int, most_columns: int = 3) -> tuple[int, int]:
-    """Return the number of lines and of columns for so many panels. Four always make a square."""
+    """Return the grid's lines and columns for so many panels. Four are 2 by 2, whatever the limit."""
     columns = 2 if panels == 4 else min(most_columns, panels)
     return math.ceil(panels / columns), columns
 
@@ -315,7 +320,7 @@ def panel_grid(figure: Figure, panels: int, most_columns: int = 3, **sharing: An
 
 
 def cases_to_show(cases: int) -> int:
-    """Return how many of so many cases a chart shows: all, or of too many, as many as fit a slide."""
+    """Return how many cases a chart shows: all if they fit, and otherwise only as many as fit a slide."""
     return cases if cases <= _MOST_CASES_IN_FULL else MOST_SERIES
 
 

@@ -1,4 +1,7 @@
-"""Charts of figures over time: a panel for each metric, one above the other, that share the time axis."""
+"""Charts of measured values over time: a panel for each metric, one above the other, with one time axis.
+
+A series, such as one model, has the same style in every panel. Names that end in `_in` are in inches.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -30,7 +33,7 @@ class Trace:
     points: Sequence[tuple[Any, float]]
     """Pairs of a time and a value. A time is in seconds, or is a datetime."""
     steps: Sequence[Any] = ()
-    """The times at which its level changed for good. Each gets a vertical line."""
+    """The times at which its values stepped to a new, lasting level. Each gets a vertical line."""
     joined: bool = True
     """Whether a line joins its points."""
 
@@ -45,7 +48,8 @@ def timeline_chart(
 ) -> Chart | None:
     """Draw the panels that have points, or return None if none has.
 
-    The first gets the most room. It also shows the `marks`, which are pairs of a time and a text.
+    `names` are those of the series. The first panel gets the most room, and shows the `marks`, which are
+    pairs of a time and a text.
     """
     filled_panels = []
     all_traces = []

@@ -7,11 +7,13 @@ from collections.abc import Sequence
 
 from ovbench.schema.text import printable
 
+_COMMON_CHARACTERS_KEPT = 8
+
 
 def wrap_label(text: str, width: int = 28, lines: int = 2) -> str:
     """Wrap a text to at most so many lines.
 
-    One that is too long loses its middle, since names differ at their ends.
+    A text that is still too long loses its middle, since names tend to differ at their start or end.
     """
     one_line = " ".join(printable(text).split())
     # A NUL after each wide character makes the wrapping count its two columns.
@@ -28,13 +30,13 @@ def wrap_label(text: str, width: int = 28, lines: int = 2) -> str:
 
 
 def wrap_labels(texts: Sequence[str], width: int = 28, lines: int = 2) -> list[str]:
-    """Wrap each text like `wrap_label`, but keep texts that differ different.
+    """Wrap each text like `wrap_label`, so that different texts still look different.
 
     Where shortening would make two alike, all lose most of their common start, or else get a number.
     """
     distinct = list(dict.fromkeys(texts))
     common_length = len(os.path.commonprefix(distinct))  # noqa: RUF071
-    kept_from = max(0, common_length - 8)
+    kept_from = max(0, common_length - _COMMON_CHARACTERS_KEPT)
     without_common_start = [f"…{text[kept_from:]}" for text in distinct]
     numbered = [f"{number}: {text}" for number, text in enumerate(distinct, start=1)]
     for attempt in (distinct, without_common_start, numbered):

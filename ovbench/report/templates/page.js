@@ -4,7 +4,9 @@
 
 const ASCENDING = 1;
 const DESCENDING = -1;
+// A table starts with one step of rows, which is its data-step. "Show more" adds so many steps.
 const STEPS_PER_CLICK = 5;
+// A section with more findings or outputs than this stays folded in print.
 const MOST_UNFOLDED = 60;
 const collator = new Intl.Collator(undefined, { numeric: true });
 
@@ -61,7 +63,7 @@ function countInWords(shownRows, matchingRows, allRows, words) {
   return isCut ? `${matches}; ${shown} shown` : matches;
 }
 
-// Draws the table in this box from the JSON beside it, with headings that sort and a button for more rows.
+// Draws the table in this box from the JSON in the box, with headings that sort and a button for more rows.
 // Returns a function that takes lower-case words, and shows only the rows that hold them all.
 function setUpTable(box) {
   const rowsPerStep = Number(box.dataset.step);
