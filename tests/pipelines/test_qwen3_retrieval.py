@@ -81,7 +81,7 @@ def test_each_pair_gets_the_instruction_once(reranker, runtime_adds_it):
         measured = worker.measure(state, WORKLOAD, None)
     assert measured.item_tokens == reranker.lengths
     assert list(measured.ranking) == np.argsort(-reranker.scores).tolist()
-    together = backend.values(backend.request(QUERY, WORKLOAD)())[0]
+    together = backend.as_array(backend.request(QUERY, WORKLOAD)())[0]
     np.testing.assert_allclose(together, reranker.scores, rtol=0.01)
     np.testing.assert_allclose(backend.reference_values(WORKLOAD), reranker.scores, rtol=0.01)
 

@@ -78,7 +78,7 @@ def test_scores_and_ranking_are_those_of_transformers(tmp_path):
     backend = loaded(model := exported(RERANKER))
     workload = Workload(prompt=Prompt(id="p", turns=(QUERY,)), documents=TEXTS)
     np.testing.assert_allclose(
-        backend.values(backend.request(QUERY, workload)())[0], scores.tolist(), rtol=1e-2
+        backend.as_array(backend.request(QUERY, workload)())[0], scores.tolist(), rtol=1e-2
     )
     (tmp_path / "documents.json").write_text(json.dumps(TEXTS), encoding="utf-8")
     asked = ("-p", QUERY, "--documents", "documents.json", "--reference", RERANKER)

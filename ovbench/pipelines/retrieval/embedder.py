@@ -25,6 +25,7 @@ class Embedder(Retriever):
         super().__init__(case, location)
         self._settings = read_embedder_settings(self.path, case.model.source)
         max_seq_length = self._max_seq_length()
+        # sentence-transformers may state more than the tokenizer does, and then sends that much.
         if self.limit and max_seq_length:
             self.limit = max(self.limit, max_seq_length)
         self._max_length = max_seq_length or self.limit
@@ -82,15 +83,15 @@ class Embedder(Retriever):
         texts = [self._settings.text_to_send(text)] * workload.batch
         return functools.partial(self.pipeline.embed_documents, texts)
 
-    def values(self, result: Any) -> Any:
+    def as_array(self, result: Any) -> Any:
         """Return a vector for each text, cut to the number of dimensions that the model's settings state."""
         vectors = np.array(result, dtype=np.float64)
         return vectors[:, : self._settings.dimensions]
 
-    def judged(self, values: Any, expected: tuple[float, ...] | None) -> dict[str, Any]:
+    def check_output(self, values: Any, expected: tuple[float, ...] | None) -> dict[str, Any]:
         """Check that the vectors are finite and not zero, and find their least cosine with `expected`.
 
-        That is the reference model's vector, or None without a reference.
+        `expected` is the vector of the model of --reference, or None without one.
         """
         norms = np.linalg.norm(values, axis=1)
         if not (np.isfinite(norms).all() and norms.all()):
@@ -117,7 +118,7 @@ class Embedder(Retriever):
 
     def _count_as_sent(self, text: str) -> int:
         """Count the tokens of a text with what the settings add, such as an instruction."""
-        return self.count(self._settings.text_to_send(text))
+        return self.count_tokens(self._settings.text_to_send(text))
 
     def _text_of_length(self, tokens: int, prose: str) -> str:
         """Make a text of exactly so many tokens: the words of `prose`, repeated, and filled up with "a"."""
@@ -126,8 +127,10 @@ class Embedder(Retriever):
         def tokens_of_first(word_count: int) -> int:
             return self._count_as_sent(" ".join(words[:word_count]))
 
+        # A binary search for the most words that still fit.
         fitting_words = bisect.bisect_right(range(1, tokens), tokens, key=tokens_of_first)
         text = " ".join(words[:fitting_words])
+        # Each " a" is expected to be one token, which is checked below.
         missing_tokens = tokens - self._count_as_sent(text)
         text = (text + " a" * missing_tokens).strip()
         if not text or self._count_as_sent(text) != tokens:

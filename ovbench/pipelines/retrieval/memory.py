@@ -15,15 +15,19 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Device
 from ovbench.schema.text import counted
 
-# By the bits that the device computes with. At 16 some values are kept as f32 too, and the logits always are.
+# The bytes of an activation and of a logit, by the bits that the device computes with.
+# At 16 bits, some activations and all logits are also kept as f32.
 _BYTES_PER_VALUE = {32: 4.0, 16: 2.4}
 _BYTES_PER_LOGIT = {32: 4, 16: 6}
-# The advice leaves room for the error of the estimate.
+# An error message advises only this share of the batch that would just fit, as the estimate may be off.
 _ADVISED_SHARE = 0.7
 
 
 def memory_needs(case: Case, demand: Demand, devices: Sequence[Device] = ()) -> dict[str, MemoryNeed]:
-    """Estimate the weights and the largest call. Without `devices`, a CPU is taken to compute at f32."""
+    """Estimate the weights, and as `cache_bytes` the largest call, by the name of the device.
+
+    Without `devices`, a CPU is taken to compute at f32.
+    """
     bits = _compute_bits(case, devices)
     call_bytes = [shape.batch * _item_bytes(case, shape, bits) for shape in demand.shapes]
     need = MemoryNeed(weights_bytes=case.model.size_bytes or 0, cache_bytes=max(call_bytes, default=0))
@@ -33,7 +37,10 @@ def memory_needs(case: Case, demand: Demand, devices: Sequence[Device] = ()) -> 
 def why_memory_is_short(
     case: Case, demand: Demand, devices: Sequence[Device], available_bytes: int, _lengths_fix: str
 ) -> InputError | None:
-    """Return an error if a demand of one shape does not fit, which says how many of its items would."""
+    """Return an error that says how many texts would fit, or None if the call fits as it is.
+
+    The demand must have exactly one shape.
+    """
     (shape,) = demand.shapes
     need = memory_needs(case, demand, devices)[case.device]
     room = room_bytes(case.device, devices, available_bytes)

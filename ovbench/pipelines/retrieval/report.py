@@ -1,7 +1,8 @@
 """The figures, findings and tables of embedding and reranking.
 
-A trial is a run of equal calls, stored as a `Retrieval`. A row sums up the trials of one case for one
-workload. The reference is the model of --reference. `PART`, at the end, hands all of this to the report.
+A trial is a run of equal calls, stored as a `Retrieval`. A row sums up the trials of one case (a model with
+its device and settings) for one workload (a text to embed, or a query with its documents). The reference is
+the model of --reference. `PART`, at the end, hands all of this to the report.
 """
 
 import itertools
@@ -79,7 +80,10 @@ def _per_second(count: int, calls: Retrieval) -> float:
 
 
 def _rank_agreement(calls: Retrieval) -> float | None:
-    """Return the share of pairs of documents that the reference orders alike, or None if there are none."""
+    """Return the share of pairs of documents that the reference orders alike.
+
+    Return None without a reference's ranking, or with fewer than two documents.
+    """
     if not (calls.ranking and calls.reference_ranking and len(calls.ranking) > 1):
         return None
     reference_rank = {document: rank for rank, document in enumerate(calls.reference_ranking)}
@@ -156,7 +160,7 @@ def _retrievals(row: SpeedRow) -> list[Retrieval]:
 
 
 def _row_values(row: SpeedRow) -> Values:
-    """Return a row's keys beside its figures. A reranker's "answer" is the document that it put first."""
+    """Return a row's values other than figures. A reranker's "answer" is the document that it put first."""
     if row.model_kind == "embedding":
         pooling = row.description.pooling if row.description else None
         return NO_GENERATION | {"pipeline": "TextEmbeddingPipeline", "pooling": pooling}

@@ -1,6 +1,7 @@
 """Run a reranker with GenAI's TextRerankPipeline.
 
-A reranker scores documents for a query. Each pair of those is sent in the form that it was trained on.
+A reranker scores documents for a query. Each query and document is sent in the form that the model was
+trained on.
 """
 
 import functools
@@ -35,7 +36,7 @@ class Reranker(Retriever):
     padding_side: str | None = None
 
     def open_pipeline(self, settings: dict[str, Any]) -> Any:
-        # By default it returns the first three.
+        # By default the pipeline returns only the three best documents.
         config = genai.TextRerankPipeline.Config(top_n=_ALL_DOCUMENTS)
         config.max_length = self.limit
         config.padding_side = self.padding_side
@@ -56,7 +57,7 @@ class Reranker(Retriever):
     def request(self, text: str, workload: Workload) -> Callable[[], Any]:
         return functools.partial(self.pipeline.rerank, text, list(workload.documents))
 
-    def values(self, result: Any) -> Any:
+    def as_array(self, result: Any) -> Any:
         """Turn the runtime's pairs of index and score into one row of scores, in the documents' order."""
         scores = [score for _, score in sorted(result)]
         return np.array([scores])
@@ -70,10 +71,10 @@ class Reranker(Retriever):
             scores += super().reference_values(with_one_document)
         return scores
 
-    def judged(self, values: Any, expected: tuple[float, ...] | None) -> dict[str, Any]:
+    def check_output(self, values: Any, expected: tuple[float, ...] | None) -> dict[str, Any]:
         """Check that the scores are finite and differ, and rank the documents by them and by `expected`.
 
-        Those are the reference model's scores, or None without a reference.
+        `expected` holds the scores of the model of --reference, or is None without one.
         """
         reference_ranking = _ranking(expected) if expected else None
         is_constant = bool(values.size > 1 and np.ptp(values) == 0)
@@ -97,7 +98,7 @@ class Qwen3Reranker(Reranker):
         self._runtime_adds_instruction: bool | None = None
 
     def count_pair(self, query: str, document: str) -> int:
-        return self.count(_qwen3_query(query) + _qwen3_document(document))
+        return self.count_tokens(_qwen3_query(query) + _qwen3_document(document))
 
     def request(self, text: str, workload: Workload) -> Callable[[], Any]:
         if self._runtime_adds_instruction:
@@ -108,15 +109,16 @@ class Qwen3Reranker(Reranker):
     def adapt_to_runtime(self) -> bool:
         """Find out, once, whether this release of GenAI adds the instruction itself. 2026.4 does not.
 
-        One that only joins a query to its document gives the same score wherever the seam lies.
-        Return True if this call found that it does add it, since earlier requests then had it twice.
+        A release that only joins the query and the document gives the same score wherever one text is split
+        between them. Return True only from the call that finds that GenAI adds the instruction, since the
+        earlier requests then had it twice.
         """
         if self._runtime_adds_instruction is not None:
             return False
-        early_seam = self._score("Where", " do owls sleep? In hollow trees.")
-        late_seam = self._score("Where do owls sleep?", " In hollow trees.")
-        tolerance = _SAME_SCORE_TOLERANCE * max(early_seam, late_seam)
-        self._runtime_adds_instruction = abs(early_seam - late_seam) > tolerance
+        early_split = self._score("Where", " do owls sleep? In hollow trees.")
+        late_split = self._score("Where do owls sleep?", " In hollow trees.")
+        tolerance = _SAME_SCORE_TOLERANCE * max(early_split, late_split)
+        self._runtime_adds_instruction = abs(early_split - late_split) > tolerance
         return self._runtime_adds_instruction
 
     def _score(self, query: str, document: str) -> float:

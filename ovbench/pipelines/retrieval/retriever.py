@@ -25,7 +25,8 @@ class Retriever(CallBackend):
 
     def __init__(self, case: Case, location: str) -> None:
         super().__init__(case, location)
-        # RoBERTa's positions start at 2, which only its tokenizer's figure allows for.
+        # RoBERTa numbers its positions from 2, so its context length overstates what it takes. Its
+        # tokenizer's limit is right, which is why the smaller of the two counts.
         tokenizer_limit = self.settings_in("tokenizer_config.json").get("model_max_length")
         stated = (case.model.context_length, tokenizer_limit)
         limits = [limit for limit in stated if isinstance(limit, int) and limit < _NO_LIMIT]
@@ -41,17 +42,20 @@ class Retriever(CallBackend):
         """Return the function to time, which sends the text to the model."""
 
     @abc.abstractmethod
-    def values(self, result: Any) -> Any:
+    def as_array(self, result: Any) -> Any:
         """Turn a result into an array: a vector for each text, or one with the documents' scores."""
 
     @abc.abstractmethod
-    def judged(self, values: Any, expected: tuple[float, ...] | None) -> dict[str, Any]:
-        """Return the fields of a `Retrieval` that judge the output. `expected` is a reference's."""
+    def check_output(self, values: Any, expected: tuple[float, ...] | None) -> dict[str, Any]:
+        """Return the fields of a stored `Retrieval` that say whether the output is right.
+
+        `values` come from `as_array`. `expected` is the output of --reference, or None without one.
+        """
 
     def reference_values(self, workload: Workload) -> list[float]:
         """As the reference model, compute the vector or the scores that others are compared with."""
         call = self.request(workload.prompt.turns[0], workload)
-        first_row = self.values(call())[0]
+        first_row = self.as_array(call())[0]
         return list(first_row.tolist())
 
     def uncut_tokens(self, text: str) -> int | None:
@@ -59,7 +63,7 @@ class Retriever(CallBackend):
         return None
 
     def adapt_to_runtime(self) -> bool:
-        """Let a model probe how this release of GenAI behaves.
+        """Let a subclass probe how this release of GenAI behaves.
 
         Return True if requests are made differently from now on, so that the earlier ones do not count.
         """
@@ -70,7 +74,7 @@ class Retriever(CallBackend):
         """A tokenizer for counting, since a pipeline does not expose its own."""
         return genai.Tokenizer(self.path, add_second_input=self.takes_pairs)
 
-    def count(self, text: str) -> int:
+    def count_tokens(self, text: str) -> int:
         return int(self.tokenizer.encode(text).input_ids.shape[1])
 
     def check_length(self, text_name: str, tokens: int) -> int:

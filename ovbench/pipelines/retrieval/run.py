@@ -1,7 +1,8 @@
 """The workloads of an embedding model or a reranker, its trials, and its reference.
 
 This runs in the parent, which asks a worker process for everything that needs the model. The reference is
-the model of --reference, whose output each case's is compared with.
+the model of --reference, which gives the output that each case (a model with its device and settings) is
+compared with.
 """
 
 from collections.abc import Collection
@@ -23,7 +24,8 @@ from ovbench.schema.plan import Plan
 from ovbench.worker import calls
 from ovbench.worker.supervisor import Worker
 
-# Model-written. The fifth answers the query, and the others are ever further from it.
+# The built-in query and documents, which a language model wrote. The fifth document answers the query, and
+# the others range from related to unrelated.
 _QUERY = Prompt(id="bread", turns=("Why does bread dough rise?",))
 _DOCUMENTS = (
     "The ferry leaves the north pier every forty minutes, and takes bicycles free of charge.",
@@ -54,13 +56,17 @@ def _workloads(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
     workloads = [Workload(prompt=_QUERY)] if needs_built_in_query else expand_workloads(plan)
     for workload in workloads:
         _require_plain_text(workload.prompt)
-    # Nothing is generated, so one of a language model's two modes is enough.
+    # A prompt has a workload for each of a language model's modes, "fixed" and "eos". Nothing is generated
+    # here, so one is enough.
     changes = {"documents": documents, "max_new_tokens": 1}
     return [workload.model_copy(update=changes) for workload in workloads if workload.mode == "eos"]
 
 
 def _read_documents(plan: Plan, file: str) -> tuple[str, ...]:
-    """Read --documents. --prompt-field may be meant for that file, for a file of queries, or for both."""
+    """Read --documents. --prompt-field may be meant for that file, for a file of queries, or for both.
+
+    If the file cannot be read with that field, and a file of queries has it, the file is read without it.
+    """
     try:
         documents = load_prompts(file, plan.encoding, field=plan.prompt_field)
     except InputError:
@@ -127,7 +133,7 @@ def _add_reference(reference: LocalModel, prepared: PreparedCase, worker: Worker
     reference_case = Case(label="", model=reference.info, properties=EXACT)
     worker.call(calls.open_model, reference_case, reference.location)
     shapes = [_shape(worker, workload) for workload in reference_workloads.values()]
-    # With these, the reference cuts no text of --input-tokens either.
+    # The lengths of --input-tokens raise the reference's maximum length too, so that it cuts none of them.
     shapes += [_shape(worker, workload) for workload in prepared.workloads.values() if workload.input_tokens]
     worker.call(calls.load_model, Demand(shapes=tuple(shapes)))
 

@@ -10,7 +10,8 @@ from ovbench.worker.calls import Watched, WorkerState
 if TYPE_CHECKING:
     from ovbench.pipelines.retrieval.retriever import Retriever
 
-# A call takes milliseconds, and one that follows a pause is slower than those of a busy application.
+# A trial repeats its call for this long. A single call takes only milliseconds, and after a pause it is
+# slower than the calls of a busy application.
 _TRIAL_S = 0.5
 _MOST_CALLS = 200
 
@@ -51,8 +52,8 @@ def measure(state: WorkerState, workload: Workload, expected: tuple[float, ...] 
                 return result
 
     result, watched = state.watch(call_for_a_while)
-    # Asked after the calls, so that the first of them is the model's very first.
-    # If requests have to change, the trial is measured again.
+    # The probe makes calls of its own, so it comes after the timed ones, which include the model's very
+    # first call. If requests have to change, the trial is measured again.
     if backend.adapt_to_runtime():
         return measure(state, workload, expected)
     payload = Retrieval(
@@ -60,6 +61,6 @@ def measure(state: WorkerState, workload: Workload, expected: tuple[float, ...] 
         item_tokens=lengths,
         uncut_tokens=backend.uncut_tokens(text),
         device_memory_mb=backend.device_memory_mb(),
-        **backend.judged(backend.values(result), expected),
+        **backend.check_output(backend.as_array(result), expected),
     )
     return Retrieved(payload=payload, **watched)

@@ -48,11 +48,14 @@ class Transcriber(CallBackend):
         )
 
     def generation_config(self, sample_count: int, language: str | None) -> Any:
-        """Return the settings for one recording. A `language` of None leaves that to the model."""
+        """Return the settings for one recording.
+
+        Without a `language`, the one in generation_config.json is used, or else the model detects it.
+        """
         config = self.pipeline.get_generation_config()
         stated = self.settings_in("generation_config.json")
         task = "transcribe"
-        # transformers follows these two settings, and GenAI does not read them.
+        # transformers follows "language" and "task" in that file, and GenAI does not read them.
         if not language and stated.get("lang_to_id") and isinstance(stated.get("language"), str):
             language = language_code(stated["language"])
             task = stated.get("task") or task
@@ -72,7 +75,7 @@ class Transcriber(CallBackend):
             audio_s=len(samples) / SAMPLES_PER_S,
             text=result.texts[0].strip(),
             step_times_ms=step_times_ms(result.perf_metrics),
-            # A release under --python may be too old to tell it.
+            # The GenAI release in the environment of --python may be too old to report the language.
             language=getattr(result, "language", None) or None,
             segments=_segments(result, samples),
             device_memory_mb=self.device_memory_mb(),

@@ -13,8 +13,10 @@ from ovbench.pipelines.speech.hearing import WINDOW_S
 from ovbench.pipelines.speech.word_errors import UNSPACED_LETTER
 from ovbench.schema.trial import Segment, Transcription
 
+# In a script without spaces, each letter counts as a word.
 # No word is longer than 30 letters, so "hahaha..." falls into pieces that repeat.
 _WORD = regex.compile(rf"{UNSPACED_LETTER}|(?:(?!{UNSPACED_LETTER})\w['’]?){{1,30}}")
+# A phrase is a loop from so many repeats on, or if it needs more letters a second than this.
 # People repeat themselves too, but neither so often nor so fast.
 _LOOP_CYCLES = 10
 _MOST_LETTERS_PER_S = 30
@@ -43,6 +45,7 @@ def plain_words(text: str) -> list[str]:
     """Split a text into words without normalising it, which would drop "um um um" and join "one one one"."""
     words: list[str] = []
     for piece in text.casefold().split():
+        # A piece without letters, such as "...", gives a word for each of its characters.
         words += _WORD.findall(piece) or list(piece)
     return words
 
@@ -68,6 +71,7 @@ def find_loop(transcription: Transcription, transcript: str | None) -> Loop | No
             if start >= segment_word_count:
                 continue
             phrase = window_words[start : start + length]
+            # Where the recording itself is a short clip on repeat, a repeating text is right.
             is_too_often = cycles >= _LOOP_CYCLES and not segment.sound_repeats
             is_too_fast = cycles * len("".join(phrase)) > most_letters
             if not (is_too_often or is_too_fast):
@@ -115,6 +119,7 @@ def _repetitions(words: Sequence[str]) -> Iterator[_Repetition]:
         for is_repeat, run in groupby(comes_again):
             run_length = len(list(run))
             if is_repeat and run_length >= length:
+                # The run counts every cycle but the last, whose words do not come again.
                 yield _Repetition(start, length, cycles=1 + run_length // length)
             start += run_length
 

@@ -7,8 +7,10 @@ from ovbench.pipelines.speech.hearing import SAMPLES_PER_S
 
 _LOWEST_VOICE_HZ = 300
 _HIGHEST_VOICE_HZ = 3400
-# Well under the power of the last bit of 16-bit sound.
+# Added to each power, so that silence causes no division by zero. It is well under the power of the last
+# bit of 16-bit sound.
 _SILENT_POWER = 1e-11
+# The envelope is the loudness over time.
 _ENVELOPE_STEPS_PER_S = 100
 _LONGEST_CLIP_S = 4
 _SAME_SOUND_CORRELATION = 0.9
@@ -31,7 +33,7 @@ def loudness_range_db(samples: Samples) -> float | None:
     in_voice = (frequencies >= _LOWEST_VOICE_HZ) & (frequencies <= _HIGHEST_VOICE_HZ)
     voice_magnitudes = np.abs(spectra[:, in_voice])
     powers = (voice_magnitudes**2).sum(axis=1) + _SILENT_POWER
-    # Not the very quietest, since an encoder pads the ends with zeros.
+    # The 10th percentile, not the minimum, since an encoder pads the ends with zeros.
     quiet_power = np.percentile(powers, 10)
     range_db = 10 * np.log10(powers.max() / quiet_power)
     return round(float(range_db), 1)

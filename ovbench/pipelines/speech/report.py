@@ -1,7 +1,8 @@
 """The figures, findings and tables of speech to text.
 
-A row sums up the trials of one case on one recording. The text is what the model wrote, and the transcript
-is what the user says was spoken. `PART`, at the end, hands all of this to the report.
+A row sums up the trials of one case (a model with its device and settings) on one recording. A
+`Transcription` is what one trial stored, and its text is what the model wrote. The transcript is what the
+user says was spoken. `PART`, at the end, hands all of this to the report.
 """
 
 import statistics
@@ -131,7 +132,7 @@ def _usual_transcription(row: SpeedRow) -> Transcription | None:
 
 
 def _row_values(row: SpeedRow) -> Values:
-    """Return the keys that a row gets from its usual text: that text, any loop in it, and its error rate."""
+    """Return a row's most frequent text, any loop in it and its error rate, and its real-time factor."""
     workload = row.workload
     values = NO_GENERATION | {"pipeline": "WhisperPipeline", "language": workload.language}
     values |= dict.fromkeys(("text", "answer", "loop_period", "wer_unit"))
@@ -140,6 +141,7 @@ def _row_values(row: SpeedRow) -> Values:
         return values
     values["text"] = transcription.text
     values["answer"] = transcription.text
+    # From the row's own latency, so that the two figures agree.
     values["real_time_factor"] = row["latency_ms"] / 1000 / row["audio_s"]
     if loop := find_loop(transcription, workload.transcript):
         values["loop_period"] = len(loop.phrase)
@@ -154,6 +156,7 @@ def _row_values(row: SpeedRow) -> Values:
 def _fault(row: SpeedRow) -> str:
     """Say why the row's text cannot be right. The result is empty if it can."""
     transcription = _usual_transcription(row)
+    # A text that equals the transcript is right, whatever the checks below would make of it.
     if transcription is None or row["wer"] == 0:
         return ""
     if loop := find_loop(transcription, row.workload.transcript):
@@ -247,9 +250,8 @@ def _texts_by_recording(analysed: Analysed) -> Iterator[PromptOutputs]:
         prompt = f"[{file_name}]\n{first.workload.transcript or ''}".strip()
         outputs = []
         for row in recording_rows:
-            outputs.append(
-                ShownOutput(case_name(row), remarks=[], pieces=[OutputSpan(row["text"], marks=())])
-            )
+            text = OutputSpan(row["text"], marks=())
+            outputs.append(ShownOutput(case_name(row), remarks=[], pieces=[text]))
         yield PromptOutputs(first["workload"], prompt, outputs)
 
 

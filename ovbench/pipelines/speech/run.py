@@ -23,7 +23,8 @@ from ovbench.worker.supervisor import Worker
 def recording_named(name: str) -> Prompt:
     """Make the prompt that gives a recording its name.
 
-    Its one turn is empty. A stored workload has to have one, and its id covers that.
+    A stored workload needs a prompt with at least one turn of text, so the prompt gets one empty turn.
+    That turn is part of the content from which the workload's id is made.
     """
     return Prompt(id=name, turns=("",))
 
@@ -51,6 +52,7 @@ def _workloads(plan: Plan, kinds: Collection[Kind]) -> list[Workload]:
         if plan.transcript:
             transcript = read_transcript(Path(plan.transcript[index]), plan.encoding, language)
         stem = stems[index]
+        # Recordings whose file names are alike go by their whole paths.
         name = stem if stems.count(stem) == 1 else file
         prompt = recording_named(name)
         workloads.append(Workload(prompt=prompt, audio=audio, language=language, transcript=transcript))

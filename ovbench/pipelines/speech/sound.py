@@ -31,10 +31,11 @@ _ONLY_SOUND_FILES = {
 }
 _BLOCK_SAMPLES = 10 * SAMPLES_PER_S
 _LONGEST_S = 3600 * MAX_RECORDING_HOURS
-# Full scale is 1, which a loud recording in floats may pass by a little.
+# Full scale is 1, which a loud recording in floats may exceed. A peak above this limit means that integer
+# samples were saved as floats without scaling.
 _HIGHEST_PEAK = 64
-# The share of the channels' energy that mixing has to leave.
-# Twelve channels of which one has sound keep 8%.
+# If mixing to mono leaves less than this share of the channels' mean energy, they cancel each other.
+# Even twelve channels of which only one has sound keep 8%.
 _LEAST_LEFT_BY_MIXING = 0.01
 _LONGEST_WAV_TAIL_BYTES = 4096
 
@@ -47,7 +48,8 @@ def describe_recording(path: Path) -> Media:
         stated_s = _stated_length_s(container)
     if stated_s > _LONGEST_S:
         raise _too_long(recording)
-    # A header has no length if the file was streamed, and a wrong one if files were joined.
+    # The samples are counted too: a header has no length if the file was streamed, and a wrong one if files
+    # were joined.
     sample_count = 0
     channel_energy = 0.0
     mixed_energy = 0.0
@@ -169,7 +171,7 @@ def _refuse_unread_tail(recording: Media, decoded_s: float) -> None:
 
 def _stated_length_s(container: InputContainer) -> float:
     """Return the length that the file's header states, or else 0."""
-    # These need not state one, and FFmpeg's estimate can be several times too long.
+    # MP3 and AAC files need not state a length, and FFmpeg's estimate can be several times too long.
     if container.format.name in ("mp3", "aac"):
         return 0
     return (container.duration or 0) / av.time_base

@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 import regex
 
 UNSPACED_LETTER = r"[\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-# The library whisper_normalizer has these beside Whisper's own rules, so they are taken out.
+# The library whisper_normalizer adds these replacements to Whisper's own, so they are taken out.
 _ADDED_RULES = (r"\bkinda\b", r"\bsorta\b", r"\bdunno\b", r"\bcause\b")
 # Arabic and Hebrew are written with or without their vowel points.
 _OPTIONAL_MARKS = regex.compile(r"(?<=[\p{Arabic}\p{Hebrew}])\p{Mn}+")
@@ -52,7 +52,8 @@ def normalised_words(text: str, is_english: bool) -> list[str]:
         # In lower case, this Turkish letter would become an i with a separate dot.
         text = text.replace("İ", "I")
         text = _OPTIONAL_MARKS.sub("", text)
-    # The normaliser fails on a number of over 4,300 digits, which a loop can write.
+    # The normaliser fails on a number of over 4,300 digits, which a looping model can write. So a space is
+    # put after every 1,000 digits.
     text = regex.sub(r"\d{1000}", r"\g<0> ", text)
     normalise = _normaliser(is_english)
     return normalise(text).split()
@@ -63,7 +64,8 @@ def _normaliser(is_english: bool) -> Callable[[str], str]:
     from whisper_normalizer.basic import BasicTextNormalizer
     from whisper_normalizer.english import EnglishTextNormalizer
 
-    # Whisper's own makes a space of each mark, which cuts a Hindi word apart and loses its vowels.
+    # Whisper's own normaliser turns each combining mark into a space, which cuts a Hindi word apart and
+    # loses its vowels.
     normaliser: Callable[[str], str] = BasicTextNormalizer(preserve_marks=True)
     if is_english:
         english = EnglishTextNormalizer()

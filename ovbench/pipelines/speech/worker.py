@@ -27,7 +27,8 @@ def language_token(state: WorkerState, language: str) -> str | None:
 
 
 def begin_recording(state: WorkerState) -> None:
-    # A list would take eight times the memory, and the runtime reads a NumPy array more slowly.
+    # An array of float32. A list would take eight times the memory,
+    # and the runtime reads a NumPy array more slowly.
     state.kept["samples"] = array.array("f")
 
 
