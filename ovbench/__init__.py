@@ -29,7 +29,7 @@ __all__ = [
     "run",
 ]
 
-# Where each name of the core is, as MODULE:NAME. The registry knows those that belong to a feature.
+# Where the names are defined, as MODULE:NAME. Those in ovbench/features are left to registry.py.
 _CORE_PLACES = {
     "InputError": "schema.errors:InputError",
     "OvbenchError": "schema.errors:OvbenchError",

@@ -12,10 +12,11 @@ from ovbench.schema.errors import InputError
 from ovbench.schema.machine import Device
 from ovbench.schema.text import excerpt
 
+# The name of the property that chooses the attention backend.
 ATTENTION = NAMED_PROPERTIES["attention"]
 VIRTUAL = ("AUTO", "HETERO", "MULTI")
-# The properties for a reference model. With the runtime's defaults, a case that shared their rounding
-# would look better than one without it.
+# The properties for a reference model, whose output other models are compared with. With the runtime's
+# lower default precisions, a model that rounds in the same way would score better than a more exact one.
 EXACT: dict[str, Scalar] = {
     "INFERENCE_PRECISION_HINT": "f32",
     "KV_CACHE_PRECISION": "f32",
@@ -79,7 +80,7 @@ def auto_properties(device: str) -> dict[str, Scalar]:
     if kind_of(device) != "AUTO":
         return {}
     properties: dict[str, Scalar] = {"ENABLE_RUNTIME_FALLBACK": False}
-    # With both off, AUTO takes the CPU out of its list.
+    # With both fallbacks off, AUTO takes the CPU out of its list, even where the CPU is the first choice.
     if not device.startswith("AUTO:CPU"):
         properties["ENABLE_STARTUP_FALLBACK"] = False
     return properties

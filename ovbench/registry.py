@@ -1,7 +1,8 @@
-"""All that the core knows of pipelines and features: their names. Each is imported when it is needed.
+"""The names of the commands, pipelines and features. Each is imported only when it is needed.
 
 A pipeline runs one kind of model, and a feature is an optional ability, such as `ovbench tune`. Either can
-have a PART, which is what it adds to the analysis and the report. A place is a string MODULE or MODULE:NAME.
+have a PART, which is what it adds to the analysis and the report. The core is the rest of ovbench, which
+finds them through this file. A place is a string MODULE or MODULE:NAME.
 """
 
 from collections.abc import Collection, Mapping
@@ -22,7 +23,7 @@ class Feature(NamedTuple):
     part: str | None = None
     """The module with its PART."""
     when: str | None = None
-    """The word of `Stored.contents` for which that part is needed."""
+    """The kind of content, as in `Stored.contents`, that a result must hold for that part to be loaded."""
     offers: Mapping[str, str] = {}
     """The place of each thing that the core can ask this feature for, by the name that it asks with."""
 
@@ -53,6 +54,7 @@ PIPELINES: dict["Kind", str] = {
 }
 """The folder of ovbench/pipelines for each kind of model. It has a run.py, a report.py and a backend.py."""
 GENAI_RUNTIME = "ovbench.pipelines.text.backend"
+"""The module with which a worker process runs models by default. Tests give a scripted one instead."""
 FEATURES = {
     "compare": Feature("compare", offers={"compare": "api:compare"}),
     "history": Feature("history"),
@@ -65,7 +67,7 @@ FEATURES = {
     "quality": Feature(
         "quality",
         part="report",
-        when="exams",
+        when="exams",  # The stored name for quality evaluations.
         offers={"scoring": "run:Scoring", "lm_eval_model": "tasks:lm_eval_model"},
     ),
     "load": Feature("load", part="report", when="loads"),

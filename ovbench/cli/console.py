@@ -35,7 +35,7 @@ def console(*, stderr: bool = False) -> Console:
 def as_shown(text: str, *, stderr: bool = False) -> Text:
     """Return a text as it will appear, with escapes for control characters and for what the encoding lacks.
 
-    That has to come before the layout, so that columns and lines get their true width.
+    Escaping has to come before the layout, so that columns and lines get their true width.
     """
     stream = sys.stderr if stderr else sys.stdout
     encoding = stream.encoding or "utf-8"
@@ -62,10 +62,10 @@ def print_table(
     dense: bool = False,
     stderr: bool = False,
 ) -> None:
-    """Print a table. `right` and `whole` hold headers, and `dense` leaves less space between columns.
+    """Print a table. `dense` leaves less space between columns.
 
-    The columns of `right` are numbers, and are aligned to the right. They are never wrapped or cut, and
-    neither are those of `whole`.
+    `right` holds the headers of the numeric columns, which are aligned to the right and never wrapped or cut.
+    `whole` holds the headers of text columns that are not wrapped or cut either.
     """
     right_padding = 0 if dense else 1
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, right_padding, 0, 0))
@@ -87,7 +87,7 @@ def progress_display() -> Iterator[Progress]:
     if not sys.stderr.isatty():
         yield PlainProgress()
         return
-    # No refresh thread: the parent must sleep while the worker is being timed.
+    # No refresh thread: this process must sleep while the worker process, which runs the model, is timed.
     live = Live(console=console(stderr=True), auto_refresh=False, transient=True, redirect_stdout=False)
     with live:
         yield _LiveProgress(live)

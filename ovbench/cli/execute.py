@@ -1,4 +1,8 @@
-"""What the commands that measure do once they have a Plan: run it and report, or show a dry run."""
+"""What the commands that measure do once they have a Plan: run it and report, or show a dry run.
+
+A Plan is the checked description of a run. Its cases are each a model with a device and settings. In a round
+each case gets a fresh process, which repeats every workload (a prompt with its lengths) so many times.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 

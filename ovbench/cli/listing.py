@@ -1,4 +1,7 @@
-"""The command `ovbench list`, which finds result folders and shows what each holds."""
+"""The command `ovbench list`, which finds result folders and shows what each holds.
+
+A record is a folder's run.json. A case is a model with its device and settings, under the model's label.
+"""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -88,6 +91,7 @@ def _contents(record: "RunRecord") -> str:
     cases = record.cases.values()
     labels = listed(dict.fromkeys(case.label for case in cases), _MOST_NAMED)
     formats = dict.fromkeys(case.model.weights or "" for case in cases)
+    # `labels` is one text, so this looks for a substring, and also drops an unknown format ("").
     unnamed = [weights for weights in formats if weights not in labels]
     text = labels
     if unnamed:

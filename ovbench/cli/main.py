@@ -50,7 +50,7 @@ def app_with(names: Iterable[str]) -> App:
         group, order = places[name]
         command = registry.load(registry.commands()[name])
         if isinstance(command, App):
-            # It has commands of its own, as `ovbench cache` does.
+            # The command has subcommands, as `ovbench cache` does.
             command.group = group
             command.sort_key = order
             app.command(command)
@@ -58,6 +58,7 @@ def app_with(names: Iterable[str]) -> App:
             usage = " ".join(["Usage: ovbench", name, *_positional_names(command), "[OPTIONS]"])
             app.command(command, name=name, group=group, sort_key=order, usage=usage)
     for flag in ("--help", "--version"):
+        # They are listed in the last group, "Other commands".
         app[flag].group = places["completion"].group
     return app
 
@@ -91,8 +92,12 @@ def _positional_names(command: Callable[..., int]) -> Iterator[str]:
             continue
         # In Annotated[Path, Parameter(name="DIR")], the cyclopts Parameter is the first of these.
         annotations = getattr(parameter.annotation, "__metadata__", ())
-        name = annotations[0].name[0] if annotations else parameter.name.upper()
-        # A name with other characters than letters spells out its own form.
+        if annotations:
+            cyclopts_names = annotations[0].name
+            name = cyclopts_names[0]
+        else:
+            name = parameter.name.upper()
+        # A name such as "A B" already shows how many arguments there are.
         if parameter.kind == parameter.VAR_POSITIONAL and name.isalpha():
             name += "..."
         yield name
@@ -142,13 +147,13 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run_command(words: list[str]) -> int:
     command = _command_name(words)
     if command == "llm-bench":
-        # Scripts written for it count on argparse's ways, which cyclopts does not have.
+        # Scripts written for llm_bench rely on how argparse reads flags, so cyclopts is bypassed.
         llm_bench = registry.load(registry.commands()[command])
         return int(llm_bench(*words[1:]))
     # Without a known command, the help or the error has to list them all.
     app = app_with([command]) if command else app_with(registry.commands())
     if command and words[1:] == ["--help"]:
-        # Without parsing first, which would take a third of the time.
+        # Parsing the arguments first would take a third of the time that --help needs.
         app.help_print([command])
         return 0
     exit_code = app(spell_out_switches(words))
@@ -163,12 +168,13 @@ def _command_name(words: Sequence[str]) -> str | None:
 
 
 def _prepare_process() -> None:
-    # Imports and trials are nearly all of our objects, and none is garbage. Searching them took 0.6 s a run.
+    # Nearly all our objects come from imports and trials, and none is garbage. So the garbage collector runs
+    # rarely, and skips them at exit. Searching them took 0.6 s a run.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     # A job scheduler's stop request is handled like Ctrl-C: finished trials stay, children end.
-    # SIGINT too, since a shell starts its background jobs with that ignored.
+    # SIGINT is set too, since a shell starts its background jobs with SIGINT ignored.
     for stop_signal in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop_signal, signal.default_int_handler)
     for stream in (sys.stdout, sys.stderr):

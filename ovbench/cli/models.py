@@ -43,7 +43,8 @@ class RecipeOptions:
     def read(self, *, random_weights: bool = False) -> tuple["Recipe | None", str | None]:
         """Check the options, and return the recipe and the text of --calibration.
 
-        The recipe is None if the user left everything open, and the text is None without that option.
+        The recipe is None if no option was given that affects it. It holds only a hash of the text, which
+        is None without --calibration.
         """
         from ovbench.models.recipe import check_recipe, read_calibration
         from ovbench.schema.base import content_id
@@ -162,7 +163,7 @@ def clear(model: str | None = None, /, *, json: bool = False) -> int:
     from ovbench.cli.console import print_json, print_text, progress_display
     from ovbench.models import cache as exports
 
-    # What fleets have sent is removed only with everything else.
+    # Models that other machines of a fleet have sent here are removed only when the whole cache is.
     received_bytes = exports.received_bytes() if model is None else 0
     with progress_display() as progress:
         removed = exports.clear(model, progress)

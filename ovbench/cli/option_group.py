@@ -1,6 +1,8 @@
 """Turn declared options into the classes that cyclopts fills, and what was typed into a Plan's values.
 
 A Plan is the checked description of a run. Values are only split here, and the Plan is what checks them.
+An `Option` can be a switch (it needs no value), a list (commas separate values), repeatable, or keyed
+(KEY=VALUE).
 """
 
 import json
@@ -81,9 +83,9 @@ def _is_swept_switch(option: Option) -> bool:
 
 
 def spell_out_switches(words: Sequence[str]) -> list[str]:
-    """Add =on to each switch that could take a list and has none.
+    """Add =on to each switch that could take the list off,on and was given alone.
 
-    To cyclopts, a flag either always takes a value or never does.
+    cyclopts has no flag with an optional value, so such a switch is declared as always taking one.
     """
     flags = {option_name(key) for key, option in OPTIONS.items() if _is_swept_switch(option)}
     spelled = []
@@ -98,7 +100,7 @@ def spell_out_switches(words: Sequence[str]) -> list[str]:
 
 
 def plan_values(*groups: Any) -> dict[str, object]:
-    """Collect the options that were given, by their keys. A group is None if none of its options was.
+    """Collect the options that were given, by their keys. A group is None if it got no option.
 
     A field that no Option declares is passed on as it was typed.
     """
@@ -163,7 +165,10 @@ def _split_list(text: str) -> list[str]:
 
 
 def _parse_scalar(text: str) -> object:
-    """Turn a finite number, true or false into its type, and leave other text. An NPU refuses "1024"."""
+    """Turn a finite number, true or false into its type, and leave other text as it is.
+
+    A property needs its real type: an NPU, for one, refuses the text "1024" where it expects a number.
+    """
     try:
         value = json.loads(text.lower())
     except (ValueError, RecursionError):

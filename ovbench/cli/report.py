@@ -74,7 +74,8 @@ def report(
         aim = parse_settings(Aim, {"max_quality_loss": max_quality_loss})
         quality_limit = aim.max_quality_loss
 
-    # Millions of stored numbers stay to the end, and each collection would go through them all.
+    # A result can hold millions of numbers, which stay in use to the end. The garbage collector is paused
+    # while they are read, and gc.freeze keeps it from going through them later.
     gc.disable()
     try:
         results = read_results(*folders, encoding=encoding)
@@ -83,7 +84,7 @@ def report(
         gc.enable()
 
     analysed = select(analysis_of(results), where or ())
-    contents = Report(analysed, baseline, columns_for(results.folder, columns), quality_limit)
+    report_contents = Report(analysed, baseline, columns_for(results.folder, columns), quality_limit)
     y_keys: Sequence[str | None] = _split_keys(y or [])
     if not y_keys and (x or hue):
         # One chart, of the default figure.
@@ -93,7 +94,7 @@ def report(
 
     folder = report_folder(results.folder, analysed, out)
     extras = Extras(all_formats=True, requested=charts, title=title, slide=slide)
-    write_and_show(contents, folder, as_json=json, verbose=table.verbose, extras=extras)
+    write_and_show(report_contents, folder, as_json=json, verbose=table.verbose, extras=extras)
     return 0
 
 

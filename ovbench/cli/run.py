@@ -34,7 +34,7 @@ from ovbench.schema.text import excerpt
 _OPTION_VALUE = re.compile(
     r"\d+,?|(int|fp|bf|u|f)\d+(-npu)?,?|([cgn]pu(\.\d)?|auto|pa|sdpa|on|off),?", re.IGNORECASE
 )
-# Asking the system for a much longer name would be an error.
+# A word is cut to this length before it is tried as a path, since too long a name raises OSError.
 _LONGEST_FILE_NAME = 200
 
 
@@ -71,7 +71,7 @@ def run(
     )
     is_dry_run = planning is not None and planning.dry_run
     models_to_run = () if is_dry_run else models
-    # A worker starts up while this process is busy with the imports below.
+    # Worker processes, which will run the models, start up while this one is busy with the imports below.
     with launched_ahead(models_to_run):
         from ovbench.cli.execute import execute_and_show
         from ovbench.schema.plan import parse_plan
@@ -124,6 +124,7 @@ def sweep(
     overrides = plan_values(measure, duration, scoring, files)
     parsed_plan = read_plan(plan, overrides)
     if fleet and plan_values(fleet):
+        # A fleet is several machines that run the plan together.
         sweep_on_fleet = registry.offered("fleets")
         return int(sweep_on_fleet(parsed_plan, fleet, planning or PlanningOptions(), output, table))
     return execute_and_show(parsed_plan, planning, output, table)

@@ -1,6 +1,8 @@
 """Show a report on the terminal: its tables, sample answers, findings and conclusion.
 
-A finding is an error, a warning or a note about a result, with a remedy. Widths are in terminal columns.
+A finding is an error, a warning or a note about a result, with a remedy. A case is a model with its
+device and settings. A report's `glance` is a single short table that can stand for all its sections. Widths
+are in terminal columns.
 """
 
 from collections.abc import Iterable, Sequence
@@ -149,12 +151,14 @@ def _show_omitted_count(count: int, noun: str) -> None:
 def _show_numbering_long_names(table: Table, case_numbers: dict[str, int]) -> None:
     """Print a table, with numbers for the cases if their names would leave no room for the figures.
 
-    A name is listed with its number once. `case_numbers` holds those of earlier tables, and is added to.
+    Each name is listed with its number once. `case_numbers` holds the numbers from earlier tables, by name,
+    and gets the new ones.
     """
     name_columns = _count_leading(heading in _NAME_HEADINGS for heading in table.headings)
     widths = _column_widths(table, stack_headings=True)
     room = console().width
-    is_too_wide = sum(widths) + len(widths) > room
+    gaps = len(widths)
+    is_too_wide = sum(widths) + gaps > room
     has_long_names = sum(widths[:name_columns]) > room / 3
     if not (is_too_wide and has_long_names):
         show_table(table)
@@ -186,7 +190,7 @@ def _count_leading(conditions: Iterable[bool]) -> int:
 
 
 def _heading_lines(heading: str, is_stacked: bool) -> list[str]:
-    """Split a heading into lines. Stacking puts its last word on a second, which makes a wide table fit."""
+    """Split a heading into lines. Stacking moves its last word down, so that a wide table fits."""
     if "\n" in heading or not is_stacked:
         return heading.split("\n")
     return heading.rsplit(" ", 1)
@@ -203,11 +207,11 @@ def _column_widths(table: Table, *, stack_headings: bool) -> list[int]:
 def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = False) -> None:
     """Print a table so that no figure is ever cut.
 
-    One that is too wide goes on in another below it, which repeats the columns of text at its start.
+    A table that is too wide continues in another below it, which repeats the leading columns of text.
     """
     repeated = _count_leading(not is_numeric for is_numeric in table.numeric[:_MOST_REPEATED_COLUMNS])
     room = console(stderr=stderr).width
-    # Longer text is wrapped.
+    # A column of text that is wider than this gets wrapped.
     widest = room // 3
     widths = [min(width, widest) for width in _column_widths(table, stack_headings=stack_headings)]
     headings = ["\n".join(_heading_lines(heading, stack_headings)) for heading in table.headings]
@@ -230,7 +234,10 @@ def show_table(table: Table, *, stack_headings: bool = True, stderr: bool = Fals
 
 
 def _split_columns(widths: Sequence[int], repeated: int, room: int) -> list[list[int]]:
-    """Divide the indices of columns among tables that fit the room. Each starts with the `repeated` first."""
+    """Return the column indices of each of the tables that together fit the width `room`.
+
+    The first `repeated` columns are in every table.
+    """
     tables = []
     columns = list(range(repeated))
     for column in range(repeated, len(widths)):
