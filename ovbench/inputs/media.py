@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
+from ovbench.host.paths import expand_home
 from ovbench.host.privacy import without_home
 from ovbench.inputs.text import read_bytes
 from ovbench.schema.case import Media
@@ -45,7 +46,7 @@ def use_copies(contents: Iterable[bytes], folder: Path) -> None:
 
 
 def _content(path: str) -> bytes:
-    return read_bytes(Path(os.path.expanduser(path)), MAX_MEDIA_BYTES)  # noqa: PTH111
+    return read_bytes(expand_home(path), MAX_MEDIA_BYTES)
 
 
 def _hash(content: bytes) -> str:

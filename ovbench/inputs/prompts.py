@@ -17,6 +17,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
+from ovbench.host.paths import expand_home
 from ovbench.inputs.messages import UnusableConversationError
 from ovbench.inputs.pictures import describe_picture
 from ovbench.inputs.records import Record, checked_text, field_name, note_unused
@@ -61,7 +62,7 @@ def load_prompts(
     keeps their order. One note to the user names the fields of these prompts that are not used.
     """
     # os.path, since pathlib raises on an unknown ~user or a name that is too long.
-    path = Path(os.path.expanduser(file_or_suite))  # noqa: PTH111
+    path = expand_home(file_or_suite)
     exists = bool(file_or_suite) and os.path.exists(path)  # noqa: PTH110
     # A suite's name may be typed in any case, unless a file is spelled that way.
     suite = file_or_suite if exists else file_or_suite.lower()

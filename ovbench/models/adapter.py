@@ -7,11 +7,11 @@ user gave it, for messages.
 
 import json
 import math
-import os
 import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ovbench.host.paths import expand_home
 from ovbench.models.disk import hash_files
 from ovbench.models.ir import read_ir
 from ovbench.models.safetensors import DAMAGED, read_header
@@ -78,7 +78,7 @@ def locate_adapter(typed: str, alpha: float | None) -> tuple[Adapter, Path]:
     `alpha` is the scale to apply it with. None means the scale that it was trained with, or 1 if it has no
     adapter_config.json.
     """
-    path = Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111
+    path = expand_home(typed).absolute()
     file = path / _PEFT_WEIGHTS if path.is_dir() else path
     config_file = file.with_name(PEFT_CONFIG)
     try:

@@ -14,7 +14,6 @@ Only what is proved ours is removed: an export by a manifest that gives its name
 """
 
 import contextlib
-import os
 import re
 import shutil
 from collections.abc import Iterator, Sequence
@@ -26,6 +25,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from ovbench.host.files import remove_abandoned_scratch, rename
+from ovbench.host.paths import expand_home
 from ovbench.models.config import EMBEDDER_FILES
 from ovbench.models.disk import cache_root, hash_files, signed, size_text, unreadable, unwritable_cache
 from ovbench.models.inspect import inspect_ir
@@ -235,7 +235,7 @@ def _is_our_export(folder: Path, manifest: Manifest) -> bool:
 
 def _is_export_of(entry: Entry, model: str) -> bool:
     """Tell whether `model` is this export's own folder, or the Hub id, path or name of its original."""
-    path = Path(os.path.expanduser(model))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    path = expand_home(model)
     origins = (origin_id(model.removeprefix(HUB_PREFIX)), origin_id(path))
     if entry.manifest.origin in origins or entry.manifest.name.lower() == model.lower():
         return True

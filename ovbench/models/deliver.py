@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ovbench.host.files import SCRATCH_PREFIX, HeldError, remove_abandoned_scratch, rename, scratch_folder
+from ovbench.host.paths import expand_home
 from ovbench.models.cache import request_id
 from ovbench.models.disk import Need, is_disk_full, nearest_existing, require_space
 from ovbench.models.inspect import inspect_ir
@@ -32,7 +33,7 @@ def deliver(source: Source, recipe: Recipe | None, out: Path, progress: Progress
     A folder that already holds this very export is left alone.
     """
     check_request(source, recipe)
-    out = Path(os.path.expanduser(out)).resolve()  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    out = expand_home(out).resolve()
     try:
         if out.exists() and not out.is_dir():
             raise InputError(f"--out {out} is a file.", _CHOOSE_ANOTHER)

@@ -13,6 +13,7 @@ from pathlib import Path
 import platformdirs
 
 from ovbench.host.files import write_atomically
+from ovbench.host.paths import expand_home
 from ovbench.schema.base import content_id
 from ovbench.schema.errors import InputError
 
@@ -23,7 +24,7 @@ _WORTH_REMEMBERING_BYTES = 1 << 20
 
 def cache_root() -> Path:
     if chosen := os.environ.get("OVBENCH_CACHE"):
-        root = Path(os.path.expanduser(chosen))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+        root = expand_home(chosen)
         return root.absolute()
     return platformdirs.user_cache_path("ovbench", appauthor=False)
 

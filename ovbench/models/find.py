@@ -9,6 +9,7 @@ import os
 import re
 from pathlib import Path
 
+from ovbench.host.paths import expand_home
 from ovbench.inputs.text import nearest_path
 from ovbench.models import config as configs
 from ovbench.models.disk import unreadable
@@ -56,7 +57,7 @@ def find_model(typed: str, trust_remote_code: bool, to_run: bool) -> Source:
         return _locate_server(typed)
     if typed.startswith(HUB_PREFIX):
         return _locate_on_hub(typed, trust_remote_code)
-    path = Path(os.path.expanduser(typed))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    path = expand_home(typed)
     if not os.path.exists(path):  # noqa: PTH110 - Path.exists raises for a name that is too long
         _refuse_mistyped_path(typed)
         return _locate_on_hub(typed, trust_remote_code)
@@ -203,7 +204,7 @@ def _refuse_mistyped_path(typed: str) -> None:
     """Refuse a MODEL that the caller did not find on disk. Return only if it is likely to be a Hub id."""
     if _HOST_AND_PORT.fullmatch(typed):
         raise InputError(f"{typed} does not exist.", f"For a server, write http://{typed}.")
-    path = Path(os.path.expanduser(typed))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+    path = expand_home(typed)
     similar_path = nearest_path(path)
     could_be_hub_id = is_hub_id(typed) and not typed.endswith((".xml", ".gguf"))
     is_in_local_folder = len(path.parts) > 1 and os.path.isdir(path.parts[0])  # noqa: PTH112

@@ -4,15 +4,14 @@ A worker, the child process that measures, can run in any of them. Its `runtime`
 that gives it its backend.
 """
 
-import os
 import re
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from ovbench import registry
+from ovbench.host.paths import expand_home
 from ovbench.schema.address import is_address
 from ovbench.schema.errors import InputError, OvbenchError
 from ovbench.schema.machine import Environment
@@ -69,7 +68,7 @@ def survey_interpreters(arguments: Sequence[str], runtime: str, current: Environ
 def _find_executable(typed: str) -> str:
     """Find the Python that was typed as an environment's folder, as a file, or as a command on the PATH."""
     # Symlinks are not resolved: the link is what makes a virtual environment one.
-    path = Path(os.path.expanduser(typed)).absolute()  # noqa: PTH111
+    path = expand_home(typed).absolute()
     candidates = (path / "bin" / "python", path / "Scripts" / "python.exe", path / "python.exe", path, typed)
     for candidate in candidates:
         if executable := shutil.which(candidate):

@@ -11,6 +11,7 @@ from ovbench.cli.models import RecipeOptions
 if TYPE_CHECKING:
     from ovbench.features.doctor.fix import Fixed
     from ovbench.features.doctor.run import Diagnosis
+    from ovbench.host.paths import expand_home
     from ovbench.schema.finding import Code
 
 
@@ -78,7 +79,7 @@ def doctor(
         )
         request = resolve_result(request, progress)
         if out:
-            out = out.expanduser()
+            out = expand_home(out)
             check_can_fix(out, request.model)
         diagnosis = diagnose(request, progress)
         if out:

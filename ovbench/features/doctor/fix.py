@@ -3,13 +3,13 @@
 The draft is the copy while it is worked on, under a temporary name. It becomes the --out folder at the end.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ovbench.features.doctor.repairs import Repair
 from ovbench.features.doctor.run import Diagnosis, DoctorRequest, diagnose
+from ovbench.host.paths import expand_home
 from ovbench.models.deliver import is_free, staged_copy, try_writing, unwritable
 from ovbench.models.source import GRAPHS
 from ovbench.schema.address import is_address
@@ -51,8 +51,7 @@ def check_can_fix(out: Path, model: str) -> None:
         raise InputError(
             "--fix cannot repair a model behind a server.", "Give doctor the server's model file or folder."
         )
-    # Path.expanduser would raise an error for "~name" if there is no such user.
-    model_folder = Path(os.path.expanduser(model))  # noqa: PTH111
+    model_folder = expand_home(model)
     if model_folder.name in GRAPHS:
         # The model was named by its graph's .xml file.
         model_folder = model_folder.parent

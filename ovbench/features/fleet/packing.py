@@ -12,6 +12,7 @@ from pathlib import Path
 from ovbench import registry
 from ovbench.features.fleet.job import Job, Upload
 from ovbench.features.fleet.received import Bundle
+from ovbench.host.paths import expand_home
 from ovbench.inputs.media import media_bytes
 from ovbench.models.adapter import PEFT_CONFIG
 from ovbench.models.resolve import locate_for
@@ -101,13 +102,13 @@ def _portable(typed: str) -> str:
     A path with "=" is made absolute, so that its start is not taken for the label of LABEL=MODEL. A name that
     is no path on this machine, such as a Hub id, stays as it is.
     """
-    if not os.path.exists(os.path.expanduser(typed)):  # noqa: PTH110, PTH111
+    if not os.path.exists(expand_home(typed)):  # noqa: PTH110
         return typed
     path = Path(typed)
     # With ".." or a graph's XML file at its end, the path may not spell out the folder that names the model.
     hides_the_name = path.name in ("", "..", "~", *GRAPHS)
     if hides_the_name or "=" in typed:
-        path = Path(os.path.abspath(path.expanduser()))  # noqa: PTH100 - keep a symlink's own name
+        path = Path(os.path.abspath(expand_home(path)))  # noqa: PTH100 - keep a symlink's own name
     return path.as_posix()
 
 
@@ -140,7 +141,7 @@ def _quality_uploads(plan: Plan, progress: Progress) -> dict[str, Upload]:
     uploads = {}
     for key, typed in (("text", plan.text), ("choices", plan.choices)):
         if typed:
-            file = Path(typed).expanduser()
+            file = expand_home(typed)
             uploads[key] = _upload(file.name, file.parent, [file.name], progress, main_file=file.name)
     if plan.include_path:
         folder = Path(plan.include_path)

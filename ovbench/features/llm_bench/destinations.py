@@ -5,12 +5,13 @@ folder for the generated texts, and --out ovbench's own result folder.
 """
 
 # os.path, since pathlib raises on a name that is too long, such as JSON in place of a file.
-# ruff: noqa: PTH110, PTH111, PTH112, PTH113, PTH121
+# ruff: noqa: PTH110, PTH112, PTH113, PTH121
 import os
 from argparse import Namespace
 from pathlib import Path
 
 from ovbench.features.llm_bench.importer import import_report
+from ovbench.host.paths import expand_home
 from ovbench.schema.errors import InputError
 from ovbench.schema.plan import split_label
 from ovbench.store.reader import RUN_FILE, TRIALS_FILE
@@ -80,7 +81,7 @@ def _input_paths(flags: Namespace) -> list[Path]:
         flags.cb_config,
         flags.sd_generation_config,
     ]
-    paths = [Path(os.path.expanduser(name)) for name in names if name]
+    paths = [expand_home(name) for name in names if name]
     # The files of a model from the Hub's cache are links to another folder.
     links = []
     for path in paths:
